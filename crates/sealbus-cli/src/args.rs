@@ -1,0 +1,359 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use sealbus::StartAt;
+use sealbus_crypto::Stack;
+use sealbus_model::{Domain, Time, parse_duration};
+
+use crate::values;
+
+const AFTER_HELP: &str = "\
+Getting started:
+  sealbus init acme
+  sealbus serve &
+  sealbus stream add weather
+  sealbus pub weather readings.csv
+  sealbus sub weather --from start
+
+Exit codes: 0 done; 2 wrong usage or bad input; 3 denied or revoked; 4 unreachable; 5 finished, but with a gap or an \
+event that could not be opened; 1 anything else.";
+
+/// Publish/subscribe between organisations, over infrastructure that cannot read or forge the data.
+#[derive(Parser)]
+#[command(name = "sealbus", version, after_help = AFTER_HELP, max_term_width = 110)]
+pub(crate) struct Arguments {
+    /// This node's folder [default: ~/.sealbus]
+    #[arg(long, global = true, env = "SEALBUS_HOME", value_name = "DIR", display_order = 100)]
+    pub(crate) home: Option<PathBuf>,
+    /// Log connections as they fail and end
+    #[arg(short, long, global = true, display_order = 101)]
+    pub(crate) verbose: bool,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a whole working system in a temporary folder
+    Demo,
+    /// Make a domain, with this home as its authority
+    Init {
+        /// The organisation's name, such as acme
+        domain: Domain,
+        #[command(flatten)]
+        addresses: Addresses,
+    },
+    /// Run the authority, with a relay of its own unless told otherwise
+    Serve(Serve),
+    /// Write a secret, single-use file with which a member or relay joins
+    Invite(Invite),
+    /// Join a domain with an invite
+    Join {
+        /// The invite, or - for standard input
+        file: PathBuf,
+    },
+    /// Run a relay, in a home that joined as one
+    Relay(Addresses),
+    /// Add a stream, or change one
+    #[command(subcommand)]
+    Stream(StreamCommand),
+    /// Let a member or role publish or subscribe
+    #[command(
+        after_help = "Example:\n  sealbus grant role:analyst subscribe weather --where \"location = 'Seattle'\" --fields date,temp_max"
+    )]
+    Grant(Grant),
+    /// End a member, someone's grants on a stream, or one grant
+    Revoke(Revoke),
+    /// Give every view of a stream a new key
+    Rotate {
+        /// The stream
+        stream: String,
+    },
+    /// Show what someone would get of a file's events, as `sub` prints it
+    Preview(Preview),
+    /// List grants
+    Grants {
+        /// Only those on this stream
+        stream: Option<String>,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// List members and relays
+    Members(Json),
+    /// List streams
+    Streams(Json),
+    /// Publish a file, or standard input
+    #[command(after_help = "Example:\n  sealbus pub weather readings.csv --time-field date")]
+    Pub(Publish),
+    /// Print a stream's events
+    #[command(after_help = "Example:\n  sealbus sub weather --from start --no-follow --where \"temp_max > 30\"")]
+    Sub(Subscribe),
+    /// Show this node's standing, and in an authority's home what each process really uses
+    Status(Json),
+    /// Show what a relay sees of a stream
+    Inspect {
+        /// The stream
+        stream: String,
+        /// How many of the newest batches to show
+        #[arg(long, default_value_t = 20, value_name = "N")]
+        count: usize,
+        #[command(flatten)]
+        json: Json,
+    },
+}
+
+impl Command {
+    pub(crate) fn is_server(&self) -> bool {
+        matches!(self, Self::Serve(_) | Self::Relay(_))
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Json {
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Addresses {
+    /// Where to listen. It is remembered [default: 127.0.0.1:7420, or 127.0.0.1:7421 for a relay]
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub(crate) listen: Option<String>,
+    /// The address that other nodes are told to dial. It is remembered [default: the one listened on]
+    #[arg(long, value_name = "ADDR", value_parser = values::advertised_address)]
+    pub(crate) advertise: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    #[command(flatten)]
+    pub(crate) addresses: Addresses,
+    /// Leave streams to separate relays
+    #[arg(long)]
+    pub(crate) no_relay: bool,
+    /// How long certificates last. They renew at half-life [default: 7d, or twice the longest lease]
+    #[arg(long, value_name = "TIME", value_parser = values::at_least::<4>)]
+    pub(crate) certificate_lifetime: Option<Duration>,
+}
+
+#[derive(Args)]
+pub(crate) struct Invite {
+    /// The new node's name
+    pub(crate) name: String,
+    /// The file to write. It must not exist
+    #[arg(long, value_name = "FILE")]
+    pub(crate) out: PathBuf,
+    /// What the node is
+    #[arg(long, value_enum, default_value_t = Kind::Member)]
+    pub(crate) kind: Kind,
+    /// A role for the member. May be repeated
+    #[arg(long = "role", value_name = "ROLE")]
+    pub(crate) roles: Vec<String>,
+    /// How long the invite can be used
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::at_least::<1>)]
+    pub(crate) expires: Duration,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Kind {
+    Member,
+    Relay,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum StreamCommand {
+    /// Add a stream
+    Add(Stream),
+    /// Change a stream while it runs. Settings that are left out stay as they are
+    Set(Stream),
+}
+
+#[derive(Args)]
+pub(crate) struct Stream {
+    /// The stream's name
+    pub(crate) name: String,
+    /// How events are delivered
+    #[arg(long, value_parser = ["relay"])]
+    pub(crate) mode: Option<String>,
+    /// Security modules, from aes-256-gcm, chacha20-poly1305 and ed25519 [default: aes-256-gcm,ed25519]
+    #[arg(long, value_name = "M,M...")]
+    pub(crate) stack: Option<Stack>,
+    /// How long members and relays go on without the authority [default: 24h]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(crate) lease: Option<Duration>,
+    /// How long the relay keeps events; 0 for no log [default: 24h]
+    #[arg(long, value_name = "TIME|0", value_parser = parse_duration)]
+    pub(crate) retain: Option<Duration>,
+    /// How much the relay keeps [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub(crate) retain_size: Option<u64>,
+    /// With --retain 0, what a subscriber that falls behind causes [default: gap]
+    #[arg(long, value_enum)]
+    pub(crate) overflow: Option<Overflow>,
+    /// The relay that carries it. Its log does not move with it [default: a separate relay, or else the built-in one]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) relay: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Overflow {
+    /// It is told what it missed
+    Gap,
+    /// Publishers wait for it
+    Block,
+}
+
+#[derive(Args)]
+pub(crate) struct Grant {
+    /// A member, or role:NAME
+    pub(crate) who: String,
+    /// What they may do
+    #[arg(value_enum)]
+    pub(crate) action: Action,
+    /// The stream
+    pub(crate) stream: String,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+    #[command(flatten)]
+    pub(crate) json: Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Action {
+    Publish,
+    Subscribe,
+}
+
+#[derive(Args)]
+pub(crate) struct Limits {
+    /// Only events that match this SQL expression
+    #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
+    pub(crate) filter: Option<String>,
+    /// Only these fields. $topic and $time are hidden too, unless named
+    #[arg(long, value_name = "A,B.C")]
+    pub(crate) fields: Option<String>,
+    /// When the grant ends: a time, or a duration from now
+    #[arg(long, value_name = "TIME", value_parser = values::future_time)]
+    pub(crate) until: Option<Time>,
+    /// Include retained events, as far back as the view exists
+    #[arg(long)]
+    pub(crate) history: bool,
+    /// Replace their other grants for this action on this stream, and not add to them
+    #[arg(long)]
+    pub(crate) replace: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Revoke {
+    /// A member, a relay or role:NAME. Without a stream, a member or relay is removed from the domain
+    #[arg(required_unless_present = "grant")]
+    pub(crate) who: Option<String>,
+    /// End only their grants on this stream
+    pub(crate) stream: Option<String>,
+    /// End one grant, by the id that `sealbus grants` shows
+    #[arg(long, value_name = "ID", conflicts_with = "who")]
+    pub(crate) grant: Option<u64>,
+    #[command(flatten)]
+    pub(crate) json: Json,
+}
+
+#[derive(Args)]
+pub(crate) struct Preview {
+    /// A member, or role:NAME
+    pub(crate) who: String,
+    /// The stream
+    pub(crate) stream: String,
+    /// The events, or - for standard input
+    pub(crate) file: PathBuf,
+    #[command(flatten, next_help_heading = "A grant to try, on top of those they have")]
+    pub(crate) limits: Limits,
+    #[command(flatten, next_help_heading = "Reading the file")]
+    pub(crate) input: Input,
+}
+
+#[derive(Args)]
+pub(crate) struct Publish {
+    /// The stream
+    pub(crate) stream: String,
+    /// The events [default: standard input]
+    pub(crate) file: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) input: Input,
+    /// Go on after the file's last acknowledged event
+    #[arg(long, requires = "file")]
+    pub(crate) resume: bool,
+    #[command(flatten)]
+    pub(crate) json: Json,
+}
+
+#[derive(Args)]
+pub(crate) struct Input {
+    /// [default: from the extension or the first line]
+    #[arg(long, value_enum)]
+    pub(crate) format: Option<InputFormat>,
+    /// The field that holds each event's time [default: when it is published]
+    #[arg(long, value_name = "FIELD")]
+    pub(crate) time_field: Option<String>,
+    /// A topic for every event, such as plant/7/boiler
+    #[arg(long)]
+    pub(crate) topic: Option<String>,
+    /// Set bad lines aside and go on
+    #[arg(long)]
+    pub(crate) skip_bad: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum InputFormat {
+    /// One JSON object on each line
+    Jsonl,
+    /// A header, then one event for each row
+    Csv,
+    /// Each line is an opaque event
+    Lines,
+    /// The whole input is one opaque event
+    Raw,
+}
+
+#[derive(Args)]
+pub(crate) struct Subscribe {
+    /// The stream
+    pub(crate) stream: String,
+    /// Only events that match this SQL expression
+    #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
+    pub(crate) filter: Option<String>,
+    /// Remember the position under this name, and resume from it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) durable: Option<String>,
+    /// Where to begin, by when events were published. TIME may be a duration ago, such as 15m
+    #[arg(long, value_name = "start|now|TIME", default_value = "now", value_parser = values::start)]
+    pub(crate) from: StartAt,
+    /// Stop at the end of the log
+    #[arg(long)]
+    pub(crate) no_follow: bool,
+    /// Stop after this many events
+    #[arg(long, value_name = "N")]
+    pub(crate) count: Option<u64>,
+    /// Stop after this long without an event
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(crate) idle: Option<Duration>,
+    /// How to print events
+    #[arg(long, value_enum, default_value_t = OutputFormat::Jsonl)]
+    pub(crate) format: OutputFormat,
+    /// Add each event's publisher, sequence number, time and topic
+    #[arg(long)]
+    pub(crate) meta: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum OutputFormat {
+    /// One JSON object on each line; an opaque event as {"$base64": ...}
+    Jsonl,
+    /// The first event's fields are the columns
+    Csv,
+    /// Opaque events as they are, one on each line
+    Lines,
+}

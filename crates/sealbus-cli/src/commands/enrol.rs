@@ -1,0 +1,106 @@
+//! `init`, `invite` and `join`.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use sealbus::Client;
+use sealbus_model::{Domain, NameError, NodeName, RoleName};
+use sealbus_net::{Home, files, socket};
+use sealbus_proto::authority::{Founding, InviteRequest};
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_server::authority::Authority;
+
+use super::policy::await_effect;
+use crate::args::{Addresses, Invite, Kind};
+use crate::failure::{Exit, Failure};
+use crate::report::when;
+
+const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+const MAX_INVITE_BYTES: u64 = 4 << 20;
+
+pub(super) async fn init(
+    home: &Home,
+    domain: Domain,
+    Addresses { listen, advertise }: Addresses,
+) -> Result<(), Failure> {
+    let listen = listen.unwrap_or_else(|| DEFAULT_LISTEN.into());
+    Authority::found(home, Founding { domain: domain.clone(), listen, advertise }).await?;
+    say!("made the domain {domain} in {}", home.path().display());
+    say!("next: sealbus serve");
+    Ok(())
+}
+
+pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    let role = |role: &String| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), state.domain());
+    let request = InviteRequest {
+        name: NodeName::parse_in(&invite.name, state.domain())?,
+        kind: match invite.kind {
+            Kind::Member => NodeKind::Member,
+            Kind::Relay => NodeKind::Relay,
+        },
+        roles: invite.roles.iter().map(role).collect::<Result<_, NameError>>()?,
+        lifetime: invite.expires,
+    };
+    let address = state.settings().address();
+    if socket::split_address(address).is_some_and(|(_, port)| port == 0) {
+        return Err(Failure::new(Exit::BadInput, "the authority has no port yet")
+            .help("run `sealbus serve` once, which picks one"));
+    }
+
+    // The file comes first, so that an invite is never voided in favour of one that cannot be written.
+    let out = invite.out.display();
+    let mut file = files::private().create_new(true).open(&invite.out).map_err(|error| {
+        Failure::new(Exit::BadInput, format!("cannot create {out}: {error}"))
+            .help("name a new file with --out; none is ever overwritten")
+    })?;
+    let written = async {
+        let committed = authority.change(|draft| draft.invite(request.clone())).await??;
+        file.write_all(committed.outcome.to_text().as_bytes()).and_then(|()| file.sync_all())?;
+        Ok::<_, Failure>(committed)
+    };
+    let committed = written.await.inspect_err(|_| _ = std::fs::remove_file(&invite.out))?;
+
+    let (name, expiry) = (request.name.local(), when(committed.outcome.expires_at));
+    say!("invited {name} as a {}. {out} is secret, works once, and expires at {expiry}", request.kind);
+    if committed.before.node_named(&request.name).is_some() {
+        say!("the earlier invite for {name} no longer works");
+    }
+    if socket::is_local_only(address) {
+        say!("warning: the invite names {address}, a loopback or wildcard address, so it works only on this machine");
+        say!("help: for other machines, first run: sealbus serve --listen 0.0.0.0:7420 --advertise HOST:7420");
+    }
+    await_effect(&authority, &committed).await?;
+    say!("next, in {name}'s home: sealbus join {out}");
+    Ok(())
+}
+
+pub(super) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {
+    let read = || {
+        let input: Box<dyn Read> =
+            if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
+        let mut bytes = Vec::new();
+        input.take(MAX_INVITE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let bytes =
+        read().map_err(|error| Failure::new(Exit::BadInput, format!("cannot read {}: {error}", file.display())))?;
+    Client::join(home.path(), &String::from_utf8_lossy(&bytes)).await.map_err(|error| match Failure::from(error) {
+        failure if failure.exit == Exit::BadInput => {
+            failure.help("give the whole file that `sealbus invite` wrote, and an empty folder with --home")
+        }
+        failure => failure,
+    })?;
+    let identity = home.identity()?;
+    say!(
+        "joined {} as the {} {}; the invite is spent and can be deleted",
+        identity.name.domain(),
+        identity.kind,
+        identity.name.local()
+    );
+    if identity.kind == NodeKind::Relay {
+        say!("next: sealbus relay");
+    }
+    Ok(())
+}

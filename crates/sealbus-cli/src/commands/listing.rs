@@ -1,0 +1,137 @@
+//! `grants`, `members` and `streams`.
+
+use sealbus_model::{Grant, StreamName, describe_duration};
+use sealbus_net::{Home, system_time};
+use sealbus_proto::authority::{Enrolment, Node, Refused, State, Stream};
+use sealbus_server::authority::Authority;
+use serde_json::{Value, json};
+
+use crate::failure::Failure;
+use crate::report::{self, or_dash, table, when};
+use crate::values::describe_size;
+
+pub(super) async fn grants(home: &Home, stream: Option<&str>, as_json: bool) -> Result<(), Failure> {
+    let state = Authority::open(home).await?.state().await?;
+    let stream = stream.map(|stream| StreamName::parse_in(stream, state.domain())).transpose()?;
+    if let Some(unknown) = stream.as_ref().filter(|stream| state.stream_named(stream).is_none()) {
+        return Err(Refused::NoSuchStream(unknown.clone()).into());
+    }
+    let grants: Vec<&Grant> = state
+        .grants(system_time())
+        .filter(|grant| stream.as_ref().is_none_or(|stream| grant.stream == *stream))
+        .collect();
+    if grants.is_empty() && !as_json {
+        say!("there are no grants; only admin has access");
+    }
+    report::print(
+        as_json,
+        &grants.iter().map(|grant| grant_json(&state, grant)).collect(),
+        &grant_table(&state, &grants),
+    )
+}
+
+pub(super) async fn members(home: &Home, as_json: bool) -> Result<(), Failure> {
+    let state = Authority::open(home).await?.state().await?;
+    let mut nodes: Vec<&Node> =
+        state.nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay()).collect();
+    nodes.sort_by_key(|node| (&node.name, node.revoked_at.is_none()));
+    let roles = |node: &Node| node.roles.iter().map(|role| role.seen_from(state.domain())).collect::<Vec<_>>();
+    let json = |node: &&Node| {
+        let expires = match &node.enrolment {
+            Enrolment::Joined { certificate, .. } => Some(certificate.expires_at.to_string()),
+            Enrolment::Invited { .. } => None,
+        };
+        json!({
+            "name": node.name.local(), "id": node.id.to_string(), "kind": node.kind.to_string(), "state": standing(node),
+            "roles": roles(node), "address": node.address, "certificate_expires": expires,
+        })
+    };
+    let row = |node: &&Node| {
+        [
+            node.name.local().into(),
+            node.kind.to_string(),
+            standing(node).into(),
+            or_dash(roles(node)),
+            or_dash(&node.address),
+        ]
+    };
+    report::print(
+        as_json,
+        &nodes.iter().map(json).collect(),
+        &table(["NAME", "KIND", "STATE", "ROLES", "ADDRESS"], nodes.iter().map(row)),
+    )
+}
+
+pub(super) async fn streams(home: &Home, as_json: bool) -> Result<(), Failure> {
+    let state = Authority::open(home).await?.state().await?;
+    if state.streams().next().is_none() && !as_json {
+        say!("there are no streams; `sealbus stream add NAME` makes one");
+    }
+    let (json, text) = describe_streams(&state);
+    report::print(as_json, &json, &text)
+}
+
+pub(super) fn describe_streams(state: &State) -> (Value, String) {
+    let mut streams: Vec<&Stream> = state.streams().collect();
+    streams.sort_by_key(|stream| &stream.name);
+    let json = |stream: &&Stream| {
+        let (settings, retention) = (&stream.settings, stream.settings.retention);
+        let views = stream
+            .live_views()
+            .map(|(id, view, key)| json!({ "id": id.0, "description": view.to_string(), "key_version": key }));
+        json!({
+            "name": stream.name.local(), "mode": "relay", "relay": relay_of(state, stream), "stack": settings.stack.to_string(),
+            "lease_seconds": settings.lease.as_secs(), "retain_seconds": retention.time.as_secs(), "retain_bytes": retention.bytes,
+            "overflow": retention.overflow.to_string(), "policy_version": stream.policy, "views": views.collect::<Vec<_>>(),
+        })
+    };
+    let rows = streams.iter().map(|stream| stream_row(state, stream));
+    (streams.iter().map(json).collect(), table(["STREAM", "RELAY", "RETAINS", "LEASE", "STACK", "VIEWS"], rows))
+}
+
+pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 6] {
+    let (settings, retention) = (&stream.settings, stream.settings.retention);
+    let retains = match retention.time.is_zero() {
+        true => format!("nothing (overflow: {})", retention.overflow),
+        false => format!("{} or {}", describe_duration(retention.time), describe_size(retention.bytes)),
+    };
+    let (relay, views) = (relay_of(state, stream).unwrap_or("none yet"), stream.live_views().count());
+    [
+        stream.name.local().into(),
+        relay.into(),
+        retains,
+        describe_duration(settings.lease),
+        settings.stack.to_string(),
+        views.to_string(),
+    ]
+}
+
+pub(super) fn grant_json(state: &State, grant: &Grant) -> Value {
+    json!({
+        "id": grant.id, "who": grant.who.seen_from(state.domain()), "action": grant.action.to_string(),
+        "stream": grant.stream.local(), "where": grant.scope.filter, "fields": grant.scope.fields,
+        "until": grant.until.map(|until| until.to_string()), "history": grant.history,
+    })
+}
+
+pub(super) fn grant_table(state: &State, grants: &[&Grant]) -> String {
+    let row = |grant: &&Grant| {
+        let covers = format!("{}{}", grant.scope, if grant.history { ", with history" } else { "" });
+        let (who, until) = (grant.who.seen_from(state.domain()), or_dash(grant.until.map(when)));
+        [grant.id.to_string(), who, grant.action.to_string(), grant.stream.local().into(), until, covers]
+    };
+    table(["ID", "WHO", "MAY", "STREAM", "UNTIL", "COVERS"], grants.iter().map(row))
+}
+
+fn relay_of<'a>(state: &'a State, stream: &Stream) -> Option<&'a str> {
+    state.node(stream.relay?).map(|relay| relay.name.local())
+}
+
+fn standing(node: &Node) -> &'static str {
+    match node.enrolment {
+        _ if node.revoked_at.is_some() => "revoked",
+        Enrolment::Joined { .. } => "joined",
+        Enrolment::Invited { expires_at, .. } if expires_at <= system_time() => "expired",
+        Enrolment::Invited { .. } => "invited",
+    }
+}

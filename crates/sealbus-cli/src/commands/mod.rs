@@ -1,0 +1,50 @@
+//! One module for each family of commands.
+
+mod demo;
+mod enrol;
+mod input;
+mod inspect;
+mod listing;
+mod policy;
+mod preview;
+mod publish;
+mod servers;
+mod status;
+mod subscribe;
+
+use std::path::PathBuf;
+
+use sealbus_net::Home;
+
+use crate::args::{Arguments, Command};
+use crate::failure::{Exit, Failure};
+
+pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<(), Failure> {
+    let home = || find_home(home);
+    match command {
+        Command::Demo => demo::run().await,
+        Command::Init { domain, addresses } => enrol::init(&home()?, domain, addresses).await,
+        Command::Invite(invite) => enrol::invite(&home()?, invite).await,
+        Command::Join { file } => enrol::join(&home()?, &file).await,
+        Command::Serve(serve) => servers::serve(&home()?, serve).await,
+        Command::Relay(addresses) => servers::relay(home()?, addresses).await,
+        Command::Stream(stream) => policy::stream(&home()?, stream).await,
+        Command::Grant(grant) => policy::grant(&home()?, grant).await,
+        Command::Revoke(revoke) => policy::revoke(&home()?, revoke).await,
+        Command::Rotate { stream } => policy::rotate(&home()?, &stream).await,
+        Command::Preview(preview) => preview::run(&home()?, preview).await,
+        Command::Grants { stream, json } => listing::grants(&home()?, stream.as_deref(), json.json).await,
+        Command::Members(json) => listing::members(&home()?, json.json).await,
+        Command::Streams(json) => listing::streams(&home()?, json.json).await,
+        Command::Pub(publish) => publish::run(&home()?, publish).await,
+        Command::Sub(subscribe) => subscribe::run(&home()?, subscribe).await,
+        Command::Status(json) => status::run(&home()?, json.json).await,
+        Command::Inspect { stream, count, json } => inspect::run(&home()?, &stream, count, json.json).await,
+    }
+}
+
+fn find_home(given: Option<PathBuf>) -> Result<Home, Failure> {
+    let path = given.or_else(|| Some(std::env::home_dir()?.join(".sealbus")));
+    path.map(Home::new)
+        .ok_or_else(|| Failure::new(Exit::BadInput, "this user has no home folder").help("name one with --home"))
+}

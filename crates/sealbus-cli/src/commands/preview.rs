@@ -1,0 +1,82 @@
+//! `preview`: a view applied to a file, by the code that publishers use.
+
+use std::collections::BTreeSet;
+use std::io::{self, BufWriter, Write};
+
+use sealbus_formats::{EventWriter, OutputFormat};
+use sealbus_model::{Action, Filter, Parsed, Path, Principal, Scope, StreamName, View};
+use sealbus_net::{Home, system_time};
+use sealbus_proto::authority::{Refused, State};
+use sealbus_server::authority::Authority;
+
+use super::input::{self, Item, Source};
+use super::policy::{grants_of, scope_of};
+use crate::args::Preview;
+use crate::failure::{Exit, Failure};
+use crate::report::counted;
+
+pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
+    let view = view_of(&*Authority::open(home).await?.state().await?, &preview)?;
+    let source = Source::open(Some(&preview.file), &preview.input)?;
+    let name = source.name.clone();
+    let paths = |scope: &Scope| {
+        let listed = scope.fields.iter().flat_map(|fields| fields.paths().cloned());
+        listed.chain(scope.filter.iter().flat_map(Filter::paths)).collect::<Vec<_>>()
+    };
+    let mut unfound: BTreeSet<Path> = view.scopes().iter().flat_map(paths).collect();
+    let (mut writer, mut out, mut line) =
+        (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
+    let (mut read, mut shown) = (0, 0);
+    for item in source.into_events()? {
+        let event = match item? {
+            Item::Event { event, .. } if event.time().is_none() => event.with_time(system_time()),
+            Item::Event { event, .. } => event,
+            Item::Bad(bad, _) if preview.input.skip_bad => {
+                say!("warning: skipped {}", input::describe_bad(&name, &bad));
+                continue;
+            }
+            Item::Bad(bad, _) => {
+                return Err(input::refuse_bad(&name, &bad).note(format!("{} came before it", counted(read, "event"))));
+            }
+        };
+        read += 1;
+        let parsed = Parsed::new(&event);
+        unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
+        if let Some(seen) = view.project(&parsed) {
+            shown += 1;
+            line.clear();
+            writer.write(&mut line, &seen, None).map_err(|error| Failure::new(Exit::Other, error))?;
+            out.write_all(&line)?;
+        }
+    }
+    out.flush()?;
+    unfound.iter().for_each(|path| say!("warning: no event in {name} has the field {path}"));
+    say!("{} would get {shown} of {}: {view}", preview.who, counted(read, "event"));
+    Ok(())
+}
+
+fn view_of(state: &State, preview: &Preview) -> Result<View, Failure> {
+    let who = Principal::parse_in(&preview.who, state.domain())?;
+    let stream = StreamName::parse_in(&preview.stream, state.domain())?;
+    state.stream_named(&stream).ok_or_else(|| Refused::NoSuchStream(stream.clone()))?;
+    let (limits, scope) = (&preview.limits, scope_of(&preview.limits)?);
+    let tried = (!scope.is_unlimited() || limits.replace || limits.history || limits.until.is_some()).then_some(scope);
+    if let Principal::Member(name) = &who {
+        match state.node_named(name) {
+            Some(node) if node.is_admin() && tried.is_none() => return Ok(View::full()),
+            None if tried.is_none() => return Err(Refused::NoSuchMember(name.clone()).into()),
+            _ => {}
+        }
+    }
+    let held = grants_of(state, &who).filter(|grant| grant.action == Action::Subscribe && grant.stream == stream);
+    let kept = held.filter(|grant| !limits.replace || grant.who != who).map(|grant| grant.scope.clone());
+    let scopes: Vec<Scope> = kept.chain(tried).collect();
+    if scopes.is_empty() {
+        let (who, stream) = (&preview.who, &preview.stream);
+        return Err(Failure::new(Exit::Denied, format!("{who} may not subscribe to {stream}, and would get nothing"))
+            .help(format!(
+                "try a grant by adding --where or --fields, or make one with: sealbus grant {who} subscribe {stream}"
+            )));
+    }
+    Ok(View::new(scopes))
+}

@@ -1,0 +1,189 @@
+//! `pub`.
+
+mod rejects;
+mod resume;
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use rejects::Rejects;
+use resume::Tracker;
+use sealbus::{Client, PublishSummary, Publisher};
+use sealbus_model::describe_duration;
+use sealbus_net::{Home, system_time};
+use serde_json::json;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use super::input::{self, Item, Source};
+use crate::args::Publish;
+use crate::failure::{Exit, Failure};
+use crate::report::{self, counted, when};
+use crate::stop::Stop;
+
+/// Events read ahead of publishing. A larger one than this waits for the queue to empty, which bounds its memory.
+const READ_AHEAD: usize = 1024;
+const LARGE_EVENT_BYTES: usize = 16 << 10;
+const PROGRESS_BAR_BYTES: u64 = 4 << 20;
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
+    let mut source = Source::open(publish.file.as_deref(), &publish.input)?;
+    if publish.resume && source.file.is_none() {
+        return Err(Failure::new(
+            Exit::BadInput,
+            format!("--resume needs a regular file, and {} is not one", source.name),
+        ));
+    }
+    let client = Client::open(home.path()).await?;
+    let mut tracker = Tracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()));
+    if publish.resume {
+        tracker.resume(&client, &publish.stream).await?;
+    }
+    let publisher = client.publisher(&publish.stream).await?;
+    let stop = Stop::listen()?;
+    tracker.begin(publisher.run())?;
+    let bar = progress_bar(&mut source);
+    let (name, is_file) = (source.name.clone(), source.file.is_some());
+    if !is_file {
+        say!("ready: publishing {name} on {}", publish.stream);
+    }
+
+    let rejects = publish.input.skip_bad.then(|| Rejects::new(home, publisher.run()));
+    let mut feed = Feed { name, is_file, publisher: &publisher, tracker: &mut tracker, rejects, bar: &bar };
+    let fed = feed.run(read_ahead(source), stop).await;
+    let skipped = feed.rejects.map_or(0, Rejects::finish);
+    bar.finish_and_clear();
+
+    // What came before a bad line is still published, and the run still gets its signed end.
+    let (fed, flushed) = match fed {
+        Err(failure) if failure.exit == Exit::Unreachable => (Ok(()), Err(failure)),
+        fed => (fed, publisher.flush().await.map_err(Failure::from)),
+    };
+    let acknowledged = publisher.acknowledged();
+    let saved = tracker.save(acknowledged);
+    let finished = match flushed {
+        Ok(()) => publisher.finish().await.map_err(Failure::from),
+        Err(failure) => Err(failure),
+    };
+    let summary = fed.and(saved).and(finished).map_err(|failure| {
+        let failure = failure.note(format!("{} published before this", counted(acknowledged, "event")));
+        match tracker.can_resume(acknowledged) {
+            true => failure.help("add --resume to go on from there, without publishing those again"),
+            false => failure,
+        }
+    })?;
+    summarise(&publish, &summary, skipped)
+}
+
+struct Feed<'a> {
+    name: String,
+    is_file: bool,
+    publisher: &'a Publisher,
+    tracker: &'a mut Tracker,
+    rejects: Option<Rejects>,
+    bar: &'a ProgressBar,
+}
+
+impl Feed<'_> {
+    async fn run(&mut self, mut items: mpsc::Receiver<Result<Item, Failure>>, mut stop: Stop) -> Result<(), Failure> {
+        let (mut batch, mut saves) = (Vec::new(), tokio::time::interval(SAVE_INTERVAL));
+        let mut lapsed = std::pin::pin!(self.publisher.lapsed());
+        loop {
+            tokio::select! {
+                biased;
+                // Whatever has been read from a pipe cannot be read again, so it is still published.
+                () = stop.requested(), if !items.is_closed() || self.is_file => match self.is_file {
+                    true => return Err(Failure::new(Exit::Other, format!("stopped before the end of {}", self.name))),
+                    false => items.close(),
+                },
+                _ = saves.tick() => self.tracker.save(self.publisher.acknowledged())?,
+                count = items.recv_many(&mut batch, READ_AHEAD) => {
+                    if count == 0 {
+                        return self.tracker.check_complete(&self.name);
+                    }
+                    for item in batch.drain(..) {
+                        self.take(item?).await?;
+                    }
+                }
+                error = &mut lapsed => return Err(error.into()),
+            }
+        }
+    }
+
+    async fn take(&mut self, item: Item) -> Result<(), Failure> {
+        match (item, &mut self.rejects) {
+            (Item::Event { line, event }, _) => {
+                if self.tracker.is_new(&event, &self.name)? {
+                    let published = self.publisher.publish(event).await;
+                    published.map_err(|error| Failure::from(error).at(format!("{}, line {line}", self.name)))?;
+                }
+                Ok(())
+            }
+            (Item::Bad(..), _) if self.tracker.is_skipping() => Ok(()),
+            (Item::Bad(bad, header), Some(rejects)) => self.bar.suspend(|| rejects.add(&self.name, &bad, &header)),
+            (Item::Bad(bad, _), None) => Err(input::refuse_bad(&self.name, &bad)),
+        }
+    }
+}
+
+/// Reads on a thread of its own, which may be left waiting on a pipe when the command ends.
+fn read_ahead(source: Source) -> mpsc::Receiver<Result<Item, Failure>> {
+    let ((sender, receiver), runtime) = (mpsc::channel(READ_AHEAD), Handle::current());
+    std::thread::spawn(move || {
+        let mut events = match source.into_events() {
+            Ok(events) => events,
+            Err(failure) => return drop(sender.blocking_send(Err(failure))),
+        };
+        let _ = events.try_for_each(|item| {
+            let size = match &item {
+                Ok(Item::Event { event, .. }) => event.content().len(),
+                Ok(Item::Bad(bad, header)) => bad.text.len() + header.len(),
+                Err(_) => 0,
+            };
+            if size > LARGE_EVENT_BYTES {
+                runtime.block_on(sender.reserve_many(READ_AHEAD)).map(drop).map_err(drop)?;
+            }
+            sender.blocking_send(item).map_err(drop)
+        });
+    });
+    receiver
+}
+
+/// It draws only on a terminal.
+fn progress_bar(source: &mut Source) -> ProgressBar {
+    let Some((_, length)) = source.file.as_ref().filter(|(_, length)| *length >= PROGRESS_BAR_BYTES) else {
+        return ProgressBar::hidden();
+    };
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")
+        .expect("the template is a valid constant");
+    let bar = ProgressBar::new(*length).with_style(style);
+    source.bytes = Box::new(bar.wrap_read(std::mem::replace(&mut source.bytes, Box::new(std::io::empty()))));
+    bar
+}
+
+fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Result<(), Failure> {
+    let expires_at = (!summary.retained_for.is_zero()).then(|| system_time() + summary.retained_for);
+    say!("published {} on {}", counted(summary.events, "event"), publish.stream);
+    for view in summary.views.iter().filter(|_| summary.events > 0) {
+        say!("  {} to view {}: {}", view.events, view.id, view.description);
+    }
+    match expires_at {
+        _ if summary.events == 0 => {}
+        Some(time) => say!(
+            "they expire in {}, at {}, or sooner if the log fills",
+            describe_duration(summary.retained_for),
+            when(time)
+        ),
+        None => say!("the stream retains nothing, so only subscribers that were connected got them"),
+    }
+    let views = summary
+        .views
+        .iter()
+        .map(|view| json!({ "id": view.id, "description": view.description, "events": view.events }));
+    let json = json!({
+        "stream": publish.stream, "events": summary.events, "skipped": skipped, "views": views.collect::<Vec<_>>(),
+        "expires": expires_at.map(|time| time.to_string()),
+    });
+    report::print(publish.json.json, &json, "")
+}

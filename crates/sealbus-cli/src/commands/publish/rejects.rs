@@ -1,0 +1,52 @@
+//! The file in which `--skip-bad` sets bad lines aside, so that they can be corrected and published later.
+
+use std::fs::File;
+use std::io::Write;
+
+use sealbus::RunId;
+use sealbus_formats::BadRecord;
+use sealbus_net::{Home, files};
+
+use crate::commands::input::describe_bad;
+use crate::failure::Failure;
+use crate::report::counted;
+
+/// Bad lines that get a warning each. The rest are only counted.
+const MAX_WARNINGS: u64 = 100;
+
+pub(super) struct Rejects {
+    home: Home,
+    name: String,
+    file: Option<File>,
+    count: u64,
+}
+
+impl Rejects {
+    /// The file is in the home, since the input's folder may be read-only or open to others.
+    pub(super) fn new(home: &Home, run: RunId) -> Self {
+        Self { home: home.clone(), name: format!("rejected/{run:.8}.txt"), file: None, count: 0 }
+    }
+
+    pub(super) fn add(&mut self, source: &str, bad: &BadRecord, header: &[u8]) -> Result<(), Failure> {
+        self.count += 1;
+        if self.count <= MAX_WARNINGS {
+            say!("warning: skipped {}", describe_bad(source, bad));
+        }
+        let header = if self.count == 1 && !header.is_empty() { [header, b"\n"].concat() } else { Vec::new() };
+        Ok(self.home.with_file(&self.name, |path| {
+            let file = match &mut self.file {
+                Some(file) => file,
+                none => none.insert(files::private().create_new(true).open(path)?),
+            };
+            file.write_all(&[&header, &bad.text, b"\n".as_slice()].concat())
+        })?)
+    }
+
+    /// Says where they are, and returns how many.
+    pub(super) fn finish(self) -> u64 {
+        if self.count > 0 {
+            say!("set {} aside in {}", counted(self.count, "bad line"), self.home.path().join(self.name).display());
+        }
+        self.count
+    }
+}

@@ -1,0 +1,137 @@
+//! How far a file has been published, so that `--resume` can go on from there.
+//!
+//! Progress is counted in events and not in bytes, so a bad line can be corrected before resuming.
+
+use std::collections::VecDeque;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sealbus::{Client, Event, RunId};
+use sealbus_crypto::digest;
+use sealbus_net::Home;
+use sealbus_proto::wire::stored::Stored;
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Exit, Failure};
+use crate::report::counted;
+
+const FINGERPRINT_INTERVAL: u64 = 256;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Progress {
+    run: RunId,
+    /// Events that earlier runs had published when `run` began.
+    before_run: u64,
+    acknowledged: u64,
+    fingerprint: Fingerprint,
+}
+
+impl Stored for Progress {
+    const KIND: [u8; 4] = *b"prog";
+}
+
+/// A checksum of the file's first events, to notice that it is no longer the same file.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Fingerprint {
+    events: u64,
+    checksum: u32,
+}
+
+pub(super) struct Tracker {
+    home: Home,
+    /// Where progress is kept. A pipe has none.
+    record: Option<String>,
+    saved: Option<Progress>,
+    /// Events to pass over, and what they must look like.
+    skip: u64,
+    expected: Fingerprint,
+    read: u64,
+    checksum: crc32fast::Hasher,
+    /// Taken along the way, and saved once all that they cover is acknowledged.
+    fingerprints: VecDeque<Fingerprint>,
+}
+
+impl Tracker {
+    pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Self {
+        let local = stream.split('@').next().unwrap_or(stream);
+        let record =
+            file.map(|path| format!("resume/{:.32}", digest(&[local.as_bytes(), b"\0", path.as_os_str().as_bytes()])));
+        let (expected, checksum, fingerprints) = Default::default();
+        Self { home: home.clone(), record, saved: None, skip: 0, expected, read: 0, checksum, fingerprints }
+    }
+
+    /// The relay may have more than was saved here, if the last run was killed.
+    pub(super) async fn resume(&mut self, client: &Client, stream: &str) -> Result<(), Failure> {
+        let Some(last) = self.record.as_ref().map(|record| self.home.read::<Progress>(record)).transpose()?.flatten()
+        else {
+            say!("note: this home has not published that file on {stream} before, so it begins at the start");
+            return Ok(());
+        };
+        let stored = client.stored_events(stream, last.run).await?.unwrap_or(0);
+        (self.skip, self.expected) = (last.acknowledged.max(last.before_run.saturating_add(stored)), last.fingerprint);
+        say!("resuming after {}", counted(self.skip, "event"));
+        Ok(())
+    }
+
+    pub(super) fn begin(&mut self, run: RunId) -> Result<(), Failure> {
+        self.write(Progress { run, before_run: self.skip, acknowledged: self.skip, fingerprint: self.expected })
+    }
+
+    pub(super) fn is_skipping(&self) -> bool {
+        self.read < self.skip
+    }
+
+    /// Takes note of the file's next event, and says whether it is still to be published.
+    pub(super) fn is_new(&mut self, event: &Event, source: &str) -> Result<bool, Failure> {
+        if self.record.is_none() {
+            return Ok(true);
+        }
+        if self.read.is_multiple_of(FINGERPRINT_INTERVAL) {
+            self.fingerprints.push_back(self.fingerprint());
+        }
+        self.read += 1;
+        self.checksum.update(event.content());
+        if self.read == self.expected.events && self.fingerprint() != self.expected {
+            self.read = 0;
+            return Err(changed(source));
+        }
+        Ok(self.read > self.skip)
+    }
+
+    pub(super) fn check_complete(&self, source: &str) -> Result<(), Failure> {
+        if self.is_skipping() { Err(changed(source)) } else { Ok(()) }
+    }
+
+    /// `acknowledged` counts this run's events.
+    pub(super) fn save(&mut self, acknowledged: u64) -> Result<(), Failure> {
+        let Some(last) = self.saved.clone().filter(|_| !self.is_skipping()) else { return Ok(()) };
+        let acknowledged = self.skip + acknowledged;
+        let covered = self.fingerprints.partition_point(|fingerprint| fingerprint.events <= acknowledged);
+        let latest =
+            self.fingerprints.drain(..covered).next_back().filter(|latest| latest.events > last.fingerprint.events);
+        let fingerprint =
+            if self.read == acknowledged { self.fingerprint() } else { latest.unwrap_or(last.fingerprint) };
+        self.write(Progress { acknowledged, fingerprint, ..last })
+    }
+
+    pub(super) fn can_resume(&self, acknowledged: u64) -> bool {
+        self.record.is_some() && !self.is_skipping() && self.skip + acknowledged > 0
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        Fingerprint { events: self.read, checksum: self.checksum.clone().finalize() }
+    }
+
+    fn write(&mut self, progress: Progress) -> Result<(), Failure> {
+        if let Some(record) = self.record.as_ref().filter(|_| self.saved.as_ref() != Some(&progress)) {
+            self.home.write(record, &progress)?;
+            self.saved = Some(progress);
+        }
+        Ok(())
+    }
+}
+
+fn changed(source: &str) -> Failure {
+    Failure::new(Exit::BadInput, format!("{source} no longer begins with the events that were published from it"))
+        .help("restore it, or leave out --resume to publish it from the start")
+}

@@ -1,0 +1,34 @@
+//! `serve` and `relay`.
+
+use sealbus_net::Home;
+use sealbus_server::ServerError;
+use sealbus_server::authority::{ServeOptions, Server};
+use sealbus_server::relay::{self, Relay};
+
+use crate::args::{Addresses, Serve};
+use crate::failure::Failure;
+use crate::stop::Stop;
+
+pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
+    let stop = Stop::listen()?;
+    let Serve { addresses: Addresses { listen, advertise }, no_relay, certificate_lifetime } = serve;
+    let server = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime }).await?;
+    let what = if no_relay { "the authority" } else { "the authority and relay" };
+    say!("ready: {what} of {}, listening on {}", server.domain, server.address);
+    until_stopped(stop, server.failure()).await
+}
+
+pub(super) async fn relay(home: Home, Addresses { listen, advertise }: Addresses) -> Result<(), Failure> {
+    let stop = Stop::listen()?;
+    let (relay, address) = Relay::start(home, relay::Addresses { listen, advertise }).await?;
+    say!("ready: the relay {} of {}, listening on {address}", relay.name().local(), relay.name().domain());
+    until_stopped(stop, relay.failure()).await
+}
+
+/// All that a server has promised is already on disk, so stopping is only a matter of dropping it.
+async fn until_stopped(mut stop: Stop, failure: impl Future<Output = ServerError>) -> Result<(), Failure> {
+    tokio::select! {
+        () = stop.requested() => Ok(()),
+        error = failure => Err(error.into()),
+    }
+}

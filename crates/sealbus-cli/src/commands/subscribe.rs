@@ -1,0 +1,155 @@
+//! `sub`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
+use sealbus_formats::{EventWriter, Meta, OutputFormat};
+use sealbus_net::Home;
+use tokio::time::Instant;
+
+use crate::args::{self, Subscribe};
+use crate::failure::{Exit, Failure};
+use crate::report::counted;
+use crate::stop::Stop;
+use crate::values;
+
+const OUTPUT_BYTES: usize = 64 << 10;
+/// A durable subscriber that is killed repeats at most this much of its output.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
+
+pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
+    let mut options = SubscribeOptions::default().start_at(flags.from);
+    if let Some(filter) = values::expression("--where", flags.filter.as_deref())? {
+        options = options.filter(filter);
+    }
+    if let Some(name) = &flags.durable {
+        options = options.durable(name);
+    }
+    if flags.no_follow {
+        options = options.stop_at_end();
+    }
+    let subscription = Client::open(home.path()).await?.subscribe(&flags.stream, options).await?;
+    let stop = Stop::listen()?;
+    if subscription.has_earlier_events() && flags.from == StartAt::Now {
+        say!("note: {} has earlier events that you may read; --from start shows them", flags.stream);
+    }
+    say!("ready: subscribed to {}", flags.stream);
+
+    let writer = EventWriter::new(match flags.format {
+        args::OutputFormat::Jsonl => OutputFormat::JsonLines,
+        args::OutputFormat::Csv => OutputFormat::Csv,
+        args::OutputFormat::Lines => OutputFormat::Lines,
+    });
+    let (output, now) = (Vec::new(), Instant::now());
+    let mut printer = Printer {
+        flags,
+        subscription,
+        writer,
+        output,
+        events: 0,
+        losses: 0,
+        is_stalled: false,
+        commit_at: None,
+        last_event_at: now,
+    };
+    let outcome = printer.run(stop).await;
+    printer.flush()?;
+    // After a failure to print, the last events must come again.
+    if !outcome.as_ref().is_err_and(|failure| matches!(failure.exit, Exit::BadInput | Exit::Quietly | Exit::Other)) {
+        printer.subscription.commit().await?;
+    }
+    outcome?;
+    match printer.losses + u64::from(printer.is_stalled) {
+        0 => Ok(()),
+        losses => Err(Failure::new(
+            Exit::Incomplete,
+            format!("finished, but events are missing: see the {} above", counted(losses, "notice")),
+        )),
+    }
+}
+
+struct Printer {
+    flags: Subscribe,
+    subscription: Subscription,
+    writer: EventWriter,
+    output: Vec<u8>,
+    events: u64,
+    losses: u64,
+    /// The last thing delivered was word that a key has not come.
+    is_stalled: bool,
+    /// Set while something has been delivered but not committed.
+    commit_at: Option<Instant>,
+    last_event_at: Instant,
+}
+
+impl Printer {
+    async fn run(&mut self, mut stop: Stop) -> Result<(), Failure> {
+        while self.flags.count != Some(self.events) {
+            // Output is held back only while more is ready at once.
+            let ready = if self.output.len() < OUTPUT_BYTES { self.subscription.recv().now_or_never() } else { None };
+            let next = match ready {
+                Some(next) => next,
+                None => {
+                    self.flush()?;
+                    if self.commit_at.is_some_and(|at| at <= Instant::now()) {
+                        self.commit_at = None;
+                        self.subscription.commit().await?;
+                    }
+                    let idle_at = self.flags.idle.and_then(|idle| self.last_event_at.checked_add(idle));
+                    tokio::select! {
+                        biased;
+                        () = stop.requested() => break,
+                        next = self.subscription.recv() => next,
+                        () = sleep_until(self.commit_at) => continue,
+                        () = sleep_until(idle_at) => return Ok(self.subscription.check_connection()?),
+                    }
+                }
+            };
+            let Some(delivery) = next? else { break };
+            self.print(delivery)?;
+        }
+        Ok(())
+    }
+
+    fn print(&mut self, delivery: Delivery) -> Result<(), Failure> {
+        if self.flags.durable.is_some() && self.commit_at.is_none() {
+            self.commit_at = Some(Instant::now() + COMMIT_INTERVAL);
+        }
+        self.is_stalled = matches!(delivery, Delivery::Notice(Notice::AwaitingAuthority { .. }));
+        match delivery {
+            Delivery::Event(received) => {
+                let meta = self.flags.meta.then_some(Meta { publisher: &received.publisher, seq: received.seq });
+                self.events += 1;
+                self.writer.write(&mut self.output, &received.event, meta).map_err(|error| {
+                    Failure::new(Exit::BadInput, error).help("events of differing shapes need --format jsonl")
+                })
+            }
+            Delivery::Notice(notice) => {
+                self.flush()?;
+                self.losses += u64::from(notice.is_loss());
+                say!("notice: {notice}");
+                Ok(())
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if !self.output.is_empty() {
+            let written = io::stdout().write_all(&self.output);
+            self.output.clear();
+            // Time spent waiting for a slow reader is not time without events.
+            self.last_event_at = Instant::now();
+            written?;
+        }
+        Ok(())
+    }
+}
+
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

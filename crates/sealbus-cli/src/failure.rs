@@ -1,0 +1,175 @@
+//! How a command fails: an exit code, the cause, and the remedy. Only this crate knows the names of commands.
+
+use std::fmt::Display;
+use std::io;
+use std::process::ExitCode;
+
+use sealbus::Error;
+use sealbus_model::NameError;
+use sealbus_net::{AgentError, HomeError};
+use sealbus_proto::authority::Refused;
+use sealbus_server::ServerError;
+use sealbus_server::authority::StoreError;
+
+const HOW_TO_JOIN: &str =
+    "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    /// Whoever was reading the output has had enough.
+    Quietly = 0,
+    Other = 1,
+    BadInput = 2,
+    Denied = 3,
+    Unreachable = 4,
+    Incomplete = 5,
+}
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(crate) exit: Exit,
+    message: String,
+    notes: Vec<String>,
+    remedies: Vec<String>,
+}
+
+impl Failure {
+    pub(crate) fn new(exit: Exit, message: impl Display) -> Self {
+        Self { exit, message: message.to_string(), notes: Vec::new(), remedies: Vec::new() }
+    }
+
+    /// Says where it happened.
+    pub(crate) fn at(self, place: impl Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn note(mut self, note: impl Display) -> Self {
+        self.notes.push(note.to_string());
+        self
+    }
+
+    pub(crate) fn help(mut self, remedy: impl Display) -> Self {
+        self.remedies.push(remedy.to_string());
+        self
+    }
+
+    pub(crate) fn report(self) -> ExitCode {
+        if self.exit != Exit::Quietly {
+            say!("error: {}", self.message);
+            self.notes.iter().for_each(|note| say!("note: {note}"));
+            self.remedies.iter().for_each(|remedy| say!("help: {remedy}"));
+        }
+        ExitCode::from(self.exit as u8)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let failure = |exit| Self::new(exit, &error);
+        let grant = |member: &str, action: &str, stream: &str| match member {
+            sealbus_proto::authority::ADMIN => Self::new(Exit::BadInput, format!("there is no stream named {stream}"))
+                .help(format!("make it with: sealbus stream add {stream}")),
+            _ => failure(Exit::Denied).help(format!(
+                "check the stream's name, or ask an administrator to run: sealbus grant {member} {action} {stream}"
+            )),
+        };
+        match &error {
+            Error::NotJoined(_) => failure(Exit::BadInput).help(HOW_TO_JOIN),
+            Error::Invalid(_) => failure(Exit::BadInput),
+            Error::InviteRefused(_) => failure(Exit::Denied).help("if this node has yet to join, ask an administrator for a new one: sealbus invite NAME --out FILE"),
+            Error::MayNotPublish { member, stream, .. } => grant(member, "publish", stream),
+            Error::MayNotSubscribe { member, stream, .. } => grant(member, "subscribe", stream),
+            Error::OutsideGrant { member, stream, .. } => {
+                failure(Exit::Denied).help(format!("an administrator can lift the limit with: sealbus grant {member} publish {stream}"))
+            }
+            Error::Revoked(_) => failure(Exit::Denied).help("an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member itself was revoked"),
+            Error::LeaseEnded { .. } => failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it"),
+            Error::Unreachable(_) => failure(Exit::Unreachable).help("check that `sealbus serve`, and `sealbus relay` if the stream uses one, are running and can be reached from here"),
+            _ => failure(Exit::Other),
+        }
+    }
+}
+
+impl From<Refused> for Failure {
+    fn from(refused: Refused) -> Self {
+        let failure = Self::new(Exit::BadInput, &refused);
+        failure.help(match refused {
+            Refused::NoSuchStream(name) => {
+                format!("`sealbus streams` lists them; make it with: sealbus stream add {}", name.local())
+            }
+            Refused::StreamExists(name) => format!("change it with: sealbus stream set {}", name.local()),
+            Refused::NoSuchMember(name) => {
+                format!("`sealbus members` lists them; add it with: sealbus invite {0} --out {0}.invite", name.local())
+            }
+            Refused::NoSuchRelay(name) => {
+                format!("add it with: sealbus invite {0} --kind relay --out {0}.invite", name.local())
+            }
+            Refused::AlreadyJoined(name) => format!("to enrol it afresh, first run: sealbus revoke {}", name.local()),
+            Refused::NoSuchGrant(_) | Refused::NothingToRevoke(_) => {
+                "`sealbus grants` lists them; access through a role ends with the role's grant, or with the member"
+                    .into()
+            }
+            Refused::TooManyViews(_) => {
+                "give members the same limits, through a role, so that they share a view".into()
+            }
+            other => return Self::new(Exit::BadInput, other),
+        })
+    }
+}
+
+impl From<ServerError> for Failure {
+    fn from(error: ServerError) -> Self {
+        let failure = |exit| Self::new(exit, &error);
+        match error {
+            ServerError::NotAnAuthority(_) => failure(Exit::BadInput)
+                .help("run this in the authority's home (see --home), or make one with: sealbus init DOMAIN"),
+            ServerError::Occupied(_) => failure(Exit::BadInput).help("name an empty folder with --home"),
+            ServerError::NotARelay(_) => {
+                failure(Exit::BadInput).help("a relay needs a home of its own, and an invite made with --kind relay")
+            }
+            ServerError::Listen { .. } => failure(Exit::Other).help("choose another address with --listen"),
+            ServerError::Revoked(_) => failure(Exit::Denied),
+            ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
+            ServerError::AlreadyRunning(_) | ServerError::Store(_) => failure(Exit::Other),
+            ServerError::Refused(error) => error.into(),
+            ServerError::Home(error) => error.into(),
+            ServerError::Agent(error) => error.into(),
+        }
+    }
+}
+
+impl From<AgentError> for Failure {
+    fn from(error: AgentError) -> Self {
+        match error {
+            AgentError::Home(error) => error.into(),
+            AgentError::Unreachable { .. } => Error::Unreachable(error.to_string()).into(),
+        }
+    }
+}
+
+impl From<HomeError> for Failure {
+    fn from(error: HomeError) -> Self {
+        match error {
+            HomeError::NotJoined(_) => Self::new(Exit::BadInput, error).help(HOW_TO_JOIN),
+            _ => Self::new(Exit::Other, error),
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self::new(Exit::Other, error)
+    }
+}
+
+impl From<NameError> for Failure {
+    fn from(error: NameError) -> Self {
+        Self::new(Exit::BadInput, error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::new(if error.kind() == io::ErrorKind::BrokenPipe { Exit::Quietly } else { Exit::Other }, error)
+    }
+}

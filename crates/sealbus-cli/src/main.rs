@@ -1,0 +1,34 @@
+//! The `sealbus` command. Data goes to standard output, and all else to standard error.
+
+/// Like `eprintln!`, but a closed standard error is no reason to stop.
+macro_rules! say {
+    ($($message:tt)*) => {{
+        use std::io::Write as _;
+        let _ = std::io::stderr().write_all(format!("{}\n", format_args!($($message)*)).as_bytes());
+    }};
+}
+
+mod args;
+mod commands;
+mod failure;
+mod logging;
+mod report;
+mod stop;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use failure::Failure;
+
+fn main() -> ExitCode {
+    let arguments = args::Arguments::parse();
+    logging::start(arguments.verbose, arguments.command.is_server());
+    let outcome = tokio::runtime::Runtime::new().map_err(Failure::from).and_then(|runtime| {
+        let outcome = runtime.block_on(commands::run(arguments));
+        // A lease that is being saved gets a moment to finish.
+        runtime.shutdown_timeout(std::time::Duration::from_millis(500));
+        outcome
+    });
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}

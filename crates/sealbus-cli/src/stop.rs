@@ -1,0 +1,37 @@
+//! Stopping cleanly on SIGINT or SIGTERM.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+/// A command that has not stopped this long after a signal is stuck, most likely on a full pipe or a dead relay.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Stop(watch::Receiver<bool>);
+
+impl Stop {
+    pub(crate) fn listen() -> io::Result<Self> {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (sender, receiver) = watch::channel(false);
+        tokio::spawn(async move {
+            let mut next = async || {
+                tokio::select! {
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                }
+            };
+            next().await;
+            sender.send_replace(true);
+            let _ = tokio::time::timeout(GRACE, next()).await;
+            say!("error: stopped before it could finish cleanly");
+            std::process::exit(1);
+        });
+        Ok(Self(receiver))
+    }
+
+    pub(crate) async fn requested(&mut self) {
+        let _ = self.0.wait_for(|requested| *requested).await;
+    }
+}

@@ -1,0 +1,109 @@
+//! The values of flags.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use sealbus::StartAt;
+use sealbus_model::{FilterError, Time, TimeError, parse_duration};
+use sealbus_net::{socket, system_time};
+
+use crate::failure::{Exit, Failure};
+
+/// Characters shown on each side of a fault in a filter.
+const CONTEXT: usize = 50;
+const SIZE_UNITS: [(&str, u64); 9] = [
+    ("TiB", 1 << 40),
+    ("GiB", 1 << 30),
+    ("MiB", 1 << 20),
+    ("KiB", 1 << 10),
+    ("TB", 1_000_000_000_000),
+    ("GB", 1_000_000_000),
+    ("MB", 1_000_000),
+    ("KB", 1000),
+    ("B", 1),
+];
+
+pub(crate) fn address(text: &str) -> Result<String, &'static str> {
+    socket::split_address(text)
+        .map(|_| text.to_owned())
+        .ok_or("write it as HOST:PORT, such as 127.0.0.1:7420 or [::1]:7420")
+}
+
+pub(crate) fn advertised_address(text: &str) -> Result<String, &'static str> {
+    let has_port = socket::split_address(text).is_none_or(|(_, port)| port != 0);
+    if has_port { address(text) } else { Err("others cannot dial port 0") }
+}
+
+pub(crate) fn at_least<const SECONDS: u64>(text: &str) -> Result<Duration, String> {
+    let duration = parse_duration(text).map_err(|error| error.to_string())?;
+    if duration.as_secs() >= SECONDS { Ok(duration) } else { Err(format!("it must be at least {SECONDS}s")) }
+}
+
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+    let (digits, unit) = text.split_at(text.find(|next: char| !next.is_ascii_digit()).unwrap_or(text.len()));
+    let is_unit = |name: &str| {
+        name.eq_ignore_ascii_case(unit.trim())
+            || name.strip_suffix("iB").is_some_and(|short| short.eq_ignore_ascii_case(unit))
+    };
+    let scale = if unit.is_empty() {
+        Some(1)
+    } else {
+        SIZE_UNITS.iter().find(|(name, _)| is_unit(name)).map(|(_, scale)| *scale)
+    };
+    scale
+        .and_then(|scale| digits.parse::<u64>().ok()?.checked_mul(scale))
+        .ok_or("write it as a whole number with a unit, such as 500MiB or 2GiB")
+}
+
+pub(crate) fn describe_size(bytes: u64) -> String {
+    let (name, scale) = SIZE_UNITS.iter().find(|(_, scale)| bytes.is_multiple_of(*scale)).unwrap_or(&("B", 1));
+    format!("{}{name}", bytes / scale)
+}
+
+/// A time, or a duration from now.
+pub(crate) fn future_time(text: &str) -> Result<Time, String> {
+    parse_duration(text).map(|duration| system_time() + duration).or_else(|_| text.parse()).map_err(or_a_duration)
+}
+
+pub(crate) fn start(text: &str) -> Result<StartAt, String> {
+    match text {
+        "start" => Ok(StartAt::Beginning),
+        "now" => Ok(StartAt::Now),
+        _ => text
+            .parse()
+            .or_else(|error| parse_duration(text).map(|ago| system_time() - ago).map_err(|_| error))
+            .map(StartAt::Time)
+            .map_err(or_a_duration),
+    }
+}
+
+fn or_a_duration(error: TimeError) -> String {
+    format!("{error}; or as a duration, such as 15m or 30d")
+}
+
+/// Reads a filter or a field list, and draws a caret under any fault.
+pub(crate) fn expression<T: FromStr<Err = FilterError>>(flag: &str, text: Option<&str>) -> Result<Option<T>, Failure> {
+    let Some(text) = text else { return Ok(None) };
+    text.parse().map(Some).map_err(|error: FilterError| {
+        let skipped = error.column().saturating_sub(CONTEXT + 1);
+        let shown: String = text
+            .chars()
+            .skip(skipped)
+            .take(2 * CONTEXT)
+            .map(|next| if next.is_control() { ' ' } else { next })
+            .collect();
+        Failure::new(Exit::BadInput, format!("{flag}, {error}\n    {shown}\n    {:>1$}", "^", error.column() - skipped))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_people_write_them() {
+        assert_eq!(["64KiB", "64k", "64 kib", "65536"].map(size), [Ok(65_536); 4]);
+        assert_eq!(size("2GB"), Ok(2_000_000_000));
+        assert!(["", "GiB", "1.5GiB", "-1", "99999999999TiB"].iter().all(|text| size(text).is_err()));
+    }
+}

@@ -1,0 +1,244 @@
+//! The sealed batch: the one unit that relays and logs carry. docs/wire-format.md gives its bytes.
+//!
+//! [`Batch::decode`] gives what anyone on the path can see. Only [`Batch::verify`] gives a [`VerifiedBatch`], and
+//! only that opens chunks.
+
+mod codec;
+mod payload;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use bytes::Bytes;
+pub use payload::Payload;
+use sealbus_model::{Event, FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
+
+use crate::{ChunkCipher, Digest, NotAuthentic, PublicKeys, SigningKeys, Stack, digest};
+
+/// Bytes in one encoded batch: room for the largest event on top of a chunk that was nearly full.
+pub const MAX_BATCH_BYTES: usize = 2 << 20;
+/// Chunks in one batch. A change of policy marks every view that ends and every view that begins.
+pub const MAX_CHUNKS: usize = 1024;
+/// The `prior` of a view's first chunk in a run.
+pub const NO_PRIOR: Digest = FixedBytes([0; 32]);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BatchHeader {
+    pub kind: BatchKind,
+    pub stream: StreamId,
+    pub signer: NodeId,
+    pub run: RunId,
+    /// Counts a run's batches from 0.
+    pub number: u64,
+    pub sealed_at: Time,
+    /// The version of the stream's policy under which it was sealed.
+    pub policy: u64,
+    /// When the run began, and under which policy. They tell a late subscriber how much it has missed.
+    pub began_at: Time,
+    pub began_policy: u64,
+}
+
+/// All kinds but `Events` hold only marks: an empty chunk for each view, which states its next sequence number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BatchKind {
+    Events,
+    Heartbeat,
+    /// The run moves here from the `previous` policy.
+    Switch {
+        previous: u64,
+    },
+    End,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ChunkHeader {
+    pub view: ViewId,
+    /// Zero in the mark of a view that has ended.
+    pub key_version: u32,
+    pub first: u64,
+    pub count: u32,
+    /// The tick of a stream with a declared rate.
+    pub tick: Option<u64>,
+    /// When this view last had events in this run, or the run last changed policy.
+    pub prior_at: Time,
+    /// The leaf hash of the view's previous chunk with events, so that the last chunk commits to all before it.
+    pub prior: Digest,
+}
+
+impl ChunkHeader {
+    /// The sequence number after this chunk.
+    pub fn end(&self) -> u64 {
+        self.first.saturating_add(self.count.into())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Chunk {
+    header: ChunkHeader,
+    /// `None` where a forwarder kept only the header.
+    body: Option<Bytes>,
+    body_hash: Digest,
+    leaf: Digest,
+}
+
+impl Chunk {
+    /// `header.first` must not repeat under one cipher.
+    pub fn seal(batch: &BatchHeader, header: ChunkHeader, payload: Payload, cipher: &mut ChunkCipher) -> Self {
+        let mut data = payload.into_bytes();
+        cipher.seal(header.first, &sealing_context(batch, &header), &mut data);
+        Self::with_body(header, data.into())
+    }
+
+    pub fn mark(header: ChunkHeader) -> Self {
+        Self::with_body(header, Bytes::new())
+    }
+
+    pub fn header(&self) -> &ChunkHeader {
+        &self.header
+    }
+
+    pub fn ciphertext(&self) -> Option<&Bytes> {
+        self.body.as_ref()
+    }
+
+    /// The `prior` that the view's next chunk must state.
+    pub fn link(&self) -> Digest {
+        if self.header.count == 0 { self.header.prior } else { self.leaf }
+    }
+
+    fn with_body(header: ChunkHeader, body: Bytes) -> Self {
+        let body_hash = digest(&[&body]);
+        Self::new(header, Some(body), body_hash)
+    }
+
+    fn new(header: ChunkHeader, body: Option<Bytes>, body_hash: Digest) -> Self {
+        Self { header, body, body_hash, leaf: tree::leaf(&header, &body_hash) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Slot {
+    Chunk(Chunk),
+    /// A whole subtree of chunks that a forwarder dropped.
+    Pruned {
+        leaves: u16,
+        hash: Digest,
+    },
+}
+
+/// A well-formed batch from anywhere. Nothing in it can be trusted yet.
+#[derive(Debug, Clone)]
+pub struct Batch {
+    header: BatchHeader,
+    proofs: Vec<(u16, Bytes)>,
+    slots: Vec<Slot>,
+    encoded: Bytes,
+}
+
+impl Batch {
+    /// `chunks` are 1 to `MAX_CHUNKS`, at most one for each view.
+    pub fn sign(header: BatchHeader, chunks: Vec<Chunk>, stack: &Stack, keys: &SigningKeys) -> Bytes {
+        let slots: Vec<Slot> = chunks.into_iter().map(Slot::Chunk).collect();
+        let statement = statement(&header, &slots).expect("a batch has at least one chunk");
+        let codes = stack.authenticators.iter().map(|module| module.code());
+        codec::encode(&header, &codes.map(|code| (code, keys.sign(code, &statement))).collect::<Vec<_>>(), &slots)
+    }
+
+    pub fn decode(encoded: Bytes) -> Result<Self, Malformed> {
+        codec::decode(encoded)
+    }
+
+    pub fn header(&self) -> &BatchHeader {
+        &self.header
+    }
+
+    pub fn encoded(&self) -> &Bytes {
+        &self.encoded
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.slots.iter().filter_map(|slot| match slot {
+            Slot::Chunk(chunk) => Some(chunk),
+            Slot::Pruned { .. } => None,
+        })
+    }
+
+    /// Whether it is as its publisher made it, with nothing replaced by a hash.
+    pub fn is_whole(&self) -> bool {
+        self.slots.iter().all(|slot| matches!(slot, Slot::Chunk(Chunk { body: Some(_), .. })))
+    }
+
+    /// The batch with only the chunks that `keep` chooses. It needs no key, and the result still verifies.
+    pub fn pruned(&self, keep: impl Fn(&ChunkHeader) -> bool) -> Bytes {
+        if self.chunks().all(|chunk| keep(&chunk.header)) {
+            return self.encoded.clone();
+        }
+        codec::encode(&self.header, &self.proofs, &tree::prune(&self.slots, &keep))
+    }
+
+    /// The batch with each chunk's header but no ciphertext: signed evidence of what it held.
+    pub fn outline(&self) -> Bytes {
+        let outline = |slot: &Slot| match slot {
+            Slot::Chunk(chunk) if chunk.header.count > 0 => Slot::Chunk(Chunk { body: None, ..chunk.clone() }),
+            other => other.clone(),
+        };
+        codec::encode(&self.header, &self.proofs, &self.slots.iter().map(outline).collect::<Vec<_>>())
+    }
+
+    /// Requires a good proof from every authenticator in `stack`.
+    pub fn verify(&self, keys: &PublicKeys, stack: &Stack) -> Result<VerifiedBatch<'_>, NotAuthentic> {
+        let statement = statement(&self.header, &self.slots).ok_or(NotAuthentic)?;
+        for module in &stack.authenticators {
+            let key = keys.0.get(&module.code()).ok_or(NotAuthentic)?;
+            let (_, proof) = self.proofs.iter().find(|(code, _)| *code == module.code()).ok_or(NotAuthentic)?;
+            module.verify(key, &statement, proof)?;
+        }
+        Ok(VerifiedBatch(self))
+    }
+}
+
+/// A batch whose header and chunks are its signer's.
+#[derive(Debug, Clone, Copy)]
+pub struct VerifiedBatch<'a>(&'a Batch);
+
+impl<'a> VerifiedBatch<'a> {
+    pub fn header(&self) -> &'a BatchHeader {
+        &self.0.header
+    }
+
+    pub fn chunk(&self, view: ViewId) -> Option<&'a Chunk> {
+        self.0.chunks().find(|chunk| chunk.header.view == view)
+    }
+
+    /// The view's events: exactly as many as its chunk's header says, each within the limits.
+    pub fn open(&self, view: ViewId, cipher: &mut ChunkCipher) -> Result<Vec<Event>, NotAuthentic> {
+        let chunk = self.chunk(view).ok_or(NotAuthentic)?;
+        let mut data = chunk.body.as_ref().ok_or(NotAuthentic)?.to_vec();
+        cipher.open(chunk.header.first, &sealing_context(self.header(), &chunk.header), &mut data)?;
+        payload::decode(data.into(), chunk.header.count).ok_or(NotAuthentic)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    #[error("the batch has format version {0}, which this release cannot read")]
+    Version(u8),
+    #[error("the batch is malformed")]
+    Structure,
+}
+
+fn statement(header: &BatchHeader, slots: &[Slot]) -> Option<Vec<u8>> {
+    let mut statement = b"sealbus/v1/batch".to_vec();
+    codec::put_batch_header(&mut statement, header);
+    statement.extend((tree::leaves(slots) as u16).to_be_bytes());
+    statement.extend(tree::root(slots)?.0);
+    Some(statement)
+}
+
+fn sealing_context(batch: &BatchHeader, chunk: &ChunkHeader) -> Vec<u8> {
+    let mut context = b"sealbus/v1/chunk".to_vec();
+    context.extend([batch.stream.as_bytes(), batch.signer.as_bytes(), batch.run.as_bytes()].into_iter().flatten());
+    context.extend(batch.policy.to_be_bytes());
+    codec::put_chunk_header(&mut context, chunk);
+    context
+}

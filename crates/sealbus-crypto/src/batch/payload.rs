@@ -1,0 +1,90 @@
+//! The plaintext of a chunk: its events, one after another.
+
+use bytes::{Buf, BufMut, Bytes};
+use sealbus_model::{ContentType, Event, Time};
+
+use super::codec::take;
+
+const IS_JSON: u8 = 1;
+const HAS_TIME: u8 = 2;
+const HAS_TOPIC: u8 = 4;
+const HAS_METADATA: u8 = 8;
+
+/// Events waiting to be sealed as one chunk.
+#[derive(Default)]
+pub struct Payload {
+    bytes: Vec<u8>,
+    count: u32,
+}
+
+impl Payload {
+    pub fn push(&mut self, event: &Event) {
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let out = &mut self.bytes;
+        out.put_u8(
+            flag(IS_JSON, event.content_type() == ContentType::Json)
+                | flag(HAS_TIME, event.time().is_some())
+                | flag(HAS_TOPIC, event.topic().is_some())
+                | flag(HAS_METADATA, !event.metadata().is_empty()),
+        );
+        out.put_u32(event.content().len() as u32);
+        out.extend_from_slice(event.content());
+        if let Some(time) = event.time() {
+            out.put_i64(time.unix_nanos());
+        }
+        if let Some(topic) = event.topic() {
+            put_text(out, topic);
+        }
+        if !event.metadata().is_empty() {
+            out.put_u16(event.metadata().len() as u16);
+            event.metadata().iter().flat_map(|(name, value)| [name, value]).for_each(|text| put_text(out, text));
+        }
+        self.count += 1;
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(super) fn into_bytes(self) -> Vec<u8> {
+        self.bytes
+    }
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    out.put_u16(text.len() as u16);
+    out.extend_from_slice(text.as_bytes());
+}
+
+/// Events go through their constructors again, since a publisher need not be running this code.
+pub(super) fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
+    let mut events = Vec::with_capacity(count.min(4096) as usize);
+    for _ in 0..count {
+        let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_METADATA << 1)?;
+        let length = input.try_get_u32().ok()?;
+        let content = take(&mut input, length as usize)?;
+        let mut event = if flags & IS_JSON == 0 { Event::opaque(content) } else { Event::json(content) }.ok()?;
+        if flags & HAS_TIME != 0 {
+            event = event.with_time(Time::from_unix_nanos(input.try_get_i64().ok()?));
+        }
+        if flags & HAS_TOPIC != 0 {
+            event = event.with_topic(&get_text(&mut input)?).ok()?;
+        }
+        if flags & HAS_METADATA != 0 {
+            for _ in 0..input.try_get_u16().ok()? {
+                event = event.with_metadata(&get_text(&mut input)?, &get_text(&mut input)?).ok()?;
+            }
+        }
+        events.push(event);
+    }
+    input.is_empty().then_some(events)
+}
+
+fn get_text(input: &mut Bytes) -> Option<String> {
+    let length = input.try_get_u16().ok()?;
+    String::from_utf8(take(input, length.into())?.into()).ok()
+}

@@ -1,0 +1,13 @@
+//! Hashing.
+
+use aws_lc_rs::digest::{Context, SHA256};
+use sealbus_model::FixedBytes;
+
+pub type Digest = FixedBytes<32>;
+
+/// SHA-256 of the parts joined. Callers make the joining unambiguous.
+pub fn digest(parts: &[&[u8]]) -> Digest {
+    let mut context = Context::new(&SHA256);
+    parts.iter().for_each(|part| context.update(part));
+    FixedBytes(context.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+}

@@ -1,0 +1,23 @@
+//! Sealbus's use of cryptography: module stacks, keys, sealed batches, certificates and pads.
+//!
+//! Every primitive comes from `aws-lc-rs`. Nothing here touches a socket, a file or a clock. This crate is internal.
+
+pub mod batch;
+pub mod certificate;
+mod digest;
+pub mod exchange;
+mod keys;
+mod pad;
+mod secret;
+pub mod stack;
+
+pub use digest::{Digest, digest};
+pub use keys::{ChunkCipher, PublicKeys, PublisherKey, SigningKeys, ViewKey};
+pub use pad::Pad;
+pub use secret::{Entropy, Secret, SystemEntropy};
+pub use stack::Stack;
+
+/// Something did not verify or decrypt. Saying more would help only an attacker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("not authentic")]
+pub struct NotAuthentic;

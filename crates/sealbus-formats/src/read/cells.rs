@@ -1,0 +1,68 @@
+//! One CSV cell to one JSON value.
+
+use sealbus_model::json;
+
+/// `+` and this many digits is more likely a telephone number than a quantity.
+const TELEPHONE_DIGITS: usize = 7;
+
+/// Empty is null, what reads as a number is that number with every digit kept, and all else is text.
+pub(super) fn write_value(out: &mut Vec<u8>, cell: &str) {
+    let trimmed = cell.trim_matches([' ', '\t']);
+    if trimmed.is_empty() {
+        out.extend_from_slice(b"null");
+    } else if let Some(parts) = number_parts(trimmed) {
+        parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+    } else {
+        json::write_string(out, cell);
+    }
+}
+
+pub(super) fn is_number(cell: &str) -> bool {
+    number_parts(cell.trim()).is_some()
+}
+
+/// The pieces of the number as JSON spells it: no `+`, and a digit on each side of any point.
+fn number_parts(text: &str) -> Option<[&str; 5]> {
+    let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let (mantissa, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    let power = exponent.get(1..).map(|power| power.strip_prefix(['+', '-']).unwrap_or(power));
+    let is_number = is_digits(whole)
+        && is_digits(fraction)
+        && whole.len() + fraction.len() > 0
+        // A longer exponent is beyond any float, so the cell is an identifier such as 12e4567.
+        && power.is_none_or(|power| is_digits(power) && (1..=3).contains(&power.len()));
+    let is_code = (whole.len() > 1 && whole.starts_with('0'))
+        || (text.starts_with('+') && whole == unsigned && whole.len() >= TELEPHONE_DIGITS);
+    let sign = if text.starts_with('-') { "-" } else { "" };
+    let point = if fraction.is_empty() { "" } else { "." };
+    (is_number && !is_code).then_some([sign, if whole.is_empty() { "0" } else { whole }, point, fraction, exponent])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_become_numbers_only_when_they_read_as_numbers() {
+        let cases = [
+            ("1509950000799999969", "1509950000799999969"),
+            ("-2.1890400000000003", "-2.1890400000000003"),
+            ("1.50", "1.50"),
+            ("1E-5", "1E-5"),
+            (" +1.5 ", "1.5"),
+            ("-.5", "-0.5"),
+            ("5.", "5"),
+            ("0", "0"),
+            ("", "null"),
+        ];
+        let texts = ["007", "+4930123456", "12e4567", "1,234", "1.2.3", "NaN", "-", ".", "e5", "1e", "0x10", "true"];
+        let texts = texts.map(|text| (text, format!("\"{text}\"")));
+        for (cell, expected) in cases.map(|(cell, json)| (cell, json.to_owned())).into_iter().chain(texts) {
+            let mut out = Vec::new();
+            write_value(&mut out, cell);
+            assert_eq!(String::from_utf8(out).unwrap(), expected);
+        }
+    }
+}

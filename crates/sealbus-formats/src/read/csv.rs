@@ -1,0 +1,208 @@
+//! CSV rows to JSON objects.
+//!
+//! This drives `csv_core` directly, because the `csv` reader has no limit on a row's size, does not keep a row's
+//! text, and takes a quote that is never closed to be a very long cell.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::BufRead;
+
+use csv_core::{ReadRecordResult, ReaderBuilder};
+use sealbus_model::limits::MAX_EVENT_BYTES;
+use sealbus_model::{Path, json};
+
+use super::{BadRecord, Input, ReadError, Record, cells};
+
+const DELIMITERS: [u8; 3] = *b",;\t";
+
+pub(super) struct CsvRecords {
+    parser: csv_core::Reader,
+    delimiter: u8,
+    header_text: Vec<u8>,
+    names: Vec<String>,
+    /// The present row's cells, end to end, and where each ends.
+    cells: Vec<u8>,
+    ends: Vec<usize>,
+    cell_count: usize,
+    lines_ended: u64,
+    last_byte: u8,
+    is_mid_line: bool,
+}
+
+impl CsvRecords {
+    /// Reads the header. `head` is a copy of the input's first line.
+    pub(super) fn begin(input: &mut Input, head: &[u8]) -> Result<Self, ReadError> {
+        let delimiter = delimiter_of(head);
+        let mut csv = Self {
+            parser: ReaderBuilder::new().delimiter(delimiter).build(),
+            delimiter,
+            header_text: Vec::new(),
+            names: Vec::new(),
+            cells: vec![0; MAX_EVENT_BYTES + 2],
+            ends: vec![0; 64],
+            cell_count: 0,
+            lines_ended: 0,
+            last_byte: 0,
+            is_mid_line: false,
+        };
+        let unusable = |line, cause| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
+        let header = match csv.next(input) {
+            Err(ReadError::Bad(bad)) => return Err(unusable(bad.line, bad.cause)),
+            header => header?,
+        };
+        if let Some(Record { line, text }) = header {
+            let names: Vec<&str> = csv.row().collect::<Result<_, _>>().map_err(|cause| unusable(line, cause))?;
+            (csv.names, csv.header_text) = (distinct(&names), text);
+        }
+        Ok(csv)
+    }
+
+    pub(super) fn header_text(&self) -> &[u8] {
+        &self.header_text
+    }
+
+    pub(super) fn require_column(&self, name: &str, path: Option<&Path>) -> Result<(), ReadError> {
+        let is_named =
+            |column: &String| column == name || path.is_some_and(|path| path.names() == std::slice::from_ref(column));
+        if self.names.is_empty() || self.names.iter().any(is_named) {
+            return Ok(());
+        }
+        Err(ReadError::Unusable(format!(
+            "there is no column {name:?} to take times from; the columns are {:?}",
+            self.names
+        )))
+    }
+
+    /// The next row that has anything in it.
+    pub(super) fn next(&mut self, input: &mut Input) -> Result<Option<Record>, ReadError> {
+        if std::mem::take(&mut self.is_mid_line) {
+            self.lines_ended += u64::from(input.skip_until(b'\n')? > 0);
+        }
+        loop {
+            let record = self.read_row(input)?;
+            let cell_bytes = self.ends[..self.cell_count].last().map_or(0, |end| *end);
+            // In a file of one column, a quoted empty cell is the only way to write a null.
+            if record.is_none() || self.names.len() == 1 || !self.cells[..cell_bytes].trim_ascii().is_empty() {
+                return Ok(record);
+            }
+        }
+    }
+
+    /// The row that `next` last returned.
+    pub(super) fn to_json(&self) -> Result<Vec<u8>, String> {
+        if self.cell_count != self.names.len() {
+            let hint = if self.names.len() == 1 {
+                "; the first line must be the header, so remove any title above it"
+            } else {
+                ""
+            };
+            return Err(format!(
+                "the row has {} cells, but the header has {}{hint}",
+                self.cell_count,
+                self.names.len()
+            ));
+        }
+        let mut json =
+            Vec::with_capacity(self.header_text.len() + self.ends[self.cell_count - 1] + 6 * self.cell_count);
+        for (name, cell) in self.names.iter().zip(self.row()) {
+            json.push(if json.is_empty() { b'{' } else { b',' });
+            json::write_string(&mut json, name);
+            json.push(b':');
+            cells::write_value(&mut json, cell?);
+        }
+        json.push(b'}');
+        Ok(json)
+    }
+
+    fn row(&self) -> impl Iterator<Item = Result<&str, String>> {
+        let ends = &self.ends[..self.cell_count];
+        [0].iter().chain(ends).zip(ends).enumerate().map(|(index, (start, end))| {
+            str::from_utf8(&self.cells[*start..*end])
+                .map_err(|_| format!("cell {} is not UTF-8; save the file as UTF-8", index + 1))
+        })
+    }
+
+    fn read_row(&mut self, input: &mut Input) -> Result<Option<Record>, ReadError> {
+        let mut record = Record { line: 0, text: Vec::new() };
+        let mut filled = 0;
+        self.cell_count = 0;
+        loop {
+            let available = input.fill_buf()?;
+            let is_at_end = available.is_empty();
+            if is_at_end && record.text.is_empty() {
+                return Ok(None);
+            }
+            // A last row may lack its line end. One that a line end does not finish is inside quotes.
+            let offered = if is_at_end { b"\n" } else { available };
+            let (result, taken, written, ended) =
+                self.parser.read_record(offered, &mut self.cells[filled..], &mut self.ends[self.cell_count..]);
+            (filled, self.cell_count) = (filled + written, self.cell_count + ended);
+            if !is_at_end {
+                self.keep_text(&mut record, &offered[..taken]);
+                input.consume(taken);
+            }
+            let cause = match result {
+                ReadRecordResult::Record => {
+                    record.text.pop_if(|last| matches!(last, b'\r' | b'\n'));
+                    return Ok(Some(record));
+                }
+                _ if record.text.len() > MAX_EVENT_BYTES => {
+                    "the row is larger than the limit of 1 MiB, or a quote in it is never closed"
+                }
+                ReadRecordResult::OutputEndsFull => {
+                    self.ends.resize(self.ends.len() * 2, 0);
+                    continue;
+                }
+                _ if is_at_end => "a quote is opened and never closed",
+                _ => continue,
+            };
+            self.parser = ReaderBuilder::new().delimiter(self.delimiter).build();
+            self.is_mid_line = !is_at_end && self.last_byte != b'\n';
+            return Err(ReadError::Bad(BadRecord { line: record.line, cause: cause.into(), text: record.text }));
+        }
+    }
+
+    /// Counts lines however they end, and keeps all but the line ends that come before a row.
+    fn keep_text(&mut self, record: &mut Record, bytes: &[u8]) {
+        for &byte in bytes {
+            if !record.text.is_empty() || !matches!(byte, b'\r' | b'\n') {
+                record.line = if record.text.is_empty() { self.lines_ended + 1 } else { record.line };
+                record.text.push(byte);
+            }
+            self.lines_ended += u64::from(byte == b'\r' || (byte == b'\n' && self.last_byte != b'\r'));
+            self.last_byte = byte;
+        }
+    }
+}
+
+/// Whether a line is more likely a header than prose or a log: several cells, none a number, and no space after a comma.
+pub(super) fn looks_like_header(line: &[u8]) -> bool {
+    let (text, delimiter) = (String::from_utf8_lossy(line), char::from(delimiter_of(line)));
+    let cells: Vec<&str> = text.split(delimiter).collect();
+    cells.len() > 1
+        && cells.iter().all(|cell| {
+            !cells::is_number(cell) && !cell.starts_with(|first: char| first == ' ' || first.is_ascii_digit())
+        })
+}
+
+/// The commonest delimiter outside quotes, and the comma if there is a tie.
+fn delimiter_of(header: &[u8]) -> u8 {
+    let unquoted = || header.split(|byte| *byte == b'"').step_by(2).flatten();
+    DELIMITERS
+        .into_iter()
+        .rev()
+        .max_by_key(|delimiter| unquoted().filter(|byte| *byte == delimiter).count())
+        .unwrap_or(b',')
+}
+
+/// A name that comes again gets `_2`, `_3` and so on, since an event cannot have two fields of one name.
+fn distinct(names: &[&str]) -> Vec<String> {
+    let mut taken: BTreeSet<String> = names.iter().map(|name| name.trim().to_owned()).collect();
+    let mut next_suffix = BTreeMap::new();
+    let name_for = |name: &str| {
+        let Some(suffix) = next_suffix.insert(name.to_owned(), 2) else { return name.to_owned() };
+        let free = (suffix..).find(|suffix| taken.insert(format!("{name}_{suffix}"))).unwrap_or(suffix);
+        next_suffix.insert(name.to_owned(), free + 1);
+        format!("{name}_{free}")
+    };
+    names.iter().map(|name| name.trim()).map(name_for).collect()
+}

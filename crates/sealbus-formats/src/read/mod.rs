@@ -1,0 +1,216 @@
+//! Input to events, one record at a time, so that a pipe is published as it flows.
+
+mod cells;
+mod csv;
+mod lines;
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use sealbus_model::json::{Json, Object};
+use sealbus_model::limits::MAX_EVENT_BYTES;
+use sealbus_model::{Event, EventError, Fields, Time};
+
+use self::csv::CsvRecords;
+use self::lines::Lines;
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum InputFormat {
+    /// One JSON object on each line.
+    JsonLines,
+    /// A header, then one JSON event for each row.
+    Csv,
+    /// Each line is an opaque event.
+    Lines,
+    /// The whole input is one opaque event.
+    Raw,
+}
+
+impl InputFormat {
+    pub fn from_extension(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "jsonl" | "ndjson" | "json" => Some(Self::JsonLines),
+            "csv" | "tsv" => Some(Self::Csv),
+            "log" => Some(Self::Lines),
+            "bin" => Some(Self::Raw),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ReadOptions {
+    /// `None` takes it from the first line.
+    pub format: Option<InputFormat>,
+    /// The field that holds each event's time.
+    pub time_field: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// Reading can go on with the next record.
+    #[error("line {}: {}", .0.line, .0.cause)]
+    Bad(BadRecord),
+    /// Nothing in the input can be read as it was asked to be.
+    #[error("{0}")]
+    Unusable(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BadRecord {
+    /// Where it begins, counted from 1.
+    pub line: u64,
+    /// It may name a field, but never quotes a value.
+    pub cause: String,
+    /// The record as it was written. Of an oversized one, only the beginning.
+    pub text: Vec<u8>,
+}
+
+type Input = Box<dyn BufRead + Send>;
+
+/// A record, before it is an event.
+struct Record {
+    line: u64,
+    text: Vec<u8>,
+}
+
+pub struct EventReader {
+    input: Input,
+    format: InputFormat,
+    csv: Option<CsvRecords>,
+    /// The option as it was given, and as a path if it reads as one.
+    time_field: Option<(String, Option<sealbus_model::Path>)>,
+    lines: Lines,
+    lines_read: u64,
+    last_line: u64,
+}
+
+impl EventReader {
+    /// Reads as far as the first line if it must guess the format, and past the header of a CSV file.
+    pub fn new(input: impl Read + Send + 'static, options: ReadOptions) -> Result<Self, ReadError> {
+        let mut input: Input = match options.format {
+            Some(InputFormat::Lines | InputFormat::Raw) => Box::new(BufReader::with_capacity(BUFFER_BYTES, input)),
+            _ => {
+                let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+                Box::new(BufReader::with_capacity(BUFFER_BYTES, text))
+            }
+        };
+        let mut head = Vec::new();
+        if matches!(options.format, None | Some(InputFormat::Csv)) {
+            head = lines::read_head(&mut input)?;
+            input = Box::new(Cursor::new(head.clone()).chain(input));
+        }
+        let format = options.format.map_or_else(|| guess(head.trim_ascii()), Ok)?;
+        let csv = (format == InputFormat::Csv).then(|| CsvRecords::begin(&mut input, &head)).transpose()?;
+        if let Some(name) = &options.time_field {
+            match (format, &csv) {
+                (InputFormat::Lines | InputFormat::Raw, _) => {
+                    return Err(ReadError::Unusable("opaque events have no field to take a time from".into()));
+                }
+                (_, Some(csv)) => csv.require_column(name, path_of(name).as_ref())?,
+                _ => {}
+            }
+        }
+        let time_field = options.time_field.map(|name| (name.clone(), path_of(&name)));
+        Ok(Self { input, format, csv, time_field, lines: Lines::default(), lines_read: 0, last_line: 0 })
+    }
+
+    pub fn format(&self) -> InputFormat {
+        self.format
+    }
+
+    /// The header of a CSV file, as it was written.
+    pub fn header(&self) -> &[u8] {
+        self.csv.as_ref().map_or(&[], CsvRecords::header_text)
+    }
+
+    /// The line on which the last event began.
+    pub fn line(&self) -> u64 {
+        self.last_line
+    }
+
+    fn read(&mut self) -> Result<Option<Event>, ReadError> {
+        let Some(Record { line, text }) = self.next_record()? else { return Ok(None) };
+        self.last_line = line;
+        let text = bytes::Bytes::from(text);
+        let event = match (&self.csv, self.format) {
+            (Some(csv), _) => csv.to_json().and_then(|json| Event::json(json).map_err(describe)),
+            (None, InputFormat::JsonLines) => Event::json(text.clone()).map_err(describe),
+            (None, _) => Event::opaque(text.clone()).map_err(describe),
+        };
+        let event = event.and_then(|event| self.with_time(event));
+        event.map(Some).map_err(|cause| ReadError::Bad(BadRecord { line, cause, text: text.into() }))
+    }
+
+    fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
+        if let Some(csv) = &mut self.csv {
+            return csv.next(&mut self.input);
+        }
+        loop {
+            self.lines_read += 1;
+            let text = match self.format {
+                InputFormat::Raw if self.lines_read > 1 => None,
+                InputFormat::Raw => {
+                    let mut all = Vec::new();
+                    (&mut self.input).take(MAX_EVENT_BYTES as u64 + 1).read_to_end(&mut all)?;
+                    Some(all)
+                }
+                _ => self.lines.next(&mut self.input)?,
+            };
+            let is_blank = |text: &Vec<u8>| text.len() <= MAX_EVENT_BYTES && text.trim_ascii().is_empty();
+            if self.format != InputFormat::JsonLines || !text.as_ref().is_some_and(is_blank) {
+                return Ok(text.map(|text| Record { line: self.lines_read, text }));
+            }
+        }
+    }
+
+    fn with_time(&self, event: Event) -> Result<Event, String> {
+        let Some((name, path)) = &self.time_field else { return Ok(event) };
+        let fields = Object::parse(event.content()).map_err(describe)?;
+        let value = fields.get(name).or_else(|| *path.as_ref()?.values(&fields).first()?);
+        let time = match value.map(|value| value.open()) {
+            Some(Json::Number(text)) => text.parse::<Time>(),
+            Some(Json::Text(text)) => text.parse(),
+            _ => return Err(format!("the time field {name:?} is absent or empty")),
+        };
+        time.map(|time| event.clone().with_time(time)).map_err(|error| format!("the time field {name:?} is {error}"))
+    }
+}
+
+impl Iterator for EventReader {
+    type Item = Result<Event, ReadError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read().transpose()
+    }
+}
+
+fn guess(first_line: &[u8]) -> Result<InputFormat, ReadError> {
+    let is_text =
+        str::from_utf8(first_line).is_ok_and(|text| !text.contains(|next: char| next.is_control() && next != '\t'));
+    match first_line {
+        [] | [b'{', ..] | [b'['] | [b'[', b'{', ..] => Ok(InputFormat::JsonLines),
+        _ if !is_text => Err(ReadError::Unusable("the input is not text, so its format must be named".into())),
+        _ if csv::looks_like_header(first_line) => Ok(InputFormat::Csv),
+        _ => Ok(InputFormat::Lines),
+    }
+}
+
+fn path_of(name: &str) -> Option<sealbus_model::Path> {
+    name.parse::<Fields>().ok()?.paths().next().cloned()
+}
+
+fn describe(error: EventError) -> String {
+    match &error {
+        EventError::NotAnObject => format!("{error}, one to a line; `jq -c '.[]'` turns an array into that"),
+        EventError::Malformed { cause, .. } if cause.starts_with("EOF") => {
+            format!("{error}; each object must be whole on one line, as `jq -c .` writes it")
+        }
+        _ => error.to_string(),
+    }
+}

@@ -1,0 +1,107 @@
+//! Events to output.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use sealbus_model::json::{self, Json, Object};
+use sealbus_model::{ContentType, Event};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OutputFormat {
+    JsonLines,
+    /// The first event's fields are the columns.
+    Csv,
+    /// Opaque content as it is, and JSON on one line.
+    Lines,
+}
+
+/// Where an event came from.
+#[derive(Debug, Clone, Copy)]
+pub struct Meta<'a> {
+    pub publisher: &'a str,
+    pub seq: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum WriteError {
+    #[error("an event has the field {0:?}, which the first event lacked, so it has no column")]
+    NoColumn(String),
+}
+
+#[derive(Debug)]
+pub struct EventWriter {
+    format: OutputFormat,
+    columns: Option<Vec<String>>,
+}
+
+impl EventWriter {
+    pub fn new(format: OutputFormat) -> Self {
+        Self { format, columns: None }
+    }
+
+    /// Appends one event, ending in a line end. After an error nothing has been appended.
+    pub fn write(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<Meta<'_>>) -> Result<(), WriteError> {
+        match (self.format, meta) {
+            (OutputFormat::Csv, _) => return self.write_row(out, event, meta),
+            (OutputFormat::Lines, None) if event.content_type() != ContentType::Json => {
+                out.extend_from_slice(event.content())
+            }
+            (_, None) => write_data(out, event),
+            (_, Some(meta)) => {
+                write_meta(out, event, meta, "");
+                out.extend_from_slice(b",\"data\":");
+                write_data(out, event);
+                out.push(b'}');
+            }
+        }
+        out.push(b'\n');
+        Ok(())
+    }
+
+    fn write_row(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<Meta<'_>>) -> Result<(), WriteError> {
+        let (mut head, mut data) = (Vec::new(), Vec::new());
+        if let Some(meta) = meta {
+            write_meta(&mut head, event, meta, "$");
+            head.push(b'}');
+        }
+        write_data(&mut data, event);
+        let (head, data) = (Object::parse(&head).unwrap_or_default(), Object::parse(&data).unwrap_or_default());
+        let mut rows = csv::WriterBuilder::new().flexible(true).buffer_capacity(1024).from_writer(out);
+        let columns = self.columns.get_or_insert_with(|| {
+            let names = head.0.iter().chain(&data.0).map(|(name, _)| name.as_ref());
+            rows.write_record(names).expect("writing to memory cannot fail");
+            data.0.iter().map(|(name, _)| name.to_string()).collect()
+        });
+        if let Some((name, _)) = data.0.iter().find(|(name, _)| !columns.iter().any(|column| column == name)) {
+            return Err(WriteError::NoColumn(name.to_string()));
+        }
+        let values = head.0.iter().map(|(_, value)| Some(*value)).chain(columns.iter().map(|column| data.get(column)));
+        let cells = values.map(|value| match value.map(|value| (value, value.open())) {
+            None => Cow::Borrowed(""),
+            Some((value, _)) if value.text() == "null" => Cow::Borrowed(""),
+            Some((_, Json::Text(text))) => text,
+            Some((value, _)) => Cow::Borrowed(value.text()),
+        });
+        rows.write_record(cells.map(|cell| cell.into_owned())).expect("writing to memory cannot fail");
+        Ok(())
+    }
+}
+
+fn write_data(out: &mut Vec<u8>, event: &Event) {
+    match event.content_type() {
+        ContentType::Json => json::write_compact(out, event.content()),
+        _ => out.extend_from_slice(format!(r#"{{"$base64":"{}"}}"#, STANDARD.encode(event.content())).as_bytes()),
+    }
+}
+
+/// An object that is left open.
+fn write_meta(out: &mut Vec<u8>, event: &Event, meta: Meta<'_>, prefix: &str) {
+    let text = |text: Option<&str>| serde_json::Value::from(text);
+    let (publisher, seq, topic) = (text(Some(meta.publisher)), meta.seq, text(event.topic()));
+    let time = text(event.time().map(|time| time.to_string()).as_deref());
+    let members = format!(
+        r#"{{"{prefix}publisher":{publisher},"{prefix}seq":{seq},"{prefix}time":{time},"{prefix}topic":{topic}"#
+    );
+    out.extend_from_slice(members.as_bytes());
+}

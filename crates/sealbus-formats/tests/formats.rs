@@ -1,0 +1,122 @@
+//! Reading and writing, through the crate's public interface.
+
+use std::io::{self, Cursor, Read};
+
+use sealbus_formats::{EventReader, EventWriter, InputFormat, Meta, OutputFormat, ReadError, ReadOptions};
+use sealbus_model::Event;
+
+fn reader(input: impl Read + Send + 'static, format: Option<InputFormat>) -> EventReader {
+    EventReader::new(input, ReadOptions { format, time_field: None }).unwrap()
+}
+
+/// Each event's content, or the error in its place.
+fn read(input: impl Into<Vec<u8>>, format: Option<InputFormat>) -> Vec<String> {
+    let describe = |item: Result<Event, ReadError>| {
+        item.map_or_else(|error| error.to_string(), |event| String::from_utf8_lossy(event.content()).into())
+    };
+    reader(Cursor::new(input.into()), format).map(describe).collect()
+}
+
+fn written(format: OutputFormat, events: &[Event], meta: Option<Meta<'_>>) -> String {
+    let (mut writer, mut out) = (EventWriter::new(format), Vec::new());
+    events.iter().for_each(|event| writer.write(&mut out, event, meta).unwrap());
+    String::from_utf8(out).unwrap()
+}
+
+#[test]
+fn one_table_reads_the_same_however_it_was_saved() {
+    let plain = "site,temp\nZürich,1.50\nb,\n";
+    let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let texts = [
+        plain.into(),
+        plain.trim_end().into(),
+        format!("\u{feff}{plain}"),
+        plain.replace('\n', "\r\n"),
+        plain.replace('\n', "\r"),
+        plain.replace(',', ";"),
+        plain.replace(',', "\t"),
+        plain.replace('\n', "\n\n,\n"),
+    ];
+    for input in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+        assert_eq!(read(input, None), [r#"{"site":"Zürich","temp":1.50}"#, r#"{"site":"b","temp":null}"#]);
+    }
+}
+
+#[test]
+fn unnamed_and_repeated_columns_are_all_kept() {
+    assert_eq!(read(",a,a,a_2,\n1,2,3,4,5", Some(InputFormat::Csv)), [r#"{"":1,"a":2,"a_3":3,"a_2":4,"_2":5}"#]);
+}
+
+#[test]
+fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
+    let rows =
+        read(&b"a,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..], Some(InputFormat::Csv));
+    let expected = [
+        r#"{"a":"x\r\ny","b":1}"#,
+        "line 5: the row has 3 cells, but the header has 2",
+        "line 6: cell 1 is not UTF-8; save the file as UTF-8",
+        r#"{"a":3,"b":4}"#,
+        "line 8: a quote is opened and never closed",
+    ];
+    assert_eq!(rows, expected);
+}
+
+#[test]
+fn an_endless_record_is_refused_without_reading_it_all() {
+    for format in [InputFormat::Csv, InputFormat::JsonLines, InputFormat::Lines, InputFormat::Raw] {
+        for filler in *b"x," {
+            let endless = Cursor::new(if format == InputFormat::Csv { "a,b\n" } else { "" }).chain(io::repeat(filler));
+            let error = reader(endless, Some(format)).next().unwrap().unwrap_err().to_string();
+            assert!(error.contains("1 MiB"), "{format:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn reading_goes_on_after_an_oversized_line() {
+    let long = "x".repeat(3 << 20);
+    assert_eq!(read(format!("{long}\nnext\n"), Some(InputFormat::Lines))[1..], ["next"]);
+    assert_eq!(read(format!("a,b\n{long}\n1\n"), None)[1..], ["line 3: the row has 1 cells, but the header has 2"]);
+}
+
+#[test]
+fn the_format_is_taken_from_the_first_line() {
+    let guess = |text: &'static str| reader(text.as_bytes(), None).format();
+    assert_eq!(guess("\n {\"a\":1}\n"), InputFormat::JsonLines);
+    assert_eq!(guess(",Wind [m/s]\n"), InputFormat::Csv);
+    assert_eq!(["hello, world\n", "1,2\n", "[info] up\n", "12:00:01,250 up"].map(guess), [InputFormat::Lines; 4]);
+}
+
+#[test]
+fn times_come_from_a_column_or_a_nested_field() {
+    for (input, field) in
+        [("t.x,v\n2024-05-01,1\n", "t.x"), ("{\"t\":{\"x\":1714521600}}", "t.x"), (",v\n1714521600000,1", "")]
+    {
+        let mut events =
+            EventReader::new(input.as_bytes(), ReadOptions { format: None, time_field: Some(field.into()) }).unwrap();
+        assert_eq!(events.next().unwrap().unwrap().time(), "2024-05-01".parse().ok(), "{input}");
+    }
+}
+
+#[test]
+fn output_keeps_order_and_precision() {
+    let events = [
+        Event::json("{ \"z\": 1.50,\n\"a\": \"x,y\", \"n\": [1, 2] }").unwrap(),
+        Event::json(r#"{"a":null,"z":2}"#).unwrap(),
+    ];
+    assert_eq!(written(OutputFormat::JsonLines, &events[..1], None), "{\"z\":1.50,\"a\":\"x,y\",\"n\":[1,2]}\n");
+    assert_eq!(written(OutputFormat::Csv, &events, None), "z,a,n\n1.50,\"x,y\",\"[1,2]\"\n2,,\n");
+    let (opaque, meta) = ([Event::opaque("hi").unwrap()], Some(Meta { publisher: "alice", seq: 3 }));
+    assert_eq!(written(OutputFormat::Lines, &opaque, None), "hi\n");
+    let wrapped = r#"{"publisher":"alice","seq":3,"time":null,"topic":null,"data":{"$base64":"aGk="}}"#;
+    assert_eq!(written(OutputFormat::JsonLines, &opaque, meta).trim_end(), wrapped);
+    assert_eq!(written(OutputFormat::Csv, &opaque, meta), "$publisher,$seq,$time,$topic,$base64\nalice,3,,,aGk=\n");
+}
+
+#[test]
+fn csv_output_refuses_to_drop_a_field() {
+    let (mut writer, mut out) = (EventWriter::new(OutputFormat::Csv), Vec::new());
+    writer.write(&mut out, &Event::json(r#"{"a":1}"#).unwrap(), None).unwrap();
+    assert!(writer.write(&mut out, &Event::json(r#"{"b":1}"#).unwrap(), None).is_err());
+    assert_eq!(out, b"a\n1\n");
+}

@@ -1,0 +1,201 @@
+//! Field lists: what a grant lets through of one event.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use crate::json::{self, Json, Object, Raw};
+use crate::limits::MAX_FILTER_BYTES;
+use crate::{FilterError, Path};
+
+/// An allow-list of paths. Naming an object allows all that is under it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Fields {
+    pub(crate) paths: BTreeSet<Path>,
+    pub(crate) topic: bool,
+    pub(crate) time: bool,
+}
+
+impl Fields {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.paths.iter()
+    }
+
+    /// Whether all that is under `names` is allowed.
+    pub(crate) fn covers(&self, names: &[String]) -> bool {
+        self.paths.iter().any(|path| names.starts_with(&path.0))
+    }
+
+    /// The paths that both lists allow.
+    pub(crate) fn shared_paths<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Path> {
+        let ours = self.paths().filter(|path| other.covers(&path.0));
+        ours.chain(other.paths().filter(|path| self.covers(&path.0))).cloned()
+    }
+}
+
+/// The object with only what lies under `paths`. Containers that end up empty are left out, since their presence
+/// would show that something is hidden in them.
+pub(crate) fn project(object: &Object<'_>, paths: &[&[String]]) -> Vec<u8> {
+    let mut out = Vec::new();
+    if !project_object(object, paths, &mut out) {
+        out = b"{}".to_vec();
+    }
+    out
+}
+
+fn project_object(object: &Object<'_>, paths: &[&[String]], out: &mut Vec<u8>) -> bool {
+    write_container(out, *b"{}", &object.0, |(name, value), out| {
+        let below = below(paths, name);
+        if below.is_empty() {
+            return false;
+        }
+        json::write_string(out, name);
+        out.push(b':');
+        project_value(*value, &below, out)
+    })
+}
+
+fn project_value(value: Raw<'_>, paths: &[&[String]], out: &mut Vec<u8>) -> bool {
+    if paths.iter().any(|path| path.is_empty()) {
+        json::write_compact(out, value.text().as_bytes());
+        return true;
+    }
+    match value.open() {
+        Json::Object(object) => project_object(&object, paths, out),
+        Json::Array(elements) => write_container(out, *b"[]", &elements, |item, out| project_value(*item, paths, out)),
+        _ => false,
+    }
+}
+
+/// Writes the items that `write` keeps, and says whether there were any.
+fn write_container<T>(
+    out: &mut Vec<u8>,
+    [open, close]: [u8; 2],
+    items: &[T],
+    write: impl Fn(&T, &mut Vec<u8>) -> bool,
+) -> bool {
+    let start = out.len();
+    for item in items {
+        let before = out.len();
+        out.push(if before == start { open } else { b',' });
+        if !write(item, out) {
+            out.truncate(before);
+        }
+    }
+    let kept_any = out.len() > start;
+    if kept_any {
+        out.push(close);
+    }
+    kept_any
+}
+
+/// Whether the object holds nothing outside `paths`.
+pub(crate) fn contains_only(object: &Object<'_>, paths: &[&[String]]) -> bool {
+    object.0.iter().all(|(name, value)| value_contains_only(*value, &below(paths, name)))
+}
+
+fn value_contains_only(value: Raw<'_>, paths: &[&[String]]) -> bool {
+    if paths.is_empty() || paths.iter().any(|path| path.is_empty()) {
+        return !paths.is_empty();
+    }
+    match value.open() {
+        Json::Object(object) => contains_only(&object, paths),
+        Json::Array(elements) => elements.iter().all(|element| value_contains_only(*element, paths)),
+        _ => false,
+    }
+}
+
+fn below<'a>(paths: &[&'a [String]], name: &str) -> Vec<&'a [String]> {
+    paths
+        .iter()
+        .filter_map(|path| path.split_first())
+        .filter(|(first, _)| *first == name)
+        .map(|(_, rest)| rest)
+        .collect()
+}
+
+impl FromStr for Fields {
+    type Err = FilterError;
+
+    /// Reads `a,b.c,d."Temp [C]",$time`. A name needs quotes only if it holds a comma, a dot or a quote.
+    fn from_str(text: &str) -> Result<Self, FilterError> {
+        let error =
+            |rest: &str, cause: &str| FilterError::new(text[..text.len() - rest.len()].chars().count() + 1, cause);
+        let mut fields = Self::default();
+        let mut names = Vec::new();
+        let mut rest = text.trim_start();
+        loop {
+            let start = rest;
+            let (name, quoted);
+            (name, quoted, rest) = take_name(rest).map_err(|cause| error(start, cause))?;
+            let ends_path = !rest.starts_with('.');
+            match name.as_str() {
+                "$topic" if !quoted && ends_path && names.is_empty() => fields.topic = true,
+                "$time" if !quoted && ends_path && names.is_empty() => fields.time = true,
+                _ if !quoted && name.starts_with('$') => {
+                    return Err(error(start, "only $topic and $time start with '$'; quote any other such name"));
+                }
+                _ => names.push(name),
+            }
+            if ends_path && !names.is_empty() {
+                fields.paths.insert(Path(std::mem::take(&mut names)));
+            }
+            match rest.strip_prefix([',', '.']) {
+                Some(more) => rest = more.trim_start(),
+                None if rest.is_empty() => break,
+                None => return Err(error(rest, "expected ',' or '.' after the name")),
+            }
+        }
+        if fields.to_string().len() > MAX_FILTER_BYTES {
+            return Err(FilterError::new(1, "the field list is longer than the limit of 8 KiB"));
+        }
+        Ok(fields)
+    }
+}
+
+/// The first name in `text`, whether it was quoted, and what follows it.
+fn take_name(text: &str) -> Result<(String, bool, &str), &'static str> {
+    let Some(mut rest) = text.strip_prefix('"') else {
+        let (name, rest) = text.split_at(text.find([',', '.', '"']).unwrap_or(text.len()));
+        return if name.is_empty() { Err("expected a field name") } else { Ok((name.trim_end().into(), false, rest)) };
+    };
+    let mut name = String::new();
+    loop {
+        let (part, after) = rest.split_once('"').ok_or("this quote is never closed")?;
+        name.push_str(part);
+        match after.strip_prefix('"') {
+            Some(more) => rest = more,
+            None => return Ok((name, true, after.trim_start())),
+        }
+        name.push('"');
+    }
+}
+
+impl fmt::Display for Fields {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let special = [(self.topic, "$topic"), (self.time, "$time")].into_iter().filter(|(named, _)| *named);
+        let all: Vec<_> = self.paths().map(Path::to_string).chain(special.map(|(_, name)| name.to_owned())).collect();
+        f.write_str(&all.join(","))
+    }
+}
+
+serde_as_text!(Fields);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_round_trip() {
+        let fields: Fields = r#" b.c , a."Temp [C]", Wind [m/s],"x.""y", "",$time,"$topic""#.parse().unwrap();
+        assert_eq!(fields.to_string(), r#""","$topic","Wind [m/s]",a."Temp [C]",b.c,"x.""y",$time"#);
+        assert_eq!(fields.to_string().parse(), Ok(fields));
+    }
+
+    #[test]
+    fn errors_point_at_their_column() {
+        for (text, column) in [("", 1), ("a,,b", 3), ("a.", 3), ("a,\"b", 3), ("\"a\"b", 4), ("a,$tim", 3)] {
+            assert_eq!(text.parse::<Fields>().unwrap_err().column(), column, "{text}");
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Evaluation, in SQL's three-valued logic: `None` is unknown.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+
+use super::{Comparison, Expr, Glyph, Operand, Test};
+use crate::json::{Json, Object, Raw};
+use crate::{Event, Parsed, Time};
+
+type Truth = Option<bool>;
+
+pub(super) fn truth(expr: &Expr, parsed: &Parsed<'_>) -> Truth {
+    Context { event: parsed.event, object: parsed.fields() }.truth(expr)
+}
+
+struct Context<'a> {
+    event: &'a Event,
+    object: &'a Object<'a>,
+}
+
+impl<'a> Context<'a> {
+    fn truth(&self, expr: &'a Expr) -> Truth {
+        match expr {
+            Expr::And(terms) => all(terms.iter().map(|term| self.truth(term))),
+            Expr::Or(terms) => any(terms.iter().map(|term| self.truth(term))),
+            Expr::Not(inner) => not(self.truth(inner)),
+            Expr::Any(path, inner) => {
+                any(self.elements(path.values(self.object)).iter().map(|element| match element {
+                    Value::Object(object) => Context { event: self.event, object }.truth(inner),
+                    _ => None,
+                }))
+            }
+            Expr::Test(subject, test) => self.test(subject, test),
+        }
+    }
+
+    fn test(&self, subject: &'a Operand, test: &'a Test) -> Truth {
+        if let (Operand::Field(path), Test::Null { negated }) = (subject, test) {
+            // An array is itself a value, even an empty one, so it is not taken apart here.
+            let found = path.values(self.object);
+            let is_null = |value: &Option<Raw<'_>>| value.is_none_or(|value| value.text() == "null");
+            return Some(if found.is_empty() {
+                !negated
+            } else {
+                found.iter().any(|value| is_null(value) != *negated)
+            });
+        }
+        let others: Vec<Vec<Value<'_>>> = test.operands().into_iter().map(|other| self.values(other)).collect();
+        let against = |value: &Value<'_>, index: usize, holds: fn(Ordering) -> bool| {
+            any(others[index].iter().map(|other| value.compare(other).map(holds)))
+        };
+        let negate_if = |negated: bool, truth: Truth| truth.map(|truth| truth != negated);
+        let subjects = self.values(subject);
+        let truths = subjects.iter().map(|value| match test {
+            Test::Compare(Comparison::Eq, _) => against(value, 0, Ordering::is_eq),
+            Test::Compare(Comparison::Ne, _) => not(against(value, 0, Ordering::is_eq)),
+            Test::Compare(Comparison::Lt, _) => against(value, 0, Ordering::is_lt),
+            Test::Compare(Comparison::Le, _) => against(value, 0, Ordering::is_le),
+            Test::Compare(Comparison::Gt, _) => against(value, 0, Ordering::is_gt),
+            Test::Compare(Comparison::Ge, _) => against(value, 0, Ordering::is_ge),
+            Test::Between { negated, .. } => {
+                negate_if(*negated, all([against(value, 0, Ordering::is_ge), against(value, 1, Ordering::is_le)]))
+            }
+            Test::In { negated, list } => {
+                negate_if(*negated, any((0..list.len()).map(|index| against(value, index, Ordering::is_eq))))
+            }
+            Test::Like { negated, pattern } => match value {
+                Value::Text(text) => Some(like(text, pattern) != *negated),
+                _ => None,
+            },
+            Test::Null { negated } => Some(matches!(value, Value::Null) != *negated),
+        });
+        if test.needs_every_element() { all(truths) } else { any(truths) }
+    }
+
+    fn values(&self, operand: &'a Operand) -> Vec<Value<'a>> {
+        vec![match operand {
+            Operand::Field(path) => return self.elements(path.values(self.object)),
+            Operand::Topic => self.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
+            Operand::Time => self.event.time.map_or(Value::Null, Value::Instant),
+            Operand::Null => Value::Null,
+            Operand::Bool(value) => Value::Bool(*value),
+            Operand::Number(text) => Value::number(text),
+            Operand::Text(text) => Value::Text(text.into()),
+            Operand::Instant(time) => Value::Instant(*time),
+        }]
+    }
+
+    /// The values, with arrays replaced by their elements. Their order does not matter to `any` and `all`.
+    fn elements(&self, mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> {
+        let mut values = Vec::with_capacity(pending.len());
+        while let Some(next) = pending.pop() {
+            match next.map_or(Json::Null, Raw::open) {
+                Json::Array(elements) => pending.extend(elements.into_iter().map(Some)),
+                Json::Null => values.push(Value::Null),
+                Json::Bool(value) => values.push(Value::Bool(value)),
+                Json::Number(text) => values.push(Value::number(text)),
+                Json::Text(text) => values.push(Value::Text(text)),
+                Json::Object(object) => values.push(Value::Object(object)),
+            }
+        }
+        values
+    }
+}
+
+enum Value<'a> {
+    Null,
+    Bool(bool),
+    Integer(i128),
+    Real(f64),
+    Text(Cow<'a, str>),
+    Instant(Time),
+    Object(Object<'a>),
+}
+
+impl Value<'_> {
+    fn number(text: &str) -> Self {
+        text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Real)).unwrap_or(Self::Null)
+    }
+
+    fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
+        match (self, other) {
+            (Self::Bool(left), Value::Bool(right)) => Some(left.cmp(right)),
+            (Self::Integer(left), Value::Integer(right)) => Some(left.cmp(right)),
+            (Self::Real(left), Value::Real(right)) => left.partial_cmp(right),
+            (Self::Integer(left), Value::Real(right)) => compare_exactly(*left, *right),
+            (Self::Real(left), Value::Integer(right)) => compare_exactly(*right, *left).map(Ordering::reverse),
+            (Self::Text(left), Value::Text(right)) => Some(left.cmp(right)),
+            (Self::Instant(left), Value::Instant(right)) => Some(left.cmp(right)),
+            _ => None,
+        }
+    }
+}
+
+/// Rounding the integer can only turn a difference into a tie, and a tie is then settled among integers.
+fn compare_exactly(integer: i128, real: f64) -> Option<Ordering> {
+    (integer as f64).partial_cmp(&real).map(|order| order.then_with(|| integer.cmp(&(real as i128))))
+}
+
+/// On a mismatch only the latest `%` needs to grow, so the cost is at most text times pattern.
+fn like(text: &str, pattern: &[Glyph]) -> bool {
+    let (mut rest, mut at) = (text.chars(), 0);
+    let mut latest_run = None;
+    loop {
+        if pattern.get(at) == Some(&Glyph::AnyRun) {
+            at += 1;
+            latest_run = Some((rest.clone(), at));
+            continue;
+        }
+        match (rest.next(), pattern.get(at), &mut latest_run) {
+            (None, glyph, _) => return glyph.is_none(),
+            (Some(next), Some(glyph), _) if *glyph == Glyph::AnyOne || *glyph == Glyph::Exactly(next) => at += 1,
+            (Some(_), _, None) => return false,
+            (Some(_), _, Some((after_run, resume_at))) => {
+                after_run.next();
+                (rest, at) = (after_run.clone(), *resume_at);
+            }
+        }
+    }
+}
+
+fn not(truth: Truth) -> Truth {
+    truth.map(|truth| !truth)
+}
+
+fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
+    let mut result = Some(false);
+    for truth in truths {
+        match truth {
+            Some(true) => return truth,
+            Some(false) => {}
+            None => result = None,
+        }
+    }
+    result
+}
+
+fn all(truths: impl IntoIterator<Item = Truth>) -> Truth {
+    not(any(truths.into_iter().map(not)))
+}

@@ -1,0 +1,156 @@
+//! Filters: SQL `WHERE` expressions over an event's fields, topic and time. docs/policy.md defines the language.
+
+mod eval;
+mod parse;
+mod print;
+mod weaken;
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub(crate) use parse::is_reserved;
+
+use crate::{Event, Fields, Parsed, Path};
+
+/// A SQL `WHERE` expression, such as `location = 'Seattle' AND temp_max > 30`. Make one with [`str::parse`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Filter(Arc<Expr>);
+
+impl Filter {
+    /// Whether the expression is true of the event. Unknown, as with an absent field, counts as not true.
+    pub fn matches(&self, event: &Event) -> bool {
+        self.accepts(&Parsed::new(event))
+    }
+
+    /// The fields that the filter reads.
+    #[doc(hidden)]
+    pub fn paths(&self) -> Vec<Path> {
+        let mut paths = Vec::new();
+        self.0.collect_paths(&[], &mut paths);
+        paths
+    }
+
+    pub(crate) fn accepts(&self, parsed: &Parsed<'_>) -> bool {
+        eval::truth(&self.0, parsed) == Some(true)
+    }
+
+    /// A filter that this one implies, and that reads only what every one of `lists` shows. `None` is "always true".
+    pub(crate) fn weakened_to(&self, lists: &[&Fields]) -> Option<Self> {
+        weaken::weaken(&self.0, false, lists).map(|expr| Self(Arc::new(expr)))
+    }
+}
+
+impl FromStr for Filter {
+    type Err = FilterError;
+
+    fn from_str(text: &str) -> Result<Self, FilterError> {
+        // Filters are stored and sent as they print, so the printed form must be within the limits too.
+        let printed = Self(Arc::new(parse::parse(text)?)).to_string();
+        let expr = parse::parse(&printed).map_err(|error| FilterError::new(1, error.cause))?;
+        Ok(Self(Arc::new(expr)))
+    }
+}
+
+serde_as_text!(Filter);
+
+/// Why text is not a filter or a field list, and where.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("at column {column}: {cause}")]
+pub struct FilterError {
+    column: usize,
+    cause: String,
+}
+
+impl FilterError {
+    pub(crate) fn new(column: usize, cause: impl Into<String>) -> Self {
+        Self { column, cause: cause.into() }
+    }
+
+    /// The position of the fault, in characters from the start of the text, counted from 1.
+    pub fn column(&self) -> usize {
+        self.column
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Expr {
+    And(Vec<Expr>),
+    Or(Vec<Expr>),
+    Not(Box<Expr>),
+    Test(Operand, Test),
+    /// Some object at the path satisfies the expression, whose paths start at that object.
+    Any(Path, Box<Expr>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Test {
+    Compare(Comparison, Operand),
+    Between { negated: bool, low: Operand, high: Operand },
+    In { negated: bool, list: Vec<Operand> },
+    Like { negated: bool, pattern: Vec<Glyph> },
+    Null { negated: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Comparison {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Glyph {
+    Exactly(char),
+    AnyOne,
+    AnyRun,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Operand {
+    Field(Path),
+    Topic,
+    Time,
+    Null,
+    Bool(bool),
+    /// As written, which keeps 64-bit integers exact.
+    Number(String),
+    Text(String),
+    /// A literal that is compared with `$time`.
+    Instant(crate::Time),
+}
+
+impl Test {
+    fn operands(&self) -> Vec<&Operand> {
+        match self {
+            Self::Compare(_, other) => vec![other],
+            Self::Between { low, high, .. } => vec![low, high],
+            Self::In { list, .. } => list.iter().collect(),
+            Self::Like { .. } | Self::Null { .. } => Vec::new(),
+        }
+    }
+
+    /// On a path through an array, `<>` and `NOT IN` must hold for every element; all others for any.
+    fn needs_every_element(&self) -> bool {
+        matches!(self, Self::Compare(Comparison::Ne, _) | Self::In { negated: true, .. })
+    }
+}
+
+impl Expr {
+    fn collect_paths(&self, base: &[String], paths: &mut Vec<Path>) {
+        match self {
+            Self::And(terms) | Self::Or(terms) => terms.iter().for_each(|term| term.collect_paths(base, paths)),
+            Self::Not(inner) => inner.collect_paths(base, paths),
+            Self::Any(path, inner) => inner.collect_paths(&[base, &path.0].concat(), paths),
+            Self::Test(subject, test) => {
+                for operand in [subject].into_iter().chain(test.operands()) {
+                    if let Operand::Field(path) = operand {
+                        paths.push(Path([base, &path.0].concat()));
+                    }
+                }
+            }
+        }
+    }
+}

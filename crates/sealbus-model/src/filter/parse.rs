@@ -1,0 +1,287 @@
+//! Text to expression. `sqlparser` does the grammar; this file narrows SQL to the filter language.
+
+use sqlparser::ast::{self, BinaryOperator, FunctionArg, FunctionArgExpr, FunctionArguments, UnaryOperator};
+use sqlparser::dialect::Dialect;
+use sqlparser::keywords::Keyword;
+use sqlparser::parser::{Parser, ParserError};
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
+
+use super::{Comparison, Expr, FilterError, Glyph, Operand, Test};
+use crate::Path;
+use crate::limits::{MAX_FILTER_BYTES, MAX_FILTER_DEPTH, MAX_PATTERN_CHARS};
+
+const RESERVED: [&str; 11] = ["AND", "OR", "NOT", "BETWEEN", "IN", "LIKE", "ESCAPE", "IS", "NULL", "TRUE", "FALSE"];
+
+/// Whether a field of this name needs quotes. SQL's other keywords (`date`, `value`, `user`) are ordinary names.
+pub(crate) fn is_reserved(name: &str) -> bool {
+    RESERVED.iter().any(|word| word.eq_ignore_ascii_case(name))
+}
+
+pub(super) fn parse(text: &str) -> Result<Expr, FilterError> {
+    if text.len() > MAX_FILTER_BYTES {
+        return Err(FilterError::new(1, "the filter is longer than the limit of 8 KiB"));
+    }
+    let source = Source(text);
+    let tokens = source.tokens()?;
+    let parser = Parser::new(&FilterDialect).with_recursion_limit(4 * MAX_FILTER_DEPTH + 8);
+    let mut parser = parser.with_tokens_with_locations(tokens);
+    let tree = parser.parse_expr().map_err(|error| source.parser_error(&error))?;
+    let next = parser.peek_token();
+    if next.token != Token::EOF {
+        return Err(source.error(next.span.start, format!("expected AND, OR or the end, found: {}", next.token)));
+    }
+    source.condition(&tree, 0)
+}
+
+#[derive(Debug)]
+struct FilterDialect;
+
+impl Dialect for FilterDialect {
+    fn is_delimited_identifier_start(&self, ch: char) -> bool {
+        ch == '"'
+    }
+
+    fn is_identifier_start(&self, ch: char) -> bool {
+        ch.is_alphabetic() || ch == '_'
+    }
+
+    fn is_identifier_part(&self, ch: char) -> bool {
+        ch.is_alphanumeric() || ch == '_'
+    }
+}
+
+struct Source<'a>(&'a str);
+
+impl Source<'_> {
+    /// Only the tokens of the filter language, so that the parser cannot wander into the rest of SQL.
+    fn tokens(&self) -> Result<Vec<TokenWithSpan>, FilterError> {
+        let all = Tokenizer::new(&FilterDialect, self.0)
+            .tokenize_with_location()
+            .map_err(|error| self.error(error.location, error.message))?;
+        let mut rest = all
+            .into_iter()
+            .filter(|next| {
+                !matches!(next.token, Token::Whitespace(Whitespace::Space | Whitespace::Tab | Whitespace::Newline))
+            })
+            .peekable();
+        let (mut tokens, mut depth) = (Vec::new(), 0_usize);
+        while let Some(TokenWithSpan { token, span }) = rest.next() {
+            let plain_word = |value, quote_style| Token::Word(Word { value, quote_style, keyword: Keyword::NoKeyword });
+            let is_not = |token: &Token| matches!(token, Token::Word(word) if word.keyword == Keyword::NOT);
+            let negations = tokens.iter().rev().take_while(|last: &&TokenWithSpan| is_not(&last.token)).count();
+            let token = match token {
+                _ if negations > MAX_FILTER_DEPTH => return Err(self.too_deep(span.start)),
+                Token::Word(word) if word.quote_style.is_none() && is_reserved(&word.value) => Token::Word(word),
+                Token::Word(word) => plain_word(word.value, word.quote_style),
+                Token::Placeholder(name) if name == "$topic" || name == "$time" => plain_word(name, None),
+                Token::Minus => match rest.next().map(|next| next.token) {
+                    Some(Token::Number(digits, false)) => Token::Number(format!("-{digits}"), false),
+                    _ => return Err(self.error(span.start, "filters have no arithmetic; quote a name with '-' in it")),
+                },
+                Token::LParen if depth == MAX_FILTER_DEPTH => return Err(self.too_deep(span.start)),
+                Token::LParen | Token::RParen => {
+                    depth = if token == Token::LParen { depth + 1 } else { depth.saturating_sub(1) };
+                    token
+                }
+                Token::DoubleEq => Token::Eq,
+                Token::Number(_, false) | Token::SingleQuotedString(_) | Token::Comma | Token::Period => token,
+                Token::Eq | Token::Neq | Token::Lt | Token::LtEq | Token::Gt | Token::GtEq => token,
+                other => return Err(self.error(span.start, format!("{other} is not part of the filter language"))),
+            };
+            tokens.push(TokenWithSpan { token, span });
+        }
+        Ok(tokens)
+    }
+
+    fn condition(&self, tree: &ast::Expr, depth: usize) -> Result<Expr, FilterError> {
+        if depth > MAX_FILTER_DEPTH {
+            return Err(self.too_deep(start_of(tree)));
+        }
+        match tree {
+            ast::Expr::Nested(inner) => self.condition(inner, depth),
+            ast::Expr::BinaryOp { op: op @ BinaryOperator::And, .. } => self.terms(tree, op, depth).map(Expr::And),
+            ast::Expr::BinaryOp { op: op @ BinaryOperator::Or, .. } => self.terms(tree, op, depth).map(Expr::Or),
+            ast::Expr::UnaryOp { op: UnaryOperator::Not, expr } => {
+                Ok(Expr::Not(self.condition(expr, depth + 1)?.into()))
+            }
+            ast::Expr::Function(call) => self.any(call, start_of(tree), depth),
+            _ => self.test(tree),
+        }
+    }
+
+    /// Flattens a chain of one operator with a loop, since a long chain is a deep tree.
+    fn terms(&self, tree: &ast::Expr, joiner: &BinaryOperator, depth: usize) -> Result<Vec<Expr>, FilterError> {
+        let (mut terms, mut pending) = (Vec::new(), vec![tree]);
+        while let Some(next) = pending.pop() {
+            match next {
+                ast::Expr::Nested(inner) => pending.push(inner),
+                ast::Expr::BinaryOp { left, op, right } if op == joiner => pending.extend([&**right, &**left]),
+                term => terms.push(self.condition(term, depth + 1)?),
+            }
+        }
+        Ok(terms)
+    }
+
+    fn any(&self, call: &ast::Function, at: Location, depth: usize) -> Result<Expr, FilterError> {
+        use {FunctionArg::Unnamed, FunctionArgExpr::Expr as Argument};
+        if call.name.to_string().eq_ignore_ascii_case("ANY")
+            && call.parameters == FunctionArguments::None
+            && let FunctionArguments::List(list) = &call.args
+            && let [Unnamed(Argument(array)), Unnamed(Argument(condition))] = list.args.as_slice()
+            && let Operand::Field(path) = self.operand(array, false)?
+        {
+            return Ok(Expr::Any(path, self.condition(condition, depth + 1)?.into()));
+        }
+        Err(self.error(at, "the only function is ANY(field, condition)"))
+    }
+
+    fn test(&self, tree: &ast::Expr) -> Result<Expr, FilterError> {
+        let (subject, test) = match tree {
+            ast::Expr::BinaryOp { left, op, right } => {
+                let comparison = match op {
+                    BinaryOperator::Eq => Comparison::Eq,
+                    BinaryOperator::NotEq => Comparison::Ne,
+                    BinaryOperator::Lt => Comparison::Lt,
+                    BinaryOperator::LtEq => Comparison::Le,
+                    BinaryOperator::Gt => Comparison::Gt,
+                    BinaryOperator::GtEq => Comparison::Ge,
+                    _ => return Err(self.error(start_of(tree), "expected a comparison")),
+                };
+                let subject = self.operand(left, is_time(right))?;
+                return Ok(Expr::Test(subject, Test::Compare(comparison, self.operand(right, is_time(left))?)));
+            }
+            ast::Expr::Between { expr, negated, low, high } => {
+                let (low, high) = (self.operand(low, is_time(expr))?, self.operand(high, is_time(expr))?);
+                (&**expr, Test::Between { negated: *negated, low, high })
+            }
+            ast::Expr::In { expr, target: ast::InTarget::List(list), negated, global: false } => {
+                let list = list.iter().map(|item| self.operand(item, is_time(expr))).collect::<Result<_, _>>()?;
+                (&**expr, Test::In { negated: *negated, list })
+            }
+            ast::Expr::Like { negated, any: false, expr, pattern, escape_char } => {
+                (&**expr, Test::Like { negated: *negated, pattern: self.pattern(pattern, escape_char.as_deref())? })
+            }
+            ast::Expr::IsNull(expr) => (&**expr, Test::Null { negated: false }),
+            ast::Expr::IsNotNull(expr) => (&**expr, Test::Null { negated: true }),
+            bare => match self.operand(bare, false) {
+                Ok(Operand::Field(_) | Operand::Bool(_)) => (bare, Test::Compare(Comparison::Eq, Operand::Bool(true))),
+                _ => return Err(self.error(start_of(bare), "expected a condition, such as field = 'value'")),
+            },
+        };
+        Ok(Expr::Test(self.operand(subject, false)?, test))
+    }
+
+    fn operand(&self, tree: &ast::Expr, as_instant: bool) -> Result<Operand, FilterError> {
+        let fail = |cause: &str| self.error(start_of(tree), cause);
+        let field = |names: &[ast::Ident]| match names.iter().find(|name| !is_field_name(name)) {
+            Some(name) => Err(self.error(name.span.start, format!("expected a field or a value, found: {name}"))),
+            None => Ok(Operand::Field(Path(names.iter().map(|name| name.value.clone()).collect()))),
+        };
+        match tree {
+            ast::Expr::Nested(inner) => self.operand(inner, as_instant),
+            _ if is_time(tree) => Ok(Operand::Time),
+            ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value == "$topic" => Ok(Operand::Topic),
+            ast::Expr::Identifier(name) => field(std::slice::from_ref(name)),
+            ast::Expr::CompoundIdentifier(names) => field(names),
+            ast::Expr::Value(literal) => match &literal.value {
+                ast::Value::Null => Ok(Operand::Null),
+                ast::Value::Boolean(value) => Ok(Operand::Bool(*value)),
+                ast::Value::Number(text, _) | ast::Value::SingleQuotedString(text) if as_instant => {
+                    text.parse().map(Operand::Instant).map_err(|error| fail(&format!("{error}")))
+                }
+                ast::Value::Number(text, _) if text.parse::<f64>().is_ok() => Ok(Operand::Number(text.clone())),
+                ast::Value::SingleQuotedString(text) => Ok(Operand::Text(text.clone())),
+                _ => Err(fail("expected a field or a value")),
+            },
+            _ => Err(fail("expected a field or a value")),
+        }
+    }
+
+    fn pattern(&self, tree: &ast::Expr, escape: Option<&ast::Expr>) -> Result<Vec<Glyph>, FilterError> {
+        let fail = |cause: &str| self.error(start_of(tree), cause);
+        let Operand::Text(text) = self.operand(tree, false)? else {
+            return Err(fail("LIKE takes a pattern in single quotes"));
+        };
+        let escape = match escape.map(|escape| self.operand(escape, false)).transpose()? {
+            None => None,
+            Some(Operand::Text(text)) if text.chars().count() == 1 => text.chars().next(),
+            Some(_) => return Err(fail("ESCAPE takes one character in single quotes")),
+        };
+        let (mut glyphs, mut chars) = (Vec::new(), text.chars());
+        while let Some(next) = chars.next() {
+            glyphs.push(match next {
+                _ if Some(next) == escape => {
+                    Glyph::Exactly(chars.next().ok_or_else(|| fail("the pattern ends in its escape"))?)
+                }
+                '%' => Glyph::AnyRun,
+                '_' => Glyph::AnyOne,
+                _ => Glyph::Exactly(next),
+            });
+        }
+        if glyphs.len() > MAX_PATTERN_CHARS {
+            return Err(fail(&format!("the pattern is longer than the limit of {MAX_PATTERN_CHARS} characters")));
+        }
+        Ok(glyphs)
+    }
+
+    /// The parser gives its position only in its message, and none at the end of the text.
+    fn parser_error(&self, error: &ParserError) -> FilterError {
+        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
+            return self.too_deep(Location::new(1, 1));
+        };
+        let located = message.rsplit_once(" at Line: ").and_then(|(cause, position)| {
+            let (line, column) = position.split_once(", Column: ")?;
+            Some((cause, Location::new(line.parse().ok()?, column.parse().ok()?)))
+        });
+        let (cause, at) = located.unwrap_or((message, Location::empty()));
+        self.error(at, cause.replace("Expected:", "expected").replace("found: EOF", "but the filter ends here"))
+    }
+
+    fn too_deep(&self, at: Location) -> FilterError {
+        self.error(at, format!("the filter is nested deeper than the limit of {MAX_FILTER_DEPTH} levels"))
+    }
+
+    fn error(&self, at: Location, cause: impl Into<String>) -> FilterError {
+        let column = match at.line {
+            0 => self.0.chars().count() + 1,
+            line => {
+                let earlier = self.0.split_inclusive('\n').take(line as usize - 1);
+                earlier.map(|line| line.chars().count()).sum::<usize>() + at.column as usize
+            }
+        };
+        FilterError::new(column, cause)
+    }
+}
+
+fn is_field_name(name: &ast::Ident) -> bool {
+    match name.quote_style {
+        Some(quote) => quote == '"',
+        None => !is_reserved(&name.value) && !name.value.starts_with('$'),
+    }
+}
+
+fn is_time(tree: &ast::Expr) -> bool {
+    match tree {
+        ast::Expr::Nested(inner) => is_time(inner),
+        ast::Expr::Identifier(name) => name.quote_style.is_none() && name.value == "$time",
+        _ => false,
+    }
+}
+
+/// Not `Spanned::span`, which recurses once for each link of a chain such as `a = b = c`.
+fn start_of(mut tree: &ast::Expr) -> Location {
+    use ast::Expr as E;
+    loop {
+        tree = match tree {
+            E::BinaryOp { left: first, .. } | E::CompoundFieldAccess { root: first, .. } => first,
+            E::UnaryOp { expr, .. } | E::Between { expr, .. } | E::In { expr, .. } | E::Like { expr, .. } => expr,
+            E::Nested(inner) | E::IsNull(inner) | E::IsNotNull(inner) => inner,
+            E::IsTrue(inner) | E::IsFalse(inner) | E::IsNotTrue(inner) | E::IsNotFalse(inner) => inner,
+            E::Identifier(name) => return name.span.start,
+            E::CompoundIdentifier(names) if !names.is_empty() => return names[0].span.start,
+            E::Value(value) => return value.span.start,
+            E::Function(call) => return ast::Spanned::span(&call.name).start,
+            _ => return Location::new(1, 1),
+        }
+    }
+}

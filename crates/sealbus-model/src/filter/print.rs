@@ -1,0 +1,81 @@
+//! Expression to text: the one spelling in which a filter is stored and sent.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Comparison, Expr, Filter, Glyph, Operand, Test};
+
+impl Display for Filter {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Display for Expr {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let grouped = |term: &Self| match (self, term) {
+            (Self::And(_) | Self::Not(_), Self::Or(_)) | (Self::Not(_), Self::And(_)) => format!("({term})"),
+            _ => term.to_string(),
+        };
+        match self {
+            Self::And(terms) => f.write_str(&terms.iter().map(grouped).collect::<Vec<_>>().join(" AND ")),
+            Self::Or(terms) => f.write_str(&terms.iter().map(grouped).collect::<Vec<_>>().join(" OR ")),
+            Self::Not(inner) => write!(f, "NOT {}", grouped(inner)),
+            Self::Any(path, inner) => write!(f, "ANY({path}, {inner})"),
+            Self::Test(subject, test) => write!(f, "{subject} {test}"),
+        }
+    }
+}
+
+impl Display for Test {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let not = |negated: &bool| if *negated { "NOT " } else { "" };
+        match self {
+            Self::Compare(comparison, other) => {
+                let symbol = match comparison {
+                    Comparison::Eq => "=",
+                    Comparison::Ne => "<>",
+                    Comparison::Lt => "<",
+                    Comparison::Le => "<=",
+                    Comparison::Gt => ">",
+                    Comparison::Ge => ">=",
+                };
+                write!(f, "{symbol} {other}")
+            }
+            Self::Between { negated, low, high } => write!(f, "{}BETWEEN {low} AND {high}", not(negated)),
+            Self::In { negated, list } => {
+                write!(f, "{}IN ({})", not(negated), list.iter().map(Operand::to_string).collect::<Vec<_>>().join(", "))
+            }
+            Self::Like { negated, pattern } => write!(f, "{}LIKE {}", not(negated), spell_pattern(pattern)),
+            Self::Null { negated } => write!(f, "IS {}NULL", not(negated)),
+        }
+    }
+}
+
+fn spell_pattern(pattern: &[Glyph]) -> String {
+    let escaped = pattern.iter().any(|glyph| matches!(glyph, Glyph::Exactly('%' | '_')));
+    let mut text = String::new();
+    for glyph in pattern {
+        match glyph {
+            Glyph::AnyRun => text.push('%'),
+            Glyph::AnyOne => text.push('_'),
+            Glyph::Exactly(special @ ('%' | '_' | '!')) if escaped => text.extend(['!', *special]),
+            Glyph::Exactly(plain) => text.push(*plain),
+        }
+    }
+    format!("{}{}", Operand::Text(text), if escaped { " ESCAPE '!'" } else { "" })
+}
+
+impl Display for Operand {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Field(path) => path.fmt(f),
+            Self::Topic => f.write_str("$topic"),
+            Self::Time => f.write_str("$time"),
+            Self::Null => f.write_str("NULL"),
+            Self::Bool(value) => f.write_str(if *value { "TRUE" } else { "FALSE" }),
+            Self::Number(text) => f.write_str(text),
+            Self::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
+            Self::Instant(time) => write!(f, "'{time}'"),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! JSON, parsed one level at a time. Values stay as they were written, so order and precision survive.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::EventError;
+use crate::limits::MAX_JSON_DEPTH;
+
+/// A well-formed JSON value, not yet taken apart.
+#[derive(Debug, Clone, Copy)]
+pub struct Raw<'a>(&'a str);
+
+/// One level of a value.
+#[derive(Debug)]
+pub enum Json<'a> {
+    Null,
+    Bool(bool),
+    Number(&'a str),
+    Text(Cow<'a, str>),
+    Array(Vec<Raw<'a>>),
+    Object(Object<'a>),
+}
+
+impl<'a> Raw<'a> {
+    pub fn text(self) -> &'a str {
+        self.0
+    }
+
+    /// A string that is not Unicode (half a surrogate pair) reads as null.
+    pub fn open(self) -> Json<'a> {
+        let opened = match self.0.as_bytes().first() {
+            Some(b'{') => serde_json::from_str(self.0).map(Json::Object),
+            Some(b'[') => serde_json::from_str(self.0).map(Json::Array),
+            Some(b'"') => serde_json::from_str(self.0).map(|Name(text)| Json::Text(text)),
+            Some(b't') => Ok(Json::Bool(true)),
+            Some(b'f') => Ok(Json::Bool(false)),
+            Some(b'n') | None => Ok(Json::Null),
+            Some(_) => Ok(Json::Number(self.0)),
+        };
+        opened.unwrap_or(Json::Null)
+    }
+
+    fn check(self, depth: usize) -> Result<(), EventError> {
+        match self.0.as_bytes().first() {
+            Some(b'{' | b'[') if depth > MAX_JSON_DEPTH => Err(EventError::TooDeep),
+            Some(b'{') => Object::parse(self.0.as_bytes())?.check(depth),
+            Some(b'[') => {
+                let elements: Vec<Raw<'_>> = serde_json::from_str(self.0).map_err(malformed)?;
+                elements.iter().try_for_each(|element| element.check(depth + 1))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Raw<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&RawValue>::deserialize(deserializer).map(|raw| Self(raw.get()))
+    }
+}
+
+/// An object's members, in their order.
+#[derive(Debug, Default)]
+pub struct Object<'a>(pub Vec<(Cow<'a, str>, Raw<'a>)>);
+
+impl<'a> Object<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, EventError> {
+        serde_json::from_slice(bytes).map_err(malformed)
+    }
+
+    pub fn get(&self, name: &str) -> Option<Raw<'a>> {
+        self.0.iter().find(|(member, _)| member == name).map(|(_, value)| *value)
+    }
+
+    fn check(&self, depth: usize) -> Result<(), EventError> {
+        // Parsers disagree on which of two equal names counts, so a filter could pass one and a reader see the other.
+        let mut names: Vec<&str> = self.0.iter().map(|(name, _)| name.as_ref()).collect();
+        names.sort_unstable();
+        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(EventError::RepeatedField(pair[0].chars().take(80).collect()));
+        }
+        self.0.iter().try_for_each(|(_, value)| value.check(depth + 1))
+    }
+}
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Members;
+
+        impl<'de> Visitor<'de> for Members {
+            type Value = Object<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+                let mut members = Vec::with_capacity(8);
+                while let Some((Name(name), value)) = map.next_entry()? {
+                    members.push((name, value));
+                }
+                Ok(Object(members))
+            }
+        }
+
+        deserializer.deserialize_map(Members)
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Checks that `bytes` is one object, within the nesting limit, with no name repeated.
+pub(crate) fn validate(bytes: &[u8]) -> Result<(), EventError> {
+    Object::parse(bytes)?.check(1)
+}
+
+fn malformed(error: serde_json::Error) -> EventError {
+    // Only errors about types quote the input, and event content must stay out of errors.
+    if error.is_data() {
+        return EventError::NotAnObject;
+    }
+    let message = error.to_string();
+    let cause = message.split(" at line ").next().unwrap_or_default().to_owned();
+    EventError::Malformed { cause, column: error.column() }
+}
+
+/// Appends `text` as a JSON string.
+pub fn write_string(out: &mut Vec<u8>, text: &str) {
+    serde_json::to_writer(out, text).expect("writing a string to memory cannot fail");
+}
+
+/// Appends well-formed JSON without the white space between its tokens, so that it fills exactly one line.
+pub fn write_compact(out: &mut Vec<u8>, json: &[u8]) {
+    let (mut in_string, mut escaped) = (false, false);
+    out.extend(json.iter().filter(|&&byte| {
+        let keep = in_string || !byte.is_ascii_whitespace();
+        in_string ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+        keep
+    }));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn nested(depth: usize) -> String {
+        format!("{{\"a\":{}1{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1))
+    }
+
+    #[test]
+    fn nesting_stops_at_the_limit() {
+        assert_eq!(validate(nested(64).as_bytes()), Ok(()));
+        assert_eq!(validate(nested(65).as_bytes()), Err(EventError::TooDeep));
+        assert_eq!(validate(nested(100_000).as_bytes()), Err(EventError::TooDeep));
+    }
+
+    #[test]
+    fn a_repeated_name_is_refused_however_it_is_spelled() {
+        assert_eq!(validate(br#"{"x":[{"a":1,"\u0061":2}]}"#), Err(EventError::RepeatedField("a".into())));
+    }
+
+    #[test]
+    fn errors_do_not_quote_content() {
+        for text in [r#""secret""#, r#"{"a": secret}"#, r#"{"a": 1} secret"#] {
+            assert!(!validate(text.as_bytes()).unwrap_err().to_string().contains("secret"));
+        }
+    }
+
+    #[test]
+    fn compacting_leaves_strings_alone() {
+        let mut out = Vec::new();
+        write_compact(&mut out, b"{ \"a b\" :\n \"c \\\" d\\\\\" , \"e\": 1.50 }");
+        assert_eq!(out, br#"{"a b":"c \" d\\","e":1.50}"#);
+    }
+}

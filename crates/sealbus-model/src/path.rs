@@ -1,0 +1,54 @@
+//! Paths to fields.
+
+use std::fmt;
+
+use crate::filter::is_reserved;
+use crate::json::{Json, Object, Raw};
+
+/// The names that lead to a field, outermost first. Arrays on the way are passed through.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Path(pub(crate) Vec<String>);
+
+impl Path {
+    pub fn names(&self) -> &[String] {
+        &self.0
+    }
+
+    /// Every value at this path. `None` stands for a branch that ends before the path does.
+    pub fn values<'a>(&self, object: &Object<'a>) -> Vec<Option<Raw<'a>>> {
+        let mut found = Vec::new();
+        descend(object, &self.0, &mut found);
+        found
+    }
+}
+
+fn descend<'a>(object: &Object<'a>, names: &[String], found: &mut Vec<Option<Raw<'a>>>) {
+    let Some((name, rest)) = names.split_first() else { return };
+    match object.get(name) {
+        Some(value) if !rest.is_empty() => enter(value, rest, found),
+        value => found.push(value),
+    }
+}
+
+fn enter<'a>(value: Raw<'a>, names: &[String], found: &mut Vec<Option<Raw<'a>>>) {
+    match value.open() {
+        Json::Object(object) => descend(&object, names, found),
+        Json::Array(elements) => elements.into_iter().for_each(|element| enter(element, names, found)),
+        _ => found.push(None),
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, name) in self.0.iter().enumerate() {
+            if index > 0 {
+                f.write_str(".")?;
+            }
+            let plain = name.starts_with(|first: char| first.is_ascii_alphabetic())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+                && !is_reserved(name);
+            if plain { f.write_str(name)? } else { write!(f, "\"{}\"", name.replace('"', "\"\""))? }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! Pauses between attempts to reconnect.
+
+use std::time::Duration;
+
+use sealbus_crypto::{Entropy, SystemEntropy};
+
+const FIRST: Duration = Duration::from_millis(40);
+const LONGEST: Duration = Duration::from_secs(2);
+
+/// Doubling pauses with jitter, so that clients which lost a server together do not return together.
+#[derive(Debug, Default)]
+pub struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    pub fn next_pause(&mut self) -> Duration {
+        let ceiling = LONGEST.min(FIRST * (1 << self.failures.min(16)));
+        self.failures = self.failures.saturating_add(1);
+        let mut random = [0; 2];
+        SystemEntropy.fill(&mut random);
+        ceiling.mul_f32(0.25 + 0.75 * f32::from(u16::from_be_bytes(random)) / f32::from(u16::MAX))
+    }
+
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn clients_that_fail_together_return_apart_and_soon() {
+        let pauses: BTreeSet<Duration> = (0..100).map(|_| Backoff { failures: 1000 }.next_pause()).collect();
+        assert!(pauses.len() > 50);
+        assert!(pauses.iter().all(|pause| (LONGEST / 5..=LONGEST).contains(pause)));
+    }
+}

@@ -1,0 +1,43 @@
+//! The time, as the authority has it.
+
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::SystemTime;
+
+use sealbus_model::Time;
+use sealbus_proto::link::Lease;
+
+pub fn system_time() -> Time {
+    SystemTime::now().into()
+}
+
+/// This machine's clock plus its offset from the authority's, so that a device which wakes in 1970 still works.
+#[derive(Debug, Default)]
+pub struct Clock {
+    offset: AtomicI64,
+}
+
+impl Clock {
+    pub fn now(&self) -> Time {
+        Time::from_unix_nanos(system_time().unix_nanos().saturating_add(self.offset()))
+    }
+
+    pub(crate) fn offset(&self) -> i64 {
+        self.offset.load(Relaxed)
+    }
+
+    pub(crate) fn set_offset(&self, offset: i64) {
+        self.offset.store(offset, Relaxed);
+    }
+
+    /// From a stored lease. If the clock has been reset since, it is at least as late as when that was issued.
+    pub(crate) fn restore(&self, lease: &Lease) {
+        let least = lease.snapshot.issued_at.unix_nanos().saturating_sub(system_time().unix_nanos());
+        self.set_offset(lease.clock_offset.max(least));
+    }
+}
+
+impl rustls::time_provider::TimeProvider for Clock {
+    fn current_time(&self) -> Option<rustls::pki_types::UnixTime> {
+        Some(rustls::pki_types::UnixTime::since_unix_epoch(self.now().since(Time::from_unix_nanos(0))))
+    }
+}

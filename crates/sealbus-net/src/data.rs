@@ -1,0 +1,60 @@
+//! The data link: frames over TLS, between a member and a relay.
+
+use std::io;
+use std::time::Duration;
+
+use sealbus_proto::wire;
+use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, Request, Signal};
+use sealbus_proto::wire::snapshot::Path;
+use tokio::io::{ReadHalf, WriteHalf};
+
+use crate::socket::{self, HANDSHAKE_TIMEOUT};
+use crate::tls::{self, Credentials};
+use crate::{Agent, FrameReader, FrameWriter};
+
+/// A relay with nothing to send says so this often.
+pub const IDLE_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
+/// A relay that sends nothing for this long is given up on.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub type Reader = FrameReader<ReadHalf<tls::Stream>>;
+pub type Writer = FrameWriter<WriteHalf<tls::Stream>>;
+
+pub fn split(stream: tls::Stream) -> (Reader, Writer) {
+    let (read, write) = tokio::io::split(stream);
+    (FrameReader::new(read), FrameWriter::new(write))
+}
+
+/// The addresses at which a path may be found.
+pub fn addresses(agent: &Agent, path: &Path) -> Vec<String> {
+    let Path::Relay { address, .. } = path;
+    address.clone().map_or_else(|| agent.authority_addresses(), |address| vec![address])
+}
+
+/// Connects and makes one request. The signal is the relay's answer, which may be a refusal.
+pub async fn dial(agent: &Agent, path: &Path, request: Request) -> io::Result<(Signal, Reader, Writer)> {
+    let Path::Relay { id, .. } = path;
+    let stream = socket::connect(&addresses(agent, path)).await?;
+    let snapshot = agent.snapshot();
+    let credentials = Credentials { identity: agent.identity(), holdings: &snapshot.holdings, clock: agent.clock() };
+    socket::within(HANDSHAKE_TIMEOUT, async {
+        let (mut reader, mut writer) = split(credentials.connect(stream, *id).await?);
+        writer.send(&wire::encode(&request)).await?;
+        match receive(&mut reader).await? {
+            Down::Signal(answer) => Ok((answer, reader, writer)),
+            Down::Batch { .. } => Err(io::ErrorKind::InvalidData.into()),
+        }
+    })
+    .await
+}
+
+/// A relay's next frame.
+pub async fn receive(reader: &mut Reader) -> io::Result<Down> {
+    let frame =
+        socket::within(RELAY_TIMEOUT, reader.read(MAX_FRAME_BYTES)).await.map_err(|error| match error.kind() {
+            // The TLS library's own wording for this sends the reader to its manual.
+            io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "it closed the connection"),
+            _ => error,
+        })?;
+    Down::decode(frame).map_err(io::Error::other)
+}

@@ -1,0 +1,67 @@
+//! Files that only their owner can read, written so that a crash leaves the old or the new and never a mixture.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::FixedBytes;
+
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    if !path.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        sync_parent(path)?;
+    }
+    Ok(())
+}
+
+/// Options that give a new file mode 0600.
+pub fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).mode(0o600);
+    options
+}
+
+/// Creates or replaces a file, atomically and durably.
+pub fn replace(path: &Path, data: &[u8]) -> io::Result<()> {
+    let temporary = path.with_file_name(format!(".{:.12}.tmp", FixedBytes(SystemEntropy.id())));
+    let written = private().create_new(true).open(&temporary).and_then(|mut file| {
+        file.write_all(data)?;
+        file.sync_all()?;
+        fs::rename(&temporary, path)
+    });
+    if written.is_err() {
+        // The first error is the one to report.
+        let _ = fs::remove_file(&temporary);
+    }
+    written.and_then(|()| sync_parent(path))
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    File::open(parent)?.sync_all()
+}
+
+/// Held until it is dropped or its process dies.
+#[derive(Debug)]
+pub struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    pub fn wait_for(path: &Path) -> io::Result<Self> {
+        let file = private().create(true).open(path)?;
+        file.lock().map(|()| Self { _file: file })
+    }
+
+    /// `None` if another has it.
+    pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
+        let file = private().create(true).open(path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self { _file: file })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}

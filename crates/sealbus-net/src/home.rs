@@ -1,0 +1,102 @@
+//! A node's folder. Several processes may use one at once.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use sealbus_model::StreamId;
+use sealbus_proto::link::Lease;
+use sealbus_proto::wire::enrol::{Identity, LinkPad};
+use sealbus_proto::wire::stored::{Stored, StoredError};
+use zeroize::Zeroizing;
+
+use crate::FileDisk;
+use crate::files::{self, Lock};
+
+const IDENTITY: &str = "identity";
+const PAD: &str = "pad";
+const LEASE: &str = "lease";
+
+#[derive(Debug, Clone)]
+pub struct Home(PathBuf);
+
+#[derive(Debug, thiserror::Error)]
+pub enum HomeError {
+    #[error("{} has not joined a domain", .0.display())]
+    NotJoined(PathBuf),
+    #[error("cannot use {}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: StoredError },
+}
+
+impl Home {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn identity(&self) -> Result<Identity, HomeError> {
+        self.read(IDENTITY)?.ok_or_else(|| HomeError::NotJoined(self.0.clone()))
+    }
+
+    pub fn pad(&self) -> Result<LinkPad, HomeError> {
+        self.read(PAD)?.ok_or_else(|| HomeError::NotJoined(self.0.clone()))
+    }
+
+    /// `None` until the node has once heard from its authority.
+    pub fn lease(&self) -> Result<Option<Lease>, HomeError> {
+        self.read(LEASE)
+    }
+
+    /// The caller holds `lock("identity")`, and has checked that this replaces no other node's keys.
+    pub fn save_identity(&self, identity: &Identity, pad: &LinkPad) -> Result<(), HomeError> {
+        self.write(PAD, pad)?;
+        self.write(IDENTITY, identity)
+    }
+
+    /// Keeps whichever is newer, since another process may have heard from the authority later.
+    pub fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+        let _lock = self.lock(LEASE)?;
+        match self.lease() {
+            Ok(Some(stored)) if !lease.supersedes(&stored) => Ok(()),
+            Err(newer @ HomeError::Unreadable { source: StoredError::Newer(_), .. }) => Err(newer),
+            _ => self.write(LEASE, lease),
+        }
+    }
+
+    pub fn log_disk(&self, stream: StreamId) -> FileDisk {
+        FileDisk::new(self.0.join("logs").join(stream.to_string()))
+    }
+
+    pub fn read<T: Stored>(&self, name: &str) -> Result<Option<T>, HomeError> {
+        let path = self.0.join(name);
+        match fs::read(&path).map(Zeroizing::new) {
+            Ok(bytes) => T::from_stored(&bytes).map(Some).map_err(|source| HomeError::Unreadable { path, source }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(source) => Err(HomeError::Io { path, source }),
+        }
+    }
+
+    pub fn write<T: Stored>(&self, name: &str, value: &T) -> Result<(), HomeError> {
+        self.with_file(name, |path| files::replace(path, &value.to_stored()))
+    }
+
+    pub fn lock(&self, name: &str) -> Result<Lock, HomeError> {
+        self.with_file(&format!("{name}.lock"), Lock::wait_for)
+    }
+
+    /// `None` if another process has it.
+    pub fn try_lock(&self, name: &str) -> Result<Option<Lock>, HomeError> {
+        self.with_file(&format!("{name}.lock"), Lock::try_take)
+    }
+
+    /// Makes the file's folder, and names the file in any error.
+    pub fn with_file<T>(&self, name: &str, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, HomeError> {
+        let path = self.0.join(name);
+        let done = files::create_folder(path.parent().unwrap_or(&self.0)).and_then(|()| work(&path));
+        done.map_err(|source| HomeError::Io { path, source })
+    }
+}

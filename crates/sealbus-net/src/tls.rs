@@ -1,0 +1,97 @@
+//! TLS for data links: version 1.3 only, hybrid post-quantum key exchange only, and certificates on both sides.
+
+use std::io;
+use std::sync::Arc;
+
+use rustls::client::Resumption;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::version::TLS13;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use sealbus_crypto::certificate::{node_of_server_name, server_name};
+use sealbus_model::NodeId;
+use sealbus_proto::wire::data::ALPN;
+use sealbus_proto::wire::enrol::Identity;
+use sealbus_proto::wire::snapshot::Holdings;
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use crate::Clock;
+
+/// The first byte of every TLS connection, and of no management link. It lets the two share a port.
+pub const FIRST_BYTE: u8 = 0x16;
+
+pub type Stream = tokio_rustls::TlsStream<TcpStream>;
+
+/// What a node presents and trusts. Make it from the newest snapshot, and a renewed certificate is used at once.
+#[derive(Debug)]
+pub struct Credentials<'a> {
+    pub identity: &'a Identity,
+    pub holdings: &'a Holdings,
+    pub clock: &'a Arc<Clock>,
+}
+
+impl Credentials<'_> {
+    pub async fn connect(&self, stream: TcpStream, relay: NodeId) -> io::Result<Stream> {
+        let mut config = ClientConfig::builder_with_details(provider(), self.clock.clone())
+            .with_protocol_versions(&[&TLS13])
+            .and_then(|builder| {
+                builder.with_root_certificates(self.roots()?).with_client_auth_cert(self.chain(), self.key())
+            })
+            .map_err(io::Error::other)?;
+        config.alpn_protocols = vec![ALPN.to_vec()];
+        // A resumed session would skip the check of a certificate that may have expired since.
+        config.resumption = Resumption::disabled();
+        config.enable_sni = false;
+        let name = ServerName::try_from(server_name(relay)).map_err(io::Error::other)?;
+        Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?.into())
+    }
+
+    pub fn acceptor(&self) -> io::Result<Acceptor> {
+        let roots = Arc::new(self.roots().map_err(io::Error::other)?);
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots, provider()).build().map_err(io::Error::other)?;
+        let mut config = ServerConfig::builder_with_details(provider(), self.clock.clone())
+            .with_protocol_versions(&[&TLS13])
+            .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(self.chain(), self.key()))
+            .map_err(io::Error::other)?;
+        config.alpn_protocols = vec![ALPN.to_vec()];
+        config.send_tls13_tickets = 0;
+        Ok(Acceptor(Arc::new(config)))
+    }
+
+    fn roots(&self) -> Result<RootCertStore, rustls::Error> {
+        let mut roots = RootCertStore::empty();
+        self.holdings.roots.iter().try_for_each(|root| roots.add(CertificateDer::from(root.as_ref())))?;
+        Ok(roots)
+    }
+
+    fn chain(&self) -> Vec<CertificateDer<'static>> {
+        vec![self.holdings.certificate.der.to_vec().into()]
+    }
+
+    fn key(&self) -> PrivateKeyDer<'static> {
+        PrivateKeyDer::Pkcs8(self.identity.certificate_key.expose_pkcs8().to_vec().into())
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Acceptor(Arc<ServerConfig>);
+
+impl Acceptor {
+    /// The connection, and the node whose certificate it proved.
+    pub async fn accept(&self, stream: TcpStream) -> io::Result<(Stream, NodeId)> {
+        let stream = TlsAcceptor::from(self.0.clone()).accept(stream).await?;
+        let connection = stream.get_ref().1;
+        let node = connection.peer_certificates().and_then(<[_]>::first).and_then(|certificate| {
+            webpki::EndEntityCert::try_from(certificate).ok()?.valid_dns_names().find_map(node_of_server_name)
+        });
+        let node = node.filter(|_| connection.alpn_protocol() == Some(ALPN)).ok_or(io::ErrorKind::InvalidData)?;
+        Ok((stream.into(), node))
+    }
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(CryptoProvider { kx_groups: vec![aws_lc_rs::kx_group::X25519MLKEM768], ..aws_lc_rs::default_provider() })
+}

@@ -1,0 +1,171 @@
+//! Inviting, joining and revoking nodes, and keeping their certificates fresh.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::certificate::{Certificate, Subject};
+use sealbus_crypto::{Pad, Secret, exchange};
+use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, Time};
+
+use super::draft::{Change, Draft, Refused};
+use super::records::{Enrolment, Node};
+use super::state::State;
+use super::{ADMIN, BUILT_IN_RELAY};
+use crate::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind};
+use crate::wire::management::{Greeting, JoinReply, JoinRequest, Purpose, Rebuff};
+
+const DEFAULT_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+
+#[derive(Debug, Clone)]
+pub struct InviteRequest {
+    pub name: NodeName,
+    pub kind: NodeKind,
+    pub roles: BTreeSet<RoleName>,
+    pub lifetime: Duration,
+}
+
+/// The key for one handshake. A later step that rests on the handshake checks that the key is still the node's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LinkKey {
+    pub greeting: Greeting,
+    pub secret: Secret,
+}
+
+impl State {
+    pub fn link_key(&self, greeting: Greeting, now: Time) -> Result<LinkKey, Rebuff> {
+        let node = self.node(greeting.node).ok_or(Rebuff::Unknown)?;
+        let pad = match (&node.enrolment, greeting.purpose) {
+            (Enrolment::Joined { .. }, Purpose::Link) => &node.pad,
+            (Enrolment::Joined { .. }, Purpose::Join) => return Err(Rebuff::Spent),
+            _ if node.revoked_at.is_some() => return Err(Rebuff::Withdrawn),
+            (Enrolment::Invited { expires_at, .. }, Purpose::Join) if now >= *expires_at => {
+                return Err(Rebuff::Expired);
+            }
+            (Enrolment::Invited { .. }, Purpose::Join) => &node.pad,
+            (Enrolment::Invited { candidate, .. }, Purpose::Link) => &candidate.as_ref().ok_or(Rebuff::Unknown)?.0,
+        };
+        let secret = pad.key().filter(|_| pad.generation == greeting.generation).ok_or(Rebuff::Unknown)?;
+        Ok(LinkKey { greeting, secret })
+    }
+
+    /// A certificate is renewed at half-life, so one in hand outlasts any lease in hand.
+    pub(super) fn certificate_lifetime(&self) -> Duration {
+        let longest_lease = self.streams().map(|stream| stream.settings.lease).max().unwrap_or_default();
+        self.settings.certificate_lifetime.unwrap_or(DEFAULT_CERTIFICATE_LIFETIME.max(longest_lease * 2))
+    }
+
+    pub(super) fn renewal_times(&self) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
+        let half_life = self.certificate_lifetime() / 2;
+        self.nodes().filter(|node| node.revoked_at.is_none()).filter_map(move |node| match &node.enrolment {
+            Enrolment::Joined { keys, certificate } => {
+                Some((node, keys, (certificate.expires_at - half_life).min(certificate.issued_at + half_life)))
+            }
+            Enrolment::Invited { .. } => None,
+        })
+    }
+
+    fn certify(&self, node: &Node, keys: &NodeKeys, now: Time) -> Certificate {
+        let subject = Subject { node: node.id, key: &keys.certified, is_server: node.kind == NodeKind::Relay };
+        self.settings.root_key.issue(self.domain(), &subject, now, now + self.certificate_lifetime())
+    }
+}
+
+impl Draft<'_> {
+    /// Inviting a name that has not joined yet voids its earlier invite, and keeps its grants.
+    pub fn invite(&mut self, request: InviteRequest) -> Result<Invite, Refused> {
+        self.require_local(request.name.domain())?;
+        request.roles.iter().try_for_each(|role| self.require_local(role.domain()))?;
+        let earlier = self.state.node_named(&request.name);
+        let refusal: Option<fn(NodeName) -> Refused> = match earlier {
+            Some(node) if node.is_admin() || node.is_built_in_relay() => Some(Refused::Reserved),
+            Some(node) if node.keys().is_some() => Some(Refused::AlreadyJoined),
+            _ if request.kind == NodeKind::Relay && !request.roles.is_empty() => Some(Refused::IsRelay),
+            _ => None,
+        };
+        if let Some(refusal) = refusal {
+            return Err(refusal(request.name));
+        }
+        let invite = self.add_node(earlier.map(|node| node.id), request);
+        self.require_few_views().map(|()| invite)
+    }
+
+    /// Enrols the member `admin` and the built-in relay, whose homes are the authority's own.
+    pub fn enrol_residents(&mut self) -> [(Identity, LinkPad); 2] {
+        [(ADMIN, NodeKind::Member), (BUILT_IN_RELAY, NodeKind::Relay)].map(|(name, kind)| {
+            let name = NodeName::parse_in(name, self.state.domain()).expect("the name is a valid constant");
+            let invite =
+                self.add_node(None, InviteRequest { name, kind, roles: BTreeSet::new(), lifetime: Duration::ZERO });
+            let (identity, pad) = (Identity::generate(&invite, self.entropy), LinkPad::new(invite.pad));
+            self.complete_join(identity.id, pad.clone(), identity.public_keys());
+            (identity, pad)
+        })
+    }
+
+    /// Answers a join. The invite stays good until the node shows, by `confirm_join`, that it has saved the new pad.
+    pub fn answer_join(&mut self, key: &LinkKey, request: &JoinRequest) -> Result<JoinReply, Rebuff> {
+        self.require_current(key)?;
+        let (share, shared) = exchange::respond(&request.share).map_err(|_| Rebuff::Version)?;
+        let node = Arc::make_mut(self.state.nodes.get_mut(&key.greeting.node).ok_or(Rebuff::Unknown)?);
+        let Enrolment::Invited { candidate, .. } = &mut node.enrolment else { return Err(Rebuff::Spent) };
+        *candidate = Some((LinkPad::new(node.pad.pad.mixed_with(&shared)), request.keys.clone()));
+        Ok(JoinReply { share })
+    }
+
+    /// Call this once a node has authenticated a link. The first time, it spends the invite.
+    pub fn confirm_join(&mut self, key: &LinkKey) -> Result<(), Rebuff> {
+        self.require_current(key)?;
+        let id = key.greeting.node;
+        if let Enrolment::Invited { candidate: Some((pad, keys)), .. } = self.state.nodes[&id].enrolment.clone() {
+            self.complete_join(id, pad, keys);
+        }
+        Ok(())
+    }
+
+    /// Ends a node's membership, and returns the grants that named it.
+    pub fn revoke_node(&mut self, name: &NodeName) -> Result<Vec<Grant>, Refused> {
+        let node = self.state.node_named(name).ok_or_else(|| Refused::NoSuchMember(name.clone()))?;
+        if node.is_admin() || node.is_built_in_relay() {
+            return Err(Refused::Reserved(name.clone()));
+        }
+        self.state.nodes.insert(node.id, Node { revoked_at: Some(self.now), ..node.clone() }.into());
+        self.changes.push(Change::Revoked { name: name.clone() });
+        Ok(self.revoke_grants(|grant| matches!(&grant.who, Principal::Member(member) if member == name)))
+    }
+
+    pub(super) fn renew_certificates(&mut self) {
+        let due = self.state.renewal_times().filter(|(.., due)| *due <= self.now);
+        let renewed: Vec<_> =
+            due.map(|(node, keys, _)| (node.clone(), keys.clone(), self.state.certify(node, keys, self.now))).collect();
+        for (node, keys, certificate) in renewed {
+            self.changes
+                .push(Change::CertificateRenewed { name: node.name.clone(), expires_at: certificate.expires_at });
+            self.state
+                .nodes
+                .insert(node.id, Node { enrolment: Enrolment::Joined { keys, certificate }, ..node }.into());
+        }
+    }
+
+    fn require_current(&self, key: &LinkKey) -> Result<(), Rebuff> {
+        if self.state.link_key(key.greeting, self.now)? == *key { Ok(()) } else { Err(Rebuff::Unknown) }
+    }
+
+    fn add_node(&mut self, id: Option<NodeId>, InviteRequest { name, kind, roles, lifetime }: InviteRequest) -> Invite {
+        let id = id.unwrap_or_else(|| NodeId::from_bytes(self.entropy.id()));
+        let (pad, expires_at) = (Pad::generate(self.entropy), self.now + lifetime);
+        self.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
+        let enrolment = Enrolment::Invited { expires_at, candidate: None };
+        let link_pad = LinkPad::new(pad.clone());
+        let node =
+            Node { id, name: name.clone(), kind, roles, enrolment, revoked_at: None, address: None, pad: link_pad };
+        self.state.nodes.insert(id, node.into());
+        Invite { id, name, kind, authority: vec![self.state.settings.address().to_owned()], expires_at, pad }
+    }
+
+    fn complete_join(&mut self, id: NodeId, pad: LinkPad, keys: NodeKeys) {
+        let node = Node::clone(&self.state.nodes[&id]);
+        let enrolment = Enrolment::Joined { certificate: self.state.certify(&node, &keys, self.now), keys };
+        self.changes.push(Change::Joined { name: node.name.clone() });
+        self.state.nodes.insert(id, Node { enrolment, pad, ..node }.into());
+    }
+}

@@ -1,0 +1,28 @@
+//! The authority's decisions. Its only state is a set of records, and each change is a pure function of them.
+//!
+//! A driver loads a [`State`] from its store, makes a [`Draft`], and commits the rows that the draft gives if the
+//! store is still at the same revision. [`Dispatch`] decides which snapshot each connected process is sent, and when.
+
+mod dispatch;
+mod draft;
+mod enrolment;
+mod policy;
+mod reconcile;
+mod records;
+mod snapshots;
+mod state;
+mod upkeep;
+
+pub use dispatch::{Dispatch, Outbox, Presence, SessionId};
+pub use draft::{Change, Commit, Draft, Founding, Refused};
+pub use enrolment::{InviteRequest, LinkKey};
+pub use policy::{GrantRequest, StreamOptions};
+pub use reconcile::MAX_VIEWS;
+pub use records::{Enrolment, Node, Settings, Stream, StreamSettings};
+pub use state::{Row, State};
+pub use upkeep::Observation;
+
+/// The member that the authority's own home is.
+pub const ADMIN: &str = "admin";
+/// The relay inside the authority's process.
+pub const BUILT_IN_RELAY: &str = "built-in";

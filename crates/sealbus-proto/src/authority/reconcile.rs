@@ -1,0 +1,217 @@
+//! From grants to views, keys and holds.
+//!
+//! Two rules keep views apart. A view's key changes whenever a reader leaves it, or joins it without history. And a
+//! reader is given exactly the key versions that overlap its holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sealbus_crypto::{Entropy, ViewKey};
+use sealbus_model::{Action, Grant, NodeId, Principal, Scope, StreamId, Time, View, ViewId};
+
+use super::records::{Closing, KeyVersion, LostRight, Node, Reader, Stream, ViewRecord};
+use super::state::State;
+use crate::wire::snapshot::Hold;
+
+/// Views on one stream. A publisher seals a copy of each event for each.
+pub const MAX_VIEWS: usize = 256;
+/// Revoking a broad grant can uncover many narrow ones, and is never refused. A member whose view would come past
+/// this many reads nothing until there is room.
+const HARD_MAX_VIEWS: usize = 2 * MAX_VIEWS;
+
+/// The stream as its grants and the domain's members now require it to be.
+pub(super) fn reconcile(state: &State, id: StreamId, rotate_all: bool, now: Time, entropy: &mut dyn Entropy) -> Stream {
+    let before = &state.streams[&id];
+    let here = Closing { policy: before.policy + 1, at: now };
+    let live = before.live().map(|(id, record, _)| (record.view.to_string(), id)).collect();
+    let mut work = Work { stream: Stream::clone(before), here, live, wanted: BTreeSet::new(), stale: BTreeSet::new() };
+    work.want(&View::full());
+
+    let subscribe = Grants::on(state, before, Action::Subscribe, now);
+    subscribe.all().for_each(|grant| _ = work.want(&own_view(grant)));
+    work.reconcile_readers(state, &subscribe);
+    work.reconcile_publishers(state, &Grants::on(state, before, Action::Publish, now));
+    work.reconcile_keys(rotate_all, entropy);
+
+    let mut stream = work.stream;
+    if stream != **before {
+        stream.policy = here.policy;
+    }
+    stream
+}
+
+pub(super) fn views_needed(state: &State, stream: &Stream, now: Time) -> usize {
+    let grants = Grants::on(state, stream, Action::Subscribe, now);
+    let of_members = state.members().filter_map(|node| grants.access(node)).map(|access| access.view);
+    grants.all().map(own_view).chain(of_members).map(|view| view.to_string()).collect::<BTreeSet<_>>().len()
+}
+
+fn own_view(grant: &Grant) -> View {
+    View::new([grant.scope.clone()])
+}
+
+/// One stream's grants for one action, by holder.
+struct Grants<'a>(BTreeMap<&'a Principal, Vec<&'a Grant>>);
+
+struct Access<'a> {
+    view: View,
+    until: Option<Time>,
+    grants: Vec<&'a Grant>,
+}
+
+impl<'a> Grants<'a> {
+    fn on(state: &'a State, stream: &Stream, action: Action, now: Time) -> Self {
+        let mut by_holder = BTreeMap::<_, Vec<_>>::new();
+        for grant in state.grants(now).filter(|grant| grant.action == action && grant.stream == stream.name) {
+            by_holder.entry(&grant.who).or_default().push(grant);
+        }
+        Self(by_holder)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &'a Grant> {
+        self.0.values().flatten().copied()
+    }
+
+    fn access(&self, node: &Node) -> Option<Access<'a>> {
+        if node.is_admin() {
+            return Some(Access { view: View::full(), until: None, grants: Vec::new() });
+        }
+        let holders = node.roles.iter().cloned().map(Principal::Role).chain([Principal::Member(node.name.clone())]);
+        let grants: Vec<&Grant> = holders.filter_map(|holder| self.0.get(&holder)).flatten().copied().collect();
+        let view = View::new(grants.iter().map(|grant| grant.scope.clone()));
+        // The view lasts until the first of its scopes has no grant left behind it.
+        let lasts = |scope: &Scope| {
+            grants.iter().filter(|grant| grant.scope == *scope).map(|grant| grant.until.unwrap_or(Time::MAX)).max()
+        };
+        let until = view.scopes().iter().filter_map(lasts).min()?;
+        Some(Access { until: (until < Time::MAX).then_some(until), view, grants })
+    }
+}
+
+struct Work {
+    stream: Stream,
+    here: Closing,
+    /// By their text, which is one for each view.
+    live: BTreeMap<String, ViewId>,
+    wanted: BTreeSet<ViewId>,
+    /// Views whose present key must not seal anything more.
+    stale: BTreeSet<ViewId>,
+}
+
+impl Work {
+    /// Finds or makes the view, and keeps it alive.
+    fn want(&mut self, view: &View) -> Option<ViewId> {
+        let text = view.to_string();
+        if self.wanted.len() >= HARD_MAX_VIEWS && !self.live.get(&text).is_some_and(|id| self.wanted.contains(id)) {
+            return None;
+        }
+        let id = *self.live.entry(text).or_insert_with(|| {
+            let id = ViewId(self.stream.views_made);
+            self.stream.views_made += 1;
+            self.stream.views.insert(id, ViewRecord { view: view.clone(), created_at: self.here.at, keys: Vec::new() });
+            id
+        });
+        self.wanted.insert(id);
+        Some(id)
+    }
+
+    fn reconcile_readers(&mut self, state: &State, grants: &Grants<'_>) {
+        let mut former = std::mem::take(&mut self.stream.readers);
+        for node in state.members() {
+            let Some((id, access)) = grants.access(node).and_then(|access| Some((self.want(&access.view)?, access)))
+            else {
+                continue;
+            };
+            let mut reader = former.remove(&node.id).unwrap_or_default();
+            self.move_reader(&mut reader, id, &access);
+            self.stream.readers.insert(node.id, reader);
+        }
+        self.stale.extend(
+            former
+                .values()
+                .flat_map(|reader| &reader.holds)
+                .filter(|(hold, _)| hold.to.is_none())
+                .map(|(hold, _)| hold.view),
+        );
+    }
+
+    fn move_reader(&mut self, reader: &mut Reader, view: ViewId, access: &Access<'_>) {
+        let with_history: Vec<&Grant> = access.grants.iter().copied().filter(|grant| grant.history).collect();
+        let has_history =
+            access.view.scopes().iter().all(|scope| with_history.iter().any(|grant| grant.scope == *scope));
+        let open = reader.holds.iter_mut().find(|(hold, _)| hold.to.is_none());
+        if open.as_ref().is_none_or(|(hold, _)| hold.view != view) {
+            if let Some((hold, closed_at)) = open {
+                (hold.to, *closed_at) = (Some(self.here.policy), Some(self.here.at));
+                self.stale.insert(hold.view);
+            }
+            reader.holds.push((Hold { view, from: self.here.policy, to: None }, None));
+            self.stale.extend((!has_history).then_some(view));
+        }
+        let fresh: Vec<&Grant> =
+            with_history.iter().copied().filter(|grant| !reader.history_given.contains(&grant.id)).collect();
+        if has_history && !fresh.is_empty() {
+            self.give_history(reader, view, view);
+        }
+        for past in
+            fresh.iter().filter_map(|grant| self.live.get(&own_view(grant).to_string()).copied()).collect::<Vec<_>>()
+        {
+            self.give_history(reader, past, view);
+        }
+        reader.history_given = with_history.iter().map(|grant| grant.id).collect();
+        reader.until = access.until;
+    }
+
+    /// Adds a hold on `past`, back to its oldest key. A subscriber reads one view at a time, so the hold stops where
+    /// the reader's others begin; only the full view, which includes them all, may overlap them.
+    fn give_history(&mut self, reader: &mut Reader, past: ViewId, present: ViewId) {
+        let from = self.stream.views[&past].keys.first().map_or(self.here.policy, |key| key.from_policy);
+        let holds = reader.holds.iter().map(|(hold, _)| hold);
+        let is_open = |hold: &&Hold| hold.to.is_none();
+        let to = match past {
+            ViewId::FULL => holds.filter(is_open).map(|hold| hold.from).min(),
+            _ => holds.map(|hold| hold.from).min(),
+        };
+        let hold = Hold { view: past, from, to };
+        if to.is_some_and(|to| from < to) && !reader.holds.iter().any(|(held, _)| *held == hold) {
+            // Two holds with one beginning would be taken for each other.
+            reader.holds.retain(|(held, _)| !held.is(&hold));
+            reader.holds.push((hold, Some(self.here.at)));
+            self.stale.extend((past != present).then_some(past));
+        }
+    }
+
+    fn reconcile_publishers(&mut self, state: &State, grants: &Grants<'_>) {
+        let joined = state.members().filter(|node| node.keys().is_some());
+        let mut current: BTreeMap<NodeId, Access<'_>> =
+            joined.filter_map(|node| Some((node.id, grants.access(node)?))).collect();
+        current.keys().for_each(|id| _ = self.stream.publishers.entry(*id).or_default());
+        for (id, publisher) in &mut self.stream.publishers {
+            let (allowed, until) = current.remove(id).map(|access| (access.view, access.until)).unzip();
+            publisher.until = until.flatten();
+            let earlier = std::mem::replace(&mut publisher.current, allowed.clone());
+            if let Some(lost) = earlier.filter(|earlier| !allowed.is_some_and(|allowed| allowed.includes(earlier))) {
+                publisher.former.push(LostRight { allowed: lost, closed: self.here, ends: None });
+            }
+        }
+    }
+
+    fn reconcile_keys(&mut self, rotate_all: bool, entropy: &mut dyn Entropy) {
+        let stack = &self.stream.settings.stack;
+        for id in self.live.values() {
+            let Some(record) = self.stream.views.get_mut(id) else { continue };
+            let is_wanted = self.wanted.contains(id);
+            let is_good = |key: &KeyVersion| !rotate_all && !self.stale.contains(id) && key.stack == *stack;
+            if is_wanted && record.keys.last().is_some_and(is_good) {
+                continue;
+            }
+            let version = record.keys.last_mut().map_or(1, |last| {
+                last.end = Some(self.here);
+                last.version + 1
+            });
+            if is_wanted {
+                let (key, from_policy) = (ViewKey::generate(entropy), self.here.policy);
+                record.keys.push(KeyVersion { version, stack: stack.clone(), key, from_policy, end: None });
+            }
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! What the authority stores.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use sealbus_crypto::certificate::{Certificate, CertificateKey};
+use sealbus_crypto::{Stack, ViewKey};
+use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View, ViewId};
+use serde::{Deserialize, Serialize};
+
+use super::{ADMIN, BUILT_IN_RELAY};
+use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
+use crate::wire::snapshot::{Hold, ListedRun, Overflow, Retention, RunEnd, StreamFacts};
+use crate::wire::stored::Stored;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub domain: Domain,
+    pub listen: String,
+    pub advertise: Option<String>,
+    /// Whether `serve` runs the built-in relay.
+    pub has_relay: bool,
+    /// `None` follows the longest lease.
+    pub certificate_lifetime: Option<Duration>,
+    pub root: Certificate,
+    pub(super) root_key: CertificateKey,
+    pub(super) grants_made: u64,
+}
+
+impl Settings {
+    /// Where other nodes are told to find the authority.
+    pub fn address(&self) -> &str {
+        self.advertise.as_deref().unwrap_or(&self.listen)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub kind: NodeKind,
+    pub roles: BTreeSet<RoleName>,
+    pub enrolment: Enrolment,
+    /// A revoked node keeps its pad, so that it can be told so over an authenticated link.
+    pub revoked_at: Option<Time>,
+    /// Where a relay listens.
+    pub address: Option<String>,
+    pub(super) pad: LinkPad,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Enrolment {
+    /// `candidate` is a join that has been answered but not yet confirmed.
+    Invited {
+        expires_at: Time,
+        candidate: Option<(LinkPad, NodeKeys)>,
+    },
+    Joined {
+        keys: NodeKeys,
+        certificate: Certificate,
+    },
+}
+
+impl Node {
+    pub fn is_admin(&self) -> bool {
+        self.name.local() == ADMIN
+    }
+
+    pub fn is_built_in_relay(&self) -> bool {
+        self.name.local() == BUILT_IN_RELAY
+    }
+
+    pub fn holds(&self, grant: &Grant) -> bool {
+        match &grant.who {
+            Principal::Member(name) => *name == self.name,
+            Principal::Role(role) => self.roles.contains(role),
+        }
+    }
+
+    pub(super) fn keys(&self) -> Option<&NodeKeys> {
+        match &self.enrolment {
+            Enrolment::Joined { keys, .. } => Some(keys),
+            Enrolment::Invited { .. } => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StreamSettings {
+    pub stack: Stack,
+    pub lease: Duration,
+    pub retention: Retention,
+}
+
+impl Default for StreamSettings {
+    fn default() -> Self {
+        let day = Duration::from_secs(86_400);
+        Self {
+            stack: Stack::default(),
+            lease: day,
+            retention: Retention { time: day, bytes: 1 << 30, overflow: Overflow::Gap },
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stream {
+    pub id: StreamId,
+    pub name: StreamName,
+    pub settings: StreamSettings,
+    pub policy: u64,
+    pub relay: Option<NodeId>,
+    /// Whether the relay was chosen by name, or already holds the stream's log.
+    pub(super) is_relay_settled: bool,
+    pub(super) views_made: u32,
+    pub(super) views: BTreeMap<ViewId, ViewRecord>,
+    pub(super) readers: BTreeMap<NodeId, Reader>,
+    pub(super) publishers: BTreeMap<NodeId, Publisher>,
+}
+
+impl Stream {
+    pub fn facts(&self) -> StreamFacts {
+        let StreamSettings { lease, retention, .. } = self.settings;
+        StreamFacts { id: self.id, name: self.name.clone(), policy: self.policy, lease, retention }
+    }
+
+    /// The views that publishers seal now, each with the version of its key.
+    pub fn live_views(&self) -> impl Iterator<Item = (ViewId, &View, u32)> {
+        self.live().map(|(id, record, key)| (id, &record.view, key.version))
+    }
+
+    /// When publishers were first told to seal this view.
+    pub fn view_created_at(&self, view: &View) -> Option<Time> {
+        self.live().find(|(_, record, _)| record.view == *view).map(|(_, record, _)| record.created_at)
+    }
+
+    pub(super) fn live(&self) -> impl Iterator<Item = (ViewId, &ViewRecord, &KeyVersion)> {
+        self.views
+            .iter()
+            .filter_map(|(id, record)| Some((*id, record, record.keys.last().filter(|key| key.end.is_none())?)))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct ViewRecord {
+    pub(super) view: View,
+    pub(super) created_at: Time,
+    /// Oldest first. The view has ended if its last key has.
+    pub(super) keys: Vec<KeyVersion>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct KeyVersion {
+    pub(super) version: u32,
+    pub(super) stack: Stack,
+    pub(super) key: ViewKey,
+    pub(super) from_policy: u64,
+    pub(super) end: Option<Closing>,
+}
+
+/// The first policy version under which something no longer held, and when that was made.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Closing {
+    pub(super) policy: u64,
+    pub(super) at: Time,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Reader {
+    pub(super) until: Option<Time>,
+    /// Each with when it was given its end. Exactly one has none.
+    pub(super) holds: Vec<(Hold, Option<Time>)>,
+    /// Grants whose history this reader has already been given.
+    pub(super) history_given: BTreeSet<u64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Publisher {
+    pub(super) current: Option<View>,
+    pub(super) until: Option<Time>,
+    pub(super) former: Vec<LostRight>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct LostRight {
+    pub(super) allowed: View,
+    pub(super) closed: Closing,
+    pub(super) ends: Option<Vec<RunEnd>>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct RecentRuns(pub(super) Vec<ListedRun>);
+
+impl Stored for Settings {
+    const KIND: [u8; 4] = *b"sett";
+}
+
+impl Stored for Node {
+    const KIND: [u8; 4] = *b"node";
+}
+
+impl Stored for Stream {
+    const KIND: [u8; 4] = *b"strm";
+}
+
+impl Stored for Grant {
+    const KIND: [u8; 4] = *b"grnt";
+}
+
+impl Stored for RecentRuns {
+    const KIND: [u8; 4] = *b"runs";
+}

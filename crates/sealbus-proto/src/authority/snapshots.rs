@@ -1,0 +1,135 @@
+//! What each node is given, and so all that it can know.
+
+use std::collections::BTreeSet;
+
+use sealbus_model::{NodeId, Time, View, ViewId};
+
+use super::records::{Enrolment, LostRight, Node, Publisher, Reader, Stream};
+use super::state::State;
+use crate::wire::snapshot::{
+    AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, Path, PublishRights,
+    ReadRights, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
+};
+
+impl State {
+    /// `None` for a node that has not joined.
+    pub fn snapshot(&self, id: NodeId, now: Time) -> Option<Snapshot> {
+        let node = self.node(id)?;
+        let Enrolment::Joined { certificate, .. } = &node.enrolment else { return None };
+        let streams = || self.streams().filter(|_| node.revoked_at.is_none());
+        let holdings = Holdings {
+            revoked: node.revoked_at.is_some(),
+            roles: node.roles.iter().cloned().collect(),
+            certificate: certificate.clone(),
+            roots: vec![self.settings.root.der.clone()],
+            authority: vec![self.settings.address().to_owned()],
+            streams: streams().filter_map(|stream| self.stream_access(stream, node)).collect(),
+            carried: streams().filter(|stream| stream.relay == Some(id)).map(|stream| self.carriage(stream)).collect(),
+        };
+        Some(Snapshot { revision: self.revision, issued_at: now, holdings })
+    }
+
+    fn stream_access(&self, stream: &Stream, node: &Node) -> Option<StreamAccess> {
+        let publish = stream.publishers.get(&node.id).and_then(|publisher| publish_rights(stream, node.id, publisher));
+        let read = stream.readers.get(&node.id).map(|reader| self.read_rights(stream, reader));
+        let relay = stream
+            .relay
+            .and_then(|id| self.node(id))
+            .filter(|relay| relay.address.is_some() || relay.is_built_in_relay());
+        let paths =
+            relay.map(|relay| Path::Relay { id: relay.id, name: relay.name.clone(), address: relay.address.clone() });
+        (publish.is_some() || read.is_some()).then(|| StreamAccess {
+            stream: stream.facts(),
+            paths: paths.into_iter().collect(),
+            publish,
+            read,
+        })
+    }
+
+    fn read_rights(&self, stream: &Stream, reader: &Reader) -> ReadRights {
+        let holds = holds_of(reader);
+        let held: BTreeSet<ViewId> = holds.iter().map(|hold| hold.view).collect();
+        let views = || stream.views.iter().filter(|(id, _)| held.contains(id));
+        let keys = views().flat_map(|(id, record)| record.keys.iter().map(|key| (*id, key))).filter(|(id, key)| {
+            let overlaps = |hold: &Hold| {
+                hold.to.is_none_or(|to| key.from_policy < to) && key.end.is_none_or(|end| hold.from < end.policy)
+            };
+            holds.iter().any(|hold| hold.view == *id && overlaps(hold))
+        });
+        let keys = keys.map(|(view, key)| HeldKey {
+            view,
+            version: key.version,
+            stack: key.stack.clone(),
+            key: key.key.clone(),
+        });
+
+        let checks = |allowed: &View| -> Checks {
+            views().map(|(id, record)| (*id, allowed.checkable_in(&record.view))).collect()
+        };
+        let own_part = |end: &RunEnd| RunEnd {
+            views: end.views.iter().filter(|view| held.contains(&view.view)).copied().collect(),
+            ..*end
+        };
+        let former = |right: &LostRight| FormerRight {
+            checks: checks(&right.allowed),
+            ends: right.ends.as_ref().map(|ends| ends.iter().map(own_part).collect()),
+        };
+        let signer = |(id, publisher): (&NodeId, &Publisher)| {
+            let node = self.node(*id)?;
+            let (current, former) =
+                (publisher.current.as_ref().map(checks), publisher.former.iter().map(former).collect());
+            Some(Signer { id: *id, name: node.name.clone(), keys: node.keys()?.signing.clone(), current, former })
+        };
+        ReadRights {
+            until: reader.until,
+            keys: keys.collect(),
+            signers: stream.publishers.iter().filter_map(signer).collect(),
+            runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
+            holds,
+        }
+    }
+
+    fn carriage(&self, stream: &Stream) -> Carriage {
+        let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
+        let reader = |(id, reader): (&NodeId, &Reader)| CarriedReader {
+            id: *id,
+            until: reader.until,
+            holds: holds_of(reader),
+            is_owner: self.node(*id).is_some_and(Node::is_admin),
+        };
+        let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
+            let open = publisher.former.iter().filter(|right| right.ends.is_none());
+            open.map(|right| AwaitedEnds {
+                publisher: *id,
+                closed_policy: right.closed.policy,
+                closed_at: right.closed.at,
+            })
+        });
+        Carriage {
+            stream: stream.facts(),
+            publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
+            readers: stream.readers.iter().map(reader).collect(),
+            awaited_ends: awaited.collect(),
+        }
+    }
+}
+
+fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<PublishRights> {
+    let allowed = publisher.current.clone()?;
+    let views = stream.live().map(|(view_id, record, key)| SealingView {
+        id: view_id,
+        view: record.view.clone(),
+        key_version: key.version,
+        key: key.key.for_publisher(id),
+    });
+    Some(PublishRights {
+        until: publisher.until,
+        allowed,
+        stack: stream.settings.stack.clone(),
+        views: views.collect(),
+    })
+}
+
+fn holds_of(reader: &Reader) -> Vec<Hold> {
+    reader.holds.iter().map(|(hold, _)| *hold).collect()
+}

@@ -1,0 +1,185 @@
+//! A domain's records in memory, and how they map to the rows of a store.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, View};
+use zeroize::Zeroizing;
+
+use super::records::{Node, RecentRuns, Settings, Stream};
+use crate::wire::enrol::NodeKind;
+use crate::wire::stored::{Stored, StoredError};
+
+const SETTINGS_KEY: &str = "settings";
+
+/// One record as a store holds it. No value means that it has been deleted.
+#[derive(Clone)]
+pub struct Row {
+    pub key: String,
+    pub value: Option<Zeroizing<Vec<u8>>>,
+}
+
+/// Cheap to clone, since records are shared.
+#[derive(Debug, Clone)]
+pub struct State {
+    pub(super) revision: u64,
+    /// The last revision that changed more than the lists of runs. Those can wait for a node's next refresh.
+    pub(super) urgent_revision: u64,
+    pub(super) settings: Arc<Settings>,
+    pub(super) nodes: BTreeMap<NodeId, Arc<Node>>,
+    pub(super) streams: BTreeMap<StreamId, Arc<Stream>>,
+    pub(super) grants: BTreeMap<u64, Arc<Grant>>,
+    pub(super) runs: BTreeMap<StreamId, Arc<RecentRuns>>,
+}
+
+impl State {
+    /// From every row of a store.
+    pub fn load(revision: u64, rows: &[Row]) -> Result<Self, StoredError> {
+        let settings = rows.iter().find(|row| row.key == SETTINGS_KEY).and_then(|row| row.value.as_ref());
+        let mut state = Self::empty(Settings::from_stored(settings.ok_or(StoredError::Damaged)?)?);
+        state.apply(revision, rows)?;
+        Ok(state)
+    }
+
+    /// Catches up with the rows that changed since this revision.
+    pub fn apply(&mut self, revision: u64, rows: &[Row]) -> Result<(), StoredError> {
+        for Row { key, value } in rows {
+            let value = value.as_ref().map(|value| value.as_slice());
+            match key.split_once('/') {
+                Some(("node", id)) => put(&mut self.nodes, id, value)?,
+                Some(("stream", id)) => put(&mut self.streams, id, value)?,
+                Some(("grant", id)) => put(&mut self.grants, id, value)?,
+                Some(("runs", id)) => put(&mut self.runs, id, value)?,
+                None if key == SETTINGS_KEY => self.settings = Settings::from_stored(value.unwrap_or_default())?.into(),
+                _ => return Err(StoredError::OtherKind),
+            }
+        }
+        self.advance(revision, rows);
+        Ok(())
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.settings.domain
+    }
+
+    /// Revoked ones too.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values().map(Arc::as_ref)
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(&id).map(Arc::as_ref)
+    }
+
+    /// The node that has this name now.
+    pub fn node_named(&self, name: &NodeName) -> Option<&Node> {
+        self.nodes().find(|node| node.name == *name && node.revoked_at.is_none())
+    }
+
+    /// Those that are not revoked, whether or not they have joined yet.
+    pub fn members(&self) -> impl Iterator<Item = &Node> {
+        self.nodes().filter(|node| node.kind == NodeKind::Member && node.revoked_at.is_none())
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = &Stream> {
+        self.streams.values().map(Arc::as_ref)
+    }
+
+    pub fn stream(&self, id: StreamId) -> Option<&Stream> {
+        self.streams.get(&id).map(Arc::as_ref)
+    }
+
+    pub fn stream_named(&self, name: &StreamName) -> Option<&Stream> {
+        self.streams().find(|stream| stream.name == *name)
+    }
+
+    /// Those that have not expired.
+    pub fn grants(&self, now: Time) -> impl Iterator<Item = &Grant> {
+        self.grants.values().map(Arc::as_ref).filter(move |grant| grant.until.is_none_or(|until| now < until))
+    }
+
+    /// What a member's grants, its roles' included, add up to.
+    pub fn access(&self, node: &Node, action: Action, stream: &StreamName, now: Time) -> Option<View> {
+        let held =
+            self.grants(now).filter(|grant| grant.action == action && grant.stream == *stream && node.holds(grant));
+        let scopes: Vec<_> = held.map(|grant| grant.scope.clone()).collect();
+        if node.is_admin() { Some(View::full()) } else { (!scopes.is_empty()).then(|| View::new(scopes)) }
+    }
+
+    /// Whether the relay has yet to report where some publisher's runs ended.
+    pub fn awaits_ends(&self, stream: &Stream) -> bool {
+        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.ends.is_none())
+    }
+
+    /// Whether a run's publisher has reported that its signed end was acknowledged.
+    pub fn is_finished(&self, stream: StreamId, run: RunId) -> bool {
+        self.runs.get(&stream).is_some_and(|runs| runs.0.iter().any(|listed| listed.run == run && listed.finished))
+    }
+
+    pub(super) fn empty(settings: Settings) -> Self {
+        Self {
+            revision: 0,
+            urgent_revision: 0,
+            settings: settings.into(),
+            nodes: BTreeMap::new(),
+            streams: BTreeMap::new(),
+            grants: BTreeMap::new(),
+            runs: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn advance(&mut self, revision: u64, rows: &[Row]) {
+        self.revision = revision;
+        if rows.iter().any(|row| !row.key.starts_with("runs/")) {
+            self.urgent_revision = revision;
+        }
+    }
+
+    /// The rows that turn `before` into this.
+    pub(super) fn rows_since(&self, before: &Self) -> Vec<Row> {
+        let mut rows = Vec::new();
+        if before.revision == 0 || self.settings != before.settings {
+            rows.push(Row { key: SETTINGS_KEY.into(), value: Some(self.settings.to_stored()) });
+        }
+        diff("node", &before.nodes, &self.nodes, &mut rows);
+        diff("stream", &before.streams, &self.streams, &mut rows);
+        diff("grant", &before.grants, &self.grants, &mut rows);
+        diff("runs", &before.runs, &self.runs, &mut rows);
+        rows
+    }
+}
+
+fn put<K: FromStr + Ord, V: Stored>(
+    table: &mut BTreeMap<K, Arc<V>>,
+    id: &str,
+    value: Option<&[u8]>,
+) -> Result<(), StoredError> {
+    let id = id.parse().map_err(|_| StoredError::Damaged)?;
+    match value {
+        Some(value) => table.insert(id, V::from_stored(value)?.into()),
+        None => table.remove(&id),
+    };
+    Ok(())
+}
+
+fn diff<K: Display + Ord, V: Stored + PartialEq>(
+    table: &str,
+    before: &BTreeMap<K, Arc<V>>,
+    after: &BTreeMap<K, Arc<V>>,
+    rows: &mut Vec<Row>,
+) {
+    let row = |id: &K, value| Row { key: format!("{table}/{id}"), value };
+    let is_same = |id: &K, new: &Arc<V>| before.get(id).is_some_and(|old| Arc::ptr_eq(old, new) || old == new);
+    rows.extend(after.iter().filter(|(id, new)| !is_same(id, new)).map(|(id, new)| row(id, Some(new.to_stored()))));
+    rows.extend(before.keys().filter(|id| !after.contains_key(id)).map(|id| row(id, None)));
+}

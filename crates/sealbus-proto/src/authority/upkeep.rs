@@ -1,0 +1,143 @@
+//! Changes that no administrator asks for: what nodes report, and what time does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_model::{NodeId, StreamId, Time};
+
+use super::draft::{Change, Draft};
+use super::records::{Node, Stream};
+use super::state::State;
+use crate::wire::enrol::NodeKind;
+use crate::wire::management::{RunReport, RunStage};
+use crate::wire::snapshot::{ListedRun, RunEnd};
+
+/// Runs listed for one stream. Past it, the one that ended first is dropped.
+const MAX_LISTED_RUNS: usize = 1024;
+const MIN_LISTING: Duration = Duration::from_secs(60);
+
+/// Something that a node told the authority. Whether that node may say so is checked when it is applied.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Observation {
+    Listening { relay: NodeId, address: String },
+    Ends { relay: NodeId, stream: StreamId, publisher: NodeId, closed_policy: u64, ends: Vec<RunEnd> },
+    Run { publisher: NodeId, report: RunReport, is_connected: bool },
+}
+
+impl State {
+    /// When a grant next expires or a certificate is next due.
+    pub fn next_deadline(&self) -> Time {
+        let expiries = self.grants.values().filter_map(|grant| grant.until);
+        expiries.chain(self.renewal_times().map(|(.., due)| due)).min().unwrap_or(Time::MAX)
+    }
+}
+
+impl Draft<'_> {
+    pub fn observe(&mut self, observation: &Observation) {
+        match observation {
+            Observation::Listening { relay, address } => self.note_address(*relay, address),
+            Observation::Ends { relay, stream, publisher, closed_policy, ends } => {
+                self.pin_runs(*relay, *stream, *publisher, *closed_policy, ends)
+            }
+            Observation::Run { publisher, report, is_connected } => self.list_run(*publisher, report, *is_connected),
+        };
+    }
+
+    /// For an authority that has just started: no run is known to be alive until its publisher says so again.
+    pub fn lose_touch_with_runs(&mut self) {
+        for runs in self.state.runs.values_mut() {
+            Arc::make_mut(runs).0.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(self.now));
+        }
+    }
+
+    /// Renews the certificates that are due, and forgets what nothing retained can need any more.
+    pub fn upkeep(&mut self) {
+        self.renew_certificates();
+        for (id, stream) in &mut self.state.streams {
+            forget_unneeded(Arc::make_mut(stream), self.now);
+            let listed_since = self.now - stream.settings.retention.time.max(MIN_LISTING);
+            if let Some(runs) = self.state.runs.get_mut(id) {
+                Arc::make_mut(runs).0.retain(|run| run.ended_at.is_none_or(|ended_at| ended_at >= listed_since));
+            }
+        }
+    }
+
+    fn note_address(&mut self, relay: NodeId, address: &str) -> Option<()> {
+        let node = self.state.node(relay).filter(|node| node.kind == NodeKind::Relay && !node.is_built_in_relay())?;
+        // It is shown to people, so it must not hold anything that a terminal would act on.
+        let is_address = address.len() <= 260 && address.bytes().all(|byte| byte.is_ascii_graphic());
+        (is_address && node.revoked_at.is_none() && node.address.as_deref() != Some(address)).then_some(())?;
+        self.changes.push(Change::RelayListening { name: node.name.clone(), address: address.to_owned() });
+        self.state.nodes.insert(relay, Node { address: Some(address.to_owned()), ..node.clone() }.into());
+        Some(())
+    }
+
+    /// The first report stands, so a relay cannot move the end later.
+    fn pin_runs(
+        &mut self,
+        relay: NodeId,
+        stream: StreamId,
+        publisher: NodeId,
+        closed_policy: u64,
+        ends: &[RunEnd],
+    ) -> Option<()> {
+        let name = self.state.node(publisher)?.name.clone();
+        let stream = Arc::make_mut(self.state.streams.get_mut(&stream).filter(|stream| stream.relay == Some(relay))?);
+        let former = &mut stream.publishers.get_mut(&publisher)?.former;
+        former.iter_mut().find(|right| right.closed.policy == closed_policy && right.ends.is_none())?.ends =
+            Some(ends.to_vec());
+        self.changes.push(Change::RunsPinned { stream: stream.name.clone(), publisher: name, runs: ends.len() as u64 });
+        Some(())
+    }
+
+    fn list_run(&mut self, publisher: NodeId, report: &RunReport, is_connected: bool) -> Option<()> {
+        let stream = self.state.streams.get_mut(&report.stream)?;
+        let may_publish = stream.publishers.get(&publisher)?.current.is_some();
+        let runs = &mut Arc::make_mut(self.state.runs.entry(report.stream).or_default()).0;
+        let known = runs.iter().position(|run| (run.publisher, run.run) == (publisher, report.run));
+        if !may_publish {
+            runs[known?].ended_at.get_or_insert(self.now);
+            return None;
+        }
+        if !stream.is_relay_settled {
+            Arc::make_mut(stream).is_relay_settled = true;
+        }
+        let finished = report.stage == RunStage::Finished;
+        let ended_at = (finished || !is_connected).then_some(self.now);
+        let listed = ListedRun {
+            publisher,
+            run: report.run,
+            began_at: report.began_at,
+            policy: report.policy,
+            ended_at,
+            finished,
+        };
+        match known {
+            Some(index) if runs[index].finished => {}
+            Some(index) => runs[index] = listed,
+            None => runs.push(listed),
+        }
+        if runs.len() > MAX_LISTED_RUNS {
+            runs.remove((0..runs.len()).min_by_key(|index| runs[*index].ended_at.unwrap_or(Time::MAX))?);
+        }
+        Some(())
+    }
+}
+
+fn forget_unneeded(stream: &mut Stream, now: Time) {
+    // A further lease allows for a relay or a subscriber whose snapshot is that old.
+    let horizon = now - stream.facts().afterlife() - stream.settings.lease;
+    for record in stream.views.values_mut() {
+        record.keys.retain(|key| key.end.is_none_or(|end| end.at >= horizon));
+    }
+    stream.views.retain(|_, record| !record.keys.is_empty());
+    for reader in stream.readers.values_mut() {
+        reader.holds.retain(|(hold, closed_at)| {
+            closed_at.is_none_or(|at| at >= horizon) && stream.views.contains_key(&hold.view)
+        });
+    }
+    for publisher in stream.publishers.values_mut() {
+        publisher.former.retain(|right| right.closed.at >= horizon);
+    }
+    stream.publishers.retain(|_, publisher| publisher.current.is_some() || !publisher.former.is_empty());
+}

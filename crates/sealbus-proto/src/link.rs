@@ -1,0 +1,103 @@
+//! A node's end of the management link: renewing its lease, and learning the time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_model::Time;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::management::{FromAuthority, ToAuthority};
+use crate::wire::snapshot::Snapshot;
+use crate::wire::stored::Stored;
+
+/// A node renews its lease this often, or four times a lease if that is sooner.
+pub const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
+/// A link whose authority takes longer than this to answer is dead.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// Clocks that agree this well are left alone, since the measurement is no better.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(20);
+
+/// What a node keeps in its home, so that it can work while the authority is away.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lease {
+    pub snapshot: Arc<Snapshot>,
+    /// Nanoseconds by which the authority's clock is ahead of this machine's.
+    pub clock_offset: i64,
+}
+
+impl Stored for Lease {
+    const KIND: [u8; 4] = *b"leas";
+}
+
+impl Lease {
+    pub fn supersedes(&self, other: &Self) -> bool {
+        (self.snapshot.revision, self.snapshot.issued_at) > (other.snapshot.revision, other.snapshot.issued_at)
+    }
+}
+
+/// One connection to the authority. Its times are this machine's own, uncorrected.
+#[derive(Debug)]
+pub struct Uplink {
+    clock_offset: i64,
+    interval: Duration,
+    requests: u64,
+    last_request_at: Option<Time>,
+    unanswered: bool,
+    wanted: bool,
+}
+
+impl Uplink {
+    pub fn new(clock_offset: i64) -> Self {
+        Self {
+            clock_offset,
+            interval: REFRESH_INTERVAL,
+            requests: 0,
+            last_request_at: None,
+            unanswered: false,
+            wanted: false,
+        }
+    }
+
+    /// Asks for a snapshot made after this call. Returns the request whose answer will be one.
+    pub fn want_refresh(&mut self) -> u64 {
+        self.wanted = true;
+        self.requests + 1
+    }
+
+    pub fn poll_send(&mut self, now: Time) -> Option<ToAuthority> {
+        let due = self.wanted || self.last_request_at.is_none_or(|last| now.distance(last) >= self.interval);
+        (due && !self.unanswered).then(|| {
+            (self.wanted, self.unanswered, self.last_request_at) = (false, true, Some(now));
+            self.requests += 1;
+            ToAuthority::Refresh { request: self.requests }
+        })
+    }
+
+    /// How long until `poll_send` has something, or until the link counts as dead. `None` if it already does.
+    pub fn poll_wait(&self, now: Time) -> Option<Duration> {
+        let waited = self.last_request_at.map_or(self.interval, |last| now.distance(last));
+        if self.unanswered { ANSWER_TIMEOUT.checked_sub(waited) } else { Some(self.interval.saturating_sub(waited)) }
+    }
+
+    /// The new lease, and the request that it answers.
+    pub fn handle(&mut self, message: FromAuthority, now: Time) -> (Lease, Option<u64>) {
+        let FromAuthority::Snapshot { snapshot, answers } = message;
+        if let Some(asked_at) = self.last_request_at.filter(|_| answers == Some(self.requests)) {
+            self.unanswered = false;
+            self.measure_clock(asked_at, snapshot.issued_at, now);
+        }
+        self.interval = snapshot.shortest_lease().map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
+        (Lease { snapshot, clock_offset: self.clock_offset }, answers)
+    }
+
+    /// The authority read its clock between our question and its answer, which bounds the offset on both sides.
+    fn measure_clock(&mut self, asked_at: Time, authority_time: Time, answered_at: Time) {
+        let offset_if_read_at = |local: Time| authority_time.unix_nanos().saturating_sub(local.unix_nanos());
+        let possible = offset_if_read_at(answered_at + CLOCK_TOLERANCE)..=offset_if_read_at(asked_at - CLOCK_TOLERANCE);
+        if possible.contains(&0) {
+            self.clock_offset = 0;
+        } else if !possible.contains(&self.clock_offset) {
+            self.clock_offset = possible.start().midpoint(*possible.end());
+        }
+    }
+}

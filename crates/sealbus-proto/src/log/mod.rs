@@ -1,0 +1,219 @@
+//! One stream's log: checksummed records in append-only segment files, over any [`Disk`].
+//!
+//! An offset counts bytes of records since the log began. Nothing is ever truncated or overwritten: after a torn or
+//! failed write the log goes on in a new segment, and readers step over the damage.
+
+mod record;
+
+use std::collections::VecDeque;
+use std::io;
+
+pub use record::{Fetch, RECORD_HEADER_BYTES, Record};
+use sealbus_model::Time;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::snapshot::Retention;
+
+const SEGMENT_MAGIC: &[u8; 8] = b"SBUSlog\x01";
+const MAX_SEGMENT_BYTES: u64 = 32 << 20;
+/// Retention removes whole segments, so each holds at most this fraction of what is retained.
+const SEGMENTS_PER_RETENTION: u32 = 8;
+
+/// One folder of files. Clones share it.
+pub trait Disk: Clone {
+    /// Each file's name and length.
+    fn list(&self) -> io::Result<Vec<(String, u64)>>;
+    /// Fewer bytes than asked for only at the end of the file.
+    fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>>;
+    /// Any part of the data may be lost in a power cut, until `sync`.
+    fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()>;
+    fn sync(&self, name: &str) -> io::Result<()>;
+    /// Creates or replaces a file, atomically and durably.
+    fn replace(&self, name: &str, data: &[u8]) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    base: u64,
+    end: u64,
+    first_stored_at: Time,
+    last_stored_at: Time,
+    last_sealed_at: Time,
+}
+
+impl Segment {
+    fn empty(base: u64) -> Self {
+        Self { base, end: base, first_stored_at: Time::MAX, last_stored_at: Time::MIN, last_sealed_at: Time::MIN }
+    }
+
+    fn file(&self) -> String {
+        format!("{:016x}.log", self.base)
+    }
+}
+
+#[derive(Debug)]
+pub struct Log<D> {
+    disk: D,
+    /// Oldest first. The last is being appended to.
+    segments: VecDeque<Segment>,
+    /// The last segment ends in something that is not a whole record.
+    is_torn: bool,
+    /// After a failed fsync the kernel may have dropped the pages, and a second would report a false success.
+    has_failed_sync: bool,
+}
+
+impl<D: Disk> Log<D> {
+    /// Finds the segments, and changes nothing. `known` supplies their times, which are otherwise learned by `note`.
+    pub fn find(disk: D, known: &[Segment]) -> io::Result<Self> {
+        let mut segments = Vec::new();
+        for (name, length) in disk.list()? {
+            let Some(base) = name.strip_suffix(".log").and_then(|hex| u64::from_str_radix(hex, 16).ok()) else {
+                continue;
+            };
+            if disk.read(&name, 0, SEGMENT_MAGIC.len())? != SEGMENT_MAGIC {
+                let problem = format!("{name} is not a log segment that this release of Sealbus can read");
+                return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+            }
+            let times = known.iter().find(|segment| segment.base == base).copied().unwrap_or(Segment::empty(base));
+            segments
+                .push(Segment { end: base.saturating_add(length.saturating_sub(SEGMENT_MAGIC.len() as u64)), ..times });
+        }
+        segments.sort_by_key(|segment| segment.base);
+        Ok(Self { disk, segments: segments.into(), is_torn: false, has_failed_sync: false })
+    }
+
+    /// Makes the log ready for appending, and all in it durable. `intact_to` is where its last whole record ends.
+    pub fn resume(&mut self, intact_to: u64) -> io::Result<()> {
+        match self.segments.back() {
+            Some(last) if last.end >= intact_to => {
+                self.is_torn = last.end > intact_to.max(last.base);
+                self.disk.sync(&last.file())
+            }
+            _ => self.begin_segment(intact_to),
+        }
+    }
+
+    pub fn start(&self) -> u64 {
+        self.segments.front().map_or(0, |segment| segment.base)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.segments.back().map_or(0, |segment| segment.end)
+    }
+
+    pub fn segments(&self) -> Vec<Segment> {
+        self.segments.iter().copied().collect()
+    }
+
+    pub fn last_sealed_at(&self) -> Time {
+        self.segments.iter().map(|segment| segment.last_sealed_at).max().unwrap_or(Time::MIN)
+    }
+
+    /// An offset before which nothing was sealed at or after `since`. Zero if expired records may have been.
+    pub fn seek(&self, since: Time) -> u64 {
+        let index = self.segments.iter().position(|segment| segment.last_sealed_at >= since);
+        index.filter(|index| *index > 0).map_or(0, |index| self.segments[index].base)
+    }
+
+    /// Whether `roll` must or should come before the next `append`.
+    pub fn wants_roll(&self, retention: &Retention, now: Time) -> bool {
+        let size_limit = (retention.bytes / u64::from(SEGMENTS_PER_RETENTION)).min(MAX_SEGMENT_BYTES);
+        self.is_torn
+            || self.segments.back().is_some_and(|last| {
+                let is_old = now.since(last.first_stored_at) >= retention.time / SEGMENTS_PER_RETENTION;
+                last.end > last.base && (last.end - last.base >= size_limit || is_old)
+            })
+    }
+
+    /// Makes all so far durable, and starts a new segment.
+    pub fn roll(&mut self) -> io::Result<()> {
+        self.sync_job().run().inspect_err(|_| self.has_failed_sync = true)?;
+        self.begin_segment(self.end())
+    }
+
+    pub fn append(&mut self, batch: &[u8], stored_at: Time, sealed_at: Time) -> io::Result<()> {
+        let last = self.segments.back_mut().filter(|_| !self.is_torn).ok_or(io::ErrorKind::InvalidInput)?;
+        let offset = last.end;
+        // Even a failed write may have left bytes in the file, so its offsets are used up either way.
+        last.end += (RECORD_HEADER_BYTES + batch.len()) as u64;
+        let written = self.disk.append(&last.file(), &[&record::header(batch, stored_at), batch]);
+        self.is_torn = written.is_err();
+        self.note(offset, stored_at, sealed_at);
+        written
+    }
+
+    /// Records the times of the record at `offset`.
+    pub fn note(&mut self, offset: u64, stored_at: Time, sealed_at: Time) {
+        if let Some(segment) = self.segments.iter_mut().rfind(|segment| segment.base <= offset) {
+            segment.first_stored_at = segment.first_stored_at.min(stored_at);
+            segment.last_stored_at = segment.last_stored_at.max(stored_at);
+            segment.last_sealed_at = segment.last_sealed_at.max(sealed_at);
+        }
+    }
+
+    /// Removes the finished segments that retention no longer covers, and says whether there were any.
+    pub fn expire(&mut self, retention: &Retention, now: Time) -> io::Result<bool> {
+        let before = self.segments.len();
+        while self.segments.len() > 1 {
+            let oldest = self.segments[0];
+            if now.since(oldest.last_stored_at) < retention.time && self.end() - oldest.base <= retention.bytes {
+                break;
+            }
+            self.disk.remove(&oldest.file())?;
+            self.segments.pop_front();
+        }
+        Ok(self.segments.len() < before)
+    }
+
+    pub fn remove_all(&mut self) -> io::Result<()> {
+        self.segments.drain(..).try_for_each(|segment| self.disk.remove(&segment.file()))
+    }
+
+    /// A read of the records from `offset` on. It borrows nothing, so it can run while the log is appended to.
+    pub fn fetch(&self, offset: u64) -> Option<Fetch<D>> {
+        let segment = self.segments.iter().find(|segment| offset < segment.end && segment.base < segment.end)?;
+        Some(Fetch { disk: self.disk.clone(), segment: *segment, offset: offset.max(segment.base) })
+    }
+
+    /// Every readable record from `offset` on, a run of them at a time.
+    pub fn scan(&self, mut offset: u64) -> impl Iterator<Item = io::Result<Vec<Record>>> {
+        std::iter::from_fn(move || {
+            let fetched = self.fetch(offset)?.run();
+            offset = fetched.as_ref().map_or(u64::MAX, |(_, next)| *next);
+            Some(fetched.map(|(records, _)| records))
+        })
+    }
+
+    pub fn sync_job(&self) -> SyncJob<D> {
+        let file = self.segments.back().filter(|_| !self.has_failed_sync).map(Segment::file);
+        SyncJob { disk: self.disk.clone(), file, through: self.end() }
+    }
+
+    fn begin_segment(&mut self, base: u64) -> io::Result<()> {
+        let segment = Segment::empty(base);
+        self.disk.replace(&segment.file(), SEGMENT_MAGIC)?;
+        self.segments.push_back(segment);
+        self.is_torn = false;
+        Ok(())
+    }
+}
+
+/// One grouped fsync. It borrows nothing, so appends go on while it runs.
+#[derive(Debug)]
+pub struct SyncJob<D> {
+    disk: D,
+    file: Option<String>,
+    through: u64,
+}
+
+impl<D: Disk> SyncJob<D> {
+    /// Returns the offset before which all is now durable.
+    pub fn run(self) -> io::Result<u64> {
+        match self.disk.sync(&self.file.ok_or_else(|| io::Error::other("an earlier fsync failed"))?) {
+            // Only finished segments are removed, and finishing one syncs it.
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(self.through),
+        }
+    }
+}

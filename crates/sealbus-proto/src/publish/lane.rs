@@ -1,0 +1,71 @@
+//! One view's share of a run: its key, its numbering and its unsealed events.
+
+use sealbus_crypto::ChunkCipher;
+use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload};
+use sealbus_model::{Parsed, Time, View, ViewId};
+
+use super::ViewTally;
+use crate::wire::snapshot::SealingView;
+
+pub(super) struct Lane {
+    view: View,
+    cipher: ChunkCipher,
+    /// The header of the next chunk, but for its count.
+    next: ChunkHeader,
+    payload: Payload,
+}
+
+impl Lane {
+    /// Numbering goes on from `earlier`, the same view under the previous policy.
+    pub(super) fn new(view: &SealingView, cipher: ChunkCipher, earlier: Option<Self>) -> Self {
+        let (first, prior_at, prior) =
+            earlier.map_or((0, Time::MIN, NO_PRIOR), |lane| (lane.next.first, lane.next.prior_at, lane.next.prior));
+        let next =
+            ChunkHeader { view: view.id, key_version: view.key_version, first, count: 0, tick: None, prior_at, prior };
+        Self { view: view.view.clone(), cipher, next, payload: Payload::default() }
+    }
+
+    pub(super) fn id(&self) -> ViewId {
+        self.next.view
+    }
+
+    pub(super) fn key_version(&self) -> (ViewId, u32) {
+        (self.next.view, self.next.key_version)
+    }
+
+    /// Keeps what the view lets through of the event, and returns its size.
+    pub(super) fn offer(&mut self, event: &Parsed<'_>) -> usize {
+        let before = self.payload.size();
+        if let Some(seen) = self.view.project(event) {
+            self.payload.push(&seen);
+        }
+        self.payload.size() - before
+    }
+
+    pub(super) fn seal(&mut self, batch: &BatchHeader) -> Option<Chunk> {
+        let header = ChunkHeader { count: self.payload.count(), ..self.next };
+        (header.count > 0).then(|| {
+            let chunk = Chunk::seal(batch, header, std::mem::take(&mut self.payload), &mut self.cipher);
+            self.next =
+                ChunkHeader { first: header.end(), prior_at: batch.sealed_at, prior: chunk.link(), ..self.next };
+            chunk
+        })
+    }
+
+    pub(super) fn mark(&self) -> Chunk {
+        Chunk::mark(self.next)
+    }
+
+    pub(super) fn into_last_mark(self) -> Chunk {
+        Chunk::mark(ChunkHeader { key_version: 0, ..self.next })
+    }
+
+    /// A subscriber that never saw the switch may have missed events in the view that it read before.
+    pub(super) fn note_switch(&mut self, at: Time) {
+        self.next.prior_at = at;
+    }
+
+    pub(super) fn tally(&self) -> ViewTally {
+        ViewTally { id: self.id(), view: self.view.clone(), events: self.next.first + u64::from(self.payload.count()) }
+    }
+}

@@ -1,0 +1,280 @@
+//! One run of a publisher: events in, sealed batches out, each kept until it is acknowledged.
+
+mod lane;
+mod window;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use lane::Lane;
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_BATCH_BYTES};
+use sealbus_crypto::{SigningKeys, Stack};
+use sealbus_model::{Event, NodeId, Parsed, RunId, StreamId, Time, View, ViewId};
+use window::Window;
+
+use crate::wire::management::{RunReport, RunStage};
+use crate::wire::snapshot::{Lapse, PublishRights, Snapshot, Tenure};
+
+/// How often a run signs where each of its views stands.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// Plaintext at which a batch is sealed without waiting for more.
+const FULL_BATCH_BYTES: usize = 128 << 10;
+/// The least time between two signatures unless a batch is full. Verifying costs more than signing, so this protects
+/// subscribers. An event after a pause never waits.
+const SIGNING_GAP: Duration = Duration::from_micros(250);
+
+pub struct Publishing {
+    /// The header of the next batch, but for its kind.
+    next: BatchHeader,
+    keys: Arc<SigningKeys>,
+    stack: Stack,
+    allowed: View,
+    tenure: Result<Tenure, Lapse>,
+    /// The full view comes last, so that a relay which has an event there has it in every view.
+    lanes: Vec<Lane>,
+    ended_views: Vec<ViewTally>,
+    window: Window,
+    accepted: u64,
+    unsealed_bytes: usize,
+    marked_at: Time,
+    ended: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PublishError {
+    Lapsed(Lapse),
+    OutsideGrant,
+}
+
+/// How many of a run's events went to one view.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ViewTally {
+    pub id: ViewId,
+    pub view: View,
+    pub events: u64,
+}
+
+impl Publishing {
+    /// Begins a run, if the snapshot lets `signer` publish. `run` must be random and new.
+    pub fn begin(
+        signer: NodeId,
+        keys: Arc<SigningKeys>,
+        run: RunId,
+        stream: StreamId,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> Result<Self, Lapse> {
+        let access = snapshot.stream(stream).ok_or(Lapse::Revoked)?;
+        let rights = access.publish.as_ref().ok_or(Lapse::Revoked)?;
+        let tenure = Tenure::new(snapshot, &access.stream, rights.until);
+        tenure.check(now)?;
+        let policy = access.stream.policy;
+        let kind = BatchKind::Heartbeat;
+        let mut run = Self {
+            next: BatchHeader {
+                kind,
+                stream,
+                signer,
+                run,
+                number: 0,
+                sealed_at: now,
+                policy,
+                began_at: now,
+                began_policy: policy,
+            },
+            keys,
+            stack: rights.stack.clone(),
+            allowed: rights.allowed.clone(),
+            tenure: Ok(tenure),
+            lanes: Vec::new(),
+            ended_views: Vec::new(),
+            window: Window::default(),
+            accepted: 0,
+            unsealed_bytes: 0,
+            marked_at: now,
+            ended: false,
+        };
+        run.adopt(rights);
+        run.sign_marks(kind, Vec::new(), now);
+        Ok(run)
+    }
+
+    /// Takes up a new snapshot. Once this returns, nothing more is sealed under an earlier key.
+    pub fn update(&mut self, snapshot: &Snapshot, now: Time) {
+        let access = snapshot.stream(self.next.stream);
+        let Some((stream, rights)) = access.and_then(|access| Some((&access.stream, access.publish.as_ref()?))) else {
+            self.tenure = Err(Lapse::Revoked);
+            return;
+        };
+        // Revocation pinned this run's end, so a later grant needs a new run.
+        if self.tenure.is_err() || stream.policy < self.next.policy {
+            return;
+        }
+        self.tenure = Ok(Tenure::new(snapshot, stream, rights.until));
+        if stream.policy > self.next.policy && !self.ended {
+            self.seal_events(now);
+            let previous = std::mem::replace(&mut self.next.policy, stream.policy);
+            let last_marks = self.adopt(rights);
+            self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
+            self.lanes.iter_mut().for_each(|lane| lane.note_switch(self.next.sealed_at));
+        }
+    }
+
+    pub fn check(&self, now: Time) -> Result<(), Lapse> {
+        self.tenure?.check(now)
+    }
+
+    /// Whether `publish` may be called. If not, wait for an acknowledgement.
+    pub fn has_room(&self) -> bool {
+        self.window.has_room()
+    }
+
+    /// After an error the run goes on, without that event.
+    pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
+        assert!(!self.ended, "a run that has ended takes no events");
+        self.check(now).map_err(PublishError::Lapsed)?;
+        let event = if event.time().is_some() { event } else { event.with_time(now) };
+        let parsed = Parsed::new(&event);
+        if !self.allowed.admits(&parsed) {
+            return Err(PublishError::OutsideGrant);
+        }
+        self.unsealed_bytes += self.lanes.iter_mut().map(|lane| lane.offer(&parsed)).sum::<usize>();
+        self.accepted += 1;
+        if self.unsealed_bytes >= FULL_BATCH_BYTES {
+            self.seal_events(now);
+        }
+        Ok(())
+    }
+
+    /// Seals what is waiting, and signs the end of the run.
+    pub fn end(&mut self, now: Time) {
+        if !self.ended {
+            self.seal_events(now);
+            self.sign_marks(BatchKind::End, Vec::new(), now);
+            self.ended = true;
+        }
+    }
+
+    /// The next batch to send on the present connection.
+    pub fn poll_send(&mut self, now: Time) -> Option<Bytes> {
+        self.check(now).ok()?;
+        if !self.window.has_unsent() && self.poll_wait(now).is_zero() {
+            if self.has_unsealed() {
+                self.seal_events(now);
+            } else {
+                self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+            }
+        }
+        // A run that is always busy must still mark the views that get none of its events.
+        if !self.ended && now.distance(self.marked_at) >= HEARTBEAT_INTERVAL && self.window.has_room() {
+            self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+        }
+        self.window.next_unsent()
+    }
+
+    /// How long until `poll_send` has something that it does not have now, if nothing else happens.
+    pub fn poll_wait(&self, now: Time) -> Duration {
+        if self.ended || !self.window.has_room() || self.check(now).is_err() {
+            HEARTBEAT_INTERVAL
+        } else if self.has_unsealed() {
+            SIGNING_GAP.saturating_sub(now.distance(self.next.sealed_at))
+        } else {
+            HEARTBEAT_INTERVAL.saturating_sub(now.distance(self.marked_at))
+        }
+    }
+
+    pub fn has_unsealed(&self) -> bool {
+        self.unsealed_bytes > 0
+    }
+
+    pub fn handle_acknowledgement(&mut self, batch: u64) {
+        self.window.acknowledge(batch);
+    }
+
+    /// On a new connection, all that is unacknowledged is sent again, byte for byte.
+    pub fn handle_reconnect(&mut self) {
+        self.window.rewind();
+    }
+
+    pub fn accepted_events(&self) -> u64 {
+        self.accepted
+    }
+
+    pub fn acknowledged_events(&self) -> u64 {
+        self.window.acknowledged_events().unwrap_or(0)
+    }
+
+    pub fn allowed(&self) -> &View {
+        &self.allowed
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.tenure.is_err()
+    }
+
+    pub fn stage(&self) -> RunStage {
+        match self.window.acknowledged_events() {
+            None => RunStage::Starting,
+            Some(_) if self.ended && self.window.is_empty() => RunStage::Finished,
+            Some(_) => RunStage::Live,
+        }
+    }
+
+    pub fn report(&self) -> RunReport {
+        let BatchHeader { stream, run, began_at, policy, .. } = self.next;
+        let key_versions = self.lanes.iter().map(Lane::key_version).collect();
+        RunReport { stream, run, began_at, policy, stack: self.stack.clone(), key_versions, stage: self.stage() }
+    }
+
+    pub fn tally(&self) -> Vec<ViewTally> {
+        let mut all: Vec<ViewTally> = self.lanes.iter().map(Lane::tally).chain(self.ended_views.clone()).collect();
+        all.sort_by_key(|tally| tally.id);
+        all
+    }
+
+    /// Returns the last marks of the views that end here.
+    fn adopt(&mut self, rights: &PublishRights) -> Vec<Chunk> {
+        let mut old = std::mem::take(&mut self.lanes);
+        for view in &rights.views {
+            let earlier = old.iter().position(|lane| lane.id() == view.id).map(|index| old.swap_remove(index));
+            self.lanes.push(Lane::new(view, view.key.for_run(self.next.run, &rights.stack), earlier));
+        }
+        self.lanes.sort_by_key(|lane| std::cmp::Reverse(lane.id()));
+        (self.stack, self.allowed) = (rights.stack.clone(), rights.allowed.clone());
+        self.ended_views.extend(old.iter().map(Lane::tally));
+        old.into_iter().map(Lane::into_last_mark).collect()
+    }
+
+    /// One batch, unless copies of a large event for many views need several.
+    fn seal_events(&mut self, now: Time) {
+        if std::mem::take(&mut self.unsealed_bytes) == 0 {
+            return;
+        }
+        self.next.sealed_at = now.max(self.next.sealed_at);
+        let (mut chunks, mut size) = (Vec::new(), 0);
+        for index in 0..self.lanes.len() {
+            let Some(chunk) = self.lanes[index].seal(&self.next) else { continue };
+            let chunk_size = 128 + chunk.ciphertext().map_or(0, Bytes::len);
+            if size + chunk_size > MAX_BATCH_BYTES - (64 << 10) {
+                self.sign(BatchKind::Events, std::mem::take(&mut chunks), None);
+                size = 0;
+            }
+            chunks.push(chunk);
+            size += chunk_size;
+        }
+        self.sign(BatchKind::Events, chunks, Some(self.accepted));
+    }
+
+    fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
+        marks.extend(self.lanes.iter().map(Lane::mark));
+        (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
+        self.sign(kind, marks, None);
+    }
+
+    fn sign(&mut self, kind: BatchKind, chunks: Vec<Chunk>, completes_events: Option<u64>) {
+        let batch = Batch::sign(BatchHeader { kind, ..self.next }, chunks, &self.stack, &self.keys);
+        self.window.push(self.next.number, batch, completes_events);
+        self.next.number += 1;
+    }
+}

@@ -1,0 +1,115 @@
+//! A subscriber, as its relay sees it: a place in the log, and the views to leave unpruned.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::{Batch, BatchKind};
+use sealbus_model::NodeId;
+
+use crate::log::{Disk, Fetch, Record};
+use crate::wire::data::{Down, Refusal, Signal, Start};
+use crate::wire::snapshot::CarriedReader;
+
+#[derive(Debug)]
+pub struct Cursor {
+    pub(super) id: u64,
+    pub(super) reader: NodeId,
+    pub(super) start: Start,
+    pub(super) offset: u64,
+    /// The end of the log when the subscription began.
+    pub(super) backlog_end: u64,
+    pub(super) is_caught_up: bool,
+    /// Whether it began at the subscriber's bookmark, and so is owed all from there on.
+    pub(super) is_resumed: bool,
+}
+
+/// What to send a subscriber next. It borrows nothing, so that disks and pruning hold up no one else.
+#[derive(Debug)]
+pub struct Reading<D> {
+    pub(super) source: Source<D>,
+    pub(super) reader: Arc<CarriedReader>,
+    pub(super) policy: u64,
+    pub(super) secured: u64,
+}
+
+#[derive(Debug)]
+pub(super) enum Source<D> {
+    Memory(Vec<Arc<Record>>),
+    Disk(Fetch<D>),
+    /// The records up to `to` are gone. `evidence` stands for the runs that went with them.
+    Expired {
+        to: u64,
+        evidence: Vec<Bytes>,
+        is_complete: bool,
+    },
+    CaughtUp,
+}
+
+impl<D> Reading<D> {
+    pub fn may_block(&self) -> bool {
+        matches!(self.source, Source::Disk(_) | Source::Expired { .. })
+    }
+}
+
+impl Cursor {
+    /// Whether it has been sent all that it asked for.
+    pub fn is_finished(&self) -> bool {
+        self.is_caught_up && !self.start.follow
+    }
+
+    /// Moves on through `reading`, and gives the frames to send.
+    pub fn advance<D: Disk>(&mut self, reading: Reading<D>) -> Result<Vec<Down>, Refusal> {
+        let Reading { source, reader, policy, secured } = reading;
+        let prune = |batch: &Batch| self.prune(batch, &reader, policy);
+        let frame = |record: &Record| {
+            let is_wanted = match record.offset < self.backlog_end {
+                true => record.batch.header().sealed_at >= self.start.since || self.is_resumed,
+                false => self.start.follow,
+            };
+            // What a power cut could still undo must be read again after one, since other records may take its place.
+            let resume = record.end().min(secured);
+            is_wanted.then(|| prune(&record.batch)).flatten().map(|batch| Down::Batch { resume, batch })
+        };
+        let (frames, next) = match source {
+            Source::Memory(records) => {
+                (records.iter().filter_map(|record| frame(record)).collect(), records.last().map(|last| last.end()))
+            }
+            Source::Disk(fetch) => match fetch.run() {
+                Ok((records, next)) => (records.iter().filter_map(frame).collect(), Some(next)),
+                // It expired just now, which the next reading will find.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
+                Err(_) => return Err(Refusal::Storage),
+            },
+            Source::Expired { to, evidence, is_complete } => {
+                let batches = evidence.into_iter().filter_map(|encoded| Batch::decode(encoded).ok());
+                let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
+                // Offset zero is where a subscriber starts that asks for whatever is left.
+                let is_unaccounted = (self.is_resumed || self.offset > 0) && !is_complete;
+                let frames =
+                    wanted.filter_map(|batch| prune(&batch)).map(|batch| Down::Batch { resume: self.offset, batch });
+                (frames.chain(is_unaccounted.then_some(Down::Signal(Signal::Expired))).collect(), Some(to))
+            }
+            Source::CaughtUp => {
+                self.is_caught_up = true;
+                let resume = Some(self.offset.min(self.backlog_end).min(secured));
+                return Ok(vec![Down::Signal(Signal::Idle { resume }), Down::Signal(Signal::CaughtUp)]);
+            }
+        };
+        self.offset = next.unwrap_or(self.offset);
+        Ok(frames)
+    }
+
+    /// `None` if the batch has nothing for this reader. Pruning saves bandwidth; it is keys that keep views apart.
+    fn prune(&self, batch: &Batch, reader: &CarriedReader, known_policy: u64) -> Option<Bytes> {
+        let header = batch.header();
+        // Under a policy that this relay has yet to learn, the reader may have moved to any view.
+        if header.policy > known_policy || (self.start.unpruned && reader.is_owner) {
+            return Some(batch.encoded().clone());
+        }
+        let previous = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
+        let holds = || reader.holds.iter().filter(|hold| hold.covers(header.policy) || hold.covers(previous));
+        let is_held = |view| holds().any(|hold| hold.view == view);
+        batch.chunks().any(|chunk| is_held(chunk.header().view)).then(|| batch.pruned(|chunk| is_held(chunk.view)))
+    }
+}

@@ -1,0 +1,265 @@
+//! A relay's work for one stream: store what publishers send, and give each subscriber its views of it.
+//!
+//! A relay holds no key and verifies no signature. It trusts the link to say who a member is, and subscribers trust it
+//! for nothing.
+
+mod cursor;
+mod ingress;
+mod runs;
+mod store;
+mod tail;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cursor::Source;
+pub use cursor::{Cursor, Reading};
+pub use ingress::Ingress;
+pub use runs::MAX_RUNS_PER_PUBLISHER;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{NodeId, RunId, Time, ViewId};
+use store::Store;
+
+use crate::log::{Disk, SyncJob};
+use crate::wire::data::{Bookmark, LogId, Refusal, Signal, Start};
+use crate::wire::management::ToAuthority;
+use crate::wire::snapshot::{AwaitedEnds, Carriage, CarriedReader, Overflow, StreamFacts};
+
+/// Memory for the newest records of a stream with a log, and for the whole queue of one without.
+const CACHE_BYTES: usize = 4 << 20;
+const QUEUE_BYTES: usize = 16 << 20;
+/// How long a record stays in memory after every subscriber has had it, for the sake of one that is reconnecting.
+const LINGER: Duration = Duration::from_secs(10);
+/// A batch from further in the future would be served to every new subscriber as if it were fresh.
+const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
+/// How long after a right was lost a batch may arrive and still count: time for the news to reach this relay.
+const REVOCATION_GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub struct StreamRelay<D> {
+    stream: StreamFacts,
+    lease_end: Time,
+    publishers: BTreeMap<NodeId, Option<Time>>,
+    readers: BTreeMap<NodeId, Arc<CarriedReader>>,
+    awaited_ends: Vec<AwaitedEnds>,
+    store: Store<D>,
+    /// How far each connected subscriber has read.
+    cursors: BTreeMap<u64, (NodeId, u64)>,
+    cursors_made: u64,
+}
+
+#[derive(Debug)]
+pub enum Ingested {
+    Taken,
+    /// The queue is full and the stream blocks. Offer the batch again when a subscriber has moved on.
+    NoRoom(Box<Batch>),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum IngestError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+}
+
+impl<D: Disk> StreamRelay<D> {
+    /// `fresh_id` must be random. `issued_at` is that of the snapshot in which `carriage` came.
+    pub fn open(disk: D, fresh_id: LogId, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
+        let mut relay = Self {
+            stream: carriage.stream.clone(),
+            lease_end: issued_at,
+            publishers: BTreeMap::new(),
+            readers: BTreeMap::new(),
+            awaited_ends: Vec::new(),
+            store: Store::open(disk, fresh_id)?,
+            cursors: BTreeMap::new(),
+            cursors_made: 0,
+        };
+        relay.update(carriage, issued_at)?;
+        Ok(relay)
+    }
+
+    /// The new rights apply even if this fails.
+    pub fn update(&mut self, carriage: &Carriage, issued_at: Time) -> io::Result<()> {
+        self.stream = carriage.stream.clone();
+        self.lease_end = issued_at + self.stream.lease;
+        self.publishers = carriage.publishers.iter().copied().collect();
+        self.readers = carriage.readers.iter().map(|reader| (reader.id, Arc::new(reader.clone()))).collect();
+        // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
+        self.cursors.retain(|_, (reader, _)| self.readers.contains_key(reader));
+        self.awaited_ends = carriage.awaited_ends.clone();
+        self.store.set_logged(!self.stream.retention.time.is_zero())
+    }
+
+    /// Ends every right, for a stream that this relay no longer carries.
+    pub fn withdraw(&mut self) {
+        self.lease_end = Time::MIN;
+    }
+
+    /// What the authority is waiting to hear about publishers that lost a right.
+    pub fn poll_reports(&mut self) -> io::Result<Vec<ToAuthority>> {
+        let report = |AwaitedEnds { publisher, closed_policy, closed_at }| {
+            let ends = self.store.ends(publisher, closed_at + REVOCATION_GRACE)?;
+            Ok(ToAuthority::Ends { stream: self.stream.id, publisher, closed_policy, ends })
+        };
+        std::mem::take(&mut self.awaited_ends).into_iter().map(report).collect()
+    }
+
+    /// Call this at least once a second.
+    pub fn handle_tick(&mut self, now: Time) -> io::Result<()> {
+        let slowest = self.slowest_cursor();
+        self.store.tail.evict_while(|record, _| record.offset < slowest && now.distance(record.stored_at) >= LINGER);
+        self.store.maintain(&self.stream.retention, now)
+    }
+
+    pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, Refusal> {
+        self.check_publisher(publisher, now).map(|()| Ingress::new(publisher))
+    }
+
+    pub fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), Refusal> {
+        self.check(self.publishers.get(&publisher).copied(), now)
+    }
+
+    pub fn ingest(&mut self, ingress: &mut Ingress, batch: Batch, now: Time) -> Result<Ingested, IngestError> {
+        self.check_publisher(ingress.publisher, now)?;
+        let header = *batch.header();
+        let is_own = (header.stream, header.signer, header.run)
+            == (self.stream.id, ingress.publisher, *ingress.run.get_or_insert(header.run));
+        if !is_own || !batch.is_whole() {
+            return Err(Refusal::Malformed.into());
+        }
+        if header.sealed_at > now + MAX_CLOCK_LEAD {
+            return Err(Refusal::Clock.into());
+        }
+        let is_repeat =
+            self.store.runs.get(header.signer, header.run).is_some_and(|run| header.number <= run.end.last_batch);
+        if !is_repeat {
+            if !self.make_room() {
+                return Ok(Ingested::NoRoom(batch.into()));
+            }
+            self.store.append(batch, &self.stream.retention, now)?;
+        }
+        ingress.owe(self.store.end, header.number);
+        Ok(Ingested::Taken)
+    }
+
+    /// How many events a run has in the full view, and the offset that must be secured before saying so.
+    pub fn count_run(&self, publisher: NodeId, run: RunId) -> (Option<u64>, u64) {
+        let views = self.store.runs.get(publisher, run).into_iter().flat_map(|run| &run.end.views);
+        (views.filter(|end| end.view == ViewId::FULL).map(|end| end.next).max(), self.store.end)
+    }
+
+    /// The offset before which everything may be acknowledged.
+    pub fn secured(&self) -> u64 {
+        self.store.secured
+    }
+
+    pub fn poll_sync(&self) -> Option<SyncJob<D>> {
+        self.store.log.as_ref().filter(|_| self.store.secured < self.store.end).map(|log| log.sync_job())
+    }
+
+    pub fn handle_synced(&mut self, through: u64) {
+        self.store.secured = self.store.secured.max(through);
+    }
+
+    /// The cursor must be given back to `close_cursor`, or a blocking stream waits for it.
+    pub fn accept_subscriber(&mut self, reader: NodeId, start: Start, now: Time) -> Result<(Cursor, Signal), Refusal> {
+        let holds = self.reader(reader, now)?.holds.clone();
+        let store = &self.store;
+        let resumed =
+            start.bookmark.filter(|mark| mark.log == store.id && mark.offset <= store.end).map(|mark| mark.offset);
+        let sought = || store.tail.seek(start.since, store.end).or(store.log.as_ref().map(|log| log.seek(start.since)));
+        let offset = resumed.or_else(sought).unwrap_or(0);
+        let has_earlier = store.log.is_some()
+            && store.runs.all().any(|run| {
+                let is_held = |view| holds.iter().any(|hold| hold.view == view && hold.covers(run.end.policy));
+                run.first_sealed_at < start.since
+                    && run.last_offset >= store.start()
+                    && run.end.views.iter().any(|end| end.next > 0 && is_held(end.view))
+            });
+        let bookmark = Bookmark { log: store.id, offset: offset.min(store.secured) };
+        self.cursors_made += 1;
+        let (id, backlog_end, is_resumed) = (self.cursors_made, store.end, resumed.is_some());
+        self.cursors.insert(id, (reader, offset));
+        let cursor = Cursor { id, reader, start, offset, backlog_end, is_caught_up: false, is_resumed };
+        Ok((cursor, Signal::Subscribed { start: bookmark, has_earlier }))
+    }
+
+    /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].
+    pub fn poll_reading(&mut self, cursor: &Cursor, now: Time) -> Result<Option<Reading<D>>, Refusal> {
+        let reader = self.reader(cursor.reader, now)?.clone();
+        self.cursors.insert(cursor.id, (cursor.reader, cursor.offset));
+        let store = &self.store;
+        let source = if cursor.is_finished() {
+            None
+        } else if cursor.offset >= cursor.backlog_end && !cursor.is_caught_up {
+            Some(Source::CaughtUp)
+        } else if cursor.offset >= store.end {
+            None
+        } else if cursor.offset < store.start() {
+            Some(self.expired(cursor, store.start(), now))
+        } else {
+            let in_memory = store.tail.start().is_some_and(|start| start <= cursor.offset);
+            let records = Some(store.tail.read(cursor.offset)).filter(|records| in_memory && !records.is_empty());
+            let on_disk = || store.log.as_ref()?.fetch(cursor.offset).map(Source::Disk);
+            // Only a failed write, or a bookmark that is not ours, leaves offsets with no record.
+            records.map(Source::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
+        };
+        Ok(source.map(|source| Reading { source, reader, policy: self.stream.policy, secured: store.secured }))
+    }
+
+    /// A sign of life for a subscriber that has nothing to read.
+    pub fn idle_signal(&self, cursor: &Cursor) -> Signal {
+        Signal::Idle { resume: Some(cursor.offset.min(self.store.secured)) }
+    }
+
+    pub fn close_cursor(&mut self, cursor: &Cursor) {
+        self.cursors.remove(&cursor.id);
+    }
+
+    fn expired(&self, cursor: &Cursor, to: u64, now: Time) -> Source<D> {
+        let mut runs: Vec<_> =
+            self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();
+        runs.sort_by_key(|run| run.last_offset);
+        // Subscribers keep what it takes to verify a run only for so long.
+        let horizon = now - self.stream.afterlife();
+        let (recent, old): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.last_stored_at >= horizon);
+        let is_complete = cursor.offset >= self.store.runs.forgotten_to && old.is_empty();
+        Source::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }
+    }
+
+    fn make_room(&mut self) -> bool {
+        let is_logged = self.store.log.is_some();
+        let limit = if is_logged { CACHE_BYTES } else { QUEUE_BYTES };
+        let blocks = !is_logged && self.stream.retention.overflow == Overflow::Block;
+        let evictable_to = if blocks && self.store.tail.bytes() >= limit { self.slowest_cursor() } else { u64::MAX };
+        self.store.tail.evict_while(|record, bytes| bytes >= limit && record.offset < evictable_to);
+        self.store.tail.bytes() < limit
+    }
+
+    fn slowest_cursor(&self) -> u64 {
+        self.cursors.values().map(|(_, offset)| *offset).min().unwrap_or(u64::MAX)
+    }
+
+    fn reader(&self, id: NodeId, now: Time) -> Result<&Arc<CarriedReader>, Refusal> {
+        let reader = self.readers.get(&id);
+        self.check(reader.map(|reader| reader.until), now)?;
+        reader.ok_or(Refusal::Denied { policy: self.stream.policy })
+    }
+
+    /// `right` is the member's right, if it has one, and when that expires, if it does.
+    fn check(&self, right: Option<Option<Time>>, now: Time) -> Result<(), Refusal> {
+        if self.lease_end == Time::MIN {
+            Err(Refusal::NotCarried)
+        } else if now >= self.lease_end {
+            Err(Refusal::LeaseEnded)
+        } else if right.is_none_or(|until| until.is_some_and(|until| now >= until)) {
+            Err(Refusal::Denied { policy: self.stream.policy })
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What a relay remembers of each run, for longer than it keeps the run's batches.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::BatchKind;
+use sealbus_model::{NodeId, RunId, Time};
+use serde::{Deserialize, Serialize};
+
+use crate::log::Record;
+use crate::wire::snapshot::{RunEnd, ViewEnd};
+
+/// Runs remembered for one publisher on one stream, by a relay and by a subscriber. Past it the oldest is forgotten.
+pub const MAX_RUNS_PER_PUBLISHER: usize = 16_384;
+/// Views remembered for one run. A run that has seen more forgets those that it marked first.
+const MAX_VIEWS_PER_RUN: usize = 1024;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct RunTable {
+    publishers: BTreeMap<NodeId, BTreeMap<RunId, Run>>,
+    /// The log held runs up to this offset of which nothing is remembered.
+    pub(super) forgotten_to: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Run {
+    pub(super) end: RunEnd,
+    pub(super) last_offset: u64,
+    pub(super) last_stored_at: Time,
+    pub(super) first_sealed_at: Time,
+    /// The last batch of marks, and the outline of the last batch of events if that came after it. Once the run has
+    /// expired, these still prove to a subscriber what it missed.
+    last_marks: Option<Bytes>,
+    last_events: Option<Bytes>,
+}
+
+impl RunTable {
+    pub(super) fn get(&self, publisher: NodeId, run: RunId) -> Option<&Run> {
+        self.publishers.get(&publisher)?.get(&run)
+    }
+
+    pub(super) fn of(&self, publisher: NodeId) -> impl Iterator<Item = &Run> {
+        self.publishers.get(&publisher).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Run> {
+        self.publishers.values().flat_map(BTreeMap::values)
+    }
+
+    pub(super) fn note(&mut self, record: &Record) {
+        let header = record.batch.header();
+        let runs = self.publishers.entry(header.signer).or_default();
+        let run = runs.entry(header.run).or_insert_with(|| Run {
+            end: RunEnd { run: header.run, last_batch: 0, policy: 0, views: Vec::new() },
+            last_offset: 0,
+            last_stored_at: record.stored_at,
+            first_sealed_at: header.sealed_at,
+            last_marks: None,
+            last_events: None,
+        });
+        (run.end.last_batch, run.end.policy) = (header.number, header.policy);
+        (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
+        for chunk in record.batch.chunks() {
+            let end = ViewEnd { view: chunk.header().view, next: chunk.header().end(), link: chunk.link() };
+            match run.end.views.binary_search_by_key(&end.view, |known| known.view) {
+                Ok(index) => run.end.views[index] = end,
+                Err(index) => run.end.views.insert(index, end),
+            }
+        }
+        if run.end.views.len() > MAX_VIEWS_PER_RUN {
+            // The full view sorts first, and never ends.
+            run.end.views.drain(1..=run.end.views.len() - MAX_VIEWS_PER_RUN);
+        }
+        let outline = Some(record.batch.outline());
+        match header.kind {
+            BatchKind::Events => run.last_events = outline,
+            _ => (run.last_marks, run.last_events) = (outline, None),
+        }
+        if runs.len() > MAX_RUNS_PER_PUBLISHER {
+            let oldest = runs.values().map(|run| run.last_offset).min();
+            runs.retain(|_, run| Some(run.last_offset) != oldest);
+            self.forgotten_to = self.forgotten_to.max(oldest.map_or(0, |offset| offset + 1));
+        }
+    }
+
+    pub(super) fn forget_before(&mut self, time: Time) {
+        for runs in self.publishers.values_mut() {
+            for (_, run) in runs.extract_if(.., |_, run| run.last_stored_at < time) {
+                self.forgotten_to = self.forgotten_to.max(run.last_offset + 1);
+            }
+        }
+        self.publishers.retain(|_, runs| !runs.is_empty());
+    }
+}
+
+impl Run {
+    pub(super) fn evidence(&self) -> impl Iterator<Item = Bytes> {
+        self.last_marks.clone().into_iter().chain(self.last_events.clone())
+    }
+}

@@ -1,0 +1,75 @@
+//! The newest records, in memory: a cache in front of a log, or the whole queue of a stream without one.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use sealbus_model::Time;
+
+use crate::log::Record;
+
+/// Most bytes handed to one subscriber at a time, beyond the first record.
+const READ_BYTES: u64 = 256 << 10;
+
+#[derive(Debug)]
+pub(super) struct Tail {
+    /// Each with the latest sealing time of any record up to it.
+    records: VecDeque<(Arc<Record>, Time)>,
+    bytes: usize,
+    /// The latest sealing time of any record before these.
+    sealed_before: Time,
+}
+
+impl Tail {
+    pub(super) fn new(sealed_before: Time) -> Self {
+        Self { records: VecDeque::new(), bytes: 0, sealed_before }
+    }
+
+    pub(super) fn start(&self) -> Option<u64> {
+        self.records.front().map(|(record, _)| record.offset)
+    }
+
+    /// Memory in use, with an allowance for bookkeeping.
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn push(&mut self, record: Record) {
+        let latest = self.records.back().map_or(self.sealed_before, |(_, latest)| *latest);
+        let latest = latest.max(record.batch.header().sealed_at);
+        self.bytes += cost(&record);
+        self.records.push_back((Arc::new(record), latest));
+    }
+
+    /// Drops the oldest record for as long as `should`, given the record and the bytes in use, says so.
+    pub(super) fn evict_while(&mut self, should: impl Fn(&Record, usize) -> bool) {
+        while let Some((record, latest)) = self.records.pop_front_if(|(record, _)| should(record, self.bytes)) {
+            self.bytes -= cost(&record);
+            self.sealed_before = latest;
+        }
+    }
+
+    /// The first offset sealed at or after `since`, or `end`. `None` if it may lie before the tail.
+    pub(super) fn seek(&self, since: Time, end: u64) -> Option<u64> {
+        let index = self.records.partition_point(|(_, latest)| *latest < since);
+        (self.sealed_before < since).then(|| self.records.get(index).map_or(end, |(record, _)| record.offset))
+    }
+
+    pub(super) fn records(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter().map(|(record, _)| &**record)
+    }
+
+    pub(super) fn read(&self, offset: u64) -> Vec<Arc<Record>> {
+        let index = self.records.partition_point(|(record, _)| record.offset < offset);
+        let limit = self.records.get(index).map_or(0, |(first, _)| first.offset + READ_BYTES);
+        self.records
+            .range(index..)
+            .map(|(record, _)| record)
+            .take_while(|record| record.offset < limit)
+            .cloned()
+            .collect()
+    }
+}
+
+fn cost(record: &Record) -> usize {
+    record.batch.encoded().len() + 1280 + 400 * record.batch.chunks().count()
+}

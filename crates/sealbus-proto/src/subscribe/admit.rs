@@ -1,0 +1,214 @@
+//! Judging one batch. Nothing here changes the subscriber's position: nothing may, before a batch is authentic.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use sealbus_crypto::ChunkCipher;
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, VerifiedBatch};
+use sealbus_model::{Event, NodeId, Parsed, RunId, View, ViewId};
+
+use super::position::{Position, RunPosition, RunState};
+use super::rights::Rights;
+use super::{Fault, Notice};
+use crate::wire::snapshot::Hold;
+
+/// Keyed ciphers kept for reuse. Past this many, all are dropped and made again as needed.
+const MAX_CIPHERS: usize = 4096;
+
+pub(super) type Ciphers = BTreeMap<(NodeId, RunId, ViewId, u32), ChunkCipher>;
+
+pub(super) enum Declined {
+    /// A repeat, or nothing for this subscriber.
+    Irrelevant,
+    /// Only a newer snapshot can tell.
+    NeedsAuthority,
+    Rejected(Fault),
+}
+
+/// An authentic batch, with what it means for its run.
+pub(super) struct Admitted {
+    pub(super) header: BatchHeader,
+    pub(super) publisher: Arc<str>,
+    pub(super) notices: Vec<Notice>,
+    /// `None` for an event outside its publisher's grant.
+    pub(super) events: std::vec::IntoIter<Option<Event>>,
+    /// The run's position before the first of `events`, and after the last.
+    pub(super) before: RunPosition,
+    pub(super) after: RunPosition,
+}
+
+pub(super) struct Judge<'a> {
+    pub(super) rights: &'a Rights,
+    pub(super) position: &'a Position,
+    pub(super) ciphers: &'a mut Ciphers,
+    /// The authority has spoken since this batch arrived, so no real policy is newer than ours.
+    pub(super) is_current: bool,
+}
+
+impl Judge<'_> {
+    pub(super) fn admit(&mut self, batch: &Batch) -> Result<Admitted, Declined> {
+        let (header, rights) = (*batch.header(), self.rights);
+        if header.stream != rights.stream.id {
+            return Err(Declined::Rejected(Fault::Malformed));
+        }
+        let is_ahead = header.policy > rights.stream.policy;
+        if is_ahead && self.is_current {
+            return Err(Declined::Rejected(Fault::NotAuthentic));
+        }
+        let unless_ahead = |declined| if is_ahead { Declined::NeedsAuthority } else { declined };
+        let known = self.position.run(header.signer, header.run);
+        let is_old = match known {
+            Some(run) => header.number < run.next_batch || run.state == RunState::Ended,
+            None => header.sealed_at < self.position.bounds(header.signer).1,
+        };
+        if is_old {
+            return Err(Declined::Irrelevant);
+        }
+
+        let policy_before = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
+        let hold_before = rights.hold_at(policy_before, known.map(|run| run.hold));
+        let hold = rights.hold_at(header.policy, hold_before).ok_or(Declined::Irrelevant)?;
+        let claimed = batch.chunks().find(|chunk| chunk.header().view == hold.view);
+        let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
+        let newest_key = rights.newest_key(hold.view).ok_or(Declined::Rejected(Fault::NoKey))?;
+        // Leaving a view always changes its key. So if the key is the same, the newer policy did not move us, and
+        // there is no need to stop for an authority that may be away.
+        if is_ahead && key_version != newest_key.version {
+            return Err(Declined::NeedsAuthority);
+        }
+
+        let not_authentic = || unless_ahead(Declined::Rejected(Fault::NotAuthentic));
+        let signer = rights.signers.get(&header.signer).ok_or_else(not_authentic)?;
+        let stack = &rights.key(hold.view, key_version).unwrap_or(newest_key).stack;
+        let verified = batch.verify(&signer.signer.keys, stack).map_err(|_| not_authentic())?;
+        let chunk = verified.chunk(hold.view).ok_or(Declined::Irrelevant)?;
+        let grants = signer.grants_for(&header, chunk);
+        let may_learn_more = is_ahead || signer.awaits_ends();
+        if grants.is_empty() {
+            return Err(if may_learn_more {
+                Declined::NeedsAuthority
+            } else {
+                Declined::Rejected(Fault::AfterRevocation)
+            });
+        }
+
+        let mut admitted = Admitted::new(header, signer.label.clone(), known, hold, chunk);
+        self.check_continuity(&mut admitted, known, hold_before, &verified);
+        let mut events = self.open(&mut admitted, &verified, chunk);
+        if !grants.iter().any(|grant| grant.is_full()) {
+            events.iter_mut().for_each(|slot| drop(slot.take_if(|event| !is_granted(event, &grants))));
+            if may_learn_more && events.contains(&None) {
+                return Err(Declined::NeedsAuthority);
+            }
+        }
+        admitted.events = events.into_iter();
+        Ok(admitted)
+    }
+
+    /// Accounts for all that came before this batch in the view that was being read until now.
+    fn check_continuity(
+        &self,
+        admitted: &mut Admitted,
+        known: Option<RunPosition>,
+        hold: Option<Hold>,
+        batch: &VerifiedBatch<'_>,
+    ) {
+        let Some((hold, chunk)) = hold.and_then(|hold| Some((hold, batch.chunk(hold.view)?.header()))) else {
+            // With neither a hold nor a position, the grant simply begins at this switch.
+            if hold.is_some() || known.is_some() {
+                admitted.gap(None);
+            }
+            return;
+        };
+        let (since, _) = self.position.bounds(admitted.header.signer);
+        match known {
+            Some(run) if !run.hold.is(&hold) => admitted.gap(None),
+            Some(run) if chunk.first > run.next_seq => admitted.gap(Some(run.next_seq..chunk.first)),
+            Some(run) if run.link != chunk.prior => {
+                admitted
+                    .notices
+                    .push(Notice::Rewritten { publisher: admitted.publisher.clone(), run: admitted.header.run });
+            }
+            Some(_) => {}
+            None if chunk.prior_at < since => {}
+            None if hold.covers(admitted.header.began_policy) && admitted.header.began_at >= since => {
+                admitted.gap(Some(0..chunk.first));
+            }
+            None => admitted.gap(None),
+        }
+    }
+
+    /// The chunk's events that are still to be delivered. If there are some but they cannot be had, a notice says so.
+    fn open(&mut self, admitted: &mut Admitted, batch: &VerifiedBatch<'_>, chunk: &Chunk) -> Vec<Option<Event>> {
+        let wanted = admitted.before.next_seq..admitted.after.next_seq;
+        if wanted.is_empty() {
+            return Vec::new();
+        }
+        if chunk.ciphertext().is_none() {
+            admitted.gap(Some(wanted));
+            return Vec::new();
+        }
+        match self.decrypt(batch, chunk) {
+            Ok(events) => events.into_iter().skip((wanted.start - chunk.header().first) as usize).map(Some).collect(),
+            Err(fault) => {
+                let (publisher, run) = (admitted.publisher.clone(), admitted.header.run);
+                admitted.notices.push(Notice::CannotOpen { publisher, run, events: wanted, fault });
+                Vec::new()
+            }
+        }
+    }
+
+    fn decrypt(&mut self, batch: &VerifiedBatch<'_>, chunk: &Chunk) -> Result<Vec<Event>, Fault> {
+        let BatchHeader { signer, run, .. } = *batch.header();
+        let held = self.rights.key(chunk.header().view, chunk.header().key_version).ok_or(Fault::NoKey)?;
+        if self.ciphers.len() >= MAX_CIPHERS {
+            self.ciphers.clear();
+        }
+        let entry = self.ciphers.entry((signer, run, held.view, held.version));
+        let cipher = entry.or_insert_with(|| held.key.for_publisher(signer).for_run(run, &held.stack));
+        batch.open(held.view, cipher).map_err(|_| Fault::Undecryptable)
+    }
+}
+
+impl Admitted {
+    fn new(header: BatchHeader, publisher: Arc<str>, known: Option<RunPosition>, hold: Hold, chunk: &Chunk) -> Self {
+        // A durable subscriber may have stopped in the middle of this chunk.
+        let delivered = known.filter(|run| run.hold.is(&hold)).map_or(0, |run| run.next_seq);
+        let before = RunPosition {
+            hold,
+            next_seq: chunk.header().first.max(delivered),
+            next_batch: header.number,
+            link: chunk.header().prior,
+            sealed_at: header.sealed_at,
+            state: RunState::Open,
+        };
+        let after = RunPosition {
+            next_seq: chunk.header().end().max(delivered),
+            next_batch: header.number.saturating_add(1),
+            link: chunk.link(),
+            state: if header.kind == BatchKind::End { RunState::Ended } else { RunState::Open },
+            ..before
+        };
+        Self { header, publisher, notices: Vec::new(), events: Vec::new().into_iter(), before, after }
+    }
+
+    fn gap(&mut self, missing: Option<Range<u64>>) {
+        match (self.notices.last_mut(), &missing) {
+            (_, Some(range)) if range.is_empty() => {}
+            (Some(Notice::Gap { missing: Some(earlier), .. }), Some(range)) if earlier.end == range.start => {
+                earlier.end = range.end;
+            }
+            _ => self.notices.push(Notice::Gap {
+                publisher: Some(self.publisher.clone()),
+                run: Some(self.header.run),
+                missing,
+            }),
+        }
+    }
+}
+
+fn is_granted(event: &Event, grants: &[&View]) -> bool {
+    let parsed = Parsed::new(event);
+    grants.iter().any(|grant| grant.admits(&parsed))
+}

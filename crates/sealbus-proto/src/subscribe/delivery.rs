@@ -1,0 +1,161 @@
+//! What a subscription yields. The `sealbus` crate re-exports these types.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use sealbus_model::{Event, RunId, Time};
+
+/// An event, or word of why there is none.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Delivery {
+    /// The next event of some run, verified and opened.
+    Event(Received),
+    /// Something that the subscriber should know. The subscription goes on.
+    Notice(Notice),
+}
+
+/// An event and where it came from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// The member that signed it.
+    pub publisher: Arc<str>,
+    /// The life of the publisher to which it belongs.
+    pub run: RunId,
+    /// Counts from 0 in each run, among the events of this subscriber's view.
+    pub seq: u64,
+    /// As much of the event as this subscriber was granted.
+    pub event: Event,
+}
+
+/// Why events are missing, or may be. No notice holds event content.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// Events did not arrive: they expired, overflowed a queue or were withheld.
+    #[non_exhaustive]
+    Gap {
+        /// Whose they were, if that is known.
+        publisher: Option<Arc<str>>,
+        /// Their run, if that is known.
+        run: Option<RunId>,
+        /// Their sequence numbers, if those are known.
+        missing: Option<Range<u64>>,
+    },
+    /// Signed events arrived but cannot be delivered.
+    #[non_exhaustive]
+    CannotOpen {
+        /// Who signed them.
+        publisher: Arc<str>,
+        /// Their run.
+        run: RunId,
+        /// Their sequence numbers.
+        events: Range<u64>,
+        /// What is wrong with them.
+        fault: Fault,
+    },
+    /// A batch was thrown away unread. If it stood in for a real one, a gap follows.
+    #[non_exhaustive]
+    Rejected {
+        /// What is wrong with it.
+        fault: Fault,
+    },
+    /// A publisher signed two histories of one run, so events delivered earlier may not be the ones that others got.
+    #[non_exhaustive]
+    Rewritten {
+        /// Who signed them.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+    },
+    /// A run has no signed end, and nothing newer has arrived from it.
+    #[non_exhaustive]
+    PublisherSilent {
+        /// Whose run it is.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+        /// When its last batch was sealed, if any arrived.
+        last_heard: Option<Time>,
+    },
+    /// A run ends here, because its publisher's grant did.
+    #[non_exhaustive]
+    PublisherRevoked {
+        /// Whose run it was.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+    },
+    /// The next batch needs a key or a policy that has not come from the authority. Delivery waits for it.
+    #[non_exhaustive]
+    AwaitingAuthority {},
+}
+
+/// Why a batch or an event was not accepted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// Not a batch of this stream, in a format that this release reads.
+    #[error("it is malformed, or from a later release of Sealbus")]
+    Malformed,
+    /// Altered, or not signed by a publisher of this stream.
+    #[error("it was altered or forged on the way")]
+    NotAuthentic,
+    /// Beyond the end at which revocation pinned its publisher's runs.
+    #[error("its publisher made it after losing its grant")]
+    AfterRevocation,
+    /// Sealed under a key that this member does not hold.
+    #[error("this member does not hold the key; it has expired, or was never granted")]
+    NoKey,
+    /// Properly signed, but it does not decrypt to valid events.
+    #[error("the publisher sealed it wrongly")]
+    Undecryptable,
+    /// The publisher's grant does not cover it.
+    #[error("it is outside the publisher's grant")]
+    OutsideGrant,
+}
+
+impl Notice {
+    /// Whether something is known to have been lost or tampered with, and not merely late.
+    pub fn is_loss(&self) -> bool {
+        matches!(self, Self::Gap { .. } | Self::CannotOpen { .. } | Self::Rejected { .. } | Self::Rewritten { .. })
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = |range: &Range<u64>| match range.end - range.start {
+            1 => format!("1 event (seq {})", range.start),
+            many => format!("{many} events (seq {} to {})", range.start, range.end - 1),
+        };
+        let short = |run: &RunId| format!("{run:.8}");
+        match self {
+            Self::Gap { publisher: Some(publisher), run: Some(run), missing } => {
+                let what = missing.as_ref().map_or("an unknown number of events".to_owned(), count);
+                write!(f, "gap: {what} from {publisher} (run {}) expired or did not arrive", short(run))
+            }
+            Self::Gap { .. } => f.write_str("gap: an unknown number of events expired before they were read"),
+            Self::CannotOpen { publisher, run, events, fault } => {
+                write!(f, "cannot open {} from {publisher} (run {}): {fault}", count(events), short(run))
+            }
+            Self::Rejected { fault } => write!(f, "cannot open a batch: {fault}"),
+            Self::Rewritten { publisher, run } => {
+                write!(f, "history rewritten: {publisher} signed two versions of run {}", short(run))
+            }
+            Self::PublisherSilent { publisher, run, last_heard } => {
+                write!(f, "publisher silent: {publisher} has not signed the end of run {}, ", short(run))?;
+                match last_heard {
+                    Some(time) => write!(f, "and was last heard at {time}"),
+                    None => f.write_str("and none of it has arrived"),
+                }
+            }
+            Self::PublisherRevoked { publisher, run } => {
+                write!(f, "publisher revoked: run {} of {publisher} ends here", short(run))
+            }
+            Self::AwaitingAuthority {} => {
+                f.write_str("cannot open the next batch yet: waiting for the authority's keys")
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What a subscriber's snapshot lets it read, arranged for looking up.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_crypto::batch::{BatchHeader, Chunk};
+use sealbus_model::{Domain, NodeId, RunId, Time, View, ViewId};
+
+use crate::wire::snapshot::{Checks, HeldKey, Hold, ListedRun, RunEnd, Signer, Snapshot, StreamFacts, Tenure};
+
+pub(super) struct Rights {
+    pub(super) stream: StreamFacts,
+    pub(super) tenure: Tenure,
+    pub(super) issued_at: Time,
+    pub(super) signers: BTreeMap<NodeId, KnownSigner>,
+    pub(super) runs: Vec<ListedRun>,
+    holds: Vec<Hold>,
+    keys: BTreeMap<(ViewId, u32), HeldKey>,
+}
+
+pub(super) struct KnownSigner {
+    pub(super) label: Arc<str>,
+    pub(super) signer: Signer,
+}
+
+impl Rights {
+    pub(super) fn new(snapshot: &Snapshot, stream: sealbus_model::StreamId, home: &Domain) -> Option<Self> {
+        let access = snapshot.stream(stream)?;
+        let read = access.read.as_ref()?;
+        let known = |signer: &Signer| KnownSigner { label: signer.name.seen_from(home).into(), signer: signer.clone() };
+        Some(Self {
+            stream: access.stream.clone(),
+            tenure: Tenure::new(snapshot, &access.stream, read.until),
+            issued_at: snapshot.issued_at,
+            signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
+            runs: read.runs.clone(),
+            holds: read.holds.clone(),
+            keys: read.keys.iter().map(|key| ((key.view, key.version), key.clone())).collect(),
+        })
+    }
+
+    /// The one view to read under `policy`. Holds overlap only where history was granted later; a run then stays in
+    /// the hold that it is being read in, since sequence numbers mean nothing across views.
+    pub(super) fn hold_at(&self, policy: u64, reading: Option<Hold>) -> Option<Hold> {
+        let covering = self.holds.iter().filter(|hold| hold.covers(policy));
+        covering.min_by_key(|hold| (!reading.is_some_and(|reading| reading.is(hold)), hold.view)).copied()
+    }
+
+    pub(super) fn key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {
+        self.keys.get(&(view, version))
+    }
+
+    pub(super) fn newest_key(&self, view: ViewId) -> Option<&HeldKey> {
+        self.keys.range((view, 0)..=(view, u32::MAX)).next_back().map(|(_, key)| key)
+    }
+}
+
+impl KnownSigner {
+    /// The grants under which this chunk may have been published. An event must satisfy one of them.
+    pub(super) fn grants_for(&self, batch: &BatchHeader, chunk: &Chunk) -> Vec<&View> {
+        let former = self.signer.former.iter().filter(|right| {
+            right.ends.iter().flatten().any(|end| end.run == batch.run && is_within(end, batch, chunk))
+        });
+        let all = self.signer.current.iter().chain(former.map(|right| &right.checks));
+        all.filter_map(|checks: &Checks| checks.iter().find(|(view, _)| *view == chunk.header().view))
+            .map(|(_, check)| check)
+            .collect()
+    }
+
+    /// Whether the authority has yet to learn where a right that this publisher lost came to an end.
+    pub(super) fn awaits_ends(&self) -> bool {
+        self.signer.former.iter().any(|right| right.ends.is_none())
+    }
+
+    /// Where revocation ended this run, if it did.
+    pub(super) fn pinned_end(&self, run: RunId) -> Option<&RunEnd> {
+        let latest = self.signer.former.last().filter(|_| self.signer.current.is_none())?;
+        latest.ends.as_ref()?.iter().find(|end| end.run == run)
+    }
+}
+
+fn is_within(end: &RunEnd, batch: &BatchHeader, chunk: &Chunk) -> bool {
+    let header = chunk.header();
+    let view_allows = end
+        .views
+        .iter()
+        .find(|view| view.view == header.view)
+        .is_some_and(|view| header.end() < view.next || (header.end() == view.next && chunk.link() == view.link));
+    batch.number <= end.last_batch && batch.policy <= end.policy && view_allows
+}

@@ -1,0 +1,146 @@
+//! The management link, between a node and its authority.
+
+use std::sync::Arc;
+
+use sealbus_crypto::Stack;
+use sealbus_crypto::exchange::Share;
+use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
+use serde::{Deserialize, Serialize};
+
+use super::enrol::NodeKeys;
+use super::snapshot::{RunEnd, Snapshot};
+
+/// Bytes in one message.
+pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
+/// Publishers, and subscriptions, that one process reports.
+pub const MAX_REPORTED: usize = 1024;
+
+const MAGIC: &[u8; 3] = b"SBM";
+const VERSION: u8 = 1;
+
+/// What a node sends in clear before the handshake, to say which pad keys it. It is also the Noise prologue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Greeting {
+    pub purpose: Purpose,
+    pub node: NodeId,
+    pub generation: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Keyed by the pad in an invite.
+    Join = 0,
+    /// Keyed by the pad that joining made.
+    Link = 1,
+}
+
+impl Greeting {
+    pub const BYTES: usize = 25;
+
+    pub fn encode(&self) -> Vec<u8> {
+        [MAGIC.as_slice(), &[VERSION, self.purpose as u8], self.node.as_bytes(), &self.generation.to_be_bytes()]
+            .concat()
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, Rebuff> {
+        let decoded = || {
+            let ([VERSION, purpose], rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()? else { return None };
+            let (node, generation) = rest.split_first_chunk()?;
+            Some(Self {
+                purpose: *[Purpose::Join, Purpose::Link].get(usize::from(*purpose))?,
+                node: NodeId::from_bytes(*node),
+                generation: u32::from_be_bytes(generation.try_into().ok()?),
+            })
+        };
+        decoded().ok_or(Rebuff::Version)
+    }
+}
+
+/// Why an authority will not talk. It is sent in clear, as one byte, so it may explain but must change no state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Rebuff {
+    #[error("the authority there does not know this node or its pad")]
+    Unknown = 1,
+    #[error("this invite has already been used")]
+    Spent = 2,
+    #[error("this invite has expired")]
+    Expired = 3,
+    #[error("this invite has been withdrawn")]
+    Withdrawn = 4,
+    #[error("the other end does not speak this version of the protocol")]
+    Version = 5,
+}
+
+impl Rebuff {
+    /// `None` for zero, which means "go on".
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn];
+        (byte != 0).then(|| known.into_iter().find(|rebuff| *rebuff as u8 == byte).unwrap_or(Self::Version))
+    }
+}
+
+/// The one message that a joining node sends.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JoinRequest {
+    pub share: Share,
+    pub keys: NodeKeys,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JoinReply {
+    pub share: Share,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToAuthority {
+    /// Asks for a snapshot, which renews the lease. The answer repeats `request`.
+    Refresh {
+        request: u64,
+    },
+    Report(Report),
+    /// From a relay: where members can reach it.
+    Listening {
+        address: String,
+    },
+    /// From a relay: how far a publisher's runs had come when it lost a right.
+    Ends {
+        stream: StreamId,
+        publisher: NodeId,
+        closed_policy: u64,
+        ends: Vec<RunEnd>,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum FromAuthority {
+    Snapshot { snapshot: Arc<Snapshot>, answers: Option<u64> },
+}
+
+/// What one process is really doing.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// The snapshot that everything in the process has put into effect.
+    pub revision: u64,
+    pub publishing: Vec<RunReport>,
+    pub subscribing: Vec<StreamId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunReport {
+    pub stream: StreamId,
+    pub run: RunId,
+    pub began_at: Time,
+    pub policy: u64,
+    pub stack: Stack,
+    pub key_versions: Vec<(ViewId, u32)>,
+    pub stage: RunStage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunStage {
+    /// No relay has acknowledged any of it.
+    Starting,
+    Live,
+    /// Its signed end has been acknowledged.
+    Finished,
+}

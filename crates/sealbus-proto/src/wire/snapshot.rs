@@ -1,0 +1,263 @@
+//! The snapshot: all that one node should hold, as of one revision of its domain.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::certificate::Certificate;
+use sealbus_crypto::{Digest, PublicKeys, PublisherKey, Stack, ViewKey};
+use sealbus_model::{NodeId, NodeName, RoleName, RunId, StreamId, StreamName, Time, View, ViewId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub revision: u64,
+    /// Every lease counts from here.
+    pub issued_at: Time,
+    pub holdings: Holdings,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holdings {
+    pub revoked: bool,
+    pub roles: Vec<RoleName>,
+    pub certificate: Certificate,
+    pub roots: Vec<Bytes>,
+    pub authority: Vec<String>,
+    /// For a member.
+    pub streams: Vec<StreamAccess>,
+    /// For a relay. It holds no key, filter or field name.
+    pub carried: Vec<Carriage>,
+}
+
+impl Snapshot {
+    pub fn stream(&self, id: StreamId) -> Option<&StreamAccess> {
+        self.holdings.streams.iter().find(|access| access.stream.id == id)
+    }
+
+    pub fn stream_named(&self, name: &StreamName) -> Option<&StreamAccess> {
+        self.holdings.streams.iter().find(|access| access.stream.name == *name)
+    }
+
+    pub fn shortest_lease(&self) -> Option<Duration> {
+        let streams = self.holdings.streams.iter().map(|access| &access.stream);
+        streams.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream)).map(|stream| stream.lease).min()
+    }
+}
+
+/// What everyone on a stream knows of it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamFacts {
+    pub id: StreamId,
+    pub name: StreamName,
+    /// Rises with every change of views, keys, readers or publishers.
+    pub policy: u64,
+    pub lease: Duration,
+    pub retention: Retention,
+}
+
+impl StreamFacts {
+    /// How long after a change something sealed before it can still turn up: a publisher that was cut off goes on
+    /// for its lease, and the relay then keeps what it sent, for up to an eighth longer than it must.
+    pub fn afterlife(&self) -> Duration {
+        self.lease + self.retention.time + self.retention.time / 8 + Duration::from_secs(120)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    /// Zero for a stream with no log.
+    pub time: Duration,
+    pub bytes: u64,
+    pub overflow: Overflow,
+}
+
+/// What happens when the queue of a stream with no log is full.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Overflow {
+    Gap,
+    Block,
+}
+
+impl fmt::Display for Overflow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Gap => "gap",
+            Self::Block => "block",
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamAccess {
+    pub stream: StreamFacts,
+    pub paths: Vec<Path>,
+    pub publish: Option<PublishRights>,
+    pub read: Option<ReadRights>,
+}
+
+/// One way to reach a stream.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Path {
+    /// Without an address, the relay shares the authority's port.
+    Relay { id: NodeId, name: NodeName, address: Option<String> },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PublishRights {
+    pub until: Option<Time>,
+    pub allowed: View,
+    pub stack: Stack,
+    pub views: Vec<SealingView>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealingView {
+    pub id: ViewId,
+    pub view: View,
+    pub key_version: u32,
+    pub key: PublisherKey,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadRights {
+    pub until: Option<Time>,
+    pub holds: Vec<Hold>,
+    /// Oldest first within each view.
+    pub keys: Vec<HeldKey>,
+    pub signers: Vec<Signer>,
+    /// Recent runs, so that a relay cannot hide one whole.
+    pub runs: Vec<ListedRun>,
+}
+
+/// A member reads this view of whatever is sealed under the policy versions `from..to`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub view: ViewId,
+    pub from: u64,
+    pub to: Option<u64>,
+}
+
+impl Hold {
+    pub fn covers(&self, policy: u64) -> bool {
+        self.from <= policy && self.to.is_none_or(|to| policy < to)
+    }
+
+    /// A hold stays the same hold when it is given an end.
+    pub fn is(&self, other: &Self) -> bool {
+        (self.view, self.from) == (other.view, other.from)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldKey {
+    pub view: ViewId,
+    pub version: u32,
+    pub stack: Stack,
+    pub key: ViewKey,
+}
+
+/// A publisher, as a subscriber knows it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signer {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub keys: PublicKeys,
+    /// `None` once it may no longer publish.
+    pub current: Option<Checks>,
+    pub former: Vec<FormerRight>,
+}
+
+/// For each view that the subscriber holds, what it can check there of the publisher's grants.
+pub type Checks = Vec<(ViewId, View)>;
+
+/// A right that was revoked or narrowed. It still covers what was published while it held.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FormerRight {
+    pub checks: Checks,
+    /// `None` until the relay has reported them.
+    pub ends: Option<Vec<RunEnd>>,
+}
+
+/// How far one run had come.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunEnd {
+    pub run: RunId,
+    pub last_batch: u64,
+    pub policy: u64,
+    pub views: Vec<ViewEnd>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ViewEnd {
+    pub view: ViewId,
+    pub next: u64,
+    /// Commits to every chunk of the view so far.
+    pub link: Digest,
+}
+
+/// A run that its publisher reported to the authority.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedRun {
+    pub publisher: NodeId,
+    pub run: RunId,
+    pub began_at: Time,
+    pub policy: u64,
+    /// When it finished, or the authority lost touch with it.
+    pub ended_at: Option<Time>,
+    pub finished: bool,
+}
+
+/// What a relay needs to carry one stream.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Carriage {
+    pub stream: StreamFacts,
+    pub publishers: Vec<(NodeId, Option<Time>)>,
+    pub readers: Vec<CarriedReader>,
+    pub awaited_ends: Vec<AwaitedEnds>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CarriedReader {
+    pub id: NodeId,
+    pub until: Option<Time>,
+    pub holds: Vec<Hold>,
+    /// The stream's owner, who may ask for batches unpruned.
+    pub is_owner: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AwaitedEnds {
+    pub publisher: NodeId,
+    pub closed_policy: u64,
+    pub closed_at: Time,
+}
+
+/// Why a right that was held no longer is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lapse {
+    Revoked,
+    GrantExpired(Time),
+    LeaseEnded(Time),
+}
+
+/// How long a right lasts without further word from the authority.
+#[derive(Debug, Clone, Copy)]
+pub struct Tenure {
+    lease_end: Time,
+    until: Option<Time>,
+}
+
+impl Tenure {
+    pub fn new(snapshot: &Snapshot, stream: &StreamFacts, until: Option<Time>) -> Self {
+        Self { lease_end: snapshot.issued_at + stream.lease, until }
+    }
+
+    pub fn check(&self, now: Time) -> Result<(), Lapse> {
+        match self.until {
+            Some(until) if now >= until => Err(Lapse::GrantExpired(until)),
+            _ if now >= self.lease_end => Err(Lapse::LeaseEnded(self.lease_end)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Finding out whether a committed change has reached those who must act on it.
+
+use std::time::Duration;
+
+use sealbus_model::{Action, NodeName, StreamName, Time};
+use sealbus_net::system_time;
+use sealbus_proto::authority::{Presence, State, Stream};
+use sealbus_proto::wire::management::RunStage;
+use tokio::time::Instant;
+
+use super::{Authority, Committed};
+use crate::ServerError;
+
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+#[derive(Debug, Default)]
+pub struct Effect {
+    pub is_serving: bool,
+    pub stragglers: Vec<Straggler>,
+    /// Streams whose relay has yet to say where a revoked publisher's runs end.
+    pub unpinned: Vec<StreamName>,
+}
+
+/// A publisher or relay that has not confirmed a change to a stream.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Straggler {
+    pub node: NodeName,
+    pub stream: StreamName,
+    /// It can go on under the old policy until then.
+    pub lease_end: Time,
+    pub is_connected: bool,
+}
+
+impl Authority {
+    /// Waits until the connected publishers and relays of every changed stream have confirmed, or for two seconds.
+    pub async fn await_effect<T>(&self, committed: &Committed<T>) -> Result<Effect, ServerError> {
+        let Committed { before, after, .. } = committed;
+        let changed: Vec<&Stream> = after.streams().filter(|stream| before.stream(stream.id) != Some(stream)).collect();
+        let deadline = Instant::now() + CONFIRMATION_LIMIT;
+        loop {
+            let (presence, state) = (self.presence().await?, self.state().await?);
+            let behind = || presence.iter().filter(|one| one.report.revision < after.revision());
+            let mut stragglers: Vec<Straggler> =
+                changed.iter().flat_map(|stream| behind().filter_map(|one| straggler(one, stream, before))).collect();
+            stragglers.sort();
+            let unpinned: Vec<&Stream> = changed
+                .iter()
+                .filter_map(|stream| state.stream(stream.id))
+                .filter(|stream| state.awaits_ends(stream))
+                .collect();
+            let relay_is_up =
+                |stream: &&Stream| presence.iter().any(|one| one.is_connected && Some(one.node) == stream.relay);
+            let may_yet_come = stragglers.iter().any(|one| one.is_connected) || unpinned.iter().any(relay_is_up);
+            if !may_yet_come || Instant::now() >= deadline {
+                let unpinned = unpinned.iter().map(|stream| stream.name.clone()).collect();
+                return Ok(Effect { is_serving: self.is_serving()?, stragglers, unpinned });
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+fn straggler(presence: &Presence, stream: &Stream, before: &State) -> Option<Straggler> {
+    let node = before.node(presence.node).filter(|node| node.revoked_at.is_none())?;
+    let could_publish = before.access(node, Action::Publish, &stream.name, presence.leased_at).is_some();
+    let runs = &presence.report.publishing;
+    // A process that has said nothing yet may be just about to begin a run.
+    let may_seal = presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
+    let lease_end = presence.leased_at + before.stream(stream.id).unwrap_or(stream).settings.lease;
+    let matters = (could_publish && may_seal) || stream.relay == Some(node.id);
+    (matters && lease_end > system_time()).then(|| Straggler {
+        node: node.name.clone(),
+        stream: stream.name.clone(),
+        lease_end,
+        is_connected: presence.is_connected,
+    })
+}
+
+/// Whether a process that is no longer connected has a run that may still be going, on its lease.
+pub(super) fn may_be_cut_off(gone: &Presence, all: &[Presence], state: &State) -> bool {
+    gone.report.publishing.iter().any(|run| {
+        let is_leased =
+            state.stream(run.stream).is_some_and(|stream| gone.leased_at + stream.settings.lease > system_time());
+        let later = all.iter().filter(|other| other.leased_at > gone.leased_at);
+        let is_back = later.flat_map(|other| &other.report.publishing).any(|other| other.run == run.run);
+        run.stage != RunStage::Finished && is_leased && !is_back && !state.is_finished(run.stream, run.run)
+    })
+}

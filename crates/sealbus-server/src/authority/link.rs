@@ -1,0 +1,116 @@
+//! One connection from a node: a join, or a management link.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::NodeId;
+use sealbus_net::noise::{DialError, Greeted, Reader, Writer};
+use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
+use sealbus_net::system_time;
+use sealbus_proto::authority::{Enrolment, LinkKey, SessionId};
+use sealbus_proto::link::REFRESH_INTERVAL;
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::management::{FromAuthority, JoinRequest, MAX_MESSAGE_BYTES, Purpose, Rebuff, ToAuthority};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::MissedTickBehavior;
+
+use super::Authority;
+use crate::listener::HandshakePermit;
+
+/// Only a relay, reporting run ends, has reason to send more.
+const MAX_MEMBER_MESSAGE_BYTES: usize = 4 << 20;
+const MAX_JOIN_BYTES: usize = 64 << 10;
+/// Snapshots waiting for one node. A node that falls this far behind is disconnected, and starts afresh.
+const OUTBOUND_QUEUE: usize = 64;
+/// The least time between two messages from one link, so that no node can keep the authority to itself.
+const MESSAGE_GAP: Duration = Duration::from_millis(2);
+
+pub(super) enum LinkEvent {
+    Opened(NodeId, mpsc::Sender<FromAuthority>),
+    Message(ToAuthority),
+    Closed,
+}
+
+pub(super) type Events = mpsc::Sender<(SessionId, LinkEvent)>;
+
+pub(super) async fn serve(authority: Arc<Authority>, events: Events, stream: TcpStream, permit: HandshakePermit) {
+    let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
+    let ended = match within(HANDSHAKE_TIMEOUT, authenticate(&authority, stream)).await {
+        Ok(Some(link)) => {
+            drop(permit);
+            let ended = link.run(session, &events).await;
+            let _ = events.send((session, LinkEvent::Closed)).await;
+            ended
+        }
+        Ok(None) => Ok(()),
+        Err(error) => Err(error),
+    };
+    if let Err(error) = ended {
+        tracing::debug!("a management link ended: {error}");
+    }
+}
+
+struct Link {
+    node: NodeId,
+    limit: usize,
+    reader: Reader,
+    writer: Writer,
+    first: ToAuthority,
+}
+
+/// `None` for a join, which is over once it has been answered.
+async fn authenticate(authority: &Authority, stream: TcpStream) -> Result<Option<Link>, DialError> {
+    let greeted = Greeted::read(stream).await?;
+    let state = authority.state().await.map_err(io::Error::other)?;
+    let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
+    let (mut reader, mut writer) =
+        greeted.answer(key.as_ref().map(|key| &key.secret).map_err(|rebuff| *rebuff)).await?;
+    let key: LinkKey = key?;
+    let node = state.node(key.greeting.node).ok_or(Rebuff::Unknown)?;
+    if key.greeting.purpose == Purpose::Join {
+        let request: JoinRequest = reader.read(MAX_JOIN_BYTES).await?;
+        let reply = authority.change(|draft| draft.answer_join(&key, &request)).await.map_err(io::Error::other)??;
+        writer.send(&reply.outcome).await?;
+        return Ok(None);
+    }
+    let limit = if node.kind == NodeKind::Relay { MAX_MESSAGE_BYTES } else { MAX_MEMBER_MESSAGE_BYTES };
+    let first = reader.read(limit).await?;
+    if matches!(node.enrolment, Enrolment::Invited { .. }) {
+        authority.change(|draft| draft.confirm_join(&key)).await.map_err(io::Error::other)??;
+        tracing::info!("{} joined as a {}", node.name.local(), node.kind);
+    }
+    Ok(Some(Link { node: node.id, limit, reader, writer, first }))
+}
+
+impl Link {
+    async fn run(self, session: SessionId, events: &Events) -> Result<(), DialError> {
+        let Self { node, limit, mut reader, mut writer, first } = self;
+        let tell = async |event| {
+            events.send((session, event)).await.map_err(|_| io::Error::other("the authority is stopping"))
+        };
+        let (sender, mut outbound) = mpsc::channel(OUTBOUND_QUEUE);
+        tell(LinkEvent::Opened(node, sender)).await?;
+        tell(LinkEvent::Message(first)).await?;
+        let receiving = async {
+            let mut pace = tokio::time::interval(MESSAGE_GAP);
+            pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            loop {
+                tell(LinkEvent::Message(within(3 * REFRESH_INTERVAL, reader.read(limit)).await?)).await?;
+                pace.tick().await;
+            }
+        };
+        let sending = async {
+            while let Some(message) = outbound.recv().await {
+                writer.send(&message).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            ended = receiving => ended,
+            ended = sending => ended,
+        }
+    }
+}

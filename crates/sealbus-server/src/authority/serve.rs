@@ -1,0 +1,239 @@
+//! The running authority: one port for management links and, if it has one, its relay.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use sealbus_model::{Domain, Time};
+use sealbus_net::files::Lock;
+use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
+use sealbus_net::{Home, OwnedTask, system_time, tls};
+use sealbus_proto::authority::{Dispatch, Draft, Observation, Presence, SessionId};
+use sealbus_proto::wire::management::FromAuthority;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+
+use super::link::{self, Events, LinkEvent};
+use super::{Authority, StoreError, effect};
+use crate::ServerError;
+use crate::listener::{HandshakePermit, Listener};
+use crate::relay::{Relay, Service};
+
+pub(super) const LOCK: &str = "serve";
+/// How often the database is checked for changes that commands have made.
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
+const EVENT_QUEUE: usize = 1024;
+
+/// What is left out stays as it was last time.
+#[derive(Debug, Clone, Default)]
+pub struct ServeOptions {
+    pub listen: Option<String>,
+    pub advertise: Option<String>,
+    pub no_relay: bool,
+    pub certificate_lifetime: Option<Duration>,
+}
+
+/// It serves until it is dropped.
+pub struct Server {
+    pub domain: Domain,
+    pub address: SocketAddr,
+    relay: Option<Relay>,
+    _tasks: [OwnedTask; 2],
+    _lock: Lock,
+}
+
+impl Server {
+    pub async fn start(home: &Home, options: ServeOptions) -> Result<Self, ServerError> {
+        let authority = Arc::new(Authority::open(home).await?);
+        let _lock = take_lock(home).await?;
+        let settings = authority.state().await?.settings().clone();
+        let wanted = options.listen.unwrap_or(settings.listen);
+        let listener = Listener::bind(&wanted).await?;
+        let address = listener.address;
+        // A port that the system chose must be the same one next time, since nodes remember it.
+        let listen = if socket::split_address(&wanted).is_some_and(|(_, port)| port == 0) {
+            address.to_string()
+        } else {
+            wanted
+        };
+        let advertise = options.advertise.or(settings.advertise);
+        always(&authority, |draft| {
+            draft.serve(listen.clone(), advertise.clone(), !options.no_relay, options.certificate_lifetime);
+            draft.lose_touch_with_runs();
+        })
+        .await?;
+        let stale = authority.store.presence().await?.into_iter();
+        authority
+            .store
+            .put_presence(stale.map(|(id, one)| (id, Some(Presence { is_connected: false, ..one }))).collect())
+            .await?;
+        for resident in [home.clone(), Authority::relay_home(home)] {
+            point_at(&resident, address)?;
+        }
+
+        let (events, inbox) = mpsc::channel(EVENT_QUEUE);
+        let service = Arc::new(OnceLock::new());
+        let port = Port { authority: authority.clone(), events, relay: service.clone() };
+        let _tasks = [
+            OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))),
+            OwnedTask::spawn(Switchboard::new(authority).run(inbox)),
+        ];
+        let relay = if options.no_relay { None } else { Some(Relay::built_in(Authority::relay_home(home)).await?) };
+        relay.iter().for_each(|relay| _ = service.set(relay.service()));
+        Ok(Self { domain: settings.domain, address, relay, _tasks, _lock })
+    }
+
+    /// Returns only if the server cannot go on.
+    pub async fn failure(&self) -> ServerError {
+        match &self.relay {
+            Some(relay) => relay.failure().await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// Commands take the lock for an instant, to see whether a server has it.
+async fn take_lock(home: &Home) -> Result<Lock, ServerError> {
+    for _ in 0..20 {
+        if let Some(lock) = home.try_lock(LOCK)? {
+            return Ok(lock);
+        }
+        tokio::time::sleep(Duration::from_millis(13)).await;
+    }
+    Err(ServerError::AlreadyRunning(home.path().to_owned()))
+}
+
+/// The nodes in the authority's own home reach it directly, whatever it advertises to others.
+fn point_at(resident: &Home, mut address: SocketAddr) -> Result<(), ServerError> {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    let _lock = resident.lock("identity")?;
+    let mut identity = resident.identity()?;
+    if identity.authority != [address.to_string()] {
+        identity.authority = vec![address.to_string()];
+        resident.save_identity(&identity, &resident.pad()?)?;
+    }
+    Ok(())
+}
+
+/// A change that cannot be refused.
+async fn always(authority: &Authority, decide: impl Fn(&mut Draft<'_>)) -> Result<(), StoreError> {
+    let decide = |draft: &mut Draft<'_>| {
+        decide(draft);
+        Ok::<(), Infallible>(())
+    };
+    authority.change(decide).await.map(drop)
+}
+
+#[derive(Clone)]
+struct Port {
+    authority: Arc<Authority>,
+    events: Events,
+    relay: Arc<OnceLock<Arc<Service>>>,
+}
+
+impl Port {
+    async fn serve(self, stream: TcpStream, permit: HandshakePermit) {
+        let mut first = [0];
+        match (socket::within(HANDSHAKE_TIMEOUT, stream.peek(&mut first)).await, first, self.relay.get()) {
+            (Ok(1), [tls::FIRST_BYTE], Some(relay)) => relay.clone().serve(stream, permit).await,
+            (Ok(1), [tls::FIRST_BYTE], None) | (Ok(0) | Err(_), ..) => {}
+            _ => link::serve(self.authority, self.events, stream, permit).await,
+        }
+    }
+}
+
+/// Joins the links to the database, through [`Dispatch`].
+struct Switchboard {
+    authority: Arc<Authority>,
+    dispatch: Dispatch,
+    links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
+    /// Kept until they are committed.
+    observations: Vec<Observation>,
+    /// The revision for which it was worked out, and when upkeep is next needed.
+    deadline: (u64, Time),
+    kept_up_at: Time,
+}
+
+impl Switchboard {
+    fn new(authority: Arc<Authority>) -> Self {
+        let (dispatch, links, observations) = Default::default();
+        Self { authority, dispatch, links, observations, deadline: (0, Time::MAX), kept_up_at: Time::MIN }
+    }
+
+    async fn run(mut self, mut inbox: mpsc::Receiver<(SessionId, LinkEvent)>) {
+        let mut events = Vec::new();
+        loop {
+            let _ = tokio::time::timeout(POLL_INTERVAL, inbox.recv_many(&mut events, EVENT_QUEUE)).await;
+            events.drain(..).for_each(|(session, event)| self.handle(session, event));
+            if let Err(error) = self.step().await {
+                tracing::error!("{error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
+    fn handle(&mut self, session: SessionId, event: LinkEvent) {
+        match event {
+            LinkEvent::Opened(node, sender) => {
+                self.links.insert(session, sender);
+                self.dispatch.open(session, node, system_time());
+            }
+            LinkEvent::Message(message) => self.dispatch.handle(session, message),
+            LinkEvent::Closed => {
+                self.links.remove(&session);
+                self.dispatch.close(session);
+            }
+        }
+    }
+
+    /// A database that can be read but not written, as on a full disk, still renews leases.
+    async fn step(&mut self) -> Result<(), StoreError> {
+        let written = self.write().await;
+        let state = self.authority.state().await?;
+        if self.deadline.0 != state.revision() {
+            self.deadline = (state.revision(), state.next_deadline());
+        }
+        let outbox = self.dispatch.poll(&state, system_time());
+        for (session, message) in outbox.messages {
+            if self.links.get(&session).is_some_and(|link| link.try_send(message).is_err()) {
+                self.links.remove(&session);
+            }
+        }
+        if !outbox.presence.is_empty() {
+            self.authority.store.put_presence(outbox.presence).await?;
+        }
+        written
+    }
+
+    async fn write(&mut self) -> Result<(), StoreError> {
+        if self.observations.is_empty() {
+            self.observations = self.dispatch.take_observations();
+        }
+        if !self.observations.is_empty() {
+            always(&self.authority, |draft| self.observations.iter().for_each(|one| draft.observe(one))).await?;
+            self.observations.clear();
+        }
+        let now = system_time();
+        if now >= self.deadline.1 || now.distance(self.kept_up_at) >= UPKEEP_INTERVAL {
+            always(&self.authority, |draft| draft.upkeep()).await?;
+            self.kept_up_at = now;
+            self.forget_the_departed().await?;
+        }
+        Ok(())
+    }
+
+    async fn forget_the_departed(&self) -> Result<(), StoreError> {
+        let (sessions, all): (Vec<_>, Vec<_>) = self.authority.store.presence().await?.into_iter().unzip();
+        let state = self.authority.state().await?;
+        let departed = sessions
+            .into_iter()
+            .zip(&all)
+            .filter(|(_, one)| !one.is_connected && !effect::may_be_cut_off(one, &all, &state));
+        self.authority.store.put_presence(departed.map(|(session, _)| (session, None)).collect()).await
+    }
+}

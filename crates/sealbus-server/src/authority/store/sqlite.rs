@@ -1,0 +1,128 @@
+//! The store as one SQLite file in the authority's home.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::{Connection, OpenFlags, TransactionBehavior, params};
+use sealbus_net::blocking;
+use sealbus_proto::authority::{Commit, Presence, Row, SessionId};
+use sealbus_proto::wire::stored::{Stored, StoredError};
+
+use super::{Store, StoreError};
+
+const SCHEMA_VERSION: u16 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE head (revision INTEGER NOT NULL) STRICT;
+    INSERT INTO head VALUES (0);
+    CREATE TABLE records (key TEXT PRIMARY KEY, revision INTEGER NOT NULL, value BLOB) STRICT;
+    CREATE INDEX records_by_revision ON records (revision);
+    CREATE TABLE changes (id INTEGER PRIMARY KEY, revision INTEGER NOT NULL, at INTEGER NOT NULL, change BLOB NOT NULL) STRICT;
+    CREATE TABLE presence (session INTEGER PRIMARY KEY, value BLOB NOT NULL) STRICT;
+";
+
+pub(crate) struct SqliteStore(Arc<Mutex<Connection>>);
+
+impl SqliteStore {
+    /// The file must exist, so that its mode is the caller's choice. An empty one is given the schema.
+    pub(crate) fn open(path: &Path) -> Result<Self, StoreError> {
+        let connection =
+            Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        connection.busy_timeout(Duration::from_secs(10))?;
+        let version: u16 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if version > SCHEMA_VERSION {
+            return Err(StoredError::Newer(version).into());
+        }
+        // Spent pads and retired keys must not linger in free pages.
+        connection.execute_batch("PRAGMA secure_delete = ON")?;
+        if version == 0 {
+            connection.execute_batch(&format!(
+                "PRAGMA journal_mode = WAL; BEGIN; {SCHEMA} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT"
+            ))?;
+        }
+        Ok(Self(Arc::new(Mutex::new(connection))))
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let connection = self.0.clone();
+        blocking(move || work(&mut connection.lock())).await
+    }
+}
+
+#[async_trait]
+impl Store for SqliteStore {
+    async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
+        self.with(move |connection| {
+            let transaction = connection.transaction()?;
+            let head: i64 = transaction.prepare_cached("SELECT revision FROM head")?.query_row([], |row| row.get(0))?;
+            let mut select = transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ?")?;
+            let row = |row: &rusqlite::Row<'_>| {
+                Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) })
+            };
+            let rows = select.query_map([revision.cast_signed()], row)?.collect::<Result<_, _>>()?;
+            Ok((head.cast_unsigned(), rows))
+        })
+        .await
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
+        let (revision, at, rows) = (commit.state.revision().cast_signed(), commit.at.unix_nanos(), commit.rows.clone());
+        let changes: Vec<_> = commit.changes.iter().map(Stored::to_stored).collect();
+        self.with(move |connection| {
+            connection.pragma_update(None, "synchronous", "FULL")?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            if transaction.execute("UPDATE head SET revision = ?1 WHERE revision = ?1 - 1", [revision])? == 0 {
+                return Ok(false);
+            }
+            for Row { key, value } in &rows {
+                transaction.execute(
+                    "INSERT OR REPLACE INTO records VALUES (?, ?, ?)",
+                    params![key, revision, value.as_deref()],
+                )?;
+            }
+            for change in &changes {
+                transaction.execute("INSERT INTO changes VALUES (NULL, ?, ?, ?)", params![revision, at, **change])?;
+            }
+            transaction.commit()?;
+            Ok(true)
+        })
+        .await
+    }
+
+    async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
+        self.with(|connection| {
+            let mut select = connection.prepare_cached("SELECT session, value FROM presence")?;
+            let rows = select.query_map([], |row| Ok((row.get::<_, i64>(0)?, row.get::<_, Vec<u8>>(1)?)))?;
+            let decode = |row: rusqlite::Result<(i64, Vec<u8>)>| {
+                let (session, value) = row?;
+                Ok((session.cast_unsigned(), Presence::from_stored(&value)?))
+            };
+            rows.map(decode).collect()
+        })
+        .await
+    }
+
+    async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError> {
+        self.with(move |connection| {
+            connection.pragma_update(None, "synchronous", "NORMAL")?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            for (session, presence) in entries {
+                let session = session.cast_signed();
+                match presence {
+                    Some(presence) => transaction.execute(
+                        "INSERT OR REPLACE INTO presence VALUES (?, ?)",
+                        params![session, *presence.to_stored()],
+                    ),
+                    None => transaction.execute("DELETE FROM presence WHERE session = ?", [session]),
+                }?;
+            }
+            Ok(transaction.commit()?)
+        })
+        .await
+    }
+}

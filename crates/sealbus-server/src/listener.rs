@@ -1,0 +1,59 @@
+//! Accepting connections, within bounds.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_net::socket;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::JoinSet;
+
+use crate::ServerError;
+
+/// Connections that have not authenticated. More wait in the kernel's queue, where they cost this process nothing.
+const MAX_HANDSHAKES: usize = 512;
+/// Past this many, a new connection is closed at once.
+const MAX_CONNECTIONS: usize = 16_384;
+
+/// One of the places for a handshake in progress. Drop it once the peer has authenticated.
+pub(crate) type HandshakePermit = OwnedSemaphorePermit;
+
+#[derive(Debug)]
+pub(crate) struct Listener {
+    socket: TcpListener,
+    pub(crate) address: SocketAddr,
+}
+
+impl Listener {
+    pub(crate) async fn bind(address: &str) -> Result<Self, ServerError> {
+        let bound =
+            TcpListener::bind(address).await.and_then(|socket| Ok(Self { address: socket.local_addr()?, socket }));
+        bound.map_err(|source| ServerError::Listen { address: address.to_owned(), source })
+    }
+
+    /// Serves each connection in a task of its own. Dropping this future ends them all.
+    pub(crate) async fn run<F>(self, serve: impl Fn(TcpStream, HandshakePermit) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (handshakes, mut connections) = (Arc::new(Semaphore::new(MAX_HANDSHAKES)), JoinSet::new());
+        while let Ok(permit) = handshakes.clone().acquire_owned().await {
+            let accepted = self.socket.accept().await;
+            while connections.try_join_next().is_some() {}
+            match accepted {
+                Ok((stream, _)) if connections.len() < MAX_CONNECTIONS => {
+                    if let Ok(stream) = socket::tune(stream) {
+                        connections.spawn(serve(stream, permit));
+                    }
+                }
+                Ok((_, peer)) => tracing::debug!("turned {peer} away: {MAX_CONNECTIONS} connections are open"),
+                Err(error) => {
+                    // Most likely out of file descriptors, which only time cures.
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+            }
+        }
+    }
+}

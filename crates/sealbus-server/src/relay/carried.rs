@@ -1,0 +1,93 @@
+//! One carried stream: its state machine, who waits on it, and the tasks that sync and expire its log.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{FixedBytes, Time};
+use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
+use sealbus_proto::relay::StreamRelay;
+use sealbus_proto::wire::management::ToAuthority;
+use sealbus_proto::wire::snapshot::Carriage;
+use tokio::sync::watch;
+
+const TICK: Duration = Duration::from_millis(250);
+
+/// The stream whose log could not be synced, and why.
+pub(super) type Failures = watch::Sender<Option<(String, String)>>;
+
+pub(super) struct Carried {
+    pub(super) name: String,
+    pub(super) machine: Mutex<StreamRelay<FileDisk>>,
+    /// A batch was stored, or rights changed.
+    pub(super) news: watch::Sender<()>,
+    /// More of the log is durable.
+    pub(super) synced: watch::Sender<()>,
+    /// A subscriber moved on, which may have made room in the queue.
+    pub(super) drained: watch::Sender<()>,
+}
+
+impl Carried {
+    pub(super) fn open(disk: FileDisk, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
+        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), carriage, issued_at)?);
+        let (news, synced, drained) = Default::default();
+        Ok(Self { name: carriage.stream.name.local().to_owned(), machine, news, synced, drained })
+    }
+
+    pub(super) fn update(&self, carriage: &Carriage, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
+        let mut machine = self.machine.lock();
+        let updated = machine.update(carriage, issued_at);
+        self.wake_all();
+        updated.and_then(|()| machine.poll_reports())
+    }
+
+    /// Its log goes on expiring.
+    pub(super) fn withdraw(&self) {
+        self.machine.lock().withdraw();
+        self.wake_all();
+    }
+
+    pub(super) fn spawn_upkeep(self: &Arc<Self>, clock: &Arc<Clock>, failures: &Failures) -> [OwnedTask; 2] {
+        [
+            OwnedTask::spawn(self.clone().keep_synced(failures.clone())),
+            OwnedTask::spawn(self.clone().keep_expiring(clock.clone())),
+        ]
+    }
+
+    fn wake_all(&self) {
+        [&self.news, &self.synced, &self.drained].into_iter().for_each(|signal| signal.send_replace(()));
+    }
+
+    /// Whatever is appended during one fsync shares the next.
+    async fn keep_synced(self: Arc<Self>, failures: Failures) {
+        let mut news = self.news.subscribe();
+        loop {
+            let job = self.machine.lock().poll_sync();
+            let Some(job) = job else {
+                let _ = news.changed().await;
+                continue;
+            };
+            match blocking(|| job.run()).await {
+                Ok(through) => self.machine.lock().handle_synced(through),
+                // Trying again could report a false success, so the relay stops.
+                Err(error) => return drop(failures.send_replace(Some((self.name.clone(), error.to_string())))),
+            }
+            self.synced.send_replace(());
+        }
+    }
+
+    async fn keep_expiring(self: Arc<Self>, clock: Arc<Clock>) {
+        let mut was_failing = false;
+        loop {
+            tokio::time::sleep(TICK).await;
+            let (this, now) = (self.clone(), clock.now());
+            let ticked = blocking(move || this.machine.lock().handle_tick(now)).await;
+            if let (Err(error), false) = (&ticked, was_failing) {
+                tracing::error!("cannot maintain the log of {}: {error}", self.name);
+            }
+            was_failing = ticked.is_err();
+        }
+    }
+}

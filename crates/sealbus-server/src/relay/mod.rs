@@ -1,0 +1,165 @@
+//! The running relay.
+
+mod carried;
+mod connection;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use carried::{Carried, Failures};
+use parking_lot::Mutex;
+use sealbus_model::{NodeName, StreamId, Time};
+use sealbus_net::files::Lock;
+use sealbus_net::tls::{Acceptor, Credentials};
+use sealbus_net::{Agent, Attachment, Home, OwnedTask, Participant, blocking};
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::management::{Report, ToAuthority};
+use sealbus_proto::wire::snapshot::{Carriage, Snapshot};
+use sealbus_proto::wire::stored::Stored;
+use serde::{Deserialize, Serialize};
+
+use crate::ServerError;
+use crate::listener::Listener;
+
+const DEFAULT_LISTEN: &str = "127.0.0.1:7421";
+const ADDRESSES_FILE: &str = "addresses";
+
+/// Remembered, so that a relay which is restarted without flags is where members expect it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Addresses {
+    pub listen: Option<String>,
+    pub advertise: Option<String>,
+}
+
+impl Stored for Addresses {
+    const KIND: [u8; 4] = *b"addr";
+}
+
+/// It serves until it is dropped.
+pub struct Relay {
+    service: Arc<Service>,
+    _listener: Option<OwnedTask>,
+    _attachment: Attachment,
+    _lock: Lock,
+}
+
+impl Relay {
+    /// Returns once the authority, if it can be reached, knows where this relay listens.
+    pub async fn start(home: Home, given: Addresses) -> Result<(Self, SocketAddr), ServerError> {
+        let (agent, lock) = open_home(home.clone()).await?;
+        let saved: Addresses = home.read(ADDRESSES_FILE)?.unwrap_or_default();
+        let listener =
+            Listener::bind(given.listen.as_deref().or(saved.listen.as_deref()).unwrap_or(DEFAULT_LISTEN)).await?;
+        let (address, advertise) = (listener.address, given.advertise.or(saved.advertise));
+        home.write(ADDRESSES_FILE, &Addresses { listen: Some(address.to_string()), advertise: advertise.clone() })?;
+        if advertise.is_none() && address.ip().is_unspecified() {
+            tracing::warn!(
+                "members on other machines cannot dial {address}; give this relay's own address with --advertise"
+            );
+        }
+        let mut relay = Self::attach(agent.clone(), lock, Some(advertise.unwrap_or_else(|| address.to_string()))).await;
+        let service = relay.service();
+        relay._listener =
+            Some(OwnedTask::spawn(listener.run(move |stream, permit| service.clone().serve(stream, permit))));
+        if let Err(error) = agent.refresh().await {
+            tracing::warn!("{error}; going on until the lease ends");
+        }
+        Ok((relay, address))
+    }
+
+    /// The relay inside `serve`, which is handed its connections.
+    pub(crate) async fn built_in(home: Home) -> Result<Self, ServerError> {
+        let (agent, lock) = open_home(home).await?;
+        Ok(Self::attach(agent, lock, None).await)
+    }
+
+    pub fn name(&self) -> &NodeName {
+        &self.service.agent.identity().name
+    }
+
+    /// Returns only if the relay cannot go on.
+    pub async fn failure(&self) -> ServerError {
+        let (mut snapshots, mut failures) = (self.service.agent.watch(), self.service.failures.subscribe());
+        tokio::select! {
+            Ok(_) = snapshots.wait_for(|snapshot| snapshot.as_ref().is_some_and(|snapshot| snapshot.holdings.revoked)) => {
+                ServerError::Revoked(self.name().clone())
+            }
+            Ok(failure) = failures.wait_for(Option::is_some) => {
+                let (stream, cause) = failure.clone().unwrap_or_default();
+                ServerError::Sync { stream, cause }
+            }
+        }
+    }
+
+    pub(crate) fn service(&self) -> Arc<Service> {
+        self.service.clone()
+    }
+
+    async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
+        let (streams, acceptor, failures) = Default::default();
+        let service = Arc::new(Service { agent: agent.clone(), address, streams, acceptor, failures });
+        let participant = service.clone();
+        Self { _attachment: blocking(move || agent.attach(participant)).await, service, _listener: None, _lock }
+    }
+}
+
+async fn open_home(home: Home) -> Result<(Agent, Lock), ServerError> {
+    let identity = home.identity()?;
+    if identity.kind != NodeKind::Relay {
+        return Err(ServerError::NotARelay(identity.name));
+    }
+    let lock = home.try_lock("relay")?.ok_or_else(|| ServerError::AlreadyRunning(home.path().to_owned()))?;
+    let agent = Agent::start(home).await?;
+    if agent.snapshot().holdings.revoked { Err(ServerError::Revoked(identity.name)) } else { Ok((agent, lock)) }
+}
+
+/// What connections share.
+pub(crate) struct Service {
+    agent: Agent,
+    address: Option<String>,
+    streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, [OwnedTask; 2])>>,
+    acceptor: Mutex<Option<Acceptor>>,
+    failures: Failures,
+}
+
+impl Service {
+    fn stream(&self, id: StreamId) -> Option<Arc<Carried>> {
+        self.streams.lock().get(&id).map(|(carried, _)| carried.clone())
+    }
+
+    fn carry(&self, carriage: &Carriage, issued_at: Time) -> std::io::Result<Vec<ToAuthority>> {
+        let id = carriage.stream.id;
+        if let Some(carried) = self.stream(id) {
+            return carried.update(carriage, issued_at);
+        }
+        let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), carriage, issued_at)?);
+        self.streams.lock().insert(id, (carried.clone(), carried.spawn_upkeep(self.agent.clock(), &self.failures)));
+        tracing::info!("carrying {}", carriage.stream.name.local());
+        carried.update(carriage, issued_at)
+    }
+}
+
+impl Participant for Service {
+    fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
+        let (identity, holdings, clock) = (self.agent.identity(), &snapshot.holdings, self.agent.clock());
+        match (Credentials { identity, holdings, clock }).acceptor() {
+            Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
+            Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
+        }
+        let is_carried = |id: &StreamId| holdings.carried.iter().any(|carriage| carriage.stream.id == *id);
+        self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
+
+        let mut messages: Vec<_> =
+            self.address.iter().map(|address| ToAuthority::Listening { address: address.clone() }).collect();
+        for carriage in &holdings.carried {
+            match self.carry(carriage, snapshot.issued_at) {
+                Ok(reports) => messages.extend(reports),
+                Err(error) => tracing::error!("cannot use the log of {}: {error}", carriage.stream.name.local()),
+            }
+        }
+        messages
+    }
+
+    fn describe(&self, _: &mut Report) {}
+}

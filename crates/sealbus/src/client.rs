@@ -1,0 +1,90 @@
+//! One member of a domain.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use sealbus_model::{Action, RunId, StreamName};
+use sealbus_net::{Agent, Home};
+use sealbus_proto::wire::data::{Intent, Signal};
+use sealbus_proto::wire::enrol::{Invite, NodeKind};
+use sealbus_proto::wire::snapshot::Snapshot;
+
+use crate::error::Purpose;
+use crate::transport::{RelayTransport, Route};
+use crate::{Error, Publisher, SubscribeOptions, Subscription};
+
+/// A member, with its link to its authority. Clones share the link.
+///
+/// While the authority is out of reach, the client works from what it last heard, until a stream's lease ends.
+#[derive(Debug, Clone)]
+pub struct Client {
+    agent: Agent,
+}
+
+impl Client {
+    /// Opens a home that has joined a domain. Any number of clients and commands may use one home at once.
+    pub async fn open(home: impl AsRef<Path>) -> Result<Self, Error> {
+        let agent = Agent::start(Home::new(home.as_ref())).await.map_err(Error::from_agent)?;
+        let identity = agent.identity();
+        if identity.kind != NodeKind::Member {
+            return Err(Error::Invalid(format!(
+                "{} is a relay, and only a member can publish or subscribe",
+                identity.name.local()
+            )));
+        }
+        Ok(Self { agent })
+    }
+
+    /// Joins a domain with the text of an invite, making this node's private keys in `home`.
+    ///
+    /// It never replaces another node's keys, and can be called again if it was interrupted.
+    pub async fn join(home: impl AsRef<Path>, invite: &str) -> Result<(), Error> {
+        let invite =
+            Invite::from_text(invite).map_err(|error| Error::Invalid(format!("cannot read the invite: {error}")))?;
+        sealbus_net::join(&Home::new(home.as_ref()), &invite).await.map(drop).map_err(Error::from_join)
+    }
+
+    /// This member's name, as `name@domain`.
+    pub fn name(&self) -> String {
+        self.agent.identity().name.to_string()
+    }
+
+    /// Begins a run on a stream. It returns once a relay has stored the run's beginning.
+    pub async fn publisher(&self, stream: &str) -> Result<Publisher, Error> {
+        Publisher::start(self.route(stream, Action::Publish).await?).await
+    }
+
+    /// Subscribes to a stream. Once this returns, no later event can be missed without a notice.
+    pub async fn subscribe(&self, stream: &str, options: SubscribeOptions) -> Result<Subscription, Error> {
+        Subscription::start(self.route(stream, Action::Subscribe).await?, options).await
+    }
+
+    /// How many events of one of this member's own runs the relay has stored, or `None` if it knows no such run.
+    ///
+    /// A program that saved [`Publisher::run`] can use this after a crash, to go on exactly where that run stopped.
+    pub async fn stored_events(&self, stream: &str, run: RunId) -> Result<Option<u64>, Error> {
+        match self.route(stream, Action::Publish).await?.open_first(Intent::CountRun(run)).await?.answer {
+            Signal::Counted { events } => Ok(events),
+            _ => Err(Error::Unreachable("the relay gave an answer that does not fit the question".into())),
+        }
+    }
+
+    async fn route(&self, stream: &str, action: Action) -> Result<Route, Error> {
+        let member = &self.agent.identity().name;
+        let name = StreamName::parse_in(stream, member.domain()).map_err(Error::from_name)?;
+        let purpose = Purpose { member: member.local().to_owned(), action, stream: name.seen_from(member.domain()) };
+        let granted = |snapshot: Arc<Snapshot>| {
+            let access = snapshot.stream_named(&name)?;
+            let has_right = if action == Action::Publish { access.publish.is_some() } else { access.read.is_some() };
+            has_right.then_some(access.stream.id)
+        };
+        // A grant made a moment ago must count, and a subscription needs the newest list of runs. Without the
+        // authority, the snapshot in hand decides.
+        let _ = self.agent.refresh().await;
+        if self.agent.snapshot().holdings.revoked {
+            return Err(Error::Revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
+        }
+        let stream = granted(self.agent.snapshot()).ok_or_else(|| purpose.denied())?;
+        Ok(Route::new(self.agent.clone(), Arc::new(RelayTransport(self.agent.clone())), stream, purpose))
+    }
+}

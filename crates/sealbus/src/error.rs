@@ -1,0 +1,136 @@
+//! Why a client could not do what was asked.
+
+use sealbus_model::{Action, NameError, Time};
+use sealbus_net::{AgentError, HomeError, JoinError};
+use sealbus_proto::wire::management::Rebuff;
+use sealbus_proto::wire::snapshot::Lapse;
+
+/// No error holds a key or event content. Members and streams are named as people in the member's domain write them.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The folder has not joined a domain.
+    #[error("{0}")]
+    NotJoined(String),
+    /// A name, an invite or a home is not what it must be.
+    #[error("{0}")]
+    Invalid(String),
+    /// The authority will not take this invite: it is spent, expired, replaced or withdrawn.
+    #[error("{0}")]
+    InviteRefused(String),
+    /// The member has no grant to publish. It is not told whether the stream exists.
+    #[error("{member} may not publish on {stream}")]
+    #[non_exhaustive]
+    MayNotPublish {
+        /// Who tried.
+        member: String,
+        /// Where.
+        stream: String,
+    },
+    /// The member has no grant to subscribe. It is not told whether the stream exists.
+    #[error("{member} may not subscribe to {stream}")]
+    #[non_exhaustive]
+    MayNotSubscribe {
+        /// Who tried.
+        member: String,
+        /// Where.
+        stream: String,
+    },
+    /// The member's grants do not cover this event. The publisher can go on with others.
+    #[error("{member} may not publish this event on {stream}; its grants allow {allowed}")]
+    #[non_exhaustive]
+    OutsideGrant {
+        /// Who tried.
+        member: String,
+        /// Where.
+        stream: String,
+        /// What they do cover.
+        allowed: String,
+    },
+    /// The member was revoked, or the grant in use was revoked or expired.
+    #[error("{0}")]
+    Revoked(String),
+    /// The authority has been out of reach for longer than the stream's lease.
+    #[error("the lease on {stream} ended at {at}, and the authority cannot be reached to renew it")]
+    #[non_exhaustive]
+    LeaseEnded {
+        /// Which stream.
+        stream: String,
+        /// When.
+        at: Time,
+    },
+    /// The authority or a relay cannot be reached, or cannot serve now. Trying again later may work.
+    #[error("{0}")]
+    Unreachable(String),
+    /// Another process is using this durable name, or joining in this home.
+    #[error("{0}")]
+    InUse(String),
+    /// A file in the home cannot be read or written.
+    #[error("{0}")]
+    Storage(String),
+}
+
+/// A member's use of a stream, for naming in errors.
+#[derive(Debug, Clone)]
+pub(crate) struct Purpose {
+    pub(crate) member: String,
+    pub(crate) action: Action,
+    pub(crate) stream: String,
+}
+
+impl Purpose {
+    pub(crate) fn denied(&self) -> Error {
+        let Self { member, action, stream } = self.clone();
+        match action {
+            Action::Publish => Error::MayNotPublish { member, stream },
+            Action::Subscribe => Error::MayNotSubscribe { member, stream },
+        }
+    }
+
+    pub(crate) fn lapsed(&self, lapse: Lapse) -> Error {
+        let Self { member, action, stream } = self;
+        match lapse {
+            Lapse::Revoked => {
+                Error::Revoked(format!("{member}'s grant to {action} on {stream} was revoked, or has expired"))
+            }
+            Lapse::GrantExpired(at) => {
+                Error::Revoked(format!("{member}'s grant to {action} on {stream} expired at {at}"))
+            }
+            Lapse::LeaseEnded(at) => Error::LeaseEnded { stream: stream.clone(), at },
+        }
+    }
+}
+
+// These are functions and not `From` impls, which would put internal types in the public API.
+impl Error {
+    pub(crate) fn from_name(error: NameError) -> Self {
+        Self::Invalid(error.to_string())
+    }
+
+    pub(crate) fn from_home(error: HomeError) -> Self {
+        match error {
+            HomeError::NotJoined(_) => Self::NotJoined(error.to_string()),
+            HomeError::Io { .. } | HomeError::Unreadable { .. } => Self::Storage(error.to_string()),
+        }
+    }
+
+    pub(crate) fn from_agent(error: AgentError) -> Self {
+        match error {
+            AgentError::Home(error) => Self::from_home(error),
+            AgentError::Unreachable { .. } => Self::Unreachable(error.to_string()),
+        }
+    }
+
+    pub(crate) fn from_join(error: JoinError) -> Self {
+        let message = error.to_string();
+        match error {
+            JoinError::Home(error) => Self::from_home(error),
+            JoinError::Occupied(_) => Self::Invalid(message),
+            JoinError::Busy => Self::InUse(message),
+            JoinError::Unreachable { .. } | JoinError::Rebuffed(Rebuff::Version) => Self::Unreachable(message),
+            JoinError::AlreadyJoined | JoinError::NotRecognised | JoinError::Rebuffed(_) => {
+                Self::InviteRefused(message)
+            }
+        }
+    }
+}

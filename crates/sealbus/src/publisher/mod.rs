@@ -1,0 +1,176 @@
+//! Publishing.
+
+mod driver;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use driver::Shared;
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{Event, RunId};
+use sealbus_net::{Attachment, OwnedTask};
+use sealbus_proto::publish::{PublishError, Publishing};
+use sealbus_proto::wire::data::Intent;
+use sealbus_proto::wire::management::RunStage;
+use tokio::time::Instant;
+
+use crate::Error;
+use crate::transport::{OUTAGE_LIMIT, Route};
+
+/// One run on one stream. Subscribers get its events once each, in the order in which they were published.
+///
+/// End it with [`Publisher::finish`]. Dropping it abandons what is unacknowledged, and its subscribers are told that
+/// it fell silent.
+pub struct Publisher {
+    shared: Arc<Shared>,
+    run: RunId,
+    _attachment: Attachment,
+    _driver: OwnedTask,
+}
+
+/// What a finished run published.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PublishSummary {
+    /// Events published, all of them acknowledged.
+    pub events: u64,
+    /// Each view that the run sealed, the full view first.
+    pub views: Vec<ViewSummary>,
+    /// How long the relay keeps events. Zero if the stream has no log.
+    pub retained_for: Duration,
+}
+
+/// One view's share of a run.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ViewSummary {
+    /// The view's number in its stream.
+    pub id: u32,
+    /// What it lets through, in words.
+    pub description: String,
+    /// How many events it let through.
+    pub events: u64,
+}
+
+impl Publisher {
+    pub(crate) async fn start(route: Route) -> Result<Self, Error> {
+        let (agent, run) = (route.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
+        let keys = Arc::new(agent.identity().signing_keys());
+        let machine =
+            Publishing::begin(agent.identity().id, keys, run, route.stream, &agent.snapshot(), agent.clock().now())
+                .map_err(|lapse| route.purpose.lapsed(lapse))?;
+        let shared = Arc::new(Shared::new(machine, route));
+        let _attachment = agent.attach(shared.clone());
+        let connection = shared.route.open_first(Intent::Publish).await?;
+        let publisher = Self { _driver: OwnedTask::spawn(shared.clone().drive(connection)), shared, run, _attachment };
+        publisher.wait_until(|machine| machine.stage() != RunStage::Starting).await?;
+        Ok(publisher)
+    }
+
+    /// Seals an event and queues it. It is not yet safe when this returns: see [`Publisher::flush`].
+    ///
+    /// This waits while 8 MiB are unacknowledged. If it fails or is cancelled the event was not taken, and the
+    /// publisher can still be used.
+    pub async fn publish(&self, event: Event) -> Result<(), Error> {
+        let Route { agent, purpose, .. } = &self.shared.route;
+        // A caller in a tight loop must still let the driver run, on a runtime with one thread.
+        tokio::task::coop::consume_budget().await;
+        loop {
+            if let Some(mut machine) = Some(self.shared.machine.lock()).filter(|machine| machine.has_room()) {
+                let had_unsealed = machine.has_unsealed();
+                let outcome = machine.publish(event, agent.clock().now());
+                // The driver has news only when an event is the first of a batch, or has filled one.
+                if !had_unsealed || !machine.has_unsealed() {
+                    self.shared.has_work.notify_one();
+                }
+                return outcome.map_err(|error| match error {
+                    PublishError::Lapsed(lapse) => purpose.lapsed(lapse),
+                    PublishError::OutsideGrant => Error::OutsideGrant {
+                        member: purpose.member.clone(),
+                        stream: purpose.stream.clone(),
+                        allowed: machine.allowed().to_string(),
+                    },
+                });
+            }
+            self.wait_until(Publishing::has_room).await?;
+        }
+    }
+
+    /// Waits until every event published so far is on the relay's disk, or handed on if the stream has no log.
+    ///
+    /// It fails after 30 seconds without a working relay. The events stay queued, so it can be called again.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let published = self.shared.machine.lock().accepted_events();
+        self.wait_until(|machine| machine.acknowledged_events() >= published).await
+    }
+
+    /// Signs the end of the run, and waits until all of it is acknowledged.
+    pub async fn finish(self) -> Result<PublishSummary, Error> {
+        let agent = &self.shared.route.agent;
+        self.shared.machine.lock().end(agent.clock().now());
+        self.shared.has_work.notify_one();
+        self.wait_until(|machine| machine.stage() == RunStage::Finished).await?;
+        // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
+        let _ = agent.refresh().await;
+        let retention = agent.snapshot().stream(self.shared.route.stream).map(|access| access.stream.retention.time);
+        let machine = self.shared.machine.lock();
+        let views = machine.tally().into_iter();
+        Ok(PublishSummary {
+            events: machine.accepted_events(),
+            views: views
+                .map(|view| ViewSummary { id: view.id.0, description: view.view.to_string(), events: view.events })
+                .collect(),
+            retained_for: retention.unwrap_or_default(),
+        })
+    }
+
+    /// Returns when the member may no longer publish, with the reason. For programs that are idle for long.
+    pub async fn lapsed(&self) -> Error {
+        loop {
+            match self.wait_until(|_| false).await {
+                Err(Error::Unreachable(_)) | Ok(()) => {}
+                Err(error) => return error,
+            }
+        }
+    }
+
+    /// How many events, from the first, have been acknowledged.
+    pub fn acknowledged(&self) -> u64 {
+        self.shared.machine.lock().acknowledged_events()
+    }
+
+    /// The random id of this run.
+    pub fn run(&self) -> RunId {
+        self.run
+    }
+
+    async fn wait_until(&self, is_done: impl Fn(&Publishing) -> bool) -> Result<(), Error> {
+        let (Shared { machine, route, .. }, started) = (&*self.shared, Instant::now());
+        loop {
+            let progressed = self.shared.progressed.notified();
+            {
+                let machine = machine.lock();
+                if is_done(&machine) {
+                    return Ok(());
+                }
+                machine.check(route.agent.clock().now()).map_err(|lapse| route.purpose.lapsed(lapse))?;
+            }
+            match route.check(Duration::ZERO) {
+                Err(Error::Unreachable(_)) if started.elapsed() >= Duration::from_secs(1) => {
+                    route.check(OUTAGE_LIMIT)?
+                }
+                Err(Error::Unreachable(_)) | Ok(()) => {}
+                Err(denied) => return Err(denied),
+            }
+            // Leases and outages end with no event to mark it.
+            let _ = tokio::time::timeout(Duration::from_millis(250), progressed).await;
+        }
+    }
+}
+
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Publisher({}, run {})", self.shared.route.purpose.stream, self.run)
+    }
+}

@@ -1,0 +1,48 @@
+//! What to subscribe to.
+
+use sealbus_model::{Filter, Time};
+
+/// Where a subscription begins, by when events were published and not by the times that they carry.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StartAt {
+    /// With the next event. A stream with no log always begins here.
+    #[default]
+    Now,
+    /// With the oldest event that the relay has and the member may read.
+    Beginning,
+    /// With the first event published at or after this time.
+    Time(Time),
+}
+
+/// The default is every granted event from now on, for as long as the subscription is kept.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct SubscribeOptions {
+    pub(super) filter: Option<Filter>,
+    pub(super) start: StartAt,
+    pub(super) durable: Option<String>,
+    pub(super) stop_at_end: bool,
+}
+
+impl SubscribeOptions {
+    /// Delivers only the events that match. It runs here, after the grant has removed what is hidden.
+    pub fn filter(self, filter: Filter) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    /// Where to begin. A durable subscription uses this only the first time.
+    pub fn start_at(self, start: StartAt) -> Self {
+        Self { start, ..self }
+    }
+
+    /// Resumes from the last [`commit`](crate::Subscription::commit) under this name in this home.
+    pub fn durable(self, name: impl Into<String>) -> Self {
+        Self { durable: Some(name.into()), ..self }
+    }
+
+    /// Ends with the last event that is stored when the subscription begins.
+    pub fn stop_at_end(self) -> Self {
+        Self { stop_at_end: true, ..self }
+    }
+}

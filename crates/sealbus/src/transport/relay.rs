@@ -1,0 +1,42 @@
+//! The transport of relay mode: a TLS connection to a Sealbus relay.
+
+use std::io;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use sealbus_net::{Agent, data};
+use sealbus_proto::wire::data::{Down, Request};
+use sealbus_proto::wire::snapshot::Path;
+
+use super::{Connection, Inbound, Outbound, Transport};
+
+pub(crate) struct RelayTransport(pub(crate) Agent);
+
+#[async_trait]
+impl Transport for RelayTransport {
+    async fn open(&self, path: &Path, request: Request) -> io::Result<Connection> {
+        let (answer, reader, writer) = data::dial(&self.0, path, request).await?;
+        Ok(Connection { answer, outbound: Box::new(writer), inbound: Box::new(reader) })
+    }
+
+    fn describe(&self, path: &Path) -> String {
+        let Path::Relay { name, .. } = path;
+        let name = name.seen_from(self.0.identity().name.domain());
+        format!("the relay {name} at {}", data::addresses(&self.0, path).join(", "))
+    }
+}
+
+#[async_trait]
+impl Outbound for data::Writer {
+    async fn send(&mut self, batches: &[Bytes]) -> io::Result<()> {
+        batches.iter().for_each(|batch| self.queue(&[batch]));
+        self.flush().await
+    }
+}
+
+#[async_trait]
+impl Inbound for data::Reader {
+    async fn receive(&mut self) -> io::Result<Down> {
+        data::receive(self).await
+    }
+}
