@@ -1,1 +1,28 @@
+//! For tests only: a simulator that drives the real state machines from a seed, and the conformance suite.
+//!
+//! A [`World`] is one domain with one stream. Its time, network, disk and randomness all come from the seed, so a
+//! failure that prints its seed can be replayed exactly.
 
+mod adversary;
+mod authority;
+mod check;
+pub mod conformance;
+mod disk;
+mod member;
+mod network;
+mod relay;
+mod world;
+
+pub use adversary::{Attack, Forger};
+pub use check::Verdict;
+pub use world::World;
+
+use sealbus_model::Scope;
+
+/// Empty text stands for no limit.
+pub fn scope(filter: &str, fields: &str) -> Scope {
+    Scope {
+        filter: (!filter.is_empty()).then(|| filter.parse().expect("a valid filter")),
+        fields: (!fields.is_empty()).then(|| fields.parse().expect("a valid field list")),
+    }
+}

@@ -1,0 +1,111 @@
+//! A relay that lies to its subscribers.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sealbus_crypto::SigningKeys;
+use sealbus_crypto::batch::{Batch, BatchHeader, Chunk, ChunkHeader, Payload};
+use sealbus_model::Event;
+use sealbus_proto::wire::data::Down;
+use sealbus_proto::wire::snapshot::HeldKey;
+
+use crate::network::Environment;
+use crate::relay::ConnectionId;
+
+pub enum Attack {
+    /// Flips one bit of a batch.
+    Alter,
+    /// Sends an earlier batch again.
+    Replay,
+    /// Holds a batch back until after the next.
+    Reorder,
+    Drop,
+    /// Replaces a batch's chunks by their hashes, which keeps its signature good.
+    PruneChunks,
+    /// Keeps the chunks' headers and withholds their ciphertext, which also does.
+    StripCiphertext,
+    /// From some batch on, sends no more.
+    WithholdTail,
+    WithholdAll,
+    /// Replaces a batch's events by its own.
+    Forge(Forger),
+}
+
+/// Someone who holds view keys, and a signing key.
+pub struct Forger {
+    pub(crate) keys: Vec<HeldKey>,
+    pub(crate) signing: SigningKeys,
+}
+
+impl Forger {
+    pub const CONTENT: &str = r#"{"forged":true,"site":"south"}"#;
+
+    /// A batch with these headers, whose events are the forger's. `None` if it lacks the key.
+    pub fn forge(&self, header: BatchHeader, chunk: ChunkHeader) -> Option<Bytes> {
+        let held = self.keys.iter().find(|key| (key.view, key.version) == (chunk.view, chunk.key_version))?;
+        let mut payload = Payload::default();
+        (0..chunk.count).for_each(|_| payload.push(&Event::json(Self::CONTENT).expect("valid JSON")));
+        let chunk = Chunk::seal(
+            &header,
+            chunk,
+            payload,
+            &mut held.key.for_publisher(header.signer).for_run(header.run, &held.stack),
+        );
+        Some(Batch::sign(header, vec![chunk], &held.stack, &self.signing))
+    }
+}
+
+pub(crate) struct Adversary {
+    attack: Attack,
+    pub(crate) strikes: usize,
+    victims: BTreeMap<ConnectionId, Victim>,
+}
+
+#[derive(Default)]
+struct Victim {
+    sent: Vec<Bytes>,
+    held_back: Option<Bytes>,
+    is_starved: bool,
+}
+
+impl Adversary {
+    pub(crate) fn new(attack: Attack) -> Self {
+        Self { attack, strikes: 0, victims: BTreeMap::new() }
+    }
+
+    /// What to send in place of `frame`.
+    pub(crate) fn tamper(&mut self, connection: ConnectionId, frame: Down, env: &mut Environment) -> Vec<Down> {
+        let Down::Batch { resume, batch: real } = frame else { return vec![frame] };
+        let victim = self.victims.entry(connection).or_default();
+        let strikes = victim.is_starved || matches!(self.attack, Attack::WithholdAll) || env.rng.u8(..12) == 0;
+        let overdue = victim.held_back.take();
+        victim.sent.push(real.clone());
+        let decoded = Batch::decode(real.clone()).expect("the relay's own batch");
+        let batches = match &self.attack {
+            _ if !strikes => vec![real.clone()],
+            Attack::Alter => {
+                let mut bytes = real.to_vec();
+                bytes[env.rng.usize(..real.len())] ^= 1 << env.rng.u8(..8);
+                vec![bytes.into()]
+            }
+            Attack::Replay => vec![real.clone(), victim.sent[env.rng.usize(..victim.sent.len())].clone()],
+            Attack::Reorder => {
+                victim.held_back = Some(real.clone());
+                Vec::new()
+            }
+            Attack::Drop => Vec::new(),
+            Attack::PruneChunks => vec![decoded.pruned(|chunk| chunk.view.0 % 2 == decoded.header().number as u32 % 2)],
+            Attack::StripCiphertext => vec![decoded.outline()],
+            Attack::WithholdTail | Attack::WithholdAll => {
+                victim.is_starved = true;
+                Vec::new()
+            }
+            Attack::Forge(forger) => {
+                let chunk = decoded.chunks().map(Chunk::header).find(|chunk| chunk.count > 0);
+                vec![chunk.and_then(|chunk| forger.forge(*decoded.header(), *chunk)).unwrap_or(real.clone())]
+            }
+        };
+        self.strikes += usize::from(batches != [real]);
+        batches.into_iter().chain(overdue).map(|batch| Down::Batch { resume, batch }).collect()
+    }
+}

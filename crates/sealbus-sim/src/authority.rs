@@ -1,0 +1,188 @@
+//! The authority, and each node's link to it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::exchange::Initiator;
+use sealbus_model::{NodeName, Time};
+use sealbus_proto::authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
+use sealbus_proto::link::{Lease, Uplink};
+use sealbus_proto::wire;
+use sealbus_proto::wire::enrol::{Identity, NodeKind};
+use sealbus_proto::wire::management::{Greeting, JoinRequest, Purpose, Report, ToAuthority};
+use sealbus_proto::wire::snapshot::Snapshot;
+
+use crate::network::{Environment, Pipe};
+
+pub(crate) struct Authority {
+    /// The database. It survives a crash, and nothing else here does.
+    rows: BTreeMap<String, Row>,
+    pub(crate) state: State,
+    dispatch: Option<Dispatch>,
+    /// Each link's two directions: up, then down.
+    links: BTreeMap<SessionId, (Pipe, Pipe)>,
+    links_made: SessionId,
+    kept_up_at: Time,
+}
+
+impl Authority {
+    pub(crate) fn found(env: &mut Environment) -> Self {
+        let founding =
+            Founding { domain: "sim".parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
+        let mut draft = Draft::found(founding, env.now, env);
+        draft.enrol_residents();
+        draft.serve("authority:1".into(), None, false, None);
+        let commit = draft.finish().expect("a new domain has rows");
+        let rows = commit.rows.into_iter().map(|row| (row.key.clone(), row)).collect();
+        let (state, dispatch) = (commit.state, Some(Dispatch::default()));
+        Self { rows, state, dispatch, links: BTreeMap::new(), links_made: 0, kept_up_at: env.now }
+    }
+
+    pub(crate) fn change<T>(&mut self, env: &mut Environment, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
+        let mut draft = Draft::new(&self.state, env.now, env);
+        let outcome = decide(&mut draft);
+        if let Some(commit) = draft.finish() {
+            self.rows.extend(commit.rows.into_iter().map(|row| (row.key.clone(), row)));
+            self.state = commit.state;
+        }
+        outcome
+    }
+
+    pub(crate) fn enrol(&mut self, name: NodeName, kind: NodeKind, env: &mut Environment) -> Identity {
+        let request = InviteRequest { name, kind, roles: [].into(), lifetime: Duration::from_secs(60) };
+        let invite = self.change(env, |draft| draft.invite(request)).expect("a new name");
+        let identity = Identity::generate(&invite, env);
+        let key = |state: &State, purpose, now| {
+            state.link_key(Greeting { purpose, node: invite.id, generation: 0 }, now).expect("a key")
+        };
+        let request = JoinRequest { share: Initiator::generate().offer().clone(), keys: identity.public_keys() };
+        let joining = key(&self.state, Purpose::Join, env.now);
+        self.change(env, |draft| draft.answer_join(&joining, &request)).expect("an open invite");
+        let linking = key(&self.state, Purpose::Link, env.now);
+        self.change(env, |draft| draft.confirm_join(&linking)).expect("an answered join");
+        identity
+    }
+
+    pub(crate) fn crash(&mut self) {
+        self.dispatch = None;
+        self.links.clear();
+    }
+
+    pub(crate) fn restart(&mut self, env: &mut Environment) {
+        self.crash();
+        let rows: Vec<Row> = self.rows.values().cloned().collect();
+        self.state = State::load(self.state.revision(), &rows).expect("what was stored can be read");
+        self.change(env, |draft| draft.lose_touch_with_runs());
+        self.dispatch = Some(Dispatch::default());
+    }
+
+    pub(crate) fn step(&mut self, env: &mut Environment) {
+        let Some(mut dispatch) = self.dispatch.take() else { return };
+        for (session, (up, _)) in &mut self.links {
+            while let Some(frame) = up.receive(env.now) {
+                dispatch.handle(*session, wire::decode(&frame).expect("nodes here are honest"));
+            }
+        }
+        let observations = dispatch.take_observations();
+        if !observations.is_empty() {
+            self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
+        }
+        if env.now >= self.state.next_deadline().min(self.kept_up_at + Duration::from_secs(60)) {
+            self.change(env, |draft| draft.upkeep());
+            self.kept_up_at = env.now;
+        }
+        for (session, message) in dispatch.poll(&self.state, env.now).messages {
+            if let Some((_, down)) = self.links.get_mut(&session) {
+                down.send(wire::encode(&message), env);
+            }
+        }
+        self.dispatch = Some(dispatch);
+    }
+}
+
+/// A node's home and management link.
+pub(crate) struct Agent {
+    pub(crate) identity: Identity,
+    pub(crate) lease: Option<Lease>,
+    pub(crate) is_cut_off: bool,
+    /// How far this node's own clock is behind.
+    pub(crate) clock_lag: Duration,
+    link: Option<Link>,
+}
+
+struct Link {
+    session: SessionId,
+    uplink: Uplink,
+    reported: Option<Report>,
+    awaited: Option<u64>,
+}
+
+/// A snapshot, and whether it answers `Agent::refresh`.
+pub(crate) type News = (Arc<Snapshot>, bool);
+
+impl Agent {
+    pub(crate) fn new(identity: Identity) -> Self {
+        Self { identity, lease: None, is_cut_off: false, clock_lag: Duration::ZERO, link: None }
+    }
+
+    pub(crate) fn snapshot(&self) -> Option<&Arc<Snapshot>> {
+        self.lease.as_ref().map(|lease| &lease.snapshot)
+    }
+
+    pub(crate) fn now(&self, env: &Environment) -> Time {
+        let offset = self.lease.as_ref().map_or(0, |lease| lease.clock_offset);
+        Time::from_unix_nanos((env.now - self.clock_lag).unix_nanos() + offset)
+    }
+
+    pub(crate) fn disconnect(&mut self, authority: &mut Authority) {
+        if let Some(link) = self.link.take() {
+            authority.links.remove(&link.session);
+            authority.dispatch.iter_mut().for_each(|dispatch| dispatch.close(link.session));
+        }
+    }
+
+    pub(crate) fn refresh(&mut self) {
+        if let Some(link) = self.link.as_mut().filter(|link| link.awaited.is_none()) {
+            link.awaited = Some(link.uplink.want_refresh());
+        }
+    }
+
+    pub(crate) fn forget_refresh(&mut self) {
+        self.link.iter_mut().for_each(|link| link.awaited = None);
+    }
+
+    /// Sends what is due, and returns the next snapshot if one has come.
+    pub(crate) fn step(
+        &mut self,
+        mut report: Report,
+        messages: Vec<ToAuthority>,
+        authority: &mut Authority,
+        env: &mut Environment,
+    ) -> Option<News> {
+        if self.is_cut_off || self.link.as_ref().is_some_and(|link| !authority.links.contains_key(&link.session)) {
+            self.disconnect(authority);
+            return None;
+        }
+        if self.link.is_none() {
+            let session = authority.links_made;
+            authority.dispatch.as_mut()?.open(session, self.identity.id, env.now);
+            authority.links_made += 1;
+            authority.links.insert(session, Default::default());
+            let uplink = Uplink::new(self.lease.as_ref().map_or(0, |lease| lease.clock_offset));
+            self.link = Some(Link { session, uplink, reported: None, awaited: None });
+        }
+        report.revision = self.snapshot().map_or(0, |snapshot| snapshot.revision);
+        let (link, own_time) = (self.link.as_mut()?, env.now - self.clock_lag);
+        let (up, down) = authority.links.get_mut(&link.session)?;
+        let report =
+            (link.reported.replace(report.clone()).as_ref() != Some(&report)).then_some(ToAuthority::Report(report));
+        for message in report.into_iter().chain(messages).chain(link.uplink.poll_send(own_time)) {
+            up.send(wire::encode(&message), env);
+        }
+        let message = wire::decode(&down.receive(env.now)?).expect("the authority is honest");
+        let (lease, answers) = link.uplink.handle(message, own_time);
+        let is_answer = link.awaited.is_some() && link.awaited == answers;
+        Some((self.lease.insert(lease).snapshot.clone(), is_answer))
+    }
+}

@@ -1,0 +1,79 @@
+//! The conformance suite: events, grants and filters, with what each subscriber must get.
+//!
+//! A mode changes who is trusted and what leaks, never what a subscriber may see. So every mode, over every transport,
+//! must pass these same cases. To run them on a new one, give [`run`] a [`Deployment`] of it.
+
+mod cases;
+
+use sealbus_model::Event;
+
+/// How the stream under test is delivered, as `stream add` is told.
+#[derive(Debug, Clone, Copy)]
+pub struct Setting {
+    pub mode: &'static str,
+    /// The flags that choose the transport.
+    pub transport: &'static [&'static str],
+}
+
+/// A domain with one new stream, and one member that may publish anything on it. Empty text means no limit.
+pub trait Deployment {
+    /// Returns once the grant is in effect. The reader is enrolled if it is new.
+    fn grant(&mut self, reader: &str, filter: &str, fields: &str, replace: bool);
+    /// Returns once no later event can be missed.
+    fn subscribe(&mut self, reader: &str, filter: &str);
+    /// Returns once they are acknowledged. All calls belong to one run.
+    fn publish(&mut self, events: Vec<Event>);
+    /// All that the reader got, given how many that should be. Panics on a notice.
+    fn received(&mut self, reader: &str, expected: usize) -> Vec<Event>;
+}
+
+struct Case {
+    name: &'static str,
+    steps: Vec<Step>,
+}
+
+enum Step {
+    Grant {
+        reader: &'static str,
+        filter: &'static str,
+        fields: &'static str,
+        replace: bool,
+    },
+    Subscribe {
+        reader: &'static str,
+        filter: &'static str,
+    },
+    Publish(Vec<Event>),
+    /// Events as `describe` writes them.
+    Expect {
+        reader: &'static str,
+        events: &'static [&'static str],
+    },
+}
+
+/// Runs every case, each on a deployment of its own, and panics on the first difference.
+pub fn run<D: Deployment>(setting: Setting, mut deploy: impl FnMut(Setting) -> D) {
+    for Case { name, steps } in cases::all() {
+        let mut deployment = deploy(setting);
+        for step in steps {
+            match step {
+                Step::Grant { reader, filter, fields, replace } => deployment.grant(reader, filter, fields, replace),
+                Step::Subscribe { reader, filter } => deployment.subscribe(reader, filter),
+                Step::Publish(events) => deployment.publish(events),
+                Step::Expect { reader, events } => {
+                    let received: Vec<String> =
+                        deployment.received(reader, events.len()).iter().map(describe).collect();
+                    assert_eq!(received, events, "{name}: {reader}, with {setting:?}");
+                }
+            }
+        }
+    }
+}
+
+/// The content, then the topic and metadata if any, and a time if it is one that a case set.
+fn describe(event: &Event) -> String {
+    let time = event.time().map(|time| time.to_string()).filter(|time| time.starts_with("19"));
+    let metadata = event.metadata().iter().map(|(name, value)| format!("{name}={value}"));
+    let extras = event.topic().map(str::to_owned).into_iter().chain(time).chain(metadata);
+    [String::from_utf8_lossy(event.content()).into_owned()].into_iter().chain(extras).collect::<Vec<_>>().join(" | ")
+}

@@ -1,0 +1,81 @@
+//! A disk that forgets, in a power cut, whatever was not synced.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+
+use sealbus_proto::log::Disk;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct MemoryDisk(pub(crate) Rc<RefCell<Platter>>);
+
+#[derive(Debug, Default)]
+pub(crate) struct Platter {
+    /// Each file's bytes, and how many of them are durable.
+    files: BTreeMap<String, (Vec<u8>, usize)>,
+    pub(crate) ignores_sync: bool,
+    /// Appends write half of their bytes, and fail.
+    pub(crate) is_full: bool,
+    pub(crate) bytes_lost: usize,
+}
+
+impl MemoryDisk {
+    /// Each file keeps none, some or all of its unsynced bytes, and what it keeps may be damaged.
+    pub(crate) fn cut_power(&self, rng: &mut fastrand::Rng) {
+        let platter = &mut *self.0.borrow_mut();
+        for (bytes, synced) in platter.files.values_mut() {
+            let kept = if rng.bool() { *synced } else { rng.usize(*synced..=bytes.len()) };
+            platter.bytes_lost += bytes.len() - kept;
+            bytes.truncate(kept);
+            if kept > *synced && rng.bool() {
+                let hole = rng.usize(*synced..kept);
+                bytes[hole..].fill(0);
+            }
+            *synced = kept;
+        }
+    }
+
+    fn with<T>(&self, name: &str, work: impl FnOnce(&mut Vec<u8>, &mut usize) -> T) -> io::Result<T> {
+        let mut platter = self.0.borrow_mut();
+        let (bytes, synced) = platter.files.get_mut(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(work(bytes, synced))
+    }
+}
+
+impl Disk for MemoryDisk {
+    fn list(&self) -> io::Result<Vec<(String, u64)>> {
+        Ok(self.0.borrow().files.iter().map(|(name, (bytes, _))| (name.clone(), bytes.len() as u64)).collect())
+    }
+
+    fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>> {
+        self.with(name, |bytes, _| {
+            let rest = bytes.get(at as usize..).unwrap_or_default();
+            rest[..length.min(rest.len())].to_vec()
+        })
+    }
+
+    fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
+        let (data, is_full) = (parts.concat(), self.0.borrow().is_full);
+        self.with(name, |bytes, _| bytes.extend_from_slice(&data[..data.len() / if is_full { 2 } else { 1 }]))?;
+        if is_full { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+
+    fn sync(&self, name: &str) -> io::Result<()> {
+        let ignores_sync = self.0.borrow().ignores_sync;
+        self.with(name, |bytes, synced| *synced = if ignores_sync { *synced } else { bytes.len() })
+    }
+
+    fn replace(&self, name: &str, data: &[u8]) -> io::Result<()> {
+        let mut platter = self.0.borrow_mut();
+        if platter.is_full {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        platter.files.insert(name.to_owned(), (data.to_vec(), data.len()));
+        Ok(())
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.0.borrow_mut().files.remove(name).map(drop).ok_or(io::ErrorKind::NotFound.into())
+    }
+}

@@ -1,0 +1,193 @@
+//! A member, with a publisher, a subscription or both, and a record of what each did.
+
+use std::sync::Arc;
+
+use sealbus_crypto::Entropy;
+use sealbus_model::{Event, Filter, NodeId, RunId, StreamId, Time};
+use sealbus_proto::publish::{PublishError, Publishing};
+use sealbus_proto::subscribe::{Delivery, Polled, Position, Subscribing};
+use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::wire::management::Report;
+use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::stored::Stored;
+
+use crate::authority::{Agent, Authority};
+use crate::network::Environment;
+use crate::relay::{ConnectionId, Relay};
+
+pub(crate) struct Member {
+    pub(crate) agent: Agent,
+    pub(crate) runs: Vec<RunRecord>,
+    pub(crate) deliveries: Vec<Delivery>,
+    /// As under SIGSTOP.
+    pub(crate) is_stopped: bool,
+    stream: StreamId,
+    publishing: Option<(Publishing, Option<ConnectionId>)>,
+    subscribing: Option<Subscriber>,
+}
+
+/// What one run was given, in plaintext.
+pub(crate) struct RunRecord {
+    pub(crate) run: RunId,
+    /// Each with the policy version in force at its publisher.
+    pub(crate) events: Vec<(Event, u64)>,
+    pub(crate) acknowledged: usize,
+}
+
+struct Subscriber {
+    machine: Subscribing,
+    filter: Option<Filter>,
+    connection: Option<ConnectionId>,
+    heard_at: Time,
+    /// The stored position, and how many deliveries it covers.
+    committed: (Vec<u8>, usize),
+}
+
+impl Member {
+    pub(crate) fn new(agent: Agent, stream: StreamId) -> Self {
+        Self {
+            agent,
+            runs: Vec::new(),
+            deliveries: Vec::new(),
+            is_stopped: false,
+            stream,
+            publishing: None,
+            subscribing: None,
+        }
+    }
+
+    pub(crate) fn publish(&mut self, event: Event, env: &mut Environment) -> Result<(), PublishError> {
+        let now = self.agent.now(env);
+        if self.publishing.is_none() {
+            let (identity, run) = (&self.agent.identity, RunId::from_bytes(env.id()));
+            let snapshot = self.agent.snapshot().ok_or(PublishError::Lapsed(Lapse::Revoked))?;
+            let machine =
+                Publishing::begin(identity.id, Arc::new(identity.signing_keys()), run, self.stream, snapshot, now);
+            self.publishing = Some((machine.map_err(PublishError::Lapsed)?, None));
+            self.runs.push(RunRecord { run, events: Vec::new(), acknowledged: 0 });
+        }
+        let (Some((machine, _)), Some(record)) = (&mut self.publishing, self.runs.last_mut()) else { unreachable!() };
+        let event = if event.time().is_some() { event } else { event.with_time(now) };
+        machine.publish(event.clone(), now)?;
+        record.events.push((event, machine.report().policy));
+        Ok(())
+    }
+
+    pub(crate) fn end_run(&mut self, env: &Environment) {
+        let now = self.agent.now(env);
+        self.publishing.iter_mut().for_each(|(machine, _)| machine.end(now));
+    }
+
+    pub(crate) fn subscribe(&mut self, position: Position, filter: Option<Filter>, now: Time) {
+        let (snapshot, home) = (self.agent.snapshot().expect("a snapshot"), self.agent.identity.name.domain().clone());
+        let committed = (position.to_stored().to_vec(), self.deliveries.len());
+        let machine =
+            Subscribing::begin(home, self.stream, snapshot, position, filter.clone()).expect("a grant to subscribe");
+        self.subscribing = Some(Subscriber { machine, filter, connection: None, heard_at: now, committed });
+    }
+
+    pub(crate) fn lapse(&self, env: &Environment) -> Option<Lapse> {
+        self.subscribing.as_ref()?.machine.check(self.agent.now(env)).err()
+    }
+
+    pub(crate) fn drop_connections(&mut self, relay: &mut Relay) {
+        relay.close(self.publishing.as_mut().and_then(|(_, connection)| connection.take()));
+        relay.close(self.subscribing.as_mut().and_then(|subscriber| subscriber.connection.take()));
+    }
+
+    /// `kill -9` and a restart. The run is abandoned, and the subscription resumes from its last commit.
+    pub(crate) fn restart(&mut self, relay: &mut Relay, authority: &mut Authority, now: Time) {
+        self.drop_connections(relay);
+        self.agent.disconnect(authority);
+        self.publishing = None;
+        if let Some(Subscriber { filter, committed: (stored, covered), .. }) = self.subscribing.take() {
+            self.deliveries.truncate(covered);
+            self.subscribe(Position::from_stored(&stored).expect("what was stored can be read"), filter, now);
+        }
+    }
+
+    pub(crate) fn step(&mut self, relay: &mut Relay, authority: &mut Authority, env: &mut Environment) {
+        if self.is_stopped {
+            return;
+        }
+        let publishing =
+            self.publishing.iter().filter(|(machine, _)| !machine.is_revoked()).map(|(machine, _)| machine.report());
+        let report = Report {
+            revision: 0,
+            publishing: publishing.collect(),
+            subscribing: self.subscribing.iter().map(|_| self.stream).collect(),
+        };
+        if let Some((snapshot, is_answer)) = self.agent.step(report, Vec::new(), authority, env) {
+            self.publishing.iter_mut().for_each(|(machine, _)| machine.update(&snapshot, self.agent.now(env)));
+            self.subscribing.iter_mut().for_each(|subscriber| subscriber.machine.update(&snapshot, is_answer));
+        }
+        self.step_publisher(relay, env);
+        self.step_subscriber(relay, env);
+    }
+
+    fn step_publisher(&mut self, relay: &mut Relay, env: &mut Environment) {
+        let (Some((machine, id)), Some(record)) = (&mut self.publishing, self.runs.last_mut()) else { return };
+        let Some(connection) = relay.connection(*id) else {
+            *id = relay.connect(self.agent.identity.id, None, env);
+            return machine.handle_reconnect();
+        };
+        while let Some(frame) = connection.receive(env.now) {
+            if let Down::Signal(Signal::Acknowledged { batch }) = frame {
+                machine.handle_acknowledgement(batch);
+            }
+        }
+        record.acknowledged = machine.acknowledged_events() as usize;
+        while let Some(batch) = machine.poll_send(self.agent.now(env)) {
+            connection.up.send(batch, env);
+        }
+    }
+
+    fn step_subscriber(&mut self, relay: &mut Relay, env: &mut Environment) {
+        let now = self.agent.now(env);
+        let Some(subscriber) = self.subscribing.as_mut().filter(|subscriber| subscriber.machine.check(now).is_ok())
+        else {
+            return;
+        };
+        // A limited number of turns, so that commits and crashes fall in the middle of chunks too.
+        for _ in 0..env.rng.u32(1..200) {
+            let frame = match subscriber.machine.poll() {
+                Polled::Delivery(delivery) => {
+                    env.record(format!("{delivery:?}").as_bytes());
+                    self.deliveries.push(delivery);
+                    continue;
+                }
+                Polled::NeedsAuthority => {
+                    self.agent.refresh();
+                    None
+                }
+                Polled::NeedsInput => {
+                    self.agent.forget_refresh();
+                    subscriber.receive(self.agent.identity.id, relay, env)
+                }
+            };
+            let Some(frame) = frame else {
+                if env.now.since(subscriber.heard_at).as_secs() >= 1 {
+                    subscriber.machine.handle_waiting(now);
+                }
+                break;
+            };
+            subscriber.heard_at =
+                if matches!(frame, Down::Signal(Signal::Idle { .. })) { subscriber.heard_at } else { env.now };
+            subscriber.machine.handle(frame, now);
+        }
+        if env.rng.u8(..10) == 0 {
+            subscriber.committed = (subscriber.machine.position().to_stored().to_vec(), self.deliveries.len());
+        }
+    }
+}
+
+impl Subscriber {
+    fn receive(&mut self, member: NodeId, relay: &mut Relay, env: &mut Environment) -> Option<Down> {
+        if relay.connection(self.connection).is_none() {
+            let position = self.machine.position();
+            let start = Start { since: position.since(), bookmark: position.bookmark(), follow: true, unpruned: false };
+            self.connection = relay.connect(member, Some(start), env);
+        }
+        relay.connection(self.connection)?.receive(env.now)
+    }
+}

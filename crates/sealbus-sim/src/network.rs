@@ -1,0 +1,60 @@
+//! Time, chance and connections.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::{Digest, Entropy, digest};
+use sealbus_model::Time;
+
+/// All that is not a state machine's own.
+pub(crate) struct Environment {
+    pub(crate) now: Time,
+    pub(crate) rng: fastrand::Rng,
+    /// A running hash of every frame and delivery, with its time.
+    pub(crate) trace: Digest,
+}
+
+impl Environment {
+    pub(crate) fn new(seed: u64) -> Self {
+        let now = "2030-01-01".parse().expect("a valid date");
+        Self { now, rng: fastrand::Rng::with_seed(seed), trace: digest(&[]) }
+    }
+
+    pub(crate) fn record(&mut self, bytes: &[u8]) {
+        self.trace = digest(&[&self.trace.0, &self.now.unix_nanos().to_be_bytes(), bytes]);
+    }
+
+    /// Mostly soon, and now and then much later.
+    pub(crate) fn soon(&mut self) -> Time {
+        let longest = if self.rng.u8(..20) == 0 { 150 } else { 10 };
+        self.now + Duration::from_millis(self.rng.u64(..longest))
+    }
+}
+
+impl Entropy for Environment {
+    fn fill(&mut self, bytes: &mut [u8]) {
+        self.rng.fill(bytes);
+    }
+}
+
+/// One direction of a connection. Like TCP it delays but keeps order, and loses only by being dropped whole.
+#[derive(Default)]
+pub(crate) struct Pipe(VecDeque<(Time, Bytes)>);
+
+impl Pipe {
+    pub(crate) fn send(&mut self, frame: impl Into<Bytes>, env: &mut Environment) {
+        let frame = frame.into();
+        env.record(&frame);
+        self.0.push_back((env.soon(), frame));
+    }
+
+    pub(crate) fn receive(&mut self, now: Time) -> Option<Bytes> {
+        self.0.pop_front_if(|(due, _)| *due <= now).map(|(_, frame)| frame)
+    }
+
+    /// A sender that respects this is held up by a receiver that does not read.
+    pub(crate) fn has_room(&self) -> bool {
+        self.0.len() < 32
+    }
+}

@@ -1,0 +1,205 @@
+//! The relay, and members' connections to it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::Entropy;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{FixedBytes, NodeId, Time};
+use sealbus_proto::log::SyncJob;
+use sealbus_proto::relay::{Cursor, Ingested, Ingress, StreamRelay};
+use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::wire::management::{Report, ToAuthority};
+
+use crate::adversary::Adversary;
+use crate::authority::{Agent, Authority};
+use crate::disk::MemoryDisk;
+use crate::network::{Environment, Pipe};
+
+pub(crate) type ConnectionId = u64;
+
+pub(crate) struct Relay {
+    pub(crate) agent: Agent,
+    pub(crate) disk: MemoryDisk,
+    pub(crate) is_down: bool,
+    pub(crate) adversary: Option<Adversary>,
+    /// Every batch that it was ever sent, for tests to try keys on.
+    pub(crate) seen: Vec<Batch>,
+    machine: Option<StreamRelay<MemoryDisk>>,
+    syncing: Option<(Time, SyncJob<MemoryDisk>)>,
+    connections: BTreeMap<ConnectionId, Connection>,
+    connections_made: ConnectionId,
+    reports: Vec<ToAuthority>,
+}
+
+pub(crate) struct Connection {
+    pub(crate) up: Pipe,
+    down: Pipe,
+    role: Role,
+}
+
+enum Role {
+    Publisher { ingress: Ingress, offered: Option<Batch> },
+    Subscriber { cursor: Cursor, sent_at: Time },
+}
+
+impl Relay {
+    pub(crate) fn new(agent: Agent) -> Self {
+        let (disk, seen, connections, reports) = Default::default();
+        Self {
+            agent,
+            disk,
+            is_down: false,
+            adversary: None,
+            seen,
+            machine: None,
+            syncing: None,
+            connections,
+            connections_made: 0,
+            reports,
+        }
+    }
+
+    pub(crate) fn crash(&mut self, authority: &mut Authority) {
+        (self.is_down, self.machine, self.syncing) = (true, None, None);
+        self.connections.clear();
+        self.agent.disconnect(authority);
+    }
+
+    /// A publisher passes no `start`.
+    pub(crate) fn connect(
+        &mut self,
+        member: NodeId,
+        start: Option<Start>,
+        env: &mut Environment,
+    ) -> Option<ConnectionId> {
+        let machine = self.machine.as_mut()?;
+        let (role, answer) = match start {
+            None => (
+                Role::Publisher { ingress: machine.accept_publisher(member, env.now).ok()?, offered: None },
+                Signal::Publishing,
+            ),
+            Some(start) => {
+                let (cursor, answer) = machine.accept_subscriber(member, start, env.now).ok()?;
+                (Role::Subscriber { cursor, sent_at: env.now }, answer)
+            }
+        };
+        let mut connection = Connection { up: Pipe::default(), down: Pipe::default(), role };
+        connection.send(&Down::Signal(answer), env);
+        self.connections_made += 1;
+        self.connections.insert(self.connections_made, connection);
+        Some(self.connections_made)
+    }
+
+    pub(crate) fn connection(&mut self, id: Option<ConnectionId>) -> Option<&mut Connection> {
+        self.connections.get_mut(&id?)
+    }
+
+    pub(crate) fn close(&mut self, id: Option<ConnectionId>) {
+        let closed = id.and_then(|id| self.connections.remove(&id));
+        if let (Some(Connection { role: Role::Subscriber { cursor, .. }, .. }), Some(machine)) =
+            (closed, &mut self.machine)
+        {
+            machine.close_cursor(&cursor);
+        }
+    }
+
+    /// Sends a batch to every subscriber, without asking whether it may be published.
+    pub(crate) fn inject(&mut self, batch: &Bytes, env: &mut Environment) {
+        let subscribers =
+            self.connections.values_mut().filter(|connection| matches!(connection.role, Role::Subscriber { .. }));
+        subscribers.for_each(|connection| connection.send(&Down::Batch { resume: 0, batch: batch.clone() }, env));
+    }
+
+    pub(crate) fn step(&mut self, authority: &mut Authority, env: &mut Environment) {
+        if self.is_down {
+            return;
+        }
+        let news = self.agent.step(Report::default(), std::mem::take(&mut self.reports), authority, env);
+        if news.is_some() || self.machine.is_none() {
+            self.apply_snapshot(env);
+        }
+        let Some(machine) = &mut self.machine else { return };
+        // Errors here come from a full disk, and are retried on the next tick.
+        let _ = machine.handle_tick(env.now);
+        if let Some((_, job)) = self.syncing.take_if(|(done_at, _)| *done_at <= env.now) {
+            machine.handle_synced(job.run().expect("this disk's fsync does not fail"));
+        }
+        if self.syncing.is_none() {
+            self.syncing = machine.poll_sync().map(|job| (env.soon(), job));
+        }
+        let mut refused = Vec::new();
+        for (id, connection) in &mut self.connections {
+            let Some(mut frames) = connection.serve(machine, &mut self.seen, env) else {
+                refused.push(*id);
+                continue;
+            };
+            if let (Some(adversary), Role::Subscriber { .. }) = (&mut self.adversary, &connection.role) {
+                frames = frames.into_iter().flat_map(|frame| adversary.tamper(*id, frame, env)).collect();
+            }
+            frames.iter().for_each(|frame| connection.send(frame, env));
+        }
+        refused.into_iter().for_each(|id| self.close(Some(id)));
+    }
+
+    fn apply_snapshot(&mut self, env: &mut Environment) {
+        let Some(snapshot) = self.agent.snapshot() else { return };
+        self.reports.push(ToAuthority::Listening { address: "relay:1".into() });
+        let Some(carriage) = snapshot.holdings.carried.first() else { return };
+        if self.machine.is_none() {
+            self.machine =
+                StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), carriage, snapshot.issued_at).ok();
+        }
+        if let Some(machine) = &mut self.machine {
+            self.reports.extend(
+                machine.update(carriage, snapshot.issued_at).and_then(|()| machine.poll_reports()).unwrap_or_default(),
+            );
+        }
+    }
+}
+
+impl Connection {
+    pub(crate) fn receive(&mut self, now: Time) -> Option<Down> {
+        self.down.receive(now).map(|frame| Down::decode(frame).expect("frames are well formed, whatever is in them"))
+    }
+
+    fn send(&mut self, frame: &Down, env: &mut Environment) {
+        let (head, batch) = frame.encode();
+        self.down.send(Bytes::from([&head, batch].concat()), env);
+    }
+
+    /// The frames to send, or `None` if the member is refused.
+    fn serve(
+        &mut self,
+        machine: &mut StreamRelay<MemoryDisk>,
+        seen: &mut Vec<Batch>,
+        env: &mut Environment,
+    ) -> Option<Vec<Down>> {
+        match &mut self.role {
+            Role::Publisher { ingress, offered } => {
+                while let Some(batch) = offered.take().or_else(|| Batch::decode(self.up.receive(env.now)?).ok()) {
+                    seen.push(batch.clone());
+                    if let Ingested::NoRoom(batch) = machine.ingest(ingress, batch, env.now).ok()? {
+                        *offered = Some(*batch);
+                        break;
+                    }
+                }
+                let acknowledged = ingress.poll_acknowledgement(machine.secured());
+                Some(acknowledged.map(|batch| Down::Signal(Signal::Acknowledged { batch })).into_iter().collect())
+            }
+            Role::Subscriber { .. } if !self.down.has_room() => Some(Vec::new()),
+            Role::Subscriber { cursor, sent_at } => {
+                let frames = match machine.poll_reading(cursor, env.now).ok()? {
+                    Some(reading) => cursor.advance(reading).ok()?,
+                    None if env.now.since(*sent_at) >= Duration::from_secs(2) => {
+                        vec![Down::Signal(machine.idle_signal(cursor))]
+                    }
+                    None => Vec::new(),
+                };
+                *sent_at = if frames.is_empty() { *sent_at } else { env.now };
+                Some(frames)
+            }
+        }
+    }
+}

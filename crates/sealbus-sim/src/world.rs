@@ -1,0 +1,284 @@
+//! One simulated domain, and all that a test can do to it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::Digest;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{Action, Event, Filter, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
+use sealbus_proto::authority::{Draft, GrantRequest, Refused, State, StreamOptions};
+use sealbus_proto::publish::PublishError;
+use sealbus_proto::subscribe::{Delivery, Position};
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::snapshot::{HeldKey, Lapse, Snapshot};
+
+use crate::adversary::{Adversary, Attack, Forger};
+use crate::authority::{Agent, Authority};
+use crate::check::{self, Verdict};
+use crate::member::Member;
+use crate::network::Environment;
+use crate::relay::Relay;
+
+pub struct World {
+    seed: u64,
+    env: Environment,
+    authority: Authority,
+    relay: Relay,
+    members: BTreeMap<String, Member>,
+    stream: (StreamId, StreamName),
+    /// What each member's grants added up to, from each policy version on.
+    views: BTreeMap<String, BTreeMap<u64, Option<View>>>,
+}
+
+impl World {
+    pub fn new(seed: u64, options: &StreamOptions) -> Self {
+        let mut env = Environment::new(seed);
+        let mut authority = Authority::found(&mut env);
+        let relay = Relay::new(Agent::new(authority.enrol(name("relay"), NodeKind::Relay, &mut env)));
+        let stream: StreamName = "events@sim".parse().expect("a valid name");
+        let id = authority.change(&mut env, |draft| draft.add_stream(&stream, options)).expect("valid options");
+        let mut world = Self {
+            seed,
+            env,
+            authority,
+            relay,
+            members: BTreeMap::new(),
+            stream: (id, stream),
+            views: BTreeMap::new(),
+        };
+        world.settle();
+        world
+    }
+
+    pub fn rng(&mut self) -> &mut fastrand::Rng {
+        &mut self.env.rng
+    }
+
+    pub fn now(&self) -> Time {
+        self.env.now
+    }
+
+    pub fn trace(&self) -> Digest {
+        self.env.trace
+    }
+
+    pub fn state(&self) -> &State {
+        &self.authority.state
+    }
+
+    /// Steps are longer in a longer wait, which keeps hours cheap.
+    pub fn run_for(&mut self, duration: Duration) {
+        let (end, longest) = (self.env.now + duration, (duration.as_micros() as u64 / 100).clamp(8000, 400_000));
+        while self.env.now < end {
+            self.env.now = self.env.now + Duration::from_micros(self.env.rng.u64(1..longest));
+            self.authority.step(&mut self.env);
+            self.relay.step(&mut self.authority, &mut self.env);
+            self.members
+                .values_mut()
+                .for_each(|member| member.step(&mut self.relay, &mut self.authority, &mut self.env));
+        }
+    }
+
+    /// Long enough for a change to reach everyone who is connected.
+    pub fn settle(&mut self) {
+        self.run_for(Duration::from_millis(800));
+    }
+
+    fn member(&mut self, member: &str) -> &mut Member {
+        self.members.get_mut(member).expect("a member that was granted something")
+    }
+}
+
+/// The administrator.
+impl World {
+    pub fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>, &StreamName) -> Result<(), Refused>) {
+        self.authority.change(&mut self.env, |draft| decide(draft, &self.stream.1)).expect("a change that is allowed");
+        let state = &self.authority.state;
+        let policy = state.stream(self.stream.0).expect("the stream").policy;
+        for member in self.members.keys() {
+            let view = state
+                .node_named(&name(member))
+                .and_then(|node| state.access(node, Action::Subscribe, &self.stream.1, self.env.now));
+            self.views.entry(member.clone()).or_default().insert(policy, view);
+        }
+    }
+
+    /// Enrols the member if it is new. `adjust` can add history, an end or replacement to the grant.
+    pub fn grant_with(&mut self, member: &str, action: Action, scope: Scope, adjust: impl FnOnce(&mut GrantRequest)) {
+        if !self.members.contains_key(member) {
+            let agent = Agent::new(self.authority.enrol(name(member), NodeKind::Member, &mut self.env));
+            self.members.insert(member.to_owned(), Member::new(agent, self.stream.0));
+        }
+        let (who, stream) = (Principal::Member(name(member)), self.stream.1.clone());
+        let mut request = GrantRequest { who, action, stream, scope, until: None, history: false, replace: false };
+        adjust(&mut request);
+        self.change(|draft, _| draft.grant(request).map(drop));
+    }
+
+    pub fn grant(&mut self, member: &str, action: Action, scope: Scope) {
+        self.grant_with(member, action, scope, |_| {});
+    }
+
+    pub fn revoke(&mut self, member: &str) {
+        self.change(|draft, _| draft.revoke_node(&name(member)).map(drop));
+    }
+
+    pub fn rotate(&mut self) {
+        self.change(|draft, stream| draft.rotate(stream));
+    }
+}
+
+/// Members.
+impl World {
+    /// Begins a run if the member has none.
+    pub fn publish(&mut self, member: &str, event: Event) -> Result<(), PublishError> {
+        self.members.get_mut(member).expect("a publisher").publish(event, &mut self.env)
+    }
+
+    pub fn end_run(&mut self, member: &str) {
+        self.members.get_mut(member).expect("a publisher").end_run(&self.env);
+    }
+
+    pub fn subscribe(&mut self, member: &str, position: Position, filter: Option<Filter>) {
+        let now = self.env.now;
+        self.member(member).subscribe(position, filter, now);
+    }
+
+    pub fn deliveries(&self, member: &str) -> &[Delivery] {
+        &self.members[member].deliveries
+    }
+
+    /// Why a member's subscription has ended, if it has.
+    pub fn lapse(&self, member: &str) -> Option<Lapse> {
+        self.members[member].lapse(&self.env)
+    }
+
+    pub fn snapshot(&self, member: &str) -> &Snapshot {
+        self.members[member].agent.snapshot().expect("a member that has reached the authority")
+    }
+
+    /// For a subscriber that began at the start, with no filter of its own and no history. Panics, with the seed, if
+    /// it got anything that it should not have.
+    pub fn judge(&self, member: &str) -> Verdict {
+        let runs = self.members.values().flat_map(|member| &member.runs);
+        check::judge(runs, &self.views[member], self.deliveries(member))
+            .unwrap_or_else(|fault| panic!("seed {}: {member}: {fault}", self.seed))
+    }
+}
+
+/// Faults.
+impl World {
+    pub fn restart_member(&mut self, member: &str) {
+        self.members.get_mut(member).expect("a member").restart(&mut self.relay, &mut self.authority, self.env.now);
+    }
+
+    pub fn drop_connections(&mut self, member: &str) {
+        self.members.get_mut(member).expect("a member").drop_connections(&mut self.relay);
+    }
+
+    pub fn set_stopped(&mut self, member: &str, is_stopped: bool) {
+        self.member(member).is_stopped = is_stopped;
+    }
+
+    /// From the authority only. The name `relay` means the relay.
+    pub fn set_cut_off(&mut self, node: &str, is_cut_off: bool) {
+        let agent = if node == "relay" { &mut self.relay.agent } else { &mut self.member(node).agent };
+        agent.is_cut_off = is_cut_off;
+    }
+
+    pub fn set_clock_lag(&mut self, member: &str, lag: Duration) {
+        self.member(member).agent.clock_lag = lag;
+    }
+
+    pub fn crash_authority(&mut self) {
+        self.authority.crash();
+    }
+
+    pub fn restart_authority(&mut self) {
+        self.authority.restart(&mut self.env);
+    }
+
+    pub fn crash_relay(&mut self, with_power_cut: bool) {
+        self.relay.crash(&mut self.authority);
+        if with_power_cut {
+            self.relay.disk.cut_power(&mut self.env.rng);
+        }
+    }
+
+    pub fn restart_relay(&mut self) {
+        self.relay.is_down = false;
+    }
+
+    pub fn set_disk_full(&mut self, is_full: bool) {
+        self.relay.disk.0.borrow_mut().is_full = is_full;
+    }
+
+    pub fn make_disk_ignore_sync(&mut self) {
+        self.relay.disk.0.borrow_mut().ignores_sync = true;
+    }
+
+    pub fn bytes_lost_in_power_cuts(&self) -> usize {
+        self.relay.disk.0.borrow().bytes_lost
+    }
+}
+
+/// Attacks.
+impl World {
+    pub fn turn_relay_hostile(&mut self, attack: Attack) {
+        self.relay.adversary = Some(Adversary::new(attack));
+    }
+
+    /// How many batches the hostile relay has interfered with.
+    pub fn strikes(&self) -> usize {
+        self.relay.adversary.as_ref().map_or(0, |adversary| adversary.strikes)
+    }
+
+    pub fn inject(&mut self, batch: &Bytes) {
+        self.relay.inject(batch, &mut self.env);
+    }
+
+    /// Every batch that the relay was sent, with all its views.
+    pub fn relayed(&self) -> &[Batch] {
+        &self.relay.seen
+    }
+
+    pub fn view_keys(&self, member: &str) -> Vec<HeldKey> {
+        self.snapshot(member)
+            .holdings
+            .streams
+            .iter()
+            .flat_map(|access| &access.read)
+            .flat_map(|read| read.keys.clone())
+            .collect()
+    }
+
+    /// Someone with one member's view keys and another's, or the same one's, signing key.
+    pub fn forger(&self, reader: &str, signer: &str) -> Forger {
+        Forger { keys: self.view_keys(reader), signing: self.members[signer].agent.identity.signing_keys() }
+    }
+
+    /// How many of the chunks in `batches` decrypt under any of `keys`, whatever view or version they claim.
+    pub fn chunks_opened(&self, keys: &[HeldKey], batches: &[Batch]) -> usize {
+        let opened = |batch: &Batch| {
+            let header = batch.header();
+            let signer = self
+                .members
+                .values()
+                .map(|member| &member.agent.identity)
+                .find(|identity| identity.id == header.signer);
+            let verified = batch
+                .verify(&signer.expect("a member").public_keys().signing, &Default::default())
+                .expect("a real batch");
+            let opens = |view, key: &HeldKey| {
+                verified.open(view, &mut key.key.for_publisher(header.signer).for_run(header.run, &key.stack)).is_ok()
+            };
+            batch.chunks().filter(|chunk| keys.iter().any(|key| opens(chunk.header().view, key))).count()
+        };
+        batches.iter().map(opened).sum()
+    }
+}
+
+fn name(local: &str) -> NodeName {
+    format!("{local}@sim").parse().expect("a valid name")
+}

@@ -1,0 +1,168 @@
+//! A relay that lies, alone or with a member's keys.
+
+use sealbus_crypto::batch::{BatchHeader, BatchKind, ChunkHeader, NO_PRIOR};
+use sealbus_model::{RunId, ViewId};
+use sealbus_proto::subscribe::Fault;
+use sealbus_sim::{Attack, Forger};
+
+use super::*;
+
+/// `judge` itself fails on any false, repeated or reordered event.
+fn assert_caught(attack: impl Fn(&World) -> Attack, expect: impl Fn(&World, usize) -> bool) {
+    for seed in seeds(8) {
+        let mut world = populated(seed, &StreamOptions::default());
+        world.turn_relay_hostile(attack(&world));
+        for _ in 0..8 {
+            flow(&mut world, &PUBLISHERS, 6);
+            change_the_moving_grant(&mut world);
+        }
+        wind_down(&mut world);
+        let verdicts = READERS.map(|reader| world.judge(reader));
+        assert!(verdicts.iter().all(|verdict| verdict.unnoticed == 0), "seed {seed}: {verdicts:?}");
+        assert!(
+            world.strikes() > 0 && expect(&world, verdicts.iter().map(|verdict| verdict.missing).sum()),
+            "seed {seed}: {verdicts:?}"
+        );
+    }
+}
+
+fn rejections(world: &World, wanted: Fault) -> usize {
+    let all = READERS.iter().flat_map(|reader| notices(world, reader));
+    all.filter(|notice| matches!(notice, Notice::Rejected { fault, .. } if *fault == wanted)).count()
+}
+
+#[test]
+fn altering_is_caught() {
+    assert_caught(|_| Attack::Alter, |world, missing| missing > 0 && rejections(world, Fault::NotAuthentic) > 0);
+}
+
+#[test]
+fn replaying_changes_nothing() {
+    assert_caught(|_| Attack::Replay, |_, missing| missing == 0);
+}
+
+#[test]
+fn reordering_is_caught() {
+    assert_caught(|_| Attack::Reorder, |_, _| true);
+}
+
+#[test]
+fn dropping_batches_chunks_or_ciphertext_is_caught() {
+    for attack in [|_: &World| Attack::Drop, |_: &World| Attack::PruneChunks, |_: &World| Attack::StripCiphertext] {
+        assert_caught(attack, |_, missing| missing > 0);
+    }
+}
+
+#[test]
+fn withholding_the_tail_or_the_whole_of_a_run_is_caught() {
+    for attack in [|_: &World| Attack::WithholdTail, |_: &World| Attack::WithholdAll] {
+        assert_caught(attack, |world, missing| {
+            missing > 0 && READERS.iter().all(|reader| world.judge(reader).loss_notices > 0)
+        });
+    }
+}
+
+#[test]
+fn forging_with_a_subscribers_or_another_publishers_keys_is_rejected_every_time() {
+    let forged_each_time = |world: &World, _| rejections(world, Fault::NotAuthentic) == world.strikes();
+    assert_caught(|world| Attack::Forge(world.forger("north", "north")), forged_each_time);
+
+    let mut world = populated(1, &StreamOptions::default());
+    world.turn_relay_hostile(Attack::Forge(world.forger("full", "gauge")));
+    flow(&mut world, &["meter"], 100);
+    wind_down(&mut world);
+    assert!(world.strikes() > 0 && forged_each_time(&world, 0) && world.judge("full").unnoticed == 0);
+}
+
+/// The headers of the last batch in which `meter`, the only publisher, had events for the full view.
+fn last_headers(world: &World) -> (BatchHeader, ChunkHeader, sealbus_crypto::Digest) {
+    let batch = world.relayed().iter().rfind(|batch| batch.header().kind == BatchKind::Events).unwrap();
+    let chunk = batch.chunks().find(|chunk| chunk.header().view == ViewId::FULL).unwrap();
+    (*batch.header(), *chunk.header(), chunk.link())
+}
+
+/// A publisher that was revoked in mid-run, its keys, and a reader that has yet to read any of it.
+fn after_revoking_a_publisher() -> (World, Forger) {
+    let mut world = populated(3, &StreamOptions::default());
+    world.grant("auditor", Action::Subscribe, scope("", ""));
+    world.settle();
+    flow(&mut world, &["meter"], 10);
+    world.settle();
+    let forger = world.forger("full", "meter");
+    world.revoke("meter");
+    world.settle();
+    (world, forger)
+}
+
+#[test]
+fn a_revoked_publisher_cannot_add_to_its_run_or_backdate_another() {
+    let (mut world, forger) = after_revoking_a_publisher();
+    let (batch, chunk, link) = last_headers(&world);
+    let continued =
+        (BatchHeader { number: batch.number + 1, ..batch }, ChunkHeader { first: chunk.end(), prior: link, ..chunk });
+    let backdated = (
+        BatchHeader { run: RunId::from_bytes([9; 16]), number: 0, ..batch },
+        ChunkHeader { first: 0, prior: NO_PRIOR, ..chunk },
+    );
+    for (batch, chunk) in [continued, backdated] {
+        world.inject(&forger.forge(batch, chunk).unwrap());
+    }
+    world.subscribe("auditor", Position::from_start(), None);
+    wind_down(&mut world);
+    assert_eq!(rejections(&world, Fault::AfterRevocation), 2);
+    assert_eq!(world.judge("full").missing, 0);
+    assert_complete(&world, "auditor", 3);
+    assert!(matches!(notices(&world, "auditor")[..], [Notice::PublisherRevoked { .. }]));
+}
+
+#[test]
+fn a_revoked_publisher_cannot_rewrite_its_history_unnoticed() {
+    let (mut world, forger) = after_revoking_a_publisher();
+    world.turn_relay_hostile(Attack::Forge(forger));
+    while world.strikes() == 0 {
+        world.restart_member("auditor");
+        world.subscribe("auditor", Position::from_start(), None);
+        world.settle();
+    }
+    wind_down(&mut world);
+    let is_exposed = |notice: &&Notice| {
+        matches!(notice, Notice::Rewritten { .. } | Notice::Rejected { fault: Fault::AfterRevocation, .. })
+    };
+    assert!(notices(&world, "auditor").iter().any(is_exposed), "{:?}", notices(&world, "auditor"));
+}
+
+#[test]
+fn a_relay_that_hears_late_of_a_revocation_does_not_move_the_end() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &["meter"], 5);
+    world.settle();
+    let before = contents(&world, "full");
+    ["meter", "relay"].iter().for_each(|node| world.set_cut_off(node, true));
+    world.revoke("meter");
+    world.run_for(seconds(2));
+    flow(&mut world, &["meter"], 5);
+    world.run_for(seconds(6));
+    world.set_cut_off("relay", false);
+    world.run_for(seconds(5));
+    assert_eq!(contents(&world, "full"), before);
+    assert!(rejections(&world, Fault::AfterRevocation) > 0);
+}
+
+#[test]
+fn subscribers_hold_a_publisher_to_its_grant() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.grant_with("meter", Action::Publish, scope("site = 'north'", ""), |grant| grant.replace = true);
+    world.settle();
+    assert!(world.publish("meter", Event::json(Forger::CONTENT).unwrap()).is_err());
+    world.publish("meter", Event::json(r#"{"id":1,"site":"north"}"#).unwrap()).unwrap();
+    world.settle();
+
+    let (batch, chunk, link) = last_headers(&world);
+    let outside = world
+        .forger("full", "meter")
+        .forge(BatchHeader { number: 99, ..batch }, ChunkHeader { first: 1, prior: link, ..chunk });
+    world.inject(&outside.unwrap());
+    world.settle();
+    assert_eq!(contents(&world, "full").len(), 1);
+    assert!(matches!(notices(&world, "full")[..], [Notice::CannotOpen { fault: Fault::OutsideGrant, .. }]));
+}

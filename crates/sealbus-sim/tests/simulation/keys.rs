@@ -1,0 +1,132 @@
+//! What each node's keys can open.
+
+use sealbus_model::ViewId;
+use sealbus_proto::wire;
+
+use super::*;
+
+#[test]
+fn a_readers_keys_open_exactly_what_it_was_delivered_however_its_grants_change() {
+    for seed in seeds(4) {
+        let mut world = populated(seed, &StreamOptions::default());
+        let mut ever_held = Vec::new();
+        for _ in 0..8 {
+            change_the_moving_grant(&mut world);
+            world.settle();
+            ever_held.extend(world.view_keys("moving"));
+            // One event to a batch, so that chunks and events can be counted alike.
+            for _ in 0..5 {
+                let event = reading(&mut world);
+                world.publish("meter", event).unwrap();
+                world.run_for(Duration::from_millis(50));
+            }
+        }
+        wind_down(&mut world);
+        assert_complete(&world, "moving", seed);
+        assert_eq!(world.chunks_opened(&ever_held, world.relayed()), world.judge("moving").delivered, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_revoked_readers_keys_open_nothing_sealed_later() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.grant("twin", Action::Subscribe, scope(SCOPES[1].0, SCOPES[1].1));
+    world.settle();
+    flow(&mut world, &PUBLISHERS, 10);
+    let keys = world.view_keys("twin");
+    world.revoke("twin");
+    world.settle();
+    let sealed_before = world.relayed().len();
+    flow(&mut world, &PUBLISHERS, 10);
+    wind_down(&mut world);
+    let (before, after) = world.relayed().split_at(sealed_before);
+    assert!(world.chunks_opened(&keys, before) > 0 && world.chunks_opened(&world.view_keys("north"), after) > 0);
+    assert_eq!(world.chunks_opened(&keys, after), 0);
+    READERS.iter().for_each(|reader| assert_complete(&world, reader, 1));
+}
+
+#[test]
+fn only_a_grant_with_history_opens_the_past_and_only_of_its_own_view() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &PUBLISHERS, 5);
+    world.rotate();
+    flow(&mut world, &PUBLISHERS, 5);
+    world.settle();
+    let past = world.relayed().len();
+    let north = || scope(SCOPES[1].0, SCOPES[1].1);
+    world.grant("plain", Action::Subscribe, north());
+    world.grant_with("historian", Action::Subscribe, north(), |grant| grant.history = true);
+    world.grant_with("novel", Action::Subscribe, scope("kv < 200", "id"), |grant| grant.history = true);
+    world.grant("mixed", Action::Subscribe, scope(SCOPES[2].0, SCOPES[2].1));
+    world.grant_with("mixed", Action::Subscribe, north(), |grant| grant.history = true);
+    world.settle();
+    let opened = |reader| world.chunks_opened(&world.view_keys(reader), &world.relayed()[..past]);
+    assert_eq!(["plain", "novel", "historian", "mixed"].map(opened), [0, 0, opened("north"), opened("north")]);
+
+    let earlier = contents(&world, "north");
+    ["plain", "historian", "mixed"].iter().for_each(|reader| world.subscribe(reader, Position::from_start(), None));
+    flow(&mut world, &PUBLISHERS, 5);
+    wind_down(&mut world);
+    assert_eq!(contents(&world, "historian"), contents(&world, "north"));
+    assert_eq!(contents(&world, "plain"), contents(&world, "north")[earlier.len()..]);
+    assert!(contents(&world, "mixed").starts_with(&earlier));
+    assert!(["plain", "historian", "mixed"].iter().all(|reader| notices(&world, reader).is_empty()));
+}
+
+#[test]
+fn a_publisher_is_given_no_right_to_read_and_a_relay_no_key_or_field_name() {
+    let world = populated(1, &StreamOptions::default());
+    let access = &world.snapshot("meter").holdings.streams[0];
+    assert!(access.read.is_none());
+    let sealing = |member| world.snapshot(member).holdings.streams[0].publish.clone().unwrap().views.remove(0);
+    assert_eq!(sealing("meter").id, ViewId::FULL);
+    assert_ne!(sealing("meter").key, sealing("gauge").key);
+
+    let relay = world.state().nodes().find(|node| node.name.local() == "relay").unwrap();
+    let snapshot = world.state().snapshot(relay.id, world.now()).unwrap();
+    assert!(snapshot.holdings.streams.is_empty() && snapshot.holdings.carried.len() == 1);
+    assert!(!String::from_utf8_lossy(&wire::encode(&snapshot)).contains("north"));
+}
+
+#[test]
+fn old_keys_last_as_long_as_their_data_and_no_longer() {
+    let mut world =
+        populated(1, &StreamOptions { retain: Some(seconds(300)), lease: Some(seconds(60)), ..Default::default() });
+    world.grant("late", Action::Subscribe, scope("", ""));
+    world.settle();
+    flow(&mut world, &PUBLISHERS, 5);
+    world.rotate();
+    wind_down(&mut world);
+    world.run_for(seconds(230));
+    world.subscribe("late", Position::from_start(), None);
+    world.settle();
+    assert_complete(&world, "late", 1);
+    assert_eq!(world.view_keys("late").len(), 2);
+    world.run_for(seconds(450));
+    assert_eq!(world.view_keys("late").len(), 1);
+}
+
+#[test]
+fn a_stream_takes_only_so_many_views() {
+    use sealbus_proto::authority::{GrantRequest, MAX_VIEWS, Refused};
+    populated(1, &StreamOptions::default()).change(|draft, stream| {
+        let mut grant = |number: usize| {
+            let (who, scope) = (
+                sealbus_model::Principal::parse_in(&format!("role:r{number}"), stream.domain()).unwrap(),
+                scope(&format!("n = {number}"), ""),
+            );
+            draft.grant(GrantRequest {
+                who,
+                action: Action::Subscribe,
+                stream: stream.clone(),
+                scope,
+                until: None,
+                history: false,
+                replace: false,
+            })
+        };
+        assert!((3..MAX_VIEWS).all(|number| grant(number).is_ok()));
+        assert_eq!(grant(0), Err(Refused::TooManyViews(stream.clone())));
+        Ok(())
+    });
+}

@@ -1,0 +1,93 @@
+//! The promises, in simulation. A failure names its seed; `SEALBUS_SEEDS=N` tries N seeds where a test has several.
+
+mod conformance;
+mod faults;
+mod hostile;
+mod keys;
+mod leases;
+mod retention;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use sealbus_model::{Action, Event};
+use sealbus_proto::authority::StreamOptions;
+use sealbus_proto::subscribe::{Delivery, Notice, Position, SILENCE};
+use sealbus_sim::{Verdict, World, scope};
+
+const PUBLISHERS: [&str; 2] = ["meter", "gauge"];
+const READERS: [&str; 3] = ["full", "north", "moving"];
+/// Every field list has `id`, so no two events look alike in any view.
+const SCOPES: [(&str, &str); 5] =
+    [("", ""), ("site = 'north'", "id,site"), ("kv > 50", "id,kv"), ("", "id"), ("site <> 'north'", "")];
+
+fn seeds(usual: u64) -> Range<u64> {
+    0..std::env::var("SEALBUS_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
+fn seconds(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// Two publishers, and three readers in three views that subscribe from the start.
+fn populated(seed: u64, options: &StreamOptions) -> World {
+    let mut world = World::new(seed, options);
+    PUBLISHERS.iter().for_each(|member| world.grant(member, Action::Publish, scope("", "")));
+    for (reader, (filter, fields)) in READERS.iter().zip(SCOPES) {
+        world.grant(reader, Action::Subscribe, scope(filter, fields));
+    }
+    world.settle();
+    READERS.iter().for_each(|reader| world.subscribe(reader, Position::from_start(), None));
+    world
+}
+
+fn reading(world: &mut World) -> Event {
+    let rng = world.rng();
+    let site = if rng.bool() { "north" } else { "south" };
+    Event::json(format!(r#"{{"id":{},"site":"{site}","kv":{}}}"#, rng.u64(..), rng.u8(..100))).unwrap()
+}
+
+/// A few events from each publisher, and a moment for them to travel, so many times over.
+fn flow(world: &mut World, publishers: &[&str], bursts: u32) {
+    for _ in 0..bursts {
+        for publisher in publishers {
+            for _ in 0..world.rng().u8(1..6) {
+                let event = reading(world);
+                world.publish(publisher, event).unwrap();
+            }
+        }
+        let pause = world.rng().u64(1..40);
+        world.run_for(Duration::from_millis(pause));
+    }
+}
+
+fn change_the_moving_grant(world: &mut World) {
+    let ((filter, fields), replace) = (SCOPES[world.rng().usize(..SCOPES.len())], world.rng().u8(..3) > 0);
+    world.grant_with("moving", Action::Subscribe, scope(filter, fields), |grant| grant.replace = replace);
+}
+
+/// Ends the runs, and waits until anything that has not arrived is overdue.
+fn wind_down(world: &mut World) {
+    PUBLISHERS.iter().for_each(|publisher| world.end_run(publisher));
+    world.run_for(SILENCE + seconds(25));
+}
+
+fn assert_complete(world: &World, reader: &str, seed: u64) {
+    let verdict = world.judge(reader);
+    let context = format!("seed {seed}: {reader}: {:?}", notices(world, reader));
+    assert_eq!(verdict, Verdict { delivered: verdict.delivered, ..Verdict::default() }, "{context}");
+    assert!(verdict.delivered > 0, "{context}");
+}
+
+fn notices<'a>(world: &'a World, reader: &str) -> Vec<&'a Notice> {
+    let notice = |delivery: &'a Delivery| if let Delivery::Notice(notice) = delivery { Some(notice) } else { None };
+    world.deliveries(reader).iter().filter_map(notice).collect()
+}
+
+fn contents(world: &World, reader: &str) -> Vec<String> {
+    let content = |delivery: &Delivery| match delivery {
+        Delivery::Event(received) => Some(String::from_utf8(received.event.content().to_vec()).unwrap()),
+        Delivery::Notice(_) => None,
+    };
+    world.deliveries(reader).iter().filter_map(content).collect()
+}
