@@ -1,0 +1,125 @@
+//! What grants let through.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sealbus::{Client, Delivery, Event, Publisher, SubscribeOptions, Subscription};
+use sealbus_sim::conformance::{self, Deployment, Setting};
+use tokio::runtime::Runtime;
+
+use crate::harness::{Domain, Flow, numbered};
+
+struct Real {
+    publisher: Publisher,
+    subscriptions: BTreeMap<String, Subscription>,
+    runtime: Runtime,
+    domain: Domain,
+}
+
+fn flag(name: &str, value: &str) -> String {
+    if value.is_empty() { String::new() } else { format!("{name} `{value}`") }
+}
+
+impl Deployment for Real {
+    fn grant(&mut self, reader: &str, filter: &str, fields: &str, replace: bool) {
+        if !self.domain.path(reader).exists() {
+            self.domain.enrol(reader, "");
+        }
+        let (filter, fields, replace) =
+            (flag("--where", filter), flag("--fields", fields), if replace { "--replace" } else { "" });
+        self.domain.admin(&format!("grant {reader} subscribe s {filter} {fields} {replace}"));
+    }
+
+    fn subscribe(&mut self, reader: &str, filter: &str) {
+        let options = sealbus_sim::scope(filter, "")
+            .filter
+            .into_iter()
+            .fold(SubscribeOptions::default(), SubscribeOptions::filter);
+        let subscription = self
+            .runtime
+            .block_on(async { Client::open(self.domain.path(reader)).await?.subscribe("s", options).await });
+        self.subscriptions.insert(reader.to_owned(), subscription.unwrap());
+    }
+
+    fn publish(&mut self, events: Vec<Event>) {
+        events.into_iter().for_each(|event| self.runtime.block_on(self.publisher.publish(event)).unwrap());
+        self.runtime.block_on(self.publisher.flush()).unwrap();
+    }
+
+    fn received(&mut self, reader: &str, expected: usize) -> Vec<Event> {
+        let (subscription, mut events) = (self.subscriptions.get_mut(reader).unwrap(), Vec::new());
+        loop {
+            let wait = Duration::from_millis(if events.len() < expected { 30_000 } else { 200 });
+            match self.runtime.block_on(async { tokio::time::timeout(wait, subscription.recv()).await }) {
+                Ok(Ok(Some(Delivery::Event(received)))) => events.push(received.event),
+                Ok(other) => panic!("{reader}: {other:?}"),
+                Err(_) => return events,
+            }
+        }
+    }
+}
+
+#[test]
+fn relay_mode_conforms_with_and_without_a_log() {
+    for transport in [[].as_slice(), &["--retain", "0"]] {
+        conformance::run(Setting { mode: "relay", transport }, |Setting { mode, transport }| {
+            let (domain, runtime) =
+                (Domain::new(&format!("--mode {mode} {}", transport.join(" ")), &[]), Runtime::new().unwrap());
+            let publisher =
+                runtime.block_on(async { Client::open(domain.path("alice")).await?.publisher("s").await }).unwrap();
+            Real { publisher, subscriptions: BTreeMap::new(), runtime, domain }
+        });
+    }
+}
+
+#[test]
+fn a_limited_subscriber_gets_exactly_the_preview_and_cannot_probe() {
+    let domain = Domain::new("", &[]);
+    domain.write("p.csv", "name,ward,age\nAda,east,36\nBo,west,41\nCy,east,\n");
+    domain.enrol("bob", "--role nurse");
+    domain.run("admin", "preview bob s p.csv", 3).says("sealbus grant bob subscribe s");
+    let limits = "--where `ward = 'east'` --fields age,agee";
+    let tried =
+        domain.admin(&format!("preview bob s p.csv {limits}")).says("no event in p.csv has the field agee").stdout;
+    assert_eq!(tried, "{\"age\":36}\n{\"age\":null}\n");
+
+    domain.admin(&format!("grant role:nurse subscribe s {limits}"));
+    domain.run("alice", "pub s p.csv", 0).says("2 to view 1");
+    assert_eq!([domain.admin("preview bob s p.csv").stdout, domain.history("bob")], [tried.clone(), tried.clone()]);
+    let probe =
+        |filter: &str| domain.run("bob", &format!("sub s --from start --no-follow --where `{filter}`"), 0).stdout;
+    assert_eq!(["name = 'Ada'", "name <> 'Ada'", "ward = 'east'", "name IS NULL"].map(probe), ["", "", "", &tried]);
+}
+
+#[test]
+fn grants_that_change_under_a_running_stream_give_each_event_once() {
+    let domain = Domain::new("", &["bob"]);
+    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
+    for change in
+        ["--fields n --replace", "--where `n >= 0`", "--where `n > 5` --fields n,m", "", "--fields n,z --replace"]
+    {
+        subscriber.await_progress();
+        domain.admin(&format!("grant bob subscribe s {change}"));
+    }
+    subscriber.await_progress();
+    let total = flow.finish();
+    subscriber.assert_got_all(total);
+    assert!(domain.history("bob") == numbered(0..total));
+}
+
+#[test]
+fn history_is_granted_only_when_asked_for_and_revoke_shows_what_remains() {
+    let domain = Domain::new("", &[]);
+    domain.publish("alice", &numbered(0..2));
+    domain.enrol("bob", "--role staff");
+    domain.admin("grant bob subscribe s");
+    domain.publish("alice", &numbered(2..4));
+    assert_eq!(domain.history("bob"), numbered(2..4));
+    domain.admin("grant role:staff subscribe s --history").says("history reaches back to 20");
+    assert_eq!(domain.history("bob"), numbered(0..4));
+
+    assert!(domain.admin("revoke bob s").stdout.contains("role:staff"));
+    assert_eq!(domain.history("bob"), numbered(0..4));
+    assert!(domain.admin("revoke --grant 3").stdout.contains("no access"));
+    domain.run("bob", "sub s", 3);
+}

@@ -1,0 +1,343 @@
+//! A domain in a temporary folder, and the processes in it.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+/// No test depends on speed: this only turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+static COUNTER: AtomicU32 = AtomicU32::new(1);
+
+#[track_caller]
+pub(crate) fn eventually(what: impl Fn() -> String, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting: {}", what());
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The events `{"n":..}`, one on each line.
+pub(crate) fn numbered(range: Range<u64>) -> String {
+    range.map(|number| format!("{{\"n\":{number}}}\n")).collect()
+}
+
+pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+/// Homes are subfolders, named after their nodes. The authority's is `admin`.
+pub(crate) struct Domain {
+    pub(crate) authority: Option<Process>,
+    pub(crate) relay: Option<Process>,
+    /// Where there can be several loopback addresses, one of this domain's own, so that a restarted server finds its
+    /// port still free.
+    pub(crate) host: String,
+    folder: tempfile::TempDir,
+}
+
+impl Domain {
+    pub(crate) fn empty() -> Self {
+        let own = format!("127.{}.{}.1", 1 + std::process::id() % 250, COUNTER.fetch_add(1, SeqCst) % 250);
+        let host = if TcpListener::bind((own.as_str(), 0)).is_ok() { own } else { "127.0.0.1".into() };
+        Self { authority: None, relay: None, host, folder: tempfile::tempdir().unwrap() }
+    }
+
+    /// An authority with no relay of its own.
+    pub(crate) fn serving(serve_flags: &str) -> Self {
+        let mut domain = Self::empty();
+        domain.admin(&format!("init acme --listen {}:0", domain.host));
+        domain.authority = Some(domain.start("admin", &format!("serve --no-relay {serve_flags}")));
+        domain
+    }
+
+    /// A separate relay, the stream `s`, its publisher `alice`, and these subscribers to all of it.
+    pub(crate) fn with_stream(self, stream_flags: &str, subscribers: &[&str]) -> Self {
+        let mut domain = self;
+        if domain.relay.is_none() {
+            domain.enrol("relay", "--kind relay");
+            domain.relay = Some(domain.start("relay", &format!("relay -v --listen {}:0", domain.host)));
+        }
+        domain.admin(&format!("stream add s {stream_flags}"));
+        for (member, action) in
+            [("alice", "publish")].into_iter().chain(subscribers.iter().map(|name| (*name, "subscribe")))
+        {
+            domain.enrol(member, "");
+            domain.admin(&format!("grant {member} {action} s"));
+        }
+        domain
+    }
+
+    pub(crate) fn new(stream_flags: &str, subscribers: &[&str]) -> Self {
+        Self::serving("").with_stream(stream_flags, subscribers)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn enrol(&self, name: &str, flags: &str) {
+        self.admin(&format!("invite {name} --out {name}.invite {flags}"));
+        self.run(name, &format!("join {name}.invite"), 0);
+    }
+
+    #[track_caller]
+    pub(crate) fn admin(&self, arguments: &str) -> Output {
+        self.run("admin", arguments, 0)
+    }
+
+    #[track_caller]
+    pub(crate) fn run(&self, home: &str, arguments: &str, exit_code: i32) -> Output {
+        self.spawn(home, arguments).exits(exit_code)
+    }
+
+    #[track_caller]
+    pub(crate) fn publish(&self, home: &str, lines: &str) {
+        let mut publisher = self.spawn(home, "pub s");
+        publisher.feed(lines);
+        publisher.exits(0);
+    }
+
+    /// All that the relay has of `s` for this member.
+    #[track_caller]
+    pub(crate) fn history(&self, home: &str) -> String {
+        self.run(home, "sub s --from start --no-follow", 0).stdout
+    }
+
+    /// Waits for its `ready` line.
+    #[track_caller]
+    pub(crate) fn start(&self, home: &str, arguments: &str) -> Process {
+        let mut process = self.spawn(home, arguments);
+        let (stderr, mut has_ended) = (process.stderr.clone(), false);
+        let is_ready = || fs::read_to_string(&stderr).unwrap().lines().any(|line| line.starts_with("ready"));
+        eventually(
+            || format!("{arguments} to be ready"),
+            || {
+                has_ended = process.child.try_wait().unwrap().is_some();
+                has_ended || is_ready()
+            },
+        );
+        assert!(is_ready(), "{arguments}: {}", process.stderr());
+        process
+    }
+
+    /// Arguments are split at spaces, except between backticks.
+    pub(crate) fn spawn(&self, home: &str, arguments: &str) -> Process {
+        let words = arguments.split('`').enumerate().flat_map(|(index, part)| match index % 2 {
+            0 => part.split_whitespace().collect(),
+            _ => vec![part],
+        });
+        let number = COUNTER.fetch_add(1, SeqCst);
+        let (stdout, stderr) = (self.path(&format!("{number}.out")), self.path(&format!("{number}.err")));
+        let mut command = Command::new(env!("CARGO_BIN_EXE_sealbus"));
+        command.current_dir(self.folder.path()).env("SEALBUS_HOME", home).args(words).stdin(Stdio::piped());
+        let child =
+            command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap()).spawn().unwrap();
+        Process { child, name: format!("{home}: {arguments:.200}"), stdout, stderr }
+    }
+}
+
+pub(crate) struct Output {
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Output {
+    #[track_caller]
+    pub(crate) fn says(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "expected {text:?} in:\n{}", self.stderr);
+        self
+    }
+
+    pub(crate) fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}
+
+/// Dropping it is `kill -9`.
+pub(crate) struct Process {
+    child: Child,
+    name: String,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Process {
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
+    }
+
+    pub(crate) fn stderr(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    pub(crate) fn lines(&self) -> u64 {
+        self.stdout().matches('\n').count() as u64
+    }
+
+    /// A command that has already refused to go on may have closed the pipe, which its exit code will show.
+    pub(crate) fn feed(&mut self, input: &str) {
+        let _ = self.child.stdin.as_mut().unwrap().write_all(input.as_bytes());
+    }
+
+    #[track_caller]
+    pub(crate) fn await_lines(&self, count: u64) {
+        eventually(
+            || format!("{} has {} of {count} lines\n{}", self.name, self.lines(), self.stderr()),
+            || self.lines() >= count,
+        );
+    }
+
+    /// Waits for events that were published after this call.
+    #[track_caller]
+    pub(crate) fn await_progress(&self) {
+        self.await_lines(self.lines() + 50);
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub(crate) fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    /// Closes its input, and waits.
+    #[track_caller]
+    pub(crate) fn exits(mut self, code: i32) -> Output {
+        self.child.stdin = None;
+        self.exits_unprompted(code)
+    }
+
+    #[track_caller]
+    pub(crate) fn exits_unprompted(mut self, code: i32) -> Output {
+        let (name, stderr) = (self.name.clone(), self.stderr.clone());
+        eventually(|| format!("{name} to exit\n{}", fs::read_to_string(&stderr).unwrap()), || !self.is_running());
+        assert_eq!(self.child.wait().unwrap().code(), Some(code), "{name}\n{}", self.stderr());
+        Output { stdout: self.stdout(), stderr: self.stderr() }
+    }
+
+    #[track_caller]
+    pub(crate) fn terminate(self) -> Output {
+        self.signal(Signal::TERM);
+        self.exits_unprompted(0)
+    }
+
+    /// Stops it once it has printed `total` events, and checks that they are the numbered ones, each once.
+    #[track_caller]
+    pub(crate) fn assert_got_all(self, total: u64) {
+        self.await_lines(total);
+        assert!(self.terminate().stdout == numbered(0..total), "events were lost, repeated or reordered");
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// A `pub` that is fed numbered events, about a thousand a second, until told to stop.
+pub(crate) struct Flow {
+    pub(crate) publisher: Process,
+    should_stop: Arc<AtomicBool>,
+    feeder: JoinHandle<u64>,
+}
+
+impl Flow {
+    pub(crate) fn start(domain: &Domain, home: &str) -> Self {
+        let (mut publisher, should_stop) = (domain.start(home, "pub s"), Arc::new(AtomicBool::new(false)));
+        let (mut stdin, stop): (ChildStdin, _) = (publisher.child.stdin.take().unwrap(), should_stop.clone());
+        let feeder = thread::spawn(move || {
+            let mut sent = 0;
+            while !stop.load(SeqCst) && sent < 500_000 && stdin.write_all(numbered(sent..sent + 10).as_bytes()).is_ok()
+            {
+                sent += 10;
+                thread::sleep(Duration::from_millis(10));
+            }
+            sent
+        });
+        Self { publisher, should_stop, feeder }
+    }
+
+    /// How many events were published, all of them acknowledged.
+    #[track_caller]
+    pub(crate) fn finish(self) -> u64 {
+        self.should_stop.store(true, SeqCst);
+        let sent = self.feeder.join().unwrap();
+        self.publisher.exits(0).says(&format!("published {sent} events"));
+        sent
+    }
+}
+
+/// A TCP proxy that records what crosses it, and can refuse connections.
+pub(crate) struct Tap {
+    pub(crate) address: String,
+    pub(crate) recorded: Arc<Mutex<Vec<u8>>>,
+    /// How many more connections to let through.
+    pub(crate) allowance: Arc<AtomicU32>,
+    target: Arc<Mutex<String>>,
+}
+
+impl Tap {
+    pub(crate) fn new(host: &str) -> Self {
+        let listener = TcpListener::bind((host, 0)).unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let tap =
+            Self { address, recorded: Arc::default(), allowance: Arc::new(u32::MAX.into()), target: Arc::default() };
+        let (recorded, allowance, target) = (tap.recorded.clone(), tap.allowance.clone(), tap.target.clone());
+        thread::spawn(move || {
+            let allowed = listener
+                .incoming()
+                .flatten()
+                .filter(|_| allowance.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok());
+            for near in allowed {
+                let Ok(far) = TcpStream::connect(target.lock().unwrap().as_str()) else { continue };
+                for (from, to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+                    let recorded = recorded.clone();
+                    thread::spawn(move || copy(from, to, &recorded));
+                }
+            }
+        });
+        tap
+    }
+
+    /// At the address in the server's `ready` line.
+    pub(crate) fn point_at(&self, server: &Process) {
+        *self.target.lock().unwrap() = listening_address(server);
+    }
+}
+
+pub(crate) fn listening_address(server: &Process) -> String {
+    server.stderr().lines().find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap()
+}
+
+fn copy(mut from: TcpStream, mut to: TcpStream, recorded: &Mutex<Vec<u8>>) -> io::Result<()> {
+    let mut buffer = [0; 16 << 10];
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        recorded.lock().unwrap().extend_from_slice(&buffer[..length]);
+        to.write_all(&buffer[..length])?;
+    }
+    to.shutdown(Shutdown::Both)
+}
