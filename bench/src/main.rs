@@ -1,0 +1,73 @@
+//! One publisher, one server and one subscriber, on loopback. docs/performance.md explains the method.
+
+mod load;
+mod nats;
+mod process;
+mod sealed;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+const MEMORY_LIMIT_MIB: f64 = 64.0;
+const ROUND_LIMIT: Duration = Duration::from_secs(300);
+
+/// Measures Sealbus against NATS with TLS, and fails if it misses a target.
+#[derive(Parser)]
+struct Arguments {
+    /// A release build of the sealbus command
+    #[arg(long)]
+    sealbus: PathBuf,
+    /// Rounds for each system. They take turns
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Events in each round
+    #[arg(long, default_value_t = 2_000_000)]
+    events: u64,
+    /// Events that pass while the relay's memory is watched
+    #[arg(long, default_value_t = 10_000_000)]
+    memory_events: u64,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let no_log = ["--retain", "0", "--overflow", "block"];
+
+    let (sealbus, nats) = (sealed::Deployment::start(&arguments.sealbus, &no_log)?, nats::Deployment::start()?);
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for _ in 0..arguments.rounds {
+        ours.push(bounded(sealbus.measure(arguments.events)).await?);
+        theirs.push(bounded(nats.measure(arguments.events)).await?);
+    }
+    println!("{}-byte events delivered per second, {} rounds of {}:", load::EVENT_BYTES, arguments.rounds, arguments.events);
+    let ratio = summarise("Sealbus, sealed end to end", ours) / summarise(&format!("{} with TLS", nats::version()?), theirs);
+    println!("  ratio of medians: {ratio:.2} (target: at least 1)");
+    drop((sealbus, nats));
+
+    println!("peak memory of the relay while {} events pass (target: under {MEMORY_LIMIT_MIB} MiB):", arguments.memory_events);
+    let mut worst = 0_f64;
+    for (name, flags) in [("no log", no_log.as_slice()), ("default log", &[])] {
+        let sealbus = sealed::Deployment::start(&arguments.sealbus, flags)?;
+        let rate = bounded(sealbus.measure(arguments.memory_events)).await?;
+        let peak = sealbus.relay.peak_memory_mib()?;
+        println!("  {name:<12}{peak:>6.1} MiB, at {rate:.0} events per second");
+        worst = worst.max(peak);
+    }
+    ensure!(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB, "a target was missed");
+    Ok(())
+}
+
+async fn bounded(round: impl Future<Output = Result<f64>>) -> Result<f64> {
+    tokio::time::timeout(ROUND_LIMIT, round).await.context("a round did not finish")?
+}
+
+/// Prints the median and the range, and returns the median.
+fn summarise(name: &str, mut rates: Vec<f64>) -> f64 {
+    rates.sort_by(f64::total_cmp);
+    let median = rates[rates.len() / 2];
+    println!("  {name:<32}{median:>10.0} ({:.0} to {:.0})", rates[0], rates[rates.len() - 1]);
+    median
+}
