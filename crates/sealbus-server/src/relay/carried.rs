@@ -18,6 +18,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// The stream whose log could not be synced, and why.
 pub(super) type Failures = watch::Sender<Option<(String, String)>>;
 
+/// The tasks that sync and expire one log.
+pub(super) type Upkeep = [OwnedTask; 2];
+
 pub(super) struct Carried {
     pub(super) name: String,
     pub(super) machine: Mutex<StreamRelay<FileDisk>>,
@@ -49,7 +52,7 @@ impl Carried {
         self.wake_all();
     }
 
-    pub(super) fn spawn_upkeep(self: &Arc<Self>, clock: &Arc<Clock>, failures: &Failures) -> [OwnedTask; 2] {
+    pub(super) fn spawn_upkeep(self: &Arc<Self>, clock: &Arc<Clock>, failures: &Failures) -> Upkeep {
         [
             OwnedTask::spawn(self.clone().keep_synced(failures.clone())),
             OwnedTask::spawn(self.clone().keep_expiring(clock.clone())),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use carried::{Carried, Failures};
+use carried::{Carried, Failures, Upkeep};
 use parking_lot::Mutex;
 use sealbus_model::{NodeName, StreamId, Time};
 use sealbus_net::files::Lock;
@@ -118,7 +118,7 @@ async fn open_home(home: Home) -> Result<(Agent, Lock), ServerError> {
 pub(crate) struct Service {
     agent: Agent,
     address: Option<String>,
-    streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, [OwnedTask; 2])>>,
+    streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, Upkeep)>>,
     acceptor: Mutex<Option<Acceptor>>,
     failures: Failures,
 }
