@@ -1,6 +1,6 @@
 //! One stream's log: checksummed records in append-only segment files, over any [`Disk`].
 //!
-//! An offset counts bytes of records since the log began. Nothing is ever truncated or overwritten: after a torn or
+//! An offset counts bytes of records since the log began. No record is ever truncated or overwritten: after a torn or
 //! failed write the log goes on in a new segment, and readers step over the damage.
 
 mod record;
@@ -8,7 +8,8 @@ mod record;
 use std::collections::VecDeque;
 use std::io;
 
-pub use record::{Fetch, RECORD_HEADER_BYTES, Record};
+use record::RECORD_HEADER_BYTES;
+pub use record::{Fetch, Record};
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
@@ -80,6 +81,9 @@ impl<D: Disk> Log<D> {
                 .push(Segment { end: base.saturating_add(length.saturating_sub(SEGMENT_MAGIC.len() as u64)), ..times });
         }
         segments.sort_by_key(|segment| segment.base);
+        for next in 1..segments.len() {
+            segments[next - 1].end = segments[next - 1].end.min(segments[next].base);
+        }
         Ok(Self { disk, segments: segments.into(), is_torn: false, has_failed_sync: false })
     }
 
@@ -134,13 +138,13 @@ impl<D: Disk> Log<D> {
 
     pub fn append(&mut self, batch: &[u8], stored_at: Time, sealed_at: Time) -> io::Result<()> {
         let last = self.segments.back_mut().filter(|_| !self.is_torn).ok_or(io::ErrorKind::InvalidInput)?;
-        let offset = last.end;
-        // Even a failed write may have left bytes in the file, so its offsets are used up either way.
-        last.end += (RECORD_HEADER_BYTES + batch.len()) as u64;
+        // Whatever a failed write leaves in the file lies beyond the segment's end, and takes up no offsets.
         let written = self.disk.append(&last.file(), &[&record::header(batch, stored_at), batch]);
-        self.is_torn = written.is_err();
+        written.inspect_err(|_| self.is_torn = true)?;
+        let offset = last.end;
+        last.end += (RECORD_HEADER_BYTES + batch.len()) as u64;
         self.note(offset, stored_at, sealed_at);
-        written
+        Ok(())
     }
 
     /// Records the times of the record at `offset`.
@@ -193,6 +197,7 @@ impl<D: Disk> Log<D> {
     fn begin_segment(&mut self, base: u64) -> io::Result<()> {
         let segment = Segment::empty(base);
         self.disk.replace(&segment.file(), SEGMENT_MAGIC)?;
+        self.segments.pop_back_if(|replaced| replaced.base == base);
         self.segments.push_back(segment);
         self.is_torn = false;
         Ok(())

@@ -8,7 +8,7 @@ use sealbus_model::Time;
 
 use super::{Disk, SEGMENT_MAGIC, Segment};
 
-pub const RECORD_HEADER_BYTES: usize = 16;
+pub(super) const RECORD_HEADER_BYTES: usize = 16;
 const READ_BYTES: usize = 512 << 10;
 
 #[derive(Debug)]

@@ -205,7 +205,7 @@ impl<D: Disk> StreamRelay<D> {
             let in_memory = store.tail.start().is_some_and(|start| start <= cursor.offset);
             let records = Some(store.tail.read(cursor.offset)).filter(|records| in_memory && !records.is_empty());
             let on_disk = || store.log.as_ref()?.fetch(cursor.offset).map(Source::Disk);
-            // Only a failed write, or a bookmark that is not ours, leaves offsets with no record.
+            // Only a torn write, or a bookmark that is not ours, leaves offsets with no record.
             records.map(Source::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
         };
         Ok(source.map(|source| Reading { source, reader, policy: self.stream.policy, secured: store.secured }))

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::runs::RunTable;
 use super::tail::Tail;
-use crate::log::{Disk, Log, RECORD_HEADER_BYTES, Record, Segment};
+use crate::log::{Disk, Log, Record, Segment};
 use crate::wire::data::LogId;
 use crate::wire::snapshot::{Retention, RunEnd};
 use crate::wire::stored::{Stored, StoredError};
@@ -92,11 +92,11 @@ impl<D: Disk> Store<D> {
             self.maintain(retention, now)?;
         }
         let record = Record { offset: self.end, stored_at: now, batch };
-        self.end += (RECORD_HEADER_BYTES + record.batch.encoded().len()) as u64;
         match &mut self.log {
             Some(log) => log.append(record.batch.encoded(), now, record.batch.header().sealed_at)?,
-            None => self.secured = self.end,
+            None => self.secured = record.end(),
         }
+        self.end = record.end();
         self.runs.note(&record);
         self.tail.push(record);
         Ok(())

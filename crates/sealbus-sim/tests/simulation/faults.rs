@@ -58,6 +58,26 @@ fn nothing_acknowledged_is_lost_when_unsynced_writes_are_discarded() {
 }
 
 #[test]
+fn a_failed_write_and_a_restart_leave_bookmarks_valid() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &PUBLISHERS, 5);
+    world.set_disk_full(true);
+    flow(&mut world, &PUBLISHERS, 5);
+    world.run_for(seconds(3));
+    world.set_stopped("full", true);
+    world.crash_relay(false);
+    world.set_disk_full(false);
+    world.restart_relay();
+    flow(&mut world, &PUBLISHERS, 5);
+    world.settle();
+    world.crash_relay(false);
+    world.restart_relay();
+    world.set_stopped("full", false);
+    wind_down(&mut world);
+    assert_complete(&world, "full", 1);
+}
+
+#[test]
 fn the_checker_sees_the_loss_when_a_disk_ignores_fsync() {
     let lost = |seed| {
         let world = storm(seed, World::make_disk_ignore_sync);

@@ -1,5 +1,6 @@
 //! A relay that lies, alone or with a member's keys.
 
+use sealbus_crypto::Digest;
 use sealbus_crypto::batch::{BatchHeader, BatchKind, ChunkHeader, NO_PRIOR};
 use sealbus_model::{RunId, ViewId};
 use sealbus_proto::subscribe::Fault;
@@ -64,18 +65,20 @@ fn withholding_the_tail_or_the_whole_of_a_run_is_caught() {
 
 #[test]
 fn forging_with_a_subscribers_or_another_publishers_keys_is_rejected_every_time() {
-    let forged_each_time = |world: &World, _| rejections(world, Fault::NotAuthentic) == world.strikes();
-    assert_caught(|world| Attack::Forge(world.forger("north", "north")), forged_each_time);
-
-    let mut world = populated(1, &StreamOptions::default());
-    world.turn_relay_hostile(Attack::Forge(world.forger("full", "gauge")));
-    flow(&mut world, &["meter"], 100);
-    wind_down(&mut world);
-    assert!(world.strikes() > 0 && forged_each_time(&world, 0) && world.judge("full").unnoticed == 0);
+    for (seed, (reader, signer)) in seeds(8).zip([("north", "north"), ("full", "gauge")].into_iter().cycle()) {
+        let mut world = populated(seed, &StreamOptions::default());
+        world.turn_relay_hostile(Attack::Forge(world.forger(reader, signer)));
+        while world.strikes() < 5 {
+            flow(&mut world, &["meter"], 10);
+        }
+        wind_down(&mut world);
+        assert_eq!(rejections(&world, Fault::NotAuthentic), world.strikes(), "seed {seed}");
+        assert_eq!(world.judge(reader).unnoticed, 0, "seed {seed}");
+    }
 }
 
 /// The headers of the last batch in which `meter`, the only publisher, had events for the full view.
-fn last_headers(world: &World) -> (BatchHeader, ChunkHeader, sealbus_crypto::Digest) {
+fn last_headers(world: &World) -> (BatchHeader, ChunkHeader, Digest) {
     let batch = world.relayed().iter().rfind(|batch| batch.header().kind == BatchKind::Events).unwrap();
     let chunk = batch.chunks().find(|chunk| chunk.header().view == ViewId::FULL).unwrap();
     (*batch.header(), *chunk.header(), chunk.link())
