@@ -48,6 +48,23 @@ fn unnamed_and_repeated_columns_are_all_kept() {
 }
 
 #[test]
+fn spaces_are_layout_only_if_the_header_has_them() {
+    assert_eq!(read("a, b\nx, y\n", Some(InputFormat::Csv)), [r#"{"a":"x","b":"y"}"#]);
+    assert_eq!(read("a,b\nx, y\n", Some(InputFormat::Csv)), [r#"{"a":"x","b":" y"}"#]);
+}
+
+#[test]
+fn a_likely_misreading_gets_one_warning() {
+    let warnings = |text: &'static str| {
+        let mut events = reader(text.as_bytes(), Some(InputFormat::Csv));
+        events.by_ref().for_each(drop);
+        events.take_warnings().len()
+    };
+    assert_eq!(["a;b\n1,5;x\n2,5;y\n", "a\n\u{2212}1.5\n", "Report,,\na,b,c\n"].map(warnings), [1; 3]);
+    assert_eq!(warnings(",a;b\n\"x, y\",2012-01-01\n\",\",1\n"), 0);
+}
+
+#[test]
 fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
     let rows =
         read(&b"a,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..], Some(InputFormat::Csv));

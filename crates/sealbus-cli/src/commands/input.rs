@@ -98,7 +98,9 @@ impl Iterator for Events {
     type Item = Result<Item, Failure>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(match (self.reader.next()?, &self.topic) {
+        let next = self.reader.next();
+        self.reader.take_warnings().iter().for_each(|warning| say!("warning: {}: {warning}", self.name));
+        Some(match (next?, &self.topic) {
             (Ok(event), None) => Ok(Item::Event { line: self.reader.line(), event }),
             (Ok(event), Some(topic)) => (event.with_topic(topic))
                 .map(|event| Item::Event { line: self.reader.line(), event })

@@ -21,6 +21,13 @@ pub(super) fn is_number(cell: &str) -> bool {
     number_parts(cell.trim()).is_some()
 }
 
+/// Whether a cell that stays text would be a number in another notation: `1,5`, `1,234.5`, or with a typeset minus.
+pub(super) fn resembles_number(cell: &str) -> bool {
+    cell.contains([',', '\u{2212}'])
+        && is_number(&format!("1{}", cell.trim().trim_start_matches(['-', '\u{2212}']).replace([',', '.'], "")))
+        && cell.contains(|next: char| next.is_ascii_digit())
+}
+
 /// The pieces of the number as JSON spells it: no `+`, and a digit on each side of any point.
 fn number_parts(text: &str) -> Option<[&str; 5]> {
     let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());

@@ -19,6 +19,11 @@ pub(super) struct CsvRecords {
     delimiter: u8,
     header_text: Vec<u8>,
     names: Vec<String>,
+    /// The header has a space after each delimiter, so such spaces are layout and not content.
+    is_padded: bool,
+    /// Columns that have been warned of, and warnings that have not been taken.
+    doubted: BTreeSet<usize>,
+    pub(super) warnings: Vec<String>,
     /// The present row's cells, end to end, and where each ends.
     cells: Vec<u8>,
     ends: Vec<usize>,
@@ -37,6 +42,9 @@ impl CsvRecords {
             delimiter,
             header_text: Vec::new(),
             names: Vec::new(),
+            is_padded: false,
+            doubted: BTreeSet::new(),
+            warnings: Vec::new(),
             cells: vec![0; MAX_EVENT_BYTES + 2],
             ends: vec![0; 64],
             cell_count: 0,
@@ -51,7 +59,12 @@ impl CsvRecords {
         };
         if let Some(Record { line, text }) = header {
             let names: Vec<&str> = csv.row().collect::<Result<_, _>>().map_err(|cause| unusable(line, cause))?;
-            (csv.names, csv.header_text) = (distinct(&names), text);
+            let is_padded = names.len() > 1 && names[1..].iter().all(|name| name.starts_with(' '));
+            let unnamed = names.iter().filter(|name| name.trim().is_empty()).count();
+            (csv.names, csv.header_text, csv.is_padded) = (distinct(&names), text, is_padded);
+            if unnamed > 1 {
+                csv.warnings.push(format!("line {line} is taken as the header, but {unnamed} of its cells are empty; remove any title above the real one"));
+            }
         }
         Ok(csv)
     }
@@ -88,7 +101,7 @@ impl CsvRecords {
     }
 
     /// The row that `next` last returned.
-    pub(super) fn to_json(&self) -> Result<Vec<u8>, String> {
+    pub(super) fn row_as_json(&mut self) -> Result<Vec<u8>, String> {
         if self.cell_count != self.names.len() {
             let hint = if self.names.len() == 1 {
                 "; the first line must be the header, so remove any title above it"
@@ -103,11 +116,17 @@ impl CsvRecords {
         }
         let mut json =
             Vec::with_capacity(self.header_text.len() + self.ends[self.cell_count - 1] + 6 * self.cell_count);
-        for (name, cell) in self.names.iter().zip(self.row()) {
+        let mut doubtful = Vec::new();
+        for (column, (name, cell)) in self.names.iter().zip(self.row()).enumerate() {
+            let cell = if self.is_padded { cell?.trim() } else { cell? };
+            doubtful.extend(cells::resembles_number(cell).then_some(column));
             json.push(if json.is_empty() { b'{' } else { b',' });
             json::write_string(&mut json, name);
             json.push(b':');
-            cells::write_value(&mut json, cell?);
+            cells::write_value(&mut json, cell);
+        }
+        for column in doubtful.into_iter().filter(|column| self.doubted.insert(*column)) {
+            self.warnings.push(format!("column {:?} has values that stay text, which filters do not compare with numbers; a number is written as -1234.5", self.names[column]));
         }
         json.push(b'}');
         Ok(json)

@@ -129,6 +129,11 @@ impl EventReader {
         self.csv.as_ref().map_or(&[], CsvRecords::header_text)
     }
 
+    /// What has been read in a way that its author may not have meant, since the last call. Each is given once.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.csv.as_mut().map(|csv| std::mem::take(&mut csv.warnings)).unwrap_or_default()
+    }
+
     /// The line on which the last event began.
     pub fn line(&self) -> u64 {
         self.last_line
@@ -138,8 +143,8 @@ impl EventReader {
         let Some(Record { line, text }) = self.next_record()? else { return Ok(None) };
         self.last_line = line;
         let text = bytes::Bytes::from(text);
-        let event = match (&self.csv, self.format) {
-            (Some(csv), _) => csv.to_json().and_then(|json| Event::json(json).map_err(describe)),
+        let event = match (&mut self.csv, self.format) {
+            (Some(csv), _) => csv.row_as_json().and_then(|json| Event::json(json).map_err(describe)),
             (None, InputFormat::JsonLines) => Event::json(text.clone()).map_err(describe),
             (None, _) => Event::opaque(text.clone()).map_err(describe),
         };
