@@ -1,8 +1,9 @@
-//! One publisher, one server and one subscriber, on loopback. docs/performance.md explains the method.
+//! Throughput, memory and revocation, on loopback. docs/performance.md explains the method.
 
 mod load;
 mod nats;
 mod process;
+mod revocation;
 mod sealed;
 
 use std::path::PathBuf;
@@ -29,34 +30,55 @@ struct Arguments {
     /// Events that pass while the relay's memory is watched
     #[arg(long, default_value_t = 10_000_000)]
     memory_events: u64,
+    /// Members that are connected while one is revoked
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(20..))]
+    members: u16,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let no_log = ["--retain", "0", "--overflow", "block"];
+    let no_log = "--retain 0 --overflow block";
 
-    let (sealbus, nats) = (sealed::Deployment::start(&arguments.sealbus, &no_log)?, nats::Deployment::start()?);
+    let (sealbus, nats) = (sealed::Deployment::start(&arguments.sealbus, no_log)?, nats::Deployment::start()?);
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..arguments.rounds {
         ours.push(bounded(sealbus.measure(arguments.events)).await?);
         theirs.push(bounded(nats.measure(arguments.events)).await?);
     }
-    println!("{}-byte events delivered per second, {} rounds of {}:", load::EVENT_BYTES, arguments.rounds, arguments.events);
-    let ratio = summarise("Sealbus, sealed end to end", ours) / summarise(&format!("{} with TLS", nats::version()?), theirs);
+    println!(
+        "{}-byte events delivered per second, {} rounds of {}:",
+        load::EVENT_BYTES,
+        arguments.rounds,
+        arguments.events
+    );
+    let ratio =
+        summarise("Sealbus, sealed end to end", ours) / summarise(&format!("{} with TLS", nats::version()?), theirs);
     println!("  ratio of medians: {ratio:.2} (target: at least 1)");
     drop((sealbus, nats));
 
-    println!("peak memory of the relay while {} events pass (target: under {MEMORY_LIMIT_MIB} MiB):", arguments.memory_events);
+    println!(
+        "peak memory of the relay while {} events pass (target: under {MEMORY_LIMIT_MIB} MiB):",
+        arguments.memory_events
+    );
     let mut worst = 0_f64;
-    for (name, flags) in [("no log", no_log.as_slice()), ("default log", &[])] {
+    for (name, flags) in [("no log", no_log), ("default log", "")] {
         let sealbus = sealed::Deployment::start(&arguments.sealbus, flags)?;
         let rate = bounded(sealbus.measure(arguments.memory_events)).await?;
         let peak = sealbus.relay.peak_memory_mib()?;
         println!("  {name:<12}{peak:>6.1} MiB, at {rate:.0} events per second");
         worst = worst.max(peak);
     }
-    ensure!(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB, "a target was missed");
+
+    println!("time for `revoke` to be confirmed by every publisher (target: under 1s):");
+    let (few, mut slowest) = (10, Duration::ZERO);
+    let many = usize::from(arguments.members) - few;
+    for (publishers, subscribers) in [(many, few), (few, many)] {
+        let took = revocation::measure(&arguments.sealbus, publishers, subscribers).await?;
+        println!("  {publishers:>4} publishers, {subscribers:>4} subscribers: {took:.0?}");
+        slowest = slowest.max(took);
+    }
+    ensure!(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB && slowest < Duration::from_secs(1), "a target was missed");
     Ok(())
 }
 

@@ -35,13 +35,16 @@ impl Deployment {
         std::fs::write(folder.path().join("cert.pem"), identity.cert.pem())?;
         std::fs::write(folder.path().join("key.pem"), identity.signing_key.serialize_pem())?;
         let mut command = Command::new("nats-server");
-        command.current_dir(folder.path()).args("--addr 127.0.0.1 --port -1 --tls --tlscert cert.pem --tlskey key.pem".split(' '));
+        command
+            .current_dir(folder.path())
+            .args("--addr 127.0.0.1 --port -1 --tls --tlscert cert.pem --tlskey key.pem".split(' '));
         let (_server, address) = Server::start(&mut command, "Listening for client connections on ")?;
         Ok(Self { address, _server, folder })
     }
 
     pub async fn measure(&self, events: u64) -> Result<f64> {
-        let (subscriber, publisher, subject) = (self.connect().await?, self.connect().await?, Subject::from_static("load"));
+        let (subscriber, publisher, subject) =
+            (self.connect().await?, self.connect().await?, Subject::from_static("load"));
         let mut subscription = subscriber.subscribe(subject.clone()).await?;
         // A flush does not wait for the server, but a message that comes back shows that it has the subscription.
         subscriber.publish(subject.clone(), "ready".into()).await?;
@@ -73,7 +76,8 @@ impl Deployment {
     }
 
     async fn connect(&self) -> Result<Client> {
-        let options = ConnectOptions::new().require_tls(true).add_root_certificates(self.folder.path().join("cert.pem"));
+        let options =
+            ConnectOptions::new().require_tls(true).add_root_certificates(self.folder.path().join("cert.pem"));
         Ok(options.subscription_capacity(2 * WINDOW as usize).connect(format!("tls://{}", self.address)).await?)
     }
 }

@@ -10,8 +10,10 @@ pub struct Server(Child);
 impl Server {
     /// Waits for a line on standard error that holds `marker`, and returns what follows it.
     pub fn start(command: &mut Command, marker: &str) -> Result<(Self, String)> {
-        let mut server = Self(command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?);
-        let mut lines = BufReader::new(server.0.stderr.take().context("no standard error")?).lines().map_while(Result::ok);
+        let mut server =
+            Self(command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?);
+        let mut lines =
+            BufReader::new(server.0.stderr.take().context("no standard error")?).lines().map_while(Result::ok);
         let found = lines.find_map(|line| Some(line.split_once(marker)?.1.to_owned()));
         std::thread::spawn(move || lines.count());
         Ok((server, found.with_context(|| format!("{command:?} ended before it was ready"))?))
@@ -20,7 +22,9 @@ impl Server {
     /// The most that was ever resident, as the kernel counts it.
     pub fn peak_memory_mib(&self) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
         Ok(kib.context("the kernel does not report peak memory")? / 1024.0)
     }
 }

@@ -1,6 +1,6 @@
 //! Sealbus: an authority, a separate relay, and two members that use the client library.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
@@ -11,44 +11,65 @@ use tempfile::TempDir;
 use crate::load;
 use crate::process::Server;
 
+pub const STREAM: &str = "load";
+
 pub struct Deployment {
     pub relay: Server,
     _authority: Server,
+    pub homes: Homes,
+}
+
+/// A folder with one home for each node.
+pub struct Homes {
+    binary: PathBuf,
     folder: TempDir,
 }
 
+impl Homes {
+    pub async fn open(&self, name: &str) -> Result<Client> {
+        Ok(Client::open(self.folder.path().join(name)).await?)
+    }
+
+    pub fn enrol(&self, name: &str, flags: &str) -> Result<()> {
+        self.run("authority", &format!("invite {name} --out {name}.invite {flags}"))?;
+        self.run(name, &format!("join {name}.invite")).map(drop)
+    }
+
+    /// Returns what it printed on standard error.
+    pub fn run(&self, home: &str, arguments: &str) -> Result<String> {
+        let output = self.command(home, arguments).output()?;
+        let said = String::from_utf8(output.stderr)?;
+        ensure!(output.status.success(), "{arguments}: {said}");
+        Ok(said)
+    }
+
+    fn command(&self, home: &str, arguments: &str) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.current_dir(self.folder.path()).args(["--home", home]).args(arguments.split_whitespace());
+        command
+    }
+}
+
 impl Deployment {
-    pub fn start(binary: &Path, stream_flags: &[&str]) -> Result<Self> {
-        let (folder, binary) = (tempfile::tempdir()?, binary.canonicalize()?);
-        let command = |home: &str, arguments: &[&str]| {
-            let mut command = Command::new(&binary);
-            command.current_dir(folder.path()).args(["--home", home]).args(arguments);
-            command
-        };
-        let run = |home: &str, arguments: &[&str]| {
-            let output = command(home, arguments).output()?;
-            ensure!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
-            Ok(())
-        };
-        run("authority", &["init", "bench", "--listen", "127.0.0.1:0"])?;
-        let (_authority, _) = Server::start(&mut command("authority", &["serve", "--no-relay"]), "ready")?;
-        for (name, kind) in [("relay", "relay"), ("publisher", "member"), ("subscriber", "member")] {
-            let invite = format!("{name}.invite");
-            run("authority", &["invite", name, "--kind", kind, "--out", &invite])?;
-            run(name, &["join", &invite])?;
+    pub fn start(binary: &Path, stream_flags: &str) -> Result<Self> {
+        let homes = Homes { binary: binary.canonicalize()?, folder: tempfile::tempdir()? };
+        homes.run("authority", "init bench --listen 127.0.0.1:0")?;
+        let (_authority, _) = Server::start(&mut homes.command("authority", "serve --no-relay"), "ready")?;
+        homes.enrol("relay", "--kind relay")?;
+        let (relay, _) = Server::start(&mut homes.command("relay", "relay --listen 127.0.0.1:0"), "ready")?;
+        homes.run("authority", &format!("stream add {STREAM} {stream_flags}"))?;
+        for (name, action) in [("publisher", "publish"), ("subscriber", "subscribe")] {
+            homes.enrol(name, &format!("--role {name}"))?;
+            homes.run("authority", &format!("grant role:{name} {action} {STREAM}"))?;
         }
-        let (relay, _) = Server::start(&mut command("relay", &["relay", "--listen", "127.0.0.1:0"]), "ready")?;
-        run("authority", &[&["stream", "add", "load"], stream_flags].concat())?;
-        run("authority", &["grant", "publisher", "publish", "load"])?;
-        run("authority", &["grant", "subscriber", "subscribe", "load"])?;
-        Ok(Self { relay, _authority, folder })
+        Ok(Self { relay, _authority, homes })
     }
 
     /// Events per second, from the first call to publish until the last verified delivery.
     pub async fn measure(&self, events: u64) -> Result<f64> {
-        let subscriber = Client::open(self.folder.path().join("subscriber")).await?;
-        let mut subscription = subscriber.subscribe("load", SubscribeOptions::default()).await?;
-        let publisher = Client::open(self.folder.path().join("publisher")).await?.publisher("load").await?;
+        let subscriber = self.homes.open("subscriber").await?;
+        let mut subscription = subscriber.subscribe(STREAM, SubscribeOptions::default()).await?;
+        let publisher = self.homes.open("publisher").await?.publisher(STREAM).await?;
         let started = Instant::now();
         let sending = tokio::spawn(async move {
             for number in 0..events {

@@ -105,12 +105,6 @@ pub(crate) enum Command {
     },
 }
 
-impl Command {
-    pub(crate) fn is_server(&self) -> bool {
-        matches!(self, Self::Serve(_) | Self::Relay(_))
-    }
-}
-
 #[derive(Args)]
 pub(crate) struct Json {
     /// Print JSON

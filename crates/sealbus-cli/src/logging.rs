@@ -2,10 +2,16 @@
 
 use tracing::Level;
 
-pub(crate) fn start(verbose: bool, is_server: bool) {
-    let level = if verbose { Level::DEBUG } else { Level::INFO };
+use crate::args::{Arguments, Command};
+
+pub(crate) fn start(Arguments { verbose, command, .. }: &Arguments) {
+    let level = match command {
+        _ if *verbose => Level::DEBUG,
+        Command::Demo => Level::WARN,
+        _ => Level::INFO,
+    };
     let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
     // Its report of a failed write would panic on the same closed stream.
     let format = format.log_internal_errors(false);
-    if is_server { format.init() } else { format.without_time().init() }
+    if matches!(command, Command::Serve(_) | Command::Relay(_)) { format.init() } else { format.without_time().init() }
 }

@@ -23,7 +23,7 @@ use failure::Failure;
 
 fn main() -> ExitCode {
     let arguments = args::Arguments::parse();
-    logging::start(arguments.verbose, arguments.command.is_server());
+    logging::start(&arguments);
     let outcome = tokio::runtime::Runtime::new().map_err(Failure::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(arguments));
         // A lease that is being saved gets a moment to finish.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Domain, Fields, Filter, NameError, NodeName, RoleName, StreamName, Time};
+use crate::{Domain, Fields, Filter, NameError, NodeName, Path, RoleName, StreamName, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
@@ -76,6 +76,12 @@ pub struct Scope {
 impl Scope {
     pub fn is_unlimited(&self) -> bool {
         self.filter.is_none() && self.fields.is_none()
+    }
+
+    /// Every field that it tests or lists.
+    pub fn paths(&self) -> impl Iterator<Item = Path> {
+        let listed = self.fields.iter().flat_map(|fields| fields.paths().cloned());
+        listed.chain(self.filter.iter().flat_map(Filter::paths))
     }
 }
 

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sealbus_net::socket;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -27,6 +28,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub(crate) async fn bind(address: &str) -> Result<Self, ServerError> {
+        raise_open_file_limit();
         let bound =
             TcpListener::bind(address).await.and_then(|socket| Ok(Self { address: socket.local_addr()?, socket }));
         bound.map_err(|source| ServerError::Listen { address: address.to_owned(), source })
@@ -55,5 +57,13 @@ impl Listener {
                 }
             }
         }
+    }
+}
+
+/// The usual soft limit of 1,024 is there for programs that use `select`, and would cap a server at as many nodes.
+fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
     }
 }

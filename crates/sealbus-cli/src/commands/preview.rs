@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 
 use sealbus_formats::{EventWriter, OutputFormat};
-use sealbus_model::{Action, Filter, Parsed, Path, Principal, Scope, StreamName, View};
+use sealbus_model::{Action, Parsed, Path, Principal, Scope, StreamName, View};
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{Refused, State};
 use sealbus_server::authority::Authority;
@@ -19,11 +19,7 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let view = view_of(&*Authority::open(home).await?.state().await?, &preview)?;
     let source = Source::open(Some(&preview.file), &preview.input)?;
     let name = source.name.clone();
-    let paths = |scope: &Scope| {
-        let listed = scope.fields.iter().flat_map(|fields| fields.paths().cloned());
-        listed.chain(scope.filter.iter().flat_map(Filter::paths)).collect::<Vec<_>>()
-    };
-    let mut unfound: BTreeSet<Path> = view.scopes().iter().flat_map(paths).collect();
+    let mut unfound: BTreeSet<Path> = view.scopes().iter().flat_map(Scope::paths).collect();
     let (mut writer, mut out, mut line) =
         (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
     let (mut read, mut shown) = (0, 0);

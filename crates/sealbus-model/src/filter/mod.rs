@@ -23,8 +23,7 @@ impl Filter {
     }
 
     /// The fields that the filter reads.
-    #[doc(hidden)]
-    pub fn paths(&self) -> Vec<Path> {
+    pub(crate) fn paths(&self) -> Vec<Path> {
         let mut paths = Vec::new();
         self.0.collect_paths(&[], &mut paths);
         paths
