@@ -59,7 +59,9 @@ impl Deployment {
                 }
                 publisher.publish(subject.clone(), load::event(number)).await?;
             }
-            anyhow::Ok(publisher.flush().await?)
+            publisher.flush().await?;
+            // Closing it now could reset the connection, and lose what the server has yet to read.
+            anyhow::Ok(publisher)
         });
         let receiving = tokio::spawn(async move {
             for number in 0..events {
@@ -70,8 +72,7 @@ impl Deployment {
             }
             anyhow::Ok(started.elapsed())
         });
-        let elapsed = receiving.await??;
-        sending.await??;
+        let (elapsed, _) = tokio::try_join!(async { receiving.await? }, async { sending.await? })?;
         Ok(events as f64 / elapsed.as_secs_f64())
     }
 

@@ -86,8 +86,7 @@ impl Deployment {
             }
             Ok(started.elapsed())
         });
-        let elapsed = receiving.await??;
-        sending.await??;
+        let (elapsed, _) = tokio::try_join!(async { receiving.await? }, async { sending.await? })?;
         Ok(events as f64 / elapsed.as_secs_f64())
     }
 }

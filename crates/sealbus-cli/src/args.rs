@@ -71,6 +71,8 @@ pub(crate) enum Command {
     Rotate {
         /// The stream
         stream: String,
+        #[command(flatten)]
+        json: Json,
     },
     /// Show what someone would get of a file's events, as `sub` prints it
     Preview(Preview),

@@ -84,6 +84,9 @@ fn or_a_duration(error: TimeError) -> String {
 /// Reads a filter or a field list, and draws a caret under any fault.
 pub(crate) fn expression<T: FromStr<Err = FilterError>>(flag: &str, text: Option<&str>) -> Result<Option<T>, Failure> {
     let Some(text) = text else { return Ok(None) };
+    if flag == "--where" && text.split('\'').step_by(2).any(|unquoted| unquoted.replace(' ', "").contains("=\"")) {
+        say!("warning: in a filter, double quotes name a field; text takes single quotes, as in city = 'Oslo'");
+    }
     text.parse().map(Some).map_err(|error: FilterError| {
         let skipped = error.column().saturating_sub(CONTEXT + 1);
         let shown: String = text

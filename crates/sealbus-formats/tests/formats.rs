@@ -6,7 +6,7 @@ use sealbus_formats::{EventReader, EventWriter, InputFormat, Meta, OutputFormat,
 use sealbus_model::Event;
 
 fn reader(input: impl Read + Send + 'static, format: Option<InputFormat>) -> EventReader {
-    EventReader::new(input, ReadOptions { format, time_field: None }).unwrap()
+    EventReader::new(input, ReadOptions { format, ..ReadOptions::default() }).unwrap()
 }
 
 /// Each event's content, or the error in its place.
@@ -70,10 +70,24 @@ fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
         read(&b"a,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..], Some(InputFormat::Csv));
     let expected = [
         r#"{"a":"x\r\ny","b":1}"#,
-        "line 5: the row has 3 cells, but the header has 2",
+        "line 5: the header has 2 cells, but this row has 3",
         "line 6: cell 1 is not UTF-8; save the file as UTF-8",
         r#"{"a":3,"b":4}"#,
         "line 8: a quote is opened and never closed",
+        r#"{"a":6,"b":7}"#,
+    ];
+    assert_eq!(rows, expected);
+}
+
+#[test]
+fn a_stray_quote_costs_only_its_own_line() {
+    let rows = read("a,b\n1,\"oops\n2,\"x\"\n3,5\" \"\"tall\n4,\"a \"\"b\"\"\"\n5\n", Some(InputFormat::Csv));
+    let expected = [
+        "line 2: a quote is not closed at the end of its cell",
+        r#"{"a":2,"b":"x"}"#,
+        r#"{"a":3,"b":"5\" \"\"tall"}"#,
+        r#"{"a":4,"b":"a \"b\""}"#,
+        "line 6: the header has 2 cells, but this row has 1",
     ];
     assert_eq!(rows, expected);
 }
@@ -93,7 +107,7 @@ fn an_endless_record_is_refused_without_reading_it_all() {
 fn reading_goes_on_after_an_oversized_line() {
     let long = "x".repeat(3 << 20);
     assert_eq!(read(format!("{long}\nnext\n"), Some(InputFormat::Lines))[1..], ["next"]);
-    assert_eq!(read(format!("a,b\n{long}\n1\n"), None)[1..], ["line 3: the row has 1 cells, but the header has 2"]);
+    assert_eq!(read(format!("a,b\n{long}\n1\n"), None)[1..], ["line 3: the header has 2 cells, but this row has 1"]);
 }
 
 #[test]
@@ -109,8 +123,11 @@ fn times_come_from_a_column_or_a_nested_field() {
     for (input, field) in
         [("t.x,v\n2024-05-01,1\n", "t.x"), ("{\"t\":{\"x\":1714521600}}", "t.x"), (",v\n1714521600000,1", "")]
     {
-        let mut events =
-            EventReader::new(input.as_bytes(), ReadOptions { format: None, time_field: Some(field.into()) }).unwrap();
+        let mut events = EventReader::new(
+            input.as_bytes(),
+            ReadOptions { time_field: Some(field.into()), ..ReadOptions::default() },
+        )
+        .unwrap();
         assert_eq!(events.next().unwrap().unwrap().time(), "2024-05-01".parse().ok(), "{input}");
     }
 }

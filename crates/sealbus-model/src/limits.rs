@@ -18,3 +18,5 @@ pub const MAX_FILTER_DEPTH: usize = 16;
 pub const MAX_PATTERN_CHARS: usize = 256;
 /// Bytes in one part of a name.
 pub const MAX_LABEL_BYTES: usize = 63;
+/// Pairs of elements in a comparison of one array with another. Past it the comparison is unknown.
+pub const MAX_ARRAY_PAIRS: usize = 1 << 20;

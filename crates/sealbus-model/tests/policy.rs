@@ -278,3 +278,10 @@ fn the_subscribers_check_never_rejects_an_honest_event() {
     }
     assert!(with_a_filter_left > 500);
 }
+
+#[test]
+fn comparing_two_huge_arrays_is_unknown() {
+    let arrays = |length| format!(r#"{{"a":[{0}1],"b":[{0}1]}}"#, "0,".repeat(length));
+    assert!(matches("a = b", &arrays(1000)));
+    assert!(!matches("a = b OR NOT a = b", &arrays(2000)));
+}

@@ -16,6 +16,7 @@ use crate::{Agent, FrameReader, FrameWriter};
 pub const IDLE_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
 /// A relay that sends nothing for this long is given up on.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
+const SECOND_CHANCE: Duration = Duration::from_secs(1);
 
 pub type Reader = FrameReader<ReadHalf<tls::Stream>>;
 pub type Writer = FrameWriter<WriteHalf<tls::Stream>>;
@@ -50,11 +51,16 @@ pub async fn dial(agent: &Agent, path: &Path, request: Request) -> io::Result<(S
 
 /// A relay's next frame.
 pub async fn receive(reader: &mut Reader) -> io::Result<Down> {
-    let frame =
-        socket::within(RELAY_TIMEOUT, reader.read(MAX_FRAME_BYTES)).await.map_err(|error| match error.kind() {
-            // The TLS library's own wording for this sends the reader to its manual.
-            io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "it closed the connection"),
-            _ => error,
-        })?;
+    let silent = |_| Err(io::Error::new(io::ErrorKind::TimedOut, format!("it has sent nothing for {RELAY_TIMEOUT:?}")));
+    let frame = match tokio::time::timeout(RELAY_TIMEOUT - SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await {
+        Ok(frame) => frame,
+        // It may be this process that was stopped, and its timers fire before its sockets are looked at.
+        Err(_) => tokio::time::timeout(SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await.unwrap_or_else(silent),
+    };
+    let frame = frame.map_err(|error| match error.kind() {
+        // The TLS library's own wording for this sends the reader to its manual.
+        io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "it closed the connection"),
+        _ => error,
+    })?;
     Down::decode(frame).map_err(io::Error::other)
 }

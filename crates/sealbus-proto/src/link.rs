@@ -30,8 +30,9 @@ impl Stored for Lease {
 }
 
 impl Lease {
+    /// Either will do, since a restore sets the revision back and a corrected clock the time.
     pub fn supersedes(&self, other: &Self) -> bool {
-        (self.snapshot.revision, self.snapshot.issued_at) > (other.snapshot.revision, other.snapshot.issued_at)
+        self.snapshot.revision > other.snapshot.revision || self.snapshot.issued_at > other.snapshot.issued_at
     }
 }
 

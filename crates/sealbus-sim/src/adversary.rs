@@ -43,6 +43,9 @@ impl Forger {
     /// A batch with these headers, whose events are the forger's. `None` if it lacks the key.
     pub fn forge(&self, header: BatchHeader, chunk: ChunkHeader) -> Option<Bytes> {
         let held = self.keys.iter().find(|key| (key.view, key.version) == (chunk.view, chunk.key_version))?;
+        if chunk.count == 0 {
+            return Some(Batch::sign(header, vec![Chunk::mark(chunk)], &held.stack, &self.signing));
+        }
         let mut payload = Payload::default();
         (0..chunk.count).for_each(|_| payload.push(&Event::json(Self::CONTENT).expect("valid JSON")));
         let chunk = Chunk::seal(

@@ -26,6 +26,9 @@ pub(crate) struct Authority {
     kept_up_at: Time,
 }
 
+/// A copy of the authority's database.
+pub struct Backup(BTreeMap<String, Row>, State);
+
 impl Authority {
     pub(crate) fn found(env: &mut Environment) -> Self {
         let founding =
@@ -62,6 +65,15 @@ impl Authority {
         let linking = key(&self.state, Purpose::Link, env.now);
         self.change(env, |draft| draft.confirm_join(&linking)).expect("an answered join");
         identity
+    }
+
+    pub(crate) fn back_up(&self) -> Backup {
+        Backup(self.rows.clone(), self.state.clone())
+    }
+
+    pub(crate) fn restore(&mut self, Backup(rows, state): Backup, env: &mut Environment) {
+        (self.rows, self.state) = (rows, state);
+        self.restart(env);
     }
 
     pub(crate) fn crash(&mut self) {

@@ -48,6 +48,7 @@ pub(crate) fn judge<'a>(
                     note_missing(skipped - 1, std::mem::take(&mut is_noticed));
                     verdict.delivered += 1;
                 }
+                Delivery::Notice(Notice::AccessInterrupted { .. }) => is_noticed = true,
                 Delivery::Notice(Notice::Gap { run, .. }) => is_noticed |= run.is_none_or(|run| run == record.run),
                 Delivery::Notice(Notice::CannotOpen { run, .. } | Notice::PublisherSilent { run, .. }) => {
                     is_noticed |= *run == record.run

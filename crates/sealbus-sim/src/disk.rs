@@ -25,12 +25,13 @@ impl MemoryDisk {
     pub(crate) fn cut_power(&self, rng: &mut fastrand::Rng) {
         let platter = &mut *self.0.borrow_mut();
         for (bytes, synced) in platter.files.values_mut() {
-            let kept = if rng.bool() { *synced } else { rng.usize(*synced..=bytes.len()) };
+            let kept = [*synced, rng.usize(*synced..=bytes.len()), bytes.len()][rng.usize(..3)];
             platter.bytes_lost += bytes.len() - kept;
             bytes.truncate(kept);
             if kept > *synced && rng.bool() {
                 let hole = rng.usize(*synced..kept);
-                bytes[hole..].fill(0);
+                let end = if rng.bool() { kept } else { kept.min(hole + 20) };
+                bytes[hole..end].fill(0);
             }
             *synced = kept;
         }

@@ -14,6 +14,7 @@ mod relay;
 mod world;
 
 pub use adversary::{Attack, Forger};
+pub use authority::Backup;
 pub use check::Verdict;
 pub use world::World;
 

@@ -111,7 +111,7 @@ impl Member {
             return;
         }
         let publishing =
-            self.publishing.iter().filter(|(machine, _)| !machine.is_revoked()).map(|(machine, _)| machine.report());
+            self.publishing.iter().filter(|(machine, _)| !machine.is_stopped()).map(|(machine, _)| machine.report());
         let report = Report {
             revision: 0,
             publishing: publishing.collect(),

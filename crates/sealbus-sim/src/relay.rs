@@ -8,7 +8,7 @@ use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{FixedBytes, NodeId, Time};
 use sealbus_proto::log::SyncJob;
-use sealbus_proto::relay::{Cursor, Ingested, Ingress, StreamRelay};
+use sealbus_proto::relay::{Cursor, Ingested, Ingress, PinJob, StreamRelay};
 use sealbus_proto::wire::data::{Down, Signal, Start};
 use sealbus_proto::wire::management::{Report, ToAuthority};
 
@@ -153,7 +153,10 @@ impl Relay {
         }
         if let Some(machine) = &mut self.machine {
             self.reports.extend(
-                machine.update(carriage, snapshot.issued_at).and_then(|()| machine.poll_reports()).unwrap_or_default(),
+                machine
+                    .update(carriage, snapshot.issued_at)
+                    .and_then(|()| machine.poll_pins().into_iter().map(PinJob::run).collect::<Result<Vec<_>, _>>())
+                    .unwrap_or_default(),
             );
         }
     }

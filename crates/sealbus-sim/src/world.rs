@@ -14,7 +14,7 @@ use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::{HeldKey, Lapse, Snapshot};
 
 use crate::adversary::{Adversary, Attack, Forger};
-use crate::authority::{Agent, Authority};
+use crate::authority::{Agent, Authority, Backup};
 use crate::check::{self, Verdict};
 use crate::member::Member;
 use crate::network::Environment;
@@ -197,6 +197,14 @@ impl World {
 
     pub fn restart_authority(&mut self) {
         self.authority.restart(&mut self.env);
+    }
+
+    pub fn back_up_authority(&self) -> Backup {
+        self.authority.back_up()
+    }
+
+    pub fn restore_authority(&mut self, backup: Backup) {
+        self.authority.restore(backup, &mut self.env);
     }
 
     pub fn crash_relay(&mut self, with_power_cut: bool) {

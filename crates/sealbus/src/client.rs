@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use sealbus_model::{Action, RunId, StreamName};
 use sealbus_net::{Agent, Home};
-use sealbus_proto::wire::data::{Intent, Signal};
+use sealbus_proto::publish::events_proved;
+use sealbus_proto::wire::data::{Down, Intent};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
-use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::error::Purpose;
 use crate::transport::{RelayTransport, Route};
@@ -59,32 +59,42 @@ impl Client {
         Subscription::start(self.route(stream, Action::Subscribe).await?, options).await
     }
 
-    /// How many events of one of this member's own runs the relay has stored, or `None` if it knows no such run.
+    /// How many events of one of this member's own runs the relay can prove that it was sent, or `None` if it shows
+    /// nothing of that run.
     ///
     /// A program that saved [`Publisher::run`] can use this after a crash, to go on exactly where that run stopped.
     pub async fn stored_events(&self, stream: &str, run: RunId) -> Result<Option<u64>, Error> {
-        match self.route(stream, Action::Publish).await?.open_first(Intent::CountRun(run)).await?.answer {
-            Signal::Counted { events } => Ok(events),
-            _ => Err(Error::Unreachable("the relay gave an answer that does not fit the question".into())),
+        let route = self.route(stream, Action::Publish).await?;
+        let (snapshot, keys) = (self.agent.snapshot(), self.agent.identity().public_keys().signing);
+        let rights = snapshot.stream(route.stream).and_then(|access| access.publish.as_ref());
+        let stack = &rights.ok_or_else(|| route.purpose.denied())?.stack;
+        let (mut connection, mut proved) = (route.open_first(Intent::ShowRun(run)).await?, None);
+        // A relay has at most two batches to show: the last marks, and the last events.
+        for _ in 0..2 {
+            let frame = connection.inbound.receive().await.map_err(|error| route.failed(error))?;
+            let Down::Batch { batch, .. } = frame else { break };
+            proved = proved.max(events_proved(batch, run, &keys, stack));
         }
+        Ok(proved)
     }
 
     async fn route(&self, stream: &str, action: Action) -> Result<Route, Error> {
         let member = &self.agent.identity().name;
         let name = StreamName::parse_in(stream, member.domain()).map_err(Error::from_name)?;
         let purpose = Purpose { member: member.local().to_owned(), action, stream: name.seen_from(member.domain()) };
-        let granted = |snapshot: Arc<Snapshot>| {
-            let access = snapshot.stream_named(&name)?;
-            let has_right = if action == Action::Publish { access.publish.is_some() } else { access.read.is_some() };
-            has_right.then_some(access.stream.id)
-        };
         // A grant made a moment ago must count, and a subscription needs the newest list of runs. Without the
         // authority, the snapshot in hand decides.
         let _ = self.agent.refresh().await;
         if self.agent.snapshot().holdings.revoked {
             return Err(Error::Revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
         }
-        let stream = granted(self.agent.snapshot()).ok_or_else(|| purpose.denied())?;
+        let granted = self
+            .agent
+            .snapshot()
+            .stream_named(&name)
+            .filter(|access| access.allows(action))
+            .map(|access| access.stream.id);
+        let stream = granted.ok_or_else(|| purpose.denied())?;
         Ok(Route::new(self.agent.clone(), Arc::new(RelayTransport(self.agent.clone())), stream, purpose))
     }
 }

@@ -96,6 +96,9 @@ impl Purpose {
             Lapse::GrantExpired(at) => {
                 Error::Revoked(format!("{member}'s grant to {action} on {stream} expired at {at}"))
             }
+            Lapse::Rewound => {
+                Error::Revoked(format!("the policy of {stream} went back to an earlier version, which ends this run"))
+            }
             Lapse::LeaseEnded(at) => Error::LeaseEnded { stream: stream.clone(), at },
         }
     }

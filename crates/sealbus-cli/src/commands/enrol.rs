@@ -32,6 +32,11 @@ pub(super) async fn init(
 }
 
 pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
+    if invite.out == Path::new("-") {
+        return Err(
+            Failure::new(Exit::BadInput, "an invite is a secret, so it is not printed").help("name a file with --out")
+        );
+    }
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
     let role = |role: &String| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), state.domain());

@@ -49,12 +49,14 @@ impl Source {
             args::InputFormat::Lines => InputFormat::Lines,
             args::InputFormat::Raw => InputFormat::Raw,
         });
+        let delimiter =
+            path.and_then(Path::extension).filter(|extension| extension.eq_ignore_ascii_case("tsv")).map(|_| b'\t');
         let format = named.or_else(|| InputFormat::from_extension(path?));
         Ok(Self {
             name,
             file,
             bytes,
-            options: ReadOptions { format, time_field: flags.time_field.clone() },
+            options: ReadOptions { format, time_field: flags.time_field.clone(), delimiter },
             topic: flags.topic.clone(),
         })
     }

@@ -31,7 +31,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Stream(stream) => policy::stream(&home()?, stream).await,
         Command::Grant(grant) => policy::grant(&home()?, grant).await,
         Command::Revoke(revoke) => policy::revoke(&home()?, revoke).await,
-        Command::Rotate { stream } => policy::rotate(&home()?, &stream).await,
+        Command::Rotate { stream, json } => policy::rotate(&home()?, &stream, json.json).await,
         Command::Preview(preview) => preview::run(&home()?, preview).await,
         Command::Grants { stream, json } => listing::grants(&home()?, stream.as_deref(), json.json).await,
         Command::Members(json) => listing::members(&home()?, json.json).await,

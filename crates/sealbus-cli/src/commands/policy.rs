@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use sealbus_model::{Action, Grant, NodeName, Principal, Scope, StreamName, View};
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{GrantRequest, State, StreamOptions};
+use sealbus_proto::authority::{GrantRequest, State, Stream, StreamOptions};
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
 use super::listing;
 use crate::args::{self, Limits, StreamCommand};
-use crate::failure::Failure;
+use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
 use crate::values;
 
@@ -34,6 +34,9 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         }),
         relay: stream.relay.map(|relay| NodeName::parse_in(&relay, &domain)).transpose()?,
     };
+    if !is_new && options == StreamOptions::default() {
+        return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
+    }
     let committed = authority
         .change(|draft| if is_new { draft.add_stream(&name, &options) } else { draft.set_stream(&name, &options) })
         .await??;
@@ -107,17 +110,15 @@ pub(super) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Fail
     print_access(state, who, stream.as_ref(), revoke.json.json, details)
 }
 
-pub(super) async fn rotate(home: &Home, stream: &str) -> Result<(), Failure> {
+pub(super) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let name = StreamName::parse_in(stream, authority.state().await?.domain())?;
     let committed = authority.change(|draft| draft.rotate(&name)).await??;
-    let views = committed.after.stream_named(&name).into_iter().flat_map(|stream| stream.live_views());
-    say!(
-        "rotated {}: {}",
-        name.local(),
-        or_dash(views.map(|(id, _, version)| format!("view {id} now has key {version}")))
-    );
-    await_effect(&authority, &committed).await
+    let views = || committed.after.stream_named(&name).into_iter().flat_map(|stream| stream.live_views());
+    say!("rotated {}: {}", name.local(), or_dash(views().map(|(id, _, key)| format!("view {id} now has key {key}"))));
+    await_effect(&authority, &committed).await?;
+    let views: Vec<_> = views().map(|(id, _, key)| json!({ "id": id.0, "key_version": key })).collect();
+    report::print(as_json, &json!({ "stream": name.local(), "views": views }), "")
 }
 
 pub(super) fn scope_of(limits: &Limits) -> Result<Scope, Failure> {
@@ -136,15 +137,11 @@ pub(super) fn grants_of<'a>(state: &'a State, who: &'a Principal) -> impl Iterat
 /// Waits for the change to take effect, and names whoever has not confirmed it.
 pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed<T>) -> Result<(), Failure> {
     let Committed { before, after, .. } = committed;
-    for stream in after.streams() {
-        let was_on = before.stream(stream.id).and_then(|stream| before.node(stream.relay?));
-        if let Some(old) = was_on.filter(|old| stream.relay != Some(old.id)) {
-            say!(
-                "warning: {} has left the relay {}, and what that retained does not move with it",
-                stream.name.local(),
-                old.name.local()
-            );
-        }
+    let has_moved =
+        |stream: &&Stream| before.stream(stream.id).is_some_and(|old| old.relay.is_some() && old.relay != stream.relay);
+    let moved: BTreeSet<&str> = after.streams().filter(has_moved).map(|stream| stream.name.local()).collect();
+    if !moved.is_empty() {
+        say!("warning: what the old relay retained of {} does not move to a new one", or_dash(moved));
     }
     let effect = authority.await_effect(committed).await?;
     let named: BTreeSet<String> = (effect.stragglers.iter())

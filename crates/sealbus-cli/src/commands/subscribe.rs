@@ -4,9 +4,12 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
 use sealbus_formats::{EventWriter, Meta, OutputFormat};
 use sealbus_net::Home;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::args::{self, Subscribe};
@@ -18,6 +21,8 @@ use crate::values;
 const OUTPUT_BYTES: usize = 64 << 10;
 /// A durable subscriber that is killed repeats at most this much of its output.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
+/// A timer that fires this late shows that the process was not running.
+const OVERSLEEP: Duration = Duration::from_millis(250);
 
 pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
     let mut options = SubscribeOptions::default().start_at(flags.from);
@@ -86,6 +91,7 @@ struct Printer {
 
 impl Printer {
     async fn run(&mut self, mut stop: Stop) -> Result<(), Failure> {
+        let mut reader_gone = std::pin::pin!(reader_gone());
         while self.flags.count != Some(self.events) {
             // Output is held back only while more is ready at once.
             let ready = if self.output.len() < OUTPUT_BYTES { self.subscription.recv().now_or_never() } else { None };
@@ -103,7 +109,8 @@ impl Printer {
                         () = stop.requested() => break,
                         next = self.subscription.recv() => next,
                         () = sleep_until(self.commit_at) => continue,
-                        () = sleep_until(idle_at) => return Ok(self.subscription.check_connection()?),
+                        () = &mut reader_gone => return Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
+                        () = sleep_until(idle_at) => if self.is_idle(idle_at)? { break } else { continue },
                     }
                 }
             };
@@ -111,6 +118,14 @@ impl Printer {
             self.print(delivery)?;
         }
         Ok(())
+    }
+
+    /// Time spent on a backlog that the filter rejects, or with this process stopped, is not idle time.
+    fn is_idle(&mut self, due_at: Option<Instant>) -> Result<bool, Failure> {
+        let has_overslept = due_at.is_some_and(|due_at| due_at.elapsed() > OVERSLEEP);
+        self.last_event_at = Instant::now();
+        self.subscription.check_connection()?;
+        Ok(!has_overslept && (self.subscription.is_caught_up() || self.is_stalled))
     }
 
     fn print(&mut self, delivery: Delivery) -> Result<(), Failure> {
@@ -151,5 +166,20 @@ async fn sleep_until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,
+    }
+}
+
+/// Returns when standard output is a pipe that no one reads any more, which a quiet stream would never find out.
+async fn reader_gone() {
+    let (gone, is_gone) = oneshot::channel();
+    std::thread::spawn(move || {
+        // With no event asked for, this wakes only for an error or a hang-up.
+        let stdout = io::stdout();
+        if retry_on_intr(|| poll(&mut [PollFd::new(&stdout, PollFlags::empty())], None)).is_ok() {
+            let _ = gone.send(());
+        }
+    });
+    if is_gone.await.is_err() {
+        std::future::pending::<()>().await;
     }
 }

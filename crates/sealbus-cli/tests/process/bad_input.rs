@@ -8,7 +8,7 @@ fn a_bad_row_stops_pub_with_its_place_and_resume_goes_on_once_it_is_corrected() 
     domain.write("f.csv", "n\n0\n1\n2,extra\n3\n");
     let refused = domain.run("alice", "pub s f.csv", 2);
     refused
-        .says("f.csv, line 4: the row has 2 cells, but the header has 1")
+        .says("f.csv, line 4: the header has 1 cell, but this row has 2")
         .says("2 events published before")
         .says("--skip-bad");
 

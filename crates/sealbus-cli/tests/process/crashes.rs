@@ -90,11 +90,30 @@ fn a_durable_subscriber_resumes_in_the_middle_of_a_chunk() {
 }
 
 #[test]
+fn one_damaged_record_in_a_synced_log_costs_only_its_own_events() {
+    let mut domain = Domain::new("", &["bob"]);
+    for events in [0..1, 1..2] {
+        domain.publish("alice", &numbered(events));
+    }
+    domain.relay = None;
+    let segment = files_under(&domain.path("relay/logs")).into_iter().find(|path| path.extension().is_some()).unwrap();
+    let mut bytes = std::fs::read(&segment).unwrap();
+    // Past the run's opening heartbeat, and inside its batch of events.
+    bytes[400] ^= 1;
+    std::fs::write(segment, bytes).unwrap();
+    domain.relay = Some(domain.start("relay", "relay"));
+    let output = domain.run("bob", "sub s --from start --no-follow", 5).says("gap: 1 event (seq 0)");
+    assert_eq!(output.stdout, numbered(1..2));
+}
+
+#[test]
 fn a_killed_pub_resumes_its_file_exactly() {
     let domain = Domain::new("", &["bob"]);
     domain.write("f.jsonl", numbered(0..150_000));
     let (subscriber, publisher) = (domain.start("bob", "sub s"), domain.spawn("alice", "pub s f.jsonl"));
     subscriber.await_lines(1000);
+    publisher.signal(Signal::STOP);
+    domain.run("alice", "pub s f.jsonl --resume", 1).says("another `pub`");
     drop(publisher);
     let resumed = domain.run("alice", "pub s f.jsonl --resume --json", 0).json()["events"].as_u64().unwrap();
     assert!((1..150_000).contains(&resumed), "{resumed}");
@@ -138,7 +157,8 @@ fn without_a_log_a_stopped_subscriber_gets_a_gap_or_holds_up_the_publisher() {
     slow.signal(Signal::STOP);
     let mut publisher = domain.spawn("alice", "pub s bulk.log");
     quick.await_lines(800);
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    // Longer than a client waits for a silent relay, which the stopped one must not take this for.
+    std::thread::sleep(std::time::Duration::from_secs(11));
     assert!(publisher.is_running());
     slow.signal(Signal::CONT);
     publisher.exits(0);

@@ -123,3 +123,34 @@ fn history_is_granted_only_when_asked_for_and_revoke_shows_what_remains() {
     assert!(domain.admin("revoke --grant 3").stdout.contains("no access"));
     domain.run("bob", "sub s", 3);
 }
+
+#[test]
+fn a_corrected_invite_gives_nothing_of_the_role_that_it_had_before() {
+    let domain = Domain::new("", &[]);
+    domain.admin("grant role:doctor subscribe s --history");
+    domain.admin("grant role:clerk subscribe s --fields n");
+    domain.admin("invite eve --out mistake.invite --role doctor");
+    domain.publish("alice", "{\"n\":0,\"secret\":1}\n");
+    domain.enrol("eve", "--role clerk");
+    domain.publish("alice", "{\"n\":1,\"secret\":1}\n");
+    assert_eq!(domain.history("eve"), numbered(1..2));
+}
+
+#[test]
+fn a_durable_subscriber_is_told_of_a_break_in_its_grant_but_not_of_new_history() {
+    let domain = Domain::new("", &[]);
+    domain.publish("alice", &numbered(0..1));
+    domain.enrol("bob", "");
+    domain.admin("grant bob subscribe s");
+    let resume = |exit_code| domain.run("bob", "sub s --durable d --from start --no-follow", exit_code);
+    resume(0);
+    domain.admin("grant bob subscribe s --history");
+    assert_eq!(resume(0).stdout, "");
+
+    domain.publish("alice", &numbered(1..2));
+    domain.admin("revoke bob s");
+    domain.admin("grant bob subscribe s");
+    domain.publish("alice", &numbered(2..3));
+    assert_eq!(resume(5).says("the grant ended and was given again").stdout, numbered(2..3));
+    resume(0);
+}

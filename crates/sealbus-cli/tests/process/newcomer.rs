@@ -1,5 +1,7 @@
 //! What someone does in their first ten minutes.
 
+use std::process::{Command, Stdio};
+
 use crate::harness::{Domain, eventually, numbered};
 
 #[test]
@@ -84,4 +86,19 @@ fn listings_come_as_json() {
     assert_eq!(domain.admin("members --json").json()[1]["state"], "joined");
     assert_eq!(domain.run("bob", "status --json", 0).json()["streams"][0]["may"][0], "subscribe");
     assert_eq!(domain.run("relay", "status --json", 0).json()["streams"][0]["may"][0], "relay");
+}
+
+#[test]
+fn sub_ends_when_its_reader_has_gone_and_is_not_idle_during_a_backlog() {
+    let domain = Domain::new("", &["bob"]);
+    domain.publish("alice", &numbered(0..50_000));
+    let last = domain.run("bob", "sub s --from start --where `n = 49999` --idle 1ms", 0);
+    assert_eq!(last.stdout, numbered(49_999..50_000));
+
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sealbus"));
+    command.args(["sub", "s", "--idle", "10m"]).env("SEALBUS_HOME", domain.path("bob"));
+    let mut subscriber = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    subscriber.stdout = None;
+    eventually(|| "sub to notice".into(), || subscriber.try_wait().unwrap().is_some());
+    assert!(subscriber.wait().unwrap().success());
 }

@@ -99,7 +99,7 @@ fn a_revoked_publisher_cannot_add_to_the_stream_even_with_its_old_keys() {
     publisher.feed(&numbered(0..5));
     subscriber.await_lines(5);
     let old_lease = fs::read(domain.path("alice/lease")).unwrap();
-    domain.admin("revoke alice");
+    assert!(!domain.admin("revoke alice").stderr.contains("warning"));
     publisher.exits_unprompted(3).says("revoked");
     domain.run("alice", "pub s", 3);
 

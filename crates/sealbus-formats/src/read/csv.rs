@@ -35,8 +35,8 @@ pub(super) struct CsvRecords {
 
 impl CsvRecords {
     /// Reads the header. `head` is a copy of the input's first line.
-    pub(super) fn begin(input: &mut Input, head: &[u8]) -> Result<Self, ReadError> {
-        let delimiter = delimiter_of(head);
+    pub(super) fn begin(input: &mut Input, head: &[u8], usual: Option<u8>) -> Result<Self, ReadError> {
+        let delimiter = usual.filter(|usual| head.contains(usual)).unwrap_or_else(|| delimiter_of(head));
         let mut csv = Self {
             parser: ReaderBuilder::new().delimiter(delimiter).build(),
             delimiter,
@@ -109,9 +109,10 @@ impl CsvRecords {
                 ""
             };
             return Err(format!(
-                "the row has {} cells, but the header has {}{hint}",
-                self.cell_count,
-                self.names.len()
+                "the header has {} {}, but this row has {}{hint}",
+                self.names.len(),
+                if self.names.len() == 1 { "cell" } else { "cells" },
+                self.cell_count
             ));
         }
         let mut json =
@@ -160,6 +161,9 @@ impl CsvRecords {
                 input.consume(taken);
             }
             let cause = match result {
+                ReadRecordResult::Record if has_text_after_quote(&record.text, self.delimiter) => {
+                    "a quote is not closed at the end of its cell"
+                }
                 ReadRecordResult::Record => {
                     record.text.pop_if(|last| matches!(last, b'\r' | b'\n'));
                     return Ok(Some(record));
@@ -174,10 +178,21 @@ impl CsvRecords {
                 _ if is_at_end => "a quote is opened and never closed",
                 _ => continue,
             };
-            self.parser = ReaderBuilder::new().delimiter(self.delimiter).build();
-            self.is_mid_line = !is_at_end && self.last_byte != b'\n';
-            return Err(ReadError::Bad(BadRecord { line: record.line, cause: cause.into(), text: record.text }));
+            return Err(self.reject(record, cause, input));
         }
+    }
+
+    /// Gives up on the row's first line only. The lines that an open quote swallowed are read again, as rows.
+    fn reject(&mut self, Record { line, mut text }: Record, cause: &str, input: &mut Input) -> ReadError {
+        self.parser = ReaderBuilder::new().delimiter(self.delimiter).build();
+        match text.iter().position(|byte| matches!(byte, b'\r' | b'\n')) {
+            Some(line_end) => {
+                input.unread(text.split_off(line_end));
+                (self.lines_ended, self.last_byte) = (line - 1, 0);
+            }
+            None => self.is_mid_line = true,
+        }
+        ReadError::Bad(BadRecord { line, cause: cause.into(), text })
     }
 
     /// Counts lines however they end, and keeps all but the line ends that come before a row.
@@ -201,6 +216,22 @@ pub(super) fn looks_like_header(line: &[u8]) -> bool {
         && cells.iter().all(|cell| {
             !cells::is_number(cell) && !cell.starts_with(|first: char| first == ' ' || first.is_ascii_digit())
         })
+}
+
+/// `csv_core` reads `"a"b` as `ab`, which would let a stray quote join two rows into one.
+fn has_text_after_quote(row: &[u8], delimiter: u8) -> bool {
+    let (mut is_quoted, mut has_closed, mut is_at_start) = (false, false, true);
+    for &byte in row {
+        match byte {
+            b'"' if is_quoted || has_closed || is_at_start => (is_quoted, has_closed) = (!is_quoted, is_quoted),
+            _ if is_quoted => {}
+            _ if byte == delimiter || byte.is_ascii_whitespace() => has_closed &= byte != delimiter,
+            _ if has_closed => return true,
+            _ => {}
+        }
+        is_at_start = byte == delimiter && !is_quoted;
+    }
+    false
 }
 
 /// The commonest delimiter outside quotes, and the comma if there is a tie.

@@ -2,9 +2,10 @@
 
 mod cells;
 mod csv;
+mod input;
 mod lines;
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -13,9 +14,8 @@ use sealbus_model::limits::MAX_EVENT_BYTES;
 use sealbus_model::{Event, EventError, Fields, Time};
 
 use self::csv::CsvRecords;
+use self::input::Input;
 use self::lines::Lines;
-
-const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InputFormat {
@@ -47,6 +47,8 @@ pub struct ReadOptions {
     pub format: Option<InputFormat>,
     /// The field that holds each event's time.
     pub time_field: Option<String>,
+    /// For CSV: the delimiter to use if the header has it.
+    pub delimiter: Option<u8>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,8 +73,6 @@ pub struct BadRecord {
     pub text: Vec<u8>,
 }
 
-type Input = Box<dyn BufRead + Send>;
-
 /// A record, before it is an event.
 struct Record {
     line: u64,
@@ -93,20 +93,19 @@ pub struct EventReader {
 impl EventReader {
     /// Reads as far as the first line if it must guess the format, and past the header of a CSV file.
     pub fn new(input: impl Read + Send + 'static, options: ReadOptions) -> Result<Self, ReadError> {
-        let mut input: Input = match options.format {
-            Some(InputFormat::Lines | InputFormat::Raw) => Box::new(BufReader::with_capacity(BUFFER_BYTES, input)),
-            _ => {
-                let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
-                Box::new(BufReader::with_capacity(BUFFER_BYTES, text))
-            }
+        let mut input = match options.format {
+            Some(InputFormat::Lines | InputFormat::Raw) => Input::new(input),
+            _ => Input::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)),
         };
         let mut head = Vec::new();
         if matches!(options.format, None | Some(InputFormat::Csv)) {
             head = lines::read_head(&mut input)?;
-            input = Box::new(Cursor::new(head.clone()).chain(input));
+            input.unread(head.clone());
         }
         let format = options.format.map_or_else(|| guess(head.trim_ascii()), Ok)?;
-        let csv = (format == InputFormat::Csv).then(|| CsvRecords::begin(&mut input, &head)).transpose()?;
+        let csv = (format == InputFormat::Csv)
+            .then(|| CsvRecords::begin(&mut input, &head, options.delimiter))
+            .transpose()?;
         if let Some(name) = &options.time_field {
             match (format, &csv) {
                 (InputFormat::Lines | InputFormat::Raw, _) => {

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 
 use super::{Comparison, Expr, Glyph, Operand, Test};
 use crate::json::{Json, Object, Raw};
+use crate::limits::MAX_ARRAY_PAIRS;
 use crate::{Event, Parsed, Time};
 
 type Truth = Option<bool>;
@@ -51,6 +52,9 @@ impl<'a> Context<'a> {
         };
         let negate_if = |negated: bool, truth: Truth| truth.map(|truth| truth != negated);
         let subjects = self.values(subject);
+        if others.iter().any(|values| values.len() > 1 && values.len() * subjects.len() > MAX_ARRAY_PAIRS) {
+            return None;
+        }
         let truths = subjects.iter().map(|value| match test {
             Test::Compare(Comparison::Eq, _) => against(value, 0, Ordering::is_eq),
             Test::Compare(Comparison::Ne, _) => not(against(value, 0, Ordering::is_eq)),

@@ -37,7 +37,7 @@ impl Stored for Presence {
 impl Presence {
     /// Whether it may be sealing events, or about to.
     pub fn may_be_publishing(&self) -> bool {
-        let has_run = self.report.publishing.iter().any(|run| run.stage != RunStage::Finished);
+        let has_run = self.report.publishing.iter().any(|run| !run.stage.is_finished());
         has_run || (self.is_connected && self.report.subscribing.is_empty())
     }
 }

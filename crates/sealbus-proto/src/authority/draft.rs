@@ -175,7 +175,7 @@ pub enum Refused {
     ForeignDomain(Domain),
     #[error("there is no grant {0}")]
     NoSuchGrant(u64),
-    #[error("{0} has no grant of its own there to revoke")]
+    #[error("{0} has no such grant of its own to revoke")]
     NothingToRevoke(String),
     #[error("{} would need more than the limit of {MAX_VIEWS} views", .0.local())]
     TooManyViews(StreamName),

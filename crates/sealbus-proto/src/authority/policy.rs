@@ -17,7 +17,7 @@ const MAX_LEASE: Duration = Duration::from_secs(366 * 86_400);
 const MAX_RETENTION: Duration = Duration::from_secs(100 * 366 * 86_400);
 
 /// Settings to change. Those left out stay as they are.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct StreamOptions {
     pub stack: Option<Stack>,
     pub lease: Option<Duration>,

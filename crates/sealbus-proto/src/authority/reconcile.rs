@@ -1,6 +1,6 @@
 //! From grants to views, keys and holds.
 //!
-//! Two rules keep views apart. A view's key changes whenever a reader leaves it, or joins it without history. And a
+//! Two rules keep views apart. A view's key changes whenever a reader joins it or leaves it. And a
 //! reader is given exactly the key versions that overlap its holds.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sealbus_crypto::{Entropy, ViewKey};
 use sealbus_model::{Action, Grant, NodeId, Principal, Scope, StreamId, Time, View, ViewId};
 
-use super::records::{Closing, KeyVersion, LostRight, Node, Reader, Stream, ViewRecord};
+use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Node, Reader, Stream, ViewRecord};
 use super::state::State;
 use crate::wire::snapshot::Hold;
 
@@ -121,61 +121,56 @@ impl Work {
             else {
                 continue;
             };
-            let mut reader = former.remove(&node.id).unwrap_or_default();
-            self.move_reader(&mut reader, id, &access);
-            self.stream.readers.insert(node.id, reader);
+            let mut reader =
+                former.remove(&node.id).unwrap_or(Reader { granted_since: self.here.policy, ..Reader::default() });
+            self.move_reader(&mut reader, id);
+            // Someone who has yet to join has read nothing, so a corrected grant or invite can still take it all back.
+            if node.keys().is_none() {
+                reader.holds.retain(|held| access.view.includes(&self.stream.views[&held.hold.view].view));
+            }
+            self.reconcile_history(&mut reader, id, &access);
+            self.stream.readers.insert(node.id, Reader { until: access.until, ..reader });
         }
-        self.stale.extend(
-            former
-                .values()
-                .flat_map(|reader| &reader.holds)
-                .filter(|(hold, _)| hold.to.is_none())
-                .map(|(hold, _)| hold.view),
-        );
+        let left = former.values().flat_map(|reader| &reader.holds).filter(|held| held.hold.to.is_none());
+        self.stale.extend(left.map(|held| held.hold.view));
     }
 
-    fn move_reader(&mut self, reader: &mut Reader, view: ViewId, access: &Access<'_>) {
-        let with_history: Vec<&Grant> = access.grants.iter().copied().filter(|grant| grant.history).collect();
-        let has_history =
-            access.view.scopes().iter().all(|scope| with_history.iter().any(|grant| grant.scope == *scope));
-        let open = reader.holds.iter_mut().find(|(hold, _)| hold.to.is_none());
-        if open.as_ref().is_none_or(|(hold, _)| hold.view != view) {
-            if let Some((hold, closed_at)) = open {
-                (hold.to, *closed_at) = (Some(self.here.policy), Some(self.here.at));
-                self.stale.insert(hold.view);
+    fn move_reader(&mut self, reader: &mut Reader, view: ViewId) {
+        match reader.holds.iter_mut().find(|held| held.hold.to.is_none()) {
+            Some(open) if open.hold.view == view => return,
+            Some(open) => {
+                (open.hold.to, open.closed_at) = (Some(self.here.policy), Some(self.here.at));
+                self.stale.insert(open.hold.view);
             }
-            reader.holds.push((Hold { view, from: self.here.policy, to: None }, None));
-            self.stale.extend((!has_history).then_some(view));
+            None => {}
         }
-        let fresh: Vec<&Grant> =
-            with_history.iter().copied().filter(|grant| !reader.history_given.contains(&grant.id)).collect();
-        if has_history && !fresh.is_empty() {
-            self.give_history(reader, view, view);
-        }
-        for past in
-            fresh.iter().filter_map(|grant| self.live.get(&own_view(grant).to_string()).copied()).collect::<Vec<_>>()
-        {
-            self.give_history(reader, past, view);
+        let hold = Hold { view, from: self.here.policy, to: None };
+        reader.holds.push(HoldRecord { hold, closed_at: None, is_history: false });
+        self.stale.insert(view);
+    }
+
+    fn reconcile_history(&mut self, reader: &mut Reader, present: ViewId, access: &Access<'_>) {
+        let with_history: Vec<&Grant> = access.grants.iter().copied().filter(|grant| grant.history).collect();
+        let reach = View::new(with_history.iter().map(|grant| grant.scope.clone()));
+        reader.holds.retain(|held| !held.is_history || reach.includes(&self.stream.views[&held.hold.view].view));
+
+        let fresh = || with_history.iter().filter(|grant| !reader.history_given.contains(&grant.id));
+        let whole = (fresh().next().is_some() && reach.includes(&access.view)).then_some(present);
+        let each_alone = fresh().filter_map(|grant| self.live.get(&own_view(grant).to_string()).copied());
+        for past in whole.into_iter().chain(each_alone).collect::<Vec<_>>() {
+            self.give_history(reader, past, present);
         }
         reader.history_given = with_history.iter().map(|grant| grant.id).collect();
-        reader.until = access.until;
     }
 
     /// Adds a hold on `past`, back to its oldest key. A subscriber reads one view at a time, so the hold stops where
     /// the reader's others begin; only the full view, which includes them all, may overlap them.
     fn give_history(&mut self, reader: &mut Reader, past: ViewId, present: ViewId) {
         let from = self.stream.views[&past].keys.first().map_or(self.here.policy, |key| key.from_policy);
-        let holds = reader.holds.iter().map(|(hold, _)| hold);
-        let is_open = |hold: &&Hold| hold.to.is_none();
-        let to = match past {
-            ViewId::FULL => holds.filter(is_open).map(|hold| hold.from).min(),
-            _ => holds.map(|hold| hold.from).min(),
-        };
-        let hold = Hold { view: past, from, to };
-        if to.is_some_and(|to| from < to) && !reader.holds.iter().any(|(held, _)| *held == hold) {
-            // Two holds with one beginning would be taken for each other.
-            reader.holds.retain(|(held, _)| !held.is(&hold));
-            reader.holds.push((hold, Some(self.here.at)));
+        let bounds = reader.holds.iter().map(|held| held.hold).filter(|hold| past != ViewId::FULL || hold.to.is_none());
+        let hold = Hold { view: past, from, to: bounds.map(|hold| hold.from).min() };
+        if hold.to.is_some_and(|to| from < to) && !reader.holds.iter().any(|held| held.hold == hold) {
+            reader.holds.push(HoldRecord { hold, closed_at: Some(self.here.at), is_history: true });
             self.stale.extend((past != present).then_some(past));
         }
     }
@@ -190,7 +185,12 @@ impl Work {
             publisher.until = until.flatten();
             let earlier = std::mem::replace(&mut publisher.current, allowed.clone());
             if let Some(lost) = earlier.filter(|earlier| !allowed.is_some_and(|allowed| allowed.includes(earlier))) {
-                publisher.former.push(LostRight { allowed: lost, closed: self.here, ends: None });
+                publisher.former.push(LostRight {
+                    allowed: lost,
+                    closed: self.here,
+                    was_revoked: publisher.current.is_none(),
+                    pin: None,
+                });
             }
         }
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ADMIN, BUILT_IN_RELAY};
 use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
-use crate::wire::snapshot::{Hold, ListedRun, Overflow, Retention, RunEnd, StreamFacts};
+use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, StreamFacts};
 use crate::wire::stored::Stored;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -167,11 +167,20 @@ pub(super) struct Closing {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Reader {
+    pub(super) granted_since: u64,
     pub(super) until: Option<Time>,
-    /// Each with when it was given its end. Exactly one has none.
-    pub(super) holds: Vec<(Hold, Option<Time>)>,
+    /// Exactly one has no end.
+    pub(super) holds: Vec<HoldRecord>,
     /// Grants whose history this reader has already been given.
     pub(super) history_given: BTreeSet<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct HoldRecord {
+    pub(super) hold: Hold,
+    pub(super) closed_at: Option<Time>,
+    /// It was given by a grant with history, and goes with it.
+    pub(super) is_history: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -185,7 +194,8 @@ pub(super) struct Publisher {
 pub(super) struct LostRight {
     pub(super) allowed: View,
     pub(super) closed: Closing,
-    pub(super) ends: Option<Vec<RunEnd>>,
+    pub(super) was_revoked: bool,
+    pub(super) pin: Option<Pin>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use sealbus_model::{NodeId, Time, View, ViewId};
 use super::records::{Enrolment, LostRight, Node, Publisher, Reader, Stream};
 use super::state::State;
 use crate::wire::snapshot::{
-    AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, Path, PublishRights,
+    AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, Path, Pin, PublishRights,
     ReadRights, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
 };
 
@@ -72,7 +72,8 @@ impl State {
         };
         let former = |right: &LostRight| FormerRight {
             checks: checks(&right.allowed),
-            ends: right.ends.as_ref().map(|ends| ends.iter().map(own_part).collect()),
+            was_revoked: right.was_revoked,
+            pin: right.pin.as_ref().map(|pin| Pin { at: pin.at, ends: pin.ends.iter().map(own_part).collect() }),
         };
         let signer = |(id, publisher): (&NodeId, &Publisher)| {
             let node = self.node(*id)?;
@@ -81,6 +82,7 @@ impl State {
             Some(Signer { id: *id, name: node.name.clone(), keys: node.keys()?.signing.clone(), current, former })
         };
         ReadRights {
+            granted_since: reader.granted_since,
             until: reader.until,
             keys: keys.collect(),
             signers: stream.publishers.iter().filter_map(signer).collect(),
@@ -98,7 +100,7 @@ impl State {
             is_owner: self.node(*id).is_some_and(Node::is_admin),
         };
         let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
-            let open = publisher.former.iter().filter(|right| right.ends.is_none());
+            let open = publisher.former.iter().filter(|right| right.pin.is_none());
             open.map(|right| AwaitedEnds {
                 publisher: *id,
                 closed_policy: right.closed.policy,
@@ -131,5 +133,5 @@ fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<
 }
 
 fn holds_of(reader: &Reader) -> Vec<Hold> {
-    reader.holds.iter().map(|(hold, _)| *hold).collect()
+    reader.holds.iter().map(|held| held.hold).collect()
 }

@@ -118,12 +118,14 @@ impl State {
 
     /// Whether the relay has yet to report where some publisher's runs ended.
     pub fn awaits_ends(&self, stream: &Stream) -> bool {
-        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.ends.is_none())
+        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.pin.is_none())
     }
 
     /// Whether a run's publisher has reported that its signed end was acknowledged.
     pub fn is_finished(&self, stream: StreamId, run: RunId) -> bool {
-        self.runs.get(&stream).is_some_and(|runs| runs.0.iter().any(|listed| listed.run == run && listed.finished))
+        self.runs
+            .get(&stream)
+            .is_some_and(|runs| runs.0.iter().any(|listed| listed.run == run && listed.end_sealed_at.is_some()))
     }
 
     pub(super) fn empty(settings: Settings) -> Self {

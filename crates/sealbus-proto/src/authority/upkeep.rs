@@ -8,9 +8,10 @@ use sealbus_model::{NodeId, StreamId, Time};
 use super::draft::{Change, Draft};
 use super::records::{Node, Stream};
 use super::state::State;
+use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::enrol::NodeKind;
 use crate::wire::management::{RunReport, RunStage};
-use crate::wire::snapshot::{ListedRun, RunEnd};
+use crate::wire::snapshot::{ListedRun, Pin, RunEnd};
 
 /// Runs listed for one stream. Past it, the one that ended first is dropped.
 const MAX_LISTED_RUNS: usize = 1024;
@@ -83,10 +84,19 @@ impl Draft<'_> {
     ) -> Option<()> {
         let name = self.state.node(publisher)?.name.clone();
         let stream = Arc::make_mut(self.state.streams.get_mut(&stream).filter(|stream| stream.relay == Some(relay))?);
+        // Every subscriber's snapshot will carry this, so it holds no more than an honest relay could report.
+        let real_part = |end: &RunEnd| {
+            let mut views: Vec<_> =
+                end.views.iter().filter(|view| stream.views.contains_key(&view.view)).copied().collect();
+            views.sort_by_key(|view| view.view);
+            views.dedup_by_key(|view| view.view);
+            RunEnd { views, ..*end }
+        };
+        let ends: Vec<RunEnd> = ends.iter().take(MAX_RUNS_PER_PUBLISHER).map(real_part).collect();
         let former = &mut stream.publishers.get_mut(&publisher)?.former;
-        former.iter_mut().find(|right| right.closed.policy == closed_policy && right.ends.is_none())?.ends =
-            Some(ends.to_vec());
+        let right = former.iter_mut().find(|right| right.closed.policy == closed_policy && right.pin.is_none())?;
         self.changes.push(Change::RunsPinned { stream: stream.name.clone(), publisher: name, runs: ends.len() as u64 });
+        right.pin = Some(Pin { at: self.now, ends });
         Some(())
     }
 
@@ -102,18 +112,19 @@ impl Draft<'_> {
         if !stream.is_relay_settled {
             Arc::make_mut(stream).is_relay_settled = true;
         }
-        let finished = report.stage == RunStage::Finished;
-        let ended_at = (finished || !is_connected).then_some(self.now);
+        let end_sealed_at =
+            if let RunStage::Finished { end_sealed_at } = report.stage { Some(end_sealed_at) } else { None };
+        let ended_at = (end_sealed_at.is_some() || !is_connected).then_some(self.now);
         let listed = ListedRun {
             publisher,
             run: report.run,
             began_at: report.began_at,
             policy: report.policy,
             ended_at,
-            finished,
+            end_sealed_at,
         };
         match known {
-            Some(index) if runs[index].finished => {}
+            Some(index) if runs[index].end_sealed_at.is_some() => {}
             Some(index) => runs[index] = listed,
             None => runs.push(listed),
         }
@@ -132,9 +143,9 @@ fn forget_unneeded(stream: &mut Stream, now: Time) {
     }
     stream.views.retain(|_, record| !record.keys.is_empty());
     for reader in stream.readers.values_mut() {
-        reader.holds.retain(|(hold, closed_at)| {
-            closed_at.is_none_or(|at| at >= horizon) && stream.views.contains_key(&hold.view)
-        });
+        reader
+            .holds
+            .retain(|held| held.closed_at.is_none_or(|at| at >= horizon) && stream.views.contains_key(&held.hold.view));
     }
     for publisher in stream.publishers.values_mut() {
         publisher.former.retain(|right| right.closed.at >= horizon);

@@ -8,7 +8,6 @@ mod record;
 use std::collections::VecDeque;
 use std::io;
 
-use record::RECORD_HEADER_BYTES;
 pub use record::{Fetch, Record};
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
@@ -53,7 +52,7 @@ impl Segment {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Log<D> {
     disk: D,
     /// Oldest first. The last is being appended to.
@@ -91,7 +90,7 @@ impl<D: Disk> Log<D> {
     pub fn resume(&mut self, intact_to: u64) -> io::Result<()> {
         match self.segments.back() {
             Some(last) if last.end >= intact_to => {
-                self.is_torn = last.end > intact_to.max(last.base);
+                self.is_torn |= last.end > intact_to.max(last.base);
                 self.disk.sync(&last.file())
             }
             _ => self.begin_segment(intact_to),
@@ -136,23 +135,41 @@ impl<D: Disk> Log<D> {
         self.begin_segment(self.end())
     }
 
-    pub fn append(&mut self, batch: &[u8], stored_at: Time, sealed_at: Time) -> io::Result<()> {
+    /// The record's offset must be the log's end.
+    pub fn append(&mut self, record: &Record) -> io::Result<()> {
         let last = self.segments.back_mut().filter(|_| !self.is_torn).ok_or(io::ErrorKind::InvalidInput)?;
         // Whatever a failed write leaves in the file lies beyond the segment's end, and takes up no offsets.
-        let written = self.disk.append(&last.file(), &[&record::header(batch, stored_at), batch]);
+        let written = self.disk.append(&last.file(), &[&record::header(record), record.batch.encoded()]);
         written.inspect_err(|_| self.is_torn = true)?;
-        let offset = last.end;
-        last.end += (RECORD_HEADER_BYTES + batch.len()) as u64;
-        self.note(offset, stored_at, sealed_at);
+        last.end = record.end();
+        self.note(record);
         Ok(())
     }
 
-    /// Records the times of the record at `offset`.
-    pub fn note(&mut self, offset: u64, stored_at: Time, sealed_at: Time) {
-        if let Some(segment) = self.segments.iter_mut().rfind(|segment| segment.base <= offset) {
-            segment.first_stored_at = segment.first_stored_at.min(stored_at);
-            segment.last_stored_at = segment.last_stored_at.max(stored_at);
-            segment.last_sealed_at = segment.last_sealed_at.max(sealed_at);
+    /// Ends the log at a hole that a power cut left, so that what followed it is sent again and stored in order.
+    /// Damage to what a later record calls durable is not such a hole, and the records after it are kept.
+    pub fn end_at_unsynced_hole(&mut self) -> io::Result<()> {
+        let Some(last) = self.segments.back().copied() else { return Ok(()) };
+        let (mut holes, mut expected) = (Vec::new(), last.base);
+        for records in self.scan(last.base) {
+            for record in records? {
+                holes.extend((record.offset > expected).then_some(expected));
+                holes.retain(|hole| *hole >= record.durable_to);
+                expected = record.end();
+            }
+        }
+        if let (Some(hole), Some(last)) = (holes.first(), self.segments.back_mut()) {
+            (last.end, self.is_torn) = (*hole, true);
+        }
+        Ok(())
+    }
+
+    /// Takes the record's times into account.
+    pub fn note(&mut self, record: &Record) {
+        if let Some(segment) = self.segments.iter_mut().rfind(|segment| segment.base <= record.offset) {
+            segment.first_stored_at = segment.first_stored_at.min(record.stored_at);
+            segment.last_stored_at = segment.last_stored_at.max(record.stored_at);
+            segment.last_sealed_at = segment.last_sealed_at.max(record.batch.header().sealed_at);
         }
     }
 

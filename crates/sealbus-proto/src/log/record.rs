@@ -1,4 +1,4 @@
-//! Records: length, CRC-32, the time of storing, and one batch.
+//! Records: length, CRC-32, the time of storing, how much was durable then, and one batch.
 
 use std::io;
 
@@ -8,13 +8,15 @@ use sealbus_model::Time;
 
 use super::{Disk, SEGMENT_MAGIC, Segment};
 
-pub(super) const RECORD_HEADER_BYTES: usize = 16;
+const RECORD_HEADER_BYTES: usize = 24;
 const READ_BYTES: usize = 512 << 10;
 
 #[derive(Debug)]
 pub struct Record {
     pub offset: u64,
     pub stored_at: Time,
+    /// All before this offset was known to be on disk when the record was written.
+    pub durable_to: u64,
     pub batch: Batch,
 }
 
@@ -24,17 +26,12 @@ impl Record {
     }
 }
 
-pub(super) fn header(batch: &[u8], stored_at: Time) -> Vec<u8> {
-    let stored_at = stored_at.unix_nanos();
-    [&(batch.len() as u32).to_be_bytes()[..], &checksum(stored_at, batch).to_be_bytes(), &stored_at.to_be_bytes()]
-        .concat()
-}
-
-fn checksum(stored_at: i64, batch: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&stored_at.to_be_bytes());
-    hasher.update(batch);
-    hasher.finalize()
+pub(super) fn header(record: &Record) -> Vec<u8> {
+    let batch = record.batch.encoded();
+    let stamps = [record.stored_at.unix_nanos().to_be_bytes(), record.durable_to.to_be_bytes()].concat();
+    let mut checksum = crc32fast::Hasher::new();
+    [&stamps[..], batch].iter().for_each(|part| checksum.update(part));
+    [&(batch.len() as u32).to_be_bytes()[..], &checksum.finalize().to_be_bytes(), &stamps].concat()
 }
 
 /// A read from one segment.
@@ -74,7 +71,8 @@ fn record_size(input: &[u8]) -> Option<usize> {
 }
 
 fn parse(mut bytes: Bytes, offset: u64) -> Option<Record> {
-    let (_, stated, stored_at) = (bytes.get_u32(), bytes.get_u32(), bytes.get_i64());
-    let batch = Batch::decode(Some(bytes).filter(|batch| checksum(stored_at, batch) == stated)?).ok()?;
-    Some(Record { offset, stored_at: Time::from_unix_nanos(stored_at), batch })
+    let (_, checksum) = (bytes.get_u32(), bytes.get_u32());
+    (crc32fast::hash(&bytes) == checksum).then_some(())?;
+    let (stored_at, durable_to) = (Time::from_unix_nanos(bytes.get_i64()), bytes.get_u64());
+    Some(Record { offset, stored_at, durable_to, batch: Batch::decode(bytes).ok()? })
 }

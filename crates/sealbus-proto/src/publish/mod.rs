@@ -9,12 +9,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use lane::Lane;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_BATCH_BYTES};
-use sealbus_crypto::{SigningKeys, Stack};
+use sealbus_crypto::{PublicKeys, SigningKeys, Stack};
 use sealbus_model::{Event, NodeId, Parsed, RunId, StreamId, Time, View, ViewId};
 use window::Window;
 
 use crate::wire::management::{RunReport, RunStage};
-use crate::wire::snapshot::{Lapse, PublishRights, Snapshot, Tenure};
+use crate::wire::snapshot::{Lapse, PublishRights, SealingView, Snapshot, Tenure};
 
 /// How often a run signs where each of its views stands.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
@@ -30,6 +30,7 @@ pub struct Publishing {
     keys: Arc<SigningKeys>,
     stack: Stack,
     allowed: View,
+    views: Vec<SealingView>,
     tenure: Result<Tenure, Lapse>,
     /// The full view comes last, so that a relay which has an event there has it in every view.
     lanes: Vec<Lane>,
@@ -86,6 +87,7 @@ impl Publishing {
             keys,
             stack: rights.stack.clone(),
             allowed: rights.allowed.clone(),
+            views: Vec::new(),
             tenure: Ok(tenure),
             lanes: Vec::new(),
             ended_views: Vec::new(),
@@ -108,7 +110,14 @@ impl Publishing {
             return;
         };
         // Revocation pinned this run's end, so a later grant needs a new run.
-        if self.tenure.is_err() || stream.policy < self.next.policy {
+        if self.tenure.is_err() {
+            return;
+        }
+        // Going on could ignore a revocation, or number a view from zero again under a key that it has used.
+        let revives_view = rights.views.iter().any(|view| self.ended_views.iter().any(|ended| ended.id == view.id));
+        let has_forked = stream.policy == self.next.policy && rights.views != self.views;
+        if stream.policy < self.next.policy || has_forked || revives_view {
+            self.tenure = Err(Lapse::Rewound);
             return;
         }
         self.tenure = Ok(Tenure::new(snapshot, stream, rights.until));
@@ -209,14 +218,17 @@ impl Publishing {
         &self.allowed
     }
 
-    pub fn is_revoked(&self) -> bool {
+    /// Whether the run can never go on, unlike one whose lease has ended.
+    pub fn is_stopped(&self) -> bool {
         self.tenure.is_err()
     }
 
     pub fn stage(&self) -> RunStage {
         match self.window.acknowledged_events() {
             None => RunStage::Starting,
-            Some(_) if self.ended && self.window.is_empty() => RunStage::Finished,
+            Some(_) if self.ended && self.window.is_empty() => {
+                RunStage::Finished { end_sealed_at: self.next.sealed_at }
+            }
             Some(_) => RunStage::Live,
         }
     }
@@ -241,7 +253,7 @@ impl Publishing {
             self.lanes.push(Lane::new(view, view.key.for_run(self.next.run, &rights.stack), earlier));
         }
         self.lanes.sort_by_key(|lane| std::cmp::Reverse(lane.id()));
-        (self.stack, self.allowed) = (rights.stack.clone(), rights.allowed.clone());
+        (self.stack, self.allowed, self.views) = (rights.stack.clone(), rights.allowed.clone(), rights.views.clone());
         self.ended_views.extend(old.iter().map(Lane::tally));
         old.into_iter().map(Lane::into_last_mark).collect()
     }
@@ -277,4 +289,11 @@ impl Publishing {
         self.window.push(self.next.number, batch, completes_events);
         self.next.number += 1;
     }
+}
+
+/// How many events one of a member's own runs is proved to have, by a batch that a relay showed. A relay's mere word
+/// would let it make a publisher skip events that were never sealed.
+pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &PublicKeys, stack: &Stack) -> Option<u64> {
+    let batch = Batch::decode(evidence).ok().filter(|batch| batch.header().run == run)?;
+    Some(batch.verify(own_keys, stack).ok()?.chunk(ViewId::FULL)?.header().end())
 }

@@ -5,6 +5,7 @@
 
 mod cursor;
 mod ingress;
+mod pin;
 mod runs;
 mod store;
 mod tail;
@@ -14,17 +15,19 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use cursor::Source;
 pub use cursor::{Cursor, Reading};
 pub use ingress::Ingress;
+pub use pin::PinJob;
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{NodeId, RunId, Time, ViewId};
+use sealbus_model::{NodeId, RunId, Time};
 use store::Store;
 
 use crate::log::{Disk, SyncJob};
 use crate::wire::data::{Bookmark, LogId, Refusal, Signal, Start};
-use crate::wire::management::ToAuthority;
+
 use crate::wire::snapshot::{AwaitedEnds, Carriage, CarriedReader, Overflow, StreamFacts};
 
 /// Memory for the newest records of a stream with a log, and for the whole queue of one without.
@@ -34,8 +37,6 @@ const QUEUE_BYTES: usize = 16 << 20;
 const LINGER: Duration = Duration::from_secs(10);
 /// A batch from further in the future would be served to every new subscriber as if it were fresh.
 const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
-/// How long after a right was lost a batch may arrive and still count: time for the news to reach this relay.
-const REVOCATION_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct StreamRelay<D> {
@@ -100,12 +101,8 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// What the authority is waiting to hear about publishers that lost a right.
-    pub fn poll_reports(&mut self) -> io::Result<Vec<ToAuthority>> {
-        let report = |AwaitedEnds { publisher, closed_policy, closed_at }| {
-            let ends = self.store.ends(publisher, closed_at + REVOCATION_GRACE)?;
-            Ok(ToAuthority::Ends { stream: self.stream.id, publisher, closed_policy, ends })
-        };
-        std::mem::take(&mut self.awaited_ends).into_iter().map(report).collect()
+    pub fn poll_pins(&mut self) -> Vec<PinJob<D>> {
+        self.awaited_ends.drain(..).map(|awaited| PinJob::new(self.stream.id, awaited, &self.store)).collect()
     }
 
     /// Call this at least once a second.
@@ -146,10 +143,9 @@ impl<D: Disk> StreamRelay<D> {
         Ok(Ingested::Taken)
     }
 
-    /// How many events a run has in the full view, and the offset that must be secured before saying so.
-    pub fn count_run(&self, publisher: NodeId, run: RunId) -> (Option<u64>, u64) {
-        let views = self.store.runs.get(publisher, run).into_iter().flat_map(|run| &run.end.views);
-        (views.filter(|end| end.view == ViewId::FULL).map(|end| end.next).max(), self.store.end)
+    /// The last of a run in outline, and the offset that must be secured before it is shown.
+    pub fn show_run(&self, publisher: NodeId, run: RunId) -> (Vec<Bytes>, u64) {
+        (self.store.runs.get(publisher, run).into_iter().flat_map(|run| run.evidence()).collect(), self.store.end)
     }
 
     /// The offset before which everything may be acknowledged.
@@ -211,9 +207,9 @@ impl<D: Disk> StreamRelay<D> {
         Ok(source.map(|source| Reading { source, reader, policy: self.stream.policy, secured: store.secured }))
     }
 
-    /// A sign of life for a subscriber that has nothing to read.
+    /// A sign of life for a subscriber that has been sent nothing for a while.
     pub fn idle_signal(&self, cursor: &Cursor) -> Signal {
-        Signal::Idle { resume: Some(cursor.offset.min(self.store.secured)) }
+        Signal::Idle { resume: (cursor.offset >= self.store.end).then_some(self.store.secured) }
     }
 
     pub fn close_cursor(&mut self, cursor: &Cursor) {

@@ -12,14 +12,22 @@ use crate::wire::snapshot::{RunEnd, ViewEnd};
 
 /// Runs remembered for one publisher on one stream, by a relay and by a subscriber. Past it the oldest is forgotten.
 pub const MAX_RUNS_PER_PUBLISHER: usize = 16_384;
+/// Bytes of those runs that a relay keeps. It is the tighter limit only on streams with many views.
+const MAX_BYTES_PER_PUBLISHER: usize = 16 << 20;
 /// Views remembered for one run. A run that has seen more forgets those that it marked first.
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct RunTable {
-    publishers: BTreeMap<NodeId, BTreeMap<RunId, Run>>,
+    publishers: BTreeMap<NodeId, Runs>,
     /// The log held runs up to this offset of which nothing is remembered.
     pub(super) forgotten_to: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+struct Runs {
+    by_id: BTreeMap<RunId, Run>,
+    bytes: usize,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -36,21 +44,21 @@ pub(super) struct Run {
 
 impl RunTable {
     pub(super) fn get(&self, publisher: NodeId, run: RunId) -> Option<&Run> {
-        self.publishers.get(&publisher)?.get(&run)
+        self.publishers.get(&publisher)?.by_id.get(&run)
     }
 
     pub(super) fn of(&self, publisher: NodeId) -> impl Iterator<Item = &Run> {
-        self.publishers.get(&publisher).into_iter().flat_map(BTreeMap::values)
+        self.publishers.get(&publisher).into_iter().flat_map(|runs| runs.by_id.values())
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Run> {
-        self.publishers.values().flat_map(BTreeMap::values)
+        self.publishers.values().flat_map(|runs| runs.by_id.values())
     }
 
     pub(super) fn note(&mut self, record: &Record) {
         let header = record.batch.header();
         let runs = self.publishers.entry(header.signer).or_default();
-        let run = runs.entry(header.run).or_insert_with(|| Run {
+        let run = runs.by_id.entry(header.run).or_insert_with(|| Run {
             end: RunEnd { run: header.run, last_batch: 0, policy: 0, views: Vec::new() },
             last_offset: 0,
             last_stored_at: record.stored_at,
@@ -58,6 +66,7 @@ impl RunTable {
             last_marks: None,
             last_events: None,
         });
+        runs.bytes = runs.bytes.saturating_sub(run.bytes());
         (run.end.last_batch, run.end.policy) = (header.number, header.policy);
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
         for chunk in record.batch.chunks() {
@@ -76,24 +85,38 @@ impl RunTable {
             BatchKind::Events => run.last_events = outline,
             _ => (run.last_marks, run.last_events) = (outline, None),
         }
-        if runs.len() > MAX_RUNS_PER_PUBLISHER {
-            let oldest = runs.values().map(|run| run.last_offset).min();
-            runs.retain(|_, run| Some(run.last_offset) != oldest);
-            self.forgotten_to = self.forgotten_to.max(oldest.map_or(0, |offset| offset + 1));
+        runs.bytes += run.bytes();
+        while runs.by_id.len() > MAX_RUNS_PER_PUBLISHER
+            || (runs.bytes > MAX_BYTES_PER_PUBLISHER && runs.by_id.len() > 1)
+        {
+            let oldest = runs.by_id.values().map(|run| run.last_offset).min();
+            self.forgotten_to = self.forgotten_to.max(runs.forget(|run| Some(run.last_offset) == oldest));
         }
     }
 
     pub(super) fn forget_before(&mut self, time: Time) {
         for runs in self.publishers.values_mut() {
-            for (_, run) in runs.extract_if(.., |_, run| run.last_stored_at < time) {
-                self.forgotten_to = self.forgotten_to.max(run.last_offset + 1);
-            }
+            self.forgotten_to = self.forgotten_to.max(runs.forget(|run| run.last_stored_at < time));
         }
-        self.publishers.retain(|_, runs| !runs.is_empty());
+        self.publishers.retain(|_, runs| !runs.by_id.is_empty());
+    }
+}
+
+impl Runs {
+    /// Returns the offset after the last that any of them reached.
+    fn forget(&mut self, should: impl Fn(&Run) -> bool) -> u64 {
+        let forgotten = self.by_id.extract_if(.., |_, run| should(run)).map(|(_, run)| run);
+        let counted_out = forgotten.inspect(|run| self.bytes = self.bytes.saturating_sub(run.bytes()));
+        counted_out.map(|run| run.last_offset + 1).max().unwrap_or(0)
     }
 }
 
 impl Run {
+    fn bytes(&self) -> usize {
+        size_of_val(self.end.views.as_slice())
+            + self.last_marks.iter().chain(&self.last_events).map(Bytes::len).sum::<usize>()
+    }
+
     pub(super) fn evidence(&self) -> impl Iterator<Item = Bytes> {
         self.last_marks.clone().into_iter().chain(self.last_events.clone())
     }

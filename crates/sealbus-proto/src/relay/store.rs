@@ -4,14 +4,14 @@ use std::io;
 use std::time::Duration;
 
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{NodeId, Time};
+use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
 use super::runs::RunTable;
 use super::tail::Tail;
 use crate::log::{Disk, Log, Record, Segment};
 use crate::wire::data::LogId;
-use crate::wire::snapshot::{Retention, RunEnd};
+use crate::wire::snapshot::Retention;
 use crate::wire::stored::{Stored, StoredError};
 
 const CHECKPOINT_FILE: &str = "checkpoint";
@@ -53,12 +53,13 @@ impl<D: Disk> Store<D> {
             let (tail, runs) = (Tail::new(Time::MIN), RunTable::default());
             return Ok(Self { disk, id: fresh_id, log: None, tail, runs, end: 0, secured: 0 });
         }
+        log.end_at_unsynced_hole()?;
         let (mut next, mut intact_to) = (offset, offset);
         while let Some(fetch) = log.fetch(next) {
             let records;
             (records, next) = fetch.run()?;
             for record in records {
-                log.note(record.offset, record.stored_at, record.batch.header().sealed_at);
+                log.note(&record);
                 runs.note(&record);
                 intact_to = record.end();
             }
@@ -88,12 +89,14 @@ impl<D: Disk> Store<D> {
     }
 
     pub(super) fn append(&mut self, batch: Batch, retention: &Retention, now: Time) -> io::Result<()> {
+        // If the log could not be started, memory must not stand in for it.
+        self.set_logged(!retention.time.is_zero())?;
         if self.log.as_ref().is_some_and(|log| log.wants_roll(retention, now)) {
             self.maintain(retention, now)?;
         }
-        let record = Record { offset: self.end, stored_at: now, batch };
+        let record = Record { offset: self.end, stored_at: now, durable_to: self.secured, batch };
         match &mut self.log {
-            Some(log) => log.append(record.batch.encoded(), now, record.batch.header().sealed_at)?,
+            Some(log) => log.append(&record)?,
             None => self.secured = record.end(),
         }
         self.end = record.end();
@@ -117,30 +120,6 @@ impl<D: Disk> Store<D> {
         }
         self.log = Some(log);
         rolled.and(expired.map(drop))
-    }
-
-    /// How far each of a publisher's runs had come by `cutoff`.
-    pub(super) fn ends(&self, publisher: NodeId, cutoff: Time) -> io::Result<Vec<RunEnd>> {
-        let (settled, late): (Vec<_>, Vec<_>) = self.runs.of(publisher).partition(|run| run.last_stored_at <= cutoff);
-        let mut rebuilt = RunTable::default();
-        if !late.is_empty() {
-            let mut note = |record: &Record| {
-                let header = record.batch.header();
-                if record.stored_at <= cutoff
-                    && header.signer == publisher
-                    && late.iter().any(|run| run.end.run == header.run)
-                {
-                    rebuilt.note(record);
-                }
-            };
-            match &self.log {
-                Some(log) => {
-                    log.scan(0).try_for_each(|records| records.map(|records| records.iter().for_each(&mut note)))?
-                }
-                None => self.tail.records().for_each(note),
-            }
-        }
-        Ok(settled.into_iter().chain(rebuilt.all()).map(|run| run.end.clone()).collect())
     }
 
     fn write_checkpoint(&self, log: &Log<D>) -> io::Result<()> {

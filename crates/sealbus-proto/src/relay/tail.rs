@@ -54,8 +54,8 @@ impl Tail {
         (self.sealed_before < since).then(|| self.records.get(index).map_or(end, |(record, _)| record.offset))
     }
 
-    pub(super) fn records(&self) -> impl Iterator<Item = &Record> {
-        self.records.iter().map(|(record, _)| &**record)
+    pub(super) fn records(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.records.iter().map(|(record, _)| record)
     }
 
     pub(super) fn read(&self, offset: u64) -> Vec<Arc<Record>> {

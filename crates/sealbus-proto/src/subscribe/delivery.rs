@@ -87,6 +87,9 @@ pub enum Notice {
         /// The run.
         run: RunId,
     },
+    /// This member was without a grant for a time. Earlier events that it had not read are out of its reach.
+    #[non_exhaustive]
+    AccessInterrupted {},
     /// The next batch needs a key or a policy that has not come from the authority. Delivery waits for it.
     #[non_exhaustive]
     AwaitingAuthority {},
@@ -117,9 +120,9 @@ pub enum Fault {
 }
 
 impl Notice {
-    /// Whether something is known to have been lost or tampered with, and not merely late.
+    /// Whether it tells of loss or tampering, and not of something that may only be late.
     pub fn is_loss(&self) -> bool {
-        matches!(self, Self::Gap { .. } | Self::CannotOpen { .. } | Self::Rejected { .. } | Self::Rewritten { .. })
+        !matches!(self, Self::PublisherSilent { .. } | Self::PublisherRevoked { .. } | Self::AwaitingAuthority { .. })
     }
 }
 
@@ -152,6 +155,9 @@ impl fmt::Display for Notice {
             }
             Self::PublisherRevoked { publisher, run } => {
                 write!(f, "publisher revoked: run {} of {publisher} ends here", short(run))
+            }
+            Self::AccessInterrupted {} => {
+                f.write_str("gap: the grant ended and was given again, so any events unread until then are missing")
             }
             Self::AwaitingAuthority {} => {
                 f.write_str("cannot open the next batch yet: waiting for the authority's keys")

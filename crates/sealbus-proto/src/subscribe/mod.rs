@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use admit::{Admitted, Ciphers, Declined, Judge};
 pub use delivery::{Delivery, Fault, Notice, Received};
+use position::Access;
 pub use position::Position;
 use rights::Rights;
 use sealbus_crypto::batch::Batch;
@@ -44,6 +45,7 @@ pub struct Subscribing {
     reviewed_at: Time,
     /// When the transport said that it had nothing more, if no batch has come since.
     idle_at: Option<Time>,
+    is_caught_up: bool,
 }
 
 struct Stalled {
@@ -69,7 +71,7 @@ impl Subscribing {
         position: Position,
         filter: Option<Filter>,
     ) -> Result<Self, Lapse> {
-        Ok(Self {
+        let mut subscription = Self {
             rights: Rights::new(snapshot, stream, &home).ok_or(Lapse::Revoked)?,
             home,
             is_revoked: false,
@@ -82,7 +84,10 @@ impl Subscribing {
             read_through: Time::MIN,
             reviewed_at: Time::MIN,
             idle_at: None,
-        })
+            is_caught_up: false,
+        };
+        subscription.note_access();
+        Ok(subscription)
     }
 
     /// Takes up a new snapshot. `is_answer` says that it was asked for after `poll` last began to need one.
@@ -91,6 +96,7 @@ impl Subscribing {
             Some(rights) => self.rights = rights,
             None => self.is_revoked = true,
         }
+        self.note_access();
         if let Some(stalled) = self.stalled.take() {
             self.judge(stalled, is_answer);
         }
@@ -102,13 +108,16 @@ impl Subscribing {
 
     pub fn handle(&mut self, frame: Down, now: Time) {
         assert!(self.draining.is_none() && self.stalled.is_none(), "a frame was passed in before it was needed");
-        self.idle_at = matches!(frame, Down::Signal(Signal::Idle { .. })).then_some(now);
+        self.idle_at = matches!(frame, Down::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
         match frame {
             Down::Batch { resume, batch } => match Batch::decode(batch) {
                 Ok(batch) => self.judge(Stalled { batch, resume, since: now, is_reported: false }, false),
                 Err(_) => self.notices.push_back(Notice::Rejected { fault: Fault::Malformed }),
             },
-            Down::Signal(Signal::Subscribed { start, .. }) => self.position.bookmark = Some(start),
+            Down::Signal(Signal::Subscribed { start, .. }) => {
+                (self.position.bookmark, self.is_caught_up) = (Some(start), false)
+            }
+            Down::Signal(Signal::CaughtUp) => self.is_caught_up = true,
             Down::Signal(Signal::Idle { resume: Some(resume) }) => self.move_bookmark(resume),
             Down::Signal(Signal::Expired) => {
                 self.notices.push_back(Notice::Gap { publisher: None, run: None, missing: None })
@@ -155,6 +164,21 @@ impl Subscribing {
             position.set_run(admitted.header.signer, admitted.header.run, admitted.before);
         }
         position
+    }
+
+    /// Whether all that was stored when the transport last connected has been passed in.
+    pub fn is_caught_up(&self) -> bool {
+        self.is_caught_up
+    }
+
+    /// Losing its last grant ends all of a member's holds, so whatever it had not read by then is gone.
+    fn note_access(&mut self) {
+        let granted_since = self.rights.granted_since;
+        if self.position.access.is_none_or(|access| access.granted_since != granted_since) {
+            let earlier =
+                self.position.access.replace(Access { granted_since, first_policy: self.rights.first_policy() });
+            self.notices.extend(earlier.map(|_| Notice::AccessInterrupted {}));
+        }
     }
 
     fn judge(&mut self, waiting: Stalled, is_current: bool) {

@@ -22,9 +22,19 @@ pub struct Position {
     /// Whatever was sealed before this is skipped.
     pub(super) accept_from: Time,
     pub(super) bookmark: Option<Bookmark>,
+    /// `None` until a subscription has begun here.
+    pub(super) access: Option<Access>,
     pub(super) publishers: BTreeMap<NodeId, PublisherPosition>,
     /// Runs that the authority lists, of which nothing arrived, and that a notice has named (`true`: as a gap).
     pub(super) reported_absent: BTreeSet<(RunId, bool)>,
+}
+
+/// The member's access as it was when the subscription began.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Access {
+    pub(super) granted_since: u64,
+    /// History that is granted later lies behind the bookmark, and is not owed.
+    pub(super) first_policy: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +80,7 @@ impl Position {
             since,
             accept_from: since,
             bookmark: None,
+            access: None,
             publishers: BTreeMap::new(),
             reported_absent: BTreeSet::new(),
         }

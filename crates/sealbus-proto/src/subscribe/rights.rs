@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sealbus_crypto::batch::{BatchHeader, Chunk};
-use sealbus_model::{Domain, NodeId, RunId, Time, View, ViewId};
+use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
+use sealbus_model::{Domain, NodeId, RunId, StreamId, Time, View, ViewId};
 
 use crate::wire::snapshot::{Checks, HeldKey, Hold, ListedRun, RunEnd, Signer, Snapshot, StreamFacts, Tenure};
 
@@ -12,6 +12,7 @@ pub(super) struct Rights {
     pub(super) stream: StreamFacts,
     pub(super) tenure: Tenure,
     pub(super) issued_at: Time,
+    pub(super) granted_since: u64,
     pub(super) signers: BTreeMap<NodeId, KnownSigner>,
     pub(super) runs: Vec<ListedRun>,
     holds: Vec<Hold>,
@@ -24,7 +25,7 @@ pub(super) struct KnownSigner {
 }
 
 impl Rights {
-    pub(super) fn new(snapshot: &Snapshot, stream: sealbus_model::StreamId, home: &Domain) -> Option<Self> {
+    pub(super) fn new(snapshot: &Snapshot, stream: StreamId, home: &Domain) -> Option<Self> {
         let access = snapshot.stream(stream)?;
         let read = access.read.as_ref()?;
         let known = |signer: &Signer| KnownSigner { label: signer.name.seen_from(home).into(), signer: signer.clone() };
@@ -32,6 +33,7 @@ impl Rights {
             stream: access.stream.clone(),
             tenure: Tenure::new(snapshot, &access.stream, read.until),
             issued_at: snapshot.issued_at,
+            granted_since: read.granted_since,
             signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
             runs: read.runs.clone(),
             holds: read.holds.clone(),
@@ -44,6 +46,10 @@ impl Rights {
     pub(super) fn hold_at(&self, policy: u64, reading: Option<Hold>) -> Option<Hold> {
         let covering = self.holds.iter().filter(|hold| hold.covers(policy));
         covering.min_by_key(|hold| (!reading.is_some_and(|reading| reading.is(hold)), hold.view)).copied()
+    }
+
+    pub(super) fn first_policy(&self) -> u64 {
+        self.holds.iter().map(|hold| hold.from).min().unwrap_or(0)
     }
 
     pub(super) fn key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {
@@ -59,7 +65,7 @@ impl KnownSigner {
     /// The grants under which this chunk may have been published. An event must satisfy one of them.
     pub(super) fn grants_for(&self, batch: &BatchHeader, chunk: &Chunk) -> Vec<&View> {
         let former = self.signer.former.iter().filter(|right| {
-            right.ends.iter().flatten().any(|end| end.run == batch.run && is_within(end, batch, chunk))
+            right.pin.iter().flat_map(|pin| &pin.ends).any(|end| end.run == batch.run && is_within(end, batch, chunk))
         });
         let all = self.signer.current.iter().chain(former.map(|right| &right.checks));
         all.filter_map(|checks: &Checks| checks.iter().find(|(view, _)| *view == chunk.header().view))
@@ -69,22 +75,22 @@ impl KnownSigner {
 
     /// Whether the authority has yet to learn where a right that this publisher lost came to an end.
     pub(super) fn awaits_ends(&self) -> bool {
-        self.signer.former.iter().any(|right| right.ends.is_none())
+        self.signer.former.iter().any(|right| right.pin.is_none())
     }
 
-    /// Where revocation ended this run, if it did.
-    pub(super) fn pinned_end(&self, run: RunId) -> Option<&RunEnd> {
-        let latest = self.signer.former.last().filter(|_| self.signer.current.is_none())?;
-        latest.ends.as_ref()?.iter().find(|end| end.run == run)
+    /// Where revocation ended this run, if it did, and when that was recorded.
+    pub(super) fn pinned_end(&self, run: RunId) -> Option<(&RunEnd, Time)> {
+        let pins = self.signer.former.iter().filter(|right| right.was_revoked).filter_map(|right| right.pin.as_ref());
+        pins.rev().find_map(|pin| Some((pin.ends.iter().find(|end| end.run == run)?, pin.at)))
     }
 }
 
 fn is_within(end: &RunEnd, batch: &BatchHeader, chunk: &Chunk) -> bool {
     let header = chunk.header();
-    let view_allows = end
-        .views
-        .iter()
-        .find(|view| view.view == header.view)
-        .is_some_and(|view| header.end() < view.next || (header.end() == view.next && chunk.link() == view.link));
+    let view_allows = end.views.iter().find(|view| view.view == header.view).is_some_and(|view| {
+        // An end that came early would close a rewritten run before anything had exposed it.
+        let is_before = header.end() < view.next && batch.kind != BatchKind::End;
+        is_before || (header.end() == view.next && chunk.link() == view.link)
+    });
     batch.number <= end.last_batch && batch.policy <= end.policy && view_allows
 }

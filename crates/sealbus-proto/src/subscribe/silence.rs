@@ -1,15 +1,16 @@
 //! Noticing what does not arrive: the tail of a run, or the whole of one.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{RunId, Time};
 
 use super::Notice;
 use super::position::{Position, RunPosition, RunState};
-use super::rights::{KnownSigner, Rights};
+use super::rights::Rights;
 use crate::publish::HEARTBEAT_INTERVAL;
-use crate::wire::snapshot::ListedRun;
+use crate::wire::snapshot::{ListedRun, RunEnd};
 
 /// A run is silent after three heartbeats have failed to come.
 pub const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
@@ -21,47 +22,42 @@ pub(super) fn overdue(position: &mut Position, rights: &Rights, due: Time, has_a
     let finished: BTreeSet<RunId> = rights.runs.iter().filter(|run| finished_by(run, due)).map(|run| run.run).collect();
     for (publisher, known) in &mut position.publishers {
         let Some(signer) = rights.signers.get(publisher) else { continue };
-        for (run, at) in &mut known.runs {
-            if at.sealed_at < due && matches!(at.state, RunState::Open | RunState::Silent) {
-                let closing = has_all.then(|| close_run(signer, rights, *run, at, finished.contains(run))).flatten();
-                if let Some(closing) = closing {
-                    notices.extend(closing);
-                    at.state = RunState::CutShort;
-                } else if std::mem::replace(&mut at.state, RunState::Silent) == RunState::Open {
-                    let (publisher, last_heard) = (signer.label.clone(), Some(at.sealed_at));
-                    notices.push(Notice::PublisherSilent { publisher, run: *run, last_heard });
-                }
+        let unended = known.runs.iter_mut().filter(|(_, at)| matches!(at.state, RunState::Open | RunState::Silent));
+        for (&run, at) in unended {
+            let publisher = signer.label.clone();
+            // A run that is beyond its pin was granted again before it heard that it had been revoked.
+            let pin = signer.pinned_end(run).filter(|(end, _)| at.next_batch.saturating_sub(1) <= end.last_batch);
+            // The authority's time decides that the rest is not coming, since the publisher's could put that off.
+            let is_over = |(end, pinned_at): &(&RunEnd, Time)| {
+                (has_all && *pinned_at < due)
+                    || (at.sealed_at < due && shortfall(&publisher, rights, end, at).is_none())
+            };
+            if let Some((end, _)) = pin.filter(is_over) {
+                notices.extend(shortfall(&publisher, rights, end, at));
+                notices.push(Notice::PublisherRevoked { publisher, run });
+                at.state = RunState::CutShort;
+            } else if has_all && finished.contains(&run) {
+                // The publisher told the authority that its end was acknowledged, so the relay is holding it back.
+                notices.push(Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None });
+                at.state = RunState::CutShort;
+            } else if at.sealed_at < due && at.state == RunState::Open {
+                notices.push(Notice::PublisherSilent { publisher, run, last_heard: Some(at.sealed_at) });
+                at.state = RunState::Silent;
             }
         }
     }
     notices
 }
 
-/// How the run ended, if the authority knows that it has.
-fn close_run(
-    signer: &KnownSigner,
-    rights: &Rights,
-    run: RunId,
-    at: &RunPosition,
-    is_finished: bool,
-) -> Option<Vec<Notice>> {
-    let publisher = signer.label.clone();
-    let gap = |missing| Notice::Gap { publisher: Some(signer.label.clone()), run: Some(run), missing };
-    let mut notices = Vec::new();
-    if let Some(end) = signer.pinned_end(run) {
-        let in_same_hold = rights.hold_at(end.policy, Some(at.hold)).is_some_and(|hold| hold.is(&at.hold));
-        match end.views.iter().find(|view| view.view == at.hold.view).filter(|_| in_same_hold) {
-            None => notices.push(gap(None)),
-            Some(view) if view.next > at.next_seq => notices.push(gap(Some(at.next_seq..view.next))),
-            Some(view) if view.link != at.link => notices.push(Notice::Rewritten { publisher: publisher.clone(), run }),
-            Some(_) => {}
-        }
-        notices.push(Notice::PublisherRevoked { publisher, run });
-    } else if is_finished {
-        // The publisher told the authority that its end was acknowledged, so the relay is holding it back.
-        notices.push(gap(None));
+/// How what was read of a run differs from what its pin says that there was.
+fn shortfall(publisher: &Arc<str>, rights: &Rights, end: &RunEnd, at: &RunPosition) -> Option<Notice> {
+    let gap = |missing| Notice::Gap { publisher: Some(publisher.clone()), run: Some(end.run), missing };
+    let in_same_hold = rights.hold_at(end.policy, Some(at.hold)).is_some_and(|hold| hold.is(&at.hold));
+    match end.views.iter().find(|view| view.view == at.hold.view).filter(|_| in_same_hold) {
+        None => Some(gap(None)),
+        Some(view) if view.next > at.next_seq => Some(gap(Some(at.next_seq..view.next))),
+        Some(view) => (view.link != at.link).then(|| Notice::Rewritten { publisher: publisher.clone(), run: end.run }),
     }
-    (!notices.is_empty()).then_some(notices)
 }
 
 fn absent_runs(position: &mut Position, rights: &Rights, due: Time, has_all: bool) -> Vec<Notice> {
@@ -72,9 +68,11 @@ fn absent_runs(position: &mut Position, rights: &Rights, due: Time, has_all: boo
         let Some(signer) = rights.signers.get(&listed.publisher) else { continue };
         let (since, _) = position.bounds(listed.publisher);
         let alive_until = listed.ended_at.unwrap_or(rights.issued_at).min(due);
-        let is_expected = rights.hold_at(listed.policy, None).is_some()
-            && listed.began_at < due
-            && (listed.began_at >= since || alive_until >= since + SILENCE);
+        let has_sealed_since =
+            listed.end_sealed_at.map_or(listed.began_at >= since || alive_until >= since + SILENCE, |at| at >= since);
+        let is_granted = listed.policy >= position.access.map_or(0, |access| access.first_policy)
+            && rights.hold_at(listed.policy, None).is_some();
+        let is_expected = has_sealed_since && is_granted && listed.began_at < due;
         let is_lost = has_all && finished_by(listed, due);
         if is_expected
             && position.run(listed.publisher, listed.run).is_none()
@@ -91,5 +89,5 @@ fn absent_runs(position: &mut Position, rights: &Rights, due: Time, has_all: boo
 }
 
 fn finished_by(run: &ListedRun, time: Time) -> bool {
-    run.finished && run.ended_at.is_some_and(|ended_at| ended_at < time)
+    run.end_sealed_at.is_some() && run.ended_at.is_some_and(|ended_at| ended_at < time)
 }

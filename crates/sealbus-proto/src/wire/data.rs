@@ -23,8 +23,8 @@ pub struct Request {
 pub enum Intent {
     Publish,
     Subscribe(Start),
-    /// How many events the relay has of one of this member's own runs.
-    CountRun(RunId),
+    /// Signed evidence of how far one of this member's own runs came.
+    ShowRun(RunId),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,9 +66,8 @@ pub enum Signal {
         start: Bookmark,
         has_earlier: bool,
     },
-    Counted {
-        events: Option<u64>,
-    },
+    /// The batches up to `CaughtUp` are the last that the relay has of the run, in outline.
+    ShowingRun,
     /// Every batch of the run up to this number is on disk, or handed on if the stream has no log.
     Acknowledged {
         batch: u64,
@@ -77,7 +76,7 @@ pub enum Signal {
     CaughtUp,
     /// Part of the log expired before this subscriber read it, and nothing signed is left to show what it held.
     Expired,
-    /// The relay is alive. For a subscriber, nothing before `resume` is still to come.
+    /// The relay is alive. With `resume`, it has sent this subscriber all that it has.
     Idle {
         resume: Option<u64>,
     },

@@ -142,5 +142,13 @@ pub enum RunStage {
     Starting,
     Live,
     /// Its signed end has been acknowledged.
-    Finished,
+    Finished {
+        end_sealed_at: Time,
+    },
+}
+
+impl RunStage {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Finished { .. })
+    }
 }

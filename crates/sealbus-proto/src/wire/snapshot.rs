@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::certificate::Certificate;
 use sealbus_crypto::{Digest, PublicKeys, PublisherKey, Stack, ViewKey};
-use sealbus_model::{NodeId, NodeName, RoleName, RunId, StreamId, StreamName, Time, View, ViewId};
+use sealbus_model::{Action, NodeId, NodeName, RoleName, RunId, StreamId, StreamName, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +96,15 @@ pub struct StreamAccess {
     pub read: Option<ReadRights>,
 }
 
+impl StreamAccess {
+    pub fn allows(&self, action: Action) -> bool {
+        match action {
+            Action::Publish => self.publish.is_some(),
+            Action::Subscribe => self.read.is_some(),
+        }
+    }
+}
+
 /// One way to reach a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Path {
@@ -121,6 +130,8 @@ pub struct SealingView {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadRights {
+    /// The policy version since which the member has held some grant without a break.
+    pub granted_since: u64,
     pub until: Option<Time>,
     pub holds: Vec<Hold>,
     /// Oldest first within each view.
@@ -175,8 +186,18 @@ pub type Checks = Vec<(ViewId, View)>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FormerRight {
     pub checks: Checks,
-    /// `None` until the relay has reported them.
-    pub ends: Option<Vec<RunEnd>>,
+    /// Whether the publisher was left with no right at all.
+    pub was_revoked: bool,
+    /// `None` until the relay has reported.
+    pub pin: Option<Pin>,
+}
+
+/// Where a publisher's runs stood when it lost a right.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pin {
+    /// When the authority recorded it. All that it covers was in the log by then.
+    pub at: Time,
+    pub ends: Vec<RunEnd>,
 }
 
 /// How far one run had come.
@@ -205,7 +226,8 @@ pub struct ListedRun {
     pub policy: u64,
     /// When it finished, or the authority lost touch with it.
     pub ended_at: Option<Time>,
-    pub finished: bool,
+    /// When its signed end was sealed, if that has been acknowledged.
+    pub end_sealed_at: Option<Time>,
 }
 
 /// What a relay needs to carry one stream.
@@ -239,6 +261,8 @@ pub enum Lapse {
     Revoked,
     GrantExpired(Time),
     LeaseEnded(Time),
+    /// The authority's policy went backwards, as when its database is restored from a copy.
+    Rewound,
 }
 
 /// How long a right lasts without further word from the authority.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sealbus_model::{Action, NodeName, StreamName, Time};
 use sealbus_net::system_time;
 use sealbus_proto::authority::{Presence, State, Stream};
-use sealbus_proto::wire::management::RunStage;
+
 use tokio::time::Instant;
 
 use super::{Authority, Committed};
@@ -84,6 +84,6 @@ pub(super) fn may_be_cut_off(gone: &Presence, all: &[Presence], state: &State) -
             state.stream(run.stream).is_some_and(|stream| gone.leased_at + stream.settings.lease > system_time());
         let later = all.iter().filter(|other| other.leased_at > gone.leased_at);
         let is_back = later.flat_map(|other| &other.report.publishing).any(|other| other.run == run.run);
-        run.stage != RunStage::Finished && is_leased && !is_back && !state.is_finished(run.stream, run.run)
+        !run.stage.is_finished() && is_leased && !is_back && !state.is_finished(run.stream, run.run)
     })
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, Time};
 use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
-use sealbus_proto::relay::StreamRelay;
+use sealbus_proto::relay::{PinJob, StreamRelay};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::Carriage;
 use tokio::sync::watch;
@@ -43,7 +43,9 @@ impl Carried {
         let mut machine = self.machine.lock();
         let updated = machine.update(carriage, issued_at);
         self.wake_all();
-        updated.and_then(|()| machine.poll_reports())
+        let pins = machine.poll_pins();
+        drop(machine);
+        updated.and_then(|()| pins.into_iter().map(PinJob::run).collect())
     }
 
     /// Its log goes on expiring.

@@ -49,7 +49,7 @@ impl Service {
         {
             Ok((stream, Intent::Publish)) => connection.ingest(&stream).await,
             Ok((stream, Intent::Subscribe(start))) => connection.deliver(stream, start).await,
-            Ok((stream, Intent::CountRun(run))) => connection.count(&stream, run).await,
+            Ok((stream, Intent::ShowRun(run))) => connection.show_run(&stream, run).await,
             Err(refusal) => Err(refusal.into()),
         };
         if let Err(ended) = &ended {
@@ -152,14 +152,20 @@ impl Connection {
         Ok(())
     }
 
-    async fn count(&mut self, stream: &Carried, run: RunId) -> Result<(), Ended> {
+    async fn show_run(&mut self, stream: &Carried, run: RunId) -> Result<(), Ended> {
         let mut synced = stream.synced.subscribe();
         stream.machine.lock().check_publisher(self.member, self.now())?;
-        let (events, offset) = stream.machine.lock().count_run(self.member, run);
+        let (evidence, offset) = stream.machine.lock().show_run(self.member, run);
         while stream.machine.lock().secured() < offset {
             within(HANDSHAKE_TIMEOUT, async { synced.changed().await.map_err(io::Error::other) }).await?;
         }
-        Ok(self.signal(Signal::Counted { events }).await?)
+        let batches = evidence.into_iter().map(|batch| Down::Batch { resume: 0, batch });
+        let frames: Vec<Down> = [Down::Signal(Signal::ShowingRun)]
+            .into_iter()
+            .chain(batches)
+            .chain([Down::Signal(Signal::CaughtUp)])
+            .collect();
+        Ok(within(PUBLISHER_TIMEOUT, self.send(&frames)).await?)
     }
 
     /// Closing with data unread would reset the connection, and the refusal might never be seen.

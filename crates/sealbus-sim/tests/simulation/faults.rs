@@ -136,3 +136,41 @@ fn a_subscriber_from_now_gets_exactly_what_follows() {
         assert!(notices(&world, "late").is_empty(), "seed {seed}");
     }
 }
+
+#[test]
+fn a_pause_in_the_history_of_a_revoked_publisher_is_no_gap() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &PUBLISHERS, 3);
+    world.set_stopped("meter", true);
+    world.run_for(seconds(40));
+    world.set_stopped("meter", false);
+    flow(&mut world, &PUBLISHERS, 3);
+    world.settle();
+    world.revoke("meter");
+    world.grant_with("auditor", Action::Subscribe, scope("", ""), |grant| grant.history = true);
+    world.settle();
+    world.subscribe("auditor", Position::from_start(), None);
+    wind_down(&mut world);
+    assert_eq!(contents(&world, "auditor"), contents(&world, "full"));
+    assert!(!notices(&world, "auditor").iter().any(|notice| notice.is_loss()));
+}
+
+#[test]
+fn nothing_is_acknowledged_from_memory_while_a_log_cannot_be_started() {
+    let mut world = populated(1, &StreamOptions { retain: Some(Duration::ZERO), ..Default::default() });
+    world.set_stopped("full", true);
+    world.drop_connections("full");
+    world.set_disk_full(true);
+    world.change(|draft, stream| {
+        draft.set_stream(stream, &StreamOptions { retain: Some(seconds(3600)), ..Default::default() }).map(drop)
+    });
+    world.settle();
+    flow(&mut world, &PUBLISHERS, 5);
+    world.settle();
+    world.crash_relay(false);
+    world.set_disk_full(false);
+    world.restart_relay();
+    world.set_stopped("full", false);
+    wind_down(&mut world);
+    assert_complete(&world, "full", 1);
+}

@@ -1,8 +1,9 @@
 //! A relay that lies, alone or with a member's keys.
 
 use sealbus_crypto::Digest;
-use sealbus_crypto::batch::{BatchHeader, BatchKind, ChunkHeader, NO_PRIOR};
-use sealbus_model::{RunId, ViewId};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, ChunkHeader, NO_PRIOR};
+use sealbus_model::{RunId, Time, ViewId};
+use sealbus_proto::publish::events_proved;
 use sealbus_proto::subscribe::Fault;
 use sealbus_sim::{Attack, Forger};
 
@@ -168,4 +169,53 @@ fn subscribers_hold_a_publisher_to_its_grant() {
     world.settle();
     assert_eq!(contents(&world, "full").len(), 1);
     assert!(matches!(notices(&world, "full")[..], [Notice::CannotOpen { fault: Fault::OutsideGrant, .. }]));
+}
+
+#[test]
+fn a_revoked_publisher_cannot_hide_a_rewrite_behind_an_early_end_or_a_future_time() {
+    for ends_early in [true, false] {
+        let (mut world, forger) = after_revoking_a_publisher();
+        let (batch, chunk, _) = last_headers(&world);
+        let sealed_at = if ends_early { batch.sealed_at } else { world.now() + seconds(86_400) };
+        let first = ChunkHeader { first: 0, count: 3, prior: NO_PRIOR, prior_at: Time::MIN, ..chunk };
+        let rewrite = forger.forge(BatchHeader { number: 1, sealed_at, ..batch }, first).unwrap();
+        let prior = Batch::decode(rewrite.clone()).unwrap().chunks().next().unwrap().link();
+        let end = forger.forge(
+            BatchHeader { number: 2, kind: BatchKind::End, ..batch },
+            ChunkHeader { first: 3, count: 0, prior, ..chunk },
+        );
+
+        world.turn_relay_hostile(Attack::WithholdAll);
+        world.subscribe("auditor", Position::from_start(), None);
+        world.settle();
+        [Some(rewrite), end.filter(|_| ends_early)].iter().flatten().for_each(|batch| world.inject(batch));
+        wind_down(&mut world);
+        assert!(notices(&world, "auditor").iter().any(|notice| matches!(notice, Notice::Gap { .. })), "{ends_early}");
+    }
+}
+
+#[test]
+fn hiding_the_last_moments_of_a_run_from_a_new_subscriber_is_caught() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &["meter"], 3);
+    world.grant("late", Action::Subscribe, scope("", ""));
+    world.settle();
+    world.turn_relay_hostile(Attack::WithholdAll);
+    world.subscribe("late", Position::from_now(world.now()), None);
+    flow(&mut world, &["meter"], 3);
+    wind_down(&mut world);
+    assert!(notices(&world, "late").iter().any(|notice| notice.is_loss()));
+}
+
+#[test]
+fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &["meter"], 3);
+    world.settle();
+    let (batch, chunk, _) = last_headers(&world);
+    let keys = &world.snapshot("full").holdings.streams[0].read.as_ref().unwrap().signers;
+    let keys = &keys.iter().find(|signer| signer.id == batch.signer).unwrap().keys;
+    let proved = |evidence| events_proved(evidence, batch.run, keys, &Default::default());
+    assert_eq!(proved(world.relayed().last().unwrap().outline()), Some(chunk.end()));
+    assert_eq!(proved(world.forger("full", "full").forge(batch, ChunkHeader { first: 1000, ..chunk }).unwrap()), None);
 }

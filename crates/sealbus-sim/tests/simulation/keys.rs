@@ -1,7 +1,9 @@
 //! What each node's keys can open.
 
 use sealbus_model::ViewId;
+use sealbus_proto::publish::PublishError;
 use sealbus_proto::wire;
+use sealbus_proto::wire::snapshot::Lapse;
 
 use super::*;
 
@@ -129,4 +131,34 @@ fn a_stream_takes_only_so_many_views() {
         assert_eq!(grant(0), Err(Refused::TooManyViews(stream.clone())));
         Ok(())
     });
+}
+
+#[test]
+fn a_run_stops_if_the_authority_goes_back_to_an_earlier_state() {
+    // With none, one or two later changes, the restored policy version is below, at or above the run's.
+    for later_changes in 0..3 {
+        let mut world = populated(1, &StreamOptions::default());
+        flow(&mut world, &["meter"], 3);
+        world.settle();
+        let backup = world.back_up_authority();
+        world.revoke("north");
+        world.settle();
+        world.restore_authority(backup);
+        (0..later_changes)
+            .for_each(|_| world.grant(&format!("late{}", world.state().revision()), Action::Publish, scope("", "")));
+        world.settle();
+        let event = reading(&mut world);
+        assert_eq!(world.publish("meter", event), Err(PublishError::Lapsed(Lapse::Rewound)), "{later_changes}");
+    }
+}
+
+#[test]
+fn history_goes_with_the_grant_that_gave_it() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &PUBLISHERS, 5);
+    world.settle();
+    world.grant_with("guest", Action::Subscribe, scope("", ""), |grant| grant.history = true);
+    world.grant_with("guest", Action::Subscribe, scope("", "id"), |grant| grant.replace = true);
+    world.settle();
+    assert_eq!(world.chunks_opened(&world.view_keys("guest"), world.relayed()), 0);
 }

@@ -103,7 +103,7 @@ impl Participant for Shared {
 
     fn describe(&self, report: &mut Report) {
         let machine = self.machine.lock();
-        if !machine.is_revoked() {
+        if !machine.is_stopped() {
             report.publishing.push(machine.report());
         }
     }

@@ -13,6 +13,7 @@ use sealbus_net::{Attachment, OwnedTask};
 use sealbus_proto::publish::{PublishError, Publishing};
 use sealbus_proto::wire::data::Intent;
 use sealbus_proto::wire::management::RunStage;
+use sealbus_proto::wire::snapshot::Lapse;
 use tokio::time::Instant;
 
 use crate::Error;
@@ -76,7 +77,7 @@ impl Publisher {
         let Route { agent, purpose, .. } = &self.shared.route;
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;
-        loop {
+        let outcome = loop {
             if let Some(mut machine) = Some(self.shared.machine.lock()).filter(|machine| machine.has_room()) {
                 let had_unsealed = machine.has_unsealed();
                 let outcome = machine.publish(event, agent.clock().now());
@@ -84,16 +85,18 @@ impl Publisher {
                 if !had_unsealed || !machine.has_unsealed() {
                     self.shared.has_work.notify_one();
                 }
-                return outcome.map_err(|error| match error {
-                    PublishError::Lapsed(lapse) => purpose.lapsed(lapse),
-                    PublishError::OutsideGrant => Error::OutsideGrant {
-                        member: purpose.member.clone(),
-                        stream: purpose.stream.clone(),
-                        allowed: machine.allowed().to_string(),
-                    },
-                });
+                break outcome;
             }
             self.wait_until(Publishing::has_room).await?;
+        };
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(PublishError::Lapsed(lapse)) => Err(self.give_up(lapse).await),
+            Err(PublishError::OutsideGrant) => Err(Error::OutsideGrant {
+                member: purpose.member.clone(),
+                stream: purpose.stream.clone(),
+                allowed: self.shared.machine.lock().allowed().to_string(),
+            }),
         }
     }
 
@@ -110,7 +113,7 @@ impl Publisher {
         let agent = &self.shared.route.agent;
         self.shared.machine.lock().end(agent.clock().now());
         self.shared.has_work.notify_one();
-        self.wait_until(|machine| machine.stage() == RunStage::Finished).await?;
+        self.wait_until(|machine| machine.stage().is_finished()).await?;
         // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
         let _ = agent.refresh().await;
         let retention = agent.snapshot().stream(self.shared.route.stream).map(|access| access.stream.retention.time);
@@ -145,16 +148,25 @@ impl Publisher {
         self.run
     }
 
+    /// The caller may exit on this error, and `revoke` should first learn that the run has stopped.
+    async fn give_up(&self, lapse: Lapse) -> Error {
+        if matches!(lapse, Lapse::Revoked | Lapse::Rewound) {
+            let _ = self.shared.route.agent.refresh().await;
+        }
+        self.shared.route.purpose.lapsed(lapse)
+    }
+
     async fn wait_until(&self, is_done: impl Fn(&Publishing) -> bool) -> Result<(), Error> {
         let (Shared { machine, route, .. }, started) = (&*self.shared, Instant::now());
         loop {
             let progressed = self.shared.progressed.notified();
-            {
-                let machine = machine.lock();
-                if is_done(&machine) {
-                    return Ok(());
-                }
-                machine.check(route.agent.clock().now()).map_err(|lapse| route.purpose.lapsed(lapse))?;
+            let standing = Some(machine.lock())
+                .filter(|machine| !is_done(machine))
+                .map(|machine| machine.check(route.agent.clock().now()));
+            match standing {
+                None => return Ok(()),
+                Some(Err(lapse)) => return Err(self.give_up(lapse).await),
+                Some(Ok(())) => {}
             }
             match route.check(Duration::ZERO) {
                 Err(Error::Unreachable(_)) if started.elapsed() >= Duration::from_secs(1) => {

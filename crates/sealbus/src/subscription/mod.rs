@@ -70,6 +70,9 @@ impl Subscription {
         let saved =
             durable.as_ref().map(|(file, _)| agent.home().read(file)).transpose().map_err(Error::from_home)?.flatten();
         let is_new = saved.is_none();
+        if is_new && !has_log && options.start != StartAt::Now {
+            tracing::warn!("{} retains nothing, so the subscription starts from now", route.purpose.stream);
+        }
         let position = saved.unwrap_or_else(|| match options.start {
             StartAt::Beginning if has_log => Position::from_start(),
             StartAt::Time(time) if has_log => Position::from_time(time),
@@ -129,6 +132,11 @@ impl Subscription {
     /// Whether the relay says it holds events from before this subscription's start that the member could read.
     pub fn has_earlier_events(&self) -> bool {
         self.has_earlier
+    }
+
+    /// Whether all that was stored when the subscription last connected has been dealt with.
+    pub fn is_caught_up(&self) -> bool {
+        self.machine.is_caught_up()
     }
 
     /// Fails, with the reason, while the subscription is reconnecting. It tells a quiet stream from a broken path.

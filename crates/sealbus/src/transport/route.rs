@@ -97,12 +97,12 @@ impl Route {
         Error::Unreachable(format!("cannot use {}: {cause}", self.health.lock().path))
     }
 
-    /// A relay's word on rights counts only if it has heard from the authority later than this member has.
+    /// A relay's word on rights counts only if the authority cannot be asked, and the relay has heard from it later.
     pub(crate) async fn refused(&self, refusal: Refusal) -> Error {
         let Refusal::Denied { policy } = refusal else { return self.failed(refusal) };
-        let _ = self.agent.refresh().await;
-        match self.agent.snapshot().stream(self.stream) {
-            Some(access) if access.stream.policy > policy => self.failed(refusal),
+        let is_current = self.agent.refresh().await.is_ok();
+        match self.agent.snapshot().stream(self.stream).filter(|access| access.allows(self.purpose.action)) {
+            Some(access) if is_current || access.stream.policy > policy => self.failed(refusal),
             _ => self.purpose.lapsed(Lapse::Revoked),
         }
     }
@@ -110,7 +110,14 @@ impl Route {
     async fn open(&self, intent: Intent) -> Result<Connection, Error> {
         let snapshot = self.agent.snapshot();
         let access = snapshot.stream(self.stream).ok_or_else(|| self.purpose.lapsed(Lapse::Revoked))?;
-        let mut failure = Error::Unreachable(format!("no relay carries {} yet", self.purpose.stream));
+        let (member, expires_at) = (&self.purpose.member, snapshot.holdings.certificate.expires_at);
+        if expires_at <= self.agent.clock().now() {
+            return Err(Error::Unreachable(format!(
+                "{member}'s certificate expired at {expires_at}, and only the authority can renew it"
+            )));
+        }
+        let mut failure =
+            Error::Unreachable(format!("{} has no relay: one must join the domain and run", self.purpose.stream));
         for path in &access.paths {
             self.health.lock().path = self.transport.describe(path);
             failure = match self.transport.open(path, Request { stream: self.stream, intent }).await {

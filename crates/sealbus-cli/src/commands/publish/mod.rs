@@ -36,7 +36,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         ));
     }
     let client = Client::open(home.path()).await?;
-    let mut tracker = Tracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()));
+    let mut tracker = Tracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
     if publish.resume {
         tracker.resume(&client, &publish.stream).await?;
     }

@@ -9,6 +9,7 @@ use std::path::Path;
 use sealbus::{Client, Event, RunId};
 use sealbus_crypto::digest;
 use sealbus_net::Home;
+use sealbus_net::files::Lock;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +42,7 @@ pub(super) struct Tracker {
     home: Home,
     /// Where progress is kept. A pipe has none.
     record: Option<String>,
+    _lock: Option<Lock>,
     saved: Option<Progress>,
     /// Events to pass over, and what they must look like.
     skip: u64,
@@ -52,18 +54,24 @@ pub(super) struct Tracker {
 }
 
 impl Tracker {
-    pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Self {
+    /// Only one process at a time keeps a file's progress. Another may publish the same file, but not resume it.
+    pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Result<Self, Failure> {
         let local = stream.split('@').next().unwrap_or(stream);
         let record =
             file.map(|path| format!("resume/{:.32}", digest(&[local.as_bytes(), b"\0", path.as_os_str().as_bytes()])));
+        let _lock = record.as_ref().map(|record| home.try_lock(record)).transpose()?.flatten();
+        let record = record.filter(|_| _lock.is_some());
         let (expected, checksum, fingerprints) = Default::default();
-        Self { home: home.clone(), record, saved: None, skip: 0, expected, read: 0, checksum, fingerprints }
+        Ok(Self { home: home.clone(), record, _lock, saved: None, skip: 0, expected, read: 0, checksum, fingerprints })
     }
 
     /// The relay may have more than was saved here, if the last run was killed.
     pub(super) async fn resume(&mut self, client: &Client, stream: &str) -> Result<(), Failure> {
-        let Some(last) = self.record.as_ref().map(|record| self.home.read::<Progress>(record)).transpose()?.flatten()
-        else {
+        let record = self.record.as_ref().ok_or_else(|| {
+            Failure::new(Exit::Other, "another `pub` in this home is publishing that file")
+                .help("resume when it has ended")
+        })?;
+        let Some(last) = self.home.read::<Progress>(record)? else {
             say!("note: this home has not published that file on {stream} before, so it begins at the start");
             return Ok(());
         };

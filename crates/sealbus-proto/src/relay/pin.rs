@@ -1,0 +1,64 @@
+//! Finding where a publisher's runs stood when it lost a right.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_model::{RunId, StreamId, Time};
+
+use super::runs::RunTable;
+use super::store::Store;
+use crate::log::{Disk, Log, Record};
+use crate::wire::management::ToAuthority;
+use crate::wire::snapshot::{AwaitedEnds, RunEnd};
+
+/// How long after a right was lost a batch may arrive and still count: time for the news to reach this relay.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// It borrows nothing, because a relay that heard late must read its whole log to answer.
+#[derive(Debug)]
+pub struct PinJob<D> {
+    stream: StreamId,
+    awaited: AwaitedEnds,
+    cutoff: Time,
+    settled: Vec<RunEnd>,
+    /// Runs that went on after the cutoff.
+    late: BTreeSet<RunId>,
+    log: Option<Log<D>>,
+    queue: Vec<Arc<Record>>,
+}
+
+impl<D: Disk> PinJob<D> {
+    pub(super) fn new(stream: StreamId, awaited: AwaitedEnds, store: &Store<D>) -> Self {
+        let cutoff = awaited.closed_at + GRACE;
+        let (settled, late): (Vec<_>, Vec<_>) =
+            store.runs.of(awaited.publisher).partition(|run| run.last_stored_at <= cutoff);
+        Self {
+            stream,
+            awaited,
+            cutoff,
+            settled: settled.iter().map(|run| run.end.clone()).collect(),
+            late: late.iter().map(|run| run.end.run).collect(),
+            log: store.log.clone().filter(|_| !late.is_empty()),
+            queue: store.tail.records().filter(|_| store.log.is_none()).cloned().collect(),
+        }
+    }
+
+    pub fn run(self) -> io::Result<ToAuthority> {
+        let AwaitedEnds { publisher, closed_policy, .. } = self.awaited;
+        let mut rebuilt = RunTable::default();
+        let mut note = |record: &Record| {
+            let header = record.batch.header();
+            if record.stored_at <= self.cutoff && header.signer == publisher && self.late.contains(&header.run) {
+                rebuilt.note(record);
+            }
+        };
+        self.queue.iter().for_each(|record| note(record));
+        for records in self.log.iter().flat_map(|log| log.scan(0)) {
+            records?.iter().for_each(&mut note);
+        }
+        let ends = self.settled.into_iter().chain(rebuilt.all().map(|run| run.end.clone())).collect();
+        Ok(ToAuthority::Ends { stream: self.stream, publisher, closed_policy, ends })
+    }
+}
