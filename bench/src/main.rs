@@ -35,9 +35,18 @@ struct Arguments {
     members: u16,
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
+fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
+    let threads = 2 * usize::from(arguments.members);
+    tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .max_blocking_threads(threads)
+        .build()?
+        .block_on(run(arguments))
+}
+
+async fn run(arguments: Arguments) -> Result<()> {
     let no_log = "--retain 0 --overflow block";
 
     let (sealbus, nats) = (sealed::Deployment::start(&arguments.sealbus, no_log)?, nats::Deployment::start()?);
@@ -70,14 +79,8 @@ async fn main() -> Result<()> {
         worst = worst.max(peak);
     }
 
-    println!("time for `revoke` to be confirmed by every publisher (target: under 1s):");
-    let (few, mut slowest) = (10, Duration::ZERO);
-    let many = usize::from(arguments.members) - few;
-    for (publishers, subscribers) in [(many, few), (few, many)] {
-        let took = revocation::measure(&arguments.sealbus, publishers, subscribers).await?;
-        println!("  {publishers:>4} publishers, {subscribers:>4} subscribers: {took:.0?}");
-        slowest = slowest.max(took);
-    }
+    println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
+    let slowest = revocation::measure(&arguments.sealbus, arguments.members.into()).await?;
     ensure!(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB && slowest < Duration::from_secs(1), "a target was missed");
     Ok(())
 }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::load;
 use crate::process::Server;
 
-pub const STREAM: &str = "load";
+const STREAM: &str = "load";
 
 pub struct Deployment {
     pub relay: Server,
@@ -35,12 +35,11 @@ impl Homes {
         self.run(name, &format!("join {name}.invite")).map(drop)
     }
 
-    /// Returns what it printed on standard error.
+    /// Returns what it printed on standard output.
     pub fn run(&self, home: &str, arguments: &str) -> Result<String> {
         let output = self.command(home, arguments).output()?;
-        let said = String::from_utf8(output.stderr)?;
-        ensure!(output.status.success(), "{arguments}: {said}");
-        Ok(said)
+        ensure!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
     }
 
     fn command(&self, home: &str, arguments: &str) -> Command {

@@ -39,6 +39,7 @@ impl Authority {
         let changed: Vec<&Stream> = after.streams().filter(|stream| before.stream(stream.id) != Some(stream)).collect();
         let deadline = Instant::now() + CONFIRMATION_LIMIT;
         loop {
+            let looked_at = Instant::now();
             let (presence, state) = (self.presence().await?, self.state().await?);
             let behind = || presence.iter().filter(|one| one.report.revision < after.revision());
             let mut stragglers: Vec<Straggler> =
@@ -56,7 +57,8 @@ impl Authority {
                 let unpinned = unpinned.iter().map(|stream| stream.name.clone()).collect();
                 return Ok(Effect { is_serving: self.is_serving()?, stragglers, unpinned });
             }
-            tokio::time::sleep(POLL_INTERVAL).await;
+            // With many members a look is costly, and takes time from the server that is being waited for.
+            tokio::time::sleep_until(deadline.min(Instant::now() + POLL_INTERVAL.max(looked_at.elapsed() * 4))).await;
         }
     }
 }
