@@ -126,11 +126,13 @@ impl Dispatch {
             self.sessions.values().any(|session| session.is_publishing() && session.checked < state.urgent_revision);
         let hold_back =
             is_news && readers_lag && now.distance(*self.holding_back_since.get_or_insert(now)) < HEAD_START;
-        if !hold_back {
-            self.holding_back_since = None;
-            for (id, session) in self.sessions.iter_mut().filter(|(_, session)| session.is_publishing()) {
-                outbox.messages.extend(session.poll(state, now).map(|message| (*id, message)));
-            }
+        // Storing presence can wait too, so that a slow disk does not stretch the head start.
+        if hold_back {
+            return outbox;
+        }
+        self.holding_back_since = None;
+        for (id, session) in self.sessions.iter_mut().filter(|(_, session)| session.is_publishing()) {
+            outbox.messages.extend(session.poll(state, now).map(|message| (*id, message)));
         }
         outbox.presence =
             self.sessions.iter_mut().filter_map(|(id, session)| Some((*id, session.poll_presence()?))).collect();
