@@ -5,6 +5,7 @@ use std::io;
 use std::process::ExitCode;
 
 use sealbus::Error;
+use sealbus_crypto::stack::StackError;
 use sealbus_model::NameError;
 use sealbus_net::{AgentError, HomeError};
 use sealbus_proto::authority::Refused;
@@ -13,6 +14,7 @@ use sealbus_server::authority::StoreError;
 
 const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
+const OTHER_STACK: &str = "an administrator can replace the module with: sealbus stream set STREAM --stack ...";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -85,6 +87,8 @@ impl From<Error> for Failure {
             Error::Revoked(_) => failure(Exit::Denied).help("an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member itself was revoked"),
             Error::LeaseEnded { .. } => failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it"),
             Error::Unreachable(_) => failure(Exit::Unreachable).help("check that `sealbus serve`, and `sealbus relay` if the stream uses one, are running and can be reached from here"),
+            Error::ModuleUnusable(_) => failure(Exit::Other).help(OTHER_STACK),
+            Error::ModuleFailed { .. } => failure(Exit::Incomplete).help(OTHER_STACK),
             _ => failure(Exit::Other),
         }
     }
@@ -111,6 +115,35 @@ impl From<Refused> for Failure {
             }
             Refused::TooManyViews(_) => {
                 "give members the same limits, through a role, so that they share a view".into()
+            }
+            Refused::Stack(StackError::Unknown(_)) => {
+                "`sealbus module list` lists them, and `sealbus module add` adds one".into()
+            }
+            Refused::Stack(StackError::Order { .. }) => {
+                "the order is filters; then other modules, ending in a built-in cipher; then authenticators".into()
+            }
+            Refused::Stack(StackError::Banned(name)) | Refused::BannedCode(name) => {
+                format!("use another, or lift the ban with: sealbus module unban {name}")
+            }
+            Refused::Unapproved(_) | Refused::Stack(StackError::Unapproved(_)) => {
+                "add it with the domain's key as --key, or after: sealbus module approve FILE --key KEY".into()
+            }
+            Refused::WrongApprovalKey => {
+                "name the present key with --key; `sealbus status` shows its fingerprint".into()
+            }
+            Refused::StaleVersion { .. } => "raise `version` in its policy".into(),
+            Refused::BuiltInName(_) => "change `name` in its policy".into(),
+            Refused::ModuleInUse { streams, links, .. } => {
+                let streams = streams.iter().map(|name| format!("sealbus stream set {} --stack ...", name.local()));
+                let links = links.iter().map(|name| format!("sealbus pad remodule {} MODULE", name.local()));
+                format!("first replace it, with: {}", streams.chain(links).collect::<Vec<_>>().join("; "))
+            }
+            Refused::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
+            Refused::PadUsedUp(name) => {
+                format!(
+                    "for a new pad, run `sealbus revoke {}` and invite it afresh, with a larger --pad",
+                    name.local()
+                )
             }
             other => return Self::new(Exit::BadInput, other),
         })

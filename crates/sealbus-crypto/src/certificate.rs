@@ -1,34 +1,54 @@
 //! X.509 certificates for data links. Each domain has its own root, and a certificate names a node by its id.
 
-use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use aws_lc_rs::signature::{Ed25519KeyPair, ML_DSA_65_SIGNING, PqdsaKeyPair};
 use bytes::Bytes;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, SerialNumber, SignatureAlgorithm,
+    KeyUsagePurpose, PublicKeyData, SerialNumber, SignatureAlgorithm,
 };
-use sealbus_model::{Domain, FixedBytes, NodeId, Time};
+use sealbus_model::{Domain, NodeId, Time};
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
-use crate::{Entropy, Secret, digest};
+use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
 
-/// The private key behind a certificate, a root's or a node's.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CertificateKey {
-    Ed25519(Secret),
+/// A root signs with one of these, and certifies each node's key of the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Algorithm {
+    Ed25519,
+    MlDsa65,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CertifiedKey {
-    Ed25519(FixedBytes<32>),
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ed25519 => "ed25519",
+            Self::MlDsa65 => "ml-dsa-65",
+        })
+    }
 }
+
+/// The seed of the private keys behind certificates, one for each algorithm.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct CertificateKey(Secret);
+
+/// By the algorithm's name. A node gives them all when it joins, so the root's algorithm can change while it is away.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct CertifiedKeys(BTreeMap<String, Bytes>);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Certificate {
     pub der: Bytes,
+    pub algorithm: Algorithm,
     pub issued_at: Time,
     pub expires_at: Time,
 }
@@ -37,63 +57,99 @@ pub struct Certificate {
 #[derive(Debug)]
 pub struct Subject<'a> {
     pub node: NodeId,
-    pub key: &'a CertifiedKey,
+    pub keys: &'a CertifiedKeys,
     /// Whether it may accept connections, and not only make them.
     pub is_server: bool,
 }
 
+/// A domain's root: a key, and the certificate that it signed for itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Root {
+    key: CertificateKey,
+    domain: Domain,
+    pub certificate: Certificate,
+}
+
 impl CertificateKey {
     pub fn generate(entropy: &mut dyn Entropy) -> Self {
-        Self::Ed25519(Secret::generate(entropy))
+        Self(Secret::generate(entropy))
     }
 
-    pub fn public(&self) -> CertifiedKey {
-        CertifiedKey::Ed25519(FixedBytes(self.pair().public_key().as_ref().try_into().expect("32 bytes")))
+    pub fn public(&self) -> CertifiedKeys {
+        let entry = |algorithm: Algorithm| (algorithm.to_string(), self.pair(algorithm).der_bytes().to_vec().into());
+        CertifiedKeys([Algorithm::Ed25519, Algorithm::MlDsa65].map(entry).into())
     }
 
-    pub fn expose_pkcs8(&self) -> Zeroizing<Vec<u8>> {
-        Zeroizing::new(self.pair().to_pkcs8v1().expect("a valid key encodes").as_ref().to_vec())
+    pub fn expose_pkcs8(&self, algorithm: Algorithm) -> Zeroizing<Vec<u8>> {
+        let seed = self.0.derive("sealbus/v1/certificate-key", &[algorithm.to_string().as_bytes()]);
+        let document = match algorithm {
+            Algorithm::Ed25519 => Ed25519KeyPair::from_seed_unchecked(seed.expose()).map(|pair| pair.to_pkcs8v1()),
+            Algorithm::MlDsa65 => {
+                PqdsaKeyPair::from_seed(&ML_DSA_65_SIGNING, seed.expose()).map(|pair| pair.to_pkcs8v1())
+            }
+        };
+        Zeroizing::new(document.expect("any 32 bytes are a seed").expect("a valid key encodes").as_ref().to_vec())
     }
 
-    /// The domain's root certificate, for this key.
-    pub fn self_sign(&self, domain: &Domain, issued_at: Time, expires_at: Time) -> Certificate {
-        let mut params = root_params(domain);
-        date(&mut params, issued_at, expires_at, domain.to_string().as_bytes());
-        let der = params.self_signed(&self.rcgen_key()).expect("the parameters are fixed and valid");
-        Certificate { der: der.der().to_vec().into(), issued_at, expires_at }
+    fn pair(&self, algorithm: Algorithm) -> rcgen::KeyPair {
+        rcgen::KeyPair::try_from(self.expose_pkcs8(algorithm).as_slice()).expect("rcgen reads both kinds of key")
+    }
+}
+
+impl Root {
+    pub fn generate(domain: &Domain, algorithm: Algorithm, valid: Range<Time>, entropy: &mut dyn Entropy) -> Self {
+        let key = CertificateKey::generate(entropy);
+        let pair = key.pair(algorithm);
+        let mut params = root_params(domain, &pair);
+        date(&mut params, valid.start, valid.end, pair.der_bytes());
+        let certificate = finish(params.self_signed(&pair), algorithm, valid);
+        Self { key, domain: domain.clone(), certificate }
     }
 
-    /// A node's certificate, under this root key.
-    pub fn issue(&self, domain: &Domain, subject: &Subject<'_>, issued_at: Time, expires_at: Time) -> Certificate {
+    pub fn issue(&self, subject: &Subject<'_>, valid: Range<Time>) -> Certificate {
         let mut params = CertificateParams::new([server_name(subject.node)]).expect("hex is a valid DNS label");
         params.distinguished_name = common_name(subject.node.to_string());
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         params.extended_key_usages.extend(subject.is_server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        date(&mut params, issued_at, expires_at, subject.node.as_bytes());
-        let issuer = Issuer::new(root_params(domain), self.rcgen_key());
-        let der = params.signed_by(subject.key, &issuer).expect("the parameters are fixed and valid");
-        Certificate { der: der.der().to_vec().into(), issued_at, expires_at }
+        date(&mut params, valid.start, valid.end, subject.node.as_bytes());
+        let (algorithm, pair) = (self.certificate.algorithm, self.pair());
+        // A node that gave no such key gets a certificate that it cannot use, and harms only itself.
+        let key = subject.keys.0.get(&algorithm.to_string()).cloned().unwrap_or_default();
+        finish(params.signed_by(&BareKey(key, pair.algorithm()), &self.issuer(pair)), algorithm, valid)
     }
 
-    fn pair(&self) -> Ed25519KeyPair {
-        let Self::Ed25519(seed) = self;
-        Ed25519KeyPair::from_seed_unchecked(seed.expose()).expect("any 32 bytes are a seed")
+    /// This root's certificate for the one that replaces it, for peers that have not yet heard of that one.
+    pub fn endorse(&self, successor: &Self, valid: Range<Time>) -> Certificate {
+        let key = successor.pair();
+        let mut params = root_params(&successor.domain, &key);
+        date(&mut params, valid.start, valid.end, key.der_bytes());
+        finish(params.signed_by(&key, &self.issuer(self.pair())), successor.certificate.algorithm, valid)
     }
 
-    fn rcgen_key(&self) -> rcgen::KeyPair {
-        rcgen::KeyPair::try_from(self.expose_pkcs8().as_slice()).expect("rcgen reads Ed25519 keys")
+    fn pair(&self) -> rcgen::KeyPair {
+        self.key.pair(self.certificate.algorithm)
+    }
+
+    fn issuer(&self, pair: rcgen::KeyPair) -> Issuer<'static, rcgen::KeyPair> {
+        Issuer::new(root_params(&self.domain, &pair), pair)
     }
 }
 
-impl rcgen::PublicKeyData for CertifiedKey {
+/// The hash of a certificate's DER.
+pub fn fingerprint(der: &[u8]) -> Digest {
+    digest(&[der])
+}
+
+struct BareKey(Bytes, &'static SignatureAlgorithm);
+
+impl PublicKeyData for BareKey {
     fn der_bytes(&self) -> &[u8] {
-        let Self::Ed25519(key) = self;
-        &key.0
+        &self.0
     }
 
     fn algorithm(&self) -> &'static SignatureAlgorithm {
-        &rcgen::PKCS_ED25519
+        self.1
     }
 }
 
@@ -106,12 +162,18 @@ pub fn node_of_server_name(name: &str) -> Option<NodeId> {
     name.strip_suffix(NAME_SUFFIX)?.parse().ok()
 }
 
-fn root_params(domain: &Domain) -> CertificateParams {
+/// Each root has a name of its own, so that a chain from one to the next has no loop.
+fn root_params(domain: &Domain, key: &rcgen::KeyPair) -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name = common_name(domain.to_string());
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.distinguished_name = common_name(format!("{domain} {:.8}", digest(&[key.der_bytes()])));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(1));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params
+}
+
+fn finish(signed: Result<rcgen::Certificate, rcgen::Error>, algorithm: Algorithm, valid: Range<Time>) -> Certificate {
+    let der = signed.expect("the parameters are fixed and valid").der().to_vec().into();
+    Certificate { der, algorithm, issued_at: valid.start, expires_at: valid.end }
 }
 
 fn common_name(name: String) -> DistinguishedName {

@@ -1,13 +1,16 @@
 //! Sealbus's use of cryptography: module stacks, keys, sealed batches, certificates and pads.
 //!
-//! Every primitive comes from `aws-lc-rs`. Nothing here touches a socket, a file or a clock. This crate is internal.
+//! Every primitive comes from `aws-lc-rs`, but for bare Poly1305, which it does not export. Nothing here touches a
+//! socket, a file or a clock. This crate is internal.
 
 pub mod batch;
+pub mod builtin;
 pub mod certificate;
 mod digest;
 pub mod exchange;
 mod keys;
-mod pad;
+pub mod module;
+pub mod pad;
 mod secret;
 pub mod stack;
 

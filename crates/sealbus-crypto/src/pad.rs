@@ -1,7 +1,15 @@
 //! The pre-loaded secret that anchors one management link.
+//!
+//! A pad is cut into slices, one for each generation of the link. No two uses share a byte of a slice, so breaking one
+//! algorithm uncovers only the bytes that it was given.
 
 use std::fmt;
+use std::ops::{Range, RangeInclusive};
 
+use aws_lc_rs::{constant_time, hmac};
+use poly1305::Poly1305;
+use poly1305::universal_hash::KeyInit;
+use sealbus_model::FixedBytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use zeroize::Zeroizing;
 
@@ -9,57 +17,152 @@ use crate::secret::expand;
 use crate::{Entropy, Secret};
 
 const SLICE_BYTES: usize = 256;
-const DEFAULT_BYTES: usize = 16 << 10;
+const ROOT: Range<usize> = 0..32;
+const ONE_TIME_KEY: Range<usize> = 32..64;
+const VOUCHER: Range<usize> = 64..96;
+const MODULE_MATERIAL: Range<usize> = 96..SLICE_BYTES;
 
-/// Random bytes that a node shares with its authority, in slices of 256, one for each generation of the link's key.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Pad(Zeroizing<Vec<u8>>);
+pub type Mac = FixedBytes<32>;
+pub type OneTimeTag = FixedBytes<16>;
+
+/// Random bytes that a node shares with its authority.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Pad {
+    /// The generation of the first slice. Those before it have been erased.
+    generation: u32,
+    slices: Slices,
+}
 
 impl Pad {
-    pub fn generate(entropy: &mut dyn Entropy) -> Self {
-        let mut bytes = Zeroizing::new(vec![0; DEFAULT_BYTES]);
-        entropy.fill(&mut bytes);
-        Self(bytes)
+    pub const DEFAULT_BYTES: usize = 16 << 10;
+    pub const SIZES: RangeInclusive<usize> = (4 << 10)..=(1 << 20);
+
+    /// `bytes` is rounded up to whole slices.
+    pub fn generate(bytes: usize, entropy: &mut dyn Entropy) -> Self {
+        let mut slices = Zeroizing::new(vec![0; bytes.max(2 * SLICE_BYTES).next_multiple_of(SLICE_BYTES)]);
+        entropy.fill(&mut slices);
+        Self { generation: 0, slices: Slices(slices) }
     }
 
-    /// The key for the link's handshake, if the pad reaches that generation.
-    pub fn link_key(&self, generation: u32) -> Option<Secret> {
-        // The rest of a slice is set aside for one-time tags and the link's module.
-        let root = &self.0.chunks_exact(SLICE_BYTES).nth(generation as usize)?[..32];
-        Some(Secret::from_material(root, "sealbus/v1/link-key", &[&generation.to_be_bytes()]))
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    /// The last generation that can key a link. The slice after it serves only to vouch for it.
+    pub fn last_generation(&self) -> u32 {
+        self.generation.saturating_add((self.slices.0.len() / SLICE_BYTES - 2) as u32)
+    }
+
+    /// This pad without the slices before `generation`.
+    pub fn advanced_to(&self, generation: u32) -> Option<Self> {
+        let start = self.offset(generation).filter(|_| generation <= self.last_generation())?;
+        Some(Self { generation, slices: Slices(Zeroizing::new(self.slices.0[start..].to_vec())) })
+    }
+
+    /// The key for the link's handshake.
+    pub fn link_key(&self, module: &str) -> Secret {
+        Secret::from_material(&self.slices.0[ROOT], "sealbus/v1/link-key", &[module.as_bytes()])
+    }
+
+    /// The secret from which the keys of the link's module are derived.
+    pub fn module_key(&self) -> Secret {
+        Secret::from_material(&self.slices.0[MODULE_MATERIAL], "sealbus/v1/link-module", &[])
+    }
+
+    /// It lies in the slice after the generation's own, so one who has all of the current slice still lacks it.
+    pub fn voucher(&self, generation: u32) -> Option<Secret> {
+        let slice = self.slice(generation.checked_add(1).filter(|_| generation >= self.generation)?)?;
+        Some(Secret::from_material(&slice[VOUCHER], "sealbus/v1/voucher", &[]))
+    }
+
+    /// The key for the messages that move a link to `generation`.
+    pub fn switch_key(&self, generation: u32) -> Option<MacKey> {
+        let root = &self.slice(generation).filter(|_| generation <= self.last_generation())?[ROOT];
+        Some(MacKey::new(&Secret::from_material(root, "sealbus/v1/switch-key", &[])))
+    }
+
+    /// Poly1305 under raw bytes of the pad, which rests on no assumption. No two bodies may be tagged for one generation.
+    pub fn one_time_tag(&self, generation: u32, body: &[u8]) -> Option<OneTimeTag> {
+        let key = Poly1305::new_from_slice(&self.slice(generation)?[ONE_TIME_KEY]).expect("the key has 32 bytes");
+        Some(FixedBytes(key.compute_unpadded(body).into()))
+    }
+
+    pub fn is_one_time_tag(&self, generation: u32, body: &[u8], tag: &OneTimeTag) -> bool {
+        self.one_time_tag(generation, body)
+            .is_some_and(|own| constant_time::verify_slices_are_equal(&own.0, &tag.0).is_ok())
     }
 
     /// This pad XOR a keystream, which makes a copy of the invite worthless to whoever lacks `shared`.
     pub fn mixed_with(&self, shared: &Secret) -> Self {
         let mut mixed = self.clone();
         let mut keystream = Zeroizing::new([0; SLICE_BYTES]);
-        for (index, slice) in (0_u32..).zip(mixed.0.chunks_exact_mut(SLICE_BYTES)) {
+        for (index, slice) in (0_u32..).zip(mixed.slices.0.chunks_exact_mut(SLICE_BYTES)) {
             expand(shared.expose(), "sealbus/v1/pad-mix", &[&index.to_be_bytes()], &mut *keystream);
             slice.iter_mut().zip(keystream.iter()).for_each(|(byte, mask)| *byte ^= mask);
         }
         mixed
     }
-}
 
-impl Serialize for Pad {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.0)
+    fn slice(&self, generation: u32) -> Option<&[u8]> {
+        self.slices.0.get(self.offset(generation)?..)?.get(..SLICE_BYTES)
     }
-}
 
-impl<'de> Deserialize<'de> for Pad {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = Zeroizing::new(Vec::from(bytes::Bytes::deserialize(deserializer)?));
-        if bytes.is_empty() || !bytes.len().is_multiple_of(SLICE_BYTES) {
-            return Err(de::Error::custom("a pad is a whole number of slices"));
-        }
-        Ok(Self(bytes))
+    fn offset(&self, generation: u32) -> Option<usize> {
+        (generation.checked_sub(self.generation)? as usize).checked_mul(SLICE_BYTES)
     }
 }
 
 impl fmt::Debug for Pad {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Pad({} bytes)", self.0.len())
+        write!(f, "Pad({}..={})", self.generation, self.last_generation())
+    }
+}
+
+/// HMAC-SHA-256, over parts that each follow their length.
+pub struct MacKey(hmac::Key);
+
+impl MacKey {
+    pub fn new(key: &Secret) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, key.expose()))
+    }
+
+    pub fn sign(&self, parts: &[&[u8]]) -> Mac {
+        let mut context = hmac::Context::with_key(&self.0);
+        for part in parts {
+            context.update(&(part.len() as u32).to_be_bytes());
+            context.update(part);
+        }
+        FixedBytes(context.sign().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+    }
+
+    pub fn verifies(&self, parts: &[&[u8]], mac: &[u8]) -> bool {
+        constant_time::verify_slices_are_equal(&self.sign(parts).0, mac).is_ok()
+    }
+}
+
+/// At least two.
+#[derive(Clone, PartialEq, Eq)]
+struct Slices(Zeroizing<Vec<u8>>);
+
+impl std::hash::Hash for Slices {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        self.0.len().hash(hasher);
+    }
+}
+
+impl Serialize for Slices {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Slices {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = Zeroizing::new(Vec::from(bytes::Bytes::deserialize(deserializer)?));
+        if bytes.len() < 2 * SLICE_BYTES || !bytes.len().is_multiple_of(SLICE_BYTES) {
+            return Err(de::Error::custom("a pad is two or more whole slices"));
+        }
+        Ok(Self(bytes))
     }
 }
 
@@ -70,9 +173,29 @@ mod tests {
 
     #[test]
     fn mixing_changes_every_generations_key() {
-        let pad = Pad::generate(&mut SystemEntropy);
+        let pad = Pad::generate(Pad::DEFAULT_BYTES, &mut SystemEntropy);
         let mixed = pad.mixed_with(&Secret::generate(&mut SystemEntropy));
-        assert!((0..64).all(|generation| pad.link_key(generation) != mixed.link_key(generation)));
-        assert_eq!(pad.link_key(64), None);
+        let key = |pad: &Pad, generation| pad.advanced_to(generation).unwrap().link_key("");
+        assert!((0..=62).all(|generation| key(&pad, generation) != key(&mixed, generation)));
+        assert_eq!(pad.advanced_to(63), None);
+    }
+
+    #[test]
+    fn advancing_leaves_nothing_of_earlier_generations() {
+        let pad = Pad::generate(Pad::DEFAULT_BYTES, &mut SystemEntropy);
+        let later = pad.advanced_to(2).unwrap();
+        assert_eq!(*later.slices.0, pad.slices.0[2 * SLICE_BYTES..]);
+        assert_eq!((later.advanced_to(1), later.voucher(1), later.one_time_tag(1, b"")), (None, None, None));
+        assert_eq!((later.voucher(2), later.voucher(u32::MAX)), (pad.voucher(2), None));
+    }
+
+    /// RFC 8439, section 2.5.2.
+    #[test]
+    fn the_one_time_tag_is_poly1305_under_the_pads_own_bytes() {
+        let mut pad = Pad::generate(0, &mut SystemEntropy);
+        let key = hex::decode("85d6be7857556d337f4452fe42d506a80103808afb0db2fd4abff6af4149f51b").unwrap();
+        pad.slices.0[ONE_TIME_KEY].copy_from_slice(&key);
+        let tag = pad.one_time_tag(0, b"Cryptographic Forum Research Group").unwrap();
+        assert_eq!(tag.to_string(), "a8061dc1305136c6c22b8baf0c0127a9");
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use aws_lc_rs::{constant_time, hkdf};
 use sealbus_model::FixedBytes;
 use serde::{Deserialize, Serialize};
-use zeroize::Zeroize;
+use zeroize::{Zeroize, Zeroizing};
 
 /// A source of random bytes. State machines take one as an argument, so that the simulator can seed it.
 pub trait Entropy {
@@ -47,6 +47,13 @@ impl Secret {
     /// An independent secret for the purpose that `label` names.
     pub fn derive(&self, label: &str, context: &[&[u8]]) -> Self {
         Self::from_material(self.expose(), label, context)
+    }
+
+    /// Up to 8,160 bytes for the purpose that `label` names.
+    pub fn stretch(&self, label: &str, length: usize) -> Zeroizing<Vec<u8>> {
+        let mut bytes = Zeroizing::new(vec![0; length]);
+        expand(self.expose(), label, &[], &mut bytes);
+        bytes
     }
 
     pub(crate) fn from_material(material: &[u8], label: &str, context: &[&[u8]]) -> Self {

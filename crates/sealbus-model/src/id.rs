@@ -21,6 +21,15 @@ impl<const N: usize> fmt::Debug for FixedBytes<N> {
     }
 }
 
+impl<const N: usize> FromStr for FixedBytes<N> {
+    type Err = hex::FromHexError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut bytes = [0; N];
+        hex::decode_to_slice(text, &mut bytes).map(|()| Self(bytes))
+    }
+}
+
 impl<const N: usize> Serialize for FixedBytes<N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(&self.0)
@@ -82,9 +91,7 @@ macro_rules! random_id {
             type Err = IdError;
 
             fn from_str(text: &str) -> Result<Self, IdError> {
-                let mut bytes = [0; 16];
-                hex::decode_to_slice(text, &mut bytes).map_err(|_| IdError)?;
-                Ok(Self::from_bytes(bytes))
+                text.parse().map(Self).map_err(|_| IdError)
             }
         }
     };

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use sealbus_crypto::Digest;
+use sealbus_crypto::module::{Approver, Package, Succession};
 use sealbus_model::StreamId;
 use sealbus_proto::link::Lease;
 use sealbus_proto::wire::enrol::{Identity, LinkPad};
@@ -15,6 +17,7 @@ use crate::files::{self, Lock};
 const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
+const APPROVER: &str = "approver";
 
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
@@ -55,6 +58,37 @@ impl Home {
     pub fn save_identity(&self, identity: &Identity, pad: &LinkPad) -> Result<(), HomeError> {
         self.write(PAD, pad)?;
         self.write(IDENTITY, identity)
+    }
+
+    /// Hold it from reading the pad until saving it.
+    pub fn lock_pad(&self) -> Result<Lock, HomeError> {
+        self.lock("identity")
+    }
+
+    pub fn save_pad(&self, pad: &LinkPad) -> Result<(), HomeError> {
+        self.write(PAD, pad)
+    }
+
+    /// `None` also if the copy here is damaged, since another can be fetched.
+    pub fn module(&self, hash: &Digest) -> Option<Package> {
+        self.read(&format!("modules/{hash}")).ok().flatten().filter(|package: &Package| package.hash() == *hash)
+    }
+
+    /// The caller has checked its approval.
+    pub fn save_module(&self, package: &Package) -> Result<(), HomeError> {
+        self.write(&format!("modules/{}", package.hash()), package)
+    }
+
+    /// Follows `successions` from the approval key that was last trusted, and remembers where they lead.
+    pub fn advance_approver(&self, first: Approver, successions: &[Succession]) -> Result<Approver, HomeError> {
+        let saved = || Ok(self.read(APPROVER)?.unwrap_or(first));
+        let trusted = saved()?;
+        if successions.last().is_none_or(|last| last.successor == trusted) {
+            return Ok(trusted);
+        }
+        let _lock = self.lock(APPROVER)?;
+        let newest = saved()?.follow(successions);
+        self.write(APPROVER, &newest).map(|()| newest)
     }
 
     /// Keeps whichever is newer, since another process may have heard from the authority later.

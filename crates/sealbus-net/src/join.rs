@@ -4,10 +4,11 @@ use std::io;
 
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::exchange::Initiator;
+use sealbus_crypto::stack::Modules;
 use sealbus_model::NodeName;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
-use sealbus_proto::wire::management::{JoinReply, JoinRequest, MAX_MESSAGE_BYTES, Purpose, Rebuff};
+use sealbus_proto::wire::management::{FromAuthority, JoinReply, JoinRequest, MAX_MESSAGE_BYTES, Purpose, Rebuff};
 
 use crate::noise::{self, DialError};
 use crate::socket::{self, HANDSHAKE_TIMEOUT};
@@ -37,6 +38,8 @@ pub async fn join(home: &Home, invite: &Invite) -> Result<Identity, JoinError> {
     let describe = |error| match error {
         DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
         DialError::Rebuffed(Rebuff::Unknown) => JoinError::NotRecognised,
+        // Only a node that has joined has a pad that moves, or an added module.
+        DialError::Rebuffed(Rebuff::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
         DialError::Rebuffed(rebuff) => JoinError::Rebuffed(rebuff),
     };
     let identity = match home.identity() {
@@ -58,8 +61,9 @@ pub async fn join(home: &Home, invite: &Invite) -> Result<Identity, JoinError> {
 }
 
 async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialError> {
-    let (mut reader, mut writer) =
-        noise::dial(&invite.authority, Purpose::Join, invite.id, &LinkPad::new(invite.pad.clone())).await?;
+    let pad = LinkPad::new(invite.pad.clone());
+    let module = Modules::default().transform(&pad.module)?;
+    let (mut reader, mut writer) = noise::dial(&invite.authority, Purpose::Join, invite.id, &pad, &*module).await?;
     let initiator = Initiator::generate();
     writer.send(&JoinRequest { share: initiator.offer().clone(), keys: identity.public_keys() }).await?;
     let reply: JoinReply = socket::within(HANDSHAKE_TIMEOUT, reader.read(1 << 16)).await?;
@@ -68,11 +72,14 @@ async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialE
 
 /// A first link under the new pad tells the authority that it has been saved.
 async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError> {
-    let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad).await?;
+    let module = Modules::default().transform(&pad.module)?;
+    let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
     let mut uplink = Uplink::new(0);
     if let Some(request) = uplink.poll_send(system_time()) {
         writer.send(&request).await?;
     }
-    let answer = socket::within(HANDSHAKE_TIMEOUT, reader.read(MAX_MESSAGE_BYTES)).await?;
-    Ok(uplink.handle(answer, system_time()).0)
+    match socket::within(HANDSHAKE_TIMEOUT, reader.read(MAX_MESSAGE_BYTES)).await? {
+        FromAuthority::Snapshot { snapshot, answers } => Ok(uplink.handle(snapshot, answers, system_time())),
+        _ => Err(Rebuff::Unsettled.into()),
+    }
 }

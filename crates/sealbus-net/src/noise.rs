@@ -1,10 +1,14 @@
 //! The management link's channel: Noise `NNpsk0`, keyed from the link's pad and from no certificate.
+//! Inside it, each packet has been through the link's module.
 
 use std::io;
 use std::sync::Arc;
 
 use sealbus_crypto::Secret;
+use sealbus_crypto::module::{Failure, Transform};
+use sealbus_crypto::stack::Unusable;
 use sealbus_model::NodeId;
+use sealbus_proto::pad::{ChannelKeys, Direction, Sheath};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::LinkPad;
 use sealbus_proto::wire::management::{Greeting, Purpose, Rebuff};
@@ -23,8 +27,8 @@ const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 /// An ephemeral key, and the tag of an empty payload.
 const HANDSHAKE_BYTES: usize = 48;
 const MAX_PACKET_BYTES: usize = 65_535;
-/// What is left of a packet after its tag, and the byte that says whether more of the message follows.
-const MAX_PIECE_BYTES: usize = MAX_PACKET_BYTES - 17;
+/// It still fits a packet after the link's module has doubled it.
+const MAX_PIECE_BYTES: usize = 24 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -32,6 +36,8 @@ pub enum DialError {
     Io(#[from] io::Error),
     #[error(transparent)]
     Rebuffed(#[from] Rebuff),
+    #[error("the link's module {} is missing or does not work; `pad remodule` replaces it", .0.module)]
+    Module(#[from] Unusable),
 }
 
 pub async fn dial(
@@ -39,12 +45,13 @@ pub async fn dial(
     purpose: Purpose,
     node: NodeId,
     pad: &LinkPad,
+    module: &dyn Transform,
 ) -> Result<(Reader, Writer), DialError> {
-    let greeting = Greeting { purpose, node, generation: pad.generation };
-    let key = pad.key().ok_or_else(|| io::Error::other("this node's pad is used up"))?;
+    let greeting = Greeting { purpose, node, generation: pad.pad.generation() };
+    let keys = pad.keys();
     let mut stream = socket::connect(addresses).await?;
     socket::within(HANDSHAKE_TIMEOUT, async {
-        let mut handshake = start(&greeting, &key, true)?;
+        let mut handshake = start(&greeting, &keys.handshake, true)?;
         stream.write_all(&[greeting.encode(), write_handshake(&mut handshake)?].concat()).await?;
         if let Some(rebuff) = Rebuff::from_byte(stream.read_u8().await?) {
             return Err(rebuff.into());
@@ -52,7 +59,7 @@ pub async fn dial(
         let mut answer = [0; HANDSHAKE_BYTES];
         stream.read_exact(&mut answer).await?;
         handshake.read_message(&answer, &mut []).map_err(not_authentic)?;
-        Ok(channel(stream, handshake)?)
+        Ok(channel(stream, handshake, &keys, module)?)
     })
     .await
 }
@@ -61,29 +68,33 @@ pub async fn dial(
 /// only once a message has been read from the channel.
 #[derive(Debug)]
 pub struct Greeted {
-    stream: TcpStream,
-    first_message: [u8; HANDSHAKE_BYTES],
+    pub stream: TcpStream,
     pub greeting: Result<Greeting, Rebuff>,
 }
 
 impl Greeted {
     pub async fn read(mut stream: TcpStream) -> io::Result<Self> {
-        let (mut greeting, mut first_message) = ([0; Greeting::BYTES], [0; HANDSHAKE_BYTES]);
+        let mut greeting = [0; Greeting::BYTES];
         stream.read_exact(&mut greeting).await?;
-        stream.read_exact(&mut first_message).await?;
-        Ok(Self { stream, first_message, greeting: Greeting::decode(&greeting) })
+        Ok(Self { stream, greeting: Greeting::decode(&greeting) })
     }
 
-    pub async fn answer(mut self, key: Result<&Secret, Rebuff>) -> Result<(Reader, Writer), DialError> {
+    pub async fn answer(
+        mut self,
+        keys: Result<(&ChannelKeys, &dyn Transform), Rebuff>,
+    ) -> Result<(Reader, Writer), DialError> {
+        let mut first_message = [0; HANDSHAKE_BYTES];
+        self.stream.read_exact(&mut first_message).await?;
         let opened = self.greeting.and_then(|greeting| {
-            let mut handshake = start(&greeting, key?, false).map_err(|_| Rebuff::Unknown)?;
-            handshake.read_message(&self.first_message, &mut []).map_err(|_| Rebuff::Unknown)?;
-            Ok(handshake)
+            let (keys, module) = keys?;
+            let mut handshake = start(&greeting, &keys.handshake, false).map_err(|_| Rebuff::Unknown)?;
+            handshake.read_message(&first_message, &mut []).map_err(|_| Rebuff::Unknown)?;
+            Ok((handshake, keys, module))
         });
         match opened {
-            Ok(mut handshake) => {
+            Ok((mut handshake, keys, module)) => {
                 self.stream.write_all(&[vec![0], write_handshake(&mut handshake)?].concat()).await?;
-                Ok(channel(self.stream, handshake)?)
+                Ok(channel(self.stream, handshake, keys, module)?)
             }
             Err(rebuff) => {
                 self.stream.write_u8(rebuff as u8).await?;
@@ -96,6 +107,7 @@ impl Greeted {
 pub struct Reader {
     frames: FrameReader<OwnedReadHalf>,
     state: Arc<StatelessTransportState>,
+    sheath: Sheath,
     nonce: u64,
     partial: Zeroizing<Vec<u8>>,
 }
@@ -107,8 +119,10 @@ impl Reader {
             let packet = self.frames.read(MAX_PACKET_BYTES).await?;
             let mut plain = Zeroizing::new(vec![0; packet.len()]);
             let length = self.state.read_message(self.nonce, &packet, &mut plain).map_err(not_authentic)?;
+            plain.truncate(length);
+            self.sheath.unwrap(self.nonce, &mut plain).map_err(describe)?;
             self.nonce += 1;
-            let (more, piece) = plain[..length].split_first().ok_or(io::ErrorKind::InvalidData)?;
+            let (more, piece) = plain.split_first().ok_or(io::ErrorKind::InvalidData)?;
             if self.partial.len() + piece.len() > limit {
                 return Err(io::Error::new(io::ErrorKind::InvalidData, "the other end sent an oversized message"));
             }
@@ -123,6 +137,7 @@ impl Reader {
 pub struct Writer {
     frames: FrameWriter<OwnedWriteHalf>,
     state: Arc<StatelessTransportState>,
+    sheath: Sheath,
     nonce: u64,
 }
 
@@ -131,7 +146,8 @@ impl Writer {
         let encoded = Zeroizing::new(wire::encode(message));
         let mut pieces = encoded.chunks(MAX_PIECE_BYTES).peekable();
         while let Some(piece) = pieces.next() {
-            let plain = Zeroizing::new([&[u8::from(pieces.peek().is_some())], piece].concat());
+            let mut plain = Zeroizing::new([&[u8::from(pieces.peek().is_some())], piece].concat());
+            self.sheath.wrap(self.nonce, &mut plain).map_err(describe)?;
             let mut packet = vec![0; plain.len() + 16];
             self.state.write_message(self.nonce, &plain, &mut packet).map_err(io::Error::other)?;
             self.nonce += 1;
@@ -156,14 +172,36 @@ fn write_handshake(handshake: &mut HandshakeState) -> io::Result<Vec<u8>> {
     Ok(message)
 }
 
-fn channel(stream: TcpStream, handshake: HandshakeState) -> io::Result<(Reader, Writer)> {
+fn channel(
+    stream: TcpStream,
+    handshake: HandshakeState,
+    keys: &ChannelKeys,
+    module: &dyn Transform,
+) -> io::Result<(Reader, Writer)> {
+    let [up, down] =
+        [Direction::Up, Direction::Down].map(|way| Sheath::new(keys, module, handshake.get_handshake_hash(), way));
+    let (outward, inward) = if handshake.is_initiator() { (up, down) } else { (down, up) };
     let state = Arc::new(handshake.into_stateless_transport_mode().map_err(io::Error::other)?);
     let (read, write) = stream.into_split();
-    let reader =
-        Reader { frames: FrameReader::new(read), state: state.clone(), nonce: 0, partial: Zeroizing::default() };
-    Ok((reader, Writer { frames: FrameWriter::new(write), state, nonce: 0 }))
+    let reader = Reader {
+        frames: FrameReader::new(read),
+        state: state.clone(),
+        sheath: inward,
+        nonce: 0,
+        partial: Zeroizing::default(),
+    };
+    Ok((reader, Writer { frames: FrameWriter::new(write), state, sheath: outward, nonce: 0 }))
 }
 
-fn not_authentic(_: snow::Error) -> io::Error {
+/// Whether the link's module, at this end, caused the error.
+pub fn is_module_failure(error: &io::Error) -> bool {
+    error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&Failure::Module)
+}
+
+fn describe(failure: Failure) -> io::Error {
+    if failure == Failure::Module { io::Error::other(failure) } else { not_authentic(failure) }
+}
+
+fn not_authentic(_: impl std::error::Error) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the other end does not hold this link's pad")
 }

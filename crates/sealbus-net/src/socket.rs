@@ -9,6 +9,8 @@ use tokio::net::TcpStream;
 
 /// For connecting, and again for a handshake with its first message.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// For the rest of a pad conversation, in which a module may have to cross a slow link and be tested.
+pub const SWITCH_TIMEOUT: Duration = Duration::from_secs(120);
 /// A peer that vanishes without a word is found out this long after the connection falls idle, plus the probes.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 

@@ -68,11 +68,17 @@ impl Credentials<'_> {
     }
 
     fn chain(&self) -> Vec<CertificateDer<'static>> {
-        vec![self.holdings.certificate.der.to_vec().into()]
+        [&self.holdings.certificate.der]
+            .into_iter()
+            .chain(&self.holdings.issuers)
+            .map(|der| der.to_vec().into())
+            .collect()
     }
 
     fn key(&self) -> PrivateKeyDer<'static> {
-        PrivateKeyDer::Pkcs8(self.identity.certificate_key.expose_pkcs8().to_vec().into())
+        PrivateKeyDer::Pkcs8(
+            self.identity.certificate_key.expose_pkcs8(self.holdings.certificate.algorithm).to_vec().into(),
+        )
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::management::{FromAuthority, ToAuthority};
+use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::Snapshot;
 use crate::wire::stored::Stored;
 
@@ -80,15 +80,14 @@ impl Uplink {
         if self.unanswered { ANSWER_TIMEOUT.checked_sub(waited) } else { Some(self.interval.saturating_sub(waited)) }
     }
 
-    /// The new lease, and the request that it answers.
-    pub fn handle(&mut self, message: FromAuthority, now: Time) -> (Lease, Option<u64>) {
-        let FromAuthority::Snapshot { snapshot, answers } = message;
+    /// `answers` is the request that the snapshot answers, if any.
+    pub fn handle(&mut self, snapshot: Arc<Snapshot>, answers: Option<u64>, now: Time) -> Lease {
         if let Some(asked_at) = self.last_request_at.filter(|_| answers == Some(self.requests)) {
             self.unanswered = false;
             self.measure_clock(asked_at, snapshot.issued_at, now);
         }
         self.interval = snapshot.shortest_lease().map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
-        (Lease { snapshot, clock_offset: self.clock_offset }, answers)
+        Lease { snapshot, clock_offset: self.clock_offset }
     }
 
     /// The authority read its clock between our question and its answer, which bounds the offset on both sides.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use sealbus_crypto::SigningKeys;
 use sealbus_crypto::batch::{Batch, BatchHeader, Chunk, ChunkHeader, Payload};
+use sealbus_crypto::stack::Modules;
 use sealbus_model::Event;
 use sealbus_proto::wire::data::Down;
 use sealbus_proto::wire::snapshot::HeldKey;
@@ -43,8 +44,10 @@ impl Forger {
     /// A batch with these headers, whose events are the forger's. `None` if it lacks the key.
     pub fn forge(&self, header: BatchHeader, chunk: ChunkHeader) -> Option<Bytes> {
         let held = self.keys.iter().find(|key| (key.view, key.version) == (chunk.view, chunk.key_version))?;
+        let signers =
+            Modules::default().authenticators(&held.stack).ok()?.signers(&self.signing, header.stream).ok()?;
         if chunk.count == 0 {
-            return Some(Batch::sign(header, vec![Chunk::mark(chunk)], &held.stack, &self.signing));
+            return Batch::sign(header, vec![Chunk::mark(chunk)], &signers).ok();
         }
         let mut payload = Payload::default();
         (0..chunk.count).for_each(|_| payload.push(&Event::json(Self::CONTENT).expect("valid JSON")));
@@ -52,9 +55,12 @@ impl Forger {
             &header,
             chunk,
             payload,
-            &mut held.key.for_publisher(header.signer).for_run(header.run, &held.stack),
+            &mut held
+                .key
+                .for_publisher(header.signer)
+                .for_run(header.run, &Modules::default().transforms(&held.stack).ok()?),
         );
-        Some(Batch::sign(header, vec![chunk], &held.stack, &self.signing))
+        Batch::sign(header, vec![chunk], &signers).ok()
     }
 }
 

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::exchange::Initiator;
+use sealbus_crypto::module::Approver;
+use sealbus_crypto::{Pad, digest};
 use sealbus_model::{NodeName, Time};
 use sealbus_proto::authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, NodeKind};
-use sealbus_proto::wire::management::{Greeting, JoinRequest, Purpose, Report, ToAuthority};
+use sealbus_proto::wire::management::{FromAuthority, Greeting, JoinRequest, Purpose, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::network::{Environment, Pipe};
@@ -33,7 +35,7 @@ impl Authority {
     pub(crate) fn found(env: &mut Environment) -> Self {
         let founding =
             Founding { domain: "sim".parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
-        let mut draft = Draft::found(founding, env.now, env);
+        let mut draft = Draft::found(founding, Approver(digest(&[])), env.now, env);
         draft.enrol_residents();
         draft.serve("authority:1".into(), None, false, None);
         let commit = draft.finish().expect("a new domain has rows");
@@ -53,7 +55,13 @@ impl Authority {
     }
 
     pub(crate) fn enrol(&mut self, name: NodeName, kind: NodeKind, env: &mut Environment) -> Identity {
-        let request = InviteRequest { name, kind, roles: [].into(), lifetime: Duration::from_secs(60) };
+        let request = InviteRequest {
+            name,
+            kind,
+            roles: [].into(),
+            lifetime: Duration::from_secs(60),
+            pad_bytes: *Pad::SIZES.start(),
+        };
         let invite = self.change(env, |draft| draft.invite(request)).expect("a new name");
         let identity = Identity::generate(&invite, env);
         let key = |state: &State, purpose, now| {
@@ -178,7 +186,7 @@ impl Agent {
         }
         if self.link.is_none() {
             let session = authority.links_made;
-            authority.dispatch.as_mut()?.open(session, self.identity.id, env.now);
+            authority.dispatch.as_mut()?.open(session, self.identity.id, 0, env.now);
             authority.links_made += 1;
             authority.links.insert(session, Default::default());
             let uplink = Uplink::new(self.lease.as_ref().map_or(0, |lease| lease.clock_offset));
@@ -193,7 +201,10 @@ impl Agent {
             up.send(wire::encode(&message), env);
         }
         let message = wire::decode(&down.receive(env.now)?).expect("the authority is honest");
-        let (lease, answers) = link.uplink.handle(message, own_time);
+        let FromAuthority::Snapshot { snapshot, answers } = message else {
+            unreachable!("no module is fetched and no pad moves here")
+        };
+        let lease = link.uplink.handle(snapshot, answers, own_time);
         let is_answer = link.awaited.is_some() && link.awaited == answers;
         Some((self.lease.insert(lease).snapshot.clone(), is_answer))
     }

@@ -1,13 +1,11 @@
 //! A member, with a publisher, a subscription or both, and a record of what each did.
 
-use std::sync::Arc;
-
 use sealbus_crypto::Entropy;
 use sealbus_model::{Event, Filter, NodeId, RunId, StreamId, Time};
-use sealbus_proto::publish::{PublishError, Publishing};
+use sealbus_proto::publish::{Equipment, PublishError, Publishing};
 use sealbus_proto::subscribe::{Delivery, Polled, Position, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal, Start};
-use sealbus_proto::wire::management::Report;
+use sealbus_proto::wire::management::{Report, SubscriptionReport};
 use sealbus_proto::wire::snapshot::Lapse;
 use sealbus_proto::wire::stored::Stored;
 
@@ -61,9 +59,15 @@ impl Member {
         if self.publishing.is_none() {
             let (identity, run) = (&self.agent.identity, RunId::from_bytes(env.id()));
             let snapshot = self.agent.snapshot().ok_or(PublishError::Lapsed(Lapse::Revoked))?;
-            let machine =
-                Publishing::begin(identity.id, Arc::new(identity.signing_keys()), run, self.stream, snapshot, now);
-            self.publishing = Some((machine.map_err(PublishError::Lapsed)?, None));
+            let machine = Publishing::begin(
+                identity.id,
+                Equipment { keys: identity.signing_keys.clone(), library: None },
+                run,
+                self.stream,
+                snapshot,
+                now,
+            );
+            self.publishing = Some((machine?, None));
             self.runs.push(RunRecord { run, events: Vec::new(), acknowledged: 0 });
         }
         let (Some((machine, _)), Some(record)) = (&mut self.publishing, self.runs.last_mut()) else { unreachable!() };
@@ -81,8 +85,8 @@ impl Member {
     pub(crate) fn subscribe(&mut self, position: Position, filter: Option<Filter>, now: Time) {
         let (snapshot, home) = (self.agent.snapshot().expect("a snapshot"), self.agent.identity.name.domain().clone());
         let committed = (position.to_stored().to_vec(), self.deliveries.len());
-        let machine =
-            Subscribing::begin(home, self.stream, snapshot, position, filter.clone()).expect("a grant to subscribe");
+        let machine = Subscribing::begin(home, self.stream, snapshot, position, filter.clone(), None)
+            .expect("a grant to subscribe");
         self.subscribing = Some(Subscriber { machine, filter, connection: None, heard_at: now, committed });
     }
 
@@ -115,7 +119,11 @@ impl Member {
         let report = Report {
             revision: 0,
             publishing: publishing.collect(),
-            subscribing: self.subscribing.iter().map(|_| self.stream).collect(),
+            subscribing: self
+                .subscribing
+                .iter()
+                .map(|_| SubscriptionReport { stream: self.stream, stack: None })
+                .collect(),
         };
         if let Some((snapshot, is_answer)) = self.agent.step(report, Vec::new(), authority, env) {
             self.publishing.iter_mut().for_each(|(machine, _)| machine.update(&snapshot, self.agent.now(env)));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_crypto::batch::Batch;
+use sealbus_crypto::stack::Modules;
 use sealbus_model::{Action, Event, Filter, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
 use sealbus_proto::authority::{Draft, GrantRequest, Refused, State, StreamOptions};
 use sealbus_proto::publish::PublishError;
@@ -263,7 +264,7 @@ impl World {
 
     /// Someone with one member's view keys and another's, or the same one's, signing key.
     pub fn forger(&self, reader: &str, signer: &str) -> Forger {
-        Forger { keys: self.view_keys(reader), signing: self.members[signer].agent.identity.signing_keys() }
+        Forger { keys: self.view_keys(reader), signing: self.members[signer].agent.identity.signing_keys.clone() }
     }
 
     /// How many of the chunks in `batches` decrypt under any of `keys`, whatever view or version they claim.
@@ -276,10 +277,14 @@ impl World {
                 .map(|member| &member.agent.identity)
                 .find(|identity| identity.id == header.signer);
             let verified = batch
-                .verify(&signer.expect("a member").public_keys().signing, &Default::default())
+                .verify(
+                    &signer.expect("a member").public_keys().signing,
+                    &Modules::default().authenticators(&Default::default()).expect("built in"),
+                )
                 .expect("a real batch");
             let opens = |view, key: &HeldKey| {
-                verified.open(view, &mut key.key.for_publisher(header.signer).for_run(header.run, &key.stack)).is_ok()
+                let transforms = Modules::default().transforms(&key.stack).expect("built in");
+                verified.open(view, &mut key.key.for_publisher(header.signer).for_run(header.run, &transforms)).is_ok()
             };
             batch.chunks().filter(|chunk| keys.iter().any(|key| opens(chunk.header().view, key))).count()
         };

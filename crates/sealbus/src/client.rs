@@ -63,17 +63,16 @@ impl Client {
     /// nothing of that run.
     ///
     /// A program that saved [`Publisher::run`] can use this after a crash, to go on exactly where that run stopped.
+    /// Events that a filter in the stream's stack dropped are not counted, so some may then be published again.
     pub async fn stored_events(&self, stream: &str, run: RunId) -> Result<Option<u64>, Error> {
         let route = self.route(stream, Action::Publish).await?;
         let (snapshot, keys) = (self.agent.snapshot(), self.agent.identity().public_keys().signing);
-        let rights = snapshot.stream(route.stream).and_then(|access| access.publish.as_ref());
-        let stack = &rights.ok_or_else(|| route.purpose.denied())?.stack;
         let (mut connection, mut proved) = (route.open_first(Intent::ShowRun(run)).await?, None);
         // A relay has at most two batches to show: the last marks, and the last events.
         for _ in 0..2 {
             let frame = connection.inbound.receive().await.map_err(|error| route.failed(error))?;
             let Down::Batch { batch, .. } = frame else { break };
-            proved = proved.max(events_proved(batch, run, &keys, stack));
+            proved = proved.max(events_proved(batch, run, &keys, &snapshot.modules(None)));
         }
         Ok(proved)
     }

@@ -1,5 +1,7 @@
 //! Why a client could not do what was asked.
 
+use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Action, NameError, Time};
 use sealbus_net::{AgentError, HomeError, JoinError};
 use sealbus_proto::wire::management::Rebuff;
@@ -12,7 +14,7 @@ pub enum Error {
     /// The folder has not joined a domain.
     #[error("{0}")]
     NotJoined(String),
-    /// A name, an invite or a home is not what it must be.
+    /// A name, an invite, an event or a home is not what it must be.
     #[error("{0}")]
     Invalid(String),
     /// The authority will not take this invite: it is spent, expired, replaced or withdrawn.
@@ -62,6 +64,18 @@ pub enum Error {
     /// The authority or a relay cannot be reached, or cannot serve now. Trying again later may work.
     #[error("{0}")]
     Unreachable(String),
+    /// The stream's stack has a module that this member cannot or will not run. Nothing is sealed without it.
+    #[error("{0}")]
+    ModuleUnusable(String),
+    /// A module failed on some events, so they were not sealed, and subscribers were told. The run goes on.
+    #[error("a module in the stack of {stream} failed, and at least {events} of the events were lost")]
+    #[non_exhaustive]
+    ModuleFailed {
+        /// Which stream.
+        stream: String,
+        /// How many, since this was last reported.
+        events: u64,
+    },
     /// Another process is using this durable name, or joining in this home.
     #[error("{0}")]
     InUse(String),
@@ -84,6 +98,15 @@ impl Purpose {
         match action {
             Action::Publish => Error::MayNotPublish { member, stream },
             Action::Subscribe => Error::MayNotSubscribe { member, stream },
+        }
+    }
+
+    pub(crate) fn unusable(&self, unusable: &Unusable) -> Error {
+        let message = format!("cannot {} on {}: {unusable}", self.action, self.stream);
+        if unusable.obstacle == Obstacle::Awaited {
+            Error::Unreachable(message)
+        } else {
+            Error::ModuleUnusable(message)
         }
     }
 

@@ -5,6 +5,8 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use sealbus::Client;
+use sealbus_crypto::Digest;
+use sealbus_crypto::module::Approver;
 use sealbus_model::{Domain, NameError, NodeName, RoleName};
 use sealbus_net::{Home, files, socket};
 use sealbus_proto::authority::{Founding, InviteRequest};
@@ -23,9 +25,10 @@ pub(super) async fn init(
     home: &Home,
     domain: Domain,
     Addresses { listen, advertise }: Addresses,
+    approver: Option<Digest>,
 ) -> Result<(), Failure> {
     let listen = listen.unwrap_or_else(|| DEFAULT_LISTEN.into());
-    Authority::found(home, Founding { domain: domain.clone(), listen, advertise }).await?;
+    Authority::found(home, Founding { domain: domain.clone(), listen, advertise }, approver.map(Approver)).await?;
     say!("made the domain {domain} in {}", home.path().display());
     say!("next: sealbus serve");
     Ok(())
@@ -48,6 +51,7 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
         },
         roles: invite.roles.iter().map(role).collect::<Result<_, NameError>>()?,
         lifetime: invite.expires,
+        pad_bytes: invite.pad.try_into().unwrap_or(usize::MAX),
     };
     let address = state.settings().address();
     if socket::split_address(address).is_some_and(|(_, port)| port == 0) {

@@ -82,14 +82,18 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
         json!({
             "name": stream.name.local(), "mode": "relay", "relay": relay_of(state, stream), "stack": settings.stack.to_string(),
             "lease_seconds": settings.lease.as_secs(), "retain_seconds": retention.time.as_secs(), "retain_bytes": retention.bytes,
+            "rotate_seconds": settings.rotate_every.map(|interval| interval.as_secs()),
             "overflow": retention.overflow.to_string(), "policy_version": stream.policy, "views": views.collect::<Vec<_>>(),
         })
     };
     let rows = streams.iter().map(|stream| stream_row(state, stream));
-    (streams.iter().map(json).collect(), table(["STREAM", "RELAY", "RETAINS", "LEASE", "STACK", "VIEWS"], rows))
+    (
+        streams.iter().map(json).collect(),
+        table(["STREAM", "RELAY", "RETAINS", "LEASE", "STACK", "ROTATES", "VIEWS"], rows),
+    )
 }
 
-pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 6] {
+pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 7] {
     let (settings, retention) = (&stream.settings, stream.settings.retention);
     let retains = match retention.time.is_zero() {
         true => format!("nothing (overflow: {})", retention.overflow),
@@ -102,6 +106,7 @@ pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 6] {
         retains,
         describe_duration(settings.lease),
         settings.stack.to_string(),
+        or_dash(settings.rotate_every.map(describe_duration)),
         views.to_string(),
     ]
 }

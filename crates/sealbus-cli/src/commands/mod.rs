@@ -5,9 +5,12 @@ mod enrol;
 mod input;
 mod inspect;
 mod listing;
+mod module;
+mod pad;
 mod policy;
 mod preview;
 mod publish;
+mod root;
 mod servers;
 mod status;
 mod subscribe;
@@ -23,7 +26,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
     let home = || find_home(home);
     match command {
         Command::Demo => demo::run().await,
-        Command::Init { domain, addresses } => enrol::init(&home()?, domain, addresses).await,
+        Command::Init { domain, addresses, approver } => enrol::init(&home()?, domain, addresses, approver).await,
         Command::Invite(invite) => enrol::invite(&home()?, invite).await,
         Command::Join { file } => enrol::join(&home()?, &file).await,
         Command::Serve(serve) => servers::serve(&home()?, serve).await,
@@ -32,13 +35,16 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Grant(grant) => policy::grant(&home()?, grant).await,
         Command::Revoke(revoke) => policy::revoke(&home()?, revoke).await,
         Command::Rotate { stream, json } => policy::rotate(&home()?, &stream, json.json).await,
+        Command::Module(command) => module::run(home, command).await,
+        Command::Pad(command) => pad::run(&home()?, command).await,
+        Command::Root(command) => root::run(&home()?, command).await,
         Command::Preview(preview) => preview::run(&home()?, preview).await,
         Command::Grants { stream, json } => listing::grants(&home()?, stream.as_deref(), json.json).await,
         Command::Members(json) => listing::members(&home()?, json.json).await,
         Command::Streams(json) => listing::streams(&home()?, json.json).await,
         Command::Pub(publish) => publish::run(&home()?, publish).await,
         Command::Sub(subscribe) => subscribe::run(&home()?, subscribe).await,
-        Command::Status(json) => status::run(&home()?, json.json).await,
+        Command::Status { clear_alarms, json } => status::run(&home()?, clear_alarms, json.json).await,
         Command::Inspect { stream, count, json } => inspect::run(&home()?, &stream, count, json.json).await,
     }
 }

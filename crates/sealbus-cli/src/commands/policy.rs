@@ -1,15 +1,16 @@
 //! `stream`, `grant`, `revoke` and `rotate`.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use sealbus_model::{Action, Grant, NodeName, Principal, Scope, StreamName, View};
+use sealbus_model::{Action, Grant, NodeName, Principal, Scope, StreamName, View, describe_duration};
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{GrantRequest, State, Stream, StreamOptions};
+use sealbus_proto::authority::{GrantRequest, MAX_SCHEDULED_KEYS, Refused, State, Stream, StreamOptions};
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
-use super::listing;
+use super::{listing, module};
 use crate::args::{self, Limits, StreamCommand};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
@@ -25,6 +26,7 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
     let name = StreamName::parse_in(&stream.name, &domain)?;
     let options = StreamOptions {
         stack: stream.stack,
+        rotate_every: stream.rotate_every,
         lease: stream.lease,
         retain: stream.retain,
         retain_bytes: stream.retain_size,
@@ -37,15 +39,29 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
     if !is_new && options == StreamOptions::default() {
         return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
     }
+    if let Some(request) = &options.stack {
+        let state = authority.state().await?;
+        let stack = request.resolve(&*state).map_err(Refused::from)?;
+        module::check_parameters(&state, stack.layers()).await?;
+        module::warn_of_legacy(&state, stack.layers());
+    }
     let committed = authority
         .change(|draft| if is_new { draft.add_stream(&name, &options) } else { draft.set_stream(&name, &options) })
         .await??;
     if let Some(stream) = committed.after.stream(committed.outcome) {
-        let [name, relay, retention, lease, stack, _] = listing::stream_row(&committed.after, stream);
+        let [name, relay, retention, lease, stack, rotation, _] = listing::stream_row(&committed.after, stream);
         say!(
-            "{} {name}: relay {relay}; retains {retention}; lease {lease}; stack {stack}",
-            if is_new { "added" } else { "changed" }
+            "{} {name}: relay {relay}; retains {retention}; lease {lease}; stack {stack}{}",
+            if is_new { "added" } else { "changed" },
+            stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
         );
+        let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
+        if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
+            say!(
+                "warning: keys are kept as long as retained events need them, so rotation will pause at {MAX_SCHEDULED_KEYS} keys"
+            );
+            say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
+        }
     }
     await_effect(&authority, &committed).await
 }

@@ -2,21 +2,29 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
 
+use sealbus_crypto::Stack;
+use sealbus_crypto::module::Stage;
+use sealbus_crypto::stack::{Filters, Modules};
 use sealbus_formats::{EventWriter, OutputFormat};
 use sealbus_model::{Action, Parsed, Path, Principal, Scope, StreamName, View};
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{Refused, State};
 use sealbus_server::authority::Authority;
+use sealbus_wasm::Shelf;
 
 use super::input::{self, Item, Source};
 use super::policy::{grants_of, scope_of};
 use crate::args::Preview;
 use crate::failure::{Exit, Failure};
-use crate::report::counted;
+use crate::report::{counted, or_dash};
 
 pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
-    let view = view_of(&*Authority::open(home).await?.state().await?, &preview)?;
+    let state = Authority::open(home).await?.state().await?;
+    let stream = StreamName::parse_in(&preview.stream, state.domain())?;
+    let stack = &state.stream_named(&stream).ok_or_else(|| Refused::NoSuchStream(stream.clone()))?.settings.stack;
+    let (view, mut filters) = (view_of(&state, &stream, &preview)?, filters_of(&state, stack)?);
     let source = Source::open(Some(&preview.file), &preview.input)?;
     let name = source.name.clone();
     let mut unfound: BTreeSet<Path> = view.scopes().iter().flat_map(Scope::paths).collect();
@@ -38,7 +46,11 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         read += 1;
         let parsed = Parsed::new(&event);
         unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
-        if let Some(seen) = view.project(&parsed) {
+        if let Some(seen) = view.project(&parsed)
+            && filters
+                .pass(&seen)
+                .map_err(|failure| Failure::new(Exit::Incomplete, failure).at(format!("event {read}")))?
+        {
             shown += 1;
             line.clear();
             writer.write(&mut line, &seen, None).map_err(|error| Failure::new(Exit::Other, error))?;
@@ -48,13 +60,22 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     out.flush()?;
     unfound.iter().for_each(|path| say!("warning: no event in {name} has the field {path}"));
     say!("{} would get {shown} of {}: {view}", preview.who, counted(read, "event"));
+    if stack.at(Stage::Events).next().is_some() {
+        say!("that is after the stream's filters: {}", or_dash(stack.at(Stage::Events)));
+    }
     Ok(())
 }
 
-fn view_of(state: &State, preview: &Preview) -> Result<View, Failure> {
+fn filters_of(state: &State, stack: &Stack) -> Result<Filters, Failure> {
+    let shelf = Shelf::new(|module, misbehaviour| say!("warning: the module {module} {misbehaviour}"));
+    let packages = stack.at(Stage::Events).filter_map(|layer| state.module(&layer.hash?)?.package());
+    packages.for_each(|package| shelf.add(package));
+    let modules = Modules { library: Some(Arc::new(shelf)), ..Modules::default() };
+    modules.filters(stack).map_err(|unusable| Failure::new(Exit::Other, unusable))
+}
+
+fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View, Failure> {
     let who = Principal::parse_in(&preview.who, state.domain())?;
-    let stream = StreamName::parse_in(&preview.stream, state.domain())?;
-    state.stream_named(&stream).ok_or_else(|| Refused::NoSuchStream(stream.clone()))?;
     let (limits, scope) = (&preview.limits, scope_of(&preview.limits)?);
     let tried = (!scope.is_unlimited() || limits.replace || limits.history || limits.until.is_some()).then_some(scope);
     if let Principal::Member(name) = &who {
@@ -64,7 +85,7 @@ fn view_of(state: &State, preview: &Preview) -> Result<View, Failure> {
             _ => {}
         }
     }
-    let held = grants_of(state, &who).filter(|grant| grant.action == Action::Subscribe && grant.stream == stream);
+    let held = grants_of(state, &who).filter(|grant| grant.action == Action::Subscribe && grant.stream == *stream);
     let kept = held.filter(|grant| !limits.replace || grant.who != who).map(|grant| grant.scope.clone());
     let scopes: Vec<Scope> = kept.chain(tried).collect();
     if scopes.is_empty() {

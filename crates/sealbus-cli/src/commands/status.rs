@@ -1,100 +1,183 @@
 //! `status`.
 
+use std::convert::Infallible;
+
+use sealbus_crypto::certificate::fingerprint;
 use sealbus_model::{Time, ViewId};
 use sealbus_net::{Agent, Home, data};
-use sealbus_proto::authority::{Presence, State};
-use sealbus_proto::wire::management::RunReport;
+use sealbus_proto::authority::{Node, Presence, State};
+use sealbus_proto::pad::ParentLink;
+use sealbus_proto::wire::management::{RunReport, SubscriptionReport};
 use sealbus_proto::wire::snapshot::{StreamAccess, StreamFacts};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
-use super::listing;
+use super::{listing, pad, root};
 use crate::failure::Failure;
-use crate::report::{self, or_dash, table, when};
+use crate::report::{self, counted, or_dash, table, when};
 
-pub(super) async fn run(home: &Home, as_json: bool) -> Result<(), Failure> {
-    let (json, sections) = match Authority::is_in(home) {
-        true => of_authority(&Authority::open(home).await?).await?,
-        false => of_node(&Agent::start(home.clone()).await?),
+pub(super) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Result<(), Failure> {
+    let print = |(json, sections): (Value, Vec<String>)| {
+        let shown: Vec<String> = sections.into_iter().filter(|section| !section.is_empty()).collect();
+        report::print(as_json, &json, &shown.join("\n"))
     };
-    report::print(
-        as_json,
-        &json,
-        &sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n"),
-    )
+    if !clear_alarms && !Authority::is_in(home) {
+        let agent = Agent::start(home.clone()).await?;
+        return print(of_node(&agent, &ParentLink::new(home.pad()?)));
+    }
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    print(of_authority(&authority, &state).await?)?;
+    if clear_alarms {
+        let clear = authority.change(|draft| {
+            draft.clear_alarms(&state);
+            Ok::<(), Infallible>(())
+        });
+        let Ok(_) = clear.await?;
+        say!("cleared {}", counted(state.alarms().count() as u64, "alarm"));
+    }
+    Ok(())
 }
 
-async fn of_authority(authority: &Authority) -> Result<(Value, Vec<String>), Failure> {
-    let (state, is_serving) = (authority.state().await?, authority.is_serving()?);
+async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Vec<String>), Failure> {
+    let is_serving = authority.is_serving()?;
     let mut presence = authority.presence().await?;
     presence.sort_by_key(|one| state.node(one.node).map(|node| &node.name));
     let settings = state.settings();
     let running = if is_serving { "running" } else { "not running; start it with `sealbus serve`" };
-    let head = format!("domain     {}\nauthority  {running}\naddress    {}\n", settings.domain, settings.address());
-    let (streams, stream_table) = listing::describe_streams(&state);
+    let head = format!(
+        "domain     {}\nauthority  {running}\naddress    {}\nroot       {}\napprover   {:.16}\n",
+        settings.domain,
+        settings.address(),
+        root::describe(settings),
+        settings.approver.0
+    );
+    let (streams, stream_table) = listing::describe_streams(state);
     let views = state.streams().flat_map(|stream| {
         stream
             .live_views()
             .map(|(id, view, key)| [stream.name.local().into(), id.to_string(), key.to_string(), view.to_string()])
     });
-    let (processes, rows): (Vec<Value>, Vec<_>) = presence.iter().filter_map(|one| process(&state, one)).unzip();
+    let (processes, rows): (Vec<Value>, Vec<_>) = presence.iter().filter_map(|one| process(state, one)).unzip();
+    let ((pads, pad_table), (alarms, alarm_table)) = (describe_pads(state), describe_alarms(state));
     let json = json!({
         "domain": settings.domain, "name": sealbus_proto::authority::ADMIN, "kind": "authority", "serving": is_serving,
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
+        "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
     });
     let view_table = table(["STREAM", "VIEW", "KEY", "LETS THROUGH"], views);
-    Ok((json, vec![head, stream_table, view_table, table(["PROCESS OF", "LINK", "LAST LEASED", "DOING"], rows)]))
+    Ok((
+        json,
+        vec![
+            head,
+            stream_table,
+            view_table,
+            table(["PROCESS OF", "LINK", "LAST LEASED", "DOING"], rows),
+            pad_table,
+            alarm_table,
+        ],
+    ))
+}
+
+fn describe_pads(state: &State) -> (Value, String) {
+    let mut nodes: Vec<&Node> =
+        state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay()).collect();
+    nodes.sort_by_key(|node| &node.name);
+    nodes.iter().for_each(|node| pad::warn_if_low(&node.name, &node.link));
+    let row = |Node { name, link, .. }: &Node| {
+        let switching =
+            (!link.is_settled()).then(|| format!("switching to the next key, with {}", link.intended_module()));
+        let notes = switching.into_iter().chain(pad::is_low(link).then(|| "running out".into()));
+        let (generation, module) = (link.current.pad.generation().to_string(), link.current.module.to_string());
+        [name.local().into(), generation, link.switches_left().to_string(), module, or_dash(notes)]
+    };
+    let text =
+        table(["PAD OF", "GENERATION", "SWITCHES LEFT", "LINK MODULE", "NOTE"], nodes.iter().map(|node| row(node)));
+    (nodes.iter().map(|node| pad::to_json(node)).collect(), text)
+}
+
+fn describe_alarms(state: &State) -> (Value, String) {
+    let mut alarms: Vec<_> = state.alarms().collect();
+    alarms.sort_by_key(|(_, alarm)| alarm.first_at);
+    let json = alarms.iter().map(|(node, alarm)| {
+        json!({
+            "name": node.name.local(), "kind": alarm.trouble.kind(), "message": alarm.trouble.to_string(),
+            "first": alarm.first_at.to_string(), "last": alarm.last_at.to_string(),
+        })
+    });
+    let rows =
+        alarms.iter().map(|(node, alarm)| [node.name.local().into(), when(alarm.last_at), alarm.trouble.to_string()]);
+    (json.collect(), table(["ALARM AT", "LAST RAISED", "WHAT"], rows))
 }
 
 /// What one process has itself reported, which is not always what it should be using.
 fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     let node = state.node(presence.node)?;
     let name_of = |id| state.stream(id).map_or("?", |stream| stream.name.local());
-    let subscribing: Vec<&str> = presence.report.subscribing.iter().map(|id| name_of(*id)).collect();
+    let subscriptions = || presence.report.subscribing.iter();
+    let subscribing: Vec<&str> = subscriptions().map(|one| name_of(one.stream)).collect();
+    let stack_of = |one: &SubscriptionReport| one.stack.as_ref().map(ToString::to_string);
+    let opening: Vec<Value> =
+        subscriptions().map(|one| json!({ "stream": name_of(one.stream), "stack": stack_of(one) })).collect();
     let relaying: Vec<&str> =
         state.streams().filter(|stream| stream.relay == Some(node.id)).map(|stream| stream.name.local()).collect();
     let run_json = |run: &RunReport| {
         let views: Vec<Value> =
             run.key_versions.iter().rev().map(|(view, key)| json!({ "id": view.0, "key_version": key })).collect();
-        json!({ "stream": name_of(run.stream), "run": run.run.to_string(), "policy_version": run.policy, "stack": run.stack, "views": views })
+        json!({ "stream": name_of(run.stream), "run": run.run.to_string(), "policy_version": run.policy, "stack": run.stack.to_string(), "views": views })
     };
     let run_text = |run: &RunReport| {
         let keys = run.key_versions.iter().rev().map(|(view, key)| format!("view {view} key {key}"));
         format!("publishing {} ({}; {})", name_of(run.stream), run.stack, or_dash(keys))
     };
     let doing = (presence.report.publishing.iter().map(run_text))
-        .chain(subscribing.iter().map(|name| format!("subscribing to {name}")))
+        .chain(subscriptions().map(|one| {
+            format!("subscribing to {} ({})", name_of(one.stream), stack_of(one).unwrap_or("nothing yet".into()))
+        }))
         .chain(relaying.iter().map(|name| format!("relaying {name}")));
     let link = if presence.is_connected { "connected" } else { "lost" };
     let row = [node.name.local().into(), link.into(), when(presence.leased_at), or_dash(doing)];
     let json = json!({
         "name": node.name.local(), "connected": presence.is_connected, "leased_at": presence.leased_at.to_string(),
-        "publishing": presence.report.publishing.iter().map(run_json).collect::<Vec<_>>(), "subscribing": subscribing, "relaying": relaying,
+        "publishing": presence.report.publishing.iter().map(run_json).collect::<Vec<_>>(), "subscribing": subscribing,
+        "opening": opening, "relaying": relaying,
     });
     Some((json, row))
 }
 
-fn of_node(agent: &Agent) -> (Value, Vec<String>) {
+fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
     let (identity, snapshot, link) = (agent.identity(), agent.snapshot(), agent.check_link());
     let (holdings, now) = (&snapshot.holdings, agent.clock().now());
     let roles: Vec<String> = holdings.roles.iter().map(|role| role.seen_from(identity.name.domain())).collect();
     let reach = link
         .as_ref()
         .map_or_else(ToString::to_string, |()| format!("reached at {}", agent.authority_addresses().join(", ")));
+    let (root, algorithm) =
+        (holdings.roots.first().map(|der| fingerprint(der).to_string()), holdings.certificate.algorithm);
+    pad::warn_if_low(&identity.name, pad);
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
     let head = format!(
-        "{:<13}{}{}\nroles        {}\nauthority    {reach}\ncertificate  until {}\n",
+        "{:<13}{}{}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
+         link         generation {}, module {}; {} switches left\n",
         identity.kind,
         identity.name,
         if holdings.revoked { " (revoked)" } else { "" },
         or_dash(&roles),
         ends(holdings.certificate.expires_at),
+        or_dash(&root),
+        pad.current.pad.generation(),
+        pad.current.module,
+        pad.switches_left(),
     );
-    let describe = |stream: &StreamFacts, may: Vec<&str>, view: Option<(ViewId, u32)>, relays: Vec<String>| {
+    let describe = |stream: &StreamFacts,
+                    may: Vec<&str>,
+                    stack: Option<String>,
+                    view: Option<(ViewId, u32)>,
+                    relays: Vec<String>| {
         let (name, lease_end) = (stream.name.seen_from(identity.name.domain()), snapshot.issued_at + stream.lease);
         let json = json!({
             "name": name, "may": may, "view": view.map(|(view, _)| view.0), "key_version": view.map(|(_, key)| key),
-            "policy_version": stream.policy, "relays": relays, "lease_ends": lease_end.to_string(),
+            "stack": stack, "policy_version": stream.policy, "relays": relays, "lease_ends": lease_end.to_string(),
         });
         (
             json,
@@ -102,6 +185,7 @@ fn of_node(agent: &Agent) -> (Value, Vec<String>) {
                 name,
                 or_dash(may),
                 or_dash(view.map(|(view, key)| format!("view {view} key {key}"))),
+                or_dash(stack),
                 or_dash(relays),
                 ends(lease_end),
             ],
@@ -112,18 +196,26 @@ fn of_node(agent: &Agent) -> (Value, Vec<String>) {
         describe(
             &access.stream,
             may,
+            newest_stack(access),
             key_in_use(access),
             access.paths.iter().flat_map(|path| data::addresses(agent, path)).collect(),
         )
     });
-    let carried = holdings.carried.iter().map(|carriage| describe(&carriage.stream, vec!["relay"], None, Vec::new()));
+    let carried =
+        holdings.carried.iter().map(|carriage| describe(&carriage.stream, vec!["relay"], None, None, Vec::new()));
     let (streams, rows): (Vec<Value>, Vec<_>) = used.chain(carried).unzip();
     let json = json!({
         "domain": identity.name.domain(), "name": identity.name.local(), "kind": identity.kind.to_string(), "roles": roles,
         "revoked": holdings.revoked, "authority_reached": link.is_ok(), "streams": streams,
         "certificate_expires": holdings.certificate.expires_at.to_string(),
+        "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pad::link_json(pad),
     });
-    (json, vec![head, table(["STREAM", "MAY", "KEY", "RELAY", "LEASE ENDS"], rows)])
+    (json, vec![head, table(["STREAM", "MAY", "KEY", "STACK", "RELAY", "LEASE ENDS"], rows)])
+}
+
+fn newest_stack(access: &StreamAccess) -> Option<String> {
+    let read = access.read.iter().flat_map(|read| &read.keys).max_by_key(|key| key.from_policy).map(|key| &key.stack);
+    read.or(access.publish.as_ref().map(|rights| &rights.stack)).map(ToString::to_string)
 }
 
 /// The view that a member reads, or else the full view that it seals, with the newest key that it holds for that.

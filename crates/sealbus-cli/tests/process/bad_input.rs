@@ -69,7 +69,7 @@ fn wrong_usage_exits_2_and_says_what_to_do() {
         ("admin", "grant bob subscribe s --until 2001-01-01", "already have expired"),
         ("admin", "revoke admin", "cannot be"),
         ("admin", "stream add s", "already exists"),
-        ("admin", "stream add t --stack none", "the modules are aes-256-gcm"),
+        ("admin", "stream add t --stack none", "`sealbus module list` lists them"),
         ("admin", "stream add t --retain 10", "with a unit"),
         ("admin", "sub t", "no stream named t"),
     ] {

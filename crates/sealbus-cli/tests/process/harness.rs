@@ -92,6 +92,46 @@ impl Domain {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Copies a module from `modules/` into the domain's folder, and adds it.
+    pub(crate) fn add_shipped(&self, name: &str) {
+        self.copy_shipped(name);
+        self.admin(&format!("module add {name}.wasm"));
+    }
+
+    pub(crate) fn copy_shipped(&self, name: &str) {
+        for file in [format!("{name}.wasm"), format!("{name}.toml")] {
+            fs::copy(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../modules").join(&file), self.path(&file))
+                .unwrap();
+        }
+    }
+
+    /// Writes a transform that changes nothing, but runs `fault` on data that ends in `!!`.
+    pub(crate) fn write_faulty(&self, name: &str, fault: &str) {
+        let code = include_str!("../../../sealbus-wasm/tests/faulty.wat").replace("(nop)", fault);
+        self.write(&format!("{name}.wasm"), wat::parse_str(code).unwrap());
+        self.write(
+            &format!("{name}.toml"),
+            include_str!("../../../sealbus-wasm/tests/faulty.toml").replace("faulty", name),
+        );
+    }
+
+    /// The entry for one node in a list that the authority's `status` prints, or null.
+    pub(crate) fn status_of(&self, list: &str, name: &str) -> Value {
+        let status = self.admin("status --json").json();
+        let is_meant = |entry: &&Value| entry["name"] == name && entry["connected"] != false;
+        status[list].as_array().unwrap().iter().rfind(is_meant).cloned().unwrap_or_default()
+    }
+
+    /// Waits for the entry's field at `pointer` to have that value.
+    #[track_caller]
+    pub(crate) fn await_status(&self, list: &str, name: &str, pointer: &str, expected: impl Into<Value>) {
+        let expected = expected.into();
+        eventually(
+            || format!("{pointer} to be {expected} in {}", self.status_of(list, name)),
+            || self.status_of(list, name).pointer(pointer) == Some(&expected),
+        );
+    }
+
     pub(crate) fn enrol(&self, name: &str, flags: &str) {
         self.admin(&format!("invite {name} --out {name}.invite {flags}"));
         self.run(name, &format!("join {name}.invite"), 0);
@@ -258,7 +298,7 @@ impl Drop for Process {
     }
 }
 
-/// A `pub` that is fed numbered events, about a thousand a second, until told to stop.
+/// A `pub` that is fed numbered events, at a steady rate, until told to stop.
 pub(crate) struct Flow {
     pub(crate) publisher: Process,
     should_stop: Arc<AtomicBool>,
@@ -267,14 +307,20 @@ pub(crate) struct Flow {
 
 impl Flow {
     pub(crate) fn start(domain: &Domain, home: &str) -> Self {
+        Self::at(1000, domain, home)
+    }
+
+    pub(crate) fn at(per_second: u64, domain: &Domain, home: &str) -> Self {
         let (mut publisher, should_stop) = (domain.start(home, "pub s"), Arc::new(AtomicBool::new(false)));
         let (mut stdin, stop): (ChildStdin, _) = (publisher.child.stdin.take().unwrap(), should_stop.clone());
         let feeder = thread::spawn(move || {
-            let mut sent = 0;
-            while !stop.load(SeqCst) && sent < 500_000 && stdin.write_all(numbered(sent..sent + 10).as_bytes()).is_ok()
+            let (mut sent, step, started) = (0, per_second / 100, Instant::now());
+            while !stop.load(SeqCst)
+                && sent < 500 * per_second
+                && stdin.write_all(numbered(sent..sent + step).as_bytes()).is_ok()
             {
-                sent += 10;
-                thread::sleep(Duration::from_millis(10));
+                sent += step;
+                thread::sleep(Duration::from_millis(sent * 1000 / per_second).saturating_sub(started.elapsed()));
             }
             sent
         });

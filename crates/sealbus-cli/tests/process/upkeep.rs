@@ -4,6 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 use sealbus_crypto::batch::Batch;
+use sealbus_crypto::stack::Modules;
 use sealbus_net::Home;
 use sealbus_proto::log::Log;
 use sealbus_proto::wire::snapshot::ReadRights;
@@ -31,9 +32,12 @@ fn opened(rights: &ReadRights, batches: &[Batch]) -> Vec<(u32, sealbus::Event)> 
     for batch in batches {
         let header = batch.header();
         let signer = rights.signers.iter().find(|signer| signer.id == header.signer).unwrap();
-        let verified = batch.verify(&signer.keys, &Default::default()).unwrap();
+        let verified =
+            batch.verify(&signer.keys, &Modules::default().authenticators(&Default::default()).unwrap()).unwrap();
         for (view, key) in batch.chunks().flat_map(|chunk| rights.keys.iter().map(|key| (chunk.header().view, key))) {
-            let opened = verified.open(view, &mut key.key.for_publisher(header.signer).for_run(header.run, &key.stack));
+            let transforms = Modules::default().transforms(&key.stack).unwrap();
+            let opened =
+                verified.open(view, &mut key.key.for_publisher(header.signer).for_run(header.run, &transforms));
             events.extend(opened.into_iter().flatten().map(|event| (view.0, event)));
         }
     }

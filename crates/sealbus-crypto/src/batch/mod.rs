@@ -13,14 +13,20 @@ use bytes::Bytes;
 pub use payload::Payload;
 use sealbus_model::{Event, FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
 
-use crate::{ChunkCipher, Digest, NotAuthentic, PublicKeys, SigningKeys, Stack, digest};
+use crate::module::Failure;
+use crate::stack::{Authenticators, Signers};
+use crate::{ChunkCipher, Digest, PublicKeys, digest};
 
 /// Bytes in one encoded batch: room for the largest event on top of a chunk that was nearly full.
 pub const MAX_BATCH_BYTES: usize = 2 << 20;
+/// Bytes of chunks in one batch. The rest is room for its proofs.
+pub const MAX_SEALED_BYTES: usize = MAX_BATCH_BYTES - (192 << 10);
 /// Chunks in one batch. A change of policy marks every view that ends and every view that begins.
 pub const MAX_CHUNKS: usize = 1024;
 /// The `prior` of a view's first chunk in a run.
 pub const NO_PRIOR: Digest = FixedBytes([0; 32]);
+/// The body of a chunk whose events a module failed on. It is shorter than any ciphertext.
+const LOST: &[u8] = &[0];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct BatchHeader {
@@ -82,11 +88,22 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// `header.first` must not repeat under one cipher.
+    /// `header.first` must not repeat under one cipher. If a module fails, the chunk is lost.
     pub fn seal(batch: &BatchHeader, header: ChunkHeader, payload: Payload, cipher: &mut ChunkCipher) -> Self {
         let mut data = payload.into_bytes();
-        cipher.seal(header.first, &sealing_context(batch, &header), &mut data);
-        Self::with_body(header, data.into())
+        match cipher.seal(header.first, &sealing_context(batch, &header), &mut data) {
+            Ok(()) => Self::with_body(header, data.into()),
+            Err(_) => Self::lost(header),
+        }
+    }
+
+    /// It takes up its sequence numbers, so that subscribers can be told exactly what they did not get.
+    pub fn lost(header: ChunkHeader) -> Self {
+        Self::with_body(header, Bytes::from_static(LOST))
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.body.as_deref() == Some(LOST)
     }
 
     pub fn mark(header: ChunkHeader) -> Self {
@@ -136,12 +153,13 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// `chunks` are 1 to `MAX_CHUNKS`, at most one for each view.
-    pub fn sign(header: BatchHeader, chunks: Vec<Chunk>, stack: &Stack, keys: &SigningKeys) -> Bytes {
+    /// `chunks` are 1 to `MAX_CHUNKS`, at most one for each view. If an authenticator fails, the error is the batch
+    /// without its proof, which tells subscribers so.
+    pub fn sign(header: BatchHeader, chunks: Vec<Chunk>, signers: &Signers) -> Result<Bytes, Bytes> {
         let slots: Vec<Slot> = chunks.into_iter().map(Slot::Chunk).collect();
-        let statement = statement(&header, &slots).expect("a batch has at least one chunk");
-        let codes = stack.authenticators.iter().map(|module| module.code());
-        codec::encode(&header, &codes.map(|code| (code, keys.sign(code, &statement))).collect::<Vec<_>>(), &slots)
+        let proofs = signers.sign(&statement(&header, &slots).expect("a batch has at least one chunk"));
+        let encoded = codec::encode(&header, &proofs, &slots);
+        if proofs.iter().any(|(_, proof)| proof.is_empty()) { Err(encoded) } else { Ok(encoded) }
     }
 
     pub fn decode(encoded: Bytes) -> Result<Self, Malformed> {
@@ -185,15 +203,10 @@ impl Batch {
         codec::encode(&self.header, &self.proofs, &self.slots.iter().map(outline).collect::<Vec<_>>())
     }
 
-    /// Requires a good proof from every authenticator in `stack`.
-    pub fn verify(&self, keys: &PublicKeys, stack: &Stack) -> Result<VerifiedBatch<'_>, NotAuthentic> {
-        let statement = statement(&self.header, &self.slots).ok_or(NotAuthentic)?;
-        for module in &stack.authenticators {
-            let key = keys.0.get(&module.code()).ok_or(NotAuthentic)?;
-            let (_, proof) = self.proofs.iter().find(|(code, _)| *code == module.code()).ok_or(NotAuthentic)?;
-            module.verify(key, &statement, proof)?;
-        }
-        Ok(VerifiedBatch(self))
+    /// Requires a good proof from every authenticator.
+    pub fn verify(&self, keys: &PublicKeys, authenticators: &Authenticators) -> Result<VerifiedBatch<'_>, Failure> {
+        let statement = statement(&self.header, &self.slots).ok_or(Failure::NotAuthentic)?;
+        authenticators.verify(keys, &statement, &self.proofs).map(|()| VerifiedBatch(self))
     }
 }
 
@@ -211,11 +224,14 @@ impl<'a> VerifiedBatch<'a> {
     }
 
     /// The view's events: exactly as many as its chunk's header says, each within the limits.
-    pub fn open(&self, view: ViewId, cipher: &mut ChunkCipher) -> Result<Vec<Event>, NotAuthentic> {
-        let chunk = self.chunk(view).ok_or(NotAuthentic)?;
-        let mut data = chunk.body.as_ref().ok_or(NotAuthentic)?.to_vec();
+    pub fn open(&self, view: ViewId, cipher: &mut ChunkCipher) -> Result<Vec<Event>, Failure> {
+        let chunk = self.chunk(view).ok_or(Failure::NotAuthentic)?;
+        if chunk.is_lost() {
+            return Err(Failure::Module);
+        }
+        let mut data = chunk.body.as_ref().ok_or(Failure::NotAuthentic)?.to_vec();
         cipher.open(chunk.header.first, &sealing_context(self.header(), &chunk.header), &mut data)?;
-        payload::decode(data.into(), chunk.header.count).ok_or(NotAuthentic)
+        payload::decode(data.into(), chunk.header.count).ok_or(Failure::NotAuthentic)
     }
 }
 

@@ -1,98 +1,125 @@
-//! A stream's ordered security modules, and the traits that they implement.
+//! A stream's ordered security modules: as a person asks for them, as they are recorded, and ready to run.
 
-mod builtin;
+mod load;
+mod request;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
-use std::str::FromStr;
 
-pub(crate) use builtin::AUTHENTICATORS;
-use builtin::TRANSFORMS;
+pub use load::{Authenticators, Filters, Modules, Signers, Transforms, Unusable};
+pub use request::{Catalogue, ModuleRequest, StackRequest};
+use sealbus_model::check_label;
+use serde::{Deserialize, Serialize};
 
-use crate::{NotAuthentic, Secret};
+use crate::Digest;
+use crate::module::{Kind, ModuleId, Parameters, Stage};
 
-/// A module that sees chunks.
-pub trait Transform: Sync {
-    fn name(&self) -> &'static str;
-    fn with_key(&self, key: &Secret) -> Box<dyn KeyedTransform>;
+pub const MAX_LAYERS: usize = 10;
+/// Their proofs must fit in a batch beside the largest chunk.
+const MAX_AUTHENTICATORS: usize = 3;
+
+/// One module in a stack, or on a link.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Layer {
+    #[serde(deserialize_with = "label")]
+    pub name: String,
+    pub kind: Kind,
+    /// `None` for a built-in module.
+    pub hash: Option<Digest>,
+    pub parameters: Parameters,
 }
 
-/// The host never passes one `nonce` twice to `forward` under one key.
-pub trait KeyedTransform: Send + Sync {
-    fn forward(&self, nonce: u64, context: &[u8], data: &mut Vec<u8>);
-    fn reverse(&self, nonce: u64, context: &[u8], data: &mut Vec<u8>) -> Result<(), NotAuthentic>;
-}
-
-/// A module that sees batches.
-pub trait Authenticator: Sync {
-    fn name(&self) -> &'static str;
-    /// Its type in a batch's list of proofs.
-    fn code(&self) -> u16;
-    fn with_seed(&self, seed: &Secret) -> Box<dyn Signer>;
-    fn verify(&self, public_key: &[u8], statement: &[u8], proof: &[u8]) -> Result<(), NotAuthentic>;
-}
-
-pub trait Signer: Send + Sync {
-    fn public_key(&self) -> Vec<u8>;
-    fn sign(&self, statement: &[u8]) -> Vec<u8>;
-}
-
-/// Transforms in the order in which a publisher applies them, then authenticators. It has at least one of each.
-#[derive(Clone)]
-pub struct Stack {
-    pub(crate) transforms: Vec<&'static dyn Transform>,
-    pub(crate) authenticators: Vec<&'static dyn Authenticator>,
-}
-
-impl Stack {
-    fn names(&self) -> impl Iterator<Item = &'static str> {
-        let transforms = self.transforms.iter().map(|module| module.name());
-        transforms.chain(self.authenticators.iter().map(|module| module.name()))
+impl Layer {
+    pub fn built_in(name: &str, kind: Kind) -> Self {
+        Self { name: name.into(), kind, hash: None, parameters: Parameters::default() }
     }
 
-    fn completed(mut self) -> Self {
-        if self.transforms.is_empty() {
-            self.transforms.push(TRANSFORMS[0]);
+    /// A stream's cipher unless another is named, and a link's first module.
+    pub fn default_cipher() -> Self {
+        Self::built_in("aes-256-gcm", Kind::Encryption)
+    }
+
+    pub fn id(&self) -> ModuleId {
+        self.hash.map_or_else(|| ModuleId::BuiltIn(self.name.clone()), ModuleId::Added)
+    }
+
+    fn is_built_in(&self, kind: Kind) -> bool {
+        self.hash.is_none() && self.kind == kind
+    }
+}
+
+/// With `{:#}`, an added module's hash follows its name. That form is bound into keys.
+impl fmt::Display for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        if let Some(hash) = self.hash.filter(|_| f.alternate()) {
+            write!(f, "@{hash}")?;
         }
-        if self.authenticators.is_empty() {
-            self.authenticators.push(AUTHENTICATORS[0]);
-        }
-        self
+        self.parameters.iter().try_for_each(|(name, value)| write!(f, ":{name}={value}"))
+    }
+}
+
+fn label<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    check_label("module", &name).map(|()| name.clone()).map_err(serde::de::Error::custom)
+}
+
+/// Filters, then transforms of which the last is a built-in cipher, then authenticators of which one is built in.
+/// Decoding checks that too, so no authority can give a node less.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Layer>")]
+pub struct Stack(Vec<Layer>);
+
+impl Stack {
+    pub fn layers(&self) -> &[Layer] {
+        &self.0
+    }
+
+    pub fn at(&self, stage: Stage) -> impl Iterator<Item = &Layer> {
+        self.0.iter().filter(move |layer| layer.kind.stage() == stage)
     }
 }
 
 impl Default for Stack {
     fn default() -> Self {
-        Self { transforms: Vec::new(), authenticators: Vec::new() }.completed()
+        Self(vec![Layer::default_cipher(), Layer::built_in("ed25519", Kind::Authentication)])
     }
 }
 
-impl FromStr for Stack {
-    type Err = StackError;
+impl TryFrom<Vec<Layer>> for Stack {
+    type Error = StackError;
 
-    /// Reads names separated by commas, and adds the default cipher or authenticator where none is named.
-    fn from_str(text: &str) -> Result<Self, StackError> {
-        let mut stack = Self { transforms: Vec::new(), authenticators: Vec::new() };
-        for name in text.split(',').map(str::trim) {
-            if stack.names().any(|earlier| earlier == name) {
-                return Err(StackError::Repeated(name.into()));
-            } else if let Some(module) = TRANSFORMS.iter().find(|module| module.name() == name) {
-                if !stack.authenticators.is_empty() {
-                    return Err(StackError::Order(name.into()));
-                }
-                stack.transforms.push(*module);
-            } else if let Some(module) = AUTHENTICATORS.iter().find(|module| module.name() == name) {
-                stack.authenticators.push(*module);
-            } else {
-                return Err(StackError::Unknown(name.into()));
+    fn try_from(layers: Vec<Layer>) -> Result<Self, StackError> {
+        let stack = Self(layers);
+        if stack.0.len() > MAX_LAYERS || stack.at(Stage::Batches).count() > MAX_AUTHENTICATORS {
+            return Err(StackError::TooLong);
+        }
+        for (index, layer) in stack.0.iter().enumerate() {
+            let earlier = &stack.0[..index];
+            // One filter may serve twice, with different parameters.
+            let is_same = |other: &Layer| other == layer || (other.name == layer.name && layer.kind != Kind::Filtering);
+            if earlier.iter().any(is_same) {
+                return Err(StackError::Repeated(layer.name.clone()));
+            }
+            if let Some(later) = earlier.iter().find(|other| other.kind.stage() > layer.kind.stage()) {
+                return Err(StackError::order(layer, later));
             }
         }
-        Ok(stack.completed())
+        let cipher = stack.at(Stage::Chunks).filter(|layer| layer.is_built_in(Kind::Encryption)).last();
+        let is_signed = stack.0.iter().any(|layer| layer.is_built_in(Kind::Authentication));
+        match (cipher, stack.at(Stage::Chunks).last()) {
+            (Some(cipher), Some(last)) if cipher != last => Err(StackError::order(last, cipher)),
+            (Some(_), _) if is_signed => Ok(stack),
+            _ => Err(StackError::Unsealed),
+        }
     }
 }
 
 impl fmt::Display for Stack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.names().collect::<Vec<_>>().join(","))
+        let text = |layer: &Layer| if f.alternate() { format!("{layer:#}") } else { layer.to_string() };
+        f.pad(&self.0.iter().map(text).collect::<Vec<_>>().join(","))
     }
 }
 
@@ -102,40 +129,30 @@ impl fmt::Debug for Stack {
     }
 }
 
-impl PartialEq for Stack {
-    fn eq(&self, other: &Self) -> bool {
-        self.names().eq(other.names())
-    }
-}
-
-impl Eq for Stack {}
-
-sealbus_model::serde_as_text!(Stack);
-
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum StackError {
-    #[error("there is no module {0:?}; the modules are {known}", known = every_module())]
+    #[error("there is no module {0:?}")]
     Unknown(String),
+    #[error("the module {0} is banned in this domain")]
+    Banned(String),
+    #[error("the module {0} has not been approved with the domain's present key")]
+    Unapproved(String),
     #[error("the module {0} is named twice")]
     Repeated(String),
-    #[error("the cipher {0} must come before the authenticator")]
-    Order(String),
+    #[error("{module} ({kind}) must come before {later} ({later_kind})")]
+    Order { module: String, kind: Kind, later: String, later_kind: Kind },
+    #[error("cannot use {module} so: {cause}")]
+    Parameters { module: String, cause: String },
+    #[error("a stack has at most {MAX_LAYERS} modules, of which {MAX_AUTHENTICATORS} may authenticate")]
+    TooLong,
+    #[error("a stack has at most two modules that double the size of the data")]
+    TooMuchGrowth,
+    #[error("a stack needs a built-in cipher and a built-in authenticator that are not banned")]
+    Unsealed,
 }
 
-fn every_module() -> Stack {
-    Stack { transforms: TRANSFORMS.to_vec(), authenticators: AUTHENTICATORS.to_vec() }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_stack_ends_in_a_cipher_and_an_authenticator() {
-        let completed = |text: &str| text.parse::<Stack>().map(|stack| stack.to_string());
-        assert_eq!(completed("ed25519").unwrap(), "aes-256-gcm,ed25519");
-        assert_eq!(completed("chacha20-poly1305").unwrap(), "chacha20-poly1305,ed25519");
-        assert_eq!(completed("none"), Err(StackError::Unknown("none".into())));
-        assert_eq!(completed("ed25519,aes-256-gcm"), Err(StackError::Order("aes-256-gcm".into())));
+impl StackError {
+    fn order(layer: &Layer, later: &Layer) -> Self {
+        Self::Order { module: layer.name.clone(), kind: layer.kind, later: later.name.clone(), later_kind: later.kind }
     }
 }

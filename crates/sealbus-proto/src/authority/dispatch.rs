@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, Time};
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +60,9 @@ pub struct Dispatch {
 #[derive(Debug)]
 struct Session {
     presence: Presence,
+    /// Of the pad that keys it. `None` once it has been told to switch, after which it is neither heard nor told more.
+    generation: Option<u32>,
+    fetch: Option<(Digest, u64)>,
     is_presence_stored: bool,
     request: Option<u64>,
     sent: Option<Arc<Snapshot>>,
@@ -69,10 +73,12 @@ struct Session {
 }
 
 impl Dispatch {
-    pub fn open(&mut self, id: SessionId, node: NodeId, now: Time) {
+    pub fn open(&mut self, id: SessionId, node: NodeId, generation: u32, now: Time) {
         let presence = Presence { node, is_connected: true, leased_at: now, report: Report::default() };
         let session = Session {
             presence,
+            generation: Some(generation),
+            fetch: None,
             is_presence_stored: false,
             request: None,
             sent: None,
@@ -91,13 +97,20 @@ impl Dispatch {
     }
 
     pub fn handle(&mut self, id: SessionId, message: ToAuthority) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
-        let relay = session.presence.node;
+        let Some(session) = self.sessions.get_mut(&id).filter(|session| session.generation.is_some()) else { return };
+        let node = session.presence.node;
         match message {
             ToAuthority::Refresh { request } => session.request = Some(request),
-            ToAuthority::Listening { address } => session.observe(Observation::Listening { relay, address }),
+            ToAuthority::Listening { address } => session.observe(Observation::Listening { relay: node, address }),
             ToAuthority::Ends { stream, publisher, closed_policy, ends } => {
-                session.observe(Observation::Ends { relay, stream, publisher, closed_policy, ends });
+                session.observe(Observation::Ends { relay: node, stream, publisher, closed_policy, ends });
+            }
+            ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
+            ToAuthority::ModuleKey { stream, name, key } => {
+                session.observe(Observation::ModuleKey { publisher: node, stream, name, key })
+            }
+            ToAuthority::Alarm { module, misbehaviour } => {
+                session.observe(Observation::Alarm { node, module, misbehaviour })
             }
             ToAuthority::Report(mut report) => {
                 report.publishing.truncate(MAX_REPORTED);
@@ -117,6 +130,9 @@ impl Dispatch {
     /// `state` must have been read after the last `handle`, so that no answer is older than its question.
     pub fn poll(&mut self, state: &State, now: Time) -> Outbox {
         let mut outbox = Outbox::default();
+        for (id, session) in &mut self.sessions {
+            outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
+        }
         let mut readers_lag = false;
         for (id, session) in self.sessions.iter_mut().filter(|(_, session)| !session.is_publishing()) {
             outbox.messages.extend(session.poll(state, now).map(|message| (*id, message)));
@@ -150,7 +166,19 @@ impl Session {
         self.sent.as_ref().is_none_or(|sent| self.confirmed >= sent.revision)
     }
 
+    /// What is due that is not a snapshot.
+    fn poll_link(&mut self, state: &State) -> Option<FromAuthority> {
+        let node = state.node(self.presence.node)?;
+        if !node.link.admits(self.generation?) {
+            self.generation = None;
+            return Some(FromAuthority::Switch);
+        }
+        let (hash, offset) = self.fetch.take().filter(|_| node.revoked_at.is_none())?;
+        Some(state.module_piece(hash, offset))
+    }
+
     fn poll(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
+        self.generation?;
         let is_behind = self.sent.is_some() && self.checked < state.urgent_revision;
         if !self.presence.is_connected || (self.request.is_none() && !is_behind) {
             return None;

@@ -4,18 +4,21 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_crypto::Entropy;
-use sealbus_crypto::certificate::CertificateKey;
+use sealbus_crypto::certificate::{Algorithm, Root};
+use sealbus_crypto::module::{Approver, Kind, ModuleId};
+use sealbus_crypto::stack::{Layer, StackError};
+use sealbus_crypto::{Digest, Entropy};
 use sealbus_model::{Domain, Grant, NodeName, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
+use super::alarms::Trouble;
+use super::certificates::ROOT_LIFETIME;
+use super::modules::MAX_MODULES;
 use super::reconcile::{self, MAX_VIEWS};
 use super::records::{Settings, StreamSettings};
 use super::state::{Row, State};
 use crate::wire::enrol::NodeKind;
 use crate::wire::stored::Stored;
-
-const ROOT_LIFETIME: Duration = Duration::from_secs(40 * 365 * 86_400);
 
 /// After an error, drop the draft: it may be half made.
 pub struct Draft<'a> {
@@ -52,6 +55,21 @@ pub enum Change {
     GrantRevoked(Grant),
     GrantExpired(Grant),
     RunsPinned { stream: StreamName, publisher: NodeName, runs: u64 },
+    ModuleAdded { name: String, version: u32, hash: Digest },
+    ModuleStanding { name: String, module: ModuleId, is_banned: bool },
+    ApproverReplaced(Approver),
+    SwitchRequested { name: NodeName, module: Option<Layer> },
+    Switched { name: NodeName, generation: u32, module: Layer },
+    RootReplaced { algorithm: Algorithm, fingerprint: Digest },
+    AlarmRaised { name: NodeName, trouble: Trouble },
+    AlarmsCleared,
+}
+
+impl Commit {
+    /// Whether it drops a pad's slices or a root's key, of which the store should then keep no trace.
+    pub fn erases_secrets(&self) -> bool {
+        self.changes.iter().any(|change| matches!(change, Change::Switched { .. } | Change::RootReplaced { .. }))
+    }
 }
 
 impl Stored for Change {
@@ -81,9 +99,13 @@ impl<'a> Draft<'a> {
     }
 
     /// The first change of a new domain.
-    pub fn found(Founding { domain, listen, advertise }: Founding, now: Time, entropy: &'a mut dyn Entropy) -> Self {
-        let root_key = CertificateKey::generate(entropy);
-        let root = root_key.self_sign(&domain, now, now + ROOT_LIFETIME);
+    pub fn found(
+        Founding { domain, listen, advertise }: Founding,
+        approver: Approver,
+        now: Time,
+        entropy: &'a mut dyn Entropy,
+    ) -> Self {
+        let root = Root::generate(&domain, Algorithm::Ed25519, now..now + ROOT_LIFETIME, entropy);
         let founded = Change::Founded { domain: domain.clone() };
         let settings = Settings {
             domain,
@@ -92,7 +114,10 @@ impl<'a> Draft<'a> {
             has_relay: true,
             certificate_lifetime: None,
             root,
-            root_key,
+            retiring_root: None,
+            approver,
+            successions: Vec::new(),
+            banned: BTreeSet::new(),
             grants_made: 0,
         };
         let mut draft = Self::new(&State::empty(settings), now, entropy);
@@ -179,6 +204,30 @@ pub enum Refused {
     NothingToRevoke(String),
     #[error("{} would need more than the limit of {MAX_VIEWS} views", .0.local())]
     TooManyViews(StreamName),
+    #[error(transparent)]
+    Stack(#[from] StackError),
+    #[error(
+        "the module {0} is not approved: its signature is not by this domain's approval key, or is for other files"
+    )]
+    Unapproved(String),
+    #[error("that is not this domain's approval key")]
+    WrongApprovalKey,
+    #[error("this is the code of the module {0}, which is banned")]
+    BannedCode(String),
+    #[error("the domain already has version {version} of {name}, and versions only rise")]
+    StaleVersion { name: String, version: u32 },
+    #[error("{0} is the name of a built-in module")]
+    BuiltInName(String),
+    #[error("a domain has at most {MAX_MODULES} added modules")]
+    TooManyModules,
+    #[error("the module {name} is in use")]
+    ModuleInUse { name: String, streams: Vec<StreamName>, links: Vec<NodeName> },
+    #[error("a link needs an encryption module, and {0} is for {1}")]
+    NotForLinks(String, Kind),
+    #[error("{} has not joined yet", .0.local())]
+    NotJoined(NodeName),
+    #[error("the pad of {} is used up", .0.local())]
+    PadUsedUp(NodeName),
     #[error("{0}")]
     Invalid(&'static str),
 }

@@ -1,21 +1,19 @@
-//! Inviting, joining and revoking nodes, and keeping their certificates fresh.
+//! Inviting, joining and revoking nodes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_crypto::certificate::{Certificate, Subject};
-use sealbus_crypto::{Pad, Secret, exchange};
+use sealbus_crypto::{Pad, exchange};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, Time};
 
 use super::draft::{Change, Draft, Refused};
 use super::records::{Enrolment, Node};
 use super::state::State;
 use super::{ADMIN, BUILT_IN_RELAY};
+use crate::pad::{ChannelKeys, ParentLink};
 use crate::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind};
 use crate::wire::management::{Greeting, JoinReply, JoinRequest, Purpose, Rebuff};
-
-const DEFAULT_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Debug, Clone)]
 pub struct InviteRequest {
@@ -23,51 +21,36 @@ pub struct InviteRequest {
     pub kind: NodeKind,
     pub roles: BTreeSet<RoleName>,
     pub lifetime: Duration,
+    pub pad_bytes: usize,
 }
 
-/// The key for one handshake. A later step that rests on the handshake checks that the key is still the node's.
+/// The keys for one connection. A later step that rests on the handshake checks that the key is still the node's.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LinkKey {
     pub greeting: Greeting,
-    pub secret: Secret,
+    pub keys: ChannelKeys,
 }
 
 impl State {
     pub fn link_key(&self, greeting: Greeting, now: Time) -> Result<LinkKey, Rebuff> {
         let node = self.node(greeting.node).ok_or(Rebuff::Unknown)?;
         let pad = match (&node.enrolment, greeting.purpose) {
-            (Enrolment::Joined { .. }, Purpose::Link) => &node.pad,
+            (_, Purpose::Pad) => return Err(Rebuff::Unknown),
+            (Enrolment::Joined { .. }, Purpose::Link) if !node.link.admits(greeting.generation) => {
+                return Err(Rebuff::Unsettled);
+            }
+            (Enrolment::Joined { .. }, Purpose::Link) => &node.link.current,
             (Enrolment::Joined { .. }, Purpose::Join) => return Err(Rebuff::Spent),
             _ if node.revoked_at.is_some() => return Err(Rebuff::Withdrawn),
             (Enrolment::Invited { expires_at, .. }, Purpose::Join) if now >= *expires_at => {
                 return Err(Rebuff::Expired);
             }
-            (Enrolment::Invited { .. }, Purpose::Join) => &node.pad,
+            (Enrolment::Invited { .. }, Purpose::Join) => &node.link.current,
             (Enrolment::Invited { candidate, .. }, Purpose::Link) => &candidate.as_ref().ok_or(Rebuff::Unknown)?.0,
         };
-        let secret = pad.key().filter(|_| pad.generation == greeting.generation).ok_or(Rebuff::Unknown)?;
-        Ok(LinkKey { greeting, secret })
-    }
-
-    /// A certificate is renewed at half-life, so one in hand outlasts any lease in hand.
-    pub(super) fn certificate_lifetime(&self) -> Duration {
-        let longest_lease = self.streams().map(|stream| stream.settings.lease).max().unwrap_or_default();
-        self.settings.certificate_lifetime.unwrap_or(DEFAULT_CERTIFICATE_LIFETIME.max(longest_lease * 2))
-    }
-
-    pub(super) fn renewal_times(&self) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
-        let half_life = self.certificate_lifetime() / 2;
-        self.nodes().filter(|node| node.revoked_at.is_none()).filter_map(move |node| match &node.enrolment {
-            Enrolment::Joined { keys, certificate } => {
-                Some((node, keys, (certificate.expires_at - half_life).min(certificate.issued_at + half_life)))
-            }
-            Enrolment::Invited { .. } => None,
-        })
-    }
-
-    fn certify(&self, node: &Node, keys: &NodeKeys, now: Time) -> Certificate {
-        let subject = Subject { node: node.id, key: &keys.certified, is_server: node.kind == NodeKind::Relay };
-        self.settings.root_key.issue(self.domain(), &subject, now, now + self.certificate_lifetime())
+        (pad.pad.generation() == greeting.generation)
+            .then(|| LinkKey { greeting, keys: pad.keys() })
+            .ok_or(Rebuff::Unknown)
     }
 }
 
@@ -76,6 +59,9 @@ impl Draft<'_> {
     pub fn invite(&mut self, request: InviteRequest) -> Result<Invite, Refused> {
         self.require_local(request.name.domain())?;
         request.roles.iter().try_for_each(|role| self.require_local(role.domain()))?;
+        if !Pad::SIZES.contains(&request.pad_bytes) {
+            return Err(Refused::Invalid("a pad is from 4KiB to 1MiB"));
+        }
         let earlier = self.state.node_named(&request.name);
         let refusal: Option<fn(NodeName) -> Refused> = match earlier {
             Some(node) if node.is_admin() || node.is_built_in_relay() => Some(Refused::Reserved),
@@ -94,8 +80,16 @@ impl Draft<'_> {
     pub fn enrol_residents(&mut self) -> [(Identity, LinkPad); 2] {
         [(ADMIN, NodeKind::Member), (BUILT_IN_RELAY, NodeKind::Relay)].map(|(name, kind)| {
             let name = NodeName::parse_in(name, self.state.domain()).expect("the name is a valid constant");
-            let invite =
-                self.add_node(None, InviteRequest { name, kind, roles: BTreeSet::new(), lifetime: Duration::ZERO });
+            let invite = self.add_node(
+                None,
+                InviteRequest {
+                    name,
+                    kind,
+                    roles: BTreeSet::new(),
+                    lifetime: Duration::ZERO,
+                    pad_bytes: Pad::DEFAULT_BYTES,
+                },
+            );
             let (identity, pad) = (Identity::generate(&invite, self.entropy), LinkPad::new(invite.pad));
             self.complete_join(identity.id, pad.clone(), identity.public_keys());
             (identity, pad)
@@ -108,7 +102,7 @@ impl Draft<'_> {
         let (share, shared) = exchange::respond(&request.share).map_err(|_| Rebuff::Version)?;
         let node = Arc::make_mut(self.state.nodes.get_mut(&key.greeting.node).ok_or(Rebuff::Unknown)?);
         let Enrolment::Invited { candidate, .. } = &mut node.enrolment else { return Err(Rebuff::Spent) };
-        *candidate = Some((LinkPad::new(node.pad.pad.mixed_with(&shared)), request.keys.clone()));
+        *candidate = Some((LinkPad::new(node.link.current.pad.mixed_with(&shared)), request.keys.clone()));
         Ok(JoinReply { share })
     }
 
@@ -128,44 +122,49 @@ impl Draft<'_> {
         if node.is_admin() || node.is_built_in_relay() {
             return Err(Refused::Reserved(name.clone()));
         }
-        self.state.nodes.insert(node.id, Node { revoked_at: Some(self.now), ..node.clone() }.into());
+        self.state.nodes.insert(node.id, Node { revoked_at: Some(self.now), switch_due: None, ..node.clone() }.into());
         self.changes.push(Change::Revoked { name: name.clone() });
         Ok(self.revoke_grants(|grant| matches!(&grant.who, Principal::Member(member) if member == name)))
-    }
-
-    pub(super) fn renew_certificates(&mut self) {
-        let due = self.state.renewal_times().filter(|(.., due)| *due <= self.now);
-        let renewed: Vec<_> =
-            due.map(|(node, keys, _)| (node.clone(), keys.clone(), self.state.certify(node, keys, self.now))).collect();
-        for (node, keys, certificate) in renewed {
-            self.changes
-                .push(Change::CertificateRenewed { name: node.name.clone(), expires_at: certificate.expires_at });
-            self.state
-                .nodes
-                .insert(node.id, Node { enrolment: Enrolment::Joined { keys, certificate }, ..node }.into());
-        }
     }
 
     fn require_current(&self, key: &LinkKey) -> Result<(), Rebuff> {
         if self.state.link_key(key.greeting, self.now)? == *key { Ok(()) } else { Err(Rebuff::Unknown) }
     }
 
-    fn add_node(&mut self, id: Option<NodeId>, InviteRequest { name, kind, roles, lifetime }: InviteRequest) -> Invite {
+    fn add_node(&mut self, id: Option<NodeId>, request: InviteRequest) -> Invite {
+        let InviteRequest { name, kind, roles, lifetime, pad_bytes } = request;
         let id = id.unwrap_or_else(|| NodeId::from_bytes(self.entropy.id()));
-        let (pad, expires_at) = (Pad::generate(self.entropy), self.now + lifetime);
+        let (pad, expires_at) = (Pad::generate(pad_bytes, self.entropy), self.now + lifetime);
         self.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
         let enrolment = Enrolment::Invited { expires_at, candidate: None };
-        let link_pad = LinkPad::new(pad.clone());
-        let node =
-            Node { id, name: name.clone(), kind, roles, enrolment, revoked_at: None, address: None, pad: link_pad };
+        let (link, settings) = (ParentLink::new(LinkPad::new(pad.clone())), &self.state.settings);
+        let node = Node {
+            id,
+            name: name.clone(),
+            kind,
+            roles,
+            enrolment,
+            revoked_at: None,
+            address: None,
+            link,
+            switch_due: None,
+        };
         self.state.nodes.insert(id, node.into());
-        Invite { id, name, kind, authority: vec![self.state.settings.address().to_owned()], expires_at, pad }
+        Invite {
+            id,
+            name,
+            kind,
+            authority: vec![settings.address().to_owned()],
+            expires_at,
+            approver: settings.approver,
+            pad,
+        }
     }
 
     fn complete_join(&mut self, id: NodeId, pad: LinkPad, keys: NodeKeys) {
         let node = Node::clone(&self.state.nodes[&id]);
         let enrolment = Enrolment::Joined { certificate: self.state.certify(&node, &keys, self.now), keys };
         self.changes.push(Change::Joined { name: node.name.clone() });
-        self.state.nodes.insert(id, Node { enrolment, pad, ..node }.into());
+        self.state.nodes.insert(id, Node { enrolment, link: ParentLink::new(pad), ..node }.into());
     }
 }

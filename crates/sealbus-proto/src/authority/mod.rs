@@ -3,9 +3,13 @@
 //! A driver loads a [`State`] from its store, makes a [`Draft`], and commits the rows that the draft gives if the
 //! store is still at the same revision. [`Dispatch`] decides which snapshot each connected process is sent, and when.
 
+mod alarms;
+mod certificates;
 mod dispatch;
 mod draft;
 mod enrolment;
+mod links;
+mod modules;
 mod policy;
 mod reconcile;
 mod records;
@@ -13,14 +17,15 @@ mod snapshots;
 mod state;
 mod upkeep;
 
+pub use alarms::{ALARM_INTERVAL, Alarm, Trouble};
 pub use dispatch::{Dispatch, Outbox, Presence, SessionId};
 pub use draft::{Change, Commit, Draft, Founding, Refused};
 pub use enrolment::{InviteRequest, LinkKey};
 pub use policy::{GrantRequest, StreamOptions};
 pub use reconcile::MAX_VIEWS;
-pub use records::{Enrolment, Node, Settings, Stream, StreamSettings};
+pub use records::{AddedModule, Enrolment, Node, Settings, Stream, StreamSettings};
 pub use state::{Row, State};
-pub use upkeep::Observation;
+pub use upkeep::{MAX_SCHEDULED_KEYS, Observation};
 
 /// The member that the authority's own home is.
 pub const ADMIN: &str = "admin";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_crypto::Stack;
+use sealbus_crypto::stack::StackRequest;
 use sealbus_model::{Action, Grant, NodeName, Principal, Scope, StreamId, StreamName, Time};
 
 use super::draft::{Change, Draft, Refused};
@@ -19,12 +19,14 @@ const MAX_RETENTION: Duration = Duration::from_secs(100 * 366 * 86_400);
 /// Settings to change. Those left out stay as they are.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct StreamOptions {
-    pub stack: Option<Stack>,
+    pub stack: Option<StackRequest>,
     pub lease: Option<Duration>,
     pub retain: Option<Duration>,
     pub retain_bytes: Option<u64>,
     pub overflow: Option<Overflow>,
     pub relay: Option<NodeName>,
+    /// Zero for never.
+    pub rotate_every: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
@@ -58,18 +60,25 @@ impl Draft<'_> {
             publishers: BTreeMap::new(),
         };
         self.state.streams.insert(stream.id, stream.into());
-        self.set_stream(name, options)
+        // Even the default stack is looked up, since part of it may be banned.
+        self.set_stream(
+            name,
+            &StreamOptions { stack: Some(options.stack.clone().unwrap_or_default()), ..options.clone() },
+        )
     }
 
     pub fn set_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
         let mut stream = self.stream(name)?.clone();
-        let StreamSettings { stack, lease, retention } = &mut stream.settings;
-        *stack = options.stack.clone().unwrap_or(stack.clone());
+        let StreamSettings { stack, lease, retention, rotate_every } = &mut stream.settings;
+        *stack = options.stack.as_ref().map_or(Ok(stack.clone()), |request| request.resolve(&self.state))?;
+        *rotate_every = options.rotate_every.or(*rotate_every).filter(|interval| !interval.is_zero());
         *lease = options.lease.unwrap_or(*lease);
         retention.time = options.retain.unwrap_or(retention.time);
         retention.bytes = options.retain_bytes.unwrap_or(retention.bytes);
         retention.overflow = options.overflow.unwrap_or(retention.overflow);
         require((MIN_LEASE..=MAX_LEASE).contains(lease), "a lease is from 1s to 366d")?;
+        let is_slow_enough = rotate_every.is_none_or(|interval| interval >= Duration::from_secs(1));
+        require(is_slow_enough, "keys rotate every 1s or more, or with 0 never")?;
         let is_sane = retention.time.is_zero() || (Duration::from_secs(1)..=MAX_RETENTION).contains(&retention.time);
         require(is_sane, "retention is 0, or from 1s to 100 years")?;
         require(retention.bytes >= 1024, "the retained size is at least 1KiB; for no log at all, retain for 0")?;

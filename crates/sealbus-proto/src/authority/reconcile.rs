@@ -210,7 +210,14 @@ impl Work {
             });
             if is_wanted {
                 let (key, from_policy) = (ViewKey::generate(entropy), self.here.policy);
-                record.keys.push(KeyVersion { version, stack: stack.clone(), key, from_policy, end: None });
+                record.keys.push(KeyVersion {
+                    version,
+                    stack: stack.clone(),
+                    key,
+                    made_at: self.here.at,
+                    from_policy,
+                    end: None,
+                });
             }
         }
     }

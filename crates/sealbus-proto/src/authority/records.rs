@@ -3,12 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_crypto::certificate::{Certificate, CertificateKey};
-use sealbus_crypto::{Stack, ViewKey};
+use bytes::Bytes;
+use sealbus_crypto::certificate::{Certificate, Root};
+use sealbus_crypto::module::{Approver, ModuleId, Succession, Summary};
+use sealbus_crypto::{Digest, Stack, ViewKey};
 use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::{ADMIN, BUILT_IN_RELAY};
+use crate::pad::ParentLink;
 use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
 use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, StreamFacts};
 use crate::wire::stored::Stored;
@@ -22,9 +25,36 @@ pub struct Settings {
     pub has_relay: bool,
     /// `None` follows the longest lease.
     pub certificate_lifetime: Option<Duration>,
-    pub root: Certificate,
-    pub(super) root_key: CertificateKey,
+    pub root: Root,
+    pub retiring_root: Option<RetiringRoot>,
+    pub approver: Approver,
+    pub(super) successions: Vec<Succession>,
+    pub banned: BTreeSet<ModuleId>,
     pub(super) grants_made: u64,
+}
+
+/// A root that has been replaced, but whose certificates are still trusted.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RetiringRoot {
+    pub der: Bytes,
+    pub(super) endorsement: Certificate,
+}
+
+impl RetiringRoot {
+    pub fn until(&self) -> Time {
+        self.endorsement.expires_at
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AddedModule {
+    pub summary: Summary,
+    pub added_at: Time,
+    /// The hash of its code alone, so that a ban also keeps out the same code under another name.
+    pub(super) code: Digest,
+    pub(super) approver: Approver,
+    /// Encoded, as nodes fetch it.
+    pub(super) parcel: Bytes,
 }
 
 impl Settings {
@@ -45,7 +75,9 @@ pub struct Node {
     pub revoked_at: Option<Time>,
     /// Where a relay listens.
     pub address: Option<String>,
-    pub(super) pad: LinkPad,
+    pub link: ParentLink,
+    /// When a switch that is still not done raises an alarm.
+    pub switch_due: Option<Time>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -77,6 +109,10 @@ impl Node {
         }
     }
 
+    pub fn has_joined(&self) -> bool {
+        self.keys().is_some()
+    }
+
     pub(super) fn keys(&self) -> Option<&NodeKeys> {
         match &self.enrolment {
             Enrolment::Joined { keys, .. } => Some(keys),
@@ -90,6 +126,7 @@ pub struct StreamSettings {
     pub stack: Stack,
     pub lease: Duration,
     pub retention: Retention,
+    pub rotate_every: Option<Duration>,
 }
 
 impl Default for StreamSettings {
@@ -99,6 +136,7 @@ impl Default for StreamSettings {
             stack: Stack::default(),
             lease: day,
             retention: Retention { time: day, bytes: 1 << 30, overflow: Overflow::Gap },
+            rotate_every: None,
         }
     }
 }
@@ -129,6 +167,11 @@ impl Stream {
         self.live().map(|(id, record, key)| (id, &record.view, key.version))
     }
 
+    /// How long a key is kept after its last use. The further lease allows for a snapshot that is that old.
+    pub fn key_memory(&self) -> Duration {
+        self.facts().afterlife() + self.settings.lease
+    }
+
     /// When publishers were first told to seal this view.
     pub fn view_created_at(&self, view: &View) -> Option<Time> {
         self.live().find(|(_, record, _)| record.view == *view).map(|(_, record, _)| record.created_at)
@@ -154,6 +197,7 @@ pub(super) struct KeyVersion {
     pub(super) version: u32,
     pub(super) stack: Stack,
     pub(super) key: ViewKey,
+    pub(super) made_at: Time,
     pub(super) from_policy: u64,
     pub(super) end: Option<Closing>,
 }
@@ -188,6 +232,8 @@ pub(super) struct Publisher {
     pub(super) current: Option<View>,
     pub(super) until: Option<Time>,
     pub(super) former: Vec<LostRight>,
+    /// For added authenticators.
+    pub(super) module_keys: BTreeMap<Digest, Bytes>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -211,6 +257,10 @@ impl Stored for Node {
 
 impl Stored for Stream {
     const KIND: [u8; 4] = *b"strm";
+}
+
+impl Stored for AddedModule {
+    const KIND: [u8; 4] = *b"modl";
 }
 
 impl Stored for Grant {

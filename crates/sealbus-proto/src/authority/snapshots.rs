@@ -2,6 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use sealbus_crypto::module::Stage;
+use sealbus_crypto::stack::Layer;
+use sealbus_crypto::{PublicKeys, digest};
 use sealbus_model::{NodeId, Time, View, ViewId};
 
 use super::records::{Enrolment, LostRight, Node, Publisher, Reader, Stream};
@@ -17,12 +20,16 @@ impl State {
         let node = self.node(id)?;
         let Enrolment::Joined { certificate, .. } = &node.enrolment else { return None };
         let streams = || self.streams().filter(|_| node.revoked_at.is_none());
+        let (settings, retiring) = (&self.settings, self.settings.retiring_root.iter());
         let holdings = Holdings {
             revoked: node.revoked_at.is_some(),
             roles: node.roles.iter().cloned().collect(),
             certificate: certificate.clone(),
-            roots: vec![self.settings.root.der.clone()],
-            authority: vec![self.settings.address().to_owned()],
+            issuers: retiring.clone().map(|old| old.endorsement.der.clone()).collect(),
+            roots: [&settings.root.certificate.der].into_iter().chain(retiring.map(|old| &old.der)).cloned().collect(),
+            banned: settings.banned.clone(),
+            successions: settings.successions.clone(),
+            authority: vec![settings.address().to_owned()],
             streams: streams().filter_map(|stream| self.stream_access(stream, node)).collect(),
             carried: streams().filter(|stream| stream.relay == Some(id)).map(|stream| self.carriage(stream)).collect(),
         };
@@ -57,11 +64,15 @@ impl State {
             holds.iter().any(|hold| hold.view == *id && overlaps(hold))
         });
         let keys = keys.map(|(view, key)| HeldKey {
+            from_policy: key.from_policy,
+            to_policy: key.end.map(|end| end.policy),
             view,
             version: key.version,
             stack: key.stack.clone(),
             key: key.key.clone(),
         });
+        let keys: Vec<HeldKey> = keys.collect();
+        let authenticators: BTreeSet<&Layer> = keys.iter().flat_map(|key| key.stack.at(Stage::Batches)).collect();
 
         let checks = |allowed: &View| -> Checks {
             views().map(|(id, record)| (*id, allowed.checkable_in(&record.view))).collect()
@@ -79,13 +90,19 @@ impl State {
             let node = self.node(*id)?;
             let (current, former) =
                 (publisher.current.as_ref().map(checks), publisher.former.iter().map(former).collect());
-            Some(Signer { id: *id, name: node.name.clone(), keys: node.keys()?.signing.clone(), current, former })
+            Some(Signer {
+                id: *id,
+                name: node.name.clone(),
+                keys: needed_keys(&authenticators, &node.keys()?.signing, publisher),
+                current,
+                former,
+            })
         };
         ReadRights {
             granted_since: reader.granted_since,
             until: reader.until,
-            keys: keys.collect(),
             signers: stream.publishers.iter().filter_map(signer).collect(),
+            keys,
             runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
             holds,
         }
@@ -129,7 +146,22 @@ fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<
         allowed,
         stack: stream.settings.stack.clone(),
         views: views.collect(),
+        registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
     })
+}
+
+/// Post-quantum keys are large, so a subscriber is sent only those that its stacks call for.
+fn needed_keys(authenticators: &BTreeSet<&Layer>, own: &PublicKeys, publisher: &Publisher) -> PublicKeys {
+    let mut needed = PublicKeys::default();
+    for layer in authenticators {
+        if layer.hash.is_none() {
+            needed.built_in.extend(own.get(layer).map(|key| (layer.name.clone(), key.clone())));
+        } else {
+            let name = PublicKeys::name_of_added(layer);
+            needed.added.extend(publisher.module_keys.get(&name).map(|key| (name, key.clone())));
+        }
+    }
+    needed
 }
 
 fn holds_of(reader: &Reader) -> Vec<Hold> {

@@ -5,10 +5,12 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use sealbus_crypto::Digest;
 use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, View};
 use zeroize::Zeroizing;
 
-use super::records::{Node, RecentRuns, Settings, Stream};
+use super::alarms::Alarms;
+use super::records::{AddedModule, Node, RecentRuns, Settings, Stream};
 use crate::wire::enrol::NodeKind;
 use crate::wire::stored::{Stored, StoredError};
 
@@ -25,13 +27,15 @@ pub struct Row {
 #[derive(Debug, Clone)]
 pub struct State {
     pub(super) revision: u64,
-    /// The last revision that changed more than the lists of runs. Those can wait for a node's next refresh.
+    /// The last revision that changed more than alarms and the lists of runs. Those can wait for a node's next refresh.
     pub(super) urgent_revision: u64,
     pub(super) settings: Arc<Settings>,
     pub(super) nodes: BTreeMap<NodeId, Arc<Node>>,
     pub(super) streams: BTreeMap<StreamId, Arc<Stream>>,
     pub(super) grants: BTreeMap<u64, Arc<Grant>>,
     pub(super) runs: BTreeMap<StreamId, Arc<RecentRuns>>,
+    pub(super) modules: BTreeMap<Digest, Arc<AddedModule>>,
+    pub(super) alarms: BTreeMap<NodeId, Arc<Alarms>>,
 }
 
 impl State {
@@ -52,6 +56,8 @@ impl State {
                 Some(("stream", id)) => put(&mut self.streams, id, value)?,
                 Some(("grant", id)) => put(&mut self.grants, id, value)?,
                 Some(("runs", id)) => put(&mut self.runs, id, value)?,
+                Some(("module", id)) => put(&mut self.modules, id, value)?,
+                Some(("alarms", id)) => put(&mut self.alarms, id, value)?,
                 None if key == SETTINGS_KEY => self.settings = Settings::from_stored(value.unwrap_or_default())?.into(),
                 _ => return Err(StoredError::OtherKind),
             }
@@ -137,12 +143,14 @@ impl State {
             streams: BTreeMap::new(),
             grants: BTreeMap::new(),
             runs: BTreeMap::new(),
+            modules: BTreeMap::new(),
+            alarms: BTreeMap::new(),
         }
     }
 
     pub(super) fn advance(&mut self, revision: u64, rows: &[Row]) {
         self.revision = revision;
-        if rows.iter().any(|row| !row.key.starts_with("runs/")) {
+        if rows.iter().any(|row| !row.key.starts_with("runs/") && !row.key.starts_with("alarms/")) {
             self.urgent_revision = revision;
         }
     }
@@ -157,6 +165,8 @@ impl State {
         diff("stream", &before.streams, &self.streams, &mut rows);
         diff("grant", &before.grants, &self.grants, &mut rows);
         diff("runs", &before.runs, &self.runs, &mut rows);
+        diff("module", &before.modules, &self.modules, &mut rows);
+        diff("alarms", &before.alarms, &self.alarms, &mut rows);
         rows
     }
 }

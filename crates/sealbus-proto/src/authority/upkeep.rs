@@ -1,10 +1,15 @@
 //! Changes that no administrator asks for: what nodes report, and what time does.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_model::{NodeId, StreamId, Time};
+use bytes::Bytes;
+use sealbus_crypto::module::{Misbehaviour, Stage};
+use sealbus_crypto::{Digest, PublicKeys, Stack};
+use sealbus_model::{NodeId, StreamId, Time, check_label};
 
+use super::alarms::Trouble;
 use super::draft::{Change, Draft};
 use super::records::{Node, Stream};
 use super::state::State;
@@ -16,6 +21,9 @@ use crate::wire::snapshot::{ListedRun, Pin, RunEnd};
 /// Runs listed for one stream. Past it, the one that ended first is dropped.
 const MAX_LISTED_RUNS: usize = 1024;
 const MIN_LISTING: Duration = Duration::from_secs(60);
+/// Subscribers hold every key that retained data needs, so scheduled rotation waits while a view has this many.
+pub const MAX_SCHEDULED_KEYS: usize = 1024;
+const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
 
 /// Something that a node told the authority. Whether that node may say so is checked when it is applied.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -23,13 +31,20 @@ pub enum Observation {
     Listening { relay: NodeId, address: String },
     Ends { relay: NodeId, stream: StreamId, publisher: NodeId, closed_policy: u64, ends: Vec<RunEnd> },
     Run { publisher: NodeId, report: RunReport, is_connected: bool },
+    ModuleKey { publisher: NodeId, stream: StreamId, name: Digest, key: Bytes },
+    Alarm { node: NodeId, module: String, misbehaviour: Misbehaviour },
 }
 
 impl State {
-    /// When a grant next expires or a certificate is next due.
+    /// When `upkeep` next has something to do on time.
     pub fn next_deadline(&self) -> Time {
-        let expiries = self.grants.values().filter_map(|grant| grant.until);
-        expiries.chain(self.renewal_times().map(|(.., due)| due)).min().unwrap_or(Time::MAX)
+        (self.grants.values().filter_map(|grant| grant.until))
+            .chain(self.renewal_times().map(|(.., due)| due))
+            .chain(self.nodes().filter_map(|node| node.switch_due))
+            .chain(self.streams().filter_map(rotation_time))
+            .chain(self.settings.retiring_root.as_ref().map(|old| old.until()))
+            .min()
+            .unwrap_or(Time::MAX)
     }
 }
 
@@ -41,6 +56,13 @@ impl Draft<'_> {
                 self.pin_runs(*relay, *stream, *publisher, *closed_policy, ends)
             }
             Observation::Run { publisher, report, is_connected } => self.list_run(*publisher, report, *is_connected),
+            Observation::ModuleKey { publisher, stream, name, key } => {
+                self.register_key(*publisher, *stream, *name, key)
+            }
+            Observation::Alarm { node, module, misbehaviour } => {
+                let trouble = Trouble::Module { module: module.clone(), misbehaviour: *misbehaviour };
+                check_label("module", module).ok().map(|()| self.raise(*node, trouble))
+            }
         };
     }
 
@@ -51,9 +73,14 @@ impl Draft<'_> {
         }
     }
 
-    /// Renews the certificates that are due, and forgets what nothing retained can need any more.
+    /// Does what has fallen due, and forgets what nothing retained can need any more.
     pub fn upkeep(&mut self) {
         self.renew_certificates();
+        self.flag_late_switches();
+        for stream in self.state.streams().filter(|stream| rotation_time(stream).is_some_and(|due| due <= self.now)) {
+            self.rotate.insert(stream.id);
+            self.changes.push(Change::Rotated { stream: stream.name.clone() });
+        }
         for (id, stream) in &mut self.state.streams {
             forget_unneeded(Arc::make_mut(stream), self.now);
             let listed_since = self.now - stream.settings.retention.time.max(MIN_LISTING);
@@ -100,6 +127,15 @@ impl Draft<'_> {
         Some(())
     }
 
+    /// The first key stands, since retained batches need it.
+    fn register_key(&mut self, publisher: NodeId, stream: StreamId, name: Digest, key: &Bytes) -> Option<()> {
+        let stream = self.state.streams.get_mut(&stream)?;
+        let is_needed = added_key_names(&stream.settings.stack).any(|needed| needed == name);
+        (is_needed && key.len() <= MAX_MODULE_KEY_BYTES).then_some(())?;
+        Arc::make_mut(stream).publishers.get_mut(&publisher)?.module_keys.entry(name).or_insert_with(|| key.clone());
+        Some(())
+    }
+
     fn list_run(&mut self, publisher: NodeId, report: &RunReport, is_connected: bool) -> Option<()> {
         let stream = self.state.streams.get_mut(&report.stream)?;
         let may_publish = stream.publishers.get(&publisher)?.current.is_some();
@@ -135,9 +171,19 @@ impl Draft<'_> {
     }
 }
 
+/// When the oldest key in use reaches the age that the stream allows.
+fn rotation_time(stream: &Stream) -> Option<Time> {
+    let interval = stream.settings.rotate_every?;
+    let has_room = stream.live().all(|(_, record, _)| record.keys.len() < MAX_SCHEDULED_KEYS);
+    stream.live().map(|(.., key)| key.made_at + interval).min().filter(|_| has_room)
+}
+
+fn added_key_names(stack: &Stack) -> impl Iterator<Item = Digest> {
+    stack.at(Stage::Batches).filter(|layer| layer.hash.is_some()).map(PublicKeys::name_of_added)
+}
+
 fn forget_unneeded(stream: &mut Stream, now: Time) {
-    // A further lease allows for a relay or a subscriber whose snapshot is that old.
-    let horizon = now - stream.facts().afterlife() - stream.settings.lease;
+    let horizon = now - stream.key_memory();
     for record in stream.views.values_mut() {
         record.keys.retain(|key| key.end.is_none_or(|end| end.at >= horizon));
     }
@@ -147,7 +193,10 @@ fn forget_unneeded(stream: &mut Stream, now: Time) {
             .holds
             .retain(|held| held.closed_at.is_none_or(|at| at >= horizon) && stream.views.contains_key(&held.hold.view));
     }
+    let keys = stream.views.values().flat_map(|record| &record.keys);
+    let needed: BTreeSet<Digest> = keys.flat_map(|key| added_key_names(&key.stack)).collect();
     for publisher in stream.publishers.values_mut() {
+        publisher.module_keys.retain(|name, _| needed.contains(name));
         publisher.former.retain(|right| right.closed.at >= horizon);
     }
     stream.publishers.retain(|_, publisher| publisher.current.is_some() || !publisher.former.is_empty());

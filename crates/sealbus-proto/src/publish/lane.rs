@@ -2,6 +2,7 @@
 
 use sealbus_crypto::ChunkCipher;
 use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload};
+use sealbus_crypto::stack::Filters;
 use sealbus_model::{Parsed, Time, View, ViewId};
 
 use super::ViewTally;
@@ -9,20 +10,23 @@ use crate::wire::snapshot::SealingView;
 
 pub(super) struct Lane {
     view: View,
+    filters: Filters,
     cipher: ChunkCipher,
     /// The header of the next chunk, but for its count.
     next: ChunkHeader,
     payload: Payload,
+    /// A filter failed on the event after those in `payload`.
+    has_loss: bool,
 }
 
 impl Lane {
     /// Numbering goes on from `earlier`, the same view under the previous policy.
-    pub(super) fn new(view: &SealingView, cipher: ChunkCipher, earlier: Option<Self>) -> Self {
+    pub(super) fn new(view: &SealingView, filters: Filters, cipher: ChunkCipher, earlier: Option<Self>) -> Self {
         let (first, prior_at, prior) =
             earlier.map_or((0, Time::MIN, NO_PRIOR), |lane| (lane.next.first, lane.next.prior_at, lane.next.prior));
         let next =
             ChunkHeader { view: view.id, key_version: view.key_version, first, count: 0, tick: None, prior_at, prior };
-        Self { view: view.view.clone(), cipher, next, payload: Payload::default() }
+        Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false }
     }
 
     pub(super) fn id(&self) -> ViewId {
@@ -37,19 +41,36 @@ impl Lane {
     pub(super) fn offer(&mut self, event: &Parsed<'_>) -> usize {
         let before = self.payload.size();
         if let Some(seen) = self.view.project(event) {
-            self.payload.push(&seen);
+            match self.filters.pass(&seen) {
+                Ok(true) => self.payload.push(&seen),
+                Ok(false) => {}
+                Err(_) => self.has_loss = true,
+            }
         }
         self.payload.size() - before
     }
 
+    pub(super) fn has_loss(&self) -> bool {
+        self.has_loss
+    }
+
     pub(super) fn seal(&mut self, batch: &BatchHeader) -> Option<Chunk> {
-        let header = ChunkHeader { count: self.payload.count(), ..self.next };
-        (header.count > 0).then(|| {
-            let chunk = Chunk::seal(batch, header, std::mem::take(&mut self.payload), &mut self.cipher);
-            self.next =
-                ChunkHeader { first: header.end(), prior_at: batch.sealed_at, prior: chunk.link(), ..self.next };
-            chunk
-        })
+        let header =
+            Some(ChunkHeader { count: self.payload.count(), ..self.next }).filter(|header| header.count > 0)?;
+        let chunk = Chunk::seal(batch, header, std::mem::take(&mut self.payload), &mut self.cipher);
+        Some(self.advance(batch, chunk))
+    }
+
+    /// Numbers the event that a filter failed on, so that subscribers hear of it. Call `seal` first.
+    pub(super) fn seal_loss(&mut self, batch: &BatchHeader) -> Option<Chunk> {
+        let header = ChunkHeader { count: 1, ..self.next };
+        std::mem::take(&mut self.has_loss).then(|| self.advance(batch, Chunk::lost(header)))
+    }
+
+    fn advance(&mut self, batch: &BatchHeader, chunk: Chunk) -> Chunk {
+        self.next =
+            ChunkHeader { first: chunk.header().end(), prior_at: batch.sealed_at, prior: chunk.link(), ..self.next };
+        chunk
     }
 
     pub(super) fn mark(&self) -> Chunk {

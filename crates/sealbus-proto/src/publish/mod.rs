@@ -1,16 +1,21 @@
 //! One run of a publisher: events in, sealed batches out, each kept until it is acknowledged.
 
 mod lane;
+mod sealer;
 mod window;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use lane::Lane;
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_BATCH_BYTES};
-use sealbus_crypto::{PublicKeys, SigningKeys, Stack};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES};
+use sealbus_crypto::builtin::Signature;
+use sealbus_crypto::module::{Kind, Obstacle};
+use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
+use sealbus_crypto::{PublicKeys, Stack};
 use sealbus_model::{Event, NodeId, Parsed, RunId, StreamId, Time, View, ViewId};
+pub use sealer::Equipment;
+use sealer::{CHUNK_OVERHEAD_BYTES, Sealer};
 use window::Window;
 
 use crate::wire::management::{RunReport, RunStage};
@@ -27,8 +32,10 @@ const SIGNING_GAP: Duration = Duration::from_micros(250);
 pub struct Publishing {
     /// The header of the next batch, but for its kind.
     next: BatchHeader,
-    keys: Arc<SigningKeys>,
-    stack: Stack,
+    equipment: Equipment,
+    sealer: Sealer,
+    /// What keeps the run from taking up a new policy. Until it can, it seals no more events under the old one.
+    held_up_by: Option<Unusable>,
     allowed: View,
     views: Vec<SealingView>,
     tenure: Result<Tenure, Lapse>,
@@ -37,15 +44,21 @@ pub struct Publishing {
     ended_views: Vec<ViewTally>,
     window: Window,
     accepted: u64,
+    lost: u64,
     unsealed_bytes: usize,
     marked_at: Time,
     ended: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum PublishError {
     Lapsed(Lapse),
     OutsideGrant,
+    Module(Unusable),
+    /// The stack's modules would make the event too long for a batch.
+    TooLarge {
+        limit: usize,
+    },
 }
 
 /// How many of a run's events went to one view.
@@ -60,16 +73,17 @@ impl Publishing {
     /// Begins a run, if the snapshot lets `signer` publish. `run` must be random and new.
     pub fn begin(
         signer: NodeId,
-        keys: Arc<SigningKeys>,
+        equipment: Equipment,
         run: RunId,
         stream: StreamId,
         snapshot: &Snapshot,
         now: Time,
-    ) -> Result<Self, Lapse> {
-        let access = snapshot.stream(stream).ok_or(Lapse::Revoked)?;
-        let rights = access.publish.as_ref().ok_or(Lapse::Revoked)?;
+    ) -> Result<Self, PublishError> {
+        let access = snapshot.stream(stream).ok_or(PublishError::Lapsed(Lapse::Revoked))?;
+        let rights = access.publish.as_ref().ok_or(PublishError::Lapsed(Lapse::Revoked))?;
         let tenure = Tenure::new(snapshot, &access.stream, rights.until);
-        tenure.check(now)?;
+        tenure.check(now).map_err(PublishError::Lapsed)?;
+        let (sealer, filters) = equipment.sealer(snapshot, stream, rights).map_err(PublishError::Module)?;
         let policy = access.stream.policy;
         let kind = BatchKind::Heartbeat;
         let mut run = Self {
@@ -84,8 +98,9 @@ impl Publishing {
                 began_at: now,
                 began_policy: policy,
             },
-            keys,
-            stack: rights.stack.clone(),
+            equipment,
+            sealer,
+            held_up_by: None,
             allowed: rights.allowed.clone(),
             views: Vec::new(),
             tenure: Ok(tenure),
@@ -93,11 +108,12 @@ impl Publishing {
             ended_views: Vec::new(),
             window: Window::default(),
             accepted: 0,
+            lost: 0,
             unsealed_bytes: 0,
             marked_at: now,
             ended: false,
         };
-        run.adopt(rights);
+        run.adopt(rights, filters);
         run.sign_marks(kind, Vec::new(), now);
         Ok(run)
     }
@@ -123,8 +139,13 @@ impl Publishing {
         self.tenure = Ok(Tenure::new(snapshot, stream, rights.until));
         if stream.policy > self.next.policy && !self.ended {
             self.seal_events(now);
+            let (sealer, filters) = match self.equipment.sealer(snapshot, stream.id, rights) {
+                Ok(ready) => ready,
+                Err(unusable) => return self.held_up_by = Some(unusable),
+            };
+            (self.sealer, self.held_up_by) = (sealer, None);
             let previous = std::mem::replace(&mut self.next.policy, stream.policy);
-            let last_marks = self.adopt(rights);
+            let last_marks = self.adopt(rights, filters);
             self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
             self.lanes.iter_mut().for_each(|lane| lane.note_switch(self.next.sealed_at));
         }
@@ -134,15 +155,25 @@ impl Publishing {
         self.tenure?.check(now)
     }
 
-    /// Whether `publish` may be called. If not, wait for an acknowledgement.
+    /// Whether `publish` may be called. If not, wait for an acknowledgement, or for the module in `awaited_module`.
     pub fn has_room(&self) -> bool {
-        self.window.has_room()
+        self.window.has_room() && self.awaited_module().is_none()
+    }
+
+    pub fn awaited_module(&self) -> Option<&Unusable> {
+        self.held_up_by.as_ref().filter(|unusable| unusable.obstacle == Obstacle::Awaited)
     }
 
     /// After an error the run goes on, without that event.
     pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
         assert!(!self.ended, "a run that has ended takes no events");
         self.check(now).map_err(PublishError::Lapsed)?;
+        if let Some(unusable) = &self.held_up_by {
+            return Err(PublishError::Module(unusable.clone()));
+        }
+        if event.content().len() > self.sealer.max_content_bytes {
+            return Err(PublishError::TooLarge { limit: self.sealer.max_content_bytes });
+        }
         let event = if event.time().is_some() { event } else { event.with_time(now) };
         let parsed = Parsed::new(&event);
         if !self.allowed.admits(&parsed) {
@@ -150,8 +181,12 @@ impl Publishing {
         }
         self.unsealed_bytes += self.lanes.iter_mut().map(|lane| lane.offer(&parsed)).sum::<usize>();
         self.accepted += 1;
-        if self.unsealed_bytes >= FULL_BATCH_BYTES {
+        if self.lanes.iter().any(Lane::has_loss) {
+            self.seal_with_loss(now);
+        } else if self.unsealed_bytes >= FULL_BATCH_BYTES {
             self.seal_events(now);
+        } else if self.unsealed_bytes == 0 {
+            self.window.complete(self.accepted);
         }
         Ok(())
     }
@@ -210,6 +245,11 @@ impl Publishing {
         self.accepted
     }
 
+    /// At least this many events are missing from some view because a module failed. They count as acknowledged.
+    pub fn lost_events(&self) -> u64 {
+        self.lost
+    }
+
     pub fn acknowledged_events(&self) -> u64 {
         self.window.acknowledged_events().unwrap_or(0)
     }
@@ -236,7 +276,7 @@ impl Publishing {
     pub fn report(&self) -> RunReport {
         let BatchHeader { stream, run, began_at, policy, .. } = self.next;
         let key_versions = self.lanes.iter().map(Lane::key_version).collect();
-        RunReport { stream, run, began_at, policy, stack: self.stack.clone(), key_versions, stage: self.stage() }
+        RunReport { stream, run, began_at, policy, stack: self.sealer.stack.clone(), key_versions, stage: self.stage() }
     }
 
     pub fn tally(&self) -> Vec<ViewTally> {
@@ -246,14 +286,19 @@ impl Publishing {
     }
 
     /// Returns the last marks of the views that end here.
-    fn adopt(&mut self, rights: &PublishRights) -> Vec<Chunk> {
+    fn adopt(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
         let mut old = std::mem::take(&mut self.lanes);
-        for view in &rights.views {
+        for (view, filters) in rights.views.iter().zip(filters) {
             let earlier = old.iter().position(|lane| lane.id() == view.id).map(|index| old.swap_remove(index));
-            self.lanes.push(Lane::new(view, view.key.for_run(self.next.run, &rights.stack), earlier));
+            self.lanes.push(Lane::new(
+                view,
+                filters,
+                view.key.for_run(self.next.run, &self.sealer.transforms),
+                earlier,
+            ));
         }
         self.lanes.sort_by_key(|lane| std::cmp::Reverse(lane.id()));
-        (self.stack, self.allowed, self.views) = (rights.stack.clone(), rights.allowed.clone(), rights.views.clone());
+        (self.allowed, self.views) = (rights.allowed.clone(), rights.views.clone());
         self.ended_views.extend(old.iter().map(Lane::tally));
         old.into_iter().map(Lane::into_last_mark).collect()
     }
@@ -267,8 +312,8 @@ impl Publishing {
         let (mut chunks, mut size) = (Vec::new(), 0);
         for index in 0..self.lanes.len() {
             let Some(chunk) = self.lanes[index].seal(&self.next) else { continue };
-            let chunk_size = 128 + chunk.ciphertext().map_or(0, Bytes::len);
-            if size + chunk_size > MAX_BATCH_BYTES - (64 << 10) {
+            let chunk_size = CHUNK_OVERHEAD_BYTES + chunk.ciphertext().map_or(0, Bytes::len);
+            if size + chunk_size > MAX_SEALED_BYTES && !chunks.is_empty() {
                 self.sign(BatchKind::Events, std::mem::take(&mut chunks), None);
                 size = 0;
             }
@@ -278,6 +323,13 @@ impl Publishing {
         self.sign(BatchKind::Events, chunks, Some(self.accepted));
     }
 
+    fn seal_with_loss(&mut self, now: Time) {
+        self.seal_events(now);
+        self.next.sealed_at = now.max(self.next.sealed_at);
+        let losses = self.lanes.iter_mut().filter_map(|lane| lane.seal_loss(&self.next)).collect();
+        self.sign(BatchKind::Events, losses, Some(self.accepted));
+    }
+
     fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
         marks.extend(self.lanes.iter().map(Lane::mark));
         (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
@@ -285,15 +337,27 @@ impl Publishing {
     }
 
     fn sign(&mut self, kind: BatchKind, chunks: Vec<Chunk>, completes_events: Option<u64>) {
-        let batch = Batch::sign(BatchHeader { kind, ..self.next }, chunks, &self.stack, &self.keys);
+        let most = |only_lost: bool| {
+            let counted = chunks.iter().filter(|chunk| !only_lost || chunk.is_lost());
+            counted.map(|chunk| u64::from(chunk.header().count)).max().unwrap_or(0)
+        };
+        let (in_all, in_lost) = (most(false), most(true));
+        let signed = Batch::sign(BatchHeader { kind, ..self.next }, chunks, &self.sealer.signers);
+        self.lost += if signed.is_ok() { in_lost } else { in_all };
+        let (Ok(batch) | Err(batch)) = signed;
         self.window.push(self.next.number, batch, completes_events);
         self.next.number += 1;
     }
 }
 
 /// How many events one of a member's own runs is proved to have, by a batch that a relay showed. A relay's mere word
-/// would let it make a publisher skip events that were never sealed.
-pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &PublicKeys, stack: &Stack) -> Option<u64> {
+/// would let it make a publisher skip events that were never sealed. Events that a filter dropped are not counted.
+pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &PublicKeys, modules: &Modules) -> Option<u64> {
     let batch = Batch::decode(evidence).ok().filter(|batch| batch.header().run == run)?;
-    Some(batch.verify(own_keys, stack).ok()?.chunk(ViewId::FULL)?.header().end())
+    // The stack may have changed since, so any built-in authenticator will do that is not banned.
+    let verify = |algorithm: Signature| {
+        let layers = vec![Layer::default_cipher(), Layer::built_in(algorithm.name(), Kind::Authentication)];
+        batch.verify(own_keys, &modules.authenticators(&Stack::try_from(layers).ok()?).ok()?).ok()
+    };
+    Some(Signature::ALL.into_iter().find_map(verify)?.chunk(ViewId::FULL)?.header().end())
 }

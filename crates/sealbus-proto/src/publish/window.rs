@@ -29,6 +29,14 @@ impl Window {
         self.batches.push_back(Sealed { number, bytes, completes_events });
     }
 
+    /// Filters dropped the run's latest events, so it has `events` complete as soon as all that is sealed is safe.
+    pub(super) fn complete(&mut self, events: u64) {
+        match self.batches.back_mut() {
+            Some(newest) => newest.completes_events = Some(events),
+            None => self.acknowledged_events = Some(events),
+        }
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.bytes < WINDOW_BYTES
     }

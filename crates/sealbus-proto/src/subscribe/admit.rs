@@ -1,35 +1,42 @@
 //! Judging one batch. Nothing here changes the subscriber's position: nothing may, before a batch is authentic.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_crypto::ChunkCipher;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, VerifiedBatch};
-use sealbus_model::{Event, NodeId, Parsed, RunId, View, ViewId};
+use sealbus_crypto::module::{Failure, Obstacle};
+use sealbus_crypto::stack::Unusable;
+use sealbus_model::{Event, Parsed, View};
 
+use super::openers::Openers;
 use super::position::{Position, RunPosition, RunState};
 use super::rights::Rights;
 use super::{Fault, Notice};
 use crate::wire::snapshot::Hold;
 
-/// Keyed ciphers kept for reuse. Past this many, all are dropped and made again as needed.
-const MAX_CIPHERS: usize = 4096;
-
-pub(super) type Ciphers = BTreeMap<(NodeId, RunId, ViewId, u32), ChunkCipher>;
-
 pub(super) enum Declined {
     /// A repeat, or nothing for this subscriber.
     Irrelevant,
-    /// Only a newer snapshot can tell.
+    /// Only a newer snapshot, or a module that is on its way, can tell.
     NeedsAuthority,
     Rejected(Fault),
+}
+
+impl From<Unusable> for Declined {
+    fn from(unusable: Unusable) -> Self {
+        match unusable.obstacle {
+            Obstacle::Awaited => Self::NeedsAuthority,
+            Obstacle::Banned => Self::Rejected(Fault::ModuleBanned),
+            Obstacle::Unapproved | Obstacle::Unsupported => Self::Rejected(Fault::ModuleUnusable),
+        }
+    }
 }
 
 /// An authentic batch, with what it means for its run.
 pub(super) struct Admitted {
     pub(super) header: BatchHeader,
     pub(super) publisher: Arc<str>,
+    pub(super) key_version: u32,
     pub(super) notices: Vec<Notice>,
     /// `None` for an event outside its publisher's grant.
     pub(super) events: std::vec::IntoIter<Option<Event>>,
@@ -41,7 +48,7 @@ pub(super) struct Admitted {
 pub(super) struct Judge<'a> {
     pub(super) rights: &'a Rights,
     pub(super) position: &'a Position,
-    pub(super) ciphers: &'a mut Ciphers,
+    pub(super) openers: &'a mut Openers,
     /// The authority has spoken since this batch arrived, so no real policy is newer than ours.
     pub(super) is_current: bool,
 }
@@ -80,8 +87,19 @@ impl Judge<'_> {
 
         let not_authentic = || unless_ahead(Declined::Rejected(Fault::NotAuthentic));
         let signer = rights.signers.get(&header.signer).ok_or_else(not_authentic)?;
-        let stack = &rights.key(hold.view, key_version).unwrap_or(newest_key).stack;
-        let verified = batch.verify(&signer.signer.keys, stack).map_err(|_| not_authentic())?;
+        let held = rights.key(hold.view, key_version);
+        // Otherwise whoever had broken an old stack's authenticator could name its key, and go on forging.
+        if held.is_some_and(|key| !key.covers(header.policy)) || known.is_some_and(|run| header.policy < run.policy) {
+            return Err(not_authentic());
+        }
+        let authenticators = self.openers.authenticators(&held.unwrap_or(newest_key).stack)?;
+        if !self.is_current && !authenticators.can_check(&signer.signer.keys) {
+            return Err(Declined::NeedsAuthority);
+        }
+        let verified = batch.verify(&signer.signer.keys, authenticators).map_err(|failure| match failure {
+            Failure::NotAuthentic => not_authentic(),
+            Failure::Module => Declined::Rejected(Fault::ModuleFailed),
+        })?;
         let chunk = verified.chunk(hold.view).ok_or(Declined::Irrelevant)?;
         let grants = signer.grants_for(&header, chunk);
         let may_learn_more = is_ahead || signer.awaits_ends();
@@ -95,7 +113,7 @@ impl Judge<'_> {
 
         let mut admitted = Admitted::new(header, signer.label.clone(), known, hold, chunk);
         self.check_continuity(&mut admitted, known, hold_before, &verified);
-        let mut events = self.open(&mut admitted, &verified, chunk);
+        let mut events = self.open(&mut admitted, &verified, chunk)?;
         if !grants.iter().any(|grant| grant.is_full()) {
             events.iter_mut().for_each(|slot| drop(slot.take_if(|event| !is_granted(event, &grants))));
             if may_learn_more && events.contains(&None) {
@@ -140,34 +158,38 @@ impl Judge<'_> {
     }
 
     /// The chunk's events that are still to be delivered. If there are some but they cannot be had, a notice says so.
-    fn open(&mut self, admitted: &mut Admitted, batch: &VerifiedBatch<'_>, chunk: &Chunk) -> Vec<Option<Event>> {
+    fn open(
+        &mut self,
+        admitted: &mut Admitted,
+        batch: &VerifiedBatch<'_>,
+        chunk: &Chunk,
+    ) -> Result<Vec<Option<Event>>, Declined> {
         let wanted = admitted.before.next_seq..admitted.after.next_seq;
-        if wanted.is_empty() {
-            return Vec::new();
-        }
-        if chunk.ciphertext().is_none() {
+        if wanted.is_empty() || chunk.ciphertext().is_none() {
             admitted.gap(Some(wanted));
-            return Vec::new();
+            return Ok(Vec::new());
         }
         match self.decrypt(batch, chunk) {
-            Ok(events) => events.into_iter().skip((wanted.start - chunk.header().first) as usize).map(Some).collect(),
-            Err(fault) => {
+            Ok(events) => {
+                Ok(events.into_iter().skip((wanted.start - chunk.header().first) as usize).map(Some).collect())
+            }
+            Err(Declined::Rejected(fault)) => {
                 let (publisher, run) = (admitted.publisher.clone(), admitted.header.run);
                 admitted.notices.push(Notice::CannotOpen { publisher, run, events: wanted, fault });
-                Vec::new()
+                Ok(Vec::new())
             }
+            Err(declined) => Err(declined),
         }
     }
 
-    fn decrypt(&mut self, batch: &VerifiedBatch<'_>, chunk: &Chunk) -> Result<Vec<Event>, Fault> {
+    fn decrypt(&mut self, batch: &VerifiedBatch<'_>, chunk: &Chunk) -> Result<Vec<Event>, Declined> {
         let BatchHeader { signer, run, .. } = *batch.header();
-        let held = self.rights.key(chunk.header().view, chunk.header().key_version).ok_or(Fault::NoKey)?;
-        if self.ciphers.len() >= MAX_CIPHERS {
-            self.ciphers.clear();
-        }
-        let entry = self.ciphers.entry((signer, run, held.view, held.version));
-        let cipher = entry.or_insert_with(|| held.key.for_publisher(signer).for_run(run, &held.stack));
-        batch.open(held.view, cipher).map_err(|_| Fault::Undecryptable)
+        let held =
+            self.rights.key(chunk.header().view, chunk.header().key_version).ok_or(Declined::Rejected(Fault::NoKey))?;
+        batch.open(held.view, self.openers.cipher(signer, run, held)?).map_err(|failure| match failure {
+            Failure::NotAuthentic => Declined::Rejected(Fault::Undecryptable),
+            Failure::Module => Declined::Rejected(Fault::ModuleFailed),
+        })
     }
 }
 
@@ -179,6 +201,7 @@ impl Admitted {
             hold,
             next_seq: chunk.header().first.max(delivered),
             next_batch: header.number,
+            policy: header.policy,
             link: chunk.header().prior,
             sealed_at: header.sealed_at,
             state: RunState::Open,
@@ -190,7 +213,15 @@ impl Admitted {
             state: if header.kind == BatchKind::End { RunState::Ended } else { RunState::Open },
             ..before
         };
-        Self { header, publisher, notices: Vec::new(), events: Vec::new().into_iter(), before, after }
+        Self {
+            header,
+            publisher,
+            key_version: chunk.header().key_version,
+            notices: Vec::new(),
+            events: Vec::new().into_iter(),
+            before,
+            after,
+        }
     }
 
     fn gap(&mut self, missing: Option<Range<u64>>) {

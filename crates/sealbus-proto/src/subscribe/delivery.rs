@@ -90,7 +90,7 @@ pub enum Notice {
     /// This member was without a grant for a time. Earlier events that it had not read are out of its reach.
     #[non_exhaustive]
     AccessInterrupted {},
-    /// The next batch needs a key or a policy that has not come from the authority. Delivery waits for it.
+    /// The next batch needs a key, a policy or a module that has not come from the authority. Delivery waits for it.
     #[non_exhaustive]
     AwaitingAuthority {},
 }
@@ -117,6 +117,15 @@ pub enum Fault {
     /// The publisher's grant does not cover it.
     #[error("it is outside the publisher's grant")]
     OutsideGrant,
+    /// An added module trapped, looped or overran its limits, at the publisher or here.
+    #[error("a module of the stream's stack failed, at the publisher or here")]
+    ModuleFailed,
+    /// Sealed with a module that the domain has since banned.
+    #[error("it was sealed with a module that is now banned")]
+    ModuleBanned,
+    /// Sealed with a module that this member cannot or will not run.
+    #[error("it needs a module that is not approved, or that does not work here")]
+    ModuleUnusable,
 }
 
 impl Notice {
@@ -160,7 +169,7 @@ impl fmt::Display for Notice {
                 f.write_str("gap: the grant ended and was given again, so any events unread until then are missing")
             }
             Self::AwaitingAuthority {} => {
-                f.write_str("cannot open the next batch yet: waiting for the authority's keys")
+                f.write_str("cannot open the next batch yet: waiting for keys or a module from the authority")
             }
         }
     }

@@ -5,24 +5,29 @@
 
 mod admit;
 mod delivery;
+mod openers;
 mod position;
 mod rights;
 mod silence;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use admit::{Admitted, Ciphers, Declined, Judge};
+use admit::{Admitted, Declined, Judge};
 pub use delivery::{Delivery, Fault, Notice, Received};
+use openers::Openers;
 use position::Access;
 pub use position::Position;
 use rights::Rights;
+use sealbus_crypto::Stack;
 use sealbus_crypto::batch::Batch;
+use sealbus_crypto::module::Library;
 use sealbus_model::{Domain, Filter, StreamId, Time};
 pub use silence::SILENCE;
 
 use crate::wire::data::{Down, Signal};
-use crate::wire::snapshot::{Lapse, Snapshot};
+use crate::wire::snapshot::{HeldKey, Lapse, Snapshot};
 
 /// How long a batch waits for the authority before a notice says so.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -34,7 +39,9 @@ pub struct Subscribing {
     is_revoked: bool,
     filter: Option<Filter>,
     position: Position,
-    ciphers: Ciphers,
+    openers: Openers,
+    /// The newest stack under which a batch has been accepted, after the policy version that brought it.
+    stack_in_use: Option<(u64, Stack)>,
     notices: VecDeque<Notice>,
     /// The batch whose events are being handed out, and where the log resumes after it.
     draining: Option<(Admitted, u64)>,
@@ -53,6 +60,8 @@ struct Stalled {
     resume: u64,
     since: Time,
     is_reported: bool,
+    /// The authority has spoken since it arrived.
+    is_answered: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -70,6 +79,7 @@ impl Subscribing {
         snapshot: &Snapshot,
         position: Position,
         filter: Option<Filter>,
+        library: Option<Arc<dyn Library>>,
     ) -> Result<Self, Lapse> {
         let mut subscription = Self {
             rights: Rights::new(snapshot, stream, &home).ok_or(Lapse::Revoked)?,
@@ -77,7 +87,8 @@ impl Subscribing {
             is_revoked: false,
             filter,
             position,
-            ciphers: Ciphers::new(),
+            openers: Openers::new(snapshot.modules(library)),
+            stack_in_use: None,
             notices: VecDeque::new(),
             draining: None,
             stalled: None,
@@ -96,9 +107,12 @@ impl Subscribing {
             Some(rights) => self.rights = rights,
             None => self.is_revoked = true,
         }
+        if self.openers.modules.banned != snapshot.holdings.banned {
+            self.openers = Openers::new(snapshot.modules(self.openers.modules.library.clone()));
+        }
         self.note_access();
         if let Some(stalled) = self.stalled.take() {
-            self.judge(stalled, is_answer);
+            self.judge(Stalled { is_answered: stalled.is_answered || is_answer, ..stalled });
         }
     }
 
@@ -111,7 +125,7 @@ impl Subscribing {
         self.idle_at = matches!(frame, Down::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
         match frame {
             Down::Batch { resume, batch } => match Batch::decode(batch) {
-                Ok(batch) => self.judge(Stalled { batch, resume, since: now, is_reported: false }, false),
+                Ok(batch) => self.judge(Stalled { batch, resume, since: now, is_reported: false, is_answered: false }),
                 Err(_) => self.notices.push_back(Notice::Rejected { fault: Fault::Malformed }),
             },
             Down::Signal(Signal::Subscribed { start, .. }) => {
@@ -171,6 +185,18 @@ impl Subscribing {
         self.is_caught_up
     }
 
+    pub fn stack_in_use(&self) -> Option<&Stack> {
+        self.stack_in_use.as_ref().map(|(_, stack)| stack)
+    }
+
+    fn note_stack(&mut self, admitted: &Admitted) {
+        let key = self.rights.key(admitted.after.hold.view, admitted.key_version);
+        let is_newer = |key: &&HeldKey| self.stack_in_use.as_ref().is_none_or(|(policy, _)| *policy < key.from_policy);
+        if let Some(key) = key.filter(is_newer) {
+            self.stack_in_use = Some((key.from_policy, key.stack.clone()));
+        }
+    }
+
     /// Losing its last grant ends all of a member's holds, so whatever it had not read by then is gone.
     fn note_access(&mut self) {
         let granted_since = self.rights.granted_since;
@@ -181,12 +207,14 @@ impl Subscribing {
         }
     }
 
-    fn judge(&mut self, waiting: Stalled, is_current: bool) {
+    fn judge(&mut self, waiting: Stalled) {
+        let is_current = waiting.is_answered;
         let mut judge =
-            Judge { rights: &self.rights, position: &self.position, ciphers: &mut self.ciphers, is_current };
+            Judge { rights: &self.rights, position: &self.position, openers: &mut self.openers, is_current };
         match judge.admit(&waiting.batch) {
             Ok(mut admitted) => {
                 self.notices.extend(admitted.notices.drain(..));
+                self.note_stack(&admitted);
                 // A publisher's clock must not be able to make the others look silent.
                 self.read_through = self.read_through.max(admitted.header.sealed_at.min(waiting.since));
                 if admitted.events.len() == 0 {

@@ -49,6 +49,8 @@ pub(super) struct RunPosition {
     pub(super) hold: Hold,
     pub(super) next_seq: u64,
     pub(super) next_batch: u64,
+    /// It only rises, so no one can take a run back to a stack that has been replaced.
+    pub(super) policy: u64,
     /// What the next chunk must state as its `prior`.
     pub(super) link: Digest,
     pub(super) sealed_at: Time,

@@ -4,13 +4,17 @@ use std::fmt;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use sealbus_crypto::certificate::{CertificateKey, CertifiedKey};
-use sealbus_crypto::{Entropy, Pad, PublicKeys, Secret, SigningKeys};
+use sealbus_crypto::certificate::{CertificateKey, CertifiedKeys};
+use sealbus_crypto::module::Approver;
+use sealbus_crypto::stack::Layer;
+use sealbus_crypto::{Entropy, Pad, PublicKeys, SigningKeys};
 use sealbus_model::{NodeId, NodeName, Time};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use super::pad::{Place, Receipt};
 use super::stored::{Stored, StoredError};
+use crate::pad::ChannelKeys;
 
 const BEGIN: &str = "-----BEGIN SEALBUS INVITE-----";
 const END: &str = "-----END SEALBUS INVITE-----";
@@ -39,6 +43,7 @@ pub struct Invite {
     /// Where the authority listens.
     pub authority: Vec<String>,
     pub expires_at: Time,
+    pub approver: Approver,
     pub pad: Pad,
 }
 
@@ -71,7 +76,9 @@ pub struct Identity {
     /// Where the authority listened when the node joined. Snapshots may add to it.
     pub authority: Vec<String>,
     pub certificate_key: CertificateKey,
-    pub signing_seed: Secret,
+    pub signing_keys: SigningKeys,
+    /// The approval key that the invite named. Only that key can hand trust on to another.
+    pub approver: Approver,
 }
 
 impl Stored for Identity {
@@ -86,31 +93,29 @@ impl Identity {
             kind: invite.kind,
             authority: invite.authority.clone(),
             certificate_key: CertificateKey::generate(entropy),
-            signing_seed: Secret::generate(entropy),
+            signing_keys: SigningKeys::generate(entropy),
+            approver: invite.approver,
         }
     }
 
-    pub fn signing_keys(&self) -> SigningKeys {
-        SigningKeys::from_seed(&self.signing_seed)
-    }
-
     pub fn public_keys(&self) -> NodeKeys {
-        NodeKeys { certified: self.certificate_key.public(), signing: self.signing_keys().public() }
+        NodeKeys { certified: self.certificate_key.public(), signing: self.signing_keys.public() }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeKeys {
-    pub certified: CertifiedKey,
+    pub certified: CertifiedKeys,
     pub signing: PublicKeys,
 }
 
-/// One end's copy of a link's pad.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// One end's copy of a link's pad, with the link's module. They are saved together, so they change together.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LinkPad {
     pub pad: Pad,
-    /// The slice that keys the link.
-    pub generation: u32,
+    pub module: Layer,
+    /// `None` until the first switch.
+    pub receipt: Option<Receipt>,
 }
 
 impl Stored for LinkPad {
@@ -119,10 +124,19 @@ impl Stored for LinkPad {
 
 impl LinkPad {
     pub fn new(pad: Pad) -> Self {
-        Self { pad, generation: 0 }
+        Self { pad, module: Layer::default_cipher(), receipt: None }
     }
 
-    pub fn key(&self) -> Option<Secret> {
-        self.pad.link_key(self.generation)
+    pub fn place(&self) -> Place {
+        Place { generation: self.pad.generation(), module: self.module.clone(), receipt: self.receipt }
+    }
+
+    pub fn keys(&self) -> ChannelKeys {
+        ChannelKeys {
+            handshake: self.pad.link_key(&format!("{:#}", self.module)),
+            module: self.module.clone(),
+            module_key: self.pad.module_key(),
+            voucher: self.pad.voucher(self.pad.generation()).expect("a pad has at least two slices"),
+        }
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use sealbus_crypto::Stack;
+use bytes::Bytes;
 use sealbus_crypto::exchange::Share;
+use sealbus_crypto::module::Misbehaviour;
+use sealbus_crypto::{Digest, Stack};
 use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +16,8 @@ use super::snapshot::{RunEnd, Snapshot};
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 /// Publishers, and subscriptions, that one process reports.
 pub const MAX_REPORTED: usize = 1024;
+/// A module travels in pieces, so that snapshots can pass between them on a slow link.
+pub const MODULE_PIECE_BYTES: usize = 32 << 10;
 
 const MAGIC: &[u8; 3] = b"SBM";
 const VERSION: u8 = 1;
@@ -32,6 +36,8 @@ pub enum Purpose {
     Join = 0,
     /// Keyed by the pad that joining made.
     Link = 1,
+    /// No handshake follows, but a pad conversation.
+    Pad = 2,
 }
 
 impl Greeting {
@@ -47,7 +53,7 @@ impl Greeting {
             let ([VERSION, purpose], rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()? else { return None };
             let (node, generation) = rest.split_first_chunk()?;
             Some(Self {
-                purpose: *[Purpose::Join, Purpose::Link].get(usize::from(*purpose))?,
+                purpose: *[Purpose::Join, Purpose::Link, Purpose::Pad].get(usize::from(*purpose))?,
                 node: NodeId::from_bytes(*node),
                 generation: u32::from_be_bytes(generation.try_into().ok()?),
             })
@@ -69,12 +75,14 @@ pub enum Rebuff {
     Withdrawn = 4,
     #[error("the other end does not speak this version of the protocol")]
     Version = 5,
+    #[error("this node's pad must first be brought into step with the authority's")]
+    Unsettled = 6,
 }
 
 impl Rebuff {
     /// `None` for zero, which means "go on".
     pub fn from_byte(byte: u8) -> Option<Self> {
-        let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn];
+        let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled];
         (byte != 0).then(|| known.into_iter().find(|rebuff| *rebuff as u8 == byte).unwrap_or(Self::Version))
     }
 }
@@ -109,11 +117,37 @@ pub enum ToAuthority {
         closed_policy: u64,
         ends: Vec<RunEnd>,
     },
+    /// Asks for a module's parcel, from this byte on.
+    Fetch {
+        hash: Digest,
+        offset: u64,
+    },
+    /// From a publisher: the key that checks its proofs by an added authenticator.
+    ModuleKey {
+        stream: StreamId,
+        name: Digest,
+        key: Bytes,
+    },
+    Alarm {
+        module: String,
+        misbehaviour: Misbehaviour,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum FromAuthority {
-    Snapshot { snapshot: Arc<Snapshot>, answers: Option<u64> },
+    Snapshot {
+        snapshot: Arc<Snapshot>,
+        answers: Option<u64>,
+    },
+    ModulePiece {
+        hash: Digest,
+        offset: u64,
+        piece: Bytes,
+        is_last: bool,
+    },
+    /// The last message under this generation's key. The node is to begin a pad conversation.
+    Switch,
 }
 
 /// What one process is really doing.
@@ -122,7 +156,14 @@ pub struct Report {
     /// The snapshot that everything in the process has put into effect.
     pub revision: u64,
     pub publishing: Vec<RunReport>,
-    pub subscribing: Vec<StreamId>,
+    pub subscribing: Vec<SubscriptionReport>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SubscriptionReport {
+    pub stream: StreamId,
+    /// The newest under which it has accepted a batch.
+    pub stack: Option<Stack>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

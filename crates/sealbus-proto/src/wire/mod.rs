@@ -6,6 +6,7 @@
 pub mod data;
 pub mod enrol;
 pub mod management;
+pub mod pad;
 pub mod snapshot;
 pub mod stored;
 

@@ -1,10 +1,14 @@
 //! The snapshot: all that one node should hold, as of one revision of its domain.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::certificate::Certificate;
+use sealbus_crypto::module::{Kind, Library, ModuleId, Succession};
+use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_crypto::{Digest, PublicKeys, PublisherKey, Stack, ViewKey};
 use sealbus_model::{Action, NodeId, NodeName, RoleName, RunId, StreamId, StreamName, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
@@ -22,7 +26,13 @@ pub struct Holdings {
     pub revoked: bool,
     pub roles: Vec<RoleName>,
     pub certificate: Certificate,
+    /// Sent after the certificate while an old root overlaps the new.
+    pub issuers: Vec<Bytes>,
+    /// The present one first.
     pub roots: Vec<Bytes>,
+    pub banned: BTreeSet<ModuleId>,
+    /// Every change of the approval key, oldest first.
+    pub successions: Vec<Succession>,
     pub authority: Vec<String>,
     /// For a member.
     pub streams: Vec<StreamAccess>,
@@ -37,6 +47,20 @@ impl Snapshot {
 
     pub fn stream_named(&self, name: &StreamName) -> Option<&StreamAccess> {
         self.holdings.streams.iter().find(|access| access.stream.name == *name)
+    }
+
+    pub fn modules(&self, library: Option<Arc<dyn Library>>) -> Modules {
+        Modules { library, banned: self.holdings.banned.clone() }
+    }
+
+    /// The added modules that this node may have to run, those for publishing first. Some may come more than once.
+    pub fn added_modules(&self) -> impl Iterator<Item = (Digest, &Layer)> {
+        let streams = || self.holdings.streams.iter();
+        let sealing = streams().flat_map(|access| &access.publish).flat_map(|rights| rights.stack.layers());
+        let keys = streams().flat_map(|access| &access.read).flat_map(|rights| rights.keys.iter().rev());
+        let opening = keys.flat_map(|key| key.stack.layers()).filter(|layer| layer.kind != Kind::Filtering);
+        let added = sealing.chain(opening).filter_map(|layer| Some((layer.hash?, layer)));
+        added.filter(|(hash, _)| !self.holdings.banned.contains(&ModuleId::Added(*hash)))
     }
 
     pub fn shortest_lease(&self) -> Option<Duration> {
@@ -118,6 +142,8 @@ pub struct PublishRights {
     pub allowed: View,
     pub stack: Stack,
     pub views: Vec<SealingView>,
+    /// The hash of each key that this publisher has given for an added authenticator.
+    pub registered_keys: BTreeMap<Digest, Digest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -166,6 +192,15 @@ pub struct HeldKey {
     pub version: u32,
     pub stack: Stack,
     pub key: ViewKey,
+    /// It seals only under the policy versions `from_policy..to_policy`.
+    pub from_policy: u64,
+    pub to_policy: Option<u64>,
+}
+
+impl HeldKey {
+    pub fn covers(&self, policy: u64) -> bool {
+        self.from_policy <= policy && self.to_policy.is_none_or(|to| policy < to)
+    }
 }
 
 /// A publisher, as a subscriber knows it.

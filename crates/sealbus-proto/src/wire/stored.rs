@@ -1,5 +1,6 @@
 //! The envelope of every stored record: what it is, its format version, and a checksum.
 
+use sealbus_crypto::module::{Approval, ApprovalKey, Approver, Package};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
@@ -35,6 +36,22 @@ pub trait Stored: Serialize + DeserializeOwned {
         }
         super::decode(body).map_err(|_| StoredError::Damaged)
     }
+}
+
+impl Stored for Package {
+    const KIND: [u8; 4] = *b"pack";
+}
+
+impl Stored for Approval {
+    const KIND: [u8; 4] = *b"aprv";
+}
+
+impl Stored for ApprovalKey {
+    const KIND: [u8; 4] = *b"akey";
+}
+
+impl Stored for Approver {
+    const KIND: [u8; 4] = *b"apvr";
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -36,7 +36,9 @@ impl Authority {
     /// Waits until the connected publishers and relays of every changed stream have confirmed, or for two seconds.
     pub async fn await_effect<T>(&self, committed: &Committed<T>) -> Result<Effect, ServerError> {
         let Committed { before, after, .. } = committed;
-        let changed: Vec<&Stream> = after.streams().filter(|stream| before.stream(stream.id) != Some(stream)).collect();
+        let is_new_root = before.settings().root != after.settings().root;
+        let changed: Vec<&Stream> =
+            after.streams().filter(|stream| is_new_root || before.stream(stream.id) != Some(stream)).collect();
         let deadline = Instant::now() + CONFIRMATION_LIMIT;
         loop {
             let looked_at = Instant::now();

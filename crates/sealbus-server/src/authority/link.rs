@@ -1,23 +1,24 @@
-//! One connection from a node: a join, or a management link.
+//! One connection from a node: a join, a management link, or a pad conversation.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::NodeId;
-use sealbus_net::noise::{DialError, Greeted, Reader, Writer};
+use sealbus_net::noise::{self, DialError, Greeted, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::system_time;
 use sealbus_proto::authority::{Enrolment, LinkKey, SessionId};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::management::{FromAuthority, JoinRequest, MAX_MESSAGE_BYTES, Purpose, Rebuff, ToAuthority};
+use sealbus_proto::wire::management::{
+    FromAuthority, Greeting, JoinRequest, MAX_MESSAGE_BYTES, Purpose, Rebuff, ToAuthority,
+};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
 use super::Authority;
+use super::switch::{self, LinkModules};
 use crate::listener::HandshakePermit;
 
 /// Only a relay, reporting run ends, has reason to send more.
@@ -29,32 +30,60 @@ const OUTBOUND_QUEUE: usize = 64;
 const MESSAGE_GAP: Duration = Duration::from_millis(2);
 
 pub(super) enum LinkEvent {
-    Opened(NodeId, mpsc::Sender<FromAuthority>),
+    Opened(Greeting, mpsc::Sender<FromAuthority>),
     Message(ToAuthority),
     Closed,
 }
 
 pub(super) type Events = mpsc::Sender<(SessionId, LinkEvent)>;
 
-pub(super) async fn serve(authority: Arc<Authority>, events: Events, stream: TcpStream, permit: HandshakePermit) {
-    let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
-    let ended = match within(HANDSHAKE_TIMEOUT, authenticate(&authority, stream)).await {
-        Ok(Some(link)) => {
-            drop(permit);
-            let ended = link.run(session, &events).await;
-            let _ = events.send((session, LinkEvent::Closed)).await;
-            ended
+pub(super) async fn serve(
+    authority: &Authority,
+    modules: &LinkModules,
+    events: Events,
+    stream: TcpStream,
+    permit: HandshakePermit,
+) {
+    let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
+    let greeting = greeted.greeting;
+    let ended = match greeting {
+        Ok(Greeting { purpose: Purpose::Pad, node, .. }) => {
+            switch::converse(authority, node, greeted.stream, permit).await.map_err(DialError::from)
         }
-        Ok(None) => Ok(()),
-        Err(error) => Err(error),
+        _ => link(authority, modules, events, greeted, permit).await,
     };
-    if let Err(error) = ended {
-        tracing::debug!("a management link ended: {error}");
+    let Err(error) = ended else { return };
+    tracing::debug!("a management link ended: {error}");
+    let is_module =
+        matches!(&error, DialError::Module(_)) || matches!(&error, DialError::Io(io) if noise::is_module_failure(io));
+    if let (true, Ok(Greeting { node, .. })) = (is_module, greeting) {
+        let _ = authority
+            .change(|draft| {
+                let module = &draft.state().node(node).ok_or(())?.link.current.module;
+                draft.raise(node, modules.trouble_with(module));
+                Ok::<_, ()>(())
+            })
+            .await;
     }
 }
 
+async fn link(
+    authority: &Authority,
+    modules: &LinkModules,
+    events: Events,
+    greeted: Greeted,
+    permit: HandshakePermit,
+) -> Result<(), DialError> {
+    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(authority, modules, greeted)).await? else { return Ok(()) };
+    drop(permit);
+    let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
+    let ended = link.run(session, &events).await;
+    let _ = events.send((session, LinkEvent::Closed)).await;
+    ended
+}
+
 struct Link {
-    node: NodeId,
+    greeting: Greeting,
     limit: usize,
     reader: Reader,
     writer: Writer,
@@ -62,12 +91,19 @@ struct Link {
 }
 
 /// `None` for a join, which is over once it has been answered.
-async fn authenticate(authority: &Authority, stream: TcpStream) -> Result<Option<Link>, DialError> {
-    let greeted = Greeted::read(stream).await?;
+async fn authenticate(
+    authority: &Authority,
+    modules: &LinkModules,
+    greeted: Greeted,
+) -> Result<Option<Link>, DialError> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
-    let (mut reader, mut writer) =
-        greeted.answer(key.as_ref().map(|key| &key.secret).map_err(|rebuff| *rebuff)).await?;
+    let keys = match &key {
+        Ok(key) => Ok((&key.keys, modules.load(&state, &key.keys.module).await?)),
+        Err(rebuff) => Err(*rebuff),
+    };
+    let keys = keys.as_ref().map(|(keys, module)| (*keys, &**module)).map_err(|rebuff| *rebuff);
+    let (mut reader, mut writer) = greeted.answer(keys).await?;
     let key: LinkKey = key?;
     let node = state.node(key.greeting.node).ok_or(Rebuff::Unknown)?;
     if key.greeting.purpose == Purpose::Join {
@@ -82,17 +118,17 @@ async fn authenticate(authority: &Authority, stream: TcpStream) -> Result<Option
         authority.change(|draft| draft.confirm_join(&key)).await.map_err(io::Error::other)??;
         tracing::info!("{} joined as a {}", node.name.local(), node.kind);
     }
-    Ok(Some(Link { node: node.id, limit, reader, writer, first }))
+    Ok(Some(Link { greeting: key.greeting, limit, reader, writer, first }))
 }
 
 impl Link {
     async fn run(self, session: SessionId, events: &Events) -> Result<(), DialError> {
-        let Self { node, limit, mut reader, mut writer, first } = self;
+        let Self { greeting, limit, mut reader, mut writer, first } = self;
         let tell = async |event| {
             events.send((session, event)).await.map_err(|_| io::Error::other("the authority is stopping"))
         };
         let (sender, mut outbound) = mpsc::channel(OUTBOUND_QUEUE);
-        tell(LinkEvent::Opened(node, sender)).await?;
+        tell(LinkEvent::Opened(greeting, sender)).await?;
         tell(LinkEvent::Message(first)).await?;
         let receiving = async {
             let mut pace = tokio::time::interval(MESSAGE_GAP);

@@ -4,12 +4,14 @@ mod effect;
 mod link;
 mod serve;
 mod store;
+mod switch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use effect::{Effect, Straggler};
 use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::module::{ApprovalKey, Approver};
 use sealbus_net::{Home, HomeError, files, system_time};
 use sealbus_proto::authority::{Draft, Founding, Presence, State};
 pub use serve::{ServeOptions, Server};
@@ -19,6 +21,8 @@ use tokio::sync::Mutex;
 
 use crate::ServerError;
 
+/// A file of its own, which the server never reads, so that it can be moved elsewhere.
+pub const APPROVAL_KEY: &str = "approval.key";
 const DATABASE: &str = "authority.db";
 /// How often a change is decided afresh when another process has committed first.
 const MAX_ATTEMPTS: u32 = 200;
@@ -38,15 +42,22 @@ pub struct Committed<T> {
 }
 
 impl Authority {
-    /// Makes a new domain in a home that holds no keys.
-    pub async fn found(home: &Home, founding: Founding) -> Result<Self, ServerError> {
+    /// Makes a new domain in a home that holds no keys. Without an `approver`, it makes an approval key there too.
+    pub async fn found(home: &Home, founding: Founding, approver: Option<Approver>) -> Result<Self, ServerError> {
         let _lock = home.lock("identity")?;
         if Self::is_in(home) || !matches!(home.identity(), Err(HomeError::NotJoined(_))) {
             return Err(ServerError::Occupied(home.path().to_owned()));
         }
+        let approver = match approver {
+            Some(approver) => approver,
+            None => {
+                let key = home.read(APPROVAL_KEY)?.unwrap_or_else(|| ApprovalKey::generate(&mut SystemEntropy));
+                home.write(APPROVAL_KEY, &key).map(|()| key.approver())?
+            }
+        };
         let (residents, commit) = {
             let mut entropy = SystemEntropy;
-            let mut draft = Draft::found(founding, system_time(), &mut entropy);
+            let mut draft = Draft::found(founding, approver, system_time(), &mut entropy);
             (draft.enrol_residents(), draft.finish().expect("a new domain has rows"))
         };
         home.with_file(DATABASE, |path| files::private().create_new(true).open(path))?;
@@ -148,7 +159,7 @@ mod tests {
     async fn founded(folder: &tempfile::TempDir) -> (Home, Authority) {
         let home = Home::new(folder.path());
         let founding = Founding { domain: "acme".parse().unwrap(), listen: "127.0.0.1:1".into(), advertise: None };
-        let authority = Authority::found(&home, founding).await.unwrap();
+        let authority = Authority::found(&home, founding, None).await.unwrap();
         (home, authority)
     }
 

@@ -10,12 +10,13 @@ use sealbus_model::{Domain, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
 use sealbus_net::{Home, OwnedTask, system_time, tls};
-use sealbus_proto::authority::{Dispatch, Draft, Observation, Presence, SessionId};
+use sealbus_proto::authority::{Dispatch, Draft, Observation, Presence, SessionId, State};
 use sealbus_proto::wire::management::FromAuthority;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::link::{self, Events, LinkEvent};
+use super::switch::LinkModules;
 use super::{Authority, StoreError, effect};
 use crate::ServerError;
 use crate::listener::{HandshakePermit, Listener};
@@ -76,7 +77,8 @@ impl Server {
 
         let (events, inbox) = mpsc::channel(EVENT_QUEUE);
         let service = Arc::new(OnceLock::new());
-        let port = Port { authority: authority.clone(), events, relay: service.clone() };
+        let port =
+            Port { authority: authority.clone(), modules: LinkModules::new().into(), events, relay: service.clone() };
         let _tasks = [
             OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))),
             OwnedTask::spawn(Switchboard::new(authority).run(inbox)),
@@ -132,6 +134,7 @@ async fn always(authority: &Authority, decide: impl Fn(&mut Draft<'_>)) -> Resul
 #[derive(Clone)]
 struct Port {
     authority: Arc<Authority>,
+    modules: Arc<LinkModules>,
     events: Events,
     relay: Arc<OnceLock<Arc<Service>>>,
 }
@@ -142,7 +145,7 @@ impl Port {
         match (socket::within(HANDSHAKE_TIMEOUT, stream.peek(&mut first)).await, first, self.relay.get()) {
             (Ok(1), [tls::FIRST_BYTE], Some(relay)) => relay.clone().serve(stream, permit).await,
             (Ok(1), [tls::FIRST_BYTE], None) | (Ok(0) | Err(_), ..) => {}
-            _ => link::serve(self.authority, self.events, stream, permit).await,
+            _ => link::serve(&self.authority, &self.modules, self.events, stream, permit).await,
         }
     }
 }
@@ -157,12 +160,22 @@ struct Switchboard {
     /// The revision for which it was worked out, and when upkeep is next needed.
     deadline: (u64, Time),
     kept_up_at: Time,
+    /// When the newest alarm in the log was raised.
+    alarms_logged_through: Time,
 }
 
 impl Switchboard {
     fn new(authority: Arc<Authority>) -> Self {
         let (dispatch, links, observations) = Default::default();
-        Self { authority, dispatch, links, observations, deadline: (0, Time::MAX), kept_up_at: Time::MIN }
+        Self {
+            authority,
+            dispatch,
+            links,
+            observations,
+            deadline: (0, Time::MAX),
+            kept_up_at: Time::MIN,
+            alarms_logged_through: system_time(),
+        }
     }
 
     async fn run(mut self, mut inbox: mpsc::Receiver<(SessionId, LinkEvent)>) {
@@ -179,9 +192,9 @@ impl Switchboard {
 
     fn handle(&mut self, session: SessionId, event: LinkEvent) {
         match event {
-            LinkEvent::Opened(node, sender) => {
+            LinkEvent::Opened(greeting, sender) => {
                 self.links.insert(session, sender);
-                self.dispatch.open(session, node, system_time());
+                self.dispatch.open(session, greeting.node, greeting.generation, system_time());
             }
             LinkEvent::Message(message) => self.dispatch.handle(session, message),
             LinkEvent::Closed => {
@@ -197,10 +210,13 @@ impl Switchboard {
         let state = self.authority.state().await?;
         if self.deadline.0 != state.revision() {
             self.deadline = (state.revision(), state.next_deadline());
+            self.log_alarms(&state);
         }
         let outbox = self.dispatch.poll(&state, system_time());
         for (session, message) in outbox.messages {
-            if self.links.get(&session).is_some_and(|link| link.try_send(message).is_err()) {
+            // Dropping the sender closes the link, once what is queued has gone out.
+            let is_last = matches!(message, FromAuthority::Switch);
+            if self.links.get(&session).is_some_and(|link| link.try_send(message).is_err()) || is_last {
                 self.links.remove(&session);
             }
         }
@@ -225,6 +241,14 @@ impl Switchboard {
             self.forget_the_departed().await?;
         }
         Ok(())
+    }
+
+    fn log_alarms(&mut self, state: &State) {
+        let logged = self.alarms_logged_through;
+        for (node, alarm) in state.alarms().filter(|(_, alarm)| alarm.first_at > logged) {
+            tracing::warn!("alarm at {}: {}", node.name.local(), alarm.trouble);
+            self.alarms_logged_through = self.alarms_logged_through.max(alarm.first_at);
+        }
     }
 
     async fn forget_the_departed(&self) -> Result<(), StoreError> {

@@ -38,7 +38,19 @@ struct Connection {
 }
 
 impl Service {
+    /// A connection lasts only as long as every root under which it might have been accepted.
     pub(crate) async fn serve(self: Arc<Self>, stream: TcpStream, permit: HandshakePermit) {
+        let mut roots = self.roots.subscribe();
+        let trusted = roots.borrow_and_update().clone();
+        let distrusted =
+            async { roots.wait_for(|roots| !trusted.iter().all(|root| roots.contains(root))).await.is_ok() };
+        tokio::select! {
+            () = self.converse(stream, permit) => {}
+            true = distrusted => tracing::debug!("closed a connection that was made under the old root"),
+        }
+    }
+
+    async fn converse(&self, stream: TcpStream, permit: HandshakePermit) {
         let (mut connection, request) = match within(HANDSHAKE_TIMEOUT, self.handshake(stream)).await {
             Ok(opened) => opened,
             Err(error) => return tracing::debug!("a handshake failed: {error}"),

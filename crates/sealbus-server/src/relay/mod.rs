@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use carried::{Carried, Failures, Upkeep};
 use parking_lot::Mutex;
 use sealbus_model::{NodeName, StreamId, Time};
@@ -18,6 +19,7 @@ use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::snapshot::{Carriage, Snapshot};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use crate::ServerError;
 use crate::listener::Listener;
@@ -97,8 +99,8 @@ impl Relay {
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, acceptor, failures) = Default::default();
-        let service = Arc::new(Service { agent: agent.clone(), address, streams, acceptor, failures });
+        let (streams, acceptor, roots, failures) = Default::default();
+        let service = Arc::new(Service { agent: agent.clone(), address, streams, acceptor, roots, failures });
         let participant = service.clone();
         Self { _attachment: blocking(move || agent.attach(participant)).await, service, _listener: None, _lock }
     }
@@ -120,6 +122,8 @@ pub(crate) struct Service {
     address: Option<String>,
     streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, Upkeep)>>,
     acceptor: Mutex<Option<Acceptor>>,
+    /// Those that `acceptor` trusts. It changes first.
+    roots: watch::Sender<Vec<Bytes>>,
     failures: Failures,
 }
 
@@ -147,6 +151,7 @@ impl Participant for Service {
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
             Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
         }
+        self.roots.send_if_modified(|roots| std::mem::replace(roots, holdings.roots.clone()) != *roots);
         let is_carried = |id: &StreamId| holdings.carried.iter().any(|carriage| carriage.stream.id == *id);
         self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
 

@@ -5,7 +5,9 @@ mod faults;
 mod hostile;
 mod keys;
 mod leases;
+mod pads;
 mod retention;
+mod stacks;
 
 use std::ops::Range;
 use std::time::Duration;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use sealbus_model::Time;
 use sealbus_net::Participant;
-use sealbus_proto::publish::Publishing;
+use sealbus_proto::publish::{Equipment, Publishing};
 use sealbus_proto::wire::data::{Down, Intent, Signal};
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -21,6 +21,7 @@ const WRITE_BYTES: usize = 128 << 10;
 pub(super) struct Shared {
     pub(super) machine: Mutex<Publishing>,
     pub(super) route: Route,
+    equipment: Equipment,
     /// Wakes the driver.
     pub(super) has_work: Notify,
     /// Wakes the application.
@@ -28,8 +29,8 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(machine: Publishing, route: Route) -> Self {
-        Self { machine: Mutex::new(machine), route, has_work: Notify::new(), progressed: Notify::new() }
+    pub(super) fn new(machine: Publishing, route: Route, equipment: Equipment) -> Self {
+        Self { machine: Mutex::new(machine), route, equipment, has_work: Notify::new(), progressed: Notify::new() }
     }
 
     pub(super) async fn drive(self: Arc<Self>, mut connection: Connection) {
@@ -94,11 +95,12 @@ impl Shared {
 }
 
 impl Participant for Shared {
-    fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
-        self.machine.lock().update(snapshot, now);
+    fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
+        let keys_to_register = self.equipment.prepare(snapshot, self.route.stream);
+        self.machine.lock().update(snapshot, self.route.agent.clock().now());
         self.has_work.notify_one();
         self.progressed.notify_waiters();
-        Vec::new()
+        keys_to_register
     }
 
     fn describe(&self, report: &mut Report) {

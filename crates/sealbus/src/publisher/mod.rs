@@ -4,13 +4,15 @@ mod driver;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use driver::Shared;
+use sealbus_crypto::module::Obstacle;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Event, RunId};
-use sealbus_net::{Attachment, OwnedTask};
-use sealbus_proto::publish::{PublishError, Publishing};
+use sealbus_net::{Attachment, OwnedTask, blocking};
+use sealbus_proto::publish::{Equipment, PublishError, Publishing};
 use sealbus_proto::wire::data::Intent;
 use sealbus_proto::wire::management::RunStage;
 use sealbus_proto::wire::snapshot::Lapse;
@@ -26,6 +28,7 @@ use crate::transport::{OUTAGE_LIMIT, Route};
 pub struct Publisher {
     shared: Arc<Shared>,
     run: RunId,
+    reported_losses: AtomicU64,
     _attachment: Attachment,
     _driver: OwnedTask,
 }
@@ -57,14 +60,17 @@ pub struct ViewSummary {
 impl Publisher {
     pub(crate) async fn start(route: Route) -> Result<Self, Error> {
         let (agent, run) = (route.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
-        let keys = Arc::new(agent.identity().signing_keys());
-        let machine =
-            Publishing::begin(agent.identity().id, keys, run, route.stream, &agent.snapshot(), agent.clock().now())
-                .map_err(|lapse| route.purpose.lapsed(lapse))?;
-        let shared = Arc::new(Shared::new(machine, route));
+        let equipment = Equipment { keys: agent.identity().signing_keys.clone(), library: Some(agent.library()) };
+        let shared = Arc::new(Shared::new(begin(&route, &equipment, run).await?, route, equipment));
         let _attachment = agent.attach(shared.clone());
         let connection = shared.route.open_first(Intent::Publish).await?;
-        let publisher = Self { _driver: OwnedTask::spawn(shared.clone().drive(connection)), shared, run, _attachment };
+        let publisher = Self {
+            _driver: OwnedTask::spawn(shared.clone().drive(connection)),
+            shared,
+            run,
+            reported_losses: AtomicU64::new(0),
+            _attachment,
+        };
         publisher.wait_until(|machine| machine.stage() != RunStage::Starting).await?;
         Ok(publisher)
     }
@@ -92,6 +98,11 @@ impl Publisher {
         match outcome {
             Ok(()) => Ok(()),
             Err(PublishError::Lapsed(lapse)) => Err(self.give_up(lapse).await),
+            Err(PublishError::Module(unusable)) => Err(purpose.unusable(&unusable)),
+            Err(PublishError::TooLarge { limit }) => Err(Error::Invalid(format!(
+                "the modules of {} make data longer, so its events are limited to {limit} bytes",
+                purpose.stream
+            ))),
             Err(PublishError::OutsideGrant) => Err(Error::OutsideGrant {
                 member: purpose.member.clone(),
                 stream: purpose.stream.clone(),
@@ -103,9 +114,11 @@ impl Publisher {
     /// Waits until every event published so far is on the relay's disk, or handed on if the stream has no log.
     ///
     /// It fails after 30 seconds without a working relay. The events stay queued, so it can be called again.
+    /// It also fails, once, with [`Error::ModuleFailed`] if a module has lost any of them.
     pub async fn flush(&self) -> Result<(), Error> {
         let published = self.shared.machine.lock().accepted_events();
-        self.wait_until(|machine| machine.acknowledged_events() >= published).await
+        self.wait_until(|machine| machine.acknowledged_events() >= published).await?;
+        self.report_losses()
     }
 
     /// Signs the end of the run, and waits until all of it is acknowledged.
@@ -116,6 +129,7 @@ impl Publisher {
         self.wait_until(|machine| machine.stage().is_finished()).await?;
         // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
         let _ = agent.refresh().await;
+        self.report_losses()?;
         let retention = agent.snapshot().stream(self.shared.route.stream).map(|access| access.stream.retention.time);
         let machine = self.shared.machine.lock();
         let views = machine.tally().into_iter();
@@ -148,6 +162,14 @@ impl Publisher {
         self.run
     }
 
+    fn report_losses(&self) -> Result<(), Error> {
+        let lost = self.shared.machine.lock().lost_events();
+        match lost.saturating_sub(self.reported_losses.fetch_max(lost, Ordering::Relaxed)) {
+            0 => Ok(()),
+            events => Err(Error::ModuleFailed { stream: self.shared.route.purpose.stream.clone(), events }),
+        }
+    }
+
     /// The caller may exit on this error, and `revoke` should first learn that the run has stopped.
     async fn give_up(&self, lapse: Lapse) -> Error {
         if matches!(lapse, Lapse::Revoked | Lapse::Rewound) {
@@ -168,6 +190,9 @@ impl Publisher {
                 Some(Err(lapse)) => return Err(self.give_up(lapse).await),
                 Some(Ok(())) => {}
             }
+            if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= OUTAGE_LIMIT) {
+                return Err(route.purpose.unusable(awaited));
+            }
             match route.check(Duration::ZERO) {
                 Err(Error::Unreachable(_)) if started.elapsed() >= Duration::from_secs(1) => {
                     route.check(OUTAGE_LIMIT)?
@@ -177,6 +202,28 @@ impl Publisher {
             }
             // Leases and outages end with no event to mark it.
             let _ = tokio::time::timeout(Duration::from_millis(250), progressed).await;
+        }
+    }
+}
+
+/// Waits for any module that is still on its way, and for the authority to take its key.
+async fn begin(route: &Route, equipment: &Equipment, run: RunId) -> Result<Publishing, Error> {
+    let (agent, stream, deadline) = (&route.agent, route.stream, Instant::now() + OUTAGE_LIMIT);
+    let mut snapshots = agent.watch();
+    loop {
+        let (snapshot, preparing) = (agent.snapshot(), equipment.clone());
+        let (keys_to_register, snapshot) = blocking(move || (preparing.prepare(&snapshot, stream), snapshot)).await;
+        agent.tell(keys_to_register);
+        match Publishing::begin(agent.identity().id, equipment.clone(), run, stream, &snapshot, agent.clock().now()) {
+            Ok(machine) => return Ok(machine),
+            Err(PublishError::Lapsed(lapse)) => return Err(route.purpose.lapsed(lapse)),
+            Err(PublishError::Module(unusable)) => {
+                let may_come = unusable.obstacle == Obstacle::Awaited && agent.check_link().is_ok();
+                if !may_come || tokio::time::timeout_at(deadline, snapshots.changed()).await.is_err() {
+                    return Err(route.purpose.unusable(&unusable));
+                }
+            }
+            Err(PublishError::OutsideGrant | PublishError::TooLarge { .. }) => unreachable!("no event was offered"),
         }
     }
 }

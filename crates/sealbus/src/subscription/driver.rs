@@ -1,9 +1,14 @@
 //! The task that feeds a subscription with frames from a path.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sealbus_crypto::Stack;
+use sealbus_crypto::module::Library;
 use sealbus_model::{StreamId, Time};
 use sealbus_net::Participant;
 use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
-use sealbus_proto::wire::management::{Report, ToAuthority};
+use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
 
@@ -44,14 +49,22 @@ pub(super) async fn fetch(route: Route, mut start: Start, mut connection: Connec
 /// Tells the authority that this process subscribes. Snapshots are read from the agent as they are needed.
 pub(super) struct Listener {
     pub(super) stream: StreamId,
+    pub(super) library: Arc<dyn Library>,
+    pub(super) stack: Mutex<Option<Stack>>,
 }
 
 impl Participant for Listener {
-    fn apply(&self, _: &Snapshot, _: Time) -> Vec<ToAuthority> {
+    /// Compiles the newest stack's modules, so that its first batch need not wait for that.
+    fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
+        let keys = snapshot.stream(self.stream).into_iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
+        if let Some(newest) = keys.max_by_key(|key| key.from_policy) {
+            let modules = snapshot.modules(Some(self.library.clone()));
+            let _ = (modules.transforms(&newest.stack), modules.authenticators(&newest.stack));
+        }
         Vec::new()
     }
 
     fn describe(&self, report: &mut Report) {
-        report.subscribing.push(self.stream);
+        report.subscribing.push(SubscriptionReport { stream: self.stream, stack: self.stack.lock().clone() });
     }
 }

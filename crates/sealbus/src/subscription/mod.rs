@@ -15,7 +15,7 @@ pub use options::{StartAt, SubscribeOptions};
 use sealbus_model::{Time, check_label};
 use sealbus_net::files::Lock;
 use sealbus_net::{Attachment, OwnedTask, blocking};
-use sealbus_proto::subscribe::{Delivery, Polled, Position, Subscribing};
+use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Subscribing};
 use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
 use sealbus_proto::wire::snapshot::{Lapse, Snapshot};
 use tokio::sync::mpsc;
@@ -48,6 +48,10 @@ pub struct Subscription {
     ticks: Interval,
     waiting_since: Option<Instant>,
     refresh: Option<Refresh>,
+    /// The first notice of a failed module waits until its alarm has gone out, since the application may exit on it.
+    held_notice: Option<(Delivery, Refresh)>,
+    has_held_notice: bool,
+    listener: Arc<driver::Listener>,
     _attachment: Attachment,
     _driver: OwnedTask,
 }
@@ -85,10 +89,14 @@ impl Subscription {
             unpruned: false,
         };
         let home = agent.identity().name.domain().clone();
-        let machine = Subscribing::begin(home, route.stream, &snapshot, position, options.filter).map_err(lapsed)?;
+        let machine =
+            Subscribing::begin(home, route.stream, &snapshot, position, options.filter, Some(agent.library()))
+                .map_err(lapsed)?;
         machine.check(now).map_err(lapsed)?;
 
-        let _attachment = agent.attach(Arc::new(driver::Listener { stream: route.stream }));
+        let listener =
+            Arc::new(driver::Listener { stream: route.stream, library: agent.library(), stack: Default::default() });
+        let _attachment = agent.attach(listener.clone());
         let connection = route.open_first(Intent::Subscribe(start)).await?;
         let has_earlier = is_new && matches!(connection.answer, Signal::Subscribed { has_earlier: true, .. });
         let (sender, frames) = mpsc::channel(driver::READ_AHEAD);
@@ -107,6 +115,9 @@ impl Subscription {
             ticks,
             waiting_since: None,
             refresh: None,
+            held_notice: None,
+            has_held_notice: false,
+            listener,
             _attachment,
         };
         // "From now" must mean this moment even if the process dies before its first event.
@@ -146,7 +157,22 @@ impl Subscription {
 
     fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
         while self.phase != Phase::Ended {
+            if let Some((_, alarm)) = &mut self.held_notice {
+                ready!(alarm.as_mut().poll(context));
+                return Poll::Ready(Ok(self.held_notice.take().map(|(notice, _)| notice)));
+            }
             let step = match self.machine.poll() {
+                Polled::Delivery(
+                    notice @ Delivery::Notice(
+                        Notice::CannotOpen { fault: Fault::ModuleFailed, .. }
+                        | Notice::Rejected { fault: Fault::ModuleFailed, .. },
+                    ),
+                ) if !self.has_held_notice => {
+                    let agent = self.route.agent.clone();
+                    self.held_notice = Some((notice, Box::pin(async move { _ = agent.refresh().await })));
+                    self.has_held_notice = true;
+                    Ok(())
+                }
                 Polled::Delivery(delivery) => return Poll::Ready(Ok(Some(delivery))),
                 Polled::NeedsInput if self.phase == Phase::Closing => break,
                 Polled::NeedsInput => ready!(self.poll_frame(context)),
@@ -172,6 +198,7 @@ impl Subscription {
                     self.waiting_since = None;
                 }
                 self.machine.handle(frame, now);
+                self.report_stack();
             }
             (None, as_of) => {
                 self.machine.handle_end(as_of.unwrap_or(now));
@@ -196,6 +223,7 @@ impl Subscription {
             self.refresh = Some(Box::pin(std::future::pending()));
             self.snapshot = agent.snapshot();
             self.machine.update(&self.snapshot, true);
+            self.report_stack();
             return Poll::Ready(self.take_up_snapshot().map(drop));
         }
         if self.ends_as_of.is_some() && self.waiting_since.is_some_and(|since| since.elapsed() >= OUTAGE_LIMIT) {
@@ -220,6 +248,14 @@ impl Subscription {
             self.machine.handle_waiting(now);
         }
         Poll::Ready(Ok(()))
+    }
+
+    fn report_stack(&self) {
+        let (mut reported, in_use) = (self.listener.stack.lock(), self.machine.stack_in_use());
+        if reported.as_ref() != in_use {
+            *reported = in_use.cloned();
+            self.route.agent.report_soon();
+        }
     }
 
     /// Returns the time, if the member may still read.

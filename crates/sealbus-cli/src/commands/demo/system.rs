@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use sealbus::Client;
+use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
 use sealbus_net::Home;
 use sealbus_proto::authority::{Draft, Founding, GrantRequest, InviteRequest, Refused, StreamOptions};
@@ -38,12 +39,19 @@ impl System {
         let authority = Authority::found(
             &home,
             Founding { domain: domain.clone(), listen: ANY_LOOPBACK_PORT.into(), advertise: None },
+            None,
         )
         .await?;
         let server = Server::start(&home, ServeOptions { no_relay: true, ..ServeOptions::default() }).await?;
         let enrol = async |name: &str, kind| {
             let lifetime = Duration::from_secs(60);
-            let request = InviteRequest { name: NodeName::parse_in(name, &domain)?, kind, roles: [].into(), lifetime };
+            let request = InviteRequest {
+                name: NodeName::parse_in(name, &domain)?,
+                kind,
+                roles: [].into(),
+                lifetime,
+                pad_bytes: Pad::DEFAULT_BYTES,
+            };
             let invite = authority.change(|draft| draft.invite(request.clone())).await??.outcome;
             Client::join(folder.join(name), &invite.to_text()).await?;
             Ok::<_, Failure>(Home::new(folder.join(name)))

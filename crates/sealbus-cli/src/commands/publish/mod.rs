@@ -8,7 +8,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use rejects::Rejects;
 use resume::Tracker;
-use sealbus::{Client, PublishSummary, Publisher};
+use sealbus::{Client, Error, PublishSummary, Publisher};
 use sealbus_model::describe_duration;
 use sealbus_net::{Home, system_time};
 use serde_json::json;
@@ -58,7 +58,10 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     // What came before a bad line is still published, and the run still gets its signed end.
     let (fed, flushed) = match fed {
         Err(failure) if failure.exit == Exit::Unreachable => (Ok(()), Err(failure)),
-        fed => (fed, publisher.flush().await.map_err(Failure::from)),
+        fed => match publisher.flush().await {
+            Err(loss @ Error::ModuleFailed { .. }) => (fed.and(Err(loss.into())), Ok(())),
+            flushed => (fed, flushed.map_err(Failure::from)),
+        },
     };
     let acknowledged = publisher.acknowledged();
     let saved = tracker.save(acknowledged);
@@ -67,6 +70,9 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         Err(failure) => Err(failure),
     };
     let summary = fed.and(saved).and(finished).map_err(|failure| {
+        if failure.exit == Exit::Incomplete {
+            return failure.note(format!("{} were read, and the others published", counted(acknowledged, "event")));
+        }
         let failure = failure.note(format!("{} published before this", counted(acknowledged, "event")));
         match tracker.can_resume(acknowledged) {
             true => failure.help("add --resume to go on from there, without publishing those again"),

@@ -73,6 +73,7 @@ impl Store for SqliteStore {
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
         let (revision, at, rows) = (commit.state.revision().cast_signed(), commit.at.unix_nanos(), commit.rows.clone());
         let changes: Vec<_> = commit.changes.iter().map(Stored::to_stored).collect();
+        let erases_secrets = commit.erases_secrets();
         self.with(move |connection| {
             connection.pragma_update(None, "synchronous", "FULL")?;
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -89,6 +90,10 @@ impl Store for SqliteStore {
                 transaction.execute("INSERT INTO changes VALUES (NULL, ?, ?, ?)", params![revision, at, **change])?;
             }
             transaction.commit()?;
+            // The old pages are still in the database or its log. The change stands even if this cannot be done now.
+            if erases_secrets && let Err(error) = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)") {
+                tracing::warn!("cannot erase old secrets from the database's log yet: {error}");
+            }
             Ok(true)
         })
         .await

@@ -1,12 +1,16 @@
 //! The command line.
 
+mod upkeep;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use sealbus::StartAt;
-use sealbus_crypto::Stack;
+use sealbus_crypto::Digest;
+use sealbus_crypto::stack::StackRequest;
 use sealbus_model::{Domain, Time, parse_duration};
+pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
 
@@ -45,6 +49,9 @@ pub(crate) enum Command {
         domain: Domain,
         #[command(flatten)]
         addresses: Addresses,
+        /// Trust this approval key, from `sealbus module keygen`, for modules [default: make one in the home]
+        #[arg(long, value_name = "FINGERPRINT")]
+        approver: Option<Digest>,
     },
     /// Run the authority, with a relay of its own unless told otherwise
     Serve(Serve),
@@ -74,6 +81,15 @@ pub(crate) enum Command {
         #[command(flatten)]
         json: Json,
     },
+    /// Add, list or ban security modules
+    #[command(subcommand)]
+    Module(ModuleCommand),
+    /// Replace the key or the module of a node's link to the authority
+    #[command(subcommand)]
+    Pad(PadCommand),
+    /// Replace the domain's root key
+    #[command(subcommand)]
+    Root(RootCommand),
     /// Show what someone would get of a file's events, as `sub` prints it
     Preview(Preview),
     /// List grants
@@ -94,7 +110,13 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  sealbus sub weather --from start --no-follow --where \"temp_max > 30\"")]
     Sub(Subscribe),
     /// Show this node's standing, and in an authority's home what each process really uses
-    Status(Json),
+    Status {
+        /// In an authority's home: forget the alarms, after showing them
+        #[arg(long)]
+        clear_alarms: bool,
+        #[command(flatten)]
+        json: Json,
+    },
     /// Show what a relay sees of a stream
     Inspect {
         /// The stream
@@ -152,6 +174,9 @@ pub(crate) struct Invite {
     /// How long the invite can be used
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::at_least::<1>)]
     pub(crate) expires: Duration,
+    /// The size of the link's pad. Each change of its key or module takes 256 bytes
+    #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = values::size)]
+    pub(crate) pad: u64,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -175,9 +200,12 @@ pub(crate) struct Stream {
     /// How events are delivered
     #[arg(long, value_parser = ["relay"])]
     pub(crate) mode: Option<String>,
-    /// Security modules, from aes-256-gcm, chacha20-poly1305 and ed25519 [default: aes-256-gcm,ed25519]
+    /// Modules from `sealbus module list`, in order, as in pad:to=256,aes-256-gcm,ml-dsa-65 [default: aes-256-gcm,ed25519]
     #[arg(long, value_name = "M,M...")]
-    pub(crate) stack: Option<Stack>,
+    pub(crate) stack: Option<StackRequest>,
+    /// Give every view a new key this often; 0 for never [default: 0]
+    #[arg(long, value_name = "TIME|0", value_parser = parse_duration)]
+    pub(crate) rotate_every: Option<Duration>,
     /// How long members and relays go on without the authority [default: 24h]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub(crate) lease: Option<Duration>,

@@ -1,21 +1,24 @@
 //! One process's management link. It keeps the node's snapshot fresh, saves it, and says when it is in effect.
 
-use std::collections::BTreeMap;
-use std::io;
+mod link;
+mod stock;
+mod switch;
+
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sealbus_crypto::module::Library;
 use sealbus_model::Time;
-use sealbus_proto::link::{Lease, Uplink};
+use sealbus_proto::link::Lease;
 use sealbus_proto::wire::enrol::Identity;
-use sealbus_proto::wire::management::{MAX_MESSAGE_BYTES, Purpose, Report, ToAuthority};
+use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_proto::wire::stored::StoredError;
+use stock::Stock;
 use tokio::sync::{Notify, oneshot, watch};
 
-use crate::noise::{self, DialError};
-use crate::{Backoff, Clock, Home, HomeError, OwnedTask, blocking, system_time};
+use crate::{Clock, Home, HomeError, OwnedTask};
 
 /// How long a starting process waits for the authority before it goes on with the snapshot in its home.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -51,7 +54,8 @@ struct Shared {
     /// Locked while a snapshot is applied, so that a newcomer gets either that one or the next.
     participants: Mutex<Vec<Weak<dyn Participant>>>,
     pending: Mutex<Pending>,
-    wake: Notify,
+    stock: Stock,
+    wake: Arc<Notify>,
 }
 
 #[derive(Default)]
@@ -60,6 +64,8 @@ struct Pending {
     refreshes: Vec<oneshot::Sender<()>>,
     /// Why the link is down, if it is.
     failure: Option<String>,
+    /// The authority has made a good offer, and the link has not been up since.
+    is_switching: bool,
 }
 
 impl Agent {
@@ -74,12 +80,21 @@ impl Agent {
         let clock = Arc::new(Clock::default());
         lease.iter().for_each(|lease| clock.restore(lease));
         let timeout = if lease.is_some() { START_TIMEOUT } else { 5 * START_TIMEOUT };
+        let (participants, pending, wake): (_, _, Arc<Notify>) = Default::default();
+        let stock = Stock::new(home.clone(), identity.approver, wake.clone());
+        lease.iter().for_each(|lease| drop(stock.missing(&lease.snapshot)));
         let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
-        let (participants, pending, wake) = Default::default();
-        let shared = Arc::new(Shared { home, identity, clock, snapshot, participants, pending, wake });
-        let first_answer = shared.ask();
+        let shared = Arc::new(Shared { home, identity, clock, snapshot, participants, pending, stock, wake });
+        let mut first_answer = shared.ask();
         let agent = Self { _task: OwnedTask::spawn(shared.clone().run()).into(), shared };
-        let outcome = agent.await_answer(first_answer, timeout).await;
+        // A command that always left in the middle of a slow switch would never get through it.
+        let outcome = loop {
+            match tokio::time::timeout(timeout, &mut first_answer).await {
+                Ok(Ok(())) => break Ok(()),
+                Err(_) if agent.shared.pending.lock().is_switching => {}
+                _ => break Err(agent.no_answer(timeout)),
+            }
+        };
         if agent.shared.snapshot.borrow().is_none() {
             outcome?;
         }
@@ -102,6 +117,11 @@ impl Agent {
         self.shared.snapshot.borrow().clone().expect("`start` fails without one")
     }
 
+    /// The added modules that snapshots call for. When one arrives late, the snapshot is put into effect again.
+    pub fn library(&self) -> Arc<dyn Library> {
+        self.shared.stock.shelf.clone()
+    }
+
     /// Changes whenever a snapshot has been put into effect.
     pub fn watch(&self) -> watch::Receiver<Option<Arc<Snapshot>>> {
         self.shared.snapshot.subscribe()
@@ -119,7 +139,10 @@ impl Agent {
     /// Returns once the authority has all that this process had to tell it, and its answer is in effect.
     pub async fn refresh(&self) -> Result<(), AgentError> {
         self.check_link()?;
-        self.await_answer(self.shared.ask(), START_TIMEOUT).await
+        match tokio::time::timeout(START_TIMEOUT, self.shared.ask()).await {
+            Ok(Ok(())) => Ok(()),
+            _ => Err(self.no_answer(START_TIMEOUT)),
+        }
     }
 
     /// Applies the present snapshot to `participant`, and every later one until the attachment is dropped.
@@ -127,9 +150,14 @@ impl Agent {
         let mut participants = self.shared.participants.lock();
         let messages = participant.apply(&self.snapshot(), self.clock().now());
         participants.push(Arc::downgrade(&participant));
+        self.tell(messages);
+        Attachment { agent: self.clone(), participant: Some(participant) }
+    }
+
+    /// It is lost if the link is down.
+    pub fn tell(&self, messages: Vec<ToAuthority>) {
         self.shared.pending.lock().messages.extend(messages);
         self.report_soon();
-        Attachment { agent: self.clone(), participant: Some(participant) }
     }
 
     /// Call this when a participant would describe itself differently.
@@ -137,13 +165,10 @@ impl Agent {
         self.shared.wake.notify_one();
     }
 
-    async fn await_answer(&self, answer: oneshot::Receiver<()>, timeout: Duration) -> Result<(), AgentError> {
-        if let Ok(Ok(())) = tokio::time::timeout(timeout, answer).await {
-            return Ok(());
-        }
+    fn no_answer(&self, timeout: Duration) -> AgentError {
         let cause =
             self.shared.pending.lock().failure.get_or_insert_with(|| format!("no answer within {timeout:?}")).clone();
-        Err(self.unreachable(cause))
+        self.unreachable(cause)
     }
 
     fn unreachable(&self, cause: String) -> AgentError {
@@ -186,59 +211,6 @@ impl Shared {
         all
     }
 
-    async fn run(self: Arc<Self>) {
-        let mut backoff = Backoff::default();
-        loop {
-            let Err(error) = self.converse(&mut backoff).await;
-            let earlier = std::mem::replace(
-                &mut *self.pending.lock(),
-                Pending { failure: Some(error.to_string()), ..Pending::default() },
-            );
-            if earlier.failure.is_none() {
-                tracing::debug!("cannot reach the authority: {error}");
-            }
-            drop(earlier);
-            tokio::time::sleep(backoff.next_pause()).await;
-        }
-    }
-
-    async fn converse(self: &Arc<Self>, backoff: &mut Backoff) -> Result<std::convert::Infallible, DialError> {
-        let pad = self.home.pad().map_err(io::Error::other)?;
-        let (mut reader, mut writer) = noise::dial(&self.addresses(), Purpose::Link, self.identity.id, &pad).await?;
-        let mut uplink = Uplink::new(self.clock.offset());
-        let mut waiting: BTreeMap<u64, Vec<oneshot::Sender<()>>> = BTreeMap::new();
-        let mut reported = None;
-        loop {
-            // Taken before the report is made, so that the report covers all that happened before they were asked for.
-            let (messages, refreshes) = {
-                let mut pending = self.pending.lock();
-                (std::mem::take(&mut pending.messages), std::mem::take(&mut pending.refreshes))
-            };
-            let report = self.report();
-            if reported.as_ref() != Some(&report) {
-                writer.send(&ToAuthority::Report(reported.insert(report).clone())).await?;
-            }
-            if !refreshes.is_empty() {
-                waiting.entry(uplink.want_refresh()).or_default().extend(refreshes);
-            }
-            for message in messages.into_iter().chain(uplink.poll_send(system_time())) {
-                writer.send(&message).await?;
-            }
-            let wait = uplink.poll_wait(system_time()).ok_or(io::Error::from(io::ErrorKind::TimedOut))?;
-            tokio::select! {
-                message = reader.read(MAX_MESSAGE_BYTES) => {
-                    let (lease, answers) = uplink.handle(message?, system_time());
-                    let shared = self.clone();
-                    blocking(move || shared.adopt(&lease)).await;
-                    backoff.reset();
-                    answers.and_then(|request| waiting.remove(&request)).into_iter().flatten().for_each(|asker| _ = asker.send(()));
-                }
-                () = self.wake.notified() => {}
-                () = tokio::time::sleep(wait) => {}
-            }
-        }
-    }
-
     fn adopt(&self, lease: &Lease) {
         self.clock.set_offset(lease.clock_offset);
         let participants = self.participants.lock();
@@ -248,10 +220,10 @@ impl Shared {
         self.snapshot.send_replace(Some(lease.snapshot.clone()));
         drop(participants);
         let mut pending = self.pending.lock();
-        pending.failure = None;
+        (pending.failure, pending.is_switching) = (None, false);
         pending.messages.extend(messages);
         drop(pending);
-        if let Err(error) = self.home.save_lease(lease) {
+        if let Err(error) = self.stock.approver(&lease.snapshot.holdings.successions).and(self.home.save_lease(lease)) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }
     }

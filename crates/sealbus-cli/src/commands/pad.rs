@@ -1,0 +1,123 @@
+//! `pad`, and how a pad is described.
+
+use std::time::Duration;
+
+use sealbus_model::{NodeId, NodeName};
+use sealbus_net::{Agent, Home};
+use sealbus_proto::authority::{Node, Refused, State};
+use sealbus_proto::pad::ParentLink;
+use sealbus_server::authority::Authority;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::module;
+use crate::args::PadCommand;
+use crate::failure::{Exit, Failure};
+use crate::report::{self, or_dash, when};
+
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+/// A pad is low when no more than this part of it is left.
+const LOW_FRACTION: u32 = 4;
+
+pub(super) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure> {
+    let (switch, request) = match command {
+        PadCommand::Rekey { switch } => (switch, None),
+        PadCommand::Remodule { switch, module } => (switch, Some(module)),
+    };
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    if let Some(request) = &request {
+        let layers = [state.link_module(request)?];
+        module::check_parameters(&state, &layers).await?;
+        module::warn_of_legacy(&state, &layers);
+    }
+    let names: Vec<NodeName> = match switch.name.as_str() {
+        "*" => switchable(&state),
+        name => vec![NodeName::parse_in(name, state.domain())?],
+    };
+    let presence = authority.presence().await?;
+    let committed = authority
+        .change(|draft| {
+            let switched = names.iter().map(|name| draft.switch_link(name, request.as_ref(), switch.deadline));
+            switched.collect::<Result<Vec<NodeId>, Refused>>()
+        })
+        .await??;
+    let ids = committed.outcome;
+    // The member in this home has no process of its own, but this one can be it.
+    let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
+    if ids.iter().any(is_admin) && authority.is_serving()? {
+        let _ = Agent::start(home.clone()).await;
+    }
+    let is_connected = |id: &NodeId| is_admin(id) || presence.iter().any(|one| one.is_connected && one.node == *id);
+    let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
+    let state = await_switches(&authority, &awaited).await?;
+    let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
+    nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
+    report::print(switch.json.json, &nodes.iter().map(|node| to_json(node)).collect(), "")?;
+    let refusals = nodes.iter().filter(|node| node.link.is_settled()).filter_map(|node| {
+        Some(format!("{} refused the module: {}", node.name.local(), node.link.current.receipt?.refusal?))
+    });
+    match refusals.collect::<Vec<_>>() {
+        none if none.is_empty() => Ok(()),
+        refusals => Err(Failure::new(Exit::Other, or_dash(refusals))),
+    }
+}
+
+pub(super) fn is_low(link: &ParentLink) -> bool {
+    link.switches_left() <= link.current.pad.last_generation() / LOW_FRACTION
+}
+
+pub(super) fn warn_if_low(name: &NodeName, link: &ParentLink) {
+    if is_low(link) {
+        let (name, left) = (name.local(), link.switches_left());
+        say!("warning: the pad of {name} is running out, with {left} left; a new pad takes `revoke` and a new invite");
+    }
+}
+
+pub(super) fn link_json(link: &ParentLink) -> Value {
+    json!({
+        "generation": link.current.pad.generation(), "switches_left": link.switches_left(), "low": is_low(link),
+        "module": link.current.module.to_string(),
+    })
+}
+
+pub(super) fn to_json(node: &Node) -> Value {
+    let mut json = link_json(&node.link);
+    json["name"] = node.name.local().into();
+    json["switching_to"] = (!node.link.is_settled()).then(|| node.link.intended_module().to_string()).into();
+    json
+}
+
+/// One pad that is used up must not keep all the others on their old keys.
+fn switchable(state: &State) -> Vec<NodeName> {
+    let running = state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay());
+    let (able, spent): (Vec<_>, Vec<_>) = running.partition(|node| node.link.switches_left() > 0);
+    spent.iter().for_each(|node| say!("warning: the pad of {} is used up, so it is left out", node.name.local()));
+    able.iter().map(|node| node.name.clone()).collect()
+}
+
+async fn await_switches(authority: &Authority, nodes: &[NodeId]) -> Result<std::sync::Arc<State>, Failure> {
+    let deadline = Instant::now() + CONFIRMATION_LIMIT;
+    loop {
+        let state = authority.state().await?;
+        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled());
+        if is_done || Instant::now() >= deadline || !authority.is_serving()? {
+            return Ok(state);
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+fn describe_outcome(node: &Node, was_connected: bool) {
+    let (name, link) = (node.name.local(), &node.link);
+    if link.is_settled() {
+        let (generation, module, left) = (link.current.pad.generation(), &link.current.module, link.switches_left());
+        say!("switched the link of {name}: generation {generation}, module {module}; {left} left");
+    } else {
+        let why = if was_connected { "has not confirmed the switch yet" } else { "will switch when it next connects" };
+        let alarm = node.switch_due.map_or(String::new(), |due| format!("; an alarm follows at {}", when(due)));
+        say!("warning: {name} {why}. Its old key is already refused{alarm}");
+    }
+    warn_if_low(&node.name, link);
+}

@@ -1,0 +1,152 @@
+//! Key switch, module switch and resynchronisation, on real links.
+
+use std::fs;
+
+use rustix::process::Signal;
+use sealbus_crypto::Pad;
+use sealbus_net::Home;
+use sealbus_proto::wire;
+
+use crate::harness::{Domain, Flow, files_under, numbered};
+
+fn first_slice(domain: &Domain, node: &str) -> Vec<u8> {
+    let pad = Home::new(domain.path(node)).pad().unwrap().pad;
+    let encoded = wire::encode(&pad);
+    encoded[encoded.len() - Pad::DEFAULT_BYTES + 256 * pad.generation() as usize..][..256].to_vec()
+}
+
+/// A database splits long values across pages, so any part of the slice counts.
+fn is_stored(domain: &Domain, home: &str, slice: &[u8]) -> bool {
+    let holds = |bytes: Vec<u8>| slice.chunks(64).any(|part| bytes.windows(64).any(|window| window == part));
+    files_under(&domain.path(home)).iter().filter_map(|file| fs::read(file).ok()).any(holds)
+}
+
+fn copy_files(domain: &Domain, from: &str, to: &str) {
+    fs::create_dir_all(domain.path(to)).unwrap();
+    for file in files_under(&domain.path(from)) {
+        let target = domain.path(to).join(file.strip_prefix(domain.path(from)).unwrap());
+        fs::create_dir_all(target.parent().unwrap()).unwrap();
+        fs::copy(file, target).unwrap();
+    }
+}
+
+fn restore(domain: &Domain, backup: &str, home: &str) {
+    fs::remove_dir_all(domain.path(home)).unwrap();
+    copy_files(domain, backup, home);
+}
+
+#[test]
+fn every_link_switches_key_and_module_under_a_running_stream_and_erases_what_it_used() {
+    let domain = Domain::new("", &["bob"]);
+    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
+    let second_in_home = domain.start("bob", "sub s");
+    let used = first_slice(&domain, "alice");
+    assert!(is_stored(&domain, "alice", &used) && is_stored(&domain, "admin", &used));
+    domain.add_shipped("example-chacha");
+    for (generation, (command, module)) in (1..).zip([
+        ("rekey *", "aes-256-gcm"),
+        ("remodule * example-chacha", "example-chacha"),
+        ("rekey *", "example-chacha"),
+        ("remodule * aes-256-gcm-siv", "aes-256-gcm-siv"),
+    ]) {
+        domain.admin(&format!("pad {command} --deadline 10m"));
+        for node in ["admin", "alice", "bob", "relay"] {
+            domain.await_status("pads", node, "/generation", generation);
+            assert_eq!(domain.status_of("pads", node)["module"], module);
+        }
+        domain.admin("rotate s");
+        domain.await_status("processes", "alice", "/publishing/0/views/0/key_version", generation + 2);
+    }
+    let own = domain.run("bob", "status --json", 0).json();
+    assert_eq!((&own["pad"]["generation"], &own["pad"]["switches_left"]), (&4.into(), &55.into()));
+    assert!(!is_stored(&domain, "alice", &used) && !is_stored(&domain, "admin", &used));
+    assert_eq!(domain.admin("status --json").json()["alarms"].as_array().unwrap().len(), 0);
+    subscriber.assert_got_all(flow.finish());
+    second_in_home.terminate();
+}
+
+#[test]
+fn a_switch_that_misses_its_deadline_raises_an_alarm_and_is_still_made() {
+    let domain = Domain::new("", &["bob"]);
+    let subscriber = domain.start("bob", "sub s");
+    subscriber.signal(Signal::STOP);
+    domain.admin("pad remodule bob chacha20-poly1305 --deadline 1s").says("has not confirmed");
+    domain.await_status("alarms", "bob", "/kind", "switch-late");
+    assert_eq!(domain.status_of("pads", "bob")["switching_to"], "chacha20-poly1305");
+    subscriber.signal(Signal::CONT);
+    domain.await_status("pads", "bob", "/module", "chacha20-poly1305");
+    domain.run("admin", "pad remodule bob ed25519", 2).says("needs an encryption module");
+    domain.run("admin", "pad rekey nobody", 2).says("no member named nobody");
+}
+
+#[test]
+fn a_link_whose_module_has_broken_is_mended_over_the_wire() {
+    let domain = Domain::new("", &["bob"]);
+    // It passes every test, but traps on messages the size of a snapshot.
+    let code = include_str!("../../../sealbus-wasm/tests/faulty.wat").replace(
+        "(local.set $end",
+        "(if (i32.and (i32.gt_u (local.get $length) (i32.const 1000)) (i32.lt_u (local.get $length) (i32.const 30000))) \
+         (then (unreachable))) (local.set $end",
+    );
+    domain.write_faulty("brittle", "");
+    domain.write("brittle.wasm", wat::parse_str(code).unwrap());
+    domain.admin("module add brittle.wasm");
+    domain.admin("pad remodule bob brittle");
+    assert_eq!(domain.run("bob", "status --json", 0).json()["authority_reached"], false);
+    domain.await_status("alarms", "bob", "/message", "the module brittle trapped");
+    domain.admin("pad remodule bob aes-256-gcm");
+    assert_eq!(domain.run("bob", "status --json", 0).json()["authority_reached"], true);
+}
+
+#[test]
+fn a_node_restored_from_a_backup_finds_its_way_back() {
+    let domain = Domain::new("", &["bob"]);
+    copy_files(&domain, "bob", "backup");
+    domain.add_shipped("example-chacha");
+    for command in ["rekey bob", "remodule bob example-chacha"] {
+        domain.admin(&format!("pad {command} --deadline 10m")).says("when it next connects");
+        domain.run("bob", "status", 0);
+    }
+    domain.await_status("pads", "bob", "/generation", 2);
+    restore(&domain, "backup", "bob");
+    domain.admin("rotate s");
+    domain.publish("alice", &numbered(0..3));
+    assert_eq!(domain.history("bob"), numbered(0..3));
+    let pad = domain.status_of("pads", "bob");
+    assert_eq!((&pad["generation"], &pad["module"]), (&3.into(), &"example-chacha".into()));
+    assert_eq!(domain.status_of("alarms", "bob")["kind"], "node-restored");
+}
+
+#[test]
+fn a_restored_authority_skips_slices_and_keeps_the_nodes_newer_module() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.authority = None;
+    copy_files(&domain, "admin", "backup");
+    domain.authority = Some(domain.start("admin", "serve --no-relay"));
+    domain.admin("pad remodule bob chacha20-poly1305");
+    domain.run("bob", "status", 0);
+    domain.await_status("pads", "bob", "/generation", 1);
+    domain.authority = None;
+    restore(&domain, "backup", "admin");
+    domain.authority = Some(domain.start("admin", "serve --no-relay"));
+    domain.run("bob", "status", 0);
+    domain.await_status("pads", "bob", "/generation", 4);
+    assert_eq!(domain.status_of("pads", "bob")["module"], "chacha20-poly1305");
+    assert_eq!(domain.status_of("alarms", "bob")["kind"], "authority-restored");
+}
+
+#[test]
+fn a_pad_warns_before_it_runs_out_and_its_link_outlives_it() {
+    let domain = Domain::serving("");
+    domain.run("admin", "invite tiny --out x --pad 1KiB", 2).says("from 4KiB");
+    domain.enrol("small", "--pad 4KiB");
+    for left in (0..11).rev() {
+        domain.admin("pad rekey small");
+        let own = domain.run("small", "status", 0);
+        domain.await_status("pads", "small", "/switches_left", left);
+        assert_eq!(own.stderr.contains("running out"), left <= 3, "{left}");
+        assert_eq!(domain.admin("status").stderr.contains("the pad of small is running out"), left <= 3);
+    }
+    domain.run("admin", "pad rekey small", 2).says("used up");
+    assert_eq!(domain.run("small", "status --json", 0).json()["authority_reached"], true);
+}

@@ -1,0 +1,37 @@
+//! Authenticated ciphers.
+
+use aws_lc_rs::aead::{Aad, Algorithm, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+
+use crate::Secret;
+use crate::module::{Failure, KeyedTransform, Transform};
+
+pub(super) struct Aead(pub(super) &'static Algorithm);
+
+impl Transform for Aead {
+    fn max_output(&self, length: usize) -> usize {
+        length + self.0.tag_len()
+    }
+
+    fn with_key(&self, key: &Secret) -> Box<dyn KeyedTransform> {
+        Box::new(LessSafeKey::new(UnboundKey::new(self.0, key.expose()).expect("every cipher takes a 256-bit key")))
+    }
+}
+
+impl KeyedTransform for LessSafeKey {
+    fn forward(&mut self, nonce: u64, context: &[u8], data: &mut Vec<u8>) -> Result<(), Failure> {
+        self.seal_in_place_append_tag(widen(nonce), Aad::from(context), data).map_err(|_| Failure::Module)
+    }
+
+    fn reverse(&mut self, nonce: u64, context: &[u8], data: &mut Vec<u8>) -> Result<(), Failure> {
+        let opened = self.open_in_place(widen(nonce), Aad::from(context), data);
+        let length = opened.map_err(|_| Failure::NotAuthentic)?.len();
+        data.truncate(length);
+        Ok(())
+    }
+}
+
+fn widen(nonce: u64) -> Nonce {
+    let mut bytes = [0; NONCE_LEN];
+    bytes[4..].copy_from_slice(&nonce.to_be_bytes());
+    Nonce::assume_unique_for_key(bytes)
+}

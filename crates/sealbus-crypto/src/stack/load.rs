@@ -1,0 +1,161 @@
+//! From the layers of a stack to modules that run.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_model::{Event, StreamId};
+
+use super::{Layer, Stack};
+use crate::builtin::{self, Signature};
+use crate::module::{
+    Authenticator, Failure, Filter, Library, Module, ModuleId, Obstacle, RunningFilter, Signer, Stage, Transform,
+};
+use crate::{Digest, PublicKeys, SigningKeys};
+
+/// The proof type of an added authenticator is this plus its place among the stack's authenticators.
+const FIRST_ADDED_CODE: u16 = 0x8000;
+
+/// The modules that a node can use. The default has the built-in ones, and no bans.
+#[derive(Clone, Default)]
+pub struct Modules {
+    pub library: Option<Arc<dyn Library>>,
+    pub banned: BTreeSet<ModuleId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the module {module} {obstacle}")]
+pub struct Unusable {
+    pub module: String,
+    pub obstacle: Obstacle,
+}
+
+impl Modules {
+    pub fn filters(&self, stack: &Stack) -> Result<Filters, Unusable> {
+        let load = |layer| match self.load(layer)? {
+            Module::Filter(filter) => Ok(filter),
+            _ => Err(unusable(layer, Obstacle::Unsupported)),
+        };
+        let filters: Vec<Arc<dyn Filter>> = stack.at(Stage::Events).map(load).collect::<Result<_, _>>()?;
+        Ok(Filters(filters.iter().map(|filter| filter.start()).collect()))
+    }
+
+    pub fn transform(&self, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
+        match self.load(layer)? {
+            Module::Transform(transform) => Ok(transform),
+            _ => Err(unusable(layer, Obstacle::Unsupported)),
+        }
+    }
+
+    pub fn transforms(&self, stack: &Stack) -> Result<Transforms, Unusable> {
+        let modules = stack.at(Stage::Chunks).map(|layer| self.transform(layer)).collect::<Result<_, _>>()?;
+        Ok(Transforms { stack: format!("{stack:#}"), modules })
+    }
+
+    pub fn authenticators(&self, stack: &Stack) -> Result<Authenticators, Unusable> {
+        let load = |(code, layer): (u16, &Layer)| match self.load(layer)? {
+            Module::Authenticator(module) => {
+                let built_in = Signature::named(&layer.name).filter(|_| layer.hash.is_none());
+                Ok(Slot { code: built_in.map_or(code, |algorithm| algorithm as u16), layer: layer.clone(), module })
+            }
+            _ => Err(unusable(layer, Obstacle::Unsupported)),
+        };
+        let numbered = (FIRST_ADDED_CODE..).zip(stack.at(Stage::Batches));
+        let mut slots: Vec<Slot> = numbered.map(load).collect::<Result<_, _>>()?;
+        // Built-in ones are checked first, so that an outsider's bytes never reach an added module.
+        slots.sort_by_key(|slot| slot.code);
+        Ok(Authenticators(slots))
+    }
+
+    fn load(&self, layer: &Layer) -> Result<Module, Unusable> {
+        let loaded = match (&layer.hash, &self.library) {
+            _ if self.banned.contains(&layer.id()) => Err(Obstacle::Banned),
+            (Some(hash), Some(library)) => library.load(hash, &layer.parameters),
+            (Some(_), None) => Err(Obstacle::Unsupported),
+            (None, _) => (builtin::named(&layer.name).filter(|module| module.kind == layer.kind))
+                .and_then(|module| module.with(&layer.parameters).ok())
+                .ok_or(Obstacle::Unsupported),
+        };
+        loaded.map_err(|obstacle| unusable(layer, obstacle))
+    }
+}
+
+fn unusable(layer: &Layer, obstacle: Obstacle) -> Unusable {
+    Unusable { module: layer.name.clone(), obstacle }
+}
+
+/// A stack's filters, with what they remember of one view.
+pub struct Filters(Vec<Box<dyn RunningFilter>>);
+
+impl Filters {
+    pub fn pass(&mut self, event: &Event) -> Result<bool, Failure> {
+        for filter in &mut self.0 {
+            if !filter.passes(event)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+#[derive(Clone)]
+pub struct Transforms {
+    pub(crate) stack: String,
+    pub(crate) modules: Vec<Arc<dyn Transform>>,
+}
+
+impl Transforms {
+    pub fn max_output(&self, length: usize) -> usize {
+        self.modules.iter().fold(length, |length, module| module.max_output(length))
+    }
+}
+
+pub struct Authenticators(Vec<Slot>);
+
+struct Slot {
+    code: u16,
+    layer: Layer,
+    module: Arc<dyn Authenticator>,
+}
+
+impl Authenticators {
+    /// This may take seconds, if an added module has a key generator.
+    pub fn signers(&self, keys: &SigningKeys, stream: StreamId) -> Result<Signers, Unusable> {
+        let signer = |slot: &Slot| {
+            let signer = slot.module.with_seed(&keys.seed_for(&slot.layer, stream));
+            Ok((slot.code, slot.layer.clone(), signer.map_err(|_| unusable(&slot.layer, Obstacle::Unsupported))?))
+        };
+        self.0.iter().map(signer).collect::<Result<_, _>>().map(Signers)
+    }
+
+    /// Whether `keys` has one for each authenticator.
+    pub fn can_check(&self, keys: &PublicKeys) -> bool {
+        self.0.iter().all(|slot| keys.get(&slot.layer).is_some())
+    }
+
+    pub(crate) fn verify(&self, keys: &PublicKeys, statement: &[u8], proofs: &[(u16, Bytes)]) -> Result<(), Failure> {
+        self.0.iter().try_for_each(|slot| {
+            let key = keys.get(&slot.layer).ok_or(Failure::NotAuthentic)?;
+            match proofs.iter().find(|(code, _)| *code == slot.code).ok_or(Failure::NotAuthentic)? {
+                (FIRST_ADDED_CODE.., proof) if proof.is_empty() => Err(Failure::Module),
+                (_, proof) => slot.module.verify(key, statement, proof),
+            }
+        })
+    }
+}
+
+/// A stack's authenticators, with one publisher's private keys.
+pub struct Signers(Vec<(u16, Layer, Box<dyn Signer>)>);
+
+impl Signers {
+    /// What subscribers need, to check the proofs of the added authenticators.
+    pub fn added_keys(&self) -> impl Iterator<Item = (&Layer, Digest, Bytes)> {
+        let added = self.0.iter().filter(|(_, layer, _)| layer.hash.is_some());
+        added.map(|(_, layer, signer)| (layer, PublicKeys::name_of_added(layer), signer.public_key().into()))
+    }
+
+    /// A module that fails gives an empty proof.
+    pub(crate) fn sign(&self, statement: &[u8]) -> Vec<(u16, Bytes)> {
+        self.0.iter().map(|(code, _, signer)| (*code, signer.sign(statement).unwrap_or_default().into())).collect()
+    }
+}

@@ -1,0 +1,54 @@
+//! What a management message goes through inside the Noise channel: the link's module, then a MAC.
+
+use sealbus_crypto::Secret;
+use sealbus_crypto::module::{Failure, KeyedTransform, Transform};
+use sealbus_crypto::pad::MacKey;
+use sealbus_crypto::stack::Layer;
+
+const MAC_BYTES: usize = 32;
+
+/// All that one generation of a pad gives a connection.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ChannelKeys {
+    pub handshake: Secret,
+    pub module: Layer,
+    pub module_key: Secret,
+    /// From the next slice. Without it, the two keys above let no one speak for either end.
+    pub voucher: Secret,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Direction {
+    Up = 0,
+    Down = 1,
+}
+
+/// One direction of one connection.
+pub struct Sheath {
+    module: Box<dyn KeyedTransform>,
+    mac: MacKey,
+}
+
+impl Sheath {
+    /// `session` is the handshake's hash, which no other connection has.
+    pub fn new(keys: &ChannelKeys, module: &dyn Transform, session: &[u8], direction: Direction) -> Self {
+        let context = [session, &[direction as u8]];
+        Self {
+            module: module.with_key(&keys.module_key.derive("sealbus/v1/link-session", &context)),
+            mac: MacKey::new(&keys.voucher.derive("sealbus/v1/link-mac", &context)),
+        }
+    }
+
+    /// `number` counts this direction's packets.
+    pub fn wrap(&mut self, number: u64, packet: &mut Vec<u8>) -> Result<(), Failure> {
+        self.module.forward(number, &[], packet)?;
+        packet.extend(self.mac.sign(&[&number.to_be_bytes(), packet]).0);
+        Ok(())
+    }
+
+    pub fn unwrap(&mut self, number: u64, packet: &mut Vec<u8>) -> Result<(), Failure> {
+        let mac = packet.split_off(packet.len().checked_sub(MAC_BYTES).ok_or(Failure::NotAuthentic)?);
+        self.mac.verifies(&[&number.to_be_bytes(), packet], &mac).then_some(()).ok_or(Failure::NotAuthentic)?;
+        self.module.reverse(number, &[], packet)
+    }
+}

@@ -1,0 +1,98 @@
+//! The child's end of a pad conversation.
+
+use sealbus_crypto::{NotAuthentic, digest};
+use sealbus_model::NodeId;
+
+use super::{Claim, Witness};
+use crate::wire;
+use crate::wire::enrol::LinkPad;
+use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Receipt, ToChild, ToParent};
+
+/// It need not survive a crash.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct ChildTalk {
+    node: NodeId,
+    nonce: Nonce,
+    /// With the parent's nonce.
+    accepted: Option<(Offer, Nonce)>,
+}
+
+#[derive(Debug)]
+pub enum ChildStep {
+    Reply(ToParent),
+    Install(Installation),
+}
+
+/// A switch that the parent has committed to. Only now may the body's module be looked at.
+#[derive(Debug)]
+pub struct Installation {
+    pub body: Body,
+    next: LinkPad,
+    node: NodeId,
+    parent_nonce: Nonce,
+}
+
+impl ChildTalk {
+    /// `nonce` must be random and new.
+    pub fn new(node: NodeId, nonce: Nonce) -> Self {
+        Self { node, nonce, accepted: None }
+    }
+
+    /// `link` is the pad as it is saved now; another process in the home may have moved it since the last call.
+    pub fn handle(&mut self, link: &LinkPad, message: ToChild) -> Result<ChildStep, NotAuthentic> {
+        let (node, child_nonce) = (self.node, &self.nonce);
+        let witness = |parent_nonce| Witness { pad: &link.pad, node, parent_nonce };
+        match message {
+            ToChild::Probe { generation, nonce } => {
+                let place = link.place();
+                let mac = witness(nonce).sign(Claim::Standing { probed: generation, place: &place })?;
+                Ok(ChildStep::Reply(ToParent::Standing { place, mac }))
+            }
+            ToChild::Offer { offer, nonce, mac } => {
+                let (generation, body) = (offer.generation, &digest(&[&offer.body]));
+                link.pad.is_one_time_tag(generation, &offer.body, &offer.tag).then_some(()).ok_or(NotAuthentic)?;
+                witness(nonce).check(Claim::Offer { generation, body }, &mac)?;
+                if generation == link.pad.generation() {
+                    return done(link, &witness(nonce)).map(ChildStep::Reply);
+                }
+                let mac = witness(nonce).sign(Claim::Accept { generation, body, child_nonce })?;
+                self.accepted = Some((offer, nonce));
+                Ok(ChildStep::Reply(ToParent::Accept { nonce: self.nonce, mac }))
+            }
+            ToChild::Commit { mac } => {
+                let (offer, parent_nonce) = self.accepted.as_ref().ok_or(NotAuthentic)?;
+                let (generation, body) = (offer.generation, digest(&[&offer.body]));
+                witness(*parent_nonce).check(Claim::Commit { generation, body: &body, child_nonce }, &mac)?;
+                if generation == link.pad.generation() {
+                    return done(link, &witness(*parent_nonce)).map(ChildStep::Reply);
+                }
+                let next = LinkPad {
+                    pad: link.pad.advanced_to(generation).ok_or(NotAuthentic)?,
+                    module: link.module.clone(),
+                    receipt: Some(Receipt { body, refusal: None }),
+                };
+                let is_ours = |body: &Body| (body.node, body.generation) == (node, generation);
+                let body = wire::decode(&offer.body).ok().filter(is_ours).ok_or(NotAuthentic)?;
+                Ok(ChildStep::Install(Installation { body, next, node, parent_nonce: *parent_nonce }))
+            }
+        }
+    }
+}
+
+impl Installation {
+    /// The pad to save, and the reply. The generation moves on even after a refusal, since its one-time key is spent.
+    pub fn finish(self, refusal: Option<ModuleRefusal>) -> (LinkPad, ToParent) {
+        let Self { body, mut next, node, parent_nonce } = self;
+        next.receipt.iter_mut().for_each(|receipt| receipt.refusal = refusal);
+        if refusal.is_none() {
+            next.module = body.module;
+        }
+        let reply = done(&next, &Witness { pad: &next.pad, node, parent_nonce }).expect("a pad has its current slice");
+        (next, reply)
+    }
+}
+
+fn done(link: &LinkPad, witness: &Witness<'_>) -> Result<ToParent, NotAuthentic> {
+    let place = link.place();
+    Ok(ToParent::Done { mac: witness.sign(Claim::Done { place: &place })?, place })
+}

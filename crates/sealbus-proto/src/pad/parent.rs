@@ -1,0 +1,175 @@
+//! The parent's end of a link's pad, and of a conversation about it.
+
+use sealbus_crypto::stack::Layer;
+use sealbus_crypto::{NotAuthentic, digest};
+use sealbus_model::NodeId;
+use serde::{Deserialize, Serialize};
+
+use super::{Claim, Witness};
+use crate::wire;
+use crate::wire::enrol::LinkPad;
+use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Place, ToChild, ToParent};
+
+/// Slices that a restored parent passes over, since it may have tagged offers with them and forgotten.
+const RESTORE_MARGIN: u32 = 2;
+/// Slices that an operator cannot spend, so that either end can still come back from a backup.
+pub const RESERVED_SLICES: u32 = RESTORE_MARGIN + 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ParentLink {
+    pub current: LinkPad,
+    /// It takes no slice until the child has shown where it stands, and until then a later wish replaces it.
+    wish: Option<Wish>,
+    offer: Option<(Offer, Layer)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Wish {
+    Rekey,
+    Remodule(Layer),
+}
+
+/// What a step has shown, that an operator should know.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Finding {
+    Switched,
+    Refused { module: Layer, refusal: ModuleRefusal },
+    ChildRestored,
+    ParentRestored,
+    Exhausted,
+}
+
+impl ParentLink {
+    pub fn new(current: LinkPad) -> Self {
+        Self { current, wish: None, offer: None }
+    }
+
+    /// A key that is to be replaced is refused from the moment that it is asked for.
+    pub fn admits(&self, generation: u32) -> bool {
+        self.is_settled() && self.current.pad.generation() == generation
+    }
+
+    /// Whether no switch is wanted or under way.
+    pub fn is_settled(&self) -> bool {
+        self.wish.is_none() && self.offer.is_none()
+    }
+
+    /// The module that the link will have once it is settled.
+    pub fn intended_module(&self) -> &Layer {
+        match (&self.wish, &self.offer) {
+            (Some(Wish::Remodule(module)), _) | (_, Some((_, module))) => module,
+            _ => &self.current.module,
+        }
+    }
+
+    /// How many more switches an operator can ask for, counting any that has yet to be offered.
+    pub fn switches_left(&self) -> u32 {
+        let reached = self.offer.as_ref().map_or(self.current.pad.generation(), |(offer, _)| offer.generation);
+        (self.current.pad.last_generation() - reached).saturating_sub(RESERVED_SLICES)
+    }
+
+    /// Returns false, and changes nothing, if the pad is used up.
+    pub fn wish_for(&mut self, wish: Wish) -> bool {
+        if self.switches_left() > 0 && (wish != Wish::Rekey || self.wish.is_none()) {
+            self.wish = Some(wish);
+        }
+        self.switches_left() > 0
+    }
+
+    /// Moves to `place` if that is where the offer leads.
+    fn conclude(&mut self, place: &Place) -> Option<Finding> {
+        let (offer, module) = self.offer.as_ref()?;
+        let receipt = place.receipt.filter(|receipt| receipt.body == digest(&[&offer.body]))?;
+        let pad = self.current.pad.advanced_to(offer.generation).filter(|_| place.generation == offer.generation)?;
+        let finding =
+            receipt.refusal.map_or(Finding::Switched, |refusal| Finding::Refused { module: module.clone(), refusal });
+        (self.current, self.offer) = (LinkPad { pad, module: place.module.clone(), receipt: place.receipt }, None);
+        Some(finding)
+    }
+
+    /// Makes sure that there is an offer for a child at `place`, if one is needed.
+    fn plan(&mut self, place: &Place, body_for: &dyn Fn(u32, &Layer) -> Option<Body>) -> Option<Finding> {
+        let own = self.current.place();
+        // A restored child can take an offer a second time, and judge its module differently.
+        let [theirs, ours] = [place, &own].map(|place| place.receipt.map(|receipt| receipt.body));
+        let is_behind = place.generation < own.generation || (place.generation == own.generation && theirs == ours);
+        let (generation, finding) = match &self.offer {
+            Some((offer, _)) if place.generation < offer.generation => return None,
+            None if *place == own => (self.wish.as_ref().map(|_| own.generation + 1)?, None),
+            None if is_behind => (own.generation + 1, Some(Finding::ChildRestored)),
+            _ => (place.generation.saturating_add(1 + RESTORE_MARGIN), Some(Finding::ParentRestored)),
+        };
+        if generation > self.current.pad.last_generation() {
+            return Some(Finding::Exhausted);
+        }
+        let wished = if let Some(Wish::Remodule(module)) = &self.wish { Some(module) } else { None };
+        // A restored parent must not take the link back to a module that was replaced.
+        let newer = Some(&place.module).filter(|_| finding == Some(Finding::ParentRestored));
+        let candidates = [wished, newer, Some(&own.module), Some(&Layer::default_cipher())];
+        let body = candidates.into_iter().flatten().find_map(|module| body_for(generation, module))?;
+        let encoded = wire::encode(&body);
+        let tag = self.current.pad.one_time_tag(generation, &encoded)?;
+        (self.offer, self.wish) = (Some((Offer { generation, body: encoded.into(), tag }, body.module)), None);
+        finding
+    }
+}
+
+/// It need not survive a crash.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ParentTalk {
+    node: NodeId,
+    nonce: Nonce,
+    /// The parent's generation when it probed. If that has moved on, the child's answer may be stale, and would look
+    /// like that of a restored child.
+    probed: u32,
+}
+
+impl ParentTalk {
+    /// `nonce` must be random and new.
+    pub fn open(node: NodeId, link: &ParentLink, nonce: Nonce) -> (Self, ToChild) {
+        let generation = link.current.pad.generation();
+        (Self { node, nonce, probed: generation }, ToChild::Probe { generation, nonce })
+    }
+
+    /// The reply, unless the conversation is over. `body_for` gives nothing for a module that the parent lacks.
+    pub fn handle(
+        &self,
+        link: &mut ParentLink,
+        message: &ToParent,
+        body_for: &dyn Fn(u32, &Layer) -> Option<Body>,
+    ) -> Result<(Option<ToChild>, Option<Finding>), NotAuthentic> {
+        if link.current.pad.generation() != self.probed {
+            return Ok((None, None));
+        }
+        match message {
+            ToParent::Standing { place, mac } => {
+                self.witness(link).check(Claim::Standing { probed: self.probed, place }, mac)?;
+                if let Some(finding) = link.conclude(place) {
+                    return Ok((None, Some(finding)));
+                }
+                let finding = link.plan(place, body_for);
+                let Some((offer, _)) = link.offer.clone().filter(|(offer, _)| offer.generation > place.generation)
+                else {
+                    return Ok((None, finding));
+                };
+                let claim = Claim::Offer { generation: offer.generation, body: &digest(&[&offer.body]) };
+                Ok((Some(ToChild::Offer { mac: self.witness(link).sign(claim)?, offer, nonce: self.nonce }), finding))
+            }
+            ToParent::Accept { nonce: child_nonce, mac } => {
+                let (offer, _) = link.offer.as_ref().ok_or(NotAuthentic)?;
+                let (generation, body) = (offer.generation, &digest(&[&offer.body]));
+                self.witness(link).check(Claim::Accept { generation, body, child_nonce }, mac)?;
+                let mac = self.witness(link).sign(Claim::Commit { generation, body, child_nonce })?;
+                Ok((Some(ToChild::Commit { mac }), None))
+            }
+            ToParent::Done { place, mac } => {
+                self.witness(link).check(Claim::Done { place }, mac)?;
+                Ok((None, link.conclude(place)))
+            }
+        }
+    }
+
+    fn witness<'a>(&self, link: &'a ParentLink) -> Witness<'a> {
+        Witness { pad: &link.current.pad, node: self.node, parent_nonce: self.nonce }
+    }
+}

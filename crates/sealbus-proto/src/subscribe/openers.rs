@@ -1,0 +1,49 @@
+//! The modules that a subscriber has loaded and keyed, kept for the next batch.
+
+use std::collections::BTreeMap;
+
+use sealbus_crypto::stack::{Authenticators, Modules, Unusable};
+use sealbus_crypto::{ChunkCipher, Stack};
+use sealbus_model::{NodeId, RunId, ViewId};
+
+use crate::wire::snapshot::HeldKey;
+
+/// Past either of these, all are dropped and made again as needed.
+const MAX_CIPHERS: usize = 4096;
+const MAX_SANDBOXES: usize = 64;
+const MAX_STACKS: usize = 8;
+
+pub(super) struct Openers {
+    pub(super) modules: Modules,
+    authenticators: Vec<(Stack, Authenticators)>,
+    ciphers: BTreeMap<(NodeId, RunId, ViewId, u32), ChunkCipher>,
+    sandboxes: usize,
+}
+
+impl Openers {
+    pub(super) fn new(modules: Modules) -> Self {
+        Self { modules, authenticators: Vec::new(), ciphers: BTreeMap::new(), sandboxes: 0 }
+    }
+
+    pub(super) fn authenticators(&mut self, stack: &Stack) -> Result<&Authenticators, Unusable> {
+        let known = self.authenticators.iter().position(|(loaded, _)| loaded == stack);
+        if known.is_none() {
+            self.authenticators.truncate(MAX_STACKS - 1);
+            self.authenticators.insert(0, (stack.clone(), self.modules.authenticators(stack)?));
+        }
+        Ok(&self.authenticators[known.unwrap_or(0)].1)
+    }
+
+    pub(super) fn cipher(&mut self, signer: NodeId, run: RunId, held: &HeldKey) -> Result<&mut ChunkCipher, Unusable> {
+        let name = (signer, run, held.view, held.version);
+        if !self.ciphers.contains_key(&name) {
+            let transforms = self.modules.transforms(&held.stack)?;
+            if self.ciphers.len() >= MAX_CIPHERS || self.sandboxes >= MAX_SANDBOXES {
+                (self.ciphers, self.sandboxes) = Default::default();
+            }
+            self.sandboxes += held.stack.layers().iter().filter(|layer| layer.hash.is_some()).count();
+            self.ciphers.insert(name, held.key.for_publisher(signer).for_run(run, &transforms));
+        }
+        Ok(self.ciphers.get_mut(&name).expect("it was just made"))
+    }
+}

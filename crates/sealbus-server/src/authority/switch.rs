@@ -1,0 +1,93 @@
+//! The authority's side of a pad conversation, and the modules that its links run.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sealbus_crypto::module::{Misbehaviour, Transform};
+use sealbus_crypto::stack::{Layer, Modules, Unusable};
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{FixedBytes, NodeId};
+use sealbus_net::socket::{HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT, within};
+use sealbus_net::{FrameReader, FrameWriter, blocking};
+use sealbus_proto::authority::{State, Trouble};
+use sealbus_proto::pad::ParentTalk;
+use sealbus_proto::wire;
+use sealbus_proto::wire::management::Rebuff;
+use sealbus_proto::wire::pad::{MAX_UP_BYTES, ToChild, ToParent};
+use sealbus_wasm::Shelf;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+
+use super::Authority;
+use crate::listener::HandshakePermit;
+
+/// An acceptance, and word that it is done.
+const MAX_LATER_MESSAGES: usize = 2;
+
+pub(super) async fn converse(
+    authority: &Authority,
+    id: NodeId,
+    mut stream: TcpStream,
+    permit: HandshakePermit,
+) -> io::Result<()> {
+    let state = authority.state().await.map_err(io::Error::other)?;
+    let Some(node) = state.node(id).filter(|node| node.has_joined()) else {
+        return stream.write_u8(Rebuff::Unknown as u8).await;
+    };
+    let (talk, probe) = ParentTalk::open(id, &node.link, FixedBytes(SystemEntropy.id()));
+    stream.write_u8(0).await?;
+    let (read, write) = stream.into_split();
+    let (mut reader, mut writer) = (FrameReader::new(read), FrameWriter::new(write));
+    let mut exchange = async |message: ToChild| -> io::Result<Option<ToChild>> {
+        writer.send(&wire::encode(&message)).await?;
+        let answer: ToParent = wire::decode(&reader.read(MAX_UP_BYTES).await?).map_err(io::Error::other)?;
+        let committed = authority.change(|draft| draft.talk_pad(id, &talk, &answer)).await;
+        Ok(committed.map_err(io::Error::other)?.map_err(io::Error::other)?.outcome)
+    };
+    // Nothing large is sent, and no long wait allowed, until the node has answered the probe.
+    let mut next = within(HANDSHAKE_TIMEOUT, exchange(probe)).await?;
+    drop(permit);
+    for _ in 0..MAX_LATER_MESSAGES {
+        let Some(message) = next else { break };
+        next = within(SWITCH_TIMEOUT, exchange(message)).await?;
+    }
+    Ok(())
+}
+
+pub(super) struct LinkModules {
+    shelf: Arc<Shelf>,
+    last_misbehaviour: Arc<Mutex<BTreeMap<String, Misbehaviour>>>,
+}
+
+impl LinkModules {
+    pub(super) fn new() -> Self {
+        let last_misbehaviour = Arc::new(Mutex::new(BTreeMap::new()));
+        let record = last_misbehaviour.clone();
+        Self {
+            shelf: Shelf::new(move |name, cause| _ = record.lock().insert(name.to_owned(), cause)).into(),
+            last_misbehaviour,
+        }
+    }
+
+    pub(super) async fn load(&self, state: &State, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
+        let Some(hash) = layer.hash else { return Modules::default().transform(layer) };
+        if !self.shelf.has(&hash) {
+            state
+                .module(&hash)
+                .and_then(|module| module.package())
+                .into_iter()
+                .for_each(|package| self.shelf.add(package));
+        }
+        let (modules, layer) =
+            (Modules { library: Some(self.shelf.clone()), banned: state.settings().banned.clone() }, layer.clone());
+        blocking(move || modules.transform(&layer)).await
+    }
+
+    /// For a link whose module has just failed.
+    pub(super) fn trouble_with(&self, layer: &Layer) -> Trouble {
+        let misbehaviour = self.last_misbehaviour.lock().get(&layer.name).copied();
+        Trouble::Module { module: layer.name.clone(), misbehaviour: misbehaviour.unwrap_or(Misbehaviour::Unloadable) }
+    }
+}

@@ -1,0 +1,26 @@
+;; A transform that changes nothing. Tests put a fault in place of the one instruction that does nothing, which is
+;; reached when the data ends in two exclamation marks.
+(module
+  (memory (export "memory") 128)
+  (global $calls (mut i32) (i32.const 0))
+  (func (export "abi") (result i32) (i32.const 1))
+  (func (export "arena") (param i32) (result i32) (i32.const 1024))
+  (func $descend (call $descend))
+  (func $skip (param $field i32) (result i32)
+    (i32.add (i32.add (local.get $field) (i32.const 4)) (i32.load (local.get $field))))
+  (func (export "call")
+    (param $operation i32) (param $request i32) (param i32) (param $reply i32) (param i32) (result i32)
+    (local $data i32) (local $length i32) (local $end i32)
+    ;; on every call
+    (local.set $data (call $skip (call $skip (call $skip (call $skip (call $skip (call $skip (local.get $request))))))))
+    (local.set $length (i32.load (local.get $data)))
+    (local.set $data (i32.add (local.get $data) (i32.const 4)))
+    (local.set $end (i32.add (local.get $data) (local.get $length)))
+    (if (i32.eq (i32.load16_u (i32.sub (local.get $end) (i32.const 2))) (i32.const 0x2121))
+      (then (nop)))
+    (i32.store8 (local.get $reply) (i32.const 1))
+    (i32.store offset=1 (local.get $reply) (i32.const 0))
+    (i32.store offset=5 (local.get $reply) (local.get $length))
+    (memory.copy (i32.add (local.get $reply) (i32.const 9)) (local.get $data) (local.get $length))
+    (i32.store offset=9 (i32.add (local.get $reply) (local.get $length)) (i32.const 0))
+    (i32.add (local.get $length) (i32.const 13))))

@@ -1,0 +1,5 @@
+//! SHA-1 (FIPS 180-4), as an error check.
+
+#![no_main]
+
+sealbus_module::export!(transform: legacy::Hashed<sha1::Sha1>);
