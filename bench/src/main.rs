@@ -1,6 +1,7 @@
-//! Throughput, memory and revocation, on loopback. docs/performance.md explains the method.
+//! Modules, throughput, memory and revocation, on loopback. docs/performance.md explains the method.
 
 mod load;
+mod modules;
 mod nats;
 mod process;
 mod revocation;
@@ -15,12 +16,15 @@ use clap::Parser;
 const MEMORY_LIMIT_MIB: f64 = 64.0;
 const ROUND_LIMIT: Duration = Duration::from_secs(300);
 
-/// Measures Sealbus against NATS with TLS, and fails if it misses a target.
+/// Measures Sealbus, against NATS with TLS among other things, and fails if it misses a target.
 #[derive(Parser)]
 struct Arguments {
     /// A release build of the sealbus command
     #[arg(long)]
     sealbus: PathBuf,
+    /// Measure only the modules
+    #[arg(long)]
+    modules: bool,
     /// Rounds for each system. They take turns
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -37,6 +41,15 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let is_sandbox_cheap = modules::measure()? <= modules::MAX_SANDBOX_RATIO;
+    if !arguments.modules {
+        measure_deployments(arguments)?;
+    }
+    ensure!(is_sandbox_cheap, "the sandbox missed its target");
+    Ok(())
+}
+
+fn measure_deployments(arguments: Arguments) -> Result<()> {
     // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
     let threads = 2 * usize::from(arguments.members);
     tokio::runtime::Builder::new_multi_thread()
