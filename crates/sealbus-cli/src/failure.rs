@@ -88,7 +88,7 @@ impl From<Error> for Failure {
             Error::LeaseEnded { .. } => failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it"),
             Error::Unreachable(_) => failure(Exit::Unreachable).help("check that `sealbus serve`, and `sealbus relay` if the stream uses one, are running and can be reached from here"),
             Error::ModuleUnusable(_) => failure(Exit::Other).help(OTHER_STACK),
-            Error::ModuleFailed { .. } => failure(Exit::Incomplete).help(OTHER_STACK),
+            Error::ModuleFailed { stream, .. } => failure(Exit::Incomplete).help(OTHER_STACK.replace("STREAM", stream)),
             _ => failure(Exit::Other),
         }
     }

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use sealbus::StartAt;
+use sealbus_crypto::Digest;
 use sealbus_model::{FilterError, Time, TimeError, parse_duration};
 use sealbus_net::{socket, system_time};
 
@@ -32,6 +33,10 @@ pub(crate) fn address(text: &str) -> Result<String, &'static str> {
 pub(crate) fn advertised_address(text: &str) -> Result<String, &'static str> {
     let has_port = socket::split_address(text).is_none_or(|(_, port)| port != 0);
     if has_port { address(text) } else { Err("others cannot dial port 0") }
+}
+
+pub(crate) fn fingerprint(text: &str) -> Result<Digest, &'static str> {
+    text.parse().map_err(|_| "give all 64 hexadecimal digits that `sealbus module keygen` printed")
 }
 
 pub(crate) fn at_least<const SECONDS: u64>(text: &str) -> Result<Duration, String> {

@@ -63,16 +63,15 @@ impl Credentials<'_> {
 
     fn roots(&self) -> Result<RootCertStore, rustls::Error> {
         let mut roots = RootCertStore::empty();
-        self.holdings.roots.iter().try_for_each(|root| roots.add(CertificateDer::from(root.as_ref())))?;
+        self.holdings
+            .trusted_roots(self.clock.now())
+            .iter()
+            .try_for_each(|root| roots.add(CertificateDer::from(root.as_ref())))?;
         Ok(roots)
     }
 
     fn chain(&self) -> Vec<CertificateDer<'static>> {
-        [&self.holdings.certificate.der]
-            .into_iter()
-            .chain(&self.holdings.issuers)
-            .map(|der| der.to_vec().into())
-            .collect()
+        self.holdings.chain(self.clock.now()).map(|der| der.to_vec().into()).collect()
     }
 
     fn key(&self) -> PrivateKeyDer<'static> {

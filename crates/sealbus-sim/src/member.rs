@@ -61,7 +61,7 @@ impl Member {
             let snapshot = self.agent.snapshot().ok_or(PublishError::Lapsed(Lapse::Revoked))?;
             let machine = Publishing::begin(
                 identity.id,
-                Equipment { keys: identity.signing_keys.clone(), library: None },
+                Equipment::new(identity.signing_keys.clone(), None),
                 run,
                 self.stream,
                 snapshot,

@@ -112,7 +112,7 @@ impl Instance {
         })
     }
 
-    /// Makes the call, and returns the length of the reply, whose fields may hold `room` bytes between them.
+    /// The reply's fields may hold `room` bytes between them.
     pub(crate) fn call(
         &mut self,
         operation: Operation,
@@ -167,6 +167,12 @@ impl Instance {
 
 /// Where a reply lies in memory, or nothing for a rejection.
 pub(crate) struct Answer(Option<std::ops::Range<usize>>);
+
+impl Answer {
+    pub(crate) fn is_rejection(&self) -> bool {
+        self.0.is_none()
+    }
+}
 
 fn decode(reply: &[u8]) -> Option<Reply<'_>> {
     let (verdict, mut rest) = reply.split_first().filter(|(verdict, _)| **verdict <= 1)?;

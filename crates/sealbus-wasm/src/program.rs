@@ -100,9 +100,11 @@ impl Caller {
         };
         let fuel = limits.fuel + limits.fuel_per_byte * (length + request.state.len()) as u64;
         let answer = instance.call(operation, request, room, fuel)?;
+        let is_rejection = answer.is_rejection();
         let reply = self.instance.insert(instance).read(answer)?;
         match operation {
             Operation::Forward | Operation::Sign if !reply.verdict => Err(Misbehaviour::Refused),
+            Operation::Filter if is_rejection => Err(Misbehaviour::Refused),
             Operation::Forward if reply.data.len() < length => Err(Misbehaviour::BadReply),
             Operation::Sign if reply.data.is_empty() => Err(Misbehaviour::BadReply),
             _ => Ok(reply),

@@ -114,5 +114,10 @@ fn trial(module: &Module) -> Result<(), &'static str> {
 }
 
 fn misbehaved(cause: Misbehaviour) -> String {
-    format!("it {cause}")
+    match cause {
+        Misbehaviour::OutOfFuel => format!("it {cause} (see `limits.fuel` and `limits.fuel_per_byte`)"),
+        Misbehaviour::OutOfMemory => format!("it {cause} (see `limits.memory_mib`)"),
+        Misbehaviour::Refused => format!("it {cause} (check its parameters, and `sizes`)"),
+        _ => format!("it {cause}"),
+    }
 }

@@ -83,7 +83,7 @@ impl Client {
         let purpose = Purpose { member: member.local().to_owned(), action, stream: name.seen_from(member.domain()) };
         // A grant made a moment ago must count, and a subscription needs the newest list of runs. Without the
         // authority, the snapshot in hand decides.
-        let _ = self.agent.refresh().await;
+        let refreshed = self.agent.refresh().await;
         if self.agent.snapshot().holdings.revoked {
             return Err(Error::Revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
         }
@@ -93,6 +93,9 @@ impl Client {
             .stream_named(&name)
             .filter(|access| access.allows(action))
             .map(|access| access.stream.id);
+        if let (None, Err(error)) = (granted, refreshed) {
+            tracing::warn!("{error}; so a grant made since it was last reached is not known here");
+        }
         let stream = granted.ok_or_else(|| purpose.denied())?;
         Ok(Route::new(self.agent.clone(), Arc::new(RelayTransport(self.agent.clone())), stream, purpose))
     }

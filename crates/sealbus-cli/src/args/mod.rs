@@ -50,7 +50,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         addresses: Addresses,
         /// Trust this approval key, from `sealbus module keygen`, for modules [default: make one in the home]
-        #[arg(long, value_name = "FINGERPRINT")]
+        #[arg(long, value_name = "FINGERPRINT", value_parser = values::fingerprint)]
         approver: Option<Digest>,
     },
     /// Run the authority, with a relay of its own unless told otherwise

@@ -1,9 +1,10 @@
 //! `pad`, and how a pad is described.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_model::{NodeId, NodeName};
-use sealbus_net::{Agent, Home};
+use sealbus_model::{NodeId, NodeName, Time};
+use sealbus_net::{Agent, Home, system_time};
 use sealbus_proto::authority::{Node, Refused, State};
 use sealbus_proto::pad::ParentLink;
 use sealbus_server::authority::Authority;
@@ -36,7 +37,7 @@ pub(super) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
         "*" => switchable(&state),
         name => vec![NodeName::parse_in(name, state.domain())?],
     };
-    let presence = authority.presence().await?;
+    let (presence, asked_at) = (authority.presence().await?, system_time());
     let committed = authority
         .change(|draft| {
             let switched = names.iter().map(|name| draft.switch_link(name, request.as_ref(), switch.deadline));
@@ -46,17 +47,21 @@ pub(super) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     let ids = committed.outcome;
     // The member in this home has no process of its own, but this one can be it.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
-    if ids.iter().any(is_admin) && authority.is_serving()? {
-        let _ = Agent::start(home.clone()).await;
-    }
+    let is_own_turn = ids.iter().any(is_admin) && authority.is_serving()?;
+    let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
     let is_connected = |id: &NodeId| is_admin(id) || presence.iter().any(|one| one.is_connected && one.node == *id);
     let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
-    let state = await_switches(&authority, &awaited).await?;
+    let state = await_switches(&authority, &awaited, asked_at).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
     nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
     report::print(switch.json.json, &nodes.iter().map(|node| to_json(node)).collect(), "")?;
     let refusals = nodes.iter().filter(|node| node.link.is_settled()).filter_map(|node| {
-        Some(format!("{} refused the module: {}", node.name.local(), node.link.current.receipt?.refusal?))
+        let (name, link) = (node.name.local(), &node.link.current);
+        match link.receipt?.refusal {
+            Some(refusal) => Some(format!("{name} refused the module: {refusal}")),
+            None if *committed.after.node(node.id)?.link.intended_module() == link.module || request.is_none() => None,
+            None => Some(format!("{name} kept {}, as this authority was restored; run the command again", link.module)),
+        }
     });
     match refusals.collect::<Vec<_>>() {
         none if none.is_empty() => Ok(()),
@@ -71,7 +76,9 @@ pub(super) fn is_low(link: &ParentLink) -> bool {
 pub(super) fn warn_if_low(name: &NodeName, link: &ParentLink) {
     if is_low(link) {
         let (name, left) = (name.local(), link.switches_left());
-        say!("warning: the pad of {name} is running out, with {left} left; a new pad takes `revoke` and a new invite");
+        say!(
+            "warning: the pad of {name} is running out (switches left: {left}); a new pad takes `revoke` and a new invite"
+        );
     }
 }
 
@@ -97,11 +104,16 @@ fn switchable(state: &State) -> Vec<NodeName> {
     able.iter().map(|node| node.name.clone()).collect()
 }
 
-async fn await_switches(authority: &Authority, nodes: &[NodeId]) -> Result<std::sync::Arc<State>, Failure> {
+async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) -> Result<Arc<State>, Failure> {
     let deadline = Instant::now() + CONFIRMATION_LIMIT;
     loop {
         let state = authority.state().await?;
-        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled());
+        let presence = authority.presence().await?;
+        let is_back = |node: &Node| {
+            node.is_admin()
+                || presence.iter().any(|one| one.node == node.id && one.is_connected && one.leased_at > since)
+        };
+        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled() && is_back(node));
         if is_done || Instant::now() >= deadline || !authority.is_serving()? {
             return Ok(state);
         }
@@ -113,7 +125,7 @@ fn describe_outcome(node: &Node, was_connected: bool) {
     let (name, link) = (node.name.local(), &node.link);
     if link.is_settled() {
         let (generation, module, left) = (link.current.pad.generation(), &link.current.module, link.switches_left());
-        say!("switched the link of {name}: generation {generation}, module {module}; {left} left");
+        say!("switched the link of {name}: generation {generation}, module {module}; switches left: {left}");
     } else {
         let why = if was_connected { "has not confirmed the switch yet" } else { "will switch when it next connects" };
         let alarm = node.switch_due.map_or(String::new(), |due| format!("; an alarm follows at {}", when(due)));

@@ -8,7 +8,7 @@ use sealbus_crypto::Stack;
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::{Filters, Modules};
 use sealbus_formats::{EventWriter, OutputFormat};
-use sealbus_model::{Action, Parsed, Path, Principal, Scope, StreamName, View};
+use sealbus_model::{Action, Fields, Parsed, Path, Principal, Scope, StreamName, View};
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{Refused, State};
 use sealbus_server::authority::Authority;
@@ -27,10 +27,11 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let (view, mut filters) = (view_of(&state, &stream, &preview)?, filters_of(&state, stack)?);
     let source = Source::open(Some(&preview.file), &preview.input)?;
     let name = source.name.clone();
-    let mut unfound: BTreeSet<Path> = view.scopes().iter().flat_map(Scope::paths).collect();
+    let mut unfound: BTreeSet<Path> =
+        view.scopes().iter().flat_map(Scope::paths).chain(filtered_paths(stack)).collect();
     let (mut writer, mut out, mut line) =
         (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
-    let (mut read, mut shown) = (0, 0);
+    let (mut read, mut shown, mut lost) = (0, 0, 0);
     for item in source.into_events()? {
         let event = match item? {
             Item::Event { event, .. } if event.time().is_none() => event.with_time(system_time()),
@@ -46,11 +47,10 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         read += 1;
         let parsed = Parsed::new(&event);
         unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
-        if let Some(seen) = view.project(&parsed)
-            && filters
-                .pass(&seen)
-                .map_err(|failure| Failure::new(Exit::Incomplete, failure).at(format!("event {read}")))?
-        {
+        let Some(seen) = view.project(&parsed) else { continue };
+        let passes = filters.pass(&seen);
+        lost += u64::from(passes.is_err());
+        if passes == Ok(true) {
             shown += 1;
             line.clear();
             writer.write(&mut line, &seen, None).map_err(|error| Failure::new(Exit::Other, error))?;
@@ -63,7 +63,16 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     if stack.at(Stage::Events).next().is_some() {
         say!("that is after the stream's filters: {}", or_dash(stack.at(Stage::Events)));
     }
-    Ok(())
+    match lost {
+        0 => Ok(()),
+        _ => Err(Failure::new(Exit::Incomplete, format!("a filter failed on {}", counted(lost, "event")))),
+    }
+}
+
+fn filtered_paths(stack: &Stack) -> Vec<Path> {
+    let built_in = stack.at(Stage::Events).filter(|layer| layer.hash.is_none());
+    let named = built_in.flat_map(|layer| ["field", "per"].map(|name| layer.parameters.get(name))).flatten();
+    named.filter_map(|text| text.parse::<Fields>().ok()?.paths().next().cloned()).collect()
 }
 
 fn filters_of(state: &State, stack: &Stack) -> Result<Filters, Failure> {

@@ -158,7 +158,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
     let head = format!(
         "{:<13}{}{}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
-         link         generation {}, module {}; {} switches left\n",
+         link         generation {}, module {}; switches left: {}\n",
         identity.kind,
         identity.name,
         if holdings.revoked { " (revoked)" } else { "" },

@@ -116,6 +116,8 @@ fn versions_only_rise_and_a_banned_module_is_neither_used_nor_run() {
         ["superseded", "approved", "added"]
     );
 
+    domain.write_faulty("twin", "");
+    domain.admin("module add twin.wasm");
     domain.run("admin", "module ban old", 2).says("sealbus stream set s --stack");
     domain.admin("stream set s --stack ed25519");
     domain.publish("alice", &numbered(2..4));
@@ -123,16 +125,16 @@ fn versions_only_rise_and_a_banned_module_is_neither_used_nor_run() {
     domain.admin("module ban old");
     assert_eq!(listed(&domain, "old")[1]["standing"], "banned");
     domain.run("admin", "stream set s --stack old", 2).says("banned");
-    domain.run("admin", "pad remodule bob old", 2).says("banned");
+    domain.run("admin", "pad remodule bob twin", 2).says("banned");
     domain.write_faulty("renamed", "");
-    domain.run("admin", "module add renamed.wasm", 2).says("code of the module old");
+    domain.run("admin", "module add renamed.wasm", 2).says("which is banned");
     let read = domain.run("bob", "sub s --from start --no-follow", 5).says("2 events (seq 0 to 1)").says("now banned");
     assert_eq!(read.stdout, numbered(2..4));
     domain.admin("module unban old");
     assert_eq!(domain.history("bob"), numbered(0..4));
 
     domain.admin("stream set s --stack ml-dsa-65");
-    domain.admin("module ban ed25519");
+    domain.admin("module ban ed25519").says("certificates still use ed25519");
     domain.admin("stream add t").says("aes-256-gcm,ml-dsa-65");
     assert_eq!(domain.run("bob", "sub s --from start --no-follow", 5).stdout, "");
 }
@@ -168,4 +170,17 @@ fn a_module_that_loops_traps_or_overruns_costs_a_notice_and_an_alarm() {
     assert!(domain.authority.as_ref().unwrap().stderr().contains("alarm at bob: the module traps trapped"));
     domain.admin("status --clear-alarms").says("cleared 3 alarms");
     assert_eq!(domain.status_of("alarms", "alice"), Value::Null);
+}
+
+#[test]
+fn resume_goes_back_to_the_events_that_a_module_lost() {
+    let domain = Domain::new("", &["bob"]);
+    domain.write_faulty("traps", "(unreachable)");
+    domain.admin("module add traps.wasm");
+    domain.admin("stream set s --stack traps");
+    domain.write("in.jsonl", numbered(0..5));
+    domain.run("alice", "pub s in.jsonl --topic !!", 5).says("stream set s --stack").says("--resume");
+    domain.admin("stream set s --stack ed25519");
+    domain.run("alice", "pub s in.jsonl --resume", 0).says("published 5 events");
+    assert_eq!(domain.run("bob", "sub s --from start --no-follow", 5).stdout, numbered(0..5));
 }

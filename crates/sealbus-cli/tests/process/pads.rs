@@ -40,6 +40,7 @@ fn every_link_switches_key_and_module_under_a_running_stream_and_erases_what_it_
     let domain = Domain::new("", &["bob"]);
     let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
     let second_in_home = domain.start("bob", "sub s");
+    let _own = domain.start("admin", "sub s");
     let used = first_slice(&domain, "alice");
     assert!(is_stored(&domain, "alice", &used) && is_stored(&domain, "admin", &used));
     domain.add_shipped("example-chacha");
@@ -93,7 +94,7 @@ fn a_link_whose_module_has_broken_is_mended_over_the_wire() {
     domain.admin("module add brittle.wasm");
     domain.admin("pad remodule bob brittle");
     assert_eq!(domain.run("bob", "status --json", 0).json()["authority_reached"], false);
-    domain.await_status("alarms", "bob", "/message", "the module brittle trapped");
+    domain.await_status("alarms", "bob", "/kind", "link-module");
     domain.admin("pad remodule bob aes-256-gcm");
     assert_eq!(domain.run("bob", "status --json", 0).json()["authority_reached"], true);
 }
@@ -149,4 +150,17 @@ fn a_pad_warns_before_it_runs_out_and_its_link_outlives_it() {
     }
     domain.run("admin", "pad rekey small", 2).says("used up");
     assert_eq!(domain.run("small", "status --json", 0).json()["authority_reached"], true);
+}
+
+#[test]
+fn two_copies_of_a_home_cannot_use_up_its_pad() {
+    let domain = Domain::new("", &["bob"]);
+    copy_files(&domain, "bob", "copy");
+    domain.admin("pad rekey bob --deadline 10m");
+    let reaches = |home| domain.run(home, "status --json", 0).json()["authority_reached"] == true;
+    assert_eq!(["bob", "copy", "bob", "copy", "bob", "bob"].map(reaches), [true, true, true, true, false, false]);
+    assert_eq!(domain.status_of("pads", "bob")["generation"], 4);
+    assert_eq!(domain.status_of("alarms", "bob")["kind"], "home-copied");
+    domain.admin("pad rekey bob");
+    assert!(reaches("bob"));
 }

@@ -1,8 +1,9 @@
 //! Replacing the root of a running domain.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use sealbus_net::Home;
+use sealbus_net::{Home, system_time};
 use sealbus_proto::link::Lease;
 
 use crate::harness::{Domain, Flow, eventually, numbered};
@@ -75,4 +76,19 @@ fn during_an_overlap_a_node_that_has_not_heard_still_works_and_after_it_does_not
     domain.authority = None;
     put_lease(&domain, "bob", &unaware);
     domain.run("bob", "sub s --no-follow", 4);
+}
+
+#[test]
+fn a_relay_ends_an_overlap_on_time_without_the_authority() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.admin("root rotate --overlap 1h");
+    eventually(|| "both roots".into(), || lease(&domain, "relay").snapshot.holdings.roots.len() == 2);
+    domain.run("bob", "status", 0);
+    (domain.authority, domain.relay) = (None, None);
+    let mut soon = lease(&domain, "relay");
+    Arc::make_mut(&mut soon.snapshot).holdings.overlap_until = Some(system_time() + Duration::from_secs(10));
+    put_lease(&domain, "relay", &soon);
+    let relay = domain.start("relay", "relay -v");
+    let _subscriber = domain.start("bob", "sub s");
+    eventually(|| relay.stderr(), || relay.stderr().contains("made under the old root"));
 }

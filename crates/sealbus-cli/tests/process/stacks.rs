@@ -67,6 +67,7 @@ fn filters_see_only_their_view_and_preview_agrees() {
     domain.run("alice", "pub s in.jsonl", 0).says("published 5 events").says("2 to view 0");
     assert_eq!(domain.history("bob"), [&*lines[0], &lines[2]].concat());
     assert_eq!(domain.history("eve"), numbered(0..5), "a hidden field must not decide what arrives");
+    assert_eq!(domain.run("eve", "status --json", 0).json()["streams"][0]["stack"], "aes-256-gcm,ed25519");
     assert_eq!(domain.admin("preview bob s in.jsonl").stdout, domain.history("bob"));
 
     domain.add_shipped("example-sample");

@@ -11,7 +11,7 @@ use crate::builtin::{self, Signature};
 use crate::module::{
     Authenticator, Failure, Filter, Library, Module, ModuleId, Obstacle, RunningFilter, Signer, Stage, Transform,
 };
-use crate::{Digest, PublicKeys, SigningKeys};
+use crate::{Digest, PublicKeys, SigningKeys, digest};
 
 /// The proof type of an added authenticator is this plus its place among the stack's authenticators.
 const FIRST_ADDED_CODE: u16 = 0x8000;
@@ -49,7 +49,7 @@ impl Modules {
 
     pub fn transforms(&self, stack: &Stack) -> Result<Transforms, Unusable> {
         let modules = stack.at(Stage::Chunks).map(|layer| self.transform(layer)).collect::<Result<_, _>>()?;
-        Ok(Transforms { stack: format!("{stack:#}"), modules })
+        Ok(Transforms { stack: format!("{:#}", stack.without_filters()), modules })
     }
 
     pub fn authenticators(&self, stack: &Stack) -> Result<Authenticators, Unusable> {
@@ -62,7 +62,7 @@ impl Modules {
         };
         let numbered = (FIRST_ADDED_CODE..).zip(stack.at(Stage::Batches));
         let mut slots: Vec<Slot> = numbered.map(load).collect::<Result<_, _>>()?;
-        // Built-in ones are checked first, so that an outsider's bytes never reach an added module.
+        // Built-in ones are checked first, and cover the others' proofs, so an outsider's bytes never reach an added module.
         slots.sort_by_key(|slot| slot.code);
         Ok(Authenticators(slots))
     }
@@ -134,11 +134,13 @@ impl Authenticators {
     }
 
     pub(crate) fn verify(&self, keys: &PublicKeys, statement: &[u8], proofs: &[(u16, Bytes)]) -> Result<(), Failure> {
+        let outer = covering_added(statement, proofs);
         self.0.iter().try_for_each(|slot| {
             let key = keys.get(&slot.layer).ok_or(Failure::NotAuthentic)?;
             match proofs.iter().find(|(code, _)| *code == slot.code).ok_or(Failure::NotAuthentic)? {
                 (FIRST_ADDED_CODE.., proof) if proof.is_empty() => Err(Failure::Module),
-                (_, proof) => slot.module.verify(key, statement, proof),
+                (FIRST_ADDED_CODE.., proof) => slot.module.verify(key, statement, proof),
+                (_, proof) => slot.module.verify(key, &outer, proof),
             }
         })
     }
@@ -156,6 +158,20 @@ impl Signers {
 
     /// A module that fails gives an empty proof.
     pub(crate) fn sign(&self, statement: &[u8]) -> Vec<(u16, Bytes)> {
-        self.0.iter().map(|(code, _, signer)| (*code, signer.sign(statement).unwrap_or_default().into())).collect()
+        let sign_all = |are_added: bool, statement: &[u8]| -> Vec<(u16, Bytes)> {
+            let signers = self.0.iter().filter(|(_, layer, _)| layer.hash.is_some() == are_added);
+            signers.map(|(code, _, signer)| (*code, signer.sign(statement).unwrap_or_default().into())).collect()
+        };
+        let added = sign_all(true, statement);
+        [sign_all(false, &covering_added(statement, &added)), added].concat()
     }
+}
+
+/// What the built-in authenticators sign: the statement, then the type and hash of each added proof.
+fn covering_added(statement: &[u8], proofs: &[(u16, Bytes)]) -> Vec<u8> {
+    let mut outer = statement.to_vec();
+    for (code, proof) in proofs.iter().filter(|(code, _)| *code >= FIRST_ADDED_CODE) {
+        outer.extend(code.to_be_bytes().into_iter().chain(digest(&[proof]).0));
+    }
+    outer
 }

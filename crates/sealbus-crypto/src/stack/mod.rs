@@ -76,6 +76,15 @@ impl Stack {
         &self.0
     }
 
+    pub fn first_added(&self) -> Option<&Layer> {
+        self.0.iter().find(|layer| layer.hash.is_some())
+    }
+
+    /// All that a subscriber is told. A filter's parameters may name fields that are hidden from it.
+    pub fn without_filters(&self) -> Self {
+        Self(self.0.iter().filter(|layer| layer.kind != Kind::Filtering).cloned().collect())
+    }
+
     pub fn at(&self, stage: Stage) -> impl Iterator<Item = &Layer> {
         self.0.iter().filter(move |layer| layer.kind.stage() == stage)
     }
@@ -141,7 +150,7 @@ pub enum StackError {
     Repeated(String),
     #[error("{module} ({kind}) must come before {later} ({later_kind})")]
     Order { module: String, kind: Kind, later: String, later_kind: Kind },
-    #[error("cannot use {module} so: {cause}")]
+    #[error("wrong parameters for {module}: {cause}")]
     Parameters { module: String, cause: String },
     #[error("a stack has at most {MAX_LAYERS} modules, of which {MAX_AUTHENTICATORS} may authenticate")]
     TooLong,

@@ -18,7 +18,7 @@ use sealbus_proto::wire::stored::StoredError;
 use stock::Stock;
 use tokio::sync::{Notify, oneshot, watch};
 
-use crate::{Clock, Home, HomeError, OwnedTask};
+use crate::{Clock, Home, HomeError, OwnedTask, blocking};
 
 /// How long a starting process waits for the authority before it goes on with the snapshot in its home.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -70,8 +70,7 @@ struct Pending {
 
 impl Agent {
     pub async fn start(home: Home) -> Result<Self, AgentError> {
-        let identity = home.identity()?;
-        home.pad()?;
+        let (identity, link_module) = (home.identity()?, home.pad()?.module);
         let lease = match home.lease() {
             // It is only a copy of what the authority holds.
             Err(HomeError::Unreadable { source: StoredError::Damaged, .. }) => None,
@@ -85,6 +84,11 @@ impl Agent {
         lease.iter().for_each(|lease| drop(stock.missing(&lease.snapshot)));
         let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
         let shared = Arc::new(Shared { home, identity, clock, snapshot, participants, pending, stock, wake });
+        // Compiling it must not count as waiting for the authority.
+        if link_module.hash.is_some() {
+            let shared = shared.clone();
+            blocking(move || drop(shared.stock.link_module(&link_module))).await;
+        }
         let mut first_answer = shared.ask();
         let agent = Self { _task: OwnedTask::spawn(shared.clone().run()).into(), shared };
         // A command that always left in the middle of a slow switch would never get through it.
@@ -154,6 +158,12 @@ impl Agent {
         Attachment { agent: self.clone(), participant: Some(participant) }
     }
 
+    /// For a participant that would now act differently on the same snapshot. It may block.
+    pub fn reapply(&self) {
+        let participants = self.shared.participants.lock();
+        self.tell(self.shared.apply(&participants, &self.snapshot()));
+    }
+
     /// It is lost if the link is down.
     pub fn tell(&self, messages: Vec<ToAuthority>) {
         self.shared.pending.lock().messages.extend(messages);
@@ -214,9 +224,7 @@ impl Shared {
     fn adopt(&self, lease: &Lease) {
         self.clock.set_offset(lease.clock_offset);
         let participants = self.participants.lock();
-        let messages =
-            participants.iter().filter_map(Weak::upgrade).flat_map(|one| one.apply(&lease.snapshot, self.clock.now()));
-        let messages: Vec<ToAuthority> = messages.collect();
+        let messages = self.apply(&participants, &lease.snapshot);
         self.snapshot.send_replace(Some(lease.snapshot.clone()));
         drop(participants);
         let mut pending = self.pending.lock();
@@ -226,6 +234,11 @@ impl Shared {
         if let Err(error) = self.stock.approver(&lease.snapshot.holdings.successions).and(self.home.save_lease(lease)) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }
+    }
+
+    fn apply(&self, participants: &[Weak<dyn Participant>], snapshot: &Snapshot) -> Vec<ToAuthority> {
+        let now = self.clock.now();
+        participants.iter().filter_map(Weak::upgrade).flat_map(|one| one.apply(snapshot, now)).collect()
     }
 
     fn report(&self) -> Report {

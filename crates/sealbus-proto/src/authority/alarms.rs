@@ -22,13 +22,17 @@ pub const ALARM_INTERVAL: Duration = Duration::from_secs(60);
 pub enum Trouble {
     #[error("the module {module} {misbehaviour}")]
     Module { module: String, misbehaviour: Misbehaviour },
+    #[error("its link is down, as the module {module} {misbehaviour}; `pad remodule` replaces it")]
+    LinkModule { module: String, misbehaviour: Misbehaviour },
     #[error("its link did not switch by the deadline; the node was away, or someone held the switch up")]
     SwitchLate,
     #[error("it refused the link module {module}: {refusal}")]
     SwitchRefused { module: String, refusal: ModuleRefusal },
     #[error("its pad was behind the authority's; its home was restored from a backup, or copied")]
     NodeRestored,
-    #[error("its pad was ahead of the authority's; the authority was restored from a backup")]
+    #[error("its pad keeps falling behind, so its home seems to be in use twice; `pad rekey` admits one copy again")]
+    HomeCopied,
+    #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
     AuthorityRestored,
     #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
     PadExhausted,
@@ -39,9 +43,11 @@ impl Trouble {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Module { .. } => "module",
+            Self::LinkModule { .. } => "link-module",
             Self::SwitchLate => "switch-late",
             Self::SwitchRefused { .. } => "switch-refused",
             Self::NodeRestored => "node-restored",
+            Self::HomeCopied => "home-copied",
             Self::AuthorityRestored => "authority-restored",
             Self::PadExhausted => "pad-exhausted",
         }

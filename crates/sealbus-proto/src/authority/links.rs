@@ -75,6 +75,7 @@ impl Draft<'_> {
             Finding::Refused { module, refusal } => Some(Trouble::SwitchRefused { module: module.name, refusal }),
             Finding::ChildRestored => Some(Trouble::NodeRestored),
             Finding::ParentRestored => Some(Trouble::AuthorityRestored),
+            Finding::Contested => Some(Trouble::HomeCopied),
             Finding::Exhausted => Some(Trouble::PadExhausted),
         });
         trouble.into_iter().chain(is_late.then_some(Trouble::SwitchLate)).for_each(|trouble| self.raise(id, trouble));

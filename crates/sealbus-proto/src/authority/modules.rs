@@ -28,13 +28,15 @@ impl State {
         self.modules.get(hash).map(Arc::as_ref)
     }
 
-    /// Every version of the module with this name, or the one whose hash begins so.
-    pub fn modules_called(&self, text: &str) -> Vec<(ModuleId, String)> {
+    /// The modules with this name, or whose hash begins so, and any others that hold the same code.
+    fn modules_called(&self, text: &str) -> Vec<(ModuleId, String)> {
         let is_meant = |(hash, module): &(Digest, &AddedModule)| {
             module.summary.name == text || (text.len() >= MIN_HASH_PREFIX && hash.to_string().starts_with(text))
         };
-        let added =
-            self.modules().filter(is_meant).map(|(hash, module)| (ModuleId::Added(hash), module.summary.name.clone()));
+        let codes: Vec<Digest> = self.modules().filter(is_meant).map(|(_, module)| module.code).collect();
+        let sharing =
+            self.modules().filter(|(_, module)| codes.contains(&module.code) || codes.contains(&module.key_generator));
+        let added = sharing.map(|(hash, module)| (ModuleId::Added(hash), module.summary.name.clone()));
         added.chain(builtin::named(text).map(|_| (ModuleId::BuiltIn(text.into()), text.into()))).collect()
     }
 
@@ -94,12 +96,13 @@ impl Draft<'_> {
     /// `summary` comes from vetting the package. Returns false if the domain already has it.
     pub fn add_module(&mut self, parcel: &Parcel, summary: &Summary) -> Result<bool, Refused> {
         let (state, hash, name) = (&self.state, parcel.package.hash(), summary.name.clone());
-        let code = digest(&[&parcel.package.code]);
+        let [code, key_generator] = [&parcel.package.code, &parcel.package.key_generator].map(|part| digest(&[part]));
         if !parcel.approval.approves(&hash, state.settings.approver) {
             return Err(Refused::Unapproved(name));
         }
-        let is_banned =
-            |(hash, module): &(Digest, &AddedModule)| module.code == code && state.is_banned(&ModuleId::Added(*hash));
+        let is_banned = |(hash, module): &(Digest, &AddedModule)| {
+            [code, key_generator].contains(&module.code) && state.is_banned(&ModuleId::Added(*hash))
+        };
         if let Some((_, banned)) = state.modules().find(is_banned) {
             return Err(Refused::BannedCode(banned.summary.name.clone()));
         }
@@ -116,6 +119,7 @@ impl Draft<'_> {
         let module = AddedModule {
             summary: summary.clone(),
             code,
+            key_generator,
             approver: state.settings.approver,
             parcel: wire::encode(parcel).into(),
             added_at: self.now,

@@ -52,6 +52,7 @@ pub struct AddedModule {
     pub added_at: Time,
     /// The hash of its code alone, so that a ban also keeps out the same code under another name.
     pub(super) code: Digest,
+    pub(super) key_generator: Digest,
     pub(super) approver: Approver,
     /// Encoded, as nodes fetch it.
     pub(super) parcel: Bytes,

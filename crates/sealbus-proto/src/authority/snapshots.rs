@@ -27,6 +27,7 @@ impl State {
             certificate: certificate.clone(),
             issuers: retiring.clone().map(|old| old.endorsement.der.clone()).collect(),
             roots: [&settings.root.certificate.der].into_iter().chain(retiring.map(|old| &old.der)).cloned().collect(),
+            overlap_until: settings.retiring_root.as_ref().map(|old| old.until()),
             banned: settings.banned.clone(),
             successions: settings.successions.clone(),
             authority: vec![settings.address().to_owned()],
@@ -68,7 +69,7 @@ impl State {
             to_policy: key.end.map(|end| end.policy),
             view,
             version: key.version,
-            stack: key.stack.clone(),
+            stack: key.stack.without_filters(),
             key: key.key.clone(),
         });
         let keys: Vec<HeldKey> = keys.collect();

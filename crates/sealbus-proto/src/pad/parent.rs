@@ -14,6 +14,8 @@ use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Place, ToChild, ToPare
 const RESTORE_MARGIN: u32 = 2;
 /// Slices that an operator cannot spend, so that either end can still come back from a backup.
 pub const RESERVED_SLICES: u32 = RESTORE_MARGIN + 1;
+/// Two copies of a home would each look restored in turn, until the pad was gone.
+const MAX_RECOVERIES: u8 = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ParentLink {
@@ -21,6 +23,8 @@ pub struct ParentLink {
     /// It takes no slice until the child has shown where it stands, and until then a later wish replaces it.
     wish: Option<Wish>,
     offer: Option<(Offer, Layer)>,
+    /// Since the operator's last wish.
+    recoveries: u8,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,12 +40,13 @@ pub enum Finding {
     Refused { module: Layer, refusal: ModuleRefusal },
     ChildRestored,
     ParentRestored,
+    Contested,
     Exhausted,
 }
 
 impl ParentLink {
     pub fn new(current: LinkPad) -> Self {
-        Self { current, wish: None, offer: None }
+        Self { current, wish: None, offer: None, recoveries: 0 }
     }
 
     /// A key that is to be replaced is refused from the moment that it is asked for.
@@ -71,7 +76,7 @@ impl ParentLink {
     /// Returns false, and changes nothing, if the pad is used up.
     pub fn wish_for(&mut self, wish: Wish) -> bool {
         if self.switches_left() > 0 && (wish != Wish::Rekey || self.wish.is_none()) {
-            self.wish = Some(wish);
+            (self.wish, self.recoveries) = (Some(wish), 0);
         }
         self.switches_left() > 0
     }
@@ -80,6 +85,7 @@ impl ParentLink {
     fn conclude(&mut self, place: &Place) -> Option<Finding> {
         let (offer, module) = self.offer.as_ref()?;
         let receipt = place.receipt.filter(|receipt| receipt.body == digest(&[&offer.body]))?;
+        (receipt.refusal.is_some() || place.module == *module).then_some(())?;
         let pad = self.current.pad.advanced_to(offer.generation).filter(|_| place.generation == offer.generation)?;
         let finding =
             receipt.refusal.map_or(Finding::Switched, |refusal| Finding::Refused { module: module.clone(), refusal });
@@ -93,22 +99,25 @@ impl ParentLink {
         // A restored child can take an offer a second time, and judge its module differently.
         let [theirs, ours] = [place, &own].map(|place| place.receipt.map(|receipt| receipt.body));
         let is_behind = place.generation < own.generation || (place.generation == own.generation && theirs == ours);
+        let wished = if let Some(Wish::Remodule(module)) = &self.wish { Some(module) } else { None };
         let (generation, finding) = match &self.offer {
-            Some((offer, _)) if place.generation < offer.generation => return None,
+            // A module that the child cannot take must not block the one meant to replace it.
+            Some((offer, _)) if place.generation < offer.generation => (wished.map(|_| offer.generation + 1)?, None),
             None if *place == own => (self.wish.as_ref().map(|_| own.generation + 1)?, None),
+            None if is_behind && self.recoveries >= MAX_RECOVERIES => return Some(Finding::Contested),
             None if is_behind => (own.generation + 1, Some(Finding::ChildRestored)),
             _ => (place.generation.saturating_add(1 + RESTORE_MARGIN), Some(Finding::ParentRestored)),
         };
         if generation > self.current.pad.last_generation() {
             return Some(Finding::Exhausted);
         }
-        let wished = if let Some(Wish::Remodule(module)) = &self.wish { Some(module) } else { None };
-        // A restored parent must not take the link back to a module that was replaced.
+        // A restored parent must not take the link back to a module that was replaced, and its wish may be as old.
         let newer = Some(&place.module).filter(|_| finding == Some(Finding::ParentRestored));
-        let candidates = [wished, newer, Some(&own.module), Some(&Layer::default_cipher())];
+        let candidates = [newer, wished, Some(&own.module), Some(&Layer::default_cipher())];
         let body = candidates.into_iter().flatten().find_map(|module| body_for(generation, module))?;
         let encoded = wire::encode(&body);
         let tag = self.current.pad.one_time_tag(generation, &encoded)?;
+        self.recoveries += u8::from(finding == Some(Finding::ChildRestored));
         (self.offer, self.wish) = (Some((Offer { generation, body: encoded.into(), tag }, body.module)), None);
         finding
     }

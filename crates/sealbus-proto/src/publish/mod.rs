@@ -44,7 +44,10 @@ pub struct Publishing {
     ended_views: Vec<ViewTally>,
     window: Window,
     accepted: u64,
+    /// How many of those are in batches, or were dropped by filters.
+    sealed: u64,
     lost: u64,
+    first_loss: Option<u64>,
     unsealed_bytes: usize,
     marked_at: Time,
     ended: bool,
@@ -108,7 +111,9 @@ impl Publishing {
             ended_views: Vec::new(),
             window: Window::default(),
             accepted: 0,
+            sealed: 0,
             lost: 0,
+            first_loss: None,
             unsealed_bytes: 0,
             marked_at: now,
             ended: false,
@@ -186,6 +191,7 @@ impl Publishing {
         } else if self.unsealed_bytes >= FULL_BATCH_BYTES {
             self.seal_events(now);
         } else if self.unsealed_bytes == 0 {
+            self.sealed = self.accepted;
             self.window.complete(self.accepted);
         }
         Ok(())
@@ -248,6 +254,11 @@ impl Publishing {
     /// At least this many events are missing from some view because a module failed. They count as acknowledged.
     pub fn lost_events(&self) -> u64 {
         self.lost
+    }
+
+    /// How many events came before the first that may have been lost.
+    pub fn first_loss(&self) -> Option<u64> {
+        self.first_loss
     }
 
     pub fn acknowledged_events(&self) -> u64 {
@@ -325,7 +336,7 @@ impl Publishing {
 
     fn seal_with_loss(&mut self, now: Time) {
         self.seal_events(now);
-        self.next.sealed_at = now.max(self.next.sealed_at);
+        (self.sealed, self.next.sealed_at) = (self.accepted - 1, now.max(self.next.sealed_at));
         let losses = self.lanes.iter_mut().filter_map(|lane| lane.seal_loss(&self.next)).collect();
         self.sign(BatchKind::Events, losses, Some(self.accepted));
     }
@@ -344,6 +355,8 @@ impl Publishing {
         let (in_all, in_lost) = (most(false), most(true));
         let signed = Batch::sign(BatchHeader { kind, ..self.next }, chunks, &self.sealer.signers);
         self.lost += if signed.is_ok() { in_lost } else { in_all };
+        self.first_loss = self.first_loss.or((self.lost > 0).then_some(self.sealed));
+        self.sealed = completes_events.unwrap_or(self.sealed);
         let (Ok(batch) | Err(batch)) = signed;
         self.window.push(self.next.number, batch, completes_events);
         self.next.number += 1;

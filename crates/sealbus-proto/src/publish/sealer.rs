@@ -1,6 +1,6 @@
 //! A stack made ready for publishing, and what a publisher must do first if it has added modules.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sealbus_crypto::batch::MAX_SEALED_BYTES;
 use sealbus_crypto::module::{Library, Obstacle};
@@ -18,12 +18,18 @@ const EVENT_OVERHEAD_BYTES: usize = 20 << 10;
 /// What a chunk's header and framing take in a batch.
 pub(super) const CHUNK_OVERHEAD_BYTES: usize = 128;
 
-/// What a publisher brings to every stack.
+/// Stacks whose preparation is remembered.
+const MAX_PREPARED: usize = 8;
+
+/// What a publisher brings to every stack. Clones share what has been prepared.
 #[derive(Clone)]
 pub struct Equipment {
-    pub keys: SigningKeys,
-    pub library: Option<Arc<dyn Library>>,
+    keys: SigningKeys,
+    library: Option<Arc<dyn Library>>,
+    prepared: Arc<Mutex<Vec<(Stack, Preparation)>>>,
 }
+
+type Preparation = Result<(), Unusable>;
 
 pub(super) struct Sealer {
     pub(super) stack: Stack,
@@ -34,16 +40,39 @@ pub(super) struct Sealer {
 }
 
 impl Equipment {
-    /// Does the slow part of taking up a stack, which is compiling added modules and making their keys, so that the
-    /// run need not. Returns the keys that the authority has yet to be given.
-    pub fn prepare(&self, snapshot: &Snapshot, stream: StreamId) -> Vec<ToAuthority> {
-        let rights = snapshot.stream(stream).and_then(|access| access.publish.as_ref());
-        let rights = rights.filter(|rights| rights.stack.layers().iter().any(|layer| layer.hash.is_some()));
+    pub fn new(keys: SigningKeys, library: Option<Arc<dyn Library>>) -> Self {
+        Self { keys, library, prepared: Arc::default() }
+    }
+
+    /// Whether a run would have to wait for `prepare`, to take up this snapshot's stack.
+    pub fn needs_preparing(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
+        with_added_modules(snapshot, stream).is_some_and(|rights| self.preparation(&rights.stack) != Some(Ok(())))
+    }
+
+    /// Compiles added modules and makes their keys, which can take seconds. A run never does that itself, so that it
+    /// can always stop at once. Returns whether a run would now fare differently.
+    pub fn prepare(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
+        let Some(PublishRights { stack, .. }) = with_added_modules(snapshot, stream) else { return false };
+        let outcome = self.load(&snapshot.modules(self.library.clone()), stream, stack).map(drop);
+        let mut prepared = self.prepared();
+        let is_stale =
+            |(known, earlier): &(Stack, Preparation)| known == stack && (earlier.is_ok() || *earlier == outcome);
+        if prepared.iter().any(is_stale) {
+            return false;
+        }
+        prepared.retain(|(known, _)| known != stack);
+        prepared.truncate(MAX_PREPARED - 1);
+        prepared.insert(0, (stack.clone(), outcome));
+        true
+    }
+
+    /// The keys of added authenticators that the authority has yet to be given.
+    pub fn keys_to_register(&self, snapshot: &Snapshot, stream: StreamId) -> Vec<ToAuthority> {
+        let rights = with_added_modules(snapshot, stream).filter(|_| !self.needs_preparing(snapshot, stream));
         let Some(rights) = rights else { return Vec::new() };
-        let Ok((sealer, _)) = self.load(&snapshot.modules(self.library.clone()), stream, &rights.stack) else {
-            return Vec::new();
-        };
-        let missing = sealer.signers.added_keys().filter(|(_, name, _)| !rights.registered_keys.contains_key(name));
+        let sealer = self.load(&snapshot.modules(self.library.clone()), stream, &rights.stack);
+        let keys = sealer.iter().flat_map(|sealer| sealer.signers.added_keys());
+        let missing = keys.filter(|(_, name, _)| !rights.registered_keys.contains_key(name));
         missing.map(|(_, name, key)| ToAuthority::ModuleKey { stream, name, key }).collect()
     }
 
@@ -55,7 +84,11 @@ impl Equipment {
         rights: &PublishRights,
     ) -> Result<(Sealer, Vec<Filters>), Unusable> {
         let modules = snapshot.modules(self.library.clone());
-        let (sealer, _) = self.load(&modules, stream, &rights.stack)?;
+        if let Some(added) = rights.stack.first_added() {
+            let awaited = Unusable { module: added.name.clone(), obstacle: Obstacle::Awaited };
+            self.preparation(&rights.stack).unwrap_or(Err(awaited))?;
+        }
+        let sealer = self.load(&modules, stream, &rights.stack)?;
         // Nothing is signed with a key until subscribers can get it.
         for (layer, name, key) in sealer.signers.added_keys() {
             let obstacle = match rights.registered_keys.get(&name) {
@@ -68,14 +101,26 @@ impl Equipment {
         Ok((sealer, rights.views.iter().map(|_| modules.filters(&rights.stack)).collect::<Result<_, _>>()?))
     }
 
-    fn load(&self, modules: &Modules, stream: StreamId, stack: &Stack) -> Result<(Sealer, Filters), Unusable> {
-        let (filters, transforms) = (modules.filters(stack)?, modules.transforms(stack)?);
+    fn preparation(&self, stack: &Stack) -> Option<Preparation> {
+        self.prepared().iter().find(|(known, _)| known == stack).map(|(_, outcome)| outcome.clone())
+    }
+
+    fn prepared(&self) -> MutexGuard<'_, Vec<(Stack, Preparation)>> {
+        self.prepared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn load(&self, modules: &Modules, stream: StreamId, stack: &Stack) -> Result<Sealer, Unusable> {
+        let (_, transforms) = (modules.filters(stack)?, modules.transforms(stack)?);
         let signers = modules.authenticators(stack)?.signers(&self.keys, stream)?;
         let fits = |content: &usize| {
             transforms.max_output(FULL_BATCH_BYTES + EVENT_OVERHEAD_BYTES + content) + CHUNK_OVERHEAD_BYTES
                 <= MAX_SEALED_BYTES
         };
         let max_content_bytes = (0..=MAX_EVENT_BYTES).rev().step_by(16 << 10).find(fits).unwrap_or(0);
-        Ok((Sealer { stack: stack.clone(), transforms, signers, max_content_bytes }, filters))
+        Ok(Sealer { stack: stack.clone(), transforms, signers, max_content_bytes })
     }
+}
+
+fn with_added_modules(snapshot: &Snapshot, stream: StreamId) -> Option<&PublishRights> {
+    snapshot.stream(stream)?.publish.as_ref().filter(|rights| rights.stack.first_added().is_some())
 }

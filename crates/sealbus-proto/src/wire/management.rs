@@ -75,7 +75,7 @@ pub enum Rebuff {
     Withdrawn = 4,
     #[error("the other end does not speak this version of the protocol")]
     Version = 5,
-    #[error("this node's pad must first be brought into step with the authority's")]
+    #[error("this node's pad is out of step with the authority's, whose `status` shows an alarm if that lasts")]
     Unsettled = 6,
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::certificate::Certificate;
-use sealbus_crypto::module::{Kind, Library, ModuleId, Succession};
+use sealbus_crypto::module::{Library, ModuleId, Succession};
 use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_crypto::{Digest, PublicKeys, PublisherKey, Stack, ViewKey};
 use sealbus_model::{Action, NodeId, NodeName, RoleName, RunId, StreamId, StreamName, Time, View, ViewId};
@@ -30,6 +30,8 @@ pub struct Holdings {
     pub issuers: Vec<Bytes>,
     /// The present one first.
     pub roots: Vec<Bytes>,
+    /// From then on only the first root counts, whether or not the authority can be reached.
+    pub overlap_until: Option<Time>,
     pub banned: BTreeSet<ModuleId>,
     /// Every change of the approval key, oldest first.
     pub successions: Vec<Succession>,
@@ -38,6 +40,20 @@ pub struct Holdings {
     pub streams: Vec<StreamAccess>,
     /// For a relay. It holds no key, filter or field name.
     pub carried: Vec<Carriage>,
+}
+
+impl Holdings {
+    pub fn trusted_roots(&self, now: Time) -> &[Bytes] {
+        if self.is_overlapping(now) { &self.roots } else { self.roots.get(..1).unwrap_or_default() }
+    }
+
+    pub fn chain(&self, now: Time) -> impl Iterator<Item = &Bytes> {
+        [&self.certificate.der].into_iter().chain(self.issuers.iter().filter(move |_| self.is_overlapping(now)))
+    }
+
+    fn is_overlapping(&self, now: Time) -> bool {
+        self.overlap_until.is_some_and(|until| now < until)
+    }
 }
 
 impl Snapshot {
@@ -58,7 +74,7 @@ impl Snapshot {
         let streams = || self.holdings.streams.iter();
         let sealing = streams().flat_map(|access| &access.publish).flat_map(|rights| rights.stack.layers());
         let keys = streams().flat_map(|access| &access.read).flat_map(|rights| rights.keys.iter().rev());
-        let opening = keys.flat_map(|key| key.stack.layers()).filter(|layer| layer.kind != Kind::Filtering);
+        let opening = keys.flat_map(|key| key.stack.layers());
         let added = sealing.chain(opening).filter_map(|layer| Some((layer.hash?, layer)));
         added.filter(|(hash, _)| !self.holdings.banned.contains(&ModuleId::Added(*hash)))
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sealbus_crypto::module::{Misbehaviour, Transform};
+use sealbus_crypto::module::{Misbehaviour, Obstacle, Transform};
 use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId};
@@ -43,6 +43,10 @@ pub(super) async fn converse(
     let mut exchange = async |message: ToChild| -> io::Result<Option<ToChild>> {
         writer.send(&wire::encode(&message)).await?;
         let answer: ToParent = wire::decode(&reader.read(MAX_UP_BYTES).await?).map_err(io::Error::other)?;
+        // An outsider gets no further than this, and so never holds up a change.
+        if matches!(message, ToChild::Probe { .. }) {
+            talk.handle(&mut node.link.clone(), &answer, &|_, _| None).map_err(io::Error::other)?;
+        }
         let committed = authority.change(|draft| draft.talk_pad(id, &talk, &answer)).await;
         Ok(committed.map_err(io::Error::other)?.map_err(io::Error::other)?.outcome)
     };
@@ -73,6 +77,9 @@ impl LinkModules {
 
     pub(super) async fn load(&self, state: &State, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
         let Some(hash) = layer.hash else { return Modules::default().transform(layer) };
+        if !state.is_approved(&hash) {
+            return Err(Unusable { module: layer.name.clone(), obstacle: Obstacle::Unapproved });
+        }
         if !self.shelf.has(&hash) {
             state
                 .module(&hash)
@@ -88,6 +95,9 @@ impl LinkModules {
     /// For a link whose module has just failed.
     pub(super) fn trouble_with(&self, layer: &Layer) -> Trouble {
         let misbehaviour = self.last_misbehaviour.lock().get(&layer.name).copied();
-        Trouble::Module { module: layer.name.clone(), misbehaviour: misbehaviour.unwrap_or(Misbehaviour::Unloadable) }
+        Trouble::LinkModule {
+            module: layer.name.clone(),
+            misbehaviour: misbehaviour.unwrap_or(Misbehaviour::Unloadable),
+        }
     }
 }

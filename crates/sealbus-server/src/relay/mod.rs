@@ -99,8 +99,8 @@ impl Relay {
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, acceptor, roots, failures) = Default::default();
-        let service = Arc::new(Service { agent: agent.clone(), address, streams, acceptor, roots, failures });
+        let (streams, acceptor, roots, overlap, failures) = Default::default();
+        let service = Arc::new(Service { agent: agent.clone(), address, streams, acceptor, roots, overlap, failures });
         let participant = service.clone();
         Self { _attachment: blocking(move || agent.attach(participant)).await, service, _listener: None, _lock }
     }
@@ -124,6 +124,8 @@ pub(crate) struct Service {
     acceptor: Mutex<Option<Acceptor>>,
     /// Those that `acceptor` trusts. It changes first.
     roots: watch::Sender<Vec<Bytes>>,
+    /// Drops an old root when its time is up.
+    overlap: Mutex<Option<OwnedTask>>,
     failures: Failures,
 }
 
@@ -145,13 +147,21 @@ impl Service {
 }
 
 impl Participant for Service {
-    fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
+    fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
         let (identity, holdings, clock) = (self.agent.identity(), &snapshot.holdings, self.agent.clock());
         match (Credentials { identity, holdings, clock }).acceptor() {
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
             Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
         }
-        self.roots.send_if_modified(|roots| std::mem::replace(roots, holdings.roots.clone()) != *roots);
+        let trusted = holdings.trusted_roots(now);
+        self.roots.send_if_modified(|roots| std::mem::replace(roots, trusted.to_vec()) != trusted);
+        *self.overlap.lock() = holdings.overlap_until.filter(|until| now < *until).map(|until| {
+            let agent = self.agent.clone();
+            OwnedTask::spawn(async move {
+                tokio::time::sleep(until.since(now)).await;
+                blocking(move || agent.reapply()).await;
+            })
+        });
         let is_carried = |id: &StreamId| holdings.carried.iter().any(|carriage| carriage.stream.id == *id);
         self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
 

@@ -1,5 +1,6 @@
 //! The promises, in simulation. A failure names its seed; `SEALBUS_SEEDS=N` tries N seeds where a test has several.
 
+mod added;
 mod conformance;
 mod faults;
 mod hostile;

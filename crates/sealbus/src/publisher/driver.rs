@@ -1,6 +1,7 @@
 //! The task that moves a run's batches to a path, and acknowledgements back.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -17,6 +18,8 @@ use crate::transport::{Connection, Inbound, Outbound, Route};
 
 /// Small batches are gathered into one write of up to this many bytes.
 const WRITE_BYTES: usize = 128 << 10;
+/// How long a run goes on under its old policy while a new stack is prepared. After that it pauses.
+const PREPARING_GRACE: Duration = Duration::from_millis(200);
 
 pub(super) struct Shared {
     pub(super) machine: Mutex<Publishing>,
@@ -95,12 +98,22 @@ impl Shared {
 }
 
 impl Participant for Shared {
-    fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
-        let keys_to_register = self.equipment.prepare(snapshot, self.route.stream);
-        self.machine.lock().update(snapshot, self.route.agent.clock().now());
+    fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
+        let (agent, stream) = (&self.route.agent, self.route.stream);
+        if self.equipment.needs_preparing(snapshot, stream) {
+            let (equipment, snapshot, applier, (done, is_done)) =
+                (self.equipment.clone(), snapshot.clone(), agent.clone(), mpsc::channel());
+            tokio::task::spawn_blocking(move || {
+                let is_news = equipment.prepare(&snapshot, stream);
+                let _ = done.send(());
+                is_news.then(|| applier.reapply())
+            });
+            let _ = is_done.recv_timeout((now + PREPARING_GRACE).since(agent.clock().now()));
+        }
+        self.machine.lock().update(snapshot, agent.clock().now());
         self.has_work.notify_one();
         self.progressed.notify_waiters();
-        keys_to_register
+        self.equipment.keys_to_register(snapshot, stream)
     }
 
     fn describe(&self, report: &mut Report) {

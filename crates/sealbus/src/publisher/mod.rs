@@ -60,7 +60,7 @@ pub struct ViewSummary {
 impl Publisher {
     pub(crate) async fn start(route: Route) -> Result<Self, Error> {
         let (agent, run) = (route.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
-        let equipment = Equipment { keys: agent.identity().signing_keys.clone(), library: Some(agent.library()) };
+        let equipment = Equipment::new(agent.identity().signing_keys.clone(), Some(agent.library()));
         let shared = Arc::new(Shared::new(begin(&route, &equipment, run).await?, route, equipment));
         let _attachment = agent.attach(shared.clone());
         let connection = shared.route.open_first(Intent::Publish).await?;
@@ -152,9 +152,15 @@ impl Publisher {
         }
     }
 
-    /// How many events, from the first, have been acknowledged.
+    /// How many events, from the first, have been acknowledged. It never passes [`Publisher::first_loss`].
     pub fn acknowledged(&self) -> u64 {
-        self.shared.machine.lock().acknowledged_events()
+        let machine = self.shared.machine.lock();
+        machine.acknowledged_events().min(machine.first_loss().unwrap_or(u64::MAX))
+    }
+
+    /// If a module has failed on some events, how many came safely before those.
+    pub fn first_loss(&self) -> Option<u64> {
+        self.shared.machine.lock().first_loss()
     }
 
     /// The random id of this run.
@@ -212,8 +218,11 @@ async fn begin(route: &Route, equipment: &Equipment, run: RunId) -> Result<Publi
     let mut snapshots = agent.watch();
     loop {
         let (snapshot, preparing) = (agent.snapshot(), equipment.clone());
-        let (keys_to_register, snapshot) = blocking(move || (preparing.prepare(&snapshot, stream), snapshot)).await;
-        agent.tell(keys_to_register);
+        if equipment.needs_preparing(&snapshot, stream) {
+            let snapshot = snapshot.clone();
+            blocking(move || preparing.prepare(&snapshot, stream)).await;
+        }
+        agent.tell(equipment.keys_to_register(&snapshot, stream));
         match Publishing::begin(agent.identity().id, equipment.clone(), run, stream, &snapshot, agent.clock().now()) {
             Ok(machine) => return Ok(machine),
             Err(PublishError::Lapsed(lapse)) => return Err(route.purpose.lapsed(lapse)),

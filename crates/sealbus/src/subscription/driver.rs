@@ -57,9 +57,9 @@ impl Participant for Listener {
     /// Compiles the newest stack's modules, so that its first batch need not wait for that.
     fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
         let keys = snapshot.stream(self.stream).into_iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
-        if let Some(newest) = keys.max_by_key(|key| key.from_policy) {
-            let modules = snapshot.modules(Some(self.library.clone()));
-            let _ = (modules.transforms(&newest.stack), modules.authenticators(&newest.stack));
+        if let Some(newest) = keys.max_by_key(|key| key.from_policy).filter(|key| key.stack.first_added().is_some()) {
+            let (modules, stack) = (snapshot.modules(Some(self.library.clone())), newest.stack.clone());
+            tokio::task::spawn_blocking(move || _ = (modules.transforms(&stack), modules.authenticators(&stack)));
         }
         Vec::new()
     }

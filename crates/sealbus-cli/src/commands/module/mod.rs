@@ -9,7 +9,7 @@ use sealbus_crypto::module::{ApprovalKey, Kind, ModuleId, Parameters, Parcel};
 use sealbus_crypto::stack::{Catalogue, Layer};
 use sealbus_crypto::{Digest, SystemEntropy, builtin};
 use sealbus_net::Home;
-use sealbus_proto::authority::State;
+use sealbus_proto::authority::{Refused, State};
 use sealbus_proto::wire::stored::Stored;
 use sealbus_server::authority::{APPROVAL_KEY, Authority};
 use serde_json::{Value, json};
@@ -55,6 +55,7 @@ async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: boo
     let authority = Authority::open(home).await?;
     let found = Found::read(files).await?;
     let (summary, hash, in_home) = (found.vet().await?, found.package.hash(), home.path().join(APPROVAL_KEY));
+    let source = key.clone().or(Some(found.approval_path()).filter(|path| path.exists())).unwrap_or(in_home.clone());
     let approval = match key {
         None if found.approval_path().exists() => files::read_record(&found.approval_path())?,
         None if !in_home.exists() => {
@@ -71,7 +72,13 @@ async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: boo
         key => files::read_record::<ApprovalKey>(&key.unwrap_or(in_home))?.approve(&hash),
     };
     let parcel = Parcel { package: found.package, approval };
-    let committed = authority.change(|draft| draft.add_module(&parcel, &summary)).await??;
+    let committed =
+        authority.change(|draft| draft.add_module(&parcel, &summary)).await?.map_err(|refused| match refused {
+            Refused::Unapproved(_) => {
+                Failure::from(refused).note(format!("the signature came from {}", source.display()))
+            }
+            _ => refused.into(),
+        })?;
     let (state, name) = (&committed.after, &summary.name);
     let what = if committed.outcome { "added" } else { "the domain already has" };
     say!("{what} {name}, version {} ({}), with the hash {hash}", summary.version, summary.kind);
@@ -128,7 +135,17 @@ async fn set_banned(home: &Home, module: &str, is_banned: bool) -> Result<(), Fa
     let committed = authority.change(|draft| draft.set_banned(&module.to_ascii_lowercase(), is_banned)).await??;
     for (module, name) in &committed.outcome {
         let hash = if let ModuleId::Added(hash) = module { format!(" ({hash:.12})") } else { String::new() };
-        say!("{} {name}{hash}", if is_banned { "banned" } else { "lifted the ban on" });
+        match (committed.before.is_banned(module), is_banned) {
+            (_, true) => say!("banned {name}{hash}"),
+            (true, false) => say!("lifted the ban on {name}{hash}"),
+            (false, false) => say!("{name}{hash} was not banned"),
+        }
+        if is_banned && committed.after.links_using(module).next().is_some() {
+            say!("warning: links still use {name}; replace it there with: sealbus pad remodule '*' MODULE");
+        }
+        if is_banned && committed.after.settings().root.certificate.algorithm.to_string() == *name {
+            say!("warning: certificates still use {name}; replace it there with: sealbus root rotate --algorithm NAME");
+        }
     }
     if is_banned {
         say!(

@@ -64,14 +64,22 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         },
     };
     let acknowledged = publisher.acknowledged();
-    let saved = tracker.save(acknowledged);
+    let saved = tracker.save(&publisher);
     let finished = match flushed {
         Ok(()) => publisher.finish().await.map_err(Failure::from),
         Err(failure) => Err(failure),
     };
     let summary = fed.and(saved).and(finished).map_err(|failure| {
         if failure.exit == Exit::Incomplete {
-            return failure.note(format!("{} were read, and the others published", counted(acknowledged, "event")));
+            let failure = failure.note(format!(
+                "the losses come after the first {}; the rest was published",
+                counted(acknowledged, "event")
+            ));
+            return match tracker.is_kept() {
+                true => failure
+                    .help("then add --resume, which publishes again from the first loss, repeating what came after it"),
+                false => failure,
+            };
         }
         let failure = failure.note(format!("{} published before this", counted(acknowledged, "event")));
         match tracker.can_resume(acknowledged) {
@@ -103,7 +111,7 @@ impl Feed<'_> {
                     true => return Err(Failure::new(Exit::Other, format!("stopped before the end of {}", self.name))),
                     false => items.close(),
                 },
-                _ = saves.tick() => self.tracker.save(self.publisher.acknowledged())?,
+                _ = saves.tick() => self.tracker.save(self.publisher)?,
                 count = items.recv_many(&mut batch, READ_AHEAD) => {
                     if count == 0 {
                         return self.tracker.check_complete(&self.name);
@@ -173,6 +181,9 @@ fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Resul
     say!("published {} on {}", counted(summary.events, "event"), publish.stream);
     for view in summary.views.iter().filter(|_| summary.events > 0) {
         say!("  {} to view {}: {}", view.events, view.id, view.description);
+    }
+    if let Some(full) = summary.views.first().filter(|full| full.events < summary.events) {
+        say!("the stream's filters dropped {}", counted(summary.events - full.events, "event"));
     }
     match expires_at {
         _ if summary.events == 0 => {}

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sealbus::{Client, Event, RunId};
+use sealbus::{Client, Event, Publisher, RunId};
 use sealbus_crypto::digest;
 use sealbus_net::Home;
 use sealbus_net::files::Lock;
@@ -25,6 +25,8 @@ struct Progress {
     before_run: u64,
     acknowledged: u64,
     fingerprint: Fingerprint,
+    /// A module lost the next event, so what the relay has beyond that does not count.
+    has_loss: bool,
 }
 
 impl Stored for Progress {
@@ -75,14 +77,20 @@ impl Tracker {
             say!("note: this home has not published that file on {stream} before, so it begins at the start");
             return Ok(());
         };
-        let stored = client.stored_events(stream, last.run).await?.unwrap_or(0);
+        let stored = if last.has_loss { 0 } else { client.stored_events(stream, last.run).await?.unwrap_or(0) };
         (self.skip, self.expected) = (last.acknowledged.max(last.before_run.saturating_add(stored)), last.fingerprint);
         say!("resuming after {}", counted(self.skip, "event"));
         Ok(())
     }
 
     pub(super) fn begin(&mut self, run: RunId) -> Result<(), Failure> {
-        self.write(Progress { run, before_run: self.skip, acknowledged: self.skip, fingerprint: self.expected })
+        self.write(Progress {
+            run,
+            before_run: self.skip,
+            acknowledged: self.skip,
+            fingerprint: self.expected,
+            has_loss: false,
+        })
     }
 
     pub(super) fn is_skipping(&self) -> bool {
@@ -110,16 +118,19 @@ impl Tracker {
         if self.is_skipping() { Err(changed(source)) } else { Ok(()) }
     }
 
-    /// `acknowledged` counts this run's events.
-    pub(super) fn save(&mut self, acknowledged: u64) -> Result<(), Failure> {
+    pub(super) fn save(&mut self, publisher: &Publisher) -> Result<(), Failure> {
         let Some(last) = self.saved.clone().filter(|_| !self.is_skipping()) else { return Ok(()) };
-        let acknowledged = self.skip + acknowledged;
+        let (acknowledged, has_loss) = (self.skip + publisher.acknowledged(), publisher.first_loss().is_some());
         let covered = self.fingerprints.partition_point(|fingerprint| fingerprint.events <= acknowledged);
         let latest =
             self.fingerprints.drain(..covered).next_back().filter(|latest| latest.events > last.fingerprint.events);
         let fingerprint =
             if self.read == acknowledged { self.fingerprint() } else { latest.unwrap_or(last.fingerprint) };
-        self.write(Progress { acknowledged, fingerprint, ..last })
+        self.write(Progress { acknowledged, fingerprint, has_loss, ..last })
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.record.is_some()
     }
 
     pub(super) fn can_resume(&self, acknowledged: u64) -> bool {

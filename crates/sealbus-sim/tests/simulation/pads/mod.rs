@@ -2,7 +2,8 @@
 //!
 //! The network keeps every message ever sent, and may deliver any of them to any conversation at any time, or never.
 //! That is loss, duplication, replay and reordering. A crash between saving and sending is the loss of that message.
-//! A delivery that only draws a reply is made at once, since the network is free to withhold that reply.
+//! Any reply that an end would give without saving anything is added to the network at once. That only gives the
+//! network more to choose from, and spares the checker every order of asking.
 
 mod machines;
 
@@ -100,14 +101,17 @@ impl Link {
     fn draw_replies(&self, state: &mut State) {
         let draw = |state: &mut State, delivery| match delivery {
             Action::AtParent(parent, Some(reply)) => parent == state.parent && state.down.insert(reply),
-            Action::AtChild(child, Some(reply)) => child == state.child && state.up.insert(reply),
+            Action::AtChild(child, Some(reply)) => child.saved == state.child.saved && state.up.insert(reply),
             _ => false,
         };
         while self.deliveries(state).into_iter().filter(|delivery| draw(state, *delivery)).count() > 0 {}
     }
 
     fn offers(&self, state: &State) -> BTreeSet<Offer> {
-        let machines = self.machines();
+        self.offers_in(&self.machines(), state)
+    }
+
+    fn offers_in(&self, machines: &Machines, state: &State) -> BTreeSet<Offer> {
         state.down.iter().filter_map(|message| machines.offer_in(*message).cloned()).collect()
     }
 }
@@ -190,9 +194,11 @@ impl Model for Link {
             Property::always(IN_STEP, |link: &Self, state: &State| {
                 let machines = link.machines();
                 let (parent, child) = (machines.parents.get(state.parent), machines.children.get(state.child.saved));
-                let is_one_ahead =
-                    child.pad.generation() == parent.current.pad.generation() + 1 && !parent.is_settled();
-                state.is_restored || *child == parent.current || is_one_ahead
+                let offered =
+                    link.offers_in(&machines, state).iter().any(|offer| offer.generation == child.pad.generation());
+                let awaits_parent =
+                    offered && child.pad.generation() > parent.current.pad.generation() && !parent.is_settled();
+                state.is_restored || *child == parent.current || awaits_parent
             }),
             Property::always(RECOVERS, |link: &Self, state: &State| {
                 link.machines().settles(state.parent, state.child.saved)

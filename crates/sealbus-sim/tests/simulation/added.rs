@@ -1,0 +1,159 @@
+//! A run whose stack has added modules, with stand-ins for the sandbox.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use sealbus_crypto::batch::Batch;
+use sealbus_crypto::module::{
+    Authenticator, Failure, Filter, Kind, Library, Module, Obstacle, Parameters, RunningFilter, Signer,
+};
+use sealbus_crypto::stack::Layer;
+use sealbus_crypto::{Digest, Secret, SigningKeys, Stack, SystemEntropy, digest};
+use sealbus_model::{NodeId, RunId, ViewId};
+use sealbus_proto::publish::{Equipment, PublishError, Publishing};
+use sealbus_proto::wire::management::ToAuthority;
+use sealbus_proto::wire::snapshot::Snapshot;
+
+use crate::*;
+
+/// As a filter it fails on empty events. It counts the times that it is loaded, or asked to verify.
+#[derive(Clone, Default)]
+struct StandIn(Arc<AtomicU32>);
+
+impl Library for StandIn {
+    fn load(&self, hash: &Digest, _: &Parameters) -> Result<Module, Obstacle> {
+        self.0.fetch_add(1, SeqCst);
+        let module = Arc::new(self.clone());
+        Ok(if *hash == hash_of(Kind::Filtering) { Module::Filter(module) } else { Module::Authenticator(module) })
+    }
+}
+
+impl Filter for StandIn {
+    fn start(&self) -> Box<dyn RunningFilter> {
+        Box::new(self.clone())
+    }
+}
+
+impl RunningFilter for StandIn {
+    fn passes(&mut self, event: &Event) -> Result<bool, Failure> {
+        if event.content().is_empty() { Err(Failure::Module) } else { Ok(true) }
+    }
+}
+
+impl Authenticator for StandIn {
+    fn with_seed(&self, _: &Secret) -> Result<Box<dyn Signer>, Failure> {
+        Ok(Box::new(self.clone()))
+    }
+
+    fn verify(&self, _: &[u8], _: &[u8], _: &[u8]) -> Result<(), Failure> {
+        self.0.fetch_add(1, SeqCst);
+        Ok(())
+    }
+}
+
+impl Signer for StandIn {
+    fn public_key(&self) -> Vec<u8> {
+        b"key".to_vec()
+    }
+
+    fn sign(&self, _: &[u8]) -> Result<Vec<u8>, Failure> {
+        Ok(b"proof".to_vec())
+    }
+}
+
+fn hash_of(kind: Kind) -> Digest {
+    digest(&[kind.to_string().as_bytes()])
+}
+
+struct Run {
+    machine: Publishing,
+    equipment: Equipment,
+    keys: SigningKeys,
+    library: StandIn,
+    /// The next policy, which the run has not been given.
+    next: Snapshot,
+}
+
+impl Run {
+    fn about_to_add(kind: Kind) -> Self {
+        let mut next = populated(1, &StreamOptions::default()).snapshot("meter").clone();
+        let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), StandIn::default());
+        let equipment = Equipment::new(keys.clone(), Some(Arc::new(library.clone())));
+        let (node, run, stream) =
+            (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.holdings.streams[0].stream.id);
+        let machine = Publishing::begin(node, equipment.clone(), run, stream, &next, next.issued_at).unwrap();
+        let mut layers = Stack::default().layers().to_vec();
+        layers.insert(
+            if kind == Kind::Filtering { 0 } else { 2 },
+            Layer { hash: Some(hash_of(kind)), ..Layer::built_in("added", kind) },
+        );
+        let access = &mut next.holdings.streams[0];
+        (access.stream.policy, access.publish.as_mut().unwrap().stack) =
+            (access.stream.policy + 1, layers.try_into().unwrap());
+        Self { machine, equipment, keys, library, next }
+    }
+
+    fn publish(&mut self, content: &'static str) -> Result<(), PublishError> {
+        self.machine.publish(Event::opaque(content).unwrap(), self.next.issued_at)
+    }
+
+    fn update(&mut self) {
+        self.machine.update(&self.next, self.next.issued_at);
+    }
+
+    fn prepare(&self) -> Vec<ToAuthority> {
+        let stream = self.next.holdings.streams[0].stream.id;
+        assert!(self.equipment.prepare(&self.next, stream));
+        self.equipment.keys_to_register(&self.next, stream)
+    }
+
+    fn end(&mut self) -> Vec<Batch> {
+        self.machine.end(self.next.issued_at);
+        std::iter::from_fn(|| self.machine.poll_send(self.next.issued_at))
+            .map(|batch| Batch::decode(batch).unwrap())
+            .collect()
+    }
+}
+
+#[test]
+fn a_run_stops_using_its_old_key_at_once_and_waits_for_its_module_and_for_its_key_to_be_known() {
+    let mut run = Run::about_to_add(Kind::Authentication);
+    run.update();
+    assert_eq!(run.library.0.load(SeqCst), 0, "taking up a snapshot must never wait for a module");
+    assert!(!run.machine.has_room() && matches!(run.publish("x"), Err(PublishError::Module(_))));
+    let [ToAuthority::ModuleKey { name, key, .. }] = &run.prepare()[..] else { panic!() };
+    run.update();
+    assert!(!run.machine.has_room());
+    let rights = run.next.holdings.streams[0].publish.as_mut().unwrap();
+    rights.registered_keys.insert(*name, digest(&[key]));
+    let stack = rights.stack.clone();
+    run.update();
+    run.publish("x").unwrap();
+
+    let (batch, mut keys) = (run.end().pop().unwrap(), run.keys.public());
+    keys.added.insert(*name, key.clone());
+    let authenticators = run.next.modules(Some(Arc::new(run.library.clone()))).authenticators(&stack).unwrap();
+    let mut altered = batch.encoded().to_vec();
+    let proof = altered.windows(5).position(|window| window == b"proof").unwrap();
+    altered[proof] ^= 1;
+    run.library.0.store(0, SeqCst);
+    assert!(Batch::decode(altered.into()).unwrap().verify(&keys, &authenticators).is_err());
+    assert_eq!(run.library.0.load(SeqCst), 0, "a relay's bytes must not reach an added module");
+    assert!(batch.verify(&keys, &authenticators).is_ok() && run.library.0.load(SeqCst) == 1);
+}
+
+#[test]
+fn an_event_that_a_filter_fails_on_is_numbered_and_signed_as_lost() {
+    let mut run = Run::about_to_add(Kind::Filtering);
+    run.prepare();
+    run.update();
+    ["a", "b", "", "c"].into_iter().for_each(|content| run.publish(content).unwrap());
+    assert_eq!((run.machine.lost_events(), run.machine.first_loss()), (1, Some(2)));
+    let batches = run.end();
+    let chunks = batches
+        .iter()
+        .flat_map(Batch::chunks)
+        .filter(|chunk| chunk.header().view == ViewId::FULL && chunk.header().count > 0);
+    let seen: Vec<_> = chunks.map(|chunk| (chunk.header().first..chunk.header().end(), chunk.is_lost())).collect();
+    assert_eq!(seen, [(0..2, false), (2..3, true), (3..4, false)]);
+}
