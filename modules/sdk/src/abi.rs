@@ -73,7 +73,8 @@ pub fn call(operation: u32, request: Range<usize>, out: Range<usize>, serve: fn(
         let request = arena.get(within(request)).and_then(Request::decode).ok_or(Error::BadRequest)?;
         [&mut reply.state, &mut reply.data, &mut reply.extra].into_iter().for_each(Vec::clear);
         let verdict = serve(&mut Call { operation, request, reply, keyed }).ok_or(Error::BadRequest)??;
-        arena.get_mut(within(out)).and_then(|out| reply.encode(verdict, out)).ok_or(Error::BadRequest)
+        // A length past the capacity tells the host that the reply outgrew the policy.
+        Ok(reply.encode(verdict, arena.get_mut(within(out.clone())).ok_or(Error::BadRequest)?).unwrap_or(out.len() + 1))
     });
     match length {
         Ok(length) => length as i32,
@@ -148,7 +149,9 @@ impl<'a> Request<'a> {
         kept: &'k mut Option<Keyed>,
         make: fn(Parameters<'_>, &[u8]) -> Result<T, Error>,
     ) -> Result<&'k T, Error> {
-        let is_same = |kept: &Keyed| kept.value.is::<T>() && kept.key == self.key && kept.parameters == self.parameters;
+        let is_same = |kept: &Keyed| {
+            kept.value.is::<T>() && are_equal(&kept.key, self.key) && are_equal(&kept.parameters, self.parameters)
+        };
         if !kept.as_ref().is_some_and(is_same) {
             let value = Box::new(make(self.parameters()?, self.key)?);
             *kept = Some(Keyed { parameters: self.parameters.into(), key: self.key.into(), value });
@@ -171,4 +174,9 @@ impl Reply {
         }
         Some(length)
     }
+}
+
+/// Unlike `==`, it does not stop at the first difference in a secret key.
+fn are_equal(one: &[u8], other: &[u8]) -> bool {
+    one.len() == other.len() && one.iter().zip(other).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
 }
