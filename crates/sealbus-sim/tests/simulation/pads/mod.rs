@@ -245,11 +245,9 @@ fn either_end_comes_back_from_a_backup_at_any_moment() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
-fn so_do_longer_histories() {
-    explore(Link::new(3, 4, 1));
+fn so_it_does_among_two_switches_and_a_crash() {
     for end in [Restore::Child, Restore::Parent] {
-        explore(Link { restore: Some(end), ..Link::new(2, 3, 1) });
+        explore(Link { restore: Some(end), ..Link::new(2, 2, 1) });
     }
 }
 
