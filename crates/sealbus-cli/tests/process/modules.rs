@@ -128,7 +128,10 @@ fn versions_only_rise_and_a_banned_module_is_neither_used_nor_run() {
     domain.run("admin", "pad remodule bob twin", 2).says("banned");
     domain.write_faulty("renamed", "");
     domain.run("admin", "module add renamed.wasm", 2).says("which is banned");
-    let read = domain.run("bob", "sub s --from start --no-follow", 5).says("2 events (seq 0 to 1)").says("now banned");
+    let read = domain.run("bob", "sub s --from start --no-follow", 5).says("now banned");
+    // There is a notice for each batch, and the two events may or may not have shared one.
+    let named = |ranges: &[&str]| ranges.iter().all(|range| read.stderr.contains(range));
+    assert!(named(&["(seq 0 to 1)"]) || named(&["(seq 0)", "(seq 1)"]), "{}", read.stderr);
     assert_eq!(read.stdout, numbered(2..4));
     domain.admin("module unban old");
     assert_eq!(domain.history("bob"), numbered(0..4));
