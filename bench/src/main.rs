@@ -1,17 +1,19 @@
-//! Modules, throughput, memory and revocation, on loopback. docs/performance.md explains the method.
+//! Modules, routes, hops, throughput, memory and revocation, on loopback. docs/performance.md explains the method.
 
+mod hop;
 mod load;
 mod modules;
 mod nats;
 mod process;
 mod revocation;
+mod routes;
 mod sealed;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 const MEMORY_LIMIT_MIB: f64 = 64.0;
 const ROUND_LIMIT: Duration = Duration::from_secs(300);
@@ -20,11 +22,14 @@ const ROUND_LIMIT: Duration = Duration::from_secs(300);
 #[derive(Parser)]
 struct Arguments {
     /// A release build of the sealbus command
-    #[arg(long)]
+    #[arg(long, default_value = "target/release/sealbus")]
     sealbus: PathBuf,
-    /// Measure only the modules
-    #[arg(long)]
-    modules: bool,
+    /// Measure only this part
+    #[arg(long, value_enum)]
+    only: Option<Part>,
+    /// Be a hop that copies bytes to this address
+    #[arg(long, hide = true)]
+    copy_to: Option<String>,
     /// Rounds for each system. They take turns
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -39,27 +44,43 @@ struct Arguments {
     members: u16,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Modules,
+    Routes,
+    Hop,
+    Throughput,
+    Revocation,
+}
+
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let is_sandbox_cheap = modules::measure()? <= modules::MAX_SANDBOX_RATIO;
-    if !arguments.modules {
-        measure_deployments(arguments)?;
+    if let Some(target) = &arguments.copy_to {
+        return hop::copy_to(target);
     }
-    ensure!(is_sandbox_cheap, "the sandbox missed its target");
+    // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
+    let threads = 2 * usize::from(arguments.members);
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(threads).build()?;
+    let mut missed = Vec::new();
+    for part in Part::value_variants().iter().filter(|part| arguments.only.is_none_or(|only| only == **part)) {
+        let is_met = match part {
+            Part::Modules => modules::measure()? <= modules::MAX_SANDBOX_RATIO,
+            Part::Routes => routes::measure()?,
+            Part::Hop => runtime.block_on(hop::measure(&arguments.sealbus))?,
+            Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
+            Part::Revocation => {
+                println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
+                runtime.block_on(revocation::measure(&arguments.sealbus, arguments.members.into()))?
+                    < Duration::from_secs(1)
+            }
+        };
+        missed.extend((!is_met).then_some(part));
+    }
+    ensure!(missed.is_empty(), "a target was missed in {missed:?}");
     Ok(())
 }
 
-fn measure_deployments(arguments: Arguments) -> Result<()> {
-    // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
-    let threads = 2 * usize::from(arguments.members);
-    tokio::runtime::Builder::new_multi_thread()
-        .enable_all()
-        .max_blocking_threads(threads)
-        .build()?
-        .block_on(run(arguments))
-}
-
-async fn run(arguments: Arguments) -> Result<()> {
+async fn measure_throughput(arguments: &Arguments) -> Result<bool> {
     let no_log = "--retain 0 --overflow block";
 
     let (sealbus, nats) = (sealed::Deployment::start(&arguments.sealbus, no_log)?, nats::Deployment::start()?);
@@ -92,10 +113,7 @@ async fn run(arguments: Arguments) -> Result<()> {
         worst = worst.max(peak);
     }
 
-    println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
-    let slowest = revocation::measure(&arguments.sealbus, arguments.members.into()).await?;
-    ensure!(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB && slowest < Duration::from_secs(1), "a target was missed");
-    Ok(())
+    Ok(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB)
 }
 
 async fn bounded(round: impl Future<Output = Result<f64>>) -> Result<f64> {

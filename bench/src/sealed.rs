@@ -26,6 +26,18 @@ pub struct Homes {
 }
 
 impl Homes {
+    /// With an authority that has no relay of its own.
+    pub fn serving(binary: &Path) -> Result<(Self, Server)> {
+        let homes = Self { binary: binary.canonicalize()?, folder: tempfile::tempdir()? };
+        homes.run("authority", "init bench --listen 127.0.0.1:0")?;
+        let authority = homes.start("authority", "serve --no-relay")?;
+        Ok((homes, authority))
+    }
+
+    pub fn start(&self, home: &str, arguments: &str) -> Result<Server> {
+        Ok(Server::start(&mut self.command(home, arguments), "ready")?.0)
+    }
+
     pub async fn open(&self, name: &str) -> Result<Client> {
         Ok(Client::open(self.folder.path().join(name)).await?)
     }
@@ -51,11 +63,9 @@ impl Homes {
 
 impl Deployment {
     pub fn start(binary: &Path, stream_flags: &str) -> Result<Self> {
-        let homes = Homes { binary: binary.canonicalize()?, folder: tempfile::tempdir()? };
-        homes.run("authority", "init bench --listen 127.0.0.1:0")?;
-        let (_authority, _) = Server::start(&mut homes.command("authority", "serve --no-relay"), "ready")?;
+        let (homes, _authority) = Homes::serving(binary)?;
         homes.enrol("relay", "--kind relay")?;
-        let (relay, _) = Server::start(&mut homes.command("relay", "relay --listen 127.0.0.1:0"), "ready")?;
+        let relay = homes.start("relay", "relay --listen 127.0.0.1:0")?;
         homes.run("authority", &format!("stream add {STREAM} {stream_flags}"))?;
         for (name, action) in [("publisher", "publish"), ("subscriber", "subscribe")] {
             homes.enrol(name, &format!("--role {name}"))?;

@@ -36,7 +36,19 @@ pub(crate) fn advertised_address(text: &str) -> Result<String, &'static str> {
 }
 
 pub(crate) fn fingerprint(text: &str) -> Result<Digest, &'static str> {
-    text.parse().map_err(|_| "give all 64 hexadecimal digits that `sealbus module keygen` printed")
+    text.parse().map_err(|_| "give all 64 hexadecimal digits of the fingerprint")
+}
+
+/// A count, or no limit.
+#[derive(Clone, Copy)]
+pub(crate) struct Most(pub(crate) Option<u32>);
+
+pub(crate) fn most(text: &str) -> Result<Most, &'static str> {
+    if text == "any" {
+        Ok(Most(None))
+    } else {
+        text.parse().map(|most| Most(Some(most))).map_err(|_| "give a whole number, or `any`")
+    }
 }
 
 pub(crate) fn at_least<const SECONDS: u64>(text: &str) -> Result<Duration, String> {

@@ -1,12 +1,14 @@
-//! The hybrid key exchange of enrolment: X25519 with ML-KEM-768. Its result is secret while either one holds.
+//! The hybrid key exchange, X25519 with ML-KEM-768, whose result is secret while either one holds. Enrolment uses it
+//! once. A member also keeps one half of it as its mailbox, to which other domains wrap its keys.
 
+use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
 use aws_lc_rs::kem::{DecapsulationKey, EncapsulationKey, ML_KEM_768};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::{NotAuthentic, Secret};
+use crate::{Entropy, NotAuthentic, Secret};
 
 /// What one side sends.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +42,76 @@ impl Initiator {
         let ml_kem = self.ml_kem.decapsulate(answer.ml_kem.as_ref().into()).map_err(|_| NotAuthentic)?;
         combine(&self.x25519, &answer.x25519, ml_kem.as_ref(), [&self.offer, answer])
     }
+}
+
+/// The private keys to which other domains wrap what only this member may read.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mailbox {
+    x25519: Secret,
+    /// The decapsulation key, cut into secrets so that it is wiped and masked as they are.
+    ml_kem: Vec<Secret>,
+    address: Share,
+}
+
+impl Mailbox {
+    pub fn generate(entropy: &mut dyn Entropy) -> Self {
+        let (Initiator { ml_kem, offer, .. }, x25519) = (Initiator::generate(), Secret::generate(entropy));
+        let private = PrivateKey::from_private_key(&X25519, x25519.expose()).expect("any 32 bytes are a key");
+        let public = private.compute_public_key().expect("a new key has its public half").as_ref().to_vec();
+        let key = ml_kem.key_bytes().expect("a new key encodes");
+        let ml_kem = key.as_ref().as_chunks().0.iter().map(Secret::from_bytes).collect();
+        Self { x25519, ml_kem, address: Share { x25519: public.into(), ..offer } }
+    }
+
+    pub fn address(&self) -> &Share {
+        &self.address
+    }
+
+    /// `context` must be what it was wrapped with.
+    pub fn open(&self, wrapped: &Wrapped, context: &[u8]) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
+        let key = Zeroizing::new(self.ml_kem.iter().flat_map(Secret::expose).copied().collect::<Vec<u8>>());
+        let initiator = Initiator {
+            x25519: PrivateKey::from_private_key(&X25519, self.x25519.expose()).map_err(|_| NotAuthentic)?,
+            ml_kem: DecapsulationKey::new(&ML_KEM_768, &key).map_err(|_| NotAuthentic)?,
+            offer: self.address.clone(),
+        };
+        let ((cipher, nonce), mut data) =
+            (wrapping_cipher(&initiator.finish(&wrapped.share)?), Zeroizing::new(wrapped.data.to_vec()));
+        let length = cipher.open_in_place(nonce, Aad::from(context), &mut data).map_err(|_| NotAuthentic)?.len();
+        data.truncate(length);
+        Ok(data)
+    }
+}
+
+/// The sending end of one mailbox. It wraps equal contents to equal bytes, so what has not changed is not sent again.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wrapper {
+    share: Share,
+    secret: Secret,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wrapped {
+    share: Share,
+    data: Bytes,
+}
+
+impl Wrapper {
+    pub fn to(address: &Share) -> Result<Self, NotAuthentic> {
+        respond(address).map(|(share, secret)| Self { share, secret })
+    }
+
+    pub fn wrap(&self, mut data: Vec<u8>, context: &[u8]) -> Wrapped {
+        let (cipher, nonce) = wrapping_cipher(&self.secret);
+        cipher.seal_in_place_append_tag(nonce, Aad::from(context), &mut data).expect("far below the cipher's limit");
+        Wrapped { share: self.share.clone(), data: data.into() }
+    }
+}
+
+/// Under AES-GCM-SIV a fixed nonce shows only whether two contents are equal (RFC 8452, section 1).
+fn wrapping_cipher(shared: &Secret) -> (LessSafeKey, Nonce) {
+    let key = UnboundKey::new(&AES_256_GCM_SIV, shared.derive("sealbus/v1/mailbox", &[]).expose());
+    (LessSafeKey::new(key.expect("it takes a 256-bit key")), Nonce::assume_unique_for_key([0; NONCE_LEN]))
 }
 
 /// The authority's half: its answer, and the shared secret.
@@ -76,5 +148,13 @@ mod tests {
         assert!(respond(&short).is_err());
         let (answer, shared) = respond(joiner.offer()).unwrap();
         assert_eq!(joiner.finish(&answer), Ok(shared));
+    }
+
+    #[test]
+    fn only_the_mailbox_opens_what_is_wrapped_to_it_and_only_in_its_context() {
+        let [own, other] = [(); 2].map(|()| Mailbox::generate(&mut crate::SystemEntropy));
+        let wrapped = Wrapper::to(own.address()).unwrap().wrap(b"keys".to_vec(), b"here");
+        assert_eq!(*own.open(&wrapped, b"here").unwrap(), b"keys");
+        assert!(own.open(&wrapped, b"there").is_err() && other.open(&wrapped, b"here").is_err());
     }
 }

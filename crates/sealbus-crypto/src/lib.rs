@@ -11,12 +11,14 @@ pub mod exchange;
 mod keys;
 pub mod module;
 pub mod pad;
+mod pseudonym;
 mod secret;
 pub mod stack;
 
 pub use digest::{Digest, digest};
 pub use keys::{ChunkCipher, PublicKeys, PublisherKey, SigningKeys, ViewKey};
 pub use pad::Pad;
+pub use pseudonym::PseudonymKeys;
 pub use secret::{Entropy, Secret, SystemEntropy};
 pub use stack::Stack;
 

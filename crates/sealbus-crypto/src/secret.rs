@@ -40,6 +40,10 @@ impl Secret {
         secret
     }
 
+    pub(crate) fn from_bytes(bytes: &[u8; 32]) -> Self {
+        Self(FixedBytes(*bytes))
+    }
+
     pub fn expose(&self) -> &[u8; 32] {
         &self.0.0
     }

@@ -21,6 +21,20 @@ impl Fields {
         self.paths.iter()
     }
 
+    /// Whether it names `$topic` or `$time`.
+    pub fn has_special(&self) -> bool {
+        self.topic || self.time
+    }
+
+    /// Also allows the paths of `other`.
+    pub fn extend(&mut self, other: &Self) {
+        self.paths.extend(other.paths().cloned());
+    }
+
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        other.paths().all(|path| self.covers(&path.0)) && (self.topic || !other.topic) && (self.time || !other.time)
+    }
+
     /// Whether all that is under `names` is allowed.
     pub(crate) fn covers(&self, names: &[String]) -> bool {
         self.paths.iter().any(|path| names.starts_with(&path.0))

@@ -4,7 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Domain, Fields, Filter, NameError, NodeName, Path, RoleName, StreamName, Time};
+use crate::{
+    Domain, Fields, Filter, FixedBytes, NameError, NodeName, Path, Pseudonyms, Rate, RoleName, StreamName, Time, rate,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
@@ -16,6 +18,8 @@ pub struct Grant {
     pub until: Option<Time>,
     /// Whether it reaches back to events sealed before it was made.
     pub history: bool,
+    /// The fingerprint of the only keys with which the member that it names can use it.
+    pub pin: Option<FixedBytes<32>>,
 }
 
 /// The holder of a grant.
@@ -71,17 +75,58 @@ impl fmt::Display for Action {
 pub struct Scope {
     pub filter: Option<Filter>,
     pub fields: Option<Fields>,
+    pub rate: Option<Rate>,
+    pub pseudonyms: Option<Pseudonyms>,
 }
 
 impl Scope {
     pub fn is_unlimited(&self) -> bool {
-        self.filter.is_none() && self.fields.is_none()
+        *self == Self::default()
     }
 
     /// Every field that it tests or lists.
     pub fn paths(&self) -> impl Iterator<Item = Path> {
-        let listed = self.fields.iter().flat_map(|fields| fields.paths().cloned());
-        listed.chain(self.filter.iter().flat_map(Filter::paths))
+        let lists = self.fields.iter().chain(self.pseudonyms.iter().map(|pseudonyms| &pseudonyms.fields));
+        lists.flat_map(|fields| fields.paths().cloned()).chain(self.filter.iter().flat_map(Filter::paths))
+    }
+
+    /// What `inner` leaves of this scope. `None` if it lists or tests something that this one does not show.
+    pub fn narrowed_by(&self, inner: &Self) -> Option<Self> {
+        let shows = |list: &Fields| self.fields.as_ref().is_none_or(|own| own.includes(list));
+        let tested = inner.filter.as_ref().map(Filter::reads).unwrap_or_default();
+        let probes_pseudonym = self.pseudonyms.is_some()
+            && (tested.topic || tested.paths().any(|path| self.has_pseudonym_near(path.names())));
+        let is_within = shows(&tested)
+            && !probes_pseudonym
+            && inner.fields.as_ref().is_none_or(shows)
+            && inner.pseudonyms.is_none()
+            && (inner.rate.is_none() || rate::includes(self.rate, inner.rate));
+        let filter = match (&self.filter, &inner.filter) {
+            (Some(outer), Some(inner)) => Some(format!("({outer}) AND ({inner})").parse().ok()?),
+            (outer, inner) => outer.clone().or(inner.clone()),
+        };
+        let mut fields = inner.fields.clone().or(self.fields.clone());
+        // With pseudonyms, only the outer scope's own list can bring the topic back.
+        if let (Some(fields), None, Some(_)) = (&mut fields, &self.fields, &self.pseudonyms) {
+            fields.topic = false;
+        }
+        let is_empty = fields.as_ref().is_some_and(|fields| *fields == Fields::default());
+        (is_within && !is_empty).then(|| Self {
+            filter,
+            fields,
+            rate: inner.rate.or(self.rate),
+            pseudonyms: self.pseudonyms.clone(),
+        })
+    }
+
+    /// Whether it shows all that is under `names`, as it was published.
+    pub(crate) fn shows_plainly(&self, names: &[String]) -> bool {
+        self.fields.as_ref().is_none_or(|fields| fields.covers(names)) && !self.has_pseudonym_near(names)
+    }
+
+    fn has_pseudonym_near(&self, names: &[String]) -> bool {
+        let mut replaced = self.pseudonyms.iter().flat_map(|pseudonyms| pseudonyms.fields.paths());
+        replaced.any(|path| names.starts_with(path.names()) || path.names().starts_with(names))
     }
 }
 
@@ -92,6 +137,10 @@ impl fmt::Display for Scope {
             (None, Some(filter)) => write!(f, "all fields where {filter}"),
             (Some(fields), None) => write!(f, "fields {fields}"),
             (Some(fields), Some(filter)) => write!(f, "fields {fields} where {filter}"),
-        }
+        }?;
+        self.rate.iter().try_for_each(|rate| write!(f, ", at {rate} Hz"))?;
+        let mut pseudonyms = self.pseudonyms.iter();
+        pseudonyms
+            .try_for_each(|Pseudonyms { fields, grant }| write!(f, ", with pseudonyms of grant {grant} for {fields}"))
     }
 }

@@ -21,6 +21,7 @@ macro_rules! serde_as_text {
     };
 }
 
+mod bandwidth;
 pub mod event;
 mod fields;
 mod filter;
@@ -30,9 +31,12 @@ pub mod json;
 pub mod limits;
 mod name;
 mod path;
+mod pseudonym;
+pub mod rate;
 mod time;
 mod view;
 
+pub use bandwidth::{Bandwidth, BandwidthError};
 pub use event::{ContentType, Event, EventError};
 pub use fields::Fields;
 pub use filter::{Filter, FilterError};
@@ -40,5 +44,7 @@ pub use grant::{Action, Grant, Principal, Scope};
 pub use id::{FixedBytes, IdError, NodeId, RunId, StreamId, ViewId};
 pub use name::{Domain, NameError, NodeName, RoleName, StreamName, check_label};
 pub use path::Path;
+pub use pseudonym::{Pseudonymiser, Pseudonyms};
+pub use rate::{Rate, RateError};
 pub use time::{Time, TimeError, describe_duration, parse_duration};
 pub use view::{Parsed, View};

@@ -143,11 +143,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, TimeError> {
 
 /// The duration in the largest unit that divides it, as `parse_duration` reads it.
 pub fn describe_duration(duration: Duration) -> String {
-    let millis = duration.as_millis();
-    [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")]
+    let micros = duration.as_micros();
+    [(86_400_000_000, "d"), (3_600_000_000, "h"), (60_000_000, "m"), (1_000_000, "s"), (1000, "ms")]
         .iter()
-        .find(|(unit, _)| millis >= *unit && millis.is_multiple_of(*unit))
-        .map_or_else(|| format!("{millis}ms"), |(unit, suffix)| format!("{}{suffix}", millis / unit))
+        .find(|(unit, _)| micros.max(1000) >= *unit && micros.is_multiple_of(*unit))
+        .map_or_else(|| format!("{micros}us"), |(unit, suffix)| format!("{}{suffix}", micros / unit))
 }
 
 #[cfg(test)]
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn durations_round_trip() {
-        for text in ["250ms", "90s", "15m", "36h", "7d"] {
+        for text in ["1500us", "0ms", "250ms", "90s", "15m", "36h", "7d"] {
             assert_eq!(describe_duration(parse_duration(text).unwrap()), text);
         }
         assert!(parse_duration("10").is_err());

@@ -4,21 +4,34 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::fmt;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::json::Object;
-use crate::{ContentType, Event, Fields, Scope, fields};
+use crate::rate::{Thinning, tick_at};
+use crate::{ContentType, Event, Fields, Pseudonymiser, Rate, Scope, fields, pseudonym};
 
 /// An event whose fields are parsed at most once, however many filters and views look at it.
-#[derive(Debug)]
 pub struct Parsed<'a> {
     pub(crate) event: &'a Event,
     fields: OnceCell<Object<'a>>,
+    declared_rate: Option<Rate>,
+    pseudonyms: Option<&'a dyn Pseudonymiser>,
 }
 
 impl<'a> Parsed<'a> {
     pub fn new(event: &'a Event) -> Self {
-        Self { event, fields: OnceCell::new() }
+        Self { event, fields: OnceCell::new(), declared_rate: None, pseudonyms: None }
+    }
+
+    /// Without this, a scope with a rate or with pseudonyms lets nothing through.
+    pub fn in_stream(self, declared_rate: Option<Rate>, pseudonyms: &'a dyn Pseudonymiser) -> Self {
+        Self { declared_rate, pseudonyms: Some(pseudonyms), ..self }
+    }
+
+    fn is_selected_at(&self, rate: Rate) -> bool {
+        let selects = |(declared, time)| Thinning::new(declared, rate).selects(tick_at(declared, time));
+        self.declared_rate.zip(self.event.time).is_some_and(selects)
     }
 
     /// Empty for an opaque event.
@@ -63,24 +76,36 @@ impl View {
         self.is_full() || other.0.iter().all(|scope| self.0.contains(scope))
     }
 
+    /// The highest rate that any of its scopes lets through, unless one has no limit.
+    pub fn rate(&self) -> Option<Rate> {
+        self.0.iter().map(|scope| scope.rate).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
     /// What a subscriber in this view gets of the event: the fields of every scope that matches, or nothing.
     pub fn project<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
         let event = parsed.event;
-        let mut lists = Vec::new();
+        let mut scopes = Vec::new();
         for scope in self.matching(parsed) {
-            match &scope.fields {
-                None => return Some(Cow::Borrowed(event)),
-                Some(fields) => lists.push(fields),
+            if scope.fields.is_none() && scope.pseudonyms.is_none() {
+                return Some(Cow::Borrowed(event));
             }
+            scopes.push(scope);
         }
         // Opaque bytes cannot be cut down to fields, so a field list withholds them.
-        if lists.is_empty() || event.content_type == ContentType::Opaque {
+        if scopes.is_empty() || event.content_type == ContentType::Opaque {
             return None;
         }
+        let lists: Vec<&Fields> = scopes.iter().filter_map(|scope| scope.fields.as_ref()).collect();
+        let has_all_fields = lists.len() < scopes.len();
+        let content = if has_all_fields {
+            event.content.clone()
+        } else {
+            fields::project(parsed.fields(), &paths_of(&lists)).into()
+        };
         Some(Cow::Owned(Event {
             content_type: ContentType::Json,
-            content: fields::project(parsed.fields(), &paths_of(&lists)).into(),
-            time: event.time.filter(|_| lists.iter().any(|list| list.time)),
+            content: with_pseudonyms(content, &scopes, parsed.pseudonyms)?,
+            time: event.time.filter(|_| has_all_fields || lists.iter().any(|list| list.time)),
             topic: event.topic.clone().filter(|_| lists.iter().any(|list| list.topic)),
             metadata: Vec::new(),
         }))
@@ -99,6 +124,10 @@ impl View {
     /// The part of a publisher's scopes that a subscriber in `reader` can check. It admits the projection of every
     /// event that `self` admits, and says nothing about fields that `reader` never sees.
     pub fn checkable_in(&self, reader: &Self) -> Self {
+        // A pseudonym has neither the value nor the shape of what it replaces.
+        if reader.0.iter().any(|scope| scope.pseudonyms.is_some()) {
+            return Self::full();
+        }
         let lists: Vec<&Fields> = reader.0.iter().filter_map(|scope| scope.fields.as_ref()).collect();
         let reader_may_see_all = lists.len() < reader.0.len();
         Self::new(self.0.iter().map(|scope| {
@@ -110,13 +139,29 @@ impl View {
                 let paths = lists.iter().flat_map(|list| list.shared_paths(allowed)).collect();
                 Fields { paths, topic: false, time: true }
             });
-            Scope { filter: scope.filter.as_ref().and_then(|filter| filter.weakened_to(&lists)), fields }
+            Scope {
+                filter: scope.filter.as_ref().and_then(|filter| filter.weakened_to(&lists)),
+                fields,
+                ..Scope::default()
+            }
         }))
     }
 
     fn matching(&self, parsed: &Parsed<'_>) -> impl Iterator<Item = &Scope> {
-        self.0.iter().filter(move |scope| scope.filter.as_ref().is_none_or(|filter| filter.accepts(parsed)))
+        let selected = self.0.iter().filter(move |scope| scope.rate.is_none_or(|rate| parsed.is_selected_at(rate)));
+        selected.filter(move |scope| scope.filter.as_ref().is_none_or(|filter| filter.accepts(parsed)))
     }
+}
+
+/// Grants add up, so a field that any of the scopes shows plainly is left as it is.
+fn with_pseudonyms(content: Bytes, scopes: &[&Scope], keys: Option<&dyn Pseudonymiser>) -> Option<Bytes> {
+    let all = scopes.iter().flat_map(|scope| &scope.pseudonyms);
+    let targets = all.flat_map(|list| list.fields.paths().map(|path| (path.names(), list.grant)));
+    let targets: Vec<_> = targets.filter(|(names, _)| !scopes.iter().any(|scope| scope.shows_plainly(names))).collect();
+    if targets.is_empty() {
+        return Some(content);
+    }
+    pseudonym::replace(&Object::parse(&content).ok()?, &targets, keys?).map(Bytes::from)
 }
 
 fn paths_of<'a>(lists: &[&'a Fields]) -> Vec<&'a [String]> {

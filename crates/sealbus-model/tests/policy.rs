@@ -15,6 +15,7 @@ fn scope(filter: &str, fields: &str) -> Scope {
     Scope {
         filter: (!filter.is_empty()).then(|| filter.parse().unwrap()),
         fields: (!fields.is_empty()).then(|| fields.parse().unwrap()),
+        ..Scope::default()
     }
 }
 

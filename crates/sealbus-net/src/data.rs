@@ -1,4 +1,4 @@
-//! The data link: frames over TLS, between a member and a relay.
+//! The data link: frames over TLS, from a member or a relay to a relay.
 
 use std::io;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use crate::{Agent, FrameReader, FrameWriter};
 pub const IDLE_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
 /// A relay that sends nothing for this long is given up on.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
+const MIN_PROGRESS_BYTES: usize = 256;
 const SECOND_CHANCE: Duration = Duration::from_secs(1);
 
 pub type Reader = FrameReader<ReadHalf<tls::Stream>>;
@@ -33,14 +34,25 @@ pub fn addresses(agent: &Agent, path: &Path) -> Vec<String> {
 }
 
 /// Connects and makes one request. The signal is the relay's answer, which may be a refusal.
-pub async fn dial(agent: &Agent, path: &Path, request: Request) -> io::Result<(Signal, Reader, Writer)> {
-    let Path::Relay { id, .. } = path;
+pub async fn dial(agent: &Agent, path: &Path, asked: &Request) -> io::Result<(Signal, Reader, Writer)> {
+    let (reader, writer) = connect(agent, path).await?;
+    request(reader, writer, asked).await
+}
+
+pub async fn connect(agent: &Agent, path: &Path) -> io::Result<(Reader, Writer)> {
     let stream = socket::connect(&addresses(agent, path)).await?;
     let snapshot = agent.snapshot();
     let credentials = Credentials { identity: agent.identity(), holdings: &snapshot.holdings, clock: agent.clock() };
+    socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.relay())).await.map(split)
+}
+
+pub async fn request(
+    mut reader: Reader,
+    mut writer: Writer,
+    request: &Request,
+) -> io::Result<(Signal, Reader, Writer)> {
     socket::within(HANDSHAKE_TIMEOUT, async {
-        let (mut reader, mut writer) = split(credentials.connect(stream, *id).await?);
-        writer.send(&wire::encode(&request)).await?;
+        writer.send(&wire::encode(request)).await?;
         match receive(&mut reader).await? {
             Down::Signal(answer) => Ok((answer, reader, writer)),
             Down::Batch { .. } => Err(io::ErrorKind::InvalidData.into()),
@@ -52,10 +64,17 @@ pub async fn dial(agent: &Agent, path: &Path, request: Request) -> io::Result<(S
 /// A relay's next frame.
 pub async fn receive(reader: &mut Reader) -> io::Result<Down> {
     let silent = |_| Err(io::Error::new(io::ErrorKind::TimedOut, format!("it has sent nothing for {RELAY_TIMEOUT:?}")));
-    let frame = match tokio::time::timeout(RELAY_TIMEOUT - SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await {
-        Ok(frame) => frame,
-        // It may be this process that was stopped, and its timers fire before its sockets are looked at.
-        Err(_) => tokio::time::timeout(SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await.unwrap_or_else(silent),
+    let frame = loop {
+        let before = reader.partial();
+        match tokio::time::timeout(RELAY_TIMEOUT - SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await {
+            Ok(frame) => break frame,
+            // A large batch takes long on a narrow link.
+            Err(_) if reader.partial() >= before + MIN_PROGRESS_BYTES => {}
+            // It may be this process that was stopped, and its timers fire before its sockets are looked at.
+            Err(_) => {
+                break tokio::time::timeout(SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await.unwrap_or_else(silent);
+            }
+        }
     };
     let frame = frame.map_err(|error| match error.kind() {
         // The TLS library's own wording for this sends the reader to its manual.

@@ -21,6 +21,11 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         Self { stream, length: [0; 4], length_read: 0, body: Vec::new() }
     }
 
+    /// How much of the next frame has come.
+    pub fn partial(&self) -> usize {
+        self.length_read + self.body.len()
+    }
+
     /// Safe to cancel. Each frame gets an allocation of its own size, so keeping one keeps nothing else.
     pub async fn read(&mut self, limit: usize) -> io::Result<Bytes> {
         while self.length_read < self.length.len() {
@@ -51,11 +56,13 @@ fn some(bytes_read: usize) -> io::Result<usize> {
 pub struct FrameWriter<W> {
     stream: W,
     queued: Vec<u8>,
+    /// How much of that has been written.
+    written: usize,
 }
 
 impl<W: AsyncWrite + Unpin> FrameWriter<W> {
     pub fn new(stream: W) -> Self {
-        Self { stream, queued: Vec::new() }
+        Self { stream, queued: Vec::new(), written: 0 }
     }
 
     /// Adds one frame, made of these parts, to the next `flush`.
@@ -64,11 +71,24 @@ impl<W: AsyncWrite + Unpin> FrameWriter<W> {
         parts.iter().for_each(|part| self.queued.extend_from_slice(part));
     }
 
+    pub fn unsent(&self) -> usize {
+        self.queued.len() - self.written
+    }
+
     /// If this is cancelled, the writer must not be used again.
     pub async fn flush(&mut self) -> io::Result<()> {
-        self.stream.write_all(&self.queued).await?;
-        self.queued.clear();
-        self.queued.shrink_to(KEPT_BUFFER_BYTES);
+        self.flush_part(self.unsent()).await
+    }
+
+    /// Like `flush`, for the first `bytes` of what is unsent.
+    pub async fn flush_part(&mut self, bytes: usize) -> io::Result<()> {
+        self.stream.write_all(&self.queued[self.written..self.written + bytes]).await?;
+        self.written += bytes;
+        if self.unsent() == 0 {
+            self.written = 0;
+            self.queued.clear();
+            self.queued.shrink_to(KEPT_BUFFER_BYTES);
+        }
         self.stream.flush().await
     }
 

@@ -1,5 +1,6 @@
 //! TLS for data links: version 1.3 only, hybrid post-quantum key exchange only, and certificates on both sides.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -7,13 +8,15 @@ use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::time_provider::TimeProvider;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use sealbus_crypto::certificate::{node_of_server_name, server_name};
 use sealbus_model::NodeId;
 use sealbus_proto::wire::data::ALPN;
 use sealbus_proto::wire::enrol::Identity;
-use sealbus_proto::wire::snapshot::Holdings;
+use sealbus_proto::wire::snapshot::{Holdings, Roots};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -37,7 +40,9 @@ impl Credentials<'_> {
         let mut config = ClientConfig::builder_with_details(provider(), self.clock.clone())
             .with_protocol_versions(&[&TLS13])
             .and_then(|builder| {
-                builder.with_root_certificates(self.roots()?).with_client_auth_cert(self.chain(), self.key())
+                builder
+                    .with_root_certificates(self.store([self.holdings.roots_for(relay)]))
+                    .with_client_auth_cert(self.chain(), self.key())
             })
             .map_err(io::Error::other)?;
         config.alpn_protocols = vec![ALPN.to_vec()];
@@ -49,25 +54,32 @@ impl Credentials<'_> {
     }
 
     pub fn acceptor(&self) -> io::Result<Acceptor> {
-        let roots = Arc::new(self.roots().map_err(io::Error::other)?);
+        let Holdings { roots, foreign_roots, neighbours, .. } = self.holdings;
+        // Without hints, a stranger is not told which domains this one deals with.
+        let verifier_of = |store: RootCertStore| {
+            WebPkiClientVerifier::builder_with_provider(store.into(), provider()).clear_root_hint_subjects().build()
+        };
         let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots, provider()).build().map_err(io::Error::other)?;
+            verifier_of(self.store([roots].into_iter().chain(foreign_roots.values()))).map_err(io::Error::other)?;
+        let own = verifier_of(self.store([roots])).map_err(io::Error::other)?;
+        let foreign = neighbours.iter().filter_map(|neighbour| {
+            Some((neighbour.id, verifier_of(self.store([foreign_roots.get(neighbour.name.domain())?])).ok()))
+        });
         let mut config = ServerConfig::builder_with_details(provider(), self.clock.clone())
             .with_protocol_versions(&[&TLS13])
             .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(self.chain(), self.key()))
             .map_err(io::Error::other)?;
         config.alpn_protocols = vec![ALPN.to_vec()];
         config.send_tls13_tickets = 0;
-        Ok(Acceptor(Arc::new(config)))
+        Ok(Acceptor { config: config.into(), own, foreign: Arc::new(foreign.collect()), clock: self.clock.clone() })
     }
 
-    fn roots(&self) -> Result<RootCertStore, rustls::Error> {
-        let mut roots = RootCertStore::empty();
-        self.holdings
-            .trusted_roots(self.clock.now())
-            .iter()
-            .try_for_each(|root| roots.add(CertificateDer::from(root.as_ref())))?;
-        Ok(roots)
+    /// A domain has two roots at most, and one that cannot be read vouches for nobody.
+    fn store<'a>(&self, domains: impl IntoIterator<Item = &'a Roots>) -> RootCertStore {
+        let trusted = domains.into_iter().flat_map(|roots| roots.trusted(self.clock.now()).iter().take(2));
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(trusted.map(|root| CertificateDer::from(root.as_ref())));
+        store
     }
 
     fn chain(&self) -> Vec<CertificateDer<'static>> {
@@ -82,18 +94,37 @@ impl Credentials<'_> {
 }
 
 #[derive(Debug, Clone)]
-pub struct Acceptor(Arc<ServerConfig>);
+pub struct Acceptor {
+    config: Arc<ServerConfig>,
+    own: Verifier,
+    /// For each neighbour in another domain. `None` if that domain's root is unusable.
+    foreign: Arc<BTreeMap<NodeId, Option<Verifier>>>,
+    clock: Arc<Clock>,
+}
+
+type Verifier = Arc<dyn ClientCertVerifier>;
 
 impl Acceptor {
     /// The connection, and the node whose certificate it proved.
     pub async fn accept(&self, stream: TcpStream) -> io::Result<(Stream, NodeId)> {
-        let stream = TlsAcceptor::from(self.0.clone()).accept(stream).await?;
+        let stream = TlsAcceptor::from(self.config.clone()).accept(stream).await?;
         let connection = stream.get_ref().1;
         let node = connection.peer_certificates().and_then(<[_]>::first).and_then(|certificate| {
             webpki::EndEntityCert::try_from(certificate).ok()?.valid_dns_names().find_map(node_of_server_name)
         });
         let node = node.filter(|_| connection.alpn_protocol() == Some(ALPN)).ok_or(io::ErrorKind::InvalidData)?;
+        if !self.foreign.is_empty() {
+            self.check_issuer(node, connection.peer_certificates().unwrap_or_default())
+                .ok_or(io::ErrorKind::PermissionDenied)?;
+        }
         Ok((stream.into(), node))
+    }
+
+    /// The handshake has shown only that some trusted root vouches for the name. It must be that node's own domain's.
+    fn check_issuer(&self, node: NodeId, chain: &[CertificateDer<'_>]) -> Option<()> {
+        let (verifier, (certificate, issuers)) =
+            (self.foreign.get(&node).map_or(Some(&self.own), Option::as_ref)?, chain.split_first()?);
+        verifier.verify_client_cert(certificate, issuers, self.clock.current_time()?).ok().map(drop)
     }
 }
 

@@ -7,6 +7,7 @@ pub mod authority;
 pub mod link;
 pub mod log;
 pub mod pad;
+pub mod plan;
 pub mod publish;
 pub mod relay;
 pub mod subscribe;

@@ -84,7 +84,7 @@ impl Adversary {
 
     /// What to send in place of `frame`.
     pub(crate) fn tamper(&mut self, connection: ConnectionId, frame: Down, env: &mut Environment) -> Vec<Down> {
-        let Down::Batch { resume, batch: real } = frame else { return vec![frame] };
+        let Down::Batch { resume, end, batch: real } = frame else { return vec![frame] };
         let victim = self.victims.entry(connection).or_default();
         let strikes = victim.is_starved || matches!(self.attack, Attack::WithholdAll) || env.rng.u8(..12) == 0;
         let overdue = victim.held_back.take();
@@ -115,6 +115,6 @@ impl Adversary {
             }
         };
         self.strikes += usize::from(batches != [real]);
-        batches.into_iter().chain(overdue).map(|batch| Down::Batch { resume, batch }).collect()
+        batches.into_iter().chain(overdue).map(|batch| Down::Batch { resume, end, batch }).collect()
     }
 }

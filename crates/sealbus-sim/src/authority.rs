@@ -59,6 +59,7 @@ impl Authority {
             name,
             kind,
             roles: [].into(),
+            at: Vec::new(),
             lifetime: Duration::from_secs(60),
             pad_bytes: *Pad::SIZES.start(),
         };
@@ -104,7 +105,7 @@ impl Authority {
                 dispatch.handle(*session, wire::decode(&frame).expect("nodes here are honest"));
             }
         }
-        let observations = dispatch.take_observations();
+        let observations = dispatch.take_observations(&self.state, env.now);
         if !observations.is_empty() {
             self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }

@@ -25,5 +25,6 @@ pub fn scope(filter: &str, fields: &str) -> Scope {
     Scope {
         filter: (!filter.is_empty()).then(|| filter.parse().expect("a valid filter")),
         fields: (!fields.is_empty()).then(|| fields.parse().expect("a valid field list")),
+        ..Scope::default()
     }
 }

@@ -1,11 +1,14 @@
 //! A member, with a publisher, a subscription or both, and a record of what each did.
 
+use std::collections::BTreeMap;
+
 use sealbus_crypto::Entropy;
-use sealbus_model::{Event, Filter, NodeId, RunId, StreamId, Time};
+use sealbus_model::{Event, NodeId, RunId, StreamId, Time};
 use sealbus_proto::publish::{Equipment, PublishError, Publishing};
-use sealbus_proto::subscribe::{Delivery, Polled, Position, Subscribing};
+use sealbus_proto::subscribe::{Delivery, LaneId, Order, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal, Start};
 use sealbus_proto::wire::management::{Report, SubscriptionReport};
+use sealbus_proto::wire::routing::{Need, Route};
 use sealbus_proto::wire::snapshot::Lapse;
 use sealbus_proto::wire::stored::Stored;
 
@@ -34,8 +37,9 @@ pub(crate) struct RunRecord {
 
 struct Subscriber {
     machine: Subscribing,
-    filter: Option<Filter>,
-    connection: Option<ConnectionId>,
+    selection: Selection,
+    paths: u8,
+    lanes: BTreeMap<LaneId, (Start, Option<ConnectionId>)>,
     heard_at: Time,
     /// The stored position, and how many deliveries it covers.
     committed: (Vec<u8>, usize),
@@ -82,12 +86,20 @@ impl Member {
         self.publishing.iter_mut().for_each(|(machine, _)| machine.end(now));
     }
 
-    pub(crate) fn subscribe(&mut self, position: Position, filter: Option<Filter>, now: Time) {
+    pub(crate) fn subscribe(&mut self, position: Position, selection: Selection, paths: u8, now: Time) {
         let (snapshot, home) = (self.agent.snapshot().expect("a snapshot"), self.agent.identity.name.domain().clone());
         let committed = (position.to_stored().to_vec(), self.deliveries.len());
-        let machine = Subscribing::begin(home, self.stream, snapshot, position, filter.clone(), None)
+        let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection.clone(), None, now)
             .expect("a grant to subscribe");
-        self.subscribing = Some(Subscriber { machine, filter, connection: None, heard_at: now, committed });
+        let planned = &snapshot.stream(self.stream).and_then(|access| access.plans.first()).expect("a plan").routes[0];
+        let from_another_origin = |path: u8| Route {
+            upstream: vec![(NodeId::from_bytes([path; 16]), self.agent.identity.name.clone())],
+            ..planned.clone()
+        };
+        machine
+            .set_routes(&[planned.clone()].into_iter().chain((1..paths).map(from_another_origin)).collect::<Vec<_>>());
+        self.subscribing =
+            Some(Subscriber { machine, selection, paths, lanes: BTreeMap::new(), heard_at: now, committed });
     }
 
     pub(crate) fn lapse(&self, env: &Environment) -> Option<Lapse> {
@@ -96,7 +108,8 @@ impl Member {
 
     pub(crate) fn drop_connections(&mut self, relay: &mut Relay) {
         relay.close(self.publishing.as_mut().and_then(|(_, connection)| connection.take()));
-        relay.close(self.subscribing.as_mut().and_then(|subscriber| subscriber.connection.take()));
+        let lanes = self.subscribing.iter_mut().flat_map(|subscriber| subscriber.lanes.values_mut());
+        lanes.for_each(|(_, connection)| relay.close(connection.take()));
     }
 
     /// `kill -9` and a restart. The run is abandoned, and the subscription resumes from its last commit.
@@ -104,9 +117,9 @@ impl Member {
         self.drop_connections(relay);
         self.agent.disconnect(authority);
         self.publishing = None;
-        if let Some(Subscriber { filter, committed: (stored, covered), .. }) = self.subscribing.take() {
+        if let Some(Subscriber { selection, paths, committed: (stored, covered), .. }) = self.subscribing.take() {
             self.deliveries.truncate(covered);
-            self.subscribe(Position::from_stored(&stored).expect("what was stored can be read"), filter, now);
+            self.subscribe(Position::from_stored(&stored).expect("what was stored can be read"), selection, paths, now);
         }
     }
 
@@ -118,11 +131,17 @@ impl Member {
             self.publishing.iter().filter(|(machine, _)| !machine.is_stopped()).map(|(machine, _)| machine.report());
         let report = Report {
             revision: 0,
+            links: None,
             publishing: publishing.collect(),
             subscribing: self
                 .subscribing
                 .iter()
-                .map(|_| SubscriptionReport { stream: self.stream, stack: None })
+                .map(|_| SubscriptionReport {
+                    stream: self.stream,
+                    stack: None,
+                    need: Need::default(),
+                    paths: Vec::new(),
+                })
                 .collect(),
         };
         if let Some((snapshot, is_answer)) = self.agent.step(report, Vec::new(), authority, env) {
@@ -135,17 +154,18 @@ impl Member {
 
     fn step_publisher(&mut self, relay: &mut Relay, env: &mut Environment) {
         let (Some((machine, id)), Some(record)) = (&mut self.publishing, self.runs.last_mut()) else { return };
+        let relay_id = relay.agent.identity.id;
         let Some(connection) = relay.connection(*id) else {
             *id = relay.connect(self.agent.identity.id, None, env);
-            return machine.handle_reconnect();
+            return machine.handle_connected(relay_id);
         };
         while let Some(frame) = connection.receive(env.now) {
             if let Down::Signal(Signal::Acknowledged { batch }) = frame {
-                machine.handle_acknowledgement(batch);
+                machine.handle_acknowledgement(relay_id, batch, env.now);
             }
         }
         record.acknowledged = machine.acknowledged_events() as usize;
-        while let Some(batch) = machine.poll_send(self.agent.now(env)) {
+        while let Some(batch) = machine.poll_send(relay_id, self.agent.now(env)) {
             connection.up.send(batch, env);
         }
     }
@@ -165,15 +185,19 @@ impl Member {
                     continue;
                 }
                 Polled::NeedsAuthority => {
+                    if subscriber.machine.has_new_question() {
+                        self.agent.forget_refresh();
+                    }
                     self.agent.refresh();
-                    None
+                    subscriber.receive(self.agent.identity.id, relay, env)
                 }
                 Polled::NeedsInput => {
                     self.agent.forget_refresh();
                     subscriber.receive(self.agent.identity.id, relay, env)
                 }
             };
-            let Some(frame) = frame else {
+            let Some((lane, frame)) = frame else {
+                subscriber.machine.review_lanes(now);
                 if env.now.since(subscriber.heard_at).as_secs() >= 1 {
                     subscriber.machine.handle_waiting(now);
                 }
@@ -181,7 +205,7 @@ impl Member {
             };
             subscriber.heard_at =
                 if matches!(frame, Down::Signal(Signal::Idle { .. })) { subscriber.heard_at } else { env.now };
-            subscriber.machine.handle(frame, now);
+            subscriber.machine.handle(lane, frame, now);
         }
         if env.rng.u8(..10) == 0 {
             subscriber.committed = (subscriber.machine.position().to_stored().to_vec(), self.deliveries.len());
@@ -190,12 +214,23 @@ impl Member {
 }
 
 impl Subscriber {
-    fn receive(&mut self, member: NodeId, relay: &mut Relay, env: &mut Environment) -> Option<Down> {
-        if relay.connection(self.connection).is_none() {
-            let position = self.machine.position();
-            let start = Start { since: position.since(), bookmark: position.bookmark(), follow: true, unpruned: false };
-            self.connection = relay.connect(member, Some(start), env);
+    fn receive(&mut self, member: NodeId, relay: &mut Relay, env: &mut Environment) -> Option<(LaneId, Down)> {
+        while let Some(Order::Open { lane, start, .. }) = self.machine.poll_order() {
+            self.lanes.insert(lane, (Start { upstream: Vec::new(), ..*start }, None));
         }
-        relay.connection(self.connection)?.receive(env.now)
+        let first = if self.paths > 1 { env.rng.usize(..self.lanes.len()) } else { 0 };
+        let mut lanes: Vec<_> = self.lanes.iter_mut().filter(|(lane, _)| self.machine.accepts(**lane)).collect();
+        let turn = first.min(lanes.len());
+        lanes.rotate_left(turn);
+        lanes.into_iter().find_map(|(lane, (start, id))| {
+            if relay.connection(*id).is_none() {
+                *id = relay.connect(member, Some(start.clone()), env);
+            }
+            let connection = relay.connection(*id)?;
+            connection.is_spared = *lane > 0;
+            let frame = connection.receive(env.now)?;
+            start.note(&frame);
+            Some((*lane, frame))
+        })
     }
 }

@@ -37,6 +37,8 @@ pub(crate) struct Connection {
     pub(crate) up: Pipe,
     down: Pipe,
     role: Role,
+    /// Whether a hostile relay leaves it alone.
+    pub(crate) is_spared: bool,
 }
 
 enum Role {
@@ -85,7 +87,7 @@ impl Relay {
                 (Role::Subscriber { cursor, sent_at: env.now }, answer)
             }
         };
-        let mut connection = Connection { up: Pipe::default(), down: Pipe::default(), role };
+        let mut connection = Connection { up: Pipe::default(), down: Pipe::default(), role, is_spared: false };
         connection.send(&Down::Signal(answer), env);
         self.connections_made += 1;
         self.connections.insert(self.connections_made, connection);
@@ -109,14 +111,20 @@ impl Relay {
     pub(crate) fn inject(&mut self, batch: &Bytes, env: &mut Environment) {
         let subscribers =
             self.connections.values_mut().filter(|connection| matches!(connection.role, Role::Subscriber { .. }));
-        subscribers.for_each(|connection| connection.send(&Down::Batch { resume: 0, batch: batch.clone() }, env));
+        subscribers
+            .for_each(|connection| connection.send(&Down::Batch { resume: 0, end: 0, batch: batch.clone() }, env));
     }
 
     pub(crate) fn step(&mut self, authority: &mut Authority, env: &mut Environment) {
         if self.is_down {
             return;
         }
-        let news = self.agent.step(Report::default(), std::mem::take(&mut self.reports), authority, env);
+        let news = self.agent.step(
+            Report { links: Some(Vec::new()), ..Report::default() },
+            std::mem::take(&mut self.reports),
+            authority,
+            env,
+        );
         if news.is_some() || self.machine.is_none() {
             self.apply_snapshot(env);
         }
@@ -135,7 +143,9 @@ impl Relay {
                 refused.push(*id);
                 continue;
             };
-            if let (Some(adversary), Role::Subscriber { .. }) = (&mut self.adversary, &connection.role) {
+            if let (Some(adversary), Role::Subscriber { .. }, false) =
+                (&mut self.adversary, &connection.role, connection.is_spared)
+            {
                 frames = frames.into_iter().flat_map(|frame| adversary.tamper(*id, frame, env)).collect();
             }
             frames.iter().for_each(|frame| connection.send(frame, env));
@@ -145,7 +155,7 @@ impl Relay {
 
     fn apply_snapshot(&mut self, env: &mut Environment) {
         let Some(snapshot) = self.agent.snapshot() else { return };
-        self.reports.push(ToAuthority::Listening { address: "relay:1".into() });
+        self.reports.push(ToAuthority::Listening { address: Some("relay:1".into()) });
         let Some(carriage) = snapshot.holdings.carried.first() else { return };
         if self.machine.is_none() {
             self.machine =
@@ -183,7 +193,9 @@ impl Connection {
             Role::Publisher { ingress, offered } => {
                 while let Some(batch) = offered.take().or_else(|| Batch::decode(self.up.receive(env.now)?).ok()) {
                     seen.push(batch.clone());
-                    if let Ingested::NoRoom(batch) = machine.ingest(ingress, batch, env.now).ok()? {
+                    if let Ingested::NoRoom(batch) | Ingested::TooSoon(batch, _) =
+                        machine.ingest(ingress, batch, env.now).ok()?
+                    {
                         *offered = Some(*batch);
                         break;
                     }

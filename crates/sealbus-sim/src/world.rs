@@ -10,7 +10,7 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::{Action, Event, Filter, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
 use sealbus_proto::authority::{Draft, GrantRequest, Refused, State, StreamOptions};
 use sealbus_proto::publish::PublishError;
-use sealbus_proto::subscribe::{Delivery, Position};
+use sealbus_proto::subscribe::{Delivery, Position, Selection};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::{HeldKey, Lapse, Snapshot};
 
@@ -100,7 +100,7 @@ impl World {
         for member in self.members.keys() {
             let view = state
                 .node_named(&name(member))
-                .and_then(|node| state.access(node, Action::Subscribe, &self.stream.1, self.env.now));
+                .and_then(|node| state.access(node.as_member(), Action::Subscribe, &self.stream.1, self.env.now));
             self.views.entry(member.clone()).or_default().insert(policy, view);
         }
     }
@@ -112,7 +112,8 @@ impl World {
             self.members.insert(member.to_owned(), Member::new(agent, self.stream.0));
         }
         let (who, stream) = (Principal::Member(name(member)), self.stream.1.clone());
-        let mut request = GrantRequest { who, action, stream, scope, until: None, history: false, replace: false };
+        let mut request =
+            GrantRequest { who, action, stream, scope, until: None, history: false, pin: None, replace: false };
         adjust(&mut request);
         self.change(|draft, _| draft.grant(request).map(drop));
     }
@@ -142,8 +143,13 @@ impl World {
     }
 
     pub fn subscribe(&mut self, member: &str, position: Position, filter: Option<Filter>) {
+        self.subscribe_with(member, position, Selection { filter, ..Selection::default() }, 1);
+    }
+
+    /// With several `paths`, each is a connection of its own to the one relay, and a hostile relay lies on the first.
+    pub fn subscribe_with(&mut self, member: &str, position: Position, selection: Selection, paths: u8) {
         let now = self.env.now;
-        self.member(member).subscribe(position, filter, now);
+        self.member(member).subscribe(position, selection, paths, now);
     }
 
     pub fn deliveries(&self, member: &str) -> &[Delivery] {

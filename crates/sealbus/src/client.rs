@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_model::{Action, RunId, StreamName};
 use sealbus_net::{Agent, Home};
@@ -9,9 +10,14 @@ use sealbus_proto::publish::events_proved;
 use sealbus_proto::wire::data::{Down, Intent};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
 
+use sealbus_proto::wire::snapshot::Snapshot;
+
 use crate::error::Purpose;
-use crate::transport::{RelayTransport, Route};
+use crate::transport::{Leg, RelayTransport, Target};
 use crate::{Error, Publisher, SubscribeOptions, Subscription};
+
+/// A grant in another domain takes a few messages between the two authorities to arrive.
+const FOREIGN_GRANT_DELAY: Duration = Duration::from_secs(2);
 
 /// A member, with its link to its authority. Clones share the link.
 ///
@@ -51,12 +57,12 @@ impl Client {
 
     /// Begins a run on a stream. It returns once a relay has stored the run's beginning.
     pub async fn publisher(&self, stream: &str) -> Result<Publisher, Error> {
-        Publisher::start(self.route(stream, Action::Publish).await?).await
+        Publisher::start(self.target(stream, Action::Publish).await?).await
     }
 
     /// Subscribes to a stream. Once this returns, no later event can be missed without a notice.
     pub async fn subscribe(&self, stream: &str, options: SubscribeOptions) -> Result<Subscription, Error> {
-        Subscription::start(self.route(stream, Action::Subscribe).await?, options).await
+        Subscription::start(self.target(stream, Action::Subscribe).await?, options).await
     }
 
     /// How many events of one of this member's own runs the relay can prove that it was sent, or `None` if it shows
@@ -65,25 +71,49 @@ impl Client {
     /// A program that saved [`Publisher::run`] can use this after a crash, to go on exactly where that run stopped.
     /// Events that a filter in the stream's stack dropped are not counted, so some may then be published again.
     pub async fn stored_events(&self, stream: &str, run: RunId) -> Result<Option<u64>, Error> {
-        let route = self.route(stream, Action::Publish).await?;
+        let target = self.target(stream, Action::Publish).await?;
+        let paths = self.agent.snapshot().stream(target.stream).map(|access| access.paths.clone()).unwrap_or_default();
+        // What only an absent relay has will then be published again, which loses nothing.
+        let mut proved = Err(target.has_no_relay());
+        for path in paths {
+            proved = match (proved, self.proved_by(&target.leg(path, Vec::new(), true), run).await) {
+                (Ok(earlier), shown) => Ok(shown.unwrap_or_default().max(earlier)),
+                (Err(_), shown) => shown,
+            };
+        }
+        proved
+    }
+
+    async fn proved_by(&self, leg: &Leg, run: RunId) -> Result<Option<u64>, Error> {
         let (snapshot, keys) = (self.agent.snapshot(), self.agent.identity().public_keys().signing);
-        let (mut connection, mut proved) = (route.open_first(Intent::ShowRun(run)).await?, None);
+        let (mut connection, mut proved) = (leg.open_soon(Intent::ShowRun(run)).await?, None);
         // A relay has at most two batches to show: the last marks, and the last events.
         for _ in 0..2 {
-            let frame = connection.inbound.receive().await.map_err(|error| route.failed(error))?;
+            let frame = connection.inbound.receive().await.map_err(|error| leg.failed(error))?;
             let Down::Batch { batch, .. } = frame else { break };
             proved = proved.max(events_proved(batch, run, &keys, &snapshot.modules(None)));
         }
         Ok(proved)
     }
 
-    async fn route(&self, stream: &str, action: Action) -> Result<Route, Error> {
+    async fn target(&self, stream: &str, action: Action) -> Result<Target, Error> {
         let member = &self.agent.identity().name;
         let name = StreamName::parse_in(stream, member.domain()).map_err(Error::from_name)?;
         let purpose = Purpose { member: member.local().to_owned(), action, stream: name.seen_from(member.domain()) };
         // A grant made a moment ago must count, and a subscription needs the newest list of runs. Without the
         // authority, the snapshot in hand decides.
         let refreshed = self.agent.refresh().await;
+        if name.domain() != member.domain() && refreshed.is_ok() {
+            let is_decided = |snapshot: &Snapshot| {
+                snapshot.holdings.revoked || snapshot.stream_named(&name).is_some_and(|access| access.allows(action))
+            };
+            let mut snapshots = self.agent.watch();
+            let _ = tokio::time::timeout(
+                FOREIGN_GRANT_DELAY,
+                snapshots.wait_for(|snapshot| snapshot.as_deref().is_some_and(is_decided)),
+            )
+            .await;
+        }
         if self.agent.snapshot().holdings.revoked {
             return Err(Error::Revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
         }
@@ -97,6 +127,6 @@ impl Client {
             tracing::warn!("{error}; so a grant made since it was last reached is not known here");
         }
         let stream = granted.ok_or_else(|| purpose.denied())?;
-        Ok(Route::new(self.agent.clone(), Arc::new(RelayTransport(self.agent.clone())), stream, purpose))
+        Ok(Target::new(self.agent.clone(), Arc::new(RelayTransport(self.agent.clone())), stream, purpose))
     }
 }

@@ -40,6 +40,8 @@ mod transport;
 pub use client::Client;
 pub use error::Error;
 pub use publisher::{PublishSummary, Publisher, ViewSummary};
-pub use sealbus_model::{ContentType, Event, EventError, Filter, FilterError, IdError, RunId, Time, TimeError};
+pub use sealbus_model::{
+    ContentType, Event, EventError, Filter, FilterError, IdError, Rate, RateError, RunId, Time, TimeError,
+};
 pub use sealbus_proto::subscribe::{Delivery, Fault, Notice, Received};
 pub use subscription::{StartAt, SubscribeOptions, Subscription};

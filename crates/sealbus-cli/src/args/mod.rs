@@ -1,15 +1,17 @@
 //! The command line.
 
+mod network;
 mod upkeep;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_crypto::stack::StackRequest;
-use sealbus_model::{Domain, Time, parse_duration};
+use sealbus_model::{Bandwidth, Domain, Rate, Time, parse_duration};
 pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
@@ -55,7 +57,7 @@ pub(crate) enum Command {
     },
     /// Run the authority, with a relay of its own unless told otherwise
     Serve(Serve),
-    /// Write a secret, single-use file with which a member or relay joins
+    /// Write a secret, single-use file with which a member, a relay or another authority joins
     Invite(Invite),
     /// Join a domain with an invite
     Join {
@@ -63,7 +65,20 @@ pub(crate) enum Command {
         file: PathBuf,
     },
     /// Run a relay, in a home that joined as one
-    Relay(Addresses),
+    Relay {
+        #[command(flatten)]
+        addresses: Addresses,
+        /// Open no port. It dials its neighbours, and no member can attach to it
+        #[arg(long, conflicts_with_all = ["listen", "advertise"])]
+        no_listen: bool,
+    },
+    /// Declare, remove or list links between relays
+    #[command(subcommand)]
+    Link(LinkCommand),
+    /// Change the relays at which a member attaches, or at which another domain's links may end
+    Attach(Attach),
+    /// Change what a child authority may do
+    Limit(Limit),
     /// Add a stream, or change one
     #[command(subcommand)]
     Stream(StreamCommand),
@@ -72,7 +87,7 @@ pub(crate) enum Command {
         after_help = "Example:\n  sealbus grant role:analyst subscribe weather --where \"location = 'Seattle'\" --fields date,temp_max"
     )]
     Grant(Grant),
-    /// End a member, someone's grants on a stream, or one grant
+    /// End a member, a peering, someone's grants on a stream, or one grant
     Revoke(Revoke),
     /// Give every view of a stream a new key
     Rotate {
@@ -101,6 +116,8 @@ pub(crate) enum Command {
     },
     /// List members and relays
     Members(Json),
+    /// List peers, children and the parent, with their fingerprints
+    Peers(Json),
     /// List streams
     Streams(Json),
     /// Publish a file, or standard input
@@ -160,7 +177,7 @@ pub(crate) struct Serve {
 
 #[derive(Args)]
 pub(crate) struct Invite {
-    /// The new node's name
+    /// The new node's name. For a peer, its domain's
     pub(crate) name: String,
     /// The file to write. It must not exist
     #[arg(long, value_name = "FILE")]
@@ -168,21 +185,32 @@ pub(crate) struct Invite {
     /// What the node is
     #[arg(long, value_enum, default_value_t = Kind::Member)]
     pub(crate) kind: Kind,
-    /// A role for the member. May be repeated
+    /// A role for the member, or one of the only roles that a child authority may give. May be repeated
     #[arg(long = "role", value_name = "ROLE")]
     pub(crate) roles: Vec<String>,
+    /// A relay at which the member attaches, or at which the other authority's links may end. May be repeated [default: any]
+    #[arg(long, value_name = "RELAY")]
+    pub(crate) at: Vec<String>,
     /// How long the invite can be used
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::at_least::<1>)]
     pub(crate) expires: Duration,
     /// The size of the link's pad. Each change of its key or module takes 256 bytes
     #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = values::size)]
     pub(crate) pad: u64,
+    #[command(flatten, next_help_heading = "Limits on a child authority")]
+    pub(crate) limits: ChildLimits,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Kind {
+    /// A device, a program or a person
     Member,
+    /// It stores and forwards what it cannot read
     Relay,
+    /// A child of this authority, with members and streams of its own
+    Authority,
+    /// The authority of another organisation
+    Peer,
 }
 
 #[derive(Subcommand)]
@@ -200,6 +228,12 @@ pub(crate) struct Stream {
     /// How events are delivered
     #[arg(long, value_parser = ["relay"])]
     pub(crate) mode: Option<String>,
+    /// Ticks per second, by event time. Subscribers can then ask for less
+    #[arg(long, value_name = "HZ")]
+    pub(crate) rate: Option<Rate>,
+    /// What relays hold each publisher to, and what a subscription reserves on links; 0 for no limit [default: 0]
+    #[arg(long, value_name = "RATE")]
+    pub(crate) bandwidth: Option<Bandwidth>,
     /// Modules from `sealbus module list`, in order, as in pad:to=256,aes-256-gcm,ml-dsa-65 [default: aes-256-gcm,ed25519]
     #[arg(long, value_name = "M,M...")]
     pub(crate) stack: Option<StackRequest>,
@@ -218,7 +252,7 @@ pub(crate) struct Stream {
     /// With --retain 0, what a subscriber that falls behind causes [default: gap]
     #[arg(long, value_enum)]
     pub(crate) overflow: Option<Overflow>,
-    /// The relay that carries it. Its log does not move with it [default: a separate relay, or else the built-in one]
+    /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
     #[arg(long, value_name = "NAME")]
     pub(crate) relay: Option<String>,
 }
@@ -233,7 +267,7 @@ pub(crate) enum Overflow {
 
 #[derive(Args)]
 pub(crate) struct Grant {
-    /// A member, or role:NAME
+    /// A member or role:NAME, with @DOMAIN if foreign; or a peer or child, which can then grant within these limits
     pub(crate) who: String,
     /// What they may do
     #[arg(value_enum)]
@@ -242,6 +276,9 @@ pub(crate) struct Grant {
     pub(crate) stream: String,
     #[command(flatten)]
     pub(crate) limits: Limits,
+    /// Only for the member with these keys, as `sealbus status` shows in its home. Its own authority then cannot read
+    #[arg(long, value_name = "FINGERPRINT", value_parser = values::fingerprint)]
+    pub(crate) pin: Option<Digest>,
     #[command(flatten)]
     pub(crate) json: Json,
 }
@@ -260,6 +297,12 @@ pub(crate) struct Limits {
     /// Only these fields. $topic and $time are hidden too, unless named
     #[arg(long, value_name = "A,B.C")]
     pub(crate) fields: Option<String>,
+    /// Only the ticks that this lower rate selects
+    #[arg(long, value_name = "HZ")]
+    pub(crate) rate: Option<Rate>,
+    /// Show this field as a keyed hash, which is stable within this grant only. May be repeated
+    #[arg(long = "pseudonym", value_name = "FIELD")]
+    pub(crate) pseudonyms: Vec<String>,
     /// When the grant ends: a time, or a duration from now
     #[arg(long, value_name = "TIME", value_parser = values::future_time)]
     pub(crate) until: Option<Time>,
@@ -273,7 +316,7 @@ pub(crate) struct Limits {
 
 #[derive(Args)]
 pub(crate) struct Revoke {
-    /// A member, a relay or role:NAME. Without a stream, a member or relay is removed from the domain
+    /// A member, a relay, a peer, a child or role:NAME. Without a stream, any but a role is removed from the domain
     #[arg(required_unless_present = "grant")]
     pub(crate) who: Option<String>,
     /// End only their grants on this stream
@@ -307,6 +350,9 @@ pub(crate) struct Publish {
     pub(crate) file: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) input: Input,
+    /// Pace the events by their times, or by the stream's rate if they have none
+    #[arg(long)]
+    pub(crate) realtime: bool,
     /// Go on after the file's last acknowledged event
     #[arg(long, requires = "file")]
     pub(crate) resume: bool,
@@ -349,6 +395,15 @@ pub(crate) struct Subscribe {
     /// Only events that match this SQL expression
     #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
     pub(crate) filter: Option<String>,
+    /// Only the ticks that this lower rate selects. Relays drop the rest
+    #[arg(long, value_name = "HZ")]
+    pub(crate) rate: Option<Rate>,
+    /// Read by this many paths that share no relay, and take the first good copy [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8))]
+    pub(crate) paths: Option<u8>,
+    /// Take only paths whose links declare no more than this in sum
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(crate) max_latency: Option<Duration>,
     /// Remember the position under this name, and resume from it
     #[arg(long, value_name = "NAME")]
     pub(crate) durable: Option<String>,

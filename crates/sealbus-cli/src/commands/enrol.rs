@@ -9,16 +9,18 @@ use sealbus_crypto::Digest;
 use sealbus_crypto::module::Approver;
 use sealbus_model::{Domain, NameError, NodeName, RoleName};
 use sealbus_net::{Home, files, socket};
-use sealbus_proto::authority::{Founding, InviteRequest};
-use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::authority::{Draft, Founding, InviteRequest, Refused, domain_of_invited};
+use sealbus_proto::wire::enrol::{self, NodeKind, pad_fingerprint};
+use sealbus_proto::wire::partner::Limits;
 use sealbus_server::authority::Authority;
 
 use super::policy::await_effect;
+use super::{network, partners};
 use crate::args::{Addresses, Invite, Kind};
 use crate::failure::{Exit, Failure};
 use crate::report::when;
 
-const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+pub(super) const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
 const MAX_INVITE_BYTES: u64 = 4 << 20;
 
 pub(super) async fn init(
@@ -48,10 +50,25 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
         kind: match invite.kind {
             Kind::Member => NodeKind::Member,
             Kind::Relay => NodeKind::Relay,
+            Kind::Authority => NodeKind::Authority,
+            Kind::Peer => NodeKind::Peer,
         },
         roles: invite.roles.iter().map(role).collect::<Result<_, NameError>>()?,
+        at: network::relay_names(&invite.at, state.domain())?,
         lifetime: invite.expires,
         pad_bytes: invite.pad.try_into().unwrap_or(usize::MAX),
+    };
+    let mut limits = Limits::default();
+    partners::apply(&invite.limits, &mut limits);
+    if limits != Limits::default() && request.kind != NodeKind::Authority {
+        return Err(Failure::new(Exit::BadInput, "such limits are only for --kind authority"));
+    }
+    let decide = |draft: &mut Draft<'_>| {
+        let made = draft.invite(request.clone())?;
+        if limits != Limits::default() {
+            draft.set_limits(&request.name, |limits| partners::apply(&invite.limits, limits))?;
+        }
+        Ok::<_, Refused>(made)
     };
     let address = state.settings().address();
     if socket::split_address(address).is_some_and(|(_, port)| port == 0) {
@@ -66,14 +83,18 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
             .help("name a new file with --out; none is ever overwritten")
     })?;
     let written = async {
-        let committed = authority.change(|draft| draft.invite(request.clone())).await??;
+        let committed = authority.change(decide).await??;
         file.write_all(committed.outcome.to_text().as_bytes()).and_then(|()| file.sync_all())?;
         Ok::<_, Failure>(committed)
     };
     let committed = written.await.inspect_err(|_| _ = std::fs::remove_file(&invite.out))?;
 
     let (name, expiry) = (request.name.local(), when(committed.outcome.expires_at));
-    say!("invited {name} as a {}. {out} is secret, works once, and expires at {expiry}", request.kind);
+    let kind = if request.kind == NodeKind::Authority { "child authority".into() } else { request.kind.to_string() };
+    say!("invited {name} as a {kind}. {out} is secret, works once, and expires at {expiry}");
+    if request.kind.is_partner() {
+        say!("fingerprint of the invite: {:.32}", pad_fingerprint(&request.name, &committed.outcome.pad));
+    }
     if committed.before.node_named(&request.name).is_some() {
         say!("the earlier invite for {name} no longer works");
     }
@@ -82,7 +103,10 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
         say!("help: for other machines, first run: sealbus serve --listen 0.0.0.0:7420 --advertise HOST:7420");
     }
     await_effect(&authority, &committed).await?;
-    say!("next, in {name}'s home: sealbus join {out}");
+    match request.kind {
+        NodeKind::Peer => say!("next, in the home of {name}'s authority, which will dial this one: sealbus join {out}"),
+        _ => say!("next, in {name}'s home: sealbus join {out}"),
+    }
     Ok(())
 }
 
@@ -95,7 +119,11 @@ pub(super) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {
     };
     let bytes =
         read().map_err(|error| Failure::new(Exit::BadInput, format!("cannot read {}: {error}", file.display())))?;
-    Client::join(home.path(), &String::from_utf8_lossy(&bytes)).await.map_err(|error| match Failure::from(error) {
+    let text = String::from_utf8_lossy(&bytes);
+    if let Some(invite) = enrol::Invite::from_text(&text).ok().filter(|invite| invite.kind.is_partner()) {
+        return join_as_authority(home, &invite).await;
+    }
+    Client::join(home.path(), &text).await.map_err(|error| match Failure::from(error) {
         failure if failure.exit == Exit::BadInput => {
             failure.help("give the whole file that `sealbus invite` wrote, and an empty folder with --home")
         }
@@ -110,6 +138,24 @@ pub(super) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {
     );
     if identity.kind == NodeKind::Relay {
         say!("next: sealbus relay");
+    } else {
+        say!("fingerprint, for `grant --pin`: {}", identity.public_keys().fingerprint());
+    }
+    Ok(())
+}
+
+async fn join_as_authority(home: &Home, invite: &enrol::Invite) -> Result<(), Failure> {
+    let (fingerprint, other) = (partners::join(home, invite).await?, invite.name.domain());
+    let own = domain_of_invited(&invite.name, invite.kind)?;
+    let relation = if invite.kind == NodeKind::Peer { "a peer" } else { "a child" };
+    say!("{own} is now {relation} of {other}; the invite is spent and can be deleted");
+    say!("fingerprint of the invite: {:.32}", pad_fingerprint(&invite.name, &invite.pad));
+    say!("fingerprint of the link:   {fingerprint:.32}");
+    say!(
+        "compare that, by another channel, with what `sealbus peers` shows in {other}; if they differ, run `sealbus revoke` there"
+    );
+    if invite.kind == NodeKind::Authority {
+        say!("next: sealbus serve --listen ADDR");
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use sealbus_proto::authority::Refused;
 use sealbus_proto::log::Log;
 use sealbus_proto::wire::data::{Down, Intent, Request, Signal, Start};
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::routing::{Need, Route};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -54,10 +55,12 @@ pub(super) fn read_log(relay: &Home, stream: StreamId, mut visit: impl FnMut(Bat
 
 /// The relay's home and the stream's id, if the log is on this machine.
 async fn find_log(home: &Home, name: &StreamName) -> Result<Option<(Home, StreamId)>, Failure> {
-    if Authority::is_in(home) {
+    if Authority::is_in(home) && name.domain() == home.identity()?.name.domain() {
         let state = Authority::open(home).await?.state().await?;
         let stream = state.stream_named(name).ok_or_else(|| Refused::NoSuchStream(name.clone()))?;
-        let is_here = stream.relay.and_then(|id| state.node(id)).is_some_and(|relay| relay.is_built_in_relay());
+        let origins = state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default();
+        let is_here = !origins.is_empty()
+            && origins.iter().all(|id| state.node(*id).is_some_and(|relay| relay.is_built_in_relay()));
         return Ok(is_here.then(|| (Authority::relay_home(home), stream.id)));
     }
     if home.identity()?.kind != NodeKind::Relay {
@@ -74,20 +77,27 @@ async fn find_log(home: &Home, name: &StreamName) -> Result<Option<(Home, Stream
 /// The owner is sent every view's chunks, and any other member those of its own view.
 async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch)) -> Result<(), Failure> {
     let agent = Agent::start(home.clone()).await?;
-    let (snapshot, member, stream) = (agent.snapshot(), agent.identity().name.local(), name.local());
+    let (snapshot, member, stream) =
+        (agent.snapshot(), agent.identity().name.local(), name.seen_from(agent.identity().name.domain()));
     let access = snapshot.stream_named(name).filter(|access| access.read.is_some()).ok_or_else(|| {
         Failure::new(Exit::Denied, format!("{member} may not subscribe to {stream}")).help(format!(
             "run this in the relay's or the authority's home, or ask for: sealbus grant {member} subscribe {stream}"
         ))
     })?;
-    let path = access.paths.first().ok_or_else(|| Error::Unreachable(format!("no relay carries {stream} yet")))?;
+    let route = access.plan(Need::default()).and_then(|plan| plan.routes.first());
+    let Route { path, upstream, .. } =
+        route.ok_or_else(|| Error::Unreachable(format!("no relay carries {stream} yet")))?;
     let unreachable = |cause: String| {
         Error::Unreachable(format!("cannot use the relay at {}: {cause}", data::addresses(&agent, path).join(", ")))
     };
-    let start = Start { since: Time::MIN, bookmark: None, follow: false, unpruned: true };
-    let request = Request { stream: access.stream.id, intent: Intent::Subscribe(start) };
+    let start = Start {
+        unpruned: true,
+        upstream: upstream.iter().map(|(relay, _)| *relay).collect(),
+        ..Start::since(Time::MIN)
+    };
+    let request = Request::Stream { stream: access.stream.id, intent: Intent::Subscribe(start) };
     let (answer, mut reader, _writer) =
-        data::dial(&agent, path, request).await.map_err(|error| unreachable(error.to_string()))?;
+        data::dial(&agent, path, &request).await.map_err(|error| unreachable(error.to_string()))?;
     let mut frame = Down::Signal(answer);
     loop {
         match frame {
@@ -115,7 +125,7 @@ fn describe(batch: &Batch) -> (Value, Vec<[String; 10]>) {
     let size = |chunk: &Chunk| chunk.ciphertext().map_or(0, |bytes| bytes.len());
     let chunk_json = |chunk: &Chunk| {
         let head = chunk.header();
-        json!({ "view": head.view.0, "key_version": head.key_version, "first": head.first, "count": head.count, "bytes": size(chunk), "sample": sample(chunk) })
+        json!({ "view": head.view.0, "key_version": head.key_version, "first": head.first, "count": head.count, "tick": head.ticks.filter(|_| head.count > 0).map(|ticks| ticks.own), "bytes": size(chunk), "sample": sample(chunk) })
     };
     let row = |chunk: &Chunk| {
         let head = chunk.header();

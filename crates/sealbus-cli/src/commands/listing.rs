@@ -1,8 +1,8 @@
 //! `grants`, `members` and `streams`.
 
-use sealbus_model::{Grant, StreamName, describe_duration};
+use sealbus_model::{Grant, StreamId, StreamName, describe_duration};
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{Enrolment, Node, Refused, State, Stream};
+use sealbus_proto::authority::{Enrolment, Node, Refused, State, Stream, is_subgrant};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -13,11 +13,15 @@ use crate::values::describe_size;
 pub(super) async fn grants(home: &Home, stream: Option<&str>, as_json: bool) -> Result<(), Failure> {
     let state = Authority::open(home).await?.state().await?;
     let stream = stream.map(|stream| StreamName::parse_in(stream, state.domain())).transpose()?;
-    if let Some(unknown) = stream.as_ref().filter(|stream| state.stream_named(stream).is_none()) {
+    if let Some(unknown) =
+        stream.as_ref().filter(|stream| stream.domain() == state.domain() && state.stream_named(stream).is_none())
+    {
         return Err(Refused::NoSuchStream(unknown.clone()).into());
     }
+    let subgrants = state.subgrants(system_time());
     let grants: Vec<&Grant> = state
         .grants(system_time())
+        .chain(&subgrants)
         .filter(|grant| stream.as_ref().is_none_or(|stream| grant.stream == *stream))
         .collect();
     if grants.is_empty() && !as_json {
@@ -36,6 +40,9 @@ pub(super) async fn members(home: &Home, as_json: bool) -> Result<(), Failure> {
         state.nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay()).collect();
     nodes.sort_by_key(|node| (&node.name, node.revoked_at.is_none()));
     let roles = |node: &Node| node.roles.iter().map(|role| role.seen_from(state.domain())).collect::<Vec<_>>();
+    let at = |node: &Node| {
+        node.at.iter().filter_map(|id| Some(state.node(*id)?.name.local().to_owned())).collect::<Vec<_>>()
+    };
     let json = |node: &&Node| {
         let expires = match &node.enrolment {
             Enrolment::Joined { certificate, .. } => Some(certificate.expires_at.to_string()),
@@ -44,6 +51,7 @@ pub(super) async fn members(home: &Home, as_json: bool) -> Result<(), Failure> {
         json!({
             "name": node.name.local(), "id": node.id.to_string(), "kind": node.kind.to_string(), "state": standing(node),
             "roles": roles(node), "address": node.address, "certificate_expires": expires,
+            "at": at(node), "fingerprint": node.as_member().keys.map(|keys| keys.fingerprint().to_string()),
         })
     };
     let row = |node: &&Node| {
@@ -53,12 +61,13 @@ pub(super) async fn members(home: &Home, as_json: bool) -> Result<(), Failure> {
             standing(node).into(),
             or_dash(roles(node)),
             or_dash(&node.address),
+            or_dash(at(node)),
         ]
     };
     report::print(
         as_json,
         &nodes.iter().map(json).collect(),
-        &table(["NAME", "KIND", "STATE", "ROLES", "ADDRESS"], nodes.iter().map(row)),
+        &table(["NAME", "KIND", "STATE", "ROLES", "ADDRESS", "ATTACHES AT"], nodes.iter().map(row)),
     )
 }
 
@@ -80,7 +89,9 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
             .live_views()
             .map(|(id, view, key)| json!({ "id": id.0, "description": view.to_string(), "key_version": key }));
         json!({
-            "name": stream.name.local(), "mode": "relay", "relay": relay_of(state, stream), "stack": settings.stack.to_string(),
+            "name": stream.name.local(), "mode": "relay", "relay": relay_of(state, stream),
+            "origins": origins_of(state, stream), "rate": settings.rate, "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
+            "stack": settings.stack.to_string(),
             "lease_seconds": settings.lease.as_secs(), "retain_seconds": retention.time.as_secs(), "retain_bytes": retention.bytes,
             "rotate_seconds": settings.rotate_every.map(|interval| interval.as_secs()),
             "overflow": retention.overflow.to_string(), "policy_version": stream.policy, "views": views.collect::<Vec<_>>(),
@@ -89,20 +100,26 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
     let rows = streams.iter().map(|stream| stream_row(state, stream));
     (
         streams.iter().map(json).collect(),
-        table(["STREAM", "RELAY", "RETAINS", "LEASE", "STACK", "ROTATES", "VIEWS"], rows),
+        table(["STREAM", "RELAY", "RATE", "RETAINS", "LEASE", "STACK", "ROTATES", "VIEWS"], rows),
     )
 }
 
-pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 7] {
+pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 8] {
     let (settings, retention) = (&stream.settings, stream.settings.retention);
     let retains = match retention.time.is_zero() {
         true => format!("nothing (overflow: {})", retention.overflow),
         false => format!("{} or {}", describe_duration(retention.time), describe_size(retention.bytes)),
     };
-    let (relay, views) = (relay_of(state, stream).unwrap_or("none yet"), stream.live_views().count());
+    let (origins, views) = (origins_of(state, stream), stream.live_views().count());
+    let rate = settings
+        .rate
+        .map(|rate| format!("{rate} Hz"))
+        .into_iter()
+        .chain(settings.bandwidth.map(|bandwidth| bandwidth.to_string()));
     [
         stream.name.local().into(),
-        relay.into(),
+        if origins.is_empty() { "none yet".into() } else { or_dash(origins) },
+        or_dash(rate),
         retains,
         describe_duration(settings.lease),
         settings.stack.to_string(),
@@ -113,19 +130,36 @@ pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 7] {
 
 pub(super) fn grant_json(state: &State, grant: &Grant) -> Value {
     json!({
-        "id": grant.id, "who": grant.who.seen_from(state.domain()), "action": grant.action.to_string(),
-        "stream": grant.stream.local(), "where": grant.scope.filter, "fields": grant.scope.fields,
+        "id": (!is_subgrant(grant)).then_some(grant.id), "who": grant.who.seen_from(state.domain()), "action": grant.action.to_string(),
+        "stream": grant.stream.seen_from(state.domain()), "where": grant.scope.filter, "fields": grant.scope.fields,
         "until": grant.until.map(|until| until.to_string()), "history": grant.history,
+        "rate": grant.scope.rate, "pseudonyms": grant.scope.pseudonyms.as_ref().map(|pseudonyms| &pseudonyms.fields),
+        "pin": grant.pin.map(|pin| pin.to_string()),
     })
 }
 
 pub(super) fn grant_table(state: &State, grants: &[&Grant]) -> String {
     let row = |grant: &&Grant| {
-        let covers = format!("{}{}", grant.scope, if grant.history { ", with history" } else { "" });
+        let pin = grant.pin.map(|pin| format!(", pinned to {pin:.16}")).unwrap_or_default();
+        let covers = format!("{}{}{pin}", grant.scope, if grant.history { ", with history" } else { "" });
+        let id = if is_subgrant(grant) { format!("by {}", grant.who.domain()) } else { grant.id.to_string() };
         let (who, until) = (grant.who.seen_from(state.domain()), or_dash(grant.until.map(when)));
-        [grant.id.to_string(), who, grant.action.to_string(), grant.stream.local().into(), until, covers]
+        [id, who, grant.action.to_string(), grant.stream.seen_from(state.domain()), until, covers]
     };
     table(["ID", "WHO", "MAY", "STREAM", "UNTIL", "COVERS"], grants.iter().map(row))
+}
+
+pub(super) fn stream_name(state: &State, id: StreamId) -> String {
+    let name = state.stream(id).map(|stream| &stream.name).or_else(|| Some(&state.imported(id)?.name));
+    name.map_or("?".into(), |name| name.seen_from(state.domain()))
+}
+
+fn origins_of(state: &State, stream: &Stream) -> Vec<String> {
+    let origins = state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default();
+    let mut names: Vec<String> =
+        origins.into_iter().filter_map(|id| Some(state.relay_name(id)?.seen_from(state.domain()))).collect();
+    names.sort();
+    names
 }
 
 fn relay_of<'a>(state: &'a State, stream: &Stream) -> Option<&'a str> {

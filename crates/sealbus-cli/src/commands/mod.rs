@@ -6,7 +6,9 @@ mod input;
 mod inspect;
 mod listing;
 mod module;
+mod network;
 mod pad;
+mod partners;
 mod policy;
 mod preview;
 mod publish;
@@ -30,7 +32,11 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Invite(invite) => enrol::invite(&home()?, invite).await,
         Command::Join { file } => enrol::join(&home()?, &file).await,
         Command::Serve(serve) => servers::serve(&home()?, serve).await,
-        Command::Relay(addresses) => servers::relay(home()?, addresses).await,
+        Command::Relay { addresses, no_listen } => servers::relay(home()?, addresses, no_listen).await,
+        Command::Link(command) => network::link(&home()?, command).await,
+        Command::Attach(attach) => network::attach(&home()?, attach).await,
+        Command::Limit(limit) => partners::limit(&home()?, limit).await,
+        Command::Peers(json) => partners::list(&home()?, json.json).await,
         Command::Stream(stream) => policy::stream(&home()?, stream).await,
         Command::Grant(grant) => policy::grant(&home()?, grant).await,
         Command::Revoke(revoke) => policy::revoke(&home()?, revoke).await,

@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sealbus_model::{Action, Grant, NodeName, Principal, Scope, StreamName, View, describe_duration};
+use sealbus_model::{
+    Action, Fields, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
+};
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{GrantRequest, MAX_SCHEDULED_KEYS, Refused, State, Stream, StreamOptions};
+use sealbus_proto::authority::{GrantRequest, MAX_SCHEDULED_KEYS, Member, Refused, State, StreamOptions};
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
-use super::{listing, module};
+use super::{listing, module, partners};
 use crate::args::{self, Limits, StreamCommand};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
@@ -27,6 +29,8 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
     let options = StreamOptions {
         stack: stream.stack,
         rotate_every: stream.rotate_every,
+        rate: stream.rate,
+        bandwidth: stream.bandwidth,
         lease: stream.lease,
         retain: stream.retain,
         retain_bytes: stream.retain_size,
@@ -49,11 +53,12 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         .change(|draft| if is_new { draft.add_stream(&name, &options) } else { draft.set_stream(&name, &options) })
         .await??;
     if let Some(stream) = committed.after.stream(committed.outcome) {
-        let [name, relay, retention, lease, stack, rotation, _] = listing::stream_row(&committed.after, stream);
+        let [name, relay, rate, retention, lease, stack, rotation, _] = listing::stream_row(&committed.after, stream);
         say!(
-            "{} {name}: relay {relay}; retains {retention}; lease {lease}; stack {stack}{}",
+            "{} {name}: relay {relay}; retains {retention}; lease {lease}; stack {stack}{}{}",
             if is_new { "added" } else { "changed" },
             stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
+            if rate == "-" { String::new() } else { format!("; {rate}") },
         );
         let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
         if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
@@ -69,9 +74,10 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
 pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure> {
     let scope = scope_of(&grant.limits)?;
     let authority = Authority::open(home).await?;
-    let domain = authority.state().await?.domain().clone();
+    let state = authority.state().await?;
+    let domain = state.domain().clone();
     let request = GrantRequest {
-        who: Principal::parse_in(&grant.who, &domain)?,
+        who: principal(&state, &grant.who)?,
         action: match grant.action {
             args::Action::Publish => Action::Publish,
             args::Action::Subscribe => Action::Subscribe,
@@ -80,21 +86,20 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
         scope,
         until: grant.limits.until,
         history: grant.limits.history,
+        pin: grant.pin,
         replace: grant.limits.replace,
     };
     let committed = authority.change(|draft| draft.grant(request.clone())).await??;
     let (made, state) = (&committed.outcome, &*committed.after);
     let who = made.who.seen_from(&domain);
-    say!("grant {}: {who} may {} on {}: {}", made.id, made.action, made.stream.local(), made.scope);
+    say!("grant {}: {who} may {} on {}: {}", made.id, made.action, made.stream.seen_from(&domain), made.scope);
     let created_at =
         state.stream_named(&made.stream).and_then(|stream| stream.view_created_at(&View::new([made.scope.clone()])));
     let history_from = created_at.filter(|_| made.history);
     if let Some(time) = history_from {
         say!("history reaches back to {}, when this view was created; nothing was sealed for it before", when(time));
     }
-    if matches!(&made.who, Principal::Role(role) if !state.members().any(|node| node.roles.contains(role))) {
-        say!("note: no member has {who} yet; `sealbus invite --role` gives it");
-    }
+    explain_holder(state, made);
     await_effect(&authority, &committed).await?;
     let details =
         json!({ "grant": listing::grant_json(state, made), "history_from": history_from.map(|time| time.to_string()) });
@@ -103,22 +108,29 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
 
 pub(super) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
-    let domain = authority.state().await?.domain().clone();
-    let who = revoke.who.map(|who| Principal::parse_in(&who, &domain)).transpose()?;
+    let state = authority.state().await?;
+    let domain = state.domain().clone();
+    let who = revoke.who.map(|who| principal(&state, &who)).transpose()?;
     let stream = revoke.stream.map(|stream| StreamName::parse_in(&stream, &domain)).transpose()?;
     let committed = authority
         .change(|draft| match (&who, &stream) {
-            (Some(Principal::Member(name)), None) => draft.revoke_node(name),
+            (Some(Principal::Member(name)), None) if *name.domain() == domain => draft.revoke_node(name),
             (Some(who), stream) => draft.revoke_grants_of(who, stream.as_ref()),
             (None, _) => draft.revoke_grant(revoke.grant.unwrap_or_default()).map(|grant| vec![grant]),
         })
         .await??;
     let (ended, state) = (&committed.outcome, &*committed.after);
     if let (Some(Principal::Member(name)), None) = (&who, &stream) {
-        say!("revoked {} from {domain}", name.local());
+        match committed.before.partner_named(name) {
+            Some(partner) => {
+                say!("{} is no longer a {} of {domain}, and the links to it are gone", partner.domain, partner.relation)
+            }
+            None if *name.domain() == domain => say!("revoked {} from {domain}", name.local()),
+            None => {}
+        }
     }
     ended.iter().for_each(|grant| {
-        say!("revoked grant {}: {} on {}: {}", grant.id, grant.action, grant.stream.local(), grant.scope)
+        say!("revoked grant {}: {} on {}: {}", grant.id, grant.action, grant.stream.seen_from(&domain), grant.scope)
     });
     await_effect(&authority, &committed).await?;
     let Some(who) = who.as_ref().or(ended.first().map(|grant| &grant.who)) else { return Ok(()) };
@@ -139,12 +151,51 @@ pub(super) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(
 
 pub(super) fn scope_of(limits: &Limits) -> Result<Scope, Failure> {
     let filter = values::expression("--where", limits.filter.as_deref())?;
-    Ok(Scope { filter, fields: values::expression("--fields", limits.fields.as_deref())? })
+    let mut fields: Option<Fields> = values::expression("--fields", limits.fields.as_deref())?;
+    let replaced = Some(limits.pseudonyms.join(",")).filter(|_| !limits.pseudonyms.is_empty());
+    let replaced: Option<Fields> = values::expression("--pseudonym", replaced.as_deref())?;
+    if let (Some(fields), Some(replaced)) = (&mut fields, &replaced) {
+        fields.extend(replaced);
+    }
+    // The authority fills in the grant's number.
+    Ok(Scope { filter, fields, rate: limits.rate, pseudonyms: replaced.map(|fields| Pseudonyms { fields, grant: 0 }) })
+}
+
+pub(super) fn principal(state: &State, text: &str) -> Result<Principal, Failure> {
+    Ok(match Principal::parse_in(text, state.domain())? {
+        Principal::Member(_) => Principal::Member(partners::local_name(state, text)?),
+        role => role,
+    })
+}
+
+fn explain_holder(state: &State, grant: &Grant) {
+    let (who, theirs) = (grant.who.seen_from(state.domain()), grant.who.domain());
+    let known = state.everyone().find(|member| member.is(&grant.who));
+    match &grant.who {
+        Principal::Member(name) if let Some(partner) = state.partner_named(name) => {
+            say!(
+                "note: no member gets anything yet; {} can now make its own grants on {}, within this one",
+                partner.domain,
+                grant.stream
+            );
+        }
+        _ if grant.pin.is_some() && known.is_some_and(|member| member.keys.is_some() && !member.holds(grant)) => {
+            say!("warning: the keys of {who} do not have that fingerprint, so this grant gives it nothing");
+        }
+        _ if theirs != state.domain() && grant.pin.is_none() => {
+            say!("note: this trusts the authority of {theirs} to say who {who} is")
+        }
+        Principal::Role(_) if known.is_none() => {
+            say!("note: no member has {who} yet; `sealbus invite --role` gives it")
+        }
+        _ => {}
+    }
 }
 
 /// The grants that apply to a member, its roles' included, or to a role.
 pub(super) fn grants_of<'a>(state: &'a State, who: &'a Principal) -> impl Iterator<Item = &'a Grant> {
-    let member = if let Principal::Member(name) = who { state.node_named(name) } else { None };
+    let member: Option<Member<'_>> =
+        state.everyone().find(|member| matches!(who, Principal::Member(_)) && member.is(who));
     state
         .grants(system_time())
         .filter(move |grant| grant.who == *who || member.is_some_and(|member| member.holds(grant)))
@@ -153,11 +204,14 @@ pub(super) fn grants_of<'a>(state: &'a State, who: &'a Principal) -> impl Iterat
 /// Waits for the change to take effect, and names whoever has not confirmed it.
 pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed<T>) -> Result<(), Failure> {
     let Committed { before, after, .. } = committed;
-    let has_moved =
-        |stream: &&Stream| before.stream(stream.id).is_some_and(|old| old.relay.is_some() && old.relay != stream.relay);
-    let moved: BTreeSet<&str> = after.streams().filter(has_moved).map(|stream| stream.name.local()).collect();
-    if !moved.is_empty() {
-        say!("warning: what the old relay retained of {} does not move to a new one", or_dash(moved));
+    let relays = after.network().relays;
+    let has_lost_a_log = |id| {
+        before.routing(id).is_some_and(|routing| routing.origins().iter().any(|relay| !relays.contains_key(relay)))
+    };
+    let bereft: BTreeSet<&str> =
+        after.streams().filter(|stream| has_lost_a_log(stream.id)).map(|stream| stream.name.local()).collect();
+    if !bereft.is_empty() {
+        say!("warning: what only the lost relay retained of {} can no longer be read", or_dash(bereft));
     }
     let effect = authority.await_effect(committed).await?;
     let named: BTreeSet<String> = (effect.stragglers.iter())
@@ -189,7 +243,7 @@ fn print_access(
 ) -> Result<(), Failure> {
     let on_stream = |grant: &&Grant| stream.is_none_or(|stream| grant.stream == *stream);
     let held: Vec<&Grant> = grants_of(state, who).filter(on_stream).collect();
-    let place = stream.map_or(String::new(), |stream| format!(" on {}", stream.local()));
+    let place = stream.map_or(String::new(), |stream| format!(" on {}", stream.seen_from(state.domain())));
     let name = who.seen_from(state.domain());
     let mut text = match held.len() {
         0 => format!("{name} now has no access{place}\n"),
@@ -200,7 +254,8 @@ fn print_access(
     // Ending a role's grant leaves its members whatever else they hold.
     let mut others: Vec<&Grant> = Vec::new();
     if let Principal::Role(role) = who {
-        let is_members = |grant: &&Grant| state.members().any(|node| node.roles.contains(role) && node.holds(grant));
+        let is_members =
+            |grant: &&Grant| state.everyone().any(|member| member.roles.contains(role) && member.holds(grant));
         others
             .extend(state.grants(system_time()).filter(|grant| grant.who != *who).filter(on_stream).filter(is_members));
     }

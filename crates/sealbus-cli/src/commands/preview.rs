@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
-use sealbus_crypto::Stack;
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::{Filters, Modules};
+use sealbus_crypto::{PseudonymKeys, Stack};
 use sealbus_formats::{EventWriter, OutputFormat};
 use sealbus_model::{Action, Fields, Parsed, Path, Principal, Scope, StreamName, View};
 use sealbus_net::{Home, system_time};
@@ -15,7 +15,7 @@ use sealbus_server::authority::Authority;
 use sealbus_wasm::Shelf;
 
 use super::input::{self, Item, Source};
-use super::policy::{grants_of, scope_of};
+use super::policy::{grants_of, principal, scope_of};
 use crate::args::Preview;
 use crate::failure::{Exit, Failure};
 use crate::report::{counted, or_dash};
@@ -23,8 +23,24 @@ use crate::report::{counted, or_dash};
 pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let state = Authority::open(home).await?.state().await?;
     let stream = StreamName::parse_in(&preview.stream, state.domain())?;
-    let stack = &state.stream_named(&stream).ok_or_else(|| Refused::NoSuchStream(stream.clone()))?.settings.stack;
+    if stream.domain() != state.domain() {
+        return Err(Refused::ForeignDomain(stream.domain().clone()).into());
+    }
+    let record = state.stream_named(&stream).ok_or_else(|| Refused::NoSuchStream(stream.clone()))?;
+    let (stack, rate) = (&record.settings.stack, record.settings.rate);
+    if rate.is_none() && preview.limits.rate.is_some() {
+        return Err(Refused::NoRate(stream).into());
+    }
     let (view, mut filters) = (view_of(&state, &stream, &preview)?, filters_of(&state, stack)?);
+    let pseudonym_keys = PseudonymKeys::derive(record.pseudonym_seed(), [&view]);
+    if !preview.limits.pseudonyms.is_empty() {
+        say!("note: a real grant gets a key of its own, so its pseudonyms will differ from these");
+    }
+    if view.scopes().iter().any(|scope| scope.rate.is_some()) && preview.input.time_field.is_none() {
+        say!(
+            "warning: a rate selects by event time, and without --time-field each event gets the time at which it is read"
+        );
+    }
     let source = Source::open(Some(&preview.file), &preview.input)?;
     let name = source.name.clone();
     let mut unfound: BTreeSet<Path> =
@@ -45,7 +61,7 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
             }
         };
         read += 1;
-        let parsed = Parsed::new(&event);
+        let parsed = Parsed::new(&event).in_stream(rate, &pseudonym_keys);
         unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
         let Some(seen) = view.project(&parsed) else { continue };
         let passes = filters.pass(&seen);
@@ -84,17 +100,27 @@ fn filters_of(state: &State, stack: &Stack) -> Result<Filters, Failure> {
 }
 
 fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View, Failure> {
-    let who = Principal::parse_in(&preview.who, state.domain())?;
+    let who = principal(state, &preview.who)?;
     let (limits, scope) = (&preview.limits, scope_of(&preview.limits)?);
     let tried = (!scope.is_unlimited() || limits.replace || limits.history || limits.until.is_some()).then_some(scope);
-    if let Principal::Member(name) = &who {
+    if let Principal::Member(name) = &who
+        && name.domain() == state.domain()
+        && state.partner_named(name).is_none()
+    {
         match state.node_named(name) {
             Some(node) if node.is_admin() && tried.is_none() => return Ok(View::full()),
             None if tried.is_none() => return Err(Refused::NoSuchMember(name.clone()).into()),
             _ => {}
         }
     }
-    let held = grants_of(state, &who).filter(|grant| grant.action == Action::Subscribe && grant.stream == *stream);
+    let (subgrants, guest) = (
+        state.subgrants(system_time()),
+        state.everyone().find(|member| matches!(who, Principal::Member(_)) && member.is(&who)),
+    );
+    let delegated = subgrants.iter().filter(|grant| grant.who == who || guest.is_some_and(|guest| guest.holds(grant)));
+    let held = grants_of(state, &who)
+        .chain(delegated)
+        .filter(|grant| grant.action == Action::Subscribe && grant.stream == *stream);
     let kept = held.filter(|grant| !limits.replace || grant.who != who).map(|grant| grant.scope.clone());
     let scopes: Vec<Scope> = kept.chain(tried).collect();
     if scopes.is_empty() {

@@ -1,11 +1,8 @@
 //! `root`.
 
-use std::convert::Infallible;
-use std::time::Duration;
-
 use sealbus_crypto::certificate::{Algorithm, Certificate, fingerprint};
 use sealbus_net::Home;
-use sealbus_proto::authority::Settings;
+use sealbus_proto::authority::{MAX_OVERLAP, Refused, Settings};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -13,8 +10,6 @@ use super::policy::await_effect;
 use crate::args::{RootAlgorithm, RootCommand};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, when};
-
-const MAX_OVERLAP: Duration = Duration::from_secs(366 * 86_400);
 
 pub(super) async fn run(home: &Home, command: RootCommand) -> Result<(), Failure> {
     let RootCommand::Rotate { algorithm, overlap, json } = command;
@@ -26,11 +21,13 @@ pub(super) async fn run(home: &Home, command: RootCommand) -> Result<(), Failure
         RootAlgorithm::MlDsa65 => Algorithm::MlDsa65,
     });
     let authority = Authority::open(home).await?;
-    let rotate = authority.change(|draft| {
-        draft.rotate_root(algorithm, overlap);
-        Ok::<(), Infallible>(())
-    });
-    let Ok(committed) = rotate.await?;
+    let before = authority.state().await?;
+    if before.settings().is_child()
+        && algorithm.is_some_and(|algorithm| algorithm != before.settings().root.certificate.algorithm)
+    {
+        return Err(Refused::BeyondLimit("a root of another algorithm than its own".into()).into());
+    }
+    let committed = authority.always(|draft| draft.rotate_root(algorithm, overlap)).await?;
     let settings = committed.after.settings();
     say!("the root is now {}", describe(settings));
     if committed.before.settings().retiring_root.is_some() {

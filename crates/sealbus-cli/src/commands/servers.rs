@@ -18,10 +18,19 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     until_stopped(stop, server.failure()).await
 }
 
-pub(super) async fn relay(home: Home, Addresses { listen, advertise }: Addresses) -> Result<(), Failure> {
+pub(super) async fn relay(
+    home: Home,
+    Addresses { listen, advertise }: Addresses,
+    no_listen: bool,
+) -> Result<(), Failure> {
     let stop = Stop::listen()?;
-    let (relay, address) = Relay::start(home, relay::Addresses { listen, advertise }).await?;
-    say!("ready: the relay {} of {}, listening on {address}", relay.name().local(), relay.name().domain());
+    let (relay, port) = if no_listen {
+        (Relay::start_without_port(home).await?, "with no port".into())
+    } else {
+        let (relay, address) = Relay::start(home, relay::Addresses { listen, advertise }).await?;
+        (relay, format!("listening on {address}"))
+    };
+    say!("ready: the relay {} of {}, {port}", relay.name().local(), relay.name().domain());
     until_stopped(stop, relay.failure()).await
 }
 

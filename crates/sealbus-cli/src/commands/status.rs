@@ -1,18 +1,18 @@
 //! `status`.
 
-use std::convert::Infallible;
+use std::collections::BTreeSet;
 
 use sealbus_crypto::certificate::fingerprint;
-use sealbus_model::{Time, ViewId};
+use sealbus_model::{Domain, Time, ViewId, describe_duration};
 use sealbus_net::{Agent, Home, data};
 use sealbus_proto::authority::{Node, Presence, State};
 use sealbus_proto::pad::ParentLink;
 use sealbus_proto::wire::management::{RunReport, SubscriptionReport};
-use sealbus_proto::wire::snapshot::{StreamAccess, StreamFacts};
+use sealbus_proto::wire::snapshot::{Path, StreamAccess, StreamFacts};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
-use super::{listing, pad, root};
+use super::{listing, network, pad, partners, root};
 use crate::failure::Failure;
 use crate::report::{self, counted, or_dash, table, when};
 
@@ -29,11 +29,7 @@ pub(super) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Resul
     let state = authority.state().await?;
     print(of_authority(&authority, &state).await?)?;
     if clear_alarms {
-        let clear = authority.change(|draft| {
-            draft.clear_alarms(&state);
-            Ok::<(), Infallible>(())
-        });
-        let Ok(_) = clear.await?;
+        authority.always(|draft| draft.clear_alarms(&state)).await?;
         say!("cleared {}", counted(state.alarms().count() as u64, "alarm"));
     }
     Ok(())
@@ -45,13 +41,20 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
     presence.sort_by_key(|one| state.node(one.node).map(|node| &node.name));
     let settings = state.settings();
     let running = if is_serving { "running" } else { "not running; start it with `sealbus serve`" };
-    let head = format!(
+    let mut head = format!(
         "domain     {}\nauthority  {running}\naddress    {}\nroot       {}\napprover   {:.16}\n",
         settings.domain,
         settings.address(),
         root::describe(settings),
         settings.approver.0
     );
+    if settings.is_child() {
+        head += &format!("limits     {}\n", partners::describe_limits(&state.limits()));
+    }
+    let ((links, link_table), (routes, route_table)) =
+        (network::describe_links(state, &presence), network::describe_routes(state));
+    let ((paths, path_table), (peers, peer_table)) =
+        (network::describe_paths(state, &presence), partners::describe(state));
     let (streams, stream_table) = listing::describe_streams(state);
     let views = state.streams().flat_map(|stream| {
         stream
@@ -64,14 +67,19 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "domain": settings.domain, "name": sealbus_proto::authority::ADMIN, "kind": "authority", "serving": is_serving,
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
+        "links": links, "routes": routes, "paths": paths, "peers": peers, "limits": partners::limits_json(&state.limits()),
     });
     let view_table = table(["STREAM", "VIEW", "KEY", "LETS THROUGH"], views);
     Ok((
         json,
         vec![
             head,
+            peer_table,
             stream_table,
             view_table,
+            link_table,
+            route_table,
+            path_table,
             table(["PROCESS OF", "LINK", "LAST LEASED", "DOING"], rows),
             pad_table,
             alarm_table,
@@ -113,14 +121,18 @@ fn describe_alarms(state: &State) -> (Value, String) {
 /// What one process has itself reported, which is not always what it should be using.
 fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     let node = state.node(presence.node)?;
-    let name_of = |id| state.stream(id).map_or("?", |stream| stream.name.local());
+    let name_of = |id| listing::stream_name(state, id);
     let subscriptions = || presence.report.subscribing.iter();
-    let subscribing: Vec<&str> = subscriptions().map(|one| name_of(one.stream)).collect();
+    let subscribing: Vec<String> = subscriptions().map(|one| name_of(one.stream)).collect();
     let stack_of = |one: &SubscriptionReport| one.stack.as_ref().map(ToString::to_string);
     let opening: Vec<Value> =
         subscriptions().map(|one| json!({ "stream": name_of(one.stream), "stack": stack_of(one) })).collect();
-    let relaying: Vec<&str> =
-        state.streams().filter(|stream| stream.relay == Some(node.id)).map(|stream| stream.name.local()).collect();
+    let own = state
+        .streams()
+        .map(|stream| stream.id)
+        .filter(|id| state.routing(*id).is_some_and(|routing| routing.is_on_a_route(node.id)));
+    let relaying: Vec<String> =
+        own.chain(state.foreign_streams_at(node.id).map(|stream| stream.id)).map(name_of).collect();
     let run_json = |run: &RunReport| {
         let views: Vec<Value> =
             run.key_versions.iter().rev().map(|(view, key)| json!({ "id": view.0, "key_version": key })).collect();
@@ -153,12 +165,13 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
         .as_ref()
         .map_or_else(ToString::to_string, |()| format!("reached at {}", agent.authority_addresses().join(", ")));
     let (root, algorithm) =
-        (holdings.roots.first().map(|der| fingerprint(der).to_string()), holdings.certificate.algorithm);
+        (holdings.roots.certificates.first().map(|der| fingerprint(der).to_string()), holdings.certificate.algorithm);
     pad::warn_if_low(&identity.name, pad);
+    let keys = identity.public_keys().fingerprint();
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
     let head = format!(
         "{:<13}{}{}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
-         link         generation {}, module {}; switches left: {}\n",
+         link         generation {}, module {}; switches left: {}\nfingerprint  {keys}\n",
         identity.kind,
         identity.name,
         if holdings.revoked { " (revoked)" } else { "" },
@@ -174,7 +187,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
                     stack: Option<String>,
                     view: Option<(ViewId, u32)>,
                     relays: Vec<String>| {
-        let (name, lease_end) = (stream.name.seen_from(identity.name.domain()), snapshot.issued_at + stream.lease);
+        let (name, lease_end) = (stream.name.seen_from(identity.name.domain()), stream.lease_end(snapshot.issued_at));
         let json = json!({
             "name": name, "may": may, "view": view.map(|(view, _)| view.0), "key_version": view.map(|(_, key)| key),
             "stack": stack, "policy_version": stream.policy, "relays": relays, "lease_ends": lease_end.to_string(),
@@ -198,19 +211,60 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
             may,
             newest_stack(access),
             key_in_use(access),
-            access.paths.iter().flat_map(|path| data::addresses(agent, path)).collect(),
+            dialled(access)
+                .flat_map(|path| data::addresses(agent, path))
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
         )
     });
     let carried =
         holdings.carried.iter().map(|carriage| describe(&carriage.stream, vec!["relay"], None, None, Vec::new()));
     let (streams, rows): (Vec<Value>, Vec<_>) = used.chain(carried).unzip();
+    let (routes, route_table) = own_routes(&holdings.streams, identity.name.domain());
+    let neighbours: Vec<String> =
+        holdings.neighbours.iter().map(|neighbour| neighbour.name.seen_from(identity.name.domain())).collect();
     let json = json!({
         "domain": identity.name.domain(), "name": identity.name.local(), "kind": identity.kind.to_string(), "roles": roles,
         "revoked": holdings.revoked, "authority_reached": link.is_ok(), "streams": streams,
         "certificate_expires": holdings.certificate.expires_at.to_string(),
         "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pad::link_json(pad),
+        "fingerprint": keys.to_string(), "routes": routes, "neighbours": neighbours,
     });
-    (json, vec![head, table(["STREAM", "MAY", "KEY", "STACK", "RELAY", "LEASE ENDS"], rows)])
+    (
+        json,
+        vec![
+            head,
+            table(["STREAM", "MAY", "KEY", "STACK", "RELAY", "LEASE ENDS"], rows),
+            route_table,
+            table(["LINKED TO"], neighbours.into_iter().map(|name| [name])),
+        ],
+    )
+}
+
+fn dialled(access: &StreamAccess) -> impl Iterator<Item = &Path> {
+    access.paths.iter().chain(access.plans.iter().flat_map(|plan| &plan.routes).map(|route| &route.path))
+}
+
+fn own_routes(streams: &[StreamAccess], home: &Domain) -> (Value, String) {
+    let (mut json, mut rows) = (Vec::new(), Vec::new());
+    for (access, plan) in streams.iter().flat_map(|access| access.plans.iter().map(move |plan| (access, plan))) {
+        for route in &plan.routes {
+            let (stream, relays) = (access.stream.name.seen_from(home), network::relays_of(route, home));
+            json.push(json!({
+                "stream": stream, "need": network::need_json(plan.need), "relays": relays, "duty": route.duty.to_string(),
+                "latency_ms": network::milliseconds(route.latency),
+            }));
+            rows.push([
+                stream,
+                network::describe_need(plan.need),
+                relays.join(" > "),
+                route.duty.to_string(),
+                describe_duration(route.latency),
+            ]);
+        }
+    }
+    (json.into(), table(["STREAM", "ASKED FOR", "ROUTE", "DUTY", "LATENCY"], rows))
 }
 
 fn newest_stack(access: &StreamAccess) -> Option<String> {

@@ -32,6 +32,15 @@ pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
     if let Some(name) = &flags.durable {
         options = options.durable(name);
     }
+    if let Some(rate) = flags.rate {
+        options = options.rate(rate);
+    }
+    if let Some(paths) = flags.paths {
+        options = options.paths(paths);
+    }
+    if let Some(latency) = flags.max_latency {
+        options = options.max_latency(latency);
+    }
     if flags.no_follow {
         options = options.stop_at_end();
     }

@@ -64,7 +64,7 @@ fn wrong_usage_exits_2_and_says_what_to_do() {
         ("admin", "grant bob subscribe s --fields a,,b", "--fields, at column 3"),
         ("admin", "grant bbo subscribe s", "sealbus invite bbo"),
         ("admin", "grant bob subscribe t", "sealbus stream add t"),
-        ("admin", "grant bob@clinic subscribe s", "another domain"),
+        ("admin", "grant bob@clinic subscribe s", "clinic is not a peer"),
         ("admin", "grant relay subscribe s", "is a relay"),
         ("admin", "grant bob subscribe s --until 2001-01-01", "already have expired"),
         ("admin", "revoke admin", "cannot be"),

@@ -1,5 +1,6 @@
 //! A domain in a temporary folder, and the processes in it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -42,6 +43,10 @@ pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
 pub(crate) struct Domain {
     pub(crate) authority: Option<Process>,
     pub(crate) relay: Option<Process>,
+    /// Those of a network, by name.
+    pub(crate) relays: BTreeMap<String, Process>,
+    /// The network namespace in which its commands run.
+    pub(crate) namespace: Option<String>,
     /// Where there can be several loopback addresses, one of this domain's own, so that a restarted server finds its
     /// port still free.
     pub(crate) host: String,
@@ -52,14 +57,25 @@ impl Domain {
     pub(crate) fn empty() -> Self {
         let own = format!("127.{}.{}.1", 1 + std::process::id() % 250, COUNTER.fetch_add(1, SeqCst) % 250);
         let host = if TcpListener::bind((own.as_str(), 0)).is_ok() { own } else { "127.0.0.1".into() };
-        Self { authority: None, relay: None, host, folder: tempfile::tempdir().unwrap() }
+        Self {
+            authority: None,
+            relay: None,
+            relays: BTreeMap::new(),
+            namespace: None,
+            host,
+            folder: tempfile::tempdir().unwrap(),
+        }
     }
 
     /// An authority with no relay of its own.
     pub(crate) fn serving(serve_flags: &str) -> Self {
+        Self::named("acme", &format!("--no-relay {serve_flags}"))
+    }
+
+    pub(crate) fn named(name: &str, serve_flags: &str) -> Self {
         let mut domain = Self::empty();
-        domain.admin(&format!("init acme --listen {}:0", domain.host));
-        domain.authority = Some(domain.start("admin", &format!("serve --no-relay {serve_flags}")));
+        domain.admin(&format!("init {name} --listen {}:0", domain.host));
+        domain.authority = Some(domain.start("admin", &format!("serve {serve_flags}")));
         domain
     }
 
@@ -78,6 +94,36 @@ impl Domain {
             domain.admin(&format!("grant {member} {action} s"));
         }
         domain
+    }
+
+    /// The stream `s` and its publisher `alice`, on whatever relays there are.
+    pub(crate) fn with_publisher(self) -> Self {
+        self.admin("stream add s");
+        self.enrol("alice", "");
+        self.admin("grant alice publish s");
+        self
+    }
+
+    pub(crate) fn add_relays(&mut self, names: &str) {
+        for name in names.split_whitespace() {
+            self.enrol(name, "--kind relay");
+            self.start_relay(name, &format!("--listen {}:0", self.host));
+        }
+    }
+
+    pub(crate) fn start_relay(&mut self, name: &str, flags: &str) {
+        self.relays.insert(name.into(), self.start(name, &format!("relay -v {flags}")));
+    }
+
+    /// Each link is written `one-other`.
+    pub(crate) fn link(&self, links: &str) {
+        links.split_whitespace().for_each(|link| _ = self.admin(&format!("link add {}", link.replace('-', " "))));
+    }
+
+    pub(crate) fn invite_peer(&self, peer: &Self, name: &str, flags: &str) {
+        let file = self.path(&format!("{}.invite", COUNTER.fetch_add(1, SeqCst)));
+        self.admin(&format!("invite {name} --kind peer --out {} {flags}", file.display()));
+        peer.admin(&format!("join {}", file.display()));
     }
 
     pub(crate) fn new(stream_flags: &str, subscribers: &[&str]) -> Self {
@@ -185,7 +231,10 @@ impl Domain {
         });
         let number = COUNTER.fetch_add(1, SeqCst);
         let (stdout, stderr) = (self.path(&format!("{number}.out")), self.path(&format!("{number}.err")));
-        let mut command = Command::new(env!("CARGO_BIN_EXE_sealbus"));
+        let entering = self.namespace.iter().flat_map(|namespace| ["ip", "netns", "exec", namespace]);
+        let program: Vec<&str> = entering.chain([env!("CARGO_BIN_EXE_sealbus")]).collect();
+        let mut command = Command::new(program[0]);
+        command.args(&program[1..]);
         command.current_dir(self.folder.path()).env("SEALBUS_HOME", home).args(words).stdin(Stdio::piped());
         let child =
             command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap()).spawn().unwrap();
@@ -262,6 +311,12 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    pub(crate) fn exit_code(mut self) -> i32 {
+        self.child.stdin = None;
+        eventually(|| "a command to exit".into(), || !self.is_running());
+        self.child.wait().unwrap().code().unwrap()
+    }
+
     /// Closes its input, and waits.
     #[track_caller]
     pub(crate) fn exits(mut self, code: i32) -> Output {
@@ -311,7 +366,12 @@ impl Flow {
     }
 
     pub(crate) fn at(per_second: u64, domain: &Domain, home: &str) -> Self {
-        let (mut publisher, should_stop) = (domain.start(home, "pub s"), Arc::new(AtomicBool::new(false)));
+        Self::on("s", per_second, domain, home)
+    }
+
+    pub(crate) fn on(stream: &str, per_second: u64, domain: &Domain, home: &str) -> Self {
+        let (mut publisher, should_stop) =
+            (domain.start(home, &format!("pub {stream}")), Arc::new(AtomicBool::new(false)));
         let (mut stdin, stop): (ChildStdin, _) = (publisher.child.stdin.take().unwrap(), should_stop.clone());
         let feeder = thread::spawn(move || {
             let (mut sent, step, started) = (0, per_second / 100, Instant::now());

@@ -1,18 +1,25 @@
 //! The `sealbus` command and the client library, on real processes and loopback sockets.
 //!
-//! Tests that read real data are ignored by default. They take its folder from `SEALBUS_TEST_DATA`.
+//! Tests that read real data are ignored by default. They take its folder from `SEALBUS_TEST_DATA`. So is the one that
+//! makes network namespaces, which needs root.
 
 mod bad_input;
 mod crashes;
 mod enrolment;
 mod grants;
 mod harness;
+mod hierarchy;
 mod leases;
 mod library;
 mod modules;
+mod namespaces;
+mod network;
 mod newcomer;
 mod pads;
+mod peers;
+mod rates;
 mod real_data;
+mod rogue;
 mod roots;
 mod secrecy;
 mod stacks;

@@ -31,21 +31,22 @@ fn five_commands_carry_a_csv_file() {
 }
 
 #[test]
-fn the_demo_shows_three_sides_then_rotates_and_revokes() {
+fn the_demo_shows_three_sides_then_rotates_loses_a_relay_and_revokes() {
     let shown = Domain::empty().run("unused", "demo", 0).stdout;
     let rows: Vec<Vec<&str>> =
         shown.lines().filter(|line| line.starts_with('{')).map(|line| line.split('|').collect()).collect();
     assert!(
-        rows.len() == 12
+        rows.len() == 16
             && rows.iter().all(|row| row[0].contains("mw") && !row[1].contains("mw") && !row[2].contains("hz")),
         "{shown}"
     );
     assert!(
-        rows[..8].iter().any(|row| row[1].contains("north")) && rows[8..].iter().all(|row| !row[1].contains("north")),
+        rows[8..12].iter().any(|row| row[1].contains("north"))
+            && rows[12..].iter().all(|row| !row[1].contains("north")),
         "{shown}"
     );
     assert_ne!(rows[0][2].split(':').next(), rows[4][2].split(':').next());
-    assert!(shown.contains("(revoked)") && shown.contains("12 of 12"), "{shown}");
+    assert!(shown.contains("(revoked)") && shown.contains("16 of 16"), "{shown}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use sealbus_model::json::{Json, Object};
 
 use crate::harness::{Domain, files_under};
 
-fn data(name: &str) -> PathBuf {
+pub(crate) fn data(name: &str) -> PathBuf {
     PathBuf::from(std::env::var("SEALBUS_TEST_DATA").expect("SEALBUS_TEST_DATA names the data folder"))
         .canonicalize()
         .unwrap()

@@ -1,13 +1,14 @@
 //! A batch to and from bytes. Integers are big-endian and of fixed width, so each batch has one encoding.
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
-use sealbus_model::{FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time, ViewId};
 
-use super::{Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, MAX_BATCH_BYTES, MAX_CHUNKS, Malformed, Slot, tree};
+use super::{
+    Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, MAX_BATCH_BYTES, MAX_CHUNKS, Malformed, Slot, Ticks, tree,
+};
 
 const VERSION: u8 = 1;
 const MAX_PROOFS: u8 = 32;
-const NO_TICK: u64 = u64::MAX;
 
 const SLOT_WHOLE: u8 = 0;
 const SLOT_OUTLINE: u8 = 1;
@@ -75,7 +76,14 @@ pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
     out.put_u32(header.key_version);
     out.put_u64(header.first);
     out.put_u32(header.count);
-    out.put_u64(header.tick.unwrap_or(NO_TICK));
+    let (events, seconds) = header.ticks.map_or((0, 0), |ticks| ticks.rate.as_fraction());
+    out.put_u32(events);
+    out.put_u32(seconds);
+    if let Some(ticks) = header.ticks {
+        out.put_i64(ticks.own);
+        out.put_i64(ticks.prior);
+        out.put_u64(ticks.rising_from);
+    }
     out.put_i64(header.prior_at.unix_nanos());
     out.put_slice(&header.prior.0);
 }
@@ -140,7 +148,7 @@ fn get_slot(input: &mut Bytes, kind: BatchKind) -> Result<Slot, Malformed> {
         key_version: input.try_get_u32()?,
         first: input.try_get_u64()?,
         count: input.try_get_u32()?,
-        tick: Some(input.try_get_u64()?).filter(|tick| *tick != NO_TICK),
+        ticks: get_ticks(input)?,
         prior_at: Time::from_unix_nanos(input.try_get_i64()?),
         prior: FixedBytes(get_array(input)?),
     };
@@ -154,6 +162,16 @@ fn get_slot(input: &mut Bytes, kind: BatchKind) -> Result<Slot, Malformed> {
         SLOT_OUTLINE if header.count > 0 => Ok(Slot::Chunk(Chunk::new(header, None, FixedBytes(get_array(input)?)))),
         _ => Err(Malformed::Structure),
     }
+}
+
+fn get_ticks(input: &mut Bytes) -> Result<Option<Ticks>, Malformed> {
+    let fraction = (input.try_get_u32()?, input.try_get_u32()?);
+    if fraction == (0, 0) {
+        return Ok(None);
+    }
+    let rate = Rate::new(fraction.0.into(), fraction.1.into()).map_err(|_| Malformed::Structure)?;
+    require(rate.as_fraction() == fraction)?;
+    Ok(Some(Ticks { rate, own: input.try_get_i64()?, prior: input.try_get_i64()?, rising_from: input.try_get_u64()? }))
 }
 
 pub(super) fn take(input: &mut Bytes, length: usize) -> Option<Bytes> {

@@ -7,11 +7,14 @@ mod codec;
 mod payload;
 #[cfg(test)]
 mod tests;
+mod ticks;
 mod tree;
 
 use bytes::Bytes;
 pub use payload::Payload;
 use sealbus_model::{Event, FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
+
+pub use ticks::Ticks;
 
 use crate::module::Failure;
 use crate::stack::{Authenticators, Signers};
@@ -63,8 +66,8 @@ pub struct ChunkHeader {
     pub key_version: u32,
     pub first: u64,
     pub count: u32,
-    /// The tick of a stream with a declared rate.
-    pub tick: Option<u64>,
+    /// In a stream with a declared rate.
+    pub ticks: Option<Ticks>,
     /// When this view last had events in this run, or the run last changed policy.
     pub prior_at: Time,
     /// The leaf hash of the view's previous chunk with events, so that the last chunk commits to all before it.
@@ -143,6 +146,14 @@ enum Slot {
     },
 }
 
+/// How much of a chunk a forwarder passes on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Keep {
+    Nothing,
+    Header,
+    All,
+}
+
 /// A well-formed batch from anywhere. Nothing in it can be trusted yet.
 #[derive(Debug, Clone)]
 pub struct Batch {
@@ -186,21 +197,28 @@ impl Batch {
         self.slots.iter().all(|slot| matches!(slot, Slot::Chunk(Chunk { body: Some(_), .. })))
     }
 
-    /// The batch with only the chunks that `keep` chooses. It needs no key, and the result still verifies.
+    /// The batch with only the chunks that `keep` chooses.
     pub fn pruned(&self, keep: impl Fn(&ChunkHeader) -> bool) -> Bytes {
-        if self.chunks().all(|chunk| keep(&chunk.header)) {
-            return self.encoded.clone();
-        }
-        codec::encode(&self.header, &self.proofs, &tree::prune(&self.slots, &keep))
+        self.reduced(|header| if keep(header) { Keep::All } else { Keep::Nothing })
     }
 
     /// The batch with each chunk's header but no ciphertext: signed evidence of what it held.
     pub fn outline(&self) -> Bytes {
-        let outline = |slot: &Slot| match slot {
-            Slot::Chunk(chunk) if chunk.header.count > 0 => Slot::Chunk(Chunk { body: None, ..chunk.clone() }),
-            other => other.clone(),
-        };
-        codec::encode(&self.header, &self.proofs, &self.slots.iter().map(outline).collect::<Vec<_>>())
+        self.reduced(|_| Keep::Header)
+    }
+
+    /// The batch with as much of each chunk as `keep` chooses. It needs no key, and the result still verifies.
+    pub fn reduced(&self, keep: impl Fn(&ChunkHeader) -> Keep) -> Bytes {
+        if self.chunks().all(|chunk| keep(&chunk.header) == Keep::All) {
+            return self.encoded.clone();
+        }
+        let mut slots = tree::prune(&self.slots, &|header| keep(header) != Keep::Nothing);
+        for slot in &mut slots {
+            if let Slot::Chunk(chunk) = slot {
+                chunk.body.take_if(|_| chunk.header.count > 0 && keep(&chunk.header) == Keep::Header);
+            }
+        }
+        codec::encode(&self.header, &self.proofs, &slots)
     }
 
     /// Requires a good proof from every authenticator.

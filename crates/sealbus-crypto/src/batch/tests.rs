@@ -57,7 +57,7 @@ fn sample(views: u8, stack: &Stack) -> Batch {
             key_version: 1,
             first: 0,
             count: 2,
-            tick: None,
+            ticks: None,
             prior_at: Time::MIN,
             prior: NO_PRIOR,
         };

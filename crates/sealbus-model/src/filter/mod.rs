@@ -24,9 +24,13 @@ impl Filter {
 
     /// The fields that the filter reads.
     pub(crate) fn paths(&self) -> Vec<Path> {
-        let mut paths = Vec::new();
-        self.0.collect_paths(&[], &mut paths);
-        paths
+        self.reads().paths.into_iter().collect()
+    }
+
+    pub(crate) fn reads(&self) -> Fields {
+        let mut read = Fields::default();
+        self.0.collect_reads(&[], &mut read);
+        read
     }
 
     pub(crate) fn accepts(&self, parsed: &Parsed<'_>) -> bool {
@@ -138,15 +142,23 @@ impl Test {
 }
 
 impl Expr {
-    fn collect_paths(&self, base: &[String], paths: &mut Vec<Path>) {
+    fn collect_reads(&self, base: &[String], read: &mut Fields) {
         match self {
-            Self::And(terms) | Self::Or(terms) => terms.iter().for_each(|term| term.collect_paths(base, paths)),
-            Self::Not(inner) => inner.collect_paths(base, paths),
-            Self::Any(path, inner) => inner.collect_paths(&[base, &path.0].concat(), paths),
+            Self::And(terms) | Self::Or(terms) => terms.iter().for_each(|term| term.collect_reads(base, read)),
+            Self::Not(inner) => inner.collect_reads(base, read),
+            Self::Any(path, inner) => inner.collect_reads(&[base, &path.0].concat(), read),
             Self::Test(subject, test) => {
-                for operand in [subject].into_iter().chain(test.operands()) {
-                    if let Operand::Field(path) = operand {
-                        paths.push(Path([base, &path.0].concat()));
+                let operands: Vec<&Operand> = [subject].into_iter().chain(test.operands()).collect();
+                // Inside ANY, even a test that reads no field shows whether there is an element.
+                if !base.is_empty() && !operands.iter().any(|operand| matches!(operand, Operand::Field(_))) {
+                    read.paths.insert(Path(base.to_vec()));
+                }
+                for operand in operands {
+                    match operand {
+                        Operand::Field(path) => _ = read.paths.insert(Path([base, &path.0].concat())),
+                        Operand::Topic => read.topic = true,
+                        Operand::Time => read.time = true,
+                        _ => {}
                     }
                 }
             }

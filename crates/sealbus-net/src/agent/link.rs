@@ -148,7 +148,8 @@ impl Connection {
         Ok(())
     }
 
-    async fn take_snapshot(&mut self, snapshot: Arc<Snapshot>, answers: Option<u64>) {
+    async fn take_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) {
+        Arc::make_mut(&mut snapshot).holdings.unwrap_imports(&self.shared.identity.mailbox);
         let stock = &self.shared.stock;
         let is_news = self.newest.as_ref().is_none_or(|newest| newest.snapshot.revision != snapshot.revision);
         self.newest = Some(self.uplink.handle(snapshot.clone(), answers, system_time()));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::module::Misbehaviour;
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
 use super::draft::{Change, Draft};
@@ -36,6 +36,8 @@ pub enum Trouble {
     AuthorityRestored,
     #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
     PadExhausted,
+    #[error("the parent authority has banned {module}, so nothing is published on {} until its stack changes", .stream.local())]
+    BannedAbove { module: String, stream: StreamName },
 }
 
 impl Trouble {
@@ -50,6 +52,7 @@ impl Trouble {
             Self::HomeCopied => "home-copied",
             Self::AuthorityRestored => "authority-restored",
             Self::PadExhausted => "pad-exhausted",
+            Self::BannedAbove { .. } => "banned-above",
         }
     }
 }

@@ -10,8 +10,10 @@ use super::draft::{Change, Draft};
 use super::records::{Enrolment, Node, RetiringRoot};
 use super::state::State;
 use crate::wire::enrol::{NodeKeys, NodeKind};
+use crate::wire::snapshot::Roots;
 
 pub(super) const ROOT_LIFETIME: Duration = Duration::from_secs(40 * 365 * 86_400);
+pub const MAX_OVERLAP: Duration = Duration::from_secs(366 * 86_400);
 const DEFAULT_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 
 impl State {
@@ -29,6 +31,14 @@ impl State {
             }
             Enrolment::Invited { .. } => None,
         })
+    }
+
+    pub(super) fn roots(&self) -> Roots {
+        let (present, retiring) = (&self.settings.root.certificate.der, self.settings.retiring_root.as_ref());
+        Roots {
+            certificates: [present].into_iter().chain(retiring.map(|old| &old.der)).cloned().collect(),
+            overlap_until: retiring.map(RetiringRoot::until),
+        }
     }
 
     pub(super) fn certify(&self, node: &Node, keys: &NodeKeys, now: Time) -> Certificate {

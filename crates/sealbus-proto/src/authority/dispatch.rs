@@ -1,16 +1,19 @@
 //! The authority's end of its management links: who is sent which snapshot, and when.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
+use super::records::Node;
 use super::state::State;
 use super::upkeep::Observation;
-use crate::wire::management::{FromAuthority, MAX_REPORTED, Report, RunReport, RunStage, ToAuthority};
+use crate::wire::management::{FromAuthority, LinkReport, MAX_REPORTED, Report, RunReport, RunStage, ToAuthority};
+use crate::wire::partner::{RelayHealth, Reservation, Statement, Testimony};
+use crate::wire::routing::Need;
 use crate::wire::snapshot::Snapshot;
 use crate::wire::stored::Stored;
 
@@ -18,6 +21,11 @@ use crate::wire::stored::Stored;
 const HEAD_START: Duration = Duration::from_millis(200);
 /// Observations held for one link between two polls.
 const MAX_OBSERVATIONS: usize = 4 * MAX_REPORTED;
+
+/// How long after the authority starts a node that has not connected counts as away. It is more than a node's back-off.
+const STARTING_GRACE: Duration = Duration::from_secs(5);
+/// A relay that reconnects sooner than this, as after a switch of its pad, was never away.
+const RECONNECTING_GRACE: Duration = Duration::from_millis(500);
 
 pub type SessionId = u64;
 
@@ -55,6 +63,13 @@ pub struct Dispatch {
     sessions: BTreeMap<SessionId, Session>,
     /// Since when some publisher has been kept from a change.
     holding_back_since: Option<Time>,
+    started_at: Option<Time>,
+    /// When each relay last had a session.
+    relays_seen_at: BTreeMap<NodeId, Time>,
+    /// The reservations that were last observed, and the revision then.
+    reserved: (BTreeSet<Reservation>, u64),
+    /// The nodes that have reported since the authority started.
+    met: BTreeSet<NodeId>,
 }
 
 #[derive(Debug)]
@@ -101,20 +116,24 @@ impl Dispatch {
         let node = session.presence.node;
         match message {
             ToAuthority::Refresh { request } => session.request = Some(request),
+            ToAuthority::Bulletin(bulletin) => {
+                session.observations.retain(|one| !matches!(one, Observation::Partner { .. }));
+                session.observe(Observation::Partner { link: node, bulletin: Some(bulletin) });
+            }
             ToAuthority::Listening { address } => session.observe(Observation::Listening { relay: node, address }),
             ToAuthority::Ends { stream, publisher, closed_policy, ends } => {
-                session.observe(Observation::Ends { relay: node, stream, publisher, closed_policy, ends });
+                session.testify(stream, Statement::Ends { publisher, closed_policy, ends });
             }
             ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
-            ToAuthority::ModuleKey { stream, name, key } => {
-                session.observe(Observation::ModuleKey { publisher: node, stream, name, key })
-            }
+            ToAuthority::ModuleKey { stream, name, key } => session.testify(stream, Statement::ModuleKey { name, key }),
             ToAuthority::Alarm { module, misbehaviour } => {
                 session.observe(Observation::Alarm { node, module, misbehaviour })
             }
             ToAuthority::Report(mut report) => {
                 report.publishing.truncate(MAX_REPORTED);
                 report.subscribing.truncate(MAX_REPORTED);
+                report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));
+                self.met.insert(node);
                 session.observe_runs(&report.publishing);
                 session.confirmed = report.revision;
                 (session.presence.report, session.is_presence_stored) = (report, false);
@@ -123,8 +142,65 @@ impl Dispatch {
     }
 
     /// To be applied and committed before the next `poll`, so that an answer to a refresh reflects what came before it.
-    pub fn take_observations(&mut self) -> Vec<Observation> {
-        self.sessions.values_mut().flat_map(|session| std::mem::take(&mut session.observations)).collect()
+    pub fn take_observations(&mut self, state: &State, now: Time) -> Vec<Observation> {
+        let is_starting = now.distance(*self.started_at.get_or_insert(now)) < STARTING_GRACE;
+        let mut all: Vec<Observation> =
+            self.sessions.values_mut().flat_map(|session| std::mem::take(&mut session.observations)).collect();
+        let asking =
+            self.sessions.values().filter(|session| session.request.is_some()).map(|session| session.presence.node);
+        all.extend(
+            asking
+                .filter(|node| state.node(*node).is_some_and(|node| node.kind.is_partner()))
+                .map(|link| Observation::Partner { link, bulletin: None }),
+        );
+        all.extend(self.observe_relays(state, is_starting, now));
+        all.extend(self.observe_reservations(state, is_starting));
+        all
+    }
+
+    fn connected(&self) -> impl Iterator<Item = &Presence> {
+        self.sessions.values().map(|session| &session.presence).filter(|presence| presence.is_connected)
+    }
+
+    fn observe_relays(&mut self, state: &State, is_starting: bool, now: Time) -> Vec<Observation> {
+        // `status` in a relay's home is a process too, but not one that says which links are down.
+        let running = self.connected().filter_map(|presence| Some((presence.node, presence.report.links.as_ref()?)));
+        let down =
+            |links: &Vec<LinkReport>| links.iter().filter(|link| link.is_down).map(|link| link.neighbour).collect();
+        let mut running: BTreeMap<NodeId, BTreeSet<NodeId>> =
+            running.map(|(relay, links)| (relay, down(links))).collect();
+        self.relays_seen_at.extend(running.keys().map(|relay| (*relay, now)));
+        let news = |node: &Node| {
+            let may_return =
+                self.relays_seen_at.get(&node.id).map_or(is_starting, |at| now.distance(*at) < RECONNECTING_GRACE);
+            let health = match running.remove(&node.id) {
+                Some(unreachable) => RelayHealth { is_away: false, unreachable },
+                None if may_return => return None,
+                None => RelayHealth { is_away: true, unreachable: BTreeSet::new() },
+            };
+            (health != node.health).then_some(Observation::Health { relay: node.id, health })
+        };
+        state.relays().filter_map(news).collect()
+    }
+
+    fn observe_reservations(&mut self, state: &State, is_starting: bool) -> Option<Observation> {
+        let each = self.connected().flat_map(|presence| {
+            presence.report.subscribing.iter().map(|one| Reservation {
+                member: presence.node,
+                stream: one.stream,
+                need: one.need,
+            })
+        });
+        let mut in_use: BTreeSet<Reservation> = each.filter(|one| one.need != Need::default()).collect();
+        let stored = state.reservations_in_use();
+        // Those who held capacity before a restart keep it while they reconnect.
+        in_use.extend(stored.iter().filter(|one| is_starting && !self.met.contains(&one.member)));
+        in_use.retain(|one| state.may_reserve(one));
+        let news = (in_use, state.revision);
+        (news.0 != stored && news != self.reserved).then(|| {
+            self.reserved = news;
+            Observation::Reservations(self.reserved.0.clone())
+        })
     }
 
     /// `state` must have been read after the last `handle`, so that no answer is older than its question.
@@ -179,7 +255,11 @@ impl Session {
 
     fn poll(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
         self.generation?;
-        let is_behind = self.sent.is_some() && self.checked < state.urgent_revision;
+        // A partner passes on the lists of runs to its own members, who cannot ask for them here.
+        let due = |sent: &Arc<Snapshot>| {
+            if sent.holdings.dealings.is_some() { state.revision } else { state.urgent_revision }
+        };
+        let is_behind = self.sent.as_ref().is_some_and(|sent| self.checked < due(sent));
         if !self.presence.is_connected || (self.request.is_none() && !is_behind) {
             return None;
         }
@@ -204,13 +284,17 @@ impl Session {
     }
 
     fn observe_runs(&mut self, now_running: &[RunReport]) {
-        let (publisher, before) = (self.presence.node, self.presence.report.publishing.clone());
+        let before = self.presence.report.publishing.clone();
         let changed = now_running.iter().filter(|run| !before.contains(run)).map(|run| (run, true));
         let gone =
             before.iter().filter(|run| !now_running.iter().any(|other| other.run == run.run)).map(|run| (run, false));
         for (report, is_connected) in changed.chain(gone).filter(|(run, _)| run.stage != RunStage::Starting) {
-            self.observe(Observation::Run { publisher, report: report.clone(), is_connected });
+            self.testify(report.stream, Statement::Run { report: report.clone(), is_connected });
         }
+    }
+
+    fn testify(&mut self, stream: StreamId, statement: Statement) {
+        self.observe(Observation::Testimony(Testimony { witness: self.presence.node, stream, statement }));
     }
 
     fn observe(&mut self, observation: Observation) {

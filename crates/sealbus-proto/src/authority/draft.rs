@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::certificate::{Algorithm, Root};
-use sealbus_crypto::module::{Approver, Kind, ModuleId};
-use sealbus_crypto::stack::{Layer, StackError};
+use sealbus_crypto::module::{Approver, ModuleId};
+use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, Entropy};
-use sealbus_model::{Domain, Grant, NodeName, RoleName, StreamId, StreamName, Time};
+use sealbus_model::{Bandwidth, Domain, Grant, NodeName, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
 use super::alarms::Trouble;
 use super::certificates::ROOT_LIFETIME;
-use super::modules::MAX_MODULES;
+use super::partners::Relation;
 use super::reconcile::{self, MAX_VIEWS};
 use super::records::{Settings, StreamSettings};
+use super::refused::Refused;
 use super::state::{Row, State};
 use crate::wire::enrol::NodeKind;
+use crate::wire::partner::Limits;
 use crate::wire::stored::Stored;
 
 /// After an error, drop the draft: it may be half made.
@@ -28,6 +30,8 @@ pub struct Draft<'a> {
     pub(super) entropy: &'a mut dyn Entropy,
     pub(super) changes: Vec<Change>,
     pub(super) rotate: BTreeSet<StreamId>,
+    /// Views or routes may have to follow from something that the audit log does not record.
+    pub(super) is_unsettled: bool,
 }
 
 /// What to write, in one transaction, if the store is still at the revision before `state`'s.
@@ -47,7 +51,7 @@ pub enum Change {
     Joined { name: NodeName },
     Revoked { name: NodeName },
     CertificateRenewed { name: NodeName, expires_at: Time },
-    RelayListening { name: NodeName, address: String },
+    RelayListening { name: NodeName, address: Option<String> },
     StreamSet { name: StreamName, settings: StreamSettings },
     StreamMoved { name: StreamName, relay: Option<NodeName> },
     Rotated { stream: StreamName },
@@ -63,6 +67,12 @@ pub enum Change {
     RootReplaced { algorithm: Algorithm, fingerprint: Digest },
     AlarmRaised { name: NodeName, trouble: Trouble },
     AlarmsCleared,
+    Linked { ends: [NodeName; 2], latency: Duration, bandwidth: Option<Bandwidth> },
+    Unlinked { ends: [NodeName; 2] },
+    Attached { name: NodeName, at: Vec<NodeName> },
+    Partnered { domain: Domain, relation: Relation, fingerprint: Digest },
+    PartnershipEnded { domain: Domain },
+    Limited { domain: Domain, limits: Limits },
 }
 
 impl Commit {
@@ -92,6 +102,7 @@ impl<'a> Draft<'a> {
             entropy,
             changes: Vec::new(),
             rotate: BTreeSet::new(),
+            is_unsettled: false,
         };
         let expired = draft.remove_grants(|grant| grant.until.is_some_and(|until| until <= now));
         draft.changes.extend(expired.into_iter().map(Change::GrantExpired));
@@ -119,6 +130,8 @@ impl<'a> Draft<'a> {
             successions: Vec::new(),
             banned: BTreeSet::new(),
             grants_made: 0,
+            links: Vec::new(),
+            inherited: None,
         };
         let mut draft = Self::new(&State::empty(settings), now, entropy);
         draft.changes.push(founded);
@@ -143,15 +156,24 @@ impl<'a> Draft<'a> {
         *settings = Settings { listen, advertise, has_relay, certificate_lifetime, ..settings.clone() };
     }
 
-    /// Brings views, keys, relays and certificates into line with the steps taken. `None` if nothing has changed.
+    /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.
     pub fn finish(mut self) -> Option<Commit> {
-        if !self.changes.is_empty() {
+        if !self.changes.is_empty() || self.is_unsettled {
             self.assign_relays();
             self.renew_certificates();
+            let subgrants = self.state.subgrants(self.now);
             for id in self.state.streams.keys().copied().collect::<Vec<_>>() {
-                let stream = reconcile::reconcile(&self.state, id, self.rotate.contains(&id), self.now, self.entropy);
+                let stream = reconcile::reconcile(
+                    &self.state,
+                    &subgrants,
+                    id,
+                    self.rotate.contains(&id),
+                    self.now,
+                    self.entropy,
+                );
                 self.state.streams.insert(id, stream.into());
             }
+            self.reroute();
         }
         let rows = self.state.rows_since(&self.before);
         self.state.advance(self.before.revision + 1, &rows);
@@ -172,62 +194,14 @@ impl<'a> Draft<'a> {
 
     /// Only steps that give access check this. Taking access away is never refused.
     pub(super) fn require_few_views(&self) -> Result<(), Refused> {
-        match self.state.streams().find(|stream| reconcile::views_needed(&self.state, stream, self.now) > MAX_VIEWS) {
+        let subgrants = self.state.subgrants(self.now);
+        match self
+            .state
+            .streams()
+            .find(|stream| reconcile::views_needed(&self.state, &subgrants, stream, self.now) > MAX_VIEWS)
+        {
             Some(stream) => Err(Refused::TooManyViews(stream.name.clone())),
             None => Ok(()),
         }
     }
-}
-
-/// Why the authority will not make a change.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Refused {
-    #[error("there is no stream named {}", .0.local())]
-    NoSuchStream(StreamName),
-    #[error("the stream {} already exists", .0.local())]
-    StreamExists(StreamName),
-    #[error("there is no member named {}", .0.local())]
-    NoSuchMember(NodeName),
-    #[error("there is no relay named {}", .0.local())]
-    NoSuchRelay(NodeName),
-    #[error("{} has already joined", .0.local())]
-    AlreadyJoined(NodeName),
-    #[error("{} is a relay, and a relay is given no roles or grants", .0.local())]
-    IsRelay(NodeName),
-    #[error("{} is part of the authority itself, and cannot be invited, limited or revoked", .0.local())]
-    Reserved(NodeName),
-    #[error("{0} is another domain, and this one has no peers")]
-    ForeignDomain(Domain),
-    #[error("there is no grant {0}")]
-    NoSuchGrant(u64),
-    #[error("{0} has no such grant of its own to revoke")]
-    NothingToRevoke(String),
-    #[error("{} would need more than the limit of {MAX_VIEWS} views", .0.local())]
-    TooManyViews(StreamName),
-    #[error(transparent)]
-    Stack(#[from] StackError),
-    #[error(
-        "the module {0} is not approved: its signature is not by this domain's approval key, or is for other files"
-    )]
-    Unapproved(String),
-    #[error("that is not this domain's approval key")]
-    WrongApprovalKey,
-    #[error("this is the code of the module {0}, which is banned")]
-    BannedCode(String),
-    #[error("the domain already has version {version} of {name}, and versions only rise")]
-    StaleVersion { name: String, version: u32 },
-    #[error("{0} is the name of a built-in module")]
-    BuiltInName(String),
-    #[error("a domain has at most {MAX_MODULES} added modules")]
-    TooManyModules,
-    #[error("the module {name} is in use")]
-    ModuleInUse { name: String, streams: Vec<StreamName>, links: Vec<NodeName> },
-    #[error("a link needs an encryption module, and {0} is for {1}")]
-    NotForLinks(String, Kind),
-    #[error("{} has not joined yet", .0.local())]
-    NotJoined(NodeName),
-    #[error("the pad of {} is used up", .0.local())]
-    PadUsedUp(NodeName),
-    #[error("{0}")]
-    Invalid(&'static str),
 }

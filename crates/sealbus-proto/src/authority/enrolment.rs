@@ -7,19 +7,24 @@ use std::time::Duration;
 use sealbus_crypto::{Pad, exchange};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, Time};
 
-use super::draft::{Change, Draft, Refused};
+use super::draft::{Change, Draft};
+use super::partners::{Partner, Relation};
 use super::records::{Enrolment, Node};
+use super::refused::{Refused, require};
 use super::state::State;
 use super::{ADMIN, BUILT_IN_RELAY};
 use crate::pad::{ChannelKeys, ParentLink};
-use crate::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind};
+use crate::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind, pad_fingerprint};
 use crate::wire::management::{Greeting, JoinReply, JoinRequest, Purpose, Rebuff};
 
 #[derive(Debug, Clone)]
 pub struct InviteRequest {
     pub name: NodeName,
     pub kind: NodeKind,
+    /// For a child authority: the only roles that it may give, unless there are none.
     pub roles: BTreeSet<RoleName>,
+    /// See [`Draft::attach`].
+    pub at: Vec<NodeName>,
     pub lifetime: Duration,
     pub pad_bytes: usize,
 }
@@ -72,7 +77,35 @@ impl Draft<'_> {
         if let Some(refusal) = refusal {
             return Err(refusal(request.name));
         }
-        let invite = self.add_node(earlier.map(|node| node.id), request);
+        require(
+            request.kind != NodeKind::Peer || request.roles.is_empty(),
+            "a peer gives its own members their roles",
+        )?;
+        let earlier = earlier.map(|node| node.id);
+        match self.state.partner_named(&request.name).cloned() {
+            Some(partner) if Some(partner.link) != earlier => return Err(Refused::NameTaken(request.name)),
+            Some(partner)
+                if !request.kind.is_partner()
+                    || (partner.relation == Relation::Peer) != (request.kind == NodeKind::Peer) =>
+            {
+                _ = self.end_partnership(&partner)
+            }
+            _ => {}
+        }
+        let (name, roles, at) = (request.name.clone(), request.roles.clone(), request.at.clone());
+        let invite = self.add_node(earlier, request);
+        self.require_room_for_node(roles.iter())?;
+        if invite.kind.is_partner() {
+            self.expect_partner(&invite)?;
+        }
+        if invite.kind == NodeKind::Authority && !roles.is_empty() {
+            self.set_limits(&name, |limits| {
+                limits.roles = Some(roles.iter().map(|role| role.local().into()).collect())
+            })?;
+        }
+        if !at.is_empty() {
+            self.attach(&name, &at)?;
+        }
         self.require_few_views().map(|()| invite)
     }
 
@@ -86,6 +119,7 @@ impl Draft<'_> {
                     name,
                     kind,
                     roles: BTreeSet::new(),
+                    at: Vec::new(),
                     lifetime: Duration::ZERO,
                     pad_bytes: Pad::DEFAULT_BYTES,
                 },
@@ -116,14 +150,20 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Ends a node's membership, and returns the grants that named it.
+    /// Ends a node's membership or a partnership, and returns the grants that went with it.
     pub fn revoke_node(&mut self, name: &NodeName) -> Result<Vec<Grant>, Refused> {
+        if let Some(partner) = self.state.partner_named(name).cloned() {
+            require(partner.relation != Relation::Parent, "only the parent can end a child's place in the hierarchy")?;
+            return Ok(self.end_partnership(&partner));
+        }
         let node = self.state.node_named(name).ok_or_else(|| Refused::NoSuchMember(name.clone()))?;
         if node.is_admin() || node.is_built_in_relay() {
             return Err(Refused::Reserved(name.clone()));
         }
-        self.state.nodes.insert(node.id, Node { revoked_at: Some(self.now), switch_due: None, ..node.clone() }.into());
+        let id = node.id;
+        self.state.nodes.insert(id, Node { revoked_at: Some(self.now), switch_due: None, ..node.clone() }.into());
         self.changes.push(Change::Revoked { name: name.clone() });
+        Arc::make_mut(&mut self.state.settings).links.retain(|link| link.other_end(id).is_none());
         Ok(self.revoke_grants(|grant| matches!(&grant.who, Principal::Member(member) if member == name)))
     }
 
@@ -132,7 +172,7 @@ impl Draft<'_> {
     }
 
     fn add_node(&mut self, id: Option<NodeId>, request: InviteRequest) -> Invite {
-        let InviteRequest { name, kind, roles, lifetime, pad_bytes } = request;
+        let InviteRequest { name, kind, roles, lifetime, pad_bytes, .. } = request;
         let id = id.unwrap_or_else(|| NodeId::from_bytes(self.entropy.id()));
         let (pad, expires_at) = (Pad::generate(pad_bytes, self.entropy), self.now + lifetime);
         self.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
@@ -146,6 +186,8 @@ impl Draft<'_> {
             enrolment,
             revoked_at: None,
             address: None,
+            health: Default::default(),
+            at: BTreeSet::new(),
             link,
             switch_due: None,
         };
@@ -165,6 +207,15 @@ impl Draft<'_> {
         let node = Node::clone(&self.state.nodes[&id]);
         let enrolment = Enrolment::Joined { certificate: self.state.certify(&node, &keys, self.now), keys };
         self.changes.push(Change::Joined { name: node.name.clone() });
+        if let Some(partner) = self.state.partner_on(id).cloned() {
+            let fingerprint = pad_fingerprint(&node.name, &pad.pad);
+            self.changes.push(Change::Partnered {
+                domain: partner.domain.clone(),
+                relation: partner.relation,
+                fingerprint,
+            });
+            self.put_partner(Partner { fingerprint: Some(fingerprint), ..partner });
+        }
         self.state.nodes.insert(id, Node { enrolment, link: ParentLink::new(pad), ..node }.into());
     }
 }

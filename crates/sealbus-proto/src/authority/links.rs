@@ -9,8 +9,9 @@ use sealbus_crypto::stack::{Layer, ModuleRequest};
 use sealbus_model::{NodeId, NodeName};
 
 use super::alarms::Trouble;
-use super::draft::{Change, Draft, Refused};
+use super::draft::{Change, Draft};
 use super::records::Node;
+use super::refused::Refused;
 use super::state::State;
 use crate::pad::{Finding, ParentTalk, Wish};
 use crate::wire::pad::{Body, ToChild, ToParent};

@@ -4,26 +4,42 @@
 //! store is still at the same revision. [`Dispatch`] decides which snapshot each connected process is sent, and when.
 
 mod alarms;
+mod bulletin;
 mod certificates;
+mod delegation;
 mod dispatch;
 mod draft;
 mod enrolment;
+mod hearing;
+mod inheritance;
 mod links;
+mod members;
 mod modules;
+mod network;
+mod partners;
 mod policy;
 mod reconcile;
 mod records;
+mod refused;
+mod routing;
 mod snapshots;
 mod state;
+mod testimony;
 mod upkeep;
 
 pub use alarms::{ALARM_INTERVAL, Alarm, Trouble};
+pub use certificates::MAX_OVERLAP;
+pub use delegation::is_subgrant;
 pub use dispatch::{Dispatch, Outbox, Presence, SessionId};
-pub use draft::{Change, Commit, Draft, Founding, Refused};
+pub use draft::{Change, Commit, Draft, Founding};
 pub use enrolment::{InviteRequest, LinkKey};
+pub use members::Member;
+pub use partners::{Partner, Relation, domain_of_invited};
 pub use policy::{GrantRequest, StreamOptions};
 pub use reconcile::MAX_VIEWS;
 pub use records::{AddedModule, Enrolment, Node, Settings, Stream, StreamSettings};
+pub use refused::Refused;
+pub use routing::Routing;
 pub use state::{Row, State};
 pub use upkeep::{MAX_SCHEDULED_KEYS, Observation};
 

@@ -7,8 +7,9 @@ use sealbus_crypto::module::{ApprovalKey, ModuleId, Package, Parcel, Summary};
 use sealbus_crypto::stack::{Catalogue, Layer};
 use sealbus_crypto::{Digest, builtin, digest};
 
-use super::draft::{Change, Draft, Refused};
+use super::draft::{Change, Draft};
 use super::records::{AddedModule, Node, Stream};
+use super::refused::Refused;
 use super::state::State;
 use crate::wire;
 use crate::wire::management::{FromAuthority, MODULE_PIECE_BYTES};
@@ -96,7 +97,7 @@ impl Draft<'_> {
     /// `summary` comes from vetting the package. Returns false if the domain already has it.
     pub fn add_module(&mut self, parcel: &Parcel, summary: &Summary) -> Result<bool, Refused> {
         let (state, hash, name) = (&self.state, parcel.package.hash(), summary.name.clone());
-        let [code, key_generator] = [&parcel.package.code, &parcel.package.key_generator].map(|part| digest(&[part]));
+        let [code, key_generator] = code_hashes(parcel);
         if !parcel.approval.approves(&hash, state.settings.approver) {
             return Err(Refused::Unapproved(name));
         }
@@ -116,17 +117,23 @@ impl Draft<'_> {
             _ if state.modules.len() >= MAX_MODULES => return Err(Refused::TooManyModules),
             _ => {}
         }
+        self.store_module(parcel, summary);
+        Ok(true)
+    }
+
+    /// Its approval has been checked.
+    pub(super) fn store_module(&mut self, parcel: &Parcel, summary: &Summary) {
+        let (hash, [code, key_generator]) = (parcel.package.hash(), code_hashes(parcel));
         let module = AddedModule {
             summary: summary.clone(),
             code,
             key_generator,
-            approver: state.settings.approver,
+            approver: self.state.settings.approver,
             parcel: wire::encode(parcel).into(),
             added_at: self.now,
         };
         self.state.modules.insert(hash, module.into());
-        self.changes.push(Change::ModuleAdded { name, version: summary.version, hash });
-        Ok(true)
+        self.changes.push(Change::ModuleAdded { name: summary.name.clone(), version: summary.version, hash });
     }
 
     /// A module in use is refused, since nothing may choose another in the operator's place. A link's built-in module
@@ -140,6 +147,11 @@ impl Draft<'_> {
             let streams: Vec<_> = self.state.streams_using(&module).map(|stream| stream.name.clone()).collect();
             let links = self.state.links_using(&module).filter(|_| matches!(module, ModuleId::Added(_)));
             let links: Vec<_> = links.map(|node| node.name.clone()).collect();
+            let is_inherited =
+                self.state.settings.inherited.as_ref().is_some_and(|inherited| inherited.banned.contains(&module));
+            if is_inherited && !is_banned {
+                return Err(Refused::BeyondLimit(format!("the module {name}")));
+            }
             if is_banned && !(streams.is_empty() && links.is_empty()) {
                 return Err(Refused::ModuleInUse { name, streams, links });
             }
@@ -154,6 +166,9 @@ impl Draft<'_> {
     /// Hands approval over to `next`, which signs afresh every module that is not banned.
     pub fn replace_approver(&mut self, present: &ApprovalKey, next: &ApprovalKey) -> Result<(), Refused> {
         let settings = Arc::make_mut(&mut self.state.settings);
+        if settings.is_child() {
+            return Err(Refused::BeyondLimit("an approval key of its own".into()));
+        }
         if present.approver() != settings.approver {
             return Err(Refused::WrongApprovalKey);
         }
@@ -175,4 +190,8 @@ impl Draft<'_> {
         }
         Ok(())
     }
+}
+
+fn code_hashes(parcel: &Parcel) -> [Digest; 2] {
+    [&parcel.package.code, &parcel.package.key_generator].map(|part| digest(&[part]))
 }

@@ -5,16 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
-use sealbus_model::{Action, Grant, NodeName, Principal, Scope, StreamId, StreamName, Time};
+use sealbus_crypto::{Digest, Secret};
+use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, StreamId, StreamName, Time};
 
-use super::draft::{Change, Draft, Refused};
+use super::draft::{Change, Draft};
+use super::hearing::MAX_SUBGRANTS;
 use super::records::{Node, Stream, StreamSettings};
+use super::refused::{Refused, require};
+use crate::relay::MIN_BANDWIDTH;
 use crate::wire::enrol::NodeKind;
 use crate::wire::snapshot::Overflow;
 
-const MIN_LEASE: Duration = Duration::from_secs(1);
-const MAX_LEASE: Duration = Duration::from_secs(366 * 86_400);
-const MAX_RETENTION: Duration = Duration::from_secs(100 * 366 * 86_400);
+pub(super) const MIN_LEASE: Duration = Duration::from_secs(1);
+pub(super) const MAX_LEASE: Duration = Duration::from_secs(366 * 86_400);
+pub(super) const MAX_RETENTION: Duration = Duration::from_secs(100 * 366 * 86_400);
 
 /// Settings to change. Those left out stay as they are.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -27,6 +31,9 @@ pub struct StreamOptions {
     pub relay: Option<NodeName>,
     /// Zero for never.
     pub rotate_every: Option<Duration>,
+    pub rate: Option<Rate>,
+    /// Zero for no limit.
+    pub bandwidth: Option<Bandwidth>,
 }
 
 #[derive(Debug, Clone)]
@@ -37,6 +44,7 @@ pub struct GrantRequest {
     pub scope: Scope,
     pub until: Option<Time>,
     pub history: bool,
+    pub pin: Option<Digest>,
     /// Whether it takes the place of the holder's other grants for this action on this stream.
     pub replace: bool,
 }
@@ -47,6 +55,7 @@ impl Draft<'_> {
         if self.state.stream_named(name).is_some() {
             return Err(Refused::StreamExists(name.clone()));
         }
+        self.require_room_for_stream()?;
         let stream = Stream {
             id: StreamId::from_bytes(self.entropy.id()),
             name: name.clone(),
@@ -54,6 +63,9 @@ impl Draft<'_> {
             policy: 0,
             relay: None,
             is_relay_settled: false,
+            has_had_runs: false,
+            archives: BTreeMap::new(),
+            pseudonym_seed: Secret::generate(self.entropy),
             views_made: 0,
             views: BTreeMap::new(),
             readers: BTreeMap::new(),
@@ -69,7 +81,16 @@ impl Draft<'_> {
 
     pub fn set_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
         let mut stream = self.stream(name)?.clone();
-        let StreamSettings { stack, lease, retention, rotate_every } = &mut stream.settings;
+        let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth } = &mut stream.settings;
+        // Publishers take up a rate only with a new policy, where they can sign the change.
+        if options.rate.is_some_and(|new| rate.replace(new) != Some(new)) {
+            self.rotate.insert(stream.id);
+        }
+        *bandwidth = options.bandwidth.or(*bandwidth).filter(|bandwidth| bandwidth.0 > 0);
+        require(
+            bandwidth.is_none_or(|bandwidth| bandwidth >= MIN_BANDWIDTH),
+            "a bandwidth is at least 1kbit/s, or 0 for no limit",
+        )?;
         *stack = options.stack.as_ref().map_or(Ok(stack.clone()), |request| request.resolve(&self.state))?;
         *rotate_every = options.rotate_every.or(*rotate_every).filter(|interval| !interval.is_zero());
         *lease = options.lease.unwrap_or(*lease);
@@ -105,15 +126,15 @@ impl Draft<'_> {
 
     /// Making a grant that already exists changes nothing, and returns it.
     pub fn grant(&mut self, request: GrantRequest) -> Result<Grant, Refused> {
-        let GrantRequest { who, action, stream, scope, until, history, replace } = request;
-        self.stream(&stream)?;
+        let GrantRequest { who, action, stream, scope, until, history, pin, replace } = request;
         self.require_grantee(&who)?;
         require(until.is_none_or(|until| until > self.now), "the grant would already have expired")?;
         require(!history || action == Action::Subscribe, "only a grant to subscribe can include history")?;
-        let mut grant = Grant { id: self.state.settings.grants_made + 1, who, action, stream, scope, until, history };
-        let same = self.state.grants.values().find(|old| ***old == Grant { id: old.id, ..grant.clone() });
-        if let Some(same) = same {
-            grant.id = same.id;
+        let asked = Grant { id: 0, who, action, stream, scope, until, history, pin };
+        self.require_sound(&asked)?;
+        let mut grant = numbered(&asked, self.state.settings.grants_made + 1);
+        if let Some(same) = self.state.grants.values().find(|old| ***old == numbered(&asked, old.id)) {
+            grant = Grant::clone(same);
         } else {
             Arc::make_mut(&mut self.state.settings).grants_made = grant.id;
             self.state.grants.insert(grant.id, grant.clone().into());
@@ -129,7 +150,7 @@ impl Draft<'_> {
 
     /// Ends the grants that name `who`, on one stream or on all, and returns them.
     pub fn revoke_grants_of(&mut self, who: &Principal, stream: Option<&StreamName>) -> Result<Vec<Grant>, Refused> {
-        stream.map(|stream| self.stream(stream)).transpose()?;
+        stream.filter(|stream| stream.domain() == self.state.domain()).map(|stream| self.stream(stream)).transpose()?;
         self.require_grantee(who)?;
         let ended =
             self.revoke_grants(|grant| grant.who == *who && stream.is_none_or(|stream| grant.stream == *stream));
@@ -151,8 +172,7 @@ impl Draft<'_> {
     pub(super) fn assign_relays(&mut self) {
         let has_built_in = self.state.settings.has_relay;
         let exists = |node: &&Node| node.revoked_at.is_none() && (has_built_in || !node.is_built_in_relay());
-        let listening =
-            self.state.nodes().filter(exists).filter(|node| node.address.is_some() || node.is_built_in_relay());
+        let listening = self.state.nodes().filter(exists).filter(|node| node.listens());
         let best = listening.min_by_key(|node| (node.is_built_in_relay(), node.name.clone())).cloned();
         let should_move = |stream: &&Stream| {
             let present = stream.relay.and_then(|id| self.state.node(id));
@@ -171,18 +191,56 @@ impl Draft<'_> {
         self.state.stream_named(name).ok_or_else(|| Refused::NoSuchStream(name.clone()))
     }
 
+    /// Another domain's members are not known here until a grant names them.
     fn require_grantee(&self, who: &Principal) -> Result<(), Refused> {
-        self.require_local(who.domain())?;
+        if who.domain() != self.state.domain() {
+            return self
+                .state
+                .partner(who.domain())
+                .map(drop)
+                .ok_or_else(|| Refused::UnknownDomain(who.domain().clone()));
+        }
         let Principal::Member(name) = who else { return Ok(()) };
         match self.state.node_named(name) {
-            None => Err(Refused::NoSuchMember(name.clone())),
+            None if self.state.partner_named(name).is_none() => Err(Refused::NoSuchMember(name.clone())),
             Some(node) if node.kind == NodeKind::Relay => Err(Refused::IsRelay(name.clone())),
             Some(node) if node.is_admin() => Err(Refused::Reserved(name.clone())),
-            Some(_) => Ok(()),
+            _ => Ok(()),
+        }
+    }
+
+    fn require_sound(&self, grant: &Grant) -> Result<(), Refused> {
+        let Grant { who, action, stream, scope, pin, .. } = grant;
+        let is_partner = matches!(who, Principal::Member(name) if self.state.partner_named(name).is_some());
+        let is_one_member = matches!(who, Principal::Member(_)) && !is_partner;
+        require(pin.is_none() || is_one_member, "only a grant to one member can be pinned")?;
+        let is_for_reading = scope.rate.is_some() || scope.pseudonyms.is_some();
+        require(
+            !is_for_reading || *action == Action::Subscribe,
+            "only a grant to subscribe can have a rate or pseudonyms",
+        )?;
+        require(
+            scope.pseudonyms.iter().all(|list| !list.fields.has_special()),
+            "$time and $topic cannot be given pseudonyms",
+        )?;
+        if stream.domain() != self.state.domain() {
+            require(
+                who.domain() == self.state.domain() && !is_partner,
+                "another domain's stream can be granted only to members of this one",
+            )?;
+            let foreign = self.state.grants.values().filter(|other| other.stream.domain() == stream.domain());
+            require(foreign.count() < MAX_SUBGRANTS, "at most 4096 grants can be made on one other domain's streams")?;
+            return self.state.require_delegated(grant, self.now);
+        }
+        match (self.stream(stream)?.settings.rate, scope.rate) {
+            (None, Some(_)) => Err(Refused::NoRate(stream.clone())),
+            (declared, granted) => require(granted <= declared, "a grant's rate is at most the stream's"),
         }
     }
 }
 
-fn require(condition: bool, otherwise: &'static str) -> Result<(), Refused> {
-    if condition { Ok(()) } else { Err(Refused::Invalid(otherwise)) }
+fn numbered(grant: &Grant, id: u64) -> Grant {
+    let mut grant = Grant { id, ..grant.clone() };
+    grant.scope.pseudonyms.iter_mut().for_each(|pseudonyms| pseudonyms.grant = id);
+    grant
 }

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use sealbus_crypto::{Entropy, ViewKey};
 use sealbus_model::{Action, Grant, NodeId, Principal, Scope, StreamId, Time, View, ViewId};
 
-use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Node, Reader, Stream, ViewRecord};
+use super::members::Member;
+use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Reader, Stream, ViewRecord};
 use super::state::State;
 use crate::wire::snapshot::Hold;
 
@@ -19,17 +20,24 @@ pub const MAX_VIEWS: usize = 256;
 const HARD_MAX_VIEWS: usize = 2 * MAX_VIEWS;
 
 /// The stream as its grants and the domain's members now require it to be.
-pub(super) fn reconcile(state: &State, id: StreamId, rotate_all: bool, now: Time, entropy: &mut dyn Entropy) -> Stream {
+pub(super) fn reconcile(
+    state: &State,
+    subgrants: &[Grant],
+    id: StreamId,
+    rotate_all: bool,
+    now: Time,
+    entropy: &mut dyn Entropy,
+) -> Stream {
     let before = &state.streams[&id];
     let here = Closing { policy: before.policy + 1, at: now };
     let live = before.live().map(|(id, record, _)| (record.view.to_string(), id)).collect();
     let mut work = Work { stream: Stream::clone(before), here, live, wanted: BTreeSet::new(), stale: BTreeSet::new() };
     work.want(&View::full());
 
-    let subscribe = Grants::on(state, before, Action::Subscribe, now);
+    let subscribe = Grants::on(state, subgrants, before, Action::Subscribe, now);
     subscribe.all().for_each(|grant| _ = work.want(&own_view(grant)));
     work.reconcile_readers(state, &subscribe);
-    work.reconcile_publishers(state, &Grants::on(state, before, Action::Publish, now));
+    work.reconcile_publishers(state, &Grants::on(state, subgrants, before, Action::Publish, now));
     work.reconcile_keys(rotate_all, entropy);
 
     let mut stream = work.stream;
@@ -39,9 +47,9 @@ pub(super) fn reconcile(state: &State, id: StreamId, rotate_all: bool, now: Time
     stream
 }
 
-pub(super) fn views_needed(state: &State, stream: &Stream, now: Time) -> usize {
-    let grants = Grants::on(state, stream, Action::Subscribe, now);
-    let of_members = state.members().filter_map(|node| grants.access(node)).map(|access| access.view);
+pub(super) fn views_needed(state: &State, subgrants: &[Grant], stream: &Stream, now: Time) -> usize {
+    let grants = Grants::on(state, subgrants, stream, Action::Subscribe, now);
+    let of_members = state.everyone().filter_map(|node| grants.access(node)).map(|access| access.view);
     grants.all().map(own_view).chain(of_members).map(|view| view.to_string()).collect::<BTreeSet<_>>().len()
 }
 
@@ -59,9 +67,11 @@ struct Access<'a> {
 }
 
 impl<'a> Grants<'a> {
-    fn on(state: &'a State, stream: &Stream, action: Action, now: Time) -> Self {
+    fn on(state: &'a State, subgrants: &'a [Grant], stream: &Stream, action: Action, now: Time) -> Self {
         let mut by_holder = BTreeMap::<_, Vec<_>>::new();
-        for grant in state.grants(now).filter(|grant| grant.action == action && grant.stream == stream.name) {
+        for grant in
+            state.grants(now).chain(subgrants).filter(|grant| grant.action == action && grant.stream == stream.name)
+        {
             by_holder.entry(&grant.who).or_default().push(grant);
         }
         Self(by_holder)
@@ -71,12 +81,17 @@ impl<'a> Grants<'a> {
         self.0.values().flatten().copied()
     }
 
-    fn access(&self, node: &Node) -> Option<Access<'a>> {
-        if node.is_admin() {
+    fn access(&self, node: Member<'_>) -> Option<Access<'a>> {
+        if node.is_admin {
             return Some(Access { view: View::full(), until: None, grants: Vec::new() });
         }
         let holders = node.roles.iter().cloned().map(Principal::Role).chain([Principal::Member(node.name.clone())]);
-        let grants: Vec<&Grant> = holders.filter_map(|holder| self.0.get(&holder)).flatten().copied().collect();
+        let grants: Vec<&Grant> = holders
+            .filter_map(|holder| self.0.get(&holder))
+            .flatten()
+            .copied()
+            .filter(|grant| node.holds(grant))
+            .collect();
         let view = View::new(grants.iter().map(|grant| grant.scope.clone()));
         // The view lasts until the first of its scopes has no grant left behind it.
         let lasts = |scope: &Scope| {
@@ -116,7 +131,7 @@ impl Work {
 
     fn reconcile_readers(&mut self, state: &State, grants: &Grants<'_>) {
         let mut former = std::mem::take(&mut self.stream.readers);
-        for node in state.members() {
+        for node in state.everyone() {
             let Some((id, access)) = grants.access(node).and_then(|access| Some((self.want(&access.view)?, access)))
             else {
                 continue;
@@ -125,7 +140,7 @@ impl Work {
                 former.remove(&node.id).unwrap_or(Reader { granted_since: self.here.policy, ..Reader::default() });
             self.move_reader(&mut reader, id);
             // Someone who has yet to join has read nothing, so a corrected grant or invite can still take it all back.
-            if node.keys().is_none() {
+            if node.keys.is_none() {
                 reader.holds.retain(|held| access.view.includes(&self.stream.views[&held.hold.view].view));
             }
             self.reconcile_history(&mut reader, id, &access);
@@ -176,7 +191,7 @@ impl Work {
     }
 
     fn reconcile_publishers(&mut self, state: &State, grants: &Grants<'_>) {
-        let joined = state.members().filter(|node| node.keys().is_some());
+        let joined = state.everyone().filter(|node| node.keys.is_some());
         let mut current: BTreeMap<NodeId, Access<'_>> =
             joined.filter_map(|node| Some((node.id, grants.access(node)?))).collect();
         current.keys().for_each(|id| _ = self.stream.publishers.entry(*id).or_default());
@@ -190,6 +205,8 @@ impl Work {
                     closed: self.here,
                     was_revoked: publisher.current.is_none(),
                     pin: None,
+                    unheard: publisher.origins.iter().chain(self.stream.archives.keys()).copied().collect(),
+                    reported: None,
                 });
             }
         }

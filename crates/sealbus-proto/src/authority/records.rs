@@ -6,14 +6,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::certificate::{Certificate, Root};
 use sealbus_crypto::module::{Approver, ModuleId, Succession, Summary};
-use sealbus_crypto::{Digest, Stack, ViewKey};
-use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View, ViewId};
+use sealbus_crypto::{Digest, Secret, Stack, ViewKey};
+use sealbus_model::{
+    Bandwidth, Domain, Grant, NodeId, NodeName, Rate, RoleName, StreamId, StreamName, Time, View, ViewId,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{ADMIN, BUILT_IN_RELAY};
 use crate::pad::ParentLink;
 use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
-use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, StreamFacts};
+use crate::wire::partner::{Limits, RelayHealth};
+use crate::wire::routing::Link;
+use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, RunEnd, StreamFacts};
 use crate::wire::stored::Stored;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -31,6 +35,21 @@ pub struct Settings {
     pub(super) successions: Vec<Succession>,
     pub banned: BTreeSet<ModuleId>,
     pub(super) grants_made: u64,
+    /// Those that this domain has declared.
+    pub links: Vec<Link>,
+    /// In a child authority.
+    pub(super) inherited: Option<Inherited>,
+}
+
+/// What a child last took from its parent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Inherited {
+    /// The fingerprint of the parent's root.
+    pub(super) root: Option<Digest>,
+    pub(super) banned: BTreeSet<ModuleId>,
+    /// Those among them that were not banned here already.
+    pub(super) adopted_bans: BTreeSet<ModuleId>,
+    pub(super) limits: Limits,
 }
 
 /// A root that has been replaced, but whose certificates are still trusted.
@@ -59,6 +78,10 @@ pub struct AddedModule {
 }
 
 impl Settings {
+    pub fn is_child(&self) -> bool {
+        self.inherited.is_some()
+    }
+
     /// Where other nodes are told to find the authority.
     pub fn address(&self) -> &str {
         self.advertise.as_deref().unwrap_or(&self.listen)
@@ -76,6 +99,9 @@ pub struct Node {
     pub revoked_at: Option<Time>,
     /// Where a relay listens.
     pub address: Option<String>,
+    pub health: RelayHealth,
+    /// The relays at which a member attaches.
+    pub at: BTreeSet<NodeId>,
     pub link: ParentLink,
     /// When a switch that is still not done raises an alarm.
     pub switch_due: Option<Time>,
@@ -103,11 +129,9 @@ impl Node {
         self.name.local() == BUILT_IN_RELAY
     }
 
-    pub fn holds(&self, grant: &Grant) -> bool {
-        match &grant.who {
-            Principal::Member(name) => *name == self.name,
-            Principal::Role(role) => self.roles.contains(role),
-        }
+    /// Whether it is a relay that members can dial.
+    pub fn listens(&self) -> bool {
+        self.address.is_some() || self.is_built_in_relay()
     }
 
     pub fn has_joined(&self) -> bool {
@@ -128,6 +152,8 @@ pub struct StreamSettings {
     pub lease: Duration,
     pub retention: Retention,
     pub rotate_every: Option<Duration>,
+    pub rate: Option<Rate>,
+    pub bandwidth: Option<Bandwidth>,
 }
 
 impl Default for StreamSettings {
@@ -138,6 +164,8 @@ impl Default for StreamSettings {
             lease: day,
             retention: Retention { time: day, bytes: 1 << 30, overflow: Overflow::Gap },
             rotate_every: None,
+            rate: None,
+            bandwidth: None,
         }
     }
 }
@@ -148,9 +176,14 @@ pub struct Stream {
     pub name: StreamName,
     pub settings: StreamSettings,
     pub policy: u64,
+    /// For publishers that attach nowhere.
     pub relay: Option<NodeId>,
     /// Whether the relay was chosen by name, or already holds the stream's log.
     pub(super) is_relay_settled: bool,
+    pub(super) has_had_runs: bool,
+    /// Relays that publishers have left, and when.
+    pub(super) archives: BTreeMap<NodeId, Time>,
+    pub(super) pseudonym_seed: Secret,
     pub(super) views_made: u32,
     pub(super) views: BTreeMap<ViewId, ViewRecord>,
     pub(super) readers: BTreeMap<NodeId, Reader>,
@@ -159,8 +192,31 @@ pub struct Stream {
 
 impl Stream {
     pub fn facts(&self) -> StreamFacts {
-        let StreamSettings { lease, retention, .. } = self.settings;
-        StreamFacts { id: self.id, name: self.name.clone(), policy: self.policy, lease, retention }
+        let StreamSettings { lease, retention, rate, bandwidth, .. } = self.settings;
+        StreamFacts {
+            id: self.id,
+            name: self.name.clone(),
+            policy: self.policy,
+            lease,
+            retention,
+            rate,
+            bandwidth,
+            leased_at: None,
+        }
+    }
+
+    /// When each member's right next runs out.
+    pub(super) fn expiries(&self) -> impl Iterator<Item = Time> {
+        let publishers = self.publishers.values().filter_map(|publisher| publisher.until);
+        self.readers.values().filter_map(|reader| reader.until).chain(publishers)
+    }
+
+    pub fn pseudonym_seed(&self) -> &Secret {
+        &self.pseudonym_seed
+    }
+
+    pub fn readers(&self) -> impl Iterator<Item = NodeId> {
+        self.readers.keys().copied()
     }
 
     /// The views that publishers seal now, each with the version of its key.
@@ -233,6 +289,8 @@ pub(super) struct Publisher {
     pub(super) current: Option<View>,
     pub(super) until: Option<Time>,
     pub(super) former: Vec<LostRight>,
+    /// The relays that it publishes to, or last did.
+    pub(super) origins: BTreeSet<NodeId>,
     /// For added authenticators.
     pub(super) module_keys: BTreeMap<Digest, Bytes>,
 }
@@ -243,6 +301,9 @@ pub(super) struct LostRight {
     pub(super) closed: Closing,
     pub(super) was_revoked: bool,
     pub(super) pin: Option<Pin>,
+    /// Until there is a pin: the relays that have yet to say where the runs stood, and what the others have said.
+    pub(super) unheard: BTreeSet<NodeId>,
+    pub(super) reported: Option<Vec<RunEnd>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

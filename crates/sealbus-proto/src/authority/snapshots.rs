@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
-use sealbus_crypto::{PublicKeys, digest};
+use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
 use sealbus_model::{NodeId, Time, View, ViewId};
 
 use super::records::{Enrolment, LostRight, Node, Publisher, Reader, Stream};
 use super::state::State;
+use crate::wire::enrol::NodeKind;
 use crate::wire::snapshot::{
     AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, Path, Pin, PublishRights,
     ReadRights, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
@@ -19,36 +20,55 @@ impl State {
     pub fn snapshot(&self, id: NodeId, now: Time) -> Option<Snapshot> {
         let node = self.node(id)?;
         let Enrolment::Joined { certificate, .. } = &node.enrolment else { return None };
-        let streams = || self.streams().filter(|_| node.revoked_at.is_none());
-        let (settings, retiring) = (&self.settings, self.settings.retiring_root.iter());
+        let is_a = |kind| node.kind == kind && node.revoked_at.is_none();
+        let (is_member, is_relay, settings) = (is_a(NodeKind::Member), is_a(NodeKind::Relay), &self.settings);
+        let streams = self
+            .streams()
+            .filter(|_| is_member)
+            .filter_map(|stream| self.stream_access(stream, id, &|relay| self.path_to(relay)));
+        let carried = self.streams().filter(|_| is_relay).filter_map(|stream| self.carriage(stream, id));
+        let neighbours = if is_relay { self.neighbours(id) } else { Vec::new() };
+        let linked = self
+            .partners()
+            .filter(|partner| neighbours.iter().any(|neighbour| *neighbour.name.domain() == partner.domain));
         let holdings = Holdings {
             revoked: node.revoked_at.is_some(),
             roles: node.roles.iter().cloned().collect(),
             certificate: certificate.clone(),
-            issuers: retiring.clone().map(|old| old.endorsement.der.clone()).collect(),
-            roots: [&settings.root.certificate.der].into_iter().chain(retiring.map(|old| &old.der)).cloned().collect(),
-            overlap_until: settings.retiring_root.as_ref().map(|old| old.until()),
+            issuers: settings.retiring_root.iter().map(|old| old.endorsement.der.clone()).collect(),
+            roots: self.roots(),
             banned: settings.banned.clone(),
             successions: settings.successions.clone(),
             authority: vec![settings.address().to_owned()],
-            streams: streams().filter_map(|stream| self.stream_access(stream, node)).collect(),
-            carried: streams().filter(|stream| stream.relay == Some(id)).map(|stream| self.carriage(stream)).collect(),
+            streams: streams.collect(),
+            imported: self.imports_for(node, now),
+            carried: carried.chain(self.carriages_for(id, now).filter(|_| is_relay)).collect(),
+            foreign_roots: linked
+                .filter_map(|partner| Some((partner.domain.clone(), partner.heard.as_ref()?.roots.clone())))
+                .collect(),
+            neighbours,
+            dealings: self.dealings(node, now),
         };
         Some(Snapshot { revision: self.revision, issued_at: now, holdings })
     }
 
-    fn stream_access(&self, stream: &Stream, node: &Node) -> Option<StreamAccess> {
-        let publish = stream.publishers.get(&node.id).and_then(|publisher| publish_rights(stream, node.id, publisher));
-        let read = stream.readers.get(&node.id).map(|reader| self.read_rights(stream, reader));
-        let relay = stream
-            .relay
-            .and_then(|id| self.node(id))
-            .filter(|relay| relay.address.is_some() || relay.is_built_in_relay());
-        let paths =
-            relay.map(|relay| Path::Relay { id: relay.id, name: relay.name.clone(), address: relay.address.clone() });
+    pub(super) fn stream_access(
+        &self,
+        stream: &Stream,
+        member: NodeId,
+        path_to: &dyn Fn(NodeId) -> Option<Path>,
+    ) -> Option<StreamAccess> {
+        let publisher = stream.publishers.get(&member).filter(|publisher| publisher.current.is_some());
+        let publish = publisher.and_then(|publisher| publish_rights(stream, member, publisher));
+        let read = stream.readers.get(&member).map(|reader| self.read_rights(stream, reader));
         (publish.is_some() || read.is_some()).then(|| StreamAccess {
             stream: stream.facts(),
-            paths: paths.into_iter().collect(),
+            paths: publisher
+                .iter()
+                .flat_map(|publisher| &publisher.origins)
+                .filter_map(|relay| path_to(*relay))
+                .collect(),
+            plans: self.plans(stream.id, member, path_to),
             publish,
             read,
         })
@@ -88,13 +108,13 @@ impl State {
             pin: right.pin.as_ref().map(|pin| Pin { at: pin.at, ends: pin.ends.iter().map(own_part).collect() }),
         };
         let signer = |(id, publisher): (&NodeId, &Publisher)| {
-            let node = self.node(*id)?;
+            let node = self.member(*id)?;
             let (current, former) =
                 (publisher.current.as_ref().map(checks), publisher.former.iter().map(former).collect());
             Some(Signer {
                 id: *id,
                 name: node.name.clone(),
-                keys: needed_keys(&authenticators, &node.keys()?.signing, publisher),
+                keys: needed_keys(&authenticators, &node.keys?.signing, publisher),
                 current,
                 former,
             })
@@ -102,6 +122,10 @@ impl State {
         ReadRights {
             granted_since: reader.granted_since,
             until: reader.until,
+            rate: holds
+                .iter()
+                .find(|hold| hold.to.is_none())
+                .and_then(|hold| stream.views.get(&hold.view)?.view.rate()),
             signers: stream.publishers.iter().filter_map(signer).collect(),
             keys,
             runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
@@ -109,8 +133,20 @@ impl State {
         }
     }
 
-    fn carriage(&self, stream: &Stream) -> Carriage {
-        let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
+    /// `None` if the relay has no part in the stream. It serves only its own domain's members.
+    pub(super) fn carriage(&self, stream: &Stream, relay: NodeId) -> Option<Carriage> {
+        let routing = self.routing(stream.id)?;
+        let feeds = Some(routing.feeds_at(relay)).filter(|feeds| !feeds.is_empty())?;
+        let domain = self.relay_name(relay)?.domain();
+        let publishers = stream.publishers.iter().filter(|(id, publisher)| {
+            // One that has not heard of its move goes on publishing where it did.
+            let may_be_here = publisher.origins.contains(&relay) || stream.archives.contains_key(&relay);
+            publisher.current.is_some()
+                && may_be_here
+                && self.member(**id).is_some_and(|member| member.name.domain() == domain)
+        });
+        let readers =
+            stream.readers.iter().filter(|(id, _)| routing.entrances.get(id).is_some_and(|at| at.contains(&relay)));
         let reader = |(id, reader): (&NodeId, &Reader)| CarriedReader {
             id: *id,
             until: reader.until,
@@ -118,19 +154,20 @@ impl State {
             is_owner: self.node(*id).is_some_and(Node::is_admin),
         };
         let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
-            let open = publisher.former.iter().filter(|right| right.pin.is_none());
+            let open = publisher.former.iter().filter(|right| right.pin.is_none() && right.unheard.contains(&relay));
             open.map(|right| AwaitedEnds {
                 publisher: *id,
                 closed_policy: right.closed.policy,
                 closed_at: right.closed.at,
             })
         });
-        Carriage {
+        Some(Carriage {
             stream: stream.facts(),
-            publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
-            readers: stream.readers.iter().map(reader).collect(),
+            publishers: publishers.map(|(id, publisher)| (*id, publisher.until)).collect(),
+            readers: readers.map(reader).collect(),
             awaited_ends: awaited.collect(),
-        }
+            feeds,
+        })
     }
 }
 
@@ -147,6 +184,7 @@ fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<
         allowed,
         stack: stream.settings.stack.clone(),
         views: views.collect(),
+        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, stream.live_views().map(|(_, view, _)| view)),
         registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
     })
 }

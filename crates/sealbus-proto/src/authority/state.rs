@@ -10,7 +10,10 @@ use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, RunId, StreamId, St
 use zeroize::Zeroizing;
 
 use super::alarms::Alarms;
+use super::members::{Guest, Member};
+use super::partners::{HeardAt, Partner};
 use super::records::{AddedModule, Node, RecentRuns, Settings, Stream};
+use super::routing::{Reservations, Routing};
 use crate::wire::enrol::NodeKind;
 use crate::wire::stored::{Stored, StoredError};
 
@@ -27,7 +30,8 @@ pub struct Row {
 #[derive(Debug, Clone)]
 pub struct State {
     pub(super) revision: u64,
-    /// The last revision that changed more than alarms and the lists of runs. Those can wait for a node's next refresh.
+    /// The last revision that changed more than alarms, the lists of runs and when partners were heard from. Those can
+    /// wait for a node's next refresh.
     pub(super) urgent_revision: u64,
     pub(super) settings: Arc<Settings>,
     pub(super) nodes: BTreeMap<NodeId, Arc<Node>>,
@@ -36,6 +40,11 @@ pub struct State {
     pub(super) runs: BTreeMap<StreamId, Arc<RecentRuns>>,
     pub(super) modules: BTreeMap<Digest, Arc<AddedModule>>,
     pub(super) alarms: BTreeMap<NodeId, Arc<Alarms>>,
+    pub(super) partners: BTreeMap<Domain, Arc<Partner>>,
+    pub(super) heard_at: BTreeMap<Domain, Arc<HeardAt>>,
+    pub(super) guests: BTreeMap<NodeId, Arc<Guest>>,
+    pub(super) routing: BTreeMap<StreamId, Arc<Routing>>,
+    pub(super) reservations: BTreeMap<NodeId, Arc<Reservations>>,
 }
 
 impl State {
@@ -58,6 +67,11 @@ impl State {
                 Some(("runs", id)) => put(&mut self.runs, id, value)?,
                 Some(("module", id)) => put(&mut self.modules, id, value)?,
                 Some(("alarms", id)) => put(&mut self.alarms, id, value)?,
+                Some(("partner", id)) => put(&mut self.partners, id, value)?,
+                Some(("heard", id)) => put(&mut self.heard_at, id, value)?,
+                Some(("guest", id)) => put(&mut self.guests, id, value)?,
+                Some(("routing", id)) => put(&mut self.routing, id, value)?,
+                Some(("reservations", id)) => put(&mut self.reservations, id, value)?,
                 None if key == SETTINGS_KEY => self.settings = Settings::from_stored(value.unwrap_or_default())?.into(),
                 _ => return Err(StoredError::OtherKind),
             }
@@ -115,11 +129,11 @@ impl State {
     }
 
     /// What a member's grants, its roles' included, add up to.
-    pub fn access(&self, node: &Node, action: Action, stream: &StreamName, now: Time) -> Option<View> {
+    pub fn access(&self, member: Member<'_>, action: Action, stream: &StreamName, now: Time) -> Option<View> {
         let held =
-            self.grants(now).filter(|grant| grant.action == action && grant.stream == *stream && node.holds(grant));
+            self.grants(now).filter(|grant| grant.action == action && grant.stream == *stream && member.holds(grant));
         let scopes: Vec<_> = held.map(|grant| grant.scope.clone()).collect();
-        if node.is_admin() { Some(View::full()) } else { (!scopes.is_empty()).then(|| View::new(scopes)) }
+        if member.is_admin { Some(View::full()) } else { (!scopes.is_empty()).then(|| View::new(scopes)) }
     }
 
     /// Whether the relay has yet to report where some publisher's runs ended.
@@ -145,12 +159,17 @@ impl State {
             runs: BTreeMap::new(),
             modules: BTreeMap::new(),
             alarms: BTreeMap::new(),
+            partners: BTreeMap::new(),
+            heard_at: BTreeMap::new(),
+            guests: BTreeMap::new(),
+            routing: BTreeMap::new(),
+            reservations: BTreeMap::new(),
         }
     }
 
     pub(super) fn advance(&mut self, revision: u64, rows: &[Row]) {
         self.revision = revision;
-        if rows.iter().any(|row| !row.key.starts_with("runs/") && !row.key.starts_with("alarms/")) {
+        if rows.iter().any(|row| !["runs/", "alarms/", "heard/"].iter().any(|table| row.key.starts_with(table))) {
             self.urgent_revision = revision;
         }
     }
@@ -167,6 +186,11 @@ impl State {
         diff("runs", &before.runs, &self.runs, &mut rows);
         diff("module", &before.modules, &self.modules, &mut rows);
         diff("alarms", &before.alarms, &self.alarms, &mut rows);
+        diff("partner", &before.partners, &self.partners, &mut rows);
+        diff("heard", &before.heard_at, &self.heard_at, &mut rows);
+        diff("guest", &before.guests, &self.guests, &mut rows);
+        diff("routing", &before.routing, &self.routing, &mut rows);
+        diff("reservations", &before.reservations, &self.reservations, &mut rows);
         rows
     }
 }

@@ -1,9 +1,9 @@
 //! One view's share of a run: its key, its numbering and its unsealed events.
 
 use sealbus_crypto::ChunkCipher;
-use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload};
+use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload, Ticks};
 use sealbus_crypto::stack::Filters;
-use sealbus_model::{Parsed, Time, View, ViewId};
+use sealbus_model::{Parsed, Rate, Time, View, ViewId};
 
 use super::ViewTally;
 use crate::wire::snapshot::SealingView;
@@ -22,11 +22,29 @@ pub(super) struct Lane {
 impl Lane {
     /// Numbering goes on from `earlier`, the same view under the previous policy.
     pub(super) fn new(view: &SealingView, filters: Filters, cipher: ChunkCipher, earlier: Option<Self>) -> Self {
-        let (first, prior_at, prior) =
-            earlier.map_or((0, Time::MIN, NO_PRIOR), |lane| (lane.next.first, lane.next.prior_at, lane.next.prior));
-        let next =
-            ChunkHeader { view: view.id, key_version: view.key_version, first, count: 0, tick: None, prior_at, prior };
+        let fresh = ChunkHeader {
+            view: view.id,
+            key_version: 0,
+            first: 0,
+            count: 0,
+            ticks: None,
+            prior_at: Time::MIN,
+            prior: NO_PRIOR,
+        };
+        let next = ChunkHeader { key_version: view.key_version, ..earlier.map_or(fresh, |lane| lane.next) };
         Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false }
+    }
+
+    /// Ticks at another rate say nothing of these.
+    pub(super) fn set_rate(&mut self, rate: Option<Rate>) {
+        if self.next.ticks.map(|ticks| ticks.rate) != rate {
+            self.next.ticks =
+                rate.map(|rate| Ticks { rate, own: Ticks::NONE, prior: Ticks::NONE, rising_from: self.next.first });
+        }
+    }
+
+    fn header(&self, count: u32, tick: i64) -> ChunkHeader {
+        ChunkHeader { count, ticks: self.next.ticks.map(|ticks| Ticks { own: tick, ..ticks }), ..self.next }
     }
 
     pub(super) fn id(&self) -> ViewId {
@@ -54,22 +72,31 @@ impl Lane {
         self.has_loss
     }
 
-    pub(super) fn seal(&mut self, batch: &BatchHeader) -> Option<Chunk> {
-        let header =
-            Some(ChunkHeader { count: self.payload.count(), ..self.next }).filter(|header| header.count > 0)?;
+    pub(super) fn seal(&mut self, batch: &BatchHeader, tick: i64) -> Option<Chunk> {
+        let header = Some(self.header(self.payload.count(), tick)).filter(|header| header.count > 0)?;
         let chunk = Chunk::seal(batch, header, std::mem::take(&mut self.payload), &mut self.cipher);
         Some(self.advance(batch, chunk))
     }
 
     /// Numbers the event that a filter failed on, so that subscribers hear of it. Call `seal` first.
-    pub(super) fn seal_loss(&mut self, batch: &BatchHeader) -> Option<Chunk> {
-        let header = ChunkHeader { count: 1, ..self.next };
+    pub(super) fn seal_loss(&mut self, batch: &BatchHeader, tick: i64) -> Option<Chunk> {
+        let header = self.header(1, tick);
         std::mem::take(&mut self.has_loss).then(|| self.advance(batch, Chunk::lost(header)))
     }
 
     fn advance(&mut self, batch: &BatchHeader, chunk: Chunk) -> Chunk {
-        self.next =
-            ChunkHeader { first: chunk.header().end(), prior_at: batch.sealed_at, prior: chunk.link(), ..self.next };
+        let ticks = chunk.header().ticks.map(|ticks| Ticks {
+            prior: ticks.own,
+            rising_from: if ticks.own > ticks.prior { ticks.rising_from } else { self.next.first },
+            ..ticks
+        });
+        self.next = ChunkHeader {
+            first: chunk.header().end(),
+            ticks,
+            prior_at: batch.sealed_at,
+            prior: chunk.link(),
+            ..self.next
+        };
         chunk
     }
 

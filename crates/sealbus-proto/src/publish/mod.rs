@@ -12,14 +12,15 @@ use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYT
 use sealbus_crypto::builtin::Signature;
 use sealbus_crypto::module::{Kind, Obstacle};
 use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
-use sealbus_crypto::{PublicKeys, Stack};
-use sealbus_model::{Event, NodeId, Parsed, RunId, StreamId, Time, View, ViewId};
+use sealbus_crypto::{PseudonymKeys, PublicKeys, Stack};
+use sealbus_model::rate::tick_at;
+use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId};
 pub use sealer::Equipment;
 use sealer::{CHUNK_OVERHEAD_BYTES, Sealer};
 use window::Window;
 
 use crate::wire::management::{RunReport, RunStage};
-use crate::wire::snapshot::{Lapse, PublishRights, SealingView, Snapshot, Tenure};
+use crate::wire::snapshot::{Lapse, Path, PublishRights, SealingView, Snapshot, StreamAccess, Tenure};
 
 /// How often a run signs where each of its views stands.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
@@ -38,6 +39,11 @@ pub struct Publishing {
     held_up_by: Option<Unusable>,
     allowed: View,
     views: Vec<SealingView>,
+    pseudonym_keys: PseudonymKeys,
+    rate: Option<Rate>,
+    /// In a stream with a rate, that of every unsealed event.
+    tick: i64,
+    full_batch_bytes: usize,
     tenure: Result<Tenure, Lapse>,
     /// The full view comes last, so that a relay which has an event there has it in every view.
     lanes: Vec<Lane>,
@@ -106,6 +112,10 @@ impl Publishing {
             held_up_by: None,
             allowed: rights.allowed.clone(),
             views: Vec::new(),
+            pseudonym_keys: PseudonymKeys::default(),
+            rate: None,
+            tick: 0,
+            full_batch_bytes: FULL_BATCH_BYTES,
             tenure: Ok(tenure),
             lanes: Vec::new(),
             ended_views: Vec::new(),
@@ -119,14 +129,16 @@ impl Publishing {
             ended: false,
         };
         run.adopt(rights, filters);
+        run.set_rate(access.stream.rate);
+        run.follow(access);
         run.sign_marks(kind, Vec::new(), now);
         Ok(run)
     }
 
     /// Takes up a new snapshot. Once this returns, nothing more is sealed under an earlier key.
     pub fn update(&mut self, snapshot: &Snapshot, now: Time) {
-        let access = snapshot.stream(self.next.stream);
-        let Some((stream, rights)) = access.and_then(|access| Some((&access.stream, access.publish.as_ref()?))) else {
+        let Some(access @ StreamAccess { stream, publish: Some(rights), .. }) = snapshot.stream(self.next.stream)
+        else {
             self.tenure = Err(Lapse::Revoked);
             return;
         };
@@ -142,6 +154,7 @@ impl Publishing {
             return;
         }
         self.tenure = Ok(Tenure::new(snapshot, stream, rights.until));
+        self.follow(access);
         if stream.policy > self.next.policy && !self.ended {
             self.seal_events(now);
             let (sealer, filters) = match self.equipment.sealer(snapshot, stream.id, rights) {
@@ -153,6 +166,7 @@ impl Publishing {
             let last_marks = self.adopt(rights, filters);
             self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
             self.lanes.iter_mut().for_each(|lane| lane.note_switch(self.next.sealed_at));
+            self.set_rate(stream.rate);
         }
     }
 
@@ -179,8 +193,13 @@ impl Publishing {
         if event.content().len() > self.sealer.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.sealer.max_content_bytes });
         }
-        let event = if event.time().is_some() { event } else { event.with_time(now) };
-        let parsed = Parsed::new(&event);
+        let time = event.time().unwrap_or(now);
+        let (event, tick) = (event.with_time(time), self.rate.map_or(0, |rate| tick_at(rate, time)));
+        if tick != self.tick {
+            self.seal_events(now);
+            self.tick = tick;
+        }
+        let parsed = Parsed::new(&event).in_stream(self.rate, &self.pseudonym_keys);
         if !self.allowed.admits(&parsed) {
             return Err(PublishError::OutsideGrant);
         }
@@ -188,7 +207,7 @@ impl Publishing {
         self.accepted += 1;
         if self.lanes.iter().any(Lane::has_loss) {
             self.seal_with_loss(now);
-        } else if self.unsealed_bytes >= FULL_BATCH_BYTES {
+        } else if self.unsealed_bytes >= self.full_batch_bytes {
             self.seal_events(now);
         } else if self.unsealed_bytes == 0 {
             self.sealed = self.accepted;
@@ -206,10 +225,10 @@ impl Publishing {
         }
     }
 
-    /// The next batch to send on the present connection.
-    pub fn poll_send(&mut self, now: Time) -> Option<Bytes> {
+    /// The next batch to send on the present connection to this relay.
+    pub fn poll_send(&mut self, relay: NodeId, now: Time) -> Option<Bytes> {
         self.check(now).ok()?;
-        if !self.window.has_unsent() && self.poll_wait(now).is_zero() {
+        if !self.window.has_unsent(relay) && self.poll_wait(now).is_zero() {
             if self.has_unsealed() {
                 self.seal_events(now);
             } else {
@@ -220,7 +239,7 @@ impl Publishing {
         if !self.ended && now.distance(self.marked_at) >= HEARTBEAT_INTERVAL && self.window.has_room() {
             self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
         }
-        self.window.next_unsent()
+        self.window.next_unsent(relay)
     }
 
     /// How long until `poll_send` has something that it does not have now, if nothing else happens.
@@ -238,13 +257,27 @@ impl Publishing {
         self.unsealed_bytes > 0
     }
 
-    pub fn handle_acknowledgement(&mut self, batch: u64) {
-        self.window.acknowledge(batch);
+    pub fn handle_acknowledgement(&mut self, relay: NodeId, batch: u64, now: Time) {
+        self.window.acknowledge(relay, batch, now);
     }
 
     /// On a new connection, all that is unacknowledged is sent again, byte for byte.
-    pub fn handle_reconnect(&mut self) {
-        self.window.rewind();
+    pub fn handle_connected(&mut self, relay: NodeId) {
+        self.window.set_down(relay, false);
+    }
+
+    pub fn handle_disconnected(&mut self, relay: NodeId, now: Time) {
+        self.window.set_down(relay, true);
+        self.window.review(now);
+    }
+
+    /// Call this while waiting for acknowledgements, since one relay may have stopped giving them.
+    pub fn handle_waiting(&mut self, now: Time) {
+        self.window.review(now);
+    }
+
+    pub fn rate(&self) -> Option<Rate> {
+        self.rate
     }
 
     pub fn accepted_events(&self) -> u64 {
@@ -296,6 +329,19 @@ impl Publishing {
         all
     }
 
+    /// Takes up what can change within one policy.
+    fn follow(&mut self, access: &StreamAccess) {
+        self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
+        // A quarter of a second's worth, so that a publisher which is being slowed still flows evenly.
+        let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
+        self.full_batch_bytes = even.clamp(4 << 10, FULL_BATCH_BYTES as u64) as usize;
+    }
+
+    fn set_rate(&mut self, rate: Option<Rate>) {
+        self.rate = rate;
+        self.lanes.iter_mut().for_each(|lane| lane.set_rate(rate));
+    }
+
     /// Returns the last marks of the views that end here.
     fn adopt(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
         let mut old = std::mem::take(&mut self.lanes);
@@ -310,6 +356,7 @@ impl Publishing {
         }
         self.lanes.sort_by_key(|lane| std::cmp::Reverse(lane.id()));
         (self.allowed, self.views) = (rights.allowed.clone(), rights.views.clone());
+        self.pseudonym_keys = rights.pseudonym_keys.clone();
         self.ended_views.extend(old.iter().map(Lane::tally));
         old.into_iter().map(Lane::into_last_mark).collect()
     }
@@ -322,7 +369,7 @@ impl Publishing {
         self.next.sealed_at = now.max(self.next.sealed_at);
         let (mut chunks, mut size) = (Vec::new(), 0);
         for index in 0..self.lanes.len() {
-            let Some(chunk) = self.lanes[index].seal(&self.next) else { continue };
+            let Some(chunk) = self.lanes[index].seal(&self.next, self.tick) else { continue };
             let chunk_size = CHUNK_OVERHEAD_BYTES + chunk.ciphertext().map_or(0, Bytes::len);
             if size + chunk_size > MAX_SEALED_BYTES && !chunks.is_empty() {
                 self.sign(BatchKind::Events, std::mem::take(&mut chunks), None);
@@ -337,7 +384,7 @@ impl Publishing {
     fn seal_with_loss(&mut self, now: Time) {
         self.seal_events(now);
         (self.sealed, self.next.sealed_at) = (self.accepted - 1, now.max(self.next.sealed_at));
-        let losses = self.lanes.iter_mut().filter_map(|lane| lane.seal_loss(&self.next)).collect();
+        let losses = self.lanes.iter_mut().filter_map(|lane| lane.seal_loss(&self.next, self.tick)).collect();
         self.sign(BatchKind::Events, losses, Some(self.accepted));
     }
 
@@ -358,7 +405,7 @@ impl Publishing {
         self.first_loss = self.first_loss.or((self.lost > 0).then_some(self.sealed));
         self.sealed = completes_events.unwrap_or(self.sealed);
         let (Ok(batch) | Err(batch)) = signed;
-        self.window.push(self.next.number, batch, completes_events);
+        self.window.push(batch, completes_events);
         self.next.number += 1;
     }
 }

@@ -16,7 +16,7 @@ use crate::wire::snapshot::{PublishRights, Snapshot};
 /// The most that an event's time, topic, metadata and framing add to its content.
 const EVENT_OVERHEAD_BYTES: usize = 20 << 10;
 /// What a chunk's header and framing take in a batch.
-pub(super) const CHUNK_OVERHEAD_BYTES: usize = 128;
+pub(super) const CHUNK_OVERHEAD_BYTES: usize = 160;
 
 /// Stacks whose preparation is remembered.
 const MAX_PREPARED: usize = 8;

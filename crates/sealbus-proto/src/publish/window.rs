@@ -1,77 +1,179 @@
-//! Sealed batches that no relay has acknowledged yet.
+//! Sealed batches that some relay has yet to acknowledge.
+//!
+//! A publisher that attaches at several relays sends everything to each. A batch counts as acknowledged once every
+//! relay that is keeping up has it, so one that lies cannot stand in for the others, and one that fails holds up nothing.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use bytes::Bytes;
+use sealbus_model::{NodeId, Time};
 
-/// Past this many bytes the publisher waits. The event that crosses the line adds one copy of itself for each view.
+/// Past this many unacknowledged bytes the publisher waits. The event that crosses the line adds one copy of itself for
+/// each view. As much again is kept for a relay that has fallen behind.
 const WINDOW_BYTES: usize = 8 << 20;
+/// A relay that lacks what another acknowledged this long ago is no longer waited for, until it has caught up.
+const MAX_LAG: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Window {
+    /// Numbered on from `first`.
     batches: VecDeque<Sealed>,
-    bytes: usize,
-    /// How many of `batches` have gone out on the present connection.
-    sent: usize,
+    first: u64,
+    /// How many batches count as acknowledged, and how many at least one relay has acknowledged.
+    acknowledged: u64,
+    stored: u64,
+    waiting_bytes: usize,
+    kept_bytes: usize,
+    legs: BTreeMap<NodeId, Leg>,
     acknowledged_events: Option<u64>,
 }
 
 struct Sealed {
-    number: u64,
     bytes: Bytes,
     /// How many of the run's events are complete with this batch, if it completes any.
     completes_events: Option<u64>,
+    first_stored_at: Option<Time>,
+}
+
+/// The way to one relay. Each count is also the number of the next batch.
+struct Leg {
+    sent: u64,
+    acknowledged: u64,
+    is_down: bool,
+    is_behind: bool,
 }
 
 impl Window {
-    pub(super) fn push(&mut self, number: u64, bytes: Bytes, completes_events: Option<u64>) {
-        self.bytes += bytes.len();
-        self.batches.push_back(Sealed { number, bytes, completes_events });
+    pub(super) fn push(&mut self, bytes: Bytes, completes_events: Option<u64>) {
+        self.waiting_bytes += bytes.len();
+        self.batches.push_back(Sealed { bytes, completes_events, first_stored_at: None });
     }
 
     /// Filters dropped the run's latest events, so it has `events` complete as soon as all that is sealed is safe.
     pub(super) fn complete(&mut self, events: u64) {
-        match self.batches.back_mut() {
+        let is_empty = self.is_empty();
+        match self.batches.back_mut().filter(|_| !is_empty) {
             Some(newest) => newest.completes_events = Some(events),
             None => self.acknowledged_events = Some(events),
         }
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.bytes < WINDOW_BYTES
+        self.waiting_bytes < WINDOW_BYTES
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.batches.is_empty()
+        self.acknowledged == self.end()
     }
 
-    pub(super) fn has_unsent(&self) -> bool {
-        self.sent < self.batches.len()
+    /// A new relay is waited for from the start, or a short run would reach only the quickest.
+    pub(super) fn set_relays(&mut self, relays: &[NodeId]) {
+        self.legs.retain(|relay, _| relays.contains(relay));
+        for relay in relays {
+            let from = self.acknowledged;
+            self.legs.entry(*relay).or_insert(Leg { sent: from, acknowledged: from, is_down: false, is_behind: false });
+        }
     }
 
-    pub(super) fn next_unsent(&mut self) -> Option<Bytes> {
-        let bytes = self.batches.get(self.sent)?.bytes.clone();
-        self.sent += 1;
+    pub(super) fn has_unsent(&self, relay: NodeId) -> bool {
+        self.legs.get(&relay).is_some_and(|leg| leg.sent < self.end())
+    }
+
+    pub(super) fn next_unsent(&mut self, relay: NodeId) -> Option<Bytes> {
+        let leg = self.legs.get_mut(&relay)?;
+        leg.sent = leg.sent.max(self.first);
+        let bytes = self.batches.get((leg.sent - self.first) as usize)?.bytes.clone();
+        leg.sent += 1;
         Some(bytes)
     }
 
-    pub(super) fn rewind(&mut self) {
-        self.sent = 0;
+    pub(super) fn set_down(&mut self, relay: NodeId, is_down: bool) {
+        if let Some(leg) = self.legs.get_mut(&relay) {
+            (leg.sent, leg.is_down) = (leg.acknowledged, is_down);
+        }
     }
 
     /// A relay cannot acknowledge what it has not been sent.
-    pub(super) fn acknowledge(&mut self, number: u64) {
-        while self.sent > 0
-            && let Some(done) = self.batches.pop_front_if(|oldest| oldest.number <= number)
-        {
-            self.sent -= 1;
-            self.bytes -= done.bytes.len();
+    pub(super) fn acknowledge(&mut self, relay: NodeId, number: u64, now: Time) {
+        let Some(leg) = self.legs.get_mut(&relay) else { return };
+        leg.acknowledged = leg.acknowledged.max(leg.sent.min(number.saturating_add(1)));
+        while self.stored < leg.acknowledged {
+            self.batches[(self.stored - self.first) as usize].first_stored_at = Some(now);
+            self.stored += 1;
+        }
+        self.review(now);
+    }
+
+    pub(super) fn review(&mut self, now: Time) {
+        for leg in self.legs.values_mut() {
+            let lacks_since =
+                leg.acknowledged.checked_sub(self.first).map(|index| self.batches.get(index as usize)?.first_stored_at);
+            let is_late = lacks_since.is_none_or(|since| since.is_some_and(|since| now.distance(since) >= MAX_LAG));
+            leg.is_behind = is_late || (leg.is_behind && leg.acknowledged < self.acknowledged);
+        }
+        let keeping_up = self.legs.values().filter(|leg| !leg.is_down && !leg.is_behind);
+        let safe = keeping_up.map(|leg| leg.acknowledged).min().unwrap_or(self.stored);
+        while self.acknowledged < safe {
+            let done = &self.batches[(self.acknowledged - self.first) as usize];
+            self.waiting_bytes -= done.bytes.len();
+            self.kept_bytes += done.bytes.len();
             self.acknowledged_events = done.completes_events.or(self.acknowledged_events).or(Some(0));
+            self.acknowledged += 1;
+        }
+        let needed_from = self.legs.values().map(|leg| leg.acknowledged).fold(self.acknowledged, u64::min);
+        while let Some(done) = self.batches.pop_front_if(|_| self.first < needed_from || self.kept_bytes > WINDOW_BYTES)
+        {
+            self.kept_bytes -= done.bytes.len();
+            self.first += 1;
         }
     }
 
     /// `None` until the first acknowledgement.
     pub(super) fn acknowledged_events(&self) -> Option<u64> {
         self.acknowledged_events
+    }
+
+    fn end(&self) -> u64 {
+        self.first + self.batches.len() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RELAYS: [NodeId; 2] = [NodeId::from_bytes([1; 16]), NodeId::from_bytes([2; 16])];
+    const START: Time = Time::from_unix_nanos(0);
+
+    /// Three batches of one event each, which the first relay has acknowledged.
+    fn acknowledged_by_one() -> Window {
+        let mut window = Window::default();
+        window.set_relays(&RELAYS);
+        (1..=3).for_each(|events| window.push(Bytes::from(vec![events as u8]), Some(events)));
+        while window.next_unsent(RELAYS[0]).is_some() {}
+        window.acknowledge(RELAYS[0], u64::MAX, START);
+        window
+    }
+
+    #[test]
+    fn one_relays_word_is_not_enough_while_another_keeps_up() {
+        let mut window = acknowledged_by_one();
+        assert_eq!(window.acknowledged_events(), None);
+        window.next_unsent(RELAYS[1]);
+        window.acknowledge(RELAYS[1], 2, START);
+        assert_eq!(window.acknowledged_events(), Some(1));
+    }
+
+    #[test]
+    fn a_relay_that_is_down_or_slow_is_not_waited_for_and_still_gets_everything() {
+        for is_down in [true, false] {
+            let mut window = acknowledged_by_one();
+            window.set_down(RELAYS[1], is_down);
+            window.review(if is_down { START } else { START + MAX_LAG });
+            assert!(window.is_empty() && window.acknowledged_events() == Some(3));
+            window.set_down(RELAYS[1], false);
+            assert_eq!(std::iter::from_fn(|| window.next_unsent(RELAYS[1])).flatten().collect::<Vec<_>>(), [1, 2, 3]);
+        }
     }
 }

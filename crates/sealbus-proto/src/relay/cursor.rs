@@ -1,20 +1,25 @@
 //! A subscriber, as its relay sees it: a place in the log, and the views to leave unpruned.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::{Batch, BatchKind};
-use sealbus_model::NodeId;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{NodeId, RunId};
+
+use super::Requester;
 
 use crate::log::{Disk, Fetch, Record};
 use crate::wire::data::{Down, Refusal, Signal, Start};
-use crate::wire::snapshot::CarriedReader;
+use crate::wire::demand::Demand;
 
 #[derive(Debug)]
 pub struct Cursor {
     pub(super) id: u64,
     pub(super) reader: NodeId,
+    pub(super) requester: Requester,
+    pub(super) have: BTreeMap<(NodeId, RunId), u64>,
     pub(super) start: Start,
     pub(super) offset: u64,
     /// The end of the log when the subscription began.
@@ -28,8 +33,7 @@ pub struct Cursor {
 #[derive(Debug)]
 pub struct Reading<D> {
     pub(super) source: Source<D>,
-    pub(super) reader: Arc<CarriedReader>,
-    pub(super) policy: u64,
+
     pub(super) secured: u64,
 }
 
@@ -58,10 +62,28 @@ impl Cursor {
         self.is_caught_up && !self.start.follow
     }
 
+    /// Whether it is still being sent what was stored before it began.
+    pub fn is_replaying(&self) -> bool {
+        !self.is_caught_up
+    }
+
+    pub fn requester(&self) -> &Requester {
+        &self.requester
+    }
+
+    /// Takes a neighbour's new demand, and gives the answer.
+    pub fn renew(&mut self, demand: Demand) -> Result<Signal, Refusal> {
+        self.requester.renew(demand).map(|()| Signal::Adjusted { from: self.offset })
+    }
+
     /// Moves on through `reading`, and gives the frames to send.
     pub fn advance<D: Disk>(&mut self, reading: Reading<D>) -> Result<Vec<Down>, Refusal> {
-        let Reading { source, reader, policy, secured } = reading;
-        let prune = |batch: &Batch| self.prune(batch, &reader, policy);
+        let Reading { source, secured } = reading;
+        let prune = |batch: &Batch| {
+            let header = batch.header();
+            let is_new = self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had);
+            is_new.then(|| self.requester.demand().reduce(batch)).flatten()
+        };
         let frame = |record: &Record| {
             let is_wanted = match record.offset < self.backlog_end {
                 true => record.batch.header().sealed_at >= self.start.since || self.is_resumed,
@@ -69,7 +91,11 @@ impl Cursor {
             };
             // What a power cut could still undo must be read again after one, since other records may take its place.
             let resume = record.end().min(secured);
-            is_wanted.then(|| prune(&record.batch)).flatten().map(|batch| Down::Batch { resume, batch })
+            is_wanted.then(|| prune(&record.batch)).flatten().map(|batch| Down::Batch {
+                resume,
+                end: record.end(),
+                batch,
+            })
         };
         let (frames, next) = match source {
             Source::Memory(records) => {
@@ -86,8 +112,11 @@ impl Cursor {
                 let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
                 // Offset zero is where a subscriber starts that asks for whatever is left.
                 let is_unaccounted = (self.is_resumed || self.offset > 0) && !is_complete;
-                let frames =
-                    wanted.filter_map(|batch| prune(&batch)).map(|batch| Down::Batch { resume: self.offset, batch });
+                let frames = wanted.filter_map(|batch| prune(&batch)).map(|batch| Down::Batch {
+                    resume: self.offset,
+                    end: to,
+                    batch,
+                });
                 (frames.chain(is_unaccounted.then_some(Down::Signal(Signal::Expired))).collect(), Some(to))
             }
             Source::CaughtUp => {
@@ -98,18 +127,5 @@ impl Cursor {
         };
         self.offset = next.unwrap_or(self.offset);
         Ok(frames)
-    }
-
-    /// `None` if the batch has nothing for this reader. Pruning saves bandwidth; it is keys that keep views apart.
-    fn prune(&self, batch: &Batch, reader: &CarriedReader, known_policy: u64) -> Option<Bytes> {
-        let header = batch.header();
-        // Under a policy that this relay has yet to learn, the reader may have moved to any view.
-        if header.policy > known_policy || (self.start.unpruned && reader.is_owner) {
-            return Some(batch.encoded().clone());
-        }
-        let previous = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
-        let holds = || reader.holds.iter().filter(|hold| hold.covers(header.policy) || hold.covers(previous));
-        let is_held = |view| holds().any(|hold| hold.view == view);
-        batch.chunks().any(|chunk| is_held(chunk.header().view)).then(|| batch.pruned(|chunk| is_held(chunk.view)))
     }
 }

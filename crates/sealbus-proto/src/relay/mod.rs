@@ -3,8 +3,11 @@
 //! A relay holds no key and verifies no signature. It trusts the link to say who a member is, and subscribers trust it
 //! for nothing.
 
+mod access;
+mod bucket;
 mod cursor;
 mod ingress;
+mod mirror;
 mod pin;
 mod runs;
 mod store;
@@ -12,13 +15,17 @@ mod tail;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
+
 use std::time::Duration;
 
+use access::Access;
+pub use access::Requester;
+pub use bucket::{Bucket, MIN_BANDWIDTH};
 use bytes::Bytes;
 use cursor::Source;
 pub use cursor::{Cursor, Reading};
 pub use ingress::Ingress;
+pub use mirror::{Mirror, Step};
 pub use pin::PinJob;
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
@@ -28,7 +35,7 @@ use store::Store;
 use crate::log::{Disk, SyncJob};
 use crate::wire::data::{Bookmark, LogId, Refusal, Signal, Start};
 
-use crate::wire::snapshot::{AwaitedEnds, Carriage, CarriedReader, Overflow, StreamFacts};
+use crate::wire::snapshot::{AwaitedEnds, Carriage, Overflow};
 
 /// Memory for the newest records of a stream with a log, and for the whole queue of one without.
 const CACHE_BYTES: usize = 4 << 20;
@@ -40,10 +47,9 @@ const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub struct StreamRelay<D> {
-    stream: StreamFacts,
-    lease_end: Time,
-    publishers: BTreeMap<NodeId, Option<Time>>,
-    readers: BTreeMap<NodeId, Arc<CarriedReader>>,
+    access: Access,
+    /// One for each publisher, whatever the number of its runs.
+    buckets: BTreeMap<NodeId, Bucket>,
     awaited_ends: Vec<AwaitedEnds>,
     store: Store<D>,
     /// How far each connected subscriber has read.
@@ -56,6 +62,8 @@ pub enum Ingested {
     Taken,
     /// The queue is full and the stream blocks. Offer the batch again when a subscriber has moved on.
     NoRoom(Box<Batch>),
+    /// The publisher is over its bandwidth. Offer the batch again after this long.
+    TooSoon(Box<Batch>, Duration),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,10 +78,8 @@ impl<D: Disk> StreamRelay<D> {
     /// `fresh_id` must be random. `issued_at` is that of the snapshot in which `carriage` came.
     pub fn open(disk: D, fresh_id: LogId, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
         let mut relay = Self {
-            stream: carriage.stream.clone(),
-            lease_end: issued_at,
-            publishers: BTreeMap::new(),
-            readers: BTreeMap::new(),
+            access: Access::new(carriage, issued_at, None),
+            buckets: BTreeMap::new(),
             awaited_ends: Vec::new(),
             store: Store::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
@@ -85,31 +91,34 @@ impl<D: Disk> StreamRelay<D> {
 
     /// The new rights apply even if this fails.
     pub fn update(&mut self, carriage: &Carriage, issued_at: Time) -> io::Result<()> {
-        self.stream = carriage.stream.clone();
-        self.lease_end = issued_at + self.stream.lease;
-        self.publishers = carriage.publishers.iter().copied().collect();
-        self.readers = carriage.readers.iter().map(|reader| (reader.id, Arc::new(reader.clone()))).collect();
+        if carriage.stream.bandwidth != self.access.stream.bandwidth {
+            self.buckets.clear();
+        }
+        self.access = Access::new(carriage, issued_at, Some(&self.access));
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
-        self.cursors.retain(|_, (reader, _)| self.readers.contains_key(reader));
+        self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
         self.awaited_ends = carriage.awaited_ends.clone();
-        self.store.set_logged(!self.stream.retention.time.is_zero())
+        // A relay that only passes the stream on keeps nothing on disk.
+        let is_origin = carriage.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
+        self.store.set_logged(is_origin && !carriage.stream.retention.time.is_zero())
     }
 
     /// Ends every right, for a stream that this relay no longer carries.
     pub fn withdraw(&mut self) {
-        self.lease_end = Time::MIN;
+        self.access.lease_end = Time::MIN;
     }
 
     /// What the authority is waiting to hear about publishers that lost a right.
     pub fn poll_pins(&mut self) -> Vec<PinJob<D>> {
-        self.awaited_ends.drain(..).map(|awaited| PinJob::new(self.stream.id, awaited, &self.store)).collect()
+        self.awaited_ends.drain(..).map(|awaited| PinJob::new(self.access.stream.id, awaited, &self.store)).collect()
     }
 
     /// Call this at least once a second.
     pub fn handle_tick(&mut self, now: Time) -> io::Result<()> {
         let slowest = self.slowest_cursor();
         self.store.tail.evict_while(|record, _| record.offset < slowest && now.distance(record.stored_at) >= LINGER);
-        self.store.maintain(&self.stream.retention, now)
+        self.buckets.retain(|_, bucket| !bucket.wait(now - LINGER).is_zero());
+        self.store.maintain(&self.access.stream.retention, now)
     }
 
     pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, Refusal> {
@@ -117,14 +126,25 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     pub fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), Refusal> {
-        self.check(self.publishers.get(&publisher).copied(), now)
+        self.access.check_publisher(publisher, now)
+    }
+
+    /// Also brings its demand up to date.
+    pub fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), Refusal> {
+        self.access.check_requester(requester, now)
+    }
+
+    /// Whether publishers wait for the slowest subscriber.
+    pub fn blocks(&self) -> bool {
+        let retention = &self.access.stream.retention;
+        retention.time.is_zero() && retention.overflow == Overflow::Block
     }
 
     pub fn ingest(&mut self, ingress: &mut Ingress, batch: Batch, now: Time) -> Result<Ingested, IngestError> {
         self.check_publisher(ingress.publisher, now)?;
         let header = *batch.header();
         let is_own = (header.stream, header.signer, header.run)
-            == (self.stream.id, ingress.publisher, *ingress.run.get_or_insert(header.run));
+            == (self.access.stream.id, ingress.publisher, *ingress.run.get_or_insert(header.run));
         if !is_own || !batch.is_whole() {
             return Err(Refusal::Malformed.into());
         }
@@ -134,10 +154,17 @@ impl<D: Disk> StreamRelay<D> {
         let is_repeat =
             self.store.runs.get(header.signer, header.run).is_some_and(|run| header.number <= run.end.last_batch);
         if !is_repeat {
+            let wait = self.buckets.get(&header.signer).map_or(Duration::ZERO, |bucket| bucket.wait(now));
+            if !wait.is_zero() {
+                return Ok(Ingested::TooSoon(batch.into(), wait));
+            }
             if !self.make_room() {
                 return Ok(Ingested::NoRoom(batch.into()));
             }
-            self.store.append(batch, &self.stream.retention, now)?;
+            if let Some(bandwidth) = self.access.stream.bandwidth {
+                self.buckets.entry(header.signer).or_default().charge(batch.encoded().len(), bandwidth, now);
+            }
+            self.store.append(batch, &self.access.stream.retention, now)?;
         }
         ingress.owe(self.store.end, header.number);
         Ok(Ingested::Taken)
@@ -163,7 +190,8 @@ impl<D: Disk> StreamRelay<D> {
 
     /// The cursor must be given back to `close_cursor`, or a blocking stream waits for it.
     pub fn accept_subscriber(&mut self, reader: NodeId, start: Start, now: Time) -> Result<(Cursor, Signal), Refusal> {
-        let holds = self.reader(reader, now)?.holds.clone();
+        let mut requester = Requester::new(reader, &start);
+        self.access.check_requester(&mut requester, now)?;
         let store = &self.store;
         let resumed =
             start.bookmark.filter(|mark| mark.log == store.id && mark.offset <= store.end).map(|mark| mark.offset);
@@ -171,7 +199,7 @@ impl<D: Disk> StreamRelay<D> {
         let offset = resumed.or_else(sought).unwrap_or(0);
         let has_earlier = store.log.is_some()
             && store.runs.all().any(|run| {
-                let is_held = |view| holds.iter().any(|hold| hold.view == view && hold.covers(run.end.policy));
+                let is_held = |view| requester.demand().wants(view, run.end.policy);
                 run.first_sealed_at < start.since
                     && run.last_offset >= store.start()
                     && run.end.views.iter().any(|end| end.next > 0 && is_held(end.view))
@@ -180,13 +208,15 @@ impl<D: Disk> StreamRelay<D> {
         self.cursors_made += 1;
         let (id, backlog_end, is_resumed) = (self.cursors_made, store.end, resumed.is_some());
         self.cursors.insert(id, (reader, offset));
-        let cursor = Cursor { id, reader, start, offset, backlog_end, is_caught_up: false, is_resumed };
-        Ok((cursor, Signal::Subscribed { start: bookmark, has_earlier }))
+        let have = start.have.iter().map(|(signer, run, batches)| ((*signer, *run), *batches)).collect();
+        let cursor =
+            Cursor { id, reader, requester, have, start, offset, backlog_end, is_caught_up: false, is_resumed };
+        Ok((cursor, Signal::Subscribed { start: bookmark, from: offset, has_earlier }))
     }
 
     /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].
-    pub fn poll_reading(&mut self, cursor: &Cursor, now: Time) -> Result<Option<Reading<D>>, Refusal> {
-        let reader = self.reader(cursor.reader, now)?.clone();
+    pub fn poll_reading(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<Reading<D>>, Refusal> {
+        self.access.check_requester(&mut cursor.requester, now)?;
         self.cursors.insert(cursor.id, (cursor.reader, cursor.offset));
         let store = &self.store;
         let source = if cursor.is_finished() {
@@ -204,7 +234,7 @@ impl<D: Disk> StreamRelay<D> {
             // Only a torn write, or a bookmark that is not ours, leaves offsets with no record.
             records.map(Source::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
         };
-        Ok(source.map(|source| Reading { source, reader, policy: self.stream.policy, secured: store.secured }))
+        Ok(source.map(|source| Reading { source, secured: store.secured }))
     }
 
     /// A sign of life for a subscriber that has been sent nothing for a while.
@@ -221,7 +251,7 @@ impl<D: Disk> StreamRelay<D> {
             self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();
         runs.sort_by_key(|run| run.last_offset);
         // Subscribers keep what it takes to verify a run only for so long.
-        let horizon = now - self.stream.afterlife();
+        let horizon = now - self.access.stream.afterlife();
         let (recent, old): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.last_stored_at >= horizon);
         let is_complete = cursor.offset >= self.store.runs.forgotten_to && old.is_empty();
         Source::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }
@@ -230,32 +260,14 @@ impl<D: Disk> StreamRelay<D> {
     fn make_room(&mut self) -> bool {
         let is_logged = self.store.log.is_some();
         let limit = if is_logged { CACHE_BYTES } else { QUEUE_BYTES };
-        let blocks = !is_logged && self.stream.retention.overflow == Overflow::Block;
-        let evictable_to = if blocks && self.store.tail.bytes() >= limit { self.slowest_cursor() } else { u64::MAX };
+
+        let evictable_to =
+            if self.blocks() && self.store.tail.bytes() >= limit { self.slowest_cursor() } else { u64::MAX };
         self.store.tail.evict_while(|record, bytes| bytes >= limit && record.offset < evictable_to);
         self.store.tail.bytes() < limit
     }
 
     fn slowest_cursor(&self) -> u64 {
         self.cursors.values().map(|(_, offset)| *offset).min().unwrap_or(u64::MAX)
-    }
-
-    fn reader(&self, id: NodeId, now: Time) -> Result<&Arc<CarriedReader>, Refusal> {
-        let reader = self.readers.get(&id);
-        self.check(reader.map(|reader| reader.until), now)?;
-        reader.ok_or(Refusal::Denied { policy: self.stream.policy })
-    }
-
-    /// `right` is the member's right, if it has one, and when that expires, if it does.
-    fn check(&self, right: Option<Option<Time>>, now: Time) -> Result<(), Refusal> {
-        if self.lease_end == Time::MIN {
-            Err(Refusal::NotCarried)
-        } else if now >= self.lease_end {
-            Err(Refusal::LeaseEnded)
-        } else if right.is_none_or(|until| until.is_some_and(|until| now >= until)) {
-            Err(Refusal::Denied { policy: self.stream.policy })
-        } else {
-            Ok(())
-        }
     }
 }

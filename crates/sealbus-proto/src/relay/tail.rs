@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use crate::log::Record;
@@ -36,14 +37,14 @@ impl Tail {
     pub(super) fn push(&mut self, record: Record) {
         let latest = self.records.back().map_or(self.sealed_before, |(_, latest)| *latest);
         let latest = latest.max(record.batch.header().sealed_at);
-        self.bytes += cost(&record);
+        self.bytes += cost(&record.batch);
         self.records.push_back((Arc::new(record), latest));
     }
 
     /// Drops the oldest record for as long as `should`, given the record and the bytes in use, says so.
     pub(super) fn evict_while(&mut self, should: impl Fn(&Record, usize) -> bool) {
         while let Some((record, latest)) = self.records.pop_front_if(|(record, _)| should(record, self.bytes)) {
-            self.bytes -= cost(&record);
+            self.bytes -= cost(&record.batch);
             self.sealed_before = latest;
         }
     }
@@ -70,6 +71,6 @@ impl Tail {
     }
 }
 
-fn cost(record: &Record) -> usize {
-    record.batch.encoded().len() + 1280 + 400 * record.batch.chunks().count()
+pub(super) fn cost(batch: &Batch) -> usize {
+    batch.encoded().len() + 1280 + 400 * batch.chunks().count()
 }

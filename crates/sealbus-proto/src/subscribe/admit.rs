@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, VerifiedBatch};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, Keep, VerifiedBatch};
 use sealbus_crypto::module::{Failure, Obstacle};
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{Event, Parsed, View};
+use sealbus_model::{Event, Parsed, Rate, View};
 
 use super::openers::Openers;
 use super::position::{Position, RunPosition, RunState};
@@ -49,6 +49,7 @@ pub(super) struct Judge<'a> {
     pub(super) rights: &'a Rights,
     pub(super) position: &'a Position,
     pub(super) openers: &'a mut Openers,
+    pub(super) rate: Option<Rate>,
     /// The authority has spoken since this batch arrived, so no real policy is newer than ours.
     pub(super) is_current: bool,
 }
@@ -67,7 +68,7 @@ impl Judge<'_> {
         let known = self.position.run(header.signer, header.run);
         let is_old = match known {
             Some(run) => header.number < run.next_batch || run.state == RunState::Ended,
-            None => header.sealed_at < self.position.bounds(header.signer).1,
+            None => header.sealed_at < self.position.bounds(header.signer, self.rate).1,
         };
         if is_old {
             return Err(Declined::Irrelevant);
@@ -112,7 +113,13 @@ impl Judge<'_> {
         }
 
         let mut admitted = Admitted::new(header, signer.label.clone(), known, hold, chunk);
+        if self.rate.is_some() && header.sealed_at < self.position.since {
+            return Ok(admitted);
+        }
         self.check_continuity(&mut admitted, known, hold_before, &verified);
+        if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
+            return Ok(admitted);
+        }
         let mut events = self.open(&mut admitted, &verified, chunk)?;
         if !grants.iter().any(|grant| grant.is_full()) {
             events.iter_mut().for_each(|slot| drop(slot.take_if(|event| !is_granted(event, &grants))));
@@ -139,10 +146,11 @@ impl Judge<'_> {
             }
             return;
         };
-        let (since, _) = self.position.bounds(admitted.header.signer);
+        let (since, _) = self.position.bounds(admitted.header.signer, self.rate);
         match known {
             Some(run) if !run.hold.is(&hold) => admitted.gap(None),
-            Some(run) if chunk.first > run.next_seq => admitted.gap(Some(run.next_seq..chunk.first)),
+            Some(run) if chunk.first > run.next_seq && self.wants_none_before(chunk, &run) => {}
+            Some(run) if chunk.first > run.next_seq => admitted.gap(self.countable(run.next_seq..chunk.first)),
             Some(run) if run.link != chunk.prior => {
                 admitted
                     .notices
@@ -151,10 +159,20 @@ impl Judge<'_> {
             Some(_) => {}
             None if chunk.prior_at < since => {}
             None if hold.covers(admitted.header.began_policy) && admitted.header.began_at >= since => {
-                admitted.gap(Some(0..chunk.first));
+                admitted.gap(self.countable(0..chunk.first));
             }
             None => admitted.gap(None),
         }
+    }
+
+    fn wants_none_before(&self, chunk: &ChunkHeader, run: &RunPosition) -> bool {
+        let (Some(rate), Some(ticks), Some(last_tick)) = (self.rate, chunk.ticks, run.tick) else { return false };
+        ticks.excuses(rate, last_tick, run.next_seq)
+    }
+
+    /// At a lower rate, it is not known how many of the missing events were wanted.
+    fn countable(&self, missing: Range<u64>) -> Option<Range<u64>> {
+        (self.rate.is_none() || missing.is_empty()).then_some(missing)
     }
 
     /// The chunk's events that are still to be delivered. If there are some but they cannot be had, a notice says so.
@@ -203,6 +221,7 @@ impl Admitted {
             next_batch: header.number,
             policy: header.policy,
             link: chunk.header().prior,
+            tick: chunk.header().ticks.map(|ticks| ticks.prior),
             sealed_at: header.sealed_at,
             state: RunState::Open,
         };
@@ -210,6 +229,7 @@ impl Admitted {
             next_seq: chunk.header().end().max(delivered),
             next_batch: header.number.saturating_add(1),
             link: chunk.link(),
+            tick: chunk.header().ticks.map(|ticks| ticks.own),
             state: if header.kind == BatchKind::End { RunState::Ended } else { RunState::Open },
             ..before
         };
@@ -222,6 +242,10 @@ impl Admitted {
             before,
             after,
         }
+    }
+
+    pub(super) fn has_gap(&self) -> bool {
+        self.notices.iter().any(|notice| matches!(notice, Notice::Gap { .. }))
     }
 
     fn gap(&mut self, missing: Option<Range<u64>>) {

@@ -61,6 +61,14 @@ pub enum Notice {
         /// What is wrong with it.
         fault: Fault,
     },
+    /// One of several routes brought a batch that was thrown away. The others are read instead. It is said once.
+    #[non_exhaustive]
+    PathFaulty {
+        /// Its relays, from the publisher's end.
+        relays: Vec<String>,
+        /// What was wrong with the batch.
+        fault: Fault,
+    },
     /// A publisher signed two histories of one run, so events delivered earlier may not be the ones that others got.
     #[non_exhaustive]
     Rewritten {
@@ -131,7 +139,13 @@ pub enum Fault {
 impl Notice {
     /// Whether it tells of loss or tampering, and not of something that may only be late.
     pub fn is_loss(&self) -> bool {
-        !matches!(self, Self::PublisherSilent { .. } | Self::PublisherRevoked { .. } | Self::AwaitingAuthority { .. })
+        !matches!(
+            self,
+            Self::PublisherSilent { .. }
+                | Self::PublisherRevoked { .. }
+                | Self::AwaitingAuthority { .. }
+                | Self::PathFaulty { .. }
+        )
     }
 }
 
@@ -152,6 +166,9 @@ impl fmt::Display for Notice {
                 write!(f, "cannot open {} from {publisher} (run {}): {fault}", count(events), short(run))
             }
             Self::Rejected { fault } => write!(f, "cannot open a batch: {fault}"),
+            Self::PathFaulty { relays, fault } => {
+                write!(f, "faulty path: a batch that came by {} was set aside, as {fault}", relays.join(" > "))
+            }
             Self::Rewritten { publisher, run } => {
                 write!(f, "history rewritten: {publisher} signed two versions of run {}", short(run))
             }

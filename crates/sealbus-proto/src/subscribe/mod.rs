@@ -1,10 +1,12 @@
 //! One subscription: batches in from any transport, and each event out once and in order, or a notice.
 //!
-//! The transport is not trusted. Call [`Subscribing::poll`] until it says `NeedsInput`, then pass one frame to
-//! [`Subscribing::handle`].
+//! The transport is not trusted. Carry out what [`Subscribing::poll_order`] says, call [`Subscribing::poll`] until it
+//! has no delivery, and then pass one frame to [`Subscribing::handle`].
 
 mod admit;
 mod delivery;
+mod lanes;
+mod merge;
 mod openers;
 mod position;
 mod rights;
@@ -14,94 +16,113 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use admit::{Admitted, Declined, Judge};
+use admit::Admitted;
 pub use delivery::{Delivery, Fault, Notice, Received};
+pub use lanes::LaneId;
+use lanes::{Change, Held, Lane, LaneState, Lanes, Wait};
+pub use merge::Order;
 use openers::Openers;
 use position::Access;
 pub use position::Position;
 use rights::Rights;
 use sealbus_crypto::Stack;
-use sealbus_crypto::batch::Batch;
 use sealbus_crypto::module::Library;
-use sealbus_model::{Domain, Filter, StreamId, Time};
+use sealbus_model::{Domain, Filter, Rate, StreamId, Time};
 pub use silence::SILENCE;
 
-use crate::wire::data::{Down, Signal};
+use crate::wire::management::PathReport;
+use crate::wire::routing::Duty;
 use crate::wire::snapshot::{HeldKey, Lapse, Snapshot};
 
 /// How long a batch waits for the authority before a notice says so.
 const PATIENCE: Duration = Duration::from_secs(3);
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Which of the granted events are wanted.
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    pub filter: Option<Filter>,
+    pub rate: Option<Rate>,
+    /// Only what is stored already.
+    pub stops_at_end: bool,
+}
+
 pub struct Subscribing {
     home: Domain,
     rights: Rights,
     is_revoked: bool,
     filter: Option<Filter>,
+    rate: Option<Rate>,
+    follows: bool,
     position: Position,
     openers: Openers,
     /// The newest stack under which a batch has been accepted, after the policy version that brought it.
     stack_in_use: Option<(u64, Stack)>,
     notices: VecDeque<Notice>,
-    /// The batch whose events are being handed out, and where the log resumes after it.
-    draining: Option<(Admitted, u64)>,
-    stalled: Option<Stalled>,
+    lanes: Lanes,
+    changes: VecDeque<Change>,
+    /// The batch whose events are being handed out, its lane, and where that resumes after it.
+    draining: Option<(Admitted, LaneId, u64)>,
     /// How far the stream has been read, in sealing time. Silence is measured against this and not the present, so
     /// that a backlog does not look like it.
     read_through: Time,
     reviewed_at: Time,
-    /// When the transport said that it had nothing more, if no batch has come since.
-    idle_at: Option<Time>,
-    is_caught_up: bool,
-}
-
-struct Stalled {
-    batch: Batch,
-    resume: u64,
-    since: Time,
-    is_reported: bool,
-    /// The authority has spoken since it arrived.
-    is_answered: bool,
+    /// When the last first copy of a batch came.
+    news_at: Time,
+    /// When there was last a reason to look at what the spare routes have.
+    doubted_at: Option<Time>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Polled {
     Delivery(Delivery),
     NeedsInput,
-    /// Ask the authority for a snapshot, and pass it to `update`.
+    /// Ask the authority for a snapshot, and pass it to `update`. Other lanes may still take input.
     NeedsAuthority,
 }
 
 impl Subscribing {
+    /// It has no routes until `set_routes`.
     pub fn begin(
         home: Domain,
         stream: StreamId,
         snapshot: &Snapshot,
         position: Position,
-        filter: Option<Filter>,
+        selection: Selection,
         library: Option<Arc<dyn Library>>,
+        now: Time,
     ) -> Result<Self, Lapse> {
         let mut subscription = Self {
             rights: Rights::new(snapshot, stream, &home).ok_or(Lapse::Revoked)?,
             home,
             is_revoked: false,
-            filter,
+            filter: selection.filter,
+            rate: selection.rate,
+            follows: !selection.stops_at_end,
             position,
             openers: Openers::new(snapshot.modules(library)),
             stack_in_use: None,
             notices: VecDeque::new(),
+            lanes: Lanes::default(),
+            changes: VecDeque::new(),
             draining: None,
-            stalled: None,
             read_through: Time::MIN,
             reviewed_at: Time::MIN,
-            idle_at: None,
-            is_caught_up: false,
+            news_at: now,
+            doubted_at: None,
         };
         subscription.note_access();
         Ok(subscription)
     }
 
-    /// Takes up a new snapshot. `is_answer` says that it was asked for after `poll` last began to need one.
+    /// Whether a batch has begun to wait for the authority since this was last called. If so, ask it afresh.
+    pub fn has_new_question(&mut self) -> bool {
+        self.awaiting_authority()
+            .map(|held| !std::mem::replace(&mut held.is_asked, true))
+            .fold(false, |any, new| any | new)
+    }
+
+    /// Takes up a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
     pub fn update(&mut self, snapshot: &Snapshot, is_answer: bool) {
         match Rights::new(snapshot, self.rights.stream.id, &self.home) {
             Some(rights) => self.rights = rights,
@@ -111,8 +132,8 @@ impl Subscribing {
             self.openers = Openers::new(snapshot.modules(self.openers.modules.library.clone()));
         }
         self.note_access();
-        if let Some(stalled) = self.stalled.take() {
-            self.judge(Stalled { is_answered: stalled.is_answered || is_answer, ..stalled });
+        for held in self.awaiting_authority() {
+            (held.wait, held.is_answered) = (Wait::Turn, held.is_answered || (is_answer && held.is_asked));
         }
     }
 
@@ -120,69 +141,81 @@ impl Subscribing {
         if self.is_revoked { Err(Lapse::Revoked) } else { self.rights.tenure.check(now) }
     }
 
-    pub fn handle(&mut self, frame: Down, now: Time) {
-        assert!(self.draining.is_none() && self.stalled.is_none(), "a frame was passed in before it was needed");
-        self.idle_at = matches!(frame, Down::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
-        match frame {
-            Down::Batch { resume, batch } => match Batch::decode(batch) {
-                Ok(batch) => self.judge(Stalled { batch, resume, since: now, is_reported: false, is_answered: false }),
-                Err(_) => self.notices.push_back(Notice::Rejected { fault: Fault::Malformed }),
-            },
-            Down::Signal(Signal::Subscribed { start, .. }) => {
-                (self.position.bookmark, self.is_caught_up) = (Some(start), false)
-            }
-            Down::Signal(Signal::CaughtUp) => self.is_caught_up = true,
-            Down::Signal(Signal::Idle { resume: Some(resume) }) => self.move_bookmark(resume),
-            Down::Signal(Signal::Expired) => {
-                self.notices.push_back(Notice::Gap { publisher: None, run: None, missing: None })
-            }
-            Down::Signal(_) => {}
-        }
-    }
-
-    /// Call this about once a second while waiting for input or for the authority.
+    /// Call this about once a second while no batch is arriving.
     pub fn handle_waiting(&mut self, now: Time) {
-        match &mut self.stalled {
-            None => self.advance_to(now, self.idle_at.is_some_and(|at| now.distance(at) < PATIENCE)),
-            Some(stalled) if !stalled.is_reported && now.distance(stalled.since) >= PATIENCE => {
-                stalled.is_reported = true;
-                self.notices.push_back(Notice::AwaitingAuthority {});
-            }
-            Some(_) => {}
+        // A relay can make up a batch that seems to need the authority, so it counts only if no route does without.
+        if self.lanes.each_source(|lane| !lane.awaits_authority() && lane.state == LaneState::CaughtUp)
+            || !self.needs_authority()
+        {
+            let is_idle = |lane: &Lane| lane.idle_at.is_some_and(|at| now.distance(at) < PATIENCE);
+            return self.advance_to(now, self.lanes.each_source(is_idle), now);
+        }
+        let overdue = self.awaiting_authority().filter(|held| now.distance(held.arrived_at) >= PATIENCE);
+        if overdue.map(|held| !std::mem::replace(&mut held.is_reported, true)).fold(false, |any, new| any | new) {
+            self.notices.push_back(Notice::AwaitingAuthority {});
         }
     }
 
-    /// The transport has given all that it had at `asked_at`, and no more will be read. Accounts for unended runs.
+    /// For a subscription that stops at the end: whether the routes have given all that they had.
+    pub fn has_read_all(&self, now: Time) -> bool {
+        let is_read = |lane: &Lane| {
+            lane.state == LaneState::Closed && (lane.route.duty != Duty::Spare || lane.asked_at.is_some())
+        };
+        self.draining.is_none() && self.lanes.each_source(is_read) && !self.lanes.is_unsettled(self.news_at, now)
+    }
+
+    /// The routes have given all that they had at `asked_at`, and no more will be read. Accounts for unended runs.
     pub fn handle_end(&mut self, asked_at: Time) {
+        self.lanes = Lanes::default();
         self.notices.extend(silence::overdue(&mut self.position, &self.rights, asked_at, true));
     }
 
     pub fn poll(&mut self) -> Polled {
-        if let Some(notice) = self.notices.pop_front() {
-            return Polled::Delivery(Delivery::Notice(notice));
-        }
-        if let Some(delivery) = self.next_event() {
-            return Polled::Delivery(delivery);
-        }
-        match self.notices.pop_front() {
-            Some(notice) => Polled::Delivery(Delivery::Notice(notice)),
-            None if self.stalled.is_some() => Polled::NeedsAuthority,
-            None => Polled::NeedsInput,
+        loop {
+            if let Some(notice) = self.notices.pop_front() {
+                return Polled::Delivery(Delivery::Notice(notice));
+            }
+            if let Some(delivery) = self.next_event() {
+                return Polled::Delivery(delivery);
+            }
+            if self.notices.is_empty() && !self.take_turn() {
+                return if self.needs_authority() { Polled::NeedsAuthority } else { Polled::NeedsInput };
+            }
         }
     }
 
     /// Where to resume so as to get exactly the events that `poll` has not yet returned.
     pub fn position(&self) -> Position {
         let mut position = self.position.clone();
-        if let Some((admitted, _)) = &self.draining {
+        if let Some((admitted, ..)) = &self.draining {
             position.set_run(admitted.header.signer, admitted.header.run, admitted.before);
         }
         position
     }
 
-    /// Whether all that was stored when the transport last connected has been passed in.
-    pub fn is_caught_up(&self) -> bool {
-        self.is_caught_up
+    /// Whether all that was stored when the routes last connected has been passed in.
+    pub fn is_caught_up(&self, now: Time) -> bool {
+        let has_all =
+            |lane: &Lane| lane.state == LaneState::CaughtUp || (!self.follows && lane.state == LaneState::Closed);
+        self.lanes.each_source(has_all) && !self.lanes.is_unsettled(self.news_at, now)
+    }
+
+    /// Whether every source can be reached by one of the lanes of which `is_up` holds.
+    pub fn is_served(&self, is_up: impl Fn(LaneId) -> bool) -> bool {
+        let is_read = |lane: &Lane| !self.follows && lane.has_whole_log;
+        self.lanes.each_source(|lane| is_read(lane) || (lane.state != LaneState::Closed && is_up(lane.id)))
+    }
+
+    pub fn paths(&self) -> Vec<PathReport> {
+        self.lanes.report()
+    }
+
+    fn needs_authority(&self) -> bool {
+        self.lanes.all.values().any(Lane::awaits_authority)
+    }
+
+    fn awaiting_authority(&mut self) -> impl Iterator<Item = &mut Held> {
+        self.lanes.all.values_mut().filter_map(|lane| lane.held.as_mut()).filter(|held| held.wait == Wait::Authority)
     }
 
     pub fn stack_in_use(&self) -> Option<&Stack> {
@@ -207,32 +240,8 @@ impl Subscribing {
         }
     }
 
-    fn judge(&mut self, waiting: Stalled) {
-        let is_current = waiting.is_answered;
-        let mut judge =
-            Judge { rights: &self.rights, position: &self.position, openers: &mut self.openers, is_current };
-        match judge.admit(&waiting.batch) {
-            Ok(mut admitted) => {
-                self.notices.extend(admitted.notices.drain(..));
-                self.note_stack(&admitted);
-                // A publisher's clock must not be able to make the others look silent.
-                self.read_through = self.read_through.max(admitted.header.sealed_at.min(waiting.since));
-                if admitted.events.len() == 0 {
-                    admitted.before = admitted.after;
-                }
-                self.draining = Some((admitted, waiting.resume));
-            }
-            Err(Declined::NeedsAuthority) => self.stalled = Some(waiting),
-            Err(Declined::Irrelevant) => self.move_bookmark(waiting.resume),
-            Err(Declined::Rejected(fault)) => {
-                self.notices.push_back(Notice::Rejected { fault });
-                self.move_bookmark(waiting.resume);
-            }
-        }
-    }
-
     fn next_event(&mut self) -> Option<Delivery> {
-        let (admitted, _) = self.draining.as_mut()?;
+        let (admitted, ..) = self.draining.as_mut()?;
         for event in admitted.events.by_ref() {
             let (seq, run) = (admitted.before.next_seq, admitted.header.run);
             admitted.before.next_seq += 1;
@@ -246,35 +255,35 @@ impl Subscribing {
                 }
             }
         }
-        let (done, resume) = self.draining.take()?;
+        let (done, lane, resume) = self.draining.take()?;
         self.position.set_run(done.header.signer, done.header.run, done.after);
-        self.move_bookmark(resume);
+        self.move_bookmark(lane, resume);
         // A run that is catching up after an outage is behind the others, but it is not silent.
         if done.header.sealed_at + REVIEW_INTERVAL >= self.read_through {
-            self.advance_to(self.read_through, true);
+            let has_all = self.lanes.all.len() == 1 || self.lanes.each_source(|lane| lane.state == LaneState::CaughtUp);
+            self.advance_to(self.read_through, has_all, self.news_at);
         }
         None
     }
 
-    fn advance_to(&mut self, time: Time, has_all: bool) {
+    fn advance_to(&mut self, time: Time, has_all: bool, now: Time) {
         self.read_through = self.read_through.max(time);
-        if self.draining.is_none() && self.read_through.distance(self.reviewed_at) >= REVIEW_INTERVAL {
-            self.reviewed_at = self.read_through;
-            self.notices.extend(silence::overdue(
-                &mut self.position,
-                &self.rights,
-                self.read_through - SILENCE,
-                has_all,
-            ));
-            if has_all {
-                self.position.forget_through(self.read_through - self.rights.stream.afterlife() * 2);
-            }
+        let is_early = self.lanes.all.len() > 1 && self.lanes.is_unsettled(self.news_at, now);
+        if self.draining.is_some() || is_early || self.read_through.distance(self.reviewed_at) < REVIEW_INTERVAL {
+            return;
         }
-    }
-
-    fn move_bookmark(&mut self, offset: u64) {
-        if let Some(bookmark) = &mut self.position.bookmark {
-            bookmark.offset = offset;
+        self.reviewed_at = self.read_through;
+        let due = self.read_through - SILENCE;
+        // What seems to be missing may have reached only another of its publisher's relays.
+        let has_spare = self.lanes.all.values().any(|lane| lane.route.duty == Duty::Spare);
+        let may_look = has_spare && self.doubted_at.is_none_or(|at| now.distance(at) >= SILENCE);
+        if may_look && !silence::overdue(&mut self.position.clone(), &self.rights, due, has_all).is_empty() {
+            self.doubted_at = Some(now);
+            return self.changes.extend(self.lanes.manage_spares(self.doubted_at, self.follows, now));
+        }
+        self.notices.extend(silence::overdue(&mut self.position, &self.rights, due, has_all));
+        if has_all {
+            self.position.forget_through(self.read_through - self.rights.stream.afterlife() * 2);
         }
     }
 }

@@ -4,16 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{NodeId, RunId, Time};
+use sealbus_model::{NodeId, Rate, RunId, Time};
 use serde::{Deserialize, Serialize};
 
+use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
-use crate::wire::data::Bookmark;
+use crate::wire::data::{Bookmark, Start};
+use crate::wire::routing::Route;
 use crate::wire::snapshot::Hold;
 use crate::wire::stored::Stored;
 
 /// How far behind a publisher's clock may be without a subscriber from "now" skipping its first events.
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
+/// A subscription at a lower rate reads from this long before its start. That gives it a heartbeat of each run, from
+/// which to tell the ticks that it does not want from ones that were withheld.
+const LEAD_IN: Duration = HEARTBEAT_INTERVAL.saturating_add(Duration::from_secs(1));
+/// Runs that a relay is told not to send again. Repeats of any others are sent, and dropped.
+const MAX_HAVE: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
@@ -21,7 +28,8 @@ pub struct Position {
     pub(super) since: Time,
     /// Whatever was sealed before this is skipped.
     pub(super) accept_from: Time,
-    pub(super) bookmark: Option<Bookmark>,
+    /// By origin.
+    pub(super) bookmarks: BTreeMap<NodeId, Bookmark>,
     /// `None` until a subscription has begun here.
     pub(super) access: Option<Access>,
     pub(super) publishers: BTreeMap<NodeId, PublisherPosition>,
@@ -53,6 +61,8 @@ pub(super) struct RunPosition {
     pub(super) policy: u64,
     /// What the next chunk must state as its `prior`.
     pub(super) link: Digest,
+    /// Of the last chunk, in a stream with a rate.
+    pub(super) tick: Option<i64>,
     pub(super) sealed_at: Time,
     pub(super) state: RunState,
 }
@@ -81,7 +91,7 @@ impl Position {
         Self {
             since,
             accept_from: since,
-            bookmark: None,
+            bookmarks: BTreeMap::new(),
             access: None,
             publishers: BTreeMap::new(),
             reported_absent: BTreeSet::new(),
@@ -92,12 +102,21 @@ impl Position {
         Self { accept_from: now - CLOCK_SLACK, ..Self::from_time(now) }
     }
 
-    pub fn since(&self) -> Time {
-        self.since
-    }
-
-    pub fn bookmark(&self) -> Option<Bookmark> {
-        self.bookmark
+    /// What to ask of a route, so as to be sent all that comes after this position.
+    pub(super) fn start_on(&self, route: &Route, rate: Option<Rate>) -> Start {
+        let runs = self
+            .publishers
+            .iter()
+            .flat_map(|(signer, known)| known.runs.iter().map(move |(run, at)| (signer, run, at)));
+        let mut runs: Vec<_> = runs.collect();
+        runs.sort_by_key(|(.., at)| std::cmp::Reverse(at.sealed_at));
+        Start {
+            bookmark: self.bookmarks.get(&route.origin()).copied(),
+            rate,
+            upstream: route.upstream.iter().map(|(relay, _)| *relay).collect(),
+            have: runs.into_iter().take(MAX_HAVE).map(|(signer, run, at)| (*signer, *run, at.next_batch)).collect(),
+            ..Start::since(if rate.is_some() { self.since - LEAD_IN } else { self.since })
+        }
     }
 
     pub(super) fn run(&self, publisher: NodeId, run: RunId) -> Option<RunPosition> {
@@ -105,10 +124,10 @@ impl Position {
     }
 
     /// The `since` and `accept_from` for an unknown run of this publisher.
-    pub(super) fn bounds(&self, publisher: NodeId) -> (Time, Time) {
+    pub(super) fn bounds(&self, publisher: NodeId, rate: Option<Rate>) -> (Time, Time) {
         let forgotten = self.publishers.get(&publisher).and_then(|known| known.forgotten_through);
         let floor = forgotten.map_or(Time::MIN, |time| time + Duration::from_nanos(1));
-        (self.since.max(floor), self.accept_from.max(floor))
+        (self.since.max(floor), if rate.is_some() { self.since - LEAD_IN } else { self.accept_from }.max(floor))
     }
 
     pub(super) fn set_run(&mut self, publisher: NodeId, run: RunId, position: RunPosition) {

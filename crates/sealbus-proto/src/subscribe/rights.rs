@@ -32,7 +32,7 @@ impl Rights {
         Some(Self {
             stream: access.stream.clone(),
             tenure: Tenure::new(snapshot, &access.stream, read.until),
-            issued_at: snapshot.issued_at,
+            issued_at: access.stream.known_at(snapshot.issued_at),
             granted_since: read.granted_since,
             signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
             runs: read.runs.clone(),

@@ -66,7 +66,7 @@ fn absent_runs(position: &mut Position, rights: &Rights, due: Time, has_all: boo
     let mut notices = Vec::new();
     for listed in &rights.runs {
         let Some(signer) = rights.signers.get(&listed.publisher) else { continue };
-        let (since, _) = position.bounds(listed.publisher);
+        let (since, _) = position.bounds(listed.publisher, None);
         let alive_until = listed.ended_at.unwrap_or(rights.issued_at).min(due);
         let has_sealed_since =
             listed.end_sealed_at.map_or(listed.began_at >= since || alive_until >= since + SILENCE, |at| at >= since);

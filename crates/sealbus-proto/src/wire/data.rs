@@ -1,25 +1,39 @@
-//! The data link, between a member and a relay. One connection carries one request.
+//! The data link, from a member or a relay to a relay. One connection carries one request.
 
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::MAX_BATCH_BYTES;
-use sealbus_model::{FixedBytes, RunId, StreamId, Time};
+use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::BadMessage;
+use super::demand::Demand;
 
 /// Names the protocol and its version in the TLS handshake.
 pub const ALPN: &[u8] = b"sealbus/1";
-pub const MAX_FRAME_BYTES: usize = MAX_BATCH_BYTES + 16;
-pub const MAX_REQUEST_BYTES: usize = 1024;
+pub const MAX_FRAME_BYTES: usize = MAX_BATCH_BYTES + 32;
+pub const MAX_REQUEST_BYTES: usize = 128 << 10;
 
-/// A member's first frame. A publisher's later frames are batches, and a subscriber sends no more.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
-    pub stream: StreamId,
-    pub intent: Intent,
+/// The first frame from the end that dialled.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// A publisher's later frames are batches, and a relay's are new demands. A subscriber sends no more.
+    Stream { stream: StreamId, intent: Intent },
+    /// From a neighbour. Both ends then exchange [`LinkMessage`]s.
+    Link,
+    /// From a neighbour that was asked to dial. The ends change places, and the other makes its request.
+    Callback { token: CallbackToken },
 }
 
+pub type CallbackToken = FixedBytes<16>;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LinkMessage {
+    Ping,
+    Pong,
+    CallBack { token: CallbackToken },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
     Publish,
     Subscribe(Start),
@@ -27,7 +41,7 @@ pub enum Intent {
     ShowRun(RunId),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
     /// Stored batches sealed before this are not wanted.
     pub since: Time,
@@ -36,6 +50,34 @@ pub struct Start {
     pub follow: bool,
     /// Every view's chunks, as the relay holds them. Only for the stream's owner.
     pub unpruned: bool,
+    pub rate: Option<Rate>,
+    /// The relays that come before this one on the route, the origin first.
+    pub upstream: Vec<NodeId>,
+    /// How many batches of some runs came by other routes, and need not be sent.
+    pub have: Vec<(NodeId, RunId, u64)>,
+    /// From a relay, for all who lie beyond it.
+    pub demand: Option<Demand>,
+}
+
+impl Start {
+    /// What the relay itself has stored, from then until now.
+    pub fn since(since: Time) -> Self {
+        let (upstream, have) = Default::default();
+        Self { since, bookmark: None, follow: false, unpruned: false, rate: None, upstream, have, demand: None }
+    }
+
+    /// Moves on past a frame, so that asking again goes on after it. Returns whether it moved the bookmark on.
+    pub fn note(&mut self, frame: &Down) -> bool {
+        match (frame, &mut self.bookmark) {
+            (Down::Signal(Signal::Subscribed { start, .. }), bookmark) => *bookmark = Some(*start),
+            (Down::Batch { resume, .. } | Down::Signal(Signal::Idle { resume: Some(resume) }), Some(bookmark)) => {
+                bookmark.offset = *resume;
+                return true;
+            }
+            _ => {}
+        }
+        false
+    }
 }
 
 /// A place in one relay's log. It is only a hint: sequence numbers decide what is delivered.
@@ -50,9 +92,11 @@ pub type LogId = FixedBytes<16>;
 /// A frame from a relay.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Down {
-    /// `resume` is where to start again once this batch has been dealt with.
+    /// `resume` is where to start again once this batch has been dealt with. `end` is where it ends in its origin's
+    /// log, which is later until it is on disk.
     Batch {
         resume: u64,
+        end: u64,
         batch: Bytes,
     },
     Signal(Signal),
@@ -61,10 +105,16 @@ pub enum Down {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Signal {
     Publishing,
-    /// `has_earlier`: the log holds events for this member from before its start.
+    /// `has_earlier`: the log holds events for this member from before its start. All that ends after the
+    /// offset `from` will be sent.
     Subscribed {
         start: Bookmark,
+        from: u64,
         has_earlier: bool,
+    },
+    /// A relay's new demand applies to all that ends after this offset.
+    Adjusted {
+        from: u64,
     },
     /// The batches up to `CaughtUp` are the last that the relay has of the run, in outline.
     ShowingRun,
@@ -98,6 +148,11 @@ pub enum Refusal {
     Clock,
     #[error("the relay could not make sense of a frame")]
     Malformed,
+    #[error("a relay on the route has not been told of it")]
+    NoRoute,
+    /// `at` is the relay that lost the one before it.
+    #[error("the route is broken further upstream")]
+    Broken { at: NodeId },
 }
 
 const SIGNAL: u8 = 0;
@@ -108,9 +163,10 @@ impl Down {
     pub fn encode(&self) -> (Vec<u8>, &[u8]) {
         match self {
             Self::Signal(signal) => ([vec![SIGNAL], super::encode(signal)].concat(), &[]),
-            Self::Batch { resume, batch } => {
+            Self::Batch { resume, end, batch } => {
                 let mut head = vec![BATCH];
                 head.put_u64(*resume);
+                head.put_u64(*end);
                 (head, batch)
             }
         }
@@ -119,7 +175,10 @@ impl Down {
     pub fn decode(mut frame: Bytes) -> Result<Self, BadMessage> {
         match frame.try_get_u8() {
             Ok(SIGNAL) => super::decode(&frame).map(Self::Signal),
-            Ok(BATCH) => Ok(Self::Batch { resume: frame.try_get_u64().map_err(|_| BadMessage)?, batch: frame }),
+            Ok(BATCH) => {
+                let mut offset = || frame.try_get_u64().map_err(|_| BadMessage);
+                Ok(Self::Batch { resume: offset()?, end: offset()?, batch: frame })
+            }
             _ => Err(BadMessage),
         }
     }

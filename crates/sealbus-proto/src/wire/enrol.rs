@@ -5,9 +5,10 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sealbus_crypto::certificate::{CertificateKey, CertifiedKeys};
+use sealbus_crypto::exchange::{Mailbox, Share};
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::stack::Layer;
-use sealbus_crypto::{Entropy, Pad, PublicKeys, SigningKeys};
+use sealbus_crypto::{Digest, Entropy, Pad, PublicKeys, SigningKeys, digest};
 use sealbus_model::{NodeId, NodeName, Time};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -23,6 +24,16 @@ const END: &str = "-----END SEALBUS INVITE-----";
 pub enum NodeKind {
     Member,
     Relay,
+    /// A child in the hierarchy.
+    Authority,
+    /// The authority of another domain.
+    Peer,
+}
+
+impl NodeKind {
+    pub fn is_partner(self) -> bool {
+        matches!(self, Self::Authority | Self::Peer)
+    }
 }
 
 impl fmt::Display for NodeKind {
@@ -30,6 +41,8 @@ impl fmt::Display for NodeKind {
         f.pad(match self {
             Self::Member => "member",
             Self::Relay => "relay",
+            Self::Authority => "authority",
+            Self::Peer => "peer",
         })
     }
 }
@@ -77,6 +90,7 @@ pub struct Identity {
     pub authority: Vec<String>,
     pub certificate_key: CertificateKey,
     pub signing_keys: SigningKeys,
+    pub mailbox: Mailbox,
     /// The approval key that the invite named. Only that key can hand trust on to another.
     pub approver: Approver,
 }
@@ -94,12 +108,17 @@ impl Identity {
             authority: invite.authority.clone(),
             certificate_key: CertificateKey::generate(entropy),
             signing_keys: SigningKeys::generate(entropy),
+            mailbox: Mailbox::generate(entropy),
             approver: invite.approver,
         }
     }
 
     pub fn public_keys(&self) -> NodeKeys {
-        NodeKeys { certified: self.certificate_key.public(), signing: self.signing_keys.public() }
+        NodeKeys {
+            certified: self.certificate_key.public(),
+            signing: self.signing_keys.public(),
+            mailbox: self.mailbox.address().clone(),
+        }
     }
 }
 
@@ -107,6 +126,19 @@ impl Identity {
 pub struct NodeKeys {
     pub certified: CertifiedKeys,
     pub signing: PublicKeys,
+    pub mailbox: Share,
+}
+
+impl NodeKeys {
+    /// What `grant --pin` names.
+    pub fn fingerprint(&self) -> Digest {
+        digest(&[b"sealbus/v1/node-keys", &super::encode(self)])
+    }
+}
+
+/// Both ends of a link find the same only if they hold the same pad, and it shows nothing of the pad.
+pub fn pad_fingerprint(name: &NodeName, pad: &Pad) -> Digest {
+    digest(&[pad.module_key().derive("sealbus/v1/pad-fingerprint", &[name.to_string().as_bytes()]).expose()])
 }
 
 /// One end's copy of a link's pad, with the link's module. They are saved together, so they change together.

@@ -1,15 +1,18 @@
 //! The management link, between a node and its authority.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::exchange::Share;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_crypto::{Digest, Stack};
-use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_model::{NodeId, NodeName, RunId, StreamId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::enrol::NodeKeys;
+use super::partner::Bulletin;
+use super::routing::{Duty, Need};
 use super::snapshot::{RunEnd, Snapshot};
 
 /// Bytes in one message.
@@ -106,9 +109,9 @@ pub enum ToAuthority {
         request: u64,
     },
     Report(Report),
-    /// From a relay: where members can reach it.
+    /// From a relay: where it can be reached, if it has a port.
     Listening {
-        address: String,
+        address: Option<String>,
     },
     /// From a relay: how far a publisher's runs had come when it lost a right.
     Ends {
@@ -132,6 +135,8 @@ pub enum ToAuthority {
         module: String,
         misbehaviour: Misbehaviour,
     },
+    /// From a child authority or a peer.
+    Bulletin(Arc<Bulletin>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -157,6 +162,31 @@ pub struct Report {
     pub revision: u64,
     pub publishing: Vec<RunReport>,
     pub subscribing: Vec<SubscriptionReport>,
+    /// From a relay that is running.
+    pub links: Option<Vec<LinkReport>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkReport {
+    pub neighbour: NodeId,
+    pub is_down: bool,
+    pub round_trip: Option<Duration>,
+    /// Of streams, to that neighbour, since the relay started.
+    pub bytes_sent: u64,
+}
+
+/// One route, as its subscriber has found it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PathReport {
+    pub relays: Vec<NodeName>,
+    pub duty: Duty,
+    /// `None` while it is not being read.
+    pub is_up: Option<bool>,
+    pub has_lied: bool,
+    pub batches: u64,
+    pub batches_due: u64,
+    /// From sealing to arrival, so it includes the difference between two clocks.
+    pub latency: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -164,6 +194,8 @@ pub struct SubscriptionReport {
     pub stream: StreamId,
     /// The newest under which it has accepted a batch.
     pub stack: Option<Stack>,
+    pub need: Need,
+    pub paths: Vec<PathReport>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

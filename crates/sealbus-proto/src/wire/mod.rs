@@ -4,9 +4,12 @@
 //! A reader ignores fields that it does not know, and a new field needs a default.
 
 pub mod data;
+pub mod demand;
 pub mod enrol;
 pub mod management;
 pub mod pad;
+pub mod partner;
+pub mod routing;
 pub mod snapshot;
 pub mod stored;
 

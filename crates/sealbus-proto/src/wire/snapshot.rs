@@ -6,12 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use sealbus_crypto::batch::MAX_CHUNKS;
 use sealbus_crypto::certificate::Certificate;
+use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::{Library, ModuleId, Succession};
 use sealbus_crypto::stack::{Layer, Modules};
-use sealbus_crypto::{Digest, PublicKeys, PublisherKey, Stack, ViewKey};
-use sealbus_model::{Action, NodeId, NodeName, RoleName, RunId, StreamId, StreamName, Time, View, ViewId};
+use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, PublisherKey, Stack, ViewKey};
+use sealbus_model::{
+    Action, Bandwidth, Domain, NodeId, NodeName, Rate, RoleName, RunId, StreamId, StreamName, Time, View, ViewId,
+};
 use serde::{Deserialize, Serialize};
+
+use super::partner::{Dealings, Export};
+use super::routing::{Feed, Need, Neighbour, Plan};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -28,31 +35,65 @@ pub struct Holdings {
     pub certificate: Certificate,
     /// Sent after the certificate while an old root overlaps the new.
     pub issuers: Vec<Bytes>,
-    /// The present one first.
-    pub roots: Vec<Bytes>,
-    /// From then on only the first root counts, whether or not the authority can be reached.
-    pub overlap_until: Option<Time>,
+    pub roots: Roots,
     pub banned: BTreeSet<ModuleId>,
     /// Every change of the approval key, oldest first.
     pub successions: Vec<Succession>,
     pub authority: Vec<String>,
     /// For a member.
     pub streams: Vec<StreamAccess>,
+    /// Other domains' streams. The member moves each to `streams` as it unwraps it.
+    pub imported: Vec<Export>,
     /// For a relay. It holds no key, filter or field name.
     pub carried: Vec<Carriage>,
+    pub neighbours: Vec<Neighbour>,
+    /// Of the domains to which its links lead. Each vouches only for that domain's own relays.
+    pub foreign_roots: BTreeMap<Domain, Roots>,
+    /// For a child authority or a peer.
+    pub dealings: Option<Dealings>,
 }
 
-impl Holdings {
-    pub fn trusted_roots(&self, now: Time) -> &[Bytes] {
-        if self.is_overlapping(now) { &self.roots } else { self.roots.get(..1).unwrap_or_default() }
-    }
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roots {
+    /// The present one first.
+    pub certificates: Vec<Bytes>,
+    /// From then on only the first counts, whether or not the authority can be reached.
+    pub overlap_until: Option<Time>,
+}
 
-    pub fn chain(&self, now: Time) -> impl Iterator<Item = &Bytes> {
-        [&self.certificate.der].into_iter().chain(self.issuers.iter().filter(move |_| self.is_overlapping(now)))
+impl Roots {
+    pub fn trusted(&self, now: Time) -> &[Bytes] {
+        if self.is_overlapping(now) { &self.certificates } else { self.certificates.get(..1).unwrap_or_default() }
     }
 
     fn is_overlapping(&self, now: Time) -> bool {
         self.overlap_until.is_some_and(|until| now < until)
+    }
+}
+
+impl Holdings {
+    pub fn chain(&self, now: Time) -> impl Iterator<Item = &Bytes> {
+        [&self.certificate.der].into_iter().chain(self.issuers.iter().filter(move |_| self.roots.is_overlapping(now)))
+    }
+
+    /// The roots that may vouch for this node: its own domain's if it is a foreign neighbour, and otherwise ours.
+    pub fn roots_for(&self, node: NodeId) -> &Roots {
+        let neighbour = self.neighbours.iter().find(|neighbour| neighbour.id == node);
+        neighbour.and_then(|neighbour| self.foreign_roots.get(neighbour.name.domain())).unwrap_or(&self.roots)
+    }
+
+    /// What cannot be opened, or could not be used, is left out.
+    pub fn unwrap_imports(&mut self, mailbox: &Mailbox) {
+        let unwrap = |Export { member, stream, paths, plans, rights }| {
+            let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
+            let (publish, read): (Option<PublishRights>, _) = super::decode(&rights).ok()?;
+            let is_usable = publish.as_ref().is_none_or(|rights| {
+                (1..=MAX_CHUNKS / 2).contains(&rights.views.len())
+                    && rights.views.is_sorted_by(|one, next| one.id < next.id)
+            });
+            is_usable.then_some(StreamAccess { stream, paths, plans, publish, read })
+        };
+        self.streams.extend(self.imported.drain(..).filter_map(unwrap));
     }
 }
 
@@ -81,7 +122,9 @@ impl Snapshot {
 
     pub fn shortest_lease(&self) -> Option<Duration> {
         let streams = self.holdings.streams.iter().map(|access| &access.stream);
-        streams.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream)).map(|stream| stream.lease).min()
+        let leases =
+            streams.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream)).map(|stream| stream.lease);
+        leases.chain(self.holdings.dealings.as_ref().and_then(|dealings| dealings.shortest_lease)).min()
     }
 }
 
@@ -94,9 +137,24 @@ pub struct StreamFacts {
     pub policy: u64,
     pub lease: Duration,
     pub retention: Retention,
+    pub rate: Option<Rate>,
+    /// What each publisher is held to.
+    pub bandwidth: Option<Bandwidth>,
+    /// For another domain's stream: when its authority was last heard from.
+    pub leased_at: Option<Time>,
 }
 
 impl StreamFacts {
+    /// `issued_at` is that of the snapshot in which these came.
+    pub fn lease_end(&self, issued_at: Time) -> Time {
+        self.known_at(issued_at) + self.lease
+    }
+
+    /// When the stream's own authority last vouched for it.
+    pub fn known_at(&self, issued_at: Time) -> Time {
+        self.leased_at.map_or(issued_at, |at| at.min(issued_at))
+    }
+
     /// How long after a change something sealed before it can still turn up: a publisher that was cut off goes on
     /// for its lease, and the relay then keeps what it sent, for up to an eighth longer than it must.
     pub fn afterlife(&self) -> Duration {
@@ -131,12 +189,18 @@ impl fmt::Display for Overflow {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamAccess {
     pub stream: StreamFacts,
+    /// A publisher sends everything to each.
     pub paths: Vec<Path>,
+    pub plans: Vec<Plan>,
     pub publish: Option<PublishRights>,
     pub read: Option<ReadRights>,
 }
 
 impl StreamAccess {
+    pub fn plan(&self, need: Need) -> Option<&Plan> {
+        self.plans.iter().find(|plan| plan.need == need)
+    }
+
     pub fn allows(&self, action: Action) -> bool {
         match action {
             Action::Publish => self.publish.is_some(),
@@ -152,12 +216,20 @@ pub enum Path {
     Relay { id: NodeId, name: NodeName, address: Option<String> },
 }
 
+impl Path {
+    pub fn relay(&self) -> NodeId {
+        let Self::Relay { id, .. } = self;
+        *id
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishRights {
     pub until: Option<Time>,
     pub allowed: View,
     pub stack: Stack,
     pub views: Vec<SealingView>,
+    pub pseudonym_keys: PseudonymKeys,
     /// The hash of each key that this publisher has given for an added authenticator.
     pub registered_keys: BTreeMap<Digest, Digest>,
 }
@@ -175,6 +247,8 @@ pub struct ReadRights {
     /// The policy version since which the member has held some grant without a break.
     pub granted_since: u64,
     pub until: Option<Time>,
+    /// The most that its grants let through, if they limit that.
+    pub rate: Option<Rate>,
     pub holds: Vec<Hold>,
     /// Oldest first within each view.
     pub keys: Vec<HeldKey>,
@@ -288,6 +362,7 @@ pub struct Carriage {
     pub publishers: Vec<(NodeId, Option<Time>)>,
     pub readers: Vec<CarriedReader>,
     pub awaited_ends: Vec<AwaitedEnds>,
+    pub feeds: Vec<Feed>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -325,7 +400,7 @@ pub struct Tenure {
 
 impl Tenure {
     pub fn new(snapshot: &Snapshot, stream: &StreamFacts, until: Option<Time>) -> Self {
-        Self { lease_end: snapshot.issued_at + stream.lease, until }
+        Self { lease_end: stream.lease_end(snapshot.issued_at), until }
     }
 
     pub fn check(&self, now: Time) -> Result<(), Lapse> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sealbus_model::{Action, NodeName, StreamName, Time};
 use sealbus_net::system_time;
-use sealbus_proto::authority::{Presence, State, Stream};
+use sealbus_proto::authority::{Presence, Routing, State, Stream};
 
 use tokio::time::Instant;
 
@@ -37,23 +37,35 @@ impl Authority {
     pub async fn await_effect<T>(&self, committed: &Committed<T>) -> Result<Effect, ServerError> {
         let Committed { before, after, .. } = committed;
         let is_new_root = before.settings().root != after.settings().root;
-        let changed: Vec<&Stream> =
-            after.streams().filter(|stream| is_new_root || before.stream(stream.id) != Some(stream)).collect();
+        let changed: Vec<&Stream> = after
+            .streams()
+            .filter(|stream| {
+                is_new_root
+                    || before.stream(stream.id) != Some(stream)
+                    || before.routing(stream.id) != after.routing(stream.id)
+            })
+            .collect();
         let deadline = Instant::now() + CONFIRMATION_LIMIT;
         loop {
             let looked_at = Instant::now();
             let (presence, state) = (self.presence().await?, self.state().await?);
             let behind = || presence.iter().filter(|one| one.report.revision < after.revision());
-            let mut stragglers: Vec<Straggler> =
-                changed.iter().flat_map(|stream| behind().filter_map(|one| straggler(one, stream, before))).collect();
+            let mut stragglers: Vec<Straggler> = changed
+                .iter()
+                .flat_map(|stream| behind().filter_map(|one| straggler(one, stream, before, after)))
+                .collect();
             stragglers.sort();
             let unpinned: Vec<&Stream> = changed
                 .iter()
                 .filter_map(|stream| state.stream(stream.id))
                 .filter(|stream| state.awaits_ends(stream))
                 .collect();
-            let relay_is_up =
-                |stream: &&Stream| presence.iter().any(|one| one.is_connected && Some(one.node) == stream.relay);
+            let relay_is_up = |stream: &&Stream| {
+                let (network, origins) =
+                    (state.network(), state.routing(stream.id).map(Routing::origins).unwrap_or_default());
+                self.is_serving().is_ok_and(|is_serving| is_serving)
+                    && origins.iter().any(|relay| network.relays.get(relay).is_some_and(|relay| relay.is_up))
+            };
             let may_yet_come = stragglers.iter().any(|one| one.is_connected) || unpinned.iter().any(relay_is_up);
             if !may_yet_come || Instant::now() >= deadline {
                 let unpinned = unpinned.iter().map(|stream| stream.name.clone()).collect();
@@ -65,14 +77,16 @@ impl Authority {
     }
 }
 
-fn straggler(presence: &Presence, stream: &Stream, before: &State) -> Option<Straggler> {
+fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State) -> Option<Straggler> {
     let node = before.node(presence.node).filter(|node| node.revoked_at.is_none())?;
-    let could_publish = before.access(node, Action::Publish, &stream.name, presence.leased_at).is_some();
+    let could_publish = before.access(node.as_member(), Action::Publish, &stream.name, presence.leased_at).is_some();
     let runs = &presence.report.publishing;
     // A process that has said nothing yet may be just about to begin a run.
     let may_seal = presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
     let lease_end = presence.leased_at + before.stream(stream.id).unwrap_or(stream).settings.lease;
-    let matters = (could_publish && may_seal) || stream.relay == Some(node.id);
+    let relays = presence.report.links.is_some()
+        && after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id));
+    let matters = (could_publish && may_seal) || relays;
     (matters && lease_end > system_time()).then(|| Straggler {
         node: node.name.clone(),
         stream: stream.name.clone(),

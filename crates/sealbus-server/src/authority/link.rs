@@ -21,7 +21,7 @@ use super::Authority;
 use super::switch::{self, LinkModules};
 use crate::listener::HandshakePermit;
 
-/// Only a relay, reporting run ends, has reason to send more.
+/// Only a relay, reporting run ends, or another authority has reason to send more.
 const MAX_MEMBER_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_JOIN_BYTES: usize = 64 << 10;
 /// Snapshots waiting for one node. A node that falls this far behind is disconnected, and starts afresh.
@@ -112,7 +112,7 @@ async fn authenticate(
         writer.send(&reply.outcome).await?;
         return Ok(None);
     }
-    let limit = if node.kind == NodeKind::Relay { MAX_MESSAGE_BYTES } else { MAX_MEMBER_MESSAGE_BYTES };
+    let limit = if node.kind == NodeKind::Member { MAX_MEMBER_MESSAGE_BYTES } else { MAX_MESSAGE_BYTES };
     let first = reader.read(limit).await?;
     if matches!(node.enrolment, Enrolment::Invited { .. }) {
         authority.change(|draft| draft.confirm_join(&key)).await.map_err(io::Error::other)??;

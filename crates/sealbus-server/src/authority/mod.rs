@@ -5,7 +5,9 @@ mod link;
 mod serve;
 mod store;
 mod switch;
+mod uplink;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -123,6 +125,16 @@ impl Authority {
             return Ok(Ok(Committed { outcome, before, after: state.clone() }));
         }
         Err(StoreError::Contended)
+    }
+
+    /// A change that cannot be refused.
+    pub async fn always(&self, decide: impl Fn(&mut Draft<'_>)) -> Result<Committed<()>, StoreError> {
+        let decide = |draft: &mut Draft<'_>| {
+            decide(draft);
+            Ok::<(), Infallible>(())
+        };
+        let Ok(committed) = self.change(decide).await?;
+        Ok(committed)
     }
 
     /// Whether `serve` is running in this home.

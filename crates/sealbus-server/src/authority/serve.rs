@@ -1,7 +1,7 @@
 //! The running authority: one port for management links and, if it has one, its relay.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
+
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -10,13 +10,14 @@ use sealbus_model::{Domain, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
 use sealbus_net::{Home, OwnedTask, system_time, tls};
-use sealbus_proto::authority::{Dispatch, Draft, Observation, Presence, SessionId, State};
+use sealbus_proto::authority::{Dispatch, Observation, Presence, SessionId, State};
 use sealbus_proto::wire::management::FromAuthority;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::link::{self, Events, LinkEvent};
 use super::switch::LinkModules;
+use super::uplink::Uplinks;
 use super::{Authority, StoreError, effect};
 use crate::ServerError;
 use crate::listener::{HandshakePermit, Listener};
@@ -61,11 +62,12 @@ impl Server {
             wanted
         };
         let advertise = options.advertise.or(settings.advertise);
-        always(&authority, |draft| {
-            draft.serve(listen.clone(), advertise.clone(), !options.no_relay, options.certificate_lifetime);
-            draft.lose_touch_with_runs();
-        })
-        .await?;
+        authority
+            .always(|draft| {
+                draft.serve(listen.clone(), advertise.clone(), !options.no_relay, options.certificate_lifetime);
+                draft.lose_touch_with_runs();
+            })
+            .await?;
         let stale = authority.store.presence().await?.into_iter();
         authority
             .store
@@ -122,15 +124,6 @@ fn point_at(resident: &Home, mut address: SocketAddr) -> Result<(), ServerError>
     Ok(())
 }
 
-/// A change that cannot be refused.
-async fn always(authority: &Authority, decide: impl Fn(&mut Draft<'_>)) -> Result<(), StoreError> {
-    let decide = |draft: &mut Draft<'_>| {
-        decide(draft);
-        Ok::<(), Infallible>(())
-    };
-    authority.change(decide).await.map(drop)
-}
-
 #[derive(Clone)]
 struct Port {
     authority: Arc<Authority>,
@@ -154,6 +147,9 @@ impl Port {
 struct Switchboard {
     authority: Arc<Authority>,
     dispatch: Dispatch,
+    uplinks: Uplinks,
+    /// The domain as it was last logged.
+    logged: Option<Arc<State>>,
     links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
     /// Kept until they are committed.
     observations: Vec<Observation>,
@@ -168,6 +164,8 @@ impl Switchboard {
     fn new(authority: Arc<Authority>) -> Self {
         let (dispatch, links, observations) = Default::default();
         Self {
+            uplinks: Uplinks::new(authority.clone()),
+            logged: None,
             authority,
             dispatch,
             links,
@@ -211,6 +209,8 @@ impl Switchboard {
         if self.deadline.0 != state.revision() {
             self.deadline = (state.revision(), state.next_deadline());
             self.log_alarms(&state);
+            self.logged.replace(state.clone()).inspect(|before| log_news(before, &state));
+            self.uplinks.update(&state);
         }
         let outbox = self.dispatch.poll(&state, system_time());
         for (session, message) in outbox.messages {
@@ -228,15 +228,16 @@ impl Switchboard {
 
     async fn write(&mut self) -> Result<(), StoreError> {
         if self.observations.is_empty() {
-            self.observations = self.dispatch.take_observations();
+            let state = self.authority.state().await?;
+            self.observations = self.dispatch.take_observations(&state, system_time());
         }
         if !self.observations.is_empty() {
-            always(&self.authority, |draft| self.observations.iter().for_each(|one| draft.observe(one))).await?;
+            self.authority.always(|draft| self.observations.iter().for_each(|one| draft.observe(one))).await?;
             self.observations.clear();
         }
         let now = system_time();
         if now >= self.deadline.1 || now.distance(self.kept_up_at) >= UPKEEP_INTERVAL {
-            always(&self.authority, |draft| draft.upkeep()).await?;
+            self.authority.always(|draft| draft.upkeep()).await?;
             self.kept_up_at = now;
             self.forget_the_departed().await?;
         }
@@ -259,5 +260,23 @@ impl Switchboard {
             .zip(&all)
             .filter(|(_, one)| !one.is_connected && !effect::may_be_cut_off(one, &all, &state));
         self.authority.store.put_presence(departed.map(|(session, _)| (session, None)).collect()).await
+    }
+}
+
+fn log_news(before: &State, after: &State) {
+    for relay in after
+        .relays()
+        .filter(|relay| before.node(relay.id).is_some_and(|old| old.health.is_away != relay.health.is_away))
+    {
+        tracing::info!("the relay {} is {}", relay.name.local(), if relay.health.is_away { "away" } else { "back" });
+    }
+    for partner in after.all_partners() {
+        let (old, relation, domain) = (before.partner_on(partner.link), partner.relation, &partner.domain);
+        if let Some(fingerprint) = partner.fingerprint.filter(|_| old.is_none_or(|old| old.fingerprint.is_none())) {
+            tracing::info!("{domain} is now a {relation} of this domain; fingerprint {fingerprint:.32}");
+        }
+        if partner.ended_at.is_some() && old.is_some_and(|old| old.ended_at.is_none()) {
+            tracing::info!("{domain} is no longer a {relation} of this domain");
+        }
     }
 }

@@ -1,17 +1,21 @@
 //! One carried stream: its state machine, who waits on it, and the tasks that sync and expire its log.
 
+use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::{FixedBytes, Time};
+use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
 use sealbus_proto::relay::{PinJob, StreamRelay};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::Carriage;
 use tokio::sync::watch;
+
+use super::transit::Mirrored;
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -22,7 +26,13 @@ pub(super) type Failures = watch::Sender<Option<(String, String)>>;
 pub(super) type Upkeep = [OwnedTask; 2];
 
 pub(super) struct Carried {
+    pub(super) id: StreamId,
     pub(super) name: String,
+    /// By the relays that come before this one.
+    pub(super) mirrors: Mutex<BTreeMap<Vec<NodeId>, Weak<Mirrored>>>,
+    blocks: AtomicBool,
+    /// Rights changed.
+    pub(super) rights: watch::Sender<()>,
     pub(super) machine: Mutex<StreamRelay<FileDisk>>,
     /// A batch was stored, or rights changed.
     pub(super) news: watch::Sender<()>,
@@ -33,19 +43,24 @@ pub(super) struct Carried {
 }
 
 impl Carried {
-    pub(super) fn open(disk: FileDisk, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
+    pub(super) fn open(disk: FileDisk, name: String, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
         let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), carriage, issued_at)?);
-        let (news, synced, drained) = Default::default();
-        Ok(Self { name: carriage.stream.name.local().to_owned(), machine, news, synced, drained })
+        let (mirrors, blocks, rights, news, synced, drained) = Default::default();
+        Ok(Self { id: carriage.stream.id, name, mirrors, blocks, rights, machine, news, synced, drained })
     }
 
     pub(super) fn update(&self, carriage: &Carriage, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
         let mut machine = self.machine.lock();
         let updated = machine.update(carriage, issued_at);
+        self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
         let pins = machine.poll_pins();
         drop(machine);
         updated.and_then(|()| pins.into_iter().map(PinJob::run).collect())
+    }
+
+    pub(super) fn blocks(&self) -> bool {
+        self.blocks.load(Relaxed)
     }
 
     /// Its log goes on expiring.
@@ -62,7 +77,7 @@ impl Carried {
     }
 
     fn wake_all(&self) {
-        [&self.news, &self.synced, &self.drained].into_iter().for_each(|signal| signal.send_replace(()));
+        [&self.rights, &self.news, &self.synced, &self.drained].into_iter().for_each(|signal| signal.send_replace(()));
     }
 
     /// Whatever is appended during one fsync shares the next.

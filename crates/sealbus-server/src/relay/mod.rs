@@ -2,15 +2,19 @@
 
 mod carried;
 mod connection;
+mod links;
+mod shaper;
+mod transit;
+mod trust;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use bytes::Bytes;
 use carried::{Carried, Failures, Upkeep};
+use links::Link;
 use parking_lot::Mutex;
-use sealbus_model::{NodeName, StreamId, Time};
+use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::tls::{Acceptor, Credentials};
 use sealbus_net::{Agent, Attachment, Home, OwnedTask, Participant, blocking};
@@ -20,6 +24,7 @@ use sealbus_proto::wire::snapshot::{Carriage, Snapshot};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use trust::{Trust, while_trusted};
 
 use crate::ServerError;
 use crate::listener::Listener;
@@ -42,7 +47,7 @@ impl Stored for Addresses {
 pub struct Relay {
     service: Arc<Service>,
     _listener: Option<OwnedTask>,
-    _attachment: Attachment,
+    attachment: Option<Attachment>,
     _lock: Lock,
 }
 
@@ -64,10 +69,22 @@ impl Relay {
         let service = relay.service();
         relay._listener =
             Some(OwnedTask::spawn(listener.run(move |stream, permit| service.clone().serve(stream, permit))));
-        if let Err(error) = agent.refresh().await {
+        relay.announce().await;
+        Ok((relay, address))
+    }
+
+    /// A relay with no port. It dials its neighbours and passes streams on between them, and no member can attach to it.
+    pub async fn start_without_port(home: Home) -> Result<Self, ServerError> {
+        let (agent, lock) = open_home(home).await?;
+        let relay = Self::attach(agent, lock, None).await;
+        relay.announce().await;
+        Ok(relay)
+    }
+
+    async fn announce(&self) {
+        if let Err(error) = self.service.agent.refresh().await {
             tracing::warn!("{error}; going on until the lease ends");
         }
-        Ok((relay, address))
     }
 
     /// The relay inside `serve`, which is handed its connections.
@@ -99,10 +116,28 @@ impl Relay {
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, acceptor, roots, overlap, failures) = Default::default();
-        let service = Arc::new(Service { agent: agent.clone(), address, streams, acceptor, roots, overlap, failures });
+        let (streams, links, acceptor, trust, overlap, failures) = Default::default();
+        let service = Arc::new_cyclic(|this| Service {
+            this: this.clone(),
+            agent: agent.clone(),
+            address,
+            streams,
+            links,
+            acceptor,
+            trust,
+            overlap,
+            failures,
+        });
         let participant = service.clone();
-        Self { _attachment: blocking(move || agent.attach(participant)).await, service, _listener: None, _lock }
+        Self { attachment: Some(blocking(move || agent.attach(participant)).await), service, _listener: None, _lock }
+    }
+}
+
+impl Drop for Relay {
+    /// The tasks that tend links hold the service, and would keep it alive.
+    fn drop(&mut self) {
+        self.attachment = None;
+        self.service.links.lock().clear();
     }
 }
 
@@ -118,12 +153,14 @@ async fn open_home(home: Home) -> Result<(Agent, Lock), ServerError> {
 
 /// What connections share.
 pub(crate) struct Service {
+    this: Weak<Self>,
     agent: Agent,
     address: Option<String>,
     streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, Upkeep)>>,
+    links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
     acceptor: Mutex<Option<Acceptor>>,
-    /// Those that `acceptor` trusts. It changes first.
-    roots: watch::Sender<Vec<Bytes>>,
+    /// What `acceptor` trusts. That changes first.
+    trust: watch::Sender<Arc<Trust>>,
     /// Drops an old root when its time is up.
     overlap: Mutex<Option<OwnedTask>>,
     failures: Failures,
@@ -139,9 +176,10 @@ impl Service {
         if let Some(carried) = self.stream(id) {
             return carried.update(carriage, issued_at);
         }
-        let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), carriage, issued_at)?);
+        let name = carriage.stream.name.seen_from(self.agent.identity().name.domain());
+        let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), name, carriage, issued_at)?);
         self.streams.lock().insert(id, (carried.clone(), carried.spawn_upkeep(self.agent.clock(), &self.failures)));
-        tracing::info!("carrying {}", carriage.stream.name.local());
+        tracing::info!("carrying {}", carried.name);
         carried.update(carriage, issued_at)
     }
 }
@@ -153,9 +191,11 @@ impl Participant for Service {
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
             Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
         }
-        let trusted = holdings.trusted_roots(now);
-        self.roots.send_if_modified(|roots| std::mem::replace(roots, trusted.to_vec()) != trusted);
-        *self.overlap.lock() = holdings.overlap_until.filter(|until| now < *until).map(|until| {
+        let trusted = Arc::new(Trust::new(holdings, now));
+        self.trust.send_if_modified(|trust| std::mem::replace(trust, trusted.clone()) != trusted);
+        self.this.upgrade().inspect(|this| this.set_neighbours(&holdings.neighbours));
+        let overlaps = holdings.foreign_roots.values().chain([&holdings.roots]).filter_map(|roots| roots.overlap_until);
+        *self.overlap.lock() = overlaps.filter(|until| now < *until).min().map(|until| {
             let agent = self.agent.clone();
             OwnedTask::spawn(async move {
                 tokio::time::sleep(until.since(now)).await;
@@ -165,8 +205,7 @@ impl Participant for Service {
         let is_carried = |id: &StreamId| holdings.carried.iter().any(|carriage| carriage.stream.id == *id);
         self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
 
-        let mut messages: Vec<_> =
-            self.address.iter().map(|address| ToAuthority::Listening { address: address.clone() }).collect();
+        let mut messages = vec![ToAuthority::Listening { address: self.address.clone() }];
         for carriage in &holdings.carried {
             match self.carry(carriage, snapshot.issued_at) {
                 Ok(reports) => messages.extend(reports),
@@ -176,5 +215,7 @@ impl Participant for Service {
         messages
     }
 
-    fn describe(&self, _: &mut Report) {}
+    fn describe(&self, report: &mut Report) {
+        report.links = Some(self.link_reports());
+    }
 }

@@ -109,7 +109,8 @@ impl Run {
 
     fn end(&mut self) -> Vec<Batch> {
         self.machine.end(self.next.issued_at);
-        std::iter::from_fn(|| self.machine.poll_send(self.next.issued_at))
+        let relay = self.next.holdings.streams[0].paths[0].relay();
+        std::iter::from_fn(|| self.machine.poll_send(relay, self.next.issued_at))
             .map(|batch| Batch::decode(batch).unwrap())
             .collect()
     }

@@ -118,6 +118,7 @@ fn a_stream_takes_only_so_many_views() {
                 scope(&format!("n = {number}"), ""),
             );
             draft.grant(GrantRequest {
+                pin: None,
                 who,
                 action: Action::Subscribe,
                 stream: stream.clone(),

@@ -7,6 +7,8 @@ mod hostile;
 mod keys;
 mod leases;
 mod pads;
+mod partners;
+mod paths;
 mod retention;
 mod stacks;
 

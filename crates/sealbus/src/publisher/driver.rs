@@ -1,4 +1,4 @@
-//! The task that moves a run's batches to a path, and acknowledgements back.
+//! The tasks that move a run's batches to its relays, and acknowledgements back.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -6,15 +6,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use sealbus_model::Time;
-use sealbus_net::Participant;
+use sealbus_net::{OwnedTask, Participant};
 use sealbus_proto::publish::{Equipment, Publishing};
 use sealbus_proto::wire::data::{Down, Intent, Signal};
-use sealbus_proto::wire::management::{Report, ToAuthority};
+use sealbus_proto::wire::management::{Report, RunStage, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::Error;
-use crate::transport::{Connection, Inbound, Outbound, Route};
+use crate::transport::{self, Inbound, Leg, Outbound, Target};
 
 /// Small batches are gathered into one write of up to this many bytes.
 const WRITE_BYTES: usize = 128 << 10;
@@ -23,38 +24,73 @@ const PREPARING_GRACE: Duration = Duration::from_millis(200);
 
 pub(super) struct Shared {
     pub(super) machine: Mutex<Publishing>,
-    pub(super) route: Route,
+    pub(super) target: Target,
     equipment: Equipment,
-    /// Wakes the driver.
+    legs: Mutex<Vec<Arc<Leg>>>,
+    /// Wakes each leg's sender.
     pub(super) has_work: Notify,
-    /// Wakes the application.
-    pub(super) progressed: Notify,
 }
 
 impl Shared {
-    pub(super) fn new(machine: Publishing, route: Route, equipment: Equipment) -> Self {
-        Self { machine: Mutex::new(machine), route, equipment, has_work: Notify::new(), progressed: Notify::new() }
+    pub(super) fn new(machine: Publishing, target: Target, equipment: Equipment) -> Self {
+        Self { machine: Mutex::new(machine), target, equipment, legs: Mutex::default(), has_work: Notify::new() }
     }
 
-    pub(super) async fn drive(self: Arc<Self>, mut connection: Connection) {
+    /// Keeps one task for each relay at which the member attaches.
+    pub(super) async fn drive(self: Arc<Self>) {
+        let (mut snapshots, mut tasks) = (self.target.agent.watch(), Vec::<(Arc<Leg>, OwnedTask)>::new());
         loop {
-            let reason = tokio::select! {
-                reason = self.send(&mut *connection.outbound) => reason,
-                reason = self.receive(&mut *connection.inbound) => reason,
-            };
-            drop(connection);
-            connection = self.route.reopen(Intent::Publish, reason).await;
-            self.machine.lock().handle_reconnect();
+            let snapshot = self.target.agent.snapshot();
+            if let Some(access) = snapshot.stream(self.target.stream).filter(|access| access.publish.is_some()) {
+                tasks.retain(|(leg, _)| access.paths.contains(&leg.path));
+                for path in &access.paths {
+                    if tasks.iter().all(|(leg, _)| leg.path != *path) {
+                        let leg = self.target.leg(path.clone(), Vec::new(), true);
+                        tasks.push((leg.clone(), OwnedTask::spawn(self.clone().drive_leg(leg))));
+                    }
+                }
+                *self.legs.lock() = tasks.iter().map(|(leg, _)| leg.clone()).collect();
+            }
+            let _ = snapshots.changed().await;
         }
     }
 
-    async fn send(&self, outbound: &mut dyn Outbound) -> Error {
+    /// Why no relay can be used, and since when. `began` stands for the time if there is none to try.
+    pub(super) fn outage(&self, began: Instant) -> Option<(Instant, Error)> {
+        let legs = self.legs.lock();
+        if legs.is_empty() { Some((began, self.target.has_no_relay())) } else { transport::outage(legs.iter()) }
+    }
+
+    pub(super) fn has_connected(&self) -> bool {
+        self.machine.lock().stage() != RunStage::Starting || self.legs.lock().iter().any(|leg| leg.has_connected())
+    }
+
+    async fn drive_leg(self: Arc<Self>, leg: Arc<Leg>) {
         loop {
+            let reason = match leg.open(Intent::Publish).await {
+                Ok(mut connection) => {
+                    leg.note_connection();
+                    self.machine.lock().handle_connected(leg.path.relay());
+                    tokio::select! {
+                        reason = self.send(&leg, &mut *connection.outbound) => reason,
+                        reason = self.receive(&leg, &mut *connection.inbound) => reason,
+                    }
+                }
+                Err(reason) => reason,
+            };
+            self.account(|machine, now| machine.handle_disconnected(leg.path.relay(), now));
+            tokio::time::sleep(leg.note_failure(reason)).await;
+        }
+    }
+
+    async fn send(&self, leg: &Leg, outbound: &mut dyn Outbound) -> Error {
+        loop {
+            let has_work = self.has_work.notified();
             let (batches, wait) = {
-                let (mut machine, now) = (self.machine.lock(), self.route.agent.clock().now());
+                let (mut machine, now) = (self.machine.lock(), self.target.agent.clock().now());
                 let (mut batches, mut size) = (Vec::<Bytes>::new(), 0);
                 while size < WRITE_BYTES
-                    && let Some(batch) = machine.poll_send(now)
+                    && let Some(batch) = machine.poll_send(leg.path.relay(), now)
                 {
                     size += batch.len();
                     batches.push(batch);
@@ -62,44 +98,50 @@ impl Shared {
                 (batches, machine.poll_wait(now))
             };
             if batches.is_empty() {
-                let _ = tokio::time::timeout(wait, self.has_work.notified()).await;
-            } else if let Err(error) = outbound.send(&batches).await {
-                return self.route.failed(error);
+                let _ = tokio::time::timeout(wait, has_work).await;
+                continue;
+            }
+            // It may have been this leg that had them sealed.
+            self.has_work.notify_waiters();
+            if let Err(error) = outbound.send(&batches).await {
+                return leg.failed(error);
             }
         }
     }
 
-    async fn receive(&self, inbound: &mut dyn Inbound) -> Error {
+    async fn receive(&self, leg: &Leg, inbound: &mut dyn Inbound) -> Error {
         loop {
             match inbound.receive().await {
-                Ok(Down::Signal(Signal::Acknowledged { batch })) => self.acknowledge(batch),
-                Ok(Down::Signal(Signal::Refused(refusal))) => return self.route.refused(refusal).await,
+                Ok(Down::Signal(Signal::Acknowledged { batch })) => {
+                    leg.note_progress();
+                    self.account(|machine, now| machine.handle_acknowledgement(leg.path.relay(), batch, now));
+                    self.target.changed.notify_waiters();
+                }
+                Ok(Down::Signal(Signal::Refused(refusal))) => return leg.refused(refusal).await,
                 // A relay that answers while it makes us wait, on a stream that blocks, is working.
-                Ok(_) => self.route.note_progress(),
-                Err(error) => return self.route.failed(error),
+                Ok(_) => leg.note_progress(),
+                Err(error) => return leg.failed(error),
             }
         }
     }
 
-    fn acknowledge(&self, batch: u64) {
+    /// For a step after which more may count as acknowledged.
+    pub(super) fn account(&self, step: impl FnOnce(&mut Publishing, Time)) {
         let mut machine = self.machine.lock();
         let (stage, had_room) = (machine.stage(), machine.has_room());
-        machine.handle_acknowledgement(batch);
+        step(&mut machine, self.target.agent.clock().now());
         if machine.stage() != stage {
-            self.route.agent.report_soon();
+            self.target.agent.report_soon();
         }
-        drop(machine);
-        if !had_room {
-            self.has_work.notify_one();
+        if machine.has_room() != had_room {
+            self.has_work.notify_waiters();
         }
-        self.route.note_progress();
-        self.progressed.notify_waiters();
     }
 }
 
 impl Participant for Shared {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
-        let (agent, stream) = (&self.route.agent, self.route.stream);
+        let (agent, stream) = (&self.target.agent, self.target.stream);
         if self.equipment.needs_preparing(snapshot, stream) {
             let (equipment, snapshot, applier, (done, is_done)) =
                 (self.equipment.clone(), snapshot.clone(), agent.clone(), mpsc::channel());
@@ -111,8 +153,8 @@ impl Participant for Shared {
             let _ = is_done.recv_timeout((now + PREPARING_GRACE).since(agent.clock().now()));
         }
         self.machine.lock().update(snapshot, agent.clock().now());
-        self.has_work.notify_one();
-        self.progressed.notify_waiters();
+        self.has_work.notify_waiters();
+        self.target.changed.notify_waiters();
         self.equipment.keys_to_register(snapshot, stream)
     }
 

@@ -10,16 +10,15 @@ use std::time::Duration;
 use driver::Shared;
 use sealbus_crypto::module::Obstacle;
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::{Event, RunId};
+use sealbus_model::{Event, Rate, RunId};
 use sealbus_net::{Attachment, OwnedTask, blocking};
 use sealbus_proto::publish::{Equipment, PublishError, Publishing};
-use sealbus_proto::wire::data::Intent;
 use sealbus_proto::wire::management::RunStage;
 use sealbus_proto::wire::snapshot::Lapse;
 use tokio::time::Instant;
 
 use crate::Error;
-use crate::transport::{OUTAGE_LIMIT, Route};
+use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT, Target};
 
 /// One run on one stream. Subscribers get its events once each, in the order in which they were published.
 ///
@@ -58,14 +57,13 @@ pub struct ViewSummary {
 }
 
 impl Publisher {
-    pub(crate) async fn start(route: Route) -> Result<Self, Error> {
-        let (agent, run) = (route.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
+    pub(crate) async fn start(target: Target) -> Result<Self, Error> {
+        let (agent, run) = (target.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
         let equipment = Equipment::new(agent.identity().signing_keys.clone(), Some(agent.library()));
-        let shared = Arc::new(Shared::new(begin(&route, &equipment, run).await?, route, equipment));
+        let shared = Arc::new(Shared::new(begin(&target, &equipment, run).await?, target, equipment));
         let _attachment = agent.attach(shared.clone());
-        let connection = shared.route.open_first(Intent::Publish).await?;
         let publisher = Self {
-            _driver: OwnedTask::spawn(shared.clone().drive(connection)),
+            _driver: OwnedTask::spawn(shared.clone().drive()),
             shared,
             run,
             reported_losses: AtomicU64::new(0),
@@ -80,7 +78,7 @@ impl Publisher {
     /// This waits while 8 MiB are unacknowledged. If it fails or is cancelled the event was not taken, and the
     /// publisher can still be used.
     pub async fn publish(&self, event: Event) -> Result<(), Error> {
-        let Route { agent, purpose, .. } = &self.shared.route;
+        let Target { agent, purpose, .. } = &self.shared.target;
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;
         let outcome = loop {
@@ -89,7 +87,7 @@ impl Publisher {
                 let outcome = machine.publish(event, agent.clock().now());
                 // The driver has news only when an event is the first of a batch, or has filled one.
                 if !had_unsealed || !machine.has_unsealed() {
-                    self.shared.has_work.notify_one();
+                    self.shared.has_work.notify_waiters();
                 }
                 break outcome;
             }
@@ -111,7 +109,8 @@ impl Publisher {
         }
     }
 
-    /// Waits until every event published so far is on the relay's disk, or handed on if the stream has no log.
+    /// Waits until every event published so far is on a relay's disk, or handed on if the stream has no log. A member
+    /// that attaches at several relays waits for each that is keeping up.
     ///
     /// It fails after 30 seconds without a working relay. The events stay queued, so it can be called again.
     /// It also fails, once, with [`Error::ModuleFailed`] if a module has lost any of them.
@@ -123,14 +122,14 @@ impl Publisher {
 
     /// Signs the end of the run, and waits until all of it is acknowledged.
     pub async fn finish(self) -> Result<PublishSummary, Error> {
-        let agent = &self.shared.route.agent;
+        let agent = &self.shared.target.agent;
         self.shared.machine.lock().end(agent.clock().now());
-        self.shared.has_work.notify_one();
+        self.shared.has_work.notify_waiters();
         self.wait_until(|machine| machine.stage().is_finished()).await?;
         // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
         let _ = agent.refresh().await;
         self.report_losses()?;
-        let retention = agent.snapshot().stream(self.shared.route.stream).map(|access| access.stream.retention.time);
+        let retention = agent.snapshot().stream(self.shared.target.stream).map(|access| access.stream.retention.time);
         let machine = self.shared.machine.lock();
         let views = machine.tally().into_iter();
         Ok(PublishSummary {
@@ -163,6 +162,11 @@ impl Publisher {
         self.shared.machine.lock().first_loss()
     }
 
+    /// The stream's declared rate, if it has one. An event then belongs to the tick nearest to its time.
+    pub fn rate(&self) -> Option<Rate> {
+        self.shared.machine.lock().rate()
+    }
+
     /// The random id of this run.
     pub fn run(&self) -> RunId {
         self.run
@@ -172,39 +176,40 @@ impl Publisher {
         let lost = self.shared.machine.lock().lost_events();
         match lost.saturating_sub(self.reported_losses.fetch_max(lost, Ordering::Relaxed)) {
             0 => Ok(()),
-            events => Err(Error::ModuleFailed { stream: self.shared.route.purpose.stream.clone(), events }),
+            events => Err(Error::ModuleFailed { stream: self.shared.target.purpose.stream.clone(), events }),
         }
     }
 
     /// The caller may exit on this error, and `revoke` should first learn that the run has stopped.
     async fn give_up(&self, lapse: Lapse) -> Error {
         if matches!(lapse, Lapse::Revoked | Lapse::Rewound) {
-            let _ = self.shared.route.agent.refresh().await;
+            let _ = self.shared.target.agent.refresh().await;
         }
-        self.shared.route.purpose.lapsed(lapse)
+        self.shared.target.purpose.lapsed(lapse)
     }
 
     async fn wait_until(&self, is_done: impl Fn(&Publishing) -> bool) -> Result<(), Error> {
-        let (Shared { machine, route, .. }, started) = (&*self.shared, Instant::now());
+        let (Shared { machine, target, .. }, started) = (&*self.shared, Instant::now());
         loop {
-            let progressed = self.shared.progressed.notified();
+            let progressed = target.changed.notified();
+            self.shared.account(Publishing::handle_waiting);
             let standing = Some(machine.lock())
                 .filter(|machine| !is_done(machine))
-                .map(|machine| machine.check(route.agent.clock().now()));
+                .map(|machine| machine.check(target.agent.clock().now()));
             match standing {
                 None => return Ok(()),
                 Some(Err(lapse)) => return Err(self.give_up(lapse).await),
                 Some(Ok(())) => {}
             }
             if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= OUTAGE_LIMIT) {
-                return Err(route.purpose.unusable(awaited));
+                return Err(target.purpose.unusable(awaited));
             }
-            match route.check(Duration::ZERO) {
-                Err(Error::Unreachable(_)) if started.elapsed() >= Duration::from_secs(1) => {
-                    route.check(OUTAGE_LIMIT)?
-                }
-                Err(Error::Unreachable(_)) | Ok(()) => {}
-                Err(denied) => return Err(denied),
+            let limit = if self.shared.has_connected() { OUTAGE_LIMIT } else { FIRST_CONNECTION_LIMIT };
+            match self.shared.outage(started) {
+                Some((since, Error::Unreachable(_)))
+                    if since.elapsed() < limit || started.elapsed() < Duration::from_secs(1) => {}
+                Some((_, reason)) => return Err(reason),
+                None => {}
             }
             // Leases and outages end with no event to mark it.
             let _ = tokio::time::timeout(Duration::from_millis(250), progressed).await;
@@ -213,8 +218,8 @@ impl Publisher {
 }
 
 /// Waits for any module that is still on its way, and for the authority to take its key.
-async fn begin(route: &Route, equipment: &Equipment, run: RunId) -> Result<Publishing, Error> {
-    let (agent, stream, deadline) = (&route.agent, route.stream, Instant::now() + OUTAGE_LIMIT);
+async fn begin(target: &Target, equipment: &Equipment, run: RunId) -> Result<Publishing, Error> {
+    let (agent, stream, deadline) = (&target.agent, target.stream, Instant::now() + OUTAGE_LIMIT);
     let mut snapshots = agent.watch();
     loop {
         let (snapshot, preparing) = (agent.snapshot(), equipment.clone());
@@ -225,11 +230,11 @@ async fn begin(route: &Route, equipment: &Equipment, run: RunId) -> Result<Publi
         agent.tell(equipment.keys_to_register(&snapshot, stream));
         match Publishing::begin(agent.identity().id, equipment.clone(), run, stream, &snapshot, agent.clock().now()) {
             Ok(machine) => return Ok(machine),
-            Err(PublishError::Lapsed(lapse)) => return Err(route.purpose.lapsed(lapse)),
+            Err(PublishError::Lapsed(lapse)) => return Err(target.purpose.lapsed(lapse)),
             Err(PublishError::Module(unusable)) => {
                 let may_come = unusable.obstacle == Obstacle::Awaited && agent.check_link().is_ok();
                 if !may_come || tokio::time::timeout_at(deadline, snapshots.changed()).await.is_err() {
-                    return Err(route.purpose.unusable(&unusable));
+                    return Err(target.purpose.unusable(&unusable));
                 }
             }
             Err(PublishError::OutsideGrant | PublishError::TooLarge { .. }) => unreachable!("no event was offered"),
@@ -239,6 +244,6 @@ async fn begin(route: &Route, equipment: &Equipment, run: RunId) -> Result<Publi
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Publisher({}, run {})", self.shared.route.purpose.stream, self.run)
+        write!(f, "Publisher({}, run {})", self.shared.target.purpose.stream, self.run)
     }
 }

@@ -1,48 +1,150 @@
-//! The task that feeds a subscription with frames from a path.
+//! The tasks that feed a subscription with frames, one for each route.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
-use sealbus_crypto::Stack;
 use sealbus_crypto::module::Library;
 use sealbus_model::{StreamId, Time};
-use sealbus_net::Participant;
+use sealbus_net::{OwnedTask, Participant};
+use sealbus_proto::subscribe::{LaneId, Order, Subscribing};
 use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
+use sealbus_proto::wire::routing::Duty;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
-use crate::transport::{Connection, Route};
+use crate::Error;
+use crate::transport::{self, Connection, Leg, Target};
 
-/// Frames read ahead of the application: 1 MiB of full batches, and at worst 16 MiB.
-pub(super) const READ_AHEAD: usize = 8;
+/// Frames read ahead of the application on each route: 1 MiB of full batches, and at worst 16 MiB.
+const READ_AHEAD: usize = 8;
 
-/// Passes frames on until the path has sent all that was asked for, reconnecting from the last one passed on.
-pub(super) async fn fetch(route: Route, mut start: Start, mut connection: Connection, frames: mpsc::Sender<Down>) {
-    loop {
-        let mut next = Ok(Down::Signal(connection.answer));
-        let reason = loop {
-            let frame = match next {
-                Ok(Down::Signal(Signal::Refused(refusal))) => break route.refused(refusal).await,
-                Ok(frame) => frame,
-                Err(error) => break route.failed(error),
-            };
-            match (&frame, &mut start.bookmark) {
-                (Down::Signal(Signal::Subscribed { start, .. }), bookmark) => *bookmark = Some(*start),
-                (Down::Batch { resume, .. } | Down::Signal(Signal::Idle { resume: Some(resume) }), Some(bookmark)) => {
-                    bookmark.offset = *resume;
-                    route.note_progress();
+/// The routes that are being read.
+#[derive(Default)]
+pub(super) struct Feeds {
+    open: BTreeMap<LaneId, Feed>,
+    /// Routes take turns, so that one which floods holds up no other.
+    last_read: LaneId,
+    pub(super) has_earlier: Arc<AtomicBool>,
+}
+
+struct Feed {
+    leg: Arc<Leg>,
+    duty: Duty,
+    /// `None` says that the connection has failed.
+    frames: mpsc::Receiver<Option<Down>>,
+    _task: OwnedTask,
+}
+
+impl Feeds {
+    pub(super) fn obey(&mut self, machine: &mut Subscribing, target: &Target) {
+        while let Some(order) = machine.poll_order() {
+            match order {
+                Order::Open { lane, route, start } => {
+                    let (sender, frames) = mpsc::channel(READ_AHEAD);
+                    let leg = target.leg(route.path, route.upstream, route.duty == Duty::Active);
+                    let _task = OwnedTask::spawn(fetch(leg.clone(), *start, sender, self.has_earlier.clone()));
+                    self.open.insert(lane, Feed { leg, duty: route.duty, frames, _task });
                 }
-                _ => {}
+                Order::Close { lane } => _ = self.open.remove(&lane),
             }
-            let is_last = !start.follow && frame == Down::Signal(Signal::CaughtUp);
-            if frames.send(frame).await.is_err() || is_last {
-                return;
+        }
+    }
+
+    pub(super) fn poll(&mut self, machine: &Subscribing, context: &mut Context<'_>) -> Poll<(LaneId, Option<Down>)> {
+        for turn in [self.last_read + 1..LaneId::MAX, 0..self.last_read + 1] {
+            for (lane, feed) in self.open.range_mut(turn).filter(|(lane, _)| machine.accepts(**lane)) {
+                if let Poll::Ready(Some(frame)) = feed.frames.poll_recv(context) {
+                    self.last_read = *lane;
+                    return Poll::Ready((*lane, frame));
+                }
             }
-            next = connection.inbound.receive().await;
+        }
+        Poll::Pending
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(super) fn has_untried(&self) -> bool {
+        self.open.values().any(|feed| feed.duty == Duty::Active && !feed.leg.is_up() && !feed.leg.is_out())
+    }
+
+    pub(super) fn has_active(&self) -> bool {
+        self.open.values().any(|feed| feed.duty != Duty::Optional && feed.leg.is_up())
+    }
+
+    pub(super) fn out(&self) -> impl Iterator<Item = LaneId> {
+        self.open.iter().filter(|(_, feed)| feed.leg.is_out()).map(|(lane, _)| *lane)
+    }
+
+    pub(super) fn is_up(&self, lane: LaneId) -> bool {
+        self.open.get(&lane).is_some_and(|feed| feed.leg.is_up())
+    }
+
+    /// Why some of the stream's publishers cannot be heard, and since when.
+    pub(super) fn outage(&self, machine: &Subscribing) -> Option<(Instant, Error)> {
+        if machine.is_served(|lane| self.open.get(&lane).is_none_or(|feed| !feed.leg.is_out())) {
+            return None;
+        }
+        let out = |is_wanted: fn(Duty) -> bool| {
+            self.open.values().filter(move |feed| is_wanted(feed.duty) && feed.leg.is_out()).map(|feed| &feed.leg)
         };
-        drop(connection);
-        connection = route.reopen(Intent::Subscribe(start), reason).await;
+        transport::outage(out(|duty| duty == Duty::Active)).or_else(|| transport::outage(out(|_| true)))
+    }
+}
+
+/// Passes frames on until the route has sent all that was asked for, reconnecting from the last one passed on.
+async fn fetch(leg: Arc<Leg>, mut start: Start, frames: mpsc::Sender<Option<Down>>, has_earlier: Arc<AtomicBool>) {
+    let mut is_down = false;
+    loop {
+        let reason = match leg.open(Intent::Subscribe(start.clone())).await {
+            Ok(connection) => {
+                has_earlier
+                    .fetch_or(matches!(connection.answer, Signal::Subscribed { has_earlier: true, .. }), Relaxed);
+                leg.note_connection();
+                is_down = false;
+                let Some(reason) = read(&leg, connection, &mut start, &frames).await else { return };
+                reason
+            }
+            Err(reason) => reason,
+        };
+        let pause = leg.note_failure(reason);
+        if !std::mem::replace(&mut is_down, true) && frames.send(None).await.is_err() {
+            return;
+        }
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// Why the connection failed, unless there is no more to do.
+async fn read(
+    leg: &Leg,
+    mut connection: Connection,
+    start: &mut Start,
+    frames: &mpsc::Sender<Option<Down>>,
+) -> Option<Error> {
+    let mut frame = Down::Signal(connection.answer);
+    loop {
+        if let Down::Signal(Signal::Refused(refusal)) = frame {
+            return Some(leg.refused(refusal).await);
+        }
+        if start.note(&frame) {
+            leg.note_progress();
+        }
+        let is_last = !start.follow && frame == Down::Signal(Signal::CaughtUp);
+        if frames.send(Some(frame)).await.is_err() || is_last {
+            return None;
+        }
+        frame = match connection.inbound.receive().await {
+            Ok(frame) => frame,
+            Err(error) => return Some(leg.failed(error)),
+        };
     }
 }
 
@@ -50,7 +152,7 @@ pub(super) async fn fetch(route: Route, mut start: Start, mut connection: Connec
 pub(super) struct Listener {
     pub(super) stream: StreamId,
     pub(super) library: Arc<dyn Library>,
-    pub(super) stack: Mutex<Option<Stack>>,
+    pub(super) report: Mutex<SubscriptionReport>,
 }
 
 impl Participant for Listener {
@@ -65,6 +167,6 @@ impl Participant for Listener {
     }
 
     fn describe(&self, report: &mut Report) {
-        report.subscribing.push(SubscriptionReport { stream: self.stream, stack: self.stack.lock().clone() });
+        report.subscribing.push(self.report.lock().clone());
     }
 }

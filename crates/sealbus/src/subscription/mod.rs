@@ -1,5 +1,6 @@
 //! Subscribing.
 
+mod admission;
 mod driver;
 mod options;
 
@@ -7,27 +8,33 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use driver::Feeds;
 use futures_core::Stream;
 pub use options::{StartAt, SubscribeOptions};
 use sealbus_model::{Time, check_label};
 use sealbus_net::files::Lock;
-use sealbus_net::{Attachment, OwnedTask, blocking};
-use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Subscribing};
-use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
+use sealbus_net::{Attachment, blocking};
+use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
+use sealbus_proto::wire::data::{Down, Signal};
+use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
+use sealbus_proto::wire::routing::Need;
 use sealbus_proto::wire::snapshot::{Lapse, Snapshot};
-use tokio::sync::mpsc;
+
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use crate::Error;
-use crate::transport::{OUTAGE_LIMIT, Route};
+use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT, Target};
 
 /// How often a waiting subscription looks at its snapshot, its lease and the clock.
 const TICK: Duration = Duration::from_millis(100);
 /// How long without a frame counts as having caught up with the present.
 const QUIET: Duration = Duration::from_secs(1);
+
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
 type Refresh = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -36,9 +43,10 @@ type Refresh = Pin<Box<dyn Future<Output = ()> + Send>>;
 /// Reading slowly delays no one else, unless the stream is set to block.
 pub struct Subscription {
     machine: Subscribing,
-    route: Route,
+    target: Target,
+    need: Need,
     snapshot: Arc<Snapshot>,
-    frames: mpsc::Receiver<Down>,
+    feeds: Feeds,
     /// The file that holds a durable subscription's position.
     durable: Option<(String, Lock)>,
     /// When a subscription that stops at the end of the log asked for it.
@@ -47,84 +55,108 @@ pub struct Subscription {
     phase: Phase,
     ticks: Interval,
     waiting_since: Option<Instant>,
+    reviewed_at: Time,
+    reported_at: Time,
     refresh: Option<Refresh>,
     /// The first notice of a failed module waits until its alarm has gone out, since the application may exit on it.
     held_notice: Option<(Delivery, Refresh)>,
     has_held_notice: bool,
     listener: Arc<driver::Listener>,
     _attachment: Attachment,
-    _driver: OwnedTask,
 }
 
 #[derive(PartialEq)]
 enum Phase {
     Reading,
-    /// The path has nothing more, but notices may be left.
+    /// The routes have nothing more, but notices may be left.
     Closing,
     Ended,
 }
 
 impl Subscription {
-    pub(crate) async fn start(route: Route, options: SubscribeOptions) -> Result<Self, Error> {
-        let agent = route.agent.clone();
+    pub(crate) async fn start(target: Target, options: SubscribeOptions) -> Result<Self, Error> {
+        let (agent, need, stream) = (target.agent.clone(), options.need, target.stream);
+        let lapsed = |lapse| target.purpose.lapsed(lapse);
+        admission::check_need(agent.snapshot().stream(stream).ok_or(lapsed(Lapse::Revoked))?, &target, need)?;
+        let durable = options.durable.as_deref().map(|name| claim(&target, name)).transpose()?;
+        let report = SubscriptionReport { stream, stack: None, need, paths: Vec::new() }.into();
+        let listener = Arc::new(driver::Listener { stream, library: agent.library(), report });
+        let _attachment = agent.attach(listener.clone());
+        admission::admit(&target, need).await?;
+
         let (snapshot, now) = (agent.snapshot(), agent.clock().now());
-        let lapsed = |lapse| route.purpose.lapsed(lapse);
-        let has_log = !snapshot.stream(route.stream).ok_or(lapsed(Lapse::Revoked))?.stream.retention.time.is_zero();
-        let durable = options.durable.as_deref().map(|name| claim(&route, name)).transpose()?;
+        let has_log = !snapshot.stream(stream).ok_or(lapsed(Lapse::Revoked))?.stream.retention.time.is_zero();
         let saved =
             durable.as_ref().map(|(file, _)| agent.home().read(file)).transpose().map_err(Error::from_home)?.flatten();
         let is_new = saved.is_none();
         if is_new && !has_log && options.start != StartAt::Now {
-            tracing::warn!("{} retains nothing, so the subscription starts from now", route.purpose.stream);
+            tracing::warn!("{} retains nothing, so the subscription starts from now", target.purpose.stream);
         }
         let position = saved.unwrap_or_else(|| match options.start {
             StartAt::Beginning if has_log => Position::from_start(),
             StartAt::Time(time) if has_log => Position::from_time(time),
             _ => Position::from_now(now),
         });
-        let start = Start {
-            since: position.since(),
-            bookmark: position.bookmark(),
-            follow: !options.stop_at_end,
-            unpruned: false,
-        };
+        let selection = Selection { filter: options.filter, rate: need.rate, stops_at_end: options.stop_at_end };
         let home = agent.identity().name.domain().clone();
-        let machine =
-            Subscribing::begin(home, route.stream, &snapshot, position, options.filter, Some(agent.library()))
-                .map_err(lapsed)?;
-        machine.check(now).map_err(lapsed)?;
-
-        let listener =
-            Arc::new(driver::Listener { stream: route.stream, library: agent.library(), stack: Default::default() });
-        let _attachment = agent.attach(listener.clone());
-        let connection = route.open_first(Intent::Subscribe(start)).await?;
-        let has_earlier = is_new && matches!(connection.answer, Signal::Subscribed { has_earlier: true, .. });
-        let (sender, frames) = mpsc::channel(driver::READ_AHEAD);
+        let mut machine = Subscribing::begin(home, stream, &snapshot, position, selection, Some(agent.library()), now)
+            .map_err(lapsed)?;
+        machine.set_routes(admission::routes(&snapshot, &target, need));
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut subscription = Self {
-            _driver: OwnedTask::spawn(driver::fetch(route.clone(), start, connection, sender)),
             machine,
-            route,
+            target,
+            need,
             snapshot,
-            frames,
+            feeds: Feeds::default(),
             durable,
             ends_as_of: options.stop_at_end.then_some(now),
-            has_earlier,
+            has_earlier: false,
             phase: Phase::Reading,
             ticks,
             waiting_since: None,
+            reviewed_at: now,
+            reported_at: now,
             refresh: None,
             held_notice: None,
             has_held_notice: false,
             listener,
             _attachment,
         };
+        subscription.connect().await?;
+        subscription.has_earlier = is_new && subscription.feeds.has_earlier.load(Relaxed);
         // "From now" must mean this moment even if the process dies before its first event.
         if is_new {
             subscription.commit().await?;
         }
         Ok(subscription)
+    }
+
+    /// Waits until every publisher can be heard, and for a moment more until every path has been tried.
+    async fn connect(&mut self) -> Result<(), Error> {
+        let (began, changed) = (Instant::now(), self.target.changed.clone());
+        loop {
+            let change = changed.notified();
+            let now = self.take_up_snapshot()?;
+            self.feeds.out().for_each(|lane| self.machine.handle_down(lane, now));
+            self.feeds.obey(&mut self.machine, &self.target);
+            let (is_served, is_late) =
+                (self.machine.is_served(|lane| self.feeds.is_up(lane)), began.elapsed() >= FIRST_CONNECTION_LIMIT);
+            match self.feeds.outage(&self.machine) {
+                _ if is_served && (!self.feeds.has_untried() || began.elapsed() >= QUIET) => return Ok(()),
+                _ if is_late && self.feeds.is_empty() => return Err(self.target.has_no_relay()),
+                Some((_, Error::Unreachable(_))) if !is_late => {}
+                // One publisher's relay must not keep a subscriber from all the others.
+                Some((_, reason @ Error::Unreachable(_))) if self.ends_as_of.is_none() && self.feeds.has_active() => {
+                    tracing::warn!("{reason}; going on with the other publishers");
+                    return Ok(());
+                }
+                Some((_, reason)) => return Err(reason),
+                None => {}
+            }
+            let _ = tokio::time::timeout(TICK, change).await;
+        }
     }
 
     /// The next event or notice, or `None` after the last. It is safe to cancel.
@@ -136,7 +168,7 @@ impl Subscription {
     /// is durable. What was delivered but not committed is delivered again after a restart.
     pub async fn commit(&mut self) -> Result<(), Error> {
         let Some((file, _)) = &self.durable else { return Ok(()) };
-        let (home, file, position) = (self.route.agent.home().clone(), file.clone(), self.machine.position());
+        let (home, file, position) = (self.target.agent.home().clone(), file.clone(), self.machine.position());
         blocking(move || home.write(&file, &position)).await.map_err(Error::from_home)
     }
 
@@ -147,12 +179,12 @@ impl Subscription {
 
     /// Whether all that was stored when the subscription last connected has been dealt with.
     pub fn is_caught_up(&self) -> bool {
-        self.machine.is_caught_up()
+        self.machine.is_caught_up(self.target.agent.clock().now())
     }
 
     /// Fails, with the reason, while the subscription is reconnecting. It tells a quiet stream from a broken path.
     pub fn check_connection(&self) -> Result<(), Error> {
-        self.route.check(Duration::ZERO)
+        self.outage(Instant::now()).map_or(Ok(()), |(_, reason)| Err(reason))
     }
 
     fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
@@ -168,14 +200,17 @@ impl Subscription {
                         | Notice::Rejected { fault: Fault::ModuleFailed, .. },
                     ),
                 ) if !self.has_held_notice => {
-                    let agent = self.route.agent.clone();
+                    let agent = self.target.agent.clone();
                     self.held_notice = Some((notice, Box::pin(async move { _ = agent.refresh().await })));
                     self.has_held_notice = true;
                     Ok(())
                 }
                 Polled::Delivery(delivery) => return Poll::Ready(Ok(Some(delivery))),
                 Polled::NeedsInput if self.phase == Phase::Closing => break,
-                Polled::NeedsInput => ready!(self.poll_frame(context)),
+                Polled::NeedsInput => {
+                    self.refresh = None;
+                    ready!(self.poll_frame(context))
+                }
                 Polled::NeedsAuthority => ready!(self.poll_authority(context)),
             };
             if let Err(error) = step {
@@ -188,49 +223,53 @@ impl Subscription {
     }
 
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.refresh = None;
-        let Poll::Ready(frame) = self.frames.poll_recv(context) else { return self.poll_tick(context) };
-        let now = self.take_up_snapshot()?;
-        match (frame, self.ends_as_of) {
-            (Some(frame), _) => {
-                // A relay that only says it is alive must not keep silence from being noticed.
-                if !matches!(frame, Down::Signal(Signal::Idle { .. })) {
-                    self.waiting_since = None;
-                }
-                self.machine.handle(frame, now);
-                self.report_stack();
-            }
-            (None, as_of) => {
-                self.machine.handle_end(as_of.unwrap_or(now));
-                self.phase = Phase::Closing;
-            }
+        self.feeds.obey(&mut self.machine, &self.target);
+        if let Some(as_of) = self.ends_as_of.filter(|_| self.machine.has_read_all(self.target.agent.clock().now())) {
+            self.take_up_snapshot()?;
+            self.machine.handle_end(as_of);
+            (self.phase, self.feeds) = (Phase::Closing, Feeds::default());
+            return Poll::Ready(Ok(()));
         }
+        let Poll::Ready((lane, frame)) = self.feeds.poll(&self.machine, context) else {
+            return self.poll_tick(context);
+        };
+        // A relay that only says it is alive must not keep silence from being noticed.
+        if !matches!(frame, None | Some(Down::Signal(Signal::Idle { .. }))) {
+            self.waiting_since = None;
+        }
+        let now = self.take_up_snapshot()?;
+        match frame {
+            Some(frame) if self.machine.accepts(lane) => self.machine.handle(lane, frame, now),
+            // The new snapshot has closed its route.
+            Some(_) => {}
+            None => self.machine.handle_down(lane, now),
+        }
+        self.review(now);
         Poll::Ready(Ok(()))
     }
 
     /// Asks once for each batch that stalls, and again only if asking fails. After that, news comes by itself.
     fn poll_authority(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let agent = &self.route.agent;
-        let refresh = self.refresh.get_or_insert_with(|| {
+        let agent = self.target.agent.clone();
+        if self.machine.has_new_question() {
             let agent = agent.clone();
-            Box::pin(async move {
+            self.refresh = Some(Box::pin(async move {
                 while agent.refresh().await.is_err() {
                     tokio::time::sleep(TICK).await;
                 }
-            })
-        });
-        if refresh.as_mut().poll(context).is_ready() {
-            self.refresh = Some(Box::pin(std::future::pending()));
-            self.snapshot = agent.snapshot();
-            self.machine.update(&self.snapshot, true);
-            self.report_stack();
-            return Poll::Ready(self.take_up_snapshot().map(drop));
+            }));
         }
-        if self.ends_as_of.is_some() && self.waiting_since.is_some_and(|since| since.elapsed() >= OUTAGE_LIMIT) {
+        if self.refresh.take_if(|refresh| refresh.as_mut().poll(context).is_ready()).is_some() {
+            self.take_up_snapshot()?;
+            self.machine.update(&self.snapshot, true);
+            return Poll::Ready(Ok(()));
+        }
+        if self.ends_as_of.is_some() && self.waiting_since.is_some_and(|since| since.elapsed() >= OUTAGE_LIMIT + QUIET)
+        {
             let cause = "the next batch needs word from the authority, which has not come";
             return Poll::Ready(Err(Error::Unreachable(cause.into())));
         }
-        self.poll_tick(context)
+        self.poll_frame(context)
     }
 
     fn poll_tick(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -239,40 +278,62 @@ impl Subscription {
         let waiting_since = self.waiting_since.filter(|_| due_at.elapsed() < QUIET).unwrap_or_else(Instant::now);
         self.waiting_since = Some(waiting_since);
         let now = self.take_up_snapshot()?;
-        match self.route.check(Duration::ZERO) {
-            Err(Error::Unreachable(_)) if self.ends_as_of.is_some() => self.route.check(OUTAGE_LIMIT)?,
-            Err(Error::Unreachable(_)) | Ok(()) => {}
-            Err(denied) => return Poll::Ready(Err(denied)),
+        match self.outage(waiting_since) {
+            Some((since, Error::Unreachable(_))) if self.ends_as_of.is_none() || since.elapsed() < OUTAGE_LIMIT => {}
+            Some((_, reason)) => return Poll::Ready(Err(reason)),
+            None => {}
         }
+        self.review(now);
         if waiting_since.elapsed() >= QUIET {
             self.machine.handle_waiting(now);
         }
         Poll::Ready(Ok(()))
     }
 
-    fn report_stack(&self) {
-        let (mut reported, in_use) = (self.listener.stack.lock(), self.machine.stack_in_use());
-        if reported.as_ref() != in_use {
-            *reported = in_use.cloned();
-            self.route.agent.report_soon();
+    /// `idle_since` stands for the time if there is no route at all.
+    fn outage(&self, idle_since: Instant) -> Option<(Instant, Error)> {
+        match admission::routes(&self.snapshot, &self.target, self.need) {
+            [] => Some((idle_since, self.target.has_no_relay())),
+            _ => self.feeds.outage(&self.machine),
         }
+    }
+
+    /// Looks after held batches, and keeps the report to the authority fresh.
+    fn review(&mut self, now: Time) {
+        if now.distance(self.reviewed_at) < TICK / 2 {
+            return;
+        }
+        self.reviewed_at = now;
+        self.machine.review_lanes(now);
+        let (mut report, paths) = (self.listener.report.lock(), self.machine.paths());
+        let standing = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
+        let has_changed = report.stack.as_ref() != self.machine.stack_in_use()
+            || !report.paths.iter().map(standing).eq(paths.iter().map(standing));
+        // The figures of a single relay wait for the next renewal of the lease, since there may be thousands like it.
+        let is_network = paths.iter().map(|path| path.relays.len()).sum::<usize>() > 1;
+        if has_changed || (is_network && now.distance(self.reported_at) >= REPORT_INTERVAL) {
+            self.reported_at = now;
+            self.target.agent.report_soon();
+        }
+        (report.stack, report.paths) = (self.machine.stack_in_use().cloned(), paths);
     }
 
     /// Returns the time, if the member may still read.
     fn take_up_snapshot(&mut self) -> Result<Time, Error> {
-        let (newest, now) = (self.route.agent.snapshot(), self.route.agent.clock().now());
+        let (newest, now) = (self.target.agent.snapshot(), self.target.agent.clock().now());
         if !Arc::ptr_eq(&newest, &self.snapshot) {
             self.machine.update(&newest, false);
+            self.machine.set_routes(admission::routes(&newest, &self.target, self.need));
             self.snapshot = newest;
         }
-        self.machine.check(now).map(|()| now).map_err(|lapse| self.route.purpose.lapsed(lapse))
+        self.machine.check(now).map(|()| now).map_err(|lapse| self.target.purpose.lapsed(lapse))
     }
 }
 
-fn claim(route: &Route, name: &str) -> Result<(String, Lock), Error> {
+fn claim(target: &Target, name: &str) -> Result<(String, Lock), Error> {
     check_label("durable", name).map_err(Error::from_name)?;
-    let file = format!("positions/{}-{name}.position", route.stream);
-    let lock = route.agent.home().try_lock(&file).map_err(Error::from_home)?;
+    let file = format!("positions/{}-{name}.position", target.stream);
+    let lock = target.agent.home().try_lock(&file).map_err(Error::from_home)?;
     Ok((
         file,
         lock.ok_or_else(|| Error::InUse(format!("the durable subscription {name} is already running in this home")))?,
@@ -289,6 +350,6 @@ impl Stream for Subscription {
 
 impl fmt::Debug for Subscription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Subscription({})", self.route.purpose.stream)
+        write!(f, "Subscription({})", self.target.purpose.stream)
     }
 }

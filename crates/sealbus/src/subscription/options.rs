@@ -1,6 +1,9 @@
 //! What to subscribe to.
 
-use sealbus_model::{Filter, Time};
+use std::time::Duration;
+
+use sealbus_model::{Filter, Rate, Time};
+use sealbus_proto::wire::routing::Need;
 
 /// Where a subscription begins, by when events were published and not by the times that they carry.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -23,6 +26,7 @@ pub struct SubscribeOptions {
     pub(super) start: StartAt,
     pub(super) durable: Option<String>,
     pub(super) stop_at_end: bool,
+    pub(super) need: Need,
 }
 
 impl SubscribeOptions {
@@ -39,6 +43,21 @@ impl SubscribeOptions {
     /// Resumes from the last [`commit`](crate::Subscription::commit) under this name in this home.
     pub fn durable(self, name: impl Into<String>) -> Self {
         Self { durable: Some(name.into()), ..self }
+    }
+
+    /// Delivers only the ticks that this lower rate selects, of a stream that declares its own. Relays drop the rest.
+    pub fn rate(self, rate: Rate) -> Self {
+        Self { need: Need { rate: Some(rate), ..self.need }, ..self }
+    }
+
+    /// Reads every event by this many paths that share no relay, and delivers the first copy that verifies.
+    pub fn paths(self, paths: u8) -> Self {
+        Self { need: Need { paths: Some(paths), ..self.need }, ..self }
+    }
+
+    /// Takes only paths whose links declare no more than this in sum.
+    pub fn max_latency(self, latency: Duration) -> Self {
+        Self { need: Need { max_latency: Some(latency), ..self.need }, ..self }
     }
 
     /// Ends with the last event that is stored when the subscription begins.

@@ -1,15 +1,15 @@
 //! How batches move. Sealing, verifying, ordering and de-duplicating all happen above this, so a transport is trusted
 //! for nothing and may lose or repeat what it likes.
 
+mod leg;
 mod relay;
-mod route;
 
 use std::io;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+pub(crate) use leg::{FIRST_CONNECTION_LIMIT, Leg, OUTAGE_LIMIT, Target, outage};
 pub(crate) use relay::RelayTransport;
-pub(crate) use route::{OUTAGE_LIMIT, Route};
 use sealbus_proto::wire::data::{Down, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
 

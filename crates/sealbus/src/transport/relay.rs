@@ -15,7 +15,7 @@ pub(crate) struct RelayTransport(pub(crate) Agent);
 #[async_trait]
 impl Transport for RelayTransport {
     async fn open(&self, path: &Path, request: Request) -> io::Result<Connection> {
-        let (answer, reader, writer) = data::dial(&self.0, path, request).await?;
+        let (answer, reader, writer) = data::dial(&self.0, path, &request).await?;
         Ok(Connection { answer, outbound: Box::new(writer), inbound: Box::new(reader) })
     }
 

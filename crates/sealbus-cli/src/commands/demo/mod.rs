@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sealbus::{Delivery, Error, Event, Publisher, SubscribeOptions, Subscription};
 use sealbus_crypto::batch::BatchKind;
-use system::{FIELDS, FILTER, STREAM, System};
+use system::{DOOMED_RELAY, FIELDS, FILTER, NEIGHBOUR, STREAM, System};
 
 use super::inspect;
 use crate::failure::{Exit, Failure};
@@ -31,28 +31,32 @@ pub(super) async fn run() -> Result<(), Failure> {
 async fn play(folder: &std::path::Path) -> Result<(), Failure> {
     let system = System::start(folder).await?;
     let mut stage = Stage {
-        operator: system.operator.subscribe(STREAM, SubscribeOptions::default()).await?,
-        neighbour: system.neighbour.subscribe(STREAM, SubscribeOptions::default()).await?,
+        operator: system.operator.subscribe(STREAM, SubscribeOptions::default().paths(2)).await?,
+        neighbour: system.neighbour.subscribe(STREAM, SubscribeOptions::default().paths(2)).await?,
         meter: system.meter.publisher(STREAM).await?,
         system,
         published: 0,
         operator_got: 0,
     };
-    say!("ready: an authority, a relay and three members are running on loopback");
+    say!("ready: two domains, each with an authority and two relays, are running on loopback");
     show(&format!(
-        "\nA meter publishes grid measurements through a relay in somebody else's cloud.\n\n  \
-         $ sealbus grant meter publish {STREAM}\n  $ sealbus grant operator subscribe {STREAM}\n  \
-         $ sealbus grant neighbour subscribe {STREAM} --where \"{FILTER}\" --fields {FIELDS}\n"
+        "\nA meter publishes grid measurements through two relays in somebody else's cloud.\n\
+         The neighbour is another organisation, with its own keys. Both subscribers read with --paths 2.\n\n  \
+         $ sealbus grant meter publish grid\n  $ sealbus grant operator subscribe grid\n  \
+         $ sealbus grant {NEIGHBOUR} subscribe grid --where \"{FILTER}\" --fields {FIELDS}\n"
     ))?;
     show(&row("THE OPERATOR SEES", "THE NEIGHBOUR SEES", "THE RELAY SEES"))?;
     stage.act().await?;
 
-    show(&format!("\n  $ sealbus rotate {STREAM}        the keys change, and the stream does not stop\n"))?;
+    show("\n  $ sealbus rotate grid                 the keys change, and the stream does not stop\n")?;
     stage.system.rotate().await?;
     stage.act().await?;
 
-    show("\n  $ sealbus revoke neighbour    nothing more is sealed for its view\n")?;
-    stage.system.revoke("neighbour").await?;
+    show(&format!("\n  the relay {DOOMED_RELAY} fails               the other path has every event\n"))?;
+    stage.system.fail_relay();
+    stage.act().await?;
+    show(&format!("\n  $ sealbus revoke {NEIGHBOUR}    nothing more is sealed for its view\n"))?;
+    stage.system.revoke_neighbour().await?;
     stage.act().await?;
 
     let Stage { meter, published, operator_got, system: _system, .. } = stage;

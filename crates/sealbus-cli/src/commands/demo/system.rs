@@ -1,6 +1,7 @@
-//! The demo's domain: an authority, a separate relay and three members, on loopback.
+//! The demo's two domains, on loopback. Each has an authority and two relays, and each relay has one link across.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sealbus::Client;
@@ -8,33 +9,100 @@ use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
 use sealbus_net::Home;
 use sealbus_proto::authority::{Draft, Founding, GrantRequest, InviteRequest, Refused, StreamOptions};
-use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_server::authority::{Authority, ServeOptions, Server};
 use sealbus_server::relay::{Addresses, Relay};
 
 use crate::commands::policy::await_effect;
+use crate::commands::{network, partners};
 use crate::failure::Failure;
 use crate::values;
 
-pub(super) const STREAM: &str = "grid";
+pub(super) const STREAM: &str = "grid@utility";
+pub(super) const NEIGHBOUR: &str = "analyst@neighbour";
 pub(super) const FILTER: &str = "station = 'north'";
 pub(super) const FIELDS: &str = "station,hz";
+pub(super) const DOOMED_RELAY: &str = "cloud-a";
+const LASTING_RELAY: &str = "cloud-b";
 const ANY_LOOPBACK_PORT: &str = "127.0.0.1:0";
 
 pub(super) struct System {
-    authority: Authority,
-    domain: Domain,
+    utility: Organisation,
+    _neighbour: Organisation,
     pub(super) stream: StreamId,
     pub(super) relay_home: Home,
     pub(super) meter: Client,
     pub(super) operator: Client,
     pub(super) neighbour: Client,
-    _servers: (Server, Relay),
+}
+
+struct Organisation {
+    folder: PathBuf,
+    domain: Domain,
+    authority: Authority,
+    relays: BTreeMap<String, Relay>,
+    _server: Server,
 }
 
 impl System {
     pub(super) async fn start(folder: &Path) -> Result<Self, Failure> {
-        let domain: Domain = "utility".parse()?;
+        let utility = Organisation::start(folder, "utility", [DOOMED_RELAY, LASTING_RELAY]).await?;
+        let neighbour = Organisation::start(folder, "neighbour", ["gate-a", "gate-b"]).await?;
+        partners::join(&neighbour.home("authority"), &utility.invite("neighbour", NodeKind::Peer).await?).await?;
+        for (own, other) in utility.relays.values().zip(neighbour.relays.values()) {
+            utility.change(|draft| draft.add_link([own.name(), other.name()], None, None).map(drop)).await?;
+        }
+        let name: StreamName = STREAM.parse()?;
+        let stream =
+            utility.authority.change(|draft| draft.add_stream(&name, &StreamOptions::default())).await??.outcome;
+        let (meter, operator, analyst) =
+            (utility.member("meter").await?, utility.member("operator").await?, neighbour.member("analyst").await?);
+        let limited = Scope {
+            filter: values::expression("--where", Some(FILTER))?,
+            fields: values::expression("--fields", Some(FIELDS))?,
+            ..Scope::default()
+        };
+        let grants = [
+            ("meter", Action::Publish, Scope::default()),
+            ("operator", Action::Subscribe, Scope::default()),
+            (NEIGHBOUR, Action::Subscribe, limited),
+        ];
+        for (who, action, scope) in grants {
+            let who = Principal::parse_in(who, &utility.domain)?;
+            let request = GrantRequest {
+                who,
+                action,
+                stream: name.clone(),
+                scope,
+                until: None,
+                history: false,
+                pin: None,
+                replace: false,
+            };
+            utility.change(|draft| draft.grant(request.clone()).map(drop)).await?;
+        }
+        let relay_home = utility.home(LASTING_RELAY);
+        Ok(Self { utility, _neighbour: neighbour, stream, relay_home, meter, operator, neighbour: analyst })
+    }
+
+    pub(super) async fn rotate(&self) -> Result<(), Failure> {
+        let name = STREAM.parse()?;
+        self.utility.change(|draft| draft.rotate(&name)).await
+    }
+
+    pub(super) fn fail_relay(&mut self) {
+        self.utility.relays.remove(DOOMED_RELAY);
+    }
+
+    pub(super) async fn revoke_neighbour(&self) -> Result<(), Failure> {
+        let who = Principal::parse_in(NEIGHBOUR, &self.utility.domain)?;
+        self.utility.change(|draft| draft.revoke_grants_of(&who, None).map(drop)).await
+    }
+}
+
+impl Organisation {
+    async fn start(folder: &Path, name: &str, relays: [&str; 2]) -> Result<Self, Failure> {
+        let (folder, domain): (_, Domain) = (folder.join(name), name.parse()?);
         let home = Home::new(folder.join("authority"));
         let authority = Authority::found(
             &home,
@@ -42,53 +110,42 @@ impl System {
             None,
         )
         .await?;
-        let server = Server::start(&home, ServeOptions { no_relay: true, ..ServeOptions::default() }).await?;
-        let enrol = async |name: &str, kind| {
-            let lifetime = Duration::from_secs(60);
-            let request = InviteRequest {
-                name: NodeName::parse_in(name, &domain)?,
-                kind,
-                roles: [].into(),
-                lifetime,
-                pad_bytes: Pad::DEFAULT_BYTES,
-            };
-            let invite = authority.change(|draft| draft.invite(request.clone())).await??.outcome;
-            Client::join(folder.join(name), &invite.to_text()).await?;
-            Ok::<_, Failure>(Home::new(folder.join(name)))
-        };
-        let relay_home = enrol("cloud", NodeKind::Relay).await?;
-        let (relay, _) =
-            Relay::start(relay_home.clone(), Addresses { listen: Some(ANY_LOOPBACK_PORT.into()), advertise: None })
-                .await?;
-
-        let name = StreamName::parse_in(STREAM, &domain)?;
-        let stream = authority.change(|draft| draft.add_stream(&name, &StreamOptions::default())).await??.outcome;
-        let member = async |member: &str, action, scope: Scope| {
-            let home = enrol(member, NodeKind::Member).await?;
-            let who = Principal::parse_in(member, &domain)?;
-            let request =
-                GrantRequest { who, action, stream: name.clone(), scope, until: None, history: false, replace: false };
-            authority.change(|draft| draft.grant(request.clone())).await??;
-            Ok::<_, Failure>(Client::open(home.path()).await?)
-        };
-        let limited = Scope {
-            filter: values::expression("--where", Some(FILTER))?,
-            fields: values::expression("--fields", Some(FIELDS))?,
-        };
-        let meter = member("meter", Action::Publish, Scope::default()).await?;
-        let operator = member("operator", Action::Subscribe, Scope::default()).await?;
-        let neighbour = member("neighbour", Action::Subscribe, limited).await?;
-        Ok(Self { authority, domain, stream, relay_home, meter, operator, neighbour, _servers: (server, relay) })
+        let _server = Server::start(&home, ServeOptions { no_relay: true, ..ServeOptions::default() }).await?;
+        let mut organisation = Self { folder, domain, authority, relays: BTreeMap::new(), _server };
+        for name in relays {
+            let home = organisation.enrol(name, NodeKind::Relay).await?;
+            let (relay, _) =
+                Relay::start(home, Addresses { listen: Some(ANY_LOOPBACK_PORT.into()), advertise: None }).await?;
+            organisation.relays.insert(name.into(), relay);
+        }
+        Ok(organisation)
     }
 
-    pub(super) async fn rotate(&self) -> Result<(), Failure> {
-        let name = StreamName::parse_in(STREAM, &self.domain)?;
-        self.change(|draft| draft.rotate(&name)).await
+    fn home(&self, name: &str) -> Home {
+        Home::new(self.folder.join(name))
     }
 
-    pub(super) async fn revoke(&self, member: &str) -> Result<(), Failure> {
-        let name = NodeName::parse_in(member, &self.domain)?;
-        self.change(|draft| draft.revoke_node(&name).map(drop)).await
+    /// A member attaches at both relays.
+    async fn invite(&self, name: &str, kind: NodeKind) -> Result<Invite, Failure> {
+        let relays: Vec<String> = self.relays.keys().filter(|_| kind == NodeKind::Member).cloned().collect();
+        let request = InviteRequest {
+            name: NodeName::parse_in(name, &self.domain)?,
+            kind,
+            roles: [].into(),
+            at: network::relay_names(&relays, &self.domain)?,
+            lifetime: Duration::from_secs(60),
+            pad_bytes: Pad::DEFAULT_BYTES,
+        };
+        Ok(self.authority.change(|draft| draft.invite(request.clone())).await??.outcome)
+    }
+
+    async fn enrol(&self, name: &str, kind: NodeKind) -> Result<Home, Failure> {
+        Client::join(self.home(name).path(), &self.invite(name, kind).await?.to_text()).await?;
+        Ok(self.home(name))
+    }
+
+    async fn member(&self, name: &str) -> Result<Client, Failure> {
+        Ok(Client::open(self.enrol(name, NodeKind::Member).await?.path()).await?)
     }
 
     async fn change(&self, decide: impl Fn(&mut Draft<'_>) -> Result<(), Refused>) -> Result<(), Failure> {

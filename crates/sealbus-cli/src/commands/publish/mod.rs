@@ -1,11 +1,13 @@
 //! `pub`.
 
+mod pace;
 mod rejects;
 mod resume;
 
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use pace::Pace;
 use rejects::Rejects;
 use resume::Tracker;
 use sealbus::{Client, Error, PublishSummary, Publisher};
@@ -41,6 +43,18 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         tracker.resume(&client, &publish.stream).await?;
     }
     let publisher = client.publisher(&publish.stream).await?;
+    let has_times = publish.input.time_field.is_some();
+    let pace = match publish.realtime.then(|| Pace::new(has_times, publisher.rate(), &publish.stream)).transpose() {
+        Ok(pace) => pace,
+        // Subscribers would otherwise be told that the run fell silent.
+        Err(failure) => return publisher.finish().await.map_err(Failure::from).and(Err(failure)),
+    };
+    if publisher.rate().is_some() && !has_times && !publish.realtime && source.file.is_some() {
+        say!(
+            "note: {} has a rate, and without --time-field each event's tick is the one in which it is published",
+            publish.stream
+        );
+    }
     let stop = Stop::listen()?;
     tracker.begin(publisher.run())?;
     let bar = progress_bar(&mut source);
@@ -50,7 +64,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     }
 
     let rejects = publish.input.skip_bad.then(|| Rejects::new(home, publisher.run()));
-    let mut feed = Feed { name, is_file, publisher: &publisher, tracker: &mut tracker, rejects, bar: &bar };
+    let mut feed = Feed { name, is_file, publisher: &publisher, tracker: &mut tracker, rejects, pace, bar: &bar };
     let fed = feed.run(read_ahead(source), stop).await;
     let skipped = feed.rejects.map_or(0, Rejects::finish);
     bar.finish_and_clear();
@@ -96,6 +110,7 @@ struct Feed<'a> {
     publisher: &'a Publisher,
     tracker: &'a mut Tracker,
     rejects: Option<Rejects>,
+    pace: Option<Pace>,
     bar: &'a ProgressBar,
 }
 
@@ -112,12 +127,21 @@ impl Feed<'_> {
                     false => items.close(),
                 },
                 _ = saves.tick() => self.tracker.save(self.publisher)?,
-                count = items.recv_many(&mut batch, READ_AHEAD) => {
+                count = items.recv_many(&mut batch, if self.pace.is_some() { 1 } else { READ_AHEAD }) => {
                     if count == 0 {
                         return self.tracker.check_complete(&self.name);
                     }
                     for item in batch.drain(..) {
-                        self.take(item?).await?;
+                        let item = item?;
+                        if let (Some(pace), Item::Event { event, .. }, false) = (&mut self.pace, &item, self.tracker.is_skipping()) {
+                            tokio::select! {
+                            biased;
+                            () = stop.requested() => if self.is_file { break },
+                            () = pace.await_turn(event) => {}
+                            error = &mut lapsed => return Err(error.into()),
+                        }
+                        }
+                        self.take(item).await?;
                     }
                 }
                 error = &mut lapsed => return Err(error.into()),

@@ -1,0 +1,120 @@
+//! A relay that lies. It has a real relay's keys and address, and passes each connection on to that relay as its peer.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use sealbus_crypto::batch::Batch;
+use sealbus_net::data::{self, Reader, Writer};
+use sealbus_net::tls::Credentials;
+use sealbus_net::{Clock, Home};
+use sealbus_proto::wire;
+use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, Request, Signal};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Runtime;
+
+use crate::harness::{Domain, listening_address};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Lie {
+    /// To subscribers, it alters, drops, strips, repeats and invents batches, and says that they have expired.
+    Tampers,
+    AcknowledgesAndDiscards,
+}
+
+pub(crate) struct Rogue {
+    strikes: Arc<AtomicU32>,
+    _runtime: Runtime,
+}
+
+impl Rogue {
+    /// Starts the relay, which must have joined, behind it.
+    pub(crate) fn before(domain: &mut Domain, relay: &str, lie: Lie) -> Self {
+        let (runtime, strikes) = (Runtime::new().unwrap(), Arc::new(AtomicU32::new(0)));
+        let listener = runtime.block_on(TcpListener::bind((domain.host.as_str(), 0))).unwrap();
+        domain
+            .start_relay(relay, &format!("--listen {}:0 --advertise {}", domain.host, listener.local_addr().unwrap()));
+        let (home, real, counter) = (domain.path(relay), listening_address(&domain.relays[relay]), strikes.clone());
+        runtime.spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(intercept(stream, home.clone(), real.clone(), lie, counter.clone()));
+            }
+        });
+        Self { strikes, _runtime: runtime }
+    }
+
+    pub(crate) fn strikes(&self) -> u32 {
+        self.strikes.load(SeqCst)
+    }
+}
+
+async fn intercept(
+    stream: TcpStream,
+    home: PathBuf,
+    real: String,
+    lie: Lie,
+    strikes: Arc<AtomicU32>,
+) -> io::Result<()> {
+    let load = |path: &Path| Some((Home::new(path).identity().ok()?, Home::new(path).lease().ok()??.snapshot));
+    let (clock, (own, snapshot)) = (Arc::new(Clock::default()), load(&home).unwrap());
+    stream.set_nodelay(true)?;
+    let (near, peer) =
+        Credentials { identity: &own, holdings: &snapshot.holdings, clock: &clock }.acceptor()?.accept(stream).await?;
+    let homes = std::fs::read_dir(home.parent().unwrap())?.filter_map(|entry| load(&entry.ok()?.path()));
+    let (identity, snapshot) = homes.into_iter().find(|(identity, _)| identity.id == peer).unwrap();
+    let far = sealbus_net::socket::connect(&[real]).await?;
+    let far =
+        Credentials { identity: &identity, holdings: &snapshot.holdings, clock: &clock }.connect(far, own.id).await?;
+    let ((mut from_peer, mut to_peer), (mut from_relay, mut to_relay)) = (data::split(near), data::split(far));
+    let first = from_peer.read(MAX_FRAME_BYTES).await?;
+    to_relay.send(&first).await?;
+    match (wire::decode(&first).unwrap(), lie) {
+        (Request::Stream { intent: Intent::Publish, .. }, Lie::AcknowledgesAndDiscards) => {
+            send(&mut to_peer, Down::Signal(Signal::Publishing)).await?;
+            loop {
+                let batch = Batch::decode(from_peer.read(MAX_FRAME_BYTES).await?).unwrap().header().number;
+                send(&mut to_peer, Down::Signal(Signal::Acknowledged { batch })).await?;
+                strikes.fetch_add(1, SeqCst);
+            }
+        }
+        (Request::Stream { intent: Intent::Subscribe(_), .. }, Lie::Tampers) => loop {
+            for frame in tamper(data::receive(&mut from_relay).await?, &strikes) {
+                send(&mut to_peer, frame).await?;
+            }
+        },
+        _ => tokio::try_join!(copy(&mut from_peer, &mut to_relay), copy(&mut from_relay, &mut to_peer)).map(drop),
+    }
+}
+
+fn tamper(frame: Down, strikes: &AtomicU32) -> Vec<Down> {
+    let Down::Batch { resume, end, batch: real } = frame else { return vec![frame] };
+    let flipped = |index: usize| {
+        let mut bytes = real.to_vec();
+        bytes[index] ^= 0x40;
+        bytes.into()
+    };
+    let batches = match strikes.fetch_add(1, SeqCst) % 8 {
+        0 => vec![flipped(real.len() - 1)],
+        1 => vec![],
+        2 => vec![Batch::decode(real.clone()).unwrap().outline()],
+        3 => vec![real.clone(), real.clone()],
+        // The batch's number, and then its policy, far in the future.
+        4 => vec![flipped(52)],
+        5 => vec![flipped(68)],
+        6 => vec![real.slice(..20)],
+        _ => return vec![Down::Signal(Signal::Expired), Down::Signal(Signal::Idle { resume: Some(u64::MAX) })],
+    };
+    batches.into_iter().map(|batch| Down::Batch { resume, end, batch }).collect()
+}
+
+async fn send(writer: &mut Writer, frame: Down) -> io::Result<()> {
+    let (head, batch) = frame.encode();
+    writer.send(&[&head, batch].concat()).await
+}
+
+async fn copy(reader: &mut Reader, writer: &mut Writer) -> io::Result<()> {
+    loop {
+        writer.send(&reader.read(MAX_FRAME_BYTES).await?).await?;
+    }
+}

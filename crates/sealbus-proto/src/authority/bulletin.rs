@@ -1,0 +1,168 @@
+//! What this authority tells a partner, and what it passes on from partners to its own nodes.
+
+use std::collections::BTreeSet;
+
+use sealbus_model::{Grant, NodeId, Principal, Time};
+
+use super::partners::{Partner, Relation};
+use super::records::Node;
+use super::state::State;
+use crate::wire;
+use crate::wire::partner::{Bulletin, Dealings, Export, SharedMember, SharedRelay};
+use crate::wire::snapshot::{Carriage, Path, StreamFacts};
+
+impl State {
+    pub fn bulletin(&self, partner: &Partner, now: Time) -> Bulletin {
+        if partner.ended_at.is_some() {
+            return Bulletin { has_ended: true, ..Bulletin::default() };
+        }
+        let (domain, whole) = (&partner.domain, Principal::Member(partner.name.clone()));
+        let theirs: BTreeSet<NodeId> =
+            partner.heard.iter().flat_map(|heard| &heard.relays).map(|relay| relay.id).collect();
+        let is_between_us = |end: &NodeId| self.nodes.contains_key(end) || theirs.contains(end);
+        let grants = || self.grants(now);
+        let subgrants: Vec<Grant> = grants().filter(|grant| grant.stream.domain() == domain).cloned().collect();
+        let is_theirs = |stream| self.imported(stream).is_some_and(|facts| facts.name.domain() == domain);
+        let carried = theirs
+            .iter()
+            .flat_map(|relay| self.streams().filter_map(|stream| Some((*relay, self.carriage(stream, *relay)?))));
+        let held = self
+            .modules()
+            .map(|(hash, _)| hash)
+            .filter(|hash| partner.relation == Relation::Parent && self.is_approved(hash));
+        Bulletin {
+            has_ended: false,
+            roots: self.roots(),
+            relays: self.shared_relays(partner),
+            links: self.settings.links.iter().filter(|link| link.ends.iter().all(is_between_us)).copied().collect(),
+            sought: grants()
+                .filter(|grant| grant.who.domain() == domain)
+                .map(|grant| (grant.who.clone(), grant.stream.clone()))
+                .collect(),
+            delegated: grants().filter(|grant| grant.who == whole).cloned().collect(),
+            exports: self.exports(partner),
+            carried: carried.collect(),
+            members: self.shared_members(partner, &subgrants),
+            subgrants,
+            reservations: self.reservations_in_use().into_iter().filter(|one| is_theirs(one.stream)).collect(),
+            testimony: partner.unsent.clone(),
+            testimony_heard: partner.testimony_heard,
+            inheritance: (partner.relation == Relation::Child).then(|| self.inheritance(partner)),
+            modules_held: held.collect(),
+        }
+    }
+
+    pub(super) fn dealings(&self, node: &Node, now: Time) -> Option<Dealings> {
+        let Some(partner) = self.partner_on(node.id) else {
+            // A later partner of the same name has taken its place.
+            let bulletin = Bulletin { has_ended: true, ..Bulletin::default() }.into();
+            return node.kind.is_partner().then_some(Dealings { bulletin, heard: None, shortest_lease: None });
+        };
+        let bulletin = self.bulletin(partner, now);
+        let shared = bulletin.streams().chain(partner.heard.iter().flat_map(|heard| heard.streams()));
+        let shortest_lease = shared.map(|facts| facts.lease).min();
+        Some(Dealings { bulletin: bulletin.into(), heard: partner.heard_hash, shortest_lease })
+    }
+
+    fn shared_relays(&self, partner: &Partner) -> Vec<SharedRelay> {
+        let gateways = self.gateways(partner);
+        let share = |node: &Node| {
+            let is_open = self.is_open_to(partner, node.id);
+            let address =
+                node.address.clone().or_else(|| node.is_built_in_relay().then(|| self.settings.address().into()));
+            SharedRelay {
+                id: node.id,
+                name: node.name.clone(),
+                listens: node.listens(),
+                is_open,
+                address: address.filter(|_| is_open && !partner.is_uplink),
+                gateway_rank: (0..).zip(&gateways).find(|(_, id)| **id == node.id).map(|(rank, _)| rank),
+                health: node.health.clone(),
+            }
+        };
+        self.relays().map(share).collect()
+    }
+
+    fn shared_members(&self, partner: &Partner, subgrants: &[Grant]) -> Vec<SharedMember> {
+        let sought = partner.heard.iter().flat_map(|heard| &heard.sought).map(|(who, _)| who);
+        let named: BTreeSet<&Principal> = sought.chain(subgrants.iter().map(|grant| &grant.who)).collect();
+        let share = |node: &Node| {
+            let roles: BTreeSet<_> =
+                node.roles.iter().filter(|role| named.contains(&Principal::Role((*role).clone()))).cloned().collect();
+            let keys =
+                node.keys().filter(|_| !roles.is_empty() || named.contains(&Principal::Member(node.name.clone())))?;
+            Some(SharedMember { id: node.id, name: node.name.clone(), roles, keys: keys.clone(), at: node.at.clone() })
+        };
+        self.members().filter_map(share).collect()
+    }
+
+    fn exports(&self, partner: &Partner) -> Vec<Export> {
+        // The member's own authority knows the address.
+        let path_to = |id| Some(Path::Relay { id, name: self.relay_name(id)?.clone(), address: None });
+        let mut exports = Vec::new();
+        for guest in
+            self.guests.values().filter(|guest| guest.is_present && *guest.shared.name.domain() == partner.domain)
+        {
+            let member = guest.shared.id;
+            for access in self.streams().filter_map(|stream| self.stream_access(stream, member, &path_to)) {
+                let context = Export::wrapping_context(member, &access.stream);
+                let rights = guest.wrapper.wrap(wire::encode(&(access.publish, access.read)), &context);
+                exports.push(Export {
+                    member,
+                    stream: access.stream,
+                    paths: access.paths,
+                    plans: access.plans,
+                    rights,
+                });
+            }
+        }
+        exports
+    }
+
+    /// A grant that this domain made, and has revoked, ends here at once, whether or not the stream's owner has heard.
+    fn may_import(&self, node: &Node, stream: &StreamFacts, now: Time) -> bool {
+        let member = node.as_member();
+        let mut sought = self
+            .partner(stream.name.domain())
+            .into_iter()
+            .flat_map(|partner| &partner.heard)
+            .flat_map(|heard| &heard.sought);
+        node.revoked_at.is_none()
+            && (sought.any(|(who, name)| *name == stream.name && member.is(who))
+                || self.grants(now).any(|grant| grant.stream == stream.name && member.is(&grant.who)))
+    }
+
+    fn leased(&self, stream: &StreamFacts) -> StreamFacts {
+        StreamFacts { leased_at: Some(self.heard_at(stream.name.domain()).unwrap_or(Time::MIN)), ..stream.clone() }
+    }
+
+    /// A member dials only its own domain's relays, at the addresses that are known here.
+    pub(super) fn imports_for(&self, node: &Node, now: Time) -> Vec<Export> {
+        let localise = |export: &Export| {
+            let mut export = Export { stream: self.leased(&export.stream), ..export.clone() };
+            let is_local = |path: &mut Path| self.path_to(path.relay()).map(|own| *path = own).is_some();
+            export.paths.retain_mut(is_local);
+            export.plans.iter_mut().for_each(|plan| plan.routes.retain_mut(|route| is_local(&mut route.path)));
+            export
+        };
+        self.imports(node.id).filter(|export| self.may_import(node, &export.stream, now)).map(localise).collect()
+    }
+
+    pub(super) fn carriages_for(&self, relay: NodeId, now: Time) -> impl Iterator<Item = Carriage> {
+        let own = self.bulletins().flat_map(|heard| &heard.carried).filter(move |(id, _)| *id == relay);
+        own.map(move |(_, carriage)| {
+            let is_allowed =
+                |id: NodeId| self.node(id).is_some_and(|node| self.may_import(node, &carriage.stream, now));
+            let mut carriage = Carriage { stream: self.leased(&carriage.stream), ..carriage.clone() };
+            carriage.publishers.retain(|(id, _)| is_allowed(*id));
+            carriage.readers.retain(|reader| is_allowed(reader.id));
+            carriage
+        })
+    }
+
+    /// The other domains' streams in which one of this domain's relays has a part.
+    pub fn foreign_streams_at(&self, relay: NodeId) -> impl Iterator<Item = &StreamFacts> {
+        let own = self.bulletins().flat_map(|heard| &heard.carried).filter(move |(id, _)| *id == relay);
+        own.map(|(_, carriage)| &carriage.stream)
+    }
+}

@@ -1,0 +1,85 @@
+//! Everyone who can hold a grant: the domain's own members, and those of other domains, its guests.
+
+use std::collections::BTreeSet;
+
+use sealbus_crypto::exchange::Wrapper;
+use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName};
+use serde::{Deserialize, Serialize};
+
+use super::records::Node;
+use super::state::State;
+use crate::wire::enrol::NodeKeys;
+use crate::wire::partner::SharedMember;
+use crate::wire::stored::Stored;
+
+/// Its name and keys never change. Otherwise its authority could swap in keys of its own, and be sent what the
+/// member was once granted under a pin.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Guest {
+    pub(super) shared: SharedMember,
+    pub(super) wrapper: Wrapper,
+    /// False once its authority no longer lists it. It is kept while its runs can still be read.
+    pub(super) is_present: bool,
+}
+
+impl Stored for Guest {
+    const KIND: [u8; 4] = *b"gest";
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Member<'a> {
+    pub id: NodeId,
+    pub name: &'a NodeName,
+    pub roles: &'a BTreeSet<RoleName>,
+    /// `None` until it has joined.
+    pub keys: Option<&'a NodeKeys>,
+    pub at: &'a BTreeSet<NodeId>,
+    /// Never a guest, whatever it is called at home.
+    pub is_admin: bool,
+}
+
+impl Member<'_> {
+    pub fn is(&self, who: &Principal) -> bool {
+        match who {
+            Principal::Member(name) => name == self.name,
+            Principal::Role(role) => self.roles.contains(role),
+        }
+    }
+
+    pub fn holds(&self, grant: &Grant) -> bool {
+        self.is(&grant.who) && grant.pin.is_none_or(|pin| self.keys.is_some_and(|keys| keys.fingerprint() == pin))
+    }
+}
+
+impl Node {
+    pub fn as_member(&self) -> Member<'_> {
+        Member {
+            id: self.id,
+            name: &self.name,
+            roles: &self.roles,
+            keys: self.keys(),
+            at: &self.at,
+            is_admin: self.is_admin(),
+        }
+    }
+}
+
+impl Guest {
+    fn as_member(&self) -> Member<'_> {
+        let SharedMember { id, name, roles, keys, at } = &self.shared;
+        Member { id: *id, name, roles, keys: Some(keys), at, is_admin: false }
+    }
+}
+
+impl State {
+    /// Own members first.
+    pub fn everyone(&self) -> impl Iterator<Item = Member<'_>> {
+        let guests = self.guests.values().filter(|guest| guest.is_present);
+        self.members().map(Node::as_member).chain(guests.map(|guest| guest.as_member()))
+    }
+
+    /// One that has been revoked, or has left, too.
+    pub fn member(&self, id: NodeId) -> Option<Member<'_>> {
+        self.node(id).map(Node::as_member).or_else(|| Some(self.guests.get(&id)?.as_member()))
+    }
+}

@@ -1,0 +1,136 @@
+//! What nodes say about a stream: its runs, where they ended, and the keys of added authenticators.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_crypto::Digest;
+use sealbus_model::{NodeId, StreamId, Time};
+
+use super::draft::{Change, Draft};
+use super::records::Stream;
+use super::state::State;
+use super::upkeep::added_key_names;
+use crate::plan::Network;
+use crate::relay::MAX_RUNS_PER_PUBLISHER;
+use crate::wire::management::{RunReport, RunStage};
+use crate::wire::partner::{Statement, Testimony};
+use crate::wire::snapshot::{ListedRun, Pin, RunEnd};
+
+/// Runs listed for one stream. Past it, the one that ended first is dropped.
+const MAX_LISTED_RUNS: usize = 1024;
+const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
+
+impl Stream {
+    /// A pin is final once every relay that had the publisher's runs and is not away has reported, and at least one
+    /// has. If none is left, nothing of those runs is.
+    pub(super) fn settle_pins(&mut self, network: &Network, now: Time, changes: &mut Vec<Change>, state: &State) {
+        for (id, publisher) in &mut self.publishers {
+            for right in publisher.former.iter_mut().filter(|right| right.pin.is_none()) {
+                right.unheard.retain(|relay| network.relays.contains_key(relay));
+                let is_awaited = |relay: &NodeId| right.reported.is_none() || network.relays[relay].is_up;
+                if let (false, Some(member)) = (right.unheard.iter().any(is_awaited), state.member(*id)) {
+                    let ends = right.reported.take().unwrap_or_default();
+                    changes.push(Change::RunsPinned {
+                        stream: self.name.clone(),
+                        publisher: member.name.clone(),
+                        runs: ends.len() as u64,
+                    });
+                    right.pin = Some(Pin { at: now, ends });
+                }
+            }
+        }
+    }
+}
+
+impl Draft<'_> {
+    /// What is about another domain's stream is passed on to that domain.
+    pub(super) fn take_testimony(&mut self, testimony: &Testimony) -> Option<()> {
+        let Testimony { witness, stream, statement } = testimony;
+        match statement {
+            _ if !self.state.streams.contains_key(stream) => self.pass_on(testimony),
+            Statement::Ends { publisher, closed_policy, ends } => {
+                self.note_ends(*witness, *stream, *publisher, *closed_policy, ends)
+            }
+            Statement::Run { report, is_connected } if report.stream == *stream => {
+                self.list_run(*witness, report, *is_connected)
+            }
+            Statement::Run { .. } => None,
+            Statement::ModuleKey { name, key } => self.register_key(*witness, *stream, *name, key),
+        }
+    }
+
+    /// Each relay's first report stands, so it cannot move the end later. Among relays, the latest end counts.
+    fn note_ends(
+        &mut self,
+        relay: NodeId,
+        stream: StreamId,
+        publisher: NodeId,
+        closed_policy: u64,
+        ends: &[RunEnd],
+    ) -> Option<()> {
+        let stream = Arc::make_mut(self.state.streams.get_mut(&stream)?);
+        let former = &mut stream.publishers.get_mut(&publisher)?.former;
+        let right = former.iter_mut().find(|right| right.closed.policy == closed_policy && right.pin.is_none())?;
+        right.unheard.remove(&relay).then_some(())?;
+        // Every subscriber's snapshot will carry this, so it holds no more than an honest relay could report.
+        let real_part = |end: &RunEnd| {
+            let mut views: Vec<_> =
+                end.views.iter().filter(|view| stream.views.contains_key(&view.view)).copied().collect();
+            views.sort_by_key(|view| view.view);
+            views.dedup_by_key(|view| view.view);
+            RunEnd { views, ..*end }
+        };
+        let all = right.reported.get_or_insert_default();
+        all.extend(ends.iter().take(MAX_RUNS_PER_PUBLISHER).map(real_part));
+        all.sort_by_key(|end| (end.run, std::cmp::Reverse(end.last_batch)));
+        all.dedup_by_key(|end| end.run);
+        self.is_unsettled = true;
+        Some(())
+    }
+
+    /// The first key stands, since retained batches need it.
+    fn register_key(&mut self, publisher: NodeId, stream: StreamId, name: Digest, key: &Bytes) -> Option<()> {
+        let stream = self.state.streams.get_mut(&stream)?;
+        let is_needed = added_key_names(&stream.settings.stack).any(|needed| needed == name);
+        (is_needed && key.len() <= MAX_MODULE_KEY_BYTES).then_some(())?;
+        Arc::make_mut(stream).publishers.get_mut(&publisher)?.module_keys.entry(name).or_insert_with(|| key.clone());
+        Some(())
+    }
+
+    fn list_run(&mut self, publisher: NodeId, report: &RunReport, is_connected: bool) -> Option<()> {
+        let stream = self.state.streams.get_mut(&report.stream)?;
+        let may_publish = stream.publishers.get(&publisher)?.current.is_some();
+        let runs = &mut Arc::make_mut(self.state.runs.entry(report.stream).or_default()).0;
+        let known = runs.iter().position(|run| (run.publisher, run.run) == (publisher, report.run));
+        if !may_publish {
+            runs[known?].ended_at.get_or_insert(self.now);
+            return None;
+        }
+        let is_at_own_relay = stream.relay.is_some_and(|relay| stream.publishers[&publisher].origins.contains(&relay));
+        if !stream.has_had_runs || (is_at_own_relay && !stream.is_relay_settled) {
+            let stream = Arc::make_mut(stream);
+            stream.has_had_runs = true;
+            stream.is_relay_settled |= is_at_own_relay;
+        }
+        let end_sealed_at =
+            if let RunStage::Finished { end_sealed_at } = report.stage { Some(end_sealed_at) } else { None };
+        let ended_at = (end_sealed_at.is_some() || !is_connected).then_some(self.now);
+        let listed = ListedRun {
+            publisher,
+            run: report.run,
+            began_at: report.began_at,
+            policy: report.policy,
+            ended_at,
+            end_sealed_at,
+        };
+        match known {
+            Some(index) if runs[index].end_sealed_at.is_some() => {}
+            Some(index) => runs[index] = listed,
+            None => runs.push(listed),
+        }
+        if runs.len() > MAX_LISTED_RUNS {
+            runs.remove((0..runs.len()).min_by_key(|index| runs[*index].ended_at.unwrap_or(Time::MAX))?);
+        }
+        Some(())
+    }
+}

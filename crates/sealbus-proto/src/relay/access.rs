@@ -1,0 +1,125 @@
+//! Who may use a stream at this relay, and how much of it each is sent.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_model::{NodeId, Rate, Time};
+
+use crate::wire::data::{Refusal, Start};
+use crate::wire::demand::Demand;
+use crate::wire::snapshot::{Carriage, CarriedReader, StreamFacts};
+
+#[derive(Debug)]
+pub(super) struct Access {
+    pub(super) stream: StreamFacts,
+    /// `Time::MIN` once the stream is no longer carried.
+    pub(super) lease_end: Time,
+    /// Rises with each update.
+    version: u64,
+    publishers: BTreeMap<NodeId, Option<Time>>,
+    readers: BTreeMap<NodeId, CarriedReader>,
+    feeds: BTreeMap<Vec<NodeId>, BTreeMap<NodeId, bool>>,
+}
+
+/// A subscriber or a neighbouring relay, with what it has asked for.
+#[derive(Debug, Clone)]
+pub struct Requester {
+    id: NodeId,
+    upstream: Vec<NodeId>,
+    rate: Option<Rate>,
+    is_unpruned: bool,
+    is_relay: bool,
+    demand: Arc<Demand>,
+    is_reserved: bool,
+    checked_version: u64,
+}
+
+impl Requester {
+    pub fn new(id: NodeId, start: &Start) -> Self {
+        Self {
+            id,
+            upstream: start.upstream.clone(),
+            rate: start.rate,
+            is_unpruned: start.unpruned,
+            is_relay: start.demand.is_some(),
+            demand: start.demand.clone().unwrap_or_default().into(),
+            is_reserved: false,
+            checked_version: 0,
+        }
+    }
+
+    /// As of the last check. It is the same `Arc` for as long as it does not change.
+    pub fn demand(&self) -> &Arc<Demand> {
+        &self.demand
+    }
+
+    pub fn is_reserved(&self) -> bool {
+        self.is_reserved
+    }
+
+    /// Only a relay says what it wants. A member's demand follows from its grants.
+    pub fn renew(&mut self, demand: Demand) -> Result<(), Refusal> {
+        self.is_relay.then(|| self.demand = demand.into()).ok_or(Refusal::Malformed)
+    }
+}
+
+impl Access {
+    pub(super) fn new(carriage: &Carriage, issued_at: Time, earlier: Option<&Self>) -> Self {
+        let feeds =
+            carriage.feeds.iter().map(|feed| (feed.upstream.clone(), feed.downstream.iter().copied().collect()));
+        Self {
+            stream: carriage.stream.clone(),
+            lease_end: carriage.stream.lease_end(issued_at),
+            version: earlier.map_or(1, |earlier| earlier.version + 1),
+            publishers: carriage.publishers.iter().copied().collect(),
+            readers: carriage.readers.iter().map(|reader| (reader.id, reader.clone())).collect(),
+            feeds: feeds.collect(),
+        }
+    }
+
+    pub(super) fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), Refusal> {
+        self.check_lease(now)?;
+        self.check_right(self.publishers.get(&publisher).copied(), now)
+    }
+
+    pub(super) fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), Refusal> {
+        self.check_lease(now)?;
+        let downstream = self.feeds.get(&requester.upstream);
+        if requester.is_relay {
+            requester.is_reserved = *downstream.and_then(|all| all.get(&requester.id)).ok_or(Refusal::NoRoute)?;
+            return Ok(());
+        }
+        let reader = self.readers.get(&requester.id);
+        self.check_right(reader.map(|reader| reader.until), now)?;
+        downstream.ok_or(Refusal::NoRoute)?;
+        if let Some(reader) = reader.filter(|_| requester.checked_version != self.version) {
+            let demand = match requester.is_unpruned && reader.is_owner {
+                true => Demand::everything(),
+                false => Demand::of_reader(&reader.holds, self.stream.policy, requester.rate),
+            };
+            if *requester.demand != demand {
+                requester.demand = demand.into();
+            }
+            requester.checked_version = self.version;
+        }
+        Ok(())
+    }
+
+    pub(super) fn may_read_log(&self, id: NodeId) -> bool {
+        self.readers.contains_key(&id) || self.feeds.get([].as_slice()).is_some_and(|all| all.contains_key(&id))
+    }
+
+    fn check_lease(&self, now: Time) -> Result<(), Refusal> {
+        match self.lease_end {
+            Time::MIN => Err(Refusal::NotCarried),
+            end if now >= end => Err(Refusal::LeaseEnded),
+            _ => Ok(()),
+        }
+    }
+
+    /// `right` is the member's right, if it has one, and when that expires, if it does.
+    fn check_right(&self, right: Option<Option<Time>>, now: Time) -> Result<(), Refusal> {
+        let holds = right.is_some_and(|until| until.is_none_or(|until| now < until));
+        holds.then_some(()).ok_or(Refusal::Denied { policy: self.stream.policy })
+    }
+}

@@ -1,0 +1,229 @@
+//! A stream as it passes through a relay from one neighbour: fetched once, for all who lie beyond.
+//!
+//! A mirror holds only the last moments, and of those only what was wanted. Its offsets are the origin's. A follower
+//! that needs anything else is sent it from upstream alone, and joins the mirror once that has brought it level.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use sealbus_crypto::batch::Batch;
+use sealbus_model::Time;
+
+use super::{CACHE_BYTES, LINGER, tail};
+use crate::wire::data::{Bookmark, Down, LogId, Refusal, Signal};
+use crate::wire::demand::Demand;
+
+/// Changes of demand that are remembered. A follower from before those is served from upstream.
+const MAX_ERAS: usize = 16;
+/// Most bytes handed to one follower at a time, beyond the first batch.
+const READ_BYTES: usize = 256 << 10;
+
+#[derive(Debug)]
+pub struct Mirror {
+    /// `None` until upstream has answered.
+    log: Option<LogId>,
+    entries: VecDeque<Arc<Entry>>,
+    /// How many entries came before those.
+    evicted: u64,
+    bytes: usize,
+    /// Nothing is held of the records that end at or before this offset.
+    start: u64,
+    /// Where upstream last said to resume, and whether it has said since the last batch that it has no more.
+    resume: u64,
+    is_idle: bool,
+    /// What upstream has been sending, each from an offset on.
+    eras: VecDeque<(u64, Demand)>,
+    /// What upstream has been asked for, and has not confirmed.
+    asked: Option<Demand>,
+    is_demand_stale: bool,
+    followers: BTreeMap<u64, Follower>,
+    followers_made: u64,
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    resume: u64,
+    end: u64,
+    arrived_at: Time,
+    batch: Batch,
+}
+
+#[derive(Debug)]
+struct Follower {
+    demand: Arc<Demand>,
+    /// Since which offset upstream has been sending all that it wants.
+    covered_from: Option<u64>,
+    /// The number of its next entry, once it has joined.
+    next: Option<u64>,
+}
+
+/// What a follower is to do.
+#[derive(Debug)]
+pub enum Step {
+    /// Upstream has yet to confirm what the follower wants.
+    AwaitUpstream,
+    /// Fetch from upstream all that follows the follower's bookmark, and ask again.
+    Replay,
+    Send(Vec<Arc<Entry>>),
+    /// It has had all that the mirror has. `is_idle`: so has the mirror, of what the origin has.
+    Level {
+        resume: Bookmark,
+        is_idle: bool,
+    },
+}
+
+impl Entry {
+    /// The offsets move on even if nothing in it is wanted.
+    pub fn frame(&self, demand: &Demand) -> (u64, Option<Down>) {
+        (self.resume, demand.reduce(&self.batch).map(|batch| Down::Batch { resume: self.resume, end: self.end, batch }))
+    }
+}
+
+impl Mirror {
+    /// `demand` is what upstream is first asked for.
+    pub fn new(demand: Demand) -> Self {
+        Self {
+            log: None,
+            entries: VecDeque::new(),
+            evicted: 0,
+            bytes: 0,
+            start: 0,
+            resume: 0,
+            is_idle: false,
+            eras: VecDeque::new(),
+            asked: Some(demand),
+            is_demand_stale: false,
+            followers: BTreeMap::new(),
+            followers_made: 0,
+        }
+    }
+
+    /// After an error, the mirror is of no more use.
+    pub fn handle(&mut self, frame: Down, now: Time) -> Result<(), Refusal> {
+        match (frame, self.log) {
+            (Down::Signal(Signal::Refused(refusal)), _) => return Err(refusal),
+            (Down::Signal(Signal::Subscribed { start, from, .. }), None) => {
+                (self.log, self.start, self.resume) = (Some(start.log), from, start.offset);
+                self.begin_era(from)?;
+            }
+            (Down::Signal(Signal::Adjusted { from }), Some(_)) => self.begin_era(from)?,
+            (Down::Signal(Signal::Idle { resume }), _) => {
+                (self.resume, self.is_idle) = (resume.unwrap_or(self.resume), resume.is_some());
+                let passed = self.places().min().unwrap_or(u64::MAX);
+                self.evict_while(|entry, number, _| number < passed && now.distance(entry.arrived_at) >= LINGER);
+            }
+            (Down::Signal(Signal::CaughtUp), Some(_)) => {}
+            (Down::Batch { resume, end, batch }, Some(_)) => {
+                let batch = Batch::decode(batch).map_err(|_| Refusal::Malformed)?;
+
+                (self.bytes, self.resume, self.is_idle) = (self.bytes + tail::cost(&batch), resume, false);
+                self.entries.push_back(Entry { resume, end, arrived_at: now, batch }.into());
+            }
+            // That includes `Expired`, of which each follower then hears from the origin itself.
+            _ => return Err(Refusal::Malformed),
+        }
+        Ok(())
+    }
+
+    /// Returns whether to read on from upstream. The mirror keeps pace with its quickest follower, so a slow one delays
+    /// nobody; on a stream that `blocks`, with its slowest.
+    pub fn make_room(&mut self, blocks: bool) -> bool {
+        if self.is_full() {
+            let passed = if blocks { self.places().min() } else { self.places().max() }.unwrap_or(u64::MAX);
+            self.evict_while(|_, number, bytes| bytes >= CACHE_BYTES && number < passed);
+        }
+        !self.is_full()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes >= CACHE_BYTES
+    }
+
+    fn places(&self) -> impl Iterator<Item = u64> {
+        self.followers.values().filter_map(|follower| follower.next)
+    }
+
+    /// What to ask upstream for now, if that has changed.
+    pub fn poll_demand(&mut self) -> Option<Demand> {
+        if self.asked.is_some() || !std::mem::take(&mut self.is_demand_stale) {
+            return None;
+        }
+        let wanted = Demand::union(self.followers.values().map(|follower| &*follower.demand));
+        self.asked = Some(wanted).filter(|wanted| self.eras.back().is_none_or(|(_, sent)| sent != wanted));
+        self.asked.clone()
+    }
+
+    pub fn add_follower(&mut self, demand: Arc<Demand>) -> u64 {
+        self.followers_made += 1;
+        self.set_demand(self.followers_made, demand);
+        self.followers_made
+    }
+
+    pub fn set_demand(&mut self, follower: u64, demand: Arc<Demand>) {
+        let covered_from = covered_from(&self.eras, &demand);
+        self.followers.insert(follower, Follower { demand, covered_from, next: None });
+        self.is_demand_stale = true;
+    }
+
+    pub fn remove_follower(&mut self, follower: u64) {
+        self.followers.remove(&follower);
+        self.is_demand_stale = true;
+    }
+
+    /// Where a follower that wants only what is to come begins, and the offset from which it will get all of that.
+    pub fn present(&self, follower: u64) -> Option<(Bookmark, u64)> {
+        let from = self.followers.get(&follower)?.covered_from?.max(self.start).max(self.resume);
+        Some((Bookmark { log: self.log?, offset: self.resume }, from))
+    }
+
+    /// The follower has been sent all before `bookmark`.
+    pub fn step(&mut self, follower: u64, bookmark: Option<Bookmark>) -> Step {
+        let (Some(log), Some(Follower { covered_from: Some(covered_from), next, .. })) =
+            (self.log, self.followers.get_mut(&follower))
+        else {
+            return Step::AwaitUpstream;
+        };
+        let may_join = bookmark.filter(|mark| mark.log == log && mark.offset >= self.start.max(*covered_from));
+        let join = || may_join.map(|mark| self.entries.iter().take_while(|entry| entry.end <= mark.offset).count());
+        let Some(index) = next.take().and_then(|next| Some(next.checked_sub(self.evicted)? as usize)).or_else(join)
+        else {
+            return Step::Replay;
+        };
+        let mut bytes = 0;
+        let fits = |entry: &&Arc<Entry>| {
+            let before = bytes;
+            bytes += entry.batch.encoded().len();
+            before < READ_BYTES
+        };
+        let entries: Vec<_> = self.entries.range(index..).take_while(fits).cloned().collect();
+        *next = Some(self.evicted + (index + entries.len()) as u64);
+        match entries.is_empty() {
+            true => Step::Level { resume: Bookmark { log, offset: self.resume }, is_idle: self.is_idle },
+            false => Step::Send(entries),
+        }
+    }
+
+    fn begin_era(&mut self, from: u64) -> Result<(), Refusal> {
+        self.eras.push_back((from, self.asked.take().ok_or(Refusal::Malformed)?));
+        self.eras.drain(..self.eras.len().saturating_sub(MAX_ERAS));
+        let (_, newest) = &self.eras[self.eras.len() - 1];
+        for follower in self.followers.values_mut() {
+            match newest.covers(&follower.demand) {
+                true => _ = follower.covered_from.get_or_insert(from),
+                false => (follower.covered_from, follower.next) = (None, None),
+            }
+        }
+        Ok(())
+    }
+
+    fn evict_while(&mut self, should: impl Fn(&Entry, u64, usize) -> bool) {
+        while let Some(entry) = self.entries.pop_front_if(|entry| should(entry, self.evicted, self.bytes)) {
+            self.bytes -= tail::cost(&entry.batch);
+            (self.evicted, self.start) = (self.evicted + 1, self.start.max(entry.end));
+        }
+    }
+}
+
+fn covered_from(eras: &VecDeque<(u64, Demand)>, demand: &Demand) -> Option<u64> {
+    eras.iter().rev().take_while(|(_, sent)| sent.covers(demand)).last().map(|(from, _)| *from)
+}

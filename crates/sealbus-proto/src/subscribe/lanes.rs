@@ -1,0 +1,262 @@
+//! The routes that one subscription reads, and when it is worth waiting for one of them.
+//!
+//! A batch that would leave a gap is held while another route may still bring what is missing. So the first verified
+//! copy is delivered at once, and a relay that drops, alters or stalls costs nothing while one honest route remains.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sealbus_crypto::batch::Batch;
+use sealbus_model::Time;
+
+use crate::wire::management::PathReport;
+use crate::wire::routing::{Duty, Route};
+
+/// How much later than the quickest route an honest one may be.
+pub(super) const GRACE: Duration = Duration::from_secs(3);
+/// How long a route that is down, or only sends what is already known, can put off a notice.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+/// Names one route for as long as the subscription keeps it.
+pub type LaneId = u64;
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    pub(super) all: BTreeMap<LaneId, Lane>,
+    made: LaneId,
+}
+
+pub(super) struct Lane {
+    pub(super) id: LaneId,
+    pub(super) route: Route,
+    pub(super) state: LaneState,
+    /// Nothing more is read from the lane until this has been dealt with.
+    pub(super) held: Option<Held>,
+    /// When it said that it had nothing more, if no batch has come since.
+    pub(super) idle_at: Option<Time>,
+    /// When it last sent a batch that was not the first copy.
+    pub(super) behind_at: Option<Time>,
+    pub(super) has_lied: bool,
+    /// It has been read to its end, and nothing had expired.
+    pub(super) has_whole_log: bool,
+    pub(super) has_expired: bool,
+    /// For a spare: whether it is read past the end of its log, and when it was last read to there.
+    pub(super) follows: bool,
+    pub(super) asked_at: Option<Time>,
+    pub(super) tally: Tally,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum LaneState {
+    Closed,
+    Opening,
+    CatchingUp,
+    CaughtUp,
+    Down { since: Time },
+}
+
+pub(super) struct Held {
+    /// `None` for word that part of the log has expired.
+    pub(super) batch: Option<Batch>,
+    pub(super) resume: u64,
+    pub(super) arrived_at: Time,
+    /// When it arrived, or its run last moved on.
+    pub(super) since: Time,
+    pub(super) wait: Wait,
+    /// Whether the authority has been asked since it arrived, has answered, and has been slow enough for a notice.
+    pub(super) is_asked: bool,
+    pub(super) is_answered: bool,
+    pub(super) is_reported: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
+    /// It is to be judged again.
+    Turn,
+    OtherLanes,
+    Authority,
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    /// Batches that it brought, and that any route from the same sources did.
+    pub(super) brought: u64,
+    pub(super) due: u64,
+    pub(super) latency: Option<Duration>,
+}
+
+/// What the driver is to do about a lane.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Change {
+    Open(LaneId),
+    Close(LaneId),
+}
+
+impl Lane {
+    pub(super) fn is_related(&self, other: &Self) -> bool {
+        let (own, other) = (&self.route, &other.route);
+        own.duty == Duty::Optional
+            || other.duty == Duty::Optional
+            || own.sources.iter().any(|source| other.sources.contains(source))
+    }
+
+    pub(super) fn note_latency(&mut self, sealed_at: Time, now: Time) {
+        if self.state == LaneState::CaughtUp {
+            let (sample, mean) = (now.since(sealed_at), &mut self.tally.latency);
+            *mean = Some(mean.map_or(sample, |mean| mean - mean / 8 + sample / 8));
+        }
+    }
+
+    pub(super) fn awaits_authority(&self) -> bool {
+        self.held.as_ref().is_some_and(|held| held.wait == Wait::Authority)
+    }
+
+    fn is_down(&self) -> bool {
+        matches!(self.state, LaneState::Down { .. })
+    }
+
+    fn is_behind(&self, now: Time) -> bool {
+        self.behind_at.is_some_and(|at| now.distance(at) < GRACE)
+    }
+
+    /// Whether there is no more point in waiting for it to bring what was found missing at `since`.
+    fn has_had_its_chance(&self, since: Time, now: Time) -> bool {
+        let waited = now.distance(since);
+        match self.state {
+            _ if self.held.as_ref().is_some_and(|held| held.wait == Wait::OtherLanes) || waited >= LONGEST_WAIT => true,
+            LaneState::Closed => self.route.duty != Duty::Spare || self.asked_at.is_some_and(|at| at >= since),
+            LaneState::Down { since } => self.route.duty == Duty::Optional || now.distance(since) >= LONGEST_WAIT,
+            LaneState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
+            LaneState::Opening | LaneState::CatchingUp => false,
+        }
+    }
+}
+
+impl Lanes {
+    /// Lanes whose relays are unchanged go on undisturbed.
+    pub(super) fn set_routes(&mut self, routes: &[Route], follows: bool) -> Vec<Change> {
+        let is_same = |lane: &Lane, route: &Route| {
+            (&lane.route.path, &lane.route.upstream) == (&route.path, &route.upstream)
+                && (lane.route.duty == Duty::Spare) == (route.duty == Duty::Spare)
+        };
+        let gone = self.all.extract_if(.., |_, lane| !routes.iter().any(|route| is_same(lane, route)));
+        let mut changes: Vec<Change> = gone.map(|(id, _)| Change::Close(id)).collect();
+        for route in routes {
+            if let Some(lane) = self.all.values_mut().find(|lane| is_same(lane, route)) {
+                lane.route = route.clone();
+                continue;
+            }
+            let state = if route.duty == Duty::Spare { LaneState::Closed } else { LaneState::Opening };
+            let (held, idle_at, behind_at, asked_at, tally) = Default::default();
+            let lane = Lane {
+                id: self.made,
+                route: route.clone(),
+                state,
+                held,
+                idle_at,
+                behind_at,
+                has_lied: false,
+                has_whole_log: false,
+                has_expired: false,
+                follows,
+                asked_at,
+                tally,
+            };
+            self.all.insert(self.made, lane);
+            changes.extend((state == LaneState::Opening).then_some(Change::Open(self.made)));
+            self.made += 1;
+        }
+        changes
+    }
+
+    pub(super) fn others(&self, id: LaneId) -> impl Iterator<Item = &Lane> {
+        let own = self.all.get(&id);
+        let related =
+            self.all.iter().filter(move |(other, lane)| **other != id && own.is_some_and(|own| own.is_related(lane)));
+        related.map(|(_, lane)| lane)
+    }
+
+    /// The held lane, if any, for which no other can be expected to do better. The one sealed first goes first.
+    pub(super) fn due_for_release(&self, now: Time) -> Option<LaneId> {
+        let held = self.all.iter().filter_map(|(id, lane)| Some((*id, lane.held.as_ref()?)));
+        let due = held.filter(|(id, held)| {
+            held.wait == Wait::OtherLanes && self.others(*id).all(|other| other.has_had_its_chance(held.since, now))
+        });
+        let order = |held: &Held| held.batch.as_ref().map(|batch| (batch.header().sealed_at, batch.header().number));
+        due.min_by_key(|(_, held)| order(held)).map(|(id, _)| id)
+    }
+
+    /// Opens and closes spares. One is followed while the routes that it stands in for are down, and otherwise read to
+    /// its end once after each time that something may have been missed.
+    pub(super) fn manage_spares(&mut self, doubted_at: Option<Time>, may_follow: bool, now: Time) -> Vec<Change> {
+        let mut changes = Vec::new();
+        let spares = self.all.iter().filter(|(_, lane)| lane.route.duty == Duty::Spare);
+        for id in spares.map(|(id, _)| *id).collect::<Vec<_>>() {
+            let stands_in = self.all[&id].route.sources.iter().any(|source| {
+                let serving = self.all.values().filter(|lane| lane.route.sources.contains(source));
+                serving.filter(|lane| lane.route.duty != Duty::Spare).all(Lane::is_down)
+            });
+            let held =
+                self.others(id).filter_map(|lane| lane.held.as_ref()).filter(|held| held.wait == Wait::OtherLanes);
+            let wanted_since = held.map(|held| held.since).chain(doubted_at).max();
+            let Some(lane) = self.all.get_mut(&id).filter(|lane| lane.held.is_none()) else { continue };
+            let is_owed = wanted_since > lane.asked_at;
+            let is_open = lane.state != LaneState::Closed;
+            if is_open && lane.follows != (stands_in && may_follow) {
+                lane.state = LaneState::Closed;
+                changes.push(Change::Close(id));
+            }
+            if lane.state == LaneState::Closed && (is_owed || (stands_in && (may_follow || lane.asked_at.is_none()))) {
+                (lane.state, lane.follows, lane.asked_at) = (LaneState::Opening, stands_in && may_follow, Some(now));
+                changes.push(Change::Open(id));
+            }
+        }
+        changes
+    }
+
+    /// Whether each source that matters has a lane of which `is_good` holds.
+    pub(super) fn each_source(&self, is_good: impl Fn(&Lane) -> bool) -> bool {
+        let is_served =
+            |source: &u16| self.all.values().any(|lane| lane.route.sources.contains(source) && is_good(lane));
+        let active = || self.all.values().filter(|lane| lane.route.duty == Duty::Active);
+        match active().next() {
+            Some(_) => active().all(|lane| lane.route.sources.first().is_none_or(is_served)),
+            None => self.all.values().any(&is_good),
+        }
+    }
+
+    /// Whether some lane may be about to bring more. None can claim that for ever: `news_at` is when the last first copy
+    /// came.
+    pub(super) fn is_unsettled(&self, news_at: Time, now: Time) -> bool {
+        let quiet = now.distance(news_at);
+        self.all.values().any(|lane| match lane.state {
+            _ if lane.held.as_ref().is_some_and(|held| held.wait != Wait::Authority) => true,
+            LaneState::Opening | LaneState::CatchingUp => quiet < LONGEST_WAIT,
+            LaneState::Closed | LaneState::CaughtUp | LaneState::Down { .. } => false,
+        })
+    }
+
+    /// Counts a first copy, or a gap, against every route that should have had it.
+    pub(super) fn count_due(&mut self, id: LaneId, batches: u64) {
+        let Some(own) = self.all.get(&id).map(|lane| lane.route.sources.first().copied()) else { return };
+        for (other, lane) in &mut self.all {
+            if *other == id || (lane.route.duty == Duty::Active && lane.route.sources.first().copied() == own) {
+                lane.tally.due += batches;
+            }
+        }
+    }
+
+    pub(super) fn report(&self) -> Vec<PathReport> {
+        let report = |lane: &Lane| PathReport {
+            relays: lane.route.relays().map(|(_, name)| name.clone()).collect(),
+            duty: lane.route.duty,
+            is_up: (lane.state != LaneState::Closed)
+                .then_some(matches!(lane.state, LaneState::CatchingUp | LaneState::CaughtUp)),
+            has_lied: lane.has_lied,
+            batches: lane.tally.brought.min(lane.tally.due),
+            batches_due: lane.tally.due,
+            latency: lane.tally.latency,
+        };
+        self.all.values().map(report).collect()
+    }
+}

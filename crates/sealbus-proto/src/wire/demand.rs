@@ -1,0 +1,119 @@
+//! What is wanted of a stream downstream of some point, and so all that may cross the link there.
+
+use bytes::Bytes;
+use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, Keep};
+use sealbus_model::{Rate, ViewId, rate};
+use serde::{Deserialize, Serialize};
+
+use super::snapshot::Hold;
+
+/// A demand with more than this becomes one for everything, which costs bandwidth and loses nothing.
+const MAX_WANTS: usize = 1024;
+
+/// Sorted, with overlapping spans joined.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Want>")]
+pub struct Demand(Vec<Want>);
+
+/// One view, or with `None` every view, of what was sealed under the policy versions `from..to`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Want {
+    view: Option<ViewId>,
+    rate: Option<Rate>,
+    from: u64,
+    to: u64,
+}
+
+impl Demand {
+    pub fn everything() -> Self {
+        Self(vec![Want { view: None, rate: None, from: 0, to: u64::MAX }])
+    }
+
+    /// Under a policy later than `known_policy`, the reader may have moved to any view.
+    pub fn of_reader(holds: &[Hold], known_policy: u64, rate: Option<Rate>) -> Self {
+        let unknown = known_policy.saturating_add(1);
+        let held = |hold: &Hold| Want { view: Some(hold.view), rate, from: hold.from, to: hold.to.unwrap_or(unknown) };
+        let later = Want { view: None, rate, from: unknown, to: u64::MAX };
+        holds.iter().map(held).chain([later]).collect::<Vec<_>>().into()
+    }
+
+    pub fn union<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
+        all.flat_map(|demand| demand.0.iter().copied()).collect::<Vec<_>>().into()
+    }
+
+    /// Whether all that `other` wants is left in a stream that has been reduced to this.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|wanted| {
+            let mut helping: Vec<&Want> =
+                self.about(wanted.view).filter(|want| rate::includes(want.rate, wanted.rate)).collect();
+            helping.sort_by_key(|want| want.from);
+            let extend = |reach: u64, want: &&Want| if want.from <= reach { reach.max(want.to) } else { reach };
+            helping.iter().fold(wanted.from, extend) >= wanted.to
+        })
+    }
+
+    pub fn wants(&self, view: ViewId, policy: u64) -> bool {
+        self.about(Some(view)).any(|want| (want.from..want.to).contains(&policy))
+    }
+
+    /// `None` if the batch has nothing that is wanted. This saves bandwidth; it is keys that keep views apart.
+    pub fn reduce(&self, batch: &Batch) -> Option<Bytes> {
+        let header = batch.header();
+        let previous = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
+        let keep = |chunk: &ChunkHeader| {
+            let applies = |want: &&Want| [header.policy, previous].iter().any(|at| (want.from..want.to).contains(at));
+            let needed = |want: &Want| match (chunk.ticks, want.rate) {
+                (Some(ticks), Some(rate)) if chunk.count > 0 => ticks.needed_at(rate),
+                _ => Keep::All,
+            };
+            self.about(Some(chunk.view)).filter(applies).map(needed).max().unwrap_or(Keep::Nothing)
+        };
+        batch.chunks().any(|chunk| keep(chunk.header()) != Keep::Nothing).then(|| batch.reduced(keep))
+    }
+
+    /// The wants for every view, and those for this one.
+    fn about(&self, view: Option<ViewId>) -> impl Iterator<Item = &Want> {
+        let (general, particular) = self.0.split_at(self.0.partition_point(|want| want.view.is_none()));
+        let from_view = &particular[particular.partition_point(|want| want.view < view)..];
+        general.iter().chain(from_view.iter().take_while(move |want| want.view == view))
+    }
+}
+
+impl From<Vec<Want>> for Demand {
+    fn from(mut wants: Vec<Want>) -> Self {
+        wants.retain(|want| want.from < want.to);
+        wants.sort_unstable();
+        wants.dedup_by(|next, kept| {
+            let touches = (next.view, next.rate) == (kept.view, kept.rate) && next.from <= kept.to;
+            kept.to = if touches { kept.to.max(next.to) } else { kept.to };
+            touches
+        });
+        if wants.len() > MAX_WANTS { Self::everything() } else { Self(wants) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reader(view: u32, from: u64, known_policy: u64, rate: &str) -> Demand {
+        Demand::of_reader(&[Hold { view: ViewId(view), from, to: None }], known_policy, rate.parse().ok())
+    }
+
+    #[test]
+    fn a_demand_covers_only_what_it_leaves_in_the_stream() {
+        let demand = reader(1, 3, 5, "30");
+        assert!(demand.covers(&reader(1, 4, 5, "10")) && demand.covers(&reader(2, 6, 7, "30")));
+        let others = [
+            reader(1, 2, 5, "30"),
+            reader(2, 3, 5, "30"),
+            reader(1, 3, 4, "30"),
+            reader(1, 3, 5, "20"),
+            reader(1, 3, 5, ""),
+        ];
+        assert!(others.iter().all(|other| !demand.covers(other)));
+        let union = Demand::union(others.iter());
+        assert!(others.iter().all(|other| union.covers(other) && Demand::everything().covers(other)));
+        assert_eq!(crate::wire::decode(&crate::wire::encode(&union)), Ok(union));
+    }
+}

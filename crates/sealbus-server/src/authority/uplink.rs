@@ -1,0 +1,128 @@
+//! The links that this authority dials: to its parent, and to each peer whose invite it joined with.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::Digest;
+use sealbus_model::NodeId;
+use sealbus_net::{Agent, Home, OwnedTask, system_time};
+use sealbus_proto::authority::{Partner, State};
+use sealbus_proto::wire::management::ToAuthority;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::Authority;
+use crate::ServerError;
+
+/// How long a bulletin goes unconfirmed before it is sent again.
+const RESEND_AFTER: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// How long a peer that cannot be reached is still dialled, to tell it that the peering has ended.
+const FAREWELL_LIMIT: Duration = Duration::from_secs(30 * 86_400);
+/// Bulletins exchanged by `join`, enough for a few modules.
+const FIRST_ROUNDS: usize = 4;
+
+pub(super) struct Uplinks {
+    authority: Arc<Authority>,
+    revisions: watch::Sender<()>,
+    tasks: BTreeMap<NodeId, OwnedTask>,
+}
+
+impl Uplinks {
+    pub(super) fn new(authority: Arc<Authority>) -> Self {
+        Self { authority, revisions: watch::Sender::new(()), tasks: BTreeMap::new() }
+    }
+
+    /// Call this with each new revision.
+    pub(super) fn update(&mut self, state: &State) {
+        let is_dialled = |partner: &&Partner| {
+            partner.is_uplink && partner.ended_at.is_none_or(|at| system_time() < at + FAREWELL_LIMIT)
+        };
+        let links: Vec<NodeId> = state.all_partners().filter(is_dialled).map(|partner| partner.link).collect();
+        self.tasks.retain(|link, _| links.contains(link));
+        for link in links {
+            let (authority, mut revisions) = (self.authority.clone(), self.revisions.subscribe());
+            self.tasks.entry(link).or_insert_with(|| {
+                OwnedTask::spawn(async move {
+                    while let Err(error) = authority.keep_uplink(link, &mut revisions).await {
+                        tracing::error!("a link to another authority failed: {error}");
+                        tokio::time::sleep(30 * RETRY_PAUSE).await;
+                    }
+                })
+            });
+        }
+        self.revisions.send_replace(());
+    }
+}
+
+impl Authority {
+    /// In its partner's domain this authority is a node like any other, with a home of its own.
+    pub fn uplink_home(home: &Home, link: NodeId) -> Home {
+        Home::new(home.path().join("uplinks").join(link.to_string()))
+    }
+
+    /// Exchanges the first bulletins, so that either side can name the other's relays before `serve` has run here.
+    pub async fn greet(&self, link: NodeId) -> Result<(), ServerError> {
+        let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
+        for _ in 0..FIRST_ROUNDS {
+            agent.check_link()?;
+            let confirmed = self.hear(&agent).await?;
+            if self.tell(&agent, |hash| confirmed != Some(hash)).await?.is_none() {
+                break;
+            }
+            agent.refresh().await?;
+        }
+        Ok(())
+    }
+
+    /// Returns once the other side has ended the partnership, or heard that this side has.
+    async fn keep_uplink(&self, link: NodeId, revisions: &mut watch::Receiver<()>) -> Result<(), ServerError> {
+        let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
+        let (mut snapshots, mut confirmed, mut sent) = (agent.watch(), None, None::<(Digest, Instant)>);
+        // The snapshot in the home says nothing of whether the partner is there now.
+        let mut is_news = agent.check_link().is_ok() || agent.snapshot().holdings.revoked;
+        loop {
+            if std::mem::take(&mut is_news) {
+                let is_over = agent.snapshot().holdings.revoked;
+                confirmed = self.hear(&agent).await?;
+                if is_over {
+                    return Ok(());
+                }
+            }
+            sent.take_if(|(hash, at)| {
+                confirmed == Some(*hash) || at.elapsed() >= RESEND_AFTER || agent.check_link().is_err()
+            });
+            if agent.check_link().is_ok() {
+                let is_due = |hash| sent.map(|(sent, _)| sent).or(confirmed) != Some(hash);
+                sent = self.tell(&agent, is_due).await?.map(|hash| (hash, Instant::now())).or(sent);
+            }
+            tokio::select! {
+                _ = snapshots.changed() => is_news = true,
+                _ = revisions.changed() => {}
+                () = tokio::time::sleep(RETRY_PAUSE), if sent.is_some() => {}
+            }
+        }
+    }
+
+    /// Returns the hash of the last bulletin that the partner has had.
+    async fn hear(&self, agent: &Agent) -> Result<Option<Digest>, ServerError> {
+        let (snapshot, link) = (agent.snapshot(), agent.identity().id);
+        let Some(dealings) = &snapshot.holdings.dealings else { return Ok(None) };
+        self.always(|draft| _ = draft.hear(link, Some(&dealings.bulletin))).await?;
+        Ok(dealings.heard)
+    }
+
+    /// Sends the present bulletin if `is_due` holds of its hash, and then returns that.
+    async fn tell(&self, agent: &Agent, is_due: impl Fn(Digest) -> bool) -> Result<Option<Digest>, ServerError> {
+        let state = self.state().await?;
+        let Some(bulletin) =
+            state.partner_on(agent.identity().id).map(|partner| state.bulletin(partner, system_time()))
+        else {
+            return Ok(None);
+        };
+        Ok(Some(bulletin.hash())
+            .filter(|hash| is_due(*hash))
+            .inspect(|_| agent.tell(vec![ToAuthority::Bulletin(bulletin.into())])))
+    }
+}

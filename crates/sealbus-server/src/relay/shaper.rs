@@ -1,0 +1,146 @@
+//! Sharing one link among the streams that cross it: within its bandwidth, evenly, and live traffic first.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sealbus_model::Bandwidth;
+use sealbus_net::{FrameWriter, system_time};
+use sealbus_proto::relay::Bucket;
+use tokio::io::AsyncWrite;
+use tokio::time::Instant;
+
+/// Flows take turns of a fiftieth of a second, so that a large batch holds up no other flow for long.
+const TURNS_PER_SECOND: u64 = 50;
+const SLICE_BYTES: std::ops::RangeInclusive<u64> = 256..=64 << 10;
+/// A flow gives way for at most this long at a time, so that it slows to a trickle and never times out.
+const LONGEST_YIELD: Duration = Duration::from_secs(1);
+/// A flow whose write has taken this long is held up by its reader and not by the link, so none gives way to it.
+const STUCK: Duration = Duration::from_millis(250);
+const YIELD_STEP: Duration = Duration::from_millis(2);
+
+/// The most urgent first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    Reserved = 0,
+    Live = 1,
+    Replay = 2,
+}
+
+pub(super) struct Shaper {
+    /// Zero for a link that declares none.
+    bandwidth: AtomicU64,
+    /// Its lock is granted in the order asked for.
+    bucket: tokio::sync::Mutex<Bucket>,
+    queued: [AtomicUsize; 3],
+    writing: [AtomicUsize; 3],
+    write_began_at: [Mutex<Instant>; 3],
+    pub(super) bytes_sent: AtomicU64,
+}
+
+struct Counted<'a>(&'a AtomicUsize);
+
+impl Shaper {
+    pub(super) fn new() -> Self {
+        let (bandwidth, bucket, queued, writing, bytes_sent) = Default::default();
+        Self {
+            bandwidth,
+            bucket,
+            queued,
+            writing,
+            write_began_at: [(); 3].map(|()| Mutex::new(Instant::now())),
+            bytes_sent,
+        }
+    }
+
+    pub(super) fn set_bandwidth(&self, bandwidth: Option<Bandwidth>) {
+        self.bandwidth.store(bandwidth.map_or(0, |bandwidth| bandwidth.0), Relaxed);
+    }
+
+    /// Sends all that is queued in the writer.
+    pub(super) async fn flush(
+        &self,
+        writer: &mut FrameWriter<impl AsyncWrite + Unpin>,
+        class: Class,
+    ) -> io::Result<()> {
+        let rank = class as usize;
+        while writer.unsent() > 0 {
+            self.give_way(rank).await;
+            let bandwidth = self.bandwidth.load(Relaxed);
+            let slice = if bandwidth == 0 { u64::MAX } else { bandwidth / 8 / TURNS_PER_SECOND };
+            let bytes = writer.unsent().min(slice.clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end()) as usize);
+            if bandwidth > 0 {
+                let _queued = Counted::new(&self.queued[rank]);
+                let mut bucket = self.bucket.lock().await;
+                // Even a sleep of no length would wait for the timer's next tick.
+                if let Some(wait) = Some(bucket.wait(system_time())).filter(|wait| !wait.is_zero()) {
+                    tokio::time::sleep(wait).await;
+                }
+                bucket.charge(bytes, Bandwidth(bandwidth), system_time());
+            }
+            let _writing = Counted::new(&self.writing[rank]);
+            *self.write_began_at[rank].lock() = Instant::now();
+            writer.flush_part(bytes).await?;
+            self.bytes_sent.fetch_add(bytes as u64, Relaxed);
+        }
+        Ok(())
+    }
+
+    async fn give_way(&self, rank: usize) {
+        let is_busy = |other: usize| {
+            self.queued[other].load(Relaxed) > 0
+                || (self.writing[other].load(Relaxed) > 0 && self.write_began_at[other].lock().elapsed() < STUCK)
+        };
+        for _ in 0..LONGEST_YIELD.as_millis() / YIELD_STEP.as_millis() {
+            if !(0..rank).any(is_busy) {
+                break;
+            }
+            tokio::time::sleep(YIELD_STEP).await;
+        }
+    }
+}
+
+impl<'a> Counted<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many bytes of `other`, which began first, are still unsent when a flow of `own` class has sent as many.
+    async fn left_of(other: Class, own: Class) -> usize {
+        let shaper = Shaper::new();
+        shaper.set_bandwidth(Some(Bandwidth(800_000)));
+        let [mut first, mut second] = [(); 2].map(|()| FrameWriter::new(tokio::io::sink()));
+        first.queue(&[&[0; 100_000]]);
+        second.queue(&[&[0; 50_000]]);
+        let later = async {
+            tokio::task::yield_now().await;
+            shaper.flush(&mut second, own).await
+        };
+        tokio::select! {
+            biased;
+            _ = shaper.flush(&mut first, other) => {}
+            _ = later => {}
+        }
+        first.unsent()
+    }
+
+    #[tokio::test]
+    async fn live_traffic_goes_before_replay_and_equals_take_turns() {
+        assert!(left_of(Class::Replay, Class::Live).await > 75_000);
+        assert!(left_of(Class::Live, Class::Reserved).await > 75_000);
+        assert!((10_000..55_000).contains(&left_of(Class::Live, Class::Live).await));
+    }
+}

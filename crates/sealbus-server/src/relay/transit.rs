@@ -1,0 +1,301 @@
+//! Serving a stream that comes from a neighbour: live from a shared mirror, and anything older from upstream.
+
+use std::io;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sealbus_model::{NodeId, Time};
+use sealbus_net::OwnedTask;
+use sealbus_net::data::{self, IDLE_SIGNAL_INTERVAL, Reader, Writer};
+use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
+use sealbus_proto::relay::{Mirror, Requester, Step};
+use sealbus_proto::wire;
+use sealbus_proto::wire::data::{Bookmark, Down, Intent, LogId, Refusal, Request, Signal, Start};
+use sealbus_proto::wire::demand::Demand;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use super::Service;
+use super::carried::Carried;
+use super::connection::{Connection, Ended};
+use super::shaper::Class;
+
+/// Between two replays, in which the origin's disk catches up with what it has sent.
+const REPLAY_PAUSE: Duration = Duration::from_millis(10);
+
+/// It fetches for as long as anyone follows it.
+pub(super) struct Mirrored {
+    shared: Arc<Shared>,
+    _task: OwnedTask,
+}
+
+struct Shared {
+    machine: Mutex<Mirror>,
+    failure: OnceLock<Refusal>,
+    /// Wakes followers.
+    news: watch::Sender<()>,
+    /// Wakes the task that fetches.
+    wanted: Notify,
+}
+
+struct Following {
+    mirror: Arc<Mirrored>,
+    id: u64,
+}
+
+/// One downstream connection.
+struct Transit<'a> {
+    connection: &'a mut Connection,
+    service: &'a Arc<Service>,
+    stream: &'a Arc<Carried>,
+    start: Start,
+    requester: Requester,
+    /// The log of which the requester has been told, and whether it is yet to hear that it has caught up.
+    told: Option<LogId>,
+    is_catching_up: bool,
+    /// Where the last batch that it was sent ends.
+    sent_to: u64,
+}
+
+impl Service {
+    pub(super) async fn forward(
+        self: &Arc<Self>,
+        connection: &mut Connection,
+        stream: &Arc<Carried>,
+        start: Start,
+    ) -> Result<(), Ended> {
+        let requester = Requester::new(connection.peer, &start);
+        let mut transit = Transit {
+            connection,
+            service: self,
+            stream,
+            start,
+            requester,
+            told: None,
+            is_catching_up: false,
+            sent_to: 0,
+        };
+        transit.check()?;
+        if transit.start.follow { transit.follow().await } else { transit.replay().await }
+    }
+
+    fn mirror(self: &Arc<Self>, stream: &Arc<Carried>, upstream: &[NodeId], demand: &Arc<Demand>) -> Following {
+        let mut mirrors = stream.mirrors.lock();
+        mirrors.retain(|_, mirror| mirror.upgrade().is_some_and(|mirror| mirror.shared.failure.get().is_none()));
+        let mirror = mirrors.get(upstream).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (failure, news, wanted) = Default::default();
+            let shared =
+                Arc::new(Shared { machine: Mutex::new(Mirror::new(Demand::clone(demand))), failure, news, wanted });
+            let start = Start {
+                follow: true,
+                upstream: upstream.to_vec(),
+                demand: Some(Demand::clone(demand)),
+                ..Start::since(Time::MAX)
+            };
+            Arc::new(Mirrored {
+                _task: OwnedTask::spawn(self.clone().fill(shared.clone(), stream.clone(), start)),
+                shared,
+            })
+        });
+        mirrors.insert(upstream.to_vec(), Arc::downgrade(&mirror));
+        let id = mirror.shared.machine.lock().add_follower(demand.clone());
+        mirror.shared.wanted.notify_one();
+        Following { mirror, id }
+    }
+
+    async fn fill(self: Arc<Self>, shared: Arc<Shared>, stream: Arc<Carried>, start: Start) {
+        let Some(neighbour) = start.upstream.last().copied() else { return };
+        let fetch = async {
+            let (answer, mut reader, mut writer) = self.ask_upstream(&stream, start).await?;
+            let mut frame = Some(Down::Signal(answer));
+            loop {
+                let (demand, has_room) = {
+                    let mut machine = shared.machine.lock();
+                    if let Some(frame) = frame.take() {
+                        machine.handle(frame, self.agent.clock().now())?;
+                        shared.news.send_replace(());
+                    }
+                    (machine.poll_demand(), machine.make_room(stream.blocks()))
+                };
+                if let Some(demand) = demand {
+                    within(HANDSHAKE_TIMEOUT, writer.send(&wire::encode(&demand))).await?;
+                }
+                tokio::select! {
+                    biased;
+                    next = data::receive(&mut reader), if has_room => frame = Some(next?),
+                    () = shared.wanted.notified() => {}
+                }
+            }
+        };
+        let ended: Option<Result<(), Ended>> = super::while_trusted(self.trust.subscribe(), neighbour, fetch).await;
+        let _ = shared.failure.set(self.broken(&stream, ended.and_then(Result::err)));
+        shared.news.send_replace(());
+    }
+
+    /// `start` is as it was asked of this relay.
+    async fn ask_upstream(&self, stream: &Carried, mut start: Start) -> io::Result<(Signal, Reader, Writer)> {
+        let neighbour = start.upstream.pop().ok_or(io::ErrorKind::InvalidInput)?;
+        self.ask(neighbour, &Request::Stream { stream: stream.id, intent: Intent::Subscribe(start) }).await
+    }
+
+    /// What upstream says of rights is about this relay, and must not reach a member as if it were about that member.
+    fn broken(&self, stream: &Carried, cause: Option<Ended>) -> Refusal {
+        cause.iter().for_each(|cause| tracing::debug!("cannot fetch {}: {cause}", stream.name));
+        match cause {
+            Some(Ended::Refused(refusal @ Refusal::Broken { .. })) => refusal,
+            _ => Refusal::Broken { at: self.agent.identity().id },
+        }
+    }
+}
+
+impl Transit<'_> {
+    async fn follow(&mut self) -> Result<(), Ended> {
+        let mut demand = self.requester.demand().clone();
+        let following = self.service.mirror(self.stream, &self.start.upstream, &demand);
+        let shared = &following.mirror.shared;
+        let (mut news, mut rights) = (shared.news.subscribe(), self.stream.rights.subscribe());
+        let (mut renewal, mut idle) = (None, std::pin::pin!(tokio::time::sleep(IDLE_SIGNAL_INTERVAL)));
+        let (mut idle_resume, mut sent_at) = (None, Instant::now());
+        loop {
+            news.mark_unchanged();
+            if let Some(wanted) =
+                renewal.take().map_or_else(|| self.connection.poll_demand(), |demand| Ok(Some(demand)))?
+            {
+                self.requester.renew(wanted)?;
+                let from = self.sent_to.max(self.start.bookmark.map_or(0, |bookmark| bookmark.offset));
+                self.connection.signal(Signal::Adjusted { from }).await?;
+            }
+            self.check()?;
+            if !Arc::ptr_eq(&demand, self.requester.demand()) {
+                demand = self.requester.demand().clone();
+                shared.machine.lock().set_demand(following.id, demand.clone());
+                shared.wanted.notify_one();
+            }
+            let frames = match self.step(&following) {
+                Step::Send(entries) => {
+                    let frames: Vec<_> = entries.iter().map(|entry| entry.frame(&demand)).collect();
+                    frames.last().into_iter().for_each(|(resume, _)| self.move_bookmark(*resume));
+                    idle_resume = None;
+                    frames.into_iter().filter_map(|(_, frame)| frame).collect()
+                }
+                Step::Replay => {
+                    if self.told.is_some() {
+                        tokio::time::sleep(REPLAY_PAUSE).await;
+                    }
+                    shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
+                    self.replay().await?;
+                    continue;
+                }
+                Step::Level { resume, .. } if self.is_catching_up => {
+                    self.is_catching_up = false;
+                    [Signal::Idle { resume: Some(resume.offset) }, Signal::CaughtUp].map(Down::Signal).into()
+                }
+                step @ (Step::Level { .. } | Step::AwaitUpstream) => {
+                    if let Step::Level { resume, is_idle } = step {
+                        self.move_bookmark(resume.offset);
+                        idle_resume = is_idle.then_some(resume.offset);
+                    }
+                    shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
+                    tokio::select! {
+                        biased;
+                        _ = news.changed() => continue,
+                        _ = rights.changed() => continue,
+                        wanted = self.connection.next_demand() => {
+                            renewal = Some(wanted?);
+                            continue;
+                        }
+                        () = &mut idle => idle.as_mut().reset(Instant::now() + IDLE_SIGNAL_INTERVAL / 4),
+                    }
+                    Vec::new()
+                }
+            };
+            if !frames.is_empty() {
+                self.send(frames, if self.requester.is_reserved() { Class::Reserved } else { Class::Live }).await?;
+                sent_at = Instant::now();
+            } else if self.told.is_some() && sent_at.elapsed() >= IDLE_SIGNAL_INTERVAL {
+                self.connection.signal(Signal::Idle { resume: idle_resume }).await?;
+                sent_at = Instant::now();
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// Queues the answer to the request, if the mirror can give it.
+    fn step(&mut self, following: &Following) -> Step {
+        let shared = &following.mirror.shared;
+        let mut machine = shared.machine.lock();
+        let mut resume = self.start.bookmark;
+        if self.told.is_none() && self.start.since == Time::MAX {
+            let Some((bookmark, from)) = machine.present(following.id) else { return Step::AwaitUpstream };
+            (resume, self.start.bookmark) = (Some(bookmark), Some(Bookmark { offset: from, ..bookmark }));
+        }
+
+        let step = machine.step(following.id, self.start.bookmark);
+        if machine.is_full() {
+            shared.wanted.notify_one();
+        }
+        if let (None, Step::Send(_) | Step::Level { .. }, Some(start), Some(from)) =
+            (self.told, &step, resume, self.start.bookmark)
+        {
+            self.connection.queue(&Down::Signal(Signal::Subscribed { start, from: from.offset, has_earlier: false }));
+            (self.told, self.is_catching_up) = (Some(start.log), true);
+        }
+        step
+    }
+
+    /// Passes on all that the origin has after the bookmark.
+    async fn replay(&mut self) -> Result<(), Ended> {
+        let start = Start { follow: false, demand: Some(Demand::clone(self.requester.demand())), ..self.start.clone() };
+        let broken = |cause: Ended| self.service.broken(self.stream, Some(cause));
+        let (answer, mut reader, _writer) =
+            self.service.ask_upstream(self.stream, start).await.map_err(|error| broken(error.into()))?;
+        let mut frame = Down::Signal(answer);
+        loop {
+            self.check()?;
+            let (is_last, mut is_news) = (frame == Down::Signal(Signal::CaughtUp), true);
+            match frame {
+                Down::Signal(Signal::Subscribed { start, .. }) => {
+                    is_news = self.told.replace(start.log) != Some(start.log);
+                    (self.start.bookmark, self.is_catching_up) = (Some(start), self.is_catching_up || is_news);
+                }
+                Down::Batch { resume, .. } | Down::Signal(Signal::Idle { resume: Some(resume) }) => {
+                    self.move_bookmark(resume)
+                }
+                Down::Signal(Signal::CaughtUp) => is_news = std::mem::take(&mut self.is_catching_up),
+                Down::Signal(Signal::Idle { .. } | Signal::Expired) => {}
+                Down::Signal(Signal::Refused(refusal)) => return Err(broken(refusal.into()).into()),
+                Down::Signal(_) => return Err(broken(Refusal::Malformed.into()).into()),
+            }
+            if is_news {
+                self.send(vec![frame], Class::Replay).await?;
+            }
+            if is_last {
+                return Ok(());
+            }
+            frame = data::receive(&mut reader).await.map_err(|error| broken(error.into()))?;
+        }
+    }
+
+    async fn send(&mut self, frames: Vec<Down>, class: Class) -> io::Result<()> {
+        let ends =
+            frames.iter().filter_map(|frame| if let Down::Batch { end, .. } = frame { Some(*end) } else { None });
+        self.sent_to = ends.fold(self.sent_to, u64::max);
+        self.connection.send(&frames, class).await
+    }
+
+    fn move_bookmark(&mut self, offset: u64) {
+        self.start.bookmark.iter_mut().for_each(|bookmark| bookmark.offset = bookmark.offset.max(offset));
+    }
+
+    fn check(&mut self) -> Result<(), Refusal> {
+        self.stream.machine.lock().check_requester(&mut self.requester, self.connection.now())
+    }
+}
+
+impl Drop for Following {
+    fn drop(&mut self) {
+        self.mirror.shared.machine.lock().remove_follower(self.id);
+        self.mirror.shared.wanted.notify_one();
+    }
+}

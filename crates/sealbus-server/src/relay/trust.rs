@@ -1,0 +1,50 @@
+//! A connection lasts only as long as every root under which it might have been made.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_model::{NodeId, Time};
+use sealbus_proto::wire::snapshot::Holdings;
+use tokio::sync::watch;
+
+#[derive(Default, PartialEq)]
+pub(super) struct Trust {
+    own: Vec<Bytes>,
+    neighbours: BTreeMap<NodeId, Vec<Bytes>>,
+}
+
+impl Trust {
+    pub(super) fn new(holdings: &Holdings, now: Time) -> Self {
+        let ids = holdings.neighbours.iter().map(|neighbour| neighbour.id);
+        let neighbours = ids.map(|id| (id, holdings.roots_for(id).trusted(now).to_vec())).collect();
+        Self { own: holdings.roots.trusted(now).to_vec(), neighbours }
+    }
+
+    /// A neighbour's connections also end with its link.
+    pub(super) fn still_vouches(&self, earlier: &Self, peer: NodeId) -> bool {
+        let (then, now) = match earlier.neighbours.get(&peer) {
+            Some(then) => (then, self.neighbours.get(&peer)),
+            None => (&earlier.own, Some(&self.own)),
+        };
+        now.is_some_and(|now| then.iter().all(|root| now.contains(root)))
+    }
+}
+
+/// `None` if `work` was cut short.
+pub(super) async fn while_trusted<T>(
+    mut trust: watch::Receiver<Arc<Trust>>,
+    peer: NodeId,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let earlier = trust.borrow_and_update().clone();
+    let distrusted = async { trust.wait_for(|now| !now.still_vouches(&earlier, peer)).await.is_ok() };
+    tokio::select! {
+        biased;
+        true = distrusted => {
+            tracing::debug!("closed a connection that was made under the old root, or on a link that is gone");
+            None
+        }
+        outcome = work => Some(outcome),
+    }
+}

@@ -1,0 +1,146 @@
+//! A peer's authority that says more than it is entitled to.
+
+use sealbus_crypto::{Pad, SystemEntropy};
+use sealbus_model::{Grant, NodeId, Principal};
+use sealbus_proto::authority::{GrantRequest, InviteRequest};
+use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
+use sealbus_proto::wire::partner::{Bulletin, SharedMember, SharedRelay};
+
+use super::*;
+
+struct Peer {
+    world: World,
+    invite: Invite,
+}
+
+impl Peer {
+    fn new() -> Self {
+        let (mut world, mut invite) = (populated(1, &StreamOptions::default()), None);
+        let (name, lifetime) = ("clinic@sim".parse().unwrap(), seconds(60));
+        let request = InviteRequest {
+            name,
+            kind: NodeKind::Peer,
+            roles: [].into(),
+            at: Vec::new(),
+            lifetime,
+            pad_bytes: Pad::DEFAULT_BYTES,
+        };
+        world.change(|draft, _| draft.invite(request).map(|made| invite = Some(made)));
+        Self { world, invite: invite.unwrap() }
+    }
+
+    fn member(&self, id: u8, name: &str, roles: &[&str]) -> SharedMember {
+        SharedMember {
+            id: NodeId::from_bytes([id; 16]),
+            name: name.parse().unwrap(),
+            roles: roles.iter().map(|role| role.parse().unwrap()).collect(),
+            keys: Identity::generate(&self.invite, &mut SystemEntropy).public_keys(),
+            at: [].into(),
+        }
+    }
+
+    fn grant(&mut self, who: &str, fields: &str, adjust: impl FnOnce(&mut GrantRequest)) -> Grant {
+        let (who, mut made) = (Principal::parse_in(who, self.world.state().domain()).unwrap(), None);
+        self.world.change(|draft, stream| {
+            let (action, stream, scope) = (Action::Subscribe, stream.clone(), scope("", fields));
+            let mut request =
+                GrantRequest { who, action, stream, scope, until: None, history: false, pin: None, replace: false };
+            adjust(&mut request);
+            draft.grant(request).map(|grant| made = Some(grant))
+        });
+        made.unwrap()
+    }
+
+    /// The members to whom keys are then wrapped.
+    fn says(&mut self, bulletin: Bulletin) -> Vec<NodeId> {
+        self.world.change(|draft, _| {
+            draft.hear(self.invite.id, Some(&bulletin));
+            Ok(())
+        });
+        let state = self.world.state();
+        state
+            .bulletin(state.partner_on(self.invite.id).unwrap(), self.world.now())
+            .exports
+            .iter()
+            .map(|export| export.member)
+            .collect()
+    }
+
+    fn lists(&mut self, members: &[SharedMember]) -> Vec<NodeId> {
+        self.says(Bulletin { members: members.to_vec(), ..Bulletin::default() })
+    }
+}
+
+#[test]
+fn a_peer_speaks_only_for_its_own_names_and_ids() {
+    let mut peer = Peer::new();
+    ["role:nurse", "role:nurse@clinic", "alice@clinic"].iter().for_each(|who| drop(peer.grant(who, "", |_| {})));
+    let local = peer.world.state().node_named(&"north@sim".parse().unwrap()).unwrap().id;
+    let before = peer.world.state().snapshot(local, peer.world.now()).unwrap().holdings;
+    let members = [
+        peer.member(1, "bob@clinic", &["nurse@clinic"]),
+        peer.member(2, "full@sim", &[]),
+        peer.member(3, "admin@clinic", &[]),
+        peer.member(4, "carol@clinic", &["nurse@sim"]),
+        peer.member(5, "alice@other", &["nurse@clinic"]),
+        SharedMember { id: local, ..peer.member(6, "alice@clinic", &[]) },
+    ];
+    assert_eq!(peer.lists(&members), [members[0].id]);
+    assert_eq!(
+        peer.world.state().snapshot(local, peer.world.now()).unwrap().holdings.streams[0].read,
+        before.streams[0].read
+    );
+
+    let relay = |id, name: &str| SharedRelay {
+        id,
+        name: name.parse().unwrap(),
+        listens: true,
+        is_open: true,
+        address: Some("internal:1".into()),
+        gateway_rank: Some(0),
+        health: Default::default(),
+    };
+    let own_relay = peer.world.state().relays().next().unwrap().id;
+    let relays = vec![
+        relay(own_relay, "a@clinic"),
+        relay(local, "b@clinic"),
+        relay(members[3].id, "c@sim"),
+        relay(NodeId::from_bytes([9; 16]), "d@clinic"),
+    ];
+    peer.says(Bulletin { relays, ..Bulletin::default() });
+    let neighbours = peer.world.state().snapshot(own_relay, peer.world.now()).unwrap().holdings.neighbours;
+    assert!(matches!(&neighbours[..], [only] if only.name.local() == "d" && only.path.is_none()), "{neighbours:?}");
+}
+
+#[test]
+fn a_peer_cannot_put_its_own_keys_behind_a_pinned_members_id() {
+    let mut peer = Peer::new();
+    let (alice, impostor) = (peer.member(1, "alice@clinic", &[]), peer.member(1, "alice@clinic", &[]));
+    peer.grant("alice@clinic", "", |request| request.pin = Some(alice.keys.fingerprint()));
+    peer.grant("alice@clinic", "id", |_| {});
+    assert_eq!(peer.lists(std::slice::from_ref(&alice)), [alice.id]);
+    assert_eq!(peer.lists(&[impostor]), []);
+}
+
+#[test]
+fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
+    let mut peer = Peer::new();
+    let outer = peer.grant("clinic", "id,site", |_| {});
+    let members: Vec<SharedMember> =
+        (0..5).map(|number| peer.member(number, &format!("m{number}@clinic"), &[])).collect();
+    let inner = |index: usize, filter, fields| Grant {
+        who: Principal::Member(members[index].name.clone()),
+        scope: scope(filter, fields),
+        ..outer.clone()
+    };
+    let subgrants = vec![
+        inner(0, "site = 'north'", "id"),
+        inner(1, "kv > 50", "id"),
+        inner(2, "", "kv"),
+        Grant { history: true, ..inner(3, "", "") },
+        Grant { action: Action::Publish, ..inner(4, "", "") },
+        Grant { who: Principal::Member("north@sim".parse().unwrap()), ..inner(0, "", "") },
+    ];
+    assert_eq!(peer.says(Bulletin { members: members.clone(), subgrants, ..Bulletin::default() }), [members[0].id]);
+    assert_eq!(peer.world.state().subgrants(peer.world.now()).len(), 1);
+}

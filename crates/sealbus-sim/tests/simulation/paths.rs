@@ -1,0 +1,110 @@
+//! Two paths of which one lies, and lower rates against a relay that lies.
+
+use sealbus_model::{Rate, Time};
+use sealbus_proto::subscribe::Selection;
+use sealbus_sim::Attack;
+
+use super::*;
+
+const ATTACKS: [fn(&World) -> Attack; 9] = [
+    |_| Attack::Alter,
+    |_| Attack::Replay,
+    |_| Attack::Reorder,
+    |_| Attack::Drop,
+    |_| Attack::PruneChunks,
+    |_| Attack::StripCiphertext,
+    |_| Attack::WithholdTail,
+    |_| Attack::WithholdAll,
+    |world| Attack::Forge(world.forger("full", "full")),
+];
+
+#[test]
+fn with_one_honest_path_no_lie_costs_an_event_or_a_notice_of_loss() {
+    for (seed, attack) in seeds(3).flat_map(|seed| ATTACKS.map(|attack| (seed, attack))) {
+        let mut world = populated(seed, &StreamOptions::default());
+        READERS.iter().for_each(|reader| world.subscribe_with(reader, Position::from_start(), Selection::default(), 2));
+        world.turn_relay_hostile(attack(&world));
+        for round in 0..6 {
+            flow(&mut world, &PUBLISHERS, 6);
+            change_the_moving_grant(&mut world);
+            if round == 3 {
+                world.drop_connections("north");
+                world.restart_member("full");
+            }
+        }
+        wind_down(&mut world);
+        assert!(world.strikes() > 0);
+        READERS.iter().for_each(|reader| assert_complete(&world, reader, seed));
+    }
+}
+
+/// A 120 Hz stream whose source now and then skips, repeats or goes back, read at 30 Hz. Returns what that selects.
+fn read_thinned(world: &mut World, position: Position, first_tick: i64) -> Vec<String> {
+    let selection = Selection { rate: Rate::new(30, 1).ok(), ..Selection::default() };
+    world.subscribe_with("full", position, selection, 1);
+    let (mut tick, mut selected) = (first_tick, Vec::new());
+    for number in 0..400 {
+        tick += [[0, -7, 9, 4][world.rng().usize(..4)], 1][usize::from(world.rng().u8(..12) > 0)];
+        let content = format!(r#"{{"id":{number},"tick":{tick}}}"#);
+        selected.extend((tick % 4 == 0).then(|| content.clone()));
+        world
+            .publish(
+                "meter",
+                Event::json(content).unwrap().with_time(Time::from_unix_nanos(tick * 1_000_000_000 / 120)),
+            )
+            .unwrap();
+        world.run_for(Duration::from_millis(8));
+        if number % 150 == 149 {
+            world.rotate();
+        }
+    }
+    wind_down(world);
+    selected
+}
+
+fn rated(seed: u64) -> World {
+    populated(seed, &StreamOptions { rate: Rate::new(120, 1).ok(), ..StreamOptions::default() })
+}
+
+#[test]
+fn a_lower_rate_gets_exactly_its_ticks_from_the_start_or_from_the_middle_of_a_run() {
+    for seed in seeds(6) {
+        let mut world = rated(seed);
+        let position = if seed % 2 == 0 { Position::from_start() } else { begin_in_the_middle(&mut world) };
+        let earlier = contents(&world, "full").len();
+        let selected = read_thinned(&mut world, position, 1001);
+        assert_eq!(contents(&world, "full")[earlier..], selected, "seed {seed}");
+        assert!(notices(&world, "full").is_empty(), "seed {seed}: {:?}", notices(&world, "full"));
+    }
+}
+
+fn begin_in_the_middle(world: &mut World) -> Position {
+    for tick in 0..=1001 {
+        world
+            .publish("meter", Event::json("{}").unwrap().with_time(Time::from_unix_nanos(tick * 1_000_000_000 / 120)))
+            .unwrap();
+        world.run_for(Duration::from_millis(8));
+    }
+    world.settle();
+    Position::from_now(world.now())
+}
+
+#[test]
+fn a_relay_cannot_pass_off_a_selected_tick_as_one_that_it_thinned() {
+    for (seed, attack) in seeds(3).flat_map(|seed| ATTACKS[2..7].iter().map(move |attack| (seed, attack))) {
+        let mut world = rated(seed);
+        world.turn_relay_hostile(attack(&world));
+        let mut selected = read_thinned(&mut world, Position::from_start(), 1001).into_iter();
+        let (mut is_noticed, mut missed) = (false, 0);
+        for delivery in world.deliveries("full") {
+            let Delivery::Event(received) = delivery else {
+                is_noticed = true;
+                continue;
+            };
+            let skipped = selected.position(|content| content.as_bytes() == received.event.content()).unwrap();
+            assert!(std::mem::take(&mut is_noticed) || skipped == 0, "seed {seed}");
+            missed += skipped;
+        }
+        assert!((is_noticed || selected.len() == 0) && missed + selected.len() > 0, "seed {seed}");
+    }
+}
