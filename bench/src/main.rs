@@ -61,7 +61,7 @@ fn main() -> Result<()> {
     // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
     let threads = 2 * usize::from(arguments.members);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(threads).build()?;
-    let mut missed = Vec::new();
+    let mut missed: Vec<&Part> = Vec::new();
     for part in Part::value_variants().iter().filter(|part| arguments.only.is_none_or(|only| only == **part)) {
         let is_met = match part {
             Part::Modules => modules::measure()? <= modules::MAX_SANDBOX_RATIO,
