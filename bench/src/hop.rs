@@ -1,7 +1,7 @@
 //! What one more relay adds to an event's latency, beside a hop that only copies bytes.
 //!
-//! Three chains take turns, one event at a time. The plain one has three relays. The second has two more relays, and
-//! the third has two copying hops in their place.
+//! Four chains take turns, a hundred events at a time, and each event is awaited. The plain one has three relays. One has
+//! two more relays, and each of the others two copying hops in their place.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -18,41 +18,66 @@ use crate::sealed::Homes;
 
 const MAX_RATIO: f64 = 1.5;
 const EXTRA_HOPS: f64 = 2.0;
-const WARM_UP: u64 = 200;
-const EVENTS: u64 = 5000;
-/// Long enough for every process to be asleep again, as it is between the ticks of a real stream.
-const PAUSE: Duration = Duration::from_millis(1);
+const SIGNING_GAP: Duration = Duration::from_micros(350);
+const TURNS: usize = 40;
+const EVENTS_PER_TURN: u64 = 100;
+/// The first events of a turn find the caches full of another chain.
+const WARM_UP: u64 = 10;
 
 /// Returns whether the target was met.
 pub async fn measure(binary: &Path) -> Result<bool> {
     let (homes, _authority) = Homes::serving(binary)?;
     let (mut servers, mut chains) = (Vec::new(), Vec::new());
-    for (name, relays, is_copied) in [("plain", 3, false), ("relayed", 5, false), ("copied", 3, true)] {
-        chains.push(chain(&homes, name, relays, is_copied, &mut servers).await?);
+    for (name, relays, copier) in
+        [("plain", 3, None), ("relayed", 5, None), ("threads", 3, Some("threads")), ("tokio", 3, Some("tokio"))]
+    {
+        chains.push(chain(&homes, name, relays, copier, &mut servers).await?);
     }
-    let mut samples = [const { Vec::new() }; 3];
-    for number in 0..WARM_UP + EVENTS {
-        for ((publisher, subscription), samples) in chains.iter_mut().zip(&mut samples) {
-            tokio::time::sleep(PAUSE).await;
-            let began = Instant::now();
-            publisher.publish(Event::opaque(load::event(number))?).await?;
-            let Some(Delivery::Event(received)) = subscription.recv().await? else {
-                bail!("event {number} did not come")
-            };
-            samples.extend((number >= WARM_UP).then(|| began.elapsed()));
-            load::check(number, received.event.content())?;
+    let mut is_met = true;
+    println!(
+        "microseconds that a hop adds, from medians of {} events (target: a ratio of at most {MAX_RATIO}):",
+        TURNS as u64 * EVENTS_PER_TURN
+    );
+    for (name, pause) in [("back to back", None), ("with 1 ms pauses", Some(Duration::from_millis(1)))] {
+        let mut samples: [Vec<Duration>; 4] = Default::default();
+        for turn in 0..TURNS * chains.len() {
+            samples[turn % 4].extend(time_events(&mut chains[turn % 4], pause).await?);
+        }
+        let [plain, relayed, threads, tokio] = samples.map(|mut samples: Vec<Duration>| {
+            samples.sort();
+            samples[samples.len() / 2].as_secs_f64() * 1e6
+        });
+        let [relay, threads, tokio] = [relayed, threads, tokio].map(|total| (total - plain) / EXTRA_HOPS);
+        println!("  {name}: {plain:.0} through three relays; a relay adds {relay:.1}");
+        for (kind, copy) in [("threads", threads), ("tokio", tokio)] {
+            println!("    a copier on {kind} adds {copy:.1}: ratio {:.2}", relay / copy);
+            is_met &= copy > 0.0 && relay <= MAX_RATIO * copy;
         }
     }
-    let [plain, relayed, copied] = samples.map(|mut samples: Vec<Duration>| {
-        samples.sort();
-        samples[samples.len() / 2].as_secs_f64() * 1e6
-    });
-    let (relay_hop, copy_hop) = ((relayed - plain) / EXTRA_HOPS, (copied - plain) / EXTRA_HOPS);
-    println!("latency of one event, median of {EVENTS}: {plain:.0} us through three relays");
-    println!("  each further relay adds      {relay_hop:>6.1} us");
-    println!("  each byte-copying hop adds   {copy_hop:>6.1} us");
-    println!("  ratio: {:.2} (target: at most {MAX_RATIO})", relay_hop / copy_hop);
-    Ok(copy_hop > 0.0 && relay_hop <= MAX_RATIO * copy_hop)
+    Ok(is_met)
+}
+
+async fn time_events(
+    (publisher, subscription): &mut (Publisher, Subscription),
+    pause: Option<Duration>,
+) -> Result<Vec<Duration>> {
+    let mut samples: Vec<Duration> = Vec::new();
+    for number in 0..WARM_UP + EVENTS_PER_TURN {
+        // A publisher would hold back an event that came sooner, to fill a batch.
+        let last_began = Instant::now() - samples.last().copied().unwrap_or_default();
+        while pause.is_none() && last_began.elapsed() < SIGNING_GAP {
+            std::hint::spin_loop();
+        }
+        if let Some(pause) = pause {
+            std::thread::sleep(pause);
+        }
+        let began = Instant::now();
+        publisher.publish(Event::opaque(load::event(number))?).await?;
+        let Some(Delivery::Event(received)) = subscription.recv().await? else { bail!("event {number} did not come") };
+        samples.push(began.elapsed());
+        load::check(number, received.event.content())?;
+    }
+    Ok(samples.split_off(WARM_UP as usize))
 }
 
 /// Every other relay has no port. So the last is dialled by both its neighbour and its subscriber, and a copier in
@@ -61,17 +86,19 @@ async fn chain(
     homes: &Homes,
     name: &str,
     relays: usize,
-    is_copied: bool,
+    copier: Option<&str>,
     servers: &mut Vec<Server>,
 ) -> Result<(Publisher, Subscription)> {
     for index in 0..relays {
         let relay = format!("{name}{index}");
         homes.enrol(&relay, "--kind relay")?;
         let mut flags = if index % 2 == 0 { "--listen 127.0.0.1:0" } else { "--no-listen" }.to_owned();
-        if is_copied && index == relays - 1 {
+        if let Some(kind) = copier
+            && index == relays - 1
+        {
             let real = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
             let (copier, address) = Server::start(
-                Command::new(std::env::current_exe()?).args(["--copy-to", &real.to_string()]),
+                Command::new(std::env::current_exe()?).args(["--copy", kind, &real.to_string()]),
                 "listening on ",
             )?;
             flags = format!("--listen {real} --advertise {address}");
@@ -92,14 +119,26 @@ async fn chain(
     Ok((homes.open(&format!("{name}-publish")).await?.publisher(name).await?, subscription))
 }
 
-/// The least that a hop can do: a thread for each direction, blocked in `read`.
-pub fn copy_to(target: &str) -> Result<()> {
+/// `threads` is the least that a hop can do: a thread for each direction, blocked in `read`. `tokio` is the usual proxy.
+pub fn copy(kind: &str, target: &str) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     eprintln!("listening on {}", listener.local_addr()?);
     for near in listener.incoming() {
         let (near, Ok(far)) = (near?, TcpStream::connect(target)) else { continue };
+        near.set_nodelay(true).and(far.set_nodelay(true))?;
+        if kind == "tokio" {
+            runtime.spawn(async move {
+                near.set_nonblocking(true).and(far.set_nonblocking(true))?;
+                tokio::io::copy_bidirectional(
+                    &mut tokio::net::TcpStream::from_std(near)?,
+                    &mut tokio::net::TcpStream::from_std(far)?,
+                )
+                .await
+            });
+            continue;
+        }
         for (mut from, mut to) in [(near.try_clone()?, far.try_clone()?), (far, near)] {
-            to.set_nodelay(true)?;
             std::thread::spawn(move || {
                 let mut buffer = vec![0; 64 << 10];
                 while from.read(&mut buffer).is_ok_and(|length| length > 0 && to.write_all(&buffer[..length]).is_ok()) {

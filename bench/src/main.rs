@@ -27,9 +27,9 @@ struct Arguments {
     /// Measure only this part
     #[arg(long, value_enum)]
     only: Option<Part>,
-    /// Be a hop that copies bytes to this address
-    #[arg(long, hide = true)]
-    copy_to: Option<String>,
+    /// Be a hop of this kind that copies bytes to this address
+    #[arg(long, hide = true, num_args = 2)]
+    copy: Vec<String>,
     /// Rounds for each system. They take turns
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -55,8 +55,8 @@ enum Part {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    if let Some(target) = &arguments.copy_to {
-        return hop::copy_to(target);
+    if let [kind, target] = &arguments.copy[..] {
+        return hop::copy(kind, target);
     }
     // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
     let threads = 2 * usize::from(arguments.members);

@@ -35,10 +35,10 @@ pub(super) fn encode(header: &BatchHeader, proofs: &[(u16, Bytes)], slots: &[Slo
                 out.put_u32(body.len() as u32);
                 out.put_slice(body);
             }
-            Slot::Chunk(Chunk { header, body: None, body_hash, .. }) => {
+            Slot::Chunk(chunk @ Chunk { header, body: None, .. }) => {
                 out.put_u8(SLOT_OUTLINE);
                 put_chunk_header(&mut out, header);
-                out.put_slice(&body_hash.0);
+                out.put_slice(&chunk.body_hash().0);
             }
             Slot::Pruned { leaves, hash } => {
                 out.put_u8(SLOT_PRUNED);
@@ -159,7 +159,7 @@ fn get_slot(input: &mut Bytes, kind: BatchKind) -> Result<Slot, Malformed> {
             require((length > 0) == (header.count > 0))?;
             Ok(Slot::Chunk(Chunk::with_body(header, take(input, length as usize).ok_or(Malformed::Structure)?)))
         }
-        SLOT_OUTLINE if header.count > 0 => Ok(Slot::Chunk(Chunk::new(header, None, FixedBytes(get_array(input)?)))),
+        SLOT_OUTLINE if header.count > 0 => Ok(Slot::Chunk(Chunk::outline(header, FixedBytes(get_array(input)?)))),
         _ => Err(Malformed::Structure),
     }
 }

@@ -10,6 +10,8 @@ mod tests;
 mod ticks;
 mod tree;
 
+use std::sync::OnceLock;
+
 use bytes::Bytes;
 pub use payload::Payload;
 use sealbus_model::{Event, FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
@@ -81,13 +83,13 @@ impl ChunkHeader {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub struct Chunk {
     header: ChunkHeader,
     /// `None` where a forwarder kept only the header.
     body: Option<Bytes>,
-    body_hash: Digest,
-    leaf: Digest,
+    /// Of the body, and of the leaf. A relay that passes a batch on whole, and a subscriber that has it already, need neither.
+    hashes: OnceLock<(Digest, Digest)>,
 }
 
 impl Chunk {
@@ -123,20 +125,34 @@ impl Chunk {
 
     /// The `prior` that the view's next chunk must state.
     pub fn link(&self) -> Digest {
-        if self.header.count == 0 { self.header.prior } else { self.leaf }
+        if self.header.count == 0 { self.header.prior } else { self.leaf() }
     }
 
     fn with_body(header: ChunkHeader, body: Bytes) -> Self {
-        let body_hash = digest(&[&body]);
-        Self::new(header, Some(body), body_hash)
+        Self { header, body: Some(body), hashes: OnceLock::new() }
     }
 
-    fn new(header: ChunkHeader, body: Option<Bytes>, body_hash: Digest) -> Self {
-        Self { header, body, body_hash, leaf: tree::leaf(&header, &body_hash) }
+    fn outline(header: ChunkHeader, body_hash: Digest) -> Self {
+        Self { header, body: None, hashes: (body_hash, tree::leaf(&header, &body_hash)).into() }
+    }
+
+    fn body_hash(&self) -> Digest {
+        self.hashes().0
+    }
+
+    fn leaf(&self) -> Digest {
+        self.hashes().1
+    }
+
+    fn hashes(&self) -> &(Digest, Digest) {
+        self.hashes.get_or_init(|| {
+            let body_hash = digest(&[self.body.as_deref().unwrap_or_default()]);
+            (body_hash, tree::leaf(&self.header, &body_hash))
+        })
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 enum Slot {
     Chunk(Chunk),
     /// A whole subtree of chunks that a forwarder dropped.
@@ -214,8 +230,11 @@ impl Batch {
         }
         let mut slots = tree::prune(&self.slots, &|header| keep(header) != Keep::Nothing);
         for slot in &mut slots {
-            if let Slot::Chunk(chunk) = slot {
-                chunk.body.take_if(|_| chunk.header.count > 0 && keep(&chunk.header) == Keep::Header);
+            if let Slot::Chunk(chunk) = slot
+                && chunk.header.count > 0
+                && keep(&chunk.header) == Keep::Header
+            {
+                *chunk = Chunk::outline(chunk.header, chunk.body_hash());
             }
         }
         codec::encode(&self.header, &self.proofs, &slots)

@@ -16,7 +16,7 @@ pub(super) fn leaves(slots: &[Slot]) -> usize {
 /// `None` if a pruned slot does not stand for one whole subtree.
 pub(super) fn root(slots: &[Slot]) -> Option<Digest> {
     match slots {
-        [Slot::Chunk(chunk)] => Some(chunk.leaf),
+        [Slot::Chunk(chunk)] => Some(chunk.leaf()),
         [Slot::Pruned { hash, .. }] => Some(*hash),
         _ => {
             let (left, right) = split(slots)?;

@@ -107,7 +107,10 @@ impl Connection {
         loop {
             tokio::select! {
                             frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() => {
-                                offered = Some(Batch::decode(frame?).map_err(|_| Refusal::Malformed)?);
+                                let batch = Batch::decode(frame?).map_err(|_| Refusal::Malformed)?;
+                    // The table of runs needs these, and they are better found before the stream is locked.
+                    batch.chunks().for_each(|chunk| _ = chunk.link());
+                    offered = Some(batch);
                             }
                             _ = drained.changed(), if offered.is_some() => {}
             () = async { tokio::time::sleep_until(not_before.unwrap_or(heard_at)).await }, if not_before.is_some() => {}

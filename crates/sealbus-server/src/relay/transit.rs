@@ -159,9 +159,7 @@ impl Transit<'_> {
         let (mut idle_resume, mut sent_at) = (None, Instant::now());
         loop {
             news.mark_unchanged();
-            if let Some(wanted) =
-                renewal.take().map_or_else(|| self.connection.poll_demand(), |demand| Ok(Some(demand)))?
-            {
+            if let Some(wanted) = renewal.take() {
                 self.requester.renew(wanted)?;
                 let from = self.sent_to.max(self.start.bookmark.map_or(0, |bookmark| bookmark.offset));
                 self.connection.signal(Signal::Adjusted { from }).await?;
@@ -185,6 +183,7 @@ impl Transit<'_> {
                     }
                     shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
                     self.replay().await?;
+                    renewal = self.connection.poll_demand()?;
                     continue;
                 }
                 Step::Level { resume, .. } if self.is_catching_up => {
@@ -217,6 +216,7 @@ impl Transit<'_> {
                 self.connection.signal(Signal::Idle { resume: idle_resume }).await?;
                 sent_at = Instant::now();
             }
+            renewal = self.connection.poll_demand()?;
             tokio::task::coop::consume_budget().await;
         }
     }
