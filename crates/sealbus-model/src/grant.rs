@@ -96,8 +96,12 @@ impl Scope {
         let tested = inner.filter.as_ref().map(Filter::reads).unwrap_or_default();
         let probes_pseudonym = self.pseudonyms.is_some()
             && (tested.topic || tested.paths().any(|path| self.has_pseudonym_near(path.names())));
+        // A test for absence would find the elements of an array that projection drops.
+        let probes_hidden = (self.fields.as_ref().zip(inner.filter.as_ref()))
+            .is_some_and(|(own, filter)| filter.weakened_to(&[own]).as_ref() != Some(filter));
+        let splits_pseudonym = inner.fields.iter().flat_map(Fields::paths).any(|path| self.has_pseudonym_above(path));
         let is_within = shows(&tested)
-            && !probes_pseudonym
+            && !(probes_pseudonym || probes_hidden || splits_pseudonym)
             && inner.fields.as_ref().is_none_or(shows)
             && inner.pseudonyms.is_none()
             && (inner.rate.is_none() || rate::includes(self.rate, inner.rate));
@@ -122,6 +126,11 @@ impl Scope {
     /// Whether it shows all that is under `names`, as it was published.
     pub(crate) fn shows_plainly(&self, names: &[String]) -> bool {
         self.fields.as_ref().is_none_or(|fields| fields.covers(names)) && !self.has_pseudonym_near(names)
+    }
+
+    fn has_pseudonym_above(&self, path: &Path) -> bool {
+        let above = path.names().split_last().map_or(&[][..], |(_, above)| above);
+        self.pseudonyms.as_ref().is_some_and(|pseudonyms| pseudonyms.fields.covers(above))
     }
 
     fn has_pseudonym_near(&self, names: &[String]) -> bool {

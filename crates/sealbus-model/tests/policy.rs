@@ -1,7 +1,7 @@
 //! The filter language and views, against SQLite and against their stated properties.
 
 use fastrand::Rng;
-use sealbus_model::{Event, Filter, Parsed, Scope, View};
+use sealbus_model::{Event, Filter, Parsed, Pseudonyms, Scope, View};
 
 fn event(json: &str) -> Event {
     Event::json(json.to_owned()).unwrap()
@@ -285,4 +285,17 @@ fn comparing_two_huge_arrays_is_unknown() {
     let arrays = |length| format!(r#"{{"a":[{0}1],"b":[{0}1]}}"#, "0,".repeat(length));
     assert!(matches("a = b", &arrays(1000)));
     assert!(!matches("a = b OR NOT a = b", &arrays(2000)));
+}
+
+#[test]
+fn a_narrower_scope_cannot_probe_what_the_wider_one_hides() {
+    let pseudonyms = Some(Pseudonyms { fields: "subject".parse().unwrap(), grant: 1 });
+    let outer = Scope { pseudonyms, ..scope("", "id,subject,meds.name") };
+    for (filter, fields) in [("id <> 3", "subject"), ("meds.name = 'x'", ""), ("ANY(meds, name LIKE 'x%')", "id")] {
+        assert!(outer.narrowed_by(&scope(filter, fields)).is_some(), "{filter}");
+    }
+    for filter in ["ANY(meds, name IS NULL)", "meds.name IS NULL", "meds.name <> 'x'", "subject.born > 1", "dose = 1"] {
+        assert_eq!(outer.narrowed_by(&scope(filter, "")), None, "{filter}");
+    }
+    assert_eq!(outer.narrowed_by(&scope("", "subject.born")), None);
 }

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{Action, Event, Filter, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
-use sealbus_proto::authority::{Draft, GrantRequest, Refused, State, StreamOptions};
+use sealbus_model::{Action, Event, Filter, NodeId, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
+use sealbus_proto::authority::{Draft, GrantRequest, Observation, Refused, State, StreamOptions};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::snapshot::{HeldKey, Lapse, Snapshot};
 
 use crate::adversary::{Adversary, Attack, Forger};
@@ -26,6 +27,7 @@ pub struct World {
     env: Environment,
     authority: Authority,
     relay: Relay,
+    idle_relays: Vec<Agent>,
     members: BTreeMap<String, Member>,
     stream: (StreamId, StreamName),
     /// What each member's grants added up to, from each policy version on.
@@ -44,6 +46,7 @@ impl World {
             env,
             authority,
             relay,
+            idle_relays: Vec::new(),
             members: BTreeMap::new(),
             stream: (id, stream),
             views: BTreeMap::new(),
@@ -75,6 +78,10 @@ impl World {
             self.env.now = self.env.now + Duration::from_micros(self.env.rng.u64(1..longest));
             self.authority.step(&mut self.env);
             self.relay.step(&mut self.authority, &mut self.env);
+            for agent in &mut self.idle_relays {
+                let report = Report { links: Some(Vec::new()), ..Report::default() };
+                agent.step(report, Vec::new(), &mut self.authority, &mut self.env);
+            }
             self.members
                 .values_mut()
                 .for_each(|member| member.step(&mut self.relay, &mut self.authority, &mut self.env));
@@ -120,6 +127,20 @@ impl World {
 
     pub fn grant(&mut self, member: &str, action: Action, scope: Scope) {
         self.grant_with(member, action, scope, |_| {});
+    }
+
+    /// A relay that the authority takes to be up, but that does nothing.
+    pub fn enrol_relay(&mut self, relay: &str) -> NodeId {
+        let identity = self.authority.enrol(name(relay), NodeKind::Relay, &mut self.env);
+        let relay = identity.id;
+        self.idle_relays.push(Agent::new(identity));
+        self.observe(&Observation::Listening { relay, address: Some("idle:1".into()) });
+
+        relay
+    }
+
+    pub fn observe(&mut self, observation: &Observation) {
+        self.authority.change(&mut self.env, |draft| draft.observe(observation));
     }
 
     pub fn revoke(&mut self, member: &str) {

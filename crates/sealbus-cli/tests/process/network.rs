@@ -131,10 +131,10 @@ fn what_only_another_of_the_publishers_relays_has_is_fetched_from_there() {
     domain.relays.remove("near");
     domain.publish("alice", &numbered(10..20));
     domain.start_relay("near", "");
-    eventually(
-        || "the route to return".into(),
-        || domain.admin("status --json").json()["routes"][0]["relays"][0] == "near",
-    );
+    let routes = || domain.admin("status --json").json()["routes"].as_array().unwrap().clone();
+    let is_back =
+        |route: &serde_json::Value| route["relays"] == serde_json::json!(["near", "b"]) && route["duty"] == "active";
+    eventually(|| format!("{:?}", routes()), || routes().iter().any(is_back));
     assert_eq!(domain.history("bob"), numbered(0..20));
 
     // With the authority gone too, the subscriber turns to its spare route by itself.

@@ -138,4 +138,10 @@ fn realtime_paces_a_file_by_its_times_or_by_the_streams_rate() {
         domain.admin("stream set s --rate 10");
     }
     assert_eq!(domain.history("bob"), events_at(&jittered(10)).repeat(2));
+
+    // At this rate the timer cannot wake for each tick, so only stamping the ticks themselves gives exactly a tenth.
+    domain.admin("stream add fast --rate 5000");
+    domain.write("many.jsonl", "{}\n".repeat(500));
+    domain.admin("pub fast many.jsonl --realtime");
+    assert_eq!(domain.admin("sub fast --from start --no-follow --rate 500").stdout.lines().count(), 50);
 }

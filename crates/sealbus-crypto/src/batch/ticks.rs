@@ -2,10 +2,11 @@
 
 use sealbus_model::Rate;
 use sealbus_model::rate::Thinning;
+use serde::{Deserialize, Serialize};
 
-use super::Keep;
+use super::{ChunkHeader, Keep};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticks {
     /// The stream's declared rate.
     pub rate: Rate,
@@ -39,6 +40,18 @@ impl Ticks {
         self.rising_from < next_seq
             && last_tick < self.prior
             && !Thinning::new(self.rate, wanted).selects_any(last_tick, self.prior)
+    }
+}
+
+impl ChunkHeader {
+    /// What a mark right after this chunk would say.
+    pub fn ticks_after(&self) -> Option<Ticks> {
+        let is_rising = |ticks: Ticks| self.count == 0 || ticks.own > ticks.prior;
+        self.ticks.map(|ticks| Ticks {
+            prior: ticks.own,
+            rising_from: if is_rising(ticks) { ticks.rising_from } else { self.first },
+            ..ticks
+        })
     }
 }
 

@@ -1,15 +1,20 @@
 //! What this authority tells a partner, and what it passes on from partners to its own nodes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{Grant, NodeId, Principal, Time};
+use sealbus_model::{Domain, Grant, NodeId, Principal, Time};
+use serde::Serialize;
 
 use super::partners::{Partner, Relation};
 use super::records::Node;
 use super::state::State;
 use crate::wire;
+use crate::wire::management::MAX_MESSAGE_BYTES;
 use crate::wire::partner::{Bulletin, Dealings, Export, SharedMember, SharedRelay};
 use crate::wire::snapshot::{Carriage, Path, StreamFacts};
+
+/// Other domains' streams in one node's snapshot. One that could not be sent would hold up this domain's revocations.
+const MAX_FOREIGN_BYTES: usize = MAX_MESSAGE_BYTES / 2;
 
 impl State {
     pub fn bulletin(&self, partner: &Partner, now: Time) -> Bulletin {
@@ -145,19 +150,21 @@ impl State {
             export.plans.iter_mut().for_each(|plan| plan.routes.retain_mut(|route| is_local(&mut route.path)));
             export
         };
-        self.imports(node.id).filter(|export| self.may_import(node, &export.stream, now)).map(localise).collect()
+        let allowed = self.imports(node.id).filter(|export| self.may_import(node, &export.stream, now));
+        fair_share(allowed.map(localise), |export| &export.stream)
     }
 
-    pub(super) fn carriages_for(&self, relay: NodeId, now: Time) -> impl Iterator<Item = Carriage> {
+    pub(super) fn carriages_for(&self, relay: NodeId, now: Time) -> Vec<Carriage> {
         let own = self.bulletins().flat_map(|heard| &heard.carried).filter(move |(id, _)| *id == relay);
-        own.map(move |(_, carriage)| {
+        let localised = own.map(|(_, carriage)| {
             let is_allowed =
                 |id: NodeId| self.node(id).is_some_and(|node| self.may_import(node, &carriage.stream, now));
             let mut carriage = Carriage { stream: self.leased(&carriage.stream), ..carriage.clone() };
             carriage.publishers.retain(|(id, _)| is_allowed(*id));
             carriage.readers.retain(|reader| is_allowed(reader.id));
             carriage
-        })
+        });
+        fair_share(localised, |carriage| &carriage.stream)
     }
 
     /// The other domains' streams in which one of this domain's relays has a part.
@@ -165,4 +172,20 @@ impl State {
         let own = self.bulletins().flat_map(|heard| &heard.carried).filter(move |(id, _)| *id == relay);
         own.map(|(_, carriage)| &carriage.stream)
     }
+}
+
+/// As many as fit. Whichever domain has taken the most loses its last ones first.
+fn fair_share<T: Serialize>(items: impl Iterator<Item = T>, stream: fn(&T) -> &StreamFacts) -> Vec<T> {
+    let mut taken = BTreeMap::<Domain, usize>::new();
+    let measure = |item: T| {
+        let (bytes, so_far) =
+            (wire::encode(&item).len(), taken.entry(stream(&item).name.domain().clone()).or_default());
+        *so_far += bytes;
+        (*so_far, bytes, item)
+    };
+    let mut measured: Vec<_> = items.map(measure).collect();
+    measured.sort_by_key(|(so_far, ..)| *so_far);
+    let mut room = MAX_FOREIGN_BYTES;
+    measured.retain(|(_, bytes, _)| room.checked_sub(*bytes).map(|left| room = left).is_some());
+    measured.into_iter().map(|(.., item)| item).collect()
 }

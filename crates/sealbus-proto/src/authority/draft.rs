@@ -194,12 +194,7 @@ impl<'a> Draft<'a> {
 
     /// Only steps that give access check this. Taking access away is never refused.
     pub(super) fn require_few_views(&self) -> Result<(), Refused> {
-        let subgrants = self.state.subgrants(self.now);
-        match self
-            .state
-            .streams()
-            .find(|stream| reconcile::views_needed(&self.state, &subgrants, stream, self.now) > MAX_VIEWS)
-        {
+        match self.state.streams().find(|stream| reconcile::views_needed(&self.state, stream, self.now) > MAX_VIEWS) {
             Some(stream) => Err(Refused::TooManyViews(stream.name.clone())),
             None => Ok(()),
         }

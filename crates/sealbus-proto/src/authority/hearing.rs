@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use sealbus_crypto::exchange::Wrapper;
 use sealbus_crypto::{Digest, digest};
-use sealbus_model::{Domain, NodeId, StreamId, Time};
+use sealbus_model::{Domain, NodeId, Time};
 
 use super::draft::Draft;
 use super::members::Guest;
 use super::network::MAX_LINKS;
 use super::partners::{HeardAt, Partner, Relation};
-use super::policy::{MAX_LEASE, MAX_RETENTION, MIN_LEASE};
+use super::policy::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, stream_id};
 use super::state::State;
 use super::upkeep::is_address;
 use crate::relay::MIN_BANDWIDTH;
@@ -30,6 +30,9 @@ const MAX_ROLES: usize = 256;
 const MAX_UNSENT: usize = 1024;
 /// A guest's record is stored whole, and honest keys take a third of this.
 const MAX_KEYS_BYTES: usize = 24 << 10;
+/// Relays are sent these. Two post-quantum ones take a third of this.
+const MAX_ROOTS_BYTES: usize = 32 << 10;
+const MAX_SOUGHT: usize = 65_536;
 
 impl Bulletin {
     pub fn hash(&self) -> Digest {
@@ -153,13 +156,11 @@ impl State {
 
         let reachable: BTreeSet<NodeId> =
             relays.iter().map(|relay| relay.id).chain(self.relays().map(|node| node.id)).collect();
-        let foreign: BTreeSet<StreamId> = others().flat_map(Bulletin::streams).map(|facts| facts.id).collect();
         let mut streams = BTreeSet::new();
         let mut is_theirs = |facts: &StreamFacts| {
-            let is_free = !self.streams.contains_key(&facts.id) && !foreign.contains(&facts.id);
             let has_room =
                 streams.len() < MAX_STREAMS && (streams.insert(facts.id), true).1 || streams.contains(&facts.id);
-            facts.name.domain() == domain && is_free && is_sane(facts) && has_room
+            facts.name.domain() == domain && is_sane(facts) && has_room
         };
         let mut exports: Vec<_> = said.exports.iter().filter(|export| is_theirs(&export.stream)).cloned().collect();
         exports.retain(|export| {
@@ -176,6 +177,7 @@ impl State {
                 .iter()
                 .flat_map(|feed| feed.upstream.last().into_iter().chain(feed.downstream.iter().map(|(id, _)| id)));
             next_hops.all(|id| reachable.contains(id))
+                && carriage.feeds.iter().all(|feed| feed.upstream.len() < MAX_HOPS)
         };
         let carried =
             said.carried.iter().filter(|(_, carriage)| is_theirs(&carriage.stream) && stays_between_us(carriage));
@@ -187,15 +189,25 @@ impl State {
         let subgrants =
             said.subgrants.iter().filter(|grant| grant.who.domain() == domain && grant.stream.domain() == own);
         Bulletin {
-            roots: said.roots.clone(),
+            roots: Some(&said.roots)
+                .filter(|roots| wire::encode(roots).len() <= MAX_ROOTS_BYTES)
+                .cloned()
+                .unwrap_or_default(),
             links: said.links.iter().filter(is_link).take(MAX_LINKS).copied().collect(),
             sought: said
                 .sought
                 .iter()
                 .filter(|(who, stream)| who.domain() == own && stream.domain() == domain)
+                .take(MAX_SOUGHT)
                 .cloned()
                 .collect(),
-            delegated: said.delegated.iter().filter(|grant| grant.stream.domain() == domain).cloned().collect(),
+            delegated: said
+                .delegated
+                .iter()
+                .filter(|grant| grant.stream.domain() == domain)
+                .take(MAX_SUBGRANTS)
+                .cloned()
+                .collect(),
             carried: carried.cloned().collect(),
             subgrants: subgrants.take(MAX_SUBGRANTS).cloned().collect(),
             modules_held: said.modules_held.clone(),
@@ -207,7 +219,8 @@ impl State {
 }
 
 fn is_sane(facts: &StreamFacts) -> bool {
-    (MIN_LEASE..=MAX_LEASE).contains(&facts.lease)
+    facts.id == stream_id(&facts.name, *facts.id.as_bytes())
+        && (MIN_LEASE..=MAX_LEASE).contains(&facts.lease)
         && facts.retention.time <= MAX_RETENTION
         && facts.bandwidth.is_none_or(|bandwidth| bandwidth >= MIN_BANDWIDTH)
 }

@@ -35,7 +35,7 @@ pub use draft::{Change, Commit, Draft, Founding};
 pub use enrolment::{InviteRequest, LinkKey};
 pub use members::Member;
 pub use partners::{Partner, Relation, domain_of_invited};
-pub use policy::{GrantRequest, StreamOptions};
+pub use policy::{GrantRequest, StreamOptions, stream_id};
 pub use reconcile::MAX_VIEWS;
 pub use records::{AddedModule, Enrolment, Node, Settings, Stream, StreamSettings};
 pub use refused::Refused;

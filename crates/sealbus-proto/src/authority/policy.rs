@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
-use sealbus_crypto::{Digest, Secret};
+use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, StreamId, StreamName, Time};
 
 use super::draft::{Change, Draft};
@@ -57,7 +57,7 @@ impl Draft<'_> {
         }
         self.require_room_for_stream()?;
         let stream = Stream {
-            id: StreamId::from_bytes(self.entropy.id()),
+            id: stream_id(name, self.entropy.id()),
             name: name.clone(),
             settings: StreamSettings::default(),
             policy: 0,
@@ -237,6 +237,14 @@ impl Draft<'_> {
             (declared, granted) => require(granted <= declared, "a grant's rate is at most the stream's"),
         }
     }
+}
+
+/// The first six of `bytes`, and a hash that ties them to the name. So no domain can claim the id of another's stream,
+/// and with it that stream's logs and cursors.
+pub fn stream_id(name: &StreamName, mut bytes: [u8; 16]) -> StreamId {
+    let (random, tie) = bytes.split_at_mut(6);
+    tie.copy_from_slice(&digest(&[b"sealbus/v1/stream-id", random, name.to_string().as_bytes()]).0[..10]);
+    StreamId::from_bytes(bytes)
 }
 
 fn numbered(grant: &Grant, id: u64) -> Grant {

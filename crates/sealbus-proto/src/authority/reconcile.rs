@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::{Entropy, ViewKey};
-use sealbus_model::{Action, Grant, NodeId, Principal, Scope, StreamId, Time, View, ViewId};
+use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, Principal, Scope, StreamId, Time, View, ViewId};
 
+use super::delegation::is_subgrant;
 use super::members::Member;
 use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Reader, Stream, ViewRecord};
 use super::state::State;
@@ -18,6 +19,9 @@ pub const MAX_VIEWS: usize = 256;
 /// Revoking a broad grant can uncover many narrow ones, and is never refused. A member whose view would come past
 /// this many reads nothing until there is room.
 const HARD_MAX_VIEWS: usize = 2 * MAX_VIEWS;
+/// Views that one other domain can bring about, by its own grants and by the roles that it gives its members. They
+/// come after this domain's own, and do not count against [`MAX_VIEWS`].
+const MAX_PARTNER_VIEWS: usize = 64;
 
 /// The stream as its grants and the domain's members now require it to be.
 pub(super) fn reconcile(
@@ -31,12 +35,16 @@ pub(super) fn reconcile(
     let before = &state.streams[&id];
     let here = Closing { policy: before.policy + 1, at: now };
     let live = before.live().map(|(id, record, _)| (record.view.to_string(), id)).collect();
-    let mut work = Work { stream: Stream::clone(before), here, live, wanted: BTreeSet::new(), stale: BTreeSet::new() };
+    let (wanted, stale, partners_views) = Default::default();
+    let mut work = Work { stream: Stream::clone(before), here, live, wanted, stale, partners_views };
     work.want(&View::full());
 
     let subscribe = Grants::on(state, subgrants, before, Action::Subscribe, now);
-    subscribe.all().for_each(|grant| _ = work.want(&own_view(grant)));
+    subscribe.all().filter(|grant| !is_subgrant(grant)).for_each(|grant| _ = work.want(&own_view(grant)));
     work.reconcile_readers(state, &subscribe);
+    for grant in subscribe.all().filter(|grant| is_subgrant(grant)) {
+        work.want_for(grant.who.domain(), &own_view(grant));
+    }
     work.reconcile_publishers(state, &Grants::on(state, subgrants, before, Action::Publish, now));
     work.reconcile_keys(rotate_all, entropy);
 
@@ -47,9 +55,10 @@ pub(super) fn reconcile(
     stream
 }
 
-pub(super) fn views_needed(state: &State, subgrants: &[Grant], stream: &Stream, now: Time) -> usize {
-    let grants = Grants::on(state, subgrants, stream, Action::Subscribe, now);
-    let of_members = state.everyone().filter_map(|node| grants.access(node)).map(|access| access.view);
+/// For this domain's own grants and members.
+pub(super) fn views_needed(state: &State, stream: &Stream, now: Time) -> usize {
+    let grants = Grants::on(state, &[], stream, Action::Subscribe, now);
+    let of_members = state.members().filter_map(|node| grants.access(node.as_member())).map(|access| access.view);
     grants.all().map(own_view).chain(of_members).map(|view| view.to_string()).collect::<BTreeSet<_>>().len()
 }
 
@@ -110,13 +119,14 @@ struct Work {
     wanted: BTreeSet<ViewId>,
     /// Views whose present key must not seal anything more.
     stale: BTreeSet<ViewId>,
+    partners_views: BTreeMap<Domain, usize>,
 }
 
 impl Work {
     /// Finds or makes the view, and keeps it alive.
     fn want(&mut self, view: &View) -> Option<ViewId> {
         let text = view.to_string();
-        if self.wanted.len() >= HARD_MAX_VIEWS && !self.live.get(&text).is_some_and(|id| self.wanted.contains(id)) {
+        if self.wanted.len() >= HARD_MAX_VIEWS && !self.is_wanted(&text) {
             return None;
         }
         let id = *self.live.entry(text).or_insert_with(|| {
@@ -129,13 +139,27 @@ impl Work {
         Some(id)
     }
 
+    fn want_for(&mut self, partner: &Domain, view: &View) -> Option<ViewId> {
+        if !self.is_wanted(&view.to_string()) {
+            let count = self.partners_views.entry(partner.clone()).or_default();
+            (*count < MAX_PARTNER_VIEWS).then(|| *count += 1)?;
+        }
+        self.want(view)
+    }
+
+    fn is_wanted(&self, text: &str) -> bool {
+        self.live.get(text).is_some_and(|id| self.wanted.contains(id))
+    }
+
     fn reconcile_readers(&mut self, state: &State, grants: &Grants<'_>) {
         let mut former = std::mem::take(&mut self.stream.readers);
         for node in state.everyone() {
-            let Some((id, access)) = grants.access(node).and_then(|access| Some((self.want(&access.view)?, access)))
-            else {
-                continue;
+            let Some(access) = grants.access(node) else { continue };
+            let wanted = match node.name.domain() {
+                home if home == state.domain() => self.want(&access.view),
+                partner => self.want_for(partner, &access.view),
             };
+            let Some(id) = wanted else { continue };
             let mut reader =
                 former.remove(&node.id).unwrap_or(Reader { granted_since: self.here.policy, ..Reader::default() });
             self.move_reader(&mut reader, id);
@@ -200,12 +224,16 @@ impl Work {
             publisher.until = until.flatten();
             let earlier = std::mem::replace(&mut publisher.current, allowed.clone());
             if let Some(lost) = earlier.filter(|earlier| !allowed.is_some_and(|allowed| allowed.includes(earlier))) {
+                // It can have reached only its own domain's relays, so no other has a say in where it stopped.
+                let home = state.member(*id).map(|member| member.name.domain());
+                let is_at_home = |relay: &NodeId| state.relay_name(*relay).map(NodeName::domain) == home;
+                let relays = publisher.origins.iter().chain(self.stream.archives.keys());
                 publisher.former.push(LostRight {
                     allowed: lost,
                     closed: self.here,
                     was_revoked: publisher.current.is_none(),
                     pin: None,
-                    unheard: publisher.origins.iter().chain(self.stream.archives.keys()).copied().collect(),
+                    unheard: relays.copied().filter(is_at_home).collect(),
                     reported: None,
                 });
             }

@@ -301,9 +301,10 @@ pub(super) struct LostRight {
     pub(super) closed: Closing,
     pub(super) was_revoked: bool,
     pub(super) pin: Option<Pin>,
-    /// Until there is a pin: the relays that have yet to say where the runs stood, and what the others have said.
+    /// Until there is a pin: the relays that have yet to say where the runs stood, and what the others have said,
+    /// with when the first of them did.
     pub(super) unheard: BTreeSet<NodeId>,
-    pub(super) reported: Option<Vec<RunEnd>>,
+    pub(super) reported: Option<(Time, Vec<RunEnd>)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -42,7 +42,7 @@ impl State {
             authority: vec![settings.address().to_owned()],
             streams: streams.collect(),
             imported: self.imports_for(node, now),
-            carried: carried.chain(self.carriages_for(id, now).filter(|_| is_relay)).collect(),
+            carried: carried.chain(self.carriages_for(id, now).into_iter().filter(|_| is_relay)).collect(),
             foreign_roots: linked
                 .filter_map(|partner| Some((partner.domain.clone(), partner.heard.as_ref()?.roots.clone())))
                 .collect(),

@@ -1,6 +1,7 @@
 //! What nodes say about a stream: its runs, where they ended, and the keys of added authenticators.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
@@ -19,21 +20,34 @@ use crate::wire::snapshot::{ListedRun, Pin, RunEnd};
 /// Runs listed for one stream. Past it, the one that ended first is dropped.
 const MAX_LISTED_RUNS: usize = 1024;
 const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
+/// Subscribers wait for a pin, so once one relay has reported, the others have only this long.
+const PIN_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Stream {
-    /// A pin is final once every relay that had the publisher's runs and is not away has reported, and at least one
-    /// has. If none is left, nothing of those runs is.
+    /// When pins will stop waiting for relays that have not reported.
+    pub(super) fn pin_deadlines(&self) -> impl Iterator<Item = Time> {
+        let rights = self.publishers.values().flat_map(|publisher| &publisher.former);
+        rights.filter_map(|right| Some(right.reported.as_ref()?.0 + PIN_PATIENCE))
+    }
+
+    /// A pin is final once every relay that had the publisher's runs has reported, is away or is late, and at least one
+    /// has reported. If none is left, nothing of those runs is.
     pub(super) fn settle_pins(&mut self, network: &Network, now: Time, changes: &mut Vec<Change>, state: &State) {
         for (id, publisher) in &mut self.publishers {
             for right in publisher.former.iter_mut().filter(|right| right.pin.is_none()) {
                 right.unheard.retain(|relay| network.relays.contains_key(relay));
-                let is_awaited = |relay: &NodeId| right.reported.is_none() || network.relays[relay].is_up;
+                let is_awaited = |relay: &NodeId| {
+                    right
+                        .reported
+                        .as_ref()
+                        .is_none_or(|(at, _)| network.relays[relay].is_up && now < *at + PIN_PATIENCE)
+                };
                 if let (false, Some(member)) = (right.unheard.iter().any(is_awaited), state.member(*id)) {
-                    let ends = right.reported.take().unwrap_or_default();
+                    let ends = right.reported.take().map(|(_, ends)| ends).unwrap_or_default();
                     changes.push(Change::RunsPinned {
                         stream: self.name.clone(),
                         publisher: member.name.clone(),
-                        runs: ends.len() as u64,
+                        runs: ends.chunk_by(|one, next| one.run == next.run).count() as u64,
                     });
                     right.pin = Some(Pin { at: now, ends });
                 }
@@ -59,7 +73,8 @@ impl Draft<'_> {
         }
     }
 
-    /// Each relay's first report stands, so it cannot move the end later. Among relays, the latest end counts.
+    /// Each relay's first report stands, so it cannot move the end later. Where relays differ, all their ends are
+    /// kept, the latest first, so that none can disown what another stored.
     fn note_ends(
         &mut self,
         relay: NodeId,
@@ -80,10 +95,10 @@ impl Draft<'_> {
             views.dedup_by_key(|view| view.view);
             RunEnd { views, ..*end }
         };
-        let all = right.reported.get_or_insert_default();
+        let (_, all) = right.reported.get_or_insert((self.now, Vec::new()));
         all.extend(ends.iter().take(MAX_RUNS_PER_PUBLISHER).map(real_part));
         all.sort_by_key(|end| (end.run, std::cmp::Reverse(end.last_batch)));
-        all.dedup_by_key(|end| end.run);
+        all.dedup();
         self.is_unsettled = true;
         Some(())
     }

@@ -50,6 +50,7 @@ impl State {
     pub fn next_deadline(&self) -> Time {
         (self.grants.values().filter_map(|grant| grant.until))
             .chain(self.streams().flat_map(Stream::expiries))
+            .chain(self.streams().flat_map(Stream::pin_deadlines))
             .chain(self.renewal_times().map(|(.., due)| due))
             .chain(self.nodes().filter_map(|node| node.switch_due))
             .chain(self.streams().filter_map(rotation_time))
@@ -98,6 +99,7 @@ impl Draft<'_> {
         }
         // A partner's grant may run out while that partner is away.
         self.is_unsettled |= self.state.streams().flat_map(Stream::expiries).any(|until| until <= self.now);
+        self.is_unsettled |= self.state.streams().flat_map(Stream::pin_deadlines).any(|due| due <= self.now);
         for (id, stream) in &mut self.state.streams {
             let extent = |stream: &Stream| (stream.archives.len(), stream.publishers.len(), stream.readers.len());
             let before = extent(stream);

@@ -85,14 +85,9 @@ impl Lane {
     }
 
     fn advance(&mut self, batch: &BatchHeader, chunk: Chunk) -> Chunk {
-        let ticks = chunk.header().ticks.map(|ticks| Ticks {
-            prior: ticks.own,
-            rising_from: if ticks.own > ticks.prior { ticks.rising_from } else { self.next.first },
-            ..ticks
-        });
         self.next = ChunkHeader {
             first: chunk.header().end(),
-            ticks,
+            ticks: chunk.header().ticks_after(),
             prior_at: batch.sealed_at,
             prior: chunk.link(),
             ..self.next

@@ -239,7 +239,9 @@ impl<D: Disk> StreamRelay<D> {
 
     /// A sign of life for a subscriber that has been sent nothing for a while.
     pub fn idle_signal(&self, cursor: &Cursor) -> Signal {
-        Signal::Idle { resume: (cursor.offset >= self.store.end).then_some(self.store.secured) }
+        // One that does not follow has skipped whatever came after it began.
+        let sent_to = if cursor.start.follow { self.store.end } else { cursor.backlog_end };
+        Signal::Idle { resume: (cursor.offset >= self.store.end).then_some(self.store.secured.min(sent_to)) }
     }
 
     pub fn close_cursor(&mut self, cursor: &Cursor) {

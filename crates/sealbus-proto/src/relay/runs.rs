@@ -70,7 +70,8 @@ impl RunTable {
         (run.end.last_batch, run.end.policy) = (header.number, header.policy);
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
         for chunk in record.batch.chunks() {
-            let end = ViewEnd { view: chunk.header().view, next: chunk.header().end(), link: chunk.link() };
+            let (last, link) = (chunk.header(), chunk.link());
+            let end = ViewEnd { view: last.view, next: last.end(), link, ticks: last.ticks_after() };
             match run.end.views.binary_search_by_key(&end.view, |known| known.view) {
                 Ok(index) => run.end.views[index] = end,
                 Err(index) => run.end.views.insert(index, end),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, Keep, VerifiedBatch};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, VerifiedBatch};
 use sealbus_crypto::module::{Failure, Obstacle};
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Event, Parsed, Rate, View};
@@ -149,7 +149,7 @@ impl Judge<'_> {
         let (since, _) = self.position.bounds(admitted.header.signer, self.rate);
         match known {
             Some(run) if !run.hold.is(&hold) => admitted.gap(None),
-            Some(run) if chunk.first > run.next_seq && self.wants_none_before(chunk, &run) => {}
+            Some(run) if chunk.first > run.next_seq && run.wants_none_before(chunk.ticks, self.rate) => {}
             Some(run) if chunk.first > run.next_seq => admitted.gap(self.countable(run.next_seq..chunk.first)),
             Some(run) if run.link != chunk.prior => {
                 admitted
@@ -163,11 +163,6 @@ impl Judge<'_> {
             }
             None => admitted.gap(None),
         }
-    }
-
-    fn wants_none_before(&self, chunk: &ChunkHeader, run: &RunPosition) -> bool {
-        let (Some(rate), Some(ticks), Some(last_tick)) = (self.rate, chunk.ticks, run.tick) else { return false };
-        ticks.excuses(rate, last_tick, run.next_seq)
     }
 
     /// At a lower rate, it is not known how many of the missing events were wanted.

@@ -40,8 +40,10 @@ pub(super) struct Lane {
     /// It has been read to its end, and nothing had expired.
     pub(super) has_whole_log: bool,
     pub(super) has_expired: bool,
-    /// For a spare: whether it is read past the end of its log, and when it was last read to there.
+    pub(super) has_caught_up: bool,
+    /// Whether it is read past the end of its log.
     pub(super) follows: bool,
+    /// When it was last opened in order to find something that was missing.
     pub(super) asked_at: Option<Time>,
     pub(super) tally: Tally,
 }
@@ -60,7 +62,7 @@ pub(super) struct Held {
     pub(super) batch: Option<Batch>,
     pub(super) resume: u64,
     pub(super) arrived_at: Time,
-    /// When it arrived, or its run last moved on.
+    /// When it arrived, or the first copy of something earlier last did.
     pub(super) since: Time,
     pub(super) wait: Wait,
     /// Whether the authority has been asked since it arrived, has answered, and has been slow enough for a notice.
@@ -158,6 +160,7 @@ impl Lanes {
                 has_lied: false,
                 has_whole_log: false,
                 has_expired: false,
+                has_caught_up: false,
                 follows,
                 asked_at,
                 tally,
@@ -196,9 +199,7 @@ impl Lanes {
                 let serving = self.all.values().filter(|lane| lane.route.sources.contains(source));
                 serving.filter(|lane| lane.route.duty != Duty::Spare).all(Lane::is_down)
             });
-            let held =
-                self.others(id).filter_map(|lane| lane.held.as_ref()).filter(|held| held.wait == Wait::OtherLanes);
-            let wanted_since = held.map(|held| held.since).chain(doubted_at).max();
+            let wanted_since = self.awaited_since(id).max(doubted_at);
             let Some(lane) = self.all.get_mut(&id).filter(|lane| lane.held.is_none()) else { continue };
             let is_owed = wanted_since > lane.asked_at;
             let is_open = lane.state != LaneState::Closed;
@@ -212,6 +213,37 @@ impl Lanes {
             }
         }
         changes
+    }
+
+    /// A lane that is waited for, but is far behind, begins again with word of what need not be sent.
+    pub(super) fn hurry_laggards(&mut self, now: Time) -> Vec<Change> {
+        let mut changes = Vec::new();
+        for id in self.all.keys().copied().collect::<Vec<_>>() {
+            let wanted_since = self.awaited_since(id).filter(|since| now.distance(*since) >= GRACE);
+            let Some(lane) = self.all.get_mut(&id).filter(|lane| lane.held.is_none()) else { continue };
+            if wanted_since > lane.asked_at && lane.is_behind(now) && lane.state != LaneState::Closed {
+                (lane.state, lane.asked_at) = (LaneState::Opening, Some(now));
+                changes.extend([Change::Close(id), Change::Open(id)]);
+            }
+        }
+        changes
+    }
+
+    /// When another lane last began to wait for this one.
+    fn awaited_since(&self, id: LaneId) -> Option<Time> {
+        let held = self.others(id).filter_map(|lane| lane.held.as_ref());
+        held.filter(|held| held.wait == Wait::OtherLanes).map(|held| held.since).max()
+    }
+
+    /// Whether the lane's word that its log has expired is disproved. Another origin's log may never have had the
+    /// events, so it counts only against a claim about the time for which both have been followed.
+    pub(super) fn covers_expiry(&self, id: LaneId) -> bool {
+        let Some(own) = self.all.get(&id).filter(|lane| lane.has_caught_up) else { return false };
+        let has_all = |source: &u16| {
+            let mut serving = self.others(id).filter(|other| other.route.sources.contains(source));
+            serving.any(|other| other.route.duty != Duty::Optional && other.has_whole_log)
+        };
+        own.route.sources.iter().all(has_all)
     }
 
     /// Whether each source that matters has a lane of which `is_good` holds.

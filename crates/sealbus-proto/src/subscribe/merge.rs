@@ -76,7 +76,7 @@ impl Subscribing {
                 if lane.route.duty != Duty::Spare && lane.state == LaneState::CatchingUp {
                     self.doubted_at = Some(now);
                 }
-                lane.has_whole_log = !lane.has_expired;
+                (lane.has_whole_log, lane.has_caught_up) = (!lane.has_expired, true);
                 lane.state = if lane.follows { LaneState::CaughtUp } else { LaneState::Closed };
                 self.changes.extend((!lane.follows).then_some(Change::Close(id)));
                 self.review_lanes(now);
@@ -101,14 +101,14 @@ impl Subscribing {
     /// Call this a few times a second, whether or not frames are arriving.
     pub fn review_lanes(&mut self, now: Time) {
         self.changes.extend(self.lanes.manage_spares(self.doubted_at, self.follows, now));
+        self.changes.extend(self.lanes.hurry_laggards(now));
         if self.draining.is_some() || self.has_turn() {
             return;
         }
         let Some(id) = self.lanes.due_for_release(now) else { return };
         match self.lanes.all.get_mut(&id).and_then(|lane| lane.held.take()) {
             Some(held @ Held { batch: Some(_), .. }) => self.judge(id, held, true, now),
-            // Where another origin's log still has it all, the word of this one means nothing.
-            _ if self.lanes.others(id).any(|other| other.route.duty != Duty::Optional && other.has_whole_log) => {}
+            _ if self.lanes.covers_expiry(id) => {}
             _ => self.notices.push_back(Notice::Gap { publisher: None, run: None, missing: None }),
         }
     }
@@ -172,20 +172,30 @@ impl Subscribing {
         if admitted.events.len() == 0 {
             admitted.before = admitted.after;
         }
-        let waiting = self.lanes.all.values_mut().filter_map(|lane| lane.held.as_mut());
-        for other in
-            waiting.filter(|other| other.batch.as_ref().is_some_and(|batch| batch.header().run == admitted.header.run))
-        {
-            (other.wait, other.since) = (Wait::Turn, now);
+        for other in self.lanes.all.values_mut().filter_map(|lane| lane.held.as_mut()) {
+            let held = other.batch.as_ref().map(Batch::header);
+            let sealed_at = held.map_or(other.arrived_at, |held| held.sealed_at.min(other.arrived_at + GRACE));
+            if held.is_some_and(|held| held.run == admitted.header.run) {
+                (other.wait, other.since) = (Wait::Turn, now);
+            } else if admitted.header.sealed_at <= sealed_at {
+                // This lane is still working through what came before, so it may yet bring what is missing.
+                other.since = now;
+            }
         }
         self.draining = Some((admitted, id, held.resume));
     }
 
     /// What one route has spoiled is no loss while another is read. If it is, a gap follows.
     fn reject(&mut self, id: LaneId, fault: Fault) {
-        let has_cover = self.lanes.others(id).any(|other| other.route.duty != Duty::Optional);
+        let covering = || self.lanes.others(id).filter(|other| other.route.duty != Duty::Optional);
+        let has_cover = match fault {
+            Fault::Malformed | Fault::NotAuthentic => covering().next().is_some(),
+            // A spoiled proof can make a module fail. One that fails on every route is itself at fault.
+            Fault::ModuleFailed => covering().any(|other| !other.has_lied),
+            _ => false,
+        };
         match self.lanes.all.get_mut(&id) {
-            Some(lane) if has_cover && matches!(fault, Fault::Malformed | Fault::NotAuthentic) => {
+            Some(lane) if has_cover => {
                 if !std::mem::replace(&mut lane.has_lied, true) {
                     let relays = lane.route.relays().map(|(_, name)| name.seen_from(&self.home)).collect();
                     self.notices.push_back(Notice::PathFaulty { relays, fault });

@@ -167,7 +167,7 @@ impl Subscribing {
     /// The routes have given all that they had at `asked_at`, and no more will be read. Accounts for unended runs.
     pub fn handle_end(&mut self, asked_at: Time) {
         self.lanes = Lanes::default();
-        self.notices.extend(silence::overdue(&mut self.position, &self.rights, asked_at, true));
+        self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, asked_at, true));
     }
 
     pub fn poll(&mut self) -> Polled {
@@ -277,11 +277,11 @@ impl Subscribing {
         // What seems to be missing may have reached only another of its publisher's relays.
         let has_spare = self.lanes.all.values().any(|lane| lane.route.duty == Duty::Spare);
         let may_look = has_spare && self.doubted_at.is_none_or(|at| now.distance(at) >= SILENCE);
-        if may_look && !silence::overdue(&mut self.position.clone(), &self.rights, due, has_all).is_empty() {
+        if may_look && !silence::overdue(&mut self.position.clone(), &self.rights, self.rate, due, has_all).is_empty() {
             self.doubted_at = Some(now);
             return self.changes.extend(self.lanes.manage_spares(self.doubted_at, self.follows, now));
         }
-        self.notices.extend(silence::overdue(&mut self.position, &self.rights, due, has_all));
+        self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, due, has_all));
         if has_all {
             self.position.forget_through(self.read_through - self.rights.stream.afterlife() * 2);
         }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sealbus_crypto::Digest;
+use sealbus_crypto::batch::Ticks;
 use sealbus_model::{NodeId, Rate, RunId, Time};
 use serde::{Deserialize, Serialize};
 
@@ -141,6 +142,14 @@ impl Position {
 
     pub(super) fn forget_through(&mut self, time: Time) {
         self.publishers.values_mut().for_each(|known| known.forget_through(time));
+    }
+}
+
+impl RunPosition {
+    /// Whether `rate` selects nothing between here and the later chunk that has these ticks.
+    pub(super) fn wants_none_before(&self, later: Option<Ticks>, rate: Option<Rate>) -> bool {
+        let (Some(rate), Some(later), Some(last_tick)) = (rate, later, self.tick) else { return false };
+        later.excuses(rate, last_tick, self.next_seq)
     }
 }
 

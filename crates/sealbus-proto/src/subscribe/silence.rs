@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_model::{RunId, Time};
+use sealbus_model::{Rate, RunId, Time};
 
 use super::Notice;
 use super::position::{Position, RunPosition, RunState};
@@ -17,7 +17,13 @@ pub const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 
 /// Notices for the runs that should have been heard from after `due`, each given once. `has_all` says that the
 /// transport has claimed to have sent everything; without that, what is missing may only be late, and is no gap.
-pub(super) fn overdue(position: &mut Position, rights: &Rights, due: Time, has_all: bool) -> Vec<Notice> {
+pub(super) fn overdue(
+    position: &mut Position,
+    rights: &Rights,
+    rate: Option<Rate>,
+    due: Time,
+    has_all: bool,
+) -> Vec<Notice> {
     let mut notices = absent_runs(position, rights, due, has_all);
     let finished: BTreeSet<RunId> = rights.runs.iter().filter(|run| finished_by(run, due)).map(|run| run.run).collect();
     for (publisher, known) in &mut position.publishers {
@@ -30,10 +36,10 @@ pub(super) fn overdue(position: &mut Position, rights: &Rights, due: Time, has_a
             // The authority's time decides that the rest is not coming, since the publisher's could put that off.
             let is_over = |(end, pinned_at): &(&RunEnd, Time)| {
                 (has_all && *pinned_at < due)
-                    || (at.sealed_at < due && shortfall(&publisher, rights, end, at).is_none())
+                    || (at.sealed_at < due && shortfall(&publisher, rights, rate, end, at).is_none())
             };
             if let Some((end, _)) = pin.filter(is_over) {
-                notices.extend(shortfall(&publisher, rights, end, at));
+                notices.extend(shortfall(&publisher, rights, rate, end, at));
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
             } else if has_all && finished.contains(&run) {
@@ -50,12 +56,19 @@ pub(super) fn overdue(position: &mut Position, rights: &Rights, due: Time, has_a
 }
 
 /// How what was read of a run differs from what its pin says that there was.
-fn shortfall(publisher: &Arc<str>, rights: &Rights, end: &RunEnd, at: &RunPosition) -> Option<Notice> {
+fn shortfall(
+    publisher: &Arc<str>,
+    rights: &Rights,
+    rate: Option<Rate>,
+    end: &RunEnd,
+    at: &RunPosition,
+) -> Option<Notice> {
     let gap = |missing| Notice::Gap { publisher: Some(publisher.clone()), run: Some(end.run), missing };
     let in_same_hold = rights.hold_at(end.policy, Some(at.hold)).is_some_and(|hold| hold.is(&at.hold));
     match end.views.iter().find(|view| view.view == at.hold.view).filter(|_| in_same_hold) {
         None => Some(gap(None)),
-        Some(view) if view.next > at.next_seq => Some(gap(Some(at.next_seq..view.next))),
+        Some(view) if view.next > at.next_seq && at.wants_none_before(view.ticks, rate) => None,
+        Some(view) if view.next > at.next_seq => Some(gap(rate.is_none().then_some(at.next_seq..view.next))),
         Some(view) => (view.link != at.link).then(|| Notice::Rewritten { publisher: publisher.clone(), run: end.run }),
     }
 }

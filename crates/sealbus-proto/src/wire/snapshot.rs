@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::MAX_CHUNKS;
+use sealbus_crypto::batch::{MAX_CHUNKS, Ticks};
 use sealbus_crypto::certificate::Certificate;
 use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::{Library, ModuleId, Succession};
@@ -340,6 +340,8 @@ pub struct ViewEnd {
     pub next: u64,
     /// Commits to every chunk of the view so far.
     pub link: Digest,
+    /// These tell a subscriber at a lower rate whether it wanted any of the last chunks.
+    pub ticks: Option<Ticks>,
 }
 
 /// A run that its publisher reported to the authority.

@@ -5,10 +5,12 @@ mod conformance;
 mod faults;
 mod hostile;
 mod keys;
+mod lanes;
 mod leases;
 mod pads;
 mod partners;
 mod paths;
+mod pins;
 mod retention;
 mod stacks;
 

@@ -1,10 +1,13 @@
 //! A peer's authority that says more than it is entitled to.
 
 use sealbus_crypto::{Pad, SystemEntropy};
-use sealbus_model::{Grant, NodeId, Principal};
-use sealbus_proto::authority::{GrantRequest, InviteRequest};
+use sealbus_model::{Grant, NodeId, Principal, StreamId};
+use sealbus_proto::authority::{GrantRequest, InviteRequest, stream_id};
+use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
 use sealbus_proto::wire::partner::{Bulletin, SharedMember, SharedRelay};
+use sealbus_proto::wire::routing::Feed;
+use sealbus_proto::wire::snapshot::{Carriage, StreamFacts};
 
 use super::*;
 
@@ -64,6 +67,18 @@ impl Peer {
             .iter()
             .map(|export| export.member)
             .collect()
+    }
+
+    /// Has the relay carry a stream with each of these ids and feeds. Returns those of which the relay is told.
+    fn has_carried(&mut self, streams: Vec<(StreamId, Vec<Feed>)>) -> Vec<Carriage> {
+        let (state, now) = (self.world.state(), self.world.now());
+        let (relay, own) = (state.relays().next().unwrap().id, state.streams().next().unwrap().facts());
+        let carriage = |(id, feeds)| {
+            let stream = StreamFacts { id, name: "theirs@clinic".parse().unwrap(), ..own.clone() };
+            (relay, Carriage { stream, publishers: Vec::new(), readers: Vec::new(), awaited_ends: Vec::new(), feeds })
+        };
+        self.says(Bulletin { carried: streams.into_iter().map(carriage).collect(), ..Bulletin::default() });
+        self.world.state().snapshot(relay, now).unwrap().holdings.carried.split_off(1)
     }
 
     fn lists(&mut self, members: &[SharedMember]) -> Vec<NodeId> {
@@ -143,4 +158,37 @@ fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
     ];
     assert_eq!(peer.says(Bulletin { members: members.clone(), subgrants, ..Bulletin::default() }), [members[0].id]);
     assert_eq!(peer.world.state().subgrants(peer.world.now()).len(), 1);
+}
+
+#[test]
+fn a_peer_cannot_take_the_id_of_another_domains_stream() {
+    let [own, third] = ["theirs@clinic", "theirs@third"].map(|name| stream_id(&name.parse().unwrap(), [7; 16]));
+    let carried = Peer::new().has_carried(vec![(third, Vec::new()), (own, Vec::new())]);
+    assert_eq!(carried.iter().map(|carriage| carriage.stream.id).collect::<Vec<_>>(), [own]);
+}
+
+#[test]
+fn a_peer_cannot_make_a_snapshot_too_large_to_send() {
+    let mut peer = Peer::new();
+    let feed = Feed { upstream: vec![peer.world.state().relays().next().unwrap().id; 60], downstream: Vec::new() };
+    let stream = |number| (stream_id(&"theirs@clinic".parse().unwrap(), [number; 16]), vec![feed.clone(); 5000]);
+    let carried = peer.has_carried((0..6).map(stream).collect());
+    assert!(!carried.is_empty() && wire::encode(&carried).len() <= wire::management::MAX_MESSAGE_BYTES / 2);
+}
+
+#[test]
+fn a_peer_that_mixes_roles_cannot_use_up_a_streams_views() {
+    let mut peer = Peer::new();
+    (0..9).for_each(|bit| drop(peer.grant(&format!("role:r{bit}@clinic"), &format!("f{bit}"), |_| {})));
+    let model = peer.member(0, "m@clinic", &[]);
+    let mixed = |bits: u128| SharedMember {
+        id: NodeId::from_bytes(bits.to_be_bytes()),
+        name: format!("m{bits}@clinic").parse().unwrap(),
+        roles: (0..9).filter(|bit| bits >> bit & 1 == 1).map(|bit| format!("r{bit}@clinic").parse().unwrap()).collect(),
+        ..model.clone()
+    };
+    assert_eq!(peer.lists(&(1..300).map(mixed).collect::<Vec<_>>()).len(), 9 + 64);
+    peer.world.grant("late", Action::Subscribe, scope("", "kv"));
+    peer.world.settle();
+    assert!(!peer.world.view_keys("late").is_empty());
 }

@@ -108,3 +108,25 @@ fn a_relay_cannot_pass_off_a_selected_tick_as_one_that_it_thinned() {
         assert!((is_noticed || selected.len() == 0) && missed + selected.len() > 0, "seed {seed}");
     }
 }
+
+#[test]
+fn ticks_that_were_thinned_from_the_end_of_a_revoked_run_are_no_gap() {
+    for (last_tick, attack, is_gap) in [(1007, None, false), (1008, Some(Attack::WithholdAll), true)] {
+        let mut world = rated(1);
+        let selection = Selection { rate: Rate::new(30, 1).ok(), ..Selection::default() };
+        world.subscribe_with("full", Position::from_start(), selection, 1);
+        let publish = |world: &mut World, tick: i64| {
+            let time = Time::from_unix_nanos(tick * 1_000_000_000 / 120);
+            world.publish("meter", Event::json("{}").unwrap().with_time(time)).unwrap();
+            world.run_for(Duration::from_millis(100));
+        };
+        (1000..=1005).for_each(|tick| publish(&mut world, tick));
+        attack.into_iter().for_each(|attack| world.turn_relay_hostile(attack));
+        (1006..=last_tick).for_each(|tick| publish(&mut world, tick));
+        world.revoke("meter");
+        world.run_for(SILENCE + seconds(25));
+        let notices = notices(&world, "full");
+        assert!(notices.iter().any(|notice| matches!(notice, Notice::PublisherRevoked { .. })), "{notices:?}");
+        assert_eq!(notices.iter().any(|notice| matches!(notice, Notice::Gap { .. })), is_gap, "{notices:?}");
+    }
+}

@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pace::Pace;
 use rejects::Rejects;
 use resume::Tracker;
-use sealbus::{Client, Error, PublishSummary, Publisher};
+use sealbus::{Client, Error, PublishSummary, Publisher, Time};
 use sealbus_model::describe_duration;
 use sealbus_net::{Home, system_time};
 use serde_json::json;
@@ -132,16 +132,17 @@ impl Feed<'_> {
                         return self.tracker.check_complete(&self.name);
                     }
                     for item in batch.drain(..) {
-                        let item = item?;
-                        if let (Some(pace), Item::Event { event, .. }, false) = (&mut self.pace, &item, self.tracker.is_skipping()) {
+                        let (item, mut due) = (item?, None);
+                        let pace = self.pace.as_mut().filter(|_| !self.tracker.is_skipping());
+                        if let (Some(pace), Item::Event { event, .. }) = (pace, &item) {
                             tokio::select! {
-                            biased;
-                            () = stop.requested() => if self.is_file { break },
-                            () = pace.await_turn(event) => {}
-                            error = &mut lapsed => return Err(error.into()),
+                                biased;
+                                () = stop.requested() => if self.is_file { break },
+                                time = pace.await_turn(event.time()) => due = time,
+                                error = &mut lapsed => return Err(error.into()),
+                            }
                         }
-                        }
-                        self.take(item).await?;
+                        self.take(item, due).await?;
                     }
                 }
                 error = &mut lapsed => return Err(error.into()),
@@ -149,10 +150,11 @@ impl Feed<'_> {
         }
     }
 
-    async fn take(&mut self, item: Item) -> Result<(), Failure> {
+    async fn take(&mut self, item: Item, due: Option<Time>) -> Result<(), Failure> {
         match (item, &mut self.rejects) {
             (Item::Event { line, event }, _) => {
                 if self.tracker.is_new(&event, &self.name)? {
+                    let event = if let Some(time) = due { event.with_time(time) } else { event };
                     let published = self.publisher.publish(event).await;
                     published.map_err(|error| Failure::from(error).at(format!("{}, line {line}", self.name)))?;
                 }
