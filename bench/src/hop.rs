@@ -1,7 +1,7 @@
 //! What one more relay adds to an event's latency, beside a hop that only copies bytes.
 //!
-//! Four chains take turns, a hundred events at a time, and each event is awaited. The plain one has three relays. One has
-//! two more relays, and each of the others two copying hops in their place.
+//! Four chains take turns, a hundred events at a time, and each event is awaited. The plain one has three relays. One
+//! has two more relays, and each of the others two copying hops in their place.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -119,7 +119,8 @@ async fn chain(
     Ok((homes.open(&format!("{name}-publish")).await?.publisher(name).await?, subscription))
 }
 
-/// `threads` is the least that a hop can do: a thread for each direction, blocked in `read`. `tokio` is the usual proxy.
+/// `threads` is the least that a hop can do: a thread for each direction, blocked in `read`. `tokio` is the usual
+/// proxy.
 pub fn copy(kind: &str, target: &str) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;

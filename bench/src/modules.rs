@@ -71,7 +71,8 @@ pub fn measure() -> Result<f64> {
     println!("microseconds for one event, with the paper's figure in brackets:");
     for table in tables {
         println!(
-            "\n| Modules | Publisher, integer | Publisher, 200 B | Subscriber, integer | Subscriber, 200 B |\n|---|--:|--:|--:|--:|"
+            "\n| Modules | Publisher, integer | Publisher, 200 B | Subscriber, integer | \
+             Subscriber, 200 B |\n|---|--:|--:|--:|--:|"
         );
         for (stack, published) in table {
             let [integer, text] =

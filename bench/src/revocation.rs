@@ -47,7 +47,8 @@ pub async fn measure(binary: &Path, members: usize) -> Result<Duration> {
         }
         let (switched_ms, returned_ms) = (switched.as_millis(), returned.as_millis());
         println!(
-            "  {publishers:>4} publishers, {subscribers:>4} subscribers: {switched_ms} ms (the command returns in {returned_ms} ms)"
+            "  {publishers:>4} publishers, {subscribers:>4} subscribers: {switched_ms} ms (the \
+             command returns in {returned_ms} ms)"
         );
         longest = longest.max(switched);
     }

@@ -56,7 +56,8 @@ pub fn measure() -> Result<bool> {
     }
     let growth = [0, 1].map(|step| times[step + 1].div_duration_f64(times[step]));
     println!(
-        "  ten times the subscriptions: {:.1} and {:.1} times the time (targets: 10,000 in under {TIME_LIMIT:?}; at most {MAX_GROWTH})",
+        "  ten times the subscriptions: {:.1} and {:.1} times the time (targets: 10,000 in under \
+         {TIME_LIMIT:?}; at most {MAX_GROWTH})",
         growth[0], growth[1]
     );
     Ok(times[1] < TIME_LIMIT && growth.iter().all(|growth| *growth <= MAX_GROWTH))

@@ -8,7 +8,7 @@ use sealbus::Error;
 use sealbus_crypto::stack::StackError;
 use sealbus_model::NameError;
 use sealbus_net::{AgentError, HomeError};
-use sealbus_proto::authority::Refused;
+use sealbus_proto::authority::{ADMIN, Refused};
 use sealbus_server::ServerError;
 use sealbus_server::authority::StoreError;
 
@@ -68,33 +68,46 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let failure = |exit| Self::new(exit, &error);
-        let grant = |member: &str, action: &str, stream: &str| {
-            match member {
-            _ if let Some((local, owner)) = stream.split_once('@') => failure(Exit::Denied).help(format!("check the stream's name and `sealbus peers`, or ask an administrator of {owner} to run: sealbus grant {member}@DOMAIN {action} {local}")),
-sealbus_proto::authority::ADMIN => Self::new(Exit::BadInput, format!("there is no stream named {stream}"))
-                .help(format!("make it with: sealbus stream add {stream}")),
-            _ => failure(Exit::Denied).help(format!(
-                "check the stream's name, or ask an administrator to run: sealbus grant {member} {action} {stream}"
-            )),
-        }
-        };
         match &error {
             Error::NotJoined(_) => failure(Exit::BadInput).help(HOW_TO_JOIN),
             Error::Invalid(_) => failure(Exit::BadInput),
-            Error::InviteRefused(_) => failure(Exit::Denied).help("if this node has yet to join, ask an administrator for a new one: sealbus invite NAME --out FILE"),
-            Error::MayNotPublish { member, stream, .. } => grant(member, "publish", stream),
-            Error::MayNotSubscribe { member, stream, .. } => grant(member, "subscribe", stream),
-            Error::OutsideGrant { member, stream, .. } => {
-                failure(Exit::Denied).help(format!("an administrator can lift the limit with: sealbus grant {member} publish {stream}"))
+            Error::InviteRefused(_) => failure(Exit::Denied)
+                .help("if this node has yet to join, ask for a new one: sealbus invite NAME --out FILE"),
+            Error::MayNotPublish { member, stream, .. } => ungranted(&error, member, "publish", stream),
+            Error::MayNotSubscribe { member, stream, .. } => ungranted(&error, member, "subscribe", stream),
+            Error::OutsideGrant { member, stream, .. } => failure(Exit::Denied)
+                .help(format!("an administrator can lift the limit with: sealbus grant {member} publish {stream}")),
+            Error::Revoked(_) => failure(Exit::Denied).help(
+                "an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member was \
+                 revoked or its domain's peering has ended",
+            ),
+            Error::LeaseEnded { .. } => {
+                failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
             }
-            Error::Revoked(_) => failure(Exit::Denied).help("an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member itself was revoked"),
-            Error::LeaseEnded { .. } => failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it"),
-            Error::Unreachable(_) => failure(Exit::Unreachable).help("check that `sealbus serve`, and `sealbus relay` if the stream uses one, are running and can be reached from here"),
-            Error::NotAdmitted(_) => failure(Exit::BadInput).help("an administrator sees the network with `sealbus status`, and changes it with `link add`, `attach` and `stream set`"),
-Error::ModuleUnusable(_) => failure(Exit::Other).help(OTHER_STACK),
+            Error::Unreachable(_) => failure(Exit::Unreachable)
+                .help("check that `sealbus serve` and the stream's relays are running, and can be reached from here"),
+            Error::NotAdmitted(_) => {
+                failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
+            }
+            Error::ModuleUnusable(_) => failure(Exit::Other).help(OTHER_STACK),
             Error::ModuleFailed { stream, .. } => failure(Exit::Incomplete).help(OTHER_STACK.replace("STREAM", stream)),
             _ => failure(Exit::Other),
         }
+    }
+}
+
+fn ungranted(error: &Error, member: &str, action: &str, stream: &str) -> Failure {
+    match stream.split_once('@') {
+        Some((local, owner)) => Failure::new(Exit::Denied, error).help(format!(
+            "check the stream's name; or ask {owner} to check its pin of this member, if any, or to run, with this \
+             domain's name: sealbus grant {member}@DOMAIN {action} {local}"
+        )),
+        None if member == ADMIN => Failure::new(Exit::BadInput, format!("there is no stream named {stream}"))
+            .help(format!("make it with: sealbus stream add {stream}")),
+        None => Failure::new(Exit::Denied, error).help(format!(
+            "check the stream's name, which needs @DOMAIN if it is another domain's; or ask an administrator to run: \
+             sealbus grant {member} {action} {stream}"
+        )),
     }
 }
 
@@ -142,22 +155,43 @@ impl From<Refused> for Failure {
                 let links = links.iter().map(|name| format!("sealbus pad remodule {} MODULE", name.local()));
                 format!("first replace it, with: {}", streams.chain(links).collect::<Vec<_>>().join("; "))
             }
-            Refused::UnknownDomain(domain) => format!("`sealbus peers` lists them; invite it with: sealbus invite {domain} --kind peer --out {domain}.invite"),
-Refused::NotHeardFrom(_) => "it must join with its invite, and `sealbus serve` must run on both sides".into(),
-Refused::PartnerExists(domain) => format!("to begin afresh, first run: sealbus revoke {domain}"),
-Refused::NameTaken(_) => "members, relays, peers and children share one set of names; see `sealbus members` and `sealbus peers`".into(),
-Refused::InviteForAnother { own, .. } => format!("a peer is invited by its domain's name, as in `sealbus invite {own} --kind peer`; a child joins in an empty home"),
-Refused::NoSuchChild(_) => "`sealbus peers` lists them".into(),
-Refused::BeyondLimit(_) => return Self::new(Exit::Denied, refused).help("ask the parent's administrator; `sealbus status` shows the limits"),
-Refused::NotDelegated { ref stream, action, ref allowed } => { let failure = Self::new(Exit::Denied, &refused);
- return match allowed.is_empty() {
-  true => failure.help(format!("an administrator there can allow it with: sealbus grant DOMAIN {action} {}", stream.local())),
-  false => failure.help(format!("a grant here can list and test only what lies within: {}", allowed.join("; or "))), }; }
-Refused::RelayNotOpen { open, .. } => format!("the relays that it allows are: {}", crate::report::or_dash(open)),
-Refused::RelayClosed { partner, .. } => format!("change them with: sealbus attach {} --at RELAY...", partner.local()),
-Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
-Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
-Refused::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
+            Refused::UnknownDomain(domain) => format!(
+                "`sealbus peers` lists them, a child as CHILD.PARENT; invite a peer with: sealbus invite {domain} \
+                 --kind peer --out {domain}.invite"
+            ),
+            Refused::NotHeardFrom(_) => {
+                "it must join with its invite, and `sealbus serve` must run on both sides".into()
+            }
+            Refused::PartnerExists(domain) => format!("to begin afresh, first run: sealbus revoke {domain}"),
+            Refused::NameTaken(_) => "members, relays, peers and children share one set of names".into(),
+            Refused::InviteForAnother { own, .. } => {
+                format!("a peer is invited by its domain's name, {own}; a child joins in an empty home")
+            }
+            Refused::NoSuchChild(_) => "`sealbus peers` lists them".into(),
+            Refused::BeyondLimit(_) => {
+                return Self::new(Exit::Denied, refused)
+                    .help("ask the parent's administrator; `sealbus status` shows the limits");
+            }
+            Refused::NotDelegated { ref stream, action, ref allowed } if allowed.is_empty() => {
+                let command = format!("sealbus grant DOMAIN {action} {}", stream.local());
+                return Self::new(Exit::Denied, refused)
+                    .help(format!("its administrator can allow it with: {command}"));
+            }
+            Refused::NotDelegated { ref allowed, .. } => {
+                let within = format!("a grant here can list and test only what lies within: {}", allowed.join("; or "));
+                return Self::new(Exit::Denied, refused)
+                    .help(within)
+                    .help("it has history only if that does, and a rate only if it divides that one");
+            }
+            Refused::RelayNotOpen { open, .. } => {
+                format!("the relays that it allows are: {}", crate::report::or_dash(open))
+            }
+            Refused::RelayClosed { partner, .. } => {
+                format!("change them with: sealbus attach {} --at RELAY...", partner.local())
+            }
+            Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
+            Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
+            Refused::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
             Refused::PadUsedUp(name) => {
                 format!(
                     "for a new pad, run `sealbus revoke {}` and invite it afresh, with a larger --pad",

@@ -7,7 +7,7 @@ use crate::args::{Arguments, Command};
 pub(crate) fn start(Arguments { verbose, command, .. }: &Arguments) {
     let level = match command {
         _ if *verbose => Level::DEBUG,
-        Command::Demo => Level::WARN,
+        Command::Demo => Level::ERROR,
         _ => Level::INFO,
     };
     let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);

@@ -81,7 +81,8 @@ impl Pad {
         Some(MacKey::new(&Secret::from_material(root, "sealbus/v1/switch-key", &[])))
     }
 
-    /// Poly1305 under raw bytes of the pad, which rests on no assumption. No two bodies may be tagged for one generation.
+    /// Poly1305 under raw bytes of the pad, which rests on no assumption. No two bodies may be tagged for one
+    /// generation.
     pub fn one_time_tag(&self, generation: u32, body: &[u8]) -> Option<OneTimeTag> {
         let key = Poly1305::new_from_slice(&self.slice(generation)?[ONE_TIME_KEY]).expect("the key has 32 bytes");
         Some(FixedBytes(key.compute_unpadded(body).into()))

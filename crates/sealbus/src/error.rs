@@ -64,7 +64,8 @@ pub enum Error {
     /// The authority or a relay cannot be reached, or cannot serve now. Trying again later may work.
     #[error("{0}")]
     Unreachable(String),
-    /// The stream or the network cannot give the rate, the latency or the paths that were asked for. It says what would.
+    /// The stream or the network cannot give the rate, the latency or the paths that were asked for. It says what
+    /// would.
     #[error("{0}")]
     NotAdmitted(String),
     /// The stream's stack has a module that this member cannot or will not run. Nothing is sealed without it.

@@ -83,9 +83,8 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Stream(StreamCommand),
     /// Let a member or role publish or subscribe
-    #[command(
-        after_help = "Example:\n  sealbus grant role:analyst subscribe weather --where \"location = 'Seattle'\" --fields date,temp_max"
-    )]
+    #[command(after_help = "Example:\n  sealbus grant role:analyst subscribe weather --where \"location = \
+         'Seattle'\" --fields date,temp_max")]
     Grant(Grant),
     /// End a member, a peering, someone's grants on a stream, or one grant
     Revoke(Revoke),
@@ -188,7 +187,8 @@ pub(crate) struct Invite {
     /// A role for the member, or one of the only roles that a child authority may give. May be repeated
     #[arg(long = "role", value_name = "ROLE")]
     pub(crate) roles: Vec<String>,
-    /// A relay at which the member attaches, or at which the other authority's links may end. May be repeated [default: any]
+    /// A relay at which the member attaches, or at which the other authority's links may end. May be repeated [default:
+    /// any]
     #[arg(long, value_name = "RELAY")]
     pub(crate) at: Vec<String>,
     /// How long the invite can be used
@@ -234,7 +234,8 @@ pub(crate) struct Stream {
     /// What relays hold each publisher to, and what a subscription reserves on links; 0 for no limit [default: 0]
     #[arg(long, value_name = "RATE")]
     pub(crate) bandwidth: Option<Bandwidth>,
-    /// Modules from `sealbus module list`, in order, as in pad:to=256,aes-256-gcm,ml-dsa-65 [default: aes-256-gcm,ed25519]
+    /// Modules from `sealbus module list`, in order, as in pad:to=256,aes-256-gcm,ml-dsa-65 [default:
+    /// aes-256-gcm,ed25519]
     #[arg(long, value_name = "M,M...")]
     pub(crate) stack: Option<StackRequest>,
     /// Give every view a new key this often; 0 for never [default: 0]

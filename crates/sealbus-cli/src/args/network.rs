@@ -10,7 +10,7 @@ use crate::values::{self, Most};
 
 #[derive(Subcommand)]
 pub(crate) enum LinkCommand {
-    /// Declare a link between two relays, or change its figures
+    /// Declare a link between two relays, or change those of its figures that are given
     #[command(after_help = "Example:\n  sealbus link add west east --latency 12ms --bandwidth 10Mbit")]
     Add {
         #[command(flatten)]

@@ -152,7 +152,8 @@ async fn join_as_authority(home: &Home, invite: &enrol::Invite) -> Result<(), Fa
     say!("fingerprint of the invite: {:.32}", pad_fingerprint(&invite.name, &invite.pad));
     say!("fingerprint of the link:   {fingerprint:.32}");
     say!(
-        "compare that, by another channel, with what `sealbus peers` shows in {other}; if they differ, run `sealbus revoke` there"
+        "compare that, by another channel, with what `sealbus peers` shows in {other}; if they \
+         differ, run `sealbus revoke` there"
     );
     if invite.kind == NodeKind::Authority {
         say!("next: sealbus serve --listen ADDR");

@@ -125,7 +125,11 @@ fn describe(batch: &Batch) -> (Value, Vec<[String; 10]>) {
     let size = |chunk: &Chunk| chunk.ciphertext().map_or(0, |bytes| bytes.len());
     let chunk_json = |chunk: &Chunk| {
         let head = chunk.header();
-        json!({ "view": head.view.0, "key_version": head.key_version, "first": head.first, "count": head.count, "tick": head.ticks.filter(|_| head.count > 0).map(|ticks| ticks.own), "bytes": size(chunk), "sample": sample(chunk) })
+        json!({
+            "view": head.view.0, "key_version": head.key_version, "first": head.first, "count": head.count,
+            "tick": head.ticks.filter(|_| head.count > 0).map(|ticks| ticks.own), "bytes": size(chunk),
+            "sample": sample(chunk),
+        })
     };
     let row = |chunk: &Chunk| {
         let head = chunk.header();
@@ -144,7 +148,8 @@ fn describe(batch: &Batch) -> (Value, Vec<[String; 10]>) {
     };
     let json = json!({
         "sealed_at": header.sealed_at.to_string(), "signer": header.signer.to_string(), "run": header.run.to_string(),
-        "number": header.number, "kind": kind, "policy_version": header.policy, "chunks": batch.chunks().map(chunk_json).collect::<Vec<_>>(),
+        "number": header.number, "kind": kind, "policy_version": header.policy,
+        "chunks": batch.chunks().map(chunk_json).collect::<Vec<_>>(),
     });
     (json, batch.chunks().map(row).collect())
 }

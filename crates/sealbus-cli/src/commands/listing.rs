@@ -49,7 +49,8 @@ pub(super) async fn members(home: &Home, as_json: bool) -> Result<(), Failure> {
             Enrolment::Invited { .. } => None,
         };
         json!({
-            "name": node.name.local(), "id": node.id.to_string(), "kind": node.kind.to_string(), "state": standing(node),
+            "name": node.name.local(), "id": node.id.to_string(), "kind": node.kind.to_string(),
+            "state": standing(node),
             "roles": roles(node), "address": node.address, "certificate_expires": expires,
             "at": at(node), "fingerprint": node.as_member().keys.map(|keys| keys.fingerprint().to_string()),
         })
@@ -90,11 +91,14 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
             .map(|(id, view, key)| json!({ "id": id.0, "description": view.to_string(), "key_version": key }));
         json!({
             "name": stream.name.local(), "mode": "relay", "relay": relay_of(state, stream),
-            "origins": origins_of(state, stream), "rate": settings.rate, "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
+            "origins": origins_of(state, stream), "rate": settings.rate,
+            "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
             "stack": settings.stack.to_string(),
-            "lease_seconds": settings.lease.as_secs(), "retain_seconds": retention.time.as_secs(), "retain_bytes": retention.bytes,
+            "lease_seconds": settings.lease.as_secs(), "retain_seconds": retention.time.as_secs(),
+            "retain_bytes": retention.bytes,
             "rotate_seconds": settings.rotate_every.map(|interval| interval.as_secs()),
-            "overflow": retention.overflow.to_string(), "policy_version": stream.policy, "views": views.collect::<Vec<_>>(),
+            "overflow": retention.overflow.to_string(), "policy_version": stream.policy,
+            "views": views.collect::<Vec<_>>(),
         })
     };
     let rows = streams.iter().map(|stream| stream_row(state, stream));
@@ -130,7 +134,8 @@ pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 8] {
 
 pub(super) fn grant_json(state: &State, grant: &Grant) -> Value {
     json!({
-        "id": (!is_subgrant(grant)).then_some(grant.id), "who": grant.who.seen_from(state.domain()), "action": grant.action.to_string(),
+        "id": (!is_subgrant(grant)).then_some(grant.id), "who": grant.who.seen_from(state.domain()),
+        "action": grant.action.to_string(),
         "stream": grant.stream.seen_from(state.domain()), "where": grant.scope.filter, "fields": grant.scope.fields,
         "until": grant.until.map(|until| until.to_string()), "history": grant.history,
         "rate": grant.scope.rate, "pseudonyms": grant.scope.pseudonyms.as_ref().map(|pseudonyms| &pseudonyms.fields),

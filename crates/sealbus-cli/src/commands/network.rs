@@ -32,6 +32,8 @@ pub(super) async fn link(home: &Home, command: LinkCommand) -> Result<(), Failur
             say!("linked {} and {}: {}, {bandwidth}", ends.one, ends.other, describe_duration(link.latency));
             if !committed.after.network().links.contains_key(&link.ends) {
                 say!("note: it carries nothing until both relays have joined and can run");
+            } else if [&one, &other].iter().all(|end| state.node_named(end).is_some_and(|relay| !relay.listens())) {
+                say!("note: neither relay has a port yet, and the link is down until one runs with --listen");
             }
             await_effect(&authority, &committed).await
         }
@@ -46,7 +48,8 @@ pub(super) async fn link(home: &Home, command: LinkCommand) -> Result<(), Failur
                 .any(|ends| ends.iter().all(|end| [&one, &other].contains(&&network.relays[end].name)))
             {
                 say!(
-                    "note: it stays in use, since the other domain has declared it too, or no other joins the two domains"
+                    "note: it stays in use, since the other domain has declared it too, or no other \
+                     joins the two domains"
                 );
             }
             await_effect(&authority, &committed).await
@@ -70,6 +73,10 @@ pub(super) async fn attach(home: &Home, attach: Attach) -> Result<(), Failure> {
     match committed.after.partner_named(&name) {
         Some(partner) => say!("links from {} may now end at {relays}", partner.domain),
         None => say!("{} now attaches at {relays}", attach.name),
+    }
+    let is_portless = |name: &&NodeName| state.node_named(name).is_some_and(|relay| !relay.listens());
+    for relay in at.iter().filter(is_portless).filter(|_| state.partner_named(&name).is_none()) {
+        say!("warning: {} has no port, and serves no member until it runs with --listen", relay.local());
     }
     await_effect(&authority, &committed).await
 }
@@ -98,7 +105,8 @@ pub(super) fn describe_links(state: &State, presence: &[Presence]) -> (Value, St
         let round_trip = directions.iter().flatten().find_map(|report| report.round_trip);
         let json = json!({
             "relays": [one, other], "state": standing, "latency_ms": milliseconds(link.latency),
-            "bandwidth_bits": link.bandwidth.map(|bandwidth| bandwidth.0), "round_trip_ms": round_trip.map(milliseconds),
+            "bandwidth_bits": link.bandwidth.map(|bandwidth| bandwidth.0),
+            "round_trip_ms": round_trip.map(milliseconds),
             "bytes_sent": directions.map(|report| report.map(|report| report.bytes_sent)),
         });
         let measured = or_dash(round_trip.map(describe_measured));
@@ -146,7 +154,8 @@ pub(super) fn describe_routes(state: &State) -> (Value, String) {
             members.sort();
             let (name, standing) = (stream.name.local(), if is_up { "up" } else { "down" });
             json.push(json!({
-                "stream": name, "subscribers": members, "need": need_json(need), "relays": relays, "duty": duty.to_string(),
+                "stream": name, "subscribers": members, "need": need_json(need), "relays": relays,
+                "duty": duty.to_string(),
                 "latency_ms": milliseconds(latency), "state": standing,
             }));
             let who = if members.len() > 4 {
@@ -185,7 +194,8 @@ pub(super) fn describe_paths(state: &State, presence: &[Presence]) -> (Value, St
             let share =
                 (path.batches_due > 0).then(|| path.batches.min(path.batches_due) as f64 / path.batches_due as f64);
             json.push(json!({
-                "name": node.name.local(), "stream": stream, "relays": relays, "duty": path.duty.to_string(), "health": health(path),
+                "name": node.name.local(), "stream": stream, "relays": relays, "duty": path.duty.to_string(),
+                "health": health(path),
                 "completeness": share, "latency_ms": path.latency.map(milliseconds),
             }));
             let complete = or_dash(share.map(|share| format!("{:.1}%", (share * 1000.0).floor() / 10.0)));

@@ -77,7 +77,8 @@ pub(super) fn warn_if_low(name: &NodeName, link: &ParentLink) {
     if is_low(link) {
         let (name, left) = (name.local(), link.switches_left());
         say!(
-            "warning: the pad of {name} is running out (switches left: {left}); a new pad takes `revoke` and a new invite"
+            "warning: the pad of {name} is running out (switches left: {left}); a new pad takes \
+             `revoke` and a new invite"
         );
     }
 }

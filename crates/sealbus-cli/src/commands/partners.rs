@@ -114,11 +114,14 @@ pub(super) fn describe(state: &State) -> (Value, String) {
         };
         let open: Vec<&str> = partner.open_relays.iter().filter_map(|id| Some(state.node(*id)?.name.local())).collect();
         let guests = state.everyone().filter(|member| *member.name.domain() == partner.domain);
-        let guests: Vec<Value> = guests.map(|member| json!({ "name": member.name, "fingerprint": member.keys.map(|keys| keys.fingerprint().to_string()) })).collect();
+        let guests = guests.map(|member| (member.name, member.keys.map(|keys| keys.fingerprint().to_string())));
+        let guests: Vec<Value> = guests.map(|(name, keys)| json!({ "name": name, "fingerprint": keys })).collect();
         let json = json!({
-            "name": partner.name.local(), "domain": partner.domain, "relation": partner.relation.to_string(), "state": standing,
+            "name": partner.name.local(), "domain": partner.domain, "relation": partner.relation.to_string(),
+            "state": standing,
             "fingerprint": fingerprint, "last_heard": heard_at.map(|at| at.to_string()), "dials": partner.is_uplink,
-            "open_relays": (!open.is_empty()).then_some(&open), "limits": limits_json(&partner.limits), "members": guests,
+            "open_relays": (!open.is_empty()).then_some(&open), "limits": limits_json(&partner.limits),
+            "members": guests,
         });
         let limits = (partner.limits != Limits::default()).then(|| describe_limits(&partner.limits));
         let notes =

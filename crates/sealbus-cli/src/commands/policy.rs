@@ -63,7 +63,8 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
         if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
             say!(
-                "warning: keys are kept as long as retained events need them, so rotation will pause at {MAX_SCHEDULED_KEYS} keys"
+                "warning: keys are kept as long as retained events need them, so rotation will \
+                 pause at {MAX_SCHEDULED_KEYS} keys"
             );
             say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
         }
@@ -171,6 +172,9 @@ pub(super) fn principal(state: &State, text: &str) -> Result<Principal, Failure>
 fn explain_holder(state: &State, grant: &Grant) {
     let (who, theirs) = (grant.who.seen_from(state.domain()), grant.who.domain());
     let known = state.everyone().find(|member| member.is(&grant.who));
+    if grant.stream.domain() != state.domain() {
+        say!("note: it also has every limit of the grant that this domain holds from {}", grant.stream.domain());
+    }
     match &grant.who {
         Principal::Member(name) if let Some(partner) = state.partner_named(name) => {
             say!(
@@ -183,7 +187,7 @@ fn explain_holder(state: &State, grant: &Grant) {
             say!("warning: the keys of {who} do not have that fingerprint, so this grant gives it nothing");
         }
         _ if theirs != state.domain() && grant.pin.is_none() => {
-            say!("note: this trusts the authority of {theirs} to say who {who} is")
+            say!("note: this trusts the authority of {theirs} to say who {who} is, and the name is not checked here")
         }
         Principal::Role(_) if known.is_none() => {
             say!("note: no member has {who} yet; `sealbus invite --role` gives it")
@@ -211,7 +215,7 @@ pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed
     let bereft: BTreeSet<&str> =
         after.streams().filter(|stream| has_lost_a_log(stream.id)).map(|stream| stream.name.local()).collect();
     if !bereft.is_empty() {
-        say!("warning: what only the lost relay retained of {} can no longer be read", or_dash(bereft));
+        say!("warning: what only a relay that is now gone retained of {} can no longer be read", or_dash(bereft));
     }
     let effect = authority.await_effect(committed).await?;
     let named: BTreeSet<String> = (effect.stragglers.iter())
@@ -224,7 +228,8 @@ pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed
     named.iter().for_each(|line| say!("{line}"));
     for stream in &effect.unpinned {
         say!(
-            "warning: the relay of {} has yet to pin the end of the publisher's runs; readers of them wait until it does",
+            "warning: the relay of {} has yet to pin the end of the publisher's runs; readers of \
+             them wait until it does",
             stream.local()
         );
     }

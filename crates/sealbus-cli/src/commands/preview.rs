@@ -38,7 +38,8 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     }
     if view.scopes().iter().any(|scope| scope.rate.is_some()) && preview.input.time_field.is_none() {
         say!(
-            "warning: a rate selects by event time, and without --time-field each event gets the time at which it is read"
+            "warning: a rate selects by event time, and without --time-field each event gets the \
+             time at which it is read"
         );
     }
     let source = Source::open(Some(&preview.file), &preview.input)?;

@@ -67,7 +67,8 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "domain": settings.domain, "name": sealbus_proto::authority::ADMIN, "kind": "authority", "serving": is_serving,
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
-        "links": links, "routes": routes, "paths": paths, "peers": peers, "limits": partners::limits_json(&state.limits()),
+        "links": links, "routes": routes, "paths": paths, "peers": peers,
+        "limits": partners::limits_json(&state.limits()),
     });
     let view_table = table(["STREAM", "VIEW", "KEY", "LETS THROUGH"], views);
     Ok((
@@ -136,7 +137,10 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     let run_json = |run: &RunReport| {
         let views: Vec<Value> =
             run.key_versions.iter().rev().map(|(view, key)| json!({ "id": view.0, "key_version": key })).collect();
-        json!({ "stream": name_of(run.stream), "run": run.run.to_string(), "policy_version": run.policy, "stack": run.stack.to_string(), "views": views })
+        json!({
+            "stream": name_of(run.stream), "run": run.run.to_string(), "policy_version": run.policy,
+            "stack": run.stack.to_string(), "views": views,
+        })
     };
     let run_text = |run: &RunReport| {
         let keys = run.key_versions.iter().rev().map(|(view, key)| format!("view {view} key {key}"));
@@ -225,7 +229,8 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
     let neighbours: Vec<String> =
         holdings.neighbours.iter().map(|neighbour| neighbour.name.seen_from(identity.name.domain())).collect();
     let json = json!({
-        "domain": identity.name.domain(), "name": identity.name.local(), "kind": identity.kind.to_string(), "roles": roles,
+        "domain": identity.name.domain(), "name": identity.name.local(), "kind": identity.kind.to_string(),
+        "roles": roles,
         "revoked": holdings.revoked, "authority_reached": link.is_ok(), "streams": streams,
         "certificate_expires": holdings.certificate.expires_at.to_string(),
         "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pad::link_json(pad),
@@ -252,7 +257,8 @@ fn own_routes(streams: &[StreamAccess], home: &Domain) -> (Value, String) {
         for route in &plan.routes {
             let (stream, relays) = (access.stream.name.seen_from(home), network::relays_of(route, home));
             json.push(json!({
-                "stream": stream, "need": network::need_json(plan.need), "relays": relays, "duty": route.duty.to_string(),
+                "stream": stream, "need": network::need_json(plan.need), "relays": relays,
+                "duty": route.duty.to_string(),
                 "latency_ms": network::milliseconds(route.latency),
             }));
             rows.push([

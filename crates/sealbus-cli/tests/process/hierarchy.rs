@@ -65,7 +65,7 @@ fn three_levels_pass_a_module_down_and_keep_streams_running_while_the_top_is_dow
     eventually(|| "the ban to come down".into(), || leaf.standing_of("example-chacha") == "banned");
     leaf.await_status("alarms", "admin", "/kind", "banned-above");
     leaf.run("alice", "pub s", 1).says("banned");
-    leaf.run("admin", "module unban example-chacha", 3).says("parent does not allow");
+    leaf.run("admin", "module unban example-chacha", 3).says("parent forbids");
     leaf.run("admin", "root rotate --algorithm ed25519", 3);
     eventually(
         || "the root to change".into(),
@@ -96,6 +96,19 @@ fn a_child_stays_inside_the_limits_that_its_parent_sets() {
     child.run("admin", "revoke acme", 2).says("only the parent");
     top.admin("limit west --max-streams any").says("at most 2 members");
     grandchild.await_exit("admin", "stream add t", 0);
+}
+
+#[test]
+fn a_role_that_the_parent_withdraws_stops_working_on_its_streams_until_it_is_allowed_again() {
+    let top = Domain::named("acme", "");
+    let child = top.child("west", "--role nurse");
+    child.enrol("bob", "--role nurse");
+    top.admin("stream add s");
+    top.admin("grant role:nurse@west.acme subscribe s");
+    for (limit, exit) in [("nurse", 0), ("porter", 3), ("nurse", 0)] {
+        top.admin(&format!("limit west --role {limit}"));
+        child.await_exit("bob", "sub s@acme --no-follow", exit);
+    }
 }
 
 #[test]

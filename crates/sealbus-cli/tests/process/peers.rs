@@ -46,7 +46,10 @@ fn exchange(records: &str) {
     subscriber.await_lines(records.lines().count() as u64);
     for (record, line) in records.lines().zip(subscriber.terminate().stdout.lines()) {
         let [record, received]: [Value; 2] = [record, line].map(|text| serde_json::from_str(text).unwrap());
-        let granted = json!({ "id": record["id"], "code": { "text": record["code"]["text"] }, "subject": { "reference": record["subject"]["reference"] } });
+        let granted = json!({
+            "id": record["id"], "code": { "text": record["code"]["text"] },
+            "subject": { "reference": record["subject"]["reference"] },
+        });
         assert_eq!((&received["data"], &received["publisher"]), (&granted, &json!("alice@acme")));
     }
     other.run("alice", "sub s@acme --from start --no-follow", 3).says("may not subscribe to s@acme");

@@ -88,7 +88,8 @@ pub struct Chunk {
     header: ChunkHeader,
     /// `None` where a forwarder kept only the header.
     body: Option<Bytes>,
-    /// Of the body, and of the leaf. A relay that passes a batch on whole, and a subscriber that has it already, need neither.
+    /// Of the body, and of the leaf. A relay that passes a batch on whole, and a subscriber that has it already, need
+    /// neither.
     hashes: OnceLock<(Digest, Digest)>,
 }
 

@@ -62,7 +62,8 @@ impl Modules {
         };
         let numbered = (FIRST_ADDED_CODE..).zip(stack.at(Stage::Batches));
         let mut slots: Vec<Slot> = numbered.map(load).collect::<Result<_, _>>()?;
-        // Built-in ones are checked first, and cover the others' proofs, so an outsider's bytes never reach an added module.
+        // Built-in ones are checked first, and cover the others' proofs, so an outsider's bytes never reach an added
+        // module.
         slots.sort_by_key(|slot| slot.code);
         Ok(Authenticators(slots))
     }

@@ -63,7 +63,10 @@ impl CsvRecords {
             let unnamed = names.iter().filter(|name| name.trim().is_empty()).count();
             (csv.names, csv.header_text, csv.is_padded) = (distinct(&names), text, is_padded);
             if unnamed > 1 {
-                csv.warnings.push(format!("line {line} is taken as the header, but {unnamed} of its cells are empty; remove any title above the real one"));
+                csv.warnings.push(format!(
+                    "line {line} is taken as the header, but {unnamed} of its \
+                 cells are empty; remove any title above the real one"
+                ));
             }
         }
         Ok(csv)
@@ -127,7 +130,11 @@ impl CsvRecords {
             cells::write_value(&mut json, cell);
         }
         for column in doubtful.into_iter().filter(|column| self.doubted.insert(*column)) {
-            self.warnings.push(format!("column {:?} has values that stay text, which filters do not compare with numbers; a number is written as -1234.5", self.names[column]));
+            self.warnings.push(format!(
+                "column {:?} has values that stay text, which filters do not \
+             compare with numbers; a number is written as -1234.5",
+                self.names[column]
+            ));
         }
         json.push(b'}');
         Ok(json)
@@ -208,7 +215,8 @@ impl CsvRecords {
     }
 }
 
-/// Whether a line is more likely a header than prose or a log: several cells, none a number, and no space after a comma.
+/// Whether a line is more likely a header than prose or a log: several cells, none a number, and no space after a
+/// comma.
 pub(super) fn looks_like_header(line: &[u8]) -> bool {
     let (text, delimiter) = (String::from_utf8_lossy(line), char::from(delimiter_of(line)));
     let cells: Vec<&str> = text.split(delimiter).collect();

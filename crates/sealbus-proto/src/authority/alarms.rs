@@ -36,7 +36,8 @@ pub enum Trouble {
     AuthorityRestored,
     #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
     PadExhausted,
-    #[error("the parent authority has banned {module}, so nothing is published on {} until its stack changes", .stream.local())]
+    #[error("the parent authority has banned {module}, so nothing is published on {} until its \
+     stack changes", .stream.local())]
     BannedAbove { module: String, stream: StreamName },
 }
 

@@ -115,12 +115,12 @@ impl Draft<'_> {
     ) -> Result<(), Refused> {
         let limits = self.state.limits();
         if let Some(role) = roles.find(|role| !limits.allows_role(role)) {
-            return Err(Refused::BeyondLimit(format!("the role {}", role.local())));
+            return Err(Refused::BeyondLimit(format!("to give the role {}", role.local())));
         }
         let is_counted = |node: &&Node| node.revoked_at.is_none() && !node.is_admin() && !node.is_built_in_relay();
         match limits.nodes {
             Some(most) if self.state.nodes().filter(is_counted).count() > most as usize => {
-                Err(Refused::BeyondLimit(format!("more members, relays and authorities than {most}")))
+                Err(Refused::BeyondLimit(format!("to have more members, relays and authorities than {most}")))
             }
             _ => Ok(()),
         }
@@ -129,7 +129,7 @@ impl Draft<'_> {
     pub(super) fn require_room_for_stream(&self) -> Result<(), Refused> {
         match self.state.limits().streams {
             Some(most) if self.state.streams.len() >= most as usize => {
-                Err(Refused::BeyondLimit(format!("more streams than {most}")))
+                Err(Refused::BeyondLimit(format!("to have more streams than {most}")))
             }
             _ => Ok(()),
         }

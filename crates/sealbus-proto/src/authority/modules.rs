@@ -150,7 +150,7 @@ impl Draft<'_> {
             let is_inherited =
                 self.state.settings.inherited.as_ref().is_some_and(|inherited| inherited.banned.contains(&module));
             if is_inherited && !is_banned {
-                return Err(Refused::BeyondLimit(format!("the module {name}")));
+                return Err(Refused::BeyondLimit(format!("to use the module {name}")));
             }
             if is_banned && !(streams.is_empty() && links.is_empty()) {
                 return Err(Refused::ModuleInUse { name, streams, links });

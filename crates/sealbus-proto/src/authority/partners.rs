@@ -190,7 +190,10 @@ impl Draft<'_> {
         adjust(&mut child.limits);
         let limits = child.limits.clone();
         self.changes.push(Change::Limited { domain: child.domain.clone(), limits: limits.clone() });
-        self.put_partner(child);
+        let theirs = self.state.guests.values_mut().filter(|guest| *guest.shared.name.domain() == child.domain);
+        theirs.for_each(|guest| Arc::make_mut(guest).shared.roles.retain(|role| limits.allows_role(role)));
+        // Roles that are allowed again come back with its bulletin.
+        self.put_partner(Partner { heard_hash: None, ..child });
         Ok(limits)
     }
 
@@ -229,7 +232,7 @@ impl Draft<'_> {
         require(domain != self.state.domain(), "a domain cannot peer with one of its own name")?;
         require(self.state.partners().count() < MAX_PARTNERS, "an authority has at most 256 peers and children")?;
         if kind == NodeKind::Peer && self.state.limits().forbids_peers {
-            return Err(Refused::BeyondLimit("peers".into()));
+            return Err(Refused::BeyondLimit("to have peers".into()));
         }
         let mut others = self.state.partners().filter(|partner| Some(partner.link) != node);
         if others.any(|partner| partner.domain == *domain || partner.name == *name) {

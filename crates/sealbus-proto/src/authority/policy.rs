@@ -234,7 +234,8 @@ impl Draft<'_> {
         }
         match (self.stream(stream)?.settings.rate, scope.rate) {
             (None, Some(_)) => Err(Refused::NoRate(stream.clone())),
-            (declared, granted) => require(granted <= declared, "a grant's rate is at most the stream's"),
+            (Some(declared), Some(granted)) if granted > declared => Err(Refused::RateTooHigh(declared)),
+            _ => Ok(()),
         }
     }
 }

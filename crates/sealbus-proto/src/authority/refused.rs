@@ -2,7 +2,7 @@
 
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::StackError;
-use sealbus_model::{Action, Domain, NodeName, StreamName};
+use sealbus_model::{Action, Domain, NodeName, Rate, StreamName};
 
 use super::modules::MAX_MODULES;
 use super::reconcile::MAX_VIEWS;
@@ -37,7 +37,7 @@ pub enum Refused {
     InviteForAnother { meant: Domain, own: Domain },
     #[error("there is no child authority named {}", .0.local())]
     NoSuchChild(NodeName),
-    #[error("this authority's parent does not allow it {0}")]
+    #[error("this authority's parent forbids it {0}")]
     BeyondLimit(String),
     #[error("{} has not let this domain make that grant on {stream}", .stream.domain())]
     NotDelegated { stream: StreamName, action: Action, allowed: Vec<String> },
@@ -49,6 +49,8 @@ pub enum Refused {
     NoSuchLink([NodeName; 2]),
     #[error("{} has no declared rate", .0.local())]
     NoRate(StreamName),
+    #[error("a grant's rate is at most the stream's, which is {0} Hz")]
+    RateTooHigh(Rate),
     #[error("there is no grant {0}")]
     NoSuchGrant(u64),
     #[error("{0} has no such grant of its own to revoke")]

@@ -230,7 +230,8 @@ impl Draft<'_> {
         self.is_unsettled |= self.state.reservations != before;
     }
 
-    /// An unused reservation keeps its routes for a lease, so that its subscriber can start again without the authority.
+    /// An unused reservation keeps its routes for a lease, so that its subscriber can start again without the
+    /// authority.
     pub(super) fn forget_old_routes(&mut self) {
         let (state, now) = (self.state.clone(), self.now);
         let lease = |id: StreamId| {
@@ -274,7 +275,8 @@ impl Draft<'_> {
             traffics.push(traffic);
             routings.push((old, routing));
         }
-        // What is kept comes first, then the shortest paths that others graft onto, then those who were admitted before.
+        // What is kept comes first, then the shortest paths that others graft onto, then those who were admitted
+        // before.
         let is_kept = |is_current: bool, task: &Task| {
             is_current && task.earlier.as_ref().is_some_and(|earlier| earlier.is_reserved || !task.reserves)
         };

@@ -36,8 +36,8 @@ struct Arc {
 
 type Tree = Paths<NodeIndex, i64>;
 
-/// Relay `r` has its entrance at node `2r` and its exit at `2r + 1`; the last node leads to every entrance. Each arc has
-/// an even index, and the next is its reverse.
+/// Relay `r` has its entrance at node `2r` and its exit at `2r + 1`; the last node leads to every entrance. Each arc
+/// has an even index, and the next is its reverse.
 pub(super) struct Graph<'a> {
     relays: Vec<(NodeId, &'a Relay)>,
     /// A small number for each relay's domain.

@@ -1,7 +1,8 @@
 //! Sealed batches that some relay has yet to acknowledge.
 //!
 //! A publisher that attaches at several relays sends everything to each. A batch counts as acknowledged once every
-//! relay that is keeping up has it, so one that lies cannot stand in for the others, and one that fails holds up nothing.
+//! relay that is keeping up has it, so one that lies cannot stand in for the others, and one that fails holds up
+//! nothing.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;

@@ -114,7 +114,7 @@ pub enum Fault {
     #[error("it was altered or forged on the way")]
     NotAuthentic,
     /// Beyond the end at which revocation pinned its publisher's runs.
-    #[error("its publisher made it after losing its grant")]
+    #[error("its publisher lost its grant, and no relay has vouched that it came before that")]
     AfterRevocation,
     /// Sealed under a key that this member does not hold.
     #[error("this member does not hold the key; it has expired, or was never granted")]

@@ -257,8 +257,8 @@ impl Lanes {
         }
     }
 
-    /// Whether some lane may be about to bring more. None can claim that for ever: `news_at` is when the last first copy
-    /// came.
+    /// Whether some lane may be about to bring more. None can claim that for ever: `news_at` is when the last first
+    /// copy came.
     pub(super) fn is_unsettled(&self, news_at: Time, now: Time) -> bool {
         let quiet = now.distance(news_at);
         self.all.values().any(|lane| match lane.state {

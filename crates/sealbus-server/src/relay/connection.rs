@@ -15,7 +15,7 @@ use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Down, Intent, MAX_REQUEST_BYTES, Refusal, Request, Signal, Start};
 use sealbus_proto::wire::demand::Demand;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::Service;
 use super::carried::Carried;
@@ -106,23 +106,23 @@ impl Connection {
         let (mut offered, mut heard_at, mut not_before) = (None, Instant::now(), None);
         loop {
             tokio::select! {
-                            frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() => {
-                                let batch = Batch::decode(frame?).map_err(|_| Refusal::Malformed)?;
+                frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() => {
+                    let batch = Batch::decode(frame?).map_err(|_| Refusal::Malformed)?;
                     // The table of runs needs these, and they are better found before the stream is locked.
                     batch.chunks().for_each(|chunk| _ = chunk.link());
                     offered = Some(batch);
-                            }
-                            _ = drained.changed(), if offered.is_some() => {}
-            () = async { tokio::time::sleep_until(not_before.unwrap_or(heard_at)).await }, if not_before.is_some() => {}
-                            _ = synced.changed(), if ingress.is_owed() => {}
-                            _ = ticks.tick() => {
-                                stream.machine.lock().check_publisher(self.peer, self.now())?;
-                                if heard_at.elapsed() >= PUBLISHER_TIMEOUT {
-                                    return Err(io::Error::from(io::ErrorKind::TimedOut).into());
-                                }
-                                self.signal(Signal::Idle { resume: None }).await?;
-                            }
-                        }
+                }
+                _ = drained.changed(), if offered.is_some() => {}
+                () = async { sleep_until(not_before.unwrap_or(heard_at)).await }, if not_before.is_some() => {}
+                _ = synced.changed(), if ingress.is_owed() => {}
+                _ = ticks.tick() => {
+                    stream.machine.lock().check_publisher(self.peer, self.now())?;
+                    if heard_at.elapsed() >= PUBLISHER_TIMEOUT {
+                        return Err(io::Error::from(io::ErrorKind::TimedOut).into());
+                    }
+                    self.signal(Signal::Idle { resume: None }).await?;
+                }
+            }
             let acknowledgement = {
                 let mut machine = stream.machine.lock();
                 if let Some(batch) = offered.take() {
@@ -176,7 +176,7 @@ impl Connection {
                 None => tokio::select! {
                     _ = news.changed() => continue,
                     demand = self.next_demand() => vec![Down::Signal(place.cursor.renew(demand?)?)],
-                    () = tokio::time::sleep_until(sent_at + IDLE_SIGNAL_INTERVAL) => Vec::new(),
+                    () = sleep_until(sent_at + IDLE_SIGNAL_INTERVAL) => Vec::new(),
                 },
             };
             if frames.is_empty() && sent_at.elapsed() >= IDLE_SIGNAL_INTERVAL {

@@ -1,7 +1,8 @@
 //! A relay's links to its neighbours.
 //!
 //! Each link has a connection on which the two ends show that they are alive. Whichever end can dial makes it. Every
-//! stream then gets a connection of its own, and so flow control of its own; the end that cannot dial asks the other to.
+//! stream then gets a connection of its own, and so flow control of its own; the end that cannot dial asks the other
+//! to.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -202,7 +203,8 @@ impl Link {
         loop {
             let reply = tokio::select! {
                 frame = reader.read(MAX_MESSAGE_BYTES) => {
-                    registration.get_or_insert_with(|| Registration::new(self, Control { was_dialled, messages: messages.clone() }));
+                    let control = || Control { was_dialled, messages: messages.clone() };
+                    registration.get_or_insert_with(|| Registration::new(self, control()));
                     match wire::decode(&frame?).map_err(io::Error::other)? {
                         LinkMessage::Ping => Some(LinkMessage::Pong),
                         LinkMessage::Pong => {

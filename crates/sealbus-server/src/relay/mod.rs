@@ -73,7 +73,8 @@ impl Relay {
         Ok((relay, address))
     }
 
-    /// A relay with no port. It dials its neighbours and passes streams on between them, and no member can attach to it.
+    /// A relay with no port. It dials its neighbours and passes streams on between them, and no member can attach to
+    /// it.
     pub async fn start_without_port(home: Home) -> Result<Self, ServerError> {
         let (agent, lock) = open_home(home).await?;
         let relay = Self::attach(agent, lock, None).await;
@@ -101,7 +102,7 @@ impl Relay {
     pub async fn failure(&self) -> ServerError {
         let (mut snapshots, mut failures) = (self.service.agent.watch(), self.service.failures.subscribe());
         tokio::select! {
-            Ok(_) = snapshots.wait_for(|snapshot| snapshot.as_ref().is_some_and(|snapshot| snapshot.holdings.revoked)) => {
+            Ok(_) = snapshots.wait_for(|newest| newest.as_ref().is_some_and(|newest| newest.holdings.revoked)) => {
                 ServerError::Revoked(self.name().clone())
             }
             Ok(failure) = failures.wait_for(Option::is_some) => {

@@ -108,7 +108,8 @@ fn explain(shortfall: &Shortfall, target: &Target, need: Need) -> Option<String>
             )
         }
         Shortfall::Capacity { from, to, needed, spare } => format!(
-            "the link from {} to {} has {spare} to spare, and this needs {needed}; ask for a lower rate, or give the link more bandwidth",
+            "the link from {} to {} has {spare} to spare, and this needs {needed}; ask for a lower \
+             rate, or give the link more bandwidth",
             name(from),
             name(to)
         ),

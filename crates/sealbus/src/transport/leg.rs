@@ -15,7 +15,8 @@ use super::{Connection, Transport};
 use crate::Error;
 use crate::error::Purpose;
 
-/// How long the first connection is tried for, so that a wrong address or a stopped relay is reported and not waited on.
+/// How long the first connection is tried for, so that a wrong address or a stopped relay is reported and not waited
+/// on.
 pub(crate) const FIRST_CONNECTION_LIMIT: Duration = Duration::from_secs(3);
 /// How long a call that needs the path waits for it to come back. Reconnecting itself never stops.
 pub(crate) const OUTAGE_LIMIT: Duration = Duration::from_secs(30);
@@ -60,7 +61,10 @@ impl Target {
     }
 
     pub(crate) fn has_no_relay(&self) -> Error {
-        Error::Unreachable(format!("{} has no relay: one must join the domain and run", self.purpose.stream))
+        let Purpose { member, stream, .. } = &self.purpose;
+        Error::Unreachable(format!(
+            "{stream} has no relay for {member}: one must join and run, with a port where {member} attaches"
+        ))
     }
 }
 

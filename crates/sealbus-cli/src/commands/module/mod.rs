@@ -149,7 +149,8 @@ async fn set_banned(home: &Home, module: &str, is_banned: bool) -> Result<(), Fa
     }
     if is_banned {
         say!(
-            "note: retained events that were sealed with it cannot be opened unless you run: sealbus module unban {module}"
+            "note: retained events that were sealed with it cannot be opened unless you run: \
+             sealbus module unban {module}"
         );
     }
     Ok(())
