@@ -1,5 +1,7 @@
-//! Modules, routes, hops, throughput, memory and revocation, on loopback. docs/performance.md explains the method.
+//! Modules, routes, hops, the broker, throughput, memory and revocation, on loopback. docs/performance.md explains the
+//! method.
 
+mod broker;
 mod hop;
 mod load;
 mod modules;
@@ -49,6 +51,7 @@ enum Part {
     Modules,
     Routes,
     Hop,
+    Broker,
     Throughput,
     Revocation,
 }
@@ -67,6 +70,7 @@ fn main() -> Result<()> {
             Part::Modules => modules::measure()? <= modules::MAX_SANDBOX_RATIO,
             Part::Routes => routes::measure()?,
             Part::Hop => runtime.block_on(hop::measure(&arguments.sealbus))?,
+            Part::Broker => runtime.block_on(broker::measure(&arguments.sealbus))?,
             Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
             Part::Revocation => {
                 println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");

@@ -11,6 +11,7 @@ use sealbus_net::{AgentError, HomeError};
 use sealbus_proto::authority::{ADMIN, Refused};
 use sealbus_server::ServerError;
 use sealbus_server::authority::StoreError;
+use sealbus_server::broker::EvidenceError;
 
 const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
@@ -85,7 +86,7 @@ impl From<Error> for Failure {
                 failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
             }
             Error::Unreachable(_) => failure(Exit::Unreachable)
-                .help("check that `sealbus serve` and the stream's relays are running, and can be reached from here"),
+                .help("check that `sealbus serve` and the stream's relay or broker are running and reachable"),
             Error::NotAdmitted(_) => {
                 failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
             }
@@ -124,6 +125,9 @@ impl From<Refused> for Failure {
             }
             Refused::NoSuchRelay(name) => {
                 format!("add it with: sealbus invite {0} --kind relay --out {0}.invite", name.local())
+            }
+            Refused::NoSuchBroker(name) => {
+                format!("add it with: sealbus invite {0} --kind broker --out {0}.invite", name.local())
             }
             Refused::AlreadyJoined(name) => format!("to enrol it afresh, first run: sealbus revoke {}", name.local()),
             Refused::NoSuchGrant(_) | Refused::NothingToRevoke(_) => {
@@ -210,9 +214,14 @@ impl From<ServerError> for Failure {
             ServerError::NotAnAuthority(_) => failure(Exit::BadInput)
                 .help("run this in the authority's home (see --home), or make one with: sealbus init DOMAIN"),
             ServerError::Occupied(_) => failure(Exit::BadInput).help("name an empty folder with --home"),
-            ServerError::NotARelay(_) => {
-                failure(Exit::BadInput).help("a relay needs a home of its own, and an invite made with --kind relay")
+            ServerError::OtherKind { wanted, .. } => failure(Exit::BadInput)
+                .help(format!("a {wanted} needs a home of its own, and an invite made with --kind {wanted}")),
+            ServerError::NotAttested(_) => {
+                failure(Exit::Denied).help("`sealbus attest list` in the authority's home shows what it allows")
             }
+            ServerError::NoEvidence(EvidenceError::Unavailable(_)) => failure(Exit::BadInput)
+                .help("name what this machine is with --platform; simulated and trusted need no hardware"),
+            ServerError::NoEvidence(_) => failure(Exit::Other),
             ServerError::Listen { .. } => failure(Exit::Other).help("choose another address with --listen"),
             ServerError::Revoked(_) => failure(Exit::Denied),
             ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),

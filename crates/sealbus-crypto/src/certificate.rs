@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
+use crate::charter::CharterKey;
 use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
@@ -60,6 +61,8 @@ pub struct Subject<'a> {
     pub keys: &'a CertifiedKeys,
     /// Whether it may accept connections, and not only make them.
     pub is_server: bool,
+    /// Says what kind of broker it is.
+    pub unit: Option<&'a str>,
 }
 
 /// A domain's root: a key, and the certificate that it signed for itself.
@@ -109,6 +112,7 @@ impl Root {
     pub fn issue(&self, subject: &Subject<'_>, valid: Range<Time>) -> Certificate {
         let mut params = CertificateParams::new([server_name(subject.node)]).expect("hex is a valid DNS label");
         params.distinguished_name = common_name(subject.node.to_string());
+        subject.unit.into_iter().for_each(|unit| params.distinguished_name.push(DnType::OrganizationalUnitName, unit));
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         params.extended_key_usages.extend(subject.is_server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
@@ -125,6 +129,15 @@ impl Root {
         let mut params = root_params(&successor.domain, &key);
         date(&mut params, valid.start, valid.end, key.der_bytes());
         finish(params.signed_by(&key, &self.issuer(self.pair())), successor.certificate.algorithm, valid)
+    }
+
+    pub fn charter_key(&self) -> CharterKey {
+        CharterKey(self.key.0.derive("sealbus/v1/charter-key", &[]))
+    }
+
+    /// Of the domain's test root for simulated platforms.
+    pub fn simulator_seed(&self) -> Secret {
+        self.key.0.derive("sealbus/v1/simulator-seed", &[])
     }
 
     fn pair(&self) -> rcgen::KeyPair {

@@ -75,11 +75,7 @@ impl Mailbox {
             ml_kem: DecapsulationKey::new(&ML_KEM_768, &key).map_err(|_| NotAuthentic)?,
             offer: self.address.clone(),
         };
-        let ((cipher, nonce), mut data) =
-            (wrapping_cipher(&initiator.finish(&wrapped.share)?), Zeroizing::new(wrapped.data.to_vec()));
-        let length = cipher.open_in_place(nonce, Aad::from(context), &mut data).map_err(|_| NotAuthentic)?.len();
-        data.truncate(length);
-        Ok(data)
+        Envelope::new(&initiator.finish(&wrapped.share)?).open(&wrapped.data, context)
     }
 }
 
@@ -101,17 +97,37 @@ impl Wrapper {
         respond(address).map(|(share, secret)| Self { share, secret })
     }
 
-    pub fn wrap(&self, mut data: Vec<u8>, context: &[u8]) -> Wrapped {
-        let (cipher, nonce) = wrapping_cipher(&self.secret);
-        cipher.seal_in_place_append_tag(nonce, Aad::from(context), &mut data).expect("far below the cipher's limit");
-        Wrapped { share: self.share.clone(), data: data.into() }
+    pub fn wrap(&self, data: Vec<u8>, context: &[u8]) -> Wrapped {
+        Wrapped { share: self.share.clone(), data: Envelope::new(&self.secret).seal(data, context) }
+    }
+}
+
+/// Seals with no nonce to keep, so equal contents give equal bytes.
+pub struct Envelope(LessSafeKey);
+
+impl Envelope {
+    pub fn new(key: &Secret) -> Self {
+        let key = UnboundKey::new(&AES_256_GCM_SIV, key.derive("sealbus/v1/envelope", &[]).expose());
+        Self(LessSafeKey::new(key.expect("it takes a 256-bit key")))
+    }
+
+    pub fn seal(&self, mut data: Vec<u8>, context: &[u8]) -> Bytes {
+        self.0.seal_in_place_append_tag(fixed_nonce(), Aad::from(context), &mut data).expect("far below the limit");
+        data.into()
+    }
+
+    pub fn open(&self, sealed: &[u8], context: &[u8]) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
+        let mut data = Zeroizing::new(sealed.to_vec());
+        let length =
+            self.0.open_in_place(fixed_nonce(), Aad::from(context), &mut data).map_err(|_| NotAuthentic)?.len();
+        data.truncate(length);
+        Ok(data)
     }
 }
 
 /// Under AES-GCM-SIV a fixed nonce shows only whether two contents are equal (RFC 8452, section 1).
-fn wrapping_cipher(shared: &Secret) -> (LessSafeKey, Nonce) {
-    let key = UnboundKey::new(&AES_256_GCM_SIV, shared.derive("sealbus/v1/mailbox", &[]).expose());
-    (LessSafeKey::new(key.expect("it takes a 256-bit key")), Nonce::assume_unique_for_key([0; NONCE_LEN]))
+fn fixed_nonce() -> Nonce {
+    Nonce::assume_unique_for_key([0; NONCE_LEN])
 }
 
 /// The authority's half: its answer, and the shared secret.

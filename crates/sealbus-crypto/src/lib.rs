@@ -6,6 +6,7 @@
 pub mod batch;
 pub mod builtin;
 pub mod certificate;
+pub mod charter;
 mod digest;
 pub mod exchange;
 mod keys;

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::limits::{MAX_EVENT_BYTES, MAX_JSON_DEPTH, MAX_METADATA_BYTES, MAX_METADATA_ENTRIES, MAX_TOPIC_BYTES};
-use crate::{Time, json};
+use crate::{Share, Time, json};
 
 /// Content, with an optional time, topic and metadata. All of it travels sealed.
 ///
@@ -17,6 +17,7 @@ pub struct Event {
     pub(crate) time: Option<Time>,
     pub(crate) topic: Option<Box<str>>,
     pub(crate) metadata: Vec<(String, String)>,
+    pub(crate) shares: Option<Box<[Share]>>,
 }
 
 /// Whether an event has fields.
@@ -36,7 +37,14 @@ impl Event {
         if content.len() > MAX_EVENT_BYTES {
             return Err(EventError::TooLarge);
         }
-        Ok(Self { content_type: ContentType::Opaque, content, time: None, topic: None, metadata: Vec::new() })
+        Ok(Self {
+            content_type: ContentType::Opaque,
+            content,
+            time: None,
+            topic: None,
+            metadata: Vec::new(),
+            shares: None,
+        })
     }
 
     /// An event of one JSON object, up to 1 MiB and 64 levels deep, in which no object repeats a name.

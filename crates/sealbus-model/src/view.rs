@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::Object;
 use crate::rate::{Thinning, tick_at};
-use crate::{ContentType, Event, Fields, Pseudonymiser, Rate, Scope, fields, pseudonym};
+use crate::{ContentType, Event, Fields, Filter, Pseudonymiser, Rate, Scope, fields, pseudonym};
 
 /// An event whose fields are parsed at most once, however many filters and views look at it.
 pub struct Parsed<'a> {
@@ -32,6 +32,10 @@ impl<'a> Parsed<'a> {
     fn is_selected_at(&self, rate: Rate) -> bool {
         let selects = |(declared, time)| Thinning::new(declared, rate).selects(tick_at(declared, time));
         self.declared_rate.zip(self.event.time).is_some_and(selects)
+    }
+
+    pub fn matches_any(&self, filters: &[Filter]) -> bool {
+        filters.iter().any(|filter| filter.accepts(self))
     }
 
     /// Empty for an opaque event.
@@ -108,6 +112,7 @@ impl View {
             time: event.time.filter(|_| has_all_fields || lists.iter().any(|list| list.time)),
             topic: event.topic.clone().filter(|_| lists.iter().any(|list| list.topic)),
             metadata: Vec::new(),
+            shares: None,
         }))
     }
 

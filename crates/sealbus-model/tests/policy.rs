@@ -1,7 +1,7 @@
 //! The filter language and views, against SQLite and against their stated properties.
 
 use fastrand::Rng;
-use sealbus_model::{Event, Filter, Parsed, Pseudonyms, Scope, View};
+use sealbus_model::{Event, Filter, Index, Parsed, Pseudonyms, Scope, View};
 
 fn event(json: &str) -> Event {
     Event::json(json.to_owned()).unwrap()
@@ -298,4 +298,76 @@ fn a_narrower_scope_cannot_probe_what_the_wider_one_hides() {
         assert_eq!(outer.narrowed_by(&scope(filter, "")), None, "{filter}");
     }
     assert_eq!(outer.narrowed_by(&scope("", "subject.born")), None);
+}
+
+fn found(index: &mut Index<usize>, event: &Event) -> Vec<usize> {
+    let (mut found, mut scanned) = (Vec::new(), Vec::new());
+    index.find(&Parsed::new(event), |owner| found.push(*owner));
+    index.scan(&Parsed::new(event), |owner| scanned.push(*owner));
+    [&mut found, &mut scanned].into_iter().for_each(|owners| owners.sort_unstable());
+    assert_eq!(found, scanned);
+    found
+}
+
+#[test]
+fn the_index_agrees_with_the_filters_themselves_as_they_come_and_go() {
+    for seed in 0..4 {
+        let (mut rng, mut index, mut filed) =
+            (Rng::with_seed(seed), Index::default(), std::collections::BTreeMap::new());
+        let inner = |rng: &mut Rng| format!("{{{}}}", random_members(rng, &["n", "s"]).join(","));
+        for owner in 0..3000 {
+            let mut part =
+                |depth| random_filter(&mut rng, &["n", "value", "c.n", "ns"], &["date", "c.s", "$topic"], depth);
+            let text = match owner % 4 {
+                0 => part(3),
+                1 => format!("{} AND {} AND {}", part(0), part(0), part(1)),
+                2 => format!("n = {} AND date = 'a' AND {}", owner % 3, part(0)),
+                _ => format!("ANY(c, {})", random_filter(&mut rng, &["n"], &["s"], 1)),
+            };
+            let filter: Filter = text.parse().unwrap();
+            filed.insert(owner, (index.insert(Some(&filter), owner), filter));
+            if let Some((slot, _)) = filed.remove(&rng.usize(..=2 * owner)) {
+                index.remove(slot);
+            }
+            if owner % 30 == 0 {
+                let mut members = random_members(&mut rng, &["n", "value", "date"]);
+                let objects: Vec<String> = (0..rng.u8(..4)).map(|_| inner(&mut rng)).collect();
+                let numbers: Vec<&str> = (0..rng.u8(..3)).map(|_| pick(&mut rng, &NUMBERS)).collect();
+                members.push(format!(r#""c":[{}],"ns":[{}]"#, objects.join(","), numbers.join(",")));
+                let event =
+                    event(&format!("{{{}}}", members.join(","))).with_topic(pick(&mut rng, &TEXTS[1..])).unwrap();
+                let expected: Vec<usize> =
+                    filed.iter().filter(|(_, (_, filter))| filter.matches(&event)).map(|(owner, _)| *owner).collect();
+                assert_eq!(found(&mut index, &event), expected, "seed {seed}");
+                assert!(owner < 1000 || (expected.len() > 50 && expected.len() < filed.len() * 3 / 4));
+            }
+        }
+        filed.into_values().for_each(|(slot, _)| _ = index.remove(slot));
+        assert!(index.is_empty() && found(&mut index, &event(r#"{"n":1}"#)).is_empty());
+    }
+}
+
+#[test]
+fn the_index_runs_no_more_filters_when_there_are_more_that_do_not_match() {
+    let shapes = [
+        "id = #",
+        "kind = 'meter' AND id = #",
+        "id BETWEEN # AND #.5",
+        "kind = 'meter' AND id >= # AND id < #.5",
+        "id > #",
+        "id <= -#",
+        "site LIKE 'plant/#/%'",
+        "(id = # OR site IN ('plant/#/a', 'x')) AND kind <> 'pump'",
+        "NOT (NOT id = # OR kind = 'pump')",
+        "ANY(parts, id = # AND kind IS NULL)",
+    ];
+    let event = event(r#"{"kind":"meter","id":7,"site":"plant/7/a","parts":[{"id":7}]}"#);
+    for shape in shapes {
+        let (mut index, mut matches) = (Index::default(), 0);
+        for number in 0..2000 {
+            index.insert(Some(&shape.replace('#', &number.to_string()).parse().unwrap()), ());
+        }
+        index.find(&Parsed::new(&event), |()| matches += 1);
+        assert!(index.tried() <= matches + 1 && (matches > 0 || shape.contains('-')), "{shape}: {}", index.tried());
+    }
 }

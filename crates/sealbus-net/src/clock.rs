@@ -14,11 +14,17 @@ pub fn system_time() -> Time {
 #[derive(Debug, Default)]
 pub struct Clock {
     offset: AtomicI64,
+    /// The last time that the authority signed, in a broker.
+    floor: AtomicI64,
 }
 
 impl Clock {
     pub fn now(&self) -> Time {
-        Time::from_unix_nanos(system_time().unix_nanos().saturating_add(self.offset()))
+        Time::from_unix_nanos(system_time().unix_nanos().saturating_add(self.offset()).max(self.floor.load(Relaxed)))
+    }
+
+    pub(crate) fn raise_floor(&self, time: Time) {
+        self.floor.fetch_max(time.unix_nanos(), Relaxed);
     }
 
     pub(crate) fn offset(&self) -> i64 {

@@ -55,7 +55,7 @@ pub async fn request(
         writer.send(&wire::encode(request)).await?;
         match receive(&mut reader).await? {
             Down::Signal(answer) => Ok((answer, reader, writer)),
-            Down::Batch { .. } => Err(io::ErrorKind::InvalidData.into()),
+            Down::Batch { .. } | Down::Cell(_) => Err(io::ErrorKind::InvalidData.into()),
         }
     })
     .await

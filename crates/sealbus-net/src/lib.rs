@@ -4,6 +4,7 @@
 
 mod agent;
 mod backoff;
+mod cells;
 mod clock;
 pub mod data;
 mod disk;
@@ -17,6 +18,7 @@ pub mod tls;
 
 pub use agent::{Agent, AgentError, Attachment, Participant};
 pub use backoff::Backoff;
+pub use cells::Pacer;
 pub use clock::{Clock, system_time};
 pub use disk::FileDisk;
 pub use frame::{FrameReader, FrameWriter};

@@ -4,6 +4,7 @@
 //! random generator, so the `sealbus` binary and the simulator drive the same code.
 
 pub mod authority;
+pub mod broker;
 pub mod link;
 pub mod log;
 pub mod pad;

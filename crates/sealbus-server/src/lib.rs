@@ -1,8 +1,10 @@
-//! The servers of Sealbus: drivers that put the authority's and the relay's state machines on sockets and disks.
+//! The servers of Sealbus: drivers that put the state machines of the authority, the relay and the broker on sockets
+//! and disks.
 //!
 //! This crate is internal. Servers log names, addresses and causes, and never keys or event content.
 
 pub mod authority;
+pub mod broker;
 mod listener;
 pub mod relay;
 
@@ -13,6 +15,7 @@ use authority::StoreError;
 use sealbus_model::NodeName;
 use sealbus_net::{AgentError, HomeError};
 use sealbus_proto::authority::Refused;
+use sealbus_proto::wire::enrol::NodeKind;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServerError {
@@ -28,13 +31,17 @@ pub enum ServerError {
     NotAnAuthority(PathBuf),
     #[error("{} already holds a node's keys, which are never overwritten", .0.display())]
     Occupied(PathBuf),
-    #[error("{} joined as a member, so it cannot run a relay", .0.local())]
-    NotARelay(NodeName),
+    #[error("{} joined as a {joined}, so it cannot run a {wanted}", .name.local())]
+    OtherKind { name: NodeName, joined: NodeKind, wanted: NodeKind },
+    #[error("the authority refused this broker: {0}")]
+    NotAttested(String),
+    #[error("cannot get evidence: {0}")]
+    NoEvidence(#[from] broker::EvidenceError),
     #[error("a server is already running in {}", .0.display())]
     AlreadyRunning(PathBuf),
     #[error("cannot listen on {address}: {source}")]
     Listen { address: String, source: io::Error },
-    #[error("the relay {} has been revoked", .0.local())]
+    #[error("{} has been revoked", .0.local())]
     Revoked(NodeName),
     #[error("the log of {stream} could not be made durable, so nothing more can be acknowledged: {cause}")]
     Sync { stream: String, cause: String },

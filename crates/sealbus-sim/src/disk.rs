@@ -13,11 +13,13 @@ pub(crate) struct MemoryDisk(pub(crate) Rc<RefCell<Platter>>);
 #[derive(Debug, Default)]
 pub(crate) struct Platter {
     /// Each file's bytes, and how many of them are durable.
-    files: BTreeMap<String, (Vec<u8>, usize)>,
+    pub(crate) files: BTreeMap<String, (Vec<u8>, usize)>,
     pub(crate) ignores_sync: bool,
     /// Appends write half of their bytes, and fail.
     pub(crate) is_full: bool,
     pub(crate) bytes_lost: usize,
+    /// Where each began, and its length, since this was last emptied.
+    pub(crate) reads: Vec<(u64, usize)>,
 }
 
 impl MemoryDisk {
@@ -50,6 +52,7 @@ impl Disk for MemoryDisk {
     }
 
     fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>> {
+        self.0.borrow_mut().reads.push((at, length));
         self.with(name, |bytes, _| {
             let rest = bytes.get(at as usize..).unwrap_or_default();
             rest[..length.min(rest.len())].to_vec()

@@ -5,6 +5,7 @@
 
 mod adversary;
 mod authority;
+mod brokered;
 mod check;
 pub mod conformance;
 mod disk;
@@ -15,6 +16,7 @@ mod world;
 
 pub use adversary::{Attack, Forger};
 pub use authority::Backup;
+pub use brokered::{Brokered, Connection};
 pub use check::Verdict;
 pub use world::World;
 

@@ -164,7 +164,12 @@ impl World {
     }
 
     pub fn subscribe(&mut self, member: &str, position: Position, filter: Option<Filter>) {
-        self.subscribe_with(member, position, Selection { filter, ..Selection::default() }, 1);
+        self.subscribe_with(
+            member,
+            position,
+            Selection { filters: filter.into_iter().collect(), ..Selection::default() },
+            1,
+        );
     }
 
     /// With several `paths`, each is a connection of its own to the one relay, and a hostile relay lies on the first.

@@ -34,8 +34,9 @@ impl Client {
         let identity = agent.identity();
         if identity.kind != NodeKind::Member {
             return Err(Error::Invalid(format!(
-                "{} is a relay, and only a member can publish or subscribe",
-                identity.name.local()
+                "{} is a {}, and only a member can publish or subscribe",
+                identity.name.local(),
+                identity.kind
             )));
         }
         Ok(Self { agent })

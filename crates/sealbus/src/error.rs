@@ -105,6 +105,10 @@ impl Purpose {
         }
     }
 
+    pub(crate) fn changed_mode(&self) -> Error {
+        Error::Invalid(format!("{} has changed its mode; subscribe again", self.stream))
+    }
+
     pub(crate) fn unusable(&self, unusable: &Unusable) -> Error {
         let message = format!("cannot {} on {}: {unusable}", self.action, self.stream);
         if unusable.obstacle == Obstacle::Awaited {

@@ -41,7 +41,8 @@ pub use client::Client;
 pub use error::Error;
 pub use publisher::{PublishSummary, Publisher, ViewSummary};
 pub use sealbus_model::{
-    ContentType, Event, EventError, Filter, FilterError, IdError, Rate, RateError, RunId, Time, TimeError,
+    ContentType, Event, EventError, Filter, FilterError, IdError, Rate, RateError, RunId, Share, ShareError, Time,
+    TimeError,
 };
 pub use sealbus_proto::subscribe::{Delivery, Fault, Notice, Received};
 pub use subscription::{StartAt, SubscribeOptions, Subscription};

@@ -1,17 +1,19 @@
 //! The command line.
 
+mod broker;
 mod network;
 mod upkeep;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use broker::{AttestCommand, Broker, Verify};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_crypto::stack::StackRequest;
-use sealbus_model::{Bandwidth, Domain, Rate, Time, parse_duration};
+use sealbus_model::{Bandwidth, Domain, Rate, Share, Time, parse_duration};
 pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
@@ -57,7 +59,7 @@ pub(crate) enum Command {
     },
     /// Run the authority, with a relay of its own unless told otherwise
     Serve(Serve),
-    /// Write a secret, single-use file with which a member, a relay or another authority joins
+    /// Write a secret, single-use file with which a member, a relay, a broker or another authority joins
     Invite(Invite),
     /// Join a domain with an invite
     Join {
@@ -72,6 +74,12 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with_all = ["listen", "advertise"])]
         no_listen: bool,
     },
+    /// Run a broker, in a home that joined as one
+    #[command(after_help = "Example:\n  sealbus broker --listen 127.0.0.1:7421 --platform simulated")]
+    Broker(Broker),
+    /// Say which code brokers may run, or check evidence
+    #[command(subcommand)]
+    Attest(AttestCommand),
     /// Declare, remove or list links between relays
     #[command(subcommand)]
     Link(LinkCommand),
@@ -154,7 +162,7 @@ pub(crate) struct Json {
 
 #[derive(Args)]
 pub(crate) struct Addresses {
-    /// Where to listen. It is remembered [default: 127.0.0.1:7420, or 127.0.0.1:7421 for a relay]
+    /// Where to listen. It is remembered [default: 127.0.0.1:7420, or 127.0.0.1:7421 for a relay or a broker]
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
     pub(crate) listen: Option<String>,
     /// The address that other nodes are told to dial. It is remembered [default: the one listened on]
@@ -207,6 +215,8 @@ pub(crate) enum Kind {
     Member,
     /// It stores and forwards what it cannot read
     Relay,
+    /// It matches events to filters, inside an enclave
+    Broker,
     /// A child of this authority, with members and streams of its own
     Authority,
     /// The authority of another organisation
@@ -225,9 +235,9 @@ pub(crate) enum StreamCommand {
 pub(crate) struct Stream {
     /// The stream's name
     pub(crate) name: String,
-    /// How events are delivered
-    #[arg(long, value_parser = ["relay"])]
-    pub(crate) mode: Option<String>,
+    /// How events are delivered [default: relay]
+    #[arg(long, value_enum)]
+    pub(crate) mode: Option<Mode>,
     /// Ticks per second, by event time. Subscribers can then ask for less
     #[arg(long, value_name = "HZ")]
     pub(crate) rate: Option<Rate>,
@@ -256,6 +266,16 @@ pub(crate) struct Stream {
     /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
     #[arg(long, value_name = "NAME")]
     pub(crate) relay: Option<String>,
+    #[command(flatten, next_help_heading = "In broker mode")]
+    pub(crate) brokering: broker::Brokering,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Mode {
+    /// Publishers seal a copy for each view, and subscribers filter
+    Relay,
+    /// An attested broker applies grants and filters
+    Broker,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -372,6 +392,9 @@ pub(crate) struct Input {
     /// A topic for every event, such as plant/7/boiler
     #[arg(long)]
     pub(crate) topic: Option<String>,
+    /// In broker mode: who in another domain may have these events, and which fields, or * for all. May be repeated
+    #[arg(long = "share", value_name = "WHO=A,B")]
+    pub(crate) shares: Vec<Share>,
     /// Set bad lines aside and go on
     #[arg(long)]
     pub(crate) skip_bad: bool,

@@ -50,6 +50,7 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
         kind: match invite.kind {
             Kind::Member => NodeKind::Member,
             Kind::Relay => NodeKind::Relay,
+            Kind::Broker => NodeKind::Broker,
             Kind::Authority => NodeKind::Authority,
             Kind::Peer => NodeKind::Peer,
         },
@@ -138,6 +139,10 @@ pub(super) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {
     );
     if identity.kind == NodeKind::Relay {
         say!("next: sealbus relay");
+    } else if identity.kind == NodeKind::Broker {
+        say!(
+            "next: have the authority allow what `sealbus attest measure` prints; then: sealbus broker --platform ..."
+        );
     } else {
         say!("fingerprint, for `grant --pin`: {}", identity.public_keys().fingerprint());
     }

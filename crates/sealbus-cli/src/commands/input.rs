@@ -4,8 +4,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use sealbus::Event;
+use sealbus::{Event, Share};
 use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
+use sealbus_model::share;
+use sealbus_proto::wire::snapshot::StreamFacts;
 
 use crate::args;
 use crate::failure::{Exit, Failure};
@@ -18,7 +20,7 @@ pub(super) struct Source {
     pub(super) file: Option<(PathBuf, u64)>,
     pub(super) bytes: Box<dyn Read + Send>,
     options: ReadOptions,
-    topic: Option<String>,
+    labels: Labels,
 }
 
 impl Source {
@@ -38,11 +40,8 @@ impl Source {
         let opened: io::Result<_> = path.map_or_else(|| Ok((Box::new(io::stdin()) as _, None)), open);
         let (bytes, file) =
             opened.map_err(|error| Failure::new(Exit::BadInput, format!("cannot read {name}: {error}")))?;
-        if let Some(topic) = &flags.topic {
-            Event::opaque("")
-                .and_then(|event| event.with_topic(topic))
-                .map_err(|error| Failure::new(Exit::BadInput, error).at("--topic"))?;
-        }
+        let labels = Labels { topic: flags.topic.clone(), shares: flags.shares.clone() };
+        labels.attach(Event::opaque("").expect("it is empty"))?;
         let named = flags.format.map(|format| match format {
             args::InputFormat::Jsonl => InputFormat::JsonLines,
             args::InputFormat::Csv => InputFormat::Csv,
@@ -57,7 +56,7 @@ impl Source {
             file,
             bytes,
             options: ReadOptions { format, time_field: flags.time_field.clone(), delimiter },
-            topic: flags.topic.clone(),
+            labels,
         })
     }
 
@@ -77,14 +76,42 @@ impl Source {
             }
             _ => {}
         }
-        Ok(Events { name: self.name, reader, topic: self.topic })
+        Ok(Events { name: self.name, reader, labels: self.labels })
+    }
+}
+
+/// What every event is given.
+struct Labels {
+    topic: Option<String>,
+    shares: Vec<Share>,
+}
+
+impl Labels {
+    fn attach(&self, event: Event) -> Result<Event, Failure> {
+        let event = self.topic.iter().try_fold(event, |event, topic| event.with_topic(topic));
+        let event = event.map_err(|error| Failure::new(Exit::BadInput, error).at("--topic"))?;
+        let event = self.shares.iter().cloned().try_fold(event, Event::with_share);
+        event.map_err(|error| Failure::new(Exit::BadInput, error).at("--share"))
+    }
+}
+
+/// A share that names the stream's own domain would do nothing, and look as if it did.
+pub(super) fn check_shares(shares: &[Share], stream: &StreamFacts) -> Result<(), Failure> {
+    let refuse = |cause: String, remedy| Err(Failure::new(Exit::BadInput, cause).at("--share").help(remedy));
+    match shares.iter().find(|one| share::domain_of(one) == stream.name.domain()) {
+        _ if !shares.is_empty() && stream.broker.is_none() => refuse(
+            format!("only a broker can apply it, and {} is in relay mode", stream.name.local()),
+            "limit what others get with `sealbus grant --fields`, or add a stream with --mode broker",
+        ),
+        Some(own) => refuse(format!("{own} names the stream's own domain"), "there, only grants say who gets what"),
+        None => Ok(()),
     }
 }
 
 pub(super) struct Events {
     name: String,
     reader: EventReader,
-    topic: Option<String>,
+    labels: Labels,
 }
 
 pub(super) enum Item {
@@ -102,13 +129,10 @@ impl Iterator for Events {
     fn next(&mut self) -> Option<Self::Item> {
         let next = self.reader.next();
         self.reader.take_warnings().iter().for_each(|warning| say!("warning: {}: {warning}", self.name));
-        Some(match (next?, &self.topic) {
-            (Ok(event), None) => Ok(Item::Event { line: self.reader.line(), event }),
-            (Ok(event), Some(topic)) => (event.with_topic(topic))
-                .map(|event| Item::Event { line: self.reader.line(), event })
-                .map_err(|error| Failure::new(Exit::BadInput, error)),
-            (Err(ReadError::Bad(bad)), _) => Ok(Item::Bad(bad, self.reader.header().to_vec())),
-            (Err(error), _) => Err(describe(&self.name, error)),
+        Some(match next? {
+            Ok(event) => self.labels.attach(event).map(|event| Item::Event { line: self.reader.line(), event }),
+            Err(ReadError::Bad(bad)) => Ok(Item::Bad(bad, self.reader.header().to_vec())),
+            Err(error) => Err(describe(&self.name, error)),
         })
     }
 }

@@ -35,7 +35,7 @@ pub(super) async fn run(home: &Home, stream: &str, count: usize, as_json: bool) 
     let (shown, rows): (Vec<Value>, Vec<_>) = newest.into_iter().unzip();
     let header = ["SEALED", "SIGNER", "RUN", "BATCH", "KIND", "VIEW", "KEY", "SEQ", "BYTES", "CIPHERTEXT"];
     let text = format!(
-        "{}the relay holds {} of {stream}, in {}; it has no key to any of them\n",
+        "{}the log holds {} of {stream}, in {}; its host has no key to any of them\n",
         table(header, rows.into_iter().flatten()),
         if batches == 1 { "1 batch".into() } else { format!("{batches} batches") },
         counted(bytes, "byte"),
@@ -84,9 +84,15 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
             "run this in the relay's or the authority's home, or ask for: sealbus grant {member} subscribe {stream}"
         ))
     })?;
+    if access.stream.broker.is_some() && !Authority::is_in(home) {
+        return Err(Failure::new(Exit::Denied, "a broker shows its log only to the stream's owner")
+            .help("run this in the authority's home"));
+    }
     let route = access.plan(Need::default()).and_then(|plan| plan.routes.first());
-    let Route { path, upstream, .. } =
-        route.ok_or_else(|| Error::Unreachable(format!("no relay carries {stream} yet")))?;
+    let way = route
+        .map(|Route { path, upstream, .. }| (path, &upstream[..]))
+        .or(access.paths.first().map(|path| (path, &[][..])));
+    let (path, upstream) = way.ok_or_else(|| Error::Unreachable(format!("no relay or broker carries {stream} yet")))?;
     let unreachable = |cause: String| {
         Error::Unreachable(format!("cannot use the relay at {}: {cause}", data::addresses(&agent, path).join(", ")))
     };
@@ -103,7 +109,7 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
         match frame {
             Down::Signal(Signal::CaughtUp) => return Ok(()),
             Down::Signal(Signal::Refused(refusal)) => return Err(unreachable(refusal.to_string()).into()),
-            Down::Signal(_) => {}
+            Down::Signal(_) | Down::Cell(_) => {}
             Down::Batch { batch, .. } => visit(Batch::decode(batch).map_err(|error| unreachable(error.to_string()))?),
         }
         frame = data::receive(&mut reader).await.map_err(|error| unreachable(error.to_string()))?;

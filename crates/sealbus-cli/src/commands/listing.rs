@@ -90,7 +90,11 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
             .live_views()
             .map(|(id, view, key)| json!({ "id": id.0, "description": view.to_string(), "key_version": key }));
         json!({
-            "name": stream.name.local(), "mode": "relay", "relay": relay_of(state, stream),
+            "name": stream.name.local(), "mode": mode_of(stream), "relay": relay_of(state, stream),
+            "broker": settings.broker.map(|broker| json!({
+                "shape": broker.mode.shape, "share_per_event": broker.mode.shares_per_event,
+                "danger_simulated": broker.accepts_simulated, "trust_broker": broker.accepts_trusted,
+            })),
             "origins": origins_of(state, stream), "rate": settings.rate,
             "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
             "stack": settings.stack.to_string(),
@@ -104,11 +108,11 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
     let rows = streams.iter().map(|stream| stream_row(state, stream));
     (
         streams.iter().map(json).collect(),
-        table(["STREAM", "RELAY", "RATE", "RETAINS", "LEASE", "STACK", "ROTATES", "VIEWS"], rows),
+        table(["STREAM", "MODE", "LOG AT", "RATE", "RETAINS", "LEASE", "STACK", "ROTATES", "VIEWS"], rows),
     )
 }
 
-pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 8] {
+pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 9] {
     let (settings, retention) = (&stream.settings, stream.settings.retention);
     let retains = match retention.time.is_zero() {
         true => format!("nothing (overflow: {})", retention.overflow),
@@ -119,9 +123,11 @@ pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 8] {
         .rate
         .map(|rate| format!("{rate} Hz"))
         .into_iter()
-        .chain(settings.bandwidth.map(|bandwidth| bandwidth.to_string()));
+        .chain(settings.bandwidth.map(|bandwidth| bandwidth.to_string()))
+        .chain(settings.broker.and_then(|broker| broker.mode.shape).map(|shape| format!("shaped {shape}")));
     [
         stream.name.local().into(),
+        mode_of(stream).into(),
         if origins.is_empty() { "none yet".into() } else { or_dash(origins) },
         or_dash(rate),
         retains,
@@ -159,7 +165,14 @@ pub(super) fn stream_name(state: &State, id: StreamId) -> String {
     name.map_or("?".into(), |name| name.seen_from(state.domain()))
 }
 
+fn mode_of(stream: &Stream) -> &'static str {
+    if stream.settings.broker.is_some() { "broker" } else { "relay" }
+}
+
 fn origins_of(state: &State, stream: &Stream) -> Vec<String> {
+    if stream.settings.broker.is_some() {
+        return relay_of(state, stream).into_iter().map(str::to_owned).collect();
+    }
     let origins = state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default();
     let mut names: Vec<String> =
         origins.into_iter().filter_map(|id| Some(state.relay_name(id)?.seen_from(state.domain()))).collect();

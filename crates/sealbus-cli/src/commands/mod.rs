@@ -1,5 +1,6 @@
 //! One module for each family of commands.
 
+mod attest;
 mod demo;
 mod enrol;
 mod input;
@@ -33,6 +34,8 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Join { file } => enrol::join(&home()?, &file).await,
         Command::Serve(serve) => servers::serve(&home()?, serve).await,
         Command::Relay { addresses, no_listen } => servers::relay(home()?, addresses, no_listen).await,
+        Command::Broker(broker) => servers::broker(home()?, broker).await,
+        Command::Attest(command) => attest::run(home, command).await,
         Command::Link(command) => network::link(&home()?, command).await,
         Command::Attach(attach) => network::attach(&home()?, attach).await,
         Command::Limit(limit) => partners::limit(&home()?, limit).await,

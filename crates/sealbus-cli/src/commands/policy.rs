@@ -7,7 +7,9 @@ use sealbus_model::{
     Action, Fields, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
 };
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{GrantRequest, MAX_SCHEDULED_KEYS, Member, Refused, State, StreamOptions};
+use sealbus_proto::authority::{
+    BrokerOptions, GrantRequest, MAX_SCHEDULED_KEYS, Member, Refused, State, StreamOptions,
+};
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
@@ -39,6 +41,14 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
             args::Overflow::Block => Overflow::Block,
         }),
         relay: stream.relay.map(|relay| NodeName::parse_in(&relay, &domain)).transpose()?,
+        broker: BrokerOptions {
+            is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
+            broker: stream.brokering.broker.map(|broker| NodeName::parse_in(&broker, &domain)).transpose()?,
+            shape: stream.brokering.shape.map(|shaping| shaping.0),
+            shares_per_event: stream.brokering.share_per_event,
+            accepts_simulated: stream.brokering.danger_simulated,
+            accepts_trusted: stream.brokering.trust_broker,
+        },
     };
     if !is_new && options == StreamOptions::default() {
         return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
@@ -53,13 +63,17 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         .change(|draft| if is_new { draft.add_stream(&name, &options) } else { draft.set_stream(&name, &options) })
         .await??;
     if let Some(stream) = committed.after.stream(committed.outcome) {
-        let [name, relay, rate, retention, lease, stack, rotation, _] = listing::stream_row(&committed.after, stream);
+        let [name, mode, relay, rate, retention, lease, stack, rotation, _] =
+            listing::stream_row(&committed.after, stream);
         say!(
-            "{} {name}: relay {relay}; retains {retention}; lease {lease}; stack {stack}{}{}",
+            "{} {name}: {mode} {relay}; retains {retention}; lease {lease}; stack {stack}{}{}",
             if is_new { "added" } else { "changed" },
             stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
             if rate == "-" { String::new() } else { format!("; {rate}") },
         );
+        if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
+            say!("warning: nothing can be published yet: {unserved}");
+        }
         let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
         if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
             say!(
@@ -101,6 +115,10 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
         say!("history reaches back to {}, when this view was created; nothing was sealed for it before", when(time));
     }
     explain_holder(state, made);
+    if let Some(Err(unserved)) = state.stream_named(&made.stream).and_then(|one| state.service(one, made.who.domain()))
+    {
+        say!("note: it cannot be used yet: {unserved}");
+    }
     await_effect(&authority, &committed).await?;
     let details =
         json!({ "grant": listing::grant_json(state, made), "history_from": history_from.map(|time| time.to_string()) });

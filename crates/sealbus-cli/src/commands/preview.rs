@@ -8,9 +8,11 @@ use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::{Filters, Modules};
 use sealbus_crypto::{PseudonymKeys, Stack};
 use sealbus_formats::{EventWriter, OutputFormat};
-use sealbus_model::{Action, Fields, Parsed, Path, Principal, Scope, StreamName, View};
+use sealbus_model::{
+    Action, Domain, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, StreamName, View, share,
+};
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{Refused, State};
+use sealbus_proto::authority::{ADMIN, Refused, State};
 use sealbus_server::authority::Authority;
 use sealbus_wasm::Shelf;
 
@@ -31,6 +33,11 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     if rate.is_none() && preview.limits.rate.is_some() {
         return Err(Refused::NoRate(stream).into());
     }
+    input::check_shares(&preview.input.shares, &record.facts())?;
+    let (foreign, needs_share) = (
+        foreign_reader(&state, &preview.who)?,
+        record.settings.broker.is_some_and(|broker| broker.mode.shares_per_event),
+    );
     let (view, mut filters) = (view_of(&state, &stream, &preview)?, filters_of(&state, stack)?);
     let pseudonym_keys = PseudonymKeys::derive(record.pseudonym_seed(), [&view]);
     if !preview.limits.pseudonyms.is_empty() {
@@ -64,7 +71,10 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         read += 1;
         let parsed = Parsed::new(&event).in_stream(rate, &pseudonym_keys);
         unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
-        let Some(seen) = view.project(&parsed) else { continue };
+        let reader = foreign.as_ref().map(|(name, roles)| (name, roles));
+        let Some(seen) = view.project(&parsed).and_then(|seen| share::apply(&event, seen, reader, needs_share)) else {
+            continue;
+        };
         let passes = filters.pass(&seen);
         lost += u64::from(passes.is_err());
         if passes == Ok(true) {
@@ -84,6 +94,22 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         0 => Ok(()),
         _ => Err(Failure::new(Exit::Incomplete, format!("a filter failed on {}", counted(lost, "event")))),
     }
+}
+
+/// What shares may name the reader by. For a role, that is any of its holders; for a partner, any of its members.
+fn foreign_reader(state: &State, who: &str) -> Result<Option<(NodeName, BTreeSet<RoleName>)>, Failure> {
+    let anyone = |domain: &Domain| NodeName::parse_in(ADMIN, domain);
+    let (name, roles) = match principal(state, who)? {
+        Principal::Role(role) => (anyone(role.domain())?, [role.clone()].into()),
+        Principal::Member(name) if let Some(partner) = state.partner_named(&name) => {
+            (anyone(&partner.domain)?, [].into())
+        }
+        Principal::Member(name) => {
+            let known = state.everyone().find(|member| *member.name == name);
+            (name, known.map(|member| member.roles.clone()).unwrap_or_default())
+        }
+    };
+    Ok((name.domain() != state.domain()).then_some((name, roles)))
 }
 
 fn filtered_paths(stack: &Stack) -> Vec<Path> {

@@ -1,11 +1,13 @@
-//! `serve` and `relay`.
+//! `serve`, `relay` and `broker`.
 
 use sealbus_net::Home;
+use sealbus_proto::wire::attest::Platform;
 use sealbus_server::ServerError;
 use sealbus_server::authority::{ServeOptions, Server};
+use sealbus_server::broker::{Broker, Producer};
 use sealbus_server::relay::{self, Relay};
 
-use crate::args::{Addresses, Serve};
+use crate::args::{self, Addresses, Serve};
 use crate::failure::Failure;
 use crate::stop::Stop;
 
@@ -32,6 +34,18 @@ pub(super) async fn relay(
     };
     say!("ready: the relay {} of {}, {port}", relay.name().local(), relay.name().domain());
     until_stopped(stop, relay.failure()).await
+}
+
+pub(super) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failure> {
+    let (stop, platform, Addresses { listen, advertise }) = (Stop::listen()?, flags.platform.into(), flags.addresses);
+    let producer = Producer::new(platform, flags.collateral);
+    let (broker, address) = Broker::start(home, relay::Addresses { listen, advertise }, producer).await?;
+    if platform == Platform::Simulated {
+        say!("warning: this broker is simulated, so whoever runs this machine can read all that it serves");
+    }
+    let name = broker.name();
+    say!("ready: the broker {} of {}, on the platform {platform}, listening on {address}", name.local(), name.domain());
+    until_stopped(stop, broker.failure()).await
 }
 
 /// All that a server has promised is already on disk, so stopping is only a matter of dropping it.

@@ -12,7 +12,7 @@ use sealbus_proto::wire::snapshot::{Path, StreamAccess, StreamFacts};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
-use super::{listing, network, pad, partners, root};
+use super::{attest, listing, network, pad, partners, root};
 use crate::failure::Failure;
 use crate::report::{self, counted, or_dash, table, when};
 
@@ -56,6 +56,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
     let ((paths, path_table), (peers, peer_table)) =
         (network::describe_paths(state, &presence), partners::describe(state));
     let (streams, stream_table) = listing::describe_streams(state);
+    let (brokers, broker_table) = attest::describe_brokers(state);
     let views = state.streams().flat_map(|stream| {
         stream
             .live_views()
@@ -67,7 +68,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "domain": settings.domain, "name": sealbus_proto::authority::ADMIN, "kind": "authority", "serving": is_serving,
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
-        "links": links, "routes": routes, "paths": paths, "peers": peers,
+        "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
         "limits": partners::limits_json(&state.limits()),
     });
     let view_table = table(["STREAM", "VIEW", "KEY", "LETS THROUGH"], views);
@@ -76,6 +77,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         vec![
             head,
             peer_table,
+            broker_table,
             stream_table,
             view_table,
             link_table,
@@ -173,7 +175,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
     pad::warn_if_low(&identity.name, pad);
     let keys = identity.public_keys().fingerprint();
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
-    let head = format!(
+    let mut head = format!(
         "{:<13}{}{}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
          link         generation {}, module {}; switches left: {}\nfingerprint  {keys}\n",
         identity.kind,
@@ -186,6 +188,11 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
         pad.current.module,
         pad.switches_left(),
     );
+    let attestation = holdings
+        .briefing
+        .as_ref()
+        .map(|briefing| briefing.charter.as_ref().map_or_else(String::clone, |_| "passed".into()));
+    head.extend(attestation.iter().map(|standing| format!("attestation  {standing}\n")));
     let describe = |stream: &StreamFacts,
                     may: Vec<&str>,
                     stack: Option<String>,
@@ -234,7 +241,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
         "revoked": holdings.revoked, "authority_reached": link.is_ok(), "streams": streams,
         "certificate_expires": holdings.certificate.expires_at.to_string(),
         "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pad::link_json(pad),
-        "fingerprint": keys.to_string(), "routes": routes, "neighbours": neighbours,
+        "fingerprint": keys.to_string(), "routes": routes, "neighbours": neighbours, "attestation": attestation,
     });
     (
         json,

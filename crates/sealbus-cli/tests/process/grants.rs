@@ -16,7 +16,7 @@ struct Real {
     domain: Domain,
 }
 
-fn flag(name: &str, value: &str) -> String {
+pub(crate) fn flag(name: &str, value: &str) -> String {
     if value.is_empty() { String::new() } else { format!("{name} `{value}`") }
 }
 
@@ -59,17 +59,26 @@ impl Deployment for Real {
     }
 }
 
-#[test]
-fn relay_mode_conforms_with_and_without_a_log() {
+fn conform(mode: &'static str) {
     for transport in [[].as_slice(), &["--retain", "0"]] {
-        conformance::run(Setting { mode: "relay", transport }, |Setting { mode, transport }| {
-            let (domain, runtime) =
-                (Domain::new(&format!("--mode {mode} {}", transport.join(" ")), &[]), Runtime::new().unwrap());
+        conformance::run(Setting { mode, transport }, |Setting { mode, transport }| {
+            let deploy = if mode == "broker" { Domain::brokered } else { Domain::new };
+            let (domain, runtime) = (deploy(&transport.join(" "), &[]), Runtime::new().unwrap());
             let publisher =
                 runtime.block_on(async { Client::open(domain.path("alice")).await?.publisher("s").await }).unwrap();
             Real { publisher, subscriptions: BTreeMap::new(), runtime, domain }
         });
     }
+}
+
+#[test]
+fn relay_mode_conforms_with_and_without_a_log() {
+    conform("relay");
+}
+
+#[test]
+fn broker_mode_conforms_with_and_without_a_log() {
+    conform("broker");
 }
 
 #[test]

@@ -26,7 +26,7 @@ impl Domain {
 
     /// Runs the command until it ends so, for what takes a moment to come from another authority.
     #[track_caller]
-    fn await_exit(&self, home: &str, arguments: &str, code: i32) {
+    pub(crate) fn await_exit(&self, home: &str, arguments: &str, code: i32) {
         eventually(|| format!("{arguments} to exit {code}"), || self.spawn(home, arguments).exit_code() == code);
     }
 }

@@ -4,8 +4,10 @@
 //! makes network namespaces, which needs root.
 
 mod bad_input;
+mod brokers;
 mod crashes;
 mod enrolment;
+mod evidence;
 mod grants;
 mod harness;
 mod hierarchy;
@@ -22,6 +24,7 @@ mod real_data;
 mod rogue;
 mod roots;
 mod secrecy;
+mod sharing;
 mod stacks;
 mod stolen_link_key;
 mod upkeep;

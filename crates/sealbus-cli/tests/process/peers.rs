@@ -257,7 +257,8 @@ async fn a_peers_root_cannot_vouch_for_a_local_member() {
     let (stream, relay) = (holdings.streams[0].stream.id, holdings.streams[0].plans[0].routes[0].origin());
     for (issuer, is_accepted) in [(&acme, true), (&clinic, false)] {
         let state = Authority::open(&Home::new(issuer.path("admin"))).await.unwrap().state().await.unwrap();
-        let subject = Subject { node: identity.id, keys: &identity.public_keys().certified, is_server: false };
+        let subject =
+            Subject { node: identity.id, keys: &identity.public_keys().certified, is_server: false, unit: None };
         holdings.certificate =
             state.settings().root.issue(&subject, system_time()..system_time() + Duration::from_secs(60));
         let credentials = Credentials { identity: &identity, holdings: &holdings, clock: &Arc::new(Clock::default()) };

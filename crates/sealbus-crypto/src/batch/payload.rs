@@ -1,7 +1,7 @@
 //! The plaintext of a chunk: its events, one after another.
 
 use bytes::{Buf, BufMut, Bytes};
-use sealbus_model::{ContentType, Event, Time};
+use sealbus_model::{ContentType, Event, Time, share};
 
 use super::codec::take;
 
@@ -9,6 +9,7 @@ const IS_JSON: u8 = 1;
 const HAS_TIME: u8 = 2;
 const HAS_TOPIC: u8 = 4;
 const HAS_METADATA: u8 = 8;
+const HAS_SHARES: u8 = 16;
 
 /// Events waiting to be sealed as one chunk.
 #[derive(Default)]
@@ -20,12 +21,13 @@ pub struct Payload {
 impl Payload {
     pub fn push(&mut self, event: &Event) {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
-        let out = &mut self.bytes;
+        let (out, shares) = (&mut self.bytes, share::shares(event));
         out.put_u8(
             flag(IS_JSON, event.content_type() == ContentType::Json)
                 | flag(HAS_TIME, event.time().is_some())
                 | flag(HAS_TOPIC, event.topic().is_some())
-                | flag(HAS_METADATA, !event.metadata().is_empty()),
+                | flag(HAS_METADATA, !event.metadata().is_empty())
+                | flag(HAS_SHARES, !shares.is_empty()),
         );
         out.put_u32(event.content().len() as u32);
         out.extend_from_slice(event.content());
@@ -39,6 +41,10 @@ impl Payload {
             out.put_u16(event.metadata().len() as u16);
             event.metadata().iter().flat_map(|(name, value)| [name, value]).for_each(|text| put_text(out, text));
         }
+        if !shares.is_empty() {
+            out.put_u16(shares.len() as u16);
+            shares.iter().for_each(|share| put_text(out, &share.to_string()));
+        }
         self.count += 1;
     }
 
@@ -50,8 +56,12 @@ impl Payload {
         self.bytes.len()
     }
 
-    pub(super) fn into_bytes(self) -> Vec<u8> {
+    pub fn into_bytes(self) -> Vec<u8> {
         self.bytes
+    }
+
+    pub fn decode_one(input: Bytes) -> Option<Event> {
+        decode(input, 1)?.pop()
     }
 }
 
@@ -64,7 +74,7 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
 pub(super) fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
     let mut events = Vec::with_capacity(count.min(4096) as usize);
     for _ in 0..count {
-        let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_METADATA << 1)?;
+        let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_SHARES << 1)?;
         let length = input.try_get_u32().ok()?;
         let content = take(&mut input, length as usize)?;
         let mut event = if flags & IS_JSON == 0 { Event::opaque(content) } else { Event::json(content) }.ok()?;
@@ -77,6 +87,11 @@ pub(super) fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
         if flags & HAS_METADATA != 0 {
             for _ in 0..input.try_get_u16().ok()? {
                 event = event.with_metadata(&get_text(&mut input)?, &get_text(&mut input)?).ok()?;
+            }
+        }
+        if flags & HAS_SHARES != 0 {
+            for _ in 0..input.try_get_u16().ok()? {
+                event = event.with_share(get_text(&mut input)?.parse().ok()?).ok()?;
             }
         }
         events.push(event);

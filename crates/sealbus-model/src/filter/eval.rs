@@ -25,12 +25,10 @@ impl<'a> Context<'a> {
             Expr::And(terms) => all(terms.iter().map(|term| self.truth(term))),
             Expr::Or(terms) => any(terms.iter().map(|term| self.truth(term))),
             Expr::Not(inner) => not(self.truth(inner)),
-            Expr::Any(path, inner) => {
-                any(self.elements(path.values(self.object)).iter().map(|element| match element {
-                    Value::Object(object) => Context { event: self.event, object }.truth(inner),
-                    _ => None,
-                }))
-            }
+            Expr::Any(path, inner) => any(elements(path.values(self.object)).iter().map(|element| match element {
+                Value::Object(object) => Context { event: self.event, object }.truth(inner),
+                _ => None,
+            })),
             Expr::Test(subject, test) => self.test(subject, test),
         }
     }
@@ -79,7 +77,7 @@ impl<'a> Context<'a> {
 
     fn values(&self, operand: &'a Operand) -> Vec<Value<'a>> {
         vec![match operand {
-            Operand::Field(path) => return self.elements(path.values(self.object)),
+            Operand::Field(path) => return elements(path.values(self.object)),
             Operand::Topic => self.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
             Operand::Time => self.event.time.map_or(Value::Null, Value::Instant),
             Operand::Null => Value::Null,
@@ -89,25 +87,25 @@ impl<'a> Context<'a> {
             Operand::Instant(time) => Value::Instant(*time),
         }]
     }
-
-    /// The values, with arrays replaced by their elements. Their order does not matter to `any` and `all`.
-    fn elements(&self, mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> {
-        let mut values = Vec::with_capacity(pending.len());
-        while let Some(next) = pending.pop() {
-            match next.map_or(Json::Null, Raw::open) {
-                Json::Array(elements) => pending.extend(elements.into_iter().map(Some)),
-                Json::Null => values.push(Value::Null),
-                Json::Bool(value) => values.push(Value::Bool(value)),
-                Json::Number(text) => values.push(Value::number(text)),
-                Json::Text(text) => values.push(Value::Text(text)),
-                Json::Object(object) => values.push(Value::Object(object)),
-            }
-        }
-        values
-    }
 }
 
-enum Value<'a> {
+/// The values, with arrays replaced by their elements. Their order does not matter to `any` and `all`.
+pub(super) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> {
+    let mut values = Vec::with_capacity(pending.len());
+    while let Some(next) = pending.pop() {
+        match next.map_or(Json::Null, Raw::open) {
+            Json::Array(elements) => pending.extend(elements.into_iter().map(Some)),
+            Json::Null => values.push(Value::Null),
+            Json::Bool(value) => values.push(Value::Bool(value)),
+            Json::Number(text) => values.push(Value::number(text)),
+            Json::Text(text) => values.push(Value::Text(text)),
+            Json::Object(object) => values.push(Value::Object(object)),
+        }
+    }
+    values
+}
+
+pub(super) enum Value<'a> {
     Null,
     Bool(bool),
     Integer(i128),
@@ -118,11 +116,11 @@ enum Value<'a> {
 }
 
 impl Value<'_> {
-    fn number(text: &str) -> Self {
+    pub(super) fn number(text: &str) -> Self {
         text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Real)).unwrap_or(Self::Null)
     }
 
-    fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
+    pub(super) fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
         match (self, other) {
             (Self::Bool(left), Value::Bool(right)) => Some(left.cmp(right)),
             (Self::Integer(left), Value::Integer(right)) => Some(left.cmp(right)),
@@ -167,7 +165,7 @@ fn not(truth: Truth) -> Truth {
     truth.map(|truth| !truth)
 }
 
-fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
+pub(super) fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
     let mut result = Some(false);
     for truth in truths {
         match truth {
@@ -179,6 +177,6 @@ fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
     result
 }
 
-fn all(truths: impl IntoIterator<Item = Truth>) -> Truth {
+pub(super) fn all(truths: impl IntoIterator<Item = Truth>) -> Truth {
     not(any(truths.into_iter().map(not)))
 }

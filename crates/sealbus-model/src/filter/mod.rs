@@ -1,6 +1,7 @@
 //! Filters: SQL `WHERE` expressions over an event's fields, topic and time. docs/policy.md defines the language.
 
 mod eval;
+mod index;
 mod parse;
 mod print;
 mod weaken;
@@ -8,6 +9,7 @@ mod weaken;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use index::{Index, Slot};
 pub(crate) use parse::is_reserved;
 
 use crate::{Event, Fields, Parsed, Path};

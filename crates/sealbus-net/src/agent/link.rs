@@ -150,6 +150,10 @@ impl Connection {
 
     async fn take_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) {
         Arc::make_mut(&mut snapshot).holdings.unwrap_imports(&self.shared.identity.mailbox);
+        if let Some(mut enclave) = self.shared.enclave.as_ref().map(|enclave| enclave.lock()) {
+            snapshot = enclave.admit(&snapshot, self.shared.clock.now()).into();
+            self.shared.clock.raise_floor(enclave.signed_time());
+        }
         let stock = &self.shared.stock;
         let is_news = self.newest.as_ref().is_none_or(|newest| newest.snapshot.revision != snapshot.revision);
         self.newest = Some(self.uplink.handle(snapshot.clone(), answers, system_time()));

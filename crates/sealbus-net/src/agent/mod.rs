@@ -8,9 +8,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::Library;
 use sealbus_model::Time;
+use sealbus_proto::broker::Enclave;
 use sealbus_proto::link::Lease;
+use sealbus_proto::wire::attest::{Briefing, Claim, Platform};
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -48,6 +51,8 @@ pub struct Agent {
 struct Shared {
     home: Home,
     identity: Identity,
+    /// In a broker. Its snapshots then come only through this, and are never stored.
+    enclave: Option<Mutex<Enclave>>,
     clock: Arc<Clock>,
     /// `None` only until `Agent::start` returns.
     snapshot: watch::Sender<Option<Arc<Snapshot>>>,
@@ -70,8 +75,19 @@ struct Pending {
 
 impl Agent {
     pub async fn start(home: Home) -> Result<Self, AgentError> {
-        let (identity, link_module) = (home.identity()?, home.pad()?.module);
+        Self::start_with(home, None).await
+    }
+
+    pub async fn start_broker(home: Home, platform: Platform) -> Result<Self, AgentError> {
+        let enclave = Enclave::new(home.identity()?, platform, &mut SystemEntropy);
+        Self::start_with(home, Some(enclave)).await
+    }
+
+    async fn start_with(home: Home, enclave: Option<Enclave>) -> Result<Self, AgentError> {
+        let identity = enclave.as_ref().map_or_else(|| home.identity(), |enclave| Ok(enclave.identity().clone()))?;
+        let (link_module, enclave) = (home.pad()?.module, enclave.map(Mutex::new));
         let lease = match home.lease() {
+            _ if enclave.is_some() => None,
             // It is only a copy of what the authority holds.
             Err(HomeError::Unreadable { source: StoredError::Damaged, .. }) => None,
             lease => lease?,
@@ -83,7 +99,7 @@ impl Agent {
         let stock = Stock::new(home.clone(), identity.approver, wake.clone());
         lease.iter().for_each(|lease| drop(stock.missing(&lease.snapshot)));
         let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
-        let shared = Arc::new(Shared { home, identity, clock, snapshot, participants, pending, stock, wake });
+        let shared = Arc::new(Shared { home, identity, enclave, clock, snapshot, participants, pending, stock, wake });
         // Compiling it must not count as waiting for the authority.
         if link_module.hash.is_some() {
             let shared = shared.clone();
@@ -164,6 +180,21 @@ impl Agent {
         self.tell(self.shared.apply(&participants, &self.snapshot()));
     }
 
+    /// In a broker: what to bind into its evidence.
+    pub fn claim(&self, briefing: &Briefing) -> Option<Claim> {
+        self.shared.enclave.as_ref()?.lock().claim(briefing)
+    }
+
+    /// In a broker: drops its charter if that has run out. It may block.
+    pub fn expire_charter(&self) {
+        let (participants, snapshot) = (self.shared.participants.lock(), self.snapshot());
+        if snapshot.holdings.brokerage.as_ref().is_some_and(|charter| charter.attested_until <= self.clock().now()) {
+            let disarmed = Arc::new(snapshot.disarmed());
+            self.shared.apply(&participants, &disarmed);
+            self.shared.snapshot.send_replace(Some(disarmed));
+        }
+    }
+
     /// It is lost if the link is down.
     pub fn tell(&self, messages: Vec<ToAuthority>) {
         self.shared.pending.lock().messages.extend(messages);
@@ -231,7 +262,8 @@ impl Shared {
         (pending.failure, pending.is_switching) = (None, false);
         pending.messages.extend(messages);
         drop(pending);
-        if let Err(error) = self.stock.approver(&lease.snapshot.holdings.successions).and(self.home.save_lease(lease)) {
+        let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(lease) };
+        if let Err(error) = self.stock.approver(&lease.snapshot.holdings.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }
     }

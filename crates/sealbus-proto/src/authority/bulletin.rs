@@ -39,6 +39,7 @@ impl State {
             has_ended: false,
             roots: self.roots(),
             relays: self.shared_relays(partner),
+            brokers: self.shared_brokers(partner),
             links: self.settings.links.iter().filter(|link| link.ends.iter().all(is_between_us)).copied().collect(),
             sought: grants()
                 .filter(|grant| grant.who.domain() == domain)
@@ -117,6 +118,7 @@ impl State {
                     stream: access.stream,
                     paths: access.paths,
                     plans: access.plans,
+                    broker: access.broker,
                     rights,
                 });
             }
@@ -147,6 +149,8 @@ impl State {
             let mut export = Export { stream: self.leased(&export.stream), ..export.clone() };
             let is_local = |path: &mut Path| self.path_to(path.relay()).map(|own| *path = own).is_some();
             export.paths.retain_mut(is_local);
+            // A subscriber tells a broker its filters, so the other domain must not have it dial anything less.
+            export.paths.retain(|path| self.attested(path.relay()).is_some() == export.stream.broker.is_some());
             export.plans.iter_mut().for_each(|plan| plan.routes.retain_mut(|route| is_local(&mut route.path)));
             export
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::certificate::{Algorithm, Certificate, Root, Subject, fingerprint};
-use sealbus_model::Time;
+use sealbus_model::{NodeId, Time};
 
 use super::draft::{Change, Draft};
 use super::records::{Enrolment, Node, RetiringRoot};
@@ -42,7 +42,9 @@ impl State {
     }
 
     pub(super) fn certify(&self, node: &Node, keys: &NodeKeys, now: Time) -> Certificate {
-        let subject = Subject { node: node.id, keys: &keys.certified, is_server: node.kind == NodeKind::Relay };
+        // A broker's host has these keys, so they must stand for nobody. Attestation certifies others.
+        let id = if node.kind == NodeKind::Broker { NodeId::from_bytes([0; 16]) } else { node.id };
+        let subject = Subject { node: id, keys: &keys.certified, is_server: node.kind == NodeKind::Relay, unit: None };
         self.settings.root.issue(&subject, now..now + self.certificate_lifetime())
     }
 }
@@ -61,6 +63,7 @@ impl Draft<'_> {
         });
         self.changes.push(Change::RootReplaced { algorithm, fingerprint: fingerprint(&settings.root.certificate.der) });
         self.renew_certificates_due_by(Time::MAX);
+        self.certify_brokers_again();
     }
 
     pub(super) fn renew_certificates(&mut self) {

@@ -120,6 +120,12 @@ impl Dispatch {
                 session.observations.retain(|one| !matches!(one, Observation::Partner { .. }));
                 session.observe(Observation::Partner { link: node, bulletin: Some(bulletin) });
             }
+            ToAuthority::Challenge { token } => session.observe(Observation::Challenge { broker: node, token }),
+            ToAuthority::Attest { claim, evidence } => {
+                // Verifying is slow, so only the last counts.
+                session.observations.retain(|one| !matches!(one, Observation::Evidence { .. }));
+                session.observe(Observation::Evidence { broker: node, claim, evidence });
+            }
             ToAuthority::Listening { address } => session.observe(Observation::Listening { relay: node, address }),
             ToAuthority::Ends { stream, publisher, closed_policy, ends } => {
                 session.testify(stream, Statement::Ends { publisher, closed_policy, ends });
@@ -255,9 +261,13 @@ impl Session {
 
     fn poll(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
         self.generation?;
-        // A partner passes on the lists of runs to its own members, who cannot ask for them here.
+        // A partner or a broker needs the lists of runs for others, who cannot ask for them here.
         let due = |sent: &Arc<Snapshot>| {
-            if sent.holdings.dealings.is_some() { state.revision } else { state.urgent_revision }
+            if sent.holdings.dealings.is_some() || sent.holdings.briefing.is_some() {
+                state.revision
+            } else {
+                state.urgent_revision
+            }
         };
         let is_behind = self.sent.as_ref().is_some_and(|sent| self.checked < due(sent));
         if !self.presence.is_connected || (self.request.is_none() && !is_behind) {

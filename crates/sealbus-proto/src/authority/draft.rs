@@ -12,12 +12,14 @@ use sealbus_model::{Bandwidth, Domain, Grant, NodeName, RoleName, StreamId, Stre
 use serde::{Deserialize, Serialize};
 
 use super::alarms::Trouble;
+use super::attestation::{Allowance, DEFAULT_PERIOD};
 use super::certificates::ROOT_LIFETIME;
 use super::partners::Relation;
 use super::reconcile::{self, MAX_VIEWS};
 use super::records::{Settings, StreamSettings};
 use super::refused::Refused;
 use super::state::{Row, State};
+use crate::wire::attest::{Measurement, Platform};
 use crate::wire::enrol::NodeKind;
 use crate::wire::partner::Limits;
 use crate::wire::stored::Stored;
@@ -73,6 +75,12 @@ pub enum Change {
     Partnered { domain: Domain, relation: Relation, fingerprint: Digest },
     PartnershipEnded { domain: Domain },
     Limited { domain: Domain, limits: Limits },
+    MeasurementAllowed(Allowance),
+    MeasurementDenied(Measurement),
+    AttestationPeriodSet(Duration),
+    Attested { name: NodeName, platform: Platform, measurement: Option<Measurement> },
+    AttestationFailed { name: NodeName, reason: String },
+    AttestationLapsed { name: NodeName, reason: String },
 }
 
 impl Commit {
@@ -131,6 +139,8 @@ impl<'a> Draft<'a> {
             banned: BTreeSet::new(),
             grants_made: 0,
             links: Vec::new(),
+            allowances: Vec::new(),
+            attestation_period: DEFAULT_PERIOD,
             inherited: None,
         };
         let mut draft = Self::new(&State::empty(settings), now, entropy);
@@ -159,6 +169,8 @@ impl<'a> Draft<'a> {
     /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.
     pub fn finish(mut self) -> Option<Commit> {
         if !self.changes.is_empty() || self.is_unsettled {
+            self.review_attestations();
+            self.assign_brokers();
             self.assign_relays();
             self.renew_certificates();
             let subgrants = self.state.subgrants(self.now);

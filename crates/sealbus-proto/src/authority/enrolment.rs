@@ -71,7 +71,7 @@ impl Draft<'_> {
         let refusal: Option<fn(NodeName) -> Refused> = match earlier {
             Some(node) if node.is_admin() || node.is_built_in_relay() => Some(Refused::Reserved),
             Some(node) if node.keys().is_some() => Some(Refused::AlreadyJoined),
-            _ if request.kind == NodeKind::Relay && !request.roles.is_empty() => Some(Refused::IsRelay),
+            _ if request.kind.is_server() && !request.roles.is_empty() => Some(Refused::IsRelay),
             _ => None,
         };
         if let Some(refusal) = refusal {

@@ -8,6 +8,7 @@ use sealbus_crypto::exchange::Wrapper;
 use sealbus_crypto::{Digest, digest};
 use sealbus_model::{Domain, NodeId, Time};
 
+use super::brokers::MAX_SHARED_BROKERS;
 use super::draft::Draft;
 use super::members::Guest;
 use super::network::MAX_LINKS;
@@ -35,6 +36,10 @@ const MAX_ROOTS_BYTES: usize = 32 << 10;
 const MAX_SOUGHT: usize = 65_536;
 
 impl Bulletin {
+    fn servers(&self) -> impl Iterator<Item = NodeId> {
+        self.relays.iter().map(|relay| relay.id).chain(self.brokers.iter().map(|broker| broker.id))
+    }
+
     pub fn hash(&self) -> Digest {
         digest(&[&wire::encode(self)])
     }
@@ -90,7 +95,7 @@ impl Draft<'_> {
             .filter(|(_, guest)| guest.shared.name.domain() == domain)
             .map(|(id, _)| *id)
             .collect();
-        let relays: BTreeSet<NodeId> = self.state.foreign_relays().map(|relay| relay.id).collect();
+        let relays: BTreeSet<NodeId> = self.state.bulletins().flat_map(Bulletin::servers).collect();
         let is_sound = |member: &&SharedMember| {
             member.name.domain() == domain && member.roles.len() <= MAX_ROLES && member.at.len() <= MAX_PATHS.into()
         };
@@ -145,14 +150,16 @@ impl State {
         let (own, domain) = (self.domain(), &partner.domain);
         let others =
             || self.partners().filter(|other| other.domain != *domain).filter_map(|other| other.heard.as_deref());
-        let mut taken: BTreeSet<NodeId> = others().flat_map(|heard| &heard.relays).map(|relay| relay.id).collect();
+        let mut taken: BTreeSet<NodeId> = others().flat_map(Bulletin::servers).collect();
         taken.extend(self.nodes.keys().chain(self.guests.keys()));
         let relays = said.relays.iter().filter(|relay| relay.name.domain() == domain && taken.insert(relay.id));
         let mut relays: Vec<_> = relays.take(MAX_RELAYS).cloned().collect();
+        let brokers = said.brokers.iter().filter(|broker| broker.name.domain() == domain && taken.insert(broker.id));
+        let mut brokers: Vec<_> = brokers.take(MAX_SHARED_BROKERS).cloned().collect();
         // Only the side that joined dials, so a partner cannot have the other's relays call where it pleases.
-        relays
-            .iter_mut()
-            .for_each(|relay| _ = relay.address.take_if(|address| !partner.is_uplink || !is_address(address)));
+        let addresses =
+            relays.iter_mut().map(|relay| &mut relay.address).chain(brokers.iter_mut().map(|one| &mut one.address));
+        addresses.for_each(|address| _ = address.take_if(|address| !partner.is_uplink || !is_address(address)));
 
         let reachable: BTreeSet<NodeId> =
             relays.iter().map(|relay| relay.id).chain(self.relays().map(|node| node.id)).collect();
@@ -213,6 +220,7 @@ impl State {
             modules_held: said.modules_held.clone(),
             exports,
             relays,
+            brokers,
             ..Bulletin::default()
         }
     }

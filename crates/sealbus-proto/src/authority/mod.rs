@@ -4,8 +4,11 @@
 //! store is still at the same revision. [`Dispatch`] decides which snapshot each connected process is sent, and when.
 
 mod alarms;
+mod attestation;
+mod brokers;
 mod bulletin;
 mod certificates;
+mod charter;
 mod delegation;
 mod dispatch;
 mod draft;
@@ -28,6 +31,8 @@ mod testimony;
 mod upkeep;
 
 pub use alarms::{ALARM_INTERVAL, Alarm, Trouble};
+pub use attestation::{Allowance, Attestation};
+pub use brokers::{BrokerOptions, BrokerSettings};
 pub use certificates::MAX_OVERLAP;
 pub use delegation::is_subgrant;
 pub use dispatch::{Dispatch, Outbox, Presence, SessionId};

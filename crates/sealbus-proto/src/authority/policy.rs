@@ -8,6 +8,7 @@ use sealbus_crypto::stack::StackRequest;
 use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, StreamId, StreamName, Time};
 
+use super::brokers::{BrokerOptions, PIN_NEEDS_RELAYS};
 use super::draft::{Change, Draft};
 use super::hearing::MAX_SUBGRANTS;
 use super::records::{Node, Stream, StreamSettings};
@@ -34,6 +35,7 @@ pub struct StreamOptions {
     pub rate: Option<Rate>,
     /// Zero for no limit.
     pub bandwidth: Option<Bandwidth>,
+    pub broker: BrokerOptions,
 }
 
 #[derive(Debug, Clone)]
@@ -62,6 +64,7 @@ impl Draft<'_> {
             settings: StreamSettings::default(),
             policy: 0,
             relay: None,
+            key_holder: None,
             is_relay_settled: false,
             has_had_runs: false,
             archives: BTreeMap::new(),
@@ -81,7 +84,7 @@ impl Draft<'_> {
 
     pub fn set_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
         let mut stream = self.stream(name)?.clone();
-        let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth } = &mut stream.settings;
+        let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth, .. } = &mut stream.settings;
         // Publishers take up a rate only with a new policy, where they can sign the change.
         if options.rate.is_some_and(|new| rate.replace(new) != Some(new)) {
             self.rotate.insert(stream.id);
@@ -105,7 +108,12 @@ impl Draft<'_> {
         require(retention.bytes >= 1024, "the retained size is at least 1KiB; for no log at all, retain for 0")?;
         let blocks_in_vain = options.overflow == Some(Overflow::Block) && !retention.time.is_zero();
         require(!blocks_in_vain, "only a stream that retains for 0 has a queue that can overflow")?;
+        self.set_brokering(&mut stream, &options.broker)?;
         if let Some(relay) = &options.relay {
+            require(
+                stream.settings.broker.is_none(),
+                "a stream in broker mode has no relay; name its broker with --broker",
+            )?;
             let node = self.state.node_named(relay).filter(|node| node.kind == NodeKind::Relay);
             stream.relay = Some(node.ok_or_else(|| Refused::NoSuchRelay(relay.clone()))?.id);
             stream.is_relay_settled = true;
@@ -177,7 +185,7 @@ impl Draft<'_> {
         let should_move = |stream: &&Stream| {
             let present = stream.relay.and_then(|id| self.state.node(id));
             let stays = present.filter(exists).is_some_and(|node| stream.is_relay_settled || !node.is_built_in_relay());
-            !stays && stream.relay != best.as_ref().map(|node| node.id)
+            stream.settings.broker.is_none() && !stays && stream.relay != best.as_ref().map(|node| node.id)
         };
         for stream in self.state.streams().filter(should_move).cloned().collect::<Vec<_>>() {
             let (relay, name) = best.as_ref().map(|node| (node.id, node.name.clone())).unzip();
@@ -203,7 +211,7 @@ impl Draft<'_> {
         let Principal::Member(name) = who else { return Ok(()) };
         match self.state.node_named(name) {
             None if self.state.partner_named(name).is_none() => Err(Refused::NoSuchMember(name.clone())),
-            Some(node) if node.kind == NodeKind::Relay => Err(Refused::IsRelay(name.clone())),
+            Some(node) if node.kind.is_server() => Err(Refused::IsRelay(name.clone())),
             Some(node) if node.is_admin() => Err(Refused::Reserved(name.clone())),
             _ => Ok(()),
         }
@@ -232,6 +240,8 @@ impl Draft<'_> {
             require(foreign.count() < MAX_SUBGRANTS, "at most 4096 grants can be made on one other domain's streams")?;
             return self.state.require_delegated(grant, self.now);
         }
+        let is_brokered = self.stream(stream)?.settings.broker.is_some();
+        require(!is_brokered || pin.is_none() || who.domain() == stream.domain(), PIN_NEEDS_RELAYS)?;
         match (self.stream(stream)?.settings.rate, scope.rate) {
             (None, Some(_)) => Err(Refused::NoRate(stream.clone())),
             (Some(declared), Some(granted)) if granted > declared => Err(Refused::RateTooHigh(declared)),

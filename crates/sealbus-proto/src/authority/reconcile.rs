@@ -224,9 +224,11 @@ impl Work {
             publisher.until = until.flatten();
             let earlier = std::mem::replace(&mut publisher.current, allowed.clone());
             if let Some(lost) = earlier.filter(|earlier| !allowed.is_some_and(|allowed| allowed.includes(earlier))) {
-                // It can have reached only its own domain's relays, so no other has a say in where it stopped.
+                // Of relays, it can have reached only its own domain's, so no other has a say in where it stopped.
                 let home = state.member(*id).map(|member| member.name.domain());
-                let is_at_home = |relay: &NodeId| state.relay_name(*relay).map(NodeName::domain) == home;
+                let is_at_home = |relay: &NodeId| {
+                    self.stream.settings.broker.is_some() || state.relay_name(*relay).map(NodeName::domain) == home
+                };
                 let relays = publisher.origins.iter().chain(self.stream.archives.keys());
                 publisher.former.push(LostRight {
                     allowed: lost,

@@ -12,6 +12,8 @@ use sealbus_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::attestation::Allowance;
+use super::brokers::BrokerSettings;
 use super::{ADMIN, BUILT_IN_RELAY};
 use crate::pad::ParentLink;
 use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
@@ -37,6 +39,9 @@ pub struct Settings {
     pub(super) grants_made: u64,
     /// Those that this domain has declared.
     pub links: Vec<Link>,
+    pub allowances: Vec<Allowance>,
+    /// How often brokers attest.
+    pub attestation_period: Duration,
     /// In a child authority.
     pub(super) inherited: Option<Inherited>,
 }
@@ -97,7 +102,7 @@ pub struct Node {
     pub enrolment: Enrolment,
     /// A revoked node keeps its pad, so that it can be told so over an authenticated link.
     pub revoked_at: Option<Time>,
-    /// Where a relay listens.
+    /// Where a relay or a broker listens.
     pub address: Option<String>,
     pub health: RelayHealth,
     /// The relays at which a member attaches.
@@ -154,6 +159,8 @@ pub struct StreamSettings {
     pub rotate_every: Option<Duration>,
     pub rate: Option<Rate>,
     pub bandwidth: Option<Bandwidth>,
+    /// `None` in relay mode.
+    pub broker: Option<BrokerSettings>,
 }
 
 impl Default for StreamSettings {
@@ -166,6 +173,7 @@ impl Default for StreamSettings {
             rotate_every: None,
             rate: None,
             bandwidth: None,
+            broker: None,
         }
     }
 }
@@ -176,8 +184,10 @@ pub struct Stream {
     pub name: StreamName,
     pub settings: StreamSettings,
     pub policy: u64,
-    /// For publishers that attach nowhere.
+    /// For publishers that attach nowhere. In broker mode, the broker.
     pub relay: Option<NodeId>,
+    /// The hash of the keys of the broker process that holds the stream's key.
+    pub(super) key_holder: Option<Digest>,
     /// Whether the relay was chosen by name, or already holds the stream's log.
     pub(super) is_relay_settled: bool,
     pub(super) has_had_runs: bool,
@@ -201,6 +211,7 @@ impl Stream {
             retention,
             rate,
             bandwidth,
+            broker: self.settings.broker.map(|settings| settings.mode),
             leased_at: None,
         }
     }

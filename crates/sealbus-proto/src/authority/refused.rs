@@ -17,9 +17,11 @@ pub enum Refused {
     NoSuchMember(NodeName),
     #[error("there is no relay named {}", .0.local())]
     NoSuchRelay(NodeName),
+    #[error("there is no broker named {}", .0.local())]
+    NoSuchBroker(NodeName),
     #[error("{} has already joined", .0.local())]
     AlreadyJoined(NodeName),
-    #[error("{} is a relay, and a relay is given no roles or grants", .0.local())]
+    #[error("{} is a relay or a broker, and so is given no roles or grants", .0.local())]
     IsRelay(NodeName),
     #[error("{} is part of the authority itself, and cannot be invited, limited or revoked", .0.local())]
     Reserved(NodeName),

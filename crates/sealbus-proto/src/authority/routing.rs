@@ -124,7 +124,9 @@ impl State {
     }
 
     pub fn relay_name(&self, id: NodeId) -> Option<&sealbus_model::NodeName> {
-        self.node(id).map(|node| &node.name).or_else(|| Some(&self.foreign_relays().find(|relay| relay.id == id)?.name))
+        let foreign = self.foreign_relays().map(|relay| (relay.id, &relay.name));
+        let mut foreign = foreign.chain(self.foreign_brokers().map(|broker| (broker.id, &broker.name)));
+        self.node(id).map(|node| &node.name).or_else(|| Some(foreign.find(|(other, _)| *other == id)?.1))
     }
 
     /// Those in use by this domain's own members.
@@ -161,6 +163,7 @@ impl State {
         // Otherwise the stream's own relay would have to be linked to the rest just for `admin`.
         let lead = own().min_by_key(|member| member.name).filter(|_| own().all(is_attached));
         let origins = |member: &Member<'_>| match lead.filter(|_| member.is_admin) {
+            _ if stream.settings.broker.is_some() => stream.relay.into_iter().collect(),
             _ if is_attached(member) => self.entrances(*member, network),
             Some(lead) => self.entrances(*lead, network),
             None if member.name.domain() == self.domain() => {
@@ -254,7 +257,8 @@ impl Draft<'_> {
         self.place_publishers(&network);
         let basis = digest(&[&wire::encode(&network)]);
         let (mut traffics, mut routings, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
-        for stream in self.state.streams() {
+        self.state.routing.retain(|id, _| self.state.streams[id].settings.broker.is_none());
+        for stream in self.state.streams().filter(|stream| stream.settings.broker.is_none()) {
             let (traffic, old) =
                 (self.state.traffic(stream, &network), self.state.routing.get(&stream.id).cloned().unwrap_or_default());
             let mut routing = Routing {
@@ -326,7 +330,10 @@ impl Draft<'_> {
             let mut stream = Stream::clone(&self.state.streams[&id]);
             for (publisher, origins) in self.state.origins(&stream, network) {
                 let Some(publisher) = stream.publishers.get_mut(&publisher) else { continue };
-                let left = publisher.origins.difference(&origins).filter(|_| stream.has_had_runs);
+                let left = publisher
+                    .origins
+                    .difference(&origins)
+                    .filter(|_| stream.has_had_runs && stream.settings.broker.is_none());
                 stream.archives.extend(left.map(|relay| (*relay, self.now)));
                 publisher.origins = origins;
             }

@@ -1,18 +1,19 @@
 //! What each node is given, and so all that it can know.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
-use sealbus_model::{NodeId, Time, View, ViewId};
+use sealbus_model::{Domain, NodeId, Time, View, ViewId};
 
 use super::records::{Enrolment, LostRight, Node, Publisher, Reader, Stream};
 use super::state::State;
 use crate::wire::enrol::NodeKind;
+use crate::wire::routing::Neighbour;
 use crate::wire::snapshot::{
     AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, Path, Pin, PublishRights,
-    ReadRights, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
+    ReadRights, Roots, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
 };
 
 impl State {
@@ -28,9 +29,7 @@ impl State {
             .filter_map(|stream| self.stream_access(stream, id, &|relay| self.path_to(relay)));
         let carried = self.streams().filter(|_| is_relay).filter_map(|stream| self.carriage(stream, id));
         let neighbours = if is_relay { self.neighbours(id) } else { Vec::new() };
-        let linked = self
-            .partners()
-            .filter(|partner| neighbours.iter().any(|neighbour| *neighbour.name.domain() == partner.domain));
+
         let holdings = Holdings {
             revoked: node.revoked_at.is_some(),
             roles: node.roles.iter().cloned().collect(),
@@ -43,13 +42,22 @@ impl State {
             streams: streams.collect(),
             imported: self.imports_for(node, now),
             carried: carried.chain(self.carriages_for(id, now).into_iter().filter(|_| is_relay)).collect(),
-            foreign_roots: linked
-                .filter_map(|partner| Some((partner.domain.clone(), partner.heard.as_ref()?.roots.clone())))
-                .collect(),
+            foreign_roots: self.roots_of(&neighbours),
             neighbours,
             dealings: self.dealings(node, now),
+            briefing: None,
+            brokerage: None,
         };
-        Some(Snapshot { revision: self.revision, issued_at: now, holdings })
+        let mut snapshot = Snapshot { revision: self.revision, issued_at: now, holdings };
+        snapshot.holdings.briefing = is_a(NodeKind::Broker).then(|| self.briefing(node, &snapshot).into());
+        Some(snapshot)
+    }
+
+    pub(super) fn roots_of(&self, neighbours: &[Neighbour]) -> BTreeMap<Domain, Roots> {
+        let linked = self
+            .partners()
+            .filter(|partner| neighbours.iter().any(|neighbour| *neighbour.name.domain() == partner.domain));
+        linked.filter_map(|partner| Some((partner.domain.clone(), partner.heard.as_ref()?.roots.clone()))).collect()
     }
 
     pub(super) fn stream_access(
@@ -60,21 +68,26 @@ impl State {
     ) -> Option<StreamAccess> {
         let publisher = stream.publishers.get(&member).filter(|publisher| publisher.current.is_some());
         let publish = publisher.and_then(|publisher| publish_rights(stream, member, publisher));
-        let read = stream.readers.get(&member).map(|reader| self.read_rights(stream, reader));
-        (publish.is_some() || read.is_some()).then(|| StreamAccess {
+        let reader = stream.readers.get(&member);
+        (publish.is_some() || reader.is_some()).then_some(())?;
+        let service = self.service(stream, self.member(member)?.name.domain());
+        let relays = match &service {
+            Some(service) => service.iter().map(|(broker, _)| *broker).collect(),
+            None => publisher.map(|publisher| publisher.origins.clone()).unwrap_or_default(),
+        };
+        Some(StreamAccess {
             stream: stream.facts(),
-            paths: publisher
-                .iter()
-                .flat_map(|publisher| &publisher.origins)
-                .filter_map(|relay| path_to(*relay))
-                .collect(),
+            paths: relays.into_iter().filter_map(path_to).collect(),
             plans: self.plans(stream.id, member, path_to),
+            read: reader.map(|reader| {
+                if service.is_some() { bare_rights(stream, reader) } else { self.read_rights(stream, reader) }
+            }),
+            broker: service.map(|service| service.map(|(_, served)| served)),
             publish,
-            read,
         })
     }
 
-    fn read_rights(&self, stream: &Stream, reader: &Reader) -> ReadRights {
+    pub(super) fn read_rights(&self, stream: &Stream, reader: &Reader) -> ReadRights {
         let holds = holds_of(reader);
         let held: BTreeSet<ViewId> = holds.iter().map(|hold| hold.view).collect();
         let views = || stream.views.iter().filter(|(id, _)| held.contains(id));
@@ -120,16 +133,10 @@ impl State {
             })
         };
         ReadRights {
-            granted_since: reader.granted_since,
-            until: reader.until,
-            rate: holds
-                .iter()
-                .find(|hold| hold.to.is_none())
-                .and_then(|hold| stream.views.get(&hold.view)?.view.rate()),
             signers: stream.publishers.iter().filter_map(signer).collect(),
             keys,
             runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
-            holds,
+            ..bare_rights(stream, reader)
         }
     }
 
@@ -153,19 +160,11 @@ impl State {
             holds: holds_of(reader),
             is_owner: self.node(*id).is_some_and(Node::is_admin),
         };
-        let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
-            let open = publisher.former.iter().filter(|right| right.pin.is_none() && right.unheard.contains(&relay));
-            open.map(|right| AwaitedEnds {
-                publisher: *id,
-                closed_policy: right.closed.policy,
-                closed_at: right.closed.at,
-            })
-        });
         Some(Carriage {
             stream: stream.facts(),
             publishers: publishers.map(|(id, publisher)| (*id, publisher.until)).collect(),
             readers: readers.map(reader).collect(),
-            awaited_ends: awaited.collect(),
+            awaited_ends: awaited_ends(stream, relay),
             feeds,
         })
     }
@@ -173,7 +172,9 @@ impl State {
 
 fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<PublishRights> {
     let allowed = publisher.current.clone()?;
-    let views = stream.live().map(|(view_id, record, key)| SealingView {
+    // In broker mode it is the broker that makes the other views.
+    let sealed = || stream.live().filter(|(id, ..)| stream.settings.broker.is_none() || *id == ViewId::FULL);
+    let views = sealed().map(|(view_id, record, key)| SealingView {
         id: view_id,
         view: record.view.clone(),
         key_version: key.version,
@@ -184,7 +185,7 @@ fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<
         allowed,
         stack: stream.settings.stack.clone(),
         views: views.collect(),
-        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, stream.live_views().map(|(_, view, _)| view)),
+        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, sealed().map(|(_, record, _)| &record.view)),
         registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
     })
 }
@@ -203,6 +204,21 @@ fn needed_keys(authenticators: &BTreeSet<&Layer>, own: &PublicKeys, publisher: &
     needed
 }
 
-fn holds_of(reader: &Reader) -> Vec<Hold> {
+pub(super) fn holds_of(reader: &Reader) -> Vec<Hold> {
     reader.holds.iter().map(|held| held.hold).collect()
+}
+
+pub(super) fn awaited_ends(stream: &Stream, relay: NodeId) -> Vec<AwaitedEnds> {
+    let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
+        let open = publisher.former.iter().filter(|right| right.pin.is_none() && right.unheard.contains(&relay));
+        open.map(|right| AwaitedEnds { publisher: *id, closed_policy: right.closed.policy, closed_at: right.closed.at })
+    });
+    awaited.collect()
+}
+
+/// With no key. It is all that a subscriber has in broker mode.
+fn bare_rights(stream: &Stream, reader: &Reader) -> ReadRights {
+    let (holds, (keys, signers, runs)) = (holds_of(reader), Default::default());
+    let rate = holds.iter().find(|hold| hold.to.is_none()).and_then(|hold| stream.views.get(&hold.view)?.view.rate());
+    ReadRights { granted_since: reader.granted_since, until: reader.until, rate, holds, keys, signers, runs }
 }

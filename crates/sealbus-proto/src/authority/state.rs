@@ -10,6 +10,7 @@ use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, RunId, StreamId, St
 use zeroize::Zeroizing;
 
 use super::alarms::Alarms;
+use super::attestation::Attestation;
 use super::members::{Guest, Member};
 use super::partners::{HeardAt, Partner};
 use super::records::{AddedModule, Node, RecentRuns, Settings, Stream};
@@ -45,6 +46,7 @@ pub struct State {
     pub(super) guests: BTreeMap<NodeId, Arc<Guest>>,
     pub(super) routing: BTreeMap<StreamId, Arc<Routing>>,
     pub(super) reservations: BTreeMap<NodeId, Arc<Reservations>>,
+    pub(super) attestations: BTreeMap<NodeId, Arc<Attestation>>,
 }
 
 impl State {
@@ -72,6 +74,7 @@ impl State {
                 Some(("guest", id)) => put(&mut self.guests, id, value)?,
                 Some(("routing", id)) => put(&mut self.routing, id, value)?,
                 Some(("reservations", id)) => put(&mut self.reservations, id, value)?,
+                Some(("attestation", id)) => put(&mut self.attestations, id, value)?,
                 None if key == SETTINGS_KEY => self.settings = Settings::from_stored(value.unwrap_or_default())?.into(),
                 _ => return Err(StoredError::OtherKind),
             }
@@ -164,6 +167,7 @@ impl State {
             guests: BTreeMap::new(),
             routing: BTreeMap::new(),
             reservations: BTreeMap::new(),
+            attestations: BTreeMap::new(),
         }
     }
 
@@ -191,6 +195,7 @@ impl State {
         diff("guest", &before.guests, &self.guests, &mut rows);
         diff("routing", &before.routing, &self.routing, &mut rows);
         diff("reservations", &before.reservations, &self.reservations, &mut rows);
+        diff("attestation", &before.attestations, &self.attestations, &mut rows);
         rows
     }
 }

@@ -35,12 +35,13 @@ impl Stream {
     pub(super) fn settle_pins(&mut self, network: &Network, now: Time, changes: &mut Vec<Change>, state: &State) {
         for (id, publisher) in &mut self.publishers {
             for right in publisher.former.iter_mut().filter(|right| right.pin.is_none()) {
-                right.unheard.retain(|relay| network.relays.contains_key(relay));
+                right.unheard.retain(|relay| {
+                    network.relays.contains_key(relay) || state.brokers().any(|node| node.id == *relay)
+                });
                 let is_awaited = |relay: &NodeId| {
-                    right
-                        .reported
-                        .as_ref()
-                        .is_none_or(|(at, _)| network.relays[relay].is_up && now < *at + PIN_PATIENCE)
+                    right.reported.as_ref().is_none_or(|(at, _)| {
+                        network.relays.get(relay).is_some_and(|relay| relay.is_up) && now < *at + PIN_PATIENCE
+                    })
                 };
                 if let (false, Some(member)) = (right.unheard.iter().any(is_awaited), state.member(*id)) {
                     let ends = right.reported.take().map(|(_, ends)| ends).unwrap_or_default();

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use sealbus_crypto::module::{Misbehaviour, Stage};
 use sealbus_crypto::{Digest, PublicKeys, Stack};
-use sealbus_model::{NodeId, Time, check_label};
+use sealbus_model::{FixedBytes, NodeId, Time, check_label};
 
 use super::alarms::Trouble;
 use super::draft::{Change, Draft};
 use super::records::{Node, Stream};
 use super::state::State;
-use crate::wire::enrol::NodeKind;
+use crate::wire::attest::{Claim, Evidence, Proof};
 use crate::wire::partner::{Bulletin, RelayHealth, Reservation, Testimony};
 
 const MIN_LISTING: Duration = Duration::from_secs(60);
@@ -36,6 +36,21 @@ pub enum Observation {
         module: String,
         misbehaviour: Misbehaviour,
     },
+    Challenge {
+        broker: NodeId,
+        token: FixedBytes<16>,
+    },
+    /// The driver has a verifier turn it into `Verified`. As it is, it changes nothing.
+    Evidence {
+        broker: NodeId,
+        claim: Arc<Claim>,
+        evidence: Option<Evidence>,
+    },
+    Verified {
+        broker: NodeId,
+        claim: Arc<Claim>,
+        proof: Result<Option<Proof>, String>,
+    },
     /// All that the domain's connected members are using.
     Reservations(BTreeSet<Reservation>),
     /// Without a bulletin, only a sign of life.
@@ -51,6 +66,7 @@ impl State {
         (self.grants.values().filter_map(|grant| grant.until))
             .chain(self.streams().flat_map(Stream::expiries))
             .chain(self.streams().flat_map(Stream::pin_deadlines))
+            .chain(self.attestation_deadlines())
             .chain(self.renewal_times().map(|(.., due)| due))
             .chain(self.nodes().filter_map(|node| node.switch_due))
             .chain(self.streams().filter_map(rotation_time))
@@ -66,6 +82,9 @@ impl Draft<'_> {
             Observation::Listening { relay, address } => self.note_address(*relay, address.as_deref()),
             Observation::Health { relay, health } => self.note_health(*relay, health),
             Observation::Testimony(testimony) => self.take_testimony(testimony),
+            Observation::Challenge { broker, token } => self.challenge(*broker, *token),
+            Observation::Evidence { .. } => None,
+            Observation::Verified { broker, claim, proof } => self.attest(*broker, claim, proof),
             Observation::Reservations(in_use) => {
                 self.set_reservations(in_use, |state, id| state.node(id).is_some());
                 None
@@ -100,6 +119,7 @@ impl Draft<'_> {
         // A partner's grant may run out while that partner is away.
         self.is_unsettled |= self.state.streams().flat_map(Stream::expiries).any(|until| until <= self.now);
         self.is_unsettled |= self.state.streams().flat_map(Stream::pin_deadlines).any(|due| due <= self.now);
+        self.is_unsettled |= self.state.attestation_deadlines().any(|due| due <= self.now);
         for (id, stream) in &mut self.state.streams {
             let extent = |stream: &Stream| (stream.archives.len(), stream.publishers.len(), stream.readers.len());
             let before = extent(stream);
@@ -113,7 +133,7 @@ impl Draft<'_> {
     }
 
     fn note_address(&mut self, relay: NodeId, address: Option<&str>) -> Option<()> {
-        let node = self.state.node(relay).filter(|node| node.kind == NodeKind::Relay && !node.is_built_in_relay())?;
+        let node = self.state.node(relay).filter(|node| node.kind.is_server() && !node.is_built_in_relay())?;
         (address.is_none_or(is_address) && node.revoked_at.is_none() && node.address.as_deref() != address)
             .then_some(())?;
         let address = address.map(str::to_owned);

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
+use petgraph::Directed;
 use petgraph::algo::bellman_ford::Paths;
 use petgraph::algo::spfa;
-use petgraph::graph::{DiGraph, EdgeReference, NodeIndex};
-use petgraph::visit::{EdgeFiltered, EdgeRef};
+use petgraph::csr::{Csr, EdgeReference};
+use petgraph::visit::{EdgeFiltered, EdgeRef, IntoEdgeReferences};
 use sealbus_model::{Domain, NodeId, NodeName};
 
 use super::{Hops, Network, Relay};
@@ -27,23 +28,24 @@ pub(super) struct Conditions {
     pub(super) full: Vec<(usize, usize)>,
 }
 
+#[derive(Clone)]
 struct Arc {
     micros: i64,
+    /// Shared with its reverse.
+    number: usize,
+    is_reverse: bool,
     is_down: bool,
-    /// The relay at its head.
-    relay: usize,
 }
 
-type Tree = Paths<NodeIndex, i64>;
+type Tree = Paths<usize, i64>;
 
-/// Relay `r` has its entrance at node `2r` and its exit at `2r + 1`; the last node leads to every entrance. Each arc
-/// has an even index, and the next is its reverse.
+/// Relay `r` has its entrance at node `2r` and its exit at `2r + 1`; the last node leads to every entrance.
 pub(super) struct Graph<'a> {
     relays: Vec<(NodeId, &'a Relay)>,
     /// A small number for each relay's domain.
     domains: Vec<usize>,
     links: BTreeMap<(usize, usize), &'a (Link, bool)>,
-    arcs: DiGraph<(), Arc>,
+    arcs: Csr<(), Arc, Directed, usize>,
     /// The first search from a set of origins is the same for every subscriber in one domain.
     trees: BTreeMap<(Vec<usize>, [usize; 3], bool), Rc<Tree>>,
 }
@@ -55,18 +57,24 @@ impl<'a> Graph<'a> {
         let mut graph = Self { relays, domains, links, arcs, trees };
         graph.domains = graph.relays.iter().map(|(_, relay)| graph.domain_number(relay.name.domain())).collect();
         let start = 2 * graph.relays.len();
-        (0..=start).for_each(|_| _ = graph.arcs.add_node(()));
-        for relay in 0..graph.relays.len() {
-            graph.add_arc(start, 2 * relay, 0, false);
-            graph.add_arc(2 * relay, 2 * relay + 1, 1, !graph.relays[relay].1.is_up);
+        let mut forward = BTreeMap::new();
+        for (relay, (_, Relay { is_up, .. })) in graph.relays.iter().enumerate() {
+            forward.extend([((start, 2 * relay), (0, false)), ((2 * relay, 2 * relay + 1), (1, !is_up))]);
         }
         for entry @ (link, is_up) in network.links.values() {
             let [one, other] = graph.places(&link.ends)[..] else { continue };
-            for (from, to) in [(one, other), (other, one)] {
-                graph.add_arc(2 * from + 1, 2 * to, link.latency.as_micros() as i64, !is_up);
+            for (from, to) in [(one, other), (other, one)].into_iter().filter(|_| one != other) {
+                forward.insert((2 * from + 1, 2 * to), (link.latency.as_micros() as i64, !is_up));
                 graph.links.insert((from, to), entry);
             }
         }
+        let both_ways = |(number, ((tail, head), (micros, is_down)))| {
+            let arc = |is_reverse| Arc { micros, number, is_reverse, is_down };
+            [(tail, head, arc(false)), (head, tail, arc(true))]
+        };
+        let mut arcs: Vec<_> = forward.into_iter().enumerate().flat_map(both_ways).collect();
+        arcs.sort_by_key(|(tail, head, _)| (*tail, *head));
+        graph.arcs = Csr::from_sorted_edges(&arcs).expect("they are sorted, and none is repeated");
         graph
     }
 
@@ -97,7 +105,7 @@ impl<'a> Graph<'a> {
     }
 
     pub(super) fn has_failures(&self) -> bool {
-        self.arcs.edge_weights().any(|arc| arc.is_down)
+        self.arcs.edge_references().any(|edge| edge.weight().is_down)
     }
 
     /// No domain's relays carry a stream between two others, unless the stream is its own.
@@ -131,10 +139,10 @@ impl<'a> Graph<'a> {
             let exits =
                 to.iter().filter(|relay| !ends.contains(*relay)).map(|relay| (tree.distances[2 * relay + 1], *relay));
             let Some((_, end)) = exits.filter(|(distance, _)| *distance < i64::MAX).min() else { break };
-            let mut node = NodeIndex::new(2 * end + 1);
-            while let Some(before) = tree.predecessors[node.index()] {
-                let arc = self.arcs.find_edge_undirected(node, before).expect("the search came this way").0;
-                used[arc.index() / 2] ^= true;
+            let mut node = 2 * end + 1;
+            while let Some(before) = tree.predecessors[node] {
+                let edge = self.arcs.edges(node).find(|edge| edge.target() == before);
+                used[edge.expect("the search came this way").weight().number] ^= true;
                 node = before;
             }
             ends.insert(end);
@@ -145,40 +153,34 @@ impl<'a> Graph<'a> {
     }
 
     fn shortest(&self, from: &[usize], allowed: [usize; 3], used: &[bool], conditions: &Conditions) -> Option<Tree> {
-        let start = NodeIndex::new(2 * self.relays.len());
-        let is_open = |edge: EdgeReference<'_, Arc>| {
-            let (index, arc) = (edge.id().index(), edge.weight());
-            if index % 2 == 1 {
-                return used[index / 2] && edge.target() != start;
+        let start = 2 * self.relays.len();
+        let is_open = |edge: EdgeReference<'_, Arc, Directed, usize>| {
+            let (Arc { number, is_reverse, .. }, relay) = (edge.weight(), edge.target() / 2);
+            if *is_reverse {
+                return used[*number] && edge.target() != start;
             }
-            !used[index / 2]
-                && allowed.contains(&self.domains[arc.relay])
-                && (edge.source() != start || from.contains(&arc.relay))
-                && !conditions.full.contains(&(edge.source().index() / 2, arc.relay))
+            !used[*number]
+                && allowed.contains(&self.domains[relay])
+                && (edge.source() != start || from.contains(&relay))
+                && !conditions.full.contains(&(edge.source() / 2, relay))
         };
-        let cost = |edge: EdgeReference<'_, Arc>| {
-            let Arc { micros, is_down, .. } = *edge.weight();
+        let cost = |edge: EdgeReference<'_, Arc, Directed, usize>| {
+            let Arc { micros, is_reverse, is_down, .. } = *edge.weight();
             let cost = micros + if is_down && !conditions.ignores_failures { FAILURE_COST } else { 0 };
-            if edge.id().index() % 2 == 1 { -cost } else { cost }
+            if is_reverse { -cost } else { cost }
         };
         spfa(&EdgeFiltered::from_fn(&self.arcs, is_open), start, cost).ok()
     }
 
     fn trace_back(&self, end: usize, used: &[bool]) -> Hops {
         let before = |relay: &usize| {
-            let mut reverses = self.arcs.edges(NodeIndex::new(2 * relay)).filter(|edge| edge.id().index() % 2 == 1);
-            let tail = reverses.find(|edge| used[edge.id().index() / 2])?.target().index() / 2;
+            let mut reverses = self.arcs.edges(2 * relay).filter(|edge| edge.weight().is_reverse);
+            let tail = reverses.find(|edge| used[edge.weight().number])?.target() / 2;
             (tail < self.relays.len()).then_some(tail)
         };
         let mut hops: Hops = std::iter::successors(Some(end), before).take(self.relays.len()).collect();
         hops.reverse();
         hops
-    }
-
-    fn add_arc(&mut self, from: usize, to: usize, micros: i64, is_down: bool) {
-        for (tail, head) in [(from, to), (to, from)] {
-            self.arcs.add_edge(NodeIndex::new(tail), NodeIndex::new(head), Arc { micros, is_down, relay: to / 2 });
-        }
     }
 
     fn allowed_domains(&self, owner: &Domain, origin: usize, destination: usize) -> [usize; 3] {

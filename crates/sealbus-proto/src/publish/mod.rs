@@ -14,7 +14,7 @@ use sealbus_crypto::module::{Kind, Obstacle};
 use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
 use sealbus_crypto::{PseudonymKeys, PublicKeys, Stack};
 use sealbus_model::rate::tick_at;
-use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId};
+use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId, share};
 pub use sealer::Equipment;
 use sealer::{CHUNK_OVERHEAD_BYTES, Sealer};
 use window::Window;
@@ -40,6 +40,7 @@ pub struct Publishing {
     allowed: View,
     views: Vec<SealingView>,
     pseudonym_keys: PseudonymKeys,
+    takes_shares: bool,
     rate: Option<Rate>,
     /// In a stream with a rate, that of every unsealed event.
     tick: i64,
@@ -63,6 +64,8 @@ pub struct Publishing {
 pub enum PublishError {
     Lapsed(Lapse),
     OutsideGrant,
+    /// Only a broker can apply an event's shares.
+    SharesNeedBroker,
     Module(Unusable),
     /// The stack's modules would make the event too long for a batch.
     TooLarge {
@@ -113,6 +116,7 @@ impl Publishing {
             allowed: rights.allowed.clone(),
             views: Vec::new(),
             pseudonym_keys: PseudonymKeys::default(),
+            takes_shares: false,
             rate: None,
             tick: 0,
             full_batch_bytes: FULL_BATCH_BYTES,
@@ -192,6 +196,9 @@ impl Publishing {
         }
         if event.content().len() > self.sealer.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.sealer.max_content_bytes });
+        }
+        if !self.takes_shares && !share::shares(&event).is_empty() {
+            return Err(PublishError::SharesNeedBroker);
         }
         let time = event.time().unwrap_or(now);
         let (event, tick) = (event.with_time(time), self.rate.map_or(0, |rate| tick_at(rate, time)));
@@ -332,6 +339,7 @@ impl Publishing {
     /// Takes up what can change within one policy.
     fn follow(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
+        self.takes_shares = access.stream.broker.is_some();
         // A quarter of a second's worth, so that a publisher which is being slowed still flows evenly.
         let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
         self.full_batch_bytes = even.clamp(4 << 10, FULL_BATCH_BYTES as u64) as usize;

@@ -13,8 +13,8 @@ use super::FULL_BATCH_BYTES;
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{PublishRights, Snapshot};
 
-/// The most that an event's time, topic, metadata and framing add to its content.
-const EVENT_OVERHEAD_BYTES: usize = 20 << 10;
+/// The most that an event's time, topic, metadata, shares and framing add to its content.
+const EVENT_OVERHEAD_BYTES: usize = 22 << 10;
 /// What a chunk's header and framing take in a batch.
 pub(super) const CHUNK_OVERHEAD_BYTES: usize = 160;
 

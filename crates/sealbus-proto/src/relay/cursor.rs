@@ -67,6 +67,10 @@ impl Cursor {
         !self.is_caught_up
     }
 
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
     pub fn requester(&self) -> &Requester {
         &self.requester
     }

@@ -29,7 +29,7 @@ pub use mirror::{Mirror, Step};
 pub use pin::PinJob;
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{NodeId, RunId, Time};
+use sealbus_model::{NodeId, RunId, Time, ViewId};
 use store::Store;
 
 use crate::log::{Disk, SyncJob};
@@ -197,13 +197,7 @@ impl<D: Disk> StreamRelay<D> {
             start.bookmark.filter(|mark| mark.log == store.id && mark.offset <= store.end).map(|mark| mark.offset);
         let sought = || store.tail.seek(start.since, store.end).or(store.log.as_ref().map(|log| log.seek(start.since)));
         let offset = resumed.or_else(sought).unwrap_or(0);
-        let has_earlier = store.log.is_some()
-            && store.runs.all().any(|run| {
-                let is_held = |view| requester.demand().wants(view, run.end.policy);
-                run.first_sealed_at < start.since
-                    && run.last_offset >= store.start()
-                    && run.end.views.iter().any(|end| end.next > 0 && is_held(end.view))
-            });
+        let has_earlier = self.has_events_before(start.since, |view, policy| requester.demand().wants(view, policy));
         let bookmark = Bookmark { log: store.id, offset: offset.min(store.secured) };
         self.cursors_made += 1;
         let (id, backlog_end, is_resumed) = (self.cursors_made, store.end, resumed.is_some());
@@ -212,6 +206,18 @@ impl<D: Disk> StreamRelay<D> {
         let cursor =
             Cursor { id, reader, requester, have, start, offset, backlog_end, is_caught_up: false, is_resumed };
         Ok((cursor, Signal::Subscribed { start: bookmark, from: offset, has_earlier }))
+    }
+
+    /// Whether the log holds any in a view that is held under its run's last policy.
+    pub fn has_events_before(&self, since: Time, is_held: impl Fn(ViewId, u64) -> bool) -> bool {
+        let mut earlier =
+            self.store.runs.all().filter(|run| run.first_sealed_at < since && run.last_offset >= self.store.start());
+        self.store.log.is_some()
+            && earlier.any(|run| run.end.views.iter().any(|end| end.next > 0 && is_held(end.view, run.end.policy)))
+    }
+
+    pub fn end(&self) -> Bookmark {
+        Bookmark { log: self.store.id, offset: self.store.end }
     }
 
     /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].

@@ -81,8 +81,8 @@ impl Judge<'_> {
         let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
         let newest_key = rights.newest_key(hold.view).ok_or(Declined::Rejected(Fault::NoKey))?;
         // Leaving a view always changes its key. So if the key is the same, the newer policy did not move us, and
-        // there is no need to stop for an authority that may be away.
-        if is_ahead && key_version != newest_key.version {
+        // there is no need to stop for an authority that may be away. A broker must always know who else has moved.
+        if is_ahead && (key_version != newest_key.version || rights.window.is_some()) {
             return Err(Declined::NeedsAuthority);
         }
 

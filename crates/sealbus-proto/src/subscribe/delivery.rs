@@ -161,7 +161,9 @@ impl fmt::Display for Notice {
                 let what = missing.as_ref().map_or("an unknown number of events".to_owned(), count);
                 write!(f, "gap: {what} from {publisher} (run {}) expired or did not arrive", short(run))
             }
-            Self::Gap { .. } => f.write_str("gap: an unknown number of events expired before they were read"),
+            Self::Gap { .. } => {
+                f.write_str("gap: an unknown number of events expired, or overflowed a queue, before they were read")
+            }
             Self::CannotOpen { publisher, run, events, fault } => {
                 write!(f, "cannot open {} from {publisher} (run {}): {fault}", count(events), short(run))
             }

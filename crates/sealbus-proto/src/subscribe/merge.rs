@@ -87,7 +87,7 @@ impl Subscribing {
                 lane.held = Some(Held { wait: Wait::OtherLanes, ..held(None, 0) });
                 self.review_lanes(now);
             }
-            Down::Signal(_) => {}
+            Down::Signal(_) | Down::Cell(_) => {}
         }
     }
 

@@ -5,9 +5,11 @@
 
 mod admit;
 mod delivery;
+mod handover;
 mod lanes;
 mod merge;
 mod openers;
+mod place;
 mod position;
 mod rights;
 mod silence;
@@ -22,12 +24,13 @@ pub use lanes::LaneId;
 use lanes::{Change, Held, Lane, LaneState, Lanes, Wait};
 pub use merge::Order;
 use openers::Openers;
-use position::Access;
+pub use place::{Place, Progress};
+pub(crate) use position::Access;
 pub use position::Position;
 use rights::Rights;
 use sealbus_crypto::Stack;
 use sealbus_crypto::module::Library;
-use sealbus_model::{Domain, Filter, Rate, StreamId, Time};
+use sealbus_model::{Domain, Filter, Parsed, Rate, StreamId, Time};
 pub use silence::SILENCE;
 
 use crate::wire::management::PathReport;
@@ -41,7 +44,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Which of the granted events are wanted.
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
-    pub filter: Option<Filter>,
+    /// An event is wanted if any matches, or if there are none.
+    pub filters: Vec<Filter>,
     pub rate: Option<Rate>,
     /// Only what is stored already.
     pub stops_at_end: bool,
@@ -51,7 +55,7 @@ pub struct Subscribing {
     home: Domain,
     rights: Rights,
     is_revoked: bool,
-    filter: Option<Filter>,
+    filters: Vec<Filter>,
     rate: Option<Rate>,
     follows: bool,
     position: Position,
@@ -96,7 +100,7 @@ impl Subscribing {
             rights: Rights::new(snapshot, stream, &home).ok_or(Lapse::Revoked)?,
             home,
             is_revoked: false,
-            filter: selection.filter,
+            filters: selection.filters,
             rate: selection.rate,
             follows: !selection.stops_at_end,
             position,
@@ -125,7 +129,10 @@ impl Subscribing {
     /// Takes up a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
     pub fn update(&mut self, snapshot: &Snapshot, is_answer: bool) {
         match Rights::new(snapshot, self.rights.stream.id, &self.home) {
-            Some(rights) => self.rights = rights,
+            Some(mut rights) => {
+                self.rights.window.into_iter().for_each(|window| rights.confine(window));
+                self.rights = rights;
+            }
             None => self.is_revoked = true,
         }
         if self.openers.modules.banned != snapshot.holdings.banned {
@@ -135,6 +142,10 @@ impl Subscribing {
         for held in self.awaiting_authority() {
             (held.wait, held.is_answered) = (Wait::Turn, held.is_answered || (is_answer && held.is_asked));
         }
+    }
+
+    pub fn set_filters(&mut self, filters: Vec<Filter>) {
+        self.filters = filters;
     }
 
     pub fn check(&self, now: Time) -> Result<(), Lapse> {
@@ -247,7 +258,7 @@ impl Subscribing {
             admitted.before.next_seq += 1;
             let publisher = || admitted.publisher.clone();
             match event {
-                Some(event) if self.filter.as_ref().is_some_and(|filter| !filter.matches(&event)) => {}
+                Some(event) if !self.filters.is_empty() && !Parsed::new(&event).matches_any(&self.filters) => {}
                 Some(event) => return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event })),
                 None => {
                     let (events, fault) = (seq..seq + 1, Fault::OutsideGrant);

@@ -40,10 +40,10 @@ pub struct Position {
 
 /// The member's access as it was when the subscription began.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Access {
-    pub(super) granted_since: u64,
+pub(crate) struct Access {
+    pub(crate) granted_since: u64,
     /// History that is granted later lies behind the bookmark, and is not owed.
-    pub(super) first_policy: u64,
+    pub(crate) first_policy: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_model::{Domain, NodeId, RunId, StreamId, Time, View, ViewId};
 
+use super::position::Access;
 use crate::wire::snapshot::{Checks, HeldKey, Hold, ListedRun, RunEnd, Signer, Snapshot, StreamFacts, Tenure};
 
 pub(super) struct Rights {
@@ -15,6 +16,8 @@ pub(super) struct Rights {
     pub(super) granted_since: u64,
     pub(super) signers: BTreeMap<NodeId, KnownSigner>,
     pub(super) runs: Vec<ListedRun>,
+    /// In a broker, which reads the full view for one who holds others.
+    pub(super) window: Option<Access>,
     holds: Vec<Hold>,
     keys: BTreeMap<(ViewId, u32), HeldKey>,
 }
@@ -36,9 +39,14 @@ impl Rights {
             granted_since: read.granted_since,
             signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
             runs: read.runs.clone(),
+            window: None,
             holds: read.holds.clone(),
             keys: read.keys.iter().map(|key| ((key.view, key.version), key.clone())).collect(),
         })
+    }
+
+    pub(super) fn confine(&mut self, window: Access) {
+        (self.window, self.granted_since, self.holds) = (Some(window), window.granted_since, vec![window.full_hold()]);
     }
 
     /// The one view to read under `policy`. Holds overlap only where history was granted later; a run then stays in

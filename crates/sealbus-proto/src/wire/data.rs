@@ -18,6 +18,8 @@ pub const MAX_REQUEST_BYTES: usize = 128 << 10;
 pub enum Request {
     /// A publisher's later frames are batches, and a relay's are new demands. A subscriber sends no more.
     Stream { stream: StreamId, intent: Intent },
+    /// From another domain's broker, for one of that domain's members.
+    OnBehalf { member: NodeId, stream: StreamId, intent: Intent },
     /// From a neighbour. Both ends then exchange [`LinkMessage`]s.
     Link,
     /// From a neighbour that was asked to dial. The ends change places, and the other makes its request.
@@ -39,6 +41,8 @@ pub enum Intent {
     Subscribe(Start),
     /// Signed evidence of how far one of this member's own runs came.
     ShowRun(RunId),
+    /// Of a broker. An opening follows its answer, and then both ends send cells.
+    Match,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,11 +104,14 @@ pub enum Down {
         batch: Bytes,
     },
     Signal(Signal),
+    /// In either direction between a broker and a subscriber, without its padding.
+    Cell(Bytes),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Signal {
     Publishing,
+    Matching,
     /// `has_earlier`: the log holds events for this member from before its start. All that ends after the
     /// offset `from` will be sent.
     Subscribed {
@@ -153,16 +160,22 @@ pub enum Refusal {
     /// `at` is the relay that lost the one before it.
     #[error("the route is broken further upstream")]
     Broken { at: NodeId },
+    #[error("the stream's shape or this member's grant has changed")]
+    Changed,
+    #[error("a member has at most 256 subscriptions to a stream, each with at most 1,024 filters, of 64 KiB in all")]
+    TooMany,
 }
 
 const SIGNAL: u8 = 0;
 const BATCH: u8 = 1;
+pub(crate) const CELL: u8 = 2;
 
 impl Down {
     /// The frame in two parts, so that a batch is not copied.
     pub fn encode(&self) -> (Vec<u8>, &[u8]) {
         match self {
             Self::Signal(signal) => ([vec![SIGNAL], super::encode(signal)].concat(), &[]),
+            Self::Cell(content) => ([&[CELL][..], &(content.len() as u32).to_be_bytes()].concat(), content),
             Self::Batch { resume, end, batch } => {
                 let mut head = vec![BATCH];
                 head.put_u64(*resume);
@@ -179,6 +192,10 @@ impl Down {
                 let mut offset = || frame.try_get_u64().map_err(|_| BadMessage);
                 Ok(Self::Batch { resume: offset()?, end: offset()?, batch: frame })
             }
+            Ok(CELL) => match frame.try_get_u32().map(|used| used as usize) {
+                Ok(used) if used <= frame.len() => Ok(Self::Cell(frame.split_to(used))),
+                _ => Err(BadMessage),
+            },
             _ => Err(BadMessage),
         }
     }

@@ -24,6 +24,7 @@ const END: &str = "-----END SEALBUS INVITE-----";
 pub enum NodeKind {
     Member,
     Relay,
+    Broker,
     /// A child in the hierarchy.
     Authority,
     /// The authority of another domain.
@@ -31,6 +32,10 @@ pub enum NodeKind {
 }
 
 impl NodeKind {
+    pub fn is_server(self) -> bool {
+        matches!(self, Self::Relay | Self::Broker)
+    }
+
     pub fn is_partner(self) -> bool {
         matches!(self, Self::Authority | Self::Peer)
     }
@@ -41,6 +46,7 @@ impl fmt::Display for NodeKind {
         f.pad(match self {
             Self::Member => "member",
             Self::Relay => "relay",
+            Self::Broker => "broker",
             Self::Authority => "authority",
             Self::Peer => "peer",
         })

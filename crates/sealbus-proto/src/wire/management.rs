@@ -7,9 +7,10 @@ use bytes::Bytes;
 use sealbus_crypto::exchange::Share;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_crypto::{Digest, Stack};
-use sealbus_model::{NodeId, NodeName, RunId, StreamId, Time, ViewId};
+use sealbus_model::{FixedBytes, NodeId, NodeName, RunId, StreamId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
+use super::attest::{Claim, Evidence};
 use super::enrol::NodeKeys;
 use super::partner::Bulletin;
 use super::routing::{Duty, Need};
@@ -137,6 +138,15 @@ pub enum ToAuthority {
     },
     /// From a child authority or a peer.
     Bulletin(Arc<Bulletin>),
+    /// From a broker: asks for a nonce, which a snapshot then brings.
+    Challenge {
+        token: FixedBytes<16>,
+    },
+    /// From a broker. A trusted one has no evidence.
+    Attest {
+        claim: Arc<Claim>,
+        evidence: Option<Evidence>,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

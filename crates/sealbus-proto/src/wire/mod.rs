@@ -3,10 +3,13 @@
 //! Control messages are CBOR maps keyed by field name, so **the names of fields and variants here are the format**.
 //! A reader ignores fields that it does not know, and a new field needs a default.
 
+pub mod attest;
+pub mod broker;
 pub mod data;
 pub mod demand;
 pub mod enrol;
 pub mod management;
+mod notice;
 pub mod pad;
 pub mod partner;
 pub mod routing;

@@ -15,6 +15,8 @@ use sealbus_crypto::module::{ModuleId, Succession, Summary};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
+use super::attest::Platform;
+use super::broker::{Served, Unserved};
 use super::enrol::NodeKeys;
 use super::management::RunReport;
 use super::routing::{Link, Need, Plan};
@@ -36,6 +38,8 @@ pub struct Bulletin {
     pub has_ended: bool,
     pub roots: Roots,
     pub relays: Vec<SharedRelay>,
+    /// Those that are attested now.
+    pub brokers: Vec<SharedBroker>,
     /// Among own relays, and from those to yours.
     pub links: Vec<Link>,
 
@@ -78,6 +82,17 @@ pub struct SharedRelay {
     pub health: RelayHealth,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SharedBroker {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub platform: Platform,
+    /// When its attestation ends.
+    pub until: Time,
+    /// Only on the side that is dialled.
+    pub address: Option<String>,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayHealth {
     /// It has no link to its authority.
@@ -103,6 +118,7 @@ pub struct Export {
     pub stream: StreamFacts,
     pub paths: Vec<Path>,
     pub plans: Vec<Plan>,
+    pub broker: Option<Result<Served, Unserved>>,
     /// Its rights to publish and to read, with their keys.
     pub rights: Wrapped,
 }

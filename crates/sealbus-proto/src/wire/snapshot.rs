@@ -17,6 +17,8 @@ use sealbus_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::attest::Briefing;
+use super::broker::{BrokerMode, Brokerage, Served, Unserved};
 use super::partner::{Dealings, Export};
 use super::routing::{Feed, Need, Neighbour, Plan};
 
@@ -51,6 +53,10 @@ pub struct Holdings {
     pub foreign_roots: BTreeMap<Domain, Roots>,
     /// For a child authority or a peer.
     pub dealings: Option<Dealings>,
+    /// For a broker. It holds the charter, which is another snapshot, sealed.
+    pub briefing: Option<Arc<Briefing>>,
+    /// Only in a charter.
+    pub brokerage: Option<Arc<Brokerage>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,14 +90,14 @@ impl Holdings {
 
     /// What cannot be opened, or could not be used, is left out.
     pub fn unwrap_imports(&mut self, mailbox: &Mailbox) {
-        let unwrap = |Export { member, stream, paths, plans, rights }| {
+        let unwrap = |Export { member, stream, paths, plans, broker, rights }| {
             let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
             let (publish, read): (Option<PublishRights>, _) = super::decode(&rights).ok()?;
             let is_usable = publish.as_ref().is_none_or(|rights| {
                 (1..=MAX_CHUNKS / 2).contains(&rights.views.len())
                     && rights.views.is_sorted_by(|one, next| one.id < next.id)
             });
-            is_usable.then_some(StreamAccess { stream, paths, plans, publish, read })
+            is_usable.then_some(StreamAccess { stream, paths, plans, broker, publish, read })
         };
         self.streams.extend(self.imported.drain(..).filter_map(unwrap));
     }
@@ -104,6 +110,16 @@ impl Snapshot {
 
     pub fn stream_named(&self, name: &StreamName) -> Option<&StreamAccess> {
         self.holdings.streams.iter().find(|access| access.stream.name == *name)
+    }
+
+    /// With nothing that gives anyone a right, or that says whom to trust.
+    pub fn disarmed(&self) -> Self {
+        let (streams, imported, carried, neighbours, foreign_roots, roots, brokerage) = Default::default();
+        let kept = self.holdings.clone();
+        Self {
+            holdings: Holdings { streams, imported, carried, neighbours, foreign_roots, roots, brokerage, ..kept },
+            ..*self
+        }
     }
 
     pub fn modules(&self, library: Option<Arc<dyn Library>>) -> Modules {
@@ -140,6 +156,8 @@ pub struct StreamFacts {
     pub rate: Option<Rate>,
     /// What each publisher is held to.
     pub bandwidth: Option<Bandwidth>,
+    /// `None` in relay mode.
+    pub broker: Option<BrokerMode>,
     /// For another domain's stream: when its authority was last heard from.
     pub leased_at: Option<Time>,
 }
@@ -189,9 +207,10 @@ impl fmt::Display for Overflow {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamAccess {
     pub stream: StreamFacts,
-    /// A publisher sends everything to each.
+    /// A publisher sends everything to each. In broker mode there is at most one, and a subscriber uses it too.
     pub paths: Vec<Path>,
     pub plans: Vec<Plan>,
+    pub broker: Option<Result<Served, Unserved>>,
     pub publish: Option<PublishRights>,
     pub read: Option<ReadRights>,
 }

@@ -63,8 +63,9 @@ impl Authority {
             let relay_is_up = |stream: &&Stream| {
                 let (network, origins) =
                     (state.network(), state.routing(stream.id).map(Routing::origins).unwrap_or_default());
-                self.is_serving().is_ok_and(|is_serving| is_serving)
-                    && origins.iter().any(|relay| network.relays.get(relay).is_some_and(|relay| relay.is_up))
+                let is_up = |relay| network.relays.get(relay).is_some_and(|relay| relay.is_up);
+                let has_broker = state.service(stream, state.domain()).is_some_and(|service| service.is_ok());
+                self.is_serving().is_ok_and(|is_serving| is_serving) && (has_broker || origins.iter().any(is_up))
             };
             let may_yet_come = stragglers.iter().any(|one| one.is_connected) || unpinned.iter().any(relay_is_up);
             if !may_yet_come || Instant::now() >= deadline {
@@ -84,8 +85,9 @@ fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State
     // A process that has said nothing yet may be just about to begin a run.
     let may_seal = presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
     let lease_end = presence.leased_at + before.stream(stream.id).unwrap_or(stream).settings.lease;
+    let is_broker = stream.settings.broker.is_some() && stream.relay == Some(node.id);
     let relays = presence.report.links.is_some()
-        && after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id));
+        && (is_broker || after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id)));
     let matters = (could_publish && may_seal) || relays;
     (matters && lease_end > system_time()).then(|| Straggler {
         node: node.name.clone(),

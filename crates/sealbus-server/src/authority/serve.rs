@@ -9,8 +9,8 @@ use std::time::Duration;
 use sealbus_model::{Domain, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
-use sealbus_net::{Home, OwnedTask, system_time, tls};
-use sealbus_proto::authority::{Dispatch, Observation, Presence, SessionId, State};
+use sealbus_net::{Home, OwnedTask, blocking, system_time, tls};
+use sealbus_proto::authority::{Attestation, Dispatch, Observation, Presence, SessionId, State};
 use sealbus_proto::wire::management::FromAuthority;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -229,7 +229,14 @@ impl Switchboard {
     async fn write(&mut self) -> Result<(), StoreError> {
         if self.observations.is_empty() {
             let state = self.authority.state().await?;
-            self.observations = self.dispatch.take_observations(&state, system_time());
+            let mut all = self.dispatch.take_observations(&state, system_time());
+            if all.iter().any(|one| matches!(one, Observation::Evidence { .. })) {
+                all = blocking(move || {
+                    all.into_iter().map(|one| sealbus_attest::examine(one, &state, system_time())).collect()
+                })
+                .await;
+            }
+            self.observations = all;
         }
         if !self.observations.is_empty() {
             self.authority.always(|draft| self.observations.iter().for_each(|one| draft.observe(one))).await?;
@@ -270,6 +277,10 @@ fn log_news(before: &State, after: &State) {
     {
         tracing::info!("the relay {} is {}", relay.name.local(), if relay.health.is_away { "away" } else { "back" });
     }
+    for (broker, known) in after.brokers().filter_map(|node| Some((node, after.attestation(node.id)?))) {
+        log_attestation(broker.name.local(), before.attestation(broker.id), known);
+    }
+
     for partner in after.all_partners() {
         let (old, relation, domain) = (before.partner_on(partner.link), partner.relation, &partner.domain);
         if let Some(fingerprint) = partner.fingerprint.filter(|_| old.is_none_or(|old| old.fingerprint.is_none())) {
@@ -278,5 +289,18 @@ fn log_news(before: &State, after: &State) {
         if partner.ended_at.is_some() && old.is_some_and(|old| old.ended_at.is_none()) {
             tracing::info!("{domain} is no longer a {relation} of this domain");
         }
+    }
+}
+
+fn log_attestation(broker: &str, before: Option<&Attestation>, after: &Attestation) {
+    let summary = |known: &Attestation| (known.failure.clone(), known.standing.is_some());
+    if before.map(summary) == Some(summary(after)) {
+        return;
+    }
+    match (&after.failure, after.standing.as_ref().and(after.platform)) {
+        (Some(reason), Some(_)) => tracing::warn!("the broker {broker} failed to attest: {reason}"),
+        (Some(reason), None) => tracing::warn!("the broker {broker} is not attested: {reason}"),
+        (None, Some(on)) => tracing::info!("the broker {broker} is attested, on the platform {}", on.marking()),
+        (None, None) => {}
     }
 }

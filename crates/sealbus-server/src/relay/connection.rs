@@ -35,12 +35,13 @@ pub(super) enum Ended {
 }
 
 pub(super) struct Connection {
+    /// Or the member for which another domain's broker speaks.
     pub(super) peer: NodeId,
     /// If the peer is a neighbour.
     link: Option<Arc<Link>>,
     clock: Arc<Clock>,
-    reader: Reader,
-    writer: Writer,
+    pub(super) reader: Reader,
+    pub(super) writer: Writer,
 }
 
 impl Service {
@@ -71,20 +72,24 @@ impl Service {
         let (request, link) = match (wire::decode(&frame), self.link(peer)) {
             (Ok(Request::Link), Some(link)) => return drop(link.converse(reader, writer, false).await),
             (Ok(Request::Callback { token }), Some(link)) => return link.take_callback(token, reader, writer),
-            (Ok(Request::Stream { stream, intent }), link) => {
-                (self.stream(stream).map(|stream| (stream, intent)).ok_or(Refusal::NotCarried), link)
+            (Ok(Request::Stream { stream, intent }), link) => (Ok((peer, stream, intent)), link),
+            (Ok(Request::OnBehalf { member, stream, intent }), Some(link)) => {
+                (self.check_proxy([peer, member], stream).map(|()| (member, stream, intent)), Some(link))
             }
             (Ok(_), None) => return tracing::debug!("{peer} is not a neighbour"),
             (Err(_), link) => (Err(Refusal::Malformed), link),
         };
-        let mut connection = Connection { peer, link, clock: self.agent.clock().clone(), reader, writer };
-        let ended = match request {
-            Ok((stream, Intent::Publish)) => connection.ingest(&stream).await,
-            Ok((stream, Intent::Subscribe(start))) if start.upstream.is_empty() => {
+        let member = request.as_ref().map_or(peer, |(member, ..)| *member);
+        let mut connection = Connection { peer: member, link, clock: self.agent.clock().clone(), reader, writer };
+        let ended = match request.map(|(_, id, intent)| (id, self.stream(id), intent)) {
+            Ok((id, None, intent)) => self.fetch_for_member(&mut connection, id, intent).await,
+            Ok((id, _, Intent::Match)) => self.match_for(&mut connection, peer, id).await,
+            Ok((_, Some(stream), Intent::Publish)) => connection.ingest(&stream).await,
+            Ok((_, Some(stream), Intent::Subscribe(start))) if start.upstream.is_empty() => {
                 connection.deliver(stream, start).await
             }
-            Ok((stream, Intent::Subscribe(start))) => self.forward(&mut connection, &stream, start).await,
-            Ok((stream, Intent::ShowRun(run))) => connection.show_run(&stream, run).await,
+            Ok((_, Some(stream), Intent::Subscribe(start))) => self.forward(&mut connection, &stream, start).await,
+            Ok((_, Some(stream), Intent::ShowRun(run))) => connection.show_run(&stream, run).await,
             Err(refusal) => Err(refusal.into()),
         };
         if let Err(ended) = &ended {

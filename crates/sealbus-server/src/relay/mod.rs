@@ -1,5 +1,6 @@
-//! The running relay.
+//! The running relay. A broker is one too, with a core that reads its logs.
 
+mod brokering;
 mod carried;
 mod connection;
 mod links;
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
+use brokering::Desks;
 use carried::{Carried, Failures, Upkeep};
 use links::Link;
 use parking_lot::Mutex;
@@ -18,6 +20,7 @@ use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::tls::{Acceptor, Credentials};
 use sealbus_net::{Agent, Attachment, Home, OwnedTask, Participant, blocking};
+use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::snapshot::{Carriage, Snapshot};
@@ -54,7 +57,14 @@ pub struct Relay {
 impl Relay {
     /// Returns once the authority, if it can be reached, knows where this relay listens.
     pub async fn start(home: Home, given: Addresses) -> Result<(Self, SocketAddr), ServerError> {
-        let (agent, lock) = open_home(home.clone()).await?;
+        Self::listen(open_home(home, None).await?, given).await
+    }
+
+    pub(crate) async fn listen(
+        (agent, lock): (Agent, Lock),
+        given: Addresses,
+    ) -> Result<(Self, SocketAddr), ServerError> {
+        let home = agent.home();
         let saved: Addresses = home.read(ADDRESSES_FILE)?.unwrap_or_default();
         let listener =
             Listener::bind(given.listen.as_deref().or(saved.listen.as_deref()).unwrap_or(DEFAULT_LISTEN)).await?;
@@ -76,7 +86,7 @@ impl Relay {
     /// A relay with no port. It dials its neighbours and passes streams on between them, and no member can attach to
     /// it.
     pub async fn start_without_port(home: Home) -> Result<Self, ServerError> {
-        let (agent, lock) = open_home(home).await?;
+        let (agent, lock) = open_home(home, None).await?;
         let relay = Self::attach(agent, lock, None).await;
         relay.announce().await;
         Ok(relay)
@@ -90,7 +100,7 @@ impl Relay {
 
     /// The relay inside `serve`, which is handed its connections.
     pub(crate) async fn built_in(home: Home) -> Result<Self, ServerError> {
-        let (agent, lock) = open_home(home).await?;
+        let (agent, lock) = open_home(home, None).await?;
         Ok(Self::attach(agent, lock, None).await)
     }
 
@@ -117,12 +127,13 @@ impl Relay {
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, links, acceptor, trust, overlap, failures) = Default::default();
+        let (streams, desks, links, acceptor, trust, overlap, failures) = Default::default();
         let service = Arc::new_cyclic(|this| Service {
             this: this.clone(),
             agent: agent.clone(),
             address,
             streams,
+            desks,
             links,
             acceptor,
             trust,
@@ -139,16 +150,21 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.attachment = None;
         self.service.links.lock().clear();
+        self.service.desks.lock().clear();
     }
 }
 
-async fn open_home(home: Home) -> Result<(Agent, Lock), ServerError> {
-    let identity = home.identity()?;
-    if identity.kind != NodeKind::Relay {
-        return Err(ServerError::NotARelay(identity.name));
+/// A broker names its platform.
+pub(crate) async fn open_home(home: Home, platform: Option<Platform>) -> Result<(Agent, Lock), ServerError> {
+    let (identity, wanted) = (home.identity()?, if platform.is_some() { NodeKind::Broker } else { NodeKind::Relay });
+    if identity.kind != wanted {
+        return Err(ServerError::OtherKind { name: identity.name, joined: identity.kind, wanted });
     }
     let lock = home.try_lock("relay")?.ok_or_else(|| ServerError::AlreadyRunning(home.path().to_owned()))?;
-    let agent = Agent::start(home).await?;
+    let agent = match platform {
+        Some(platform) => Agent::start_broker(home, platform).await?,
+        None => Agent::start(home).await?,
+    };
     if agent.snapshot().holdings.revoked { Err(ServerError::Revoked(identity.name)) } else { Ok((agent, lock)) }
 }
 
@@ -158,6 +174,7 @@ pub(crate) struct Service {
     agent: Agent,
     address: Option<String>,
     streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, Upkeep)>>,
+    desks: Desks,
     links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
     acceptor: Mutex<Option<Acceptor>>,
     /// What `acceptor` trusts. That changes first.
@@ -189,6 +206,8 @@ impl Participant for Service {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
         let (identity, holdings, clock) = (self.agent.identity(), &snapshot.holdings, self.agent.clock());
         match (Credentials { identity, holdings, clock }).acceptor() {
+            // A broker without a charter trusts nobody.
+            _ if holdings.roots.certificates.is_empty() => *self.acceptor.lock() = None,
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
             Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
         }
@@ -213,6 +232,7 @@ impl Participant for Service {
                 Err(error) => tracing::error!("cannot use the log of {}: {error}", carriage.stream.name.local()),
             }
         }
+        self.set_mandates(snapshot, now);
         messages
     }
 

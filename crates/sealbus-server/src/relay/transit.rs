@@ -265,7 +265,7 @@ impl Transit<'_> {
                 Down::Signal(Signal::CaughtUp) => is_news = std::mem::take(&mut self.is_catching_up),
                 Down::Signal(Signal::Idle { .. } | Signal::Expired) => {}
                 Down::Signal(Signal::Refused(refusal)) => return Err(broken(refusal.into()).into()),
-                Down::Signal(_) => return Err(broken(Refusal::Malformed.into()).into()),
+                Down::Signal(_) | Down::Cell(_) => return Err(broken(Refusal::Malformed.into()).into()),
             }
             if is_news {
                 self.send(vec![frame], Class::Replay).await?;

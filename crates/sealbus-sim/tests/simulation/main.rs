@@ -1,6 +1,8 @@
 //! The promises, in simulation. A failure names its seed; `SEALBUS_SEEDS=N` tries N seeds where a test has several.
 
 mod added;
+mod attestation;
+mod brokered;
 mod conformance;
 mod faults;
 mod hostile;
@@ -12,6 +14,7 @@ mod partners;
 mod paths;
 mod pins;
 mod retention;
+mod shaping;
 mod stacks;
 
 use std::ops::Range;

@@ -42,6 +42,9 @@ impl Shared {
         loop {
             let snapshot = self.target.agent.snapshot();
             if let Some(access) = snapshot.stream(self.target.stream).filter(|access| access.publish.is_some()) {
+                if access.paths.is_empty() && !tasks.is_empty() {
+                    tracing::warn!("{}; waiting", self.target.has_no_relay());
+                }
                 tasks.retain(|(leg, _)| access.paths.contains(&leg.path));
                 for path in &access.paths {
                     if tasks.iter().all(|(leg, _)| leg.path != *path) {

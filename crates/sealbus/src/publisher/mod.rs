@@ -101,6 +101,10 @@ impl Publisher {
                 "the modules of {} make data longer, so its events are limited to {limit} bytes",
                 purpose.stream
             ))),
+            Err(PublishError::SharesNeedBroker) => Err(Error::Invalid(format!(
+                "only a broker can apply an event's shares, and {} is not in broker mode",
+                purpose.stream
+            ))),
             Err(PublishError::OutsideGrant) => Err(Error::OutsideGrant {
                 member: purpose.member.clone(),
                 stream: purpose.stream.clone(),
@@ -237,7 +241,9 @@ async fn begin(target: &Target, equipment: &Equipment, run: RunId) -> Result<Pub
                     return Err(target.purpose.unusable(&unusable));
                 }
             }
-            Err(PublishError::OutsideGrant | PublishError::TooLarge { .. }) => unreachable!("no event was offered"),
+            Err(PublishError::OutsideGrant | PublishError::SharesNeedBroker | PublishError::TooLarge { .. }) => {
+                unreachable!("no event was offered")
+            }
         }
     }
 }

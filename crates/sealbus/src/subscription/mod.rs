@@ -1,162 +1,59 @@
 //! Subscribing.
 
 mod admission;
-mod driver;
+mod brokered;
+mod durable;
 mod options;
+mod relayed;
 
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::{Context, Poll};
 
-use driver::Feeds;
+use brokered::Brokered;
+use durable::Durable;
 use futures_core::Stream;
 pub use options::{StartAt, SubscribeOptions};
-use sealbus_model::{Time, check_label};
-use sealbus_net::files::Lock;
-use sealbus_net::{Attachment, blocking};
-use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
-use sealbus_proto::wire::data::{Down, Signal};
-use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
-use sealbus_proto::wire::routing::Need;
-use sealbus_proto::wire::snapshot::{Lapse, Snapshot};
-
-use tokio::time::{Instant, Interval, MissedTickBehavior};
+use relayed::Relayed;
+use sealbus_model::Filter;
+use sealbus_proto::subscribe::Delivery;
+use sealbus_proto::wire::broker::are_few_enough;
+use sealbus_proto::wire::snapshot::Lapse;
 
 use crate::Error;
-use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT, Target};
-
-/// How often a waiting subscription looks at its snapshot, its lease and the clock.
-const TICK: Duration = Duration::from_millis(100);
-/// How long without a frame counts as having caught up with the present.
-const QUIET: Duration = Duration::from_secs(1);
-
-const REPORT_INTERVAL: Duration = Duration::from_secs(2);
-
-type Refresh = Pin<Box<dyn Future<Output = ()> + Send>>;
+use crate::transport::Target;
 
 /// Events and notices from one stream, as a [`Stream`] or through [`Subscription::recv`]. An error ends it.
 ///
 /// Reading slowly delays no one else, unless the stream is set to block.
 pub struct Subscription {
-    machine: Subscribing,
-    target: Target,
-    need: Need,
-    snapshot: Arc<Snapshot>,
-    feeds: Feeds,
-    /// The file that holds a durable subscription's position.
-    durable: Option<(String, Lock)>,
-    /// When a subscription that stops at the end of the log asked for it.
-    ends_as_of: Option<Time>,
-    has_earlier: bool,
-    phase: Phase,
-    ticks: Interval,
-    waiting_since: Option<Instant>,
-    reviewed_at: Time,
-    reported_at: Time,
-    refresh: Option<Refresh>,
-    /// The first notice of a failed module waits until its alarm has gone out, since the application may exit on it.
-    held_notice: Option<(Delivery, Refresh)>,
-    has_held_notice: bool,
-    listener: Arc<driver::Listener>,
-    _attachment: Attachment,
+    mode: Mode,
+    durable: Durable,
+    stream: String,
 }
 
-#[derive(PartialEq)]
-enum Phase {
-    Reading,
-    /// The routes have nothing more, but notices may be left.
-    Closing,
-    Ended,
+enum Mode {
+    Relay(Box<Relayed>),
+    Broker(Box<Brokered>),
 }
 
 impl Subscription {
     pub(crate) async fn start(target: Target, options: SubscribeOptions) -> Result<Self, Error> {
-        let (agent, need, stream) = (target.agent.clone(), options.need, target.stream);
-        let lapsed = |lapse| target.purpose.lapsed(lapse);
-        admission::check_need(agent.snapshot().stream(stream).ok_or(lapsed(Lapse::Revoked))?, &target, need)?;
-        let durable = options.durable.as_deref().map(|name| claim(&target, name)).transpose()?;
-        let report = SubscriptionReport { stream, stack: None, need, paths: Vec::new() }.into();
-        let listener = Arc::new(driver::Listener { stream, library: agent.library(), report });
-        let _attachment = agent.attach(listener.clone());
-        admission::admit(&target, need).await?;
-
-        let (snapshot, now) = (agent.snapshot(), agent.clock().now());
-        let has_log = !snapshot.stream(stream).ok_or(lapsed(Lapse::Revoked))?.stream.retention.time.is_zero();
-        let saved =
-            durable.as_ref().map(|(file, _)| agent.home().read(file)).transpose().map_err(Error::from_home)?.flatten();
-        let is_new = saved.is_none();
-        if is_new && !has_log && options.start != StartAt::Now {
-            tracing::warn!("{} retains nothing, so the subscription starts from now", target.purpose.stream);
-        }
-        let position = saved.unwrap_or_else(|| match options.start {
-            StartAt::Beginning if has_log => Position::from_start(),
-            StartAt::Time(time) if has_log => Position::from_time(time),
-            _ => Position::from_now(now),
-        });
-        let selection = Selection { filter: options.filter, rate: need.rate, stops_at_end: options.stop_at_end };
-        let home = agent.identity().name.domain().clone();
-        let mut machine = Subscribing::begin(home, stream, &snapshot, position, selection, Some(agent.library()), now)
-            .map_err(lapsed)?;
-        machine.set_routes(admission::routes(&snapshot, &target, need));
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut subscription = Self {
-            machine,
-            target,
-            need,
-            snapshot,
-            feeds: Feeds::default(),
-            durable,
-            ends_as_of: options.stop_at_end.then_some(now),
-            has_earlier: false,
-            phase: Phase::Reading,
-            ticks,
-            waiting_since: None,
-            reviewed_at: now,
-            reported_at: now,
-            refresh: None,
-            held_notice: None,
-            has_held_notice: false,
-            listener,
-            _attachment,
+        let snapshot = target.agent.snapshot();
+        let access = snapshot.stream(target.stream).ok_or(target.purpose.lapsed(Lapse::Revoked))?;
+        admission::check_need(access, &target, options.need)?;
+        let (stream, mut durable) = (target.purpose.stream.clone(), Durable::claim(&target, &access.stream, &options)?);
+        let mode = match access.stream.broker {
+            None => Mode::Relay(Relayed::start(target, options, &mut durable).await?.into()),
+            Some(_) => Mode::Broker(Brokered::start(target, options, &mut durable).await?.into()),
         };
-        subscription.connect().await?;
-        subscription.has_earlier = is_new && subscription.feeds.has_earlier.load(Relaxed);
+        let mut subscription = Self { mode, durable, stream };
         // "From now" must mean this moment even if the process dies before its first event.
-        if is_new {
+        if !subscription.durable.is_resumed {
             subscription.commit().await?;
         }
         Ok(subscription)
-    }
-
-    /// Waits until every publisher can be heard, and for a moment more until every path has been tried.
-    async fn connect(&mut self) -> Result<(), Error> {
-        let (began, changed) = (Instant::now(), self.target.changed.clone());
-        loop {
-            let change = changed.notified();
-            let now = self.take_up_snapshot()?;
-            self.feeds.out().for_each(|lane| self.machine.handle_down(lane, now));
-            self.feeds.obey(&mut self.machine, &self.target);
-            let (is_served, is_late) =
-                (self.machine.is_served(|lane| self.feeds.is_up(lane)), began.elapsed() >= FIRST_CONNECTION_LIMIT);
-            match self.feeds.outage(&self.machine) {
-                _ if is_served && (!self.feeds.has_untried() || began.elapsed() >= QUIET) => return Ok(()),
-                _ if is_late && self.feeds.is_empty() => return Err(self.target.has_no_relay()),
-                Some((_, Error::Unreachable(_))) if !is_late => {}
-                // One publisher's relay must not keep a subscriber from all the others.
-                Some((_, reason @ Error::Unreachable(_))) if self.ends_as_of.is_none() && self.feeds.has_active() => {
-                    tracing::warn!("{reason}; going on with the other publishers");
-                    return Ok(());
-                }
-                Some((_, reason)) => return Err(reason),
-                None => {}
-            }
-            let _ = tokio::time::timeout(TICK, change).await;
-        }
     }
 
     /// The next event or notice, or `None` after the last. It is safe to cancel.
@@ -164,180 +61,64 @@ impl Subscription {
         poll_fn(|context| self.poll_delivery(context)).await
     }
 
+    /// Replaces the filters. An event is delivered once if any matches it, and every event is if there are none.
+    ///
+    /// Each event that is published after this returns is judged by the new ones, and one that was on its way by
+    /// either. There can be 1,024, with 64 KiB of text in all.
+    pub async fn set_filters(&mut self, filters: impl IntoIterator<Item = Filter>) -> Result<(), Error> {
+        let filters: Vec<Filter> = filters.into_iter().collect();
+        if !are_few_enough(filters.iter().map(|filter| filter.to_string().len())) {
+            return Err(Error::Invalid("a subscription has at most 1,024 filters, with 64 KiB of text in all".into()));
+        }
+        match &mut self.mode {
+            Mode::Relay(relayed) => relayed.set_filters(filters),
+            Mode::Broker(brokered) => brokered.set_filters(filters).await?,
+        }
+        Ok(())
+    }
+
     /// Records, durably, that all deliveries so far have been dealt with. It does nothing unless the subscription
     /// is durable. What was delivered but not committed is delivered again after a restart.
     pub async fn commit(&mut self) -> Result<(), Error> {
-        let Some((file, _)) = &self.durable else { return Ok(()) };
-        let (home, file, position) = (self.target.agent.home().clone(), file.clone(), self.machine.position());
-        blocking(move || home.write(&file, &position)).await.map_err(Error::from_home)
+        match &self.mode {
+            Mode::Relay(relayed) => self.durable.save(|| relayed.position()),
+            Mode::Broker(brokered) => self.durable.save(|| brokered.position()),
+        }
+        .await
     }
 
     /// Whether the relay says it holds events from before this subscription's start that the member could read.
     pub fn has_earlier_events(&self) -> bool {
-        self.has_earlier
+        !self.durable.is_resumed
+            && match &self.mode {
+                Mode::Relay(relayed) => relayed.has_earlier,
+                Mode::Broker(brokered) => brokered.has_earlier,
+            }
     }
 
     /// Whether all that was stored when the subscription last connected has been dealt with.
     pub fn is_caught_up(&self) -> bool {
-        self.machine.is_caught_up(self.target.agent.clock().now())
+        match &self.mode {
+            Mode::Relay(relayed) => relayed.is_caught_up(),
+            Mode::Broker(brokered) => brokered.is_caught_up,
+        }
     }
 
     /// Fails, with the reason, while the subscription is reconnecting. It tells a quiet stream from a broken path.
     pub fn check_connection(&self) -> Result<(), Error> {
-        self.outage(Instant::now()).map_or(Ok(()), |(_, reason)| Err(reason))
+        let outage = match &self.mode {
+            Mode::Relay(relayed) => relayed.outage(tokio::time::Instant::now()),
+            Mode::Broker(brokered) => brokered.outage(),
+        };
+        outage.map_or(Ok(()), |(_, reason)| Err(reason))
     }
 
     fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
-        while self.phase != Phase::Ended {
-            if let Some((_, alarm)) = &mut self.held_notice {
-                ready!(alarm.as_mut().poll(context));
-                return Poll::Ready(Ok(self.held_notice.take().map(|(notice, _)| notice)));
-            }
-            let step = match self.machine.poll() {
-                Polled::Delivery(
-                    notice @ Delivery::Notice(
-                        Notice::CannotOpen { fault: Fault::ModuleFailed, .. }
-                        | Notice::Rejected { fault: Fault::ModuleFailed, .. },
-                    ),
-                ) if !self.has_held_notice => {
-                    let agent = self.target.agent.clone();
-                    self.held_notice = Some((notice, Box::pin(async move { _ = agent.refresh().await })));
-                    self.has_held_notice = true;
-                    Ok(())
-                }
-                Polled::Delivery(delivery) => return Poll::Ready(Ok(Some(delivery))),
-                Polled::NeedsInput if self.phase == Phase::Closing => break,
-                Polled::NeedsInput => {
-                    self.refresh = None;
-                    ready!(self.poll_frame(context))
-                }
-                Polled::NeedsAuthority => ready!(self.poll_authority(context)),
-            };
-            if let Err(error) = step {
-                self.phase = Phase::Ended;
-                return Poll::Ready(Err(error));
-            }
-        }
-        self.phase = Phase::Ended;
-        Poll::Ready(Ok(None))
-    }
-
-    fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.feeds.obey(&mut self.machine, &self.target);
-        if let Some(as_of) = self.ends_as_of.filter(|_| self.machine.has_read_all(self.target.agent.clock().now())) {
-            self.take_up_snapshot()?;
-            self.machine.handle_end(as_of);
-            (self.phase, self.feeds) = (Phase::Closing, Feeds::default());
-            return Poll::Ready(Ok(()));
-        }
-        let Poll::Ready((lane, frame)) = self.feeds.poll(&self.machine, context) else {
-            return self.poll_tick(context);
-        };
-        // A relay that only says it is alive must not keep silence from being noticed.
-        if !matches!(frame, None | Some(Down::Signal(Signal::Idle { .. }))) {
-            self.waiting_since = None;
-        }
-        let now = self.take_up_snapshot()?;
-        match frame {
-            Some(frame) if self.machine.accepts(lane) => self.machine.handle(lane, frame, now),
-            // The new snapshot has closed its route.
-            Some(_) => {}
-            None => self.machine.handle_down(lane, now),
-        }
-        self.review(now);
-        Poll::Ready(Ok(()))
-    }
-
-    /// Asks once for each batch that stalls, and again only if asking fails. After that, news comes by itself.
-    fn poll_authority(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let agent = self.target.agent.clone();
-        if self.machine.has_new_question() {
-            let agent = agent.clone();
-            self.refresh = Some(Box::pin(async move {
-                while agent.refresh().await.is_err() {
-                    tokio::time::sleep(TICK).await;
-                }
-            }));
-        }
-        if self.refresh.take_if(|refresh| refresh.as_mut().poll(context).is_ready()).is_some() {
-            self.take_up_snapshot()?;
-            self.machine.update(&self.snapshot, true);
-            return Poll::Ready(Ok(()));
-        }
-        if self.ends_as_of.is_some() && self.waiting_since.is_some_and(|since| since.elapsed() >= OUTAGE_LIMIT + QUIET)
-        {
-            let cause = "the next batch needs word from the authority, which has not come";
-            return Poll::Ready(Err(Error::Unreachable(cause.into())));
-        }
-        self.poll_frame(context)
-    }
-
-    fn poll_tick(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let due_at = ready!(self.ticks.poll_tick(context));
-        // Time in which this process was stopped, or not being polled, says nothing about the stream.
-        let waiting_since = self.waiting_since.filter(|_| due_at.elapsed() < QUIET).unwrap_or_else(Instant::now);
-        self.waiting_since = Some(waiting_since);
-        let now = self.take_up_snapshot()?;
-        match self.outage(waiting_since) {
-            Some((since, Error::Unreachable(_))) if self.ends_as_of.is_none() || since.elapsed() < OUTAGE_LIMIT => {}
-            Some((_, reason)) => return Poll::Ready(Err(reason)),
-            None => {}
-        }
-        self.review(now);
-        if waiting_since.elapsed() >= QUIET {
-            self.machine.handle_waiting(now);
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    /// `idle_since` stands for the time if there is no route at all.
-    fn outage(&self, idle_since: Instant) -> Option<(Instant, Error)> {
-        match admission::routes(&self.snapshot, &self.target, self.need) {
-            [] => Some((idle_since, self.target.has_no_relay())),
-            _ => self.feeds.outage(&self.machine),
+        match &mut self.mode {
+            Mode::Relay(relayed) => relayed.poll_delivery(context),
+            Mode::Broker(brokered) => brokered.poll_delivery(context),
         }
     }
-
-    /// Looks after held batches, and keeps the report to the authority fresh.
-    fn review(&mut self, now: Time) {
-        if now.distance(self.reviewed_at) < TICK / 2 {
-            return;
-        }
-        self.reviewed_at = now;
-        self.machine.review_lanes(now);
-        let (mut report, paths) = (self.listener.report.lock(), self.machine.paths());
-        let standing = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
-        let has_changed = report.stack.as_ref() != self.machine.stack_in_use()
-            || !report.paths.iter().map(standing).eq(paths.iter().map(standing));
-        // The figures of a single relay wait for the next renewal of the lease, since there may be thousands like it.
-        let is_network = paths.iter().map(|path| path.relays.len()).sum::<usize>() > 1;
-        if has_changed || (is_network && now.distance(self.reported_at) >= REPORT_INTERVAL) {
-            self.reported_at = now;
-            self.target.agent.report_soon();
-        }
-        (report.stack, report.paths) = (self.machine.stack_in_use().cloned(), paths);
-    }
-
-    /// Returns the time, if the member may still read.
-    fn take_up_snapshot(&mut self) -> Result<Time, Error> {
-        let (newest, now) = (self.target.agent.snapshot(), self.target.agent.clock().now());
-        if !Arc::ptr_eq(&newest, &self.snapshot) {
-            self.machine.update(&newest, false);
-            self.machine.set_routes(admission::routes(&newest, &self.target, self.need));
-            self.snapshot = newest;
-        }
-        self.machine.check(now).map(|()| now).map_err(|lapse| self.target.purpose.lapsed(lapse))
-    }
-}
-
-fn claim(target: &Target, name: &str) -> Result<(String, Lock), Error> {
-    check_label("durable", name).map_err(Error::from_name)?;
-    let file = format!("positions/{}-{name}.position", target.stream);
-    let lock = target.agent.home().try_lock(&file).map_err(Error::from_home)?;
-    Ok((
-        file,
-        lock.ok_or_else(|| Error::InUse(format!("the durable subscription {name} is already running in this home")))?,
-    ))
 }
 
 impl Stream for Subscription {
@@ -350,6 +131,6 @@ impl Stream for Subscription {
 
 impl fmt::Debug for Subscription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Subscription({})", self.target.purpose.stream)
+        write!(f, "Subscription({})", self.stream)
     }
 }

@@ -30,7 +30,8 @@ pub struct SubscribeOptions {
 }
 
 impl SubscribeOptions {
-    /// Delivers only the events that match. It runs here, after the grant has removed what is hidden.
+    /// Delivers only the events that match. It runs after the grant has removed what is hidden: here, or in
+    /// broker mode inside the broker.
     pub fn filter(self, filter: Filter) -> Self {
         Self { filter: Some(filter), ..self }
     }

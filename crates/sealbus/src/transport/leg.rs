@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sealbus_model::{NodeId, NodeName, StreamId};
+use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::{Agent, Backoff};
 use sealbus_proto::wire::data::{Intent, Refusal, Request, Signal};
 use sealbus_proto::wire::snapshot::{Lapse, Path};
@@ -60,8 +60,18 @@ impl Target {
         Arc::new(Leg { target: self.clone(), path, upstream, matters, health: Mutex::default() })
     }
 
+    /// When the attestation of the stream's broker ended, if it has as far as this member knows.
+    pub(crate) fn attestation_ended(&self) -> Option<Time> {
+        let until = self.agent.snapshot().stream(self.stream)?.broker.as_ref()?.as_ref().ok()?.until;
+        (until <= self.agent.clock().now()).then_some(until)
+    }
+
     pub(crate) fn has_no_relay(&self) -> Error {
         let Purpose { member, stream, .. } = &self.purpose;
+        if let Some(Err(unserved)) = self.agent.snapshot().stream(self.stream).and_then(|access| access.broker.as_ref())
+        {
+            return Error::Unreachable(format!("{stream} is not being served: {unserved}"));
+        }
         Error::Unreachable(format!(
             "{stream} has no relay for {member}: one must join and run, with a port where {member} attaches"
         ))
@@ -162,6 +172,8 @@ impl Leg {
     }
 
     pub(crate) fn failed(&self, cause: impl std::fmt::Display) -> Error {
+        let lapsed = |at| format!("its attestation lapsed at {at}, and only the authority can renew it");
+        let cause = self.target.attestation_ended().map_or_else(|| cause.to_string(), lapsed);
         Error::Unreachable(format!("cannot use {}: {cause}", self.describe()))
     }
 
@@ -194,6 +206,7 @@ impl Leg {
     }
 
     fn describe(&self) -> String {
-        self.target.transport.describe(&self.path)
+        let is_broker = self.target.agent.snapshot().stream(self.target.stream).is_some_and(|one| one.broker.is_some());
+        format!("the {} {}", if is_broker { "broker" } else { "relay" }, self.target.transport.describe(&self.path))
     }
 }

@@ -1,4 +1,4 @@
-//! The transport of relay mode: a TLS connection to a Sealbus relay.
+//! A TLS connection to a Sealbus relay or broker.
 
 use std::io;
 
@@ -22,7 +22,7 @@ impl Transport for RelayTransport {
     fn describe(&self, path: &Path) -> String {
         let Path::Relay { name, .. } = path;
         let name = name.seen_from(self.0.identity().name.domain());
-        format!("the relay {name} at {}", data::addresses(&self.0, path).join(", "))
+        format!("{name} at {}", data::addresses(&self.0, path).join(", "))
     }
 }
 

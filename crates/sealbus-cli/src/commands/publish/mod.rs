@@ -11,7 +11,7 @@ use pace::Pace;
 use rejects::Rejects;
 use resume::Tracker;
 use sealbus::{Client, Error, PublishSummary, Publisher, Time};
-use sealbus_model::describe_duration;
+use sealbus_model::{StreamName, describe_duration};
 use sealbus_net::{Home, system_time};
 use serde_json::json;
 use tokio::runtime::Handle;
@@ -41,6 +41,10 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     let mut tracker = Tracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
     if publish.resume {
         tracker.resume(&client, &publish.stream).await?;
+    }
+    let (lease, name) = (home.lease()?, StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?);
+    if let Some(access) = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&name)) {
+        input::check_shares(&publish.input.shares, &access.stream)?;
     }
     let publisher = client.publisher(&publish.stream).await?;
     let has_times = publish.input.time_field.is_some();

@@ -1,0 +1,97 @@
+//! SGX and TDX quotes, through dcap-qvl.
+
+use aws_lc_rs::digest::{SHA384, digest};
+use dcap_qvl::quote::{Quote, Report, TDReport10};
+use dcap_qvl::verify::QuoteVerifier;
+use dcap_qvl::{PckCertFlag, QuoteClaims, QuoteCollateralV3, QuotePolicy, TcbStatus};
+use sealbus_model::Time;
+use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, Proof};
+
+use crate::{Rejected, from_unix_seconds, unix_seconds};
+
+pub(crate) fn verify(evidence: &Evidence, test_root: Option<Vec<u8>>, now: Time) -> Result<Proof, Rejected> {
+    parse(&evidence.report)?;
+    let collateral = evidence.collateral.iter().find_map(|file| serde_json::from_slice::<QuoteCollateralV3>(file).ok());
+    let collateral = collateral.ok_or_else(|| {
+        Rejected::Malformed("an Intel quote needs its collateral, as one JSON file in dcap-qvl's form".into())
+    })?;
+    let (is_simulated, seconds) = (test_root.is_some(), unix_seconds(now));
+    let verifier = test_root.map_or_else(QuoteVerifier::new_prod, QuoteVerifier::new);
+    // This still refuses debug mode and a revoked platform. Any other status becomes a concern, for the authority.
+    let claims = verifier.verify_with_policy(&evidence.report, collateral, seconds, &QuotePolicy::claims_only(seconds));
+    let claims = claims.map_err(|error| classify(format!("{error:#}")))?;
+    if !(claims.latest_issue_date..=claims.earliest_expiration_date).contains(&seconds) {
+        let window = [claims.latest_issue_date, claims.earliest_expiration_date].map(from_unix_seconds);
+        return Err(Rejected::OutOfDate(format!("it is good from {} to {}", window[0], window[1])));
+    }
+    let (platform, report_data) = match (claims.report.as_sgx(), claims.report.as_td10()) {
+        (Some(enclave), _) => (if is_simulated { Platform::Simulated } else { Platform::Sgx }, enclave.report_data),
+        (_, Some(domain)) if !is_simulated => (Platform::Tdx, domain.report_data),
+        _ => return Err(Rejected::Malformed("only SGX is simulated".into())),
+    };
+    let status = (claims.tcb.status != TcbStatus::UpToDate).then(|| claims.tcb.status.to_string());
+    Ok(Proof {
+        platform,
+        measurement: measurement(&claims.report),
+        report_data,
+        patch_level: PatchLevel(vec![claims.tcb.eval_data_number]),
+        concerns: status.into_iter().chain(claims.tcb.advisory_ids.iter().cloned()).collect(),
+        details: details(&claims),
+        good_until: from_unix_seconds(claims.earliest_expiration_date),
+    })
+}
+
+pub(crate) fn claimed_measurement(quote: &[u8]) -> Result<Measurement, Rejected> {
+    parse(quote).map(|quote| measurement(&quote.report))
+}
+
+fn parse(quote: &[u8]) -> Result<Quote, Rejected> {
+    Quote::parse(quote).map_err(|_| Rejected::Malformed("it is not an SGX or TDX quote, or an SEV-SNP report".into()))
+}
+
+/// The library has no error type, only these words.
+fn classify(cause: String) -> Rejected {
+    // It may quote the host's input, and is shown to people.
+    let cause: String = cause.chars().filter(|letter| !letter.is_control()).take(300).collect();
+    let says = |words: &[&str]| words.iter().any(|word| cause.contains(word));
+    if says(&["Debug mode"]) {
+        Rejected::Debug
+    } else if says(&["xpired", "in the future", "NotValidYet"]) {
+        Rejected::OutOfDate(cause)
+    } else if says(&["Revoked", "enabled"]) {
+        Rejected::Unsafe(cause)
+    } else {
+        Rejected::NotAuthentic(cause)
+    }
+}
+
+/// MRTD covers only a trust domain's firmware. The kernel and what it runs are in the other four registers.
+fn measurement(report: &Report) -> Measurement {
+    let of_domain = |domain| digest(&SHA384, &registers(domain).map(|(_, value)| value).concat()).as_ref().to_vec();
+    let of_enclave = report.as_sgx().map(|enclave| enclave.mr_enclave.to_vec());
+    Measurement(of_enclave.or(report.as_td10().map(of_domain)).unwrap_or_default())
+}
+
+fn registers(domain: &TDReport10) -> [(&'static str, [u8; 48]); 5] {
+    let TDReport10 { mr_td, rt_mr0, rt_mr1, rt_mr2, rt_mr3, .. } = *domain;
+    [("mrtd", mr_td), ("rtmr0", rt_mr0), ("rtmr1", rt_mr1), ("rtmr2", rt_mr2), ("rtmr3", rt_mr3)]
+}
+
+fn details(claims: &QuoteClaims) -> Vec<(&'static str, String)> {
+    let mut details = vec![("version", claims.header.version.to_string()), ("status", claims.tcb.status.to_string())];
+    if let Some(enclave) = claims.report.as_sgx() {
+        details.extend([
+            ("mrenclave", hex::encode(enclave.mr_enclave)),
+            ("mrsigner", hex::encode(enclave.mr_signer)),
+            ("product", enclave.isv_prod_id.to_string()),
+            ("svn", enclave.isv_svn.to_string()),
+        ]);
+    }
+    details.extend(claims.report.as_td10().into_iter().flat_map(registers).map(|(name, at)| (name, hex::encode(at))));
+    let pck = &claims.platform.pck;
+    let flags =
+        [("dynamic_platform", pck.dynamic_platform), ("cached_keys", pck.cached_keys), ("smt", pck.smt_enabled)];
+    let stated = flags.into_iter().filter(|(_, flag)| *flag != PckCertFlag::Undefined);
+    details.extend(stated.map(|(name, flag)| (name, (flag == PckCertFlag::True).to_string())));
+    details
+}

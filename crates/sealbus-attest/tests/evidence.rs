@@ -1,0 +1,85 @@
+//! The simulated platform against the production verifier, and genuine samples.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_attest::{Rejected, SimulatedEnclave, Simulator, certificates_in_table, claimed_measurement, verify};
+use sealbus_crypto::{Secret, SystemEntropy, digest};
+use sealbus_model::Time;
+use sealbus_proto::wire::attest::{Evidence, Platform};
+
+const JULY_2025: Time = Time::from_unix_nanos(1_751_328_000_000_000_000);
+const OCTOBER_2026: Time = Time::from_unix_nanos(1_792_022_400_000_000_000);
+const DAY: Duration = Duration::from_secs(86_400);
+
+fn simulator() -> Simulator {
+    Simulator::new(Secret::generate(&mut SystemEntropy))
+}
+
+fn flipped(evidence: &Evidence, index: usize) -> Evidence {
+    let mut report = evidence.report.to_vec();
+    report[index] ^= 1;
+    Evidence { report: report.into(), ..evidence.clone() }
+}
+
+#[test]
+fn a_simulated_quote_passes_only_whole_and_fresh_and_under_its_own_root() {
+    let (own, enclave) = (simulator(), SimulatedEnclave { measurement: digest(&[b"code"]), is_debug: false });
+    let evidence = own.mint(enclave, &[9; 64], JULY_2025);
+    let proof = verify(&evidence, Some(&own), JULY_2025).unwrap();
+    assert_eq!(
+        (proof.platform, proof.report_data, &proof.measurement.0[..]),
+        (Platform::Simulated, [9; 64], &enclave.measurement.0[..])
+    );
+    assert_eq!(claimed_measurement(&evidence.report), Ok(proof.measurement));
+
+    for root in [None, Some(&simulator())] {
+        assert!(matches!(verify(&evidence, root, JULY_2025), Err(Rejected::NotAuthentic(_))));
+    }
+    // The measurement, and the report data.
+    for index in [48 + 64, 48 + 320] {
+        assert!(matches!(verify(&flipped(&evidence, index), Some(&own), JULY_2025), Err(Rejected::NotAuthentic(_))));
+    }
+    assert!(matches!(verify(&evidence, Some(&own), JULY_2025 + DAY * 31), Err(Rejected::OutOfDate(_))));
+    let debug = own.mint(SimulatedEnclave { is_debug: true, ..enclave }, &[9; 64], JULY_2025);
+    assert_eq!(verify(&debug, Some(&own), JULY_2025), Err(Rejected::Debug));
+}
+
+#[test]
+fn evidence_that_is_cut_short_is_refused() {
+    let own = simulator();
+    let evidence = own.mint(SimulatedEnclave { measurement: digest(&[]), is_debug: false }, &[0; 64], JULY_2025);
+    for length in 0..evidence.report.len() {
+        assert!(
+            verify(&Evidence { report: evidence.report.slice(..length), ..evidence.clone() }, None, JULY_2025).is_err()
+        );
+    }
+}
+
+#[test]
+fn a_certificate_table_is_read_within_its_bounds() {
+    let entry = |offset: u32, length: u32| [&[1; 16][..], &offset.to_le_bytes(), &length.to_le_bytes()].concat();
+    let table = [entry(96, 3), entry(98, 9), entry(u32::MAX, u32::MAX), vec![0; 24], b"abc".to_vec()].concat();
+    assert_eq!(certificates_in_table(&table), [Bytes::from_static(b"abc")]);
+}
+
+fn sample(report: &str, collateral: &str) -> Evidence {
+    let folder = std::path::PathBuf::from(std::env::var("SEALBUS_TEST_DATA").unwrap()).join("attestation");
+    let read = |name| Bytes::from(std::fs::read(folder.join(name)).unwrap());
+    Evidence { report: read(report), collateral: vec![read(collateral)] }
+}
+
+#[test]
+#[ignore = "needs SEALBUS_TEST_DATA"]
+fn no_signed_byte_of_a_genuine_report_can_change() {
+    // Those that `sev` alone lets pass are reserved ones in the patch levels, and the signature's padding.
+    let snp = sample("snp/genoa_report.bin", "snp/genoa_vcek.der");
+    verify(&snp, None, OCTOBER_2026).unwrap();
+    for index in [0x3a, 0x50, 0x90, 0x182, 0x1a0, 0x1e2, 0x1f2, 0x2a0, 0x2a0 + 48, 1183] {
+        assert!(verify(&flipped(&snp, index), None, OCTOBER_2026).is_err(), "{index:#x}");
+    }
+    let sgx = sample("sgx/sgx_quote", "sgx/sgx_quote_collateral.json");
+    verify(&sgx, None, JULY_2025).unwrap();
+    assert!((0..48 + 384).step_by(16).all(|index| verify(&flipped(&sgx, index), None, JULY_2025).is_err()));
+    assert!(matches!(verify(&sgx, Some(&simulator()), JULY_2025), Err(Rejected::NotAuthentic(_))));
+}

@@ -1,0 +1,66 @@
+//! Frames between a broker and a subscriber. Together they carry a stream of messages, each after its length.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use sealbus_model::limits::MAX_FILTER_BYTES;
+
+use crate::wire::broker::Opening;
+use crate::wire::data::{CELL, Down};
+use crate::wire::{self, BadMessage};
+
+/// The frame's type, and how much of it is used.
+pub(super) const HEAD_BYTES: usize = 5;
+
+/// Padded to `size`, if that is more.
+pub(super) fn frame(content: &[u8], size: usize) -> Bytes {
+    let mut frame = Vec::with_capacity(size.max(HEAD_BYTES + content.len()));
+    frame.put_u8(CELL);
+    frame.put_u32(content.len() as u32);
+    frame.extend_from_slice(content);
+    frame.resize(size.max(frame.len()), 0);
+    frame.into()
+}
+
+/// It travels whole, ahead of any cells. Its length is the same for any one filter, or several as long together.
+pub fn encode_opening(opening: &Opening) -> Bytes {
+    let (whole, place) = (wire::encode(opening), wire::encode(&opening.place).len());
+    frame(
+        &whole,
+        place.next_multiple_of(1024) + (whole.len() - place + HEAD_BYTES).next_multiple_of(MAX_FILTER_BYTES + 1024),
+    )
+}
+
+pub fn decode_opening(frame: Bytes) -> Result<Opening, BadMessage> {
+    let Down::Cell(content) = Down::decode(frame)? else { return Err(BadMessage) };
+    wire::decode(&content)
+}
+
+/// Puts messages together again.
+pub struct Inbox {
+    partial: BytesMut,
+    limit: usize,
+}
+
+impl Inbox {
+    /// `limit` is on one message.
+    pub fn new(limit: usize) -> Self {
+        Self { partial: BytesMut::new(), limit }
+    }
+
+    /// The messages that this frame completes.
+    pub fn handle(&mut self, frame: Down) -> Result<Vec<Bytes>, BadMessage> {
+        let Down::Cell(content) = frame else { return Err(BadMessage) };
+        self.partial.extend_from_slice(&content);
+        let mut messages = Vec::new();
+        while let Some(length) = self.partial.first_chunk().map(|length| u32::from_be_bytes(*length) as usize) {
+            if length > self.limit {
+                return Err(BadMessage);
+            }
+            if self.partial.len() < 4 + length {
+                break;
+            }
+            self.partial.advance(4);
+            messages.push(self.partial.split_to(length).freeze());
+        }
+        Ok(messages)
+    }
+}

@@ -1,0 +1,73 @@
+//! What one broker process knows that its host does not, and the only way by which policy and keys reach it.
+
+use sealbus_crypto::Entropy;
+use sealbus_crypto::certificate::CertificateKey;
+use sealbus_crypto::charter::CharterVerifier;
+use sealbus_crypto::exchange::Mailbox;
+use sealbus_model::Time;
+
+use crate::wire;
+use crate::wire::attest::{Briefing, BrokerKeys, Claim, Configuration, Platform, SealedCharter};
+use crate::wire::enrol::Identity;
+use crate::wire::snapshot::Snapshot;
+
+pub struct Enclave {
+    /// That of the home, with keys that are never stored.
+    identity: Identity,
+    platform: Platform,
+    /// The first that it was told. If the host made that up, no real authority will certify this process.
+    authority: Option<CharterVerifier>,
+    /// When the newest charter was issued.
+    signed_time: Time,
+}
+
+impl Enclave {
+    pub fn new(stored: Identity, platform: Platform, entropy: &mut dyn Entropy) -> Self {
+        let identity = Identity {
+            certificate_key: CertificateKey::generate(entropy),
+            mailbox: Mailbox::generate(entropy),
+            ..stored
+        };
+        Self { identity, platform, authority: None, signed_time: Time::MIN }
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// The present is no earlier than this, whatever the host's clock says.
+    pub fn signed_time(&self) -> Time {
+        self.signed_time
+    }
+
+    /// What to bind into evidence, in answer to the briefing's challenge.
+    pub fn claim(&self, briefing: &Briefing) -> Option<Claim> {
+        let Identity { id, certificate_key, mailbox, .. } = &self.identity;
+        Some(Claim {
+            nonce: briefing.challenge.as_ref()?.nonce,
+            keys: BrokerKeys { certified: certificate_key.public(), mailbox: mailbox.address().clone() },
+            configuration: Configuration { node: *id, platform: self.platform, authority: self.authority.clone()? },
+        })
+    }
+
+    /// The charter inside a snapshot that came by way of the host, or else a snapshot that allows nothing.
+    pub fn admit(&mut self, outer: &Snapshot, now: Time) -> Snapshot {
+        let briefing = outer.holdings.briefing.as_deref();
+        self.authority = self.authority.take().or(briefing.map(|briefing| briefing.authority.clone()));
+        let charter = briefing.and_then(|briefing| self.open(briefing.charter.as_ref().ok()?, now));
+        let mut snapshot = charter.unwrap_or_else(|| outer.disarmed());
+        snapshot.holdings.briefing = outer.holdings.briefing.clone();
+        snapshot
+    }
+
+    /// An older charter is never taken after a newer one, so the host cannot bring back a revoked member.
+    fn open(&mut self, sealed: &SealedCharter, now: Time) -> Option<Snapshot> {
+        self.authority.as_ref()?.verify(&wire::encode(&sealed.wrapped), &sealed.signature).ok()?;
+        let padded = self.identity.mailbox.open(&sealed.wrapped, self.identity.id.as_bytes()).ok()?;
+        let (length, rest) = padded.split_first_chunk()?;
+        let charter: Snapshot = wire::decode(rest.get(..u32::from_be_bytes(*length) as usize)?).ok()?;
+        let is_attested = now.max(charter.issued_at) < charter.holdings.brokerage.as_ref()?.attested_until;
+        (charter.issued_at >= self.signed_time && is_attested).then(|| self.signed_time = charter.issued_at)?;
+        Some(charter)
+    }
+}

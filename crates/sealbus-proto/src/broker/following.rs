@@ -1,0 +1,90 @@
+//! A subscriber's side of broker mode. It trusts the broker, and only drops what a reconnection brings again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_model::{Domain, NodeName, RunId};
+use serde::{Deserialize, Serialize};
+
+use crate::subscribe::{Delivery, Notice, Place, Position, Received};
+use crate::wire::BadMessage;
+use crate::wire::broker::{ToSubscriber, Word};
+use crate::wire::stored::Stored;
+
+/// Runs beyond those of the place, which a broker could otherwise add for ever.
+const MAX_RUNS: usize = 65_536;
+
+/// It is also the durable cursor.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Following {
+    place: Place,
+    /// For each run, the order of the last event that was delivered, and the number of the next.
+    delivered: BTreeMap<RunId, ((u64, u32), u64)>,
+}
+
+impl Stored for Following {
+    const KIND: [u8; 4] = *b"folw";
+}
+
+impl Following {
+    pub fn new(start: Position) -> Self {
+        Self { place: Place::new(start), delivered: BTreeMap::new() }
+    }
+
+    /// Where to ask the broker to go on from. It may lie before events that have been delivered.
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    /// `owner` is the stream's domain, from which the broker names publishers, and `home` this member's.
+    pub fn handle(
+        &mut self,
+        message: ToSubscriber,
+        owner: &Domain,
+        home: &Domain,
+    ) -> Result<Option<Delivery>, BadMessage> {
+        // Parsing also keeps out of a terminal whatever is not a name.
+        let rename = |publisher: &mut Arc<str>| {
+            NodeName::parse_in(publisher, owner)
+                .map(|name| *publisher = name.seen_from(home).into())
+                .map_err(|_| BadMessage)
+        };
+        match message {
+            ToSubscriber::Event(mut one) => {
+                let last = self.delivered.get(&one.run).copied();
+                if last.is_some_and(|(order, _)| one.order <= order) {
+                    return Ok(None);
+                }
+                if last.is_none() && self.delivered.len() >= MAX_RUNS {
+                    self.delivered.retain(|run, _| self.place.remembers(*run));
+                }
+                rename(&mut one.publisher)?;
+                let seq = one.seq.or(last.map(|(_, next)| next)).unwrap_or(0);
+                self.delivered.insert(one.run, (one.order, seq.saturating_add(1)));
+                Ok(Some(Delivery::Event(Received { publisher: one.publisher, run: one.run, seq, event: one.event })))
+            }
+            ToSubscriber::Word(Word::Notice(mut notice)) => {
+                match &mut notice {
+                    Notice::Gap { missing: Some(range), .. } | Notice::CannotOpen { events: range, .. }
+                        if range.is_empty() =>
+                    {
+                        Err(BadMessage)
+                    }
+                    Notice::Gap { publisher: Some(publisher), .. }
+                    | Notice::CannotOpen { publisher, .. }
+                    | Notice::Rewritten { publisher, .. }
+                    | Notice::PublisherSilent { publisher, .. }
+                    | Notice::PublisherRevoked { publisher, .. } => rename(publisher),
+                    Notice::PathFaulty { .. } => Err(BadMessage),
+                    _ => Ok(()),
+                }?;
+                Ok(Some(Delivery::Notice(notice)))
+            }
+            ToSubscriber::Word(Word::Progress(progress)) => {
+                self.place.apply(progress).iter().for_each(|forgotten| _ = self.delivered.remove(forgotten));
+                Ok(None)
+            }
+            ToSubscriber::Word(_) => Ok(None),
+        }
+    }
+}

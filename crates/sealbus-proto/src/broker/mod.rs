@@ -1,0 +1,293 @@
+//! The trusted core of a broker, for one stream. It opens what the log holds, projects it by grant, and only then
+//! matches it.
+//!
+//! The log is a relay's, and lies on the host's disk, so it is read as any subscriber would read a relay. The core has
+//! no socket or clock. Requests come in as calls, and all that it sends goes into each subscription's [`Outbox`].
+
+pub mod cells;
+mod enclave;
+mod following;
+mod outbox;
+mod scan;
+mod table;
+mod transform;
+mod transit;
+
+use std::collections::BTreeMap;
+use std::ops::{Bound, DerefMut};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use enclave::Enclave;
+pub use following::Following;
+pub use outbox::Outbox;
+use scan::{Portion, Scan, Sources};
+use sealbus_crypto::module::Library;
+use sealbus_model::{NodeId, Time};
+pub use table::{Subscription, SubscriptionId, Table};
+pub use transit::Relaying;
+
+use crate::log::Disk;
+use crate::relay::StreamRelay;
+use crate::subscribe::{Access, Position};
+use crate::wire::broker::{Change, Mandate, Opening, Word};
+use crate::wire::data::Refusal;
+use crate::wire::snapshot::Snapshot;
+
+/// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+const SHAPED_PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// Batches that one scan reads before another has a turn.
+const TURN: usize = 16;
+
+/// The stream's log, which publishers write meanwhile. It is held only for an instant at a time.
+pub trait Log {
+    type Disk: Disk;
+    fn hold(&self) -> impl DerefMut<Target = StreamRelay<Self::Disk>>;
+}
+
+pub struct Broker {
+    sources: Sources,
+    table: Table,
+    /// Reads the present, for all the subscriptions in `live`.
+    shared: Scan,
+    /// Each with what it knew when it joined that the shared scan did not.
+    live: BTreeMap<SubscriptionId, Position>,
+    /// Those in `live` that know of a run which the shared scan has never seen.
+    better_informed: Vec<SubscriptionId>,
+    behind: BTreeMap<SubscriptionId, Scan>,
+    last_served: SubscriptionId,
+    reported_at: Time,
+}
+
+impl Broker {
+    /// `own` is the broker's id, and `charter` must hold `mandate`.
+    pub fn open(
+        own: NodeId,
+        charter: &Arc<Snapshot>,
+        mandate: &Arc<Mandate>,
+        library: Option<Arc<dyn Library>>,
+        log: &impl Log,
+        now: Time,
+    ) -> Result<Self, Refusal> {
+        let sources = Sources::new(own, charter, mandate, library);
+        Ok(Self {
+            shared: Scan::shared(&sources, log, now)?,
+            table: Table::new(mandate.clone()),
+            sources,
+            live: BTreeMap::new(),
+            better_informed: Vec::new(),
+            behind: BTreeMap::new(),
+            last_served: 0,
+            reported_at: now,
+        })
+    }
+
+    pub fn update(&mut self, charter: &Arc<Snapshot>, mandate: &Arc<Mandate>, log: &impl Log, now: Time) {
+        (self.sources.charter, self.sources.mandate) = (charter.clone(), mandate.clone());
+        self.table.set_mandate(mandate.clone());
+        self.end_lapsed(log, now);
+        self.scans().for_each(|scan| scan.update(charter, false));
+    }
+
+    /// Call this once a charter is in effect that was asked for after `has_new_question` was last true.
+    pub fn handle_answer(&mut self) {
+        let charter = self.sources.charter.clone();
+        self.scans().for_each(|scan| scan.update(&charter, true));
+    }
+
+    /// Whether a batch has begun to wait for the authority since this was last called.
+    pub fn has_new_question(&mut self) -> bool {
+        self.scans().map(Scan::has_new_question).fold(false, |any, new| any | new)
+    }
+
+    /// `parties` are the peer, which is the member or a broker that speaks for it, and the member. A refusal goes into
+    /// the outbox.
+    pub fn handle_opening(
+        &mut self,
+        id: SubscriptionId,
+        parties: [NodeId; 2],
+        opening: Opening,
+        outbox: Outbox,
+        log: &impl Log,
+        now: Time,
+    ) {
+        if let Err(refusal) = self.begin(id, parties, opening, &outbox, log, now) {
+            self.handle_closed(id, log);
+            outbox.refuse(refusal);
+        }
+    }
+
+    pub fn handle_change(&mut self, id: SubscriptionId, change: Change, log: &impl Log) {
+        match (self.table.change(id, change.filters), self.table.outbox(id)) {
+            (Ok(()), Some(outbox)) => outbox.push_word(&Word::Applied { request: change.request }),
+            (Err(refusal), _) => self.refuse(id, refusal, log),
+            (Ok(()), None) => {}
+        }
+    }
+
+    pub fn handle_closed(&mut self, id: SubscriptionId, log: &impl Log) {
+        self.table.remove(id);
+        self.live.remove(&id);
+        self.better_informed.retain(|other| *other != id);
+        self.behind.remove(&id).into_iter().for_each(|scan| scan.close(log));
+    }
+
+    /// Does a little of what there is to do, and returns whether it found anything. After an error, `close` it.
+    pub fn step(&mut self, log: &impl Log, now: Time) -> Result<bool, Refusal> {
+        let mut has_worked = false;
+        for _ in 0..TURN {
+            if !self.shared.fetch(log, now)? {
+                break;
+            }
+            self.set_apart_the_better_informed(log, now);
+            let portion = self.shared.advance(now);
+            self.serve_live(&portion, log, now);
+            has_worked = true;
+        }
+        let later = self.behind.range((Bound::Excluded(self.last_served), Bound::Unbounded));
+        for id in later.chain(self.behind.range(..=self.last_served)).map(|(id, _)| *id).collect::<Vec<_>>() {
+            match self.serve_behind(id, log, now) {
+                Ok(false) => continue,
+                Ok(true) => {}
+                Err(refusal) => self.refuse(id, refusal, log),
+            }
+            self.last_served = id;
+            return Ok(true);
+        }
+        Ok(has_worked)
+    }
+
+    /// Call this a few times a second.
+    pub fn handle_tick(&mut self, log: &impl Log, now: Time) {
+        let is_shaped = self.table.shape().is_some();
+        self.scans().for_each(|scan| scan.handle_tick(log, now));
+        if now.distance(self.reported_at) >= if is_shaped { SHAPED_PROGRESS_INTERVAL } else { PROGRESS_INTERVAL } {
+            self.reported_at = now;
+            self.end_lapsed(log, now);
+            self.report_shared(now);
+            self.behind.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_own(id, now));
+        }
+    }
+
+    pub fn close(mut self, refusal: Refusal, log: &impl Log) {
+        self.table.ids().into_iter().for_each(|id| self.refuse(id, refusal, log));
+        self.shared.close(log);
+    }
+
+    /// How many subscriptions share the one reading of the present.
+    pub fn live_subscriptions(&self) -> usize {
+        self.live.len()
+    }
+
+    fn begin(
+        &mut self,
+        id: SubscriptionId,
+        parties: [NodeId; 2],
+        opening: Opening,
+        outbox: &Outbox,
+        log: &impl Log,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let Opening { place, filters, rate, follow, shape } = opening;
+        let reader = self.table.reader(parties, shape, now)?;
+        let window = Access::of(&reader);
+        let position = place.open(&self.sources.envelope, window);
+        let accept_from = position.accept_from();
+        self.table.add(id, Subscription::new(parties, reader, outbox.clone(), shape, rate, accept_from))?;
+        self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
+        let (scan, has_earlier) = Scan::own(&self.sources, (position, window), follow, None, log, now)?;
+        outbox.push_word(&Word::Subscribed { has_earlier });
+        self.behind.insert(id, scan);
+        self.report_own(id, now);
+        Ok(())
+    }
+
+    fn scans(&mut self) -> impl Iterator<Item = &mut Scan> {
+        self.behind.values_mut().chain([&mut self.shared])
+    }
+
+    fn refuse(&mut self, id: SubscriptionId, refusal: Refusal, log: &impl Log) {
+        self.table.outbox(id).into_iter().for_each(|outbox| outbox.refuse(refusal));
+        self.handle_closed(id, log);
+    }
+
+    fn end_lapsed(&mut self, log: &impl Log, now: Time) {
+        self.table.lapsed(now).into_iter().for_each(|(id, refusal)| self.refuse(id, refusal, log));
+    }
+
+    fn serve_live(&mut self, portion: &Portion, log: &impl Log, now: Time) {
+        let filled = self.table.deliver_live(portion);
+        if portion.has_notice() {
+            self.report_shared(now);
+        }
+        filled.into_iter().for_each(|id| self.set_apart(id, log, now));
+    }
+
+    /// Returns whether there was anything to do.
+    fn serve_behind(&mut self, id: SubscriptionId, log: &impl Log, now: Time) -> Result<bool, Refusal> {
+        let Some(outbox) = self.table.outbox(id).cloned() else { return Ok(false) };
+        for turn in 0..TURN {
+            let Some(scan) = self.behind.get_mut(&id).filter(|_| outbox.has_room()) else { return Ok(turn > 0) };
+            if scan.may_yield_to(&self.shared, now) {
+                self.join_live(id, log, now);
+                return Ok(true);
+            }
+            // It waits for the shared scan, since it can yield to that only where both stand.
+            if !scan.fetch(log, now)? || scan.would_pass(&self.shared) {
+                return Ok(turn > 0);
+            }
+            let portion = scan.advance(now);
+            self.table.deliver_to(id, &portion);
+            if portion.has_notice() || portion.milestone.is_some() {
+                self.report_own(id, now);
+            }
+            portion.milestone.iter().for_each(|word| outbox.push_word(word));
+            if portion.milestone == Some(Word::End) {
+                self.handle_closed(id, log);
+            }
+        }
+        Ok(true)
+    }
+
+    fn join_live(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
+        self.report_own(id, now);
+        let Some(scan) = self.behind.remove(&id) else { return };
+        let own = scan.yield_to(&self.shared, log);
+        self.better_informed.extend(own.has_runs().then_some(id));
+        self.live.insert(id, own);
+        self.table.set_live(id, true);
+    }
+
+    /// A subscription that cannot keep up reads the log at its own pace, and delays nobody.
+    fn set_apart(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
+        let Some((own, window)) = self.live.remove(&id).zip(self.table.window(id)) else { return };
+        self.better_informed.retain(|other| *other != id);
+        self.table.set_live(id, false);
+        let position = self.shared.hand_back(own, window);
+        match Scan::own(&self.sources, (position, window), true, Some(&self.shared), log, now) {
+            Ok((scan, _)) => _ = self.behind.insert(id, scan),
+            Err(refusal) => self.refuse(id, refusal, log),
+        }
+    }
+
+    /// Only one who has read the earlier part of a run can tell whether its next batch leaves a gap.
+    fn set_apart_the_better_informed(&mut self, log: &impl Log, now: Time) {
+        let next = (!self.better_informed.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
+        let Some(header) = next else { return };
+        let knows = |id: &SubscriptionId| self.live.get(id).is_some_and(|own| own.knows(&header));
+        let knowing: Vec<SubscriptionId> = self.better_informed.iter().copied().filter(knows).collect();
+        knowing.into_iter().for_each(|id| self.set_apart(id, log, now));
+    }
+
+    fn report_shared(&mut self, now: Time) {
+        if let Some(message) = self.shared.progress(&self.sources, false, now).map(|word| word.encode()) {
+            self.live.keys().filter_map(|id| self.table.outbox(*id)).for_each(|outbox| outbox.offer(message.clone()));
+        }
+    }
+
+    fn report_own(&mut self, id: SubscriptionId, now: Time) {
+        let word = self.behind.get_mut(&id).and_then(|scan| scan.progress(&self.sources, true, now));
+        word.zip(self.table.outbox(id)).into_iter().for_each(|(word, outbox)| outbox.offer(word.encode()));
+    }
+}

@@ -1,0 +1,154 @@
+//! What waits to be sent on one connection.
+//!
+//! Without a shape, a full outbox holds up whatever fills it. With one it must hold up nothing, since the host would
+//! see that, so it drops what does not fit and says so in the stream itself.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use sealbus_model::Shape;
+
+use super::cells;
+use crate::subscribe::Notice;
+use crate::wire::broker::Word;
+use crate::wire::data::Refusal;
+
+/// Without a shape: the log is read for a subscription while it has less than this waiting, and a live one is set
+/// apart when it has four times as much.
+const ROOM_BYTES: usize = 256 << 10;
+/// With a shape: how much may wait, as time and at most.
+const SHAPED_BACKLOG: Duration = Duration::from_secs(30);
+const MAX_SHAPED_BYTES: usize = 16 << 20;
+const LENGTH_BYTES: usize = 4;
+
+/// Clones share it.
+#[derive(Clone)]
+pub struct Outbox(Arc<Mutex<Queue>>);
+
+#[derive(Default)]
+struct Queue {
+    shape: Option<Shape>,
+    /// The rest of the message that is being sent, and of its length.
+    begun: [Bytes; 2],
+    messages: VecDeque<Bytes>,
+    bytes: usize,
+    is_dropping: bool,
+    is_refused: bool,
+    sender: Option<Waker>,
+    /// Whatever waits for room.
+    filler: Option<Waker>,
+}
+
+impl Outbox {
+    pub fn new(shape: Option<Shape>) -> Self {
+        Self(Arc::new(Mutex::new(Queue { shape, ..Queue::default() })))
+    }
+
+    /// For what must not be dropped. Only a peer that asks and never reads can make so many wait that they are.
+    pub fn push(&self, message: Bytes) {
+        let mut queue = self.queue();
+        if queue.bytes < 2 * MAX_SHAPED_BYTES {
+            queue.push(message);
+        }
+    }
+
+    pub(super) fn push_word(&self, word: &Word) {
+        self.push(word.encode());
+    }
+
+    pub(super) fn offer(&self, message: Bytes) {
+        let mut queue = self.queue();
+        if let Some(limit) = queue.shape.map(|shape| shape.bytes_in(SHAPED_BACKLOG).min(MAX_SHAPED_BYTES)) {
+            // Going on only at half keeps the notices few.
+            let is_full = queue.bytes >= if queue.is_dropping { limit / 2 } else { limit };
+            if is_full && !queue.is_dropping {
+                queue.push(Word::Notice(Notice::Gap { publisher: None, run: None, missing: None }).encode());
+            }
+            queue.is_dropping = is_full;
+        }
+        if !queue.is_dropping {
+            queue.push(message);
+        }
+    }
+
+    /// Nothing more is sent, of what was waiting either.
+    pub fn refuse(&self, refusal: Refusal) {
+        let mut queue = self.queue();
+        if !queue.is_refused {
+            (queue.messages, queue.bytes) = Default::default();
+            queue.push(Word::Refused(refusal).encode());
+            queue.is_refused = true;
+        }
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.queue().is_refused
+    }
+
+    pub fn has_room(&self) -> bool {
+        let queue = self.queue();
+        queue.shape.is_some() || queue.bytes < ROOM_BYTES
+    }
+
+    pub(super) fn is_overfull(&self) -> bool {
+        let queue = self.queue();
+        queue.shape.is_none() && queue.bytes >= 4 * ROOM_BYTES
+    }
+
+    /// `filler` is woken whenever sending makes room where there was none.
+    pub fn set_filler(&self, filler: &Waker) {
+        self.queue().filler = Some(filler.clone());
+    }
+
+    /// Without a shape: ready once `take` has something.
+    pub fn poll_waiting(&self, context: &Context<'_>) -> Poll<()> {
+        let mut queue = self.queue();
+        if !queue.messages.is_empty() || !queue.begun[1].is_empty() {
+            return Poll::Ready(());
+        }
+        queue.sender = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    /// The next frame, which may hold nothing. With a shape, its size is always the same.
+    pub fn take(&self) -> Bytes {
+        let mut queue = self.queue();
+        let (size, had_room) = (queue.shape.map(Shape::cell_bytes), queue.bytes < ROOM_BYTES);
+        let (capacity, mut content) = (size.unwrap_or(ROOM_BYTES / 2) - cells::HEAD_BYTES, Vec::new());
+        while content.len() < capacity {
+            if queue.begun[1].is_empty() {
+                let Some(message) = queue.messages.pop_front() else { break };
+                queue.bytes -= LENGTH_BYTES + message.len();
+                queue.begun = [(message.len() as u32).to_be_bytes().to_vec().into(), message];
+            }
+            for part in &mut queue.begun {
+                let length = part.len().min(capacity - content.len());
+                content.extend_from_slice(&part[..length]);
+                part.advance(length);
+            }
+        }
+        queue
+            .filler
+            .iter()
+            .filter(|_| size.is_none() && !had_room && queue.bytes < ROOM_BYTES)
+            .for_each(Waker::wake_by_ref);
+        cells::frame(&content, size.unwrap_or(0))
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Queue {
+    fn push(&mut self, message: Bytes) {
+        if !self.is_refused {
+            self.bytes += LENGTH_BYTES + message.len();
+            self.messages.push_back(message);
+            self.sender.take().into_iter().for_each(Waker::wake);
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! The subscription table, and the matcher over it.
+//!
+//! Filters are indexed by the view that their subscriber reads, since each view has its own projection of an event.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_model::{Filter, Index, NodeId, Parsed, Rate, Shape, Slot, Time, ViewId};
+
+use super::Outbox;
+use super::scan::Portion;
+use super::transform::{Granted, Transformer, blurred};
+use crate::subscribe::{Access, Delivery};
+use crate::wire::broker::{MAX_SUBSCRIPTIONS, Mandate, Reader, Word, are_few_enough};
+use crate::wire::data::Refusal;
+
+pub type SubscriptionId = u64;
+
+pub struct Table {
+    mandate: Arc<Mandate>,
+    subscriptions: HashMap<SubscriptionId, Subscription>,
+    indexes: BTreeMap<ViewId, Index<SubscriptionId>>,
+    /// Their own domains' brokers match for these, so each is sent all that it may see.
+    foreign: BTreeSet<SubscriptionId>,
+    counts: HashMap<NodeId, usize>,
+    /// Under this policy and later ones, every subscription reads the view that it is filed under.
+    settled_from: u64,
+}
+
+pub struct Subscription {
+    parties: [NodeId; 2],
+    reader: Arc<Reader>,
+    window: Access,
+    outbox: Outbox,
+    shape: Option<Shape>,
+    rate: Option<Rate>,
+    accept_from: Time,
+    /// Whether the shared scan serves it.
+    is_live: bool,
+    /// Under `None`, the one that stands for having none. The text is kept for when the view changes.
+    filters: BTreeMap<Option<u32>, (Box<str>, Slot)>,
+}
+
+impl Subscription {
+    pub fn new(
+        parties: [NodeId; 2],
+        reader: Arc<Reader>,
+        outbox: Outbox,
+        shape: Option<Shape>,
+        rate: Option<Rate>,
+        accept_from: Time,
+    ) -> Self {
+        Self {
+            parties,
+            window: Access::of(&reader),
+            reader,
+            outbox,
+            shape,
+            rate,
+            accept_from,
+            is_live: false,
+            filters: BTreeMap::new(),
+        }
+    }
+
+    /// The view that it reads now, and since which policy. History that ends after that began does not count.
+    fn filing(&self) -> (ViewId, u64) {
+        let last_change = self.reader.holds.iter().map(|hold| hold.to.unwrap_or(hold.from)).max().unwrap_or(0);
+        (self.reader.view_at(u64::MAX).unwrap_or(ViewId::FULL), last_change)
+    }
+
+    fn send(&self, granted: &Granted<'_>, message: &mut Option<Bytes>) {
+        if granted.sealed_at >= self.accept_from && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
+            self.outbox.offer(message.get_or_insert_with(|| granted.encode()).clone());
+        }
+    }
+}
+
+impl Table {
+    pub fn new(mandate: Arc<Mandate>) -> Self {
+        let (subscriptions, indexes, foreign, counts) = Default::default();
+        Self { mandate, subscriptions, indexes, foreign, counts, settled_from: 0 }
+    }
+
+    pub(super) fn shape(&self) -> Option<Shape> {
+        self.mandate.stream.broker.and_then(|mode| mode.shape)
+    }
+
+    /// The member's rights, if `peer` may have them used now.
+    pub fn reader(&self, [peer, member]: [NodeId; 2], shape: Option<Shape>, now: Time) -> Result<Arc<Reader>, Refusal> {
+        let is_spoken_for = peer == *self.mandate.proxies.get(&member).unwrap_or(&member);
+        let holds = |reader: &&Arc<Reader>| {
+            is_spoken_for
+                && reader.foreign.is_some() == (peer != member)
+                && reader.until.is_none_or(|until| now < until)
+        };
+        let denied = Refusal::Denied { policy: self.mandate.stream.policy };
+        let reader = self.mandate.readers.get(&member).filter(holds).ok_or(denied)?;
+        if shape == self.shape() { Ok(reader.clone()) } else { Err(Refusal::Changed) }
+    }
+
+    /// It has no filters, and matches nothing, until `change`.
+    pub fn add(&mut self, id: SubscriptionId, subscription: Subscription) -> Result<(), Refusal> {
+        let count = self.counts.entry(subscription.parties[1]).or_default();
+        (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(Refusal::TooMany)?;
+        self.settled_from = self.settled_from.max(subscription.filing().1);
+        self.foreign.extend(subscription.reader.foreign.as_ref().map(|_| id));
+        self.subscriptions.insert(id, subscription);
+        Ok(())
+    }
+
+    /// Adds, replaces and deletes filters. If that would leave too many, nothing changes.
+    pub fn change(&mut self, id: SubscriptionId, changes: BTreeMap<u32, Option<Filter>>) -> Result<(), Refusal> {
+        let Some(subscription) = self.subscriptions.get_mut(&id).filter(|one| one.reader.foreign.is_none()) else {
+            return Ok(());
+        };
+        let put = changes.iter().filter_map(|(number, filter)| Some((*number, filter.as_ref()?)));
+        let put: Vec<_> = put.map(|(number, filter)| (number, filter, filter.to_string())).collect();
+        let kept = subscription
+            .filters
+            .iter()
+            .filter(|(number, _)| number.is_some_and(|number| !changes.contains_key(&number)));
+        if !are_few_enough(kept.map(|(_, (text, _))| text.len()).chain(put.iter().map(|(.., text)| text.len()))) {
+            return Err(Refusal::TooMany);
+        }
+        let (index, filters) = (self.indexes.entry(subscription.filing().0).or_default(), &mut subscription.filters);
+        for (_, slot) in changes.keys().copied().map(Some).chain([None]).filter_map(|number| filters.remove(&number)) {
+            index.remove(slot);
+        }
+        filters.extend(
+            put.into_iter().map(|(number, filter, text)| (Some(number), (text.into(), index.insert(Some(filter), id)))),
+        );
+        if filters.is_empty() {
+            filters.insert(None, ("".into(), index.insert(None, id)));
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, id: SubscriptionId) {
+        let Some(subscription) = self.subscriptions.remove(&id) else { return };
+        unfile(&mut self.indexes, &subscription);
+        self.foreign.remove(&id);
+        let member = subscription.parties[1];
+        if *self.counts.entry(member).and_modify(|count| *count -= 1).or_default() == 0 {
+            self.counts.remove(&member);
+        }
+    }
+
+    /// Call `lapsed` next, before anything is delivered.
+    pub(super) fn set_mandate(&mut self, mandate: Arc<Mandate>) {
+        for (id, subscription) in &mut self.subscriptions {
+            let Some(reader) = mandate.readers.get(&subscription.parties[1]) else { continue };
+            let moves = reader.view_at(u64::MAX) != subscription.reader.view_at(u64::MAX);
+            if moves {
+                unfile(&mut self.indexes, subscription);
+            }
+            subscription.reader = reader.clone();
+            let (view, from) = subscription.filing();
+            self.settled_from = self.settled_from.max(from);
+            for (number, (text, slot)) in subscription.filters.iter_mut().filter(|_| moves) {
+                let filter: Option<Filter> = number.map(|_| text.parse().expect("a filter's text is a filter"));
+                *slot = self.indexes.entry(view).or_default().insert(filter.as_ref(), *id);
+            }
+        }
+        self.mandate = mandate;
+    }
+
+    /// Those that may not go on. One whose grant was interrupted is told so when it has begun again.
+    pub(super) fn lapsed(&self, now: Time) -> Vec<(SubscriptionId, Refusal)> {
+        let check = |one: &Subscription| {
+            let reader = self.reader(one.parties, one.shape, now)?;
+            if reader.granted_since == one.window.granted_since { Ok(()) } else { Err(Refusal::Changed) }
+        };
+        self.subscriptions.iter().filter_map(|(id, one)| Some((*id, check(one).err()?))).collect()
+    }
+
+    pub(super) fn ids(&self) -> Vec<SubscriptionId> {
+        self.subscriptions.keys().copied().collect()
+    }
+
+    pub(super) fn outbox(&self, id: SubscriptionId) -> Option<&Outbox> {
+        self.subscriptions.get(&id).map(|one| &one.outbox)
+    }
+
+    pub(super) fn window(&self, id: SubscriptionId) -> Option<Access> {
+        self.subscriptions.get(&id).map(|one| one.window)
+    }
+
+    pub(super) fn set_live(&mut self, id: SubscriptionId, is_live: bool) {
+        self.subscriptions.entry(id).and_modify(|one| one.is_live = is_live);
+    }
+
+    /// Serves every live subscription. Returns those that can take no more.
+    pub(super) fn deliver_live(&mut self, portion: &Portion) -> BTreeSet<SubscriptionId> {
+        let mut served = BTreeSet::new();
+        if portion.has_notice() {
+            // Rare, and each must have its notices and its events in their order.
+            served.extend(self.subscriptions.iter().filter(|(_, one)| one.is_live).map(|(id, _)| *id));
+        } else if let Some(header) = &portion.header {
+            served.extend(self.foreign.iter().filter(|id| self.subscriptions[id].is_live));
+            served.iter().for_each(|id| self.deliver_to(*id, portion));
+            self.pairings(header.policy)
+                .into_iter()
+                .for_each(|pairing| self.deliver_matches(pairing, portion, &mut served));
+        }
+        if portion.has_notice() {
+            served.iter().for_each(|id| self.deliver_to(*id, portion));
+        }
+        served.retain(|id| self.subscriptions[id].outbox.is_overfull());
+        served
+    }
+
+    /// Serves one subscription, by running each of its filters.
+    pub(super) fn deliver_to(&mut self, id: SubscriptionId, portion: &Portion) {
+        let Some(one) = self.subscriptions.get(&id) else { return };
+        let view = portion.header.and_then(|header| one.reader.view_at(header.policy));
+        let mut transformer = portion
+            .header
+            .zip(view)
+            .and_then(|(header, view)| Transformer::new(&self.mandate, header, view, one.reader.foreign.as_ref()));
+        let is_granted_all =
+            one.reader.foreign.is_none() && one.reader.holds.iter().all(|hold| hold.view == ViewId::FULL);
+        for delivery in &portion.deliveries {
+            match delivery {
+                Delivery::Notice(notice) => {
+                    one.outbox
+                        .offer(Word::Notice(if is_granted_all { notice.clone() } else { blurred(notice) }).encode());
+                }
+                Delivery::Event(received) => {
+                    let Some(granted) = transformer.as_mut().and_then(|transformer| transformer.project(received))
+                    else {
+                        continue;
+                    };
+                    let slots = one.filters.values().map(|(_, slot)| *slot);
+                    let mut index = self.indexes.get_mut(&one.filing().0);
+                    if one.reader.foreign.is_some()
+                        || index.as_mut().is_some_and(|index| index.any_of(slots, &Parsed::new(&granted.event)))
+                    {
+                        one.send(&granted, &mut None);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Each index, with each view that some of its subscriptions read under this policy.
+    fn pairings(&self, policy: u64) -> BTreeSet<(ViewId, ViewId)> {
+        if policy >= self.settled_from {
+            return self.indexes.keys().map(|view| (*view, *view)).collect();
+        }
+        let live = self.subscriptions.values().filter(|one| one.is_live && one.reader.foreign.is_none());
+        live.filter_map(|one| Some((one.filing().0, one.reader.view_at(policy)?))).collect()
+    }
+
+    fn deliver_matches(
+        &mut self,
+        (filed, view): (ViewId, ViewId),
+        portion: &Portion,
+        served: &mut BTreeSet<SubscriptionId>,
+    ) {
+        let is_shaped = self.shape().is_some();
+        let (Some(index), Some(header)) = (self.indexes.get_mut(&filed), portion.header) else { return };
+        let Some(mut transformer) = Transformer::new(&self.mandate, header, view, None) else { return };
+        let mut matched = Vec::new();
+        for delivery in &portion.deliveries {
+            let Delivery::Event(received) = delivery else { continue };
+            let Some(granted) = transformer.project(received) else { continue };
+            let (parsed, found) = (Parsed::new(&granted.event), |id: &SubscriptionId| matched.push(*id));
+            if is_shaped {
+                index.scan(&parsed, found)
+            } else {
+                index.find(&parsed, found)
+            }
+            matched.sort_unstable();
+            matched.dedup();
+            let mut message = None;
+            for (id, one) in matched.drain(..).map(|id| (id, &self.subscriptions[&id])) {
+                if one.is_live && one.reader.view_at(header.policy) == Some(view) {
+                    one.send(&granted, &mut message);
+                    served.insert(id);
+                }
+            }
+        }
+    }
+}
+
+fn unfile(indexes: &mut BTreeMap<ViewId, Index<SubscriptionId>>, subscription: &Subscription) {
+    let view = subscription.filing().0;
+    let Some(index) = indexes.get_mut(&view) else { return };
+    subscription.filters.values().for_each(|(_, slot)| _ = index.remove(*slot));
+    if index.is_empty() {
+        indexes.remove(&view);
+    }
+}

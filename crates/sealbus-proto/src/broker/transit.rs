@@ -1,0 +1,71 @@
+//! One subscription to another domain's stream, at the subscriber's own broker.
+//!
+//! The owner's broker sends all that the member may see, and the filters run here. So no filter leaves its domain, and
+//! no hidden field leaves the owner's.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sealbus_model::{Filter, Index, Parsed, Slot};
+
+use super::Outbox;
+use crate::wire::BadMessage;
+use crate::wire::broker::{Change, Opening, ToSubscriber, Word, are_few_enough};
+use crate::wire::data::Refusal;
+
+pub struct Relaying {
+    outbox: Outbox,
+    is_shaped: bool,
+    index: Index<()>,
+    /// Each with the length of its text.
+    filters: BTreeMap<u32, (usize, Slot)>,
+}
+
+impl Relaying {
+    /// With the opening to pass on.
+    pub fn open(mut opening: Opening, outbox: Outbox) -> (Self, Opening) {
+        let mut this =
+            Self { outbox, is_shaped: opening.shape.is_some(), index: Index::default(), filters: BTreeMap::new() };
+        this.change(std::mem::take(&mut opening.filters).into_iter().map(|(number, filter)| (number, Some(filter))));
+        (this, opening)
+    }
+
+    pub fn handle_change(&mut self, change: Change) {
+        self.change(change.filters.into_iter());
+        self.outbox.push_word(&Word::Applied { request: change.request });
+    }
+
+    /// Takes a message from the owner's broker.
+    pub fn handle_message(&mut self, message: Bytes) -> Result<(), BadMessage> {
+        match ToSubscriber::decode(message.clone())? {
+            ToSubscriber::Event(delivered) => {
+                let (event, mut is_wanted) = (Parsed::new(&delivered.event), self.filters.is_empty());
+                let found = |_: &()| is_wanted = true;
+                if self.is_shaped {
+                    self.index.scan(&event, found)
+                } else {
+                    self.index.find(&event, found)
+                }
+                is_wanted.then(|| self.outbox.offer(message));
+            }
+            ToSubscriber::Word(Word::Refused(refusal)) => self.outbox.refuse(refusal),
+            ToSubscriber::Word(Word::Notice(_) | Word::Progress(_)) => self.outbox.offer(message),
+            ToSubscriber::Word(Word::Applied { .. }) => return Err(BadMessage),
+            ToSubscriber::Word(_) => self.outbox.push(message),
+        }
+        Ok(())
+    }
+
+    fn change(&mut self, changes: impl Iterator<Item = (u32, Option<Filter>)>) {
+        for (number, filter) in changes {
+            let filed = filter.map(|filter| (filter.to_string().len(), self.index.insert(Some(&filter), ())));
+            let earlier = self.filters.remove(&number);
+            earlier.into_iter().for_each(|(_, slot)| _ = self.index.remove(slot));
+            self.filters.extend(filed.map(|filed| (number, filed)));
+        }
+        if !are_few_enough(self.filters.values().map(|(length, _)| *length)) {
+            (self.index, self.filters) = Default::default();
+            self.outbox.refuse(Refusal::TooMany);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Subscriptions inside a broker. It reads the present once for all its subscribers, and the past once for each that
+//! is behind, so a position passes from one machine to another. No gap may be lost on the way.
+
+use std::sync::Arc;
+
+use sealbus_crypto::batch::BatchHeader;
+use sealbus_crypto::module::Library;
+use sealbus_model::{NodeId, RunId, Time, ViewId};
+
+use super::position::{Access, Position, RunPosition};
+use super::{REVIEW_INTERVAL, SILENCE, Selection, Subscribing, silence};
+use crate::wire::broker::Reader;
+use crate::wire::snapshot::{Hold, Lapse, Snapshot, StreamFacts};
+
+impl Access {
+    pub(crate) fn of(reader: &Reader) -> Self {
+        let first_policy = reader.holds.iter().map(|hold| hold.from).min().unwrap_or(0);
+        Self { granted_since: reader.granted_since, first_policy }
+    }
+
+    pub(super) fn full_hold(self) -> Hold {
+        Hold { view: ViewId::FULL, from: self.first_policy, to: None }
+    }
+}
+
+impl Position {
+    /// Whatever arrives from now on, however long ago it was sealed.
+    pub(crate) fn for_all_from(now: Time) -> Self {
+        Self { accept_from: Time::MIN, ..Self::from_time(now) }
+    }
+
+    pub(crate) fn accept_from(&self) -> Time {
+        self.accept_from
+    }
+
+    pub(crate) fn knows(&self, header: &BatchHeader) -> bool {
+        self.run(header.signer, header.run).is_some()
+    }
+
+    pub(crate) fn has_runs(&self) -> bool {
+        self.runs().next().is_some()
+    }
+
+    pub(super) fn runs(&self) -> impl Iterator<Item = (NodeId, RunId, RunPosition)> {
+        self.publishers.iter().flat_map(|(signer, known)| known.runs.iter().map(|(run, at)| (*signer, *run, *at)))
+    }
+
+    /// Takes over another machine's runs. One that has yet to reach this reader's grant has not begun, for it.
+    pub(super) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, window: Access) {
+        for (signer, run, at) in runs.filter(|(.., at)| at.policy >= window.first_policy) {
+            if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
+                self.set_run(signer, run, RunPosition { hold: window.full_hold(), ..at });
+            }
+        }
+    }
+}
+
+impl Subscribing {
+    /// It reads the full view from the start of `window`, and takes nothing under a policy that it has not been told.
+    pub(crate) fn begin_in_broker(
+        stream: &StreamFacts,
+        snapshot: &Snapshot,
+        (mut position, window): (Position, Access),
+        follows: bool,
+        library: Option<Arc<dyn Library>>,
+        now: Time,
+    ) -> Result<Self, Lapse> {
+        let (earlier, selection) =
+            (position.access.take(), Selection { stops_at_end: !follows, ..Selection::default() });
+        let mut this =
+            Self::begin(stream.name.domain().clone(), stream.id, snapshot, position, selection, library, now)?;
+        this.position.access = earlier;
+        this.rights.confine(window);
+        this.note_access();
+        Ok(this)
+    }
+
+    /// Of the event that `poll` has just returned.
+    pub(crate) fn batch_in_hand(&self) -> Option<BatchHeader> {
+        self.draining.as_ref().map(|(admitted, ..)| admitted.header)
+    }
+
+    pub(crate) fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
+    }
+
+    /// Between two batches.
+    pub(crate) fn settled_position(&self) -> &Position {
+        &self.position
+    }
+
+    /// Whether `shared`, at the same place in the log, will from now on notice all that this one would.
+    pub(crate) fn can_yield_to(&self, shared: &Self) -> bool {
+        let (own, other) = (&self.position, &shared.position);
+        // It knows nothing of what came before it began, so that must all have been accounted for.
+        let is_accounted = own.since >= other.since || self.reviewed_at >= other.since + SILENCE + REVIEW_INTERVAL;
+        let is_level = other.runs().all(|(signer, run, at)| match own.run(signer, run) {
+            Some(own) => own.next_batch >= at.next_batch,
+            None => at.sealed_at < own.since || self.rights.hold_at(at.policy, None).is_none(),
+        });
+        let owes_nothing =
+            || silence::overdue(&mut own.clone(), &self.rights, None, shared.reviewed_at - SILENCE, true).is_empty();
+        is_accounted && is_level && !self.needs_authority() && !shared.needs_authority() && owes_nothing()
+    }
+
+    /// What `shared` does not know.
+    pub(crate) fn yield_to(mut self, shared: &Self) -> Position {
+        for (signer, known) in &mut self.position.publishers {
+            known.runs.retain(|run, _| shared.position.run(*signer, *run).is_none());
+        }
+        self.position.publishers.retain(|_, known| !known.runs.is_empty());
+        self.position
+    }
+
+    /// The position of one that yielded `own` to this machine, and is to go on alone.
+    pub(crate) fn hand_back(&self, mut own: Position, window: Access) -> Position {
+        own.adopt(self.position.runs(), window);
+        own.bookmarks = self.position.bookmarks.clone();
+        own.reported_absent.extend(&self.position.reported_absent);
+        own
+    }
+}

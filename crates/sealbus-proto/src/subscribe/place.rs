@@ -1,0 +1,111 @@
+//! A position as a broker's subscriber keeps it. The broker keeps nothing, so its host has nothing to roll back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::exchange::Envelope;
+use sealbus_model::{NodeId, RunId, Time};
+use serde::{Deserialize, Serialize};
+
+use super::position::{Access, Position, RunPosition};
+use crate::wire;
+use crate::wire::data::Bookmark;
+
+/// Past this many the oldest is forgotten, and the place then begins after it.
+const MAX_RUNS: usize = 16_384;
+const MAX_REPORTED_ABSENT: usize = 4096;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    /// It has no runs.
+    position: Position,
+    runs: BTreeMap<RunId, SealedRun>,
+}
+
+/// When the run was last heard from, and its publisher and position.
+type SealedRun = (Time, Bytes);
+
+/// How a place has moved on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    bookmarks: BTreeMap<NodeId, Bookmark>,
+    /// Only when it is for one subscriber.
+    access: Option<Access>,
+    reported_absent: BTreeSet<(RunId, bool)>,
+    runs: Vec<(RunId, SealedRun)>,
+    forget_through: Time,
+}
+
+impl Place {
+    /// `start` is a position that has read nothing.
+    pub fn new(start: Position) -> Self {
+        Self { position: start, runs: BTreeMap::new() }
+    }
+
+    /// Returns the runs that it has forgotten.
+    pub fn apply(&mut self, progress: Progress) -> Vec<RunId> {
+        let position = &mut self.position;
+        (position.bookmarks, position.access) = (progress.bookmarks, progress.access.or(position.access));
+        if position.reported_absent.len() > MAX_REPORTED_ABSENT {
+            position.reported_absent.clear();
+        }
+        position.reported_absent.extend(progress.reported_absent);
+        self.runs.extend(progress.runs);
+        let mut times: Vec<Time> = self.runs.values().map(|(at, _)| *at).collect();
+        let crowded_out = times.len().checked_sub(MAX_RUNS + 1).map(|last| *times.select_nth_unstable(last).1);
+        let through = progress.forget_through.max(crowded_out.unwrap_or(Time::MIN));
+        let forgotten: Vec<_> = self.runs.extract_if(.., |_, (at, _)| *at <= through).collect();
+        if let Some(last) = forgotten.iter().map(|(_, (at, _))| *at).max() {
+            let floor = last + Duration::from_nanos(1);
+            (position.since, position.accept_from) = (position.since.max(floor), position.accept_from.max(floor));
+        }
+        forgotten.into_iter().map(|(run, _)| run).collect()
+    }
+
+    pub(crate) fn remembers(&self, run: RunId) -> bool {
+        self.runs.contains_key(&run)
+    }
+
+    /// A run that does not open is left out, and so is judged as one that has not been seen.
+    pub(crate) fn open(mut self, envelope: &Envelope, window: Access) -> Position {
+        self.position.publishers.clear();
+        self.position.reported_absent =
+            self.position.reported_absent.into_iter().take(2 * MAX_REPORTED_ABSENT).collect();
+        let open = |(run, (_, sealed)): (&RunId, &SealedRun)| {
+            let (signer, at): (NodeId, RunPosition) =
+                wire::decode(&envelope.open(sealed, run.as_bytes()).ok()?).ok()?;
+            Some((signer, *run, at))
+        };
+        self.position.adopt(self.runs.iter().take(MAX_RUNS).filter_map(open), window);
+        self.position
+    }
+}
+
+impl Progress {
+    /// From `before` to `after`. `None` if nothing has moved.
+    pub(crate) fn between(
+        before: &Position,
+        after: &Position,
+        is_own: bool,
+        envelope: &Envelope,
+        forget_through: Time,
+    ) -> Option<Self> {
+        let stage = |at: &RunPosition| (at.next_batch, at.state);
+        let moved = after
+            .runs()
+            .filter(|(signer, run, at)| before.run(*signer, *run).is_none_or(|old| stage(&old) != stage(at)));
+        let seal = |(signer, run, at): (NodeId, RunId, RunPosition)| {
+            (run, (at.sealed_at, envelope.seal(wire::encode(&(signer, at)), run.as_bytes())))
+        };
+        let progress = Self {
+            bookmarks: after.bookmarks.clone(),
+            access: after.access.filter(|_| is_own),
+            reported_absent: &after.reported_absent - &before.reported_absent,
+            runs: moved.map(seal).collect(),
+            forget_through,
+        };
+        let is_still = (&before.bookmarks, before.access) == (&after.bookmarks, after.access);
+        (!is_still || !progress.runs.is_empty() || !progress.reported_absent.is_empty()).then_some(progress)
+    }
+}

@@ -1,0 +1,190 @@
+//! How a broker proves what it is, and how it is then told what no one else may read.
+//!
+//! The host holds the broker's home, so it can read and write the management link. Nothing that matters rests on that
+//! link: the broker's keys are made afresh in each process and bound into its evidence, and its charter is wrapped to
+//! them and signed.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use bytes::Bytes;
+use sealbus_crypto::certificate::CertifiedKeys;
+use sealbus_crypto::charter::CharterVerifier;
+use sealbus_crypto::exchange::{Share, Wrapped};
+use sealbus_crypto::{Digest, Secret, digest};
+use sealbus_model::{FixedBytes, NodeId, Time, serde_as_text};
+use serde::{Deserialize, Serialize};
+
+/// A report with all its collateral.
+pub const MAX_EVIDENCE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Platform {
+    Sgx,
+    Tdx,
+    Snp,
+    /// SGX's format under the domain's own test root. It protects nothing from the host.
+    Simulated,
+    /// No evidence at all.
+    Trusted,
+}
+
+/// The hash of the code that a platform runs.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Measurement(pub Vec<u8>);
+
+/// For Intel, the number of the TCB evaluation that the collateral reflects. For AMD, the versions of the boot loader,
+/// the TEE, the SNP firmware and the microcode, after that of the FMC where there is one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PatchLevel(pub Vec<u32>);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Evidence {
+    pub report: Bytes,
+    /// The vendor has signed these, so it does not matter who supplies them.
+    pub collateral: Vec<Bytes>,
+}
+
+/// What verified evidence says. Only a verifier makes one, and it is never decoded.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Proof {
+    /// `Simulated` if it was the test root that vouched for it.
+    pub platform: Platform,
+    pub measurement: Measurement,
+    pub report_data: [u8; 64],
+    pub patch_level: PatchLevel,
+    /// What is wrong with the platform, by the names that an allowance can accept.
+    pub concerns: BTreeSet<String>,
+    /// For people.
+    pub details: Vec<(&'static str, String)>,
+    /// When the first of its collateral expires.
+    pub good_until: Time,
+}
+
+/// What a broker binds into its evidence: the authority's nonce, its own keys, and all that it takes on trust.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub nonce: Digest,
+    pub keys: BrokerKeys,
+    pub configuration: Configuration,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BrokerKeys {
+    pub certified: CertifiedKeys,
+    pub mailbox: Share,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Configuration {
+    pub node: NodeId,
+    pub platform: Platform,
+    /// The only key whose charters it takes.
+    pub authority: CharterVerifier,
+}
+
+impl Claim {
+    pub fn report_data(&self) -> [u8; 64] {
+        let mut data = [0; 64];
+        data[..32].copy_from_slice(&digest(&[b"sealbus/v1/claim", &super::encode(self)]).0);
+        data[32..].copy_from_slice(&self.nonce.0);
+        data
+    }
+}
+
+/// The part of a snapshot that only a broker is sent.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Briefing {
+    pub authority: CharterVerifier,
+    /// The last one that was asked for.
+    pub challenge: Option<Challenge>,
+    /// The seed of the domain's test root.
+    pub simulator: Secret,
+    /// `Err` says why it has none.
+    pub charter: Result<SealedCharter, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Challenge {
+    /// What the broker asked with, so that it knows its own challenge from an earlier one.
+    pub token: FixedBytes<16>,
+    pub nonce: Digest,
+    pub issued_at: Time,
+    /// `None` until it has been answered. Only the first answer counts.
+    pub verdict: Option<Result<(), String>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedCharter {
+    pub wrapped: Wrapped,
+    pub signature: Bytes,
+}
+
+impl Platform {
+    pub fn is_hardware(self) -> bool {
+        !matches!(self, Self::Simulated | Self::Trusted)
+    }
+
+    /// As certificates and `status` show it.
+    pub fn marking(self) -> String {
+        if self == Self::Simulated { "SIMULATED".into() } else { self.to_string() }
+    }
+
+    /// The setting with which a stream accepts one that is not hardware.
+    pub fn opt_in(self) -> &'static str {
+        if self == Self::Simulated { "--danger-simulated" } else { "--trust-broker" }
+    }
+}
+
+impl PatchLevel {
+    pub fn is_at_least(&self, least: &Self) -> bool {
+        self.0.len() == least.0.len() && self.0.iter().zip(&least.0).all(|(own, least)| own >= least)
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sgx => "sgx",
+            Self::Tdx => "tdx",
+            Self::Snp => "snp",
+            Self::Simulated => "simulated",
+            Self::Trusted => "trusted",
+        })
+    }
+}
+
+impl fmt::Display for Measurement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&hex::encode(&self.0))
+    }
+}
+
+impl FromStr for Measurement {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = hex::decode(text.trim()).ok().filter(|bytes| [32, 48].contains(&bytes.len()));
+        bytes.map(Self).ok_or("a measurement is 64 or 96 hexadecimal digits, as `sealbus attest measure` prints it")
+    }
+}
+
+impl fmt::Display for PatchLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.iter().map(u32::to_string).collect::<Vec<_>>().join("."))
+    }
+}
+
+impl FromStr for PatchLevel {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts: Option<Vec<u32>> = text.split('.').map(|part| part.parse().ok()).collect();
+        let parts = parts.filter(|parts| [1, 4, 5].contains(&parts.len()));
+        parts.map(Self).ok_or("a patch level is as `sealbus attest verify` prints it, such as 17 or 3.0.8.115")
+    }
+}
+
+serde_as_text!(Measurement);
+serde_as_text!(PatchLevel);

@@ -1,0 +1,124 @@
+//! The running broker: a relay that attests, and that is then given keys and policy.
+
+mod gramine;
+mod platform;
+mod tsm;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use platform::{EvidenceError, Producer};
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{FixedBytes, NodeName};
+use sealbus_net::{Agent, AgentError, Backoff, Home, OwnedTask, blocking};
+use sealbus_proto::wire::attest::Briefing;
+use sealbus_proto::wire::management::ToAuthority;
+
+use crate::ServerError;
+use crate::relay::{self, Addresses, Relay};
+
+/// How often it looks at whether its attestation is due or has run out.
+const TICK: Duration = Duration::from_millis(100);
+const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+
+/// It serves until it is dropped.
+pub struct Broker {
+    relay: Relay,
+    _tasks: [OwnedTask; 2],
+}
+
+impl Broker {
+    /// Returns once it has passed its first attestation.
+    pub async fn start(home: Home, given: Addresses, producer: Producer) -> Result<(Self, SocketAddr), ServerError> {
+        let (agent, lock) = relay::open_home(home, Some(producer.platform())).await?;
+        let producer = Arc::new(producer);
+        attest(&agent, &producer).await?;
+        let _tasks =
+            [OwnedTask::spawn(keep_attested(agent.clone(), producer)), OwnedTask::spawn(keep_honest(agent.clone()))];
+        Relay::listen((agent, lock), given).await.map(|(relay, address)| (Self { relay, _tasks }, address))
+    }
+
+    pub fn name(&self) -> &NodeName {
+        self.relay.name()
+    }
+
+    /// Returns only if the broker cannot go on.
+    pub async fn failure(&self) -> ServerError {
+        self.relay.failure().await
+    }
+}
+
+async fn attest(agent: &Agent, producer: &Arc<Producer>) -> Result<(), ServerError> {
+    let token = FixedBytes(SystemEntropy.id());
+    let is_own = |briefing: &Briefing| briefing.challenge.as_ref().is_some_and(|challenge| challenge.token == token);
+    let briefing =
+        ask(agent, ToAuthority::Challenge { token }, |briefing| is_own(briefing).then(|| briefing.clone())).await?;
+    let claim = Arc::new(agent.claim(&briefing).expect("the briefing has a challenge, and has named an authority"));
+    let (producer, data, now) = (producer.clone(), claim.report_data(), agent.clock().now());
+    let domain = agent.identity().name.domain().clone();
+    let evidence = blocking(move || producer.evidence(&data, &domain, &briefing.simulator, now)).await?;
+    let verdict = |briefing: &Arc<Briefing>| briefing.challenge.clone().filter(|_| is_own(briefing))?.verdict;
+    ask(agent, ToAuthority::Attest { claim, evidence }, verdict).await?.map_err(ServerError::NotAttested)
+}
+
+async fn ask<T>(
+    agent: &Agent,
+    message: ToAuthority,
+    answer: impl Fn(&Arc<Briefing>) -> Option<T>,
+) -> Result<T, AgentError> {
+    agent.check_link()?;
+    agent.tell(vec![message]);
+    let (mut snapshots, deadline) = (agent.watch(), tokio::time::Instant::now() + ANSWER_LIMIT);
+    while tokio::time::Instant::now() < deadline {
+        if let Some(answer) = agent.snapshot().holdings.briefing.as_ref().and_then(&answer) {
+            return Ok(answer);
+        }
+        let _ = tokio::time::timeout(TICK, snapshots.changed()).await;
+        agent.check_link()?;
+    }
+    Err(AgentError::Unreachable { address: agent.authority_addresses().join(", "), cause: "it did not answer".into() })
+}
+
+/// At half-life, and for as long as it has no charter.
+async fn keep_attested(agent: Agent, producer: Arc<Producer>) {
+    let (mut backoff, mut last_failure) = (Backoff::default(), None);
+    loop {
+        tokio::time::sleep(TICK).await;
+        let snapshot = agent.snapshot();
+        let certificate = &snapshot.holdings.certificate;
+        let half_life = certificate.issued_at + certificate.expires_at.since(certificate.issued_at) / 2;
+        if snapshot.holdings.brokerage.is_some() && agent.clock().now() < half_life {
+            continue;
+        }
+        drop(snapshot);
+        let failure = attest(&agent, &producer).await.err().map(|error| error.to_string());
+        match (&failure, &last_failure) {
+            (Some(cause), last) if last.as_ref() != Some(cause) => tracing::warn!("{cause}; trying again"),
+            (None, Some(_)) => tracing::info!("attested again"),
+            _ => {}
+        }
+        if failure.is_some() {
+            tokio::time::sleep(backoff.next_pause()).await
+        } else {
+            backoff.reset()
+        }
+        last_failure = failure;
+    }
+}
+
+/// Without word from the authority, it gives up its keys and its clients by itself.
+async fn keep_honest(agent: Agent) {
+    let mut was_attested = true;
+    loop {
+        tokio::time::sleep(TICK).await;
+        let until = agent.snapshot().holdings.brokerage.as_ref().map(|brokerage| brokerage.attested_until);
+        if until.is_some_and(|until| until <= agent.clock().now()) {
+            let agent = agent.clone();
+            blocking(move || agent.expire_charter()).await;
+        }
+        if std::mem::replace(&mut was_attested, until.is_some()) && until.is_none() {
+            tracing::warn!("this broker's attestation has lapsed, so it has dropped its keys and its clients");
+        }
+    }
+}

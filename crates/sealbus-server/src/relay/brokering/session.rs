@@ -1,0 +1,114 @@
+//! One subscriber's connection to a broker. Nothing here is logged, or done sooner or later, because of a match.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use sealbus_model::{NodeId, Shape, StreamId};
+use sealbus_net::data::{Reader, Writer};
+use sealbus_net::socket::within;
+use sealbus_net::{Pacer, blocking};
+use sealbus_proto::broker::cells::{self, Inbox};
+use sealbus_proto::broker::{Outbox, SubscriptionId};
+use sealbus_proto::wire;
+use sealbus_proto::wire::broker::{Change, MAX_CHANGE_BYTES, MAX_MESSAGE_BYTES, Opening};
+use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, Refusal, Signal};
+
+use super::Desk;
+use crate::relay::Service;
+use crate::relay::connection::{Connection, Ended};
+
+const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
+/// A subscriber that has been refused has between one and two of these to read why.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+impl Service {
+    pub(in crate::relay) async fn match_for(
+        &self,
+        connection: &mut Connection,
+        peer: NodeId,
+        stream: StreamId,
+    ) -> Result<(), Ended> {
+        let (mandate, member) = (self.mandate(stream)?, connection.peer);
+        let desk = self.desks.lock().get(&stream).map(|(desk, _)| desk.clone()).ok_or(Refusal::NotCarried)?;
+        if !mandate.readers.contains_key(&member) {
+            return Err(Refusal::Denied { policy: mandate.stream.policy }.into());
+        }
+        let opening = read_opening(connection).await?;
+        let (shape, outbox) = (opening.shape, Outbox::new(opening.shape));
+        outbox.set_filler(&desk.clone().into());
+        let seat = Seat { id: desk.subscriptions_made.fetch_add(1, Relaxed), desk };
+        let (id, own) = (seat.id, outbox.clone());
+        let opened =
+            seat.desk.with_core(move |core, log, now| core.handle_opening(id, [peer, member], opening, own, log, now));
+        opened.await.ok_or(Refusal::LeaseEnded)?;
+        seat.desk.has_work.notify_one();
+        let desk = seat.desk.clone();
+        let take = move |change| {
+            let desk = desk.clone();
+            async move { _ = desk.with_core(move |core, log, _| core.handle_change(id, change, log)).await }
+        };
+        Ok(converse(connection, &outbox, shape, take).await?)
+    }
+}
+
+/// Ends the subscription however its connection does.
+struct Seat {
+    desk: Arc<Desk>,
+    id: SubscriptionId,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let (desk, id) = (self.desk.clone(), self.id);
+        tokio::spawn(async move { desk.with_core(move |core, log, _| core.handle_closed(id, log)).await });
+    }
+}
+
+pub(super) async fn read_opening(connection: &mut Connection) -> Result<Opening, Ended> {
+    connection.signal(Signal::Matching).await?;
+    let frame = within(OPENING_TIMEOUT, connection.reader.read(MAX_MESSAGE_BYTES)).await?;
+    Ok(blocking(|| cells::decode_opening(frame)).await.map_err(|_| Refusal::Malformed)?)
+}
+
+pub(super) async fn converse<F: Future<Output = ()>>(
+    connection: &mut Connection,
+    outbox: &Outbox,
+    shape: Option<Shape>,
+    take: impl Fn(Change) -> F,
+) -> io::Result<()> {
+    let farewell = async {
+        while !outbox.is_refused() {
+            tokio::time::sleep(FAREWELL).await;
+        }
+        tokio::time::sleep(FAREWELL).await;
+    };
+    tokio::select! {
+        Err(error) = send(&mut connection.writer, outbox, shape) => Err(error),
+        Err(error) = read_changes(&mut connection.reader, take) => Err(error),
+        () = farewell => Ok(()),
+    }
+}
+
+/// There is no limit on the wait for a peer that has stopped reading, since it costs only its outbox.
+pub(super) async fn send(writer: &mut Writer, outbox: &Outbox, shape: Option<Shape>) -> io::Result<Infallible> {
+    let mut pacer = Pacer::new(outbox.clone(), shape);
+    loop {
+        writer.send(&pacer.next().await).await?;
+    }
+}
+
+async fn read_changes<F: Future<Output = ()>>(
+    reader: &mut Reader,
+    take: impl Fn(Change) -> F,
+) -> io::Result<Infallible> {
+    let mut inbox = Inbox::new(MAX_CHANGE_BYTES);
+    loop {
+        let messages = Down::decode(reader.read(MAX_FRAME_BYTES).await?).and_then(|frame| inbox.handle(frame));
+        for message in messages.map_err(io::Error::other)? {
+            take(blocking(move || wire::decode(&message)).await.map_err(io::Error::other)?).await;
+        }
+    }
+}

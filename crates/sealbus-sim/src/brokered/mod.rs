@@ -1,0 +1,312 @@
+//! One stream in broker mode, on a clock that ticks, with a record of all that the broker's host could see.
+
+mod connection;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::DerefMut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+pub use connection::Connection;
+use sealbus_crypto::batch::Batch;
+use sealbus_crypto::{Entropy, Pad};
+use sealbus_model::{Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, Shape, StreamId, StreamName, Time};
+use sealbus_proto::authority::{BrokerOptions, Draft, GrantRequest, InviteRequest, Observation, State, StreamOptions};
+use sealbus_proto::broker::{Broker, Enclave, Log};
+use sealbus_proto::publish::{Equipment, Publishing};
+use sealbus_proto::relay::{Ingested, Ingress, StreamRelay};
+use sealbus_proto::subscribe::Position;
+use sealbus_proto::wire;
+use sealbus_proto::wire::attest::{Claim, Platform, Proof};
+use sealbus_proto::wire::data::Refusal;
+use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
+use sealbus_proto::wire::partner::{Bulletin, SharedBroker, SharedMember};
+use sealbus_proto::wire::snapshot::Snapshot;
+
+use crate::authority::Authority;
+use crate::disk::MemoryDisk;
+use crate::network::Environment;
+
+const TICK: Duration = Duration::from_millis(50);
+const PEER_BROKER: NodeId = NodeId::from_bytes([0xb0; 16]);
+
+/// The domain `sim`, with the publisher `meter`, and its peer `clinic`.
+pub struct Brokered {
+    /// What the host saw, each with its tick.
+    pub trace: Vec<(u64, String)>,
+    pub connections: Vec<Connection>,
+    pub enclave: Enclave,
+    /// While it is set, the broker hears nothing from the authority.
+    pub is_cut_off: bool,
+    env: Environment,
+    ticks: u64,
+    authority: Authority,
+    stream: (StreamId, StreamName),
+    disk: MemoryDisk,
+    running: Option<(Broker, Store)>,
+    meter: Identity,
+    run: Option<(Publishing, Option<Ingress>)>,
+    peer: (Invite, Bulletin),
+    members: BTreeMap<String, NodeId>,
+}
+
+struct Store(RefCell<StreamRelay<MemoryDisk>>);
+
+impl Log for Store {
+    type Disk = MemoryDisk;
+
+    fn hold(&self) -> impl DerefMut<Target = StreamRelay<MemoryDisk>> {
+        self.0.borrow_mut()
+    }
+}
+
+impl Brokered {
+    /// The broker has attested, as a trusted one.
+    pub fn new(seed: u64, options: &StreamOptions) -> Self {
+        let mut env = Environment::new(seed);
+        let mut authority = Authority::found(&mut env);
+        let [meter, broker] = [("meter@sim", NodeKind::Member), ("broker@sim", NodeKind::Broker)]
+            .map(|(name, kind)| authority.enrol(name.parse().expect("a valid name"), kind, &mut env));
+        let (name, lifetime, pad_bytes) = ("clinic@sim".parse().expect("a valid name"), TICK, *Pad::SIZES.start());
+        let request =
+            InviteRequest { name, kind: NodeKind::Peer, roles: [].into(), at: Vec::new(), lifetime, pad_bytes };
+        let invite = authority.change(&mut env, |draft| draft.invite(request)).expect("a new name");
+        let name = "broker@clinic".parse().expect("a valid name");
+        let brokers =
+            vec![SharedBroker { id: PEER_BROKER, name, platform: Platform::Sgx, until: Time::MAX, address: None }];
+        let stream: StreamName = "events@sim".parse().expect("a valid name");
+        let broker_options =
+            BrokerOptions { is_brokered: Some(true), accepts_trusted: Some(true), ..options.broker.clone() };
+        let id = authority.change(&mut env, |draft| {
+            draft.observe(&Observation::Listening { relay: broker.id, address: Some("broker:1".into()) });
+            draft.add_stream(&stream, &StreamOptions { broker: broker_options, ..options.clone() })
+        });
+        let (trace, connections, disk, members) = Default::default();
+        let mut this = Self {
+            enclave: Enclave::new(broker, Platform::Trusted, &mut env),
+            stream: (id.expect("valid options"), stream),
+            peer: (invite, Bulletin { brokers, ..Bulletin::default() }),
+            is_cut_off: false,
+            ticks: 0,
+            running: None,
+            run: None,
+            trace,
+            connections,
+            env,
+            authority,
+            disk,
+            meter,
+            members,
+        };
+        this.grant("meter", Action::Publish, Scope::default(), false);
+        this.start_broker();
+        this
+    }
+
+    pub fn now(&self) -> Time {
+        self.env.now
+    }
+
+    pub fn state(&self) -> &State {
+        &self.authority.state
+    }
+
+    pub fn stream(&self) -> StreamId {
+        self.stream.0
+    }
+
+    /// What the authority would now send the broker, by way of its host.
+    pub fn outer_snapshot(&self) -> Snapshot {
+        self.state().snapshot(self.enclave.identity().id, self.now()).expect("it has joined")
+    }
+
+    pub fn change<T>(&mut self, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
+        let outcome = self.authority.change(&mut self.env, decide);
+        self.hand_out_snapshots();
+        outcome
+    }
+
+    /// A name that ends in `@clinic` is the peer's member.
+    pub fn add_member(&mut self, name: &str, roles: &[&str]) {
+        let roles = roles.iter().map(|role| role.parse().expect("a valid role")).collect();
+        let (id, full_name) = (NodeId::from_bytes(self.env.id()), name.parse().expect("a name with its domain"));
+        if name.ends_with("@clinic") {
+            let keys = Identity::generate(&self.peer.0, &mut self.env).public_keys();
+            self.peer.1.members.push(SharedMember { id, name: full_name, roles, keys, at: [].into() });
+            let (link, bulletin) = (self.peer.0.id, self.peer.1.clone());
+            self.change(|draft| draft.hear(link, Some(&bulletin)));
+            self.members.insert(name.into(), id);
+        } else {
+            let request = InviteRequest {
+                name: full_name,
+                kind: NodeKind::Member,
+                roles,
+                at: Vec::new(),
+                lifetime: TICK,
+                pad_bytes: *Pad::SIZES.start(),
+            };
+            let invite = self.change(|draft| draft.invite(request)).expect("a new name");
+            self.members.insert(name.into(), invite.id);
+        }
+    }
+
+    pub fn grant(&mut self, who: &str, action: Action, scope: Scope, replace: bool) {
+        let (who, stream) =
+            (Principal::parse_in(who, self.state().domain()).expect("a valid name"), self.stream.1.clone());
+        let request = GrantRequest { who, action, stream, scope, until: None, history: false, pin: None, replace };
+        self.change(|draft| draft.grant(request)).expect("a grant that is allowed");
+    }
+
+    /// Returns its index in `connections`.
+    pub fn subscribe(&mut self, member: &str, start: Position, filter: &str) -> usize {
+        let id = self.members[member];
+        let parties = [if member.ends_with("@clinic") { PEER_BROKER } else { id }, id];
+        self.connections.push(Connection::new(parties, start, crate::scope(filter, "").filter, self.shape()));
+        self.connections.len() - 1
+    }
+
+    /// Begins a run if there is none.
+    pub fn publish(&mut self, event: Event) {
+        let (now, run) = (self.now(), RunId::from_bytes(self.env.id()));
+        let (machine, _) = self.run.get_or_insert_with(|| {
+            let snapshot = self.authority.state.snapshot(self.meter.id, now).expect("it has joined");
+            let equipment = Equipment::new(self.meter.signing_keys.clone(), None);
+            (Publishing::begin(self.meter.id, equipment, run, self.stream.0, &snapshot, now).expect("a grant"), None)
+        });
+        machine.publish(event, now).expect("an event that is allowed");
+    }
+
+    /// While the run is away, it sends nothing.
+    pub fn take_run_away<T>(&mut self, meanwhile: impl FnOnce(&mut Self) -> T) -> T {
+        let run = self.run.take();
+        let outcome = meanwhile(self);
+        self.run = run.map(|(machine, _)| (machine, None));
+        self.hand_out_snapshots();
+        outcome
+    }
+
+    pub fn run_for(&mut self, duration: Duration) {
+        for _ in 0..duration.as_millis() / TICK.as_millis() {
+            (self.ticks, self.env.now) = (self.ticks + 1, self.env.now + TICK);
+            let batches = self.seal();
+            self.serve(batches);
+            let Some((core, store)) = &mut self.running else { continue };
+            store.hold().handle_tick(self.env.now).expect("the disk is not full");
+            core.handle_tick(store, self.env.now);
+            for (index, connection) in self.connections.iter_mut().enumerate() {
+                let id = (self.ticks << 20) + index as u64;
+                let seen = connection.tick(id, core, store, self.env.now);
+                self.trace.extend(seen.into_iter().map(|what| (self.ticks, format!("connection {index}: {what}"))));
+            }
+            let operations = std::mem::take(&mut self.disk.0.borrow_mut().reads);
+            self.trace.extend(operations.into_iter().map(|read| (self.ticks, format!("disk: read {read:?}"))));
+        }
+    }
+
+    /// All that the run has to send by a moment from now.
+    pub fn seal(&mut self) -> Vec<Bytes> {
+        self.env.now = self.env.now + Duration::from_millis(1);
+        let (broker, now) = (self.enclave.identity().id, self.now());
+        let Some((machine, ingress)) = self.run.as_mut().filter(|_| self.running.is_some()) else { return Vec::new() };
+        ingress.is_none().then(|| machine.handle_connected(broker));
+        std::iter::from_fn(|| machine.poll_send(broker, now)).collect()
+    }
+
+    /// The broker stores them, acknowledges them, and does all that it then can.
+    pub fn serve(&mut self, batches: Vec<Bytes>) {
+        let now = self.now();
+        let Some((core, store)) = &mut self.running else { return };
+        if let Some((machine, ingress)) = &mut self.run {
+            let mut log = store.hold();
+            let ingress = ingress.get_or_insert_with(|| log.accept_publisher(self.meter.id, now).expect("a grant"));
+            for batch in batches {
+                self.trace.push((self.ticks, format!("publisher: in {}", batch.len())));
+                let taken = log.ingest(ingress, Batch::decode(batch).expect("a real batch"), now);
+                assert!(matches!(taken, Ok(Ingested::Taken)), "{taken:?}");
+            }
+            log.poll_sync().into_iter().for_each(|job| log.handle_synced(job.run().expect("this fsync does not fail")));
+            if let Some(batch) = ingress.poll_acknowledgement(log.secured()) {
+                machine.handle_acknowledgement(self.enclave.identity().id, batch, now);
+                self.trace.push((self.ticks, format!("publisher: acknowledged {batch}")));
+            }
+        }
+        while core.step(store, now).expect("its lease holds") {}
+    }
+
+    /// Passes on a subscriber's later message, as it was sent.
+    pub fn request(&mut self, connection: usize, message: &[u8]) {
+        let (core, store) = self.running.as_mut().expect("the broker runs");
+        self.connections[connection].request(wire::decode(message).expect("a change"), core, store);
+    }
+
+    /// How many subscriptions share the broker's one reading of the present.
+    pub fn live_subscriptions(&self) -> usize {
+        self.running.as_ref().map_or(0, |(core, _)| core.live_subscriptions())
+    }
+
+    /// `kill -9`. The next process has new keys.
+    pub fn stop_broker(&mut self, platform: Platform) {
+        self.running = None;
+        self.run.iter_mut().for_each(|(_, ingress)| *ingress = None);
+        self.connections.iter_mut().for_each(Connection::hang_up);
+        self.enclave = Enclave::new(self.enclave.identity().clone(), platform, &mut self.env);
+    }
+
+    pub fn start_broker(&mut self) {
+        let claim = self.challenge();
+        self.answer(&claim, Ok(None)).expect("a trusted broker passes");
+    }
+
+    pub fn challenge(&mut self) -> Claim {
+        let (broker, token) = (self.enclave.identity().id, FixedBytes(self.env.id()));
+        self.change(|draft| draft.observe(&Observation::Challenge { broker, token }));
+        let outer = self.outer_snapshot();
+        self.enclave.admit(&outer, self.env.now);
+        self.enclave.claim(outer.holdings.briefing.as_ref().expect("it is a broker")).expect("it has been challenged")
+    }
+
+    /// `proof` stands for what a verifier made of its evidence.
+    pub fn answer(&mut self, claim: &Claim, proof: Result<Option<Proof>, String>) -> Result<(), String> {
+        let broker = self.enclave.identity().id;
+        self.change(|draft| draft.observe(&Observation::Verified { broker, claim: claim.clone().into(), proof }));
+        self.state().attestation(broker).and_then(|known| known.failure.clone()).map_or(Ok(()), Err)
+    }
+
+    /// The host keeps a copy of the disk. Returns what puts it back.
+    pub fn copy_disk(&self) -> impl FnOnce() + use<> {
+        let (disk, files) = (self.disk.clone(), self.disk.0.borrow().files.clone());
+        move || disk.0.borrow_mut().files = files
+    }
+
+    fn shape(&self) -> Option<Shape> {
+        self.state().stream(self.stream.0)?.settings.broker?.mode.shape
+    }
+
+    pub fn hand_out_snapshots(&mut self) {
+        let (now, outer) = (self.now(), self.outer_snapshot());
+        if let Some((machine, _)) = &mut self.run {
+            machine.update(&self.authority.state.snapshot(self.meter.id, now).expect("it has joined"), now);
+        }
+        if self.is_cut_off {
+            return;
+        }
+        let sealed = outer.holdings.briefing.as_ref().and_then(|briefing| briefing.charter.as_ref().ok());
+        self.trace
+            .push((self.ticks, format!("authority: charter {:?}", sealed.map(|sealed| wire::encode(sealed).len()))));
+        let charter = Arc::new(self.enclave.admit(&outer, now));
+        let Some(mandate) = charter.holdings.brokerage.as_ref().and_then(|brokerage| brokerage.mandates.first()) else {
+            return self.running.take().into_iter().for_each(|(core, store)| core.close(Refusal::NotCarried, &store));
+        };
+        let carriage = &charter.holdings.carried[0];
+        if let Some((core, store)) = &mut self.running {
+            store.hold().update(carriage, now).expect("the disk is not full");
+            return core.update(&charter, mandate, store, now);
+        }
+        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), carriage, now);
+        let store = Store(log.expect("the disk can be read").into());
+        let core = Broker::open(self.enclave.identity().id, &charter, mandate, None, &store, now).expect("a mandate");
+        self.running = Some((core, store));
+    }
+}

@@ -1,0 +1,161 @@
+//! Which brokers the authority passes, and what a host that holds the management link can do.
+
+use sealbus_crypto::digest;
+use sealbus_model::{Time, ViewId};
+use sealbus_proto::authority::Allowance;
+use sealbus_proto::wire::attest::{Claim, Measurement, Platform, Proof};
+use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_sim::Brokered;
+
+use super::*;
+
+fn measurement(version: u8) -> Measurement {
+    Measurement(vec![version; 48])
+}
+
+fn allow(world: &mut Brokered, version: u8, until: Option<Time>) {
+    let (min_patch, accepted) = ("3.0.8.115".parse().ok(), ["Known".to_owned()].into());
+    world
+        .change(|draft| draft.allow(Allowance { measurement: measurement(version), min_patch, accepted, until }))
+        .unwrap();
+}
+
+fn proof(claim: &Claim, version: u8) -> Proof {
+    Proof {
+        platform: Platform::Snp,
+        measurement: measurement(version),
+        report_data: claim.report_data(),
+        patch_level: "3.0.9.115".parse().unwrap(),
+        concerns: ["Known".to_owned()].into(),
+        details: Vec::new(),
+        good_until: Time::MAX,
+    }
+}
+
+fn attest(world: &mut Brokered, version: u8) -> Result<(), String> {
+    let claim = world.challenge();
+    world.answer(&claim, Ok(Some(proof(&claim, version))))
+}
+
+fn on_hardware() -> Brokered {
+    let mut world = Brokered::new(1, &StreamOptions::default());
+    world.stop_broker(Platform::Snp);
+    allow(&mut world, 1, None);
+    world
+}
+
+fn has_keys(world: &mut Brokered, outer: &Snapshot) -> bool {
+    let now = world.now();
+    !world.enclave.admit(outer, now).holdings.streams.is_empty()
+}
+
+fn is_served(world: &mut Brokered) -> bool {
+    let outer = world.outer_snapshot();
+    has_keys(world, &outer)
+}
+
+fn key_version(world: &Brokered) -> u32 {
+    world.state().stream(world.stream()).unwrap().live_views().find(|(id, ..)| *id == ViewId::FULL).unwrap().2
+}
+
+#[test]
+fn evidence_that_is_wrong_in_any_way_gets_the_reason_and_no_keys() {
+    let mut world = on_hardware();
+    let stranger = Brokered::new(2, &StreamOptions::default()).challenge();
+    type Spoil<'a> = &'a dyn Fn(&mut Brokered, &mut Claim, &mut Proof);
+    let rebound = |claim: &Claim, proof: &mut Proof| proof.report_data = claim.report_data();
+    let cases: [(&str, Spoil<'_>); 9] = [
+        ("not on the list", &|_, _, proof| proof.measurement = measurement(2)),
+        ("at least 3.0.8.115", &|_, _, proof| proof.patch_level = "4.0.7.200".parse().unwrap()),
+        ("--accept: New", &|_, _, proof| _ = proof.concerns.insert("New".into())),
+        ("another platform", &|_, _, proof| proof.platform = Platform::Simulated),
+        ("binds another nonce or key", &|_, claim, _| claim.keys = stranger.keys.clone()),
+        ("replayed", &|world, _, _| drop(world.challenge())),
+        ("stale", &|world, _, _| world.run_for(seconds(61))),
+        ("another node or authority", &|_, claim, proof| {
+            claim.configuration.authority = stranger.configuration.authority.clone();
+            rebound(claim, proof);
+        }),
+        ("replayed", &|_, claim, proof| {
+            claim.nonce = digest(&[]);
+            rebound(claim, proof);
+        }),
+    ];
+    for (reason, spoil) in cases {
+        let mut claim = world.challenge();
+        let mut proof = proof(&claim, 1);
+        spoil(&mut world, &mut claim, &mut proof);
+        let refusal = world.answer(&claim, Ok(Some(proof))).unwrap_err();
+        assert!(refusal.contains(reason) && !is_served(&mut world), "{reason}: {refusal}");
+    }
+    for (outcome, reason) in [(Ok(None), "no evidence"), (Err("debug mode".into()), "debug mode")] {
+        let claim = world.challenge();
+        assert!(world.answer(&claim, outcome).unwrap_err().contains(reason));
+    }
+    let claim = world.challenge();
+    assert!(world.answer(&claim, Ok(Some(proof(&claim, 1)))).is_ok() && is_served(&mut world));
+    assert!(world.answer(&claim, Ok(Some(proof(&claim, 1)))).unwrap_err().contains("replayed"));
+
+    world.stop_broker(Platform::Trusted);
+    let claim = world.challenge();
+    assert!(world.answer(&claim, Ok(None)).unwrap_err().contains("cannot go back"));
+}
+
+#[test]
+fn an_upgrade_overlaps_and_each_process_that_loses_its_place_costs_a_new_key() {
+    let mut world = on_hardware();
+    attest(&mut world, 1).unwrap();
+    let (first, until) = (key_version(&world), world.now() + seconds(10));
+    allow(&mut world, 2, None);
+    allow(&mut world, 1, Some(until));
+    world.change(|draft| draft.rotate_root(None, seconds(60)));
+    attest(&mut world, 1).unwrap();
+    assert_eq!((key_version(&world), is_served(&mut world)), (first, true));
+
+    world.run_for(seconds(11));
+    world.change(|draft| draft.upkeep());
+    assert_eq!((key_version(&world), is_served(&mut world)), (first + 1, false));
+    for version in [first + 1, first + 2] {
+        world.stop_broker(Platform::Snp);
+        attest(&mut world, 2).unwrap();
+        assert_eq!((key_version(&world), is_served(&mut world)), (version, true));
+    }
+}
+
+#[test]
+fn an_attestation_that_is_not_renewed_ends_in_the_broker_and_at_the_authority() {
+    let mut world = on_hardware();
+    world.change(|draft| draft.set_attestation_period(seconds(5))).unwrap();
+    attest(&mut world, 1).unwrap();
+    let (charter, version, end) = (world.outer_snapshot(), key_version(&world), world.now() + seconds(10));
+    assert_eq!(world.state().next_deadline(), end);
+    world.run_for(seconds(9));
+    assert!(has_keys(&mut world, &charter));
+    world.run_for(seconds(1));
+    assert!(!has_keys(&mut world, &charter));
+    world.change(|draft| draft.upkeep());
+    assert_eq!(key_version(&world), version + 1);
+}
+
+#[test]
+fn a_host_cannot_give_the_broker_an_older_charter_or_one_of_its_own() {
+    let mut world = Brokered::new(1, &StreamOptions::default());
+    let old = world.outer_snapshot();
+    world.run_for(seconds(1));
+    assert!(is_served(&mut world) && !has_keys(&mut world, &old));
+
+    // The host's own authority passes the real process, and wraps a charter to it.
+    let mut own = Brokered::new(1, &StreamOptions::default());
+    own.run_for(seconds(2));
+    own.change(|draft| draft.rotate_root(None, seconds(0)));
+    own.stop_broker(Platform::Trusted);
+    let claim = Claim { keys: world.challenge().keys, ..own.challenge() };
+    own.answer(&claim, Ok(None)).unwrap();
+    assert!(!has_keys(&mut world, &own.outer_snapshot()));
+
+    // Nor does anything count that lies outside a charter.
+    let (mut bare, now) = (world.outer_snapshot(), world.now());
+    bare.holdings =
+        sealbus_proto::wire::snapshot::Holdings { briefing: None, ..world.enclave.admit(&bare, now).holdings };
+    assert!(!bare.holdings.streams.is_empty() && !has_keys(&mut world, &bare));
+}
