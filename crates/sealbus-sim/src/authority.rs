@@ -1,13 +1,14 @@
 //! The authority, and each node's link to it.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::{Pad, digest};
-use sealbus_model::{NodeName, Time};
+use sealbus_model::{NodeName, RoleName, Time};
 use sealbus_proto::authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire;
@@ -55,14 +56,18 @@ impl Authority {
     }
 
     pub(crate) fn enrol(&mut self, name: NodeName, kind: NodeKind, env: &mut Environment) -> Identity {
-        let request = InviteRequest {
-            name,
-            kind,
-            roles: [].into(),
-            at: Vec::new(),
-            lifetime: Duration::from_secs(60),
-            pad_bytes: *Pad::SIZES.start(),
-        };
+        self.enrol_with(name, kind, [].into(), env)
+    }
+
+    pub(crate) fn enrol_with(
+        &mut self,
+        name: NodeName,
+        kind: NodeKind,
+        roles: BTreeSet<RoleName>,
+        env: &mut Environment,
+    ) -> Identity {
+        let (lifetime, pad_bytes) = (Duration::from_secs(60), *Pad::SIZES.start());
+        let request = InviteRequest { name, kind, roles, at: Vec::new(), lifetime, pad_bytes };
         let invite = self.change(env, |draft| draft.invite(request)).expect("a new name");
         let identity = Identity::generate(&invite, env);
         let key = |state: &State, purpose, now| {

@@ -139,16 +139,9 @@ impl Brokered {
             self.change(|draft| draft.hear(link, Some(&bulletin)));
             self.members.insert(name.into(), id);
         } else {
-            let request = InviteRequest {
-                name: full_name,
-                kind: NodeKind::Member,
-                roles,
-                at: Vec::new(),
-                lifetime: TICK,
-                pad_bytes: *Pad::SIZES.start(),
-            };
-            let invite = self.change(|draft| draft.invite(request)).expect("a new name");
-            self.members.insert(name.into(), invite.id);
+            let identity = self.authority.enrol_with(full_name, NodeKind::Member, roles, &mut self.env);
+            self.members.insert(name.into(), identity.id);
+            self.hand_out_snapshots();
         }
     }
 
