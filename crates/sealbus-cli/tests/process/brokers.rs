@@ -213,6 +213,9 @@ fn no_event_filter_or_key_is_in_the_brokers_folder_or_logs_or_a_subscribers_home
 /// The file; the field that names an event; and grants, each with its filter and its fields, and filters under it.
 type Trial = (&'static str, &'static str, &'static [(&'static str, &'static str, &'static [&'static str])]);
 
+/// A member, with its grant's filter and fields, and its own filter.
+type Case = (String, [&'static str; 3]);
+
 const TRIALS: [Trial; 3] = [
     (
         "iot/noaa_daily_weather.csv",
@@ -319,7 +322,7 @@ fn both_modes_deliver_the_same_real_events_as_sqlite_selects() {
         let (cases, rows): (Vec<_>, _) = (cases.collect(), rows_of(file));
         let expected: Vec<Vec<String>> = cases.iter().map(|(_, case)| oracle(&rows, name, *case)).collect();
         let [relayed, brokered] = domains.each_ref().map(|domain| {
-            let subscribe = |(member, [granted, fields, filter]): &(String, [&str; 3])| {
+            let subscribe = |(member, [granted, fields, filter]): &Case| {
                 if !domain.path(member).exists() {
                     domain.enrol(member, "");
                     domain.admin(&format!(
@@ -332,15 +335,14 @@ fn both_modes_deliver_the_same_real_events_as_sqlite_selects() {
             };
             let live: Vec<Process> = cases.iter().map(subscribe).collect();
             domain.run("alice", &format!("pub s `{}`", data(file).display()), 0);
-            let finish =
-                |((live, (member, [.., filter])), expected): ((Process, &(String, [&str; 3])), &Vec<String>)| {
-                    let replayed = domain
-                        .run(member, &format!("sub s --from start --no-follow {}", flag("--where", filter)), 0)
-                        .stdout;
-                    live.await_lines(expected.len() as u64);
-                    assert!(live.terminate().stdout == replayed, "{file}: {filter}");
-                    replayed
-                };
+            let finish = |((live, (member, [.., filter])), expected): ((Process, &Case), &Vec<String>)| {
+                let replayed = domain
+                    .run(member, &format!("sub s --from start --no-follow {}", flag("--where", filter)), 0)
+                    .stdout;
+                live.await_lines(expected.len() as u64);
+                assert!(live.terminate().stdout == replayed, "{file}: {filter}");
+                replayed
+            };
             live.into_iter().zip(&cases).zip(&expected).map(finish).collect::<Vec<String>>()
         });
         assert!(relayed == brokered, "{file}");

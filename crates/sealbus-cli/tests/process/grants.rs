@@ -62,8 +62,14 @@ impl Deployment for Real {
 fn conform(mode: &'static str) {
     for transport in [[].as_slice(), &["--retain", "0"]] {
         conformance::run(Setting { mode, transport }, |Setting { mode, transport }| {
-            let deploy = if mode == "broker" { Domain::brokered } else { Domain::new };
-            let (domain, runtime) = (deploy(&transport.join(" "), &[]), Runtime::new().unwrap());
+            let (flags, runtime) = (transport.join(" "), Runtime::new().unwrap());
+            let domain = match mode {
+                // A simulated one would hash the whole program for each case.
+                "broker" => Domain::serving("")
+                    .with_broker("trusted", "")
+                    .with_stream(&format!("--mode broker --trust-broker {flags}"), &[]),
+                _ => Domain::new(&flags, &[]),
+            };
             let publisher =
                 runtime.block_on(async { Client::open(domain.path("alice")).await?.publisher("s").await }).unwrap();
             Real { publisher, subscriptions: BTreeMap::new(), runtime, domain }

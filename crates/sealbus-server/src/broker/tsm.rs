@@ -133,7 +133,9 @@ mod tests {
         fn create_folder(&self, path: &Path) -> io::Result<()> {
             let mut kernel = self.borrow_mut();
             assert_eq!(path.parent(), Some(Path::new("/sys/kernel/config/tsm/report")));
-            kernel.refuses_folder.map_or_else(|| Ok(kernel.entry = Some(path.into())), |error| Err(error.into()))
+            kernel.refuses_folder.map_or(Ok(()), Err)?;
+            kernel.entry = Some(path.into());
+            Ok(())
         }
 
         fn remove_folder(&self, path: &Path) -> io::Result<()> {

@@ -19,9 +19,11 @@ pub(super) struct Span {
     pub(super) high: u64,
 }
 
-/// Each has its start, its end, and the slot and number of its term.
+/// Its start, its end, and the slot and number of its term.
+type Filed = (u64, u64, u32, u16);
+
 #[derive(Default)]
-pub(super) struct Ranges(BTreeMap<(Dimension, u8), BTreeSet<(u64, u64, u32, u16)>>);
+pub(super) struct Ranges(BTreeMap<(Dimension, u8), BTreeSet<Filed>>);
 
 impl Span {
     /// What the two have in common.

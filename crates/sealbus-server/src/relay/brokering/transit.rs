@@ -49,7 +49,7 @@ impl Service {
                         outbox.refuse(broken);
                         std::future::pending().await
                     };
-                    let take = |change| std::future::ready(relaying.lock().handle_change(change));
+                    let take = |change| async { relaying.lock().handle_change(change) };
                     tokio::select! {
                         ended = session::converse(connection, &outbox, shape, take) => Ok(ended?),
                         () = fetch => Ok(()),
