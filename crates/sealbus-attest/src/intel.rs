@@ -57,7 +57,7 @@ fn classify(cause: String) -> Rejected {
     if says(&["Debug mode"]) {
         Rejected::Debug
     } else if says(&["xpired", "in the future", "NotValidYet"]) {
-        Rejected::OutOfDate(cause)
+        Rejected::OutOfDate(cause.split(" { ").next().unwrap_or_default().into())
     } else if says(&["Revoked", "enabled"]) {
         Rejected::Unsafe(cause)
     } else {

@@ -47,12 +47,13 @@ pub(crate) fn verify(evidence: &Evidence, now: Time) -> Result<Proof, Rejected> 
         good_until = good_until.min(check_revocation(list, public_key(&ark), &ask, now)?);
     }
     check_guest(&report)?;
-    let TcbVersion { fmc, bootloader, tee, snp, microcode } = report.reported_tcb;
+    // Firmware that was replaced while the guest ran has already had it at its mercy.
+    let patch_level = parts(report.reported_tcb).zip(parts(report.launch_tcb)).map(|(now, then)| now.min(then));
     Ok(Proof {
         platform: Platform::Snp,
         measurement: Measurement(report.measurement.to_vec()),
         report_data: report.report_data,
-        patch_level: PatchLevel(fmc.into_iter().chain([bootloader, tee, snp, microcode]).map(u32::from).collect()),
+        patch_level: PatchLevel(patch_level.collect()),
         concerns: lists.is_empty().then(|| UNCHECKED_REVOCATION.to_owned()).into_iter().collect(),
         details: vec![
             ("version", report.version.to_string()),
@@ -61,6 +62,10 @@ pub(crate) fn verify(evidence: &Evidence, now: Time) -> Result<Proof, Rejected> 
         ],
         good_until,
     })
+}
+
+fn parts(TcbVersion { fmc, bootloader, tee, snp, microcode }: TcbVersion) -> impl Iterator<Item = u32> {
+    fmc.into_iter().chain([bootloader, tee, snp, microcode]).map(u32::from)
 }
 
 pub(crate) fn claimed_measurement(report: &[u8]) -> Result<Measurement, Rejected> {

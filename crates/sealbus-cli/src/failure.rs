@@ -85,8 +85,10 @@ impl From<Error> for Failure {
             Error::LeaseEnded { .. } => {
                 failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
             }
-            Error::Unreachable(_) => failure(Exit::Unreachable)
-                .help("check that `sealbus serve` and the stream's relay or broker are running and reachable"),
+            Error::Unreachable(_) => failure(Exit::Unreachable).help(
+                "check that `sealbus serve` and the stream's relay or broker are running and \
+                 reachable; `sealbus status` in the authority's home shows them",
+            ),
             Error::NotAdmitted(_) => {
                 failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Domain, Event, Fields, NodeName, Parsed, Principal, RoleName, Scope, View};
+use crate::{Domain, Event, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, View};
 
 /// Bytes of all the shares of one event.
 const MAX_BYTES: usize = 2048;
@@ -46,6 +46,10 @@ pub fn domain_of(share: &Share) -> &Domain {
         Recipient::Everyone(domain) => domain,
         Recipient::Holder(holder) => holder.domain(),
     }
+}
+
+pub fn paths_of(share: &Share) -> Vec<Path> {
+    share.fields.iter().flat_map(Fields::paths).cloned().collect()
 }
 
 impl Event {

@@ -43,7 +43,7 @@ pub async fn connect(agent: &Agent, path: &Path) -> io::Result<(Reader, Writer)>
     let stream = socket::connect(&addresses(agent, path)).await?;
     let snapshot = agent.snapshot();
     let credentials = Credentials { identity: agent.identity(), holdings: &snapshot.holdings, clock: agent.clock() };
-    socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.relay())).await.map(split)
+    socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
 }
 
 pub async fn request(

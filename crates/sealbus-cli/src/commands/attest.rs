@@ -24,8 +24,12 @@ pub(super) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: A
         AttestCommand::Measure { platform, json } => measure(&home()?, platform.into(), json.json).await,
         AttestCommand::List(json) => list(&*Authority::open(&home()?).await?.state().await?, json.json),
         AttestCommand::Allow { measurement, min_patch, accept, until } => {
-            let done =
-                format!("allowed {measurement}{}", until.map_or(String::new(), |at| format!(" until {}", when(at))));
+            let done = format!(
+                "allowed {measurement}, on these terms alone: least patch level {}; concerns accepted {}; until {}",
+                or_dash(&min_patch),
+                or_dash(&accept),
+                or_dash(until.map(when))
+            );
             let allowance = Allowance { measurement, min_patch, accepted: accept.into_iter().collect(), until };
             change(&home()?, |draft| draft.allow(allowance.clone()), &done).await
         }
@@ -93,16 +97,17 @@ fn verify(flags: &Verify) -> Result<(), Failure> {
     let proof = sealbus_attest::verify(&evidence, None, at).map_err(|rejected| match rejected {
         Rejected::Malformed(_) => refused(Exit::BadInput, &rejected),
         Rejected::OutOfDate(_) => {
-            refused(Exit::Denied, &rejected).help("fetch fresh collateral, or name an earlier time with --at")
+            refused(Exit::Denied, &rejected).help("fetch fresh collateral, or name a time at which it held with --at")
         }
         _ => refused(Exit::Denied, &rejected),
     })?;
     if flags.measurement.as_ref().is_some_and(|expected| *expected != proof.measurement) {
         return Err(refused(Exit::Denied, &format_args!("it has another measurement, {}", proof.measurement)));
     }
-    if !proof.concerns.is_empty() {
-        let concerns = proof.concerns.iter().cloned().collect::<Vec<_>>().join(",");
-        say!("note: a broker with this evidence would pass only with: sealbus attest allow ... --accept {concerns}");
+    let least = (proof.platform == Platform::Snp).then(|| format!(" --min-patch {}", proof.patch_level));
+    let terms: String = least.into_iter().chain(proof.concerns.iter().map(|one| format!(" --accept {one}"))).collect();
+    if !terms.is_empty() {
+        say!("note: a broker with this evidence would pass only with: sealbus attest allow ...{terms}");
     }
     print_proof(&proof, flags.json.json)
 }

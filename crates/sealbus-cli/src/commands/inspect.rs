@@ -35,7 +35,7 @@ pub(super) async fn run(home: &Home, stream: &str, count: usize, as_json: bool) 
     let (shown, rows): (Vec<Value>, Vec<_>) = newest.into_iter().unzip();
     let header = ["SEALED", "SIGNER", "RUN", "BATCH", "KIND", "VIEW", "KEY", "SEQ", "BYTES", "CIPHERTEXT"];
     let text = format!(
-        "{}the log holds {} of {stream}, in {}; its host has no key to any of them\n",
+        "{}the log holds {} of {stream}, in {}; no key to any of them is stored with it\n",
         table(header, rows.into_iter().flatten()),
         if batches == 1 { "1 batch".into() } else { format!("{batches} batches") },
         counted(bytes, "byte"),

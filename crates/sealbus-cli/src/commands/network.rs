@@ -131,7 +131,12 @@ pub(super) fn describe_links(state: &State, presence: &[Presence]) -> (Value, St
 pub(super) fn describe_routes(state: &State) -> (Value, String) {
     let (network, mut json, mut rows) = (state.network(), Vec::new(), Vec::new());
     let path_to = |id| {
-        Some(sealbus_proto::wire::snapshot::Path::Relay { id, name: state.relay_name(id)?.clone(), address: None })
+        Some(sealbus_proto::wire::snapshot::Path::Relay {
+            id,
+            name: state.relay_name(id)?.clone(),
+            address: None,
+            process: None,
+        })
     };
     for stream in state.streams() {
         let mut shared = BTreeMap::<_, Vec<String>>::new();

@@ -74,6 +74,10 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
             say!("warning: nothing can be published yet: {unserved}");
         }
+        let keeper = |state: &State| state.stream(stream.id)?.relay;
+        if options.broker.broker.is_some() && keeper(&committed.before).is_some_and(|old| Some(old) != stream.relay) {
+            say!("warning: the log stays with the earlier broker, and cannot be read unless the stream moves back");
+        }
         let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
         if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
             say!(

@@ -34,6 +34,9 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         return Err(Refused::NoRate(stream).into());
     }
     input::check_shares(&preview.input.shares, &record.facts())?;
+    for domain in preview.input.shares.iter().map(share::domain_of).filter(|domain| state.partner(domain).is_none()) {
+        say!("warning: a share names the domain {domain}, which is not a peer, child or parent of this one");
+    }
     let (foreign, needs_share) = (
         foreign_reader(&state, &preview.who)?,
         record.settings.broker.is_some_and(|broker| broker.mode.shares_per_event),
@@ -53,6 +56,7 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let name = source.name.clone();
     let mut unfound: BTreeSet<Path> =
         view.scopes().iter().flat_map(Scope::paths).chain(filtered_paths(stack)).collect();
+    unfound.extend(preview.input.shares.iter().flat_map(share::paths_of));
     let (mut writer, mut out, mut line) =
         (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
     let (mut read, mut shown, mut lost) = (0, 0, 0);
@@ -87,6 +91,9 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     out.flush()?;
     unfound.iter().for_each(|path| say!("warning: no event in {name} has the field {path}"));
     say!("{} would get {shown} of {}: {view}", preview.who, counted(read, "event"));
+    if foreign.is_some() && (needs_share || !preview.input.shares.is_empty()) {
+        say!("of that, another domain gets only what --share names");
+    }
     if stack.at(Stage::Events).next().is_some() {
         say!("that is after the stream's filters: {}", or_dash(stack.at(Stage::Events)));
     }

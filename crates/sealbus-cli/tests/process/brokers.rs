@@ -4,6 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 use sealbus::{Client, Delivery, Event, SubscribeOptions};
+use sealbus_net::{Agent, Home, data};
 use serde_json::Value;
 
 use crate::grants::flag;
@@ -74,7 +75,7 @@ fn a_broker_serves_only_once_it_is_allowed_and_a_stream_accepts_its_platform() {
     domain.run("admin", "stream set s --stack on-change", 2).says("no filter module");
     domain.run("admin", "sub s --paths 2", 2).says("one path");
     domain.run("admin", "stream add plain --shape 1KiB@20Hz", 2).says("--mode broker");
-    domain.admin("stream add plain");
+    domain.admin("stream add plain").says("relay none yet");
     domain.run("admin", "pub plain --share clinic=a", 2).says("relay mode");
 }
 
@@ -125,6 +126,21 @@ fn upkeep_and_crashes_lose_nothing_and_revocation_bites() {
         [read("--count 4"), read("--no-follow"), read("--no-follow")],
         [numbered(0..4), numbered(4..9), "".into()]
     );
+}
+
+#[tokio::test]
+async fn an_earlier_process_of_a_broker_cannot_pass_for_the_present_one() {
+    let mut domain = Domain::brokered("", &["bob"]);
+    let bob = Agent::start(Home::new(domain.path("bob"))).await.unwrap();
+    let path = || bob.snapshot().holdings.streams[0].paths[0].clone();
+    let earlier = path();
+    assert!(data::connect(&bob, &earlier).await.is_ok());
+    domain.restart_broker();
+    bob.refresh().await.unwrap();
+    assert!(path().relay() == earlier.relay() && data::connect(&bob, &path()).await.is_ok());
+    // The same id, address and root, and a certificate that is valid: only the process differs.
+    let refusal = data::connect(&bob, &earlier).await.err().unwrap().to_string();
+    assert!(refusal.contains("not valid for name"), "{refusal}");
 }
 
 #[test]
@@ -202,10 +218,8 @@ fn no_event_filter_or_key_is_in_the_brokers_folder_or_logs_or_a_subscribers_home
     for secret in ["Lovelace", "hypertension", "scurvy", "diagnosis", "cardiology", "ward/seven", "faraway"] {
         assert!(!contains(&seen, secret.as_bytes()), "{secret}");
     }
-    let lease = |home| sealbus_net::Home::new(domain.path(home)).lease().unwrap();
-    assert!(lease("broker").is_none());
-    for home in ["bob", "admin"] {
-        let snapshot = lease(home).unwrap().snapshot;
+    for home in ["broker", "bob"] {
+        let snapshot = Home::new(domain.path(home)).lease().unwrap().unwrap().snapshot;
         assert!(snapshot.holdings.streams.iter().flat_map(|access| &access.read).all(|read| read.keys.is_empty()));
     }
 }

@@ -14,7 +14,7 @@ use super::draft::{Change, Draft};
 use super::records::Node;
 use super::refused::{Refused, require};
 use super::state::State;
-use crate::wire::attest::{BrokerKeys, Challenge, Claim, Measurement, PatchLevel, Platform, Proof};
+use crate::wire::attest::{BrokerKeys, Challenge, Claim, Measurement, PatchLevel, Platform, Proof, process_id};
 use crate::wire::enrol::NodeKind;
 use crate::wire::stored::Stored;
 
@@ -129,6 +129,8 @@ impl State {
         let open = known.challenge.filter(|challenge| challenge.nonce == claim.nonce && challenge.verdict.is_none());
         let challenge = open.ok_or("its evidence is replayed: it answers no challenge that is open")?;
         check(now < challenge.issued_at + CHALLENGE_LIFETIME, "its evidence is stale: it came over a minute late")?;
+        let is_renewal = known.standing.is_some() && known.process.is_some_and(|process| process.keys == claim.keys);
+        check(!is_renewal || claim.informed_at >= challenge.issued_at, "it is being kept from hearing of the policy")?;
         let may_descend = platform.is_hardware() || !known.platform.is_some_and(Platform::is_hardware);
         check(may_descend, "it has run on hardware, and cannot go back; invite another broker")?;
         let own_key = self.charter_key_for(broker, &claim.keys).verifier();
@@ -159,9 +161,15 @@ impl State {
         valid: std::ops::Range<Time>,
     ) -> Certificate {
         let unit = format!("broker on {}", platform.marking());
-        self.settings
-            .root
-            .issue(&Subject { node: broker, keys: &keys.certified, is_server: true, unit: Some(&unit) }, valid)
+        self.settings.root.issue(
+            &Subject {
+                node: process_id(broker, keys.digest()),
+                keys: &keys.certified,
+                is_server: true,
+                unit: Some(&unit),
+            },
+            valid,
+        )
     }
 }
 
@@ -221,12 +229,9 @@ impl Draft<'_> {
                 })
             };
             let process = earlier.map_or_else(new, Ok).map_err(|_| "its keys are malformed")?;
-            let certificate = self.state.certify_broker(
-                broker,
-                &claim.keys,
-                platform,
-                now..now + self.state.settings.attestation_period * 2,
-            );
+            let good_until = proof.iter().flatten().next().map_or(Time::MAX, |proof| proof.good_until);
+            let valid = now..good_until.min(now + self.state.settings.attestation_period * 2);
+            let certificate = self.state.certify_broker(broker, &claim.keys, platform, valid);
             Ok((process, Standing { measured, attested_at: now, certificate }))
         });
         let known = self.attestation_mut(broker)?;

@@ -1,9 +1,10 @@
 //! Streams in broker mode: their settings, which broker has each, and how members reach it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sealbus_crypto::digest;
 use sealbus_crypto::module::Stage;
+use sealbus_crypto::{Digest, digest};
 use sealbus_model::{Domain, NodeId, NodeName, Shape};
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +53,7 @@ impl BrokerSettings {
 
 impl State {
     /// The broker that a member of `domain` dials for this stream. `None` unless it is in broker mode.
-    pub fn service(&self, stream: &Stream, domain: &Domain) -> Option<Result<(NodeId, Served), Unserved>> {
+    pub fn service(&self, stream: &Stream, domain: &Domain) -> Option<Result<(SharedBroker, Served), Unserved>> {
         let settings = stream.settings.broker?;
         let at_home = || {
             let all = self.brokers().filter(|node| stream.relay.is_none_or(|own| own == node.id) && node.listens());
@@ -67,7 +68,8 @@ impl State {
             let dialled =
                 if domain == self.domain() { Some(Ok(origin.clone())) } else { choose(settings, theirs.cloned()) };
             let dialled = dialled.unwrap_or(Err(Unserved::NoBroker(domain.clone())))?;
-            Ok((dialled.id, Served { origin: origin.id, until: dialled.until }))
+            let served = Served { origin: origin.process(), until: dialled.until };
+            Ok((dialled, served))
         }))
     }
 
@@ -83,16 +85,43 @@ impl State {
 
     /// A broker is linked to those of every partner. It serves each only what that partner's members are granted.
     pub(super) fn broker_neighbours(&self) -> Vec<Neighbour> {
-        let neighbour = |SharedBroker { id, name, address, .. }: SharedBroker| {
-            let path = address.map(|address| Path::Relay { id, name: name.clone(), address: Some(address) });
+        let neighbour = |broker: SharedBroker| {
+            let (id, SharedBroker { name, address, .. }) = (broker.process(), broker);
+            let path =
+                address.map(|address| Path::Relay { id, name: name.clone(), address: Some(address), process: None });
             Neighbour { id, name, path, bandwidth: None }
         };
         self.foreign_brokers().cloned().map(neighbour).collect()
     }
 
-    fn shared_broker(&self, node: &Node) -> Option<SharedBroker> {
+    /// For each member of another domain, the process that may speak for it.
+    pub(super) fn proxies(&self, stream: &Stream) -> BTreeMap<NodeId, NodeId> {
+        let proxy = |id: &NodeId| {
+            let home = self.member(*id).map(|member| member.name.domain()).filter(|home| *home != self.domain())?;
+            Some((*id, self.service(stream, home)?.ok()?.0.process()))
+        };
+        stream.readers.keys().chain(stream.publishers.keys()).filter_map(proxy).collect()
+    }
+
+    /// What decides a broker's deliveries, beyond views and holds. A change must raise the stream's policy, which is
+    /// all that stops a broker that is kept from hearing of it.
+    pub(super) fn broker_terms(&self, stream: &Stream) -> Option<Digest> {
+        let (mode, proxies) = (stream.settings.broker?.mode, self.proxies(stream));
+        let roles: Vec<_> = proxies.keys().filter_map(|id| Some(self.member(*id)?.roles)).collect();
+        Some(digest(&[&wire::encode(&(mode, proxies, roles))]))
+    }
+
+    pub(super) fn shared_broker(&self, node: &Node) -> Option<SharedBroker> {
+        let keys = self.attestation(node.id)?.process.as_ref()?.keys.digest();
         let (platform, until) = self.attested(node.id)?;
-        Some(SharedBroker { id: node.id, name: node.name.clone(), platform, until, address: node.address.clone() })
+        Some(SharedBroker {
+            id: node.id,
+            name: node.name.clone(),
+            platform,
+            keys,
+            until,
+            address: node.address.clone(),
+        })
     }
 }
 
@@ -141,14 +170,14 @@ impl Draft<'_> {
         let concerned = |stream: &&Stream| stream.settings.broker.is_some() || stream.key_holder.is_some();
         for mut stream in self.state.streams().filter(concerned).cloned().collect::<Vec<_>>() {
             stream.relay.take_if(|id| self.state.node(*id).is_none_or(|node| node.revoked_at.is_some()));
-            let serving = self.state.service(&stream, self.state.domain()).and_then(Result::ok).map(|(id, _)| id);
+            let serving = self.state.service(&stream, self.state.domain()).and_then(Result::ok);
+            let (serving, holder) = serving.map(|(broker, _)| (broker.id, broker.keys)).unzip();
             if let (None, Some(id)) = (stream.relay, serving) {
                 stream.relay = Some(id);
                 self.changes
                     .push(Change::StreamMoved { name: stream.name.clone(), relay: self.state.relay_name(id).cloned() });
             }
-            let process = serving.and_then(|id| self.state.attestation(id)?.process.as_ref());
-            let holder = process.map(|process| digest(&[&wire::encode(&process.keys)]));
+
             if std::mem::replace(&mut stream.key_holder, holder).is_some_and(|earlier| Some(earlier) != holder) {
                 self.rotate.insert(stream.id);
                 self.changes.push(Change::Rotated { stream: stream.name.clone() });

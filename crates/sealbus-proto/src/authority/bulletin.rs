@@ -104,7 +104,7 @@ impl State {
 
     fn exports(&self, partner: &Partner) -> Vec<Export> {
         // The member's own authority knows the address.
-        let path_to = |id| Some(Path::Relay { id, name: self.relay_name(id)?.clone(), address: None });
+        let path_to = |id| Some(Path::Relay { id, name: self.relay_name(id)?.clone(), address: None, process: None });
         let mut exports = Vec::new();
         for guest in
             self.guests.values().filter(|guest| guest.is_present && *guest.shared.name.domain() == partner.domain)

@@ -36,7 +36,7 @@ impl State {
         let known = self.attestation(broker)?;
         let (process, certificate) = (known.process.as_ref()?, &known.standing.as_ref()?.certificate);
         let is_served_here = |stream: &&Stream| {
-            self.service(stream, self.domain()).is_some_and(|served| served.is_ok_and(|(id, _)| id == broker))
+            self.service(stream, self.domain()).is_some_and(|served| served.is_ok_and(|(one, _)| one.id == broker))
         };
         let (streams, mut charter) = (self.streams().filter(is_served_here).collect::<Vec<_>>(), outer.clone());
         let holdings = &mut charter.holdings;
@@ -94,12 +94,12 @@ impl State {
                     .into(),
             )
         };
-        let proxy = |id: &NodeId| Some((*id, self.service(stream, guest(id)?.name.domain())?.ok()?.0));
+
         let views: BTreeMap<_, _> = stream.views.iter().map(|(id, record)| (*id, record.view.clone())).collect();
         Mandate {
             stream: stream.facts(),
             readers: stream.readers.iter().map(reader).collect(),
-            proxies: stream.readers.keys().chain(stream.publishers.keys()).filter_map(proxy).collect(),
+            proxies: self.proxies(stream),
             pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.values()),
             place_key: stream.pseudonym_seed.derive("sealbus/v1/place-key", &[]),
             views,

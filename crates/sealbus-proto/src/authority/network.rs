@@ -90,7 +90,12 @@ impl State {
     /// How a node of this domain dials one of its relays.
     pub(super) fn path_to(&self, relay: NodeId) -> Option<Path> {
         let node = self.node(relay).filter(|node| node.revoked_at.is_none() && node.listens())?;
-        Some(Path::Relay { id: node.id, name: node.name.clone(), address: node.address.clone() })
+        Some(Path::Relay {
+            id: node.id,
+            name: node.name.clone(),
+            address: node.address.clone(),
+            process: self.shared_broker(node).map(|broker| broker.process()),
+        })
     }
 
     pub(super) fn neighbours(&self, relay: NodeId) -> Vec<Neighbour> {
@@ -100,7 +105,7 @@ impl State {
             let name = network.relays[&id].name.clone();
             let foreign = || {
                 let address = self.foreign_relays().find(|relay| relay.id == id)?.address.clone()?;
-                Some(Path::Relay { id, name: name.clone(), address: Some(address) })
+                Some(Path::Relay { id, name: name.clone(), address: Some(address), process: None })
             };
             Some(Neighbour { id, path: self.path_to(id).or_else(foreign), name, bandwidth: link.bandwidth })
         };

@@ -65,6 +65,7 @@ impl Draft<'_> {
             policy: 0,
             relay: None,
             key_holder: None,
+            broker_terms: None,
             is_relay_settled: false,
             has_had_runs: false,
             archives: BTreeMap::new(),
@@ -180,7 +181,7 @@ impl Draft<'_> {
     pub(super) fn assign_relays(&mut self) {
         let has_built_in = self.state.settings.has_relay;
         let exists = |node: &&Node| node.revoked_at.is_none() && (has_built_in || !node.is_built_in_relay());
-        let listening = self.state.nodes().filter(exists).filter(|node| node.listens());
+        let listening = self.state.relays().filter(exists).filter(|node| node.listens());
         let best = listening.min_by_key(|node| (node.is_built_in_relay(), node.name.clone())).cloned();
         let should_move = |stream: &&Stream| {
             let present = stream.relay.and_then(|id| self.state.node(id));

@@ -49,6 +49,7 @@ pub(super) fn reconcile(
     work.reconcile_keys(rotate_all, entropy);
 
     let mut stream = work.stream;
+    stream.broker_terms = state.broker_terms(&stream);
     if stream != **before {
         stream.policy = here.policy;
     }

@@ -188,6 +188,7 @@ pub struct Stream {
     pub relay: Option<NodeId>,
     /// The hash of the keys of the broker process that holds the stream's key.
     pub(super) key_holder: Option<Digest>,
+    pub(super) broker_terms: Option<Digest>,
     /// Whether the relay was chosen by name, or already holds the stream's log.
     pub(super) is_relay_settled: bool,
     pub(super) has_had_runs: bool,

@@ -29,7 +29,6 @@ impl State {
             .filter_map(|stream| self.stream_access(stream, id, &|relay| self.path_to(relay)));
         let carried = self.streams().filter(|_| is_relay).filter_map(|stream| self.carriage(stream, id));
         let neighbours = if is_relay { self.neighbours(id) } else { Vec::new() };
-
         let holdings = Holdings {
             revoked: node.revoked_at.is_some(),
             roles: node.roles.iter().cloned().collect(),
@@ -72,15 +71,16 @@ impl State {
         (publish.is_some() || reader.is_some()).then_some(())?;
         let service = self.service(stream, self.member(member)?.name.domain());
         let relays = match &service {
-            Some(service) => service.iter().map(|(broker, _)| *broker).collect(),
+            Some(service) => service.iter().map(|(broker, _)| broker.id).collect(),
             None => publisher.map(|publisher| publisher.origins.clone()).unwrap_or_default(),
         };
         Some(StreamAccess {
             stream: stream.facts(),
             paths: relays.into_iter().filter_map(path_to).collect(),
             plans: self.plans(stream.id, member, path_to),
-            read: reader.map(|reader| {
-                if service.is_some() { bare_rights(stream, reader) } else { self.read_rights(stream, reader) }
+            read: reader.map(|reader| self.read_rights(stream, reader)).map(|rights| match service {
+                Some(_) => ReadRights { keys: Vec::new(), ..rights },
+                None => rights,
             }),
             broker: service.map(|service| service.map(|(_, served)| served)),
             publish,
@@ -136,7 +136,13 @@ impl State {
             signers: stream.publishers.iter().filter_map(signer).collect(),
             keys,
             runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
-            ..bare_rights(stream, reader)
+            granted_since: reader.granted_since,
+            until: reader.until,
+            rate: holds
+                .iter()
+                .find(|hold| hold.to.is_none())
+                .and_then(|hold| stream.views.get(&hold.view)?.view.rate()),
+            holds,
         }
     }
 
@@ -214,11 +220,4 @@ pub(super) fn awaited_ends(stream: &Stream, relay: NodeId) -> Vec<AwaitedEnds> {
         open.map(|right| AwaitedEnds { publisher: *id, closed_policy: right.closed.policy, closed_at: right.closed.at })
     });
     awaited.collect()
-}
-
-/// With no key. It is all that a subscriber has in broker mode.
-fn bare_rights(stream: &Stream, reader: &Reader) -> ReadRights {
-    let (holds, (keys, signers, runs)) = (holds_of(reader), Default::default());
-    let rate = holds.iter().find(|hold| hold.to.is_none()).and_then(|hold| stream.views.get(&hold.view)?.view.rate());
-    ReadRights { granted_since: reader.granted_since, until: reader.until, rate, holds, keys, signers, runs }
 }

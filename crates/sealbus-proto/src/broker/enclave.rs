@@ -46,6 +46,7 @@ impl Enclave {
         Some(Claim {
             nonce: briefing.challenge.as_ref()?.nonce,
             keys: BrokerKeys { certified: certificate_key.public(), mailbox: mailbox.address().clone() },
+            informed_at: self.signed_time,
             configuration: Configuration { node: *id, platform: self.platform, authority: self.authority.clone()? },
         })
     }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sealbus_model::{Domain, NodeName, RunId};
+use sealbus_model::{Domain, NodeName, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::subscribe::{Delivery, Notice, Place, Position, Received};
 use crate::wire::BadMessage;
 use crate::wire::broker::{ToSubscriber, Word};
+use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
 
 /// Runs beyond those of the place, which a broker could otherwise add for ever.
@@ -34,6 +35,21 @@ impl Following {
     /// Where to ask the broker to go on from. It may lie before events that have been delivered.
     pub fn place(&self) -> &Place {
         &self.place
+    }
+
+    /// Notices for the runs that ended before `due`, and of which the broker has said nothing. Its own list of runs
+    /// comes through its host, which can withhold it. `has_all` says that the broker has claimed to have sent all.
+    pub fn unaccounted(&mut self, rights: &ReadRights, home: &Domain, due: Time, has_all: bool) -> Vec<Notice> {
+        let notice = |listed: &ListedRun| {
+            let is_owed = listed.ended_at.is_some_and(|at| at < due) && self.place.lacks(listed);
+            let signer = rights.signers.iter().find(|signer| is_owed && signer.id == listed.publisher)?;
+            let (publisher, run) = (signer.name.seen_from(home).into(), listed.run);
+            self.place.note_absent(run, has_all).then(|| match has_all {
+                true => Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None },
+                false => Notice::PublisherSilent { publisher, run, last_heard: None },
+            })
+        };
+        rights.runs.iter().filter_map(notice).collect()
     }
 
     /// `owner` is the stream's domain, from which the broker names publishers, and `home` this member's.
@@ -81,8 +97,9 @@ impl Following {
                 Ok(Some(Delivery::Notice(notice)))
             }
             ToSubscriber::Word(Word::Progress(progress)) => {
-                self.place.apply(progress).iter().for_each(|forgotten| _ = self.delivered.remove(forgotten));
-                Ok(None)
+                let (forgotten, may_skip) = self.place.apply(progress);
+                forgotten.iter().for_each(|run| _ = self.delivered.remove(run));
+                Ok(may_skip.then_some(Delivery::Notice(Notice::Gap { publisher: None, run: None, missing: None })))
             }
             ToSubscriber::Word(_) => Ok(None),
         }

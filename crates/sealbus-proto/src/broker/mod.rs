@@ -166,6 +166,9 @@ impl Broker {
             self.reported_at = now;
             self.end_lapsed(log, now);
             self.report_shared(now);
+            let is_overfull = |id: &SubscriptionId| self.table.outbox(*id).is_some_and(Outbox::is_overfull);
+            let stalled: Vec<SubscriptionId> = self.live.keys().copied().filter(is_overfull).collect();
+            stalled.into_iter().for_each(|id| self.set_apart(id, log, now));
             self.behind.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_own(id, now));
         }
     }
@@ -239,10 +242,13 @@ impl Broker {
             }
             let portion = scan.advance(now);
             self.table.deliver_to(id, &portion);
-            if portion.has_notice() || portion.milestone.is_some() {
+            if let Some(milestone) = &portion.milestone {
+                // Even through an overflow, or a durable subscriber would meet the same one every time.
+                let progress = scan.progress(&self.sources, true, now);
+                progress.iter().chain([milestone]).for_each(|word| outbox.push_word(word));
+            } else if portion.has_notice() {
                 self.report_own(id, now);
             }
-            portion.milestone.iter().for_each(|word| outbox.push_word(word));
             if portion.milestone == Some(Word::End) {
                 self.handle_closed(id, log);
             }
@@ -287,7 +293,9 @@ impl Broker {
     }
 
     fn report_own(&mut self, id: SubscriptionId, now: Time) {
+        // Each report builds on the last, so none is made that would be dropped.
+        let Some(outbox) = self.table.outbox(id).filter(|outbox| !outbox.is_full()) else { return };
         let word = self.behind.get_mut(&id).and_then(|scan| scan.progress(&self.sources, true, now));
-        word.zip(self.table.outbox(id)).into_iter().for_each(|(word, outbox)| outbox.offer(word.encode()));
+        word.into_iter().for_each(|word| outbox.offer(word.encode()));
     }
 }

@@ -23,6 +23,8 @@ const ROOM_BYTES: usize = 256 << 10;
 const SHAPED_BACKLOG: Duration = Duration::from_secs(30);
 const MAX_SHAPED_BYTES: usize = 16 << 20;
 const LENGTH_BYTES: usize = 4;
+/// Answers that may wait. Only a peer that asks and never reads has so many.
+const MAX_ANSWERS: usize = 1024;
 
 /// Clones share it.
 #[derive(Clone)]
@@ -33,8 +35,10 @@ struct Queue {
     shape: Option<Shape>,
     /// The rest of the message that is being sent, and of its length.
     begun: [Bytes; 2],
-    messages: VecDeque<Bytes>,
+    /// Each with whether it is an answer.
+    messages: VecDeque<(Bytes, bool)>,
     bytes: usize,
+    answers: usize,
     is_dropping: bool,
     is_refused: bool,
     sender: Option<Waker>,
@@ -47,11 +51,13 @@ impl Outbox {
         Self(Arc::new(Mutex::new(Queue { shape, ..Queue::default() })))
     }
 
-    /// For what must not be dropped. Only a peer that asks and never reads can make so many wait that they are.
+    /// For what must not be dropped.
     pub fn push(&self, message: Bytes) {
         let mut queue = self.queue();
-        if queue.bytes < 2 * MAX_SHAPED_BYTES {
-            queue.push(message);
+        queue.push(message, true);
+        if queue.answers > MAX_ANSWERS {
+            drop(queue);
+            self.refuse(Refusal::TooMany);
         }
     }
 
@@ -61,16 +67,13 @@ impl Outbox {
 
     pub(super) fn offer(&self, message: Bytes) {
         let mut queue = self.queue();
-        if let Some(limit) = queue.shape.map(|shape| shape.bytes_in(SHAPED_BACKLOG).min(MAX_SHAPED_BYTES)) {
-            // Going on only at half keeps the notices few.
-            let is_full = queue.bytes >= if queue.is_dropping { limit / 2 } else { limit };
-            if is_full && !queue.is_dropping {
-                queue.push(Word::Notice(Notice::Gap { publisher: None, run: None, missing: None }).encode());
-            }
-            queue.is_dropping = is_full;
+        let is_full = queue.is_full();
+        if is_full && !queue.is_dropping {
+            queue.push(Word::Notice(Notice::Gap { publisher: None, run: None, missing: None }).encode(), false);
         }
+        queue.is_dropping = is_full;
         if !queue.is_dropping {
-            queue.push(message);
+            queue.push(message, false);
         }
     }
 
@@ -78,8 +81,8 @@ impl Outbox {
     pub fn refuse(&self, refusal: Refusal) {
         let mut queue = self.queue();
         if !queue.is_refused {
-            (queue.messages, queue.bytes) = Default::default();
-            queue.push(Word::Refused(refusal).encode());
+            (queue.messages, queue.bytes, queue.answers) = Default::default();
+            queue.push(Word::Refused(refusal).encode(), false);
             queue.is_refused = true;
         }
     }
@@ -91,6 +94,11 @@ impl Outbox {
     pub fn has_room(&self) -> bool {
         let queue = self.queue();
         queue.shape.is_some() || queue.bytes < ROOM_BYTES
+    }
+
+    /// Whether it would drop what it is offered.
+    pub(super) fn is_full(&self) -> bool {
+        self.queue().is_full()
     }
 
     pub(super) fn is_overfull(&self) -> bool {
@@ -120,7 +128,8 @@ impl Outbox {
         let (capacity, mut content) = (size.unwrap_or(ROOM_BYTES / 2) - cells::HEAD_BYTES, Vec::new());
         while content.len() < capacity {
             if queue.begun[1].is_empty() {
-                let Some(message) = queue.messages.pop_front() else { break };
+                let Some((message, is_answer)) = queue.messages.pop_front() else { break };
+                queue.answers -= usize::from(is_answer);
                 queue.bytes -= LENGTH_BYTES + message.len();
                 queue.begun = [(message.len() as u32).to_be_bytes().to_vec().into(), message];
             }
@@ -144,10 +153,17 @@ impl Outbox {
 }
 
 impl Queue {
-    fn push(&mut self, message: Bytes) {
+    fn is_full(&self) -> bool {
+        let limit = self.shape.map(|shape| shape.bytes_in(SHAPED_BACKLOG).min(MAX_SHAPED_BYTES));
+        // Going on only at half keeps the notices few.
+        limit.is_some_and(|limit| self.bytes >= if self.is_dropping { limit / 2 } else { limit })
+    }
+
+    fn push(&mut self, message: Bytes, is_answer: bool) {
         if !self.is_refused {
             self.bytes += LENGTH_BYTES + message.len();
-            self.messages.push_back(message);
+            self.answers += usize::from(is_answer);
+            self.messages.push_back((message, is_answer));
             self.sender.take().into_iter().for_each(Waker::wake);
         }
     }

@@ -121,7 +121,7 @@ impl Scan {
         let begun = Subscribing::begin_in_broker(stream, &sources.charter, from, follows, sources.library.clone(), now);
         let mut machine = begun.map_err(|_| Refusal::NotCarried)?;
         let name = format!("broker@{}", stream.name.domain()).parse().expect("a valid name in a valid domain");
-        let path = Path::Relay { id: sources.own, name, address: None };
+        let path = Path::Relay { id: sources.own, name, address: None, process: None };
         machine.set_routes(&[Route {
             path,
             upstream: Vec::new(),
@@ -214,8 +214,9 @@ impl Scan {
     pub(super) fn progress(&mut self, sources: &Sources, is_own: bool, now: Time) -> Option<Word> {
         // A notice that is waiting has already moved the position.
         let position = Some(self.machine.settled_position()).filter(|_| !self.machine.has_notices())?;
-        let horizon = now - sources.mandate.stream.afterlife() * 2;
-        let progress = Progress::between(&self.reported, position, is_own, &sources.envelope, horizon)?;
+        // The host could set the clock forward, and have subscribers forget what they have yet to read.
+        let (as_of, afterlife) = (now.min(sources.charter.issued_at), sources.mandate.stream.afterlife());
+        let progress = Progress::between(&self.reported, position, is_own, &sources.envelope, as_of, afterlife * 2)?;
         self.reported = position.clone();
         Some(Word::Progress(progress))
     }

@@ -26,12 +26,14 @@ impl Relaying {
     pub fn open(mut opening: Opening, outbox: Outbox) -> (Self, Opening) {
         let mut this =
             Self { outbox, is_shaped: opening.shape.is_some(), index: Index::default(), filters: BTreeMap::new() };
-        this.change(std::mem::take(&mut opening.filters).into_iter().map(|(number, filter)| (number, Some(filter))));
+        this.change(
+            std::mem::take(&mut opening.filters).into_iter().map(|(number, filter)| (number, Some(filter))).collect(),
+        );
         (this, opening)
     }
 
     pub fn handle_change(&mut self, change: Change) {
-        self.change(change.filters.into_iter());
+        self.change(change.filters);
         self.outbox.push_word(&Word::Applied { request: change.request });
     }
 
@@ -56,16 +58,17 @@ impl Relaying {
         Ok(())
     }
 
-    fn change(&mut self, changes: impl Iterator<Item = (u32, Option<Filter>)>) {
-        for (number, filter) in changes {
-            let filed = filter.map(|filter| (filter.to_string().len(), self.index.insert(Some(&filter), ())));
-            let earlier = self.filters.remove(&number);
-            earlier.into_iter().for_each(|(_, slot)| _ = self.index.remove(slot));
-            self.filters.extend(filed.map(|filed| (number, filed)));
+    fn change(&mut self, changes: BTreeMap<u32, Option<Filter>>) {
+        for (_, slot) in changes.keys().filter_map(|number| self.filters.remove(number)) {
+            self.index.remove(slot);
         }
-        if !are_few_enough(self.filters.values().map(|(length, _)| *length)) {
-            (self.index, self.filters) = Default::default();
-            self.outbox.refuse(Refusal::TooMany);
+        let put = changes.into_iter().filter_map(|(number, filter)| Some((number, filter?)));
+        let put: Vec<_> = put.map(|(number, filter)| (number, filter.to_string().len(), filter)).collect();
+        if !are_few_enough(self.filters.values().map(|kept| kept.0).chain(put.iter().map(|(_, length, _)| *length))) {
+            return self.outbox.refuse(Refusal::TooMany);
+        }
+        for (number, length, filter) in put {
+            self.filters.insert(number, (length, self.index.insert(Some(&filter), ())));
         }
     }
 }

@@ -11,9 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::position::{Access, Position, RunPosition};
 use crate::wire;
 use crate::wire::data::Bookmark;
+use crate::wire::snapshot::ListedRun;
 
 /// Past this many the oldest is forgotten, and the place then begins after it.
 const MAX_RUNS: usize = 16_384;
+/// Other publishers may well have events on their way from this long ago.
+const RECENT: Duration = Duration::from_secs(3600);
 const MAX_REPORTED_ABSENT: usize = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +37,7 @@ pub struct Progress {
     access: Option<Access>,
     reported_absent: BTreeSet<(RunId, bool)>,
     runs: Vec<(RunId, SealedRun)>,
+    as_of: Time,
     forget_through: Time,
 }
 
@@ -43,8 +47,8 @@ impl Place {
         Self { position: start, runs: BTreeMap::new() }
     }
 
-    /// Returns the runs that it has forgotten.
-    pub fn apply(&mut self, progress: Progress) -> Vec<RunId> {
+    /// Returns the runs that it has forgotten, and whether one was so recent that other events may be skipped for it.
+    pub fn apply(&mut self, progress: Progress) -> (Vec<RunId>, bool) {
         let position = &mut self.position;
         (position.bookmarks, position.access) = (progress.bookmarks, progress.access.or(position.access));
         if position.reported_absent.len() > MAX_REPORTED_ABSENT {
@@ -60,7 +64,22 @@ impl Place {
             let floor = last + Duration::from_nanos(1);
             (position.since, position.accept_from) = (position.since.max(floor), position.accept_from.max(floor));
         }
-        forgotten.into_iter().map(|(run, _)| run).collect()
+        let is_recent = crowded_out.is_some_and(|at| at > progress.as_of - RECENT);
+        (forgotten.into_iter().map(|(run, _)| run).collect(), is_recent)
+    }
+
+    /// Whether the run has finished, and should have been seen or accounted for by now.
+    pub(crate) fn lacks(&self, listed: &ListedRun) -> bool {
+        let Position { since, access, reported_absent, .. } = &self.position;
+        listed.end_sealed_at.is_some_and(|at| at >= *since)
+            && access.is_some_and(|access| listed.policy >= access.first_policy)
+            && !self.remembers(listed.run)
+            && !reported_absent.contains(&(listed.run, true))
+    }
+
+    /// Returns whether this is news.
+    pub(crate) fn note_absent(&mut self, run: RunId, is_lost: bool) -> bool {
+        self.position.reported_absent.insert((run, is_lost))
     }
 
     pub(crate) fn remembers(&self, run: RunId) -> bool {
@@ -89,7 +108,8 @@ impl Progress {
         after: &Position,
         is_own: bool,
         envelope: &Envelope,
-        forget_through: Time,
+        as_of: Time,
+        memory: Duration,
     ) -> Option<Self> {
         let stage = |at: &RunPosition| (at.next_batch, at.state);
         let moved = after
@@ -103,7 +123,8 @@ impl Progress {
             access: after.access.filter(|_| is_own),
             reported_absent: &after.reported_absent - &before.reported_absent,
             runs: moved.map(seal).collect(),
-            forget_through,
+            as_of,
+            forget_through: as_of - memory,
         };
         let is_still = (&before.bookmarks, before.access) == (&after.bookmarks, after.access);
         (!is_still || !progress.runs.is_empty() || !progress.reported_absent.is_empty()).then_some(progress)

@@ -68,6 +68,8 @@ pub struct Claim {
     pub nonce: Digest,
     pub keys: BrokerKeys,
     pub configuration: Configuration,
+    /// When its newest charter was issued.
+    pub informed_at: Time,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +84,19 @@ pub struct Configuration {
     pub platform: Platform,
     /// The only key whose charters it takes.
     pub authority: CharterVerifier,
+}
+
+impl BrokerKeys {
+    pub fn digest(&self) -> Digest {
+        digest(&[b"sealbus/v1/broker-keys", &super::encode(self)])
+    }
+}
+
+/// The id in the certificate of the process that has these keys. An earlier process of the same broker may have been
+/// anything, and its certificate is still valid, so the broker's own id is not enough.
+pub fn process_id(broker: NodeId, keys: Digest) -> NodeId {
+    let hash = digest(&[b"sealbus/v1/process-id", broker.as_bytes(), &keys.0]);
+    NodeId::from_bytes(*hash.0.first_chunk().expect("a digest is longer than an id"))
 }
 
 impl Claim {

@@ -37,7 +37,7 @@ pub struct BrokerMode {
 /// How a member reaches a stream in broker mode.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Served {
-    /// The broker that holds the log. A member of another domain dials one of its own, which dials this one.
+    /// The process that holds the log. A member of another domain dials one of its own, which dials this one.
     pub origin: NodeId,
     /// When the attestation of the broker that it dials ends.
     pub until: Time,
@@ -67,7 +67,7 @@ pub struct Mandate {
     pub stream: StreamFacts,
     pub views: BTreeMap<ViewId, View>,
     pub readers: BTreeMap<NodeId, Arc<Reader>>,
-    /// For each member of another domain, the one broker there that may speak for it.
+    /// For each member of another domain, the one broker process there that may speak for it.
     pub proxies: BTreeMap<NodeId, NodeId>,
     pub pseudonym_keys: PseudonymKeys,
     /// Seals the positions that subscribers keep, which would show how many events they were not sent.

@@ -15,7 +15,7 @@ use sealbus_crypto::module::{ModuleId, Succession, Summary};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
-use super::attest::Platform;
+use super::attest::{Platform, process_id};
 use super::broker::{Served, Unserved};
 use super::enrol::NodeKeys;
 use super::management::RunReport;
@@ -87,10 +87,18 @@ pub struct SharedBroker {
     pub id: NodeId,
     pub name: NodeName,
     pub platform: Platform,
+    /// The digest of the keys of the process that has passed.
+    pub keys: Digest,
     /// When its attestation ends.
     pub until: Time,
     /// Only on the side that is dialled.
     pub address: Option<String>,
+}
+
+impl SharedBroker {
+    pub fn process(&self) -> NodeId {
+        process_id(self.id, self.keys)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -231,14 +231,20 @@ impl StreamAccess {
 /// One way to reach a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Path {
-    /// Without an address, the relay shares the authority's port.
-    Relay { id: NodeId, name: NodeName, address: Option<String> },
+    /// Without an address, the relay shares the authority's port. A broker's certificate names its `process`.
+    Relay { id: NodeId, name: NodeName, address: Option<String>, process: Option<NodeId> },
 }
 
 impl Path {
     pub fn relay(&self) -> NodeId {
         let Self::Relay { id, .. } = self;
         *id
+    }
+
+    /// Whom the certificate at the far end must name.
+    pub fn certified(&self) -> NodeId {
+        let Self::Relay { id, process, .. } = self;
+        process.unwrap_or(*id)
     }
 }
 

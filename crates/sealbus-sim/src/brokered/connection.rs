@@ -16,8 +16,8 @@ pub struct Connection {
     pub refusal: Option<Refusal>,
     /// The host does not read the socket.
     pub is_stalled: bool,
+    pub following: Following,
     parties: [NodeId; 2],
-    following: Following,
     filter: Option<Filter>,
     shape: Option<Shape>,
     open: Option<Open>,

@@ -74,8 +74,14 @@ impl Brokered {
             InviteRequest { name, kind: NodeKind::Peer, roles: [].into(), at: Vec::new(), lifetime, pad_bytes };
         let invite = authority.change(&mut env, |draft| draft.invite(request)).expect("a new name");
         let name = "broker@clinic".parse().expect("a valid name");
-        let brokers =
-            vec![SharedBroker { id: PEER_BROKER, name, platform: Platform::Sgx, until: Time::MAX, address: None }];
+        let brokers = vec![SharedBroker {
+            id: PEER_BROKER,
+            name,
+            platform: Platform::Sgx,
+            keys: FixedBytes([0; 32]),
+            until: Time::MAX,
+            address: None,
+        }];
         let stream: StreamName = "events@sim".parse().expect("a valid name");
         let broker_options =
             BrokerOptions { is_brokered: Some(true), accepts_trusted: Some(true), ..options.broker.clone() };
@@ -155,7 +161,7 @@ impl Brokered {
     /// Returns its index in `connections`.
     pub fn subscribe(&mut self, member: &str, start: Position, filter: &str) -> usize {
         let id = self.members[member];
-        let parties = [if member.ends_with("@clinic") { PEER_BROKER } else { id }, id];
+        let parties = [if member.ends_with("@clinic") { self.peer.1.brokers[0].process() } else { id }, id];
         self.connections.push(Connection::new(parties, start, crate::scope(filter, "").filter, self.shape()));
         self.connections.len() - 1
     }

@@ -159,3 +159,17 @@ fn a_host_cannot_give_the_broker_an_older_charter_or_one_of_its_own() {
         sealbus_proto::wire::snapshot::Holdings { briefing: None, ..world.enclave.admit(&bare, now).holdings };
     assert!(!bare.holdings.streams.is_empty() && !has_keys(&mut world, &bare));
 }
+
+#[test]
+fn a_broker_that_is_kept_on_an_old_charter_is_not_renewed_and_none_outlasts_its_collateral() {
+    let mut world = on_hardware();
+    attest(&mut world, 1).unwrap();
+    let informed_at = world.enclave.signed_time();
+    world.run_for(seconds(1));
+    let claim = Claim { informed_at, ..world.challenge() };
+    assert!(world.answer(&claim, Ok(Some(proof(&claim, 1)))).unwrap_err().contains("kept from hearing"));
+
+    let (claim, good_until) = (world.challenge(), world.now() + seconds(5));
+    world.answer(&claim, Ok(Some(Proof { good_until, ..proof(&claim, 1) }))).unwrap();
+    assert_eq!(world.state().attested(claim.configuration.node), Some((Platform::Snp, good_until)));
+}

@@ -1,8 +1,11 @@
 //! The broker's core, against slow subscribers and against a host that tampers with its disk and its link.
 
-use sealbus_model::Scope;
+use sealbus_model::{RunId, Scope};
+use sealbus_proto::authority::BrokerOptions;
+use sealbus_proto::subscribe::{Notice, Received};
 use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::data::Refusal;
+use sealbus_proto::wire::snapshot::ListedRun;
 use sealbus_sim::Brokered;
 
 use super::*;
@@ -152,4 +155,53 @@ fn a_member_has_only_so_many_subscriptions() {
     world.run_for(Duration::from_millis(100));
     let refusals: Vec<_> = world.connections.iter().filter_map(|connection| connection.refusal).collect();
     assert_eq!(refusals, [Refusal::TooMany]);
+}
+
+#[test]
+fn a_broker_that_is_kept_from_hearing_that_shares_are_needed_lets_nothing_more_abroad() {
+    let mut world = Brokered::new(1, &StreamOptions::default());
+    world.add_member("nurse@clinic", &[]);
+    world.grant("nurse@clinic", Action::Subscribe, scope("", ""), false);
+    let nurse = world.subscribe("nurse@clinic", Position::from_start(), "");
+    publish(&mut world, 0..3, 0);
+    world.is_cut_off = true;
+    let broker = BrokerOptions { shares_per_event: Some(true), ..BrokerOptions::default() };
+    let options = StreamOptions { broker, ..StreamOptions::default() };
+    world.change(|draft| draft.set_stream(&"events@sim".parse().unwrap(), &options)).unwrap();
+    publish(&mut world, 3..6, 0);
+    assert_eq!(got(&world, nurse), each(0..3));
+}
+
+#[test]
+fn a_subscriber_notices_a_listed_run_of_which_the_broker_has_said_nothing() {
+    let mut world = with_reader(1, &StreamOptions::default(), scope("", ""));
+    let bob = world.subscribe("bob@sim", Position::from_start(), "n < 0");
+    publish(&mut world, 0..3, 0);
+    let witness = world.subscribe("bob@sim", Position::from_start(), "");
+    world.run_for(seconds(2));
+    let Delivery::Event(Received { run: seen, .. }) = world.connections[witness].deliveries[0] else { panic!() };
+    let (hidden, now) = (RunId::from_bytes([7; 16]), world.now());
+    let id = world.state().node_named(&"bob@sim".parse().unwrap()).unwrap().id;
+    let mut rights = world.state().snapshot(id, now).unwrap().holdings.streams[0].read.clone().unwrap();
+    let (publisher, policy) = (rights.signers[0].id, rights.granted_since);
+    let listed =
+        |run| ListedRun { publisher, run, began_at: now, policy, ended_at: Some(now), end_sealed_at: Some(now) };
+    rights.runs = [seen, hidden].map(listed).into();
+    let mut review =
+        || world.connections[bob].following.unaccounted(&rights, &"sim".parse().unwrap(), now + seconds(1), true);
+    assert!(matches!(review()[..], [Notice::Gap { run: Some(run), .. }] if run == hidden));
+    assert_eq!(review(), []);
+}
+
+#[test]
+fn a_position_gets_past_an_overflow() {
+    let broker = BrokerOptions { shape: Some("256B@20Hz".parse().ok()), ..BrokerOptions::default() };
+    let mut world = with_reader(1, &StreamOptions { broker, ..StreamOptions::default() }, scope("", ""));
+    publish(&mut world, 0..200, 1000);
+    let bob = world.subscribe("bob@sim", Position::from_start(), "");
+    world.run_for(seconds(35));
+    world.connections[bob].hang_up();
+    publish(&mut world, 200..201, 0);
+    world.run_for(seconds(2));
+    assert!(got(&world, bob).ends_with(&[None, Some(200)]));
 }

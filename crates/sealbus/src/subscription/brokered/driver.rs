@@ -13,7 +13,7 @@ use sealbus_proto::broker::cells::{self, Inbox};
 use sealbus_proto::subscribe::Place;
 use sealbus_proto::wire;
 use sealbus_proto::wire::broker::{Change, MAX_MESSAGE_BYTES, Opening, ToSubscriber, Word};
-use sealbus_proto::wire::data::{Intent, Refusal};
+use sealbus_proto::wire::data::{Down, Intent, Refusal, Signal};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
@@ -137,6 +137,9 @@ impl Shared {
         let mut inbox = Inbox::new(MAX_MESSAGE_BYTES);
         loop {
             let frame = inbound.receive().await.map_err(|error| leg.failed(error))?;
+            if let Down::Signal(Signal::Refused(refusal)) = frame {
+                return Err(leg.refused(refusal).await);
+            }
             let messages = inbox.handle(frame).and_then(|all| all.into_iter().map(ToSubscriber::decode).collect());
             let messages: Vec<ToSubscriber> = messages.map_err(|error| leg.failed(error))?;
             let ending = match messages.last() {

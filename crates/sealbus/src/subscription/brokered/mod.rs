@@ -9,10 +9,10 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use driver::Shared;
-use sealbus_model::{Domain, Filter};
+use sealbus_model::{Domain, Filter, Time};
 use sealbus_net::{Attachment, OwnedTask};
 use sealbus_proto::broker::Following;
-use sealbus_proto::subscribe::Delivery;
+use sealbus_proto::subscribe::{Delivery, Notice};
 use sealbus_proto::wire::broker::{ToSubscriber, Word};
 use sealbus_proto::wire::snapshot::{Lapse, Tenure};
 use tokio::sync::mpsc;
@@ -27,6 +27,9 @@ const TICK: Duration = Duration::from_millis(100);
 /// Frames read ahead of the application. The host would see a shaped connection stall, so that has more room.
 const READ_AHEAD: usize = 8;
 const SHAPED_READ_AHEAD_BYTES: usize = 16 << 20;
+/// Ticks spent waiting for the broker, between two looks for runs that it has not mentioned. That is twice as long as a
+/// shaped one can be behind.
+const REVIEW_TICKS: u32 = 600;
 
 pub(super) struct Brokered {
     following: Following,
@@ -34,7 +37,11 @@ pub(super) struct Brokered {
     shared: Arc<Shared>,
     incoming: mpsc::Receiver<Vec<ToSubscriber>>,
     pending: VecDeque<ToSubscriber>,
+    /// Those that are not the broker's.
+    notices: VecDeque<Notice>,
     ticks: Interval,
+    /// The start or the last review, and the ticks since then.
+    reviewed: (Time, u32),
     pub(super) has_earlier: bool,
     pub(super) is_caught_up: bool,
     has_ended: bool,
@@ -66,7 +73,9 @@ impl Brokered {
             shared,
             incoming,
             pending: VecDeque::new(),
+            notices: VecDeque::new(),
             ticks,
+            reviewed: (agent.clock().now(), 0),
             has_earlier: false,
             is_caught_up: false,
             has_ended: false,
@@ -96,7 +105,7 @@ impl Brokered {
     }
 
     pub(super) fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
-        while !self.has_ended {
+        while !self.has_ended && self.notices.is_empty() {
             let outcome = match self.pending.pop_front() {
                 Some(message) => self.take(message),
                 None => {
@@ -108,14 +117,25 @@ impl Brokered {
                 return Poll::Ready(outcome);
             }
         }
-        Poll::Ready(Ok(None))
+        Poll::Ready(Ok(self.notices.pop_front().map(Delivery::Notice)))
+    }
+
+    fn review(&mut self, has_all: bool) {
+        let Target { agent, stream, .. } = &self.shared.target;
+        let (due, _) = std::mem::replace(&mut self.reviewed, (agent.clock().now(), 0));
+        if let Some(rights) = agent.snapshot().stream(*stream).and_then(|access| access.read.as_ref()) {
+            self.notices.extend(self.following.unaccounted(rights, agent.identity().name.domain(), due, has_all));
+        }
     }
 
     fn take(&mut self, message: ToSubscriber) -> Result<Option<Delivery>, Error> {
         match message {
             ToSubscriber::Word(Word::Subscribed { .. }) => self.is_caught_up = false,
             ToSubscriber::Word(Word::CaughtUp) => self.is_caught_up = true,
-            ToSubscriber::Word(Word::End) => (self.is_caught_up, self.has_ended) = (true, true),
+            ToSubscriber::Word(Word::End) => {
+                self.review(true);
+                (self.is_caught_up, self.has_ended) = (true, true);
+            }
             _ => {}
         }
         let handled = self.following.handle(message, &self.owner, self.shared.target.agent.identity().name.domain());
@@ -128,6 +148,11 @@ impl Brokered {
             self.pending.extend(messages);
         } else {
             ready!(self.ticks.poll_tick(context));
+            let is_waiting = self.is_caught_up && self.pending.is_empty() && self.outage().is_none();
+            self.reviewed.1 = if is_waiting { self.reviewed.1 + 1 } else { 0 };
+            if self.reviewed.1 == REVIEW_TICKS {
+                self.review(false);
+            }
         }
         let Target { agent, stream, purpose, .. } = &self.shared.target;
         let snapshot = agent.snapshot();
