@@ -29,10 +29,11 @@ impl ViewKey {
     }
 }
 
-/// What one publisher holds of a view's key. It opens nothing that another publisher sealed.
+/// What one publisher holds of a view's key. It opens nothing that another publisher sealed. In a mesh,
+/// each capsule carries one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct PublisherKey(Secret);
+pub struct PublisherKey(pub(crate) Secret);
 
 impl PublisherKey {
     /// Runs have random ids, so no restart or restored backup repeats a key and nonce.
@@ -98,7 +99,7 @@ impl SigningKeys {
         }
     }
 
-    fn built_in_seed(&self, name: &str) -> Secret {
+    pub(crate) fn built_in_seed(&self, name: &str) -> Secret {
         self.0.derive("sealbus/v1/signing-key", &[name.as_bytes()])
     }
 }

@@ -1,7 +1,7 @@
-//! Sealbus's use of cryptography: module stacks, keys, sealed batches, certificates and pads.
+//! Sealbus's use of cryptography: module stacks, keys, sealed batches, certificates, pads and capsules.
 //!
-//! Every primitive comes from `aws-lc-rs`, but for bare Poly1305, which it does not export. Nothing here touches a
-//! socket, a file or a clock. This crate is internal.
+//! Every primitive comes from `aws-lc-rs`, but for bare Poly1305, which it does not export, and the pairing of
+//! `blst`. Nothing here touches a socket, a file or a clock. This crate is internal.
 
 pub mod batch;
 pub mod builtin;
@@ -10,6 +10,7 @@ pub mod charter;
 mod digest;
 pub mod exchange;
 mod keys;
+pub mod mesh;
 pub mod module;
 pub mod pad;
 mod pseudonym;

@@ -29,6 +29,7 @@ mod grant;
 mod id;
 pub mod json;
 pub mod limits;
+pub mod mesh;
 mod name;
 mod path;
 mod pseudonym;

@@ -80,6 +80,14 @@ impl View {
         self.is_full() || other.0.iter().all(|scope| self.0.contains(scope))
     }
 
+    /// What a mesh's publishers seal for these grants. If they differ only in their filters, keys enforce those, and
+    /// members with different filters share one copy.
+    pub fn sealed_in_mesh(&self) -> Self {
+        let unfiltered = Self::new(self.0.iter().map(|scope| Scope { filter: None, ..scope.clone() }));
+        let is_uniform = self.0.iter().all(|scope| unfiltered.0 == [Scope { filter: None, ..scope.clone() }]);
+        if is_uniform { unfiltered } else { self.clone() }
+    }
+
     /// The highest rate that any of its scopes lets through, unless one has no limit.
     pub fn rate(&self) -> Option<Rate> {
         self.0.iter().map(|scope| scope.rate).collect::<Option<Vec<_>>>()?.into_iter().max()

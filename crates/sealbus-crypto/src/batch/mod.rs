@@ -1,4 +1,4 @@
-//! The sealed batch: the one unit that relays and logs carry. docs/wire-format.md gives its bytes.
+//! The sealed batch: the one unit that relays, logs and peers carry. docs/wire-format.md gives its bytes.
 //!
 //! [`Batch::decode`] gives what anyone on the path can see. Only [`Batch::verify`] gives a [`VerifiedBatch`], and
 //! only that opens chunks.
@@ -10,7 +10,7 @@ mod tests;
 mod ticks;
 mod tree;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 pub use payload::Payload;
@@ -39,7 +39,7 @@ pub struct BatchHeader {
     pub stream: StreamId,
     pub signer: NodeId,
     pub run: RunId,
-    /// Counts a run's batches from 0.
+    /// Counts a run's batches from 0; in a mesh, its rounds.
     pub number: u64,
     pub sealed_at: Time,
     /// The version of the stream's policy under which it was sealed.
@@ -63,6 +63,7 @@ pub enum BatchKind {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ChunkHeader {
+    /// In a mesh, the number of the capsule that holds its key.
     pub view: ViewId,
     /// Zero in the mark of a view that has ended.
     pub key_version: u32,
@@ -96,7 +97,11 @@ pub struct Chunk {
 impl Chunk {
     /// `header.first` must not repeat under one cipher. If a module fails, the chunk is lost.
     pub fn seal(batch: &BatchHeader, header: ChunkHeader, payload: Payload, cipher: &mut ChunkCipher) -> Self {
-        let mut data = payload.into_bytes();
+        Self::seal_bytes(batch, header, payload.into_bytes(), cipher)
+    }
+
+    /// For a mesh, whose chunks hold more than their events.
+    pub fn seal_bytes(batch: &BatchHeader, header: ChunkHeader, mut data: Vec<u8>, cipher: &mut ChunkCipher) -> Self {
         match cipher.seal(header.first, &sealing_context(batch, &header), &mut data) {
             Ok(()) => Self::with_body(header, data.into()),
             Err(_) => Self::lost(header),
@@ -246,6 +251,11 @@ impl Batch {
         let statement = statement(&self.header, &self.slots).ok_or(Failure::NotAuthentic)?;
         authenticators.verify(keys, &statement, &self.proofs).map(|()| VerifiedBatch(self))
     }
+
+    pub fn into_verified(self, keys: &PublicKeys, authenticators: &Authenticators) -> Result<SharedBatch, Failure> {
+        self.verify(keys, authenticators)?;
+        Ok(SharedBatch(self.into()))
+    }
 }
 
 /// A batch whose header and chunks are its signer's.
@@ -264,12 +274,37 @@ impl<'a> VerifiedBatch<'a> {
     /// The view's events: exactly as many as its chunk's header says, each within the limits.
     pub fn open(&self, view: ViewId, cipher: &mut ChunkCipher) -> Result<Vec<Event>, Failure> {
         let chunk = self.chunk(view).ok_or(Failure::NotAuthentic)?;
+        Payload::decode(self.open_bytes(chunk, cipher)?, chunk.header.count).ok_or(Failure::NotAuthentic)
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = &'a Chunk> + use<'a> {
+        self.0.chunks()
+    }
+
+    /// The plaintext of one of its own chunks.
+    pub fn open_bytes(&self, chunk: &Chunk, cipher: &mut ChunkCipher) -> Result<Bytes, Failure> {
         if chunk.is_lost() {
             return Err(Failure::Module);
         }
         let mut data = chunk.body.as_ref().ok_or(Failure::NotAuthentic)?.to_vec();
         cipher.open(chunk.header.first, &sealing_context(self.header(), &chunk.header), &mut data)?;
-        payload::decode(data.into(), chunk.header.count).ok_or(Failure::NotAuthentic)
+        Ok(data.into())
+    }
+
+    
+}
+
+/// A verified batch that owns its bytes.
+#[derive(Debug, Clone)]
+pub struct SharedBatch(Arc<Batch>);
+
+impl SharedBatch {
+    pub fn verified(&self) -> VerifiedBatch<'_> {
+        VerifiedBatch(&self.0)
+    }
+
+    pub fn batch(&self) -> &Arc<Batch> {
+        &self.0
     }
 }
 

@@ -61,17 +61,11 @@ impl Payload {
     }
 
     pub fn decode_one(input: Bytes) -> Option<Event> {
-        decode(input, 1)?.pop()
+        Self::decode(input, 1)?.pop()
     }
-}
-
-fn put_text(out: &mut Vec<u8>, text: &str) {
-    out.put_u16(text.len() as u16);
-    out.extend_from_slice(text.as_bytes());
-}
 
 /// Events go through their constructors again, since a publisher need not be running this code.
-pub(super) fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
+pub fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
     let mut events = Vec::with_capacity(count.min(4096) as usize);
     for _ in 0..count {
         let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_SHARES << 1)?;
@@ -97,6 +91,13 @@ pub(super) fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
         events.push(event);
     }
     input.is_empty().then_some(events)
+}
+
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    out.put_u16(text.len() as u16);
+    out.extend_from_slice(text.as_bytes());
 }
 
 fn get_text(input: &mut Bytes) -> Option<String> {

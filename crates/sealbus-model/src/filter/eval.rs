@@ -90,7 +90,7 @@ impl<'a> Context<'a> {
 }
 
 /// The values, with arrays replaced by their elements. Their order does not matter to `any` and `all`.
-pub(super) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> {
+pub(crate) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> {
     let mut values = Vec::with_capacity(pending.len());
     while let Some(next) = pending.pop() {
         match next.map_or(Json::Null, Raw::open) {
@@ -105,7 +105,7 @@ pub(super) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> 
     values
 }
 
-pub(super) enum Value<'a> {
+pub(crate) enum Value<'a> {
     Null,
     Bool(bool),
     Integer(i128),
@@ -116,11 +116,11 @@ pub(super) enum Value<'a> {
 }
 
 impl Value<'_> {
-    pub(super) fn number(text: &str) -> Self {
+    pub(crate) fn number(text: &str) -> Self {
         text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Real)).unwrap_or(Self::Null)
     }
 
-    pub(super) fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
+    pub(crate) fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
         match (self, other) {
             (Self::Bool(left), Value::Bool(right)) => Some(left.cmp(right)),
             (Self::Integer(left), Value::Integer(right)) => Some(left.cmp(right)),

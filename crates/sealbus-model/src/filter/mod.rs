@@ -1,5 +1,6 @@
 //! Filters: SQL `WHERE` expressions over an event's fields, topic and time. docs/policy.md defines the language.
 
+pub(crate) mod cells;
 mod eval;
 mod index;
 mod parse;
@@ -9,6 +10,7 @@ mod weaken;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub(crate) use eval::{Value, elements};
 pub use index::{Index, Slot};
 pub(crate) use parse::is_reserved;
 
