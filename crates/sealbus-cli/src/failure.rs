@@ -6,7 +6,8 @@ use std::process::ExitCode;
 
 use sealbus::Error;
 use sealbus_crypto::stack::StackError;
-use sealbus_model::NameError;
+use sealbus_model::mesh::Inexpressible;
+use sealbus_model::{Filter, NameError};
 use sealbus_net::{AgentError, HomeError};
 use sealbus_proto::authority::{ADMIN, Refused};
 use sealbus_server::ServerError;
@@ -86,7 +87,7 @@ impl From<Error> for Failure {
                 failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
             }
             Error::Unreachable(_) => failure(Exit::Unreachable).help(
-                "check that `sealbus serve` and the stream's relay or broker are running and \
+                "check that `sealbus serve` and the stream's relay or broker, if it has one, are running and \
                  reachable; `sealbus status` in the authority's home shows them",
             ),
             Error::NotAdmitted(_) => {
@@ -117,7 +118,7 @@ fn ungranted(error: &Error, member: &str, action: &str, stream: &str) -> Failure
 impl From<Refused> for Failure {
     fn from(refused: Refused) -> Self {
         let failure = Self::new(Exit::BadInput, &refused);
-        failure.help(match refused {
+        let remedy = match refused {
             Refused::NoSuchStream(name) => {
                 format!("`sealbus streams` lists them; make it with: sealbus stream add {}", name.local())
             }
@@ -197,6 +198,24 @@ impl From<Refused> for Failure {
             }
             Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
             Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
+            Refused::Inexpressible(Inexpressible::Inexact { narrower, wider }) => {
+                let flag = |filter: Filter| format!("--where {}", quoted(&filter.to_string()));
+                let narrower = narrower.map_or("it can express nothing within it".into(), |one| {
+                    format!("the nearest within it is: {}", flag(one))
+                });
+                let wider = wider.map_or("the nearest around it is a grant with no --where".into(), |one| {
+                    format!("the nearest around it is: {}", flag(one))
+                });
+                return failure.help(narrower).help(wider).help("`sealbus status` shows the index");
+            }
+            Refused::Inexpressible(Inexpressible::TooManyAlternatives) => "make several grants, which add up".into(),
+            Refused::Inexpressible(_) => {
+                "end its ranges at multiples of 2, 4 or 8 cells, or index with wider cells".into()
+            }
+            Refused::HidesIndexed(names) => {
+                format!("add {} to --fields, and leave it out of --pseudonym", names.join(","))
+            }
+            Refused::GrantWouldNotFit(id, _) => format!("first end it, with: sealbus revoke --grant {id}"),
             Refused::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
             Refused::PadUsedUp(name) => {
                 format!(
@@ -204,8 +223,17 @@ impl From<Refused> for Failure {
                     name.local()
                 )
             }
-            other => return Self::new(Exit::BadInput, other),
-        })
+            _ => return failure,
+        };
+        failure.help(remedy)
+    }
+}
+
+/// So that it can be pasted into a shell.
+fn quoted(text: &str) -> String {
+    match text.contains(['"', '$', '`', '\\', '!']) {
+        true => format!("'{}'", text.replace('\'', r"'\''")),
+        false => format!("\"{text}\""),
     }
 }
 

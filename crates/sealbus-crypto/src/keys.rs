@@ -73,7 +73,7 @@ impl ChunkCipher {
 }
 
 /// The seed of a node's private key for every authenticator.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct SigningKeys(Secret);
 

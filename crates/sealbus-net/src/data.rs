@@ -1,4 +1,4 @@
-//! The data link: frames over TLS, from a member or a relay to a relay.
+//! The data link: frames over TLS, from a member or a relay to a relay, or between two peers of a mesh.
 
 use std::io;
 use std::time::Duration;
@@ -42,7 +42,7 @@ pub async fn dial(agent: &Agent, path: &Path, asked: &Request) -> io::Result<(Si
 pub async fn connect(agent: &Agent, path: &Path) -> io::Result<(Reader, Writer)> {
     let stream = socket::connect(&addresses(agent, path)).await?;
     let snapshot = agent.snapshot();
-    let credentials = Credentials { identity: agent.identity(), holdings: &snapshot.holdings, clock: agent.clock() };
+    let credentials = Credentials::of_node(agent.identity(), &snapshot.holdings, agent.clock());
     socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
 }
 

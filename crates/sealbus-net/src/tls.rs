@@ -12,7 +12,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::time_provider::TimeProvider;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use sealbus_crypto::certificate::{node_of_server_name, server_name};
+use sealbus_crypto::certificate::{Certificate, CertificateKey, node_of_server_name, server_name};
 use sealbus_model::NodeId;
 use sealbus_proto::wire::data::ALPN;
 use sealbus_proto::wire::enrol::Identity;
@@ -30,12 +30,17 @@ pub type Stream = tokio_rustls::TlsStream<TcpStream>;
 /// What a node presents and trusts. Make it from the newest snapshot, and a renewed certificate is used at once.
 #[derive(Debug)]
 pub struct Credentials<'a> {
-    pub identity: &'a Identity,
+    pub key: &'a CertificateKey,
+    pub certificate: &'a Certificate,
     pub holdings: &'a Holdings,
     pub clock: &'a Arc<Clock>,
 }
 
-impl Credentials<'_> {
+impl<'a> Credentials<'a> {
+    pub fn of_node(identity: &'a Identity, holdings: &'a Holdings, clock: &'a Arc<Clock>) -> Self {
+        Self { key: &identity.certificate_key, certificate: &holdings.certificate, holdings, clock }
+    }
+
     pub async fn connect(&self, stream: TcpStream, relay: NodeId) -> io::Result<Stream> {
         let mut config = ClientConfig::builder_with_details(provider(), self.clock.clone())
             .with_protocol_versions(&[&TLS13])
@@ -75,7 +80,7 @@ impl Credentials<'_> {
     }
 
     /// A domain has two roots at most, and one that cannot be read vouches for nobody.
-    fn store<'a>(&self, domains: impl IntoIterator<Item = &'a Roots>) -> RootCertStore {
+    fn store(&self, domains: impl IntoIterator<Item = &'a Roots>) -> RootCertStore {
         let trusted = domains.into_iter().flat_map(|roots| roots.trusted(self.clock.now()).iter().take(2));
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(trusted.map(|root| CertificateDer::from(root.as_ref())));
@@ -83,13 +88,15 @@ impl Credentials<'_> {
     }
 
     fn chain(&self) -> Vec<CertificateDer<'static>> {
-        self.holdings.chain(self.clock.now()).map(|der| der.to_vec().into()).collect()
+        [&self.certificate.der]
+            .into_iter()
+            .chain(self.holdings.issuers_at(self.clock.now()))
+            .map(|der| der.to_vec().into())
+            .collect()
     }
 
     fn key(&self) -> PrivateKeyDer<'static> {
-        PrivateKeyDer::Pkcs8(
-            self.identity.certificate_key.expose_pkcs8(self.holdings.certificate.algorithm).to_vec().into(),
-        )
+        PrivateKeyDer::Pkcs8(self.key.expose_pkcs8(self.certificate.algorithm).to_vec().into())
     }
 }
 

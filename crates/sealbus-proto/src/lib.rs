@@ -7,6 +7,7 @@ pub mod authority;
 pub mod broker;
 pub mod link;
 pub mod log;
+pub mod mesh;
 pub mod pad;
 pub mod plan;
 pub mod publish;

@@ -48,11 +48,25 @@ impl Authority {
     pub(crate) fn change<T>(&mut self, env: &mut Environment, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
         let mut draft = Draft::new(&self.state, env.now, env);
         let outcome = decide(&mut draft);
+        self.commit(draft);
+        outcome
+    }
+
+    /// A change that is refused leaves nothing behind.
+    pub(crate) fn try_change<T, E>(
+        &mut self,
+        env: &mut Environment,
+        decide: impl FnOnce(&mut Draft<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut draft = Draft::new(&self.state, env.now, env);
+        decide(&mut draft).inspect(|_| self.commit(draft))
+    }
+
+    fn commit(&mut self, draft: Draft<'_>) {
         if let Some(commit) = draft.finish() {
             self.rows.extend(commit.rows.into_iter().map(|row| (row.key.clone(), row)));
             self.state = commit.state;
         }
-        outcome
     }
 
     pub(crate) fn enrol(&mut self, name: NodeName, kind: NodeKind, env: &mut Environment) -> Identity {

@@ -10,6 +10,7 @@ mod check;
 pub mod conformance;
 mod disk;
 mod member;
+pub mod mesh;
 mod network;
 mod relay;
 mod world;

@@ -132,6 +132,7 @@ impl Member {
         let report = Report {
             revision: 0,
             links: None,
+            peers: Vec::new(),
             publishing: publishing.collect(),
             subscribing: self
                 .subscribing

@@ -13,6 +13,7 @@ use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::error::Purpose;
+use crate::mesh::Port;
 use crate::transport::{Leg, RelayTransport, Target};
 use crate::{Error, Publisher, SubscribeOptions, Subscription};
 
@@ -25,6 +26,7 @@ const FOREIGN_GRANT_DELAY: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone)]
 pub struct Client {
     agent: Agent,
+    port: Port,
 }
 
 impl Client {
@@ -39,7 +41,25 @@ impl Client {
                 identity.kind
             )));
         }
-        Ok(Self { agent })
+        Ok(Self { agent, port: Port::default() })
+    }
+
+    /// Where its publishers and subscriptions listen for their peers, on streams in mesh mode.
+    ///
+    /// Each needs a port of its own, and port 0 picks a free one. The default is `127.0.0.1:0`, which only peers on
+    /// the same machine can reach.
+    #[must_use]
+    pub fn listen(mut self, address: impl Into<String>) -> Self {
+        self.port.listen = Some(address.into());
+        self
+    }
+
+    /// The `host:port` that those peers are told to dial, if it is not the one listened on. Port 0 stands for the
+    /// port listened on.
+    #[must_use]
+    pub fn advertise(mut self, address: impl Into<String>) -> Self {
+        self.port.advertise = Some(address.into());
+        self
     }
 
     /// Joins a domain with the text of an invite, making this node's private keys in `home`.
@@ -56,7 +76,8 @@ impl Client {
         self.agent.identity().name.to_string()
     }
 
-    /// Begins a run on a stream. It returns once a relay has stored the run's beginning.
+    /// Begins a run on a stream. It returns once a relay has stored the run's beginning, or in a mesh once the run has
+    /// its ticket.
     pub async fn publisher(&self, stream: &str) -> Result<Publisher, Error> {
         Publisher::start(self.target(stream, Action::Publish).await?).await
     }
@@ -67,12 +88,15 @@ impl Client {
     }
 
     /// How many events of one of this member's own runs the relay can prove that it was sent, or `None` if it shows
-    /// nothing of that run.
+    /// nothing of that run. A mesh never shows any.
     ///
     /// A program that saved [`Publisher::run`] can use this after a crash, to go on exactly where that run stopped.
     /// Events that a filter in the stream's stack dropped are not counted, so some may then be published again.
     pub async fn stored_events(&self, stream: &str, run: RunId) -> Result<Option<u64>, Error> {
         let target = self.target(stream, Action::Publish).await?;
+        if target.is_mesh() {
+            return Ok(None);
+        }
         let paths = self.agent.snapshot().stream(target.stream).map(|access| access.paths.clone()).unwrap_or_default();
         // What only an absent relay has will then be published again, which loses nothing.
         let mut proved = Err(target.has_no_relay());
@@ -128,6 +152,11 @@ impl Client {
             tracing::warn!("{error}; so a grant made since it was last reached is not known here");
         }
         let stream = granted.ok_or_else(|| purpose.denied())?;
-        Ok(Target::new(self.agent.clone(), Arc::new(RelayTransport(self.agent.clone())), stream, purpose))
+        let transport = Arc::new(RelayTransport(self.agent.clone()));
+        let target = Target::new(self.agent.clone(), transport, stream, purpose, self.port.clone());
+        if self.port.is_set() && !target.is_mesh() {
+            tracing::warn!("{} is not a mesh, so no port is opened for it", target.purpose.stream);
+        }
+        Ok(target)
     }
 }

@@ -80,7 +80,7 @@ pub enum Error {
         /// How many, since this was last reported.
         events: u64,
     },
-    /// Another process is using this durable name, or joining in this home.
+    /// Another process is using this durable name or this port, or is joining in this home.
     #[error("{0}")]
     InUse(String),
     /// A file in the home cannot be read or written.

@@ -33,6 +33,7 @@
 
 mod client;
 mod error;
+mod mesh;
 mod publisher;
 mod subscription;
 mod transport;

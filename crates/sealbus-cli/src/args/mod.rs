@@ -1,6 +1,7 @@
 //! The command line.
 
 mod broker;
+mod mesh;
 mod network;
 mod upkeep;
 
@@ -96,7 +97,7 @@ pub(crate) enum Command {
     Grant(Grant),
     /// End a member, a peering, someone's grants on a stream, or one grant
     Revoke(Revoke),
-    /// Give every view of a stream a new key
+    /// Give every view of a stream a new key, and a mesh a new master secret
     Rotate {
         /// The stream
         stream: String,
@@ -226,6 +227,8 @@ pub(crate) enum Kind {
 #[derive(Subcommand)]
 pub(crate) enum StreamCommand {
     /// Add a stream
+    #[command(after_help = "Examples:\n  sealbus stream add weather\n  sealbus stream add weather --mode mesh \
+         --index location --index temp_max=-20..44/4")]
     Add(Stream),
     /// Change a stream while it runs. Settings that are left out stay as they are
     Set(Stream),
@@ -260,7 +263,7 @@ pub(crate) struct Stream {
     /// How much the relay keeps [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub(crate) retain_size: Option<u64>,
-    /// With --retain 0, what a subscriber that falls behind causes [default: gap]
+    /// With --retain 0 or in a mesh, what a subscriber that falls behind causes [default: gap]
     #[arg(long, value_enum)]
     pub(crate) overflow: Option<Overflow>,
     /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
@@ -268,6 +271,8 @@ pub(crate) struct Stream {
     pub(crate) relay: Option<String>,
     #[command(flatten, next_help_heading = "In broker mode")]
     pub(crate) brokering: broker::Brokering,
+    #[command(flatten, next_help_heading = "In mesh mode")]
+    pub(crate) meshing: mesh::Meshing,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -276,6 +281,8 @@ pub(crate) enum Mode {
     Relay,
     /// An attested broker applies grants and filters
     Broker,
+    /// Subscribers forward to each other, and a key opens only the events that match it
+    Mesh,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -379,6 +386,8 @@ pub(crate) struct Publish {
     pub(crate) resume: bool,
     #[command(flatten)]
     pub(crate) json: Json,
+    #[command(flatten, next_help_heading = "On a stream in mesh mode")]
+    pub(crate) port: mesh::PeerPort,
 }
 
 #[derive(Args)]
@@ -449,6 +458,8 @@ pub(crate) struct Subscribe {
     /// Add each event's publisher, sequence number, time and topic
     #[arg(long)]
     pub(crate) meta: bool,
+    #[command(flatten, next_help_heading = "On a stream in mesh mode")]
+    pub(crate) port: mesh::PeerPort,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

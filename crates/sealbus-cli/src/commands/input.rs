@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use sealbus::{Event, Share};
 use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
-use sealbus_model::share;
+use sealbus_model::mesh::Schema;
+use sealbus_model::{Parsed, share};
 use sealbus_proto::wire::snapshot::StreamFacts;
 
 use crate::args;
@@ -21,6 +22,7 @@ pub(super) struct Source {
     pub(super) bytes: Box<dyn Read + Send>,
     options: ReadOptions,
     labels: Labels,
+    schema: Option<Schema>,
 }
 
 impl Source {
@@ -57,13 +59,19 @@ impl Source {
             bytes,
             options: ReadOptions { format, time_field: flags.time_field.clone(), delimiter },
             labels,
+            schema: None,
         })
+    }
+
+    /// In a mesh, an event that has no cell is a bad line.
+    pub(super) fn require_cells(&mut self, stream: &StreamFacts) {
+        self.schema = stream.mesh.as_ref().map(|mesh| mesh.settings.schema.clone());
     }
 
     /// This waits for the first line.
     pub(super) fn into_events(self) -> Result<Events, Failure> {
         let is_guessed = self.options.format.is_none();
-        let reader = EventReader::new(self.bytes, self.options).map_err(|error| match is_guessed {
+        let mut reader = EventReader::new(self.bytes, self.options).map_err(|error| match is_guessed {
             true => describe(&self.name, error).help("name the format with --format jsonl, csv, lines or raw"),
             false => describe(&self.name, error),
         })?;
@@ -75,6 +83,11 @@ impl Source {
                 say!("note: reading {} as plain lines, which have no fields; --format overrides that", self.name)
             }
             _ => {}
+        }
+        if let Some(schema) = self.schema {
+            reader.screen_with(move |event| {
+                schema.cell_of(&Parsed::new(event)).map(drop).map_err(|outside| outside.to_string())
+            });
         }
         Ok(Events { name: self.name, reader, labels: self.labels })
     }
@@ -100,7 +113,7 @@ pub(super) fn check_shares(shares: &[Share], stream: &StreamFacts) -> Result<(),
     let refuse = |cause: String, remedy| Err(Failure::new(Exit::BadInput, cause).at("--share").help(remedy));
     match shares.iter().find(|one| share::domain_of(one) == stream.name.domain()) {
         _ if !shares.is_empty() && stream.broker.is_none() => refuse(
-            format!("only a broker can apply it, and {} is in relay mode", stream.name.local()),
+            format!("only a broker can apply it, and {} is not in broker mode", stream.name.local()),
             "limit what others get with `sealbus grant --fields`, or add a stream with --mode broker",
         ),
         Some(own) => refuse(format!("{own} names the stream's own domain"), "there, only grants say who gets what"),

@@ -84,6 +84,10 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
             "run this in the relay's or the authority's home, or ask for: sealbus grant {member} subscribe {stream}"
         ))
     })?;
+    if access.stream.mesh.is_some() {
+        return Err(Failure::new(Exit::BadInput, format!("{stream} is a mesh, which has no relay and no log"))
+            .help("`sealbus status` shows its peers"));
+    }
     if access.stream.broker.is_some() && !Authority::is_in(home) {
         return Err(Failure::new(Exit::Denied, "a broker shows its log only to the stream's owner")
             .help("run this in the authority's home"));

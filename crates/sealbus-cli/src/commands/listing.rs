@@ -6,6 +6,7 @@ use sealbus_proto::authority::{Enrolment, Node, Refused, State, Stream, is_subgr
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
+use super::mesh;
 use crate::failure::Failure;
 use crate::report::{self, or_dash, table, when};
 use crate::values::describe_size;
@@ -95,6 +96,7 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
                 "shape": broker.mode.shape, "share_per_event": broker.mode.shares_per_event,
                 "danger_simulated": broker.accepts_simulated, "trust_broker": broker.accepts_trusted,
             })),
+            "mesh": stream.facts().mesh.as_deref().map(mesh::settings_json),
             "origins": origins_of(state, stream), "rate": settings.rate,
             "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
             "stack": settings.stack.to_string(),
@@ -128,7 +130,7 @@ pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 9] {
     [
         stream.name.local().into(),
         mode_of(stream).into(),
-        if origins.is_empty() { "none yet".into() } else { or_dash(origins) },
+        if origins.is_empty() && settings.mesh.is_none() { "none yet".into() } else { or_dash(origins) },
         or_dash(rate),
         retains,
         describe_duration(settings.lease),
@@ -166,7 +168,11 @@ pub(super) fn stream_name(state: &State, id: StreamId) -> String {
 }
 
 fn mode_of(stream: &Stream) -> &'static str {
-    if stream.settings.broker.is_some() { "broker" } else { "relay" }
+    match (&stream.settings.broker, &stream.settings.mesh) {
+        (Some(_), _) => "broker",
+        (_, Some(_)) => "mesh",
+        _ => "relay",
+    }
 }
 
 fn origins_of(state: &State, stream: &Stream) -> Vec<String> {

@@ -6,6 +6,7 @@ mod enrol;
 mod input;
 mod inspect;
 mod listing;
+mod mesh;
 mod module;
 mod network;
 mod pad;

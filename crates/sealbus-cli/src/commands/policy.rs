@@ -14,7 +14,7 @@ use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
-use super::{listing, module, partners};
+use super::{listing, mesh, module, partners};
 use crate::args::{self, Limits, StreamCommand};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
@@ -49,6 +49,7 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
             accepts_simulated: stream.brokering.danger_simulated,
             accepts_trusted: stream.brokering.trust_broker,
         },
+        mesh: stream.meshing.into_options(stream.mode),
     };
     if !is_new && options == StreamOptions::default() {
         return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
@@ -65,8 +66,12 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
     if let Some(stream) = committed.after.stream(committed.outcome) {
         let [name, mode, relay, rate, retention, lease, stack, rotation, _] =
             listing::stream_row(&committed.after, stream);
+        let delivery = match stream.facts().mesh {
+            Some(facts) => format!("{mode} with {}", mesh::describe_settings(&facts)),
+            None => format!("{mode} {relay}; retains {retention}"),
+        };
         say!(
-            "{} {name}: {mode} {relay}; retains {retention}; lease {lease}; stack {stack}{}{}",
+            "{} {name}: {delivery}; lease {lease}; stack {stack}{}{}",
             if is_new { "added" } else { "changed" },
             stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
             if rate == "-" { String::new() } else { format!("; {rate}") },

@@ -12,7 +12,7 @@ use sealbus_model::{
     Action, Domain, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, StreamName, View, share,
 };
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{ADMIN, Refused, State};
+use sealbus_proto::authority::{ADMIN, Refused, State, require_fit_scope};
 use sealbus_server::authority::Authority;
 use sealbus_wasm::Shelf;
 
@@ -42,6 +42,9 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         record.settings.broker.is_some_and(|broker| broker.mode.shares_per_event),
     );
     let (view, mut filters) = (view_of(&state, &stream, &preview)?, filters_of(&state, stack)?);
+    if let Some(mesh) = &record.settings.mesh {
+        view.scopes().iter().try_for_each(|scope| require_fit_scope(&mesh.schema, scope, Action::Subscribe))?;
+    }
     let pseudonym_keys = PseudonymKeys::derive(record.pseudonym_seed(), [&view]);
     if !preview.limits.pseudonyms.is_empty() {
         say!("note: a real grant gets a key of its own, so its pseudonyms will differ from these");
@@ -52,7 +55,8 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
              time at which it is read"
         );
     }
-    let source = Source::open(Some(&preview.file), &preview.input)?;
+    let mut source = Source::open(Some(&preview.file), &preview.input)?;
+    source.require_cells(&record.facts());
     let name = source.name.clone();
     let mut unfound: BTreeSet<Path> =
         view.scopes().iter().flat_map(Scope::paths).chain(filtered_paths(stack)).collect();

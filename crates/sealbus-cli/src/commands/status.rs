@@ -12,7 +12,7 @@ use sealbus_proto::wire::snapshot::{Path, StreamAccess, StreamFacts};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
-use super::{attest, listing, network, pad, partners, root};
+use super::{attest, listing, mesh, network, pad, partners, root};
 use crate::failure::Failure;
 use crate::report::{self, counted, or_dash, table, when};
 
@@ -23,7 +23,11 @@ pub(super) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Resul
     };
     if !clear_alarms && !Authority::is_in(home) {
         let agent = Agent::start(home.clone()).await?;
-        return print(of_node(&agent, &ParentLink::new(home.pad()?)));
+        let ((mut json, mut sections), (peers, tables)) =
+            (of_node(&agent, &ParentLink::new(home.pad()?)), mesh::of_member(&agent).await);
+        json["mesh"] = peers;
+        sections.push(tables);
+        return print((json, sections));
     }
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
@@ -57,6 +61,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         (network::describe_paths(state, &presence), partners::describe(state));
     let (streams, stream_table) = listing::describe_streams(state);
     let (brokers, broker_table) = attest::describe_brokers(state);
+    let (mesh_peers, mesh_tables) = mesh::of_domain(state, &presence);
     let views = state.streams().flat_map(|stream| {
         stream
             .live_views()
@@ -69,7 +74,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
-        "limits": partners::limits_json(&state.limits()),
+        "limits": partners::limits_json(&state.limits()), "mesh": mesh_peers,
     });
     let view_table = table(["STREAM", "VIEW", "KEY", "LETS THROUGH"], views);
     Ok((
@@ -83,6 +88,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
             link_table,
             route_table,
             path_table,
+            mesh_tables,
             table(["PROCESS OF", "LINK", "LAST LEASED", "DOING"], rows),
             pad_table,
             alarm_table,

@@ -44,7 +44,7 @@ pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
     if flags.no_follow {
         options = options.stop_at_end();
     }
-    let subscription = Client::open(home.path()).await?.subscribe(&flags.stream, options).await?;
+    let subscription = flags.port.apply_to(Client::open(home.path()).await?).subscribe(&flags.stream, options).await?;
     let stop = Stop::listen()?;
     if subscription.has_earlier_events() && flags.from == StartAt::Now {
         say!("note: {} has earlier events that you may read; --from start shows them", flags.stream);

@@ -84,7 +84,7 @@ async fn a_relay_refuses_a_certificate_from_another_domain_of_the_same_name() {
     let Path::Relay { id, address, .. } = &snapshot.holdings.streams[0].paths[0];
     for (agent, is_accepted) in [(&own, true), (&foreign, false)] {
         let holdings = Holdings { roots: snapshot.holdings.roots.clone(), ..agent.snapshot().holdings.clone() };
-        let credentials = tls::Credentials { identity: agent.identity(), holdings: &holdings, clock: agent.clock() };
+        let credentials = tls::Credentials::of_node(agent.identity(), &holdings, agent.clock());
         let stream =
             credentials.connect(sealbus_net::socket::connect(address.as_slice()).await.unwrap(), *id).await.unwrap();
         assert_eq!(

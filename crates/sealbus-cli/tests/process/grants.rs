@@ -59,15 +59,20 @@ impl Deployment for Real {
     }
 }
 
-fn conform(mode: &'static str) {
-    for transport in [[].as_slice(), &["--retain", "0"]] {
-        conformance::run(Setting { mode, transport }, |Setting { mode, transport }| {
+const WITH_AND_WITHOUT_A_LOG: [&[&str]; 2] = [&[], &["--retain", "0"]];
+
+fn conform(mode: &'static str, transports: [&'static [&'static str]; 2]) {
+    for transport in transports {
+        conformance::run(Setting { mode, transport }, |Setting { mode, transport }, index| {
             let (flags, runtime) = (transport.join(" "), Runtime::new().unwrap());
             let domain = match mode {
                 // A simulated one would hash the whole program for each case.
                 "broker" => Domain::serving("")
                     .with_broker("trusted", "")
                     .with_stream(&format!("--mode broker --trust-broker {flags}"), &[]),
+                "mesh" => {
+                    crate::mesh::domain(&index.iter().fold(flags, |flags, spec| format!("{flags} --index {spec}")))
+                }
                 _ => Domain::new(&flags, &[]),
             };
             let publisher =
@@ -79,12 +84,17 @@ fn conform(mode: &'static str) {
 
 #[test]
 fn relay_mode_conforms_with_and_without_a_log() {
-    conform("relay");
+    conform("relay", WITH_AND_WITHOUT_A_LOG);
 }
 
 #[test]
 fn broker_mode_conforms_with_and_without_a_log() {
-    conform("broker");
+    conform("broker", WITH_AND_WITHOUT_A_LOG);
+}
+
+#[test]
+fn mesh_mode_conforms_under_both_strategies() {
+    conform("mesh", [&[], &["--routing", "multi-credential"]]);
 }
 
 #[test]

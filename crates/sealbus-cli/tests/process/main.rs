@@ -13,6 +13,7 @@ mod harness;
 mod hierarchy;
 mod leases;
 mod library;
+mod mesh;
 mod modules;
 mod namespaces;
 mod network;

@@ -261,7 +261,8 @@ async fn a_peers_root_cannot_vouch_for_a_local_member() {
             Subject { node: identity.id, keys: &identity.public_keys().certified, is_server: false, unit: None };
         holdings.certificate =
             state.settings().root.issue(&subject, system_time()..system_time() + Duration::from_secs(60));
-        let credentials = Credentials { identity: &identity, holdings: &holdings, clock: &Arc::new(Clock::default()) };
+        let clock = Arc::new(Clock::default());
+        let credentials = Credentials::of_node(&identity, &holdings, &clock);
         let (reader, writer) =
             data::split(credentials.connect(socket::connect(&holdings.authority).await.unwrap(), relay).await.unwrap());
         let answer = data::request(

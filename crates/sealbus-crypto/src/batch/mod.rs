@@ -290,8 +290,6 @@ impl<'a> VerifiedBatch<'a> {
         cipher.open(chunk.header.first, &sealing_context(self.header(), &chunk.header), &mut data)?;
         Ok(data.into())
     }
-
-    
 }
 
 /// A verified batch that owns its bytes.

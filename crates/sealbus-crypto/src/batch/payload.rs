@@ -64,35 +64,34 @@ impl Payload {
         Self::decode(input, 1)?.pop()
     }
 
-/// Events go through their constructors again, since a publisher need not be running this code.
-pub fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
-    let mut events = Vec::with_capacity(count.min(4096) as usize);
-    for _ in 0..count {
-        let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_SHARES << 1)?;
-        let length = input.try_get_u32().ok()?;
-        let content = take(&mut input, length as usize)?;
-        let mut event = if flags & IS_JSON == 0 { Event::opaque(content) } else { Event::json(content) }.ok()?;
-        if flags & HAS_TIME != 0 {
-            event = event.with_time(Time::from_unix_nanos(input.try_get_i64().ok()?));
-        }
-        if flags & HAS_TOPIC != 0 {
-            event = event.with_topic(&get_text(&mut input)?).ok()?;
-        }
-        if flags & HAS_METADATA != 0 {
-            for _ in 0..input.try_get_u16().ok()? {
-                event = event.with_metadata(&get_text(&mut input)?, &get_text(&mut input)?).ok()?;
+    /// Events go through their constructors again, since a publisher need not be running this code.
+    pub fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
+        let mut events = Vec::with_capacity(count.min(4096) as usize);
+        for _ in 0..count {
+            let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_SHARES << 1)?;
+            let length = input.try_get_u32().ok()?;
+            let content = take(&mut input, length as usize)?;
+            let mut event = if flags & IS_JSON == 0 { Event::opaque(content) } else { Event::json(content) }.ok()?;
+            if flags & HAS_TIME != 0 {
+                event = event.with_time(Time::from_unix_nanos(input.try_get_i64().ok()?));
             }
-        }
-        if flags & HAS_SHARES != 0 {
-            for _ in 0..input.try_get_u16().ok()? {
-                event = event.with_share(get_text(&mut input)?.parse().ok()?).ok()?;
+            if flags & HAS_TOPIC != 0 {
+                event = event.with_topic(&get_text(&mut input)?).ok()?;
             }
+            if flags & HAS_METADATA != 0 {
+                for _ in 0..input.try_get_u16().ok()? {
+                    event = event.with_metadata(&get_text(&mut input)?, &get_text(&mut input)?).ok()?;
+                }
+            }
+            if flags & HAS_SHARES != 0 {
+                for _ in 0..input.try_get_u16().ok()? {
+                    event = event.with_share(get_text(&mut input)?.parse().ok()?).ok()?;
+                }
+            }
+            events.push(event);
         }
-        events.push(event);
+        input.is_empty().then_some(events)
     }
-    input.is_empty().then_some(events)
-}
-
 }
 
 fn put_text(out: &mut Vec<u8>, text: &str) {

@@ -59,7 +59,10 @@ impl Master {
             };
             labels.iter().map(row).collect()
         };
-        SubscriptionKey { d: G2::generator().times(&r).encode(), clauses: clauses.iter().zip(&shares).map(rows).collect() }
+        SubscriptionKey {
+            d: G2::generator().times(&r).encode(),
+            clauses: clauses.iter().zip(&shares).map(rows).collect(),
+        }
     }
 }
 

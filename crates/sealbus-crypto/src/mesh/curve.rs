@@ -197,7 +197,9 @@ impl Gt {
         let mut element = blst_fp12::default();
         for (place, bytes) in bytes.0.as_chunks::<FIELD_BYTES>().0.iter().enumerate() {
             // SAFETY: it reads 48 bytes. The order is that of `blst_bendian_from_fp12`.
-            unsafe { blst::blst_fp_from_bendian(&mut element.fp6[place / 2 % 2].fp2[place / 4].fp[place % 2], bytes.as_ptr()) };
+            unsafe {
+                blst::blst_fp_from_bendian(&mut element.fp6[place / 2 % 2].fp2[place / 4].fp[place % 2], bytes.as_ptr())
+            };
         }
         (element != blst_fp12::default() && element.in_group()).then_some(Self(element))
     }

@@ -72,7 +72,11 @@ impl Tags {
 
     /// Whether the tag at each place is for its key's node. `None`, before any pairing, if a point or a place is
     /// invalid.
-    pub fn test<'a>(&self, context: &Digest, keys: impl IntoIterator<Item = (usize, &'a NodeKey)>) -> Option<Vec<bool>> {
+    pub fn test<'a>(
+        &self,
+        context: &Digest,
+        keys: impl IntoIterator<Item = (usize, &'a NodeKey)>,
+    ) -> Option<Vec<bool>> {
         let decode = |(place, key): (usize, &NodeKey)| Some((place, self.tags.get(place)?, G1::decode(&key.0)?));
         let (u, keys) = (G2::decode(&self.u)?, keys.into_iter().map(decode).collect::<Option<Vec<_>>>()?);
         let test = |(place, sealed, key)| tag(&Gt::pair([(&key, &u)]), &self.u, context, place).eq(sealed);

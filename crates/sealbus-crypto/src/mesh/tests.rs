@@ -30,7 +30,8 @@ impl Bench {
     }
 
     fn key(&mut self, allowed: [&[u8]; 3]) -> SubscriptionKey {
-        let clause = |(slot, values): (usize, &&[u8])| values.iter().map(|one| Label { slot, value: vec![*one] }).collect();
+        let clause =
+            |(slot, values): (usize, &&[u8])| values.iter().map(|one| Label { slot, value: vec![*one] }).collect();
         self.master.subscription_key(&allowed.iter().enumerate().map(clause).collect::<Vec<_>>(), &mut self.entropy)
     }
 
@@ -124,7 +125,8 @@ fn a_capsule_opens_only_as_it_was_sealed_and_only_if_it_tells_the_truth() {
         Capsule { slots: Vec::new(), ..capsule.clone() },
     ];
     assert!(altered.iter().all(|capsule| !bench.opens(&key, capsule)));
-    let lying = Capsule::seal(&bench.parameters, &bench.context, &labels(&[1, 2, 3]).unwrap(), &[1, 2, 4], &mut bench.entropy);
+    let lying =
+        Capsule::seal(&bench.parameters, &bench.context, &labels(&[1, 2, 3]).unwrap(), &[1, 2, 4], &mut bench.entropy);
     assert!(!bench.opens(&key, &lying.0));
     key.clauses.pop();
     assert!(!bench.opens(&key, &capsule));
@@ -136,7 +138,10 @@ fn tags_and_tokens_answer_only_their_own_nodes() {
     let tags = Tags::seal(&bench.parameters, &bench.context, &[vec![1], vec![1, 0]], &mut bench.entropy);
     let keys = [&[1][..], &[0], &[1, 0]].map(|node| bench.master.route_key(node));
     let (join, tried) = (bench.master.join_key(&[1]), [(0, &keys[0]), (0, &keys[1]), (1, &keys[2]), (1, &keys[0])]);
-    assert_eq!(tags.test(&bench.context, tried.into_iter().chain([(0, &join)])).unwrap(), [true, false, true, false, false]);
+    assert_eq!(
+        tags.test(&bench.context, tried.into_iter().chain([(0, &join)])).unwrap(),
+        [true, false, true, false, false]
+    );
     assert_eq!(tags.test(&digest(&[]), [(0, &keys[0])]).unwrap(), [false]);
     assert_eq!(tags.test(&bench.context, [(2, &keys[0])]), None);
 

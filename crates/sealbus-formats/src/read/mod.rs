@@ -88,7 +88,10 @@ pub struct EventReader {
     lines: Lines,
     lines_read: u64,
     last_line: u64,
+    screen: Option<Screen>,
 }
+
+type Screen = Box<dyn Fn(&Event) -> Result<(), String> + Send>;
 
 impl EventReader {
     /// Reads as far as the first line if it must guess the format, and past the header of a CSV file.
@@ -116,7 +119,12 @@ impl EventReader {
             }
         }
         let time_field = options.time_field.map(|name| (name.clone(), path_of(&name)));
-        Ok(Self { input, format, csv, time_field, lines: Lines::default(), lines_read: 0, last_line: 0 })
+        Ok(Self { input, format, csv, time_field, lines: Lines::default(), lines_read: 0, last_line: 0, screen: None })
+    }
+
+    /// An event for which `screen` gives a cause is a bad record.
+    pub fn screen_with(&mut self, screen: impl Fn(&Event) -> Result<(), String> + Send + 'static) {
+        self.screen = Some(Box::new(screen));
     }
 
     pub fn format(&self) -> InputFormat {
@@ -148,6 +156,7 @@ impl EventReader {
             (None, _) => Event::opaque(text.clone()).map_err(describe),
         };
         let event = event.and_then(|event| self.with_time(event));
+        let event = event.and_then(|event| self.screen.iter().try_for_each(|screen| screen(&event)).map(|()| event));
         event.map(Some).map_err(|cause| ReadError::Bad(BadRecord { line, cause, text: text.into() }))
     }
 

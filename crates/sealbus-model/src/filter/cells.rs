@@ -71,7 +71,9 @@ impl Conversion<'_> {
         terms.into_iter().try_fold(neutral, |so_far, term| {
             let term = term?;
             let regions = match needs_all {
-                true => Region::union(so_far.iter().flat_map(|one| term.iter().filter_map(|two| one.intersection(two)))),
+                true => {
+                    Region::union(so_far.iter().flat_map(|one| term.iter().filter_map(|two| one.intersection(two))))
+                }
                 false => Region::union(so_far.into_iter().chain(term)),
             };
             (regions.len() <= MAX_REGIONS).then_some(regions)

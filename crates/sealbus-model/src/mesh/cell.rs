@@ -92,7 +92,9 @@ impl Attribute {
         let value = match &self.subject {
             Subject::Topic => event.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
             // A filter on several values, or on none, can hold for ranges that have no cell in common.
-            Subject::Field(path) => <[_; 1]>::try_from(elements(path.values(event.fields()))).ok()?.into_iter().next()?,
+            Subject::Field(path) => {
+                <[_; 1]>::try_from(elements(path.values(event.fields()))).ok()?.into_iter().next()?
+            }
         };
         match (&self.kind, value) {
             (_, Value::Null) => Some(Coordinate::Absent),

@@ -63,9 +63,10 @@ impl Schema {
     /// range is given in halves, for different parents.
     pub fn credentials(&self, granted: &[Region], wanted: &[Region], splits: bool) -> Vec<Credential> {
         let mut all = BTreeSet::new();
-        for (grant, both) in granted.iter().flat_map(|grant| {
-            wanted.iter().filter_map(move |wanted| Some((grant, grant.intersection(wanted)?)))
-        }) {
+        for (grant, both) in granted
+            .iter()
+            .flat_map(|grant| wanted.iter().filter_map(move |wanted| Some((grant, grant.intersection(wanted)?))))
+        {
             let trees = (0..both.0.len()).filter(|tree| grant.0[*tree].is_some() || grant.is_everything());
             let covers = trees.map(|tree| simplest(self.nodes(&both, tree as u8).collect(), self));
             let useful: Vec<Credential> = covers.flatten().filter(|node| !node.path.is_empty()).collect();

@@ -149,7 +149,9 @@ impl Bound {
                 Some(one.start.max(two.start)..one.end.min(two.end)).filter(|both| !both.is_empty()).map(Self::Cells)
             }
             (Self::Is(text) | Self::Begins(text), Self::Begins(start)) if text.starts_with(start) => Some(self.clone()),
-            (Self::Begins(start), Self::Is(text) | Self::Begins(text)) if text.starts_with(start) => Some(other.clone()),
+            (Self::Begins(start), Self::Is(text) | Self::Begins(text)) if text.starts_with(start) => {
+                Some(other.clone())
+            }
             _ => (self == other).then(|| self.clone()),
         }
     }

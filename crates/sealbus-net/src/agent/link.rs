@@ -112,6 +112,7 @@ impl Connection {
                     FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
                         self.take_piece(hash, offset, piece, is_last).await?;
                     }
+                    FromAuthority::Mesh(answer) => self.shared.hear(&answer),
                     FromAuthority::Switch => return Err(Rebuff::Unsettled.into()),
                 },
                 () = self.shared.wake.notified() => {}

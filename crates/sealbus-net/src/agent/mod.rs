@@ -16,6 +16,7 @@ use sealbus_proto::link::Lease;
 use sealbus_proto::wire::attest::{Briefing, Claim, Platform};
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
+use sealbus_proto::wire::mesh::Answer;
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_proto::wire::stored::StoredError;
 use stock::Stock;
@@ -31,6 +32,9 @@ pub trait Participant: Send + Sync {
     /// When this returns, the snapshot is in effect. It may block. The result is for the authority.
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority>;
     fn describe(&self, report: &mut Report);
+
+    /// Every participant hears the answer to any one's question about a mesh.
+    fn hear(&self, _: &Answer) {}
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -271,6 +275,10 @@ impl Shared {
     fn apply(&self, participants: &[Weak<dyn Participant>], snapshot: &Snapshot) -> Vec<ToAuthority> {
         let now = self.clock.now();
         participants.iter().filter_map(Weak::upgrade).flat_map(|one| one.apply(snapshot, now)).collect()
+    }
+
+    fn hear(&self, answer: &Answer) {
+        self.participants.lock().iter().filter_map(Weak::upgrade).for_each(|one| one.hear(answer));
     }
 
     fn report(&self) -> Report {

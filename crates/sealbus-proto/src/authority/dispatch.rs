@@ -8,6 +8,8 @@ use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
+use super::directory::Registry;
+use super::issuing::Order;
 use super::records::Node;
 use super::state::State;
 use super::upkeep::Observation;
@@ -51,9 +53,11 @@ impl Presence {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Outbox {
     pub messages: Vec<(SessionId, FromAuthority)>,
+    /// To fill, and to answer with.
+    pub orders: Vec<(SessionId, Order)>,
     /// To store. `None` deletes.
     pub presence: Vec<(SessionId, Option<Presence>)>,
 }
@@ -70,6 +74,7 @@ pub struct Dispatch {
     reserved: (BTreeSet<Reservation>, u64),
     /// The nodes that have reported since the authority started.
     met: BTreeSet<NodeId>,
+    registry: Registry,
 }
 
 #[derive(Debug)]
@@ -108,6 +113,7 @@ impl Dispatch {
         if let Some(session) = self.sessions.get_mut(&id) {
             (session.presence.is_connected, session.is_presence_stored) = (false, false);
             session.observe_runs(&[]);
+            self.registry.close(id, session.presence.node);
         }
     }
 
@@ -135,7 +141,9 @@ impl Dispatch {
             ToAuthority::Alarm { module, misbehaviour } => {
                 session.observe(Observation::Alarm { node, module, misbehaviour })
             }
+            ToAuthority::Mesh(question) => self.registry.ask(id, node, question),
             ToAuthority::Report(mut report) => {
+                self.registry.note(id, node, &mut report.peers);
                 report.publishing.truncate(MAX_REPORTED);
                 report.subscribing.truncate(MAX_REPORTED);
                 report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));
@@ -215,6 +223,7 @@ impl Dispatch {
         for (id, session) in &mut self.sessions {
             outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
         }
+        self.registry.poll(state, self.started_at.unwrap_or(now), now, &mut outbox);
         let mut readers_lag = false;
         for (id, session) in self.sessions.iter_mut().filter(|(_, session)| !session.is_publishing()) {
             outbox.messages.extend(session.poll(state, now).map(|message| (*id, message)));

@@ -11,6 +11,7 @@ use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, 
 use super::brokers::{BrokerOptions, PIN_NEEDS_RELAYS};
 use super::draft::{Change, Draft};
 use super::hearing::MAX_SUBGRANTS;
+use super::mesh::MeshOptions;
 use super::records::{Node, Stream, StreamSettings};
 use super::refused::{Refused, require};
 use crate::relay::MIN_BANDWIDTH;
@@ -36,6 +37,7 @@ pub struct StreamOptions {
     /// Zero for no limit.
     pub bandwidth: Option<Bandwidth>,
     pub broker: BrokerOptions,
+    pub mesh: MeshOptions,
 }
 
 #[derive(Debug, Clone)]
@@ -66,6 +68,7 @@ impl Draft<'_> {
             relay: None,
             key_holder: None,
             broker_terms: None,
+            key_server: None,
             is_relay_settled: false,
             has_had_runs: false,
             archives: BTreeMap::new(),
@@ -107,14 +110,17 @@ impl Draft<'_> {
         let is_sane = retention.time.is_zero() || (Duration::from_secs(1)..=MAX_RETENTION).contains(&retention.time);
         require(is_sane, "retention is 0, or from 1s to 100 years")?;
         require(retention.bytes >= 1024, "the retained size is at least 1KiB; for no log at all, retain for 0")?;
-        let blocks_in_vain = options.overflow == Some(Overflow::Block) && !retention.time.is_zero();
+        self.set_mesh(&mut stream, options)?;
+        let blocks_in_vain = options.overflow == Some(Overflow::Block) && !stream.settings.retention.time.is_zero();
         require(!blocks_in_vain, "only a stream that retains for 0 has a queue that can overflow")?;
         self.set_brokering(&mut stream, &options.broker)?;
+        require(stream.settings.broker.is_none() || stream.settings.mesh.is_none(), "a stream has one mode")?;
         if let Some(relay) = &options.relay {
             require(
                 stream.settings.broker.is_none(),
                 "a stream in broker mode has no relay; name its broker with --broker",
             )?;
+            require(stream.settings.mesh.is_none(), "a mesh has no relay")?;
             let node = self.state.node_named(relay).filter(|node| node.kind == NodeKind::Relay);
             stream.relay = Some(node.ok_or_else(|| Refused::NoSuchRelay(relay.clone()))?.id);
             stream.is_relay_settled = true;
@@ -186,7 +192,7 @@ impl Draft<'_> {
         let should_move = |stream: &&Stream| {
             let present = stream.relay.and_then(|id| self.state.node(id));
             let stays = present.filter(exists).is_some_and(|node| stream.is_relay_settled || !node.is_built_in_relay());
-            stream.settings.broker.is_none() && !stays && stream.relay != best.as_ref().map(|node| node.id)
+            stream.settings.is_relayed() && !stays && stream.relay != best.as_ref().map(|node| node.id)
         };
         for stream in self.state.streams().filter(should_move).cloned().collect::<Vec<_>>() {
             let (relay, name) = best.as_ref().map(|node| (node.id, node.name.clone())).unzip();
@@ -240,6 +246,9 @@ impl Draft<'_> {
             let foreign = self.state.grants.values().filter(|other| other.stream.domain() == stream.domain());
             require(foreign.count() < MAX_SUBGRANTS, "at most 4096 grants can be made on one other domain's streams")?;
             return self.state.require_delegated(grant, self.now);
+        }
+        if let Some(mesh) = &self.stream(stream)?.settings.mesh {
+            self.state.require_fit_for_mesh(&mesh.schema, grant)?;
         }
         let is_brokered = self.stream(stream)?.settings.broker.is_some();
         require(!is_brokered || pin.is_none() || who.domain() == stream.domain(), PIN_NEEDS_RELAYS)?;

@@ -10,6 +10,7 @@ use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, Principal, Scope, S
 
 use super::delegation::is_subgrant;
 use super::members::Member;
+use super::mesh::KeyServer;
 use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Reader, Stream, ViewRecord};
 use super::state::State;
 use crate::wire::snapshot::Hold;
@@ -38,9 +39,13 @@ pub(super) fn reconcile(
     let (wanted, stale, partners_views) = Default::default();
     let mut work = Work { stream: Stream::clone(before), here, live, wanted, stale, partners_views };
     work.want(&View::full());
+    work.reconcile_generation(rotate_all, entropy);
 
     let subscribe = Grants::on(state, subgrants, before, Action::Subscribe, now);
-    subscribe.all().filter(|grant| !is_subgrant(grant)).for_each(|grant| _ = work.want(&own_view(grant)));
+    subscribe
+        .all()
+        .filter(|grant| !is_subgrant(grant))
+        .for_each(|grant| _ = work.want(&before.settings.sealed(&own_view(grant))));
     work.reconcile_readers(state, &subscribe);
     for grant in subscribe.all().filter(|grant| is_subgrant(grant)) {
         work.want_for(grant.who.domain(), &own_view(grant));
@@ -60,7 +65,13 @@ pub(super) fn reconcile(
 pub(super) fn views_needed(state: &State, stream: &Stream, now: Time) -> usize {
     let grants = Grants::on(state, &[], stream, Action::Subscribe, now);
     let of_members = state.members().filter_map(|node| grants.access(node.as_member())).map(|access| access.view);
-    grants.all().map(own_view).chain(of_members).map(|view| view.to_string()).collect::<BTreeSet<_>>().len()
+    grants
+        .all()
+        .map(own_view)
+        .chain(of_members)
+        .map(|view| stream.settings.sealed(&view).to_string())
+        .collect::<BTreeSet<_>>()
+        .len()
 }
 
 fn own_view(grant: &Grant) -> View {
@@ -157,27 +168,35 @@ impl Work {
         for node in state.everyone() {
             let Some(access) = grants.access(node) else { continue };
             let wanted = match node.name.domain() {
-                home if home == state.domain() => self.want(&access.view),
+                home if home == state.domain() => self.want(&self.stream.settings.sealed(&access.view)),
                 partner => self.want_for(partner, &access.view),
             };
             let Some(id) = wanted else { continue };
             let mut reader =
                 former.remove(&node.id).unwrap_or(Reader { granted_since: self.here.policy, ..Reader::default() });
-            self.move_reader(&mut reader, id);
+            self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
             // Someone who has yet to join has read nothing, so a corrected grant or invite can still take it all back.
             if node.keys.is_none() {
-                reader.holds.retain(|held| access.view.includes(&self.stream.views[&held.hold.view].view));
+                let views = &self.stream.views;
+                reader
+                    .holds
+                    .retain(|held| access.view.includes(held.granted.as_ref().unwrap_or(&views[&held.hold.view].view)));
             }
             self.reconcile_history(&mut reader, id, &access);
             self.stream.readers.insert(node.id, Reader { until: access.until, ..reader });
         }
         let left = former.values().flat_map(|reader| &reader.holds).filter(|held| held.hold.to.is_none());
         self.stale.extend(left.map(|held| held.hold.view));
+        if let Some(server) = &mut self.stream.key_server {
+            former
+                .iter()
+                .for_each(|(id, reader)| server.deny(*id, Action::Subscribe, reader.granted_since, self.here.at));
+        }
     }
 
-    fn move_reader(&mut self, reader: &mut Reader, view: ViewId) {
+    fn move_reader(&mut self, reader: &mut Reader, view: ViewId, granted: Option<View>) {
         match reader.holds.iter_mut().find(|held| held.hold.to.is_none()) {
-            Some(open) if open.hold.view == view => return,
+            Some(open) if open.hold.view == view && open.granted == granted => return,
             Some(open) => {
                 (open.hold.to, open.closed_at) = (Some(self.here.policy), Some(self.here.at));
                 self.stale.insert(open.hold.view);
@@ -185,7 +204,7 @@ impl Work {
             None => {}
         }
         let hold = Hold { view, from: self.here.policy, to: None };
-        reader.holds.push(HoldRecord { hold, closed_at: None, is_history: false });
+        reader.holds.push(HoldRecord { hold, closed_at: None, is_history: false, granted });
         self.stale.insert(view);
     }
 
@@ -210,7 +229,7 @@ impl Work {
         let bounds = reader.holds.iter().map(|held| held.hold).filter(|hold| past != ViewId::FULL || hold.to.is_none());
         let hold = Hold { view: past, from, to: bounds.map(|hold| hold.from).min() };
         if hold.to.is_some_and(|to| from < to) && !reader.holds.iter().any(|held| held.hold == hold) {
-            reader.holds.push(HoldRecord { hold, closed_at: Some(self.here.at), is_history: true });
+            reader.holds.push(HoldRecord { hold, closed_at: Some(self.here.at), is_history: true, granted: None });
             self.stale.extend((past != present).then_some(past));
         }
     }
@@ -224,7 +243,16 @@ impl Work {
             let (allowed, until) = current.remove(id).map(|access| (access.view, access.until)).unzip();
             publisher.until = until.flatten();
             let earlier = std::mem::replace(&mut publisher.current, allowed.clone());
+            if earlier.is_none() && allowed.is_some() {
+                publisher.since = self.here.policy;
+            }
             if let Some(lost) = earlier.filter(|earlier| !allowed.is_some_and(|allowed| allowed.includes(earlier))) {
+                let since = std::mem::replace(&mut publisher.since, self.here.policy);
+                // A mesh has no log whose end could be pinned. Its peers drop all that comes after the denial.
+                if let Some(server) = &mut self.stream.key_server {
+                    server.deny(*id, Action::Publish, since, self.here.at);
+                    continue;
+                }
                 // Of relays, it can have reached only its own domain's, so no other has a say in where it stopped.
                 let home = state.member(*id).map(|member| member.name.domain());
                 let is_at_home = |relay: &NodeId| {
@@ -240,6 +268,14 @@ impl Work {
                     reported: None,
                 });
             }
+        }
+    }
+
+    fn reconcile_generation(&mut self, rotate_all: bool, entropy: &mut dyn Entropy) {
+        let Some(mesh) = &self.stream.settings.mesh else { return };
+        if rotate_all || self.stream.key_server.is_none() {
+            let server = self.stream.key_server.get_or_insert_with(|| KeyServer::new(entropy));
+            server.renew(mesh.epoch, self.here.at, entropy);
         }
     }
 

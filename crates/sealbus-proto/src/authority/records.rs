@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use super::attestation::Allowance;
 use super::brokers::BrokerSettings;
+use super::mesh::KeyServer;
 use super::{ADMIN, BUILT_IN_RELAY};
 use crate::pad::ParentLink;
 use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
+use crate::wire::mesh::MeshSettings;
 use crate::wire::partner::{Limits, RelayHealth};
 use crate::wire::routing::Link;
 use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, RunEnd, StreamFacts};
@@ -159,8 +161,20 @@ pub struct StreamSettings {
     pub rotate_every: Option<Duration>,
     pub rate: Option<Rate>,
     pub bandwidth: Option<Bandwidth>,
-    /// `None` in relay mode.
+    /// At most one of these two is set, and neither in relay mode.
     pub broker: Option<BrokerSettings>,
+    pub mesh: Option<MeshSettings>,
+}
+
+impl StreamSettings {
+    pub fn is_relayed(&self) -> bool {
+        self.broker.is_none() && self.mesh.is_none()
+    }
+
+    /// The view that publishers seal for these grants.
+    pub(super) fn sealed(&self, granted: &View) -> View {
+        if self.mesh.is_some() { granted.sealed_in_mesh() } else { granted.clone() }
+    }
 }
 
 impl Default for StreamSettings {
@@ -174,6 +188,7 @@ impl Default for StreamSettings {
             rate: None,
             bandwidth: None,
             broker: None,
+            mesh: None,
         }
     }
 }
@@ -189,6 +204,7 @@ pub struct Stream {
     /// The hash of the keys of the broker process that holds the stream's key.
     pub(super) key_holder: Option<Digest>,
     pub(super) broker_terms: Option<Digest>,
+    pub(super) key_server: Option<KeyServer>,
     /// Whether the relay was chosen by name, or already holds the stream's log.
     pub(super) is_relay_settled: bool,
     pub(super) has_had_runs: bool,
@@ -213,6 +229,7 @@ impl Stream {
             rate,
             bandwidth,
             broker: self.settings.broker.map(|settings| settings.mode),
+            mesh: self.key_server.as_ref().zip(self.settings.mesh.as_ref()).map(|(server, mesh)| server.facts(mesh)),
             leased_at: None,
         }
     }
@@ -294,12 +311,16 @@ pub(super) struct HoldRecord {
     pub(super) closed_at: Option<Time>,
     /// It was given by a grant with history, and goes with it.
     pub(super) is_history: bool,
+    /// In a mesh, where keys let through less than the view has.
+    pub(super) granted: Option<View>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Publisher {
     pub(super) current: Option<View>,
     pub(super) until: Option<Time>,
+    /// The policy version since which no right has been taken from it.
+    pub(super) since: u64,
     pub(super) former: Vec<LostRight>,
     /// The relays that it publishes to, or last did.
     pub(super) origins: BTreeSet<NodeId>,

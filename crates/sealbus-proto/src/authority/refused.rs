@@ -2,6 +2,7 @@
 
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::StackError;
+use sealbus_model::mesh::{Inexpressible, SchemaError};
 use sealbus_model::{Action, Domain, NodeName, Rate, StreamName};
 
 use super::modules::MAX_MODULES;
@@ -83,6 +84,14 @@ pub enum Refused {
     NotJoined(NodeName),
     #[error("the pad of {} is used up", .0.local())]
     PadUsedUp(NodeName),
+    #[error(transparent)]
+    Schema(#[from] SchemaError),
+    #[error(transparent)]
+    Inexpressible(#[from] Inexpressible),
+    #[error("a capsule shows its cell to whoever opens it, so a grant on this stream must show {} plainly", .0.join(", "))]
+    HidesIndexed(Vec<String>),
+    #[error("grant {0} would not fit such a mesh: {1}")]
+    GrantWouldNotFit(u64, Box<Refused>),
     #[error("{0}")]
     Invalid(&'static str),
 }

@@ -163,7 +163,7 @@ impl State {
         // Otherwise the stream's own relay would have to be linked to the rest just for `admin`.
         let lead = own().min_by_key(|member| member.name).filter(|_| own().all(is_attached));
         let origins = |member: &Member<'_>| match lead.filter(|_| member.is_admin) {
-            _ if stream.settings.broker.is_some() => stream.relay.into_iter().collect(),
+            _ if !stream.settings.is_relayed() => stream.relay.into_iter().collect(),
             _ if is_attached(member) => self.entrances(*member, network),
             Some(lead) => self.entrances(*lead, network),
             None if member.name.domain() == self.domain() => {
@@ -257,8 +257,8 @@ impl Draft<'_> {
         self.place_publishers(&network);
         let basis = digest(&[&wire::encode(&network)]);
         let (mut traffics, mut routings, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
-        self.state.routing.retain(|id, _| self.state.streams[id].settings.broker.is_none());
-        for stream in self.state.streams().filter(|stream| stream.settings.broker.is_none()) {
+        self.state.routing.retain(|id, _| self.state.streams[id].settings.is_relayed());
+        for stream in self.state.streams().filter(|stream| stream.settings.is_relayed()) {
             let (traffic, old) =
                 (self.state.traffic(stream, &network), self.state.routing.get(&stream.id).cloned().unwrap_or_default());
             let mut routing = Routing {
@@ -333,7 +333,7 @@ impl Draft<'_> {
                 let left = publisher
                     .origins
                     .difference(&origins)
-                    .filter(|_| stream.has_had_runs && stream.settings.broker.is_none());
+                    .filter(|_| stream.has_had_runs && stream.settings.is_relayed());
                 stream.archives.extend(left.map(|relay| (*relay, self.now)));
                 publisher.origins = origins;
             }

@@ -7,13 +7,14 @@ use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
 use sealbus_model::{Domain, NodeId, Time, View, ViewId};
 
-use super::records::{Enrolment, LostRight, Node, Publisher, Reader, Stream};
+use super::records::{Enrolment, HoldRecord, LostRight, Node, Publisher, Reader, Stream};
 use super::state::State;
 use crate::wire::enrol::NodeKind;
+use crate::wire::mesh::Entitlement;
 use crate::wire::routing::Neighbour;
 use crate::wire::snapshot::{
-    AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, Path, Pin, PublishRights,
-    ReadRights, Roots, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
+    AwaitedEnds, Carriage, CarriedReader, Checks, FormerRight, HeldKey, Hold, Holdings, ListedRun, Path, Pin,
+    PublishRights, ReadRights, Roots, RunEnd, SealingView, Signer, Snapshot, StreamAccess,
 };
 
 impl State {
@@ -80,6 +81,11 @@ impl State {
             plans: self.plans(stream.id, member, path_to),
             read: reader.map(|reader| self.read_rights(stream, reader)).map(|rights| match service {
                 Some(_) => ReadRights { keys: Vec::new(), ..rights },
+                // Nobody in a mesh is told who publishes.
+                None if stream.settings.mesh.is_some() => {
+                    let unnamed = |run: &ListedRun| ListedRun { publisher: NodeId::from_bytes([0; 16]), ..*run };
+                    ReadRights { signers: Vec::new(), runs: rights.runs.iter().map(unnamed).collect(), ..rights }
+                }
                 None => rights,
             }),
             broker: service.map(|service| service.map(|(_, served)| served)),
@@ -136,6 +142,7 @@ impl State {
             signers: stream.publishers.iter().filter_map(signer).collect(),
             keys,
             runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
+            entitlements: reader.holds.iter().filter_map(entitlement).collect(),
             granted_since: reader.granted_since,
             until: reader.until,
             rate: holds
@@ -188,6 +195,7 @@ fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<
     });
     Some(PublishRights {
         until: publisher.until,
+        since: publisher.since,
         allowed,
         stack: stream.settings.stack.clone(),
         views: views.collect(),
@@ -208,6 +216,10 @@ fn needed_keys(authenticators: &BTreeSet<&Layer>, own: &PublicKeys, publisher: &
         }
     }
     needed
+}
+
+fn entitlement(held: &HoldRecord) -> Option<Entitlement> {
+    Some(Entitlement { hold: held.hold, granted: held.granted.clone()?, closed_at: held.closed_at })
 }
 
 pub(super) fn holds_of(reader: &Reader) -> Vec<Hold> {

@@ -161,6 +161,7 @@ pub(super) fn added_key_names(stack: &Stack) -> impl Iterator<Item = Digest> {
 
 fn forget_unneeded(stream: &mut Stream, now: Time) {
     let (horizon, expired) = (now - stream.key_memory(), now - stream.facts().afterlife());
+    stream.key_server.iter_mut().for_each(|server| server.forget_expired(now));
     stream.archives.retain(|_, left_at| *left_at >= expired);
     for record in stream.views.values_mut() {
         record.keys.retain(|key| key.end.is_none_or(|end| end.at >= horizon));

@@ -13,10 +13,12 @@ use sealbus_crypto::builtin::Signature;
 use sealbus_crypto::module::{Kind, Obstacle};
 use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
 use sealbus_crypto::{PseudonymKeys, PublicKeys, Stack};
+use sealbus_model::mesh::OutsideIndex;
 use sealbus_model::rate::tick_at;
 use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId, share};
 pub use sealer::Equipment;
-use sealer::{CHUNK_OVERHEAD_BYTES, Sealer};
+use sealer::Sealer;
+pub(crate) use sealer::{CHUNK_OVERHEAD_BYTES, max_content_bytes};
 use window::Window;
 
 use crate::wire::management::{RunReport, RunStage};
@@ -25,10 +27,10 @@ use crate::wire::snapshot::{Lapse, Path, PublishRights, SealingView, Snapshot, S
 /// How often a run signs where each of its views stands.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// Plaintext at which a batch is sealed without waiting for more.
-const FULL_BATCH_BYTES: usize = 128 << 10;
+pub(crate) const FULL_BATCH_BYTES: usize = 128 << 10;
 /// The least time between two signatures unless a batch is full. Verifying costs more than signing, so this protects
 /// subscribers. An event after a pause never waits.
-const SIGNING_GAP: Duration = Duration::from_micros(250);
+pub(crate) const SIGNING_GAP: Duration = Duration::from_micros(250);
 
 pub struct Publishing {
     /// The header of the next batch, but for its kind.
@@ -64,6 +66,7 @@ pub struct Publishing {
 pub enum PublishError {
     Lapsed(Lapse),
     OutsideGrant,
+    OutsideIndex(OutsideIndex),
     /// Only a broker can apply an event's shares.
     SharesNeedBroker,
     Module(Unusable),
@@ -146,6 +149,9 @@ impl Publishing {
             self.tenure = Err(Lapse::Revoked);
             return;
         };
+        if stream.mesh.is_some() {
+            self.tenure = Err(Lapse::Rewound);
+        }
         // Revocation pinned this run's end, so a later grant needs a new run.
         if self.tenure.is_err() {
             return;

@@ -16,7 +16,7 @@ use crate::wire::snapshot::{PublishRights, Snapshot};
 /// The most that an event's time, topic, metadata, shares and framing add to its content.
 const EVENT_OVERHEAD_BYTES: usize = 22 << 10;
 /// What a chunk's header and framing take in a batch.
-pub(super) const CHUNK_OVERHEAD_BYTES: usize = 160;
+pub(crate) const CHUNK_OVERHEAD_BYTES: usize = 160;
 
 /// Stacks whose preparation is remembered.
 const MAX_PREPARED: usize = 8;
@@ -35,7 +35,6 @@ pub(super) struct Sealer {
     pub(super) stack: Stack,
     pub(super) transforms: Transforms,
     pub(super) signers: Signers,
-    /// The largest event that still fits a batch once the transforms have made it longer.
     pub(super) max_content_bytes: usize,
 }
 
@@ -112,13 +111,17 @@ impl Equipment {
     fn load(&self, modules: &Modules, stream: StreamId, stack: &Stack) -> Result<Sealer, Unusable> {
         let (_, transforms) = (modules.filters(stack)?, modules.transforms(stack)?);
         let signers = modules.authenticators(stack)?.signers(&self.keys, stream)?;
-        let fits = |content: &usize| {
-            transforms.max_output(FULL_BATCH_BYTES + EVENT_OVERHEAD_BYTES + content) + CHUNK_OVERHEAD_BYTES
-                <= MAX_SEALED_BYTES
-        };
-        let max_content_bytes = (0..=MAX_EVENT_BYTES).rev().step_by(16 << 10).find(fits).unwrap_or(0);
-        Ok(Sealer { stack: stack.clone(), transforms, signers, max_content_bytes })
+        Ok(Sealer { stack: stack.clone(), max_content_bytes: max_content_bytes(&transforms), transforms, signers })
     }
+}
+
+/// The largest event that still fits a batch once the transforms have made it longer.
+pub(crate) fn max_content_bytes(transforms: &Transforms) -> usize {
+    let fits = |content: &usize| {
+        transforms.max_output(FULL_BATCH_BYTES + EVENT_OVERHEAD_BYTES + content) + CHUNK_OVERHEAD_BYTES
+            <= MAX_SEALED_BYTES
+    };
+    (0..=MAX_EVENT_BYTES).rev().step_by(16 << 10).find(fits).unwrap_or(0)
 }
 
 fn with_added_modules(snapshot: &Snapshot, stream: StreamId) -> Option<&PublishRights> {

@@ -19,11 +19,12 @@ pub enum Delivery {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Received {
-    /// The member that signed it.
+    /// The member that signed it. In a mesh, a pseudonym that lasts for the run.
     pub publisher: Arc<str>,
     /// The life of the publisher to which it belongs.
     pub run: RunId,
-    /// Counts from 0 in each run, among the events of this subscriber's view.
+    /// Counts from 0 in each run, among the events of this subscriber's view. In a mesh, a view is shared
+    /// by readers with different filters, and the numbers are in order only within a cell.
     pub seq: u64,
     /// As much of the event as this subscriber was granted.
     pub event: Event,

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attest::{Claim, Evidence};
 use super::enrol::NodeKeys;
+use super::mesh::{Answer, PeerReport, Question};
 use super::partner::Bulletin;
 use super::routing::{Duty, Need};
 use super::snapshot::{RunEnd, Snapshot};
@@ -147,6 +148,7 @@ pub enum ToAuthority {
         claim: Arc<Claim>,
         evidence: Option<Evidence>,
     },
+    Mesh(Question),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -163,6 +165,7 @@ pub enum FromAuthority {
     },
     /// The last message under this generation's key. The node is to begin a pad conversation.
     Switch,
+    Mesh(Answer),
 }
 
 /// What one process is really doing.
@@ -174,6 +177,7 @@ pub struct Report {
     pub subscribing: Vec<SubscriptionReport>,
     /// From a relay that is running.
     pub links: Option<Vec<LinkReport>>,
+    pub peers: Vec<PeerReport>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

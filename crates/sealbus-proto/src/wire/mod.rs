@@ -9,6 +9,7 @@ pub mod data;
 pub mod demand;
 pub mod enrol;
 pub mod management;
+pub mod mesh;
 mod notice;
 pub mod pad;
 pub mod partner;

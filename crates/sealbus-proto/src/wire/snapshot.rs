@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attest::Briefing;
 use super::broker::{BrokerMode, Brokerage, Served, Unserved};
+use super::mesh::{Entitlement, MeshFacts};
 use super::partner::{Dealings, Export};
 use super::routing::{Feed, Need, Neighbour, Plan};
 
@@ -78,8 +79,8 @@ impl Roots {
 }
 
 impl Holdings {
-    pub fn chain(&self, now: Time) -> impl Iterator<Item = &Bytes> {
-        [&self.certificate.der].into_iter().chain(self.issuers.iter().filter(move |_| self.roots.is_overlapping(now)))
+    pub fn issuers_at(&self, now: Time) -> &[Bytes] {
+        if self.roots.is_overlapping(now) { &self.issuers } else { &[] }
     }
 
     /// The roots that may vouch for this node: its own domain's if it is a foreign neighbour, and otherwise ours.
@@ -156,8 +157,9 @@ pub struct StreamFacts {
     pub rate: Option<Rate>,
     /// What each publisher is held to.
     pub bandwidth: Option<Bandwidth>,
-    /// `None` in relay mode.
+    /// At most one of these two is set, and neither in relay mode.
     pub broker: Option<BrokerMode>,
+    pub mesh: Option<Arc<MeshFacts>>,
     /// For another domain's stream: when its authority was last heard from.
     pub leased_at: Option<Time>,
 }
@@ -257,6 +259,8 @@ pub struct PublishRights {
     pub pseudonym_keys: PseudonymKeys,
     /// The hash of each key that this publisher has given for an added authenticator.
     pub registered_keys: BTreeMap<Digest, Digest>,
+    /// The policy version since which no right has been taken from it.
+    pub since: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -280,6 +284,8 @@ pub struct ReadRights {
     pub signers: Vec<Signer>,
     /// Recent runs, so that a relay cannot hide one whole.
     pub runs: Vec<ListedRun>,
+    /// In a mesh.
+    pub entitlements: Vec<Entitlement>,
 }
 
 /// A member reads this view of whatever is sealed under the policy versions `from..to`.

@@ -6,14 +6,16 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use sealbus_crypto::SystemEntropy;
 use sealbus_model::{Domain, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
 use sealbus_net::{Home, OwnedTask, blocking, system_time, tls};
-use sealbus_proto::authority::{Attestation, Dispatch, Observation, Presence, SessionId, State};
+use sealbus_proto::authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
 use sealbus_proto::wire::management::FromAuthority;
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
 
 use super::link::{self, Events, LinkEvent};
 use super::switch::LinkModules;
@@ -151,6 +153,9 @@ struct Switchboard {
     /// The domain as it was last logged.
     logged: Option<Arc<State>>,
     links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
+    /// One order is filled at a time, in the order of their coming, which leaves a core for all else.
+    key_server: Arc<Semaphore>,
+    orders: JoinSet<()>,
     /// Kept until they are committed.
     observations: Vec<Observation>,
     /// The revision for which it was worked out, and when upkeep is next needed.
@@ -166,6 +171,8 @@ impl Switchboard {
         Self {
             uplinks: Uplinks::new(authority.clone()),
             logged: None,
+            key_server: Semaphore::new(1).into(),
+            orders: JoinSet::new(),
             authority,
             dispatch,
             links,
@@ -220,10 +227,29 @@ impl Switchboard {
                 self.links.remove(&session);
             }
         }
+        outbox.orders.into_iter().for_each(|(session, order)| self.fill(session, order));
         if !outbox.presence.is_empty() {
             self.authority.store.put_presence(outbox.presence).await?;
         }
         written
+    }
+
+    fn fill(&mut self, session: SessionId, order: Order) {
+        while self.orders.try_join_next().is_some() {}
+        let (Some(link), key_server) = (self.links.get(&session).map(mpsc::Sender::downgrade), self.key_server.clone())
+        else {
+            return;
+        };
+        self.orders.spawn(async move {
+            let turn = key_server.acquire().await;
+            if link.strong_count() > 0 {
+                let answer = FromAuthority::Mesh(blocking(move || order.fill(&mut SystemEntropy)).await);
+                if let Some(link) = link.upgrade() {
+                    drop(turn);
+                    let _ = link.send(answer).await;
+                }
+            }
+        });
     }
 
     async fn write(&mut self) -> Result<(), StoreError> {

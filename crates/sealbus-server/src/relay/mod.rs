@@ -205,7 +205,7 @@ impl Service {
 impl Participant for Service {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
         let (identity, holdings, clock) = (self.agent.identity(), &snapshot.holdings, self.agent.clock());
-        match (Credentials { identity, holdings, clock }).acceptor() {
+        match Credentials::of_node(identity, holdings, clock).acceptor() {
             // A broker without a charter trusts nobody.
             _ if holdings.roots.certificates.is_empty() => *self.acceptor.lock() = None,
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),

@@ -12,6 +12,8 @@ pub(super) fn all() -> Vec<Case> {
         grants_that_change(),
         nested_records(),
         beyond_fields(),
+        ranges_and_strings(),
+        indexed_grants_that_overlap_and_change(),
     ]
 }
 
@@ -33,7 +35,7 @@ fn rows_and_fields() -> Case {
         expect("columns", &[r#"{"site":"north","kv":399.50}"#]),
         expect("both", &[r#"{"kv":399.50}"#]),
     ];
-    Case { name: "grants limit rows and fields, and values keep their spelling", steps }
+    Case { name: "grants limit rows and fields, and values keep their spelling", index: None, steps }
 }
 
 fn hidden_is_absent() -> Case {
@@ -52,7 +54,7 @@ fn hidden_is_absent() -> Case {
         expect("negated", &[]),
         expect("exists", &[]),
     ]);
-    Case { name: "a hidden field cannot be probed", steps }
+    Case { name: "a hidden field cannot be probed", index: Some(&["age=int:0..128/16"]), steps }
 }
 
 fn overlapping_grants() -> Case {
@@ -68,7 +70,7 @@ fn overlapping_grants() -> Case {
         ]),
         expect("reader", &[r#"{"n":1,"a":1,"b":1}"#, r#"{"n":3,"a":1}"#, r#"{"n":4,"b":1}"#]),
     ];
-    Case { name: "overlapping grants give each event once, with the fields of all that match", steps }
+    Case { name: "overlapping grants give each event once, with the fields of all that match", index: None, steps }
 }
 
 fn grants_that_change() -> Case {
@@ -87,7 +89,7 @@ fn grants_that_change() -> Case {
         expect("reader", &[r#"{"n":1}"#, r#"{"n":2,"a":2}"#, r#"{"n":3,"b":3}"#, r#"{"n":5}"#]),
         expect("late", &[r#"{"n":3,"b":3}"#, r#"{"n":4}"#, r#"{"n":5,"b":5}"#]),
     ];
-    Case { name: "a grant that changes in mid-stream gives each event once", steps }
+    Case { name: "a grant that changes in mid-stream gives each event once", index: None, steps }
 }
 
 fn nested_records() -> Case {
@@ -101,7 +103,7 @@ fn nested_records() -> Case {
         ]),
         expect("reader", &[r#"{"meta":{"Unit [x]":"mmHg"},"component":[{"value":150},{"value":95}]}"#]),
     ];
-    Case { name: "filters and field lists pass through objects and arrays", steps }
+    Case { name: "filters and field lists pass through objects and arrays", index: None, steps }
 }
 
 fn beyond_fields() -> Case {
@@ -131,7 +133,63 @@ fn beyond_fields() -> Case {
         expect("bare", &[r#"{"n":1}"#, r#"{"n":2}"#]),
         expect("named", &[r#"{"n":1} | plant/7 | 1999-12-31T00:00:00Z"#]),
     ];
-    Case { name: "a field list hides topic, time, metadata and opaque events", steps }
+    Case { name: "a field list hides topic, time, metadata and opaque events", index: None, steps }
+}
+
+fn ranges_and_strings() -> Case {
+    const A: &str = r#"{"kv":399.50,"bay":3,"code":"I10.1","host":"a.north","note":"x"}"#;
+    const B: &str = r#"{"kv":400,"bay":4,"code":"I1","host":"north","note":"y"}"#;
+    const C: &str = r#"{"kv":null,"code":"E11","host":"b.south"}"#;
+    let steps = vec![
+        grant("range", "kv >= 380 AND kv < 400", ""),
+        grant("whole", "bay = 4 OR code = 'E11'", ""),
+        grant("affixes", "code LIKE 'I1%' AND host LIKE '%.north'", "kv,bay,code,host"),
+        grant("any", "", ""),
+        subscribe("range", ""),
+        subscribe("whole", ""),
+        subscribe("affixes", "note IS NULL"),
+        subscribe("any", "kv > 399.7 OR kv IS NULL OR note = 'z'"),
+        publish(&[A, B, C]),
+        Step::Publish(vec![Event::opaque("bytes").expect("small")]),
+        expect("range", &[A]),
+        expect("whole", &[B, C]),
+        expect("affixes", &[r#"{"kv":399.50,"bay":3,"code":"I10.1","host":"a.north"}"#]),
+        expect("any", &[B, C, "bytes"]),
+    ];
+    let index = Some(&["kv=360..420/2.5", "bay=int:0..8", "code=prefix:4", "host=suffix:6"][..]);
+    Case { name: "ranges, equality, prefixes and suffixes are exact, and a reader's own filter is free", index, steps }
+}
+
+fn indexed_grants_that_overlap_and_change() -> Case {
+    let on = |topic, text| json(text).with_topic(topic).expect("a topic");
+    let steps = vec![
+        grant("reader", "n < 2", "n,a,$topic"),
+        grant("reader", "$topic LIKE 'b/%'", "n,b,$topic"),
+        subscribe("reader", ""),
+        Step::Publish(vec![
+            on("b/1", r#"{"n":0,"a":0,"b":0,"c":0}"#),
+            on("a/1", r#"{"n":1,"a":1,"b":1}"#),
+            on("b/1", r#"{"n":2,"a":2,"b":2}"#),
+            on("a/1", r#"{"n":3,"a":3,"b":3}"#),
+        ]),
+        Step::Grant { reader: "reader", filter: "n >= 5", fields: "", replace: true },
+        grant("late", "n <= 5", ""),
+        subscribe("late", ""),
+        publish(&[r#"{"n":4}"#, r#"{"n":5,"c":5}"#, r#"{"n":6}"#]),
+        expect(
+            "reader",
+            &[
+                r#"{"n":0,"a":0,"b":0} | b/1"#,
+                r#"{"n":1,"a":1} | a/1"#,
+                r#"{"n":2,"b":2} | b/1"#,
+                r#"{"n":5,"c":5}"#,
+                r#"{"n":6}"#,
+            ],
+        ),
+        expect("late", &[r#"{"n":4}"#, r#"{"n":5,"c":5}"#]),
+    ];
+    let index = Some(&["n=int:0..8", "$topic=prefix:2"][..]);
+    Case { name: "grants on indexed attributes add up, and change in mid-stream", index, steps }
 }
 
 fn grant(reader: &'static str, filter: &'static str, fields: &'static str) -> Step {

@@ -15,6 +15,9 @@ pub struct Setting {
     pub transport: &'static [&'static str],
 }
 
+/// What a mesh is to be given with `--index`.
+pub type Index = &'static [&'static str];
+
 /// A domain with one new stream, and one member that may publish anything on it. Empty text means no limit.
 pub trait Deployment {
     /// Returns once the grant is in effect. The reader is enrolled if it is new.
@@ -29,6 +32,8 @@ pub trait Deployment {
 
 struct Case {
     name: &'static str,
+    /// `None` if no index of a mesh can express its grants.
+    index: Option<Index>,
     steps: Vec<Step>,
 }
 
@@ -52,17 +57,22 @@ enum Step {
 }
 
 /// Runs every case, each on a deployment of its own, and panics on the first difference.
-pub fn run<D: Deployment>(setting: Setting, mut deploy: impl FnMut(Setting) -> D) {
-    for Case { name, steps } in cases::all() {
-        let mut deployment = deploy(setting);
+pub fn run<D: Deployment>(setting: Setting, mut deploy: impl FnMut(Setting, Index) -> D) {
+    let is_mesh = setting.mode == "mesh";
+    for Case { name, index, steps } in cases::all().into_iter().filter(|case| !is_mesh || case.index.is_some()) {
+        let mut deployment = deploy(setting, index.filter(|_| is_mesh).unwrap_or_default());
         for step in steps {
             match step {
                 Step::Grant { reader, filter, fields, replace } => deployment.grant(reader, filter, fields, replace),
                 Step::Subscribe { reader, filter } => deployment.subscribe(reader, filter),
                 Step::Publish(events) => deployment.publish(events),
                 Step::Expect { reader, events } => {
-                    let received: Vec<String> =
+                    let mut received: Vec<String> =
                         deployment.received(reader, events.len()).iter().map(describe).collect();
+                    // A mesh keeps order only within a cell.
+                    if is_mesh {
+                        received.sort_by_key(|one| events.iter().position(|expected| expected == one));
+                    }
                     assert_eq!(received, events, "{name}: {reader}, with {setting:?}");
                 }
             }

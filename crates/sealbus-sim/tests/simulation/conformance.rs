@@ -36,7 +36,7 @@ impl Deployment for Simulated {
 #[test]
 fn relay_mode_conforms_with_and_without_a_log() {
     for transport in [[].as_slice(), &["--retain", "0"]] {
-        conformance::run(Setting { mode: "relay", transport }, |setting| {
+        conformance::run(Setting { mode: "relay", transport }, |setting, _| {
             let retain = (!setting.transport.is_empty()).then_some(Duration::ZERO);
             let mut world = World::new(1, &StreamOptions { retain, ..StreamOptions::default() });
             world.grant("source", Action::Publish, scope("", ""));

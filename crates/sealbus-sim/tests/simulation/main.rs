@@ -9,6 +9,7 @@ mod hostile;
 mod keys;
 mod lanes;
 mod leases;
+mod mesh;
 mod pads;
 mod partners;
 mod paths;

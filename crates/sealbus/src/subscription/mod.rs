@@ -3,6 +3,7 @@
 mod admission;
 mod brokered;
 mod durable;
+mod meshed;
 mod options;
 mod relayed;
 
@@ -14,6 +15,7 @@ use std::task::{Context, Poll};
 use brokered::Brokered;
 use durable::Durable;
 use futures_core::Stream;
+use meshed::Meshed;
 pub use options::{StartAt, SubscribeOptions};
 use relayed::Relayed;
 use sealbus_model::Filter;
@@ -36,15 +38,20 @@ pub struct Subscription {
 enum Mode {
     Relay(Box<Relayed>),
     Broker(Box<Brokered>),
+    Mesh(Box<Meshed>),
 }
 
 impl Subscription {
     pub(crate) async fn start(target: Target, options: SubscribeOptions) -> Result<Self, Error> {
         let snapshot = target.agent.snapshot();
         let access = snapshot.stream(target.stream).ok_or(target.purpose.lapsed(Lapse::Revoked))?;
-        admission::check_need(access, &target, options.need)?;
+        match access.stream.mesh {
+            Some(_) => meshed::check_options(&options, &target.purpose.stream)?,
+            None => admission::check_need(access, &target, options.need)?,
+        }
         let (stream, mut durable) = (target.purpose.stream.clone(), Durable::claim(&target, &access.stream, &options)?);
         let mode = match access.stream.broker {
+            None if access.stream.mesh.is_some() => Mode::Mesh(Meshed::start(target, options).await?.into()),
             None => Mode::Relay(Relayed::start(target, options, &mut durable).await?.into()),
             Some(_) => Mode::Broker(Brokered::start(target, options, &mut durable).await?.into()),
         };
@@ -73,6 +80,7 @@ impl Subscription {
         match &mut self.mode {
             Mode::Relay(relayed) => relayed.set_filters(filters),
             Mode::Broker(brokered) => brokered.set_filters(filters).await?,
+            Mode::Mesh(meshed) => meshed.set_filters(filters).await?,
         }
         Ok(())
     }
@@ -83,6 +91,7 @@ impl Subscription {
         match &self.mode {
             Mode::Relay(relayed) => self.durable.save(|| relayed.position()),
             Mode::Broker(brokered) => self.durable.save(|| brokered.position()),
+            Mode::Mesh(_) => return Ok(()),
         }
         .await
     }
@@ -93,6 +102,7 @@ impl Subscription {
             && match &self.mode {
                 Mode::Relay(relayed) => relayed.has_earlier,
                 Mode::Broker(brokered) => brokered.has_earlier,
+                Mode::Mesh(_) => false,
             }
     }
 
@@ -101,6 +111,7 @@ impl Subscription {
         match &self.mode {
             Mode::Relay(relayed) => relayed.is_caught_up(),
             Mode::Broker(brokered) => brokered.is_caught_up,
+            Mode::Mesh(meshed) => meshed.is_caught_up(),
         }
     }
 
@@ -109,6 +120,7 @@ impl Subscription {
         let outage = match &self.mode {
             Mode::Relay(relayed) => relayed.outage(tokio::time::Instant::now()),
             Mode::Broker(brokered) => brokered.outage(),
+            Mode::Mesh(_) => None,
         };
         outage.map_or(Ok(()), |(_, reason)| Err(reason))
     }
@@ -117,6 +129,7 @@ impl Subscription {
         match &mut self.mode {
             Mode::Relay(relayed) => relayed.poll_delivery(context),
             Mode::Broker(brokered) => brokered.poll_delivery(context),
+            Mode::Mesh(meshed) => meshed.poll_delivery(context),
         }
     }
 }

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::{Connection, Transport};
 use crate::Error;
 use crate::error::Purpose;
+use crate::mesh::Port;
 
 /// How long the first connection is tried for, so that a wrong address or a stopped relay is reported and not waited
 /// on.
@@ -27,6 +28,7 @@ pub(crate) struct Target {
     pub(crate) agent: Agent,
     pub(crate) stream: StreamId,
     pub(crate) purpose: Purpose,
+    pub(crate) port: Port,
     transport: Arc<dyn Transport>,
     /// Wakes those who wait for a leg to connect or fail.
     pub(crate) changed: Arc<Notify>,
@@ -52,8 +54,18 @@ struct Health {
 }
 
 impl Target {
-    pub(crate) fn new(agent: Agent, transport: Arc<dyn Transport>, stream: StreamId, purpose: Purpose) -> Self {
-        Self { agent, stream, purpose, transport, changed: Arc::default() }
+    pub(crate) fn new(
+        agent: Agent,
+        transport: Arc<dyn Transport>,
+        stream: StreamId,
+        purpose: Purpose,
+        port: Port,
+    ) -> Self {
+        Self { agent, stream, purpose, port, transport, changed: Arc::default() }
+    }
+
+    pub(crate) fn is_mesh(&self) -> bool {
+        self.agent.snapshot().stream(self.stream).is_some_and(|access| access.stream.mesh.is_some())
     }
 
     pub(crate) fn leg(&self, path: Path, upstream: Vec<(NodeId, NodeName)>, matters: bool) -> Arc<Leg> {

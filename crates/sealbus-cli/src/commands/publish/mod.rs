@@ -37,7 +37,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             format!("--resume needs a regular file, and {} is not one", source.name),
         ));
     }
-    let client = Client::open(home.path()).await?;
+    let client = publish.port.apply_to(Client::open(home.path()).await?);
     let mut tracker = Tracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
     if publish.resume {
         tracker.resume(&client, &publish.stream).await?;
@@ -45,6 +45,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     let (lease, name) = (home.lease()?, StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?);
     if let Some(access) = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&name)) {
         input::check_shares(&publish.input.shares, &access.stream)?;
+        source.require_cells(&access.stream);
     }
     let publisher = client.publisher(&publish.stream).await?;
     let has_times = publish.input.time_field.is_some();
@@ -215,6 +216,11 @@ fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Resul
     if let Some(full) = summary.views.first().filter(|full| full.events < summary.events) {
         say!("the stream's filters dropped {}", counted(summary.events - full.events, "event"));
     }
+    if summary.capsules > 0 {
+        let copies: u64 = summary.views.iter().map(|view| view.events).sum();
+        let rate = 100.0 * copies.saturating_sub(summary.capsules) as f64 / copies.max(1) as f64;
+        say!("they took {}, a hit rate of {rate:.1}%", counted(summary.capsules, "capsule"));
+    }
     match expires_at {
         _ if summary.events == 0 => {}
         Some(time) => say!(
@@ -230,7 +236,7 @@ fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Resul
         .map(|view| json!({ "id": view.id, "description": view.description, "events": view.events }));
     let json = json!({
         "stream": publish.stream, "events": summary.events, "skipped": skipped, "views": views.collect::<Vec<_>>(),
-        "expires": expires_at.map(|time| time.to_string()),
+        "expires": expires_at.map(|time| time.to_string()), "capsules": summary.capsules,
     });
     report::print(publish.json.json, &json, "")
 }

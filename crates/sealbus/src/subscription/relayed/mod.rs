@@ -281,7 +281,10 @@ impl Relayed {
     fn take_up_snapshot(&mut self) -> Result<Time, Error> {
         let (newest, now) = (self.target.agent.snapshot(), self.target.agent.clock().now());
         if !Arc::ptr_eq(&newest, &self.snapshot) {
-            if newest.stream(self.target.stream).is_some_and(|access| access.stream.broker.is_some()) {
+            if newest
+                .stream(self.target.stream)
+                .is_some_and(|access| access.stream.broker.is_some() || access.stream.mesh.is_some())
+            {
                 return Err(self.target.purpose.changed_mode());
             }
             self.machine.update(&newest, false);

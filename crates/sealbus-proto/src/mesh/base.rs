@@ -1,0 +1,167 @@
+//! What publishers and subscriptions have in common, and how a driver runs either.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::certificate::Certificate;
+use sealbus_model::{Action, NodeId, Time};
+
+use super::feeds::Feeds;
+use super::links::{Ending, Incoming, LinkId, Links};
+use super::membership::{Halt, Membership};
+use crate::wire::management::Report;
+use crate::wire::mesh::{Answer, Contact, Counters, PeerReport, Question, SeatReport};
+use crate::wire::snapshot::Snapshot;
+
+/// Counters are reported no more often than this.
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+/// A longer time between two polls means that the process was not running.
+const AWAY: Duration = Duration::from_secs(2);
+
+/// After any call but `describe`, a driver calls `poll`, runs the errands, and sees what each link has to send.
+pub trait Machine: Send {
+    fn base(&mut self) -> &mut Base;
+    fn update(&mut self, snapshot: &Snapshot, now: Time);
+    fn hear(&mut self, answer: &Answer, now: Time);
+    fn handle_frame(&mut self, link: LinkId, frame: Bytes, now: Time);
+    /// Returns how soon to call it again.
+    fn poll(&mut self, now: Time) -> Duration;
+    fn describe(&self, report: &mut Report);
+}
+
+#[derive(Debug, Clone)]
+pub enum Errand {
+    /// The certificate at the far end must name the contact.
+    Dial(LinkId, Contact),
+    /// After the process's report.
+    Ask(Question),
+    Report,
+    /// A listed peer cannot be dialled, which its operator should hear of.
+    Unreachable(Contact),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Sending {
+    Frame(Bytes),
+    Nothing,
+    Close,
+}
+
+pub struct Base {
+    pub(super) member: Membership,
+    pub(super) links: Links,
+    pub(super) feeds: Feeds,
+    pub(super) counters: Counters,
+    pub(super) errands: Vec<Errand>,
+    reported: (Counters, Time),
+    polled_at: Time,
+}
+
+impl Base {
+    pub(super) fn new(member: Membership, now: Time) -> Self {
+        let (links, feeds, counters, errands) = Default::default();
+        Self { member, links, feeds, counters, errands, reported: (counters, now), polled_at: now }
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.member.id
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn check(&self, now: Time) -> Result<(), Halt> {
+        self.member.check(now)
+    }
+
+    /// What its links present. `None` until the key server has answered.
+    pub fn certificate(&self) -> Option<&Certificate> {
+        self.member.pass.as_ref().map(|(_, certificate)| certificate)
+    }
+
+    /// For a connection whose certificate named `peer`. `None` if it is to be closed.
+    pub fn accept(&mut self, peer: NodeId, now: Time) -> Option<LinkId> {
+        self.member.pass.as_ref().filter(|_| self.member.halt.is_none())?;
+        self.links.add(peer, None, now)
+    }
+
+    pub fn handle_closed(&mut self, link: LinkId) {
+        self.links.cut(link, Ending::Broken);
+    }
+
+    pub fn has_link(&self, link: LinkId) -> bool {
+        self.links.exists(link)
+    }
+
+    pub fn take_errands(&mut self) -> Vec<Errand> {
+        std::mem::take(&mut self.errands)
+    }
+
+    /// Call it only while the connection has room, so that a slow link costs no memory.
+    pub fn poll_send(&mut self, link: LinkId, now: Time) -> Sending {
+        match self.links.poll_send(link, || self.feeds.poll_send(link, &mut self.counters), now) {
+            Some(frame) => Sending::Frame(frame),
+            None if self.links.exists(link) => Sending::Nothing,
+            None => Sending::Close,
+        }
+    }
+
+    pub(super) fn dial(&mut self, contact: &Contact, now: Time) -> Option<LinkId> {
+        let link = self.links.add(contact.id, Some(self.member.pass.as_ref()?.0.clone()), now)?;
+        self.errands.push(Errand::Dial(link, contact.clone()));
+        Some(link)
+    }
+
+    pub(super) fn receive(&mut self, link: LinkId, frame: Bytes, now: Time) -> Incoming {
+        let incoming = self.links.receive(link, frame, &self.member, now);
+        self.counters.rejected += u64::from(matches!(incoming, Incoming::Rejected));
+        incoming
+    }
+
+    /// For a frame that no honest peer sends.
+    pub(super) fn reject(&mut self, link: LinkId) {
+        self.counters.rejected += 1;
+        self.links.cut(link, Ending::Broken);
+    }
+
+    pub(super) fn show_new_pass(&mut self) {
+        self.member.pass.iter().for_each(|(greeting, _)| self.links.greet_again(greeting));
+    }
+
+    pub(super) fn was_away(&self, now: Time) -> bool {
+        now.distance(self.polled_at) >= AWAY
+    }
+
+    /// Returns the links that have ended, or `None` if the peer has halted.
+    pub(super) fn review(&mut self, now: Time) -> Option<Vec<(LinkId, Ending)>> {
+        if self.member.halt.is_some() {
+            self.links.cut_all();
+            return None;
+        }
+        self.links.review(self.was_away(now), now);
+        self.polled_at = now;
+        self.feeds.review(now);
+        if self.reported.0 != self.counters && now.distance(self.reported.1) >= REPORT_INTERVAL {
+            self.reported = (self.counters, now);
+            self.errands.push(Errand::Report);
+        }
+        let ended = std::mem::take(&mut self.links.ended);
+        ended.iter().for_each(|(link, ending)| self.feeds.remove(*link, *ending, now));
+        Some(ended)
+    }
+
+    pub(super) fn describe(&self, action: Action, seats: Vec<SeatReport>) -> Option<PeerReport> {
+        let own = self.member.halt.is_none().then_some(&self.member.introduction)?;
+        let (address, children) = (own.address.clone(), self.feeds.len() as u32);
+        Some(PeerReport {
+            stream: own.stream,
+            nonce: own.nonce,
+            address,
+            action,
+            seats,
+            children,
+            counters: self.reported.0,
+        })
+    }
+}

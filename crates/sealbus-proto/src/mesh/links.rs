@@ -1,0 +1,201 @@
+//! A peer's connections: greeting, keeping alive and parting.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_model::{NodeId, Time};
+
+use super::MAX_LINKS;
+use super::membership::Membership;
+use super::quota::Quota;
+use crate::wire::mesh::{Contact, Doubt, Frame, Message, Pass};
+
+const PING_INTERVAL: Duration = Duration::from_millis(1500);
+/// A link that brings nothing for this long is dead.
+const SILENCE: Duration = Duration::from_secs(6);
+/// How long the other end has to read a goodbye.
+const PARTING: Duration = Duration::from_secs(1);
+/// Messages waiting on one link. A peer that lets more pile up is not reading.
+const MAX_QUEUED: usize = 256;
+/// Links that one other peer may have to this one: one for each seat that it has or is looking for, and some over.
+const MAX_LINKS_OF_PEER: usize = 160;
+
+pub type LinkId = u64;
+
+/// How a link ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// By agreement. Nobody is left wanting.
+    Parted,
+    /// The connection failed or was closed, as when a process ends.
+    Broken,
+    /// The other end may well be alive, and about to ask elsewhere.
+    Interrupted,
+}
+
+#[derive(Default)]
+pub(super) struct Links {
+    all: BTreeMap<LinkId, Link>,
+    made: LinkId,
+    pub(super) ended: Vec<(LinkId, Ending)>,
+}
+
+struct Link {
+    peer: NodeId,
+    pass: Option<Pass>,
+    has_greeted: bool,
+    queue: VecDeque<Bytes>,
+    heard_at: Time,
+    sent_at: Time,
+    parted_at: Option<Time>,
+    /// For messages that cost this end more than they cost the other.
+    quota: Quota,
+}
+
+/// What a frame came to.
+pub(super) enum Incoming {
+    Nothing,
+    Rejected,
+    /// The other end's first pass.
+    Greeted,
+    Frame(Frame),
+}
+
+impl Links {
+    /// `peer` is whom its certificate names, or must name.
+    pub(super) fn add(&mut self, peer: NodeId, greeting: Option<Bytes>, now: Time) -> Option<LinkId> {
+        let has_room = self.all.len() < MAX_LINKS
+            && self.all.values().filter(|link| link.peer == peer).count() < MAX_LINKS_OF_PEER;
+        has_room.then_some(())?;
+        let (has_greeted, queue, quota) = (greeting.is_some(), greeting.into_iter().collect(), Quota::new(5, 40));
+        self.made += 1;
+        self.all.insert(
+            self.made,
+            Link { peer, pass: None, has_greeted, queue, heard_at: now, sent_at: now, parted_at: None, quota },
+        );
+        Some(self.made)
+    }
+
+    pub(super) fn exists(&self, id: LinkId) -> bool {
+        self.all.contains_key(&id)
+    }
+
+    pub(super) fn pass(&self, id: LinkId) -> Option<&Pass> {
+        self.all.get(&id).filter(|link| link.parted_at.is_none())?.pass.as_ref()
+    }
+
+    pub(super) fn contact(&self, id: LinkId) -> Option<&Contact> {
+        self.pass(id).map(|pass| &pass.holder)
+    }
+
+    pub(super) fn send(&mut self, id: LinkId, message: &Message) {
+        self.queue(id, message.encode());
+    }
+
+    pub(super) fn greet_again(&mut self, greeting: &Bytes) {
+        let greeted: Vec<LinkId> = self.all.iter().filter(|(_, link)| link.has_greeted).map(|(id, _)| *id).collect();
+        greeted.into_iter().for_each(|id| self.queue(id, greeting.clone()));
+    }
+
+    pub(super) fn part(&mut self, id: LinkId, returns: bool, now: Time) {
+        self.send(id, &Message::Bye { returns });
+        if let Some(link) = self.all.get_mut(&id).filter(|link| link.parted_at.is_none()) {
+            link.parted_at = Some(now);
+            self.ended.push((id, Ending::Parted));
+        }
+    }
+
+    pub(super) fn cut(&mut self, id: LinkId, ending: Ending) {
+        if self.all.remove(&id).is_some_and(|link| link.parted_at.is_none()) {
+            self.ended.push((id, ending));
+        }
+    }
+
+    pub(super) fn part_all(&mut self, now: Time) {
+        self.all.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.part(id, true, now));
+    }
+
+    pub(super) fn cut_all(&mut self) {
+        self.all.clear();
+        self.ended.clear();
+    }
+
+    pub(super) fn cut_denied(&mut self, member: &Membership) {
+        self.cut_where(Ending::Broken, |link| link.pass.as_ref().is_some_and(|pass| member.facts.denies(pass)));
+    }
+
+    /// `was_away` says that this process has not been running, so that silence means nothing.
+    pub(super) fn review(&mut self, was_away: bool, now: Time) {
+        for link in self.all.values_mut() {
+            if was_away {
+                link.heard_at = now;
+            }
+            if link.pass.is_some() && link.queue.is_empty() && now.distance(link.sent_at) >= PING_INTERVAL {
+                link.queue.push_back(Message::Ping.encode());
+            }
+        }
+        self.cut_where(Ending::Interrupted, |link| {
+            now.distance(link.heard_at) >= SILENCE
+                || link.parted_at.is_some_and(|at| now.distance(at) >= PARTING)
+                || link.pass.as_ref().is_some_and(|pass| pass.expires_at <= now)
+        });
+    }
+
+    pub(super) fn poll_send(&mut self, id: LinkId, feed: impl FnOnce() -> Option<Bytes>, now: Time) -> Option<Bytes> {
+        let link = self.all.get_mut(&id)?;
+        let frame = link.queue.pop_front().or_else(|| link.parted_at.is_none().then(feed).flatten())?;
+        link.sent_at = now;
+        Some(frame)
+    }
+
+    pub(super) fn receive(&mut self, id: LinkId, frame: Bytes, member: &Membership, now: Time) -> Incoming {
+        let Some(link) = self.all.get_mut(&id).filter(|link| link.parted_at.is_none()) else {
+            return Incoming::Nothing;
+        };
+        link.heard_at = now;
+        let is_costly = |message: &Message| {
+            matches!(message, Message::Hello(_) | Message::Join(_) | Message::Want(_) | Message::Consider(_))
+        };
+        match Frame::decode(frame) {
+            Ok(Frame::Message(message)) if is_costly(&message) && !link.quota.take(1, now) => {}
+            Ok(Frame::Message(Message::Hello(pass))) => match (member.verify(&pass, now), &link.pass) {
+                (Ok(pass), earlier)
+                    if pass.holder.id == link.peer && earlier.as_ref().is_none_or(|old| old.what == pass.what) =>
+                {
+                    // Its own pass goes only to a peer that has shown one.
+                    if !std::mem::replace(&mut link.has_greeted, true) {
+                        link.queue.extend(member.pass.as_ref().map(|(greeting, _)| greeting.clone()));
+                    }
+                    return if link.pass.replace(pass).is_none() { Incoming::Greeted } else { Incoming::Nothing };
+                }
+                // The pass in hand has a while to run.
+                (Err(Doubt::Early), Some(_)) => return Incoming::Nothing,
+                _ => {}
+            },
+            _ if link.pass.is_none() => {}
+            Ok(Frame::Message(Message::Ping)) => return Incoming::Nothing,
+            Ok(Frame::Message(Message::Bye { returns })) => {
+                self.cut(id, if returns { Ending::Interrupted } else { Ending::Parted });
+                return Incoming::Nothing;
+            }
+            Ok(frame) => return Incoming::Frame(frame),
+            Err(_) => {}
+        }
+        self.cut(id, Ending::Broken);
+        Incoming::Rejected
+    }
+
+    fn queue(&mut self, id: LinkId, frame: Bytes) {
+        match self.all.get_mut(&id).filter(|link| link.parted_at.is_none()) {
+            Some(link) if link.queue.len() < MAX_QUEUED => link.queue.push_back(frame),
+            Some(_) => self.cut(id, Ending::Interrupted),
+            None => {}
+        }
+    }
+
+    fn cut_where(&mut self, ending: Ending, should: impl Fn(&Link) -> bool) {
+        let gone = self.all.extract_if(.., |_, link| should(link));
+        self.ended.extend(gone.filter(|(_, link)| link.parted_at.is_none()).map(|(id, _)| (id, ending)));
+    }
+}

@@ -1,0 +1,208 @@
+//! A peer's dealings with its authority: its right to take part, its pass, and its questions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::certificate::{Certificate, CertifiedKeys};
+use sealbus_crypto::mesh::Parameters;
+use sealbus_model::{NodeId, StreamId, Time};
+
+use super::Labelling;
+use crate::wire::mesh::{
+    Answer, Claim, Contact, Directory, Doubt, Issue, KeyRefusal, KeyRequest, MeshFacts, Message, Nonce, Question,
+    Signed, Statement, Wish, peer_id,
+};
+use crate::wire::snapshot::{Lapse, Overflow, Snapshot, StreamAccess, Tenure};
+
+/// A question is lost if the link is down, so it is repeated.
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
+/// How long a peer waits for keys once those in hand have run out.
+const KEY_PATIENCE: Duration = Duration::from_secs(15);
+
+/// How a process presents one of its publishers or subscriptions.
+#[derive(Debug, Clone)]
+pub struct Introduction {
+    pub member: NodeId,
+    pub stream: StreamId,
+    /// Random and new.
+    pub nonce: Nonce,
+    /// Where other peers can dial it.
+    pub address: String,
+    /// Made for this peer alone, so that they do not show whose it is.
+    pub link_keys: CertifiedKeys,
+}
+
+/// Why a peer cannot go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Halt {
+    Lapsed(Lapse),
+    /// Part of a publisher's rights was taken away, which voids its tickets.
+    Narrowed,
+    /// Its keys ran out then, and no others have come.
+    OutOfKeys(Time),
+    /// The stream has another mode or another index.
+    Changed,
+    Refused(KeyRefusal),
+}
+
+pub(super) struct Membership {
+    pub(super) introduction: Introduction,
+    pub(super) id: NodeId,
+    pub(super) facts: Arc<MeshFacts>,
+    pub(super) labelling: Arc<Labelling>,
+    pub(super) policy: u64,
+    pub(super) blocks: bool,
+    pub(super) halt: Option<Halt>,
+    tenure: Tenure,
+    parameters: Option<(u32, Arc<Parameters>)>,
+    /// The greeting with its pass, and the certificate that came with that.
+    pub(super) pass: Option<(Bytes, Certificate)>,
+    root: Option<Bytes>,
+    needs_certificate: bool,
+    /// Since when it has had no keys for the present, and when it first saw that.
+    out_of_keys: Option<(Time, Time)>,
+    questions: u64,
+    request: Option<Arc<KeyRequest>>,
+    next_request_at: Time,
+    /// The first enquiry whose answer would do, and when to ask.
+    enquiry: Option<(u64, Time)>,
+}
+
+impl Membership {
+    /// Call `update` next.
+    pub(super) fn new(introduction: Introduction, snapshot: &Snapshot) -> Result<Self, Halt> {
+        let stream = &snapshot.stream(introduction.stream).ok_or(Halt::Lapsed(Lapse::Revoked))?.stream;
+        let facts = stream.mesh.clone().ok_or(Halt::Changed)?;
+        Ok(Self {
+            id: peer_id(introduction.member, &introduction.nonce),
+            labelling: Labelling::new(stream.id, &facts.settings.schema).into(),
+            introduction,
+            facts,
+            policy: stream.policy,
+            blocks: false,
+            halt: None,
+            tenure: Tenure::new(snapshot, stream, None),
+            parameters: None,
+            pass: None,
+            root: None,
+            needs_certificate: true,
+            out_of_keys: None,
+            questions: 0,
+            request: None,
+            next_request_at: Time::MIN,
+            enquiry: None,
+        })
+    }
+
+    /// `rights_of` gives the rights that it depends on, and when they end.
+    pub(super) fn update<'a, R>(
+        &mut self,
+        snapshot: &'a Snapshot,
+        rights_of: impl FnOnce(&'a StreamAccess) -> Option<(&'a R, Option<Time>)>,
+    ) -> Option<&'a R> {
+        let found =
+            snapshot.stream(self.introduction.stream).and_then(|access| Some((&access.stream, rights_of(access)?)));
+        let halt = match found.map(|(stream, rights)| (stream, &stream.mesh, rights)) {
+            _ if self.halt.is_some() => return None,
+            None => Halt::Lapsed(Lapse::Revoked),
+            Some((stream, ..)) if stream.policy < self.policy => Halt::Lapsed(Lapse::Rewound),
+            Some((stream, Some(facts), (rights, until))) if facts.settings.schema == self.labelling.schema => {
+                (self.facts, self.policy, self.tenure) =
+                    (facts.clone(), stream.policy, Tenure::new(snapshot, stream, until));
+                self.blocks = stream.retention.overflow == Overflow::Block;
+                let root = snapshot.holdings.roots.certificates.first().cloned();
+                self.needs_certificate |= std::mem::replace(&mut self.root, root.clone()) != root;
+                return Some(rights);
+            }
+            Some(_) => Halt::Changed,
+        };
+        self.halt = Some(halt);
+        None
+    }
+
+    pub(super) fn check(&self, now: Time) -> Result<(), Halt> {
+        self.halt.map_or(Ok(()), Err)?;
+        self.tenure.check(now).map_err(Halt::Lapsed)?;
+        let given_up = self.out_of_keys.filter(|(_, seen_at)| now.since(*seen_at) >= KEY_PATIENCE);
+        given_up.map_or(Ok(()), |(since, _)| Err(Halt::OutOfKeys(since)))
+    }
+
+    pub(super) fn note_keys(&mut self, last_until: Time, now: Time) {
+        self.out_of_keys = (last_until <= now).then(|| self.out_of_keys.unwrap_or((last_until, now)));
+    }
+
+    pub(super) fn contact(&self) -> Contact {
+        Contact { id: self.id, address: self.introduction.address.clone() }
+    }
+
+    pub(super) fn verify<T>(&self, signed: &Signed<Claim<T>>, now: Time) -> Result<Claim<T>, Doubt>
+    where
+        Claim<T>: Statement,
+    {
+        self.facts.check(signed, self.introduction.stream, now)
+    }
+
+    pub(super) fn parameters(&mut self, generation: u32) -> Option<Arc<Parameters>> {
+        if self.parameters.as_ref().is_none_or(|(known, _)| *known != generation) {
+            self.parameters = Some((generation, self.facts.generation(generation)?.parameters.decode()?.into()));
+        }
+        self.parameters.as_ref().map(|(_, parameters)| parameters.clone())
+    }
+
+    /// `wish` says what is lacking, and whether anything is.
+    pub(super) fn poll_request(&mut self, now: Time, wish: impl FnOnce() -> (Wish, bool)) -> Option<Question> {
+        if now < self.next_request_at && self.next_request_at <= now + REPEAT_AFTER {
+            return None;
+        }
+        if self.request.is_none() {
+            let (wish, is_lacking) = wish();
+            (is_lacking || std::mem::take(&mut self.needs_certificate)).then_some(())?;
+            let Introduction { stream, nonce, address, link_keys, .. } = self.introduction.clone();
+            (self.questions, self.needs_certificate) = (self.questions + 1, false);
+            self.request = Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wish }.into());
+        }
+        self.next_request_at = now + REPEAT_AFTER;
+        self.request.clone().map(Question::Keys)
+    }
+
+    /// The answer to its request for keys, if this is that and is not a refusal.
+    pub(super) fn take_issue<'a>(&mut self, answer: &'a Answer, now: Time) -> Option<(Arc<KeyRequest>, &'a Issue)> {
+        let Answer::Keys { nonce, number, issue } = answer else { return None };
+        let request = self.request.take_if(|request| (request.nonce, request.number) == (*nonce, *number))?;
+        match issue {
+            Ok(issue) => {
+                // After an empty one, asking again at once would only get another.
+                let is_empty = issue.tickets.is_empty() && issue.seats.is_empty() && issue.keys.is_empty();
+                self.next_request_at = if is_empty { now + REPEAT_AFTER / 4 } else { Time::MIN };
+                self.pass = Some((Message::Hello(issue.pass.clone()).encode(), issue.certificate.clone()));
+                return Some((request, issue));
+            }
+            // A snapshot that explains it is on its way.
+            Err(KeyRefusal::NotGranted) => self.next_request_at = now + REPEAT_AFTER / 4,
+            Err(refusal) => self.halt = Some(Halt::Refused(*refusal)),
+        }
+        None
+    }
+
+    /// Asks for a directory that is made after the authority has this peer's present report.
+    pub(super) fn enquire(&mut self) {
+        self.enquiry = Some((self.questions + 1, Time::MIN));
+    }
+
+    pub(super) fn is_enquiring(&self) -> bool {
+        self.enquiry.is_some()
+    }
+
+    pub(super) fn poll_enquiry(&mut self, now: Time) -> Option<Question> {
+        let (_, asked_at) = self.enquiry.as_mut().filter(|(_, asked_at)| now.distance(*asked_at) >= REPEAT_AFTER)?;
+        (*asked_at, self.questions) = (now, self.questions + 1);
+        Some(Question::Directory { nonce: self.introduction.nonce, number: self.questions })
+    }
+
+    pub(super) fn take_directory<'a>(&mut self, answer: &'a Answer) -> Option<&'a Directory> {
+        let Answer::Directory { nonce, number, directory } = answer else { return None };
+        let is_ours = *nonce == self.introduction.nonce;
+        self.enquiry.take_if(|(first, _)| is_ours && *first <= *number).map(|_| directory)
+    }
+}

@@ -1,0 +1,257 @@
+//! Checking capsules, batches and ledgers, and keeping the runs that they belong to. The cheap checks come first, and
+//! a pairing last.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::Stack;
+use sealbus_crypto::batch::{Batch, BatchKind};
+use sealbus_crypto::stack::{Authenticators, Modules};
+use sealbus_model::{RunId, Time};
+
+use super::inbox::{Arrival, Inbox};
+use super::keyring::Keyring;
+use super::run::{Outlets, Run};
+use crate::mesh::feeds::MAX_STANDING;
+use crate::mesh::labelling::context;
+use crate::mesh::lane::Lane;
+use crate::mesh::membership::Membership;
+use crate::mesh::stock::{Body, Item};
+use crate::mesh::{Base, MAX_LANES, MAX_RUNS, pseudonym, run_of};
+use crate::subscribe::Notice;
+use crate::wire::mesh::{Announcement, Doubt, GRACE, Ledger, Signed, Term, Ticket};
+use crate::wire::snapshot::ListedRun;
+
+const MAX_CAPSULE_BYTES: usize = 32 << 10;
+/// Of the capsules and ledgers of all runs.
+const MAX_KEPT_BYTES: usize = 256 << 20;
+/// Runs that are over, remembered so that they cannot be replayed.
+const MAX_ENDED: usize = 1 << 16;
+/// How long after a listed run has ended it must have been heard of.
+const OVERDUE: Duration = Duration::from_secs(10);
+
+pub(super) struct Intake {
+    pub(super) started_at: Time,
+    pub(super) runs: BTreeMap<RunId, Run>,
+    pub(super) inbox: Inbox,
+    ended: BTreeMap<RunId, Ended>,
+    /// Those among them that parents may still be waiting to hear of.
+    lately_ended: BTreeSet<(Time, RunId)>,
+    /// Listed runs that have been heard of or reported.
+    accounted: BTreeSet<RunId>,
+    authenticators: Authenticators,
+}
+
+struct Ended {
+    rounds: u64,
+    expires_at: Time,
+}
+
+impl Intake {
+    pub(super) fn new(started_at: Time) -> Self {
+        let authenticators = Modules::default().authenticators(&Stack::default()).expect("it is built in");
+        let (runs, inbox, ended, lately_ended, accounted) = Default::default();
+        Self { started_at, runs, inbox, ended, lately_ended, accounted, authenticators }
+    }
+
+    pub(super) fn knows(&self, run: RunId) -> bool {
+        self.runs.contains_key(&run) || self.ended.contains_key(&run)
+    }
+
+    /// How many rounds it has whole, of the runs that matter to its parents.
+    pub(super) fn standing(&self) -> impl Iterator<Item = (RunId, u64)> {
+        let live = self.runs.iter().filter_map(|(id, run)| Some((*id, run.rounds?)));
+        let ended = self.lately_ended.iter().rev().filter_map(|(_, id)| Some((*id, self.ended.get(id)?.rounds)));
+        live.chain(ended).take(MAX_STANDING)
+    }
+
+    pub(super) fn capsule(
+        &mut self,
+        signed: &Signed<Announcement>,
+        frame: Bytes,
+        keyring: &mut Keyring,
+        base: &mut Base,
+        now: Time,
+    ) -> Result<(), Doubt> {
+        let announcement = signed.unverified().filter(|_| frame.len() <= MAX_CAPSULE_BYTES).ok_or(Doubt::Forged)?;
+        let has_room = self.runs.values().map(|run| run.bytes).sum::<usize>() < MAX_KEPT_BYTES;
+        let Some(run) =
+            self.admit(&announcement.ticket, &base.member, now)?.filter(|run| run.needs_lane(announcement.lane))
+        else {
+            return Ok(());
+        };
+        let ticket = run.verified.1.clone();
+        signed.is_by(&ticket.what.key).then_some(()).ok_or(Doubt::Forged)?;
+        let has_begun = base.member.facts.span(ticket.epoch).is_some_and(|span| span.start <= now + GRACE);
+        (has_begun && has_room && run.has_room()).then_some(()).ok_or(Doubt::Ended)?;
+        (announcement.policy <= base.member.policy).then_some(()).ok_or(Doubt::Early)?;
+        let term = Term { epoch: ticket.epoch, view: announcement.view, key_version: announcement.key_version };
+        let opening = keyring.opening(term, &mut base.member)?;
+        run.quota.take(1, now).then_some(()).ok_or(Doubt::Ended)?;
+
+        let (context, schema) = (context(&announcement.ticket), &base.member.labelling.schema);
+        let keys = keyring.credentials.iter().zip(keyring.seat_keys(term.epoch).unwrap_or_default());
+        let keys = keys.map(|(credential, keys)| schema.tag_of(credential).zip(keys.route.as_ref()));
+        // A root credential is a subscription's only one, and needs no test.
+        let seats = keys.collect::<Option<Vec<_>>>().map_or(1, |keys| {
+            let matches = announcement.tags.test(&context, keys);
+            base.counters.rejected += u64::from(matches.is_none());
+            base.counters.pairings += matches.as_ref().map_or(0, Vec::len) as u64;
+            matches.iter().flatten().rev().fold(0, |seats, matches| seats << 1 | u64::from(*matches))
+        });
+        let lane = Lane { announcement, ticket, context, frame, seats, opening, is_stocked: false.into() };
+        run.add_lane(lane, &mut base.counters, now);
+        Ok(())
+    }
+
+    pub(super) fn batch(&mut self, encoded: Bytes, base: &mut Base, now: Time) -> Result<(), Doubt> {
+        let batch = Batch::decode(encoded).map_err(|_| Doubt::Forged)?;
+        let header = *batch.header();
+        (header.stream == base.member.introduction.stream && header.kind == BatchKind::Events)
+            .then_some(())
+            .ok_or(Doubt::Forged)?;
+        let Some(run) = self.runs.get_mut(&header.run).filter(|run| !run.has_ended) else { return Ok(()) };
+        let mut fresh = Vec::new();
+        for chunk in batch.chunks().filter(|chunk| chunk.ciphertext().is_some()).map(|chunk| *chunk.header()) {
+            let counter = match run.lane(chunk.view.0).filter(|lane| now < lane.ticket.expires_at) {
+                None => continue,
+                Some(lane) if lane.seats == 0 => &mut base.counters.false_positives,
+                Some(_) if run.has_seen(header.number, &chunk) => &mut base.counters.duplicates,
+                Some(lane) => {
+                    fresh.push((lane.clone(), chunk));
+                    continue;
+                }
+            };
+            *counter = counter.saturating_add(chunk.count.into());
+        }
+        if fresh.is_empty() {
+            return Ok(());
+        }
+        run.has_room_for_chunks(header.number).then_some(()).ok_or(Doubt::Ended)?;
+        let batch =
+            batch.into_verified(&run.ticket.what.key.for_batches(), &self.authenticators).map_err(|_| Doubt::Forged)?;
+        fresh.sort_by_key(|(lane, _)| lane.number());
+        for (_, chunk) in &fresh {
+            run.note_chunk(header.number, chunk, now);
+            base.counters.received = base.counters.received.saturating_add(chunk.count.into());
+        }
+        let lanes: Vec<_> = fresh.into_iter().map(|(lane, _)| lane).collect();
+        let own: Vec<_> = lanes.iter().filter(|lane| lane.opening.is_some()).cloned().collect();
+        let body = Body::Batch(batch.batch().clone());
+        base.feeds.stock.push(Item { run: header.run, round: header.number, stocked_at: now, lanes, body });
+        if !own.is_empty() {
+            self.inbox.push(Arrival::Batch(batch, own));
+        }
+        Ok(())
+    }
+
+    /// Returns the run and the round that its sender vouches for, unless that run is over.
+    pub(super) fn ledger(
+        &mut self,
+        signed: &Signed<Ledger>,
+        frame: Bytes,
+        member: &Membership,
+        now: Time,
+    ) -> Result<Option<(RunId, u64)>, Doubt> {
+        let ledger = signed.unverified().ok_or(Doubt::Forged)?;
+        let Some(id) = self.admit(&ledger.ticket, member, now)?.map(|run| run.id()) else { return Ok(None) };
+        let has_room = self.runs.values().map(|run| run.bytes).sum::<usize>() < MAX_KEPT_BYTES;
+        let (round, Some(run)) = (ledger.round, self.runs.get_mut(&id)) else { return Ok(None) };
+        if run.needs_ledger(round) && (has_room || run.rounds == Some(round)) {
+            let is_sound = ledger.counts.len() <= MAX_LANES && ledger.counts.is_sorted_by(|one, next| one.0 < next.0);
+            (is_sound && signed.is_by(&run.ticket.what.key)).then_some(()).ok_or(Doubt::Forged)?;
+            run.add_ledger(ledger, frame, self.started_at, &mut self.inbox, now);
+        }
+        Ok(Some((id, round)))
+    }
+
+    /// Returns false if some run waits for a later policy.
+    pub(super) fn advance(&mut self, base: &mut Base, now: Time) -> bool {
+        let mut out = Outlets { stock: &mut base.feeds.stock, inbox: &mut self.inbox, counters: &mut base.counters };
+        let mut is_up_to_date = true;
+        for run in self.runs.values_mut() {
+            is_up_to_date &= run.advance(base.member.policy, &mut out, now);
+            if !run.has_ended {
+                run.report_silence(out.inbox, now);
+            }
+        }
+        self.retire(now, |run| (run.has_ended || run.ticket.expires_at <= now).then_some(false));
+        while self.lately_ended.first().is_some_and(|(at, _)| now.distance(*at) > GRACE) {
+            self.lately_ended.pop_first();
+        }
+        is_up_to_date
+    }
+
+    pub(super) fn drop_denied(&mut self, member: &Membership, now: Time) {
+        self.retire(now, |run| member.facts.denies(&run.ticket).then_some(true));
+    }
+
+    /// Reports the runs that the authority lists as having ended since `ready_at`, but of which nothing came.
+    /// Returns whether a listed run that may be live is unknown here.
+    pub(super) fn account_for(&mut self, listed: &[ListedRun], ready_at: Time, now: Time) -> bool {
+        let (accounted, mut has_strangers) = (std::mem::take(&mut self.accounted), false);
+        for ListedRun { run, ended_at, end_sealed_at, .. } in listed.iter().cloned() {
+            let publisher = pseudonym(run);
+            let notice = match (end_sealed_at.or(ended_at), end_sealed_at) {
+                _ if self.knows(run) || accounted.contains(&run) => None,
+                (Some(at), _) if at < ready_at => None,
+                (Some(at), Some(_)) if now.since(at) >= OVERDUE => {
+                    Some(Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None })
+                }
+                (Some(at), None) if now.since(at) >= OVERDUE => {
+                    Some(Notice::PublisherSilent { publisher, run, last_heard: None })
+                }
+                _ => {
+                    has_strangers |= ended_at.is_none();
+                    continue;
+                }
+            };
+            notice.into_iter().for_each(|notice| self.inbox.push(Arrival::Notice(notice)));
+            self.accounted.insert(run);
+        }
+        self.ended.retain(|_, ended| now < ended.expires_at);
+        has_strangers
+    }
+
+    /// `ending` says of a run that is over whether it was revoked.
+    fn retire(&mut self, now: Time, ending: impl Fn(&Run) -> Option<bool>) {
+        for (id, mut run) in self.runs.extract_if(.., |_, run| ending(run).is_some()) {
+            let is_revoked = ending(&run) == Some(true);
+            if !run.has_ended {
+                run.abandon(is_revoked, &mut self.inbox);
+            }
+            // A run whose tickets ran out may come back with new ones, and what it sent meanwhile is then a gap.
+            if (run.has_ended || is_revoked) && self.ended.len() < MAX_ENDED {
+                self.ended.insert(id, Ended { rounds: run.rounds.unwrap_or(0), expires_at: run.ticket.expires_at });
+                self.lately_ended.insert((now, id));
+            }
+            self.accounted.extend((self.accounted.len() < MAX_ENDED).then_some(id));
+        }
+    }
+
+    /// The run that a ticket is for, with the ticket as its `verified`. `None` if that run is over.
+    fn admit(&mut self, signed: &Signed<Ticket>, member: &Membership, now: Time) -> Result<Option<&mut Run>, Doubt> {
+        let id = run_of(signed.unverified().ok_or(Doubt::Forged)?.holder.id);
+        if self.ended.contains_key(&id) || self.runs.get(&id).is_some_and(|run| run.has_ended) {
+            return Ok(None);
+        }
+        if self.runs.get(&id).is_none_or(|run| run.verified.0 != *signed || run.verified.1.expires_at <= now) {
+            let ticket = member.verify(signed, now)?;
+            // Runs whose publishers were killed must not keep new ones out.
+            if self.runs.len() >= MAX_RUNS && !self.runs.contains_key(&id) {
+                let (_, mut silent) =
+                    self.runs.extract_if(.., |_, run| run.is_silent(now)).next().ok_or(Doubt::Ended)?;
+                silent.abandon(false, &mut self.inbox);
+            }
+            (self.ended.len() < MAX_ENDED).then_some(()).ok_or(Doubt::Ended)?;
+            let run = self.runs.entry(id).or_insert_with(|| Run::new(signed.clone(), ticket.clone(), now));
+            (run.ticket.what.key == ticket.what.key).then_some(()).ok_or(Doubt::Ended)?;
+            if ticket.expires_at > run.ticket.expires_at {
+                run.ticket = ticket.clone();
+            }
+            run.verified = (signed.clone(), ticket);
+        }
+        Ok(self.runs.get_mut(&id))
+    }
+}

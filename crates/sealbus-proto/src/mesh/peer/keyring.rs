@@ -1,0 +1,169 @@
+//! A subscription's credentials, and its keys for them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use sealbus_crypto::mesh::SubscriptionKey;
+use sealbus_crypto::module::{Library, Obstacle};
+use sealbus_crypto::stack::Modules;
+use sealbus_model::mesh::{Credential, Region};
+use sealbus_model::{Filter, Time, ViewId};
+
+use crate::mesh::lane::Opening;
+use crate::mesh::membership::Membership;
+use crate::mesh::{MAX_ASKED, MAX_SIEVES};
+use crate::subscribe::Fault;
+use crate::wire::mesh::{Doubt, Entitlement, Epoch, GRACE, Issue, SeatKeys, Sieve, Strategy, Term, Wish};
+use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};
+
+/// Epochs and terms that capsules have called for, and that are yet to be asked for.
+const MAX_CALLED_FOR: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Keyring {
+    /// One for each seat.
+    pub(super) credentials: Vec<Credential>,
+    /// When a grant that has ended stops counting towards them.
+    pub(super) review_at: Option<Time>,
+    pub(super) filters: Vec<Filter>,
+    library: Option<Arc<dyn Library>>,
+    modules: Modules,
+    entitlements: Vec<Entitlement>,
+    view_keys: Vec<HeldKey>,
+    seats: BTreeMap<Epoch, Vec<SeatKeys>>,
+    terms: BTreeMap<Term, Vec<SubscriptionKey>>,
+    openings: BTreeMap<Term, Arc<Opening>>,
+    called_epochs: BTreeSet<Epoch>,
+    called_terms: BTreeSet<Term>,
+}
+
+impl Keyring {
+    pub(super) fn new(filters: Vec<Filter>, library: Option<Arc<dyn Library>>) -> Self {
+        Self { filters, library, ..Self::default() }
+    }
+
+    pub(super) fn update(&mut self, rights: &ReadRights, snapshot: &Snapshot) {
+        (self.entitlements, self.view_keys) = (rights.entitlements.clone(), rights.keys.clone());
+        self.modules = snapshot.modules(self.library.clone());
+        self.openings.clear();
+    }
+
+    /// Returns whether they have changed. Events of a grant that has just ended may still be on their way.
+    pub(super) fn choose_credentials(&mut self, member: &Membership, now: Time) -> bool {
+        let counts_until = |one: &Entitlement| one.closed_at.map(|at| at + GRACE);
+        let recent = || self.entitlements.iter().filter(|one| counts_until(one).is_none_or(|until| now < until));
+        let (schema, splits) = (&member.labelling.schema, member.facts.settings.strategy == Strategy::MultiCredential);
+        let granted: Vec<Region> = recent().flat_map(|one| schema.granted(&one.granted)).collect();
+        self.review_at = recent().filter_map(counts_until).min();
+        let credentials = schema.credentials(&granted, &schema.around(&self.filters), splits);
+        let have_changed = credentials != self.credentials;
+        if have_changed {
+            (self.credentials, self.seats) = (credentials, BTreeMap::new());
+        }
+        have_changed
+    }
+
+    /// What it lacks, and whether that is anything.
+    pub(super) fn wish(&self, ahead: &[Epoch]) -> (Wish, bool) {
+        let epochs: BTreeSet<&Epoch> = ahead.iter().chain(&self.called_epochs).collect();
+        let epochs: Vec<Epoch> =
+            epochs.into_iter().filter(|one| !self.seats.contains_key(one)).take(MAX_ASKED).copied().collect();
+        let present = self.view_keys.iter().filter(|key| key.to_policy.is_none() && self.entitlement(key).is_some());
+        let terms = present
+            .flat_map(|key| ahead.iter().map(|epoch| Term { epoch: *epoch, view: key.view, key_version: key.version }));
+        let terms: BTreeSet<Term> = terms.chain(self.called_terms.iter().copied()).collect();
+        let terms: Vec<Term> =
+            terms.into_iter().filter(|term| !self.terms.contains_key(term)).take(MAX_ASKED).collect();
+        let is_lacking = !epochs.is_empty() || !terms.is_empty();
+        (Wish::Keys { credentials: self.credentials.clone(), epochs, terms }, is_lacking)
+    }
+
+    pub(super) fn take(&mut self, wish: &Wish, issue: &Issue, member: &Membership, now: Time) {
+        let Wish::Keys { credentials, epochs, terms } = wish else { return };
+        if *credentials == self.credentials {
+            self.seats.extend(issue.seats.iter().filter(|(_, keys)| keys.len() == credentials.len()).cloned());
+        }
+        self.terms.extend(issue.keys.iter().cloned());
+        self.called_epochs.retain(|epoch| !epochs.contains(epoch));
+        self.called_terms.retain(|term| !terms.contains(term));
+        let is_live = |epoch: Epoch| {
+            let is_early = member.facts.generations.last().is_some_and(|newest| newest.number < epoch.generation);
+            is_early || member.facts.span(epoch).is_some_and(|span| now < span.end + GRACE)
+        };
+        self.seats.retain(|epoch, _| is_live(*epoch));
+        self.terms.retain(|term, _| is_live(term.epoch));
+        self.openings.retain(|term, _| is_live(term.epoch));
+    }
+
+    /// When the last epoch ends for which it has subscription keys.
+    pub(super) fn last_until(&self, member: &Membership) -> Option<Time> {
+        self.terms.keys().filter_map(|term| Some(member.facts.span(term.epoch)?.end)).max()
+    }
+
+    /// For the present epoch, of the newest generation for which it has any.
+    pub(super) fn present(&self, member: &Membership, now: Time) -> Option<&[SeatKeys]> {
+        let mut generations = member.facts.generations.iter().rev();
+        generations.find_map(|generation| self.seat_keys(generation.epoch_at(now)))
+    }
+
+    pub(super) fn seat_keys(&self, epoch: Epoch) -> Option<&[SeatKeys]> {
+        self.seats.get(&epoch).map(Vec::as_slice)
+    }
+
+    /// What it takes to open a capsule of this term, if that is for this member. It is an error if keys for routing
+    /// or opening it have yet to come, and they are then asked for.
+    pub(super) fn opening(&mut self, term: Term, member: &mut Membership) -> Result<Option<Arc<Opening>>, Doubt> {
+        let held = self.view_key(term.view, term.key_version).and_then(|key| Some((key, self.entitlement(key)?)));
+        let (lacks_seats, lacks_term) =
+            (!self.seats.contains_key(&term.epoch), held.is_some() && !self.terms.contains_key(&term));
+        if lacks_seats || lacks_term {
+            self.called_epochs.extend((lacks_seats && self.called_epochs.len() < MAX_CALLED_FOR).then_some(term.epoch));
+            self.called_terms.extend((lacks_term && self.called_terms.len() < MAX_CALLED_FOR).then_some(term));
+            return Err(Doubt::Early);
+        }
+        let (Some((key, entitlement)), None) = (held, self.openings.get(&term)) else {
+            return Ok(self.openings.get(&term).cloned());
+        };
+        let transforms = match self.modules.transforms(&key.stack).map_err(|unusable| unusable.obstacle) {
+            Err(Obstacle::Awaited) => return Err(Doubt::Early),
+            Err(Obstacle::Banned) => Err(Fault::ModuleBanned),
+            loaded => loaded.map_err(|_| Fault::ModuleUnusable),
+        };
+        let opening = Arc::new(Opening {
+            parameters: member.parameters(term.epoch.generation).ok_or(Doubt::Ended)?,
+            labelling: member.labelling.clone(),
+            keys: self.terms[&term].clone(),
+            regions: member.labelling.schema.granted(&entitlement.granted),
+            view: entitlement.granted.sealed_in_mesh(),
+            transforms,
+        });
+        self.openings.insert(term, opening.clone());
+        Ok(Some(opening))
+    }
+
+    /// The route keys of the seats in a set, for the newest epochs. There are none if the stream floods.
+    pub(super) fn sieves(&self, seats: u64, member: &Membership) -> Vec<Sieve> {
+        let chosen = || self.credentials.iter().enumerate().filter(|(seat, _)| seats >> seat & 1 == 1);
+        if member.facts.settings.strategy == Strategy::Flooding || chosen().count() > MAX_SIEVES {
+            return Vec::new();
+        }
+        let sieves = self.seats.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
+            chosen().map(|(seat, credential)| {
+                Some(Sieve {
+                    epoch: *epoch,
+                    tag: member.labelling.schema.tag_of(credential)?,
+                    key: keys[seat].route.clone()?,
+                })
+            })
+        });
+        sieves.collect::<Option<_>>().unwrap_or_default()
+    }
+
+    fn view_key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {
+        self.view_keys.iter().find(|key| (key.view, key.version) == (view, version))
+    }
+
+    fn entitlement(&self, key: &HeldKey) -> Option<&Entitlement> {
+        self.entitlements.iter().find(|one| one.hold.view == key.view && one.hold.covers(key.from_policy))
+    }
+}

@@ -1,0 +1,302 @@
+//! One subscription's part in a mesh: it holds places in the trees, forwards what it need not be able to read, and
+//! sees to it that nothing is missing.
+
+mod inbox;
+mod intake;
+mod keyring;
+mod overlay;
+mod run;
+mod seat;
+mod upstream;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+pub use inbox::Arrival;
+use intake::Intake;
+use keyring::Keyring;
+use run::Run;
+use sealbus_crypto::module::Library;
+use sealbus_model::mesh::Credential;
+use sealbus_model::{Action, Filter, Time};
+pub use seat::MAX_CHILDREN;
+use seat::Seat;
+use upstream::{Supplier, Upstream};
+
+use super::links::{Incoming, LinkId};
+use super::membership::{Halt, Introduction, Membership};
+use super::quota::Quota;
+use super::{Base, Errand, Machine, TICK, run_of};
+use crate::subscribe::Notice;
+use crate::wire::management::{Report, SubscriptionReport};
+use crate::wire::mesh::{Answer, Doubt, Frame, Message, SeatReport, Tree};
+use crate::wire::snapshot::{Lapse, ListedRun, Snapshot};
+
+/// How often a root reads the directory, for roots that cover it and for publishers that cannot reach it.
+const ROOT_ENQUIRY_INTERVAL: Duration = Duration::from_secs(10);
+const ENQUIRY_INTERVAL: Duration = Duration::from_secs(60);
+const ACCOUNTING_INTERVAL: Duration = Duration::from_secs(2);
+/// How long it waits for the authority before saying so.
+const STARVING_NOTICE: Duration = Duration::from_secs(5);
+/// Publishers' clocks may be this far behind, so a subscription is ready no sooner after its start.
+const CLOCK_ALLOWANCE: Duration = Duration::from_millis(50);
+
+pub struct Peer {
+    base: Base,
+    keyring: Keyring,
+    intake: Intake,
+    upstream: Upstream,
+    seats: Vec<Seat>,
+    reported_seats: Vec<SeatReport>,
+    /// Joiners that were told which seat covers them.
+    applicants: BTreeMap<LinkId, usize>,
+    /// For the pairings that joiners cost.
+    join_quota: Quota,
+    trees: Vec<Tree>,
+    /// `None` until it has a directory for its present seats.
+    enquired_at: Option<Time>,
+    granted_since: u64,
+    listed: Vec<ListedRun>,
+    accounted_at: Time,
+    /// Since when it has been dropping frames for want of something from the authority, and whether it has said so.
+    starving: Option<(Time, bool)>,
+    is_ready: bool,
+    first_ready_at: Option<Time>,
+}
+
+impl Peer {
+    pub fn begin(
+        introduction: Introduction,
+        filters: Vec<Filter>,
+        library: Option<Arc<dyn Library>>,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> Result<Self, Halt> {
+        let rights = snapshot.stream(introduction.stream).and_then(|access| access.read.as_ref());
+        let mut peer = Self {
+            granted_since: rights.ok_or(Halt::Lapsed(Lapse::Revoked))?.granted_since,
+            base: Base::new(Membership::new(introduction, snapshot)?, now),
+            keyring: Keyring::new(filters, library),
+            intake: Intake::new(now),
+            upstream: Upstream::default(),
+            seats: Vec::new(),
+            reported_seats: Vec::new(),
+            applicants: BTreeMap::new(),
+            join_quota: Quota::new(200, 800),
+            trees: Vec::new(),
+            enquired_at: None,
+            listed: Vec::new(),
+            accounted_at: now,
+            starving: None,
+            is_ready: false,
+            first_ready_at: None,
+        };
+        peer.update(snapshot, now);
+        peer.base.check(now).map(|()| peer)
+    }
+
+    /// Whether it has its places, so that no later event can be missed without a notice.
+    pub fn is_ready(&self) -> bool {
+        self.is_ready
+    }
+
+    /// Whether nothing is known to be on its way to the reader.
+    pub fn is_caught_up(&self) -> bool {
+        self.is_ready
+            && self.starving.is_none()
+            && self.intake.inbox.is_empty()
+            && self.intake.runs.values().all(Run::is_whole)
+    }
+
+    pub fn credentials(&self) -> &[Credential] {
+        &self.keyring.credentials
+    }
+
+    /// If they need other credentials, it is not ready until it has places for those.
+    pub fn set_filters(&mut self, filters: Vec<Filter>, now: Time) {
+        self.keyring.filters = filters;
+        self.review_credentials(now);
+    }
+
+    pub fn poll_arrival(&mut self) -> Option<Arrival> {
+        self.intake.inbox.pop()
+    }
+
+    /// With other credentials it joins anew. It keeps its count of rounds, so its new parents resend what it lacks.
+    fn review_credentials(&mut self, now: Time) {
+        if !self.keyring.choose_credentials(&self.base.member, now) {
+            return;
+        }
+        self.base.links.part_all(now);
+        self.base.feeds = Default::default();
+        self.intake.runs.values_mut().for_each(Run::forget_lanes);
+        self.seats = self.keyring.credentials.iter().map(|_| Seat::default()).collect();
+        (self.upstream, self.applicants, self.enquired_at, self.is_ready) = Default::default();
+    }
+
+    fn show_directory(&mut self, seat: usize, now: Time) {
+        let tree = self.trees.get(usize::from(self.keyring.credentials[seat].tree));
+        self.seats[seat].hear(tree.unwrap_or(&Tree::default()), now);
+    }
+
+    fn handle_message(&mut self, link: LinkId, frame: Frame, encoded: Bytes, now: Time) -> Result<(), Doubt> {
+        let is_subscriber = self.base.links.pass(link).is_some_and(|pass| pass.what == Action::Subscribe);
+        let message = match (frame, self.upstream.supplier(link)) {
+            (Frame::Batch(batch), Some(_)) => return self.intake.batch(batch, &mut self.base, now),
+            (Frame::Message(Message::Capsule(capsule)), Some(_)) => {
+                return self.intake.capsule(&capsule, encoded, &mut self.keyring, &mut self.base, now);
+            }
+            (Frame::Message(Message::Ledger(ledger)), Some(_)) => {
+                let vouched = self.intake.ledger(&ledger, encoded, &self.base.member, now)?;
+                vouched.into_iter().for_each(|(run, round)| self.upstream.note_ledger(link, run, round));
+                return Ok(());
+            }
+            (Frame::Message(message), _) if is_subscriber => message,
+            _ => return Err(Doubt::Forged),
+        };
+        match (message, self.upstream.supplier(link)) {
+            (Message::Join(token), None) => return self.answer_join(link, &token, now),
+            (Message::Want(want), None) => return self.answer_want(link, want, now),
+            (Message::Standing { weight, rounds }, None) => self.base.feeds.note_standing(link, weight, rounds),
+            (Message::Verdict(verdict), None) => {
+                let seat = self.seats.iter_mut().find(|seat| seat.owns(link)).ok_or(Doubt::Forged)?;
+                seat.handle_verdict(link, verdict, &mut self.base, now);
+            }
+            (Message::Ancestry(ancestry), _) => return self.follow_ancestry(link, ancestry, now),
+            (Message::Consider(sibling), Some(Supplier::Parent(seat))) => self.seats[seat].consider(&sibling, now, now),
+            _ => return Err(Doubt::Forged),
+        }
+        Ok(())
+    }
+
+    /// After something has come from the authority.
+    fn end_starving(&mut self, now: Time) {
+        if self.starving.take().is_some() {
+            self.upstream.ask_afresh();
+            self.intake.runs.values_mut().for_each(|run| run.excuse(now));
+        }
+    }
+
+    fn poll_authority(&mut self, now: Time) {
+        let member = &mut self.base.member;
+        member.note_keys(self.keyring.last_until(member).unwrap_or(Time::MAX), now);
+        let interval = if self.seats.iter().any(Seat::is_root) { ROOT_ENQUIRY_INTERVAL } else { ENQUIRY_INTERVAL };
+        let mut should_enquire = self.enquired_at.is_none_or(|at| now.distance(at) >= interval);
+        if let Some(ready_at) = self.first_ready_at.filter(|_| now.distance(self.accounted_at) >= ACCOUNTING_INTERVAL) {
+            self.accounted_at = now;
+            let listed = if self.seats.is_empty() { &[][..] } else { &self.listed };
+            should_enquire |= self.intake.account_for(listed, ready_at, now);
+        }
+        // A directory that was read before the keys came would be stale by the time of the search.
+        if should_enquire && !member.is_enquiring() && self.keyring.present(member, now).is_some() {
+            member.enquire();
+        }
+        let ahead = member.facts.epochs_at(now);
+        let request = member.poll_request(now, || self.keyring.wish(&ahead));
+        self.base.errands.extend(request.into_iter().chain(member.poll_enquiry(now)).map(Errand::Ask));
+    }
+}
+
+impl Machine for Peer {
+    fn base(&mut self) -> &mut Base {
+        &mut self.base
+    }
+
+    fn update(&mut self, snapshot: &Snapshot, now: Time) {
+        let member = &mut self.base.member;
+        let (policy, Some(rights)) =
+            (member.policy, member.update(snapshot, |access| access.read.as_ref().map(|read| (read, read.until))))
+        else {
+            return;
+        };
+        // It was revoked meanwhile, and other peers deny its pass.
+        if rights.granted_since != self.granted_since {
+            return member.halt = Some(Halt::Lapsed(Lapse::Revoked));
+        }
+        let is_news = member.policy != policy || snapshot.added_modules().next().is_some();
+        self.listed = rights.runs.clone();
+        self.keyring.update(rights, snapshot);
+        self.base.links.cut_denied(member);
+        self.intake.drop_denied(member, now);
+        self.review_credentials(now);
+        if is_news {
+            self.end_starving(now);
+        }
+    }
+
+    fn hear(&mut self, answer: &Answer, now: Time) {
+        if let Some(directory) = self.base.member.take_directory(answer) {
+            (self.trees, self.enquired_at) = (directory.trees.clone(), Some(now));
+            self.upstream.hear(&directory.publishers, now);
+            (0..self.seats.len()).for_each(|seat| self.show_directory(seat, now));
+        }
+        let Some((request, issue)) = self.base.member.take_issue(answer, now) else { return };
+        self.keyring.take(&request.wish, issue, &self.base.member, now);
+        self.base.show_new_pass();
+        if !issue.seats.is_empty() && !self.keyring.sieves(1, &self.base.member).is_empty() {
+            self.upstream.ask_afresh();
+        }
+        if !issue.seats.is_empty() || !issue.keys.is_empty() {
+            self.end_starving(now);
+        }
+    }
+
+    fn handle_frame(&mut self, link: LinkId, encoded: Bytes, now: Time) {
+        match self.base.receive(link, encoded.clone(), now) {
+            Incoming::Nothing | Incoming::Rejected => {}
+            Incoming::Greeted => {
+                let publisher = self.base.links.pass(link).filter(|pass| pass.what == Action::Publish);
+                publisher
+                    .map(|pass| run_of(pass.holder.id))
+                    .into_iter()
+                    .for_each(|run| self.greet_publisher(link, run, now));
+            }
+            Incoming::Frame(frame) => match self.handle_message(link, frame, encoded, now) {
+                Ok(()) => {}
+                Err(Doubt::Forged) => self.base.reject(link),
+                Err(Doubt::Ended) => self.base.counters.rejected += 1,
+                Err(Doubt::Early) => _ = self.starving.get_or_insert((now, false)),
+            },
+        }
+    }
+
+    fn poll(&mut self, now: Time) -> Duration {
+        let was_away = self.base.was_away(now);
+        let Some(ended) = self.base.review(now) else { return TICK };
+        ended.into_iter().for_each(|(link, _)| self.handle_ended(link, now));
+        if self.keyring.review_at.is_some_and(|at| at <= now) {
+            self.review_credentials(now);
+        }
+        if was_away || !self.is_ready {
+            self.intake.runs.values_mut().for_each(|run| run.excuse(now));
+        }
+        if !self.intake.advance(&mut self.base, now) {
+            self.starving.get_or_insert((now, false));
+        }
+        if let Some((since, is_reported)) = &mut self.starving
+            && now.since(*since) >= STARVING_NOTICE
+            && !std::mem::replace(is_reported, true)
+        {
+            self.intake.inbox.push(Arrival::Notice(Notice::AwaitingAuthority {}));
+        }
+        self.poll_seats(now);
+        self.poll_upstream(now);
+        self.poll_authority(now);
+        self.is_ready |= self.enquired_at.is_some()
+            && self.seats.iter().all(|seat| seat.has_settled)
+            && !self.base.member.is_enquiring()
+            && self.upstream.is_settled()
+            && now.distance(self.intake.started_at) >= CLOCK_ALLOWANCE;
+        self.first_ready_at = self.first_ready_at.or(self.is_ready.then_some(now));
+        if self.base.links.ended.is_empty() { TICK } else { Duration::ZERO }
+    }
+
+    fn describe(&self, report: &mut Report) {
+        let Some(peer) = self.base.describe(Action::Subscribe, self.reported_seats.clone()) else { return };
+        let (stack, need, paths) = Default::default();
+        report.subscribing.push(SubscriptionReport { stream: peer.stream, stack, need, paths });
+        report.peers.push(peer);
+    }
+}

@@ -1,0 +1,163 @@
+//! A peer's side of the connection protocol: answering joiners, adopting children and following parents.
+
+use std::time::Duration;
+
+use sealbus_model::{NodeId, Time};
+
+use super::Peer;
+use super::seat::{DEGREE, MAX_CHILDREN, MAX_DEPTH, Outcome, Surroundings, proof};
+use super::upstream::Supplier;
+use crate::mesh::Errand;
+use crate::mesh::links::LinkId;
+use crate::wire::mesh::{Contact, Doubt, Message, SeatReport, Signed, Strategy, Token, Verdict, Want};
+
+/// How long a root gives a joiner that it does not cover, before asking whether the joiner covers it.
+const SWAP_DELAY: Duration = Duration::from_millis(300);
+
+impl Peer {
+    pub(super) fn answer_join(&mut self, link: LinkId, token: &Signed<Token>, now: Time) -> Result<(), Doubt> {
+        let joiner = self.base.links.contact(link).cloned().ok_or(Doubt::Ended)?;
+        let token = match self.base.member.verify(token, now) {
+            Ok(token) if token.holder.id == joiner.id && !self.base.feeds.has(link) => Some(token),
+            Err(Doubt::Early | Doubt::Ended) => None,
+            _ => return Err(Doubt::Forged),
+        };
+        let verdict = token.and_then(|token| self.verdict(link, &token, now));
+        self.base.links.send(link, &Message::Verdict(verdict));
+        Ok(())
+    }
+
+    fn verdict(&mut self, link: LinkId, token: &Token, now: Time) -> Option<Verdict> {
+        let (keys, joiner, own) = (self.keyring.seat_keys(token.epoch)?, &token.holder, self.base.id());
+        let in_tree = || (0..self.seats.len()).filter(|seat| self.keyring.credentials[*seat].tree == token.what.tree);
+        self.join_quota.take(in_tree().count() as u32, now).then_some(())?;
+        let opened = in_tree().find_map(|seat| {
+            self.base.counters.pairings += 1;
+            Some((seat, token.what.token.open(self.keyring.credentials[seat].path.len(), &keys[seat].join)?))
+        });
+        let Some((seat, secret)) = opened else {
+            let ancestry = in_tree().map(|seat| &self.seats[seat].ancestry).max_by_key(|all| all.len()).cloned();
+            for seat in in_tree().filter(|seat| self.seats[*seat].is_root()).collect::<Vec<_>>() {
+                self.seats[seat].consider(joiner, now + SWAP_DELAY, now);
+            }
+            return Some(Verdict {
+                proof: None,
+                ancestry: ancestry.unwrap_or_default(),
+                weight: 0,
+                children: Vec::new(),
+            });
+        };
+        self.seats[seat].can_adopt(own, joiner.id).then_some(())?;
+        self.applicants.insert(link, seat);
+        Some(Verdict {
+            proof: Some(proof(&secret, joiner.id, own)),
+            ancestry: self.seats[seat].ancestry.clone(),
+            weight: self.base.feeds.weight(seat),
+            children: self.children(seat).filter_map(|child| self.base.links.contact(child).cloned()).collect(),
+        })
+    }
+
+    pub(super) fn answer_want(&mut self, link: LinkId, want: Want, now: Time) -> Result<(), Doubt> {
+        if !self.base.feeds.has(link) {
+            let seat = self.applicants.remove(&link).ok_or(Doubt::Forged)?;
+            let (joiner, siblings) =
+                (self.base.links.contact(link).cloned().ok_or(Doubt::Ended)?, self.children(seat).collect::<Vec<_>>());
+            if siblings.len() >= MAX_CHILDREN || !self.seats[seat].can_adopt(self.base.id(), joiner.id) {
+                self.base.links.part(link, false, now);
+                return Ok(());
+            }
+            self.base.feeds.add(link, Some(seat));
+            self.base.links.send(link, &self.ancestry_for_children(seat));
+            // Those that the newcomer covers move below it.
+            for sibling in siblings.iter().filter(|_| siblings.len() >= DEGREE) {
+                self.base.links.send(*sibling, &Message::Consider(joiner.clone()));
+            }
+        }
+        let sifts = self.base.member.facts.settings.strategy == Strategy::MultiCredential;
+        self.base.feeds.want(link, want, sifts.into());
+        Ok(())
+    }
+
+    pub(super) fn follow_ancestry(&mut self, link: LinkId, ancestry: Vec<Contact>, now: Time) -> Result<(), Doubt> {
+        let Some(Supplier::Parent(seat)) = self.upstream.supplier(link) else { return Err(Doubt::Forged) };
+        (ancestry.last() == self.base.links.contact(link)).then_some(()).ok_or(Doubt::Forged)?;
+        if ancestry.len() > MAX_DEPTH || ancestry.iter().any(|ancestor| ancestor.id == self.base.id()) {
+            self.base.links.part(link, true, now);
+            return Ok(());
+        }
+        if self.seats[seat].has_chosen(link) {
+            let earlier = self.seats[seat].adopted(link, &mut self.base, now);
+            earlier.into_iter().for_each(|earlier| self.base.links.part(earlier, true, now));
+        }
+        if self.seats[seat].parent == Some(link) && self.seats[seat].ancestry != ancestry {
+            self.seats[seat].ancestry = ancestry;
+            self.tell_children(seat);
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_ended(&mut self, link: LinkId, now: Time) {
+        self.applicants.remove(&link);
+        self.upstream.remove(link, now);
+        for seat in 0..self.seats.len() {
+            self.seats[seat].handle_ended(link, now);
+            if self.seats[seat].parent == Some(link) {
+                self.seats[seat].lose_parent(&mut self.base, now);
+                self.show_directory(seat, now);
+                self.tell_children(seat);
+                self.base.counters.repairs += 1;
+                self.base.member.enquire();
+            }
+        }
+    }
+
+    pub(super) fn poll_seats(&mut self, now: Time) {
+        let spreads = self.base.member.facts.settings.strategy == Strategy::MultiCredential;
+        for seat in 0..self.seats.len() {
+            let Some(keys) = self.keyring.present(&self.base.member, now) else { return };
+            let siblings = self
+                .seats
+                .iter()
+                .zip(&self.keyring.credentials)
+                .filter(|(_, other)| spreads && other.tree == self.keyring.credentials[seat].tree);
+            let taken: Vec<NodeId> = siblings.filter_map(|(other, _)| other.parent_or_chosen()).collect();
+            match self.seats[seat].poll(Surroundings { base: &mut self.base, keys: &keys[seat], taken: &taken }, now) {
+                Outcome::Pending => {}
+                Outcome::Chosen(link) => self.upstream.add(link, Supplier::Parent(seat), now),
+                // It registers and then reads, as publishers do, so at least one of the two finds the other.
+                Outcome::BecameRoot => self.base.member.enquire(),
+            }
+        }
+        let seats = self.seat_reports();
+        if seats != self.reported_seats {
+            self.reported_seats = seats;
+            self.base.errands.push(Errand::Report);
+        }
+    }
+
+    fn seat_reports(&self) -> Vec<SeatReport> {
+        let settled =
+            self.seats.iter().zip(&self.keyring.credentials).enumerate().filter(|(_, (seat, _))| seat.has_settled);
+        settled
+            .map(|(place, (seat, credential))| SeatReport {
+                tree: credential.tree,
+                parent: seat.ancestry.last().map(|parent| parent.id),
+                depth: seat.ancestry.len() as u32 + 1,
+                children: self.children(place).count() as u32,
+            })
+            .collect()
+    }
+
+    fn children(&self, seat: usize) -> impl Iterator<Item = LinkId> {
+        self.base.feeds.children(seat).map(|(link, _)| link)
+    }
+
+    fn ancestry_for_children(&self, seat: usize) -> Message {
+        Message::Ancestry(self.seats[seat].ancestry.iter().cloned().chain([self.base.member.contact()]).collect())
+    }
+
+    fn tell_children(&mut self, seat: usize) {
+        let message = self.ancestry_for_children(seat);
+        self.children(seat).collect::<Vec<_>>().into_iter().for_each(|child| self.base.links.send(child, &message));
+    }
+}

@@ -1,0 +1,293 @@
+//! One publisher's run, as a peer follows it: which chunks have come, and which rounds are whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::ChunkHeader;
+use sealbus_model::{RunId, Time};
+
+use super::inbox::{Arrival, Inbox};
+use crate::mesh::lane::Lane;
+use crate::mesh::quota::Quota;
+use crate::mesh::stock::{Body, Item, Stock};
+use crate::mesh::{CAPSULES_PER_SECOND, HEARTBEAT, MAX_LANES, pseudonym, run_of};
+use crate::subscribe::Notice;
+use crate::wire::mesh::{Counters, Ledger, Signed, Ticket};
+
+/// How long a round may be short of something before the publisher is asked for it.
+const REPAIR_AFTER: Duration = Duration::from_secs(2);
+/// How long it may be, with nothing more of it coming, before it is a gap.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(12);
+/// With no ledger for this long the publisher is asked, and after the second it is reported silent.
+const QUIET: Duration = HEARTBEAT.saturating_mul(3);
+const SILENT: Duration = Duration::from_secs(15);
+/// What may wait behind a round that is not whole.
+const MAX_LEDGERS: usize = 1024;
+const MAX_CHUNKS_SEEN: usize = 1 << 18;
+const MAX_LANE_BYTES: usize = 64 << 20;
+
+pub(super) struct Run {
+    /// The one that expires last, and the one that was last verified.
+    pub(super) ticket: Ticket,
+    pub(super) verified: (Signed<Ticket>, Ticket),
+    /// How many rounds it has whole. `None` until it knows which one its subscription began in.
+    pub(super) rounds: Option<u64>,
+    /// The round in which its subscription began.
+    pub(super) first_round: u64,
+    pub(super) quota: Quota,
+    pub(super) has_ended: bool,
+    /// Of the capsules and ledgers that it keeps.
+    pub(super) bytes: usize,
+    lanes: BTreeMap<u32, Arc<Lane>>,
+    lanes_from: u32,
+    ledgers: BTreeMap<u64, (Ledger, Bytes)>,
+    /// By round and lane: where each chunk began, and how many events they had in all.
+    seen: BTreeMap<(u64, u32), (BTreeSet<u64>, u64)>,
+    chunks_seen: usize,
+    heard_at: Time,
+    last_sealed_at: Option<Time>,
+    is_reported_silent: bool,
+    stuck_since: Option<Time>,
+    is_giving_up: bool,
+}
+
+/// Where a run puts what it has done with.
+pub(super) struct Outlets<'a> {
+    pub(super) stock: &'a mut Stock,
+    pub(super) inbox: &'a mut Inbox,
+    pub(super) counters: &'a mut Counters,
+}
+
+impl Run {
+    pub(super) fn new(signed: Signed<Ticket>, ticket: Ticket, now: Time) -> Self {
+        Self {
+            verified: (signed, ticket.clone()),
+            ticket,
+            rounds: None,
+            first_round: 0,
+            quota: Quota::new(2 * CAPSULES_PER_SECOND, 3 * MAX_LANES as u32),
+            has_ended: false,
+            bytes: 0,
+            lanes: BTreeMap::new(),
+            lanes_from: 0,
+            ledgers: BTreeMap::new(),
+            seen: BTreeMap::new(),
+            chunks_seen: 0,
+            heard_at: now,
+            last_sealed_at: None,
+            is_reported_silent: false,
+            stuck_since: None,
+            is_giving_up: false,
+        }
+    }
+
+    pub(super) fn id(&self) -> RunId {
+        run_of(self.ticket.holder.id)
+    }
+
+    pub(super) fn lane(&self, number: u32) -> Option<&Arc<Lane>> {
+        self.lanes.get(&number)
+    }
+
+    pub(super) fn needs_lane(&self, number: u32) -> bool {
+        number >= self.lanes_from && !self.lanes.contains_key(&number)
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.bytes < MAX_LANE_BYTES
+    }
+
+    /// The round that all others wait for must always be able to come.
+    pub(super) fn has_room_for_chunks(&self, round: u64) -> bool {
+        self.chunks_seen < MAX_CHUNKS_SEEN * if self.rounds == Some(round) { 2 } else { 1 }
+    }
+
+    pub(super) fn add_lane(&mut self, lane: Lane, counters: &mut Counters, now: Time) {
+        self.bytes += 2 * lane.frame.len();
+        counters.capsules += 1;
+        if self
+            .ledgers
+            .values()
+            .next()
+            .is_some_and(|(ledger, _)| ledger.counts.iter().any(|(one, _)| *one == lane.number()))
+        {
+            self.note_progress(now);
+        }
+        self.lanes.insert(lane.number(), lane.into());
+    }
+
+    /// They were routed for other credentials.
+    pub(super) fn forget_lanes(&mut self) {
+        self.keep_lanes_from(u32::MAX);
+    }
+
+    pub(super) fn has_seen(&self, round: u64, chunk: &ChunkHeader) -> bool {
+        self.rounds.is_some_and(|whole| round < whole)
+            || self.seen.get(&(round, chunk.view.0)).is_some_and(|(firsts, _)| firsts.contains(&chunk.first))
+    }
+
+    pub(super) fn note_chunk(&mut self, round: u64, chunk: &ChunkHeader, now: Time) {
+        let (firsts, events) = self.seen.entry((round, chunk.view.0)).or_default();
+        firsts.insert(chunk.first);
+        (*events, self.chunks_seen) = (events.saturating_add(chunk.count.into()), self.chunks_seen + 1);
+        if self.rounds == Some(round) {
+            self.note_progress(now);
+        }
+    }
+
+    pub(super) fn needs_ledger(&self, round: u64) -> bool {
+        let has_room = self.ledgers.len() < MAX_LEDGERS && self.has_room();
+        let is_next = self.rounds == Some(round) || self.ledgers.is_empty();
+        round < u64::MAX - 1
+            && self.rounds.is_none_or(|whole| round >= whole)
+            && !self.ledgers.contains_key(&round)
+            && (has_room || is_next)
+    }
+
+    pub(super) fn add_ledger(&mut self, ledger: Ledger, frame: Bytes, started_at: Time, inbox: &mut Inbox, now: Time) {
+        (self.heard_at, self.is_reported_silent) = (now, false);
+        self.last_sealed_at = self.last_sealed_at.max(Some(ledger.sealed_at));
+        // Nothing before such a round is owed to this subscription, and nothing in it if it ended before then too.
+        if ledger.opened_at <= started_at || ledger.round == 0 {
+            let is_over = ledger.sealed_at < started_at;
+            self.first_round = ledger.round + u64::from(is_over);
+            self.has_ended = is_over && ledger.is_last;
+            self.complete(self.first_round, ledger.lanes_from, inbox);
+            if is_over {
+                return;
+            }
+        }
+        self.bytes += 2 * frame.len();
+        self.ledgers.insert(ledger.round, (ledger, frame));
+    }
+
+    /// Passes on each round that is whole, in order. It stops at one that was sealed under a later policy than
+    /// `policy`, whose events might be for credentials that this peer does not have yet, and then returns false.
+    pub(super) fn advance(&mut self, policy: u64, out: &mut Outlets<'_>, now: Time) -> bool {
+        self.is_giving_up |= self.stuck_since.is_some_and(|since| now.since(since) >= GIVE_UP_AFTER);
+        while let Some((&round, (ledger, _))) = self.ledgers.first_key_value().filter(|_| !self.has_ended) {
+            if ledger.policy > policy {
+                self.stuck_since = None;
+                return false;
+            }
+            let short = self.short_lanes(ledger);
+            if self.rounds != Some(round) || !short.is_empty() {
+                if !self.is_giving_up {
+                    self.stuck_since.get_or_insert(now);
+                    return true;
+                }
+                let known = short.into_iter().map(Option::<&Arc<Lane>>::cloned).collect::<Option<Vec<_>>>();
+                out.inbox
+                    .push(known.filter(|_| self.rounds == Some(round)).map_or_else(|| self.gap(), Arrival::Missing));
+            }
+            self.release(out, now);
+        }
+        (self.stuck_since, self.is_giving_up) = (None, false);
+        true
+    }
+
+    /// The seats that a round has been short for long enough to blame someone, with that round.
+    pub(super) fn shortfall(&self, now: Time) -> Option<(u64, u64)> {
+        self.stuck_since.filter(|since| now.since(*since) >= REPAIR_AFTER)?;
+        let (round, (ledger, _)) = self.ledgers.first_key_value()?;
+        let seats = self.short_lanes(ledger).into_iter().map(|lane| lane.map_or(u64::MAX, |lane| lane.seats));
+        Some((if self.rounds == Some(*round) { seats.fold(0, |all, seats| all | seats) } else { 0 }, *round))
+    }
+
+    /// Deeper peers wait longer, since an ancestor that asks the publisher mends it for them too.
+    pub(super) fn needs_repair(&self, depth: u32, now: Time) -> bool {
+        let (quiet, stagger) = (now.since(self.heard_at), Duration::from_millis(250) * depth.min(12));
+        self.stuck_since.is_some_and(|since| now.since(since) >= REPAIR_AFTER)
+            || (QUIET + stagger..2 * SILENT).contains(&quiet)
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.ledgers.is_empty()
+    }
+
+    pub(super) fn is_silent(&self, now: Time) -> bool {
+        now.since(self.heard_at) >= 2 * SILENT
+    }
+
+    pub(super) fn report_silence(&mut self, inbox: &mut Inbox, now: Time) {
+        if now.since(self.heard_at) >= SILENT && !std::mem::replace(&mut self.is_reported_silent, true) {
+            let (publisher, run, last_heard) = (pseudonym(self.id()), self.id(), self.last_sealed_at);
+            inbox.push(Arrival::Notice(Notice::PublisherSilent { publisher, run, last_heard }));
+        }
+    }
+
+    /// For a time in which it was not the overlay's fault that nothing came.
+    pub(super) fn excuse(&mut self, now: Time) {
+        self.note_progress(now);
+        if !self.is_reported_silent {
+            self.heard_at = now;
+        }
+    }
+
+    /// For a run of which nothing more will be accepted.
+    pub(super) fn abandon(&mut self, is_revoked: bool, inbox: &mut Inbox) {
+        let (publisher, run) = (pseudonym(self.id()), self.id());
+        if !self.ledgers.is_empty() {
+            inbox.push(self.gap());
+        }
+        inbox.push(Arrival::Complete { run, rounds: u64::MAX, lanes_from: 0 });
+        if is_revoked {
+            inbox.push(Arrival::Notice(Notice::PublisherRevoked { publisher, run }));
+        }
+    }
+
+    fn note_progress(&mut self, now: Time) {
+        self.stuck_since = self.stuck_since.map(|_| now);
+    }
+
+    /// `None` stands for a lane whose capsule has not come.
+    fn short_lanes(&self, ledger: &Ledger) -> Vec<Option<&Arc<Lane>>> {
+        let short = |(number, count): &(u32, u32)| {
+            let (lane, seen) =
+                (self.lanes.get(number), self.seen.get(&(ledger.round, *number)).map_or(0, |(_, events)| *events));
+            lane.is_none_or(|lane| lane.seats != 0 && seen < u64::from(*count)).then_some(lane)
+        };
+        ledger.counts.iter().filter_map(short).collect()
+    }
+
+    fn release(&mut self, out: &mut Outlets<'_>, now: Time) {
+        let Some((round, (ledger, frame))) = self.ledgers.pop_first() else { return };
+        self.bytes -= 2 * frame.len();
+        let lanes = ledger.counts.iter().filter_map(|(number, _)| self.lanes.get(number).cloned()).collect();
+        let events: u64 = ledger.counts.iter().map(|(_, count)| u64::from(*count)).sum();
+        out.counters.events = out.counters.events.saturating_add(events);
+        let body = Body::Ledger { frame, sealed_at: ledger.sealed_at };
+        out.stock.push(Item { run: self.id(), round, stocked_at: now, lanes, body });
+        (self.has_ended, self.stuck_since) = (ledger.is_last, None);
+        self.complete(round + 1, ledger.lanes_from, out.inbox);
+    }
+
+    fn complete(&mut self, rounds: u64, lanes_from: u32, inbox: &mut Inbox) {
+        self.rounds = Some(rounds);
+        let later = self.seen.split_off(&(rounds, 0));
+        self.chunks_seen -=
+            std::mem::replace(&mut self.seen, later).values().map(|(firsts, _)| firsts.len()).sum::<usize>();
+        let later = self.ledgers.split_off(&rounds);
+        self.bytes -=
+            std::mem::replace(&mut self.ledgers, later).values().map(|(_, frame)| 2 * frame.len()).sum::<usize>();
+        self.lanes_from = self.lanes_from.max(lanes_from);
+        self.keep_lanes_from(self.lanes_from);
+        inbox.push(Arrival::Complete {
+            run: self.id(),
+            rounds: if self.has_ended { u64::MAX } else { rounds },
+            lanes_from,
+        });
+    }
+
+    fn keep_lanes_from(&mut self, first: u32) {
+        let later = self.lanes.split_off(&first);
+        self.bytes -=
+            std::mem::replace(&mut self.lanes, later).values().map(|lane| 2 * lane.frame.len()).sum::<usize>();
+    }
+
+    fn gap(&self) -> Arrival {
+        Arrival::Notice(Notice::Gap { publisher: Some(pseudonym(self.id())), run: Some(self.id()), missing: None })
+    }
+}

@@ -1,0 +1,29 @@
+//! A limit on how often something may happen.
+
+use std::time::Duration;
+
+use sealbus_model::Time;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Quota {
+    cost: Duration,
+    saved_up: Duration,
+    paid_until: Time,
+}
+
+impl Quota {
+    pub(super) fn new(per_second: u32, burst: u32) -> Self {
+        let cost = Duration::from_secs(1) / per_second;
+        Self { cost, saved_up: cost * burst, paid_until: Time::MIN }
+    }
+
+    /// Takes all of `count`, or nothing.
+    pub(super) fn take(&mut self, count: u32, now: Time) -> bool {
+        let paid_until = self.paid_until.clamp(now - self.saved_up, now) + self.cost * count;
+        let is_allowed = paid_until <= now;
+        if is_allowed {
+            self.paid_until = paid_until;
+        }
+        is_allowed
+    }
+}

@@ -1,0 +1,204 @@
+//! Opening what a peer has been sent. It is apart from forwarding, whose timing then shows nothing of what opens.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use sealbus_crypto::ChunkCipher;
+use sealbus_crypto::batch::{Chunk, Payload, SharedBatch};
+use sealbus_crypto::module::Failure;
+use sealbus_model::mesh::Cell;
+use sealbus_model::{Event, Filter, Parsed, RunId, Time, View, ViewId};
+
+use super::labelling::{advertised, commitment};
+use super::lane::{Lane, Order};
+use super::{Arrival, pseudonym, run_of};
+use crate::subscribe::{Delivery, Fault, Notice, Received};
+
+/// Of events that wait for earlier ones of their cells. Past it, they are delivered after a gap.
+const MAX_HELD_BYTES: usize = 64 << 20;
+
+pub struct Reader {
+    started_at: Time,
+    runs: BTreeMap<RunId, Run>,
+}
+
+struct Run {
+    id: RunId,
+    publisher: Arc<str>,
+    /// `None` for a capsule that no key opens.
+    lanes: BTreeMap<u32, Option<Opened>>,
+    /// The number and the lane of each cell's last event.
+    last: HashMap<(ViewId, Arc<Cell>), (u64, u32)>,
+    /// All of this many rounds has come, or has been reported missing.
+    rounds: u64,
+    /// By round and first number, so that each comes after those that it waits for.
+    held: BTreeMap<(u64, u64, u32), Piece>,
+    held_bytes: usize,
+}
+
+struct Opened {
+    cell: Arc<Cell>,
+    /// What can be checked in this view of the publisher's grants.
+    allowed: View,
+    cipher: Result<ChunkCipher, Fault>,
+}
+
+/// One chunk, opened.
+struct Piece {
+    place: (ViewId, Arc<Cell>),
+    order: Order,
+    /// Those to deliver.
+    events: Vec<(u64, Event)>,
+    bytes: usize,
+}
+
+impl Reader {
+    /// What was sealed before `started_at` is not delivered.
+    pub fn new(started_at: Time) -> Self {
+        Self { started_at, runs: BTreeMap::new() }
+    }
+
+    /// Without filters, every event that opens is delivered.
+    pub fn handle(&mut self, arrival: Arrival, filters: &[Filter], out: &mut Vec<Delivery>) {
+        match arrival {
+            Arrival::Notice(notice) => out.push(Delivery::Notice(notice)),
+            Arrival::Batch(batch, lanes) => {
+                let header = batch.batch().header();
+                let (is_wanted, run) = (header.sealed_at >= self.started_at, self.run(header.run));
+                run.take(&batch, &lanes, is_wanted.then_some(filters), out);
+                run.release(out);
+            }
+            Arrival::Missing(lanes) => {
+                let Some(run) = lanes.first().map(|lane| self.run(run_of(lane.ticket.holder.id))) else { return };
+                if lanes.iter().any(|lane| run.opened(lane).is_some()) {
+                    out.push(run.gap());
+                }
+            }
+            Arrival::Complete { run: id, rounds, lanes_from } => {
+                let run = self.run(id);
+                run.rounds = rounds;
+                run.release(out);
+                if run.lanes.first_key_value().is_some_and(|(first, _)| *first < lanes_from) {
+                    run.lanes = run.lanes.split_off(&lanes_from);
+                    run.last.retain(|_, (_, lane)| *lane >= lanes_from);
+                }
+                if rounds == u64::MAX {
+                    self.runs.remove(&id);
+                }
+            }
+        }
+    }
+
+    fn run(&mut self, id: RunId) -> &mut Run {
+        self.runs.entry(id).or_insert_with(|| {
+            let (lanes, last, rounds, held, held_bytes) = Default::default();
+            Run { id, publisher: pseudonym(id), lanes, last, rounds, held, held_bytes }
+        })
+    }
+}
+
+impl Run {
+    /// Without `filters`, the events only count as having come.
+    fn take(&mut self, batch: &SharedBatch, lanes: &[Arc<Lane>], filters: Option<&[Filter]>, out: &mut Vec<Delivery>) {
+        for chunk in batch.verified().chunks() {
+            let (header, round) = (chunk.header(), batch.batch().header().number);
+            let Ok(place) = lanes.binary_search_by_key(&header.view.0, |lane| lane.number()) else { continue };
+            let Some(opened) = self.opened(&lanes[place]) else { continue };
+            match opened.open(batch, chunk, &lanes[place], filters) {
+                Ok(piece) => {
+                    self.held_bytes += piece.bytes;
+                    let replaced = self.held.insert((round, piece.order.seqs[0], header.view.0), piece);
+                    self.held_bytes -= replaced.map_or(0, |piece| piece.bytes);
+                }
+                Err(_) if filters.is_none() => {}
+                Err(fault) => {
+                    let (publisher, events) = (self.publisher.clone(), header.first..header.end());
+                    out.push(Delivery::Notice(Notice::CannotOpen { publisher, run: self.id, events, fault }));
+                }
+            }
+        }
+    }
+
+    fn opened(&mut self, lane: &Lane) -> Option<&mut Opened> {
+        self.lanes.entry(lane.number()).or_insert_with(|| Opened::of(lane)).as_mut()
+    }
+
+    /// Events that become ready together come in the order in which they were published.
+    fn release(&mut self, out: &mut Vec<Delivery>) {
+        let (is_overfull, mut ready) = (self.held_bytes > MAX_HELD_BYTES, Vec::new());
+        out.extend(is_overfull.then(|| self.gap()));
+        self.held.retain(|(round, first, lane), piece| {
+            let last = self.last.get(&piece.place).map(|(seq, _)| *seq);
+            let follows = last.is_some() && last == piece.order.previous;
+            if !follows && self.rounds < piece.order.rounds_before.min(round.saturating_add(1)) && !is_overfull {
+                return true;
+            }
+            // Anything else is a duplicate, or has been reported as a gap.
+            if let Some(newest) = piece.order.seqs.last().filter(|_| last < Some(*first)) {
+                self.last.insert(piece.place.clone(), (*newest, *lane));
+                ready.extend(piece.events.drain(..).map(|(seq, event)| (*round, seq, event)));
+            }
+            self.held_bytes -= piece.bytes;
+            false
+        });
+        ready.sort_by_key(|(round, seq, _)| (*round, *seq));
+        let received = |(_, seq, event)| Received { publisher: self.publisher.clone(), run: self.id, seq, event };
+        out.extend(ready.into_iter().map(received).map(Delivery::Event));
+    }
+
+    fn gap(&self) -> Delivery {
+        Delivery::Notice(Notice::Gap { publisher: Some(self.publisher.clone()), run: Some(self.id), missing: None })
+    }
+}
+
+impl Opened {
+    fn of(lane: &Lane) -> Option<Self> {
+        let opening = lane.opening.as_ref()?;
+        let schema = &opening.labelling.schema;
+        let labels_of = |content: &[u8]| Some(opening.labelling.labels(lane.term(), &schema.decode_cell(content)?.0));
+        let open = |key| lane.announcement.capsule.open(key, &opening.parameters, &lane.context, labels_of);
+        let (content, key) = opening.keys.iter().find_map(open)?;
+        let (cell, advertisement) = schema.decode_cell(&content)?;
+        opening.regions.iter().any(|region| region.contains(&cell)).then_some(())?;
+        let allowed = advertised(advertisement).filter(|_| commitment(advertisement) == lane.ticket.what.commitment);
+        let transforms = opening.transforms.as_ref().map_err(|fault| *fault);
+        let cipher = transforms.map(|transforms| key.for_run(run_of(lane.ticket.holder.id), transforms));
+        Some(match allowed {
+            Some(allowed) => Self { cell: cell.into(), allowed: allowed.checkable_in(&opening.view), cipher },
+            None => Self { cell: cell.into(), allowed: View::new([]), cipher: Err(Fault::OutsideGrant) },
+        })
+    }
+
+    /// One event that is not in the capsule's cell, or not in the advertisement, condemns its chunk.
+    fn open(
+        &mut self,
+        batch: &SharedBatch,
+        chunk: &Chunk,
+        lane: &Lane,
+        filters: Option<&[Filter]>,
+    ) -> Result<Piece, Fault> {
+        let (cipher, count) = (self.cipher.as_mut().map_err(|fault| *fault)?, chunk.header().count);
+        let mut plaintext = batch.verified().open_bytes(chunk, cipher).map_err(|failure| match failure {
+            Failure::Module => Fault::ModuleFailed,
+            Failure::NotAuthentic => Fault::Undecryptable,
+        })?;
+        let bytes = plaintext.len() + 128 * (count as usize).min(plaintext.len());
+        let order = Order::take_from(&mut plaintext, count).ok_or(Fault::Undecryptable)?;
+        let all = Payload::decode(plaintext, count).ok_or(Fault::Undecryptable)?;
+        let schema = &lane.opening.as_ref().ok_or(Fault::NoKey)?.labelling.schema;
+        let mut events = Vec::with_capacity(all.len());
+        for (seq, event) in order.seqs.iter().zip(all) {
+            let parsed = Parsed::new(&event);
+            if !schema.cell_of(&parsed).is_ok_and(|cell| cell == *self.cell) {
+                return Err(Fault::Undecryptable);
+            }
+            if !self.allowed.is_full() && !self.allowed.admits(&parsed) {
+                return Err(Fault::OutsideGrant);
+            }
+            if filters.is_some_and(|filters| filters.is_empty() || parsed.matches_any(filters)) {
+                events.push((*seq, event));
+            }
+        }
+        Ok(Piece { place: (lane.announcement.view, self.cell.clone()), order, events, bytes })
+    }
+}

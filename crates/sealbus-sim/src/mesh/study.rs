@@ -1,0 +1,271 @@
+//! One experiment on an overlay with churn: how it performs, and what curious members learn of subscriptions.
+//!
+//! The stream has one attribute of 16 cells, all of which peers route on. Each peer wants a random range of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use sealbus_crypto::batch::Batch;
+use sealbus_crypto::digest;
+use sealbus_crypto::mesh::Tags;
+use sealbus_model::mesh::Credential;
+use sealbus_model::{Action, Event, Parsed, Time};
+use sealbus_proto::mesh::{Labelling, LinkId, Machine, Peer, Sending};
+use sealbus_proto::subscribe::Delivery;
+use sealbus_proto::wire::mesh::{Frame, Issue, Message, Sieve, Strategy, Want, Wish};
+
+use super::{Conduct, Handle, Mesh};
+
+const LEVELS: usize = 4;
+const CELLS: u32 = 1 << LEVELS;
+const EVENTS: u32 = 320;
+const EVENT_GAP: Duration = Duration::from_millis(100);
+const JOIN_GAP: Duration = Duration::from_millis(20);
+/// One peer in this many fails while events flow, and as many join. One in this many colludes, too.
+const ONE_IN: usize = 10;
+const VICTIMS: usize = 20;
+
+#[derive(Debug, Clone, Default)]
+pub struct Findings {
+    /// Each from the least to the greatest.
+    pub join_delays: Vec<Duration>,
+    pub delivery_delays: Vec<Duration>,
+    pub depths: Vec<u32>,
+    pub most_children: u32,
+    pub roots: usize,
+    /// Of the events that reached peers, the share that matched none of their credentials.
+    pub false_positives: f64,
+    /// Among peers that were there throughout.
+    pub lost_events: usize,
+    pub notices: usize,
+    pub collusion: Collusion,
+    pub probing: Probing,
+}
+
+/// What a tenth of the peers learn of the rest, from being their parents.
+#[derive(Debug, Clone, Default)]
+pub struct Collusion {
+    /// The share of honest peers that have one of them as a parent.
+    pub exposed: f64,
+    /// For a virtual peer under one of them: the levels of its credential that they know, and that it has.
+    pub levels_known: f64,
+    pub levels: f64,
+    /// The share of all the cells that honest peers want, of which they are certain.
+    pub cells_certain: f64,
+}
+
+/// What a member that may publish and subscribe to everything learns of a peer that it picks.
+#[derive(Debug, Clone, Default)]
+pub struct Probing {
+    /// The share of victims whose exact range it finds, with one chosen join for each cell.
+    pub ranges_by_joins: f64,
+    /// The share of their virtual peers whose exact credential it finds, as a child, from one event in each cell.
+    pub credentials_by_events: f64,
+}
+
+pub fn study(seed: u64, peers: usize, strategy: Strategy) -> Findings {
+    let mut mesh = Mesh::new(seed, &["x=int:0..16/1"], |options| {
+        (options.mesh.strategy, options.mesh.epoch) = (Some(strategy), Some(Duration::from_secs(3600)));
+    });
+    mesh.grant("reader", Action::Subscribe, "");
+    mesh.grant("source", Action::Publish, "");
+    mesh.tapped = Some(Vec::new());
+    let (mut ranges, mut sieves) = (BTreeMap::new(), BTreeMap::new());
+    for _ in 0..peers {
+        join(&mut mesh, &mut ranges);
+        mesh.run_for(JOIN_GAP);
+        collect_sieves(&mut mesh, &mut sieves);
+    }
+    mesh.run_until(|mesh| (0..peers).all(|peer| mesh.peer(peer).is_ready()));
+    let (source, mut stayers, mut sent_at) =
+        (mesh.begin_run("source"), (0..peers).collect::<Vec<Handle>>(), Vec::new());
+    for number in 0..EVENTS {
+        // Its first events go through the cells in order, so the insider knows which lane is which.
+        sent_at.push(mesh.now());
+        mesh.publish(source, event(number)).expect("it is within the index");
+        while peers - stayers.len() < peers * (number as usize + 1) / EVENTS as usize / ONE_IN {
+            let leaver = stayers.swap_remove(mesh.rng().usize(..stayers.len()));
+            if mesh.rng().bool() {
+                mesh.kill(leaver)
+            } else {
+                mesh.set_conduct(leaver, Conduct::Frozen)
+            }
+            ranges.remove(&leaver);
+            join(&mut mesh, &mut ranges);
+        }
+        mesh.run_for(EVENT_GAP);
+        collect_sieves(&mut mesh, &mut sieves);
+    }
+    mesh.finish(source);
+    mesh.run_for(Duration::from_secs(12));
+    collect_sieves(&mut mesh, &mut sieves);
+    let mut findings = performance(&mut mesh, &ranges, &stayers, &sent_at);
+    findings.collusion = collude(&mut mesh, &ranges, &sieves);
+    findings.probing = probe(&mut mesh, &ranges, &stayers[..VICTIMS.min(stayers.len())]);
+    findings
+}
+
+fn event(number: u32) -> Event {
+    Event::json(format!(r#"{{"x":{},"n":{number}}}"#, number % CELLS)).expect("valid JSON")
+}
+
+fn join(mesh: &mut Mesh, ranges: &mut BTreeMap<Handle, Range<u32>>) {
+    let (one, other) = (mesh.rng().u32(..CELLS), mesh.rng().u32(..CELLS));
+    let range = one.min(other)..one.max(other) + 1;
+    ranges.insert(mesh.start_subscriber("reader", &format!("x >= {} AND x < {}", range.start, range.end)), range);
+}
+
+/// The route keys that each child has given each parent.
+fn collect_sieves(mesh: &mut Mesh, sieves: &mut BTreeMap<(Handle, Handle), Vec<Sieve>>) {
+    for (child, parent, frame) in mesh.tapped.replace(Vec::new()).unwrap_or_default() {
+        if frame.len() < 2048
+            && let Ok(Frame::Message(Message::Want(want))) = Frame::decode(frame)
+        {
+            sieves.entry((child, parent)).or_default().extend(want.sieves);
+        }
+    }
+}
+
+fn performance(
+    mesh: &mut Mesh,
+    ranges: &BTreeMap<Handle, Range<u32>>,
+    stayers: &[Handle],
+    sent_at: &[Time],
+) -> Findings {
+    let (mut findings, mut arrived, mut unwanted) = (Findings::default(), 0, 0);
+    for peer in ranges.keys().copied() {
+        let (counters, node) = (mesh.counters(peer), &mesh.nodes[peer]);
+        (arrived, unwanted) = (
+            arrived + counters.received + counters.false_positives + counters.duplicates,
+            unwanted + counters.false_positives,
+        );
+        findings.join_delays.push(node.ready_at.expect("every peer has joined").since(node.started_at));
+        findings.depths.extend(mesh.seats(peer).iter().map(|seat| seat.depth));
+        findings.most_children =
+            mesh.seats(peer).iter().map(|seat| seat.children).fold(findings.most_children, u32::max);
+    }
+    for peer in stayers.iter().copied() {
+        let mut owed: BTreeSet<u64> =
+            (0..EVENTS).filter(|number| ranges[&peer].contains(&(number % CELLS))).map(u64::from).collect();
+        for (at, delivery) in &mesh.nodes[peer].deliveries {
+            let Delivery::Event(received) = delivery else {
+                findings.notices += 1;
+                continue;
+            };
+            assert!(owed.remove(&received.seq), "peer {peer} got event {} twice, or unasked", received.seq);
+            findings.delivery_delays.push(at.since(sent_at[received.seq as usize]));
+        }
+        findings.lost_events += owed.len();
+    }
+    findings.join_delays.sort();
+    findings.delivery_delays.sort();
+    findings.depths.sort();
+    findings.roots = findings.depths.iter().filter(|depth| **depth == 1).count();
+    Findings { false_positives: unwanted as f64 / arrived as f64, ..findings }
+}
+
+/// A parent knows that a child lies within its own credential. With a route key, it seals tags for each cell and sees
+/// which the key matches.
+fn collude(
+    mesh: &mut Mesh,
+    ranges: &BTreeMap<Handle, Range<u32>>,
+    sieves: &BTreeMap<(Handle, Handle), Vec<Sieve>>,
+) -> Collusion {
+    let (facts, context) = (mesh.facts(), digest(&[]));
+    let (epoch, labelling) = (facts.epochs_at(mesh.now())[0], Labelling::new(mesh.stream(), &facts.settings.schema));
+    let parameters = facts.generations[0].parameters.decode().expect("the key server's own");
+    let tags_of = |cell| {
+        let cell = labelling.schema.cell_of(&Parsed::new(&event(cell))).expect("it is within the index");
+        Tags::seal(&parameters, &context, &labelling.route(epoch, &cell), mesh.entropy())
+    };
+    let (guesses, mut guessed): (Vec<Tags>, Vec<(Sieve, Vec<u32>)>) = ((0..CELLS).map(tags_of).collect(), Vec::new());
+    let mut cells_of_key = |sieve: &Sieve| {
+        let place = guessed.iter().position(|(known, _)| known == sieve).unwrap_or_else(|| {
+            let matches =
+                |cell: &u32| guesses[*cell as usize].test(&context, [(sieve.tag, &sieve.key)]) == Some(vec![true]);
+            guessed.push((sieve.clone(), (0..CELLS).filter(matches).collect()));
+            guessed.len() - 1
+        });
+        guessed[place].1.clone()
+    };
+    let colludes = |peer: &Handle| peer.is_multiple_of(ONE_IN);
+    let (mut honest, mut exposed, mut seats, mut known, mut levels, mut wanted, mut certain) = (0, 0, 0, 0, 0, 0, 0);
+    for (child, range) in ranges.iter().filter(|(peer, _)| !colludes(peer)) {
+        let (places, mut sure) = (mesh.seats(*child).to_vec(), BTreeSet::new());
+        for (credential, seat) in mesh.peer(*child).credentials().to_vec().iter().zip(places) {
+            let Some(parent) = seat.parent.map(|id| mesh.by_peer[&id]).filter(colludes) else { continue };
+            let covering = mesh.peer(parent).credentials().iter().find(|own| own.covers(credential)).map(cells_of);
+            let own: Vec<u32> = cells_of(credential).collect();
+            let mut given = sieves.get(&(*child, parent)).into_iter().flatten().filter(|sieve| sieve.epoch == epoch);
+            let found = given.find_map(|sieve| Some(cells_of_key(sieve)).filter(|cells| *cells == own));
+            let within: Vec<u32> =
+                found.clone().unwrap_or_else(|| covering.expect("a parent covers its child").collect());
+            sure.extend(within.iter().copied().filter(|_| found.is_some() || within.len() == 1));
+            (seats, known, levels) =
+                (seats + 1, known + LEVELS - within.len().ilog2() as usize, levels + credential.path.len());
+        }
+        exposed += usize::from(mesh.parents(*child).iter().any(colludes));
+        (honest, wanted, certain) = (honest + 1, wanted + range.len(), certain + sure.len());
+    }
+    Collusion {
+        exposed: share(exposed, honest),
+        levels_known: share(known, seats),
+        levels: share(levels, seats),
+        cells_certain: share(certain, wanted),
+    }
+}
+
+fn probe(mesh: &mut Mesh, ranges: &BTreeMap<Handle, Range<u32>>, victims: &[Handle]) -> Probing {
+    let leaf = |cell: u32| Credential { tree: 0, path: (0..LEVELS).rev().map(|bit| (cell >> bit & 1) as u8).collect() };
+    let (credentials, epochs) = ((0..CELLS).map(leaf).collect(), mesh.facts().epochs_at(mesh.now())[..1].to_vec());
+    let issue = mesh.issue("reader", Wish::Keys { credentials, epochs, terms: Vec::new() }).expect("it is granted");
+    let (now, mut exact, mut seats, mut found) = (mesh.now(), 0, 0, 0);
+    for victim in victims {
+        let peer = mesh.peer(*victim);
+        let covered: Vec<(u32, LinkId)> =
+            (0..CELLS).filter_map(|cell| Some((cell, ask(peer, &issue, cell, now)?))).collect();
+        exact += usize::from(covered.iter().map(|(cell, _)| *cell).eq(ranges[victim].clone()));
+        for credential in peer.credentials().to_vec() {
+            let link = covered.iter().find(|(cell, _)| cells_of(&credential).contains(cell)).map(|(_, link)| *link);
+            let want = Message::Want(Want { have: Vec::new(), since: Time::MIN, sieves: Vec::new() });
+            let batches =
+                link.into_iter().flat_map(|link| exchange(peer, link, [&want], now)).filter_map(|frame| match frame {
+                    Frame::Batch(batch) => Batch::decode(batch).ok(),
+                    Frame::Message(_) => None,
+                });
+            let lanes: BTreeSet<u32> = batches
+                .flat_map(|batch| batch.chunks().map(|chunk| chunk.header().view.0).collect::<Vec<_>>())
+                .collect();
+            (seats, found) = (seats + 1, found + usize::from(lanes.into_iter().eq(cells_of(&credential))));
+        }
+    }
+    Probing { ranges_by_joins: share(exact, victims.len()), credentials_by_events: share(found, seats) }
+}
+
+/// The link, if the victim says that it covers the cell.
+fn ask(victim: &mut Peer, insider: &Issue, cell: u32, now: Time) -> Option<LinkId> {
+    let link = victim.base().accept(insider.pass.unverified()?.holder.id, now)?;
+    let token = insider.seats[0].1[cell as usize].token.clone();
+    let answers = exchange(victim, link, [&Message::Hello(insider.pass.clone()), &Message::Join(token)], now);
+    let is_proof = |frame: &Frame| matches!(frame, Frame::Message(Message::Verdict(Some(one))) if one.proof.is_some());
+    answers.iter().any(is_proof).then_some(link)
+}
+
+fn exchange<const N: usize>(victim: &mut Peer, link: LinkId, messages: [&Message; N], now: Time) -> Vec<Frame> {
+    messages.into_iter().for_each(|message| victim.handle_frame(link, message.encode(), now));
+    let next = || {
+        if let Sending::Frame(frame) = victim.base().poll_send(link, now) { Frame::decode(frame).ok() } else { None }
+    };
+    std::iter::from_fn(next).collect()
+}
+
+fn cells_of(credential: &Credential) -> Range<u32> {
+    let (node, height) =
+        (credential.path.iter().fold(0, |node, bit| node << 1 | u32::from(*bit)), LEVELS - credential.path.len());
+    node << height..(node + 1) << height
+}
+
+fn share(part: usize, whole: usize) -> f64 {
+    part as f64 / whole.max(1) as f64
+}

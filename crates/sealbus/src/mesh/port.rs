@@ -1,0 +1,43 @@
+//! The port on which a publisher or a subscription takes connections from its peers.
+
+use sealbus_net::{Agent, socket};
+use tokio::net::TcpListener;
+
+use crate::Error;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Port {
+    pub(crate) listen: Option<String>,
+    pub(crate) advertise: Option<String>,
+}
+
+impl Port {
+    pub(crate) fn is_set(&self) -> bool {
+        self.listen.is_some() || self.advertise.is_some()
+    }
+
+    /// With the address that peers are told.
+    pub(super) async fn open(&self, agent: &Agent) -> Result<(TcpListener, String), Error> {
+        let wanted = self.listen.as_deref().unwrap_or("127.0.0.1:0");
+        let bound = TcpListener::bind(wanted).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let (own, listener) = bound.map_err(|error| {
+            Error::InUse(format!("cannot listen on {wanted}: {error}; choose another address, or port 0 for any"))
+        })?;
+        let address = match self.advertise.as_deref().map(|address| (address, socket::split_address(address))) {
+            None if own.ip().is_unspecified() => {
+                return Err(Error::Invalid(format!(
+                    "peers cannot dial {wanted}, so an address to advertise is needed too"
+                )));
+            }
+            None => own.to_string(),
+            Some((address, None)) => return Err(Error::Invalid(format!("{address:?} is not of the form host:port"))),
+            Some((address, Some((_, 0)))) => format!("{}{}", address.trim_end_matches('0'), own.port()),
+            Some((address, Some(_))) => address.to_owned(),
+        };
+        if socket::is_local_only(&address) && !agent.authority_addresses().iter().any(|one| socket::is_local_only(one))
+        {
+            tracing::warn!("only peers on this machine can reach {address}; listen on an address that the others can");
+        }
+        Ok((listener, address))
+    }
+}
