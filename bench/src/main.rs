@@ -1,9 +1,10 @@
-//! Modules, routes, hops, the broker, throughput, memory and revocation, on loopback. docs/performance.md explains the
+//! Modules, routes, hops, the broker, the mesh, throughput, memory and revocation, on loopback. docs/performance.md explains the
 //! method.
 
 mod broker;
 mod hop;
 mod load;
+mod mesh;
 mod modules;
 mod nats;
 mod process;
@@ -52,6 +53,8 @@ enum Part {
     Routes,
     Hop,
     Broker,
+    Mesh,
+    Overlay,
     Throughput,
     Revocation,
 }
@@ -71,6 +74,8 @@ fn main() -> Result<()> {
             Part::Routes => routes::measure()?,
             Part::Hop => runtime.block_on(hop::measure(&arguments.sealbus))?,
             Part::Broker => runtime.block_on(broker::measure(&arguments.sealbus))?,
+            Part::Mesh => runtime.block_on(mesh::measure(&arguments.sealbus, arguments.rounds))?,
+            Part::Overlay => mesh::overlay::measure(),
             Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
             Part::Revocation => {
                 println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::load;
 use crate::process::Server;
 
-const STREAM: &str = "load";
+pub const STREAM: &str = "load";
 
 pub struct Deployment {
     pub relay: Server,

@@ -19,7 +19,6 @@ use super::{Conduct, Handle, Mesh};
 
 const LEVELS: usize = 4;
 const CELLS: u32 = 1 << LEVELS;
-const EVENTS: u32 = 320;
 const EVENT_GAP: Duration = Duration::from_millis(100);
 const JOIN_GAP: Duration = Duration::from_millis(20);
 /// One peer in this many fails while events flow, and as many join. One in this many colludes, too.
@@ -64,7 +63,7 @@ pub struct Probing {
     pub credentials_by_events: f64,
 }
 
-pub fn study(seed: u64, peers: usize, strategy: Strategy) -> Findings {
+pub fn study(seed: u64, peers: usize, events: u32, strategy: Strategy) -> Findings {
     let mut mesh = Mesh::new(seed, &["x=int:0..16/1"], |options| {
         (options.mesh.strategy, options.mesh.epoch) = (Some(strategy), Some(Duration::from_secs(3600)));
     });
@@ -80,11 +79,11 @@ pub fn study(seed: u64, peers: usize, strategy: Strategy) -> Findings {
     mesh.run_until(|mesh| (0..peers).all(|peer| mesh.peer(peer).is_ready()));
     let (source, mut stayers, mut sent_at) =
         (mesh.begin_run("source"), (0..peers).collect::<Vec<Handle>>(), Vec::new());
-    for number in 0..EVENTS {
+    for number in 0..events {
         // Its first events go through the cells in order, so the insider knows which lane is which.
         sent_at.push(mesh.now());
         mesh.publish(source, event(number)).expect("it is within the index");
-        while peers - stayers.len() < peers * (number as usize + 1) / EVENTS as usize / ONE_IN {
+        while peers - stayers.len() < peers * (number as usize + 1) / events as usize / ONE_IN {
             let leaver = stayers.swap_remove(mesh.rng().usize(..stayers.len()));
             if mesh.rng().bool() {
                 mesh.kill(leaver)
@@ -147,7 +146,7 @@ fn performance(
     }
     for peer in stayers.iter().copied() {
         let mut owed: BTreeSet<u64> =
-            (0..EVENTS).filter(|number| ranges[&peer].contains(&(number % CELLS))).map(u64::from).collect();
+            (0..sent_at.len() as u32).filter(|number| ranges[&peer].contains(&(number % CELLS))).map(u64::from).collect();
         for (at, delivery) in &mesh.nodes[peer].deliveries {
             let Delivery::Event(received) = delivery else {
                 findings.notices += 1;

@@ -14,7 +14,7 @@ use crate::{seconds, seeds};
 
 #[test]
 fn an_overlay_with_churn_loses_nothing_under_either_strategy() {
-    let [flooding, multi] = [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(1, 20, strategy));
+    let [flooding, multi] = [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(1, 20, 48, strategy));
     for findings in [&flooding, &multi] {
         assert_eq!((findings.lost_events, findings.notices), (0, 0));
         assert!(findings.most_children as usize <= MAX_CHILDREN && findings.depths.last() > Some(&2));

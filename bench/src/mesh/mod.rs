@@ -1,0 +1,15 @@
+//! The mesh: its cryptography beside blst's primitives, its rate beside relay mode's, and its overlay in simulation.
+
+mod capsules;
+pub mod overlay;
+mod primitives;
+mod rate;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+/// Returns whether the targets were met.
+pub async fn measure(sealbus: &Path, rounds: u8) -> Result<bool> {
+    Ok(capsules::measure()? & rate::measure(sealbus, rounds).await?)
+}
