@@ -1,5 +1,5 @@
-//! Modules, routes, hops, the broker, the mesh, throughput, memory and revocation, on loopback. docs/performance.md explains the
-//! method.
+//! Modules, routes, hops, the broker, the mesh, throughput, memory and revocation, on loopback. docs/performance.md
+//! explains the method.
 
 mod broker;
 mod hop;

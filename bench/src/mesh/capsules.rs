@@ -23,8 +23,14 @@ const TERM: Term = Term { epoch: Epoch { generation: 1, number: 1 }, view: ViewI
 type Timing = (f64, f64);
 
 pub fn measure() -> Result<bool> {
-    println!("capsules, with attributes of {CELLS} cells: median ms (and ratio to blst's primitives; target: at most {MAX_RATIO})");
-    println!("  {:<10}{:<8}{:>7}{:>15}{:>15}{:>15}{:>15}", "attributes", " ranges", "bytes", "issue", "seal", "route", "open");
+    println!(
+        "capsules, with attributes of {CELLS} cells: median ms (and ratio to blst's primitives; \
+         target: at most {MAX_RATIO})"
+    );
+    println!(
+        "  {:<10}{:<8}{:>7}{:>15}{:>15}{:>15}{:>15}",
+        "attributes", " ranges", "bytes", "issue", "seal", "route", "open"
+    );
     let (mut random, mut is_met) = (fastrand::Rng::with_seed(1), true);
     for (attributes, is_random) in (1..=8).map(|count| (count, false)).chain((1..=4).map(|count| (count, true))) {
         let mut range = || match (random.u32(..CELLS), random.u32(..CELLS)) {
@@ -35,7 +41,8 @@ pub fn measure() -> Result<bool> {
         let rounds = ranges.iter().map(|ranges| round(ranges, &mut random)).collect::<Result<Vec<_>>>()?;
         print!("  {attributes:<11}{:<8}{:>6}", if is_random { "random" } else { "1 node" }, rounds[0].0);
         for step in 0..4 {
-            let (time, ratio) = (median(rounds.iter().map(|(_, all)| all[step].0)), median(rounds.iter().map(|(_, all)| all[step].1)));
+            let (time, ratio) =
+                (median(rounds.iter().map(|(_, all)| all[step].0)), median(rounds.iter().map(|(_, all)| all[step].1)));
             print!("{:>8.1} ({ratio:.2})", time / 1000.0);
             is_met &= ratio <= MAX_RATIO;
         }
@@ -49,7 +56,10 @@ fn round(ranges: &[Range<u32>], random: &mut fastrand::Rng) -> Result<(usize, [T
     let specs = (0..ranges.len()).map(|place| format!("a{place}=int:0..{CELLS}").parse());
     let schema = Schema::new(specs.collect::<Result<_, _>>()?, DEFAULT_DEPTH)?;
     let labelling = Labelling::new(StreamId::from_bytes([1; 16]), &schema);
-    let tests = ranges.iter().enumerate().map(|(place, range)| format!("a{place} >= {} AND a{place} < {}", range.start, range.end));
+    let tests = ranges
+        .iter()
+        .enumerate()
+        .map(|(place, range)| format!("a{place} >= {} AND a{place} < {}", range.start, range.end));
     let filter: Filter = tests.collect::<Vec<_>>().join(" AND ").parse()?;
     let fields = ranges.iter().enumerate().map(|(place, range)| format!("\"a{place}\":{}", random.u32(range.clone())));
     let event = Event::json(format!("{{{}}}", fields.collect::<Vec<_>>().join(",")))?;
@@ -63,8 +73,10 @@ fn round(ranges: &[Range<u32>], random: &mut fastrand::Rng) -> Result<(usize, [T
     let (costs, mut key, mut sealed, mut matches, mut opened) = (Primitives::time(), None, None, None, None);
     let issue = micros(1, || key = Some(master.subscription_key(&labelling.clauses(TERM, region), &mut SystemEntropy)));
     let seal = micros(1, || {
-        let (capsule, _) = Capsule::seal(&parameters, &context, &labelling.labels(TERM, &cell), &content, &mut SystemEntropy);
-        sealed = Some((capsule, Tags::seal(&parameters, &context, &labelling.route(TERM.epoch, &cell), &mut SystemEntropy)));
+        let (capsule, _) =
+            Capsule::seal(&parameters, &context, &labelling.labels(TERM, &cell), &content, &mut SystemEntropy);
+        sealed =
+            Some((capsule, Tags::seal(&parameters, &context, &labelling.route(TERM.epoch, &cell), &mut SystemEntropy)));
     });
     let (key, (capsule, tags)) = key.zip(sealed).context("both were made")?;
     let route = micros(2, || matches = tags.test(&context, [(0, &route_key)]));

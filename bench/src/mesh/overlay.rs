@@ -19,14 +19,28 @@ pub fn measure() -> bool {
     threads.into_iter().map(|thread| thread.join().expect("a study panicked")).fold(true, |is_met, all| {
         let [small, middle, large] = all.each_ref().map(mean_depth);
         let step_ratio = (large - middle) / (middle - small);
-        println!("mean depth {small:.1}, {middle:.1}, {large:.1}: the second step is {step_ratio:.2} of the first (target: at most {MAX_STEP_RATIO})");
+        println!(
+            "mean depth {small:.1}, {middle:.1}, {large:.1}: the second step is \
+         {step_ratio:.2} of the first (target: at most {MAX_STEP_RATIO})"
+        );
         is_met && step_ratio <= MAX_STEP_RATIO && all.iter().all(|one| one.lost_events + one.notices == 0)
     })
 }
 
 fn report(peers: usize, strategy: Strategy) -> Findings {
     let findings = study(1, peers, EVENTS, strategy);
-    let Findings { join_delays, delivery_delays, depths, most_children, roots, lost_events, notices, collusion, probing, .. } = &findings;
+    let Findings {
+        join_delays,
+        delivery_delays,
+        depths,
+        most_children,
+        roots,
+        lost_events,
+        notices,
+        collusion,
+        probing,
+        ..
+    } = &findings;
     let spread = |all: &[Duration]| [50, 99].map(|percent| all[(all.len() - 1) * percent / 100].as_millis());
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
     println!(

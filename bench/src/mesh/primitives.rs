@@ -38,8 +38,10 @@ impl Primitives {
             let g2_products = micros(4, || blst::blst_p2_mult(&mut two, g2, scalar.as_ptr(), 255));
             blst::blst_p1_compress(p_bytes.as_mut_ptr(), &one);
             blst::blst_p2_compress(q_bytes.as_mut_ptr(), &two);
-            let g1_decodings = micros(8, || (blst::blst_p1_uncompress(&mut p, p_bytes.as_ptr()), blst::blst_p1_affine_in_g1(&p)));
-            let g2_decodings = micros(8, || (blst::blst_p2_uncompress(&mut q, q_bytes.as_ptr()), blst::blst_p2_affine_in_g2(&q)));
+            let g1_decodings =
+                micros(8, || (blst::blst_p1_uncompress(&mut p, p_bytes.as_ptr()), blst::blst_p1_affine_in_g1(&p)));
+            let g2_decodings =
+                micros(8, || (blst::blst_p2_uncompress(&mut q, q_bytes.as_ptr()), blst::blst_p2_affine_in_g2(&q)));
             let base = blst_fp12::miller_loop(&q, &p).final_exp();
             let power = || {
                 (0..256).fold(base, |mut result, bit| {
@@ -67,7 +69,17 @@ impl Primitives {
     }
 
     fn each(&self) -> [f64; 9] {
-        let Self { hashes, g1_products, g2_products, g1_decodings, g2_decodings, pairings, triple_pairings, powers, candidates } = *self;
+        let Self {
+            hashes,
+            g1_products,
+            g2_products,
+            g1_decodings,
+            g2_decodings,
+            pairings,
+            triple_pairings,
+            powers,
+            candidates,
+        } = *self;
         [hashes, g1_products, g2_products, g1_decodings, g2_decodings, pairings, triple_pairings, powers, candidates]
     }
 }

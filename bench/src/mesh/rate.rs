@@ -22,7 +22,10 @@ pub async fn measure(sealbus: &Path, rounds: u8) -> Result<bool> {
         meshed.push(bounded(round(&mesh)).await?);
         relayed.push(bounded(round(&relay)).await?);
     }
-    println!("{EVENT_BYTES}-byte JSON events delivered per second, in {CELLS} cells that take turns, {rounds} rounds of {EVENTS}:");
+    println!(
+        "{EVENT_BYTES}-byte JSON events delivered per second, in {CELLS} cells that take turns, \
+         {rounds} rounds of {EVENTS}:"
+    );
     let ratio = summarise("mesh, making its capsules too", meshed) / summarise("relay", relayed);
     println!("  ratio of medians: {ratio:.2} (target: at least {MIN_RATIO})");
     Ok(ratio >= MIN_RATIO)
@@ -49,7 +52,10 @@ async fn round(deployment: &Deployment) -> Result<f64> {
         for _ in 0..EVENTS {
             let Some(Delivery::Event(received)) = subscription.recv().await? else { bail!("an event is missing") };
             let due = &mut next[(received.seq % CELLS) as usize];
-            ensure!(received.event.content() == content(*due).as_bytes(), "event {due} was lost, damaged or out of order");
+            ensure!(
+                received.event.content() == content(*due).as_bytes(),
+                "event {due} was lost, damaged or out of order"
+            );
             *due += CELLS;
         }
         Ok(started.elapsed())

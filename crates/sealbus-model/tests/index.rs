@@ -119,7 +119,13 @@ fn a_grant_allows_route_keys_only_within_its_own_bounds() {
     let schema = schema(&["x=0..16/1", "y=0..16/1"]);
     let granted = schema.exactly(Some(&"x >= 5 AND x < 8".parse().unwrap())).unwrap();
     let permits = |tree, path: &[u8]| schema.permits(&granted, &Credential { tree, path: path.into() });
-    assert!(permits(0, &[0, 1]) && permits(0, &[]));
+    assert!(permits(0, &[0, 1]) && !permits(0, &[]));
+    let codes = self::schema(&["code=prefix:4"]);
+    let whole = codes.exactly(Some(&"code = 'a'".parse().unwrap())).unwrap();
+    assert_eq!(
+        [&b"a"[..], b"ab"].map(|path| codes.permits(&whole, &Credential { tree: 0, path: path.into() })),
+        [true, false]
+    );
     assert!(
         !permits(0, &[0]) && !permits(0, &[1, 1]) && !permits(0, &[0, 1, 1]) && !permits(1, &[0]) && !permits(2, &[])
     );

@@ -74,7 +74,12 @@ impl Schema {
         }
         let all = simplest(all, self);
         if all.len() > MAX_CREDENTIALS / 2 || all.iter().any(|node| node.path.is_empty()) {
-            return vec![Credential::default()];
+            let is_widest = wanted.iter().any(Region::is_everything);
+            return if is_widest {
+                vec![Credential::default()]
+            } else {
+                self.credentials(granted, &[self.everything()], splits)
+            };
         }
         let halves = |node: Credential| match splits && self.is_binary(&node) && self.holds(&node.child(0)) {
             true => vec![node.child(0), node.child(1)],
@@ -86,11 +91,19 @@ impl Schema {
     /// A route key tells one bit about every event, granted or not. So a grant allows only nodes within its own
     /// bounds, rounded out to the routing depth; and all of them if it has no bounds.
     pub fn permits(&self, granted: &[Region], credential: &Credential) -> bool {
-        let own = || simplest(granted.iter().flat_map(|grant| self.nodes(grant, credential.tree)).collect(), self);
-        self.holds(credential)
-            && (credential.path.is_empty()
-                || granted.iter().any(Region::is_everything)
-                || own().iter().any(|node| node.covers(credential)))
+        if !self.holds(credential) || granted.iter().any(Region::is_everything) {
+            return self.holds(credential);
+        }
+        // A root adopts anyone, and so would be given their route keys.
+        if credential.path.is_empty() {
+            return self.credentials(granted, &[self.everything()], false) == [credential.clone()];
+        }
+        // What lies below the node of a whole string is other strings.
+        let is_whole = |grant: &&Region| matches!(grant.0[usize::from(credential.tree)], Some(Bound::Is(_)));
+        let (whole, others): (Vec<&Region>, _) = granted.iter().partition(is_whole);
+        let nodes =
+            |grants: Vec<&Region>| grants.into_iter().flat_map(|one| self.nodes(one, credential.tree)).collect();
+        simplest(nodes(others), self).iter().any(|node| node.covers(credential)) || nodes(whole).contains(credential)
     }
 
     fn holds(&self, credential: &Credential) -> bool {

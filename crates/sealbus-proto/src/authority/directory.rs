@@ -10,8 +10,8 @@ use sealbus_model::{Action, NodeId, StreamId, Time};
 
 use super::dispatch::{Outbox, SessionId};
 use super::state::State;
-use super::upkeep::is_address;
 use crate::mesh::{MAX_LINKS, MAX_RUNS};
+use crate::wire::is_address;
 use crate::wire::management::FromAuthority;
 use crate::wire::mesh::{Answer, Contact, Directory, KeyRequest, Nonce, PeerReport, Question, Tree, peer_id};
 

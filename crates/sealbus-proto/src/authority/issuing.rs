@@ -13,12 +13,12 @@ use sealbus_model::{Action, NodeId, Time, View};
 use super::mesh::GenerationRecord;
 use super::records::{HoldRecord, Reader, Stream};
 use super::state::State;
-use super::upkeep::is_address;
 use crate::mesh::{Labelling, MAX_ADVERTISEMENT_BYTES, MAX_ASKED, advertise, commitment};
 use crate::wire;
+use crate::wire::is_address;
 use crate::wire::mesh::{
     Answer, Application, Claim, Contact, Epoch, GRACE, Issue, IssuedTicket, KeyRefusal, KeyRequest, Licence, SeatKeys,
-    Signed, Statement, Term, Wish, mark, peer_id,
+    Signed, Statement, Term, Wish, mark, peer_id, publisher_nonce,
 };
 
 /// Rows in all the keys of one term. Each costs its holder three Miller loops for a capsule.
@@ -56,7 +56,8 @@ impl State {
         };
         let (mut allowed, mut terms) = (None, Vec::new());
         let (right, until, epochs) = match &request.wish {
-            Wish::Tickets { epochs, .. } => {
+            Wish::Tickets { key, salt, epochs } => {
+                (request.nonce == publisher_nonce(salt, key)).then_some(()).ok_or(KeyRefusal::NotGranted)?;
                 let publisher = stream.publishers.get(&member).ok_or(KeyRefusal::NotGranted)?;
                 let view = allowed.insert(publisher.current.clone().ok_or(KeyRefusal::NotGranted)?);
                 (wire::encode(view).len() <= MAX_ADVERTISEMENT_BYTES).then_some(()).ok_or(KeyRefusal::TooLarge)?;

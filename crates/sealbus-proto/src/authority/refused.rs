@@ -88,7 +88,8 @@ pub enum Refused {
     Schema(#[from] SchemaError),
     #[error(transparent)]
     Inexpressible(#[from] Inexpressible),
-    #[error("a capsule shows its cell to whoever opens it, so a grant on this stream must show {} plainly", .0.join(", "))]
+    #[error("a capsule shows its cell to whoever opens it, so a grant on this stream must show {} \
+     plainly", .0.join(", "))]
     HidesIndexed(Vec<String>),
     #[error("grant {0} would not fit such a mesh: {1}")]
     GrantWouldNotFit(u64, Box<Refused>),

@@ -13,6 +13,7 @@ use super::draft::{Change, Draft};
 use super::records::{Node, Stream};
 use super::state::State;
 use crate::wire::attest::{Claim, Evidence, Proof};
+use crate::wire::is_address;
 use crate::wire::partner::{Bulletin, RelayHealth, Reservation, Testimony};
 
 const MIN_LISTING: Duration = Duration::from_secs(60);
@@ -148,11 +149,6 @@ fn rotation_time(stream: &Stream) -> Option<Time> {
     let interval = stream.settings.rotate_every?;
     let has_room = stream.live().all(|(_, record, _)| record.keys.len() < MAX_SCHEDULED_KEYS);
     stream.live().map(|(.., key)| key.made_at + interval).min().filter(|_| has_room)
-}
-
-/// It is shown to people, so it must not hold anything that a terminal would act on.
-pub(super) fn is_address(address: &str) -> bool {
-    address.len() <= 260 && address.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
 pub(super) fn added_key_names(stack: &Stack) -> impl Iterator<Item = Digest> {

@@ -100,7 +100,7 @@ impl Base {
 
     /// Call it only while the connection has room, so that a slow link costs no memory.
     pub fn poll_send(&mut self, link: LinkId, now: Time) -> Sending {
-        match self.links.poll_send(link, || self.feeds.poll_send(link, &mut self.counters), now) {
+        match self.links.poll_send(link, || self.feeds.poll_send(link, &mut self.counters, now), now) {
             Some(frame) => Sending::Frame(frame),
             None if self.links.exists(link) => Sending::Nothing,
             None => Sending::Close,

@@ -8,6 +8,7 @@ use sealbus_model::{RunId, Time};
 
 use super::lane::Lane;
 use super::links::{Ending, LinkId};
+use super::quota::Quota;
 use super::stock::{Body, Item, Stock};
 use super::{MAX_ASKED, MAX_LANES};
 use crate::wire::mesh::{Counters, Frame, Sieve, Want};
@@ -22,12 +23,19 @@ pub(super) const MAX_STANDING: usize = 2048;
 const MAX_SENT: usize = 4 * MAX_LANES;
 const MAX_ABSENT: usize = 256;
 
-#[derive(Default)]
 pub(super) struct Feeds {
     pub(super) stock: Stock,
     feeds: BTreeMap<LinkId, Feed>,
     /// Those who are gone but still waited for, and until when.
     absent: VecDeque<(Standing, Time)>,
+    /// For the pairings that sieves cost. Past it, a child is sent more than it asked for.
+    sifting: Quota,
+}
+
+impl Default for Feeds {
+    fn default() -> Self {
+        Self { stock: Stock::default(), feeds: BTreeMap::new(), absent: VecDeque::new(), sifting: Quota::new(100, 800) }
+    }
 }
 
 #[derive(Default)]
@@ -135,12 +143,12 @@ impl Feeds {
             .fold(own, u64::min)
     }
 
-    pub(super) fn poll_send(&mut self, link: LinkId, counters: &mut Counters) -> Option<Bytes> {
+    pub(super) fn poll_send(&mut self, link: LinkId, counters: &mut Counters, now: Time) -> Option<Bytes> {
         let feed = self.feeds.get_mut(&link)?;
         while feed.ready.is_empty() {
             let item = self.stock.next(feed.cursor.as_mut()?)?;
             if feed.skipped_rounds.get(&item.run).is_none_or(|skipped| item.round >= *skipped) {
-                feed.prepare(item, counters);
+                feed.prepare(item, counters, &mut |pairings| self.sifting.take(pairings, now));
             }
         }
         feed.ready.pop_front()
@@ -148,7 +156,7 @@ impl Feeds {
 }
 
 impl Feed {
-    fn prepare(&mut self, item: &Item, counters: &mut Counters) {
+    fn prepare(&mut self, item: &Item, counters: &mut Counters, may_pair: &mut impl FnMut(u32) -> bool) {
         if self.sent.len() > MAX_SENT {
             self.sent.clear();
         }
@@ -162,7 +170,7 @@ impl Feed {
                 self.ready.push_back(lane.frame.clone());
                 None
             });
-            if is_batch && *passes.get_or_insert_with(|| sift(&self.sieves, lane, counters)) {
+            if is_batch && *passes.get_or_insert_with(|| sift(&self.sieves, lane, counters, &mut *may_pair)) {
                 kept.push(lane.number());
             }
         }
@@ -179,9 +187,10 @@ impl Feed {
     }
 }
 
-fn sift(sieves: &[Sieve], lane: &Lane, counters: &mut Counters) -> bool {
+fn sift(sieves: &[Sieve], lane: &Lane, counters: &mut Counters, may_pair: impl FnOnce(u32) -> bool) -> bool {
     let keys = sieves.iter().filter(|sieve| sieve.epoch == lane.ticket.epoch).map(|sieve| (sieve.tag, &sieve.key));
-    if keys.clone().next().is_none() {
+    let count = keys.clone().count() as u32;
+    if count == 0 || !may_pair(count) {
         return true;
     }
     let matches = lane.announcement.tags.test(&lane.context, keys).unwrap_or_default();

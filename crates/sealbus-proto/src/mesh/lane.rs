@@ -25,8 +25,9 @@ pub struct Lane {
     pub(super) seats: u64,
     /// If it is for this member's view.
     pub(super) opening: Option<Arc<Opening>>,
-    /// Whether the stock has counted its size.
+    /// Whether the stock, and the inbox, have counted its size.
     pub(super) is_stocked: AtomicBool,
+    pub(super) is_queued: AtomicBool,
 }
 
 /// All that it takes to open the capsules of one term, and what follows under them.

@@ -155,7 +155,8 @@ impl Links {
         };
         link.heard_at = now;
         let is_costly = |message: &Message| {
-            matches!(message, Message::Hello(_) | Message::Join(_) | Message::Want(_) | Message::Consider(_))
+            use Message::{Ancestry, Consider, Hello, Join, Want};
+            matches!(message, Hello(_) | Join(_) | Want(_) | Ancestry(_) | Consider(_))
         };
         match Frame::decode(frame) {
             Ok(Frame::Message(message)) if is_costly(&message) && !link.quota.take(1, now) => {}

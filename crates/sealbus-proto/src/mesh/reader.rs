@@ -161,6 +161,7 @@ impl Opened {
         let (cell, advertisement) = schema.decode_cell(&content)?;
         opening.regions.iter().any(|region| region.contains(&cell)).then_some(())?;
         let allowed = advertised(advertisement).filter(|_| commitment(advertisement) == lane.ticket.what.commitment);
+        let allowed = allowed.filter(|allowed| schema.granted(allowed).iter().any(|region| region.contains(&cell)));
         let transforms = opening.transforms.as_ref().map_err(|fault| *fault);
         let cipher = transforms.map(|transforms| key.for_run(run_of(lane.ticket.holder.id), transforms));
         Some(match allowed {

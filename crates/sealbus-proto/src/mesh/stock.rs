@@ -13,6 +13,7 @@ use super::lane::Lane;
 use crate::wire::mesh::GRACE;
 
 const MAX_BYTES: usize = 32 << 20;
+const MAX_LEDGERS: usize = 1 << 16;
 const MAX_AGE: Duration = GRACE;
 
 #[derive(Default)]
@@ -21,8 +22,10 @@ pub(super) struct Stock {
     /// The place of the oldest.
     first: u64,
     bytes: usize,
-    /// For each round whose ledger is here: when that was sealed, and when it was stocked.
+    /// For each recent round: when its ledger was sealed, and when that was stocked. It outlasts items that were pushed
+    /// out, since a child can still have those from the publisher.
     ledgers: BTreeMap<(RunId, u64), (Time, Time)>,
+    ledger_ages: VecDeque<((RunId, u64), Time)>,
 }
 
 pub(super) struct Item {
@@ -52,6 +55,7 @@ impl Stock {
             Body::Ledger { frame, sealed_at } => {
                 size += frame.len();
                 self.ledgers.insert((item.run, item.round), (*sealed_at, item.stocked_at));
+                self.ledger_ages.push_back(((item.run, item.round), item.stocked_at));
             }
         }
         let now = item.stocked_at;
@@ -61,13 +65,15 @@ impl Stock {
     }
 
     pub(super) fn trim(&mut self, now: Time) {
-        while let Some((item, size)) =
+        while let Some((_, size)) =
             self.items.pop_front_if(|(item, _)| self.bytes > MAX_BYTES || now.since(item.stocked_at) > MAX_AGE)
         {
             (self.first, self.bytes) = (self.first + 1, self.bytes - size);
-            if matches!(item.body, Body::Ledger { .. }) {
-                self.ledgers.remove(&(item.run, item.round));
-            }
+        }
+        while let Some((key, _)) =
+            self.ledger_ages.pop_front_if(|(_, at)| self.ledgers.len() > MAX_LEDGERS || now.since(*at) > MAX_AGE)
+        {
+            self.ledgers.remove(&key);
         }
     }
 
@@ -85,7 +91,7 @@ impl Stock {
         earlier.map(|((run, round), _)| (*run, round.saturating_add(1))).collect()
     }
 
-    /// When this peer had all of that round, if its ledger is still here.
+    /// When this peer had all of that round, if that was lately.
     pub(super) fn completed_at(&self, run: RunId, round: u64) -> Option<Time> {
         self.ledgers.get(&(run, round)).map(|(_, stocked_at)| *stocked_at)
     }

@@ -37,3 +37,8 @@ pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, BadMessage> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("the message is malformed, or from a later release of Sealbus")]
 pub struct BadMessage;
+
+/// It is shown to people, so it must not hold anything that a terminal would act on.
+pub(crate) fn is_address(address: &str) -> bool {
+    address.len() <= 260 && address.bytes().all(|byte| byte.is_ascii_graphic())
+}

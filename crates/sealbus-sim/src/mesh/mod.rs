@@ -21,7 +21,9 @@ use sealbus_proto::mesh::{Attempt, Halt, Introduction, Peer, Reader, Source};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Notice};
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::mesh::{Answer, Counters, Issue, KeyRefusal, KeyRequest, MeshFacts, SeatReport, Wish};
+use sealbus_proto::wire::mesh::{
+    Answer, Counters, Issue, KeyRefusal, KeyRequest, MeshFacts, SeatReport, Wish, publisher_nonce,
+};
 pub use study::{Collusion, Findings, Probing, study};
 
 use crate::authority::Authority;
@@ -128,6 +130,7 @@ impl Mesh {
     /// What the key server gives a member that asks for this directly.
     pub fn issue(&mut self, member: &str, wish: Wish) -> Result<Arc<Issue>, KeyRefusal> {
         let Introduction { member, stream, nonce, address, link_keys } = self.introduction(member);
+        let nonce = if let Wish::Tickets { key, salt, .. } = &wish { publisher_nonce(salt, key) } else { nonce };
         let request = Arc::new(KeyRequest { nonce, number: 1, stream, address, link_keys, wish });
         match self.state().order(member, &request, self.now())?.fill(&mut self.env) {
             Answer::Keys { issue, .. } => issue,

@@ -145,8 +145,10 @@ fn performance(
             mesh.seats(peer).iter().map(|seat| seat.children).fold(findings.most_children, u32::max);
     }
     for peer in stayers.iter().copied() {
-        let mut owed: BTreeSet<u64> =
-            (0..sent_at.len() as u32).filter(|number| ranges[&peer].contains(&(number % CELLS))).map(u64::from).collect();
+        let mut owed: BTreeSet<u64> = (0..sent_at.len() as u32)
+            .filter(|number| ranges[&peer].contains(&(number % CELLS)))
+            .map(u64::from)
+            .collect();
         for (at, delivery) in &mesh.nodes[peer].deliveries {
             let Delivery::Event(received) = delivery else {
                 findings.notices += 1;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sealbus_crypto::batch::SharedBatch;
 use sealbus_model::RunId;
@@ -77,8 +78,9 @@ impl Inbox {
 
 impl Arrival {
     fn size(&self) -> usize {
-        // Most are shared with other batches, so only part of each is counted.
-        let capsules = |lanes: &[Arc<Lane>]| lanes.iter().map(|lane| lane.frame.len() / 8).sum::<usize>();
+        let capsules = |lanes: &[Arc<Lane>]| -> usize {
+            lanes.iter().map(|lane| if lane.is_queued.swap(true, Relaxed) { 8 } else { 2 * lane.frame.len() }).sum()
+        };
         match self {
             Self::Batch(batch, lanes) => batch.batch().encoded().len() + capsules(lanes),
             Self::Missing(lanes) => capsules(lanes),

@@ -17,6 +17,7 @@ use crate::mesh::feeds::MAX_STANDING;
 use crate::mesh::labelling::context;
 use crate::mesh::lane::Lane;
 use crate::mesh::membership::Membership;
+use crate::mesh::quota::Quota;
 use crate::mesh::stock::{Body, Item};
 use crate::mesh::{Base, MAX_LANES, MAX_RUNS, pseudonym, run_of};
 use crate::subscribe::Notice;
@@ -41,6 +42,8 @@ pub(super) struct Intake {
     /// Listed runs that have been heard of or reported.
     accounted: BTreeSet<RunId>,
     authenticators: Authenticators,
+    /// For notices of runs that there is no room for.
+    refusals: Quota,
 }
 
 struct Ended {
@@ -52,7 +55,7 @@ impl Intake {
     pub(super) fn new(started_at: Time) -> Self {
         let authenticators = Modules::default().authenticators(&Stack::default()).expect("it is built in");
         let (runs, inbox, ended, lately_ended, accounted) = Default::default();
-        Self { started_at, runs, inbox, ended, lately_ended, accounted, authenticators }
+        Self { started_at, runs, inbox, ended, lately_ended, accounted, authenticators, refusals: Quota::new(1, 1) }
     }
 
     pub(super) fn knows(&self, run: RunId) -> bool {
@@ -100,7 +103,16 @@ impl Intake {
             base.counters.pairings += matches.as_ref().map_or(0, Vec::len) as u64;
             matches.iter().flatten().rev().fold(0, |seats, matches| seats << 1 | u64::from(*matches))
         });
-        let lane = Lane { announcement, ticket, context, frame, seats, opening, is_stocked: false.into() };
+        let lane = Lane {
+            announcement,
+            ticket,
+            context,
+            frame,
+            seats,
+            opening,
+            is_stocked: false.into(),
+            is_queued: false.into(),
+        };
         run.add_lane(lane, &mut base.counters, now);
         Ok(())
     }
@@ -230,6 +242,20 @@ impl Intake {
         }
     }
 
+    /// A run that is put out stays out, or it could be replayed.
+    fn make_room(&mut self, now: Time) -> Result<(), Doubt> {
+        let Some((id, mut silent)) = self.runs.extract_if(.., |_, run| run.is_silent(now)).next() else {
+            if self.refusals.take(1, now) {
+                self.inbox.push(Arrival::Notice(Notice::Gap { publisher: None, run: None, missing: None }));
+            }
+            return Err(Doubt::Ended);
+        };
+        self.inbox.push(silent.gap());
+        silent.abandon(false, &mut self.inbox);
+        self.ended.insert(id, Ended { rounds: 0, expires_at: silent.ticket.expires_at });
+        Ok(())
+    }
+
     /// The run that a ticket is for, with the ticket as its `verified`. `None` if that run is over.
     fn admit(&mut self, signed: &Signed<Ticket>, member: &Membership, now: Time) -> Result<Option<&mut Run>, Doubt> {
         let id = run_of(signed.unverified().ok_or(Doubt::Forged)?.holder.id);
@@ -240,9 +266,7 @@ impl Intake {
             let ticket = member.verify(signed, now)?;
             // Runs whose publishers were killed must not keep new ones out.
             if self.runs.len() >= MAX_RUNS && !self.runs.contains_key(&id) {
-                let (_, mut silent) =
-                    self.runs.extract_if(.., |_, run| run.is_silent(now)).next().ok_or(Doubt::Ended)?;
-                silent.abandon(false, &mut self.inbox);
+                self.make_room(now)?;
             }
             (self.ended.len() < MAX_ENDED).then_some(()).ok_or(Doubt::Ended)?;
             let run = self.runs.entry(id).or_insert_with(|| Run::new(signed.clone(), ticket.clone(), now));

@@ -206,24 +206,20 @@ impl Machine for Peer {
 
     fn update(&mut self, snapshot: &Snapshot, now: Time) {
         let member = &mut self.base.member;
-        let (policy, Some(rights)) =
-            (member.policy, member.update(snapshot, |access| access.read.as_ref().map(|read| (read, read.until))))
-        else {
+        let Some(rights) = member.update(snapshot, |access| access.read.as_ref().map(|read| (read, read.until))) else {
             return;
         };
         // It was revoked meanwhile, and other peers deny its pass.
         if rights.granted_since != self.granted_since {
             return member.halt = Some(Halt::Lapsed(Lapse::Revoked));
         }
-        let is_news = member.policy != policy || snapshot.added_modules().next().is_some();
+
         self.listed = rights.runs.clone();
         self.keyring.update(rights, snapshot);
         self.base.links.cut_denied(member);
         self.intake.drop_denied(member, now);
         self.review_credentials(now);
-        if is_news {
-            self.end_starving(now);
-        }
+        self.end_starving(now);
     }
 
     fn hear(&mut self, answer: &Answer, now: Time) {

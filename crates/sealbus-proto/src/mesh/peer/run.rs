@@ -212,7 +212,13 @@ impl Run {
     }
 
     pub(super) fn report_silence(&mut self, inbox: &mut Inbox, now: Time) {
-        if now.since(self.heard_at) >= SILENT && !std::mem::replace(&mut self.is_reported_silent, true) {
+        if now.since(self.heard_at) >= SILENT {
+            self.say_silent(inbox);
+        }
+    }
+
+    fn say_silent(&mut self, inbox: &mut Inbox) {
+        if !std::mem::replace(&mut self.is_reported_silent, true) {
             let (publisher, run, last_heard) = (pseudonym(self.id()), self.id(), self.last_sealed_at);
             inbox.push(Arrival::Notice(Notice::PublisherSilent { publisher, run, last_heard }));
         }
@@ -235,6 +241,8 @@ impl Run {
         inbox.push(Arrival::Complete { run, rounds: u64::MAX, lanes_from: 0 });
         if is_revoked {
             inbox.push(Arrival::Notice(Notice::PublisherRevoked { publisher, run }));
+        } else {
+            self.say_silent(inbox);
         }
     }
 
@@ -287,7 +295,7 @@ impl Run {
             std::mem::replace(&mut self.lanes, later).values().map(|lane| 2 * lane.frame.len()).sum::<usize>();
     }
 
-    fn gap(&self) -> Arrival {
+    pub(super) fn gap(&self) -> Arrival {
         Arrival::Notice(Notice::Gap { publisher: Some(pseudonym(self.id())), run: Some(self.id()), missing: None })
     }
 }

@@ -29,11 +29,12 @@ use super::quota::Quota;
 use super::{Base, CAPSULES_PER_SECOND, Errand, MAX_LANES, MAX_SIEVES, Machine, TICK};
 use crate::publish::{PublishError, ViewTally};
 use crate::wire::management::{Report, RunReport, RunStage};
-use crate::wire::mesh::{Answer, Epoch, Frame, Message, Strategy, Term, Wish};
+use crate::wire::mesh::{Answer, Epoch, Frame, Message, Nonce, Strategy, Term, Wish, publisher_nonce};
 use crate::wire::snapshot::{Lapse, PublishRights, Snapshot};
 
 pub struct Source {
     base: Base,
+    salt: Nonce,
     library: Option<Arc<dyn Library>>,
     rights: PublishRights,
     transforms: Result<Transforms, Unusable>,
@@ -76,18 +77,14 @@ impl Source {
         let stream = introduction.stream;
         let rights =
             snapshot.stream(stream).and_then(|access| access.publish.clone()).ok_or(Halt::Lapsed(Lapse::Revoked))?;
-        let member = Membership::new(introduction, snapshot)?;
+        let (salt, signer) = (introduction.nonce, Signer::new(keys));
+        let nonce = publisher_nonce(&salt, &signer.verifier());
+        let member = Membership::new(Introduction { nonce, ..introduction }, snapshot)?;
         let signers = Modules::default().authenticators(&Stack::default()).and_then(|all| all.signers(keys, stream));
         let mut source = Self {
-            rounds: Rounds::new(
-                stream,
-                member.id,
-                member.policy,
-                Signer::new(keys),
-                signers.expect("it is built in"),
-                now,
-            ),
+            rounds: Rounds::new(stream, member.id, member.policy, signer, signers.expect("it is built in"), now),
             base: Base::new(member, now),
+            salt,
             transforms: snapshot.modules(library.clone()).transforms(&rights.stack),
             library,
             rights,
@@ -290,7 +287,8 @@ impl Source {
         self.permits.retain(|epoch, _| epochs.contains(epoch));
         epochs.retain(|epoch| !self.permits.contains_key(epoch));
         let is_lacking = !epochs.is_empty();
-        let request = member.poll_request(now, || (Wish::Tickets { key: key.verifier(), epochs }, is_lacking));
+        let request =
+            member.poll_request(now, || (Wish::Tickets { key: key.verifier(), salt: self.salt, epochs }, is_lacking));
         self.base.errands.extend(request.into_iter().chain(member.poll_enquiry(now)).map(Errand::Ask));
         let until = self.period.as_ref().and_then(|period| member.facts.span(period.permit.ticket.epoch));
         member.note_keys(until.filter(|_| self.ended_at.is_none()).map_or(Time::MAX, |span| span.end), now);

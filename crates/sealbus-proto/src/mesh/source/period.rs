@@ -110,10 +110,10 @@ impl Period {
         let frame = Message::Capsule(Signed::new(&announcement, signer)).encode();
         self.capsule_bytes += frame.len();
         let last = self.newest[view].insert(job.cell, self.lanes.len()).and_then(|earlier| self.lanes[earlier].last);
-        let (ticket, context, is_stocked) = (ticket.clone(), *context, false.into());
+        let (ticket, context, (is_stocked, is_queued)) = (ticket.clone(), *context, Default::default());
         self.lanes.push(OpenLane {
             cipher: key.for_run(run_of(ticket.holder.id), &self.transforms),
-            lane: Lane { announcement, ticket, context, frame, seats: 0, opening: None, is_stocked }.into(),
+            lane: Lane { announcement, ticket, context, frame, seats: 0, opening: None, is_stocked, is_queued }.into(),
             sealed: 0,
             payload: Payload::default(),
             order: Order::default(),

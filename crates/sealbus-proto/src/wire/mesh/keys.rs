@@ -39,14 +39,12 @@ pub struct KeyRequest {
 pub enum Wish {
     Tickets {
         key: Verifier,
+        /// With the key, it gives the nonce.
+        salt: Nonce,
         epochs: Vec<Epoch>,
     },
     /// Seat keys for each credential in each of `epochs`, and subscription keys for each term.
-    Keys {
-        credentials: Vec<Credential>,
-        epochs: Vec<Epoch>,
-        terms: Vec<Term>,
-    },
+    Keys { credentials: Vec<Credential>, epochs: Vec<Epoch>, terms: Vec<Term> },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

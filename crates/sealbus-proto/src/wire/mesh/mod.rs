@@ -17,6 +17,7 @@ use sealbus_model::{Action, FixedBytes, NodeId, StreamId, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 pub use signed::{Application, Claim, Doubt, Licence, Pass, Signed, Statement, Ticket, Token, mark};
 
+use super::is_address;
 use super::snapshot::Hold;
 
 /// How long after its epoch something is still accepted, since it may have been resent.
@@ -125,10 +126,23 @@ pub fn peer_id(member: NodeId, nonce: &Nonce) -> NodeId {
     NodeId::from_bytes(*hash.0.first_chunk().expect("a digest has 32 bytes"))
 }
 
+/// A publisher's nonce commits to its key, so that it cannot show peers two keys for one run.
+pub fn publisher_nonce(salt: &Nonce, key: &Verifier) -> Nonce {
+    let hash = digest(&[b"sealbus/v1/mesh/publisher", &salt.0, &super::encode(key)]);
+    FixedBytes(*hash.0.first_chunk().expect("a digest has 32 bytes"))
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
     pub id: NodeId,
+    #[serde(deserialize_with = "address")]
     pub address: String,
+}
+
+fn address<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Some(String::deserialize(deserializer)?)
+        .filter(|text| is_address(text))
+        .ok_or(serde::de::Error::custom("no address"))
 }
 
 /// One publisher or subscription. The directory is made of these.

@@ -3,7 +3,7 @@
 use sealbus_crypto::digest;
 use sealbus_crypto::mesh::{Capsule, SubscriptionKey};
 use sealbus_model::mesh::Credential;
-use sealbus_model::{Action, Event, Filter, Parsed, ViewId};
+use sealbus_model::{Action, Event, Filter, FixedBytes, Parsed, ViewId};
 use sealbus_proto::authority::Refused;
 use sealbus_proto::mesh::{Halt, Labelling, context};
 use sealbus_proto::subscribe::Notice;
@@ -155,7 +155,10 @@ fn a_publisher_gets_no_key_and_a_subscriber_no_ticket_and_no_route_key_beyond_it
     let issued = mesh.issues(source)[0].clone();
     assert!(issued.keys.is_empty() && issued.seats.is_empty());
     let key = issued.tickets[0].ticket.unverified().unwrap().what.key;
-    assert_eq!(mesh.issue("low", Wish::Tickets { key, epochs: vec![term.epoch] }).err(), Some(KeyRefusal::NotGranted));
+    assert_eq!(
+        mesh.issue("low", Wish::Tickets { key, salt: FixedBytes([0; 16]), epochs: vec![term.epoch] }).err(),
+        Some(KeyRefusal::NotGranted)
+    );
 }
 
 #[test]

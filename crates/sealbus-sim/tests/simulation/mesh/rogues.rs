@@ -5,7 +5,7 @@ use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, N
 use sealbus_crypto::mesh::{Capsule, Signer, Tags};
 use sealbus_crypto::stack::Modules;
 use sealbus_crypto::{SigningKeys, Stack};
-use sealbus_model::{Action, Parsed, RunId, Time, ViewId};
+use sealbus_model::{Action, Parsed, Pseudonyms, RunId, Scope, Time, ViewId};
 use sealbus_proto::mesh::{Labelling, context};
 use sealbus_proto::subscribe::{Fault, Notice};
 use sealbus_proto::wire;
@@ -40,7 +40,7 @@ impl Rogue {
         let (facts, stream, ticket) = (self.mesh.facts(), self.mesh.stream(), self.ticket.ticket.unverified().unwrap());
         let (labelling, parameters) =
             (Labelling::new(stream, &facts.settings.schema), facts.generations[0].parameters.decode().unwrap());
-        let (view, _, key_version) = self.mesh.state().stream(stream).unwrap().live_views().next().unwrap();
+        let (view, _, key_version) = self.mesh.state().stream(stream).unwrap().live_views().last().unwrap();
         let (term, context) = (Term { epoch: ticket.epoch, view, key_version }, context(&self.ticket.ticket));
         let cell = labelling.schema.cell_of(&Parsed::new(&numbered(in_cell_of))).unwrap();
         let content = [&labelling.schema.encode_cell(&cell)[..], &self.ticket.advertisement].concat();
@@ -110,6 +110,21 @@ fn an_event_outside_the_advertisement_or_outside_its_cell_is_rejected() {
         assert_eq!(numbers(&rogue.mesh, rogue.victim), [1], "seed {seed}");
         assert_eq!(rogue.faults(), [Fault::OutsideGrant, Fault::Undecryptable, Fault::OutsideGrant], "seed {seed}");
     }
+}
+
+#[test]
+fn a_reader_with_pseudonyms_checks_the_advertisement_too() {
+    let mut rogue = Rogue::new(1);
+    let pseudonyms = Some(Pseudonyms { fields: "name".parse().unwrap(), grant: 0 });
+    rogue.mesh.try_grant("masked", Action::Subscribe, Scope { pseudonyms, ..Scope::default() }, false).unwrap();
+    rogue.mesh.kill(rogue.victim);
+    rogue.victim = rogue.mesh.subscribe("masked", "");
+    rogue.mesh.run_for(seconds(1));
+    for number in [1, 3] {
+        let sealed = rogue.seal(number, number);
+        rogue.send(&sealed);
+    }
+    assert_eq!((numbers(&rogue.mesh, rogue.victim), rogue.faults()), (vec![1], vec![Fault::OutsideGrant]));
 }
 
 #[test]
