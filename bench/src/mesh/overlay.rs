@@ -48,7 +48,8 @@ fn report(peers: usize, strategy: Strategy) -> Findings {
          median and 99th percentile, in ms: joining {:?}, delivery {:?}\n  \
          {} virtual peers, {roots} roots, mean depth {:.1}, greatest {}, most children {most_children}\n  \
          false positives {}, events lost {lost_events}, notices {notices}\n  \
-         colluding parents: have {} of peers as children, know {:.1} of those credentials' {:.1} levels, and are certain of {} of wanted cells\n  \
+         colluding parents: have {} of peers as children, know {:.1} of those credentials' {:.1} levels, \
+         and are certain of {} of wanted cells\n  \
          an insider: finds {} of ranges by joins, and {} of credentials by events",
         spread(join_delays),
         spread(delivery_delays),

@@ -198,7 +198,7 @@ impl From<Refused> for Failure {
             }
             Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
             Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
-            Refused::Inexpressible(Inexpressible::Inexact { narrower, wider }) => {
+            Refused::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {
                 let flag = |filter: Filter| format!("--where {}", quoted(&filter.to_string()));
                 let narrower = narrower.map_or("it can express nothing within it".into(), |one| {
                     format!("the nearest within it is: {}", flag(one))
@@ -206,7 +206,9 @@ impl From<Refused> for Failure {
                 let wider = wider.map_or("the nearest around it is a grant with no --where".into(), |one| {
                     format!("the nearest around it is: {}", flag(one))
                 });
-                return failure.help(narrower).help(wider).help("`sealbus status` shows the index");
+                let allows = index.iter().map(|one| format!("--index {one} allows {}", one.describe_tests()));
+                let notes = allows.chain(index.is_empty().then(|| "the stream has no --index".into()));
+                return notes.fold(failure, Self::note).help(narrower).help(wider);
             }
             Refused::Inexpressible(Inexpressible::TooManyAlternatives) => "make several grants, which add up".into(),
             Refused::Inexpressible(_) => {

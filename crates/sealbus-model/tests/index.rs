@@ -84,7 +84,7 @@ fn a_grant_is_exact_or_refused_and_routing_misses_nothing() {
             assert_eq!(schema.decode_cell(&schema.encode_cell(&cell)), Some((cell.clone(), &[][..])));
             match &regions {
                 Ok(regions) => assert_eq!(opens(&schema, regions, &cell), matches, "{context}"),
-                Err(Inexpressible::Inexact { narrower, wider }) => {
+                Err(Inexpressible::Inexact { narrower, wider, .. }) => {
                     assert!(matches || !narrower.as_ref().is_some_and(|inner| inner.matches(&event)), "{context}");
                     assert!(!matches || wider.as_ref().is_none_or(|outer| outer.matches(&event)), "{context}");
                     assert!(narrower.iter().chain(wider).all(|near| schema.exactly(Some(near)).is_ok()), "{context}");
@@ -103,7 +103,9 @@ fn a_grant_is_exact_or_refused_and_routing_misses_nothing() {
 fn the_nearest_grants_are_named() {
     let schema = schema(&["temp_max=-20..44/4", "code=prefix:4"]);
     let nearest = |filter: &str| match schema.exactly(Some(&filter.parse().unwrap())) {
-        Err(Inexpressible::Inexact { narrower, wider }) => [narrower, wider].map(|one| one.map(|one| one.to_string())),
+        Err(Inexpressible::Inexact { narrower, wider, .. }) => {
+            [narrower, wider].map(|one| one.map(|one| one.to_string()))
+        }
         other => panic!("{other:?}"),
     };
     assert_eq!(nearest("temp_max > 30"), [Some("temp_max >= 32".into()), Some("temp_max >= 28".into())]);

@@ -27,8 +27,11 @@ pub(super) fn describe_settings(facts: &MeshFacts) -> String {
     let settings = &facts.settings;
     let reuse = settings.events_per_capsule.map(|most| format!("; a capsule serves {most}")).unwrap_or_default();
     format!(
-        "index {}; {} to depth {}; epoch {}{reuse}",
-        if settings.schema.attributes().is_empty() { "none".into() } else { or_dash(settings.schema.attributes()) },
+        "{}; {} to depth {}; epoch {}{reuse}",
+        match settings.schema.attributes() {
+            [] => "no index, so grants can test nothing".into(),
+            attributes => format!("index {}", or_dash(attributes)),
+        },
         settings.strategy,
         settings.schema.depth(),
         describe_duration(settings.epoch),

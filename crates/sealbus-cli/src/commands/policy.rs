@@ -124,6 +124,10 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
         say!("history reaches back to {}, when this view was created; nothing was sealed for it before", when(time));
     }
     explain_holder(state, made);
+    let mesh = state.stream_named(&made.stream).and_then(|stream| stream.settings.mesh.as_ref());
+    if mesh.is_some_and(|mesh| mesh.schema.exactly(made.scope.filter.as_ref()).is_ok_and(|all| all.is_empty())) {
+        say!("warning: no event within the stream's index can match that filter");
+    }
     if let Some(Err(unserved)) = state.stream_named(&made.stream).and_then(|one| state.service(one, made.who.domain()))
     {
         say!("note: it cannot be used yet: {unserved}");

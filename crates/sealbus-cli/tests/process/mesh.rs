@@ -97,10 +97,11 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
                 && place.is_none_or(|place| place == row[0])
         };
         let as_json = |row: Vec<&str>| {
-            let [place, date, rain, high, low, wind, weather] = row[..] else { panic!() };
-            format!(
-                r#"{{"location":"{place}","date":"{date}","precipitation":{rain},"temp_max":{high},"temp_min":{low},"wind":{wind},"weather":"{weather}"}}"#
-            ) + "\n"
+            let field = |(name, cell): (&str, &str)| match cell.parse::<f64>() {
+                Ok(_) => format!("{name:?}:{cell}"),
+                Err(_) => format!("{name:?}:{cell:?}"),
+            };
+            format!("{{{}}}\n", header.split(',').zip(row).map(field).collect::<Vec<_>>().join(","))
         };
         let owed: String = cells.filter(is_owed).map(as_json).collect();
         subscriber.await_lines(owed.lines().count() as u64);
@@ -175,7 +176,7 @@ fn bad_input_is_refused_with_its_remedy() {
     for (command, expected) in [
         ("grant bob subscribe s --where `temp > 30`", "within it is: --where \"temp >= 32\""),
         ("grant bob publish s --where `temp > 30`", "around it is: --where \"temp >= 28\""),
-        ("preview bob s none.csv --where `wind > 3`", "cannot express"),
+        ("preview bob s none.csv --where `wind > 3`", "cannot express wind > 3"),
         ("grant bob subscribe s --fields temp", "add site to --fields"),
         ("grant bob subscribe s --history", "no log"),
         ("stream add t --index temp", "--mode mesh"),

@@ -18,6 +18,21 @@ pub(crate) fn regions_of(schema: &Schema, filter: &Filter, rounding: Rounding) -
     Conversion { schema, rounding }.expression(&filter.0, false)
 }
 
+/// The first test that cuts through cells, or that the index knows nothing of.
+pub(crate) fn inexact_test(schema: &Schema, filter: &Filter) -> Option<String> {
+    let mut pending = vec![(&*filter.0, false)];
+    while let Some((expr, negated)) = pending.pop() {
+        let rounded = |rounding| Conversion { schema, rounding }.expression(expr, negated);
+        match expr {
+            Expr::Not(inner) => pending.push((inner, !negated)),
+            Expr::And(terms) | Expr::Or(terms) => pending.extend(terms.iter().rev().map(|term| (term, negated))),
+            _ if rounded(Rounding::Inward) == rounded(Rounding::Outward) => {}
+            _ => return Some(format!("{}{expr}", if negated { "NOT " } else { "" })),
+        }
+    }
+    None
+}
+
 /// `None` for nothing, and for everything.
 pub(crate) fn to_filter(schema: &Schema, regions: &[Region]) -> Option<Filter> {
     let conjunction = |region: &Region| {

@@ -50,6 +50,17 @@ impl Attribute {
         self.subject.to_string()
     }
 
+    /// What a grant can say of it.
+    pub fn describe_tests(&self) -> String {
+        match &self.kind {
+            Kind::Number(axis) if axis.is_whole => "comparisons with numbers that end at its cells' edges".into(),
+            Kind::Number(_) => ">= and < with the numbers at its cells' edges".into(),
+            Kind::Text => "= and IN with strings".into(),
+            Kind::Prefix(bytes) => format!("LIKE 'start%' with up to {bytes} bytes, and = with fewer"),
+            Kind::Suffix(bytes) => format!("LIKE '%end' with up to {bytes} bytes, and = with fewer"),
+        }
+    }
+
     pub(super) fn clashes_with(&self, other: &Self) -> bool {
         let has_number = [self, other].iter().any(|one| matches!(one.kind, Kind::Number(_)));
         self.subject == other.subject && (has_number || discriminant(&self.kind) == discriminant(&other.kind))

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::cell::{Coordinate, begins, is};
-use super::{Cell, Kind, Label, Schema};
-use crate::filter::cells::{Rounding, regions_of, to_filter};
+use super::{Attribute, Cell, Kind, Label, Schema};
+use crate::filter::cells::{Rounding, inexact_test, regions_of, to_filter};
 use crate::{Filter, View};
 
 /// Keys that one grant can need.
@@ -27,8 +27,8 @@ pub(crate) enum Bound {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Inexpressible {
     /// Without `narrower` nothing is within the filter, and without `wider` only everything is around it.
-    #[error("the stream's index cannot express that filter exactly, and a grant is never widened to fit")]
-    Inexact { narrower: Option<Filter>, wider: Option<Filter> },
+    #[error("the stream's index cannot express {test} exactly, and a grant is never widened to fit")]
+    Inexact { test: String, index: Vec<Attribute>, narrower: Option<Filter>, wider: Option<Filter> },
     #[error("that filter has more than the {MAX_REGIONS} alternatives that one grant on a mesh can have")]
     TooManyAlternatives,
     #[error(
@@ -45,7 +45,9 @@ impl Schema {
         let rounded = |rounding| regions_of(self, filter, rounding).ok_or(Inexpressible::TooManyAlternatives);
         let (inner, outer) = (rounded(Rounding::Inward)?, rounded(Rounding::Outward)?);
         if !outer.iter().all(|region| inner.iter().any(|other| other.includes(region))) {
-            return Err(Inexpressible::Inexact { narrower: to_filter(self, &inner), wider: to_filter(self, &outer) });
+            let (narrower, wider) = (to_filter(self, &inner), to_filter(self, &outer));
+            let test = inexact_test(self, filter).unwrap_or_else(|| filter.to_string());
+            return Err(Inexpressible::Inexact { test, index: self.attributes.clone(), narrower, wider });
         }
         let candidates = |region| self.clauses(region).iter().map(Vec::len).fold(1, usize::saturating_mul);
         let is_searchable = inner.iter().all(|region| candidates(region) <= MAX_CANDIDATES);

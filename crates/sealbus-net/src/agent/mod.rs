@@ -169,6 +169,11 @@ impl Agent {
         }
     }
 
+    /// Like `refresh`, without waiting.
+    pub fn refresh_soon(&self) {
+        drop(self.shared.ask());
+    }
+
     /// Applies the present snapshot to `participant`, and every later one until the attachment is dropped.
     pub fn attach(&self, participant: Arc<dyn Participant>) -> Attachment {
         let mut participants = self.shared.participants.lock();

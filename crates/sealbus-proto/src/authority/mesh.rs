@@ -122,7 +122,10 @@ impl Draft<'_> {
         }
         let StreamSettings { mesh: Some(settings), stack, retention, bandwidth, .. } = &mut stream.settings else {
             let is_unset = *options == MeshOptions { is_mesh: options.is_mesh, ..Default::default() };
-            return require(is_unset, "that setting is only for a stream with --mode mesh");
+            return require(
+                is_unset,
+                "an index, an epoch, routing and capsules are only for a stream with --mode mesh",
+            );
         };
         let attributes = options.index.clone().unwrap_or_else(|| settings.schema.attributes().to_vec());
         let schema = Schema::new(attributes, options.depth.unwrap_or(settings.schema.depth()))?;

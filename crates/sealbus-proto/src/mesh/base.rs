@@ -36,7 +36,9 @@ pub enum Errand {
     /// After the process's report.
     Ask(Question),
     Report,
-    /// A listed peer cannot be dialled, which its operator should hear of.
+    /// A new snapshot, for its list of runs.
+    Refresh,
+    /// A peer cannot be dialled, or has stopped answering, which its operator should hear of.
     Unreachable(Contact),
 }
 

@@ -112,7 +112,7 @@ impl Feeds {
 
     pub(super) fn remove(&mut self, link: LinkId, ending: Ending, now: Time) {
         let Some(Feed { standing, .. }) = self.feeds.remove(&link) else { return };
-        if ending == Ending::Interrupted || (ending == Ending::Broken && standing.weight > 1) {
+        if matches!(ending, Ending::Interrupted | Ending::Silent) || (ending == Ending::Broken && standing.weight > 1) {
             self.absent.truncate(MAX_ABSENT - 1);
             self.absent.push_front((standing, now + REGROUPING));
         }

@@ -32,6 +32,8 @@ pub(super) enum Ending {
     Broken,
     /// The other end may well be alive, and about to ask elsewhere.
     Interrupted,
+    /// Nothing has come for too long. It may be alive too.
+    Silent,
 }
 
 #[derive(Default)]
@@ -135,9 +137,9 @@ impl Links {
                 link.queue.push_back(Message::Ping.encode());
             }
         }
+        self.cut_where(Ending::Silent, |link| now.distance(link.heard_at) >= SILENCE);
         self.cut_where(Ending::Interrupted, |link| {
-            now.distance(link.heard_at) >= SILENCE
-                || link.parted_at.is_some_and(|at| now.distance(at) >= PARTING)
+            link.parted_at.is_some_and(|at| now.distance(at) >= PARTING)
                 || link.pass.as_ref().is_some_and(|pass| pass.expires_at <= now)
         });
     }

@@ -84,6 +84,9 @@ impl Role {
 impl Mesh {
     pub fn set_conduct(&mut self, node: Handle, conduct: Conduct) {
         self.nodes[node].conduct = conduct;
+        if conduct == Conduct::Honest {
+            self.step(node);
+        }
     }
 
     /// Its connections close.
@@ -232,7 +235,8 @@ impl Mesh {
     fn run_errands(&mut self, node: Handle) {
         let (now, own) = (self.env.now, &mut self.nodes[node]);
         let (errands, mut messages) = (own.role.machine().base().take_errands(), Vec::new());
-        let is_due = now.distance(own.refreshed_at) >= REFRESH;
+        let is_due =
+            now.distance(own.refreshed_at) >= REFRESH || errands.iter().any(|one| matches!(one, Errand::Refresh));
         if is_due || !errands.is_empty() || own.revision != own.reported.revision {
             let mut report = Report { revision: own.revision, ..Report::default() };
             own.role.machine().describe(&mut report);
@@ -253,7 +257,7 @@ impl Mesh {
                     let handshake = 3 * self.latency(node, self.by_peer[&contact.id]);
                     self.schedule(handshake, Happening::Dials(node, link, contact.id));
                 }
-                Errand::Report | Errand::Unreachable(_) => {}
+                Errand::Report | Errand::Refresh | Errand::Unreachable(_) => {}
             }
         }
         if !messages.is_empty() {

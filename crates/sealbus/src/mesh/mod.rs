@@ -136,10 +136,11 @@ impl<M: Machine + 'static> Node<M> {
                         _ = links.insert(link, OwnedTask::spawn(self.clone().dial(link, contact)))
                     }
                     Errand::Ask(question) => self.target.agent.tell(vec![ToAuthority::Mesh(question)]),
+                    Errand::Refresh => self.target.agent.refresh_soon(),
                     Errand::Report => self.target.agent.report_soon(),
                     Errand::Unreachable(contact) => tracing::warn!(
-                        "cannot reach the peer of {} at {}, so events may not pass between the two; each peer must \
-                         listen on an address that the others can reach",
+                        "cannot reach the peer of {} at {}, so it may miss events; if it is running, check the \
+                         address that it advertises",
                         self.target.purpose.stream,
                         contact.address.escape_debug()
                     ),

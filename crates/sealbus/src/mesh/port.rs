@@ -1,9 +1,13 @@
 //! The port on which a publisher or a subscription takes connections from its peers.
 
+use std::time::Duration;
+
 use sealbus_net::{Agent, socket};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Port {
@@ -37,6 +41,13 @@ impl Port {
         if socket::is_local_only(&address) && !agent.authority_addresses().iter().any(|one| socket::is_local_only(one))
         {
             tracing::warn!("only peers on this machine can reach {address}; listen on an address that the others can");
+        }
+        if self.advertise.is_some()
+            && let Err(error) = socket::within(CHECK_TIMEOUT, TcpStream::connect(&address)).await
+        {
+            tracing::warn!(
+                "this machine cannot reach the advertised address {address} ({error}), so peers may not either"
+            );
         }
         Ok((listener, address))
     }

@@ -62,7 +62,7 @@ impl Meshed {
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
-        self.running.node.with(|peer, _| peer.is_caught_up())
+        self.running.node.with(|peer, now| peer.is_caught_up(now))
             && !self.opening.is_busy.load(SeqCst)
             && self.lots.is_empty()
             && self.pending.is_empty()
@@ -121,6 +121,9 @@ pub(super) fn check_options(options: &SubscribeOptions, stream: &str) -> Result<
         _ => {
             if options.start != StartAt::Now {
                 tracing::warn!("{stream} retains nothing, so the subscription starts from now");
+            }
+            if options.stop_at_end {
+                tracing::warn!("{stream} retains nothing, so its end is reached at once");
             }
             return Ok(());
         }

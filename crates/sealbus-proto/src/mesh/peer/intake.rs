@@ -41,6 +41,8 @@ pub(super) struct Intake {
     lately_ended: BTreeSet<(Time, RunId)>,
     /// Listed runs that have been heard of or reported.
     accounted: BTreeSet<RunId>,
+    /// Whether some listed run has been neither.
+    pub(super) has_unheard: bool,
     authenticators: Authenticators,
     /// For notices of runs that there is no room for.
     refusals: Quota,
@@ -55,7 +57,17 @@ impl Intake {
     pub(super) fn new(started_at: Time) -> Self {
         let authenticators = Modules::default().authenticators(&Stack::default()).expect("it is built in");
         let (runs, inbox, ended, lately_ended, accounted) = Default::default();
-        Self { started_at, runs, inbox, ended, lately_ended, accounted, authenticators, refusals: Quota::new(1, 1) }
+        Self {
+            started_at,
+            runs,
+            inbox,
+            ended,
+            lately_ended,
+            accounted,
+            has_unheard: false,
+            authenticators,
+            refusals: Quota::new(1, 1),
+        }
     }
 
     pub(super) fn knows(&self, run: RunId) -> bool {
@@ -199,12 +211,18 @@ impl Intake {
         self.retire(now, |run| member.facts.denies(&run.ticket).then_some(true));
     }
 
-    /// Reports the runs that the authority lists as having ended since `ready_at`, but of which nothing came.
+    /// Reports the runs that the authority lists as having ended since `ready_at`, but whose ends never came.
     /// Returns whether a listed run that may be live is unknown here.
     pub(super) fn account_for(&mut self, listed: &[ListedRun], ready_at: Time, now: Time) -> bool {
         let (accounted, mut has_strangers) = (std::mem::take(&mut self.accounted), false);
+        self.has_unheard = false;
         for ListedRun { run, ended_at, end_sealed_at, .. } in listed.iter().cloned() {
-            let publisher = pseudonym(run);
+            let (publisher, is_overdue) = (pseudonym(run), end_sealed_at.is_some_and(|at| now.since(at) >= OVERDUE));
+            if let Some(short) =
+                self.runs.get_mut(&run).filter(|known| is_overdue && known.is_quiet(now) && !known.has_ended)
+            {
+                short.give_up(&mut self.inbox);
+            }
             let notice = match (end_sealed_at.or(ended_at), end_sealed_at) {
                 _ if self.knows(run) || accounted.contains(&run) => None,
                 (Some(at), _) if at < ready_at => None,
@@ -215,7 +233,7 @@ impl Intake {
                     Some(Notice::PublisherSilent { publisher, run, last_heard: None })
                 }
                 _ => {
-                    has_strangers |= ended_at.is_none();
+                    (has_strangers, self.has_unheard) = (has_strangers || ended_at.is_none(), true);
                     continue;
                 }
             };

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use sealbus_crypto::Stack;
 use sealbus_crypto::mesh::SubscriptionKey;
 use sealbus_crypto::module::{Library, Obstacle};
 use sealbus_crypto::stack::Modules;
@@ -157,6 +158,10 @@ impl Keyring {
             })
         });
         sieves.collect::<Option<_>>().unwrap_or_default()
+    }
+
+    pub(super) fn newest_stack(&self) -> Option<Stack> {
+        self.view_keys.iter().max_by_key(|key| key.from_policy).map(|key| key.stack.clone())
     }
 
     fn view_key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {

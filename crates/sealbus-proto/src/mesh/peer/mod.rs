@@ -34,8 +34,9 @@ use crate::wire::management::{Report, SubscriptionReport};
 use crate::wire::mesh::{Answer, Doubt, Frame, Message, SeatReport, Tree};
 use crate::wire::snapshot::{Lapse, ListedRun, Snapshot};
 
-/// How often a root reads the directory, for roots that cover it and for publishers that cannot reach it.
-const ROOT_ENQUIRY_INTERVAL: Duration = Duration::from_secs(10);
+/// How often a root reads the directory, for roots that cover it and for publishers that cannot reach it. Those wait
+/// for longer than this.
+const ROOT_ENQUIRY_INTERVAL: Duration = Duration::from_secs(3);
 const ENQUIRY_INTERVAL: Duration = Duration::from_secs(60);
 const ACCOUNTING_INTERVAL: Duration = Duration::from_secs(2);
 /// How long it waits for the authority before saying so.
@@ -103,11 +104,12 @@ impl Peer {
     }
 
     /// Whether nothing is known to be on its way to the reader.
-    pub fn is_caught_up(&self) -> bool {
+    pub fn is_caught_up(&self, now: Time) -> bool {
         self.is_ready
             && self.starving.is_none()
             && self.intake.inbox.is_empty()
-            && self.intake.runs.values().all(Run::is_whole)
+            && self.intake.runs.values().all(|run| run.is_whole(now))
+            && !self.intake.has_unheard
     }
 
     pub fn credentials(&self) -> &[Credential] {
@@ -188,6 +190,8 @@ impl Peer {
             self.accounted_at = now;
             let listed = if self.seats.is_empty() { &[][..] } else { &self.listed };
             should_enquire |= self.intake.account_for(listed, ready_at, now);
+            let is_doubtful = |run: &Run| run.is_quiet(now) && !run.is_silent(now);
+            self.base.errands.extend(self.intake.runs.values().any(is_doubtful).then_some(Errand::Refresh));
         }
         // A directory that was read before the keys came would be stale by the time of the search.
         if should_enquire && !member.is_enquiring() && self.keyring.present(member, now).is_some() {
@@ -214,7 +218,9 @@ impl Machine for Peer {
             return member.halt = Some(Halt::Lapsed(Lapse::Revoked));
         }
 
-        self.listed = rights.runs.clone();
+        if self.listed != rights.runs {
+            (self.listed, self.accounted_at) = (rights.runs.clone(), Time::MIN);
+        }
         self.keyring.update(rights, snapshot);
         self.base.links.cut_denied(member);
         self.intake.drop_denied(member, now);
@@ -265,6 +271,7 @@ impl Machine for Peer {
         if self.keyring.review_at.is_some_and(|at| at <= now) {
             self.review_credentials(now);
         }
+        self.base.errands.extend(was_away.then_some(Errand::Refresh));
         if was_away || !self.is_ready {
             self.intake.runs.values_mut().for_each(|run| run.excuse(now));
         }
@@ -291,7 +298,7 @@ impl Machine for Peer {
 
     fn describe(&self, report: &mut Report) {
         let Some(peer) = self.base.describe(Action::Subscribe, self.reported_seats.clone()) else { return };
-        let (stack, need, paths) = Default::default();
+        let (stack, (need, paths)) = (self.keyring.newest_stack(), Default::default());
         report.subscribing.push(SubscriptionReport { stream: peer.stream, stack, need, paths });
         report.peers.push(peer);
     }

@@ -203,8 +203,22 @@ impl Run {
             || (QUIET + stagger..2 * SILENT).contains(&quiet)
     }
 
-    pub(super) fn is_whole(&self) -> bool {
-        self.ledgers.is_empty()
+    /// Whether it has all that there is, as far as a recent ledger shows; or has said that it cannot tell.
+    pub(super) fn is_whole(&self, now: Time) -> bool {
+        let is_recent = self.last_sealed_at.is_some_and(|at| now.since(at) < 2 * HEARTBEAT);
+        self.ledgers.is_empty() && (is_recent || self.is_reported_silent)
+    }
+
+    /// Whether it has been quiet for so long that the publisher has been asked.
+    pub(super) fn is_quiet(&self, now: Time) -> bool {
+        now.since(self.heard_at) >= QUIET
+    }
+
+    /// For a run that is known to have ended, although its end has not come.
+    pub(super) fn give_up(&mut self, inbox: &mut Inbox) {
+        inbox.push(self.gap());
+        inbox.push(Arrival::Complete { run: self.id(), rounds: u64::MAX, lanes_from: 0 });
+        self.has_ended = true;
     }
 
     pub(super) fn is_silent(&self, now: Time) -> bool {

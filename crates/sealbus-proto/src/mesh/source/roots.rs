@@ -57,8 +57,12 @@ impl Roots {
     }
 
     pub(super) fn poll(&mut self, ended: &[(LinkId, Ending)], base: &mut Base, now: Time) {
-        for (link, _) in ended {
-            let Some((contact, false)) = self.links.remove(link) else { continue };
+        for (link, ending) in ended {
+            let Some((contact, has_answered)) = self.links.remove(link) else { continue };
+            if has_answered {
+                base.errands.extend((*ending == Ending::Silent).then_some(Errand::Unreachable(contact)));
+                continue;
+            }
             let failures = self.failures.entry(contact.id).or_default();
             *failures += 1;
             match failures {

@@ -114,6 +114,23 @@ fn what_cannot_be_mended_is_told() {
 }
 
 #[test]
+fn a_subscriber_that_sleeps_through_the_end_of_a_run_is_told_of_a_gap() {
+    let mut mesh = small(1, |_| {});
+    let (peer, source) = (mesh.subscribe("reader", ""), mesh.begin_run("source"));
+    flow(&mut mesh, source, 0..4);
+    mesh.flush(source);
+    mesh.set_conduct(peer, Conduct::Frozen);
+    flow(&mut mesh, source, 4..8);
+    mesh.finish(source);
+    mesh.set_conduct(peer, Conduct::Honest);
+    mesh.run_until(|mesh| {
+        let now = mesh.now();
+        mesh.peer(peer).is_caught_up(now)
+    });
+    assert!(matches!(mesh.notices(peer)[..], [Notice::Gap { .. }]) && numbers(&mesh, peer).len() == 4);
+}
+
+#[test]
 fn a_parent_cannot_hide_a_whole_run() {
     let mut mesh = small(1, |_| {});
     let [top, child] = ["", "x < 2"].map(|filter| mesh.subscribe("reader", filter));
