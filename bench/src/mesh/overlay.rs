@@ -47,7 +47,7 @@ fn report(peers: usize, strategy: Strategy) -> Findings {
         "{peers} peers, {strategy}:\n  \
          median and 99th percentile, in ms: joining {:?}, delivery {:?}\n  \
          {} virtual peers, {roots} roots, mean depth {:.1}, greatest {}, most children {most_children}\n  \
-         false positives {}, events lost {lost_events}, notices {notices}\n  \
+         false positives {}, events lost {lost_events}, notices {notices}, pairings at a peer {}\n  \
          colluding parents: have {} of peers as children, know {:.1} of those credentials' {:.1} levels, \
          and are certain of {} of wanted cells\n  \
          an insider: finds {} of ranges by joins, and {} of credentials by events",
@@ -57,6 +57,7 @@ fn report(peers: usize, strategy: Strategy) -> Findings {
         mean_depth(&findings),
         depths[depths.len() - 1],
         percent(findings.false_positives),
+        findings.pairings / peers as u64,
         percent(collusion.exposed),
         collusion.levels_known,
         collusion.levels,

@@ -33,6 +33,8 @@ pub struct Findings {
     pub depths: Vec<u32>,
     pub most_children: u32,
     pub roots: usize,
+    /// For routing and joining, at all the peers that are left.
+    pub pairings: u64,
     /// Of the events that reached peers, the share that matched none of their credentials.
     pub false_positives: f64,
     /// Among peers that were there throughout.
@@ -139,6 +141,7 @@ fn performance(
             arrived + counters.received + counters.false_positives + counters.duplicates,
             unwanted + counters.false_positives,
         );
+        findings.pairings += counters.pairings;
         findings.join_delays.push(node.ready_at.expect("every peer has joined").since(node.started_at));
         findings.depths.extend(mesh.seats(peer).iter().map(|seat| seat.depth));
         findings.most_children =

@@ -35,7 +35,9 @@ impl Peer {
             self.base.counters.pairings += 1;
             Some((seat, token.what.token.open(self.keyring.credentials[seat].path.len(), &keys[seat].join)?))
         });
-        let Some((seat, secret)) = opened else {
+        // A peer below the joiner can never take it, and saying "not now" would have it ask for ever.
+        let is_above = |seat: usize| self.seats[seat].ancestry.iter().any(|ancestor| ancestor.id == joiner.id);
+        let Some((seat, secret)) = opened.filter(|(seat, _)| !is_above(*seat)) else {
             let ancestry = in_tree().map(|seat| &self.seats[seat].ancestry).max_by_key(|all| all.len()).cloned();
             for seat in in_tree().filter(|seat| self.seats[*seat].is_root()).collect::<Vec<_>>() {
                 self.seats[seat].consider(joiner, now + SWAP_DELAY, now);

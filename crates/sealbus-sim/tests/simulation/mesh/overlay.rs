@@ -17,6 +17,7 @@ fn an_overlay_with_churn_loses_nothing_under_either_strategy() {
     let [flooding, multi] = [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(1, 20, 48, strategy));
     for findings in [&flooding, &multi] {
         assert_eq!((findings.lost_events, findings.notices), (0, 0));
+        assert!(findings.pairings < 20 * 400, "{} pairings mean that some peer keeps asking", findings.pairings);
         assert!(findings.most_children as usize <= MAX_CHILDREN && findings.depths.last() > Some(&2));
     }
     assert!(multi.false_positives < flooding.false_positives / 4.0);
