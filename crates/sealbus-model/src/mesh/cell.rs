@@ -1,8 +1,9 @@
 //! An event's indexed values, quantised, and the labels under which its capsule is sealed.
 
 use super::{Attribute, Kind, Schema, Subject};
-use crate::Parsed;
 use crate::filter::{Value, elements};
+use crate::json::{Json, Object, Raw};
+use crate::{Parsed, Path};
 
 /// Bytes in a string that is indexed whole.
 pub(super) const MAX_TEXT_BYTES: u8 = 255;
@@ -91,10 +92,7 @@ impl Attribute {
     fn coordinate(&self, event: &Parsed<'_>) -> Option<Coordinate> {
         let value = match &self.subject {
             Subject::Topic => event.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
-            // A filter on several values, or on none, can hold for ranges that have no cell in common.
-            Subject::Field(path) => {
-                <[_; 1]>::try_from(elements(path.values(event.fields()))).ok()?.into_iter().next()?
-            }
+            Subject::Field(path) => only_value(path, event.fields())?,
         };
         match (&self.kind, value) {
             (_, Value::Null) => Some(Coordinate::Absent),
@@ -104,6 +102,20 @@ impl Attribute {
             _ => None,
         }
     }
+}
+
+/// A filter on several values, or on none, can hold for ranges that have no cell in common.
+fn only_value<'a>(path: &Path, fields: &Object<'a>) -> Option<Value<'a>> {
+    // The usual case, which comes with every event, needs no list.
+    if let [name] = path.names() {
+        match fields.get(name).map(Raw::open) {
+            Some(Json::Number(text)) => return Some(Value::number(text)),
+            Some(Json::Text(text)) => return Some(Value::Text(text)),
+            _ => {}
+        }
+    }
+    let mut values = elements(path.values(fields));
+    values.pop().filter(|_| values.is_empty())
 }
 
 impl Kind {

@@ -21,6 +21,10 @@ use crate::wire::mesh::{Ledger, Message, Signed};
 const WINDOW_BYTES: usize = 8 << 20;
 /// A batch is spread over many chunks, so it is larger than a relay's.
 const BATCH_BYTES: usize = 3 * FULL_BATCH_BYTES;
+/// Each chunk costs several hashes, so a busy run waits longer for a batch that is spread over many lanes. An event
+/// after a pause never waits.
+const GAP_PER_LANE: Duration = Duration::from_micros(150);
+const LONGEST_GAP: Duration = Duration::from_millis(15);
 /// A round with events ends at whichever comes first.
 const ROUND_BYTES: usize = 1 << 20;
 const ROUND_TIME: Duration = Duration::from_millis(100);
@@ -103,14 +107,16 @@ impl Rounds {
 
     /// Returns how long until there is more to do.
     pub(super) fn poll(&mut self, period: &mut Period, stock: &mut Stock, now: Time) -> Duration {
-        if self.has_unsealed() && now.distance(self.header.sealed_at) >= SIGNING_GAP {
+        let gap = LONGEST_GAP.min(SIGNING_GAP + GAP_PER_LANE * period.unsealed_lanes().saturating_sub(1) as u32);
+        let wait = gap.saturating_sub(now.distance(self.header.sealed_at));
+        if self.has_unsealed() && wait.is_zero() {
             self.seal(period, stock, now);
         }
         let length = if self.has_open_events() { ROUND_TIME } else { HEARTBEAT };
         if now.distance(self.opened_at) >= length || self.header.number == 0 {
             self.end_round(period, false, stock, now);
         }
-        if self.has_unsealed() { SIGNING_GAP } else { HEARTBEAT }
+        if self.has_unsealed() { wait } else { HEARTBEAT }
     }
 
     pub(super) fn end_round(&mut self, period: &mut Period, is_last: bool, stock: &mut Stock, now: Time) {
