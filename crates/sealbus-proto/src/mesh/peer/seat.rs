@@ -1,7 +1,7 @@
 //! A virtual peer: one credential's place in its attribute's tree, and the search for a place.
 //!
-//! A search asks several peers at a time whether they cover it. It goes up from a random peer until one does, and
-//! down from one that is full.
+//! A search asks several peers at a time whether they cover it. It goes up from a random peer to the highest that
+//! does, and down from one that is full.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -58,6 +58,7 @@ struct Search {
     /// The peer that has been asked to adopt it.
     chosen: Option<(LinkId, NodeId)>,
     asked: BTreeSet<NodeId>,
+    has_climbed: bool,
 }
 
 /// What a search needs of the rest of its peer.
@@ -144,6 +145,17 @@ impl Seat {
         let Some(search) = &mut self.search else { return };
         let Some((contact, expected)) = search.wave.remove(&link) else { return };
         match verdict {
+            // Its ancestors cover too. Joining wherever there is room would let trees grow lopsided.
+            Some(verdict)
+                if verdict.proof == Some(expected)
+                    && search.asked.len() == 1
+                    && !search.has_climbed
+                    && !self.has_settled
+                    && !verdict.ancestry.is_empty() =>
+            {
+                (search.asked, search.has_climbed) = (BTreeSet::new(), true);
+                search.upward.extend(verdict.ancestry.into_iter().take(MAX_DEPTH).chain([contact]));
+            }
             Some(verdict) if verdict.proof == Some(expected) => return search.offers.push((link, verdict)),
             Some(verdict) => {
                 self.ruled_out.insert(contact.id, now + MEMORY);
@@ -229,12 +241,12 @@ impl Search {
         }
     }
 
-    /// One with room, as high up as can be; or else the one with the fewest peers below it. The rest are let go.
+    /// The highest; then one with room; then the one with the fewest peers below it. The rest are let go.
     fn best_offer(&mut self, taken: &[NodeId], base: &mut Base, now: Time) -> Option<(LinkId, Verdict)> {
         self.offers.sort_by_key(|(link, verdict)| {
             let is_full = verdict.children.len() >= DEGREE;
             let is_taken = base.links.contact(*link).is_some_and(|contact| taken.contains(&contact.id));
-            (is_taken, is_full, if is_full { 0 } else { verdict.ancestry.len() }, verdict.weight)
+            (is_taken, verdict.ancestry.len(), is_full, verdict.weight)
         });
         let mut offers = self.offers.drain(..);
         let best = offers.next();
