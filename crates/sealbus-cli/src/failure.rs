@@ -8,7 +8,7 @@ use sealbus::Error;
 use sealbus_crypto::stack::StackError;
 use sealbus_model::mesh::Inexpressible;
 use sealbus_model::{Filter, NameError};
-use sealbus_net::{AgentError, HomeError};
+use sealbus_net::{AgentError, HomeError, ListenError};
 use sealbus_proto::authority::{ADMIN, Refused};
 use sealbus_server::ServerError;
 use sealbus_server::authority::StoreError;
@@ -254,7 +254,7 @@ impl From<ServerError> for Failure {
             ServerError::NoEvidence(EvidenceError::Unavailable(_)) => failure(Exit::BadInput)
                 .help("name what this machine is with --platform; simulated and trusted need no hardware"),
             ServerError::NoEvidence(_) => failure(Exit::Other),
-            ServerError::Listen { .. } => failure(Exit::Other).help("choose another address with --listen"),
+            ServerError::Listen(error) => error.into(),
             ServerError::Revoked(_) => failure(Exit::Denied),
             ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
             ServerError::AlreadyRunning(_) | ServerError::Store(_) => failure(Exit::Other),
@@ -298,5 +298,11 @@ impl From<NameError> for Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::new(if error.kind() == io::ErrorKind::BrokenPipe { Exit::Quietly } else { Exit::Other }, error)
+    }
+}
+
+impl From<ListenError> for Failure {
+    fn from(error: ListenError) -> Self {
+        Self::new(Exit::Other, error).help("choose another address with --listen")
     }
 }

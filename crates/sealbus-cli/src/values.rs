@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
-use sealbus_model::{FilterError, Time, TimeError, parse_duration};
+use sealbus_model::{Filter, FilterError, Time, TimeError, TopicFilter, parse_duration};
 use sealbus_net::{socket, system_time};
 
 use crate::failure::{Exit, Failure};
@@ -114,6 +114,21 @@ pub(crate) fn expression<T: FromStr<Err = FilterError>>(flag: &str, text: Option
             .collect();
         Failure::new(Exit::BadInput, format!("{flag}, {error}\n    {shown}\n    {:>1$}", "^", error.column() - skipped))
     })
+}
+
+pub(crate) fn topic_filter(text: &str) -> Result<Filter, String> {
+    text.parse::<TopicFilter>().map_err(|error| error.to_string())?;
+    Filter::topic(text).map_err(|error| error.to_string())
+}
+
+/// What `--where` and `--topic` let through together.
+pub(crate) fn filter(text: Option<&str>, topic: Option<&Filter>) -> Result<Option<Filter>, Failure> {
+    match (topic, expression::<Filter>("--where", text)?) {
+        (Some(topic), Some(filter)) => {
+            topic.and(&filter).map(Some).map_err(|error| Failure::new(Exit::BadInput, error).at("--topic with --where"))
+        }
+        (topic, filter) => Ok(filter.or(topic.cloned())),
+    }
 }
 
 #[cfg(test)]

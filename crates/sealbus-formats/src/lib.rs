@@ -1,7 +1,8 @@
-//! Events from and to the files that people have: JSON Lines, CSV, plain lines and raw bytes.
+//! Events from and to the files that people have: JSON Lines, CSV, plain lines, raw bytes and C37.118.
 //!
 //! It works on any reader or buffer, and opens no file itself. This crate is internal.
 
+pub mod c37118;
 mod read;
 mod write;
 

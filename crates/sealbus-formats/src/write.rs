@@ -5,7 +5,10 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sealbus_model::json::{self, Json, Object};
-use sealbus_model::{ContentType, Event};
+use sealbus_model::phasor::Frame;
+use sealbus_model::{ContentType, Event, Rate};
+
+use crate::c37118::Configs;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutputFormat {
@@ -14,6 +17,8 @@ pub enum OutputFormat {
     Csv,
     /// Opaque content as it is, and JSON on one line.
     Lines,
+    /// Data frames, each source's after its configuration. With the rate to which they were thinned on the way.
+    C37118(Option<Rate>),
 }
 
 /// Where an event came from.
@@ -27,23 +32,30 @@ pub struct Meta<'a> {
 pub enum WriteError {
     #[error("an event has the field {0:?}, which the first event lacked, so it has no column")]
     NoColumn(String),
+    #[error("an event is not a C37.118 frame")]
+    NoFrame,
 }
 
-#[derive(Debug)]
 pub struct EventWriter {
     format: OutputFormat,
     columns: Option<Vec<String>>,
+    configs: Configs,
 }
 
 impl EventWriter {
     pub fn new(format: OutputFormat) -> Self {
-        Self { format, columns: None }
+        Self { format, columns: None, configs: Configs::default() }
     }
 
-    /// Appends one event, ending in a line end. After an error nothing has been appended.
+    /// Appends one event, which as text ends in a line end. After an error nothing has been appended.
     pub fn write(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<Meta<'_>>) -> Result<(), WriteError> {
         match (self.format, meta) {
             (OutputFormat::Csv, _) => return self.write_row(out, event, meta),
+            (OutputFormat::C37118(rate), _) => {
+                let frame = Frame::of(event).ok_or(WriteError::NoFrame)?;
+                self.configs.write(rate.map(|rate| frame.slowed_to(rate)).as_ref().unwrap_or(frame), out);
+                return Ok(());
+            }
             (OutputFormat::Lines, None) if event.content_type() != ContentType::Json => {
                 out.extend_from_slice(event.content())
             }

@@ -1,10 +1,12 @@
 //! Events.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use crate::limits::{MAX_EVENT_BYTES, MAX_JSON_DEPTH, MAX_METADATA_BYTES, MAX_METADATA_ENTRIES, MAX_TOPIC_BYTES};
+use crate::phasor::Frame;
 use crate::{Share, Time, json};
 
 /// Content, with an optional time, topic and metadata. All of it travels sealed.
@@ -13,7 +15,9 @@ use crate::{Share, Time, json};
 #[derive(Clone, PartialEq, Eq)]
 pub struct Event {
     pub(crate) content_type: ContentType,
+    /// Empty if there is a frame.
     pub(crate) content: Bytes,
+    pub(crate) frame: Option<Arc<Frame>>,
     pub(crate) time: Option<Time>,
     pub(crate) topic: Option<Box<str>>,
     pub(crate) metadata: Vec<(String, String)>,
@@ -40,6 +44,7 @@ impl Event {
         Ok(Self {
             content_type: ContentType::Opaque,
             content,
+            frame: None,
             time: None,
             topic: None,
             metadata: Vec::new(),
@@ -85,9 +90,10 @@ impl Event {
         self.content_type
     }
 
-    /// The content: the publisher's own bytes, unless a grant's field list removed some.
+    /// The content: the publisher's own bytes, unless a grant's field list removed some. Of a C37.118 frame, its
+    /// values as JSON.
     pub fn content(&self) -> &Bytes {
-        &self.content
+        self.frame.as_ref().map_or(&self.content, |frame| frame.json())
     }
 
     /// When it happened. A received event lacks it only where a grant hides it.
@@ -106,9 +112,18 @@ impl Event {
     }
 }
 
+/// The content as it is sealed, in two parts.
+pub fn sealed_content(event: &Event) -> [&[u8]; 2] {
+    event.frame.as_ref().map_or([&event.content, &[]], |frame| frame.encoded())
+}
+
+pub fn sealed_size(event: &Event) -> usize {
+    sealed_content(event).iter().map(|part| part.len()).sum()
+}
+
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Event({:?}, {} bytes)", self.content_type, self.content.len())
+        write!(f, "Event({:?}, {} bytes)", self.content_type, sealed_size(self))
     }
 }
 

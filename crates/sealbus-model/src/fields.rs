@@ -26,6 +26,10 @@ impl Fields {
         self.topic || self.time
     }
 
+    pub fn has_topic(&self) -> bool {
+        self.topic
+    }
+
     /// Also allows the paths of `other`.
     pub fn extend(&mut self, other: &Self) {
         self.paths.extend(other.paths().cloned());
@@ -119,7 +123,7 @@ fn value_contains_only(value: Raw<'_>, paths: &[&[String]]) -> bool {
     }
 }
 
-fn below<'a>(paths: &[&'a [String]], name: &str) -> Vec<&'a [String]> {
+pub(crate) fn below<'a>(paths: &[&'a [String]], name: &str) -> Vec<&'a [String]> {
     paths
         .iter()
         .filter_map(|path| path.split_first())

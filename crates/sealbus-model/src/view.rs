@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::fmt;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::json::Object;
+use crate::phasor::{self, Frame};
 use crate::rate::{Thinning, tick_at};
 use crate::{ContentType, Event, Fields, Filter, Pseudonymiser, Rate, Scope, fields, pseudonym};
 
@@ -41,7 +43,7 @@ impl<'a> Parsed<'a> {
     /// Empty for an opaque event.
     pub fn fields(&self) -> &Object<'a> {
         self.fields.get_or_init(|| match self.event.content_type {
-            ContentType::Json => Object::parse(&self.event.content).unwrap_or_default(),
+            ContentType::Json => Object::parse(self.event.content()).unwrap_or_default(),
             ContentType::Opaque => Object::default(),
         })
     }
@@ -95,6 +97,19 @@ impl View {
 
     /// What a subscriber in this view gets of the event: the fields of every scope that matches, or nothing.
     pub fn project<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
+        let mut seen = self.project_fields(parsed)?;
+        if let Some((frame, rate)) = Frame::of(&seen).and_then(|frame| Some((frame, self.rate()?))) {
+            seen.to_mut().frame = Some(Arc::new(frame.slowed_to(rate)));
+        }
+        Some(seen)
+    }
+
+    /// Of an event that `project` gave nothing of: whether it would have, had the event had fields.
+    pub fn withholds(&self, parsed: &Parsed<'_>) -> bool {
+        parsed.event.content_type == ContentType::Opaque && self.matching(parsed).next().is_some()
+    }
+
+    fn project_fields<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
         let event = parsed.event;
         let mut scopes = Vec::new();
         for scope in self.matching(parsed) {
@@ -109,16 +124,26 @@ impl View {
         }
         let lists: Vec<&Fields> = scopes.iter().filter_map(|scope| scope.fields.as_ref()).collect();
         let has_all_fields = lists.len() < scopes.len();
+        let topic = event.topic.clone().filter(|_| lists.iter().any(|list| list.topic));
+        // A frame has no place for a pseudonym, so it then goes on as plain JSON.
+        if let Some(frame) = Frame::of(event).filter(|_| scopes.iter().all(|scope| scope.pseudonyms.is_none())) {
+            match frame.reduced(&paths_of(&lists)) {
+                Some(reduced) => return Some(Cow::Owned(Event { topic, ..reduced.into_event() })),
+                None if !lists.iter().any(|list| phasor::names_header(list)) => return None,
+                None => {}
+            }
+        }
         let content = if has_all_fields {
-            event.content.clone()
+            event.content().clone()
         } else {
             fields::project(parsed.fields(), &paths_of(&lists)).into()
         };
         Some(Cow::Owned(Event {
             content_type: ContentType::Json,
             content: with_pseudonyms(content, &scopes, parsed.pseudonyms)?,
+            frame: None,
             time: event.time.filter(|_| has_all_fields || lists.iter().any(|list| list.time)),
-            topic: event.topic.clone().filter(|_| lists.iter().any(|list| list.topic)),
+            topic,
             metadata: Vec::new(),
             shares: None,
         }))
@@ -142,6 +167,7 @@ impl View {
             return Self::full();
         }
         let lists: Vec<&Fields> = reader.0.iter().filter_map(|scope| scope.fields.as_ref()).collect();
+        let shown: Vec<Fields> = lists.iter().map(|list| phasor::with_context(list)).collect();
         let reader_may_see_all = lists.len() < reader.0.len();
         Self::new(self.0.iter().map(|scope| {
             let fields = scope.fields.as_ref().map(|allowed| {
@@ -149,7 +175,7 @@ impl View {
                     return allowed.clone();
                 }
                 // `$time` keeps the list from being empty, and means nothing to `admits`.
-                let paths = lists.iter().flat_map(|list| list.shared_paths(allowed)).collect();
+                let paths = shown.iter().flat_map(|list| list.shared_paths(allowed)).collect();
                 Fields { paths, topic: false, time: true }
             });
             Scope {

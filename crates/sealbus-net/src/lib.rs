@@ -12,6 +12,7 @@ pub mod files;
 mod frame;
 mod home;
 mod join;
+mod listener;
 pub mod noise;
 pub mod socket;
 pub mod tls;
@@ -24,6 +25,7 @@ pub use disk::FileDisk;
 pub use frame::{FrameReader, FrameWriter};
 pub use home::{Home, HomeError};
 pub use join::{JoinError, join};
+pub use listener::{HandshakePermit, ListenError, Listener, raise_open_file_limit};
 
 /// A task that is stopped when this is dropped.
 #[derive(Debug)]

@@ -5,10 +5,8 @@
 
 pub mod authority;
 pub mod broker;
-mod listener;
 pub mod relay;
 
-use std::io;
 use std::path::PathBuf;
 
 use authority::StoreError;
@@ -39,8 +37,8 @@ pub enum ServerError {
     NoEvidence(#[from] broker::EvidenceError),
     #[error("a server is already running in {}", .0.display())]
     AlreadyRunning(PathBuf),
-    #[error("cannot listen on {address}: {source}")]
-    Listen { address: String, source: io::Error },
+    #[error(transparent)]
+    Listen(#[from] sealbus_net::ListenError),
     #[error("{} has been revoked", .0.local())]
     Revoked(NodeName),
     #[error("the log of {stream} could not be made durable, so nothing more can be acknowledged: {cause}")]

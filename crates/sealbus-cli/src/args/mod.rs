@@ -14,7 +14,7 @@ pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_crypto::stack::StackRequest;
-use sealbus_model::{Bandwidth, Domain, Rate, Share, Time, parse_duration};
+use sealbus_model::{Bandwidth, Domain, Filter, Rate, Share, Time, parse_duration};
 pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
@@ -304,6 +304,9 @@ pub(crate) struct Grant {
     pub(crate) stream: String,
     #[command(flatten)]
     pub(crate) limits: Limits,
+    /// Only events whose topic matches, as in plant/+/boiler/#
+    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
+    pub(crate) topic: Option<Filter>,
     /// Only for the member with these keys, as `sealbus status` shows in its home. Its own authority then cannot read
     #[arg(long, value_name = "FINGERPRINT", value_parser = values::fingerprint)]
     pub(crate) pin: Option<Digest>,
@@ -366,6 +369,9 @@ pub(crate) struct Preview {
     pub(crate) file: PathBuf,
     #[command(flatten, next_help_heading = "A grant to try, on top of those they have")]
     pub(crate) limits: Limits,
+    /// What `grant` calls --topic: only events whose topic matches, as in plant/+/boiler/#
+    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
+    pub(crate) grant_topic: Option<Filter>,
     #[command(flatten, next_help_heading = "Reading the file")]
     pub(crate) input: Input,
 }
@@ -419,6 +425,8 @@ pub(crate) enum InputFormat {
     Lines,
     /// The whole input is one opaque event
     Raw,
+    /// Each IEEE C37.118 data frame is an event
+    C37118,
 }
 
 #[derive(Args)]
@@ -428,6 +436,9 @@ pub(crate) struct Subscribe {
     /// Only events that match this SQL expression
     #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
     pub(crate) filter: Option<String>,
+    /// Only events whose topic matches, as in plant/+/boiler/#
+    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
+    pub(crate) topic: Option<Filter>,
     /// Only the ticks that this lower rate selects. Relays drop the rest
     #[arg(long, value_name = "HZ")]
     pub(crate) rate: Option<Rate>,
@@ -470,4 +481,6 @@ pub(crate) enum OutputFormat {
     Csv,
     /// Opaque events as they are, one on each line
     Lines,
+    /// IEEE C37.118 data frames, after their configuration
+    C37118,
 }

@@ -5,13 +5,19 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use sealbus::{Event, Share};
+use sealbus_formats::c37118::Damage;
 use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
 use sealbus_model::mesh::Schema;
+use sealbus_model::phasor::{HEADER_BYTES, Header};
 use sealbus_model::{Parsed, share};
 use sealbus_proto::wire::snapshot::StreamFacts;
 
 use crate::args;
 use crate::failure::{Exit, Failure};
+use crate::report::counted;
+
+/// Bad records that get a warning each. The rest are only counted.
+pub(super) const MAX_WARNINGS: u64 = 100;
 
 /// A file or standard input, opened but not yet read.
 pub(super) struct Source {
@@ -49,10 +55,15 @@ impl Source {
             args::InputFormat::Csv => InputFormat::Csv,
             args::InputFormat::Lines => InputFormat::Lines,
             args::InputFormat::Raw => InputFormat::Raw,
+            args::InputFormat::C37118 => InputFormat::C37118,
         });
         let delimiter =
             path.and_then(Path::extension).filter(|extension| extension.eq_ignore_ascii_case("tsv")).map(|_| b'\t');
-        let format = named.or_else(|| InputFormat::from_extension(path?));
+        let is_capture = named.is_none() && file.as_ref().is_some_and(|(path, _)| begins_with_frame(path));
+        if is_capture {
+            say!("note: reading {name} as C37.118 frames; --format overrides that");
+        }
+        let format = named.or(is_capture.then_some(InputFormat::C37118)).or_else(|| InputFormat::from_extension(path?));
         Ok(Self {
             name,
             file,
@@ -61,6 +72,11 @@ impl Source {
             labels,
             schema: None,
         })
+    }
+
+    /// Such events have times of their own.
+    pub(super) fn is_c37118(&self) -> bool {
+        self.options.format == Some(InputFormat::C37118)
     }
 
     /// In a mesh, an event that has no cell is a bad line.
@@ -72,7 +88,7 @@ impl Source {
     pub(super) fn into_events(self) -> Result<Events, Failure> {
         let is_guessed = self.options.format.is_none();
         let mut reader = EventReader::new(self.bytes, self.options).map_err(|error| match is_guessed {
-            true => describe(&self.name, error).help("name the format with --format jsonl, csv, lines or raw"),
+            true => describe(&self.name, error).help("name the format with --format jsonl, csv, lines, raw or c37118"),
             false => describe(&self.name, error),
         })?;
         match reader.format() {
@@ -90,6 +106,35 @@ impl Source {
             });
         }
         Ok(Events { name: self.name, reader, labels: self.labels })
+    }
+}
+
+fn begins_with_frame(path: &Path) -> bool {
+    let mut start = [0; HEADER_BYTES];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && Header::read(&start).is_some()
+}
+
+/// The damaged stretches of a capture, which are skipped.
+#[derive(Default)]
+pub(super) struct Damages {
+    count: u64,
+    bytes: u64,
+}
+
+impl Damages {
+    pub(super) fn add(&mut self, source: &str, damage: Damage) {
+        (self.count, self.bytes) = (self.count + 1, self.bytes + damage.length);
+        if self.count <= MAX_WARNINGS {
+            say!("warning: {source}: skipped {damage}");
+        }
+    }
+
+    /// Says how many there were, and returns that.
+    pub(super) fn finish(self) -> u64 {
+        if self.count > 0 {
+            say!("skipped {}, {} in all", counted(self.count, "damaged part"), counted(self.bytes, "byte"));
+        }
+        self.count
     }
 }
 
@@ -134,6 +179,7 @@ pub(super) enum Item {
     },
     /// With the header of its file, if that has one.
     Bad(BadRecord, Vec<u8>),
+    Damaged(Damage),
 }
 
 impl Iterator for Events {
@@ -145,6 +191,7 @@ impl Iterator for Events {
         Some(match next? {
             Ok(event) => self.labels.attach(event).map(|event| Item::Event { line: self.reader.line(), event }),
             Err(ReadError::Bad(bad)) => Ok(Item::Bad(bad, self.reader.header().to_vec())),
+            Err(ReadError::Damaged(damage)) => Ok(Item::Damaged(damage)),
             Err(error) => Err(describe(&self.name, error)),
         })
     }

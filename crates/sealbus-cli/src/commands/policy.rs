@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_model::{
-    Action, Fields, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
+    Action, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
 };
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{
@@ -96,7 +96,7 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
 }
 
 pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure> {
-    let scope = scope_of(&grant.limits)?;
+    let scope = scope_of(&grant.limits, grant.topic.as_ref())?;
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
     let domain = state.domain().clone();
@@ -124,6 +124,10 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
         say!("history reaches back to {}, when this view was created; nothing was sealed for it before", when(time));
     }
     explain_holder(state, made);
+    let hides_topic = made.scope.fields.as_ref().is_some_and(|fields| !fields.has_topic());
+    if grant.topic.is_some() && hides_topic && made.action == Action::Subscribe {
+        say!("note: --fields hides the topic, which MQTT clients need; name $topic in the list to show it");
+    }
     let mesh = state.stream_named(&made.stream).and_then(|stream| stream.settings.mesh.as_ref());
     if mesh.is_some_and(|mesh| mesh.schema.exactly(made.scope.filter.as_ref()).is_ok_and(|all| all.is_empty())) {
         say!("warning: no event within the stream's index can match that filter");
@@ -181,8 +185,8 @@ pub(super) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(
     report::print(as_json, &json!({ "stream": name.local(), "views": views }), "")
 }
 
-pub(super) fn scope_of(limits: &Limits) -> Result<Scope, Failure> {
-    let filter = values::expression("--where", limits.filter.as_deref())?;
+pub(super) fn scope_of(limits: &Limits, topic: Option<&Filter>) -> Result<Scope, Failure> {
+    let filter = values::filter(limits.filter.as_deref(), topic)?;
     let mut fields: Option<Fields> = values::expression("--fields", limits.fields.as_deref())?;
     let replaced = Some(limits.pseudonyms.join(",")).filter(|_| !limits.pseudonyms.is_empty());
     let replaced: Option<Fields> = values::expression("--pseudonym", replaced.as_deref())?;

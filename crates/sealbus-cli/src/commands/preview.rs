@@ -16,7 +16,7 @@ use sealbus_proto::authority::{ADMIN, Refused, State, require_fit_scope};
 use sealbus_server::authority::Authority;
 use sealbus_wasm::Shelf;
 
-use super::input::{self, Item, Source};
+use super::input::{self, Damages, Item, Source};
 use super::policy::{grants_of, principal, scope_of};
 use crate::args::Preview;
 use crate::failure::{Exit, Failure};
@@ -45,17 +45,27 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     if let Some(mesh) = &record.settings.mesh {
         view.scopes().iter().try_for_each(|scope| require_fit_scope(&mesh.schema, scope, Action::Subscribe))?;
     }
+    if preview.input.topic.as_ref().is_some_and(|topic| topic.contains(['+', '#'])) {
+        return Err(Failure::new(
+            Exit::BadInput,
+            "here --topic gives the file's events a topic, which has no wildcard",
+        )
+        .help("try a grant's topic filter with --grant-topic"));
+    }
+    let mut source = Source::open(Some(&preview.file), &preview.input)?;
     let pseudonym_keys = PseudonymKeys::derive(record.pseudonym_seed(), [&view]);
     if !preview.limits.pseudonyms.is_empty() {
         say!("note: a real grant gets a key of its own, so its pseudonyms will differ from these");
     }
-    if view.scopes().iter().any(|scope| scope.rate.is_some()) && preview.input.time_field.is_none() {
+    if view.scopes().iter().any(|scope| scope.rate.is_some())
+        && preview.input.time_field.is_none()
+        && !source.is_c37118()
+    {
         say!(
             "warning: a rate selects by event time, and without --time-field each event gets the \
              time at which it is read"
         );
     }
-    let mut source = Source::open(Some(&preview.file), &preview.input)?;
     source.require_cells(&record.facts());
     let name = source.name.clone();
     let mut unfound: BTreeSet<Path> =
@@ -63,11 +73,15 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     unfound.extend(preview.input.shares.iter().flat_map(share::paths_of));
     let (mut writer, mut out, mut line) =
         (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
-    let (mut read, mut shown, mut lost) = (0, 0, 0);
+    let (mut read, mut shown, mut lost, mut withheld, mut damages) = (0, 0, 0, 0, Damages::default());
     for item in source.into_events()? {
         let event = match item? {
             Item::Event { event, .. } if event.time().is_none() => event.with_time(system_time()),
             Item::Event { event, .. } => event,
+            Item::Damaged(damage) => {
+                damages.add(&name, damage);
+                continue;
+            }
             Item::Bad(bad, _) if preview.input.skip_bad => {
                 say!("warning: skipped {}", input::describe_bad(&name, &bad));
                 continue;
@@ -80,9 +94,9 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         let parsed = Parsed::new(&event).in_stream(rate, &pseudonym_keys);
         unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
         let reader = foreign.as_ref().map(|(name, roles)| (name, roles));
-        let Some(seen) = view.project(&parsed).and_then(|seen| share::apply(&event, seen, reader, needs_share)) else {
-            continue;
-        };
+        let granted = view.project(&parsed);
+        withheld += u64::from(granted.is_none() && view.withholds(&parsed));
+        let Some(seen) = granted.and_then(|seen| share::apply(&event, seen, reader, needs_share)) else { continue };
         let passes = filters.pass(&seen);
         lost += u64::from(passes.is_err());
         if passes == Ok(true) {
@@ -93,8 +107,12 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         }
     }
     out.flush()?;
+    damages.finish();
     unfound.iter().for_each(|path| say!("warning: no event in {name} has the field {path}"));
     say!("{} would get {shown} of {}: {view}", preview.who, counted(read, "event"));
+    if withheld > 0 {
+        say!("its field list withholds {}", counted(withheld, "opaque event"));
+    }
     if foreign.is_some() && (needs_share || !preview.input.shares.is_empty()) {
         say!("of that, another domain gets only what --share names");
     }
@@ -139,7 +157,7 @@ fn filters_of(state: &State, stack: &Stack) -> Result<Filters, Failure> {
 
 fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View, Failure> {
     let who = principal(state, &preview.who)?;
-    let (limits, scope) = (&preview.limits, scope_of(&preview.limits)?);
+    let (limits, scope) = (&preview.limits, scope_of(&preview.limits, preview.grant_topic.as_ref())?);
     let tried = (!scope.is_unlimited() || limits.replace || limits.history || limits.until.is_some()).then_some(scope);
     if let Principal::Member(name) = &who
         && name.domain() == state.domain()

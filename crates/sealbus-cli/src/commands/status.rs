@@ -62,11 +62,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
     let (streams, stream_table) = listing::describe_streams(state);
     let (brokers, broker_table) = attest::describe_brokers(state);
     let (mesh_peers, mesh_tables) = mesh::of_domain(state, &presence);
-    let views = state.streams().flat_map(|stream| {
-        stream
-            .live_views()
-            .map(|(id, view, key)| [stream.name.local().into(), id.to_string(), key.to_string(), view.to_string()])
-    });
+    let (views, view_table) = describe_views(state);
     let (processes, rows): (Vec<Value>, Vec<_>) = presence.iter().filter_map(|one| process(state, one)).unzip();
     let ((pads, pad_table), (alarms, alarm_table)) = (describe_pads(state), describe_alarms(state));
     let json = json!({
@@ -74,9 +70,8 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
-        "limits": partners::limits_json(&state.limits()), "mesh": mesh_peers,
+        "limits": partners::limits_json(&state.limits()), "mesh": mesh_peers, "views": views,
     });
-    let view_table = table(["STREAM", "VIEW", "KEY", "LETS THROUGH"], views);
     Ok((
         json,
         vec![
@@ -94,6 +89,21 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
             alarm_table,
         ],
     ))
+}
+
+fn describe_views(state: &State) -> (Value, String) {
+    let (mut json, mut rows) = (Vec::new(), Vec::new());
+    for stream in state.streams() {
+        for (id, view, key) in stream.live_views() {
+            let (name, withheld) = (stream.name.local(), state.withheld_from(stream.id, id));
+            json.push(json!({
+                "stream": name, "id": id.0, "key_version": key, "description": view.to_string(), "withheld": withheld,
+            }));
+            let withheld = or_dash((withheld > 0).then(|| counted(withheld, "opaque event")));
+            rows.push([name.into(), id.to_string(), key.to_string(), withheld, view.to_string()]);
+        }
+    }
+    (json.into(), table(["STREAM", "VIEW", "KEY", "WITHHELD", "LETS THROUGH"], rows))
 }
 
 fn describe_pads(state: &State) -> (Value, String) {

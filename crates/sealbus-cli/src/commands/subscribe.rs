@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
-use sealbus_formats::{EventWriter, Meta, OutputFormat};
+use sealbus_formats::{EventWriter, Meta, OutputFormat, WriteError};
 use sealbus_net::Home;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -25,8 +25,11 @@ const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
 const OVERSLEEP: Duration = Duration::from_millis(250);
 
 pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
+    if flags.meta && matches!(flags.format, args::OutputFormat::C37118) {
+        return Err(Failure::new(Exit::BadInput, "a C37.118 frame has no place for --meta").help("use --format jsonl"));
+    }
     let mut options = SubscribeOptions::default().start_at(flags.from);
-    if let Some(filter) = values::expression("--where", flags.filter.as_deref())? {
+    if let Some(filter) = values::filter(flags.filter.as_deref(), flags.topic.as_ref())? {
         options = options.filter(filter);
     }
     if let Some(name) = &flags.durable {
@@ -55,6 +58,7 @@ pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
         args::OutputFormat::Jsonl => OutputFormat::JsonLines,
         args::OutputFormat::Csv => OutputFormat::Csv,
         args::OutputFormat::Lines => OutputFormat::Lines,
+        args::OutputFormat::C37118 => OutputFormat::C37118(flags.rate),
     });
     let (output, now) = (Vec::new(), Instant::now());
     let mut printer = Printer {
@@ -147,7 +151,13 @@ impl Printer {
                 let meta = self.flags.meta.then_some(Meta { publisher: &received.publisher, seq: received.seq });
                 self.events += 1;
                 self.writer.write(&mut self.output, &received.event, meta).map_err(|error| {
-                    Failure::new(Exit::BadInput, error).help("events of differing shapes need --format jsonl")
+                    Failure::new(Exit::BadInput, &error).help(match error {
+                        WriteError::NoColumn(_) => "events of differing shapes need --format jsonl",
+                        WriteError::NoFrame => {
+                            "use --format jsonl, or leave such events out with --where; a frame also stops being one \
+                             under a grant with a pseudonym or without any station"
+                        }
+                    })
                 })
             }
             Delivery::Notice(notice) => {
@@ -161,7 +171,7 @@ impl Printer {
 
     fn flush(&mut self) -> io::Result<()> {
         if !self.output.is_empty() {
-            let written = io::stdout().write_all(&self.output);
+            let written = io::stdout().write_all(&self.output).and_then(|()| io::stdout().flush());
             self.output.clear();
             // Time spent waiting for a slow reader is not time without events.
             self.last_event_at = Instant::now();

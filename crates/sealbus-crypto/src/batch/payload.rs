@@ -1,6 +1,8 @@
 //! The plaintext of a chunk: its events, one after another.
 
 use bytes::{Buf, BufMut, Bytes};
+use sealbus_model::event::{sealed_content, sealed_size};
+use sealbus_model::phasor::Frame;
 use sealbus_model::{ContentType, Event, Time, share};
 
 use super::codec::take;
@@ -10,6 +12,7 @@ const HAS_TIME: u8 = 2;
 const HAS_TOPIC: u8 = 4;
 const HAS_METADATA: u8 = 8;
 const HAS_SHARES: u8 = 16;
+const IS_FRAME: u8 = 32;
 
 /// Events waiting to be sealed as one chunk.
 #[derive(Default)]
@@ -27,10 +30,11 @@ impl Payload {
                 | flag(HAS_TIME, event.time().is_some())
                 | flag(HAS_TOPIC, event.topic().is_some())
                 | flag(HAS_METADATA, !event.metadata().is_empty())
-                | flag(HAS_SHARES, !shares.is_empty()),
+                | flag(HAS_SHARES, !shares.is_empty())
+                | flag(IS_FRAME, Frame::of(event).is_some()),
         );
-        out.put_u32(event.content().len() as u32);
-        out.extend_from_slice(event.content());
+        out.put_u32(sealed_size(event) as u32);
+        sealed_content(event).iter().for_each(|part| out.extend_from_slice(part));
         if let Some(time) = event.time() {
             out.put_i64(time.unix_nanos());
         }
@@ -68,10 +72,15 @@ impl Payload {
     pub fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
         let mut events = Vec::with_capacity(count.min(4096) as usize);
         for _ in 0..count {
-            let flags = input.try_get_u8().ok().filter(|flags| *flags < HAS_SHARES << 1)?;
+            let flags = input.try_get_u8().ok().filter(|flags| *flags < IS_FRAME << 1)?;
             let length = input.try_get_u32().ok()?;
             let content = take(&mut input, length as usize)?;
-            let mut event = if flags & IS_JSON == 0 { Event::opaque(content) } else { Event::json(content) }.ok()?;
+            let mut event = match (flags & IS_JSON != 0, flags & IS_FRAME != 0) {
+                (false, false) => Event::opaque(content).ok()?,
+                (true, false) => Event::json(content).ok()?,
+                (true, true) => Frame::decode(content)?.into_event(),
+                (false, true) => return None,
+            };
             if flags & HAS_TIME != 0 {
                 event = event.with_time(Time::from_unix_nanos(input.try_get_i64().ok()?));
             }

@@ -2,20 +2,24 @@
 
 mod cells;
 mod csv;
+mod frames;
 mod input;
 mod lines;
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use sealbus_model::json::{Json, Object};
 use sealbus_model::limits::MAX_EVENT_BYTES;
+use sealbus_model::phasor::{Frame, Header};
 use sealbus_model::{Event, EventError, Fields, Time};
 
 use self::csv::CsvRecords;
+use self::frames::Frames;
 use self::input::Input;
 use self::lines::Lines;
+use crate::c37118::{Configs, Damage};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InputFormat {
@@ -27,6 +31,8 @@ pub enum InputFormat {
     Lines,
     /// The whole input is one opaque event.
     Raw,
+    /// Each C37.118 data frame is an event.
+    C37118,
 }
 
 impl InputFormat {
@@ -36,6 +42,7 @@ impl InputFormat {
             "csv" | "tsv" => Some(Self::Csv),
             "log" => Some(Self::Lines),
             "bin" => Some(Self::Raw),
+            "c37118" | "c37" => Some(Self::C37118),
             _ => None,
         }
     }
@@ -58,6 +65,9 @@ pub enum ReadError {
     /// Reading can go on with the next record.
     #[error("line {}: {}", .0.line, .0.cause)]
     Bad(BadRecord),
+    /// Reading goes on with the next frame.
+    #[error("{0}")]
+    Damaged(Damage),
     /// Nothing in the input can be read as it was asked to be.
     #[error("{0}")]
     Unusable(String),
@@ -86,6 +96,7 @@ pub struct EventReader {
     /// The option as it was given, and as a path if it reads as one.
     time_field: Option<(String, Option<sealbus_model::Path>)>,
     lines: Lines,
+    frames: Frames,
     lines_read: u64,
     last_line: u64,
     screen: Option<Screen>,
@@ -95,9 +106,18 @@ type Screen = Box<dyn Fn(&Event) -> Result<(), String> + Send>;
 
 impl EventReader {
     /// Reads as far as the first line if it must guess the format, and past the header of a CSV file.
-    pub fn new(input: impl Read + Send + 'static, options: ReadOptions) -> Result<Self, ReadError> {
+    pub fn new(input: impl Read + Send + 'static, mut options: ReadOptions) -> Result<Self, ReadError> {
+        let mut input = Input::new(input);
+        if options.format.is_none() && Header::read(input.fill_buf()?).is_some() {
+            options.format = Some(InputFormat::C37118);
+        }
+        if options.format == Some(InputFormat::C37118) && is_packet_capture(input.fill_buf()?) {
+            return Err(ReadError::Unusable(
+                "it is a packet capture; save the bytes that the device sent, as Wireshark's Follow Stream does".into(),
+            ));
+        }
         let mut input = match options.format {
-            Some(InputFormat::Lines | InputFormat::Raw) => Input::new(input),
+            Some(InputFormat::Lines | InputFormat::Raw | InputFormat::C37118) => input,
             _ => Input::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)),
         };
         let mut head = Vec::new();
@@ -114,12 +134,18 @@ impl EventReader {
                 (InputFormat::Lines | InputFormat::Raw, _) => {
                     return Err(ReadError::Unusable("opaque events have no field to take a time from".into()));
                 }
+                (InputFormat::C37118, _) => {
+                    return Err(ReadError::Unusable(
+                        "a C37.118 frame has its own time, so it takes no time field".into(),
+                    ));
+                }
                 (_, Some(csv)) => csv.require_column(name, path_of(name).as_ref())?,
                 _ => {}
             }
         }
         let time_field = options.time_field.map(|name| (name.clone(), path_of(&name)));
-        Ok(Self { input, format, csv, time_field, lines: Lines::default(), lines_read: 0, last_line: 0, screen: None })
+        let (lines, frames) = Default::default();
+        Ok(Self { input, format, csv, time_field, lines, frames, lines_read: 0, last_line: 0, screen: None })
     }
 
     /// An event for which `screen` gives a cause is a bad record.
@@ -141,12 +167,15 @@ impl EventReader {
         self.csv.as_mut().map(|csv| std::mem::take(&mut csv.warnings)).unwrap_or_default()
     }
 
-    /// The line on which the last event began.
+    /// The line on which the last event began, or the number of a data frame.
     pub fn line(&self) -> u64 {
         self.last_line
     }
 
     fn read(&mut self) -> Result<Option<Event>, ReadError> {
+        if self.format == InputFormat::C37118 {
+            return self.frames.next(&mut self.input)?.map(|frame| self.screen_frame(frame)).transpose();
+        }
         let Some(Record { line, text }) = self.next_record()? else { return Ok(None) };
         self.last_line = line;
         let text = bytes::Bytes::from(text);
@@ -158,6 +187,15 @@ impl EventReader {
         let event = event.and_then(|event| self.with_time(event));
         let event = event.and_then(|event| self.screen.iter().try_for_each(|screen| screen(&event)).map(|()| event));
         event.map(Some).map_err(|cause| ReadError::Bad(BadRecord { line, cause, text: text.into() }))
+    }
+
+    fn screen_frame(&mut self, frame: Frame) -> Result<Event, ReadError> {
+        self.last_line += 1;
+        let event = frame.into_event();
+        let Some(Err(cause)) = self.screen.as_ref().map(|screen| screen(&event)) else { return Ok(event) };
+        let mut text = Vec::new();
+        Frame::of(&event).inspect(|frame| Configs::default().write(frame, &mut text));
+        Err(ReadError::Bad(BadRecord { line: self.last_line, cause, text }))
     }
 
     fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
@@ -212,6 +250,13 @@ fn guess(first_line: &[u8]) -> Result<InputFormat, ReadError> {
         _ if csv::looks_like_header(first_line) => Ok(InputFormat::Csv),
         _ => Ok(InputFormat::Lines),
     }
+}
+
+/// By the magic numbers of pcap, in either byte order and resolution, and of pcapng.
+fn is_packet_capture(start: &[u8]) -> bool {
+    let mut magics =
+        start.first_chunk().into_iter().flat_map(|bytes| [u32::from_be_bytes(*bytes), u32::from_le_bytes(*bytes)]);
+    magics.any(|magic| matches!(magic, 0xA1B2_C3D4 | 0xA1B2_3C4D | 0x0A0D_0D0A))
 }
 
 fn path_of(name: &str) -> Option<sealbus_model::Path> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Comparison, Expr, Filter, Glyph, Operand, Test, Value};
+use super::{Comparison, Expr, Filter, Glyph, Operand, Test, Value, lowered};
 use crate::mesh::{Attribute, Axis, Bound, Kind, MAX_REGIONS, Region, Schema, Subject};
 
 /// What becomes of cells in which a test is true of some events only.
@@ -77,6 +77,11 @@ impl Conversion<'_> {
                 self.combine(negated, list.iter().map(|one| compare(Comparison::Eq, one, negated)))
             }
             Test::Like { negated: own, pattern } if negated == *own => Some(self.pattern(subject, pattern)),
+            Test::Topic(pattern) => match lowered(pattern) {
+                (same, true) => self.expression(&same, negated),
+                (wider, false) if !negated && self.rounding == Rounding::Outward => self.expression(&wider, false),
+                _ => Some(self.undecided()),
+            },
             Test::Like { .. } | Test::Null { .. } => Some(self.undecided()),
         }
     }

@@ -71,6 +71,7 @@ impl<'a> Context<'a> {
                 _ => None,
             },
             Test::Null { negated } => Some(matches!(value, Value::Null) != *negated),
+            Test::Topic(pattern) => self.event.topic().map(|topic| pattern.matches(topic)),
         });
         if test.needs_every_element() { all(truths) } else { any(truths) }
     }

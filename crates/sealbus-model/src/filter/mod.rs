@@ -14,13 +14,24 @@ pub(crate) use eval::{Value, elements};
 pub use index::{Index, Slot};
 pub(crate) use parse::is_reserved;
 
-use crate::{Event, Fields, Parsed, Path};
+use crate::{Event, Fields, Parsed, Path, TopicFilter};
 
 /// A SQL `WHERE` expression, such as `location = 'Seattle' AND temp_max > 30`. Make one with [`str::parse`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Filter(Arc<Expr>);
 
 impl Filter {
+    /// Events whose topic matches, where `+` stands for one level and a last `#` for any number, as in MQTT.
+    pub fn topic(pattern: &str) -> Result<Self, FilterError> {
+        let pattern = pattern.parse::<TopicFilter>().map_err(|error| FilterError::new(1, error.to_string()))?;
+        Ok(Self(Arc::new(Expr::Test(Operand::Topic, Test::Topic(pattern)))))
+    }
+
+    /// Events that match both. It fails if the two together are past the limits of one filter.
+    pub fn and(&self, other: &Self) -> Result<Self, FilterError> {
+        Self(Arc::new(Expr::And(vec![(*self.0).clone(), (*other.0).clone()]))).to_string().parse()
+    }
+
     /// Whether the expression is true of the event. Unknown, as with an absent field, counts as not true.
     pub fn matches(&self, event: &Event) -> bool {
         self.accepts(&Parsed::new(event))
@@ -92,10 +103,24 @@ enum Expr {
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Test {
     Compare(Comparison, Operand),
-    Between { negated: bool, low: Operand, high: Operand },
-    In { negated: bool, list: Vec<Operand> },
-    Like { negated: bool, pattern: Vec<Glyph> },
-    Null { negated: bool },
+    Between {
+        negated: bool,
+        low: Operand,
+        high: Operand,
+    },
+    In {
+        negated: bool,
+        list: Vec<Operand>,
+    },
+    Like {
+        negated: bool,
+        pattern: Vec<Glyph>,
+    },
+    Null {
+        negated: bool,
+    },
+    /// Its subject is always the topic.
+    Topic(TopicFilter),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -135,13 +160,26 @@ impl Test {
             Self::Compare(_, other) => vec![other],
             Self::Between { low, high, .. } => vec![low, high],
             Self::In { list, .. } => list.iter().collect(),
-            Self::Like { .. } | Self::Null { .. } => Vec::new(),
+            Self::Like { .. } | Self::Null { .. } | Self::Topic(_) => Vec::new(),
         }
     }
 
     /// On a path through an array, `<>` and `NOT IN` must hold for every element; all others for any.
     fn needs_every_element(&self) -> bool {
         matches!(self, Self::Compare(Comparison::Ne, _) | Self::In { negated: true, .. })
+    }
+}
+
+/// A topic filter in terms that an index knows: something that it implies, and whether that is all it says.
+fn lowered(pattern: &TopicFilter) -> (Expr, bool) {
+    let is = |text: &str| Expr::Test(Operand::Topic, Test::Compare(Comparison::Eq, Operand::Text(text.into())));
+    let start = pattern.literal_start();
+    let glyphs = start.chars().map(Glyph::Exactly).chain([Glyph::AnyRun]).collect();
+    let begins = Expr::Test(Operand::Topic, Test::Like { negated: false, pattern: glyphs });
+    match (&pattern.as_str()[start.len()..], start.strip_suffix('/')) {
+        ("", _) => (is(start), true),
+        ("#", Some(parent)) => (Expr::Or(vec![is(parent), begins]), true),
+        _ => (begins, false),
     }
 }
 

@@ -7,8 +7,8 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 
 use super::{Comparison, Expr, FilterError, Glyph, Operand, Test};
-use crate::Path;
 use crate::limits::{MAX_FILTER_BYTES, MAX_FILTER_DEPTH, MAX_PATTERN_CHARS};
+use crate::{Path, TopicFilter};
 
 const RESERVED: [&str; 11] = ["AND", "OR", "NOT", "BETWEEN", "IN", "LIKE", "ESCAPE", "IS", "NULL", "TRUE", "FALSE"];
 
@@ -104,7 +104,7 @@ impl Source<'_> {
             ast::Expr::UnaryOp { op: UnaryOperator::Not, expr } => {
                 Ok(Expr::Not(self.condition(expr, depth + 1)?.into()))
             }
-            ast::Expr::Function(call) => self.any(call, start_of(tree), depth),
+            ast::Expr::Function(call) => self.function(call, start_of(tree), depth),
             _ => self.test(tree),
         }
     }
@@ -122,17 +122,25 @@ impl Source<'_> {
         Ok(terms)
     }
 
-    fn any(&self, call: &ast::Function, at: Location, depth: usize) -> Result<Expr, FilterError> {
+    fn function(&self, call: &ast::Function, at: Location, depth: usize) -> Result<Expr, FilterError> {
         use {FunctionArg::Unnamed, FunctionArgExpr::Expr as Argument};
-        if call.name.to_string().eq_ignore_ascii_case("ANY")
-            && call.parameters == FunctionArguments::None
-            && let FunctionArguments::List(list) = &call.args
-            && let [Unnamed(Argument(array)), Unnamed(Argument(condition))] = list.args.as_slice()
-            && let Operand::Field(path) = self.operand(array, false)?
-        {
-            return Ok(Expr::Any(path, self.condition(condition, depth + 1)?.into()));
+        let arguments = match (&call.parameters, &call.args) {
+            (FunctionArguments::None, FunctionArguments::List(list)) => list.args.as_slice(),
+            _ => &[],
+        };
+        match (call.name.to_string().to_ascii_uppercase().as_str(), arguments) {
+            ("ANY", [Unnamed(Argument(array)), Unnamed(Argument(condition))])
+                if let Operand::Field(path) = self.operand(array, false)? =>
+            {
+                Ok(Expr::Any(path, self.condition(condition, depth + 1)?.into()))
+            }
+            ("TOPIC", [Unnamed(Argument(pattern))]) if let Operand::Text(text) = self.operand(pattern, false)? => {
+                let parsed = text.parse::<TopicFilter>();
+                let parsed = parsed.map_err(|error| self.error(start_of(pattern), error.to_string()))?;
+                Ok(Expr::Test(Operand::Topic, Test::Topic(parsed)))
+            }
+            _ => Err(self.error(at, "the only functions are ANY(field, condition) and TOPIC('a/+/#')")),
         }
-        Err(self.error(at, "the only function is ANY(field, condition)"))
     }
 
     fn test(&self, tree: &ast::Expr) -> Result<Expr, FilterError> {

@@ -21,6 +21,7 @@ impl Display for Expr {
             Self::Or(terms) => f.write_str(&terms.iter().map(grouped).collect::<Vec<_>>().join(" OR ")),
             Self::Not(inner) => write!(f, "NOT {}", grouped(inner)),
             Self::Any(path, inner) => write!(f, "ANY({path}, {inner})"),
+            Self::Test(_, test @ Test::Topic(_)) => test.fmt(f),
             Self::Test(subject, test) => write!(f, "{subject} {test}"),
         }
     }
@@ -47,6 +48,7 @@ impl Display for Test {
             }
             Self::Like { negated, pattern } => write!(f, "{}LIKE {}", not(negated), spell_pattern(pattern)),
             Self::Null { negated } => write!(f, "IS {}NULL", not(negated)),
+            Self::Topic(pattern) => write!(f, "TOPIC({})", Operand::Text(pattern.to_string())),
         }
     }
 }

@@ -8,7 +8,7 @@ use sealbus_crypto::certificate::{Certificate, Root};
 use sealbus_crypto::module::{Approver, ModuleId, Succession, Summary};
 use sealbus_crypto::{Digest, Secret, Stack, ViewKey};
 use sealbus_model::{
-    Bandwidth, Domain, Grant, NodeId, NodeName, Rate, RoleName, StreamId, StreamName, Time, View, ViewId,
+    Bandwidth, Domain, Grant, NodeId, NodeName, Rate, RoleName, RunId, StreamId, StreamName, Time, View, ViewId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -341,7 +341,11 @@ pub(super) struct LostRight {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct RecentRuns(pub(super) Vec<ListedRun>);
+pub(super) struct RecentRuns {
+    pub(super) listed: Vec<ListedRun>,
+    /// What those runs have reported. It is apart from them, since subscribers get the list.
+    pub(super) withheld: BTreeMap<RunId, Vec<(ViewId, u64)>>,
+}
 
 impl Stored for Settings {
     const KIND: [u8; 4] = *b"sett";

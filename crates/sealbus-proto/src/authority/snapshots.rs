@@ -141,7 +141,7 @@ impl State {
         ReadRights {
             signers: stream.publishers.iter().filter_map(signer).collect(),
             keys,
-            runs: self.runs.get(&stream.id).map(|runs| runs.0.clone()).unwrap_or_default(),
+            runs: self.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default(),
             entitlements: reader.holds.iter().filter_map(entitlement).collect(),
             granted_since: reader.granted_since,
             until: reader.until,

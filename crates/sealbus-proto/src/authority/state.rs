@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, View};
+use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, View, ViewId};
 use zeroize::Zeroizing;
 
 use super::alarms::Alarms;
@@ -148,7 +148,13 @@ impl State {
     pub fn is_finished(&self, stream: StreamId, run: RunId) -> bool {
         self.runs
             .get(&stream)
-            .is_some_and(|runs| runs.0.iter().any(|listed| listed.run == run && listed.end_sealed_at.is_some()))
+            .is_some_and(|runs| runs.listed.iter().any(|listed| listed.run == run && listed.end_sealed_at.is_some()))
+    }
+
+    /// The opaque events that a view's field list has kept from it, in the runs that are still listed.
+    pub fn withheld_from(&self, stream: StreamId, view: ViewId) -> u64 {
+        let counts = self.runs.get(&stream).into_iter().flat_map(|runs| runs.withheld.values().flatten());
+        counts.filter(|(id, _)| *id == view).fold(0, |sum, (_, count)| count.saturating_add(sum))
     }
 
     pub(super) fn empty(settings: Settings) -> Self {

@@ -8,7 +8,8 @@ use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
 
 use super::draft::{Change, Draft};
-use super::records::Stream;
+use super::reconcile::MAX_VIEWS;
+use super::records::{RecentRuns, Stream};
 use super::state::State;
 use super::upkeep::added_key_names;
 use crate::plan::Network;
@@ -116,7 +117,7 @@ impl Draft<'_> {
     fn list_run(&mut self, publisher: NodeId, report: &RunReport, is_connected: bool) -> Option<()> {
         let stream = self.state.streams.get_mut(&report.stream)?;
         let may_publish = stream.publishers.get(&publisher)?.current.is_some();
-        let runs = &mut Arc::make_mut(self.state.runs.entry(report.stream).or_default()).0;
+        let RecentRuns { listed: runs, withheld } = Arc::make_mut(self.state.runs.entry(report.stream).or_default());
         let known = runs.iter().position(|run| (run.publisher, run.run) == (publisher, report.run));
         if !may_publish {
             runs[known?].ended_at.get_or_insert(self.now);
@@ -147,6 +148,9 @@ impl Draft<'_> {
         if runs.len() > MAX_LISTED_RUNS {
             runs.remove((0..runs.len()).min_by_key(|index| runs[*index].ended_at.unwrap_or(Time::MAX))?);
         }
+        let counts: Vec<_> = report.withheld.iter().copied().take(MAX_VIEWS).collect();
+        withheld.extend((!counts.is_empty()).then_some((report.run, counts)));
+        withheld.retain(|id, _| runs.iter().any(|run| run.run == *id));
         Some(())
     }
 }

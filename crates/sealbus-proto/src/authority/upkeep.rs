@@ -103,7 +103,7 @@ impl Draft<'_> {
     /// For an authority that has just started: no run is known to be alive until its publisher says so again.
     pub fn lose_touch_with_runs(&mut self) {
         for runs in self.state.runs.values_mut() {
-            Arc::make_mut(runs).0.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(self.now));
+            Arc::make_mut(runs).listed.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(self.now));
         }
     }
 
@@ -128,7 +128,7 @@ impl Draft<'_> {
             self.is_unsettled |= extent(stream) != before;
             let listed_since = self.now - stream.settings.retention.time.max(MIN_LISTING);
             if let Some(runs) = self.state.runs.get_mut(id) {
-                Arc::make_mut(runs).0.retain(|run| run.ended_at.is_none_or(|ended_at| ended_at >= listed_since));
+                Arc::make_mut(runs).listed.retain(|run| run.ended_at.is_none_or(|ended_at| ended_at >= listed_since));
             }
         }
     }

@@ -17,6 +17,7 @@ pub(super) struct Lane {
     payload: Payload,
     /// A filter failed on the event after those in `payload`.
     has_loss: bool,
+    withheld: u64,
 }
 
 impl Lane {
@@ -31,8 +32,9 @@ impl Lane {
             prior_at: Time::MIN,
             prior: NO_PRIOR,
         };
+        let withheld = earlier.as_ref().map_or(0, |lane| lane.withheld);
         let next = ChunkHeader { key_version: view.key_version, ..earlier.map_or(fresh, |lane| lane.next) };
-        Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false }
+        Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false, withheld }
     }
 
     /// Ticks at another rate say nothing of these.
@@ -64,6 +66,8 @@ impl Lane {
                 Ok(false) => {}
                 Err(_) => self.has_loss = true,
             }
+        } else {
+            self.withheld += u64::from(self.view.withholds(event));
         }
         self.payload.size() - before
     }
@@ -109,6 +113,7 @@ impl Lane {
     }
 
     pub(super) fn tally(&self) -> ViewTally {
-        ViewTally { id: self.id(), view: self.view.clone(), events: self.next.first + u64::from(self.payload.count()) }
+        let events = self.next.first + u64::from(self.payload.count());
+        ViewTally { id: self.id(), view: self.view.clone(), events, withheld: self.withheld }
     }
 }

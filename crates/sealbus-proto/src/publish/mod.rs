@@ -13,6 +13,7 @@ use sealbus_crypto::builtin::Signature;
 use sealbus_crypto::module::{Kind, Obstacle};
 use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
 use sealbus_crypto::{PseudonymKeys, PublicKeys, Stack};
+use sealbus_model::event::sealed_size;
 use sealbus_model::mesh::OutsideIndex;
 use sealbus_model::rate::tick_at;
 use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId, share};
@@ -59,6 +60,8 @@ pub struct Publishing {
     first_loss: Option<u64>,
     unsealed_bytes: usize,
     marked_at: Time,
+    /// As of `marked_at`, so that the authority hears of a busy run only so often.
+    withheld: Vec<(ViewId, u64)>,
     ended: bool,
 }
 
@@ -82,6 +85,13 @@ pub struct ViewTally {
     pub id: ViewId,
     pub view: View,
     pub events: u64,
+    /// Opaque events that it matched, but that its field list kept from it.
+    pub withheld: u64,
+}
+
+/// The counts that are not zero.
+pub(crate) fn withheld_of(tally: Vec<ViewTally>) -> Vec<(ViewId, u64)> {
+    tally.iter().filter(|view| view.withheld > 0).map(|view| (view.id, view.withheld)).collect()
 }
 
 impl Publishing {
@@ -133,6 +143,7 @@ impl Publishing {
             first_loss: None,
             unsealed_bytes: 0,
             marked_at: now,
+            withheld: Vec::new(),
             ended: false,
         };
         run.adopt(rights, filters);
@@ -200,7 +211,7 @@ impl Publishing {
         if let Some(unusable) = &self.held_up_by {
             return Err(PublishError::Module(unusable.clone()));
         }
-        if event.content().len() > self.sealer.max_content_bytes {
+        if sealed_size(&event) > self.sealer.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.sealer.max_content_bytes });
         }
         if !self.takes_shares && !share::shares(&event).is_empty() {
@@ -333,7 +344,13 @@ impl Publishing {
     pub fn report(&self) -> RunReport {
         let BatchHeader { stream, run, began_at, policy, .. } = self.next;
         let key_versions = self.lanes.iter().map(Lane::key_version).collect();
-        RunReport { stream, run, began_at, policy, stack: self.sealer.stack.clone(), key_versions, stage: self.stage() }
+        let (stack, withheld) = (self.sealer.stack.clone(), self.withheld.clone());
+        RunReport { stream, run, began_at, policy, stack, key_versions, withheld, stage: self.stage() }
+    }
+
+    /// The sum of the counts in `report`.
+    pub fn withheld_events(&self) -> u64 {
+        self.withheld.iter().map(|(_, count)| count).sum()
     }
 
     pub fn tally(&self) -> Vec<ViewTally> {
@@ -404,6 +421,7 @@ impl Publishing {
 
     fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
         marks.extend(self.lanes.iter().map(Lane::mark));
+        self.withheld = withheld_of(self.tally());
         (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
         self.sign(kind, marks, None);
     }

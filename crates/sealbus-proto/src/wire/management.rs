@@ -220,6 +220,8 @@ pub struct RunReport {
     pub policy: u64,
     pub stack: Stack,
     pub key_versions: Vec<(ViewId, u32)>,
+    /// How many opaque events each view's field list has kept from it.
+    pub withheld: Vec<(ViewId, u64)>,
     pub stage: RunStage,
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_net::noise::{self, DialError, Greeted, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
-use sealbus_net::system_time;
+use sealbus_net::{HandshakePermit, system_time};
 use sealbus_proto::authority::{Enrolment, LinkKey, SessionId};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::NodeKind;
@@ -19,7 +19,6 @@ use tokio::time::MissedTickBehavior;
 
 use super::Authority;
 use super::switch::{self, LinkModules};
-use crate::listener::HandshakePermit;
 
 /// Only a relay, reporting run ends, or another authority has reason to send more.
 const MAX_MEMBER_MESSAGE_BYTES: usize = 4 << 20;

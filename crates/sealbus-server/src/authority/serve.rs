@@ -10,7 +10,7 @@ use sealbus_crypto::SystemEntropy;
 use sealbus_model::{Domain, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
-use sealbus_net::{Home, OwnedTask, blocking, system_time, tls};
+use sealbus_net::{HandshakePermit, Home, Listener, OwnedTask, blocking, system_time, tls};
 use sealbus_proto::authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
 use sealbus_proto::wire::management::FromAuthority;
 use tokio::net::TcpStream;
@@ -22,7 +22,6 @@ use super::switch::LinkModules;
 use super::uplink::Uplinks;
 use super::{Authority, StoreError, effect};
 use crate::ServerError;
-use crate::listener::{HandshakePermit, Listener};
 use crate::relay::{Relay, Service};
 
 pub(super) const LOCK: &str = "serve";

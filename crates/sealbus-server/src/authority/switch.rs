@@ -10,7 +10,7 @@ use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT, within};
-use sealbus_net::{FrameReader, FrameWriter, blocking};
+use sealbus_net::{FrameReader, FrameWriter, HandshakePermit, blocking};
 use sealbus_proto::authority::{State, Trouble};
 use sealbus_proto::pad::ParentTalk;
 use sealbus_proto::wire;
@@ -21,7 +21,6 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use super::Authority;
-use crate::listener::HandshakePermit;
 
 /// An acceptance, and word that it is done.
 const MAX_LATER_MESSAGES: usize = 2;

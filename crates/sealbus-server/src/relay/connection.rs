@@ -9,7 +9,7 @@ use sealbus_crypto::batch::{Batch, MAX_BATCH_BYTES};
 use sealbus_model::{NodeId, RunId, Time};
 use sealbus_net::data::{self, IDLE_SIGNAL_INTERVAL, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
-use sealbus_net::{Clock, blocking};
+use sealbus_net::{Clock, HandshakePermit, blocking};
 use sealbus_proto::relay::{Cursor, IngestError, Ingested};
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Down, Intent, MAX_REQUEST_BYTES, Refusal, Request, Signal, Start};
@@ -21,7 +21,6 @@ use super::Service;
 use super::carried::Carried;
 use super::links::Link;
 use super::shaper::Class;
-use crate::listener::HandshakePermit;
 
 /// A publisher sends a heartbeat every five seconds, so one that says nothing for this long has gone.
 const PUBLISHER_TIMEOUT: Duration = Duration::from_secs(60);

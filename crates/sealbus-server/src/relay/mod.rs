@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::tls::{Acceptor, Credentials};
-use sealbus_net::{Agent, Attachment, Home, OwnedTask, Participant, blocking};
+use sealbus_net::{Agent, Attachment, Home, Listener, OwnedTask, Participant, blocking};
 use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{Report, ToAuthority};
@@ -30,7 +30,6 @@ use tokio::sync::watch;
 use trust::{Trust, while_trusted};
 
 use crate::ServerError;
-use crate::listener::Listener;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7421";
 const ADDRESSES_FILE: &str = "addresses";

@@ -70,6 +70,8 @@ pub struct ViewSummary {
     pub description: String,
     /// How many events it let through.
     pub events: u64,
+    /// How many opaque events it would have let through, but for a field list. A broker's are not known.
+    pub withheld: u64,
 }
 
 impl Publisher {
@@ -117,8 +119,12 @@ impl Publisher {
         // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
         let _ = agent.refresh().await;
         self.report_losses()?;
-        let summary =
-            |view: ViewTally| ViewSummary { id: view.id.0, description: view.view.to_string(), events: view.events };
+        let summary = |view: ViewTally| ViewSummary {
+            id: view.id.0,
+            description: view.view.to_string(),
+            events: view.events,
+            withheld: view.withheld,
+        };
         Ok(PublishSummary {
             events: self.progress().accepted,
             views: views.into_iter().map(summary).collect(),

@@ -11,13 +11,14 @@ use pace::Pace;
 use rejects::Rejects;
 use resume::Tracker;
 use sealbus::{Client, Error, PublishSummary, Publisher, Time};
+use sealbus_model::event::sealed_size;
 use sealbus_model::{StreamName, describe_duration};
 use sealbus_net::{Home, system_time};
 use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use super::input::{self, Item, Source};
+use super::input::{self, Damages, Item, Source};
 use crate::args::Publish;
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, when};
@@ -48,7 +49,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         source.require_cells(&access.stream);
     }
     let publisher = client.publisher(&publish.stream).await?;
-    let has_times = publish.input.time_field.is_some();
+    let has_times = publish.input.time_field.is_some() || source.is_c37118();
     let pace = match publish.realtime.then(|| Pace::new(has_times, publisher.rate(), &publish.stream)).transpose() {
         Ok(pace) => pace,
         // Subscribers would otherwise be told that the run fell silent.
@@ -69,9 +70,11 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     }
 
     let rejects = publish.input.skip_bad.then(|| Rejects::new(home, publisher.run()));
-    let mut feed = Feed { name, is_file, publisher: &publisher, tracker: &mut tracker, rejects, pace, bar: &bar };
+    let (damages, unit) = (Damages::default(), if source.is_c37118() { "frame" } else { "line" });
+    let mut feed =
+        Feed { name, unit, is_file, publisher: &publisher, tracker: &mut tracker, rejects, damages, pace, bar: &bar };
     let fed = feed.run(read_ahead(source), stop).await;
-    let skipped = feed.rejects.map_or(0, Rejects::finish);
+    let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
     bar.finish_and_clear();
 
     // What came before a bad line is still published, and the run still gets its signed end.
@@ -111,10 +114,13 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
 
 struct Feed<'a> {
     name: String,
+    /// What the input is counted in.
+    unit: &'static str,
     is_file: bool,
     publisher: &'a Publisher,
     tracker: &'a mut Tracker,
     rejects: Option<Rejects>,
+    damages: Damages,
     pace: Option<Pace>,
     bar: &'a ProgressBar,
 }
@@ -161,11 +167,16 @@ impl Feed<'_> {
                 if self.tracker.is_new(&event, &self.name)? {
                     let event = if let Some(time) = due { event.with_time(time) } else { event };
                     let published = self.publisher.publish(event).await;
-                    published.map_err(|error| Failure::from(error).at(format!("{}, line {line}", self.name)))?;
+                    published
+                        .map_err(|error| Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)))?;
                 }
                 Ok(())
             }
-            (Item::Bad(..), _) if self.tracker.is_skipping() => Ok(()),
+            (Item::Bad(..) | Item::Damaged(_), _) if self.tracker.is_skipping() => Ok(()),
+            (Item::Damaged(damage), _) => {
+                self.bar.suspend(|| self.damages.add(&self.name, damage));
+                Ok(())
+            }
             (Item::Bad(bad, header), Some(rejects)) => self.bar.suspend(|| rejects.add(&self.name, &bad, &header)),
             (Item::Bad(bad, _), None) => Err(input::refuse_bad(&self.name, &bad)),
         }
@@ -182,9 +193,9 @@ fn read_ahead(source: Source) -> mpsc::Receiver<Result<Item, Failure>> {
         };
         let _ = events.try_for_each(|item| {
             let size = match &item {
-                Ok(Item::Event { event, .. }) => event.content().len(),
+                Ok(Item::Event { event, .. }) => sealed_size(event),
                 Ok(Item::Bad(bad, header)) => bad.text.len() + header.len(),
-                Err(_) => 0,
+                Ok(Item::Damaged(_)) | Err(_) => 0,
             };
             if size > LARGE_EVENT_BYTES {
                 runtime.block_on(sender.reserve_many(READ_AHEAD)).map(drop).map_err(drop)?;
@@ -212,6 +223,9 @@ fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Resul
     say!("published {} on {}", counted(summary.events, "event"), publish.stream);
     for view in summary.views.iter().filter(|_| summary.events > 0) {
         say!("  {} to view {}: {}", view.events, view.id, view.description);
+        if view.withheld > 0 {
+            say!("    its field list withheld {}", counted(view.withheld, "opaque event"));
+        }
     }
     if let Some(full) = summary.views.first().filter(|full| full.events < summary.events) {
         say!("the stream's filters dropped {}", counted(summary.events - full.events, "event"));
@@ -233,7 +247,7 @@ fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Resul
     let views = summary
         .views
         .iter()
-        .map(|view| json!({ "id": view.id, "description": view.description, "events": view.events }));
+        .map(|view| json!({ "id": view.id, "description": view.description, "events": view.events, "withheld": view.withheld }));
     let json = json!({
         "stream": publish.stream, "events": summary.events, "skipped": skipped, "views": views.collect::<Vec<_>>(),
         "expires": expires_at.map(|time| time.to_string()), "capsules": summary.capsules,

@@ -7,12 +7,9 @@ use sealbus::RunId;
 use sealbus_formats::BadRecord;
 use sealbus_net::{Home, files};
 
-use crate::commands::input::describe_bad;
+use crate::commands::input::{MAX_WARNINGS, describe_bad};
 use crate::failure::Failure;
 use crate::report::counted;
-
-/// Bad lines that get a warning each. The rest are only counted.
-const MAX_WARNINGS: u64 = 100;
 
 pub(super) struct Rejects {
     home: Home,

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use sealbus::{Client, Event, Publisher, RunId};
 use sealbus_crypto::digest;
+use sealbus_model::event::sealed_content;
 use sealbus_net::Home;
 use sealbus_net::files::Lock;
 use sealbus_proto::wire::stored::Stored;
@@ -106,7 +107,7 @@ impl Tracker {
             self.fingerprints.push_back(self.fingerprint());
         }
         self.read += 1;
-        self.checksum.update(event.content());
+        sealed_content(event).iter().for_each(|part| self.checksum.update(part));
         if self.read == self.expected.events && self.fingerprint() != self.expected {
             self.read = 0;
             return Err(changed(source));

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 
 use super::attributes::{Attribute, Attributes, TOPIC, Values};
 use crate::filter::eval::{self, Value, all, any};
-use crate::filter::{Comparison, Expr, Glyph, Operand, Test};
+use crate::filter::{Comparison, Expr, Glyph, Operand, Test, lowered};
 use crate::{Filter, Parsed, Path};
 
 /// Bytes of a prefix that the tree looks at.
@@ -156,6 +156,7 @@ fn implied(expr: &Expr, base: &[String], attributes: &mut Attributes) -> Program
     match expr {
         Expr::And(terms) => Program::All(terms.iter().map(|term| implied(term, base, attributes)).collect()),
         Expr::Or(terms) => Program::Any(terms.iter().map(|term| implied(term, base, attributes)).collect()),
+        Expr::Test(_, Test::Topic(pattern)) => implied(&lowered(pattern).0, base, attributes),
         Expr::Any(path, inner) => implied(inner, &[base, &path.0].concat(), attributes),
         Expr::Test(subject @ (Operand::Field(_) | Operand::Topic), test) => match (exactly(test), test) {
             (Some((check, false)), _) => checking(base, subject, check, false, attributes),

@@ -19,6 +19,7 @@ use sealbus_crypto::mesh::Signer;
 use sealbus_crypto::module::{Library, Obstacle};
 use sealbus_crypto::stack::{Modules, Transforms, Unusable};
 use sealbus_crypto::{SigningKeys, Stack};
+use sealbus_model::event::sealed_size;
 use sealbus_model::mesh::Cell;
 use sealbus_model::{Action, Event, Parsed, Rate, RunId, Time, View, ViewId, share};
 
@@ -27,7 +28,7 @@ use super::links::{Incoming, LinkId};
 use super::membership::{Halt, Introduction, Membership};
 use super::quota::Quota;
 use super::{Base, CAPSULES_PER_SECOND, Errand, MAX_LANES, MAX_SIEVES, Machine, TICK};
-use crate::publish::{PublishError, ViewTally};
+use crate::publish::{PublishError, ViewTally, withheld_of};
 use crate::wire::management::{Report, RunReport, RunStage};
 use crate::wire::mesh::{Answer, Epoch, Frame, Message, Nonce, Strategy, Term, Wish, publisher_nonce};
 use crate::wire::snapshot::{Lapse, PublishRights, Snapshot};
@@ -116,7 +117,7 @@ impl Source {
             (Some(period), _) if is_open => period,
             _ => return Ok(Attempt::MustWait(event)),
         };
-        if event.content().len() > period.max_content_bytes {
+        if sealed_size(&event) > period.max_content_bytes {
             return Err(PublishError::TooLarge { limit: period.max_content_bytes });
         }
         if !share::shares(&event).is_empty() {
@@ -129,9 +130,12 @@ impl Source {
         if !self.rights.allowed.admits(&parsed) {
             return Err(PublishError::OutsideGrant);
         }
-        let (mut copies, mut jobs) = (Vec::with_capacity(period.views.len()), Vec::new());
+        let (mut copies, mut jobs, mut withheld) = (Vec::with_capacity(period.views.len()), Vec::new(), Vec::new());
         for view in 0..period.views.len() {
-            let Some(seen) = period.views[view].view.project(&parsed) else { continue };
+            let Some(seen) = period.views[view].view.project(&parsed) else {
+                withheld.extend(period.views[view].view.withholds(&parsed).then(|| period.term(view).view));
+                continue;
+            };
             let (term, lane) =
                 (period.term(view), period.lane_of(view, &cell, member.facts.settings.events_per_capsule));
             let lane = lane.or_else(|| {
@@ -154,6 +158,7 @@ impl Source {
             let is_allowed = self.quota.take(jobs.len() as u32, now);
             return Ok(if is_allowed { Attempt::NeedsCapsules(event, jobs) } else { Attempt::MustWait(event) });
         }
+        withheld.into_iter().for_each(|view| _ = self.tally.entry(view).and_modify(|tally| tally.withheld += 1));
         let (mut bytes, mut longest) = (0, 0);
         for (view, lane, seen) in copies {
             let tally = self.tally.get_mut(&view).expect("each view of a period has one");
@@ -277,7 +282,12 @@ impl Source {
         (self.period_until, self.busy_cells) = (span.end, None);
         self.spares.retain(|(term, _), _| term.epoch >= permit.ticket.epoch);
         for view in views {
-            self.tally.entry(view.id).or_insert_with(|| ViewTally { id: view.id, view: view.view.clone(), events: 0 });
+            self.tally.entry(view.id).or_insert_with(|| ViewTally {
+                id: view.id,
+                view: view.view.clone(),
+                events: 0,
+                withheld: 0,
+            });
         }
     }
 
@@ -391,6 +401,7 @@ impl Machine for Source {
             policy: self.base.member.policy,
             stack: self.rights.stack.clone(),
             key_versions: self.rights.views.iter().rev().map(|view| (view.id, view.key_version)).collect(),
+            withheld: withheld_of(self.tally()),
             stage: self.stage,
         });
         report.peers.push(peer);

@@ -1,5 +1,6 @@
 //! The tasks that move a run's batches to its relays, and acknowledgements back.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -29,11 +30,13 @@ pub(super) struct Shared {
     legs: Mutex<Vec<Arc<Leg>>>,
     /// Wakes each leg's sender.
     pub(super) has_work: Notify,
+    reported_withheld: AtomicU64,
 }
 
 impl Shared {
     pub(super) fn new(machine: Publishing, target: Target, equipment: Equipment) -> Self {
-        Self { machine: Mutex::new(machine), target, equipment, legs: Mutex::default(), has_work: Notify::new() }
+        let (legs, has_work, reported_withheld) = Default::default();
+        Self { machine: Mutex::new(machine), target, equipment, legs, has_work, reported_withheld }
     }
 
     /// Keeps one task for each relay at which the member attaches.
@@ -133,7 +136,8 @@ impl Shared {
         let mut machine = self.machine.lock();
         let (stage, had_room) = (machine.stage(), machine.has_room());
         step(&mut machine, self.target.agent.clock().now());
-        if machine.stage() != stage {
+        let withheld = machine.withheld_events();
+        if self.reported_withheld.swap(withheld, Ordering::Relaxed) != withheld || machine.stage() != stage {
             self.target.agent.report_soon();
         }
         if machine.has_room() != had_room {

@@ -1,16 +1,16 @@
 //! Accepting connections, within bounds.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sealbus_net::socket;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
-use crate::ServerError;
+use crate::socket;
 
 /// Connections that have not authenticated. More wait in the kernel's queue, where they cost this process nothing.
 const MAX_HANDSHAKES: usize = 512;
@@ -18,24 +18,31 @@ const MAX_HANDSHAKES: usize = 512;
 const MAX_CONNECTIONS: usize = 16_384;
 
 /// One of the places for a handshake in progress. Drop it once the peer has authenticated.
-pub(crate) type HandshakePermit = OwnedSemaphorePermit;
+pub type HandshakePermit = OwnedSemaphorePermit;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}: {source}")]
+pub struct ListenError {
+    address: String,
+    source: io::Error,
+}
 
 #[derive(Debug)]
-pub(crate) struct Listener {
+pub struct Listener {
     socket: TcpListener,
-    pub(crate) address: SocketAddr,
+    pub address: SocketAddr,
 }
 
 impl Listener {
-    pub(crate) async fn bind(address: &str) -> Result<Self, ServerError> {
+    pub async fn bind(address: &str) -> Result<Self, ListenError> {
         raise_open_file_limit();
         let bound =
             TcpListener::bind(address).await.and_then(|socket| Ok(Self { address: socket.local_addr()?, socket }));
-        bound.map_err(|source| ServerError::Listen { address: address.to_owned(), source })
+        bound.map_err(|source| ListenError { address: address.to_owned(), source })
     }
 
     /// Serves each connection in a task of its own. Dropping this future ends them all.
-    pub(crate) async fn run<F>(self, serve: impl Fn(TcpStream, HandshakePermit) -> F)
+    pub async fn run<F>(self, serve: impl Fn(TcpStream, HandshakePermit) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -61,7 +68,7 @@ impl Listener {
 }
 
 /// The usual soft limit of 1,024 is there for programs that use `select`, and would cap a server at as many nodes.
-fn raise_open_file_limit() {
+pub fn raise_open_file_limit() {
     let limit = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         tracing::debug!("cannot raise the limit on open files: {error}");

@@ -1,0 +1,167 @@
+//! Streams of IEEE C37.118 frames, of 2005 and 2011. What a frame holds is in `sealbus_model::phasor`.
+
+mod split;
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use sealbus_model::phasor::{Config, Frame, Header, Kind, MAX_CONFIG_BYTES, body_of};
+pub use split::{Cause, Damage};
+use split::{Split, Splitter};
+
+/// The sources, each with its IDCODE, whose configurations one stream may hold.
+pub const MAX_SOURCES: usize = 4096;
+/// The bytes of those configurations.
+const MAX_CONFIGS_BYTES: usize = 16 << 20;
+
+/// What a concentrator can ask of a device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Command {
+    Stop = 1,
+    Start,
+    SendText,
+    SendConfig1,
+    SendConfig2,
+    SendConfig3,
+}
+
+impl Command {
+    /// `None` for an extended or user-defined one.
+    fn read(body: &[u8]) -> Option<Self> {
+        let code = u16::from_be_bytes(*body.first_chunk()?);
+        let all = [Self::Stop, Self::Start, Self::SendText, Self::SendConfig1, Self::SendConfig2, Self::SendConfig3];
+        all.into_iter().find(|command| *command as u16 == code)
+    }
+
+    pub fn frame(self, version: u8, idcode: u16, soc: u32) -> Vec<u8> {
+        let header = Header { kind: Kind::Command, version, idcode, soc, time_quality: 0, fracsec: 0 };
+        header.frame(&(self as u16).to_be_bytes()).expect("two bytes fit a frame")
+    }
+}
+
+pub enum Piece {
+    Data(Frame),
+    /// A sound data frame that no configuration so far describes.
+    Unfit(Bytes, Damage),
+    /// A CFG-2 or a CFG-3, which is now in force for its IDCODE.
+    Config(Config),
+    Command(Header, Command),
+    Damage(Damage),
+}
+
+/// Bytes in, however they are split, and pieces out. Frames of other kinds are passed over.
+#[derive(Default)]
+pub struct Decoder {
+    splitter: Splitter,
+    configs: Configs,
+    /// A CFG-3 so far: its first header, its last CONT_IDX and its body.
+    fragments: Option<(Header, u16, Vec<u8>)>,
+}
+
+impl Decoder {
+    /// Call `poll` until it gives `None` before pushing more, and at most one frame is ever held.
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.splitter.push(bytes);
+    }
+
+    /// Says that no frame goes on past the bytes so far, as at the end of a file or a datagram.
+    pub fn mark_end(&mut self) {
+        self.splitter.mark_end();
+    }
+
+    pub fn poll(&mut self) -> Option<Piece> {
+        loop {
+            let configs = &self.configs.by_idcode;
+            let is_expected =
+                |header: Header, size| configs.get(&header.idcode).is_some_and(|config| config.describes(header, size));
+            let (offset, header, frame) = match self.splitter.poll(is_expected)? {
+                Split::Frame(offset, header, frame) => (offset, header, frame),
+                Split::Damage(damage) => return Some(Piece::Damage(damage)),
+            };
+            let damage = |cause| Damage { offset, length: frame.len() as u64, cause };
+            let config = match header.kind {
+                Kind::Data => {
+                    let unfit = || Piece::Unfit(frame.clone(), damage(Cause::NoConfig));
+                    return Some(self.decode(frame.clone()).map_or_else(unfit, Piece::Data));
+                }
+                Kind::Command if let Some(command) = Command::read(body_of(&frame)) => {
+                    return Some(Piece::Command(header, command));
+                }
+                Kind::Command | Kind::Text | Kind::Config1 => continue,
+                Kind::Config2 => Config::new(header, body_of(&frame)),
+                Kind::Config3 => match self.join(header, body_of(&frame)) {
+                    Some((_, 1..u16::MAX, _)) => continue,
+                    _ => self.fragments.take().and_then(|(header, _, body)| Config::new(header, &body)),
+                },
+            };
+            return Some(match config {
+                Some(config) if self.configs.replace(&config).is_some() => Piece::Config(config),
+                // The one before it may fit the frames that follow, and give them wrong names and scales.
+                config => {
+                    self.configs.remove(header.idcode);
+                    Piece::Damage(damage(if config.is_some() { Cause::TooManySources } else { Cause::BadConfig }))
+                }
+            });
+        }
+    }
+
+    /// A data frame, by the configuration now in force.
+    pub fn decode(&self, data: Bytes) -> Option<Frame> {
+        Frame::new(self.configs.get(Header::read(&data)?.0.idcode)?.clone(), data)
+    }
+
+    fn join(&mut self, header: Header, body: &[u8]) -> Option<&(Header, u16, Vec<u8>)> {
+        let earlier = self.fragments.take();
+        let (index, fragment) = body.split_first_chunk()?;
+        let index = u16::from_be_bytes(*index);
+        let follows = |(first, last, body): &(Header, u16, Vec<u8>)| {
+            first.idcode == header.idcode && (index == u16::MAX || index == last + 1) && body.len() <= MAX_CONFIG_BYTES
+        };
+        let (first, _, mut joined) = if index < 2 { (header, 0, Vec::new()) } else { earlier.filter(follows)? };
+        joined.extend_from_slice(fragment);
+        Some(self.fragments.insert((first, index, joined)))
+    }
+}
+
+/// The newest configuration of each source, within bounds.
+#[derive(Default)]
+pub struct Configs {
+    by_idcode: HashMap<u16, Config>,
+    bytes: usize,
+}
+
+impl Configs {
+    pub fn get(&self, idcode: u16) -> Option<&Config> {
+        self.by_idcode.get(&idcode)
+    }
+
+    pub fn idcodes(&self) -> impl ExactSizeIterator<Item = u16> {
+        self.by_idcode.keys().copied()
+    }
+
+    /// Whether it differs from the one before. `None` if there is no room for it.
+    pub fn replace(&mut self, config: &Config) -> Option<bool> {
+        let idcode = config.header().idcode;
+        if self.get(idcode).is_some_and(|known| known.is_same_as(config)) {
+            return Some(false);
+        }
+        self.remove(idcode);
+        (self.by_idcode.len() < MAX_SOURCES && self.bytes + config.body().len() <= MAX_CONFIGS_BYTES).then(|| {
+            self.bytes += config.body().len();
+            self.by_idcode.insert(idcode, config.detached());
+            true
+        })
+    }
+
+    /// Appends a frame, after its configuration unless that was the last one written for its source.
+    pub fn write(&mut self, frame: &Frame, out: &mut Vec<u8>) {
+        if self.replace(frame.config()) != Some(false) {
+            frame.config().write(out);
+        }
+        out.extend_from_slice(frame.data());
+    }
+
+    fn remove(&mut self, idcode: u16) {
+        self.bytes -= self.by_idcode.remove(&idcode).map_or(0, |config| config.body().len());
+    }
+}

@@ -1,0 +1,44 @@
+//! Reading a capture of C37.118 frames.
+
+use std::io::BufRead;
+
+use sealbus_model::phasor::Frame;
+
+use super::ReadError;
+use crate::c37118::{Decoder, Piece};
+
+#[derive(Default)]
+pub(super) struct Frames {
+    decoder: Decoder,
+    has_ended: bool,
+    has_input: bool,
+    has_config: bool,
+}
+
+impl Frames {
+    pub(super) fn next(&mut self, input: &mut impl BufRead) -> Result<Option<Frame>, ReadError> {
+        loop {
+            match self.decoder.poll() {
+                Some(Piece::Data(frame)) => return Ok(Some(frame)),
+                Some(Piece::Damage(damage) | Piece::Unfit(_, damage)) => return Err(ReadError::Damaged(damage)),
+                Some(Piece::Config(_)) => self.has_config = true,
+                Some(Piece::Command(..)) => {}
+                None if self.has_ended && std::mem::take(&mut self.has_input) && !self.has_config => {
+                    return Err(ReadError::Unusable(
+                        "it holds no sound CFG-2 or CFG-3 frame, without which no C37.118 data can be read".into(),
+                    ));
+                }
+                None if self.has_ended => return Ok(None),
+                None => {
+                    let bytes = input.fill_buf()?;
+                    let count = bytes.len();
+                    self.decoder.push(bytes);
+                    input.consume(count);
+                    self.has_input |= count > 0;
+                    self.has_ended = count == 0;
+                    self.has_ended.then(|| self.decoder.mark_end());
+                }
+            }
+        }
+    }
+}
