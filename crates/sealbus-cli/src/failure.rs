@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use sealbus::Error;
 use sealbus_crypto::stack::StackError;
+use sealbus_gateway::GatewayError;
 use sealbus_model::mesh::Inexpressible;
 use sealbus_model::{Filter, NameError};
 use sealbus_net::{AgentError, HomeError, ListenError};
@@ -261,6 +262,18 @@ impl From<ServerError> for Failure {
             ServerError::Refused(error) => error.into(),
             ServerError::Home(error) => error.into(),
             ServerError::Agent(error) => error.into(),
+        }
+    }
+}
+
+impl From<GatewayError> for Failure {
+    fn from(error: GatewayError) -> Self {
+        match error {
+            GatewayError::Client(error) => error.into(),
+            GatewayError::Home(error) => error.into(),
+            GatewayError::BadFile { .. } => Self::new(Exit::BadInput, error),
+            GatewayError::NameInUse(_) => Self::new(Exit::Other, error).help("give this one another with --name"),
+            GatewayError::NotDrained => Error::Unreachable(error.to_string()).into(),
         }
     }
 }

@@ -13,7 +13,7 @@ pub(crate) fn start(Arguments { verbose, command, .. }: &Arguments) {
     let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
     // Its report of a failed write would panic on the same closed stream.
     let format = format.log_internal_errors(false);
-    if matches!(command, Command::Serve(_) | Command::Relay { .. } | Command::Broker(_)) {
+    if matches!(command, Command::Serve(_) | Command::Relay { .. } | Command::Broker(_) | Command::Gateway(_)) {
         format.init()
     } else {
         format.without_time().init()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
@@ -35,10 +35,22 @@ pub struct Listener {
 
 impl Listener {
     pub async fn bind(address: &str) -> Result<Self, ListenError> {
+        Self::bind_one_of(&Self::resolve(address).await?).await
+    }
+
+    pub async fn resolve(address: &str) -> Result<Vec<SocketAddr>, ListenError> {
+        let found = lookup_host(address).await;
+        found.map(Iterator::collect).map_err(|source| ListenError { address: address.to_owned(), source })
+    }
+
+    pub async fn bind_one_of(addresses: &[SocketAddr]) -> Result<Self, ListenError> {
         raise_open_file_limit();
         let bound =
-            TcpListener::bind(address).await.and_then(|socket| Ok(Self { address: socket.local_addr()?, socket }));
-        bound.map_err(|source| ListenError { address: address.to_owned(), source })
+            TcpListener::bind(addresses).await.and_then(|socket| Ok(Self { address: socket.local_addr()?, socket }));
+        bound.map_err(|source| ListenError {
+            address: addresses.last().map(ToString::to_string).unwrap_or_default(),
+            source,
+        })
     }
 
     /// Serves each connection in a task of its own. Dropping this future ends them all.

@@ -12,6 +12,7 @@ mod disk;
 mod member;
 pub mod mesh;
 mod network;
+pub mod phasors;
 mod relay;
 mod world;
 

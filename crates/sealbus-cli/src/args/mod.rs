@@ -1,6 +1,7 @@
 //! The command line.
 
 mod broker;
+mod gateway;
 mod mesh;
 mod network;
 mod upkeep;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub(crate) use broker::{AttestCommand, Broker, Verify};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
@@ -134,6 +136,9 @@ pub(crate) enum Command {
     /// Print a stream's events
     #[command(after_help = "Example:\n  sealbus sub weather --from start --no-follow --where \"temp_max > 30\"")]
     Sub(Subscribe),
+    /// Let MQTT clients or IEEE C37.118 equipment use a stream as they are
+    #[command(subcommand)]
+    Gateway(GatewayCommand),
     /// Show this node's standing, and in an authority's home what each process really uses
     Status {
         /// In an authority's home: forget the alarms, after showing them

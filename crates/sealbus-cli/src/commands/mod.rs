@@ -3,6 +3,7 @@
 mod attest;
 mod demo;
 mod enrol;
+mod gateway;
 mod input;
 mod inspect;
 mod listing;
@@ -54,6 +55,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Streams(json) => listing::streams(&home()?, json.json).await,
         Command::Pub(publish) => publish::run(&home()?, publish).await,
         Command::Sub(subscribe) => subscribe::run(&home()?, subscribe).await,
+        Command::Gateway(command) => gateway::run(home, command).await,
         Command::Status { clear_alarms, json } => status::run(&home()?, clear_alarms, json.json).await,
         Command::Inspect { stream, count, json } => inspect::run(&home()?, &stream, count, json.json).await,
     }

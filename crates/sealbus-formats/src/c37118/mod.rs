@@ -90,7 +90,7 @@ impl Decoder {
                 Kind::Command | Kind::Text | Kind::Config1 => continue,
                 Kind::Config2 => Config::new(header, body_of(&frame)),
                 Kind::Config3 => match self.join(header, body_of(&frame)) {
-                    Some((_, 1..u16::MAX, _)) => continue,
+                    Some((_, index, _)) if !matches!(*index, 0 | u16::MAX) => continue,
                     _ => self.fragments.take().and_then(|(header, _, body)| Config::new(header, &body)),
                 },
             };

@@ -1,0 +1,64 @@
+//! What a client must get past: TLS and the users file. Both follow their files while the gateway runs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use sealbus_crypto::{Digest, digest};
+use tokio_rustls::TlsAcceptor;
+
+use super::users::Users;
+use crate::GatewayError;
+
+#[derive(Clone, Default)]
+pub struct DoorFiles {
+    pub users: Option<PathBuf>,
+    /// The certificate chain and its key, in PEM.
+    pub tls: Option<(PathBuf, PathBuf)>,
+}
+
+pub(super) struct Door {
+    pub(super) users: Option<Arc<Users>>,
+    pub(super) tls: Option<TlsAcceptor>,
+}
+
+impl DoorFiles {
+    pub(super) fn load_users(&self) -> Result<Option<Arc<Users>>, GatewayError> {
+        let load = |path: &PathBuf| {
+            let text = fs::read_to_string(path).map_err(|error| bad(path, error))?;
+            Users::parse(&text).map(Arc::new).map_err(|cause| bad(path, cause))
+        };
+        self.users.as_ref().map(load).transpose()
+    }
+
+    pub(super) fn load_tls(&self) -> Result<Option<TlsAcceptor>, GatewayError> {
+        let Some((chain_path, key_path)) = &self.tls else { return Ok(None) };
+        let chain: Vec<_> = CertificateDer::pem_file_iter(chain_path)
+            .and_then(Iterator::collect)
+            .map_err(|error| bad(chain_path, error))?;
+        if chain.is_empty() {
+            return Err(bad(chain_path, "it holds no certificate in PEM"));
+        }
+        let key = fs::read(key_path).map_err(|error| bad(key_path, error))?;
+        let key =
+            PrivateKeyDer::from_pem_slice(&key).map_err(|_| bad(key_path, "it holds no unencrypted key in PEM"))?;
+        let config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+            .map_err(|error| bad(key_path, format_args!("it does not go with {}: {error}", chain_path.display())))?;
+        Ok(Some(Arc::new(config).into()))
+    }
+
+    /// It differs when any file's content does.
+    pub(super) fn stamp(&self) -> Vec<Option<Digest>> {
+        let paths = self.users.iter().chain(self.tls.iter().flat_map(|(chain, key)| [chain, key]));
+        paths.map(|path| fs::read(path).ok().map(|bytes| digest(&[&bytes]))).collect()
+    }
+}
+
+fn bad(path: &Path, cause: impl ToString) -> GatewayError {
+    GatewayError::BadFile { path: path.into(), cause: cause.to_string() }
+}

@@ -1,0 +1,48 @@
+//! The last retained message of each topic.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use sealbus_model::{Time, TopicFilter};
+
+use super::routes::start_of;
+use crate::mqtt::message::Message;
+
+/// What one session's queue holds, so that a subscription to everything can get it all.
+const MAX_RETAINED_BYTES: usize = super::deliver::MAX_SESSION_BYTES;
+
+#[derive(Default)]
+pub(super) struct Retained {
+    by_topic: BTreeMap<Box<str>, Arc<Message>>,
+    bytes: usize,
+}
+
+impl Retained {
+    /// Returns false if there is no room. The older message is gone either way, since it is no longer true.
+    pub(super) fn replace(&mut self, message: &Arc<Message>) -> bool {
+        self.bytes -= self.by_topic.remove(&*message.topic).map_or(0, |older| older.weight());
+        let fits = self.bytes + message.weight() <= MAX_RETAINED_BYTES;
+        if fits && !message.payload.is_empty() {
+            self.bytes += message.weight();
+            self.by_topic.insert((*message.topic).into(), message.clone());
+        }
+        fits || message.payload.is_empty()
+    }
+
+    pub(super) fn matching<'a>(&'a self, filter: &'a TopicFilter) -> impl Iterator<Item = &'a Arc<Message>> {
+        let start = start_of(filter);
+        let near = self.by_topic.range::<str, _>((Bound::Included(start), Bound::Unbounded));
+        let near = near.take_while(move |(topic, _)| topic.starts_with(start));
+        near.filter(|(topic, _)| filter.matches(topic)).map(|(_, message)| message)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Arc<Message>> {
+        self.by_topic.values()
+    }
+
+    pub(super) fn sweep(&mut self, now: Time) {
+        self.by_topic.retain(|_, message| !message.has_expired(now));
+        self.bytes = self.all().map(|message| message.weight()).sum();
+    }
+}

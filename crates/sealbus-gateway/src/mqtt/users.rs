@@ -1,0 +1,244 @@
+//! The users file: who may connect, and each one's topics.
+
+use std::collections::{BTreeMap, HashMap};
+use std::num::NonZeroU32;
+use std::path::Path;
+use std::sync::Arc;
+use std::{fs, io};
+
+use aws_lc_rs::pbkdf2::{self, PBKDF2_HMAC_SHA256};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::TopicFilter;
+use sealbus_net::files;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use crate::GatewayError;
+
+const VERSION: u32 = 1;
+const SCHEME: &str = "pbkdf2-sha256";
+/// OWASP's figure, for a password that a person chose.
+const ROUNDS_IF_CHOSEN: u32 = 600_000;
+/// A generated one has 128 random bits, which need no stretching, and a fleet that reconnects at once is grateful.
+const ROUNDS_IF_GENERATED: u32 = 1000;
+const MAX_ROUNDS: u32 = 10_000_000;
+const DEFAULT_MAX_SESSIONS: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Users(HashMap<String, Arc<User>>);
+
+/// The default is whoever connects to a gateway that has no users file.
+#[derive(PartialEq)]
+pub(super) struct User {
+    /// Empty for that one.
+    pub(super) name: String,
+    password: Option<Hash>,
+    /// `None` for every topic.
+    publish: Option<Vec<TopicFilter>>,
+    subscribe: Option<Vec<TopicFilter>>,
+    pub(super) max_sessions: usize,
+}
+
+#[derive(PartialEq)]
+struct Hash {
+    rounds: NonZeroU32,
+    salt: Vec<u8>,
+    digest: [u8; 32],
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    version: u32,
+    #[serde(default)]
+    users: BTreeMap<String, Entry<Spanned<String>>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry<Password> {
+    password: Password,
+    #[serde(default)]
+    publish: Vec<TopicFilter>,
+    #[serde(default)]
+    subscribe: Vec<TopicFilter>,
+    max_sessions: Option<usize>,
+}
+
+impl Users {
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
+        let user = |(name, entry): (String, Entry<Spanned<String>>)| {
+            let hash = Hash::parse(entry.password.get_ref()).filter(|_| !name.is_empty()).ok_or_else(|| {
+                format!("the password of {name:?} is not a hash that `sealbus gateway user` made, or the name is empty")
+            })?;
+            let user = User {
+                name: name.clone(),
+                password: Some(hash),
+                publish: Some(entry.publish),
+                subscribe: Some(entry.subscribe),
+                max_sessions: entry.max_sessions.unwrap_or(DEFAULT_MAX_SESSIONS),
+            };
+            Ok((name, Arc::new(user)))
+        };
+        File::parse(text)?.users.into_iter().map(user).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Arc<User>> {
+        self.0.get(name)
+    }
+
+    /// It may take a good part of a second.
+    pub(super) fn authenticate(&self, name: &str, password: &[u8]) -> Option<Arc<User>> {
+        // An unknown name costs what a known one does.
+        let tried = self.get(name).or_else(|| self.0.values().next())?;
+        let Hash { rounds, salt, digest } = tried.password.as_ref()?;
+        let is_right = pbkdf2::verify(PBKDF2_HMAC_SHA256, *rounds, salt, password, digest).is_ok();
+        (is_right && tried.name == name).then(|| tried.clone())
+    }
+}
+
+impl User {
+    pub(super) fn may_publish(&self, topic: &str) -> bool {
+        self.publish.as_ref().is_none_or(|all| all.iter().any(|filter| filter.matches(topic)))
+    }
+
+    pub(super) fn may_read(&self, topic: &str) -> bool {
+        self.subscribe.as_ref().is_none_or(|all| all.iter().any(|filter| filter.matches(topic)))
+    }
+
+    pub(super) fn may_read_some(&self, wanted: &TopicFilter) -> bool {
+        self.subscribe.as_ref().is_none_or(|all| all.iter().any(|filter| filter.overlaps(wanted)))
+    }
+
+    pub(super) fn has_password_of(&self, other: &Self) -> bool {
+        self.password == other.password
+    }
+}
+
+impl Default for User {
+    fn default() -> Self {
+        Self { name: String::new(), password: None, publish: None, subscribe: None, max_sessions: usize::MAX }
+    }
+}
+
+impl File {
+    fn parse(text: &str) -> Result<Self, String> {
+        // The parser's own report quotes the line, which may hold a password.
+        let file: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("line {}: {}", 1 + before.matches('\n').count(), error.message())
+        })?;
+        match file.version {
+            VERSION => Ok(file),
+            other => Err(format!("it has version {other}, and this release of Sealbus reads version {VERSION}")),
+        }
+    }
+}
+
+impl Hash {
+    fn parse(text: &str) -> Option<Self> {
+        let [SCHEME, rounds, salt, digest] = text.split('$').collect::<Vec<_>>()[..] else { return None };
+        Some(Self {
+            rounds: rounds.parse().ok().filter(|rounds: &NonZeroU32| rounds.get() <= MAX_ROUNDS)?,
+            salt: BASE64.decode(salt).ok()?,
+            digest: BASE64.decode(digest).ok()?.try_into().ok()?,
+        })
+    }
+
+    fn text_for(password: &str, rounds: u32) -> String {
+        let (salt, mut digest) = (SystemEntropy.id(), [0; 32]);
+        let count = NonZeroU32::new(rounds).expect("both counts are positive");
+        pbkdf2::derive(PBKDF2_HMAC_SHA256, count, &salt, password.as_bytes(), &mut digest);
+        format!("{SCHEME}${rounds}${}${}", BASE64.encode(salt), BASE64.encode(digest))
+    }
+}
+
+pub struct NewUser<'a> {
+    pub name: &'a str,
+    /// `None` to have one generated.
+    pub password: Option<&'a str>,
+    pub publish: &'a [TopicFilter],
+    pub subscribe: &'a [TopicFilter],
+}
+
+/// Adds a user, or with no topics replaces the password of one. The rest of the file stays as it is. Returns the
+/// password.
+pub fn save_user(path: &Path, user: &NewUser<'_>) -> Result<String, GatewayError> {
+    let bad = |cause: String| GatewayError::BadFile { path: path.into(), cause };
+    let mut lock_path = path.as_os_str().to_owned();
+    lock_path.push(".lock");
+    let _lock = files::Lock::wait_for(lock_path.as_ref()).map_err(|error| bad(error.to_string()))?;
+    let text = match fs::read_to_string(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(bad(error.to_string())),
+        read => read.ok().filter(|text| !text.trim().is_empty()).unwrap_or_else(|| format!("version = {VERSION}\n")),
+    };
+    let (password, rounds) = match user.password {
+        Some(chosen) => (chosen.to_owned(), ROUNDS_IF_CHOSEN),
+        None => (SystemEntropy.id().iter().map(|byte| format!("{byte:02x}")).collect(), ROUNDS_IF_GENERATED),
+    };
+    let changed = with_user(text, user, Hash::text_for(&password, rounds)).map_err(bad)?;
+    Users::parse(&changed).map_err(bad)?;
+    files::replace(path, changed.as_bytes()).map_err(|error| bad(error.to_string()))?;
+    Ok(password)
+}
+
+fn with_user(mut text: String, user: &NewUser<'_>, hash: String) -> Result<String, String> {
+    let (name, has_topics) = (user.name, !user.publish.is_empty() || !user.subscribe.is_empty());
+    match File::parse(&text)?.users.get(name) {
+        Some(_) if has_topics => {
+            return Err(format!(
+                "{name} is already in it; edit its topics there, or name none to replace its password"
+            ));
+        }
+        Some(entry) => text.replace_range(entry.password.span(), &format!("\"{hash}\"")),
+        None if !has_topics => return Err(format!("{name} is new, so it needs --publish or --subscribe")),
+        None => {
+            let (publish, subscribe) = (user.publish.to_vec(), user.subscribe.to_vec());
+            let entry = Entry { password: hash, publish, subscribe, max_sessions: None };
+            let section = toml::to_string(&BTreeMap::from([("users", BTreeMap::from([(name, entry)]))]));
+            text = format!("{}\n\n{}", text.trim_end(), section.map_err(|error| error.to_string())?);
+        }
+    }
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_password_leaves_the_rest_of_the_file_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, topics) = (folder.path().join("users.toml"), ["plant/7/#".parse().unwrap()]);
+        let save = |name, publish| save_user(&path, &NewUser { name, password: None, publish, subscribe: &[] });
+        let load = || Users::parse(&fs::read_to_string(&path).unwrap()).unwrap();
+        let (old, other) = (save("boiler \"7\"", &topics).unwrap(), save("pump", &topics).unwrap());
+        fs::write(&path, format!("# Ours\n{}", fs::read_to_string(&path).unwrap())).unwrap();
+        assert!(save("pump", &topics).is_err() && save("stranger", &[]).is_err());
+        let new = save("boiler \"7\"", &[]).unwrap();
+
+        let user = load().authenticate("boiler \"7\"", new.as_bytes()).unwrap();
+        assert!(user.may_publish("plant/7/temp") && !user.may_publish("plant/8") && !user.may_read("plant/7"));
+        assert!(load().authenticate("boiler \"7\"", old.as_bytes()).is_none());
+        assert!(load().authenticate("pump", other.as_bytes()).is_some());
+        assert!([&new, &other].iter().all(|password| load().authenticate("stranger", password.as_bytes()).is_none()));
+        let text = fs::read_to_string(&path).unwrap();
+        assert!(text.starts_with("# Ours") && !text.contains(&new));
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_without_being_quoted() {
+        for (text, cause) in [
+            ("version = 2", "version 2"),
+            ("version = 1\n[users.a]\npassword = \"hunter2\"", "not a hash"),
+            ("version = 1\n[users.a]\npassword = hunter2", "line 3"),
+            ("version = 1\n[users.a]\npassword = \"hunter2\"\npublsh = []", "publsh"),
+            ("version = 1\n[users.a]\npassword = \"hunter2\"\npublish = [\"a#\"]", "whole level"),
+        ] {
+            let error = Users::parse(text).err().unwrap();
+            assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}
