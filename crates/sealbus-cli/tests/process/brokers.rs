@@ -43,11 +43,6 @@ impl Domain {
     }
 }
 
-#[track_caller]
-fn await_words(process: &Process, words: &str) {
-    eventually(|| format!("{words:?} in:\n{}", process.stderr()), || process.stderr().contains(words));
-}
-
 #[test]
 fn a_broker_serves_only_once_it_is_allowed_and_a_stream_accepts_its_platform() {
     let mut domain = Domain::serving("");
@@ -76,7 +71,7 @@ fn a_broker_serves_only_once_it_is_allowed_and_a_stream_accepts_its_platform() {
     domain.run("admin", "sub s --paths 2", 2).says("one path");
     domain.run("admin", "stream add plain --shape 1KiB@20Hz", 2).says("--mode broker");
     domain.admin("stream add plain").says("relay none yet");
-    domain.run("admin", "pub plain --share clinic=a", 2).says("relay mode");
+    domain.run("admin", "pub plain --share clinic=a", 2).says("not in broker mode");
 }
 
 #[test]
@@ -89,14 +84,14 @@ fn a_lapse_costs_the_broker_its_clients_and_the_stream_its_key_but_nothing_ackno
     eventually(|| "a renewal".into(), || domain.status_of("brokers", "broker")["until"] != until);
 
     domain.admin(&format!("attest deny {}", domain.measurement())).says("no longer passes");
-    [&subscriber, &flow.publisher].into_iter().for_each(|client| await_words(client, "has lapsed"));
+    [&subscriber, &flow.publisher].into_iter().for_each(|client| client.await_words("has lapsed"));
     assert!(domain.key_version() > version);
     domain.admin(&format!("attest allow {}", domain.measurement()));
     subscriber.await_progress();
 
     // With no authority to tell it, the broker stops by itself.
     domain.authority = None;
-    await_words(&subscriber, "only the authority can renew it");
+    subscriber.await_words("only the authority can renew it");
     domain.authority = Some(domain.start("admin", "serve --no-relay"));
     subscriber.await_progress();
     let total = flow.finish();

@@ -209,18 +209,7 @@ impl Domain {
     /// Waits for its `ready` line.
     #[track_caller]
     pub(crate) fn start(&self, home: &str, arguments: &str) -> Process {
-        let mut process = self.spawn(home, arguments);
-        let (stderr, mut has_ended) = (process.stderr.clone(), false);
-        let is_ready = || fs::read_to_string(&stderr).unwrap().lines().any(|line| line.starts_with("ready"));
-        eventually(
-            || format!("{arguments} to be ready"),
-            || {
-                has_ended = process.child.try_wait().unwrap().is_some();
-                has_ended || is_ready()
-            },
-        );
-        assert!(is_ready(), "{arguments}: {}", process.stderr());
-        process
+        self.spawn(home, arguments).ready()
     }
 
     /// Arguments are split at spaces, except between backticks.
@@ -229,21 +218,29 @@ impl Domain {
             0 => part.split_whitespace().collect(),
             _ => vec![part],
         });
-        let number = COUNTER.fetch_add(1, SeqCst);
-        let (stdout, stderr) = (self.path(&format!("{number}.out")), self.path(&format!("{number}.err")));
         let entering = self.namespace.iter().flat_map(|namespace| ["ip", "netns", "exec", namespace]);
         let program: Vec<&str> = entering.chain([env!("CARGO_BIN_EXE_sealbus")]).collect();
         let mut command = Command::new(program[0]);
-        command.args(&program[1..]);
-        command.current_dir(self.folder.path()).env("SEALBUS_HOME", home).args(words).stdin(Stdio::piped());
+        self.launch(
+            command.args(&program[1..]).env("SEALBUS_HOME", home).args(words),
+            format!("{home}: {arguments:.200}"),
+        )
+    }
+
+    pub(crate) fn launch(&self, command: &mut Command, name: String) -> Process {
+        let number = COUNTER.fetch_add(1, SeqCst);
+        let (stdout, stderr) = (self.path(&format!("{number}.out")), self.path(&format!("{number}.err")));
+        command.current_dir(self.folder.path()).stdin(Stdio::piped());
         let child =
             command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap()).spawn().unwrap();
-        Process { child, name: format!("{home}: {arguments:.200}"), stdout, stderr }
+        Process { child, name, stdout, stderr }
     }
 }
 
 pub(crate) struct Output {
     pub(crate) stdout: String,
+    /// Standard output, where it is not text.
+    pub(crate) bytes: Vec<u8>,
     pub(crate) stderr: String,
 }
 
@@ -268,6 +265,15 @@ pub(crate) struct Process {
 }
 
 impl Process {
+    #[track_caller]
+    pub(crate) fn ready(mut self) -> Self {
+        let (name, stderr) = (self.name.clone(), self.stderr.clone());
+        let is_ready = || fs::read_to_string(&stderr).unwrap().lines().any(|line| line.starts_with("ready"));
+        eventually(|| format!("{name} to be ready"), || !self.is_running() || is_ready());
+        assert!(is_ready(), "{name}: {}", self.stderr());
+        self
+    }
+
     pub(crate) fn id(&self) -> u32 {
         self.child.id()
     }
@@ -295,6 +301,11 @@ impl Process {
             || format!("{} has {} of {count} lines\n{}", self.name, self.lines(), self.stderr()),
             || self.lines() >= count,
         );
+    }
+
+    #[track_caller]
+    pub(crate) fn await_words(&self, words: &str) {
+        eventually(|| format!("{words:?} in:\n{}", self.stderr()), || self.stderr().contains(words));
     }
 
     /// Waits for events that were published after this call.
@@ -329,7 +340,7 @@ impl Process {
         let (name, stderr) = (self.name.clone(), self.stderr.clone());
         eventually(|| format!("{name} to exit\n{}", fs::read_to_string(&stderr).unwrap()), || !self.is_running());
         assert_eq!(self.child.wait().unwrap().code(), Some(code), "{name}\n{}", self.stderr());
-        Output { stdout: self.stdout(), stderr: self.stderr() }
+        Output { stdout: self.stdout(), bytes: fs::read(&self.stdout).unwrap(), stderr: self.stderr() }
     }
 
     #[track_caller]

@@ -1,10 +1,11 @@
 //! The `sealbus` command and the client library, on real processes and loopback sockets.
 //!
-//! Tests that read real data are ignored by default. They take its folder from `SEALBUS_TEST_DATA`. So is the one that
-//! makes network namespaces, which needs root.
+//! Tests that read real data are ignored by default. They take its folder from `SEALBUS_TEST_DATA`. So are those that
+//! run other programs, and the one that makes network namespaces, which needs root.
 
 mod bad_input;
 mod brokers;
+mod concentrators;
 mod crashes;
 mod enrolment;
 mod evidence;
@@ -20,6 +21,8 @@ mod network;
 mod newcomer;
 mod pads;
 mod peers;
+mod phasors;
+mod pmu;
 mod rates;
 mod real_data;
 mod rogue;
@@ -28,4 +31,7 @@ mod secrecy;
 mod sharing;
 mod stacks;
 mod stolen_link_key;
+mod topics;
+mod tshark;
 mod upkeep;
+mod walkthroughs;

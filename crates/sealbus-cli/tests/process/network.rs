@@ -256,15 +256,16 @@ fn a_stream_with_no_log_that_blocks_loses_nothing_across_relays() {
     domain.publish("alice", &numbered(0..1));
     subscriber.await_lines(1);
     let line = format!("{}\n", "x".repeat(100_000));
-    domain.write("large.txt", line.repeat(600));
+    // More than the queues of three relays and all the sockets between them can hold.
+    domain.write("large.txt", line.repeat(1200));
     subscriber.signal(Signal::STOP);
     let mut publisher = domain.spawn("alice", "pub s large.txt");
     eventually(|| "the queues to fill".into(), || domain.bytes_on("a-m") > 8 << 20);
     assert!(publisher.is_running());
     subscriber.signal(Signal::CONT);
     publisher.exits(0);
-    subscriber.await_lines(601);
-    assert_eq!(subscriber.terminate().stdout.lines().count(), 601);
+    subscriber.await_lines(1201);
+    assert_eq!(subscriber.terminate().stdout.lines().count(), 1201);
 }
 
 impl Domain {

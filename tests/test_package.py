@@ -1,0 +1,218 @@
+"""The Python package."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+from datetime import datetime, timezone
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from conftest import PATIENCE
+
+import sealbus
+from sealbus import Client, Event, aio
+
+READINGS = [{"site": "north" if n % 2 else "south", "n": n, "secret": "x"} for n in range(200)]
+GRANTED = [{"site": "north", "n": n} for n in range(1, 200, 2)]
+
+
+@pytest.fixture(params=["relay", "broker", "mesh"])
+def homes_in_each_mode(request, domain):
+    if request.param == "broker":
+        domain.enrol("broker", flags="--kind broker")
+        domain.admin("attest allow " + json.loads(domain.run("broker", "attest measure --json").stdout)["measurement"])
+        domain.start("broker", "broker --listen 127.0.0.1:0 --platform simulated")
+    flags = {"relay": "", "broker": "--danger-simulated", "mesh": "--index site"}[request.param]
+    domain.admin(f"stream add s --mode {request.param} {flags}")
+    limited = "subscribe s --where \"site = 'north'\" --fields site,n"
+    return domain.enrol("alice", "publish s"), domain.enrol("bob", limited)
+
+
+@pytest.fixture
+def admin(domain):
+    domain.admin("stream add s")
+    with Client.open(domain.folder / "admin") as client:
+        yield client
+
+
+def test_threads_publish_and_subscribe(homes_in_each_mode):
+    alice, bob = (Client.open(home) for home in homes_in_each_mode)
+    with alice, bob, bob.subscribe("s") as subscription:
+        with alice.publisher("s") as publisher:
+            for reading in READINGS:
+                publisher.publish(reading)
+        assert [subscription.recv(PATIENCE).json() for _ in GRANTED] == GRANTED
+
+
+def test_tasks_publish_and_subscribe(homes_in_each_mode):
+    async def publish():
+        async with aio.Client.open(homes_in_each_mode[0]) as alice, alice.publisher("s") as publisher:
+            for reading in READINGS:
+                await publisher.publish(reading)
+
+    async def main():
+        async with aio.Client.open(homes_in_each_mode[1]) as bob, bob.subscribe("s") as subscription:
+            publishing, received = asyncio.create_task(publish()), []
+            while len(received) < len(GRANTED):
+                # A wait that is cancelled must lose nothing.
+                with contextlib.suppress(asyncio.TimeoutError):
+                    received.append((await asyncio.wait_for(subscription.recv(), 0.001)).json())
+            await publishing
+            return received
+
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == GRANTED
+
+
+def test_an_event_keeps_all_its_parts_and_shows_none_in_its_repr(admin):
+    time = datetime(2024, 2, 29, 12, 0, 0, 123456, timezone.utc)
+    with admin.publisher("s") as publisher:
+        publisher.publish('{"price": 1.50}', topic="plant/7", time=time, metadata={"unit": "kr"})
+        publisher.publish(b"\0\xff", time_ns=1)
+        assert publisher.finish().events == 2
+    first, second = admin.subscribe("s", start="start", follow=False)
+    assert first == Event(
+        b'{"price": 1.50}', True, first.time_ns, "plant/7", (("unit", "kr"),), "admin", publisher.run, 0
+    )
+    assert (first.time, second.content, second.time_ns, second.is_json) == (time, b"\0\xff", 1, False)
+    assert "price" not in repr(first) and "plant" not in repr(first)
+    assert pickle.loads(pickle.dumps(first)) == first
+    assert list(admin.subscribe("s", start="start", follow=False, topic="plant/+", where="price > 1")) == [first]
+
+
+def test_a_durable_subscription_commits_unless_its_block_fails(admin):
+    with admin.publisher("s") as publisher:
+        for n in range(3):
+            publisher.publish({"n": n})
+    options = {"start": "start", "durable": "d", "follow": False}
+    with admin.subscribe("s", **options) as subscription:
+        assert next(subscription).seq == 0
+        with pytest.raises(sealbus.InUse):
+            admin.subscribe("s", **options)
+    with pytest.raises(KeyError), admin.subscribe("s", **options) as subscription:
+        next(subscription).json()["missing"]
+    assert [event.seq for event in admin.subscribe("s", **options)] == [1, 2]
+
+
+def test_mistakes_raise_their_own_types(domain, admin):
+    with pytest.raises(sealbus.NotJoined):
+        Client.open(domain.folder / "nowhere")
+    domain.admin("invite bob --out bob.invite")
+    domain.admin("grant bob publish s --where 'n < 5'")
+    Client.join(domain.folder / "bob", (domain.folder / "bob.invite").read_text())
+    with pytest.raises(sealbus.InviteRefused):
+        Client.join(domain.folder / "copy", (domain.folder / "bob.invite").read_text())
+    bob = Client.open(domain.folder / "bob")
+    with pytest.raises(sealbus.MayNotSubscribe):
+        bob.subscribe("s")
+    for options in ({"where": "n >"}, {"topic": "a#"}, {"start": "then"}, {"start": datetime.now()}, {"paths": 0}):
+        with pytest.raises(sealbus.Invalid):
+            admin.subscribe("s", **options)
+    with bob.publisher("s") as publisher:
+        for data, error in [
+            ({"n": 5}, sealbus.OutsideGrant),
+            ("[1]", ValueError),
+            ({"n": float("nan")}, ValueError),
+            (7, TypeError),
+        ]:
+            with pytest.raises(error):
+                publisher.publish(data)
+        publisher.publish({"n": 4})
+    with pytest.raises(sealbus.Closed):
+        publisher.publish({"n": 4})
+    assert [event.json() for event in admin.subscribe("s", start="start", follow=False)] == [{"n": 4}]
+
+
+def test_revocation_is_a_notice_to_readers_and_an_error_to_the_revoked(domain, admin):
+    bob = Client.open(domain.enrol("bob", "publish s", "subscribe s"))
+    own, other, publisher = bob.subscribe("s"), admin.subscribe("s"), bob.publisher("s")
+    publisher.publish({"n": 1})
+    publisher.flush()
+    assert own.recv(PATIENCE) == other.recv(PATIENCE)
+    domain.admin("revoke bob")
+    notice = other.recv(PATIENCE)
+    assert isinstance(notice, sealbus.PublisherRevoked) and (notice.publisher, notice.run) == ("bob", publisher.run)
+    with pytest.raises(sealbus.Revoked):
+        while own.recv(PATIENCE):
+            pass
+
+
+def test_an_outage_is_logged_and_a_flush_can_be_tried_again(domain, admin, caplog):
+    with caplog.at_level(logging.INFO, "sealbus"), admin.publisher("s") as publisher:
+        domain.authority.kill()
+        publisher.publish({"n": 1})
+        with pytest.raises(TimeoutError):
+            publisher.flush(0.5)
+        domain.start("admin", "serve")
+    assert len(list(admin.subscribe("s", start="start", follow=False))) == 1
+    assert any(record.name == "sealbus" for record in caplog.records)
+
+
+def test_a_waiting_thread_lets_others_run_and_can_be_steered_by_them(admin):
+    subscription, received, has_one = admin.subscribe("s", where="n = 1"), [], threading.Event()
+
+    def read():
+        for event in subscription:
+            received.append(event.json())
+            has_one.set()
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    subscription.set_filters(["n = 2"])
+    with admin.publisher("s") as publisher:
+        publisher.publish({"n": 1})
+        publisher.publish({"n": 2})
+    assert has_one.wait(PATIENCE)
+    subscription.close()
+    reader.join(PATIENCE)
+    assert received == [{"n": 2}] and not reader.is_alive()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "s = sealbus.Client.open('admin').subscribe('s'); print('waiting', flush=True); s.recv()",
+        "async def main():\n"
+        " s = await (await sealbus.aio.Client.open('admin')).subscribe('s')\n"
+        " print('waiting', flush=True); await s.recv()\n"
+        "asyncio.run(main())",
+    ],
+)
+def test_ctrl_c_ends_a_wait(domain, admin, program):
+    prelude = "import asyncio, sealbus, signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    process = domain.launch(sys.executable, "-c", prelude + program).await_words("waiting")
+    process.child.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.exits(-signal.SIGINT).stderr
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_cannot_use_its_parents_run(admin):
+    with admin.publisher("s") as publisher:
+        if (child := os.fork()) == 0:
+            try:
+                publisher.publish({"n": 1})
+            except sealbus.Error as error:
+                os._exit(7 if "forked" in str(error) else 1)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        publisher.publish({"n": 2})
+        assert publisher.finish().events == 1
+
+
+def test_types_come_with_the_package():
+    assert all((files("sealbus") / name).is_file() for name in ("py.typed", "_native.pyi"))
+
+
+def test_the_manuals_examples_run(domain):
+    domain.admin("stream add weather")
+    domain.enrol("alice", "publish weather", "subscribe weather")
+    blocks = (Path(__file__).parents[1] / "docs/python.md").read_text().split("```python")[1:]
+    printed = [domain.launch(sys.executable, "-c", block.split("```")[0]).exits().stdout for block in blocks]
+    assert printed == ["it/rome {'city': 'Rome', 'temp': 21}\n", "{'city': 'Rome', 'temp': 21}\n"]
