@@ -1,12 +1,13 @@
-//! Modules, routes, hops, the broker, the mesh, throughput, memory and revocation, on loopback. docs/performance.md
-//! explains the method.
+//! Sealbus's targets, measured on loopback. docs/performance.md explains the method.
 
 mod broker;
 mod hop;
 mod load;
 mod mesh;
 mod modules;
+mod mqtt;
 mod nats;
+mod phasors;
 mod process;
 mod revocation;
 mod routes;
@@ -55,6 +56,8 @@ enum Part {
     Broker,
     Mesh,
     Overlay,
+    Mqtt,
+    Phasors,
     Throughput,
     Revocation,
 }
@@ -76,6 +79,8 @@ fn main() -> Result<()> {
             Part::Broker => runtime.block_on(broker::measure(&arguments.sealbus))?,
             Part::Mesh => runtime.block_on(mesh::measure(&arguments.sealbus, arguments.rounds))?,
             Part::Overlay => mesh::overlay::measure(),
+            Part::Mqtt => runtime.block_on(mqtt::measure(&arguments.sealbus, arguments.rounds))?,
+            Part::Phasors => phasors::measure(&arguments.sealbus)?,
             Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
             Part::Revocation => {
                 println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");

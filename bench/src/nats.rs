@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::sync::Semaphore;
 
 use crate::load;
-use crate::process::Server;
+use crate::process::{Server, write_certificate};
 
 /// Core NATS drops what a subscriber is too slow for. So that nothing is dropped, the publisher stays at most this
 /// many events ahead: about 22 MiB, which is what Sealbus's window and queue hold together.
@@ -31,9 +31,7 @@ pub fn version() -> Result<String> {
 impl Deployment {
     pub fn start() -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-        std::fs::write(folder.path().join("cert.pem"), identity.cert.pem())?;
-        std::fs::write(folder.path().join("key.pem"), identity.signing_key.serialize_pem())?;
+        write_certificate(folder.path())?;
         let mut command = Command::new("nats-server");
         command
             .current_dir(folder.path())

@@ -1,9 +1,13 @@
 //! Servers, as child processes that end with the benchmark.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result};
+
+/// USER_HZ, in which Linux reports times.
+const TICKS_PER_SECOND: f64 = 100.0;
 
 pub struct Server(Child);
 
@@ -17,6 +21,17 @@ impl Server {
         let found = lines.find_map(|line| Some(line.split_once(marker)?.1.to_owned()));
         std::thread::spawn(move || lines.count());
         Ok((server, found.with_context(|| format!("{command:?} ended before it was ready"))?))
+    }
+
+    pub fn take_stdout(&mut self) -> Result<ChildStdout> {
+        self.0.stdout.take().context("no standard output")
+    }
+
+    /// In user and kernel mode, over all its threads.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
+        let fields = stat.rsplit_once(") ").context("the kernel does not report CPU time")?.1.split(' ');
+        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
     }
 
     /// The most that was ever resident, as the kernel counts it.
@@ -34,4 +49,11 @@ impl Drop for Server {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// Writes `cert.pem` and `key.pem`, for a server on loopback.
+pub fn write_certificate(folder: &Path) -> Result<()> {
+    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+    std::fs::write(folder.join("cert.pem"), identity.cert.pem())?;
+    Ok(std::fs::write(folder.join("key.pem"), identity.signing_key.serialize_pem())?)
 }

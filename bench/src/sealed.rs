@@ -15,7 +15,7 @@ pub const STREAM: &str = "load";
 
 pub struct Deployment {
     pub relay: Server,
-    _authority: Server,
+    pub authority: Server,
     pub homes: Homes,
 }
 
@@ -54,7 +54,11 @@ impl Homes {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    fn command(&self, home: &str, arguments: &str) -> Command {
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn command(&self, home: &str, arguments: &str) -> Command {
         let mut command = Command::new(&self.binary);
         command.current_dir(self.folder.path()).args(["--home", home]).args(arguments.split_whitespace());
         command
@@ -63,7 +67,7 @@ impl Homes {
 
 impl Deployment {
     pub fn start(binary: &Path, stream_flags: &str) -> Result<Self> {
-        let (homes, _authority) = Homes::serving(binary)?;
+        let (homes, authority) = Homes::serving(binary)?;
         homes.enrol("relay", "--kind relay")?;
         let relay = homes.start("relay", "relay --listen 127.0.0.1:0")?;
         homes.run("authority", &format!("stream add {STREAM} {stream_flags}"))?;
@@ -71,7 +75,7 @@ impl Deployment {
             homes.enrol(name, &format!("--role {name}"))?;
             homes.run("authority", &format!("grant role:{name} {action} {STREAM}"))?;
         }
-        Ok(Self { relay, _authority, homes })
+        Ok(Self { relay, authority, homes })
     }
 
     /// Events per second, from the first call to publish until the last verified delivery.
