@@ -31,7 +31,7 @@ pub(crate) fn read(domain: &Domain, bytes: &[u8]) -> Reading {
         .lines()
         .find(|line| ["Expert Info", "Malformed", "incorrect", "not parsed"].iter().any(|word| line.contains(word)));
     assert!(output.status.success() && complaint.is_none(), "{complaint:?}");
-    assert_eq!(text.matches("[correct]").count(), frames(bytes).count());
+    assert_eq!(text.matches("[Checksum Status: Good]").count(), frames(bytes).count());
     let packets = text.split("IEEE C37.118 Synchrophasor Protocol, ").filter(|packet| packet.starts_with("Data Frame"));
     Reading { frames: packets.map(parse).collect(), text }
 }

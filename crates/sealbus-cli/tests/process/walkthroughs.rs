@@ -53,7 +53,6 @@ fn fits(printed: &str, expected: &str) -> bool {
 #[test]
 fn a_utility_shares_phasors_with_its_neighbour() {
     let sample = Source::new(60, &["North", "South"]).capture(0..150);
-    fs::write(docs().join("samples/substation.c37"), &sample).unwrap(); // ONCE
     assert!(fs::read(docs().join("samples/substation.c37")).unwrap() == sample);
     follow("utility.md");
 }
