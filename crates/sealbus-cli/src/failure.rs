@@ -17,6 +17,7 @@ use sealbus_server::broker::EvidenceError;
 
 const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
+const COPY_THE_KEY: &str = "for a further server of a domain, copy store.key from its first home to an empty one";
 const OTHER_STACK: &str = "an administrator can replace the module with: sealbus stream set STREAM --stack ...";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -88,7 +89,7 @@ impl From<Error> for Failure {
                 failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
             }
             Error::Unreachable(_) => failure(Exit::Unreachable).help(
-                "check that `sealbus serve` and the stream's relay or broker, if it has one, are running and \
+                "check that `sealbus serve` and the stream's relay, broker or carrier are running and \
                  reachable; `sealbus status` in the authority's home shows them",
             ),
             Error::NotAdmitted(_) => {
@@ -258,7 +259,11 @@ impl From<ServerError> for Failure {
             ServerError::Listen(error) => error.into(),
             ServerError::Revoked(_) => failure(Exit::Denied),
             ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
-            ServerError::AlreadyRunning(_) | ServerError::Store(_) => failure(Exit::Other),
+            ServerError::AlreadyRunning(_) => failure(Exit::Other)
+                .help("stop that one first; on PostgreSQL, a further server needs only a --listen of its own"),
+            ServerError::NoStoreKey(_) => failure(Exit::BadInput).help(COPY_THE_KEY).help("for a new domain, first run: sealbus init DOMAIN"),
+            ServerError::NoAddress => failure(Exit::BadInput).help("name one with --listen, and perhaps --advertise"),
+            ServerError::Store(error) => error.into(),
             ServerError::Refused(error) => error.into(),
             ServerError::Home(error) => error.into(),
             ServerError::Agent(error) => error.into(),
@@ -298,7 +303,15 @@ impl From<HomeError> for Failure {
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        Self::new(Exit::Other, error)
+        let unusable = Self::new(Exit::Unreachable, &error);
+        match error {
+            StoreError::Unreachable { .. } => unusable.help(
+                "check that PostgreSQL runs, and the URL, its sslmode and PGPASSWORD; `sealbus store move URL` takes new ones",
+            ),
+            StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
+            StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),
+            _ => Self::new(Exit::Other, error),
+        }
     }
 }
 

@@ -27,10 +27,13 @@ pub fn split(stream: tls::Stream) -> (Reader, Writer) {
     (FrameReader::new(read), FrameWriter::new(write))
 }
 
-/// The addresses at which a path may be found.
+/// The addresses at which a relay may be found.
 pub fn addresses(agent: &Agent, path: &Path) -> Vec<String> {
-    let Path::Relay { address, .. } = path;
-    address.clone().map_or_else(|| agent.authority_addresses(), |address| vec![address])
+    match path {
+        Path::Relay { address: Some(address), .. } => vec![address.clone()],
+        Path::Relay { address: None, .. } => agent.authority_addresses(),
+        Path::Carrier { .. } => Vec::new(),
+    }
 }
 
 /// Connects and makes one request. The signal is the relay's answer, which may be a refusal.

@@ -2,7 +2,8 @@
 //! Inside it, each packet has been through the link's module.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use sealbus_crypto::Secret;
 use sealbus_crypto::module::{Failure, Transform};
@@ -29,6 +30,7 @@ const HANDSHAKE_BYTES: usize = 48;
 const MAX_PACKET_BYTES: usize = 65_535;
 /// It still fits a packet after the link's module has doubled it.
 const MAX_PIECE_BYTES: usize = 24 << 10;
+const REBUFF_PATIENCE: Duration = Duration::from_millis(700);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -49,19 +51,56 @@ pub async fn dial(
 ) -> Result<(Reader, Writer), DialError> {
     let greeting = Greeting { purpose, node, generation: pad.pad.generation() };
     let keys = pad.keys();
-    let mut stream = socket::connect(addresses).await?;
-    socket::within(HANDSHAKE_TIMEOUT, async {
-        let mut handshake = start(&greeting, &keys.handshake, true)?;
-        stream.write_all(&[greeting.encode(), write_handshake(&mut handshake)?].concat()).await?;
-        if let Some(rebuff) = Rebuff::from_byte(stream.read_u8().await?) {
-            return Err(rebuff.into());
+    let attempt = |address| {
+        let keys = &keys;
+        async move {
+            let mut stream = socket::connect_to(address).await?;
+            let mut handshake = start(&greeting, &keys.handshake, true)?;
+            greet(&mut stream, &[greeting.encode(), write_handshake(&mut handshake)?].concat()).await?;
+            let mut answer = [0; HANDSHAKE_BYTES];
+            socket::within(HANDSHAKE_TIMEOUT, stream.read_exact(&mut answer)).await?;
+            handshake.read_message(&answer, &mut []).map_err(not_authentic)?;
+            Ok((stream, handshake))
         }
-        let mut answer = [0; HANDSHAKE_BYTES];
-        stream.read_exact(&mut answer).await?;
-        handshake.read_message(&answer, &mut []).map_err(not_authentic)?;
-        Ok(channel(stream, handshake, &keys, module)?)
-    })
-    .await
+    };
+    let (stream, handshake) = first_authority(addresses, attempt).await?;
+    Ok(channel(stream, handshake, &keys, module)?)
+}
+
+/// Sends a connection's first bytes, and waits to be told to go on. A rebuff is inside the error.
+pub(crate) async fn greet(stream: &mut TcpStream, opening: &[u8]) -> io::Result<()> {
+    stream.write_all(opening).await?;
+    let answer = socket::within(HANDSHAKE_TIMEOUT, stream.read_u8()).await?;
+    Rebuff::from_byte(answer).map_or(Ok(()), |rebuff| Err(io::Error::other(rebuff)))
+}
+
+/// A rebuff counts only if no other address does better, since another domain may have taken over an old one.
+pub(crate) async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
+    addresses: &'a [String],
+    attempt: impl Fn(&'a str) -> F,
+) -> Result<T, DialError> {
+    let (rebuffed, found) = (OnceLock::new(), tokio::sync::Notify::new());
+    let noting = |address| {
+        let (attempt, rebuffed, found) = (attempt(address), &rebuffed, &found);
+        async move {
+            attempt.await.inspect_err(|error| {
+                if let Some(rebuff) = error.get_ref().and_then(|cause| cause.downcast_ref::<Rebuff>()) {
+                    rebuffed.get_or_init(|| *rebuff);
+                    found.notify_one();
+                }
+            })
+        }
+    };
+    // One that hangs must not hold up the answer of one that works.
+    let patience = async {
+        found.notified().await;
+        tokio::time::sleep(REBUFF_PATIENCE).await;
+    };
+    let outcome = tokio::select! {
+        outcome = socket::first_of(addresses, noting) => outcome,
+        () = patience => Err(io::ErrorKind::TimedOut.into()),
+    };
+    outcome.map_err(|error| rebuffed.get().map_or(error.into(), |rebuff| (*rebuff).into()))
 }
 
 /// A connection whose greeting has been read. The first message may be a replay, so a peer counts as authenticated

@@ -4,6 +4,9 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+pub use sealbus_proto::wire::split_address;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
@@ -13,17 +16,41 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 pub const SWITCH_TIMEOUT: Duration = Duration::from_secs(120);
 /// A peer that vanishes without a word is found out this long after the connection falls idle, plus the probes.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// How long one address has to itself, before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(300);
 
 /// Connects to the first of `addresses` that answers.
 pub async fn connect(addresses: &[String]) -> io::Result<TcpStream> {
-    let mut first_error = None;
-    for address in addresses {
-        match within(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await.and_then(tune) {
-            Ok(stream) => return Ok(stream),
-            Err(error) => _ = first_error.get_or_insert(error),
+    first_of(addresses, connect_to).await
+}
+
+pub async fn connect_to(address: &str) -> io::Result<TcpStream> {
+    within(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await.and_then(tune)
+}
+
+/// The first attempt to succeed, so that a server which hangs costs only a moment. Otherwise, the error of the
+/// earliest address.
+pub async fn first_of<'a, T, F: Future<Output = io::Result<T>>>(
+    addresses: &'a [String],
+    attempt: impl Fn(&'a str) -> F,
+) -> io::Result<T> {
+    let (mut running, mut errors) = (FuturesUnordered::new(), Vec::new());
+    for place in 0.. {
+        if let Some(next) = addresses.get(place) {
+            let attempt = attempt(next);
+            running.push(async move { (place, attempt.await) });
+        }
+        tokio::select! {
+            ended = running.next() => match ended {
+                Some((_, Ok(done))) => return Ok(done),
+                Some((place, Err(error))) => errors.push((place, error)),
+                None => break,
+            },
+            () = tokio::time::sleep(HEAD_START), if place + 1 < addresses.len() => {}
         }
     }
-    Err(first_error.unwrap_or_else(|| io::Error::other("it has no address")))
+    let earliest = errors.into_iter().min_by_key(|(place, _)| *place);
+    Err(earliest.map_or_else(|| io::Error::other("it has no address"), |(_, error)| error))
 }
 
 pub fn tune(stream: TcpStream) -> io::Result<TcpStream> {
@@ -35,15 +62,6 @@ pub fn tune(stream: TcpStream) -> io::Result<TcpStream> {
 pub async fn within<T, E: From<io::Error>>(limit: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}"));
     tokio::time::timeout(limit, work).await.map_err(timed_out)?
-}
-
-/// The host and port of `host:port`, where an IPv6 host is in brackets.
-pub fn split_address(address: &str) -> Option<(&str, u16)> {
-    let (host, port) = address.rsplit_once(':')?;
-    let is_name = !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
-    let bracketed =
-        host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).filter(|host| host.parse::<IpAddr>().is_ok());
-    Some((if is_name { host } else { bracketed? }, port.parse().ok()?)).filter(|(host, _)| host.len() <= 253)
 }
 
 /// Whether an address can mean only the machine on which it is used.

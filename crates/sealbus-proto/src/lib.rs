@@ -5,6 +5,7 @@
 
 pub mod authority;
 pub mod broker;
+pub mod carrier;
 pub mod link;
 pub mod log;
 pub mod mesh;

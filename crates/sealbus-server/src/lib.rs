@@ -27,6 +27,10 @@ pub enum ServerError {
     Store(#[from] StoreError),
     #[error("{} is not an authority's home", .0.display())]
     NotAnAuthority(PathBuf),
+    #[error("{} has neither a domain to move nor the key to one in a database", .0.display())]
+    NoStoreKey(PathBuf),
+    #[error("a further server needs an address of its own")]
+    NoAddress,
     #[error("{} already holds a node's keys, which are never overwritten", .0.display())]
     Occupied(PathBuf),
     #[error("{} joined as a {joined}, so it cannot run a {wanted}", .name.local())]

@@ -113,7 +113,7 @@ impl Authority {
         self.crash();
         let rows: Vec<Row> = self.rows.values().cloned().collect();
         self.state = State::load(self.state.revision(), &rows).expect("what was stored can be read");
-        self.change(env, |draft| draft.lose_touch_with_runs());
+        self.change(env, |draft| draft.lose_touch_with_runs(&Default::default()));
         self.dispatch = Some(Dispatch::default());
     }
 

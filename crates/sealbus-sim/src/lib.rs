@@ -14,6 +14,7 @@ pub mod mesh;
 mod network;
 pub mod phasors;
 mod relay;
+pub mod servers;
 mod world;
 
 pub use adversary::{Attack, Forger};

@@ -138,6 +138,7 @@ impl Member {
                 .subscribing
                 .iter()
                 .map(|_| SubscriptionReport {
+ foreign_messages: 0,
                     stream: self.stream,
                     stack: None,
                     need: Need::default(),

@@ -1,7 +1,6 @@
 //! One member of a domain.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{Action, RunId, StreamName};
@@ -14,7 +13,7 @@ use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::error::Purpose;
 use crate::mesh::Port;
-use crate::transport::{Leg, RelayTransport, Target};
+use crate::transport::{Leg, Target};
 use crate::{Error, Publisher, SubscribeOptions, Subscription};
 
 /// A grant in another domain takes a few messages between the two authorities to arrive.
@@ -152,8 +151,7 @@ impl Client {
             tracing::warn!("{error}; so a grant made since it was last reached is not known here");
         }
         let stream = granted.ok_or_else(|| purpose.denied())?;
-        let transport = Arc::new(RelayTransport(self.agent.clone()));
-        let target = Target::new(self.agent.clone(), transport, stream, purpose, self.port.clone());
+        let target = Target::new(self.agent.clone(), stream, purpose, self.port.clone());
         if self.port.is_set() && !target.is_mesh() {
             tracing::warn!("{} is not a mesh, so no port is opened for it", target.purpose.stream);
         }

@@ -61,7 +61,7 @@ pub enum Error {
         /// When.
         at: Time,
     },
-    /// The authority or a relay cannot be reached, or cannot serve now. Trying again later may work.
+    /// The authority, a relay or a carrier cannot be reached, or cannot serve now. Trying again later may work.
     #[error("{0}")]
     Unreachable(String),
     /// The stream or the network cannot give the rate, the latency or the paths that were asked for. It says what

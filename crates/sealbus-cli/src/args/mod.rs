@@ -4,6 +4,7 @@ mod broker;
 mod gateway;
 mod mesh;
 mod network;
+mod scale;
 mod upkeep;
 
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ pub(crate) use broker::{AttestCommand, Broker, Verify};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
+pub(crate) use scale::{Carrying, StoreCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_crypto::stack::StackRequest;
@@ -62,6 +64,9 @@ pub(crate) enum Command {
     },
     /// Run the authority, with a relay of its own unless told otherwise
     Serve(Serve),
+    /// Move the domain to PostgreSQL, where several servers can share it
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// Write a secret, single-use file with which a member, a relay, a broker or another authority joins
     Invite(Invite),
     /// Join a domain with an invite
@@ -183,6 +188,9 @@ pub(crate) struct Serve {
     /// Leave streams to separate relays
     #[arg(long)]
     pub(crate) no_relay: bool,
+    /// Keep the domain in this PostgreSQL database, after moving it there as `sealbus store move` does. It is remembered
+    #[arg(long, value_name = "URL")]
+    pub(crate) store: Option<String>,
     /// How long certificates last. They renew at half-life [default: 7d, or twice the longest lease]
     #[arg(long, value_name = "TIME", value_parser = values::at_least::<4>)]
     pub(crate) certificate_lifetime: Option<Duration>,
@@ -191,8 +199,12 @@ pub(crate) struct Serve {
 #[derive(Args)]
 pub(crate) struct Invite {
     /// The new node's name. For a peer, its domain's
-    pub(crate) name: String,
-    /// The file to write. It must not exist
+    #[arg(required_unless_present = "from")]
+    pub(crate) name: Option<String>,
+    /// Invite many: a name on each line, followed by any roles of its own
+    #[arg(long, value_name = "FILE", conflicts_with = "name")]
+    pub(crate) from: Option<PathBuf>,
+    /// The file to write, which must not exist. With --from, a folder for NAME.invite
     #[arg(long, value_name = "FILE")]
     pub(crate) out: PathBuf,
     /// What the node is
@@ -274,6 +286,8 @@ pub(crate) struct Stream {
     /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
     #[arg(long, value_name = "NAME")]
     pub(crate) relay: Option<String>,
+    #[command(flatten, next_help_heading = "On NATS or an MQTT broker")]
+    pub(crate) carrying: Carrying,
     #[command(flatten, next_help_heading = "In broker mode")]
     pub(crate) brokering: broker::Brokering,
     #[command(flatten, next_help_heading = "In mesh mode")]

@@ -15,7 +15,7 @@ use sealbus_proto::wire::partner::Limits;
 use sealbus_server::authority::Authority;
 
 use super::policy::await_effect;
-use super::{network, partners};
+use super::{bulk, network, partners};
 use crate::args::{Addresses, Invite, Kind};
 use crate::failure::{Exit, Failure};
 use crate::report::when;
@@ -44,26 +44,20 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
     }
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
-    let role = |role: &String| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), state.domain());
-    let request = InviteRequest {
-        name: NodeName::parse_in(&invite.name, state.domain())?,
-        kind: match invite.kind {
-            Kind::Member => NodeKind::Member,
-            Kind::Relay => NodeKind::Relay,
-            Kind::Broker => NodeKind::Broker,
-            Kind::Authority => NodeKind::Authority,
-            Kind::Peer => NodeKind::Peer,
-        },
-        roles: invite.roles.iter().map(role).collect::<Result<_, NameError>>()?,
-        at: network::relay_names(&invite.at, state.domain())?,
-        lifetime: invite.expires,
-        pad_bytes: invite.pad.try_into().unwrap_or(usize::MAX),
-    };
     let mut limits = Limits::default();
     partners::apply(&invite.limits, &mut limits);
-    if limits != Limits::default() && request.kind != NodeKind::Authority {
+    if limits != Limits::default() && !matches!(invite.kind, Kind::Authority) {
         return Err(Failure::new(Exit::BadInput, "such limits are only for --kind authority"));
     }
+    let address = state.settings().address();
+    if socket::split_address(address).is_some_and(|(_, port)| port == 0) {
+        return Err(Failure::new(Exit::BadInput, "the authority has no port yet")
+            .help("run `sealbus serve` once, which picks one"));
+    }
+    if let Some(list) = &invite.from {
+        return bulk::invite(&authority, &invite, list).await.map(|()| warn_if_local(address));
+    }
+    let request = request(&invite, invite.name.as_deref().unwrap_or_default(), &[], state.domain())?;
     let decide = |draft: &mut Draft<'_>| {
         let made = draft.invite(request.clone())?;
         if limits != Limits::default() {
@@ -71,11 +65,6 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
         }
         Ok::<_, Refused>(made)
     };
-    let address = state.settings().address();
-    if socket::split_address(address).is_some_and(|(_, port)| port == 0) {
-        return Err(Failure::new(Exit::BadInput, "the authority has no port yet")
-            .help("run `sealbus serve` once, which picks one"));
-    }
 
     // The file comes first, so that an invite is never voided in favour of one that cannot be written.
     let out = invite.out.display();
@@ -99,16 +88,40 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
     if committed.before.node_named(&request.name).is_some() {
         say!("the earlier invite for {name} no longer works");
     }
-    if socket::is_local_only(address) {
-        say!("warning: the invite names {address}, a loopback or wildcard address, so it works only on this machine");
-        say!("help: for other machines, first run: sealbus serve --listen 0.0.0.0:7420 --advertise HOST:7420");
-    }
+    warn_if_local(address);
     await_effect(&authority, &committed).await?;
     match request.kind {
         NodeKind::Peer => say!("next, in the home of {name}'s authority, which will dial this one: sealbus join {out}"),
         _ => say!("next, in {name}'s home: sealbus join {out}"),
     }
     Ok(())
+}
+
+/// `own_roles` are on top of those in the flags.
+pub(super) fn request(flags: &Invite, name: &str, own_roles: &[&str], domain: &Domain) -> Result<InviteRequest, Failure> {
+    let roles = flags.roles.iter().map(String::as_str).chain(own_roles.iter().copied());
+    let role = |role: &str| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), domain);
+    Ok(InviteRequest {
+        name: NodeName::parse_in(name, domain)?,
+        kind: match flags.kind {
+            Kind::Member => NodeKind::Member,
+            Kind::Relay => NodeKind::Relay,
+            Kind::Broker => NodeKind::Broker,
+            Kind::Authority => NodeKind::Authority,
+            Kind::Peer => NodeKind::Peer,
+        },
+        roles: roles.map(role).collect::<Result<_, NameError>>()?,
+        at: network::relay_names(&flags.at, domain)?,
+        lifetime: flags.expires,
+        pad_bytes: flags.pad.try_into().unwrap_or(usize::MAX),
+    })
+}
+
+fn warn_if_local(address: &str) {
+    if socket::is_local_only(address) {
+        say!("warning: the invite names {address}, a loopback or wildcard address, so it works only on this machine");
+        say!("help: for other machines, first run: sealbus serve --listen 0.0.0.0:7420 --advertise HOST:7420");
+    }
 }
 
 pub(super) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {

@@ -88,6 +88,11 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
         return Err(Failure::new(Exit::BadInput, format!("{stream} is a mesh, which has no relay and no log"))
             .help("`sealbus status` shows its peers"));
     }
+    if let Some(via) = &access.via {
+        let cause = format!("{stream} has no relay: it is on {}, which cannot read even the batches' headers", via.carrier.url);
+        return Err(Failure::new(Exit::BadInput, cause)
+            .help(format!("the carrier's own tools show its messages, under sealbus and then {}", access.stream.id)));
+    }
     if access.stream.broker.is_some() && !Authority::is_in(home) {
         return Err(Failure::new(Exit::Denied, "a broker shows its log only to the stream's owner")
             .help("run this in the authority's home"));

@@ -96,6 +96,10 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
                 "shape": broker.mode.shape, "share_per_event": broker.mode.shares_per_event,
                 "danger_simulated": broker.accepts_simulated, "trust_broker": broker.accepts_trusted,
             })),
+            "carrier": settings.carrier.as_ref().map(|carrier| json!({
+                "url": carrier.url.to_string(), "replicas": carrier.replicas,
+                "max_message_bytes": carrier.max_message_bytes,
+            })),
             "mesh": stream.facts().mesh.as_deref().map(mesh::settings_json),
             "origins": origins_of(state, stream), "rate": settings.rate,
             "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
@@ -176,6 +180,9 @@ fn mode_of(stream: &Stream) -> &'static str {
 }
 
 fn origins_of(state: &State, stream: &Stream) -> Vec<String> {
+    if let Some(carrier) = &stream.settings.carrier {
+        return vec![carrier.url.to_string()];
+    }
     if stream.settings.broker.is_some() {
         return relay_of(state, stream).into_iter().map(str::to_owned).collect();
     }

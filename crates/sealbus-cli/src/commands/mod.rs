@@ -1,6 +1,8 @@
 //! One module for each family of commands.
 
 mod attest;
+mod bulk;
+mod carrier;
 mod demo;
 mod enrol;
 mod gateway;
@@ -18,6 +20,7 @@ mod publish;
 mod root;
 mod servers;
 mod status;
+mod store;
 mod subscribe;
 
 use std::path::PathBuf;
@@ -35,6 +38,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Invite(invite) => enrol::invite(&home()?, invite).await,
         Command::Join { file } => enrol::join(&home()?, &file).await,
         Command::Serve(serve) => servers::serve(&home()?, serve).await,
+        Command::Store(command) => store::run(&home()?, command).await,
         Command::Relay { addresses, no_listen } => servers::relay(home()?, addresses, no_listen).await,
         Command::Broker(broker) => servers::broker(home()?, broker).await,
         Command::Attest(command) => attest::run(home, command).await,

@@ -3,18 +3,19 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{
     Action, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
 };
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{
-    BrokerOptions, GrantRequest, MAX_SCHEDULED_KEYS, Member, Refused, State, StreamOptions,
+    BrokerOptions, Draft, GrantRequest, MAX_SCHEDULED_KEYS, Member, Refused, State, StreamOptions,
 };
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
-use super::{listing, mesh, module, partners};
+use super::{carrier, listing, mesh, module, partners};
 use crate::args::{self, Limits, StreamCommand};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
@@ -28,7 +29,7 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         StreamCommand::Set(stream) => (false, stream),
     };
     let name = StreamName::parse_in(&stream.name, &domain)?;
-    let options = StreamOptions {
+    let mut options = StreamOptions {
         stack: stream.stack,
         rotate_every: stream.rotate_every,
         rate: stream.rate,
@@ -49,6 +50,7 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
             accepts_simulated: stream.brokering.danger_simulated,
             accepts_trusted: stream.brokering.trust_broker,
         },
+        carrier: carrier::options(stream.carrying)?,
         mesh: stream.meshing.into_options(stream.mode),
     };
     if !is_new && options == StreamOptions::default() {
@@ -60,14 +62,25 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         module::check_parameters(&state, stack.layers()).await?;
         module::warn_of_legacy(&state, stack.layers());
     }
-    let committed = authority
-        .change(|draft| if is_new { draft.add_stream(&name, &options) } else { draft.set_stream(&name, &options) })
-        .await??;
+    let (seed, state) = (SystemEntropy.id(), authority.state().await?);
+    let decide = |draft: &mut Draft<'_>, options: &StreamOptions| match is_new {
+        true => draft.add_seeded_stream(&name, seed, options),
+        false => draft.set_stream(&name, options),
+    };
+    let rehearse = |options: &StreamOptions| {
+        let mut entropy = SystemEntropy;
+        let mut draft = Draft::new(&state, system_time(), &mut entropy);
+        let id = decide(&mut draft, options)?;
+        draft.state().stream(id).cloned().ok_or_else(|| Refused::NoSuchStream(name.clone()))
+    };
+    carrier::prepare(&mut options, rehearse).await?;
+    let committed = authority.change(|draft| decide(draft, &options)).await??;
     if let Some(stream) = committed.after.stream(committed.outcome) {
         let [name, mode, relay, rate, retention, lease, stack, rotation, _] =
             listing::stream_row(&committed.after, stream);
         let delivery = match stream.facts().mesh {
             Some(facts) => format!("{mode} with {}", mesh::describe_settings(&facts)),
+            None if stream.settings.carrier.is_some() => format!("via {relay}; retains {retention}"),
             None => format!("{mode} {relay}; retains {retention}"),
         };
         say!(
@@ -76,6 +89,9 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
             stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
             if rate == "-" { String::new() } else { format!("; {rate}") },
         );
+        if options.carrier.url.is_some() && stream.settings.retention.time.is_zero() {
+            say!("note: this carrier keeps nothing, so a subscriber that is away gets only what running publishers can resend");
+        }
         if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
             say!("warning: nothing can be published yet: {unserved}");
         }
@@ -263,8 +279,8 @@ pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed
     named.iter().for_each(|line| say!("{line}"));
     for stream in &effect.unpinned {
         say!(
-            "warning: the relay of {} has yet to pin the end of the publisher's runs; readers of \
-             them wait until it does",
+            "warning: the end of the publisher's runs on {} has yet to be pinned from its log; readers of \
+             them wait until it is",
             stream.local()
         );
     }

@@ -40,7 +40,8 @@ pub(super) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Resul
 }
 
 async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Vec<String>), Failure> {
-    let is_serving = authority.is_serving()?;
+    let running_servers = authority.running_servers().await?;
+let is_serving = !running_servers.is_empty();
     let mut presence = authority.presence().await?;
     presence.sort_by_key(|one| state.node(one.node).map(|node| &node.name));
     let settings = state.settings();
@@ -52,6 +53,13 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         root::describe(settings),
         settings.approver.0
     );
+    let store = authority.store_url().map(ToString::to_string);
+    let is_running = |address: &str| running_servers.iter().any(|running| running == address);
+    let servers: Vec<Value> = settings.addresses().map(|address| json!({ "address": address, "running": is_running(address) })).collect();
+    if let Some(store) = &store {
+        let describe = |address| format!("{address} ({})", if is_running(address) { "running" } else { "stopped" });
+        head += &format!("store      {store}\nservers    {}\n", or_dash(settings.addresses().map(describe)));
+    }
     if settings.is_child() {
         head += &format!("limits     {}\n", partners::describe_limits(&state.limits()));
     }
@@ -71,6 +79,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
         "limits": partners::limits_json(&state.limits()), "mesh": mesh_peers, "views": views,
+        "store": store, "servers": servers,
     });
     Ok((
         json,
@@ -145,7 +154,7 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     let subscribing: Vec<String> = subscriptions().map(|one| name_of(one.stream)).collect();
     let stack_of = |one: &SubscriptionReport| one.stack.as_ref().map(ToString::to_string);
     let opening: Vec<Value> =
-        subscriptions().map(|one| json!({ "stream": name_of(one.stream), "stack": stack_of(one) })).collect();
+        subscriptions().map(|one| json!({ "stream": name_of(one.stream), "stack": stack_of(one), "foreign_messages": one.foreign_messages })).collect();
     let own = state
         .streams()
         .map(|stream| stream.id)
@@ -166,7 +175,9 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     };
     let doing = (presence.report.publishing.iter().map(run_text))
         .chain(subscriptions().map(|one| {
-            format!("subscribing to {} ({})", name_of(one.stream), stack_of(one).unwrap_or("nothing yet".into()))
+            let dropped = (one.foreign_messages > 0).then(|| format!("; dropped {}", counted(one.foreign_messages, "foreign message")));
+            let stack = stack_of(one).unwrap_or("nothing yet".into());
+            format!("subscribing to {} ({stack}{})", name_of(one.stream), dropped.unwrap_or_default())
         }))
         .chain(relaying.iter().map(|name| format!("relaying {name}")));
     let link = if presence.is_connected { "connected" } else { "lost" };
@@ -240,6 +251,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
             key_in_use(access),
             dialled(access)
                 .flat_map(|path| data::addresses(agent, path))
+                .chain(access.via.iter().map(|via| via.carrier.url.to_string()))
                 .collect::<BTreeSet<_>>()
                 .into_iter()
                 .collect(),

@@ -7,13 +7,12 @@ use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
 use sealbus_proto::pad::{ChildStep, ChildTalk};
 use sealbus_proto::wire;
-use sealbus_proto::wire::management::{Greeting, Purpose, Rebuff};
+use sealbus_proto::wire::management::{Greeting, Purpose};
 use sealbus_proto::wire::pad::{MAX_DOWN_BYTES, ToChild, ToParent};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Shared;
-use crate::noise::DialError;
-use crate::socket::{self, HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT};
+use crate::noise::{self, DialError};
+use crate::socket::{self, SWITCH_TIMEOUT};
 use crate::{FrameReader, FrameWriter, blocking};
 
 /// A probe, an offer and a commit.
@@ -23,12 +22,13 @@ impl Shared {
     /// Returns when the authority hangs up, which it does once it has saved its own end.
     pub(super) async fn settle_pad(self: &Arc<Self>) -> Result<(), DialError> {
         let node = self.identity.id;
-        let mut stream = socket::connect(&self.addresses()).await?;
-        stream.write_all(&Greeting { purpose: Purpose::Pad, node, generation: 0 }.encode()).await?;
-        if let Some(rebuff) = Rebuff::from_byte(socket::within(HANDSHAKE_TIMEOUT, stream.read_u8()).await?) {
-            return Err(rebuff.into());
-        }
-        let (read, write) = stream.into_split();
+        let attempt = |address| async move {
+            let mut stream = socket::connect_to(address).await?;
+            let greeting = Greeting { purpose: Purpose::Pad, node, generation: 0 };
+            noise::greet(&mut stream, &greeting.encode()).await.map(|()| stream)
+        };
+        let addresses = self.addresses();
+        let (read, write) = noise::first_authority(&addresses, attempt).await?.into_split();
         let (mut reader, mut writer) = (FrameReader::new(read), FrameWriter::new(write));
         let mut talk = ChildTalk::new(node, FixedBytes(SystemEntropy.id()));
         socket::within(SWITCH_TIMEOUT, async {

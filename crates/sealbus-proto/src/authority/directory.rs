@@ -1,6 +1,6 @@
-//! The peers of each mesh, as their processes report them, and their questions. None of it is stored.
+//! The peers of each mesh, as their processes report them, and their questions. None of it outlasts a link.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -132,8 +132,10 @@ impl Registry {
         let pick = digest(&[asker.as_bytes(), &number.to_be_bytes()]);
         let distance = |id: NodeId| std::array::from_fn::<u8, 16, _>(|place| id.as_bytes()[place] ^ pick.0[place]);
         let all = self.processes.values().flat_map(|process| process.peers.iter().map(|peer| (process.member, peer)));
+        // One that has moved from a dead server is listed twice for a moment.
+        let mut seen = BTreeSet::from([asker]);
         for (member, (contact, report)) in
-            all.filter(|(_, (contact, report))| report.stream == *stream && contact.id != asker)
+            all.filter(|(_, (contact, report))| report.stream == *stream && seen.insert(contact.id))
         {
             match report.action {
                 _ if !is_entitled(state, member, report) => {}

@@ -13,7 +13,7 @@ use super::issuing::Order;
 use super::records::Node;
 use super::state::State;
 use super::upkeep::Observation;
-use crate::wire::management::{FromAuthority, LinkReport, MAX_REPORTED, Report, RunReport, RunStage, ToAuthority};
+use crate::wire::management::{FromAuthority, LinkReport, MAX_REPORTED, Report, RunReport, RunStage, SubscriptionReport, ToAuthority};
 use crate::wire::partner::{RelayHealth, Reservation, Statement, Testimony};
 use crate::wire::routing::Need;
 use crate::wire::snapshot::Snapshot;
@@ -51,6 +51,21 @@ impl Presence {
         let has_run = self.report.publishing.iter().any(|run| !run.stage.is_finished());
         has_run || (self.is_connected && self.report.subscribing.is_empty())
     }
+
+    /// Without the figures that change all the time. `None` if no other server needs any of it.
+    fn in_outline(&self) -> Option<Self> {
+        let Report { links, subscribing, peers, .. } = &self.report;
+        let reserving = subscribing.iter().filter(|one| one.need != Need::default());
+        let bare = |one: &SubscriptionReport| SubscriptionReport { stack: None, paths: Vec::new(), foreign_messages: 0, ..*one };
+        let standing = |link: &LinkReport| LinkReport { round_trip: None, bytes_sent: 0, ..*link };
+        let report = Report {
+            subscribing: reserving.map(bare).collect(),
+            links: links.as_ref().map(|links| links.iter().map(standing).collect()),
+            peers: peers.clone(),
+            ..Report::default()
+        };
+        (report != Report::default()).then_some(Self { leased_at: Time::MIN, report, ..*self })
+    }
 }
 
 #[derive(Default)]
@@ -75,6 +90,10 @@ pub struct Dispatch {
     /// The nodes that have reported since the authority started.
     met: BTreeSet<NodeId>,
     registry: Registry,
+    /// The processes that are connected to the authority's other servers.
+    elsewhere: BTreeMap<SessionId, Presence>,
+    /// Another server judges which relays are away and what is reserved, so that they do not contradict each other.
+    is_following: bool,
 }
 
 #[derive(Debug)]
@@ -155,6 +174,31 @@ impl Dispatch {
         }
     }
 
+    /// What other servers need to know of the processes here: relays, reservations and peers of meshes.
+    pub fn notes(&self) -> Vec<(SessionId, Presence)> {
+        let connected = self.sessions.iter().filter(|(_, session)| session.presence.is_connected);
+        connected.filter_map(|(id, session)| Some((*id, session.presence.in_outline()?))).collect()
+    }
+
+    /// Takes the `notes` of all the other servers.
+    pub fn set_elsewhere(&mut self, mut elsewhere: BTreeMap<SessionId, Presence>) {
+        for (id, gone) in self.elsewhere.iter().filter(|(id, _)| !elsewhere.contains_key(id)) {
+            self.registry.close(*id, gone.node);
+        }
+        for (id, presence) in &mut elsewhere {
+            self.met.insert(presence.node);
+            self.registry.note(*id, presence.node, &mut presence.report.peers);
+        }
+        self.elsewhere = elsewhere;
+    }
+
+    /// A server that takes the lead gives nodes time to come over, as if it had just started.
+    pub fn set_leading(&mut self, is_leading: bool) {
+        if std::mem::replace(&mut self.is_following, !is_leading) && is_leading {
+            (self.started_at, self.relays_seen_at) = Default::default();
+        }
+    }
+
     /// To be applied and committed before the next `poll`, so that an answer to a refresh reflects what came before it.
     pub fn take_observations(&mut self, state: &State, now: Time) -> Vec<Observation> {
         let is_starting = now.distance(*self.started_at.get_or_insert(now)) < STARTING_GRACE;
@@ -167,13 +211,16 @@ impl Dispatch {
                 .filter(|node| state.node(*node).is_some_and(|node| node.kind.is_partner()))
                 .map(|link| Observation::Partner { link, bulletin: None }),
         );
-        all.extend(self.observe_relays(state, is_starting, now));
-        all.extend(self.observe_reservations(state, is_starting));
+        if !self.is_following {
+            all.extend(self.observe_relays(state, is_starting, now));
+            all.extend(self.observe_reservations(state, is_starting));
+        }
         all
     }
 
     fn connected(&self) -> impl Iterator<Item = &Presence> {
-        self.sessions.values().map(|session| &session.presence).filter(|presence| presence.is_connected)
+        let here = self.sessions.values().map(|session| &session.presence).filter(|presence| presence.is_connected);
+        self.elsewhere.values().chain(here)
     }
 
     fn observe_relays(&mut self, state: &State, is_starting: bool, now: Time) -> Vec<Observation> {
@@ -283,12 +330,14 @@ impl Session {
             return None;
         }
         let snapshot = Arc::new(state.snapshot(self.presence.node, now)?);
-        (self.checked, self.is_presence_stored) = (state.revision, false);
+        self.checked = state.revision;
+        // Commands wait only for those who seal or relay.
+        self.is_presence_stored &= !self.presence.may_be_publishing();
         let answers = self.request.take();
         if answers.is_none() && self.sent.as_ref().is_some_and(|sent| sent.holdings == snapshot.holdings) {
             return None;
         }
-        (self.sent, self.presence.leased_at) = (Some(snapshot.clone()), now);
+        (self.sent, self.presence.leased_at, self.is_presence_stored) = (Some(snapshot.clone()), now, false);
         Some(FromAuthority::Snapshot { snapshot, answers })
     }
 

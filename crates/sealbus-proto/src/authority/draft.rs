@@ -17,12 +17,14 @@ use super::certificates::ROOT_LIFETIME;
 use super::partners::Relation;
 use super::reconcile::{self, MAX_VIEWS};
 use super::records::{Settings, StreamSettings};
-use super::refused::Refused;
+use super::refused::{Refused, require};
 use super::state::{Row, State};
 use crate::wire::attest::{Measurement, Platform};
 use crate::wire::enrol::NodeKind;
 use crate::wire::partner::Limits;
 use crate::wire::stored::Stored;
+
+const MAX_SERVERS: usize = 16;
 
 /// After an error, drop the draft: it may be half made.
 pub struct Draft<'a> {
@@ -49,6 +51,8 @@ pub struct Commit {
 pub enum Change {
     Founded { domain: Domain },
     Served { listen: String, advertise: Option<String>, has_relay: bool },
+    ServerAdded { address: String },
+    ServerForgotten { address: String },
     Invited { name: NodeName, kind: NodeKind, roles: BTreeSet<RoleName> },
     Joined { name: NodeName },
     Revoked { name: NodeName },
@@ -130,6 +134,7 @@ impl<'a> Draft<'a> {
             domain,
             listen,
             advertise,
+            other_servers: BTreeSet::new(),
             has_relay: true,
             certificate_lifetime: None,
             root,
@@ -164,6 +169,19 @@ impl<'a> Draft<'a> {
         let settings = Arc::make_mut(&mut self.state.settings);
         self.changes.push(Change::Served { listen: listen.clone(), advertise: advertise.clone(), has_relay });
         *settings = Settings { listen, advertise, has_relay, certificate_lifetime, ..settings.clone() };
+    }
+
+    /// Has nodes told of a further server.
+    pub fn add_server(&mut self, address: &str) -> Result<(), Refused> {
+        let others = &mut Arc::make_mut(&mut self.state.settings).other_servers;
+        self.changes.extend(others.insert(address.into()).then(|| Change::ServerAdded { address: address.into() }));
+        require(others.len() < MAX_SERVERS, "an authority has at most 16 servers; `sealbus store forget` drops an old one")
+    }
+
+    pub fn forget_server(&mut self, address: &str) -> Result<(), Refused> {
+        self.changes.push(Change::ServerForgotten { address: address.into() });
+        let was_known = Arc::make_mut(&mut self.state.settings).other_servers.remove(address);
+        require(was_known, "no further server has that address; `sealbus status` lists them, and the first one stays")
     }
 
     /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.

@@ -1,6 +1,6 @@
 //! Inviting, joining and revoking nodes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -62,13 +62,30 @@ impl State {
 impl Draft<'_> {
     /// Inviting a name that has not joined yet voids its earlier invite, and keeps its grants.
     pub fn invite(&mut self, request: InviteRequest) -> Result<Invite, Refused> {
+        let earlier = self.state.node_named(&request.name).map(|node| node.id);
+        let invite = self.invite_in_place_of(earlier, request)?;
+        self.require_few_views().map(|()| invite)
+    }
+
+    /// Like `invite` for each of many different names, but it looks at all the other nodes only once. An error about
+    /// one request comes with its index.
+    pub fn invite_all(&mut self, requests: &[InviteRequest]) -> Result<Vec<Invite>, (Option<usize>, Refused)> {
+        let present = self.state.nodes().filter(|node| node.revoked_at.is_none());
+        let known: BTreeMap<NodeName, NodeId> = present.map(|node| (node.name.clone(), node.id)).collect();
+        let invite = |(index, request): (usize, &InviteRequest)| {
+            self.invite_in_place_of(known.get(&request.name).copied(), request.clone()).map_err(|why| (Some(index), why))
+        };
+        let invites = requests.iter().enumerate().map(invite).collect::<Result<_, _>>()?;
+        self.require_few_views().map(|()| invites).map_err(|why| (None, why))
+    }
+
+    fn invite_in_place_of(&mut self, earlier: Option<NodeId>, request: InviteRequest) -> Result<Invite, Refused> {
         self.require_local(request.name.domain())?;
         request.roles.iter().try_for_each(|role| self.require_local(role.domain()))?;
         if !Pad::SIZES.contains(&request.pad_bytes) {
             return Err(Refused::Invalid("a pad is from 4KiB to 1MiB"));
         }
-        let earlier = self.state.node_named(&request.name);
-        let refusal: Option<fn(NodeName) -> Refused> = match earlier {
+        let refusal: Option<fn(NodeName) -> Refused> = match earlier.and_then(|id| self.state.node(id)) {
             Some(node) if node.is_admin() || node.is_built_in_relay() => Some(Refused::Reserved),
             Some(node) if node.keys().is_some() => Some(Refused::AlreadyJoined),
             _ if request.kind.is_server() && !request.roles.is_empty() => Some(Refused::IsRelay),
@@ -81,7 +98,6 @@ impl Draft<'_> {
             request.kind != NodeKind::Peer || request.roles.is_empty(),
             "a peer gives its own members their roles",
         )?;
-        let earlier = earlier.map(|node| node.id);
         match self.state.partner_named(&request.name).cloned() {
             Some(partner) if Some(partner.link) != earlier => return Err(Refused::NameTaken(request.name)),
             Some(partner)
@@ -106,7 +122,7 @@ impl Draft<'_> {
         if !at.is_empty() {
             self.attach(&name, &at)?;
         }
-        self.require_few_views().map(|()| invite)
+        Ok(invite)
     }
 
     /// Enrols the member `admin` and the built-in relay, whose homes are the authority's own.
@@ -196,7 +212,7 @@ impl Draft<'_> {
             id,
             name,
             kind,
-            authority: vec![settings.address().to_owned()],
+            authority: settings.addresses_for(id),
             expires_at,
             approver: settings.approver,
             pad,

@@ -78,6 +78,11 @@ impl State {
         self.members().map(Node::as_member).chain(guests.map(|guest| guest.as_member()))
     }
 
+    /// Whether it is another domain, or a member or a role of one.
+    pub(super) fn is_foreign(&self, who: &Principal) -> bool {
+        who.domain() != self.domain() || matches!(who, Principal::Member(name) if self.partner_named(name).is_some())
+    }
+
     /// One that has been revoked, or has left, too.
     pub fn member(&self, id: NodeId) -> Option<Member<'_>> {
         self.node(id).map(Node::as_member).or_else(|| Some(self.guests.get(&id)?.as_member()))

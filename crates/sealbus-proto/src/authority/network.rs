@@ -90,10 +90,11 @@ impl State {
     /// How a node of this domain dials one of its relays.
     pub(super) fn path_to(&self, relay: NodeId) -> Option<Path> {
         let node = self.node(relay).filter(|node| node.revoked_at.is_none() && node.listens())?;
+        let is_at_one_of_several = node.is_built_in_relay() && !self.settings.other_servers.is_empty();
         Some(Path::Relay {
             id: node.id,
             name: node.name.clone(),
-            address: node.address.clone(),
+            address: node.address.clone().or_else(|| is_at_one_of_several.then(|| self.settings.address().into())),
             process: self.shared_broker(node).map(|broker| broker.process()),
         })
     }

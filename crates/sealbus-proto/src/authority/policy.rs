@@ -9,6 +9,7 @@ use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, StreamId, StreamName, Time};
 
 use super::brokers::{BrokerOptions, PIN_NEEDS_RELAYS};
+use super::carriers::{CarrierOptions, FOR_ONE_DOMAIN};
 use super::draft::{Change, Draft};
 use super::hearing::MAX_SUBGRANTS;
 use super::mesh::MeshOptions;
@@ -38,6 +39,7 @@ pub struct StreamOptions {
     pub bandwidth: Option<Bandwidth>,
     pub broker: BrokerOptions,
     pub mesh: MeshOptions,
+    pub carrier: CarrierOptions,
 }
 
 #[derive(Debug, Clone)]
@@ -55,13 +57,19 @@ pub struct GrantRequest {
 
 impl Draft<'_> {
     pub fn add_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
+        let seed = self.entropy.id();
+        self.add_seeded_stream(name, seed, options)
+    }
+
+    /// The same random `seed` gives the same id, so that a carrier can be made ready before the stream exists.
+    pub fn add_seeded_stream(&mut self, name: &StreamName, seed: [u8; 16], options: &StreamOptions) -> Result<StreamId, Refused> {
         self.require_local(name.domain())?;
         if self.state.stream_named(name).is_some() {
             return Err(Refused::StreamExists(name.clone()));
         }
         self.require_room_for_stream()?;
         let stream = Stream {
-            id: stream_id(name, self.entropy.id()),
+            id: stream_id(name, seed),
             name: name.clone(),
             settings: StreamSettings::default(),
             policy: 0,
@@ -69,6 +77,7 @@ impl Draft<'_> {
             key_holder: None,
             broker_terms: None,
             key_server: None,
+            carrier_credentials: Default::default(),
             is_relay_settled: false,
             has_had_runs: false,
             archives: BTreeMap::new(),
@@ -115,6 +124,9 @@ impl Draft<'_> {
         require(!blocks_in_vain, "only a stream that retains for 0 has a queue that can overflow")?;
         self.set_brokering(&mut stream, &options.broker)?;
         require(stream.settings.broker.is_none() || stream.settings.mesh.is_none(), "a stream has one mode")?;
+        stream.set_carrier(self.stream(name)?, options)?;
+        let is_shared = |grant: &Grant| grant.stream == *name && self.state.is_foreign(&grant.who);
+        require(stream.settings.carrier.is_none() || !self.state.grants(self.now).any(is_shared), FOR_ONE_DOMAIN)?;
         if let Some(relay) = &options.relay {
             require(
                 stream.settings.broker.is_none(),
@@ -250,6 +262,7 @@ impl Draft<'_> {
         if let Some(mesh) = &self.stream(stream)?.settings.mesh {
             self.state.require_fit_for_mesh(&mesh.schema, grant)?;
         }
+        require(self.stream(stream)?.settings.carrier.is_none() || !self.state.is_foreign(who), FOR_ONE_DOMAIN)?;
         let is_brokered = self.stream(stream)?.settings.broker.is_some();
         require(!is_brokered || pin.is_none() || who.domain() == stream.domain(), PIN_NEEDS_RELAYS)?;
         match (self.stream(stream)?.settings.rate, scope.rate) {

@@ -13,6 +13,7 @@ use super::members::Member;
 use super::mesh::KeyServer;
 use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Reader, Stream, ViewRecord};
 use super::state::State;
+use crate::carrier::Witness;
 use crate::wire::snapshot::Hold;
 
 /// Views on one stream. A publisher seals a copy of each event for each.
@@ -238,6 +239,7 @@ impl Work {
         let joined = state.everyone().filter(|node| node.keys.is_some());
         let mut current: BTreeMap<NodeId, Access<'_>> =
             joined.filter_map(|node| Some((node.id, grants.access(node)?))).collect();
+        let witness = self.stream.is_in_jetstream().then(|| Witness::id(self.stream.id));
         current.keys().for_each(|id| _ = self.stream.publishers.entry(*id).or_default());
         for (id, publisher) in &mut self.stream.publishers {
             let (allowed, until) = current.remove(id).map(|access| (access.view, access.until)).unzip();
@@ -264,7 +266,7 @@ impl Work {
                     closed: self.here,
                     was_revoked: publisher.current.is_none(),
                     pin: None,
-                    unheard: relays.copied().filter(is_at_home).collect(),
+                    unheard: relays.copied().filter(is_at_home).chain(witness).collect(),
                     reported: None,
                 });
             }

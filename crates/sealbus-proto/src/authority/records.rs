@@ -17,6 +17,7 @@ use super::brokers::BrokerSettings;
 use super::mesh::KeyServer;
 use super::{ADMIN, BUILT_IN_RELAY};
 use crate::pad::ParentLink;
+use crate::wire::carrier::{Carrier, Credentials};
 use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
 use crate::wire::mesh::MeshSettings;
 use crate::wire::partner::{Limits, RelayHealth};
@@ -29,6 +30,8 @@ pub struct Settings {
     pub domain: Domain,
     pub listen: String,
     pub advertise: Option<String>,
+    /// The addresses of the authority's further servers, on a store that they share.
+    pub other_servers: BTreeSet<String>,
     /// Whether `serve` runs the built-in relay.
     pub has_relay: bool,
     /// `None` follows the longest lease.
@@ -89,9 +92,22 @@ impl Settings {
         self.inherited.is_some()
     }
 
-    /// Where other nodes are told to find the authority.
+    /// Where other nodes are told to find the authority's first server, which has the built-in relay.
     pub fn address(&self) -> &str {
         self.advertise.as_deref().unwrap_or(&self.listen)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &str> {
+        let others = self.other_servers.iter().map(String::as_str).filter(|other| *other != self.address());
+        [self.address()].into_iter().chain(others)
+    }
+
+    /// Nodes begin at different servers, which spreads them evenly.
+    pub(super) fn addresses_for(&self, node: NodeId) -> Vec<String> {
+        let mut all: Vec<String> = self.addresses().map(str::to_owned).collect();
+        let first = usize::from(node.as_bytes()[0]) % all.len();
+        all.rotate_left(first);
+        all
     }
 }
 
@@ -164,11 +180,13 @@ pub struct StreamSettings {
     /// At most one of these two is set, and neither in relay mode.
     pub broker: Option<BrokerSettings>,
     pub mesh: Option<MeshSettings>,
+    /// In relay mode, in place of relays.
+    pub carrier: Option<Carrier>,
 }
 
 impl StreamSettings {
     pub fn is_relayed(&self) -> bool {
-        self.broker.is_none() && self.mesh.is_none()
+        self.broker.is_none() && self.mesh.is_none() && self.carrier.is_none()
     }
 
     /// The view that publishers seal for these grants.
@@ -189,6 +207,7 @@ impl Default for StreamSettings {
             bandwidth: None,
             broker: None,
             mesh: None,
+            carrier: None,
         }
     }
 }
@@ -205,6 +224,8 @@ pub struct Stream {
     pub(super) key_holder: Option<Digest>,
     pub(super) broker_terms: Option<Digest>,
     pub(super) key_server: Option<KeyServer>,
+    /// Apart from the settings, which go into the audit log.
+    pub(super) carrier_credentials: Credentials,
     /// Whether the relay was chosen by name, or already holds the stream's log.
     pub(super) is_relay_settled: bool,
     pub(super) has_had_runs: bool,

@@ -1,6 +1,7 @@
 //! What each node is given, and so all that it can know.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
@@ -38,7 +39,7 @@ impl State {
             roots: self.roots(),
             banned: settings.banned.clone(),
             successions: settings.successions.clone(),
-            authority: vec![settings.address().to_owned()],
+            authority: settings.addresses_for(id),
             streams: streams.collect(),
             imported: self.imports_for(node, now),
             carried: carried.chain(self.carriages_for(id, now).into_iter().filter(|_| is_relay)).collect(),
@@ -75,10 +76,19 @@ impl State {
             Some(service) => service.iter().map(|(broker, _)| broker.id).collect(),
             None => publisher.map(|publisher| publisher.origins.clone()).unwrap_or_default(),
         };
+        let (via, domain) = (stream.via().map(Arc::new), self.domain());
+        let (paths, plans) = match &via {
+            Some(via) => (
+                vec![via.path(domain, ViewId::FULL, false)],
+                reader.iter().map(|reader| via.plan(domain, &holds_of(reader))).collect(),
+            ),
+            None => (relays.into_iter().filter_map(path_to).collect(), self.plans(stream.id, member, path_to)),
+        };
         Some(StreamAccess {
             stream: stream.facts(),
-            paths: relays.into_iter().filter_map(path_to).collect(),
-            plans: self.plans(stream.id, member, path_to),
+            paths,
+            plans,
+            via,
             read: reader.map(|reader| self.read_rights(stream, reader)).map(|rights| match service {
                 Some(_) => ReadRights { keys: Vec::new(), ..rights },
                 // Nobody in a mesh is told who publishes.

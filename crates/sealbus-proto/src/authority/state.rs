@@ -21,7 +21,7 @@ use crate::wire::stored::{Stored, StoredError};
 const SETTINGS_KEY: &str = "settings";
 
 /// One record as a store holds it. No value means that it has been deleted.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Row {
     pub key: String,
     pub value: Option<Zeroizing<Vec<u8>>>,

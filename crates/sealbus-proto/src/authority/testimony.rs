@@ -12,6 +12,7 @@ use super::reconcile::MAX_VIEWS;
 use super::records::{RecentRuns, Stream};
 use super::state::State;
 use super::upkeep::added_key_names;
+use crate::carrier::Witness;
 use crate::plan::Network;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::management::{RunReport, RunStage};
@@ -37,7 +38,7 @@ impl Stream {
         for (id, publisher) in &mut self.publishers {
             for right in publisher.former.iter_mut().filter(|right| right.pin.is_none()) {
                 right.unheard.retain(|relay| {
-                    network.relays.contains_key(relay) || state.brokers().any(|node| node.id == *relay)
+                    *relay == Witness::id(self.id) || network.relays.contains_key(relay) || state.brokers().any(|node| node.id == *relay)
                 });
                 let is_awaited = |relay: &NodeId| {
                     right.reported.as_ref().is_none_or(|(at, _)| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sealbus_crypto::module::{Misbehaviour, Stage};
 use sealbus_crypto::{Digest, PublicKeys, Stack};
-use sealbus_model::{FixedBytes, NodeId, Time, check_label};
+use sealbus_model::{FixedBytes, NodeId, RunId, Time, check_label};
 
 use super::alarms::Trouble;
 use super::draft::{Change, Draft};
@@ -100,10 +100,11 @@ impl Draft<'_> {
         };
     }
 
-    /// For an authority that has just started: no run is known to be alive until its publisher says so again.
-    pub fn lose_touch_with_runs(&mut self) {
+    /// For when a server has started or died: no other run is known to be alive until its publisher says so again.
+    pub fn lose_touch_with_runs(&mut self, connected: &BTreeSet<RunId>) {
         for runs in self.state.runs.values_mut() {
-            Arc::make_mut(runs).listed.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(self.now));
+            let lost = Arc::make_mut(runs).listed.iter_mut().filter(|run| !connected.contains(&run.run));
+            lost.for_each(|run| _ = run.ended_at.get_or_insert(self.now));
         }
     }
 

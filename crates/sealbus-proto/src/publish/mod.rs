@@ -4,6 +4,7 @@ mod lane;
 mod sealer;
 mod window;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,6 +23,7 @@ use sealer::Sealer;
 pub(crate) use sealer::{CHUNK_OVERHEAD_BYTES, max_content_bytes};
 use window::Window;
 
+use crate::wire::carrier::Via;
 use crate::wire::management::{RunReport, RunStage};
 use crate::wire::snapshot::{Lapse, Path, PublishRights, SealingView, Snapshot, StreamAccess, Tenure};
 
@@ -48,6 +50,7 @@ pub struct Publishing {
     /// In a stream with a rate, that of every unsealed event.
     tick: i64,
     full_batch_bytes: usize,
+    max_content_bytes: usize,
     tenure: Result<Tenure, Lapse>,
     /// The full view comes last, so that a relay which has an event there has it in every view.
     lanes: Vec<Lane>,
@@ -73,7 +76,7 @@ pub enum PublishError {
     /// Only a broker can apply an event's shares.
     SharesNeedBroker,
     Module(Unusable),
-    /// The stack's modules would make the event too long for a batch.
+    /// After the stack's modules, the event would be too long for a batch, or for one of the carrier's messages.
     TooLarge {
         limit: usize,
     },
@@ -133,6 +136,7 @@ impl Publishing {
             rate: None,
             tick: 0,
             full_batch_bytes: FULL_BATCH_BYTES,
+            max_content_bytes: 0,
             tenure: Ok(tenure),
             lanes: Vec::new(),
             ended_views: Vec::new(),
@@ -183,6 +187,7 @@ impl Publishing {
                 Err(unusable) => return self.held_up_by = Some(unusable),
             };
             (self.sealer, self.held_up_by) = (sealer, None);
+            self.follow(access);
             let previous = std::mem::replace(&mut self.next.policy, stream.policy);
             let last_marks = self.adopt(rights, filters);
             self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
@@ -211,15 +216,15 @@ impl Publishing {
         if let Some(unusable) = &self.held_up_by {
             return Err(PublishError::Module(unusable.clone()));
         }
-        if sealed_size(&event) > self.sealer.max_content_bytes {
-            return Err(PublishError::TooLarge { limit: self.sealer.max_content_bytes });
+        if sealed_size(&event) > self.max_content_bytes {
+            return Err(PublishError::TooLarge { limit: self.max_content_bytes });
         }
         if !self.takes_shares && !share::shares(&event).is_empty() {
             return Err(PublishError::SharesNeedBroker);
         }
         let time = event.time().unwrap_or(now);
         let (event, tick) = (event.with_time(time), self.rate.map_or(0, |rate| tick_at(rate, time)));
-        if tick != self.tick {
+        if tick != self.tick || self.unsealed_bytes + sealed_size(&event) > self.max_content_bytes {
             self.seal_events(now);
             self.tick = tick;
         }
@@ -363,6 +368,8 @@ impl Publishing {
     fn follow(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
         self.takes_shares = access.stream.broker.is_some();
+        let within = |via: &Arc<Via>| self.sealer.max_content_within(via.carrier.max_batch_bytes());
+        self.max_content_bytes = access.via.as_ref().map_or(self.sealer.max_content_bytes, within);
         // A quarter of a second's worth, so that a publisher which is being slowed still flows evenly.
         let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
         self.full_batch_bytes = even.clamp(4 << 10, FULL_BATCH_BYTES as u64) as usize;

@@ -17,6 +17,8 @@ use crate::wire::snapshot::{PublishRights, Snapshot};
 const EVENT_OVERHEAD_BYTES: usize = 22 << 10;
 /// What a chunk's header and framing take in a batch.
 pub(crate) const CHUNK_OVERHEAD_BYTES: usize = 160;
+/// The header, the proofs and the hashes of other views, in one view's copy of a batch.
+const COPY_OVERHEAD_BYTES: usize = 8 << 10;
 
 /// Stacks whose preparation is remembered.
 const MAX_PREPARED: usize = 8;
@@ -122,6 +124,16 @@ pub(crate) fn max_content_bytes(transforms: &Transforms) -> usize {
             <= MAX_SEALED_BYTES
     };
     (0..=MAX_EVENT_BYTES).rev().step_by(16 << 10).find(fits).unwrap_or(0)
+}
+
+impl Sealer {
+    /// How much content one batch may hold, if one view's copy of it must fit in `batch_bytes`.
+    pub(super) fn max_content_within(&self, batch_bytes: usize) -> usize {
+        let fits = |content: &usize| {
+            self.transforms.max_output(EVENT_OVERHEAD_BYTES + content) + COPY_OVERHEAD_BYTES <= batch_bytes
+        };
+        (0..=self.max_content_bytes).rev().step_by(1 << 10).find(fits).unwrap_or(0)
+    }
 }
 
 fn with_added_modules(snapshot: &Snapshot, stream: StreamId) -> Option<&PublishRights> {

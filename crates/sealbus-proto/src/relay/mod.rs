@@ -26,6 +26,7 @@ use cursor::Source;
 pub use cursor::{Cursor, Reading};
 pub use ingress::Ingress;
 pub use mirror::{Mirror, Step};
+pub(crate) use pin::PIN_GRACE;
 pub use pin::PinJob;
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;

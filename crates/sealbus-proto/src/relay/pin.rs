@@ -13,8 +13,8 @@ use crate::log::{Disk, Log, Record};
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{AwaitedEnds, RunEnd};
 
-/// How long after a right was lost a batch may arrive and still count: time for the news to reach this relay.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long after a right was lost a batch may arrive and still count: time for the news to reach a relay.
+pub(crate) const PIN_GRACE: Duration = Duration::from_secs(1);
 
 /// It borrows nothing, because a relay that heard late must read its whole log to answer.
 #[derive(Debug)]
@@ -31,7 +31,7 @@ pub struct PinJob<D> {
 
 impl<D: Disk> PinJob<D> {
     pub(super) fn new(stream: StreamId, awaited: AwaitedEnds, store: &Store<D>) -> Self {
-        let cutoff = awaited.closed_at + GRACE;
+        let cutoff = awaited.closed_at + PIN_GRACE;
         let (settled, late): (Vec<_>, Vec<_>) =
             store.runs.of(awaited.publisher).partition(|run| run.last_stored_at <= cutoff);
         Self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, VerifiedBatch};
 use sealbus_crypto::module::{Failure, Obstacle};
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{Event, Parsed, Rate, View};
+use sealbus_model::{Event, Parsed, Rate, Time, View};
 
 use super::openers::Openers;
 use super::position::{Position, RunPosition, RunState};
@@ -52,6 +52,7 @@ pub(super) struct Judge<'a> {
     pub(super) rate: Option<Rate>,
     /// The authority has spoken since this batch arrived, so no real policy is newer than ours.
     pub(super) is_current: bool,
+    pub(super) arrived_at: Time,
 }
 
 impl Judge<'_> {
@@ -102,7 +103,7 @@ impl Judge<'_> {
             Failure::Module => Declined::Rejected(Fault::ModuleFailed),
         })?;
         let chunk = verified.chunk(hold.view).ok_or(Declined::Irrelevant)?;
-        let grants = signer.grants_for(&header, chunk);
+        let grants = signer.grants_for(&header, chunk, self.arrived_at);
         let may_learn_more = is_ahead || signer.awaits_ends();
         if grants.is_empty() {
             return Err(if may_learn_more {

@@ -134,8 +134,8 @@ impl Subscribing {
         let Some(batch) = &held.batch else { return };
         // Another domain's policy reaches this member's authority a moment after it has reached publishers.
         let is_current = held.is_answered && self.rights.stream.leased_at.is_none_or(|at| at > held.arrived_at + GRACE);
-        let (rights, position, rate) = (&self.rights, &self.position, self.rate);
-        let verdict = Judge { rights, position, openers: &mut self.openers, rate, is_current }.admit(batch);
+        let (rights, position, rate, arrived_at) = (&self.rights, &self.position, self.rate, held.arrived_at);
+        let verdict = Judge { rights, position, openers: &mut self.openers, rate, is_current, arrived_at }.admit(batch);
         let has_others = self.lanes.others(id).next().is_some();
         let Some(lane) = self.lanes.all.get_mut(&id) else { return };
         match verdict {

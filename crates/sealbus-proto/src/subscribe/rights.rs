@@ -7,7 +7,8 @@ use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_model::{Domain, NodeId, RunId, StreamId, Time, View, ViewId};
 
 use super::position::Access;
-use crate::wire::snapshot::{Checks, HeldKey, Hold, ListedRun, RunEnd, Signer, Snapshot, StreamFacts, Tenure};
+use crate::relay::PIN_GRACE;
+use crate::wire::snapshot::{Checks, HeldKey, Hold, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Tenure};
 
 pub(super) struct Rights {
     pub(super) stream: StreamFacts,
@@ -25,13 +26,16 @@ pub(super) struct Rights {
 pub(super) struct KnownSigner {
     pub(super) label: Arc<str>,
     pub(super) signer: Signer,
+    /// On a carrier with no log nobody can say where a run stood, so its pins hold only their times.
+    is_unwitnessed: bool,
 }
 
 impl Rights {
     pub(super) fn new(snapshot: &Snapshot, stream: StreamId, home: &Domain) -> Option<Self> {
         let access = snapshot.stream(stream)?;
         let read = access.read.as_ref()?;
-        let known = |signer: &Signer| KnownSigner { label: signer.name.seen_from(home).into(), signer: signer.clone() };
+        let is_unwitnessed = access.via.as_ref().is_some_and(|via| !via.has_log);
+        let known = |signer: &Signer| KnownSigner { label: signer.name.seen_from(home).into(), signer: signer.clone(), is_unwitnessed };
         Some(Self {
             stream: access.stream.clone(),
             tenure: Tenure::new(snapshot, &access.stream, read.until),
@@ -71,10 +75,12 @@ impl Rights {
 
 impl KnownSigner {
     /// The grants under which this chunk may have been published. An event must satisfy one of them.
-    pub(super) fn grants_for(&self, batch: &BatchHeader, chunk: &Chunk) -> Vec<&View> {
-        let former = self.signer.former.iter().filter(|right| {
-            right.pin.iter().flat_map(|pin| &pin.ends).any(|end| end.run == batch.run && is_within(end, batch, chunk))
-        });
+    pub(super) fn grants_for(&self, batch: &BatchHeader, chunk: &Chunk, arrived_at: Time) -> Vec<&View> {
+        let covers = |pin: &Pin| {
+            (self.is_unwitnessed && arrived_at <= pin.at + PIN_GRACE)
+                || pin.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
+        };
+        let former = self.signer.former.iter().filter(|right| right.pin.as_ref().is_some_and(covers));
         let all = self.signer.current.iter().chain(former.map(|right| &right.checks));
         all.filter_map(|checks: &Checks| checks.iter().find(|(view, _)| *view == chunk.header().view))
             .map(|(_, check)| check)
@@ -84,6 +90,12 @@ impl KnownSigner {
     /// Whether the authority has yet to learn where a right that this publisher lost came to an end.
     pub(super) fn awaits_ends(&self) -> bool {
         self.signer.former.iter().any(|right| right.pin.is_none())
+    }
+
+    /// When it was revoked, on a stream where that pins no end.
+    pub(super) fn unwitnessed_end(&self) -> Option<Time> {
+        let last = self.signer.former.last().filter(|_| self.is_unwitnessed && self.signer.current.is_none());
+        Some(last?.pin.as_ref()?.at)
     }
 
     /// Where revocation ended this run, if it did, and when that was recorded.

@@ -46,6 +46,9 @@ pub(super) fn overdue(
                 // The publisher told the authority that its end was acknowledged, so the relay is holding it back.
                 notices.push(Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None });
                 at.state = RunState::CutShort;
+            } else if signer.unwitnessed_end().is_some_and(|revoked_at| revoked_at < due) {
+                notices.push(Notice::PublisherRevoked { publisher, run });
+                at.state = RunState::CutShort;
             } else if at.sealed_at < due && at.state == RunState::Open {
                 notices.push(Notice::PublisherSilent { publisher, run, last_heard: Some(at.sealed_at) });
                 at.state = RunState::Silent;

@@ -210,6 +210,8 @@ pub struct SubscriptionReport {
     pub stack: Option<Stack>,
     pub need: Need,
     pub paths: Vec<PathReport>,
+    /// Messages on a carrier that no member of the stream sent.
+    pub foreign_messages: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@
 
 pub mod attest;
 pub mod broker;
+pub mod carrier;
 pub mod data;
 pub mod demand;
 pub mod enrol;
@@ -16,6 +17,8 @@ pub mod partner;
 pub mod routing;
 pub mod snapshot;
 pub mod stored;
+
+use std::net::IpAddr;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -41,4 +44,13 @@ pub struct BadMessage;
 /// It is shown to people, so it must not hold anything that a terminal would act on.
 pub(crate) fn is_address(address: &str) -> bool {
     address.len() <= 260 && address.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// The host and port of `host:port`, where an IPv6 host is in brackets.
+pub fn split_address(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    let is_name = !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+    let bracketed =
+        host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).filter(|host| host.parse::<IpAddr>().is_ok());
+    Some((if is_name { host } else { bracketed? }, port.parse().ok()?)).filter(|(host, _)| host.len() <= 253)
 }

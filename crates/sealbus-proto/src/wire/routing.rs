@@ -61,8 +61,7 @@ pub enum Duty {
 impl Route {
     /// The origin first.
     pub fn relays(&self) -> impl Iterator<Item = (NodeId, &NodeName)> {
-        let Path::Relay { id, name, .. } = &self.path;
-        self.upstream.iter().map(|(id, name)| (*id, name)).chain([(*id, name)])
+        self.upstream.iter().map(|(id, name)| (*id, name)).chain([(self.path.relay(), self.path.name())])
     }
 
     pub fn origin(&self) -> NodeId {

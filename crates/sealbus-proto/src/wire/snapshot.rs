@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attest::Briefing;
 use super::broker::{BrokerMode, Brokerage, Served, Unserved};
+use super::carrier::Via;
 use super::mesh::{Entitlement, MeshFacts};
 use super::partner::{Dealings, Export};
 use super::routing::{Feed, Need, Neighbour, Plan};
@@ -98,7 +99,7 @@ impl Holdings {
                 (1..=MAX_CHUNKS / 2).contains(&rights.views.len())
                     && rights.views.is_sorted_by(|one, next| one.id < next.id)
             });
-            is_usable.then_some(StreamAccess { stream, paths, plans, broker, publish, read })
+            is_usable.then_some(StreamAccess { stream, paths, plans, broker, via: None, publish, read })
         };
         self.streams.extend(self.imported.drain(..).filter_map(unwrap));
     }
@@ -213,6 +214,7 @@ pub struct StreamAccess {
     pub paths: Vec<Path>,
     pub plans: Vec<Plan>,
     pub broker: Option<Result<Served, Unserved>>,
+    pub via: Option<Arc<Via>>,
     pub publish: Option<PublishRights>,
     pub read: Option<ReadRights>,
 }
@@ -235,18 +237,25 @@ impl StreamAccess {
 pub enum Path {
     /// Without an address, the relay shares the authority's port. A broker's certificate names its `process`.
     Relay { id: NodeId, name: NodeName, address: Option<String>, process: Option<NodeId> },
+    /// The stream's carrier. A subscriber has one for each view, and with no log a second that `asks` publishers to
+    /// send again. The `edition` changes with the carrier's settings and credentials.
+    Carrier { id: NodeId, name: NodeName, view: ViewId, asks: bool, edition: Digest },
 }
 
 impl Path {
     pub fn relay(&self) -> NodeId {
-        let Self::Relay { id, .. } = self;
+        let (Self::Relay { id, .. } | Self::Carrier { id, .. }) = self;
         *id
+    }
+
+    pub fn name(&self) -> &NodeName {
+        let (Self::Relay { name, .. } | Self::Carrier { name, .. }) = self;
+        name
     }
 
     /// Whom the certificate at the far end must name.
     pub fn certified(&self) -> NodeId {
-        let Self::Relay { id, process, .. } = self;
-        process.unwrap_or(*id)
+        if let Self::Relay { process: Some(process), .. } = self { *process } else { self.relay() }
     }
 }
 

@@ -1,8 +1,9 @@
 //! Finding out whether a committed change has reached those who must act on it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sealbus_model::{Action, NodeName, StreamName, Time};
+use sealbus_model::{Action, NodeName, RunId, StreamName, Time};
 use sealbus_net::system_time;
 use sealbus_proto::authority::{Presence, Routing, State, Stream};
 
@@ -48,7 +49,7 @@ impl Authority {
         let deadline = Instant::now() + CONFIRMATION_LIMIT;
         loop {
             let looked_at = Instant::now();
-            let (presence, state) = (self.presence().await?, self.state().await?);
+            let (presence, state, is_serving) = (self.presence().await?, self.state().await?, self.is_serving().await?);
             let behind = || presence.iter().filter(|one| one.report.revision < after.revision());
             let mut stragglers: Vec<Straggler> = changed
                 .iter()
@@ -65,12 +66,12 @@ impl Authority {
                     (state.network(), state.routing(stream.id).map(Routing::origins).unwrap_or_default());
                 let is_up = |relay| network.relays.get(relay).is_some_and(|relay| relay.is_up);
                 let has_broker = state.service(stream, state.domain()).is_some_and(|service| service.is_ok());
-                self.is_serving().is_ok_and(|is_serving| is_serving) && (has_broker || origins.iter().any(is_up))
+                is_serving && (has_broker || stream.is_in_jetstream() || origins.iter().any(is_up))
             };
             let may_yet_come = stragglers.iter().any(|one| one.is_connected) || unpinned.iter().any(relay_is_up);
             if !may_yet_come || Instant::now() >= deadline {
                 let unpinned = unpinned.iter().map(|stream| stream.name.clone()).collect();
-                return Ok(Effect { is_serving: self.is_serving()?, stragglers, unpinned });
+                return Ok(Effect { is_serving, stragglers, unpinned });
             }
             // With many members a look is costly, and takes time from the server that is being waited for.
             tokio::time::sleep_until(deadline.min(Instant::now() + POLL_INTERVAL.max(looked_at.elapsed() * 4))).await;
@@ -80,7 +81,7 @@ impl Authority {
 
 fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State) -> Option<Straggler> {
     let node = before.node(presence.node).filter(|node| node.revoked_at.is_none())?;
-    let could_publish = before.access(node.as_member(), Action::Publish, &stream.name, presence.leased_at).is_some();
+    let could_publish = || before.access(node.as_member(), Action::Publish, &stream.name, presence.leased_at).is_some();
     let runs = &presence.report.publishing;
     // A process that has said nothing yet may be just about to begin a run.
     let may_seal = presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
@@ -88,7 +89,7 @@ fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State
     let is_broker = stream.settings.broker.is_some() && stream.relay == Some(node.id);
     let relays = presence.report.links.is_some()
         && (is_broker || after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id)));
-    let matters = (could_publish && may_seal) || relays;
+    let matters = (may_seal && could_publish()) || relays;
     (matters && lease_end > system_time()).then(|| Straggler {
         node: node.name.clone(),
         stream: stream.name.clone(),
@@ -97,13 +98,19 @@ fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State
     })
 }
 
+/// For each run, when a process that reports it was last leased.
+pub(super) fn newest_leases(all: &[Presence]) -> BTreeMap<RunId, Time> {
+    let mut each: Vec<_> = all.iter().flat_map(|one| one.report.publishing.iter().map(|run| (run.run, one.leased_at))).collect();
+    each.sort_unstable();
+    each.into_iter().collect()
+}
+
 /// Whether a process that is no longer connected has a run that may still be going, on its lease.
-pub(super) fn may_be_cut_off(gone: &Presence, all: &[Presence], state: &State) -> bool {
+pub(super) fn may_be_cut_off(gone: &Presence, newest_leases: &BTreeMap<RunId, Time>, state: &State) -> bool {
     gone.report.publishing.iter().any(|run| {
         let is_leased =
             state.stream(run.stream).is_some_and(|stream| gone.leased_at + stream.settings.lease > system_time());
-        let later = all.iter().filter(|other| other.leased_at > gone.leased_at);
-        let is_back = later.flat_map(|other| &other.report.publishing).any(|other| other.run == run.run);
+        let is_back = newest_leases.get(&run.run).is_some_and(|newest| *newest > gone.leased_at);
         !run.stage.is_finished() && is_leased && !is_back && !state.is_finished(run.stream, run.run)
     })
 }

@@ -1,6 +1,7 @@
 //! One connection from a node: a join, a management link, or a pad conversation.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::{Entropy, SystemEntropy};
@@ -18,6 +19,7 @@ use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
 use super::Authority;
+use super::joins::Joins;
 use super::switch::{self, LinkModules};
 
 /// Only a relay, reporting run ends, or another authority has reason to send more.
@@ -36,20 +38,23 @@ pub(super) enum LinkEvent {
 
 pub(super) type Events = mpsc::Sender<(SessionId, LinkEvent)>;
 
-pub(super) async fn serve(
-    authority: &Authority,
-    modules: &LinkModules,
-    events: Events,
-    stream: TcpStream,
-    permit: HandshakePermit,
-) {
+/// What all of one server's connections use.
+pub(super) struct Desk {
+    pub(super) authority: Arc<Authority>,
+    pub(super) modules: LinkModules,
+    pub(super) joins: Joins,
+    pub(super) events: Events,
+}
+
+pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermit) {
+    let Desk { authority, modules, .. } = desk;
     let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
     let greeting = greeted.greeting;
     let ended = match greeting {
         Ok(Greeting { purpose: Purpose::Pad, node, .. }) => {
             switch::converse(authority, node, greeted.stream, permit).await.map_err(DialError::from)
         }
-        _ => link(authority, modules, events, greeted, permit).await,
+        _ => link(desk, greeted, permit).await,
     };
     let Err(error) = ended else { return };
     tracing::debug!("a management link ended: {error}");
@@ -67,17 +72,14 @@ pub(super) async fn serve(
 }
 
 async fn link(
-    authority: &Authority,
-    modules: &LinkModules,
-    events: Events,
-    greeted: Greeted,
+desk: &Desk, greeted: Greeted,
     permit: HandshakePermit,
 ) -> Result<(), DialError> {
-    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(authority, modules, greeted)).await? else { return Ok(()) };
+    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(desk, greeted)).await? else { return Ok(()) };
     drop(permit);
     let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
-    let ended = link.run(session, &events).await;
-    let _ = events.send((session, LinkEvent::Closed)).await;
+    let ended = link.run(session, &desk.events).await;
+    let _ = desk.events.send((session, LinkEvent::Closed)).await;
     ended
 }
 
@@ -91,9 +93,7 @@ struct Link {
 
 /// `None` for a join, which is over once it has been answered.
 async fn authenticate(
-    authority: &Authority,
-    modules: &LinkModules,
-    greeted: Greeted,
+Desk { authority, modules, joins, .. }: &Desk, greeted: Greeted,
 ) -> Result<Option<Link>, DialError> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
@@ -107,14 +107,13 @@ async fn authenticate(
     let node = state.node(key.greeting.node).ok_or(Rebuff::Unknown)?;
     if key.greeting.purpose == Purpose::Join {
         let request: JoinRequest = reader.read(MAX_JOIN_BYTES).await?;
-        let reply = authority.change(|draft| draft.answer_join(&key, &request)).await.map_err(io::Error::other)??;
-        writer.send(&reply.outcome).await?;
+        writer.send(&joins.step(&key, Some(request)).await?.ok_or(Rebuff::Unknown)?).await?;
         return Ok(None);
     }
     let limit = if node.kind == NodeKind::Member { MAX_MEMBER_MESSAGE_BYTES } else { MAX_MESSAGE_BYTES };
     let first = reader.read(limit).await?;
     if matches!(node.enrolment, Enrolment::Invited { .. }) {
-        authority.change(|draft| draft.confirm_join(&key)).await.map_err(io::Error::other)??;
+        joins.step(&key, None).await?;
         tracing::info!("{} joined as a {}", node.name.local(), node.kind);
     }
     Ok(Some(Link { greeting: key.greeting, limit, reader, writer, first }))

@@ -1,11 +1,15 @@
 //! The authority: its database, which any command in its home may change, and the server that tells nodes of changes.
 
 mod effect;
+mod joins;
 mod link;
+mod moving;
 mod serve;
 mod store;
 mod switch;
+mod switchboard;
 mod uplink;
+mod witnesses;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -17,8 +21,8 @@ use sealbus_crypto::module::{ApprovalKey, Approver};
 use sealbus_net::{Home, HomeError, files, system_time};
 use sealbus_proto::authority::{Draft, Founding, Presence, State};
 pub use serve::{ServeOptions, Server};
-pub use store::StoreError;
-use store::{SqliteStore, Store};
+use store::{Location, PostgresStore, SqliteStore, Store};
+pub use store::{STORE_KEY, StoreError, StoreUrl};
 use tokio::sync::Mutex;
 
 use crate::ServerError;
@@ -31,7 +35,9 @@ const MAX_ATTEMPTS: u32 = 200;
 
 pub struct Authority {
     home: Home,
-    store: Box<dyn Store>,
+    store: Arc<dyn Store>,
+    /// The same store, if several servers can share it.
+    shared: Option<Arc<PostgresStore>>,
     state: Mutex<Arc<State>>,
 }
 
@@ -68,21 +74,24 @@ impl Authority {
         for (home, (identity, pad)) in [home.clone(), Self::relay_home(home)].iter().zip(&residents) {
             home.save_identity(identity, pad)?;
         }
-        Ok(Self { home: home.clone(), store: Box::new(store), state: Mutex::new(commit.state.into()) })
+        Ok(Self { home: home.clone(), store: Arc::new(store), shared: None, state: Mutex::new(commit.state.into()) })
     }
 
     pub async fn open(home: &Home) -> Result<Self, ServerError> {
         if !Self::is_in(home) {
             return Err(ServerError::NotAnAuthority(home.path().to_owned()));
         }
-        let store = SqliteStore::open(&home.path().join(DATABASE))?;
-        let (revision, rows) = store.changes_since(0).await?;
-        let state = State::load(revision, &rows).map_err(StoreError::from)?;
-        Ok(Self { home: home.clone(), store: Box::new(store), state: Mutex::new(state.into()) })
+        let shared = home.read::<Location>(STORE_KEY)?.map(|location| Arc::new(PostgresStore::new(&location)));
+        let store: Arc<dyn Store> = match &shared {
+            Some(shared) => shared.check().await.map(|()| shared.clone())?,
+            None => Arc::new(SqliteStore::open(&home.path().join(DATABASE))?),
+        };
+        let state = Mutex::new(load(&*store).await?.into());
+        Ok(Self { home: home.clone(), store, shared, state })
     }
 
     pub fn is_in(home: &Home) -> bool {
-        home.path().join(DATABASE).exists()
+        [DATABASE, STORE_KEY].iter().any(|name| home.path().join(name).exists())
     }
 
     /// The built-in relay is a node like any other, with a home of its own inside the authority's.
@@ -137,73 +146,47 @@ impl Authority {
         Ok(committed)
     }
 
-    /// Whether `serve` is running in this home.
-    pub fn is_serving(&self) -> Result<bool, HomeError> {
-        self.home.try_lock(serve::LOCK).map(|lock| lock.is_none())
+    /// `None` while the domain is in the home's own SQLite file.
+    pub fn store_url(&self) -> Option<&StoreUrl> {
+        self.shared.as_ref().map(|shared| &shared.url)
+    }
+
+    /// The addresses of the servers that are running.
+    pub async fn running_servers(&self) -> Result<Vec<String>, ServerError> {
+        Ok(match &self.shared {
+            Some(shared) => shared.servers().await?.into_iter().map(|entry| entry.address).collect(),
+            None if self.home.try_lock(serve::LOCK)?.is_some() => Vec::new(),
+            None => vec![self.state.lock().await.settings().address().to_owned()],
+        })
+    }
+
+    pub async fn is_serving(&self) -> Result<bool, ServerError> {
+        Ok(!self.running_servers().await?.is_empty())
     }
 
     /// The processes that are connected, and those that were publishing when they were last heard from.
     pub async fn presence(&self) -> Result<Vec<Presence>, ServerError> {
-        let is_serving = self.is_serving()?;
+        let is_serving = self.is_serving().await?;
         let stored = self.store.presence().await?.into_iter();
         let all: Vec<Presence> =
             stored.map(|(_, one)| Presence { is_connected: one.is_connected && is_serving, ..one }).collect();
-        let state = self.state().await?;
-        Ok(all.iter().filter(|one| one.is_connected || effect::may_be_cut_off(one, &all, &state)).cloned().collect())
+        let (state, leases) = (self.state().await?, effect::newest_leases(&all));
+        Ok(all.into_iter().filter(|one| one.is_connected || effect::may_be_cut_off(one, &leases, &state)).collect())
     }
 
     async fn catch_up(&self, state: &mut Arc<State>) -> Result<(), StoreError> {
         let (revision, rows) = self.store.changes_since(state.revision()).await?;
-        if revision != state.revision() {
+        if revision < state.revision() {
+            tracing::warn!("the database has gone back from revision {} to {revision}, so changes were lost", state.revision());
+            *state = load(&*self.store).await?.into();
+        } else if revision > state.revision() {
             Arc::make_mut(state).apply(revision, &rows)?;
         }
         Ok(())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use sealbus_model::StreamName;
-    use sealbus_proto::authority::StreamOptions;
-
-    use super::*;
-
-    async fn founded(folder: &tempfile::TempDir) -> (Home, Authority) {
-        let home = Home::new(folder.path());
-        let founding = Founding { domain: "acme".parse().unwrap(), listen: "127.0.0.1:1".into(), advertise: None };
-        let authority = Authority::found(&home, founding, None).await.unwrap();
-        (home, authority)
-    }
-
-    #[tokio::test]
-    async fn processes_that_share_a_store_lose_none_of_each_others_changes() {
-        let folder = tempfile::tempdir().unwrap();
-        let (home, first) = founded(&folder).await;
-        let second = Authority::open(&home).await.unwrap();
-        let add_ten = async |authority: &Authority, prefix: &str| {
-            for number in 0..10 {
-                let name: StreamName = format!("{prefix}{number}@acme").parse().unwrap();
-                authority.change(|draft| draft.add_stream(&name, &StreamOptions::default())).await.unwrap().unwrap();
-            }
-        };
-        tokio::join!(add_ten(&first, "a"), add_ten(&second, "b"));
-        let state = Authority::open(&home).await.unwrap().state().await.unwrap();
-        assert_eq!((state.streams().count(), state.revision()), (20, 21));
-        let database = rusqlite::Connection::open(folder.path().join(DATABASE)).unwrap();
-        let audited: i64 =
-            database.query_row("SELECT count(DISTINCT revision) FROM changes", [], |row| row.get(0)).unwrap();
-        assert_eq!(audited, 21);
-    }
-
-    #[tokio::test]
-    async fn a_database_from_a_later_release_is_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        let (home, _) = founded(&folder).await;
-        rusqlite::Connection::open(folder.path().join(DATABASE))
-            .unwrap()
-            .pragma_update(None, "user_version", 2)
-            .unwrap();
-        let error = Authority::open(&home).await.err().unwrap();
-        assert!(error.to_string().contains("later release"), "{error}");
-    }
+async fn load(store: &dyn Store) -> Result<State, StoreError> {
+    let (revision, rows) = store.changes_since(0).await?;
+    Ok(State::load(revision, &rows)?)
 }

@@ -39,7 +39,9 @@ impl Uplinks {
         let is_dialled = |partner: &&Partner| {
             partner.is_uplink && partner.ended_at.is_none_or(|at| system_time() < at + FAREWELL_LIMIT)
         };
-        let links: Vec<NodeId> = state.all_partners().filter(is_dialled).map(|partner| partner.link).collect();
+        let mut links: Vec<NodeId> = state.all_partners().filter(is_dialled).map(|partner| partner.link).collect();
+        // A link's pad is in the home that joined with it, and in no other server's.
+        links.retain(|link| Authority::uplink_home(&self.authority.home, *link).path().exists());
         self.tasks.retain(|link, _| links.contains(link));
         for link in links {
             let (authority, mut revisions) = (self.authority.clone(), self.revisions.subscribe());

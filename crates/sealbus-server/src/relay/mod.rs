@@ -32,9 +32,9 @@ use trust::{Trust, while_trusted};
 use crate::ServerError;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7421";
-const ADDRESSES_FILE: &str = "addresses";
+pub(crate) const ADDRESSES_FILE: &str = "addresses";
 
-/// Remembered, so that a relay which is restarted without flags is where members expect it.
+/// Remembered, so that a server which is restarted without flags is where members expect it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Addresses {
     pub listen: Option<String>,

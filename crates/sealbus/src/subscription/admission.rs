@@ -26,6 +26,9 @@ pub(super) fn check_need(access: &StreamAccess, target: &Target, need: Need) -> 
         _ if need.paths.is_some_and(|paths| !(1..=MAX_PATHS).contains(&paths)) => {
             format!("a subscription has 1 to {MAX_PATHS} paths")
         }
+        _ if access.via.is_some() && (need.paths.is_some_and(|paths| paths > 1) || need.max_latency.is_some()) => {
+            format!("{stream} is on a carrier, whose own routes cannot be chosen from here")
+        }
         (Some(_), None, _) => {
             format!("{stream} has no declared rate, so it cannot be read at a lower one; its owner can declare one")
         }
@@ -46,7 +49,8 @@ pub(super) fn check_need(access: &StreamAccess, target: &Target, need: Need) -> 
 /// The process must already be reporting the need.
 pub(super) async fn admit(target: &Target, need: Need) -> Result<(), Error> {
     let (agent, stream) = (&target.agent, &target.purpose.stream);
-    if need != Need::default() && agent.refresh().await.is_ok() {
+    let is_carried = agent.snapshot().stream(target.stream).is_some_and(|access| access.via.is_some());
+    if need != Need::default() && !is_carried && agent.refresh().await.is_ok() {
         let is_decided = |snapshot: &Snapshot| {
             snapshot.stream(target.stream).is_none_or(|access| access.plan(need).is_some_and(|plan| plan.is_current))
         };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sealbus_carrier::Memory;
 use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::{Agent, Backoff};
 use sealbus_proto::wire::data::{Intent, Refusal, Request, Signal};
@@ -11,6 +12,8 @@ use sealbus_proto::wire::snapshot::{Lapse, Path};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::carrier::CarrierTransport;
+use super::relay::RelayTransport;
 use super::{Connection, Transport};
 use crate::Error;
 use crate::error::Purpose;
@@ -29,7 +32,7 @@ pub(crate) struct Target {
     pub(crate) stream: StreamId,
     pub(crate) purpose: Purpose,
     pub(crate) port: Port,
-    transport: Arc<dyn Transport>,
+    pub(crate) carried: Arc<Memory>,
     /// Wakes those who wait for a leg to connect or fail.
     pub(crate) changed: Arc<Notify>,
 }
@@ -37,6 +40,7 @@ pub(crate) struct Target {
 pub(crate) struct Leg {
     pub(crate) target: Target,
     pub(crate) path: Path,
+    transport: Box<dyn Transport>,
     /// The relays beyond the one that is dialled, the furthest first.
     upstream: Vec<(NodeId, NodeName)>,
     /// Whether its failures are worth a warning.
@@ -56,12 +60,11 @@ struct Health {
 impl Target {
     pub(crate) fn new(
         agent: Agent,
-        transport: Arc<dyn Transport>,
         stream: StreamId,
         purpose: Purpose,
         port: Port,
     ) -> Self {
-        Self { agent, stream, purpose, port, transport, changed: Arc::default() }
+        Self { carried: Memory::new(agent.clock().clone()).into(), agent, stream, purpose, port, changed: Arc::default() }
     }
 
     pub(crate) fn is_mesh(&self) -> bool {
@@ -69,7 +72,12 @@ impl Target {
     }
 
     pub(crate) fn leg(&self, path: Path, upstream: Vec<(NodeId, NodeName)>, matters: bool) -> Arc<Leg> {
-        Arc::new(Leg { target: self.clone(), path, upstream, matters, health: Mutex::default() })
+        let agent = self.agent.clone();
+        let transport: Box<dyn Transport> = match path {
+            Path::Relay { .. } => Box::new(RelayTransport(agent)),
+            Path::Carrier { .. } => Box::new(CarrierTransport { agent, stream: self.stream, memory: self.carried.clone() }),
+        };
+        Arc::new(Leg { target: self.clone(), transport, path, upstream, matters, health: Mutex::default() })
     }
 
     /// When the attestation of the stream's broker ended, if it has as far as this member knows.
@@ -129,7 +137,7 @@ impl Leg {
 
     /// One attempt.
     pub(crate) async fn open(&self, intent: Intent) -> Result<Connection, Error> {
-        let Target { agent, stream, purpose, transport, .. } = &self.target;
+        let Target { agent, stream, purpose, .. } = &self.target;
         let snapshot = agent.snapshot();
         snapshot.stream(*stream).ok_or_else(|| purpose.lapsed(Lapse::Revoked))?;
         let (member, expires_at) = (&purpose.member, snapshot.holdings.certificate.expires_at);
@@ -138,7 +146,7 @@ impl Leg {
                 "{member}'s certificate expired at {expires_at}, and only the authority can renew it"
             )));
         }
-        match transport.open(&self.path, Request::Stream { stream: *stream, intent }).await {
+        match self.transport.open(&self.path, Request::Stream { stream: *stream, intent }).await {
             Ok(Connection { answer: Signal::Refused(refusal), .. }) => Err(self.refused(refusal).await),
             Ok(connection) => Ok(connection),
             Err(error) => Err(self.failed(error)),
@@ -205,10 +213,9 @@ impl Leg {
     }
 
     fn broken(&self, at: NodeId) -> Error {
-        let Path::Relay { id, name, .. } = &self.path;
         let home = self.target.agent.identity().name.domain();
         let relays: Vec<(NodeId, &NodeName)> =
-            self.upstream.iter().map(|(id, name)| (*id, name)).chain([(*id, name)]).collect();
+            self.upstream.iter().map(|(id, name)| (*id, name)).chain([(self.path.relay(), self.path.name())]).collect();
         match relays.windows(2).find(|pair| pair[1].0 == at) {
             Some([(_, from), (_, to)]) => {
                 self.failed(format!("{} gets nothing from {}", to.seen_from(home), from.seen_from(home)))
@@ -219,6 +226,11 @@ impl Leg {
 
     fn describe(&self) -> String {
         let is_broker = self.target.agent.snapshot().stream(self.target.stream).is_some_and(|one| one.broker.is_some());
-        format!("the {} {}", if is_broker { "broker" } else { "relay" }, self.target.transport.describe(&self.path))
+        let kind = match self.path {
+            Path::Carrier { .. } => "carrier",
+            Path::Relay { .. } if is_broker => "broker",
+            Path::Relay { .. } => "relay",
+        };
+        format!("the {kind} {}", self.transport.describe(&self.path))
     }
 }

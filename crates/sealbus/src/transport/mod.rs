@@ -1,6 +1,7 @@
 //! How batches move. Sealing, verifying, ordering and de-duplicating all happen above this, so a transport is trusted
 //! for nothing and may lose or repeat what it likes.
 
+mod carrier;
 mod leg;
 mod relay;
 
@@ -9,7 +10,6 @@ use std::io;
 use async_trait::async_trait;
 use bytes::Bytes;
 pub(crate) use leg::{FIRST_CONNECTION_LIMIT, Leg, OUTAGE_LIMIT, Target, outage};
-pub(crate) use relay::RelayTransport;
 use sealbus_proto::wire::data::{Down, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
 
@@ -32,6 +32,11 @@ pub(crate) struct Connection {
 pub(crate) trait Outbound: Send {
     /// Waits while the path has no room.
     async fn send(&mut self, batches: &[Bytes]) -> io::Result<()>;
+
+    /// Small batches are gathered into one send of up to this many bytes.
+    fn appetite(&self) -> usize {
+        128 << 10
+    }
 }
 
 #[async_trait]

@@ -20,8 +20,7 @@ impl Transport for RelayTransport {
     }
 
     fn describe(&self, path: &Path) -> String {
-        let Path::Relay { name, .. } = path;
-        let name = name.seen_from(self.0.identity().name.domain());
+        let name = path.name().seen_from(self.0.identity().name.domain());
         format!("{name} at {}", data::addresses(&self.0, path).join(", "))
     }
 }

@@ -299,7 +299,7 @@ impl Machine for Peer {
     fn describe(&self, report: &mut Report) {
         let Some(peer) = self.base.describe(Action::Subscribe, self.reported_seats.clone()) else { return };
         let (stack, (need, paths)) = (self.keyring.newest_stack(), Default::default());
-        report.subscribing.push(SubscriptionReport { stream: peer.stream, stack, need, paths });
+        report.subscribing.push(SubscriptionReport { stream: peer.stream, stack, need, paths, foreign_messages: 0 });
         report.peers.push(peer);
     }
 }

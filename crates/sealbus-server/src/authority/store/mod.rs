@@ -1,9 +1,18 @@
 //! The authority's storage, behind one narrow interface. Each method is one whole transaction, so several processes
 //! can share a store.
 
+mod location;
+mod postgres;
+mod roster;
 mod sqlite;
+#[cfg(test)]
+mod tests;
 
 use async_trait::async_trait;
+pub use location::{STORE_KEY, StoreUrl};
+pub(crate) use location::Location;
+pub(crate) use postgres::PostgresStore;
+pub(crate) use roster::{Entry, LIFETIME, Roster};
 use sealbus_proto::authority::{Commit, Presence, Row, SessionId};
 use sealbus_proto::wire::stored::StoredError;
 pub(crate) use sqlite::SqliteStore;
@@ -24,6 +33,14 @@ pub(crate) trait Store: Send + Sync {
     async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError>;
 }
 
+/// All that a store must keep, for moving it.
+pub(crate) struct Contents {
+    pub(crate) revision: u64,
+    pub(crate) rows: Vec<Row>,
+    /// The audit log: each entry's revision, time and stored form.
+    pub(crate) changes: Vec<(i64, i64, Vec<u8>)>,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the authority's database failed: {0}")]
@@ -32,4 +49,10 @@ pub enum StoreError {
     Unreadable(#[from] StoredError),
     #[error("the authority's database is changing too fast to make this change; try again")]
     Contended,
+    #[error("cannot use the database at {store}: {cause}")]
+    Unreachable { store: String, cause: String },
+    #[error("the database at {0} holds no domain")]
+    Empty(String),
+    #[error("the database at {0} holds a domain that this home has no key to")]
+    OtherKey(String),
 }

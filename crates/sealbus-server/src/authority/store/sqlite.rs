@@ -11,7 +11,7 @@ use sealbus_net::blocking;
 use sealbus_proto::authority::{Commit, Presence, Row, SessionId};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 
-use super::{Store, StoreError};
+use super::{Contents, Store, StoreError};
 
 const SCHEMA_VERSION: u16 = 1;
 const SCHEMA: &str = "
@@ -45,6 +45,25 @@ impl SqliteStore {
         Ok(Self(Arc::new(Mutex::new(connection))))
     }
 
+    /// Reads everything, and keeps all others from writing until this is dropped.
+    pub(crate) async fn begin_leaving(&self) -> Result<Contents, StoreError> {
+        self.with(|connection| {
+            connection.execute_batch("BEGIN IMMEDIATE")?;
+            let (revision, rows) = rows_since(connection, 0)?;
+            let mut select = connection.prepare("SELECT revision, at, change FROM changes ORDER BY id")?;
+            let changes = select.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+            Ok(Contents { revision, rows, changes })
+        })
+        .await
+    }
+
+    /// Wipes it, so that a command which was waiting to write fails, and is not lost unseen.
+    pub(crate) async fn finish_leaving(&self) -> Result<(), StoreError> {
+        let wipe = "DROP TABLE head; DROP TABLE records; DROP TABLE changes; DROP TABLE presence; COMMIT;
+                    PRAGMA wal_checkpoint(TRUNCATE)";
+        self.with(|connection| Ok(connection.execute_batch(wipe)?)).await
+    }
+
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, StoreError> + Send + 'static,
@@ -57,17 +76,7 @@ impl SqliteStore {
 #[async_trait]
 impl Store for SqliteStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
-        self.with(move |connection| {
-            let transaction = connection.transaction()?;
-            let head: i64 = transaction.prepare_cached("SELECT revision FROM head")?.query_row([], |row| row.get(0))?;
-            let mut select = transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ?")?;
-            let row = |row: &rusqlite::Row<'_>| {
-                Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) })
-            };
-            let rows = select.query_map([revision.cast_signed()], row)?.collect::<Result<_, _>>()?;
-            Ok((head.cast_unsigned(), rows))
-        })
-        .await
+        self.with(move |connection| rows_since(&*connection.transaction()?, revision)).await
     }
 
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
@@ -130,4 +139,12 @@ impl Store for SqliteStore {
         })
         .await
     }
+}
+
+fn rows_since(transaction: &Connection, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
+    let head: i64 = transaction.prepare_cached("SELECT revision FROM head")?.query_row([], |row| row.get(0))?;
+    let mut select = transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ?")?;
+    let row = |row: &rusqlite::Row<'_>| Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) });
+    let rows = select.query_map([revision.cast_signed()], row)?.collect::<Result<_, _>>()?;
+    Ok((head.cast_unsigned(), rows))
 }

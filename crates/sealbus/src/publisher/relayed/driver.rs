@@ -18,8 +18,6 @@ use tokio::time::Instant;
 use crate::Error;
 use crate::transport::{self, Inbound, Leg, Outbound, Target};
 
-/// Small batches are gathered into one write of up to this many bytes.
-const WRITE_BYTES: usize = 128 << 10;
 /// How long a run goes on under its old policy while a new stack is prepared. After that it pauses.
 const PREPARING_GRACE: Duration = Duration::from_millis(200);
 
@@ -95,7 +93,7 @@ impl Shared {
             let (batches, wait) = {
                 let (mut machine, now) = (self.machine.lock(), self.target.agent.clock().now());
                 let (mut batches, mut size) = (Vec::<Bytes>::new(), 0);
-                while size < WRITE_BYTES
+                while size < outbound.appetite()
                     && let Some(batch) = machine.poll_send(leg.path.relay(), now)
                 {
                     size += batch.len();

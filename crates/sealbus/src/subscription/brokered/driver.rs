@@ -193,6 +193,6 @@ impl Participant for Shared {
 
     fn describe(&self, report: &mut Report) {
         let (stack, need, paths) = Default::default();
-        report.subscribing.push(SubscriptionReport { stream: self.target.stream, stack, need, paths });
+        report.subscribing.push(SubscriptionReport { stream: self.target.stream, stack, need, paths, foreign_messages: 0 });
     }
 }

@@ -66,7 +66,7 @@ impl Relayed {
     pub(super) async fn start(target: Target, options: SubscribeOptions, durable: &mut Durable) -> Result<Self, Error> {
         let (agent, need, stream) = (target.agent.clone(), options.need, target.stream);
         let lapsed = |lapse| target.purpose.lapsed(lapse);
-        let report = SubscriptionReport { stream, stack: None, need, paths: Vec::new() }.into();
+        let report = SubscriptionReport { stream, stack: None, need, paths: Vec::new(), foreign_messages: 0 }.into();
         let listener = Arc::new(driver::Listener { stream, library: agent.library(), report });
         let _attachment = agent.attach(listener.clone());
         admission::admit(&target, need).await?;
@@ -269,8 +269,11 @@ impl Relayed {
         let has_changed = report.stack.as_ref() != self.machine.stack_in_use()
             || !report.paths.iter().map(standing).eq(paths.iter().map(standing));
         // The figures of a single relay wait for the next renewal of the lease, since there may be thousands like it.
-        let is_network = paths.iter().map(|path| path.relays.len()).sum::<usize>() > 1;
-        if has_changed || (is_network && now.distance(self.reported_at) >= REPORT_INTERVAL) {
+        let is_carried = self.snapshot.stream(self.target.stream).is_some_and(|access| access.via.is_some());
+        let is_network = !is_carried && paths.iter().map(|path| path.relays.len()).sum::<usize>() > 1;
+        let is_due = now.distance(self.reported_at) >= REPORT_INTERVAL;
+        let foreign = if is_due { self.target.carried.foreign_messages() } else { report.foreign_messages };
+        if has_changed || std::mem::replace(&mut report.foreign_messages, foreign) != foreign || (is_network && is_due) {
             self.reported_at = now;
             self.target.agent.report_soon();
         }

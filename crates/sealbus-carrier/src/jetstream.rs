@@ -1,0 +1,248 @@
+//! A stream's log in JetStream.
+//!
+//! Messages have no `Nats-Msg-Id`. Subscribers drop repeats anyway, and a tenant who could guess an id could have the
+//! real message acknowledged and thrown away.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pull};
+use async_nats::jetstream::context::{GetStreamError, GetStreamErrorKind};
+use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
+use async_nats::jetstream::{self, Context, ErrorCode};
+use async_nats::{Client, StatusCode, Subscriber};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use sealbus_crypto::digest;
+use sealbus_model::{FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_net::socket;
+use sealbus_proto::carrier::{Message, Topic};
+use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
+use time::OffsetDateTime;
+
+use crate::bus::{Health, time_for};
+use crate::{ANSWER_TIMEOUT, Berth, failure, nats};
+
+/// What one request for messages brings at most, and how long the server keeps it open.
+const PULL_MESSAGES: usize = nats::SUBSCRIPTION_MESSAGES / 2;
+const PULL_BYTES: usize = 8 << 20;
+const PULL_TIME: Duration = Duration::from_secs(1);
+/// The server forgets a reader that has asked for nothing for this long.
+const CONSUMER_LIFETIME: Duration = Duration::from_secs(60);
+/// Empty pulls between two looks at how far other views' messages have moved the log on.
+const PULLS_PER_LOOK: u32 = 10;
+
+pub(crate) fn name_of(stream: StreamId) -> String {
+    format!("sealbus-{stream}")
+}
+
+pub(crate) struct Log {
+    client: Client,
+    context: Context,
+    stream: Stream,
+    health: Health,
+}
+
+impl Log {
+    pub(crate) async fn open(berth: &Berth) -> io::Result<Self> {
+        let health = Health::default();
+        let client = nats::connect(&berth.via, &health).await?;
+        let mut context = jetstream::new(client.clone());
+        let describe = |error: GetStreamError| match error.kind() {
+            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                failure(format!("its JetStream has no stream {}, which setting --via again makes", name_of(berth.stream)))
+            }
+            _ => failure(format!("JetStream is not enabled there, or is not ready ({error})")),
+        };
+        let stream = health.guard(async { context.get_stream(name_of(berth.stream)).await.map_err(describe) }).await?;
+        // `append` has a limit of its own, which allows for the message's size.
+        context.set_timeout(CONSUMER_LIFETIME);
+        Ok(Self { client, context, stream, health })
+    }
+
+    pub(crate) async fn append(&self, Message { topic, payload }: Message) -> io::Result<()> {
+        let limit = time_for(payload.len());
+        let storing = async { self.context.publish(topic, payload).await?.await };
+        let unstored = |error| failure(format!("JetStream did not store a message, and may be full: {error}"));
+        self.health.guard(socket::within(limit, async { storing.await.map(drop).map_err(unstored) })).await
+    }
+}
+
+pub(crate) async fn last_batch(berth: &Berth, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
+    let subject = berth.wrapping.name(Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) });
+    match Log::open(berth).await?.stream.get_last_raw_message_by_subject(&subject).await {
+        Ok(message) => Ok(berth.unpack(&subject, &message.payload).pop()),
+        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+        Err(error) => Err(failure(error)),
+    }
+}
+
+/// Every view's copy of each of the publisher's batches, with when it was stored.
+pub(crate) async fn scan(berth: &Berth, signer: NodeId, mut visit: impl FnMut(Bytes, Time)) -> io::Result<()> {
+    let topic = Topic::Batches { view: None, signer: Some(signer), run: None };
+    let mut cursor = Cursor::open(berth, Log::open(berth).await?, topic, DeliverPolicy::All).await?;
+    while cursor.backlog > 0 {
+        if let Some((parts, stored_at)) = cursor.next().await? {
+            parts.into_iter().for_each(|part| visit(part, stored_at));
+        }
+    }
+    Ok(())
+}
+
+/// One view, as the frames that a relay would send.
+pub(crate) struct Reader {
+    cursor: Cursor,
+    frames: VecDeque<Down>,
+    is_caught_up: bool,
+    empty_pulls: u32,
+}
+
+impl Reader {
+    pub(crate) async fn open(berth: &Berth, view: ViewId, start: &Start) -> io::Result<(Signal, Self)> {
+        let log = Log::open(berth).await?;
+        let info = log.stream.cached_info();
+        // A stream that was deleted and made again numbers its messages anew.
+        let id = digest(&[&info.created.unix_timestamp().to_be_bytes()]);
+        let id = FixedBytes(*id.0.first_chunk().expect("a digest has 32 bytes"));
+        let own = start.bookmark.filter(|mark| mark.log == id && mark.offset <= info.state.last_sequence.saturating_add(1));
+        let has_lost = match own {
+            Some(mark) => mark.offset < info.state.first_sequence,
+            None => start.bookmark.is_some(),
+        };
+        let since = OffsetDateTime::from_unix_timestamp_nanos(start.since.unix_nanos().into());
+        let policy = match (own, since) {
+            (Some(mark), _) => DeliverPolicy::ByStartSequence { start_sequence: mark.offset.max(1) },
+            (None, Ok(start_time)) if start.since.unix_nanos() > 0 => DeliverPolicy::ByStartTime { start_time },
+            (None, _) => DeliverPolicy::All,
+        };
+        let first = info.state.first_sequence;
+        let topic = Topic::Batches { view: Some(view), signer: None, run: None };
+        let mut cursor = Cursor::open(berth, log, topic, policy).await?;
+        cursor.offset = cursor.offset.max(first);
+        let start = Bookmark { log: id, offset: cursor.offset };
+        let frames = has_lost.then_some(Down::Signal(Signal::Expired)).into_iter().collect();
+        let answer = Signal::Subscribed { start, from: start.offset, has_earlier: false };
+        Ok((answer, Self { cursor, frames, is_caught_up: false, empty_pulls: 0 }))
+    }
+
+    pub(crate) async fn receive(&mut self) -> io::Result<Down> {
+        loop {
+            if let Some(frame) = self.frames.pop_front() {
+                return Ok(frame);
+            }
+            if self.cursor.backlog == 0 && !std::mem::replace(&mut self.is_caught_up, true) {
+                return Ok(Down::Signal(Signal::CaughtUp));
+            }
+            let Some((parts, _)) = self.cursor.next().await? else {
+                if self.empty_pulls.is_multiple_of(PULLS_PER_LOOK) {
+                    self.cursor.skip_other_views().await?;
+                }
+                self.empty_pulls = self.empty_pulls.wrapping_add(1);
+                return Ok(Down::Signal(Signal::Idle { resume: Some(self.cursor.offset) }));
+            };
+            let (end, count) = (self.cursor.offset, parts.len());
+            let frame = |(place, batch)| Down::Batch { resume: end - u64::from(place < count), end, batch };
+            self.frames.extend((1..).zip(parts).map(frame));
+        }
+    }
+}
+
+/// A consumer that acknowledges nothing, and so has nothing sent twice. Its place is kept here and not by the server.
+struct Cursor {
+    berth: Berth,
+    log: Log,
+    consumer: PullConsumer,
+    replies: Subscriber,
+    reply_to: String,
+    /// The stream's sequence number from which to go on.
+    offset: u64,
+    delivered: u64,
+    /// What is left of the messages that there were at the start.
+    backlog: u64,
+    /// What the open request may yet bring.
+    outstanding: usize,
+}
+
+impl Cursor {
+    async fn open(berth: &Berth, log: Log, topic: Topic, deliver_policy: DeliverPolicy) -> io::Result<Self> {
+        let config = pull::Config {
+            deliver_policy,
+            ack_policy: AckPolicy::None,
+            filter_subject: berth.wrapping.name(topic),
+            inactive_threshold: CONSUMER_LIFETIME,
+            memory_storage: true,
+            num_replicas: 1,
+            ..Default::default()
+        };
+        let creating = async { log.stream.create_consumer(config).await.map_err(failure) };
+        let consumer = log.health.guard(socket::within(ANSWER_TIMEOUT, creating)).await?;
+        let (info, reply_to) = (consumer.cached_info(), log.client.new_inbox());
+        let (offset, backlog) = (info.delivered.stream_sequence.saturating_add(1), info.num_pending);
+        let replies = log.client.subscribe(reply_to.clone()).await.map_err(failure)?;
+        Ok(Self { berth: berth.clone(), log, consumer, replies, reply_to, offset, delivered: 0, backlog, outstanding: 0 })
+    }
+
+    /// A message's batches, and when it was stored. `None` if a request ran out with nothing.
+    async fn next(&mut self) -> io::Result<Option<(Vec<Bytes>, Time)>> {
+        loop {
+            if self.outstanding == 0 {
+                self.pull().await?;
+            }
+            let message = jetstream::Message { message: self.reply().await?, context: self.log.context.clone() };
+            if let Some(status) = message.status {
+                match (status, std::mem::take(&mut self.outstanding) == PULL_MESSAGES) {
+                    (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,
+                    (StatusCode::TIMEOUT, true) => self.backlog = 0,
+                    _ => return Err(failure(format!("JetStream ended a read: {status} {}", message.description.as_deref().unwrap_or("")))),
+                }
+                return Ok(None);
+            }
+            let parts = self.berth.unpack(&message.subject, &message.payload);
+            let Ok(info) = message.info() else { continue };
+            if Some(info.consumer_sequence) != self.delivered.checked_add(1) {
+                return Err(failure("a message from JetStream went missing on the way"));
+            }
+            (self.delivered, self.offset) = (info.consumer_sequence, info.stream_sequence.saturating_add(1));
+            (self.outstanding, self.backlog) = (self.outstanding - 1, self.backlog.saturating_sub(1).min(info.pending));
+            let stored_at = i64::try_from(info.published.unix_timestamp_nanos()).map_or(Time::MAX, Time::from_unix_nanos);
+            return Ok(Some((parts, stored_at)));
+        }
+    }
+
+    async fn pull(&mut self) -> io::Result<()> {
+        let info = self.consumer.cached_info();
+        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", name_of(self.berth.stream), info.name);
+        let expires = PULL_TIME.as_nanos();
+        let request = format!(r#"{{"batch":{PULL_MESSAGES},"max_bytes":{PULL_BYTES},"expires":{expires}}}"#);
+        self.outstanding = PULL_MESSAGES;
+        self.log.client.publish_with_reply(subject, self.reply_to.clone(), request.into()).await.map_err(failure)
+    }
+
+    async fn reply(&mut self) -> io::Result<async_nats::Message> {
+        let (statistics, replies) = (self.log.client.statistics(), &mut self.replies);
+        let waiting = async {
+            loop {
+                let before = statistics.in_bytes.load(Relaxed);
+                match tokio::time::timeout(PULL_TIME + ANSWER_TIMEOUT, replies.next()).await {
+                    Ok(message) => return message.ok_or_else(|| failure("the connection was lost")),
+                    // A large message takes long on a narrow link.
+                    Err(_) if statistics.in_bytes.load(Relaxed) > before + 1024 => {}
+                    Err(_) => return Err(failure("JetStream has stopped answering")),
+                }
+            }
+        };
+        self.log.health.guard(waiting).await
+    }
+
+    /// Otherwise their expiry would look like a loss, to a reader that comes back later.
+    async fn skip_other_views(&mut self) -> io::Result<()> {
+        let asking = socket::within(ANSWER_TIMEOUT, async { self.consumer.info().await.map_err(failure) });
+        let info = self.log.health.guard(asking).await?;
+        if info.delivered.consumer_sequence == self.delivered {
+            self.offset = self.offset.max(info.delivered.stream_sequence.saturating_add(1));
+        }
+        Ok(())
+    }
+}

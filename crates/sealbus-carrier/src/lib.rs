@@ -1,0 +1,128 @@
+//! Sealed batches over NATS and over MQTT brokers. This crate is internal, and docs/carriers.md describes it.
+//!
+//! Nothing here reconnects. A connection that breaks fails for good, and its user opens another from the last place
+//! that it is sure of, so that nothing can fall unseen between two connections.
+
+mod bus;
+mod jetstream;
+mod live;
+mod mqtt;
+mod nats;
+mod sender;
+mod setup;
+pub mod tls;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{NodeId, RunId, StreamId, ViewId};
+use sealbus_net::Clock;
+use sealbus_proto::carrier::{ResendBuffer, Witness, Wrapping};
+use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::wire::partner::Testimony;
+pub use sender::Sender;
+pub use setup::{Survey, check_limit, provision, survey};
+
+/// For any one answer from a carrier.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// One process's use of one stream on its carrier.
+#[derive(Clone)]
+pub struct Berth {
+    stream: StreamId,
+    via: Arc<Via>,
+    wrapping: Arc<Wrapping>,
+    memory: Arc<Memory>,
+}
+
+/// What outlasts connections and changes of credentials.
+#[derive(Default)]
+pub struct Memory {
+    clock: Arc<Clock>,
+    sent: Mutex<ResendBuffer>,
+    foreign_messages: AtomicU64,
+}
+
+pub struct Reader(Source);
+
+enum Source {
+    Log(Box<jetstream::Reader>),
+    Live(live::Reader),
+}
+
+impl Berth {
+    pub fn new(stream: StreamId, via: Arc<Via>, memory: Arc<Memory>) -> Self {
+        Self { stream, wrapping: Wrapping::new(stream, &via).into(), via, memory }
+    }
+
+    pub async fn publish(&self) -> io::Result<Sender> {
+        Sender::open(self.clone()).await
+    }
+
+    /// With `asks`, publishers are asked to send again what `start` lacks.
+    pub async fn subscribe(&self, view: ViewId, asks: bool, start: &Start) -> io::Result<(Signal, Reader)> {
+        Ok(if self.via.has_log {
+            let (answer, reader) = jetstream::Reader::open(self, view, start).await?;
+            (answer, Reader(Source::Log(reader.into())))
+        } else {
+            let (answer, reader) = live::Reader::open(self, view, asks, start).await?;
+            (answer, Reader(Source::Live(reader)))
+        })
+    }
+
+    /// The last batch of the run that every view has, if the carrier keeps a log.
+    pub async fn last_batch(&self, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
+        if self.via.has_log { jetstream::last_batch(self, signer, run).await } else { Ok(None) }
+    }
+
+    /// Reads all that the log has of one publisher.
+    pub async fn testify(&self, mut witness: Witness) -> io::Result<Testimony> {
+        jetstream::scan(self, witness.publisher(), |batch, stored_at| {
+            Batch::decode(batch).iter().for_each(|batch| witness.note(batch, stored_at));
+        })
+        .await?;
+        Ok(witness.testify())
+    }
+
+    /// What no member of the stream sent is counted, and gives nothing.
+    fn unpack(&self, topic: &str, payload: &[u8]) -> Vec<Bytes> {
+        self.wrapping.unpack(topic, payload).unwrap_or_else(|| {
+            let count = self.memory.foreign_messages.fetch_add(1, Relaxed) + 1;
+            if count == 10_u64.pow(count.ilog10()) {
+                tracing::warn!("dropped a foreign or garbled message from {} ({count} so far)", self.via.carrier.url);
+            }
+            Vec::new()
+        })
+    }
+}
+
+impl Memory {
+    pub fn new(clock: Arc<Clock>) -> Self {
+        Self { clock, ..Self::default() }
+    }
+
+    pub fn foreign_messages(&self) -> u64 {
+        self.foreign_messages.load(Relaxed)
+    }
+}
+
+impl Reader {
+    /// Fails within a bounded time if the connection has died.
+    pub async fn receive(&mut self) -> io::Result<Down> {
+        match &mut self.0 {
+            Source::Log(reader) => reader.receive().await,
+            Source::Live(reader) => reader.receive().await,
+        }
+    }
+}
+
+/// A carrier's own words go into errors, so they must not hold anything that a terminal would act on.
+fn failure(cause: impl std::fmt::Display) -> io::Error {
+    io::Error::other(cause.to_string().chars().filter(|one| !one.is_control()).take(400).collect::<String>())
+}

@@ -1,0 +1,120 @@
+//! One connection to one NATS server, and core NATS over it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerError};
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use sealbus_net::{OwnedTask, socket};
+use sealbus_proto::carrier::Message;
+use sealbus_proto::wire::carrier::Via;
+
+use crate::bus::{Health, Inbox, Wire};
+use crate::{ANSWER_TIMEOUT, failure, tls};
+
+/// Messages between the socket and whoever takes them from a subscription. The library drops any more.
+pub(crate) const SUBSCRIPTION_MESSAGES: usize = 2048;
+/// The library gives up on a server that has left three unanswered.
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+
+/// `health` fails when the connection does, or when the server reports an error on it.
+pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Client> {
+    let Via { carrier, credentials, .. } = via;
+    let tls = tls::for_carrier(via).await?;
+    let attempt = |server: &str| {
+        let (address, tls, health) = (format!("nats://{server}"), tls.clone(), health.clone());
+        async move {
+            let mut options = ConnectOptions::new()
+                .require_tls(tls.is_some())
+                .connection_timeout(ANSWER_TIMEOUT)
+                .request_timeout(Some(ANSWER_TIMEOUT))
+                .ping_interval(PING_INTERVAL)
+                .subscription_capacity(SUBSCRIPTION_MESSAGES)
+                .ignore_discovered_servers()
+                // It cannot be told never to reconnect, and zero would mean without end.
+                .max_reconnects(1);
+            if let Some(tls) = tls {
+                options = options.tls_client_config(rustls::ClientConfig::clone(&tls));
+            }
+            if let Some(creds) = &credentials.nats_creds {
+                options = options.credentials(creds).map_err(|_| failure("the .creds file is not valid"))?;
+            }
+            if let Some(user) = credentials.user.clone() {
+                options = options.user_and_password(user, credentials.password.clone().unwrap_or_default());
+            }
+            let options = credentials.token.iter().cloned().fold(options, ConnectOptions::token);
+            // An attempt that another overtook must not fail the one that is used.
+            let is_used = Arc::new(std::sync::OnceLock::new());
+            let reports = is_used.clone();
+            let options = options.event_callback(move |event| {
+                reports.get().and_then(|()| trouble(event)).into_iter().for_each(|cause| health.fail(cause));
+                std::future::ready(())
+            });
+            let client = options.connect(address).await.map_err(|error| match error.kind() {
+                ConnectErrorKind::AuthorizationViolation | ConnectErrorKind::Authentication => {
+                    failure("it refused the credentials")
+                }
+                _ => failure(error),
+            })?;
+            Ok((client, is_used))
+        }
+    };
+    let others = carrier.cluster.iter().filter(|server| !carrier.url.servers.contains(server));
+    let servers: Vec<String> = carrier.url.servers.iter().chain(others).cloned().collect();
+    let (client, is_used) = socket::first_of(&servers, attempt).await?;
+    is_used.get_or_init(|| ());
+    Ok(client)
+}
+
+fn trouble(event: Event) -> Option<String> {
+    match event {
+        Event::Disconnected | Event::Closed => Some(LOST.into()),
+        Event::ServerError(ServerError::AuthorizationViolation) => Some("it refused the credentials".into()),
+        Event::ServerError(error) => Some(format!("it said: {error}")),
+        _ => None,
+    }
+}
+
+const LOST: &str = "the connection was lost";
+
+pub(crate) struct Core {
+    client: Client,
+    inbox: Arc<Inbox>,
+    readers: Mutex<Vec<OwnedTask>>,
+}
+
+impl Core {
+    pub(crate) async fn open(via: &Via, inbox: Arc<Inbox>) -> io::Result<Self> {
+        Ok(Self { client: connect(via, &inbox.health).await?, inbox, readers: Mutex::default() })
+    }
+}
+
+#[async_trait]
+impl Wire for Core {
+    async fn subscribe(&self, filter: String) -> io::Result<()> {
+        let (mut messages, inbox) = (self.client.subscribe(filter).await.map_err(failure)?, self.inbox.clone());
+        let statistics = self.client.statistics();
+        self.readers.lock().push(OwnedTask::spawn(async move {
+            while let Some(message) = messages.next().await {
+                // An echo on a later connection says nothing of what was sent on this one.
+                if statistics.connects.load(Relaxed) > 1 {
+                    break;
+                }
+                inbox.offer(&message.subject, &message.payload);
+            }
+            inbox.health.fail(LOST);
+        }));
+        Ok(())
+    }
+
+    async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
+        for Message { topic, payload } in messages {
+            self.client.publish(topic, payload).await.map_err(failure)?;
+        }
+        Ok(false)
+    }
+}

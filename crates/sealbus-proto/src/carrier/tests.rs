@@ -1,0 +1,103 @@
+use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR};
+use sealbus_crypto::stack::Modules;
+use sealbus_crypto::{Secret, SigningKeys, Stack, SystemEntropy};
+use sealbus_model::{FixedBytes, Time};
+
+use super::*;
+use crate::wire::carrier::{Ask, MIN_MESSAGE_BYTES};
+use crate::wire::partner::Statement;
+use crate::wire::snapshot::AwaitedEnds;
+
+const STREAM: StreamId = StreamId::from_bytes([1; 16]);
+const SIGNER: NodeId = NodeId::from_bytes([2; 16]);
+const RUN: RunId = RunId::from_bytes([3; 16]);
+
+fn second(count: u64) -> Time {
+    Time::from_unix_nanos(0) + Duration::from_secs(count)
+}
+
+fn wrapping() -> Wrapping {
+    let url = "mqtt://a".parse().unwrap();
+    let carrier = Carrier { url, cluster: Vec::new(), replicas: 1, max_message_bytes: MIN_MESSAGE_BYTES };
+    let key = Secret::generate(&mut SystemEntropy);
+    Wrapping::new(STREAM, &Via { carrier, credentials: Default::default(), has_log: false, key })
+}
+
+/// One event in each of these views, sealed `number` seconds in.
+fn batch(number: u64, views: &[u32]) -> Batch {
+    let (kind, sealed_at, began_at) = (BatchKind::Events, second(number), second(0));
+    let header =
+        BatchHeader { kind, stream: STREAM, signer: SIGNER, run: RUN, number, sealed_at, policy: 1, began_at, began_policy: 1 };
+    let chunk = |view: &u32| {
+        let (view, prior_at, prior) = (ViewId(*view), Time::MIN, NO_PRIOR);
+        Chunk::lost(ChunkHeader { view, key_version: 1, first: number, count: 1, ticks: None, prior_at, prior })
+    };
+    let authenticators = Modules::default().authenticators(&Stack::default()).unwrap();
+    let signers = authenticators.signers(&SigningKeys::generate(&mut SystemEntropy), STREAM).unwrap();
+    Batch::decode(Batch::sign(header, views.iter().map(chunk).collect(), &signers).unwrap()).unwrap()
+}
+
+fn contents(copies: Vec<Bytes>) -> Vec<(u64, Vec<u32>)> {
+    let describe = |batch: Batch| (batch.header().number, batch.chunks().map(|chunk| chunk.header().view.0).collect());
+    copies.into_iter().map(|copy| describe(Batch::decode(copy).unwrap())).collect()
+}
+
+#[test]
+fn each_view_gets_only_its_own_chunks() {
+    let wrapping = wrapping();
+    let views = wrapping.split(&[batch(0, &[2, 1, 0]), batch(1, &[2, 0])]).unwrap();
+    let of = |view| {
+        let [message] = &views[&ViewId(view)][..] else { panic!("they fit one message") };
+        contents(wrapping.unpack(&message.topic, &message.payload).unwrap())
+    };
+    assert_eq!([of(1), of(2)], [vec![(0, vec![1])], vec![(0, vec![2]), (1, vec![2])]]);
+}
+
+#[test]
+fn messages_keep_to_the_limit_and_open_only_unchanged_on_their_own_topic() {
+    let (own, largest) = (wrapping(), MIN_MESSAGE_BYTES as usize - MESSAGE_OVERHEAD_BYTES - LENGTH_BYTES);
+    let parts = [9, largest, 30_000, 30_000, 30_000].map(|size| Bytes::from(vec![7; size]));
+    let topic = Topic::Batches { view: Some(ViewId(u32::MAX)), signer: Some(SIGNER), run: Some(RUN) };
+    let messages = own.pack(topic, &parts).unwrap();
+    assert!(messages.iter().all(|one| one.topic.len() + one.payload.len() + 64 <= MIN_MESSAGE_BYTES as usize));
+    let opened: Vec<_> = messages.iter().map(|one| own.unpack(&one.topic, &one.payload).unwrap()).collect();
+    assert_eq!((opened.len(), opened.concat()), (4, parts.to_vec()));
+    assert_eq!(own.pack(topic, &[vec![7; largest + 1].into()]), Err(Oversized(largest + 1)));
+
+    let Message { topic, payload } = &messages[0];
+    assert_eq!([own.unpack("elsewhere", payload), wrapping().unpack(topic, payload)], [None, None]);
+    for place in 0..payload.len() {
+        let mut changed = payload.to_vec();
+        changed[place] ^= 1;
+        assert_eq!([own.unpack(topic, &changed), own.unpack(topic, &payload[..place])], [None, None]);
+    }
+}
+
+#[test]
+fn a_publisher_resends_what_is_lacking_and_recent_once_for_each_ask() {
+    let mut buffer = ResendBuffer::default();
+    [0, 70, 71, 71, 72].into_iter().for_each(|number| buffer.keep(&batch(number, &[1, 0])));
+    let ask = |token, since, have: &[u64]| Ask {
+        token: FixedBytes([token; 16]),
+        asked_at: second(80),
+        view: ViewId(1),
+        since: second(since),
+        have: have.iter().map(|batches| (RUN, *batches)).collect(),
+    };
+    let mut numbers = |ask: Ask, now| {
+        contents(buffer.answer(&ask, second(now))).into_iter().map(|(number, _)| number).collect::<Vec<_>>()
+    };
+    assert_eq!(numbers(ask(1, 0, &[]), 80), [70, 71, 72]);
+    assert_eq!([numbers(ask(2, 72, &[]), 80), numbers(ask(3, 72, &[71]), 80)], [vec![72], vec![71, 72]]);
+    assert!(numbers(ask(1, 0, &[]), 81).is_empty() && numbers(ask(1, 0, &[]), 111).is_empty());
+}
+
+#[test]
+fn a_pin_is_moved_neither_back_by_a_replay_nor_on_by_what_came_late() {
+    let mut witness = Witness::new(STREAM, AwaitedEnds { publisher: SIGNER, closed_policy: 2, closed_at: second(10) });
+    for (number, stored_at) in [(4, 4), (5, 5), (4, 9), (6, 12)] {
+        witness.note(&batch(number, &[0]), second(stored_at));
+    }
+    let Statement::Ends { ends, .. } = witness.testify().statement else { panic!() };
+    assert_eq!((ends.len(), ends[0].last_batch, ends[0].views[0].next), (1, 5, 6));
+}

@@ -1,0 +1,76 @@
+//! Finding where a publisher's runs stood in a carrier's log when it lost a right, as a relay does in its own.
+
+use std::collections::BTreeMap;
+
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
+
+use crate::relay::{MAX_RUNS_PER_PUBLISHER, PIN_GRACE};
+use crate::wire::partner::{Statement, Testimony};
+use crate::wire::snapshot::{AwaitedEnds, RunEnd, ViewEnd};
+
+const MAX_VIEWS_PER_RUN: usize = 1024;
+
+pub struct Witness {
+    stream: StreamId,
+    awaited: AwaitedEnds,
+    runs: BTreeMap<RunId, Run>,
+}
+
+#[derive(Default)]
+struct Run {
+    last_batch: u64,
+    policy: u64,
+    /// Each with the batch that brought it. Anyone can store an earlier message again, so order in the log says nothing.
+    views: BTreeMap<ViewId, (u64, ViewEnd)>,
+}
+
+impl Witness {
+    pub fn new(stream: StreamId, awaited: AwaitedEnds) -> Self {
+        Self { stream, awaited, runs: BTreeMap::new() }
+    }
+
+    /// It stands where a relay's id would.
+    pub(crate) fn id(stream: StreamId) -> NodeId {
+        NodeId::from_bytes(*stream.as_bytes())
+    }
+
+    pub fn publisher(&self) -> NodeId {
+        self.awaited.publisher
+    }
+
+    /// What was stored after this does not count.
+    pub fn cutoff(&self) -> Time {
+        self.awaited.closed_at + PIN_GRACE
+    }
+
+    pub fn note(&mut self, batch: &Batch, stored_at: Time) {
+        let header = batch.header();
+        let has_room = self.runs.len() < MAX_RUNS_PER_PUBLISHER || self.runs.contains_key(&header.run);
+        if header.signer != self.awaited.publisher || stored_at > self.cutoff() || !has_room {
+            return;
+        }
+        let run = self.runs.entry(header.run).or_default();
+        (run.last_batch, run.policy) = (header.number, header.policy).max((run.last_batch, run.policy));
+        for chunk in batch.chunks() {
+            let last = chunk.header();
+            let has_room = run.views.len() < MAX_VIEWS_PER_RUN;
+            if run.views.get(&last.view).map_or(has_room, |(number, _)| *number < header.number) {
+                let end = ViewEnd { view: last.view, next: last.end(), link: chunk.link(), ticks: last.ticks_after() };
+                run.views.insert(last.view, (header.number, end));
+            }
+        }
+    }
+
+    pub fn testify(self) -> Testimony {
+        let end = |(run, Run { last_batch, policy, views })| RunEnd {
+            run,
+            last_batch,
+            policy,
+            views: views.into_values().map(|(_, end)| end).collect(),
+        };
+        let AwaitedEnds { publisher, closed_policy, .. } = self.awaited;
+        let statement = Statement::Ends { publisher, closed_policy, ends: self.runs.into_iter().map(end).collect() };
+        Testimony { witness: Self::id(self.stream), stream: self.stream, statement }
+    }
+}

@@ -1,0 +1,158 @@
+//! A NATS cluster or an MQTT broker that carries a stream in place of relays, and how members get on to it.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use sealbus_crypto::Secret;
+use sealbus_model::{RunId, Time, ViewId};
+use serde::{Deserialize, Serialize};
+
+use super::data::CallbackToken;
+
+pub const MAX_SERVERS: usize = 16;
+/// The least and the most that a carrier's limit on one message is taken to be.
+pub const MIN_MESSAGE_BYTES: u32 = 64 << 10;
+pub const MAX_MESSAGE_BYTES: u32 = 2 << 20;
+/// For a carrier that states no limit of its own.
+pub const DEFAULT_MESSAGE_BYTES: u32 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    Nats,
+    Mqtt,
+}
+
+/// It never holds a secret.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CarrierUrl {
+    pub protocol: Protocol,
+    pub is_tls: bool,
+    /// Each is `host:port`.
+    pub servers: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Carrier {
+    pub url: CarrierUrl,
+    /// Other servers that a NATS cluster named when the stream was set up.
+    pub cluster: Vec<String>,
+    pub replicas: u8,
+    /// With its subject or topic, and the carrier's own framing.
+    pub max_message_bytes: u32,
+}
+
+/// Certificates and keys are PEM.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credentials {
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub token: Option<String>,
+    /// The text of a NATS credentials file.
+    pub nats_creds: Option<String>,
+    pub ca: Option<String>,
+    pub certificate: Option<String>,
+    pub key: Option<String>,
+}
+
+/// What each member of a carried stream is given.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Via {
+    pub carrier: Carrier,
+    pub credentials: Credentials,
+    /// Whether JetStream keeps the stream.
+    pub has_log: bool,
+    /// It keeps the carrier's other tenants out. No event's secrecy or authenticity rests on it.
+    pub key: Secret,
+}
+
+/// From a subscriber to every publisher of a stream with no log: send these batches again.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ask {
+    /// Names the topic for the answers.
+    pub token: CallbackToken,
+    pub asked_at: Time,
+    pub view: ViewId,
+    pub since: Time,
+    /// How many batches of each run it has.
+    pub have: Vec<(RunId, u64)>,
+}
+
+impl Ask {
+    /// An older one is taken for a replay.
+    pub const LIFETIME: Duration = Duration::from_secs(30);
+}
+
+impl Credentials {
+    pub fn calls_for_tls(&self) -> bool {
+        self.ca.is_some() || self.certificate.is_some()
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credentials(..)")
+    }
+}
+
+/// It never quotes the URL, which may hold a password.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum UrlError {
+    #[error("a carrier's URL begins with nats://, tls:// (NATS with TLS), mqtt:// or mqtts://")]
+    Scheme,
+    #[error("a carrier's URL must not hold a user or a password, since URLs are shown and logged")]
+    HasSecret,
+    #[error("a carrier's URL names 1 to 16 servers of one kind, each as HOST or HOST:PORT, with commas between")]
+    Servers,
+}
+
+const SCHEMES: [(&str, Protocol, bool, u16); 4] = [
+    ("nats://", Protocol::Nats, false, 4222),
+    ("tls://", Protocol::Nats, true, 4222),
+    ("mqtt://", Protocol::Mqtt, false, 1883),
+    ("mqtts://", Protocol::Mqtt, true, 8883),
+];
+
+impl FromStr for CarrierUrl {
+    type Err = UrlError;
+
+    fn from_str(text: &str) -> Result<Self, UrlError> {
+        if text.contains('@') {
+            return Err(UrlError::HasSecret);
+        }
+        let known = SCHEMES.into_iter().find(|(scheme, ..)| text.starts_with(scheme));
+        let (scheme, protocol, is_tls, port) = known.ok_or(UrlError::Scheme)?;
+        let server = |part: &str| {
+            let part = part.strip_prefix(scheme).unwrap_or(part);
+            let part = part.strip_suffix('/').unwrap_or(part);
+            [part.to_owned(), format!("{part}:{port}")].into_iter().find(|one| super::split_address(one).is_some())
+        };
+        let servers: Option<Vec<String>> = text.split(',').map(|part| server(part.trim())).collect();
+        let servers = servers.filter(|servers| servers.len() <= MAX_SERVERS).ok_or(UrlError::Servers)?;
+        Ok(Self { protocol, is_tls, servers })
+    }
+}
+
+impl fmt::Display for CarrierUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let own = SCHEMES.iter().find(|(_, protocol, is_tls, _)| (*protocol, *is_tls) == (self.protocol, self.is_tls));
+        write!(f, "{}{}", own.map_or("", |(scheme, ..)| scheme), self.servers.join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_names_servers_of_one_kind_and_no_secret() {
+        let read = |text: &str| text.parse::<CarrierUrl>().map(|url| url.to_string());
+        assert_eq!(read("nats://a,nats://b:1/, [::1]").unwrap(), "nats://a:4222,b:1,[::1]:4222");
+        assert_eq!(read("mqtts://broker.example").unwrap(), "mqtts://broker.example:8883");
+        assert_eq!(read("nats://user:secret@a"), Err(UrlError::HasSecret));
+        assert_eq!(read("http://a"), Err(UrlError::Scheme));
+        for bad in ["nats://", "nats://a,mqtt://b", "mqtt://a/topic", "mqtt://a:port", "nats://a:70000"] {
+            assert_eq!(read(bad), Err(UrlError::Servers), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Joins that come at the same time share a transaction, since each transaction looks at the whole domain.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+
+use sealbus_net::OwnedTask;
+use sealbus_net::noise::DialError;
+use sealbus_proto::authority::{Draft, LinkKey};
+use sealbus_proto::wire::management::{JoinReply, JoinRequest, Rebuff};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Authority;
+
+const MAX_AT_ONCE: usize = 256;
+
+pub(super) struct Joins {
+    steps: mpsc::Sender<Step>,
+    _task: OwnedTask,
+}
+
+struct Step {
+    key: LinkKey,
+    request: Option<JoinRequest>,
+    outcome: oneshot::Sender<Result<Option<JoinReply>, Rebuff>>,
+}
+
+impl Joins {
+    pub(super) fn start(authority: Arc<Authority>) -> Self {
+        let (steps, mut queue) = mpsc::channel::<Step>(MAX_AT_ONCE);
+        let _task = OwnedTask::spawn(async move {
+            let mut waiting = Vec::new();
+            while queue.recv_many(&mut waiting, MAX_AT_ONCE).await > 0 {
+                // A step that is rebuffed leaves the draft as it was.
+                let decide = |draft: &mut Draft<'_>| {
+                    let take = |Step { key, request, .. }: &Step| match request {
+                        Some(request) => draft.answer_join(key, request).map(Some),
+                        None => draft.confirm_join(key).map(|()| None),
+                    };
+                    Ok::<Vec<_>, Infallible>(waiting.iter().map(take).collect())
+                };
+                let outcomes = authority.change(decide).await.inspect_err(|error| tracing::error!("{error}"));
+                let outcomes = outcomes.into_iter().flatten().flat_map(|committed| committed.outcome);
+                waiting.drain(..).zip(outcomes).for_each(|(step, outcome)| _ = step.outcome.send(outcome));
+            }
+        });
+        Self { steps, _task }
+    }
+
+    /// With a request it answers a join, and without one it confirms it.
+    pub(super) async fn step(&self, key: &LinkKey, request: Option<JoinRequest>) -> Result<Option<JoinReply>, DialError> {
+        let (outcome, decided) = oneshot::channel();
+        let _ = self.steps.send(Step { key: key.clone(), request, outcome }).await;
+        Ok(decided.await.map_err(|_| io::Error::other("the join could not be stored"))??)
+    }
+}

@@ -1,0 +1,53 @@
+//! A stream in JetStream has no relay to say where a revoked publisher's runs ended, so the authority looks itself.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_carrier::Berth;
+use sealbus_model::{NodeId, StreamId, Time};
+use sealbus_net::{OwnedTask, system_time};
+use sealbus_proto::authority::{Observation, State};
+
+use super::Authority;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Witnesses(BTreeMap<Case, OwnedTask>);
+
+/// The stream, the publisher, and the cutoff.
+type Case = (StreamId, NodeId, Time);
+
+impl Witnesses {
+    /// Call this with each new revision.
+    pub(super) fn update(&mut self, authority: &Arc<Authority>, state: &State) {
+        let cases = state.streams().flat_map(|stream| stream.witnesses().map(|one| (stream.id, one.publisher(), one.cutoff())));
+        let mut earlier = std::mem::take(&mut self.0);
+        for case in cases {
+            self.0.insert(case, earlier.remove(&case).unwrap_or_else(|| OwnedTask::spawn(pursue(authority.clone(), case))));
+        }
+    }
+}
+
+async fn pursue(authority: Arc<Authority>, case: Case) {
+    // By then a publisher that obeys has stopped, and what it sent has been stored.
+    tokio::time::sleep(case.2.since(system_time())).await;
+    let mut has_warned = false;
+    while let Err(error) = testify(&authority, case).await {
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!("cannot yet pin the end of a revoked publisher's runs: {error}");
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+}
+
+async fn testify(authority: &Authority, (id, publisher, cutoff): Case) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let found = authority.state().await?.stream(id).and_then(|stream| {
+        Some((stream.via()?, stream.witnesses().find(|one| (one.publisher(), one.cutoff()) == (publisher, cutoff))?))
+    });
+    let Some((via, witness)) = found else { return Ok(()) };
+    let testimony = Observation::Testimony(Berth::new(id, via.into(), Arc::default()).testify(witness).await?);
+    authority.always(|draft| draft.observe(&testimony)).await?;
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! A real PostgreSQL server in a temporary folder, for the tests of two crates.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub const POSTGRES_PASSWORD: &str = "database-password";
+
+/// It stops when this is dropped.
+pub struct Postgres {
+    host: String,
+    port: u16,
+    /// It refuses to run as root.
+    user: Option<u32>,
+    folder: tempfile::TempDir,
+}
+
+impl Postgres {
+    pub fn start(host: &str) -> Self {
+        let user = (id(&[]) == 0).then(|| id(&["nobody"]));
+        let this = Self { host: host.into(), port: free_port(host), user, folder: tempfile::tempdir().expect("a folder") };
+        chown(this.folder.path(), user, None).expect("it is ours");
+        this.write("password", POSTGRES_PASSWORD.as_bytes());
+        this.run("initdb", &["-D", "data", "-U", "sealbus", "-A", "scram-sha-256", "--pwfile", "password", "--no-sync"]);
+        this.resume("");
+        this
+    }
+
+    /// Without the password.
+    pub fn bare_url(&self) -> String {
+        format!("postgres://sealbus@{}:{}/postgres", self.host, self.port)
+    }
+
+    pub fn url(&self) -> String {
+        self.bare_url().replace('@', &format!(":{POSTGRES_PASSWORD}@"))
+    }
+
+    pub fn sql(&self, statement: &str) -> String {
+        self.run("psql", &["-XAt", "-c", statement, &self.url()]).trim().to_owned()
+    }
+
+    /// Returns the path of a file that only the server can read.
+    pub fn write(&self, name: &str, content: &[u8]) -> PathBuf {
+        let path = self.folder.path().join(name);
+        fs::write(&path, content).expect("the folder is ours");
+        fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600)).expect("the file is ours");
+        chown(&path, self.user, None).expect("the file is ours");
+        path
+    }
+
+    /// As in a crash.
+    pub fn halt(&self) {
+        let _ = self.command("pg_ctl").args(["-D", "data", "-m", "immediate", "stop"]).output();
+    }
+
+    pub fn resume(&self, flags: &str) {
+        let options = format!("-h {} -p {} -c unix_socket_directories= {flags}", self.host, self.port);
+        self.run("pg_ctl", &["-D", "data", "-l", "log", "-o", &options, "start"]);
+    }
+
+    fn command(&self, program: &str) -> Command {
+        // Debian keeps the server's programs off the path.
+        let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+        let installed = versions.map(|version| version.path().join("bin").join(program)).filter(|path| path.exists()).max();
+        let mut command = Command::new(installed.as_deref().unwrap_or(Path::new(program)));
+        command.current_dir(self.folder.path()).env("LC_ALL", "C").env("HOME", self.folder.path());
+        self.user.into_iter().for_each(|user| _ = command.uid(user));
+        command
+    }
+
+    fn run(&self, program: &str, arguments: &[&str]) -> String {
+        let output = self.command(program).args(arguments).output().expect("PostgreSQL is installed");
+        let log = fs::read_to_string(self.folder.path().join("log")).unwrap_or_default();
+        assert!(output.status.success(), "{program}: {}{log}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.halt();
+    }
+}
+
+pub fn free_port(host: &str) -> u16 {
+    TcpListener::bind((host, 0)).and_then(|listener| listener.local_addr()).expect("loopback has ports").port()
+}
+
+fn id(name: &[&str]) -> u32 {
+    let output = Command::new("id").arg("-u").args(name).output().expect("`id` is everywhere");
+    String::from_utf8_lossy(&output.stdout).trim().parse().expect("it prints a number")
+}
