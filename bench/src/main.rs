@@ -1,6 +1,8 @@
 //! Sealbus's targets, measured on loopback. docs/performance.md explains the method.
 
 mod broker;
+mod carrier;
+mod fleet;
 mod hop;
 mod load;
 mod mesh;
@@ -46,6 +48,9 @@ struct Arguments {
     /// Members that are connected while one is revoked
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(20..))]
     members: u16,
+    /// Members of the larger fleet. The smaller has a tenth as many
+    #[arg(long, default_value_t = 10_000)]
+    fleet: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -59,6 +64,8 @@ enum Part {
     Mqtt,
     Phasors,
     Throughput,
+    Carrier,
+    Fleet,
     Revocation,
 }
 
@@ -82,6 +89,8 @@ fn main() -> Result<()> {
             Part::Mqtt => runtime.block_on(mqtt::measure(&arguments.sealbus, arguments.rounds))?,
             Part::Phasors => phasors::measure(&arguments.sealbus)?,
             Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
+            Part::Carrier => runtime.block_on(carrier::measure(&arguments.sealbus, arguments.rounds, arguments.events))?,
+            Part::Fleet => runtime.block_on(fleet::measure(&arguments.sealbus, arguments.fleet))?,
             Part::Revocation => {
                 println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
                 runtime.block_on(revocation::measure(&arguments.sealbus, arguments.members.into()))?

@@ -15,8 +15,8 @@ use crate::process::{Server, write_certificate};
 
 /// Core NATS drops what a subscriber is too slow for. So that nothing is dropped, the publisher stays at most this
 /// many events ahead: about 22 MiB, which is what Sealbus's window and queue hold together.
-const WINDOW: u64 = 112 * STEP;
-const STEP: u64 = 1024;
+pub const WINDOW: u64 = 112 * STEP;
+pub const STEP: u64 = 1024;
 
 pub struct Deployment {
     address: String,
@@ -35,9 +35,16 @@ impl Deployment {
         let mut command = Command::new("nats-server");
         command
             .current_dir(folder.path())
-            .args("--addr 127.0.0.1 --port -1 --tls --tlscert cert.pem --tlskey key.pem".split(' '));
+            .args("--addr 127.0.0.1 --port -1 --tls --tlscert cert.pem --tlskey key.pem --jetstream --store_dir store".split(' '));
         let (_server, address) = Server::start(&mut command, "Listening for client connections on ")?;
         Ok(Self { address, _server, folder })
+    }
+
+    /// The flags that put a stream on this server.
+    pub fn via(&self) -> Result<String> {
+        let credentials = self.folder.path().join("credentials.toml");
+        std::fs::write(&credentials, "ca = 'cert.pem'")?;
+        Ok(format!("--via tls://{} --via-credentials {}", self.address, credentials.display()))
     }
 
     pub async fn measure(&self, events: u64) -> Result<f64> {

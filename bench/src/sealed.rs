@@ -2,13 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use sealbus::{Client, Delivery, Event, SubscribeOptions};
 use tempfile::TempDir;
+use tokio::sync::Semaphore;
 
 use crate::load;
+use crate::nats::STEP;
 use crate::process::Server;
 
 pub const STREAM: &str = "load";
@@ -80,13 +83,22 @@ impl Deployment {
 
     /// Events per second, from the first call to publish until the last verified delivery.
     pub async fn measure(&self, events: u64) -> Result<f64> {
+        self.measure_within(events, events + STEP).await
+    }
+
+    /// The publisher stays at most `window` events ahead of the subscriber.
+    pub async fn measure_within(&self, events: u64, window: u64) -> Result<f64> {
         let subscriber = self.homes.open("subscriber").await?;
         let mut subscription = subscriber.subscribe(STREAM, SubscribeOptions::default()).await?;
         let publisher = self.homes.open("publisher").await?.publisher(STREAM).await?;
-        let started = Instant::now();
+        let credit = Arc::new(Semaphore::new((window / STEP) as usize));
+        let (started, returned) = (Instant::now(), credit.clone());
         let sending = tokio::spawn(async move {
             for number in 0..events {
-                publisher.publish(Event::opaque(load::event(number))?).await?;
+                if number % STEP == 0 {
+credit.acquire().await?.forget();
+}
+publisher.publish(Event::opaque(load::event(number))?).await?;
             }
             anyhow::Ok(publisher.finish().await?)
         });
@@ -95,6 +107,9 @@ impl Deployment {
                 match subscription.recv().await? {
                     Some(Delivery::Event(received)) => load::check(number, received.event.content())?,
                     other => bail!("expected event {number}, got {other:?}"),
+                }
+                if number % STEP == STEP - 1 {
+                    returned.add_permits(1);
                 }
             }
             Ok(started.elapsed())

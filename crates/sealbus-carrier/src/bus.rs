@@ -82,7 +82,8 @@ impl Bus {
     /// Sends itself a message with this much padding.
     pub(crate) async fn echo(&self, padding: usize) -> io::Result<()> {
         let silent = || failure("it did not pass on a test message; it may deny this user the topics under `sealbus`");
-        let bounded = async { tokio::time::timeout(time_for(padding), self.round_trip(padding)).await.map_err(|_| silent())? };
+        let bounded =
+            async { tokio::time::timeout(time_for(padding), self.round_trip(padding)).await.map_err(|_| silent())? };
         self.inbox.health.guard(bounded).await
     }
 
@@ -106,7 +107,8 @@ impl Inbox {
     pub(crate) fn offer(&self, topic: &str, payload: &[u8]) {
         let parts = self.berth.unpack(topic, payload);
         if topic == self.echo_topic {
-            let number = parts.first().and_then(|part| part.first_chunk()).map_or(0, |bytes| u64::from_be_bytes(*bytes));
+            let number =
+                parts.first().and_then(|part| part.first_chunk()).map_or(0, |bytes| u64::from_be_bytes(*bytes));
             return self.echoed.send_modify(|back| *back = number.max(*back));
         }
         let (topic, (queue, bytes)) = (Arc::<str>::from(topic), &mut *self.queue.lock());

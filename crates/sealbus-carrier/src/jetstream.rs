@@ -51,15 +51,27 @@ impl Log {
         let client = nats::connect(&berth.via, &health).await?;
         let mut context = jetstream::new(client.clone());
         let describe = |error: GetStreamError| match error.kind() {
-            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
-                failure(format!("its JetStream has no stream {}, which setting --via again makes", name_of(berth.stream)))
-            }
+            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => failure(
+                format!("its JetStream has no stream {}, which setting --via again makes", name_of(berth.stream)),
+            ),
             _ => failure(format!("JetStream is not enabled there, or is not ready ({error})")),
         };
         let stream = health.guard(async { context.get_stream(name_of(berth.stream)).await.map_err(describe) }).await?;
         // `append` has a limit of its own, which allows for the message's size.
         context.set_timeout(CONSUMER_LIFETIME);
         Ok(Self { client, context, stream, health })
+    }
+
+    /// The newest message under a filter, with its sequence number. Only the stream's leader answers this.
+    async fn last(&self, filter: &str) -> io::Result<Option<(u64, Bytes)>> {
+        let asking = async {
+            match self.stream.get_last_raw_message_by_subject(filter).await {
+                Ok(message) => Ok(Some((message.sequence, message.payload))),
+                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+                Err(error) => Err(failure(error)),
+            }
+        };
+        self.health.guard(socket::within(time_for(1 << 20), asking)).await
     }
 
     pub(crate) async fn append(&self, Message { topic, payload }: Message) -> io::Result<()> {
@@ -72,18 +84,15 @@ impl Log {
 
 pub(crate) async fn last_batch(berth: &Berth, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
     let subject = berth.wrapping.name(Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) });
-    match Log::open(berth).await?.stream.get_last_raw_message_by_subject(&subject).await {
-        Ok(message) => Ok(berth.unpack(&subject, &message.payload).pop()),
-        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
-        Err(error) => Err(failure(error)),
-    }
+    let last = Log::open(berth).await?.last(&subject).await?;
+    Ok(last.and_then(|(_, payload)| berth.unpack(&subject, &payload).pop()))
 }
 
 /// Every view's copy of each of the publisher's batches, with when it was stored.
 pub(crate) async fn scan(berth: &Berth, signer: NodeId, mut visit: impl FnMut(Bytes, Time)) -> io::Result<()> {
     let topic = Topic::Batches { view: None, signer: Some(signer), run: None };
     let mut cursor = Cursor::open(berth, Log::open(berth).await?, topic, DeliverPolicy::All).await?;
-    while cursor.backlog > 0 {
+    while cursor.has_backlog() {
         if let Some((parts, stored_at)) = cursor.next().await? {
             parts.into_iter().for_each(|part| visit(part, stored_at));
         }
@@ -106,7 +115,8 @@ impl Reader {
         // A stream that was deleted and made again numbers its messages anew.
         let id = digest(&[&info.created.unix_timestamp().to_be_bytes()]);
         let id = FixedBytes(*id.0.first_chunk().expect("a digest has 32 bytes"));
-        let own = start.bookmark.filter(|mark| mark.log == id && mark.offset <= info.state.last_sequence.saturating_add(1));
+        let own =
+            start.bookmark.filter(|mark| mark.log == id && mark.offset <= info.state.last_sequence.saturating_add(1));
         let has_lost = match own {
             Some(mark) => mark.offset < info.state.first_sequence,
             None => start.bookmark.is_some(),
@@ -132,7 +142,7 @@ impl Reader {
             if let Some(frame) = self.frames.pop_front() {
                 return Ok(frame);
             }
-            if self.cursor.backlog == 0 && !std::mem::replace(&mut self.is_caught_up, true) {
+            if !self.cursor.has_backlog() && !std::mem::replace(&mut self.is_caught_up, true) {
                 return Ok(Down::Signal(Signal::CaughtUp));
             }
             let Some((parts, _)) = self.cursor.next().await? else {
@@ -140,7 +150,8 @@ impl Reader {
                     self.cursor.skip_other_views().await?;
                 }
                 self.empty_pulls = self.empty_pulls.wrapping_add(1);
-                return Ok(Down::Signal(Signal::Idle { resume: Some(self.cursor.offset) }));
+                let resume = (!self.cursor.has_backlog()).then_some(self.cursor.offset);
+                return Ok(Down::Signal(Signal::Idle { resume }));
             };
             let (end, count) = (self.cursor.offset, parts.len());
             let frame = |(place, batch)| Down::Batch { resume: end - u64::from(place < count), end, batch };
@@ -159,18 +170,21 @@ struct Cursor {
     /// The stream's sequence number from which to go on.
     offset: u64,
     delivered: u64,
-    /// What is left of the messages that there were at the start.
-    backlog: u64,
+    filter: String,
+    /// The last message that there was at the start, by the leader's word: the consumer's own server may be behind.
+    backlog_end: u64,
     /// What the open request may yet bring.
     outstanding: usize,
 }
 
 impl Cursor {
     async fn open(berth: &Berth, log: Log, topic: Topic, deliver_policy: DeliverPolicy) -> io::Result<Self> {
+        let filter = berth.wrapping.name(topic);
+        let backlog_end = log.last(&filter).await?.map_or(0, |(sequence, _)| sequence);
         let config = pull::Config {
             deliver_policy,
             ack_policy: AckPolicy::None,
-            filter_subject: berth.wrapping.name(topic),
+            filter_subject: filter.clone(),
             inactive_threshold: CONSUMER_LIFETIME,
             memory_storage: true,
             num_replicas: 1,
@@ -179,9 +193,19 @@ impl Cursor {
         let creating = async { log.stream.create_consumer(config).await.map_err(failure) };
         let consumer = log.health.guard(socket::within(ANSWER_TIMEOUT, creating)).await?;
         let (info, reply_to) = (consumer.cached_info(), log.client.new_inbox());
-        let (offset, backlog) = (info.delivered.stream_sequence.saturating_add(1), info.num_pending);
+        let offset = info.delivered.stream_sequence.saturating_add(1);
         let replies = log.client.subscribe(reply_to.clone()).await.map_err(failure)?;
-        Ok(Self { berth: berth.clone(), log, consumer, replies, reply_to, offset, delivered: 0, backlog, outstanding: 0 })
+        Ok(Self {
+            berth: berth.clone(),
+            log,
+            consumer,
+            replies,
+            reply_to,
+            offset,
+            delivered: 0,
+            backlog,
+            outstanding: 0,
+        })
     }
 
     /// A message's batches, and when it was stored. `None` if a request ran out with nothing.
@@ -194,8 +218,17 @@ impl Cursor {
             if let Some(status) = message.status {
                 match (status, std::mem::take(&mut self.outstanding) == PULL_MESSAGES) {
                     (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,
-                    (StatusCode::TIMEOUT, true) => self.backlog = 0,
-                    _ => return Err(failure(format!("JetStream ended a read: {status} {}", message.description.as_deref().unwrap_or("")))),
+                    // What was awaited may have expired since.
+ (StatusCode::TIMEOUT, true) if self.has_backlog() => {
+    self.backlog_end = self.log.last(&self.filter).await?.map_or(0, |(sequence, _)| sequence).min(self.backlog_end);
+ }
+ (StatusCode::TIMEOUT, true) => {}
+                    _ => {
+                        return Err(failure(format!(
+                            "JetStream ended a read: {status} {}",
+                            message.description.as_deref().unwrap_or("")
+                        )));
+                    }
                 }
                 return Ok(None);
             }
@@ -205,8 +238,9 @@ impl Cursor {
                 return Err(failure("a message from JetStream went missing on the way"));
             }
             (self.delivered, self.offset) = (info.consumer_sequence, info.stream_sequence.saturating_add(1));
-            (self.outstanding, self.backlog) = (self.outstanding - 1, self.backlog.saturating_sub(1).min(info.pending));
-            let stored_at = i64::try_from(info.published.unix_timestamp_nanos()).map_or(Time::MAX, Time::from_unix_nanos);
+            self.outstanding -= 1;
+            let stored_at =
+                i64::try_from(info.published.unix_timestamp_nanos()).map_or(Time::MAX, Time::from_unix_nanos);
             return Ok(Some((parts, stored_at)));
         }
     }

@@ -77,7 +77,12 @@ pub(crate) async fn connect(via: &Via) -> io::Result<Greeted> {
 }
 
 /// The error's kind is `Unsupported` if the other version may do better.
-async fn greet(server: &str, tls: Option<Arc<ClientConfig>>, credentials: &Credentials, is_v5: bool) -> io::Result<Greeted> {
+async fn greet(
+    server: &str,
+    tls: Option<Arc<ClientConfig>>,
+    credentials: &Credentials,
+    is_v5: bool,
+) -> io::Result<Greeted> {
     let stream = socket::connect_to(server).await?;
     let stream: Box<dyn Socket> = match (tls, socket::split_address(server)) {
         (Some(config), Some((host, _))) => {
@@ -92,19 +97,30 @@ async fn greet(server: &str, tls: Option<Arc<ClientConfig>>, credentials: &Crede
     let keep_alive = KEEP_ALIVE_SECONDS;
     let (codec, connect) = if is_v5 {
         let max_packet_size = NonZeroU32::new(MAX_MESSAGE_BYTES);
-        let connect =
-            v5::Connect { clean_start: true, keep_alive, client_id, username, password, max_packet_size, ..Default::default() };
+        let connect = v5::Connect {
+            clean_start: true,
+            keep_alive,
+            client_id,
+            username,
+            password,
+            max_packet_size,
+            ..Default::default()
+        };
         (MqttCodec::V5(v5::Codec::new(MAX_MESSAGE_BYTES, 0)), MqttPacket::V5(v5::Packet::Connect(connect.into())))
     } else {
-        let connect = v3::Connect { clean_session: true, keep_alive, client_id, username, password, ..Default::default() };
+        let connect =
+            v3::Connect { clean_session: true, keep_alive, client_id, username, password, ..Default::default() };
         (MqttCodec::V3(v3::Codec::new(MAX_MESSAGE_BYTES)), MqttPacket::V3(connect.into()))
     };
     let mut packets = Framed::with_capacity(stream, codec, 64 << 10);
     packets.send(connect).await.map_err(failure)?;
-    let unsupported = || io::Error::new(io::ErrorKind::Unsupported, "it does not answer as an MQTT broker, or it needs TLS");
+    let unsupported =
+        || io::Error::new(io::ErrorKind::Unsupported, "it does not answer as an MQTT broker, or it needs TLS");
     let terms = match packets.next().await.and_then(Result::ok).ok_or_else(unsupported)?.0 {
         MqttPacket::V5(v5::Packet::ConnectAck(terms)) => match terms.reason_code {
-            v5::ConnectAckReason::Success if terms.max_qos == QoS::AtMostOnce => Err(failure("it does not offer QoS 1")),
+            v5::ConnectAckReason::Success if terms.max_qos == QoS::AtMostOnce => {
+                Err(failure("it does not offer QoS 1"))
+            }
             v5::ConnectAckReason::Success => Ok(Some(terms)),
             v5::ConnectAckReason::UnsupportedProtocolVersion => Err(unsupported()),
             v5::ConnectAckReason::BadUserNameOrPassword | v5::ConnectAckReason::NotAuthorized => Err(failure(REFUSED)),
@@ -135,7 +151,8 @@ impl Client {
     async fn publish_one(&self, Message { topic, payload }: Message) -> io::Result<()> {
         let _place = self.in_flight.acquire().await;
         let (qos, topic, is_v5) = (QoS::AtLeastOnce, topic.into(), self.session.is_v5);
-        let publish = |id| Publish { dup: false, retain: false, qos, topic, packet_id: Some(id), payload, properties: None };
+        let publish =
+            |id| Publish { dup: false, retain: false, qos, topic, packet_id: Some(id), payload, properties: None };
         self.session
             .request(|id| match is_v5 {
                 true => MqttPacket::V5(v5::Packet::Publish(publish(id).into())),
@@ -166,7 +183,8 @@ impl Wire for Client {
     /// In version 3.1.1 a broker may acknowledge what it has denied (3.3.5-2), so its word is not enough.
     async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
         // The semaphore is fair, and these are first polled in order, so they go out in order.
-        let mut sending = futures_util::stream::iter(messages).map(|one| self.publish_one(one)).buffered(MAX_IN_FLIGHT.into());
+        let mut sending =
+            futures_util::stream::iter(messages).map(|one| self.publish_one(one)).buffered(MAX_IN_FLIGHT.into());
         while sending.next().await.transpose()?.is_some() {}
         Ok(self.session.is_v5)
     }
@@ -178,7 +196,8 @@ impl Session {
         let id = {
             let (awaited, last) = &mut *self.awaited.lock();
             let free = (1..=u16::MAX).filter_map(|step| NonZeroU16::new(last.wrapping_add(step)));
-            let id = free.into_iter().find(|id| !awaited.contains_key(id)).ok_or_else(|| failure("it answers nothing"))?;
+            let id =
+                free.into_iter().find(|id| !awaited.contains_key(id)).ok_or_else(|| failure("it answers nothing"))?;
             *last = id.get();
             awaited.insert(id, answer);
             id
@@ -228,7 +247,8 @@ impl Session {
     }
 
     fn handle(&self, packet: MqttPacket, inbox: &Inbox) -> io::Result<()> {
-        let denied = |is_denied: bool| is_denied.then(|| "it denied a subscription to topics under `sealbus`".to_owned());
+        let denied =
+            |is_denied: bool| is_denied.then(|| "it denied a subscription to topics under `sealbus`".to_owned());
         let (id, refusal) = match packet {
             MqttPacket::V5(v5::Packet::Publish(publish)) | MqttPacket::V3(v3::Packet::Publish(publish)) => {
                 inbox.offer(&publish.topic, &publish.payload);

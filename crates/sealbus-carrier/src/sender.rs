@@ -37,7 +37,8 @@ impl Sender {
 
     /// Returns the last one's number, once the carrier has taken them all.
     pub async fn send(&mut self, batches: &[Bytes]) -> io::Result<Option<u64>> {
-        let batches: Vec<Batch> = batches.iter().cloned().map(Batch::decode).collect::<Result<_, _>>().map_err(failure)?;
+        let batches: Vec<Batch> =
+            batches.iter().cloned().map(Batch::decode).collect::<Result<_, _>>().map_err(failure)?;
         let mut views = self.berth.wrapping.split(&batches).map_err(failure)?;
         match &self.way {
             Way::Log(log) => {

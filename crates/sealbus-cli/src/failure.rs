@@ -261,7 +261,9 @@ impl From<ServerError> for Failure {
             ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
             ServerError::AlreadyRunning(_) => failure(Exit::Other)
                 .help("stop that one first; on PostgreSQL, a further server needs only a --listen of its own"),
-            ServerError::NoStoreKey(_) => failure(Exit::BadInput).help(COPY_THE_KEY).help("for a new domain, first run: sealbus init DOMAIN"),
+            ServerError::NoStoreKey(_) => {
+                failure(Exit::BadInput).help(COPY_THE_KEY).help("for a new domain, first run: sealbus init DOMAIN")
+            }
             ServerError::NoAddress => failure(Exit::BadInput).help("name one with --listen, and perhaps --advertise"),
             ServerError::Store(error) => error.into(),
             ServerError::Refused(error) => error.into(),

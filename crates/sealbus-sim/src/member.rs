@@ -138,7 +138,7 @@ impl Member {
                 .subscribing
                 .iter()
                 .map(|_| SubscriptionReport {
- foreign_messages: 0,
+                    foreign_messages: 0,
                     stream: self.stream,
                     stack: None,
                     need: Need::default(),

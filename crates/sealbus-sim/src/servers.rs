@@ -21,10 +21,14 @@ pub struct Postgres {
 impl Postgres {
     pub fn start(host: &str) -> Self {
         let user = (id(&[]) == 0).then(|| id(&["nobody"]));
-        let this = Self { host: host.into(), port: free_port(host), user, folder: tempfile::tempdir().expect("a folder") };
+        let this =
+            Self { host: host.into(), port: free_port(host), user, folder: tempfile::tempdir().expect("a folder") };
         chown(this.folder.path(), user, None).expect("it is ours");
         this.write("password", POSTGRES_PASSWORD.as_bytes());
-        this.run("initdb", &["-D", "data", "-U", "sealbus", "-A", "scram-sha-256", "--pwfile", "password", "--no-sync"]);
+        this.run(
+            "initdb",
+            &["-D", "data", "-U", "sealbus", "-A", "scram-sha-256", "--pwfile", "password", "--no-sync"],
+        );
         this.resume("");
         this
     }
@@ -64,7 +68,8 @@ impl Postgres {
     fn command(&self, program: &str) -> Command {
         // Debian keeps the server's programs off the path.
         let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        let installed = versions.map(|version| version.path().join("bin").join(program)).filter(|path| path.exists()).max();
+        let installed =
+            versions.map(|version| version.path().join("bin").join(program)).filter(|path| path.exists()).max();
         let mut command = Command::new(installed.as_deref().unwrap_or(Path::new(program)));
         command.current_dir(self.folder.path()).env("LC_ALL", "C").env("HOME", self.folder.path());
         self.user.into_iter().for_each(|user| _ = command.uid(user));

@@ -26,7 +26,10 @@ const PAD_BYTES_AT_ONCE: u64 = 16 << 20;
 /// The whole list is checked before anyone is invited.
 pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -> Result<(), Failure> {
     if matches!(flags.kind, Kind::Authority | Kind::Peer) {
-        return Err(Failure::new(Exit::BadInput, "authorities are invited one at a time, since each has a fingerprint to compare"));
+        return Err(Failure::new(
+            Exit::BadInput,
+            "authorities are invited one at a time, since each has a fingerprint to compare",
+        ));
     }
     let state = authority.state().await?;
     let (lines, requests) = read(list, flags, state.domain())?;
@@ -34,12 +37,15 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
         return Err(Failure::new(Exit::BadInput, format!("{} exists", taken.display()))
             .help("name a new folder with --out; no invite is ever overwritten"));
     }
-    Draft::new(&state, system_time(), &mut SystemEntropy).invite_all(&requests).map_err(|(index, refused)| match index {
-        Some(index) => Failure::from(refused).at(place(list, lines[index])).note("nobody was invited"),
-        None => refused.into(),
-    })?;
+    Draft::new(&state, system_time(), &mut SystemEntropy).invite_all(&requests).map_err(
+        |(index, refused)| match index {
+            Some(index) => Failure::from(refused).at(place(list, lines[index])).note("nobody was invited"),
+            None => refused.into(),
+        },
+    )?;
     let out = flags.out.display();
-    files::create_folder(&flags.out).map_err(|error| Failure::new(Exit::BadInput, format!("cannot create {out}: {error}")))?;
+    files::create_folder(&flags.out)
+        .map_err(|error| Failure::new(Exit::BadInput, format!("cannot create {out}: {error}")))?;
 
     let (mut done, mut last) = (0, None);
     for group in requests.chunks((PAD_BYTES_AT_ONCE / flags.pad) as usize) {
@@ -48,14 +54,17 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
             write(flags, group, &committed.outcome).map_err(|error| Failure::from(error).at(&out))?;
             Ok(committed)
         };
-        let rest = format!("those before line {} have their invites; invite the rest again, into a new folder", lines[done]);
+        let rest =
+            format!("those before line {} have their invites; invite the rest again, into a new folder", lines[done]);
         last = Some(work.await.map_err(|failure: Failure| failure.note(rest))?);
         done += group.len();
     }
     let Some(last) = last else { return Ok(()) };
     let (invited, expiry) = (counted(done as u64, &requests[0].kind.to_string()), when(last.outcome[0].expires_at));
     say!("invited {invited}. Each file in {out} is secret, works once, and expires at {expiry}");
-    let voided = state.nodes().filter(|old| old.revoked_at.is_none() && last.after.node(old.id).is_some_and(|new| new.link != old.link && !new.has_joined()));
+    let voided = state.nodes().filter(|old| {
+        old.revoked_at.is_none() && last.after.node(old.id).is_some_and(|new| new.link != old.link && !new.has_joined())
+    });
     match voided.count() {
         0 => {}
         count => say!("this replaces {}", counted(count as u64, "earlier invite")),
@@ -66,18 +75,26 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
 /// Each request with its line. Names and roles are parted by commas, semicolons or spaces.
 fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
     let (mut text, bad) = (String::new(), |problem: String| Failure::new(Exit::BadInput, problem));
-    let open = || Ok::<Box<dyn Read>, io::Error>(if list == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(list)?) });
+    let open = || {
+        Ok::<Box<dyn Read>, io::Error>(if list == Path::new("-") {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(list)?)
+        })
+    };
     let length = open().and_then(|input| input.take(MAX_LIST_BYTES).read_to_string(&mut text));
     let length = length.map_err(|error| bad(format!("cannot read {}: {error}", list.display())))?;
     let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
     for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
         let is_gap = |one: char| one.is_whitespace() || matches!(one, ',' | ';' | '"');
-        let words: Vec<&str> = line.split('#').next().unwrap_or_default().split(is_gap).filter(|word| !word.is_empty()).collect();
+        let words: Vec<&str> =
+            line.split('#').next().unwrap_or_default().split(is_gap).filter(|word| !word.is_empty()).collect();
         let Some((name, roles)) = words.split_first() else { continue };
         if seen.is_empty() && name.eq_ignore_ascii_case("name") {
             continue;
         }
-        let request = super::enrol::request(flags, name, roles, domain).map_err(|failure| failure.at(place(list, number)))?;
+        let request =
+            super::enrol::request(flags, name, roles, domain).map_err(|failure| failure.at(place(list, number)))?;
         if let Some(first) = seen.insert(request.name.clone(), number) {
             return Err(bad(format!("{name} is also on line {first}")).at(place(list, number)));
         }
@@ -86,7 +103,8 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
     match seen.len() as u64 {
         0 => Err(bad(format!("{} names nobody", list.display())).help("write one name on each line")),
         count if count.saturating_mul(flags.pad) > MAX_PAD_BYTES || length as u64 == MAX_LIST_BYTES => {
-            Err(bad(format!("a list has at most {} names with pads of this size", MAX_PAD_BYTES / flags.pad.max(1))).help("split it"))
+            Err(bad(format!("a list has at most {} names with pads of this size", MAX_PAD_BYTES / flags.pad.max(1)))
+                .help("split it"))
         }
         _ => Ok(found),
     }

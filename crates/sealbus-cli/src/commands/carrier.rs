@@ -34,7 +34,9 @@ struct CredentialsFile {
 
 pub(super) fn options(flags: Carrying) -> Result<CarrierOptions, Failure> {
     let url = flags.via.map(|url| url.parse()).transpose().map_err(|error| match error {
-        UrlError::HasSecret => Failure::new(Exit::BadInput, error).help("put them in a file, and name it with --via-credentials"),
+        UrlError::HasSecret => {
+            Failure::new(Exit::BadInput, error).help("put them in a file, and name it with --via-credentials")
+        }
         _ => Failure::new(Exit::Unreachable, error),
     })?;
     Ok(CarrierOptions {
@@ -52,8 +54,11 @@ pub(super) async fn prepare(
     options: &mut StreamOptions,
     rehearse: impl Fn(&StreamOptions) -> Result<Stream, Refused>,
 ) -> Result<(), Failure> {
-    let is_touched = options.carrier != CarrierOptions::default() || options.retain.is_some() || options.retain_bytes.is_some();
-    let Some(via) = is_touched.then(|| rehearse(options)).transpose()?.and_then(|stream| stream.via()) else { return Ok(()) };
+    let is_touched =
+        options.carrier != CarrierOptions::default() || options.retain.is_some() || options.retain_bytes.is_some();
+    let Some(via) = is_touched.then(|| rehearse(options)).transpose()?.and_then(|stream| stream.via()) else {
+        return Ok(());
+    };
     let unusable = |error: io::Error| {
         Failure::new(Exit::Unreachable, format!("cannot use the carrier {}: {error}", via.carrier.url))
             .note("the stream was not added or changed")
@@ -62,20 +67,24 @@ pub(super) async fn prepare(
     let survey = sealbus_carrier::survey(&via).await.map_err(unusable)?;
     let stated = survey.max_message_bytes.map(|bytes| bytes.min(MAX_MESSAGE_BYTES));
     if let Some(small) = stated.filter(|bytes| *bytes < MIN_MESSAGE_BYTES) {
-        return Err(unusable(io::Error::other(format!("it limits a message to {small} bytes, and at least 64KiB are needed"))));
+        return Err(unusable(io::Error::other(format!(
+            "it limits a message to {small} bytes, and at least 64KiB are needed"
+        ))));
     }
-    let asked = options.carrier.max_message_bytes.or(options.carrier.url.is_none().then_some(via.carrier.max_message_bytes));
+    let asked =
+        options.carrier.max_message_bytes.or(options.carrier.url.is_none().then_some(via.carrier.max_message_bytes));
     options.carrier.max_message_bytes = asked.into_iter().chain(stated).min();
     options.carrier.cluster = Some(survey.cluster);
 
     let stream = rehearse(options)?;
     let Some(settled) = stream.via() else { return Ok(()) };
     let limit = settled.carrier.max_message_bytes;
-let berth = Berth::new(stream.id, settled.into(), Arc::default());
+    let berth = Berth::new(stream.id, settled.into(), Arc::default());
     sealbus_carrier::provision(&berth, &stream.settings.retention).await.map_err(unusable)?;
     if via.carrier.url.protocol == Protocol::Mqtt {
         sealbus_carrier::check_limit(&berth).await.map_err(|error| {
-            let cause = format!("{} did not pass on a message of {}: {error}", via.carrier.url, describe_size(limit.into()));
+            let cause =
+                format!("{} did not pass on a message of {}: {error}", via.carrier.url, describe_size(limit.into()));
             Failure::new(Exit::Unreachable, cause).help("give its limit with --via-limit")
         })?;
     }
@@ -87,7 +96,9 @@ fn warn_if_exposed(Via { carrier, credentials, .. }: &Via) {
     let is_clear = !carrier.url.is_tls && !credentials.calls_for_tls();
     let is_local = carrier.url.servers.iter().all(|server| socket::is_local_only(server));
     if is_clear && !is_local && (credentials.password.is_some() || credentials.token.is_some()) {
-        say!("warning: without TLS the carrier's password or token crosses the network in the clear; events stay sealed");
+        say!(
+            "warning: without TLS the carrier's password or token crosses the network in the clear; events stay sealed"
+        );
     }
 }
 
@@ -99,7 +110,8 @@ fn read_credentials(path: &Path) -> Result<Credentials, Failure> {
     }
     let bad = |problem: String| Failure::new(Exit::BadInput, problem).at(path.display()).help(FORM);
     let file: CredentialsFile = toml::from_str(&text).map_err(|error| {
-        let line = error.span().and_then(|span| text.get(..span.start)).map_or(1, |before| before.matches('\n').count() + 1);
+        let line =
+            error.span().and_then(|span| text.get(..span.start)).map_or(1, |before| before.matches('\n').count() + 1);
         bad(format!("line {line} is not understood"))
     })?;
     let beside = |name: Option<PathBuf>| name.map(|name| read(&path.with_file_name("").join(name))).transpose();

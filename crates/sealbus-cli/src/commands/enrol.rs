@@ -98,7 +98,12 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
 }
 
 /// `own_roles` are on top of those in the flags.
-pub(super) fn request(flags: &Invite, name: &str, own_roles: &[&str], domain: &Domain) -> Result<InviteRequest, Failure> {
+pub(super) fn request(
+    flags: &Invite,
+    name: &str,
+    own_roles: &[&str],
+    domain: &Domain,
+) -> Result<InviteRequest, Failure> {
     let roles = flags.roles.iter().map(String::as_str).chain(own_roles.iter().copied());
     let role = |role: &str| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), domain);
     Ok(InviteRequest {

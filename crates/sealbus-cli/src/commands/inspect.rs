@@ -89,7 +89,8 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
             .help("`sealbus status` shows its peers"));
     }
     if let Some(via) = &access.via {
-        let cause = format!("{stream} has no relay: it is on {}, which cannot read even the batches' headers", via.carrier.url);
+        let cause =
+            format!("{stream} has no relay: it is on {}, which cannot read even the batches' headers", via.carrier.url);
         return Err(Failure::new(Exit::BadInput, cause)
             .help(format!("the carrier's own tools show its messages, under sealbus and then {}", access.stream.id)));
     }

@@ -47,7 +47,7 @@ pub(super) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     let ids = committed.outcome;
     // The member in this home has no process of its own, but this one can be it.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
-    let is_own_turn = ids.iter().any(is_admin) && authority.is_serving()?;
+    let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
     let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
     let is_connected = |id: &NodeId| is_admin(id) || presence.iter().any(|one| one.is_connected && one.node == *id);
     let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
@@ -115,7 +115,7 @@ async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) ->
                 || presence.iter().any(|one| one.node == node.id && one.is_connected && one.leased_at > since)
         };
         let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled() && is_back(node));
-        if is_done || Instant::now() >= deadline || !authority.is_serving()? {
+        if is_done || Instant::now() >= deadline || !authority.is_serving().await? {
             return Ok(state);
         }
         tokio::time::sleep(POLL_INTERVAL).await;

@@ -90,7 +90,9 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
             if rate == "-" { String::new() } else { format!("; {rate}") },
         );
         if options.carrier.url.is_some() && stream.settings.retention.time.is_zero() {
-            say!("note: this carrier keeps nothing, so a subscriber that is away gets only what running publishers can resend");
+            say!(
+                "note: this carrier keeps nothing, so a subscriber that is away gets only what running publishers can resend"
+            );
         }
         if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
             say!("warning: nothing can be published yet: {unserved}");

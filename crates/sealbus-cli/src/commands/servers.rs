@@ -16,10 +16,15 @@ use crate::stop::Stop;
 pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     let stop = Stop::listen()?;
     let Serve { addresses: Addresses { listen, advertise }, no_relay, store, certificate_lifetime } = serve;
- if let Some(url) = store { store::adopt(home, &url).await?; }
+    if let Some(url) = store {
+        store::adopt(home, &url).await?;
+    }
     let server = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime }).await?;
     if !server.streams_at_first.is_empty() {
-        say!("warning: these streams are on the first server's own relay, and stop with it: {}", or_dash(&server.streams_at_first));
+        say!(
+            "warning: these streams are on the first server's own relay, and stop with it: {}",
+            or_dash(&server.streams_at_first)
+        );
         say!("help: put them on separate relays, or on a carrier");
     }
     let what = if server.has_relay() { "the authority and relay" } else { "the authority" };

@@ -41,7 +41,7 @@ pub(super) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Resul
 
 async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Vec<String>), Failure> {
     let running_servers = authority.running_servers().await?;
-let is_serving = !running_servers.is_empty();
+    let is_serving = !running_servers.is_empty();
     let mut presence = authority.presence().await?;
     presence.sort_by_key(|one| state.node(one.node).map(|node| &node.name));
     let settings = state.settings();
@@ -55,7 +55,8 @@ let is_serving = !running_servers.is_empty();
     );
     let store = authority.store_url().map(ToString::to_string);
     let is_running = |address: &str| running_servers.iter().any(|running| running == address);
-    let servers: Vec<Value> = settings.addresses().map(|address| json!({ "address": address, "running": is_running(address) })).collect();
+    let servers: Vec<Value> =
+        settings.addresses().map(|address| json!({ "address": address, "running": is_running(address) })).collect();
     if let Some(store) = &store {
         let describe = |address| format!("{address} ({})", if is_running(address) { "running" } else { "stopped" });
         head += &format!("store      {store}\nservers    {}\n", or_dash(settings.addresses().map(describe)));
@@ -175,7 +176,8 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     };
     let doing = (presence.report.publishing.iter().map(run_text))
         .chain(subscriptions().map(|one| {
-            let dropped = (one.foreign_messages > 0).then(|| format!("; dropped {}", counted(one.foreign_messages, "foreign message")));
+            let dropped = (one.foreign_messages > 0)
+                .then(|| format!("; dropped {}", counted(one.foreign_messages, "foreign message")));
             let stack = stack_of(one).unwrap_or("nothing yet".into());
             format!("subscribing to {} ({stack}{})", name_of(one.stream), dropped.unwrap_or_default())
         }))

@@ -16,7 +16,9 @@ pub(super) async fn run(home: &Home, command: StoreCommand) -> Result<(), Failur
         StoreCommand::Forget { address } => {
             let authority = Authority::open(home).await?;
             if authority.running_servers().await?.contains(&address) {
-                return Err(Failure::new(Exit::BadInput, format!("the server at {address} is running")).help("stop it first"));
+                return Err(
+                    Failure::new(Exit::BadInput, format!("the server at {address} is running")).help("stop it first")
+                );
             }
             authority.change(|draft| draft.forget_server(&address)).await??;
             say!("nodes are no longer told of {address}");

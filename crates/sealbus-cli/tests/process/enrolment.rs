@@ -81,7 +81,7 @@ async fn a_relay_refuses_a_certificate_from_another_domain_of_the_same_name() {
     let own = Agent::start(Home::new(ours.path("alice"))).await.unwrap();
     let foreign = Agent::start(Home::new(theirs.path("alice"))).await.unwrap();
     let snapshot = own.snapshot();
-    let Path::Relay { id, address, .. } = &snapshot.holdings.streams[0].paths[0];
+    let Path::Relay { id, address, .. } = &snapshot.holdings.streams[0].paths[0] else { panic!("it is on a relay") };
     for (agent, is_accepted) in [(&own, true), (&foreign, false)] {
         let holdings = Holdings { roots: snapshot.holdings.roots.clone(), ..agent.snapshot().holdings.clone() };
         let credentials = tls::Credentials::of_node(agent.identity(), &holdings, agent.clock());

@@ -59,10 +59,15 @@ impl Deployment for Real {
     }
 }
 
-const WITH_AND_WITHOUT_A_LOG: [&[&str]; 2] = [&[], &["--retain", "0"]];
+pub(crate) const WITH_AND_WITHOUT_A_LOG: [&[&str]; 2] = [&[], &["--retain", "0"]];
 
 fn conform(mode: &'static str, transports: [&'static [&'static str]; 2]) {
-    for transport in transports {
+    conform_via("", mode, &transports);
+}
+
+/// An empty `url` stands for no carrier.
+pub(crate) fn conform_via(url: &str, mode: &'static str, transports: &[&'static [&'static str]]) {
+    for &transport in transports {
         conformance::run(Setting { mode, transport }, |Setting { mode, transport }, index| {
             let (flags, runtime) = (transport.join(" "), Runtime::new().unwrap());
             let domain = match mode {
@@ -73,6 +78,7 @@ fn conform(mode: &'static str, transports: [&'static [&'static str]; 2]) {
                 "mesh" => {
                     crate::mesh::domain(&index.iter().fold(flags, |flags, spec| format!("{flags} --index {spec}")))
                 }
+                _ if !url.is_empty() => crate::carriers::domain(&format!("--via {url} {flags}"), &[]),
                 _ => Domain::new(&flags, &[]),
             };
             let publisher =

@@ -442,7 +442,11 @@ impl Tap {
 
     /// At the address in the server's `ready` line.
     pub(crate) fn point_at(&self, server: &Process) {
-        *self.target.lock().unwrap() = listening_address(server);
+        self.forward_to(&listening_address(server));
+    }
+
+    pub(crate) fn forward_to(&self, address: &str) {
+        *self.target.lock().unwrap() = address.into();
     }
 }
 

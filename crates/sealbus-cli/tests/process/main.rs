@@ -5,6 +5,9 @@
 
 mod bad_input;
 mod brokers;
+mod bulk;
+mod carrier_servers;
+mod carriers;
 mod concentrators;
 mod crashes;
 mod enrolment;
@@ -12,6 +15,7 @@ mod evidence;
 mod grants;
 mod harness;
 mod hierarchy;
+mod jetstream;
 mod leases;
 mod library;
 mod mesh;
@@ -23,6 +27,7 @@ mod pads;
 mod peers;
 mod phasors;
 mod pmu;
+mod postgres;
 mod rates;
 mod real_data;
 mod rogue;

@@ -9,7 +9,7 @@ use sealbus_proto::wire;
 
 use crate::harness::{Domain, Flow, files_under, numbered};
 
-fn first_slice(domain: &Domain, node: &str) -> Vec<u8> {
+pub(crate) fn first_slice(domain: &Domain, node: &str) -> Vec<u8> {
     let pad = Home::new(domain.path(node)).pad().unwrap().pad;
     let encoded = wire::encode(&pad);
     encoded[encoded.len() - Pad::DEFAULT_BYTES + 256 * pad.generation() as usize..][..256].to_vec()
@@ -21,7 +21,7 @@ fn is_stored(domain: &Domain, home: &str, slice: &[u8]) -> bool {
     files_under(&domain.path(home)).iter().filter_map(|file| fs::read(file).ok()).any(holds)
 }
 
-fn copy_files(domain: &Domain, from: &str, to: &str) {
+pub(crate) fn copy_files(domain: &Domain, from: &str, to: &str) {
     fs::create_dir_all(domain.path(to)).unwrap();
     for file in files_under(&domain.path(from)) {
         let target = domain.path(to).join(file.strip_prefix(domain.path(from)).unwrap());

@@ -4,10 +4,10 @@ use std::fs;
 
 use crate::harness::{Domain, Tap, files_under};
 
-const SECRETS: [&str; 7] =
+pub(crate) const SECRETS: [&str; 7] =
     ["diagnosis", "hypertension", "patient_name", "Lovelace", "cardiology", "ward/seven", "8675309.125"];
 
-fn found_in(bytes: &[u8]) -> Vec<&'static str> {
+pub(crate) fn found_in(bytes: &[u8]) -> Vec<&'static str> {
     let text = String::from_utf8_lossy(bytes);
     SECRETS.into_iter().filter(|secret| text.contains(secret)).collect()
 }

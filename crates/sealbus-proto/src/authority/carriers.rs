@@ -6,7 +6,8 @@ use super::refused::{Refused, require};
 use super::snapshots::awaited_ends;
 use crate::carrier::Witness;
 use crate::wire::carrier::{
-    Carrier, CarrierUrl, Credentials, DEFAULT_MESSAGE_BYTES, MAX_MESSAGE_BYTES, MAX_SERVERS, MIN_MESSAGE_BYTES, Protocol, Via,
+    Carrier, CarrierUrl, Credentials, DEFAULT_MESSAGE_BYTES, MAX_MESSAGE_BYTES, MAX_SERVERS, MIN_MESSAGE_BYTES,
+    Protocol, Via,
 };
 use crate::wire::snapshot::Overflow;
 
@@ -50,7 +51,10 @@ impl Stream {
         let CarrierOptions { url, credentials, replicas, max_message_bytes, cluster } = options.carrier.clone();
         let old = self.settings.carrier.as_ref();
         let Some(url) = url.or(old.map(|old| old.url.clone())) else {
-            return require(options.carrier == CarrierOptions::default(), "the stream has no carrier; name one with --via");
+            return require(
+                options.carrier == CarrierOptions::default(),
+                "the stream has no carrier; name one with --via",
+            );
         };
         // Credentials must not go to servers for which they were not given.
         let is_elsewhere = old.is_some_and(|old| !url.servers.iter().all(|server| old.url.servers.contains(server)));
@@ -62,7 +66,9 @@ impl Stream {
             url,
             cluster: cluster.into_iter().flatten().take(MAX_SERVERS).collect(),
             replicas: replicas.or(old.map(|old| old.replicas)).unwrap_or(1),
-            max_message_bytes: max_message_bytes.or(old.map(|old| old.max_message_bytes)).unwrap_or(DEFAULT_MESSAGE_BYTES),
+            max_message_bytes: max_message_bytes
+                .or(old.map(|old| old.max_message_bytes))
+                .unwrap_or(DEFAULT_MESSAGE_BYTES),
         };
         let kept = old.filter(|old| old.url == carrier.url && options.carrier.cluster.is_none());
         let carrier = Carrier { cluster: kept.map_or(carrier.cluster, |old| old.cluster.clone()), ..carrier };

@@ -66,7 +66,15 @@ impl State {
     fn full_access(&self, stream: &Stream) -> StreamAccess {
         let holds = vec![HoldRecord { hold: EVERYTHING, closed_at: None, is_history: false, granted: None }];
         let read = Some(self.read_rights(stream, &records::Reader { holds, ..Default::default() }));
-        StreamAccess { stream: stream.facts(), paths: Vec::new(), plans: Vec::new(), broker: None, via: None, publish: None, read }
+        StreamAccess {
+            stream: stream.facts(),
+            paths: Vec::new(),
+            plans: Vec::new(),
+            broker: None,
+            via: None,
+            publish: None,
+            read,
+        }
     }
 
     /// Only the broker itself and the stream's owner read the log as it is.

@@ -13,7 +13,9 @@ use super::issuing::Order;
 use super::records::Node;
 use super::state::State;
 use super::upkeep::Observation;
-use crate::wire::management::{FromAuthority, LinkReport, MAX_REPORTED, Report, RunReport, RunStage, SubscriptionReport, ToAuthority};
+use crate::wire::management::{
+    FromAuthority, LinkReport, MAX_REPORTED, Report, RunReport, RunStage, SubscriptionReport, ToAuthority,
+};
 use crate::wire::partner::{RelayHealth, Reservation, Statement, Testimony};
 use crate::wire::routing::Need;
 use crate::wire::snapshot::Snapshot;
@@ -56,7 +58,12 @@ impl Presence {
     fn in_outline(&self) -> Option<Self> {
         let Report { links, subscribing, peers, .. } = &self.report;
         let reserving = subscribing.iter().filter(|one| one.need != Need::default());
-        let bare = |one: &SubscriptionReport| SubscriptionReport { stack: None, paths: Vec::new(), foreign_messages: 0, ..*one };
+        let bare = |one: &SubscriptionReport| SubscriptionReport {
+            stack: None,
+            paths: Vec::new(),
+            foreign_messages: 0,
+            ..*one
+        };
         let standing = |link: &LinkReport| LinkReport { round_trip: None, bytes_sent: 0, ..*link };
         let report = Report {
             subscribing: reserving.map(bare).collect(),

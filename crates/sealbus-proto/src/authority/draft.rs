@@ -175,7 +175,10 @@ impl<'a> Draft<'a> {
     pub fn add_server(&mut self, address: &str) -> Result<(), Refused> {
         let others = &mut Arc::make_mut(&mut self.state.settings).other_servers;
         self.changes.extend(others.insert(address.into()).then(|| Change::ServerAdded { address: address.into() }));
-        require(others.len() < MAX_SERVERS, "an authority has at most 16 servers; `sealbus store forget` drops an old one")
+        require(
+            others.len() < MAX_SERVERS,
+            "an authority has at most 16 servers; `sealbus store forget` drops an old one",
+        )
     }
 
     pub fn forget_server(&mut self, address: &str) -> Result<(), Refused> {

@@ -73,7 +73,8 @@ impl Draft<'_> {
         let present = self.state.nodes().filter(|node| node.revoked_at.is_none());
         let known: BTreeMap<NodeName, NodeId> = present.map(|node| (node.name.clone(), node.id)).collect();
         let invite = |(index, request): (usize, &InviteRequest)| {
-            self.invite_in_place_of(known.get(&request.name).copied(), request.clone()).map_err(|why| (Some(index), why))
+            self.invite_in_place_of(known.get(&request.name).copied(), request.clone())
+                .map_err(|why| (Some(index), why))
         };
         let invites = requests.iter().enumerate().map(invite).collect::<Result<_, _>>()?;
         self.require_few_views().map(|()| invites).map_err(|why| (None, why))
@@ -208,15 +209,7 @@ impl Draft<'_> {
             switch_due: None,
         };
         self.state.nodes.insert(id, node.into());
-        Invite {
-            id,
-            name,
-            kind,
-            authority: settings.addresses_for(id),
-            expires_at,
-            approver: settings.approver,
-            pad,
-        }
+        Invite { id, name, kind, authority: settings.addresses_for(id), expires_at, approver: settings.approver, pad }
     }
 
     fn complete_join(&mut self, id: NodeId, pad: LinkPad, keys: NodeKeys) {

@@ -62,7 +62,12 @@ impl Draft<'_> {
     }
 
     /// The same random `seed` gives the same id, so that a carrier can be made ready before the stream exists.
-    pub fn add_seeded_stream(&mut self, name: &StreamName, seed: [u8; 16], options: &StreamOptions) -> Result<StreamId, Refused> {
+    pub fn add_seeded_stream(
+        &mut self,
+        name: &StreamName,
+        seed: [u8; 16],
+        options: &StreamOptions,
+    ) -> Result<StreamId, Refused> {
         self.require_local(name.domain())?;
         if self.state.stream_named(name).is_some() {
             return Err(Refused::StreamExists(name.clone()));

@@ -38,7 +38,9 @@ impl Stream {
         for (id, publisher) in &mut self.publishers {
             for right in publisher.former.iter_mut().filter(|right| right.pin.is_none()) {
                 right.unheard.retain(|relay| {
-                    *relay == Witness::id(self.id) || network.relays.contains_key(relay) || state.brokers().any(|node| node.id == *relay)
+                    *relay == Witness::id(self.id)
+                        || network.relays.contains_key(relay)
+                        || state.brokers().any(|node| node.id == *relay)
                 });
                 let is_awaited = |relay: &NodeId| {
                     right.reported.as_ref().is_none_or(|(at, _)| {

@@ -35,7 +35,11 @@ const EVERY_VIEW: u16 = u16::MAX;
 /// Where messages go. `None` stands for any.
 #[derive(Debug, Clone, Copy)]
 pub enum Topic {
-    Batches { view: Option<ViewId>, signer: Option<NodeId>, run: Option<RunId> },
+    Batches {
+        view: Option<ViewId>,
+        signer: Option<NodeId>,
+        run: Option<RunId>,
+    },
     Asks,
     Answers(CallbackToken),
     /// A client sends itself a message here, to learn that the carrier has taken all that came before.
@@ -71,7 +75,8 @@ impl Wrapping {
         let (separator, any) = if self.protocol == Protocol::Nats { (".", "*") } else { ("/", "+") };
         let rest = match topic {
             Topic::Batches { view, signer, run } => {
-                let parts = [view.map(|id| id.to_string()), signer.map(|id| id.to_string()), run.map(|id| id.to_string())];
+                let parts =
+                    [view.map(|id| id.to_string()), signer.map(|id| id.to_string()), run.map(|id| id.to_string())];
                 let kind = if self.has_log { "log" } else { "live" };
                 [kind.to_owned()].into_iter().chain(parts.map(|part| part.unwrap_or(any.into()))).collect()
             }

@@ -32,7 +32,9 @@ impl ResendBuffer {
         self.bytes += cost(batch);
         self.batches.push_back(batch.clone());
         let horizon = batch.header().sealed_at - MAX_AGE;
-        while let Some(old) = self.batches.pop_front_if(|old| self.bytes > MAX_BYTES || old.header().sealed_at < horizon) {
+        while let Some(old) =
+            self.batches.pop_front_if(|old| self.bytes > MAX_BYTES || old.header().sealed_at < horizon)
+        {
             self.bytes -= cost(&old);
         }
     }

@@ -26,8 +26,17 @@ fn wrapping() -> Wrapping {
 /// One event in each of these views, sealed `number` seconds in.
 fn batch(number: u64, views: &[u32]) -> Batch {
     let (kind, sealed_at, began_at) = (BatchKind::Events, second(number), second(0));
-    let header =
-        BatchHeader { kind, stream: STREAM, signer: SIGNER, run: RUN, number, sealed_at, policy: 1, began_at, began_policy: 1 };
+    let header = BatchHeader {
+        kind,
+        stream: STREAM,
+        signer: SIGNER,
+        run: RUN,
+        number,
+        sealed_at,
+        policy: 1,
+        began_at,
+        began_policy: 1,
+    };
     let chunk = |view: &u32| {
         let (view, prior_at, prior) = (ViewId(*view), Time::MIN, NO_PRIOR);
         Chunk::lost(ChunkHeader { view, key_version: 1, first: number, count: 1, ticks: None, prior_at, prior })

@@ -35,7 +35,11 @@ impl Rights {
         let access = snapshot.stream(stream)?;
         let read = access.read.as_ref()?;
         let is_unwitnessed = access.via.as_ref().is_some_and(|via| !via.has_log);
-        let known = |signer: &Signer| KnownSigner { label: signer.name.seen_from(home).into(), signer: signer.clone(), is_unwitnessed };
+        let known = |signer: &Signer| KnownSigner {
+            label: signer.name.seen_from(home).into(),
+            signer: signer.clone(),
+            is_unwitnessed,
+        };
         Some(Self {
             stream: access.stream.clone(),
             tenure: Tenure::new(snapshot, &access.stream, read.until),

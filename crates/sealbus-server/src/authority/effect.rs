@@ -100,7 +100,8 @@ fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State
 
 /// For each run, when a process that reports it was last leased.
 pub(super) fn newest_leases(all: &[Presence]) -> BTreeMap<RunId, Time> {
-    let mut each: Vec<_> = all.iter().flat_map(|one| one.report.publishing.iter().map(|run| (run.run, one.leased_at))).collect();
+    let mut each: Vec<_> =
+        all.iter().flat_map(|one| one.report.publishing.iter().map(|run| (run.run, one.leased_at))).collect();
     each.sort_unstable();
     each.into_iter().collect()
 }

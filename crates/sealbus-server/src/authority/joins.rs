@@ -48,7 +48,11 @@ impl Joins {
     }
 
     /// With a request it answers a join, and without one it confirms it.
-    pub(super) async fn step(&self, key: &LinkKey, request: Option<JoinRequest>) -> Result<Option<JoinReply>, DialError> {
+    pub(super) async fn step(
+        &self,
+        key: &LinkKey,
+        request: Option<JoinRequest>,
+    ) -> Result<Option<JoinReply>, DialError> {
         let (outcome, decided) = oneshot::channel();
         let _ = self.steps.send(Step { key: key.clone(), request, outcome }).await;
         Ok(decided.await.map_err(|_| io::Error::other("the join could not be stored"))??)

@@ -71,10 +71,7 @@ pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermi
     }
 }
 
-async fn link(
-desk: &Desk, greeted: Greeted,
-    permit: HandshakePermit,
-) -> Result<(), DialError> {
+async fn link(desk: &Desk, greeted: Greeted, permit: HandshakePermit) -> Result<(), DialError> {
     let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(desk, greeted)).await? else { return Ok(()) };
     drop(permit);
     let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
@@ -93,7 +90,8 @@ struct Link {
 
 /// `None` for a join, which is over once it has been answered.
 async fn authenticate(
-Desk { authority, modules, joins, .. }: &Desk, greeted: Greeted,
+    Desk { authority, modules, joins, .. }: &Desk,
+    greeted: Greeted,
 ) -> Result<Option<Link>, DialError> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));

@@ -177,7 +177,10 @@ impl Authority {
     async fn catch_up(&self, state: &mut Arc<State>) -> Result<(), StoreError> {
         let (revision, rows) = self.store.changes_since(state.revision()).await?;
         if revision < state.revision() {
-            tracing::warn!("the database has gone back from revision {} to {revision}, so changes were lost", state.revision());
+            tracing::warn!(
+                "the database has gone back from revision {} to {revision}, so changes were lost",
+                state.revision()
+            );
             *state = load(&*self.store).await?.into();
         } else if revision > state.revision() {
             Arc::make_mut(state).apply(revision, &rows)?;

@@ -33,8 +33,8 @@ impl Authority {
         new.import(&contents).await?;
         let (revision, mut copied) = new.changes_since(0).await?;
         for rows in [&mut contents.rows, &mut copied] {
- rows.sort_by(|one, other| one.key.cmp(&other.key));
-}
+            rows.sort_by(|one, other| one.key.cmp(&other.key));
+        }
         if revision != contents.revision || copied != contents.rows {
             return Err(StoreError::from(StoredError::Damaged).into());
         }

@@ -61,18 +61,23 @@ impl Server {
         let (address, advertise) = (listener.address, options.advertise.or(earlier.advertise));
         let (public, has_relay) = (advertise.clone().unwrap_or(listen.clone()), is_first && !options.no_relay);
         if is_first {
-            authority.always(|draft| draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime)).await?;
+            authority
+                .always(|draft| draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime))
+                .await?;
             [home.clone(), Authority::relay_home(home)].iter().try_for_each(|resident| point_at(resident, address))?;
         } else {
             authority.change(|draft| draft.add_server(&public)).await??;
-            lock.iter().try_for_each(|_| home.write(ADDRESSES_FILE, &Addresses { listen: Some(listen.clone()), advertise: advertise.clone() }))?;
+            lock.iter().try_for_each(|_| {
+                home.write(ADDRESSES_FILE, &Addresses { listen: Some(listen.clone()), advertise: advertise.clone() })
+            })?;
         }
         let mut tasks = Vec::from_iter(authority.report_for_duty(public, is_first).await?);
         let streams_at_first = if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
 
         let ((events, inbox), service) = (mpsc::channel(EVENT_QUEUE), Arc::new(OnceLock::new()));
         let (joins, modules) = (Joins::start(authority.clone()), LinkModules::new());
-        let port = Port { desk: Desk { authority: authority.clone(), modules, joins, events }.into(), relay: service.clone() };
+        let port =
+            Port { desk: Desk { authority: authority.clone(), modules, joins, events }.into(), relay: service.clone() };
         tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
         tasks.push(OwnedTask::spawn(Switchboard::new(authority).run(inbox)));
         let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
@@ -190,4 +195,3 @@ impl Port {
         }
     }
 }
-

@@ -22,10 +22,14 @@ type Case = (StreamId, NodeId, Time);
 impl Witnesses {
     /// Call this with each new revision.
     pub(super) fn update(&mut self, authority: &Arc<Authority>, state: &State) {
-        let cases = state.streams().flat_map(|stream| stream.witnesses().map(|one| (stream.id, one.publisher(), one.cutoff())));
+        let cases =
+            state.streams().flat_map(|stream| stream.witnesses().map(|one| (stream.id, one.publisher(), one.cutoff())));
         let mut earlier = std::mem::take(&mut self.0);
         for case in cases {
-            self.0.insert(case, earlier.remove(&case).unwrap_or_else(|| OwnedTask::spawn(pursue(authority.clone(), case))));
+            self.0.insert(
+                case,
+                earlier.remove(&case).unwrap_or_else(|| OwnedTask::spawn(pursue(authority.clone(), case))),
+            );
         }
     }
 }
@@ -42,7 +46,10 @@ async fn pursue(authority: Arc<Authority>, case: Case) {
     }
 }
 
-async fn testify(authority: &Authority, (id, publisher, cutoff): Case) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+async fn testify(
+    authority: &Authority,
+    (id, publisher, cutoff): Case,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let found = authority.state().await?.stream(id).and_then(|stream| {
         Some((stream.via()?, stream.witnesses().find(|one| (one.publisher(), one.cutoff()) == (publisher, cutoff))?))
     });

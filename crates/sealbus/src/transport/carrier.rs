@@ -48,7 +48,10 @@ impl Transport for CarrierTransport {
 
     fn describe(&self, _: &Path) -> String {
         let snapshot = self.agent.snapshot();
-        snapshot.stream(self.stream).and_then(|access| access.via.as_ref()).map_or_else(String::new, |via| via.carrier.url.to_string())
+        snapshot
+            .stream(self.stream)
+            .and_then(|access| access.via.as_ref())
+            .map_or_else(String::new, |via| via.carrier.url.to_string())
     }
 }
 

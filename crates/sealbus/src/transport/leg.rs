@@ -58,13 +58,15 @@ struct Health {
 }
 
 impl Target {
-    pub(crate) fn new(
-        agent: Agent,
-        stream: StreamId,
-        purpose: Purpose,
-        port: Port,
-    ) -> Self {
-        Self { carried: Memory::new(agent.clock().clone()).into(), agent, stream, purpose, port, changed: Arc::default() }
+    pub(crate) fn new(agent: Agent, stream: StreamId, purpose: Purpose, port: Port) -> Self {
+        Self {
+            carried: Memory::new(agent.clock().clone()).into(),
+            agent,
+            stream,
+            purpose,
+            port,
+            changed: Arc::default(),
+        }
     }
 
     pub(crate) fn is_mesh(&self) -> bool {
@@ -75,7 +77,9 @@ impl Target {
         let agent = self.agent.clone();
         let transport: Box<dyn Transport> = match path {
             Path::Relay { .. } => Box::new(RelayTransport(agent)),
-            Path::Carrier { .. } => Box::new(CarrierTransport { agent, stream: self.stream, memory: self.carried.clone() }),
+            Path::Carrier { .. } => {
+                Box::new(CarrierTransport { agent, stream: self.stream, memory: self.carried.clone() })
+            }
         };
         Arc::new(Leg { target: self.clone(), transport, path, upstream, matters, health: Mutex::default() })
     }

@@ -72,13 +72,15 @@ impl FromStr for StoreUrl {
     fn from_str(url: &str) -> Result<Self, String> {
         let malformed = || "a store's URL has the form postgres://USER@HOST[:PORT]/DATABASE".to_owned();
         let (base, query) = url.split_once('?').unwrap_or((url, ""));
-        let (tls, rest): (Vec<&str>, Vec<&str>) = query.split('&').filter(|pair| !pair.is_empty()).partition(|pair| {
-            pair.starts_with("sslmode=") || pair.starts_with("sslrootcert=")
-        });
+        let (tls, rest): (Vec<&str>, Vec<&str>) = query
+            .split('&')
+            .filter(|pair| !pair.is_empty())
+            .partition(|pair| pair.starts_with("sslmode=") || pair.starts_with("sslrootcert="));
         let text = if rest.is_empty() { base.to_owned() } else { format!("{base}?{}", rest.join("&")) };
         let is_url = ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
         let config = text.parse::<Config>().ok().filter(|config| is_url && !config.get_hosts().is_empty());
-        let servers = servers(&config.ok_or_else(malformed)?);
+        let config = config.ok_or_else(malformed)?;
+let (servers, password) = (servers(&config), config.get_password().map(|bytes| String::from_utf8_lossy(bytes).into()));
         let value = |name| tls.iter().rev().find_map(|pair| pair.strip_prefix(name));
         let read = |path| std::fs::read_to_string(path).map_err(|error| format!("cannot read {path}: {error}"));
         let ca = value("sslrootcert=").filter(|path| *path != "system").map(read).transpose()?;
@@ -87,9 +89,11 @@ impl FromStr for StoreUrl {
             None => ca.is_some() || !servers.iter().all(is_local),
             Some("disable") => false,
             Some("require" | "verify-ca" | "verify-full") => true,
-            Some(_) => return Err("sslmode is verify-full, which require and verify-ca also mean here, or disable".into()),
+            Some(_) => {
+                return Err("sslmode is verify-full, which require and verify-ca also mean here, or disable".into());
+            }
         };
-        Ok(Self { text, password: None, is_tls, ca })
+        Ok(Self { text, password, is_tls, ca })
     }
 }
 
@@ -108,11 +112,12 @@ impl fmt::Debug for StoreUrl {
 
 fn servers(config: &Config) -> Vec<String> {
     let ports = config.get_ports();
-    let server = |(place, host): (usize, &Host)| match (host, ports.get(place).or(ports.first()).unwrap_or(&DEFAULT_PORT)) {
-        (Host::Tcp(name), port) if name.contains(':') => format!("[{name}]:{port}"),
-        (Host::Tcp(name), port) => format!("{name}:{port}"),
-        (Host::Unix(folder), _) => folder.display().to_string(),
-    };
+    let server =
+        |(place, host): (usize, &Host)| match (host, ports.get(place).or(ports.first()).unwrap_or(&DEFAULT_PORT)) {
+            (Host::Tcp(name), port) if name.contains(':') => format!("[{name}]:{port}"),
+            (Host::Tcp(name), port) => format!("{name}:{port}"),
+            (Host::Unix(folder), _) => folder.display().to_string(),
+        };
     config.get_hosts().iter().enumerate().map(server).collect()
 }
 
@@ -125,8 +130,13 @@ mod tests {
         let read = |text: &str| text.parse::<StoreUrl>().map(|url| (url.to_string(), url.is_tls));
         assert_eq!(read("postgres://u:secret@a,b:1/d?password=secret"), Ok(("postgres://a:5432,b:1/d".into(), true)));
         assert_eq!(read("postgresql://u@[::1]/d"), Ok(("postgres://[::1]:5432/d".into(), false)));
-        assert!(read("postgres://localhost/d?sslmode=require").unwrap().1 && !read("postgres://a/d?sslmode=disable").unwrap().1);
-        for bad in ["mysql://u:secret@a/d", "postgres://u:secret@a:x/d", "postgres://u:secret@a/d?sslmode=prefer", "host=a"] {
+        assert!(
+            read("postgres://localhost/d?sslmode=require").unwrap().1
+                && !read("postgres://a/d?sslmode=disable").unwrap().1
+        );
+        for bad in
+            ["mysql://u:secret@a/d", "postgres://u:secret@a:x/d", "postgres://u:secret@a/d?sslmode=prefer", "host=a"]
+        {
             assert!(!read(bad).unwrap_err().contains("secret"), "{bad}");
         }
     }

@@ -9,8 +9,8 @@ mod sqlite;
 mod tests;
 
 use async_trait::async_trait;
-pub use location::{STORE_KEY, StoreUrl};
 pub(crate) use location::Location;
+pub use location::{STORE_KEY, StoreUrl};
 pub(crate) use postgres::PostgresStore;
 pub(crate) use roster::{Entry, LIFETIME, Roster};
 use sealbus_proto::authority::{Commit, Presence, Row, SessionId};

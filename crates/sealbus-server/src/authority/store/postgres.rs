@@ -73,7 +73,8 @@ impl PostgresStore {
     /// Fails unless the database holds the domain to which this is the key.
     pub(crate) async fn check(&self) -> Result<(), StoreError> {
         let exists = self.query("SELECT 1 WHERE to_regclass('sealbus_head') IS NOT NULL", &[]).await?;
-        let head = if exists.is_empty() { exists } else { self.query("SELECT version, proof FROM sealbus_head", &[]).await? };
+        let head =
+            if exists.is_empty() { exists } else { self.query("SELECT version, proof FROM sealbus_head", &[]).await? };
         let head = head.first().ok_or_else(|| StoreError::Empty(self.url.to_string()))?;
         match self.column(head, 0)? {
             SCHEMA_VERSION => {}
@@ -107,7 +108,9 @@ impl PostgresStore {
             .await?;
         }
         for changes in contents.changes.chunks(16 * IMPORTED_AT_ONCE) {
-            let wrap = |(revision, at, change): &(i64, i64, Vec<u8>)| (*revision, *at, self.wrap_change(*revision, *at, change));
+            let wrap = |(revision, at, change): &(i64, i64, Vec<u8>)| {
+                (*revision, *at, self.wrap_change(*revision, *at, change))
+            };
             let (revisions, times, values): (Vec<_>, Vec<_>, Vec<_>) = changes.iter().map(wrap).collect();
             run(
                 "INSERT INTO sealbus_changes (revision, at, change) SELECT revision, at, change
@@ -119,7 +122,11 @@ impl PostgresStore {
         run("COMMIT", &[]).await
     }
 
-    pub(super) async fn query(&self, statement: &str, parameters: Parameters<'_>) -> Result<Vec<tokio_postgres::Row>, StoreError> {
+    pub(super) async fn query(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<tokio_postgres::Row>, StoreError> {
         let mut rows = Vec::new();
         let keep = |row| {
             rows.push(row);
@@ -166,8 +173,13 @@ impl PostgresStore {
         let (config, tls) = blocking(move || url.prepare()).await.map_err(|error| self.failed(error))?;
         let connecting = async {
             Ok(match tls {
-                Some(tls) => config.connect(tls).await.map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?,
-                None => config.connect(NoTls).await.map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?,
+                Some(tls) => {
+                    config.connect(tls).await.map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?
+                }
+                None => config
+                    .connect(NoTls)
+                    .await
+                    .map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?,
             })
         };
         self.bounded(PATIENCE * config.get_hosts().len() as u32, connecting).await
@@ -178,7 +190,8 @@ impl PostgresStore {
         limit: Duration,
         work: impl Future<Output = Result<T, tokio_postgres::Error>>,
     ) -> Result<T, StoreError> {
-        let outcome = tokio::time::timeout(limit, work).await.map_err(|_| self.failed(format!("no answer within {limit:?}")))?;
+        let outcome =
+            tokio::time::timeout(limit, work).await.map_err(|_| self.failed(format!("no answer within {limit:?}")))?;
         outcome.map_err(|error| match (error.as_db_error(), error.source()) {
             // Its details may quote a row.
             (Some(refusal), _) => self.failed(refusal.message()),
@@ -211,7 +224,9 @@ impl PostgresStore {
     }
 
     fn wrap_rows<'a>(&self, rows: &'a [Row]) -> (Vec<&'a str>, Vec<Option<Vec<u8>>>) {
-        let wrap = |Row { key, value }: &'a Row| (key.as_str(), value.as_ref().map(|value| self.wrap(&format!("record/{key}"), value)));
+        let wrap = |Row { key, value }: &'a Row| {
+            (key.as_str(), value.as_ref().map(|value| self.wrap(&format!("record/{key}"), value)))
+        };
         rows.iter().map(wrap).unzip()
     }
 
@@ -229,7 +244,8 @@ impl Store for PostgresStore {
         let take = |row: tokio_postgres::Row| {
             head = Some(self.column::<i64>(&row, 0)?.cast_unsigned());
             if let Some(key) = self.column::<Option<String>>(&row, 1)? {
-                let value = self.column::<Option<&[u8]>>(&row, 2)?.map(|value| self.unwrap(&format!("record/{key}"), value));
+                let value =
+                    self.column::<Option<&[u8]>>(&row, 2)?.map(|value| self.unwrap(&format!("record/{key}"), value));
                 rows.push(Row { value: value.transpose()?, key });
             }
             Ok(())
@@ -241,7 +257,8 @@ impl Store for PostgresStore {
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
         let (revision, at) = (commit.state.revision().cast_signed(), commit.at.unix_nanos());
         let ((keys, values), mut has_won) = (self.wrap_rows(&commit.rows), false);
-        let changes: Vec<_> = commit.changes.iter().map(|change| self.wrap_change(revision, at, &change.to_stored())).collect();
+        let changes: Vec<_> =
+            commit.changes.iter().map(|change| self.wrap_change(revision, at, &change.to_stored())).collect();
         let parameters: Parameters<'_> = &[
             (&revision, Type::INT8),
             (&keys, Type::TEXT_ARRAY),
@@ -257,7 +274,9 @@ impl Store for PostgresStore {
     }
 
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
-        let statement = format!("SELECT session, value, server IN (SELECT id FROM sealbus_servers WHERE {IS_ALIVE}) FROM sealbus_presence");
+        let statement = format!(
+            "SELECT session, value, server IN (SELECT id FROM sealbus_servers WHERE {IS_ALIVE}) FROM sealbus_presence"
+        );
         let read = |row: &tokio_postgres::Row| {
             let session = self.column::<i64>(row, 0)?.cast_unsigned();
             let stored = Presence::from_stored(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
@@ -276,7 +295,8 @@ impl Store for PostgresStore {
             (session.cast_signed(), presence.map(|one| self.wrap(&format!("presence/{session}"), &one.to_stored())))
         };
         let (sessions, values): (Vec<_>, Vec<_>) = entries.into_iter().map(wrap).unzip();
-        let parameters: Parameters<'_> = &[(&self.server, Type::INT8), (&sessions, Type::INT8_ARRAY), (&values, Type::BYTEA_ARRAY)];
+        let parameters: Parameters<'_> =
+            &[(&self.server, Type::INT8), (&sessions, Type::INT8_ARRAY), (&values, Type::BYTEA_ARRAY)];
         self.query(statement, parameters).await.map(drop)
     }
 }

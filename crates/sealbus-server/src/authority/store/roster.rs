@@ -30,7 +30,9 @@ pub(crate) struct Entry {
 impl PostgresStore {
     pub(crate) async fn servers(&self) -> Result<Vec<Entry>, StoreError> {
         let statement = format!("SELECT address, is_first, seen_at FROM sealbus_servers WHERE {IS_ALIVE}");
-        let read = |row| Ok(Entry { address: self.column(row, 0)?, is_first: self.column(row, 1)?, seen_at: self.column(row, 2)? });
+        let read = |row| {
+            Ok(Entry { address: self.column(row, 0)?, is_first: self.column(row, 1)?, seen_at: self.column(row, 2)? })
+        };
         self.query(&statement, &[]).await?.iter().map(read).collect()
     }
 
@@ -92,7 +94,8 @@ impl Roster {
                     self.write(self.own.0, &self.own.1).await?;
                 }
             } else if let Some(wrapped) = store.column::<Option<&[u8]>>(row, 2)? {
-                let notes = wire::decode(&store.unwrap(&place(id, edition), wrapped)?).map_err(|_| StoredError::Damaged)?;
+                let notes =
+                    wire::decode(&store.unwrap(&place(id, edition), wrapped)?).map_err(|_| StoredError::Damaged)?;
                 self.others.insert(id, (edition, notes));
                 has_changed = true;
             } else {
@@ -111,7 +114,8 @@ impl Roster {
     async fn write(&self, edition: i64, notes: &Notes) -> Result<(), StoreError> {
         let store = &*self.store;
         let wrapped = store.wrap(&place(store.server, edition), &wire::encode(notes));
-        let parameters: Parameters<'_> = &[(&store.server, Type::INT8), (&edition, Type::INT8), (&wrapped, Type::BYTEA)];
+        let parameters: Parameters<'_> =
+            &[(&store.server, Type::INT8), (&edition, Type::INT8), (&wrapped, Type::BYTEA)];
         store.query("UPDATE sealbus_servers SET edition = $2, notes = $3 WHERE id = $1", parameters).await.map(drop)
     }
 }

@@ -144,7 +144,9 @@ impl Store for SqliteStore {
 fn rows_since(transaction: &Connection, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
     let head: i64 = transaction.prepare_cached("SELECT revision FROM head")?.query_row([], |row| row.get(0))?;
     let mut select = transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ?")?;
-    let row = |row: &rusqlite::Row<'_>| Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) });
+    let row = |row: &rusqlite::Row<'_>| {
+        Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) })
+    };
     let rows = select.query_map([revision.cast_signed()], row)?.collect::<Result<_, _>>()?;
     Ok((head.cast_unsigned(), rows))
 }

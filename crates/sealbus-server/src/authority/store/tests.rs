@@ -67,7 +67,8 @@ async fn sharers_lose_none_of_each_others_changes(fixture: Fixture) {
     };
     tokio::join!(work(&first, "a"), work(&second, "b"));
     let state = fixture.open().await.state().await.unwrap();
-    let key_versions: Vec<u32> = state.stream_named(&name("keyed")).unwrap().live_views().map(|(.., key)| key).collect();
+    let key_versions: Vec<u32> =
+        state.stream_named(&name("keyed")).unwrap().live_views().map(|(.., key)| key).collect();
     assert_eq!((state.streams().count(), state.revision(), key_versions), (21, 42, vec![21]));
     assert_eq!(fixture.sql("SELECT count(DISTINCT revision) FROM @changes"), Some(42));
 }
@@ -117,7 +118,8 @@ async fn a_store_from_a_later_release_is_refused(fixture: Fixture) {
 }
 
 async fn a_record_under_another_key_is_refused(fixture: Fixture) {
-    fixture.sql("UPDATE @records SET value = (SELECT value FROM @records WHERE key = 'settings') WHERE key LIKE 'node/%'");
+    fixture
+        .sql("UPDATE @records SET value = (SELECT value FROM @records WHERE key = 'settings') WHERE key LIKE 'node/%'");
     assert!(matches!(Authority::open(&fixture.home).await, Err(ServerError::Store(StoreError::Unreadable(_)))));
 }
 

@@ -193,6 +193,12 @@ impl Participant for Shared {
 
     fn describe(&self, report: &mut Report) {
         let (stack, need, paths) = Default::default();
-        report.subscribing.push(SubscriptionReport { stream: self.target.stream, stack, need, paths, foreign_messages: 0 });
+        report.subscribing.push(SubscriptionReport {
+            stream: self.target.stream,
+            stack,
+            need,
+            paths,
+            foreign_messages: 0,
+        });
     }
 }

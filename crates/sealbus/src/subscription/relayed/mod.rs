@@ -273,7 +273,8 @@ impl Relayed {
         let is_network = !is_carried && paths.iter().map(|path| path.relays.len()).sum::<usize>() > 1;
         let is_due = now.distance(self.reported_at) >= REPORT_INTERVAL;
         let foreign = if is_due { self.target.carried.foreign_messages() } else { report.foreign_messages };
-        if has_changed || std::mem::replace(&mut report.foreign_messages, foreign) != foreign || (is_network && is_due) {
+        if has_changed || std::mem::replace(&mut report.foreign_messages, foreign) != foreign || (is_network && is_due)
+        {
             self.reported_at = now;
             self.target.agent.report_soon();
         }

@@ -1,0 +1,41 @@
+//! Inviting from a list.
+
+use std::os::unix::fs::PermissionsExt;
+
+use crate::harness::{Domain, files_under};
+
+#[test]
+fn a_list_invites_everyone_or_nobody() {
+    let domain = Domain::serving("");
+    domain.enrol("taken", "");
+    for (list, words) in [
+        ("a\nb\nNot A Name!\n", "line 3"),
+        ("a\n\nb\na\n", "line 4: a is also on line 1"),
+        ("a\ntaken\n", "line 2"),
+        ("# nobody\n", "names nobody"),
+    ] {
+        domain.write("list", list);
+        domain.run("admin", "invite --from list --out invites", 2).says(words);
+        assert!(!domain.path("invites").exists());
+    }
+    assert_eq!(domain.admin("members --json").json().as_array().unwrap().len(), 2);
+
+    let meters: String = (0..20).map(|number| format!("meter-{number}\r\n")).collect();
+    domain.write("list", format!("\u{feff}name,roles\r\n\"pump\",north;\"old\" # spare\r\n{meters}"));
+    // Pads of this size take two transactions.
+    domain.admin("invite --from list --out invites --role device --pad 1MiB").says("invited 21 members");
+    let files = files_under(&domain.path("invites"));
+    assert!(files.len() == 21 && files.iter().all(|file| file.metadata().unwrap().permissions().mode() & 0o077 == 0));
+    let joins = ["pump", "meter-0", "meter-19"].map(|name| domain.spawn(name, &format!("join invites/{name}.invite")));
+    joins.into_iter().for_each(|join| _ = join.exits(0));
+    assert_eq!(
+        domain.run("pump", "status --json", 0).json()["roles"],
+        serde_json::json!(["device", "north", "old"])
+    );
+
+    domain.write("list", "meter-1\nnew\n");
+    domain.run("admin", "invite --from list --out invites", 2).says("meter-1.invite exists");
+    domain.admin("invite --from list --out again").says("replaces 1 earlier invite");
+    domain.run("meter-1", "join invites/meter-1.invite", 3);
+    domain.run("meter-1", "join again/meter-1.invite", 0);
+}

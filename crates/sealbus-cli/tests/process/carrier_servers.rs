@@ -1,0 +1,174 @@
+//! Real NATS and Mosquitto servers, and another tenant of theirs.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use sealbus_sim::servers::free_port;
+use serde_json::Value;
+
+use crate::harness::{Domain, Process, eventually};
+
+pub(crate) const JETSTREAM: &str = "jetstream { store_dir: store }";
+
+pub(crate) struct Server {
+    pub(crate) process: Option<Process>,
+    pub(crate) address: String,
+    is_nats: bool,
+    /// Only its folder and its loopback address are used.
+    pub(crate) place: Domain,
+}
+
+impl Server {
+    pub(crate) fn nats(settings: &str) -> Self {
+        Self::configured(true, |_| settings.into()).started()
+    }
+
+    pub(crate) fn mosquitto(settings: &str) -> Self {
+        Self::configured(false, |_| settings.into()).started()
+    }
+
+    /// `settings` can first put files into the server's folder.
+    pub(crate) fn configured(is_nats: bool, settings: impl FnOnce(&Domain) -> String) -> Self {
+        let place = Domain::empty();
+        let (host, port, settings) = (&place.host, free_port(&place.host), settings(&place));
+        let listen = match is_nats {
+            true => format!("listen: \"{host}:{port}\""),
+            false => format!("user root\nallow_anonymous true\nlistener {port} {host}"),
+        };
+        place.write("server.conf", format!("{listen}\n{settings}\n"));
+        Self { process: None, address: format!("{host}:{port}"), is_nats, place }
+    }
+
+    pub(crate) fn started(mut self) -> Self {
+        let (program, ready) =
+            if self.is_nats { ("nats-server", "Server is ready") } else { ("mosquitto", " running") };
+        let process = self.place.launch(Command::new(program).args(["-c", "server.conf"]), program.into());
+        process.await_words(ready);
+        self.process = Some(process);
+        self
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("{}://{}", if self.is_nats { "nats" } else { "mqtt" }, self.address)
+    }
+}
+
+/// Writes `ca.pem`, and under it `cert.pem` and `key.pem` for the place's own address.
+pub(crate) fn write_certificates(place: &Domain) {
+    let new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    let leaf = format!("-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}", place.host);
+    for rest in [
+        "-subj /CN=ca -keyout ca.key -out ca.pem".to_owned(),
+        format!("-subj /CN=leaf -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key {leaf}"),
+    ] {
+        place.launch(Command::new("openssl").args(new.split(' ')).args(rest.split(' ')), "openssl".into()).exits(0);
+    }
+}
+
+type Messages = Vec<(String, Vec<u8>)>;
+
+/// A plain client that hears everything, and can write anywhere.
+pub(crate) enum Tenant<'a> {
+    Nats(Arc<Mutex<TcpStream>>, Arc<Mutex<Messages>>),
+    Mqtt(&'a Server, Process),
+}
+
+impl<'a> Tenant<'a> {
+    pub(crate) fn of(server: &'a Server) -> Self {
+        let tenant = if server.is_nats {
+            let mut stream = TcpStream::connect(&server.address).unwrap();
+            stream.write_all(b"CONNECT {\"verbose\":false}\r\nSUB > 1\r\n").unwrap();
+            let (reader, writer, heard) = (stream.try_clone().unwrap(), Arc::new(Mutex::new(stream)), Arc::default());
+            let ends = (writer.clone(), Arc::clone(&heard));
+            std::thread::spawn(move || listen(reader, &ends.0, &ends.1));
+            Self::Nats(writer, heard)
+        } else {
+            Self::Mqtt(server, mosquitto(server, "mosquitto_sub", &["-t", "#", "-F", "%t %x"]))
+        };
+        eventually(
+            || "the tenant to hear itself".into(),
+            || {
+                tenant.send("hello", b"1");
+                !tenant.heard().is_empty()
+            },
+        );
+        tenant
+    }
+
+    pub(crate) fn heard(&self) -> Messages {
+        match self {
+            Self::Nats(_, heard) => heard.lock().unwrap().clone(),
+            Self::Mqtt(_, process) => {
+                let message = |line: &str| {
+                    let (topic, payload) = line.strip_suffix('\n')?.split_once(' ')?;
+                    Some((topic.to_owned(), hex::decode(payload).ok()?))
+                };
+                process.stdout().split_inclusive('\n').filter_map(message).collect()
+            }
+        }
+    }
+
+    /// For NATS, `topic` may be followed by a space and a subject for the reply.
+    pub(crate) fn send(&self, topic: &str, payload: &[u8]) {
+        match self {
+            Self::Nats(stream, _) => {
+                let head = format!("PUB {topic} {}\r\n", payload.len());
+                stream.lock().unwrap().write_all(&[head.as_bytes(), payload, b"\r\n"].concat()).unwrap();
+            }
+            Self::Mqtt(server, _) => {
+                server.place.write("payload", payload);
+                mosquitto(server, "mosquitto_pub", &["-t", topic, "-f", "payload"]).exits(0);
+            }
+        }
+    }
+
+    /// Asks JetStream until it answers with no error.
+    pub(crate) fn api(&self, subject: &str, request: &str) -> Value {
+        let (reply, mut answer) = (format!("reply.{}", self.heard().len()), None);
+        let find = || {
+            let answers = self.heard().into_iter().filter(|(topic, _)| *topic == reply);
+            answers
+                .filter_map(|(_, body)| serde_json::from_slice::<Value>(&body).ok())
+                .find(|one| one["error"].is_null())
+        };
+        eventually(
+            || format!("an answer to {subject}"),
+            || {
+                self.send(&format!("$JS.API.{subject} {reply}"), request.as_bytes());
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                answer = find();
+                answer.is_some()
+            },
+        );
+        answer.unwrap()
+    }
+
+    /// The name of the one stream that JetStream has.
+    pub(crate) fn log_name(&self) -> String {
+        self.api("STREAM.NAMES", "{}")["streams"][0].as_str().unwrap().to_owned()
+    }
+}
+
+fn mosquitto(server: &Server, program: &str, arguments: &[&str]) -> Process {
+    let (host, port) = server.address.split_once(':').unwrap();
+    server.place.launch(Command::new(program).args(["-h", host, "-p", port, "-q", "1"]).args(arguments), program.into())
+}
+
+fn listen(stream: TcpStream, writer: &Mutex<TcpStream>, heard: &Mutex<Messages>) -> Option<()> {
+    let (mut reader, mut line) = (BufReader::new(stream), String::new());
+    while reader.read_line(&mut line).ok()? > 0 {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["PING"] => writer.lock().unwrap().write_all(b"PONG\r\n").ok()?,
+            ["MSG", subject, .., length] => {
+                let mut payload = vec![0; length.parse().ok()?];
+                reader.read_exact(&mut payload).ok()?;
+                heard.lock().unwrap().push((subject.to_owned(), payload));
+            }
+            _ => {}
+        }
+        line.clear();
+    }
+    None
+}
