@@ -83,7 +83,8 @@ impl Log {
 }
 
 pub(crate) async fn last_batch(berth: &Berth, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
-    let subject = berth.wrapping.name(Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) });
+    let subject =
+        berth.wrapping.name(Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) });
     let last = Log::open(berth).await?.last(&subject).await?;
     Ok(last.and_then(|(_, payload)| berth.unpack(&subject, &payload).pop()))
 }
@@ -203,9 +204,14 @@ impl Cursor {
             reply_to,
             offset,
             delivered: 0,
-            backlog,
+            filter,
+            backlog_end,
             outstanding: 0,
         })
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.offset <= self.backlog_end
     }
 
     /// A message's batches, and when it was stored. `None` if a request ran out with nothing.
@@ -219,10 +225,15 @@ impl Cursor {
                 match (status, std::mem::take(&mut self.outstanding) == PULL_MESSAGES) {
                     (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,
                     // What was awaited may have expired since.
- (StatusCode::TIMEOUT, true) if self.has_backlog() => {
-    self.backlog_end = self.log.last(&self.filter).await?.map_or(0, |(sequence, _)| sequence).min(self.backlog_end);
- }
- (StatusCode::TIMEOUT, true) => {}
+                    (StatusCode::TIMEOUT, true) if self.has_backlog() => {
+                        self.backlog_end = self
+                            .log
+                            .last(&self.filter)
+                            .await?
+                            .map_or(0, |(sequence, _)| sequence)
+                            .min(self.backlog_end);
+                    }
+                    (StatusCode::TIMEOUT, true) => {}
                     _ => {
                         return Err(failure(format!(
                             "JetStream ended a read: {status} {}",

@@ -104,9 +104,9 @@ impl View {
         Some(seen)
     }
 
-    /// Of an event that `project` gave nothing of: whether it would have, had the event had fields.
+    /// Of an event that `project` gave nothing of: whether that is only because it is opaque.
     pub fn withholds(&self, parsed: &Parsed<'_>) -> bool {
-        parsed.event.content_type == ContentType::Opaque && self.matching(parsed).next().is_some()
+        parsed.event.content_type == ContentType::Opaque && self.passing(parsed, Filter::accepts).next().is_some()
     }
 
     fn project_fields<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
@@ -187,8 +187,12 @@ impl View {
     }
 
     fn matching(&self, parsed: &Parsed<'_>) -> impl Iterator<Item = &Scope> {
+        self.passing(parsed, Filter::grants)
+    }
+
+    fn passing(&self, parsed: &Parsed<'_>, passes: fn(&Filter, &Parsed<'_>) -> bool) -> impl Iterator<Item = &Scope> {
         let selected = self.0.iter().filter(move |scope| scope.rate.is_none_or(|rate| parsed.is_selected_at(rate)));
-        selected.filter(move |scope| scope.filter.as_ref().is_none_or(|filter| filter.accepts(parsed)))
+        selected.filter(move |scope| scope.filter.as_ref().is_none_or(|filter| passes(filter, parsed)))
     }
 }
 

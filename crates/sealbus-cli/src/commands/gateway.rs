@@ -57,9 +57,12 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     let stream = StreamName::parse_in(&flags.stream, home.identity()?.name.domain())?;
     let settings =
         |name| Settings { home: home.clone(), stream: stream.clone(), name, files: files.clone(), paths: flags.paths };
-    let gateway = match Gateway::start(client.clone(), settings(name)).await {
-        Err(GatewayError::NameInUse(_)) if flags.name.is_none() => {
-            let name = format!("port-{}", listener.address.port());
+    // Once it has had that name it keeps it, whichever gateway starts first.
+    let by_port = format!("port-{}", listener.address.port());
+    let name = if flags.name.is_none() && Gateway::is_known(&home, &stream, &by_port) { by_port.clone() } else { name };
+    let gateway = match Gateway::start(client.clone(), settings(name.clone())).await {
+        Err(GatewayError::NameInUse(_)) if flags.name.is_none() && name != by_port => {
+            let name = by_port;
             say!(
                 "note: another gateway of {} runs in this home, so this one is as if with --name {name}",
                 flags.stream
@@ -70,7 +73,7 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     };
     let (mut stop, (may_publish, may_subscribe)) = (Stop::listen()?, gateway.abilities());
     for (action, _) in [("publish", may_publish), ("subscribe", may_subscribe)].iter().filter(|(_, may)| !may) {
-        say!("note: {} has no grant to {action}, so its clients cannot until it gets one", client.name());
+        say!("note: {} has no grant to {action}; until it gets one, clients that try to are refused", client.name());
     }
     let protocol = if files.tls.is_some() { "MQTT over TLS" } else { "MQTT" };
     say!("ready: {protocol} gateway for {}, listening on {}", flags.stream, listener.address);

@@ -28,10 +28,7 @@ fn a_list_invites_everyone_or_nobody() {
     assert!(files.len() == 21 && files.iter().all(|file| file.metadata().unwrap().permissions().mode() & 0o077 == 0));
     let joins = ["pump", "meter-0", "meter-19"].map(|name| domain.spawn(name, &format!("join invites/{name}.invite")));
     joins.into_iter().for_each(|join| _ = join.exits(0));
-    assert_eq!(
-        domain.run("pump", "status --json", 0).json()["roles"],
-        serde_json::json!(["device", "north", "old"])
-    );
+    assert_eq!(domain.run("pump", "status --json", 0).json()["roles"], serde_json::json!(["device", "north", "old"]));
 
     domain.write("list", "meter-1\nnew\n");
     domain.run("admin", "invite --from list --out invites", 2).says("meter-1.invite exists");

@@ -85,12 +85,12 @@ impl Collector {
 async fn publish(
     publisher: Publisher,
     topic: Option<String>,
-    mut queue: mpsc::UnboundedReceiver<Frame>,
+    mut queue: mpsc::UnboundedReceiver<(Frame, usize)>,
     shared: Arc<Shared>,
 ) -> Result<(), Error> {
     let forward = async {
-        while let Some(frame) = queue.recv().await {
-            shared.room.add_permits(weight(&frame));
+        while let Some((frame, weight)) = queue.recv().await {
+            shared.room.add_permits(weight);
             let event = topic.iter().try_fold(frame.into_event(), |event, topic| Event::with_topic(event, topic));
             let event = event.map_err(|error| Error::Invalid(error.to_string()))?;
             match patiently(|| publisher.publish(event.clone())).await {
@@ -117,14 +117,30 @@ async fn publish(
     Ok(())
 }
 
-fn weight(frame: &Frame) -> usize {
-    frame.data().len() + FRAME_OVERHEAD_BYTES
+/// What a reader knows of its connection's frames so far.
+#[derive(Default)]
+struct Flow {
+    has_data: bool,
+    /// The last configuration of each source. Holding it keeps its address from being used for another.
+    configs: HashMap<u16, Config>,
+}
+
+impl Flow {
+    /// A frame keeps its configuration alive, so the first with each one pays for that.
+    fn weigh(&mut self, frame: &Frame) -> usize {
+        let (config, idcode) = (frame.config(), frame.header().idcode);
+        let is_paid = self.configs.get(&idcode).is_some_and(|last| std::ptr::eq(last.body(), config.body()));
+        if !is_paid {
+            self.configs.insert(idcode, config.clone());
+        }
+        frame.data().len() + FRAME_OVERHEAD_BYTES + if is_paid { 0 } else { config.body().len() }
+    }
 }
 
 struct Reader {
     device: Device,
     shared: Arc<Shared>,
-    queue: mpsc::UnboundedSender<Frame>,
+    queue: mpsc::UnboundedSender<(Frame, usize)>,
     stopping: watch::Receiver<bool>,
 }
 
@@ -141,18 +157,18 @@ impl Reader {
                 opened = opening => opened,
                 _ = stopping.wait_for(|is_stopping| *is_stopping) => return,
             };
-            let mut has_data = false;
+            let mut flow = Flow::default();
             let trouble = match opened {
-                Ok(socket) => match self.converse(socket, &mut has_data).await {
+                Ok(socket) => match self.converse(socket, &mut flow).await {
                     Ok(()) => return,
                     Err(trouble) => trouble.to_string(),
                 },
                 Err(trouble) => trouble.to_string(),
             };
-            if has_data {
+            if flow.has_data {
                 backoff.reset();
             }
-            if has_data || last_trouble.as_ref() != Some(&trouble) {
+            if flow.has_data || last_trouble.as_ref() != Some(&trouble) {
                 tracing::warn!("{}: {trouble}; trying again, and missing what it measures until then", self.device);
             }
             (last_trouble, pause) = (Some(trouble), backoff.next_pause());
@@ -160,14 +176,14 @@ impl Reader {
     }
 
     /// Returns `Ok` when the gateway is stopping.
-    async fn converse(&self, mut socket: Socket, has_data: &mut bool) -> io::Result<()> {
+    async fn converse(&self, mut socket: Socket, flow: &mut Flow) -> io::Result<()> {
         let mut dialogue = Dialogue::new(self.device.idcode, self.shared.wants_config3, system_time());
         let mut buffer = Vec::with_capacity(if self.device.is_udp { MAX_DATAGRAM_BYTES } else { 8 << 10 });
         let (mut ticks, mut stopping) = (tokio::time::interval(Duration::from_secs(1)), self.stopping.clone());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut stopped = std::pin::pin!(async { _ = stopping.wait_for(|is_stopping| *is_stopping).await });
         let outcome = loop {
-            self.obey(&mut dialogue, &mut socket, has_data).await;
+            self.obey(&mut dialogue, &mut socket, flow).await;
             tokio::select! {
                 received = socket.receive(&mut buffer) => match received {
                     Ok(()) => dialogue.handle_bytes(&buffer, system_time()),
@@ -187,25 +203,26 @@ impl Reader {
         // Over UDP, nothing else would tell the device that no one listens.
         let _ = socket.send(&dialogue.command(Command::Stop, system_time())).await;
         dialogue.handle_end(system_time());
-        self.obey(&mut dialogue, &mut socket, has_data).await;
+        self.obey(&mut dialogue, &mut socket, flow).await;
         outcome
     }
 
-    async fn obey(&self, dialogue: &mut Dialogue, socket: &mut Socket, has_data: &mut bool) {
+    async fn obey(&self, dialogue: &mut Dialogue, socket: &mut Socket, flow: &mut Flow) {
         let Self { device, shared, .. } = self;
         while let Some(output) = dialogue.poll() {
             match output {
                 // Frames may still be waiting in a connection that takes no more, and reading will find its end.
                 Output::Send(command) => _ = socket.send(&command).await,
                 Output::Frame(frame) => {
-                    *has_data = true;
-                    if shared.room.available_permits() < weight(&frame) {
+                    flow.has_data = true;
+                    let weight = flow.weigh(&frame);
+                    if shared.room.available_permits() < weight {
                         let warning = "the queue is full, so devices are not being read and may drop frames";
                         shared.warnings.warn(system_time(), warning);
                     }
-                    if let Ok(room) = shared.room.acquire_many(weight(&frame) as u32).await {
+                    if let Ok(room) = shared.room.acquire_many(weight as u32).await {
                         room.forget();
-                        let _ = self.queue.send(frame);
+                        let _ = self.queue.send((frame.detached(), weight));
                     }
                 }
                 Output::Damage(damage) => {
@@ -213,6 +230,13 @@ impl Reader {
                     let mut tally = shared.tally.lock();
                     tally.damaged_parts += 1;
                     tally.damaged_bytes += damage.length;
+                }
+                Output::Misnamed { idcode, length } => {
+                    let warning = format_args!("{device}: skipped a frame that claims another IDCODE, {idcode}");
+                    shared.warnings.warn(system_time(), warning);
+                    let mut tally = shared.tally.lock();
+                    tally.damaged_parts += 1;
+                    tally.damaged_bytes += length as u64;
                 }
                 Output::Configured(config) => self.announce(&config),
             }

@@ -20,6 +20,11 @@ pub(super) enum Output {
     Send(Vec<u8>),
     Frame(Frame),
     Damage(Damage),
+    /// A device whose IDCODE was named may not speak for another.
+    Misnamed {
+        idcode: u16,
+        length: usize,
+    },
     /// The first configuration, or one that differs from the last.
     Configured(Config),
 }
@@ -27,6 +32,7 @@ pub(super) enum Output {
 pub(super) struct Dialogue {
     decoder: Decoder,
     idcode: Option<u16>,
+    named: Option<u16>,
     wants_config3: bool,
     config: Option<Config>,
     /// Requests since the last configuration came.
@@ -53,6 +59,7 @@ impl Dialogue {
         let mut dialogue = Self {
             decoder: Decoder::default(),
             idcode,
+            named: idcode,
             wants_config3,
             config: None,
             unanswered: 0,
@@ -121,6 +128,18 @@ impl Dialogue {
 
     fn digest(&mut self, now: Time) {
         while let Some(piece) = self.decoder.poll() {
+            let source = match &piece {
+                Piece::Data(frame) => Some((frame.header(), frame.data().len())),
+                Piece::Unfit(data, _) => Header::read(data),
+                Piece::Config(config) => Some((config.header(), config.body().len())),
+                Piece::Damage(_) | Piece::Command(..) => None,
+            };
+            if let Some((header, length)) =
+                source.filter(|(header, _)| self.named.is_some_and(|own| own != header.idcode))
+            {
+                self.outputs.push_back(Output::Misnamed { idcode: header.idcode, length });
+                continue;
+            }
             match piece {
                 Piece::Data(frame) => self.take_frame(frame, now),
                 Piece::Unfit(data, damage) => {
@@ -206,6 +225,7 @@ mod tests {
             Output::Send(command) => format!("command {}", command[15]),
             Output::Frame(_) => "frame".into(),
             Output::Damage(_) => "damage".into(),
+            Output::Misnamed { idcode, .. } => format!("claims {idcode}"),
             Output::Configured(_) => "configured".into(),
         };
         std::iter::from_fn(|| dialogue.poll()).map(word).collect::<Vec<_>>().join(", ")
@@ -225,6 +245,14 @@ mod tests {
         dialogue.handle_bytes(&[source.data(0), source.capture([1])].concat(), at(0));
         assert_eq!(outputs(&mut dialogue), "command 5, command 2, configured, frame, frame");
         assert!(dialogue.handle_tick(at(10)).is_ok() && dialogue.handle_tick(at(11)).is_err());
+    }
+
+    #[test]
+    fn a_named_device_cannot_speak_for_another() {
+        let (own, other, mut dialogue) =
+            (Source::new(60, &["A"]), Source::new(61, &["B"]), Dialogue::new(Some(60), false, at(0)));
+        dialogue.handle_bytes(&[other.data(0), other.capture([1]), own.capture([1])].concat(), at(0));
+        assert_eq!(outputs(&mut dialogue), "command 5, claims 61, claims 61, claims 61, command 2, configured, frame");
     }
 
     #[test]

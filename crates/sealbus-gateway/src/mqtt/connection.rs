@@ -21,6 +21,8 @@ use crate::WRITE_LIMIT;
 
 /// For TLS, and again for CONNECT and the check of its password. Small devices are slow at both.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
+/// Longer than a password takes to check, so that a refusal's time does not show which names exist.
+const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 /// For a closing connection's last packets.
 const LINGER: Duration = Duration::from_secs(2);
 /// What is read at once from a quiet client, and from a busy one.
@@ -139,7 +141,11 @@ async fn authenticate(connect: &Connect, shared: &Shared) -> Result<Arc<User>, R
         let _turn = turn;
         users.authenticate(&name, &password)
     };
-    blocking(check).await.ok_or(Refusal::BadUserNameOrPassword)
+    let (refuse_at, user) = (Instant::now() + REFUSAL_DELAY, blocking(check).await);
+    if user.is_none() {
+        tokio::time::sleep_until(refuse_at).await;
+    }
+    user.ok_or(Refusal::BadUserNameOrPassword)
 }
 
 /// A link in the hub, for as long as this lives.

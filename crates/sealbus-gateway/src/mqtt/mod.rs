@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use rmqtt_codec::v5::DisconnectReasonCode as Reason;
 use sealbus::{Client, Error, Publisher, StartAt, SubscribeOptions};
 use sealbus_crypto::{Digest, Entropy, SystemEntropy};
-use sealbus_model::StreamName;
+use sealbus_model::{StreamName, View};
 use sealbus_net::files::Lock;
 use sealbus_net::{Home, Listener, OwnedTask, blocking, system_time};
 use tokio::sync::{Notify, Semaphore, oneshot};
@@ -53,6 +53,7 @@ pub struct Gateway {
     files: DoorFiles,
     stamp: Vec<Option<Digest>>,
     _lock: Lock,
+    _grant_follower: OwnedTask,
 }
 
 struct Shared {
@@ -72,7 +73,7 @@ impl Gateway {
     pub async fn start(client: Client, settings: Settings) -> Result<Self, GatewayError> {
         let Settings { home, stream, name, files, paths } = settings;
         let (stamp, door) = (files.stamp(), Door { users: files.load_users()?, tls: files.load_tls()? });
-        let file = format!("gateways/{stream}-{name}.mqtt");
+        let file = state_file(&stream, &name);
         let _lock = home.try_lock(&file)?.ok_or_else(|| GatewayError::NameInUse(name.clone()))?;
         let first_id = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
         let mut hub = Hub::new(stream.local().into(), first_id, system_time());
@@ -88,6 +89,7 @@ impl Gateway {
         hub.may_publish = publisher.is_some();
         let lease = home.lease()?;
         let facts = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&stream)).map(|access| &access.stream);
+        hub.allowed = allowed(&home, &stream);
         let mut options = paths.into_iter().fold(SubscribeOptions::default(), SubscribeOptions::paths);
         if facts.is_some_and(|facts| facts.mesh.is_none() && !facts.retention.time.is_zero()) {
             // The first time, the log gives the retained messages.
@@ -104,6 +106,7 @@ impl Gateway {
             hashing: Semaphore::new(cores.div_ceil(2)).into(),
             warnings: Throttle::default(),
         });
+        let _grant_follower = OwnedTask::spawn(follow_grants(home.clone(), stream, shared.clone()));
         let downlink = match Downlink::start(shared.clone(), options, (home, file), publisher.is_none()).await {
             Ok(downlink) => downlink,
             Err(error) => {
@@ -114,7 +117,12 @@ impl Gateway {
                 return Err(error);
             }
         };
-        Ok(Self { shared, publisher, downlink, files, stamp, _lock })
+        Ok(Self { shared, publisher, downlink, files, stamp, _lock, _grant_follower })
+    }
+
+    /// Whether a gateway of this name has run in the home before.
+    pub fn is_known(home: &Home, stream: &StreamName, name: &str) -> bool {
+        home.path().join(state_file(stream, name)).exists()
     }
 
     /// Whether clients may publish, and whether they may subscribe.
@@ -125,7 +133,7 @@ impl Gateway {
 
     /// Until `stop`, or until the member loses a grant. Returns how many messages clients missed.
     pub async fn run(self, listener: Listener, stop: impl Future<Output = ()>) -> Result<u64, GatewayError> {
-        let Self { shared, publisher, mut downlink, files, stamp, _lock } = self;
+        let Self { shared, publisher, mut downlink, files, stamp, _lock, _grant_follower } = self;
         let serving = shared.clone();
         let _listener =
             OwnedTask::spawn(listener.run(move |stream, permit| connection::serve(stream, permit, serving.clone())));
@@ -173,6 +181,24 @@ impl Gateway {
         pumped?;
         published.ok_or(GatewayError::NotDrained)??;
         Ok(shared.hub.lock().dropped)
+    }
+}
+
+fn state_file(stream: &StreamName, name: &str) -> String {
+    format!("gateways/{stream}-{name}.mqtt")
+}
+
+fn allowed(home: &Home, stream: &StreamName) -> Option<View> {
+    Some(home.lease().ok()??.snapshot.stream_named(stream)?.publish.as_ref()?.allowed.clone())
+}
+
+/// So that a will which could never be published is refused when its client connects.
+async fn follow_grants(home: Home, stream: StreamName, shared: Arc<Shared>) {
+    loop {
+        tokio::time::sleep(RELOAD_INTERVAL).await;
+        let (home, stream) = (home.clone(), stream.clone());
+        let newest = blocking(move || allowed(&home, &stream)).await;
+        shared.hub.lock().allowed = newest;
     }
 }
 

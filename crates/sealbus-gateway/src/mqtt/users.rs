@@ -9,7 +9,7 @@ use std::{fs, io};
 use aws_lc_rs::pbkdf2::{self, PBKDF2_HMAC_SHA256};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
-use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_crypto::{Digest, Entropy, SystemEntropy, digest};
 use sealbus_model::TopicFilter;
 use sealbus_net::files;
 use serde::{Deserialize, Serialize};
@@ -91,7 +91,7 @@ impl Users {
 
     /// It may take a good part of a second.
     pub(super) fn authenticate(&self, name: &str, password: &[u8]) -> Option<Arc<User>> {
-        // An unknown name costs what a known one does.
+        // An unknown name takes its turn at hashing as a known one does.
         let tried = self.get(name).or_else(|| self.0.values().next())?;
         let Hash { rounds, salt, digest } = tried.password.as_ref()?;
         let is_right = pbkdf2::verify(PBKDF2_HMAC_SHA256, *rounds, salt, password, digest).is_ok();
@@ -110,6 +110,11 @@ impl User {
 
     pub(super) fn may_read_some(&self, wanted: &TopicFilter) -> bool {
         self.subscribe.as_ref().is_none_or(|all| all.iter().any(|filter| filter.overlaps(wanted)))
+    }
+
+    /// It changes with the password, and is of no use in guessing it.
+    pub(super) fn password_mark(&self) -> Option<Digest> {
+        self.password.as_ref().map(|hash| digest(&[b"sealbus/v1/mqtt-password", &hash.salt, &hash.digest]))
     }
 
     pub(super) fn has_password_of(&self, other: &Self) -> bool {

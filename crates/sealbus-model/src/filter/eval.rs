@@ -10,13 +10,15 @@ use crate::{Event, Parsed, Time};
 
 type Truth = Option<bool>;
 
-pub(super) fn truth(expr: &Expr, parsed: &Parsed<'_>) -> Truth {
-    Context { event: parsed.event, object: parsed.fields() }.truth(expr)
+/// With `is_unread`, nothing is known of any field, not even that it is absent.
+pub(super) fn truth(expr: &Expr, parsed: &Parsed<'_>, is_unread: bool) -> Truth {
+    Context { event: parsed.event, object: parsed.fields(), is_unread }.truth(expr)
 }
 
 struct Context<'a> {
     event: &'a Event,
     object: &'a Object<'a>,
+    is_unread: bool,
 }
 
 impl<'a> Context<'a> {
@@ -25,8 +27,9 @@ impl<'a> Context<'a> {
             Expr::And(terms) => all(terms.iter().map(|term| self.truth(term))),
             Expr::Or(terms) => any(terms.iter().map(|term| self.truth(term))),
             Expr::Not(inner) => not(self.truth(inner)),
+            Expr::Any(..) | Expr::Test(Operand::Field(_), Test::Null { .. }) if self.is_unread => None,
             Expr::Any(path, inner) => any(elements(path.values(self.object)).iter().map(|element| match element {
-                Value::Object(object) => Context { event: self.event, object }.truth(inner),
+                Value::Object(object) => Context { object, ..*self }.truth(inner),
                 _ => None,
             })),
             Expr::Test(subject, test) => self.test(subject, test),

@@ -49,7 +49,13 @@ impl Filter {
     }
 
     pub(crate) fn accepts(&self, parsed: &Parsed<'_>) -> bool {
-        eval::truth(&self.0, parsed) == Some(true)
+        eval::truth(&self.0, parsed, false) == Some(true)
+    }
+
+    /// In a grant, an opaque event passes only if it would whatever its fields. Otherwise JSON with one flaw, which
+    /// its reader may well forgive, would pass a test for absence.
+    pub(crate) fn grants(&self, parsed: &Parsed<'_>) -> bool {
+        eval::truth(&self.0, parsed, parsed.event.content_type == crate::ContentType::Opaque) == Some(true)
     }
 
     /// A filter that this one implies, and that reads only what every one of `lists` shows. `None` is "always true".

@@ -113,6 +113,12 @@ impl Frame {
         event.frame.as_deref()
     }
 
+    /// A copy whose data does not keep alive the buffer from which this was read.
+    #[must_use]
+    pub fn detached(self) -> Self {
+        Self { data: Bytes::copy_from_slice(&self.data), ..self }
+    }
+
     pub fn into_event(self) -> Event {
         let time = Some(self.time());
         let (content_type, content, frame) = (ContentType::Json, Bytes::new(), Some(Arc::new(self)));

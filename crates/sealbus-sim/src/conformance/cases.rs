@@ -12,6 +12,7 @@ pub(super) fn all() -> Vec<Case> {
         grants_that_change(),
         nested_records(),
         beyond_fields(),
+        flawed_json(),
         ranges_and_strings(),
         indexed_grants_that_overlap_and_change(),
     ]
@@ -134,6 +135,24 @@ fn beyond_fields() -> Case {
         expect("named", &[r#"{"n":1} | plant/7 | 1999-12-31T00:00:00Z"#]),
     ];
     Case { name: "a field list hides topic, time, metadata and opaque events", index: None, steps }
+}
+
+fn flawed_json() -> Case {
+    let flawed = |text: &'static str| Event::opaque(text).expect("small").with_topic("open").expect("a topic");
+    let steps = vec![
+        grant("absent", "restricted IS NULL", ""),
+        grant("negated", "NOT restricted IS NOT NULL AND NOT ANY(tags, kind = 'secret')", ""),
+        grant("either", "restricted IS NULL OR $topic = 'open'", ""),
+        subscribe("absent", ""),
+        subscribe("negated", ""),
+        subscribe("either", "restricted IS NULL"),
+        Step::Publish(vec![flawed(r#"{"restricted":NaN}"#).with_time("1999-12-31".parse().expect("a date"))]),
+        publish(&[r#"{"tags":[]}"#]),
+        expect("absent", &[r#"{"tags":[]}"#]),
+        expect("negated", &[r#"{"tags":[]}"#]),
+        expect("either", &[r#"{"restricted":NaN} | open | 1999-12-31T00:00:00Z"#, r#"{"tags":[]}"#]),
+    ];
+    Case { name: "an opaque event passes no grant's test for an absent field", index: None, steps }
 }
 
 fn ranges_and_strings() -> Case {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rmqtt_codec::v5::{
     Connect, ConnectAck, ConnectAckReason as Refusal, Disconnect, DisconnectReasonCode as Reason, LastWill, Packet,
 };
-use sealbus_model::Time;
+use sealbus_model::{Parsed, Time};
 use tokio::sync::Notify;
 
 use super::link::{Link, MAX_TOPIC_ALIASES};
@@ -36,7 +36,10 @@ impl Hub {
         let Arrival { version, mut connect, user, wake } = arrival;
         let will = connect.last_will.take().map(|will| self.check_will(will, &user, now)).transpose()?;
         match &*connect {
-            _ if self.is_closing => return Err(Refusal::ServerUnavailable),
+            // A will waits for no room, so clients that come and go could otherwise queue them without end.
+            _ if self.is_closing || (will.is_some() && self.is_uplink_full()) => {
+                return Err(Refusal::ServerUnavailable);
+            }
             Connect { auth_method: Some(_), .. } => return Err(Refusal::BadAuthenticationMethod),
             Connect { auth_data: Some(_), .. } => return Err(Refusal::ProtocolError),
             _ if connect.client_id.len() > MAX_CLIENT_ID_BYTES => return Err(Refusal::ClientIdentifierNotValid),
@@ -81,7 +84,8 @@ impl Hub {
     /// Ends the sessions of users who are gone or have a new password, and holds the others to their new topics.
     pub(in crate::mqtt) fn set_users(&mut self, users: &Users, now: Time) {
         for id in self.sessions.keys().copied().collect::<Vec<_>>() {
-            let session = self.session(id);
+            // What an ended session passes on can overflow and end another.
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
             match users.get(&session.user.name).filter(|user| user.has_password_of(&session.user)) {
                 Some(user) if *user == session.user => continue,
                 Some(user) => self.set_user(id, user.clone()),
@@ -99,7 +103,7 @@ impl Hub {
     pub(super) fn set_user(&mut self, id: SessionId, user: Arc<User>) {
         let session = self.session(id);
         session.will.take_if(|will| !user.may_publish(&will.message.topic));
-        let freed = session.outbox.discard(|message| !user.may_read(&message.topic));
+        let freed = session.outbox.withdraw(|message| !user.may_read(&message.topic));
         session.user = user;
         self.queued_bytes -= freed;
     }
@@ -125,10 +129,10 @@ impl Hub {
 
     /// Does what is due for a session that has no link.
     pub(super) fn review(&mut self, id: SessionId, now: Time) {
-        if self.sessions[&id].has_expired(now) {
-            self.end_session(id, now);
-        } else if self.sessions[&id].is_will_due(now) {
-            self.publish_will(id, now);
+        match self.sessions.get(&id) {
+            Some(session) if session.has_expired(now) => self.end_session(id, now),
+            Some(session) if session.is_will_due(now) => self.publish_will(id, now),
+            _ => {}
         }
     }
 
@@ -148,6 +152,9 @@ impl Hub {
             _ if !message.response_topic.as_deref().is_none_or(is_topic_name) => Err(Refusal::ProtocolError),
             Err(sealbus::EventError::BadTopic) => Err(Refusal::TopicNameInvalid),
             Err(_) => Err(Refusal::QuotaExceeded),
+            Ok(event) if self.allowed.as_ref().is_some_and(|grants| !grants.admits(&Parsed::new(&event))) => {
+                Err(Refusal::NotAuthorized)
+            }
             Ok(_) if self.may_publish && user.may_publish(&message.topic) && !is_reserved(&message.topic) => {
                 Ok(Will { message, delay })
             }

@@ -92,6 +92,7 @@ impl Hub {
         let sent = session.outbox.write(link, out, now);
         self.queued_bytes -= sent.freed;
         session.is_overflowing &= session.outbox.bytes() > SHORT_QUEUE_BYTES / 2;
+        session.knows_of_loss &= session.is_overflowing;
         if sent.count > 0 {
             link.served_at = now;
             self.is_dirty |= session.is_persistent();
@@ -126,12 +127,14 @@ impl Hub {
             return session.link.and_then(|link| self.links.get_mut(&link)).map_or((), |link| link.wake_up());
         }
         self.dropped += 1;
+        // A client that asked for assured delivery has no other way to hear of it. Closing it for each message would
+        // keep it from ever catching up.
+        let to_close = session.link.filter(|_| is_assured && !std::mem::replace(&mut session.knows_of_loss, true));
         if !std::mem::replace(&mut session.is_overflowing, true) {
-            let (text, link) = (format!("{session} is too far behind, and is missing messages"), session.link);
+            let text = format!("{session} is too far behind, and is missing messages");
             self.report_loss(&text, now);
-            // A client that asked for assured delivery has no other way to hear of it.
-            link.filter(|_| is_assured).into_iter().for_each(|link| self.close(link, Some(Reason::QuotaExceeded), now));
         }
+        to_close.into_iter().for_each(|link| self.close(link, Some(Reason::QuotaExceeded), now));
     }
 
     fn report_loss(&mut self, text: &str, now: Time) {
@@ -141,8 +144,10 @@ impl Hub {
     }
 
     fn distribute(&mut self, message: &Arc<Message>, mut routes: Vec<Route>, now: Time) {
+        // A notice that went out since the routes were found may have ended a session.
         routes.retain(|(id, subscription)| {
-            !(subscription.no_local && message.origin == Some(*id)) && self.sessions[id].user.may_read(&message.topic)
+            !(subscription.no_local && message.origin == Some(*id))
+                && self.sessions.get(id).is_some_and(|session| session.user.may_read(&message.topic))
         });
         let mut shared: Vec<Route> = routes.extract_if(.., |(_, subscription)| subscription.is_shared()).collect();
 

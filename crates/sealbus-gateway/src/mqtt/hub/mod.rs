@@ -26,7 +26,7 @@ pub(super) use publish::{Outgoing, Receipt};
 use retained::Retained;
 use rmqtt_codec::v5::{DisconnectReasonCode as Reason, Packet};
 use routes::Routes;
-use sealbus_model::Time;
+use sealbus_model::{Time, View};
 use session::Session;
 use tokio::sync::Notify;
 
@@ -55,6 +55,8 @@ pub(super) struct Hub {
     /// What the gateway's own grants allow.
     pub(super) may_publish: bool,
     pub(super) may_subscribe: bool,
+    /// Its grants to publish, as last seen. The publisher has the last word.
+    pub(super) allowed: Option<View>,
     is_closing: bool,
     /// Something that `save` covers has changed.
     is_dirty: bool,
@@ -83,6 +85,7 @@ impl Hub {
             has_uplink_work: Arc::default(),
             may_publish: false,
             may_subscribe: false,
+            allowed: None,
             is_closing: false,
             is_dirty: true,
             last_id: first_id,

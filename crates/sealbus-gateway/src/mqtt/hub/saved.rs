@@ -1,10 +1,11 @@
 //! What outlasts the process: retained messages, persistent sessions and wills.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::Digest;
 use sealbus_model::Time;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -13,13 +14,15 @@ use super::routes::Subscription;
 use super::session::{Outbox, Session, Will};
 use super::{Hub, SessionId};
 use crate::mqtt::message::Message;
-use crate::mqtt::users::Users;
+use crate::mqtt::users::{User, Users};
 
 #[derive(Serialize, Deserialize)]
 pub(in crate::mqtt) struct Saved {
     /// Nothing happened after it was saved.
     is_final: bool,
-    retained: Vec<Arc<Message>>,
+    /// Each once, however many sessions wait for it. The rest refers to them by index.
+    messages: Vec<Arc<Message>>,
+    retained: Vec<usize>,
     sessions: Vec<SavedSession>,
 }
 
@@ -31,6 +34,7 @@ impl Stored for Saved {
 struct SavedSession {
     id: SessionId,
     user: String,
+    password: Option<Digest>,
     client_id: String,
     expiry: Duration,
     /// `None` if it was connected.
@@ -38,7 +42,7 @@ struct SavedSession {
     will: Option<Will>,
     subscriptions: Vec<Arc<Subscription>>,
     unreleased: BTreeSet<NonZeroU16>,
-    outbox: Outbox,
+    outbox: Outbox<usize>,
 }
 
 impl Hub {
@@ -47,9 +51,18 @@ impl Hub {
         if !std::mem::take(&mut self.is_dirty) && !is_final {
             return None;
         }
+        let (mut messages, mut indexes) = (Vec::new(), HashMap::new());
+        let mut index_of = |message: &Arc<Message>| {
+            Some(*indexes.entry(Arc::as_ptr(message)).or_insert_with(|| {
+                messages.push(message.clone());
+                messages.len() - 1
+            }))
+        };
+        let retained = self.retained.all().filter_map(&mut index_of).collect();
         let save = |(id, session): (&SessionId, &Session)| SavedSession {
             id: *id,
             user: session.user.name.clone(),
+            password: session.user.password_mark(),
             client_id: session.client_id.clone(),
             expiry: session.expiry,
             left_at: session.link.is_none().then_some(session.left_at),
@@ -57,23 +70,25 @@ impl Hub {
             subscriptions: session.subscriptions.values().filter(|_| session.is_persistent()).cloned().collect(),
             // An id that was released after this, and used again, would make a new message look like a repeat.
             unreleased: if is_final { session.unreleased.clone() } else { BTreeSet::new() },
-            outbox: if session.is_persistent() { session.outbox.clone() } else { Outbox::default() },
+            outbox: if session.is_persistent() { session.outbox.map(&mut index_of) } else { Outbox::default() },
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.is_worth_saving()).map(save).collect();
-        Some(Saved { is_final, retained: self.retained.all().cloned().collect(), sessions })
+        Some(Saved { is_final, messages, retained, sessions })
     }
 
-    /// Sessions of users who are gone are left out. Wills that are due go out with the next tick.
+    /// Sessions of users who are gone, or have a new password, are left out. Wills that are due go out with the next tick.
     pub(in crate::mqtt) fn restore(&mut self, saved: Saved, users: Option<&Users>, now: Time) {
-        saved.retained.iter().for_each(|message| _ = self.retained.replace(message));
-        for SavedSession { id, user, client_id, expiry, left_at, will, subscriptions, unreleased, mut outbox } in
+        let message = |index: &usize| saved.messages.get(*index).cloned();
+        saved.retained.iter().filter_map(message).for_each(|message| _ = self.retained.replace(&message));
+        for SavedSession { id, user, password, client_id, expiry, left_at, will, subscriptions, unreleased, outbox } in
             saved.sessions
         {
             let user = match users {
                 Some(users) => users.get(&user).cloned(),
                 None => user.is_empty().then(Arc::default),
             };
-            let Some(user) = user else { continue };
+            let Some(user) = user.filter(|user: &Arc<User>| user.password_mark() == password) else { continue };
+            let mut outbox = outbox.map(message);
             if !saved.is_final {
                 outbox.skip_ids();
             }

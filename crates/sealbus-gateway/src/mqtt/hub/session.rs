@@ -37,6 +37,8 @@ pub(super) struct Session {
     pub(super) outbox: Outbox,
     /// It has lost a message, and its queue has not been half empty since.
     pub(super) is_overflowing: bool,
+    /// It has been closed for that.
+    pub(super) knows_of_loss: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -59,6 +61,7 @@ impl Session {
             unreleased: BTreeSet::new(),
             outbox: Outbox::default(),
             is_overflowing: false,
+            knows_of_loss: false,
         }
     }
 
@@ -89,8 +92,8 @@ impl fmt::Display for Session {
 
 /// A message as one session is to get it.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Parcel {
-    pub(super) message: Arc<Message>,
+pub(super) struct Parcel<M = Arc<Message>> {
+    pub(super) message: M,
     #[serde(with = "qos_as_number")]
     pub(super) qos: QoS,
     pub(super) retain: bool,
@@ -100,19 +103,19 @@ pub(super) struct Parcel {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct InFlight {
+struct InFlight<M = Arc<Message>> {
     id: NonZeroU16,
     /// `None` once the client has it, and only the end of QoS 2 is left.
-    parcel: Option<Parcel>,
+    parcel: Option<Parcel<M>>,
 }
 
 /// Messages for a client. Methods that free some return their weight.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Outbox {
-    queue: VecDeque<Parcel>,
-    in_flight: VecDeque<InFlight>,
+#[derive(Serialize, Deserialize)]
+pub(super) struct Outbox<M = Arc<Message>> {
+    queue: VecDeque<Parcel<M>>,
+    in_flight: VecDeque<InFlight<M>>,
     /// In flight on an earlier connection, and to be sent again on this one.
-    to_resend: VecDeque<InFlight>,
+    to_resend: VecDeque<InFlight<M>>,
     last_id: u16,
     bytes: usize,
 }
@@ -124,7 +127,45 @@ pub(super) struct Sent {
     pub(super) count: usize,
 }
 
+impl<M> Default for Outbox<M> {
+    fn default() -> Self {
+        Self { queue: VecDeque::new(), in_flight: VecDeque::new(), to_resend: VecDeque::new(), last_id: 0, bytes: 0 }
+    }
+}
+
+impl<M> Outbox<M> {
+    /// The same, with each message in another form. One that has no such form is left out.
+    pub(super) fn map<N>(&self, mut change: impl FnMut(&M) -> Option<N>) -> Outbox<N> {
+        let mut parcel = |Parcel { message, qos, retain, subscription_ids, group }: &Parcel<M>| {
+            let (subscription_ids, group) = (subscription_ids.clone(), group.clone());
+            Some(Parcel { message: change(message)?, qos: *qos, retain: *retain, subscription_ids, group })
+        };
+        let [in_flight, to_resend] = [&self.in_flight, &self.to_resend].map(|all| {
+            all.iter().map(|one| InFlight { id: one.id, parcel: one.parcel.as_ref().and_then(&mut parcel) }).collect()
+        });
+        Outbox {
+            queue: self.queue.iter().filter_map(parcel).collect(),
+            in_flight,
+            to_resend,
+            last_id: self.last_id,
+            bytes: self.bytes,
+        }
+    }
+}
+
 impl Outbox {
+    /// Like `discard`, but those that were sent are not sent again either. At QoS 2 their ids are still released.
+    pub(super) fn withdraw(&mut self, is_forbidden: impl Fn(&Message) -> bool) -> usize {
+        for all in [&mut self.in_flight, &mut self.to_resend] {
+            all.retain_mut(|one| {
+                one.parcel
+                    .take_if(|parcel| is_forbidden(&parcel.message))
+                    .is_none_or(|gone| gone.qos == QoS::ExactlyOnce)
+            });
+        }
+        self.discard(is_forbidden)
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }

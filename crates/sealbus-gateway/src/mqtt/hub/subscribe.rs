@@ -114,7 +114,11 @@ impl Hub {
     }
 
     fn send_retained(&mut self, id: SessionId, subscription: &Subscription, now: Time) {
-        let Some(session) = self.sessions.get(&id).filter(|session| !session.is_overflowing) else { return };
+        let Some(session) = self.sessions.get(&id) else { return };
+        // Looking would cost much and bring nothing, and the client must not take silence for an answer.
+        if session.is_overflowing {
+            return session.link.into_iter().for_each(|link| self.close(link, Some(Reason::QuotaExceeded), now));
+        }
         let readable = self.retained.matching(&subscription.filter).filter(|one| session.user.may_read(&one.topic));
         let parcels: Vec<Parcel> =
             readable.map(|message| Parcel { retain: true, ..Parcel::new(message.clone(), subscription) }).collect();

@@ -317,3 +317,90 @@ fn aliases_are_resolved_and_breaches_of_the_protocol_close_the_link() {
         assert_eq!(rig.closing_reason(link), reason);
     }
 }
+
+fn users(password: &str, topics: &str) -> crate::mqtt::users::Users {
+    let hash = format!("pbkdf2-sha256$1${password}${}", "A".repeat(43));
+    crate::mqtt::users::Users::parse(&format!("version = 1\n[users.u]\npassword = '{hash}'\nsubscribe = ['{topics}']"))
+        .unwrap()
+}
+
+fn leaving(topic: &str, bytes: usize) -> v5::Connect {
+    let mut connect = with_will(client("", 0), 0);
+    let will = connect.last_will.as_mut().unwrap();
+    (will.topic, will.message) = (topic.into(), vec![0; bytes].into());
+    connect
+}
+
+#[test]
+fn a_notice_that_ends_a_session_does_not_upset_the_message_that_caused_it() {
+    let mut rig = Rig::new();
+    let link = rig.subscriber(client("full", 0), "r/#", QoS::AtLeastOnce);
+    let notices = vec![("$SYS/#".into(), v5::SubscriptionOptions { qos: QoS::AtLeastOnce, ..Default::default() })];
+    rig.send(
+        link,
+        Packet::Subscribe(v5::Subscribe {
+            packet_id: FIRST,
+            id: None,
+            user_properties: vec![],
+            topic_filters: notices,
+        }),
+    );
+    for number in 0..65 {
+        let event = Event::opaque(vec![0; (1 << 20) - 324]).unwrap().with_topic(&format!("r/{number:02}")).unwrap();
+        rig.hub.deliver(&event.with_metadata("$mqtt.retain", "1").unwrap(), rig.now);
+    }
+    assert_eq!(rig.closing_reason(link), Reason::QuotaExceeded);
+}
+
+#[test]
+fn the_first_assured_loss_closes_a_client_even_after_another_loss() {
+    let mut rig = Rig::new();
+    let link = rig.subscriber(client("slow", 0), "t", QoS::AtLeastOnce);
+    let event = Event::opaque(vec![0; 1 << 20]).unwrap().with_topic("t").unwrap();
+    (0..70).for_each(|_| rig.hub.deliver(&event.clone().with_metadata("$mqtt.qos", "0").unwrap(), rig.now));
+    assert!(rig.hub.dropped > 0 && !rig.hub.sessions.is_empty());
+    rig.hub.deliver(&event, rig.now);
+    assert_eq!(rig.closing_reason(link), Reason::QuotaExceeded);
+}
+
+#[test]
+fn a_will_is_refused_if_the_grant_denies_it_or_the_publisher_is_behind() {
+    let mut rig = Rig::new();
+    rig.hub.allowed = Some(View::new([sealbus_sim::scope("$topic = 'ok'", "")]));
+    assert_eq!(rig.try_connect(leaving("no", 1)), Err(ConnectAckReason::NotAuthorized));
+    let mut come_and_go = |_| rig.try_connect(leaving("ok", 60_000)).map(|link| rig.hub.remove_link(link, rig.now));
+    assert_eq!((0..100).try_for_each(&mut come_and_go), Err(ConnectAckReason::ServerUnavailable));
+    assert!(rig.carry().len() < 100 && rig.try_connect(leaving("ok", 1)).is_ok());
+}
+
+#[test]
+fn a_message_for_many_sessions_is_saved_once() {
+    let mut rig = Rig::new();
+    (0..50).for_each(|number| _ = rig.subscriber(client(&number.to_string(), 60), "t", QoS::AtLeastOnce));
+    rig.deliver("t", vec![7; 100_000]);
+    assert!(rig.hub.save(true).unwrap().to_stored().len() < 200_000);
+    rig.restart(true);
+    let link = rig.connect(client("49", 60)).0;
+    assert_eq!(rig.messages(link)[0].payload, vec![7; 100_000]);
+}
+
+#[test]
+fn a_restart_does_not_keep_what_a_user_has_lost_meanwhile() {
+    for (later, resent) in
+        [(users("AAAA", "t"), Some(1)), (users("AAAA", "other"), Some(0)), (users("BBBA", "t"), None)]
+    {
+        let (mut rig, user) = (Rig::new(), users("AAAA", "t").get("u").unwrap().clone());
+        let link = rig.subscriber(client("c", 60), "t", QoS::AtLeastOnce);
+        let session = rig.hub.links[&link].session.unwrap();
+        rig.hub.set_user(session, user);
+        rig.deliver("t", "sent, and not acknowledged");
+        assert_eq!(rig.messages(link).len(), 1);
+        let saved = rig.hub.save(true).unwrap();
+        rig.hub = Hub { last_id: 1000, ..Rig::new().hub };
+        rig.hub.restore(saved, Some(&later), rig.now);
+        let (connect, user, wake) = (client("c", 60).into(), later.get("u").unwrap().clone(), Arc::default());
+        let link = rig.hub.connect(Arrival { version: Version::Five, connect, user, wake }, rig.now).unwrap();
+        let [Packet::ConnectAck(ack), rest @ ..] = &rig.receive(link)[..] else { panic!() };
+        assert_eq!(ack.session_present.then_some(rest.len()), resent);
+    }
+}

@@ -52,7 +52,7 @@ impl Program {
             Self::Check { attribute, is_negated, check } => {
                 any(values.at(*attribute).iter().map(|value| check.truth(value))) == Some(!is_negated)
             }
-            Self::Other(expr) => eval::truth(expr, event) == Some(true),
+            Self::Other(expr) => eval::truth(expr, event, false) == Some(true),
         }
     }
 

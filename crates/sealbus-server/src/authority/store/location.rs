@@ -80,7 +80,8 @@ impl FromStr for StoreUrl {
         let is_url = ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
         let config = text.parse::<Config>().ok().filter(|config| is_url && !config.get_hosts().is_empty());
         let config = config.ok_or_else(malformed)?;
-let (servers, password) = (servers(&config), config.get_password().map(|bytes| String::from_utf8_lossy(bytes).into()));
+        let (servers, password) =
+            (servers(&config), config.get_password().map(|bytes| String::from_utf8_lossy(bytes).into()));
         let value = |name| tls.iter().rev().find_map(|pair| pair.strip_prefix(name));
         let read = |path| std::fs::read_to_string(path).map_err(|error| format!("cannot read {path}: {error}"));
         let ca = value("sslrootcert=").filter(|path| *path != "system").map(read).transpose()?;
