@@ -16,7 +16,11 @@ pub async fn measure(binary: &Path, rounds: u8, events: u64) -> Result<bool> {
         stored.push(bounded(logged.measure_within(events, nats::WINDOW)).await?);
         theirs.push(bounded(server.measure(events)).await?);
     }
-    println!("{}-byte events a second over {} with TLS, {rounds} rounds of {events}:", load::EVENT_BYTES, nats::version()?);
+    println!(
+        "{}-byte events a second over {} with TLS, {rounds} rounds of {events}:",
+        load::EVENT_BYTES,
+        nats::version()?
+    );
     let plain = summarise("plain, core NATS", theirs);
     let ratios = [summarise("sealed, core NATS", ours) / plain, summarise("sealed, JetStream", stored) / plain];
     println!("  ratios of medians: {:.2} (target: at least 1), and {:.2}", ratios[0], ratios[1]);

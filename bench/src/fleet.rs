@@ -14,7 +14,9 @@ use sealbus_crypto::stack::Modules;
 use sealbus_net::{Backoff, Home, noise, system_time};
 use sealbus_proto::link::Uplink;
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
-use sealbus_proto::wire::management::{FromAuthority, MAX_MESSAGE_BYTES, Purpose, Report, SubscriptionReport, ToAuthority};
+use sealbus_proto::wire::management::{
+    FromAuthority, MAX_MESSAGE_BYTES, Purpose, Report, SubscriptionReport, ToAuthority,
+};
 use tokio::task::{JoinSet, block_in_place};
 
 use crate::process::Server;
@@ -43,7 +45,8 @@ type Keys = Arc<[AtomicU32]>;
 
 pub async fn measure(binary: &Path, members: usize) -> Result<bool> {
     let (small, large) = (costs(binary, members / 10).await?, costs(binary, members).await?);
-    let growth = [large.memory_mib / small.memory_mib, large.return_cpu / small.return_cpu, large.rekey_cpu / small.rekey_cpu];
+    let growth =
+        [large.memory_mib / small.memory_mib, large.return_cpu / small.return_cpu, large.rekey_cpu / small.rekey_cpu];
     println!("growth for ten times the members, in memory, restart and re-keying: {growth:.1?} (target: linear)");
     Ok(large.memory_mib < MEMORY_LIMIT_MIB && large.rekey < REKEY_LIMIT && growth.iter().all(|one| *one <= MAX_GROWTH))
 }
@@ -77,12 +80,17 @@ async fn costs(binary: &Path, members: usize) -> Result<Costs> {
         ensure!(block_in_place(|| command.wait())?.success(), "rotate failed");
         rekey_cpu += (authority.cpu_seconds()? - before) / ROTATIONS as f64;
     }
-    println!("  all hold a new key {rekey:.2?} after `rotate` starts, at worst (target: under 5 s), for {rekey_cpu:.2} s of CPU");
+    println!(
+        "  all hold a new key {rekey:.2?} after `rotate` starts, at worst (target: under 5 s), for {rekey_cpu:.2} s of CPU"
+    );
 
     let before = authority.cpu_seconds()?;
     tokio::time::sleep(IDLE_TIME).await;
     let idle = (authority.cpu_seconds()? - before) / IDLE_TIME.as_secs_f64();
-    let (memory_mib, stored) = (first_peak.max(authority.peak_memory_mib()?), homes.folder().join("authority/authority.db").metadata()?.len() >> 20);
+    let (memory_mib, stored) = (
+        first_peak.max(authority.peak_memory_mib()?),
+        homes.folder().join("authority/authority.db").metadata()?.len() >> 20,
+    );
     println!("  {idle:.3} cores when idle; {stored} MiB stored; peak memory {memory_mib:.0} MiB (target: under 1024)");
     Ok(Costs { memory_mib, rekey, return_cpu, rekey_cpu })
 }
@@ -94,15 +102,18 @@ async fn enrol(homes: &Homes, authority: &Server, members: usize) -> Result<Vec<
     block_in_place(|| homes.run("authority", "invite --from list --out invites --role device"))?;
     let (invited, before, started) = (started.elapsed(), authority.cpu_seconds()?, Instant::now());
     let join = |name: &String| {
-        let (home, file) = (Home::new(homes.folder().join(name)), homes.folder().join(format!("invites/{name}.invite")));
+        let (home, file) =
+            (Home::new(homes.folder().join(name)), homes.folder().join(format!("invites/{name}.invite")));
         let runtime = tokio::runtime::Handle::current();
         // Joining waits for the disk, so each has a thread.
         tokio::task::spawn_blocking(move || {
-            let identity = runtime.block_on(sealbus_net::join(&home, &Invite::from_text(&std::fs::read_to_string(file)?)?))?;
+            let identity =
+                runtime.block_on(sealbus_net::join(&home, &Invite::from_text(&std::fs::read_to_string(file)?)?))?;
             anyhow::Ok((identity, home.pad()?))
         })
     };
-    let nodes = stream::iter(&names).map(join).buffer_unordered(JOINS_AT_ONCE).map(|joined| joined?).try_collect().await?;
+    let nodes =
+        stream::iter(&names).map(join).buffer_unordered(JOINS_AT_ONCE).map(|joined| joined?).try_collect().await?;
     let (joined, used) = (started.elapsed(), authority.cpu_seconds()? - before);
     println!("  invited in {invited:.2?}; joined in {joined:.2?}, for {used:.2} s of the authority's CPU");
     Ok(nodes)

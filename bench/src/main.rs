@@ -89,7 +89,9 @@ fn main() -> Result<()> {
             Part::Mqtt => runtime.block_on(mqtt::measure(&arguments.sealbus, arguments.rounds))?,
             Part::Phasors => phasors::measure(&arguments.sealbus)?,
             Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
-            Part::Carrier => runtime.block_on(carrier::measure(&arguments.sealbus, arguments.rounds, arguments.events))?,
+            Part::Carrier => {
+                runtime.block_on(carrier::measure(&arguments.sealbus, arguments.rounds, arguments.events))?
+            }
             Part::Fleet => runtime.block_on(fleet::measure(&arguments.sealbus, arguments.fleet))?,
             Part::Revocation => {
                 println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");

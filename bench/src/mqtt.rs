@@ -13,11 +13,11 @@ use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v3::{Codec, Connect, Packet};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
+use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
-use tokio_rustls::TlsConnector;
 use tokio_util::codec::Framed;
 
 use crate::process::{Server, write_certificate};
@@ -40,7 +40,8 @@ pub async fn measure(binary: &Path, rounds: u8) -> Result<bool> {
         let arguments = format!("gateway mqtt {STREAM} --listen 127.0.0.1:0 --cert cert.pem --key key.pem");
         Server::start(&mut deployment.homes.command(home, &arguments), "listening on ")
     };
-    let ((_near, near), (_far, far), (_mosquitto, alone)) = (gateway("publisher")?, gateway("subscriber")?, mosquitto(folder)?);
+    let ((_near, near), (_far, far), (_mosquitto, alone)) =
+        (gateway("publisher")?, gateway("subscriber")?, mosquitto(folder)?);
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(folder.join("cert.pem"))?)?;
     let tls = TlsConnector::from(Arc::new(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()));
@@ -68,15 +69,19 @@ fn mosquitto(folder: &Path) -> Result<(Server, String)> {
          listener {port} 127.0.0.1\ncertfile cert.pem\nkeyfile key.pem\n"
     );
     std::fs::write(folder.join("mosquitto.conf"), settings)?;
-    let (server, _) = Server::start(Command::new("mosquitto").current_dir(folder).args(["-c", "mosquitto.conf"]), " running")?;
+    let (server, _) =
+        Server::start(Command::new("mosquitto").current_dir(folder).args(["-c", "mosquitto.conf"]), " running")?;
     Ok((server, format!("127.0.0.1:{port}")))
 }
 
 async fn connect(tls: &TlsConnector, address: &str, name: &str) -> Result<Client> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
-    let mut client = Framed::with_capacity(tls.connect(Ipv4Addr::LOCALHOST.into(), socket).await?, Codec::default(), 64 << 10);
-    client.send(Connect { client_id: name.into(), clean_session: true, keep_alive: 600, ..Default::default() }.into()).await?;
+    let mut client =
+        Framed::with_capacity(tls.connect(Ipv4Addr::LOCALHOST.into(), socket).await?, Codec::default(), 64 << 10);
+    client
+        .send(Connect { client_id: name.into(), clean_session: true, keep_alive: 600, ..Default::default() }.into())
+        .await?;
     ensure!(matches!(client.next().await, Some(Ok((Packet::ConnectAck(_), _)))), "{address} sent no CONNACK");
     Ok(client)
 }
@@ -135,7 +140,9 @@ async fn receive(mut client: Client, credit: Arc<Semaphore>) -> Result<()> {
                 client.next().await
             }
         };
-        let Some(Ok((Packet::Publish(publish), _))) = packet else { bail!("expected message {number}, got {packet:?}") };
+        let Some(Ok((Packet::Publish(publish), _))) = packet else {
+            bail!("expected message {number}, got {packet:?}")
+        };
         load::check(number, &publish.payload)?;
         if let Some(packet_id) = publish.packet_id {
             client.feed(Packet::PublishAck { packet_id }).await?;

@@ -33,9 +33,10 @@ impl Deployment {
         let folder = tempfile::tempdir()?;
         write_certificate(folder.path())?;
         let mut command = Command::new("nats-server");
-        command
-            .current_dir(folder.path())
-            .args("--addr 127.0.0.1 --port -1 --tls --tlscert cert.pem --tlskey key.pem --jetstream --store_dir store".split(' '));
+        command.current_dir(folder.path()).args(
+            "--addr 127.0.0.1 --port -1 --tls --tlscert cert.pem --tlskey key.pem --jetstream --store_dir store"
+                .split(' '),
+        );
         let (_server, address) = Server::start(&mut command, "Listening for client connections on ")?;
         Ok(Self { address, _server, folder })
     }

@@ -32,7 +32,8 @@ pub fn measure(binary: &Path) -> Result<bool> {
         arguments += &format!(" --connect {}/{idcode}", listener.local_addr()?);
     }
     let gateway = homes.start("publisher", &arguments)?;
-    let mut devices = listeners.iter().zip(0..).map(|(listener, idcode)| greet(listener, idcode)).collect::<Result<Vec<_>>>()?;
+    let mut devices =
+        listeners.iter().zip(0..).map(|(listener, idcode)| greet(listener, idcode)).collect::<Result<Vec<_>>>()?;
     let (output, (verdict, checked)) = (subscriber.take_stdout()?, mpsc::channel());
     thread::spawn(move || verdict.send(check(output)));
 
@@ -52,8 +53,11 @@ pub fn measure(binary: &Path) -> Result<bool> {
     let frames = checked.recv_timeout(Duration::from_secs(30)).context("frames were lost")??;
     let (after, elapsed) = (used()?, started.elapsed().as_secs_f64());
 
-    println!("{DEVICES} devices at {PER_SECOND} frames a second: all {frames} frames arrived intact, in {elapsed:.2} s");
-    let cores: Vec<f64> = after.iter().zip(before).map(|(after, before)| (after - before) / f64::from(SECONDS)).collect();
+    println!(
+        "{DEVICES} devices at {PER_SECOND} frames a second: all {frames} frames arrived intact, in {elapsed:.2} s"
+    );
+    let cores: Vec<f64> =
+        after.iter().zip(before).map(|(after, before)| (after - before) / f64::from(SECONDS)).collect();
     processes.iter().zip(&cores).for_each(|((name, _), cores)| println!("  {name:<12}{cores:>6.2} cores"));
     let total: f64 = cores.iter().sum();
     println!("  {:<12}{total:>6.2} cores (target: under 1)", "in all");

@@ -96,9 +96,9 @@ impl Deployment {
         let sending = tokio::spawn(async move {
             for number in 0..events {
                 if number % STEP == 0 {
-credit.acquire().await?.forget();
-}
-publisher.publish(Event::opaque(load::event(number))?).await?;
+                    credit.acquire().await?.forget();
+                }
+                publisher.publish(Event::opaque(load::event(number))?).await?;
             }
             anyhow::Ok(publisher.finish().await?)
         });
