@@ -44,7 +44,9 @@ pub async fn measure(binary: &Path, rounds: u8) -> Result<bool> {
         (gateway("publisher")?, gateway("subscriber")?, mosquitto(folder)?);
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(folder.join("cert.pem"))?)?;
-    let tls = TlsConnector::from(Arc::new(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()));
+    let config = ClientConfig::builder_with_provider(Arc::new(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider()));
+    let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+    let tls = TlsConnector::from(Arc::new(config));
 
     let mut is_met = true;
     for qos in [QoS::AtMostOnce, QoS::AtLeastOnce] {

@@ -12,11 +12,12 @@ use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pu
 use async_nats::jetstream::context::{GetStreamError, GetStreamErrorKind};
 use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
 use async_nats::jetstream::{self, Context, ErrorCode};
-use async_nats::{Client, StatusCode, Subscriber};
+use async_nats::{StatusCode, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use sealbus_crypto::batch::Batch;
 use sealbus_crypto::digest;
-use sealbus_model::{FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_model::{FixedBytes, StreamId, Time, ViewId};
 use sealbus_net::socket;
 use sealbus_proto::carrier::{Message, Topic};
 use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
@@ -39,7 +40,7 @@ pub(crate) fn name_of(stream: StreamId) -> String {
 }
 
 pub(crate) struct Log {
-    client: Client,
+    client: nats::Connection,
     context: Context,
     stream: Stream,
     health: Health,
@@ -62,12 +63,12 @@ impl Log {
         Ok(Self { client, context, stream, health })
     }
 
-    /// The newest message under a filter, with its sequence number. Only the stream's leader answers this.
-    async fn last(&self, filter: &str) -> io::Result<Option<(u64, Bytes)>> {
+    /// The sequence number of the newest message under a filter, or zero. Only the stream's leader answers this.
+    async fn last(&self, filter: &str) -> io::Result<u64> {
         let asking = async {
             match self.stream.get_last_raw_message_by_subject(filter).await {
-                Ok(message) => Ok(Some((message.sequence, message.payload))),
-                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+                Ok(message) => Ok(message.sequence),
+                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(0),
                 Err(error) => Err(failure(error)),
             }
         };
@@ -75,6 +76,7 @@ impl Log {
     }
 
     pub(crate) async fn append(&self, Message { topic, payload }: Message) -> io::Result<()> {
+        self.client.note_progress();
         let limit = time_for(payload.len());
         let storing = async { self.context.publish(topic, payload).await?.await };
         let unstored = |error| failure(format!("JetStream did not store a message, and may be full: {error}"));
@@ -82,23 +84,21 @@ impl Log {
     }
 }
 
-pub(crate) async fn last_batch(berth: &Berth, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
-    let subject =
-        berth.wrapping.name(Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) });
-    let last = Log::open(berth).await?.last(&subject).await?;
-    Ok(last.and_then(|(_, payload)| berth.unpack(&subject, &payload).pop()))
-}
-
-/// Every view's copy of each of the publisher's batches, with when it was stored.
-pub(crate) async fn scan(berth: &Berth, signer: NodeId, mut visit: impl FnMut(Bytes, Time)) -> io::Result<()> {
-    let topic = Topic::Batches { view: None, signer: Some(signer), run: None };
+/// Each batch that is stored under the topic, with its view and when it was stored.
+pub(crate) async fn scan(berth: &Berth, topic: Topic, mut visit: impl FnMut(ViewId, Batch, Time)) -> io::Result<()> {
     let mut cursor = Cursor::open(berth, Log::open(berth).await?, topic, DeliverPolicy::All).await?;
     while cursor.has_backlog() {
-        if let Some((parts, stored_at)) = cursor.next().await? {
-            parts.into_iter().for_each(|part| visit(part, stored_at));
+        if let Some(Record { view: Some(view), parts, stored_at }) = cursor.next().await? {
+            parts.into_iter().flat_map(Batch::decode).for_each(|batch| visit(view, batch, stored_at));
         }
     }
     Ok(())
+}
+
+struct Record {
+    view: Option<ViewId>,
+    parts: Vec<Bytes>,
+    stored_at: Time,
 }
 
 /// One view, as the frames that a relay would send.
@@ -146,7 +146,7 @@ impl Reader {
             if !self.cursor.has_backlog() && !std::mem::replace(&mut self.is_caught_up, true) {
                 return Ok(Down::Signal(Signal::CaughtUp));
             }
-            let Some((parts, _)) = self.cursor.next().await? else {
+            let Some(Record { parts, .. }) = self.cursor.next().await? else {
                 if self.empty_pulls.is_multiple_of(PULLS_PER_LOOK) {
                     self.cursor.skip_other_views().await?;
                 }
@@ -181,7 +181,7 @@ struct Cursor {
 impl Cursor {
     async fn open(berth: &Berth, log: Log, topic: Topic, deliver_policy: DeliverPolicy) -> io::Result<Self> {
         let filter = berth.wrapping.name(topic);
-        let backlog_end = log.last(&filter).await?.map_or(0, |(sequence, _)| sequence);
+        let backlog_end = log.last(&filter).await?;
         let config = pull::Config {
             deliver_policy,
             ack_policy: AckPolicy::None,
@@ -214,8 +214,8 @@ impl Cursor {
         self.offset <= self.backlog_end
     }
 
-    /// A message's batches, and when it was stored. `None` if a request ran out with nothing.
-    async fn next(&mut self) -> io::Result<Option<(Vec<Bytes>, Time)>> {
+    /// `None` if a request ran out with nothing.
+    async fn next(&mut self) -> io::Result<Option<Record>> {
         loop {
             if self.outstanding == 0 {
                 self.pull().await?;
@@ -226,12 +226,7 @@ impl Cursor {
                     (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,
                     // What was awaited may have expired since.
                     (StatusCode::TIMEOUT, true) if self.has_backlog() => {
-                        self.backlog_end = self
-                            .log
-                            .last(&self.filter)
-                            .await?
-                            .map_or(0, |(sequence, _)| sequence)
-                            .min(self.backlog_end);
+                        self.backlog_end = self.log.last(&self.filter).await?.min(self.backlog_end);
                     }
                     (StatusCode::TIMEOUT, true) => {}
                     _ => {
@@ -244,7 +239,10 @@ impl Cursor {
                 return Ok(None);
             }
             let parts = self.berth.unpack(&message.subject, &message.payload);
-            let Ok(info) = message.info() else { continue };
+            let Some(info) = message.info().ok().filter(|info| info.consumer == self.consumer.cached_info().name)
+            else {
+                continue;
+            };
             if Some(info.consumer_sequence) != self.delivered.checked_add(1) {
                 return Err(failure("a message from JetStream went missing on the way"));
             }
@@ -252,7 +250,7 @@ impl Cursor {
             self.outstanding -= 1;
             let stored_at =
                 i64::try_from(info.published.unix_timestamp_nanos()).map_or(Time::MAX, Time::from_unix_nanos);
-            return Ok(Some((parts, stored_at)));
+            return Ok(Some(Record { view: self.berth.wrapping.view_of(&message.subject), parts, stored_at }));
         }
     }
 
@@ -262,6 +260,7 @@ impl Cursor {
         let expires = PULL_TIME.as_nanos();
         let request = format!(r#"{{"batch":{PULL_MESSAGES},"max_bytes":{PULL_BYTES},"expires":{expires}}}"#);
         self.outstanding = PULL_MESSAGES;
+        self.log.client.note_progress();
         self.log.client.publish_with_reply(subject, self.reply_to.clone(), request.into()).await.map_err(failure)
     }
 

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 use sealbus_net::Clock;
-use sealbus_proto::carrier::{ResendBuffer, Witness, Wrapping};
+use sealbus_proto::carrier::{ResendBuffer, Topic, Witness, Wrapping};
 use sealbus_proto::wire::carrier::Via;
 use sealbus_proto::wire::data::{Down, Signal, Start};
 use sealbus_proto::wire::partner::Testimony;
@@ -78,15 +78,23 @@ impl Berth {
 
     /// The last batch of the run that every view has, if the carrier keeps a log.
     pub async fn last_batch(&self, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
-        if self.via.has_log { jetstream::last_batch(self, signer, run).await } else { Ok(None) }
+        // Anyone can store an earlier message again, so the last in the log will not do.
+        let mut last = None::<Batch>;
+        let keep_later = |_, batch: Batch, _| {
+            last.take_if(|last| last.header().number < batch.header().number);
+            last.get_or_insert(batch);
+        };
+        if self.via.has_log {
+            let topic = Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) };
+            jetstream::scan(self, topic, keep_later).await?;
+        }
+        Ok(last.map(|batch| batch.encoded().clone()))
     }
 
     /// Reads all that the log has of one publisher.
     pub async fn testify(&self, mut witness: Witness) -> io::Result<Testimony> {
-        jetstream::scan(self, witness.publisher(), |batch, stored_at| {
-            Batch::decode(batch).iter().for_each(|batch| witness.note(batch, stored_at));
-        })
-        .await?;
+        let topic = Topic::Batches { view: None, signer: Some(witness.publisher()), run: None };
+        jetstream::scan(self, topic, |view, batch, stored_at| witness.note(view, &batch, stored_at)).await?;
         Ok(witness.testify())
     }
 

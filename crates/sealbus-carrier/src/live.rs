@@ -61,7 +61,9 @@ impl Reader {
 pub(crate) async fn answer_asks(berth: Berth, bus: Arc<Bus>) {
     while let Ok(arrival) = bus.inbox.next().await {
         let Ok(ask) = wire::decode::<Ask>(&arrival.part) else { continue };
-        let copies = berth.memory.sent.lock().answer(&ask, berth.memory.clock.now());
+        let mut copies = berth.memory.sent.lock().answer(&ask, berth.memory.clock.now());
+        // The limit may have been lowered since.
+        copies.retain(|copy| copy.len() <= berth.via.carrier.max_batch_bytes());
         // One at a time, so that new batches can go between them.
         for message in berth.wrapping.pack(Topic::Answers(ask.token), &copies).unwrap_or_default() {
             if let Err(error) = bus.publish(vec![message]).await {

@@ -1,8 +1,9 @@
 //! One connection to one NATS server, and core NATS over it.
 
 use std::io;
+use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerError};
@@ -20,9 +21,51 @@ use crate::{ANSWER_TIMEOUT, failure, tls};
 pub(crate) const SUBSCRIPTION_MESSAGES: usize = 2048;
 /// The library gives up on a server that has left three unanswered.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// The library buffers a message of any length that a server announces. One of NATS's own has at most 64 MiB.
+const MAX_UNTAKEN_BYTES: u64 = 80 << 20;
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Connection {
+    client: Client,
+    /// How many bytes had come when its user last took some, or asked for more.
+    taken: Arc<AtomicU64>,
+    _watch: OwnedTask,
+}
+
+impl Connection {
+    fn watched(client: Client, health: Health) -> Self {
+        let (taken, watched) = (Arc::<AtomicU64>::default(), client.clone());
+        let seen = taken.clone();
+        let _watch = OwnedTask::spawn(async move {
+            loop {
+                tokio::time::sleep(WATCH_INTERVAL).await;
+                let received = watched.statistics().in_bytes.load(Relaxed);
+                if received.saturating_sub(seen.load(Relaxed)) > MAX_UNTAKEN_BYTES {
+                    health.fail("it sent far more than any message can hold");
+                    seen.store(received, Relaxed);
+                    // That drops the buffer, even while nobody is looking at the connection.
+                    let _ = watched.force_reconnect().await;
+                }
+            }
+        });
+        Self { client, taken, _watch }
+    }
+
+    pub(crate) fn note_progress(&self) {
+        self.taken.store(self.client.statistics().in_bytes.load(Relaxed), Relaxed);
+    }
+}
+
+impl Deref for Connection {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
 
 /// `health` fails when the connection does, or when the server reports an error on it.
-pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Client> {
+pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Connection> {
     let Via { carrier, credentials, .. } = via;
     let tls = tls::for_carrier(via).await?;
     let attempt = |server: &str| {
@@ -67,7 +110,7 @@ pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Client> {
     let servers: Vec<String> = carrier.url.servers.iter().chain(others).cloned().collect();
     let (client, is_used) = socket::first_of(&servers, attempt).await?;
     is_used.get_or_init(|| ());
-    Ok(client)
+    Ok(Connection::watched(client, health.clone()))
 }
 
 fn trouble(event: Event) -> Option<String> {
@@ -82,7 +125,7 @@ fn trouble(event: Event) -> Option<String> {
 const LOST: &str = "the connection was lost";
 
 pub(crate) struct Core {
-    client: Client,
+    client: Connection,
     inbox: Arc<Inbox>,
     readers: Mutex<Vec<OwnedTask>>,
 }
@@ -97,13 +140,14 @@ impl Core {
 impl Wire for Core {
     async fn subscribe(&self, filter: String) -> io::Result<()> {
         let (mut messages, inbox) = (self.client.subscribe(filter).await.map_err(failure)?, self.inbox.clone());
-        let statistics = self.client.statistics();
+        let (statistics, taken) = (self.client.statistics(), self.client.taken.clone());
         self.readers.lock().push(OwnedTask::spawn(async move {
             while let Some(message) = messages.next().await {
                 // An echo on a later connection says nothing of what was sent on this one.
                 if statistics.connects.load(Relaxed) > 1 {
                     break;
                 }
+                taken.store(statistics.in_bytes.load(Relaxed), Relaxed);
                 inbox.offer(&message.subject, &message.payload);
             }
             inbox.health.fail(LOST);

@@ -35,7 +35,8 @@ pub async fn provision(berth: &Berth, retention: &Retention) -> io::Result<()> {
         return Bus::open(berth, &[]).await.map(drop);
     }
     let health = Health::default();
-    let context = jetstream::new(nats::connect(&berth.via, &health).await?);
+    let connection = nats::connect(&berth.via, &health).await?;
+    let context = jetstream::new(connection.clone());
     let name = crate::jetstream::name_of(berth.stream);
     let config = Config {
         name: name.clone(),

@@ -3,7 +3,6 @@
 
 use std::io;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use sealbus_crypto::Secret;
 use sealbus_crypto::module::{Failure, Transform};
@@ -30,7 +29,6 @@ const HANDSHAKE_BYTES: usize = 48;
 const MAX_PACKET_BYTES: usize = 65_535;
 /// It still fits a packet after the link's module has doubled it.
 const MAX_PIECE_BYTES: usize = 24 << 10;
-const REBUFF_PATIENCE: Duration = Duration::from_millis(700);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -74,33 +72,28 @@ pub(crate) async fn greet(stream: &mut TcpStream, opening: &[u8]) -> io::Result<
     Rebuff::from_byte(answer).map_or(Ok(()), |rebuff| Err(io::Error::other(rebuff)))
 }
 
-/// A rebuff counts only if no other address does better, since another domain may have taken over an old one.
+/// A server that does not know the node counts only if no other does better, since another domain may have taken over
+/// an old address. Any other rebuff is an answer.
 pub(crate) async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
     addresses: &'a [String],
     attempt: impl Fn(&'a str) -> F,
 ) -> Result<T, DialError> {
-    let (rebuffed, found) = (OnceLock::new(), tokio::sync::Notify::new());
-    let noting = |address| {
-        let (attempt, rebuffed, found) = (attempt(address), &rebuffed, &found);
+    let stranger = OnceLock::new();
+    let judged = |address| {
+        let (attempt, stranger) = (attempt(address), &stranger);
         async move {
-            attempt.await.inspect_err(|error| {
-                if let Some(rebuff) = error.get_ref().and_then(|cause| cause.downcast_ref::<Rebuff>()) {
-                    rebuffed.get_or_init(|| *rebuff);
-                    found.notify_one();
+            attempt.await.map(Ok).or_else(|error| match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rebuff @ (Rebuff::Unknown | Rebuff::Version)) => {
+                    stranger.get_or_init(|| *rebuff);
+                    Err(error)
                 }
+                Some(rebuff) => Ok(Err(DialError::from(*rebuff))),
+                None => Err(error),
             })
         }
     };
-    // One that hangs must not hold up the answer of one that works.
-    let patience = async {
-        found.notified().await;
-        tokio::time::sleep(REBUFF_PATIENCE).await;
-    };
-    let outcome = tokio::select! {
-        outcome = socket::first_of(addresses, noting) => outcome,
-        () = patience => Err(io::ErrorKind::TimedOut.into()),
-    };
-    outcome.map_err(|error| rebuffed.get().map_or(error.into(), |rebuff| (*rebuff).into()))
+    let outcome = socket::first_of(addresses, judged).await;
+    outcome.map_err(|error| stranger.get().map_or(DialError::from(error), |rebuff| (*rebuff).into()))?
 }
 
 /// A connection whose greeting has been read. The first message may be a replay, so a peer counts as authenticated

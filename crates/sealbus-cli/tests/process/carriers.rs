@@ -1,5 +1,7 @@
 //! Streams on NATS and on Mosquitto.
 
+use std::io::Write;
+
 use rustix::process::Signal;
 use sealbus_net::Home;
 use sealbus_proto::carrier::{Topic, Wrapping};
@@ -222,7 +224,7 @@ fn batches_fit_the_carriers_limit_and_a_larger_event_is_refused() {
         domain.write("fits.txt", &lines);
         domain.run("alice", "pub s fits.txt --format lines", 0);
         domain.write("large.txt", "x".repeat(60_000));
-        domain.run("alice", "pub s large.txt --format lines", 2).says("limit its events to");
+        domain.run("alice", "pub s large.txt --format lines", 2).says("events are limited to");
         subscriber.await_lines(50);
         assert!(subscriber.terminate().stdout == lines);
         if !limit.is_empty() {
@@ -275,6 +277,8 @@ fn tls_and_credentials_work_and_stay_out_of_what_is_shown() {
         domain
             .run("admin", &format!("stream set s --via {scheme}://elsewhere.invalid"), 2)
             .says("credentials for the new servers");
+        let in_the_clear = format!("stream set s --via {}", server.url());
+        domain.run("admin", &in_the_clear, 2).says("credentials for the new servers");
         shown.extend(
             [("admin", "streams --json"), ("admin", "status"), ("bob", "status --json")]
                 .map(|(home, command)| domain.run(home, command, 0).stdout),
@@ -328,4 +332,24 @@ fn a_carried_stream_stays_within_its_domain() {
     for command in ["grant clinic subscribe s", "grant role:nurse@clinic subscribe s", &moving] {
         domain.run("admin", command, 2).says("its own domain's members");
     }
+}
+
+#[test]
+fn a_server_that_announces_an_endless_message_is_cut_off() {
+    let domain = Domain::serving("");
+    let listener = std::net::TcpListener::bind((domain.host.as_str(), 0)).unwrap();
+    let add = format!("stream add s --via nats://{} --retain 0", listener.local_addr().unwrap());
+    let server = std::thread::spawn(move || {
+        let greet = |mut stream: std::net::TcpStream| {
+            stream.write_all(b"INFO {\"max_payload\":1048576}\r\nPONG\r\n").unwrap();
+            stream
+        };
+        // The first connection only asks what the server is.
+        let (_first, mut second) = (greet(listener.accept().unwrap().0), greet(listener.accept().unwrap().0));
+        drop(listener);
+        second.write_all(b"MSG x 1 9000000000\r\n").unwrap();
+        (0..1000).take_while(|_| second.write_all(&vec![0; 1 << 20]).is_ok()).count()
+    });
+    domain.run("admin", &add, 4).says("far more than any message can hold");
+    assert!(server.join().unwrap() < 1000);
 }

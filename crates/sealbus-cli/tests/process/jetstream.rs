@@ -65,7 +65,7 @@ fn killing_the_leader_loses_and_doubles_nothing() {
 #[ignore = "needs nats-server"]
 fn history_durable_names_and_a_killed_publisher_resume_across_views_and_restarts() {
     let mut server = Server::nats(JETSTREAM);
-    let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &["bob"]));
     domain.publish("alice", &numbered(0..10));
     assert_eq!(domain.run("bob", "sub s --from start --durable d --count 4", 0).stdout, numbered(0..4));
     domain.admin("grant bob subscribe s --fields n --replace");
@@ -79,6 +79,14 @@ fn history_durable_names_and_a_killed_publisher_resume_across_views_and_restarts
         (domain.start("bob", "sub s"), domain.spawn("alice", "pub s rest.jsonl --time-field t --realtime"));
     watcher.await_lines(5);
     drop((publisher, watcher));
+    // What another tenant writes last must not decide where the run is resumed.
+    let of_full_view =
+        tenant.heard().into_iter().filter(|(topic, _)| topic.starts_with("sealbus") && topic.contains(".log.0."));
+    let newest = of_full_view.map(|(topic, _)| topic).next_back().unwrap();
+    let (_, earliest) = tenant.heard().into_iter().find(|(topic, _)| *topic == newest).unwrap();
+    tenant.send(&newest, &earliest);
+    tenant.send(&format!("{newest} stored"), b"junk");
+    eventually(|| "it to be stored".into(), || tenant.heard().iter().any(|(topic, _)| topic == "stored"));
     server.process.take().unwrap().signal(rustix::process::Signal::TERM);
     domain.run("alice", "pub s rest.jsonl", 4).says("cannot use the carrier").says(&server.address);
     let _server = server.started();
@@ -88,6 +96,7 @@ fn history_durable_names_and_a_killed_publisher_resume_across_views_and_restarts
         |text: String| text.split_inclusive('\n').map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
     assert_eq!(distinct(domain.run("bob", "sub s --durable d --no-follow", 0).stdout), distinct(numbered(4..200)));
     assert_eq!(domain.history("admin").lines().count(), 200);
+    assert!(domain.history("bob").starts_with(&numbered(0..15)), "the earlier view is read first");
     domain.run("bob", "sub s --paths 2", 2).says("on a carrier");
     domain.run("admin", "stream set s --retain 0", 2).says("lose its log");
 }

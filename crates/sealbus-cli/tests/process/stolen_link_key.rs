@@ -1,6 +1,7 @@
 //! An attacker who has all of a link's current slice, and so its key and that of its module, and who is on the wire.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::module::{Failure, KeyedTransform, Transform};
 use sealbus_crypto::stack::{Layer, Modules};
@@ -51,11 +52,25 @@ impl Victim {
         listener
     }
 
+    /// `status` dials for a few seconds only, which a loaded machine can use up. Then it is run again.
+    async fn next_call(&self, listener: &TcpListener, status: &mut Process) -> Greeted {
+        for _ in 0..12 {
+            match tokio::time::timeout(Duration::from_secs(10), listener.accept()).await {
+                Ok(call) => match Greeted::read(call.unwrap().0).await {
+                    Ok(greeted) => return greeted,
+                    Err(_) => continue,
+                },
+                Err(_) => *status = self.domain.spawn("bob", "status"),
+            }
+        }
+        panic!("the node does not dial")
+    }
+
     /// Runs `status` in the node's home, turns its link away, and returns the pad conversation that it then opens.
     async fn lure(&self, listener: &TcpListener) -> (Process, Frames) {
-        let status = self.domain.spawn("bob", "status");
+        let mut status = self.domain.spawn("bob", "status");
         loop {
-            let Ok(mut greeted) = Greeted::read(listener.accept().await.unwrap().0).await else { continue };
+            let mut greeted = self.next_call(listener, &mut status).await;
             if greeted.greeting.unwrap().purpose == Purpose::Pad {
                 greeted.stream.write_u8(0).await.unwrap();
                 return (status, Frames(greeted.stream));
@@ -162,9 +177,9 @@ async fn the_node_takes_no_stream_key_from_the_attacker() {
     snapshot.revision += 1;
     snapshot.holdings.streams[0].read.as_mut().unwrap().keys[0].key = planted.clone();
     for (pad, is_taken) in [(&victim.stolen, false), (&victim.real, true)] {
-        let status = victim.domain.spawn("bob", "status");
+        let mut status = victim.domain.spawn("bob", "status");
         let (mut reader, mut writer) = loop {
-            let Ok(greeted) = Greeted::read(listener.accept().await.unwrap().0).await else { continue };
+            let greeted = victim.next_call(&listener, &mut status).await;
             if let Ok(channel) = greeted.answer(Ok((&pad.keys(), &*cipher()))).await {
                 break channel;
             }

@@ -1,9 +1,12 @@
 //! Streams that ride on NATS or on an MQTT broker.
 
+use sealbus_crypto::stack::Modules;
+
 use super::policy::StreamOptions;
 use super::records::Stream;
 use super::refused::{Refused, require};
 use super::snapshots::awaited_ends;
+use super::state::State;
 use crate::carrier::Witness;
 use crate::wire::carrier::{
     Carrier, CarrierUrl, Credentials, DEFAULT_MESSAGE_BYTES, MAX_MESSAGE_BYTES, MAX_SERVERS, MIN_MESSAGE_BYTES,
@@ -25,6 +28,19 @@ pub struct CarrierOptions {
     pub cluster: Option<Vec<String>>,
 }
 
+impl State {
+    /// One for each lost right whose end has to be looked for in a carrier's log.
+    pub fn witnesses(&self) -> impl Iterator<Item = (&Stream, Witness)> {
+        self.streams().filter(|stream| stream.is_in_jetstream()).flat_map(move |stream| {
+            awaited_ends(stream, Witness::id(stream.id)).into_iter().filter_map(move |awaited| {
+                let keys = self.member(awaited.publisher)?.keys?.signing.clone();
+                let modules = Modules { library: None, banned: self.settings.banned.clone() };
+                Some((stream, Witness::new(stream.id, awaited, keys, modules)))
+            })
+        })
+    }
+}
+
 impl Stream {
     pub fn via(&self) -> Option<Via> {
         Some(Via {
@@ -33,13 +49,6 @@ impl Stream {
             has_log: self.is_in_jetstream(),
             key: self.pseudonym_seed.derive("sealbus/v1/carrier-key", &[]),
         })
-    }
-
-    /// One for each lost right whose end has to be looked for in the carrier's log.
-    pub fn witnesses(&self) -> impl Iterator<Item = Witness> + use<> {
-        let id = self.id;
-        let awaited = if self.is_in_jetstream() { awaited_ends(self, Witness::id(id)) } else { Vec::new() };
-        awaited.into_iter().map(move |awaited| Witness::new(id, awaited))
     }
 
     pub fn is_in_jetstream(&self) -> bool {
@@ -56,8 +65,11 @@ impl Stream {
                 "the stream has no carrier; name one with --via",
             );
         };
-        // Credentials must not go to servers for which they were not given.
-        let is_elsewhere = old.is_some_and(|old| !url.servers.iter().all(|server| old.url.servers.contains(server)));
+        // Credentials must not go to servers for which they were not given, or without the TLS that they had.
+        let is_elsewhere = old.is_some_and(|Carrier { url: old, .. }| {
+            (url.protocol, url.is_tls) != (old.protocol, old.is_tls)
+                || !url.servers.iter().all(|one| old.servers.contains(one))
+        });
         require(
             credentials.is_some() || !is_elsewhere || self.carrier_credentials == Credentials::default(),
             "name the credentials for the new servers with --via-credentials; an empty file gives none",

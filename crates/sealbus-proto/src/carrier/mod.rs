@@ -87,6 +87,12 @@ impl Wrapping {
         ["sealbus", &self.stream.to_string(), &rest.join(separator)].join(separator)
     }
 
+    /// The view whose readers are sent what is stored under this subject.
+    pub fn view_of(&self, subject: &str) -> Option<ViewId> {
+        let text = subject.split('.').nth(3)?;
+        text.parse().ok().map(ViewId).filter(|view| view.to_string() == text)
+    }
+
     /// One run's batches, as the messages of each view in order.
     pub fn split(&self, batches: &[Batch]) -> Result<BTreeMap<ViewId, Vec<Message>>, Oversized> {
         let mut copies = BTreeMap::<ViewId, Vec<Bytes>>::new();
@@ -165,7 +171,10 @@ impl Via {
     }
 
     pub(crate) fn plan(&self, domain: &Domain, holds: &[Hold]) -> Plan {
-        let views: BTreeSet<ViewId> = holds.iter().map(|hold| hold.view).collect();
+        // In the order in which they were held, which is the order in which their backlogs are read.
+        let (mut holds, mut seen) = (holds.to_vec(), BTreeSet::new());
+        holds.sort_by_key(|hold| hold.from);
+        let views = holds.iter().map(|hold| hold.view).filter(|view| seen.insert(*view));
         let duties = [Duty::Active].into_iter().chain((!self.has_log).then_some(Duty::Spare));
         let routes = (0..EVERY_VIEW).zip(views).flat_map(|(source, view)| {
             duties.clone().map(move |duty| Route {

@@ -25,6 +25,10 @@ fn wrapping() -> Wrapping {
 
 /// One event in each of these views, sealed `number` seconds in.
 fn batch(number: u64, views: &[u32]) -> Batch {
+    signed(&SigningKeys::generate(&mut SystemEntropy), number, views)
+}
+
+fn signed(keys: &SigningKeys, number: u64, views: &[u32]) -> Batch {
     let (kind, sealed_at, began_at) = (BatchKind::Events, second(number), second(0));
     let header = BatchHeader {
         kind,
@@ -42,7 +46,7 @@ fn batch(number: u64, views: &[u32]) -> Batch {
         Chunk::lost(ChunkHeader { view, key_version: 1, first: number, count: 1, ticks: None, prior_at, prior })
     };
     let authenticators = Modules::default().authenticators(&Stack::default()).unwrap();
-    let signers = authenticators.signers(&SigningKeys::generate(&mut SystemEntropy), STREAM).unwrap();
+    let signers = authenticators.signers(keys, STREAM).unwrap();
     Batch::decode(Batch::sign(header, views.iter().map(chunk).collect(), &signers).unwrap()).unwrap()
 }
 
@@ -102,11 +106,16 @@ fn a_publisher_resends_what_is_lacking_and_recent_once_for_each_ask() {
 }
 
 #[test]
-fn a_pin_is_moved_neither_back_by_a_replay_nor_on_by_what_came_late() {
-    let mut witness = Witness::new(STREAM, AwaitedEnds { publisher: SIGNER, closed_policy: 2, closed_at: second(10) });
-    for (number, stored_at) in [(4, 4), (5, 5), (4, 9), (6, 12)] {
-        witness.note(&batch(number, &[0]), second(stored_at));
+fn a_pin_is_not_moved_by_a_replay_a_forgery_or_what_came_late_or_out_of_sight() {
+    let (keys, awaited) = (
+        SigningKeys::generate(&mut SystemEntropy),
+        AwaitedEnds { publisher: SIGNER, closed_policy: 2, closed_at: second(10) },
+    );
+    let mut witness = Witness::new(STREAM, awaited, keys.public(), Modules::default());
+    for (view, number, stored_at) in [(0, 4, 4), (0, 5, 5), (0, 4, 9), (0, 6, 12), (999, 7, 9)] {
+        witness.note(ViewId(view), &signed(&keys, number, &[0]), second(stored_at));
     }
+    witness.note(ViewId::FULL, &batch(8, &[0]), second(9));
     let Statement::Ends { ends, .. } = witness.testify().statement else { panic!() };
     assert_eq!((ends.len(), ends[0].last_batch, ends[0].views[0].next), (1, 5, 6));
 }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use sealbus_crypto::PublicKeys;
 use sealbus_crypto::batch::Batch;
+use sealbus_crypto::stack::Modules;
 use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 
+use crate::publish::verify_under_any_stack;
 use crate::relay::{MAX_RUNS_PER_PUBLISHER, PIN_GRACE};
 use crate::wire::partner::{Statement, Testimony};
 use crate::wire::snapshot::{AwaitedEnds, RunEnd, ViewEnd};
@@ -14,6 +17,9 @@ const MAX_VIEWS_PER_RUN: usize = 1024;
 pub struct Witness {
     stream: StreamId,
     awaited: AwaitedEnds,
+    /// Unlike a relay, a carrier lets any member write in the publisher's name.
+    keys: PublicKeys,
+    modules: Modules,
     runs: BTreeMap<RunId, Run>,
 }
 
@@ -26,8 +32,8 @@ struct Run {
 }
 
 impl Witness {
-    pub fn new(stream: StreamId, awaited: AwaitedEnds) -> Self {
-        Self { stream, awaited, runs: BTreeMap::new() }
+    pub fn new(stream: StreamId, awaited: AwaitedEnds, keys: PublicKeys, modules: Modules) -> Self {
+        Self { stream, awaited, keys, modules, runs: BTreeMap::new() }
     }
 
     /// It stands where a relay's id would.
@@ -44,21 +50,19 @@ impl Witness {
         self.awaited.closed_at + PIN_GRACE
     }
 
-    pub fn note(&mut self, batch: &Batch, stored_at: Time) {
+    /// A batch counts only for the `view` under which it was stored, since only that one's readers are sent it.
+    pub fn note(&mut self, view: ViewId, batch: &Batch, stored_at: Time) {
         let header = batch.header();
         let has_room = self.runs.len() < MAX_RUNS_PER_PUBLISHER || self.runs.contains_key(&header.run);
-        if header.signer != self.awaited.publisher || stored_at > self.cutoff() || !has_room {
-            return;
-        }
-        let run = self.runs.entry(header.run).or_default();
+        let counts =
+            (header.stream, header.signer) == (self.stream, self.awaited.publisher) && stored_at <= self.cutoff();
+        let verified = (counts && has_room).then(|| verify_under_any_stack(batch, &self.keys, &self.modules)).flatten();
+        let Some(chunk) = verified.and_then(|batch| batch.chunk(view)) else { return };
+        let (run, last) = (self.runs.entry(header.run).or_default(), chunk.header());
         (run.last_batch, run.policy) = (header.number, header.policy).max((run.last_batch, run.policy));
-        for chunk in batch.chunks() {
-            let last = chunk.header();
-            let has_room = run.views.len() < MAX_VIEWS_PER_RUN;
-            if run.views.get(&last.view).map_or(has_room, |(number, _)| *number < header.number) {
-                let end = ViewEnd { view: last.view, next: last.end(), link: chunk.link(), ticks: last.ticks_after() };
-                run.views.insert(last.view, (header.number, end));
-            }
+        if run.views.get(&view).map_or(run.views.len() < MAX_VIEWS_PER_RUN, |(number, _)| *number < header.number) {
+            let end = ViewEnd { view, next: last.end(), link: chunk.link(), ticks: last.ticks_after() };
+            run.views.insert(view, (header.number, end));
         }
     }
 

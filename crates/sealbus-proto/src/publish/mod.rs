@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use lane::Lane;
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES, VerifiedBatch};
 use sealbus_crypto::builtin::Signature;
 use sealbus_crypto::module::{Kind, Obstacle};
 use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
@@ -453,10 +453,17 @@ impl Publishing {
 /// would let it make a publisher skip events that were never sealed. Events that a filter dropped are not counted.
 pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &PublicKeys, modules: &Modules) -> Option<u64> {
     let batch = Batch::decode(evidence).ok().filter(|batch| batch.header().run == run)?;
-    // The stack may have changed since, so any built-in authenticator will do that is not banned.
-    let verify = |algorithm: Signature| {
+    Some(verify_under_any_stack(&batch, own_keys, modules)?.chunk(ViewId::FULL)?.header().end())
+}
+
+/// The stack may have changed since, so any built-in authenticator will do that is not banned.
+pub(crate) fn verify_under_any_stack<'a>(
+    batch: &'a Batch,
+    keys: &PublicKeys,
+    modules: &Modules,
+) -> Option<VerifiedBatch<'a>> {
+    Signature::ALL.into_iter().find_map(|algorithm| {
         let layers = vec![Layer::default_cipher(), Layer::built_in(algorithm.name(), Kind::Authentication)];
-        batch.verify(own_keys, &modules.authenticators(&Stack::try_from(layers).ok()?).ok()?).ok()
-    };
-    Some(Signature::ALL.into_iter().find_map(verify)?.chunk(ViewId::FULL)?.header().end())
+        batch.verify(keys, &modules.authenticators(&Stack::try_from(layers).ok()?).ok()?).ok()
+    })
 }

@@ -11,6 +11,7 @@ use sealbus_model::Time;
 
 use crate::wire::management::PathReport;
 use crate::wire::routing::{Duty, Route};
+use crate::wire::snapshot::Path;
 
 /// How much later than the quickest route an honest one may be.
 pub(super) const GRACE: Duration = Duration::from_secs(3);
@@ -177,6 +178,15 @@ impl Lanes {
         let related =
             self.all.iter().filter(move |(other, lane)| **other != id && own.is_some_and(|own| own.is_related(lane)));
         related.map(|(_, lane)| lane)
+    }
+
+    /// On a carrier each view is a lane. Reading earlier views first keeps a publisher's runs in the order of time.
+    pub(super) fn has_earlier_backlog(&self, lane: &Lane) -> bool {
+        let is_ahead = |other: &Lane| {
+            (other.route.duty == Duty::Active && other.route.sources.first() < lane.route.sources.first())
+                && (other.held.is_none() && matches!(other.state, LaneState::Opening | LaneState::CatchingUp))
+        };
+        matches!(lane.route.path, Path::Carrier { .. }) && self.all.values().any(is_ahead)
     }
 
     /// The held lane, if any, for which no other can be expected to do better. The one sealed first goes first.

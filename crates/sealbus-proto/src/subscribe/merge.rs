@@ -42,7 +42,9 @@ impl Subscribing {
     /// Whether the lane's next frame may be passed in.
     pub fn accepts(&self, lane: LaneId) -> bool {
         self.draining.is_none()
-            && self.lanes.all.get(&lane).is_some_and(|lane| lane.held.is_none() && lane.state != LaneState::Closed)
+            && self.lanes.all.get(&lane).is_some_and(|lane| {
+                lane.held.is_none() && lane.state != LaneState::Closed && !self.lanes.has_earlier_backlog(lane)
+            })
     }
 
     pub fn handle(&mut self, id: LaneId, frame: Down, now: Time) {

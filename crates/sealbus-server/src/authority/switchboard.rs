@@ -7,7 +7,7 @@ use std::time::Duration;
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::Time;
 use sealbus_net::{blocking, system_time};
-use sealbus_proto::authority::{Attestation, Dispatch, Observation, Order, SessionId, State};
+use sealbus_proto::authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
 use sealbus_proto::wire::management::FromAuthority;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
@@ -35,8 +35,9 @@ pub(super) struct Switchboard {
     /// One order is filled at a time, in the order of their coming, which leaves a core for all else.
     key_server: Arc<Semaphore>,
     orders: JoinSet<()>,
-    /// Kept until they are committed.
+    /// Both are kept until they are written.
     observations: Vec<Observation>,
+    presence: BTreeMap<SessionId, Option<Presence>>,
     /// The revision for which it was worked out, and when upkeep is next needed.
     deadline: (u64, Time),
     kept_up_at: Time,
@@ -46,7 +47,7 @@ pub(super) struct Switchboard {
 
 impl Switchboard {
     pub(super) fn new(authority: Arc<Authority>) -> Self {
-        let (dispatch, links, observations) = Default::default();
+        let (dispatch, links, observations, presence) = Default::default();
         Self {
             uplinks: Uplinks::new(authority.clone()),
             witnesses: Witnesses::default(),
@@ -58,6 +59,7 @@ impl Switchboard {
             dispatch,
             links,
             observations,
+            presence,
             deadline: (0, Time::MAX),
             kept_up_at: Time::MIN,
             alarms_logged_through: system_time(),
@@ -116,8 +118,10 @@ impl Switchboard {
             }
         }
         outbox.orders.into_iter().for_each(|(session, order)| self.fill(session, order));
-        if !outbox.presence.is_empty() {
-            self.authority.store.put_presence(outbox.presence).await?;
+        self.presence.extend(outbox.presence);
+        if !self.presence.is_empty() {
+            self.authority.store.put_presence(self.presence.clone().into_iter().collect()).await?;
+            self.presence.clear();
         }
         written
     }

@@ -22,8 +22,7 @@ type Case = (StreamId, NodeId, Time);
 impl Witnesses {
     /// Call this with each new revision.
     pub(super) fn update(&mut self, authority: &Arc<Authority>, state: &State) {
-        let cases =
-            state.streams().flat_map(|stream| stream.witnesses().map(|one| (stream.id, one.publisher(), one.cutoff())));
+        let cases = state.witnesses().map(|(stream, one)| (stream.id, one.publisher(), one.cutoff()));
         let mut earlier = std::mem::take(&mut self.0);
         for case in cases {
             self.0.insert(
@@ -50,10 +49,12 @@ async fn testify(
     authority: &Authority,
     (id, publisher, cutoff): Case,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let found = authority.state().await?.stream(id).and_then(|stream| {
-        Some((stream.via()?, stream.witnesses().find(|one| (one.publisher(), one.cutoff()) == (publisher, cutoff))?))
-    });
-    let Some((via, witness)) = found else { return Ok(()) };
+    let state = authority.state().await?;
+    let found =
+        state.witnesses().find(|(stream, one)| (stream.id, one.publisher(), one.cutoff()) == (id, publisher, cutoff));
+    let Some((via, witness)) = found.and_then(|(stream, witness)| Some((stream.via()?, witness))) else {
+        return Ok(());
+    };
     let testimony = Observation::Testimony(Berth::new(id, via.into(), Arc::default()).testify(witness).await?);
     authority.always(|draft| draft.observe(&testimony)).await?;
     Ok(())

@@ -187,9 +187,9 @@ fn refusal(error: PublishError, purpose: &Purpose, allowed: impl FnOnce() -> Vie
     match error {
         PublishError::Lapsed(lapse) => purpose.lapsed(lapse),
         PublishError::Module(unusable) => purpose.unusable(&unusable),
-        PublishError::TooLarge { limit } => {
-            Error::Invalid(format!("the modules or the carrier of {stream} limit its events to {limit} bytes"))
-        }
+        PublishError::TooLarge { limit } => Error::Invalid(format!(
+            "the modules of {stream} make data longer, or it has a carrier, so its events are limited to {limit} bytes"
+        )),
         PublishError::SharesNeedBroker => {
             Error::Invalid(format!("only a broker can apply an event's shares, and {stream} is not in broker mode"))
         }

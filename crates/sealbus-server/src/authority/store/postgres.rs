@@ -31,7 +31,7 @@ const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS sealbus_changes (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
         revision bigint NOT NULL, at bigint NOT NULL, change bytea NOT NULL);
-    CREATE UNLOGGED TABLE IF NOT EXISTS sealbus_presence (
+    CREATE TABLE IF NOT EXISTS sealbus_presence (
         session bigint PRIMARY KEY, server bigint NOT NULL, value bytea NOT NULL);
     CREATE UNLOGGED TABLE IF NOT EXISTS sealbus_servers (
         id bigint PRIMARY KEY, address text NOT NULL, is_first boolean NOT NULL,
