@@ -212,6 +212,9 @@ impl Lanes {
             let wanted_since = self.awaited_since(id).max(doubted_at);
             let Some(lane) = self.all.get_mut(&id).filter(|lane| lane.held.is_none()) else { continue };
             let is_owed = wanted_since > lane.asked_at;
+            // A carrier's spare asks publishers for what is missing. Their answers must not queue behind a live batch
+            // that waits for those answers.
+            let may_follow = may_follow && !matches!(lane.route.path, Path::Carrier { .. });
             let is_open = lane.state != LaneState::Closed;
             if is_open && lane.follows != (stands_in && may_follow) {
                 lane.state = LaneState::Closed;
