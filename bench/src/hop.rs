@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use sealbus::{Delivery, Event, Publisher, SubscribeOptions, Subscription};
 
-use crate::load;
 use crate::process::Server;
 use crate::sealed::Homes;
+use crate::{EVENT_BYTES, load};
 
 const MAX_RATIO: f64 = 1.5;
 const EXTRA_HOPS: f64 = 2.0;
@@ -72,10 +72,10 @@ async fn time_events(
             std::thread::sleep(pause);
         }
         let began = Instant::now();
-        publisher.publish(Event::opaque(load::event(number))?).await?;
+        publisher.publish(Event::opaque(load::event(number, EVENT_BYTES))?).await?;
         let Some(Delivery::Event(received)) = subscription.recv().await? else { bail!("event {number} did not come") };
         samples.push(began.elapsed());
-        load::check(number, received.event.content())?;
+        load::check(number, EVENT_BYTES, received.event.content())?;
     }
     Ok(samples.split_off(WARM_UP as usize))
 }

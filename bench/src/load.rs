@@ -1,21 +1,32 @@
-//! The events, and the check that each arrives intact and in order. Both systems use the same.
+//! The events, and the check that each arrives intact and in order. Every system gets the same.
+
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 
-pub const EVENT_BYTES: usize = 200;
+const MAX_BYTES: usize = 16 << 10;
+/// A prime, so that the filling does not repeat in step with any buffer.
+const FILLINGS: usize = 251;
 
-fn content(number: u64) -> [u8; EVENT_BYTES] {
-    let mut content = [number as u8; EVENT_BYTES];
-    content[..8].copy_from_slice(&number.to_be_bytes());
-    content
+static PATTERN: LazyLock<Vec<u8>> =
+    LazyLock::new(|| (0..MAX_BYTES + FILLINGS).map(|place| b'a' + (place % FILLINGS % 26) as u8).collect());
+
+/// Its number, and then a filling that depends on that. It is all letters, so it can be a line too.
+pub fn event(number: u64, bytes: usize) -> Bytes {
+    [&label(number), filling(number, bytes)].concat().into()
 }
 
-pub fn event(number: u64) -> Bytes {
-    Bytes::copy_from_slice(&content(number))
-}
-
-pub fn check(number: u64, received: &[u8]) -> Result<()> {
-    ensure!(received == content(number), "event {number} was lost, damaged or out of order");
+pub fn check(number: u64, bytes: usize, received: &[u8]) -> Result<()> {
+    let is_intact = received.split_first_chunk() == Some((&label(number), filling(number, bytes)));
+    ensure!(is_intact, "event {number} was lost, damaged or out of order");
     Ok(())
+}
+
+fn label(number: u64) -> [u8; 8] {
+    std::array::from_fn(|digit| b'a' + (number >> (4 * digit) & 15) as u8)
+}
+
+fn filling(number: u64, bytes: usize) -> &'static [u8] {
+    &PATTERN[number as usize % FILLINGS..][..bytes - size_of::<u64>()]
 }

@@ -1,60 +1,90 @@
 //! Sealbus's targets, measured on loopback. docs/performance.md explains the method.
 
 mod broker;
-mod carrier;
+mod ceiling;
+mod compare;
+mod drive;
 mod fleet;
+mod growth;
 mod hop;
 mod load;
 mod mesh;
 mod modules;
 mod mqtt;
 mod nats;
+mod outside;
 mod phasors;
+mod pipes;
 mod process;
+mod report;
 mod revocation;
 mod routes;
 mod sealed;
+mod views;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
+use compare::{CEILING, Comparison};
+use report::{Figure, Row};
 
-const MEMORY_LIMIT_MIB: f64 = 64.0;
+const EVENT_BYTES: usize = 200;
 const ROUND_LIMIT: Duration = Duration::from_secs(300);
 
-/// Measures Sealbus, against NATS with TLS among other things, and fails if it misses a target.
+/// Measures Sealbus beside Zenoh, NATS and Mosquitto, and fails if it misses a target.
 #[derive(Parser)]
 struct Arguments {
     /// A release build of the sealbus command
     #[arg(long, default_value = "target/release/sealbus")]
     sealbus: PathBuf,
-    /// Measure only this part
-    #[arg(long, value_enum)]
-    only: Option<Part>,
-    /// Be a hop of this kind that copies bytes to this address
-    #[arg(long, hide = true, num_args = 2)]
-    copy: Vec<String>,
+    /// A release build of bench/peers
+    #[arg(long, default_value = "target/release/sealbus-bench-peers")]
+    peers: PathBuf,
+    /// Measure only these parts
+    #[arg(long, value_enum, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Print JSON. It leaves out the parts from `modules` on
+    #[arg(long)]
+    json: bool,
+    /// Draw throughput.svg and latency.svg in this folder
+    #[arg(long, value_name = "DIR")]
+    plots: Option<PathBuf>,
     /// Rounds for each system. They take turns
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// Events in each round
-    #[arg(long, default_value_t = 2_000_000)]
-    events: u64,
-    /// Events that pass while the relay's memory is watched
-    #[arg(long, default_value_t = 10_000_000)]
-    memory_events: u64,
+    /// How long a round beside the peers lasts
+    #[arg(long, default_value_t = 2.0)]
+    seconds: f64,
+    /// The size of the CSV file
+    #[arg(long, default_value_t = 1000)]
+    csv_megabytes: usize,
     /// Members that are connected while one is revoked
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(20..))]
     members: u16,
     /// Members of the larger fleet. The smaller has a tenth as many
     #[arg(long, default_value_t = 10_000)]
     fleet: usize,
+    /// Be a hop of this kind that copies bytes to this address
+    #[arg(long, hide = true, num_args = 2)]
+    copy: Vec<String>,
+    /// Be a server that copies bytes to this many subscribers
+    #[arg(long, hide = true)]
+    fan_out: Option<usize>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
 enum Part {
+    Throughput,
+    Lines,
+    Durable,
+    Latency,
+    Views,
+    Csv,
+    Crowd,
+    Growth,
+    Carrier,
     Modules,
     Routes,
     Hop,
@@ -63,8 +93,6 @@ enum Part {
     Overlay,
     Mqtt,
     Phasors,
-    Throughput,
-    Carrier,
     Fleet,
     Revocation,
 }
@@ -74,71 +102,72 @@ fn main() -> Result<()> {
     if let [kind, target] = &arguments.copy[..] {
         return hop::copy(kind, target);
     }
+    if let Some(subscribers) = arguments.fan_out {
+        return ceiling::serve(subscribers);
+    }
     // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
     let threads = 2 * usize::from(arguments.members);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(threads).build()?;
-    let mut missed: Vec<&Part> = Vec::new();
-    for part in Part::value_variants().iter().filter(|part| arguments.only.is_none_or(|only| only == **part)) {
-        let is_met = match part {
-            Part::Modules => modules::measure()? <= modules::MAX_SANDBOX_RATIO,
-            Part::Routes => routes::measure()?,
-            Part::Hop => runtime.block_on(hop::measure(&arguments.sealbus))?,
-            Part::Broker => runtime.block_on(broker::measure(&arguments.sealbus))?,
-            Part::Mesh => runtime.block_on(mesh::measure(&arguments.sealbus, arguments.rounds))?,
-            Part::Overlay => mesh::overlay::measure(),
-            Part::Mqtt => runtime.block_on(mqtt::measure(&arguments.sealbus, arguments.rounds))?,
-            Part::Phasors => phasors::measure(&arguments.sealbus)?,
-            Part::Throughput => runtime.block_on(measure_throughput(&arguments))?,
-            Part::Carrier => {
-                runtime.block_on(carrier::measure(&arguments.sealbus, arguments.rounds, arguments.events))?
+    let (mut missed, mut all_rows) = (Vec::new(), Vec::new());
+    for &part in Part::value_variants().iter().filter(|part| arguments.only.is_empty() || arguments.only.contains(part))
+    {
+        let is_met = if part < Part::Modules {
+            let rows = runtime.block_on(compare(part, &arguments))?;
+            rows.iter().for_each(|row| if arguments.json { eprint!("{row}") } else { print!("{row}") });
+            if let (Some(folder), Part::Throughput | Part::Latency) = (&arguments.plots, part) {
+                report::plot(&folder.join(format!("{part:?}.svg").to_lowercase()), &rows, CEILING)?;
             }
-            Part::Fleet => runtime.block_on(fleet::measure(&arguments.sealbus, arguments.fleet))?,
-            Part::Revocation => {
-                println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
-                runtime.block_on(revocation::measure(&arguments.sealbus, arguments.members.into()))?
-                    < Duration::from_secs(1)
-            }
+            let is_met = rows.iter().flat_map(|row| &row.checks).all(|check| check.is_met);
+            all_rows.extend(rows);
+            is_met
+        } else {
+            arguments.json || measure(part, &arguments, &runtime)?
         };
         missed.extend((!is_met).then_some(part));
+    }
+    if arguments.json {
+        println!("{}", serde_json::to_string(&all_rows)?);
     }
     ensure!(missed.is_empty(), "a target was missed in {missed:?}");
     Ok(())
 }
 
-async fn measure_throughput(arguments: &Arguments) -> Result<bool> {
-    let no_log = "--retain 0 --overflow block";
+async fn compare(part: Part, arguments: &Arguments) -> Result<Vec<Row>> {
+    let Arguments { sealbus, peers, rounds, seconds, .. } = arguments;
+    let comparison = Comparison { binary: sealbus, peers, rounds: *rounds, seconds: *seconds };
+    Ok(match part {
+        Part::Throughput => comparison.throughput().await?,
+        Part::Lines => vec![comparison.lines().await?],
+        Part::Durable => vec![comparison.durable().await?],
+        Part::Latency => comparison.latency().await?,
+        Part::Views => vec![comparison.views().await?],
+        Part::Csv => vec![comparison.csv(arguments.csv_megabytes)?],
+        Part::Crowd => vec![comparison.crowd().await?],
+        Part::Growth => comparison.growth().await?,
+        Part::Carrier => vec![comparison.carrier().await?],
+        _ => bail!("{part:?} has no rows"),
+    })
+}
 
-    let (sealbus, nats) = (sealed::Deployment::start(&arguments.sealbus, no_log)?, nats::Deployment::start()?);
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for _ in 0..arguments.rounds {
-        ours.push(bounded(sealbus.measure(arguments.events)).await?);
-        theirs.push(bounded(nats.measure(arguments.events)).await?);
-    }
-    println!(
-        "{}-byte events delivered per second, {} rounds of {}:",
-        load::EVENT_BYTES,
-        arguments.rounds,
-        arguments.events
-    );
-    let ratio =
-        summarise("Sealbus, sealed end to end", ours) / summarise(&format!("{} with TLS", nats::version()?), theirs);
-    println!("  ratio of medians: {ratio:.2} (target: at least 1)");
-    drop((sealbus, nats));
-
-    println!(
-        "peak memory of the relay while {} events pass (target: under {MEMORY_LIMIT_MIB} MiB):",
-        arguments.memory_events
-    );
-    let mut worst = 0_f64;
-    for (name, flags) in [("no log", no_log), ("default log", "")] {
-        let sealbus = sealed::Deployment::start(&arguments.sealbus, flags)?;
-        let rate = bounded(sealbus.measure(arguments.memory_events)).await?;
-        let peak = sealbus.relay.peak_memory_mib()?;
-        println!("  {name:<12}{peak:>6.1} MiB, at {rate:.0} events per second");
-        worst = worst.max(peak);
-    }
-
-    Ok(ratio >= 1.0 && worst < MEMORY_LIMIT_MIB)
+/// Each of these prints a table of its own, and returns whether its targets were met.
+fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime) -> Result<bool> {
+    let Arguments { sealbus, rounds, .. } = arguments;
+    Ok(match part {
+        Part::Modules => modules::measure()? <= modules::MAX_SANDBOX_RATIO,
+        Part::Routes => routes::measure()?,
+        Part::Hop => runtime.block_on(hop::measure(sealbus))?,
+        Part::Broker => runtime.block_on(broker::measure(sealbus))?,
+        Part::Mesh => runtime.block_on(mesh::measure(sealbus, *rounds))?,
+        Part::Overlay => mesh::overlay::measure(),
+        Part::Mqtt => runtime.block_on(mqtt::measure(sealbus, *rounds))?,
+        Part::Phasors => phasors::measure(sealbus)?,
+        Part::Fleet => runtime.block_on(fleet::measure(sealbus, arguments.fleet))?,
+        Part::Revocation => {
+            println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
+            runtime.block_on(revocation::measure(sealbus, arguments.members.into()))? < Duration::from_secs(1)
+        }
+        _ => bail!("{part:?} has no table"),
+    })
 }
 
 async fn bounded(round: impl Future<Output = Result<f64>>) -> Result<f64> {
@@ -146,9 +175,8 @@ async fn bounded(round: impl Future<Output = Result<f64>>) -> Result<f64> {
 }
 
 /// Prints the median and the range, and returns the median.
-fn summarise(name: &str, mut rates: Vec<f64>) -> f64 {
-    rates.sort_by(f64::total_cmp);
-    let median = rates[rates.len() / 2];
-    println!("  {name:<32}{median:>10.0} ({:.0} to {:.0})", rates[0], rates[rates.len() - 1]);
-    median
+fn summarise(name: &str, rates: Vec<f64>) -> f64 {
+    let figure = Figure::new(name, rates);
+    println!("{figure}");
+    figure.median
 }

@@ -1,9 +1,8 @@
 //! MQTT over TLS, through two gateways and a relay, and through Mosquitto alone. Both get the same two clients.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
 use std::path::Path;
-use std::process::Command;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,14 +14,12 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use tokio_rustls::rustls::pki_types::CertificateDer;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tokio_util::codec::Framed;
 
-use crate::process::{Server, write_certificate};
+use crate::outside::mosquitto;
+use crate::process::{Server, tls_connector, write_certificate};
 use crate::sealed::{Deployment, STREAM};
-use crate::{bounded, load, summarise};
+use crate::{EVENT_BYTES, bounded, load, summarise};
 
 const MESSAGES: u64 = 500 * STEP;
 /// The publisher stays at most this many messages ahead of the subscriber, so that no server has to drop any.
@@ -42,11 +39,7 @@ pub async fn measure(binary: &Path, rounds: u8) -> Result<bool> {
     };
     let ((_near, near), (_far, far), (_mosquitto, alone)) =
         (gateway("publisher")?, gateway("subscriber")?, mosquitto(folder)?);
-    let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_file(folder.join("cert.pem"))?)?;
-    let config = ClientConfig::builder_with_provider(Arc::new(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider()));
-    let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
-    let tls = TlsConnector::from(Arc::new(config));
+    let tls = tls_connector(folder)?;
 
     let mut is_met = true;
     for qos in [QoS::AtMostOnce, QoS::AtLeastOnce] {
@@ -61,19 +54,6 @@ pub async fn measure(binary: &Path, rounds: u8) -> Result<bool> {
         is_met &= ratio >= 1.0;
     }
     Ok(is_met)
-}
-
-/// It sends as far ahead as a gateway does, and neither stores nor drops a message.
-fn mosquitto(folder: &Path) -> Result<(Server, String)> {
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-    let settings = format!(
-        "user root\nmax_queued_messages 0\nmax_inflight_messages 256\nallow_anonymous true\n\
-         listener {port} 127.0.0.1\ncertfile cert.pem\nkeyfile key.pem\n"
-    );
-    std::fs::write(folder.join("mosquitto.conf"), settings)?;
-    let (server, _) =
-        Server::start(Command::new("mosquitto").current_dir(folder).args(["-c", "mosquitto.conf"]), " running")?;
-    Ok((server, format!("127.0.0.1:{port}")))
 }
 
 async fn connect(tls: &TlsConnector, address: &str, name: &str) -> Result<Client> {
@@ -112,7 +92,7 @@ async fn send(client: Client, qos: QoS, credit: Arc<Semaphore>) -> Result<impl S
             }
             for number in step * STEP..(step + 1) * STEP {
                 let packet_id = NonZeroU16::new((number % WINDOW) as u16 + 1).filter(|_| is_acknowledged);
-                let (topic, payload) = (TOPIC.into(), load::event(number));
+                let (topic, payload) = (TOPIC.into(), load::event(number, EVENT_BYTES));
                 let publish = Publish { dup: false, retain: false, qos, topic, packet_id, payload, properties: None };
                 sink.feed(Packet::Publish(publish.into())).await?;
             }
@@ -145,7 +125,7 @@ async fn receive(mut client: Client, credit: Arc<Semaphore>) -> Result<()> {
         let Some(Ok((Packet::Publish(publish), _))) = packet else {
             bail!("expected message {number}, got {packet:?}")
         };
-        load::check(number, &publish.payload)?;
+        load::check(number, EVENT_BYTES, &publish.payload)?;
         if let Some(packet_id) = publish.packet_id {
             client.feed(Packet::PublishAck { packet_id }).await?;
         }

@@ -1,31 +1,36 @@
-//! Core NATS: nats-server with TLS, and two async-nats clients.
+//! nats-server with TLS: core NATS and JetStream through async-nats, and core NATS on a raw socket.
 
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
 use std::process::Command;
-use std::sync::Arc;
-use std::time::Instant;
 
-use anyhow::{Context, Result};
-use async_nats::{Client, ConnectOptions, Subject};
+use anyhow::{Context, Result, ensure};
+use async_nats::jetstream::consumer::{AckPolicy, pull};
+use async_nats::jetstream::context::PublishAckFuture;
+use async_nats::jetstream::{self, stream};
+use async_nats::{Client, ConnectOptions, Subject, Subscriber};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use tempfile::TempDir;
-use tokio::sync::Semaphore;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufStream};
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
 
-use crate::load;
-use crate::process::{Server, write_certificate};
+use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::process::{Server, tls_connector, write_certificate};
 
-/// Core NATS drops what a subscriber is too slow for. So that nothing is dropped, the publisher stays at most this
-/// many events ahead: about 22 MiB, which is what Sealbus's window and queue hold together.
-pub const WINDOW: u64 = 112 * STEP;
-pub const STEP: u64 = 1024;
+const NAME: &str = "load";
+const SUBJECT: Subject = Subject::from_static(NAME);
+/// More than the benchmark's window, so that the library drops nothing.
+const QUEUED_MESSAGES: usize = 1 << 18;
+/// Within the library's own limit of 5,000.
+const UNACKNOWLEDGED_MESSAGES: usize = 4096;
+const BULK_BYTES: usize = 64 << 10;
 
 pub struct Deployment {
     address: String,
     _server: Server,
     folder: TempDir,
-}
-
-pub fn version() -> Result<String> {
-    Ok(String::from_utf8(Command::new("nats-server").arg("--version").output()?.stdout)?.trim().replace(':', ""))
 }
 
 impl Deployment {
@@ -48,43 +53,137 @@ impl Deployment {
         Ok(format!("--via tls://{} --via-credentials {}", self.address, credentials.display()))
     }
 
-    pub async fn measure(&self, events: u64) -> Result<f64> {
-        let (subscriber, publisher, subject) =
-            (self.connect().await?, self.connect().await?, Subject::from_static("load"));
-        let mut subscription = subscriber.subscribe(subject.clone()).await?;
-        // A flush does not wait for the server, but a message that comes back shows that it has the subscription.
-        subscriber.publish(subject.clone(), "ready".into()).await?;
-        subscription.next().await.context("the subscription ended")?;
+    pub async fn core_round(&self, work: Work) -> Result<Outcome> {
+        let (mut clients, mut inlets) = (Vec::new(), Vec::new());
+        for _ in 0..work.subscribers {
+            let client = self.connect().await?;
+            inlets.push(client.subscribe(SUBJECT).await?);
+            // A flush does not wait for the server, but a message that comes back shows that it has the subscription.
+            client.publish(SUBJECT, "ready".into()).await?;
+            for inlet in &mut inlets {
+                inlet.receive(|_| Ok(())).await?;
+            }
+            clients.push(client);
+        }
+        Ok(drive::run(work, self.connect().await?, inlets).await?.0)
+    }
 
-        let credit = Arc::new(Semaphore::new((WINDOW / STEP) as usize));
-        let (started, returned) = (Instant::now(), credit.clone());
-        let sending = tokio::spawn(async move {
-            for number in 0..events {
-                if number % STEP == 0 {
-                    credit.acquire().await?.forget();
-                }
-                publisher.publish(subject.clone(), load::event(number)).await?;
-            }
-            publisher.flush().await?;
-            // Closing it now could reset the connection, and lose what the server has yet to read.
-            anyhow::Ok(publisher)
-        });
-        let receiving = tokio::spawn(async move {
-            for number in 0..events {
-                load::check(number, &subscription.next().await.context("the subscription ended")?.payload)?;
-                if number % STEP == STEP - 1 {
-                    returned.add_permits(1);
-                }
-            }
-            anyhow::Ok(started.elapsed())
-        });
-        let (elapsed, _) = tokio::try_join!(async { receiving.await? }, async { sending.await? })?;
-        Ok(events as f64 / elapsed.as_secs_f64())
+    /// On files. Publishing is pipelined, and the one consumer acknowledges nothing.
+    pub async fn jetstream_round(&self, work: Work) -> Result<Outcome> {
+        let (context, reader) = (jetstream::new(self.connect().await?), jetstream::new(self.connect().await?));
+        let config = stream::Config { name: NAME.into(), storage: stream::StorageType::File, ..Default::default() };
+        let log = reader.create_stream(config).await?;
+        let consumer = log.create_consumer(pull::Config { ack_policy: AckPolicy::None, ..Default::default() }).await?;
+        let messages = consumer.stream().max_messages_per_batch(2 * UNACKNOWLEDGED_MESSAGES).messages().await?;
+        let (outcome, _) = drive::run(work, Acknowledged { context, awaited: VecDeque::new() }, vec![messages]).await?;
+        reader.delete_stream(NAME).await?;
+        Ok(outcome)
+    }
+
+    pub async fn raw_round(&self, work: Work) -> Result<Outcome> {
+        let subscriber = self.raw(&format!("SUB {NAME} 1\r\n"), format!("MSG {NAME} 1"), work).await?;
+        Ok(drive::run(work, self.raw("", format!("PUB {NAME}"), work).await?, vec![subscriber]).await?.0)
+    }
+
+    async fn raw(&self, request: &str, verb: String, work: Work) -> Result<Raw> {
+        let (mut plain, mut line) = (BufReader::new(TcpStream::connect(&self.address).await?), Vec::new());
+        plain.get_ref().set_nodelay(true)?;
+        plain.read_until(b'\n', &mut line).await?;
+        let tls = tls_connector(self.folder.path())?.connect(Ipv4Addr::LOCALHOST.into(), plain.into_inner()).await?;
+        let mut socket = BufStream::with_capacity(BULK_BYTES, BULK_BYTES, tls);
+        socket.write_all(format!("CONNECT {{\"verbose\":false}}\r\n{request}PING\r\n").as_bytes()).await?;
+        socket.flush().await?;
+        while !line.ends_with(b"PONG\r\n") {
+            ensure!(socket.read_until(b'\n', &mut line).await? > 0, "nats-server closed the connection");
+        }
+        Ok(Raw { socket, head: format!("{verb} {}\r\n", work.bytes), line, body: vec![0; work.bytes + 2] })
     }
 
     async fn connect(&self) -> Result<Client> {
         let options =
             ConnectOptions::new().require_tls(true).add_root_certificates(self.folder.path().join("cert.pem"));
-        Ok(options.subscription_capacity(2 * WINDOW as usize).connect(format!("tls://{}", self.address)).await?)
+        Ok(options.subscription_capacity(QUEUED_MESSAGES).connect(format!("tls://{}", self.address)).await?)
+    }
+}
+
+impl Outlet for Client {
+    async fn send(&mut self, event: Bytes) -> Result<()> {
+        Ok(self.publish(SUBJECT, event).await?)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        Ok(Client::flush(self).await?)
+    }
+}
+
+impl Inlet for Subscriber {
+    async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
+        check(&self.next().await.context("the subscription ended")?.payload)
+    }
+}
+
+struct Acknowledged {
+    context: jetstream::Context,
+    awaited: VecDeque<PublishAckFuture>,
+}
+
+impl Acknowledged {
+    async fn await_all_but(&mut self, count: usize) -> Result<()> {
+        while self.awaited.len() > count {
+            self.awaited.pop_front().context("it is not empty")?.await?;
+        }
+        Ok(())
+    }
+}
+
+impl Outlet for Acknowledged {
+    async fn send(&mut self, event: Bytes) -> Result<()> {
+        self.awaited.push_back(self.context.publish(SUBJECT, event).await?);
+        self.await_all_but(UNACKNOWLEDGED_MESSAGES).await
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.await_all_but(0).await
+    }
+}
+
+impl Inlet for pull::Stream {
+    async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
+        check(&self.next().await.context("the consumer ended")??.payload)
+    }
+}
+
+struct Raw {
+    socket: BufStream<TlsStream<TcpStream>>,
+    /// The line before each message.
+    head: String,
+    line: Vec<u8>,
+    body: Vec<u8>,
+}
+
+impl Outlet for Raw {
+    async fn send(&mut self, event: Bytes) -> Result<()> {
+        for part in [self.head.as_bytes(), &event, b"\r\n"] {
+            self.socket.write_all(part).await?;
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        Ok(self.socket.flush().await?)
+    }
+}
+
+impl Inlet for Raw {
+    /// A round is over long before the server would miss an answer to its PING.
+    async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
+        loop {
+            self.line.clear();
+            ensure!(self.socket.read_until(b'\n', &mut self.line).await? > 0, "nats-server closed the connection");
+            if self.line == self.head.as_bytes() {
+                self.socket.read_exact(&mut self.body).await?;
+                return check(self.body.trim_ascii_end());
+            }
+        }
     }
 }

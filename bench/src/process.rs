@@ -2,9 +2,14 @@
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::CertificateDer;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 /// USER_HZ, in which Linux reports times.
 const TICKS_PER_SECOND: f64 = 100.0;
@@ -21,6 +26,14 @@ impl Server {
         let found = lines.find_map(|line| Some(line.split_once(marker)?.1.to_owned()));
         std::thread::spawn(move || lines.count());
         Ok((server, found.with_context(|| format!("{command:?} ended before it was ready"))?))
+    }
+
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        Ok(Self(command.stderr(Stdio::null()).spawn()?))
+    }
+
+    pub fn take_stdin(&mut self) -> Result<ChildStdin> {
+        self.0.stdin.take().context("no standard input")
     }
 
     pub fn take_stdout(&mut self) -> Result<ChildStdout> {
@@ -56,4 +69,14 @@ pub fn write_certificate(folder: &Path) -> Result<()> {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
     std::fs::write(folder.join("cert.pem"), identity.cert.pem())?;
     Ok(std::fs::write(folder.join("key.pem"), identity.signing_key.serialize_pem())?)
+}
+
+/// It trusts the certificate in `folder`.
+pub fn tls_connector(folder: &Path) -> Result<TlsConnector> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(folder.join("cert.pem"))?)?;
+    let config =
+        ClientConfig::builder_with_provider(Arc::new(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider()));
+    let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+    Ok(TlsConnector::from(Arc::new(config)))
 }

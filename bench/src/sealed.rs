@@ -2,19 +2,17 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use sealbus::{Client, Delivery, Event, SubscribeOptions};
+use bytes::Bytes;
+use sealbus::{Client, Delivery, Event, Publisher, SubscribeOptions, Subscription};
 use tempfile::TempDir;
-use tokio::sync::Semaphore;
 
-use crate::load;
-use crate::nats::STEP;
+use crate::drive::{self, Inlet, Outcome, Outlet, Work};
 use crate::process::Server;
 
 pub const STREAM: &str = "load";
+pub const NO_LOG: &str = "--retain 0 --overflow block";
 
 pub struct Deployment {
     pub relay: Server,
@@ -81,40 +79,40 @@ impl Deployment {
         Ok(Self { relay, authority, homes })
     }
 
-    /// Events per second, from the first call to publish until the last verified delivery.
-    pub async fn measure(&self, events: u64) -> Result<f64> {
-        self.measure_within(events, events + STEP).await
+    pub async fn round(&self, work: Work) -> Result<Outcome> {
+        let mut subscriptions = Vec::new();
+        for _ in 0..work.subscribers {
+            subscriptions.push(self.subscribe("subscriber").await?);
+        }
+        let (outcome, publisher) = drive::run(work, self.publisher().await?, subscriptions).await?;
+        publisher.finish().await?;
+        Ok(outcome)
     }
 
-    /// The publisher stays at most `window` events ahead of the subscriber.
-    pub async fn measure_within(&self, events: u64, window: u64) -> Result<f64> {
-        let subscriber = self.homes.open("subscriber").await?;
-        let mut subscription = subscriber.subscribe(STREAM, SubscribeOptions::default()).await?;
-        let publisher = self.homes.open("publisher").await?.publisher(STREAM).await?;
-        let credit = Arc::new(Semaphore::new((window / STEP) as usize));
-        let (started, returned) = (Instant::now(), credit.clone());
-        let sending = tokio::spawn(async move {
-            for number in 0..events {
-                if number % STEP == 0 {
-                    credit.acquire().await?.forget();
-                }
-                publisher.publish(Event::opaque(load::event(number))?).await?;
-            }
-            anyhow::Ok(publisher.finish().await?)
-        });
-        let receiving = tokio::spawn(async move {
-            for number in 0..events {
-                match subscription.recv().await? {
-                    Some(Delivery::Event(received)) => load::check(number, received.event.content())?,
-                    other => bail!("expected event {number}, got {other:?}"),
-                }
-                if number % STEP == STEP - 1 {
-                    returned.add_permits(1);
-                }
-            }
-            Ok(started.elapsed())
-        });
-        let (elapsed, _) = tokio::try_join!(async { receiving.await? }, async { sending.await? })?;
-        Ok(events as f64 / elapsed.as_secs_f64())
+    pub async fn publisher(&self) -> Result<Publisher> {
+        Ok(self.homes.open("publisher").await?.publisher(STREAM).await?)
+    }
+
+    pub async fn subscribe(&self, home: &str) -> Result<Subscription> {
+        Ok(self.homes.open(home).await?.subscribe(STREAM, SubscribeOptions::default()).await?)
+    }
+}
+
+impl Outlet for Publisher {
+    async fn send(&mut self, event: Bytes) -> Result<()> {
+        Ok(self.publish(Event::opaque(event)?).await?)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        Ok(Publisher::flush(self).await?)
+    }
+}
+
+impl Inlet for Subscription {
+    async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
+        match self.recv().await? {
+            Some(Delivery::Event(received)) => check(received.event.content()),
+            other => bail!("expected an event, got {other:?}"),
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use sealbus::{Delivery, Event, SubscribeOptions};
 
-use crate::load::EVENT_BYTES;
+use crate::EVENT_BYTES;
 use crate::sealed::{Deployment, STREAM};
 use crate::{bounded, summarise};
 

@@ -55,7 +55,9 @@ impl Log {
             GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => failure(
                 format!("its JetStream has no stream {}, which setting --via again makes", name_of(berth.stream)),
             ),
-            _ => failure(format!("JetStream is not enabled there, or is not ready ({error})")),
+            _ => failure(format!(
+                "JetStream is not enabled there, or does not answer; its own log may say why ({error})"
+            )),
         };
         let stream = health.guard(async { context.get_stream(name_of(berth.stream)).await.map_err(describe) }).await?;
         // `append` has a limit of its own, which allows for the message's size.

@@ -114,8 +114,12 @@ async fn greet(
     };
     let mut packets = Framed::with_capacity(stream, codec, 64 << 10);
     packets.send(connect).await.map_err(failure)?;
-    let unsupported =
-        || io::Error::new(io::ErrorKind::Unsupported, "it does not answer as an MQTT broker, or it needs TLS");
+    let unsupported = || {
+        io::Error::new(
+            io::ErrorKind::Unsupported,
+            "it does not answer as an MQTT broker, or it needs TLS or a client certificate",
+        )
+    };
     let terms = match packets.next().await.and_then(Result::ok).ok_or_else(unsupported)?.0 {
         MqttPacket::V5(v5::Packet::ConnectAck(terms)) => match terms.reason_code {
             v5::ConnectAckReason::Success if terms.max_qos == QoS::AtMostOnce => {

@@ -101,6 +101,7 @@ pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Connection
                 ConnectErrorKind::AuthorizationViolation | ConnectErrorKind::Authentication => {
                     failure("it refused the credentials")
                 }
+                _ if error.to_string().contains("require_tls(true)") => failure("it does not offer TLS"),
                 _ => failure(error),
             })?;
             Ok((client, is_used))

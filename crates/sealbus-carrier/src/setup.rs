@@ -29,10 +29,11 @@ pub async fn survey(via: &Via) -> io::Result<Survey> {
     Ok(Survey { max_message_bytes: info.max_payload.try_into().ok(), cluster: info.connect_urls })
 }
 
-/// Makes the stream in JetStream, or brings it into line. With no log, it checks that messages pass.
+/// Checks that messages pass, and makes the stream in JetStream or brings it into line.
 pub async fn provision(berth: &Berth, retention: &Retention) -> io::Result<()> {
+    Bus::open(berth, &[]).await?;
     if !berth.via.has_log {
-        return Bus::open(berth, &[]).await.map(drop);
+        return Ok(());
     }
     let health = Health::default();
     let connection = nats::connect(&berth.via, &health).await?;

@@ -88,8 +88,10 @@ impl From<Error> for Failure {
             Error::LeaseEnded { .. } => {
                 failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
             }
+            Error::Unreachable(cause) if cause.contains("refused the credentials") => failure(Exit::Unreachable)
+                .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),
             Error::Unreachable(_) => failure(Exit::Unreachable).help(
-                "check that `sealbus serve` and the stream's relay, broker or carrier are running and \
+                "check that `sealbus serve`, its database and the stream's relay, broker or carrier are running and \
                  reachable; `sealbus status` in the authority's home shows them",
             ),
             Error::NotAdmitted(_) => {
@@ -308,7 +310,8 @@ impl From<StoreError> for Failure {
         let unusable = Self::new(Exit::Unreachable, &error);
         match error {
             StoreError::Unreachable { .. } => unusable.help(
-                "check that PostgreSQL runs, and the URL, its sslmode and PGPASSWORD; `sealbus store move URL` takes new ones",
+                "check that PostgreSQL runs and lets this user create and write tables, and the URL, its sslmode and \
+                 sslrootcert, and PGPASSWORD; `sealbus store move URL` takes new ones",
             ),
             StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
             StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),

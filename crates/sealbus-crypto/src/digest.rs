@@ -11,3 +11,9 @@ pub fn digest(parts: &[&[u8]]) -> Digest {
     parts.iter().for_each(|part| context.update(part));
     FixedBytes(context.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
 }
+
+/// BLAKE3, for chunks' bodies. Publisher, relay and subscriber each hash every byte, and SHA-256 would cost them more
+/// than all their ciphers.
+pub(crate) fn bulk_digest(data: &[u8]) -> Digest {
+    FixedBytes(blake3::hash(data).into())
+}

@@ -7,6 +7,7 @@ use sealbus_model::{NodeId, RunId, StreamId};
 use serde::{Deserialize, Serialize};
 
 use crate::builtin::Signature;
+use crate::builtin::pairwise::{self, PairKey};
 use crate::module::{Failure, KeyedTransform};
 use crate::stack::{Layer, Transforms};
 use crate::{Digest, Entropy, Secret, digest};
@@ -17,7 +18,7 @@ const SEQUENCE_BITS_PER_KEY: u32 = 16;
 /// One version of one view's key. Subscribers hold it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct ViewKey(Secret);
+pub struct ViewKey(pub(crate) Secret);
 
 impl ViewKey {
     pub fn generate(entropy: &mut dyn Entropy) -> Self {
@@ -87,6 +88,11 @@ impl SigningKeys {
         let key = |algorithm: Signature| algorithm.signer(&self.built_in_seed(algorithm.name())).public_key();
         let built_in = Signature::ALL.map(|algorithm| (algorithm.name().to_owned(), key(algorithm).into()));
         PublicKeys { built_in: built_in.into(), added: BTreeMap::new() }
+    }
+
+    /// Under `pairwise-mac` a publisher adds a tag for itself, by which it later knows its own batches.
+    pub fn own_pair_key(&self) -> PairKey {
+        PairKey(self.built_in_seed(pairwise::NAME))
     }
 
     /// An added module may give subscribers the signing key itself, so it gets another for each stream.

@@ -1,7 +1,7 @@
 //! Sealbus's use of cryptography: module stacks, keys, sealed batches, certificates, pads and capsules.
 //!
-//! Every primitive comes from `aws-lc-rs`, but for bare Poly1305, which it does not export, and the pairing of
-//! `blst`. Nothing here touches a socket, a file or a clock. This crate is internal.
+//! Every primitive comes from `aws-lc-rs`, but for BLAKE3, bare Poly1305 and the pairing of `blst`, which it
+//! lacks. Nothing here touches a socket, a file or a clock. This crate is internal.
 
 pub mod batch;
 pub mod builtin;

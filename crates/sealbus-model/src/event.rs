@@ -36,6 +36,7 @@ pub enum ContentType {
 
 impl Event {
     /// An event of up to 1 MiB of any bytes.
+    #[inline]
     pub fn opaque(content: impl Into<Bytes>) -> Result<Self, EventError> {
         let content = content.into();
         if content.len() > MAX_EVENT_BYTES {
@@ -61,6 +62,7 @@ impl Event {
 
     /// Sets when the event happened. Without this it gets the time at which it is published.
     #[must_use]
+    #[inline]
     pub fn with_time(mut self, time: Time) -> Self {
         self.time = Some(time);
         self
@@ -92,6 +94,7 @@ impl Event {
 
     /// The content: the publisher's own bytes, unless a grant's field list removed some. Of a C37.118 frame, its
     /// values as JSON.
+    #[inline]
     pub fn content(&self) -> &Bytes {
         self.frame.as_ref().map_or(&self.content, |frame| frame.json())
     }
@@ -112,11 +115,20 @@ impl Event {
     }
 }
 
+/// For content that was just written as one flat object with distinct names. Subscribers check it all the same.
+pub fn from_written_json(content: Bytes) -> Result<Event, EventError> {
+    let event = Event::opaque(content)?;
+    debug_assert_eq!(json::validate(&event.content), Ok(()));
+    Ok(Event { content_type: ContentType::Json, ..event })
+}
+
 /// The content as it is sealed, in two parts.
+#[inline]
 pub fn sealed_content(event: &Event) -> [&[u8]; 2] {
     event.frame.as_ref().map_or([&event.content, &[]], |frame| frame.encoded())
 }
 
+#[inline]
 pub fn sealed_size(event: &Event) -> usize {
     sealed_content(event).iter().map(|part| part.len()).sum()
 }

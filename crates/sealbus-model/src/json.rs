@@ -68,7 +68,8 @@ pub struct Object<'a>(pub Vec<(Cow<'a, str>, Raw<'a>)>);
 
 impl<'a> Object<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, EventError> {
-        serde_json::from_slice(bytes).map_err(malformed)
+        // Text is checked once as a whole, and not name by name. Where it is not UTF-8, the parser says where.
+        str::from_utf8(bytes).map_or_else(|_| serde_json::from_slice(bytes), serde_json::from_str).map_err(malformed)
     }
 
     pub fn get(&self, name: &str) -> Option<Raw<'a>> {
@@ -77,12 +78,24 @@ impl<'a> Object<'a> {
 
     fn check(&self, depth: usize) -> Result<(), EventError> {
         // Parsers disagree on which of two equal names counts, so a filter could pass one and a reader see the other.
-        let mut names: Vec<&str> = self.0.iter().map(|(name, _)| name.as_ref()).collect();
-        names.sort_unstable();
-        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(EventError::RepeatedField(pair[0].chars().take(80).collect()));
+        if let Some(name) = self.repeated_name() {
+            return Err(EventError::RepeatedField(name.chars().take(80).collect()));
         }
         self.0.iter().try_for_each(|(_, value)| value.check(depth + 1))
+    }
+
+    fn repeated_name(&self) -> Option<&str> {
+        let names = || self.0.iter().map(|(name, _)| name.as_ref());
+        // Equal names set the same bit, so most objects are cleared without sorting.
+        let mut seen = [0_u64; 16];
+        let may_repeat = names().any(|name| {
+            let mixed = name.bytes().fold(0_usize, |mixed, byte| mixed.wrapping_mul(31).wrapping_add(byte.into()));
+            let (word, bit) = (&mut seen[mixed / 64 % 16], 1 << (mixed % 64));
+            std::mem::replace(word, *word | bit) & bit != 0
+        });
+        let mut sorted: Vec<&str> = may_repeat.then(|| names().collect())?;
+        sorted.sort_unstable();
+        sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
     }
 }
 
@@ -98,7 +111,7 @@ impl<'de> Deserialize<'de> for Object<'de> {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let mut members = Vec::with_capacity(8);
+                let mut members = Vec::with_capacity(16);
                 while let Some((Name(name), value)) = map.next_entry()? {
                     members.push((name, value));
                 }
@@ -135,6 +148,10 @@ pub fn write_string(out: &mut Vec<u8>, text: &str) {
 
 /// Appends well-formed JSON without the white space between its tokens, so that it fills exactly one line.
 pub fn write_compact(out: &mut Vec<u8>, json: &[u8]) {
+    // With no early exit, this test is vectorised.
+    if !json.iter().fold(false, |found, byte| found | (*byte <= b' ')) {
+        return out.extend_from_slice(json);
+    }
     let (mut in_string, mut escaped) = (false, false);
     out.extend(json.iter().filter(|&&byte| {
         let keep = in_string || !byte.is_ascii_whitespace();

@@ -22,13 +22,20 @@ pub struct Parsed<'a> {
 }
 
 impl<'a> Parsed<'a> {
+    #[inline]
     pub fn new(event: &'a Event) -> Self {
         Self { event, fields: OnceCell::new(), declared_rate: None, pseudonyms: None }
     }
 
     /// Without this, a scope with a rate or with pseudonyms lets nothing through.
+    #[inline]
     pub fn in_stream(self, declared_rate: Option<Rate>, pseudonyms: &'a dyn Pseudonymiser) -> Self {
         Self { declared_rate, pseudonyms: Some(pseudonyms), ..self }
+    }
+
+    #[inline]
+    pub fn event(&self) -> &'a Event {
+        self.event
     }
 
     fn is_selected_at(&self, rate: Rate) -> bool {
@@ -69,6 +76,7 @@ impl View {
         Self(vec![Scope::default()])
     }
 
+    #[inline]
     pub fn is_full(&self) -> bool {
         self.0.iter().any(Scope::is_unlimited)
     }

@@ -1,12 +1,14 @@
 //! Frames on a byte stream: a 32-bit big-endian length, then that many bytes.
 
-use std::io;
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
 
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// A writer that once sent more than this gives the memory back.
-const KEPT_BUFFER_BYTES: usize = 512 << 10;
+const MIN_SHARED_BYTES: usize = 512;
+/// Parts in one write.
+const MAX_SLICES: usize = 32;
 
 #[derive(Debug)]
 pub struct FrameReader<R> {
@@ -55,24 +57,40 @@ fn some(bytes_read: usize) -> io::Result<usize> {
 #[derive(Debug)]
 pub struct FrameWriter<W> {
     stream: W,
-    queued: Vec<u8>,
-    /// How much of that has been written.
-    written: usize,
+    /// What is unsent is these, and then `copied`.
+    parts: VecDeque<Bytes>,
+    copied: BytesMut,
+    unsent: usize,
 }
 
 impl<W: AsyncWrite + Unpin> FrameWriter<W> {
     pub fn new(stream: W) -> Self {
-        Self { stream, queued: Vec::new(), written: 0 }
+        Self { stream, parts: VecDeque::new(), copied: BytesMut::new(), unsent: 0 }
     }
 
     /// Adds one frame, made of these parts, to the next `flush`.
     pub fn queue(&mut self, parts: &[&[u8]]) {
-        self.queued.put_u32(parts.iter().map(|part| part.len() as u32).sum());
-        parts.iter().for_each(|part| self.queued.extend_from_slice(part));
+        self.begin_frame(parts.iter().map(|part| part.len()).sum());
+        parts.iter().for_each(|part| self.copied.extend_from_slice(part));
+    }
+
+    /// Like `queue`, but a large body is not copied, so a thousand connections that send it hold it once.
+    pub fn queue_shared(&mut self, head: &[u8], body: &Bytes) {
+        if body.len() < MIN_SHARED_BYTES {
+            return self.queue(&[head, body]);
+        }
+        self.begin_frame(head.len() + body.len());
+        self.copied.extend_from_slice(head);
+        self.parts.extend([self.copied.split().freeze(), body.clone()]);
+    }
+
+    fn begin_frame(&mut self, length: usize) {
+        self.copied.put_u32(length as u32);
+        self.unsent += size_of::<u32>() + length;
     }
 
     pub fn unsent(&self) -> usize {
-        self.queued.len() - self.written
+        self.unsent
     }
 
     /// If this is cancelled, the writer must not be used again.
@@ -81,19 +99,60 @@ impl<W: AsyncWrite + Unpin> FrameWriter<W> {
     }
 
     /// Like `flush`, for the first `bytes` of what is unsent.
-    pub async fn flush_part(&mut self, bytes: usize) -> io::Result<()> {
-        self.stream.write_all(&self.queued[self.written..self.written + bytes]).await?;
-        self.written += bytes;
-        if self.unsent() == 0 {
-            self.written = 0;
-            self.queued.clear();
-            self.queued.shrink_to(KEPT_BUFFER_BYTES);
+    pub async fn flush_part(&mut self, mut bytes: usize) -> io::Result<()> {
+        self.parts.extend(Some(std::mem::take(&mut self.copied).freeze()).filter(|copied| !copied.is_empty()));
+        while bytes > 0 {
+            let (mut slices, mut room) = ([IoSlice::new(&[]); MAX_SLICES], bytes);
+            for (slice, part) in slices.iter_mut().zip(&self.parts) {
+                *slice = IoSlice::new(&part[..part.len().min(room)]);
+                room -= slice.len();
+            }
+            match self.stream.write_vectored(&slices[..self.parts.len().min(MAX_SLICES)]).await? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => bytes -= self.advance(written),
+            }
         }
         self.stream.flush().await
+    }
+
+    fn advance(&mut self, written: usize) -> usize {
+        let mut left = written;
+        while let Some(whole) = self.parts.pop_front_if(|part| part.len() <= left) {
+            left -= whole.len();
+        }
+        self.parts.front_mut().into_iter().for_each(|part| part.advance(left));
+        self.unsent -= written;
+        written
     }
 
     pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
         self.queue(&[frame]);
         self.flush().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn copied_and_shared_frames_arrive_whole_however_they_are_cut() {
+        let (near, far) = tokio::io::duplex(777);
+        let (mut writer, mut reader) = (FrameWriter::new(near), FrameReader::new(far));
+        let bodies: Vec<Bytes> = (0..60_u8).map(|number| vec![number; usize::from(number % 7) * 300].into()).collect();
+        let writing = async {
+            for body in &bodies {
+                writer.queue_shared(b"head", body);
+                writer.flush_part(writer.unsent().min(101)).await.unwrap();
+            }
+            writer.flush().await.unwrap();
+        };
+        let reading = async {
+            for body in &bodies {
+                assert_eq!(reader.read(4096).await.unwrap(), [b"head", &body[..]].concat());
+            }
+        };
+        tokio::join!(writing, reading);
+        assert_eq!(writer.unsent(), 0);
     }
 }

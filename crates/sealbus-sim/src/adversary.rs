@@ -35,7 +35,7 @@ pub enum Attack {
 /// Someone who holds view keys, and a signing key.
 pub struct Forger {
     pub(crate) keys: Vec<HeldKey>,
-    pub(crate) signing: SigningKeys,
+    pub signing: SigningKeys,
 }
 
 impl Forger {
@@ -44,8 +44,9 @@ impl Forger {
     /// A batch with these headers, whose events are the forger's. `None` if it lacks the key.
     pub fn forge(&self, header: BatchHeader, chunk: ChunkHeader) -> Option<Bytes> {
         let held = self.keys.iter().find(|key| (key.view, key.version) == (chunk.view, chunk.key_version))?;
-        let signers =
+        let mut signers =
             Modules::default().authenticators(&held.stack).ok()?.signers(&self.signing, header.stream).ok()?;
+        signers.tag_for(held.reader_key.as_ref().map(|key| key.for_publisher(header.signer)).iter());
         if chunk.count == 0 {
             return Batch::sign(header, vec![Chunk::mark(chunk)], &signers).ok();
         }

@@ -109,13 +109,13 @@ impl Client {
     }
 
     async fn proved_by(&self, leg: &Leg, run: RunId) -> Result<Option<u64>, Error> {
-        let (snapshot, keys) = (self.agent.snapshot(), self.agent.identity().public_keys().signing);
+        let (snapshot, keys) = (self.agent.snapshot(), &self.agent.identity().signing_keys);
         let (mut connection, mut proved) = (leg.open_soon(Intent::ShowRun(run)).await?, None);
         // A relay has at most two batches to show: the last marks, and the last events.
         for _ in 0..2 {
             let frame = connection.inbound.receive().await.map_err(|error| leg.failed(error))?;
             let Down::Batch { batch, .. } = frame else { break };
-            proved = proved.max(events_proved(batch, run, &keys, &snapshot.modules(None)));
+            proved = proved.max(events_proved(batch, run, keys, &snapshot.modules(None)));
         }
         Ok(proved)
     }

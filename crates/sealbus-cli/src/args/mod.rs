@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod broker;
 mod gateway;
 mod mesh;
@@ -10,6 +11,7 @@ mod upkeep;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use bench::Bench;
 pub(crate) use broker::{AttestCommand, Broker, Verify};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
@@ -152,6 +154,9 @@ pub(crate) enum Command {
         #[command(flatten)]
         json: Json,
     },
+    /// Measure a stream's latency and throughput, from this member through its relay and back
+    #[command(after_help = "Example:\n  sealbus stream add bench --retain 0 --overflow block\n  sealbus bench")]
+    Bench(Bench),
     /// Show what a relay sees of a stream
     Inspect {
         /// The stream

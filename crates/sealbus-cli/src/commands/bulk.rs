@@ -15,7 +15,7 @@ use sealbus_server::authority::Authority;
 use super::policy::await_effect;
 use crate::args::{Invite, Kind};
 use crate::failure::{Exit, Failure};
-use crate::report::{counted, when};
+use crate::report::{counted, or_dash, when};
 
 /// The pads of one list, all of which are in memory at once. At the default size that is 65,536 names.
 const MAX_PAD_BYTES: u64 = 1 << 30;
@@ -54,14 +54,24 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
             write(flags, group, &committed.outcome).map_err(|error| Failure::from(error).at(&out))?;
             Ok(committed)
         };
-        let rest =
-            format!("those before line {} have their invites; invite the rest again, into a new folder", lines[done]);
+        let rest = match done {
+            0 => "invite them all again, into a new folder".into(),
+            _ => format!(
+                "those before line {} have their invites; invite the rest again, into a new folder",
+                lines[done]
+            ),
+        };
         last = Some(work.await.map_err(|failure: Failure| failure.note(rest))?);
         done += group.len();
     }
     let Some(last) = last else { return Ok(()) };
     let (invited, expiry) = (counted(done as u64, &requests[0].kind.to_string()), when(last.outcome[0].expires_at));
     say!("invited {invited}. Each file in {out} is secret, works once, and expires at {expiry}");
+    let mut holders = BTreeMap::<String, u64>::new();
+    for role in requests.iter().flat_map(|request| &request.roles) {
+        *holders.entry(role.seen_from(state.domain())).or_default() += 1;
+    }
+    say!("roles: {}", or_dash(holders.iter().map(|(role, count)| format!("{role} ({count})"))));
     let voided = state.nodes().filter(|old| {
         old.revoked_at.is_none() && last.after.node(old.id).is_some_and(|new| new.link != old.link && !new.has_joined())
     });
@@ -72,7 +82,7 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
     await_effect(authority, &last).await
 }
 
-/// Each request with its line. Names and roles are parted by commas, semicolons or spaces.
+/// Each request with its line.
 fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
     let (mut text, bad) = (String::new(), |problem: String| Failure::new(Exit::BadInput, problem));
     let open = || {
@@ -83,14 +93,15 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
         })
     };
     let length = open().and_then(|input| input.take(MAX_LIST_BYTES).read_to_string(&mut text));
-    let length = length.map_err(|error| bad(format!("cannot read {}: {error}", list.display())))?;
+    let length = length.map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => bad(format!("{} is not UTF-8", list.display())).help("save it as UTF-8"),
+        _ => bad(format!("cannot read {}: {error}", list.display())),
+    })?;
     let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-        let is_gap = |one: char| one.is_whitespace() || matches!(one, ',' | ';' | '"');
-        let words: Vec<&str> =
-            line.split('#').next().unwrap_or_default().split(is_gap).filter(|word| !word.is_empty()).collect();
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\r', '\n'])) {
+        let words = words_of(line.split('#').next().unwrap_or_default());
         let Some((name, roles)) = words.split_first() else { continue };
-        if seen.is_empty() && name.eq_ignore_ascii_case("name") {
+        if seen.is_empty() && (name.eq_ignore_ascii_case("name") || roles.iter().any(|word| is_roles_heading(word))) {
             continue;
         }
         let request =
@@ -108,6 +119,16 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
         }
         _ => Ok(found),
     }
+}
+
+/// Spaces part words only where nothing else does, so that a name with a space in it is refused and not split.
+fn words_of(line: &str) -> Vec<&str> {
+    let gaps: &[char] = if line.contains([',', ';', '\t']) { &[',', ';', '\t'] } else { &[' '] };
+    line.split(gaps).map(|word| word.trim_matches([' ', '"'])).filter(|word| !word.is_empty()).collect()
+}
+
+fn is_roles_heading(word: &str) -> bool {
+    ["role", "roles"].iter().any(|heading| word.eq_ignore_ascii_case(heading))
 }
 
 fn write(flags: &Invite, requests: &[InviteRequest], invites: &[enrol::Invite]) -> io::Result<()> {

@@ -62,7 +62,7 @@ pub(super) async fn prepare(
     let unusable = |error: io::Error| {
         Failure::new(Exit::Unreachable, format!("cannot use the carrier {}: {error}", via.carrier.url))
             .note("the stream was not added or changed")
-            .help("check the server, --via and --via-credentials; with TLS the URL begins with tls:// or mqtts://")
+            .help(remedy(&error.to_string()))
     };
     let survey = sealbus_carrier::survey(&via).await.map_err(unusable)?;
     let stated = survey.max_message_bytes.map(|bytes| bytes.min(MAX_MESSAGE_BYTES));
@@ -92,6 +92,24 @@ pub(super) async fn prepare(
     Ok(())
 }
 
+/// The libraries pass most of these causes on only as text.
+fn remedy(cause: &str) -> &'static str {
+    let remedies = [
+        (
+            "insufficient storage",
+            "JetStream reserves the whole --retain-size, which is 1GiB unless you name a smaller one",
+        ),
+        ("replicas", "--replicas can be at most the number of servers in the cluster"),
+        ("no suitable peers", "the cluster needs --replicas servers, each with room for --retain-size"),
+        ("UnknownIssuer", "name its certificate authority in the --via-credentials file, as ca = \"FILE\""),
+        ("iolation", "the account needs the permissions that docs/carriers.md lists"),
+    ];
+    remedies.into_iter().find(|(words, _)| cause.contains(words)).map_or(
+        "check the server, --via and --via-credentials; tls://, mqtts://, a ca and a certificate each turn TLS on",
+        |(_, remedy)| remedy,
+    )
+}
+
 fn warn_if_exposed(Via { carrier, credentials, .. }: &Via) {
     let is_clear = !carrier.url.is_tls && !credentials.calls_for_tls();
     let is_local = carrier.url.servers.iter().all(|server| socket::is_local_only(server));
@@ -112,7 +130,7 @@ fn read_credentials(path: &Path) -> Result<Credentials, Failure> {
     let file: CredentialsFile = toml::from_str(&text).map_err(|error| {
         let line =
             error.span().and_then(|span| text.get(..span.start)).map_or(1, |before| before.matches('\n').count() + 1);
-        bad(format!("line {line} is not understood"))
+        bad(format!("line {line} has an unknown name, or is not TOML"))
     })?;
     let beside = |name: Option<PathBuf>| name.map(|name| read(&path.with_file_name("").join(name))).transpose();
     let credentials = Credentials {

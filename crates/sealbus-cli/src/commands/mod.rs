@@ -1,6 +1,7 @@
 //! One module for each family of commands.
 
 mod attest;
+mod bench;
 mod bulk;
 mod carrier;
 mod demo;
@@ -61,6 +62,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Sub(subscribe) => subscribe::run(&home()?, subscribe).await,
         Command::Gateway(command) => gateway::run(home, command).await,
         Command::Status { clear_alarms, json } => status::run(&home()?, clear_alarms, json.json).await,
+        Command::Bench(flags) => bench::run(&home()?, flags).await,
         Command::Inspect { stream, count, json } => inspect::run(&home()?, &stream, count, json.json).await,
     }
 }

@@ -136,10 +136,13 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
     let who = made.who.seen_from(&domain);
     say!("grant {}: {who} may {} on {}: {}", made.id, made.action, made.stream.seen_from(&domain), made.scope);
     let created_at =
-        state.stream_named(&made.stream).and_then(|stream| stream.view_created_at(&View::new([made.scope.clone()])));
+        state.stream_named(&made.stream).and_then(|stream| stream.history_begins_at(&View::new([made.scope.clone()])));
     let history_from = created_at.filter(|_| made.history);
     if let Some(time) = history_from {
-        say!("history reaches back to {}, when this view was created; nothing was sealed for it before", when(time));
+        say!(
+            "history reaches back to {}, when this view was created or left pairwise-mac; nothing earlier can be given",
+            when(time)
+        );
     }
     explain_holder(state, made);
     let hides_topic = made.scope.fields.as_ref().is_some_and(|fields| !fields.has_topic());

@@ -27,6 +27,11 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         );
         say!("help: put them on separate relays, or on a carrier");
     }
+    if !server.streams_left_behind.is_empty() {
+        let streams = or_dash(&server.streams_left_behind);
+        say!("warning: these streams were on the built-in relay, whose logs are now out of reach: {streams}");
+        say!("help: they go on at a separate relay once one runs; or leave out --no-relay");
+    }
     let what = if server.has_relay() { "the authority and relay" } else { "the authority" };
     say!("ready: {what} of {}, listening on {}", server.domain, server.address);
     until_stopped(stop, server.failure()).await

@@ -12,6 +12,8 @@ fn a_list_invites_everyone_or_nobody() {
         ("a\nb\nNot A Name!\n", "line 3"),
         ("a\n\nb\na\n", "line 4: a is also on line 1"),
         ("a\ntaken\n", "line 2"),
+        ("device,role\ra,x\rb,y\ra,z\r", "line 4: a is also on line 2"),
+        ("meter 8,north\n", "line 1"),
         ("# nobody\n", "names nobody"),
     ] {
         domain.write("list", list);
@@ -23,7 +25,10 @@ fn a_list_invites_everyone_or_nobody() {
     let meters: String = (0..20).map(|number| format!("meter-{number}\r\n")).collect();
     domain.write("list", format!("\u{feff}name,roles\r\n\"pump\",north;\"old\" # spare\r\n{meters}"));
     // Pads of this size take two transactions.
-    domain.admin("invite --from list --out invites --role device --pad 1MiB").says("invited 21 members");
+    domain
+        .admin("invite --from list --out invites --role device --pad 1MiB")
+        .says("invited 21 members")
+        .says("device (21)");
     let files = files_under(&domain.path("invites"));
     assert!(files.len() == 21 && files.iter().all(|file| file.metadata().unwrap().permissions().mode() & 0o077 == 0));
     let joins = ["pump", "meter-0", "meter-19"].map(|name| domain.spawn(name, &format!("join invites/{name}.invite")));

@@ -9,6 +9,9 @@ use super::{
 
 const VERSION: u8 = 1;
 const MAX_PROOFS: u8 = 32;
+/// With these a batch is encoded in one allocation.
+const MAX_HEAD_BYTES: usize = 99;
+const MAX_SLOT_HEAD_BYTES: usize = 97;
 
 const SLOT_WHOLE: u8 = 0;
 const SLOT_OUTLINE: u8 = 1;
@@ -16,10 +19,14 @@ const SLOT_PRUNED: u8 = 2;
 
 pub(super) fn encode(header: &BatchHeader, proofs: &[(u16, Bytes)], slots: &[Slot]) -> Bytes {
     let size = |slot: &Slot| match slot {
-        Slot::Chunk(Chunk { body: Some(body), .. }) => 73 + body.len(),
-        _ => 101,
+        Slot::Chunk(Chunk { body: Some(body), .. }) => MAX_SLOT_HEAD_BYTES + body.len(),
+        _ => MAX_SLOT_HEAD_BYTES + 32,
     };
-    let mut out = Vec::with_capacity(176 + slots.iter().map(size).sum::<usize>());
+    let mut out = Vec::with_capacity(
+        MAX_HEAD_BYTES
+            + proofs.iter().map(|(_, proof)| 4 + proof.len()).sum::<usize>()
+            + slots.iter().map(size).sum::<usize>(),
+    );
     put_batch_header(&mut out, header);
     out.put_u8(proofs.len() as u8);
     for (code, proof) in proofs {

@@ -18,9 +18,11 @@ use sealbus_model::{Event, FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
 
 pub use ticks::Ticks;
 
+use crate::builtin::pairwise::PairKey;
+use crate::digest::bulk_digest;
 use crate::module::Failure;
 use crate::stack::{Authenticators, Signers};
-use crate::{ChunkCipher, Digest, PublicKeys, digest};
+use crate::{ChunkCipher, Digest, PublicKeys};
 
 /// Bytes in one encoded batch: room for the largest event on top of a chunk that was nearly full.
 pub const MAX_BATCH_BYTES: usize = 2 << 20;
@@ -152,7 +154,7 @@ impl Chunk {
 
     fn hashes(&self) -> &(Digest, Digest) {
         self.hashes.get_or_init(|| {
-            let body_hash = digest(&[self.body.as_deref().unwrap_or_default()]);
+            let body_hash = bulk_digest(self.body.as_deref().unwrap_or_default());
             (body_hash, tree::leaf(&self.header, &body_hash))
         })
     }
@@ -248,8 +250,18 @@ impl Batch {
 
     /// Requires a good proof from every authenticator.
     pub fn verify(&self, keys: &PublicKeys, authenticators: &Authenticators) -> Result<VerifiedBatch<'_>, Failure> {
+        self.verify_as_reader(keys, None, authenticators)
+    }
+
+    /// For a stack that may have `pairwise-mac`, under which nothing verifies without `pair_key`.
+    pub fn verify_as_reader(
+        &self,
+        keys: &PublicKeys,
+        pair_key: Option<&PairKey>,
+        authenticators: &Authenticators,
+    ) -> Result<VerifiedBatch<'_>, Failure> {
         let statement = statement(&self.header, &self.slots).ok_or(Failure::NotAuthentic)?;
-        authenticators.verify(keys, &statement, &self.proofs).map(|()| VerifiedBatch(self))
+        authenticators.verify(keys, pair_key, &statement, &self.proofs).map(|()| VerifiedBatch(self))
     }
 
     pub fn into_verified(self, keys: &PublicKeys, authenticators: &Authenticators) -> Result<SharedBatch, Failure> {

@@ -13,6 +13,7 @@ const HAS_TOPIC: u8 = 4;
 const HAS_METADATA: u8 = 8;
 const HAS_SHARES: u8 = 16;
 const IS_FRAME: u8 = 32;
+const MAX_RESERVED_BYTES: usize = 160 << 10;
 
 /// Events waiting to be sealed as one chunk.
 #[derive(Default)]
@@ -22,21 +23,27 @@ pub struct Payload {
 }
 
 impl Payload {
+    /// Leaves room for about as much again, and for a cipher's tag, so that a steady stream is not copied as it grows.
+    #[must_use]
+    pub fn take(&mut self) -> Self {
+        let bytes = Vec::with_capacity((self.size() + self.size() / 8).min(MAX_RESERVED_BYTES) + 64);
+        std::mem::replace(self, Self { bytes, count: 0 })
+    }
+
     pub fn push(&mut self, event: &Event) {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let (out, shares) = (&mut self.bytes, share::shares(event));
-        out.put_u8(
-            flag(IS_JSON, event.content_type() == ContentType::Json)
-                | flag(HAS_TIME, event.time().is_some())
-                | flag(HAS_TOPIC, event.topic().is_some())
-                | flag(HAS_METADATA, !event.metadata().is_empty())
-                | flag(HAS_SHARES, !shares.is_empty())
-                | flag(IS_FRAME, Frame::of(event).is_some()),
-        );
-        out.put_u32(sealed_size(event) as u32);
-        sealed_content(event).iter().for_each(|part| out.extend_from_slice(part));
+        let flags = flag(IS_JSON, event.content_type() == ContentType::Json)
+            | flag(HAS_TIME, event.time().is_some())
+            | flag(HAS_TOPIC, event.topic().is_some())
+            | flag(HAS_METADATA, !event.metadata().is_empty())
+            | flag(HAS_SHARES, !shares.is_empty())
+            | flag(IS_FRAME, Frame::of(event).is_some());
+        let [a, b, c, d] = (sealed_size(event) as u32).to_be_bytes();
+        out.extend_from_slice(&[flags, a, b, c, d]);
+        sealed_content(event).iter().filter(|part| !part.is_empty()).for_each(|part| out.extend_from_slice(part));
         if let Some(time) = event.time() {
-            out.put_i64(time.unix_nanos());
+            out.extend_from_slice(&time.unix_nanos().to_be_bytes());
         }
         if let Some(topic) = event.topic() {
             put_text(out, topic);

@@ -5,6 +5,7 @@ mod filters;
 #[cfg(test)]
 mod known_answers;
 mod padding;
+pub mod pairwise;
 mod signatures;
 
 use std::sync::Arc;
@@ -24,7 +25,7 @@ pub struct BuiltIn {
 }
 
 /// Within a kind, the first is the default.
-pub static ALL: [BuiltIn; 9] = [
+pub static ALL: [BuiltIn; 10] = [
     BuiltIn {
         name: "deadband",
         kind: Kind::Filtering,
@@ -58,6 +59,13 @@ pub static ALL: [BuiltIn; 9] = [
     signature(Signature::Hybrid, "both signatures, each required", |_| {
         Ok(Module::Authenticator(Arc::new(Signature::Hybrid)))
     }),
+    BuiltIn {
+        name: pairwise::NAME,
+        kind: Kind::Authentication,
+        description: "an HMAC for each of a few subscribers; fast, but no proof for anyone else",
+        parameters: &[],
+        make: |_| Ok(Module::Authenticator(Arc::new(pairwise::PairwiseMac))),
+    },
 ];
 
 type Make = fn(&Parameters) -> Result<Module, String>;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use sealbus_model::{Event, StreamId};
 
 use super::{Layer, Stack};
+use crate::builtin::pairwise::{self, PairKey};
 use crate::builtin::{self, Signature};
 use crate::module::{
     Authenticator, Failure, Filter, Library, Module, ModuleId, Obstacle, RunningFilter, Signer, Stage, Transform,
@@ -56,7 +57,9 @@ impl Modules {
         let load = |(code, layer): (u16, &Layer)| match self.load(layer)? {
             Module::Authenticator(module) => {
                 let built_in = Signature::named(&layer.name).filter(|_| layer.hash.is_none());
-                Ok(Slot { code: built_in.map_or(code, |algorithm| algorithm as u16), layer: layer.clone(), module })
+                let built_in =
+                    built_in.map(|algorithm| algorithm as u16).or(layer.is_pairwise().then_some(pairwise::CODE));
+                Ok(Slot { code: built_in.unwrap_or(code), layer: layer.clone(), module })
             }
             _ => Err(unusable(layer, Obstacle::Unsupported)),
         };
@@ -129,15 +132,25 @@ impl Authenticators {
         self.0.iter().map(signer).collect::<Result<_, _>>().map(Signers)
     }
 
-    /// Whether `keys` has one for each authenticator.
+    /// Whether `keys` has one for each authenticator that has public keys.
     pub fn can_check(&self, keys: &PublicKeys) -> bool {
-        self.0.iter().all(|slot| keys.get(&slot.layer).is_some())
+        self.0.iter().all(|slot| slot.code == pairwise::CODE || keys.get(&slot.layer).is_some())
     }
 
-    pub(crate) fn verify(&self, keys: &PublicKeys, statement: &[u8], proofs: &[(u16, Bytes)]) -> Result<(), Failure> {
+    pub(crate) fn verify(
+        &self,
+        keys: &PublicKeys,
+        pair_key: Option<&PairKey>,
+        statement: &[u8],
+        proofs: &[(u16, Bytes)],
+    ) -> Result<(), Failure> {
         let outer = covering_added(statement, proofs);
         self.0.iter().try_for_each(|slot| {
-            let key = keys.get(&slot.layer).ok_or(Failure::NotAuthentic)?;
+            let key = match slot.code {
+                pairwise::CODE => pair_key.map(|key| &key.0.expose()[..]),
+                _ => keys.get(&slot.layer).map(|key| &key[..]),
+            };
+            let key = key.ok_or(Failure::NotAuthentic)?;
             match proofs.iter().find(|(code, _)| *code == slot.code).ok_or(Failure::NotAuthentic)? {
                 (FIRST_ADDED_CODE.., proof) if proof.is_empty() => Err(Failure::Module),
                 (FIRST_ADDED_CODE.., proof) => slot.module.verify(key, statement, proof),
@@ -151,6 +164,13 @@ impl Authenticators {
 pub struct Signers(Vec<(u16, Layer, Box<dyn Signer>)>);
 
 impl Signers {
+    /// Has `pairwise-mac`, if it is among them, make a tag under each of these.
+    pub fn tag_for<'a>(&mut self, keys: impl Iterator<Item = &'a PairKey>) {
+        if let Some((.., signer)) = self.0.iter_mut().find(|(code, ..)| *code == pairwise::CODE) {
+            *signer = pairwise::tagger(keys.map(|key| &key.0));
+        }
+    }
+
     /// What subscribers need, to check the proofs of the added authenticators.
     pub fn added_keys(&self) -> impl Iterator<Item = (&Layer, Digest, Bytes)> {
         let added = self.0.iter().filter(|(_, layer, _)| layer.hash.is_some());

@@ -13,6 +13,7 @@ use sealbus_model::check_label;
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
+use crate::builtin::pairwise;
 use crate::module::{Kind, ModuleId, Parameters, Stage};
 
 pub const MAX_LAYERS: usize = 10;
@@ -42,6 +43,10 @@ impl Layer {
 
     pub fn id(&self) -> ModuleId {
         self.hash.map_or_else(|| ModuleId::BuiltIn(self.name.clone()), ModuleId::Added)
+    }
+
+    pub fn is_pairwise(&self) -> bool {
+        self.hash.is_none() && self.name == pairwise::NAME
     }
 
     fn is_built_in(&self, kind: Kind) -> bool {
@@ -78,6 +83,10 @@ impl Stack {
 
     pub fn first_added(&self) -> Option<&Layer> {
         self.0.iter().find(|layer| layer.hash.is_some())
+    }
+
+    pub fn is_pairwise(&self) -> bool {
+        self.0.iter().any(Layer::is_pairwise)
     }
 
     /// All that a subscriber is told. A filter's parameters may name fields that are hidden from it.

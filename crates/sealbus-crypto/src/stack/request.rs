@@ -71,7 +71,7 @@ impl StackRequest {
             if !layers.iter().any(|layer| layer.is_built_in(kind)) {
                 let candidates = builtin::ALL.iter().filter(|module| module.kind == kind);
                 let default = (candidates.map(|module| Layer::built_in(module.name, kind)))
-                    .find(|layer| !catalogue.is_banned(&layer.id()))
+                    .find(|layer| !catalogue.is_banned(&layer.id()) && !layer.is_pairwise())
                     .ok_or(StackError::Unsealed)?;
                 let place = layers.iter().rposition(|layer| layer.kind.stage() <= kind.stage());
                 layers.insert(place.map_or(0, |index| index + 1), default);

@@ -5,16 +5,42 @@ use sealbus_model::json;
 /// `+` and this many digits is more likely a telephone number than a quantity.
 const TELEPHONE_DIGITS: usize = 7;
 
+#[derive(PartialEq)]
+pub(super) enum Written {
+    Null,
+    Number,
+    Text,
+}
+
 /// Empty is null, what reads as a number is that number with every digit kept, and all else is text.
-pub(super) fn write_value(out: &mut Vec<u8>, cell: &str) {
+pub(super) fn write_value(out: &mut Vec<u8>, cell: &str) -> Written {
+    if is_plain_number(cell.as_bytes()) {
+        out.extend_from_slice(cell.as_bytes());
+        return Written::Number;
+    }
     let trimmed = cell.trim_matches([' ', '\t']);
     if trimmed.is_empty() {
         out.extend_from_slice(b"null");
+        Written::Null
     } else if let Some(parts) = number_parts(trimmed) {
         parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+        Written::Number
     } else {
         json::write_string(out, cell);
+        Written::Text
     }
+}
+
+/// The usual spelling, which is JSON's too and has no exponent.
+fn is_plain_number(cell: &[u8]) -> bool {
+    let unsigned = cell.strip_prefix(b"-").unwrap_or(cell);
+    let (whole, rest) = unsigned.split_at(unsigned.iter().take_while(|byte| byte.is_ascii_digit()).count());
+    let has_good_fraction = match rest {
+        [] => true,
+        [b'.', digits @ ..] => !digits.is_empty() && digits.iter().all(u8::is_ascii_digit),
+        _ => false,
+    };
+    has_good_fraction && matches!(whole, [_] | [b'1'..=b'9', ..])
 }
 
 pub(super) fn is_number(cell: &str) -> bool {
@@ -23,13 +49,16 @@ pub(super) fn is_number(cell: &str) -> bool {
 
 /// Whether a cell that stays text would be a number in another notation: `1,5`, `1,234.5`, or with a typeset minus.
 pub(super) fn resembles_number(cell: &str) -> bool {
-    cell.contains([',', '\u{2212}'])
+    (cell.as_bytes().contains(&b',') || (!cell.is_ascii() && cell.contains('\u{2212}')))
         && is_number(&format!("1{}", cell.trim().trim_start_matches(['-', '\u{2212}']).replace([',', '.'], "")))
         && cell.contains(|next: char| next.is_ascii_digit())
 }
 
 /// The pieces of the number as JSON spells it: no `+`, and a digit on each side of any point.
 fn number_parts(text: &str) -> Option<[&str; 5]> {
+    if !text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'+' | b'-' | b'.' | b'e' | b'E')) {
+        return None;
+    }
     let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let (mantissa, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));

@@ -10,6 +10,7 @@ use csv_core::{ReadRecordResult, ReaderBuilder};
 use sealbus_model::limits::MAX_EVENT_BYTES;
 use sealbus_model::{Path, json};
 
+use super::cells::Written;
 use super::{BadRecord, Input, ReadError, Record, cells};
 
 const DELIMITERS: [u8; 3] = *b",;\t";
@@ -19,6 +20,9 @@ pub(super) struct CsvRecords {
     delimiter: u8,
     header_text: Vec<u8>,
     names: Vec<String>,
+    /// What comes before each cell in a row's JSON, and the last row's JSON.
+    prefixes: Vec<Vec<u8>>,
+    json: Vec<u8>,
     /// The header has a space after each delimiter, so such spaces are layout and not content.
     is_padded: bool,
     /// Columns that have been warned of, and warnings that have not been taken.
@@ -42,6 +46,8 @@ impl CsvRecords {
             delimiter,
             header_text: Vec::new(),
             names: Vec::new(),
+            prefixes: Vec::new(),
+            json: Vec::new(),
             is_padded: false,
             doubted: BTreeSet::new(),
             warnings: Vec::new(),
@@ -53,15 +59,22 @@ impl CsvRecords {
             is_mid_line: false,
         };
         let unusable = |line, cause| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
-        let header = match csv.next(input) {
+        let mut header = Record::default();
+        let has_header = match csv.next(input, &mut header) {
             Err(ReadError::Bad(bad)) => return Err(unusable(bad.line, bad.cause)),
-            header => header?,
+            read => read?,
         };
-        if let Some(Record { line, text }) = header {
+        if has_header {
+            let Record { line, text } = header;
             let names: Vec<&str> = csv.row().collect::<Result<_, _>>().map_err(|cause| unusable(line, cause))?;
             let is_padded = names.len() > 1 && names[1..].iter().all(|name| name.starts_with(' '));
             let unnamed = names.iter().filter(|name| name.trim().is_empty()).count();
             (csv.names, csv.header_text, csv.is_padded) = (distinct(&names), text, is_padded);
+            for name in &csv.names {
+                let mut prefix = vec![if csv.prefixes.is_empty() { b'{' } else { b',' }];
+                json::write_string(&mut prefix, name);
+                csv.prefixes.push([&prefix, &b":"[..]].concat());
+            }
             if unnamed > 1 {
                 csv.warnings.push(format!(
                     "line {line} is taken as the header, but {unnamed} of its \
@@ -88,23 +101,23 @@ impl CsvRecords {
         )))
     }
 
-    /// The next row that has anything in it.
-    pub(super) fn next(&mut self, input: &mut Input) -> Result<Option<Record>, ReadError> {
+    /// Reads the next row that has anything in it, if there is one.
+    pub(super) fn next(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
         if std::mem::take(&mut self.is_mid_line) {
             self.lines_ended += u64::from(input.skip_until(b'\n')? > 0);
         }
         loop {
-            let record = self.read_row(input)?;
+            let is_there = self.read_row(input, record)?;
             let cell_bytes = self.ends[..self.cell_count].last().map_or(0, |end| *end);
             // In a file of one column, a quoted empty cell is the only way to write a null.
-            if record.is_none() || self.names.len() == 1 || !self.cells[..cell_bytes].trim_ascii().is_empty() {
-                return Ok(record);
+            if !is_there || self.names.len() == 1 || !self.cells[..cell_bytes].trim_ascii().is_empty() {
+                return Ok(is_there);
             }
         }
     }
 
     /// The row that `next` last returned.
-    pub(super) fn row_as_json(&mut self) -> Result<Vec<u8>, String> {
+    pub(super) fn row_as_json(&mut self) -> Result<&[u8], String> {
         if self.cell_count != self.names.len() {
             let hint = if self.names.len() == 1 {
                 "; the first line must be the header, so remove any title above it"
@@ -118,16 +131,14 @@ impl CsvRecords {
                 self.cell_count
             ));
         }
-        let mut json =
-            Vec::with_capacity(self.header_text.len() + self.ends[self.cell_count - 1] + 6 * self.cell_count);
-        let mut doubtful = Vec::new();
-        for (column, (name, cell)) in self.names.iter().zip(self.row()).enumerate() {
+        let (mut json, mut doubtful) = (std::mem::take(&mut self.json), Vec::new());
+        json.clear();
+        for (column, (prefix, cell)) in self.prefixes.iter().zip(self.row()).enumerate() {
             let cell = if self.is_padded { cell?.trim() } else { cell? };
-            doubtful.extend(cells::resembles_number(cell).then_some(column));
-            json.push(if json.is_empty() { b'{' } else { b',' });
-            json::write_string(&mut json, name);
-            json.push(b':');
-            cells::write_value(&mut json, cell);
+            json.extend_from_slice(prefix);
+            if cells::write_value(&mut json, cell) == Written::Text && cells::resembles_number(cell) {
+                doubtful.push(column);
+            }
         }
         for column in doubtful.into_iter().filter(|column| self.doubted.insert(*column)) {
             self.warnings.push(format!(
@@ -137,26 +148,29 @@ impl CsvRecords {
             ));
         }
         json.push(b'}');
-        Ok(json)
+        self.json = json;
+        Ok(&self.json)
     }
 
     fn row(&self) -> impl Iterator<Item = Result<&str, String>> {
         let ends = &self.ends[..self.cell_count];
-        [0].iter().chain(ends).zip(ends).enumerate().map(|(index, (start, end))| {
-            str::from_utf8(&self.cells[*start..*end])
-                .map_err(|_| format!("cell {} is not UTF-8; save the file as UTF-8", index + 1))
+        let whole = str::from_utf8(&self.cells[..ends.last().map_or(0, |end| *end)]).ok();
+        [0].iter().chain(ends).zip(ends).enumerate().map(move |(index, (start, end))| {
+            let cell =
+                whole.map_or_else(|| str::from_utf8(&self.cells[*start..*end]).ok(), |all| all.get(*start..*end));
+            cell.ok_or_else(|| format!("cell {} is not UTF-8; save the file as UTF-8", index + 1))
         })
     }
 
-    fn read_row(&mut self, input: &mut Input) -> Result<Option<Record>, ReadError> {
-        let mut record = Record { line: 0, text: Vec::new() };
+    fn read_row(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
+        record.text.clear();
         let mut filled = 0;
         self.cell_count = 0;
         loop {
             let available = input.fill_buf()?;
             let is_at_end = available.is_empty();
             if is_at_end && record.text.is_empty() {
-                return Ok(None);
+                return Ok(false);
             }
             // A last row may lack its line end. One that a line end does not finish is inside quotes.
             let offered = if is_at_end { b"\n" } else { available };
@@ -164,7 +178,7 @@ impl CsvRecords {
                 self.parser.read_record(offered, &mut self.cells[filled..], &mut self.ends[self.cell_count..]);
             (filled, self.cell_count) = (filled + written, self.cell_count + ended);
             if !is_at_end {
-                self.keep_text(&mut record, &offered[..taken]);
+                self.keep_text(record, &offered[..taken]);
                 input.consume(taken);
             }
             let cause = match result {
@@ -173,7 +187,7 @@ impl CsvRecords {
                 }
                 ReadRecordResult::Record => {
                     record.text.pop_if(|last| matches!(last, b'\r' | b'\n'));
-                    return Ok(Some(record));
+                    return Ok(true);
                 }
                 _ if record.text.len() > MAX_EVENT_BYTES => {
                     "the row is larger than the limit of 1 MiB, or a quote in it is never closed"
@@ -185,7 +199,7 @@ impl CsvRecords {
                 _ if is_at_end => "a quote is opened and never closed",
                 _ => continue,
             };
-            return Err(self.reject(record, cause, input));
+            return Err(self.reject(std::mem::take(record), cause, input));
         }
     }
 
@@ -204,7 +218,14 @@ impl CsvRecords {
 
     /// Counts lines however they end, and keeps all but the line ends that come before a row.
     fn keep_text(&mut self, record: &mut Record, bytes: &[u8]) {
-        for &byte in bytes {
+        let (body, last) = bytes.split_at(bytes.len().saturating_sub(1));
+        let is_one_line = !body.iter().fold(body.is_empty(), |found, byte| found | matches!(byte, b'\r' | b'\n'));
+        if is_one_line {
+            record.line = if record.text.is_empty() { self.lines_ended + 1 } else { record.line };
+            record.text.extend_from_slice(body);
+            self.last_byte = 0;
+        }
+        for &byte in if is_one_line { last } else { bytes } {
             if !record.text.is_empty() || !matches!(byte, b'\r' | b'\n') {
                 record.line = if record.text.is_empty() { self.lines_ended + 1 } else { record.line };
                 record.text.push(byte);
@@ -228,6 +249,9 @@ pub(super) fn looks_like_header(line: &[u8]) -> bool {
 
 /// `csv_core` reads `"a"b` as `ab`, which would let a stray quote join two rows into one.
 fn has_text_after_quote(row: &[u8], delimiter: u8) -> bool {
+    if !row.contains(&b'"') {
+        return false;
+    }
     let (mut is_quoted, mut has_closed, mut is_at_start) = (false, false, true);
     for &byte in row {
         match byte {

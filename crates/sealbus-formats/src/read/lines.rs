@@ -11,19 +11,19 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    /// One line, without its ending. A line over the limit is cut short, but to a length that is still over it.
-    pub(super) fn next(&mut self, input: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
+    /// Reads one line, if there is one, without its ending. A line over the limit is cut short, but to a length that is still over it.
+    pub(super) fn next(&mut self, input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
         if self.is_mid_line {
             input.skip_until(b'\n')?;
         }
-        let mut line = Vec::new();
-        if input.take(MAX_EVENT_BYTES as u64 + 2).read_until(b'\n', &mut line)? == 0 {
-            return Ok(None);
+        line.clear();
+        if input.take(MAX_EVENT_BYTES as u64 + 2).read_until(b'\n', line)? == 0 {
+            return Ok(false);
         }
         let is_whole = line.pop_if(|last| *last == b'\n').is_some();
         line.pop_if(|last| is_whole && *last == b'\r');
         self.is_mid_line = !is_whole && line.len() > MAX_EVENT_BYTES;
-        Ok(Some(line))
+        Ok(true)
     }
 }
 

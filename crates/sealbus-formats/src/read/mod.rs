@@ -9,7 +9,9 @@ mod lines;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 
+use bytes::{Bytes, BytesMut};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use sealbus_model::event::from_written_json;
 use sealbus_model::json::{Json, Object};
 use sealbus_model::limits::MAX_EVENT_BYTES;
 use sealbus_model::phasor::{Frame, Header};
@@ -20,6 +22,8 @@ use self::frames::Frames;
 use self::input::Input;
 use self::lines::Lines;
 use crate::c37118::{Configs, Damage};
+
+const CONTENTS_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InputFormat {
@@ -83,7 +87,8 @@ pub struct BadRecord {
     pub text: Vec<u8>,
 }
 
-/// A record, before it is an event.
+/// A record, before it is an event. One is filled again and again.
+#[derive(Default)]
 struct Record {
     line: u64,
     text: Vec<u8>,
@@ -97,6 +102,9 @@ pub struct EventReader {
     time_field: Option<(String, Option<sealbus_model::Path>)>,
     lines: Lines,
     frames: Frames,
+    record: Record,
+    /// Events' contents are cut from this, so that each needs no allocation.
+    contents: BytesMut,
     lines_read: u64,
     last_line: u64,
     screen: Option<Screen>,
@@ -144,8 +152,20 @@ impl EventReader {
             }
         }
         let time_field = options.time_field.map(|name| (name.clone(), path_of(&name)));
-        let (lines, frames) = Default::default();
-        Ok(Self { input, format, csv, time_field, lines, frames, lines_read: 0, last_line: 0, screen: None })
+        let (lines, frames, record, contents) = Default::default();
+        Ok(Self {
+            input,
+            format,
+            csv,
+            time_field,
+            lines,
+            frames,
+            record,
+            contents,
+            lines_read: 0,
+            last_line: 0,
+            screen: None,
+        })
     }
 
     /// An event for which `screen` gives a cause is a bad record.
@@ -176,17 +196,21 @@ impl EventReader {
         if self.format == InputFormat::C37118 {
             return self.frames.next(&mut self.input)?.map(|frame| self.screen_frame(frame)).transpose();
         }
-        let Some(Record { line, text }) = self.next_record()? else { return Ok(None) };
+        if !self.next_record()? {
+            return Ok(None);
+        }
+        let (line, contents) = (self.record.line, &mut self.contents);
         self.last_line = line;
-        let text = bytes::Bytes::from(text);
         let event = match (&mut self.csv, self.format) {
-            (Some(csv), _) => csv.row_as_json().and_then(|json| Event::json(json).map_err(describe)),
-            (None, InputFormat::JsonLines) => Event::json(text.clone()).map_err(describe),
-            (None, _) => Event::opaque(text.clone()).map_err(describe),
+            (Some(csv), _) => {
+                csv.row_as_json().and_then(|json| from_written_json(keep(contents, json)).map_err(describe))
+            }
+            (None, InputFormat::JsonLines) => Event::json(keep(contents, &self.record.text)).map_err(describe),
+            (None, _) => Event::opaque(keep(contents, &self.record.text)).map_err(describe),
         };
         let event = event.and_then(|event| self.with_time(event));
         let event = event.and_then(|event| self.screen.iter().try_for_each(|screen| screen(&event)).map(|()| event));
-        event.map(Some).map_err(|cause| ReadError::Bad(BadRecord { line, cause, text: text.into() }))
+        event.map(Some).map_err(|cause| ReadError::Bad(BadRecord { line, cause, text: self.record.text.clone() }))
     }
 
     fn screen_frame(&mut self, frame: Frame) -> Result<Event, ReadError> {
@@ -198,24 +222,25 @@ impl EventReader {
         Err(ReadError::Bad(BadRecord { line: self.last_line, cause, text }))
     }
 
-    fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
+    /// Whether there was one.
+    fn next_record(&mut self) -> Result<bool, ReadError> {
         if let Some(csv) = &mut self.csv {
-            return csv.next(&mut self.input);
+            return csv.next(&mut self.input, &mut self.record);
         }
         loop {
             self.lines_read += 1;
-            let text = match self.format {
-                InputFormat::Raw if self.lines_read > 1 => None,
+            self.record.line = self.lines_read;
+            let text = &mut self.record.text;
+            let is_there = match self.format {
+                InputFormat::Raw if self.lines_read > 1 => false,
                 InputFormat::Raw => {
-                    let mut all = Vec::new();
-                    (&mut self.input).take(MAX_EVENT_BYTES as u64 + 1).read_to_end(&mut all)?;
-                    Some(all)
+                    (&mut self.input).take(MAX_EVENT_BYTES as u64 + 1).read_to_end(text).map(|_| true)?
                 }
-                _ => self.lines.next(&mut self.input)?,
+                _ => self.lines.next(&mut self.input, text)?,
             };
-            let is_blank = |text: &Vec<u8>| text.len() <= MAX_EVENT_BYTES && text.trim_ascii().is_empty();
-            if self.format != InputFormat::JsonLines || !text.as_ref().is_some_and(is_blank) {
-                return Ok(text.map(|text| Record { line: self.lines_read, text }));
+            let is_blank = || text.len() <= MAX_EVENT_BYTES && text.trim_ascii().is_empty();
+            if !is_there || self.format != InputFormat::JsonLines || !is_blank() {
+                return Ok(is_there);
             }
         }
     }
@@ -239,6 +264,14 @@ impl Iterator for EventReader {
     fn next(&mut self) -> Option<Self::Item> {
         self.read().transpose()
     }
+}
+
+fn keep(contents: &mut BytesMut, content: &[u8]) -> Bytes {
+    if contents.capacity() < content.len() {
+        *contents = BytesMut::with_capacity(content.len().max(CONTENTS_BYTES));
+    }
+    contents.extend_from_slice(content);
+    contents.split().freeze()
 }
 
 fn guess(first_line: &[u8]) -> Result<InputFormat, ReadError> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,10 @@ use crate::{DRAIN_LIMIT, GatewayError, concerns_one_event, patiently};
 const QUEUE_BYTES: usize = 256 << 20;
 /// What a waiting frame costs beyond its data.
 const FRAME_OVERHEAD_BYTES: usize = 256;
+/// What each device adds to the pause after publishing, in which frames gather to share a signature and an fsync.
+const GATHERING_PER_DEVICE: Duration = Duration::from_micros(4);
+/// Timers cannot keep a shorter pause, and a longer would be felt.
+const GATHERING: RangeInclusive<Duration> = Duration::from_micros(400)..=Duration::from_millis(2);
 const MAX_DATAGRAM_BYTES: usize = 64 << 10;
 
 pub struct Collector {
@@ -59,6 +64,8 @@ impl Collector {
         let shared = Arc::new(Shared { wants_config3, room: Semaphore::new(QUEUE_BYTES), tally, senders, warnings });
         let ((queue, frames), stopping, mut readers) =
             (mpsc::unbounded_channel(), watch::Sender::new(false), JoinSet::new());
+        let pause = Some((GATHERING_PER_DEVICE * devices.len() as u32).min(*GATHERING.end()))
+            .filter(|pause| GATHERING.contains(pause));
         for device in devices {
             let reader =
                 Reader { device, shared: shared.clone(), queue: queue.clone(), stopping: stopping.subscribe() };
@@ -68,7 +75,7 @@ impl Collector {
 
         // In a task of its own, a frame gets from its reader to the publisher without waking another thread.
         let mut publishing = JoinSet::new();
-        publishing.spawn(publish(publisher, topic, frames, shared.clone()));
+        publishing.spawn(publish(publisher, topic, pause, frames, shared.clone()));
         let deadline = async {
             stop.await;
             stopping.send_replace(true);
@@ -85,6 +92,7 @@ impl Collector {
 async fn publish(
     publisher: Publisher,
     topic: Option<String>,
+    pause: Option<Duration>,
     mut queue: mpsc::UnboundedReceiver<(Frame, usize)>,
     shared: Arc<Shared>,
 ) -> Result<(), Error> {
@@ -102,6 +110,9 @@ async fn publish(
                     tally.first_refusal.get_or_insert(error);
                 }
                 Err(error) => return Err(error),
+            }
+            if let Some(pause) = pause.filter(|_| queue.is_empty()) {
+                tokio::time::sleep(pause).await;
             }
         }
         Ok(())

@@ -65,7 +65,7 @@ impl State {
 
     fn full_access(&self, stream: &Stream) -> StreamAccess {
         let holds = vec![HoldRecord { hold: EVERYTHING, closed_at: None, is_history: false, granted: None }];
-        let read = Some(self.read_rights(stream, &records::Reader { holds, ..Default::default() }));
+        let read = Some(self.read_rights(stream, None, &records::Reader { holds, ..Default::default() }));
         StreamAccess {
             stream: stream.facts(),
             paths: Vec::new(),

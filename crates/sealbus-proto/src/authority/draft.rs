@@ -184,7 +184,10 @@ impl<'a> Draft<'a> {
     pub fn forget_server(&mut self, address: &str) -> Result<(), Refused> {
         self.changes.push(Change::ServerForgotten { address: address.into() });
         let was_known = Arc::make_mut(&mut self.state.settings).other_servers.remove(address);
-        require(was_known, "no further server has that address; `sealbus status` lists them, and the first one stays")
+        require(
+            was_known,
+            "only a further server can be forgotten, not the first; `sealbus status` lists their addresses",
+        )
     }
 
     /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.
@@ -226,7 +229,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Only steps that give access check this. Taking access away is never refused.
-    pub(super) fn require_few_views(&self) -> Result<(), Refused> {
+    pub(super) fn require_room_for_access(&self) -> Result<(), Refused> {
+        self.state.streams().try_for_each(|stream| self.require_fit_for_pairwise(stream))?;
         match self.state.streams().find(|stream| reconcile::views_needed(&self.state, stream, self.now) > MAX_VIEWS) {
             Some(stream) => Err(Refused::TooManyViews(stream.name.clone())),
             None => Ok(()),

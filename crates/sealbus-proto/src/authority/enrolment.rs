@@ -64,7 +64,7 @@ impl Draft<'_> {
     pub fn invite(&mut self, request: InviteRequest) -> Result<Invite, Refused> {
         let earlier = self.state.node_named(&request.name).map(|node| node.id);
         let invite = self.invite_in_place_of(earlier, request)?;
-        self.require_few_views().map(|()| invite)
+        self.require_room_for_access().map(|()| invite)
     }
 
     /// Like `invite` for each of many different names, but it looks at all the other nodes only once. An error about
@@ -77,7 +77,7 @@ impl Draft<'_> {
                 .map_err(|why| (Some(index), why))
         };
         let invites = requests.iter().enumerate().map(invite).collect::<Result<_, _>>()?;
-        self.require_few_views().map(|()| invites).map_err(|why| (None, why))
+        self.require_room_for_access().map(|()| invites).map_err(|why| (None, why))
     }
 
     fn invite_in_place_of(&mut self, earlier: Option<NodeId>, request: InviteRequest) -> Result<Invite, Refused> {

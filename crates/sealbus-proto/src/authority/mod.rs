@@ -23,6 +23,7 @@ mod members;
 mod mesh;
 mod modules;
 mod network;
+mod pairwise;
 mod partners;
 mod policy;
 mod reconcile;

@@ -130,6 +130,7 @@ impl Draft<'_> {
         self.set_brokering(&mut stream, &options.broker)?;
         require(stream.settings.broker.is_none() || stream.settings.mesh.is_none(), "a stream has one mode")?;
         stream.set_carrier(self.stream(name)?, options)?;
+        self.require_fit_for_pairwise(&stream)?;
         let is_shared = |grant: &Grant| grant.stream == *name && self.state.is_foreign(&grant.who);
         require(stream.settings.carrier.is_none() || !self.state.grants(self.now).any(is_shared), FOR_ONE_DOMAIN)?;
         if let Some(relay) = &options.relay {
@@ -177,7 +178,7 @@ impl Draft<'_> {
                 old.id != grant.id && (&old.who, old.action, &old.stream) == (&grant.who, action, &grant.stream)
             });
         }
-        self.require_few_views().map(|()| grant)
+        self.require_room_for_access().map(|()| grant)
     }
 
     /// Ends the grants that name `who`, on one stream or on all, and returns them.

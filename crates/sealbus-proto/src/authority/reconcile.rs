@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use sealbus_crypto::builtin::pairwise;
 use sealbus_crypto::{Entropy, ViewKey};
 use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, Principal, Scope, StreamId, Time, View, ViewId};
 
@@ -73,6 +74,12 @@ pub(super) fn views_needed(state: &State, stream: &Stream, now: Time) -> usize {
         .map(|view| stream.settings.sealed(&view).to_string())
         .collect::<BTreeSet<_>>()
         .len()
+}
+
+pub(super) fn readers_wanted(state: &State, stream: &Stream, now: Time) -> usize {
+    let subgrants = state.subgrants(now);
+    let grants = Grants::on(state, &subgrants, stream, Action::Subscribe, now);
+    state.everyone().filter(|member| grants.access(*member).is_some()).count()
 }
 
 fn own_view(grant: &Grant) -> View {
@@ -166,8 +173,15 @@ impl Work {
 
     fn reconcile_readers(&mut self, state: &State, grants: &Grants<'_>) {
         let mut former = std::mem::take(&mut self.stream.readers);
-        for node in state.everyone() {
-            let Some(access) = grants.access(node) else { continue };
+        let granted: Vec<_> = state.everyone().filter_map(|node| Some((node, grants.access(node)?))).collect();
+        // Another domain's new members cannot be refused. Past the limit they wait, and displace nobody.
+        let limit = if self.stream.settings.stack.is_pairwise() { pairwise::MAX_READERS } else { usize::MAX };
+        let mut room = limit.saturating_sub(granted.iter().filter(|(node, _)| former.contains_key(&node.id)).count());
+        for (node, access) in granted {
+            if !former.contains_key(&node.id) {
+                let Some(left) = room.checked_sub(1) else { continue };
+                room = left;
+            }
             let wanted = match node.name.domain() {
                 home if home == state.domain() => self.want(&self.stream.settings.sealed(&access.view)),
                 partner => self.want_for(partner, &access.view),
@@ -226,7 +240,7 @@ impl Work {
     /// Adds a hold on `past`, back to its oldest key. A subscriber reads one view at a time, so the hold stops where
     /// the reader's others begin; only the full view, which includes them all, may overlap them.
     fn give_history(&mut self, reader: &mut Reader, past: ViewId, present: ViewId) {
-        let from = self.stream.views[&past].keys.first().map_or(self.here.policy, |key| key.from_policy);
+        let from = self.stream.views[&past].first_provable_key().map_or(self.here.policy, |key| key.from_policy);
         let bounds = reader.holds.iter().map(|held| held.hold).filter(|hold| past != ViewId::FULL || hold.to.is_none());
         let hold = Hold { view: past, from, to: bounds.map(|hold| hold.from).min() };
         if hold.to.is_some_and(|to| from < to) && !reader.holds.iter().any(|held| held.hold == hold) {

@@ -279,9 +279,13 @@ impl Stream {
         self.facts().afterlife() + self.settings.lease
     }
 
-    /// When publishers were first told to seal this view.
-    pub fn view_created_at(&self, view: &View) -> Option<Time> {
-        self.live().find(|(_, record, _)| record.view == *view).map(|(_, record, _)| record.created_at)
+    /// When publishers were first told to seal this view, or to sign it again after `pairwise-mac`.
+    pub fn history_begins_at(&self, view: &View) -> Option<Time> {
+        let (_, record, _) = self.live().find(|(_, record, _)| record.view == *view)?;
+        match record.keys.iter().any(|key| key.stack.is_pairwise()) {
+            true => Some(record.first_provable_key()?.made_at),
+            false => Some(record.created_at),
+        }
     }
 
     pub(super) fn live(&self) -> impl Iterator<Item = (ViewId, &ViewRecord, &KeyVersion)> {

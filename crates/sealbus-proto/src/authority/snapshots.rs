@@ -89,7 +89,7 @@ impl State {
             paths,
             plans,
             via,
-            read: reader.map(|reader| self.read_rights(stream, reader)).map(|rights| match service {
+            read: reader.map(|reader| self.read_rights(stream, Some(member), reader)).map(|rights| match service {
                 Some(_) => ReadRights { keys: Vec::new(), ..rights },
                 // Nobody in a mesh is told who publishes.
                 None if stream.settings.mesh.is_some() => {
@@ -103,7 +103,7 @@ impl State {
         })
     }
 
-    pub(super) fn read_rights(&self, stream: &Stream, reader: &Reader) -> ReadRights {
+    pub(super) fn read_rights(&self, stream: &Stream, member: Option<NodeId>, reader: &Reader) -> ReadRights {
         let holds = holds_of(reader);
         let held: BTreeSet<ViewId> = holds.iter().map(|hold| hold.view).collect();
         let views = || stream.views.iter().filter(|(id, _)| held.contains(id));
@@ -120,6 +120,7 @@ impl State {
             version: key.version,
             stack: key.stack.without_filters(),
             key: key.key.clone(),
+            reader_key: member.and_then(|member| stream.reader_key(key, member)),
         });
         let keys: Vec<HeldKey> = keys.collect();
         let authenticators: BTreeSet<&Layer> = keys.iter().flat_map(|key| key.stack.at(Stage::Batches)).collect();
@@ -210,6 +211,7 @@ fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<
         stack: stream.settings.stack.clone(),
         views: views.collect(),
         pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, sealed().map(|(_, record, _)| &record.view)),
+        pair_keys: stream.pair_keys(id),
         registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
     })
 }

@@ -56,7 +56,8 @@ impl Witness {
         let has_room = self.runs.len() < MAX_RUNS_PER_PUBLISHER || self.runs.contains_key(&header.run);
         let counts =
             (header.stream, header.signer) == (self.stream, self.awaited.publisher) && stored_at <= self.cutoff();
-        let verified = (counts && has_room).then(|| verify_under_any_stack(batch, &self.keys, &self.modules)).flatten();
+        let verified =
+            (counts && has_room).then(|| verify_under_any_stack(batch, &self.keys, None, &self.modules)).flatten();
         let Some(chunk) = verified.and_then(|batch| batch.chunk(view)) else { return };
         let (run, last) = (self.runs.entry(header.run).or_default(), chunk.header());
         (run.last_batch, run.policy) = (header.number, header.policy).max((run.last_batch, run.policy));

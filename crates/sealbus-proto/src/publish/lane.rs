@@ -3,7 +3,7 @@
 use sealbus_crypto::ChunkCipher;
 use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload, Ticks};
 use sealbus_crypto::stack::Filters;
-use sealbus_model::{Parsed, Rate, Time, View, ViewId};
+use sealbus_model::{Event, Parsed, Rate, Time, View, ViewId};
 
 use super::ViewTally;
 use crate::wire::snapshot::SealingView;
@@ -60,16 +60,22 @@ impl Lane {
     /// Keeps what the view lets through of the event, and returns its size.
     pub(super) fn offer(&mut self, event: &Parsed<'_>) -> usize {
         let before = self.payload.size();
-        if let Some(seen) = self.view.project(event) {
-            match self.filters.pass(&seen) {
-                Ok(true) => self.payload.push(&seen),
-                Ok(false) => {}
-                Err(_) => self.has_loss = true,
-            }
+        if self.view.is_full() {
+            self.keep(event.event());
+        } else if let Some(seen) = self.view.project(event) {
+            self.keep(&seen);
         } else {
             self.withheld += u64::from(self.view.withholds(event));
         }
         self.payload.size() - before
+    }
+
+    fn keep(&mut self, event: &Event) {
+        match self.filters.pass(event) {
+            Ok(true) => self.payload.push(event),
+            Ok(false) => {}
+            Err(_) => self.has_loss = true,
+        }
     }
 
     pub(super) fn has_loss(&self) -> bool {
@@ -78,7 +84,7 @@ impl Lane {
 
     pub(super) fn seal(&mut self, batch: &BatchHeader, tick: i64) -> Option<Chunk> {
         let header = Some(self.header(self.payload.count(), tick)).filter(|header| header.count > 0)?;
-        let chunk = Chunk::seal(batch, header, std::mem::take(&mut self.payload), &mut self.cipher);
+        let chunk = Chunk::seal(batch, header, self.payload.take(), &mut self.cipher);
         Some(self.advance(batch, chunk))
     }
 

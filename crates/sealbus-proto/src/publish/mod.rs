@@ -1,5 +1,6 @@
 //! One run of a publisher: events in, sealed batches out, each kept until it is acknowledged.
 
+mod evidence;
 mod lane;
 mod sealer;
 mod window;
@@ -8,12 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub use evidence::events_proved;
+pub(crate) use evidence::verify_under_any_stack;
 use lane::Lane;
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES, VerifiedBatch};
-use sealbus_crypto::builtin::Signature;
-use sealbus_crypto::module::{Kind, Obstacle};
-use sealbus_crypto::stack::{Filters, Layer, Modules, Unusable};
-use sealbus_crypto::{PseudonymKeys, PublicKeys, Stack};
+use sealbus_crypto::PseudonymKeys;
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES};
+use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::stack::{Filters, Unusable};
 use sealbus_model::event::sealed_size;
 use sealbus_model::mesh::OutsideIndex;
 use sealbus_model::rate::tick_at;
@@ -34,6 +36,9 @@ pub(crate) const FULL_BATCH_BYTES: usize = 128 << 10;
 /// The least time between two signatures unless a batch is full. Verifying costs more than signing, so this protects
 /// subscribers. An event after a pause never waits.
 pub(crate) const SIGNING_GAP: Duration = Duration::from_micros(250);
+/// What each waiting KiB adds to that gap, up to the longest. So the busier a run, the more of its batches are full.
+const GAP_PER_KIB: Duration = Duration::from_micros(16);
+const LONGEST_GAP: Duration = Duration::from_millis(2);
 
 pub struct Publishing {
     /// The header of the next batch, but for its kind.
@@ -62,6 +67,8 @@ pub struct Publishing {
     lost: u64,
     first_loss: Option<u64>,
     unsealed_bytes: usize,
+    /// When the first of the unsealed events came.
+    gathering_since: Time,
     marked_at: Time,
     /// As of `marked_at`, so that the authority hears of a busy run only so often.
     withheld: Vec<(ViewId, u64)>,
@@ -146,6 +153,7 @@ impl Publishing {
             lost: 0,
             first_loss: None,
             unsealed_bytes: 0,
+            gathering_since: now,
             marked_at: now,
             withheld: Vec::new(),
             ended: false,
@@ -216,7 +224,8 @@ impl Publishing {
         if let Some(unusable) = &self.held_up_by {
             return Err(PublishError::Module(unusable.clone()));
         }
-        if sealed_size(&event) > self.max_content_bytes {
+        let size = sealed_size(&event);
+        if size > self.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.max_content_bytes });
         }
         if !self.takes_shares && !share::shares(&event).is_empty() {
@@ -224,19 +233,22 @@ impl Publishing {
         }
         let time = event.time().unwrap_or(now);
         let (event, tick) = (event.with_time(time), self.rate.map_or(0, |rate| tick_at(rate, time)));
-        if tick != self.tick || self.unsealed_bytes + sealed_size(&event) > self.max_content_bytes {
+        if tick != self.tick || self.unsealed_bytes + size > self.max_content_bytes {
             self.seal_events(now);
             self.tick = tick;
         }
         let parsed = Parsed::new(&event).in_stream(self.rate, &self.pseudonym_keys);
-        if !self.allowed.admits(&parsed) {
+        if !self.allowed.is_full() && !self.allowed.admits(&parsed) {
             return Err(PublishError::OutsideGrant);
+        }
+        if !self.has_unsealed() {
+            self.gathering_since = now;
         }
         self.unsealed_bytes += self.lanes.iter_mut().map(|lane| lane.offer(&parsed)).sum::<usize>();
         self.accepted += 1;
         if self.lanes.iter().any(Lane::has_loss) {
             self.seal_with_loss(now);
-        } else if self.unsealed_bytes >= self.full_batch_bytes {
+        } else if self.unsealed_bytes >= self.full_batch_bytes || self.is_overdue(now) {
             self.seal_events(now);
         } else if self.unsealed_bytes == 0 {
             self.sealed = self.accepted;
@@ -276,7 +288,7 @@ impl Publishing {
         if self.ended || !self.window.has_room() || self.check(now).is_err() {
             HEARTBEAT_INTERVAL
         } else if self.has_unsealed() {
-            SIGNING_GAP.saturating_sub(now.distance(self.next.sealed_at))
+            self.gap().saturating_sub(now.distance(self.next.sealed_at))
         } else {
             HEARTBEAT_INTERVAL.saturating_sub(now.distance(self.marked_at))
         }
@@ -284,6 +296,17 @@ impl Publishing {
 
     pub fn has_unsealed(&self) -> bool {
         self.unsealed_bytes > 0
+    }
+
+    /// A driver's timers are coarser than the gap, so a steady run ends its own batches. One whose relay has yet to be
+    /// sent the last gains nothing by that.
+    fn is_overdue(&self, now: Time) -> bool {
+        let gathered = now.distance(self.gathering_since);
+        gathered >= SIGNING_GAP && gathered >= self.gap() && self.window.has_idle_relay()
+    }
+
+    fn gap(&self) -> Duration {
+        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * (self.unsealed_bytes >> 10) as u32)
     }
 
     pub fn handle_acknowledgement(&mut self, relay: NodeId, batch: u64, now: Time) {
@@ -447,23 +470,4 @@ impl Publishing {
         self.window.push(batch, completes_events);
         self.next.number += 1;
     }
-}
-
-/// How many events one of a member's own runs is proved to have, by a batch that a relay showed. A relay's mere word
-/// would let it make a publisher skip events that were never sealed. Events that a filter dropped are not counted.
-pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &PublicKeys, modules: &Modules) -> Option<u64> {
-    let batch = Batch::decode(evidence).ok().filter(|batch| batch.header().run == run)?;
-    Some(verify_under_any_stack(&batch, own_keys, modules)?.chunk(ViewId::FULL)?.header().end())
-}
-
-/// The stack may have changed since, so any built-in authenticator will do that is not banned.
-pub(crate) fn verify_under_any_stack<'a>(
-    batch: &'a Batch,
-    keys: &PublicKeys,
-    modules: &Modules,
-) -> Option<VerifiedBatch<'a>> {
-    Signature::ALL.into_iter().find_map(|algorithm| {
-        let layers = vec![Layer::default_cipher(), Layer::built_in(algorithm.name(), Kind::Authentication)];
-        batch.verify(keys, &modules.authenticators(&Stack::try_from(layers).ok()?).ok()?).ok()
-    })
 }

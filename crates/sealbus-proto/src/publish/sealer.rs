@@ -89,7 +89,8 @@ impl Equipment {
             let awaited = Unusable { module: added.name.clone(), obstacle: Obstacle::Awaited };
             self.preparation(&rights.stack).unwrap_or(Err(awaited))?;
         }
-        let sealer = self.load(&modules, stream, &rights.stack)?;
+        let mut sealer = self.load(&modules, stream, &rights.stack)?;
+        sealer.signers.tag_for(rights.pair_keys.iter().chain([&self.keys.own_pair_key()]));
         // Nothing is signed with a key until subscribers can get it.
         for (layer, name, key) in sealer.signers.added_keys() {
             let obstacle = match rights.registered_keys.get(&name) {

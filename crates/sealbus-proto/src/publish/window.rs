@@ -81,6 +81,10 @@ impl Window {
         self.legs.get(&relay).is_some_and(|leg| leg.sent < self.end())
     }
 
+    pub(super) fn has_idle_relay(&self) -> bool {
+        self.legs.values().any(|leg| !leg.is_down && leg.sent >= self.end())
+    }
+
     pub(super) fn next_unsent(&mut self, relay: NodeId) -> Option<Bytes> {
         let leg = self.legs.get_mut(&relay)?;
         leg.sent = leg.sent.max(self.first);

@@ -38,8 +38,9 @@ pub(super) struct Admitted {
     pub(super) publisher: Arc<str>,
     pub(super) key_version: u32,
     pub(super) notices: Vec<Notice>,
-    /// `None` for an event outside its publisher's grant.
-    pub(super) events: std::vec::IntoIter<Option<Event>>,
+    pub(super) events: std::vec::IntoIter<Event>,
+    /// The sequence numbers, in order, of those that are outside their publisher's grant.
+    pub(super) ungranted: Vec<u64>,
     /// The run's position before the first of `events`, and after the last.
     pub(super) before: RunPosition,
     pub(super) after: RunPosition,
@@ -94,14 +95,21 @@ impl Judge<'_> {
         if held.is_some_and(|key| !key.covers(header.policy)) || known.is_some_and(|run| header.policy < run.policy) {
             return Err(not_authentic());
         }
+        if held.is_none() && newest_key.stack.is_pairwise() {
+            return Err(Declined::Rejected(Fault::NoKey));
+        }
+        let pair_key = held.and_then(|key| key.reader_key.as_ref()).map(|key| key.for_publisher(header.signer));
         let authenticators = self.openers.authenticators(&held.unwrap_or(newest_key).stack)?;
         if !self.is_current && !authenticators.can_check(&signer.signer.keys) {
             return Err(Declined::NeedsAuthority);
         }
-        let verified = batch.verify(&signer.signer.keys, authenticators).map_err(|failure| match failure {
-            Failure::NotAuthentic => not_authentic(),
-            Failure::Module => Declined::Rejected(Fault::ModuleFailed),
-        })?;
+        let verified =
+            batch.verify_as_reader(&signer.signer.keys, pair_key.as_ref(), authenticators).map_err(|failure| {
+                match failure {
+                    Failure::NotAuthentic => not_authentic(),
+                    Failure::Module => Declined::Rejected(Fault::ModuleFailed),
+                }
+            })?;
         let chunk = verified.chunk(hold.view).ok_or(Declined::Irrelevant)?;
         let grants = signer.grants_for(&header, chunk, self.arrived_at);
         let may_learn_more = is_ahead || signer.awaits_ends();
@@ -121,10 +129,12 @@ impl Judge<'_> {
         if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
             return Ok(admitted);
         }
-        let mut events = self.open(&mut admitted, &verified, chunk)?;
+        let events = self.open(&mut admitted, &verified, chunk)?;
         if !grants.iter().any(|grant| grant.is_full()) {
-            events.iter_mut().for_each(|slot| drop(slot.take_if(|event| !is_granted(event, &grants))));
-            if may_learn_more && events.contains(&None) {
+            let numbered = (admitted.before.next_seq..).zip(&events);
+            admitted.ungranted =
+                numbered.filter(|(_, event)| !is_granted(event, &grants)).map(|(seq, _)| seq).collect();
+            if may_learn_more && !admitted.ungranted.is_empty() {
                 return Err(Declined::NeedsAuthority);
             }
         }
@@ -177,15 +187,16 @@ impl Judge<'_> {
         admitted: &mut Admitted,
         batch: &VerifiedBatch<'_>,
         chunk: &Chunk,
-    ) -> Result<Vec<Option<Event>>, Declined> {
+    ) -> Result<Vec<Event>, Declined> {
         let wanted = admitted.before.next_seq..admitted.after.next_seq;
         if wanted.is_empty() || chunk.ciphertext().is_none() {
             admitted.gap(Some(wanted));
             return Ok(Vec::new());
         }
         match self.decrypt(batch, chunk) {
-            Ok(events) => {
-                Ok(events.into_iter().skip((wanted.start - chunk.header().first) as usize).map(Some).collect())
+            Ok(mut events) => {
+                events.drain(..(wanted.start - chunk.header().first) as usize);
+                Ok(events)
             }
             Err(Declined::Rejected(fault)) => {
                 let (publisher, run) = (admitted.publisher.clone(), admitted.header.run);
@@ -235,6 +246,7 @@ impl Admitted {
             key_version: chunk.header().key_version,
             notices: Vec::new(),
             events: Vec::new().into_iter(),
+            ungranted: Vec::new(),
             before,
             after,
         }

@@ -257,13 +257,12 @@ impl Subscribing {
             let (seq, run) = (admitted.before.next_seq, admitted.header.run);
             admitted.before.next_seq += 1;
             let publisher = || admitted.publisher.clone();
-            match event {
-                Some(event) if !self.filters.is_empty() && !Parsed::new(&event).matches_any(&self.filters) => {}
-                Some(event) => return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event })),
-                None => {
-                    let (events, fault) = (seq..seq + 1, Fault::OutsideGrant);
-                    return Some(Delivery::Notice(Notice::CannotOpen { publisher: publisher(), run, events, fault }));
-                }
+            if admitted.ungranted.binary_search(&seq).is_ok() {
+                let (events, fault) = (seq..seq + 1, Fault::OutsideGrant);
+                return Some(Delivery::Notice(Notice::CannotOpen { publisher: publisher(), run, events, fault }));
+            }
+            if self.filters.is_empty() || Parsed::new(&event).matches_any(&self.filters) {
+                return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event }));
             }
         }
         let (done, lane, resume) = self.draining.take()?;

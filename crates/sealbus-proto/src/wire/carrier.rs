@@ -102,7 +102,9 @@ pub enum UrlError {
     Scheme,
     #[error("a carrier's URL must not hold a user or a password, since URLs are shown and logged")]
     HasSecret,
-    #[error("a carrier's URL names 1 to 16 servers of one kind, each as HOST or HOST:PORT, with commas between")]
+    #[error(
+        "a carrier's URL names 1 to 16 servers, each as HOST or HOST:PORT with a port up to 65535, with commas between and no path"
+    )]
     Servers,
 }
 

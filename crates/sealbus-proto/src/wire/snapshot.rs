@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::batch::{MAX_CHUNKS, Ticks};
+use sealbus_crypto::builtin::pairwise::{MAX_READERS, PairKey, ReaderKey};
 use sealbus_crypto::certificate::Certificate;
 use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::{Library, ModuleId, Succession};
@@ -97,6 +98,7 @@ impl Holdings {
             let (publish, read): (Option<PublishRights>, _) = super::decode(&rights).ok()?;
             let is_usable = publish.as_ref().is_none_or(|rights| {
                 (1..=MAX_CHUNKS / 2).contains(&rights.views.len())
+                    && rights.pair_keys.len() <= MAX_READERS
                     && rights.views.is_sorted_by(|one, next| one.id < next.id)
             });
             is_usable.then_some(StreamAccess { stream, paths, plans, broker, via: None, publish, read })
@@ -266,6 +268,8 @@ pub struct PublishRights {
     pub stack: Stack,
     pub views: Vec<SealingView>,
     pub pseudonym_keys: PseudonymKeys,
+    /// Under `pairwise-mac`, one for each reader.
+    pub pair_keys: Vec<PairKey>,
     /// The hash of each key that this publisher has given for an added authenticator.
     pub registered_keys: BTreeMap<Digest, Digest>,
     /// The policy version since which no right has been taken from it.
@@ -322,6 +326,8 @@ pub struct HeldKey {
     pub version: u32,
     pub stack: Stack,
     pub key: ViewKey,
+    /// Under `pairwise-mac`.
+    pub reader_key: Option<ReaderKey>,
     /// It seals only under the policy versions `from_policy..to_policy`.
     pub from_policy: u64,
     pub to_policy: Option<u64>,

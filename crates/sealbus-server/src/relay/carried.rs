@@ -36,6 +36,8 @@ pub(super) struct Carried {
     pub(super) machine: Mutex<StreamRelay<FileDisk>>,
     /// A batch was stored, or rights changed.
     pub(super) news: watch::Sender<()>,
+    /// Some of the log is not durable.
+    unsynced: watch::Sender<()>,
     /// More of the log is durable.
     pub(super) synced: watch::Sender<()>,
     /// A subscriber moved on, which may have made room in the queue.
@@ -45,8 +47,8 @@ pub(super) struct Carried {
 impl Carried {
     pub(super) fn open(disk: FileDisk, name: String, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
         let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), carriage, issued_at)?);
-        let (mirrors, blocks, rights, news, synced, drained) = Default::default();
-        Ok(Self { id: carriage.stream.id, name, mirrors, blocks, rights, machine, news, synced, drained })
+        let (mirrors, blocks, rights, news, unsynced, synced, drained) = Default::default();
+        Ok(Self { id: carriage.stream.id, name, mirrors, blocks, rights, machine, news, unsynced, synced, drained })
     }
 
     pub(super) fn update(&self, carriage: &Carriage, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
@@ -57,6 +59,14 @@ impl Carried {
         let pins = machine.poll_pins();
         drop(machine);
         updated.and_then(|()| pins.into_iter().map(PinJob::run).collect())
+    }
+
+    /// For a new batch. Readers are woken last, so that they run first.
+    pub(super) fn announce(&self, needs_sync: bool) {
+        if needs_sync {
+            self.unsynced.send_replace(());
+        }
+        self.news.send_replace(());
     }
 
     pub(super) fn blocks(&self) -> bool {
@@ -77,16 +87,18 @@ impl Carried {
     }
 
     fn wake_all(&self) {
-        [&self.rights, &self.news, &self.synced, &self.drained].into_iter().for_each(|signal| signal.send_replace(()));
+        [&self.rights, &self.news, &self.unsynced, &self.synced, &self.drained]
+            .into_iter()
+            .for_each(|signal| signal.send_replace(()));
     }
 
     /// Whatever is appended during one fsync shares the next.
     async fn keep_synced(self: Arc<Self>, failures: Failures) {
-        let mut news = self.news.subscribe();
+        let mut unsynced = self.unsynced.subscribe();
         loop {
             let job = self.machine.lock().poll_sync();
             let Some(job) = job else {
-                let _ = news.changed().await;
+                let _ = unsynced.changed().await;
                 continue;
             };
             match blocking(|| job.run()).await {

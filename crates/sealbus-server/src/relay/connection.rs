@@ -132,7 +132,7 @@ impl Connection {
                 if let Some(batch) = offered.take() {
                     (heard_at, not_before) = (Instant::now(), None);
                     match machine.ingest(&mut ingress, batch, self.now()) {
-                        Ok(Ingested::Taken) => stream.news.send_replace(()),
+                        Ok(Ingested::Taken) => stream.announce(machine.secured() < machine.end().offset),
                         Ok(Ingested::NoRoom(batch)) => offered = Some(*batch),
                         Ok(Ingested::TooSoon(batch, wait)) => {
                             (offered, not_before) = (Some(*batch), Some(heard_at + wait))
@@ -147,6 +147,8 @@ impl Connection {
                 ingress.poll_acknowledgement(machine.secured())
             };
             if let Some(batch) = acknowledgement {
+                // Subscribers are sent the batch first, since the publisher is not waiting for each answer.
+                tokio::task::yield_now().await;
                 self.signal(Signal::Acknowledged { batch }).await?;
             }
         }
@@ -241,8 +243,10 @@ impl Connection {
     }
 
     pub(super) fn queue(&mut self, frame: &Down) {
-        let (head, batch) = frame.encode();
-        self.writer.queue(&[&head, batch]);
+        match (frame, frame.encode()) {
+            (Down::Batch { batch, .. }, (head, _)) => self.writer.queue_shared(&head, batch),
+            (_, (head, rest)) => self.writer.queue(&[&head, rest]),
+        }
     }
 
     pub(super) async fn send(&mut self, frames: &[Down], class: Class) -> io::Result<()> {

@@ -28,7 +28,7 @@ impl Transport for RelayTransport {
 #[async_trait]
 impl Outbound for data::Writer {
     async fn send(&mut self, batches: &[Bytes]) -> io::Result<()> {
-        batches.iter().for_each(|batch| self.queue(&[batch]));
+        batches.iter().for_each(|batch| self.queue_shared(&[], batch));
         self.flush().await
     }
 }

@@ -1,5 +1,6 @@
 //! `pub`.
 
+mod ahead;
 mod pace;
 mod rejects;
 mod resume;
@@ -15,7 +16,6 @@ use sealbus_model::event::sealed_size;
 use sealbus_model::{StreamName, describe_duration};
 use sealbus_net::{Home, system_time};
 use serde_json::json;
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use super::input::{self, Damages, Item, Source};
@@ -23,10 +23,8 @@ use crate::args::Publish;
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, when};
 use crate::stop::Stop;
+use crate::values::describe_size;
 
-/// Events read ahead of publishing. A larger one than this waits for the queue to empty, which bounds its memory.
-const READ_AHEAD: usize = 1024;
-const LARGE_EVENT_BYTES: usize = 16 << 10;
 const PROGRESS_BAR_BYTES: u64 = 4 << 20;
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -44,7 +42,9 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         tracker.resume(&client, &publish.stream).await?;
     }
     let (lease, name) = (home.lease()?, StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?);
+    let mut log_room = None;
     if let Some(access) = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&name)) {
+        log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).map(|kept| kept.bytes);
         input::check_shares(&publish.input.shares, &access.stream)?;
         source.require_cells(&access.stream);
     }
@@ -71,11 +71,26 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
 
     let rejects = publish.input.skip_bad.then(|| Rejects::new(home, publisher.run()));
     let (damages, unit) = (Damages::default(), if source.is_c37118() { "frame" } else { "line" });
-    let mut feed =
-        Feed { name, unit, is_file, publisher: &publisher, tracker: &mut tracker, rejects, damages, pace, bar: &bar };
-    let fed = feed.run(read_ahead(source), stop).await;
+    let mut feed = Feed {
+        name,
+        unit,
+        is_file,
+        publisher: &publisher,
+        tracker: &mut tracker,
+        rejects,
+        damages,
+        pace,
+        bar: &bar,
+        bytes: 0,
+    };
+    let fed = feed.run(ahead::read(source, publish.realtime), stop).await;
     let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
     bar.finish_and_clear();
+    if let Some(room) = log_room.filter(|room| feed.bytes > *room) {
+        let room = describe_size(room);
+        say!("warning: that is more than the {room} that {} retains, so later readers will find a gap", publish.stream);
+        say!("help: an administrator can raise that with: sealbus stream set {} --retain-size SIZE", publish.stream);
+    }
 
     // What came before a bad line is still published, and the run still gets its signed end.
     let (fed, flushed) = match fed {
@@ -123,11 +138,13 @@ struct Feed<'a> {
     damages: Damages,
     pace: Option<Pace>,
     bar: &'a ProgressBar,
+    /// Of the content that it has published.
+    bytes: u64,
 }
 
 impl Feed<'_> {
-    async fn run(&mut self, mut items: mpsc::Receiver<Result<Item, Failure>>, mut stop: Stop) -> Result<(), Failure> {
-        let (mut batch, mut saves) = (Vec::new(), tokio::time::interval(SAVE_INTERVAL));
+    async fn run(&mut self, mut items: mpsc::Receiver<ahead::Group>, mut stop: Stop) -> Result<(), Failure> {
+        let mut saves = tokio::time::interval(SAVE_INTERVAL);
         let mut lapsed = std::pin::pin!(self.publisher.lapsed());
         loop {
             tokio::select! {
@@ -138,12 +155,10 @@ impl Feed<'_> {
                     false => items.close(),
                 },
                 _ = saves.tick() => self.tracker.save(self.publisher)?,
-                count = items.recv_many(&mut batch, if self.pace.is_some() { 1 } else { READ_AHEAD }) => {
-                    if count == 0 {
-                        return self.tracker.check_complete(&self.name);
-                    }
-                    for item in batch.drain(..) {
-                        let (item, mut due) = (item?, None);
+                group = items.recv() => {
+                    let Some(group) = group else { return self.tracker.check_complete(&self.name) };
+                    for item in group? {
+                        let mut due = None;
                         let pace = self.pace.as_mut().filter(|_| !self.tracker.is_skipping());
                         if let (Some(pace), Item::Event { event, .. }) = (pace, &item) {
                             tokio::select! {
@@ -166,6 +181,7 @@ impl Feed<'_> {
             (Item::Event { line, event }, _) => {
                 if self.tracker.is_new(&event, &self.name)? {
                     let event = if let Some(time) = due { event.with_time(time) } else { event };
+                    self.bytes += sealed_size(&event) as u64;
                     let published = self.publisher.publish(event).await;
                     published
                         .map_err(|error| Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)))?;
@@ -181,29 +197,6 @@ impl Feed<'_> {
             (Item::Bad(bad, _), None) => Err(input::refuse_bad(&self.name, &bad)),
         }
     }
-}
-
-/// Reads on a thread of its own, which may be left waiting on a pipe when the command ends.
-fn read_ahead(source: Source) -> mpsc::Receiver<Result<Item, Failure>> {
-    let ((sender, receiver), runtime) = (mpsc::channel(READ_AHEAD), Handle::current());
-    std::thread::spawn(move || {
-        let mut events = match source.into_events() {
-            Ok(events) => events,
-            Err(failure) => return drop(sender.blocking_send(Err(failure))),
-        };
-        let _ = events.try_for_each(|item| {
-            let size = match &item {
-                Ok(Item::Event { event, .. }) => sealed_size(event),
-                Ok(Item::Bad(bad, header)) => bad.text.len() + header.len(),
-                Ok(Item::Damaged(_)) | Err(_) => 0,
-            };
-            if size > LARGE_EVENT_BYTES {
-                runtime.block_on(sender.reserve_many(READ_AHEAD)).map(drop).map_err(drop)?;
-            }
-            sender.blocking_send(item).map_err(drop)
-        });
-    });
-    receiver
 }
 
 /// It draws only on a terminal.

@@ -70,7 +70,9 @@ impl FromStr for StoreUrl {
     type Err = String;
 
     fn from_str(url: &str) -> Result<Self, String> {
-        let malformed = || "a store's URL has the form postgres://USER@HOST[:PORT]/DATABASE".to_owned();
+        let malformed = || {
+            "a store's URL has the form postgres://USER@HOST[:PORT]/DATABASE, with only libpq's parameters".to_owned()
+        };
         let (base, query) = url.split_once('?').unwrap_or((url, ""));
         let (tls, rest): (Vec<&str>, Vec<&str>) = query
             .split('&')
