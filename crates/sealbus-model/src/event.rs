@@ -19,9 +19,22 @@ pub struct Event {
     pub(crate) content: Bytes,
     pub(crate) frame: Option<Arc<Frame>>,
     pub(crate) time: Option<Time>,
-    pub(crate) topic: Option<Box<str>>,
-    pub(crate) metadata: Vec<(String, String)>,
-    pub(crate) shares: Option<Box<[Share]>>,
+    /// `None` whenever it would be empty.
+    pub(crate) labels: Option<Box<Labels>>,
+}
+
+/// What most events lack. It is kept apart because an event is moved many times, and a small one moves without a call.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Labels {
+    topic: Option<Box<str>>,
+    metadata: Vec<(String, String)>,
+    pub(crate) shares: Vec<Share>,
+}
+
+impl Labels {
+    pub(crate) fn of_topic(topic: &str) -> Box<Self> {
+        Box::new(Self { topic: Some(topic.into()), ..Self::default() })
+    }
 }
 
 /// Whether an event has fields.
@@ -42,15 +55,7 @@ impl Event {
         if content.len() > MAX_EVENT_BYTES {
             return Err(EventError::TooLarge);
         }
-        Ok(Self {
-            content_type: ContentType::Opaque,
-            content,
-            frame: None,
-            time: None,
-            topic: None,
-            metadata: Vec::new(),
-            shares: None,
-        })
+        Ok(Self { content_type: ContentType::Opaque, content, frame: None, time: None, labels: None })
     }
 
     /// An event of one JSON object, up to 1 MiB and 64 levels deep, in which no object repeats a name.
@@ -73,17 +78,17 @@ impl Event {
         if topic.is_empty() || topic.len() > MAX_TOPIC_BYTES || topic.contains(['+', '#', '\0']) {
             return Err(EventError::BadTopic);
         }
-        self.topic = Some(topic.into());
+        self.labels.get_or_insert_default().topic = Some(topic.into());
         Ok(self)
     }
 
     /// Adds one entry of metadata. Filters cannot see it, and a grant with a field list hides it.
     pub fn with_metadata(mut self, name: &str, value: &str) -> Result<Self, EventError> {
-        let used: usize = self.metadata.iter().map(|(name, value)| name.len() + value.len()).sum();
-        if self.metadata.len() == MAX_METADATA_ENTRIES || used + name.len() + value.len() > MAX_METADATA_BYTES {
+        let used: usize = self.metadata().iter().map(|(name, value)| name.len() + value.len()).sum();
+        if self.metadata().len() == MAX_METADATA_ENTRIES || used + name.len() + value.len() > MAX_METADATA_BYTES {
             return Err(EventError::TooMuchMetadata);
         }
-        self.metadata.push((name.to_owned(), value.to_owned()));
+        self.labels.get_or_insert_default().metadata.push((name.to_owned(), value.to_owned()));
         Ok(self)
     }
 
@@ -105,17 +110,20 @@ impl Event {
     }
 
     /// The topic, if it has one and no grant hides it.
+    #[inline]
     pub fn topic(&self) -> Option<&str> {
-        self.topic.as_deref()
+        self.labels.as_ref()?.topic.as_deref()
     }
 
     /// The metadata, in the order in which it was added.
+    #[inline]
     pub fn metadata(&self) -> &[(String, String)] {
-        &self.metadata
+        self.labels.as_ref().map_or(&[], |labels| &labels.metadata)
     }
 }
 
 /// For content that was just written as one flat object with distinct names. Subscribers check it all the same.
+#[inline]
 pub fn from_written_json(content: Bytes) -> Result<Event, EventError> {
     let event = Event::opaque(content)?;
     debug_assert_eq!(json::validate(&event.content), Ok(()));

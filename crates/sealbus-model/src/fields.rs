@@ -54,7 +54,7 @@ impl Fields {
 /// The object with only what lies under `paths`. Containers that end up empty are left out, since their presence
 /// would show that something is hidden in them.
 pub(crate) fn project(object: &Object<'_>, paths: &[&[String]]) -> Vec<u8> {
-    let mut out = Vec::new();
+    let mut out = Vec::with_capacity(128);
     if !project_object(object, paths, &mut out) {
         out = b"{}".to_vec();
     }
@@ -63,13 +63,16 @@ pub(crate) fn project(object: &Object<'_>, paths: &[&[String]]) -> Vec<u8> {
 
 fn project_object(object: &Object<'_>, paths: &[&[String]], out: &mut Vec<u8>) -> bool {
     write_container(out, *b"{}", &object.0, |(name, value), out| {
-        let below = below(paths, name);
-        if below.is_empty() {
+        let mut through = paths.iter().filter(|path| path.first().is_some_and(|first| first == name)).peekable();
+        if through.peek().is_none() {
             return false;
         }
         json::write_string(out, name);
         out.push(b':');
-        project_value(*value, &below, out)
+        match through.any(|path| path.len() == 1) {
+            true => project_value(*value, &[&[]], out),
+            false => project_value(*value, &below(paths, name), out),
+        }
     })
 }
 

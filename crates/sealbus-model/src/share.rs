@@ -60,13 +60,14 @@ impl Event {
         if all.iter().map(|share| share.to_string().len() + 2).sum::<usize>() > MAX_BYTES {
             return Err(ShareError("an event's shares are limited to 2 KiB".into()));
         }
-        self.shares = Some(all.into());
+        self.labels.get_or_insert_default().shares = all;
         Ok(self)
     }
 }
 
+#[inline]
 pub fn shares(event: &Event) -> &[Share] {
-    event.shares.as_deref().unwrap_or_default()
+    event.labels.as_ref().map_or(&[], |labels| &labels.shares)
 }
 
 /// What a reader is sent of `granted`, which its grants left of `original`. `foreign` names a reader in another domain.
@@ -76,10 +77,12 @@ pub fn apply<'a>(
     foreign: Option<(&NodeName, &BTreeSet<RoleName>)>,
     needs_share: bool,
 ) -> Option<Cow<'a, Event>> {
-    if granted.shares.is_some() {
-        granted.to_mut().shares = None;
+    if !shares(&granted).is_empty() {
+        let labels = &mut granted.to_mut().labels;
+        labels.iter_mut().for_each(|labels| labels.shares.clear());
+        labels.take_if(|labels| *labels == Box::default());
     }
-    let Some((reader, roles)) = foreign.filter(|_| needs_share || original.shares.is_some()) else {
+    let Some((reader, roles)) = foreign.filter(|_| needs_share || !shares(original).is_empty()) else {
         return Some(granted);
     };
     let own = shares(original).iter().filter(|share| share.names(reader, roles));

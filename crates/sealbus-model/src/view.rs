@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::event::Labels;
 use crate::json::Object;
 use crate::phasor::{self, Frame};
 use crate::rate::{Thinning, tick_at};
@@ -132,11 +133,11 @@ impl View {
         }
         let lists: Vec<&Fields> = scopes.iter().filter_map(|scope| scope.fields.as_ref()).collect();
         let has_all_fields = lists.len() < scopes.len();
-        let topic = event.topic.clone().filter(|_| lists.iter().any(|list| list.topic));
+        let labels = event.topic().filter(|_| lists.iter().any(|list| list.topic)).map(Labels::of_topic);
         // A frame has no place for a pseudonym, so it then goes on as plain JSON.
         if let Some(frame) = Frame::of(event).filter(|_| scopes.iter().all(|scope| scope.pseudonyms.is_none())) {
             match frame.reduced(&paths_of(&lists)) {
-                Some(reduced) => return Some(Cow::Owned(Event { topic, ..reduced.into_event() })),
+                Some(reduced) => return Some(Cow::Owned(Event { labels, ..reduced.into_event() })),
                 None if !lists.iter().any(|list| phasor::names_header(list)) => return None,
                 None => {}
             }
@@ -151,9 +152,7 @@ impl View {
             content: with_pseudonyms(content, &scopes, parsed.pseudonyms)?,
             frame: None,
             time: event.time.filter(|_| has_all_fields || lists.iter().any(|list| list.time)),
-            topic,
-            metadata: Vec::new(),
-            shares: None,
+            labels,
         }))
     }
 

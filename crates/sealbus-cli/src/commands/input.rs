@@ -146,6 +146,9 @@ struct Labels {
 
 impl Labels {
     fn attach(&self, event: Event) -> Result<Event, Failure> {
+        if self.topic.is_none() && self.shares.is_empty() {
+            return Ok(event);
+        }
         let event = self.topic.iter().try_fold(event, |event, topic| event.with_topic(topic));
         let event = event.map_err(|error| Failure::new(Exit::BadInput, error).at("--topic"))?;
         let event = self.shares.iter().cloned().try_fold(event, Event::with_share);

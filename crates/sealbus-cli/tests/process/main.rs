@@ -34,6 +34,7 @@ mod rogue;
 mod roots;
 mod secrecy;
 mod sharing;
+mod speed;
 mod stacks;
 mod stolen_link_key;
 mod topics;

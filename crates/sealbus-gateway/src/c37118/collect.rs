@@ -25,9 +25,9 @@ const QUEUE_BYTES: usize = 256 << 20;
 /// What a waiting frame costs beyond its data.
 const FRAME_OVERHEAD_BYTES: usize = 256;
 /// What each device adds to the pause after publishing, in which frames gather to share a signature and an fsync.
-const GATHERING_PER_DEVICE: Duration = Duration::from_micros(4);
+const GATHERING_PER_DEVICE: Duration = Duration::from_micros(6);
 /// Timers cannot keep a shorter pause, and a longer would be felt.
-const GATHERING: RangeInclusive<Duration> = Duration::from_micros(400)..=Duration::from_millis(2);
+const GATHERING: RangeInclusive<Duration> = Duration::from_micros(400)..=Duration::from_millis(3);
 const MAX_DATAGRAM_BYTES: usize = 64 << 10;
 
 pub struct Collector {

@@ -47,6 +47,18 @@ impl<'a> Context<'a> {
                 found.iter().any(|value| is_null(value) != *negated)
             });
         }
+        if let Test::Compare(comparison, other) = test
+            && let Some((value, other)) = self.single(subject).zip(self.single(other))
+        {
+            return value.compare(&other).map(|order| match comparison {
+                Comparison::Eq => order.is_eq(),
+                Comparison::Ne => order.is_ne(),
+                Comparison::Lt => order.is_lt(),
+                Comparison::Le => order.is_le(),
+                Comparison::Gt => order.is_gt(),
+                Comparison::Ge => order.is_ge(),
+            });
+        }
         let others: Vec<Vec<Value<'_>>> = test.operands().into_iter().map(|other| self.values(other)).collect();
         let against = |value: &Value<'_>, index: usize, holds: fn(Ordering) -> bool| {
             any(others[index].iter().map(|other| value.compare(other).map(holds)))
@@ -80,8 +92,21 @@ impl<'a> Context<'a> {
     }
 
     fn values(&self, operand: &'a Operand) -> Vec<Value<'a>> {
-        vec![match operand {
-            Operand::Field(path) => return elements(path.values(self.object)),
+        match operand {
+            Operand::Field(path) => elements(path.values(self.object)),
+            _ => self.single(operand).into_iter().collect(),
+        }
+    }
+
+    /// Without allocating: the value of anything but a nested field or an array.
+    fn single(&self, operand: &'a Operand) -> Option<Value<'a>> {
+        Some(match operand {
+            Operand::Field(path) => {
+                let [name] = path.names() else { return None };
+                let found = self.object.get(name);
+                found.is_none_or(|value| !value.text().starts_with('[')).then_some(())?;
+                Value::of(found.map_or(Json::Null, Raw::open))
+            }
             Operand::Topic => self.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
             Operand::Time => self.event.time.map_or(Value::Null, Value::Instant),
             Operand::Null => Value::Null,
@@ -89,7 +114,7 @@ impl<'a> Context<'a> {
             Operand::Number(text) => Value::number(text),
             Operand::Text(text) => Value::Text(text.into()),
             Operand::Instant(time) => Value::Instant(*time),
-        }]
+        })
     }
 }
 
@@ -99,11 +124,7 @@ pub(crate) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> 
     while let Some(next) = pending.pop() {
         match next.map_or(Json::Null, Raw::open) {
             Json::Array(elements) => pending.extend(elements.into_iter().map(Some)),
-            Json::Null => values.push(Value::Null),
-            Json::Bool(value) => values.push(Value::Bool(value)),
-            Json::Number(text) => values.push(Value::number(text)),
-            Json::Text(text) => values.push(Value::Text(text)),
-            Json::Object(object) => values.push(Value::Object(object)),
+            single => values.push(Value::of(single)),
         }
     }
     values
@@ -119,7 +140,18 @@ pub(crate) enum Value<'a> {
     Object(Object<'a>),
 }
 
-impl Value<'_> {
+impl<'a> Value<'a> {
+    /// An array is no value. Callers take it apart first.
+    fn of(json: Json<'a>) -> Self {
+        match json {
+            Json::Null | Json::Array(_) => Self::Null,
+            Json::Bool(value) => Self::Bool(value),
+            Json::Number(text) => Self::number(text),
+            Json::Text(text) => Self::Text(text),
+            Json::Object(object) => Self::Object(object),
+        }
+    }
+
     pub(crate) fn number(text: &str) -> Self {
         text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Real)).unwrap_or(Self::Null)
     }

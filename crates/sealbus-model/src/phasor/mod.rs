@@ -122,7 +122,7 @@ impl Frame {
     pub fn into_event(self) -> Event {
         let time = Some(self.time());
         let (content_type, content, frame) = (ContentType::Json, Bytes::new(), Some(Arc::new(self)));
-        Event { content_type, content, frame, time, topic: None, metadata: Vec::new(), shares: None }
+        Event { content_type, content, frame, time, labels: None }
     }
 
     pub fn config(&self) -> &Config {

@@ -78,6 +78,10 @@ impl Lane {
         }
     }
 
+    pub(super) fn unsealed_bytes(&self) -> usize {
+        self.payload.size()
+    }
+
     pub(super) fn has_loss(&self) -> bool {
         self.has_loss
     }

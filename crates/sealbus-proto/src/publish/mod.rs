@@ -36,9 +36,12 @@ pub(crate) const FULL_BATCH_BYTES: usize = 128 << 10;
 /// The least time between two signatures unless a batch is full. Verifying costs more than signing, so this protects
 /// subscribers. An event after a pause never waits.
 pub(crate) const SIGNING_GAP: Duration = Duration::from_micros(250);
-/// What each waiting KiB adds to that gap, up to the longest. So the busier a run, the more of its batches are full.
+/// What each waiting KiB adds to that gap for each view, up to the longest. So the busier a run, and the more there are
+/// to verify each batch, the fuller its batches.
 const GAP_PER_KIB: Duration = Duration::from_micros(16);
-const LONGEST_GAP: Duration = Duration::from_millis(2);
+const LONGEST_GAP: Duration = Duration::from_millis(3);
+/// With several views, a batch is full when one of them is, or when all together have this many times as much.
+const FULL_VIEWS: usize = 4;
 
 pub struct Publishing {
     /// The header of the next batch, but for its kind.
@@ -69,6 +72,8 @@ pub struct Publishing {
     unsealed_bytes: usize,
     /// When the first of the unsealed events came.
     gathering_since: Time,
+    /// The last batch of events held one, and it came after a pause.
+    was_lone: bool,
     marked_at: Time,
     /// As of `marked_at`, so that the authority hears of a busy run only so often.
     withheld: Vec<(ViewId, u64)>,
@@ -154,6 +159,7 @@ impl Publishing {
             first_loss: None,
             unsealed_bytes: 0,
             gathering_since: now,
+            was_lone: false,
             marked_at: now,
             withheld: Vec::new(),
             ended: false,
@@ -248,7 +254,7 @@ impl Publishing {
         self.accepted += 1;
         if self.lanes.iter().any(Lane::has_loss) {
             self.seal_with_loss(now);
-        } else if self.unsealed_bytes >= self.full_batch_bytes || self.is_overdue(now) {
+        } else if self.is_full() || self.is_overdue(now) {
             self.seal_events(now);
         } else if self.unsealed_bytes == 0 {
             self.sealed = self.accepted;
@@ -298,6 +304,22 @@ impl Publishing {
         self.unsealed_bytes > 0
     }
 
+    fn is_full(&self) -> bool {
+        let is_slowed = self.full_batch_bytes < FULL_BATCH_BYTES;
+        self.unsealed_bytes >= self.full_batch_bytes
+            && (is_slowed
+                || self.unsealed_bytes >= FULL_VIEWS * FULL_BATCH_BYTES
+                || self.lanes.iter().any(|lane| lane.unsealed_bytes() >= FULL_BATCH_BYTES))
+    }
+
+    /// Call this after waking whoever calls `poll_send`. Where events have been coming one by one, it seals the newest
+    /// while that thread wakes.
+    pub fn seal_if_lone(&mut self, now: Time) {
+        if self.was_lone && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
+            self.seal_events(now);
+        }
+    }
+
     /// A driver's timers are coarser than the gap, so a steady run ends its own batches. One whose relay has yet to be
     /// sent the last gains nothing by that.
     fn is_overdue(&self, now: Time) -> bool {
@@ -306,7 +328,7 @@ impl Publishing {
     }
 
     fn gap(&self) -> Duration {
-        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * (self.unsealed_bytes >> 10) as u32)
+        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.lanes.len()) >> 10) as u32)
     }
 
     pub fn handle_acknowledgement(&mut self, relay: NodeId, batch: u64, now: Time) {
@@ -427,6 +449,7 @@ impl Publishing {
         if std::mem::take(&mut self.unsealed_bytes) == 0 {
             return;
         }
+        self.was_lone = self.accepted == self.sealed + 1 && self.gathering_since >= self.next.sealed_at + SIGNING_GAP;
         self.next.sealed_at = now.max(self.next.sealed_at);
         let (mut chunks, mut size) = (Vec::new(), 0);
         for index in 0..self.lanes.len() {

@@ -98,7 +98,7 @@ impl Judge<'_> {
         if held.is_none() && newest_key.stack.is_pairwise() {
             return Err(Declined::Rejected(Fault::NoKey));
         }
-        let pair_key = held.and_then(|key| key.reader_key.as_ref()).map(|key| key.for_publisher(header.signer));
+        let pair_key = held.and_then(|key| self.openers.pair_key(header.signer, key));
         let authenticators = self.openers.authenticators(&held.unwrap_or(newest_key).stack)?;
         if !self.is_current && !authenticators.can_check(&signer.signer.keys) {
             return Err(Declined::NeedsAuthority);

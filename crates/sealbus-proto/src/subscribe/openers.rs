@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
 use sealbus_crypto::stack::{Authenticators, Modules, Unusable};
 use sealbus_crypto::{ChunkCipher, Stack};
 use sealbus_model::{NodeId, RunId, ViewId};
@@ -18,11 +19,12 @@ pub(super) struct Openers {
     authenticators: Vec<(Stack, Authenticators)>,
     ciphers: BTreeMap<(NodeId, RunId, ViewId, u32), ChunkCipher>,
     sandboxes: usize,
+    pair_keys: BTreeMap<(NodeId, ViewId, u32), (ReaderKey, PairKey)>,
 }
 
 impl Openers {
     pub(super) fn new(modules: Modules) -> Self {
-        Self { modules, authenticators: Vec::new(), ciphers: BTreeMap::new(), sandboxes: 0 }
+        Self { modules, authenticators: Vec::new(), ciphers: BTreeMap::new(), sandboxes: 0, pair_keys: BTreeMap::new() }
     }
 
     pub(super) fn authenticators(&mut self, stack: &Stack) -> Result<&Authenticators, Unusable> {
@@ -32,6 +34,17 @@ impl Openers {
             self.authenticators.insert(0, (stack.clone(), self.modules.authenticators(stack)?));
         }
         Ok(&self.authenticators[known.unwrap_or(0)].1)
+    }
+
+    pub(super) fn pair_key(&mut self, signer: NodeId, held: &HeldKey) -> Option<PairKey> {
+        let (name, own) = ((signer, held.view, held.version), held.reader_key.as_ref()?);
+        if self.pair_keys.get(&name).is_none_or(|(source, _)| source != own) {
+            if self.pair_keys.len() >= MAX_CIPHERS {
+                self.pair_keys.clear();
+            }
+            self.pair_keys.insert(name, (own.clone(), own.for_publisher(signer)));
+        }
+        self.pair_keys.get(&name).map(|(_, key)| key.clone())
     }
 
     pub(super) fn cipher(&mut self, signer: NodeId, run: RunId, held: &HeldKey) -> Result<&mut ChunkCipher, Unusable> {

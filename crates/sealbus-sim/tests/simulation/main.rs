@@ -11,6 +11,7 @@ mod lanes;
 mod leases;
 mod mesh;
 mod pads;
+mod pairwise;
 mod partners;
 mod paths;
 mod pins;

@@ -41,11 +41,12 @@ impl Relayed {
         let Target { agent, purpose, .. } = &self.shared.target;
         let outcome = loop {
             if let Some(mut machine) = Some(self.shared.machine.lock()).filter(|machine| machine.has_room()) {
-                let had_unsealed = machine.has_unsealed();
-                let outcome = machine.publish(event, agent.clock().now());
+                let (had_unsealed, now) = (machine.has_unsealed(), agent.clock().now());
+                let outcome = machine.publish(event, now);
                 // The driver has news only when an event is the first of a batch, or has filled one.
                 if !had_unsealed || !machine.has_unsealed() {
                     self.shared.has_work.notify_waiters();
+                    machine.seal_if_lone(now);
                 }
                 break outcome;
             }

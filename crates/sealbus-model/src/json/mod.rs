@@ -1,5 +1,7 @@
 //! JSON, parsed one level at a time. Values stay as they were written, so order and precision survive.
 
+mod flat;
+
 use std::borrow::Cow;
 use std::fmt;
 
@@ -68,8 +70,13 @@ pub struct Object<'a>(pub Vec<(Cow<'a, str>, Raw<'a>)>);
 
 impl<'a> Object<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, EventError> {
-        // Text is checked once as a whole, and not name by name. Where it is not UTF-8, the parser says where.
-        str::from_utf8(bytes).map_or_else(|_| serde_json::from_slice(bytes), serde_json::from_str).map_err(malformed)
+        // Where it is not UTF-8, the parser says where.
+        let Ok(text) = str::from_utf8(bytes) else { return serde_json::from_slice(bytes).map_err(malformed) };
+        let mut members = Vec::with_capacity(16);
+        match flat::members(text, |name, value| members.push((name.into(), value))) {
+            Some(()) => Ok(Self(members)),
+            None => serde_json::from_str(text).map_err(malformed),
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<Raw<'a>> {
@@ -86,16 +93,23 @@ impl<'a> Object<'a> {
 
     fn repeated_name(&self) -> Option<&str> {
         let names = || self.0.iter().map(|(name, _)| name.as_ref());
-        // Equal names set the same bit, so most objects are cleared without sorting.
-        let mut seen = [0_u64; 16];
-        let may_repeat = names().any(|name| {
-            let mixed = name.bytes().fold(0_usize, |mixed, byte| mixed.wrapping_mul(31).wrapping_add(byte.into()));
-            let (word, bit) = (&mut seen[mixed / 64 % 16], 1 << (mixed % 64));
-            std::mem::replace(word, *word | bit) & bit != 0
-        });
+        let mut sieve = Sieve::default();
+        let may_repeat = names().any(|name| sieve.may_have_had(name));
         let mut sorted: Vec<&str> = may_repeat.then(|| names().collect())?;
         sorted.sort_unstable();
         sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
+    }
+}
+
+/// Equal names set the same bit, so most objects are cleared of repeats without sorting.
+#[derive(Default)]
+struct Sieve([u64; 16]);
+
+impl Sieve {
+    fn may_have_had(&mut self, name: &str) -> bool {
+        let mixed = name.bytes().fold(0_usize, |mixed, byte| mixed.wrapping_mul(31).wrapping_add(byte.into()));
+        let (word, bit) = (&mut self.0[mixed / 64 % 16], 1 << (mixed % 64));
+        std::mem::replace(word, *word | bit) & bit != 0
     }
 }
 
@@ -128,7 +142,11 @@ struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// Checks that `bytes` is one object, within the nesting limit, with no name repeated.
 pub(crate) fn validate(bytes: &[u8]) -> Result<(), EventError> {
-    Object::parse(bytes)?.check(1)
+    let (mut sieve, mut may_repeat) = (Sieve::default(), false);
+    let as_flat = str::from_utf8(bytes)
+        .ok()
+        .and_then(|text| flat::members(text, |name, _| may_repeat |= sieve.may_have_had(name)));
+    if as_flat.is_some() && !may_repeat { Ok(()) } else { Object::parse(bytes)?.check(1) }
 }
 
 fn malformed(error: serde_json::Error) -> EventError {
@@ -143,7 +161,13 @@ fn malformed(error: serde_json::Error) -> EventError {
 
 /// Appends `text` as a JSON string.
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(out, text).expect("writing a string to memory cannot fail");
+    if text.bytes().fold(false, |found, byte| found | matches!(byte, b'"' | b'\\' | ..0x20)) {
+        return serde_json::to_writer(out, text).expect("writing a string to memory cannot fail");
+    }
+    out.reserve(text.len() + 2);
+    out.push(b'"');
+    out.extend_from_slice(text.as_bytes());
+    out.push(b'"');
 }
 
 /// Appends well-formed JSON without the white space between its tokens, so that it fills exactly one line.
@@ -153,12 +177,13 @@ pub fn write_compact(out: &mut Vec<u8>, json: &[u8]) {
         return out.extend_from_slice(json);
     }
     let (mut in_string, mut escaped) = (false, false);
-    out.extend(json.iter().filter(|&&byte| {
-        let keep = in_string || !byte.is_ascii_whitespace();
-        in_string ^= byte == b'"' && !escaped;
-        escaped = byte == b'\\' && !escaped;
-        keep
-    }));
+    let is_layout = |byte: &u8| {
+        let is_layout = !in_string && byte.is_ascii_whitespace();
+        in_string ^= *byte == b'"' && !escaped;
+        escaped = *byte == b'\\' && !escaped;
+        is_layout
+    };
+    json.split(is_layout).for_each(|tokens| out.extend_from_slice(tokens));
 }
 
 #[cfg(test)]
@@ -178,6 +203,8 @@ mod tests {
 
     #[test]
     fn a_repeated_name_is_refused_however_it_is_spelled() {
+        assert_eq!(validate(br#"{"a":1,"b":2,"a":3}"#), Err(EventError::RepeatedField("a".into())));
+        assert_eq!(validate(br#"{"Aa":1,"BB":2}"#), Ok(()), "these two set one bit");
         assert_eq!(validate(br#"{"x":[{"a":1,"\u0061":2}]}"#), Err(EventError::RepeatedField("a".into())));
     }
 
