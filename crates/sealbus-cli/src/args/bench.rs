@@ -15,8 +15,8 @@ pub(crate) struct Bench {
     /// The size of each event, from 16 bytes to 1MiB
     #[arg(long, default_value = "200", value_parser = values::size)]
     pub(crate) size: u64,
-    /// Events a second while latency is measured
-    #[arg(long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    /// Events a second while latency is measured, up to 100000
+    #[arg(long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub(crate) rate: u32,
     /// How long each of the two measurements lasts, up to 1m
     #[arg(long, default_value = "3s", value_name = "TIME", value_parser = values::at_least::<1>)]

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use futures_util::future::FusedFuture;
 use sealbus::{Client, Delivery, Event, Publisher, RunId, SubscribeOptions, Subscription};
 use sealbus_model::describe_duration;
 use sealbus_model::limits::MAX_EVENT_BYTES;
@@ -39,14 +40,8 @@ pub(super) async fn run(home: &Home, flags: Bench) -> Result<(), Failure> {
         return Err(Failure::new(Exit::BadInput, "--size is from 16 bytes to 1MiB, and --time at most 1m"));
     }
     let (client, mut stop) = (Client::open(home.path()).await?, Stop::listen()?);
-    let measuring = async {
-        let paced = measure(&client, &flags, Some(flags.rate)).await?;
-        Ok::<_, Failure>((paced.delays, measure(&client, &flags, None).await?))
-    };
-    let (mut delays, Measured { events, elapsed, .. }) = tokio::select! {
-        measured = measuring => measured?,
-        () = stop.requested() => return Err(Failure::new(Exit::Other, "stopped before the end of the measurement")),
-    };
+    let mut delays = measure(&client, &flags, Some(flags.rate), &mut stop).await?.delays;
+    let Measured { events, elapsed, .. } = measure(&client, &flags, None, &mut stop).await?;
     delays.sort_unstable();
     let [median, p99, worst] =
         [50, 99, 100].map(|percent| delays[(delays.len() - 1) * percent / 100].as_micros() as u64);
@@ -84,7 +79,7 @@ struct Trial {
     total: AtomicU64,
 }
 
-async fn measure(client: &Client, flags: &Bench, rate: Option<u32>) -> Result<Measured, Failure> {
+async fn measure(client: &Client, flags: &Bench, rate: Option<u32>, stop: &mut Stop) -> Result<Measured, Failure> {
     let subscription = client.subscribe(&flags.stream, SubscribeOptions::default()).await?;
     let (publisher, size) = (client.publisher(&flags.stream).await?, flags.size as usize);
     let what = if rate.is_some() { "latency" } else { "throughput" };
@@ -98,13 +93,20 @@ async fn measure(client: &Client, flags: &Bench, rate: Option<u32>) -> Result<Me
         credit: Semaphore::new(WINDOW_STEPS),
         total: AtomicU64::new(u64::MAX),
     });
-    let receiving = tokio::spawn(trial.clone().receive(subscription, publisher.run()));
+    let mut receiving = tokio::spawn(trial.clone().receive(subscription, publisher.run()));
     // Tokio's timers are too coarse to pace by, so the publisher has a thread to sleep on.
     let (sending, runtime) = (trial.clone().send(publisher), Handle::current());
-    let received = async { receiving.await.expect("receiving does not panic") };
-    let outcome = tokio::try_join!(received, blocking(move || runtime.block_on(sending)));
+    let mut sending = std::pin::pin!(blocking(move || runtime.block_on(sending)).fuse());
+    let outcome = tokio::select! {
+        received = &mut receiving => received.expect("receiving does not panic"),
+        Err(failure) = &mut sending => Err(failure),
+        () = stop.requested() => Err(Failure::new(Exit::Other, "stopped before the end of the measurement")),
+    };
+    // However it went, the run gets its signed end.
+    receiving.abort();
     trial.credit.close();
-    Ok(outcome?.0)
+    let finished = if sending.is_terminated() { Ok(()) } else { sending.await };
+    outcome.and_then(|measured| finished.map(|()| measured))
 }
 
 impl Trial {
@@ -113,7 +115,7 @@ impl Trial {
     }
 
     async fn send(self: Arc<Self>, publisher: Publisher) -> Result<(), Failure> {
-        for number in 0_u64.. {
+        for number in (0_u64..).take_while(|_| !self.credit.is_closed()) {
             let (due, begins_step) = (self.due(number), number.is_multiple_of(self.step));
             if begins_step {
                 let Ok(credit) = self.credit.acquire().await else { break };
@@ -134,12 +136,15 @@ impl Trial {
     }
 
     async fn receive(self: Arc<Self>, mut subscription: Subscription, run: RunId) -> Result<Measured, Failure> {
-        let (mut events, mut delays) = (0, Vec::new());
+        let (mut events, mut delays, mut waiting) = (0, Vec::new(), None);
         while events < self.total.load(Relaxed) {
             let next = match subscription.recv().now_or_never() {
                 Some(next) => next,
                 None => {
-                    tokio::time::timeout(PATIENCE, subscription.recv()).await.map_err(|_| silence(&subscription))?
+                    let deadline = *waiting.get_or_insert_with(|| Instant::now() + PATIENCE);
+                    tokio::time::timeout_at(deadline.into(), subscription.recv())
+                        .await
+                        .map_err(|_| silence(&subscription))?
                 }
             };
             match next? {
@@ -152,7 +157,7 @@ impl Trial {
                         .help("measure a stream with no filter in its stack, and a grant with no limit"));
                     }
                     delays.extend(self.due(events).map(|due| self.start.elapsed().saturating_sub(due)));
-                    events += 1;
+                    (events, waiting) = (events + 1, None);
                     if events.is_multiple_of(self.step) {
                         self.credit.add_permits(1);
                     }

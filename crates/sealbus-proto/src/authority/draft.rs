@@ -28,7 +28,7 @@ const MAX_SERVERS: usize = 16;
 
 /// After an error, drop the draft: it may be half made.
 pub struct Draft<'a> {
-    before: State,
+    pub(super) before: State,
     pub(super) state: State,
     pub(super) now: Time,
     pub(super) entropy: &'a mut dyn Entropy,

@@ -48,9 +48,12 @@ impl Draft<'_> {
             !self.state.grants(self.now).any(has_history),
             "under pairwise-mac a new reader cannot verify earlier events, so no grant on the stream can have --history",
         )?;
-        require(
-            readers_wanted(&self.state, stream, self.now) <= MAX_READERS,
-            "a stream with pairwise-mac has at most 64 readers, admin among them; for more, set its stack to ed25519",
-        )
+        // Another domain can take the count past the limit. That must not stop steps which add no reader.
+        let earlier = self.before.stream(stream.id).filter(|earlier| earlier.settings.stack.is_pairwise());
+        let limit = earlier.map_or(0, |earlier| readers_wanted(&self.before, earlier, self.now)).max(MAX_READERS);
+        match readers_wanted(&self.state, stream, self.now) > limit {
+            true => Err(Refused::TooManyReaders(stream.name.clone())),
+            false => Ok(()),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Why the authority will not make a change.
 
+use sealbus_crypto::builtin::pairwise::MAX_READERS;
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::StackError;
 use sealbus_model::mesh::{Inexpressible, SchemaError};
@@ -60,6 +61,8 @@ pub enum Refused {
     NothingToRevoke(String),
     #[error("{} would need more than the limit of {MAX_VIEWS} views", .0.local())]
     TooManyViews(StreamName),
+    #[error("{} would have more than the {MAX_READERS} readers, admin among them, that pairwise-mac serves; set its stack to ed25519", .0.local())]
+    TooManyReaders(StreamName),
     #[error(transparent)]
     Stack(#[from] StackError),
     #[error(

@@ -192,8 +192,9 @@ impl Subscribing {
         let covering = || self.lanes.others(id).filter(|other| other.route.duty != Duty::Optional);
         let has_cover = match fault {
             Fault::Malformed | Fault::NotAuthentic => covering().next().is_some(),
-            // A spoiled proof can make a module fail. One that fails on every route is itself at fault.
-            Fault::ModuleFailed => covering().any(|other| !other.has_lied),
+            // A spoiled proof can make a module fail, and a spoiled header can name a key that nobody has. If that is
+            // so on every route, no route is at fault.
+            Fault::ModuleFailed | Fault::NoKey => covering().any(|other| !other.has_lied),
             _ => false,
         };
         match self.lanes.all.get_mut(&id) {

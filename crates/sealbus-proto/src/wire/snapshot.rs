@@ -269,6 +269,7 @@ pub struct PublishRights {
     pub views: Vec<SealingView>,
     pub pseudonym_keys: PseudonymKeys,
     /// Under `pairwise-mac`, one for each reader.
+    #[serde(default)]
     pub pair_keys: Vec<PairKey>,
     /// The hash of each key that this publisher has given for an added authenticator.
     pub registered_keys: BTreeMap<Digest, Digest>,

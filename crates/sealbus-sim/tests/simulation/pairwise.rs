@@ -105,5 +105,5 @@ fn history_and_one_reader_too_many_are_refused() {
         assert!(added <= MAX_READERS);
         world.grant(&format!("reader{added}"), Action::Subscribe, scope("", ""));
     }
-    assert!(added >= MAX_READERS - 1 && refusal(&world, false).unwrap().contains("at most 64 readers"));
+    assert!(added >= MAX_READERS - 1 && refusal(&world, false).unwrap().contains("more than the 64 readers"));
 }
