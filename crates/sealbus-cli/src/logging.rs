@@ -5,6 +5,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::args::{Arguments, Command};
+use crate::terminal::LogWriter;
 
 pub(crate) fn start(Arguments { verbose, command, .. }: &Arguments) {
     let level = match command {
@@ -12,7 +13,7 @@ pub(crate) fn start(Arguments { verbose, command, .. }: &Arguments) {
         Command::Demo => Level::ERROR,
         _ => Level::INFO,
     };
-    let format = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
+    let format = tracing_subscriber::fmt().with_writer(|| LogWriter).with_max_level(level).with_target(false);
     // Its report of a failed write would panic on the same closed stream.
     let format = format.log_internal_errors(false);
     // Our own errors say what matters of this library, which logs every connection.

@@ -4,7 +4,8 @@
 macro_rules! say {
     ($($message:tt)*) => {{
         use std::io::Write as _;
-        let _ = std::io::stderr().write_all(format!("{}\n", format_args!($($message)*)).as_bytes());
+        let line = crate::terminal::inert(&format!("{}\n", format_args!($($message)*)), true);
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }};
 }
 
@@ -14,6 +15,7 @@ mod failure;
 mod logging;
 mod report;
 mod stop;
+mod terminal;
 mod values;
 
 use std::process::ExitCode;

@@ -6,11 +6,12 @@ use sealbus_model::Time;
 use serde_json::Value;
 
 use crate::failure::Failure;
+use crate::terminal::inert;
 
 /// Prints `json` if it was asked for, and `text` otherwise.
 pub(crate) fn print(as_json: bool, json: &Value, text: &str) -> Result<(), Failure> {
     let output = if as_json { format!("{json}\n") } else { text.to_owned() };
-    Ok(io::stdout().write_all(output.as_bytes())?)
+    Ok(io::stdout().write_all(inert(&output, true).as_bytes())?)
 }
 
 /// Aligned columns, or nothing at all if there are no rows.

@@ -6,5 +6,5 @@ pub mod c37118;
 mod read;
 mod write;
 
-pub use read::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
+pub use read::{BadRecord, Decimal, Encoding, EventReader, InputFormat, ReadError, ReadOptions, TimeFormat};
 pub use write::{EventWriter, Meta, OutputFormat, WriteError};

@@ -1,7 +1,5 @@
 //! Events to output.
 
-use std::borrow::Cow;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sealbus_model::json::{self, Json, Object};
@@ -79,10 +77,8 @@ impl EventWriter {
         }
         write_data(&mut data, event);
         let (head, data) = (Object::parse(&head).unwrap_or_default(), Object::parse(&data).unwrap_or_default());
-        let mut rows = csv::WriterBuilder::new().flexible(true).buffer_capacity(1024).from_writer(out);
         let columns = self.columns.get_or_insert_with(|| {
-            let names = head.0.iter().chain(&data.0).map(|(name, _)| name.as_ref());
-            rows.write_record(names).expect("writing to memory cannot fail");
+            write_cells(out, head.0.iter().chain(&data.0).map(|(name, _)| text_cell(name)));
             data.0.iter().map(|(name, _)| name.to_string()).collect()
         });
         if let Some((name, _)) = data.0.iter().find(|(name, _)| !columns.iter().any(|column| column == name)) {
@@ -90,13 +86,34 @@ impl EventWriter {
         }
         let values = head.0.iter().map(|(_, value)| Some(*value)).chain(columns.iter().map(|column| data.get(column)));
         let cells = values.map(|value| match value.map(|value| (value, value.open())) {
-            None => Cow::Borrowed(""),
-            Some((value, _)) if value.text() == "null" => Cow::Borrowed(""),
-            Some((_, Json::Text(text))) => text,
-            Some((value, _)) => Cow::Borrowed(value.text()),
+            None => String::new(),
+            Some((value, _)) if value.text() == "null" => String::new(),
+            Some((_, Json::Text(text))) => text_cell(&text),
+            Some((value, _)) => quoted(value.text().into()),
         });
-        rows.write_record(cells.map(|cell| cell.into_owned())).expect("writing to memory cannot fail");
+        write_cells(out, cells);
         Ok(())
+    }
+}
+
+fn write_cells(out: &mut Vec<u8>, cells: impl Iterator<Item = String>) {
+    let row = cells.collect::<Vec<_>>().join(",");
+    // Readers skip a line with nothing on it.
+    out.extend_from_slice(if row.is_empty() { b"\"\"" } else { row.as_bytes() });
+    out.push(b'\n');
+}
+
+/// A spreadsheet runs a cell that begins like a formula, quoted or not, unless an apostrophe comes first.
+fn text_cell(text: &str) -> String {
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+    quoted(if is_formula { format!("'{text}") } else { text.into() })
+}
+
+/// Semicolons and tabs too, since a spreadsheet may be set to split at those.
+fn quoted(cell: String) -> String {
+    match cell.contains([',', ';', '\t', '"', '\r', '\n']) || cell.trim() != cell {
+        true => format!("\"{}\"", cell.replace('"', "\"\"")),
+        false => cell,
     }
 }
 

@@ -87,6 +87,9 @@ impl FromStr for Time {
             unix_time(text)?
         } else if let Ok(instant) = text.parse::<Timestamp>() {
             instant.as_nanosecond()
+        } else if text.contains('[') {
+            // The civil parser would pass over a zone's name.
+            return Err(TimeError::NotATime);
         } else {
             let civil = text.parse::<civil::DateTime>().map_err(|_| TimeError::NotATime)?;
             TimeZone::UTC.to_timestamp(civil).map_err(|_| TimeError::OutOfRange)?.as_nanosecond()

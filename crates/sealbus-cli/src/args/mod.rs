@@ -3,6 +3,7 @@
 mod bench;
 mod broker;
 mod gateway;
+mod input;
 mod mesh;
 mod network;
 mod scale;
@@ -15,6 +16,7 @@ pub(crate) use bench::Bench;
 pub(crate) use broker::{AttestCommand, Broker, Verify};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
+pub(crate) use input::Input;
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 pub(crate) use scale::{Carrying, StoreCommand};
 use sealbus::StartAt;
@@ -418,39 +420,6 @@ pub(crate) struct Publish {
     pub(crate) json: Json,
     #[command(flatten, next_help_heading = "On a stream in mesh mode")]
     pub(crate) port: mesh::PeerPort,
-}
-
-#[derive(Args)]
-pub(crate) struct Input {
-    /// [default: from the extension or the first line]
-    #[arg(long, value_enum)]
-    pub(crate) format: Option<InputFormat>,
-    /// The field that holds each event's time [default: when it is published]
-    #[arg(long, value_name = "FIELD")]
-    pub(crate) time_field: Option<String>,
-    /// A topic for every event, such as plant/7/boiler
-    #[arg(long)]
-    pub(crate) topic: Option<String>,
-    /// In broker mode: who in another domain may have these events, and which fields, or * for all. May be repeated
-    #[arg(long = "share", value_name = "WHO=A,B")]
-    pub(crate) shares: Vec<Share>,
-    /// Set bad lines aside and go on
-    #[arg(long)]
-    pub(crate) skip_bad: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum InputFormat {
-    /// One JSON object on each line
-    Jsonl,
-    /// A header, then one event for each row
-    Csv,
-    /// Each line is an opaque event
-    Lines,
-    /// The whole input is one opaque event
-    Raw,
-    /// Each IEEE C37.118 data frame is an event
-    C37118,
 }
 
 #[derive(Args)]

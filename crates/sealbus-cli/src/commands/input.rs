@@ -50,15 +50,9 @@ impl Source {
             opened.map_err(|error| Failure::new(Exit::BadInput, format!("cannot read {name}: {error}")))?;
         let labels = Labels { topic: flags.topic.clone(), shares: flags.shares.clone() };
         labels.attach(Event::opaque("").expect("it is empty"))?;
-        let named = flags.format.map(|format| match format {
-            args::InputFormat::Jsonl => InputFormat::JsonLines,
-            args::InputFormat::Csv => InputFormat::Csv,
-            args::InputFormat::Lines => InputFormat::Lines,
-            args::InputFormat::Raw => InputFormat::Raw,
-            args::InputFormat::C37118 => InputFormat::C37118,
-        });
-        let delimiter =
-            path.and_then(Path::extension).filter(|extension| extension.eq_ignore_ascii_case("tsv")).map(|_| b'\t');
+        let options = flags.read_options();
+        let named = options.format;
+        let prefers_tabs = path.and_then(Path::extension).is_some_and(|extension| extension.eq_ignore_ascii_case("tsv"));
         let is_capture = named.is_none() && file.as_ref().is_some_and(|(path, _)| begins_with_frame(path));
         if is_capture {
             say!("note: reading {name} as C37.118 frames; --format overrides that");
@@ -68,7 +62,7 @@ impl Source {
             name,
             file,
             bytes,
-            options: ReadOptions { format, time_field: flags.time_field.clone(), delimiter },
+            options: ReadOptions { format, prefers_tabs, ..options },
             labels,
             schema: None,
         })
@@ -93,7 +87,7 @@ impl Source {
         })?;
         match reader.format() {
             InputFormat::Csv if is_guessed => {
-                say!("note: reading {} as CSV, with its first line as the header; --format overrides that", self.name)
+                say!("note: reading {} as CSV, with a header; --format overrides that", self.name)
             }
             InputFormat::Lines if is_guessed => {
                 say!("note: reading {} as plain lines, which have no fields; --format overrides that", self.name)

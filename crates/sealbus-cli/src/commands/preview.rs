@@ -18,6 +18,7 @@ use sealbus_wasm::Shelf;
 
 use super::input::{self, Damages, Item, Source};
 use super::policy::{grants_of, principal, scope_of};
+use crate::terminal::print_events;
 use crate::args::Preview;
 use crate::failure::{Exit, Failure};
 use crate::report::{counted, or_dash};
@@ -103,7 +104,7 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
             shown += 1;
             line.clear();
             writer.write(&mut line, &seen, None).map_err(|error| Failure::new(Exit::Other, error))?;
-            out.write_all(&line)?;
+            print_events(&mut out, &line)?;
         }
     }
     out.flush()?;

@@ -16,6 +16,7 @@ use crate::args::{self, Subscribe};
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
 use crate::stop::Stop;
+use crate::terminal::print_events;
 use crate::values;
 
 const OUTPUT_BYTES: usize = 64 << 10;
@@ -171,7 +172,7 @@ impl Printer {
 
     fn flush(&mut self) -> io::Result<()> {
         if !self.output.is_empty() {
-            let written = io::stdout().write_all(&self.output).and_then(|()| io::stdout().flush());
+            let written = print_events(&mut io::stdout(), &self.output).and_then(|()| io::stdout().flush());
             self.output.clear();
             // Time spent waiting for a slow reader is not time without events.
             self.last_event_at = Instant::now();

@@ -1,36 +1,58 @@
 //! A reader that can be given bytes back.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) struct Input(io::Chain<Cursor<Vec<u8>>, BufReader<Box<dyn Read + Send>>>);
+pub(super) struct Input {
+    returned: Vec<u8>,
+    returned_from: usize,
+    source: BufReader<Box<dyn Read + Send>>,
+}
 
 impl Input {
     pub(super) fn new(source: impl Read + Send + 'static) -> Self {
-        Self(Cursor::default().chain(BufReader::with_capacity(BUFFER_BYTES, Box::new(source))))
+        Self { returned: Vec::new(), returned_from: 0, source: BufReader::with_capacity(BUFFER_BYTES, Box::new(source)) }
     }
 
     /// These bytes will be read next.
-    pub(super) fn unread(&mut self, mut bytes: Vec<u8>) {
-        let (waiting, source) = std::mem::replace(self, Self::new(io::empty())).0.into_inner();
-        bytes.extend_from_slice(&waiting.get_ref()[waiting.position() as usize..]);
-        self.0 = Cursor::new(bytes).chain(source);
+    pub(super) fn unread(&mut self, bytes: &[u8]) {
+        match self.returned_from.checked_sub(bytes.len()) {
+            Some(start) => {
+                self.returned[start..self.returned_from].copy_from_slice(bytes);
+                self.returned_from = start;
+            }
+            None => (self.returned, self.returned_from) = ([bytes, &self.returned[self.returned_from..]].concat(), 0),
+        }
+    }
+
+    /// The next `count` bytes, or all that there are.
+    pub(super) fn peek(&mut self, count: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.take(count).read_to_end(&mut bytes)?;
+        self.unread(&bytes);
+        Ok(bytes)
     }
 }
 
 impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
+        if self.returned_from == self.returned.len() {
+            return self.source.read(buffer);
+        }
+        (&self.returned[self.returned_from..]).read(buffer).inspect(|length| self.returned_from += length)
     }
 }
 
 impl BufRead for Input {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.0.fill_buf()
+        match &self.returned[self.returned_from..] {
+            [] => self.source.fill_buf(),
+            returned => Ok(returned),
+        }
     }
 
     fn consume(&mut self, amount: usize) {
-        self.0.consume(amount);
+        if self.returned_from < self.returned.len() { self.returned_from += amount } else { self.source.consume(amount) }
     }
 }

@@ -4,14 +4,18 @@ use std::io::{self, BufRead, Read};
 
 use sealbus_model::limits::MAX_EVENT_BYTES;
 
+use super::Input;
+
+/// Lines of opaque bytes, in which a lone carriage return is content.
 #[derive(Default)]
-pub(super) struct Lines {
+pub(super) struct OpaqueLines {
     /// The rest of an oversized line is skipped only when the next is wanted, so that it is refused at once.
     is_mid_line: bool,
 }
 
-impl Lines {
-    /// Reads one line, if there is one, without its ending. A line over the limit is cut short, but to a length that is still over it.
+impl OpaqueLines {
+    /// Reads one line, if there is one, without its ending. A line over the limit is cut short, but to a length that is
+    /// still over it.
     pub(super) fn next(&mut self, input: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
         if self.is_mid_line {
             input.skip_until(b'\n')?;
@@ -27,8 +31,84 @@ impl Lines {
     }
 }
 
+/// Lines of text, however they end.
+#[derive(Default)]
+pub(super) struct TextLines {
+    ended: u64,
+    /// A line feed that comes next belongs to the line before. Waiting to see would hold up a pipe.
+    is_after_return: bool,
+    is_mid_line: bool,
+}
+
+impl TextLines {
+    /// Of the line that comes next, from 1.
+    pub(super) fn number(&self) -> u64 {
+        self.ended + 1 + u64::from(self.is_mid_line)
+    }
+
+    /// Appends a line with the byte that ends it, if there is one. It stops once `text` [is oversized](is_oversized),
+    /// and the next call skips the rest of that line.
+    pub(super) fn append(&mut self, input: &mut Input, text: &mut Vec<u8>) -> io::Result<bool> {
+        let mut is_there = false;
+        loop {
+            let available = input.fill_buf()?;
+            if available.is_empty() {
+                return Ok(is_there);
+            }
+            if std::mem::take(&mut self.is_after_return) && available[0] == b'\n' {
+                text.extend(if text.is_empty() { None } else { Some(b'\n') });
+                input.consume(1);
+                continue;
+            }
+            let end = memchr::memchr2(b'\n', b'\r', available);
+            let (length, is_kept) = (end.map_or(available.len(), |end| end + 1), !self.is_mid_line);
+            if is_kept {
+                text.extend_from_slice(&available[..length]);
+                is_there = true;
+            }
+            self.is_after_return = available[length - 1] == b'\r';
+            self.ended += u64::from(end.is_some());
+            self.is_mid_line = end.is_none() && (!is_kept || is_oversized(text));
+            input.consume(length);
+            if is_kept && (end.is_some() || self.is_mid_line) {
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Takes the next byte, which the caller has seen to be `byte`.
+    pub(super) fn take(&mut self, input: &mut Input, byte: u8) {
+        self.ended += u64::from(byte == b'\r' || (byte == b'\n' && !self.is_after_return));
+        self.is_after_return = byte == b'\r';
+        input.consume(1);
+    }
+
+    /// `text` will be read again, as beginning on line `number`.
+    pub(super) fn give_back(&mut self, input: &mut Input, text: &[u8], number: u64) {
+        input.unread(text);
+        *self = Self { ended: number - 1, ..Self::default() };
+    }
+
+    /// Cuts `text`, which began on line `number`, to that line. The rest will be read again.
+    pub(super) fn keep_first(&mut self, input: &mut Input, text: &mut Vec<u8>, number: u64) {
+        if let Some(end) = memchr::memchr2(b'\n', b'\r', text) {
+            self.give_back(input, &text[end + 1..], number + 1);
+            self.is_after_return = text[end] == b'\r';
+            text.truncate(end);
+        }
+    }
+}
+
+pub(super) fn without_ending(line: &[u8]) -> &[u8] {
+    line.strip_suffix(b"\n").or(line.strip_suffix(b"\r")).unwrap_or(line)
+}
+
+pub(super) fn is_oversized(text: &[u8]) -> bool {
+    without_ending(text).len() > MAX_EVENT_BYTES
+}
+
 /// Everything up to the end of the first line that is not blank. It waits for no byte beyond that.
-pub(super) fn read_head(input: &mut impl BufRead) -> io::Result<Vec<u8>> {
+pub(super) fn peek_first(input: &mut Input) -> io::Result<Vec<u8>> {
     let (mut head, mut has_text) = (Vec::new(), false);
     for byte in input.take(MAX_EVENT_BYTES as u64).bytes() {
         let byte = byte?;
@@ -38,5 +118,6 @@ pub(super) fn read_head(input: &mut impl BufRead) -> io::Result<Vec<u8>> {
             break;
         }
     }
+    input.unread(&head);
     Ok(head)
 }

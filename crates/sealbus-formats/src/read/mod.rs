@@ -1,33 +1,42 @@
 //! Input to events, one record at a time, so that a pipe is published as it flows.
 
-mod cells;
 mod csv;
+mod encoding;
 mod frames;
 mod input;
+mod json;
 mod lines;
+mod times;
 
 use std::io::{self, BufRead, Read};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::{Bytes, BytesMut};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use sealbus_model::event::from_written_json;
-use sealbus_model::json::{Json, Object};
+use sealbus_model::json::{Json, Object, write_compact};
 use sealbus_model::limits::MAX_EVENT_BYTES;
 use sealbus_model::phasor::{Frame, Header};
-use sealbus_model::{Event, EventError, Fields, Time};
+use sealbus_model::{Event, EventError, Fields};
 
 use self::csv::CsvRecords;
+pub use self::csv::Decimal;
+pub use self::encoding::Encoding;
+use self::encoding::Unlabelled;
 use self::frames::Frames;
 use self::input::Input;
-use self::lines::Lines;
+use self::json::JsonRecords;
+use self::lines::OpaqueLines;
+pub use self::times::TimeFormat;
+use self::times::Times;
 use crate::c37118::{Configs, Damage};
 
 const CONTENTS_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InputFormat {
-    /// One JSON object on each line.
+    /// JSON objects: one on each line, laid out over several, or in arrays.
     JsonLines,
     /// A header, then one JSON event for each row.
     Csv,
@@ -58,8 +67,15 @@ pub struct ReadOptions {
     pub format: Option<InputFormat>,
     /// The field that holds each event's time.
     pub time_field: Option<String>,
-    /// For CSV: the delimiter to use if the header has it.
+    pub time_format: Option<TimeFormat>,
+    /// For CSV and JSON.
+    pub encoding: Option<Encoding>,
+    /// The rest are for CSV. What is `None` is taken from the input.
     pub delimiter: Option<u8>,
+    pub prefers_tabs: bool,
+    pub decimal: Option<Decimal>,
+    /// Counted from 1.
+    pub header_line: Option<u64>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -100,12 +116,15 @@ pub struct EventReader {
     csv: Option<CsvRecords>,
     /// The option as it was given, and as a path if it reads as one.
     time_field: Option<(String, Option<sealbus_model::Path>)>,
-    lines: Lines,
+    times: Times,
+    /// Set when text turns out to be Windows-1252, and cleared once that has been said.
+    is_windows: Arc<AtomicBool>,
+    json: JsonRecords,
+    lines: OpaqueLines,
     frames: Frames,
     record: Record,
     /// Events' contents are cut from this, so that each needs no allocation.
     contents: BytesMut,
-    lines_read: u64,
     last_line: u64,
     screen: Option<Screen>,
 }
@@ -124,19 +143,27 @@ impl EventReader {
                 "it is a packet capture; save the bytes that the device sent, as Wireshark's Follow Stream does".into(),
             ));
         }
-        let mut input = match options.format {
-            Some(InputFormat::Lines | InputFormat::Raw | InputFormat::C37118) => input,
-            _ => Input::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)),
+        let is_text = |format| matches!(format, InputFormat::Csv | InputFormat::JsonLines);
+        let (mut input, is_decoded) = match options.format.is_none_or(is_text) {
+            true => encoding::decode_known(input, options.encoding)?,
+            false => (input, false),
         };
-        let mut head = Vec::new();
-        if matches!(options.format, None | Some(InputFormat::Csv)) {
-            head = lines::read_head(&mut input)?;
-            input.unread(head.clone());
+        let has_csv_option = options.delimiter.is_some() || options.decimal.is_some() || options.header_line.is_some();
+        let format = match options.format {
+            Some(format) => format,
+            None if has_csv_option => InputFormat::Csv,
+            None => guess(lines::peek_first(&mut input)?.trim_ascii())?,
+        };
+        if has_csv_option && format != InputFormat::Csv {
+            return Err(ReadError::Unusable("--delimiter, --decimal and --header-line need --format csv".into()));
+        } else if options.encoding.is_some() && options.format.is_some_and(|format| !is_text(format)) {
+            return Err(ReadError::Unusable("opaque events pass byte for byte, so they take no --encoding".into()));
         }
-        let format = options.format.map_or_else(|| guess(head.trim_ascii()), Ok)?;
-        let csv = (format == InputFormat::Csv)
-            .then(|| CsvRecords::begin(&mut input, &head, options.delimiter))
-            .transpose()?;
+        let is_windows = Arc::<AtomicBool>::default();
+        if is_text(format) && !is_decoded {
+            input = Input::new(Unlabelled::new(input, is_windows.clone()));
+        }
+        let csv = (format == InputFormat::Csv).then(|| CsvRecords::begin(&mut input, &options)).transpose()?;
         if let Some(name) = &options.time_field {
             match (format, &csv) {
                 (InputFormat::Lines | InputFormat::Raw, _) => {
@@ -152,17 +179,19 @@ impl EventReader {
             }
         }
         let time_field = options.time_field.map(|name| (name.clone(), path_of(&name)));
-        let (lines, frames, record, contents) = Default::default();
+        let (json, lines, frames, record, contents) = Default::default();
         Ok(Self {
             input,
             format,
             csv,
             time_field,
+            times: Times::new(options.time_format),
+            is_windows,
+            json,
             lines,
             frames,
             record,
             contents,
-            lines_read: 0,
             last_line: 0,
             screen: None,
         })
@@ -184,7 +213,13 @@ impl EventReader {
 
     /// What has been read in a way that its author may not have meant, since the last call. Each is given once.
     pub fn take_warnings(&mut self) -> Vec<String> {
-        self.csv.as_mut().map(|csv| std::mem::take(&mut csv.warnings)).unwrap_or_default()
+        let mut warnings = self.csv.as_mut().map(|csv| std::mem::take(&mut csv.warnings)).unwrap_or_default();
+        if self.is_windows.load(Relaxed) {
+            self.is_windows.store(false, Relaxed);
+            warnings.push("it is not UTF-8, so it is read as Windows-1252; --encoding overrides that".into());
+        }
+        warnings.extend(self.times.take_warning());
+        warnings
     }
 
     /// The line on which the last event began, or the number of a data frame.
@@ -199,14 +234,17 @@ impl EventReader {
         if !self.next_record()? {
             return Ok(None);
         }
-        let (line, contents) = (self.record.line, &mut self.contents);
+        let (mut line, text, contents) = (self.record.line, &self.record.text, &mut self.contents);
         self.last_line = line;
         let event = match (&mut self.csv, self.format) {
             (Some(csv), _) => {
-                csv.row_as_json().and_then(|json| from_written_json(keep(contents, json)).map_err(describe))
+                csv.row_as_json(text).and_then(|json| from_written_json(keep(contents, json)).map_err(describe))
             }
-            (None, InputFormat::JsonLines) => Event::json(keep(contents, &self.record.text)).map_err(describe),
-            (None, _) => Event::opaque(keep(contents, &self.record.text)).map_err(describe),
+            (None, InputFormat::JsonLines) => {
+                let event = Event::json(keep(contents, text)).inspect_err(|_| line += lines_before_error(text));
+                event.and_then(|event| if self.json.is_laid_out { compact(&event) } else { Ok(event) }).map_err(describe)
+            }
+            (None, _) => Event::opaque(keep(contents, text)).map_err(describe),
         };
         let event = event.and_then(|event| self.with_time(event));
         let event = event.and_then(|event| self.screen.iter().try_for_each(|screen| screen(&event)).map(|()| event));
@@ -224,34 +262,29 @@ impl EventReader {
 
     /// Whether there was one.
     fn next_record(&mut self) -> Result<bool, ReadError> {
-        if let Some(csv) = &mut self.csv {
-            return csv.next(&mut self.input, &mut self.record);
-        }
-        loop {
-            self.lines_read += 1;
-            self.record.line = self.lines_read;
-            let text = &mut self.record.text;
-            let is_there = match self.format {
-                InputFormat::Raw if self.lines_read > 1 => false,
-                InputFormat::Raw => {
-                    (&mut self.input).take(MAX_EVENT_BYTES as u64 + 1).read_to_end(text).map(|_| true)?
-                }
-                _ => self.lines.next(&mut self.input, text)?,
-            };
-            let is_blank = || text.len() <= MAX_EVENT_BYTES && text.trim_ascii().is_empty();
-            if !is_there || self.format != InputFormat::JsonLines || !is_blank() {
-                return Ok(is_there);
+        let (input, record) = (&mut self.input, &mut self.record);
+        match (&mut self.csv, self.format) {
+            (Some(csv), _) => csv.next(input, record),
+            (None, InputFormat::JsonLines) => self.json.next(input, record),
+            (None, InputFormat::Raw) if record.line > 0 => Ok(false),
+            (None, InputFormat::Raw) => {
+                record.line = 1;
+                Ok(input.take(MAX_EVENT_BYTES as u64 + 1).read_to_end(&mut record.text).map(|_| true)?)
+            }
+            (None, _) => {
+                record.line += 1;
+                Ok(self.lines.next(input, &mut record.text)?)
             }
         }
     }
 
-    fn with_time(&self, event: Event) -> Result<Event, String> {
+    fn with_time(&mut self, event: Event) -> Result<Event, String> {
         let Some((name, path)) = &self.time_field else { return Ok(event) };
         let fields = Object::parse(event.content()).map_err(describe)?;
         let value = fields.get(name).or_else(|| *path.as_ref()?.values(&fields).first()?);
         let time = match value.map(|value| value.open()) {
-            Some(Json::Number(text)) => text.parse::<Time>(),
-            Some(Json::Text(text)) => text.parse(),
+            Some(Json::Number(text)) => self.times.read(text),
+            Some(Json::Text(text)) => self.times.read(&text),
             _ => return Err(format!("the time field {name:?} is absent or empty")),
         };
         time.map(|time| event.clone().with_time(time)).map_err(|error| format!("the time field {name:?} is {error}"))
@@ -274,11 +307,21 @@ fn keep(contents: &mut BytesMut, content: &[u8]) -> Bytes {
     contents.split().freeze()
 }
 
+fn compact(event: &Event) -> Result<Event, EventError> {
+    let mut text = Vec::new();
+    write_compact(&mut text, event.content());
+    from_written_json(text.into())
+}
+
+fn lines_before_error(json: &[u8]) -> u64 {
+    serde_json::from_slice::<&serde_json::value::RawValue>(json).err().map_or(0, |error| error.line().max(1) as u64 - 1)
+}
+
 fn guess(first_line: &[u8]) -> Result<InputFormat, ReadError> {
-    let is_text =
-        str::from_utf8(first_line).is_ok_and(|text| !text.contains(|next: char| next.is_control() && next != '\t'));
+    let is_text = !first_line.iter().any(|byte| byte.is_ascii_control() && *byte != b'\t');
     match first_line {
-        [] | [b'{', ..] | [b'['] | [b'[', b'{', ..] => Ok(InputFormat::JsonLines),
+        [] | [b'{', ..] => Ok(InputFormat::JsonLines),
+        [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b']'] | [b'{', ..]) => Ok(InputFormat::JsonLines),
         _ if !is_text => Err(ReadError::Unusable("the input is not text, so its format must be named".into())),
         _ if csv::looks_like_header(first_line) => Ok(InputFormat::Csv),
         _ => Ok(InputFormat::Lines),
@@ -297,11 +340,5 @@ fn path_of(name: &str) -> Option<sealbus_model::Path> {
 }
 
 fn describe(error: EventError) -> String {
-    match &error {
-        EventError::NotAnObject => format!("{error}, one to a line; `jq -c '.[]'` turns an array into that"),
-        EventError::Malformed { cause, .. } if cause.starts_with("EOF") => {
-            format!("{error}; each object must be whole on one line, as `jq -c .` writes it")
-        }
-        _ => error.to_string(),
-    }
+    error.to_string()
 }

@@ -2,33 +2,30 @@
 
 use sealbus_model::json;
 
+use super::notation::Notation;
+
 /// `+` and this many digits is more likely a telephone number than a quantity.
 const TELEPHONE_DIGITS: usize = 7;
 
-#[derive(PartialEq)]
-pub(super) enum Written {
-    Null,
-    Number,
-    Text,
-}
-
-/// Empty is null, what reads as a number is that number with every digit kept, and all else is text.
-pub(super) fn write_value(out: &mut Vec<u8>, cell: &str) -> Written {
-    if is_plain_number(cell.as_bytes()) {
+/// Empty is null, what reads as a number is that number with every digit kept, and all else is text. Returns a
+/// warning if its author may have meant something else.
+#[inline]
+pub(super) fn write_value(out: &mut Vec<u8>, cell: &str, notation: &mut Notation) -> Option<&'static str> {
+    if notation.is_point() && is_plain_number(cell.as_bytes()) {
         out.extend_from_slice(cell.as_bytes());
-        return Written::Number;
+        return None;
     }
     let trimmed = cell.trim_matches([' ', '\t']);
     if trimmed.is_empty() {
         out.extend_from_slice(b"null");
-        Written::Null
-    } else if let Some(parts) = number_parts(trimmed) {
-        parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
-        Written::Number
-    } else {
-        json::write_string(out, cell);
-        Written::Text
+        return None;
     }
+    let (number, doubt) = notation.read(trimmed);
+    match number.as_deref().and_then(number_parts) {
+        Some(parts) => parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes())),
+        None => json::write_string(out, cell),
+    }
+    doubt
 }
 
 /// The usual spelling, which is JSON's too and has no exponent.
@@ -45,13 +42,6 @@ fn is_plain_number(cell: &[u8]) -> bool {
 
 pub(super) fn is_number(cell: &str) -> bool {
     number_parts(cell.trim()).is_some()
-}
-
-/// Whether a cell that stays text would be a number in another notation: `1,5`, `1,234.5`, or with a typeset minus.
-pub(super) fn resembles_number(cell: &str) -> bool {
-    (cell.as_bytes().contains(&b',') || (!cell.is_ascii() && cell.contains('\u{2212}')))
-        && is_number(&format!("1{}", cell.trim().trim_start_matches(['-', '\u{2212}']).replace([',', '.'], "")))
-        && cell.contains(|next: char| next.is_ascii_digit())
 }
 
 /// The pieces of the number as JSON spells it: no `+`, and a digit on each side of any point.
@@ -97,7 +87,7 @@ mod tests {
         let texts = texts.map(|text| (text, format!("\"{text}\"")));
         for (cell, expected) in cases.map(|(cell, json)| (cell, json.to_owned())).into_iter().chain(texts) {
             let mut out = Vec::new();
-            write_value(&mut out, cell);
+            write_value(&mut out, cell, &mut Notation::new(None, b','));
             assert_eq!(String::from_utf8(out).unwrap(), expected);
         }
     }

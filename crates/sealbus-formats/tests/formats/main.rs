@@ -1,5 +1,7 @@
 //! Reading and writing, through the crate's public interface.
 
+mod saved;
+
 use std::io::{self, Cursor, Read};
 
 use sealbus_formats::{EventReader, EventWriter, InputFormat, Meta, OutputFormat, ReadError, ReadOptions};
@@ -24,54 +26,13 @@ fn written(format: OutputFormat, events: &[Event], meta: Option<Meta<'_>>) -> St
 }
 
 #[test]
-fn one_table_reads_the_same_however_it_was_saved() {
-    let plain = "site,temp\nZürich,1.50\nb,\n";
-    let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let texts = [
-        plain.into(),
-        plain.trim_end().into(),
-        format!("\u{feff}{plain}"),
-        plain.replace('\n', "\r\n"),
-        plain.replace('\n', "\r"),
-        plain.replace(',', ";"),
-        plain.replace(',', "\t"),
-        plain.replace('\n', "\n\n,\n"),
-    ];
-    for input in texts.map(String::into_bytes).into_iter().chain([utf16]) {
-        assert_eq!(read(input, None), [r#"{"site":"Zürich","temp":1.50}"#, r#"{"site":"b","temp":null}"#]);
-    }
-}
-
-#[test]
-fn unnamed_and_repeated_columns_are_all_kept() {
-    assert_eq!(read(",a,a,a_2,\n1,2,3,4,5", Some(InputFormat::Csv)), [r#"{"":1,"a":2,"a_3":3,"a_2":4,"_2":5}"#]);
-}
-
-#[test]
-fn spaces_are_layout_only_if_the_header_has_them() {
-    assert_eq!(read("a, b\nx, y\n", Some(InputFormat::Csv)), [r#"{"a":"x","b":"y"}"#]);
-    assert_eq!(read("a,b\nx, y\n", Some(InputFormat::Csv)), [r#"{"a":"x","b":" y"}"#]);
-}
-
-#[test]
-fn a_likely_misreading_gets_one_warning() {
-    let warnings = |text: &'static str| {
-        let mut events = reader(text.as_bytes(), Some(InputFormat::Csv));
-        events.by_ref().for_each(drop);
-        events.take_warnings().len()
-    };
-    assert_eq!(["a;b\n1,5;x\n2,5;y\n", "a\n\u{2212}1.5\n", "Report,,\na,b,c\n"].map(warnings), [1; 3]);
-    assert_eq!(warnings(",a;b\n\"x, y\",2012-01-01\n\",\",1\n"), 0);
-}
-
-#[test]
 fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
     let rows =
-        read(&b"a,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..], Some(InputFormat::Csv));
+        read(&b"\xef\xbb\xbfa,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..], Some(InputFormat::Csv));
     let expected = [
         r#"{"a":"x\r\ny","b":1}"#,
         "line 5: the header has 2 cells, but this row has 3",
-        "line 6: cell 1 is not UTF-8; save the file as UTF-8",
+        "line 6: byte 1 is not UTF-8; save the file as UTF-8, or name its --encoding",
         r#"{"a":3,"b":4}"#,
         "line 8: a quote is opened and never closed",
         r#"{"a":6,"b":7}"#,
@@ -153,4 +114,24 @@ fn csv_output_refuses_to_drop_a_field() {
     writer.write(&mut out, &Event::json(r#"{"a":1}"#).unwrap(), None).unwrap();
     assert!(writer.write(&mut out, &Event::json(r#"{"b":1}"#).unwrap(), None).is_err());
     assert_eq!(out, b"a\n1\n");
+}
+
+#[test]
+fn csv_output_has_no_formulas() {
+    let event = Event::json(r#"{"=a":"=1+1","b":" @x","c":"x;=1","d":-1.5,"e":"-2+3","f":"\t+1"}"#).unwrap();
+    assert_eq!(written(OutputFormat::Csv, &[event], None), "'=a,b,c,d,e,f\n'=1+1,' @x,\"x;=1\",-1.5,'-2+3,\"'\t+1\"\n");
+}
+
+#[test]
+fn rows_are_read_and_written_as_the_csv_crate_has_them() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut cell = || format!("x{}y", (0..4).map(|_| rng.choice([",", "\"", "\n", "\r\n", " ", "é", ";"]).unwrap()).collect::<String>());
+    let rows: Vec<[String; 2]> = (0..500).map(|_| [cell(), cell()]).collect();
+    let mut theirs = csv::Writer::from_writer(b"a,b\n".to_vec());
+    rows.iter().for_each(|row| theirs.write_record(row).unwrap());
+    let events: Vec<Event> = reader(Cursor::new(theirs.into_inner().unwrap()), None).map(Result::unwrap).collect();
+    let expected = rows.iter().map(|[a, b]| Event::json(serde_json::json!({ "a": a, "b": b }).to_string()).unwrap());
+    assert_eq!(events, expected.collect::<Vec<_>>());
+    let ours = written(OutputFormat::Csv, &events, None);
+    assert_eq!(csv::Reader::from_reader(ours.as_bytes()).records().map(Result::unwrap).collect::<Vec<_>>(), rows.iter().map(|row| row.to_vec()).collect::<Vec<_>>());
 }

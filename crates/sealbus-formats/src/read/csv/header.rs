@@ -1,0 +1,135 @@
+//! Finding the header and the delimiter, below any title.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::{cells, row};
+use crate::read::lines::TextLines;
+use crate::read::{Input, ReadOptions};
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+/// How far the header is looked for.
+const MAX_LINES: usize = 20;
+
+/// What can be told of a line from itself.
+struct Shape {
+    /// Among the lines that were read.
+    index: usize,
+    delimiter: u8,
+    width: usize,
+    filled: usize,
+    has_number: bool,
+    /// As in `Station:,Oslo` or `# Exported, by night`.
+    is_remark: bool,
+    /// As in `Report,,,`.
+    is_padded_title: bool,
+    is_one_word: bool,
+    follows_blank: bool,
+}
+
+/// Skips to the header. Returns its delimiter, and whether lines with text were passed over by a guess.
+pub(super) fn find(lines: &mut TextLines, input: &mut Input, options: &ReadOptions) -> io::Result<(u8, bool)> {
+    let (mut line, mut first_number) = (Vec::new(), lines.number());
+    let is_above = |number| options.header_line.is_some_and(|header| number < header);
+    while lines.append(input, &mut line)? && (is_above(first_number) || line.trim_ascii().is_empty()) {
+        line.clear();
+        first_number = lines.number();
+    }
+    let (mut read, mut shapes) = (vec![line], Vec::new());
+    let header = loop {
+        let (index, line) = (read.len() - 1, &read[read.len() - 1]);
+        let Some(shape) = Shape::of(line, index, delimiter_of(line, options), shapes.last()) else { break None };
+        if shape.filled > 0 {
+            let fits = |last: &&Shape| Shape::of(line, index, last.delimiter, None).is_some_and(|it| it.width == last.width);
+            if let Some(last) = shapes.last().filter(fits).filter(|last| last.can_head(&shapes[..shapes.len() - 1])) {
+                break Some(last.index);
+            }
+            if !shapes.is_empty() && shape.has_number && !shape.is_remark && !shape.follows_blank {
+                break None;
+            }
+            shapes.push(shape);
+        }
+        let mut next = Vec::new();
+        if options.header_line.is_some() || read.len() == MAX_LINES || !lines.append(input, &mut next)? {
+            break None;
+        }
+        read.push(next);
+    };
+    let first = shapes.first().map_or(0, |shape| shape.index);
+    let header = header.unwrap_or(first);
+    lines.give_back(input, &join(&read[header..]), first_number + header as u64);
+    Ok((delimiter_of(&read[header], options), header > first))
+}
+
+/// Reading took the line feeds that followed carriage returns. They come back, but for the last line's, which is unread.
+fn join(lines: &[Vec<u8>]) -> Vec<u8> {
+    let ending = |index: usize| if index + 1 < lines.len() && lines[index].ends_with(b"\r") { "\n" } else { "" };
+    (0..lines.len()).flat_map(|index| [&lines[index][..], ending(index).as_bytes()]).collect::<Vec<_>>().concat()
+}
+
+impl Shape {
+    /// `None` if the line is not a whole row.
+    fn of(line: &[u8], index: usize, delimiter: u8, above: Option<&Self>) -> Option<Self> {
+        let (mut text, mut spans) = (String::from_utf8_lossy(line).into_owned().into_bytes(), Vec::new());
+        row::split(&mut text, delimiter, &mut spans, |_| Ok(false)).ok()?.ok()?;
+        let text = String::from_utf8(text).ok()?;
+        let cells: Vec<_> = spans.iter().map(|cell| cell.text(&text)).collect();
+        let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
+        let used = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+        Some(Self {
+            index,
+            delimiter,
+            width: cells.len(),
+            filled,
+            has_number: cells.iter().any(|cell| cells::is_number(cell)),
+            is_remark: cells[0].ends_with(':') || cells[0].starts_with("# "),
+            is_padded_title: 2 * used <= cells.len(),
+            is_one_word: cells.len() == 1 && !cells[0].contains(' '),
+            follows_blank: above.is_some_and(|above| above.index + 1 < index),
+        })
+    }
+
+    /// Given that the next row is as wide.
+    fn can_head(&self, above: &[Self]) -> bool {
+        if above.is_empty() {
+            return if self.width == 1 { self.is_one_word } else { !self.is_remark && !self.is_padded_title };
+        }
+        let is_title = |line: &Self| {
+            line.is_remark || 2 * line.filled <= self.filled || (self.follows_blank && line.filled < self.filled)
+        };
+        let is_full = self.filled > 1 || (self.width == 2 && !self.is_padded_title && above.iter().all(|line| line.filled == 1));
+        is_full && !self.is_remark && !self.is_padded_title && (self.filled == 1 || above.iter().all(is_title))
+    }
+}
+
+/// Whether a line is more likely a header than prose or a log: several cells, none a number, and no space after a
+/// comma.
+pub(in crate::read) fn looks_like_header(line: &[u8]) -> bool {
+    let (text, delimiter) = (String::from_utf8_lossy(line), char::from(delimiter_of(line, &ReadOptions::default())));
+    let cells: Vec<&str> = text.split(delimiter).collect();
+    cells.len() > 1
+        && cells.iter().all(|cell| {
+            !cells::is_number(cell) && !cell.starts_with(|first: char| first == ' ' || first.is_ascii_digit())
+        })
+}
+
+/// Unless one is named: the commonest outside quotes, and the comma if there is a tie.
+fn delimiter_of(line: &[u8], options: &ReadOptions) -> u8 {
+    let unquoted = || line.split(|byte| *byte == b'"').step_by(2).flatten();
+    let count = |delimiter: &u8| unquoted().filter(|byte| *byte == delimiter).count();
+    let preferred = (options.prefers_tabs && line.contains(&b'\t')).then_some(b'\t');
+    options.delimiter.or(preferred).or_else(|| DELIMITERS.into_iter().rev().max_by_key(count)).unwrap_or(b',')
+}
+
+/// A name that comes again gets `_2`, `_3` and so on, since an event cannot have two fields of one name.
+pub(super) fn distinct(names: &[&str]) -> Vec<String> {
+    let mut taken: BTreeSet<String> = names.iter().map(|name| (*name).to_owned()).collect();
+    let mut next_suffix = BTreeMap::new();
+    let name_for = |name: &&str| {
+        let Some(suffix) = next_suffix.insert((*name).to_owned(), 2) else { return (*name).to_owned() };
+        let free = (suffix..).find(|suffix| taken.insert(format!("{name}_{suffix}"))).unwrap_or(suffix);
+        next_suffix.insert((*name).to_owned(), free + 1);
+        format!("{name}_{free}")
+    };
+    names.iter().map(name_for).collect()
+}

@@ -1,0 +1,135 @@
+//! Finding each object in JSON text: one to a line, laid out over several, or in arrays.
+//!
+//! `serde_json`'s stream reader has no limit on a value's size, does not enter an array, and cannot go on after an error.
+
+use std::io::{self, BufRead};
+
+use super::lines::{TextLines, is_oversized, without_ending};
+use super::{BadRecord, Input, ReadError, Record};
+
+#[derive(Default)]
+pub(super) struct JsonRecords {
+    lines: TextLines,
+    column: usize,
+    /// The line on which the array that is being read began.
+    array: Option<u64>,
+    /// The line and column of an object that broke off. Only an object in that column is known not to be a part of it.
+    broken: Option<(u64, usize)>,
+    /// The last record was not simply a line.
+    pub(super) is_laid_out: bool,
+}
+
+impl JsonRecords {
+    /// Reads the text of the next event, if there is one. The caller checks that it is valid.
+    pub(super) fn next(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
+        loop {
+            record.text.clear();
+            if let (Some(line), None) = (self.array, self.broken) {
+                match self.skip_separators(input)? {
+                    Some(b']') => self.take(input, b']'),
+                    Some(_) => return self.scan(input, record),
+                    None => {
+                        self.array = None;
+                        return Err(bad(&Record { line, text: Vec::new() }, "the array that begins here is never closed"));
+                    }
+                }
+                self.array = None;
+            }
+            record.line = self.lines.number();
+            if !self.lines.append(input, &mut record.text)? {
+                return Ok(false);
+            }
+            let (content, is_cut) = (record.text.trim_ascii(), is_oversized(&record.text));
+            let indent = record.text.len() - record.text.trim_ascii_start().len();
+            let is_laid_out = match (content, self.broken) {
+                ([], _) if !is_cut => continue,
+                ([b']', ..], Some((_, column))) if self.array.is_some() && indent < column.max(1) => true,
+                (_, Some((line, column))) if indent != column || !content.starts_with(b"{") => {
+                    record.text.truncate(without_ending(&record.text).len());
+                    return Err(bad(record, &format!("this is part of the broken object that began on line {line}")));
+                }
+                _ if self.array.is_some() => true,
+                ([b'{', ..], _) => !is_cut && !content.ends_with(b"}"),
+                ([b'[', rest @ ..], _) => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
+                _ => false,
+            };
+            (self.broken, self.is_laid_out) = (None, is_laid_out);
+            if !is_laid_out {
+                record.text.truncate(without_ending(&record.text).len());
+                return Ok(true);
+            }
+            self.lines.give_back(input, &record.text[indent..], record.line);
+            self.column = indent;
+            match record.text[indent] {
+                _ if self.array.is_some() => {}
+                b'[' => {
+                    self.take(input, b'[');
+                    self.array = Some(record.line);
+                }
+                _ => return self.scan(input, record),
+            }
+        }
+    }
+
+    /// Follows only quotes and brackets, to the end of one value.
+    fn scan(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
+        record.text.clear();
+        record.line = self.lines.number();
+        let (column, mut depth, mut previous) = (self.column, 0, b',');
+        let (mut is_quoted, mut is_escaped) = (false, false);
+        let cause = loop {
+            let Some(&byte) = input.fill_buf()?.first() else { break "the object that begins here is never closed" };
+            match byte {
+                _ if is_oversized(&record.text) => break "the object is larger than the limit of 1 MiB, or never closed",
+                b'\r' | b'\n' if is_quoted => break "a quote in the object that begins here is never closed",
+                _ if is_escaped => is_escaped = false,
+                b'"' => is_quoted = !is_quoted,
+                _ if is_quoted => is_escaped = byte == b'\\',
+                b'{' if !matches!(previous, b':' | b',' | b'[') => break "the object that begins here is never closed",
+                b',' | b']' if depth == 0 => return Ok(true),
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' => depth -= 1,
+                _ => {}
+            }
+            previous = if byte.is_ascii_whitespace() { previous } else { byte };
+            record.text.push(byte);
+            self.take(input, byte);
+            if depth <= 0 && !is_quoted && matches!(byte, b'}' | b']') {
+                return Ok(self.finish(input, record).map(|()| true)?);
+            }
+        };
+        self.broken = Some((record.line, column));
+        if memchr::memchr2(b'\n', b'\r', &record.text).is_none() {
+            self.lines.append(input, &mut record.text)?;
+        }
+        self.lines.keep_first(input, &mut record.text, record.line);
+        Err(bad(record, cause))
+    }
+
+    /// Outside an array, whatever else is on the object's last line shows that it was not one.
+    fn finish(&mut self, input: &mut Input, record: &mut Record) -> io::Result<()> {
+        let mut rest = Vec::new();
+        if self.array.is_none() && self.lines.append(input, &mut rest)? && !matches!(rest.trim_ascii(), b"" | b",") {
+            record.text.extend_from_slice(without_ending(&rest));
+        }
+        Ok(())
+    }
+
+    fn skip_separators(&mut self, input: &mut Input) -> io::Result<Option<u8>> {
+        loop {
+            match input.fill_buf()?.first().copied() {
+                Some(byte) if byte == b',' || byte.is_ascii_whitespace() => self.take(input, byte),
+                next => return Ok(next),
+            }
+        }
+    }
+
+    fn take(&mut self, input: &mut Input, byte: u8) {
+        self.column = if matches!(byte, b'\r' | b'\n') { 0 } else { self.column + 1 };
+        self.lines.take(input, byte);
+    }
+}
+
+fn bad(record: &Record, cause: &str) -> ReadError {
+    ReadError::Bad(BadRecord { line: record.line, cause: cause.into(), text: record.text.clone() })
+}

@@ -1,0 +1,161 @@
+//! The spellings of a time that files have.
+
+use std::time::Duration;
+
+use sealbus_model::{Time, TimeError};
+
+const MONTHS: [&str; 12] = [
+    "january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november",
+    "december",
+];
+const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+/// The day that a spreadsheet gives to the start of 1970.
+const SPREADSHEET_EPOCH: f64 = 25_569.0;
+/// Fewer digits than this are a Unix time before 1973.
+const USUAL_UNIX_DIGITS: usize = 9;
+
+const NO_ORDER: &str = "a date whose order is not certain; add --time-format dmy, mdy or ymd";
+
+/// What settles a time that could be read in more than one way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TimeFormat {
+    DayFirst,
+    MonthFirst,
+    YearFirst,
+    Unix,
+    /// Days since 30 December 1899.
+    Spreadsheet,
+}
+
+#[derive(Default)]
+pub(super) struct Times {
+    named: Option<TimeFormat>,
+    /// The order that an earlier date left no doubt of.
+    shown: Option<TimeFormat>,
+    /// A number was so small that it may not have been a Unix time.
+    has_small_number: bool,
+    has_warned: bool,
+}
+
+impl Times {
+    pub(super) fn new(named: Option<TimeFormat>) -> Self {
+        Self { named, ..Self::default() }
+    }
+
+    pub(super) fn take_warning(&mut self) -> Option<String> {
+        let warning = "a time is a small number, and is read as seconds after the start of 1970; --time-format unix \
+                       confirms that, and --time-format excel reads a spreadsheet's days";
+        (self.has_small_number && !std::mem::replace(&mut self.has_warned, true)).then(|| warning.into())
+    }
+
+    /// The error completes "the time is ...".
+    pub(super) fn read(&mut self, text: &str) -> Result<Time, String> {
+        let text = text.trim();
+        match text.parse::<f64>() {
+            Ok(number) if number.is_finite() => self.read_number(text, number),
+            _ => text.parse().or_else(|_| self.read_words(&text.to_ascii_lowercase())),
+        }
+    }
+
+    fn read_number(&mut self, text: &str, number: f64) -> Result<Time, String> {
+        let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
+        match self.named {
+            Some(TimeFormat::Spreadsheet) => {
+                // A spreadsheet's float is no finer than this.
+                let millis = ((number - SPREADSHEET_EPOCH) * 86_400_000.0).round() as i64;
+                millis.checked_mul(1_000_000).map(Time::from_unix_nanos).ok_or(TimeError::OutOfRange.to_string())
+            }
+            Some(order) if order != TimeFormat::Unix && is_digits && [8, 12, 14].contains(&text.len()) => {
+                let (one, other) = if order == TimeFormat::YearFirst { (4, 6) } else { (2, 4) };
+                let clock = if text.len() > 8 { &text[8..] } else { "00" };
+                let date = self.date(&[&text[..one], &text[one..other], &text[other..8]])?;
+                format!("{date}T{clock}").parse().map_err(describe)
+            }
+            named => {
+                let plain = if text.contains(['e', 'E']) { &number.to_string() } else { text };
+                let unsigned = plain.trim_start_matches(['-', '+']);
+                let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, "0"));
+                let time = if named.is_some() { format!("{whole}.{fraction}").parse() } else { unsigned.parse() };
+                let time: Time = time.map_err(describe)?;
+                self.has_small_number |= named != Some(TimeFormat::Unix) && whole.len() < USUAL_UNIX_DIGITS;
+                let before_1970 = Time::from_unix_nanos(0) - Duration::from_nanos(time.unix_nanos().unsigned_abs());
+                Ok(if number < 0.0 { before_1970 } else { time })
+            }
+        }
+    }
+
+    /// Respells it as RFC 3339, whose parser then checks every part.
+    fn read_words(&mut self, text: &str) -> Result<Time, String> {
+        let (date, rest) = text.split_at(text.find(':').map_or(text.len(), |colon| {
+            let hour = text[..colon].trim_end_matches(|last: char| last.is_ascii_digit()).len();
+            // A web server's log has a colon after the year too.
+            if colon - hour > 2 { colon + 1 } else { hour }
+        }));
+        let is_in_clock = |next: char| matches!(next, '0'..='9' | ':' | '.' | ',');
+        let (clock, rest) = rest.split_at(rest.find(|next| !is_in_clock(next)).unwrap_or(rest.len()));
+        let (hour, minutes) = clock.split_once(':').unwrap_or(("0", "00"));
+        let (mut hour, mut offset) = (hour.parse::<u8>().map_err(|_| describe(TimeError::NotATime))?, "Z");
+        let date = date.strip_suffix('t').filter(|date| date.ends_with(|last: char| last.is_ascii_digit())).unwrap_or(date);
+        let is_noise = |word: &str| ["", "at", "of"].contains(&word) || position_in(&WEEKDAYS, word).is_some();
+        let mut words: Vec<&str> = date.split(|next: char| !next.is_alphanumeric()).filter(|word| !is_noise(word)).collect();
+        for word in rest.split('(').next().unwrap_or_default().split_whitespace() {
+            match word.trim_start_matches("utc").trim_start_matches("gmt") {
+                "" | "z" => {}
+                "am" | "a.m." if (1..=12).contains(&hour) => hour %= 12,
+                "pm" | "p.m." if (1..=12).contains(&hour) => hour = hour % 12 + 12,
+                signed if signed.starts_with(['+', '-']) => offset = signed,
+                year if year.parse::<u16>().is_ok() => words.push(year),
+                _ if words.len() < 2 => return Err(describe(TimeError::NotATime)),
+                _ => return Err("followed by a word that is not understood; write a zone as UTC or as +01:00".into()),
+            }
+        }
+        format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?).parse().map_err(describe)
+    }
+
+    fn date(&mut self, words: &[&str]) -> Result<String, String> {
+        use TimeFormat::{DayFirst, MonthFirst, YearFirst};
+
+        let not_a_time = || describe(TimeError::NotATime);
+        let &[first, _, last] = words else { return Err(not_a_time()) };
+        let number = |word: &str| {
+            let digits = ["st", "nd", "rd", "th"].iter().find_map(|suffix| word.strip_suffix(suffix)).unwrap_or(word);
+            digits.parse::<usize>().ok().or_else(|| Some(position_in(&MONTHS, word)? + 1)).ok_or_else(not_a_time)
+        };
+        let numbers = [number(first)?, number(words[1])?, number(last)?];
+        let is_year = |word: &str| word.len() == 4 && word.bytes().all(|byte| byte.is_ascii_digit());
+        let named = self.named.filter(|named| matches!(named, DayFirst | MonthFirst | YearFirst));
+        let order = match words.iter().position(|word| position_in(&MONTHS, word).is_some()) {
+            _ if is_year(first) => YearFirst,
+            Some(0) => MonthFirst,
+            Some(_) if is_year(last) => DayFirst,
+            Some(_) => named.filter(|named| *named != MonthFirst).ok_or(NO_ORDER)?,
+            None if !is_year(last) => named.ok_or(NO_ORDER)?,
+            None => match (named.or(self.shown), numbers) {
+                (Some(order), _) => order,
+                (None, [13.., ..]) => *self.shown.insert(DayFirst),
+                (None, [_, 13.., _]) => *self.shown.insert(MonthFirst),
+                (None, [one, other, _]) if one == other => DayFirst,
+                (None, _) => return Err(NO_ORDER.into()),
+            },
+        };
+        let ([year, month, day], written_year) = match (order, numbers) {
+            (DayFirst, [day, month, year]) | (MonthFirst, [month, day, year]) => ([year, month, day], last),
+            _ => (numbers, first),
+        };
+        // As POSIX reads a year of two digits.
+        let year = if written_year.len() != 2 { year } else { year + if year < 69 { 2000 } else { 1900 } };
+        Ok(format!("{year:04}-{month:02}-{day:02}"))
+    }
+}
+
+/// Of the name that begins with `word`, which has at least three letters.
+fn position_in(names: &[&str], word: &str) -> Option<usize> {
+    names.iter().position(|name| word.len() >= 3 && name.starts_with(word))
+}
+
+fn describe(error: TimeError) -> String {
+    match error {
+        TimeError::Ambiguous => "digits that could be a date or a Unix time; add --time-format ymd or unix".into(),
+        _ => error.to_string(),
+    }
+}
