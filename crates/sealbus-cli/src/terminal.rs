@@ -45,6 +45,9 @@ mod tests {
 
     #[test]
     fn an_entry_of_a_log_stays_on_one_line() {
-        assert_eq!(inert("a\r\nINFO b\t\u{1b}[2J\u{9b}\u{202e}ü", false), "a\\u000d\\u000aINFO b\t\\u001b[2J\\u009b\\u202eü");
+        assert_eq!(
+            inert("a\r\nINFO b\t\u{1b}[2J\u{9b}\u{202e}ü", false),
+            "a\\u000d\\u000aINFO b\t\\u001b[2J\\u009b\\u202eü"
+        );
     }
 }

@@ -52,20 +52,14 @@ impl Source {
         labels.attach(Event::opaque("").expect("it is empty"))?;
         let options = flags.read_options();
         let named = options.format;
-        let prefers_tabs = path.and_then(Path::extension).is_some_and(|extension| extension.eq_ignore_ascii_case("tsv"));
+        let prefers_tabs =
+            path.and_then(Path::extension).is_some_and(|extension| extension.eq_ignore_ascii_case("tsv"));
         let is_capture = named.is_none() && file.as_ref().is_some_and(|(path, _)| begins_with_frame(path));
         if is_capture {
             say!("note: reading {name} as C37.118 frames; --format overrides that");
         }
         let format = named.or(is_capture.then_some(InputFormat::C37118)).or_else(|| InputFormat::from_extension(path?));
-        Ok(Self {
-            name,
-            file,
-            bytes,
-            options: ReadOptions { format, prefers_tabs, ..options },
-            labels,
-            schema: None,
-        })
+        Ok(Self { name, file, bytes, options: ReadOptions { format, prefers_tabs, ..options }, labels, schema: None })
     }
 
     /// Such events have times of their own.

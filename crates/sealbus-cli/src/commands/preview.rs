@@ -18,10 +18,10 @@ use sealbus_wasm::Shelf;
 
 use super::input::{self, Damages, Item, Source};
 use super::policy::{grants_of, principal, scope_of};
-use crate::terminal::print_events;
 use crate::args::Preview;
 use crate::failure::{Exit, Failure};
 use crate::report::{counted, or_dash};
+use crate::terminal::print_events;
 
 pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let state = Authority::open(home).await?.state().await?;

@@ -12,7 +12,11 @@ pub(super) struct Input {
 
 impl Input {
     pub(super) fn new(source: impl Read + Send + 'static) -> Self {
-        Self { returned: Vec::new(), returned_from: 0, source: BufReader::with_capacity(BUFFER_BYTES, Box::new(source)) }
+        Self {
+            returned: Vec::new(),
+            returned_from: 0,
+            source: BufReader::with_capacity(BUFFER_BYTES, Box::new(source)),
+        }
     }
 
     /// These bytes will be read next.
@@ -53,6 +57,10 @@ impl BufRead for Input {
     }
 
     fn consume(&mut self, amount: usize) {
-        if self.returned_from < self.returned.len() { self.returned_from += amount } else { self.source.consume(amount) }
+        if self.returned_from < self.returned.len() {
+            self.returned_from += amount
+        } else {
+            self.source.consume(amount)
+        }
     }
 }

@@ -30,7 +30,10 @@ impl JsonRecords {
                     Some(_) => return self.scan(input, record),
                     None => {
                         self.array = None;
-                        return Err(bad(&Record { line, text: Vec::new() }, "the array that begins here is never closed"));
+                        return Err(bad(
+                            &Record { line, text: Vec::new() },
+                            "the array that begins here is never closed",
+                        ));
                     }
                 }
                 self.array = None;
@@ -80,7 +83,9 @@ impl JsonRecords {
         let cause = loop {
             let Some(&byte) = input.fill_buf()?.first() else { break "the object that begins here is never closed" };
             match byte {
-                _ if is_oversized(&record.text) => break "the object is larger than the limit of 1 MiB, or never closed",
+                _ if is_oversized(&record.text) => {
+                    break "the object is larger than the limit of 1 MiB, or never closed";
+                }
                 b'\r' | b'\n' if is_quoted => break "a quote in the object that begins here is never closed",
                 _ if is_escaped => is_escaped = false,
                 b'"' => is_quoted = !is_quoted,

@@ -242,7 +242,9 @@ impl EventReader {
             }
             (None, InputFormat::JsonLines) => {
                 let event = Event::json(keep(contents, text)).inspect_err(|_| line += lines_before_error(text));
-                event.and_then(|event| if self.json.is_laid_out { compact(&event) } else { Ok(event) }).map_err(describe)
+                event
+                    .and_then(|event| if self.json.is_laid_out { compact(&event) } else { Ok(event) })
+                    .map_err(describe)
             }
             (None, _) => Event::opaque(keep(contents, text)).map_err(describe),
         };

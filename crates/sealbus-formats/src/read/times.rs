@@ -5,7 +5,17 @@ use std::time::Duration;
 use sealbus_model::{Time, TimeError};
 
 const MONTHS: [&str; 12] = [
-    "january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november",
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
     "december",
 ];
 const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
@@ -95,9 +105,11 @@ impl Times {
         let (clock, rest) = rest.split_at(rest.find(|next| !is_in_clock(next)).unwrap_or(rest.len()));
         let (hour, minutes) = clock.split_once(':').unwrap_or(("0", "00"));
         let (mut hour, mut offset) = (hour.parse::<u8>().map_err(|_| describe(TimeError::NotATime))?, "Z");
-        let date = date.strip_suffix('t').filter(|date| date.ends_with(|last: char| last.is_ascii_digit())).unwrap_or(date);
+        let date =
+            date.strip_suffix('t').filter(|date| date.ends_with(|last: char| last.is_ascii_digit())).unwrap_or(date);
         let is_noise = |word: &str| ["", "at", "of"].contains(&word) || position_in(&WEEKDAYS, word).is_some();
-        let mut words: Vec<&str> = date.split(|next: char| !next.is_alphanumeric()).filter(|word| !is_noise(word)).collect();
+        let mut words: Vec<&str> =
+            date.split(|next: char| !next.is_alphanumeric()).filter(|word| !is_noise(word)).collect();
         for word in rest.split('(').next().unwrap_or_default().split_whitespace() {
             match word.trim_start_matches("utc").trim_start_matches("gmt") {
                 "" | "z" => {}

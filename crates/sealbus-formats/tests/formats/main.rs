@@ -27,8 +27,10 @@ fn written(format: OutputFormat, events: &[Event], meta: Option<Meta<'_>>) -> St
 
 #[test]
 fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
-    let rows =
-        read(&b"\xef\xbb\xbfa,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..], Some(InputFormat::Csv));
+    let rows = read(
+        &b"\xef\xbb\xbfa,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..],
+        Some(InputFormat::Csv),
+    );
     let expected = [
         r#"{"a":"x\r\ny","b":1}"#,
         "line 5: the header has 2 cells, but this row has 3",
@@ -125,7 +127,12 @@ fn csv_output_has_no_formulas() {
 #[test]
 fn rows_are_read_and_written_as_the_csv_crate_has_them() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let mut cell = || format!("x{}y", (0..4).map(|_| rng.choice([",", "\"", "\n", "\r\n", " ", "é", ";"]).unwrap()).collect::<String>());
+    let mut cell = || {
+        format!(
+            "x{}y",
+            (0..4).map(|_| rng.choice([",", "\"", "\n", "\r\n", " ", "é", ";"]).unwrap()).collect::<String>()
+        )
+    };
     let rows: Vec<[String; 2]> = (0..500).map(|_| [cell(), cell()]).collect();
     let mut theirs = csv::Writer::from_writer(b"a,b\n".to_vec());
     rows.iter().for_each(|row| theirs.write_record(row).unwrap());
@@ -133,5 +140,8 @@ fn rows_are_read_and_written_as_the_csv_crate_has_them() {
     let expected = rows.iter().map(|[a, b]| Event::json(serde_json::json!({ "a": a, "b": b }).to_string()).unwrap());
     assert_eq!(events, expected.collect::<Vec<_>>());
     let ours = written(OutputFormat::Csv, &events, None);
-    assert_eq!(csv::Reader::from_reader(ours.as_bytes()).records().map(Result::unwrap).collect::<Vec<_>>(), rows.iter().map(|row| row.to_vec()).collect::<Vec<_>>());
+    assert_eq!(
+        csv::Reader::from_reader(ours.as_bytes()).records().map(Result::unwrap).collect::<Vec<_>>(),
+        rows.iter().map(|row| row.to_vec()).collect::<Vec<_>>()
+    );
 }

@@ -40,12 +40,15 @@ fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 fn in_every_encoding_and_line_end(text: &str) -> impl Iterator<Item = Vec<u8>> {
-    [text.into(), text.trim_end().into(), text.replace('\n', "\r\n"), text.replace('\n', "\r")].into_iter().flat_map(|text: String| {
-        let marked = format!("\u{feff}{text}");
-        let windows = encoding_rs::WINDOWS_1252.encode(&text).0.into_owned();
-        let wide = [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), utf16(&text, u16::to_le_bytes)];
-        [text.into_bytes(), marked.into_bytes(), windows].into_iter().chain(wide)
-    })
+    [text.into(), text.trim_end().into(), text.replace('\n', "\r\n"), text.replace('\n', "\r")].into_iter().flat_map(
+        |text: String| {
+            let marked = format!("\u{feff}{text}");
+            let windows = encoding_rs::WINDOWS_1252.encode(&text).0.into_owned();
+            let wide =
+                [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), utf16(&text, u16::to_le_bytes)];
+            [text.into_bytes(), marked.into_bytes(), windows].into_iter().chain(wide)
+        },
+    )
 }
 
 #[test]
@@ -78,7 +81,8 @@ fn one_table_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn json_reads_the_same_however_it_was_laid_out() {
-    let pretty = EVENTS.map(|event| event.replace('{', "{\n  ").replace(',', ",\n  ").replace(':', ": ").replace('}', "\n}"));
+    let pretty =
+        EVENTS.map(|event| event.replace('{', "{\n  ").replace(',', ",\n  ").replace(':', ": ").replace('}', "\n}"));
     let layouts = [
         EVENTS.join("\n\n"),
         EVENTS.join(",\n"),
@@ -93,7 +97,10 @@ fn json_reads_the_same_however_it_was_laid_out() {
         }
     }
     let long = format!("[{}]", vec![EVENTS[0]; 30_000].join(","));
-    assert_eq!(EventReader::new(Cursor::new(long), ReadOptions::default()).unwrap().map(Result::unwrap).count(), 30_000);
+    assert_eq!(
+        EventReader::new(Cursor::new(long), ReadOptions::default()).unwrap().map(Result::unwrap).count(),
+        30_000
+    );
 }
 
 #[test]
@@ -105,7 +112,11 @@ fn a_broken_object_costs_only_itself_and_no_part_of_it_passes_for_an_event() {
     assert!(inner[..4].iter().all(|item| item.starts_with("line")) && inner[4..] == ["{\"d\":4}"], "{inner:?}");
     assert!(read("{\n\"a\": 1,\n\"b\": oops\n}\n")[0].starts_with("line 3: invalid JSON"));
     assert!(read("{\n\"a\": 1\n}, \"b\": 2}\n")[0].contains("invalid JSON"));
-    let cut = ["{\"a\":1}", "line 1: a JSON event must be an object, in braces", "line 1: the array that begins here is never closed"];
+    let cut = [
+        "{\"a\":1}",
+        "line 1: a JSON event must be an object, in braces",
+        "line 1: the array that begins here is never closed",
+    ];
     assert_eq!(read("[{\"a\":1}, 5,\n"), cut);
 }
 
@@ -150,7 +161,11 @@ fn a_number_in_another_notation_is_read_only_where_that_is_certain() {
         ("1,234 0,125 1,234 1.234,5 1.5", None, r#""1,234" 0.125 1.234 1234.5 "1.5""#),
         ("1,234.5 1,234 1,5", None, r#"1234.5 1234 "1,5""#),
         ("1\u{a0}234,5 \u{2212}2,5e3 -,5", None, "1234.5 -2.5e3 -0.5"),
-        ("1'234 1,234,567 1.2.3 1,2,3 007 2024-01-31 5,", None, r#""1'234" "1,234,567" "1.2.3" "1,2,3" "007" "2024-01-31" "5,""#),
+        (
+            "1'234 1,234,567 1.2.3 1,2,3 007 2024-01-31 5,",
+            None,
+            r#""1'234" "1,234,567" "1.2.3" "1,2,3" "007" "2024-01-31" "5,""#,
+        ),
         ("1,234 1.234 192.168.100.200", Some(Decimal::Comma), r#"1.234 1234 "192.168.100.200""#),
         ("1,234 1.234 1'234", Some(Decimal::Point), "1234 1.234 1234"),
     ] {

@@ -40,7 +40,8 @@ pub(super) fn find(lines: &mut TextLines, input: &mut Input, options: &ReadOptio
         let (index, line) = (read.len() - 1, &read[read.len() - 1]);
         let Some(shape) = Shape::of(line, index, delimiter_of(line, options), shapes.last()) else { break None };
         if shape.filled > 0 {
-            let fits = |last: &&Shape| Shape::of(line, index, last.delimiter, None).is_some_and(|it| it.width == last.width);
+            let fits =
+                |last: &&Shape| Shape::of(line, index, last.delimiter, None).is_some_and(|it| it.width == last.width);
             if let Some(last) = shapes.last().filter(fits).filter(|last| last.can_head(&shapes[..shapes.len() - 1])) {
                 break Some(last.index);
             }
@@ -97,7 +98,8 @@ impl Shape {
         let is_title = |line: &Self| {
             line.is_remark || 2 * line.filled <= self.filled || (self.follows_blank && line.filled < self.filled)
         };
-        let is_full = self.filled > 1 || (self.width == 2 && !self.is_padded_title && above.iter().all(|line| line.filled == 1));
+        let is_full =
+            self.filled > 1 || (self.width == 2 && !self.is_padded_title && above.iter().all(|line| line.filled == 1));
         is_full && !self.is_remark && !self.is_padded_title && (self.filled == 1 || above.iter().all(is_title))
     }
 }

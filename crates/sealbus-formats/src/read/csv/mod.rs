@@ -45,7 +45,8 @@ impl CsvRecords {
         let (header_text, columns, least_cells, cells, json, has_repeated_header, warnings) = Default::default();
         let mut csv =
             Self { lines, delimiter, header_text, columns, least_cells, cells, json, has_repeated_header, warnings };
-        let unusable = |line, cause: &str| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
+        let unusable =
+            |line, cause: &str| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
         let mut header = Record::default();
         match (csv.next(input, &mut header), options.header_line) {
             (Ok(true), _) => {}
@@ -87,8 +88,9 @@ impl CsvRecords {
 
     pub(super) fn require_column(&self, name: &str, path: Option<&Path>) -> Result<(), ReadError> {
         let names: Vec<&String> = self.columns.iter().map(|column| &column.name).collect();
-        let is_named =
-            |column: &&String| *column == name || path.is_some_and(|path| path.names() == std::slice::from_ref(*column));
+        let is_named = |column: &&String| {
+            *column == name || path.is_some_and(|path| path.names() == std::slice::from_ref(*column))
+        };
         if names.is_empty() || names.iter().any(is_named) {
             return Ok(());
         }
@@ -126,7 +128,9 @@ impl CsvRecords {
         let (width, count) = (self.columns.len(), self.cells.len());
         if count < self.least_cells || !self.cells.iter().skip(width).all(Cell::is_empty) {
             let (noun, hint) = match width {
-                1 => ("cell", "; if it has a title above it, name its line with --header-line, or else the --delimiter"),
+                1 => {
+                    ("cell", "; if it has a title above it, name its line with --header-line, or else the --delimiter")
+                }
                 _ => ("cells", ""),
             };
             return Err(format!("the header has {width} {noun}, but this row has {count}{hint}"));

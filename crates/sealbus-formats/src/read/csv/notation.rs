@@ -12,7 +12,8 @@ const LEFT_AS_TEXT: &str = "has numbers in a notation that is not certain, which
                             text with numbers; --decimal point or --decimal comma settles it";
 const TAKEN_AS_POINT: &str = "has numbers such as 1.234, which are read with a decimal point; if that groups thousands, \
                               add --decimal comma";
-const TAKEN_AS_COMMA: &str = "has numbers such as 1,5, which are read with a decimal comma; --decimal point overrides that";
+const TAKEN_AS_COMMA: &str =
+    "has numbers such as 1,5, which are read with a decimal comma; --decimal point overrides that";
 
 /// What comes before a number's fraction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,5 +88,6 @@ fn respell(cell: &str, decimal: Decimal) -> Option<String> {
     let is_grouped = (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);
     let number = format!("{sign}{}{}", groups.concat(), rest.replacen(mark, ".", 1));
     let is_well_formed = (groups.len() == 1 || is_grouped) && !rest.contains(other) && rest != ",";
-    (is_well_formed && is_number(&number) && number.trim() == number && cell.parse::<Ipv4Addr>().is_err()).then_some(number)
+    (is_well_formed && is_number(&number) && number.trim() == number && cell.parse::<Ipv4Addr>().is_err())
+        .then_some(number)
 }
