@@ -22,7 +22,7 @@ pub(crate) use scale::{Carrying, StoreCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_crypto::stack::StackRequest;
-use sealbus_model::{Bandwidth, Domain, Filter, Rate, Share, Time, parse_duration};
+use sealbus_model::{Bandwidth, Domain, Filter, Rate, Time, parse_duration};
 pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;

@@ -144,8 +144,8 @@ impl Times {
             None if !is_year(last) => named.ok_or(NO_ORDER)?,
             None => match (named.or(self.shown), numbers) {
                 (Some(order), _) => order,
-                (None, [13.., ..]) => *self.shown.insert(DayFirst),
-                (None, [_, 13.., _]) => *self.shown.insert(MonthFirst),
+                (None, [(13..), ..]) => *self.shown.insert(DayFirst),
+                (None, [_, (13..), _]) => *self.shown.insert(MonthFirst),
                 (None, [one, other, _]) if one == other => DayFirst,
                 (None, _) => return Err(NO_ORDER.into()),
             },
