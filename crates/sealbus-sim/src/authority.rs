@@ -12,7 +12,7 @@ use sealbus_model::{NodeName, RoleName, Time};
 use sealbus_proto::authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire;
-use sealbus_proto::wire::enrol::{Identity, NodeKind};
+use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
 use sealbus_proto::wire::management::{FromAuthority, Greeting, JoinRequest, Purpose, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 
@@ -33,9 +33,9 @@ pub(crate) struct Authority {
 pub struct Backup(BTreeMap<String, Row>, State);
 
 impl Authority {
-    pub(crate) fn found(env: &mut Environment) -> Self {
+    pub(crate) fn found(domain: &str, env: &mut Environment) -> Self {
         let founding =
-            Founding { domain: "sim".parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
+            Founding { domain: domain.parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
         let mut draft = Draft::found(founding, Approver(digest(&[])), env.now, env);
         draft.enrol_residents();
         draft.serve("authority:1".into(), None, false, None);
@@ -80,10 +80,24 @@ impl Authority {
         roles: BTreeSet<RoleName>,
         env: &mut Environment,
     ) -> Identity {
+        let invite = self.invite(name, kind, roles, env);
+        self.join(&invite, env)
+    }
+
+    pub(crate) fn invite(
+        &mut self,
+        name: NodeName,
+        kind: NodeKind,
+        roles: BTreeSet<RoleName>,
+        env: &mut Environment,
+    ) -> Invite {
         let (lifetime, pad_bytes) = (Duration::from_secs(60), *Pad::SIZES.start());
         let request = InviteRequest { name, kind, roles, at: Vec::new(), lifetime, pad_bytes };
-        let invite = self.change(env, |draft| draft.invite(request)).expect("a new name");
-        let identity = Identity::generate(&invite, env);
+        self.change(env, |draft| draft.invite(request)).expect("a new name")
+    }
+
+    pub(crate) fn join(&mut self, invite: &Invite, env: &mut Environment) -> Identity {
+        let identity = Identity::generate(invite, env);
         let key = |state: &State, purpose, now| {
             state.link_key(Greeting { purpose, node: invite.id, generation: 0 }, now).expect("a key")
         };
@@ -102,6 +116,10 @@ impl Authority {
     pub(crate) fn restore(&mut self, Backup(rows, state): Backup, env: &mut Environment) {
         (self.rows, self.state) = (rows, state);
         self.restart(env);
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.dispatch.is_none()
     }
 
     pub(crate) fn crash(&mut self) {
@@ -146,8 +164,8 @@ pub(crate) struct Agent {
     pub(crate) identity: Identity,
     pub(crate) lease: Option<Lease>,
     pub(crate) is_cut_off: bool,
-    /// How far this node's own clock is behind.
-    pub(crate) clock_lag: Duration,
+    /// Nanoseconds by which this node's own clock is ahead.
+    pub(crate) clock_error: i64,
     link: Option<Link>,
 }
 
@@ -163,7 +181,7 @@ pub(crate) type News = (Arc<Snapshot>, bool);
 
 impl Agent {
     pub(crate) fn new(identity: Identity) -> Self {
-        Self { identity, lease: None, is_cut_off: false, clock_lag: Duration::ZERO, link: None }
+        Self { identity, lease: None, is_cut_off: false, clock_error: 0, link: None }
     }
 
     pub(crate) fn snapshot(&self) -> Option<&Arc<Snapshot>> {
@@ -172,7 +190,11 @@ impl Agent {
 
     pub(crate) fn now(&self, env: &Environment) -> Time {
         let offset = self.lease.as_ref().map_or(0, |lease| lease.clock_offset);
-        Time::from_unix_nanos((env.now - self.clock_lag).unix_nanos() + offset)
+        Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error + offset)
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.link.is_some()
     }
 
     pub(crate) fn disconnect(&mut self, authority: &mut Authority) {
@@ -213,7 +235,7 @@ impl Agent {
             self.link = Some(Link { session, uplink, reported: None, awaited: None });
         }
         report.revision = self.snapshot().map_or(0, |snapshot| snapshot.revision);
-        let (link, own_time) = (self.link.as_mut()?, env.now - self.clock_lag);
+        let (link, own_time) = (self.link.as_mut()?, Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error));
         let (up, down) = authority.links.get_mut(&link.session)?;
         let report =
             (link.reported.replace(report.clone()).as_ref() != Some(&report)).then_some(ToAuthority::Report(report));
@@ -221,9 +243,10 @@ impl Agent {
             up.send(wire::encode(&message), env);
         }
         let message = wire::decode(&down.receive(env.now)?).expect("the authority is honest");
-        let FromAuthority::Snapshot { snapshot, answers } = message else {
+        let FromAuthority::Snapshot { mut snapshot, answers } = message else {
             unreachable!("no module is fetched and no pad moves here")
         };
+        Arc::make_mut(&mut snapshot).holdings.unwrap_imports(&self.identity.mailbox);
         let lease = link.uplink.handle(snapshot, answers, own_time);
         let is_answer = link.awaited.is_some() && link.awaited == answers;
         Some((self.lease.insert(lease).snapshot.clone(), is_answer))

@@ -8,16 +8,14 @@ use std::rc::Rc;
 use sealbus_proto::log::Disk;
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct MemoryDisk(pub(crate) Rc<RefCell<Platter>>);
+pub struct MemoryDisk(pub(crate) Rc<RefCell<Platter>>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Platter {
     /// Each file's bytes, and how many of them are durable.
     pub(crate) files: BTreeMap<String, (Vec<u8>, usize)>,
-    pub(crate) ignores_sync: bool,
     /// Appends write half of their bytes, and fail.
     pub(crate) is_full: bool,
-    pub(crate) bytes_lost: usize,
     /// Where each began, and its length, since this was last emptied.
     pub(crate) reads: Vec<(u64, usize)>,
 }
@@ -28,7 +26,6 @@ impl MemoryDisk {
         let platter = &mut *self.0.borrow_mut();
         for (bytes, synced) in platter.files.values_mut() {
             let kept = [*synced, rng.usize(*synced..=bytes.len()), bytes.len()][rng.usize(..3)];
-            platter.bytes_lost += bytes.len() - kept;
             bytes.truncate(kept);
             if kept > *synced && rng.bool() {
                 let hole = rng.usize(*synced..kept);
@@ -37,6 +34,12 @@ impl MemoryDisk {
             }
             *synced = kept;
         }
+    }
+
+    /// Returns what puts the present contents back.
+    pub(crate) fn copy(&self) -> impl FnOnce() + use<> {
+        let (disk, files) = (self.clone(), self.0.borrow().files.clone());
+        move || disk.0.borrow_mut().files = files
     }
 
     fn with<T>(&self, name: &str, work: impl FnOnce(&mut Vec<u8>, &mut usize) -> T) -> io::Result<T> {
@@ -66,8 +69,7 @@ impl Disk for MemoryDisk {
     }
 
     fn sync(&self, name: &str) -> io::Result<()> {
-        let ignores_sync = self.0.borrow().ignores_sync;
-        self.with(name, |bytes, synced| *synced = if ignores_sync { *synced } else { bytes.len() })
+        self.with(name, |bytes, synced| *synced = bytes.len())
     }
 
     fn replace(&self, name: &str, data: &[u8]) -> io::Result<()> {

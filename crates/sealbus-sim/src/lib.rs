@@ -7,6 +7,7 @@ mod adversary;
 mod authority;
 mod brokered;
 mod check;
+mod clinic;
 pub mod conformance;
 mod disk;
 mod member;
@@ -14,16 +15,19 @@ pub mod mesh;
 mod network;
 pub mod phasors;
 mod relay;
+pub mod samples;
 pub mod servers;
+pub mod storm;
 mod world;
 
 pub use adversary::{Attack, Forger};
 pub use authority::Backup;
 pub use brokered::{Brokered, Connection};
 pub use check::Verdict;
+pub use disk::MemoryDisk;
 pub use world::World;
 
-use sealbus_model::Scope;
+use sealbus_model::{NodeName, Scope};
 
 /// Empty text stands for no limit.
 pub fn scope(filter: &str, fields: &str) -> Scope {
@@ -32,4 +36,9 @@ pub fn scope(filter: &str, fields: &str) -> Scope {
         fields: (!fields.is_empty()).then(|| fields.parse().expect("a valid field list")),
         ..Scope::default()
     }
+}
+
+/// It is of the domain `sim` unless it says otherwise.
+fn name(text: &str) -> NodeName {
+    NodeName::parse_in(text, &"sim".parse().expect("a valid name")).expect("a valid name")
 }

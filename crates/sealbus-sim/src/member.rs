@@ -1,15 +1,18 @@
 //! A member, with a publisher, a subscription or both, and a record of what each did.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use sealbus_crypto::Entropy;
-use sealbus_model::{Event, NodeId, RunId, StreamId, Time};
+use sealbus_model::{Event, NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_proto::link::Lease;
 use sealbus_proto::publish::{Equipment, PublishError, Publishing};
 use sealbus_proto::subscribe::{Delivery, LaneId, Order, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::wire::demand::Demand;
 use sealbus_proto::wire::management::{Report, SubscriptionReport};
 use sealbus_proto::wire::routing::{Need, Route};
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::{HeldKey, Lapse};
 use sealbus_proto::wire::stored::Stored;
 
 use crate::authority::{Agent, Authority};
@@ -22,10 +25,36 @@ pub(crate) struct Member {
     pub(crate) deliveries: Vec<Delivery>,
     /// As under SIGSTOP.
     pub(crate) is_stopped: bool,
+    /// Every one that it has ever been given.
+    pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
+    way: Way,
     stream: StreamId,
     publishing: Option<(Publishing, Option<ConnectionId>)>,
     subscribing: Option<Subscriber>,
+    durable: Option<Durable>,
 }
+
+/// How a member gets to the stream's relay.
+#[derive(PartialEq)]
+pub(crate) enum Way {
+    Direct,
+    /// Another relay, which asks for this on its behalf.
+    Through(NodeId, Arc<Demand>),
+    Blocked,
+}
+
+/// A subscription, as it outlasts its process.
+#[derive(Clone)]
+struct Durable {
+    selection: Selection,
+    paths: u8,
+    position: Vec<u8>,
+    /// How many deliveries the position covers.
+    covered: usize,
+}
+
+/// A copy of a member's home.
+pub(crate) struct HomeCopy(Option<Lease>, Option<Durable>);
 
 /// What one run was given, in plaintext.
 pub(crate) struct RunRecord {
@@ -37,12 +66,8 @@ pub(crate) struct RunRecord {
 
 struct Subscriber {
     machine: Subscribing,
-    selection: Selection,
-    paths: u8,
     lanes: BTreeMap<LaneId, (Start, Option<ConnectionId>)>,
     heard_at: Time,
-    /// The stored position, and how many deliveries it covers.
-    committed: (Vec<u8>, usize),
 }
 
 impl Member {
@@ -52,6 +77,9 @@ impl Member {
             runs: Vec::new(),
             deliveries: Vec::new(),
             is_stopped: false,
+            keys: BTreeMap::new(),
+            way: Way::Direct,
+            durable: None,
             stream,
             publishing: None,
             subscribing: None,
@@ -81,25 +109,51 @@ impl Member {
         Ok(())
     }
 
+    pub(crate) fn is_publishing(&self) -> bool {
+        self.publishing.is_some()
+    }
+
     pub(crate) fn end_run(&mut self, env: &Environment) {
         let now = self.agent.now(env);
         self.publishing.iter_mut().for_each(|(machine, _)| machine.end(now));
     }
 
     pub(crate) fn subscribe(&mut self, position: Position, selection: Selection, paths: u8, now: Time) {
-        let (snapshot, home) = (self.agent.snapshot().expect("a snapshot"), self.agent.identity.name.domain().clone());
-        let committed = (position.to_stored().to_vec(), self.deliveries.len());
-        let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection.clone(), None, now)
-            .expect("a grant to subscribe");
-        let planned = &snapshot.stream(self.stream).and_then(|access| access.plans.first()).expect("a plan").routes[0];
+        let (position, covered) = (position.to_stored().to_vec(), self.deliveries.len());
+        self.durable = Some(Durable { selection, paths, position, covered });
+        self.subscribing = self.resume(now);
+    }
+
+    /// `None` while it has no grant or no route.
+    fn resume(&self, now: Time) -> Option<Subscriber> {
+        let (snapshot, home) = (self.agent.snapshot()?, self.agent.identity.name.domain().clone());
+        let planned = snapshot.stream(self.stream)?.plans.first()?.routes.first()?;
+        let Durable { selection, paths, position, .. } = self.durable.clone()?;
+        let position = Position::from_stored(&position).expect("what was stored can be read");
+        let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, now).ok()?;
         let from_another_origin = |path: u8| Route {
             upstream: vec![(NodeId::from_bytes([path; 16]), self.agent.identity.name.clone())],
             ..planned.clone()
         };
         machine
             .set_routes(&[planned.clone()].into_iter().chain((1..paths).map(from_another_origin)).collect::<Vec<_>>());
-        self.subscribing =
-            Some(Subscriber { machine, selection, paths, lanes: BTreeMap::new(), heard_at: now, committed });
+        Some(Subscriber { machine, lanes: BTreeMap::new(), heard_at: now })
+    }
+
+    pub(crate) fn set_way(&mut self, way: Way, relay: &mut Relay) {
+        if way != self.way {
+            self.way = way;
+            self.drop_connections(relay);
+        }
+    }
+
+    pub(crate) fn copy_home(&self) -> HomeCopy {
+        HomeCopy(self.agent.lease.clone(), self.durable.clone())
+    }
+
+    /// Restart it afterwards.
+    pub(crate) fn restore_home(&mut self, HomeCopy(lease, durable): HomeCopy) {
+        (self.agent.lease, self.durable) = (lease, durable);
     }
 
     pub(crate) fn lapse(&self, env: &Environment) -> Option<Lapse> {
@@ -117,10 +171,8 @@ impl Member {
         self.drop_connections(relay);
         self.agent.disconnect(authority);
         self.publishing = None;
-        if let Some(Subscriber { selection, paths, committed: (stored, covered), .. }) = self.subscribing.take() {
-            self.deliveries.truncate(covered);
-            self.subscribe(Position::from_stored(&stored).expect("what was stored can be read"), selection, paths, now);
-        }
+        self.durable.iter().for_each(|durable| self.deliveries.truncate(durable.covered));
+        self.subscribing = self.resume(now);
     }
 
     pub(crate) fn step(&mut self, relay: &mut Relay, authority: &mut Authority, env: &mut Environment) {
@@ -149,6 +201,9 @@ impl Member {
         if let Some((snapshot, is_answer)) = self.agent.step(report, Vec::new(), authority, env) {
             self.publishing.iter_mut().for_each(|(machine, _)| machine.update(&snapshot, self.agent.now(env)));
             self.subscribing.iter_mut().for_each(|subscriber| subscriber.machine.update(&snapshot, is_answer));
+            self.subscribing = self.subscribing.take().or_else(|| self.resume(env.now));
+            let keys = snapshot.holdings.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
+            self.keys.extend(keys.map(|key| ((key.view, key.version), key.clone())));
         }
         self.step_publisher(relay, env);
         self.step_subscriber(relay, env);
@@ -158,7 +213,7 @@ impl Member {
         let (Some((machine, id)), Some(record)) = (&mut self.publishing, self.runs.last_mut()) else { return };
         let relay_id = relay.agent.identity.id;
         let Some(connection) = relay.connection(*id) else {
-            *id = relay.connect(self.agent.identity.id, None, env);
+            *id = (self.way == Way::Direct).then(|| relay.connect(self.agent.identity.id, None, env)).flatten();
             return machine.handle_connected(relay_id);
         };
         while let Some(frame) = connection.receive(env.now) {
@@ -179,10 +234,10 @@ impl Member {
             return;
         };
         // A limited number of turns, so that commits and crashes fall in the middle of chunks too.
-        for _ in 0..env.rng.u32(1..200) {
+        let most_turns = [4, 200][env.rng.usize(..2)];
+        for _ in 0..env.rng.u32(1..most_turns) {
             let frame = match subscriber.machine.poll() {
                 Polled::Delivery(delivery) => {
-                    env.record(format!("{delivery:?}").as_bytes());
                     self.deliveries.push(delivery);
                     continue;
                 }
@@ -191,11 +246,11 @@ impl Member {
                         self.agent.forget_refresh();
                     }
                     self.agent.refresh();
-                    subscriber.receive(self.agent.identity.id, relay, env)
+                    subscriber.receive(self.agent.identity.id, &self.way, relay, env)
                 }
                 Polled::NeedsInput => {
                     self.agent.forget_refresh();
-                    subscriber.receive(self.agent.identity.id, relay, env)
+                    subscriber.receive(self.agent.identity.id, &self.way, relay, env)
                 }
             };
             let Some((lane, frame)) = frame else {
@@ -209,24 +264,36 @@ impl Member {
                 if matches!(frame, Down::Signal(Signal::Idle { .. })) { subscriber.heard_at } else { env.now };
             subscriber.machine.handle(lane, frame, now);
         }
-        if env.rng.u8(..10) == 0 {
-            subscriber.committed = (subscriber.machine.position().to_stored().to_vec(), self.deliveries.len());
+        if let Some(durable) = self.durable.as_mut().filter(|_| env.rng.u8(..10) == 0) {
+            (durable.position, durable.covered) =
+                (subscriber.machine.position().to_stored().to_vec(), self.deliveries.len());
         }
     }
 }
 
 impl Subscriber {
-    fn receive(&mut self, member: NodeId, relay: &mut Relay, env: &mut Environment) -> Option<(LaneId, Down)> {
+    fn receive(
+        &mut self,
+        member: NodeId,
+        way: &Way,
+        relay: &mut Relay,
+        env: &mut Environment,
+    ) -> Option<(LaneId, Down)> {
         while let Some(Order::Open { lane, start, .. }) = self.machine.poll_order() {
             self.lanes.insert(lane, (Start { upstream: Vec::new(), ..*start }, None));
         }
-        let first = if self.paths > 1 { env.rng.usize(..self.lanes.len()) } else { 0 };
+        let (asker, demand) = match way {
+            Way::Direct => (member, None),
+            Way::Through(relay, demand) => (*relay, Some(&**demand)),
+            Way::Blocked => return None,
+        };
+        let first = if self.lanes.len() > 1 { env.rng.usize(..self.lanes.len()) } else { 0 };
         let mut lanes: Vec<_> = self.lanes.iter_mut().filter(|(lane, _)| self.machine.accepts(**lane)).collect();
         let turn = first.min(lanes.len());
         lanes.rotate_left(turn);
         lanes.into_iter().find_map(|(lane, (start, id))| {
             if relay.connection(*id).is_none() {
-                *id = relay.connect(member, Some(start.clone()), env);
+                *id = relay.connect(asker, Some(Start { demand: demand.cloned(), ..start.clone() }), env);
             }
             let connection = relay.connection(*id)?;
             connection.is_spared = *lane > 0;

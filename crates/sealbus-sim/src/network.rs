@@ -4,25 +4,21 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::{Digest, Entropy, digest};
+use sealbus_crypto::Entropy;
 use sealbus_model::Time;
 
 /// All that is not a state machine's own.
 pub(crate) struct Environment {
     pub(crate) now: Time,
     pub(crate) rng: fastrand::Rng,
-    /// A running hash of every frame and delivery, with its time.
-    pub(crate) trace: Digest,
+    /// Every frame sent, while this is `Some`.
+    pub(crate) tapped: Option<Vec<Bytes>>,
 }
 
 impl Environment {
     pub(crate) fn new(seed: u64) -> Self {
         let now = "2030-01-01".parse().expect("a valid date");
-        Self { now, rng: fastrand::Rng::with_seed(seed), trace: digest(&[]) }
-    }
-
-    pub(crate) fn record(&mut self, bytes: &[u8]) {
-        self.trace = digest(&[&self.trace.0, &self.now.unix_nanos().to_be_bytes(), bytes]);
+        Self { now, rng: fastrand::Rng::with_seed(seed), tapped: None }
     }
 
     /// Mostly soon, and now and then much later.
@@ -45,7 +41,7 @@ pub(crate) struct Pipe(VecDeque<(Time, Bytes)>);
 impl Pipe {
     pub(crate) fn send(&mut self, frame: impl Into<Bytes>, env: &mut Environment) {
         let frame = frame.into();
-        env.record(&frame);
+        env.tapped.iter_mut().for_each(|tapped| tapped.push(frame.clone()));
         self.0.push_back((env.soon(), frame));
     }
 

@@ -1,13 +1,12 @@
-//! One simulated domain, and all that a test can do to it.
+//! A simulated domain with one stream, perhaps a peer, and all that a test can do to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::Digest;
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{Action, Event, Filter, NodeId, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
+use sealbus_model::{Action, Event, Filter, NodeId, Principal, Scope, StreamId, StreamName, Time, View};
 use sealbus_proto::authority::{Draft, GrantRequest, Observation, Refused, State, StreamOptions};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
@@ -18,18 +17,24 @@ use sealbus_proto::wire::snapshot::{HeldKey, Lapse, Snapshot};
 use crate::adversary::{Adversary, Attack, Forger};
 use crate::authority::{Agent, Authority, Backup};
 use crate::check::{self, Verdict};
-use crate::member::Member;
+use crate::clinic::Clinic;
+use crate::member::{Member, Way};
+use crate::name;
 use crate::network::Environment;
 use crate::relay::Relay;
 
 pub struct World {
     seed: u64,
-    env: Environment,
-    authority: Authority,
-    relay: Relay,
+    pub(crate) env: Environment,
+    pub(crate) authority: Authority,
+    pub(crate) relay: Relay,
     idle_relays: Vec<Agent>,
-    members: BTreeMap<String, Member>,
-    stream: (StreamId, StreamName),
+    /// It is founded when the first name that ends in `@clinic` is granted something.
+    pub(crate) clinic: Option<Clinic>,
+    pub(crate) members: BTreeMap<String, Member>,
+    /// The members that cannot reach the relay.
+    pub(crate) partitioned: BTreeSet<String>,
+    pub(crate) stream: (StreamId, StreamName),
     /// What each member's grants added up to, from each policy version on.
     views: BTreeMap<String, BTreeMap<u64, Option<View>>>,
 }
@@ -37,7 +42,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, options: &StreamOptions) -> Self {
         let mut env = Environment::new(seed);
-        let mut authority = Authority::found(&mut env);
+        let mut authority = Authority::found("sim", &mut env);
         let relay = Relay::new(Agent::new(authority.enrol(name("relay"), NodeKind::Relay, &mut env)));
         let stream: StreamName = "events@sim".parse().expect("a valid name");
         let id = authority.change(&mut env, |draft| draft.add_stream(&stream, options)).expect("valid options");
@@ -47,6 +52,8 @@ impl World {
             authority,
             relay,
             idle_relays: Vec::new(),
+            clinic: None,
+            partitioned: BTreeSet::new(),
             members: BTreeMap::new(),
             stream: (id, stream),
             views: BTreeMap::new(),
@@ -61,10 +68,6 @@ impl World {
 
     pub fn now(&self) -> Time {
         self.env.now
-    }
-
-    pub fn trace(&self) -> Digest {
-        self.env.trace
     }
 
     pub fn state(&self) -> &State {
@@ -82,9 +85,16 @@ impl World {
                 let report = Report { links: Some(Vec::new()), ..Report::default() };
                 agent.step(report, Vec::new(), &mut self.authority, &mut self.env);
             }
-            self.members
-                .values_mut()
-                .for_each(|member| member.step(&mut self.relay, &mut self.authority, &mut self.env));
+            self.clinic.iter_mut().for_each(|clinic| clinic.step(&mut self.authority, &mut self.env));
+            for (name, member) in &mut self.members {
+                let (id, origin) = (member.agent.identity.id, self.relay.agent.identity.id);
+                let (way, authority) = match self.clinic.as_mut().filter(|_| is_foreign(name)) {
+                    Some(clinic) => (clinic.way(id, origin, self.env.now), &mut clinic.authority),
+                    None => (Way::Direct, &mut self.authority),
+                };
+                member.set_way(if self.partitioned.contains(name) { Way::Blocked } else { way }, &mut self.relay);
+                member.step(&mut self.relay, authority, &mut self.env);
+            }
         }
     }
 
@@ -93,7 +103,7 @@ impl World {
         self.run_for(Duration::from_millis(800));
     }
 
-    fn member(&mut self, member: &str) -> &mut Member {
+    pub(crate) fn member(&mut self, member: &str) -> &mut Member {
         self.members.get_mut(member).expect("a member that was granted something")
     }
 }
@@ -115,7 +125,12 @@ impl World {
     /// Enrols the member if it is new. `adjust` can add history, an end or replacement to the grant.
     pub fn grant_with(&mut self, member: &str, action: Action, scope: Scope, adjust: impl FnOnce(&mut GrantRequest)) {
         if !self.members.contains_key(member) {
-            let agent = Agent::new(self.authority.enrol(name(member), NodeKind::Member, &mut self.env));
+            let (owner, env) = (&mut self.authority, &mut self.env);
+            let authority = match is_foreign(member) {
+                true => &mut self.clinic.get_or_insert_with(|| Clinic::peer_with(owner, env)).authority,
+                false => owner,
+            };
+            let agent = Agent::new(authority.enrol(name(member), NodeKind::Member, env));
             self.members.insert(member.to_owned(), Member::new(agent, self.stream.0));
         }
         let (who, stream) = (Principal::Member(name(member)), self.stream.1.clone());
@@ -175,6 +190,7 @@ impl World {
     /// With several `paths`, each is a connection of its own to the one relay, and a hostile relay lies on the first.
     pub fn subscribe_with(&mut self, member: &str, position: Position, selection: Selection, paths: u8) {
         let now = self.env.now;
+        assert!(!self.view_keys(member).is_empty(), "{member} has no grant to subscribe");
         self.member(member).subscribe(position, selection, paths, now);
     }
 
@@ -203,7 +219,9 @@ impl World {
 /// Faults.
 impl World {
     pub fn restart_member(&mut self, member: &str) {
-        self.members.get_mut(member).expect("a member").restart(&mut self.relay, &mut self.authority, self.env.now);
+        let clinic = self.clinic.as_mut().filter(|_| is_foreign(member));
+        let authority = clinic.map_or(&mut self.authority, |clinic| &mut clinic.authority);
+        self.members.get_mut(member).expect("a member").restart(&mut self.relay, authority, self.env.now);
     }
 
     pub fn drop_connections(&mut self, member: &str) {
@@ -221,7 +239,7 @@ impl World {
     }
 
     pub fn set_clock_lag(&mut self, member: &str, lag: Duration) {
-        self.member(member).agent.clock_lag = lag;
+        self.member(member).agent.clock_error = -(lag.as_nanos() as i64);
     }
 
     pub fn crash_authority(&mut self) {
@@ -253,14 +271,6 @@ impl World {
 
     pub fn set_disk_full(&mut self, is_full: bool) {
         self.relay.disk.0.borrow_mut().is_full = is_full;
-    }
-
-    pub fn make_disk_ignore_sync(&mut self) {
-        self.relay.disk.0.borrow_mut().ignores_sync = true;
-    }
-
-    pub fn bytes_lost_in_power_cuts(&self) -> usize {
-        self.relay.disk.0.borrow().bytes_lost
     }
 }
 
@@ -324,6 +334,6 @@ impl World {
     }
 }
 
-fn name(local: &str) -> NodeName {
-    format!("{local}@sim").parse().expect("a valid name")
+pub(crate) fn is_foreign(member: &str) -> bool {
+    member.ends_with("@clinic")
 }

@@ -7,6 +7,7 @@ use wasmtime::{Config, Engine, Memory, Module, ResourceLimiter, Store, Trap, Typ
 
 use crate::Defect;
 use crate::policy::{ABI_VERSION, Limits};
+use crate::reply::{Reply, decode};
 
 const STACK_BYTES: usize = 256 << 10;
 const MAX_TABLE_ELEMENTS: usize = 10_000;
@@ -43,15 +44,6 @@ pub(crate) struct Request<'a> {
     pub(crate) nonce: &'a [u8],
     pub(crate) random: &'a [u8],
     pub(crate) context: &'a [u8],
-    pub(crate) state: &'a [u8],
-    pub(crate) data: &'a [u8],
-    pub(crate) extra: &'a [u8],
-}
-
-/// It borrows the instance's memory. The default is what a rejection reads as.
-#[derive(Default, PartialEq)]
-pub(crate) struct Reply<'a> {
-    pub(crate) verdict: bool,
     pub(crate) state: &'a [u8],
     pub(crate) data: &'a [u8],
     pub(crate) extra: &'a [u8],
@@ -172,18 +164,6 @@ impl Answer {
     pub(crate) fn is_rejection(&self) -> bool {
         self.0.is_none()
     }
-}
-
-fn decode(reply: &[u8]) -> Option<Reply<'_>> {
-    let (verdict, mut rest) = reply.split_first().filter(|(verdict, _)| **verdict <= 1)?;
-    let mut next = || {
-        let (length, after) = rest.split_first_chunk()?;
-        let field;
-        (field, rest) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-        Some(field)
-    };
-    let reply = Reply { verdict: *verdict == 1, state: next()?, data: next()?, extra: next()? };
-    rest.is_empty().then_some(reply)
 }
 
 fn refuel(store: &mut Store<Allowance>, fuel: u64) {

@@ -7,6 +7,7 @@ mod adapters;
 mod instance;
 mod policy;
 mod program;
+mod reply;
 mod shelf;
 mod vetting;
 

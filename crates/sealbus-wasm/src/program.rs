@@ -8,7 +8,8 @@ use sealbus_crypto::module::{Misbehaviour, Package};
 use sealbus_crypto::{Digest, Secret, digest};
 use zeroize::Zeroizing;
 
-use crate::instance::{self, Instance, Operation, Reply, Request};
+use crate::instance::{self, Instance, Operation, Request};
+use crate::reply::Reply;
 use crate::{Defect, Policy};
 
 /// Bytes in each half of a generated key.

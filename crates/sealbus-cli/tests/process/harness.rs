@@ -318,6 +318,12 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// `kill -9`. Returns all that it printed.
+    pub(crate) fn kill(mut self) -> String {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+        self.stdout()
+    }
+
     pub(crate) fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }
@@ -387,7 +393,7 @@ impl Flow {
         let feeder = thread::spawn(move || {
             let (mut sent, step, started) = (0, per_second / 100, Instant::now());
             while !stop.load(SeqCst)
-                && sent < 500 * per_second
+                && sent < 2000 * per_second
                 && stdin.write_all(numbered(sent..sent + step).as_bytes()).is_ok()
             {
                 sent += step;

@@ -67,3 +67,15 @@ fn a_hospital_shares_fields_with_an_institute() {
 fn devices_speak_mqtt_through_a_distrusted_cloud() {
     follow("devices.md");
 }
+
+#[test]
+fn every_test_that_the_manual_names_exists() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let sources = crate::harness::files_under(&root.join("crates"));
+    let sources = sources.iter().filter(|path| path.extension().is_some_and(|extension| extension == "rs"));
+    let code: String = sources.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+    let page = std::fs::read_to_string(root.join("docs/testing.md")).unwrap();
+    let named: Vec<&str> = page.split_once("## Each promise").unwrap().1.split('`').skip(1).step_by(2).collect();
+    let missing: Vec<_> = named.iter().filter(|name| !code.contains(&format!("fn {name}("))).collect();
+    assert!(named.len() > 50 && missing.is_empty(), "{missing:?}");
+}

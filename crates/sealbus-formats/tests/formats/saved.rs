@@ -142,6 +142,7 @@ fn every_guess_is_told_once_with_the_option_that_overrides_it() {
     for (text, option) in [
         (&b"Report\na,b\n1,2\n"[..], "--header-line"),
         (b"1,2\n3,4\n", "--header-line"),
+        (b"a,b\n1.5,x\n(2.5),y\n3-,z\n", "both numbers and text"),
         (b"a,b\n\xfc,1\n\xe9,2\n", "--encoding"),
         (b"a;b\n1,5;x\n2,5;y\n", "--decimal point"),
         (b"a;b\n1.234;x\n2.345;y\n", "--decimal comma"),

@@ -34,6 +34,7 @@ use sealbus_model::{Domain, Filter, Parsed, Rate, StreamId, Time};
 pub use silence::SILENCE;
 
 use crate::wire::management::PathReport;
+use crate::wire::notice::KeptNotice;
 use crate::wire::routing::Duty;
 use crate::wire::snapshot::{HeldKey, Lapse, Snapshot};
 
@@ -91,7 +92,7 @@ impl Subscribing {
         home: Domain,
         stream: StreamId,
         snapshot: &Snapshot,
-        position: Position,
+        mut position: Position,
         selection: Selection,
         library: Option<Arc<dyn Library>>,
         now: Time,
@@ -103,10 +104,10 @@ impl Subscribing {
             filters: selection.filters,
             rate: selection.rate,
             follows: !selection.stops_at_end,
+            notices: position.unreported.drain(..).map(|kept| kept.0).collect(),
             position,
             openers: Openers::new(snapshot.modules(library)),
             stack_in_use: None,
-            notices: VecDeque::new(),
             lanes: Lanes::default(),
             changes: VecDeque::new(),
             draining: None,
@@ -195,9 +196,10 @@ impl Subscribing {
         }
     }
 
-    /// Where to resume so as to get exactly the events that `poll` has not yet returned.
+    /// Where to resume so as to get exactly the events and notices that `poll` has not yet returned.
     pub fn position(&self) -> Position {
         let mut position = self.position.clone();
+        position.unreported = self.notices.iter().cloned().map(KeptNotice).collect();
         if let Some((admitted, ..)) = &self.draining {
             position.set_run(admitted.header.signer, admitted.header.run, admitted.before);
         }

@@ -89,6 +89,7 @@ impl Place {
     /// A run that does not open is left out, and so is judged as one that has not been seen.
     pub(crate) fn open(mut self, envelope: &Envelope, window: Access) -> Position {
         self.position.publishers.clear();
+        self.position.unreported.clear();
         self.position.reported_absent =
             self.position.reported_absent.into_iter().take(2 * MAX_REPORTED_ABSENT).collect();
         let open = |(run, (_, sealed)): (&RunId, &SealedRun)| {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::data::{Bookmark, Start};
+use crate::wire::notice::KeptNotice;
 use crate::wire::routing::Route;
 use crate::wire::snapshot::Hold;
 use crate::wire::stored::Stored;
@@ -36,6 +37,9 @@ pub struct Position {
     pub(super) publishers: BTreeMap<NodeId, PublisherPosition>,
     /// Runs that the authority lists, of which nothing arrived, and that a notice has named (`true`: as a gap).
     pub(super) reported_absent: BTreeSet<(RunId, bool)>,
+    /// Notices about what lies behind this position, which the application has yet to be given.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) unreported: Vec<KeptNotice>,
 }
 
 /// The member's access as it was when the subscription began.
@@ -96,6 +100,7 @@ impl Position {
             access: None,
             publishers: BTreeMap::new(),
             reported_absent: BTreeSet::new(),
+            unreported: Vec::new(),
         }
     }
 

@@ -11,7 +11,7 @@ pub mod demand;
 pub mod enrol;
 pub mod management;
 pub mod mesh;
-mod notice;
+pub(crate) mod notice;
 pub mod pad;
 pub mod partner;
 pub mod routing;

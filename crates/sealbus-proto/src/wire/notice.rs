@@ -1,4 +1,4 @@
-//! The form in which a broker sends a notice. It is apart from the type, so that serde is no part of the public API.
+//! The form in which a notice is sent or stored. It is apart from the type, so that serde is no part of the public API.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,6 +7,9 @@ use sealbus_model::{RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::subscribe::{Fault, Notice};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct KeptNotice(#[serde(with = "NoticeForm")] pub(crate) Notice);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Notice")]

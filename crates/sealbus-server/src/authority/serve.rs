@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sealbus_model::Domain;
 use sealbus_net::files::Lock;
-use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
+use sealbus_net::socket;
 use sealbus_net::{HandshakePermit, Home, Listener, OwnedTask, tls};
 use sealbus_proto::authority::{Presence, Settings};
 use tokio::net::TcpStream;
@@ -200,7 +200,7 @@ struct Port {
 impl Port {
     async fn serve(self, stream: TcpStream, permit: HandshakePermit) {
         let mut first = [0];
-        match (socket::within(HANDSHAKE_TIMEOUT, stream.peek(&mut first)).await, first, self.relay.get()) {
+        match (stream.peek(&mut first).await, first, self.relay.get()) {
             (Ok(1), [tls::FIRST_BYTE], Some(relay)) => relay.clone().serve(stream, permit).await,
             (Ok(1), [tls::FIRST_BYTE], None) | (Ok(0) | Err(_), ..) => {}
             _ => link::serve(&self.desk, stream, permit).await,

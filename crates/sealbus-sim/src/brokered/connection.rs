@@ -12,6 +12,8 @@ use sealbus_proto::wire::data::{Down, Refusal};
 
 pub struct Connection {
     pub deliveries: Vec<Delivery>,
+    /// As they came.
+    pub(crate) messages: Vec<Bytes>,
     /// The last that it was given. It tries again on the next tick.
     pub refusal: Option<Refusal>,
     /// The host does not read the socket.
@@ -40,9 +42,10 @@ struct Wire {
 
 impl Connection {
     pub(super) fn new(parties: [NodeId; 2], start: Position, filter: Option<Filter>, shape: Option<Shape>) -> Self {
-        let (deliveries, refusal, open, abandoned) = Default::default();
+        let (deliveries, messages, refusal, open, abandoned) = Default::default();
         Self {
             deliveries,
+            messages,
             refusal,
             is_stalled: false,
             parties,
@@ -106,6 +109,7 @@ impl Connection {
         }
         let home: Domain = "sim".parse().expect("a valid name");
         for message in open.last.carry(self.shape, "out", &mut seen) {
+            self.messages.push(message.clone());
             match ToSubscriber::decode(message).expect("the broker is honest") {
                 ToSubscriber::Word(Word::Refused(refusal)) => {
                     self.refusal = Some(refusal);

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 pub use connection::Connection;
+use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
-use sealbus_crypto::{Entropy, Pad};
 use sealbus_model::{Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, Shape, StreamId, StreamName, Time};
-use sealbus_proto::authority::{BrokerOptions, Draft, GrantRequest, InviteRequest, Observation, State, StreamOptions};
+use sealbus_proto::authority::{BrokerOptions, Draft, GrantRequest, Observation, State, StreamOptions};
 use sealbus_proto::broker::{Broker, Enclave, Log};
 use sealbus_proto::publish::{Equipment, Publishing};
 use sealbus_proto::relay::{Ingested, Ingress, StreamRelay};
@@ -40,11 +40,11 @@ pub struct Brokered {
     pub enclave: Enclave,
     /// While it is set, the broker hears nothing from the authority.
     pub is_cut_off: bool,
-    env: Environment,
+    pub(crate) env: Environment,
     ticks: u64,
     authority: Authority,
     stream: (StreamId, StreamName),
-    disk: MemoryDisk,
+    pub(crate) disk: MemoryDisk,
     running: Option<(Broker, Store)>,
     meter: Identity,
     run: Option<(Publishing, Option<Ingress>)>,
@@ -66,13 +66,10 @@ impl Brokered {
     /// The broker has attested, as a trusted one.
     pub fn new(seed: u64, options: &StreamOptions) -> Self {
         let mut env = Environment::new(seed);
-        let mut authority = Authority::found(&mut env);
+        let mut authority = Authority::found("sim", &mut env);
         let [meter, broker] = [("meter@sim", NodeKind::Member), ("broker@sim", NodeKind::Broker)]
             .map(|(name, kind)| authority.enrol(name.parse().expect("a valid name"), kind, &mut env));
-        let (name, lifetime, pad_bytes) = ("clinic@sim".parse().expect("a valid name"), TICK, *Pad::SIZES.start());
-        let request =
-            InviteRequest { name, kind: NodeKind::Peer, roles: [].into(), at: Vec::new(), lifetime, pad_bytes };
-        let invite = authority.change(&mut env, |draft| draft.invite(request)).expect("a new name");
+        let invite = authority.invite("clinic@sim".parse().expect("a valid name"), NodeKind::Peer, [].into(), &mut env);
         let name = "broker@clinic".parse().expect("a valid name");
         let brokers = vec![SharedBroker {
             id: PEER_BROKER,
@@ -177,6 +174,15 @@ impl Brokered {
         machine.publish(event, now).expect("an event that is allowed");
     }
 
+    pub(crate) fn run(&self) -> Option<&Publishing> {
+        self.run.as_ref().map(|(machine, _)| machine)
+    }
+
+    /// `kill -9` of the publisher.
+    pub(crate) fn abandon_run(&mut self) {
+        self.run = None;
+    }
+
     /// While the run is away, it sends nothing.
     pub fn take_run_away<T>(&mut self, meanwhile: impl FnOnce(&mut Self) -> T) -> T {
         let run = self.run.take();
@@ -275,8 +281,7 @@ impl Brokered {
 
     /// The host keeps a copy of the disk. Returns what puts it back.
     pub fn copy_disk(&self) -> impl FnOnce() + use<> {
-        let (disk, files) = (self.disk.clone(), self.disk.0.borrow().files.clone());
-        move || disk.0.borrow_mut().files = files
+        self.disk.copy()
     }
 
     fn shape(&self) -> Option<Shape> {

@@ -13,9 +13,7 @@ pub use network::Conduct;
 use network::{Happening, Node, Role};
 use sealbus_crypto::certificate::CertifiedKeys;
 use sealbus_crypto::{Entropy, SigningKeys};
-use sealbus_model::{
-    Action, Event, Filter, FixedBytes, NodeId, NodeName, Principal, Scope, StreamId, StreamName, Time,
-};
+use sealbus_model::{Action, Event, Filter, FixedBytes, NodeId, Principal, Scope, StreamId, StreamName, Time};
 use sealbus_proto::authority::{Dispatch, Draft, GrantRequest, Refused, State, StreamOptions};
 use sealbus_proto::mesh::{Attempt, Halt, Introduction, Peer, Reader, Source};
 use sealbus_proto::publish::PublishError;
@@ -27,6 +25,7 @@ use sealbus_proto::wire::mesh::{
 pub use study::{Collusion, Findings, Probing, study};
 
 use crate::authority::Authority;
+use crate::name;
 use crate::network::Environment;
 
 /// A process in the mesh, by the order in which they were started.
@@ -54,7 +53,7 @@ impl Mesh {
         options.mesh.index = Some(index.iter().map(|spec| spec.parse().expect("a valid attribute")).collect());
         adjust(&mut options);
         let (mut env, name) = (Environment::new(seed), "events@sim".parse().expect("a valid name"));
-        let mut authority = Authority::found(&mut env);
+        let mut authority = Authority::found("sim", &mut env);
         let id = authority.change(&mut env, |draft| draft.add_stream(&name, &options)).expect("valid options");
         let (link_keys, nodes, by_peer, agenda, scheduled, tapped) = Default::default();
         let dispatch = Some(Dispatch::default());
@@ -225,6 +224,10 @@ impl Mesh {
         peer
     }
 
+    pub(crate) fn deliveries(&self, node: Handle) -> Vec<Delivery> {
+        self.nodes[node].deliveries.iter().map(|(_, delivery)| delivery.clone()).collect()
+    }
+
     pub fn events(&self, node: Handle) -> Vec<Event> {
         let event =
             |(_, one): &(Time, Delivery)| if let Delivery::Event(one) = one { Some(one.event.clone()) } else { None };
@@ -269,8 +272,4 @@ impl Mesh {
             link_keys,
         }
     }
-}
-
-fn name(local: &str) -> NodeName {
-    format!("{local}@sim").parse().expect("a valid name")
 }

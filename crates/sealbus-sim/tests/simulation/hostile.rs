@@ -7,6 +7,10 @@ use sealbus_proto::publish::events_proved;
 use sealbus_proto::subscribe::Fault;
 use sealbus_sim::{Attack, Forger};
 
+use sealbus_proto::subscribe::{LaneId, Order, Polled, Subscribing};
+use sealbus_proto::wire::data::Down;
+use sealbus_proto::wire::stored::Stored;
+
 use super::*;
 
 /// `judge` itself fails on any false, repeated or reordered event.
@@ -217,4 +221,57 @@ fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
     let proved = |evidence| events_proved(evidence, batch.run, keys, &Default::default());
     assert_eq!(proved(world.relayed().last().unwrap().outline()), Some(chunk.end()));
     assert_eq!(proved(world.forger("full", "full").forge(batch, ChunkHeader { first: 1000, ..chunk }).unwrap()), None);
+}
+
+/// A reader of everything, to which a test hands batches itself.
+fn reader_of(world: &World, position: Position) -> (Subscribing, LaneId) {
+    let snapshot = world.snapshot("full");
+    let (home, access) = ("sim".parse().unwrap(), &snapshot.holdings.streams[0]);
+    let mut machine =
+        Subscribing::begin(home, access.stream.id, snapshot, position, Default::default(), None, world.now()).unwrap();
+    machine.set_routes(&access.plans[0].routes);
+    let Some(Order::Open { lane, .. }) = machine.poll_order() else { panic!("no route") };
+    (machine, lane)
+}
+
+fn drain(machine: &mut Subscribing) -> Vec<Delivery> {
+    std::iter::from_fn(|| if let Polled::Delivery(delivery) = machine.poll() { Some(delivery) } else { None }).collect()
+}
+
+#[test]
+fn a_rejected_batch_changes_nothing_of_a_subscribers_position() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &["meter"], 3);
+    world.rotate();
+    world.settle();
+    flow(&mut world, &["meter"], 3);
+    world.settle();
+    let (mut machine, lane) = reader_of(&world, Position::from_start());
+    let mut pass = |batch: Vec<u8>| {
+        machine.handle(lane, Down::Batch { resume: 0, end: 0, batch: batch.into() }, world.now());
+        (drain(&mut machine), machine.position())
+    };
+    let (mut before, mut events) = (pass(Vec::new()).1, 0);
+    for batch in world.relayed() {
+        let mut altered = batch.encoded().to_vec();
+        *altered.last_mut().unwrap() ^= 1;
+        let (deliveries, position) = pass(altered);
+        assert!(matches!(deliveries[..], [Delivery::Notice(Notice::Rejected { .. })]) && position == before);
+        let (deliveries, position) = pass(batch.encoded().to_vec());
+        (before, events) = (position, events + deliveries.len());
+    }
+    assert_eq!(events, contents(&world, "full").len());
+}
+
+#[test]
+fn a_subscriber_that_stops_between_two_notices_gets_the_second_when_it_resumes() {
+    let mut world = populated(1, &StreamOptions::default());
+    flow(&mut world, &PUBLISHERS, 3);
+    wind_down(&mut world);
+    let (mut machine, _) = reader_of(&world, Position::from_start());
+    machine.handle_end(world.now());
+    assert!(matches!(machine.poll(), Polled::Delivery(Delivery::Notice(Notice::Gap { .. }))));
+    let (mut resumed, _) = reader_of(&world, Position::from_stored(&machine.position().to_stored()).unwrap());
+    let rest = drain(&mut machine);
+    assert!(rest.len() == 1 && drain(&mut resumed) == rest, "{rest:?}");
 }

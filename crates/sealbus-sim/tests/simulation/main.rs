@@ -5,6 +5,7 @@ mod attestation;
 mod brokered;
 mod conformance;
 mod faults;
+mod frozen;
 mod hostile;
 mod keys;
 mod lanes;
@@ -18,6 +19,7 @@ mod pins;
 mod retention;
 mod shaping;
 mod stacks;
+mod storms;
 
 use std::ops::Range;
 use std::time::Duration;

@@ -35,7 +35,7 @@ impl<M: Machine> Node<M> {
     pub(super) async fn handshake(self: Arc<Self>, stream: TcpStream) -> io::Result<(tls::Stream, NodeId)> {
         let (snapshot, certificate) = self.papers()?;
         let acceptor = self.credentials(&snapshot, &certificate).acceptor()?;
-        socket::within(HANDSHAKE_TIMEOUT, acceptor.accept(socket::tune(stream)?)).await
+        socket::within(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await
     }
 
     pub(super) async fn run_link(self: Arc<Self>, link: LinkId, stream: io::Result<tls::Stream>) {

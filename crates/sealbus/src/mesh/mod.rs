@@ -12,21 +12,16 @@ pub(crate) use port::Port;
 use sealbus_crypto::certificate::CertificateKey;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, Time};
-use sealbus_net::{Attachment, OwnedTask, Participant};
+use sealbus_net::{Attachment, Listener, OwnedTask, Participant};
 use sealbus_proto::mesh::{Errand, Halt, Introduction, LinkId, Machine};
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::mesh::Answer;
 use sealbus_proto::wire::snapshot::{Lapse, Snapshot};
-use tokio::net::TcpListener;
-use tokio::sync::Notify;
-use tokio::task::JoinSet;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
 use crate::Error;
 use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT, Target};
-
-/// Connections that have not authenticated. More wait in the kernel's queue.
-const MAX_HANDSHAKES: usize = 128;
 
 pub(crate) struct Node<M> {
     machine: Mutex<M>,
@@ -122,8 +117,17 @@ impl<M: Machine> Node<M> {
 }
 
 impl<M: Machine + 'static> Node<M> {
-    async fn run(self: Arc<Self>, listener: TcpListener) {
-        let (mut links, mut handshakes) = (BTreeMap::<LinkId, OwnedTask>::new(), JoinSet::new());
+    async fn run(self: Arc<Self>, listener: Listener) {
+        let (mut links, (sender, mut authenticated)) = (BTreeMap::<LinkId, OwnedTask>::new(), mpsc::channel(1));
+        let mut listening = std::pin::pin!(listener.run(|stream, permit| {
+            let (node, sender) = (self.clone(), sender.clone());
+            async move {
+                if let Ok(accepted) = node.handshake(stream).await {
+                    let _ = sender.send(accepted).await;
+                }
+                drop(permit);
+            }
+        }));
         loop {
             let (wait, errands) = self.with(|machine, now| {
                 let wait = machine.poll(now);
@@ -150,12 +154,8 @@ impl<M: Machine + 'static> Node<M> {
             tokio::select! {
                 () = self.poll_soon.notified() => {}
                 () = tokio::time::sleep(wait) => {}
-                accepted = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => match accepted {
-                    Ok((stream, _)) => _ = handshakes.spawn(self.clone().handshake(stream)),
-                    // Most likely out of file descriptors, which only time cures.
-                    Err(_) => tokio::time::sleep(wait).await,
-                },
-                Some(Ok(Ok((stream, peer)))) = handshakes.join_next() => {
+                () = &mut listening => {}
+                Some((stream, peer)) = authenticated.recv() => {
                     if let Some(link) = self.with(|machine, now| machine.base().accept(peer, now)) {
                         links.insert(link, OwnedTask::spawn(self.clone().run_link(link, Ok(stream))));
                     }

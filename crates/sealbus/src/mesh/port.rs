@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sealbus_net::{Agent, socket};
+use sealbus_net::{Agent, Listener, socket};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;
@@ -21,12 +21,13 @@ impl Port {
     }
 
     /// With the address that peers are told.
-    pub(super) async fn open(&self, agent: &Agent) -> Result<(TcpListener, String), Error> {
+    pub(super) async fn open(&self, agent: &Agent) -> Result<(Listener, String), Error> {
         let wanted = self.listen.as_deref().unwrap_or("127.0.0.1:0");
-        let bound = TcpListener::bind(wanted).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
-        let (own, listener) = bound.map_err(|error| {
+        let bound = TcpListener::bind(wanted).await.and_then(Listener::around);
+        let listener = bound.map_err(|error| {
             Error::InUse(format!("cannot listen on {wanted}: {error}; choose another address, or port 0 for any"))
         })?;
+        let own = listener.address;
         let address = match self.advertise.as_deref().map(|address| (address, socket::split_address(address))) {
             None if own.ip().is_unspecified() => {
                 return Err(Error::Invalid(format!(

@@ -14,6 +14,8 @@ use self::row::Cell;
 use super::lines::TextLines;
 use super::{BadRecord, Input, ReadError, ReadOptions, Record};
 
+const MIXED: &str = "has both numbers and text, and filters do not compare text with numbers";
+
 pub(super) struct CsvRecords {
     lines: TextLines,
     delimiter: u8,
@@ -34,6 +36,8 @@ struct Column {
     prefix: Vec<u8>,
     is_unnamed: bool,
     notation: Notation,
+    /// Whether it has had a number, and whether text.
+    kinds: [bool; 2],
     is_warned_of: bool,
 }
 
@@ -67,7 +71,7 @@ impl CsvRecords {
             json::write_string(&mut prefix, &name);
             prefix.push(b':');
             let (is_unnamed, notation) = (written.is_empty(), Notation::new(options.decimal, delimiter));
-            csv.columns.push(Column { name, prefix, is_unnamed, notation, is_warned_of: false });
+            csv.columns.push(Column { name, prefix, is_unnamed, notation, kinds: [false; 2], is_warned_of: false });
         }
         csv.least_cells = csv.columns.iter().rposition(|column| !column.is_unnamed).map_or(1, |last| last + 1);
         let doubt = match csv.columns.iter().filter(|column| column.is_unnamed).count() {
@@ -142,7 +146,13 @@ impl CsvRecords {
                 continue;
             }
             self.json.extend_from_slice(&column.prefix);
-            if let Some(doubt) = cells::write_value(&mut self.json, &cell.text(row), &mut column.notation)
+            let doubt = cells::write_value(&mut self.json, &cell.text(row), &mut column.notation);
+            match self.json.last() {
+                Some(b'0'..=b'9') => column.kinds[0] = true,
+                Some(b'"') => column.kinds[1] = true,
+                _ => {}
+            }
+            if let Some(doubt) = doubt.or((column.kinds == [true; 2]).then_some(MIXED))
                 && !std::mem::replace(&mut column.is_warned_of, true)
             {
                 self.warnings.push(format!("column {:?} {doubt}", column.name));

@@ -1,0 +1,85 @@
+//! What earlier releases stored, as `../frozen/freeze` made it, and what later ones might.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::harness::{Domain, files_under, numbered};
+
+fn releases() -> Vec<PathBuf> {
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/frozen")).unwrap();
+    let releases: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
+    assert!(!releases.is_empty());
+    releases
+}
+
+fn thaw(release: &Path) -> Domain {
+    let domain = Domain::empty();
+    for file in files_under(release) {
+        let copy = domain.path(file.strip_prefix(release).unwrap().to_str().unwrap());
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::copy(file, &copy).unwrap();
+        fs::set_permissions(copy, fs::Permissions::from_mode(0o600)).unwrap();
+    }
+    domain
+}
+
+/// One test, since the homes name one port.
+#[test]
+fn frozen_homes_stores_logs_and_invites_work_and_later_formats_are_left_alone() {
+    for release in releases() {
+        works(thaw(&release));
+        for (file, home, command) in [
+            ("bob/identity", "bob", "sub s"),
+            ("bob/pad", "bob", "sub s"),
+            ("bob/lease", "bob", "sub s"),
+            (".position", "bob", "sub s --durable place"),
+            ("authority.db", "admin", "grants"),
+            ("authority.db", "admin", "serve"),
+        ] {
+            let domain = thaw(&release);
+            let _server = (home != "admin").then(|| domain.start("admin", "serve"));
+            let path = make_later(&domain, file);
+            let before = fs::read(&path).unwrap();
+            domain.run(home, command, 1).says("a later release of Sealbus");
+            assert!(fs::read(&path).unwrap() == before, "{file}");
+        }
+        for file in ["checkpoint", ".log"] {
+            let domain = thaw(&release);
+            let folder = make_later(&domain, file).parent().unwrap().to_owned();
+            let contents =
+                || BTreeMap::from_iter(files_under(&folder).into_iter().map(|at| (at.clone(), fs::read(at).unwrap())));
+            let (before, server) = (contents(), domain.start("admin", "serve"));
+            server.await_words("release of Sealbus");
+            server.terminate();
+            assert!(contents() == before, "{file}");
+        }
+    }
+}
+
+fn works(domain: Domain) {
+    let _server = domain.start("admin", "serve");
+    let whole: String = (0..4).map(|number| format!("{{\"n\":{number},\"hidden\":true}}\n")).collect();
+    assert_eq!((domain.history("admin"), domain.history("bob")), (whole, numbered(1..4)));
+    domain.publish("alice", &numbered(4..5));
+    assert_eq!(domain.run("bob", "sub s --durable place --no-follow", 0).stdout, numbered(2..5));
+    domain.run("carol", "join carol.invite", 0);
+    domain.admin("grant carol subscribe s");
+    domain.publish("alice", &numbered(5..6));
+    assert_eq!(domain.history("carol"), numbered(5..6));
+}
+
+/// Raises the format version of the one file whose path ends so.
+fn make_later(domain: &Domain, ending: &str) -> PathBuf {
+    let path = files_under(&domain.path("")).into_iter().find(|path| path.to_str().unwrap().ends_with(ending)).unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    let last_byte_of_version = match &bytes[..7] {
+        b"SQLite " => 63,
+        b"SBUSlog" => 7,
+        _ => 9,
+    };
+    bytes[last_byte_of_version] = 99;
+    fs::write(&path, bytes).unwrap();
+    path
+}

@@ -1,0 +1,239 @@
+//! Limits, exceeded while every process is held to 1 GiB. Each refusal prints how long it took, and with `SEALBUS_TIMED`
+//! set must take under a second.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use sealbus::{Client, Event};
+use sealbus_model::{Action, Principal};
+use sealbus_net::data::{self, Reader, Writer};
+use sealbus_net::tls::Credentials;
+use sealbus_net::{Clock, Home};
+use sealbus_proto::authority::GrantRequest;
+use sealbus_proto::wire;
+use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, MAX_REQUEST_BYTES, Refusal, Request, Signal, Start};
+use sealbus_server::authority::Authority;
+use tokio::runtime::Runtime;
+
+use crate::harness::{Domain, Flow, Process, eventually, listening_address};
+
+fn set_limit(process: &Process, resource: Resource, limit: u64) {
+    prlimit(Pid::from_raw(process.id() as i32), resource, Rlimit { current: Some(limit), maximum: Some(limit) })
+        .unwrap();
+}
+
+fn cap(process: Process) -> Process {
+    set_limit(&process, Resource::Data, 1 << 30);
+    process
+}
+
+/// A running stream, which must not suffer.
+struct Busy {
+    subscriber: Process,
+    flow: Flow,
+    domain: Domain,
+    runtime: Runtime,
+}
+
+impl Busy {
+    fn start() -> Self {
+        Self::on(Domain::new("", &["bob", "eve"]))
+    }
+
+    fn on(mut domain: Domain) -> Self {
+        sealbus_net::raise_open_file_limit();
+        domain.admin("grant eve publish s");
+        (domain.authority, domain.relay) = (domain.authority.take().map(cap), domain.relay.take().map(cap));
+        let subscriber = cap(domain.start("bob", "sub s"));
+        Self { subscriber, flow: Flow::at(200, &domain, "alice"), domain, runtime: Runtime::new().unwrap() }
+    }
+
+    fn refuses<T>(&self, what: &str, exceed: impl FnOnce() -> T) -> T {
+        let started = Instant::now();
+        let (outcome, took) = (exceed(), started.elapsed());
+        println!("{what}: {took:.1?}");
+        assert!(took < Duration::from_secs(1) || std::env::var_os("SEALBUS_TIMED").is_none(), "{what}");
+        self.subscriber.await_progress();
+        outcome
+    }
+
+    fn refuses_command(&self, what: &str, home: &str, arguments: &str, input: &str, words: &str) {
+        self.refuses(what, || {
+            let mut command = cap(self.domain.spawn(home, arguments));
+            command.feed(input);
+            command.exits(2).says(words)
+        });
+    }
+
+    /// To the relay, as `eve`.
+    async fn connect(&self) -> std::io::Result<(Reader, Writer)> {
+        let [eve, relay] = ["eve", "relay"].map(|name| Home::new(self.domain.path(name)));
+        let stream = sealbus_net::socket::connect(&[listening_address(self.domain.relay.as_ref().unwrap())]).await?;
+        let (identity, lease) = (eve.identity().unwrap(), eve.lease().unwrap().unwrap());
+        let clock = Arc::new(Clock::default());
+        let credentials = Credentials::of_node(&identity, &lease.snapshot.holdings, &clock);
+        credentials.connect(stream, relay.identity().unwrap().id).await.map(data::split)
+    }
+
+    fn request(&self, intent: Intent) -> Request {
+        let lease = Home::new(self.domain.path("bob")).lease().unwrap().unwrap();
+        Request::Stream { stream: lease.snapshot.holdings.streams[0].stream.id, intent }
+    }
+
+    /// `None` if the relay only hangs up.
+    fn refusal_of(&self, frames: &[Vec<u8>]) -> Option<Refusal> {
+        self.runtime.block_on(async {
+            let (mut reader, mut writer) = self.connect().await.unwrap();
+            for frame in frames {
+                let _ = writer.send(frame).await;
+            }
+            loop {
+                match data::receive(&mut reader).await.ok()? {
+                    Down::Signal(Signal::Refused(refusal)) => return Some(refusal),
+                    frame => assert_eq!(frame, Down::Signal(Signal::Publishing)),
+                }
+            }
+        })
+    }
+
+    fn finish(self) {
+        self.domain.run("eve", "sub s --count 1", 0);
+        self.subscriber.assert_got_all(self.flow.finish());
+    }
+}
+
+fn is_closed(mut stream: &TcpStream) -> bool {
+    stream.set_nonblocking(true).unwrap();
+    !stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+}
+
+#[test]
+fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
+    let busy = Busy::start();
+    let long = |bytes: usize| "x".repeat(bytes);
+    let nested =
+        |open: &str, inner: &str, close: &str, depth| [&open.repeat(depth), inner, &close.repeat(depth)].concat();
+    for (what, arguments, input, words) in [
+        ("event", "pub s --format lines".into(), long((1 << 20) + 1), "1 MiB"),
+        ("JSON nesting", "pub s".into(), nested("{\"a\":", "1", "}", 65), "64"),
+        ("deep JSON nesting", "pub s".into(), nested("{\"a\":", "1", "}", 100_000), "64"),
+        ("topic", format!("pub s --topic {}", long(1025)), "{}".into(), "1024"),
+        ("filter", format!("sub s --where `a = '{}'`", long(8192)), String::new(), "8 KiB"),
+        ("filter nesting", format!("sub s --where {}", nested("(", "a", ")", 4000)), String::new(), "nest"),
+        ("pattern", format!("sub s --where `a LIKE '{}'`", long(257)), String::new(), "256"),
+        ("paths", "sub s --paths 9".into(), String::new(), "1..=8"),
+    ] {
+        busy.refuses_command(what, "eve", &arguments, &input, words);
+    }
+    for (what, arguments, words) in [
+        ("name", format!("stream add {}", long(64)), "63"),
+        ("field list", format!("grant bob subscribe s --fields {}", long(8193)), "8 KiB"),
+        ("rate", "stream set s --rate 1000001".into(), "1000000"),
+        ("lease", "stream set s --lease 367d".into(), "366d"),
+        ("stack", format!("stream set s --stack {}", ["pad"; 11].join(",")), "10"),
+        ("pad", "invite x --out x --pad 2MiB".into(), "1MiB"),
+        (
+            "index",
+            format!(
+                "stream add m --mode mesh{}",
+                ('a'..='i').map(|name| format!(" --index {name}")).collect::<String>()
+            ),
+            "8",
+        ),
+    ] {
+        busy.refuses_command(what, "admin", &arguments, "", words);
+    }
+    busy.refuses("metadata", || {
+        let mut entries = 0..257;
+        entries
+            .try_fold(Event::opaque("").unwrap(), |event, key| event.with_metadata(&key.to_string(), ""))
+            .unwrap_err()
+    });
+
+    busy.domain.admin("stream add t");
+    busy.runtime.block_on(async {
+        let authority = Authority::open(&Home::new(busy.domain.path("admin"))).await.unwrap();
+        let grant = |number| GrantRequest {
+            who: Principal::parse_in(&format!("role:r{number}"), &"acme".parse().unwrap()).unwrap(),
+            action: Action::Subscribe,
+            stream: "t@acme".parse().unwrap(),
+            scope: sealbus_sim::scope(&format!("n = {number}"), ""),
+            until: None,
+            history: false,
+            pin: None,
+            replace: false,
+        };
+        authority
+            .change(|draft| (1..256).try_for_each(|number| draft.grant(grant(number)).map(drop)))
+            .await
+            .unwrap()
+            .unwrap();
+    });
+    busy.refuses_command("views", "admin", "grant bob subscribe t --where n=0", "", "256");
+    busy.finish();
+}
+
+#[test]
+fn frames_past_their_limits_cost_only_their_own_connection() {
+    let busy = Busy::start();
+    assert_eq!(busy.refuses("request", || busy.refusal_of(&[vec![0; MAX_REQUEST_BYTES + 1]])), None);
+    let malformed = Some(Refusal::Malformed);
+    let mut nested = b"\xa1\x66Stream\xa1\x61x".to_vec();
+    nested.resize(MAX_REQUEST_BYTES, 0x81);
+    assert_eq!(busy.refuses("CBOR nesting", || busy.refusal_of(&[nested])), malformed);
+    let endless = b"\xa1\x66Stream\xa1\x61x\x5b\x7f\xff\xff\xff\xff\xff\xff\xff".to_vec();
+    assert_eq!(busy.refuses("CBOR length", || busy.refusal_of(&[endless])), malformed);
+    let frames = [wire::encode(&busy.request(Intent::Publish)), vec![0; MAX_FRAME_BYTES + 1]];
+    assert_eq!(busy.refuses("batch", || busy.refusal_of(&frames)), None);
+    busy.finish();
+}
+
+#[test]
+fn connections_that_never_authenticate_keep_nobody_out() {
+    let busy = Busy::start();
+    for server in [&busy.domain.authority, &busy.domain.relay] {
+        let address = listening_address(server.as_ref().unwrap());
+        let dial = |first: &[u8]| TcpStream::connect(&address).inspect(|mut new| _ = new.write_all(first)).unwrap();
+        for (what, limit, first) in [("silent connections", 2048, &[][..]), ("handshakes", 512, &[0x16])] {
+            let held: Vec<TcpStream> = (0..limit + 50).map(|_| dial(first)).collect();
+            busy.refuses(what, || {
+                eventually(|| what.into(), || held.iter().filter(|one| is_closed(one)).count() >= 50)
+            });
+            busy.domain.run("eve", "sub s --count 1", 0);
+            eventually(|| "idle connections to be closed".into(), || held.iter().all(is_closed));
+        }
+    }
+    busy.finish();
+}
+
+#[test]
+fn connections_leave_a_server_the_descriptors_that_its_log_needs() {
+    let busy = Busy::start();
+    set_limit(busy.domain.relay.as_ref().unwrap(), Resource::Nofile, 200);
+    let request = busy.request(Intent::Subscribe(Start { follow: true, ..Start::since(sealbus_net::system_time()) }));
+    let subscribe = || {
+        busy.runtime.block_on(async {
+            let (reader, writer) = busy.connect().await?;
+            data::request(reader, writer, &request).await
+        })
+    };
+    let held: Vec<_> = std::iter::repeat_with(subscribe).take(200).map_while(Result::ok).collect();
+    assert!((140..150).contains(&held.len()), "{}", held.len());
+    assert_ne!(busy.refuses("connections", subscribe).err().unwrap().kind(), ErrorKind::TimedOut);
+    drop(held);
+    busy.finish();
+}
+
+#[test]
+fn a_broker_refuses_a_members_subscription_past_the_limit() {
+    let busy = Busy::on(Domain::brokered("", &["bob", "eve"]));
+    let client = busy.runtime.block_on(Client::open(busy.domain.path("eve"))).unwrap();
+    let subscribe = || busy.runtime.block_on(client.subscribe("s", Default::default()));
+    let held: Vec<_> = (0..256).map(|_| subscribe().unwrap()).collect();
+    assert!(busy.refuses("subscriptions", subscribe).err().unwrap().to_string().contains("256"));
+    busy.runtime.block_on(async { drop((held, client)) });
+    busy.finish();
+}

@@ -1,0 +1,145 @@
+//! Real messages of each kind: the fuzzers start from them, and each release freezes them.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{Action, Event, FixedBytes, Scope, Time};
+use sealbus_proto::authority::StreamOptions;
+use sealbus_proto::pad::{ChildStep, ChildTalk, ParentLink, ParentTalk};
+use sealbus_proto::subscribe::{Place, Position};
+use sealbus_proto::wire;
+use sealbus_proto::wire::broker::{Change, Opening, ToSubscriber};
+use sealbus_proto::wire::data::{Down, Intent, Request, Start};
+use sealbus_proto::wire::management::{FromAuthority, ToAuthority};
+use sealbus_proto::wire::mesh::Frame;
+use sealbus_proto::wire::pad::{ToChild, ToParent};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::mesh::Mesh;
+use crate::{Brokered, World, scope};
+
+/// Decodes a message, and gives its debug form and its encoding.
+pub type Codec = fn(Bytes) -> Option<(String, Vec<u8>)>;
+
+pub const CODECS: [(&str, Codec); 11] = [
+    ("batch", |bytes| {
+        Batch::decode(bytes).ok().map(|one| (format!("{:?}", one.header().kind), one.encoded().to_vec()))
+    }),
+    ("to_authority", cbor::<ToAuthority>),
+    ("from_authority", cbor::<FromAuthority>),
+    ("request", cbor::<Request>),
+    ("to_child", cbor::<ToChild>),
+    ("to_parent", cbor::<ToParent>),
+    ("opening", cbor::<Opening>),
+    ("change", cbor::<Change>),
+    ("down", |bytes| {
+        let frame = Down::decode(bytes).ok()?;
+        let (head, rest) = frame.encode();
+        Some((format!("{frame:?}"), [&head, rest].concat()))
+    }),
+    ("from_broker", |bytes| match ToSubscriber::decode(bytes).ok()? {
+        ToSubscriber::Event(event) => Some(("Event".into(), event.encode().into())),
+        ToSubscriber::Word(word) => Some((format!("{word:?}"), word.encode().into())),
+    }),
+    ("mesh", |bytes| match Frame::decode(bytes).ok()? {
+        Frame::Batch(batch) => Some(("Batch".into(), Frame::of_batch(&batch).into())),
+        Frame::Message(message) => Some((format!("{message:?}"), message.encode().into())),
+    }),
+];
+
+fn cbor<T: Serialize + DeserializeOwned + Debug>(bytes: Bytes) -> Option<(String, Vec<u8>)> {
+    wire::decode::<T>(&bytes).ok().map(|message| (format!("{message:?}"), wire::encode(&message)))
+}
+
+/// Always the same ids and keys: `meter` has published, and `reader` and `nurse@clinic` have read.
+pub fn world() -> World {
+    let mut world = World::new(1, &StreamOptions { rate: "10".parse().ok(), ..StreamOptions::default() });
+    world.env.tapped = Some(Vec::new());
+    world.grant("meter", Action::Publish, scope("kv >= 0", ""));
+    world.grant("reader", Action::Subscribe, Scope::default());
+    world.grant("nurse@clinic", Action::Subscribe, scope("kv > 1 AND site LIKE 'n%'", "kv,a.b"));
+    (0..3).for_each(|_| world.settle());
+    ["reader", "nurse@clinic"].iter().for_each(|reader| world.subscribe(reader, Position::from_start(), None));
+    for kv in 0..4 {
+        world.publish("meter", event(kv)).expect("it has a grant");
+        (kv == 1).then(|| world.rotate());
+        world.settle();
+    }
+    world.end_run("meter");
+    world.settle();
+    world
+}
+
+pub fn event(kv: u8) -> Event {
+    let event = Event::json(format!(r#"{{"kv":{kv},"site":"north","a":[{{"b":1.5}},{{"b":null}}]}}"#));
+    event.and_then(|event| event.with_topic("a/b")?.with_metadata("unit", "kV")).expect("a valid event")
+}
+
+/// The longest of each variant, by the names of its codec and its variant.
+pub fn messages() -> BTreeMap<String, Bytes> {
+    let mut world = world();
+    let mut longest = BTreeMap::<String, Bytes>::new();
+    for (codecs, frames) in [
+        (&CODECS[..9], [world.env.tapped.take().unwrap_or_default(), requests(&world)].concat()),
+        (&CODECS[9..10], from_broker()),
+        (&CODECS[10..], in_mesh()),
+    ] {
+        for frame in frames {
+            let decoded = codecs.iter().find_map(|(name, codec)| Some((name, codec(frame.clone())?.0)));
+            let (name, form) = decoded.expect("a real message");
+            let variant = form.split([' ', ')', '[']).next().unwrap_or_default().split('(').take(2);
+            let known = longest.entry(format!("{name}-{}", variant.collect::<Vec<_>>().join("-"))).or_default();
+            *known = std::cmp::max_by_key(known.clone(), frame, Bytes::len);
+        }
+    }
+    longest
+}
+
+/// What the simulator passes by a call, and not as bytes.
+fn requests(world: &World) -> Vec<Bytes> {
+    let (stream, filter) = (world.stream.0, scope("kv > 1", "").filter);
+    let start = Start { demand: Some(wire::demand::Demand::everything()), ..Start::since(Time::MIN) };
+    let (place, filters) =
+        (Place::new(Position::from_start()), filter.clone().map(|one| (0, one)).into_iter().collect());
+    let node = world.state().node_named(&crate::name("reader")).expect("a member");
+    let (_, probe) = ParentTalk::open(node.id, &ParentLink::new(node.link.current.clone()), FixedBytes([1; _]));
+    let probed = wire::encode(&probe);
+    let Ok(ChildStep::Reply(standing)) = ChildTalk::new(node.id, FixedBytes([2; _])).handle(&node.link.current, probe)
+    else {
+        unreachable!("a probe is always answered")
+    };
+    let encoded = [
+        wire::encode(&Request::Stream { stream, intent: Intent::Subscribe(start) }),
+        wire::encode(&Request::OnBehalf { member: node.id, stream, intent: Intent::Match }),
+        wire::encode(&Opening { place, filters, rate: None, follow: true, shape: None }),
+        wire::encode(&Change { request: 1, filters: [(0, filter), (1, None)].into() }),
+        probed,
+        wire::encode(&standing),
+    ];
+    encoded.map(Bytes::from).into()
+}
+
+fn from_broker() -> Vec<Bytes> {
+    let mut world = Brokered::new(1, &StreamOptions::default());
+    world.add_member("reader@sim", &[]);
+    world.grant("reader", Action::Subscribe, Scope::default(), false);
+    world.subscribe("reader@sim", Position::from_start(), "");
+    world.publish(event(1));
+    world.run_for(std::time::Duration::from_secs(30));
+    std::mem::take(&mut world.connections[0].messages)
+}
+
+fn in_mesh() -> Vec<Bytes> {
+    let mut mesh = Mesh::new(1, &["kv=int:0..4"], |_| {});
+    mesh.tapped = Some(Vec::new());
+    mesh.grant("meter", Action::Publish, "");
+    mesh.grant("reader", Action::Subscribe, "");
+    ["", "kv < 2"].iter().for_each(|filter| _ = mesh.subscribe("reader", filter));
+    let source = mesh.begin_run("meter");
+    mesh.publish(source, event(1)).expect("it has a grant");
+    mesh.finish(source);
+    mesh.tapped.into_iter().flatten().map(|(.., frame)| frame).collect()
+}

@@ -1,0 +1,166 @@
+//! A storm in broker mode, with a host that cuts connections, withholds the authority's word and tampers with the log.
+
+use std::time::Duration;
+
+use sealbus_model::{Action, Principal};
+use sealbus_proto::authority::StreamOptions;
+use sealbus_proto::subscribe::Position;
+use sealbus_proto::wire::attest::Platform;
+
+use super::judge::{Case, Standard};
+use super::model::{Limit, Model, Published, Rows, require_sealed};
+use super::{Record, STACKS, pick, with_stack};
+use crate::{Brokered, name};
+
+/// In the order of their connections.
+const READERS: [&str; 4] = ["ada@sim", "bo@sim", "cy@sim", "nurse@clinic"];
+const ROUNDS: usize = 30;
+
+struct Storm<'a> {
+    world: Brokered,
+    model: Model,
+    record: &'a mut Record,
+    may_lose: bool,
+    /// For each reader.
+    standards: [Standard; READERS.len()],
+    disk_copy: Option<Box<dyn FnOnce()>>,
+}
+
+pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
+    let mut world = Brokered::new(seed, &StreamOptions::default());
+    let may_lose = world.env.rng.bool();
+    record.note(world.now(), "broker mode", may_lose);
+    let standards = [Standard::Flawless; READERS.len()];
+    let mut storm = Storm { world, model: Model::default(), record, may_lose, standards, disk_copy: None };
+    let filters = READERS.map(|reader| {
+        storm.world.add_member(reader, &[]);
+        storm.grant(reader);
+        let filter = Rows::random(&mut storm.world.env.rng);
+        storm.world.subscribe(reader, Position::from_start(), &filter.text());
+        filter
+    });
+    storm.world.run_for(Duration::from_secs(1));
+    for _ in 0..ROUNDS {
+        storm.flow();
+        storm.disturb();
+    }
+    storm.mend();
+    storm.world.run_for(Duration::from_secs(40));
+    storm.take_acknowledgements();
+    let Storm { world, model, record, standards, .. } = storm;
+    let unlisted = &model.published.iter().map(|published| published.run).collect();
+    for (index, member) in READERS.into_iter().enumerate() {
+        let (filter, deliveries) = (&filters[index], &world.connections[index].deliveries);
+        let standard = if model.has_grant(member) { standards[index] } else { Standard::Safe };
+        Case { member, filter, deliveries, standard, span: 0..usize::MAX, unlisted, is_by_cell: false }
+            .judge(&model, record)?;
+    }
+    world.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))
+}
+
+impl Storm<'_> {
+    fn note(&mut self, kind: &'static str, detail: impl std::fmt::Debug) {
+        self.record.note(self.world.now(), kind, (detail, self.policy(), self.model.published.len()));
+    }
+
+    fn policy(&self) -> u64 {
+        self.world.state().stream(self.world.stream()).expect("the stream").policy
+    }
+
+    fn grant(&mut self, reader: &str) {
+        let (limit, replace) = (Limit::random(&mut self.world.env.rng), self.world.env.rng.u8(..3) > 0);
+        self.world.grant(reader, Action::Subscribe, limit.scope(), replace);
+        self.note("grant", (reader, &limit, replace));
+        self.model.grant(reader, self.policy(), limit, replace);
+    }
+
+    fn flow(&mut self) {
+        for _ in 0..self.world.env.rng.u8(1..12) {
+            let reading = self.model.next_reading(&mut self.world.env.rng);
+            self.world.publish(reading.event());
+            let report = self.world.run().expect("it has published").report();
+            let policies = report.policy..=report.policy;
+            self.model.published.push(Published { reading, run: report.run, policies, is_owed: false });
+        }
+        let pause = pick(&mut self.world.env.rng, &[0, 50, 50, 100, 200, 1000, 6000]);
+        self.world.run_for(Duration::from_millis(pause));
+    }
+
+    fn take_acknowledgements(&mut self) {
+        let Some(machine) = self.world.run() else { return };
+        let (run, acknowledged) = (machine.report().run, machine.acknowledged_events() as usize);
+        let of_run = self.model.published.iter_mut().filter(|published| published.run == run);
+        of_run.take(acknowledged).for_each(|published| published.is_owed = true);
+    }
+
+    fn disturb(&mut self) {
+        let index = self.world.env.rng.usize(..READERS.len());
+        let (reader, stream) = (READERS[index], "events@sim".parse().expect("a valid name"));
+        let kind = match self.world.env.rng.u8(..18) {
+            0..3 => return self.grant(reader),
+            3 if self.model.has_grant(reader) => {
+                let who = Principal::Member(name(reader));
+                self.world.change(|draft| draft.revoke_grants_of(&who, None)).expect("it has a grant");
+                self.model.revoke(reader, self.policy());
+                self.standards[index] = Standard::Accounted;
+                "revoked reader"
+            }
+            4 => {
+                self.world.change(|draft| draft.rotate(&stream)).expect("the stream");
+                "rotation"
+            }
+            5 => {
+                let options = with_stack(pick(&mut self.world.env.rng, &STACKS[..4]));
+                self.world.change(|draft| draft.set_stream(&stream, &options)).expect("a built-in stack");
+                "stack"
+            }
+            6 | 7 => {
+                self.world.connections[index].is_stalled = true;
+                "frozen member"
+            }
+            8 | 9 => {
+                self.world.connections[index].hang_up();
+                "lost connection"
+            }
+            10 => {
+                self.world.is_cut_off = true;
+                "withheld charter"
+            }
+            11 => {
+                self.take_acknowledgements();
+                self.world.abandon_run();
+                "member crash"
+            }
+            12 | 13 => return self.restart_broker(),
+            14 if self.may_lose => {
+                self.disk_copy = Some(Box::new(self.world.copy_disk()));
+                "copied log"
+            }
+            _ => {
+                self.mend();
+                "mended"
+            }
+        };
+        self.note(kind, reader);
+    }
+
+    fn restart_broker(&mut self) {
+        self.world.stop_broker(Platform::Trusted);
+        self.world.disk.cut_power(&mut self.world.env.rng);
+        self.note("broker crash", ());
+        if let Some(restore) = self.disk_copy.take() {
+            restore();
+            self.standards.fill(Standard::Accounted);
+            self.note("restored log", ());
+        }
+        self.flow();
+        self.world.is_cut_off = false;
+        self.world.start_broker();
+    }
+
+    fn mend(&mut self) {
+        self.world.connections.iter_mut().for_each(|connection| connection.is_stalled = false);
+        self.world.is_cut_off = false;
+        self.world.hand_out_snapshots();
+    }
+}

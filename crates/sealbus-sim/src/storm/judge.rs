@@ -1,0 +1,117 @@
+//! One subscriber's deliveries, held against the promises.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use sealbus_model::RunId;
+use sealbus_proto::subscribe::{Delivery, Notice};
+
+use super::Record;
+use super::model::{Model, Published, Rows};
+
+/// What a subscriber can expect, given what has been done to the system. At every level it gets only what was published,
+/// granted and asked for, once and in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standard {
+    /// All that it is owed, and no notice of loss.
+    Flawless,
+    /// All that it is owed.
+    Complete,
+    /// A notice wherever something is missing.
+    Accounted,
+    /// No more than that: it has no grant any longer, or the authority has forgotten what it knew.
+    Safe,
+}
+
+pub(super) struct Case<'a> {
+    pub(super) member: &'a str,
+    pub(super) filter: &'a Rows,
+    pub(super) deliveries: &'a [Delivery],
+    pub(super) standard: Standard,
+    /// The ids that were published while it was subscribed.
+    pub(super) span: Range<usize>,
+    /// The authority never heard of these runs, so whoever carries them can hide each whole.
+    pub(super) unlisted: &'a BTreeSet<RunId>,
+    /// In a mesh, order holds only within a cell, and a notice may come at any place.
+    pub(super) is_by_cell: bool,
+}
+
+impl Case<'_> {
+    /// Returns the ids that were delivered.
+    pub(super) fn judge(&self, model: &Model, record: &mut Record) -> Result<BTreeSet<usize>, String> {
+        let mut judge = || {
+            let places = self.check_events(model)?;
+            record.missing += self.check_losses(model, &places)?;
+            record.delivered += places.len();
+            Ok(places.into_keys().collect())
+        };
+        judge().map_err(|fault: String| {
+            let notices = self.deliveries.iter().enumerate().filter(|(_, one)| matches!(one, Delivery::Notice(_)));
+            format!("{:?}\n{} ({:?}): {fault}", notices.collect::<Vec<_>>(), self.member, self.standard)
+        })
+    }
+
+    fn sequence(&self, published: &Published) -> (RunId, u8) {
+        (published.run, if self.is_by_cell { published.reading.kv } else { 0 })
+    }
+
+    /// Returns where among the deliveries each id came.
+    fn check_events(&self, model: &Model) -> Result<BTreeMap<usize, usize>, String> {
+        let (mut places, mut last_ids) = (BTreeMap::new(), BTreeMap::new());
+        for (place, delivery) in self.deliveries.iter().enumerate() {
+            match delivery {
+                Delivery::Event(received) => {
+                    let published = model.identify(self.member, self.filter, &received.event)?;
+                    let id = published.reading.id;
+                    if received.run != published.run {
+                        return Err(format!("event {id} came as another run's"));
+                    } else if last_ids.insert(self.sequence(published), id) >= Some(id) {
+                        return Err(format!("event {id} was repeated or out of order"));
+                    }
+                    places.insert(id, place);
+                }
+                Delivery::Notice(notice) if notice.is_loss() && self.standard == Standard::Flawless => {
+                    return Err(format!("a false alarm: {notice}"));
+                }
+                Delivery::Notice(_) => {}
+            }
+        }
+        Ok(places)
+    }
+
+    /// Returns how many events are missing.
+    fn check_losses(&self, model: &Model, places: &BTreeMap<usize, usize>) -> Result<usize, String> {
+        let is_missing = |one: &&Published| {
+            let is_due = one.is_owed && self.standard != Standard::Safe && self.span.contains(&one.reading.id);
+            is_due
+                && !places.contains_key(&one.reading.id)
+                && model.sights(self.member, self.filter, one).iter().all(Option::is_some)
+        };
+        let missing: Vec<&Published> = model.published.iter().filter(is_missing).collect();
+        for lost in &missing {
+            let place = |(id, place): (&usize, &usize)| (model.published[*id].run == lost.run).then_some(*place);
+            let before = places.range(..lost.reading.id).rev().find_map(place);
+            let after = places.range(lost.reading.id..).find_map(place);
+            let between = match self.is_by_cell {
+                true => self.deliveries,
+                false => &self.deliveries[before.unwrap_or(0)..after.unwrap_or(self.deliveries.len())],
+            };
+            let may_be_hidden = before.or(after).is_none() && self.unlisted.contains(&lost.run);
+            if self.standard < Standard::Accounted {
+                return Err(format!("{lost:?} was lost"));
+            } else if !may_be_hidden && !between.iter().any(|delivery| tells_of(delivery, lost.run)) {
+                return Err(format!("{lost:?} was lost with no notice between deliveries {before:?} and {after:?}"));
+            }
+        }
+        Ok(missing.len())
+    }
+}
+
+fn tells_of(delivery: &Delivery, lost: RunId) -> bool {
+    match delivery {
+        Delivery::Notice(Notice::AccessInterrupted { .. }) => true,
+        Delivery::Notice(Notice::Gap { run, .. }) => run.is_none_or(|run| run == lost),
+        Delivery::Notice(Notice::CannotOpen { run, .. } | Notice::PublisherSilent { run, .. }) => *run == lost,
+        _ => false,
+    }
+}

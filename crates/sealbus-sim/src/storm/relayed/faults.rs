@@ -1,0 +1,140 @@
+//! What goes wrong: by accident, and by design.
+
+use std::time::Duration;
+
+use super::{READERS, Standard, Storm};
+use crate::member::HomeCopy;
+use crate::storm::pick;
+use crate::{Attack, Backup};
+
+#[derive(Default)]
+pub(super) struct Copies {
+    home: Option<(&'static str, HomeCopy)>,
+    disk: Option<Box<dyn FnOnce()>>,
+    authority: Option<Backup>,
+}
+
+impl Storm<'_> {
+    /// A fault that must cost nothing.
+    pub(super) fn strike(&mut self) {
+        let (publisher, reader) = (self.any_publisher(), pick(self.world.rng(), &READERS));
+        let (member, coin) = (pick(self.world.rng(), &[publisher, reader]), self.world.rng().bool());
+        let world = &mut self.world;
+        let kind = match world.rng().u8(..20) {
+            0..3 => {
+                world.crash_relay(coin);
+                self.flow();
+                self.world.restart_relay();
+                if coin { "power cut" } else { "relay crash" }
+            }
+            3 => {
+                world.crash_authority();
+                "authority crash"
+            }
+            4 => {
+                let clinic = world.clinic.as_mut().expect("it has members");
+                if coin {
+                    clinic.authority.crash()
+                } else {
+                    clinic.uplink.is_cut_off = true
+                }
+                "peer away"
+            }
+            5 | 6 => {
+                world.restart_member(member);
+                "member crash"
+            }
+            7 => {
+                world.end_run(publisher);
+                world.run_for(Duration::from_millis(300));
+                world.restart_member(publisher);
+                return self.note("new run", publisher);
+            }
+            8 => {
+                world.drop_connections(member);
+                "lost connection"
+            }
+            9 => {
+                world.set_stopped(member, true);
+                "frozen member"
+            }
+            10 => {
+                world.set_cut_off(if coin { "relay" } else { member }, true);
+                "cut off from the authority"
+            }
+            11 => {
+                world.partitioned.insert(member.into());
+                "cut off from the relay"
+            }
+            12 => {
+                world.set_disk_full(true);
+                "full disk"
+            }
+            13 => {
+                let jump = world.rng().i64(-20_000_000_000..20_000_000_000);
+                world.member(member).agent.clock_error += jump;
+                return self.note("clock jump", (member, jump));
+            }
+            14 | 15 => {
+                let Some((member, copy)) = self.copies.home.take() else {
+                    return self.copies.home = Some((member, world.member(member).copy_home()));
+                };
+                world.member(member).restore_home(copy);
+                world.restart_member(member);
+                return self.note("restored home", member);
+            }
+            _ => {
+                self.mend();
+                "mended"
+            }
+        };
+        self.note(kind, (member, coin));
+    }
+
+    /// A fault that may cost events, if this storm is one that has such.
+    pub(super) fn betray(&mut self) {
+        match self.world.rng().u8(..5) {
+            0 | 1 if self.lowers_to(Standard::Accounted) => {
+                let (kind, attack) = match self.world.rng().u8(..9) {
+                    0 => ("relay alters", Attack::Alter),
+                    1 => ("relay replays", Attack::Replay),
+                    2 => ("relay reorders", Attack::Reorder),
+                    3 => ("relay drops", Attack::Drop),
+                    4 => ("relay prunes", Attack::PruneChunks),
+                    5 => ("relay strips", Attack::StripCiphertext),
+                    6 => ("relay withholds the rest", Attack::WithholdTail),
+                    7 => ("relay withholds all", Attack::WithholdAll),
+                    _ => ("relay forges", Attack::Forge(self.world.forger("ada", "ada"))),
+                };
+                self.world.turn_relay_hostile(attack);
+                self.note(kind, ());
+            }
+            2 | 3 if self.copies.disk.is_none() => self.copies.disk = Some(Box::new(self.world.relay.disk.copy())),
+            2 | 3 if self.lowers_to(Standard::Accounted) => {
+                self.world.crash_relay(false);
+                self.copies.disk.take().into_iter().for_each(|restore| restore());
+                self.world.restart_relay();
+                self.note("restored log", ());
+            }
+            4 if self.copies.authority.is_none() => self.copies.authority = Some(self.world.back_up_authority()),
+            4 if self.lowers_to(Standard::Safe) => {
+                self.copies.authority.take().into_iter().for_each(|backup| self.world.restore_authority(backup));
+                self.note("restored authority", ());
+            }
+            _ => {}
+        }
+    }
+
+    /// A relay that has begun to lie goes on.
+    pub(super) fn mend(&mut self) {
+        let world = &mut self.world;
+        let clinic = world.clinic.as_mut().expect("it has members");
+        (clinic.uplink.is_cut_off, world.relay.agent.is_cut_off) = (false, false);
+        for authority in [&mut world.authority, &mut clinic.authority].into_iter().filter(|one| one.is_down()) {
+            authority.restart(&mut world.env);
+        }
+        world.members.values_mut().for_each(|member| (member.is_stopped, member.agent.is_cut_off) = (false, false));
+        world.partitioned.clear();
+        world.set_disk_full(false);
+    }
+}

@@ -1,0 +1,47 @@
+//! The whole system under every kind of fault at once.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use sealbus_sim::storm::{self, Record};
+
+use super::seeds;
+
+#[test]
+fn the_promises_hold_in_every_storm() {
+    if let Ok(seed) = std::env::var("SEALBUS_SEED") {
+        return storm::run(seed.parse().unwrap()).map(drop).unwrap_or_else(|story| panic!("{story}"));
+    }
+    let (seeds, outcomes) = (Mutex::new(seeds(40)), Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                let own: Vec<_> = std::iter::from_fn(next).map(|seed| (seed, storm::run(seed))).collect();
+                outcomes.lock().unwrap().extend(own);
+            });
+        }
+    });
+    let (mut all, mut failures) = (Record::default(), BTreeSet::new());
+    for (seed, outcome) in outcomes.into_inner().unwrap() {
+        match outcome {
+            Ok(record) => {
+                (all.delivered, all.missing) = (all.delivered + record.delivered, all.missing + record.missing);
+                all.kinds.extend(record.kinds);
+            }
+            Err(story) => _ = failures.insert(format!("SEALBUS_SEED={seed}: {}", story.lines().last().unwrap())),
+        }
+    }
+    assert!(failures.is_empty(), "{} storms failed:\n{}", failures.len(), Vec::from_iter(failures).join("\n"));
+    println!("{} events were delivered and {} reported missing, under {:?}", all.delivered, all.missing, all.kinds);
+    let kinds = ["relay mode", "broker mode", "mesh mode", "power cut", "full disk", "restored log", "relay forges"];
+    assert!(all.delivered > all.missing && all.missing > 0 && kinds.iter().all(|kind| all.kinds.contains(kind)));
+}
+
+#[test]
+fn one_seed_gives_one_storm() {
+    for seed in [1, 10] {
+        assert_eq!(storm::run(seed), storm::run(seed));
+        assert_ne!(storm::run(seed), storm::run(seed + 1));
+    }
+}

@@ -1,0 +1,138 @@
+//! What the targets share: a small domain with fixed keys, so that inputs get past decoding to what acts on them.
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use sealbus_crypto::mesh::{Master, Parameters};
+use sealbus_crypto::{Entropy, Secret, SigningKeys};
+use sealbus_model::{FixedBytes, NodeId, Rate, StreamId, Time};
+use sealbus_proto::authority::State;
+use sealbus_proto::relay::{Requester, StreamRelay};
+use sealbus_proto::subscribe::{Delivery, Order, Polled, Position, Selection, Subscribing};
+use sealbus_proto::wire::data::{Down, Start};
+use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_sim::{MemoryDisk, samples};
+
+pub struct Fixture {
+    pub state: State,
+    pub now: Time,
+    pub stream: StreamId,
+    pub reader: Snapshot,
+    pub publisher_keys: SigningKeys,
+    pub batches: Vec<Bytes>,
+    relay: Snapshot,
+}
+
+pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
+    let world = samples::world();
+    let (state, now, reader) = (world.state().clone(), world.now(), world.snapshot("reader").clone());
+    Fixture {
+        relay: state.snapshot(state.relays().next().unwrap().id, now).unwrap(),
+        stream: reader.holdings.streams[0].stream.id,
+        publisher_keys: world.forger("reader", "meter").signing,
+        batches: world.relayed().iter().map(|batch| batch.encoded().clone()).collect(),
+        state,
+        now,
+        reader,
+    }
+});
+
+pub static MESH: LazyLock<(Master, Parameters)> = LazyLock::new(|| {
+    let master = Master::from_seed(&Secret::generate(&mut Counting(0)));
+    let parameters = master.publish().decode().unwrap();
+    (master, parameters)
+});
+
+/// So that an input does the same each time.
+pub struct Counting(pub u64);
+
+impl Entropy for Counting {
+    fn fill(&mut self, bytes: &mut [u8]) {
+        for part in bytes.chunks_mut(8) {
+            self.0 += 1;
+            part.copy_from_slice(&self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes()[..part.len()]);
+        }
+    }
+}
+
+/// What parts the pieces of an input.
+pub const SEPARATOR: &[u8; 4] = b"\n--\n";
+
+pub fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let end = input.windows(SEPARATOR.len()).position(|window| window == SEPARATOR).unwrap_or(input.len());
+        let piece = (!input.is_empty()).then_some(&input[..end]);
+        input = input.get(end + SEPARATOR.len()..).unwrap_or_default();
+        piece
+    })
+    .take(16)
+}
+
+/// A stored record with its checksum, which a fuzzer would never get right.
+pub fn checksummed(bytes: &[u8]) -> Vec<u8> {
+    [bytes, &crc32fast::hash(bytes).to_be_bytes()].concat()
+}
+
+impl Fixture {
+    pub fn node(&self, name: &str) -> NodeId {
+        self.state.node_named(&format!("{name}@sim").parse().unwrap()).unwrap().id
+    }
+
+    pub fn relay(&self, disk: MemoryDisk) -> Option<StreamRelay<MemoryDisk>> {
+        StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.holdings.carried[0], self.now).ok()
+    }
+
+    /// Panics if the relay would go on for ever.
+    pub fn serve(&self, relay: &mut StreamRelay<MemoryDisk>, asker: NodeId, start: Start) {
+        let _ = relay.check_requester(&mut Requester::new(asker, &start), self.now);
+        let Ok((mut cursor, _)) = relay.accept_subscriber(asker, start, self.now) else { return };
+        let mut turns = 0..10_000;
+        while let Ok(Some(reading)) = relay.poll_reading(&mut cursor, self.now) {
+            turns.next().expect("the cursor never reached the end");
+            let _ = cursor.advance(reading);
+        }
+    }
+
+    /// Returns how many events came of the frames.
+    pub fn read(
+        &self,
+        snapshot: &Snapshot,
+        position: Position,
+        rate: Option<Rate>,
+        frames: Vec<Down>,
+    ) -> Option<usize> {
+        let (home, selection) = ("sim".parse().unwrap(), Selection { rate, ..Selection::default() });
+        let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
+        machine.set_routes(&snapshot.stream(self.stream)?.plans.first()?.routes);
+        let Order::Open { lane, .. } = machine.poll_order()? else { return None };
+        let mut events = 0;
+        let mut drain = |machine: &mut Subscribing| {
+            while let Polled::Delivery(delivery) = machine.poll() {
+                match delivery {
+                    Delivery::Event(_) => events += 1,
+                    Delivery::Notice(notice) => drop(notice.to_string()),
+                }
+            }
+        };
+        for frame in frames {
+            if machine.accepts(lane) {
+                machine.handle(lane, frame, self.now);
+            }
+            drain(&mut machine);
+            machine.has_new_question();
+            machine.update(snapshot, true);
+            drain(&mut machine);
+        }
+        machine.handle_end(self.now + std::time::Duration::from_secs(60));
+        drain(&mut machine);
+        Some(events)
+    }
+
+    pub fn real_frames(&self) -> Vec<Down> {
+        self.batches.iter().cloned().map(frame_of).collect()
+    }
+}
+
+pub fn frame_of(batch: Bytes) -> Down {
+    Down::Batch { resume: 0, end: 0, batch }
+}

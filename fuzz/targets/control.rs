@@ -1,0 +1,82 @@
+//! Every control message, decoded and then given to the machine that would receive it.
+
+#![no_main]
+
+use bytes::Bytes;
+use sealbus_crypto::batch::Batch;
+use sealbus_fuzz::{Counting, FIXTURE, Fixture};
+use sealbus_model::{NodeId, RunId};
+use sealbus_proto::authority::{Dispatch, Draft};
+use sealbus_proto::broker::Following;
+use sealbus_proto::broker::cells::{self, Inbox};
+use sealbus_proto::publish::{Equipment, Publishing};
+use sealbus_proto::subscribe::Position;
+use sealbus_proto::wire;
+use sealbus_proto::wire::broker::ToSubscriber;
+use sealbus_proto::wire::data::{Down, Intent, Request};
+use sealbus_proto::wire::management::{FromAuthority, ToAuthority};
+use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_sim::samples::{self, CODECS};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let (fixture, bytes) = (&*FIXTURE, Bytes::copy_from_slice(input));
+    for (name, codec) in CODECS {
+        if let Some((_, encoded)) = codec(bytes.clone()) {
+            assert!(codec(encoded.into()).is_some(), "{name} cannot read what it wrote");
+        }
+    }
+    if let Ok(message) = wire::decode::<ToAuthority>(input) {
+        ["meter", "relay", "clinic"]
+            .iter()
+            .for_each(|node| tell_authority(fixture, fixture.node(node), message.clone()));
+    }
+    if let Ok(FromAuthority::Snapshot { snapshot, .. }) = wire::decode(input) {
+        fixture.read(&snapshot, Position::from_start(), None, fixture.real_frames());
+        publish(fixture, &snapshot);
+    }
+    if let Ok(Request::Stream { intent: Intent::Subscribe(start), .. }) = wire::decode(input) {
+        let mut relay = fixture.relay(Default::default()).unwrap();
+        let mut ingress = relay.accept_publisher(fixture.node("meter"), fixture.now).unwrap();
+        for batch in &fixture.batches {
+            relay.ingest(&mut ingress, Batch::decode(batch.clone()).unwrap(), fixture.now).unwrap();
+        }
+        fixture.serve(&mut relay, fixture.node("reader"), start);
+    }
+    if let Ok(frame) = Down::decode(bytes.clone()) {
+        let _ = Inbox::new(1 << 20).handle(frame.clone());
+        fixture.read(&fixture.reader, Position::from_start(), None, vec![frame]);
+    }
+    if let Ok(message) = ToSubscriber::decode(bytes.clone()) {
+        let home = "sim".parse().unwrap();
+        let _ = Following::new(Position::from_start()).handle(message, &home, &home);
+    }
+    let _ = cells::decode_opening(bytes);
+});
+
+fn tell_authority(fixture: &Fixture, node: NodeId, message: ToAuthority) {
+    let (mut dispatch, mut entropy) = (Dispatch::default(), Counting(0));
+    dispatch.open(1, node, 0, fixture.now);
+    dispatch.handle(1, message);
+    let mut draft = Draft::new(&fixture.state, fixture.now, &mut entropy);
+    dispatch.take_observations(&fixture.state, fixture.now).iter().for_each(|one| draft.observe(one));
+    let Some(commit) = draft.finish() else { return };
+    dispatch.poll(&commit.state, fixture.now);
+    for node in ["reader", "relay"] {
+        let snapshot = wire::encode(&commit.state.snapshot(fixture.node(node), fixture.now).unwrap());
+        wire::decode::<Snapshot>(&snapshot).expect("no node can spoil another's snapshot");
+    }
+}
+
+/// Another domain's authority writes the rights of its streams.
+fn publish(fixture: &Fixture, snapshot: &Snapshot) {
+    let views = snapshot.stream(fixture.stream).and_then(|access| access.publish.as_ref()).map(|rights| &rights.views);
+    if views.is_none_or(|views| views.is_empty() || !views.is_sorted_by(|one, next| one.id < next.id)) {
+        return;
+    }
+    let (signer, equipment) = (fixture.node("meter"), Equipment::new(fixture.publisher_keys.clone(), None));
+    let run = RunId::from_bytes([1; _]);
+    if let Ok(mut machine) = Publishing::begin(signer, equipment, run, fixture.stream, snapshot, fixture.now) {
+        let _ = machine.publish(samples::event(2), fixture.now);
+        machine.end(fixture.now);
+    }
+}

@@ -1,0 +1,31 @@
+//! CSV and JSON in any encoding, with times in any spelling. The first byte chooses the options.
+
+#![no_main]
+
+use std::io::Cursor;
+
+use sealbus_formats::{Decimal, EventReader, EventWriter, InputFormat, OutputFormat, ReadOptions, TimeFormat};
+use sealbus_model::{ContentType, Event};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    use TimeFormat::{DayFirst, MonthFirst, Spreadsheet, Unix, YearFirst};
+
+    let Some((choice, file)) = input.split_first().map(|(choice, file)| (usize::from(*choice), file)) else { return };
+    let options = ReadOptions {
+        format: [InputFormat::Csv, InputFormat::JsonLines, InputFormat::Lines].get(choice % 4).copied(),
+        time_field: (choice & 4 > 0).then(|| "t".into()),
+        decimal: [Decimal::Point, Decimal::Comma].get(choice >> 3 & 3).copied(),
+        time_format: [DayFirst, MonthFirst, YearFirst, Unix, Spreadsheet].get(choice >> 5).copied(),
+        ..ReadOptions::default()
+    };
+    let Ok(reader) = EventReader::new(Cursor::new(file.to_vec()), options) else { return };
+    let mut writers = [OutputFormat::Csv, OutputFormat::JsonLines].map(EventWriter::new);
+    for (count, item) in reader.enumerate() {
+        assert!(count <= file.len(), "the reader never ends");
+        let Ok(event) = item.inspect_err(|error| drop(error.to_string())) else { continue };
+        if event.content_type() == ContentType::Json {
+            Event::json(event.content().to_vec()).expect("it made an event that subscribers would refuse");
+        }
+        writers.iter_mut().for_each(|writer| _ = writer.write(&mut Vec::new(), &event, None));
+    }
+});
