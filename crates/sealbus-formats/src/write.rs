@@ -89,7 +89,8 @@ impl EventWriter {
             None => String::new(),
             Some((value, _)) if value.text() == "null" => String::new(),
             Some((_, Json::Text(text))) => text_cell(&text),
-            Some((value, _)) => quoted(value.text().into()),
+            Some((value, _)) if value.text().starts_with('-') => value.text().into(),
+            Some((value, _)) => text_cell(value.text()),
         });
         write_cells(out, cells);
         Ok(())
@@ -103,13 +104,14 @@ fn write_cells(out: &mut Vec<u8>, cells: impl Iterator<Item = String>) {
     out.push(b'\n');
 }
 
-/// A spreadsheet runs a cell that begins like a formula, quoted or not, unless an apostrophe comes first.
+/// A spreadsheet runs a cell that begins like a formula, quoted or not, unless an apostrophe comes first. One that
+/// splits at semicolons or tabs pays no heed to these quotes, so for it a cell may begin in the middle of one.
 fn text_cell(text: &str) -> String {
-    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    quoted(if is_formula { format!("'{text}") } else { text.into() })
+    let is_formula = |part: &str| part.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+    let parts = text.split_inclusive([';', '\t', '\r', '\n']);
+    quoted(parts.flat_map(|part| [if is_formula(part) { "'" } else { "" }, part]).collect())
 }
 
-/// Semicolons and tabs too, since a spreadsheet may be set to split at those.
 fn quoted(cell: String) -> String {
     match cell.contains([',', ';', '\t', '"', '\r', '\n']) || cell.trim() != cell {
         true => format!("\"{}\"", cell.replace('"', "\"\"")),

@@ -18,7 +18,7 @@ pub(crate) struct Bench {
     /// Events a second while latency is measured, up to 100000
     #[arg(long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub(crate) rate: u32,
-    /// How long each of the two measurements lasts, up to 1m
+    /// How long each of the two measurements lasts, from 1s to 1m
     #[arg(long, default_value = "3s", value_name = "TIME", value_parser = values::at_least::<1>)]
     pub(crate) time: Duration,
     #[command(flatten)]

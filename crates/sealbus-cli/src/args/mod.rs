@@ -156,7 +156,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         json: Json,
     },
-    /// Measure a stream's latency and throughput, from this member through its relay and back
+    /// Measure a stream's latency and throughput, from this member through the deployment and back
     #[command(after_help = "Example:\n  sealbus stream add bench --retain 0 --overflow block\n  sealbus bench")]
     Bench(Bench),
     /// Show what a relay sees of a stream

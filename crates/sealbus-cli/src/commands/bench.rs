@@ -22,6 +22,8 @@ use crate::stop::Stop;
 const NAME_PREFIX: &str = "bench";
 const MIN_EVENT_BYTES: u64 = 16;
 const LONGEST_TIME: Duration = Duration::from_secs(60);
+/// The share of the asked rate below which latency means little.
+const KEEPING_UP: f64 = 0.9;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The publisher stays this close to the subscriber, so that a stream with no log does not overflow.
 const WINDOW_STEPS: usize = 8;
@@ -36,19 +38,26 @@ pub(super) async fn run(home: &Home, flags: Bench) -> Result<(), Failure> {
             Failure::new(Exit::BadInput, cause).help("add a stream like it, with a name that begins with `bench`")
         );
     }
-    if !(MIN_EVENT_BYTES..=MAX_EVENT_BYTES as u64).contains(&flags.size) || flags.time > LONGEST_TIME {
-        return Err(Failure::new(Exit::BadInput, "--size is from 16 bytes to 1MiB, and --time at most 1m"));
+    if !(MIN_EVENT_BYTES..=MAX_EVENT_BYTES as u64).contains(&flags.size) {
+        return Err(Failure::new(Exit::BadInput, "--size is from 16 bytes to 1MiB"));
+    } else if flags.time > LONGEST_TIME {
+        return Err(Failure::new(Exit::BadInput, "--time is from 1s to 1m"));
     }
     let (client, mut stop) = (Client::open(home.path()).await?, Stop::listen()?);
-    let mut delays = measure(&client, &flags, Some(flags.rate), &mut stop).await?.delays;
+    let Measured { mut delays, elapsed, .. } = measure(&client, &flags, Some(flags.rate), &mut stop).await?;
+    let reached = (delays.len() as f64 / elapsed.as_secs_f64()).round();
+    if reached < f64::from(flags.rate) * KEEPING_UP {
+        say!("warning: only {reached} events a second passed, so the latency is mostly time in a queue; lower --rate");
+    }
     let Measured { events, elapsed, .. } = measure(&client, &flags, None, &mut stop).await?;
     delays.sort_unstable();
     let [median, p99, worst] =
         [50, 99, 100].map(|percent| delays[(delays.len() - 1) * percent / 100].as_micros() as u64);
     let per_second = (events as f64 / elapsed.as_secs_f64()).round();
     let text = format!(
-        "latency at {} events a second: median {median} µs, 99th percentile {p99} µs, worst {worst} µs\n\
+        "latency of {} events, at {} a second: median {median} µs, 99th percentile {p99} µs, worst {worst} µs\n\
          throughput: {per_second} events a second, {:.1} MB a second\n",
+        delays.len(),
         flags.rate,
         per_second * flags.size as f64 / 1e6,
     );
@@ -57,6 +66,7 @@ pub(super) async fn run(home: &Home, flags: Bench) -> Result<(), Failure> {
         "latency": { "rate": flags.rate, "events": delays.len(), "median_us": median, "p99_us": p99, "worst_us": worst },
         "throughput": { "events": events, "seconds": elapsed.as_secs_f64(), "events_per_second": per_second as u64 },
     });
+    say!("if the stream has a log, these events stay in it until they expire");
     report::print(flags.json.json, &json, &text)
 }
 

@@ -140,7 +140,7 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
     let history_from = created_at.filter(|_| made.history);
     if let Some(time) = history_from {
         say!(
-            "history reaches back to {}, when this view was created or left pairwise-mac; nothing earlier can be given",
+            "history reaches back to {}, since when this view has been sealed and signed; nothing earlier can be given",
             when(time)
         );
     }

@@ -15,6 +15,8 @@ fn bench_reports_what_really_passed_and_keeps_off_other_streams() {
     assert_eq!(count("latency") + count("throughput"), stored);
     assert!(report["latency"]["median_us"].as_u64() <= report["latency"]["worst_us"].as_u64());
     assert_eq!(domain.history("bob"), "");
+    domain.admin("stream set bench --bandwidth 1MB/s");
+    domain.admin("bench --time 1s --rate 100000 --size 64KiB").says("lower --rate");
 }
 
 #[test]

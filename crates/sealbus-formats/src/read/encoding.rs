@@ -18,9 +18,9 @@ impl FromStr for Encoding {
     type Err = &'static str;
 
     fn from_str(label: &str) -> Result<Self, Self::Err> {
-        encoding_rs::Encoding::for_label_no_replacement(label.as_bytes())
-            .map(Self)
-            .ok_or("not an encoding; name one such as utf-8, utf-16le, windows-1250, latin1 or shift_jis")
+        encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()).map(Self).ok_or(
+            "not an encoding that is supported; name one such as utf-8, utf-16le, windows-1250, latin1 or shift_jis",
+        )
     }
 }
 

@@ -324,7 +324,9 @@ fn guess(first_line: &[u8]) -> Result<InputFormat, ReadError> {
     match first_line {
         [] | [b'{', ..] => Ok(InputFormat::JsonLines),
         [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b']'] | [b'{', ..]) => Ok(InputFormat::JsonLines),
-        _ if !is_text => Err(ReadError::Unusable("the input is not text, so its format must be named".into())),
+        _ if !is_text => {
+            Err(ReadError::Unusable("the input is not text in UTF-8 or UTF-16; save a spreadsheet as CSV".into()))
+        }
         _ if csv::looks_like_header(first_line) => Ok(InputFormat::Csv),
         _ => Ok(InputFormat::Lines),
     }

@@ -121,6 +121,7 @@ impl Times {
                 _ => return Err("followed by a word that is not understood; write a zone as UTC or as +01:00".into()),
             }
         }
+        let offset = if offset.len() == 2 { format!("{}0{}", &offset[..1], &offset[1..]) } else { offset.into() };
         format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?).parse().map_err(describe)
     }
 
@@ -156,7 +157,14 @@ impl Times {
         };
         // As POSIX reads a year of two digits.
         let year = if written_year.len() != 2 { year } else { year + if year < 69 { 2000 } else { 1900 } };
-        Ok(format!("{year:04}-{month:02}-{day:02}"))
+        let date = format!("{year:04}-{month:02}-{day:02}");
+        match date.parse::<Time>() {
+            Err(TimeError::NotATime) if month > 12 && day <= 12 && order != YearFirst => {
+                Err("a date with its day and month the other way round than earlier ones, or --time-format, say".into())
+            }
+            Err(TimeError::NotATime) => Err("a day that does not exist".into()),
+            _ => Ok(date),
+        }
     }
 }
 

@@ -121,7 +121,10 @@ fn csv_output_refuses_to_drop_a_field() {
 #[test]
 fn csv_output_has_no_formulas() {
     let event = Event::json(r#"{"=a":"=1+1","b":" @x","c":"x;=1","d":-1.5,"e":"-2+3","f":"\t+1"}"#).unwrap();
-    assert_eq!(written(OutputFormat::Csv, &[event], None), "'=a,b,c,d,e,f\n'=1+1,' @x,\"x;=1\",-1.5,'-2+3,\"'\t+1\"\n");
+    assert_eq!(
+        written(OutputFormat::Csv, &[event], None),
+        "'=a,b,c,d,e,f\n'=1+1,' @x,\"x;'=1\",-1.5,'-2+3,\"\t'+1\"\n"
+    );
 }
 
 #[test]

@@ -66,6 +66,8 @@ fn one_table_reads_the_same_however_it_was_saved() {
         TABLE.replace("\nb", "\nsite,temp,note\nb"),
         format!("sep=;\n{}", TABLE.replace(',', ";")),
         format!("Report\n{TABLE}"),
+        format!("Report\n{}", TABLE.replace(',', ";").replace('.', ",")),
+        format!("Report\n\n{}", TABLE.replace(',', "\t")),
         format!("\nWeather report\nAll sites\n\n{TABLE}"),
         format!("Weather report,,\n,,\n{TABLE}"),
         format!("Weather, by site\n\n{}", TABLE.replace(',', ";")),
@@ -142,6 +144,9 @@ fn every_guess_is_told_once_with_the_option_that_overrides_it() {
     for (text, option) in [
         (&b"Report\na,b\n1,2\n"[..], "--header-line"),
         (b"1,2\n3,4\n", "--header-line"),
+        (b"Report, March\n\na,b\nx,y\n", "--header-line"),
+        (b"Name, first;b\nLee, Al;1\n", "split at ';'"),
+        (b"a, C;b, hPa\n1;2\n", "--delimiter"),
         (b"a,b\n1.5,x\n(2.5),y\n3-,z\n", "both numbers and text"),
         (b"a,b\n\xfc,1\n\xe9,2\n", "--encoding"),
         (b"a;b\n1,5;x\n2,5;y\n", "--decimal point"),
@@ -217,6 +222,8 @@ fn a_doubtful_time_names_the_option_that_settles_it() {
     }
     let learnt = times(&["31/01/2020", "01/02/2020", "02/13/2020"], None).0;
     assert!(learnt[1] == "2020-02-01T00:00:00Z" && learnt[2].starts_with("line 4"));
+    assert!(learnt[2].contains("the other way round") && times(&["2024-02-30"], None).0[0].contains("does not exist"));
+    assert_eq!(times(&["2024-01-05 10:00 GMT+2"], None).0, ["2024-01-05T08:00:00Z"]);
     assert!(times(&["45322"], None).1.contains("--time-format excel"));
 }
 

@@ -46,7 +46,8 @@ impl Draft<'_> {
         let has_history = |grant: &Grant| grant.history && grant.stream == stream.name;
         require(
             !self.state.grants(self.now).any(has_history),
-            "under pairwise-mac a new reader cannot verify earlier events, so no grant on the stream can have --history",
+            "under pairwise-mac a new reader cannot verify earlier events, so no grant on the stream can have --history; \
+             `sealbus grants` shows any that has, and --replace gives it again without",
         )?;
         // Another domain can take the count past the limit. That must not stop steps which add no reader.
         let earlier = self.before.stream(stream.id).filter(|earlier| earlier.settings.stack.is_pairwise());

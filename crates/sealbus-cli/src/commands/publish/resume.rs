@@ -153,5 +153,5 @@ impl Tracker {
 
 fn changed(source: &str) -> Failure {
     Failure::new(Exit::BadInput, format!("{source} no longer begins with the events that were published from it"))
-        .help("restore it, or leave out --resume to publish it from the start")
+        .help("restore it, and give the same options for reading it; or leave out --resume to publish it all again")
 }

@@ -7,7 +7,8 @@ use super::{cells, row};
 use crate::read::lines::TextLines;
 use crate::read::{Input, ReadOptions};
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
+/// A tie goes to the later.
+const DELIMITERS: [u8; 4] = *b"|,;\t";
 /// How far the header is looked for.
 const MAX_LINES: usize = 20;
 
@@ -27,8 +28,16 @@ struct Shape {
     follows_blank: bool,
 }
 
-/// Skips to the header. Returns its delimiter, and whether lines with text were passed over by a guess.
-pub(super) fn find(lines: &mut TextLines, input: &mut Input, options: &ReadOptions) -> io::Result<(u8, bool)> {
+pub(super) struct Found {
+    pub(super) delimiter: u8,
+    /// The header has another delimiter in it too.
+    pub(super) has_rival: bool,
+    /// Why it may be the wrong line.
+    pub(super) doubt: Option<&'static str>,
+}
+
+/// Skips to the header.
+pub(super) fn find(lines: &mut TextLines, input: &mut Input, options: &ReadOptions) -> io::Result<Found> {
     let (mut line, mut first_number) = (Vec::new(), lines.number());
     let is_above = |number| options.header_line.is_some_and(|header| number < header);
     while lines.append(input, &mut line)? && (is_above(first_number) || line.trim_ascii().is_empty()) {
@@ -36,13 +45,17 @@ pub(super) fn find(lines: &mut TextLines, input: &mut Input, options: &ReadOptio
         first_number = lines.number();
     }
     let (mut read, mut shapes) = (vec![line], Vec::new());
+    let mut may_be_title = false;
     let header = loop {
         let (index, line) = (read.len() - 1, &read[read.len() - 1]);
         let Some(shape) = Shape::of(line, index, delimiter_of(line, options), shapes.last()) else { break None };
         if shape.filled > 0 {
-            let fits =
-                |last: &&Shape| Shape::of(line, index, last.delimiter, None).is_some_and(|it| it.width == last.width);
+            let fits = |last: &&Shape| match last.width {
+                1 => shape.width == 1,
+                width => Shape::of(line, index, last.delimiter, None).is_some_and(|it| it.width == width),
+            };
             if let Some(last) = shapes.last().filter(fits).filter(|last| last.can_head(&shapes[..shapes.len() - 1])) {
+                may_be_title = shape.follows_blank && !shape.has_number;
                 break Some(last.index);
             }
             if !shapes.is_empty() && shape.has_number && !shape.is_remark && !shape.follows_blank {
@@ -59,7 +72,12 @@ pub(super) fn find(lines: &mut TextLines, input: &mut Input, options: &ReadOptio
     let first = shapes.first().map_or(0, |shape| shape.index);
     let header = header.unwrap_or(first);
     lines.give_back(input, &join(&read[header..]), first_number + header as u64);
-    Ok((delimiter_of(&read[header], options), header > first))
+    let doubt = match header > first {
+        true => Some("and the lines above it are skipped as a title"),
+        false => may_be_title.then_some("but an empty line follows it, as one would a title"),
+    };
+    let has_rival = options.delimiter.is_none() && scores(&read[header]).iter().filter(|score| **score > 0).count() > 1;
+    Ok(Found { delimiter: delimiter_of(&read[header], options), has_rival, doubt })
 }
 
 /// Reading took the line feeds that followed carriage returns. They come back, but for the last line's, which is unread.
@@ -115,12 +133,22 @@ pub(in crate::read) fn looks_like_header(line: &[u8]) -> bool {
         })
 }
 
-/// Unless one is named: the commonest outside quotes, and the comma if there is a tie.
 fn delimiter_of(line: &[u8], options: &ReadOptions) -> u8 {
-    let unquoted = || line.split(|byte| *byte == b'"').step_by(2).flatten();
-    let count = |delimiter: &u8| unquoted().filter(|byte| *byte == delimiter).count();
     let preferred = (options.prefers_tabs && line.contains(&b'\t')).then_some(b'\t');
-    options.delimiter.or(preferred).or_else(|| DELIMITERS.into_iter().rev().max_by_key(count)).unwrap_or(b',')
+    let best = DELIMITERS.into_iter().zip(scores(line)).filter(|(_, score)| *score > 0).max_by_key(|(_, score)| *score);
+    options.delimiter.or(preferred).or(best.map(|(delimiter, _)| delimiter)).unwrap_or(b',')
+}
+
+/// How often each delimiter comes outside quotes. Semicolons and tabs get one more, since each cell between them may
+/// well have a comma. A tab after a comma or a semicolon is only padding.
+fn scores(line: &[u8]) -> [usize; DELIMITERS.len()] {
+    let unquoted = || line.split(|byte| *byte == b'"').step_by(2);
+    DELIMITERS.map(|delimiter| {
+        let pairs = unquoted().flat_map(|part| [&0].into_iter().chain(part).zip(part));
+        let count =
+            pairs.filter(|(last, next)| **next == delimiter && (delimiter != b'\t' || !b",;".contains(last))).count();
+        count + usize::from(count > 0 && b";\t".contains(&delimiter))
+    })
 }
 
 /// A name that comes again gets `_2`, `_3` and so on, since an event cannot have two fields of one name.

@@ -38,14 +38,14 @@ struct Column {
     notation: Notation,
     /// Whether it has had a number, and whether text.
     kinds: [bool; 2],
-    is_warned_of: bool,
+    warned_of: Vec<&'static str>,
 }
 
 impl CsvRecords {
     /// Reads as far as the header.
     pub(super) fn begin(input: &mut Input, options: &ReadOptions) -> Result<Self, ReadError> {
         let mut lines = TextLines::default();
-        let (delimiter, has_title) = header::find(&mut lines, input, options)?;
+        let header::Found { delimiter, has_rival, doubt } = header::find(&mut lines, input, options)?;
         let (header_text, columns, least_cells, cells, json, has_repeated_header, warnings) = Default::default();
         let mut csv =
             Self { lines, delimiter, header_text, columns, least_cells, cells, json, has_repeated_header, warnings };
@@ -71,17 +71,24 @@ impl CsvRecords {
             json::write_string(&mut prefix, &name);
             prefix.push(b':');
             let (is_unnamed, notation) = (written.is_empty(), Notation::new(options.decimal, delimiter));
-            csv.columns.push(Column { name, prefix, is_unnamed, notation, kinds: [false; 2], is_warned_of: false });
+            csv.columns.push(Column { name, prefix, is_unnamed, notation, kinds: [false; 2], warned_of: Vec::new() });
         }
         csv.least_cells = csv.columns.iter().rposition(|column| !column.is_unnamed).map_or(1, |last| last + 1);
         let doubt = match csv.columns.iter().filter(|column| column.is_unnamed).count() {
             _ if options.header_line.is_some() => None,
-            _ if has_title => Some("and the lines above it are skipped as a title"),
+            _ if doubt.is_some() => doubt,
             _ if names.iter().any(|name| cells::is_number(name)) => Some("but it has numbers, as a row of data would"),
             unnamed => (2 * unnamed > names.len()).then_some("but most of its cells are empty"),
         };
-        let warning = |doubt| format!("line {line} is taken as the header, {doubt}; --header-line overrides that");
+        let warning =
+            |doubt| format!("line {line} is taken as the header, {doubt}; name another with --header-line, or add one");
         csv.warnings.extend(doubt.map(warning));
+        if has_rival {
+            let chosen = char::from(delimiter);
+            csv.warnings.push(format!(
+                "the header is split at {chosen:?}, but has another delimiter too; --delimiter overrides that"
+            ));
+        }
         csv.header_text = text;
         Ok(csv)
     }
@@ -98,7 +105,9 @@ impl CsvRecords {
         if names.is_empty() || names.iter().any(is_named) {
             return Ok(());
         }
-        Err(ReadError::Unusable(format!("there is no column {name:?} to take times from; the columns are {names:?}")))
+        Err(ReadError::Unusable(format!(
+            "there is no column {name:?} to take times from; the columns are {names:?}, unless --header-line names another line"
+        )))
     }
 
     /// Reads the next row that has anything in it, if there is one.
@@ -152,9 +161,10 @@ impl CsvRecords {
                 Some(b'"') => column.kinds[1] = true,
                 _ => {}
             }
-            if let Some(doubt) = doubt.or((column.kinds == [true; 2]).then_some(MIXED))
-                && !std::mem::replace(&mut column.is_warned_of, true)
+            if let Some(doubt) = doubt.or((column.kinds == [true; 2] && column.warned_of.is_empty()).then_some(MIXED))
+                && !column.warned_of.contains(&doubt)
             {
+                column.warned_of.push(doubt);
                 self.warnings.push(format!("column {:?} {doubt}", column.name));
             }
         }
