@@ -26,8 +26,9 @@ pub struct Fixture {
 pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let world = samples::world();
     let (state, now, reader) = (world.state().clone(), world.now(), world.snapshot("reader").clone());
+    let relay = state.snapshot(state.relays().next().unwrap().id, now).unwrap();
     Fixture {
-        relay: state.snapshot(state.relays().next().unwrap().id, now).unwrap(),
+        relay,
         stream: reader.holdings.streams[0].stream.id,
         publisher_keys: world.forger("reader", "meter").signing,
         batches: world.relayed().iter().map(|batch| batch.encoded().clone()).collect(),

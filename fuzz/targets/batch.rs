@@ -33,7 +33,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let signers = authenticators.signers(&fixture.publisher_keys, fixture.stream).unwrap();
     let sign = |batch: &Batch| Batch::sign(*batch.header(), batch.chunks().cloned().collect(), &signers).ok();
     let signed: Vec<Bytes> = batches.iter().filter(|batch| batch.is_whole()).filter_map(sign).collect();
-    let rate = (input.len() % 2 == 0).then(|| "3".parse().unwrap());
+    let rate = input.len().is_multiple_of(2).then(|| "3".parse().unwrap());
     fixture.read(&fixture.reader, Position::from_start(), rate, signed.into_iter().map(frame_of).collect());
 
     let mut relay = fixture.relay(Default::default()).unwrap();

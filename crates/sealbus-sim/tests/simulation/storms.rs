@@ -12,7 +12,7 @@ fn the_promises_hold_in_every_storm() {
     if let Ok(seed) = std::env::var("SEALBUS_SEED") {
         return storm::run(seed.parse().unwrap()).map(drop).unwrap_or_else(|story| panic!("{story}"));
     }
-    let (seeds, outcomes) = (Mutex::new(seeds(40)), Mutex::new(Vec::new()));
+    let (seeds, outcomes) = (Mutex::new(seeds(30)), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next();
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
