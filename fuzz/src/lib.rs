@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use sealbus_crypto::mesh::{Master, Parameters};
 use sealbus_crypto::{Entropy, Secret, SigningKeys};
-use sealbus_model::{FixedBytes, NodeId, Rate, StreamId, Time};
+use sealbus_model::{Event, FixedBytes, NodeId, Rate, StreamId, Time};
 use sealbus_proto::authority::State;
 use sealbus_proto::relay::{Requester, StreamRelay};
 use sealbus_proto::subscribe::{Delivery, Order, Polled, Position, Selection, Subscribing};
@@ -94,23 +94,23 @@ impl Fixture {
         }
     }
 
-    /// Returns how many events came of the frames.
+    /// Returns the events that came of the frames.
     pub fn read(
         &self,
         snapshot: &Snapshot,
         position: Position,
         rate: Option<Rate>,
         frames: Vec<Down>,
-    ) -> Option<usize> {
+    ) -> Option<Vec<Event>> {
         let (home, selection) = ("sim".parse().unwrap(), Selection { rate, ..Selection::default() });
         let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
         machine.set_routes(&snapshot.stream(self.stream)?.plans.first()?.routes);
         let Order::Open { lane, .. } = machine.poll_order()? else { return None };
-        let mut events = 0;
+        let mut events = Vec::new();
         let mut drain = |machine: &mut Subscribing| {
             while let Polled::Delivery(delivery) = machine.poll() {
                 match delivery {
-                    Delivery::Event(_) => events += 1,
+                    Delivery::Event(received) => events.push(received.event),
                     Delivery::Notice(notice) => drop(notice.to_string()),
                 }
             }

@@ -7,9 +7,10 @@ use sealbus_crypto::Stack;
 use sealbus_crypto::batch::{Batch, Payload};
 use sealbus_crypto::stack::Modules;
 use sealbus_fuzz::{FIXTURE, frame_of, pieces};
-use sealbus_model::Time;
+use sealbus_model::{Event, Time};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::data::Start;
+use sealbus_sim::samples;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let fixture = &*FIXTURE;
@@ -27,7 +28,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     let altered = batches.iter().map(|batch| frame_of(batch.encoded().clone())).collect();
     let events = fixture.read(&fixture.reader, Position::from_start(), None, altered);
-    assert!(events <= Some(4), "no more than were published");
+    let mut published = (0..4).map(samples::event);
+    let is_next = |event: &Event| published.any(|real| real.content() == event.content());
+    assert!(events.expect("a subscription").iter().all(is_next), "an event is false, repeated or out of order");
 
     let authenticators = Modules::default().authenticators(&Stack::default()).unwrap();
     let signers = authenticators.signers(&fixture.publisher_keys, fixture.stream).unwrap();

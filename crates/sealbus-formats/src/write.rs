@@ -1,5 +1,7 @@
 //! Events to output.
 
+use std::collections::HashMap;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sealbus_model::json::{self, Json, Object};
@@ -36,7 +38,8 @@ pub enum WriteError {
 
 pub struct EventWriter {
     format: OutputFormat,
-    columns: Option<Vec<String>>,
+    /// The place of each.
+    columns: Option<HashMap<String, usize>>,
     configs: Configs,
 }
 
@@ -79,12 +82,13 @@ impl EventWriter {
         let (head, data) = (Object::parse(&head).unwrap_or_default(), Object::parse(&data).unwrap_or_default());
         let columns = self.columns.get_or_insert_with(|| {
             write_cells(out, head.0.iter().chain(&data.0).map(|(name, _)| text_cell(name)));
-            data.0.iter().map(|(name, _)| name.to_string()).collect()
+            data.0.iter().map(|(name, _)| name.to_string()).zip(0..).collect()
         });
-        if let Some((name, _)) = data.0.iter().find(|(name, _)| !columns.iter().any(|column| column == name)) {
-            return Err(WriteError::NoColumn(name.to_string()));
+        let mut row = vec![None; columns.len()];
+        for (name, value) in &data.0 {
+            row[*columns.get(&**name).ok_or_else(|| WriteError::NoColumn(name.to_string()))?] = Some(*value);
         }
-        let values = head.0.iter().map(|(_, value)| Some(*value)).chain(columns.iter().map(|column| data.get(column)));
+        let values = head.0.iter().map(|(_, value)| Some(*value)).chain(row);
         let cells = values.map(|value| match value.map(|value| (value, value.open())) {
             None => String::new(),
             Some((value, _)) if value.text() == "null" => String::new(),
@@ -98,7 +102,14 @@ impl EventWriter {
 }
 
 fn write_cells(out: &mut Vec<u8>, cells: impl Iterator<Item = String>) {
-    let row = cells.collect::<Vec<_>>().join(",");
+    let mut cells: Vec<String> = cells.collect();
+    // Split at semicolons, a row that begins with a minus is one formula. A quote in it makes that invalid.
+    if cells.first().is_some_and(|first| first.starts_with('-')) {
+        let is_bare_text =
+            |cell: &&mut String| !cell.is_empty() && !cell.starts_with('"') && cell.parse::<f64>().is_err();
+        cells.iter_mut().filter(is_bare_text).for_each(|cell| *cell = format!("\"{cell}\""));
+    }
+    let row = cells.join(",");
     // Readers skip a line with nothing on it.
     out.extend_from_slice(if row.is_empty() { b"\"\"" } else { row.as_bytes() });
     out.push(b'\n');
@@ -107,7 +118,10 @@ fn write_cells(out: &mut Vec<u8>, cells: impl Iterator<Item = String>) {
 /// A spreadsheet runs a cell that begins like a formula, quoted or not, unless an apostrophe comes first. One that
 /// splits at semicolons or tabs pays no heed to these quotes, so for it a cell may begin in the middle of one.
 fn text_cell(text: &str) -> String {
-    let is_formula = |part: &str| part.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+    let is_formula = |part: &str| {
+        part.trim_start_matches(|next: char| next.is_whitespace() || next == '"')
+            .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+    };
     let parts = text.split_inclusive([';', '\t', '\r', '\n']);
     quoted(parts.flat_map(|part| [if is_formula(part) { "'" } else { "" }, part]).collect())
 }

@@ -198,5 +198,6 @@ pub(super) fn refuse_bad(source: &str, bad: &BadRecord) -> Failure {
 }
 
 fn describe(source: &str, error: ReadError) -> Failure {
-    Failure::new(if matches!(error, ReadError::Io(_)) { Exit::Other } else { Exit::BadInput }, error).at(source)
+    let is_unreadable = matches!(&error, ReadError::Io(cause) if cause.kind() != std::io::ErrorKind::InvalidData);
+    Failure::new(if is_unreadable { Exit::Other } else { Exit::BadInput }, error).at(source)
 }

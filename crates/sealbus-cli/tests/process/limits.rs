@@ -192,7 +192,7 @@ fn frames_past_their_limits_cost_only_their_own_connection() {
 }
 
 #[test]
-fn connections_that_never_authenticate_keep_nobody_out() {
+fn connections_that_never_authenticate_are_closed_while_the_stream_goes_on() {
     let busy = Busy::start();
     for server in [&busy.domain.authority, &busy.domain.relay] {
         let address = listening_address(server.as_ref().unwrap());

@@ -128,6 +128,18 @@ fn csv_output_has_no_formulas() {
 }
 
 #[test]
+fn csv_output_has_none_where_a_spreadsheet_splits_at_semicolons() {
+    let event = Event::json(r#"{"a":-1,"b":"2+f(1)","c":3,"d":"y;\"=1"}"#).unwrap();
+    assert_eq!(written(OutputFormat::Csv, &[event], None), "a,b,c,d\n-1,\"2+f(1)\",3,\"y;'\"\"=1\"\n");
+}
+
+#[test]
+fn text_that_would_take_quadratic_time_is_given_up() {
+    let mut reader = EventReader::new(std::io::Cursor::new("[]".repeat(40_000)), ReadOptions::default()).unwrap();
+    assert!(reader.next().unwrap().unwrap_err().to_string().contains("too much of the input"));
+}
+
+#[test]
 fn rows_are_read_and_written_as_the_csv_crate_has_them() {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut cell = || {

@@ -65,7 +65,7 @@ impl Server {
         };
         tokio::select! {
             outcome = pump => outcome?,
-            () = listener.with_patience(FIRST_COMMAND_LIMIT).run(|stream, _| serve(stream, shared.clone())) => {}
+            () = listener.with_patience(None).run(|stream, _| serve(stream, shared.clone())) => {}
             () = stop => {}
         }
         Ok(losses)

@@ -20,7 +20,7 @@ use super::wire::{BadStart, Version, take_connect};
 use crate::WRITE_LIMIT;
 
 /// For TLS, and again for CONNECT and the check of its password. Small devices are slow at both.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
+pub(super) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
 /// Longer than a password takes to check, so that a refusal's time does not show which names exist.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 /// For a closing connection's last packets.

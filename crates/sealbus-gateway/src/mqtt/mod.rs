@@ -135,8 +135,11 @@ impl Gateway {
     pub async fn run(self, listener: Listener, stop: impl Future<Output = ()>) -> Result<u64, GatewayError> {
         let Self { shared, publisher, mut downlink, files, stamp, _lock, _grant_follower } = self;
         let serving = shared.clone();
-        let _listener =
-            OwnedTask::spawn(listener.run(move |stream, permit| connection::serve(stream, permit, serving.clone())));
+        let _listener = OwnedTask::spawn(
+            listener
+                .with_patience(Some(connection::HANDSHAKE_LIMIT))
+                .run(move |stream, permit| connection::serve(stream, permit, serving.clone())),
+        );
         let _reloader = OwnedTask::spawn(follow_files(files, stamp, shared.clone()));
         let (mut uplink, mut pump, (halt, halted)) = (JoinSet::new(), JoinSet::new(), oneshot::channel::<()>());
         uplink.spawn(uplink::run(publisher, shared.clone()));

@@ -1,6 +1,6 @@
 //! A subscriber's side of broker mode. It trusts the broker, and only drops what a reconnection brings again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use sealbus_model::{Domain, NodeName, RunId, Time};
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::subscribe::{Delivery, Notice, Place, Position, Received};
 use crate::wire::BadMessage;
 use crate::wire::broker::{ToSubscriber, Word};
+use crate::wire::notice::KeptNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
 
@@ -21,6 +22,9 @@ pub struct Following {
     place: Place,
     /// For each run, the order of the last event that was delivered, and the number of the next.
     delivered: BTreeMap<RunId, ((u64, u32), u64)>,
+    /// Those of `review` that `next_notice` has yet to give.
+    #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
+    unreported: VecDeque<KeptNotice>,
 }
 
 impl Stored for Following {
@@ -29,7 +33,7 @@ impl Stored for Following {
 
 impl Following {
     pub fn new(start: Position) -> Self {
-        Self { place: Place::new(start), delivered: BTreeMap::new() }
+        Self { place: Place::new(start), delivered: BTreeMap::new(), unreported: VecDeque::new() }
     }
 
     /// Where to ask the broker to go on from. It may lie before events that have been delivered.
@@ -37,9 +41,9 @@ impl Following {
         &self.place
     }
 
-    /// Notices for the runs that ended before `due`, and of which the broker has said nothing. Its own list of runs
+    /// Makes notices for the runs that ended before `due`, and of which the broker has said nothing. Its own list of runs
     /// comes through its host, which can withhold it. `has_all` says that the broker has claimed to have sent all.
-    pub fn unaccounted(&mut self, rights: &ReadRights, home: &Domain, due: Time, has_all: bool) -> Vec<Notice> {
+    pub fn review(&mut self, rights: &ReadRights, home: &Domain, due: Time, has_all: bool) {
         let notice = |listed: &ListedRun| {
             let is_owed = listed.ended_at.is_some_and(|at| at < due) && self.place.lacks(listed);
             let signer = rights.signers.iter().find(|signer| is_owed && signer.id == listed.publisher)?;
@@ -49,7 +53,11 @@ impl Following {
                 false => Notice::PublisherSilent { publisher, run, last_heard: None },
             })
         };
-        rights.runs.iter().filter_map(notice).collect()
+        self.unreported.extend(rights.runs.iter().filter_map(notice).map(KeptNotice));
+    }
+
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.unreported.pop_front().map(|kept| kept.0)
     }
 
     /// `owner` is the stream's domain, from which the broker names publishers, and `home` this member's.

@@ -8,6 +8,7 @@ use sealbus_crypto::batch::Ticks;
 use sealbus_model::{NodeId, Rate, RunId, Time};
 use serde::{Deserialize, Serialize};
 
+use super::Notice;
 use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::data::{Bookmark, Start};
@@ -106,6 +107,11 @@ impl Position {
 
     pub fn from_now(now: Time) -> Self {
         Self { accept_from: now - CLOCK_SLACK, ..Self::from_time(now) }
+    }
+
+    /// For one that was polled, but has not reached the application.
+    pub fn put_back(&mut self, notice: Notice) {
+        self.unreported.insert(0, KeptNotice(notice));
     }
 
     /// What to ask of a route, so as to be sent all that comes after this position.

@@ -72,8 +72,7 @@ pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermi
 }
 
 async fn link(desk: &Desk, greeted: Greeted, permit: HandshakePermit) -> Result<(), DialError> {
-    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(desk, greeted)).await? else { return Ok(()) };
-    drop(permit);
+    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(desk, greeted, permit)).await? else { return Ok(()) };
     let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
     let ended = link.run(session, &desk.events).await;
     let _ = desk.events.send((session, LinkEvent::Closed)).await;
@@ -92,6 +91,7 @@ struct Link {
 async fn authenticate(
     Desk { authority, modules, joins, .. }: &Desk,
     greeted: Greeted,
+    permit: HandshakePermit,
 ) -> Result<Option<Link>, DialError> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
@@ -105,11 +105,13 @@ async fn authenticate(
     let node = state.node(key.greeting.node).ok_or(Rebuff::Unknown)?;
     if key.greeting.purpose == Purpose::Join {
         let request: JoinRequest = reader.read(MAX_JOIN_BYTES).await?;
+        drop(permit);
         writer.send(&joins.step(&key, Some(request)).await?.ok_or(Rebuff::Unknown)?).await?;
         return Ok(None);
     }
     let limit = if node.kind == NodeKind::Member { MAX_MEMBER_MESSAGE_BYTES } else { MAX_MESSAGE_BYTES };
     let first = reader.read(limit).await?;
+    drop(permit);
     if matches!(node.enrolment, Enrolment::Invited { .. }) {
         joins.step(&key, None).await?;
         tracing::info!("{} joined as a {}", node.name.local(), node.kind);

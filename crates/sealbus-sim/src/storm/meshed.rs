@@ -36,6 +36,8 @@ struct Storm<'a> {
     published_at: Vec<Time>,
     /// When the policy last changed, and what it had been.
     changed: (Time, u64),
+    /// Some peer has died, frozen, lied or been revoked.
+    has_failed_peer: bool,
 }
 
 pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
@@ -50,7 +52,16 @@ pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
     mesh.tapped = Some(Vec::new());
     let source = mesh.begin_run("meter");
     let (model, subscribers, published_at) = Default::default();
-    let mut storm = Storm { mesh, model, record, source, subscribers, published_at, changed: (Time::MIN, 0) };
+    let mut storm = Storm {
+        mesh,
+        model,
+        record,
+        source,
+        subscribers,
+        published_at,
+        changed: (Time::MIN, 0),
+        has_failed_peer: false,
+    };
     (0..4).for_each(|_| storm.add_subscriber());
     for _ in 0..ROUNDS {
         storm.flow();
@@ -58,8 +69,9 @@ pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
     }
     storm.finish_run();
     storm.mesh.run_for(Duration::from_secs(50));
-    let Storm { mesh, model, record, subscribers, .. } = storm;
+    let Storm { mesh, model, record, subscribers, has_failed_peer, .. } = storm;
     for Subscriber { member, node, filter, first_id, standard } in subscribers {
+        let standard = if has_failed_peer { standard.max(Standard::Accounted) } else { standard };
         let (deliveries, span, unlisted) = (&mesh.deliveries(node), first_id..usize::MAX, &BTreeSet::new());
         Case { member, filter: &filter, deliveries, standard, span, unlisted, is_by_cell: true }
             .judge(&model, record)?;
@@ -102,7 +114,7 @@ impl Storm<'_> {
         let node = self.mesh.subscribe(member, &filter.text());
         self.note("subscription", (member, &filter));
         let first_id = self.model.published.len();
-        self.subscribers.push(Subscriber { member, node, filter, first_id, standard: Standard::Accounted });
+        self.subscribers.push(Subscriber { member, node, filter, first_id, standard: Standard::Complete });
     }
 
     fn flow(&mut self) {
@@ -173,6 +185,7 @@ impl Storm<'_> {
             }
             _ => return,
         };
+        self.has_failed_peer |= kind.starts_with("peer") || kind == "revoked reader";
         self.note(kind, member);
     }
 }

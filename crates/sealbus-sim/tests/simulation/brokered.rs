@@ -2,10 +2,12 @@
 
 use sealbus_model::{RunId, Scope};
 use sealbus_proto::authority::BrokerOptions;
+use sealbus_proto::broker::Following;
 use sealbus_proto::subscribe::{Notice, Received};
 use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::data::Refusal;
 use sealbus_proto::wire::snapshot::ListedRun;
+use sealbus_proto::wire::stored::Stored;
 use sealbus_sim::Brokered;
 
 use super::*;
@@ -187,10 +189,12 @@ fn a_subscriber_notices_a_listed_run_of_which_the_broker_has_said_nothing() {
     let listed =
         |run| ListedRun { publisher, run, began_at: now, policy, ended_at: Some(now), end_sealed_at: Some(now) };
     rights.runs = [seen, hidden].map(listed).into();
-    let mut review =
-        || world.connections[bob].following.unaccounted(&rights, &"sim".parse().unwrap(), now + seconds(1), true);
-    assert!(matches!(review()[..], [Notice::Gap { run: Some(run), .. }] if run == hidden));
-    assert_eq!(review(), []);
+    let (following, home) = (&mut world.connections[bob].following, "sim".parse().unwrap());
+    following.review(&rights, &home, now + seconds(1), true);
+    let mut resumed = Following::from_stored(&following.to_stored()).unwrap();
+    assert!(matches!(resumed.next_notice(), Some(Notice::Gap { run: Some(run), .. }) if run == hidden));
+    resumed.review(&rights, &home, now + seconds(1), true);
+    assert_eq!(resumed.next_notice(), None);
 }
 
 #[test]

@@ -105,8 +105,9 @@ impl CsvRecords {
         if names.is_empty() || names.iter().any(is_named) {
             return Ok(());
         }
+        let names = format!("{names:?}");
         Err(ReadError::Unusable(format!(
-            "there is no column {name:?} to take times from; the columns are {names:?}, unless --header-line names another line"
+            "there is no column {name:?} to take times from; the columns are {names:.500}, unless --header-line names another line"
         )))
     }
 

@@ -12,7 +12,7 @@ use driver::Shared;
 use sealbus_model::{Domain, Filter, Time};
 use sealbus_net::{Attachment, OwnedTask};
 use sealbus_proto::broker::Following;
-use sealbus_proto::subscribe::{Delivery, Notice};
+use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::{ToSubscriber, Word};
 use sealbus_proto::wire::snapshot::{Lapse, Tenure};
 use tokio::sync::mpsc;
@@ -37,8 +37,6 @@ pub(super) struct Brokered {
     shared: Arc<Shared>,
     incoming: mpsc::Receiver<Vec<ToSubscriber>>,
     pending: VecDeque<ToSubscriber>,
-    /// Those that are not the broker's.
-    notices: VecDeque<Notice>,
     ticks: Interval,
     /// The start or the last review, and the ticks since then.
     reviewed: (Time, u32),
@@ -73,7 +71,6 @@ impl Brokered {
             shared,
             incoming,
             pending: VecDeque::new(),
-            notices: VecDeque::new(),
             ticks,
             reviewed: (agent.clock().now(), 0),
             has_earlier: false,
@@ -105,7 +102,11 @@ impl Brokered {
     }
 
     pub(super) fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
-        while !self.has_ended && self.notices.is_empty() {
+        loop {
+            let notice = self.following.next_notice();
+            if notice.is_some() || self.has_ended {
+                return Poll::Ready(Ok(notice.map(Delivery::Notice)));
+            }
             let outcome = match self.pending.pop_front() {
                 Some(message) => self.take(message),
                 None => {
@@ -117,14 +118,13 @@ impl Brokered {
                 return Poll::Ready(outcome);
             }
         }
-        Poll::Ready(Ok(self.notices.pop_front().map(Delivery::Notice)))
     }
 
     fn review(&mut self, has_all: bool) {
         let Target { agent, stream, .. } = &self.shared.target;
         let (due, _) = std::mem::replace(&mut self.reviewed, (agent.clock().now(), 0));
         if let Some(rights) = agent.snapshot().stream(*stream).and_then(|access| access.read.as_ref()) {
-            self.notices.extend(self.following.unaccounted(rights, agent.identity().name.domain(), due, has_all));
+            self.following.review(rights, agent.identity().name.domain(), due, has_all);
         }
     }
 

@@ -135,7 +135,11 @@ impl Relayed {
     }
 
     pub(super) fn position(&self) -> Position {
-        self.machine.position()
+        let mut position = self.machine.position();
+        if let Some((Delivery::Notice(notice), _)) = &self.held_notice {
+            position.put_back(notice.clone());
+        }
+        position
     }
 
     pub(super) fn set_filters(&mut self, filters: Vec<Filter>) {
