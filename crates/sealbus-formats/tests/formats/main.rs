@@ -135,7 +135,8 @@ fn csv_output_has_none_where_a_spreadsheet_splits_at_semicolons() {
 
 #[test]
 fn text_that_would_take_quadratic_time_is_given_up() {
-    let mut reader = EventReader::new(std::io::Cursor::new("[]".repeat(40_000)), ReadOptions::default()).unwrap();
+    let options = ReadOptions { format: Some(InputFormat::JsonLines), ..ReadOptions::default() };
+    let mut reader = EventReader::new(std::io::Cursor::new("[]".repeat(40_000)), options).unwrap();
     assert!(reader.next().unwrap().unwrap_err().to_string().contains("too much of the input"));
 }
 
