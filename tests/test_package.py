@@ -215,4 +215,7 @@ def test_the_manuals_examples_run(domain):
     domain.enrol("alice", "publish weather", "subscribe weather")
     blocks = (Path(__file__).parents[1] / "docs/python.md").read_text().split("```python")[1:]
     printed = [domain.launch(sys.executable, "-c", block.split("```")[0]).exits().stdout for block in blocks]
-    assert printed == ["it/rome {'city': 'Rome', 'temp': 21}\n", "{'city': 'Rome', 'temp': 21}\n{'city': 'Oslo', 'temp': 4}\n"]
+    assert printed == [
+        "it/rome {'city': 'Rome', 'temp': 21}\n",
+        "{'city': 'Rome', 'temp': 21}\n{'city': 'Oslo', 'temp': 4}\n",
+    ]
