@@ -238,6 +238,10 @@ impl World {
         agent.is_cut_off = is_cut_off;
     }
 
+    pub fn set_clock_lead(&mut self, member: &str, lead: Duration) {
+        self.member(member).agent.clock_error = lead.as_nanos() as i64;
+    }
+
     pub fn set_clock_lag(&mut self, member: &str, lag: Duration) {
         self.member(member).agent.clock_error = -(lag.as_nanos() as i64);
     }
@@ -267,6 +271,11 @@ impl World {
 
     pub fn restart_relay(&mut self) {
         self.relay.is_down = false;
+    }
+
+    /// Returns what puts the relay's disk back as it is now.
+    pub fn copy_disk(&self) -> impl FnOnce() + use<> {
+        self.relay.disk.copy()
     }
 
     pub fn set_disk_full(&mut self, is_full: bool) {

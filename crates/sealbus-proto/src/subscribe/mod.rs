@@ -272,7 +272,8 @@ impl Subscribing {
         self.move_bookmark(lane, resume);
         // A run that is catching up after an outage is behind the others, but it is not silent.
         if done.header.sealed_at + REVIEW_INTERVAL >= self.read_through {
-            let has_all = self.lanes.all.len() == 1 || self.lanes.each_source(|lane| lane.state == LaneState::CaughtUp);
+            // In a backlog, a publisher whose clock was ahead makes it seem that more has been read than has.
+            let has_all = self.lanes.each_source(|lane| lane.state == LaneState::CaughtUp);
             self.advance_to(self.read_through, has_all, self.news_at);
         }
         None

@@ -38,8 +38,11 @@ pub(super) fn overdue(
                 (has_all && *pinned_at < due)
                     || (at.sealed_at < due && shortfall(&publisher, rights, rate, end, at).is_none())
             };
-            if let Some((end, _)) = pin.filter(is_over) {
-                notices.extend(shortfall(&publisher, rights, rate, end, at));
+            if let Some((end, pinned_at)) = pin.filter(is_over) {
+                // A run that had already finished has a signed end, so a pin without one shows that the relay lost it.
+                let had_finished = rights.runs.iter().any(|listed| listed.run == run && finished_by(listed, pinned_at));
+                let lost_end = || Notice::Gap { publisher: Some(publisher.clone()), run: Some(run), missing: None };
+                notices.extend(shortfall(&publisher, rights, rate, end, at).or_else(|| had_finished.then(lost_end)));
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
             } else if has_all && finished.contains(&run) {

@@ -111,7 +111,9 @@ fn tells_of(delivery: &Delivery, lost: RunId) -> bool {
     match delivery {
         Delivery::Notice(Notice::AccessInterrupted { .. }) => true,
         Delivery::Notice(Notice::Gap { run, .. }) => run.is_none_or(|run| run == lost),
-        Delivery::Notice(Notice::CannotOpen { run, .. } | Notice::PublisherSilent { run, .. }) => *run == lost,
+        Delivery::Notice(
+            Notice::CannotOpen { run, .. } | Notice::PublisherSilent { run, .. } | Notice::PublisherRevoked { run, .. },
+        ) => *run == lost,
         _ => false,
     }
 }

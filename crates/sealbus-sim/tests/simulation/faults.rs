@@ -103,3 +103,39 @@ fn nothing_is_acknowledged_from_memory_while_a_log_cannot_be_started() {
     wind_down(&mut world);
     assert_complete(&world, "full", 1);
 }
+
+#[test]
+fn a_publisher_whose_clock_was_ahead_causes_no_gap_in_a_backlog() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.set_stopped("full", true);
+    world.set_cut_off("meter", true);
+    world.set_clock_lead("meter", seconds(60));
+    flow(&mut world, &["gauge", "meter"], 10);
+    wind_down(&mut world);
+    world.set_stopped("full", false);
+    world.grant_with("auditor", Action::Subscribe, scope("", ""), |grant| grant.history = true);
+    world.settle();
+    world.subscribe("auditor", Position::from_start(), None);
+    world.run_for(seconds(5));
+    assert_eq!(contents(&world, "auditor"), contents(&world, "full"));
+    assert!(!notices(&world, "auditor").iter().any(|notice| notice.is_loss()));
+}
+
+#[test]
+fn revocation_does_not_hide_that_a_relay_lost_the_end_of_a_finished_run() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.set_stopped("full", true);
+    flow(&mut world, &["meter"], 3);
+    world.settle();
+    let restore = world.copy_disk();
+    flow(&mut world, &["meter"], 3);
+    world.end_run("meter");
+    world.settle();
+    world.crash_relay(false);
+    restore();
+    world.restart_relay();
+    world.revoke("meter");
+    world.set_stopped("full", false);
+    world.run_for(seconds(60));
+    assert!(matches!(notices(&world, "full")[..], [Notice::Gap { .. }, Notice::PublisherRevoked { .. }]));
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{READERS, Standard, Storm};
+use super::{MOLE, READERS, Standard, Storm};
 use crate::member::HomeCopy;
 use crate::storm::pick;
 use crate::{Attack, Backup};
@@ -104,12 +104,12 @@ impl Storm<'_> {
                     5 => ("relay strips", Attack::StripCiphertext),
                     6 => ("relay withholds the rest", Attack::WithholdTail),
                     7 => ("relay withholds all", Attack::WithholdAll),
-                    _ => ("relay forges", Attack::Forge(self.world.forger("ada", "ada"))),
+                    _ => ("relay forges", Attack::Forge(self.world.forger(MOLE, MOLE))),
                 };
                 self.world.turn_relay_hostile(attack);
                 self.note(kind, ());
             }
-            2 | 3 if self.copies.disk.is_none() => self.copies.disk = Some(Box::new(self.world.relay.disk.copy())),
+            2 | 3 if self.copies.disk.is_none() => self.copies.disk = Some(Box::new(self.world.copy_disk())),
             2 | 3 if self.lowers_to(Standard::Accounted) => {
                 self.world.crash_relay(false);
                 self.copies.disk.take().into_iter().for_each(|restore| restore());

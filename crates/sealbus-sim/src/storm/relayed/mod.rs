@@ -21,6 +21,8 @@ use crate::{World, name};
 const READERS: [&str; 5] = ["ada", "bo", "cy", "nurse@clinic", "doctor@clinic"];
 /// It has grants throughout, but subscribes only at the end, and so knows of every revocation.
 const AUDITOR: &str = "auditor";
+/// It gives its keys to the relay, and does not subscribe, since under `pairwise-mac` a reader can forge to itself.
+const MOLE: &str = "mole";
 const PUBLISHERS: [&str; 4] = ["meter", "gauge", "probe", "dial"];
 const ROUNDS: usize = 40;
 /// Relays pin a revoked publisher's runs within a second, by their own clocks.
@@ -81,7 +83,7 @@ impl<'a> Storm<'a> {
         let options = StreamOptions { lease: Some(lease), retain_bytes: Some(16 << 20), ..StreamOptions::default() };
         storm.set_stream("lease", &options);
         (0..2).for_each(|_| storm.add_publisher());
-        storm.grant("ada", Limit::none(), true);
+        ["ada", MOLE].into_iter().for_each(|reader| storm.grant(reader, Limit::none(), true));
         for reader in READERS.into_iter().chain([AUDITOR]).skip(1) {
             let limit = Limit::random(storm.world.rng());
             storm.grant(reader, limit, true);
