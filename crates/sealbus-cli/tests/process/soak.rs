@@ -20,7 +20,8 @@ const FIRST_IN_FILE: u64 = 1 << 40;
 fn usage(process: &Process) -> [u64; 2] {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
-    [memory.unwrap(), fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count() as u64]
+    let memory = memory.unwrap_or_else(|| panic!("a process has ended:\n{}", process.stderr()));
+    [memory, fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count() as u64]
 }
 
 /// A killed subscriber may leave half a line.
@@ -79,10 +80,9 @@ fn nothing_acknowledged_is_lost_in_a_soak() {
         };
         *done.entry(action).or_default() += 1;
         thread::sleep(Duration::from_millis(rng.u64(..if asked.is_some() { 2000 } else { 400 })));
-        if spares_servers {
-            let servers = [&domain.authority, &domain.relay].map(|server| server.as_ref().unwrap());
-            usages.push([servers[0], servers[1], &flow.publisher, &steady, &slow].map(usage));
-        }
+        let servers = [&domain.authority, &domain.relay].map(|server| server.as_ref().unwrap());
+        let sample = [servers[0], servers[1], &flow.publisher, &steady, &slow].map(usage);
+        usages.extend(spares_servers.then_some(sample));
     }
     slow.signal(Signal::CONT);
     drop(resuming);
