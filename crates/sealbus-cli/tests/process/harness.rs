@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::ops::Range;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdin, Command, Stdio};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -276,6 +277,13 @@ impl Process {
 
     pub(crate) fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// For one that has ended, and has not been waited for.
+    pub(crate) fn obituary(&self) -> String {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
+        let status = ExitStatus::from_raw(stat.split_whitespace().last().unwrap().parse().unwrap());
+        format!("{}\n{} has ended, with {status}", self.stderr(), self.name)
     }
 
     pub(crate) fn stdout(&self) -> String {

@@ -20,7 +20,7 @@ const FIRST_IN_FILE: u64 = 1 << 40;
 fn usage(process: &Process) -> [u64; 2] {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
-    let memory = memory.unwrap_or_else(|| panic!("a process has ended:\n{}", process.stderr()));
+    let memory = memory.unwrap_or_else(|| panic!("{}", process.obituary()));
     [memory, fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count() as u64]
 }
 
