@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
+// It is built with the hooks for coverage that the targets have, and this defines them.
+use libfuzzer_sys as _;
 use sealbus_crypto::batch::{Batch, Payload};
 use sealbus_crypto::mesh::{Capsule, Tags};
 use sealbus_crypto::{Pad, digest};

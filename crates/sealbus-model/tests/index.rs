@@ -160,3 +160,10 @@ fn specifications_round_trip_or_are_refused() {
             .all(|spec| spec.parse::<Attribute>().is_err())
     );
 }
+
+#[test]
+fn a_cell_with_bytes_in_its_padding_is_refused() {
+    let schema = Schema::new(vec!["code=prefix:4".parse().unwrap()], 4).unwrap();
+    assert!(schema.decode_cell(b"\x02\x01a\0\0\0").is_some());
+    assert!(schema.decode_cell(b"\x02\x01a\0\0!").is_none() && schema.decode_cell(b"\0!\0\0\0\0").is_none());
+}

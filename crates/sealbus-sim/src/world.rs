@@ -232,9 +232,13 @@ impl World {
         self.member(member).is_stopped = is_stopped;
     }
 
-    /// From the authority only. The name `relay` means the relay.
+    /// From the authority only. The name `relay` means the relay, and `clinic` the other domain's authority.
     pub fn set_cut_off(&mut self, node: &str, is_cut_off: bool) {
-        let agent = if node == "relay" { &mut self.relay.agent } else { &mut self.member(node).agent };
+        let agent = match node {
+            "relay" => &mut self.relay.agent,
+            "clinic" => &mut self.clinic.as_mut().expect("it has members").uplink,
+            member => &mut self.member(member).agent,
+        };
         agent.is_cut_off = is_cut_off;
     }
 

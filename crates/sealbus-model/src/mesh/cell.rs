@@ -74,8 +74,9 @@ impl Schema {
         self.attributes.iter().zip(&cell.0).flat_map(encode).collect()
     }
 
-    /// The cell, and what follows it.
-    pub fn decode_cell<'a>(&self, mut input: &'a [u8]) -> Option<(Cell, &'a [u8])> {
+    /// The cell, and what follows it. A cell has one encoding.
+    pub fn decode_cell<'a>(&self, encoded: &'a [u8]) -> Option<(Cell, &'a [u8])> {
+        let mut input = encoded;
         let decode = |Attribute { kind, .. }: &Attribute| match (kind, input.split_off(..kind.encoded_bytes())?) {
             (_, [ABSENT, ..]) => Some(Coordinate::Absent),
             (Kind::Number(axis), [IS, cell @ ..]) => {
@@ -84,7 +85,8 @@ impl Schema {
             (_, [IS, length, text @ ..]) => Some(Coordinate::Text(text.get(..usize::from(*length))?.to_vec())),
             _ => None,
         };
-        Some((Cell(self.attributes.iter().map(decode).collect::<Option<_>>()?), input))
+        let cell = Cell(self.attributes.iter().map(decode).collect::<Option<_>>()?);
+        encoded.starts_with(&self.encode_cell(&cell)).then_some((cell, input))
     }
 }
 

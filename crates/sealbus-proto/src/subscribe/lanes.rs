@@ -66,10 +66,11 @@ pub(super) struct Held {
     /// When it arrived, or the first copy of something earlier last did.
     pub(super) since: Time,
     pub(super) wait: Wait,
-    /// Whether the authority has been asked since it arrived, has answered, and has been slow enough for a notice.
+    /// Whether the authority has been asked since it arrived, and has been slow enough for a notice.
     pub(super) is_asked: bool,
-    pub(super) is_answered: bool,
     pub(super) is_reported: bool,
+    /// By the authority's clock, since this node's may have been wrong when the batch came.
+    pub(super) answered_at: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

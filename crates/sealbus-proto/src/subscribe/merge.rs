@@ -58,7 +58,7 @@ impl Subscribing {
             since: now,
             wait: Wait::Turn,
             is_asked: false,
-            is_answered: false,
+            answered_at: None,
             is_reported: false,
         };
         match frame {
@@ -135,7 +135,9 @@ impl Subscribing {
     fn judge(&mut self, id: LaneId, mut held: Held, is_last_resort: bool, now: Time) {
         let Some(batch) = &held.batch else { return };
         // Another domain's policy reaches this member's authority a moment after it has reached publishers.
-        let is_current = held.is_answered && self.rights.stream.leased_at.is_none_or(|at| at > held.arrived_at + GRACE);
+        let has_heard_since =
+            |answered_at: Time| self.rights.stream.leased_at.is_none_or(|at| at > answered_at + GRACE);
+        let is_current = held.answered_at.is_some_and(has_heard_since);
         let (rights, position, rate, arrived_at) = (&self.rights, &self.position, self.rate, held.arrived_at);
         let verdict = Judge { rights, position, openers: &mut self.openers, rate, is_current, arrived_at }.admit(batch);
         let has_others = self.lanes.others(id).next().is_some();

@@ -141,7 +141,8 @@ impl Subscribing {
         }
         self.note_access();
         for held in self.awaiting_authority() {
-            (held.wait, held.is_answered) = (Wait::Turn, held.is_answered || (is_answer && held.is_asked));
+            held.wait = Wait::Turn;
+            held.answered_at = held.answered_at.or((is_answer && held.is_asked).then_some(snapshot.issued_at));
         }
     }
 

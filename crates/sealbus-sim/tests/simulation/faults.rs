@@ -139,3 +139,22 @@ fn revocation_does_not_hide_that_a_relay_lost_the_end_of_a_finished_run() {
     world.run_for(seconds(60));
     assert!(matches!(notices(&world, "full")[..], [Notice::Gap { .. }, Notice::PublisherRevoked { .. }]));
 }
+
+#[test]
+fn a_foreign_subscriber_whose_clock_fell_behind_waits_for_a_new_key() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.grant("nurse@clinic", Action::Subscribe, scope("", ""));
+    world.run_for(seconds(4));
+    world.subscribe("nurse@clinic", Position::from_start(), None);
+    world.set_cut_off("clinic", true);
+    world.set_clock_lag("nurse@clinic", seconds(20));
+    world.rotate();
+    world.settle();
+    flow(&mut world, &PUBLISHERS, 5);
+    world.run_for(seconds(2));
+    world.set_cut_off("clinic", false);
+    world.run_for(seconds(4));
+    wind_down(&mut world);
+    assert_eq!(contents(&world, "nurse@clinic"), contents(&world, "full"));
+    assert!(!notices(&world, "nurse@clinic").iter().any(|notice| notice.is_loss()));
+}
