@@ -122,6 +122,10 @@ impl Member {
         let (position, covered) = (position.to_stored().to_vec(), self.deliveries.len());
         self.durable = Some(Durable { selection, paths, position, covered });
         self.subscribing = self.resume(now);
+        // As the library does before it says that the subscription has begun.
+        if let (Some(durable), Some(subscriber)) = (&mut self.durable, &self.subscribing) {
+            durable.position = subscriber.machine.position().to_stored().to_vec();
+        }
     }
 
     /// `None` while it has no grant or no route.
