@@ -1,6 +1,7 @@
 """A domain in a temporary folder. SEALBUS names the command, which is by default the one that `cargo build` makes."""
 
 import itertools
+import json
 import os
 import shlex
 import subprocess
@@ -42,6 +43,9 @@ class Process:
     def port(self):
         return int(self.stderr.split("listening on 127.0.0.1:")[1].split()[0])
 
+    def json(self):
+        return json.loads(self.stdout)
+
     def await_words(self, words):
         eventually(lambda: words in self.stdout + self.stderr or self.child.poll() is not None, lambda: self.stderr)
         assert words in self.stdout + self.stderr
@@ -61,10 +65,10 @@ class Process:
 
 
 class Domain:
-    def __init__(self, folder):
+    def __init__(self, folder, serve_flags=""):
         self.folder, self._processes = folder, []
         self.admin("init acme --listen 127.0.0.1:0")
-        self.authority = self.start("admin", "serve")
+        self.authority = self.start("admin", f"serve {serve_flags}")
 
     def launch(self, *words):
         self._processes.append(Process(self.folder, words))

@@ -157,7 +157,7 @@ async fn converse((identity, pad): &(Identity, LinkPad), key: &AtomicU32) -> Res
         key.store(newest.context("no key")?, Relaxed);
         if std::mem::replace(&mut confirmed, snapshot.revision) != snapshot.revision {
             let (stream, (stack, need, paths, foreign_messages)) = (access.stream.id, Default::default());
-            let subscribing = vec![SubscriptionReport { stream, stack, need, paths, foreign_messages }];
+            let subscribing = vec![SubscriptionReport { stream, stack, key: None, need, paths, foreign_messages }];
             writer.send(&ToAuthority::Report(Report { revision: confirmed, subscribing, ..Report::default() })).await?;
         }
     }

@@ -44,6 +44,15 @@ impl Failure {
         Self { exit, message: message.to_string(), notes: Vec::new(), remedies: Vec::new() }
     }
 
+    pub(crate) fn unable_to_listen(error: ListenError, flag: &str) -> Self {
+        Self::new(Exit::Other, error).help(format!("choose another address with {flag}"))
+    }
+
+    /// The cause, and the remedies in one line.
+    pub(crate) fn into_parts(self) -> (String, String) {
+        (self.message, self.remedies.join("; "))
+    }
+
     /// Says where it happened.
     pub(crate) fn at(self, place: impl Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
@@ -92,7 +101,7 @@ impl From<Error> for Failure {
                 .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),
             Error::Unreachable(_) => failure(Exit::Unreachable).help(
                 "check that `sealbus serve`, its database and the stream's relay, broker or carrier are running and \
-                 reachable; `sealbus status` in the authority's home shows them",
+                 reachable; `sealbus doctor STREAM` says which is not",
             ),
             Error::NotAdmitted(_) => {
                 failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
@@ -200,6 +209,7 @@ impl From<Refused> for Failure {
             Refused::RelayClosed { partner, .. } => {
                 format!("change them with: sealbus attach {} --at RELAY...", partner.local())
             }
+            Refused::NoBackupKey => "make one with --new-key FILE, and keep that file on another machine".into(),
             Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
             Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
             Refused::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {
@@ -266,6 +276,11 @@ impl From<ServerError> for Failure {
             ServerError::NoStoreKey(_) => {
                 failure(Exit::BadInput).help(COPY_THE_KEY).help("for a new domain, first run: sealbus init DOMAIN")
             }
+            ServerError::NotFirstHome(_) => {
+                failure(Exit::BadInput).help("run this in the home where the domain was made")
+            }
+            ServerError::OtherBackupKey => failure(Exit::BadInput)
+                .help("name the file that the last `backup --new-key` wrote before this backup was made"),
             ServerError::NoAddress => failure(Exit::BadInput).help("name one with --listen, and perhaps --advertise"),
             ServerError::Store(error) => error.into(),
             ServerError::Refused(error) => error.into(),
@@ -334,6 +349,6 @@ impl From<io::Error> for Failure {
 
 impl From<ListenError> for Failure {
     fn from(error: ListenError) -> Self {
-        Self::new(Exit::Other, error).help("choose another address with --listen")
+        Self::unable_to_listen(error, "--listen")
     }
 }

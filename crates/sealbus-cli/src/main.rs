@@ -2,16 +2,15 @@
 
 /// Like `eprintln!`, but a closed standard error is no reason to stop.
 macro_rules! say {
-    ($($message:tt)*) => {{
-        use std::io::Write as _;
-        let line = crate::terminal::inert(&format!("{}\n", format_args!($($message)*)), true);
-        let _ = std::io::stderr().write_all(line.as_bytes());
-    }};
+    ($($message:tt)*) => {
+        crate::logging::say(&format!($($message)*))
+    };
 }
 
 mod args;
 mod commands;
 mod failure;
+mod http;
 mod logging;
 mod report;
 mod stop;
@@ -20,11 +19,10 @@ mod values;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use failure::Failure;
 
 fn main() -> ExitCode {
-    let arguments = args::Arguments::parse();
+    let arguments = args::parse();
     logging::start(&arguments);
     let outcome = tokio::runtime::Runtime::new().map_err(Failure::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(arguments));

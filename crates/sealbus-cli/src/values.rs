@@ -82,15 +82,16 @@ pub(crate) fn future_time(text: &str) -> Result<Time, String> {
     parse_duration(text).map(|duration| system_time() + duration).or_else(|_| text.parse()).map_err(or_a_duration)
 }
 
+/// A time, or a duration ago.
+pub(crate) fn past_time(text: &str) -> Result<Time, String> {
+    text.parse().or_else(|error| parse_duration(text).map(|ago| system_time() - ago).map_err(|_| or_a_duration(error)))
+}
+
 pub(crate) fn start(text: &str) -> Result<StartAt, String> {
     match text {
         "start" => Ok(StartAt::Beginning),
         "now" => Ok(StartAt::Now),
-        _ => text
-            .parse()
-            .or_else(|error| parse_duration(text).map(|ago| system_time() - ago).map_err(|_| error))
-            .map(StartAt::Time)
-            .map_err(or_a_duration),
+        _ => past_time(text).map(StartAt::Time),
     }
 }
 

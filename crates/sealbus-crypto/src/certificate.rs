@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
+use crate::audit::AuditKey;
 use crate::charter::CharterKey;
 use crate::{Digest, Entropy, Secret, digest};
 
@@ -133,6 +134,10 @@ impl Root {
 
     pub fn charter_key(&self) -> CharterKey {
         CharterKey(self.key.0.derive("sealbus/v1/charter-key", &[]))
+    }
+
+    pub fn audit_key(&self) -> AuditKey {
+        AuditKey(self.key.0.derive("sealbus/v1/audit-key", &[]))
     }
 
     /// Of the domain's test root for simulated platforms.

@@ -45,7 +45,7 @@ impl Initiator {
 }
 
 /// The private keys to which other domains wrap what only this member may read.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mailbox {
     x25519: Secret,
     /// The decapsulation key, cut into secrets so that it is wiped and masked as they are.

@@ -3,6 +3,8 @@
 //! Every primitive comes from `aws-lc-rs`, but for BLAKE3, bare Poly1305 and the pairing of `blst`, which it
 //! lacks. Nothing here touches a socket, a file or a clock. This crate is internal.
 
+pub mod audit;
+pub mod backup;
 pub mod batch;
 pub mod builtin;
 pub mod certificate;

@@ -39,6 +39,10 @@ impl Fields {
         other.paths().all(|path| self.covers(&path.0)) && (self.topic || !other.topic) && (self.time || !other.time)
     }
 
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.shared_paths(other).next().is_some() || (self.topic && other.topic) || (self.time && other.time)
+    }
+
     /// Whether all that is under `names` is allowed.
     pub(crate) fn covers(&self, names: &[String]) -> bool {
         self.paths.iter().any(|path| names.starts_with(&path.0))

@@ -5,7 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Domain, Fields, Filter, FixedBytes, NameError, NodeName, Path, Pseudonyms, Rate, RoleName, StreamName, Time, rate,
+    Domain, Fields, Filter, FixedBytes, NameError, NodeName, Path, Pseudonyms, Rate, RoleName, StreamName, Time,
+    phasor, rate,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +54,15 @@ impl Principal {
     }
 }
 
+impl fmt::Display for Principal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Member(name) => write!(f, "{name}"),
+            Self::Role(name) => write!(f, "role:{name}"),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Action {
     Publish,
@@ -79,7 +89,32 @@ pub struct Scope {
     pub pseudonyms: Option<Pseudonyms>,
 }
 
+/// How much a grant's holder learns of a field, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exposure {
+    /// It is hidden, but each event that arrives has passed a test of it.
+    Tested,
+    Pseudonym,
+    /// Some of what is under it.
+    Part,
+    Whole,
+}
+
 impl Scope {
+    pub fn exposure_of(&self, asked: &Fields) -> Option<Exposure> {
+        let shown = self.fields.as_ref().map(phasor::with_context);
+        let replaced = self.pseudonyms.as_ref().map(|pseudonyms| &pseudonyms.fields);
+        if replaced.is_some_and(|list| list.includes(asked)) {
+            Some(Exposure::Pseudonym)
+        } else if shown.as_ref().is_none_or(|list| list.includes(asked)) {
+            Some(if replaced.is_some_and(|list| list.overlaps(asked)) { Exposure::Part } else { Exposure::Whole })
+        } else if shown.is_some_and(|list| list.overlaps(asked)) {
+            Some(Exposure::Part)
+        } else {
+            self.filter.as_ref().filter(|filter| filter.reads().overlaps(asked)).map(|_| Exposure::Tested)
+        }
+    }
+
     pub fn is_unlimited(&self) -> bool {
         *self == Self::default()
     }

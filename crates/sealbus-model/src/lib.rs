@@ -45,7 +45,7 @@ pub use bandwidth::{Bandwidth, BandwidthError};
 pub use event::{ContentType, Event, EventError};
 pub use fields::Fields;
 pub use filter::{Filter, FilterError, Index, Slot};
-pub use grant::{Action, Grant, Principal, Scope};
+pub use grant::{Action, Exposure, Grant, Principal, Scope};
 pub use id::{FixedBytes, IdError, NodeId, RunId, StreamId, ViewId};
 pub use name::{Domain, NameError, NodeName, RoleName, StreamName, check_label};
 pub use path::Path;

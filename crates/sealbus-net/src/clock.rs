@@ -27,7 +27,8 @@ impl Clock {
         self.floor.fetch_max(time.unix_nanos(), Relaxed);
     }
 
-    pub(crate) fn offset(&self) -> i64 {
+    /// Nanoseconds by which the authority's clock is ahead of this machine's.
+    pub fn offset(&self) -> i64 {
         self.offset.load(Relaxed)
     }
 

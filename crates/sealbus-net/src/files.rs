@@ -38,6 +38,11 @@ pub fn replace(path: &Path, data: &[u8]) -> io::Result<()> {
     written.and_then(|()| sync_parent(path))
 }
 
+/// Durably, within one folder.
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to).and_then(|()| sync_parent(to))
+}
+
 fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     File::open(parent)?.sync_all()

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use sealbus_crypto::Digest;
+use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::{Approver, Package, Succession};
 use sealbus_model::StreamId;
 use sealbus_proto::link::Lease;
@@ -18,6 +19,7 @@ const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
 const APPROVER: &str = "approver";
+const KEEPSAKE: &str = "keepsake";
 
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
@@ -33,6 +35,9 @@ pub enum HomeError {
 }
 
 impl Home {
+    /// The files that make a home the node that it is. Its authority can send the rest again.
+    pub const LASTING_FILES: [&str; 3] = [APPROVER, PAD, IDENTITY];
+
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }
@@ -99,6 +104,15 @@ impl Home {
             Err(newer @ HomeError::Unreadable { source: StoredError::Newer(_), .. }) => Err(newer),
             _ => self.write(LEASE, lease),
         }
+    }
+
+    /// `None` also if it is damaged, since other nodes have one too.
+    pub fn keepsake(&self) -> Option<Sealed> {
+        self.read(KEEPSAKE).ok().flatten()
+    }
+
+    pub fn save_keepsake(&self, keepsake: &Sealed) -> Result<(), HomeError> {
+        self.write(KEEPSAKE, keepsake)
     }
 
     pub fn log_disk(&self, stream: StreamId) -> FileDisk {

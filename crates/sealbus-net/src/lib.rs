@@ -17,7 +17,7 @@ pub mod noise;
 pub mod socket;
 pub mod tls;
 
-pub use agent::{Agent, AgentError, Attachment, Participant};
+pub use agent::{Agent, AgentError, Attachment, Meter, Participant, Totals};
 pub use backoff::Backoff;
 pub use cells::Pacer;
 pub use clock::{Clock, system_time};

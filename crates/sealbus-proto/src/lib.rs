@@ -3,6 +3,7 @@
 //! A state machine takes frames from an authenticated peer, and the time, as input. It owns no socket, file, clock or
 //! random generator, so the `sealbus` binary and the simulator drive the same code.
 
+pub mod audit;
 pub mod authority;
 pub mod broker;
 pub mod carrier;

@@ -29,6 +29,10 @@ pub enum ServerError {
     NotAnAuthority(PathBuf),
     #[error("{} has neither a domain to move nor the key to one in a database", .0.display())]
     NoStoreKey(PathBuf),
+    #[error("{} is a further server's home, which lacks some of what a backup needs", .0.display())]
+    NotFirstHome(PathBuf),
+    #[error("that key does not open this backup")]
+    OtherBackupKey,
     #[error("a further server needs an address of its own")]
     NoAddress,
     #[error("{} already holds a node's keys, which are never overwritten", .0.display())]

@@ -197,6 +197,7 @@ impl Member {
                     foreign_messages: 0,
                     stream: self.stream,
                     stack: None,
+                    key: None,
                     need: Need::default(),
                     paths: Vec::new(),
                 })

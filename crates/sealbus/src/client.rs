@@ -70,6 +70,12 @@ impl Client {
         sealbus_net::join(&Home::new(home.as_ref()), &invite).await.map(drop).map_err(Error::from_join)
     }
 
+    /// For the `sealbus` command. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_agent(&self) -> &Agent {
+        &self.agent
+    }
+
     /// This member's name, as `name@domain`.
     pub fn name(&self) -> String {
         self.agent.identity().name.to_string()

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use sealbus_model::{Shape, Time, parse_duration};
 use sealbus_proto::wire::attest::{self, Measurement, PatchLevel};
 
-use super::{Addresses, Json};
+use super::{Addresses, Json, Monitoring};
 use crate::values;
 
 #[derive(Args)]
@@ -21,6 +21,8 @@ pub(crate) struct Broker {
     /// The vendor's certificates and lists for this machine. Each is read again for every attestation. May be repeated
     #[arg(long, value_name = "FILE")]
     pub(crate) collateral: Vec<PathBuf>,
+    #[command(flatten)]
+    pub(crate) monitoring: Monitoring,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -48,7 +50,6 @@ pub(crate) enum AttestCommand {
         json: Json,
     },
     /// Let brokers with this measurement pass, or change the terms on which they do
-    #[command(after_help = "Example:\n  sealbus attest allow \"$(sealbus attest measure)\"")]
     Allow {
         /// As `sealbus attest measure` prints it
         measurement: Measurement,
@@ -71,11 +72,11 @@ pub(crate) enum AttestCommand {
     List(Json),
     /// Set how often brokers attest. Without the authority they last for one to two periods [at first: 30m]
     Period {
+        /// From 2s to 7d
         #[arg(value_name = "TIME", value_parser = parse_duration)]
         period: Duration,
     },
     /// Print what a piece of evidence proves, or why it is refused
-    #[command(after_help = "Example:\n  sealbus attest verify quote.bin collateral.json")]
     Verify(Verify),
 }
 

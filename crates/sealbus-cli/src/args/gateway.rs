@@ -7,23 +7,16 @@ use clap::{ArgGroup, Args, Subcommand};
 use sealbus_gateway::c37118::Device;
 use sealbus_model::{Rate, TopicFilter};
 
+use super::Monitoring;
 use crate::values;
 
 #[derive(Subcommand)]
 pub(crate) enum GatewayCommand {
     /// Be an MQTT 3.1.1 and 5 server whose topics are those of a stream
-    #[command(after_help = "Examples:\n  sealbus gateway mqtt plant --listen 127.0.0.1:1883\n  sealbus gateway mqtt \
-        plant --listen 0.0.0.0:8883 --users users.toml --cert cert.pem --key key.pem")]
     Mqtt(Mqtt),
     /// Publish what IEEE C37.118 devices send, or serve a stream to concentrators
-    #[command(
-        after_help = "Examples:\n  sealbus gateway c37118 phasors --connect 10.0.0.7:4712/60\n  sealbus gateway \
-        c37118 phasors --listen 127.0.0.1:4712"
-    )]
     C37118(C37118),
     /// Add a device to an MQTT gateway's users file, or give it a new password
-    #[command(after_help = "Example:\n  sealbus gateway user boiler7 --users users.toml --publish 'plant/7/#' \
-        --subscribe 'commands/7/#'")]
     User(User),
 }
 
@@ -49,6 +42,8 @@ pub(crate) struct Mqtt {
     /// Read by this many paths that share no relay [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8))]
     pub(crate) paths: Option<u8>,
+    #[command(flatten)]
+    pub(crate) monitoring: Monitoring,
     #[command(flatten, next_help_heading = "On a stream in mesh mode")]
     pub(crate) port: MeshPort,
 }
@@ -86,6 +81,8 @@ pub(crate) struct C37118 {
     #[arg(long, value_name = "N", conflicts_with = "connect", help_heading = "With --listen")]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=8))]
     pub(crate) paths: Option<u8>,
+    #[command(flatten)]
+    pub(crate) monitoring: Monitoring,
     #[command(flatten, next_help_heading = "On a stream in mesh mode")]
     pub(crate) port: MeshPort,
 }

@@ -2,10 +2,12 @@
 
 mod bench;
 mod broker;
+mod examples;
 mod gateway;
 mod input;
 mod mesh;
 mod network;
+mod operations;
 mod scale;
 mod upkeep;
 
@@ -14,10 +16,11 @@ use std::time::Duration;
 
 pub(crate) use bench::Bench;
 pub(crate) use broker::{AttestCommand, Broker, Verify};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
 pub(crate) use input::Input;
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
+pub(crate) use operations::{Apply, AuditCommand, AuditSource, Backup, Doctor, LogFormat, Monitoring, Period, Restore};
 pub(crate) use scale::{Carrying, StoreCommand};
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
@@ -38,6 +41,14 @@ Getting started:
 Exit codes: 0 done; 2 wrong usage or bad input; 3 denied or revoked; 4 unreachable; 5 finished, but with a gap or an \
 event that could not be opened; 1 anything else.";
 
+pub(crate) fn command() -> clap::Command {
+    examples::add(Arguments::command(), "")
+}
+
+pub(crate) fn parse() -> Arguments {
+    Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit())
+}
+
 /// Publish/subscribe between organisations, over infrastructure that cannot read or forge the data.
 #[derive(Parser)]
 #[command(name = "sealbus", version, after_help = AFTER_HELP, max_term_width = 110)]
@@ -48,6 +59,10 @@ pub(crate) struct Arguments {
     /// Log connections as they fail and end
     #[arg(short, long, global = true, display_order = 101)]
     pub(crate) verbose: bool,
+    /// How logs are written, on standard error
+    #[arg(long, global = true, env = "SEALBUS_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    #[arg(value_name = "text|json", hide_possible_values = true, display_order = 102)]
+    pub(crate) log_format: LogFormat,
     #[command(subcommand)]
     pub(crate) command: Command,
 }
@@ -55,7 +70,11 @@ pub(crate) struct Arguments {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run a whole working system in a temporary folder
-    Demo,
+    Demo {
+        /// Keep it running afterwards, with its console open
+        #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "127.0.0.1:0", value_parser = values::address)]
+        console: Option<String>,
+    },
     /// Make a domain, with this home as its authority
     Init {
         /// The organisation's name, such as acme
@@ -85,9 +104,10 @@ pub(crate) enum Command {
         /// Open no port. It dials its neighbours, and no member can attach to it
         #[arg(long, conflicts_with_all = ["listen", "advertise"])]
         no_listen: bool,
+        #[command(flatten)]
+        monitoring: Monitoring,
     },
     /// Run a broker, in a home that joined as one
-    #[command(after_help = "Example:\n  sealbus broker --listen 127.0.0.1:7421 --platform simulated")]
     Broker(Broker),
     /// Say which code brokers may run, or check evidence
     #[command(subcommand)]
@@ -103,8 +123,6 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Stream(StreamCommand),
     /// Let a member or role publish or subscribe
-    #[command(after_help = "Example:\n  sealbus grant role:analyst subscribe weather --where \"location = \
-         'Seattle'\" --fields date,temp_max")]
     Grant(Grant),
     /// End a member, a peering, someone's grants on a stream, or one grant
     Revoke(Revoke),
@@ -115,6 +133,10 @@ pub(crate) enum Command {
         #[command(flatten)]
         json: Json,
     },
+    /// Print the domain's streams and grants, as TOML
+    Export,
+    /// Make the streams and grants what a file says, in one change. Grants that it lacks are revoked
+    Apply(Apply),
     /// Add, list or ban security modules
     #[command(subcommand)]
     Module(ModuleCommand),
@@ -140,10 +162,8 @@ pub(crate) enum Command {
     /// List streams
     Streams(Json),
     /// Publish a file, or standard input
-    #[command(after_help = "Example:\n  sealbus pub weather readings.csv --time-field date")]
     Pub(Publish),
     /// Print a stream's events
-    #[command(after_help = "Example:\n  sealbus sub weather --from start --no-follow --where \"temp_max > 30\"")]
     Sub(Subscribe),
     /// Let MQTT clients or IEEE C37.118 equipment use a stream as they are
     #[command(subcommand)]
@@ -156,8 +176,16 @@ pub(crate) enum Command {
         #[command(flatten)]
         json: Json,
     },
+    /// Explain why nothing arrives, and what to do about it
+    Doctor(Doctor),
+    /// Read, export or verify the record of every change
+    #[command(subcommand)]
+    Audit(AuditCommand),
+    /// Write an encrypted copy of the authority, whether or not it is running
+    Backup(Backup),
+    /// Bring an authority back from a backup, into an empty home
+    Restore(Restore),
     /// Measure a stream's latency and throughput, from this member through the deployment and back
-    #[command(after_help = "Example:\n  sealbus stream add bench --retain 0 --overflow block\n  sealbus bench")]
     Bench(Bench),
     /// Show what a relay sees of a stream
     Inspect {
@@ -168,6 +196,16 @@ pub(crate) enum Command {
         count: usize,
         #[command(flatten)]
         json: Json,
+    },
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write a manual page for each command
+    Man {
+        /// The folder, which is made if it does not exist
+        folder: PathBuf,
     },
 }
 
@@ -201,6 +239,11 @@ pub(crate) struct Serve {
     /// How long certificates last. They renew at half-life [default: 7d, or twice the longest lease]
     #[arg(long, value_name = "TIME", value_parser = values::at_least::<4>)]
     pub(crate) certificate_lifetime: Option<Duration>,
+    /// Serve a web page that shows the system, and print its link
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub(crate) console: Option<String>,
+    #[command(flatten)]
+    pub(crate) monitoring: Monitoring,
 }
 
 #[derive(Args)]
@@ -251,8 +294,6 @@ pub(crate) enum Kind {
 #[derive(Subcommand)]
 pub(crate) enum StreamCommand {
     /// Add a stream
-    #[command(after_help = "Examples:\n  sealbus stream add weather\n  sealbus stream add weather --mode mesh \
-         --index location --index temp_max=-20..44/4")]
     Add(Stream),
     /// Change a stream while it runs. Settings that are left out stay as they are
     Set(Stream),

@@ -11,7 +11,6 @@ use crate::values::{self, Most};
 #[derive(Subcommand)]
 pub(crate) enum LinkCommand {
     /// Declare a link between two relays, or change those of its figures that are given
-    #[command(after_help = "Example:\n  sealbus link add west east --latency 12ms --bandwidth 10Mbit")]
     Add {
         #[command(flatten)]
         ends: Ends,

@@ -27,7 +27,6 @@ pub(crate) struct Carrying {
 #[derive(Subcommand)]
 pub(crate) enum StoreCommand {
     /// Move the domain from its SQLite file to an empty PostgreSQL database, or say where that database now is
-    #[command(after_help = "Example:\n  PGPASSWORD=... sealbus store move postgres://sealbus@db.example/sealbus")]
     Move {
         /// postgres://USER@HOST[:PORT]/DATABASE[?sslrootcert=FILE]. A password is taken from PGPASSWORD, and remembered
         url: String,

@@ -13,7 +13,6 @@ use crate::values;
 #[derive(Subcommand)]
 pub(crate) enum ModuleCommand {
     /// Test a WebAssembly module, and add it to the domain
-    #[command(after_help = "Example:\n  sealbus module add modules/example-chacha.wasm")]
     Add {
         #[command(flatten)]
         files: ModuleFiles,
@@ -36,7 +35,6 @@ pub(crate) enum ModuleCommand {
         module: String,
     },
     /// Test a module, and write its approval beside it. This needs no home
-    #[command(after_help = "Example:\n  sealbus module approve cipher.wasm --key approval.key")]
     Approve {
         #[command(flatten)]
         files: ModuleFiles,
@@ -76,7 +74,6 @@ pub(crate) enum PadCommand {
         switch: Switch,
     },
     /// Move a node's link to the next key, and to another encryption module
-    #[command(after_help = "Example:\n  sealbus pad remodule meter chacha20-poly1305")]
     Remodule {
         #[command(flatten)]
         switch: Switch,
@@ -99,7 +96,6 @@ pub(crate) struct Switch {
 #[derive(Subcommand)]
 pub(crate) enum RootCommand {
     /// Replace the root key, and every certificate under it
-    #[command(after_help = "Example:\n  sealbus root rotate --algorithm ml-dsa-65 --overlap 24h")]
     Rotate {
         /// The new root's signature algorithm [default: the present one]
         #[arg(long, value_enum)]

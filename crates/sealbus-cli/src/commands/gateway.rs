@@ -7,8 +7,9 @@ use sealbus_gateway::GatewayError;
 use sealbus_gateway::c37118::{Collected, Collector, Server, Serving};
 use sealbus_gateway::mqtt::{DoorFiles, Gateway, NewUser, Settings, save_user};
 use sealbus_model::{StreamName, check_label};
-use sealbus_net::{Home, Listener};
+use sealbus_net::{Home, Listener, OwnedTask};
 
+use super::monitoring::{Port, Source};
 use crate::args::{self, GatewayCommand};
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
@@ -30,9 +31,16 @@ pub(super) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: G
     }
 }
 
-async fn open(home: &Home, port: &args::MeshPort) -> Result<Client, Failure> {
+/// With the task that serves its metrics.
+async fn open(
+    home: &Home,
+    port: &args::MeshPort,
+    monitoring: &args::Monitoring,
+) -> Result<(Client, Option<OwnedTask>), Failure> {
+    let metrics = Port::bind(monitoring).await?;
     let client = port.mesh_listen.iter().fold(Client::open(home.path()).await?, Client::listen);
-    Ok(port.mesh_advertise.iter().fold(client, Client::advertise))
+    let task = metrics.serve([Source::Member(client.internal_agent().clone())]);
+    Ok((port.mesh_advertise.iter().fold(client, Client::advertise), task))
 }
 
 async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
@@ -53,7 +61,8 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     if name.len() > MAX_NAME_BYTES {
         return Err(Failure::new(Exit::BadInput, format!("a gateway's name has at most {MAX_NAME_BYTES} characters")));
     }
-    let (client, listener) = (open(&home, &flags.port).await?, Listener::bind_one_of(&addresses).await?);
+    let (client, _metrics) = open(&home, &flags.port, &flags.monitoring).await?;
+    let listener = Listener::bind_one_of(&addresses).await?;
     let stream = StreamName::parse_in(&flags.stream, home.identity()?.name.domain())?;
     let settings =
         |name| Settings { home: home.clone(), stream: stream.clone(), name, files: files.clone(), paths: flags.paths };
@@ -93,7 +102,8 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     if let Some(Err(error)) = flags.topic.as_ref().map(|topic| Event::opaque("")?.with_topic(topic)) {
         return Err(Failure::new(Exit::BadInput, error).at("--topic"));
     }
-    let publisher = open(home, &flags.port).await?.publisher(&flags.stream).await?;
+    let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
+    let publisher = client.publisher(&flags.stream).await?;
     let mut stop = Stop::listen()?;
     say!("ready: collecting from {} for {}", counted(devices.len() as u64, "device"), flags.stream);
     let collector = Collector { publisher, devices, wants_config3: flags.cfg3, topic: flags.topic };
@@ -114,7 +124,8 @@ async fn serve_phasors(home: &Home, address: &str, flags: args::C37118) -> Resul
         .fold(SubscribeOptions::default(), SubscribeOptions::filter);
     let options = flags.rate.into_iter().fold(options, SubscribeOptions::rate);
     let options = flags.paths.into_iter().fold(options, SubscribeOptions::paths);
-    let (client, listener) = (open(home, &flags.port).await?, Listener::bind(address).await?);
+    let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
+    let listener = Listener::bind(address).await?;
     let subscription = client.subscribe(&flags.stream, options).await?;
     if flags.allow.is_empty() && !listener.address.ip().to_canonical().is_loopback() {
         say!("warning: C37.118 has no security, so whoever reaches this port reads the stream; --allow limits who may");

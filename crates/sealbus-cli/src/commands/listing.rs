@@ -91,7 +91,7 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
             .live_views()
             .map(|(id, view, key)| json!({ "id": id.0, "description": view.to_string(), "key_version": key }));
         json!({
-            "name": stream.name.local(), "mode": mode_of(stream), "relay": relay_of(state, stream),
+            "name": stream.name.local(), "mode": settings.mode(), "relay": relay_of(state, stream),
             "broker": settings.broker.map(|broker| json!({
                 "shape": broker.mode.shape, "share_per_event": broker.mode.shares_per_event,
                 "danger_simulated": broker.accepts_simulated, "trust_broker": broker.accepts_trusted,
@@ -133,7 +133,7 @@ pub(super) fn stream_row(state: &State, stream: &Stream) -> [String; 9] {
         .chain(settings.broker.and_then(|broker| broker.mode.shape).map(|shape| format!("shaped {shape}")));
     [
         stream.name.local().into(),
-        mode_of(stream).into(),
+        settings.mode().into(),
         if origins.is_empty() && settings.mesh.is_none() { "none yet".into() } else { or_dash(origins) },
         or_dash(rate),
         retains,
@@ -169,14 +169,6 @@ pub(super) fn grant_table(state: &State, grants: &[&Grant]) -> String {
 pub(super) fn stream_name(state: &State, id: StreamId) -> String {
     let name = state.stream(id).map(|stream| &stream.name).or_else(|| Some(&state.imported(id)?.name));
     name.map_or("?".into(), |name| name.seen_from(state.domain()))
-}
-
-fn mode_of(stream: &Stream) -> &'static str {
-    match (&stream.settings.broker, &stream.settings.mesh) {
-        (Some(_), _) => "broker",
-        (_, Some(_)) => "mesh",
-        _ => "relay",
-    }
 }
 
 fn origins_of(state: &State, stream: &Stream) -> Vec<String> {

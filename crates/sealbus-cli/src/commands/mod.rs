@@ -1,21 +1,28 @@
 //! One module for each family of commands.
 
 mod attest;
+mod audit;
+mod backup;
 mod bench;
 mod bulk;
 mod carrier;
+mod console;
 mod demo;
+mod doctor;
 mod enrol;
 mod gateway;
 mod input;
 mod inspect;
 mod listing;
+mod manual;
 mod mesh;
 mod module;
+mod monitoring;
 mod network;
 mod pad;
 mod partners;
 mod policy;
+mod policy_file;
 mod preview;
 mod publish;
 mod root;
@@ -34,13 +41,15 @@ use crate::failure::{Exit, Failure};
 pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<(), Failure> {
     let home = || find_home(home);
     match command {
-        Command::Demo => demo::run().await,
+        Command::Demo { console } => demo::run(console.as_deref()).await,
         Command::Init { domain, addresses, approver } => enrol::init(&home()?, domain, addresses, approver).await,
         Command::Invite(invite) => enrol::invite(&home()?, invite).await,
         Command::Join { file } => enrol::join(&home()?, &file).await,
         Command::Serve(serve) => servers::serve(&home()?, serve).await,
         Command::Store(command) => store::run(&home()?, command).await,
-        Command::Relay { addresses, no_listen } => servers::relay(home()?, addresses, no_listen).await,
+        Command::Relay { addresses, no_listen, monitoring } => {
+            servers::relay(home()?, addresses, no_listen, &monitoring).await
+        }
         Command::Broker(broker) => servers::broker(home()?, broker).await,
         Command::Attest(command) => attest::run(home, command).await,
         Command::Link(command) => network::link(&home()?, command).await,
@@ -62,6 +71,14 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Sub(subscribe) => subscribe::run(&home()?, subscribe).await,
         Command::Gateway(command) => gateway::run(home, command).await,
         Command::Status { clear_alarms, json } => status::run(&home()?, clear_alarms, json.json).await,
+        Command::Export => policy_file::export(&home()?).await,
+        Command::Apply(flags) => policy_file::apply(&home()?, flags).await,
+        Command::Doctor(flags) => doctor::run(&home()?, flags).await,
+        Command::Audit(command) => audit::run(home, command).await,
+        Command::Backup(flags) => backup::back_up(&home()?, flags).await,
+        Command::Restore(flags) => backup::restore(&home()?, flags).await,
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { folder } => manual::pages(&folder),
         Command::Bench(flags) => bench::run(&home()?, flags).await,
         Command::Inspect { stream, count, json } => inspect::run(&home()?, &stream, count, json.json).await,
     }

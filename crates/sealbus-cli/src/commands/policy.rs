@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{
-    Action, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
+    Action, Domain, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
 };
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{
@@ -29,30 +29,7 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
         StreamCommand::Set(stream) => (false, stream),
     };
     let name = StreamName::parse_in(&stream.name, &domain)?;
-    let mut options = StreamOptions {
-        stack: stream.stack,
-        rotate_every: stream.rotate_every,
-        rate: stream.rate,
-        bandwidth: stream.bandwidth,
-        lease: stream.lease,
-        retain: stream.retain,
-        retain_bytes: stream.retain_size,
-        overflow: stream.overflow.map(|overflow| match overflow {
-            args::Overflow::Gap => Overflow::Gap,
-            args::Overflow::Block => Overflow::Block,
-        }),
-        relay: stream.relay.map(|relay| NodeName::parse_in(&relay, &domain)).transpose()?,
-        broker: BrokerOptions {
-            is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
-            broker: stream.brokering.broker.map(|broker| NodeName::parse_in(&broker, &domain)).transpose()?,
-            shape: stream.brokering.shape.map(|shaping| shaping.0),
-            shares_per_event: stream.brokering.share_per_event,
-            accepts_simulated: stream.brokering.danger_simulated,
-            accepts_trusted: stream.brokering.trust_broker,
-        },
-        carrier: carrier::options(stream.carrying)?,
-        mesh: stream.meshing.into_options(stream.mode),
-    };
+    let mut options = options_of(stream, &domain)?;
     if !is_new && options == StreamOptions::default() {
         return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
     }
@@ -114,23 +91,10 @@ pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Fa
 }
 
 pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure> {
-    let scope = scope_of(&grant.limits, grant.topic.as_ref())?;
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
     let domain = state.domain().clone();
-    let request = GrantRequest {
-        who: principal(&state, &grant.who)?,
-        action: match grant.action {
-            args::Action::Publish => Action::Publish,
-            args::Action::Subscribe => Action::Subscribe,
-        },
-        stream: StreamName::parse_in(&grant.stream, &domain)?,
-        scope,
-        until: grant.limits.until,
-        history: grant.limits.history,
-        pin: grant.pin,
-        replace: grant.limits.replace,
-    };
+    let request = request_of(&grant, &state)?;
     let committed = authority.change(|draft| draft.grant(request.clone())).await??;
     let (made, state) = (&committed.outcome, &*committed.after);
     let who = made.who.seen_from(&domain);
@@ -204,6 +168,49 @@ pub(super) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(
     await_effect(&authority, &committed).await?;
     let views: Vec<_> = views().map(|(id, _, key)| json!({ "id": id.0, "key_version": key })).collect();
     report::print(as_json, &json!({ "stream": name.local(), "views": views }), "")
+}
+
+pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<StreamOptions, Failure> {
+    Ok(StreamOptions {
+        stack: stream.stack,
+        rotate_every: stream.rotate_every,
+        rate: stream.rate,
+        bandwidth: stream.bandwidth,
+        lease: stream.lease,
+        retain: stream.retain,
+        retain_bytes: stream.retain_size,
+        overflow: stream.overflow.map(|overflow| match overflow {
+            args::Overflow::Gap => Overflow::Gap,
+            args::Overflow::Block => Overflow::Block,
+        }),
+        relay: stream.relay.map(|relay| NodeName::parse_in(&relay, domain)).transpose()?,
+        broker: BrokerOptions {
+            is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
+            broker: stream.brokering.broker.map(|broker| NodeName::parse_in(&broker, domain)).transpose()?,
+            shape: stream.brokering.shape.map(|shaping| shaping.0),
+            shares_per_event: stream.brokering.share_per_event,
+            accepts_simulated: stream.brokering.danger_simulated,
+            accepts_trusted: stream.brokering.trust_broker,
+        },
+        carrier: carrier::options(stream.carrying)?,
+        mesh: stream.meshing.into_options(stream.mode),
+    })
+}
+
+pub(super) fn request_of(grant: &args::Grant, state: &State) -> Result<GrantRequest, Failure> {
+    Ok(GrantRequest {
+        who: principal(state, &grant.who)?,
+        action: match grant.action {
+            args::Action::Publish => Action::Publish,
+            args::Action::Subscribe => Action::Subscribe,
+        },
+        stream: StreamName::parse_in(&grant.stream, state.domain())?,
+        scope: scope_of(&grant.limits, grant.topic.as_ref())?,
+        until: grant.limits.until,
+        history: grant.limits.history,
+        pin: grant.pin,
+        replace: grant.limits.replace,
+    })
 }
 
 pub(super) fn scope_of(limits: &Limits, topic: Option<&Filter>) -> Result<Scope, Failure> {

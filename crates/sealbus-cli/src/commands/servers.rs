@@ -1,25 +1,48 @@
 //! `serve`, `relay` and `broker`.
 
+use std::sync::Arc;
+
 use sealbus_net::Home;
 use sealbus_proto::wire::attest::Platform;
 use sealbus_server::ServerError;
-use sealbus_server::authority::{ServeOptions, Server};
+use sealbus_server::authority::{ServeOptions, Server, TrafficLog};
 use sealbus_server::broker::{Broker, Producer};
 use sealbus_server::relay::{self, Relay};
 
-use super::store;
-use crate::args::{self, Addresses, Serve};
+use super::monitoring::{self, Port, Source};
+use super::{console, store};
+use crate::args::{self, Addresses, Monitoring, Serve};
 use crate::failure::Failure;
 use crate::report::or_dash;
 use crate::stop::Stop;
 
 pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
-    let stop = Stop::listen()?;
-    let Serve { addresses: Addresses { listen, advertise }, no_relay, store, certificate_lifetime } = serve;
+    let mut stop = Stop::listen()?;
+    let Serve {
+        addresses: Addresses { listen, advertise },
+        no_relay,
+        store,
+        certificate_lifetime,
+        console,
+        monitoring,
+    } = serve;
+    let (metrics, page) = (Port::bind(&monitoring).await?, monitoring::bind("--console", console.as_deref()).await?);
     if let Some(url) = store {
         store::adopt(home, &url).await?;
     }
-    let server = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime }).await?;
+    let log = Arc::new(TrafficLog::default());
+    let traffic = (console.is_some() || monitoring.metrics.is_some()).then(|| log.clone());
+    // After a restore, starting takes as long as the operator has said.
+    let server = tokio::select! {
+        () = stop.requested() => return Ok(()),
+        started = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime, traffic }) => started?,
+    };
+    let own_relay = server.relay().map(|relay| Source::Relay(relay.monitor()));
+    let _metrics =
+        metrics.serve([Source::Authority(server.authority.clone(), log.clone())].into_iter().chain(own_relay));
+    let console =
+        page.zip(console).map(|(listener, asked)| console::serve(listener, &asked, server.authority.clone(), log));
+    console.iter().for_each(|(link, _)| say!("console: {link}"));
     if !server.streams_at_first.is_empty() {
         say!(
             "warning: these streams are on the first server's own relay, and stop with it: {}",
@@ -32,7 +55,7 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         say!("warning: these streams were on the built-in relay, whose logs are now out of reach: {streams}");
         say!("help: they go on at a separate relay once one runs; or leave out --no-relay");
     }
-    let what = if server.has_relay() { "the authority and relay" } else { "the authority" };
+    let what = if server.relay().is_some() { "the authority and relay" } else { "the authority" };
     say!("ready: {what} of {}, listening on {}", server.domain, server.address);
     until_stopped(stop, server.failure()).await
 }
@@ -41,26 +64,28 @@ pub(super) async fn relay(
     home: Home,
     Addresses { listen, advertise }: Addresses,
     no_listen: bool,
+    monitoring: &Monitoring,
 ) -> Result<(), Failure> {
-    let stop = Stop::listen()?;
+    let (stop, metrics) = (Stop::listen()?, Port::bind(monitoring).await?);
     let (relay, port) = if no_listen {
         (Relay::start_without_port(home).await?, "with no port".into())
     } else {
         let (relay, address) = Relay::start(home, relay::Addresses { listen, advertise }).await?;
         (relay, format!("listening on {address}"))
     };
+    let _metrics = metrics.serve([Source::Relay(relay.monitor())]);
     say!("ready: the relay {} of {}, {port}", relay.name().local(), relay.name().domain());
     until_stopped(stop, relay.failure()).await
 }
 
 pub(super) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failure> {
     let (stop, platform, Addresses { listen, advertise }) = (Stop::listen()?, flags.platform.into(), flags.addresses);
-    let producer = Producer::new(platform, flags.collateral);
+    let (producer, metrics) = (Producer::new(platform, flags.collateral), Port::bind(&flags.monitoring).await?);
     let (broker, address) = Broker::start(home, relay::Addresses { listen, advertise }, producer).await?;
     if platform == Platform::Simulated {
         say!("warning: this broker is simulated, so whoever runs this machine can read all that it serves");
     }
-    let name = broker.name();
+    let (name, _metrics) = (broker.name(), metrics.serve([Source::Relay(broker.monitor())]));
     say!("ready: the broker {} of {}, on the platform {platform}, listening on {address}", name.local(), name.domain());
     until_stopped(stop, broker.failure()).await
 }

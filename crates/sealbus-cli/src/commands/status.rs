@@ -61,6 +61,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         let describe = |address| format!("{address} ({})", if is_running(address) { "running" } else { "stopped" });
         head += &format!("store      {store}\nservers    {}\n", or_dash(settings.addresses().map(describe)));
     }
+    head += &format!("backed up  {}\n", state.last_backup().map_or("never; see `sealbus backup --help`".into(), when));
     if settings.is_child() {
         head += &format!("limits     {}\n", partners::describe_limits(&state.limits()));
     }
@@ -80,7 +81,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
         "limits": partners::limits_json(&state.limits()), "mesh": mesh_peers, "views": views,
-        "store": store, "servers": servers,
+        "store": store, "servers": servers, "backed_up": state.last_backup().map(|time| time.to_string()),
     });
     Ok((
         json,
@@ -133,7 +134,7 @@ fn describe_pads(state: &State) -> (Value, String) {
     (nodes.iter().map(|node| pad::to_json(node)).collect(), text)
 }
 
-fn describe_alarms(state: &State) -> (Value, String) {
+pub(super) fn describe_alarms(state: &State) -> (Value, String) {
     let mut alarms: Vec<_> = state.alarms().collect();
     alarms.sort_by_key(|(_, alarm)| alarm.first_at);
     let json = alarms.iter().map(|(node, alarm)| {
@@ -154,8 +155,15 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     let subscriptions = || presence.report.subscribing.iter();
     let subscribing: Vec<String> = subscriptions().map(|one| name_of(one.stream)).collect();
     let stack_of = |one: &SubscriptionReport| one.stack.as_ref().map(ToString::to_string);
-    let opening: Vec<Value> =
-        subscriptions().map(|one| json!({ "stream": name_of(one.stream), "stack": stack_of(one), "foreign_messages": one.foreign_messages })).collect();
+    let opening: Vec<Value> = subscriptions()
+        .map(|one| {
+            let (view, key_version) = one.key.map(|(view, version)| (view.0, version)).unzip();
+            json!({
+                "stream": name_of(one.stream), "stack": stack_of(one), "view": view, "key_version": key_version,
+                "foreign_messages": one.foreign_messages,
+            })
+        })
+        .collect();
     let own = state
         .streams()
         .map(|stream| stream.id)
@@ -179,7 +187,8 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
             let dropped = (one.foreign_messages > 0)
                 .then(|| format!("; dropped {}", counted(one.foreign_messages, "foreign message")));
             let stack = stack_of(one).unwrap_or("nothing yet".into());
-            format!("subscribing to {} ({stack}{})", name_of(one.stream), dropped.unwrap_or_default())
+            let key = one.key.map(|(view, key)| format!("; view {view} key {key}")).unwrap_or_default();
+            format!("subscribing to {} ({stack}{key}{})", name_of(one.stream), dropped.unwrap_or_default())
         }))
         .chain(relaying.iter().map(|name| format!("relaying {name}")));
     let link = if presence.is_connected { "connected" } else { "lost" };

@@ -92,3 +92,14 @@ fn a_denied_action_exits_3_and_names_the_grant_that_would_allow_it() {
         .says("sealbus grant alice publish s");
     assert_eq!(domain.history("bob"), numbered(0..2));
 }
+
+#[test]
+fn text_that_looks_like_sql_stays_text() {
+    let (domain, text) = (Domain::new("", &["bob"]), "x'); DROP TABLE records; --");
+    let filter = format!("note = '{}'", text.replace('\'', "''"));
+    domain.admin(&format!("grant bob subscribe s --replace --where `{filter}`"));
+    let event = format!("{{\"note\":\"{text}\"}}\n");
+    domain.publish("alice", &format!("{event}{{\"note\":\"x\"}}\n"));
+    assert_eq!(domain.history("bob"), event);
+    assert_eq!(domain.admin("grants s --json").json()[1]["where"], filter);
+}

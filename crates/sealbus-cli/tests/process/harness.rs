@@ -294,6 +294,11 @@ impl Process {
         fs::read_to_string(&self.stderr).unwrap()
     }
 
+    /// The host and port in its `metrics` or `console` line.
+    pub(crate) fn web_address(&self, line: &str) -> String {
+        self.stderr().split_once(&format!("{line}: http://")).unwrap().1.split('/').next().unwrap().into()
+    }
+
     pub(crate) fn lines(&self) -> u64 {
         self.stdout().matches('\n').count() as u64
     }

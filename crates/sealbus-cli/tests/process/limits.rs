@@ -125,10 +125,33 @@ fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
         ("filter nesting", format!("sub s --where {}", nested("(", "a", ")", 4000)), String::new(), "nest"),
         ("pattern", format!("sub s --where `a LIKE '{}'`", long(257)), String::new(), "256"),
         ("paths", "sub s --paths 9".into(), String::new(), "1..=8"),
+        ("CSV row", "pub s --format csv".into(), format!("a\n{}\n", long((1 << 20) + 1)), "1 MiB"),
     ] {
         busy.refuses_command(what, "eve", &arguments, &input, words);
     }
+    for (file, bytes) in [("large.wasm", (1 << 20) + 1), ("large.creds", (32 << 10) + 1)] {
+        busy.domain.write(file, long(bytes));
+    }
+    busy.domain.admin("stream add mesh --mode mesh --index a --index b");
+    busy.domain.enrol("other", "--kind relay");
+    let alternatives = (0..17).map(|at| format!("(a = '{at}' AND b = '{at}')")).collect::<Vec<_>>().join(" OR ");
+    let servers = (0..17).map(|port| format!("127.0.0.1:{}", port + 1)).collect::<Vec<_>>().join(",");
     for (what, arguments, words) in [
+        ("module", "module add large.wasm".into(), "too large"),
+        ("parameters", format!("stream set s --stack pad:to={}", long(1025)), "1024"),
+        ("overlap", "root rotate --overlap 367d".into(), "366d"),
+        ("link latency", "link add relay other --latency 61s".into(), "60s"),
+        ("bandwidth", "stream set s --bandwidth 999bit".into(), "1kbit"),
+        ("shape", "stream add b --mode broker --shape 257KiB@1Hz".into(), "256KiB"),
+        ("attestation period", "attest period 8d".into(), "7d"),
+        ("epoch", "stream set mesh --epoch 8d".into(), "7d"),
+        ("routing depth", "stream set mesh --routing-depth 9".into(), "8"),
+        ("cells", "stream set mesh --index a=0..16777217/1".into(), "cells"),
+        ("prefix", "stream set mesh --index a=prefix:33".into(), "32"),
+        ("alternatives", format!("grant bob subscribe mesh --where `{alternatives}`"), "16"),
+        ("credentials", "stream add c --via nats://127.0.0.1:1 --via-credentials large.creds".into(), "32KiB"),
+        ("carrier's message", "stream add c --via nats://127.0.0.1:1 --via-limit 3MiB".into(), "2MiB"),
+        ("replicas", "stream add c --via nats://127.0.0.1:1 --replicas 6".into(), "5"),
         ("name", format!("stream add {}", long(64)), "63"),
         ("field list", format!("grant bob subscribe s --fields {}", long(8193)), "8 KiB"),
         ("rate", "stream set s --rate 1000001".into(), "1000000"),
@@ -146,6 +169,16 @@ fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
     ] {
         busy.refuses_command(what, "admin", &arguments, "", words);
     }
+    busy.refuses("carrier's servers", || {
+        busy.domain.run("admin", &format!("stream add c --via nats://{servers}"), 4).says("16")
+    });
+    busy.refuses("filters", || {
+        busy.runtime.block_on(async {
+            let client = Client::open(busy.domain.path("eve")).await.unwrap();
+            let mut subscription = client.subscribe("s", Default::default()).await.unwrap();
+            subscription.set_filters((0..1025).map(|_| "n = 1".parse().unwrap())).await.unwrap_err()
+        })
+    });
     busy.refuses("metadata", || {
         let mut entries = 0..257;
         entries
@@ -188,6 +221,26 @@ fn frames_past_their_limits_cost_only_their_own_connection() {
     assert_eq!(busy.refuses("CBOR length", || busy.refusal_of(&[endless])), malformed);
     let frames = [wire::encode(&busy.request(Intent::Publish)), vec![0; MAX_FRAME_BYTES + 1]];
     assert_eq!(busy.refuses("batch", || busy.refusal_of(&frames)), None);
+    busy.finish();
+}
+
+#[test]
+fn a_gateway_and_the_metrics_port_close_on_a_request_past_its_limit() {
+    let busy = Busy::start();
+    let gateway = cap(busy.domain.start("eve", "gateway mqtt s --listen 127.0.0.1:0 --metrics 127.0.0.1:0"));
+    let connect = b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01a";
+    for (what, address, request) in [
+        ("CONNECT", listening_address(&gateway), b"\x10\x81\x80\x08\0\x04MQTT\x04".to_vec()),
+        ("MQTT packet", listening_address(&gateway), [&connect[..], b"\x30\xff\xff\xff\x7f"].concat()),
+        ("HTTP request", gateway.web_address("metrics"), [&b"GET /"[..], &[b'x'; 16 << 10]].concat()),
+    ] {
+        busy.refuses(what, || {
+            let mut stream = TcpStream::connect(address).unwrap();
+            let _ = stream.write_all(&request);
+            let _ = stream.read_to_end(&mut Vec::new());
+        });
+    }
+    gateway.terminate();
     busy.finish();
 }
 

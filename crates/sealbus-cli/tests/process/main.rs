@@ -3,6 +3,8 @@
 //! Tests that read real data are ignored by default. They take its folder from `SEALBUS_TEST_DATA`. So are those that
 //! run other programs, and the one that makes network namespaces, which needs root.
 
+mod audit;
+mod backups;
 mod bad_input;
 mod brokers;
 mod bulk;
@@ -10,6 +12,7 @@ mod carrier_servers;
 mod carriers;
 mod concentrators;
 mod crashes;
+mod doctor;
 mod enrolment;
 mod evidence;
 mod frozen;
@@ -22,6 +25,7 @@ mod library;
 mod limits;
 mod mesh;
 mod modules;
+mod monitoring;
 mod namespaces;
 mod network;
 mod newcomer;
@@ -29,6 +33,7 @@ mod pads;
 mod peers;
 mod phasors;
 mod pmu;
+mod policy_file;
 mod postgres;
 mod rates;
 mod real_data;

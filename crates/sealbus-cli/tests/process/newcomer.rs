@@ -103,3 +103,15 @@ fn sub_ends_when_its_reader_has_gone_and_is_not_idle_during_a_backlog() {
     eventually(|| "sub to notice".into(), || subscriber.try_wait().unwrap().is_some());
     assert!(subscriber.wait().unwrap().success());
 }
+
+#[test]
+fn there_are_completions_and_a_manual_page_with_an_example_for_each_command() {
+    let domain = Domain::empty();
+    assert!(domain.admin("completions bash").stdout.contains("--retain-size"));
+    domain.admin("man pages");
+    assert!(
+        std::fs::read_to_string(domain.path("pages/sealbus-audit-who.1"))
+            .unwrap()
+            .contains("sealbus audit who weather")
+    );
+}

@@ -24,8 +24,16 @@ fn follow(page: &str) {
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     for step in steps {
         let (command, expected) = step.split_once('\n').unwrap_or((step, ""));
-        let launch =
-            |script: &str| domain.launch(Command::new("sh").env("PATH", &path).args(["-c", script]), command.into());
+        let launch = |script: &str| {
+            domain.launch(
+                Command::new("sh")
+                    .env("PATH", &path)
+                    .env("HOME", domain.path(""))
+                    .env_remove("SEALBUS_HOME")
+                    .args(["-c", script]),
+                command.into(),
+            )
+        };
         match command.strip_suffix(" &") {
             Some(server) => servers.push(launch(&format!("exec {server}")).ready()),
             None => {
@@ -48,6 +56,11 @@ fn fits(printed: &str, expected: &str) -> bool {
             (0..=line.len()).any(|at| after.get(at..).is_some_and(|after| fits(after, rest)))
         }),
     }
+}
+
+#[test]
+fn a_newcomer_gets_started() {
+    follow("getting-started.md");
 }
 
 #[test]

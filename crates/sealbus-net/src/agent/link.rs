@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
+use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::Parcel;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::management::{FromAuthority, MAX_MESSAGE_BYTES, Purpose, Rebuff, Report, ToAuthority};
@@ -113,6 +114,9 @@ impl Connection {
                         self.take_piece(hash, offset, piece, is_last).await?;
                     }
                     FromAuthority::Mesh(answer) => self.shared.hear(&answer),
+                    FromAuthority::Keep(keepsake) => self.keep(keepsake).await,
+                    FromAuthority::Recall => self.send(self.shared.home.keepsake().map(ToAuthority::Keepsake)).await?,
+                    FromAuthority::Tally => self.send(self.shared.meters.report()).await?,
                     FromAuthority::Switch => return Err(Rebuff::Unsettled.into()),
                 },
                 () = self.shared.wake.notified() => {}
@@ -143,10 +147,23 @@ impl Connection {
             self.askers.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
         }
         let alarms = self.shared.stock.take_alarms();
-        for message in messages.into_iter().chain(alarms).chain(self.uplink.poll_send(system_time())) {
+        let refresh = self.uplink.poll_send(system_time());
+        let traffic = refresh.as_ref().and_then(|_| self.shared.meters.report());
+        self.send(Vec::from_iter(messages.into_iter().chain(alarms).chain(traffic).chain(refresh))).await
+    }
+
+    async fn send(&mut self, messages: impl IntoIterator<Item = ToAuthority>) -> io::Result<()> {
+        for message in messages {
             self.writer.send(&message).await?;
         }
         Ok(())
+    }
+
+    async fn keep(&mut self, keepsake: Sealed) {
+        let home = self.shared.home.clone();
+        if let Err(error) = blocking(move || home.save_keepsake(&keepsake)).await {
+            tracing::warn!("{error}; so this node could not help its authority after a restore");
+        }
     }
 
     async fn take_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) {

@@ -1,16 +1,19 @@
 //! One process's management link. It keeps the node's snapshot fresh, saves it, and says when it is in effect.
 
 mod link;
+mod meters;
 mod stock;
 mod switch;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use meters::Meters;
+pub use meters::{Meter, Totals};
 use parking_lot::Mutex;
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::Library;
-use sealbus_model::Time;
+use sealbus_model::{StreamId, Time};
 use sealbus_proto::broker::Enclave;
 use sealbus_proto::link::Lease;
 use sealbus_proto::wire::attest::{Briefing, Claim, Platform};
@@ -64,6 +67,7 @@ struct Shared {
     participants: Mutex<Vec<Weak<dyn Participant>>>,
     pending: Mutex<Pending>,
     stock: Stock,
+    meters: Meters,
     wake: Arc<Notify>,
 }
 
@@ -103,7 +107,9 @@ impl Agent {
         let stock = Stock::new(home.clone(), identity.approver, wake.clone());
         lease.iter().for_each(|lease| drop(stock.missing(&lease.snapshot)));
         let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
-        let shared = Arc::new(Shared { home, identity, enclave, clock, snapshot, participants, pending, stock, wake });
+        let meters = Meters::default();
+        let shared =
+            Arc::new(Shared { home, identity, enclave, clock, snapshot, participants, pending, stock, meters, wake });
         // Compiling it must not count as waiting for the authority.
         if link_module.hash.is_some() {
             let shared = shared.clone();
@@ -149,6 +155,15 @@ impl Agent {
     /// Changes whenever a snapshot has been put into effect.
     pub fn watch(&self) -> watch::Receiver<Option<Arc<Snapshot>>> {
         self.shared.snapshot.subscribe()
+    }
+
+    pub fn meter(&self, stream: StreamId) -> Arc<Meter> {
+        self.shared.meters.of(stream)
+    }
+
+    /// Since this process started.
+    pub fn totals(&self) -> Vec<(StreamId, Totals)> {
+        self.shared.meters.totals()
     }
 
     pub fn authority_addresses(&self) -> Vec<String> {

@@ -7,7 +7,8 @@ use sealbus_crypto::module::Misbehaviour;
 use sealbus_model::{NodeId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::Node;
 use super::state::State;
 use crate::wire::pad::ModuleRefusal;
@@ -34,6 +35,8 @@ pub enum Trouble {
     HomeCopied,
     #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
     AuthorityRestored,
+    #[error("since the restored backup was made, {0}")]
+    BackupLacks(String),
     #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
     PadExhausted,
     #[error("the parent authority has banned {module}, so nothing is published on {} until its \
@@ -52,6 +55,7 @@ impl Trouble {
             Self::NodeRestored => "node-restored",
             Self::HomeCopied => "home-copied",
             Self::AuthorityRestored => "authority-restored",
+            Self::BackupLacks(_) => "backup-lacks",
             Self::PadExhausted => "pad-exhausted",
             Self::BannedAbove { .. } => "banned-above",
         }

@@ -10,7 +10,8 @@ use sealbus_crypto::exchange::Wrapper;
 use sealbus_model::{FixedBytes, NodeId, Time};
 use serde::{Deserialize, Serialize};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::Node;
 use super::refused::{Refused, require};
 use super::state::State;

@@ -8,7 +8,8 @@ use sealbus_crypto::{Digest, digest};
 use sealbus_model::{Domain, NodeId, NodeName, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::partners::Partner;
 use super::records::{Node, Stream};
 use super::refused::{Refused, require};
@@ -39,6 +40,20 @@ pub struct BrokerOptions {
     pub shares_per_event: Option<bool>,
     pub accepts_simulated: Option<bool>,
     pub accepts_trusted: Option<bool>,
+}
+
+impl BrokerOptions {
+    pub(super) fn or_defaults(self) -> Self {
+        let off = (self.is_brokered == Some(true)).then_some(false);
+        Self {
+            is_brokered: self.is_brokered.or(Some(false)),
+            shape: self.shape.or(off.map(|_| None)),
+            shares_per_event: self.shares_per_event.or(off),
+            accepts_simulated: self.accepts_simulated.or(off),
+            accepts_trusted: self.accepts_trusted.or(off),
+            ..self
+        }
+    }
 }
 
 impl BrokerSettings {
@@ -79,7 +94,7 @@ impl State {
         attested.map(|one| SharedBroker { address: one.address.filter(|_| !partner.is_uplink), ..one }).collect()
     }
 
-    pub(super) fn foreign_brokers(&self) -> impl Iterator<Item = &SharedBroker> {
+    pub fn foreign_brokers(&self) -> impl Iterator<Item = &SharedBroker> {
         self.bulletins().flat_map(|heard| &heard.brokers)
     }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use sealbus_crypto::certificate::{Algorithm, Certificate, Root, Subject, fingerprint};
 use sealbus_model::{NodeId, Time};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::{Enrolment, Node, RetiringRoot};
 use super::state::State;
 use crate::wire::enrol::{NodeKeys, NodeKind};

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::directory::Registry;
 use super::issuing::Order;
+use super::keepers::Keepers;
 use super::records::Node;
 use super::state::State;
 use super::upkeep::Observation;
@@ -60,6 +61,7 @@ impl Presence {
         let reserving = subscribing.iter().filter(|one| one.need != Need::default());
         let bare = |one: &SubscriptionReport| SubscriptionReport {
             stack: None,
+            key: None,
             paths: Vec::new(),
             foreign_messages: 0,
             ..*one
@@ -97,6 +99,7 @@ pub struct Dispatch {
     /// The nodes that have reported since the authority started.
     met: BTreeSet<NodeId>,
     registry: Registry,
+    keepers: Keepers,
     /// The processes that are connected to the authority's other servers.
     elsewhere: BTreeMap<SessionId, Presence>,
     /// Another server judges which relays are away and what is reserved, so that they do not contradict each other.
@@ -109,6 +112,8 @@ struct Session {
     /// Of the pad that keys it. `None` once it has been told to switch, after which it is neither heard nor told more.
     generation: Option<u32>,
     fetch: Option<(Digest, u64)>,
+    /// `None` until it has been asked for its keepsake, and then whether it has yet to hand that in.
+    owes_keepsake: Option<bool>,
     is_presence_stored: bool,
     request: Option<u64>,
     sent: Option<Arc<Snapshot>>,
@@ -125,6 +130,7 @@ impl Dispatch {
             presence,
             generation: Some(generation),
             fetch: None,
+            owes_keepsake: None,
             is_presence_stored: false,
             request: None,
             sent: None,
@@ -135,11 +141,16 @@ impl Dispatch {
         self.sessions.insert(id, session);
     }
 
+    pub fn node_of(&self, id: SessionId) -> Option<NodeId> {
+        self.sessions.get(&id).map(|session| session.presence.node)
+    }
+
     pub fn close(&mut self, id: SessionId) {
         if let Some(session) = self.sessions.get_mut(&id) {
             (session.presence.is_connected, session.is_presence_stored) = (false, false);
             session.observe_runs(&[]);
             self.registry.close(id, session.presence.node);
+            self.keepers.close(id);
         }
     }
 
@@ -168,6 +179,12 @@ impl Dispatch {
                 session.observe(Observation::Alarm { node, module, misbehaviour })
             }
             ToAuthority::Mesh(question) => self.registry.ask(id, node, question),
+            ToAuthority::Keepsake(sealed) if session.owes_keepsake == Some(true) => {
+                session.owes_keepsake = Some(false);
+                session.observe(Observation::Keepsake(sealed));
+            }
+            // Traffic is the driver's to add up, since it is never stored.
+            ToAuthority::Keepsake(_) | ToAuthority::Traffic(_) => {}
             ToAuthority::Report(mut report) => {
                 self.registry.note(id, node, &mut report.peers);
                 report.publishing.truncate(MAX_REPORTED);
@@ -277,6 +294,12 @@ impl Dispatch {
         for (id, session) in &mut self.sessions {
             outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
         }
+        if state.is_recovering() {
+            return outbox;
+        }
+        // Before the snapshots, so that a new key is kept by the time that it is used.
+        let linked = self.sessions.iter().filter(|(_, one)| one.presence.is_connected && one.generation.is_some());
+        self.keepers.poll(state, linked.map(|(id, session)| (*id, &session.presence)), now, &mut outbox);
         self.registry.poll(state, self.started_at.unwrap_or(now), now, &mut outbox);
         let mut readers_lag = false;
         for (id, session) in self.sessions.iter_mut().filter(|(_, session)| !session.is_publishing()) {
@@ -317,6 +340,10 @@ impl Session {
         if !node.link.admits(self.generation?) {
             self.generation = None;
             return Some(FromAuthority::Switch);
+        }
+        if state.backups.holds_key() && self.owes_keepsake.is_none() {
+            self.owes_keepsake = Some(true);
+            return Some(FromAuthority::Recall);
         }
         let (hash, offset) = self.fetch.take().filter(|_| node.revoked_at.is_none())?;
         Some(state.module_piece(hash, offset))

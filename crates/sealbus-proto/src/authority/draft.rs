@@ -4,25 +4,20 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::Entropy;
 use sealbus_crypto::certificate::{Algorithm, Root};
-use sealbus_crypto::module::{Approver, ModuleId};
-use sealbus_crypto::stack::Layer;
-use sealbus_crypto::{Digest, Entropy};
-use sealbus_model::{Bandwidth, Domain, Grant, NodeName, RoleName, StreamId, StreamName, Time};
-use serde::{Deserialize, Serialize};
+use sealbus_crypto::module::Approver;
+use sealbus_model::{Domain, Grant, StreamId, Time};
 
-use super::alarms::Trouble;
-use super::attestation::{Allowance, DEFAULT_PERIOD};
+use super::attestation::DEFAULT_PERIOD;
 use super::certificates::ROOT_LIFETIME;
-use super::partners::Relation;
+use super::change::Change;
 use super::reconcile::{self, MAX_VIEWS};
-use super::records::{Settings, StreamSettings};
+use super::records::Settings;
 use super::refused::{Refused, require};
+use super::releases::releases;
 use super::state::{Row, State};
-use crate::wire::attest::{Measurement, Platform};
-use crate::wire::enrol::NodeKind;
-use crate::wire::partner::Limits;
-use crate::wire::stored::Stored;
+use crate::audit::Head;
 
 const MAX_SERVERS: usize = 16;
 
@@ -43,59 +38,10 @@ pub struct Commit {
     pub state: State,
     pub at: Time,
     pub rows: Vec<Row>,
-    pub changes: Vec<Change>,
-}
-
-/// One entry of the audit log. It holds no secret.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Change {
-    Founded { domain: Domain },
-    Served { listen: String, advertise: Option<String>, has_relay: bool },
-    ServerAdded { address: String },
-    ServerForgotten { address: String },
-    Invited { name: NodeName, kind: NodeKind, roles: BTreeSet<RoleName> },
-    Joined { name: NodeName },
-    Revoked { name: NodeName },
-    CertificateRenewed { name: NodeName, expires_at: Time },
-    RelayListening { name: NodeName, address: Option<String> },
-    StreamSet { name: StreamName, settings: StreamSettings },
-    StreamMoved { name: StreamName, relay: Option<NodeName> },
-    Rotated { stream: StreamName },
-    Granted(Grant),
-    GrantRevoked(Grant),
-    GrantExpired(Grant),
-    RunsPinned { stream: StreamName, publisher: NodeName, runs: u64 },
-    ModuleAdded { name: String, version: u32, hash: Digest },
-    ModuleStanding { name: String, module: ModuleId, is_banned: bool },
-    ApproverReplaced(Approver),
-    SwitchRequested { name: NodeName, module: Option<Layer> },
-    Switched { name: NodeName, generation: u32, module: Layer },
-    RootReplaced { algorithm: Algorithm, fingerprint: Digest },
-    AlarmRaised { name: NodeName, trouble: Trouble },
-    AlarmsCleared,
-    Linked { ends: [NodeName; 2], latency: Duration, bandwidth: Option<Bandwidth> },
-    Unlinked { ends: [NodeName; 2] },
-    Attached { name: NodeName, at: Vec<NodeName> },
-    Partnered { domain: Domain, relation: Relation, fingerprint: Digest },
-    PartnershipEnded { domain: Domain },
-    Limited { domain: Domain, limits: Limits },
-    MeasurementAllowed(Allowance),
-    MeasurementDenied(Measurement),
-    AttestationPeriodSet(Duration),
-    Attested { name: NodeName, platform: Platform, measurement: Option<Measurement> },
-    AttestationFailed { name: NodeName, reason: String },
-    AttestationLapsed { name: NodeName, reason: String },
-}
-
-impl Commit {
-    /// Whether it drops a pad's slices or a root's key, of which the store should then keep no trace.
-    pub fn erases_secrets(&self) -> bool {
-        self.changes.iter().any(|change| matches!(change, Change::Switched { .. } | Change::RootReplaced { .. }))
-    }
-}
-
-impl Stored for Change {
-    const KIND: [u8; 4] = *b"chng";
+    /// The new lines of the audit log.
+    pub entries: Vec<String>,
+    /// Whether it drops secrets of which the store should then keep no trace.
+    pub erases_secrets: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -169,6 +115,7 @@ impl<'a> Draft<'a> {
         let settings = Arc::make_mut(&mut self.state.settings);
         self.changes.push(Change::Served { listen: listen.clone(), advertise: advertise.clone(), has_relay });
         *settings = Settings { listen, advertise, has_relay, certificate_lifetime, ..settings.clone() };
+        self.begin_waiting_for_keepsakes();
     }
 
     /// Has nodes told of a further server.
@@ -211,9 +158,25 @@ impl<'a> Draft<'a> {
             }
             self.reroute();
         }
-        let rows = self.state.rows_since(&self.before);
+        let mut rows = Some(self.state.rows_since(&self.before)).filter(|rows| !rows.is_empty())?;
+        let erases_secrets = self.changes.iter().any(Change::erases_secrets)
+            || (self.before.backups.holds_key() && !self.state.backups.holds_key());
+        let entries = self.append_to_audit_log(&mut rows);
         self.state.advance(self.before.revision + 1, &rows);
-        (!rows.is_empty()).then_some(Commit { state: self.state, at: self.now, rows, changes: self.changes })
+        Some(Commit { state: self.state, at: self.now, rows, entries, erases_secrets })
+    }
+
+    fn append_to_audit_log(&mut self, rows: &mut Vec<Row>) -> Vec<String> {
+        let steps = std::mem::take(&mut self.changes).into_iter().map(Change::into_fact);
+        let mut facts = steps.chain(releases(&self.before, &self.state)).peekable();
+        if facts.peek().is_none() {
+            return Vec::new();
+        }
+        let (old, new) = (&self.before.settings.root, &self.state.settings.root);
+        let keys = (new.audit_key(), (old != new).then(|| old.audit_key()));
+        let (lines, head) = Head::append(self.state.audit_head(), facts, self.state.domain(), keys, self.now);
+        rows.push(self.state.set_audit_head(head));
+        lines
     }
 
     pub(super) fn remove_grants(&mut self, should: impl Fn(&Grant) -> bool) -> Vec<Grant> {

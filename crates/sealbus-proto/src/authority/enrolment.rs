@@ -7,7 +7,8 @@ use std::time::Duration;
 use sealbus_crypto::{Pad, exchange};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, Time};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::partners::{Partner, Relation};
 use super::records::{Enrolment, Node};
 use super::refused::{Refused, require};

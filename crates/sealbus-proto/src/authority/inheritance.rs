@@ -7,7 +7,8 @@ use sealbus_crypto::module::{ModuleId, Parcel};
 use sealbus_model::RoleName;
 
 use super::alarms::Trouble;
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::modules::MAX_MODULES;
 use super::partners::Partner;
 use super::records::{Inherited, Node};

@@ -9,7 +9,8 @@ use sealbus_crypto::stack::{Layer, ModuleRequest};
 use sealbus_model::{NodeId, NodeName};
 
 use super::alarms::Trouble;
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::Node;
 use super::refused::Refused;
 use super::state::State;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use sealbus_crypto::exchange::Wrapper;
-use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName};
+use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, StreamId};
 use serde::{Deserialize, Serialize};
 
 use super::records::Node;
@@ -81,6 +81,14 @@ impl State {
     /// Whether it is another domain, or a member or a role of one.
     pub(super) fn is_foreign(&self, who: &Principal) -> bool {
         who.domain() != self.domain() || matches!(who, Principal::Member(name) if self.partner_named(name).is_some())
+    }
+
+    /// Whether it publishes or reads the stream, which may be another domain's.
+    pub fn has_part_in(&self, member: NodeId, stream: StreamId) -> bool {
+        match self.stream(stream) {
+            Some(own) => own.readers.contains_key(&member) || own.publishers.contains_key(&member),
+            None => self.imports(member).any(|export| export.stream.id == stream),
+        }
     }
 
     /// One that has been revoked, or has left, too.

@@ -35,6 +35,22 @@ pub struct MeshOptions {
     pub events_per_capsule: Option<u64>,
 }
 
+impl MeshOptions {
+    pub(super) fn or_defaults(self) -> Self {
+        if self.is_mesh != Some(true) {
+            return Self { is_mesh: Some(false), ..self };
+        }
+        Self {
+            index: Some(self.index.unwrap_or_default()),
+            depth: self.depth.or(Some(Schema::default().depth())),
+            epoch: self.epoch.or(Some(DEFAULT_EPOCH)),
+            strategy: self.strategy.or(Some(Strategy::Flooding)),
+            events_per_capsule: self.events_per_capsule.or(Some(0)),
+            ..self
+        }
+    }
+}
+
 /// It holds nothing for any event, and nothing for any peer.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct KeyServer {
@@ -64,10 +80,10 @@ impl KeyServer {
     }
 
     /// A new master secret and a new signing key.
-    pub(super) fn renew(&mut self, epoch: Duration, now: Time, entropy: &mut dyn Entropy) {
+    pub(super) fn renew(&mut self, least: u32, epoch: Duration, now: Time, entropy: &mut dyn Entropy) {
         let number = self.generations.last_mut().map_or(1, |last| {
             last.retired_at = Some(now);
-            last.public.number + 1
+            (last.public.number + 1).max(least)
         });
         let (master, signing) = (Secret::generate(entropy), SigningKeys::generate(entropy));
         let (parameters, verifier) = (Master::from_seed(&master).publish(), Signer::new(&signing).verifier());

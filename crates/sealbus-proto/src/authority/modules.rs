@@ -7,7 +7,8 @@ use sealbus_crypto::module::{ApprovalKey, ModuleId, Package, Parcel, Summary};
 use sealbus_crypto::stack::{Catalogue, Layer};
 use sealbus_crypto::{Digest, builtin, digest};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::{AddedModule, Node, Stream};
 use super::refused::Refused;
 use super::state::State;

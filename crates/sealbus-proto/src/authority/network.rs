@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use sealbus_model::{Bandwidth, Domain, NodeId, NodeName};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::partners::Partner;
 use super::records::Node;
 use super::refused::{Refused, require};

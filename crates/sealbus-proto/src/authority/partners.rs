@@ -11,7 +11,8 @@ use sealbus_crypto::Digest;
 use sealbus_model::{Domain, NodeId, NodeName, Principal, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::Node;
 use super::refused::{Refused, require};
 use super::state::State;

@@ -10,7 +10,8 @@ use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, 
 
 use super::brokers::{BrokerOptions, PIN_NEEDS_RELAYS};
 use super::carriers::{CarrierOptions, FOR_ONE_DOMAIN};
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::hearing::MAX_SUBGRANTS;
 use super::mesh::MeshOptions;
 use super::records::{Node, Stream, StreamSettings};
@@ -55,6 +56,38 @@ pub struct GrantRequest {
     pub replace: bool,
 }
 
+impl StreamOptions {
+    /// So that what is left out goes back to what a new stream has. A rate, a carrier and a place have no such value.
+    pub fn or_defaults(self) -> Self {
+        let (usual, is_mesh) = (StreamSettings::default(), self.mesh.is_mesh == Some(true));
+        let retain = self.retain.or((!is_mesh).then_some(usual.retention.time));
+        let has_replicas = self.carrier.url.is_some() && retain != Some(Duration::ZERO);
+        Self {
+            stack: Some(self.stack.unwrap_or_default()),
+            lease: self.lease.or(Some(usual.lease)),
+            retain,
+            retain_bytes: self
+                .retain_bytes
+                .or((!is_mesh && retain != Some(Duration::ZERO)).then_some(usual.retention.bytes)),
+            overflow: self.overflow.or(Some(usual.retention.overflow)),
+            rotate_every: Some(self.rotate_every.unwrap_or_default()),
+            bandwidth: Some(self.bandwidth.unwrap_or_default()),
+            broker: self.broker.or_defaults(),
+            mesh: self.mesh.or_defaults(),
+            carrier: CarrierOptions { replicas: self.carrier.replicas.or(has_replicas.then_some(1)), ..self.carrier },
+            ..self
+        }
+    }
+}
+
+impl GrantRequest {
+    /// Whether that grant is what this asks for.
+    pub fn is_met_by(&self, grant: &Grant) -> bool {
+        let Self { who, action, stream, scope, until, history, pin, .. } = self.clone();
+        *grant == numbered(&Grant { id: 0, who, action, stream, scope, until, history, pin }, grant.id)
+    }
+}
+
 impl Draft<'_> {
     pub fn add_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
         let seed = self.entropy.id();
@@ -88,6 +121,7 @@ impl Draft<'_> {
             archives: BTreeMap::new(),
             pseudonym_seed: Secret::generate(self.entropy),
             views_made: 0,
+            least_version: 0,
             views: BTreeMap::new(),
             readers: BTreeMap::new(),
             publishers: BTreeMap::new(),
@@ -101,6 +135,10 @@ impl Draft<'_> {
     }
 
     pub fn set_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
+        require(
+            !self.state.is_recovering(),
+            "the restore is not finished; first run `sealbus serve` until it is ready",
+        )?;
         let mut stream = self.stream(name)?.clone();
         let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth, .. } = &mut stream.settings;
         // Publishers take up a rate only with a new policy, where they can sign the change.

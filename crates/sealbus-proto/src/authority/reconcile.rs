@@ -291,7 +291,7 @@ impl Work {
         let Some(mesh) = &self.stream.settings.mesh else { return };
         if rotate_all || self.stream.key_server.is_none() {
             let server = self.stream.key_server.get_or_insert_with(|| KeyServer::new(entropy));
-            server.renew(mesh.epoch, self.here.at, entropy);
+            server.renew(self.stream.least_version, mesh.epoch, self.here.at, entropy);
         }
     }
 
@@ -306,7 +306,7 @@ impl Work {
             }
             let version = record.keys.last_mut().map_or(1, |last| {
                 last.end = Some(self.here);
-                last.version + 1
+                (last.version + 1).max(self.stream.least_version)
             });
             if is_wanted {
                 let (key, from_policy) = (ViewKey::generate(entropy), self.here.policy);

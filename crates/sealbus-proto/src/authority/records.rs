@@ -189,6 +189,14 @@ impl StreamSettings {
         self.broker.is_none() && self.mesh.is_none() && self.carrier.is_none()
     }
 
+    pub fn mode(&self) -> &'static str {
+        match (&self.broker, &self.mesh) {
+            (Some(_), _) => "broker",
+            (_, Some(_)) => "mesh",
+            _ => "relay",
+        }
+    }
+
     /// The view that publishers seal for these grants.
     pub(super) fn sealed(&self, granted: &View) -> View {
         if self.mesh.is_some() { granted.sealed_in_mesh() } else { granted.clone() }
@@ -233,6 +241,8 @@ pub struct Stream {
     pub(super) archives: BTreeMap<NodeId, Time>,
     pub(super) pseudonym_seed: Secret,
     pub(super) views_made: u32,
+    /// Later keys, and generations of a mesh, are numbered from here at least. A restore raises it past any that it lost.
+    pub(super) least_version: u32,
     pub(super) views: BTreeMap<ViewId, ViewRecord>,
     pub(super) readers: BTreeMap<NodeId, Reader>,
     pub(super) publishers: BTreeMap<NodeId, Publisher>,
@@ -267,6 +277,14 @@ impl Stream {
 
     pub fn readers(&self) -> impl Iterator<Item = NodeId> {
         self.readers.keys().copied()
+    }
+
+    /// Each reader, with the view that it holds now and what its grants let through of that.
+    pub fn readings(&self) -> impl Iterator<Item = (NodeId, ViewId, &View)> {
+        self.readers.iter().filter_map(|(id, reader)| {
+            let held = reader.holds.iter().find(|held| held.hold.to.is_none())?;
+            Some((*id, held.hold.view, held.granted.as_ref().unwrap_or(&self.views.get(&held.hold.view)?.view)))
+        })
     }
 
     /// The views that publishers seal now, each with the version of its key.

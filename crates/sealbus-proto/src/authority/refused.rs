@@ -98,6 +98,8 @@ pub enum Refused {
     GrantWouldNotFit(u64, Box<Refused>),
     #[error("{0}")]
     Invalid(&'static str),
+    #[error("this domain has no backup key yet")]
+    NoBackupKey,
 }
 
 pub(super) fn require(condition: bool, otherwise: &'static str) -> Result<(), Refused> {

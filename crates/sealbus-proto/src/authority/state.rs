@@ -11,14 +11,18 @@ use zeroize::Zeroizing;
 
 use super::alarms::Alarms;
 use super::attestation::Attestation;
+use super::backups::Backups;
 use super::members::{Guest, Member};
 use super::partners::{HeardAt, Partner};
 use super::records::{AddedModule, Node, RecentRuns, Settings, Stream};
 use super::routing::{Reservations, Routing};
+use crate::audit::Head;
 use crate::wire::enrol::NodeKind;
 use crate::wire::stored::{Stored, StoredError};
 
 const SETTINGS_KEY: &str = "settings";
+const AUDIT_KEY: &str = "audit";
+const BACKUPS_KEY: &str = "backups";
 
 /// One record as a store holds it. No value means that it has been deleted.
 #[derive(Clone, PartialEq)]
@@ -35,6 +39,9 @@ pub struct State {
     /// wait for a node's next refresh.
     pub(super) urgent_revision: u64,
     pub(super) settings: Arc<Settings>,
+    /// `None` only before the first commit.
+    audit_head: Option<Arc<Head>>,
+    pub(super) backups: Arc<Backups>,
     pub(super) nodes: BTreeMap<NodeId, Arc<Node>>,
     pub(super) streams: BTreeMap<StreamId, Arc<Stream>>,
     pub(super) grants: BTreeMap<u64, Arc<Grant>>,
@@ -55,7 +62,8 @@ impl State {
         let settings = rows.iter().find(|row| row.key == SETTINGS_KEY).and_then(|row| row.value.as_ref());
         let mut state = Self::empty(Settings::from_stored(settings.ok_or(StoredError::Damaged)?)?);
         state.apply(revision, rows)?;
-        Ok(state)
+        // Otherwise the next change would begin a new chain, and cover up the old one.
+        if state.audit_head.is_none() { Err(StoredError::Damaged) } else { Ok(state) }
     }
 
     /// Catches up with the rows that changed since this revision.
@@ -76,6 +84,10 @@ impl State {
                 Some(("reservations", id)) => put(&mut self.reservations, id, value)?,
                 Some(("attestation", id)) => put(&mut self.attestations, id, value)?,
                 None if key == SETTINGS_KEY => self.settings = Settings::from_stored(value.unwrap_or_default())?.into(),
+                None if key == AUDIT_KEY => {
+                    self.audit_head = Some(Head::from_stored(value.unwrap_or_default())?.into())
+                }
+                None if key == BACKUPS_KEY => self.backups = Backups::from_stored(value.unwrap_or_default())?.into(),
                 _ => return Err(StoredError::OtherKind),
             }
         }
@@ -89,6 +101,14 @@ impl State {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub fn audit_head(&self) -> Option<&Head> {
+        self.audit_head.as_deref()
+    }
+
+    pub(super) fn set_audit_head(&mut self, head: Head) -> Row {
+        Row { key: AUDIT_KEY.into(), value: Some(self.audit_head.insert(head.into()).to_stored()) }
     }
 
     pub fn domain(&self) -> &Domain {
@@ -162,6 +182,8 @@ impl State {
             revision: 0,
             urgent_revision: 0,
             settings: settings.into(),
+            audit_head: None,
+            backups: Arc::default(),
             nodes: BTreeMap::new(),
             streams: BTreeMap::new(),
             grants: BTreeMap::new(),
@@ -179,7 +201,10 @@ impl State {
 
     pub(super) fn advance(&mut self, revision: u64, rows: &[Row]) {
         self.revision = revision;
-        if rows.iter().any(|row| !["runs/", "alarms/", "heard/"].iter().any(|table| row.key.starts_with(table))) {
+        if rows
+            .iter()
+            .any(|row| !["runs/", "alarms/", "heard/", AUDIT_KEY].iter().any(|table| row.key.starts_with(table)))
+        {
             self.urgent_revision = revision;
         }
     }
@@ -189,6 +214,9 @@ impl State {
         let mut rows = Vec::new();
         if before.revision == 0 || self.settings != before.settings {
             rows.push(Row { key: SETTINGS_KEY.into(), value: Some(self.settings.to_stored()) });
+        }
+        if !Arc::ptr_eq(&self.backups, &before.backups) && self.backups != before.backups {
+            rows.push(Row { key: BACKUPS_KEY.into(), value: Some(self.backups.to_stored()) });
         }
         diff("node", &before.nodes, &self.nodes, &mut rows);
         diff("stream", &before.streams, &self.streams, &mut rows);

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
 
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::reconcile::MAX_VIEWS;
 use super::records::{RecentRuns, Stream};
 use super::state::State;

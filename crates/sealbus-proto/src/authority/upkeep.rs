@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::{Misbehaviour, Stage};
 use sealbus_crypto::{Digest, PublicKeys, Stack};
 use sealbus_model::{FixedBytes, NodeId, RunId, Time, check_label};
 
 use super::alarms::Trouble;
-use super::draft::{Change, Draft};
+use super::change::Change;
+use super::draft::Draft;
 use super::records::{Node, Stream};
 use super::state::State;
 use crate::wire::attest::{Claim, Evidence, Proof};
@@ -52,6 +54,7 @@ pub enum Observation {
         claim: Arc<Claim>,
         proof: Result<Option<Proof>, String>,
     },
+    Keepsake(Sealed),
     /// All that the domain's connected members are using.
     Reservations(BTreeSet<Reservation>),
     /// Without a bulletin, only a sign of life.
@@ -72,6 +75,7 @@ impl State {
             .chain(self.nodes().filter_map(|node| node.switch_due))
             .chain(self.streams().filter_map(rotation_time))
             .chain(self.settings.retiring_root.as_ref().map(|old| old.until()))
+            .chain(self.recovery_deadline())
             .min()
             .unwrap_or(Time::MAX)
     }
@@ -85,6 +89,7 @@ impl Draft<'_> {
             Observation::Testimony(testimony) => self.take_testimony(testimony),
             Observation::Challenge { broker, token } => self.challenge(*broker, *token),
             Observation::Evidence { .. } => None,
+            Observation::Keepsake(sealed) => self.take_keepsake(sealed),
             Observation::Verified { broker, claim, proof } => self.attest(*broker, claim, proof),
             Observation::Reservations(in_use) => {
                 self.set_reservations(in_use, |state, id| state.node(id).is_some());
@@ -110,6 +115,7 @@ impl Draft<'_> {
 
     /// Does what has fallen due, and forgets what nothing retained can need any more.
     pub fn upkeep(&mut self) {
+        self.recover_if_due();
         self.renew_certificates();
         self.flag_late_switches();
         self.forget_old_routes();

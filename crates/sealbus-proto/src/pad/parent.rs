@@ -25,6 +25,8 @@ pub struct ParentLink {
     offer: Option<(Offer, Layer)>,
     /// Since the operator's last wish.
     recoveries: u8,
+    /// It comes from a backup, so any slice up to a little past the child's may have been used.
+    is_restored: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -46,7 +48,7 @@ pub enum Finding {
 
 impl ParentLink {
     pub fn new(current: LinkPad) -> Self {
-        Self { current, wish: None, offer: None, recoveries: 0 }
+        Self { current, wish: None, offer: None, recoveries: 0, is_restored: false }
     }
 
     /// A key that is to be replaced is refused from the moment that it is asked for.
@@ -56,7 +58,7 @@ impl ParentLink {
 
     /// Whether no switch is wanted or under way.
     pub fn is_settled(&self) -> bool {
-        self.wish.is_none() && self.offer.is_none()
+        self.wish.is_none() && self.offer.is_none() && !self.is_restored
     }
 
     /// The module that the link will have once it is settled.
@@ -81,6 +83,11 @@ impl ParentLink {
         self.switches_left() > 0
     }
 
+    /// For a link that has come out of a backup. It admits nobody until it has moved well past where it was.
+    pub fn distrust_present_slice(&mut self) {
+        self.is_restored = true;
+    }
+
     /// Moves to `place` if that is where the offer leads.
     fn conclude(&mut self, place: &Place) -> Option<Finding> {
         let (offer, module) = self.offer.as_ref()?;
@@ -101,6 +108,10 @@ impl ParentLink {
         let is_behind = place.generation < own.generation || (place.generation == own.generation && theirs == ours);
         let wished = if let Some(Wish::Remodule(module)) = &self.wish { Some(module) } else { None };
         let (generation, finding) = match &self.offer {
+            offer if self.is_restored => {
+                let reached = offer.as_ref().map_or(own.generation, |(offer, _)| offer.generation);
+                (reached.max(place.generation).saturating_add(1 + RESTORE_MARGIN), None)
+            }
             // A module that the child cannot take must not block the one meant to replace it.
             Some((offer, _)) if place.generation < offer.generation => (wished.map(|_| offer.generation + 1)?, None),
             None if *place == own => (self.wish.as_ref().map(|_| own.generation + 1)?, None),
@@ -112,13 +123,17 @@ impl ParentLink {
             return Some(Finding::Exhausted);
         }
         // A restored parent must not take the link back to a module that was replaced, and its wish may be as old.
-        let newer = Some(&place.module).filter(|_| finding == Some(Finding::ParentRestored));
-        let candidates = [newer, wished, Some(&own.module), Some(&Layer::default_cipher())];
+        let is_ahead =
+            finding == Some(Finding::ParentRestored) || (self.is_restored && place.generation > own.generation);
+        let (newer, intended) =
+            (Some(&place.module).filter(|_| is_ahead), self.is_restored.then(|| self.intended_module()));
+        let candidates = [newer, wished, intended, Some(&own.module), Some(&Layer::default_cipher())];
         let body = candidates.into_iter().flatten().find_map(|module| body_for(generation, module))?;
         let encoded = wire::encode(&body);
         let tag = self.current.pad.one_time_tag(generation, &encoded)?;
         self.recoveries += u8::from(finding == Some(Finding::ChildRestored));
         (self.offer, self.wish) = (Some((Offer { generation, body: encoded.into(), tag }, body.module)), None);
+        self.is_restored = false;
         finding
     }
 }
@@ -157,8 +172,8 @@ impl ParentTalk {
                     return Ok((None, Some(finding)));
                 }
                 let finding = link.plan(place, body_for);
-                let Some((offer, _)) = link.offer.clone().filter(|(offer, _)| offer.generation > place.generation)
-                else {
+                let is_due = |(offer, _): &(Offer, Layer)| offer.generation > place.generation && !link.is_restored;
+                let Some((offer, _)) = link.offer.clone().filter(is_due) else {
                     return Ok((None, finding));
                 };
                 let claim = Claim::Offer { generation: offer.generation, body: &digest(&[&offer.body]) };

@@ -30,7 +30,7 @@ pub use position::Position;
 use rights::Rights;
 use sealbus_crypto::Stack;
 use sealbus_crypto::module::Library;
-use sealbus_model::{Domain, Filter, Parsed, Rate, StreamId, Time};
+use sealbus_model::{Domain, Filter, Parsed, Rate, StreamId, Time, ViewId};
 pub use silence::SILENCE;
 
 use crate::wire::management::PathReport;
@@ -61,8 +61,8 @@ pub struct Subscribing {
     follows: bool,
     position: Position,
     openers: Openers,
-    /// The newest stack under which a batch has been accepted, after the policy version that brought it.
-    stack_in_use: Option<(u64, Stack)>,
+    /// The newest key under which a batch has been accepted: the policy version that brought it, its stack, and its name.
+    key_in_use: Option<(u64, Stack, (ViewId, u32))>,
     notices: VecDeque<Notice>,
     lanes: Lanes,
     changes: VecDeque<Change>,
@@ -107,7 +107,7 @@ impl Subscribing {
             notices: position.unreported.drain(..).map(|kept| kept.0).collect(),
             position,
             openers: Openers::new(snapshot.modules(library)),
-            stack_in_use: None,
+            key_in_use: None,
             lanes: Lanes::default(),
             changes: VecDeque::new(),
             draining: None,
@@ -233,14 +233,18 @@ impl Subscribing {
     }
 
     pub fn stack_in_use(&self) -> Option<&Stack> {
-        self.stack_in_use.as_ref().map(|(_, stack)| stack)
+        self.key_in_use.as_ref().map(|(_, stack, _)| stack)
+    }
+
+    pub fn key_in_use(&self) -> Option<(ViewId, u32)> {
+        self.key_in_use.as_ref().map(|(.., key)| *key)
     }
 
     fn note_stack(&mut self, admitted: &Admitted) {
         let key = self.rights.key(admitted.after.hold.view, admitted.key_version);
-        let is_newer = |key: &&HeldKey| self.stack_in_use.as_ref().is_none_or(|(policy, _)| *policy < key.from_policy);
+        let is_newer = |key: &&HeldKey| self.key_in_use.as_ref().is_none_or(|(policy, ..)| *policy < key.from_policy);
         if let Some(key) = key.filter(is_newer) {
-            self.stack_in_use = Some((key.from_policy, key.stack.clone()));
+            self.key_in_use = Some((key.from_policy, key.stack.clone(), (key.view, key.version)));
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::exchange::Share;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_crypto::{Digest, Stack};
@@ -149,6 +150,10 @@ pub enum ToAuthority {
         evidence: Option<Evidence>,
     },
     Mesh(Question),
+    /// Answers `Recall`, if the node has one.
+    Keepsake(Sealed),
+    /// Since the last such message. It comes before each `Refresh`, and in answer to `Tally`.
+    Traffic(Vec<Traffic>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -166,6 +171,38 @@ pub enum FromAuthority {
     /// The last message under this generation's key. The node is to begin a pad conversation.
     Switch,
     Mesh(Answer),
+    /// A keepsake, to save in place of any earlier one.
+    Keep(Sealed),
+    /// From a restored authority: asks for that.
+    Recall,
+    Tally,
+}
+
+/// What one process has done on one stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub stream: StreamId,
+    pub published: Count,
+    pub delivered: Count,
+    /// Notices of loss.
+    pub losses: Count,
+    /// Zero if it has not been measured.
+    pub latency_micros: Count,
+}
+
+/// It has one length whatever its value, which the link would otherwise show of a shaped subscription.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Count(FixedBytes<8>);
+
+impl Count {
+    pub fn new(value: u64) -> Self {
+        Self(FixedBytes(value.to_be_bytes()))
+    }
+
+    pub fn get(self) -> u64 {
+        u64::from_be_bytes(self.0.0)
+    }
 }
 
 /// What one process is really doing.
@@ -208,6 +245,9 @@ pub struct SubscriptionReport {
     pub stream: StreamId,
     /// The newest under which it has accepted a batch.
     pub stack: Option<Stack>,
+    /// The view and key version of that batch.
+    #[serde(default)]
+    pub key: Option<(ViewId, u32)>,
     pub need: Need,
     pub paths: Vec<PathReport>,
     /// Messages on a carrier that no member of the stream sent.

@@ -140,6 +140,13 @@ impl Snapshot {
         added.filter(|(hash, _)| !self.holdings.banned.contains(&ModuleId::Added(*hash)))
     }
 
+    /// When each ends.
+    pub fn leases(&self) -> BTreeMap<&StreamName, Time> {
+        let used = self.holdings.streams.iter().map(|access| &access.stream);
+        let all = used.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream));
+        all.map(|stream| (&stream.name, stream.lease_end(self.issued_at))).collect()
+    }
+
     pub fn shortest_lease(&self) -> Option<Duration> {
         let streams = self.holdings.streams.iter().map(|access| &access.stream);
         let leases =

@@ -1,5 +1,6 @@
 //! The envelope of every stored record: what it is, its format version, and a checksum.
 
+use sealbus_crypto::backup::{BackupKey, Sealed};
 use sealbus_crypto::module::{Approval, ApprovalKey, Approver, Package};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -48,6 +49,14 @@ impl Stored for Approval {
 
 impl Stored for ApprovalKey {
     const KIND: [u8; 4] = *b"akey";
+}
+
+impl Stored for BackupKey {
+    const KIND: [u8; 4] = *b"bkey";
+}
+
+impl Stored for Sealed {
+    const KIND: [u8; 4] = *b"seal";
 }
 
 impl Stored for Approver {

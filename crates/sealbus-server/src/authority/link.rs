@@ -114,7 +114,7 @@ async fn authenticate(
     drop(permit);
     if matches!(node.enrolment, Enrolment::Invited { .. }) {
         joins.step(&key, None).await?;
-        tracing::info!("{} joined as a {}", node.name.local(), node.kind);
+        tracing::info!(event = "join", node = node.name.local(), "{} joined as a {}", node.name.local(), node.kind);
     }
     Ok(Some(Link { greeting: key.greeting, limit, reader, writer, first }))
 }

@@ -1,5 +1,7 @@
 //! The authority: its database, which any command in its home may change, and the server that tells nodes of changes.
 
+mod audit_log;
+mod backup;
 mod effect;
 mod joins;
 mod link;
@@ -8,6 +10,7 @@ mod serve;
 mod store;
 mod switch;
 mod switchboard;
+mod traffic;
 mod uplink;
 mod witnesses;
 
@@ -15,6 +18,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use audit_log::AuditLog;
 pub use effect::{Effect, Straggler};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::{ApprovalKey, Approver};
@@ -24,6 +28,7 @@ pub use serve::{ServeOptions, Server};
 use store::{Location, PostgresStore, SqliteStore, Store};
 pub use store::{STORE_KEY, StoreError, StoreUrl};
 use tokio::sync::Mutex;
+pub use traffic::TrafficLog;
 
 use crate::ServerError;
 

@@ -12,28 +12,31 @@ use sealbus_proto::authority::{Presence, Settings};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-use super::Authority;
 use super::joins::Joins;
 use super::link::{self, Desk};
 use super::store::{Entry, LIFETIME, PostgresStore};
 use super::switch::LinkModules;
 use super::switchboard::{EVENT_QUEUE, Switchboard};
+use super::{Authority, TrafficLog};
 use crate::ServerError;
 use crate::relay::{ADDRESSES_FILE, Addresses, Relay, Service};
 
 pub(super) const LOCK: &str = "serve";
 
 /// What is left out stays as it was last time.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct ServeOptions {
     pub listen: Option<String>,
     pub advertise: Option<String>,
     pub no_relay: bool,
     pub certificate_lifetime: Option<Duration>,
+    /// Where to add up what members publish and are delivered. They are then asked every few seconds.
+    pub traffic: Option<Arc<TrafficLog>>,
 }
 
 /// It serves until it is dropped.
 pub struct Server {
+    pub authority: Arc<Authority>,
     pub domain: Domain,
     pub address: SocketAddr,
     /// For a further server: the streams that depend on the first one, because they are on its relay.
@@ -83,10 +86,12 @@ impl Server {
         let port =
             Port { desk: Desk { authority: authority.clone(), modules, joins, events }.into(), relay: service.clone() };
         tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
-        tasks.push(OwnedTask::spawn(Switchboard::new(authority).run(inbox)));
+        tasks.push(OwnedTask::spawn(Switchboard::new(authority.clone(), options.traffic).run(inbox)));
+        authority.await_recovery().await?;
         let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
         relay.iter().for_each(|relay| _ = service.set(relay.service()));
         Ok(Self {
+            authority,
             domain: settings.domain,
             address,
             streams_at_first,
@@ -97,8 +102,8 @@ impl Server {
         })
     }
 
-    pub fn has_relay(&self) -> bool {
-        self.relay.is_some()
+    pub fn relay(&self) -> Option<&Relay> {
+        self.relay.as_ref()
     }
 
     /// Returns only if the server cannot go on.
@@ -148,6 +153,19 @@ impl Authority {
             }
         };
         Ok(self.shared.clone().map(beating).map(OwnedTask::spawn))
+    }
+
+    async fn await_recovery(&self) -> Result<(), ServerError> {
+        if self.state().await?.is_recovering() {
+            tracing::info!(
+                event = "recovery",
+                "restored from a backup; waiting for nodes to bring what has changed since"
+            );
+        }
+        while self.state().await?.is_recovering() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(())
     }
 
     async fn streams_on_built_in_relay(&self) -> Result<Vec<String>, ServerError> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::SystemEntropy;
-use sealbus_model::Time;
+use sealbus_model::{NodeId, Time};
 use sealbus_net::{blocking, system_time};
 use sealbus_proto::authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
-use sealbus_proto::wire::management::FromAuthority;
+use sealbus_proto::wire::management::{FromAuthority, MAX_REPORTED, ToAuthority, Traffic};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
@@ -16,11 +16,14 @@ use super::link::LinkEvent;
 use super::store::Roster;
 use super::uplink::Uplinks;
 use super::witnesses::Witnesses;
-use super::{Authority, StoreError, effect};
+use super::{Authority, StoreError, TrafficLog, effect};
 
 /// How often the database is checked for changes that commands and other servers have made.
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
+/// Between two rounds of asking for traffic: at least the first, and the second for each link.
+const TALLY_INTERVAL: Duration = Duration::from_secs(2);
+const TALLY_INTERVAL_PER_LINK: Duration = Duration::from_millis(3);
 pub(super) const EVENT_QUEUE: usize = 1024;
 
 pub(super) struct Switchboard {
@@ -32,6 +35,9 @@ pub(super) struct Switchboard {
     /// The domain as it was last logged.
     logged: Option<Arc<State>>,
     links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
+    /// If anything shows it.
+    traffic: Option<Arc<TrafficLog>>,
+    tallied_at: Time,
     /// One order is filled at a time, in the order of their coming, which leaves a core for all else.
     key_server: Arc<Semaphore>,
     orders: JoinSet<()>,
@@ -46,7 +52,7 @@ pub(super) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(super) fn new(authority: Arc<Authority>) -> Self {
+    pub(super) fn new(authority: Arc<Authority>, traffic: Option<Arc<TrafficLog>>) -> Self {
         let (dispatch, links, observations, presence) = Default::default();
         Self {
             uplinks: Uplinks::new(authority.clone()),
@@ -58,6 +64,8 @@ impl Switchboard {
             authority,
             dispatch,
             links,
+            traffic,
+            tallied_at: Time::MIN,
             observations,
             presence,
             deadline: (0, Time::MAX),
@@ -89,11 +97,32 @@ impl Switchboard {
                 self.links.insert(session, sender);
                 self.dispatch.open(session, greeting.node, greeting.generation, system_time());
             }
+            LinkEvent::Message(ToAuthority::Traffic(reports)) => {
+                self.dispatch.node_of(session).into_iter().for_each(|node| self.count(node, &reports));
+            }
             LinkEvent::Message(message) => self.dispatch.handle(session, message),
             LinkEvent::Closed => {
                 self.links.remove(&session);
                 self.dispatch.close(session);
             }
+        }
+    }
+
+    fn count(&self, node: NodeId, reports: &[Traffic]) {
+        let (Some(log), Some(state)) = (&self.traffic, &self.logged) else { return };
+        reports
+            .iter()
+            .take(MAX_REPORTED)
+            .filter(|one| state.has_part_in(node, one.stream))
+            .for_each(|one| log.add(one));
+    }
+
+    fn tally(&mut self, state: &State, now: Time) {
+        let interval = TALLY_INTERVAL.max(TALLY_INTERVAL_PER_LINK * self.links.len() as u32);
+        if let Some(log) = self.traffic.as_ref().filter(|_| now.distance(self.tallied_at) >= interval) {
+            self.tallied_at = now;
+            log.end_round(state.streams().map(|stream| stream.id), now);
+            self.links.values().for_each(|link| _ = link.try_send(FromAuthority::Tally));
         }
     }
 
@@ -109,6 +138,7 @@ impl Switchboard {
             self.uplinks.update(&state);
             self.witnesses.update(&self.authority, &state);
         }
+        self.tally(&state, system_time());
         let outbox = self.dispatch.poll(&state, system_time());
         for (session, message) in outbox.messages {
             // Dropping the sender closes the link, once what is queued has gone out.
@@ -184,7 +214,8 @@ impl Switchboard {
     fn log_alarms(&mut self, state: &State) {
         let logged = self.alarms_logged_through;
         for (node, alarm) in state.alarms().filter(|(_, alarm)| alarm.first_at > logged) {
-            tracing::warn!("alarm at {}: {}", node.name.local(), alarm.trouble);
+            let (node, kind) = (node.name.local(), alarm.trouble.kind());
+            tracing::warn!(event = "alarm", node, kind, "alarm at {node}: {}", alarm.trouble);
             self.alarms_logged_through = self.alarms_logged_through.max(alarm.first_at);
         }
     }
@@ -214,7 +245,8 @@ fn log_news(before: &State, after: &State) {
         .relays()
         .filter(|relay| before.node(relay.id).is_some_and(|old| old.health.is_away != relay.health.is_away))
     {
-        tracing::info!("the relay {} is {}", relay.name.local(), if relay.health.is_away { "away" } else { "back" });
+        let (node, state) = (relay.name.local(), if relay.health.is_away { "away" } else { "back" });
+        tracing::info!(event = "relay", node, state, "the relay {node} is {state}");
     }
     for (broker, known) in after.brokers().filter_map(|node| Some((node, after.attestation(node.id)?))) {
         log_attestation(broker.name.local(), before.attestation(broker.id), known);
@@ -237,9 +269,25 @@ fn log_attestation(broker: &str, before: Option<&Attestation>, after: &Attestati
         return;
     }
     match (&after.failure, after.standing.as_ref().and(after.platform)) {
-        (Some(reason), Some(_)) => tracing::warn!("the broker {broker} failed to attest: {reason}"),
-        (Some(reason), None) => tracing::warn!("the broker {broker} is not attested: {reason}"),
-        (None, Some(on)) => tracing::info!("the broker {broker} is attested, on the platform {}", on.marking()),
+        (Some(reason), Some(_)) => tracing::warn!(
+            event = "attestation",
+            node = broker,
+            state = "failed",
+            "the broker {broker} failed to attest: {reason}"
+        ),
+        (Some(reason), None) => tracing::warn!(
+            event = "attestation",
+            node = broker,
+            state = "lapsed",
+            "the broker {broker} is not attested: {reason}"
+        ),
+        (None, Some(on)) => tracing::info!(
+            event = "attestation",
+            node = broker,
+            state = "passed",
+            "the broker {broker} is attested, on the platform {}",
+            on.marking()
+        ),
         (None, None) => {}
     }
 }

@@ -118,9 +118,8 @@ impl Authority {
     /// Sends the present bulletin if `is_due` holds of its hash, and then returns that.
     async fn tell(&self, agent: &Agent, is_due: impl Fn(Digest) -> bool) -> Result<Option<Digest>, ServerError> {
         let state = self.state().await?;
-        let Some(bulletin) =
-            state.partner_on(agent.identity().id).map(|partner| state.bulletin(partner, system_time()))
-        else {
+        let partner = state.partner_on(agent.identity().id).filter(|_| !state.is_recovering());
+        let Some(bulletin) = partner.map(|partner| state.bulletin(partner, system_time())) else {
             return Ok(None);
         };
         Ok(Some(bulletin.hash())

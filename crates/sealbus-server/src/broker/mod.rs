@@ -16,7 +16,7 @@ use sealbus_proto::wire::attest::Briefing;
 use sealbus_proto::wire::management::ToAuthority;
 
 use crate::ServerError;
-use crate::relay::{self, Addresses, Relay};
+use crate::relay::{self, Addresses, Monitor, Relay};
 
 /// How often it looks at whether its attestation is due or has run out.
 const TICK: Duration = Duration::from_millis(100);
@@ -41,6 +41,10 @@ impl Broker {
 
     pub fn name(&self) -> &NodeName {
         self.relay.name()
+    }
+
+    pub fn monitor(&self) -> Monitor {
+        self.relay.monitor()
     }
 
     /// Returns only if the broker cannot go on.

@@ -4,6 +4,7 @@ mod brokering;
 mod carried;
 mod connection;
 mod links;
+mod monitor;
 mod shaper;
 mod transit;
 mod trust;
@@ -15,6 +16,7 @@ use std::sync::{Arc, Weak};
 use brokering::Desks;
 use carried::{Carried, Failures, Upkeep};
 use links::Link;
+pub use monitor::{LogFigures, Monitor};
 use parking_lot::Mutex;
 use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::files::Lock;
@@ -196,7 +198,7 @@ impl Service {
         let name = carriage.stream.name.seen_from(self.agent.identity().name.domain());
         let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), name, carriage, issued_at)?);
         self.streams.lock().insert(id, (carried.clone(), carried.spawn_upkeep(self.agent.clock(), &self.failures)));
-        tracing::info!("carrying {}", carried.name);
+        tracing::info!(event = "carrying", stream = carried.name, "carrying {}", carried.name);
         carried.update(carriage, issued_at)
     }
 }

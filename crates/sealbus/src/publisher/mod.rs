@@ -4,12 +4,14 @@ mod meshed;
 mod relayed;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use meshed::Meshed;
 use relayed::Relayed;
 use sealbus_model::{Event, Rate, RunId, View};
+use sealbus_net::Meter;
 use sealbus_proto::publish::{PublishError, ViewTally};
 
 use crate::Error;
@@ -25,6 +27,7 @@ pub struct Publisher {
     mode: Mode,
     target: Target,
     reported_losses: AtomicU64,
+    meter: Arc<Meter>,
 }
 
 enum Mode {
@@ -80,7 +83,7 @@ impl Publisher {
             true => Mode::Mesh(Meshed::start(target.clone()).await?),
             false => Mode::Relay(Relayed::start(target.clone()).await?),
         };
-        Ok(Self { mode, target, reported_losses: AtomicU64::new(0) })
+        Ok(Self { mode, meter: target.agent.meter(target.stream), target, reported_losses: AtomicU64::new(0) })
     }
 
     /// Seals an event and queues it. It is not yet safe when this returns: see [`Publisher::flush`].
@@ -91,9 +94,11 @@ impl Publisher {
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;
         match &self.mode {
-            Mode::Relay(relayed) => relayed.publish(event).await,
-            Mode::Mesh(meshed) => meshed.publish(event).await,
+            Mode::Relay(relayed) => relayed.publish(event).await?,
+            Mode::Mesh(meshed) => meshed.publish(event).await?,
         }
+        self.meter.count_published();
+        Ok(())
     }
 
     /// Waits until every event published so far is on a relay's disk, or handed on if the stream has no log. A member

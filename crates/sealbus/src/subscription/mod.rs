@@ -10,6 +10,7 @@ mod relayed;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use brokered::Brokered;
@@ -19,6 +20,7 @@ use meshed::Meshed;
 pub use options::{StartAt, SubscribeOptions};
 use relayed::Relayed;
 use sealbus_model::Filter;
+use sealbus_net::Meter;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::are_few_enough;
 use sealbus_proto::wire::snapshot::Lapse;
@@ -33,6 +35,7 @@ pub struct Subscription {
     mode: Mode,
     durable: Durable,
     stream: String,
+    meter: Arc<Meter>,
 }
 
 enum Mode {
@@ -50,12 +53,13 @@ impl Subscription {
             None => admission::check_need(access, &target, options.need)?,
         }
         let (stream, mut durable) = (target.purpose.stream.clone(), Durable::claim(&target, &access.stream, &options)?);
+        let meter = target.agent.meter(target.stream);
         let mode = match access.stream.broker {
             None if access.stream.mesh.is_some() => Mode::Mesh(Meshed::start(target, options).await?.into()),
             None => Mode::Relay(Relayed::start(target, options, &mut durable).await?.into()),
             Some(_) => Mode::Broker(Brokered::start(target, options, &mut durable).await?.into()),
         };
-        let mut subscription = Self { mode, durable, stream };
+        let mut subscription = Self { mode, durable, stream, meter };
         // "From now" must mean this moment even if the process dies before its first event.
         if !subscription.durable.is_resumed {
             subscription.commit().await?;
@@ -126,11 +130,15 @@ impl Subscription {
     }
 
     fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
-        match &mut self.mode {
+        let polled = match &mut self.mode {
             Mode::Relay(relayed) => relayed.poll_delivery(context),
             Mode::Broker(brokered) => brokered.poll_delivery(context),
             Mode::Mesh(meshed) => meshed.poll_delivery(context),
+        };
+        if let Poll::Ready(Ok(Some(delivery))) = &polled {
+            self.meter.count_delivery(delivery);
         }
+        polled
     }
 }
 

@@ -1,5 +1,6 @@
 //! `demo`. Every cell that it prints is what a subscriber really received, or what is really on the relay's disk.
 
+mod encore;
 mod system;
 
 use std::io::{self, Write};
@@ -9,7 +10,7 @@ use sealbus::{Delivery, Error, Event, Publisher, SubscribeOptions, Subscription}
 use sealbus_crypto::batch::BatchKind;
 use system::{DOOMED_RELAY, FIELDS, FILTER, NEIGHBOUR, STREAM, System};
 
-use super::inspect;
+use super::{inspect, monitoring};
 use crate::failure::{Exit, Failure};
 use crate::stop::Stop;
 
@@ -18,17 +19,25 @@ const READINGS_PER_ACT: u32 = 4;
 const PACE: Duration = Duration::from_millis(300);
 const TIME_LIMIT: Duration = Duration::from_secs(28);
 
-pub(super) async fn run() -> Result<(), Failure> {
+pub(super) async fn run(console: Option<&str>) -> Result<(), Failure> {
     let (mut stop, folder) = (Stop::listen()?, tempfile::Builder::new().prefix("sealbus-demo-").tempdir()?);
+    let listener = monitoring::bind("--console", console).await?;
+    let whole = async {
+        let played = tokio::time::timeout(TIME_LIMIT, play(folder.path())).await;
+        let system = played
+            .map_err(|_| Failure::new(Exit::Other, "the demo took too long; this machine may be overloaded"))??;
+        match listener.zip(console) {
+            Some((listener, asked_for)) => encore::run(system, listener, asked_for).await,
+            None => Ok(()),
+        }
+    };
     tokio::select! {
         () = stop.requested() => Ok(()),
-        played = tokio::time::timeout(TIME_LIMIT, play(folder.path())) => {
-            played.map_err(|_| Failure::new(Exit::Other, "the demo took too long; this machine may be overloaded"))?
-        }
+        outcome = whole => outcome,
     }
 }
 
-async fn play(folder: &std::path::Path) -> Result<(), Failure> {
+async fn play(folder: &std::path::Path) -> Result<System, Failure> {
     let system = System::start(folder).await?;
     let mut stage = Stage {
         operator: system.operator.subscribe(STREAM, SubscribeOptions::default().paths(2)).await?,
@@ -59,11 +68,12 @@ async fn play(folder: &std::path::Path) -> Result<(), Failure> {
     stage.system.revoke_neighbour().await?;
     stage.act().await?;
 
-    let Stage { meter, published, operator_got, system: _system, .. } = stage;
+    let Stage { meter, published, operator_got, system, .. } = stage;
     meter.finish().await?;
     show(&format!(
         "\nThe operator got {operator_got} of {published} readings. To build this yourself, begin with `sealbus init`."
-    ))
+    ))?;
+    Ok(system)
 }
 
 struct Stage {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus::Client;
@@ -10,7 +11,7 @@ use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, Stream
 use sealbus_net::Home;
 use sealbus_proto::authority::{Draft, Founding, GrantRequest, InviteRequest, Refused, StreamOptions};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
-use sealbus_server::authority::{Authority, ServeOptions, Server};
+use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
 use sealbus_server::relay::{Addresses, Relay};
 
 use crate::commands::policy::await_effect;
@@ -41,7 +42,8 @@ struct Organisation {
     domain: Domain,
     authority: Authority,
     relays: BTreeMap<String, Relay>,
-    _server: Server,
+    traffic: Arc<TrafficLog>,
+    server: Server,
 }
 
 impl System {
@@ -57,32 +59,29 @@ impl System {
             utility.authority.change(|draft| draft.add_stream(&name, &StreamOptions::default())).await??.outcome;
         let (meter, operator, analyst) =
             (utility.member("meter").await?, utility.member("operator").await?, neighbour.member("analyst").await?);
-        let limited = Scope {
-            filter: values::expression("--where", Some(FILTER))?,
-            fields: values::expression("--fields", Some(FIELDS))?,
-            ..Scope::default()
-        };
-        let grants = [
-            ("meter", Action::Publish, Scope::default()),
-            ("operator", Action::Subscribe, Scope::default()),
-            (NEIGHBOUR, Action::Subscribe, limited),
-        ];
-        for (who, action, scope) in grants {
-            let who = Principal::parse_in(who, &utility.domain)?;
-            let request = GrantRequest {
-                who,
-                action,
-                stream: name.clone(),
-                scope,
-                until: None,
-                history: false,
-                pin: None,
-                replace: false,
-            };
-            utility.change(|draft| draft.grant(request.clone()).map(drop)).await?;
-        }
+        utility.grant("meter", Action::Publish, Scope::default()).await?;
+        utility.grant("operator", Action::Subscribe, Scope::default()).await?;
         let relay_home = utility.home(LASTING_RELAY);
-        Ok(Self { utility, _neighbour: neighbour, stream, relay_home, meter, operator, neighbour: analyst })
+        let system = Self { utility, _neighbour: neighbour, stream, relay_home, meter, operator, neighbour: analyst };
+        system.grant_neighbour().await.map(|()| system)
+    }
+
+    pub(super) fn authority(&self) -> Arc<Authority> {
+        self.utility.server.authority.clone()
+    }
+
+    pub(super) fn traffic(&self) -> Arc<TrafficLog> {
+        self.utility.traffic.clone()
+    }
+
+    pub(super) async fn grant_neighbour(&self) -> Result<(), Failure> {
+        let (filter, fields) =
+            (values::expression("--where", Some(FILTER))?, values::expression("--fields", Some(FIELDS))?);
+        self.utility.grant(NEIGHBOUR, Action::Subscribe, Scope { filter, fields, ..Scope::default() }).await
+    }
+
+    pub(super) async fn mend_relay(&mut self) -> Result<(), Failure> {
+        self.utility.start_relay(DOOMED_RELAY).await
     }
 
     pub(super) async fn rotate(&self) -> Result<(), Failure> {
@@ -110,15 +109,29 @@ impl Organisation {
             None,
         )
         .await?;
-        let _server = Server::start(&home, ServeOptions { no_relay: true, ..ServeOptions::default() }).await?;
-        let mut organisation = Self { folder, domain, authority, relays: BTreeMap::new(), _server };
+        let traffic = Arc::new(TrafficLog::default());
+        let options = ServeOptions { no_relay: true, traffic: Some(traffic.clone()), ..ServeOptions::default() };
+        let server = Server::start(&home, options).await?;
+        let mut organisation = Self { folder, domain, authority, relays: BTreeMap::new(), traffic, server };
         for name in relays {
-            let home = organisation.enrol(name, NodeKind::Relay).await?;
-            let (relay, _) =
-                Relay::start(home, Addresses { listen: Some(ANY_LOOPBACK_PORT.into()), advertise: None }).await?;
-            organisation.relays.insert(name.into(), relay);
+            organisation.enrol(name, NodeKind::Relay).await?;
+            organisation.start_relay(name).await?;
         }
         Ok(organisation)
+    }
+
+    async fn start_relay(&mut self, name: &str) -> Result<(), Failure> {
+        let addresses = Addresses { listen: Some(ANY_LOOPBACK_PORT.into()), advertise: None };
+        let (relay, _) = Relay::start(self.home(name), addresses).await?;
+        self.relays.insert(name.into(), relay);
+        Ok(())
+    }
+
+    async fn grant(&self, who: &str, action: Action, scope: Scope) -> Result<(), Failure> {
+        let (who, stream) = (Principal::parse_in(who, &self.domain)?, STREAM.parse()?);
+        let request =
+            GrantRequest { who, action, stream, scope, until: None, history: false, pin: None, replace: false };
+        self.change(|draft| draft.grant(request.clone()).map(drop)).await
     }
 
     fn home(&self, name: &str) -> Home {

@@ -299,7 +299,14 @@ impl Machine for Peer {
     fn describe(&self, report: &mut Report) {
         let Some(peer) = self.base.describe(Action::Subscribe, self.reported_seats.clone()) else { return };
         let (stack, (need, paths)) = (self.keyring.newest_stack(), Default::default());
-        report.subscribing.push(SubscriptionReport { stream: peer.stream, stack, need, paths, foreign_messages: 0 });
+        report.subscribing.push(SubscriptionReport {
+            stream: peer.stream,
+            stack,
+            key: None,
+            need,
+            paths,
+            foreign_messages: 0,
+        });
         report.peers.push(peer);
     }
 }

@@ -13,9 +13,11 @@ pub(crate) use location::Location;
 pub use location::{STORE_KEY, StoreUrl};
 pub(crate) use postgres::PostgresStore;
 pub(crate) use roster::{Entry, LIFETIME, Roster};
-use sealbus_proto::authority::{Commit, Presence, Row, SessionId};
+use sealbus_proto::authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_proto::wire::stored::StoredError;
 pub(crate) use sqlite::SqliteStore;
+
+const ENTRIES_AT_ONCE: i64 = 4096;
 
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
@@ -25,6 +27,9 @@ pub(crate) trait Store: Send + Sync {
     /// Durably writes the rows and appends the audit records. Writes nothing, and returns false, unless the store is
     /// at the revision just before the commit's.
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError>;
+
+    /// Up to `ENTRIES_AT_ONCE` lines of the audit log, each with its id, in order. One that has been altered may be empty.
+    async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError>;
 
     /// Presence has no revisions, and need not survive a power cut.
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError>;
@@ -37,8 +42,7 @@ pub(crate) trait Store: Send + Sync {
 pub(crate) struct Contents {
     pub(crate) revision: u64,
     pub(crate) rows: Vec<Row>,
-    /// The audit log: each entry's revision, time and stored form.
-    pub(crate) changes: Vec<(i64, i64, Vec<u8>)>,
+    pub(crate) entries: Vec<StoredEntry>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -11,7 +11,7 @@ use futures_util::TryStreamExt;
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_net::{OwnedTask, blocking};
-use sealbus_proto::authority::{Commit, Presence, Row, SessionId};
+use sealbus_proto::authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use tokio::sync::Mutex;
 use tokio_postgres::types::{ToSql, Type};
@@ -19,7 +19,7 @@ use tokio_postgres::{Client, NoTls};
 use zeroize::Zeroizing;
 
 use super::roster::IS_ALIVE;
-use super::{Contents, Location, Store, StoreError, StoreUrl};
+use super::{Contents, ENTRIES_AT_ONCE, Location, Store, StoreError, StoreUrl};
 
 const SCHEMA_VERSION: i16 = 1;
 const SCHEMA: &str = "
@@ -107,9 +107,9 @@ impl PostgresStore {
             )
             .await?;
         }
-        for changes in contents.changes.chunks(16 * IMPORTED_AT_ONCE) {
-            let wrap = |(revision, at, change): &(i64, i64, Vec<u8>)| {
-                (*revision, *at, self.wrap_change(*revision, *at, change))
+        for changes in contents.entries.chunks(16 * IMPORTED_AT_ONCE) {
+            let wrap = |StoredEntry { revision, at, line }: &StoredEntry| {
+                (*revision, *at, self.wrap(&place_of_entry(*revision, *at), line))
             };
             let (revisions, times, values): (Vec<_>, Vec<_>, Vec<_>) = changes.iter().map(wrap).collect();
             run(
@@ -229,10 +229,10 @@ impl PostgresStore {
         };
         rows.iter().map(wrap).unzip()
     }
+}
 
-    fn wrap_change(&self, revision: i64, at: i64, change: &[u8]) -> Vec<u8> {
-        self.wrap(&format!("change/{revision}/{at}"), change)
-    }
+fn place_of_entry(revision: i64, at: i64) -> String {
+    format!("change/{revision}/{at}")
 }
 
 #[async_trait]
@@ -258,7 +258,7 @@ impl Store for PostgresStore {
         let (revision, at) = (commit.state.revision().cast_signed(), commit.at.unix_nanos());
         let ((keys, values), mut has_won) = (self.wrap_rows(&commit.rows), false);
         let changes: Vec<_> =
-            commit.changes.iter().map(|change| self.wrap_change(revision, at, &change.to_stored())).collect();
+            commit.entries.iter().map(|line| self.wrap(&place_of_entry(revision, at), line.as_bytes())).collect();
         let parameters: Parameters<'_> = &[
             (&revision, Type::INT8),
             (&keys, Type::TEXT_ARRAY),
@@ -271,6 +271,16 @@ impl Store for PostgresStore {
             Ok(())
         };
         self.visit(COMMIT, parameters, PATIENCE_WITH_WRITES, note).await.map(|()| has_won)
+    }
+
+    async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
+        let statement = "SELECT id, revision, at, change FROM sealbus_changes WHERE id > $1 ORDER BY id LIMIT $2";
+        let read = |row: &tokio_postgres::Row| {
+            let (revision, at) = (self.column(row, 1)?, self.column(row, 2)?);
+            let line = self.unwrap(&place_of_entry(revision, at), self.column(row, 3)?).unwrap_or_default();
+            Ok((self.column(row, 0)?, StoredEntry { revision, at, line: line.to_vec().into() }))
+        };
+        self.query(statement, &[(&id, Type::INT8), (&ENTRIES_AT_ONCE, Type::INT8)]).await?.iter().map(read).collect()
     }
 
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {

@@ -8,10 +8,10 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior, params};
 use sealbus_net::blocking;
-use sealbus_proto::authority::{Commit, Presence, Row, SessionId};
+use sealbus_proto::authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 
-use super::{Contents, Store, StoreError};
+use super::{Contents, ENTRIES_AT_ONCE, Store, StoreError};
 
 const SCHEMA_VERSION: u16 = 1;
 const SCHEMA: &str = "
@@ -50,9 +50,19 @@ impl SqliteStore {
         self.with(|connection| {
             connection.execute_batch("BEGIN IMMEDIATE")?;
             let (revision, rows) = rows_since(connection, 0)?;
-            let mut select = connection.prepare("SELECT revision, at, change FROM changes ORDER BY id")?;
-            let changes = select.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
-            Ok(Contents { revision, rows, changes })
+            let entries = entries_after(connection, 0, i64::MAX)?.into_iter().map(|(_, entry)| entry).collect();
+            Ok(Contents { revision, rows, entries })
+        })
+        .await
+    }
+
+    /// Fills a store that is new.
+    pub(crate) async fn import(&self, Contents { revision, rows, entries }: Contents) -> Result<(), StoreError> {
+        self.with(move |connection| {
+            let transaction = connection.transaction()?;
+            transaction.execute("UPDATE head SET revision = ?", [revision.cast_signed()])?;
+            write(&transaction, revision.cast_signed(), &rows, &entries)?;
+            Ok(transaction.commit()?)
         })
         .await
     }
@@ -81,23 +91,16 @@ impl Store for SqliteStore {
 
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
         let (revision, at, rows) = (commit.state.revision().cast_signed(), commit.at.unix_nanos(), commit.rows.clone());
-        let changes: Vec<_> = commit.changes.iter().map(Stored::to_stored).collect();
-        let erases_secrets = commit.erases_secrets();
+        let entry = |line: &String| StoredEntry { revision, at, line: line.clone().into() };
+        let (entries, erases_secrets): (Vec<_>, _) =
+            (commit.entries.iter().map(entry).collect(), commit.erases_secrets);
         self.with(move |connection| {
             connection.pragma_update(None, "synchronous", "FULL")?;
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             if transaction.execute("UPDATE head SET revision = ?1 WHERE revision = ?1 - 1", [revision])? == 0 {
                 return Ok(false);
             }
-            for Row { key, value } in &rows {
-                transaction.execute(
-                    "INSERT OR REPLACE INTO records VALUES (?, ?, ?)",
-                    params![key, revision, value.as_deref()],
-                )?;
-            }
-            for change in &changes {
-                transaction.execute("INSERT INTO changes VALUES (NULL, ?, ?, ?)", params![revision, at, **change])?;
-            }
+            write(&transaction, revision, &rows, &entries)?;
             transaction.commit()?;
             // The old pages are still in the database or its log. The change stands even if this cannot be done now.
             if erases_secrets && let Err(error) = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)") {
@@ -106,6 +109,10 @@ impl Store for SqliteStore {
             Ok(true)
         })
         .await
+    }
+
+    async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
+        self.with(move |connection| entries_after(connection, id, ENTRIES_AT_ONCE)).await
     }
 
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
@@ -139,6 +146,25 @@ impl Store for SqliteStore {
         })
         .await
     }
+}
+
+fn write(transaction: &Connection, revision: i64, rows: &[Row], entries: &[StoredEntry]) -> Result<(), StoreError> {
+    let mut put = transaction.prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?, ?)")?;
+    rows.iter().try_for_each(|Row { key, value }| put.execute(params![key, revision, value.as_deref()]).map(drop))?;
+    let mut append = transaction.prepare_cached("INSERT INTO changes VALUES (NULL, ?, ?, ?)")?;
+    Ok(entries.iter().try_for_each(|one| append.execute(params![one.revision, one.at, &one.line[..]]).map(drop))?)
+}
+
+fn entries_after(connection: &Connection, id: i64, limit: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
+    let mut select =
+        connection.prepare_cached("SELECT id, revision, at, change FROM changes WHERE id > ? ORDER BY id LIMIT ?")?;
+    let entry = |row: &rusqlite::Row<'_>| {
+        Ok((
+            row.get(0)?,
+            StoredEntry { revision: row.get(1)?, at: row.get(2)?, line: row.get::<_, Vec<u8>>(3)?.into() },
+        ))
+    };
+    Ok(select.query_map([id, limit], entry)?.collect::<Result<_, _>>()?)
 }
 
 fn rows_since(transaction: &Connection, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {

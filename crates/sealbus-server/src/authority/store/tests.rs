@@ -1,10 +1,13 @@
 //! Each test runs on SQLite, and if ignored tests are run, on PostgreSQL too.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::backup::BackupKey;
 use sealbus_model::{NodeId, StreamName, Time};
 use sealbus_net::{Home, system_time};
+use sealbus_proto::audit::{Breach, Verifier};
 use sealbus_proto::authority::{Draft, Founding, StreamOptions};
 use sealbus_proto::wire::management::Report;
 use sealbus_sim::servers::Postgres;
@@ -94,7 +97,8 @@ async fn only_later_rows_are_read_deletions_among_them(fixture: Fixture) {
     let (revision, rows) = authority.store.changes_since(2).await.unwrap();
     let seen: BTreeSet<_> = rows.iter().map(|row| (row.key.clone(), row.value.is_some())).collect();
     let id = committed.outcome;
-    assert_eq!((revision, seen), (3, [(format!("routing/{id}"), false), (format!("stream/{id}"), true)].into()));
+    let changed = [("audit".into(), true), (format!("routing/{id}"), false), (format!("stream/{id}"), true)];
+    assert_eq!((revision, seen), (3, changed.into()));
     assert!(authority.store.changes_since(3).await.unwrap().1.is_empty());
 }
 
@@ -123,6 +127,41 @@ async fn a_record_under_another_key_is_refused(fixture: Fixture) {
     assert!(matches!(Authority::open(&fixture.home).await, Err(ServerError::Store(StoreError::Unreadable(_)))));
 }
 
+async fn a_changed_or_removed_audit_entry_is_found(fixture: Fixture) {
+    let authority = fixture.open().await;
+    add(&authority, "s").await;
+    let verify = async || {
+        let state = authority.state().await.unwrap();
+        let (mut verifier, mut lines) = (Verifier::new(state.audit_head().into_iter().cloned().collect()), Vec::new());
+        let mut log = authority.audit_log(&state);
+        while let Some(entry) = log.next().await.unwrap() {
+            lines.push(entry.line);
+        }
+        lines.iter().try_for_each(|line| verifier.take(line).map(drop)).and_then(|()| verifier.finish().map(drop))
+    };
+    assert_eq!(verify().await, Ok(()));
+    let last = fixture.sql("SELECT max(id) FROM @changes").unwrap();
+    fixture.sql(&format!("DELETE FROM @changes WHERE id = {last}"));
+    assert_eq!(verify().await, Err(Breach::Missing(last as u64)));
+    let spoiled = if fixture.postgres.is_some() { "'x'" } else { "x'78'" };
+    fixture.sql(&format!("UPDATE @changes SET change = {spoiled} WHERE id = 4"));
+    assert_eq!(verify().await, Err(Breach::Changed(4)));
+    fixture.sql("DELETE FROM @changes WHERE id = 2");
+    assert_eq!(verify().await, Err(Breach::Missing(2)));
+}
+
+async fn a_backup_restores_into_an_empty_home(fixture: Fixture) {
+    let (authority, key) = (fixture.open().await, BackupKey::generate(&mut SystemEntropy));
+    add(&authority, "s").await;
+    let (sealed, _) = authority.back_up(Some(&key.lock())).await.unwrap();
+    let home = Home::new(fixture.home.path().join("restored"));
+    let restore = async || Authority::restore(&home, &sealed, key.clone(), Duration::ZERO).await;
+    restore().await.unwrap();
+    let [old, new] = [authority.state().await.unwrap(), Authority::open(&home).await.unwrap().state().await.unwrap()];
+    assert!(old.streams().eq(new.streams()) && new.is_recovering() && new.revision() > old.revision());
+    assert!(matches!(restore().await, Err(ServerError::Occupied(_))));
+}
+
 macro_rules! on_both {
     ($($test:ident),*) => {$(
         mod $test {
@@ -146,5 +185,7 @@ on_both!(
     only_later_rows_are_read_deletions_among_them,
     presence_is_replaced_and_deleted,
     a_store_from_a_later_release_is_refused,
-    a_record_under_another_key_is_refused
+    a_record_under_another_key_is_refused,
+    a_changed_or_removed_audit_entry_is_found,
+    a_backup_restores_into_an_empty_home
 );

@@ -194,6 +194,7 @@ impl Participant for Shared {
     fn describe(&self, report: &mut Report) {
         let (stack, need, paths) = Default::default();
         report.subscribing.push(SubscriptionReport {
+            key: None,
             stream: self.target.stream,
             stack,
             need,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use driver::Feeds;
 use sealbus_model::{Filter, Time};
-use sealbus_net::Attachment;
+use sealbus_net::{Attachment, Meter};
 use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal};
 use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
@@ -51,6 +51,7 @@ pub(super) struct Relayed {
     held_notice: Option<(Delivery, Refresh)>,
     has_held_notice: bool,
     listener: Arc<driver::Listener>,
+    meter: Arc<Meter>,
     _attachment: Attachment,
 }
 
@@ -66,7 +67,8 @@ impl Relayed {
     pub(super) async fn start(target: Target, options: SubscribeOptions, durable: &mut Durable) -> Result<Self, Error> {
         let (agent, need, stream) = (target.agent.clone(), options.need, target.stream);
         let lapsed = |lapse| target.purpose.lapsed(lapse);
-        let report = SubscriptionReport { stream, stack: None, need, paths: Vec::new(), foreign_messages: 0 }.into();
+        let report =
+            SubscriptionReport { stream, stack: None, key: None, need, paths: Vec::new(), foreign_messages: 0 }.into();
         let listener = Arc::new(driver::Listener { stream, library: agent.library(), report });
         let _attachment = agent.attach(listener.clone());
         admission::admit(&target, need).await?;
@@ -101,6 +103,7 @@ impl Relayed {
             held_notice: None,
             has_held_notice: false,
             listener,
+            meter: agent.meter(stream),
             _attachment,
         };
         subscription.connect().await?;
@@ -270,7 +273,9 @@ impl Relayed {
         self.machine.review_lanes(now);
         let (mut report, paths) = (self.listener.report.lock(), self.machine.paths());
         let standing = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
-        let has_changed = report.stack.as_ref() != self.machine.stack_in_use()
+        self.meter
+            .set_latency(paths.iter().filter(|path| path.is_up == Some(true)).filter_map(|path| path.latency).min());
+        let has_changed = report.key != self.machine.key_in_use()
             || !report.paths.iter().map(standing).eq(paths.iter().map(standing));
         // The figures of a single relay wait for the next renewal of the lease, since there may be thousands like it.
         let is_carried = self.snapshot.stream(self.target.stream).is_some_and(|access| access.via.is_some());
@@ -282,7 +287,8 @@ impl Relayed {
             self.reported_at = now;
             self.target.agent.report_soon();
         }
-        (report.stack, report.paths) = (self.machine.stack_in_use().cloned(), paths);
+        (report.stack, report.key) = (self.machine.stack_in_use().cloned(), self.machine.key_in_use());
+        report.paths = paths;
     }
 
     /// Returns the time, if the member may still read.

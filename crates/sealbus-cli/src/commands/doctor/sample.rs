@@ -1,0 +1,84 @@
+//! Reading a little of a stream, to see what comes.
+
+use std::mem::discriminant;
+use std::time::Duration;
+
+use sealbus::{Client, Delivery, Error, Notice, StartAt, SubscribeOptions};
+use sealbus_model::{Filter, Parsed, Path, Scope};
+use sealbus_proto::wire::snapshot::StreamFacts;
+use tokio::time::{Instant, timeout_at};
+
+const RECENT: Duration = Duration::from_secs(900);
+/// Long enough for a subscription to say that it is waiting for a key.
+const TIME_LIMIT: Duration = Duration::from_secs(7);
+
+#[derive(Default)]
+pub(super) struct Sample {
+    pub(super) events: u64,
+    pub(super) matches: u64,
+    /// The fields that the filter tests, and that no event had.
+    pub(super) unseen: Vec<Path>,
+    /// The first of each kind.
+    pub(super) notices: Vec<Notice>,
+}
+
+impl Sample {
+    /// Of what is recent, or if that shows nothing, of all that is retained.
+    pub(super) async fn take(
+        client: &Client,
+        name: &str,
+        stream: &StreamFacts,
+        filter: Option<&Filter>,
+    ) -> Result<Self, Error> {
+        if stream.retention.time.is_zero() {
+            return Self::read(client, name, SubscribeOptions::default(), filter).await;
+        }
+        let from = |start| SubscribeOptions::default().start_at(start).stop_at_end();
+        let recent =
+            Self::read(client, name, from(StartAt::Time(client.internal_agent().clock().now() - RECENT)), filter)
+                .await?;
+        if recent.matches > 0 || recent.is_stalled() {
+            return Ok(recent);
+        }
+        Self::read(client, name, from(StartAt::Beginning), filter).await
+    }
+
+    async fn read(
+        client: &Client,
+        name: &str,
+        options: SubscribeOptions,
+        filter: Option<&Filter>,
+    ) -> Result<Self, Error> {
+        let mut subscription = client.subscribe(name, options).await?;
+        let tested = Scope { filter: filter.cloned(), ..Scope::default() };
+        let (mut sample, deadline) =
+            (Self { unseen: tested.paths().collect(), ..Self::default() }, Instant::now() + TIME_LIMIT);
+        while !sample.is_stalled() && Instant::now() < deadline {
+            match timeout_at(deadline, subscription.recv()).await {
+                Ok(Ok(Some(delivery))) => sample.add(delivery, filter),
+                Ok(Ok(None)) => return Ok(sample),
+                Ok(Err(error)) => return Err(error),
+                Err(_) => subscription.check_connection()?,
+            }
+        }
+        Ok(sample)
+    }
+
+    fn add(&mut self, delivery: Delivery, filter: Option<&Filter>) {
+        match delivery {
+            Delivery::Event(received) => {
+                self.events += 1;
+                self.matches += u64::from(filter.is_none_or(|filter| filter.matches(&received.event)));
+                let parsed = Parsed::new(&received.event);
+                self.unseen.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
+            }
+            Delivery::Notice(notice)
+                if self.notices.iter().any(|known| discriminant(known) == discriminant(&notice)) => {}
+            Delivery::Notice(notice) => self.notices.push(notice),
+        }
+    }
+
+    fn is_stalled(&self) -> bool {
+        matches!(self.notices.last(), Some(Notice::AwaitingAuthority { .. }))
+    }
+}

@@ -1,0 +1,61 @@
+//! What an authority knows of its domain.
+
+use sealbus_model::Time;
+use sealbus_proto::authority::State;
+use sealbus_server::authority::{Authority, TrafficLog};
+
+use super::reading::Reading;
+use crate::commands::{listing, pad};
+
+pub(super) async fn read(authority: &Authority, traffic: &TrafficLog, reading: &mut Reading) {
+    let (Ok(state), Ok(presence)) = (authority.state().await, authority.presence().await) else {
+        return reading.problems.push("its database does not answer".into());
+    };
+    let connected = presence.iter().filter(|one| one.is_connected).count();
+    reading.gauge("connected_processes", "Processes with a link to the authority.", &[], connected);
+    reading.gauge("members", "Members that are not revoked.", &[], state.members().count());
+    reading.gauge("alarms", "Alarms that have not been cleared.", &[], state.alarms().count());
+    let low = state.linked_nodes().filter(|node| pad::is_low(&node.link)).count();
+    reading.gauge("low_pads", "Nodes whose pads are running out.", &[], low);
+    let entries = state.audit_head().map_or(0, |head| head.entries);
+    reading.counter("audit_entries", "Entries in the audit log.", &[], entries);
+    let backed_up = state.last_backup().unwrap_or(Time::from_unix_nanos(0));
+    reading.time("last_backup", "When the last backup was made, or 0.", &[], backed_up);
+    read_network(&state, reading);
+    for (stream, totals) in traffic.totals() {
+        reading.traffic("stream", &listing::stream_name(&state, stream), totals);
+    }
+}
+
+fn read_network(state: &State, reading: &mut Reading) {
+    let (network, never) = (state.network(), Time::from_unix_nanos(0));
+    let name_of = |id| network.relays[&id].name.seen_from(state.domain());
+    for (id, relay) in &network.relays {
+        reading.gauge("relay_up", "Whether a relay is running.", &[("relay", &name_of(*id))], u8::from(relay.is_up));
+    }
+    for (ends, (_, is_up)) in &network.links {
+        let mut names = ends.map(name_of);
+        names.sort();
+        let (labels, has_end) =
+            ([("one", &*names[0]), ("other", &*names[1])], ends.iter().any(|id| network.relays[id].is_up));
+        reading.gauge("link_up", "Whether a link between two relays works.", &labels, u8::from(*is_up && has_end));
+    }
+    for broker in state.brokers().filter(|node| node.has_joined()) {
+        let until = state.attested(broker.id).map_or(never, |(_, until)| until);
+        reading.time(
+            "attestation_end",
+            "When a broker's attestation ends, or 0.",
+            &[("broker", broker.name.local())],
+            until,
+        );
+    }
+    for partner in state.partners().filter(|partner| partner.fingerprint.is_some()) {
+        let (domain, heard_at) = (partner.domain.to_string(), state.heard_at(&partner.domain).unwrap_or(never));
+        reading.time(
+            "peer_heard",
+            "When another authority was last heard from, or 0.",
+            &[("domain", &domain)],
+            heard_at,
+        );
+    }
+}

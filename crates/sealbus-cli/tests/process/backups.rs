@@ -1,0 +1,158 @@
+//! An authority that is lost, and brought back from a backup.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::harness::{Domain, Flow, eventually, numbered};
+
+impl Domain {
+    fn back_up(&self) {
+        self.admin("backup backup --new-key backup.key").says("backed up acme");
+    }
+
+    /// Waits until the relay has the policy of now, and so the keepsake that is sent before it.
+    fn lose_authority(&mut self) {
+        self.admin("rotate s");
+        eventually(|| "a keepsake".into(), || self.path("relay/keepsake").exists());
+        self.authority = None;
+        fs::remove_dir_all(self.path("admin")).unwrap();
+    }
+
+    fn restore(&self, wait: &str) -> String {
+        self.admin(&format!("restore backup --key backup.key --wait {wait}")).stdout
+    }
+
+    fn serve_again(&mut self) {
+        self.authority = Some(self.start("admin", "serve --no-relay"));
+    }
+
+    fn alarms(&self) -> String {
+        self.admin("status --json").json()["alarms"].to_string()
+    }
+
+    fn generation_of(&self, name: &str) -> u64 {
+        self.status_of("pads", name)["generation"].as_u64().unwrap()
+    }
+}
+
+#[test]
+fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
+    let mut domain = Domain::new("", &["bob", "away", "eve"]);
+    domain.admin("invite unused --out unused.invite");
+    domain.admin("invite late --out late.invite");
+    let (bob, flow) = (domain.start("bob", "sub s"), Flow::at(200, &domain, "alice"));
+    domain.run("away", "sub s --durable place --from start --count 1", 0);
+    domain.back_up();
+
+    domain.admin("revoke eve");
+    domain.admin("pad rekey bob");
+    domain.admin("pad remodule relay chacha20-poly1305");
+    domain.admin("stream add later");
+    domain.admin("grant bob subscribe later --fields n");
+    domain.admin("root rotate");
+    domain.run("late", "join late.invite", 0);
+    domain.await_status("pads", "bob", "/generation", 1);
+    domain.await_status("pads", "relay", "/generation", 1);
+    let retired_root = domain.admin("audit log").stdout.matches("the root is").count();
+    bob.await_progress();
+    domain.lose_authority();
+    bob.await_progress();
+
+    let told = domain.restore("10s");
+    assert!(
+        ["alice, away, bob, eve, relay", "late, unused", "lacks"].iter().all(|words| told.contains(words)),
+        "{told}"
+    );
+    domain.serve_again();
+    bob.await_progress();
+    let alarms = domain.alarms();
+    assert!(alarms.contains("were recovered") && alarms.contains("invited and granted again: late"), "{alarms}");
+
+    domain.run("eve", "sub s --from start --no-follow", 3).says("revoked");
+    domain.run("unused", "join unused.invite", 3);
+    assert_eq!(domain.admin("grants later --json").json()[0]["fields"], "n");
+    assert_eq!((domain.generation_of("alice"), domain.generation_of("bob")), (3, 4));
+    assert_eq!(domain.status_of("pads", "relay")["module"], "chacha20-poly1305");
+    assert_eq!(domain.admin("audit log").stdout.matches("the root is").count(), retired_root);
+    domain.admin("audit who s --from 1h").says("a restore lost the entries");
+
+    let total = flow.finish();
+    bob.assert_got_all(total);
+    assert!(domain.run("away", "sub s --durable place --no-follow", 0).stdout == numbered(1..total));
+    assert!(domain.history("admin") == numbered(0..total));
+}
+
+#[test]
+fn with_no_node_running_the_operator_is_warned_and_a_late_node_still_revokes() {
+    let mut domain = Domain::new("", &["bob", "eve", "mallory"]);
+    domain.back_up();
+    domain.admin("revoke eve");
+    domain.admin("revoke mallory s");
+    domain.lose_authority();
+    domain.relay = None;
+
+    domain.restore("1s");
+    domain.run("admin", "stream set s --lease 1h", 2).says("restore is not finished");
+    domain.serve_again();
+    assert!(domain.alarms().contains("is a member again"));
+    domain.relay = Some(domain.start("relay", "relay"));
+    eventually(|| domain.alarms(), || domain.alarms().contains("came after the wait"));
+    ["eve", "mallory"].iter().for_each(|home| _ = domain.run(home, "sub s --no-follow", 3));
+    domain.publish("alice", &numbered(0..2));
+    assert_eq!(domain.history("bob"), numbered(0..2));
+}
+
+#[test]
+fn members_keep_the_keepsake_where_the_only_relay_is_the_authoritys_own() {
+    let mut domain = Domain::named("acme", "").with_publisher();
+    for member in ["bob", "eve"] {
+        domain.enrol(member, "");
+        domain.admin(&format!("grant {member} subscribe s"));
+    }
+    domain.back_up();
+    domain.admin("revoke eve");
+    let (bob, mut alice) = (domain.start("bob", "sub s"), domain.start("alice", "pub s"));
+    alice.feed(&numbered(0..3));
+    bob.await_lines(3);
+    eventually(|| "a keepsake".into(), || domain.path("bob/keepsake").exists());
+    domain.authority = None;
+    fs::remove_dir_all(domain.path("admin")).unwrap();
+
+    domain.restore("10s");
+    domain.authority = Some(domain.start("admin", "serve"));
+    alice.feed(&numbered(3..6));
+    alice.exits(0);
+    bob.await_lines(6);
+    assert_eq!(bob.stdout(), numbered(0..6));
+    domain.run("eve", "sub s --no-follow", 3);
+}
+
+#[test]
+fn a_backup_is_sealed_and_nothing_is_overwritten() {
+    let domain = Domain::new("", &["bob"]);
+    domain.admin("grant bob subscribe s --where `diagnosis = 'secret'`");
+    domain.run("admin", "backup backup", 2).says("--new-key");
+    assert!(!domain.path("backup").exists());
+    domain.back_up();
+    domain.run("admin", "backup backup", 2).says("ever overwritten");
+    domain.run("admin", "backup other --new-key backup.key", 2).says("ever overwritten");
+    assert_ne!(domain.admin("status --json").json()["backed_up"], Value::Null);
+    domain.admin("rotate s");
+    eventually(|| "a keepsake".into(), || domain.path("relay/keepsake").exists());
+    for file in ["backup", "relay/keepsake"] {
+        assert!(!fs::read(domain.path(file)).unwrap().windows(9).any(|window| window == b"diagnosis"));
+    }
+
+    domain.admin("backup second --new-key second.key");
+    domain.run("new", "restore backup --key second.key", 2).says("does not open");
+    domain.run("new", "restore backup.key --key backup", 2).says("must be a backup");
+    let whole = fs::read(domain.path("backup")).unwrap();
+    domain.write("cut", &whole[..whole.len() - 1]);
+    domain.run("new", "restore cut --key backup.key", 2).says("damaged or incomplete");
+    ["admin", "bob"]
+        .iter()
+        .for_each(|home| _ = domain.run(home, "restore backup --key backup.key", 2).says("never overwritten"));
+    domain.run("new", "restore backup --key backup.key", 0);
+    domain.run("new", "audit verify", 0);
+}

@@ -1,0 +1,58 @@
+//! The key that signs the head of a domain's audit log. It follows from the root's, and so is replaced with it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use crate::builtin::Signature;
+use crate::module::Authenticator;
+use crate::{Digest, NotAuthentic, Secret, digest};
+
+const ALGORITHM: Signature = Signature::Hybrid;
+const LABEL: &[u8] = b"sealbus/v1/audit\n";
+
+pub struct AuditKey(pub(crate) Secret);
+
+/// As text, it is the public key and the signature in Base64, with a dot between them.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct AuditSignature {
+    public_key: Vec<u8>,
+    signature: Vec<u8>,
+}
+
+impl AuditKey {
+    pub fn fingerprint(&self) -> Digest {
+        digest(&[&ALGORITHM.signer(&self.0).public_key()])
+    }
+
+    pub fn sign(&self, statement: &str) -> AuditSignature {
+        let signer = ALGORITHM.signer(&self.0);
+        let signature = signer.sign(&[LABEL, statement.as_bytes()].concat()).expect("a built-in module does not fail");
+        AuditSignature { public_key: signer.public_key(), signature }
+    }
+}
+
+impl AuditSignature {
+    pub fn signs(&self, statement: &str, fingerprint: Digest) -> bool {
+        digest(&[&self.public_key]) == fingerprint
+            && ALGORITHM.verify(&self.public_key, &[LABEL, statement.as_bytes()].concat(), &self.signature).is_ok()
+    }
+}
+
+impl fmt::Display for AuditSignature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", STANDARD.encode(&self.public_key), STANDARD.encode(&self.signature))
+    }
+}
+
+impl FromStr for AuditSignature {
+    type Err = NotAuthentic;
+
+    fn from_str(text: &str) -> Result<Self, NotAuthentic> {
+        let decode = |part| STANDARD.decode(part).map_err(|_| NotAuthentic);
+        let (public_key, signature) = text.split_once('.').ok_or(NotAuthentic)?;
+        Ok(Self { public_key: decode(public_key)?, signature: decode(signature)? })
+    }
+}

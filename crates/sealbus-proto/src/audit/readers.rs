@@ -1,0 +1,77 @@
+//! Who could read a stream at some time, going by the audit log alone.
+
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
+
+use sealbus_model::{StreamName, Time, View};
+
+use super::{Entry, kind};
+
+/// One member's or broker's access, from one change of it to the next.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Reading {
+    pub who: String,
+    pub view: View,
+    pub from: Time,
+    /// `None` while it lasts.
+    pub to: Option<Time>,
+    /// It was given only at `to`, for what had been published until then.
+    pub is_history: bool,
+}
+
+pub struct Readers {
+    stream: StreamName,
+    period: RangeInclusive<Time>,
+    open: BTreeMap<String, Reading>,
+    closed: Vec<Reading>,
+    /// Whether the log mentions the stream at all.
+    pub is_known: bool,
+    /// In the period, publishers chose what each event showed to other domains.
+    pub had_shares: bool,
+    /// Parts of the period whose entries were lost with a database.
+    pub unrecorded: Vec<Range<Time>>,
+}
+
+impl Readers {
+    pub fn new(stream: StreamName, period: RangeInclusive<Time>) -> Self {
+        let (open, closed, unrecorded) = Default::default();
+        Self { stream, period, open, closed, is_known: false, had_shares: false, unrecorded }
+    }
+
+    pub fn take(&mut self, Entry { time, fact, .. }: Entry) {
+        let (time, since, is_meant) =
+            (time.0, fact.since.map(|since| since.0), fact.stream.as_ref() == Some(&self.stream));
+        match (fact.kind.as_str(), fact.who, since) {
+            (kind::RESTORE, _, Some(since)) if meets(&self.period, since, Some(time)) => {
+                self.unrecorded.push(since..time)
+            }
+            _ if !is_meant => {}
+            (kind::STREAM, ..) => {
+                let stays = self.had_shares && time > *self.period.start();
+                self.had_shares = stays || (time <= *self.period.end() && fact.share_per_event == Some(true));
+                self.is_known = true;
+            }
+            (kind::ACCESS, Some(who), _) => {
+                self.closed.extend(self.open.remove(&who).map(|ended| Reading { to: Some(time), ..ended }));
+                let begun = |view| (who.clone(), Reading { who, view, from: time, to: None, is_history: false });
+                self.open.extend(fact.view.map(begun));
+            }
+            (kind::HISTORY, Some(who), Some(from)) => {
+                self.closed.extend(fact.view.map(|view| Reading { who, view, from, to: Some(time), is_history: true }));
+            }
+            _ => {}
+        }
+    }
+
+    /// By name, and then by time.
+    pub fn readings(&self) -> Vec<&Reading> {
+        let all = self.closed.iter().chain(self.open.values());
+        let mut all: Vec<&Reading> = all.filter(|one| meets(&self.period, one.from, one.to)).collect();
+        all.sort_by_key(|one| (&one.who, one.from));
+        all
+    }
+}
+
+fn meets(period: &RangeInclusive<Time>, from: Time, to: Option<Time>) -> bool {
+    from <= *period.end() && to.is_none_or(|to| to >= *period.start())
+}

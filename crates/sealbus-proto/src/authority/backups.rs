@@ -1,0 +1,95 @@
+//! What a backup holds, and what the authority remembers of backups.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_crypto::backup::{BackupKey, BackupLock, Sealed};
+use sealbus_model::Time;
+use serde::{Deserialize, Serialize};
+
+use super::change::Change;
+use super::draft::Draft;
+use super::recovery::Restore;
+use super::refused::Refused;
+use super::state::State;
+use crate::wire::stored::{Stored, StoredError};
+
+const PURPOSE: &str = "sealbus/v1/backup";
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Backups {
+    pub(super) lock: Option<BackupLock>,
+    last_at: Option<Time>,
+    /// The latest.
+    pub(super) restore: Option<Restore>,
+}
+
+/// An authority as of one revision.
+#[derive(Serialize, Deserialize)]
+pub struct Backup {
+    pub made_at: Time,
+    pub revision: u64,
+    pub rows: BTreeMap<String, Bytes>,
+    pub entries: Vec<StoredEntry>,
+    /// By their paths in the home.
+    pub files: BTreeMap<String, Bytes>,
+}
+
+/// A line of the audit log, with the commit that wrote it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredEntry {
+    pub revision: i64,
+    pub at: i64,
+    pub line: Bytes,
+}
+
+impl Stored for Backups {
+    const KIND: [u8; 4] = *b"bkps";
+}
+
+impl Stored for Backup {
+    const KIND: [u8; 4] = *b"bkup";
+}
+
+impl Backup {
+    pub fn seal(&self, lock: &BackupLock) -> Sealed {
+        lock.seal(self.to_stored().to_vec(), PURPOSE)
+    }
+
+    /// `None` if it was sealed to another key.
+    pub fn open(sealed: &Sealed, key: &BackupKey) -> Option<Result<Self, StoredError>> {
+        key.open(sealed, PURPOSE).ok().map(|stored| Self::from_stored(&stored))
+    }
+}
+
+impl Backups {
+    pub(super) fn holds_key(&self) -> bool {
+        self.restore.as_ref().is_some_and(|restore| restore.key.is_some())
+    }
+}
+
+impl State {
+    pub fn backup_lock(&self) -> Option<&BackupLock> {
+        self.backups.lock.as_ref()
+    }
+
+    pub fn last_backup(&self) -> Option<Time> {
+        self.backups.last_at
+    }
+}
+
+impl Draft<'_> {
+    /// Returns what to seal the backup with: `new`, or else the lock of the last one.
+    pub fn begin_backup(&mut self, new: Option<&BackupLock>) -> Result<BackupLock, Refused> {
+        let lock = new.or(self.state.backup_lock()).ok_or(Refused::NoBackupKey)?.clone();
+        Arc::make_mut(&mut self.state.backups).lock = Some(lock.clone());
+        self.changes.extend(new.map(|_| Change::BackupKeySet));
+        Ok(lock)
+    }
+
+    pub fn finish_backup(&mut self, made_at: Time) {
+        Arc::make_mut(&mut self.state.backups).last_at = Some(made_at);
+        self.changes.push(Change::BackedUp);
+    }
+}

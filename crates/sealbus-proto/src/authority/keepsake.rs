@@ -1,0 +1,81 @@
+//! The keepsake: a domain's present policy and stream keys, sealed as its backups are. A few nodes keep one that they
+//! cannot open, and hand it to a restored authority. It holds no pad, and not the root's key.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sealbus_crypto::Digest;
+use sealbus_crypto::backup::{BackupKey, Sealed};
+use sealbus_crypto::certificate::{Algorithm, fingerprint};
+use sealbus_crypto::module::{Approver, ModuleId, Succession};
+use sealbus_model::{Grant, NodeId, NodeName, Time};
+use serde::{Deserialize, Serialize};
+
+use super::attestation::Allowance;
+use super::records::Stream;
+use super::state::State;
+use crate::wire::routing::Link;
+use crate::wire::stored::Stored;
+
+const PURPOSE: &str = "sealbus/v1/keepsake";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Keepsake {
+    pub(super) revision: u64,
+    pub(super) made_at: Time,
+    /// When the authority that made it had last been restored.
+    pub(super) restored_at: Option<Time>,
+    pub(super) streams: Vec<Stream>,
+    pub(super) grants: BTreeMap<u64, Grant>,
+    pub(super) grants_made: u64,
+    /// Nodes, and the links of partnerships that have ended.
+    pub(super) revoked: BTreeSet<NodeId>,
+    pub(super) joined: BTreeMap<NodeId, NodeName>,
+    pub(super) root: (Algorithm, Digest),
+    pub(super) approver: Approver,
+    pub(super) successions: Vec<Succession>,
+    pub(super) banned: BTreeSet<ModuleId>,
+    pub(super) links: Vec<Link>,
+    pub(super) allowances: Vec<Allowance>,
+}
+
+impl Stored for Keepsake {
+    const KIND: [u8; 4] = *b"keep";
+}
+
+impl Keepsake {
+    pub(super) fn open(sealed: &Sealed, key: &BackupKey) -> Option<Self> {
+        Self::from_stored(&key.open(sealed, PURPOSE).ok()?).ok()
+    }
+}
+
+impl State {
+    /// With its size. `None` until the domain has a backup key.
+    pub(super) fn keepsake(&self, now: Time) -> Option<(Sealed, usize)> {
+        let (lock, settings) = (self.backup_lock()?, &self.settings);
+        let ended = self.all_partners().filter(|partner| partner.ended_at.is_some()).map(|partner| partner.link);
+        let dialled = self.partners().filter(|partner| partner.is_uplink).map(|one| (one.link, one.name.clone()));
+        let keepsake = Keepsake {
+            revision: self.revision,
+            made_at: now,
+            restored_at: self.backups.restore.as_ref().map(|restore| restore.at),
+            streams: self.streams().cloned().collect(),
+            grants: self.grants(now).map(|grant| (grant.id, grant.clone())).collect(),
+            grants_made: settings.grants_made,
+            revoked: self.nodes().filter(|node| node.revoked_at.is_some()).map(|node| node.id).chain(ended).collect(),
+            joined: self.linked_nodes().map(|node| (node.id, node.name.clone())).chain(dialled).collect(),
+            root: self.root_in_outline(),
+            approver: settings.approver,
+            successions: settings.successions.clone(),
+            banned: settings.banned.clone(),
+            links: settings.links.clone(),
+            allowances: settings.allowances.clone(),
+        };
+        let stored = keepsake.to_stored();
+        Some((lock.seal(stored.to_vec(), PURPOSE), stored.len()))
+    }
+
+    pub(super) fn root_in_outline(&self) -> (Algorithm, Digest) {
+        let certificate = &self.settings.root.certificate;
+        (certificate.algorithm, fingerprint(&certificate.der))
+    }
+}

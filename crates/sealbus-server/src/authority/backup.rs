@@ -1,0 +1,106 @@
+//! Making a backup of a running authority, and restoring one.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use bytes::Bytes;
+use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::backup::{BackupKey, BackupLock, Sealed};
+use sealbus_model::Time;
+use sealbus_net::{Home, HomeError, files, system_time};
+use sealbus_proto::authority::{Backup, Draft, Row, State, revision_after_restore};
+use sealbus_proto::wire::stored::StoredError;
+
+use super::store::{Contents, SqliteStore, Store};
+use super::{APPROVAL_KEY, Authority, Committed, DATABASE, StoreError};
+use crate::ServerError;
+
+/// The database until it is whole, so that a restore which is interrupted leaves nothing that could be served.
+const PENDING_DATABASE: &str = "restoring.db";
+
+impl Authority {
+    /// Seals it with `new`, which later backups then use too, or else as the last one was. Returns when it was made.
+    pub async fn back_up(&self, new: Option<&BackupLock>) -> Result<(Sealed, Time), ServerError> {
+        if matches!(self.home.identity(), Err(HomeError::NotJoined(_))) {
+            return Err(ServerError::NotFirstHome(self.home.path().to_owned()));
+        }
+        let lock = self.change(|draft| draft.begin_backup(new)).await??.outcome;
+        let (made_at, (revision, rows)) = (system_time(), self.store.changes_since(0).await?);
+        let state = State::load(revision, &rows).map_err(StoreError::from)?;
+        let (mut log, mut entries) = (self.audit_log(&state), Vec::new());
+        while let Some(entry) = log.next().await? {
+            entries.push(entry);
+        }
+        let rows = rows.into_iter().filter_map(|Row { key, value }| Some((key, value?.to_vec().into()))).collect();
+        Ok((Backup { made_at, revision, rows, entries, files: self.lasting_files(&state)? }.seal(&lock), made_at))
+    }
+
+    /// Into a home that has no database, and no other node's keys. Files that are still there are kept. Its outcome is
+    /// when the backup was made.
+    pub async fn restore(
+        home: &Home,
+        sealed: &Sealed,
+        key: BackupKey,
+        wait: Duration,
+    ) -> Result<Committed<Time>, ServerError> {
+        let backup = Backup::open(sealed, &key).ok_or(ServerError::OtherBackupKey)?.map_err(StoreError::from)?;
+        let Backup { made_at, revision, rows, entries, files } = backup;
+        let rows: Vec<Row> =
+            rows.into_iter().map(|(key, value)| Row { key, value: Some(value.to_vec().into()) }).collect();
+        let now = system_time();
+        let before = State::load(revision_after_restore(revision, made_at, now), &rows).map_err(StoreError::from)?;
+        let _lock = home.lock("identity")?;
+        let is_anothers = match home.identity() {
+            Err(HomeError::NotJoined(_)) => false,
+            identity => !identity.is_ok_and(|own| before.node(own.id).is_some_and(|node| node.is_admin())),
+        };
+        if Self::is_in(home) || is_anothers {
+            return Err(ServerError::Occupied(home.path().to_owned()));
+        }
+        let commit = {
+            let mut entropy = SystemEntropy;
+            let mut draft = Draft::new(&before, now, &mut entropy);
+            draft.restore((revision, made_at), key, wait);
+            draft.finish().expect("a restore is recorded")
+        };
+        for (name, content) in &files {
+            if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+                return Err(StoreError::from(StoredError::Damaged).into());
+            }
+            home.with_file(name, |path| if path.exists() { Ok(()) } else { files::replace(path, content) })?;
+        }
+        // SQLite would apply the log of a lost database to this one.
+        for name in
+            [PENDING_DATABASE, DATABASE].iter().flat_map(|name| ["", "-wal", "-shm"].map(|end| format!("{name}{end}")))
+        {
+            home.with_file(&name, |path| if path.exists() { fs::remove_file(path) } else { Ok(()) })?;
+        }
+        home.with_file(PENDING_DATABASE, |path| files::private().create_new(true).open(path))?;
+        let store = SqliteStore::open(&home.path().join(PENDING_DATABASE))?;
+        store.import(Contents { revision: before.revision(), rows, entries }).await?;
+        store.commit(&commit).await?;
+        // Closing moves its log into it.
+        drop(store);
+        home.with_file(PENDING_DATABASE, |path| files::rename(path, &path.with_file_name(DATABASE)))?;
+        Ok(Committed { outcome: made_at, before: Arc::new(before), after: Arc::new(commit.state) })
+    }
+
+    fn lasting_files(&self, state: &State) -> Result<BTreeMap<String, Bytes>, HomeError> {
+        let uplinks = state.partners().filter(|one| one.is_uplink).map(|one| Self::uplink_home(&self.home, one.link));
+        let homes = [self.home.clone(), Self::relay_home(&self.home)].into_iter().chain(uplinks);
+        let paths = homes.flat_map(|home| Home::LASTING_FILES.map(|name| home.path().join(name)));
+        let mut found = BTreeMap::new();
+        for path in paths.chain([self.home.path().join(APPROVAL_KEY)]) {
+            let name = path.strip_prefix(self.home.path()).expect("it is in the home").to_string_lossy().into_owned();
+            match fs::read(&path) {
+                Ok(content) => _ = found.insert(name, content.into()),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(source) => return Err(HomeError::Io { path, source }),
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,59 @@
+//! What the members that are connected to this server have published and been delivered. It is kept only in memory.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sealbus_model::{StreamId, Time};
+use sealbus_net::Totals;
+use sealbus_proto::wire::management::Traffic;
+
+/// Rounds that are remembered for each stream.
+const HISTORY: usize = 300;
+
+#[derive(Default)]
+pub struct TrafficLog(Mutex<BTreeMap<StreamId, Series>>);
+
+#[derive(Default)]
+struct Series {
+    /// Its latency is the worst that was reported in this round.
+    totals: Totals,
+    rounds: VecDeque<(Time, Totals)>,
+}
+
+impl TrafficLog {
+    /// The totals at the end of each recent round, oldest first.
+    pub fn history(&self, stream: StreamId) -> Vec<(Time, Totals)> {
+        self.0.lock().get(&stream).map(|series| series.rounds.iter().copied().collect()).unwrap_or_default()
+    }
+
+    /// With the latency of the last whole round.
+    pub fn totals(&self) -> BTreeMap<StreamId, Totals> {
+        let latest =
+            |one: &Series| Totals { latency: one.rounds.back().and_then(|(_, last)| last.latency), ..one.totals };
+        self.0.lock().iter().map(|(stream, series)| (*stream, latest(series))).collect()
+    }
+
+    pub(super) fn add(&self, traffic: &Traffic) {
+        let mut all = self.0.lock();
+        let totals = &mut all.entry(traffic.stream).or_default().totals;
+        let latency = Some(Duration::from_micros(traffic.latency_micros.get())).filter(|latency| !latency.is_zero());
+        *totals = Totals {
+            published: totals.published.saturating_add(traffic.published.get()),
+            delivered: totals.delivered.saturating_add(traffic.delivered.get()),
+            losses: totals.losses.saturating_add(traffic.losses.get()),
+            latency: totals.latency.max(latency),
+        };
+    }
+
+    /// `streams` get a series even if nobody has used them, so that their first events show as a rise.
+    pub(super) fn end_round(&self, streams: impl Iterator<Item = StreamId>, now: Time) {
+        let mut all = self.0.lock();
+        streams.for_each(|stream| _ = all.entry(stream).or_default());
+        for Series { totals, rounds } in all.values_mut() {
+            rounds.drain(..rounds.len().saturating_sub(HISTORY - 1));
+            rounds.push_back((now, *totals));
+            totals.latency = None;
+        }
+    }
+}
