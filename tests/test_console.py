@@ -14,9 +14,10 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 
 @pytest.fixture(scope="module")
-def system(tmp_path_factory):
+def system(request, tmp_path_factory):
     """Readings flow from `west` to `east`, by way of `north` and of `south`."""
     made = Domain(tmp_path_factory.mktemp("console"), "--no-relay --console 127.0.0.1:0")
+    request.addfinalizer(made.close)
     made.link = made.authority.stderr.split("console: ")[1].split()[0]
     made.relays = {}
     for name in ("west", "east", "north", "south"):
@@ -33,8 +34,7 @@ def system(tmp_path_factory):
     for member in ("operator", "analyst"):
         made.start(member, "sub grid")
     made.start("meter", "pub grid readings.csv --time-field time --realtime")
-    yield made
-    made.close()
+    return made
 
 
 @pytest.fixture(scope="module")

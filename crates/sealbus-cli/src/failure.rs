@@ -210,6 +210,9 @@ impl From<Refused> for Failure {
                 format!("change them with: sealbus attach {} --at RELAY...", partner.local())
             }
             Refused::NoBackupKey => "make one with --new-key FILE, and keep that file on another machine".into(),
+            Refused::Recovering => {
+                "first run `sealbus serve` until it is ready; until then access can only be revoked".into()
+            }
             Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
             Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
             Refused::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {

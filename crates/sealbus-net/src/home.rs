@@ -66,11 +66,11 @@ impl Home {
     }
 
     /// Hold it from reading the pad until saving it.
-    pub fn lock_pad(&self) -> Result<Lock, HomeError> {
+    pub(crate) fn lock_pad(&self) -> Result<Lock, HomeError> {
         self.lock("identity")
     }
 
-    pub fn save_pad(&self, pad: &LinkPad) -> Result<(), HomeError> {
+    pub(crate) fn save_pad(&self, pad: &LinkPad) -> Result<(), HomeError> {
         self.write(PAD, pad)
     }
 
@@ -80,12 +80,12 @@ impl Home {
     }
 
     /// The caller has checked its approval.
-    pub fn save_module(&self, package: &Package) -> Result<(), HomeError> {
+    pub(crate) fn save_module(&self, package: &Package) -> Result<(), HomeError> {
         self.write(&format!("modules/{}", package.hash()), package)
     }
 
     /// Follows `successions` from the approval key that was last trusted, and remembers where they lead.
-    pub fn advance_approver(&self, first: Approver, successions: &[Succession]) -> Result<Approver, HomeError> {
+    pub(crate) fn advance_approver(&self, first: Approver, successions: &[Succession]) -> Result<Approver, HomeError> {
         let saved = || Ok(self.read(APPROVER)?.unwrap_or(first));
         let trusted = saved()?;
         if successions.last().is_none_or(|last| last.successor == trusted) {
@@ -97,7 +97,7 @@ impl Home {
     }
 
     /// Keeps whichever is newer, since another process may have heard from the authority later.
-    pub fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+    pub(crate) fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
         let _lock = self.lock(LEASE)?;
         match self.lease() {
             Ok(Some(stored)) if !lease.supersedes(&stored) => Ok(()),
@@ -111,7 +111,7 @@ impl Home {
         self.read(KEEPSAKE).ok().flatten()
     }
 
-    pub fn save_keepsake(&self, keepsake: &Sealed) -> Result<(), HomeError> {
+    pub(crate) fn save_keepsake(&self, keepsake: &Sealed) -> Result<(), HomeError> {
         self.write(KEEPSAKE, keepsake)
     }
 

@@ -2,30 +2,33 @@
 
 mod bench;
 mod broker;
+mod domain;
+mod events;
 mod examples;
 mod gateway;
 mod input;
 mod mesh;
 mod network;
 mod operations;
+mod policy;
 mod scale;
 mod upkeep;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 pub(crate) use bench::Bench;
 pub(crate) use broker::{AttestCommand, Broker, Verify};
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+pub(crate) use domain::{Addresses, Invite, Kind, Serve};
+pub(crate) use events::{OutputFormat, Publish, Subscribe};
 pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
 pub(crate) use input::Input;
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 pub(crate) use operations::{Apply, AuditCommand, AuditSource, Backup, Doctor, LogFormat, Monitoring, Period, Restore};
+pub(crate) use policy::{Action, Grant, Limits, Mode, Overflow, Preview, Revoke, Stream, StreamCommand};
 pub(crate) use scale::{Carrying, StoreCommand};
-use sealbus::StartAt;
 use sealbus_crypto::Digest;
-use sealbus_crypto::stack::StackRequest;
-use sealbus_model::{Bandwidth, Domain, Filter, Rate, Time, parse_duration};
+use sealbus_model::Domain;
 pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
@@ -214,307 +217,4 @@ pub(crate) struct Json {
     /// Print JSON
     #[arg(long)]
     pub(crate) json: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Addresses {
-    /// Where to listen. It is remembered [default: 127.0.0.1:7420, or 127.0.0.1:7421 for a relay or a broker]
-    #[arg(long, value_name = "ADDR", value_parser = values::address)]
-    pub(crate) listen: Option<String>,
-    /// The address that other nodes are told to dial. It is remembered [default: the one listened on]
-    #[arg(long, value_name = "ADDR", value_parser = values::advertised_address)]
-    pub(crate) advertise: Option<String>,
-}
-
-#[derive(Args)]
-pub(crate) struct Serve {
-    #[command(flatten)]
-    pub(crate) addresses: Addresses,
-    /// Leave streams to separate relays
-    #[arg(long)]
-    pub(crate) no_relay: bool,
-    /// Keep the domain in this PostgreSQL database, after moving it there as `sealbus store move` does. It is remembered
-    #[arg(long, value_name = "URL")]
-    pub(crate) store: Option<String>,
-    /// How long certificates last. They renew at half-life [default: 7d, or twice the longest lease]
-    #[arg(long, value_name = "TIME", value_parser = values::at_least::<4>)]
-    pub(crate) certificate_lifetime: Option<Duration>,
-    /// Serve a web page that shows the system, and print its link
-    #[arg(long, value_name = "ADDR", value_parser = values::address)]
-    pub(crate) console: Option<String>,
-    #[command(flatten)]
-    pub(crate) monitoring: Monitoring,
-}
-
-#[derive(Args)]
-pub(crate) struct Invite {
-    /// The new node's name. For a peer, its domain's
-    #[arg(required_unless_present = "from")]
-    pub(crate) name: Option<String>,
-    /// Invite many: a name on each line, followed by any roles of its own
-    #[arg(long, value_name = "FILE", conflicts_with = "name")]
-    pub(crate) from: Option<PathBuf>,
-    /// The file to write, which must not exist. With --from, a folder for NAME.invite
-    #[arg(long, value_name = "FILE")]
-    pub(crate) out: PathBuf,
-    /// What the node is
-    #[arg(long, value_enum, default_value_t = Kind::Member)]
-    pub(crate) kind: Kind,
-    /// A role for the member, or one of the only roles that a child authority may give. May be repeated
-    #[arg(long = "role", value_name = "ROLE")]
-    pub(crate) roles: Vec<String>,
-    /// A relay at which the member attaches, or at which the other authority's links may end. May be repeated [default:
-    /// any]
-    #[arg(long, value_name = "RELAY")]
-    pub(crate) at: Vec<String>,
-    /// How long the invite can be used
-    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::at_least::<1>)]
-    pub(crate) expires: Duration,
-    /// The size of the link's pad. Each change of its key or module takes 256 bytes
-    #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = values::size)]
-    pub(crate) pad: u64,
-    #[command(flatten, next_help_heading = "Limits on a child authority")]
-    pub(crate) limits: ChildLimits,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Kind {
-    /// A device, a program or a person
-    Member,
-    /// It stores and forwards what it cannot read
-    Relay,
-    /// It matches events to filters, inside an enclave
-    Broker,
-    /// A child of this authority, with members and streams of its own
-    Authority,
-    /// The authority of another organisation
-    Peer,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum StreamCommand {
-    /// Add a stream
-    Add(Stream),
-    /// Change a stream while it runs. Settings that are left out stay as they are
-    Set(Stream),
-}
-
-#[derive(Args)]
-pub(crate) struct Stream {
-    /// The stream's name
-    pub(crate) name: String,
-    /// How events are delivered [default: relay]
-    #[arg(long, value_enum)]
-    pub(crate) mode: Option<Mode>,
-    /// Ticks per second, by event time. Subscribers can then ask for less
-    #[arg(long, value_name = "HZ")]
-    pub(crate) rate: Option<Rate>,
-    /// What relays hold each publisher to, and what a subscription reserves on links; 0 for no limit [default: 0]
-    #[arg(long, value_name = "RATE")]
-    pub(crate) bandwidth: Option<Bandwidth>,
-    /// Modules from `sealbus module list`, in order, as in pad:to=256,aes-256-gcm,ml-dsa-65 [default:
-    /// aes-256-gcm,ed25519]
-    #[arg(long, value_name = "M,M...")]
-    pub(crate) stack: Option<StackRequest>,
-    /// Give every view a new key this often; 0 for never [default: 0]
-    #[arg(long, value_name = "TIME|0", value_parser = parse_duration)]
-    pub(crate) rotate_every: Option<Duration>,
-    /// How long members and relays go on without the authority [default: 24h]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub(crate) lease: Option<Duration>,
-    /// How long the relay keeps events; 0 for no log [default: 24h]
-    #[arg(long, value_name = "TIME|0", value_parser = parse_duration)]
-    pub(crate) retain: Option<Duration>,
-    /// How much the relay keeps [default: 1GiB]
-    #[arg(long, value_name = "SIZE", value_parser = values::size)]
-    pub(crate) retain_size: Option<u64>,
-    /// With --retain 0 or in a mesh, what a subscriber that falls behind causes [default: gap]
-    #[arg(long, value_enum)]
-    pub(crate) overflow: Option<Overflow>,
-    /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
-    #[arg(long, value_name = "NAME")]
-    pub(crate) relay: Option<String>,
-    #[command(flatten, next_help_heading = "On NATS or an MQTT broker")]
-    pub(crate) carrying: Carrying,
-    #[command(flatten, next_help_heading = "In broker mode")]
-    pub(crate) brokering: broker::Brokering,
-    #[command(flatten, next_help_heading = "In mesh mode")]
-    pub(crate) meshing: mesh::Meshing,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(crate) enum Mode {
-    /// Publishers seal a copy for each view, and subscribers filter
-    Relay,
-    /// An attested broker applies grants and filters
-    Broker,
-    /// Subscribers forward to each other, and a key opens only the events that match it
-    Mesh,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Overflow {
-    /// It is told what it missed
-    Gap,
-    /// Publishers wait for it
-    Block,
-}
-
-#[derive(Args)]
-pub(crate) struct Grant {
-    /// A member or role:NAME, with @DOMAIN if foreign; or a peer or child, which can then grant within these limits
-    pub(crate) who: String,
-    /// What they may do
-    #[arg(value_enum)]
-    pub(crate) action: Action,
-    /// The stream
-    pub(crate) stream: String,
-    #[command(flatten)]
-    pub(crate) limits: Limits,
-    /// Only events whose topic matches, as in plant/+/boiler/#
-    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
-    pub(crate) topic: Option<Filter>,
-    /// Only for the member with these keys, as `sealbus status` shows in its home. Its own authority then cannot read
-    #[arg(long, value_name = "FINGERPRINT", value_parser = values::fingerprint)]
-    pub(crate) pin: Option<Digest>,
-    #[command(flatten)]
-    pub(crate) json: Json,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Action {
-    Publish,
-    Subscribe,
-}
-
-#[derive(Args)]
-pub(crate) struct Limits {
-    /// Only events that match this SQL expression
-    #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
-    pub(crate) filter: Option<String>,
-    /// Only these fields. $topic and $time are hidden too, unless named
-    #[arg(long, value_name = "A,B.C")]
-    pub(crate) fields: Option<String>,
-    /// Only the ticks that this lower rate selects
-    #[arg(long, value_name = "HZ")]
-    pub(crate) rate: Option<Rate>,
-    /// Show this field as a keyed hash, which is stable within this grant only. May be repeated
-    #[arg(long = "pseudonym", value_name = "FIELD")]
-    pub(crate) pseudonyms: Vec<String>,
-    /// When the grant ends: a time, or a duration from now
-    #[arg(long, value_name = "TIME", value_parser = values::future_time)]
-    pub(crate) until: Option<Time>,
-    /// Include retained events, as far back as the view exists
-    #[arg(long)]
-    pub(crate) history: bool,
-    /// Replace their other grants for this action on this stream, and not add to them
-    #[arg(long)]
-    pub(crate) replace: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Revoke {
-    /// A member, a relay, a peer, a child or role:NAME. Without a stream, any but a role is removed from the domain
-    #[arg(required_unless_present = "grant")]
-    pub(crate) who: Option<String>,
-    /// End only their grants on this stream
-    pub(crate) stream: Option<String>,
-    /// End one grant, by the id that `sealbus grants` shows
-    #[arg(long, value_name = "ID", conflicts_with = "who")]
-    pub(crate) grant: Option<u64>,
-    #[command(flatten)]
-    pub(crate) json: Json,
-}
-
-#[derive(Args)]
-pub(crate) struct Preview {
-    /// A member, or role:NAME
-    pub(crate) who: String,
-    /// The stream
-    pub(crate) stream: String,
-    /// The events, or - for standard input
-    pub(crate) file: PathBuf,
-    #[command(flatten, next_help_heading = "A grant to try, on top of those they have")]
-    pub(crate) limits: Limits,
-    /// What `grant` calls --topic: only events whose topic matches, as in plant/+/boiler/#
-    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
-    pub(crate) grant_topic: Option<Filter>,
-    #[command(flatten, next_help_heading = "Reading the file")]
-    pub(crate) input: Input,
-}
-
-#[derive(Args)]
-pub(crate) struct Publish {
-    /// The stream
-    pub(crate) stream: String,
-    /// The events [default: standard input]
-    pub(crate) file: Option<PathBuf>,
-    #[command(flatten)]
-    pub(crate) input: Input,
-    /// Pace the events by their times, or by the stream's rate if they have none
-    #[arg(long)]
-    pub(crate) realtime: bool,
-    /// Go on after the file's last acknowledged event
-    #[arg(long, requires = "file")]
-    pub(crate) resume: bool,
-    #[command(flatten)]
-    pub(crate) json: Json,
-    #[command(flatten, next_help_heading = "On a stream in mesh mode")]
-    pub(crate) port: mesh::PeerPort,
-}
-
-#[derive(Args)]
-pub(crate) struct Subscribe {
-    /// The stream
-    pub(crate) stream: String,
-    /// Only events that match this SQL expression
-    #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
-    pub(crate) filter: Option<String>,
-    /// Only events whose topic matches, as in plant/+/boiler/#
-    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
-    pub(crate) topic: Option<Filter>,
-    /// Only the ticks that this lower rate selects. Relays drop the rest
-    #[arg(long, value_name = "HZ")]
-    pub(crate) rate: Option<Rate>,
-    /// Read by this many paths that share no relay, and take the first good copy [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8))]
-    pub(crate) paths: Option<u8>,
-    /// Take only paths whose links declare no more than this in sum
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub(crate) max_latency: Option<Duration>,
-    /// Remember the position under this name, and resume from it
-    #[arg(long, value_name = "NAME")]
-    pub(crate) durable: Option<String>,
-    /// Where to begin, by when events were published. TIME may be a duration ago, such as 15m
-    #[arg(long, value_name = "start|now|TIME", default_value = "now", value_parser = values::start)]
-    pub(crate) from: StartAt,
-    /// Stop at the end of the log
-    #[arg(long)]
-    pub(crate) no_follow: bool,
-    /// Stop after this many events
-    #[arg(long, value_name = "N")]
-    pub(crate) count: Option<u64>,
-    /// Stop after this long without an event
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub(crate) idle: Option<Duration>,
-    /// How to print events
-    #[arg(long, value_enum, default_value_t = OutputFormat::Jsonl)]
-    pub(crate) format: OutputFormat,
-    /// Add each event's publisher, sequence number, time and topic
-    #[arg(long)]
-    pub(crate) meta: bool,
-    #[command(flatten, next_help_heading = "On a stream in mesh mode")]
-    pub(crate) port: mesh::PeerPort,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum OutputFormat {
-    /// One JSON object on each line; an opaque event as {"$base64": ...}
-    Jsonl,
-    /// The first event's fields are the columns
-    Csv,
-    /// Opaque events as they are, one on each line
-    Lines,
-    /// IEEE C37.118 data frames, after their configuration
-    C37118,
 }

@@ -22,17 +22,19 @@ const MAX_NAMED: usize = 50;
 
 pub(super) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
-    let mut file = create(&flags.file)?;
+    let (mut file, mut made) = (create(&flags.file)?, vec![&*flags.file]);
     let written = async {
-        // The key is on the disk before anything is sealed to it.
-        let lock = flags.new_key.as_deref().map(make_key).transpose()?.map(|key| key.lock());
+        let key = flags.new_key.as_deref().map(|path| (path, BackupKey::generate(&mut SystemEntropy)));
+        if let Some((path, key)) = &key {
+            write(&mut create(path).inspect(|_| made.push(path))?, path, key)?;
+        }
+        let lock = key.map(|(_, key)| key.lock());
         let (sealed, made_at) = authority.back_up(lock.as_ref()).await?;
-        let stored = sealed.to_stored();
-        file.write_all(&stored).and_then(|()| file.sync_all()).map_err(|error| cannot("write", &flags.file, error))?;
-        Ok::<_, Failure>((made_at, stored.len()))
+        Ok::<_, Failure>((write(&mut file, &flags.file, &sealed)?, made_at, lock))
     };
-    let (made_at, bytes) = written.await.inspect_err(|_| _ = fs::remove_file(&flags.file))?;
-    let state = authority.always(|draft| draft.finish_backup(made_at)).await?.after;
+    let (bytes, made_at, lock) =
+        written.await.inspect_err(|_| made.iter().for_each(|path| _ = fs::remove_file(path)))?;
+    let state = authority.always(|draft| draft.note_backup(made_at, lock.as_ref())).await?.after;
     say!("backed up {} to {}, in {}", state.domain(), flags.file.display(), counted(bytes as u64, "byte"));
     if let Some(key) = &flags.new_key {
         say!(
@@ -106,10 +108,11 @@ and read `sealbus status`. The lost authority must never run again.
     )
 }
 
-fn make_key(path: &Path) -> Result<BackupKey, Failure> {
-    let (key, mut file) = (BackupKey::generate(&mut SystemEntropy), create(path)?);
-    file.write_all(&key.to_stored()).and_then(|()| file.sync_all()).map_err(|error| cannot("write", path, error))?;
-    Ok(key)
+/// Returns its size.
+fn write(file: &mut File, path: &Path, record: &impl Stored) -> Result<usize, Failure> {
+    let stored = record.to_stored();
+    file.write_all(&stored).and_then(|()| file.sync_all()).map_err(|error| cannot("write", path, error))?;
+    Ok(stored.len())
 }
 
 fn create(path: &Path) -> Result<File, Failure> {

@@ -129,10 +129,54 @@ fn members_keep_the_keepsake_where_the_only_relay_is_the_authoritys_own() {
 }
 
 #[test]
+fn a_peers_streams_and_readers_go_on_and_what_is_revoked_before_serving_stays_so() {
+    let (mut domain, clinic) = (Domain::new("", &["bob"]), Domain::named("clinic", "").with_publisher());
+    domain.invite_peer(&clinic, "clinic", "");
+    clinic.enrol("nurse", "");
+    clinic.admin("grant bob@acme subscribe s");
+    domain.back_up();
+
+    domain.admin("grant nurse@clinic subscribe s");
+    domain.admin("grant bob subscribe s --fields n");
+    clinic.admin("rotate s");
+    let (nurse, bob) = (clinic.start("nurse", "sub s@acme"), domain.start("bob", "sub s@clinic"));
+    let (out, back) = (Flow::at(100, &domain, "alice"), Flow::at(100, &clinic, "alice"));
+    [&nurse, &bob].iter().for_each(|subscriber| subscriber.await_progress());
+    domain.lose_authority();
+    domain.restore("10s");
+    domain.admin("revoke bob s");
+    domain.serve_again();
+
+    [&nurse, &bob].iter().for_each(|subscriber| subscriber.await_progress());
+    let total = out.finish();
+    nurse.assert_got_all(total);
+    bob.assert_got_all(back.finish());
+    assert!(clinic.run("nurse", "sub s@acme --from start --no-follow", 0).stdout == numbered(0..total));
+    domain.run("bob", "sub s --no-follow", 3);
+}
+
+#[test]
+fn a_peering_that_was_ended_and_made_again_does_not_come_back_on_its_old_link() {
+    let (mut domain, clinic) = (Domain::new("", &[]), Domain::named("clinic", ""));
+    clinic.invite_peer(&domain, "acme", "");
+    domain.back_up();
+    domain.admin("revoke clinic");
+    eventually(|| "the peer to hear".into(), || clinic.admin("peers --json").json()[0]["state"] == "ended");
+    clinic.invite_peer(&domain, "acme", "");
+    domain.admin("grant role:nurse@clinic subscribe s");
+    domain.lose_authority();
+    domain.restore("10s");
+    domain.serve_again();
+    assert_eq!(domain.admin("peers --json").json()[0]["state"], "ended");
+    assert!(!domain.admin("grants").stdout.contains("nurse") && domain.alarms().contains("granted again: clinic"));
+}
+
+#[test]
 fn a_backup_is_sealed_and_nothing_is_overwritten() {
     let domain = Domain::new("", &["bob"]);
     domain.admin("grant bob subscribe s --where `diagnosis = 'secret'`");
     domain.run("admin", "backup backup", 2).says("--new-key");
+    domain.run("admin", "backup no/such/folder --new-key backup.key", 2);
     assert!(!domain.path("backup").exists());
     domain.back_up();
     domain.run("admin", "backup backup", 2).says("ever overwritten");

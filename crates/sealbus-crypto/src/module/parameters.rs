@@ -22,7 +22,7 @@ impl Parameters {
     }
 
     /// Refuses any parameter that is not among `known`.
-    pub fn allow_only(&self, known: &[&str]) -> Result<(), String> {
+    pub(crate) fn allow_only(&self, known: &[&str]) -> Result<(), String> {
         match self.0.keys().find(|name| !known.contains(&name.as_str())) {
             Some(_) if known.is_empty() => Err("it takes no parameters".into()),
             Some(name) => Err(format!("it has no parameter {name}, only {}", known.join(" and "))),

@@ -97,6 +97,7 @@ struct Fetching {
 
 impl Connection {
     fn new(shared: Arc<Shared>, reader: Reader, writer: Writer) -> Self {
+        shared.meters.skip_events();
         let (uplink, (reported, askers, answered, newest, held_until, missing, fetching)) =
             (Uplink::new(shared.clock.offset()), Default::default());
         Self { shared, reader, writer, uplink, reported, askers, answered, newest, held_until, missing, fetching }
@@ -143,12 +144,13 @@ impl Connection {
         if self.reported.as_ref() != Some(&report) {
             self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
         }
+        // A process that is about to exit asks for a refresh. Otherwise traffic waits for `Tally`, which keeps it even.
+        let traffic = (!refreshes.is_empty()).then(|| self.shared.meters.report()).flatten();
         if !refreshes.is_empty() {
             self.askers.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
         }
         let alarms = self.shared.stock.take_alarms();
         let refresh = self.uplink.poll_send(system_time());
-        let traffic = refresh.as_ref().and_then(|_| self.shared.meters.report());
         self.send(Vec::from_iter(messages.into_iter().chain(alarms).chain(traffic).chain(refresh))).await
     }
 

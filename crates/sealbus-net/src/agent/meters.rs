@@ -67,6 +67,11 @@ impl Meters {
         self.0.lock().iter().map(|(stream, (meter, _))| (*stream, meter.totals())).collect()
     }
 
+    /// For a new link. Events of hours would otherwise seem to have come in one round. Losses are still reported.
+    pub(super) fn skip_events(&self) {
+        self.0.lock().values_mut().for_each(|(meter, told)| *told = Totals { losses: told.losses, ..meter.totals() });
+    }
+
     /// It is sent even if nothing has happened, so that it shows the network nothing.
     pub(super) fn report(&self) -> Option<ToAuthority> {
         let news = |(stream, (meter, told)): (&StreamId, &mut (Arc<Meter>, Totals))| {

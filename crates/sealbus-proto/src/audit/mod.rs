@@ -26,6 +26,7 @@ pub(crate) mod kind {
     pub(crate) const HISTORY: &str = "history";
     pub(crate) const STREAM: &str = "stream";
     pub(crate) const RESTORE: &str = "restore";
+    pub(crate) const RECOVERY: &str = "recovery";
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

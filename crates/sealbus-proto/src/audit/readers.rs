@@ -1,7 +1,7 @@
 //! Who could read a stream at some time, going by the audit log alone.
 
 use std::collections::BTreeMap;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use sealbus_model::{StreamName, Time, View};
 
@@ -28,23 +28,22 @@ pub struct Readers {
     pub is_known: bool,
     /// In the period, publishers chose what each event showed to other domains.
     pub had_shares: bool,
-    /// Parts of the period whose entries were lost with a database.
-    pub unrecorded: Vec<Range<Time>>,
+    lost: Vec<(Time, Option<Time>)>,
 }
 
 impl Readers {
     pub fn new(stream: StreamName, period: RangeInclusive<Time>) -> Self {
-        let (open, closed, unrecorded) = Default::default();
-        Self { stream, period, open, closed, is_known: false, had_shares: false, unrecorded }
+        let (open, closed, lost) = Default::default();
+        Self { stream, period, open, closed, is_known: false, had_shares: false, lost }
     }
 
     pub fn take(&mut self, Entry { time, fact, .. }: Entry) {
         let (time, since, is_meant) =
             (time.0, fact.since.map(|since| since.0), fact.stream.as_ref() == Some(&self.stream));
         match (fact.kind.as_str(), fact.who, since) {
-            (kind::RESTORE, _, Some(since)) if meets(&self.period, since, Some(time)) => {
-                self.unrecorded.push(since..time)
-            }
+            (kind::RESTORE, _, Some(since)) => self.lost.push((since, None)),
+            // Until then, nodes went on with what the lost authority had given them.
+            (kind::RECOVERY, ..) => self.lost.iter_mut().for_each(|(_, end)| _ = end.get_or_insert(time)),
             _ if !is_meant => {}
             (kind::STREAM, ..) => {
                 let stays = self.had_shares && time > *self.period.start();
@@ -61,6 +60,11 @@ impl Readers {
             }
             _ => {}
         }
+    }
+
+    /// The times in or around the period whose entries were lost with a database.
+    pub fn unrecorded(&self) -> impl Iterator<Item = (Time, Option<Time>)> {
+        self.lost.iter().copied().filter(|(from, to)| meets(&self.period, *from, *to))
     }
 
     /// By name, and then by time.

@@ -35,7 +35,7 @@ pub enum Trouble {
     HomeCopied,
     #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
     AuthorityRestored,
-    #[error("since the restored backup was made, {0}")]
+    #[error("after the restore: {0}")]
     BackupLacks(String),
     #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
     PadExhausted,

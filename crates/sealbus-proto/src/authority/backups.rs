@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::change::Change;
 use super::draft::Draft;
 use super::recovery::Restore;
-use super::refused::Refused;
 use super::state::State;
 use crate::wire::stored::{Stored, StoredError};
 
@@ -20,7 +19,7 @@ const PURPOSE: &str = "sealbus/v1/backup";
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Backups {
     pub(super) lock: Option<BackupLock>,
-    last_at: Option<Time>,
+    pub(super) last_at: Option<Time>,
     /// The latest.
     pub(super) restore: Option<Restore>,
 }
@@ -80,16 +79,10 @@ impl State {
 }
 
 impl Draft<'_> {
-    /// Returns what to seal the backup with: `new`, or else the lock of the last one.
-    pub fn begin_backup(&mut self, new: Option<&BackupLock>) -> Result<BackupLock, Refused> {
-        let lock = new.or(self.state.backup_lock()).ok_or(Refused::NoBackupKey)?.clone();
-        Arc::make_mut(&mut self.state.backups).lock = Some(lock.clone());
-        self.changes.extend(new.map(|_| Change::BackupKeySet));
-        Ok(lock)
-    }
-
-    pub fn finish_backup(&mut self, made_at: Time) {
-        Arc::make_mut(&mut self.state.backups).last_at = Some(made_at);
-        self.changes.push(Change::BackedUp);
+    /// Call this once it is safely written, with its lock if that is new.
+    pub fn note_backup(&mut self, made_at: Time, new: Option<&BackupLock>) {
+        let backups = Arc::make_mut(&mut self.state.backups);
+        (backups.last_at, backups.lock) = (Some(made_at), new.cloned().or(backups.lock.take()));
+        self.changes.extend(new.map(|_| Change::BackupKeySet).into_iter().chain([Change::BackedUp]));
     }
 }

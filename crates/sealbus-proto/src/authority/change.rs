@@ -167,9 +167,9 @@ impl Change {
                 ..told(kind::RESTORE, format!("the backup of {backed_up_at} was restored, and later entries are lost"))
             },
             Self::Recovered { through: Some(time) } => {
-                told("recovery", format!("a node brought back the policy of {time}"))
+                told(kind::RECOVERY, format!("a node brought back the policy of {time}"))
             }
-            Self::Recovered { through: None } => told("recovery", "no node brought back a later policy"),
+            Self::Recovered { through: None } => told(kind::RECOVERY, "no node brought back a later policy"),
         }
     }
 }

@@ -295,6 +295,7 @@ impl Dispatch {
             outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
         }
         if state.is_recovering() {
+            self.sessions.retain(|_, session| session.is_needed());
             return outbox;
         }
         // Before the snapshots, so that a new key is kept by the time that it is used.
@@ -320,12 +321,16 @@ impl Dispatch {
         }
         outbox.presence =
             self.sessions.iter_mut().filter_map(|(id, session)| Some((*id, session.poll_presence()?))).collect();
-        self.sessions.retain(|_, session| session.presence.is_connected || !session.observations.is_empty());
+        self.sessions.retain(|_, session| session.is_needed());
         outbox
     }
 }
 
 impl Session {
+    fn is_needed(&self) -> bool {
+        self.presence.is_connected || !self.observations.is_empty()
+    }
+
     fn is_publishing(&self) -> bool {
         !self.presence.report.publishing.is_empty()
     }

@@ -99,7 +99,9 @@ impl Draft<'_> {
         let is_sound = |member: &&SharedMember| {
             member.name.domain() == domain && member.roles.len() <= MAX_ROLES && member.at.len() <= MAX_PATHS.into()
         };
-        for member in members.iter().filter(is_sound) {
+        // The audit log knows a reader by its name.
+        let mut names = BTreeSet::new();
+        for member in members.iter().filter(is_sound).filter(|member| names.insert(&member.name)) {
             let wrapper = match self.state.guests.get(&member.id) {
                 Some(known) if (&known.shared.name, &known.shared.keys) == (&member.name, &member.keys) => {
                     Some(known.wrapper.clone())

@@ -16,6 +16,8 @@ const MAX_BYTES_AT_MEMBER: usize = 256 << 10;
 const MAX_BYTES_AT_SERVER: usize = 16 << 20;
 /// Between one keepsake and the next, so that a large domain spends at most 1 MB a second on each keeper.
 const PAUSE_PER_BYTE: Duration = Duration::from_micros(1);
+/// For news that takes nothing away and makes no key, such as a run that has ended.
+const LEISURELY_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(super) struct Keepers {
@@ -41,10 +43,12 @@ impl Keepers {
         outbox: &mut Outbox,
     ) {
         let is_stale = |old: &Edition| {
-            old.revision != state.urgent_revision && now.distance(old.made_at) >= PAUSE_PER_BYTE * old.bytes as u32
+            let is_urgent = old.revision < state.urgent_revision;
+            let pause = if is_urgent { PAUSE_PER_BYTE * old.bytes as u32 } else { LEISURELY_PAUSE };
+            old.revision != state.revision && now.distance(old.made_at) >= pause
         };
         if self.newest.as_ref().is_none_or(is_stale) {
-            let edition = |(sealed, bytes)| Edition { revision: state.urgent_revision, sealed, bytes, made_at: now };
+            let edition = |(sealed, bytes)| Edition { revision: state.revision, sealed, bytes, made_at: now };
             self.newest = state.keepsake(now).map(edition);
         }
         let Some(newest) = &self.newest else { return };

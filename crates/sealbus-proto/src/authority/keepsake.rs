@@ -2,16 +2,19 @@
 //! cannot open, and hand it to a restored authority. It holds no pad, and not the root's key.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use sealbus_crypto::Digest;
 use sealbus_crypto::backup::{BackupKey, Sealed};
 use sealbus_crypto::certificate::{Algorithm, fingerprint};
 use sealbus_crypto::module::{Approver, ModuleId, Succession};
-use sealbus_model::{Grant, NodeId, NodeName, Time};
+use sealbus_model::{Domain, Grant, NodeId, NodeName, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::attestation::Allowance;
-use super::records::Stream;
+use super::members::Guest;
+use super::partners::{HeardAt, Partner};
+use super::records::{RecentRuns, Stream};
 use super::state::State;
 use crate::wire::routing::Link;
 use crate::wire::stored::Stored;
@@ -25,6 +28,10 @@ pub(super) struct Keepsake {
     /// When the authority that made it had last been restored.
     pub(super) restored_at: Option<Time>,
     pub(super) streams: Vec<Stream>,
+    pub(super) runs: BTreeMap<StreamId, Arc<RecentRuns>>,
+    pub(super) partners: BTreeMap<Domain, Arc<Partner>>,
+    pub(super) heard_at: BTreeMap<Domain, Arc<HeardAt>>,
+    pub(super) guests: BTreeMap<NodeId, Arc<Guest>>,
     pub(super) grants: BTreeMap<u64, Grant>,
     pub(super) grants_made: u64,
     /// Nodes, and the links of partnerships that have ended.
@@ -59,6 +66,10 @@ impl State {
             made_at: now,
             restored_at: self.backups.restore.as_ref().map(|restore| restore.at),
             streams: self.streams().cloned().collect(),
+            runs: self.runs.clone(),
+            partners: self.partners.clone(),
+            heard_at: self.heard_at.clone(),
+            guests: self.guests.clone(),
             grants: self.grants(now).map(|grant| (grant.id, grant.clone())).collect(),
             grants_made: settings.grants_made,
             revoked: self.nodes().filter(|node| node.revoked_at.is_some()).map(|node| node.id).chain(ended).collect(),

@@ -3,6 +3,7 @@
 //! A driver loads a [`State`] from its store, makes a [`Draft`], and commits the rows that the draft gives if the
 //! store is still at the same revision. [`Dispatch`] decides which snapshot each connected process is sent, and when.
 
+mod adoption;
 mod alarms;
 mod attestation;
 mod backups;

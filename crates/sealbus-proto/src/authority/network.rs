@@ -115,7 +115,7 @@ impl State {
     }
 
     /// The relays at which a member attaches. Empty if it was given none, or all have been revoked.
-    pub fn attachments(&self, at: &BTreeSet<NodeId>, network: &Network) -> BTreeSet<NodeId> {
+    pub(crate) fn attachments(&self, at: &BTreeSet<NodeId>, network: &Network) -> BTreeSet<NodeId> {
         let exists = |id: &&NodeId| {
             network.relays.contains_key(id) || self.node(**id).is_some_and(|node| node.revoked_at.is_none())
         };

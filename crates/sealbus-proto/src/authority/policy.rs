@@ -135,10 +135,7 @@ impl Draft<'_> {
     }
 
     pub fn set_stream(&mut self, name: &StreamName, options: &StreamOptions) -> Result<StreamId, Refused> {
-        require(
-            !self.state.is_recovering(),
-            "the restore is not finished; first run `sealbus serve` until it is ready",
-        )?;
+        self.state.require_recovered()?;
         let mut stream = self.stream(name)?.clone();
         let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth, .. } = &mut stream.settings;
         // Publishers take up a rate only with a new policy, where they can sign the change.
@@ -198,6 +195,7 @@ impl Draft<'_> {
     /// Making a grant that already exists changes nothing, and returns it.
     pub fn grant(&mut self, request: GrantRequest) -> Result<Grant, Refused> {
         let GrantRequest { who, action, stream, scope, until, history, pin, replace } = request;
+        self.state.require_recovered()?;
         self.require_grantee(&who)?;
         require(until.is_none_or(|until| until > self.now), "the grant would already have expired")?;
         require(!history || action == Action::Subscribe, "only a grant to subscribe can include history")?;
@@ -225,7 +223,8 @@ impl Draft<'_> {
         self.require_grantee(who)?;
         let ended =
             self.revoke_grants(|grant| grant.who == *who && stream.is_none_or(|stream| grant.stream == *stream));
-        if ended.is_empty() { Err(Refused::NothingToRevoke(who.seen_from(self.state.domain()))) } else { Ok(ended) }
+        let is_done = self.withdraw_from_keepsake(who, stream) || !ended.is_empty();
+        if is_done { Ok(ended) } else { Err(Refused::NothingToRevoke(who.seen_from(self.state.domain()))) }
     }
 
     pub fn revoke_grant(&mut self, id: u64) -> Result<Grant, Refused> {

@@ -100,6 +100,8 @@ pub enum Refused {
     Invalid(&'static str),
     #[error("this domain has no backup key yet")]
     NoBackupKey,
+    #[error("the restore is not finished")]
+    Recovering,
 }
 
 pub(super) fn require(condition: bool, otherwise: &'static str) -> Result<(), Refused> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{NodeId, View};
+use sealbus_model::{NodeId, View, ViewId};
 
 use super::change::{about, on};
 use super::records::Stream;
@@ -13,7 +13,7 @@ pub(super) fn releases(before: &State, after: &State) -> Vec<Fact> {
     let mut facts = Vec::new();
     for stream in after.streams() {
         let old = before.stream(stream.id);
-        if old.is_none_or(|old| (old.policy, old.key_holder) != (stream.policy, stream.key_holder)) {
+        if old.is_none_or(|old| !std::ptr::eq(old, stream) && old != stream) {
             let name =
                 |id| after.member(id).or_else(|| before.member(id)).map_or(format!("{id}"), |one| one.name.to_string());
             facts.extend(accesses(old, stream, &name).chain(histories(old, stream, &name)).chain(keys(old, stream)));
@@ -44,9 +44,12 @@ fn histories(old: Option<&Stream>, stream: &Stream, name: &dyn Fn(NodeId) -> Str
     let new = all.filter(move |(id, held)| {
         held.is_history && !old.and_then(|old| old.readers.get(id)).is_some_and(|reader| reader.holds.contains(held))
     });
-    new.filter_map(move |(id, held)| {
-        let record = stream.views.get(&held.hold.view)?;
-        let first = record.keys.iter().find(|key| key.end.is_none_or(|end| held.hold.from < end.policy))?;
+    // A broker is given every key of the full view.
+    let has_moved = |id: &NodeId| old.is_some_and(|old| old.has_had_runs && old.key_holder.and(old.relay) != Some(*id));
+    let broker = stream.key_holder.and(stream.relay).filter(has_moved).map(|id| (id, ViewId::FULL, 0));
+    new.map(|(id, held)| (id, held.hold.view, held.hold.from)).chain(broker).filter_map(move |(id, view, from)| {
+        let record = stream.views.get(&view)?;
+        let first = record.keys.iter().find(|key| key.end.is_none_or(|end| from < end.policy))?;
         let text = format!("can read of {} since {}: {}", stream.name, first.made_at, record.view);
         let (stream, view, since) = (Some(stream.name.clone()), Some(record.view.clone()), Some(Text(first.made_at)));
         Some(Fact { stream, view, since, ..about(kind::HISTORY, name(id), text) })

@@ -92,7 +92,7 @@ impl State {
     }
 
     /// The needs that a reader has told of, each with whether it is in use.
-    pub fn needs_of(&self, member: NodeId, stream: StreamId) -> impl Iterator<Item = (Need, bool)> {
+    pub(crate) fn needs_of(&self, member: NodeId, stream: StreamId) -> impl Iterator<Item = (Need, bool)> {
         let all = self.reservations.get(&member).into_iter().flat_map(|reservations| &reservations.0);
         all.filter(move |((id, _), _)| *id == stream).map(|((_, need), given_up)| (*need, given_up.is_none()))
     }

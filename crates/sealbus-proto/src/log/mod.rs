@@ -109,7 +109,7 @@ impl<D: Disk> Log<D> {
         self.segments.iter().copied().collect()
     }
 
-    pub fn last_sealed_at(&self) -> Time {
+    pub(crate) fn last_sealed_at(&self) -> Time {
         self.segments.iter().map(|segment| segment.last_sealed_at).max().unwrap_or(Time::MIN)
     }
 
@@ -120,7 +120,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// Whether `roll` must or should come before the next `append`.
-    pub fn wants_roll(&self, retention: &Retention, now: Time) -> bool {
+    pub(crate) fn wants_roll(&self, retention: &Retention, now: Time) -> bool {
         let size_limit = (retention.bytes / u64::from(SEGMENTS_PER_RETENTION)).min(MAX_SEGMENT_BYTES);
         self.is_torn
             || self.segments.back().is_some_and(|last| {
@@ -130,7 +130,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// Makes all so far durable, and starts a new segment.
-    pub fn roll(&mut self) -> io::Result<()> {
+    pub(crate) fn roll(&mut self) -> io::Result<()> {
         self.sync_job().run().inspect_err(|_| self.has_failed_sync = true)?;
         self.begin_segment(self.end())
     }
@@ -148,7 +148,7 @@ impl<D: Disk> Log<D> {
 
     /// Ends the log at a hole that a power cut left, so that what followed it is sent again and stored in order.
     /// Damage to what a later record calls durable is not such a hole, and the records after it are kept.
-    pub fn end_at_unsynced_hole(&mut self) -> io::Result<()> {
+    pub(crate) fn end_at_unsynced_hole(&mut self) -> io::Result<()> {
         let Some(last) = self.segments.back().copied() else { return Ok(()) };
         let (mut holes, mut expected) = (Vec::new(), last.base);
         for records in self.scan(last.base) {
@@ -187,7 +187,7 @@ impl<D: Disk> Log<D> {
         Ok(self.segments.len() < before)
     }
 
-    pub fn remove_all(&mut self) -> io::Result<()> {
+    pub(crate) fn remove_all(&mut self) -> io::Result<()> {
         self.segments.drain(..).try_for_each(|segment| self.disk.remove(&segment.file()))
     }
 
@@ -206,7 +206,7 @@ impl<D: Disk> Log<D> {
         })
     }
 
-    pub fn sync_job(&self) -> SyncJob<D> {
+    pub(crate) fn sync_job(&self) -> SyncJob<D> {
         let file = self.segments.back().filter(|_| !self.has_failed_sync).map(Segment::file);
         SyncJob { disk: self.disk.clone(), file, through: self.end() }
     }

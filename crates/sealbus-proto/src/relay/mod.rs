@@ -210,7 +210,7 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// Whether the log holds any in a view that is held under its run's last policy.
-    pub fn has_events_before(&self, since: Time, is_held: impl Fn(ViewId, u64) -> bool) -> bool {
+    pub(crate) fn has_events_before(&self, since: Time, is_held: impl Fn(ViewId, u64) -> bool) -> bool {
         let mut earlier =
             self.store.runs.all().filter(|run| run.first_sealed_at < since && run.last_offset >= self.store.start());
         self.store.log.is_some()

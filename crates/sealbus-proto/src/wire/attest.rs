@@ -137,7 +137,7 @@ pub struct SealedCharter {
 }
 
 impl Platform {
-    pub fn is_hardware(self) -> bool {
+    pub(crate) fn is_hardware(self) -> bool {
         !matches!(self, Self::Simulated | Self::Trusted)
     }
 
@@ -147,13 +147,13 @@ impl Platform {
     }
 
     /// The setting with which a stream accepts one that is not hardware.
-    pub fn opt_in(self) -> &'static str {
+    pub(crate) fn opt_in(self) -> &'static str {
         if self == Self::Simulated { "--danger-simulated" } else { "--trust-broker" }
     }
 }
 
 impl PatchLevel {
-    pub fn is_at_least(&self, least: &Self) -> bool {
+    pub(crate) fn is_at_least(&self, least: &Self) -> bool {
         self.0.len() == least.0.len() && self.0.iter().zip(&least.0).all(|(own, least)| own >= least)
     }
 }

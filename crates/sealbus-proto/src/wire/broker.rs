@@ -150,7 +150,7 @@ const EVENT: u8 = 1;
 
 impl Reader {
     /// Holds overlap only where history was granted later, and the full view then has the least number.
-    pub fn view_at(&self, policy: u64) -> Option<ViewId> {
+    pub(crate) fn view_at(&self, policy: u64) -> Option<ViewId> {
         self.holds.iter().filter(|hold| hold.covers(policy)).map(|hold| hold.view).min()
     }
 }

@@ -30,7 +30,7 @@ impl Demand {
     }
 
     /// Under a policy later than `known_policy`, the reader may have moved to any view.
-    pub fn of_reader(holds: &[Hold], known_policy: u64, rate: Option<Rate>) -> Self {
+    pub(crate) fn of_reader(holds: &[Hold], known_policy: u64, rate: Option<Rate>) -> Self {
         let unknown = known_policy.saturating_add(1);
         let held = |hold: &Hold| Want { view: Some(hold.view), rate, from: hold.from, to: hold.to.unwrap_or(unknown) };
         let later = Want { view: None, rate, from: unknown, to: u64::MAX };

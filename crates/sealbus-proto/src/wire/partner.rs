@@ -132,7 +132,7 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn wrapping_context(member: NodeId, stream: &StreamFacts) -> Vec<u8> {
+    pub(crate) fn wrapping_context(member: NodeId, stream: &StreamFacts) -> Vec<u8> {
         super::encode(&(member, stream.id, &stream.name, stream.policy))
     }
 }
@@ -197,7 +197,7 @@ impl Limits {
         }
     }
 
-    pub fn allows_role(&self, role: &RoleName) -> bool {
+    pub(crate) fn allows_role(&self, role: &RoleName) -> bool {
         self.roles.as_ref().is_none_or(|roles| roles.contains(role.local()))
     }
 }

@@ -147,7 +147,7 @@ impl Snapshot {
         all.map(|stream| (&stream.name, stream.lease_end(self.issued_at))).collect()
     }
 
-    pub fn shortest_lease(&self) -> Option<Duration> {
+    pub(crate) fn shortest_lease(&self) -> Option<Duration> {
         let streams = self.holdings.streams.iter().map(|access| &access.stream);
         let leases =
             streams.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream)).map(|stream| stream.lease);
@@ -181,13 +181,13 @@ impl StreamFacts {
     }
 
     /// When the stream's own authority last vouched for it.
-    pub fn known_at(&self, issued_at: Time) -> Time {
+    pub(crate) fn known_at(&self, issued_at: Time) -> Time {
         self.leased_at.map_or(issued_at, |at| at.min(issued_at))
     }
 
     /// How long after a change something sealed before it can still turn up: a publisher that was cut off goes on
     /// for its lease, and the relay then keeps what it sent, for up to an eighth longer than it must.
-    pub fn afterlife(&self) -> Duration {
+    pub(crate) fn afterlife(&self) -> Duration {
         self.lease + self.retention.time + self.retention.time / 8 + Duration::from_secs(120)
     }
 }

@@ -11,7 +11,7 @@ use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::{BackupKey, BackupLock, Sealed};
 use sealbus_model::Time;
 use sealbus_net::{Home, HomeError, files, system_time};
-use sealbus_proto::authority::{Backup, Draft, Row, State, revision_after_restore};
+use sealbus_proto::authority::{Backup, Draft, Refused, Row, State, revision_after_restore};
 use sealbus_proto::wire::stored::StoredError;
 
 use super::store::{Contents, SqliteStore, Store};
@@ -22,20 +22,21 @@ use crate::ServerError;
 const PENDING_DATABASE: &str = "restoring.db";
 
 impl Authority {
-    /// Seals it with `new`, which later backups then use too, or else as the last one was. Returns when it was made.
+    /// Seals it with `new`, or else as the last one was. Returns when it was made.
     pub async fn back_up(&self, new: Option<&BackupLock>) -> Result<(Sealed, Time), ServerError> {
         if matches!(self.home.identity(), Err(HomeError::NotJoined(_))) {
             return Err(ServerError::NotFirstHome(self.home.path().to_owned()));
         }
-        let lock = self.change(|draft| draft.begin_backup(new)).await??.outcome;
         let (made_at, (revision, rows)) = (system_time(), self.store.changes_since(0).await?);
         let state = State::load(revision, &rows).map_err(StoreError::from)?;
+        state.require_recovered()?;
+        let lock = new.or(state.backup_lock()).ok_or(Refused::NoBackupKey)?;
         let (mut log, mut entries) = (self.audit_log(&state), Vec::new());
         while let Some(entry) = log.next().await? {
             entries.push(entry);
         }
         let rows = rows.into_iter().filter_map(|Row { key, value }| Some((key, value?.to_vec().into()))).collect();
-        Ok((Backup { made_at, revision, rows, entries, files: self.lasting_files(&state)? }.seal(&lock), made_at))
+        Ok((Backup { made_at, revision, rows, entries, files: self.lasting_files(&state)? }.seal(lock), made_at))
     }
 
     /// Into a home that has no database, and no other node's keys. Files that are still there are kept. Its outcome is

@@ -10,6 +10,9 @@ use sealbus_proto::wire::management::Traffic;
 
 /// Rounds that are remembered for each stream.
 const HISTORY: usize = 300;
+/// In one report, so that no member can fill a counter and hide what others then add.
+const MAX_EVENTS: u64 = 1 << 28;
+const MAX_LOSSES: u64 = 1000;
 
 #[derive(Default)]
 pub struct TrafficLog(Mutex<BTreeMap<StreamId, Series>>);
@@ -39,9 +42,9 @@ impl TrafficLog {
         let totals = &mut all.entry(traffic.stream).or_default().totals;
         let latency = Some(Duration::from_micros(traffic.latency_micros.get())).filter(|latency| !latency.is_zero());
         *totals = Totals {
-            published: totals.published.saturating_add(traffic.published.get()),
-            delivered: totals.delivered.saturating_add(traffic.delivered.get()),
-            losses: totals.losses.saturating_add(traffic.losses.get()),
+            published: totals.published.saturating_add(traffic.published.get().min(MAX_EVENTS)),
+            delivered: totals.delivered.saturating_add(traffic.delivered.get().min(MAX_EVENTS)),
+            losses: totals.losses.saturating_add(traffic.losses.get().min(MAX_LOSSES)),
             latency: totals.latency.max(latency),
         };
     }

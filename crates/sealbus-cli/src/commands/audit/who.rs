@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use sealbus_model::{Exposure, Fields, Scope, StreamName, Time};
 use sealbus_net::system_time;
 use sealbus_proto::audit::{Readers, Reading};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::source::Log;
 use crate::failure::{Exit, Failure};
@@ -54,23 +54,20 @@ pub(super) async fn answer(
         say!("nobody could: {stream} did not exist yet");
     }
     if !foreign.is_empty() {
-        say!("note: unless a grant was pinned, so could the authority of {}", or_dash(foreign));
+        say!(
+            "note: unless a grant was pinned, so could the authority, and in broker mode the broker, of {}",
+            or_dash(foreign)
+        );
     }
     if readers.had_shares {
         say!("note: publishers chose what each event showed to other domains, within those limits");
     }
-    for lost in &readers.unrecorded {
-        say!(
-            "warning: a restore lost the entries from {} to {}, so this may be wrong for that time",
-            when(lost.start),
-            when(lost.end)
-        );
+    let mut unrecorded = Vec::new();
+    for (from, to) in readers.unrecorded() {
+        let (start, end) = (when(from), to.map_or("now".into(), when));
+        say!("warning: a restore lost the entries from {start} to {end}, so this may be wrong for that time");
+        unrecorded.push(json!({ "from": from.to_string(), "to": to.map(|to| to.to_string()) }));
     }
-    let unrecorded: Vec<Value> = readers
-        .unrecorded
-        .iter()
-        .map(|lost| json!({ "from": lost.start.to_string(), "to": lost.end.to_string() }))
-        .collect();
     let json = json!({ "stream": stream, "field": field, "readers": json, "unrecorded": unrecorded });
     report::print(as_json, &json, &table(["WHO", "FROM", "TO", "COULD SEE", "THROUGH"], rows))
 }

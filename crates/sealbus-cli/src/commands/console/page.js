@@ -114,6 +114,19 @@ function layOut({ domain, peers, servers }) {
   return { places, boxes, width: left - 71, height: Math.max(...boxes.map((box) => box.height)) };
 }
 
+/** One for each stream and chain of relays, whatever its subscribers asked for. @param {Route[]} routes */
+function merged(routes) {
+  /** @type {Map<string, Route>} */
+  const all = new Map();
+  for (const route of routes) {
+    const key = [route.stream, ...route.relays].join();
+    const known = all.get(key) ?? route;
+    const subscribers = [...new Set([...known.subscribers, ...route.subscribers])];
+    all.set(key, { ...(route.duty === "active" ? route : known), subscribers });
+  }
+  return [...all.keys()].sort().flatMap((key) => all.get(key) ?? []);
+}
+
 /** @param {Overview} overview @param {Route[]} routes */
 function drawMap(overview, routes) {
   const { places, boxes, width, height } = layOut(overview);
@@ -196,7 +209,7 @@ function drawPlot(caption, points, now, series) {
 function drawStream({ name, mode, points, readers }, now) {
   const { published = 0, delivered = 0, latency = null } = points.at(-1) ?? {};
   const losses = points.reduce((sum, point) => sum + point.losses, 0);
-  const rates = [html("span", "swatch first"), `${figure(published)} in  `, html("span", "swatch second"), `${figure(delivered)} out`];
+  const rates = [html("span", "swatch first"), `${figure(published)} in`, html("span", "swatch second"), `${figure(delivered)} out`];
   const plots = [
     drawPlot([html("b", "", "Events a second"), ...rates], points, now, [
       ["first", (point) => point.published],
@@ -269,7 +282,7 @@ function draw(overview) {
 
   const routes = overview.routes.filter(({ stream }) => isChosen(stream));
   show("map", drawMap(overview, routes));
-  const planned = routes.slice(0, 200).map(({ stream, subscribers, relays, duty, state }) => {
+  const planned = merged(routes).slice(0, 200).map(({ stream, subscribers, relays, duty, state }) => {
     return [stream, some(subscribers, 4), relays.join(" → "), duty, verdict(state === "up", state)];
   });
   show("routes", table(["Stream", "Route to", "Relays", "Duty", "State"], planned, "No routes are planned."));

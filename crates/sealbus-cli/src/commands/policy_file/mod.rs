@@ -36,6 +36,7 @@ pub(super) async fn export(home: &Home) -> Result<(), Failure> {
 pub(super) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
+    state.require_recovered()?;
     let read::Policy { streams, mut grants } = read::policy(&flags.file, &state)?;
     for ended in grants.extract_if(.., |grant| grant.until.is_some_and(|until| until <= system_time())) {
         say!(

@@ -80,7 +80,7 @@ fn text_of(path: &Path) -> io::Result<String> {
 }
 
 fn grant(mut table: Table, state: &State) -> Result<GrantRequest, Failure> {
-    if table.get("until").is_some_and(|until| parse_duration(&word(until)).is_ok()) {
+    if table.get("until").is_some_and(|until| until.is_array() || parse_duration(&word(until)).is_ok()) {
         return Err(Failure::new(
             Exit::BadInput,
             "`until` must be a time, since a duration would end later at each apply",

@@ -61,7 +61,6 @@ fn grant_keys(Grant { who, action, stream, scope, until, history, pin, .. }: &Gr
     present([
         ("who", text(Some(who.seen_from(home)))),
         ("action", text(Some(action))),
-        ("stream", text(Some(stream.seen_from(home)))),
         ("where", text(scope.filter.as_ref())),
         ("fields", text(scope.fields.as_ref())),
         ("rate", text(scope.rate)),
@@ -69,6 +68,8 @@ fn grant_keys(Grant { who, action, stream, scope, until, history, pin, .. }: &Gr
         ("until", text(*until)),
         ("history", history.then_some(true.into())),
         ("pin", text(*pin)),
+        // Last, so that a file which is cut short cannot make a grant without its limits.
+        ("stream", text(Some(stream.seen_from(home)))),
     ])
 }
 

@@ -65,7 +65,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     tracker.begin(publisher.run())?;
     let bar = progress_bar(&mut source);
     let (name, is_file) = (source.name.clone(), source.file.is_some());
-    if !is_file {
+    if !is_file || publish.realtime {
         say!("ready: publishing {name} on {}", publish.stream);
     }
 

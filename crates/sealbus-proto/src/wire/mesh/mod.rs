@@ -98,7 +98,7 @@ impl MeshFacts {
 }
 
 impl Generation {
-    pub fn epoch_at(&self, time: Time) -> Epoch {
+    pub(crate) fn epoch_at(&self, time: Time) -> Epoch {
         let number = time.since(Time::from_unix_nanos(0)).as_nanos() / self.epoch.as_nanos().max(1);
         Epoch { generation: self.number, number: number as u64 }
     }

@@ -37,7 +37,7 @@ impl<T: Statement> Signed<T> {
         wire::decode(&self.body).ok()
     }
 
-    pub fn is_by(&self, verifier: &Verifier) -> bool {
+    pub(crate) fn is_by(&self, verifier: &Verifier) -> bool {
         verifier.verify(T::PURPOSE, &self.body, &self.signature).is_ok()
     }
 }
@@ -115,7 +115,7 @@ impl MeshFacts {
         }
     }
 
-    pub fn denies<T>(&self, claim: &Claim<T>) -> bool {
+    pub(crate) fn denies<T>(&self, claim: &Claim<T>) -> bool {
         self.denied.iter().any(|right| mark(right, claim.holder.id) == claim.mark)
     }
 }

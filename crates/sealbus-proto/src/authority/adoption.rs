@@ -1,0 +1,191 @@
+//! What a restored authority takes from a keepsake.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::module::ModuleId;
+use sealbus_model::{Grant, Principal, StreamName};
+use serde::{Deserialize, Serialize};
+
+use super::attestation::Allowance;
+use super::change::Change;
+use super::draft::Draft;
+use super::keepsake::Keepsake;
+use super::members::Guest;
+use super::records::{Node, RecentRuns, Stream};
+use super::recovery::to_the_second;
+use super::state::State;
+use crate::wire::routing::Link;
+
+/// Names in one alarm.
+const MAX_NAMED: usize = 20;
+
+/// What the backup had, so that a keepsake undoes nothing that the operator has done since the restore.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Baseline {
+    grants_made: u64,
+    allowances: Vec<Allowance>,
+    links: Vec<Link>,
+    /// Whose grants have been revoked since, on one stream or on all.
+    pub(super) withdrawn: BTreeSet<(Principal, Option<StreamName>)>,
+}
+
+impl Baseline {
+    pub(super) fn of(State { settings, .. }: &State) -> Self {
+        let (allowances, links) = (settings.allowances.clone(), settings.links.clone());
+        Self { grants_made: settings.grants_made, allowances, links, withdrawn: BTreeSet::new() }
+    }
+
+    fn withdraws(&self, grant: &Grant) -> bool {
+        [None, Some(grant.stream.clone())]
+            .into_iter()
+            .any(|stream| self.withdrawn.contains(&(grant.who.clone(), stream)))
+    }
+}
+
+impl Draft<'_> {
+    pub(super) fn take_away_as(&mut self, keepsake: &Keepsake) {
+        self.changes.push(Change::Recovered { through: Some(keepsake.made_at) });
+        // The record of an ended link is gone if the same domain was joined again.
+        let dialled = self.restore_mut().map(|restore| restore.uplinks.clone()).unwrap_or_default();
+        let has_ended =
+            |link| keepsake.revoked.contains(link) || (dialled.contains(link) && !keepsake.joined.contains_key(link));
+        let ended: Vec<_> = self.state.partners().filter(|partner| has_ended(&partner.link)).cloned().collect();
+        ended.iter().for_each(|partner| _ = self.end_partnership(partner));
+        let is_revoked = |node: &&Node| node.revoked_at.is_none() && keepsake.revoked.contains(&node.id);
+        for name in self.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
+            let _ = self.revoke_node(&name);
+        }
+        self.revoke_grants(|grant| grant.id <= keepsake.grants_made && !keepsake.grants.contains_key(&grant.id));
+        let settings = Arc::make_mut(&mut self.state.settings);
+        for module in keepsake.banned.iter().filter(|module| settings.banned.insert((*module).clone())) {
+            let name = if let ModuleId::BuiltIn(name) = module { name.clone() } else { "that was added".into() };
+            self.changes.push(Change::ModuleStanding { name, module: module.clone(), is_banned: true });
+        }
+        let denied = settings.allowances.extract_if(.., |allowance| !keepsake.allowances.contains(allowance));
+        self.changes.extend(denied.map(|allowance| Change::MeasurementDenied(allowance.measurement)));
+        if keepsake.successions.len() > settings.successions.len() {
+            (settings.approver, settings.successions) = (keepsake.approver, keepsake.successions.clone());
+            self.changes.push(Change::ApproverReplaced(keepsake.approver));
+        }
+        // The root that the backup has was retired, and the key of the later one is lost.
+        let (algorithm, root) = keepsake.root;
+        if self.restore_mut().is_some_and(|restore| std::mem::replace(&mut restore.known_root, root) != root) {
+            self.rotate_root(Some(algorithm), Duration::ZERO);
+        }
+    }
+
+    pub(super) fn adopt(&mut self, keepsake: &Keepsake, baseline: &Baseline, margin: u32) {
+        let settings = Arc::make_mut(&mut self.state.settings);
+        // Those that it lacks have been taken away already.
+        let is_new = |one: &&Allowance| {
+            let is_denied = |old: &Allowance| old.measurement == one.measurement && keepsake.allowances.contains(old);
+            !baseline.allowances.iter().any(is_denied)
+                && settings.allowances.iter().all(|own| own.measurement != one.measurement)
+        };
+        let allowed: Vec<Allowance> = keepsake.allowances.iter().filter(is_new).cloned().collect();
+        self.changes.extend(allowed.iter().cloned().map(Change::MeasurementAllowed));
+        settings.allowances.extend(allowed);
+        let is_untouched = |ends| {
+            let [before, now] =
+                [&baseline.links, &settings.links].map(|links| links.iter().find(|link| link.ends == ends));
+            before == now
+        };
+        let own = settings.links.iter().filter(|link| !is_untouched(link.ends));
+        settings.links = keepsake.links.iter().filter(|link| is_untouched(link.ends)).chain(own).copied().collect();
+        self.adopt_partners(keepsake);
+        for stream in &keepsake.streams {
+            if self.state.stream(stream.id).is_none_or(|old| old.settings != stream.settings) {
+                self.changes.push(Change::StreamSet { name: stream.name.clone(), settings: stream.settings.clone() });
+            }
+            let mut stream = stream.clone();
+            stream.publishers.retain(|id, _| self.state.member(*id).is_some_and(|member| member.keys.is_some()));
+            stream.skip_numbers(margin);
+            let mut runs = keepsake.runs.get(&stream.id).map(|runs| RecentRuns::clone(runs)).unwrap_or_default();
+            let reported = self.state.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default();
+            runs.listed.retain(|run| run.end_sealed_at.is_some() || reported.iter().all(|own| own.run != run.run));
+            runs.listed.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(keepsake.made_at));
+            let later: Vec<_> =
+                reported.into_iter().filter(|own| runs.listed.iter().all(|run| own.run != run.run)).collect();
+            runs.listed.extend(later);
+            self.state.runs.insert(stream.id, runs.into());
+            self.state.streams.insert(stream.id, stream.into());
+        }
+        // An earlier one that is gone has been revoked since the restore.
+        for grant in
+            keepsake.grants.values().filter(|grant| grant.id > baseline.grants_made && !baseline.withdraws(grant))
+        {
+            if self.can_be_held(grant, keepsake) && !self.state.grants.contains_key(&grant.id) {
+                self.state.grants.insert(grant.id, grant.clone().into());
+                self.changes.push(Change::Granted(grant.clone()));
+            }
+        }
+        let made = &mut Arc::make_mut(&mut self.state.settings).grants_made;
+        *made = keepsake.grants_made.max(*made);
+        self.report_what_is_lost(keepsake);
+    }
+
+    /// What each partner had last said, unless it has spoken since.
+    fn adopt_partners(&mut self, keepsake: &Keepsake) {
+        for mut partner in self.state.partners().cloned().collect::<Vec<_>>() {
+            let Some(later) = keepsake.partners.get(&partner.domain).filter(|one| one.link == partner.link) else {
+                continue;
+            };
+            let (domain, has_spoken) = (partner.domain.clone(), partner.heard_hash.is_some());
+            if !has_spoken {
+                self.take_guests(&domain, &[]);
+                (partner.heard, partner.testimony_heard) = (later.heard.clone(), later.testimony_heard);
+                self.put_partner(partner);
+                self.state.heard_at.extend(keepsake.heard_at.get(&domain).map(|at| (domain.clone(), at.clone())));
+            }
+            for (id, guest) in keepsake.guests.iter().filter(|(_, guest)| *guest.shared.name.domain() == domain) {
+                if !has_spoken || !self.state.guests.contains_key(id) {
+                    let is_present = guest.is_present && !has_spoken;
+                    self.state.guests.insert(*id, Guest { is_present, ..Guest::clone(guest) }.into());
+                }
+            }
+        }
+    }
+
+    /// A grant must not wait for whoever next takes a name.
+    fn can_be_held(&self, grant: &Grant, keepsake: &Keepsake) -> bool {
+        let is_known = |domain| domain == self.state.domain() || self.state.partner(domain).is_some();
+        let is_there = match &grant.who {
+            Principal::Member(name) if name.domain() == self.state.domain() => {
+                let id = self.state.node_named(name).map(|node| node.id);
+                id.or(self.state.partner_named(name).map(|partner| partner.link))
+                    .is_some_and(|id| keepsake.joined.contains_key(&id))
+            }
+            _ => true,
+        };
+        is_there && is_known(grant.who.domain()) && is_known(grant.stream.domain())
+    }
+
+    fn report_what_is_lost(&mut self, keepsake: &Keepsake) {
+        let state = &self.state;
+        let is_known =
+            |id| state.node(id).is_some_and(Node::has_joined) || state.partner_on(id).is_some_and(|one| one.is_uplink);
+        let strangers = keepsake.joined.iter().filter(|(id, _)| !is_known(**id)).map(|(_, name)| name.local());
+        let layers = state.streams().flat_map(|stream: &Stream| stream.settings.stack.layers());
+        let modules = layers.filter(|layer| layer.hash.is_some_and(|hash| state.module(&hash).is_none()));
+        let lacks = [
+            name_all(strangers)
+                .map(|names| format!("these joined after the backup, and must be invited and granted again: {names}")),
+            name_all(modules.map(|layer| &*layer.name))
+                .map(|names| format!("these modules were added after the backup, and must be again: {names}")),
+        ];
+        lacks.into_iter().flatten().for_each(|lack| self.report_lack(lack));
+        self.report_lack(format!(
+            "streams, keys, grants, revocations, bans and links were recovered as of {}. Later changes, changes of \
+             attachments and of children's limits, and the audit log's entries were not",
+            to_the_second(keepsake.made_at)
+        ));
+    }
+}
+
+fn name_all<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
+    let names: Vec<&str> = names.collect::<BTreeSet<_>>().into_iter().collect();
+    let more = names.get(MAX_NAMED..).filter(|rest| !rest.is_empty()).map(|rest| format!(" and {} more", rest.len()));
+    (!names.is_empty()).then(|| names[..names.len().min(MAX_NAMED)].join(", ") + &more.unwrap_or_default())
+}
