@@ -261,7 +261,7 @@ impl From<ServerError> for Failure {
         let failure = |exit| Self::new(exit, &error);
         match error {
             ServerError::NotAnAuthority(_) => failure(Exit::BadInput)
-                .help("run this in the authority's home (see --home), or make one with: sealbus init DOMAIN"),
+                .help("run this in the authority's home (see --home), or make one with `sealbus init DOMAIN`, or `sealbus restore` a backup"),
             ServerError::Occupied(_) => failure(Exit::BadInput).help("name an empty folder with --home"),
             ServerError::OtherKind { wanted, .. } => failure(Exit::BadInput)
                 .help(format!("a {wanted} needs a home of its own, and an invite made with --kind {wanted}")),

@@ -78,8 +78,16 @@ async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError>
     if let Some(request) = uplink.poll_send(system_time()) {
         writer.send(&request).await?;
     }
-    match socket::within(HANDSHAKE_TIMEOUT, reader.read(MAX_MESSAGE_BYTES)).await? {
-        FromAuthority::Snapshot { snapshot, answers } => Ok(uplink.handle(snapshot, answers, system_time())),
-        _ => Err(Rebuff::Unsettled.into()),
-    }
+    let first_snapshot = async {
+        loop {
+            match reader.read(MAX_MESSAGE_BYTES).await? {
+                FromAuthority::Snapshot { snapshot, answers } => return io::Result::Ok(Some((snapshot, answers))),
+                FromAuthority::Switch => return Ok(None),
+                // What else is asked of a linked node is asked again on its next link.
+                _ => {}
+            }
+        }
+    };
+    let (snapshot, answers) = socket::within(HANDSHAKE_TIMEOUT, first_snapshot).await?.ok_or(Rebuff::Unsettled)?;
+    Ok(uplink.handle(snapshot, answers, system_time()))
 }

@@ -186,7 +186,7 @@ pub(crate) enum Command {
     Audit(AuditCommand),
     /// Write an encrypted copy of the authority, whether or not it is running
     Backup(Backup),
-    /// Bring an authority back from a backup, into an empty home
+    /// Bring an authority back from a backup, into an empty home or one that has lost its database
     Restore(Restore),
     /// Measure a stream's latency and throughput, from this member through the deployment and back
     Bench(Bench),

@@ -34,13 +34,17 @@ pub(super) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
     };
     let (bytes, made_at, lock) =
         written.await.inspect_err(|_| made.iter().for_each(|path| _ = fs::remove_file(path)))?;
-    let state = authority.always(|draft| draft.note_backup(made_at, lock.as_ref())).await?.after;
+    let Committed { before, after: state, .. } =
+        authority.always(|draft| draft.note_backup(made_at, lock.as_ref())).await?;
     say!("backed up {} to {}, in {}", state.domain(), flags.file.display(), counted(bytes as u64, "byte"));
     if let Some(key) = &flags.new_key {
         say!(
             "note: only {} opens it, and later backups. Move that file off this machine, and keep it secret",
             key.display()
         );
+        if before.backup_lock().is_some() {
+            say!("warning: earlier backups need the earlier key, and no longer recover what changed after them");
+        }
     }
     if state.streams().any(|stream| stream.relay.and_then(|id| state.node(id)).is_some_and(Node::is_built_in_relay)) {
         say!("note: it holds no events. Those on the built-in relay would be lost with this home");

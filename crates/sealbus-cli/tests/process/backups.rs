@@ -81,6 +81,9 @@ fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
     bob.assert_got_all(total);
     assert!(domain.run("away", "sub s --durable place --no-follow", 0).stdout == numbered(1..total));
     assert!(domain.history("admin") == numbered(0..total));
+
+    domain.run("late", "doctor", 3).says("new invite");
+    domain.enrol("newcomer", "");
 }
 
 #[test]
@@ -188,7 +191,7 @@ fn a_backup_is_sealed_and_nothing_is_overwritten() {
         assert!(!fs::read(domain.path(file)).unwrap().windows(9).any(|window| window == b"diagnosis"));
     }
 
-    domain.admin("backup second --new-key second.key");
+    domain.admin("backup second --new-key second.key").says("need the earlier key");
     domain.run("new", "restore backup --key second.key", 2).says("does not open");
     domain.run("new", "restore backup.key --key backup", 2).says("must be a backup");
     let whole = fs::read(domain.path("backup")).unwrap();

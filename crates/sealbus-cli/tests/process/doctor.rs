@@ -29,6 +29,18 @@ fn a_sound_system_has_no_fault_in_any_home() {
 }
 
 #[test]
+fn a_publisher_that_is_running_draws_no_warning() {
+    let domain = Domain::new("", &["bob"]);
+    let (bob, mut alice) = (domain.start("bob", "sub s"), domain.start("alice", "pub s"));
+    alice.feed("{}\n");
+    bob.await_lines(1);
+    for home in ["alice", "bob"] {
+        let report = domain.run(home, "doctor s", 0).stdout;
+        assert!(!report.contains("warning"), "{report}");
+    }
+}
+
+#[test]
 fn a_relay_or_an_authority_that_cannot_be_reached() {
     let mut domain = published();
     domain.relay = None;

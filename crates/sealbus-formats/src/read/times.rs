@@ -160,7 +160,8 @@ impl Times {
         let date = format!("{year:04}-{month:02}-{day:02}");
         match date.parse::<Time>() {
             Err(TimeError::NotATime) if month > 12 && day <= 12 && order != YearFirst => {
-                Err("a date with its day and month the other way round than earlier ones, or --time-format, say".into())
+                Err("a date whose day and month are the other way round from --time-format, or from earlier dates"
+                    .into())
             }
             Err(TimeError::NotATime) => Err("a day that does not exist".into()),
             _ => Ok(date),

@@ -44,7 +44,8 @@ impl Shared {
                     _ => {}
                 }
             }
-            let down = Pending { failure: Some(error.to_string()), ..Pending::default() };
+            let is_disowned = matches!(error, DialError::Rebuffed(Rebuff::Unknown));
+            let down = Pending { failure: Some(error.to_string()), is_disowned, ..Pending::default() };
             if std::mem::replace(&mut *self.pending.lock(), down).failure.is_none() {
                 tracing::debug!("cannot reach the authority: {error}");
             }

@@ -77,6 +77,7 @@ struct Pending {
     refreshes: Vec<oneshot::Sender<()>>,
     /// Why the link is down, if it is.
     failure: Option<String>,
+    is_disowned: bool,
     /// The authority has made a good offer, and the link has not been up since.
     is_switching: bool,
 }
@@ -173,6 +174,12 @@ impl Agent {
     /// Fails if the link is known to be down.
     pub fn check_link(&self) -> Result<(), AgentError> {
         self.shared.pending.lock().failure.clone().map_or(Ok(()), |cause| Err(self.unreachable(cause)))
+    }
+
+    /// Whether the link is down because the authority that answers does not know this node.
+    pub fn is_disowned(&self) -> bool {
+        let pending = self.shared.pending.lock();
+        pending.failure.is_some() && pending.is_disowned
     }
 
     /// Returns once the authority has all that this process had to tell it, and its answer is in effect.

@@ -75,11 +75,12 @@ async fn list(
     // A name with no domain is a node's of this one, or a whole other domain's.
     let names =
         who.map(|who| Principal::parse_in(&who, &domain).map(|principal| [principal.to_string(), who])).transpose()?;
-    let mut out = BufWriter::new(io::stdout());
+    let (mut out, mut has_found) = (BufWriter::new(io::stdout()), false);
     let print = |entry: Entry| {
         let is_wanted = period.contains(&entry.time.0)
             && (stream.is_none() || entry.fact.stream == stream)
             && names.as_ref().is_none_or(|names| entry.fact.who.as_ref().is_some_and(|who| names.contains(who)));
+        has_found |= is_wanted;
         let line = || match as_json {
             true => json!(entry).to_string(),
             false => {
@@ -90,6 +91,9 @@ async fn list(
     };
     let outcome = log.read(print).await;
     out.flush()?;
+    if outcome.is_ok() && !has_found {
+        say!("no entry matches; check the names and the times");
+    }
     outcome.map(drop)
 }
 

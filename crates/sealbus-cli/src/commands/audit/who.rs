@@ -22,6 +22,11 @@ pub(super) async fn answer(
 ) -> Result<(), Failure> {
     let (domain, field) = (log.head.domain.clone(), values::expression::<Fields>("--field", field)?);
     let (name, now) = (StreamName::parse_in(stream, &domain)?, system_time().max(log.head.time.0));
+    if period.as_ref().is_some_and(|period| *period.start() > now) {
+        return Err(
+            Failure::new(Exit::BadInput, "that time has not come yet").help("`sealbus grants` shows when grants end")
+        );
+    }
     let mut readers = Readers::new(name.clone(), period.unwrap_or(now..=now));
     log.read(|entry| {
         readers.take(entry);

@@ -14,6 +14,7 @@ use crate::report::when;
 
 pub(super) const START_THE_AUTHORITY: &str =
     "start `sealbus serve` in the authority's home, or open the way to its port";
+const JOIN_AGAIN: &str = "ask for a new invite, and join with it in an empty home";
 const NOTABLE_OFFSET: Duration = Duration::from_secs(2);
 const WRONG_OFFSET: Duration = Duration::from_secs(300);
 
@@ -23,13 +24,18 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     match &link {
         Ok(()) => findings
             .ok(Check::Reachability, format!("the authority answers at {}", agent.authority_addresses().join(", "))),
+        Err(error) if agent.is_disowned() => findings.fault(
+            Check::Grant,
+            error,
+            format!("if it was restored from a backup that is older than this node, {JOIN_AGAIN}"),
+        ),
         Err(error) => findings.fault(Check::Reachability, error, START_THE_AUTHORITY),
     }
     examine_clock(agent, link.is_ok(), findings);
     let (snapshot, now) = (agent.snapshot(), agent.clock().now());
     if snapshot.holdings.revoked {
         let detail = format!("{} has been revoked from {}", identity.name.local(), identity.name.domain());
-        return findings.fault(Check::Grant, detail, "ask for a new invite, and join with it in an empty home");
+        return findings.fault(Check::Grant, detail, JOIN_AGAIN);
     }
     for (name, end) in snapshot.leases().into_iter().filter(|(name, _)| stream.is_none_or(|stream| stream == *name)) {
         let (shown, time) = (name.seen_from(identity.name.domain()), when(end));

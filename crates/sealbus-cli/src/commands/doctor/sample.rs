@@ -4,7 +4,8 @@ use std::mem::discriminant;
 use std::time::Duration;
 
 use sealbus::{Client, Delivery, Error, Notice, StartAt, SubscribeOptions};
-use sealbus_model::{Filter, Parsed, Path, Scope};
+use sealbus_model::{Filter, Parsed, Path, Scope, Time};
+use sealbus_proto::subscribe::SILENCE;
 use sealbus_proto::wire::snapshot::StreamFacts;
 use tokio::time::{Instant, timeout_at};
 
@@ -55,7 +56,7 @@ impl Sample {
             (Self { unseen: tested.paths().collect(), ..Self::default() }, Instant::now() + TIME_LIMIT);
         while !sample.is_stalled() && Instant::now() < deadline {
             match timeout_at(deadline, subscription.recv()).await {
-                Ok(Ok(Some(delivery))) => sample.add(delivery, filter),
+                Ok(Ok(Some(delivery))) => sample.add(delivery, filter, client.internal_agent().clock().now()),
                 Ok(Ok(None)) => return Ok(sample),
                 Ok(Err(error)) => return Err(error),
                 Err(_) => subscription.check_connection()?,
@@ -64,7 +65,7 @@ impl Sample {
         Ok(sample)
     }
 
-    fn add(&mut self, delivery: Delivery, filter: Option<&Filter>) {
+    fn add(&mut self, delivery: Delivery, filter: Option<&Filter>, now: Time) {
         match delivery {
             Delivery::Event(received) => {
                 self.events += 1;
@@ -72,6 +73,8 @@ impl Sample {
                 let parsed = Parsed::new(&received.event);
                 self.unseen.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
             }
+            // At the log's end, every run that is still going lacks its signed end.
+            Delivery::Notice(Notice::PublisherSilent { last_heard: Some(heard), .. }) if now < heard + SILENCE => {}
             Delivery::Notice(notice)
                 if self.notices.iter().any(|known| discriminant(known) == discriminant(&notice)) => {}
             Delivery::Notice(notice) => self.notices.push(notice),

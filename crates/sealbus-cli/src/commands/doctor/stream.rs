@@ -17,6 +17,7 @@ const START_THE_SERVER: &str =
     "start it, or open the way to it; its --advertise must be an address that this machine can dial";
 const MEND_THE_NETWORK: &str =
     "`sealbus status` in the authority's home shows the relays and links; `link add` and `attach` change them";
+const MEND_BOTH_NETWORKS: &str = "each domain's administrator can see its relays and links with `sealbus status`, and a link between them takes `sealbus link add` in both";
 
 pub(super) async fn examine(client: &Client, name: &StreamName, filter: Option<&Filter>, findings: &mut Findings) {
     let agent = client.internal_agent();
@@ -40,16 +41,14 @@ pub(super) async fn examine(client: &Client, name: &StreamName, filter: Option<&
             findings.ok(Check::Grant, format!("{} may subscribe to {stream}", member.local()));
             match Sample::take(client, &stream, &access.stream, filter).await {
                 Ok(sample) => judge(&sample, access, rights, filter, findings),
-                Err(error) => explain(error, access, findings),
+                Err(error) => explain(error, access, name.domain() != member.domain(), findings),
             }
         }
         None => {
-            let (detail, remedy) =
-                (format!("{} may not subscribe to {stream}", member.local()), ask_for_grant(agent, name));
-            if filter.is_some() {
-                findings.fault(Check::Grant, detail, remedy)
-            } else {
-                findings.warning(Check::Grant, detail, remedy)
+            let detail = format!("{} may not subscribe to {stream}", member.local());
+            match filter {
+                Some(_) => findings.fault(Check::Grant, detail, ask_for_grant(agent, name)),
+                None => findings.ok(Check::Grant, format!("{detail}, so no events were read")),
             }
         }
     }
@@ -84,14 +83,15 @@ async fn examine_paths(agent: &Agent, access: &StreamAccess, findings: &mut Find
     }
 }
 
-fn explain(error: Error, access: &StreamAccess, findings: &mut Findings) {
+fn explain(error: Error, access: &StreamAccess, is_foreign: bool, findings: &mut Findings) {
+    let mend = if is_foreign { MEND_BOTH_NETWORKS } else { MEND_THE_NETWORK };
     let has_no_way = match &access.broker {
         Some(served) => served.is_err(),
         None => access.stream.mesh.is_none() && access.plan(Need::default()).is_none_or(|plan| plan.routes.is_empty()),
     };
     match &error {
-        Error::NotAdmitted(_) => findings.fault(Check::Route, error, MEND_THE_NETWORK),
-        Error::Unreachable(_) if has_no_way => findings.fault(Check::Route, error, MEND_THE_NETWORK),
+        Error::NotAdmitted(_) => findings.fault(Check::Route, error, mend),
+        Error::Unreachable(_) if has_no_way => findings.fault(Check::Route, error, mend),
         Error::Unreachable(_) => findings.fault(Check::Reachability, error, START_THE_SERVER),
         _ => {
             let check = match error {
@@ -134,7 +134,7 @@ fn judge(
             Notice::CannotOpen { fault, .. } | Notice::Rejected { fault, .. } => {
                 let remedy = match fault {
                     Fault::NoKey => {
-                        "the publisher may be cut off, with an old key; `sealbus status` in the authority's home shows each one's"
+                        "the publisher may be cut off with an old key, or a restore lost the key; `sealbus status` in the authority's home shows both"
                     }
                     _ => "`sealbus status` in the authority's home shows each process's stack, and any alarm",
                 };

@@ -10,7 +10,7 @@ use crate::read::{Input, ReadOptions};
 /// A tie goes to the later.
 const DELIMITERS: [u8; 4] = *b"|,;\t";
 /// How far the header is looked for.
-const MAX_LINES: usize = 20;
+pub(super) const MAX_LINES: usize = 20;
 
 /// What can be told of a line from itself.
 struct Shape {

@@ -27,6 +27,8 @@ pub(super) struct CsvRecords {
     cells: Vec<Cell>,
     json: Vec<u8>,
     has_repeated_header: bool,
+    /// The header was a guess, and has drawn no warning yet.
+    may_be_title: bool,
     pub(super) warnings: Vec<String>,
 }
 
@@ -47,8 +49,18 @@ impl CsvRecords {
         let mut lines = TextLines::default();
         let header::Found { delimiter, has_rival, doubt } = header::find(&mut lines, input, options)?;
         let (header_text, columns, least_cells, cells, json, has_repeated_header, warnings) = Default::default();
-        let mut csv =
-            Self { lines, delimiter, header_text, columns, least_cells, cells, json, has_repeated_header, warnings };
+        let mut csv = Self {
+            lines,
+            delimiter,
+            header_text,
+            columns,
+            least_cells,
+            cells,
+            json,
+            has_repeated_header,
+            may_be_title: false,
+            warnings,
+        };
         let unusable =
             |line, cause: &str| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
         let mut header = Record::default();
@@ -83,6 +95,7 @@ impl CsvRecords {
         let warning =
             |doubt| format!("line {line} is taken as the header, {doubt}; name another with --header-line, or add one");
         csv.warnings.extend(doubt.map(warning));
+        csv.may_be_title = options.header_line.is_none() && doubt.is_none() && names.len() > 1;
         if has_rival {
             let chosen = char::from(delimiter);
             csv.warnings.push(format!(
@@ -113,6 +126,7 @@ impl CsvRecords {
 
     /// Reads the next row that has anything in it, if there is one.
     pub(super) fn next(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
+        let mut follows_blank = false;
         loop {
             record.text.clear();
             record.line = self.lines.number();
@@ -132,9 +146,26 @@ impl CsvRecords {
                 }
             // In a file of one column, a quoted empty cell is the only way to write a null.
             } else if !self.cells.iter().all(Cell::is_empty) || (self.columns.len() == 1 && record.text == b"\"\"") {
+                if self.may_be_title {
+                    self.warn_if_header(record, follows_blank);
+                }
                 return Ok(true);
+            } else {
+                follows_blank = true;
             }
         }
+    }
+
+    /// A title as wide as its table shows only when the real header comes, and a pipe cannot wait for that.
+    fn warn_if_header(&mut self, Record { line, text }: &Record, follows_blank: bool) {
+        let are_names = |row| self.cells.iter().all(|cell| cell.text(row).starts_with(char::is_alphabetic));
+        let is_like_header = follows_blank && str::from_utf8(text).is_ok_and(are_names);
+        if is_like_header {
+            self.warnings.push(format!(
+                "line {line} is taken as a row, but looks like a header below a title; if it is, use --header-line {line}"
+            ));
+        }
+        self.may_be_title = !is_like_header && *line < header::MAX_LINES as u64;
     }
 
     /// `row` is what `next` last read.
@@ -145,6 +176,7 @@ impl CsvRecords {
                 1 => {
                     ("cell", "; if it has a title above it, name its line with --header-line, or else the --delimiter")
                 }
+                _ if self.may_be_title && count > width => ("cells", "; if that is a title, use --header-line"),
                 _ => ("cells", ""),
             };
             return Err(format!("the header has {width} {noun}, but this row has {count}{hint}"));
