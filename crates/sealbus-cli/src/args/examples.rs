@@ -102,8 +102,8 @@ mod tests {
     fn every_command_has_an_example_and_every_example_parses() {
         all_have_examples(&crate::args::command());
         for example in EXAMPLES.trim().lines() {
-            let line = example.split(" > ").next().unwrap().replace("MEASUREMENT", &"ab".repeat(32));
-            let parsed = crate::args::command().try_get_matches_from(shlex::split(&format!("sealbus {line}")).unwrap());
+            let words = shlex::split(&format!("sealbus {example}").replace("MEASUREMENT", &"ab".repeat(32))).unwrap();
+            let parsed = crate::args::command().try_get_matches_from(words.iter().take_while(|word| *word != ">"));
             assert!(parsed.is_ok(), "{example}: {}", parsed.unwrap_err());
         }
     }
