@@ -1,14 +1,16 @@
 //! A node's folder. Several processes may use one at once.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use sealbus_crypto::Digest;
 use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::{Approver, Package, Succession};
-use sealbus_model::StreamId;
+use sealbus_model::{StreamId, Time};
 use sealbus_proto::link::Lease;
 use sealbus_proto::wire::enrol::{Identity, LinkPad};
+use sealbus_proto::wire::management::MAX_KEEPSAKES;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
@@ -19,7 +21,7 @@ const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
 const APPROVER: &str = "approver";
-const KEEPSAKE: &str = "keepsake";
+const KEEPSAKES: &str = "keepsakes";
 
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
@@ -106,13 +108,24 @@ impl Home {
         }
     }
 
-    /// `None` also if it is damaged, since other nodes have one too.
-    pub fn keepsake(&self) -> Option<Sealed> {
-        self.read(KEEPSAKE).ok().flatten()
+    /// Without any that is damaged, since other nodes have them too.
+    pub(crate) fn keepsakes(&self) -> Vec<Sealed> {
+        self.keepsake_files().iter().filter_map(|name| self.read(name).ok().flatten()).collect()
     }
 
-    pub(crate) fn save_keepsake(&self, keepsake: &Sealed) -> Result<(), HomeError> {
-        self.write(KEEPSAKE, keepsake)
+    /// Those of earlier lives stay, since a restore that went wrong can be made again.
+    pub(crate) fn save_keepsake(&self, life: Time, keepsake: &Sealed) -> Result<(), HomeError> {
+        let name = format!("{KEEPSAKES}/{}", life.unix_nanos());
+        self.write(&name, keepsake)?;
+        let mut surplus = self.keepsake_files().into_iter().filter(|other| *other != name).skip(MAX_KEEPSAKES - 1);
+        surplus.try_for_each(|name| self.with_file(&name, |path| fs::remove_file(path)))
+    }
+
+    /// The newest first.
+    fn keepsake_files(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.0.join(KEEPSAKES)).into_iter().flatten().flatten();
+        let lives: BTreeSet<i64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        lives.iter().rev().map(|life| format!("{KEEPSAKES}/{life}")).collect()
     }
 
     pub fn log_disk(&self, stream: StreamId) -> FileDisk {

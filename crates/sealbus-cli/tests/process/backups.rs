@@ -14,7 +14,13 @@ impl Domain {
     /// Waits until the relay has the policy of now, and so the keepsake that is sent before it.
     fn lose_authority(&mut self) {
         self.admin("rotate s");
-        eventually(|| "a keepsake".into(), || self.path("relay/keepsake").exists());
+        self.lose_authority_once_kept("relay", 1);
+    }
+
+    fn lose_authority_once_kept(&mut self, keeper: &str, lives: usize) {
+        let files = || fs::read_dir(self.path(keeper).join("keepsakes")).into_iter().flatten().flatten();
+        let kept = || files().filter(|file| file.path().extension().is_none()).count();
+        eventually(|| "a keepsake".into(), || kept() == lives);
         self.authority = None;
         fs::remove_dir_all(self.path("admin")).unwrap();
     }
@@ -50,6 +56,7 @@ fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
     domain.admin("pad remodule relay chacha20-poly1305");
     domain.admin("stream add later");
     domain.admin("grant bob subscribe later --fields n");
+    domain.admin("grant unused subscribe later");
     domain.admin("root rotate");
     domain.run("late", "join late.invite", 0);
     domain.await_status("pads", "bob", "/generation", 1);
@@ -72,6 +79,7 @@ fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
     domain.run("eve", "sub s --from start --no-follow", 3).says("revoked");
     domain.run("unused", "join unused.invite", 3);
     assert_eq!(domain.admin("grants later --json").json()[0]["fields"], "n");
+    assert!(domain.admin("grants later").stdout.contains("unused"));
     assert_eq!((domain.generation_of("alice"), domain.generation_of("bob")), (3, 4));
     assert_eq!(domain.status_of("pads", "relay")["module"], "chacha20-poly1305");
     assert_eq!(domain.admin("audit log").stdout.matches("the root is").count(), retired_root);
@@ -83,6 +91,9 @@ fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
     assert!(domain.history("admin") == numbered(0..total));
 
     domain.run("late", "doctor", 3).says("new invite");
+    domain.admin("invite late --out again.invite");
+    domain.run("late", "join again.invite", 2).says("already belongs");
+    domain.run("again", "join again.invite", 0);
     domain.enrol("newcomer", "");
 }
 
@@ -96,13 +107,71 @@ fn with_no_node_running_the_operator_is_warned_and_a_late_node_still_revokes() {
     domain.relay = None;
 
     domain.restore("1s");
-    domain.run("admin", "stream set s --lease 1h", 2).says("restore is not finished");
+    for command in ["stream set s --lease 1h", "invite new --role any --out new.invite"] {
+        domain.run("admin", command, 2).says("restore is not finished");
+    }
     domain.serve_again();
     assert!(domain.alarms().contains("is a member again"));
     domain.relay = Some(domain.start("relay", "relay"));
     eventually(|| domain.alarms(), || domain.alarms().contains("came after the wait"));
     ["eve", "mallory"].iter().for_each(|home| _ = domain.run(home, "sub s --no-follow", 3));
     domain.publish("alice", &numbered(0..2));
+    assert_eq!(domain.history("bob"), numbered(0..2));
+}
+
+#[test]
+fn a_second_restore_repeats_the_first_ones_warning_and_heeds_an_older_keepsake() {
+    let mut domain = Domain::new("", &["eve"]);
+    domain.enrol("spare", "--kind relay");
+    domain.back_up();
+    domain.admin("revoke eve");
+    domain.lose_authority();
+    domain.relay = None;
+    let _spare = domain.start("spare", "relay --no-listen");
+    for lives in [1, 2] {
+        domain.restore("4s");
+        domain.serve_again();
+        assert!(domain.alarms().contains("is a member again"));
+        domain.lose_authority_once_kept("spare", lives);
+    }
+
+    domain.relay = Some(domain.start("relay", "relay"));
+    domain.restore("10s");
+    domain.serve_again();
+    assert!(!domain.alarms().contains("is a member again"), "{}", domain.alarms());
+    domain.run("eve", "sub s --no-follow", 3).says("revoked");
+}
+
+#[test]
+fn restoring_the_wrong_backup_first_revives_nobody_and_loses_no_key() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.admin("backup stale --new-key stale.key");
+    domain.admin("backup early --new-key backup.key");
+    domain.enrol("eve", "--role readers");
+    domain.admin("grant role:readers subscribe s");
+    domain.admin("backup backup");
+    domain.admin("revoke eve");
+    domain.enrol("spare", "--kind relay");
+    domain.admin("link add relay spare");
+    domain.admin("stream add t --relay spare");
+    domain.publish("alice", &numbered(0..2));
+    domain.lose_authority();
+
+    domain.admin("restore stale --key stale.key");
+    domain.serve_again();
+    assert!(domain.alarms().contains("another backup key"));
+    domain.lose_authority_once_kept("relay", 2);
+
+    domain.admin("restore early --key backup.key");
+    domain.serve_again();
+    assert!(domain.alarms().contains("are lost: t"), "{}", domain.alarms());
+    assert_eq!(domain.admin("link list --json").json(), Value::Array(Vec::new()));
+    domain.lose_authority_once_kept("relay", 3);
+
+    fs::remove_file(domain.path("relay/keepsakes/0")).unwrap();
+    domain.restore("10s");
+    domain.serve_again();
+    domain.run("eve", "sub s --no-follow", 3).says("revoked");
     assert_eq!(domain.history("bob"), numbered(0..2));
 }
 
@@ -118,7 +187,7 @@ fn members_keep_the_keepsake_where_the_only_relay_is_the_authoritys_own() {
     let (bob, mut alice) = (domain.start("bob", "sub s"), domain.start("alice", "pub s"));
     alice.feed(&numbered(0..3));
     bob.await_lines(3);
-    eventually(|| "a keepsake".into(), || domain.path("bob/keepsake").exists());
+    eventually(|| "a keepsake".into(), || domain.path("bob/keepsakes/0").exists());
     domain.authority = None;
     fs::remove_dir_all(domain.path("admin")).unwrap();
 
@@ -186,8 +255,8 @@ fn a_backup_is_sealed_and_nothing_is_overwritten() {
     domain.run("admin", "backup other --new-key backup.key", 2).says("ever overwritten");
     assert_ne!(domain.admin("status --json").json()["backed_up"], Value::Null);
     domain.admin("rotate s");
-    eventually(|| "a keepsake".into(), || domain.path("relay/keepsake").exists());
-    for file in ["backup", "relay/keepsake"] {
+    eventually(|| "a keepsake".into(), || domain.path("relay/keepsakes/0").exists());
+    for file in ["backup", "relay/keepsakes/0"] {
         assert!(!fs::read(domain.path(file)).unwrap().windows(9).any(|window| window == b"diagnosis"));
     }
 

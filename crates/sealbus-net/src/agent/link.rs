@@ -10,6 +10,7 @@ use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::Parcel;
+use sealbus_model::Time;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::management::{FromAuthority, MAX_MESSAGE_BYTES, Purpose, Rebuff, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -116,8 +117,10 @@ impl Connection {
                         self.take_piece(hash, offset, piece, is_last).await?;
                     }
                     FromAuthority::Mesh(answer) => self.shared.hear(&answer),
-                    FromAuthority::Keep(keepsake) => self.keep(keepsake).await,
-                    FromAuthority::Recall => self.send(self.shared.home.keepsake().map(ToAuthority::Keepsake)).await?,
+                    FromAuthority::Keep { life, keepsake } => self.keep(life, keepsake).await,
+                    FromAuthority::Recall => {
+                        self.send(self.shared.home.keepsakes().into_iter().map(ToAuthority::Keepsake)).await?;
+                    }
                     FromAuthority::Tally => self.send(self.shared.meters.report()).await?,
                     FromAuthority::Switch => return Err(Rebuff::Unsettled.into()),
                 },
@@ -162,9 +165,9 @@ impl Connection {
         Ok(())
     }
 
-    async fn keep(&mut self, keepsake: Sealed) {
+    async fn keep(&mut self, life: Time, keepsake: Sealed) {
         let home = self.shared.home.clone();
-        if let Err(error) = blocking(move || home.save_keepsake(&keepsake)).await {
+        if let Err(error) = blocking(move || home.save_keepsake(life, &keepsake)).await {
             tracing::warn!("{error}; so this node could not help its authority after a restore");
         }
     }

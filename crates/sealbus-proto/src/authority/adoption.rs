@@ -1,11 +1,11 @@
 //! What a restored authority takes from a keepsake.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::module::ModuleId;
-use sealbus_model::{Grant, Principal, StreamName};
+use sealbus_model::{Grant, NodeId, Principal, StreamName};
 use serde::{Deserialize, Serialize};
 
 use super::attestation::Allowance;
@@ -47,8 +47,11 @@ impl Baseline {
 impl Draft<'_> {
     pub(super) fn take_away_as(&mut self, keepsake: &Keepsake) {
         self.changes.push(Change::Recovered { through: Some(keepsake.made_at) });
+        let Some(restore) = self.restore_mut() else { return };
+        restore.lives.see_in_keepsake(keepsake.life, keepsake.revision, keepsake.made_at, &keepsake.earlier_lives);
+        restore.revoked.extend(&keepsake.revoked);
         // The record of an ended link is gone if the same domain was joined again.
-        let dialled = self.restore_mut().map(|restore| restore.uplinks.clone()).unwrap_or_default();
+        let dialled = if keepsake.life >= restore.source { restore.uplinks.clone() } else { BTreeSet::new() };
         let has_ended =
             |link| keepsake.revoked.contains(link) || (dialled.contains(link) && !keepsake.joined.contains_key(link));
         let ended: Vec<_> = self.state.partners().filter(|partner| has_ended(&partner.link)).cloned().collect();
@@ -77,6 +80,7 @@ impl Draft<'_> {
     }
 
     pub(super) fn adopt(&mut self, keepsake: &Keepsake, baseline: &Baseline, margin: u32) {
+        let strangers = self.strangers_in(keepsake);
         let settings = Arc::make_mut(&mut self.state.settings);
         // Those that it lacks have been taken away already.
         let is_new = |one: &&Allowance| {
@@ -93,7 +97,9 @@ impl Draft<'_> {
             before == now
         };
         let own = settings.links.iter().filter(|link| !is_untouched(link.ends));
-        settings.links = keepsake.links.iter().filter(|link| is_untouched(link.ends)).chain(own).copied().collect();
+        let is_lost = |link: &Link| strangers.keys().any(|id| link.other_end(*id).is_some());
+        let kept = keepsake.links.iter().filter(|link| is_untouched(link.ends) && !is_lost(link));
+        settings.links = kept.chain(own).copied().collect();
         self.adopt_partners(keepsake);
         for stream in &keepsake.streams {
             if self.state.stream(stream.id).is_none_or(|old| old.settings != stream.settings) {
@@ -123,7 +129,7 @@ impl Draft<'_> {
         }
         let made = &mut Arc::make_mut(&mut self.state.settings).grants_made;
         *made = keepsake.grants_made.max(*made);
-        self.report_what_is_lost(keepsake);
+        self.report_what_is_lost(keepsake, &strangers);
     }
 
     /// What each partner had last said, unless it has spoken since.
@@ -155,23 +161,35 @@ impl Draft<'_> {
             Principal::Member(name) if name.domain() == self.state.domain() => {
                 let id = self.state.node_named(name).map(|node| node.id);
                 id.or(self.state.partner_named(name).map(|partner| partner.link))
-                    .is_some_and(|id| keepsake.joined.contains_key(&id))
+                    .is_some_and(|id| keepsake.joined.contains_key(&id) || keepsake.invited.contains_key(&id))
             }
             _ => true,
         };
         is_there && is_known(grant.who.domain()) && is_known(grant.stream.domain())
     }
 
-    fn report_what_is_lost(&mut self, keepsake: &Keepsake) {
+    /// The nodes that joined, or were invited, after the backup.
+    fn strangers_in<'k>(&self, keepsake: &'k Keepsake) -> BTreeMap<NodeId, &'k str> {
         let state = &self.state;
-        let is_known =
+        let has_joined =
             |id| state.node(id).is_some_and(Node::has_joined) || state.partner_on(id).is_some_and(|one| one.is_uplink);
-        let strangers = keepsake.joined.iter().filter(|(id, _)| !is_known(**id)).map(|(_, name)| name.local());
+        let joined = keepsake.joined.iter().filter(|(id, _)| !has_joined(**id));
+        let invited = keepsake.invited.iter().filter(|(id, _)| state.node(**id).is_none());
+        joined.chain(invited).map(|(id, name)| (*id, name.local())).collect()
+    }
+
+    fn report_what_is_lost(&mut self, keepsake: &Keepsake, strangers: &BTreeMap<NodeId, &str>) {
+        let state = &self.state;
+        let stranded =
+            keepsake.streams.iter().filter(|stream| stream.relay.is_some_and(|id| strangers.contains_key(&id)));
         let layers = state.streams().flat_map(|stream: &Stream| stream.settings.stack.layers());
         let modules = layers.filter(|layer| layer.hash.is_some_and(|hash| state.module(&hash).is_none()));
         let lacks = [
-            name_all(strangers)
-                .map(|names| format!("these joined after the backup, and must be invited and granted again: {names}")),
+            name_all(strangers.values().copied())
+                .map(|names| format!("these came after the backup, and must be invited and granted again: {names}")),
+            name_all(stranded.map(|stream| stream.name.local())).map(|names| {
+                format!("the logs of these streams were on such a relay or broker, and are lost: {names}")
+            }),
             name_all(modules.map(|layer| &*layer.name))
                 .map(|names| format!("these modules were added after the backup, and must be again: {names}")),
         ];

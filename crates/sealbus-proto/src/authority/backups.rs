@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::change::Change;
 use super::draft::Draft;
+use super::lives::FIRST_LIFE;
 use super::recovery::Restore;
 use super::state::State;
 use crate::wire::stored::{Stored, StoredError};
@@ -19,6 +20,7 @@ const PURPOSE: &str = "sealbus/v1/backup";
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Backups {
     pub(super) lock: Option<BackupLock>,
+    pub(super) first_at: Option<Time>,
     pub(super) last_at: Option<Time>,
     /// The latest.
     pub(super) restore: Option<Restore>,
@@ -63,6 +65,10 @@ impl Backup {
 }
 
 impl Backups {
+    pub(super) fn life(&self) -> Time {
+        self.restore.as_ref().map_or(FIRST_LIFE, |restore| restore.at)
+    }
+
     pub(super) fn holds_key(&self) -> bool {
         self.restore.as_ref().is_some_and(|restore| restore.key.is_some())
     }
@@ -82,6 +88,7 @@ impl Draft<'_> {
     /// Call this once it is safely written, with its lock if that is new.
     pub fn note_backup(&mut self, made_at: Time, new: Option<&BackupLock>) {
         let backups = Arc::make_mut(&mut self.state.backups);
+        backups.first_at.get_or_insert(made_at);
         (backups.last_at, backups.lock) = (Some(made_at), new.cloned().or(backups.lock.take()));
         self.changes.extend(new.map(|_| Change::BackupKeySet).into_iter().chain([Change::BackedUp]));
     }

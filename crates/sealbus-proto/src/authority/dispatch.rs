@@ -15,7 +15,8 @@ use super::records::Node;
 use super::state::State;
 use super::upkeep::Observation;
 use crate::wire::management::{
-    FromAuthority, LinkReport, MAX_REPORTED, Report, RunReport, RunStage, SubscriptionReport, ToAuthority,
+    FromAuthority, LinkReport, MAX_KEEPSAKES, MAX_REPORTED, Report, RunReport, RunStage, SubscriptionReport,
+    ToAuthority,
 };
 use crate::wire::partner::{RelayHealth, Reservation, Statement, Testimony};
 use crate::wire::routing::Need;
@@ -112,8 +113,8 @@ struct Session {
     /// Of the pad that keys it. `None` once it has been told to switch, after which it is neither heard nor told more.
     generation: Option<u32>,
     fetch: Option<(Digest, u64)>,
-    /// `None` until it has been asked for its keepsake, and then whether it has yet to hand that in.
-    owes_keepsake: Option<bool>,
+    /// `None` until it has been asked for its keepsakes, and then how many more it may hand in.
+    keepsakes_allowed: Option<usize>,
     is_presence_stored: bool,
     request: Option<u64>,
     sent: Option<Arc<Snapshot>>,
@@ -130,7 +131,7 @@ impl Dispatch {
             presence,
             generation: Some(generation),
             fetch: None,
-            owes_keepsake: None,
+            keepsakes_allowed: None,
             is_presence_stored: false,
             request: None,
             sent: None,
@@ -179,8 +180,8 @@ impl Dispatch {
                 session.observe(Observation::Alarm { node, module, misbehaviour })
             }
             ToAuthority::Mesh(question) => self.registry.ask(id, node, question),
-            ToAuthority::Keepsake(sealed) if session.owes_keepsake == Some(true) => {
-                session.owes_keepsake = Some(false);
+            ToAuthority::Keepsake(sealed) if session.keepsakes_allowed > Some(0) => {
+                session.keepsakes_allowed = session.keepsakes_allowed.map(|count| count - 1);
                 session.observe(Observation::Keepsake(sealed));
             }
             // Traffic is the driver's to add up, since it is never stored.
@@ -346,8 +347,8 @@ impl Session {
             self.generation = None;
             return Some(FromAuthority::Switch);
         }
-        if state.backups.holds_key() && self.owes_keepsake.is_none() {
-            self.owes_keepsake = Some(true);
+        if state.backups.holds_key() && self.keepsakes_allowed.is_none() {
+            self.keepsakes_allowed = Some(MAX_KEEPSAKES);
             return Some(FromAuthority::Recall);
         }
         let (hash, offset) = self.fetch.take().filter(|_| node.revoked_at.is_none())?;

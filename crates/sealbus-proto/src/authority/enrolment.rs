@@ -82,6 +82,7 @@ impl Draft<'_> {
     }
 
     fn invite_in_place_of(&mut self, earlier: Option<NodeId>, request: InviteRequest) -> Result<Invite, Refused> {
+        self.state.require_recovered()?;
         self.require_local(request.name.domain())?;
         request.roles.iter().try_for_each(|role| self.require_local(role.domain()))?;
         if !Pad::SIZES.contains(&request.pad_bytes) {
@@ -111,7 +112,8 @@ impl Draft<'_> {
             _ => {}
         }
         let (name, roles, at) = (request.name.clone(), request.roles.clone(), request.at.clone());
-        let invite = self.add_node(earlier, request);
+        let id = earlier.filter(|id| !self.retire_if_it_may_have_joined(*id));
+        let invite = self.add_node(id, request);
         self.require_room_for_node(roles.iter())?;
         if invite.kind.is_partner() {
             self.expect_partner(&invite)?;
@@ -125,6 +127,14 @@ impl Draft<'_> {
             self.attach(&name, &at)?;
         }
         Ok(invite)
+    }
+
+    /// Or a home that used the earlier invite would pass for the new member, with its certificate of that id.
+    fn retire_if_it_may_have_joined(&mut self, id: NodeId) -> bool {
+        let member = self.state.node(id).filter(|node| node.kind == NodeKind::Member);
+        let Some(node) = member.filter(|node| self.state.may_have_joined_unseen(node)) else { return false };
+        self.state.nodes.insert(id, Node { revoked_at: Some(self.now), ..node.clone() }.into());
+        true
     }
 
     /// Enrols the member `admin` and the built-in relay, whose homes are the authority's own.

@@ -70,7 +70,9 @@ impl Keepers {
         for (.., id, _) in ranked.into_iter().filter(|(.., node)| nodes.insert(*node)).take(KEEPERS) {
             self.holders.insert(id, newest.revision);
             if earlier.get(&id) != Some(&newest.revision) {
-                outbox.messages.push((id, FromAuthority::Keep(newest.sealed.clone())));
+                outbox
+                    .messages
+                    .push((id, FromAuthority::Keep { life: state.backups.life(), keepsake: newest.sealed.clone() }));
             }
         }
     }

@@ -12,6 +12,7 @@ use sealbus_model::{Domain, Grant, NodeId, NodeName, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::attestation::Allowance;
+use super::lives::Lives;
 use super::members::Guest;
 use super::partners::{HeardAt, Partner};
 use super::records::{RecentRuns, Stream};
@@ -25,8 +26,8 @@ const PURPOSE: &str = "sealbus/v1/keepsake";
 pub(super) struct Keepsake {
     pub(super) revision: u64,
     pub(super) made_at: Time,
-    /// When the authority that made it had last been restored.
-    pub(super) restored_at: Option<Time>,
+    pub(super) life: Time,
+    pub(super) earlier_lives: Lives,
     pub(super) streams: Vec<Stream>,
     pub(super) runs: BTreeMap<StreamId, Arc<RecentRuns>>,
     pub(super) partners: BTreeMap<Domain, Arc<Partner>>,
@@ -37,6 +38,7 @@ pub(super) struct Keepsake {
     /// Nodes, and the links of partnerships that have ended.
     pub(super) revoked: BTreeSet<NodeId>,
     pub(super) joined: BTreeMap<NodeId, NodeName>,
+    pub(super) invited: BTreeMap<NodeId, NodeName>,
     pub(super) root: (Algorithm, Digest),
     pub(super) approver: Approver,
     pub(super) successions: Vec<Succession>,
@@ -61,10 +63,14 @@ impl State {
         let (lock, settings) = (self.backup_lock()?, &self.settings);
         let ended = self.all_partners().filter(|partner| partner.ended_at.is_some()).map(|partner| partner.link);
         let dialled = self.partners().filter(|partner| partner.is_uplink).map(|one| (one.link, one.name.clone()));
+        let restore = self.backups.restore.as_ref();
+        let ended = ended.chain(restore.into_iter().flat_map(|restore| restore.revoked.iter().copied()));
+        let invited = self.nodes().filter(|node| node.revoked_at.is_none() && !node.has_joined());
         let keepsake = Keepsake {
             revision: self.revision,
             made_at: now,
-            restored_at: self.backups.restore.as_ref().map(|restore| restore.at),
+            life: self.backups.life(),
+            earlier_lives: restore.map(|restore| restore.lives.clone()).unwrap_or_default(),
             streams: self.streams().cloned().collect(),
             runs: self.runs.clone(),
             partners: self.partners.clone(),
@@ -74,6 +80,7 @@ impl State {
             grants_made: settings.grants_made,
             revoked: self.nodes().filter(|node| node.revoked_at.is_some()).map(|node| node.id).chain(ended).collect(),
             joined: self.linked_nodes().map(|node| (node.id, node.name.clone())).chain(dialled).collect(),
+            invited: invited.map(|node| (node.id, node.name.clone())).collect(),
             root: self.root_in_outline(),
             approver: settings.approver,
             successions: settings.successions.clone(),

@@ -24,6 +24,7 @@ mod issuing;
 mod keepers;
 mod keepsake;
 mod links;
+mod lives;
 mod members;
 mod mesh;
 mod modules;

@@ -3,7 +3,7 @@
 //! A restored authority hands out nothing at first, and nodes go on with their leases. It takes the newest keepsake
 //! that they bring, and then numbers its policies, keys, views and grants past any that it may have forgotten.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,10 +18,11 @@ use super::backups::Backups;
 use super::change::Change;
 use super::draft::Draft;
 use super::keepsake::Keepsake;
-use super::records::{Enrolment, Stream};
+use super::lives::{FIRST_LIFE, Lives};
+use super::records::{Enrolment, Node, Stream};
 use super::refused::Refused;
 use super::state::State;
-use crate::pad::ParentLink;
+use crate::pad::{ParentLink, Wish};
 use crate::wire::enrol::LinkPad;
 
 /// How long the authority keeps the backup key, for the keepsakes of nodes that were away.
@@ -31,8 +32,12 @@ const KEY_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 pub(super) struct Restore {
     pub(super) at: Time,
     pub(super) key: Option<BackupKey>,
-    /// The revision and time of the newest that is known of the lost authority, and the fingerprint of its root then.
-    known: (u64, Time),
+    /// The life in which the backup was made.
+    pub(super) source: Time,
+    pub(super) lives: Lives,
+    /// All that keepsakes have revoked. Another backup may know a node that this one does not.
+    pub(super) revoked: BTreeSet<NodeId>,
+    /// The fingerprint of the latest root that is known of the lost authority.
     pub(super) known_root: Digest,
     /// The links that the backup dialled.
     pub(super) uplinks: BTreeSet<NodeId>,
@@ -44,23 +49,31 @@ struct Waiting {
     lasts: Duration,
     /// `None` until a server starts.
     until: Option<Time>,
-    newest: Option<Keepsake>,
+    /// The newest of each life.
+    brought: BTreeMap<Time, Keepsake>,
     baseline: Baseline,
 }
 
 /// What a restored store is at. Nodes must not take the revisions that they remember for later ones.
 pub fn revision_after_restore(revision: u64, backed_up_at: Time, now: Time) -> u64 {
-    revision + 1000 * u64::from(margin(backed_up_at, now))
+    let past_other_restores = now.since(FIRST_LIFE).as_millis() as u64;
+    past_other_restores.max(revision + 1000 * u64::from(margin(backed_up_at, now)))
 }
 
-/// More than a counter can have risen, since none rises once a second for long. It grows with time, so a second
-/// restore of one backup passes the first.
+/// More than a counter can have risen, since none rises once a second for long. Counted from the domain's first backup,
+/// it lets a restore pass an earlier one, whichever backup that used.
 fn margin(since: Time, now: Time) -> u32 {
     1000 + now.since(since).as_secs().min(1 << 28) as u32
 }
 
 pub(super) fn to_the_second(time: Time) -> Time {
     Time::from_unix_nanos(time.unix_nanos() / 1_000_000_000 * 1_000_000_000)
+}
+
+impl Restore {
+    fn is_news(&self, keepsake: &Keepsake) -> bool {
+        keepsake.life != self.at && self.lives.is_news(keepsake.life, keepsake.revision)
+    }
 }
 
 impl State {
@@ -71,6 +84,11 @@ impl State {
 
     pub fn require_recovered(&self) -> Result<(), Refused> {
         if self.is_recovering() { Err(Refused::Recovering) } else { Ok(()) }
+    }
+
+    /// Whether its invite may have been used in the time that a restore lost.
+    pub(super) fn may_have_joined_unseen(&self, node: &Node) -> bool {
+        matches!(node.enrolment, Enrolment::Invited { expires_at, .. } if expires_at <= self.backups.life())
     }
 
     pub(super) fn recovery_deadline(&self) -> Option<Time> {
@@ -89,8 +107,9 @@ impl Stream {
 }
 
 impl Draft<'_> {
-    /// The first change to a backup, which was made at that revision and time.
-    pub fn restore(&mut self, (revision, backed_up_at): (u64, Time), key: BackupKey, wait: Duration) {
+    /// The first change to a backup, which was made at that revision and time. Returns new pads for the homes of `admin`
+    /// and the built-in relay.
+    pub fn restore(&mut self, (revision, backed_up_at): (u64, Time), key: BackupKey, wait: Duration) -> [LinkPad; 2] {
         self.changes.push(Change::Restored { backed_up_at });
         for node in self.state.nodes.values_mut().map(Arc::make_mut) {
             match &mut node.enrolment {
@@ -108,20 +127,46 @@ impl Draft<'_> {
         self.state.attestations.values_mut().for_each(|known| Arc::make_mut(known).standing = None);
         // So that each sends its bulletin again, and one that has done so can be told from one that has not.
         self.state.partners.values_mut().for_each(|partner| Arc::make_mut(partner).heard_hash = None);
+        let earlier = &self.state.backups;
+        let (source, first_at) = (earlier.life(), earlier.first_at.unwrap_or(backed_up_at));
+        let (mut lives, revoked) =
+            earlier.restore.as_ref().map(|last| (last.lives.clone(), last.revoked.clone())).unwrap_or_default();
+        lives.see_in_backup(source, revision, backed_up_at);
+        let baseline = Baseline::of(&self.state);
         let restore = Restore {
-            at: self.now,
-            known: (revision, backed_up_at),
+            at: self.now.max(source + Duration::from_nanos(1)),
+            source,
+            lives,
+            revoked,
             known_root: self.state.root_in_outline().1,
             uplinks: self.state.partners().filter(|partner| partner.is_uplink).map(|partner| partner.link).collect(),
-            waiting: Some(Waiting { lasts: wait, until: None, newest: None, baseline: Baseline::of(&self.state) }),
+            waiting: Some(Waiting { lasts: wait, until: None, brought: BTreeMap::new(), baseline }),
             key: Some(key.clone()),
         };
-        *Arc::make_mut(&mut self.state.backups) =
-            Backups { lock: Some(key.lock()), last_at: Some(backed_up_at), restore: Some(restore) };
-        let margin = margin(backed_up_at, self.now);
+        *Arc::make_mut(&mut self.state.backups) = Backups {
+            lock: Some(key.lock()),
+            first_at: Some(first_at),
+            last_at: Some(backed_up_at),
+            restore: Some(restore),
+        };
+        let margin = margin(first_at, self.now);
         // A grant's number keys its pseudonyms.
         Arc::make_mut(&mut self.state.settings).grants_made += u64::from(margin);
         self.state.streams.values_mut().for_each(|stream| Arc::make_mut(stream).skip_numbers(margin));
+        [Node::is_admin, Node::is_built_in_relay].map(|is_it| self.renew_pad(is_it))
+    }
+
+    /// Both ends of a resident's link come from the backup, so neither knows which slices were used after it.
+    fn renew_pad(&mut self, is_it: fn(&Node) -> bool) -> LinkPad {
+        let pad = LinkPad::new(Pad::generate(Pad::DEFAULT_BYTES, self.entropy));
+        for node in self.state.nodes.values_mut().filter(|node| is_it(node)).map(Arc::make_mut) {
+            let module = node.link.intended_module().clone();
+            (node.link, node.switch_due) = (ParentLink::new(pad.clone()), None);
+            if module != pad.module {
+                node.link.wish_for(Wish::Remodule(module));
+            }
+        }
+        pad
     }
 
     /// Whether a keepsake is awaited. If so, it will not bring back these grants.
@@ -137,7 +182,6 @@ impl Draft<'_> {
         }
     }
 
-    /// One that comes after the wait can only take away.
     pub(super) fn take_keepsake(&mut self, sealed: &Sealed) -> Option<()> {
         let restore = self.restore_mut()?;
         let Some(keepsake) = Keepsake::open(sealed, restore.key.as_ref()?) else {
@@ -147,13 +191,18 @@ impl Draft<'_> {
             );
             return None;
         };
-        (keepsake.restored_at != Some(restore.at) && keepsake.revision > restore.known.0).then_some(())?;
-        restore.known = (keepsake.revision, keepsake.made_at);
-        if let Some(waiting) = &mut restore.waiting {
-            waiting.newest = Some(keepsake);
-            return Some(());
+        let is_news = restore.is_news(&keepsake);
+        let Some(waiting) = &mut restore.waiting else { return self.take_late(&keepsake) };
+        if is_news && waiting.brought.get(&keepsake.life).is_none_or(|other| other.revision < keepsake.revision) {
+            waiting.brought.insert(keepsake.life, keepsake);
         }
-        self.take_away_as(&keepsake);
+        Some(())
+    }
+
+    /// One that missed a wait, this restore's or an earlier one's, can only take away.
+    fn take_late(&mut self, keepsake: &Keepsake) -> Option<()> {
+        self.restore_mut().filter(|restore| restore.is_news(keepsake))?;
+        self.take_away_as(keepsake);
         self.report_lack(format!(
             "the policy changed until {}, but word of that came after the wait. Its revocations and bans now hold; its \
              grants, streams and keys are lost",
@@ -165,23 +214,22 @@ impl Draft<'_> {
     pub(super) fn recover_if_due(&mut self) -> Option<()> {
         self.state.recovery_deadline().filter(|due| *due <= self.now)?;
         let restore = self.restore_mut()?;
-        let Some(Waiting { newest, baseline, .. }) = restore.waiting.take() else {
+        let Some(Waiting { mut brought, baseline, .. }) = restore.waiting.take() else {
             return restore.key.take().map(drop);
         };
-        let known_at = restore.known.1;
-        match &newest {
+        match brought.last_entry().filter(|newest| *newest.key() >= restore.source).map(|newest| newest.remove()) {
             Some(keepsake) => {
-                self.take_away_as(keepsake);
-                self.adopt(keepsake, &baseline, margin(known_at, self.now));
+                self.take_away_as(&keepsake);
+                self.adopt(&keepsake, &baseline, margin(self.state.backups.first_at?, self.now));
             }
-            None => {
-                self.changes.push(Change::Recovered { through: None });
-                self.report_lack(format!(
-                    "no keepsake came in time. Unless one comes later, whoever was revoked after {} is a member again. \
-                     Events sealed under later keys cannot be opened",
-                    to_the_second(known_at)
-                ));
-            }
+            None => self.changes.push(Change::Recovered { through: None }),
+        }
+        brought.values().rev().for_each(|keepsake| _ = self.take_late(keepsake));
+        if let Some(since) = self.restore_mut()?.lives.in_doubt_since().map(to_the_second) {
+            self.report_lack(format!(
+                "no keepsake from after {since} came in time. Unless one comes later, whoever was revoked from then until \
+                 the authority was lost is a member again. Events sealed under the keys of that time cannot be opened"
+            ));
         }
         self.rotate.extend(self.state.streams.keys());
         Some(())

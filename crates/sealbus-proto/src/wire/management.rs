@@ -20,6 +20,8 @@ use super::snapshot::{RunEnd, Snapshot};
 
 /// Bytes in one message.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
+/// At one node, each of another life.
+pub const MAX_KEEPSAKES: usize = 4;
 /// Publishers, and subscriptions, that one process reports.
 pub const MAX_REPORTED: usize = 1024;
 /// A module travels in pieces, so that snapshots can pass between them on a slow link.
@@ -150,7 +152,7 @@ pub enum ToAuthority {
         evidence: Option<Evidence>,
     },
     Mesh(Question),
-    /// Answers `Recall`, if the node has one.
+    /// Answers `Recall`, once for each that the node has.
     Keepsake(Sealed),
     /// Since the last such message. It comes before each `Refresh`, and in answer to `Tally`.
     Traffic(Vec<Traffic>),
@@ -171,9 +173,12 @@ pub enum FromAuthority {
     /// The last message under this generation's key. The node is to begin a pad conversation.
     Switch,
     Mesh(Answer),
-    /// A keepsake, to save in place of any earlier one.
-    Keep(Sealed),
-    /// From a restored authority: asks for that.
+    /// To save in place of any earlier one of the same life. Each restore of the authority begins a life, at that time.
+    Keep {
+        life: Time,
+        keepsake: Sealed,
+    },
+    /// From a restored authority: asks for those.
     Recall,
     Tally,
 }

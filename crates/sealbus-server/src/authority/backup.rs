@@ -61,17 +61,19 @@ impl Authority {
         if Self::is_in(home) || is_anothers {
             return Err(ServerError::Occupied(home.path().to_owned()));
         }
-        let commit = {
+        let (pads, commit) = {
             let mut entropy = SystemEntropy;
             let mut draft = Draft::new(&before, now, &mut entropy);
-            draft.restore((revision, made_at), key, wait);
-            draft.finish().expect("a restore is recorded")
+            (draft.restore((revision, made_at), key, wait), draft.finish().expect("a restore is recorded"))
         };
         for (name, content) in &files {
             if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
                 return Err(StoreError::from(StoredError::Damaged).into());
             }
             home.with_file(name, |path| if path.exists() { Ok(()) } else { files::replace(path, content) })?;
+        }
+        for (home, pad) in [home.clone(), Self::relay_home(home)].iter().zip(&pads) {
+            home.save_identity(&home.identity()?, pad)?;
         }
         // SQLite would apply the log of a lost database to this one.
         for name in

@@ -158,7 +158,9 @@ async fn a_backup_restores_into_an_empty_home(fixture: Fixture) {
     let restore = async || Authority::restore(&home, &sealed, key.clone(), Duration::ZERO).await;
     restore().await.unwrap();
     let [old, new] = [authority.state().await.unwrap(), Authority::open(&home).await.unwrap().state().await.unwrap()];
-    assert!(old.streams().eq(new.streams()) && new.is_recovering() && new.revision() > old.revision());
+    assert!(old.streams().map(|stream| stream.id).eq(new.streams().map(|stream| stream.id)));
+    assert!(new.is_recovering() && new.revision() > old.revision());
+    assert_ne!(home.pad().unwrap(), fixture.home.pad().unwrap());
     assert!(matches!(restore().await, Err(ServerError::Occupied(_))));
 }
 
