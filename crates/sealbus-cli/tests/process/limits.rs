@@ -8,17 +8,21 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use sealbus::{Client, Event};
+use sealbus_crypto::stack::Modules;
 use sealbus_model::{Action, Principal};
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::tls::Credentials;
-use sealbus_net::{Clock, Home};
+use sealbus_net::{Clock, Home, noise};
 use sealbus_proto::authority::GrantRequest;
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, MAX_REQUEST_BYTES, Refusal, Request, Signal, Start};
+use sealbus_proto::wire::management::{FromAuthority, MAX_MESSAGE_BYTES, Purpose, ToAuthority};
 use sealbus_server::authority::Authority;
 use tokio::runtime::Runtime;
 
 use crate::harness::{Domain, Flow, Process, eventually, listening_address};
+
+const PACKET_TOO_LARGE: u8 = 0x95;
 
 fn set_limit(process: &Process, resource: Resource, limit: u64) {
     prlimit(Pid::from_raw(process.id() as i32), resource, Rlimit { current: Some(limit), maximum: Some(limit) })
@@ -97,6 +101,18 @@ impl Busy {
                 }
             }
         })
+    }
+
+    /// It is well formed, so only its size can be what ends the link.
+    async fn send_too_much_to_the_authority(&self) {
+        let eve = Home::new(self.domain.path("eve"));
+        let (identity, pad) = (eve.identity().unwrap(), eve.pad().unwrap());
+        let module = Modules::default().transform(&pad.module).unwrap();
+        let (mut reader, mut writer) =
+            noise::dial(&identity.authority, Purpose::Link, identity.id, &pad, &*module).await.unwrap();
+        let _ = writer.send(&ToAuthority::Listening { address: Some("x".repeat(4 << 20)) }).await;
+        let closed = async { while reader.read::<FromAuthority>(MAX_MESSAGE_BYTES).await.is_ok() {} };
+        tokio::time::timeout(Duration::from_secs(30), closed).await.unwrap();
     }
 
     fn finish(self) {
@@ -210,6 +226,45 @@ fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
 }
 
 #[test]
+fn files_lists_and_policies_past_their_limits_are_refused() {
+    let busy = Busy::start();
+    let names = |count: usize| (0..count).map(|number| format!("m{number}\n")).collect::<String>();
+    for (file, content) in [
+        ("large", "#".repeat((16 << 20) + 1)),
+        ("event.jsonl", "{}".into()),
+        ("relays", names(9).replace('m', "r")),
+        ("readers", names(64)),
+        ("many", names(1025)),
+    ] {
+        busy.domain.write(file, content);
+    }
+    for command in [
+        "invite --from relays --kind relay --out invites",
+        "stream add b --mode broker",
+        "stream add m --mode mesh --index a=0..4096/1 --index b=0..4096/1 --index c=0..4096/1",
+        "stream add p --stack pairwise-mac",
+        "grant role:readers subscribe p",
+    ] {
+        busy.domain.admin(command);
+    }
+    let ranges = ["a", "b", "c"].map(|name| format!("{name} >= 1 AND {name} < 4095")).join(" AND ");
+    let everywhere: String = (0..9).map(|number| format!(" --at r{number}")).collect();
+    for (what, arguments, words) in [
+        ("policy file", "apply large".into(), "16MiB"),
+        ("evidence", "attest verify large large".into(), "1 MiB"),
+        ("attachments", format!("attach bob{everywhere}"), "8 relays"),
+        ("authenticators", "stream set s --stack ed25519,ml-dsa-65,ed25519-ml-dsa-65,pairwise-mac".into(), "3 may"),
+        ("pads of a list", "invite --from many --out more --pad 1MiB".into(), "1024 names"),
+        ("shares", format!("preview admin b event.jsonl --share role:a@b={}", "x".repeat(2049)), "2 KiB"),
+        ("combinations", format!("grant bob subscribe m --where `{ranges}`"), "4096"),
+        ("readers", "invite --from readers --out more --role readers".into(), "64 readers"),
+    ] {
+        busy.refuses_command(what, "admin", &arguments, "", words);
+    }
+    busy.finish();
+}
+
+#[test]
 fn frames_past_their_limits_cost_only_their_own_connection() {
     let busy = Busy::start();
     assert_eq!(busy.refuses("request", || busy.refusal_of(&[vec![0; MAX_REQUEST_BYTES + 1]])), None);
@@ -221,6 +276,7 @@ fn frames_past_their_limits_cost_only_their_own_connection() {
     assert_eq!(busy.refuses("CBOR length", || busy.refusal_of(&[endless])), malformed);
     let frames = [wire::encode(&busy.request(Intent::Publish)), vec![0; MAX_FRAME_BYTES + 1]];
     assert_eq!(busy.refuses("batch", || busy.refusal_of(&frames)), None);
+    busy.refuses("management message", || busy.runtime.block_on(busy.send_too_much_to_the_authority()));
     busy.finish();
 }
 
@@ -228,16 +284,18 @@ fn frames_past_their_limits_cost_only_their_own_connection() {
 fn a_gateway_and_the_metrics_port_close_on_a_request_past_its_limit() {
     let busy = Busy::start();
     let gateway = cap(busy.domain.start("eve", "gateway mqtt s --listen 127.0.0.1:0 --metrics 127.0.0.1:0"));
-    let connect = b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01a";
+    let connect = b"\x10\x0e\0\x04MQTT\x05\x02\0\0\0\0\x01a";
     for (what, address, request) in [
-        ("CONNECT", listening_address(&gateway), b"\x10\x81\x80\x08\0\x04MQTT\x04".to_vec()),
+        ("CONNECT", listening_address(&gateway), b"\x10\x81\x80\x08\0\x04MQTT\x05\x02\0\0".to_vec()),
         ("MQTT packet", listening_address(&gateway), [&connect[..], b"\x30\xff\xff\xff\x7f"].concat()),
         ("HTTP request", gateway.web_address("metrics"), [&b"GET /"[..], &[b'x'; 16 << 10]].concat()),
     ] {
         busy.refuses(what, || {
             let mut stream = TcpStream::connect(address).unwrap();
             let _ = stream.write_all(&request);
-            let _ = stream.read_to_end(&mut Vec::new());
+            let mut reply = Vec::new();
+            let _ = stream.read_to_end(&mut reply);
+            assert!(what == "HTTP request" || reply.contains(&PACKET_TOO_LARGE), "{what}: {reply:?}");
         });
     }
     gateway.terminate();
