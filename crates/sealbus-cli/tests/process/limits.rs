@@ -104,15 +104,14 @@ impl Busy {
     }
 
     /// It is well formed, so only its size can be what ends the link.
-    async fn send_too_much_to_the_authority(&self) {
+    async fn send_too_much_to_the_authority(&self) -> (noise::Reader, noise::Writer) {
         let eve = Home::new(self.domain.path("eve"));
         let (identity, pad) = (eve.identity().unwrap(), eve.pad().unwrap());
         let module = Modules::default().transform(&pad.module).unwrap();
-        let (mut reader, mut writer) =
+        let (reader, mut writer) =
             noise::dial(&identity.authority, Purpose::Link, identity.id, &pad, &*module).await.unwrap();
         let _ = writer.send(&ToAuthority::Listening { address: Some("x".repeat(4 << 20)) }).await;
-        let closed = async { while reader.read::<FromAuthority>(MAX_MESSAGE_BYTES).await.is_ok() {} };
-        tokio::time::timeout(Duration::from_secs(30), closed).await.unwrap();
+        (reader, writer)
     }
 
     fn finish(self) {
@@ -276,7 +275,10 @@ fn frames_past_their_limits_cost_only_their_own_connection() {
     assert_eq!(busy.refuses("CBOR length", || busy.refusal_of(&[endless])), malformed);
     let frames = [wire::encode(&busy.request(Intent::Publish)), vec![0; MAX_FRAME_BYTES + 1]];
     assert_eq!(busy.refuses("batch", || busy.refusal_of(&frames)), None);
-    busy.refuses("management message", || busy.runtime.block_on(busy.send_too_much_to_the_authority()));
+    let (mut reader, _writer) = busy.runtime.block_on(busy.send_too_much_to_the_authority());
+    let closed = async { while reader.read::<FromAuthority>(MAX_MESSAGE_BYTES).await.is_ok() {} };
+    let in_time = async { tokio::time::timeout(Duration::from_secs(30), closed).await };
+    busy.refuses("management message", || busy.runtime.block_on(in_time).unwrap());
     busy.finish();
 }
 
