@@ -25,6 +25,8 @@ pub(crate) struct Member {
     pub(crate) deliveries: Vec<Delivery>,
     /// As under SIGSTOP.
     pub(crate) is_stopped: bool,
+    /// It is to be killed between a commit and the notice that follows: a moment that chance alone hardly ever hits.
+    pub(crate) dies_before_notice: bool,
     /// Every one that it has ever been given.
     pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
     way: Way,
@@ -53,6 +55,18 @@ struct Durable {
     covered: usize,
 }
 
+impl Durable {
+    fn commit(&mut self, machine: &Subscribing, covered: usize) {
+        (self.position, self.covered) = (machine.position().to_stored().to_vec(), covered);
+    }
+}
+
+#[derive(PartialEq)]
+enum Fate {
+    Alive,
+    Killed,
+}
+
 /// A copy of a member's home.
 pub(crate) struct HomeCopy(Option<Lease>, Option<Durable>);
 
@@ -77,6 +91,7 @@ impl Member {
             runs: Vec::new(),
             deliveries: Vec::new(),
             is_stopped: false,
+            dies_before_notice: false,
             keys: BTreeMap::new(),
             way: Way::Direct,
             durable: None,
@@ -124,7 +139,7 @@ impl Member {
         self.subscribing = self.resume(now);
         // As the library does before it says that the subscription has begun.
         if let (Some(durable), Some(subscriber)) = (&mut self.durable, &self.subscribing) {
-            durable.position = subscriber.machine.position().to_stored().to_vec();
+            durable.commit(&subscriber.machine, covered);
         }
     }
 
@@ -211,7 +226,9 @@ impl Member {
             self.keys.extend(keys.map(|key| ((key.view, key.version), key.clone())));
         }
         self.step_publisher(relay, env);
-        self.step_subscriber(relay, env);
+        if self.step_subscriber(relay, env) == Fate::Killed {
+            self.restart(relay, authority, env.now);
+        }
     }
 
     fn step_publisher(&mut self, relay: &mut Relay, env: &mut Environment) {
@@ -232,16 +249,23 @@ impl Member {
         }
     }
 
-    fn step_subscriber(&mut self, relay: &mut Relay, env: &mut Environment) {
+    fn step_subscriber(&mut self, relay: &mut Relay, env: &mut Environment) -> Fate {
         let now = self.agent.now(env);
         let Some(subscriber) = self.subscribing.as_mut().filter(|subscriber| subscriber.machine.check(now).is_ok())
         else {
-            return;
+            return Fate::Alive;
         };
         // A limited number of turns, so that commits and crashes fall in the middle of chunks too.
         let most_turns = [4, 200][env.rng.usize(..2)];
         for _ in 0..env.rng.u32(1..most_turns) {
+            if let Some(durable) = self.durable.as_mut().filter(|_| self.dies_before_notice) {
+                durable.commit(&subscriber.machine, self.deliveries.len());
+            }
             let frame = match subscriber.machine.poll() {
+                Polled::Delivery(Delivery::Notice(_)) if self.dies_before_notice => {
+                    self.dies_before_notice = false;
+                    return Fate::Killed;
+                }
                 Polled::Delivery(delivery) => {
                     self.deliveries.push(delivery);
                     continue;
@@ -270,9 +294,9 @@ impl Member {
             subscriber.machine.handle(lane, frame, now);
         }
         if let Some(durable) = self.durable.as_mut().filter(|_| env.rng.u8(..10) == 0) {
-            (durable.position, durable.covered) =
-                (subscriber.machine.position().to_stored().to_vec(), self.deliveries.len());
+            durable.commit(&subscriber.machine, self.deliveries.len());
         }
+        Fate::Alive
     }
 }
 

@@ -20,7 +20,7 @@ impl Storm<'_> {
         let (publisher, reader) = (self.any_publisher(), pick(self.world.rng(), &READERS));
         let (member, coin) = (pick(self.world.rng(), &[publisher, reader]), self.world.rng().bool());
         let world = &mut self.world;
-        let kind = match world.rng().u8(..20) {
+        let kind = match world.rng().u8(..21) {
             0..3 => {
                 world.crash_relay(coin);
                 self.flow();
@@ -82,6 +82,10 @@ impl Storm<'_> {
                 world.member(member).restore_home(copy);
                 world.restart_member(member);
                 return self.note("restored home", member);
+            }
+            16 => {
+                world.member(reader).dies_before_notice = true;
+                return self.note("crash before the next notice", reader);
             }
             _ => {
                 self.mend();
