@@ -176,6 +176,59 @@ fn restoring_the_wrong_backup_first_revives_nobody_and_loses_no_key() {
 }
 
 #[test]
+fn a_later_backup_does_not_undo_what_was_done_after_an_earlier_ones_restore() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.admin("grant role:staff subscribe s");
+    domain.admin("backup early --new-key backup.key");
+    for name in ["eve", "fay"] {
+        domain.enrol(name, "--role staff");
+    }
+    domain.admin("grant bob publish s");
+    domain.admin("backup backup");
+    domain.lose_authority();
+    domain.relay = None;
+    fs::remove_dir_all(domain.path("relay/keepsakes")).unwrap();
+
+    domain.relay = Some(domain.start("relay", "relay"));
+    domain.admin("restore early --key backup.key --wait 1s");
+    domain.serve_again();
+    domain.admin("invite eve --role staff --out again.invite");
+    domain.run("again", "join again.invite", 0);
+    eventually(|| "a keepsake".into(), || domain.path("relay/keepsakes").exists());
+    domain.admin("revoke eve");
+    domain.lose_authority();
+
+    domain.restore("10s");
+    domain.serve_again();
+    domain.run("eve", "sub s --no-follow", 3).says("revoked");
+    let alarms = domain.alarms();
+    for words in ["must go: fay", "shows which: bob", "stay closed: s", "after that time, do so again"] {
+        assert!(alarms.contains(words), "{words}: {alarms}");
+    }
+}
+
+#[test]
+fn an_old_keepsake_neither_replaces_nor_weakens_a_later_root() {
+    let mut domain = Domain::new("", &[]);
+    domain.admin("backup early --new-key backup.key");
+    domain.lose_authority();
+    domain.relay = None;
+    domain.admin("restore early --key backup.key --wait 1s");
+    domain.serve_again();
+    domain.admin("root rotate --algorithm ml-dsa-65");
+    domain.admin("backup backup");
+    domain.lose_authority_once_kept("relay", 1);
+
+    domain.restore("1s");
+    domain.serve_again();
+    let roots = |domain: &Domain| domain.admin("audit log").stdout.matches("the root is").count();
+    let before = roots(&domain);
+    domain.relay = Some(domain.start("relay", "relay"));
+    eventually(|| domain.alarms(), || domain.alarms().contains("came after the wait"));
+    assert_eq!(roots(&domain), before);
+}
+
+#[test]
 fn members_keep_the_keepsake_where_the_only_relay_is_the_authoritys_own() {
     let mut domain = Domain::named("acme", "").with_publisher();
     for member in ["bob", "eve"] {

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Domain, files_under, numbered};
+use crate::harness::{Domain, eventually, files_under, numbered};
 
 fn releases() -> Vec<PathBuf> {
     let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/frozen")).unwrap();
@@ -30,6 +30,7 @@ fn thaw(release: &Path) -> Domain {
 fn frozen_homes_stores_logs_and_invites_work_and_later_formats_are_left_alone() {
     for release in releases() {
         works(thaw(&release));
+        is_restored(thaw(&release));
         for (file, home, command) in [
             ("bob/identity", "bob", "sub s"),
             ("bob/pad", "bob", "sub s"),
@@ -68,6 +69,19 @@ fn works(domain: Domain) {
     domain.admin("grant carol subscribe s");
     domain.publish("alice", &numbered(5..6));
     assert_eq!(domain.history("carol"), numbered(5..6));
+}
+
+fn is_restored(domain: Domain) {
+    fs::remove_file(domain.path("admin/authority.db")).unwrap();
+    domain.admin("restore frozen.backup --key backup.key --wait 1s");
+    let _server = domain.start("admin", "serve");
+    assert_eq!(domain.history("bob"), numbered(1..4));
+    let _keeper = domain.start("bob", "sub s");
+    eventually(|| "the keepsake".into(), || domain.admin("audit log").stdout.contains("dave@frozen was revoked"));
+    domain.admin("audit verify");
+
+    make_later(&domain, "frozen.backup");
+    domain.run("new", "restore frozen.backup --key backup.key", 2).says("a later release of Sealbus");
 }
 
 /// Raises the format version of the one file whose path ends so.

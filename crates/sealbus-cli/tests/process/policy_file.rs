@@ -71,6 +71,7 @@ fn a_faulty_file_changes_nothing() {
         (before.replace("\"subscribe\"", "\"read\""), "`action` must be one of publish, subscribe"),
         (before.replace("alice", "nobody"), "no member"),
         (format!("{before}{grant}feilds = 'a'"), "no key `feilds`"),
+        (format!("{before}{grant}rate = 'x'"), &format!("the grant at line {}", before.lines().count() + 1)),
         (format!("{before}{grant}fields = []"), "expected a field name"),
         (format!("{before}{grant}where = []"), "--where"),
         (format!("{before}{grant}until = '7d'"), "must be a time"),

@@ -24,8 +24,22 @@ impl FromStr for Encoding {
     }
 }
 
-/// Decodes what was named, or what the first bytes show. Returns whether either settled the encoding.
-pub(super) fn decode_known(mut input: Input, named: Option<Encoding>) -> io::Result<(Input, bool)> {
+impl Encoding {
+    /// Decoding puts U+FFFD in the place of bytes that mean nothing.
+    pub(super) fn require_decoded(self, text: &[u8]) -> Result<(), String> {
+        if self.0 == UTF_8 || memchr::memmem::find(text, "\u{fffd}".as_bytes()).is_none() {
+            return Ok(());
+        }
+        Err(format!("it has bytes that are not {}; save the file as UTF-8, or name its --encoding", self.0.name()))
+    }
+}
+
+pub(super) fn is_marked_as_utf16(start: &[u8]) -> bool {
+    encoding_rs::Encoding::for_bom(start).is_some_and(|(encoding, _)| encoding != UTF_8)
+}
+
+/// Decodes what was named, or what the first bytes show. Returns the encoding, if either settled it.
+pub(super) fn decode_known(mut input: Input, named: Option<Encoding>) -> io::Result<(Input, Option<Encoding>)> {
     // Plain text waits for no byte beyond its first line, however short.
     let is_plain = input.peek(2)?.iter().all(|byte| (1..0x80).contains(byte));
     let start = if is_plain { Vec::new() } else { input.peek(4)? };
@@ -36,8 +50,8 @@ pub(super) fn decode_known(mut input: Input, named: Option<Encoding>) -> io::Res
     };
     let marked = encoding_rs::Encoding::for_bom(&start).inspect(|(_, length)| input.consume(*length));
     Ok(match marked.map(|(encoding, _)| encoding).or(named.map(|named| named.0)).or(shown) {
-        Some(encoding) if encoding != UTF_8 => (transcode(input, encoding), true),
-        known => (input, known.is_some()),
+        Some(encoding) if encoding != UTF_8 => (transcode(input, encoding), Some(Encoding(encoding))),
+        known => (input, known.map(Encoding)),
     })
 }
 

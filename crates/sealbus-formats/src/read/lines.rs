@@ -6,6 +6,8 @@ use sealbus_model::limits::MAX_EVENT_BYTES;
 
 use super::Input;
 
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 /// Lines of opaque bytes, in which a lone carriage return is content.
 #[derive(Default)]
 pub(super) struct OpaqueLines {
@@ -49,6 +51,16 @@ impl TextLines {
     /// Appends a line with the byte that ends it, if there is one. It stops once `text` [is oversized](is_oversized),
     /// and the next call skips the rest of that line.
     pub(super) fn append(&mut self, input: &mut Input, text: &mut Vec<u8>) -> io::Result<bool> {
+        let begins_record = text.is_empty();
+        let is_there = self.append_whole(input, text)?;
+        // Files that were joined have a mark where each began.
+        if begins_record && text.starts_with(BYTE_ORDER_MARK) && !is_oversized(text) {
+            text.drain(..BYTE_ORDER_MARK.len());
+        }
+        Ok(is_there)
+    }
+
+    fn append_whole(&mut self, input: &mut Input, text: &mut Vec<u8>) -> io::Result<bool> {
         let mut is_there = false;
         loop {
             let available = input.fill_buf()?;

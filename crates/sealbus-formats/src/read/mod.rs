@@ -113,6 +113,7 @@ struct Record {
 pub struct EventReader {
     input: Input,
     format: InputFormat,
+    encoding: Option<Encoding>,
     csv: Option<CsvRecords>,
     /// The option as it was given, and as a path if it reads as one.
     time_field: Option<(String, Option<sealbus_model::Path>)>,
@@ -144,9 +145,15 @@ impl EventReader {
             ));
         }
         let is_text = |format| matches!(format, InputFormat::Csv | InputFormat::JsonLines);
-        let (mut input, is_decoded) = match options.format.is_none_or(is_text) {
+        if options.format == Some(InputFormat::Lines) && encoding::is_marked_as_utf16(input.fill_buf()?) {
+            return Err(ReadError::Unusable(
+                "it is UTF-16, and lines pass byte for byte; save it as UTF-8, or send it whole with --format raw"
+                    .into(),
+            ));
+        }
+        let (mut input, encoding) = match options.format.is_none_or(is_text) {
             true => encoding::decode_known(input, options.encoding)?,
-            false => (input, false),
+            false => (input, None),
         };
         let has_csv_option = options.delimiter.is_some() || options.decimal.is_some() || options.header_line.is_some();
         let format = match options.format {
@@ -160,10 +167,14 @@ impl EventReader {
             return Err(ReadError::Unusable("opaque events pass byte for byte, so they take no --encoding".into()));
         }
         let is_windows = Arc::<AtomicBool>::default();
-        if is_text(format) && !is_decoded {
+        if is_text(format) && encoding.is_none() {
             input = Input::new(Unlabelled::new(input, is_windows.clone()));
         }
         let csv = (format == InputFormat::Csv).then(|| CsvRecords::begin(&mut input, &options)).transpose()?;
+        if let (Some(csv), Some(encoding)) = (&csv, encoding) {
+            let unusable = |cause| ReadError::Unusable(format!("the header cannot be read: {cause}"));
+            encoding.require_decoded(csv.header_text()).map_err(unusable)?;
+        }
         if let Some(name) = &options.time_field {
             match (format, &csv) {
                 (InputFormat::Lines | InputFormat::Raw, _) => {
@@ -183,6 +194,7 @@ impl EventReader {
         Ok(Self {
             input,
             format,
+            encoding,
             csv,
             time_field,
             times: Times::new(options.time_format),
@@ -248,7 +260,8 @@ impl EventReader {
             }
             (None, _) => Event::opaque(keep(contents, text)).map_err(describe),
         };
-        let event = event.and_then(|event| self.with_time(event));
+        let decoded = self.encoding.map_or(Ok(()), |encoding| encoding.require_decoded(text));
+        let event = decoded.and(event).and_then(|event| self.with_time(event));
         let event = event.and_then(|event| self.screen.iter().try_for_each(|screen| screen(&event)).map(|()| event));
         event.map(Some).map_err(|cause| ReadError::Bad(BadRecord { line, cause, text: self.record.text.clone() }))
     }

@@ -25,6 +25,11 @@ const SPREADSHEET_EPOCH: f64 = 25_569.0;
 const USUAL_UNIX_DIGITS: usize = 9;
 
 const NO_ORDER: &str = "a date whose order is not certain; add --time-format dmy, mdy or ymd";
+const SMALL_NUMBER: &str = "a time is a small number, and is read as seconds after the start of 1970; --time-format unix \
+                            confirms that, and --time-format excel reads a spreadsheet's days";
+const LIKE_A_DATE: &str = "the first time could be a date and an hour, and is read as a Unix time; --time-format unix \
+                           confirms that, and ymd, dmy or mdy reads the date";
+const UNKNOWN_ZONE: &str = "followed by a word that is not understood; write a zone as UTC or as +01:00";
 
 /// What settles a time that could be read in more than one way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,8 +47,9 @@ pub(super) struct Times {
     named: Option<TimeFormat>,
     /// The order that an earlier date left no doubt of.
     shown: Option<TimeFormat>,
-    /// A number was so small that it may not have been a Unix time.
-    has_small_number: bool,
+    /// Why a number may not have been the Unix time that it was taken for.
+    doubt: Option<&'static str>,
+    has_read_number: bool,
     has_warned: bool,
 }
 
@@ -53,9 +59,7 @@ impl Times {
     }
 
     pub(super) fn take_warning(&mut self) -> Option<String> {
-        let warning = "a time is a small number, and is read as seconds after the start of 1970; --time-format unix \
-                       confirms that, and --time-format excel reads a spreadsheet's days";
-        (self.has_small_number && !std::mem::replace(&mut self.has_warned, true)).then(|| warning.into())
+        self.doubt.filter(|_| !std::mem::replace(&mut self.has_warned, true)).map(Into::into)
     }
 
     /// The error completes "the time is ...".
@@ -75,19 +79,26 @@ impl Times {
                 let millis = ((number - SPREADSHEET_EPOCH) * 86_400_000.0).round() as i64;
                 millis.checked_mul(1_000_000).map(Time::from_unix_nanos).ok_or(TimeError::OutOfRange.to_string())
             }
-            Some(order) if order != TimeFormat::Unix && is_digits && [8, 12, 14].contains(&text.len()) => {
-                let (one, other) = if order == TimeFormat::YearFirst { (4, 6) } else { (2, 4) };
-                let clock = if text.len() > 8 { &text[8..] } else { "00" };
-                let date = self.date(&[&text[..one], &text[one..other], &text[other..8]])?;
-                format!("{date}T{clock}").parse().map_err(describe)
+            Some(order) if order != TimeFormat::Unix && is_digits && [8, 10, 12, 14].contains(&text.len()) => {
+                read_compact(text, order)
+            }
+            None if is_digits && [12, 14].contains(&text.len()) && is_compact_date(text) => {
+                Err(describe(TimeError::Ambiguous))
             }
             named => {
+                // One Unix time in a hundred reads as a date and an hour, so only the first is doubted, and none refused.
+                let is_first = !std::mem::replace(&mut self.has_read_number, true);
+                if is_first && named.is_none() && is_digits && text.len() == 10 && is_compact_date(text) {
+                    self.doubt = Some(LIKE_A_DATE);
+                }
                 let plain = if text.contains(['e', 'E']) { &number.to_string() } else { text };
                 let unsigned = plain.trim_start_matches(['-', '+']);
                 let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, "0"));
                 let time = if named.is_some() { format!("{whole}.{fraction}").parse() } else { unsigned.parse() };
                 let time: Time = time.map_err(describe)?;
-                self.has_small_number |= named != Some(TimeFormat::Unix) && whole.len() < USUAL_UNIX_DIGITS;
+                if named != Some(TimeFormat::Unix) && whole.len() < USUAL_UNIX_DIGITS {
+                    self.doubt = Some(SMALL_NUMBER);
+                }
                 let before_1970 = Time::from_unix_nanos(0) - Duration::from_nanos(time.unix_nanos().unsigned_abs());
                 Ok(if number < 0.0 { before_1970 } else { time })
             }
@@ -110,7 +121,11 @@ impl Times {
         let is_noise = |word: &str| ["", "at", "of"].contains(&word) || position_in(&WEEKDAYS, word).is_some();
         let mut words: Vec<&str> =
             date.split(|next: char| !next.is_alphanumeric()).filter(|word| !is_noise(word)).collect();
-        for word in rest.split('(').next().unwrap_or_default().split_whitespace() {
+        let (rest, remark) = rest.split_once('(').unwrap_or((rest, "utc)"));
+        if !["utc)", "gmt)"].contains(&remark) && !rest.contains(['+', '-']) {
+            return Err(UNKNOWN_ZONE.into());
+        }
+        for word in rest.split_whitespace() {
             match word.trim_start_matches("utc").trim_start_matches("gmt") {
                 "" | "z" => {}
                 "am" | "a.m." if (1..=12).contains(&hour) => hour %= 12,
@@ -118,7 +133,7 @@ impl Times {
                 signed if signed.starts_with(['+', '-']) => offset = signed,
                 year if year.parse::<u16>().is_ok() => words.push(year),
                 _ if words.len() < 2 => return Err(describe(TimeError::NotATime)),
-                _ => return Err("followed by a word that is not understood; write a zone as UTC or as +01:00".into()),
+                _ => return Err(UNKNOWN_ZONE.into()),
             }
         }
         let offset = if offset.len() == 2 { format!("{}0{}", &offset[..1], &offset[1..]) } else { offset.into() };
@@ -169,6 +184,20 @@ impl Times {
     }
 }
 
+/// Eight digits of a date, and two each of any hour, minute and second.
+fn read_compact(digits: &str, order: TimeFormat) -> Result<Time, String> {
+    let (one, other) = if order == TimeFormat::YearFirst { (4, 6) } else { (2, 4) };
+    let clock = if digits.len() > 8 { &digits[8..] } else { "00" };
+    let date = Times::new(Some(order)).date(&[&digits[..one], &digits[one..other], &digits[other..8]])?;
+    format!("{date}T{clock}").parse().map_err(describe)
+}
+
+fn is_compact_date(digits: &str) -> bool {
+    [(TimeFormat::YearFirst, 0), (TimeFormat::DayFirst, 4), (TimeFormat::MonthFirst, 4)]
+        .into_iter()
+        .any(|(order, year)| ["19", "20"].contains(&&digits[year..year + 2]) && read_compact(digits, order).is_ok())
+}
+
 /// Of the name that begins with `word`, which has at least three letters.
 fn position_in(names: &[&str], word: &str) -> Option<usize> {
     names.iter().position(|name| word.len() >= 3 && name.starts_with(word))
@@ -176,7 +205,9 @@ fn position_in(names: &[&str], word: &str) -> Option<usize> {
 
 fn describe(error: TimeError) -> String {
     match error {
-        TimeError::Ambiguous => "digits that could be a date or a Unix time; add --time-format ymd or unix".into(),
+        TimeError::Ambiguous => {
+            "digits that could be a date or a Unix time; add --time-format ymd, dmy, mdy or unix".into()
+        }
         _ => error.to_string(),
     }
 }

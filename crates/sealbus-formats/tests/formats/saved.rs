@@ -155,6 +155,8 @@ fn every_guess_is_told_once_with_the_option_that_overrides_it() {
         (b"a,b\n\xfc,1\n\xe9,2\n", "--encoding"),
         (b"a;b\n1,5;x\n2,5;y\n", "--decimal point"),
         (b"a;b\n1.234;x\n2.345;y\n", "--decimal comma"),
+        (b"a\tb\n1.234\tx\n2.345\ty\n", "--decimal comma"),
+        (b"a;b\n1.5;x\n1,234;y\n", "read as thousands"),
         (b"a,b\n\"1,234\",x\n\"2,345\",y\n", "--decimal point or"),
     ] {
         let warnings = read(text, csv()).1;
@@ -205,7 +207,10 @@ fn the_usual_spellings_of_a_time_name_one_instant() {
         ("31/Jan/2024:13:05:00 +0000", None),
         ("Wed Jan 31 13:05:00 UTC 2024", None),
         ("Wed Jan 31 2024 14:05:00 GMT+0100 (Central European Time)", None),
+        ("2024-01-31 13:05 (UTC)", None),
+        ("1706706300", None),
         ("1.7067063e9", None),
+        ("310120241305", Some(TimeFormat::DayFirst)),
         ("31-Jan-24 13:05", Some(TimeFormat::DayFirst)),
         ("1/31/24 13:05", Some(TimeFormat::MonthFirst)),
         ("20240131130500", Some(TimeFormat::YearFirst)),
@@ -218,10 +223,17 @@ fn the_usual_spellings_of_a_time_name_one_instant() {
 
 #[test]
 fn a_doubtful_time_names_the_option_that_settles_it() {
-    for text in ["1/2/2020", "1.2.2020", "31/01/20", "20-Jan-24", "20240131"] {
+    for text in ["1/2/2020", "1.2.2020", "31/01/20", "20-Jan-24", "20240131", "310120241200", "01312024120000"] {
         assert!(times(&[text], None).0[0].contains("--time-format"), "{text}");
     }
-    for text in ["2024-01-31 13:05 CST", "2024-01-31T13:05[Europe/Oslo]", "31/02/2024", "13:05", "1/31/2024 13:05 PM"] {
+    for text in [
+        "2024-01-31 13:05 CST",
+        "2024-01-31 13:05 (EST)",
+        "2024-01-31T13:05[Europe/Oslo]",
+        "31/02/2024",
+        "13:05",
+        "1/31/2024 13:05 PM",
+    ] {
         assert!(times(&[text], None).0[0].starts_with("line 2"), "{text}");
     }
     let learnt = times(&["31/01/2020", "01/02/2020", "02/13/2020"], None).0;
@@ -229,6 +241,34 @@ fn a_doubtful_time_names_the_option_that_settles_it() {
     assert!(learnt[2].contains("the other way round") && times(&["2024-02-30"], None).0[0].contains("does not exist"));
     assert_eq!(times(&["2024-01-05 10:00 GMT+2"], None).0, ["2024-01-05T08:00:00Z"]);
     assert!(times(&["45322"], None).1.contains("--time-format excel"));
+    assert!(times(&["2024013112"], None).1.contains("a date and an hour"));
+    assert_eq!(times(&["2024013099", "2024013100"], None).1, "");
+    assert_eq!(times(&["2024013112"], Some(TimeFormat::YearFirst)).0, ["2024-01-31T12:00:00Z"]);
+}
+
+#[test]
+fn files_that_were_joined_read_as_one() {
+    for (part, options) in [(TABLE.into(), csv()), (EVENTS.join("\n") + "\n", ReadOptions::default())] {
+        let joined = format!("\u{feff}{part}").repeat(2);
+        for input in [utf16(&joined, u16::to_le_bytes), joined.into_bytes()] {
+            assert_eq!(read(input, options.clone()).0, EVENTS.repeat(2));
+        }
+    }
+}
+
+#[test]
+fn bytes_that_an_encoding_lacks_are_never_published_as_something_else() {
+    let japanese = ReadOptions { encoding: "shift_jis".parse().ok(), ..csv() };
+    let events = read(&b"a,b\n1,K\xf6\n2,x\n"[..], japanese.clone()).0;
+    assert!(events[0].starts_with("line 2: it has bytes that are not Shift_JIS") && events[1] == r#"{"a":2,"b":"x"}"#);
+    let lone_surrogate = [utf16("\u{feff}a,b\n1,", u16::to_le_bytes), vec![0, 0xd8, b'\n', 0]].concat();
+    assert!(read(lone_surrogate, csv()).0[0].contains("not UTF-16LE"));
+    assert_eq!(read("\u{feff}a,b\n1,\u{fffd}\n", csv()).0, ["{\"a\":1,\"b\":\"\u{fffd}\"}"]);
+
+    let refusal = |input: Vec<u8>, options| EventReader::new(Cursor::new(input), options).err().unwrap().to_string();
+    assert!(refusal(b"a,K\xf6\n1,2\n".into(), japanese).contains("the header cannot be read"));
+    let lines = ReadOptions { format: Some(InputFormat::Lines), ..ReadOptions::default() };
+    assert!(refusal(utf16("\u{feff}one\ntwo\n", u16::to_le_bytes), lines).contains("save it as UTF-8"));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::certificate::Algorithm;
 use sealbus_crypto::module::ModuleId;
 use sealbus_model::{Grant, NodeId, Principal, StreamName};
 use serde::{Deserialize, Serialize};
@@ -51,7 +52,8 @@ impl Draft<'_> {
         restore.lives.see_in_keepsake(keepsake.life, keepsake.revision, keepsake.made_at, &keepsake.earlier_lives);
         restore.revoked.extend(&keepsake.revoked);
         // The record of an ended link is gone if the same domain was joined again.
-        let dialled = if keepsake.life >= restore.source { restore.uplinks.clone() } else { BTreeSet::new() };
+        let source = restore.source;
+        let dialled = if keepsake.life >= source { restore.uplinks.clone() } else { BTreeSet::new() };
         let has_ended =
             |link| keepsake.revoked.contains(link) || (dialled.contains(link) && !keepsake.joined.contains_key(link));
         let ended: Vec<_> = self.state.partners().filter(|partner| has_ended(&partner.link)).cloned().collect();
@@ -60,27 +62,45 @@ impl Draft<'_> {
         for name in self.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
             let _ = self.revoke_node(&name);
         }
-        self.revoke_grants(|grant| grant.id <= keepsake.grants_made && !keepsake.grants.contains_key(&grant.id));
+        let lacked =
+            self.revoke_grants(|grant| grant.id <= keepsake.grants_made && !keepsake.grants.contains_key(&grant.id));
+        if keepsake.life != source {
+            self.report_lacked_grants(&lacked);
+        }
         let settings = Arc::make_mut(&mut self.state.settings);
         for module in keepsake.banned.iter().filter(|module| settings.banned.insert((*module).clone())) {
             let name = if let ModuleId::BuiltIn(name) = module { name.clone() } else { "that was added".into() };
             self.changes.push(Change::ModuleStanding { name, module: module.clone(), is_banned: true });
         }
-        let denied = settings.allowances.extract_if(.., |allowance| !keepsake.allowances.contains(allowance));
-        self.changes.extend(denied.map(|allowance| Change::MeasurementDenied(allowance.measurement)));
+        let denied: Vec<_> = settings.allowances.extract_if(.., |one| !keepsake.allowances.contains(one)).collect();
+        self.changes.extend(denied.iter().map(|allowance| Change::MeasurementDenied(allowance.measurement.clone())));
         if keepsake.successions.len() > settings.successions.len() {
             (settings.approver, settings.successions) = (keepsake.approver, keepsake.successions.clone());
             self.changes.push(Change::ApproverReplaced(keepsake.approver));
         }
-        // The root that the backup has was retired, and the key of the later one is lost.
+        if !denied.is_empty() {
+            self.report_lack(
+                "measurements that a keepsake lacked were denied. `sealbus audit log` names them; allow any again that \
+                 is still wanted"
+                    .into(),
+            );
+        }
+        if keepsake.life >= source || keepsake.made_at >= self.state.settings.root.certificate.issued_at {
+            self.replace_root_if_retired(keepsake);
+        }
+    }
+
+    /// The key of the later root is lost, so a new one is made. It is never weaker than either.
+    fn replace_root_if_retired(&mut self, keepsake: &Keepsake) {
         let (algorithm, root) = keepsake.root;
         if self.restore_mut().is_some_and(|restore| std::mem::replace(&mut restore.known_root, root) != root) {
-            self.rotate_root(Some(algorithm), Duration::ZERO);
+            self.rotate_root(Some(algorithm).filter(|algorithm| *algorithm != Algorithm::Ed25519), Duration::ZERO);
         }
     }
 
     pub(super) fn adopt(&mut self, keepsake: &Keepsake, baseline: &Baseline, margin: u32) {
         let strangers = self.strangers_in(keepsake);
+        self.report_what_an_earlier_restore_lacked(keepsake);
         let settings = Arc::make_mut(&mut self.state.settings);
         // Those that it lacks have been taken away already.
         let is_new = |one: &&Allowance| {
@@ -196,13 +216,14 @@ impl Draft<'_> {
         lacks.into_iter().flatten().for_each(|lack| self.report_lack(lack));
         self.report_lack(format!(
             "streams, keys, grants, revocations, bans and links were recovered as of {}. Later changes, changes of \
-             attachments and of children's limits, and the audit log's entries were not",
+             attachments and of children's limits, and the audit log's entries were not. If you revoked anyone after \
+             that time, do so again",
             to_the_second(keepsake.made_at)
         ));
     }
 }
 
-fn name_all<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
+pub(super) fn name_all<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
     let names: Vec<&str> = names.collect::<BTreeSet<_>>().into_iter().collect();
     let more = names.get(MAX_NAMED..).filter(|rest| !rest.is_empty()).map(|rest| format!(" and {} more", rest.len()));
     (!names.is_empty()).then(|| names[..names.len().min(MAX_NAMED)].join(", ") + &more.unwrap_or_default())

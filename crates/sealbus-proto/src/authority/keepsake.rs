@@ -15,7 +15,7 @@ use super::attestation::Allowance;
 use super::lives::Lives;
 use super::members::Guest;
 use super::partners::{HeardAt, Partner};
-use super::records::{RecentRuns, Stream};
+use super::records::{Node, RecentRuns, Stream};
 use super::state::State;
 use crate::wire::routing::Link;
 use crate::wire::stored::Stored;
@@ -37,6 +37,8 @@ pub(super) struct Keepsake {
     pub(super) grants_made: u64,
     /// Nodes, and the links of partnerships that have ended.
     pub(super) revoked: BTreeSet<NodeId>,
+    /// Those revoked since a restore. A later backup than that restore's may have them under other ids.
+    pub(super) revoked_names: BTreeSet<NodeName>,
     pub(super) joined: BTreeMap<NodeId, NodeName>,
     pub(super) invited: BTreeMap<NodeId, NodeName>,
     pub(super) root: (Algorithm, Digest),
@@ -55,6 +57,10 @@ impl Keepsake {
     pub(super) fn open(sealed: &Sealed, key: &BackupKey) -> Option<Self> {
         Self::from_stored(&key.open(sealed, PURPOSE).ok()?).ok()
     }
+
+    pub(super) fn knows(&self, node: NodeId) -> bool {
+        self.joined.contains_key(&node) || self.invited.contains_key(&node) || self.revoked.contains(&node)
+    }
 }
 
 impl State {
@@ -66,6 +72,7 @@ impl State {
         let restore = self.backups.restore.as_ref();
         let ended = ended.chain(restore.into_iter().flat_map(|restore| restore.revoked.iter().copied()));
         let invited = self.nodes().filter(|node| node.revoked_at.is_none() && !node.has_joined());
+        let is_revoked_since = |node: &&Node| restore.is_some_and(|restore| node.revoked_at >= Some(restore.at));
         let keepsake = Keepsake {
             revision: self.revision,
             made_at: now,
@@ -79,6 +86,7 @@ impl State {
             grants: self.grants(now).map(|grant| (grant.id, grant.clone())).collect(),
             grants_made: settings.grants_made,
             revoked: self.nodes().filter(|node| node.revoked_at.is_some()).map(|node| node.id).chain(ended).collect(),
+            revoked_names: self.nodes().filter(is_revoked_since).map(|node| node.name.clone()).collect(),
             joined: self.linked_nodes().map(|node| (node.id, node.name.clone())).chain(dialled).collect(),
             invited: invited.map(|node| (node.id, node.name.clone())).collect(),
             root: self.root_in_outline(),

@@ -7,6 +7,7 @@ mod adoption;
 mod alarms;
 mod attestation;
 mod backups;
+mod branches;
 mod brokers;
 mod bulletin;
 mod carriers;

@@ -192,7 +192,9 @@ impl Draft<'_> {
             return None;
         };
         let is_news = restore.is_news(&keepsake);
-        let Some(waiting) = &mut restore.waiting else { return self.take_late(&keepsake) };
+        let Some(waiting) = &mut restore.waiting else {
+            return self.take_late(&keepsake).map(|()| self.report_namesakes(&keepsake));
+        };
         if is_news && waiting.brought.get(&keepsake.life).is_none_or(|other| other.revision < keepsake.revision) {
             waiting.brought.insert(keepsake.life, keepsake);
         }
@@ -217,7 +219,9 @@ impl Draft<'_> {
         let Some(Waiting { mut brought, baseline, .. }) = restore.waiting.take() else {
             return restore.key.take().map(drop);
         };
-        match brought.last_entry().filter(|newest| *newest.key() >= restore.source).map(|newest| newest.remove()) {
+        let source = restore.source;
+        brought.values().for_each(|keepsake| self.revoke_namesakes(keepsake));
+        match brought.last_entry().filter(|newest| *newest.key() >= source).map(|newest| newest.remove()) {
             Some(keepsake) => {
                 self.take_away_as(&keepsake);
                 self.adopt(&keepsake, &baseline, margin(self.state.backups.first_at?, self.now));

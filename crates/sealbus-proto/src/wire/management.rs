@@ -77,7 +77,7 @@ pub enum Rebuff {
     Unknown = 1,
     #[error("this invite has already been used")]
     Spent = 2,
-    #[error("this invite has expired")]
+    #[error("this invite has expired, or its authority was restored from a backup")]
     Expired = 3,
     #[error("this invite has been withdrawn")]
     Withdrawn = 4,

@@ -11,7 +11,7 @@ use clap::{Args, Command};
 use sealbus_model::{Domain, StreamName, parse_duration};
 use sealbus_proto::authority::{GrantRequest, State, StreamOptions};
 use serde::Deserialize;
-use toml::{Table, Value};
+use toml::{Spanned, Table, Value};
 
 use super::VERSION;
 use crate::commands::policy::{options_of, request_of};
@@ -31,7 +31,7 @@ struct Document {
     #[serde(default)]
     streams: BTreeMap<String, Table>,
     #[serde(default)]
-    grants: Vec<Table>,
+    grants: Vec<Spanned<Table>>,
 }
 
 pub(super) struct Policy {
@@ -60,13 +60,15 @@ pub(super) fn policy(path: &Path, state: &State) -> Result<Policy, Failure> {
         };
         parsed().map_err(|failure: Failure| failure.at(format!("{}: the stream {name}", path.display())))
     };
-    let grant = |(index, table): (usize, Table)| {
-        grant(table, state)
-            .map_err(|failure| failure.at(format!("{}: the grant in place {}", path.display(), index + 1)))
+    let grant = |table: Spanned<Table>| {
+        let start = table.span().start;
+        let line = || 1 + text.bytes().take(start).filter(|byte| *byte == b'\n').count();
+        grant(table.into_inner(), state)
+            .map_err(|failure| failure.at(format!("{}: the grant at line {}", path.display(), line())))
     };
     Ok(Policy {
         streams: document.streams.into_iter().map(stream).collect::<Result<_, _>>()?,
-        grants: document.grants.into_iter().enumerate().map(grant).collect::<Result<_, _>>()?,
+        grants: document.grants.into_iter().map(grant).collect::<Result<_, _>>()?,
     })
 }
 

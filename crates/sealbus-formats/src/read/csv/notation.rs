@@ -12,6 +12,8 @@ const LEFT_AS_TEXT: &str = "has numbers in a notation that is not certain, which
                             text with numbers; --decimal point or --decimal comma settles it";
 const TAKEN_AS_POINT: &str = "has numbers such as 1.234, which are read with a decimal point; if that groups thousands, \
                               add --decimal comma";
+const TAKEN_AS_GROUPED: &str = "has numbers such as 1,234, which are read as thousands, since earlier ones had a decimal \
+                                point; --decimal point confirms that";
 const TAKEN_AS_COMMA: &str =
     "has numbers such as 1,5, which are read with a decimal comma; --decimal point overrides that";
 
@@ -57,10 +59,13 @@ impl Notation {
         let (number, doubt) = match (self.decimal, point, comma) {
             (_, None, None) => (None, None),
             (_, Some(point), Some(comma)) if point == comma => (Some(point).filter(is_sure), None),
+            (Some(Decimal::Point), Some(number), Some(_)) if has_comma && !self.is_named && self.delimiter != b',' => {
+                (Some(number), Some(TAKEN_AS_GROUPED))
+            }
             (Some(Decimal::Point), Some(number), _) | (Some(Decimal::Comma), _, Some(number)) => (Some(number), None),
             (None, Some(number), Some(_)) if !has_comma => {
                 self.decimal = Some(Decimal::Point);
-                (Some(number), (self.delimiter == b';').then_some(TAKEN_AS_POINT))
+                (Some(number), (self.delimiter != b',').then_some(TAKEN_AS_POINT))
             }
             (None, Some(number), None) if is_sure(&number) => {
                 self.decimal = Some(Decimal::Point);

@@ -1,0 +1,78 @@
+//! Where a backup and a keepsake disagree because an earlier restore used another backup, and so never had part of this one.
+
+use sealbus_model::{Grant, NodeName};
+
+use super::adoption::name_all;
+use super::draft::Draft;
+use super::keepsake::Keepsake;
+use super::records::{KeyVersion, Node, Stream, ViewRecord};
+use super::state::State;
+
+impl State {
+    fn nodes_unknown_to<'a>(&'a self, keepsake: &'a Keepsake) -> impl Iterator<Item = &'a Node> {
+        let is_later = self.backups.restore.as_ref().is_some_and(|restore| keepsake.life > restore.source);
+        self.nodes().filter(move |node| is_later && node.revoked_at.is_none() && !keepsake.knows(node.id))
+    }
+
+    fn namesakes_of_revoked(&self, keepsake: &Keepsake) -> Vec<NodeName> {
+        let names = self.nodes_unknown_to(keepsake).map(|node| &node.name);
+        names.filter(|name| keepsake.revoked_names.contains(name)).cloned().collect()
+    }
+}
+
+impl Draft<'_> {
+    /// Only until the wait ends, while every node is the backup's.
+    pub(super) fn revoke_namesakes(&mut self, keepsake: &Keepsake) {
+        self.state.namesakes_of_revoked(keepsake).iter().for_each(|name| _ = self.revoke_node(name));
+    }
+
+    /// After the wait, one may as well have been invited anew.
+    pub(super) fn report_namesakes(&mut self, keepsake: &Keepsake) {
+        if let Some(names) = name_all(self.state.namesakes_of_revoked(keepsake).iter().map(NodeName::local)) {
+            self.report_lack(format!(
+                "these were revoked after an earlier restore, and are members. Revoke any that you have not invited \
+                 anew since this one: {names}"
+            ));
+        }
+    }
+
+    pub(super) fn report_lacked_grants(&mut self, revoked: &[Grant]) {
+        let holders: Vec<String> = revoked.iter().map(|grant| grant.who.seen_from(self.state.domain())).collect();
+        if let Some(names) = name_all(holders.iter().map(String::as_str)) {
+            self.report_lack(format!(
+                "these lose grants that were revoked, or that another restore never had; `sealbus audit log` shows \
+                 which: {names}"
+            ));
+        }
+    }
+
+    /// Call this before the keepsake's streams replace the backup's. Their keys are not merged, since the keepsake does
+    /// not know who could read what in the time that it lacks.
+    pub(super) fn report_what_an_earlier_restore_lacked(&mut self, keepsake: &Keepsake) {
+        let state = &self.state;
+        let is_later = state.backups.restore.as_ref().is_some_and(|restore| keepsake.life > restore.source);
+        let loses_keys = |later: &&Stream| {
+            is_later && state.stream(later.id).is_some_and(|own| never_had_a_key(keepsake, later, own))
+        };
+        let lacks = [
+            name_all(state.nodes_unknown_to(keepsake).map(|node| node.name.local())).map(|names| {
+                format!("an earlier restore lacked these, and this one has them back. Revoke any that must go: {names}")
+            }),
+            name_all(keepsake.streams.iter().filter(loses_keys).map(|stream| stream.name.local())).map(|names| {
+                format!("an earlier restore lost keys of these streams, and events under those stay closed: {names}")
+            }),
+        ];
+        lacks.into_iter().flatten().for_each(|lack| self.report_lack(lack));
+    }
+}
+
+/// A key that it lacks may only have expired, unless the key is too young for that, or an older one is still there.
+fn never_had_a_key(keepsake: &Keepsake, later: &Stream, backed_up: &Stream) -> bool {
+    let is_lost = |kept: Option<&ViewRecord>, key: &KeyVersion| {
+        let versions = || kept.iter().flat_map(|record| &record.keys).map(|one| one.version);
+        let cannot_have_expired =
+            key.made_at + later.key_memory() > keepsake.made_at || versions().any(|version| version < key.version);
+        cannot_have_expired && versions().all(|version| version != key.version)
+    };
+    backed_up.views.iter().any(|(id, record)| record.keys.iter().any(|key| is_lost(later.views.get(id), key)))
+}
