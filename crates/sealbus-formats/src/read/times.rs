@@ -121,10 +121,12 @@ impl Times {
         let is_noise = |word: &str| ["", "at", "of"].contains(&word) || position_in(&WEEKDAYS, word).is_some();
         let mut words: Vec<&str> =
             date.split(|next: char| !next.is_alphanumeric()).filter(|word| !is_noise(word)).collect();
-        let (rest, remark) = rest.split_once('(').unwrap_or((rest, "utc)"));
-        if !["utc)", "gmt)"].contains(&remark) && !rest.contains(['+', '-']) {
-            return Err(UNKNOWN_ZONE.into());
-        }
+        let rest = match rest.split_once('(') {
+            None => rest,
+            Some((before, "utc)" | "gmt)")) => before,
+            Some((before, _)) if before.contains(['+', '-']) => before,
+            Some(_) => return Err(UNKNOWN_ZONE.into()),
+        };
         for word in rest.split_whitespace() {
             match word.trim_start_matches("utc").trim_start_matches("gmt") {
                 "" | "z" => {}

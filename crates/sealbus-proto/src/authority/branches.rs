@@ -9,8 +9,12 @@ use super::records::{KeyVersion, Node, Stream, ViewRecord};
 use super::state::State;
 
 impl State {
+    fn was_backed_up_in_a_life_before(&self, keepsake: &Keepsake) -> bool {
+        self.backups.restore.as_ref().is_some_and(|restore| restore.source < keepsake.life)
+    }
+
     fn nodes_unknown_to<'a>(&'a self, keepsake: &'a Keepsake) -> impl Iterator<Item = &'a Node> {
-        let is_later = self.backups.restore.as_ref().is_some_and(|restore| keepsake.life > restore.source);
+        let is_later = self.was_backed_up_in_a_life_before(keepsake);
         self.nodes().filter(move |node| is_later && node.revoked_at.is_none() && !keepsake.knows(node.id))
     }
 
@@ -50,7 +54,7 @@ impl Draft<'_> {
     /// not know who could read what in the time that it lacks.
     pub(super) fn report_what_an_earlier_restore_lacked(&mut self, keepsake: &Keepsake) {
         let state = &self.state;
-        let is_later = state.backups.restore.as_ref().is_some_and(|restore| keepsake.life > restore.source);
+        let is_later = state.was_backed_up_in_a_life_before(keepsake);
         let loses_keys = |later: &&Stream| {
             is_later && state.stream(later.id).is_some_and(|own| never_had_a_key(keepsake, later, own))
         };
