@@ -1,0 +1,1 @@
+//! Commands that would discard stored events or weaken a stream.

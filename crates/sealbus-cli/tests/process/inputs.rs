@@ -1,0 +1,1 @@
+//! Files that loggers, spreadsheets and record systems write.

@@ -1,0 +1,1 @@
+//! Durable subscribers that write to pipes and files, and publishers that resume.
