@@ -1,6 +1,7 @@
 //! JSON, parsed one level at a time. Values stay as they were written, so order and precision survive.
 
 mod flat;
+mod repair;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,6 +9,7 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+pub use self::repair::repair;
 use crate::EventError;
 use crate::limits::MAX_JSON_DEPTH;
 
