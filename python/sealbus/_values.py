@@ -21,9 +21,11 @@ class Event:
     topic: str | None = field(repr=False)
     metadata: tuple[tuple[str, str], ...] = field(repr=False)
     publisher: str
-    """The member that signed it. In a mesh, a pseudonym that lasts for the run."""
+    """The member that signed it. Under a grant with pseudonyms, or in a mesh, a label."""
     run: str
     seq: int
+    id: str
+    """No other event has it, and it is the same each time this one is delivered under the same grants."""
 
     @property
     def time(self) -> datetime | None:
@@ -45,7 +47,7 @@ class ViewSummary:
     description: str
     events: int
     withheld: int
-    """Opaque events that it would have let through, but for a field list."""
+    """Events kept from it because they had no fields, or lacked one that is to get a pseudonym."""
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ fn event<'py>(py: Python<'py>, received: &Received) -> PyResult<Bound<'py, PyAny
         &**publisher,
         run.to_string(),
         seq,
+        received.id(),
     ))
 }
 

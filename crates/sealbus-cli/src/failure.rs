@@ -88,8 +88,9 @@ impl From<Error> for Failure {
                 .help("if this node has yet to join, ask for a new one: sealbus invite NAME --out FILE"),
             Error::MayNotPublish { member, stream, .. } => ungranted(&error, member, "publish", stream),
             Error::MayNotSubscribe { member, stream, .. } => ungranted(&error, member, "subscribe", stream),
-            Error::OutsideGrant { member, stream, .. } => failure(Exit::Denied)
-                .help(format!("an administrator can lift the limit with: sealbus grant {member} publish {stream}")),
+            Error::OutsideGrant { stream, .. } => failure(Exit::Denied)
+                .help(format!("correct the event; `sealbus doctor {stream}` shows what this member may publish"))
+                .help("where a field is an array, each of its elements must be within the grant"),
             Error::Revoked(_) => failure(Exit::Denied).help(
                 "an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member was \
                  revoked or its domain's peering has ended",
@@ -213,6 +214,18 @@ impl From<Refused> for Failure {
             Refused::Recovering => {
                 "first run `sealbus serve` until it is ready; until then access can only be revoked".into()
             }
+            Refused::WouldDisclose { stream, .. } => {
+                let name = stream.local();
+                return failure
+                    .help("limit those publishers with --where, so that their events cannot reach that grant")
+                    .help("or use a stream with --mode broker, whose publishers apply no view")
+                    .help(format!("or, if they may know it: sealbus stream set {name} --trust-foreign-publishers"));
+            }
+            Refused::ClosedToFilters(stream) => format!(
+                "leave the filter to `sealbus sub --where`; or ask {} for broker mode or --trust-foreign-publishers",
+                stream.domain()
+            ),
+            Refused::NotExcluded(_) => "`sealbus grants` lists the members that are".into(),
             Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
             Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
             Refused::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {

@@ -9,6 +9,7 @@ macro_rules! say {
 
 mod args;
 mod commands;
+mod diagnosis;
 mod failure;
 mod http;
 mod logging;

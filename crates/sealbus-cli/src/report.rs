@@ -8,6 +8,9 @@ use serde_json::Value;
 use crate::failure::Failure;
 use crate::terminal::inert;
 
+/// Why a limited view withholds events, to follow their count.
+pub(crate) const WITHHELD: &str = "for having no fields, or lacking one that is to get a pseudonym";
+
 /// Prints `json` if it was asked for, and `text` otherwise.
 pub(crate) fn print(as_json: bool, json: &Value, text: &str) -> Result<(), Failure> {
     let output = if as_json { format!("{json}\n") } else { text.to_owned() };

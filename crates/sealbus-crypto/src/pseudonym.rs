@@ -20,6 +20,12 @@ impl PseudonymKeys {
             views.into_iter().flat_map(View::scopes).filter_map(|scope| Some(scope.pseudonyms.as_ref()?.grant));
         Self(grants.map(|grant| (grant, seed.derive("sealbus/v1/pseudonym-key", &[&grant.to_be_bytes()]))).collect())
     }
+
+    /// What the holders of a grant with pseudonyms call a publisher. Without that grant's key, all have one label.
+    pub fn label(&self, grant: u64, publisher: &str) -> String {
+        let key = self.0.get(&grant).map(|key| MacKey::new(&key.derive("sealbus/v1/publisher-label", &[])));
+        key.map_or("publisher".into(), |key| format!("publisher-{:.16}", key.sign(&[publisher.as_bytes()])))
+    }
 }
 
 impl Pseudonymiser for PseudonymKeys {

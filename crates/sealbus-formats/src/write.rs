@@ -4,9 +4,11 @@ use std::collections::HashMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use sealbus_model::event::repaired;
 use sealbus_model::json::{self, Json, Object};
 use sealbus_model::phasor::Frame;
-use sealbus_model::{ContentType, Event, Rate};
+use sealbus_model::{ContentType, Event, Rate, RunId};
 
 use crate::c37118::Configs;
 
@@ -26,6 +28,8 @@ pub enum OutputFormat {
 pub struct Meta<'a> {
     pub publisher: &'a str,
     pub seq: u64,
+    pub id: &'a str,
+    pub run: RunId,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -136,7 +140,15 @@ fn quoted(cell: String) -> String {
 fn write_data(out: &mut Vec<u8>, event: &Event) {
     match event.content_type() {
         ContentType::Json => json::write_compact(out, event.content()),
-        _ => out.extend_from_slice(format!(r#"{{"$base64":"{}"}}"#, STANDARD.encode(event.content())).as_bytes()),
+        _ => {
+            // Content that is nearly JSON shows its fields too, unless one would repeat the name.
+            let has_room = |json: &&Bytes| Object::parse(json).is_ok_and(|object| object.get("$base64").is_none());
+            let start = out.len();
+            json::write_compact(out, repaired(event).filter(has_room).map_or(b"{}", |json| json));
+            out.pop();
+            out.extend((out.len() > start + 1).then_some(b','));
+            out.extend_from_slice(format!(r#""$base64":"{}"}}"#, STANDARD.encode(event.content())).as_bytes());
+        }
     }
 }
 
@@ -149,4 +161,5 @@ fn write_meta(out: &mut Vec<u8>, event: &Event, meta: Meta<'_>, prefix: &str) {
         r#"{{"{prefix}publisher":{publisher},"{prefix}seq":{seq},"{prefix}time":{time},"{prefix}topic":{topic}"#
     );
     out.extend_from_slice(members.as_bytes());
+    out.extend_from_slice(format!(r#","{prefix}id":{},"{prefix}run":"{}""#, text(Some(meta.id)), meta.run).as_bytes());
 }

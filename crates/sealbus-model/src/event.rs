@@ -29,6 +29,8 @@ pub(crate) struct Labels {
     topic: Option<Box<str>>,
     metadata: Vec<(String, String)>,
     pub(crate) shares: Vec<Share>,
+    /// For opaque content that is nearly JSON: the JSON from which its fields are read.
+    repaired: Option<Bytes>,
 }
 
 impl Labels {
@@ -120,6 +122,35 @@ impl Event {
     pub fn metadata(&self) -> &[(String, String)] {
         self.labels.as_ref().map_or(&[], |labels| &labels.metadata)
     }
+
+    /// The JSON object whose members are its fields.
+    pub(crate) fn fields_json(&self) -> Option<&Bytes> {
+        if self.content_type == ContentType::Json { Some(self.content()) } else { repaired(self) }
+    }
+
+    pub(crate) fn has_fields(&self) -> bool {
+        self.content_type == ContentType::Json || repaired(self).is_some()
+    }
+}
+
+/// An event of content that is JSON but for `NaN` or a trailing NUL, as devices send it. Filters and field lists see
+/// its fields, and a reader of the whole event gets the bytes unchanged, as opaque content. `None` for anything else.
+pub fn from_nearly_json(content: Bytes) -> Option<Event> {
+    let mut event = Event::opaque(content).ok()?;
+    let repaired = Event::json(json::repair(&event.content)?).ok()?;
+    event.labels.get_or_insert_default().repaired = Some(repaired.content);
+    Some(event)
+}
+
+#[inline]
+pub fn has_fields(event: &Event) -> bool {
+    event.has_fields()
+}
+
+/// The JSON that an event made by [`from_nearly_json`] is read as.
+#[inline]
+pub fn repaired(event: &Event) -> Option<&Bytes> {
+    event.labels.as_ref()?.repaired.as_ref()
 }
 
 /// For content that was just written as one flat object with distinct names. Subscribers check it all the same.

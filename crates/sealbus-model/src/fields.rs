@@ -16,6 +16,14 @@ pub struct Fields {
     pub(crate) time: bool,
 }
 
+/// A field list as a grant's author writes it, which may also have `*` and `$publisher`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FieldList {
+    /// `None` for `*`, which is all of them.
+    pub fields: Option<Fields>,
+    pub has_publisher: bool,
+}
+
 impl Fields {
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.paths.iter()
@@ -46,6 +54,11 @@ impl Fields {
     /// Whether all that is under `names` is allowed.
     pub(crate) fn covers(&self, names: &[String]) -> bool {
         self.paths.iter().any(|path| names.starts_with(&path.0))
+    }
+
+    /// Whether anything under `names` is allowed.
+    pub(crate) fn touches(&self, names: &[String]) -> bool {
+        self.paths.iter().any(|path| names.starts_with(&path.0) || path.0.starts_with(names))
     }
 
     /// The paths that both lists allow.
@@ -144,9 +157,20 @@ impl FromStr for Fields {
 
     /// Reads `a,b.c,d."Temp [C]",$time`. A name needs quotes only if it holds a comma, a dot or a quote.
     fn from_str(text: &str) -> Result<Self, FilterError> {
+        match text.parse()? {
+            FieldList { fields: Some(fields), has_publisher: false } => Ok(fields),
+            _ => Err(FilterError::new(1, "only a grant's list of fields can have * or $publisher")),
+        }
+    }
+}
+
+impl FromStr for FieldList {
+    type Err = FilterError;
+
+    fn from_str(text: &str) -> Result<Self, FilterError> {
         let error =
             |rest: &str, cause: &str| FilterError::new(text[..text.len() - rest.len()].chars().count() + 1, cause);
-        let mut fields = Self::default();
+        let (mut fields, mut has_all, mut has_publisher) = (Fields::default(), false, false);
         let mut names = Vec::new();
         let mut rest = text.trim_start();
         loop {
@@ -157,8 +181,12 @@ impl FromStr for Fields {
             match name.as_str() {
                 "$topic" if !quoted && ends_path && names.is_empty() => fields.topic = true,
                 "$time" if !quoted && ends_path && names.is_empty() => fields.time = true,
+                "$publisher" if !quoted && ends_path && names.is_empty() => has_publisher = true,
+                "*" if !quoted && ends_path && names.is_empty() => has_all = true,
+                "*" if !quoted => return Err(error(start, "naming an object gives all that is under it, without *")),
                 _ if !quoted && name.starts_with('$') => {
-                    return Err(error(start, "only $topic and $time start with '$'; quote any other such name"));
+                    let cause = "only $topic, $time and $publisher start with '$'; quote any other such name";
+                    return Err(error(start, cause));
                 }
                 _ => names.push(name),
             }
@@ -174,7 +202,10 @@ impl FromStr for Fields {
         if fields.to_string().len() > MAX_FILTER_BYTES {
             return Err(FilterError::new(1, "the field list is longer than the limit of 8 KiB"));
         }
-        Ok(fields)
+        if has_all && fields != Fields::default() {
+            return Err(FilterError::new(1, "* is all fields, so only $publisher can be listed with it"));
+        }
+        Ok(Self { fields: (!has_all).then_some(fields), has_publisher })
     }
 }
 
@@ -201,6 +232,13 @@ impl fmt::Display for Fields {
         let special = [(self.topic, "$topic"), (self.time, "$time")].into_iter().filter(|(named, _)| *named);
         let all: Vec<_> = self.paths().map(Path::to_string).chain(special.map(|(_, name)| name.to_owned())).collect();
         f.write_str(&all.join(","))
+    }
+}
+
+impl fmt::Display for FieldList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fields = self.fields.as_ref().map_or("*".into(), Fields::to_string);
+        write!(f, "{fields}{}", if self.has_publisher { ",$publisher" } else { "" })
     }
 }
 

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Domain, Fields, Filter, FixedBytes, NameError, NodeName, Path, Pseudonyms, Rate, RoleName, StreamName, Time,
-    phasor, rate,
+    Domain, FieldList, Fields, Filter, FixedBytes, NameError, NodeName, Path, Pseudonyms, Rate, RoleName, StreamName,
+    Time, phasor, rate,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,6 +119,31 @@ impl Scope {
         *self == Self::default()
     }
 
+    /// Whether it is known to show all that `other` does.
+    pub fn includes(&self, other: &Self) -> bool {
+        let has_events = match (&self.filter, &other.filter) {
+            (Some(own), Some(filter)) => filter.implies(own),
+            (own, _) => own.is_none(),
+        };
+        let has_fields = match (&self.fields, &other.fields) {
+            (Some(own), listed) => listed.as_ref().is_some_and(|listed| own.includes(listed)),
+            // With pseudonyms, only a list shows the topic.
+            (None, listed) => self.pseudonyms.is_none() || !listed.as_ref().is_some_and(Fields::has_topic),
+        };
+        let hides_no_more = self
+            .pseudonyms
+            .as_ref()
+            .is_none_or(|own| other.pseudonyms.as_ref().is_some_and(|list| list.fields.includes(&own.fields)));
+        has_events && has_fields && hides_no_more && (self.rate == other.rate || rate::includes(self.rate, other.rate))
+    }
+
+    /// Its field list as its author would write it. `None` if it needs none.
+    pub fn field_list(&self) -> Option<FieldList> {
+        let has_publisher = self.pseudonyms.as_ref().is_some_and(|list| list.shows_publisher);
+        let list = FieldList { fields: self.fields.clone(), has_publisher };
+        (self.fields.is_some() || self.pseudonyms.is_some()).then_some(list)
+    }
+
     /// Every field that it tests or lists.
     pub fn paths(&self) -> impl Iterator<Item = Path> {
         let lists = self.fields.iter().chain(self.pseudonyms.iter().map(|pseudonyms| &pseudonyms.fields));
@@ -141,7 +166,7 @@ impl Scope {
             && inner.pseudonyms.is_none()
             && (inner.rate.is_none() || rate::includes(self.rate, inner.rate));
         let filter = match (&self.filter, &inner.filter) {
-            (Some(outer), Some(inner)) => Some(format!("({outer}) AND ({inner})").parse().ok()?),
+            (Some(outer), Some(inner)) => Some(outer.and(inner).ok()?),
             (outer, inner) => outer.clone().or(inner.clone()),
         };
         let mut fields = inner.fields.clone().or(self.fields.clone());
@@ -150,12 +175,12 @@ impl Scope {
             fields.topic = false;
         }
         let is_empty = fields.as_ref().is_some_and(|fields| *fields == Fields::default());
-        (is_within && !is_empty).then(|| Self {
-            filter,
-            fields,
-            rate: inner.rate.or(self.rate),
-            pseudonyms: self.pseudonyms.clone(),
-        })
+        // A shorter list must not let through an event that this scope withholds.
+        let pseudonyms = self.pseudonyms.clone().map(|list| {
+            let encloses = |own: &Fields| own.paths().any(|outer| list.fields.paths().any(|path| outer.encloses(path)));
+            Pseudonyms { are_required: inner.fields.is_some() && self.fields.as_ref().is_none_or(encloses), ..list }
+        });
+        (is_within && !is_empty).then(|| Self { filter, fields, rate: inner.rate.or(self.rate), pseudonyms })
     }
 
     /// Whether it shows all that is under `names`, as it was published.
@@ -169,8 +194,7 @@ impl Scope {
     }
 
     fn has_pseudonym_near(&self, names: &[String]) -> bool {
-        let mut replaced = self.pseudonyms.iter().flat_map(|pseudonyms| pseudonyms.fields.paths());
-        replaced.any(|path| names.starts_with(path.names()) || path.names().starts_with(names))
+        self.pseudonyms.as_ref().is_some_and(|pseudonyms| pseudonyms.fields.touches(names))
     }
 }
 
@@ -183,8 +207,9 @@ impl fmt::Display for Scope {
             (Some(fields), Some(filter)) => write!(f, "fields {fields} where {filter}"),
         }?;
         self.rate.iter().try_for_each(|rate| write!(f, ", at {rate} Hz"))?;
-        let mut pseudonyms = self.pseudonyms.iter();
-        pseudonyms
-            .try_for_each(|Pseudonyms { fields, grant }| write!(f, ", with pseudonyms of grant {grant} for {fields}"))
+        let Some(Pseudonyms { fields, grant, shows_publisher, are_required }) = &self.pseudonyms else { return Ok(()) };
+        write!(f, ", with pseudonyms of grant {grant} for {fields}")?;
+        f.write_str(if *are_required { ", which an event must have" } else { "" })?;
+        f.write_str(if *shows_publisher { ", and with publishers' names" } else { "" })
     }
 }

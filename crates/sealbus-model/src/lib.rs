@@ -43,8 +43,8 @@ mod view;
 
 pub use bandwidth::{Bandwidth, BandwidthError};
 pub use event::{ContentType, Event, EventError};
-pub use fields::Fields;
-pub use filter::{Filter, FilterError, Index, Slot};
+pub use fields::{FieldList, Fields};
+pub use filter::{Diagnosis, Filter, FilterError, Finding, Index, Slot, Unknown};
 pub use grant::{Action, Exposure, Grant, Principal, Scope};
 pub use id::{FixedBytes, IdError, NodeId, RunId, StreamId, ViewId};
 pub use name::{Domain, NameError, NodeName, RoleName, StreamName, check_label};
@@ -55,4 +55,4 @@ pub use shape::{Shape, ShapeError};
 pub use share::{Share, ShareError};
 pub use time::{Time, TimeError, describe_duration, parse_duration};
 pub use topic::{TopicFilter, TopicFilterError};
-pub use view::{Parsed, View};
+pub use view::{Parsed, Rules, View};

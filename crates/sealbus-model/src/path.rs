@@ -14,11 +14,37 @@ impl Path {
         &self.0
     }
 
+    /// Whether `inner` lies under it.
+    pub(crate) fn encloses(&self, inner: &Self) -> bool {
+        inner.0.len() > self.0.len() && inner.0.starts_with(&self.0)
+    }
+
     /// Every value at this path. `None` stands for a branch that ends before the path does.
     pub fn values<'a>(&self, object: &Object<'a>) -> Vec<Option<Raw<'a>>> {
         let mut found = Vec::new();
         descend(object, &self.0, &mut found);
         found
+    }
+
+    /// As `values`, with arrays replaced by their elements. An empty array, there or on the way, is a branch that ends.
+    pub(crate) fn leaves<'a>(&self, object: &Object<'a>) -> Vec<Option<Raw<'a>>> {
+        let mut found = Vec::new();
+        if let Some((name, rest)) = self.0.split_first() {
+            collect_leaves(object.get(name), rest, &mut found);
+        }
+        found
+    }
+}
+
+fn collect_leaves<'a>(value: Option<Raw<'a>>, names: &[String], found: &mut Vec<Option<Raw<'a>>>) {
+    let container = value.filter(|value| !names.is_empty() || value.text().starts_with('['));
+    match (container.map(Raw::open), names) {
+        (None, []) => found.push(value),
+        (Some(Json::Array(elements)), _) if !elements.is_empty() => {
+            elements.into_iter().for_each(|element| collect_leaves(Some(element), names, found));
+        }
+        (Some(Json::Object(object)), [name, rest @ ..]) => collect_leaves(object.get(name), rest, found),
+        _ => found.push(None),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fields;
 use crate::json::{self, Json, Object, Raw};
+use crate::{Fields, Path};
 
 /// The fields that one grant shows only as keyed hashes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,6 +11,30 @@ pub struct Pseudonyms {
     pub fields: Fields,
     /// Each grant has a key of its own, so what two grants show cannot be joined on these fields.
     pub grant: u64,
+    /// Whether the reader is told publishers' names. Otherwise it gets labels, since a name can identify the subject.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shows_publisher: bool,
+    /// Whether an event must have each of these fields, whatever else is shown. A grant within a grant keeps that rule.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub are_required: bool,
+}
+
+impl Pseudonyms {
+    /// For a grant that has yet to be numbered.
+    pub fn new(fields: Fields) -> Self {
+        Self { fields, grant: 0, shows_publisher: false, are_required: false }
+    }
+
+    /// Whether each pseudonym's field is there, in all that `shown` lets through around it. If one is not, the
+    /// identifier may be under another name or in another shape, and would be shown as it is.
+    pub(crate) fn are_in_place(&self, object: &Object<'_>, shown: Option<&Fields>) -> bool {
+        let is_there = |path: &Path| path.leaves(object).iter().all(Option::is_some);
+        self.fields.paths().all(|path| {
+            let Some(shown) = shown.filter(|_| !self.are_required) else { return is_there(path) };
+            let is_absent = |outer: &Path| outer.leaves(object).iter().flatten().all(|value| value.text() == "null");
+            shown.paths().filter(|outer| outer.encloses(path)).all(|outer| is_absent(outer) || is_there(path))
+        })
+    }
 }
 
 /// Holds the keys of a stream's grants.

@@ -31,6 +31,19 @@ impl TopicFilter {
         !other.passes_over(&self.0) && self.meets(&other.0, |level| matches!(level, "+" | "#"))
     }
 
+    /// Whether it matches every topic that `other` does.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        let mut theirs = other.0.split('/');
+        for own in self.0.split('/') {
+            match theirs.next() {
+                _ if own == "#" => break,
+                Some(level) if own == level || (own == "+" && level != "#") => {}
+                _ => return false,
+            }
+        }
+        !self.passes_over(&other.0) && (self.0.ends_with('#') || theirs.next().is_none())
+    }
+
     /// All that comes before the first wildcard.
     pub fn literal_start(&self) -> &str {
         self.0.split(['+', '#']).next().unwrap_or_default()
@@ -113,6 +126,8 @@ mod tests {
         for (one, other) in filters.iter().flat_map(|one| filters.iter().map(move |other| (one, other))) {
             let shared = topics.iter().any(|topic| one.matches(topic) && other.matches(topic));
             assert_eq!(one.overlaps(other), shared, "{one} and {other}");
+            let is_within = topics.iter().all(|topic| one.matches(topic) || !other.matches(topic));
+            assert!(is_within || !one.includes(other), "{one} and {other}");
         }
     }
 }

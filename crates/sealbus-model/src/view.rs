@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::event::Labels;
+use crate::filter::Purpose;
 use crate::json::Object;
 use crate::phasor::{self, Frame};
 use crate::rate::{Thinning, tick_at};
@@ -45,16 +47,24 @@ impl<'a> Parsed<'a> {
     }
 
     pub fn matches_any(&self, filters: &[Filter]) -> bool {
-        filters.iter().any(|filter| filter.accepts(self))
+        filters.iter().any(|filter| filter.passes(self, Purpose::Selecting))
     }
 
     /// Empty for an opaque event.
     pub fn fields(&self) -> &Object<'a> {
-        self.fields.get_or_init(|| match self.event.content_type {
-            ContentType::Json => Object::parse(self.event.content()).unwrap_or_default(),
-            ContentType::Opaque => Object::default(),
-        })
+        self.fields
+            .get_or_init(|| self.event.fields_json().and_then(|json| Object::parse(json).ok()).unwrap_or_default())
     }
+}
+
+/// The meaning of filters under which a publisher's grant was applied.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rules {
+    /// Those of format version 1, which is what a stored record without this field has. Any element of an array
+    /// satisfied a test, types never mixed, and times were text.
+    #[default]
+    V1,
+    V2,
 }
 
 /// A set of scopes, in one spelling, so that members with equal grants share a view.
@@ -88,7 +98,51 @@ impl View {
 
     /// Whether this view is known to let through all that `other` does.
     pub fn includes(&self, other: &Self) -> bool {
-        self.is_full() || other.0.iter().all(|scope| self.0.contains(scope))
+        other.0.iter().all(|scope| self.0.contains(scope) || self.0.iter().any(|own| own.includes(scope)))
+    }
+
+    /// The part of this view that events can reach which a publisher with the grants `allowed` may publish. It projects
+    /// each of those as the whole view does. It has no scopes if none can reach it.
+    pub fn reachable_by(&self, allowed: &Self) -> Self {
+        if allowed.is_full() {
+            return self.clone();
+        }
+        // An event may hold the fields of all the grants that it matches.
+        let lists: Option<Vec<&Fields>> = allowed.0.iter().map(|scope| scope.fields.as_ref()).collect();
+        let fields = lists.map(|lists| {
+            let mut all = Fields::default();
+            lists.into_iter().for_each(|list| all.extend(list));
+            all
+        });
+        let part = |scope: &Scope, own: &Scope| match &scope.filter {
+            Some(filter) => {
+                let filter = filter.pruned_to(own.filter.as_ref(), fields.as_ref())?;
+                Some(Scope { filter: Some(filter), ..scope.clone() })
+            }
+            None => Some(scope.clone()),
+        };
+        Self::new(self.0.iter().flat_map(|scope| allowed.0.iter().filter_map(move |own| part(scope, own))))
+    }
+
+    /// Whether a publisher with the grants `allowed` would learn a pseudonym key by applying this view, or a filter's
+    /// constant that is not in those grants too.
+    pub fn tells_secrets_to(&self, allowed: &Self) -> bool {
+        let constants = |view: &Self| -> BTreeSet<_> {
+            view.0.iter().flat_map(|scope| &scope.filter).flat_map(Filter::constants).collect()
+        };
+        let told = self.reachable_by(allowed);
+        told.0.iter().any(|scope| scope.pseudonyms.is_some()) || !constants(&told).is_subset(&constants(allowed))
+    }
+
+    /// Whether it lets no event through that has no fields.
+    pub fn needs_fields(&self) -> bool {
+        self.0.iter().all(|scope| scope.fields.is_some() || scope.paths().next().is_some())
+    }
+
+    /// The grant whose key makes the labels that its readers get in place of publishers' names, if they do.
+    pub fn labelling_grant(&self) -> Option<u64> {
+        let hiding = self.0.iter().flat_map(|scope| &scope.pseudonyms).filter(|list| !list.shows_publisher);
+        hiding.map(|list| list.grant).min()
     }
 
     /// What a mesh's publishers seal for these grants. If they differ only in their filters, keys enforce those, and
@@ -113,22 +167,28 @@ impl View {
         Some(seen)
     }
 
-    /// Of an event that `project` gave nothing of: whether that is only because it is opaque.
+    /// Of an event that `project` gave nothing of: whether that may be only because it has no fields, or lacks one
+    /// that is to get a pseudonym.
     pub fn withholds(&self, parsed: &Parsed<'_>) -> bool {
-        parsed.event.content_type == ContentType::Opaque && self.passing(parsed, Filter::accepts).next().is_some()
+        let truth = |scope: &Scope| scope.filter.as_ref().map_or(Some(true), |one| one.truth(parsed, Purpose::Reading));
+        self.selected(parsed).any(|scope| match parsed.event.has_fields() {
+            true => scope.pseudonyms.is_some() && truth(scope) == Some(true),
+            false => truth(scope) != Some(false),
+        })
     }
 
     fn project_fields<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
         let event = parsed.event;
         let mut scopes = Vec::new();
-        for scope in self.matching(parsed) {
-            if scope.fields.is_none() && scope.pseudonyms.is_none() {
-                return Some(Cow::Borrowed(event));
+        for scope in self.matching(parsed, Purpose::Reading) {
+            match (&scope.fields, &scope.pseudonyms) {
+                (None, None) => return Some(Cow::Borrowed(event)),
+                (shown, Some(pseudonyms)) if !pseudonyms.are_in_place(parsed.fields(), shown.as_ref()) => {}
+                _ => scopes.push(scope),
             }
-            scopes.push(scope);
         }
         // Opaque bytes cannot be cut down to fields, so a field list withholds them.
-        if scopes.is_empty() || event.content_type == ContentType::Opaque {
+        if scopes.is_empty() || !event.has_fields() {
             return None;
         }
         let lists: Vec<&Fields> = scopes.iter().filter_map(|scope| scope.fields.as_ref()).collect();
@@ -143,7 +203,7 @@ impl View {
             }
         }
         let content = if has_all_fields {
-            event.content().clone()
+            event.fields_json()?.clone()
         } else {
             fields::project(parsed.fields(), &paths_of(&lists)).into()
         };
@@ -158,11 +218,18 @@ impl View {
 
     /// Whether a publisher with these scopes may publish the event: some match, and they allow every field in it.
     pub fn admits(&self, parsed: &Parsed<'_>) -> bool {
-        let lists: Option<Vec<&Fields>> = self.matching(parsed).map(|scope| scope.fields.as_ref()).collect();
+        self.admits_for(parsed, Purpose::Publishing)
+    }
+
+    /// As `admits`, for an event that a publisher may have sealed under earlier rules.
+    pub fn admitted_under(&self, rules: Rules, parsed: &Parsed<'_>) -> bool {
+        self.admits(parsed) || (rules == Rules::V1 && self.admits_for(parsed, Purpose::PublishedUnderV1))
+    }
+
+    fn admits_for(&self, parsed: &Parsed<'_>, purpose: Purpose) -> bool {
+        let lists: Option<Vec<&Fields>> = self.matching(parsed, purpose).map(|scope| scope.fields.as_ref()).collect();
         lists.is_none_or(|lists| {
-            !lists.is_empty()
-                && parsed.event.content_type == ContentType::Json
-                && fields::contains_only(parsed.fields(), &paths_of(&lists))
+            !lists.is_empty() && parsed.event.has_fields() && fields::contains_only(parsed.fields(), &paths_of(&lists))
         })
     }
 
@@ -193,13 +260,13 @@ impl View {
         }))
     }
 
-    fn matching(&self, parsed: &Parsed<'_>) -> impl Iterator<Item = &Scope> {
-        self.passing(parsed, Filter::grants)
+    fn matching(&self, parsed: &Parsed<'_>, purpose: Purpose) -> impl Iterator<Item = &Scope> {
+        self.selected(parsed).filter(move |scope| scope.filter.as_ref().is_none_or(|one| one.passes(parsed, purpose)))
     }
 
-    fn passing(&self, parsed: &Parsed<'_>, passes: fn(&Filter, &Parsed<'_>) -> bool) -> impl Iterator<Item = &Scope> {
-        let selected = self.0.iter().filter(move |scope| scope.rate.is_none_or(|rate| parsed.is_selected_at(rate)));
-        selected.filter(move |scope| scope.filter.as_ref().is_none_or(|filter| passes(filter, parsed)))
+    /// The scopes whose rate selects the event.
+    fn selected(&self, parsed: &Parsed<'_>) -> impl Iterator<Item = &Scope> {
+        self.0.iter().filter(move |scope| scope.rate.is_none_or(|rate| parsed.is_selected_at(rate)))
     }
 }
 

@@ -29,7 +29,7 @@ fn filter(rng: &mut Rng, depth: u8) -> String {
         4 => format!("k {}IN ({}, {})", pick(rng, &["", "NOT "]), rng.u8(..8), pick(rng, &["3", "6", "NULL"])),
         5 => format!("{} = '{}'", pick(rng, &["s", "p"]), pick(rng, &TEXTS)),
         6 => format!("p LIKE '{}{}{}'", pick(rng, &["", "%", ""]), pick(rng, &TEXTS), pick(rng, &["%", "", "_", "%b"])),
-        7 => pick(rng, &["other = 1", "x IS NULL", "s <> 'a'", "s = 1", "s IN ('a', 'b')"]).into(),
+        7 => pick(rng, &["other = 1", "x IS NULL", "s <> 'a'", "s = '7'", "s IN ('a', 'b')"]).into(),
         8 => format!("NOT ({})", filter(rng, depth - 1)),
         _ => format!("({}) {} ({})", filter(rng, depth - 1), pick(rng, &["AND", "AND", "OR"]), filter(rng, depth - 1)),
     }
@@ -39,8 +39,8 @@ fn event(rng: &mut Rng) -> Event {
     let values = [
         ("x", tenths(rng.i32(-20..25))),
         ("n", rng.i32(-8..40).to_string()),
-        ("k", format!("{}{}", rng.u8(..7), pick(rng, &["", ".0"]))),
-        ("s", format!("{:?}", pick(rng, &TEXTS))),
+        ("k", format!("{2}{}{}{2}", rng.u8(..7), pick(rng, &["", ".0"]), pick(rng, &["", "\""]))),
+        ("s", if rng.u8(..6) == 0 { pick(rng, &["7", "7.0"]).into() } else { format!("{:?}", pick(rng, &TEXTS)) }),
         ("p", format!("{:?}", pick(rng, &TEXTS))),
         ("other", rng.u8(..2).to_string()),
     ];
@@ -137,9 +137,17 @@ fn a_grant_allows_route_keys_only_within_its_own_bounds() {
 fn a_value_outside_its_domain_is_an_error_that_does_not_quote_it() {
     let (schema, long) = (schema(&INDEX), format!(r#""s":"{}""#, "7".repeat(256)));
     let cell = |field: &str| schema.cell_of(&Parsed::new(&Event::json(format!("{{{field}}}")).unwrap()));
-    for field in
-        [r#""x":2.5"#, r#""x":-2.0007"#, r#""x":"77""#, r#""n":7.7"#, r#""s":77"#, r#""x":[1,2]"#, r#""x":[]"#, &long]
-    {
+    for field in [
+        r#""x":2.5"#,
+        r#""x":-2.0007"#,
+        r#""x":"77""#,
+        r#""n":"07""#,
+        r#""n":7.7"#,
+        r#""s":true"#,
+        r#""x":[1,2]"#,
+        r#""x":[]"#,
+        &long,
+    ] {
         assert!(!cell(field).unwrap_err().to_string().contains('7'), "{field}");
     }
     assert!(["", r#""x":null"#, r#""x":-2"#, r#""x":2.4999"#].iter().all(|field| cell(field).is_ok()));

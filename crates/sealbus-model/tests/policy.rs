@@ -50,7 +50,7 @@ fn pick<'a>(rng: &mut Rng, from: &[&'a str]) -> &'a str {
     from[rng.usize(..from.len())]
 }
 
-/// A random filter. Numbers are compared only with numbers, since SQLite orders mixed types and Sealbus does not.
+/// A random filter. Numbers are compared only with numbers, since SQLite has other rules for mixed types.
 fn random_filter(rng: &mut Rng, numeric: &[&str], textual: &[&str], depth: u32) -> String {
     if depth > 0 && rng.u8(..3) > 0 {
         let [left, right] = [(); 2].map(|()| random_filter(rng, numeric, textual, depth - 1));
@@ -128,13 +128,6 @@ fn filters_agree_with_sqlite() {
 }
 
 #[test]
-fn a_number_and_a_string_compare_as_unknown() {
-    for filter in ["a = 10", "a <> 10", "NOT a = 10", "a > 1", "b LIKE '1%'", "b NOT IN ('x')"] {
-        assert!(!matches(filter, r#"{"a":"10","b":10}"#), "{filter}");
-    }
-}
-
-#[test]
 fn paths_pass_through_arrays() {
     let json = r#"{"c":[{"code":"x","v":120},{"code":"y","v":80}],"tags":["a","b"],"none":[],"ok":true}"#;
     let cases = [
@@ -146,7 +139,7 @@ fn paths_pass_through_arrays() {
         ("tags <> 'b'", false),
         ("tags <> 'z'", true),
         ("tags NOT IN ('a', 'z')", false),
-        ("none IS NULL", false),
+        ("none IS NULL", true),
         ("none.x IS NULL", true),
         ("NOT ANY(missing, v = 1)", false),
     ];
@@ -289,7 +282,7 @@ fn comparing_two_huge_arrays_is_unknown() {
 
 #[test]
 fn a_narrower_scope_cannot_probe_what_the_wider_one_hides() {
-    let pseudonyms = Some(Pseudonyms { fields: "subject".parse().unwrap(), grant: 1 });
+    let pseudonyms = Some(Pseudonyms::new("subject".parse().unwrap()));
     let outer = Scope { pseudonyms, ..scope("", "id,subject,meds.name") };
     for (filter, fields) in [("id <> 3", "subject"), ("meds.name = 'x'", ""), ("ANY(meds, name LIKE 'x%')", "id")] {
         assert!(outer.narrowed_by(&scope(filter, fields)).is_some(), "{filter}");

@@ -27,6 +27,7 @@ pub struct Lease {
 
 impl Stored for Lease {
     const KIND: [u8; 4] = *b"leas";
+    const VERSION: u16 = 2;
 }
 
 impl Lease {

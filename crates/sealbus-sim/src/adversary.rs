@@ -58,6 +58,7 @@ impl Forger {
             payload,
             &mut held
                 .key
+                .as_ref()?
                 .for_publisher(header.signer)
                 .for_run(header.run, &Modules::default().transforms(&held.stack).ok()?),
         );

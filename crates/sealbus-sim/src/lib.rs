@@ -10,6 +10,7 @@ mod check;
 mod clinic;
 pub mod conformance;
 mod disk;
+pub mod filters;
 mod member;
 pub mod mesh;
 mod network;

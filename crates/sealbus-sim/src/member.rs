@@ -223,7 +223,7 @@ impl Member {
             self.subscribing.iter_mut().for_each(|subscriber| subscriber.machine.update(&snapshot, is_answer));
             self.subscribing = self.subscribing.take().or_else(|| self.resume(env.now));
             let keys = snapshot.holdings.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
-            self.keys.extend(keys.map(|key| ((key.view, key.version), key.clone())));
+            self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));
         }
         self.step_publisher(relay, env);
         if self.step_subscriber(relay, env) == Fate::Killed {

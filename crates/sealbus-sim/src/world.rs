@@ -339,7 +339,9 @@ impl World {
                 .expect("a real batch");
             let opens = |view, key: &HeldKey| {
                 let transforms = Modules::default().transforms(&key.stack).expect("built in");
-                verified.open(view, &mut key.key.for_publisher(header.signer).for_run(header.run, &transforms)).is_ok()
+                let cipher =
+                    key.key.as_ref().map(|key| key.for_publisher(header.signer).for_run(header.run, &transforms));
+                cipher.is_some_and(|mut cipher| verified.open(view, &mut cipher).is_ok())
             };
             batch.chunks().filter(|chunk| keys.iter().any(|key| opens(chunk.header().view, key))).count()
         };

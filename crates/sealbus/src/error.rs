@@ -39,14 +39,14 @@ pub enum Error {
         stream: String,
     },
     /// The member's grants do not cover this event. The publisher can go on with others.
-    #[error("{member} may not publish this event on {stream}; its grants allow {allowed}")]
+    #[error("{member} may not publish this event on {stream}: it is outside its grants")]
     #[non_exhaustive]
     OutsideGrant {
         /// Who tried.
         member: String,
         /// Where.
         stream: String,
-        /// What they do cover.
+        /// What they do cover. It holds their filters, so keep it out of logs.
         allowed: String,
     },
     /// The member was revoked, or the grant in use was revoked or expired.

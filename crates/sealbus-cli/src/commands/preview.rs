@@ -9,18 +9,20 @@ use sealbus_crypto::stack::{Filters, Modules};
 use sealbus_crypto::{PseudonymKeys, Stack};
 use sealbus_formats::{EventWriter, OutputFormat};
 use sealbus_model::{
-    Action, Domain, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, StreamName, View, share,
+    Action, Diagnosis, Domain, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, StreamName, View, share,
 };
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{ADMIN, Refused, State, require_fit_scope};
 use sealbus_server::authority::Authority;
 use sealbus_wasm::Shelf;
 
+use super::access::grants_of;
 use super::input::{self, Damages, Item, Source};
-use super::policy::{grants_of, principal, scope_of};
+use super::policy::{principal, scope_of};
 use crate::args::Preview;
+use crate::diagnosis;
 use crate::failure::{Exit, Failure};
-use crate::report::{counted, or_dash};
+use crate::report::{WITHHELD, counted, or_dash};
 use crate::terminal::print_events;
 
 pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
@@ -69,9 +71,9 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     }
     source.require_cells(&record.facts());
     let name = source.name.clone();
-    let mut unfound: BTreeSet<Path> =
-        view.scopes().iter().flat_map(Scope::paths).chain(filtered_paths(stack)).collect();
-    unfound.extend(preview.input.shares.iter().flat_map(share::paths_of));
+    let mut diagnosis = Diagnosis::new(view.scopes());
+    diagnosis.expect(view.scopes().iter().flat_map(Scope::paths).chain(filtered_paths(stack)));
+    diagnosis.expect(preview.input.shares.iter().flat_map(share::paths_of));
     let (mut writer, mut out, mut line) =
         (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
     let (mut read, mut shown, mut lost, mut withheld, mut damages) = (0, 0, 0, 0, Damages::default());
@@ -93,7 +95,7 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
         };
         read += 1;
         let parsed = Parsed::new(&event).in_stream(rate, &pseudonym_keys);
-        unfound.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
+        diagnosis.observe(&parsed);
         let reader = foreign.as_ref().map(|(name, roles)| (name, roles));
         let granted = view.project(&parsed);
         withheld += u64::from(granted.is_none() && view.withholds(&parsed));
@@ -109,10 +111,10 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     }
     out.flush()?;
     damages.finish();
-    unfound.iter().for_each(|path| say!("warning: no event in {name} has the field {path}"));
+    diagnosis::warn(&diagnosis, &name);
     say!("{} would get {shown} of {}: {view}", preview.who, counted(read, "event"));
     if withheld > 0 {
-        say!("its field list withholds {}", counted(withheld, "opaque event"));
+        say!("it withholds {} {WITHHELD}", counted(withheld, "event"));
     }
     if foreign.is_some() && (needs_share || !preview.input.shares.is_empty()) {
         say!("of that, another domain gets only what --share names");
@@ -170,14 +172,8 @@ fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View
             _ => {}
         }
     }
-    let (subgrants, guest) = (
-        state.subgrants(system_time()),
-        state.everyone().find(|member| matches!(who, Principal::Member(_)) && member.is(&who)),
-    );
-    let delegated = subgrants.iter().filter(|grant| grant.who == who || guest.is_some_and(|guest| guest.holds(grant)));
-    let held = grants_of(state, &who)
-        .chain(delegated)
-        .filter(|grant| grant.action == Action::Subscribe && grant.stream == *stream);
+    let held = grants_of(state, &who);
+    let held = held.iter().filter(|grant| grant.action == Action::Subscribe && grant.stream == *stream);
     let kept = held.filter(|grant| !limits.replace || grant.who != who).map(|grant| grant.scope.clone());
     let scopes: Vec<Scope> = kept.chain(tried).collect();
     if scopes.is_empty() {

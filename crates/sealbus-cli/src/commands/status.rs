@@ -110,7 +110,7 @@ fn describe_views(state: &State) -> (Value, String) {
             json.push(json!({
                 "stream": name, "id": id.0, "key_version": key, "description": view.to_string(), "withheld": withheld,
             }));
-            let withheld = or_dash((withheld > 0).then(|| counted(withheld, "opaque event")));
+            let withheld = or_dash((withheld > 0).then(|| counted(withheld, "event")));
             rows.push([name.into(), id.to_string(), key.to_string(), withheld, view.to_string()]);
         }
     }

@@ -59,6 +59,24 @@ fn frozen_homes_stores_logs_and_invites_work_and_later_formats_are_left_alone() 
     }
 }
 
+#[test]
+fn grants_and_events_that_only_the_first_format_allowed_still_open() {
+    let domain = thaw(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/frozen-grants/0.1.0"));
+    let _server = domain.start("admin", "serve");
+    let whole = "{\"device\":\"m7\",\"patient\":\"ada\"}\n{\"device\":[\"m9\",\"m7\"],\"patient\":\"bo\"}\n";
+    let pseudonymous = fs::read_to_string(domain.path("study.jsonl")).unwrap();
+    assert_eq!((domain.history("admin"), domain.history("study")), (whole.into(), pseudonymous.clone()));
+    assert!(domain.admin("grants").stdout.contains("tag = 12E345"));
+    assert_eq!(domain.status_of("streams", "s")["stack"], "pad,aes-256-gcm,ed25519");
+
+    // From here on the new rules hold, and the pseudonyms are the same.
+    domain.write("again.jsonl", whole);
+    domain.run("meter", "pub s again.jsonl", 3).says("line 2");
+    domain.publish("meter", "{\"device\":\"m7\",\"Patient\":\"cy\"}\n");
+    assert_eq!(domain.history("study"), format!("{pseudonymous}{}\n", pseudonymous.lines().next().unwrap()));
+    domain.admin("audit verify");
+}
+
 fn works(domain: Domain) {
     let _server = domain.start("admin", "serve");
     let whole: String = (0..4).map(|number| format!("{{\"n\":{number},\"hidden\":true}}\n")).collect();

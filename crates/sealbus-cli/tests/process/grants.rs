@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sealbus::{Client, Delivery, Event, Publisher, SubscribeOptions, Subscription};
-use sealbus_sim::conformance::{self, Deployment, Setting};
+use sealbus_sim::conformance::{self, Deployment, Index, Setting};
 use tokio::runtime::Runtime;
 
 use crate::harness::{Domain, Flow, numbered};
@@ -68,24 +68,35 @@ fn conform(mode: &'static str, transports: [&'static [&'static str]; 2]) {
 /// An empty `url` stands for no carrier.
 pub(crate) fn conform_via(url: &str, mode: &'static str, transports: &[&'static [&'static str]]) {
     for &transport in transports {
-        conformance::run(Setting { mode, transport }, |Setting { mode, transport }, index| {
-            let (flags, runtime) = (transport.join(" "), Runtime::new().unwrap());
-            let domain = match mode {
-                // A simulated one would hash the whole program for each case.
-                "broker" => Domain::serving("")
-                    .with_broker("trusted", "")
-                    .with_stream(&format!("--mode broker --trust-broker {flags}"), &[]),
-                "mesh" => {
-                    crate::mesh::domain(&index.iter().fold(flags, |flags, spec| format!("{flags} --index {spec}")))
-                }
-                _ if !url.is_empty() => crate::carriers::domain(&format!("--via {url} {flags}"), &[]),
-                _ => Domain::new(&flags, &[]),
-            };
-            let publisher =
-                runtime.block_on(async { Client::open(domain.path("alice")).await?.publisher("s").await }).unwrap();
-            Real { publisher, subscriptions: BTreeMap::new(), runtime, domain }
-        });
+        conformance::run(Setting { mode, transport }, |setting, index| deploy(url, setting, index));
     }
+}
+
+fn deploy(url: &str, Setting { mode, transport }: Setting, index: Index) -> Real {
+    let (flags, runtime) = (transport.join(" "), Runtime::new().unwrap());
+    let domain = match mode {
+        // A simulated one would hash the whole program for each case.
+        "broker" => Domain::serving("")
+            .with_broker("trusted", "")
+            .with_stream(&format!("--mode broker --trust-broker {flags}"), &[]),
+        "mesh" => crate::mesh::domain(&index.iter().fold(flags, |flags, spec| format!("{flags} --index {spec}"))),
+        _ if !url.is_empty() => crate::carriers::domain(&format!("--via {url} {flags}"), &[]),
+        _ => Domain::new(&flags, &[]),
+    };
+    let publisher = runtime.block_on(async { Client::open(domain.path("alice")).await?.publisher("s").await }).unwrap();
+    Real { publisher, subscriptions: BTreeMap::new(), runtime, domain }
+}
+
+#[test]
+fn all_three_modes_deliver_what_the_model_says_of_random_grants_filters_and_events() {
+    let deliver = |mode| {
+        let run = |seed| {
+            conformance::run_random(Setting { mode, transport: &[] }, seed, |setting, index| deploy("", setting, index))
+        };
+        (0..3).map(run).sum::<usize>()
+    };
+    let counts = ["relay", "broker", "mesh"].map(deliver);
+    assert!(counts[0] > 100 && counts == [counts[0]; 3], "{counts:?}");
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod carrier_servers;
 mod carriers;
 mod concentrators;
 mod crashes;
+mod defaults;
 mod discards;
 mod doctor;
 mod enrolment;

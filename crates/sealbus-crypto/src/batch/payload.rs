@@ -1,7 +1,7 @@
 //! The plaintext of a chunk: its events, one after another.
 
 use bytes::{Buf, BufMut, Bytes};
-use sealbus_model::event::{sealed_content, sealed_size};
+use sealbus_model::event::{from_nearly_json, repaired, sealed_content, sealed_size};
 use sealbus_model::phasor::Frame;
 use sealbus_model::{ContentType, Event, Time, share};
 
@@ -13,6 +13,7 @@ const HAS_TOPIC: u8 = 4;
 const HAS_METADATA: u8 = 8;
 const HAS_SHARES: u8 = 16;
 const IS_FRAME: u8 = 32;
+const IS_NEARLY_JSON: u8 = 64;
 const MAX_RESERVED_BYTES: usize = 160 << 10;
 
 /// Events waiting to be sealed as one chunk.
@@ -23,10 +24,10 @@ pub struct Payload {
 }
 
 impl Payload {
-    /// Leaves room for about as much again, and for a cipher's tag, so that a steady stream is not copied as it grows.
+    /// Leaves room for about as much again, and for padding and a cipher's tag, so that a steady stream is not copied as it grows.
     #[must_use]
     pub fn take(&mut self) -> Self {
-        let bytes = Vec::with_capacity((self.size() + self.size() / 8).min(MAX_RESERVED_BYTES) + 64);
+        let bytes = Vec::with_capacity((self.size() + self.size() / 8).min(MAX_RESERVED_BYTES) + 320);
         std::mem::replace(self, Self { bytes, count: 0 })
     }
 
@@ -38,7 +39,8 @@ impl Payload {
             | flag(HAS_TOPIC, event.topic().is_some())
             | flag(HAS_METADATA, !event.metadata().is_empty())
             | flag(HAS_SHARES, !shares.is_empty())
-            | flag(IS_FRAME, Frame::of(event).is_some());
+            | flag(IS_FRAME, Frame::of(event).is_some())
+            | flag(IS_NEARLY_JSON, repaired(event).is_some());
         let [a, b, c, d] = (sealed_size(event) as u32).to_be_bytes();
         out.extend_from_slice(&[flags, a, b, c, d]);
         sealed_content(event).iter().filter(|part| !part.is_empty()).for_each(|part| out.extend_from_slice(part));
@@ -79,14 +81,15 @@ impl Payload {
     pub fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
         let mut events = Vec::with_capacity(count.min(4096) as usize);
         for _ in 0..count {
-            let flags = input.try_get_u8().ok().filter(|flags| *flags < IS_FRAME << 1)?;
+            let flags = input.try_get_u8().ok().filter(|flags| *flags < IS_NEARLY_JSON << 1)?;
             let length = input.try_get_u32().ok()?;
             let content = take(&mut input, length as usize)?;
-            let mut event = match (flags & IS_JSON != 0, flags & IS_FRAME != 0) {
-                (false, false) => Event::opaque(content).ok()?,
-                (true, false) => Event::json(content).ok()?,
-                (true, true) => Frame::decode(content)?.into_event(),
-                (false, true) => return None,
+            let mut event = match flags & (IS_JSON | IS_FRAME | IS_NEARLY_JSON) {
+                0 => Event::opaque(content).ok()?,
+                IS_JSON => Event::json(content).ok()?,
+                IS_NEARLY_JSON => from_nearly_json(content)?,
+                kind if kind == IS_JSON | IS_FRAME => Frame::decode(content)?.into_event(),
+                _ => return None,
             };
             if flags & HAS_TIME != 0 {
                 event = event.with_time(Time::from_unix_nanos(input.try_get_i64().ok()?));

@@ -41,6 +41,11 @@ impl Layer {
         Self::built_in("aes-256-gcm", Kind::Encryption)
     }
 
+    /// What hides the exact size of events, unless a stack names its own cipher.
+    fn default_padding() -> Self {
+        Self::built_in("pad", Kind::Obfuscation)
+    }
+
     pub fn id(&self) -> ModuleId {
         self.hash.map_or_else(|| ModuleId::BuiltIn(self.name.clone()), ModuleId::Added)
     }
@@ -89,6 +94,10 @@ impl Stack {
         self.0.iter().any(Layer::is_pairwise)
     }
 
+    pub fn is_padded(&self) -> bool {
+        self.0.iter().any(|layer| layer.id() == Layer::default_padding().id())
+    }
+
     /// All that a subscriber is told. A filter's parameters may name fields that are hidden from it.
     pub fn without_filters(&self) -> Self {
         Self(self.0.iter().filter(|layer| layer.kind != Kind::Filtering).cloned().collect())
@@ -101,7 +110,7 @@ impl Stack {
 
 impl Default for Stack {
     fn default() -> Self {
-        Self(vec![Layer::default_cipher(), Layer::built_in("ed25519", Kind::Authentication)])
+        Self(vec![Layer::default_padding(), Layer::default_cipher(), Layer::built_in("ed25519", Kind::Authentication)])
     }
 }
 

@@ -61,7 +61,7 @@ impl FromStr for ModuleRequest {
 pub struct StackRequest(Vec<ModuleRequest>);
 
 impl StackRequest {
-    /// Adds a built-in cipher and a built-in authenticator where none is named.
+    /// Adds a built-in cipher and a built-in authenticator where none is named. Such a cipher has padding before it.
     pub fn resolve(&self, catalogue: &dyn Catalogue) -> Result<Stack, StackError> {
         if self.0.len() > MAX_LAYERS {
             return Err(StackError::TooLong);
@@ -74,7 +74,10 @@ impl StackRequest {
                     .find(|layer| !catalogue.is_banned(&layer.id()) && !layer.is_pairwise())
                     .ok_or(StackError::Unsealed)?;
                 let place = layers.iter().rposition(|layer| layer.kind.stage() <= kind.stage());
-                layers.insert(place.map_or(0, |index| index + 1), default);
+                let (place, padding) = (place.map_or(0, |index| index + 1), Layer::default_padding());
+                let is_named = layers.iter().any(|layer| layer.name == padding.name);
+                let needs_padding = kind == Kind::Encryption && !is_named && !catalogue.is_banned(&padding.id());
+                layers.splice(place..place, needs_padding.then_some(padding).into_iter().chain([default]));
             }
         }
         let doubles = |layer: &&Layer| catalogue.added(&layer.name).is_some_and(|(_, summary)| summary.doubles_size);

@@ -1,9 +1,8 @@
 //! Between filters and regions of a mesh's cells.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::{Comparison, Expr, Filter, Glyph, Operand, Test, Value, lowered};
+use super::{Comparison, Expr, Filter, Glyph, Number, Operand, Test, lowered};
 use crate::mesh::{Attribute, Axis, Bound, Kind, MAX_REGIONS, Region, Schema, Subject};
 
 /// What becomes of cells in which a test is true of some events only.
@@ -15,12 +14,12 @@ pub(crate) enum Rounding {
 
 /// `None` if it would take too many.
 pub(crate) fn regions_of(schema: &Schema, filter: &Filter, rounding: Rounding) -> Option<Vec<Region>> {
-    Conversion { schema, rounding }.expression(&filter.0, false)
+    Conversion { schema, rounding }.expression(&filter.expr, false)
 }
 
 /// The first test that cuts through cells, or that the index knows nothing of.
 pub(crate) fn inexact_test(schema: &Schema, filter: &Filter) -> Option<String> {
-    let mut pending = vec![(&*filter.0, false)];
+    let mut pending = vec![(&*filter.expr, false)];
     while let Some((expr, negated)) = pending.pop() {
         let rounded = |rounding| Conversion { schema, rounding }.expression(expr, negated);
         match expr {
@@ -40,7 +39,13 @@ pub(crate) fn to_filter(schema: &Schema, regions: &[Region]) -> Option<Filter> {
         Expr::And(bounds.flat_map(|(attribute, bound)| tests(attribute, bound)).collect())
     };
     let is_filter = !regions.is_empty() && !regions.iter().any(Region::is_everything);
-    is_filter.then(|| Filter(Arc::new(Expr::Or(regions.iter().map(conjunction).collect()))))
+    is_filter.then(|| Filter::of(Expr::Or(regions.iter().map(conjunction).collect())))
+}
+
+/// `None` if it is not indexed at all.
+pub(super) fn is_indexed_as_number(schema: &Schema, subject: &Operand) -> Option<bool> {
+    let attribute = schema.attributes.iter().find(|attribute| operand(attribute) == *subject)?;
+    Some(matches!(attribute.kind, Kind::Number(_)))
 }
 
 struct Conversion<'a> {
@@ -108,9 +113,9 @@ impl Conversion<'_> {
             (_, Comparison::Eq, Operand::Text(text)) => {
                 self.pattern(subject, &text.chars().map(Glyph::Exactly).collect::<Vec<_>>())
             }
-            (_, _, Operand::Number(text)) => match self.indexing(subject).next() {
-                Some((place, Kind::Number(axis))) => {
-                    let ranges = self.ranges(axis, comparison, &Value::number(text)).into_iter();
+            (_, _, Operand::Number(text)) => match self.indexing(subject).next().zip(Number::parse(text)) {
+                Some(((place, Kind::Number(axis)), number)) => {
+                    let ranges = self.ranges(axis, comparison, number).into_iter();
                     let bounds = ranges.filter(|cells| !cells.is_empty()).map(Bound::Cells);
                     Region::union(bounds.map(|bound| self.region([(place, bound)])))
                 }
@@ -120,7 +125,7 @@ impl Conversion<'_> {
         }
     }
 
-    fn ranges(&self, axis: &Axis, comparison: Comparison, value: &Value<'_>) -> [Range<u32>; 2] {
+    fn ranges(&self, axis: &Axis, comparison: Comparison, value: Number) -> [Range<u32>; 2] {
         let is_inward = self.rounding == Rounding::Inward;
         let sides = |is_above_inclusive| {
             let cut = axis.cut(value, is_above_inclusive);
@@ -231,17 +236,6 @@ impl Comparison {
             Self::Le => Self::Gt,
             Self::Gt => Self::Le,
             Self::Ge => Self::Lt,
-        }
-    }
-
-    /// With its operands exchanged.
-    fn mirrored(self) -> Self {
-        match self {
-            Self::Eq | Self::Ne => self,
-            Self::Lt => Self::Gt,
-            Self::Le => Self::Ge,
-            Self::Gt => Self::Lt,
-            Self::Ge => Self::Le,
         }
     }
 }

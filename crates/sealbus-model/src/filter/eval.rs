@@ -1,98 +1,137 @@
-//! Evaluation, in SQL's three-valued logic: `None` is unknown.
+//! Evaluation. Negations are pushed down to the tests, since how a test treats an array depends on its sign.
 
-use std::borrow::Cow;
-use std::cmp::Ordering;
-
+use super::value::{Truth, Unknown, Value, all, any, elements, not};
 use super::{Comparison, Expr, Glyph, Operand, Test};
 use crate::json::{Json, Object, Raw};
 use crate::limits::MAX_ARRAY_PAIRS;
-use crate::{Event, Parsed, Time};
+use crate::{Event, Parsed};
 
-type Truth = Option<bool>;
-
-/// With `is_unread`, nothing is known of any field, not even that it is absent.
-pub(super) fn truth(expr: &Expr, parsed: &Parsed<'_>, is_unread: bool) -> Truth {
-    Context { event: parsed.event, object: parsed.fields(), is_unread }.truth(expr)
+/// What a filter is evaluated for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// A subscriber's own filter. An opaque event has no fields.
+    Selecting,
+    /// A grant to subscribe. Nothing is known of an opaque event's fields, not even that one is absent. Otherwise JSON
+    /// with one flaw, which its reader may well forgive, would pass a test for absence.
+    Reading,
+    /// A grant to publish. As for reading, but a positive test must hold for every element of an array.
+    Publishing,
+    /// A grant to publish, for what was stored under [`Rules::V1`](crate::Rules::V1).
+    PublishedUnderV1,
 }
 
-struct Context<'a> {
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
     event: &'a Event,
     object: &'a Object<'a>,
-    is_unread: bool,
+    purpose: Purpose,
 }
 
 impl<'a> Context<'a> {
-    fn truth(&self, expr: &'a Expr) -> Truth {
+    pub(super) fn new(parsed: &'a Parsed<'_>, purpose: Purpose) -> Self {
+        Self { event: parsed.event, object: parsed.fields(), purpose }
+    }
+
+    /// With paths that start at `object`.
+    pub(super) fn within(self, object: &'a Object<'a>) -> Self {
+        Self { object, ..self }
+    }
+
+    /// The truth of the expression, or with `negated` of its negation.
+    pub(super) fn truth(&self, expr: &'a Expr, negated: bool) -> Truth {
         match expr {
-            Expr::And(terms) => all(terms.iter().map(|term| self.truth(term))),
-            Expr::Or(terms) => any(terms.iter().map(|term| self.truth(term))),
-            Expr::Not(inner) => not(self.truth(inner)),
-            Expr::Any(..) | Expr::Test(Operand::Field(_), Test::Null { .. }) if self.is_unread => None,
-            Expr::Any(path, inner) => any(elements(path.values(self.object)).iter().map(|element| match element {
-                Value::Object(object) => Context { object, ..*self }.truth(inner),
-                _ => None,
-            })),
-            Expr::Test(subject, test) => self.test(subject, test),
+            Expr::And(terms) | Expr::Or(terms) => {
+                let truths = terms.iter().map(|term| self.truth(term, negated));
+                if matches!(expr, Expr::And(_)) == negated { any(truths) } else { all(truths) }
+            }
+            Expr::Not(inner) => self.truth(inner, !negated),
+            Expr::Any(..) | Expr::Test(Operand::Field(_), Test::Null { .. })
+                if self.purpose != Purpose::Selecting && !self.event.has_fields() =>
+            {
+                Err(Unknown::Absent)
+            }
+            Expr::Any(path, inner) => {
+                let elements = elements(path.values(self.object));
+                let truths = elements.iter().map(|element| match element {
+                    Value::Object(object) => self.within(object).truth(inner, negated),
+                    other => Err(other.unknown(Unknown::Types)),
+                });
+                if negated { all(truths) } else { any(truths) }
+            }
+            Expr::Test(subject, test) if let Some(truth) = self.as_under_v1(subject, test) => {
+                truth.map(|truth| truth != negated)
+            }
+            Expr::Test(subject, test) if negated != test.is_negative() => not(self.positive(subject, test, false)),
+            Expr::Test(subject, test) => self.positive(subject, test, self.purpose == Purpose::Publishing),
         }
     }
 
-    fn test(&self, subject: &'a Operand, test: &'a Test) -> Truth {
-        if let (Operand::Field(path), Test::Null { negated }) = (subject, test) {
-            // An array is itself a value, even an empty one, so it is not taken apart here.
-            let found = path.values(self.object);
-            let is_null = |value: &Option<Raw<'_>>| value.is_none_or(|value| value.text() == "null");
-            return Some(if found.is_empty() {
-                !negated
-            } else {
-                found.iter().any(|value| is_null(value) != *negated)
-            });
-        }
+    /// Whether the test's positive form holds for some element, or with `for_all` for every one.
+    fn positive(&self, subject: &'a Operand, test: &'a Test, for_all: bool) -> Truth {
         if let Test::Compare(comparison, other) = test
-            && let Some((value, other)) = self.single(subject).zip(self.single(other))
+            && let Some((left, right)) = self.single(subject).zip(self.single(other))
         {
-            return value.compare(&other).map(|order| match comparison {
-                Comparison::Eq => order.is_eq(),
-                Comparison::Ne => order.is_ne(),
-                Comparison::Lt => order.is_lt(),
-                Comparison::Le => order.is_le(),
-                Comparison::Gt => order.is_gt(),
-                Comparison::Ge => order.is_ge(),
-            });
+            return self.compare((subject, &left), comparison.positive(), (other, &right));
         }
-        let others: Vec<Vec<Value<'_>>> = test.operands().into_iter().map(|other| self.values(other)).collect();
-        let against = |value: &Value<'_>, index: usize, holds: fn(Ordering) -> bool| {
-            any(others[index].iter().map(|other| value.compare(other).map(holds)))
-        };
-        let negate_if = |negated: bool, truth: Truth| truth.map(|truth| truth != negated);
-        let subjects = self.values(subject);
-        if others.iter().any(|values| values.len() > 1 && values.len() * subjects.len() > MAX_ARRAY_PAIRS) {
-            return None;
-        }
-        let truths = subjects.iter().map(|value| match test {
-            Test::Compare(Comparison::Eq, _) => against(value, 0, Ordering::is_eq),
-            Test::Compare(Comparison::Ne, _) => not(against(value, 0, Ordering::is_eq)),
-            Test::Compare(Comparison::Lt, _) => against(value, 0, Ordering::is_lt),
-            Test::Compare(Comparison::Le, _) => against(value, 0, Ordering::is_le),
-            Test::Compare(Comparison::Gt, _) => against(value, 0, Ordering::is_gt),
-            Test::Compare(Comparison::Ge, _) => against(value, 0, Ordering::is_ge),
-            Test::Between { negated, .. } => {
-                negate_if(*negated, all([against(value, 0, Ordering::is_ge), against(value, 1, Ordering::is_le)]))
-            }
-            Test::In { negated, list } => {
-                negate_if(*negated, any((0..list.len()).map(|index| against(value, index, Ordering::is_eq))))
-            }
-            Test::Like { negated, pattern } => match value {
-                Value::Text(text) => Some(like(text, pattern) != *negated),
-                _ => None,
-            },
-            Test::Null { negated } => Some(matches!(value, Value::Null) != *negated),
-            Test::Topic(pattern) => self.event.topic().map(|topic| pattern.matches(topic)),
-        });
-        if test.needs_every_element() { all(truths) } else { any(truths) }
+        let truths = self.each(subject, test, for_all)?;
+        if for_all { all(truths) } else { any(truths) }
     }
 
-    fn values(&self, operand: &'a Operand) -> Vec<Value<'a>> {
+    /// The truth of the test's positive form for each element of its subject.
+    fn each(&self, subject: &'a Operand, test: &'a Test, for_all: bool) -> Result<Vec<Truth>, Unknown> {
+        let others: Vec<_> = test.operands().into_iter().map(|other| (other, self.values(other, for_all))).collect();
+        let subjects = self.values(subject, for_all);
+        if others.iter().any(|(_, values)| values.len() > 1 && values.len() * subjects.len() > MAX_ARRAY_PAIRS) {
+            return Err(Unknown::TooManyPairs);
+        }
+        let against = |value: &Value<'_>, comparison: Comparison, index: usize| {
+            let (operand, values) = &others[index];
+            let truths = values.iter().map(|other| self.compare((subject, value), comparison, (operand, other)));
+            if for_all { all(truths) } else { any(truths) }
+        };
+        let truths = subjects.iter().map(|value| match (test, value) {
+            (Test::Like { .. }, Value::Number(..)) if self.purpose == Purpose::PublishedUnderV1 => {
+                Err(Unknown::NotText)
+            }
+            _ => test.of_value(value, |comparison, index| against(value, comparison, index)),
+        });
+        Ok(truths.collect())
+    }
+
+    fn compare(&self, left: (&Operand, &Value<'_>), comparison: Comparison, right: (&Operand, &Value<'_>)) -> Truth {
+        let literal_decides = self.purpose != Purpose::PublishedUnderV1;
+        if literal_decides && right.0.is_literal() {
+            left.1.test(comparison, right.1)
+        } else if literal_decides && left.0.is_literal() {
+            right.1.test(comparison.mirrored(), left.1)
+        } else {
+            let cause = || left.1.unknown(right.1.unknown(Unknown::Types));
+            left.1.compare(right.1).map(|order| comparison.holds(order)).ok_or_else(cause)
+        }
+    }
+
+    /// The tests that treated arrays otherwise under those rules: any one element satisfied them.
+    fn as_under_v1(&self, subject: &'a Operand, test: &'a Test) -> Option<Truth> {
+        match (subject, test) {
+            _ if self.purpose != Purpose::PublishedUnderV1 => None,
+            (Operand::Field(path), Test::Null { negated }) => {
+                let found = path.values(self.object);
+                let holds = |value: &Option<Raw<'_>>| value.is_none_or(|value| value.text() == "null") != *negated;
+                Some(Ok(if found.is_empty() { !negated } else { found.iter().any(holds) }))
+            }
+            (_, Test::Like { negated: true, .. } | Test::Between { negated: true, .. }) => {
+                Some(self.each(subject, test, false).and_then(|truths| any(truths.into_iter().map(not))))
+            }
+            _ => None,
+        }
+    }
+
+    /// With `for_all`, an empty array counts as one null, so that it cannot satisfy a test by having no element.
+    fn values(&self, operand: &'a Operand, for_all: bool) -> Vec<Value<'a>> {
         match operand {
+            Operand::Field(path) if for_all => {
+                path.leaves(self.object).into_iter().map(|leaf| Value::of(leaf.map_or(Json::Null, Raw::open))).collect()
+            }
             Operand::Field(path) => elements(path.values(self.object)),
             _ => self.single(operand).into_iter().collect(),
         }
@@ -100,79 +139,36 @@ impl<'a> Context<'a> {
 
     /// Without allocating: the value of anything but a nested field or an array.
     fn single(&self, operand: &'a Operand) -> Option<Value<'a>> {
-        Some(match operand {
+        match operand {
             Operand::Field(path) => {
                 let [name] = path.names() else { return None };
                 let found = self.object.get(name);
                 found.is_none_or(|value| !value.text().starts_with('[')).then_some(())?;
-                Value::of(found.map_or(Json::Null, Raw::open))
+                Some(Value::of(found.map_or(Json::Null, Raw::open)))
             }
-            Operand::Topic => self.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
-            Operand::Time => self.event.time.map_or(Value::Null, Value::Instant),
-            Operand::Null => Value::Null,
-            Operand::Bool(value) => Value::Bool(*value),
-            Operand::Number(text) => Value::number(text),
-            Operand::Text(text) => Value::Text(text.into()),
-            Operand::Instant(time) => Value::Instant(*time),
-        })
-    }
-}
-
-/// The values, with arrays replaced by their elements. Their order does not matter to `any` and `all`.
-pub(crate) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> {
-    let mut values = Vec::with_capacity(pending.len());
-    while let Some(next) = pending.pop() {
-        match next.map_or(Json::Null, Raw::open) {
-            Json::Array(elements) => pending.extend(elements.into_iter().map(Some)),
-            single => values.push(Value::of(single)),
-        }
-    }
-    values
-}
-
-pub(crate) enum Value<'a> {
-    Null,
-    Bool(bool),
-    Integer(i128),
-    Real(f64),
-    Text(Cow<'a, str>),
-    Instant(Time),
-    Object(Object<'a>),
-}
-
-impl<'a> Value<'a> {
-    /// An array is no value. Callers take it apart first.
-    fn of(json: Json<'a>) -> Self {
-        match json {
-            Json::Null | Json::Array(_) => Self::Null,
-            Json::Bool(value) => Self::Bool(value),
-            Json::Number(text) => Self::number(text),
-            Json::Text(text) => Self::Text(text),
-            Json::Object(object) => Self::Object(object),
-        }
-    }
-
-    pub(crate) fn number(text: &str) -> Self {
-        text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Real)).unwrap_or(Self::Null)
-    }
-
-    pub(crate) fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
-        match (self, other) {
-            (Self::Bool(left), Value::Bool(right)) => Some(left.cmp(right)),
-            (Self::Integer(left), Value::Integer(right)) => Some(left.cmp(right)),
-            (Self::Real(left), Value::Real(right)) => left.partial_cmp(right),
-            (Self::Integer(left), Value::Real(right)) => compare_exactly(*left, *right),
-            (Self::Real(left), Value::Integer(right)) => compare_exactly(*right, *left).map(Ordering::reverse),
-            (Self::Text(left), Value::Text(right)) => Some(left.cmp(right)),
-            (Self::Instant(left), Value::Instant(right)) => Some(left.cmp(right)),
-            _ => None,
+            Operand::Topic => Some(self.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into()))),
+            Operand::Time => Some(self.event.time.map_or(Value::Null, Value::Instant)),
+            Operand::TimeText(time) if self.purpose == Purpose::PublishedUnderV1 => {
+                Some(Value::Text(time.text.as_str().into()))
+            }
+            literal => literal.literal(),
         }
     }
 }
 
-/// Rounding the integer can only turn a difference into a tie, and a tie is then settled among integers.
-fn compare_exactly(integer: i128, real: f64) -> Option<Ordering> {
-    (integer as f64).partial_cmp(&real).map(|order| order.then_with(|| integer.cmp(&(real as i128))))
+impl Test {
+    /// The truth of its positive form for one value. `against` compares that value with the operand at an index.
+    pub(super) fn of_value(&self, value: &Value<'_>, against: impl Fn(Comparison, usize) -> Truth) -> Truth {
+        let text = || value.as_text().ok_or(value.unknown(Unknown::NotText));
+        match self {
+            Self::Compare(comparison, _) => against(comparison.positive(), 0),
+            Self::Between { .. } => all([against(Comparison::Ge, 0), against(Comparison::Le, 1)]),
+            Self::In { list, .. } => any((0..list.len()).map(|index| against(Comparison::Eq, index))),
+            Self::Like { pattern, .. } => text().map(|text| like(text, pattern)),
+            Self::Null { .. } => Ok(!matches!(value, Value::Null)),
+            Self::Topic(pattern) => text().map(|topic| pattern.matches(topic)),
+        }
+    }
 }
 
 /// On a mismatch only the latest `%` needs to grow, so the cost is at most text times pattern.
@@ -195,24 +191,4 @@ fn like(text: &str, pattern: &[Glyph]) -> bool {
             }
         }
     }
-}
-
-fn not(truth: Truth) -> Truth {
-    truth.map(|truth| !truth)
-}
-
-pub(super) fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
-    let mut result = Some(false);
-    for truth in truths {
-        match truth {
-            Some(true) => return truth,
-            Some(false) => {}
-            None => result = None,
-        }
-    }
-    result
-}
-
-pub(super) fn all(truths: impl IntoIterator<Item = Truth>) -> Truth {
-    not(any(truths.into_iter().map(not)))
 }

@@ -1,40 +1,72 @@
 //! Filters: SQL `WHERE` expressions over an event's fields, topic and time. docs/policy.md defines the language.
 
 pub(crate) mod cells;
+mod diagnosis;
 mod eval;
+mod expr;
+mod hint;
 mod index;
 mod parse;
 mod print;
+mod relate;
+mod time;
+mod value;
 mod weaken;
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub(crate) use eval::{Value, elements};
+pub use diagnosis::{Diagnosis, Finding};
+use eval::Context;
+pub(crate) use eval::Purpose;
+use expr::{Comparison, Expr, Glyph, Operand, Test, literal_start, lowered};
 pub use index::{Index, Slot};
 pub(crate) use parse::is_reserved;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+pub use value::Unknown;
+pub(crate) use value::{Number, Value, elements};
 
+use crate::mesh::Schema;
 use crate::{Event, Fields, Parsed, Path, TopicFilter};
 
 /// A SQL `WHERE` expression, such as `location = 'Seattle' AND temp_max > 30`. Make one with [`str::parse`].
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Filter(Arc<Expr>);
+#[derive(Debug, Clone)]
+pub struct Filter {
+    expr: Arc<Expr>,
+    /// The text as its author wrote it, so that a later refusal can name a column of it.
+    written: Option<Arc<str>>,
+}
 
 impl Filter {
     /// Events whose topic matches, where `+` stands for one level and a last `#` for any number, as in MQTT.
     pub fn topic(pattern: &str) -> Result<Self, FilterError> {
         let pattern = pattern.parse::<TopicFilter>().map_err(|error| FilterError::new(1, error.to_string()))?;
-        Ok(Self(Arc::new(Expr::Test(Operand::Topic, Test::Topic(pattern)))))
+        Ok(Self::of(Expr::Test(Operand::Topic, Test::Topic(pattern))))
     }
 
     /// Events that match both. It fails if the two together are past the limits of one filter.
     pub fn and(&self, other: &Self) -> Result<Self, FilterError> {
-        Self(Arc::new(Expr::And(vec![(*self.0).clone(), (*other.0).clone()]))).to_string().parse()
+        let both = Self::reread(Expr::And(vec![(*self.expr).clone(), (*other.expr).clone()]))?;
+        let written = match (&self.written, &other.written) {
+            (Some(only), None) | (None, Some(only)) => Some(only.clone()),
+            _ => None,
+        };
+        Ok(Self { written, ..both })
     }
 
     /// Whether the expression is true of the event. Unknown, as with an absent field, counts as not true.
     pub fn matches(&self, event: &Event) -> bool {
-        self.accepts(&Parsed::new(event))
+        self.passes(&Parsed::new(event), Purpose::Selecting)
+    }
+
+    fn of(expr: Expr) -> Self {
+        Self { expr: expr.into(), written: None }
+    }
+
+    /// Filters are stored and sent as they print, so the printed form must be within the limits too.
+    fn reread(expr: Expr) -> Result<Self, FilterError> {
+        parse::parse_stored(&expr.to_string()).map(Self::of).map_err(|error| FilterError::new(1, error.cause))
     }
 
     /// The fields that the filter reads.
@@ -44,38 +76,78 @@ impl Filter {
 
     pub(crate) fn reads(&self) -> Fields {
         let mut read = Fields::default();
-        self.0.collect_reads(&[], &mut read);
+        self.expr.collect_reads(&[], &mut read);
         read
     }
 
-    pub(crate) fn accepts(&self, parsed: &Parsed<'_>) -> bool {
-        eval::truth(&self.0, parsed, false) == Some(true)
+    /// Each constant, with what it is compared with.
+    pub(crate) fn constants(&self) -> BTreeSet<(String, String)> {
+        let mut constants = BTreeSet::new();
+        self.expr.collect_constants(&mut constants);
+        constants
     }
 
-    /// In a grant, an opaque event passes only if it would whatever its fields. Otherwise JSON with one flaw, which
-    /// its reader may well forgive, would pass a test for absence.
-    pub(crate) fn grants(&self, parsed: &Parsed<'_>) -> bool {
-        eval::truth(&self.0, parsed, parsed.event.content_type == crate::ContentType::Opaque) == Some(true)
+    pub(crate) fn passes(&self, parsed: &Parsed<'_>, purpose: Purpose) -> bool {
+        self.truth(parsed, purpose) == Some(true)
+    }
+
+    /// `None` is unknown.
+    pub(crate) fn truth(&self, parsed: &Parsed<'_>, purpose: Purpose) -> Option<bool> {
+        Context::new(parsed, purpose).truth(&self.expr, false).ok()
+    }
+
+    /// Whether `wider` is known to pass every event that this one does.
+    pub(crate) fn implies(&self, wider: &Self) -> bool {
+        self == wider || relate::implies((&self.expr, false), (&wider.expr, false))
+    }
+
+    /// The part that events can satisfy which a publish grant with this filter and these fields admits.
+    pub(crate) fn pruned_to(&self, filter: Option<&Self>, fields: Option<&Fields>) -> Option<Self> {
+        relate::Limit { filter: filter.map(|filter| &*filter.expr), fields }.prune(&self.expr, false).map(Self::of)
     }
 
     /// A filter that this one implies, and that reads only what every one of `lists` shows. `None` is "always true".
     pub(crate) fn weakened_to(&self, lists: &[&Fields]) -> Option<Self> {
-        weaken::weaken(&self.0, false, lists).map(|expr| Self(Arc::new(expr)))
+        weaken::weaken(&self.expr, false, lists).map(Self::of)
+    }
+
+    /// Refuses a literal whose type is not that of the indexed attribute that it is compared with.
+    pub(crate) fn check_against(&self, schema: &Schema) -> Result<(), FilterError> {
+        let text = self.written.clone().unwrap_or_else(|| self.to_string().into());
+        parse::parse(&text, Some(schema)).map(drop)
     }
 }
+
+impl PartialEq for Filter {
+    fn eq(&self, other: &Self) -> bool {
+        self.expr == other.expr
+    }
+}
+
+impl Eq for Filter {}
 
 impl FromStr for Filter {
     type Err = FilterError;
 
     fn from_str(text: &str) -> Result<Self, FilterError> {
-        // Filters are stored and sent as they print, so the printed form must be within the limits too.
-        let printed = Self(Arc::new(parse::parse(text)?)).to_string();
-        let expr = parse::parse(&printed).map_err(|error| FilterError::new(1, error.cause))?;
-        Ok(Self(Arc::new(expr)))
+        let expr = parse::parse(text, None).map_err(|error| hint::with_quoted_form(text, error))?;
+        Ok(Self { written: Some(text.into()), ..Self::reread(expr)? })
     }
 }
 
-serde_as_text!(Filter);
+impl Serialize for Filter {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Filter {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parse::parse_stored(&String::deserialize(deserializer)?)
+            .and_then(Self::reread)
+            .map_err(serde::de::Error::custom)
+    }
+}
 
 /// Why text is not a filter or a field list, and where.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -93,123 +165,5 @@ impl FilterError {
     /// The position of the fault, in characters from the start of the text, counted from 1.
     pub fn column(&self) -> usize {
         self.column
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-enum Expr {
-    And(Vec<Expr>),
-    Or(Vec<Expr>),
-    Not(Box<Expr>),
-    Test(Operand, Test),
-    /// Some object at the path satisfies the expression, whose paths start at that object.
-    Any(Path, Box<Expr>),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-enum Test {
-    Compare(Comparison, Operand),
-    Between {
-        negated: bool,
-        low: Operand,
-        high: Operand,
-    },
-    In {
-        negated: bool,
-        list: Vec<Operand>,
-    },
-    Like {
-        negated: bool,
-        pattern: Vec<Glyph>,
-    },
-    Null {
-        negated: bool,
-    },
-    /// Its subject is always the topic.
-    Topic(TopicFilter),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Comparison {
-    Eq,
-    Ne,
-    Lt,
-    Le,
-    Gt,
-    Ge,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Glyph {
-    Exactly(char),
-    AnyOne,
-    AnyRun,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-enum Operand {
-    Field(Path),
-    Topic,
-    Time,
-    Null,
-    Bool(bool),
-    /// As written, which keeps 64-bit integers exact.
-    Number(String),
-    Text(String),
-    /// A literal that is compared with `$time`.
-    Instant(crate::Time),
-}
-
-impl Test {
-    fn operands(&self) -> Vec<&Operand> {
-        match self {
-            Self::Compare(_, other) => vec![other],
-            Self::Between { low, high, .. } => vec![low, high],
-            Self::In { list, .. } => list.iter().collect(),
-            Self::Like { .. } | Self::Null { .. } | Self::Topic(_) => Vec::new(),
-        }
-    }
-
-    /// On a path through an array, `<>` and `NOT IN` must hold for every element; all others for any.
-    fn needs_every_element(&self) -> bool {
-        matches!(self, Self::Compare(Comparison::Ne, _) | Self::In { negated: true, .. })
-    }
-}
-
-/// A topic filter in terms that an index knows: something that it implies, and whether that is all it says.
-fn lowered(pattern: &TopicFilter) -> (Expr, bool) {
-    let is = |text: &str| Expr::Test(Operand::Topic, Test::Compare(Comparison::Eq, Operand::Text(text.into())));
-    let start = pattern.literal_start();
-    let glyphs = start.chars().map(Glyph::Exactly).chain([Glyph::AnyRun]).collect();
-    let begins = Expr::Test(Operand::Topic, Test::Like { negated: false, pattern: glyphs });
-    match (&pattern.as_str()[start.len()..], start.strip_suffix('/')) {
-        ("", _) => (is(start), true),
-        ("#", Some(parent)) => (Expr::Or(vec![is(parent), begins]), true),
-        _ => (begins, false),
-    }
-}
-
-impl Expr {
-    fn collect_reads(&self, base: &[String], read: &mut Fields) {
-        match self {
-            Self::And(terms) | Self::Or(terms) => terms.iter().for_each(|term| term.collect_reads(base, read)),
-            Self::Not(inner) => inner.collect_reads(base, read),
-            Self::Any(path, inner) => inner.collect_reads(&[base, &path.0].concat(), read),
-            Self::Test(subject, test) => {
-                let operands: Vec<&Operand> = [subject].into_iter().chain(test.operands()).collect();
-                // Inside ANY, even a test that reads no field shows whether there is an element.
-                if !base.is_empty() && !operands.iter().any(|operand| matches!(operand, Operand::Field(_))) {
-                    read.paths.insert(Path(base.to_vec()));
-                }
-                for operand in operands {
-                    match operand {
-                        Operand::Field(path) => _ = read.paths.insert(Path([base, &path.0].concat())),
-                        Operand::Topic => read.topic = true,
-                        Operand::Time => read.time = true,
-                        _ => {}
-                    }
-                }
-            }
-        }
     }
 }

@@ -6,8 +6,11 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 
+use super::time::TimeLiteral;
+use super::value::Number;
 use super::{Comparison, Expr, FilterError, Glyph, Operand, Test};
 use crate::limits::{MAX_FILTER_BYTES, MAX_FILTER_DEPTH, MAX_PATTERN_CHARS};
+use crate::mesh::Schema;
 use crate::{Path, TopicFilter};
 
 const RESERVED: [&str; 11] = ["AND", "OR", "NOT", "BETWEEN", "IN", "LIKE", "ESCAPE", "IS", "NULL", "TRUE", "FALSE"];
@@ -17,11 +20,20 @@ pub(crate) fn is_reserved(name: &str) -> bool {
     RESERVED.iter().any(|word| word.eq_ignore_ascii_case(name))
 }
 
-pub(super) fn parse(text: &str) -> Result<Expr, FilterError> {
-    if text.len() > MAX_FILTER_BYTES {
+/// Reads a filter that someone has just written, perhaps for a mesh with this index.
+pub(super) fn parse(text: &str, schema: Option<&Schema>) -> Result<Expr, FilterError> {
+    read(Source { text, is_new: true, schema })
+}
+
+/// Reads a filter that has been accepted before. Its literals are not judged again, so that it always opens.
+pub(super) fn parse_stored(text: &str) -> Result<Expr, FilterError> {
+    read(Source { text, is_new: false, schema: None })
+}
+
+fn read(source: Source<'_>) -> Result<Expr, FilterError> {
+    if source.text.len() > MAX_FILTER_BYTES {
         return Err(FilterError::new(1, "the filter is longer than the limit of 8 KiB"));
     }
-    let source = Source(text);
     let tokens = source.tokens()?;
     let parser = Parser::new(&FilterDialect).with_recursion_limit(4 * MAX_FILTER_DEPTH + 8);
     let mut parser = parser.with_tokens_with_locations(tokens);
@@ -50,12 +62,37 @@ impl Dialect for FilterDialect {
     }
 }
 
-struct Source<'a>(&'a str);
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    text: &'a str,
+    is_new: bool,
+    schema: Option<&'a Schema>,
+}
+
+/// What a literal stands next to, which decides how it is read.
+#[derive(Clone, Copy, PartialEq)]
+enum Setting {
+    Plain,
+    /// In `<`, `<=`, `>`, `>=` or `BETWEEN`.
+    Ordered,
+    /// Compared with `$time`.
+    Instant,
+}
+
+impl Setting {
+    fn beside(other: &ast::Expr, is_ordered: bool) -> Self {
+        match (is_time(other), is_ordered) {
+            (true, _) => Self::Instant,
+            (false, true) => Self::Ordered,
+            (false, false) => Self::Plain,
+        }
+    }
+}
 
 impl Source<'_> {
     /// Only the tokens of the filter language, so that the parser cannot wander into the rest of SQL.
     fn tokens(&self) -> Result<Vec<TokenWithSpan>, FilterError> {
-        let all = Tokenizer::new(&FilterDialect, self.0)
+        let all = Tokenizer::new(&FilterDialect, self.text)
             .tokenize_with_location()
             .map_err(|error| self.error(error.location, error.message))?;
         let mut rest = all
@@ -76,7 +113,7 @@ impl Source<'_> {
                 Token::Placeholder(name) if name == "$topic" || name == "$time" => plain_word(name, None),
                 Token::Minus => match rest.next().map(|next| next.token) {
                     Some(Token::Number(digits, false)) => Token::Number(format!("-{digits}"), false),
-                    _ => return Err(self.error(span.start, "filters have no arithmetic; quote a name with '-' in it")),
+                    _ => return Err(self.error(span.start, "filters have no arithmetic")),
                 },
                 Token::LParen if depth == MAX_FILTER_DEPTH => return Err(self.too_deep(span.start)),
                 Token::LParen | Token::RParen => {
@@ -130,11 +167,13 @@ impl Source<'_> {
         };
         match (call.name.to_string().to_ascii_uppercase().as_str(), arguments) {
             ("ANY", [Unnamed(Argument(array)), Unnamed(Argument(condition))])
-                if let Operand::Field(path) = self.operand(array, false)? =>
+                if let Operand::Field(path) = self.operand(array, Setting::Plain)? =>
             {
-                Ok(Expr::Any(path, self.condition(condition, depth + 1)?.into()))
+                Ok(Expr::Any(path, Self { schema: None, ..*self }.condition(condition, depth + 1)?.into()))
             }
-            ("TOPIC", [Unnamed(Argument(pattern))]) if let Operand::Text(text) = self.operand(pattern, false)? => {
+            ("TOPIC", [Unnamed(Argument(pattern))])
+                if let Operand::Text(text) = self.operand(pattern, Setting::Plain)? =>
+            {
                 let parsed = text.parse::<TopicFilter>();
                 let parsed = parsed.map_err(|error| self.error(start_of(pattern), error.to_string()))?;
                 Ok(Expr::Test(Operand::Topic, Test::Topic(parsed)))
@@ -144,7 +183,7 @@ impl Source<'_> {
     }
 
     fn test(&self, tree: &ast::Expr) -> Result<Expr, FilterError> {
-        let (subject, test) = match tree {
+        let (subject, is_ordered, test) = match tree {
             ast::Expr::BinaryOp { left, op, right } => {
                 let comparison = match op {
                     BinaryOperator::Eq => Comparison::Eq,
@@ -155,38 +194,61 @@ impl Source<'_> {
                     BinaryOperator::GtEq => Comparison::Ge,
                     _ => return Err(self.error(start_of(tree), "expected a comparison")),
                 };
-                let subject = self.operand(left, is_time(right))?;
-                return Ok(Expr::Test(subject, Test::Compare(comparison, self.operand(right, is_time(left))?)));
+                let subject = self.compared(left, right, !comparison.is_equality())?;
+                let other = self.compared(right, left, !comparison.is_equality())?;
+                return Ok(Expr::Test(subject, Test::Compare(comparison, other)));
             }
             ast::Expr::Between { expr, negated, low, high } => {
-                let (low, high) = (self.operand(low, is_time(expr))?, self.operand(high, is_time(expr))?);
-                (&**expr, Test::Between { negated: *negated, low, high })
+                let (low, high) = (self.compared(low, expr, true)?, self.compared(high, expr, true)?);
+                (&**expr, true, Test::Between { negated: *negated, low, high })
             }
             ast::Expr::In { expr, target: ast::InTarget::List(list), negated, global: false } => {
-                let list = list.iter().map(|item| self.operand(item, is_time(expr))).collect::<Result<_, _>>()?;
-                (&**expr, Test::In { negated: *negated, list })
+                let list = list.iter().map(|item| self.compared(item, expr, false)).collect::<Result<_, _>>()?;
+                (&**expr, false, Test::In { negated: *negated, list })
             }
             ast::Expr::Like { negated, any: false, expr, pattern, escape_char } => {
-                (&**expr, Test::Like { negated: *negated, pattern: self.pattern(pattern, escape_char.as_deref())? })
+                let glyphs = self.pattern(pattern, escape_char.as_deref())?;
+                self.compared(pattern, expr, false)?;
+                (&**expr, false, Test::Like { negated: *negated, pattern: glyphs })
             }
-            ast::Expr::IsNull(expr) => (&**expr, Test::Null { negated: false }),
-            ast::Expr::IsNotNull(expr) => (&**expr, Test::Null { negated: true }),
-            bare => match self.operand(bare, false) {
-                Ok(Operand::Field(_) | Operand::Bool(_)) => (bare, Test::Compare(Comparison::Eq, Operand::Bool(true))),
+            ast::Expr::IsNull(expr) => (&**expr, false, Test::Null { negated: false }),
+            ast::Expr::IsNotNull(expr) => (&**expr, false, Test::Null { negated: true }),
+            bare => match self.operand(bare, Setting::Plain) {
+                Ok(Operand::Field(_) | Operand::Bool(_)) => {
+                    self.require_indexed_type(&Operand::Bool(true), bare, start_of(bare))?;
+                    (bare, false, Test::Compare(Comparison::Eq, Operand::Bool(true)))
+                }
                 _ => return Err(self.error(start_of(bare), "expected a condition, such as field = 'value'")),
             },
         };
-        Ok(Expr::Test(self.operand(subject, false)?, test))
+        Ok(Expr::Test(self.operand(subject, if is_ordered { Setting::Ordered } else { Setting::Plain })?, test))
     }
 
-    fn operand(&self, tree: &ast::Expr, as_instant: bool) -> Result<Operand, FilterError> {
+    /// An operand that is compared with `other`.
+    fn compared(&self, tree: &ast::Expr, other: &ast::Expr, is_ordered: bool) -> Result<Operand, FilterError> {
+        let operand = self.operand(tree, Setting::beside(other, is_ordered))?;
+        self.require_indexed_type(&operand, other, start_of(tree)).map(|()| operand)
+    }
+
+    fn require_indexed_type(&self, literal: &Operand, subject: &ast::Expr, at: Location) -> Result<(), FilterError> {
+        let Some(schema) = self.schema else { return Ok(()) };
+        let subject = self.operand(subject, Setting::Plain)?;
+        let wanted = match (super::cells::is_indexed_as_number(schema, &subject), literal) {
+            (Some(true), Operand::Text(_) | Operand::TimeText(_) | Operand::Bool(_)) => "a number, without quotes",
+            (Some(false), Operand::Number(_) | Operand::Bool(_)) => "text, in single quotes",
+            _ => return Ok(()),
+        };
+        Err(self.error(at, format!("the stream's index compares {subject} only with {wanted}")))
+    }
+
+    fn operand(&self, tree: &ast::Expr, setting: Setting) -> Result<Operand, FilterError> {
         let fail = |cause: &str| self.error(start_of(tree), cause);
         let field = |names: &[ast::Ident]| match names.iter().find(|name| !is_field_name(name)) {
             Some(name) => Err(self.error(name.span.start, format!("expected a field or a value, found: {name}"))),
             None => Ok(Operand::Field(Path(names.iter().map(|name| name.value.clone()).collect()))),
         };
         match tree {
-            ast::Expr::Nested(inner) => self.operand(inner, as_instant),
+            ast::Expr::Nested(inner) => self.operand(inner, setting),
             _ if is_time(tree) => Ok(Operand::Time),
             ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value == "$topic" => Ok(Operand::Topic),
             ast::Expr::Identifier(name) => field(std::slice::from_ref(name)),
@@ -194,10 +256,22 @@ impl Source<'_> {
             ast::Expr::Value(literal) => match &literal.value {
                 ast::Value::Null => Ok(Operand::Null),
                 ast::Value::Boolean(value) => Ok(Operand::Bool(*value)),
-                ast::Value::Number(text, _) | ast::Value::SingleQuotedString(text) if as_instant => {
+                ast::Value::Number(text, _) | ast::Value::SingleQuotedString(text) if setting == Setting::Instant => {
                     text.parse().map(Operand::Instant).map_err(|error| fail(&format!("{error}")))
                 }
-                ast::Value::Number(text, _) if text.parse::<f64>().is_ok() => Ok(Operand::Number(text.clone())),
+                ast::Value::Number(text, _) if self.is_new && is_out_of_range(text) => {
+                    Err(fail("the number is out of range"))
+                }
+                ast::Value::Number(text, _) if Number::parse(text).is_some() => Ok(Operand::Number(text.clone())),
+                ast::Value::SingleQuotedString(text) if setting == Setting::Ordered && TimeLiteral::is_meant(text) => {
+                    match TimeLiteral::parse(text) {
+                        Some(time) => Ok(Operand::TimeText(time.into())),
+                        None if self.is_new => {
+                            Err(fail("there is no such date or time; write one as 2024-01-31 or 2024-01-31T12:00:00Z"))
+                        }
+                        None => Ok(Operand::Text(text.clone())),
+                    }
+                }
                 ast::Value::SingleQuotedString(text) => Ok(Operand::Text(text.clone())),
                 _ => Err(fail("expected a field or a value")),
             },
@@ -207,10 +281,10 @@ impl Source<'_> {
 
     fn pattern(&self, tree: &ast::Expr, escape: Option<&ast::Expr>) -> Result<Vec<Glyph>, FilterError> {
         let fail = |cause: &str| self.error(start_of(tree), cause);
-        let Operand::Text(text) = self.operand(tree, false)? else {
+        let Operand::Text(text) = self.operand(tree, Setting::Plain)? else {
             return Err(fail("LIKE takes a pattern in single quotes"));
         };
-        let escape = match escape.map(|escape| self.operand(escape, false)).transpose()? {
+        let escape = match escape.map(|escape| self.operand(escape, Setting::Plain)).transpose()? {
             None => None,
             Some(Operand::Text(text)) if text.chars().count() == 1 => text.chars().next(),
             Some(_) => return Err(fail("ESCAPE takes one character in single quotes")),
@@ -251,14 +325,23 @@ impl Source<'_> {
 
     fn error(&self, at: Location, cause: impl Into<String>) -> FilterError {
         let column = match at.line {
-            0 => self.0.chars().count() + 1,
+            0 => self.text.chars().count() + 1,
             line => {
-                let earlier = self.0.split_inclusive('\n').take(line as usize - 1);
+                let earlier = self.text.split_inclusive('\n').take(line as usize - 1);
                 earlier.map(|line| line.chars().count()).sum::<usize>() + at.column as usize
             }
         };
         FilterError::new(column, cause)
     }
+}
+
+/// Whether it would be read as another number: infinity, zero, or a whole number that has lost digits.
+fn is_out_of_range(text: &str) -> bool {
+    let Some(Number::Real(real)) = Number::parse(text) else { return false };
+    let digits = text.split(['e', 'E']).next().unwrap_or_default();
+    real.is_infinite()
+        || (real == 0.0 && digits.contains(|digit| ('1'..='9').contains(&digit)))
+        || !text.contains(['.', 'e', 'E'])
 }
 
 fn is_field_name(name: &ast::Ident) -> bool {

@@ -6,7 +6,7 @@ use super::{Comparison, Expr, Filter, Glyph, Operand, Test};
 
 impl Display for Filter {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.expr.fmt(f)
     }
 }
 
@@ -78,6 +78,7 @@ impl Display for Operand {
             Self::Number(text) => f.write_str(text),
             Self::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
             Self::Instant(time) => write!(f, "'{time}'"),
+            Self::TimeText(time) => write!(f, "'{}'", time.text.replace('\'', "''")),
         }
     }
 }

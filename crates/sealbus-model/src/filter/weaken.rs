@@ -1,6 +1,6 @@
 //! Cutting a publisher's filter down to what a subscriber with hidden fields can check.
 
-use super::{Expr, Operand, Test};
+use super::{Expr, Operand};
 use crate::Fields;
 
 /// Replaces each test that the subscriber cannot repeat by whichever constant makes the whole filter more lenient,
@@ -31,9 +31,7 @@ fn survives(expr: &Expr, negated: bool, base: &[String], list: &Fields) -> bool 
         Expr::Test(subject, test) => {
             // Projecting part of an object drops the array elements that lack that part. A value that satisfied a
             // test is still there, but an absence or a claim about every element may not be.
-            let has_witness = !negated
-                && !test.needs_every_element()
-                && !matches!(test, Test::Null { negated: false } | Test::Between { negated: true, .. });
+            let has_witness = !negated && !test.is_negative();
             [subject].into_iter().chain(test.operands()).enumerate().all(|(index, operand)| {
                 let whole_object = |names: &[String]| names.first().is_some_and(|_| list.covers(&names[..1]));
                 match operand {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use super::AttributeError;
-use crate::filter::Value;
+use crate::filter::Number;
 
 const MAX_BITS: u8 = 24;
 const MAX_DECIMALS: usize = 9;
@@ -32,26 +32,25 @@ impl Axis {
         (self.cells().next_power_of_two().ilog2() as u8).max(1)
     }
 
-    pub(super) fn cell_of(&self, value: &Value<'_>) -> Option<u32> {
+    pub(super) fn cell_of(&self, value: Number) -> Option<u32> {
         let is_of_type = match value {
-            Value::Integer(_) => true,
-            Value::Real(real) => !self.is_whole || real.fract() == 0.0,
-            _ => false,
+            Number::Integer(_) => true,
+            Number::Real(real) => !self.is_whole || real.fract() == 0.0,
         };
         self.edges_where(value, Ordering::is_le).checked_sub(1).filter(|cell| is_of_type && *cell < self.cells())
     }
 
     /// The cells that `value` cuts through, if "above" is taken to begin at it or just after it. All before them
     /// are wholly below, and all after them wholly above.
-    pub(crate) fn cut(&self, value: &Value<'_>, is_above_inclusive: bool) -> Range<u32> {
+    pub(crate) fn cut(&self, value: Number, is_above_inclusive: bool) -> Range<u32> {
         let first_above = match (self.is_whole, value) {
-            (true, Value::Integer(whole)) => Some(whole.saturating_add((!is_above_inclusive).into())),
-            (true, Value::Real(real)) if is_above_inclusive => Some(real.ceil() as i128),
-            (true, Value::Real(real)) => Some((real.floor() as i128).saturating_add(1)),
+            (true, Number::Integer(whole)) => Some(whole.saturating_add((!is_above_inclusive).into())),
+            (true, Number::Real(real)) if is_above_inclusive => Some(real.ceil() as i128),
+            (true, Number::Real(real)) => Some((real.floor() as i128).saturating_add(1)),
             _ => None,
         };
-        let first_above = first_above.map(Value::Integer);
-        let (value, is_inclusive) = first_above.as_ref().map_or((value, is_above_inclusive), |whole| (whole, true));
+        let first_above = first_above.map(Number::Integer);
+        let (value, is_inclusive) = first_above.map_or((value, is_above_inclusive), |whole| (whole, true));
         let reached = self.edges_where(value, Ordering::is_le);
         let below = if is_inclusive { self.edges_where(value, Ordering::is_lt) } else { reached };
         reached.saturating_sub(1).min(self.cells())..below.min(self.cells())
@@ -88,7 +87,7 @@ impl Axis {
     }
 
     /// How many edges, from the first, compare so with `value`.
-    fn edges_where(&self, value: &Value<'_>, holds: fn(Ordering) -> bool) -> u32 {
+    fn edges_where(&self, value: Number, holds: fn(Ordering) -> bool) -> u32 {
         let (mut low, mut high) = (0, self.cells() + 1);
         while low < high {
             let middle = low.midpoint(high);
@@ -97,10 +96,10 @@ impl Axis {
         low
     }
 
-    fn edge(&self, cell: u32) -> Value<'static> {
+    fn edge(&self, cell: u32) -> Number {
         match self.decimals {
-            0 => Value::Integer(self.units(cell)),
-            decimals => Value::Real(self.units(cell) as i64 as f64 / f64::from(10u32.pow(decimals))),
+            0 => Number::Integer(self.units(cell)),
+            decimals => Number::Real(self.units(cell) as i64 as f64 / f64::from(10u32.pow(decimals))),
         }
     }
 

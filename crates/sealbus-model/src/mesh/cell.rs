@@ -96,12 +96,12 @@ impl Attribute {
             Subject::Topic => event.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
             Subject::Field(path) => only_value(path, event.fields())?,
         };
+        // The attribute decides the type, as a filter's literal does.
         match (&self.kind, value) {
             (_, Value::Null) => Some(Coordinate::Absent),
-            (Kind::Number(axis), value) => axis.cell_of(&value).map(Coordinate::Number),
-            (Kind::Text, Value::Text(text)) if text.len() > MAX_TEXT_BYTES.into() => None,
-            (kind, Value::Text(text)) => Some(Coordinate::Text(kind.indexed_part(&text))),
-            _ => None,
+            (Kind::Number(axis), value) => axis.cell_of(value.as_number()?).map(Coordinate::Number),
+            (Kind::Text, value) if value.as_text()?.len() > MAX_TEXT_BYTES.into() => None,
+            (kind, value) => Some(Coordinate::Text(kind.indexed_part(value.as_text()?))),
         }
     }
 }
@@ -109,12 +109,10 @@ impl Attribute {
 /// A filter on several values, or on none, can hold for ranges that have no cell in common.
 fn only_value<'a>(path: &Path, fields: &Object<'a>) -> Option<Value<'a>> {
     // The usual case, which comes with every event, needs no list.
-    if let [name] = path.names() {
-        match fields.get(name).map(Raw::open) {
-            Some(Json::Number(text)) => return Some(Value::number(text)),
-            Some(Json::Text(text)) => return Some(Value::Text(text)),
-            _ => {}
-        }
+    if let [name] = path.names()
+        && let Some(single @ (Json::Number(_) | Json::Text(_))) = fields.get(name).map(Raw::open)
+    {
+        return Some(Value::of(single));
     }
     let mut values = elements(path.values(fields));
     values.pop().filter(|_| values.is_empty())

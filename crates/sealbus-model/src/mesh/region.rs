@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::cell::{Coordinate, begins, is};
 use super::{Attribute, Cell, Kind, Label, Schema};
 use crate::filter::cells::{Rounding, inexact_test, regions_of, to_filter};
-use crate::{Filter, View};
+use crate::{Filter, FilterError, View};
 
 /// Keys that one grant can need.
 pub const MAX_REGIONS: usize = 16;
@@ -39,6 +39,11 @@ pub enum Inexpressible {
 }
 
 impl Schema {
+    /// Refuses a filter that compares an indexed attribute with a literal of another type.
+    pub fn check_types(&self, filter: &Filter) -> Result<(), FilterError> {
+        filter.check_against(self)
+    }
+
     /// The regions that together hold exactly the events that a grant's filter accepts.
     pub fn exactly(&self, filter: Option<&Filter>) -> Result<Vec<Region>, Inexpressible> {
         let Some(filter) = filter else { return Ok(vec![self.everything()]) };

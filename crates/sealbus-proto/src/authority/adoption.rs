@@ -62,6 +62,9 @@ impl Draft<'_> {
         for name in self.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
             let _ = self.revoke_node(&name);
         }
+        for (name, streams) in keepsake.partners.values().flat_map(|partner| &partner.excluded) {
+            streams.iter().for_each(|stream| _ = self.exclude(name, stream.clone()));
+        }
         let lacked =
             self.revoke_grants(|grant| grant.id <= keepsake.grants_made && !keepsake.grants.contains_key(&grant.id));
         if keepsake.life != source {

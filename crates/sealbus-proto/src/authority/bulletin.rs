@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{Domain, Grant, NodeId, Principal, Time};
+use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, Time};
 use serde::Serialize;
 
 use super::partners::{Partner, Relation};
@@ -46,9 +46,11 @@ impl State {
                 .map(|grant| (grant.who.clone(), grant.stream.clone()))
                 .collect(),
             delegated: grants().filter(|grant| grant.who == whole).cloned().collect(),
+            closed_to_filters: self.streams_closed_to_filters(domain, now),
             exports: self.exports(partner),
             carried: carried.collect(),
             members: self.shared_members(partner, &subgrants),
+            vacant: self.vacant_names(partner),
             subgrants,
             reservations: self.reservations_in_use().into_iter().filter(|one| is_theirs(one.stream)).collect(),
             testimony: partner.unsent.clone(),
@@ -100,6 +102,17 @@ impl State {
             Some(SharedMember { id: node.id, name: node.name.clone(), roles, keys: keys.clone(), at: node.at.clone() })
         };
         self.members().filter_map(share).collect()
+    }
+
+    fn vacant_names(&self, partner: &Partner) -> BTreeSet<NodeName> {
+        let joined: BTreeSet<&NodeName> =
+            self.members().filter(|node| node.has_joined()).map(|node| &node.name).collect();
+        let sought = partner.heard.iter().flat_map(|heard| &heard.sought);
+        let vacant = sought.filter_map(|(who, _)| match who {
+            Principal::Member(name) if !joined.contains(name) => Some(name.clone()),
+            _ => None,
+        });
+        vacant.collect()
     }
 
     fn exports(&self, partner: &Partner) -> Vec<Export> {

@@ -28,6 +28,8 @@ pub(super) enum Change {
     Invited { name: NodeName, kind: NodeKind, roles: BTreeSet<RoleName> },
     Joined { name: NodeName },
     Revoked { name: NodeName },
+    Excluded { name: NodeName, stream: Option<StreamName> },
+    Readmitted { name: NodeName },
     CertificateRenewed { name: NodeName, expires_at: Time },
     RelayListening { name: NodeName, address: Option<String> },
     StreamSet { name: StreamName, settings: StreamSettings },
@@ -85,6 +87,12 @@ impl Change {
             Self::InviteVoided { name } => about("invite", name, "had its open invite voided by a restore"),
             Self::Joined { name } => about("join", name, "joined"),
             Self::Revoked { name } => about("revocation", name, "was revoked"),
+            Self::Excluded { name, stream } => {
+                let text =
+                    format!("was excluded from its roles' and its domain's grants{}", clause(" on", stream.as_ref()));
+                Fact { stream, ..about("revocation", name, text) }
+            }
+            Self::Readmitted { name } => about("grant", name, "was readmitted to its roles' and its domain's grants"),
             Self::CertificateRenewed { name, expires_at } => {
                 about("certificate", name, format!("was certified until {expires_at}"))
             }
@@ -194,7 +202,18 @@ fn of_grant(kind: &str, Grant { id, who, action, stream, scope, until, history, 
 }
 
 fn describe_settings(settings: &StreamSettings) -> String {
-    let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth, broker, mesh, carrier } = settings;
+    let StreamSettings {
+        stack,
+        lease,
+        retention,
+        rotate_every,
+        rate,
+        bandwidth,
+        broker,
+        mesh,
+        carrier,
+        trusts_foreign_publishers,
+    } = settings;
     let accepts = |wanted: bool, what| clause(", accepts", wanted.then_some(what));
     let terms = [
         clause(", via", carrier.as_ref().map(|carrier| &carrier.url)),
@@ -202,6 +221,7 @@ fn describe_settings(settings: &StreamSettings) -> String {
         accepts(broker.is_some_and(|broker| broker.accepts_simulated), "simulated brokers"),
         accepts(broker.is_some_and(|broker| broker.accepts_trusted), "trusted brokers"),
         accepts(broker.is_some_and(|broker| broker.mode.shares_per_event), "shares for each event"),
+        clause(", trusts", trusts_foreign_publishers.then_some("foreign publishers")),
         clause(", shape", broker.and_then(|broker| broker.mode.shape)),
         clause(", rotation every", rotate_every.map(describe_duration)),
         clause(", rate", *rate),

@@ -7,7 +7,7 @@ use sealbus_crypto::PseudonymKeys;
 use sealbus_model::{NodeId, StreamId, Time, ViewId};
 
 use super::records::{self, HoldRecord, Node, Stream};
-use super::snapshots::{awaited_ends, holds_of};
+use super::snapshots::awaited_ends;
 use super::state::State;
 use crate::wire;
 use crate::wire::attest::{Briefing, SealedCharter};
@@ -64,7 +64,8 @@ impl State {
     }
 
     fn full_access(&self, stream: &Stream) -> StreamAccess {
-        let holds = vec![HoldRecord { hold: EVERYTHING, closed_at: None, is_history: false, granted: None }];
+        let holds =
+            vec![HoldRecord { hold: EVERYTHING, closed_at: None, is_history: false, granted: None, withdrawal: None }];
         let read = Some(self.read_rights(stream, None, &records::Reader { holds, ..Default::default() }));
         StreamAccess {
             stream: stream.facts(),
@@ -85,7 +86,13 @@ impl State {
             stream: stream.facts(),
             publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
             readers: readers
-                .map(|id| CarriedReader { id, until: None, holds: vec![EVERYTHING], is_owner: true })
+                .map(|id| CarriedReader {
+                    id,
+                    until: None,
+                    holds: vec![EVERYTHING],
+                    withdrawn: Vec::new(),
+                    is_owner: true,
+                })
                 .collect(),
             awaited_ends: awaited_ends(stream, broker),
             feeds: vec![Feed { upstream: Vec::new(), downstream: Vec::new() }],
@@ -96,11 +103,8 @@ impl State {
         let guest = |id: &NodeId| self.member(*id).filter(|member| member.name.domain() != self.domain());
         let reader = |(id, reader): (&NodeId, &records::Reader)| {
             let foreign = guest(id).map(|member| (member.name.clone(), member.roles.clone()));
-            (
-                *id,
-                Reader { holds: holds_of(reader), granted_since: reader.granted_since, until: reader.until, foreign }
-                    .into(),
-            )
+            let (holds, withdrawn) = (reader.readable(), reader.withdrawn());
+            (*id, Reader { holds, withdrawn, granted_since: reader.granted_since, until: reader.until, foreign }.into())
         };
 
         let views: BTreeMap<_, _> = stream.views.iter().map(|(id, record)| (*id, record.view.clone())).collect();

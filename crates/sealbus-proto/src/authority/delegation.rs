@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use sealbus_model::{Grant, Principal, Time};
 
+use super::disclosure::adds_filter_on;
 use super::refused::Refused;
 use super::state::State;
 
@@ -52,7 +53,11 @@ impl State {
 
     /// For a grant here on another domain's stream.
     pub(super) fn require_delegated(&self, grant: &Grant, now: Time) -> Result<(), Refused> {
-        let delegated = self.heard_from(grant.stream.domain())?.delegated.iter();
+        let heard = self.heard_from(grant.stream.domain())?;
+        if adds_filter_on(grant, &heard.closed_to_filters) {
+            return Err(Refused::ClosedToFilters(grant.stream.clone()));
+        }
+        let delegated = heard.delegated.iter();
         let outers: Vec<&Grant> =
             delegated.filter(|outer| (outer.action, &outer.stream) == (grant.action, &grant.stream)).collect();
         let siblings = self.grants(now).filter(|other| (other.action, &other.stream) == (grant.action, &grant.stream));

@@ -7,7 +7,8 @@ use std::time::Duration;
 use sealbus_crypto::Entropy;
 use sealbus_crypto::certificate::{Algorithm, Root};
 use sealbus_crypto::module::Approver;
-use sealbus_model::{Domain, Grant, StreamId, Time};
+use sealbus_crypto::stack::StackRequest;
+use sealbus_model::{Domain, Grant, Rules, StreamId, Time};
 
 use super::attestation::DEFAULT_PERIOD;
 use super::certificates::ROOT_LIFETIME;
@@ -139,6 +140,7 @@ impl<'a> Draft<'a> {
 
     /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.
     pub fn finish(mut self) -> Option<Commit> {
+        self.upgrade_streams();
         if !self.changes.is_empty() || self.is_unsettled {
             self.review_attestations();
             self.assign_brokers();
@@ -164,6 +166,19 @@ impl<'a> Draft<'a> {
         let entries = self.append_to_audit_log(&mut rows);
         self.state.advance(self.before.revision + 1, &rows);
         Some(Commit { state: self.state, at: self.now, rows, entries, erases_secrets })
+    }
+
+    /// Pads the streams of format version 1 that have the default stack. Reconciling does the rest of their upgrade.
+    fn upgrade_streams(&mut self) {
+        for id in self.state.streams().filter(|one| one.rules == Rules::V1).map(|one| one.id).collect::<Vec<_>>() {
+            self.is_unsettled = true;
+            let Ok(padded) = StackRequest::default().resolve(&self.state) else { continue };
+            let Some(stream) = self.state.streams.get_mut(&id).map(Arc::make_mut) else { continue };
+            if padded.is_padded() && padded.layers()[1..] == *stream.settings.stack.layers() {
+                stream.settings.stack = padded;
+                self.changes.push(Change::StreamSet { name: stream.name.clone(), settings: stream.settings.clone() });
+            }
+        }
     }
 
     fn append_to_audit_log(&mut self, rows: &mut Vec<Row>) -> Vec<String> {

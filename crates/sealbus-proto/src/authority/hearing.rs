@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use sealbus_crypto::exchange::Wrapper;
 use sealbus_crypto::{Digest, digest};
-use sealbus_model::{Domain, NodeId, Time};
+use sealbus_model::{Domain, Grant, NodeId, Time};
 
 use super::brokers::MAX_SHARED_BROKERS;
+use super::disclosure::adds_filter_on;
 use super::draft::Draft;
 use super::members::Guest;
 use super::network::MAX_LINKS;
@@ -57,7 +58,7 @@ impl Draft<'_> {
             return None;
         }
         self.is_unsettled = true;
-        let (domain, kept) = (partner.domain.clone(), self.state.entitled_part(&partner, bulletin));
+        let (domain, kept) = (partner.domain.clone(), self.state.entitled_part(&partner, bulletin, self.now));
         let relays: BTreeSet<NodeId> = kept.relays.iter().map(|relay| relay.id).collect();
         partner.unsent.retain(|(at, _)| Some(*at) > bulletin.testimony_heard);
         let unheard = bulletin.testimony.iter().filter(|(at, _)| Some(*at) > partner.testimony_heard);
@@ -72,6 +73,7 @@ impl Draft<'_> {
             member.roles.retain(|role| *role.domain() == domain && limits.allows_role(role));
             member.at.retain(|relay| relays.contains(relay));
         }
+        self.end_grants_of_departed(&domain, bulletin);
         self.take_guests(&domain, &members);
         let is_guest =
             |state: &State, id| state.guests.get(&id).is_some_and(|guest| *guest.shared.name.domain() == domain);
@@ -148,7 +150,7 @@ impl Draft<'_> {
 }
 
 impl State {
-    fn entitled_part(&self, partner: &Partner, said: &Bulletin) -> Bulletin {
+    fn entitled_part(&self, partner: &Partner, said: &Bulletin, now: Time) -> Bulletin {
         let (own, domain) = (self.domain(), &partner.domain);
         let others =
             || self.partners().filter(|other| other.domain != *domain).filter_map(|other| other.heard.as_deref());
@@ -195,8 +197,12 @@ impl State {
                 && link.latency <= Link::MAX_LATENCY
                 && link.bandwidth.is_none_or(|bandwidth| bandwidth >= MIN_BANDWIDTH)
         };
-        let subgrants =
-            said.subgrants.iter().filter(|grant| grant.who.domain() == domain && grant.stream.domain() == own);
+        let closed = self.streams_closed_to_filters(domain, now);
+        let would_disclose = |grant: &Grant| {
+            adds_filter_on(grant, &closed) && !partner.heard.iter().any(|heard| heard.subgrants.contains(grant))
+        };
+        let subgrants = (said.subgrants.iter())
+            .filter(|grant| grant.who.domain() == domain && grant.stream.domain() == own && !would_disclose(grant));
         Bulletin {
             roots: Some(&said.roots)
                 .filter(|roots| wire::encode(roots).len() <= MAX_ROOTS_BYTES)
@@ -215,6 +221,11 @@ impl State {
                 .iter()
                 .filter(|grant| grant.stream.domain() == domain)
                 .take(MAX_SUBGRANTS)
+                .cloned()
+                .collect(),
+            closed_to_filters: (said.closed_to_filters.iter())
+                .filter(|stream| stream.domain() == domain)
+                .take(MAX_STREAMS)
                 .cloned()
                 .collect(),
             carried: carried.cloned().collect(),

@@ -104,7 +104,9 @@ impl State {
 /// A view's key version changes with every change in what one of its readers is granted, so each has one answer.
 fn granted_in<'a>(stream: &Stream, reader: &'a Reader, term: &Term) -> Option<&'a View> {
     let key = stream.views.get(&term.view)?.keys.iter().find(|key| key.version == term.key_version)?;
-    let covers = |held: &&HoldRecord| held.hold.view == term.view && held.hold.covers(key.from_policy);
+    let covers = |held: &&HoldRecord| {
+        held.withdrawal.is_none() && held.hold.view == term.view && held.hold.covers(key.from_policy)
+    };
     reader.holds.iter().find(covers)?.granted.as_ref()
 }
 

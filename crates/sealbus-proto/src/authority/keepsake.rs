@@ -51,6 +51,7 @@ pub(super) struct Keepsake {
 
 impl Stored for Keepsake {
     const KIND: [u8; 4] = *b"keep";
+    const VERSION: u16 = 2;
 }
 
 impl Keepsake {

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use sealbus_crypto::exchange::Wrapper;
-use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, StreamId};
+use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName};
 use serde::{Deserialize, Serialize};
 
+use super::delegation::is_subgrant;
+use super::exclusions::Exclusions;
 use super::records::Node;
 use super::state::State;
 use crate::wire::enrol::NodeKeys;
@@ -36,6 +38,8 @@ pub struct Member<'a> {
     pub at: &'a BTreeSet<NodeId>,
     /// Never a guest, whatever it is called at home.
     pub is_admin: bool,
+    /// For a guest that has been revoked here: where it holds only the grants that this domain makes to it by name.
+    pub excluded: Option<&'a Exclusions>,
 }
 
 impl Member<'_> {
@@ -47,7 +51,14 @@ impl Member<'_> {
     }
 
     pub fn holds(&self, grant: &Grant) -> bool {
-        self.is(&grant.who) && grant.pin.is_none_or(|pin| self.keys.is_some_and(|keys| keys.fingerprint() == pin))
+        let is_excluded = || {
+            let is_direct = matches!(grant.who, Principal::Member(_)) && !is_subgrant(grant);
+            !is_direct
+                && self.excluded.into_iter().flatten().any(|one| one.as_ref().is_none_or(|one| *one == grant.stream))
+        };
+        self.is(&grant.who)
+            && !is_excluded()
+            && grant.pin.is_none_or(|pin| self.keys.is_some_and(|keys| keys.fingerprint() == pin))
     }
 }
 
@@ -60,14 +71,15 @@ impl Node {
             keys: self.keys(),
             at: &self.at,
             is_admin: self.is_admin(),
+            excluded: None,
         }
     }
 }
 
 impl Guest {
-    fn as_member(&self) -> Member<'_> {
+    fn as_member<'a>(&'a self, state: &'a State) -> Member<'a> {
         let SharedMember { id, name, roles, keys, at } = &self.shared;
-        Member { id: *id, name, roles, keys: Some(keys), at, is_admin: false }
+        Member { id: *id, name, roles, keys: Some(keys), at, is_admin: false, excluded: state.exclusions_of(name) }
     }
 }
 
@@ -75,12 +87,26 @@ impl State {
     /// Own members first.
     pub fn everyone(&self) -> impl Iterator<Item = Member<'_>> {
         let guests = self.guests.values().filter(|guest| guest.is_present);
-        self.members().map(Node::as_member).chain(guests.map(|guest| guest.as_member()))
+        self.members().map(Node::as_member).chain(guests.map(|guest| guest.as_member(self)))
     }
 
     /// Whether it is another domain, or a member or a role of one.
     pub(super) fn is_foreign(&self, who: &Principal) -> bool {
-        who.domain() != self.domain() || matches!(who, Principal::Member(name) if self.partner_named(name).is_some())
+        self.foreign_domain(who).is_some()
+    }
+
+    /// The other domain that it is, or is a member or a role of.
+    pub fn foreign_domain<'a>(&'a self, who: &'a Principal) -> Option<&'a Domain> {
+        match who {
+            _ if who.domain() != self.domain() => Some(who.domain()),
+            Principal::Member(name) => self.partner_named(name).map(|partner| &partner.domain),
+            Principal::Role(_) => None,
+        }
+    }
+
+    /// The members and roles of this domain that other domains' own grants name, each with the stream.
+    pub fn grants_from_abroad(&self) -> impl Iterator<Item = &(Principal, StreamName)> {
+        self.bulletins().flat_map(|heard| &heard.sought)
     }
 
     /// Whether it publishes or reads the stream, which may be another domain's.
@@ -93,6 +119,6 @@ impl State {
 
     /// One that has been revoked, or has left, too.
     pub fn member(&self, id: NodeId) -> Option<Member<'_>> {
-        self.node(id).map(Node::as_member).or_else(|| Some(self.guests.get(&id)?.as_member()))
+        self.node(id).map(Node::as_member).or_else(|| Some(self.guests.get(&id)?.as_member(self)))
     }
 }

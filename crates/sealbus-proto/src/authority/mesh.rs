@@ -189,6 +189,7 @@ impl State {
 }
 
 pub fn require_fit_scope(schema: &Schema, scope: &Scope, action: Action) -> Result<(), Refused> {
+    scope.filter.iter().try_for_each(|filter| schema.check_types(filter))?;
     schema.exactly(scope.filter.as_ref())?;
     let hidden = Some(schema.hidden_by(scope)).filter(|hidden| action == Action::Subscribe && !hidden.is_empty());
     hidden.map_or(Ok(()), |hidden| Err(Refused::HidesIndexed(hidden)))

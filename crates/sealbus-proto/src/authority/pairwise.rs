@@ -19,9 +19,8 @@ impl Stream {
             return Vec::new();
         }
         let present = |view: ViewId| self.views.get(&view)?.keys.last();
-        let reader_keys = self.readers.iter().filter_map(|(id, reader)| {
-            self.reader_key(present(reader.holds.iter().find(|held| held.hold.to.is_none())?.hold.view)?, *id)
-        });
+        let reader_keys =
+            self.readers.iter().filter_map(|(id, reader)| self.reader_key(present(reader.present()?.hold.view)?, *id));
         reader_keys.map(|key| key.for_publisher(publisher)).collect()
     }
 }

@@ -3,7 +3,7 @@
 //! All three share streams in the same way. A child differs only in what it inherits, and its domain is named after its
 //! parent's, so that no two authorities can issue the same name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::change::Change;
 use super::draft::Draft;
+use super::exclusions::Exclusions;
 use super::records::Node;
 use super::refused::{Refused, require};
 use super::state::State;
@@ -47,6 +48,9 @@ pub struct Partner {
     /// For a child.
     pub limits: Limits,
     pub ended_at: Option<Time>,
+    /// Its members that have been revoked here by name.
+    #[serde(default)]
+    pub(super) excluded: BTreeMap<NodeName, Exclusions>,
     /// As much of its last bulletin as it was entitled to say, without what has been taken into other records.
     pub(super) heard: Option<Arc<Bulletin>>,
     pub(super) heard_hash: Option<Digest>,
@@ -60,6 +64,7 @@ pub(super) struct HeardAt(pub(super) Time);
 
 impl Stored for Partner {
     const KIND: [u8; 4] = *b"part";
+    const VERSION: u16 = 2;
 }
 
 impl Stored for HeardAt {
@@ -258,6 +263,7 @@ impl Partner {
             open_relays: BTreeSet::new(),
             limits: Limits::default(),
             ended_at: None,
+            excluded: BTreeMap::new(),
             heard: None,
             heard_hash: None,
             unsent: Vec::new(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
 use sealbus_crypto::{Digest, Secret, digest};
-use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Scope, StreamId, StreamName, Time};
+use sealbus_model::{Action, Bandwidth, Grant, NodeName, Principal, Rate, Rules, Scope, StreamId, StreamName, Time};
 
 use super::brokers::{BrokerOptions, PIN_NEEDS_RELAYS};
 use super::carriers::{CarrierOptions, FOR_ONE_DOMAIN};
@@ -38,6 +38,7 @@ pub struct StreamOptions {
     pub rate: Option<Rate>,
     /// Zero for no limit.
     pub bandwidth: Option<Bandwidth>,
+    pub trusts_foreign_publishers: Option<bool>,
     pub broker: BrokerOptions,
     pub mesh: MeshOptions,
     pub carrier: CarrierOptions,
@@ -72,6 +73,7 @@ impl StreamOptions {
             overflow: self.overflow.or(Some(usual.retention.overflow)),
             rotate_every: Some(self.rotate_every.unwrap_or_default()),
             bandwidth: Some(self.bandwidth.unwrap_or_default()),
+            trusts_foreign_publishers: Some(self.trusts_foreign_publishers.unwrap_or_default()),
             broker: self.broker.or_defaults(),
             mesh: self.mesh.or_defaults(),
             carrier: CarrierOptions { replicas: self.carrier.replicas.or(has_replicas.then_some(1)), ..self.carrier },
@@ -111,6 +113,7 @@ impl Draft<'_> {
             name: name.clone(),
             settings: StreamSettings::default(),
             policy: 0,
+            rules: Rules::V2,
             relay: None,
             key_holder: None,
             broker_terms: None,
@@ -159,6 +162,8 @@ impl Draft<'_> {
         let is_sane = retention.time.is_zero() || (Duration::from_secs(1)..=MAX_RETENTION).contains(&retention.time);
         require(is_sane, "retention is 0, or from 1s to 100 years")?;
         require(retention.bytes >= 1024, "the retained size is at least 1KiB; for no log at all, retain for 0")?;
+        let trusts = &mut stream.settings.trusts_foreign_publishers;
+        *trusts = options.trusts_foreign_publishers.unwrap_or(*trusts);
         self.set_mesh(&mut stream, options)?;
         let blocks_in_vain = options.overflow == Some(Overflow::Block) && !stream.settings.retention.time.is_zero();
         require(!blocks_in_vain, "only a stream that retains for 0 has a queue that can overflow")?;
@@ -182,7 +187,7 @@ impl Draft<'_> {
         self.changes.push(Change::StreamSet { name: name.clone(), settings: stream.settings.clone() });
         let id = stream.id;
         self.state.streams.insert(id, stream.into());
-        Ok(id)
+        self.require_no_new_disclosure(name).map(|()| id)
     }
 
     /// Gives every view of the stream a new key.
@@ -214,16 +219,20 @@ impl Draft<'_> {
                 old.id != grant.id && (&old.who, old.action, &old.stream) == (&grant.who, action, &grant.stream)
             });
         }
+        self.require_no_new_disclosure(&grant.stream)?;
         self.require_room_for_access().map(|()| grant)
     }
 
-    /// Ends the grants that name `who`, on one stream or on all, and returns them.
+    /// Ends the grants that name `who`, on one stream or on all, and returns them. A foreign member also loses what its
+    /// roles and its own domain's grants gave it.
     pub fn revoke_grants_of(&mut self, who: &Principal, stream: Option<&StreamName>) -> Result<Vec<Grant>, Refused> {
         stream.filter(|stream| stream.domain() == self.state.domain()).map(|stream| self.stream(stream)).transpose()?;
         self.require_grantee(who)?;
         let ended =
             self.revoke_grants(|grant| grant.who == *who && stream.is_none_or(|stream| grant.stream == *stream));
-        let is_done = self.withdraw_from_keepsake(who, stream) || !ended.is_empty();
+        let is_excluded =
+            matches!(who, Principal::Member(name) if self.exclude_if_needed(name, stream, !ended.is_empty()));
+        let is_done = self.withdraw_from_keepsake(who, stream) || !ended.is_empty() || is_excluded;
         if is_done { Ok(ended) } else { Err(Refused::NothingToRevoke(who.seen_from(self.state.domain()))) }
     }
 

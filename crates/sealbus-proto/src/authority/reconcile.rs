@@ -1,13 +1,13 @@
 //! From grants to views, keys and holds.
 //!
 //! Two rules keep views apart. A view's key changes whenever a reader joins it or leaves it. And a
-//! reader is given exactly the key versions that overlap its holds.
+//! reader is given exactly the key versions that overlap the holds that its grants still cover.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::builtin::pairwise;
 use sealbus_crypto::{Entropy, ViewKey};
-use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, Principal, Scope, StreamId, Time, View, ViewId};
+use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, Principal, Rules, Scope, StreamId, Time, View, ViewId};
 
 use super::delegation::is_subgrant;
 use super::members::Member;
@@ -56,6 +56,7 @@ pub(super) fn reconcile(
     work.reconcile_keys(rotate_all, entropy);
 
     let mut stream = work.stream;
+    stream.rules = Rules::V2;
     stream.broker_terms = state.broker_terms(&stream);
     if stream != **before {
         stream.policy = here.policy;
@@ -190,13 +191,7 @@ impl Work {
             let mut reader =
                 former.remove(&node.id).unwrap_or(Reader { granted_since: self.here.policy, ..Reader::default() });
             self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
-            // Someone who has yet to join has read nothing, so a corrected grant or invite can still take it all back.
-            if node.keys.is_none() {
-                let views = &self.stream.views;
-                reader
-                    .holds
-                    .retain(|held| access.view.includes(held.granted.as_ref().unwrap_or(&views[&held.hold.view].view)));
-            }
+            reader.withdraw_beyond(&access.view, &self.stream, self.here);
             self.reconcile_history(&mut reader, id, &access);
             self.stream.readers.insert(node.id, Reader { until: access.until, ..reader });
         }
@@ -219,7 +214,7 @@ impl Work {
             None => {}
         }
         let hold = Hold { view, from: self.here.policy, to: None };
-        reader.holds.push(HoldRecord { hold, closed_at: None, is_history: false, granted });
+        reader.holds.push(HoldRecord { hold, closed_at: None, is_history: false, granted, withdrawal: None });
         self.stale.insert(view);
     }
 
@@ -241,10 +236,12 @@ impl Work {
     /// the reader's others begin; only the full view, which includes them all, may overlap them.
     fn give_history(&mut self, reader: &mut Reader, past: ViewId, present: ViewId) {
         let from = self.stream.views[&past].first_provable_key().map_or(self.here.policy, |key| key.from_policy);
-        let bounds = reader.holds.iter().map(|held| held.hold).filter(|hold| past != ViewId::FULL || hold.to.is_none());
+        let readable = reader.readable();
+        let bounds = readable.iter().filter(|hold| past != ViewId::FULL || hold.to.is_none());
         let hold = Hold { view: past, from, to: bounds.map(|hold| hold.from).min() };
-        if hold.to.is_some_and(|to| from < to) && !reader.holds.iter().any(|held| held.hold == hold) {
-            reader.holds.push(HoldRecord { hold, closed_at: Some(self.here.at), is_history: true, granted: None });
+        if hold.to.is_some_and(|to| from < to) && !readable.contains(&hold) {
+            let closed_at = Some(self.here.at);
+            reader.holds.push(HoldRecord { hold, closed_at, is_history: true, granted: None, withdrawal: None });
             self.stale.extend((past != present).then_some(past));
         }
     }
@@ -262,7 +259,13 @@ impl Work {
             if earlier.is_none() && allowed.is_some() {
                 publisher.since = self.here.policy;
             }
-            if let Some(lost) = earlier.filter(|earlier| !allowed.is_some_and(|allowed| allowed.includes(earlier))) {
+            // New rules can narrow any filter, so what was stored under the old ones is pinned as for a lost right.
+            let has_new_rules = self.stream.rules != Rules::V2 && self.stream.key_server.is_none();
+            let is_lost = |earlier: &View| {
+                !allowed.is_some_and(|allowed| allowed.includes(earlier))
+                    || (has_new_rules && earlier.scopes().iter().any(|scope| scope.filter.is_some()))
+            };
+            if let Some(lost) = earlier.filter(is_lost) {
                 let since = std::mem::replace(&mut publisher.since, self.here.policy);
                 // A mesh has no log whose end could be pinned. Its peers drop all that comes after the denial.
                 if let Some(server) = &mut self.stream.key_server {
@@ -277,6 +280,7 @@ impl Work {
                 let relays = publisher.origins.iter().chain(self.stream.archives.keys());
                 publisher.former.push(LostRight {
                     allowed: lost,
+                    rules: self.stream.rules,
                     closed: self.here,
                     was_revoked: publisher.current.is_none(),
                     pin: None,

@@ -8,7 +8,7 @@ use sealbus_crypto::certificate::{Certificate, Root};
 use sealbus_crypto::module::{Approver, ModuleId, Succession, Summary};
 use sealbus_crypto::{Digest, Secret, Stack, ViewKey};
 use sealbus_model::{
-    Bandwidth, Domain, Grant, NodeId, NodeName, Rate, RoleName, RunId, StreamId, StreamName, Time, View, ViewId,
+    Bandwidth, Domain, Grant, NodeId, NodeName, Rate, RoleName, Rules, RunId, StreamId, StreamName, Time, View, ViewId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ use crate::wire::enrol::{LinkPad, NodeKeys, NodeKind};
 use crate::wire::mesh::MeshSettings;
 use crate::wire::partner::{Limits, RelayHealth};
 use crate::wire::routing::Link;
-use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, RunEnd, StreamFacts};
+use crate::wire::snapshot::{Hold, ListedRun, Overflow, Pin, Retention, RunEnd, StreamFacts, Withdrawal};
 use crate::wire::stored::Stored;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -182,6 +182,9 @@ pub struct StreamSettings {
     pub mesh: Option<MeshSettings>,
     /// In relay mode, in place of relays.
     pub carrier: Option<Carrier>,
+    /// Whether other domains' publishers may be told readers' filters and pseudonym keys.
+    #[serde(default)]
+    pub trusts_foreign_publishers: bool,
 }
 
 impl StreamSettings {
@@ -216,6 +219,7 @@ impl Default for StreamSettings {
             broker: None,
             mesh: None,
             carrier: None,
+            trusts_foreign_publishers: false,
         }
     }
 }
@@ -226,6 +230,9 @@ pub struct Stream {
     pub name: StreamName,
     pub settings: StreamSettings,
     pub policy: u64,
+    /// Those that its publishers apply. It is `V1` only until the first change after an upgrade.
+    #[serde(default)]
+    pub(super) rules: Rules,
     /// For publishers that attach nowhere. In broker mode, the broker.
     pub relay: Option<NodeId>,
     /// The hash of the keys of the broker process that holds the stream's key.
@@ -282,7 +289,7 @@ impl Stream {
     /// Each reader, with the view that it holds now and what its grants let through of that.
     pub fn readings(&self) -> impl Iterator<Item = (NodeId, ViewId, &View)> {
         self.readers.iter().filter_map(|(id, reader)| {
-            let held = reader.holds.iter().find(|held| held.hold.to.is_none())?;
+            let held = reader.present()?;
             Some((*id, held.hold.view, held.granted.as_ref().unwrap_or(&self.views.get(&held.hold.view)?.view)))
         })
     }
@@ -356,6 +363,8 @@ pub(super) struct HoldRecord {
     pub(super) is_history: bool,
     /// In a mesh, where keys let through less than the view has.
     pub(super) granted: Option<View>,
+    #[serde(default)]
+    pub(super) withdrawal: Option<Withdrawal>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -374,6 +383,8 @@ pub(super) struct Publisher {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct LostRight {
     pub(super) allowed: View,
+    #[serde(default)]
+    pub(super) rules: Rules,
     pub(super) closed: Closing,
     pub(super) was_revoked: bool,
     pub(super) pin: Option<Pin>,
@@ -400,6 +411,7 @@ impl Stored for Node {
 
 impl Stored for Stream {
     const KIND: [u8; 4] = *b"strm";
+    const VERSION: u16 = 2;
 }
 
 impl Stored for AddedModule {
@@ -408,6 +420,7 @@ impl Stored for AddedModule {
 
 impl Stored for Grant {
     const KIND: [u8; 4] = *b"grnt";
+    const VERSION: u16 = 2;
 }
 
 impl Stored for RecentRuns {

@@ -4,7 +4,7 @@ use sealbus_crypto::builtin::pairwise::MAX_READERS;
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::StackError;
 use sealbus_model::mesh::{Inexpressible, SchemaError};
-use sealbus_model::{Action, Domain, NodeName, Rate, StreamName};
+use sealbus_model::{Action, Domain, FilterError, NodeName, Rate, StreamName};
 
 use super::modules::MAX_MODULES;
 use super::reconcile::MAX_VIEWS;
@@ -55,6 +55,18 @@ pub enum Refused {
     NoRate(StreamName),
     #[error("a grant's rate is at most the stream's, which is {0} Hz")]
     RateTooHigh(Rate),
+    #[error(
+        "publishers of {publishers} apply the views of {}, so they would learn the {} of a grant to {reader}",
+        .stream.local(),
+        if *.has_pseudonyms { "pseudonym key" } else { "filter's constants" }
+    )]
+    WouldDisclose { stream: StreamName, reader: String, publishers: Domain, has_pseudonyms: bool },
+    #[error("a third domain publishes on {0}, and would learn the constants of that filter")]
+    ClosedToFilters(StreamName),
+    #[error("{0} is not excluded from any grant")]
+    NotExcluded(NodeName),
+    #[error("in the filter, {0}")]
+    Filter(#[from] FilterError),
     #[error("there is no grant {0}")]
     NoSuchGrant(u64),
     #[error("{0} has no such grant of its own to revoke")]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
-use sealbus_model::{Domain, NodeId, Time, View, ViewId};
+use sealbus_model::{Domain, NodeId, NodeName, Time, View, ViewId};
 
 use super::records::{Enrolment, HoldRecord, LostRight, Node, Publisher, Reader, Stream};
 use super::state::State;
@@ -104,25 +104,36 @@ impl State {
     }
 
     pub(super) fn read_rights(&self, stream: &Stream, member: Option<NodeId>, reader: &Reader) -> ReadRights {
-        let holds = holds_of(reader);
-        let held: BTreeSet<ViewId> = holds.iter().map(|hold| hold.view).collect();
+        let (holds, all) = (reader.readable(), holds_of(reader));
+        let held: BTreeSet<ViewId> = all.iter().map(|hold| hold.view).collect();
         let views = || stream.views.iter().filter(|(id, _)| held.contains(id));
-        let keys = views().flat_map(|(id, record)| record.keys.iter().map(|key| (*id, key))).filter(|(id, key)| {
-            let overlaps = |hold: &Hold| {
-                hold.to.is_none_or(|to| key.from_policy < to) && key.end.is_none_or(|end| hold.from < end.policy)
-            };
-            holds.iter().any(|hold| hold.view == *id && overlaps(hold))
-        });
-        let keys = keys.map(|(view, key)| HeldKey {
-            from_policy: key.from_policy,
-            to_policy: key.end.map(|end| end.policy),
-            view,
-            version: key.version,
-            stack: key.stack.without_filters(),
-            key: key.key.clone(),
-            reader_key: member.and_then(|member| stream.reader_key(key, member)),
-        });
+        let keys =
+            views().flat_map(|(id, record)| record.keys.iter().map(|key| (*id, key))).filter_map(|(view, key)| {
+                let mut held = HeldKey {
+                    from_policy: key.from_policy,
+                    to_policy: key.end.map(|end| end.policy),
+                    view,
+                    version: key.version,
+                    stack: key.stack.without_filters(),
+                    key: None,
+                    reader_key: None,
+                };
+                all.iter().any(|hold| held.is_used_in(hold)).then_some(())?;
+                held.key = holds.iter().any(|hold| held.is_used_in(hold)).then(|| key.key.clone());
+                Some(HeldKey { reader_key: member.and_then(|member| stream.reader_key(key, member)), ..held })
+            });
         let keys: Vec<HeldKey> = keys.collect();
+        let present =
+            reader.present().and_then(|held| Some((held.hold.view, &stream.views.get(&held.hold.view)?.view)));
+        let labelling = present.and_then(|(_, view)| {
+            Some((view.labelling_grant()?, PseudonymKeys::derive(&stream.pseudonym_seed, [view])))
+        });
+        let name_of = |name: &NodeName| match &labelling {
+            Some((grant, keys)) => {
+                NodeName::parse_in(&keys.label(*grant, &name.seen_from(self.domain())), self.domain()).ok()
+            }
+            None => Some(name.clone()),
+        };
         let authenticators: BTreeSet<&Layer> = keys.iter().flat_map(|key| key.stack.at(Stage::Batches)).collect();
 
         let checks = |allowed: &View| -> Checks {
@@ -134,6 +145,7 @@ impl State {
         };
         let former = |right: &LostRight| FormerRight {
             checks: checks(&right.allowed),
+            rules: right.rules,
             was_revoked: right.was_revoked,
             pin: right.pin.as_ref().map(|pin| Pin { at: pin.at, ends: pin.ends.iter().map(own_part).collect() }),
         };
@@ -143,24 +155,29 @@ impl State {
                 (publisher.current.as_ref().map(checks), publisher.former.iter().map(former).collect());
             Some(Signer {
                 id: *id,
-                name: node.name.clone(),
+                name: name_of(node.name)?,
                 keys: needed_keys(&authenticators, &node.keys?.signing, publisher),
                 current,
+                rules: stream.rules,
                 former,
             })
         };
+        let runs = self.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default();
+        let oldest_key = present.and_then(|(id, _)| stream.views[&id].first_provable_key());
+        let began = holds.iter().map(|hold| hold.from).min().unwrap_or(0);
         ReadRights {
+            has_unread_past: oldest_key
+                .is_some_and(|key| runs.iter().any(|run| (key.from_policy..began).contains(&run.policy))),
             signers: stream.publishers.iter().filter_map(signer).collect(),
             keys,
-            runs: self.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default(),
+            runs,
             entitlements: reader.holds.iter().filter_map(entitlement).collect(),
             granted_since: reader.granted_since,
             until: reader.until,
-            rate: holds
-                .iter()
-                .find(|hold| hold.to.is_none())
-                .and_then(|hold| stream.views.get(&hold.view)?.view.rate()),
+            rate: present.and_then(|(_, view)| view.rate()),
+            withheld: present.map_or(0, |(id, _)| self.withheld_from(stream.id, id)),
             holds,
+            withdrawn: reader.withdrawn(),
         }
     }
 
@@ -181,7 +198,8 @@ impl State {
         let reader = |(id, reader): (&NodeId, &Reader)| CarriedReader {
             id: *id,
             until: reader.until,
-            holds: holds_of(reader),
+            holds: reader.readable(),
+            withdrawn: reader.withdrawn(),
             is_owner: self.node(*id).is_some_and(Node::is_admin),
         };
         Some(Carriage {
@@ -197,20 +215,20 @@ impl State {
 fn publish_rights(stream: &Stream, id: NodeId, publisher: &Publisher) -> Option<PublishRights> {
     let allowed = publisher.current.clone()?;
     // In broker mode it is the broker that makes the other views.
-    let sealed = || stream.live().filter(|(id, ..)| stream.settings.broker.is_none() || *id == ViewId::FULL);
-    let views = sealed().map(|(view_id, record, key)| SealingView {
-        id: view_id,
-        view: record.view.clone(),
-        key_version: key.version,
-        key: key.key.for_publisher(id),
+    let sealed = stream.live().filter(|(id, ..)| stream.settings.broker.is_none() || *id == ViewId::FULL);
+    let views = sealed.map(|(view_id, record, key)| {
+        let view = record.view.reachable_by(&allowed);
+        let own_key = (!view.scopes().is_empty()).then(|| key.key.for_publisher(id));
+        SealingView { id: view_id, view, key_version: key.version, key: own_key }
     });
+    let views: Vec<SealingView> = views.collect();
     Some(PublishRights {
         until: publisher.until,
         since: publisher.since,
         allowed,
         stack: stream.settings.stack.clone(),
-        views: views.collect(),
-        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, sealed().map(|(_, record, _)| &record.view)),
+        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.iter().map(|one| &one.view)),
+        views,
         pair_keys: stream.pair_keys(id),
         registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
     })
@@ -234,7 +252,8 @@ fn entitlement(held: &HoldRecord) -> Option<Entitlement> {
     Some(Entitlement { hold: held.hold, granted: held.granted.clone()?, closed_at: held.closed_at })
 }
 
-pub(super) fn holds_of(reader: &Reader) -> Vec<Hold> {
+/// Withdrawn ones too.
+fn holds_of(reader: &Reader) -> Vec<Hold> {
     reader.holds.iter().map(|held| held.hold).collect()
 }
 

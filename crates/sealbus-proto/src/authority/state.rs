@@ -171,10 +171,15 @@ impl State {
             .is_some_and(|runs| runs.listed.iter().any(|listed| listed.run == run && listed.end_sealed_at.is_some()))
     }
 
-    /// The opaque events that a view's field list has kept from it, in the runs that are still listed.
+    /// The events that were kept from a view for having no fields, or lacking a pseudonym's, in the runs still listed.
     pub fn withheld_from(&self, stream: StreamId, view: ViewId) -> u64 {
+        // A broker's publishers apply no view, so they count every event that has no fields, under the full view.
+        let counted = match self.stream(stream).filter(|stream| stream.settings.broker.is_some()) {
+            Some(stream) => stream.views.get(&view).filter(|one| one.view.needs_fields()).map(|_| ViewId::FULL),
+            None => Some(view),
+        };
         let counts = self.runs.get(&stream).into_iter().flat_map(|runs| runs.withheld.values().flatten());
-        counts.filter(|(id, _)| *id == view).fold(0, |sum, (_, count)| count.saturating_add(sum))
+        counts.filter(|(id, _)| Some(*id) == counted).fold(0, |sum, (_, count)| count.saturating_add(sum))
     }
 
     pub(super) fn empty(settings: Settings) -> Self {

@@ -70,6 +70,7 @@ impl State {
         (self.grants.values().filter_map(|grant| grant.until))
             .chain(self.streams().flat_map(Stream::expiries))
             .chain(self.streams().flat_map(Stream::pin_deadlines))
+            .chain(self.streams().flat_map(Stream::crossing_deadlines))
             .chain(self.attestation_deadlines())
             .chain(self.renewal_times().map(|(.., due)| due))
             .chain(self.nodes().filter_map(|node| node.switch_due))
@@ -165,6 +166,7 @@ pub(super) fn added_key_names(stack: &Stack) -> impl Iterator<Item = Digest> {
 fn forget_unneeded(stream: &mut Stream, now: Time) {
     let (horizon, expired) = (now - stream.key_memory(), now - stream.facts().afterlife());
     stream.key_server.iter_mut().for_each(|server| server.forget_expired(now));
+    stream.end_crossings(now);
     stream.archives.retain(|_, left_at| *left_at >= expired);
     for record in stream.views.values_mut() {
         record.keys.retain(|key| key.end.is_none_or(|end| end.at >= horizon));

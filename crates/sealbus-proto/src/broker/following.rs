@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use sealbus_model::{Domain, NodeName, RunId, Time};
+use sealbus_model::{Domain, NodeName, RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use crate::subscribe::{Delivery, Notice, Place, Position, Received};
 use crate::wire::BadMessage;
-use crate::wire::broker::{ToSubscriber, Word};
+use crate::wire::broker::{Numbering, ToSubscriber, Word};
 use crate::wire::notice::KeptNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
@@ -22,6 +22,9 @@ pub struct Following {
     place: Place,
     /// For each run, the order of the last event that was delivered, and the number of the next.
     delivered: BTreeMap<RunId, ((u64, u32), u64)>,
+    /// For each run, the view of the last event that was delivered.
+    #[serde(default)]
+    views: BTreeMap<RunId, ViewId>,
     /// Those of `review` that `next_notice` has yet to give.
     #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
     unreported: VecDeque<KeptNotice>,
@@ -33,7 +36,12 @@ impl Stored for Following {
 
 impl Following {
     pub fn new(start: Position) -> Self {
-        Self { place: Place::new(start), delivered: BTreeMap::new(), unreported: VecDeque::new() }
+        Self {
+            place: Place::new(start),
+            delivered: BTreeMap::new(),
+            views: BTreeMap::new(),
+            unreported: VecDeque::new(),
+        }
     }
 
     /// Where to ask the broker to go on from. It may lie before events that have been delivered.
@@ -76,16 +84,32 @@ impl Following {
         match message {
             ToSubscriber::Event(mut one) => {
                 let last = self.delivered.get(&one.run).copied();
+                let (view, seq) = match one.numbering {
+                    Numbering::Whole(seq) => (ViewId::FULL, Some(seq)),
+                    Numbering::InView(view) => (view, None),
+                };
+                if let Some(((batch, place), next)) = last.filter(|((batch, _), _)| *batch == one.order.0)
+                    && place < u32::MAX
+                    && self.views.get(&one.run).is_some_and(|earlier| *earlier != view)
+                {
+                    // The batch has come again in another view, whose places say nothing of what was delivered.
+                    self.delivered.insert(one.run, ((batch, u32::MAX), next));
+                    return Ok(Some(Delivery::Notice(Notice::AccessInterrupted {})));
+                }
                 if last.is_some_and(|(order, _)| one.order <= order) {
                     return Ok(None);
                 }
                 if last.is_none() && self.delivered.len() >= MAX_RUNS {
                     self.delivered.retain(|run, _| self.place.remembers(*run));
+                    self.views.retain(|run, _| self.place.remembers(*run));
                 }
                 rename(&mut one.publisher)?;
-                let seq = one.seq.or(last.map(|(_, next)| next)).unwrap_or(0);
+                let (order, seq) =
+                    (seq.is_none().then_some(one.order), seq.or(last.map(|(_, next)| next)).unwrap_or(0));
                 self.delivered.insert(one.run, (one.order, seq.saturating_add(1)));
-                Ok(Some(Delivery::Event(Received { publisher: one.publisher, run: one.run, seq, event: one.event })))
+                self.views.insert(one.run, view);
+                let (publisher, run, event) = (one.publisher, one.run, one.event);
+                Ok(Some(Delivery::Event(Received { publisher, run, seq, event, view, order })))
             }
             ToSubscriber::Word(Word::Notice(mut notice)) => {
                 match &mut notice {
@@ -94,19 +118,14 @@ impl Following {
                     {
                         Err(BadMessage)
                     }
-                    Notice::Gap { publisher: Some(publisher), .. }
-                    | Notice::CannotOpen { publisher, .. }
-                    | Notice::Rewritten { publisher, .. }
-                    | Notice::PublisherSilent { publisher, .. }
-                    | Notice::PublisherRevoked { publisher, .. } => rename(publisher),
                     Notice::PathFaulty { .. } => Err(BadMessage),
-                    _ => Ok(()),
+                    other => other.publisher_mut().map_or(Ok(()), rename),
                 }?;
                 Ok(Some(Delivery::Notice(notice)))
             }
             ToSubscriber::Word(Word::Progress(progress)) => {
                 let (forgotten, may_skip) = self.place.apply(progress);
-                forgotten.iter().for_each(|run| _ = self.delivered.remove(run));
+                forgotten.iter().for_each(|run| _ = (self.delivered.remove(run), self.views.remove(run)));
                 Ok(may_skip.then_some(Delivery::Notice(Notice::Gap { publisher: None, run: None, missing: None })))
             }
             ToSubscriber::Word(_) => Ok(None),

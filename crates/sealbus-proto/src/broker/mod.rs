@@ -196,8 +196,8 @@ impl Broker {
         let reader = self.table.reader(parties, shape, now)?;
         let window = Access::of(&reader);
         let position = place.open(&self.sources.envelope, window);
-        let accept_from = position.accept_from();
-        self.table.add(id, Subscription::new(parties, reader, outbox.clone(), shape, rate, accept_from))?;
+        let subscription = Subscription::new(parties, reader, outbox.clone(), shape, rate, position.accept_from());
+        self.table.add(id, subscription.resumed_from(position.began_policy(window)))?;
         self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
         let (scan, has_earlier) = Scan::own(&self.sources, (position, window), follow, None, log, now)?;
         outbox.push_word(&Word::Subscribed { has_earlier });

@@ -80,7 +80,7 @@ impl Portion {
 
 impl Scan {
     pub(super) fn shared(sources: &Sources, log: &impl Log, now: Time) -> Result<Self, Refusal> {
-        let from = (Position::for_all_from(now), Access { granted_since: 0, first_policy: 0 });
+        let from = (Position::for_all_from(now), Access { granted_since: 0, first_policy: 0, began_policy: 0 });
         Self::begin(sources, from, true, |start| Start { bookmark: Some(log.hold().end()), ..start }, log, now)
     }
 

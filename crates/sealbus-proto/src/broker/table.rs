@@ -6,14 +6,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::{Filter, Index, NodeId, Parsed, Rate, Shape, Slot, Time, ViewId};
 
 use super::Outbox;
 use super::scan::Portion;
-use super::transform::{Granted, Transformer, blurred};
-use crate::subscribe::{Access, Delivery};
+use super::transform::{Granted, Transformer, blurred, label};
+use crate::subscribe::{Access, Delivery, Notice};
 use crate::wire::broker::{MAX_SUBSCRIPTIONS, Mandate, Reader, Word, are_few_enough};
 use crate::wire::data::Refusal;
+use crate::wire::snapshot::WithdrawnHold;
 
 pub type SubscriptionId = u64;
 
@@ -36,6 +38,12 @@ pub struct Subscription {
     shape: Option<Shape>,
     rate: Option<Rate>,
     accept_from: Time,
+    /// The policy version when this connection was opened.
+    opened_policy: u64,
+    /// The policy version when the subscription first began, if that was on an earlier connection.
+    began_policy: Option<u64>,
+    /// The policy version of the last narrowing that a notice has told of.
+    told_of_narrowing: Option<u64>,
     /// Whether the shared scan serves it.
     is_live: bool,
     /// Under `None`, the one that stands for having none. The text is kept for when the view changes.
@@ -59,9 +67,34 @@ impl Subscription {
             shape,
             rate,
             accept_from,
+            opened_policy: 0,
+            began_policy: None,
+            told_of_narrowing: None,
             is_live: false,
             filters: BTreeMap::new(),
         }
+    }
+
+    pub(super) fn resumed_from(self, began_policy: Option<u64>) -> Self {
+        Self { began_policy, ..self }
+    }
+
+    /// The view that it reads under this policy. It keeps a withdrawn one only while it crosses over.
+    fn view_at(&self, policy: u64) -> Option<ViewId> {
+        let is_crossing =
+            |one: &&WithdrawnHold| one.withdrawal.is_crossing && self.opened_policy < one.withdrawal.policy;
+        let crossing = self.reader.withdrawn.iter().filter(is_crossing).find(|one| one.hold.covers(policy));
+        crossing.map(|one| one.hold.view).or_else(|| self.reader.view_at(policy))
+    }
+
+    /// The withdrawn hold in which it would have read this batch, if it has yet to be told of that loss.
+    fn lost_hold(&self, header: &BatchHeader) -> Option<WithdrawnHold> {
+        let lost = self.reader.withdrawn.iter().find(|one| one.hold.covers(header.policy))?;
+        let is_news = self.view_at(header.policy).is_none()
+            && header.sealed_at >= self.accept_from
+            && lost.withdrawal.is_loss(self.began_policy.unwrap_or(self.opened_policy), header.sealed_at)
+            && self.told_of_narrowing != Some(lost.withdrawal.policy);
+        is_news.then_some(*lost)
     }
 
     /// The view that it reads now, and since which policy. History that ends after that began does not count.
@@ -101,7 +134,8 @@ impl Table {
     }
 
     /// It has no filters, and matches nothing, until `change`.
-    pub fn add(&mut self, id: SubscriptionId, subscription: Subscription) -> Result<(), Refusal> {
+    pub fn add(&mut self, id: SubscriptionId, mut subscription: Subscription) -> Result<(), Refusal> {
+        subscription.opened_policy = self.mandate.stream.policy;
         let count = self.counts.entry(subscription.parties[1]).or_default();
         (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(Refusal::TooMany)?;
         self.settled_from = self.settled_from.max(subscription.filing().1);
@@ -199,6 +233,11 @@ impl Table {
             served.extend(self.subscriptions.iter().filter(|(_, one)| one.is_live).map(|(id, _)| *id));
         } else if let Some(header) = &portion.header {
             served.extend(self.foreign.iter().filter(|id| self.subscriptions[id].is_live));
+            if header.policy < self.settled_from {
+                let losing =
+                    self.subscriptions.iter().filter(|(_, one)| one.is_live && one.lost_hold(header).is_some());
+                served.extend(losing.map(|(id, _)| *id));
+            }
             served.iter().for_each(|id| self.deliver_to(*id, portion));
             self.pairings(header.policy)
                 .into_iter()
@@ -213,19 +252,21 @@ impl Table {
 
     /// Serves one subscription, by running each of its filters.
     pub(super) fn deliver_to(&mut self, id: SubscriptionId, portion: &Portion) {
+        self.report_narrowing(id, portion);
         let Some(one) = self.subscriptions.get(&id) else { return };
-        let view = portion.header.and_then(|header| one.reader.view_at(header.policy));
-        let mut transformer = portion
-            .header
-            .zip(view)
-            .and_then(|(header, view)| Transformer::new(&self.mandate, header, view, one.reader.foreign.as_ref()));
-        let is_granted_all =
-            one.reader.foreign.is_none() && one.reader.holds.iter().all(|hold| hold.view == ViewId::FULL);
+        let (present, _) = one.filing();
+        let mut transformer = portion.header.and_then(|header| {
+            Transformer::new(&self.mandate, header, (present, one.view_at(header.policy)?), one.reader.foreign.as_ref())
+        });
+        let is_granted_all = one.reader.foreign.is_none()
+            && one.reader.withdrawn.is_empty()
+            && one.reader.holds.iter().all(|hold| hold.view == ViewId::FULL);
         for delivery in &portion.deliveries {
             match delivery {
                 Delivery::Notice(notice) => {
-                    one.outbox
-                        .offer(Word::Notice(if is_granted_all { notice.clone() } else { blurred(notice) }).encode());
+                    let mut notice = if is_granted_all { notice.clone() } else { blurred(notice) };
+                    notice.publisher_mut().into_iter().for_each(|name| *name = label(&self.mandate, present, name));
+                    one.outbox.offer(Word::Notice(notice).encode());
                 }
                 Delivery::Event(received) => {
                     let Some(granted) = transformer.as_mut().and_then(|transformer| transformer.project(received))
@@ -244,13 +285,26 @@ impl Table {
         }
     }
 
+    /// Tells a subscription if the batch had events for it under a grant that has since been narrowed.
+    fn report_narrowing(&mut self, id: SubscriptionId, portion: &Portion) -> Option<()> {
+        let (one, header) = (self.subscriptions.get_mut(&id)?, portion.header?);
+        let WithdrawnHold { hold, withdrawal } = one.lost_hold(&header)?;
+        let mut transformer =
+            Transformer::new(&self.mandate, header, (hold.view, hold.view), one.reader.foreign.as_ref())?;
+        let mut all = portion.deliveries.iter();
+        all.find(|delivery| matches!(delivery, Delivery::Event(event) if transformer.project(event).is_some()))?;
+        one.told_of_narrowing = Some(withdrawal.policy);
+        one.outbox.offer(Word::Notice(Notice::AccessInterrupted {}).encode());
+        Some(())
+    }
+
     /// Each index, with each view that some of its subscriptions read under this policy.
     fn pairings(&self, policy: u64) -> BTreeSet<(ViewId, ViewId)> {
         if policy >= self.settled_from {
             return self.indexes.keys().map(|view| (*view, *view)).collect();
         }
         let live = self.subscriptions.values().filter(|one| one.is_live && one.reader.foreign.is_none());
-        live.filter_map(|one| Some((one.filing().0, one.reader.view_at(policy)?))).collect()
+        live.filter_map(|one| Some((one.filing().0, one.view_at(policy)?))).collect()
     }
 
     fn deliver_matches(
@@ -261,7 +315,7 @@ impl Table {
     ) {
         let is_shaped = self.shape().is_some();
         let (Some(index), Some(header)) = (self.indexes.get_mut(&filed), portion.header) else { return };
-        let Some(mut transformer) = Transformer::new(&self.mandate, header, view, None) else { return };
+        let Some(mut transformer) = Transformer::new(&self.mandate, header, (filed, view), None) else { return };
         let mut matched = Vec::new();
         for delivery in &portion.deliveries {
             let Delivery::Event(received) = delivery else { continue };
@@ -276,7 +330,7 @@ impl Table {
             matched.dedup();
             let mut message = None;
             for (id, one) in matched.drain(..).map(|id| (id, &self.subscriptions[&id])) {
-                if one.is_live && one.reader.view_at(header.policy) == Some(view) {
+                if one.is_live && one.view_at(header.policy) == Some(view) {
                     one.send(&granted, &mut message);
                     served.insert(id);
                 }

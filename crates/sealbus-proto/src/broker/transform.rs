@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::batch::BatchHeader;
@@ -9,13 +10,17 @@ use sealbus_model::rate::{Thinning, tick_at};
 use sealbus_model::{Event, NodeName, Parsed, Rate, RoleName, Time, View, ViewId, share};
 
 use crate::subscribe::{Notice, Received};
-use crate::wire::broker::{Delivered, Mandate};
+use crate::wire::broker::{Delivered, Mandate, Numbering};
 
 /// For the events of one batch, in their order.
 pub(super) struct Transformer<'a> {
     mandate: &'a Mandate,
     header: BatchHeader,
-    view: &'a View,
+    view: (ViewId, &'a View),
+    /// The view that the reader holds now, which decides what it calls publishers.
+    present: ViewId,
+    /// What the reader calls this batch's publisher, once an event has needed that.
+    publisher: Option<Arc<str>>,
     foreign: Option<&'a (NodeName, BTreeSet<RoleName>)>,
     granted: u32,
 }
@@ -24,8 +29,9 @@ pub(super) struct Granted<'a> {
     pub(super) event: Cow<'a, Event>,
     pub(super) sealed_at: Time,
     original: &'a Received,
+    publisher: Arc<str>,
     order: (u64, u32),
-    is_from_whole_run: bool,
+    numbering: Numbering,
     declared_rate: Option<Rate>,
 }
 
@@ -33,10 +39,18 @@ impl<'a> Transformer<'a> {
     pub(super) fn new(
         mandate: &'a Mandate,
         header: BatchHeader,
-        view: ViewId,
+        (present, view): (ViewId, ViewId),
         foreign: Option<&'a (NodeName, BTreeSet<RoleName>)>,
     ) -> Option<Self> {
-        Some(Self { mandate, header, view: mandate.views.get(&view)?, foreign, granted: 0 })
+        Some(Self {
+            mandate,
+            header,
+            view: (view, mandate.views.get(&view)?),
+            present,
+            publisher: None,
+            foreign,
+            granted: 0,
+        })
     }
 
     pub(super) fn project(&mut self, original: &'a Received) -> Option<Granted<'a>> {
@@ -44,14 +58,18 @@ impl<'a> Transformer<'a> {
         let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.mandate.pseudonym_keys);
         let needs_share = stream.broker.is_some_and(|mode| mode.shares_per_event);
         let reader = self.foreign.map(|(name, roles)| (name, roles));
-        let event = share::apply(&original.event, self.view.project(&parsed)?, reader, needs_share)?;
+        let (id, view) = self.view;
+        let event = share::apply(&original.event, view.project(&parsed)?, reader, needs_share)?;
         self.granted += 1;
+        let publisher = self.publisher.get_or_insert_with(|| label(self.mandate, self.present, &original.publisher));
+        let is_whole = self.foreign.is_none() && view.is_full();
         Some(Granted {
+            publisher: publisher.clone(),
             event,
             sealed_at: self.header.sealed_at,
             original,
             order: (self.header.number, self.granted - 1),
-            is_from_whole_run: self.foreign.is_none() && self.view.is_full(),
+            numbering: if is_whole { Numbering::Whole(original.seq) } else { Numbering::InView(id) },
             declared_rate: stream.rate,
         })
     }
@@ -64,9 +82,16 @@ impl Granted<'_> {
     }
 
     pub(super) fn encode(&self) -> Bytes {
-        let Received { publisher, run, seq, .. } = self.original;
-        let (seq, event) = (self.is_from_whole_run.then_some(*seq), self.event.clone().into_owned());
-        Delivered { publisher: publisher.clone(), run: *run, order: self.order, seq, event }.encode()
+        let (publisher, event) = (self.publisher.clone(), self.event.clone().into_owned());
+        Delivered { publisher, run: self.original.run, order: self.order, numbering: self.numbering, event }.encode()
+    }
+}
+
+/// What a reader of this view calls the publisher.
+pub(super) fn label(mandate: &Mandate, view: ViewId, publisher: &Arc<str>) -> Arc<str> {
+    match mandate.views.get(&view).and_then(View::labelling_grant) {
+        Some(grant) => mandate.pseudonym_keys.label(grant, publisher).into(),
+        None => publisher.clone(),
     }
 }
 

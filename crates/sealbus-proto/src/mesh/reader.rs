@@ -136,13 +136,20 @@ impl Run {
             // Anything else is a duplicate, or has been reported as a gap.
             if let Some(newest) = piece.order.seqs.last().filter(|_| last < Some(*first)) {
                 self.last.insert(piece.place.clone(), (*newest, *lane));
-                ready.extend(piece.events.drain(..).map(|(seq, event)| (*round, seq, event)));
+                ready.extend(piece.events.drain(..).map(|(seq, event)| (*round, seq, piece.place.0, event)));
             }
             self.held_bytes -= piece.bytes;
             false
         });
-        ready.sort_by_key(|(round, seq, _)| (*round, *seq));
-        let received = |(_, seq, event)| Received { publisher: self.publisher.clone(), run: self.id, seq, event };
+        ready.sort_by_key(|(round, seq, ..)| (*round, *seq));
+        let received = |(_, seq, view, event)| Received {
+            publisher: self.publisher.clone(),
+            run: self.id,
+            seq,
+            event,
+            view,
+            order: None,
+        };
         out.extend(ready.into_iter().map(received).map(Delivery::Event));
     }
 

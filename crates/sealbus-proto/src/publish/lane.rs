@@ -11,7 +11,8 @@ use crate::wire::snapshot::SealingView;
 pub(super) struct Lane {
     view: View,
     filters: Filters,
-    cipher: ChunkCipher,
+    /// `None` for a view that this publisher cannot reach.
+    cipher: Option<ChunkCipher>,
     /// The header of the next chunk, but for its count.
     next: ChunkHeader,
     payload: Payload,
@@ -22,7 +23,12 @@ pub(super) struct Lane {
 
 impl Lane {
     /// Numbering goes on from `earlier`, the same view under the previous policy.
-    pub(super) fn new(view: &SealingView, filters: Filters, cipher: ChunkCipher, earlier: Option<Self>) -> Self {
+    pub(super) fn new(
+        view: &SealingView,
+        filters: Filters,
+        cipher: Option<ChunkCipher>,
+        earlier: Option<Self>,
+    ) -> Self {
         let fresh = ChunkHeader {
             view: view.id,
             key_version: 0,
@@ -88,7 +94,7 @@ impl Lane {
 
     pub(super) fn seal(&mut self, batch: &BatchHeader, tick: i64) -> Option<Chunk> {
         let header = Some(self.header(self.payload.count(), tick)).filter(|header| header.count > 0)?;
-        let chunk = Chunk::seal(batch, header, self.payload.take(), &mut self.cipher);
+        let chunk = Chunk::seal(batch, header, self.payload.take(), self.cipher.as_mut()?);
         Some(self.advance(batch, chunk))
     }
 
@@ -124,6 +130,6 @@ impl Lane {
 
     pub(super) fn tally(&self) -> ViewTally {
         let events = self.next.first + u64::from(self.payload.count());
-        ViewTally { id: self.id(), view: self.view.clone(), events, withheld: self.withheld }
+        ViewTally { id: self.id(), is_reachable: self.cipher.is_some(), events, withheld: self.withheld }
     }
 }

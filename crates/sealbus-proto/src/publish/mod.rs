@@ -16,7 +16,7 @@ use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES};
 use sealbus_crypto::module::Obstacle;
 use sealbus_crypto::stack::{Filters, Unusable};
-use sealbus_model::event::sealed_size;
+use sealbus_model::event::{has_fields, sealed_size};
 use sealbus_model::mesh::OutsideIndex;
 use sealbus_model::rate::tick_at;
 use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId, share};
@@ -77,6 +77,8 @@ pub struct Publishing {
     marked_at: Time,
     /// As of `marked_at`, so that the authority hears of a busy run only so often.
     withheld: Vec<(ViewId, u64)>,
+    /// In broker mode: events with no fields, which the broker will keep from limited views.
+    opaque: u64,
     ended: bool,
 }
 
@@ -98,9 +100,10 @@ pub enum PublishError {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ViewTally {
     pub id: ViewId,
-    pub view: View,
+    /// Whether the publisher's grants let any event reach it.
+    pub is_reachable: bool,
     pub events: u64,
-    /// Opaque events that it matched, but that its field list kept from it.
+    /// Events that were kept from it because they had no fields, or lacked a pseudonym's.
     pub withheld: u64,
 }
 
@@ -162,6 +165,7 @@ impl Publishing {
             was_lone: false,
             marked_at: now,
             withheld: Vec::new(),
+            opaque: 0,
             ended: false,
         };
         run.adopt(rights, filters);
@@ -252,6 +256,7 @@ impl Publishing {
         }
         self.unsealed_bytes += self.lanes.iter_mut().map(|lane| lane.offer(&parsed)).sum::<usize>();
         self.accepted += 1;
+        self.opaque += u64::from(self.takes_shares && !has_fields(&event));
         if self.lanes.iter().any(Lane::has_loss) {
             self.seal_with_loss(now);
         } else if self.is_full() || self.is_overdue(now) {
@@ -433,7 +438,7 @@ impl Publishing {
             self.lanes.push(Lane::new(
                 view,
                 filters,
-                view.key.for_run(self.next.run, &self.sealer.transforms),
+                view.key.as_ref().map(|key| key.for_run(self.next.run, &self.sealer.transforms)),
                 earlier,
             ));
         }
@@ -475,6 +480,7 @@ impl Publishing {
     fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
         marks.extend(self.lanes.iter().map(Lane::mark));
         self.withheld = withheld_of(self.tally());
+        self.withheld.extend((self.opaque > 0).then_some((ViewId::FULL, self.opaque)));
         (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
         self.sign(kind, marks, None);
     }

@@ -95,7 +95,7 @@ impl Access {
         if let Some(reader) = reader.filter(|_| requester.checked_version != self.version) {
             let demand = match requester.is_unpruned && reader.is_owner {
                 true => Demand::everything(),
-                false => Demand::of_reader(&reader.holds, self.stream.policy, requester.rate),
+                false => Demand::of_reader(&reader.holds, &reader.withdrawn, self.stream.policy, requester.rate),
             };
             if *requester.demand != demand {
                 requester.demand = demand.into();

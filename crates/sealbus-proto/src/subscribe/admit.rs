@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, VerifiedBatch};
 use sealbus_crypto::module::{Failure, Obstacle};
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{Event, Parsed, Rate, Time, View};
+use sealbus_model::{Event, Parsed, Rate, Rules, Time, View};
 
 use super::openers::Openers;
 use super::position::{Position, RunPosition, RunState};
@@ -41,6 +41,8 @@ pub(super) struct Admitted {
     pub(super) events: std::vec::IntoIter<Event>,
     /// The sequence numbers, in order, of those that are outside their publisher's grant.
     pub(super) ungranted: Vec<u64>,
+    /// If its events are lost to the subscription because its grant was narrowed: the policy version that did that.
+    pub(super) lost_to_narrowing: Option<u64>,
     /// The run's position before the first of `events`, and after the last.
     pub(super) before: RunPosition,
     pub(super) after: RunPosition,
@@ -129,8 +131,15 @@ impl Judge<'_> {
         if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
             return Ok(admitted);
         }
+        if let Some(withdrawal) = rights.withdrawal_of(&hold).filter(|_| held.is_none_or(|held| held.key.is_none())) {
+            let began_policy = self.position.access.map_or(0, |access| access.began_policy);
+            let has_events = admitted.before.next_seq < admitted.after.next_seq;
+            admitted.lost_to_narrowing =
+                (has_events && withdrawal.is_loss(began_policy, header.sealed_at)).then_some(withdrawal.policy);
+            return Ok(admitted);
+        }
         let events = self.open(&mut admitted, &verified, chunk)?;
-        if !grants.iter().any(|grant| grant.is_full()) {
+        if !grants.iter().any(|(grant, _)| grant.is_full()) {
             let numbered = (admitted.before.next_seq..).zip(&events);
             admitted.ungranted =
                 numbered.filter(|(_, event)| !is_granted(event, &grants)).map(|(seq, _)| seq).collect();
@@ -211,7 +220,8 @@ impl Judge<'_> {
         let BatchHeader { signer, run, .. } = *batch.header();
         let held =
             self.rights.key(chunk.header().view, chunk.header().key_version).ok_or(Declined::Rejected(Fault::NoKey))?;
-        batch.open(held.view, self.openers.cipher(signer, run, held)?).map_err(|failure| match failure {
+        let key = held.key.as_ref().ok_or(Declined::Rejected(Fault::NoKey))?;
+        batch.open(held.view, self.openers.cipher(signer, run, held, key)?).map_err(|failure| match failure {
             Failure::NotAuthentic => Declined::Rejected(Fault::Undecryptable),
             Failure::Module => Declined::Rejected(Fault::ModuleFailed),
         })
@@ -247,6 +257,7 @@ impl Admitted {
             notices: Vec::new(),
             events: Vec::new().into_iter(),
             ungranted: Vec::new(),
+            lost_to_narrowing: None,
             before,
             after,
         }
@@ -271,7 +282,7 @@ impl Admitted {
     }
 }
 
-fn is_granted(event: &Event, grants: &[&View]) -> bool {
+fn is_granted(event: &Event, grants: &[(&View, Rules)]) -> bool {
     let parsed = Parsed::new(event);
-    grants.iter().any(|grant| grant.admits(&parsed))
+    grants.iter().any(|(grant, rules)| grant.admitted_under(*rules, &parsed))
 }

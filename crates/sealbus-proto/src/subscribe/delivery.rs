@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_model::{Event, RunId, Time};
+use sealbus_model::{Event, RunId, Time, ViewId};
 
 /// An event, or word of why there is none.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,7 +19,8 @@ pub enum Delivery {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Received {
-    /// The member that signed it. In a mesh, a pseudonym that lasts for the run.
+    /// The member that signed it. Under a grant with pseudonyms, a label that is stable within that grant. In a mesh, a
+    /// label that lasts for the run.
     pub publisher: Arc<str>,
     /// The life of the publisher to which it belongs.
     pub run: RunId,
@@ -28,6 +29,19 @@ pub struct Received {
     pub seq: u64,
     /// As much of the event as this subscriber was granted.
     pub event: Event,
+    pub(crate) view: ViewId,
+    /// From a broker that hides the run's numbers: its batch, and its place among this view's events there.
+    pub(crate) order: Option<(u64, u32)>,
+}
+
+impl Received {
+    /// Text that no other event has, and that is the same each time this one is delivered under the same grants.
+    pub fn id(&self) -> String {
+        match self.order {
+            Some((batch, place)) => format!("{}-{}-{batch}.{place}", self.run, self.view),
+            None => format!("{}-{}-{}", self.run, self.view, self.seq),
+        }
+    }
 }
 
 /// Why events are missing, or may be. No notice holds event content.
@@ -96,7 +110,7 @@ pub enum Notice {
         /// The run.
         run: RunId,
     },
-    /// This member was without a grant for a time. Earlier events that it had not read are out of its reach.
+    /// This member's grant was narrowed, or it had none for a time. Earlier events that it had not read are out of reach.
     #[non_exhaustive]
     AccessInterrupted {},
     /// The next batch needs a key, a policy or a module that has not come from the authority. Delivery waits for it.
@@ -138,6 +152,20 @@ pub enum Fault {
 }
 
 impl Notice {
+    pub(crate) fn publisher_mut(&mut self) -> Option<&mut Arc<str>> {
+        match self {
+            Self::Gap { publisher, .. } => publisher.as_mut(),
+            Self::CannotOpen { publisher, .. }
+            | Self::Rewritten { publisher, .. }
+            | Self::PublisherSilent { publisher, .. }
+            | Self::PublisherRevoked { publisher, .. } => Some(publisher),
+            Self::Rejected { .. }
+            | Self::PathFaulty { .. }
+            | Self::AccessInterrupted {}
+            | Self::AwaitingAuthority {} => None,
+        }
+    }
+
     /// Whether it tells of loss or tampering, and not of something that may only be late.
     pub fn is_loss(&self) -> bool {
         !matches!(
@@ -185,9 +213,9 @@ impl fmt::Display for Notice {
             Self::PublisherRevoked { publisher, run } => {
                 write!(f, "publisher revoked: run {} of {publisher} ends here", short(run))
             }
-            Self::AccessInterrupted {} => {
-                f.write_str("gap: the grant ended and was given again, so any events unread until then are missing")
-            }
+            Self::AccessInterrupted {} => f.write_str(
+                "gap: the grant was narrowed, or ended and was given again, so events unread until then are missing",
+            ),
             Self::AwaitingAuthority {} => {
                 f.write_str("cannot open the next batch yet: waiting for keys or a module from the authority")
             }

@@ -14,8 +14,9 @@ use crate::wire::snapshot::{Hold, Lapse, Snapshot, StreamFacts};
 
 impl Access {
     pub(crate) fn of(reader: &Reader) -> Self {
-        let first_policy = reader.holds.iter().map(|hold| hold.from).min().unwrap_or(0);
-        Self { granted_since: reader.granted_since, first_policy }
+        let holds = reader.holds.iter().chain(reader.withdrawn.iter().map(|one| &one.hold));
+        let first_policy = holds.map(|hold| hold.from).min().unwrap_or(0);
+        Self { granted_since: reader.granted_since, first_policy, began_policy: 0 }
     }
 
     pub(super) fn full_hold(self) -> Hold {
@@ -31,6 +32,11 @@ impl Position {
 
     pub(crate) fn accept_from(&self) -> Time {
         self.accept_from
+    }
+
+    /// The policy version under which its subscription began, unless that is yet to happen.
+    pub(crate) fn began_policy(&self, window: Access) -> Option<u64> {
+        self.access.filter(|own| own.granted_since == window.granted_since).map(|own| own.began_policy)
     }
 
     pub(crate) fn knows(&self, header: &BatchHeader) -> bool {

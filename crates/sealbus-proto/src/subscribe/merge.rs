@@ -169,6 +169,10 @@ impl Subscribing {
         }
         self.lanes.count_due(id, 1 + u64::from(admitted.has_gap()));
         self.notices.extend(admitted.notices.drain(..));
+        if let Some(policy) = admitted.lost_to_narrowing.filter(|policy| self.told_of_narrowing != Some(*policy)) {
+            self.told_of_narrowing = Some(policy);
+            self.notices.push_back(Notice::AccessInterrupted {});
+        }
         self.note_stack(&admitted);
         // A publisher's clock must not be able to make the others look silent.
         self.read_through = self.read_through.max(admitted.header.sealed_at.min(held.arrived_at));

@@ -64,6 +64,8 @@ pub struct Subscribing {
     /// The newest key under which a batch has been accepted: the policy version that brought it, its stack, and its name.
     key_in_use: Option<(u64, Stack, (ViewId, u32))>,
     notices: VecDeque<Notice>,
+    /// The policy version of the last narrowing that a notice has told of. One notice stands for all its batches.
+    told_of_narrowing: Option<u64>,
     lanes: Lanes,
     changes: VecDeque<Change>,
     /// The batch whose events are being handed out, its lane, and where that resumes after it.
@@ -108,6 +110,7 @@ impl Subscribing {
             position,
             openers: Openers::new(snapshot.modules(library)),
             key_in_use: None,
+            told_of_narrowing: None,
             lanes: Lanes::default(),
             changes: VecDeque::new(),
             draining: None,
@@ -132,6 +135,7 @@ impl Subscribing {
         match Rights::new(snapshot, self.rights.stream.id, &self.home) {
             Some(mut rights) => {
                 self.rights.window.into_iter().for_each(|window| rights.confine(window));
+                rights.cross_over_from(&self.rights);
                 self.rights = rights;
             }
             None => self.is_revoked = true,
@@ -252,8 +256,8 @@ impl Subscribing {
     fn note_access(&mut self) {
         let granted_since = self.rights.granted_since;
         if self.position.access.is_none_or(|access| access.granted_since != granted_since) {
-            let earlier =
-                self.position.access.replace(Access { granted_since, first_policy: self.rights.first_policy() });
+            let (first_policy, began_policy) = (self.rights.first_policy(), self.rights.stream.policy);
+            let earlier = self.position.access.replace(Access { granted_since, first_policy, began_policy });
             self.notices.extend(earlier.map(|_| Notice::AccessInterrupted {}));
         }
     }
@@ -269,7 +273,8 @@ impl Subscribing {
                 return Some(Delivery::Notice(Notice::CannotOpen { publisher: publisher(), run, events, fault }));
             }
             if self.filters.is_empty() || Parsed::new(&event).matches_any(&self.filters) {
-                return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event }));
+                let view = admitted.before.hold.view;
+                return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event, view, order: None }));
             }
         }
         let (done, lane, resume) = self.draining.take()?;

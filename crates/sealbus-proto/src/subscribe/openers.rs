@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
 use sealbus_crypto::stack::{Authenticators, Modules, Unusable};
-use sealbus_crypto::{ChunkCipher, Stack};
+use sealbus_crypto::{ChunkCipher, Stack, ViewKey};
 use sealbus_model::{NodeId, RunId, ViewId};
 
 use crate::wire::snapshot::HeldKey;
@@ -47,7 +47,13 @@ impl Openers {
         self.pair_keys.get(&name).map(|(_, key)| key.clone())
     }
 
-    pub(super) fn cipher(&mut self, signer: NodeId, run: RunId, held: &HeldKey) -> Result<&mut ChunkCipher, Unusable> {
+    pub(super) fn cipher(
+        &mut self,
+        signer: NodeId,
+        run: RunId,
+        held: &HeldKey,
+        key: &ViewKey,
+    ) -> Result<&mut ChunkCipher, Unusable> {
         let name = (signer, run, held.view, held.version);
         if !self.ciphers.contains_key(&name) {
             let transforms = self.modules.transforms(&held.stack)?;
@@ -55,7 +61,7 @@ impl Openers {
                 (self.ciphers, self.sandboxes) = Default::default();
             }
             self.sandboxes += held.stack.layers().iter().filter(|layer| layer.hash.is_some()).count();
-            self.ciphers.insert(name, held.key.for_publisher(signer).for_run(run, &transforms));
+            self.ciphers.insert(name, key.for_publisher(signer).for_run(run, &transforms));
         }
         Ok(self.ciphers.get_mut(&name).expect("it was just made"))
     }

@@ -49,6 +49,9 @@ pub(crate) struct Access {
     pub(crate) granted_since: u64,
     /// History that is granted later lies behind the bookmark, and is not owed.
     pub(crate) first_policy: u64,
+    /// The stream's policy version then. What had already been withdrawn is not owed either.
+    #[serde(default)]
+    pub(crate) began_policy: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

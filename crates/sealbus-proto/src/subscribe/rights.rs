@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
-use sealbus_model::{Domain, NodeId, RunId, StreamId, Time, View, ViewId};
+use sealbus_model::{Domain, NodeId, Rules, RunId, StreamId, Time, View, ViewId};
 
 use super::position::Access;
 use crate::relay::PIN_GRACE;
-use crate::wire::snapshot::{Checks, HeldKey, Hold, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Tenure};
+use crate::wire::snapshot::{
+    Checks, HeldKey, Hold, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Tenure, Withdrawal, WithdrawnHold,
+};
 
 pub(super) struct Rights {
     pub(super) stream: StreamFacts,
@@ -20,6 +22,9 @@ pub(super) struct Rights {
     /// In a broker, which reads the full view for one who holds others.
     pub(super) window: Option<Access>,
     holds: Vec<Hold>,
+    withdrawn: Vec<WithdrawnHold>,
+    /// Those of `withdrawn` whose keys this subscription had, and keeps in memory while it crosses over.
+    crossing: Vec<Hold>,
     keys: BTreeMap<(ViewId, u32), HeldKey>,
 }
 
@@ -49,6 +54,8 @@ impl Rights {
             runs: read.runs.clone(),
             window: None,
             holds: read.holds.clone(),
+            withdrawn: read.withdrawn.clone(),
+            crossing: Vec::new(),
             keys: read.keys.iter().map(|key| ((key.view, key.version), key.clone())).collect(),
         })
     }
@@ -57,15 +64,40 @@ impl Rights {
         (self.window, self.granted_since, self.holds) = (Some(window), window.granted_since, vec![window.full_hold()]);
     }
 
-    /// The one view to read under `policy`. Holds overlap only where history was granted later; a run then stays in
-    /// the hold that it is being read in, since sequence numbers mean nothing across views.
+    /// Keeps the keys of the holds that have just been withdrawn, so that a running subscription misses nothing.
+    pub(super) fn cross_over_from(&mut self, earlier: &Self) {
+        let was_readable = |hold: &Hold| earlier.holds.iter().chain(&earlier.crossing).any(|own| own.is(hold));
+        let crossing = self.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.hold);
+        self.crossing = crossing.filter(was_readable).collect();
+        for (name, held) in self.keys.iter_mut().filter(|(_, held)| held.key.is_none()) {
+            if self.crossing.iter().any(|hold| held.is_used_in(hold)) {
+                held.key = earlier.keys.get(name).and_then(|known| known.key.clone());
+            }
+        }
+    }
+
+    pub(super) fn withdrawal_of(&self, hold: &Hold) -> Option<Withdrawal> {
+        self.withdrawn.iter().find(|one| one.hold.is(hold)).map(|one| one.withdrawal)
+    }
+
+    /// The one view to read under `policy`. Holds overlap where history was granted later, or one was withdrawn. A run
+    /// then stays in the hold that it is being read in, since sequence numbers mean nothing across views.
     pub(super) fn hold_at(&self, policy: u64, reading: Option<Hold>) -> Option<Hold> {
-        let covering = self.holds.iter().filter(|hold| hold.covers(policy));
-        covering.min_by_key(|hold| (!reading.is_some_and(|reading| reading.is(hold)), hold.view)).copied()
+        let covering = self.ranked_holds().filter(|(_, hold)| hold.covers(policy));
+        let best =
+            covering.min_by_key(|(rank, hold)| (!reading.is_some_and(|reading| reading.is(hold)), *rank, hold.view));
+        best.map(|(_, hold)| *hold)
     }
 
     pub(super) fn first_policy(&self) -> u64 {
-        self.holds.iter().map(|hold| hold.from).min().unwrap_or(0)
+        self.ranked_holds().map(|(_, hold)| hold.from).min().unwrap_or(0)
+    }
+
+    /// A crossing hold comes first, since it is what relays have been sending.
+    fn ranked_holds(&self) -> impl Iterator<Item = (u8, &Hold)> {
+        let (crossing, readable) =
+            (self.crossing.iter().map(|hold| (0, hold)), self.holds.iter().map(|hold| (1, hold)));
+        crossing.chain(readable).chain(self.withdrawn.iter().map(|one| (2, &one.hold)))
     }
 
     pub(super) fn key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {
@@ -79,16 +111,23 @@ impl Rights {
 
 impl KnownSigner {
     /// The grants under which this chunk may have been published. An event must satisfy one of them.
-    pub(super) fn grants_for(&self, batch: &BatchHeader, chunk: &Chunk, arrived_at: Time) -> Vec<&View> {
+    pub(super) fn grants_for<'a>(
+        &'a self,
+        batch: &BatchHeader,
+        chunk: &Chunk,
+        arrived_at: Time,
+    ) -> Vec<(&'a View, Rules)> {
         let covers = |pin: &Pin| {
             (self.is_unwitnessed && arrived_at <= pin.at + PIN_GRACE)
                 || pin.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
         };
         let former = self.signer.former.iter().filter(|right| right.pin.as_ref().is_some_and(covers));
-        let all = self.signer.current.iter().chain(former.map(|right| &right.checks));
-        all.filter_map(|checks: &Checks| checks.iter().find(|(view, _)| *view == chunk.header().view))
-            .map(|(_, check)| check)
-            .collect()
+        let current = self.signer.current.iter().map(|checks| (checks, self.signer.rules));
+        let all = current.chain(former.map(|right| (&right.checks, right.rules)));
+        let in_view = |(checks, rules): (&'a Checks, Rules)| {
+            checks.iter().find(|(view, _)| *view == chunk.header().view).map(|(_, check)| (check, rules))
+        };
+        all.filter_map(in_view).collect()
     }
 
     /// Whether the authority has yet to learn where a right that this publisher lost came to an end.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::BadMessage;
 use super::attest::Platform;
 use super::data::Refusal;
-use super::snapshot::{Hold, StreamFacts};
+use super::snapshot::{Hold, StreamFacts, WithdrawnHold};
 use crate::subscribe::{Notice, Place, Progress};
 
 /// Filters of one subscription, and the bytes of their text.
@@ -77,6 +77,7 @@ pub struct Mandate {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reader {
     pub holds: Vec<Hold>,
+    pub withdrawn: Vec<WithdrawnHold>,
     pub granted_since: u64,
     pub until: Option<Time>,
     /// For a member of another domain: what an event's shares may name it by.
@@ -123,9 +124,17 @@ pub struct Delivered {
     pub run: RunId,
     /// The batch's number, and how many of its events this reader was granted before this one. It tells a repeat.
     pub order: (u64, u32),
-    /// Only for a reader who is granted everything. Otherwise it would count what is hidden.
-    pub seq: Option<u64>,
+    pub numbering: Numbering,
     pub event: Event,
+}
+
+/// How an event is numbered for its reader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Numbering {
+    /// Its number in the run, for a reader who is granted everything.
+    Whole(u64),
+    /// Only by its order in this view, since the run's number would count what is hidden.
+    InView(ViewId),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -163,7 +172,11 @@ impl Delivered {
         out.extend(self.run.as_bytes());
         out.put_u64(self.order.0);
         out.put_u32(self.order.1);
-        out.put_u64(self.seq.unwrap_or(u64::MAX));
+        // No run has 2^63 events, so the top bit tells the two apart.
+        out.put_u64(match self.numbering {
+            Numbering::Whole(seq) => seq,
+            Numbering::InView(view) => !u64::from(view.0),
+        });
         out.put_u8(self.publisher.len() as u8);
         out.extend(self.publisher.as_bytes());
         out.extend(payload.into_bytes());
@@ -176,7 +189,9 @@ impl Delivered {
         let (seq, length) = (input.try_get_u64().ok()?, usize::from(input.try_get_u8().ok()?));
         let publisher = str::from_utf8(input.get(..length)?).ok()?.into();
         let event = Payload::decode_one(input.slice(length..))?;
-        Some(Self { publisher, run, order, seq: (seq != u64::MAX).then_some(seq), event })
+        let numbering =
+            if seq >> 63 == 0 { Numbering::Whole(seq) } else { Numbering::InView(ViewId((!seq).try_into().ok()?)) };
+        Some(Self { publisher, run, order, numbering, event })
     }
 }
 

@@ -9,7 +9,7 @@ use super::BadMessage;
 use super::demand::Demand;
 
 /// Names the protocol and its version in the TLS handshake.
-pub const ALPN: &[u8] = b"sealbus/1";
+pub const ALPN: &[u8] = b"sealbus/2";
 pub const MAX_FRAME_BYTES: usize = MAX_BATCH_BYTES + 32;
 pub const MAX_REQUEST_BYTES: usize = 128 << 10;
 

@@ -5,7 +5,7 @@ use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, Keep};
 use sealbus_model::{Rate, ViewId, rate};
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::Hold;
+use super::snapshot::{Hold, WithdrawnHold};
 
 /// A demand with more than this becomes one for everything, which costs bandwidth and loses nothing.
 const MAX_WANTS: usize = 1024;
@@ -20,21 +20,36 @@ pub struct Demand(Vec<Want>);
 struct Want {
     view: Option<ViewId>,
     rate: Option<Rate>,
+    /// Only the headers of its chunks.
+    #[serde(default)]
+    is_outline: bool,
     from: u64,
     to: u64,
 }
 
 impl Demand {
     pub fn everything() -> Self {
-        Self(vec![Want { view: None, rate: None, from: 0, to: u64::MAX }])
+        Self(vec![Want { view: None, rate: None, is_outline: false, from: 0, to: u64::MAX }])
     }
 
     /// Under a policy later than `known_policy`, the reader may have moved to any view.
-    pub(crate) fn of_reader(holds: &[Hold], known_policy: u64, rate: Option<Rate>) -> Self {
+    pub(crate) fn of_reader(
+        holds: &[Hold],
+        withdrawn: &[WithdrawnHold],
+        known_policy: u64,
+        rate: Option<Rate>,
+    ) -> Self {
         let unknown = known_policy.saturating_add(1);
-        let held = |hold: &Hold| Want { view: Some(hold.view), rate, from: hold.from, to: hold.to.unwrap_or(unknown) };
-        let later = Want { view: None, rate, from: unknown, to: u64::MAX };
-        holds.iter().map(held).chain([later]).collect::<Vec<_>>().into()
+        let held = |(hold, is_outline): (&Hold, bool)| Want {
+            view: Some(hold.view),
+            rate,
+            is_outline,
+            from: hold.from,
+            to: hold.to.unwrap_or(unknown),
+        };
+        let withdrawn = withdrawn.iter().map(|one| (&one.hold, !one.withdrawal.is_crossing));
+        let later = Want { view: None, rate, is_outline: false, from: unknown, to: u64::MAX };
+        holds.iter().map(|hold| (hold, false)).chain(withdrawn).map(held).chain([later]).collect::<Vec<_>>().into()
     }
 
     pub fn union<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
@@ -44,8 +59,9 @@ impl Demand {
     /// Whether all that `other` wants is left in a stream that has been reduced to this.
     pub fn covers(&self, other: &Self) -> bool {
         other.0.iter().all(|wanted| {
-            let mut helping: Vec<&Want> =
-                self.about(wanted.view).filter(|want| rate::includes(want.rate, wanted.rate)).collect();
+            let helps =
+                |want: &&Want| rate::includes(want.rate, wanted.rate) && (wanted.is_outline || !want.is_outline);
+            let mut helping: Vec<&Want> = self.about(wanted.view).filter(helps).collect();
             helping.sort_by_key(|want| want.from);
             let extend = |reach: u64, want: &&Want| if want.from <= reach { reach.max(want.to) } else { reach };
             helping.iter().fold(wanted.from, extend) >= wanted.to
@@ -53,7 +69,7 @@ impl Demand {
     }
 
     pub fn wants(&self, view: ViewId, policy: u64) -> bool {
-        self.about(Some(view)).any(|want| (want.from..want.to).contains(&policy))
+        self.about(Some(view)).any(|want| !want.is_outline && (want.from..want.to).contains(&policy))
     }
 
     /// `None` if the batch has nothing that is wanted. This saves bandwidth; it is keys that keep views apart.
@@ -63,6 +79,7 @@ impl Demand {
         let keep = |chunk: &ChunkHeader| {
             let applies = |want: &&Want| [header.policy, previous].iter().any(|at| (want.from..want.to).contains(at));
             let needed = |want: &Want| match (chunk.ticks, want.rate) {
+                _ if want.is_outline && chunk.count > 0 => Keep::Header,
                 (Some(ticks), Some(rate)) if chunk.count > 0 => ticks.needed_at(rate),
                 _ => Keep::All,
             };
@@ -84,7 +101,8 @@ impl From<Vec<Want>> for Demand {
         wants.retain(|want| want.from < want.to);
         wants.sort_unstable();
         wants.dedup_by(|next, kept| {
-            let touches = (next.view, next.rate) == (kept.view, kept.rate) && next.from <= kept.to;
+            let touches = (next.view, next.rate, next.is_outline) == (kept.view, kept.rate, kept.is_outline)
+                && next.from <= kept.to;
             kept.to = if touches { kept.to.max(next.to) } else { kept.to };
             touches
         });
@@ -97,7 +115,7 @@ mod tests {
     use super::*;
 
     fn reader(view: u32, from: u64, known_policy: u64, rate: &str) -> Demand {
-        Demand::of_reader(&[Hold { view: ViewId(view), from, to: None }], known_policy, rate.parse().ok())
+        Demand::of_reader(&[Hold { view: ViewId(view), from, to: None }], &[], known_policy, rate.parse().ok())
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub const MAX_REPORTED: usize = 1024;
 pub const MODULE_PIECE_BYTES: usize = 32 << 10;
 
 const MAGIC: &[u8; 3] = b"SBM";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// What a node sends in clear before the handshake, to say which pad keys it. It is also the Noise prologue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,7 +81,7 @@ pub enum Rebuff {
     Expired = 3,
     #[error("this invite has been withdrawn")]
     Withdrawn = 4,
-    #[error("the other end does not speak this version of the protocol")]
+    #[error("the two ends speak different versions of the protocol; upgrade the one with the older release of Sealbus")]
     Version = 5,
     #[error("this node's pad is out of step with the authority's, whose `status` shows an alarm if that lasts")]
     Unsettled = 6,

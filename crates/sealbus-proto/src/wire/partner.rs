@@ -47,11 +47,17 @@ pub struct Bulletin {
     pub sought: BTreeSet<(Principal, StreamName)>,
     /// Grants to your domain as a whole, within which you may make your own.
     pub delegated: Vec<Grant>,
+    /// Own streams on which your grants may add no filter, since a third domain's publishers would be told it.
+    #[serde(default)]
+    pub closed_to_filters: BTreeSet<StreamName>,
     pub exports: Vec<Export>,
     /// What your relays need, to carry own streams.
     pub carried: Vec<(NodeId, Carriage)>,
 
     pub members: Vec<SharedMember>,
+    /// The names that you have sought, and that no member has.
+    #[serde(default)]
+    pub vacant: BTreeSet<NodeName>,
     /// Own grants on your streams.
     pub subgrants: Vec<Grant>,
     /// Those that a process is using now.

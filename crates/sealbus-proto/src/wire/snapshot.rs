@@ -14,7 +14,7 @@ use sealbus_crypto::module::{Library, ModuleId, Succession};
 use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, PublisherKey, Stack, ViewKey};
 use sealbus_model::{
-    Action, Bandwidth, Domain, NodeId, NodeName, Rate, RoleName, RunId, StreamId, StreamName, Time, View, ViewId,
+    Action, Bandwidth, Domain, NodeId, NodeName, Rate, RoleName, Rules, RunId, StreamId, StreamName, Time, View, ViewId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -284,12 +284,14 @@ pub struct PublishRights {
     pub since: u64,
 }
 
+/// One view, as far as the publisher's own grants can reach it. If they cannot, it has no scopes and no key, and the
+/// publisher only signs that it has had nothing for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealingView {
     pub id: ViewId,
     pub view: View,
     pub key_version: u32,
-    pub key: PublisherKey,
+    pub key: Option<PublisherKey>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -300,6 +302,8 @@ pub struct ReadRights {
     /// The most that its grants let through, if they limit that.
     pub rate: Option<Rate>,
     pub holds: Vec<Hold>,
+    #[serde(default)]
+    pub withdrawn: Vec<WithdrawnHold>,
     /// Oldest first within each view.
     pub keys: Vec<HeldKey>,
     pub signers: Vec<Signer>,
@@ -307,6 +311,12 @@ pub struct ReadRights {
     pub runs: Vec<ListedRun>,
     /// In a mesh.
     pub entitlements: Vec<Entitlement>,
+    /// Recent events that its present view withheld, because they had no fields or lacked a pseudonym's.
+    #[serde(default)]
+    pub withheld: u64,
+    /// Whether its present view was sealed for a listed run that it cannot read, so that history would give it more.
+    #[serde(default)]
+    pub has_unread_past: bool,
 }
 
 /// A member reads this view of whatever is sealed under the policy versions `from..to`.
@@ -328,12 +338,38 @@ impl Hold {
     }
 }
 
+/// A closed hold that shows more than the member's grants now do. Its keys are no longer handed out. The member still
+/// follows its batches, so as to know whether it has missed any.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WithdrawnHold {
+    pub hold: Hold,
+    pub withdrawal: Withdrawal,
+}
+
+/// The narrowing that took a hold back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Withdrawal {
+    pub policy: u64,
+    pub at: Time,
+    /// Whether a subscription that was running then may still read it.
+    pub is_crossing: bool,
+}
+
+impl Withdrawal {
+    /// Whether a subscription that began under `began_policy` has lost something with a batch of this hold. One that
+    /// began after the narrowing was never owed what had been sealed before it.
+    pub(crate) fn is_loss(&self, began_policy: u64, sealed_at: Time) -> bool {
+        began_policy < self.policy || sealed_at > self.at
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldKey {
     pub view: ViewId,
     pub version: u32,
     pub stack: Stack,
-    pub key: ViewKey,
+    /// `None` for a withdrawn hold, whose batches can be verified and not opened.
+    pub key: Option<ViewKey>,
     /// Under `pairwise-mac`.
     pub reader_key: Option<ReaderKey>,
     /// It seals only under the policy versions `from_policy..to_policy`.
@@ -342,6 +378,13 @@ pub struct HeldKey {
 }
 
 impl HeldKey {
+    /// Whether it seals anything that the hold reads.
+    pub(crate) fn is_used_in(&self, hold: &Hold) -> bool {
+        hold.view == self.view
+            && hold.to.is_none_or(|to| self.from_policy < to)
+            && self.to_policy.is_none_or(|to| hold.from < to)
+    }
+
     pub fn covers(&self, policy: u64) -> bool {
         self.from_policy <= policy && self.to_policy.is_none_or(|to| policy < to)
     }
@@ -351,10 +394,13 @@ impl HeldKey {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signer {
     pub id: NodeId,
+    /// For a reader with pseudonyms, a label in the stream's domain.
     pub name: NodeName,
     pub keys: PublicKeys,
     /// `None` once it may no longer publish.
     pub current: Option<Checks>,
+    #[serde(default)]
+    pub rules: Rules,
     pub former: Vec<FormerRight>,
 }
 
@@ -365,6 +411,8 @@ pub type Checks = Vec<(ViewId, View)>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FormerRight {
     pub checks: Checks,
+    #[serde(default)]
+    pub rules: Rules,
     /// Whether the publisher was left with no right at all.
     pub was_revoked: bool,
     /// `None` until the relay has reported.
@@ -426,6 +474,8 @@ pub struct CarriedReader {
     pub id: NodeId,
     pub until: Option<Time>,
     pub holds: Vec<Hold>,
+    #[serde(default)]
+    pub withdrawn: Vec<WithdrawnHold>,
     /// The stream's owner, who may ask for batches unpruned.
     pub is_owner: bool,
 }

@@ -50,6 +50,11 @@ pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermi
     let Desk { authority, modules, .. } = desk;
     let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
     let greeting = greeted.greeting;
+    if greeting == Err(Rebuff::Version) {
+        // Anyone can send this, so it is said only once.
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        WARNING.call_once(|| tracing::warn!("a node was refused: {}", Rebuff::Version));
+    }
     let ended = match greeting {
         Ok(Greeting { purpose: Purpose::Pad, node, .. }) => {
             switch::converse(authority, node, greeted.stream, permit).await.map_err(DialError::from)

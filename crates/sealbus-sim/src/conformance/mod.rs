@@ -5,7 +5,10 @@
 
 mod cases;
 
+use fastrand::Rng;
 use sealbus_model::Event;
+
+use crate::filters::{Condition, Record};
 
 /// How the stream under test is delivered, as `stream add` is told.
 #[derive(Debug, Clone, Copy)]
@@ -78,6 +81,36 @@ pub fn run<D: Deployment>(setting: Setting, mut deploy: impl FnMut(Setting, Inde
             }
         }
     }
+}
+
+/// Random grants, filters and events, of which each reader must get what the model says. Returns how many that was.
+pub fn run_random<D: Deployment>(setting: Setting, seed: u64, deploy: impl FnOnce(Setting, Index) -> D) -> usize {
+    let (rng, is_mesh) = (&mut Rng::with_seed(seed), setting.mode == "mesh");
+    let mut deployment = deploy(setting, if is_mesh { &["k=int:0..8/4"] } else { &[] });
+    let readers = ["ada", "bo", "cy", "di", "ed", "flo", "gus", "hal"]
+        .map(|reader| (reader, rng.bool(), Condition::random(rng, 2), Condition::random(rng, 1)));
+    for (reader, needs_k, granted, own) in &readers {
+        let indexed = if *needs_k { "k >= 4" } else { "" };
+        // A mesh's grants test only indexed attributes, so there the subscriber's filter takes the rest.
+        let (grant, filter) = match is_mesh {
+            true => (indexed.to_owned(), format!("{granted} AND {own}")),
+            false => (format!("{granted}{}{indexed}", if *needs_k { " AND " } else { "" }), own.to_string()),
+        };
+        deployment.grant(reader, &grant, "", false);
+        deployment.subscribe(reader, &filter);
+    }
+    let records: Vec<Record> = (0..200).map(|id| Record::random(rng, id)).collect();
+    deployment.publish(records.iter().map(|one| Event::json(one.to_string()).expect("valid JSON")).collect());
+    let check = |(reader, needs_k, granted, own): &(&str, bool, Condition, Condition)| {
+        let passes = |one: &&Record| [granted, own].iter().all(|test| test.truth(one) == Some(true));
+        let due = records.iter().filter(|one| !needs_k || one.k() >= Some(4)).filter(passes);
+        let mut expected: Vec<String> = due.map(Record::to_string).collect();
+        let mut received: Vec<String> = deployment.received(reader, expected.len()).iter().map(describe).collect();
+        [&mut expected, &mut received].into_iter().filter(|_| is_mesh).for_each(|events| events.sort());
+        assert_eq!(received, expected, "seed {seed}: {granted}; {own}; with {setting:?}");
+        expected.len()
+    };
+    readers.iter().map(check).sum()
 }
 
 /// The content, then the topic and metadata if any, and a time if it is one that a case set.

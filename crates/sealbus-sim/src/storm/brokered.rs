@@ -52,7 +52,7 @@ pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
     for (index, member) in READERS.into_iter().enumerate() {
         let (filter, deliveries) = (&filters[index], &world.connections[index].deliveries);
         let standard = if model.has_grant(member) { standards[index] } else { Standard::Safe };
-        Case { member, filter, deliveries, standard, span: 0..usize::MAX, unlisted, is_by_cell: false }
+        Case { member, filter, deliveries, standard, span: 0..usize::MAX, unlisted, is_by_cell: false, is_late: false }
             .judge(&model, record)?;
     }
     world.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))

@@ -34,6 +34,8 @@ pub(super) struct Case<'a> {
     pub(super) unlisted: &'a BTreeSet<RunId>,
     /// In a mesh, order holds only within a cell, and a notice may come at any place.
     pub(super) is_by_cell: bool,
+    /// It subscribed after the last change of its grants, and so is owed nothing that they took back.
+    pub(super) is_late: bool,
 }
 
 impl Case<'_> {
@@ -70,6 +72,7 @@ impl Case<'_> {
                     }
                     places.insert(id, place);
                 }
+                Delivery::Notice(Notice::AccessInterrupted { .. }) if model.was_narrowed(self.member) => {}
                 Delivery::Notice(notice) if notice.is_loss() && self.standard == Standard::Flawless => {
                     return Err(format!("a false alarm: {notice}"));
                 }
@@ -88,7 +91,14 @@ impl Case<'_> {
                 && model.sights(self.member, self.filter, one).iter().all(Option::is_some)
         };
         let missing: Vec<&Published> = model.published.iter().filter(is_missing).collect();
+        let is_told =
+            self.deliveries.iter().any(|one| matches!(one, Delivery::Notice(Notice::AccessInterrupted { .. })));
         for lost in &missing {
+            // A mesh has no backlog that a narrowing could take back.
+            let is_excused = is_told || self.is_late || model.is_outside_narrower_view(self.member, self.filter, lost);
+            if !self.is_by_cell && model.is_withdrawn(self.member, lost) && is_excused {
+                continue;
+            }
             let place = |(id, place): (&usize, &usize)| (model.published[*id].run == lost.run).then_some(*place);
             let before = places.range(..lost.reading.id).rev().find_map(place);
             let after = places.range(lost.reading.id..).find_map(place);

@@ -73,7 +73,7 @@ pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
     for Subscriber { member, node, filter, first_id, standard } in subscribers {
         let standard = if has_failed_peer { standard.max(Standard::Accounted) } else { standard };
         let (deliveries, span, unlisted) = (&mesh.deliveries(node), first_id..usize::MAX, &BTreeSet::new());
-        Case { member, filter: &filter, deliveries, standard, span, unlisted, is_by_cell: true }
+        Case { member, filter: &filter, deliveries, standard, span, unlisted, is_by_cell: true, is_late: false }
             .judge(&model, record)?;
     }
     mesh.tapped.iter().flatten().try_for_each(|(.., frame)| require_sealed(frame))

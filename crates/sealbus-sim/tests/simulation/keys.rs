@@ -16,7 +16,7 @@ fn a_readers_keys_open_exactly_what_it_was_delivered_however_its_grants_change()
             change_the_moving_grant(&mut world);
             world.settle();
             ever_held.extend(world.view_keys("moving"));
-            // One event to a batch, so that chunks and events can be counted alike.
+            // One event to a batch, so that batches and events can be counted alike.
             for _ in 0..5 {
                 let event = reading(&mut world);
                 world.publish("meter", event).unwrap();
@@ -25,7 +25,9 @@ fn a_readers_keys_open_exactly_what_it_was_delivered_however_its_grants_change()
         }
         wind_down(&mut world);
         assert_complete(&world, "moving", seed);
-        assert_eq!(world.chunks_opened(&ever_held, world.relayed()), world.judge("moving").delivered, "seed {seed}");
+        // After a narrowing, its keys may open an event in the narrower view too.
+        let opened = world.relayed().chunks(1).filter(|batch| world.chunks_opened(&ever_held, batch) > 0);
+        assert_eq!(opened.count(), world.judge("moving").delivered, "seed {seed}");
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use meshed::Meshed;
 use relayed::Relayed;
-use sealbus_model::{Event, Rate, RunId, View};
+use sealbus_model::{Event, Rate, RunId, View, ViewId};
 use sealbus_net::Meter;
 use sealbus_proto::publish::{PublishError, ViewTally};
 
@@ -55,7 +55,7 @@ struct Tally {
 pub struct PublishSummary {
     /// Events published, all of them acknowledged.
     pub events: u64,
-    /// Each view that the run sealed, the full view first.
+    /// Each view that the publisher's grants can reach, the full view first.
     pub views: Vec<ViewSummary>,
     /// How long the relay keeps events. Zero if the stream has no log.
     pub retained_for: Duration,
@@ -69,11 +69,12 @@ pub struct PublishSummary {
 pub struct ViewSummary {
     /// The view's number in its stream.
     pub id: u32,
-    /// What it lets through, in words.
+    /// Whether it is the whole stream or a part, in words. It never holds a reader's filter.
     pub description: String,
     /// How many events it let through.
     pub events: u64,
-    /// How many opaque events it would have let through, but for a field list. A broker's are not known.
+    /// How many events were kept from it because they had no fields, or lacked one that is to get a pseudonym. A broker's
+    /// are not known.
     pub withheld: u64,
 }
 
@@ -126,13 +127,13 @@ impl Publisher {
         self.report_losses()?;
         let summary = |view: ViewTally| ViewSummary {
             id: view.id.0,
-            description: view.view.to_string(),
+            description: if view.id == ViewId::FULL { "everything" } else { "part of the stream" }.into(),
             events: view.events,
             withheld: view.withheld,
         };
         Ok(PublishSummary {
             events: self.progress().accepted,
-            views: views.into_iter().map(summary).collect(),
+            views: views.into_iter().filter(|view| view.is_reachable || view.events > 0).map(summary).collect(),
             retained_for: agent
                 .snapshot()
                 .stream(*stream)

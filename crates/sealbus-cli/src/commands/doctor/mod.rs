@@ -5,7 +5,7 @@ mod sample;
 mod stream;
 
 use sealbus::Client;
-use sealbus_model::StreamName;
+use sealbus_model::{StreamName, View};
 use sealbus_net::{Agent, AgentError, Home};
 use sealbus_proto::wire::enrol::NodeKind;
 use serde_json::{Value, json};
@@ -49,13 +49,18 @@ pub(super) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
     let (identity, filter) = (home.identity()?, values::filter(flags.filter.as_deref(), flags.topic.as_ref())?);
     let name = flags.stream.map(|stream| StreamName::parse_in(&stream, identity.name.domain())).transpose()?;
     let mut findings = Findings::default();
+    let state = node::open_authority(home, &mut findings).await;
     match Agent::start(home.clone()).await {
         Ok(agent) => {
             node::examine(&agent, name.as_ref(), &mut findings).await;
             let is_able = !findings.has_fault(Check::Lease) && !findings.has_fault(Check::Grant);
-            match name.filter(|_| is_able) {
+            match name.clone().filter(|_| is_able) {
                 Some(name) if identity.kind == NodeKind::Member => {
-                    stream::examine(&Client::open(home.path()).await?, &name, filter.as_ref(), &mut findings).await;
+                    let record = state.as_ref().and_then(|state| state.stream_named(&name));
+                    let views = record.into_iter().flat_map(|record| record.readings().map(|(.., granted)| granted));
+                    let grants = View::new(views.filter(|view| !view.is_full()).flat_map(View::scopes).cloned());
+                    let client = Client::open(home.path()).await?;
+                    stream::examine(&client, &name, filter.as_ref(), grants.scopes(), &mut findings).await;
                 }
                 Some(name) => node::examine_carriage(&agent, &name, &mut findings),
                 None => {}
@@ -66,7 +71,7 @@ pub(super) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
         }
         Err(error) => return Err(error.into()),
     }
-    node::examine_authority(home, &mut findings).await;
+    state.iter().for_each(|state| node::examine_authority(state, name.as_ref(), &mut findings));
     findings.report(flags.json.json)
 }
 

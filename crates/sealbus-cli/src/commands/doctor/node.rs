@@ -1,16 +1,19 @@
 //! The checks that concern a node as a whole.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{StreamName, describe_duration};
 use sealbus_net::{Agent, Home, data};
+use sealbus_proto::authority::State;
 use sealbus_proto::pad::ParentLink;
 use sealbus_server::authority::Authority;
 
+use super::stream::MEND_THE_EVENTS;
 use super::{Check, Findings};
 use crate::commands::pad;
 use crate::failure::Failure;
-use crate::report::when;
+use crate::report::{WITHHELD, counted, when};
 
 pub(super) const START_THE_AUTHORITY: &str =
     "start `sealbus serve` in the authority's home, or open the way to its port";
@@ -103,21 +106,33 @@ pub(super) fn examine_carriage(agent: &Agent, stream: &StreamName, findings: &mu
     }
 }
 
-pub(super) async fn examine_authority(home: &Home, findings: &mut Findings) {
-    if !Authority::is_in(home) {
-        return;
-    }
-    let state = match async { Ok::<_, Failure>(Authority::open(home).await?.state().await?) }.await {
-        Ok(state) => state,
-        Err(failure) => {
-            let (cause, remedy) = failure.into_parts();
-            return findings.fault(
-                Check::Reachability,
-                cause,
-                if remedy.is_empty() { "`sealbus restore` a backup" } else { &remedy },
+/// `None` in any other home, or if the store cannot be read, which is a fault.
+pub(super) async fn open_authority(home: &Home, findings: &mut Findings) -> Option<Arc<State>> {
+    Authority::is_in(home).then_some(())?;
+    let state = async { Ok::<_, Failure>(Authority::open(home).await?.state().await?) }.await;
+    let report = |failure: Failure| {
+        let (cause, remedy) = failure.into_parts();
+        findings.fault(
+            Check::Reachability,
+            cause,
+            if remedy.is_empty() { "`sealbus restore` a backup" } else { &remedy },
+        );
+    };
+    state.map_err(report).ok()
+}
+
+pub(super) fn examine_authority(state: &State, asked: Option<&StreamName>, findings: &mut Findings) {
+    for stream in state.streams().filter(|stream| asked.is_none_or(|name| stream.name == *name)) {
+        let counts = stream.live_views().map(|(view, ..)| (view, state.withheld_from(stream.id, view)));
+        for (view, count) in counts.filter(|(_, count)| *count > 0) {
+            let (name, count) = (stream.name.local(), counted(count, "event"));
+            findings.warning(
+                Check::Filter,
+                format!("view {view} of {name} has lately withheld {count} {WITHHELD}"),
+                MEND_THE_EVENTS,
             );
         }
-    };
+    }
     for (node, alarm) in state.alarms() {
         let detail = format!("an alarm at {}: {}", node.name.local(), alarm.trouble);
         findings.warning(Check::Upkeep, detail, "once it is dealt with, run: sealbus status --clear-alarms");

@@ -4,7 +4,7 @@ use std::mem::discriminant;
 use std::time::Duration;
 
 use sealbus::{Client, Delivery, Error, Notice, StartAt, SubscribeOptions};
-use sealbus_model::{Filter, Parsed, Path, Scope, Time};
+use sealbus_model::{Diagnosis, Filter, Parsed, Scope, Time};
 use sealbus_proto::subscribe::SILENCE;
 use sealbus_proto::wire::snapshot::StreamFacts;
 use tokio::time::{Instant, timeout_at};
@@ -13,12 +13,13 @@ const RECENT: Duration = Duration::from_secs(900);
 /// Long enough for a subscription to say that it is waiting for a key.
 const TIME_LIMIT: Duration = Duration::from_secs(7);
 
-#[derive(Default)]
 pub(super) struct Sample {
     pub(super) events: u64,
     pub(super) matches: u64,
-    /// The fields that the filter tests, and that no event had.
-    pub(super) unseen: Vec<Path>,
+    /// Of the member's own filter.
+    pub(super) filter: Diagnosis,
+    /// Of other members' grants.
+    pub(super) grants: Diagnosis,
     /// The first of each kind.
     pub(super) notices: Vec<Notice>,
 }
@@ -30,18 +31,24 @@ impl Sample {
         name: &str,
         stream: &StreamFacts,
         filter: Option<&Filter>,
+        grants: &[Scope],
     ) -> Result<Self, Error> {
         if stream.retention.time.is_zero() {
-            return Self::read(client, name, SubscribeOptions::default(), filter).await;
+            return Self::read(client, name, SubscribeOptions::default(), filter, grants).await;
         }
         let from = |start| SubscribeOptions::default().start_at(start).stop_at_end();
-        let recent =
-            Self::read(client, name, from(StartAt::Time(client.internal_agent().clock().now() - RECENT)), filter)
-                .await?;
+        let recent = Self::read(
+            client,
+            name,
+            from(StartAt::Time(client.internal_agent().clock().now() - RECENT)),
+            filter,
+            grants,
+        )
+        .await?;
         if recent.matches > 0 || recent.is_stalled() {
             return Ok(recent);
         }
-        Self::read(client, name, from(StartAt::Beginning), filter).await
+        Self::read(client, name, from(StartAt::Beginning), filter, grants).await
     }
 
     async fn read(
@@ -49,11 +56,13 @@ impl Sample {
         name: &str,
         options: SubscribeOptions,
         filter: Option<&Filter>,
+        grants: &[Scope],
     ) -> Result<Self, Error> {
         let mut subscription = client.subscribe(name, options).await?;
-        let tested = Scope { filter: filter.cloned(), ..Scope::default() };
-        let (mut sample, deadline) =
-            (Self { unseen: tested.paths().collect(), ..Self::default() }, Instant::now() + TIME_LIMIT);
+        let (own, grants) = (Diagnosis::new([]), Diagnosis::new(grants));
+        let mut sample = Self { events: 0, matches: 0, filter: own, grants, notices: Vec::new() };
+        filter.into_iter().for_each(|filter| sample.filter.watch(filter));
+        let deadline = Instant::now() + TIME_LIMIT;
         while !sample.is_stalled() && Instant::now() < deadline {
             match timeout_at(deadline, subscription.recv()).await {
                 Ok(Ok(Some(delivery))) => sample.add(delivery, filter, client.internal_agent().clock().now()),
@@ -71,7 +80,7 @@ impl Sample {
                 self.events += 1;
                 self.matches += u64::from(filter.is_none_or(|filter| filter.matches(&received.event)));
                 let parsed = Parsed::new(&received.event);
-                self.unseen.retain(|path| path.values(parsed.fields()).iter().all(Option::is_none));
+                [&mut self.filter, &mut self.grants].into_iter().for_each(|diagnosis| diagnosis.observe(&parsed));
             }
             // At the log's end, every run that is still going lacks its signed end.
             Delivery::Notice(Notice::PublisherSilent { last_heard: Some(heard), .. }) if now < heard + SILENCE => {}

@@ -1,7 +1,7 @@
 //! The checks of one stream, in a member's home.
 
 use sealbus::{Client, Error, Fault, Notice};
-use sealbus_model::{Filter, StreamName, ViewId};
+use sealbus_model::{Filter, Scope, StreamName, ViewId};
 use sealbus_net::{Agent, data};
 use sealbus_proto::authority::ADMIN;
 use sealbus_proto::wire::routing::Need;
@@ -10,16 +10,26 @@ use sealbus_proto::wire::snapshot::{Path, ReadRights, StreamAccess};
 use super::node::START_THE_AUTHORITY;
 use super::sample::Sample;
 use super::{Check, Findings};
+use crate::diagnosis;
 use crate::failure::Failure;
-use crate::report::{counted, or_dash};
+use crate::report::{WITHHELD, counted, or_dash};
 
 const START_THE_SERVER: &str =
     "start it, or open the way to it; its --advertise must be an address that this machine can dial";
+pub(super) const MEND_THE_EVENTS: &str =
+    "have its publishers send JSON objects in UTF-8, with no name twice, and with each field that gets a pseudonym";
 const MEND_THE_NETWORK: &str =
     "`sealbus status` in the authority's home shows the relays and links; `link add` and `attach` change them";
 const MEND_BOTH_NETWORKS: &str = "each domain's administrator can see its relays and links with `sealbus status`, and a link between them takes `sealbus link add` in both";
 
-pub(super) async fn examine(client: &Client, name: &StreamName, filter: Option<&Filter>, findings: &mut Findings) {
+/// `grants` are those of other members, which only the authority's home knows.
+pub(super) async fn examine(
+    client: &Client,
+    name: &StreamName,
+    filter: Option<&Filter>,
+    grants: &[Scope],
+    findings: &mut Findings,
+) {
     let agent = client.internal_agent();
     let (snapshot, member) = (agent.snapshot(), &agent.identity().name);
     let stream = name.seen_from(member.domain());
@@ -39,7 +49,7 @@ pub(super) async fn examine(client: &Client, name: &StreamName, filter: Option<&
     match &access.read {
         Some(rights) => {
             findings.ok(Check::Grant, format!("{} may subscribe to {stream}", member.local()));
-            match Sample::take(client, &stream, &access.stream, filter).await {
+            match Sample::take(client, &stream, &access.stream, filter, grants).await {
                 Ok(sample) => judge(&sample, access, rights, filter, findings),
                 Err(error) => explain(error, access, name.domain() != member.domain(), findings),
             }
@@ -154,27 +164,42 @@ fn judge(
         return;
     }
     held.into_iter().for_each(|held| findings.ok(Check::Key, held));
+    if rights.withheld > 0 {
+        let detail =
+            format!("this member's grant has lately withheld {} {WITHHELD}", counted(rights.withheld, "event"));
+        findings.warning(Check::Filter, detail, MEND_THE_EVENTS);
+    }
+    for finding in sample.grants.findings() {
+        let (cause, remedy) = diagnosis::describe(&finding, "the sample");
+        findings.warning(Check::Filter, format!("in a grant, {cause}"), remedy);
+    }
     if sample.events == 0 {
         return explain_silence(access, rights, view, findings);
     }
     findings.ok(Check::Events, format!("read {}", counted(sample.events, "event")));
-    match filter {
-        Some(_) if sample.matches > 0 => findings.ok(Check::Filter, format!("it matches {} of them", sample.matches)),
-        Some(_) if sample.unseen.is_empty() => findings.fault(
+    if filter.is_none() {
+        return;
+    }
+    let causes: Vec<_> = sample.filter.findings().iter().map(|one| diagnosis::describe(one, "the sample")).collect();
+    let none = format!("it matches none of {}", counted(sample.events, "event"));
+    match (sample.matches, causes.is_empty()) {
+        (0, true) => findings.fault(
             Check::Filter,
-            format!("it matches none of {}", counted(sample.events, "event")),
-            "compare it with what `sealbus sub` prints without it. Text is case-sensitive, and never equals a number",
+            &none,
+            "compare it with what `sealbus sub` prints without it; text is case-sensitive",
         ),
-        Some(_) => findings.fault(
-            Check::Filter,
-            format!(
-                "it matches none of {}, and none has the field {}",
-                counted(sample.events, "event"),
-                or_dash(&sample.unseen)
+        (0, false) => {}
+        (matches, _) => findings.ok(Check::Filter, format!("it matches {matches} of them")),
+    }
+    for (cause, remedy) in causes {
+        match sample.matches {
+            0 => findings.fault(
+                Check::Filter,
+                format!("{none}: {cause}"),
+                format!("{remedy}. A field outside this member's grant is absent"),
             ),
-            "check the spelling, and that text is in single quotes. A field outside this member's grant is absent",
-        ),
-        None => {}
+            _ => findings.warning(Check::Filter, cause, remedy),
+        }
     }
 }
 
@@ -190,8 +215,14 @@ fn explain_silence(access: &StreamAccess, rights: &ReadRights, view: Option<View
         };
         findings.fault(Check::Events, detail, "start a publisher, or run `sealbus doctor` in its home");
     } else if runs.all(|run| run.policy < began && run.ended_at.is_some()) {
-        let detail = "all that is retained was published before this member's grant";
-        findings.fault(Check::Grant, detail, "wait for later events, or ask for the grant again with --history");
+        let (detail, remedy) = match rights.has_unread_past {
+            true => ("this member's grant", "wait for later events, or ask for the grant again with --history"),
+            false => (
+                "this member's view was sealed",
+                "wait for later events, or have the earlier ones published again; no history can reach them",
+            ),
+        };
+        findings.fault(Check::Grant, format!("all that is retained was published before {detail}"), remedy);
     } else if view == Some(ViewId::FULL) && access.stream.mesh.is_none() {
         findings.fault(Check::Events, "its publishers have sent no events", "look at their input");
     } else {
@@ -199,7 +230,7 @@ fn explain_silence(access: &StreamAccess, rights: &ReadRights, view: Option<View
         findings.fault(
             Check::Filter,
             detail,
-            "an administrator can try the grant with: sealbus preview MEMBER STREAM FILE",
+            format!("an administrator can see why with: sealbus doctor {}", access.stream.name.local()),
         );
     }
 }

@@ -4,6 +4,7 @@ mod ahead;
 mod pace;
 mod rejects;
 mod resume;
+mod summary;
 
 use std::time::Duration;
 
@@ -11,17 +12,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pace::Pace;
 use rejects::Rejects;
 use resume::Tracker;
-use sealbus::{Client, Error, PublishSummary, Publisher, Time};
+use sealbus::{Client, Error, Publisher, Time};
 use sealbus_model::event::sealed_size;
-use sealbus_model::{StreamName, describe_duration};
-use sealbus_net::{Home, system_time};
-use serde_json::json;
+use sealbus_model::{Diagnosis, Parsed, StreamName};
+use sealbus_net::Home;
 use tokio::sync::mpsc;
 
 use super::input::{self, Damages, Item, Source};
 use crate::args::Publish;
+use crate::diagnosis;
 use crate::failure::{Exit, Failure};
-use crate::report::{self, counted, when};
+use crate::report::counted;
 use crate::stop::Stop;
 use crate::values::describe_size;
 
@@ -49,6 +50,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         source.require_cells(&access.stream);
     }
     let publisher = client.publisher(&publish.stream).await?;
+    let diagnosis = diagnosis_of(&client, &name);
     let has_times = publish.input.time_field.is_some() || source.is_c37118();
     let pace = match publish.realtime.then(|| Pace::new(has_times, publisher.rate(), &publish.stream)).transpose() {
         Ok(pace) => pace,
@@ -82,10 +84,12 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         pace,
         bar: &bar,
         bytes: 0,
+        diagnosis,
     };
     let fed = feed.run(ahead::read(source, publish.realtime), stop).await;
     let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
     bar.finish_and_clear();
+    diagnosis::warn(&feed.diagnosis, &feed.name);
     if let Some(room) = log_room.filter(|room| feed.bytes > *room) {
         let room = describe_size(room);
         say!("warning: that is more than the {room} that {} retains, so later readers will find a gap", publish.stream);
@@ -124,7 +128,7 @@ pub(super) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             false => failure,
         }
     })?;
-    summarise(&publish, &summary, skipped)
+    summary::print(&publish, &summary, skipped)
 }
 
 struct Feed<'a> {
@@ -140,6 +144,7 @@ struct Feed<'a> {
     bar: &'a ProgressBar,
     /// Of the content that it has published.
     bytes: u64,
+    diagnosis: Diagnosis,
 }
 
 impl Feed<'_> {
@@ -182,6 +187,11 @@ impl Feed<'_> {
                 if self.tracker.is_new(&event, &self.name)? {
                     let event = if let Some(time) = due { event.with_time(time) } else { event };
                     self.bytes += sealed_size(&event) as u64;
+                    if self.diagnosis.is_open() {
+                        // The publisher gives each event a time.
+                        let timed = event.clone().with_time(event.time().unwrap_or(Time::MIN));
+                        self.diagnosis.observe(&Parsed::new(&timed));
+                    }
                     let published = self.publisher.publish(event).await;
                     published
                         .map_err(|error| Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)))?;
@@ -211,39 +221,13 @@ fn progress_bar(source: &mut Source) -> ProgressBar {
     bar
 }
 
-fn summarise(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Result<(), Failure> {
-    let expires_at = (!summary.retained_for.is_zero()).then(|| system_time() + summary.retained_for);
-    say!("published {} on {}", counted(summary.events, "event"), publish.stream);
-    for view in summary.views.iter().filter(|_| summary.events > 0) {
-        say!("  {} to view {}: {}", view.events, view.id, view.description);
-        if view.withheld > 0 {
-            say!("    its field list withheld {}", counted(view.withheld, "opaque event"));
-        }
-    }
-    if let Some(full) = summary.views.first().filter(|full| full.events < summary.events) {
-        say!("the stream's filters dropped {}", counted(summary.events - full.events, "event"));
-    }
-    if summary.capsules > 0 {
-        let copies: u64 = summary.views.iter().map(|view| view.events).sum();
-        let rate = 100.0 * copies.saturating_sub(summary.capsules) as f64 / copies.max(1) as f64;
-        say!("they took {}, a hit rate of {rate:.1}%", counted(summary.capsules, "capsule"));
-    }
-    match expires_at {
-        _ if summary.events == 0 => {}
-        Some(time) => say!(
-            "they expire in {}, at {}, or sooner if the log fills",
-            describe_duration(summary.retained_for),
-            when(time)
-        ),
-        None => say!("the stream retains nothing, so only subscribers that were connected got them"),
-    }
-    let views = summary
-        .views
-        .iter()
-        .map(|view| json!({ "id": view.id, "description": view.description, "events": view.events, "withheld": view.withheld }));
-    let json = json!({
-        "stream": publish.stream, "events": summary.events, "skipped": skipped, "views": views.collect::<Vec<_>>(),
-        "expires": expires_at.map(|time| time.to_string()), "capsules": summary.capsules,
-    });
-    report::print(publish.json.json, &json, "")
+/// It watches the publisher's own grants, and the views that it applies.
+fn diagnosis_of(client: &Client, stream: &StreamName) -> Diagnosis {
+    let snapshot = client.internal_agent().snapshot();
+    let Some(rights) = snapshot.stream_named(stream).and_then(|access| access.publish.as_ref()) else {
+        return Diagnosis::new([]);
+    };
+    let mut diagnosis = Diagnosis::new(rights.views.iter().flat_map(|one| one.view.scopes()));
+    rights.allowed.scopes().iter().flat_map(|scope| &scope.filter).for_each(|filter| diagnosis.watch(filter));
+    diagnosis
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::filter::eval::{Value, elements};
+use crate::filter::value::{Value, elements};
 use crate::{Parsed, Path};
 
 pub(super) type Attribute = u32;

@@ -1,11 +1,11 @@
 //! A filter in a compact form, with negation pushed down to its tests. It says only whether the filter is true.
 
 use std::borrow::Cow;
-use std::cmp::Ordering;
 
 use super::attributes::{Attribute, Attributes, TOPIC, Values};
-use crate::filter::eval::{self, Value, all, any};
-use crate::filter::{Comparison, Expr, Glyph, Operand, Test, lowered};
+use crate::filter::eval::{Context, Purpose};
+use crate::filter::value::{Number, Truth, Unknown, Value, all, any};
+use crate::filter::{Comparison, Expr, Glyph, Operand, Test, literal_start, lowered};
 use crate::{Filter, Parsed, Path};
 
 /// Bytes of a prefix that the tree looks at.
@@ -27,8 +27,8 @@ pub(super) enum Program {
 pub(super) enum Check {
     Equals(Constant),
     OneOf(Box<[Constant]>),
-    /// The value stands in this order to the constant, or if `true` is equal to it.
-    Beyond(Ordering, bool, Constant),
+    /// `<`, `<=`, `>` or `>=`.
+    Beyond(Comparison, Constant),
     Between(Box<[Constant; 2]>),
     StartsWith(Box<str>),
 }
@@ -42,7 +42,7 @@ pub(super) enum Constant {
 
 impl Program {
     pub(super) fn compile(filter: Option<&Filter>, attributes: &mut Attributes) -> Self {
-        filter.map_or(Self::All([].into()), |filter| compile(&filter.0, false, attributes))
+        filter.map_or(Self::All([].into()), |filter| compile(&filter.expr, false, attributes))
     }
 
     pub(super) fn holds(&self, values: &Values<'_>, event: &Parsed<'_>) -> bool {
@@ -50,9 +50,9 @@ impl Program {
             Self::All(parts) => parts.iter().all(|part| part.holds(values, event)),
             Self::Any(parts) => parts.iter().any(|part| part.holds(values, event)),
             Self::Check { attribute, is_negated, check } => {
-                any(values.at(*attribute).iter().map(|value| check.truth(value))) == Some(!is_negated)
+                any(values.at(*attribute).iter().map(|value| check.truth(value))) == Ok(!is_negated)
             }
-            Self::Other(expr) => eval::truth(expr, event, false) == Some(true),
+            Self::Other(expr) => Context::new(event, Purpose::Selecting).truth(expr, false) == Ok(true),
         }
     }
 
@@ -66,45 +66,35 @@ impl Program {
 }
 
 impl Check {
-    fn truth(&self, value: &Value<'_>) -> Option<bool> {
-        let order = |constant: &Constant| value.compare(&constant.value());
+    fn truth(&self, value: &Value<'_>) -> Truth {
+        let test = |comparison, constant: &Constant| value.test(comparison, &constant.value());
         match self {
-            Self::Equals(constant) => order(constant).map(Ordering::is_eq),
-            Self::OneOf(list) => any(list.iter().map(|constant| order(constant).map(Ordering::is_eq))),
-            Self::Beyond(side, or_equal, bound) => {
-                order(bound).map(|order| order == *side || (*or_equal && order.is_eq()))
-            }
-            Self::Between(ends) => all([order(&ends[0]).map(Ordering::is_ge), order(&ends[1]).map(Ordering::is_le)]),
-            Self::StartsWith(prefix) => {
-                if let Value::Text(text) = value {
-                    Some(text.starts_with(&**prefix))
-                } else {
-                    None
-                }
-            }
+            Self::Equals(constant) => test(Comparison::Eq, constant),
+            Self::OneOf(list) => any(list.iter().map(|constant| test(Comparison::Eq, constant))),
+            Self::Beyond(side, bound) => test(*side, bound),
+            Self::Between(ends) => all([test(Comparison::Ge, &ends[0]), test(Comparison::Le, &ends[1])]),
+            Self::StartsWith(prefix) => value.as_text().map(|text| text.starts_with(&**prefix)).ok_or(Unknown::NotText),
         }
     }
 }
 
 impl Constant {
     fn of(operand: &Operand) -> Option<Self> {
-        match operand {
-            Operand::Bool(value) => Some(Self::Bool(*value)),
-            Operand::Text(text) => Some(Self::Text(text.as_str().into())),
-            Operand::Number(text) => match Value::number(text) {
-                Value::Integer(integer) => integer.try_into().ok().map(Self::Integer),
-                Value::Real(real) => Some(Self::Real(real)),
-                _ => None,
-            },
+        match operand.literal()? {
+            Value::Bool(value) => Some(Self::Bool(value)),
+            Value::Text(text) => Some(Self::Text(text.into())),
+            Value::Number(Number::Integer(integer), _) => integer.try_into().ok().map(Self::Integer),
+            Value::Number(Number::Real(real), _) => Some(Self::Real(real)),
             _ => None,
         }
     }
 
+    /// As a literal, of which a number's spelling does not matter.
     pub(super) fn value(&self) -> Value<'_> {
         match self {
             Self::Bool(value) => Value::Bool(*value),
-            Self::Integer(integer) => Value::Integer((*integer).into()),
-            Self::Real(real) => Value::Real(*real),
+            Self::Integer(integer) => Value::Number(Number::Integer((*integer).into()), ""),
+            Self::Real(real) => Value::Number(Number::Real(*real), ""),
             Self::Text(text) => Value::Text(Cow::Borrowed(text)),
         }
     }
@@ -117,37 +107,26 @@ fn compile(expr: &Expr, is_negated: bool, attributes: &mut Attributes) -> Progra
             if matches!(expr, Expr::And(_)) == is_negated { Program::Any(parts) } else { Program::All(parts) }
         }
         Expr::Not(inner) => compile(inner, !is_negated, attributes),
-        Expr::Test(subject @ (Operand::Field(_) | Operand::Topic), test)
-            if let Some((check, is_denied)) = exactly(test) =>
-        {
-            checking(&[], subject, check, is_negated != is_denied, attributes)
+        Expr::Test(subject @ (Operand::Field(_) | Operand::Topic), test) if let Some(check) = exactly(test) => {
+            checking(&[], subject, check, is_negated != test.is_negative(), attributes)
         }
         _ if is_negated => Program::Other(Expr::Not(expr.clone().into()).into()),
         _ => Program::All([implied(expr, &[], attributes), Program::Other(expr.clone().into())].into()),
     }
 }
 
-/// The check that is the same as `test`, or if `true` its negation.
-fn exactly(test: &Test) -> Option<(Check, bool)> {
-    let beyond = |side, or_equal, bound| Some((Check::Beyond(side, or_equal, Constant::of(bound)?), false));
+/// The check that is the same as the positive form of `test`.
+fn exactly(test: &Test) -> Option<Check> {
     match test {
-        Test::Compare(Comparison::Eq, other) => Some((Check::Equals(Constant::of(other)?), false)),
-        Test::Compare(Comparison::Ne, other) => Some((Check::Equals(Constant::of(other)?), true)),
-        Test::Compare(Comparison::Lt, bound) => beyond(Ordering::Less, false, bound),
-        Test::Compare(Comparison::Le, bound) => beyond(Ordering::Less, true, bound),
-        Test::Compare(Comparison::Gt, bound) => beyond(Ordering::Greater, false, bound),
-        Test::Compare(Comparison::Ge, bound) => beyond(Ordering::Greater, true, bound),
-        Test::In { negated, list } => {
-            Some((Check::OneOf(list.iter().map(Constant::of).collect::<Option<_>>()?), *negated))
-        }
-        Test::Between { negated: false, low, high } => {
-            Some((Check::Between([Constant::of(low)?, Constant::of(high)?].into()), false))
-        }
-        Test::Like { negated: false, pattern } => {
+        Test::Compare(Comparison::Eq | Comparison::Ne, other) => Some(Check::Equals(Constant::of(other)?)),
+        Test::Compare(side, bound) => Some(Check::Beyond(*side, Constant::of(bound)?)),
+        Test::In { list, .. } => Some(Check::OneOf(list.iter().map(Constant::of).collect::<Option<_>>()?)),
+        Test::Between { low, high, .. } => Some(Check::Between([Constant::of(low)?, Constant::of(high)?].into())),
+        Test::Like { pattern, .. } => {
             let prefix = literal_start(pattern);
-            (pattern[prefix.chars().count()..] == [Glyph::AnyRun]).then(|| (Check::StartsWith(prefix.into()), false))
+            (pattern[prefix.chars().count()..] == [Glyph::AnyRun]).then(|| Check::StartsWith(prefix.into()))
         }
-        _ => None,
+        Test::Null { .. } | Test::Topic(_) => None,
     }
 }
 
@@ -158,13 +137,15 @@ fn implied(expr: &Expr, base: &[String], attributes: &mut Attributes) -> Program
         Expr::Or(terms) => Program::Any(terms.iter().map(|term| implied(term, base, attributes)).collect()),
         Expr::Test(_, Test::Topic(pattern)) => implied(&lowered(pattern).0, base, attributes),
         Expr::Any(path, inner) => implied(inner, &[base, &path.0].concat(), attributes),
-        Expr::Test(subject @ (Operand::Field(_) | Operand::Topic), test) => match (exactly(test), test) {
-            (Some((check, false)), _) => checking(base, subject, check, false, attributes),
-            (_, Test::Like { negated: false, pattern }) => {
-                checking(base, subject, Check::StartsWith(literal_start(pattern).into()), false, attributes)
+        Expr::Test(subject @ (Operand::Field(_) | Operand::Topic), test) if !test.is_negative() => {
+            match (exactly(test), test) {
+                (Some(check), _) => checking(base, subject, check, false, attributes),
+                (_, Test::Like { pattern, .. }) => {
+                    checking(base, subject, Check::StartsWith(literal_start(pattern).into()), false, attributes)
+                }
+                _ => Program::All([].into()),
             }
-            _ => Program::All([].into()),
-        },
+        }
         _ => Program::All([].into()),
     }
 }
@@ -186,8 +167,4 @@ fn checking(
         attributes.note_prefix(attribute, prefix.len().min(MAX_PREFIX_BYTES));
     }
     Program::Check { attribute, is_negated, check }
-}
-
-fn literal_start(pattern: &[Glyph]) -> String {
-    pattern.iter().map_while(|glyph| if let Glyph::Exactly(letter) = glyph { Some(*letter) } else { None }).collect()
 }

@@ -2,13 +2,13 @@
 //!
 //! A filter is true only if one of its terms is. A term is a few equalities or prefixes, each as a hash, and a range.
 
-use std::cmp::Ordering;
 use std::hash::{BuildHasher, RandomState};
 
 use super::attributes::{Attribute, Values};
-use super::program::{Check, MAX_PREFIX_BYTES, Program};
+use super::program::{Check, Constant, MAX_PREFIX_BYTES, Program};
 use super::ranges::{Dimension, Span};
-use crate::filter::eval::Value;
+use crate::filter::Comparison;
+use crate::filter::value::{Number, Value};
 
 /// Multiplying out stops here. One long list of alternatives still gets a term for each.
 const MAX_PRODUCT: usize = 16;
@@ -74,15 +74,19 @@ fn alternatives(program: &Program, hasher: &RandomState) -> Vec<Conjunction> {
 fn of_check(attribute: Attribute, check: &Check, hasher: &RandomState) -> Vec<Conjunction> {
     let keyed = |key: Option<Key>| Conjunction { keys: key.into_iter().collect(), spans: Vec::new() };
     let spanned = |span: Option<Span>| vec![Conjunction { keys: Vec::new(), spans: span.into_iter().collect() }];
+    let key_of = |constant: &Constant| {
+        let value = constant.value();
+        key(attribute, &value, value.as_number(), hasher)
+    };
     match check {
-        Check::Equals(constant) => vec![keyed(key(attribute, &constant.value(), hasher))],
-        Check::OneOf(list) => list.iter().map(|constant| keyed(key(attribute, &constant.value(), hasher))).collect(),
+        Check::Equals(constant) => vec![keyed(key_of(constant))],
+        Check::OneOf(list) => list.iter().map(|constant| keyed(key_of(constant))).collect(),
         Check::StartsWith(prefix) => {
             let start = &prefix.as_bytes()[..prefix.len().min(MAX_PREFIX_BYTES)];
             vec![keyed((!start.is_empty()).then(|| prefix_key(attribute, start, hasher)))]
         }
-        Check::Beyond(side, _, bound) => spanned(point(attribute, &bound.value()).map(|at| match side {
-            Ordering::Less => Span { low: 0, ..at },
+        Check::Beyond(side, bound) => spanned(point(attribute, &bound.value()).map(|at| match side {
+            Comparison::Lt | Comparison::Le => Span { low: 0, ..at },
             _ => Span { high: u64::MAX, ..at },
         })),
         Check::Between(ends) => {
@@ -123,9 +127,13 @@ impl Probe {
         let (mut keys, mut spans) = (Vec::new(), Vec::new());
         for (attribute, prefix_lengths) in values.present() {
             for value in values.at(attribute) {
-                keys.extend(key(attribute, value, hasher));
+                let number = value.as_number();
+                keys.extend(key(attribute, value, number, hasher));
                 spans.extend(point(attribute, value));
-                if let (Value::Text(text), 1..) = (value, prefix_lengths) {
+                if let (Value::Text(text), Some(number)) = (value, number) {
+                    spans.extend(point(attribute, &Value::Number(number, text)));
+                }
+                if let (Some(text), 1..) = (value.as_text(), prefix_lengths) {
                     let lengths = (1..=text.len().min(MAX_PREFIX_BYTES)).filter(|n| prefix_lengths >> (n - 1) & 1 == 1);
                     keys.extend(lengths.map(|length| prefix_key(attribute, &text.as_bytes()[..length], hasher)));
                 }
@@ -150,11 +158,15 @@ impl Probe {
     }
 }
 
-fn key(attribute: Attribute, value: &Value<'_>, hasher: &RandomState) -> Option<Key> {
-    let hash = match value {
-        Value::Bool(value) => hasher.hash_one((attribute, 0_u8, value)),
-        Value::Text(text) => hasher.hash_one((attribute, 1_u8, text)),
-        _ => hasher.hash_one((attribute, 2_u8, point(attribute, value)?.low)),
+/// Text that is a `number` has the key of that number, so that either form finds a filter on the other.
+fn key(attribute: Attribute, value: &Value<'_>, number: Option<Number>, hasher: &RandomState) -> Option<Key> {
+    let hash = match (value, number) {
+        (_, Some(Number::Integer(whole))) => hasher.hash_one((attribute, 2_u8, whole)),
+        (_, Some(Number::Real(real))) if real.fract() == 0.0 => hasher.hash_one((attribute, 2_u8, real as i128)),
+        (_, Some(Number::Real(real))) => hasher.hash_one((attribute, 4_u8, real.to_bits())),
+        (Value::Bool(value), _) => hasher.hash_one((attribute, 0_u8, value)),
+        (Value::Text(text), _) => hasher.hash_one((attribute, 1_u8, text)),
+        _ => return None,
     };
     Some(tagged(attribute, hash))
 }
@@ -175,8 +187,7 @@ fn point(attribute: Attribute, value: &Value<'_>) -> Option<Span> {
         if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }
     };
     let (is_text, at) = match value {
-        Value::Integer(integer) => (false, of_number(*integer as f64)),
-        Value::Real(real) => (false, of_number(*real)),
+        Value::Number(number, _) => (false, of_number(number.rounded())),
         Value::Text(text) => (true, u64::from_be_bytes(std::array::from_fn(|n| *text.as_bytes().get(n).unwrap_or(&0)))),
         _ => return None,
     };

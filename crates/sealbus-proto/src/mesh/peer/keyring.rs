@@ -115,6 +115,8 @@ impl Keyring {
     /// or opening it have yet to come, and they are then asked for.
     pub(super) fn opening(&mut self, term: Term, member: &mut Membership) -> Result<Option<Arc<Opening>>, Doubt> {
         let held = self.view_key(term.view, term.key_version).and_then(|key| Some((key, self.entitlement(key)?)));
+        // A withdrawn hold gets no more keys, so it is read only with those that this peer already has.
+        let held = held.filter(|(key, _)| key.key.is_some() || self.terms.contains_key(&term));
         let (lacks_seats, lacks_term) =
             (!self.seats.contains_key(&term.epoch), held.is_some() && !self.terms.contains_key(&term));
         if lacks_seats || lacks_term {

@@ -282,12 +282,8 @@ impl Source {
         (self.period_until, self.busy_cells) = (span.end, None);
         self.spares.retain(|(term, _), _| term.epoch >= permit.ticket.epoch);
         for view in views {
-            self.tally.entry(view.id).or_insert_with(|| ViewTally {
-                id: view.id,
-                view: view.view.clone(),
-                events: 0,
-                withheld: 0,
-            });
+            let fresh = ViewTally { id: view.id, is_reachable: false, events: 0, withheld: 0 };
+            self.tally.entry(view.id).or_insert(fresh).is_reachable |= view.key.is_some();
         }
     }
 

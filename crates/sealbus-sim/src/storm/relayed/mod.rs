@@ -6,8 +6,9 @@ mod verdict;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_model::{Action, Principal, Scope, Time};
+use sealbus_model::{Action, Principal, Time};
 use sealbus_proto::authority::{Draft, Refused, StreamOptions};
+use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Position, Selection};
 use sealbus_proto::wire::snapshot::Lapse;
 
@@ -24,6 +25,8 @@ const AUDITOR: &str = "auditor";
 /// It gives its keys to the relay, and does not subscribe, since under `pairwise-mac` a reader can forge to itself.
 const MOLE: &str = "mole";
 const PUBLISHERS: [&str; 4] = ["meter", "gauge", "probe", "dial"];
+/// It may publish only for one site, so some views are out of its reach.
+const LIMITED: &str = PUBLISHERS[1];
 const ROUNDS: usize = 40;
 /// Relays pin a revoked publisher's runs within a second, by their own clocks.
 const REVOCATION_BITES: Duration = Duration::from_millis(1100);
@@ -141,8 +144,15 @@ impl<'a> Storm<'a> {
 
     fn publish(&mut self, publisher: &'static str) {
         let reading = self.model.next_reading(self.world.rng());
-        if self.world.member(publisher).is_stopped || self.world.publish(publisher, reading.event()).is_err() {
+        if self.world.member(publisher).is_stopped {
             return;
+        }
+        let is_allowed = publisher != LIMITED || reading.is_only_at("north");
+        match self.world.publish(publisher, reading.event()) {
+            Ok(()) => assert!(is_allowed, "{publisher} was allowed {reading:?}"),
+            Err(error) => {
+                return assert!(!is_allowed || error != PublishError::OutsideGrant, "{reading:?} was refused");
+            }
         }
         if self.publishers[publisher].is_some_and(|revoked_at| self.world.now() > revoked_at + REVOCATION_BITES) {
             self.too_late.insert(reading.id);
@@ -224,7 +234,11 @@ impl Storm<'_> {
 
     fn add_publisher(&mut self) {
         let publisher = PUBLISHERS[self.publishers.len()];
-        self.world.grant(publisher, Action::Publish, Scope::default());
+        self.world.grant(
+            publisher,
+            Action::Publish,
+            crate::scope(if publisher == LIMITED { "site = 'north'" } else { "" }, ""),
+        );
         self.publishers.insert(publisher, None);
     }
 

@@ -37,7 +37,16 @@ impl Storm<'_> {
                 true => Standard::Flawless,
             });
             let deliveries = self.world.deliveries(member);
-            let case = Case { member, filter, deliveries, standard, span: 0..usize::MAX, unlisted, is_by_cell: false };
+            let case = Case {
+                member,
+                filter,
+                deliveries,
+                standard,
+                span: 0..usize::MAX,
+                unlisted,
+                is_by_cell: false,
+                is_late: member == AUDITOR,
+            };
             let delivered = case.judge(&self.model, self.record)?;
             let backdated = delivered.intersection(&self.too_late).next();
             if let Some(id) = backdated.filter(|_| member == AUDITOR && standard != Standard::Safe) {
@@ -47,7 +56,8 @@ impl Storm<'_> {
         Ok(())
     }
 
-    /// Each member is given all that the relay was ever sent, and tries every key that it has ever held.
+    /// Each member is given all that the relay was ever sent, and tries every key that it has ever held. Those that it
+    /// is still handed must open no more than its last grants show.
     fn check_keys(&self) -> Result<(), String> {
         let by_number = self.world.relayed().iter().map(|batch| ((batch.header().run, batch.header().number), batch));
         for batch in by_number.collect::<BTreeMap<_, _>>().into_values() {
@@ -56,10 +66,17 @@ impl Storm<'_> {
                 let mut events = None;
                 for (name, member) in &self.world.members {
                     let Some(key) = member.keys.get(&(chunk.view, chunk.key_version)) else { continue };
+                    let is_same = |held: &HeldKey| held == key;
+                    let is_still_handed =
+                        self.standard != Standard::Safe && self.world.view_keys(name).iter().any(is_same);
                     events = events.or_else(|| self.open(batch, key));
                     for event in events.as_ref().ok_or("a key does not open what was sealed under it")? {
                         let permitted = self.model.identify(name, &Rows::default(), event);
-                        permitted.map_err(|fault| format!("{name} holds a key to too much: {fault}"))?;
+                        let published =
+                            permitted.map_err(|fault| format!("{name} holds a key to too much: {fault}"))?;
+                        if is_still_handed && !self.model.is_still_granted(name, published, event) {
+                            return Err(format!("{name} is still handed the key to {published:?}"));
+                        }
                     }
                 }
             }
@@ -75,6 +92,8 @@ impl Storm<'_> {
         let verified =
             batch.verify_as_reader(&own_keys.public(), Some(&own_keys.own_pair_key()), &authenticators).ok()?;
         let transforms = modules.transforms(&key.stack).ok()?;
-        verified.open(key.view, &mut key.key.for_publisher(header.signer).for_run(header.run, &transforms)).ok()
+        verified
+            .open(key.view, &mut key.key.as_ref()?.for_publisher(header.signer).for_run(header.run, &transforms))
+            .ok()
     }
 }

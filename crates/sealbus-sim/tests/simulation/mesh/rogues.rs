@@ -115,7 +115,7 @@ fn an_event_outside_the_advertisement_or_outside_its_cell_is_rejected() {
 #[test]
 fn a_reader_with_pseudonyms_checks_the_advertisement_too() {
     let mut rogue = Rogue::new(1);
-    let pseudonyms = Some(Pseudonyms { fields: "name".parse().unwrap(), grant: 0 });
+    let pseudonyms = Some(Pseudonyms::new("name".parse().unwrap()));
     rogue.mesh.try_grant("masked", Action::Subscribe, Scope { pseudonyms, ..Scope::default() }, false).unwrap();
     rogue.mesh.kill(rogue.victim);
     rogue.victim = rogue.mesh.subscribe("masked", "");

@@ -1,0 +1,64 @@
+//! What `pub` says at the end. It gives counts and never a filter, since views are other members' grants.
+
+use sealbus::{PublishSummary, ViewSummary};
+use sealbus_model::describe_duration;
+use sealbus_net::system_time;
+use serde_json::json;
+
+use crate::args::Publish;
+use crate::failure::Failure;
+use crate::report::{self, WITHHELD, counted, when};
+
+/// With more views than this, the limited ones are summed up.
+const MAX_LISTED_VIEWS: usize = 8;
+
+pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Result<(), Failure> {
+    let expires_at = (!summary.retained_for.is_zero()).then(|| system_time() + summary.retained_for);
+    say!("published {} on {}", counted(summary.events, "event"), publish.stream);
+    if summary.events > 0 {
+        print_views(&summary.views);
+    }
+    if let Some(full) = summary.views.first().filter(|full| full.events < summary.events) {
+        say!("the stream's filters dropped {}", counted(summary.events - full.events, "event"));
+    }
+    if summary.capsules > 0 {
+        let copies: u64 = summary.views.iter().map(|view| view.events).sum();
+        let rate = 100.0 * copies.saturating_sub(summary.capsules) as f64 / copies.max(1) as f64;
+        say!("they took {}, a hit rate of {rate:.1}%", counted(summary.capsules, "capsule"));
+    }
+    match expires_at {
+        _ if summary.events == 0 => {}
+        Some(time) => say!(
+            "they expire in {}, at {}, or sooner if the log fills",
+            describe_duration(summary.retained_for),
+            when(time)
+        ),
+        None => say!("the stream retains nothing, so only subscribers that were connected got them"),
+    }
+    let views = summary.views.iter().map(|ViewSummary { id, description, events, withheld, .. }| {
+        json!({ "id": id, "description": description, "events": events, "withheld": withheld })
+    });
+    let json = json!({
+        "stream": publish.stream, "events": summary.events, "skipped": skipped, "views": views.collect::<Vec<_>>(),
+        "expires": expires_at.map(|time| time.to_string()), "capsules": summary.capsules,
+    });
+    report::print(publish.json.json, &json, "")
+}
+
+fn print_views(views: &[ViewSummary]) {
+    let (listed, others) = views.split_at(if views.len() > MAX_LISTED_VIEWS { 1 } else { views.len() });
+    for view in listed {
+        say!("  {} to view {}", view.events, view.id);
+        if view.withheld > 0 {
+            say!("    it withheld {} {WITHHELD}", counted(view.withheld, "event"));
+        }
+    }
+    if !others.is_empty() {
+        let (copies, empty) = (others.iter().map(|view| view.events), others.iter().filter(|view| view.events == 0));
+        say!("  {} to {} other views, of which {} got none", copies.sum::<u64>(), others.len(), empty.count());
+    }
+    let withheld = || others.iter().map(|view| view.withheld).filter(|count| *count > 0);
+    if let Some(most) = withheld().max() {
+        say!("    {} of those withheld up to {} {WITHHELD}", withheld().count(), counted(most, "event"));
+    }
+}

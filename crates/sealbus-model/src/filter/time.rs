@@ -1,0 +1,109 @@
+//! Ordering a field that holds an ISO 8601 time against a literal date or time.
+
+use std::cmp::Ordering;
+
+use jiff::civil::{Date, DateTime};
+use jiff::fmt::temporal::Pieces;
+
+use super::Comparison;
+use super::value::{Truth, Unknown};
+
+const SECOND: i128 = 1_000_000_000;
+const HOUR: i128 = 3600 * SECOND;
+const DAY: i128 = 24 * HOUR;
+/// The offsets in use run from UTC-12 to UTC+14.
+const OFFSETS: (i128, i128) = (-12 * HOUR, 14 * HOUR);
+
+/// A text literal in `<`, `<=`, `>`, `>=` or `BETWEEN` that is a date or a time.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct TimeLiteral {
+    pub(super) text: String,
+    scale: Scale,
+    /// Since the start of 1970, in days for a date and otherwise in nanoseconds.
+    at: i128,
+}
+
+/// What the literal is compared with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Scale {
+    /// The field's own calendar date.
+    Date,
+    /// The field's own date and time of day, since the literal has no offset.
+    WallClock,
+    Instant,
+}
+
+/// What a field's text could mean, in nanoseconds on its own wall clock.
+struct Period {
+    first: i128,
+    last: i128,
+    offset: Option<i128>,
+}
+
+impl TimeLiteral {
+    /// Whether text is written as a date or a time, whether or not there is such a day.
+    pub(super) fn is_meant(text: &str) -> bool {
+        let is_date = |date: &[u8; 10]| {
+            (0..).zip(date).all(|(at, byte)| if at == 4 || at == 7 { *byte == b'-' } else { byte.is_ascii_digit() })
+        };
+        let parts = text.as_bytes().split_first_chunk();
+        parts.is_some_and(|(date, rest)| is_date(date) && matches!(rest, [] | [b'T' | b't' | b' ', b'0'..=b'9', ..]))
+    }
+
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let pieces = Pieces::parse(text).ok()?;
+        let Period { first, last, offset } = Period::of(&pieces);
+        let (scale, at) = match offset {
+            Some(offset) => (Scale::Instant, first - offset),
+            // A zone's name would otherwise be passed over.
+            None if pieces.time_zone_annotation().is_some() => return None,
+            None if first == last => (Scale::WallClock, first),
+            None => (Scale::Date, first.div_euclid(DAY)),
+        };
+        Some(Self { text: text.into(), scale, at })
+    }
+
+    /// It is unknown unless all that `field` could mean gives one answer.
+    pub(super) fn test(&self, field: &str, comparison: Comparison) -> Truth {
+        let Period { first, last, offset } = Period::parse(field).ok_or(Unknown::NotTime)?;
+        let (least, most) = offset.map_or(OFFSETS, |offset| (offset, offset));
+        let ends = match self.scale {
+            Scale::Date => [first.div_euclid(DAY), last.div_euclid(DAY)],
+            Scale::WallClock => [first, last],
+            Scale::Instant => [first - most, last - least],
+        };
+        let [early, late] = ends.map(|end| comparison.holds(end.cmp(&self.at)));
+        if early == late { Ok(early) } else { Err(Unknown::CoarseTime) }
+    }
+
+    pub(super) fn compare(&self, other: &Self) -> Option<Ordering> {
+        (self.scale == other.scale).then(|| self.at.cmp(&other.at))
+    }
+}
+
+impl Period {
+    /// Also reads a bare year or month, as FHIR has them.
+    fn parse(text: &str) -> Option<Self> {
+        let first_day = |rest: &str| format!("{text}{rest}").parse::<Date>().ok();
+        match text.len() {
+            4 => first_day("-01-01").map(|first| Self::of_days(first, first.last_of_year())),
+            7 => first_day("-01").map(|first| Self::of_days(first, first.last_of_month())),
+            _ => Pieces::parse(text).ok().as_ref().map(Self::of),
+        }
+    }
+
+    fn of(pieces: &Pieces<'_>) -> Self {
+        let Some(time) = pieces.time() else { return Self::of_days(pieces.date(), pieces.date()) };
+        let at = nanoseconds(pieces.date().to_datetime(time));
+        let offset = pieces.to_numeric_offset().map(|offset| i128::from(offset.seconds()) * SECOND);
+        Self { first: at, last: at, offset }
+    }
+
+    fn of_days(first: Date, last: Date) -> Self {
+        Self { first: nanoseconds(first.into()), last: nanoseconds(last.into()) + DAY - 1, offset: None }
+    }
+}
+
+fn nanoseconds(time: DateTime) -> i128 {
+    time.duration_since(DateTime::constant(1970, 1, 1, 0, 0, 0, 0)).as_nanos()
+}

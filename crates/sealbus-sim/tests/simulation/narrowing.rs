@@ -1,0 +1,130 @@
+//! Narrowing a grant takes its keys back, and a subscription that loses events by that is told.
+
+use sealbus_proto::authority::CROSSING;
+use sealbus_sim::Brokered;
+
+use super::*;
+
+fn event(n: u32) -> Event {
+    Event::json(format!(r#"{{"n":{n},"ssn":"secret"}}"#)).unwrap()
+}
+
+/// `bob` may read everything.
+fn wide() -> World {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.grant("meter", Action::Publish, scope("", ""));
+    world.grant("bob", Action::Subscribe, scope("", ""));
+    world.settle();
+    world
+}
+
+fn publish(world: &mut World, n: u32) {
+    world.publish("meter", event(n)).unwrap();
+    world.settle();
+}
+
+fn replace(world: &mut World, fields: &str) {
+    world.grant_with("bob", Action::Subscribe, scope("", fields), |grant| grant.replace = true);
+    world.settle();
+}
+
+#[test]
+fn a_later_subscription_gets_neither_the_wider_past_nor_its_key() {
+    let mut world = wide();
+    publish(&mut world, 0);
+    replace(&mut world, "n");
+    assert_eq!(world.chunks_opened(&world.view_keys("bob"), world.relayed()), 0);
+    // A later grant without history does not bring it back.
+    replace(&mut world, "");
+    assert_eq!(world.chunks_opened(&world.view_keys("bob"), world.relayed()), 0);
+    publish(&mut world, 1);
+    world.subscribe("bob", Position::from_start(), None);
+    world.settle();
+    assert_eq!(contents(&world, "bob"), [r#"{"n":1,"ssn":"secret"}"#]);
+    assert!(notices(&world, "bob").is_empty());
+}
+
+#[test]
+fn a_running_subscription_crosses_over_and_a_stopped_one_is_told_only_of_real_loss() {
+    for (has_backlog, is_restarted, pause, expected) in [
+        (true, false, seconds(1), (2, 0)),
+        (true, false, CROSSING + seconds(5), (1, 1)),
+        (true, true, seconds(1), (1, 1)),
+        (false, true, seconds(1), (2, 0)),
+    ] {
+        let mut world = wide();
+        world.subscribe("bob", Position::from_start(), None);
+        world.settle();
+        world.set_stopped("bob", has_backlog);
+        world.drop_connections("bob");
+        publish(&mut world, 0);
+        world.run_for(seconds(if has_backlog { 0 } else { 5 }));
+        world.set_stopped("bob", true);
+        replace(&mut world, "n");
+        publish(&mut world, 1);
+        world.run_for(pause);
+        // It hears of the narrowing before it can read on.
+        world.crash_relay(false);
+        world.set_stopped("bob", false);
+        world.settle();
+        if is_restarted {
+            world.restart_member("bob");
+        }
+        world.restart_relay();
+        world.run_for(seconds(5));
+        let is_interruption = |notice: &&&Notice| matches!(notice, Notice::AccessInterrupted { .. });
+        let losses: Vec<&Notice> = notices(&world, "bob").into_iter().filter(|notice| notice.is_loss()).collect();
+        assert_eq!(losses.iter().filter(is_interruption).count(), losses.len(), "{losses:?}");
+        assert_eq!((contents(&world, "bob").len(), losses.len()), expected, "{has_backlog}, {is_restarted}, {pause:?}");
+    }
+}
+
+#[test]
+fn widening_keeps_the_past_and_an_extra_grant_takes_only_its_own_part_with_it() {
+    let mut world = wide();
+    replace(&mut world, "n");
+    publish(&mut world, 0);
+    replace(&mut world, "n,other");
+    world.grant("bob", Action::Subscribe, scope("", ""));
+    world.settle();
+    publish(&mut world, 1);
+    world.change(|draft, _| draft.revoke_grant(5).map(drop));
+    world.settle();
+    world.subscribe("bob", Position::from_start(), None);
+    world.settle();
+    assert_eq!(contents(&world, "bob"), [r#"{"n":0}"#, r#"{"n":1}"#]);
+}
+
+#[test]
+fn a_broker_serves_a_withdrawn_view_only_to_the_connection_that_is_crossing_over() {
+    // The first lies within the old grant, so the broker can give it for the past too. The second does not.
+    for (fields, past) in [("n", r#"{"n":0}"#), ("n,other", "told")] {
+        let mut world = Brokered::new(1, &StreamOptions::default());
+        world.add_member("bob@sim", &[]);
+        world.grant("bob@sim", Action::Subscribe, scope("", "n,ssn"), false);
+        let [live, away] = [(); 2].map(|()| world.subscribe("bob@sim", Position::from_start(), ""));
+        world.run_for(seconds(2));
+        world.connections[away].is_stalled = true;
+        world.publish(event(0));
+        let sealed = world.seal();
+        world.grant("bob@sim", Action::Subscribe, scope("", fields), true);
+        world.serve(sealed);
+        world.connections[away].hang_up();
+        world.connections[away].is_stalled = false;
+        let late = world.subscribe("bob@sim", Position::from_start(), "");
+        world.run_for(seconds(1));
+        world.publish(event(1));
+        world.run_for(seconds(3));
+        let got = |connection: usize| {
+            let text = |delivery: &Delivery| match delivery {
+                Delivery::Event(received) => String::from_utf8(received.event.content().to_vec()).unwrap(),
+                Delivery::Notice(Notice::AccessInterrupted { .. }) => "told".into(),
+                Delivery::Notice(notice) => panic!("{notice}"),
+            };
+            world.connections[connection].deliveries.iter().map(text).collect::<Vec<String>>()
+        };
+        assert_eq!(got(live), [r#"{"n":0,"ssn":"secret"}"#, r#"{"n":1}"#]);
+        assert_eq!(got(away), [past, r#"{"n":1}"#]);
+        assert!(got(late).iter().all(|one| !one.contains("secret")) && got(late).contains(&r#"{"n":1}"#.into()));
+    }
+}
