@@ -1,4 +1,4 @@
-//! CSV and JSON in any encoding, with times in any spelling. The first byte chooses the options.
+//! CSV and JSON in any encoding, with times in any spelling. The first byte and the length choose the options.
 
 #![no_main]
 
@@ -16,6 +16,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         time_field: (choice & 4 > 0).then(|| "t".into()),
         decimal: [Decimal::Point, Decimal::Comma].get(choice >> 3 & 3).copied(),
         time_format: [DayFirst, MonthFirst, YearFirst, Unix, Spreadsheet].get(choice >> 5).copied(),
+        time_zone: ["America/Sao_Paulo", "+14:00"].get(file.len() % 3).and_then(|zone| zone.parse().ok()),
+        encoding: file.len().is_multiple_of(7).then(|| "shift_jis".parse().unwrap()),
+        each: (choice % 4 == 1 && file.len().is_multiple_of(2)).then(|| "a.b".parse().unwrap()),
+        skip_rows: u64::from(choice.is_multiple_of(4) && file.len().is_multiple_of(2)),
+        text_columns: Vec::from_iter((choice.is_multiple_of(4) && file.len().is_multiple_of(5)).then(|| "b".into())),
         ..ReadOptions::default()
     };
     let Ok(reader) = EventReader::new(Cursor::new(file.to_vec()), options) else { return };

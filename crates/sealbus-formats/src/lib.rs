@@ -6,5 +6,7 @@ pub mod c37118;
 mod read;
 mod write;
 
-pub use read::{BadRecord, Decimal, Encoding, EventReader, InputFormat, ReadError, ReadOptions, TimeFormat};
+pub use read::{
+    BadRecord, Decimal, EachPath, Encoding, EventReader, InputFormat, ReadError, ReadOptions, TimeFormat, Zone,
+};
 pub use write::{EventWriter, Meta, OutputFormat, WriteError};

@@ -2,13 +2,16 @@
 
 use clap::{Args, ValueEnum};
 use sealbus::Share;
-use sealbus_formats::{self as formats, Encoding, ReadOptions};
+use sealbus_formats::{self as formats, EachPath, Encoding, ReadOptions, Zone};
 
 #[derive(Args)]
 pub(crate) struct Input {
     /// [default: from the extension or the first line]
     #[arg(long, value_enum)]
     format: Option<InputFormat>,
+    /// In JSON: make an event of each element at this path, such as entry.resource in a FHIR Bundle
+    #[arg(long, value_name = "PATH")]
+    each: Option<EachPath>,
     /// The field that holds each event's time [default: when it is published]
     #[arg(long, value_name = "FIELD")]
     pub(crate) time_field: Option<String>,
@@ -24,7 +27,10 @@ pub(crate) struct Input {
     /// How to read a time that could mean two things, such as 1/2/2020
     #[arg(long, value_enum, requires = "time_field")]
     time_format: Option<TimeFormat>,
-    /// The encoding of CSV or JSON text, such as windows-1250 [default: UTF-8, UTF-16 or Windows-1252, as it shows]
+    /// The zone of times that have no offset, such as -07:00 or Europe/Warsaw [default: UTC]
+    #[arg(long, value_name = "ZONE", requires = "time_field", allow_hyphen_values = true)]
+    time_zone: Option<Zone>,
+    /// The encoding of CSV or JSON that has no byte-order mark, such as windows-1250 [default: UTF-8]
     #[arg(long, value_name = "NAME")]
     encoding: Option<Encoding>,
     /// In CSV: the character between cells, or `tab` [default: from the header]
@@ -36,6 +42,12 @@ pub(crate) struct Input {
     /// In CSV: the header's line, from 1 [default: the first below any title]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     header_line: Option<u64>,
+    /// In CSV: skip this many rows under the header, such as a row of units
+    #[arg(long, value_name = "N")]
+    skip_rows: Option<u64>,
+    /// In CSV: keep this column's cells as text, even those that read as numbers. May be repeated
+    #[arg(long = "text", value_name = "COLUMN")]
+    text_columns: Vec<String>,
 }
 
 impl Input {
@@ -56,7 +68,9 @@ impl Input {
                 TimeFormat::Unix => formats::TimeFormat::Unix,
                 TimeFormat::Excel => formats::TimeFormat::Spreadsheet,
             }),
+            time_zone: self.time_zone.clone(),
             encoding: self.encoding,
+            each: self.each.clone(),
             delimiter: self.delimiter,
             prefers_tabs: false,
             decimal: self.decimal.map(|decimal| match decimal {
@@ -64,6 +78,8 @@ impl Input {
                 Decimal::Comma => formats::Decimal::Comma,
             }),
             header_line: self.header_line,
+            skip_rows: self.skip_rows.unwrap_or(0),
+            text_columns: self.text_columns.clone(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sealbus::{Event, Share};
 use sealbus_formats::c37118::Damage;
@@ -74,7 +75,7 @@ impl Source {
 
     /// This waits for the first line.
     pub(super) fn into_events(self) -> Result<Events, Failure> {
-        let is_guessed = self.options.format.is_none();
+        let is_guessed = self.options.format.is_none() && self.options.each.is_none();
         let mut reader = EventReader::new(self.bytes, self.options).map_err(|error| match is_guessed {
             true => describe(&self.name, error).help("name the format with --format jsonl, csv, lines, raw or c37118"),
             false => describe(&self.name, error),
@@ -168,8 +169,8 @@ pub(super) enum Item {
         line: u64,
         event: Event,
     },
-    /// With the header of its file, if that has one.
-    Bad(BadRecord, Vec<u8>),
+    /// With the lines that head its file, if that is CSV.
+    Bad(BadRecord, Arc<[u8]>),
     Damaged(Damage),
 }
 
@@ -181,7 +182,7 @@ impl Iterator for Events {
         self.reader.take_warnings().iter().for_each(|warning| say!("warning: {}: {warning}", self.name));
         Some(match next? {
             Ok(event) => self.labels.attach(event).map(|event| Item::Event { line: self.reader.line(), event }),
-            Err(ReadError::Bad(bad)) => Ok(Item::Bad(bad, self.reader.header().to_vec())),
+            Err(ReadError::Bad(bad)) => Ok(Item::Bad(bad, self.reader.heading())),
             Err(ReadError::Damaged(damage)) => Ok(Item::Damaged(damage)),
             Err(error) => Err(describe(&self.name, error)),
         })

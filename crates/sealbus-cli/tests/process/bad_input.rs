@@ -28,7 +28,7 @@ fn skip_bad_sets_bad_lines_aside() {
     domain.write("f.jsonl", format!("{{\"n\":0}}\n{{\"n\":oops}}\n{deep}\n[1]\n{large}\n{{\"n\":1}}\n"));
     let output = domain.run("alice", "pub s f.jsonl --skip-bad", 0).says("line 2: invalid JSON at column 6");
     let output =
-        output.says("line 3: the JSON is nested deeper").says("line 5: the event is larger than the limit of 1 MiB");
+        output.says("line 3: the JSON is nested deeper").says("line 5: the object is larger than the limit of 1 MiB");
     let aside = output.stderr.lines().find_map(|line| line.strip_prefix("set 4 bad lines aside in ")).unwrap();
     assert!(
         std::fs::read_to_string(domain.path(aside)).unwrap().starts_with(&format!("{{\"n\":oops}}\n{deep}\n[1]\n"))

@@ -5,17 +5,30 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use sealbus_sim::phasors::Source;
+use serde_json::{Value, json};
 
 use crate::harness::Domain;
+use crate::real_data::data;
 
 fn docs() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs")
 }
 
-/// In a `console` block, a command follows `$ `, and what it prints on standard output follows it.
+/// Runs the page beside the project's own samples, and checks all that it shows.
 fn follow(page: &str) {
-    let (domain, mut servers) = (Domain::empty(), Vec::new());
+    let domain = Domain::empty();
     std::os::unix::fs::symlink(docs(), domain.path("docs")).unwrap();
+    run(page, &domain, assert_shown);
+}
+
+fn assert_shown(command: &str, printed: &str, shown: &str) {
+    assert!(shown.is_empty() || fits(printed.trim_end(), shown.trim_end()), "{command} printed:\n{printed}");
+}
+
+/// In a `console` block, a command follows `$ `, and what it prints on standard output follows it. `check` is given
+/// each command that ends, what it printed, and what the page shows.
+fn run(page: &str, domain: &Domain, mut check: impl FnMut(&str, &str, &str)) {
+    let mut servers = Vec::new();
     let text = fs::read_to_string(docs().join(page)).unwrap().replace("127.0.0.1", &domain.host).replace("\\\n", "");
     let blocks = text.split("```console").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let steps: Vec<&str> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
@@ -23,7 +36,7 @@ fn follow(page: &str) {
     let binaries = Path::new(env!("CARGO_BIN_EXE_sealbus")).parent().unwrap();
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     for step in steps {
-        let (command, expected) = step.split_once('\n').unwrap_or((step, ""));
+        let (command, shown) = step.split_once('\n').unwrap_or((step, ""));
         let launch = |script: &str| {
             domain.launch(
                 Command::new("sh")
@@ -36,13 +49,7 @@ fn follow(page: &str) {
         };
         match command.strip_suffix(" &") {
             Some(server) => servers.push(launch(&format!("exec {server}")).ready()),
-            None => {
-                let printed = launch(command).exits(0).stdout;
-                assert!(
-                    expected.is_empty() || fits(printed.trim_end(), expected.trim_end()),
-                    "{command} printed:\n{printed}"
-                );
-            }
+            None => check(command, &launch(command).exits(0).stdout, shown),
         }
     }
 }
@@ -73,6 +80,49 @@ fn a_utility_shares_phasors_with_its_neighbour() {
 #[test]
 fn a_hospital_shares_fields_with_an_institute() {
     follow("hospital.md");
+}
+
+#[test]
+#[ignore = "needs SEALBUS_TEST_DATA"]
+fn a_study_gets_exactly_its_own_entries_of_a_real_bundle() {
+    let files = ["pathling_Patient", "smart_Condition", "pathling_Observation", "smart_Encounter"];
+    let text = files.map(|name| fs::read_to_string(data(&format!("health/{name}.ndjson"))).unwrap()).join("\n");
+    let resources: Vec<Value> = serde_json::Deserializer::from_str(&text).into_iter().map(Result::unwrap).collect();
+    let entries: Vec<Value> = resources.iter().map(|resource| json!({ "resource": resource })).collect();
+    let bundle = format!("{:#}", json!({ "resourceType": "Bundle", "type": "collection", "entry": entries }));
+    assert!(bundle.len() > 3 << 20);
+
+    let domain = Domain::empty();
+    fs::create_dir_all(domain.path("docs/samples")).unwrap();
+    fs::copy(docs().join("samples/observations.ndjson"), domain.path("docs/samples/observations.ndjson")).unwrap();
+    domain.write("docs/samples/bundle.json", bundle);
+    let (mut is_next, mut received) = (false, Vec::new());
+    run("hospital.md", &domain, |command, printed, shown| {
+        if std::mem::replace(&mut is_next, command.contains("bundle.json")) {
+            received = printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect();
+        } else {
+            assert_shown(command, printed, shown);
+        }
+    });
+
+    let is_granted = |resource: &&Value| {
+        let mut codings = resource["code"]["coding"].as_array().into_iter().flatten();
+        resource["status"] == "final" && codings.any(|coding| coding["code"] == "4548-4")
+    };
+    let granted: Vec<&Value> = resources.iter().filter(is_granted).collect();
+    assert!(!granted.is_empty() && received.len() == granted.len(), "{} of {}", received.len(), granted.len());
+    let subject = |resource: &Value| resource["subject"]["reference"].as_str().unwrap().to_owned();
+    for (event, resource) in received.iter().zip(&granted) {
+        let pseudonym = subject(event);
+        assert_eq!(
+            *event,
+            json!({ "subject": { "reference": pseudonym }, "valueQuantity": resource["valueQuantity"] })
+        );
+        assert!(!text.contains(&pseudonym));
+        for (other_event, other) in received.iter().zip(&granted) {
+            assert_eq!(subject(other_event) == pseudonym, subject(other) == subject(resource));
+        }
+    }
 }
 
 #[test]

@@ -1,14 +1,12 @@
-//! Bytes to UTF-8.
+//! Bytes to UTF-8: as a byte-order mark says, or as the encoding that was named, or else unchanged.
 
-use std::io::{self, BufRead, Read};
+use std::io;
 use std::str::FromStr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::{Input, lines};
+use super::Input;
 
 /// A character encoding, by any of the names that browsers know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,74 +22,54 @@ impl FromStr for Encoding {
     }
 }
 
+/// Bytes in a record that mean nothing in its encoding.
+pub(super) struct Garbled {
+    /// Where the first is in the record.
+    pub(super) offset: usize,
+    pub(super) cause: String,
+}
+
 impl Encoding {
-    /// Decoding puts U+FFFD in the place of bytes that mean nothing.
-    pub(super) fn require_decoded(self, text: &[u8]) -> Result<(), String> {
-        if self.0 == UTF_8 || memchr::memmem::find(text, "\u{fffd}".as_bytes()).is_none() {
-            return Ok(());
-        }
-        Err(format!("it has bytes that are not {}; save the file as UTF-8, or name its --encoding", self.0.name()))
+    /// Whether its text goes through a decoder. UTF-8 does not, so the parsers meet its bad bytes themselves.
+    pub(super) fn is_decoded(self) -> bool {
+        self.0 != UTF_8
+    }
+
+    /// Looks for bad bytes in `text`, which came from [`decode`].
+    pub(super) fn find_garbled(self, text: &[u8]) -> Option<Garbled> {
+        // The decoder puts U+FFFD for bad bytes, but a C1 control for a byte that a code page leaves unassigned.
+        let is_unicode = [UTF_16LE, UTF_16BE].contains(&self.0);
+        let is_substitute = |next: char| next == '\u{fffd}' || (!is_unicode && ('\u{80}'..='\u{9f}').contains(&next));
+        let offset = match str::from_utf8(text) {
+            Ok(text) => text.find(is_substitute).filter(|_| self.is_decoded())?,
+            // A record that was cut at its limit may end within a character.
+            Err(error) if error.error_len().is_none() && super::lines::is_oversized(text) => return None,
+            Err(error) => error.valid_up_to(),
+        };
+        Some(Garbled { offset, cause: format!("it has bytes that are not {}; {REMEDY}", self.0.name()) })
     }
 }
+
+/// What to do about input that is not text in the encoding that was used.
+pub(super) const REMEDY: &str = "save the file as UTF-8, or name its --encoding";
 
 pub(super) fn is_marked_as_utf16(start: &[u8]) -> bool {
     encoding_rs::Encoding::for_bom(start).is_some_and(|(encoding, _)| encoding != UTF_8)
 }
 
-/// Decodes what was named, or what the first bytes show. Returns the encoding, if either settled it.
-pub(super) fn decode_known(mut input: Input, named: Option<Encoding>) -> io::Result<(Input, Option<Encoding>)> {
-    // Plain text waits for no byte beyond its first line, however short.
-    let is_plain = input.peek(2)?.iter().all(|byte| (1..0x80).contains(byte));
-    let start = if is_plain { Vec::new() } else { input.peek(4)? };
-    let shown = match start[..] {
-        [1..0x80, 0, 1..0x80, 0] => Some(UTF_16LE),
-        [0, 1..0x80, 0, 1..0x80] => Some(UTF_16BE),
-        _ => None,
-    };
-    let marked = encoding_rs::Encoding::for_bom(&start).inspect(|(_, length)| input.consume(*length));
-    Ok(match marked.map(|(encoding, _)| encoding).or(named.map(|named| named.0)).or(shown) {
-        Some(encoding) if encoding != UTF_8 => (transcode(input, encoding), Some(Encoding(encoding))),
-        known => (input, known.map(Encoding)),
-    })
-}
-
-fn transcode(input: Input, from: &'static encoding_rs::Encoding) -> Input {
-    Input::new(DecodeReaderBytesBuilder::new().encoding(Some(from)).bom_sniffing(false).build(input))
-}
-
-/// Text that is UTF-8, or else Windows-1252, as its first character that is not ASCII shows.
-pub(super) struct Unlabelled {
-    input: Input,
-    is_settled: bool,
-    is_windows: Arc<AtomicBool>,
-}
-
-impl Unlabelled {
-    /// Sets `is_windows` if it turns out to be that.
-    pub(super) fn new(input: Input, is_windows: Arc<AtomicBool>) -> Self {
-        Self { input, is_settled: false, is_windows }
+/// The input as UTF-8 with no byte-order mark, and the encoding that it had.
+pub(super) fn decode(mut input: Input, named: Option<Encoding>) -> io::Result<(Input, Encoding)> {
+    // The decoder waits for three bytes, which would hold up a pipe whose first line is shorter.
+    if named.is_none() && input.peek(1)?.is_ascii() {
+        return Ok((input, Encoding(UTF_8)));
     }
-
-    fn settle(&mut self) -> io::Result<()> {
-        self.is_settled = true;
-        let line = lines::peek_first(&mut self.input)?;
-        if line.utf8_chunks().next().is_some_and(|chunk| chunk.valid().is_empty()) {
-            self.input = transcode(std::mem::replace(&mut self.input, Input::new(io::empty())), WINDOWS_1252);
-            self.is_windows.store(true, Relaxed);
-        }
-        Ok(())
-    }
-}
-
-impl Read for Unlabelled {
-    fn read(&mut self, mut buffer: &mut [u8]) -> io::Result<usize> {
-        if !self.is_settled {
-            let available = self.input.fill_buf()?;
-            match encoding_rs::Encoding::ascii_valid_up_to(available) {
-                0 if !available.is_empty() => self.settle()?,
-                ascii => buffer = buffer.split_at_mut(ascii.min(buffer.len())).0,
-            }
-        }
-        self.input.read(buffer)
-    }
+    // Given both a UTF-8 mark and an encoding, the decoder's passthrough would apply the encoding. The mark must win.
+    let marked = encoding_rs::Encoding::for_bom(&input.peek(3)?).map(|(encoding, _)| Encoding(encoding));
+    let encoding = marked.or(named).unwrap_or(Encoding(UTF_8));
+    let text = DecodeReaderBytesBuilder::new()
+        .encoding(encoding.is_decoded().then_some(encoding.0))
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(input);
+    Ok((Input::new(text), encoding))
 }

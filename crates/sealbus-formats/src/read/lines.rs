@@ -34,27 +34,46 @@ impl OpaqueLines {
 }
 
 /// Lines of text, however they end.
-#[derive(Default)]
 pub(super) struct TextLines {
+    /// The most bytes in a record.
+    limit: usize,
     ended: u64,
     /// A line feed that comes next belongs to the line before. Waiting to see would hold up a pipe.
     is_after_return: bool,
     is_mid_line: bool,
 }
 
+impl Default for TextLines {
+    fn default() -> Self {
+        Self::with_limit(MAX_EVENT_BYTES)
+    }
+}
+
 impl TextLines {
+    pub(super) fn with_limit(limit: usize) -> Self {
+        Self { limit, ended: 0, is_after_return: false, is_mid_line: false }
+    }
+
+    pub(super) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub(super) fn is_over_limit(&self, text: &[u8]) -> bool {
+        without_ending(text).len() > self.limit
+    }
+
     /// Of the line that comes next, from 1.
     pub(super) fn number(&self) -> u64 {
         self.ended + 1 + u64::from(self.is_mid_line)
     }
 
-    /// Appends a line with the byte that ends it, if there is one. It stops once `text` [is oversized](is_oversized),
+    /// Appends a line with the byte that ends it, if there is one. It stops once `text` is over the limit,
     /// and the next call skips the rest of that line.
     pub(super) fn append(&mut self, input: &mut Input, text: &mut Vec<u8>) -> io::Result<bool> {
         let begins_record = text.is_empty();
         let is_there = self.append_whole(input, text)?;
         // Files that were joined have a mark where each began.
-        if begins_record && text.starts_with(BYTE_ORDER_MARK) && !is_oversized(text) {
+        if begins_record && text.starts_with(BYTE_ORDER_MARK) && !self.is_over_limit(text) {
             text.drain(..BYTE_ORDER_MARK.len());
         }
         Ok(is_there)
@@ -80,7 +99,7 @@ impl TextLines {
             }
             self.is_after_return = available[length - 1] == b'\r';
             self.ended += u64::from(end.is_some());
-            self.is_mid_line = end.is_none() && (!is_kept || is_oversized(text));
+            self.is_mid_line = end.is_none() && (!is_kept || self.is_over_limit(text));
             input.consume(length);
             if is_kept && (end.is_some() || self.is_mid_line) {
                 return Ok(true);
@@ -98,7 +117,7 @@ impl TextLines {
     /// `text` will be read again, as beginning on line `number`.
     pub(super) fn give_back(&mut self, input: &mut Input, text: &[u8], number: u64) {
         input.unread(text);
-        *self = Self { ended: number - 1, ..Self::default() };
+        *self = Self { ended: number - 1, ..Self::with_limit(self.limit) };
     }
 
     /// Cuts `text`, which began on line `number`, to that line. The rest will be read again.
@@ -115,6 +134,13 @@ pub(super) fn without_ending(line: &[u8]) -> &[u8] {
     line.strip_suffix(b"\n").or(line.strip_suffix(b"\r")).unwrap_or(line)
 }
 
+/// How many lines end in `text`.
+pub(super) fn count_endings(text: &[u8]) -> u64 {
+    let ends_line = |at: &usize| text[*at] == b'\r' || !text[..*at].ends_with(b"\r");
+    memchr::memchr2_iter(b'\n', b'\r', text).filter(ends_line).count() as u64
+}
+
+/// Whether `text` is too large to be an event.
 pub(super) fn is_oversized(text: &[u8]) -> bool {
     without_ending(text).len() > MAX_EVENT_BYTES
 }

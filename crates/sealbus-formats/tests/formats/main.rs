@@ -1,6 +1,9 @@
 //! Reading and writing, through the crate's public interface.
 
+mod each;
 mod saved;
+mod tables;
+mod zones;
 
 use std::io::{self, Cursor, Read};
 
@@ -34,7 +37,7 @@ fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
     let expected = [
         r#"{"a":"x\r\ny","b":1}"#,
         "line 5: the header has 2 cells, but this row has 3; if that is a title, use --header-line",
-        "line 6: byte 1 is not UTF-8; save the file as UTF-8, or name its --encoding",
+        "line 6: it has bytes that are not UTF-8; save the file as UTF-8, or name its --encoding",
         r#"{"a":3,"b":4}"#,
         "line 8: a quote is opened and never closed",
         r#"{"a":6,"b":7}"#,

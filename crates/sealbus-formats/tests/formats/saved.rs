@@ -17,7 +17,7 @@ impl Read for Trickle {
 }
 
 /// Each event's content or time, or the error in its place; and the warnings. How the bytes arrive must not matter.
-fn read(input: impl Into<Vec<u8>>, options: ReadOptions) -> (Vec<String>, String) {
+pub(crate) fn read(input: impl Into<Vec<u8>>, options: ReadOptions) -> (Vec<String>, String) {
     let input = Cursor::new(input.into());
     let [whole, trickled] = [Box::new(input.clone()) as Box<dyn Read + Send>, Box::new(Trickle(input))].map(|input| {
         let mut reader = EventReader::new(input, options.clone()).unwrap();
@@ -31,7 +31,12 @@ fn read(input: impl Into<Vec<u8>>, options: ReadOptions) -> (Vec<String>, String
     whole
 }
 
-fn csv() -> ReadOptions {
+/// Why the input cannot be read at all.
+pub(crate) fn refusal(input: impl Into<Vec<u8>>, options: ReadOptions) -> String {
+    EventReader::new(Cursor::new(input.into()), options).err().unwrap().to_string()
+}
+
+pub(crate) fn csv() -> ReadOptions {
     ReadOptions { format: Some(InputFormat::Csv), ..ReadOptions::default() }
 }
 
@@ -43,10 +48,7 @@ fn in_every_encoding_and_line_end(text: &str) -> impl Iterator<Item = Vec<u8>> {
     [text.into(), text.trim_end().into(), text.replace('\n', "\r\n"), text.replace('\n', "\r")].into_iter().flat_map(
         |text: String| {
             let marked = format!("\u{feff}{text}");
-            let windows = encoding_rs::WINDOWS_1252.encode(&text).0.into_owned();
-            let wide =
-                [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), utf16(&text, u16::to_le_bytes)];
-            [text.into_bytes(), marked.into_bytes(), windows].into_iter().chain(wide)
+            [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), text.into_bytes(), marked.into_bytes()]
         },
     )
 }
@@ -152,7 +154,6 @@ fn every_guess_is_told_once_with_the_option_that_overrides_it() {
         (b"Name, first;b\nLee, Al;1\n", "split at ';'"),
         (b"a, C;b, hPa\n1;2\n", "--delimiter"),
         (b"a,b\n1.5,x\n(2.5),y\n3-,z\n", "both numbers and text"),
-        (b"a,b\n\xfc,1\n\xe9,2\n", "--encoding"),
         (b"a;b\n1,5;x\n2,5;y\n", "--decimal point"),
         (b"a;b\n1.234;x\n2.345;y\n", "--decimal comma"),
         (b"a\tb\n1.234\tx\n2.345\ty\n", "--decimal comma"),
@@ -190,7 +191,8 @@ fn a_number_in_another_notation_is_read_only_where_that_is_certain() {
 
 fn times(cells: &[&str], time_format: Option<TimeFormat>) -> (Vec<String>, String) {
     let rows: String = cells.iter().map(|cell| format!("x|{cell}\n")).collect();
-    read(format!("a|t\n{rows}"), ReadOptions { time_field: Some("t".into()), time_format, ..csv() })
+    let options = ReadOptions { time_field: Some("t".into()), time_format, time_zone: "UTC".parse().ok(), ..csv() };
+    read(format!("a|t\n{rows}"), options)
 }
 
 #[test]
@@ -265,10 +267,56 @@ fn bytes_that_an_encoding_lacks_are_never_published_as_something_else() {
     assert!(read(lone_surrogate, csv()).0[0].contains("not UTF-16LE"));
     assert_eq!(read("\u{feff}a,b\n1,\u{fffd}\n", csv()).0, ["{\"a\":1,\"b\":\"\u{fffd}\"}"]);
 
-    let refusal = |input: Vec<u8>, options| EventReader::new(Cursor::new(input), options).err().unwrap().to_string();
-    assert!(refusal(b"a,K\xf6\n1,2\n".into(), japanese).contains("the header cannot be read"));
+    let polish = ReadOptions { encoding: "windows-1250".parse().ok(), ..csv() };
+    assert!(read(b"a,b\n1,\x81\n", polish).0[0].starts_with("line 2: it has bytes that are not windows-1250"));
+    assert!(read(b"a,b\n1,\x93", japanese.clone()).0[0].contains("not Shift_JIS"), "the input ends within a character");
+
+    assert!(refusal(b"a,K\xf6\n1,2\n", japanese).contains("the header cannot be read"));
     let lines = ReadOptions { format: Some(InputFormat::Lines), ..ReadOptions::default() };
     assert!(refusal(utf16("\u{feff}one\ntwo\n", u16::to_le_bytes), lines).contains("save it as UTF-8"));
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_at_its_line_until_that_is_named() {
+    for (name, city) in [("windows-1250", "Łódź"), ("shift_jis", "表参道"), ("windows-1252", "Zürich")] {
+        let encoding = encoding_rs::Encoding::for_label(name.as_bytes()).unwrap();
+        let named = ReadOptions { encoding: name.parse().ok(), ..ReadOptions::default() };
+        let expected = [r#"{"n":1,"city":"x"}"#.into(), format!(r#"{{"n":2,"city":"{city}"}}"#)];
+        let json = format!("{}\n{}\n", expected[0], expected[1].replace(',', ",\n"));
+        for text in [format!("n,city\n1,x\n2,{city}\n"), json] {
+            let bytes = encoding.encode(&text).0.into_owned();
+            let refused = "line 3: it has bytes that are not UTF-8; save the file as UTF-8, or name its --encoding";
+            assert_eq!(read(bytes.clone(), ReadOptions::default()).0, [&expected[0], refused]);
+            assert_eq!(read(bytes, named.clone()).0, expected);
+            assert_eq!(read(format!("\u{feff}{text}"), named.clone()).0, expected, "a mark outranks the option");
+        }
+    }
+}
+
+#[test]
+fn utf16_with_no_mark_needs_its_name() {
+    for (name, to_bytes) in [("utf-16le", u16::to_le_bytes as fn(u16) -> [u8; 2]), ("utf-16be", u16::to_be_bytes)] {
+        let table = utf16(TABLE, to_bytes);
+        assert_eq!(read(table.clone(), ReadOptions { encoding: name.parse().ok(), ..csv() }).0, EVENTS);
+        for options in [csv(), ReadOptions::default()] {
+            let refusal = refusal(table.clone(), options);
+            assert!(refusal.starts_with("line 1") && refusal.contains("--encoding"), "{refusal}");
+        }
+        for text in ["{\"a\":1}\n", "{\n\"a\":{}\n}\n"] {
+            let json = ReadOptions { format: Some(InputFormat::JsonLines), ..ReadOptions::default() };
+            let items = read(utf16(text, to_bytes), json).0;
+            assert!(items[0].contains("--encoding") && items.iter().all(|item| item.starts_with("line")), "{items:?}");
+        }
+    }
+}
+
+#[test]
+fn numbers_that_json_lacks_are_null_with_one_warning() {
+    let text = "{\"v\":1}\n{\"v\":NaN,\"w\":\"NaN\"}\n{\n\"v\": [Infinity, -Infinity]\n}\n{\"v\":2}\0\n{\"v\":NaN,}\n";
+    let (events, warnings) = read(text, ReadOptions::default());
+    assert_eq!(events[..4], [r#"{"v":1}"#, r#"{"v":null,"w":"NaN"}"#, r#"{"v":[null,null]}"#, r#"{"v":2}"#]);
+    assert!(events[4].starts_with("line 7: invalid JSON") && events[4].contains("trailing comma"), "{events:?}");
+    assert!(warnings.contains("line 2") && warnings.lines().count() == 1, "{warnings}");
 }
 
 #[test]
@@ -279,8 +327,18 @@ fn a_pipe_gives_each_event_before_the_next_line_comes() {
             panic!("it would have waited here")
         }
     }
-    for text in [&b"a,b\r\nx,y\r"[..], b"name\nAda\n", b"Report\na,b\n\xfc,1\n", b"{}\n", b"{\n}\n", b"[\n{}"] {
+    for text in [
+        &b"a,b\r\nx,y\r"[..],
+        b"name\nAda\n",
+        b"Report\na,b\n\xc3\xbc,1\n",
+        b"sep=~\na~b\n1~2\n",
+        b"{}\n",
+        b"{\n}\n",
+        b"[\n{}",
+    ] {
         let format = Some(if matches!(text[0], b'{' | b'[') { InputFormat::JsonLines } else { InputFormat::Csv });
         EventReader::new(text.chain(Stalled), ReadOptions { format, ..csv() }).unwrap().next().unwrap().unwrap();
     }
+    let mut short_line = EventReader::new(b"x\n".chain(Stalled), ReadOptions::default()).unwrap();
+    assert_eq!(short_line.next().unwrap().unwrap().content(), "x");
 }

@@ -44,7 +44,7 @@ impl Gathered {
     fn add(&mut self, item: Item, limit: usize) -> Result<(), Failure> {
         self.bytes += match &item {
             Item::Event { event, .. } => sealed_size(event),
-            Item::Bad(bad, header) => bad.text.len() + header.len(),
+            Item::Bad(bad, _) => bad.text.len(),
             Item::Damaged(_) => 0,
         };
         self.items.push(item);

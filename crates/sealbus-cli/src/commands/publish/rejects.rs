@@ -24,18 +24,18 @@ impl Rejects {
         Self { home: home.clone(), name: format!("rejected/{run:.8}.txt"), file: None, count: 0 }
     }
 
-    pub(super) fn add(&mut self, source: &str, bad: &BadRecord, header: &[u8]) -> Result<(), Failure> {
+    pub(super) fn add(&mut self, source: &str, bad: &BadRecord, heading: &[u8]) -> Result<(), Failure> {
         self.count += 1;
         if self.count <= MAX_WARNINGS {
             say!("warning: skipped {}", describe_bad(source, bad));
         }
-        let header = if self.count == 1 && !header.is_empty() { [header, b"\n"].concat() } else { Vec::new() };
+        let heading = if self.count == 1 && !heading.is_empty() { [heading, b"\n"].concat() } else { Vec::new() };
         Ok(self.home.with_file(&self.name, |path| {
             let file = match &mut self.file {
                 Some(file) => file,
                 none => none.insert(files::private().create_new(true).open(path)?),
             };
-            file.write_all(&[&header, &bad.text, b"\n".as_slice()].concat())
+            file.write_all(&[&heading, &bad.text, b"\n".as_slice()].concat())
         })?)
     }
 

@@ -6,6 +6,8 @@ use super::notation::Notation;
 
 /// `+` and this many digits is more likely a telephone number than a quantity.
 const TELEPHONE_DIGITS: usize = 7;
+/// With no exponent, a number of at most this many digits fits a double.
+const FINITE_DIGITS: usize = f64::MAX_10_EXP as usize;
 
 /// Empty is null, what reads as a number is that number with every digit kept, and all else is text. Returns a
 /// warning if its author may have meant something else.
@@ -37,7 +39,7 @@ fn is_plain_number(cell: &[u8]) -> bool {
         [b'.', digits @ ..] => !digits.is_empty() && digits.iter().all(u8::is_ascii_digit),
         _ => false,
     };
-    has_good_fraction && matches!(whole, [_] | [b'1'..=b'9', ..])
+    has_good_fraction && matches!(whole, [_] | [b'1'..=b'9', ..]) && whole.len() <= FINITE_DIGITS
 }
 
 pub(super) fn is_number(cell: &str) -> bool {
@@ -59,7 +61,10 @@ fn number_parts(text: &str) -> Option<[&str; 5]> {
         && whole.len() + fraction.len() > 0
         // A longer exponent is beyond any float, so the cell is an identifier such as 12e4567.
         && power.is_none_or(|power| is_digits(power) && (1..=3).contains(&power.len()));
-    let is_code = (whole.len() > 1 && whole.starts_with('0'))
+    // What overflows a double is an identifier too, such as 12E345. Readers would all take it for infinity.
+    let overflows = (power.is_some() || whole.len() > FINITE_DIGITS) && !text.parse().is_ok_and(f64::is_finite);
+    let is_code = overflows
+        || (whole.len() > 1 && whole.starts_with('0'))
         || (text.starts_with('+') && whole == unsigned && whole.len() >= TELEPHONE_DIGITS);
     let sign = if text.starts_with('-') { "-" } else { "" };
     let point = if fraction.is_empty() { "" } else { "." };

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::{cells, row};
+use super::cells;
+use super::signature::Signature;
+use super::split::split_row;
 use crate::read::lines::TextLines;
 use crate::read::{Input, ReadOptions};
 
@@ -90,7 +92,7 @@ impl Shape {
     /// `None` if the line is not a whole row.
     fn of(line: &[u8], index: usize, delimiter: u8, above: Option<&Self>) -> Option<Self> {
         let (mut text, mut spans) = (String::from_utf8_lossy(line).into_owned().into_bytes(), Vec::new());
-        row::split(&mut text, delimiter, &mut spans, |_| Ok(false)).ok()?.ok()?;
+        split_row(&mut text, delimiter, &mut spans, |_| Ok(false)).ok()?.ok()?;
         let text = String::from_utf8(text).ok()?;
         let cells: Vec<_> = spans.iter().map(|cell| cell.text(&text)).collect();
         let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
@@ -122,9 +124,21 @@ impl Shape {
     }
 }
 
-/// Whether a line is more likely a header than prose or a log: several cells, none a number, and no space after a
-/// comma.
-pub(in crate::read) fn looks_like_header(line: &[u8]) -> bool {
+/// Why a row with these cells may not be a header.
+pub(super) fn doubt_of(names: &[&str]) -> Option<&'static str> {
+    match names.iter().filter(|name| name.is_empty()).count() {
+        _ if names.iter().any(|name| cells::is_number(name)) => Some("but it has numbers, as a row of data would"),
+        unnamed => (2 * unnamed > names.len()).then_some("but most of its cells are empty"),
+    }
+}
+
+/// Whether a first line is more likely of CSV than of prose or a log. It is a signature, or it has several cells, none
+/// a number, and no space after a comma.
+pub(in crate::read) fn looks_like_csv(line: &[u8]) -> bool {
+    if Signature::of(line).is_some() {
+        return true;
+    }
+    let line = line.trim_ascii();
     let (text, delimiter) = (String::from_utf8_lossy(line), char::from(delimiter_of(line, &ReadOptions::default())));
     let cells: Vec<&str> = text.split(delimiter).collect();
     cells.len() > 1

@@ -8,8 +8,8 @@ use super::cells::is_number;
 const MINUS: char = '\u{2212}';
 const GROUP_SPACES: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}'];
 
-const LEFT_AS_TEXT: &str = "has numbers in a notation that is not certain, which stay text, and filters do not compare \
-                            text with numbers; --decimal point or --decimal comma settles it";
+const LEFT_AS_TEXT: &str = "has numbers in a notation that is not certain, which stay text; --decimal point or \
+                            --decimal comma settles it, and --text confirms that they are text";
 const TAKEN_AS_POINT: &str = "has numbers such as 1.234, which are read with a decimal point; if that groups thousands, \
                               add --decimal comma";
 const TAKEN_AS_GROUPED: &str = "has numbers such as 1,234, which are read as thousands, since earlier ones had a decimal \

@@ -30,7 +30,7 @@ impl Cell {
 
 /// `text` holds a line, and `extend` adds the next while a quote is open. Leaves `text` without its last line end.
 /// Spaces around a cell are not part of it, unless they are inside its quotes.
-pub(super) fn split(
+pub(super) fn split_row(
     text: &mut Vec<u8>,
     delimiter: u8,
     cells: &mut Vec<Cell>,

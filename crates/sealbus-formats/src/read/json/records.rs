@@ -4,12 +4,14 @@
 
 use std::io::{self, BufRead};
 
-use super::lines::{TextLines, is_oversized, without_ending};
-use super::{BadRecord, Input, ReadError, Record};
+use super::has_nul;
+use crate::read::lines::{TextLines, without_ending};
+use crate::read::{Input, ReadError, Record};
 
-#[derive(Default)]
 pub(super) struct JsonRecords {
     lines: TextLines,
+    /// What to do about an object that is over the limit.
+    remedy: &'static str,
     column: usize,
     /// The line on which the array that is being read began.
     array: Option<u64>,
@@ -20,7 +22,12 @@ pub(super) struct JsonRecords {
 }
 
 impl JsonRecords {
-    /// Reads the text of the next event, if there is one. The caller checks that it is valid.
+    /// `limit` is the most bytes in one object.
+    pub(super) fn new(limit: usize, remedy: &'static str) -> Self {
+        Self { lines: TextLines::with_limit(limit), remedy, column: 0, array: None, broken: None, is_laid_out: false }
+    }
+
+    /// Reads the text of the next object, if there is one. The caller checks that it is valid.
     pub(super) fn next(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
         loop {
             record.text.clear();
@@ -30,10 +37,8 @@ impl JsonRecords {
                     Some(_) => return self.scan(input, record),
                     None => {
                         self.array = None;
-                        return Err(bad(
-                            &Record { line, text: Vec::new() },
-                            "the array that begins here is never closed",
-                        ));
+                        record.line = line;
+                        return Err(record.bad("the array that begins here is never closed"));
                     }
                 }
                 self.array = None;
@@ -42,14 +47,14 @@ impl JsonRecords {
             if !self.lines.append(input, &mut record.text)? {
                 return Ok(false);
             }
-            let (content, is_cut) = (record.text.trim_ascii(), is_oversized(&record.text));
+            let (content, is_cut) = (record.text.trim_ascii(), self.lines.is_over_limit(&record.text));
             let indent = record.text.len() - record.text.trim_ascii_start().len();
             let is_laid_out = match (content, self.broken) {
                 ([], _) if !is_cut => continue,
                 ([b']', ..], Some((_, column))) if self.array.is_some() && indent < column.max(1) => true,
                 (_, Some((line, column))) if indent != column || !content.starts_with(b"{") => {
                     record.text.truncate(without_ending(&record.text).len());
-                    return Err(bad(record, &format!("this is part of the broken object that began on line {line}")));
+                    return Err(record.bad(format!("this is part of the broken object that began on line {line}")));
                 }
                 _ if self.array.is_some() => true,
                 ([b'{', ..], _) => !is_cut && !content.ends_with(b"}"),
@@ -59,7 +64,7 @@ impl JsonRecords {
             (self.broken, self.is_laid_out) = (None, is_laid_out);
             if !is_laid_out {
                 record.text.truncate(without_ending(&record.text).len());
-                return Ok(true);
+                return if is_cut { Err(record.bad(self.too_large(""))) } else { Ok(true) };
             }
             self.lines.give_back(input, &record.text[indent..], record.line);
             self.column = indent;
@@ -80,11 +85,13 @@ impl JsonRecords {
         record.line = self.lines.number();
         let (column, mut depth, mut previous) = (self.column, 0, b',');
         let (mut is_quoted, mut is_escaped) = (false, false);
-        let cause = loop {
+        let too_large;
+        let cause: &str = loop {
             let Some(&byte) = input.fill_buf()?.first() else { break "the object that begins here is never closed" };
             match byte {
-                _ if is_oversized(&record.text) => {
-                    break "the object is larger than the limit of 1 MiB, or never closed";
+                _ if self.lines.is_over_limit(&record.text) => {
+                    too_large = self.too_large(", or never closed");
+                    break &too_large;
                 }
                 b'\r' | b'\n' if is_quoted => break "a quote in the object that begins here is never closed",
                 _ if is_escaped => is_escaped = false,
@@ -108,7 +115,11 @@ impl JsonRecords {
             self.lines.append(input, &mut record.text)?;
         }
         self.lines.keep_first(input, &mut record.text, record.line);
-        Err(bad(record, cause))
+        Err(if record.text.contains(&0) { record.bad(has_nul()) } else { record.bad(cause) })
+    }
+
+    fn too_large(&self, alternative: &str) -> String {
+        format!("the object is larger than the limit of {} MiB{alternative}; {}", self.lines.limit() >> 20, self.remedy)
     }
 
     /// Outside an array, whatever else is on the object's last line shows that it was not one.
@@ -133,8 +144,4 @@ impl JsonRecords {
         self.column = if matches!(byte, b'\r' | b'\n') { 0 } else { self.column + 1 };
         self.lines.take(input, byte);
     }
-}
-
-fn bad(record: &Record, cause: &str) -> ReadError {
-    ReadError::Bad(BadRecord { line: record.line, cause: cause.into(), text: record.text.clone() })
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use sealbus_model::{Time, TimeError};
 
+use crate::read::Warnings;
+
 const MONTHS: [&str; 12] = [
     "january",
     "february",
@@ -42,45 +44,46 @@ pub enum TimeFormat {
     Spreadsheet,
 }
 
-#[derive(Default)]
-pub(super) struct Times {
+/// A time, as it was written.
+pub(super) enum Written {
+    Instant(Time),
+    /// It has no offset. The value is what it would be in UTC.
+    Local(Time),
+}
+
+/// Reads the times of one field.
+pub(super) struct Spellings {
     named: Option<TimeFormat>,
     /// The order that an earlier date left no doubt of.
     shown: Option<TimeFormat>,
-    /// Why a number may not have been the Unix time that it was taken for.
-    doubt: Option<&'static str>,
     has_read_number: bool,
-    has_warned: bool,
 }
 
-impl Times {
+impl Spellings {
     pub(super) fn new(named: Option<TimeFormat>) -> Self {
-        Self { named, ..Self::default() }
-    }
-
-    pub(super) fn take_warning(&mut self) -> Option<String> {
-        self.doubt.filter(|_| !std::mem::replace(&mut self.has_warned, true)).map(Into::into)
+        Self { named, shown: None, has_read_number: false }
     }
 
     /// The error completes "the time is ...".
-    pub(super) fn read(&mut self, text: &str) -> Result<Time, String> {
+    pub(super) fn read(&mut self, text: &str, warnings: &mut Warnings) -> Result<Written, String> {
         let text = text.trim();
         match text.parse::<f64>() {
-            Ok(number) if number.is_finite() => self.read_number(text, number),
-            _ => text.parse().or_else(|_| self.read_words(&text.to_ascii_lowercase())),
+            Ok(number) if number.is_finite() => self.read_number(text, number, warnings),
+            _ => read_iso(text).or_else(|_| self.read_words(&text.to_ascii_lowercase())),
         }
     }
 
-    fn read_number(&mut self, text: &str, number: f64) -> Result<Time, String> {
+    fn read_number(&mut self, text: &str, number: f64, warnings: &mut Warnings) -> Result<Written, String> {
         let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
         match self.named {
             Some(TimeFormat::Spreadsheet) => {
                 // A spreadsheet's float is no finer than this.
                 let millis = ((number - SPREADSHEET_EPOCH) * 86_400_000.0).round() as i64;
-                millis.checked_mul(1_000_000).map(Time::from_unix_nanos).ok_or(TimeError::OutOfRange.to_string())
+                let nanos = millis.checked_mul(1_000_000).ok_or(TimeError::OutOfRange.to_string())?;
+                Ok(Written::Local(Time::from_unix_nanos(nanos)))
             }
             Some(order) if order != TimeFormat::Unix && is_digits && [8, 10, 12, 14].contains(&text.len()) => {
-                read_compact(text, order)
+                read_compact(text, order).map(Written::Local)
             }
             None if is_digits && [12, 14].contains(&text.len()) && is_compact_date(text) => {
                 Err(describe(TimeError::Ambiguous))
@@ -89,7 +92,7 @@ impl Times {
                 // One Unix time in a hundred reads as a date and an hour, so only the first is doubted, and none refused.
                 let is_first = !std::mem::replace(&mut self.has_read_number, true);
                 if is_first && named.is_none() && is_digits && text.len() == 10 && is_compact_date(text) {
-                    self.doubt = Some(LIKE_A_DATE);
+                    warnings.once("unix", || LIKE_A_DATE.into());
                 }
                 let plain = if text.contains(['e', 'E']) { &number.to_string() } else { text };
                 let unsigned = plain.trim_start_matches(['-', '+']);
@@ -97,16 +100,16 @@ impl Times {
                 let time = if named.is_some() { format!("{whole}.{fraction}").parse() } else { unsigned.parse() };
                 let time: Time = time.map_err(describe)?;
                 if named != Some(TimeFormat::Unix) && whole.len() < USUAL_UNIX_DIGITS {
-                    self.doubt = Some(SMALL_NUMBER);
+                    warnings.once("unix", || SMALL_NUMBER.into());
                 }
                 let before_1970 = Time::from_unix_nanos(0) - Duration::from_nanos(time.unix_nanos().unsigned_abs());
-                Ok(if number < 0.0 { before_1970 } else { time })
+                Ok(Written::Instant(if number < 0.0 { before_1970 } else { time }))
             }
         }
     }
 
     /// Respells it as RFC 3339, whose parser then checks every part.
-    fn read_words(&mut self, text: &str) -> Result<Time, String> {
+    fn read_words(&mut self, text: &str) -> Result<Written, String> {
         let (date, rest) = text.split_at(text.find(':').map_or(text.len(), |colon| {
             let hour = text[..colon].trim_end_matches(|last: char| last.is_ascii_digit()).len();
             // A web server's log has a colon after the year too.
@@ -115,7 +118,7 @@ impl Times {
         let is_in_clock = |next: char| matches!(next, '0'..='9' | ':' | '.' | ',');
         let (clock, rest) = rest.split_at(rest.find(|next| !is_in_clock(next)).unwrap_or(rest.len()));
         let (hour, minutes) = clock.split_once(':').unwrap_or(("0", "00"));
-        let (mut hour, mut offset) = (hour.parse::<u8>().map_err(|_| describe(TimeError::NotATime))?, "Z");
+        let (mut hour, mut offset) = (hour.parse::<u8>().map_err(|_| describe(TimeError::NotATime))?, "");
         let date =
             date.strip_suffix('t').filter(|date| date.ends_with(|last: char| last.is_ascii_digit())).unwrap_or(date);
         let is_noise = |word: &str| ["", "at", "of"].contains(&word) || position_in(&WEEKDAYS, word).is_some();
@@ -123,12 +126,16 @@ impl Times {
             date.split(|next: char| !next.is_alphanumeric()).filter(|word| !is_noise(word)).collect();
         let rest = match rest.split_once('(') {
             None => rest,
-            Some((before, "utc)" | "gmt)")) => before,
+            Some((before, "utc)" | "gmt)")) => {
+                offset = "Z";
+                before
+            }
             Some((before, _)) if before.contains(['+', '-']) => before,
             Some(_) => return Err(UNKNOWN_ZONE.into()),
         };
         for word in rest.split_whitespace() {
             match word.trim_start_matches("utc").trim_start_matches("gmt") {
+                "" | "z" if offset.is_empty() => offset = "Z",
                 "" | "z" => {}
                 "am" | "a.m." if (1..=12).contains(&hour) => hour %= 12,
                 "pm" | "p.m." if (1..=12).contains(&hour) => hour = hour % 12 + 12,
@@ -139,7 +146,7 @@ impl Times {
             }
         }
         let offset = if offset.len() == 2 { format!("{}0{}", &offset[..1], &offset[1..]) } else { offset.into() };
-        format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?).parse().map_err(describe)
+        read_iso(&format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?)).map_err(describe)
     }
 
     fn date(&mut self, words: &[&str]) -> Result<String, String> {
@@ -186,11 +193,17 @@ impl Times {
     }
 }
 
+/// An ISO 8601 date, or a date and time with or without an offset.
+fn read_iso(text: &str) -> Result<Written, TimeError> {
+    let has_offset = text.split_once(['T', 't', ' ']).is_some_and(|(_, clock)| clock.contains(['Z', 'z', '+', '-']));
+    text.parse().map(if has_offset { Written::Instant } else { Written::Local })
+}
+
 /// Eight digits of a date, and two each of any hour, minute and second.
 fn read_compact(digits: &str, order: TimeFormat) -> Result<Time, String> {
     let (one, other) = if order == TimeFormat::YearFirst { (4, 6) } else { (2, 4) };
     let clock = if digits.len() > 8 { &digits[8..] } else { "00" };
-    let date = Times::new(Some(order)).date(&[&digits[..one], &digits[one..other], &digits[other..8]])?;
+    let date = Spellings::new(Some(order)).date(&[&digits[..one], &digits[one..other], &digits[other..8]])?;
     format!("{date}T{clock}").parse().map_err(describe)
 }
 

@@ -1,0 +1,131 @@
+//! Noticing rows that are not records: units under the header, and totals under the data.
+//!
+//! Such a row is still published, with a warning. Dropping it on a guess could lose a record.
+
+use super::column::{Column, Value};
+use crate::read::Warnings;
+
+/// The most rows of units or descriptions that are looked for.
+const MAX_UNIT_ROWS: u64 = 3;
+/// Columns are summed only over a table of a spreadsheet's size, since parsing numbers is slow.
+const MAX_SUMMED_ROWS: u64 = 10_000;
+/// How far a total may be from the sum, since it may be rounded to two decimals.
+const ROUNDING: f64 = 0.005;
+/// The labels that spreadsheets give to a row of totals.
+const TOTALS: [&str; 20] = [
+    "total",
+    "totals",
+    "subtotal",
+    "grand total",
+    "sum",
+    "average",
+    "mean",
+    "summe",
+    "gesamt",
+    "gesamtergebnis",
+    "total général",
+    "total general",
+    "totale",
+    "totaal",
+    "totalt",
+    "suma",
+    "razem",
+    "Итого",
+    "合計",
+    "合计",
+];
+
+#[derive(Default)]
+pub(super) struct Strays {
+    /// The rows that have been taken as records.
+    rows: u64,
+    /// While no row has had a number: the first one's line, and how far below the header the last one is.
+    wordy: Option<(u64, u64)>,
+    /// The sum of each column's numbers so far.
+    sums: Vec<f64>,
+    row: Row,
+    /// The line of the last row, if that has no label but looks like a total.
+    unlabelled_total: Option<u64>,
+}
+
+/// What the cells of the present row have shown.
+#[derive(Default)]
+struct Row {
+    has_number: bool,
+    has_null: bool,
+    has_sum: bool,
+    begins_with_number: bool,
+}
+
+impl Strays {
+    #[inline]
+    pub(super) fn add_cell(&mut self, column: usize, value: Value<'_>) {
+        self.row.has_null |= matches!(value, Value::Null);
+        let Value::Number(text) = value else { return };
+        self.row.has_number = true;
+        self.row.begins_with_number |= column == 0;
+        if self.rows <= MAX_SUMMED_ROWS {
+            let number = str::from_utf8(text).ok().and_then(|text| text.parse::<f64>().ok()).unwrap_or_default();
+            self.sums.resize(self.sums.len().max(column + 1), 0.0);
+            self.row.has_sum |= number.abs() > 2.0 * ROUNDING && (number - self.sums[column]).abs() <= ROUNDING;
+            self.sums[column] += number;
+        }
+    }
+
+    /// Ends the row on `line`, which is `depth` rows below the header. `label` is its first cell that is not empty.
+    pub(super) fn end_row(
+        &mut self,
+        line: u64,
+        depth: u64,
+        label: &str,
+        columns: &mut [Column],
+        warnings: &mut Warnings,
+    ) {
+        let row = std::mem::take(&mut self.row);
+        self.rows += 1;
+        match self.wordy.take() {
+            Some((first, depth)) if row.has_number && columns.iter().any(Column::is_mixed) => {
+                let advice = skipping(depth);
+                warnings
+                    .add(format!("line {first} has text where later rows have numbers; {advice}; for codes, --text"));
+                columns.iter_mut().for_each(Column::forget_text);
+            }
+            _ if row.has_number || self.rows > MAX_UNIT_ROWS => {}
+            Some((first, _)) => self.wordy = Some((first, depth)),
+            None => self.wordy = (self.rows == 1).then_some((line, depth)),
+        }
+        let is_labelled = row.has_number && self.rows > 1 && is_total(label, row.has_null);
+        if is_labelled {
+            warnings.once("total", || describe_total(line));
+        }
+        let looks_summed = row.has_sum && row.has_null && !row.begins_with_number && self.rows > 2;
+        self.unlabelled_total = (looks_summed && !is_labelled).then_some(line);
+    }
+
+    /// Ends the table. A row that merely equals a sum is suspect only if it is the last.
+    pub(super) fn end_table(&mut self, warnings: &mut Warnings) {
+        if let Some(line) = self.unlabelled_total.take() {
+            warnings.add(describe_total(line));
+        }
+    }
+
+    /// What to do about the last row, if it could be one of units.
+    pub(super) fn advice_on_units(&self) -> Option<String> {
+        self.wordy.map(|(_, depth)| skipping(depth))
+    }
+}
+
+/// With `has_gaps`, the label may go on, as in `Total for May`.
+fn is_total(label: &str, has_gaps: bool) -> bool {
+    let label = label.trim_end_matches([':', ' ']);
+    let first_word = label.split_once(' ').filter(|_| has_gaps).map_or(label, |(first, _)| first);
+    TOTALS.iter().any(|total| label.eq_ignore_ascii_case(total) || first_word.eq_ignore_ascii_case(total))
+}
+
+fn describe_total(line: u64) -> String {
+    format!("line {line} looks like a total of other rows, and is read as an event; remove it if it is not one")
+}
+
+fn skipping(rows: u64) -> String {
+    format!("for units or descriptions under the header, add --skip-rows {rows}")
+}

@@ -1,0 +1,77 @@
+//! Times that have no offset.
+
+use sealbus_formats::{ReadOptions, TimeFormat, Zone};
+
+use crate::saved::{csv, read};
+
+fn times(column: &str, cells: &[&str], zone: Option<&str>, format: TimeFormat) -> (Vec<String>, String) {
+    let rows: String = cells.iter().map(|cell| format!("1|{cell}\n")).collect();
+    let (time_field, time_zone) = (Some(column.into()), zone.map(|zone| zone.parse().unwrap()));
+    read(format!("n|\"{column}\"\n{rows}"), ReadOptions { time_field, time_zone, time_format: Some(format), ..csv() })
+}
+
+fn time(column: &str, cell: &str, zone: Option<&str>) -> (String, String) {
+    let (mut items, warnings) = times(column, &[cell], zone, TimeFormat::MonthFirst);
+    (items.remove(0), warnings)
+}
+
+#[test]
+fn a_zone_applies_to_every_local_spelling_and_to_no_other() {
+    let local =
+        ["2023-07-04 09:30", "2023-07-04T09:30:00", "07/04/23 09:30:00 AM", "July 4, 2023 9:30", "070420230930"];
+    let fixed =
+        ["2023-07-04T15:30Z", "2023-07-04 17:30+02:00", "7/4/23 3:30 PM UTC", "7/4/23 15:30 (GMT)", "1688484600"];
+    for zone in ["-06:00", "-0600", "-6", "GMT-06:00", "America/Denver", "america/denver"] {
+        for cell in local.iter().chain(&fixed[..4]) {
+            assert_eq!(time("t", cell, Some(zone)), ("2023-07-04T15:30:00Z".into(), String::new()), "{cell} in {zone}");
+        }
+        assert_eq!(times("t", &fixed[4..], Some(zone), TimeFormat::Unix).0, ["2023-07-04T15:30:00Z"]);
+    }
+    assert_eq!(times("t", &["45111.5"], Some("+05:45"), TimeFormat::Spreadsheet).0, ["2023-07-04T06:15:00Z"]);
+    assert_eq!(time("t", "2023-01-04", Some("America/Denver")).0, "2023-01-04T07:00:00Z");
+    assert!(
+        ["EST", "Mars/Olympus", "+25:00", "+1:5", "7", "UTC+", ""].iter().all(|zone| zone.parse::<Zone>().is_err())
+    );
+}
+
+#[test]
+fn a_time_that_the_clocks_skipped_or_repeated_is_bad_until_it_has_an_offset() {
+    let warsaw = |cell| time("t", cell, Some("Europe/Warsaw")).0;
+    assert!(warsaw("2024-03-31 02:30").ends_with("keeps no summer time, use --time-zone +01:00"));
+    assert!(warsaw("10/27/24 2:30 AM").ends_with("write +02:00 after it for the first, or +01:00 for the second"));
+    assert_eq!(warsaw("10/27/24 2:30 AM +01:00"), "2024-10-27T01:30:00Z");
+    assert_eq!(
+        [warsaw("2024-10-27 01:59"), warsaw("2024-10-27 03:00")],
+        ["2024-10-26T23:59:00Z", "2024-10-27T02:00:00Z"]
+    );
+    assert_eq!(time("t", "2018-11-04", Some("America/Sao_Paulo")).0, "2018-11-04T03:00:00Z");
+}
+
+#[test]
+fn utc_is_assumed_aloud_and_never_against_the_columns_name() {
+    for column in ["t", "sensor-1 time", "day -1", "Date/Time"] {
+        let (items, warnings) = times(column, &["2023-07-04 09:30"; 2], None, TimeFormat::MonthFirst);
+        assert_eq!(items, ["2023-07-04T09:30:00Z"; 2]);
+        assert!(warnings.contains("read as UTC; --time-zone") && warnings.lines().count() == 1, "{warnings}");
+    }
+    for column in ["time_utc", "Date Time, GMT+00:00"] {
+        assert_eq!(time(column, "2023-07-04 09:30", None), ("2023-07-04T09:30:00Z".into(), String::new()));
+    }
+    for (column, advice) in [
+        ("Date Time, GMT-06:00", "-06:00"),
+        ("time_utc+2", "+02:00"),
+        ("Time (UTC \u{2212}3:30)", "-03:30"),
+        ("time (+0530)", "+05:30"),
+        ("t [Europe/Oslo]", "Europe/Oslo"),
+        ("Date-Time (PDT)", "with an offset or a name"),
+    ] {
+        let refusal = time(column, "2023-07-04 09:30", None).0;
+        assert!(
+            refusal.starts_with("the times in") && refusal.ends_with(&format!("--time-zone {advice}")),
+            "{refusal}"
+        );
+        assert_eq!(time(column, "2023-07-04T09:30Z", None).0, "2023-07-04T09:30:00Z");
+    }
+    let (overridden, warnings) = time("Date Time, GMT-07:00", "2023-07-04 09:30", Some("America/Denver"));
+    assert!(overridden == "2023-07-04T15:30:00Z" && warnings.contains("another offset"), "{warnings}");
+}
