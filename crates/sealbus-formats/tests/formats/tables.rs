@@ -67,6 +67,8 @@ fn a_toa5_table_is_named_by_its_second_line_and_its_nan_is_null() {
         assert_eq!(read(table, options), (expected.map(String::from).into(), String::new()));
     }
     assert_eq!(read(TOA5.to_owned() + &TOA5.replace("\"9\"", "\"10\""), csv()).0, expected.repeat(2));
+    let without_units = TOA5.replace("\"TS\",\"RN\",\"m\"\r\n", "");
+    assert!(refusal(without_units, csv()).starts_with("line 4 is a record, where TOA5 has its rows of units"));
     let other = read(TOA5.to_owned() + &TOA5.replace("Level", "Flow"), csv()).0;
     assert!(other[3].starts_with("line 8 begins a table with other columns"), "{other:?}");
 }
@@ -85,6 +87,10 @@ fn rows_under_the_header_are_skipped_when_asked_and_otherwise_the_option_is_name
         assert!(warnings.contains(&advice) && warnings.lines().count() == 1, "{warnings}");
         let timed = read(table, ReadOptions { time_field: Some("at".into()), ..csv() }).0;
         assert!(timed[timed.len() - 2].ends_with(&advice), "{timed:?}");
+    }
+    for codes in ["id,n\nV45.1,x\n410.0,y\n", "day,kwh\n2024-06-18,n/a\n2024-06-19,4\n"] {
+        let warnings = read(codes, csv()).1;
+        assert!(warnings.contains("--text") && !warnings.contains("--skip-rows"), "that would drop a record");
     }
     let pages = format!("{UNITS}at;flow;depth\n2024-06-18T12:00Z;3;4\n");
     assert_eq!(read(pages, ReadOptions { skip_rows: 1, ..csv() }).0, [event; 2], "a repeated header hides no record");

@@ -36,7 +36,8 @@ pub(super) enum Value<'a> {
     Null,
     /// As JSON spells it.
     Number(&'a [u8]),
-    Text,
+    /// With its quotes.
+    Text(&'a [u8]),
 }
 
 impl Column {
@@ -66,7 +67,7 @@ impl Column {
             b'n' => Value::Null,
             b'"' => {
                 self.has_had_text = true;
-                Value::Text
+                Value::Text(&out[start..])
             }
             _ => {
                 self.has_had_number = true;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::header::{self, Found};
-use super::signature::{Signature, TOA5_ROWS};
+use super::signature::{self, Signature, TOA5_ROWS};
 use super::split::{Cell, split_row};
 use crate::read::lines::{TextLines, without_ending};
 use crate::read::{Input, ReadError, ReadOptions, Record, Warnings};
@@ -108,6 +108,12 @@ impl Rows {
             match self.split_next(input, &mut row) {
                 Ok(false) => break,
                 Ok(true) if is_toa5 && row.text.is_empty() => continue,
+                Ok(true) if is_toa5 && skipped as u64 >= count && signature::is_toa5_record(&row.text) => {
+                    return Err(ReadError::Unusable(format!(
+                        "line {} is a record, where TOA5 has its rows of units; restore those, or remove the TOA5 line",
+                        row.line
+                    )));
+                }
                 Ok(true) if self.skipped.len() < header::MAX_LINES => self.skipped.push(row.text.clone()),
                 Ok(true) | Err(ReadError::Bad(_)) => {}
                 Err(error) => return Err(error),

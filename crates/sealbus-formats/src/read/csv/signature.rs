@@ -2,9 +2,8 @@
 
 use std::io;
 
-use crate::read::Input;
-use crate::read::Record;
 use crate::read::lines::{TextLines, without_ending};
+use crate::read::{Input, Record};
 
 /// The rows under a TOA5 header: one of units, and one of how each value was processed.
 pub(super) const TOA5_ROWS: u64 = 2;
@@ -46,6 +45,11 @@ impl Signature {
         }
         Ok(signature)
     }
+}
+
+/// Whether a TOA5 row holds data. That begins with a time or a number, as the rows of units do not.
+pub(super) fn is_toa5_record(row: &[u8]) -> bool {
+    row.strip_prefix(b"\"").unwrap_or(row).first().is_some_and(u8::is_ascii_digit)
 }
 
 /// Whether a TOA5 cell stands for a reading that failed or was out of range.

@@ -39,7 +39,7 @@ const TOTALS: [&str; 20] = [
 pub(super) struct Strays {
     /// The rows that have been taken as records.
     rows: u64,
-    /// While no row has had a number: the first one's line, and how far below the header the last one is.
+    /// While no row has had a number or a code: the first one's line, and how far below the header the last one is.
     wordy: Option<(u64, u64)>,
     /// The sum of each column's numbers so far.
     sums: Vec<f64>,
@@ -52,6 +52,8 @@ pub(super) struct Strays {
 #[derive(Default)]
 struct Row {
     has_number: bool,
+    /// Whether a cell is mostly digits, as a date or a code is and a unit is not. Only the first rows are examined.
+    has_code: bool,
     has_null: bool,
     has_sum: bool,
     begins_with_number: bool,
@@ -60,8 +62,11 @@ struct Row {
 impl Strays {
     #[inline]
     pub(super) fn add_cell(&mut self, column: usize, value: Value<'_>) {
-        self.row.has_null |= matches!(value, Value::Null);
-        let Value::Number(text) = value else { return };
+        let text = match value {
+            Value::Null => return self.row.has_null = true,
+            Value::Text(quoted) => return self.row.has_code |= self.rows < MAX_UNIT_ROWS && is_mostly_digits(quoted),
+            Value::Number(text) => text,
+        };
         self.row.has_number = true;
         self.row.begins_with_number |= column == 0;
         if self.rows <= MAX_SUMMED_ROWS {
@@ -86,11 +91,13 @@ impl Strays {
         match self.wordy.take() {
             Some((first, depth)) if row.has_number && columns.iter().any(Column::is_mixed) => {
                 let advice = skipping(depth);
-                warnings
-                    .add(format!("line {first} has text where later rows have numbers; {advice}; for codes, --text"));
+                warnings.add(format!(
+                    "line {first} has text where later rows have numbers; {advice}; for the real header, \
+                     --header-line {first}"
+                ));
                 columns.iter_mut().for_each(Column::forget_text);
             }
-            _ if row.has_number || self.rows > MAX_UNIT_ROWS => {}
+            _ if row.has_number || row.has_code || self.rows > MAX_UNIT_ROWS => {}
             Some((first, _)) => self.wordy = Some((first, depth)),
             None => self.wordy = (self.rows == 1).then_some((line, depth)),
         }
@@ -115,8 +122,15 @@ impl Strays {
     }
 }
 
+fn is_mostly_digits(quoted: &[u8]) -> bool {
+    2 * quoted.iter().filter(|byte| byte.is_ascii_digit()).count() > quoted.len() - "\"\"".len()
+}
+
 /// With `has_gaps`, the label may go on, as in `Total for May`.
 fn is_total(label: &str, has_gaps: bool) -> bool {
+    if !label.starts_with(char::is_alphabetic) {
+        return false;
+    }
     let label = label.trim_end_matches([':', ' ']);
     let first_word = label.split_once(' ').filter(|_| has_gaps).map_or(label, |(first, _)| first);
     TOTALS.iter().any(|total| label.eq_ignore_ascii_case(total) || first_word.eq_ignore_ascii_case(total))
