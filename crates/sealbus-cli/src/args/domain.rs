@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::{ChildLimits, Monitoring};
+use super::{ChildLimits, Discard, Monitoring};
 use crate::values;
 
 #[derive(Args)]
@@ -25,6 +25,8 @@ pub(crate) struct Serve {
     /// Leave streams to separate relays
     #[arg(long)]
     pub(crate) no_relay: bool,
+    #[command(flatten)]
+    pub(crate) discard: Discard,
     /// Keep the domain in this PostgreSQL database, after moving it there as `sealbus store move` does. It is remembered
     #[arg(long, value_name = "URL")]
     pub(crate) store: Option<String>,

@@ -30,6 +30,7 @@ limit north --max-members 50 --peers no
 stream add weather
 stream add weather --mode mesh --index location --index temp_max=-20..44/4
 stream set weather --retain 7d --rotate-every 24h
+stream set weather --retain 1h --discard
 grant role:analyst subscribe weather --where "location = 'Seattle'" --fields date,temp_max
 revoke bob weather
 revoke bob

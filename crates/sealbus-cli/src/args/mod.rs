@@ -12,6 +12,7 @@ mod network;
 mod operations;
 mod policy;
 mod scale;
+mod stream;
 mod upkeep;
 
 use std::path::PathBuf;
@@ -25,10 +26,11 @@ pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
 pub(crate) use input::Input;
 pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
 pub(crate) use operations::{Apply, AuditCommand, AuditSource, Backup, Doctor, LogFormat, Monitoring, Period, Restore};
-pub(crate) use policy::{Action, Grant, Limits, Mode, Overflow, Preview, Revoke, Stream, StreamCommand};
+pub(crate) use policy::{Action, Grant, Limits, Preview, Revoke};
 pub(crate) use scale::{Carrying, StoreCommand};
 use sealbus_crypto::Digest;
 use sealbus_model::Domain;
+pub(crate) use stream::{Mode, Overflow, Stream, StreamCommand};
 pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
@@ -210,6 +212,13 @@ pub(crate) enum Command {
         /// The folder, which is made if it does not exist
         folder: PathBuf,
     },
+}
+
+#[derive(Args, Clone, Copy, Default)]
+pub(crate) struct Discard {
+    /// Go ahead even if stored events are deleted, or can no longer be read
+    #[arg(long)]
+    pub(crate) discard: bool,
 }
 
 #[derive(Args)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueEnum};
 use sealbus_model::{Filter, Time};
 
-use super::Json;
+use super::{Discard, Json};
 use crate::values;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -129,6 +129,8 @@ pub(crate) struct Apply {
     /// Show the difference, and change nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
+    #[command(flatten)]
+    pub(crate) discard: Discard,
     #[command(flatten)]
     pub(crate) json: Json,
 }

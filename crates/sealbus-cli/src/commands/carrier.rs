@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sealbus_carrier::Berth;
 use sealbus_net::socket;
-use sealbus_proto::authority::{CarrierOptions, Refused, Stream, StreamOptions};
+use sealbus_proto::authority::{CarrierOptions, Stream, StreamOptions};
 use sealbus_proto::wire::carrier::{Credentials, MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Protocol, UrlError, Via};
 use serde::Deserialize;
 
@@ -52,7 +52,7 @@ pub(super) fn options(flags: Carrying) -> Result<CarrierOptions, Failure> {
 /// So no stream is added or changed that its carrier would not take.
 pub(super) async fn prepare(
     options: &mut StreamOptions,
-    rehearse: impl Fn(&StreamOptions) -> Result<Stream, Refused>,
+    rehearse: impl Fn(&StreamOptions) -> Result<Stream, Failure>,
 ) -> Result<(), Failure> {
     let is_touched =
         options.carrier != CarrierOptions::default() || options.retain.is_some() || options.retain_bytes.is_some();

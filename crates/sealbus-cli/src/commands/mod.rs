@@ -8,6 +8,7 @@ mod bulk;
 mod carrier;
 mod console;
 mod demo;
+mod discards;
 mod doctor;
 mod enrol;
 mod gateway;
@@ -29,6 +30,7 @@ mod root;
 mod servers;
 mod status;
 mod store;
+mod stream;
 mod subscribe;
 
 use std::path::PathBuf;
@@ -56,10 +58,10 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Attach(attach) => network::attach(&home()?, attach).await,
         Command::Limit(limit) => partners::limit(&home()?, limit).await,
         Command::Peers(json) => partners::list(&home()?, json.json).await,
-        Command::Stream(stream) => policy::stream(&home()?, stream).await,
+        Command::Stream(command) => stream::run(&home()?, command).await,
         Command::Grant(grant) => policy::grant(&home()?, grant).await,
         Command::Revoke(revoke) => policy::revoke(&home()?, revoke).await,
-        Command::Rotate { stream, json } => policy::rotate(&home()?, &stream, json.json).await,
+        Command::Rotate { stream, json } => stream::rotate(&home()?, &stream, json.json).await,
         Command::Module(command) => module::run(home, command).await,
         Command::Pad(command) => pad::run(&home()?, command).await,
         Command::Root(command) => root::run(&home()?, command).await,

@@ -1,94 +1,19 @@
-//! `stream`, `grant`, `revoke` and `rotate`.
+//! `grant` and `revoke`.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::{
-    Action, Domain, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View, describe_duration,
-};
+use sealbus_model::{Action, Fields, Filter, Grant, Principal, Pseudonyms, Scope, StreamName, View};
 use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{
-    BrokerOptions, Draft, GrantRequest, MAX_SCHEDULED_KEYS, Member, Refused, State, StreamOptions,
-};
-use sealbus_proto::wire::snapshot::Overflow;
+use sealbus_proto::authority::{GrantRequest, Member, State};
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
-use super::{carrier, listing, mesh, module, partners};
-use crate::args::{self, Limits, StreamCommand};
-use crate::failure::{Exit, Failure};
-use crate::report::{self, counted, or_dash, when};
+use super::discards::DiscardGuard;
+use super::{listing, partners};
+use crate::args::{self, Limits};
+use crate::failure::Failure;
+use crate::report::{self, counted, when};
 use crate::values;
-
-pub(super) async fn stream(home: &Home, command: StreamCommand) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
-    let domain = authority.state().await?.domain().clone();
-    let (is_new, stream) = match command {
-        StreamCommand::Add(stream) => (true, stream),
-        StreamCommand::Set(stream) => (false, stream),
-    };
-    let name = StreamName::parse_in(&stream.name, &domain)?;
-    let mut options = options_of(stream, &domain)?;
-    if !is_new && options == StreamOptions::default() {
-        return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
-    }
-    if let Some(request) = &options.stack {
-        let state = authority.state().await?;
-        let stack = request.resolve(&*state).map_err(Refused::from)?;
-        module::check_parameters(&state, stack.layers()).await?;
-        module::warn_of_legacy(&state, stack.layers());
-    }
-    let (seed, state) = (SystemEntropy.id(), authority.state().await?);
-    let decide = |draft: &mut Draft<'_>, options: &StreamOptions| match is_new {
-        true => draft.add_seeded_stream(&name, seed, options),
-        false => draft.set_stream(&name, options),
-    };
-    let rehearse = |options: &StreamOptions| {
-        let mut entropy = SystemEntropy;
-        let mut draft = Draft::new(&state, system_time(), &mut entropy);
-        let id = decide(&mut draft, options)?;
-        draft.state().stream(id).cloned().ok_or_else(|| Refused::NoSuchStream(name.clone()))
-    };
-    carrier::prepare(&mut options, rehearse).await?;
-    let committed = authority.change(|draft| decide(draft, &options)).await??;
-    if let Some(stream) = committed.after.stream(committed.outcome) {
-        let [name, mode, relay, rate, retention, lease, stack, rotation, _] =
-            listing::stream_row(&committed.after, stream);
-        let delivery = match stream.facts().mesh {
-            Some(facts) => format!("{mode} with {}", mesh::describe_settings(&facts)),
-            None if stream.settings.carrier.is_some() => format!("via {relay}; retains {retention}"),
-            None => format!("{mode} {relay}; retains {retention}"),
-        };
-        say!(
-            "{} {name}: {delivery}; lease {lease}; stack {stack}{}{}",
-            if is_new { "added" } else { "changed" },
-            stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
-            if rate == "-" { String::new() } else { format!("; {rate}") },
-        );
-        if options.carrier.url.is_some() && stream.settings.retention.time.is_zero() {
-            say!(
-                "note: this carrier keeps nothing, so a subscriber that is away gets only what running publishers can resend"
-            );
-        }
-        if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
-            say!("warning: nothing can be published yet: {unserved}");
-        }
-        let keeper = |state: &State| state.stream(stream.id)?.relay;
-        if options.broker.broker.is_some() && keeper(&committed.before).is_some_and(|old| Some(old) != stream.relay) {
-            say!("warning: the log stays with the earlier broker, and cannot be read unless the stream moves back");
-        }
-        let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
-        if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
-            say!(
-                "warning: keys are kept as long as retained events need them, so rotation will \
-                 pause at {MAX_SCHEDULED_KEYS} keys"
-            );
-            say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
-        }
-    }
-    await_effect(&authority, &committed).await
-}
 
 pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
@@ -133,13 +58,13 @@ pub(super) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Fail
     let domain = state.domain().clone();
     let who = revoke.who.map(|who| principal(&state, &who)).transpose()?;
     let stream = revoke.stream.map(|stream| StreamName::parse_in(&stream, &domain)).transpose()?;
-    let committed = authority
-        .change(|draft| match (&who, &stream) {
+    let committed = DiscardGuard::new(home, revoke.discard)?
+        .change(&authority, |draft| match (&who, &stream) {
             (Some(Principal::Member(name)), None) if *name.domain() == domain => draft.revoke_node(name),
             (Some(who), stream) => draft.revoke_grants_of(who, stream.as_ref()),
             (None, _) => draft.revoke_grant(revoke.grant.unwrap_or_default()).map(|grant| vec![grant]),
         })
-        .await??;
+        .await?;
     let (ended, state) = (&committed.outcome, &*committed.after);
     if let (Some(Principal::Member(name)), None) = (&who, &stream) {
         match committed.before.partner_named(name) {
@@ -157,44 +82,6 @@ pub(super) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Fail
     let Some(who) = who.as_ref().or(ended.first().map(|grant| &grant.who)) else { return Ok(()) };
     let details = json!({ "revoked": ended.iter().map(|grant| listing::grant_json(state, grant)).collect::<Vec<_>>() });
     print_access(state, who, stream.as_ref(), revoke.json.json, details)
-}
-
-pub(super) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
-    let name = StreamName::parse_in(stream, authority.state().await?.domain())?;
-    let committed = authority.change(|draft| draft.rotate(&name)).await??;
-    let views = || committed.after.stream_named(&name).into_iter().flat_map(|stream| stream.live_views());
-    say!("rotated {}: {}", name.local(), or_dash(views().map(|(id, _, key)| format!("view {id} now has key {key}"))));
-    await_effect(&authority, &committed).await?;
-    let views: Vec<_> = views().map(|(id, _, key)| json!({ "id": id.0, "key_version": key })).collect();
-    report::print(as_json, &json!({ "stream": name.local(), "views": views }), "")
-}
-
-pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<StreamOptions, Failure> {
-    Ok(StreamOptions {
-        stack: stream.stack,
-        rotate_every: stream.rotate_every,
-        rate: stream.rate,
-        bandwidth: stream.bandwidth,
-        lease: stream.lease,
-        retain: stream.retain,
-        retain_bytes: stream.retain_size,
-        overflow: stream.overflow.map(|overflow| match overflow {
-            args::Overflow::Gap => Overflow::Gap,
-            args::Overflow::Block => Overflow::Block,
-        }),
-        relay: stream.relay.map(|relay| NodeName::parse_in(&relay, domain)).transpose()?,
-        broker: BrokerOptions {
-            is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
-            broker: stream.brokering.broker.map(|broker| NodeName::parse_in(&broker, domain)).transpose()?,
-            shape: stream.brokering.shape.map(|shaping| shaping.0),
-            shares_per_event: stream.brokering.share_per_event,
-            accepts_simulated: stream.brokering.danger_simulated,
-            accepts_trusted: stream.brokering.trust_broker,
-        },
-        carrier: carrier::options(stream.carrying)?,
-        mesh: stream.meshing.into_options(stream.mode),
-    })
 }
 
 pub(super) fn request_of(grant: &args::Grant, state: &State) -> Result<GrantRequest, Failure> {
@@ -270,16 +157,6 @@ pub(super) fn grants_of<'a>(state: &'a State, who: &'a Principal) -> impl Iterat
 
 /// Waits for the change to take effect, and names whoever has not confirmed it.
 pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed<T>) -> Result<(), Failure> {
-    let Committed { before, after, .. } = committed;
-    let relays = after.network().relays;
-    let has_lost_a_log = |id| {
-        before.routing(id).is_some_and(|routing| routing.origins().iter().any(|relay| !relays.contains_key(relay)))
-    };
-    let bereft: BTreeSet<&str> =
-        after.streams().filter(|stream| has_lost_a_log(stream.id)).map(|stream| stream.name.local()).collect();
-    if !bereft.is_empty() {
-        say!("warning: what only a relay that is now gone retained of {} can no longer be read", or_dash(bereft));
-    }
     let effect = authority.await_effect(committed).await?;
     let named: BTreeSet<String> = (effect.stragglers.iter())
         .map(|late| {
@@ -296,7 +173,7 @@ pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed
             stream.local()
         );
     }
-    if !effect.is_serving && after.nodes().any(|node| !node.is_admin() && !node.is_built_in_relay()) {
+    if !effect.is_serving && committed.after.nodes().any(|node| !node.is_admin() && !node.is_built_in_relay()) {
         say!("note: the authority is not running, so nodes will hear of this when `sealbus serve` starts");
     }
     Ok(())

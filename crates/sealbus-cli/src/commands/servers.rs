@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use sealbus_net::Home;
+use sealbus_crypto::SystemEntropy;
+use sealbus_net::{Home, system_time};
+use sealbus_proto::authority::Draft;
 use sealbus_proto::wire::attest::Platform;
 use sealbus_server::ServerError;
-use sealbus_server::authority::{ServeOptions, Server, TrafficLog};
+use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
 use sealbus_server::broker::{Broker, Producer};
 use sealbus_server::relay::{self, Relay};
 
+use super::discards::{DiscardGuard, Uptime};
 use super::monitoring::{self, Port, Source};
 use super::{console, store};
 use crate::args::{self, Addresses, Monitoring, Serve};
@@ -21,6 +24,7 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     let Serve {
         addresses: Addresses { listen, advertise },
         no_relay,
+        discard,
         store,
         certificate_lifetime,
         console,
@@ -30,6 +34,9 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     if let Some(url) = store {
         store::adopt(home, &url).await?;
     }
+    if no_relay {
+        check_relay_can_go(home, discard).await?;
+    }
     let log = Arc::new(TrafficLog::default());
     let traffic = (console.is_some() || monitoring.metrics.is_some()).then(|| log.clone());
     // After a restore, starting takes as long as the operator has said.
@@ -37,6 +44,7 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         () = stop.requested() => return Ok(()),
         started = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime, traffic }) => started?,
     };
+    let _uptime = Uptime::begin(home)?;
     let own_relay = server.relay().map(|relay| Source::Relay(relay.monitor()));
     let _metrics =
         metrics.serve([Source::Authority(server.authority.clone(), log.clone())].into_iter().chain(own_relay));
@@ -50,14 +58,31 @@ pub(super) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         );
         say!("help: put them on separate relays, or on a carrier");
     }
-    if !server.streams_left_behind.is_empty() {
-        let streams = or_dash(&server.streams_left_behind);
-        say!("warning: these streams were on the built-in relay, whose logs are now out of reach: {streams}");
-        say!("help: they go on at a separate relay once one runs; or leave out --no-relay");
-    }
     let what = if server.relay().is_some() { "the authority and relay" } else { "the authority" };
     say!("ready: {what} of {}, listening on {}", server.domain, server.address);
     until_stopped(stop, server.failure()).await
+}
+
+/// Without the built-in relay its logs are out of reach. A further server has none, so it turns none off.
+async fn check_relay_can_go(home: &Home, discard: args::Discard) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    let settings = state.settings();
+    let is_first_running = authority.running_servers().await?.iter().any(|address| address == settings.address());
+    if !settings.has_relay || is_first_running || !Authority::relay_home(home).path().exists() {
+        return Ok(());
+    }
+    let (guard, mut entropy) = (DiscardGuard::new(home, discard)?, SystemEntropy);
+    let mut draft = Draft::new(&state, system_time(), &mut entropy);
+    let turn_off = |draft: &mut Draft<'_>| {
+        draft.serve(settings.listen.clone(), settings.advertise.clone(), false, None);
+        Ok::<_, Failure>(())
+    };
+    guard.check(&mut draft, turn_off).map_err(|failure| {
+        failure.help("or leave out --no-relay, and move each stream with `sealbus stream set STREAM --relay RELAY`")
+    })?;
+    guard.announce(&state, draft.state());
+    Ok(())
 }
 
 pub(super) async fn relay(

@@ -170,7 +170,7 @@ fn expired_retention_gives_an_exact_gap() {
     let domain = Domain::new("", &["bob"]);
     domain.publish("alice", &numbered(0..100));
     domain.run("bob", "sub s --durable d --from start --count 40", 0);
-    domain.admin("stream set s --retain 1s");
+    domain.admin("stream set s --retain 1s --discard");
     let log_bytes = || {
         files_under(&domain.path("relay/logs"))
             .iter()

@@ -36,7 +36,7 @@ fn an_export_makes_the_same_policy_elsewhere_and_changes_nothing_here() {
 
 #[test]
 fn a_dry_run_shows_what_applying_then_does_to_a_running_stream() {
-    let domain = Domain::new("--lease 1h", &["bob", "eve"]);
+    let domain = Domain::new("--lease 2d", &["bob", "eve"]);
     let (bob, eve, before) =
         (domain.start("bob", "sub s"), domain.start("eve", "sub s"), domain.admin("export").stdout);
     let grant = |who, action| format!("[[grants]]\nwho = '{who}'\naction = '{action}'\nstream = 's'\n");
@@ -46,7 +46,7 @@ fn a_dry_run_shows_what_applying_then_does_to_a_running_stream() {
     let shown = domain.admin("apply policy.toml --dry-run").stdout;
     assert_eq!(
         shown,
-        "~ stream s: lease = \"1d\" (was \"1h\"), retain = \"2d\" (was \"1d\")\n\
+        "~ stream s: lease = \"1d\" (was \"2d\"), retain = \"2d\" (was \"1d\")\n\
          - eve may subscribe on s: everything\n+ role:x may subscribe on s: fields a,b\n"
     );
     assert_eq!(domain.admin("export").stdout, before);
@@ -80,4 +80,41 @@ fn a_faulty_file_changes_nothing() {
         domain.run("admin", "apply policy.toml", 2).says(words);
     }
     assert_eq!(domain.admin("export").stdout, before);
+}
+
+#[test]
+fn leaving_out_a_protection_is_refused_with_the_line_to_add() {
+    let domain = with_every_kind_of_setting();
+    domain.admin("stream set s --retain 365d --retain-size 500GiB --lease 1h");
+    domain.admin("stream set mesh --epoch 1m --routing-depth 2");
+    let before = domain.admin("export").stdout;
+    for (stream, line) in [
+        ("s", "retain = \"365d\""),
+        ("s", "retain-size = \"500GiB\""),
+        ("s", "stack = \"pad:to=64,aes-256-gcm,ed25519\""),
+        ("s", "rotate-every = \"1h\""),
+        ("s", "lease = \"1h\""),
+        ("s", "bandwidth = \"1234567bit\""),
+        ("a.b", "overflow = \"block\""),
+        ("brokered", "shape = \"1KiB@20Hz\""),
+        ("brokered", "share-per-event = true"),
+        ("mesh", "epoch = \"1m\""),
+        ("mesh", "routing-depth = 2"),
+        ("mesh", "events-per-capsule = \"9\""),
+    ] {
+        assert!(before.contains(line), "{line} in {before}");
+        domain.write("policy.toml", before.replace(line, "") + "[streams.new]\n");
+        domain.run("admin", "apply policy.toml --discard", 2).says(&format!("the table of {stream}: {line}"));
+    }
+    assert_eq!(domain.admin("export").stdout, before);
+}
+
+#[test]
+fn a_setting_can_be_weakened_by_naming_it_and_strengthened_by_leaving_it_out() {
+    let domain = Domain::named("acme", "");
+    domain.admin("stream add s --retain 1h --lease 7d --rotate-every 1h --stack aes-256-gcm,ed25519");
+    domain.write("policy.toml", "version = 1\ndomain = 'acme'\n[streams.s]\nrotate-every = 0\n");
+    domain.admin("apply policy.toml").says("made 1 change");
+    let after = domain.admin("export").stdout;
+    assert!(after.contains("lease = \"1d\"\nretain = \"1d\"") && !after.contains("rotate-every"), "{after}");
 }

@@ -1,20 +1,22 @@
 //! `export` and `apply`.
 
+mod omissions;
 mod read;
 mod write;
 
 use std::io::{self, Write};
 
-use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_crypto::SystemEntropy;
 use sealbus_model::{Grant, StreamName};
 use sealbus_net::{Home, system_time};
 use sealbus_proto::authority::{Draft, GrantRequest, Refused, State, Stream, StreamOptions};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
+use super::discards::DiscardGuard;
 use super::policy::await_effect;
 use super::{carrier, listing, module};
-use crate::args::Apply;
+use crate::args::{Apply, Discard};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, when};
 use crate::terminal::print_events;
@@ -24,6 +26,8 @@ const VERSION: i64 = 1;
 /// A stream of the file, with the seed of its id should it be new.
 struct Wanted {
     name: StreamName,
+    /// The keys that its table has.
+    given: Vec<String>,
     options: StreamOptions,
     seed: [u8; 16],
 }
@@ -37,7 +41,7 @@ pub(super) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
     state.require_recovered()?;
-    let read::Policy { streams, mut grants } = read::policy(&flags.file, &state)?;
+    let read::Policy { mut streams, mut grants } = read::policy(&flags.file, &state)?;
     for ended in grants.extract_if(.., |grant| grant.until.is_some_and(|until| until <= system_time())) {
         say!(
             "note: a grant to {} on {} has expired, and can be taken out",
@@ -45,20 +49,16 @@ pub(super) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             ended.stream.local()
         );
     }
-    for left in state.streams().filter(|stream| streams.iter().all(|(name, _)| *name != stream.name)) {
+    for left in state.streams().filter(|stream| streams.iter().all(|wanted| wanted.name != stream.name)) {
         say!(
             "note: the file lacks the stream {}, which stays as it is, with the grants that the file has",
             left.name.local()
         );
     }
-    let whole = |(name, options): (StreamName, StreamOptions)| Wanted {
-        name,
-        options: options.or_defaults(),
-        seed: SystemEntropy.id(),
-    };
-    let mut streams: Vec<Wanted> = streams.into_iter().map(whole).collect();
-    let rehearsed = rehearse(&state, &streams, &grants)
-        .map_err(|failure| failure.at(flags.file.display()).note("nothing was changed"))?;
+    // A dry run shows what would be discarded, so it needs no flag.
+    let discard = Discard { discard: flags.discard.discard || flags.dry_run };
+    let guard = DiscardGuard::new(home, discard)?;
+    let rehearsed = rehearse(&state, &guard, &streams, &grants).map_err(|failure| failure.at(flags.file.display()))?;
     streams.retain(|wanted| state.stream_named(&wanted.name) != rehearsed.stream_named(&wanted.name));
     let mut differences = difference(&state, &rehearsed);
     if !flags.dry_run && !differences.is_empty() {
@@ -67,12 +67,18 @@ pub(super) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             module::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
             module::warn_of_legacy(&state, stack.layers());
         }
-        for Wanted { name, options, seed } in &mut streams {
-            carrier::prepare(options, |options| rehearse_stream(&state, &grants, name, *seed, options)).await?;
+        for Wanted { name, options, seed, .. } in &mut streams {
+            carrier::prepare(options, |options| {
+                rehearse_stream(&state, &grants, name, *seed, options).map_err(Failure::from)
+            })
+            .await?;
         }
-        let committed = authority.change(|draft| decide(draft, &streams, &grants)).await??;
+        let committed = guard.change(&authority, |draft| decide(draft, &streams, &grants)).await?;
         differences = difference(&committed.before, &committed.after);
         await_effect(&authority, &committed).await?;
+    }
+    for lost in guard.describe(&state, &rehearsed).iter().filter(|_| flags.dry_run) {
+        say!("warning: this would discard {lost}, and so needs --discard");
     }
     let (json, lines): (Vec<Value>, Vec<String>) = differences.into_iter().unzip();
     report::print(flags.json.json, &json!({ "applied": !flags.dry_run, "changes": json }), &lines.concat())?;
@@ -84,10 +90,17 @@ pub(super) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
     Ok(())
 }
 
-fn rehearse(state: &State, streams: &[Wanted], grants: &[GrantRequest]) -> Result<State, Failure> {
+fn rehearse(
+    state: &State,
+    guard: &DiscardGuard,
+    streams: &[Wanted],
+    grants: &[GrantRequest],
+) -> Result<State, Failure> {
     let mut entropy = SystemEntropy;
     let mut draft = Draft::new(state, system_time(), &mut entropy);
-    decide(&mut draft, streams, grants).map(|()| draft.state().clone())
+    let step =
+        |draft: &mut Draft<'_>| decide(draft, streams, grants).map_err(|failure| failure.note("nothing was changed"));
+    guard.check(&mut draft, step).map(|()| draft.state().clone())
 }
 
 fn rehearse_stream(
@@ -106,7 +119,8 @@ fn rehearse_stream(
 /// Revocations come first, since a stream's new settings may rule those grants out.
 fn decide(draft: &mut Draft<'_>, streams: &[Wanted], grants: &[GrantRequest]) -> Result<(), Failure> {
     revoke_others(draft, grants)?;
-    for Wanted { name, options, seed } in streams {
+    for Wanted { name, given, options, seed } in streams {
+        let old = draft.state().stream_named(name).map(|stream| stream.settings.clone());
         let place = format!("the stream {}", name.local());
         let settings =
             &put_stream(draft, name, *seed, options).map_err(|refused| Failure::from(refused).at(&place))?.settings;
@@ -118,6 +132,9 @@ fn decide(draft: &mut Draft<'_>, streams: &[Wanted], grants: &[GrantRequest]) ->
             return Err(Failure::new(Exit::BadInput, format!("its `{key}` cannot be taken away"))
                 .at(place)
                 .help("put it back, as `sealbus export` has it"));
+        }
+        if let Some(old) = old {
+            omissions::check(name.local(), given, &old, settings).map_err(|failure| failure.at(place))?;
         }
     }
     for request in grants {

@@ -8,13 +8,15 @@ use std::path::Path;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Command};
+use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Domain, StreamName, parse_duration};
-use sealbus_proto::authority::{GrantRequest, State, StreamOptions};
+use sealbus_proto::authority::{GrantRequest, State};
 use serde::Deserialize;
 use toml::{Spanned, Table, Value};
 
-use super::VERSION;
-use crate::commands::policy::{options_of, request_of};
+use super::{VERSION, Wanted};
+use crate::commands::policy::request_of;
+use crate::commands::stream::options_of;
 use crate::failure::{Exit, Failure};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -35,7 +37,7 @@ struct Document {
 }
 
 pub(super) struct Policy {
-    pub(super) streams: Vec<(StreamName, StreamOptions)>,
+    pub(super) streams: Vec<Wanted>,
     pub(super) grants: Vec<GrantRequest>,
 }
 
@@ -53,10 +55,12 @@ pub(super) fn policy(path: &Path, state: &State) -> Result<Policy, Failure> {
     }
     let stream = |(name, table): (String, Table)| {
         let parsed = || {
-            Ok((
-                StreamName::parse_in(&name, state.domain())?,
-                options_of(parse(table, vec![name.clone()])?, state.domain())?,
-            ))
+            Ok(Wanted {
+                name: StreamName::parse_in(&name, state.domain())?,
+                given: table.keys().cloned().collect(),
+                options: options_of(parse(table, vec![name.clone()])?, state.domain())?.or_defaults(),
+                seed: SystemEntropy.id(),
+            })
         };
         parsed().map_err(|failure: Failure| failure.at(format!("{}: the stream {name}", path.display())))
     };
