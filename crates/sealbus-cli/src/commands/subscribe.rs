@@ -4,14 +4,13 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
 use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
 use sealbus_formats::{EventWriter, Meta, OutputFormat, WriteError};
 use sealbus_net::Home;
-use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::committer::Committer;
+use super::outlet::reader_gone;
 use crate::args::{self, Subscribe};
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
@@ -19,9 +18,7 @@ use crate::stop::Stop;
 use crate::terminal::print_events;
 use crate::values;
 
-const OUTPUT_BYTES: usize = 64 << 10;
-/// A durable subscriber that is killed repeats at most this much of its output.
-const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
+const OUTPUT_BYTES: u64 = 64 << 10;
 /// A timer that fires this late shows that the process was not running.
 const OVERSLEEP: Duration = Duration::from_millis(250);
 
@@ -49,7 +46,7 @@ pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
         options = options.stop_at_end();
     }
     let subscription = flags.port.apply_to(Client::open(home.path()).await?).subscribe(&flags.stream, options).await?;
-    let stop = Stop::listen()?;
+    let mut stop = Stop::listen()?;
     if subscription.has_earlier_events() && flags.from == StartAt::Now {
         say!("note: {} has earlier events that you may read; --from start shows them", flags.stream);
     }
@@ -62,6 +59,7 @@ pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
         args::OutputFormat::C37118 => OutputFormat::C37118(flags.rate),
     });
     let (output, now) = (Vec::new(), Instant::now());
+    let committer = flags.durable.is_some().then(Committer::start).transpose()?;
     let mut printer = Printer {
         flags,
         subscription,
@@ -70,15 +68,21 @@ pub(super) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
         events: 0,
         losses: 0,
         is_stalled: false,
-        commit_at: None,
+        committer,
         last_event_at: now,
     };
-    let outcome = printer.run(stop).await;
-    printer.flush()?;
+    let outcome = printer.run(&mut stop).await;
     // After a failure to print, the last events must come again.
-    if !outcome.as_ref().is_err_and(|failure| matches!(failure.exit, Exit::BadInput | Exit::Quietly | Exit::Other)) {
-        printer.subscription.commit().await?;
+    let has_printed_all =
+        !outcome.as_ref().is_err_and(|failure| matches!(failure.exit, Exit::BadInput | Exit::Quietly | Exit::Other));
+    let flushed = printer.flush();
+    if let Some(mut committer) = printer.committer.take() {
+        if has_printed_all && flushed.is_ok() {
+            committer.checkpoint(&printer.subscription);
+        }
+        committer.finish(&mut stop).await?;
     }
+    flushed?;
     outcome?;
     match printer.losses + u64::from(printer.is_stalled) {
         0 => Ok(()),
@@ -98,31 +102,35 @@ struct Printer {
     losses: u64,
     /// The last thing delivered was word that a key has not come.
     is_stalled: bool,
-    /// Set while something has been delivered but not committed.
-    commit_at: Option<Instant>,
+    /// `None` unless the subscription is durable.
+    committer: Option<Committer>,
     last_event_at: Instant,
 }
 
 impl Printer {
-    async fn run(&mut self, mut stop: Stop) -> Result<(), Failure> {
+    async fn run(&mut self, stop: &mut Stop) -> Result<(), Failure> {
         let mut reader_gone = std::pin::pin!(reader_gone());
         while self.flags.count != Some(self.events) {
             // Output is held back only while more is ready at once.
-            let ready = if self.output.len() < OUTPUT_BYTES { self.subscription.recv().now_or_never() } else { None };
+            let limit = self.committer.as_ref().map_or(OUTPUT_BYTES, Committer::stride).min(OUTPUT_BYTES);
+            let ready = if (self.output.len() as u64) < limit { self.subscription.recv().now_or_never() } else { None };
             let next = match ready {
                 Some(next) => next,
                 None => {
                     self.flush()?;
-                    if self.commit_at.is_some_and(|at| at <= Instant::now()) {
-                        self.commit_at = None;
-                        self.subscription.commit().await?;
+                    if let Some(committer) = self.committer.as_mut().filter(|one| one.wants_checkpoint()) {
+                        committer.checkpoint(&self.subscription);
                     }
+                    if self.committer.as_ref().is_some_and(Committer::has_failed) {
+                        break;
+                    }
+                    let checkpoint_at = self.committer.as_ref().and_then(Committer::due_at);
                     let idle_at = self.flags.idle.and_then(|idle| self.last_event_at.checked_add(idle));
                     tokio::select! {
                         biased;
                         () = stop.requested() => break,
                         next = self.subscription.recv() => next,
-                        () = sleep_until(self.commit_at) => continue,
+                        () = sleep_until(checkpoint_at) => continue,
                         () = &mut reader_gone => return Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
                         () = sleep_until(idle_at) => if self.is_idle(idle_at)? { break } else { continue },
                     }
@@ -143,9 +151,7 @@ impl Printer {
     }
 
     fn print(&mut self, delivery: Delivery) -> Result<(), Failure> {
-        if self.flags.durable.is_some() && self.commit_at.is_none() {
-            self.commit_at = Some(Instant::now() + COMMIT_INTERVAL);
-        }
+        self.committer.iter_mut().for_each(Committer::note_delivery);
         self.is_stalled = matches!(delivery, Delivery::Notice(Notice::AwaitingAuthority { .. }));
         match delivery {
             Delivery::Event(received) => {
@@ -173,10 +179,12 @@ impl Printer {
     fn flush(&mut self) -> io::Result<()> {
         if !self.output.is_empty() {
             let written = print_events(&mut io::stdout(), &self.output).and_then(|()| io::stdout().flush());
+            let bytes = self.output.len() as u64;
             self.output.clear();
             // Time spent waiting for a slow reader is not time without events.
             self.last_event_at = Instant::now();
             written?;
+            self.committer.iter_mut().for_each(|committer| committer.note_written(bytes));
         }
         Ok(())
     }
@@ -186,20 +194,5 @@ async fn sleep_until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,
-    }
-}
-
-/// Returns when standard output is a pipe that no one reads any more, which a quiet stream would never find out.
-async fn reader_gone() {
-    let (gone, is_gone) = oneshot::channel();
-    std::thread::spawn(move || {
-        // With no event asked for, this wakes only for an error or a hang-up.
-        let stdout = io::stdout();
-        if retry_on_intr(|| poll(&mut [PollFd::new(&stdout, PollFlags::empty())], None)).is_ok() {
-            let _ = gone.send(());
-        }
-    });
-    if is_gone.await.is_err() {
-        std::future::pending::<()>().await;
     }
 }

@@ -61,4 +61,4 @@ impl Durable {
     }
 }
 
-type Saving = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;
+pub(super) type Saving = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;

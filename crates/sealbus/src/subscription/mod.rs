@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use brokered::Brokered;
-use durable::Durable;
+use durable::{Durable, Saving};
 use futures_core::Stream;
 use meshed::Meshed;
 pub use options::{StartAt, SubscribeOptions};
@@ -92,12 +92,29 @@ impl Subscription {
     /// Records, durably, that all deliveries so far have been dealt with. It does nothing unless the subscription
     /// is durable. What was delivered but not committed is delivered again after a restart.
     pub async fn commit(&mut self) -> Result<(), Error> {
+        self.internal_deferred_commit().await
+    }
+
+    /// For the `sealbus` command: a future that commits the present position when it is awaited, however much has been
+    /// delivered by then. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_deferred_commit(&self) -> Saving {
         match &self.mode {
             Mode::Relay(relayed) => self.durable.save(|| relayed.position()),
             Mode::Broker(brokered) => self.durable.save(|| brokered.position()),
-            Mode::Mesh(_) => return Ok(()),
+            Mode::Mesh(_) => Box::pin(async { Ok(()) }),
         }
-        .await
+    }
+
+    /// For gateways: the latest version of the stream's policy under which the event that was just delivered can have
+    /// been sealed, if that is known. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_event_policy(&self) -> Option<u64> {
+        match &self.mode {
+            Mode::Relay(relayed) => relayed.event_policy(),
+            Mode::Broker(brokered) => brokered.event_policy(),
+            Mode::Mesh(_) => None,
+        }
     }
 
     /// Whether the relay says it holds events from before this subscription's start that the member could read.

@@ -145,6 +145,12 @@ impl Relayed {
         position
     }
 
+    /// No event so far is later than the end of the newest key that has been used.
+    pub(super) fn event_policy(&self) -> Option<u64> {
+        let (in_use, rights) = (self.machine.key_in_use()?, self.snapshot.stream(self.target.stream)?.read.as_ref()?);
+        rights.keys.iter().find(|key| (key.view, key.version) == in_use)?.to_policy?.checked_sub(1)
+    }
+
     pub(super) fn set_filters(&mut self, filters: Vec<Filter>) {
         self.machine.set_filters(filters);
     }

@@ -2,17 +2,21 @@
 //!
 //! Progress is counted in events and not in bytes, so a bad line can be corrected before resuming.
 
+mod unattributed;
+
 use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use sealbus::{Client, Event, Publisher, RunId};
 use sealbus_crypto::digest;
+use sealbus_model::StreamName;
 use sealbus_model::event::sealed_content;
 use sealbus_net::Home;
 use sealbus_net::files::Lock;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
+use unattributed::Owner;
 
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
@@ -45,6 +49,9 @@ pub(super) struct Tracker {
     home: Home,
     /// Where progress is kept. A pipe has none.
     record: Option<String>,
+    /// Where release 0.1.0 kept it, for every stream of this name in any domain.
+    unattributed: Option<String>,
+    stream: StreamName,
     _lock: Option<Lock>,
     saved: Option<Progress>,
     /// Events to pass over, and what they must look like.
@@ -59,13 +66,27 @@ pub(super) struct Tracker {
 impl Tracker {
     /// Only one process at a time keeps a file's progress. Another may publish the same file, but not resume it.
     pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Result<Self, Failure> {
-        let local = stream.split('@').next().unwrap_or(stream);
-        let record =
-            file.map(|path| format!("resume/{:.32}", digest(&[local.as_bytes(), b"\0", path.as_os_str().as_bytes()])));
+        let name = StreamName::parse_in(stream, home.identity()?.name.domain())?;
+        let record_of = |stream: &str| {
+            file.map(|path| format!("resume/{:.32}", digest(&[stream.as_bytes(), b"\0", path.as_os_str().as_bytes()])))
+        };
+        let (record, unattributed) = (record_of(&name.to_string()), record_of(name.local()));
         let _lock = record.as_ref().map(|record| home.try_lock(record)).transpose()?.flatten();
         let record = record.filter(|_| _lock.is_some());
         let (expected, checksum, fingerprints) = Default::default();
-        Ok(Self { home: home.clone(), record, _lock, saved: None, skip: 0, expected, read: 0, checksum, fingerprints })
+        Ok(Self {
+            home: home.clone(),
+            record,
+            unattributed,
+            stream: name,
+            _lock,
+            saved: None,
+            skip: 0,
+            expected,
+            read: 0,
+            checksum,
+            fingerprints,
+        })
     }
 
     /// The relay may have more than was saved here, if the last run was killed.
@@ -74,7 +95,11 @@ impl Tracker {
             Failure::new(Exit::Other, "another `pub` in this home is publishing that file")
                 .help("resume when it has ended")
         })?;
-        let Some(last) = self.home.read::<Progress>(record)? else {
+        let last = match self.home.read::<Progress>(record)? {
+            Some(last) => Some(last),
+            None => self.adopt(client, record, stream).await?,
+        };
+        let Some(last) = last else {
             say!("note: this home has not published that file on {stream} before, so it begins at the start");
             return Ok(());
         };
@@ -136,6 +161,31 @@ impl Tracker {
 
     pub(super) fn can_resume(&self, acknowledged: u64) -> bool {
         self.record.is_some() && !self.is_skipping() && self.skip + acknowledged > 0
+    }
+
+    /// Moves the progress that release 0.1.0 left to `record`, if it is this stream's.
+    async fn adopt(&self, client: &Client, record: &str, stream: &str) -> Result<Option<Progress>, Failure> {
+        let Some(earlier) = &self.unattributed else { return Ok(None) };
+        let Some(last) = self.home.read::<Progress>(earlier)? else { return Ok(None) };
+        let age = self.home.with_file(earlier, |path| path.metadata()?.modified())?.elapsed().unwrap_or_default();
+        match unattributed::owner(client, &self.stream, last.run, last.before_run > 0, age).await? {
+            Owner::ThisStream => {
+                self.home.write(record, &last)?;
+                self.home.with_file(earlier, |path| std::fs::remove_file(path))?;
+                Ok(Some(last))
+            }
+            Owner::Unknown if last.acknowledged > 0 => {
+                let (events, name) = (counted(last.acknowledged, "event"), self.stream.local());
+                let cause = format!(
+                    "an earlier release published {events} of that file on a stream named {name}, and did not record \
+                     whether that was {stream} or another domain's"
+                );
+                Err(Failure::new(Exit::BadInput, cause).help(format!(
+                    "leave out --resume to publish it all; or, if {stream} has those events, publish only the rest"
+                )))
+            }
+            Owner::Unknown | Owner::Namesake => Ok(None),
+        }
     }
 
     fn fingerprint(&self) -> Fingerprint {

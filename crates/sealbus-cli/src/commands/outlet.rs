@@ -1,0 +1,63 @@
+//! What standard output leads to, and how much of what was written there has been delivered.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{ioctl_fionread, retry_on_intr};
+use tokio::sync::oneshot;
+
+pub(super) enum Outlet {
+    /// Bytes are delivered once its reader has read them.
+    Pipe(File),
+    /// Bytes are delivered once they are synced.
+    File(File),
+    /// It gives no word of its reader, so bytes count as delivered once they are written.
+    Other,
+}
+
+impl Outlet {
+    pub(super) fn of_stdout() -> io::Result<Self> {
+        let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        Ok(match file.metadata()?.file_type() {
+            kind if kind.is_fifo() => Self::Pipe(file),
+            kind if kind.is_file() => Self::File(file),
+            _ => Self::Other,
+        })
+    }
+
+    /// How many bytes wait for the reader. Those of other writers count too, which errs towards repeating.
+    pub(super) fn unread(&self) -> io::Result<u64> {
+        match self {
+            // Linux answers FIONREAD at either end of a pipe (pipe(7)), and still does once the reader has gone.
+            Self::Pipe(pipe) => Ok(ioctl_fionread(pipe)?),
+            Self::File(_) | Self::Other => Ok(0),
+        }
+    }
+
+    pub(super) fn sync(&self) -> io::Result<()> {
+        let Self::File(file) = self else { return Ok(()) };
+        match file.sync_data() {
+            // Some file systems have nothing to sync.
+            Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+/// Returns when standard output is a pipe that no one reads any more, which a quiet stream would never find out.
+pub(super) async fn reader_gone() {
+    let (gone, is_gone) = oneshot::channel();
+    std::thread::spawn(move || {
+        // With no event asked for, this wakes only for an error or a hang-up.
+        let stdout = io::stdout();
+        if retry_on_intr(|| poll(&mut [PollFd::new(&stdout, PollFlags::empty())], None)).is_ok() {
+            let _ = gone.send(());
+        }
+    });
+    if is_gone.await.is_err() {
+        std::future::pending::<()>().await;
+    }
+}
