@@ -89,7 +89,7 @@ impl Downlink {
     }
 
     pub(super) async fn save(&mut self, is_final: bool) -> Result<(), GatewayError> {
-        let (began_at, saved) = (Instant::now(), self.shared.hub.lock().save(is_final));
+        let (began_at, saved) = (Instant::now(), self.shared.covered_hub().save(is_final));
         if let Some(saved) = saved {
             let (home, file) = (self.home.clone(), self.file.clone());
             // After a failure, the position must not move on without it.
@@ -123,16 +123,19 @@ impl Downlink {
         };
         // Deliveries may be ready for ever, and other work on this thread must have its turn.
         tokio::task::yield_now().await;
-        let first = timeout(limit, subscription.recv()).await.ok();
-        let later = std::iter::from_fn(|| subscription.recv().now_or_never());
-        let burst: Vec<_> = first.into_iter().chain(later).take(MAX_BURST).collect();
-        let (mut hub, now) = (self.shared.hub.lock(), system_time());
-        for delivery in burst {
+        let (mut next, mut burst) = (timeout(limit, subscription.recv()).await.ok(), Vec::new());
+        while let Some(delivery) = next {
+            burst.push((delivery, subscription.internal_event_policy()));
+            next = if burst.len() < MAX_BURST { subscription.recv().now_or_never() } else { None };
+        }
+        let (mut hub, now) = (self.shared.covered_hub(), system_time());
+        for (delivery, policy) in burst {
             let delivery = delivery?.ok_or_else(|| Error::Unreachable("the subscription has ended".into()))?;
             self.has_uncommitted = true;
             self.is_stalled = matches!(delivery, Delivery::Notice(Notice::AwaitingAuthority { .. }));
             match delivery {
-                Delivery::Event(received) => hub.deliver(&received.event, now),
+                Delivery::Event(received) if hub.admits(policy, now) => hub.deliver(&received.event, now),
+                Delivery::Event(_) => {}
                 Delivery::Notice(notice) => {
                     tracing::warn!("{notice}");
                     hub.notify(notice, now);

@@ -15,8 +15,8 @@ use std::time::Duration;
 use door::Door;
 pub use door::DoorFiles;
 use downlink::Downlink;
-use hub::Hub;
-use parking_lot::Mutex;
+use hub::{Coverage, Hub};
+use parking_lot::{Mutex, MutexGuard};
 use rmqtt_codec::v5::DisconnectReasonCode as Reason;
 use sealbus::{Client, Error, Publisher, StartAt, SubscribeOptions};
 use sealbus_crypto::{Digest, Entropy, SystemEntropy};
@@ -58,6 +58,8 @@ pub struct Gateway {
 
 struct Shared {
     client: Client,
+    name: StreamName,
+    /// Its name as this member writes it.
     stream: String,
     /// Taken before `hub`, where both are.
     door: Mutex<Door>,
@@ -82,14 +84,19 @@ impl Gateway {
         }
 
         let seen_name = stream.seen_from(home.identity()?.name.domain());
-        let publisher = match client.publisher(&seen_name).await {
+        let publisher = client.publisher(&seen_name).await;
+        // That has fetched the present grants. A gateway that they no longer let start must not keep its messages.
+        if hub.set_coverage(coverage(&client, &stream), system_time()) {
+            hub.save(false).iter().try_for_each(|saved| home.write(&file, saved))?;
+        }
+        let publisher = match publisher {
             Err(Error::MayNotPublish { .. }) => None,
             outcome => Some(outcome?),
         };
         hub.may_publish = publisher.is_some();
         let lease = home.lease()?;
         let facts = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&stream)).map(|access| &access.stream);
-        hub.allowed = allowed(&home, &stream);
+        hub.allowed = allowed(&client, &stream);
         let mut options = paths.into_iter().fold(SubscribeOptions::default(), SubscribeOptions::paths);
         if facts.is_some_and(|facts| facts.mesh.is_none() && !facts.retention.time.is_zero()) {
             // The first time, the log gives the retained messages.
@@ -99,6 +106,7 @@ impl Gateway {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let shared = Arc::new(Shared {
             client,
+            name: stream,
             stream: seen_name,
             door: door.into(),
             hub: hub.into(),
@@ -106,7 +114,7 @@ impl Gateway {
             hashing: Semaphore::new(cores.div_ceil(2)).into(),
             warnings: Throttle::default(),
         });
-        let _grant_follower = OwnedTask::spawn(follow_grants(home.clone(), stream, shared.clone()));
+        let _grant_follower = OwnedTask::spawn(follow_grants(shared.clone()));
         let downlink = match Downlink::start(shared.clone(), options, (home, file), publisher.is_none()).await {
             Ok(downlink) => downlink,
             Err(error) => {
@@ -191,17 +199,34 @@ fn state_file(stream: &StreamName, name: &str) -> String {
     format!("gateways/{stream}-{name}.mqtt")
 }
 
-fn allowed(home: &Home, stream: &StreamName) -> Option<View> {
-    Some(home.lease().ok()??.snapshot.stream_named(stream)?.publish.as_ref()?.allowed.clone())
+impl Shared {
+    /// Locks the hub, once it has taken up the member's present grant to subscribe.
+    fn covered_hub(&self) -> MutexGuard<'_, Hub> {
+        let mut hub = self.hub.lock();
+        hub.set_coverage(coverage(&self.client, &self.name), system_time());
+        hub
+    }
 }
 
-/// So that a will which could never be published is refused when its client connects.
-async fn follow_grants(home: Home, stream: StreamName, shared: Arc<Shared>) {
+fn coverage(client: &Client, stream: &StreamName) -> Option<Coverage> {
+    let (snapshot, now) = (client.internal_agent().snapshot(), client.internal_agent().clock().now());
+    let rights = snapshot.stream_named(stream)?.read.as_ref()?;
+    Coverage::of(rights).filter(|_| rights.until.is_none_or(|until| now < until))
+}
+
+fn allowed(client: &Client, stream: &StreamName) -> Option<View> {
+    Some(client.internal_agent().snapshot().stream_named(stream)?.publish.as_ref()?.allowed.clone())
+}
+
+/// So that a narrower grant takes effect at once, and a will which could never be published is refused when its client
+/// connects.
+async fn follow_grants(shared: Arc<Shared>) {
+    let mut snapshots = shared.client.internal_agent().watch();
     loop {
-        tokio::time::sleep(RELOAD_INTERVAL).await;
-        let (home, stream) = (home.clone(), stream.clone());
-        let newest = blocking(move || allowed(&home, &stream)).await;
-        shared.hub.lock().allowed = newest;
+        shared.covered_hub().allowed = allowed(&shared.client, &shared.name);
+        if snapshots.changed().await.is_err() {
+            return;
+        }
     }
 }
 

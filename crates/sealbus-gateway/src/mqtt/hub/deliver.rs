@@ -137,7 +137,7 @@ impl Hub {
         to_close.into_iter().for_each(|link| self.close(link, Some(Reason::QuotaExceeded), now));
     }
 
-    fn report_loss(&mut self, text: &str, now: Time) {
+    pub(super) fn report_loss(&mut self, text: &str, now: Time) {
         if self.loss_warnings.warn(now, text) {
             self.notify(text, now);
         }

@@ -4,6 +4,7 @@
 //! included. So all gateways of a stream apply the same grants, and none shows what Sealbus did not take.
 
 mod connect;
+mod coverage;
 mod deliver;
 mod link;
 mod publish;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 pub(super) use connect::Arrival;
+pub(super) use coverage::Coverage;
 use link::Link;
 pub(super) use publish::{Outgoing, Receipt};
 use retained::Retained;
@@ -57,6 +59,11 @@ pub(super) struct Hub {
     pub(super) may_subscribe: bool,
     /// Its grants to publish, as last seen. The publisher has the last word.
     pub(super) allowed: Option<View>,
+    /// The version of the stream's policy that gave the gateway the grants which cover its messages. `None` if it has
+    /// no grant to subscribe, or has not looked yet.
+    checked_at: Option<u64>,
+    /// Events that were sealed under earlier versions may lie outside those grants.
+    covered_since: u64,
     is_closing: bool,
     /// Something that `save` covers has changed.
     is_dirty: bool,
@@ -86,6 +93,8 @@ impl Hub {
             may_publish: false,
             may_subscribe: false,
             allowed: None,
+            checked_at: None,
+            covered_since: u64::MAX,
             is_closing: false,
             is_dirty: true,
             last_id: first_id,

@@ -24,6 +24,9 @@ pub(in crate::mqtt) struct Saved {
     messages: Vec<Arc<Message>>,
     retained: Vec<usize>,
     sessions: Vec<SavedSession>,
+    /// As in the hub. Release 0.1.0 saved none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    checked_at: Option<u64>,
 }
 
 impl Stored for Saved {
@@ -73,11 +76,12 @@ impl Hub {
             outbox: if session.is_persistent() { session.outbox.map(&mut index_of) } else { Outbox::default() },
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.is_worth_saving()).map(save).collect();
-        Some(Saved { is_final, messages, retained, sessions })
+        Some(Saved { is_final, messages, retained, sessions, checked_at: self.checked_at })
     }
 
     /// Sessions of users who are gone, or have a new password, are left out. Wills that are due go out with the next tick.
     pub(in crate::mqtt) fn restore(&mut self, saved: Saved, users: Option<&Users>, now: Time) {
+        self.checked_at = saved.checked_at;
         let message = |index: &usize| saved.messages.get(*index).cloned();
         saved.retained.iter().filter_map(message).for_each(|message| _ = self.retained.replace(&message));
         for SavedSession { id, user, password, client_id, expiry, left_at, will, subscriptions, unreleased, outbox } in

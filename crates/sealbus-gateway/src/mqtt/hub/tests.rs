@@ -404,3 +404,69 @@ fn a_restart_does_not_keep_what_a_user_has_lost_meanwhile() {
         assert_eq!(ack.session_present.then_some(rest.len()), resent);
     }
 }
+
+/// Grants that were first given under policy 1, last changed under `changed_at`, and cover all from `since`.
+fn grants(since: u64, changed_at: u64) -> Option<Coverage> {
+    Some(Coverage { since, changed_at, granted_since: 1 })
+}
+
+/// The client `away` has one message in flight and one queued, and the second is retained too.
+fn holding_messages(coverage: Option<Coverage>) -> Rig {
+    let mut rig = Rig::new();
+    rig.hub.set_coverage(coverage, rig.now);
+    let away = rig.subscriber(client("away", 60), "a", QoS::AtLeastOnce);
+    rig.deliver("a", "in flight");
+    assert_eq!(rig.messages(away).len(), 1);
+    let (own, _) = rig.connect(client("own", 0));
+    rig.send(own, Publish { retain: true, ..publish("a", QoS::AtLeastOnce) });
+    rig.carry();
+    rig
+}
+
+/// How many messages `away` gets when it comes back, and how many a new subscriber gets.
+fn held(rig: &mut Rig) -> (usize, usize) {
+    let (away, was_there) = rig.connect(client("away", 60));
+    assert!(was_there);
+    let newcomer = rig.subscriber(client("new", 0), "a", QoS::AtLeastOnce);
+    (rig.messages(away).len(), rig.messages(newcomer).len())
+}
+
+#[test]
+fn narrowing_or_revoking_drops_messages_and_widening_keeps_them_even_across_a_restart() {
+    let cases = [(grants(1, 1), (2, 1)), (grants(1, 5), (2, 1)), (grants(5, 5), (0, 0)), (None, (0, 0))];
+    for (later, expected) in cases {
+        for is_stopped in [false, true] {
+            let mut rig = holding_messages(grants(1, 1));
+            if is_stopped {
+                rig.restart(true);
+            }
+            assert_eq!(rig.hub.set_coverage(later, rig.now), expected == (0, 0));
+            rig.restart(true);
+            assert_eq!(held(&mut rig), expected, "{later:?}, stopped: {is_stopped}");
+        }
+    }
+}
+
+#[test]
+fn a_narrowing_is_announced_once_and_spares_what_is_read_after_it() {
+    let mut rig = holding_messages(grants(1, 1));
+    let watcher = rig.subscriber(client("watcher", 0), "$SYS/#", QoS::AtLeastOnce);
+    rig.hub.set_coverage(grants(5, 5), rig.now);
+    rig.deliver("a", "later");
+    assert!(!rig.hub.set_coverage(grants(5, 5), rig.now));
+    assert_eq!(rig.messages(watcher).len(), 1);
+    assert_eq!(held(&mut rig), (1, 0));
+    assert_eq!([Some(4), Some(5), None].map(|policy| rig.hub.admits(policy, rig.now)), [false, true, true]);
+    rig.hub.set_coverage(None, rig.now);
+    assert!(!rig.hub.admits(None, rig.now));
+}
+
+#[test]
+fn state_that_names_no_policy_is_kept_unless_the_grant_was_ever_narrowed() {
+    for (present, expected) in [(grants(1, 5), (2, 1)), (grants(5, 5), (0, 0))] {
+        let mut rig = holding_messages(None);
+        rig.restart(true);
+        rig.hub.set_coverage(present, rig.now);
+        assert_eq!(held(&mut rig), expected);
+    }
+}
