@@ -68,7 +68,8 @@ impl Committer {
 
     /// How many bytes of output should lie between two checkpoints.
     pub(super) fn stride(&self) -> u64 {
-        1 + self.recent.0.iter().sum::<u64>() / CHECKPOINTS_PER_INTERVAL
+        let ([last, this], _) = self.recent;
+        1 + (last + this) / CHECKPOINTS_PER_INTERVAL
     }
 
     pub(super) fn due_at(&self) -> Option<Instant> {

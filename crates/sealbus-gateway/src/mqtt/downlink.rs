@@ -125,16 +125,16 @@ impl Downlink {
         tokio::task::yield_now().await;
         let (mut next, mut burst) = (timeout(limit, subscription.recv()).await.ok(), Vec::new());
         while let Some(delivery) = next {
-            burst.push((delivery, subscription.internal_event_policy()));
+            burst.push((delivery, subscription.internal_event_view()));
             next = if burst.len() < MAX_BURST { subscription.recv().now_or_never() } else { None };
         }
         let (mut hub, now) = (self.shared.covered_hub(), system_time());
-        for (delivery, policy) in burst {
+        for (delivery, view) in burst {
             let delivery = delivery?.ok_or_else(|| Error::Unreachable("the subscription has ended".into()))?;
             self.has_uncommitted = true;
             self.is_stalled = matches!(delivery, Delivery::Notice(Notice::AwaitingAuthority { .. }));
             match delivery {
-                Delivery::Event(received) if hub.admits(policy, now) => hub.deliver(&received.event, now),
+                Delivery::Event(received) if hub.admits(view, now) => hub.deliver(&received.event, now),
                 Delivery::Event(_) => {}
                 Delivery::Notice(notice) => {
                     tracing::warn!("{notice}");

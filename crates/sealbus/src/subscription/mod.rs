@@ -19,7 +19,7 @@ use futures_core::Stream;
 use meshed::Meshed;
 pub use options::{StartAt, SubscribeOptions};
 use relayed::Relayed;
-use sealbus_model::Filter;
+use sealbus_model::{Filter, ViewId};
 use sealbus_net::Meter;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::are_few_enough;
@@ -106,13 +106,12 @@ impl Subscription {
         }
     }
 
-    /// For gateways: the latest version of the stream's policy under which the event that was just delivered can have
-    /// been sealed, if that is known. It is no part of the stable API.
+    /// For gateways: the view of the newest events so far, if that is known. It is no part of the stable API.
     #[doc(hidden)]
-    pub fn internal_event_policy(&self) -> Option<u64> {
+    pub fn internal_event_view(&self) -> Option<ViewId> {
         match &self.mode {
-            Mode::Relay(relayed) => relayed.event_policy(),
-            Mode::Broker(brokered) => brokered.event_policy(),
+            Mode::Relay(relayed) => relayed.event_view(),
+            Mode::Broker(brokered) => brokered.event_view(),
             Mode::Mesh(_) => None,
         }
     }

@@ -407,7 +407,7 @@ fn a_restart_does_not_keep_what_a_user_has_lost_meanwhile() {
 
 /// Grants that were first given under policy 1, last changed under `changed_at`, and cover all from `since`.
 fn grants(since: u64, changed_at: u64) -> Option<Coverage> {
-    Some(Coverage { since, changed_at, granted_since: 1 })
+    Some(Coverage { since, changed_at, granted_since: 1, wider_views: vec![ViewId::FULL] })
 }
 
 /// The client `away` has one message in flight and one queued, and the second is retained too.
@@ -440,7 +440,7 @@ fn narrowing_or_revoking_drops_messages_and_widening_keeps_them_even_across_a_re
             if is_stopped {
                 rig.restart(true);
             }
-            assert_eq!(rig.hub.set_coverage(later, rig.now), expected == (0, 0));
+            assert_eq!(rig.hub.set_coverage(later.clone(), rig.now), expected == (0, 0));
             rig.restart(true);
             assert_eq!(held(&mut rig), expected, "{later:?}, stopped: {is_stopped}");
         }
@@ -456,7 +456,10 @@ fn a_narrowing_is_announced_once_and_spares_what_is_read_after_it() {
     assert!(!rig.hub.set_coverage(grants(5, 5), rig.now));
     assert_eq!(rig.messages(watcher).len(), 1);
     assert_eq!(held(&mut rig), (1, 0));
-    assert_eq!([Some(4), Some(5), None].map(|policy| rig.hub.admits(policy, rig.now)), [false, true, true]);
+    assert_eq!(
+        [Some(ViewId::FULL), Some(ViewId(1)), None].map(|view| rig.hub.admits(view, rig.now)),
+        [false, true, true]
+    );
     rig.hub.set_coverage(None, rig.now);
     assert!(!rig.hub.admits(None, rig.now));
 }

@@ -91,12 +91,8 @@ impl Brokered {
         self.following.clone()
     }
 
-    /// A broker names no policy, but a whole event is no later than the end of the last hold on the full view.
-    pub(super) fn event_policy(&self) -> Option<u64> {
-        let snapshot = self.was_whole.then(|| self.shared.target.agent.snapshot())?;
-        let holds = &snapshot.stream(self.shared.target.stream)?.read.as_ref()?.holds;
-        let ends = holds.iter().filter(|hold| hold.view == ViewId::FULL).map(|hold| hold.to.unwrap_or(u64::MAX));
-        ends.max()?.checked_sub(1)
+    pub(super) fn event_view(&self) -> Option<ViewId> {
+        self.was_whole.then_some(ViewId::FULL)
     }
 
     pub(super) fn outage(&self) -> Option<(Instant, Error)> {

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use driver::Feeds;
-use sealbus_model::{Filter, Time};
+use sealbus_model::{Filter, Time, ViewId};
 use sealbus_net::{Attachment, Meter};
 use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal};
@@ -145,10 +145,8 @@ impl Relayed {
         position
     }
 
-    /// No event so far is later than the end of the newest key that has been used.
-    pub(super) fn event_policy(&self) -> Option<u64> {
-        let (in_use, rights) = (self.machine.key_in_use()?, self.snapshot.stream(self.target.stream)?.read.as_ref()?);
-        rights.keys.iter().find(|key| (key.view, key.version) == in_use)?.to_policy?.checked_sub(1)
+    pub(super) fn event_view(&self) -> Option<ViewId> {
+        self.machine.key_in_use().map(|(view, _)| view)
     }
 
     pub(super) fn set_filters(&mut self, filters: Vec<Filter>) {
