@@ -46,7 +46,7 @@ def test_narrowing_drops_messages_while_the_gateway_runs(domain, mode):
     gateway = holding_a_secret(domain)
     eventually(lambda: is_on_disk(domain))
     domain.admin("grant gw subscribe s --fields n,$topic --replace")
-    gateway.await_words("dropped its retained and queued messages")
+    gateway.await_words("dropped retained and queued messages")
     eventually(lambda: not is_on_disk(domain))
     assert held(gateway) == [[], []]
 
@@ -78,3 +78,24 @@ def test_rotation_and_lifting_the_limits_lose_nothing(domain):
     gateway.terminate()
     domain.admin("grant gw subscribe s --replace")
     assert held(domain.start("gw", LISTEN)) == [[SECRET], [SECRET]]
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_further_grant_loses_nothing(domain, is_running):
+    domain.admin("stream add s")
+    gateway = holding_a_secret(domain, "--topic bed/#")
+    if not is_running:
+        gateway.terminate()
+    domain.admin("grant gw subscribe s --topic ward/#")
+    assert held(gateway if is_running else domain.start("gw", LISTEN)) == [[SECRET], [SECRET]]
+
+
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [("--topic bed/+", [SECRET]), ("--where n>=0", [SECRET]), ("--where n=0", []), ("--where n<>1", [])],
+)
+def test_what_the_narrower_grant_still_covers_stays(domain, limits, kept):
+    domain.admin("stream add s")
+    holding_a_secret(domain).terminate()
+    domain.admin(f"grant gw subscribe s {limits} --replace")
+    assert held(domain.start("gw", LISTEN)) == [kept, kept]

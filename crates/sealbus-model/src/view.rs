@@ -134,6 +134,16 @@ impl View {
         told.0.iter().any(|scope| scope.pseudonyms.is_some()) || !constants(&told).is_subset(&constants(allowed))
     }
 
+    /// The scopes that its own readers may be told. Their filters test only what they show, and exclude nothing by name.
+    pub fn known_to_readers(&self) -> Self {
+        let is_evident = |scope: &&Scope| {
+            let shows_tested = |filter: &Filter| scope.fields.as_ref().is_none_or(|own| own.includes(&filter.reads()));
+            scope.pseudonyms.is_none()
+                && scope.filter.as_ref().is_none_or(|one| shows_tested(one) && !one.has_negation())
+        };
+        Self::new(self.0.iter().filter(is_evident).cloned())
+    }
+
     /// Whether it lets no event through that has no fields.
     pub fn needs_fields(&self) -> bool {
         self.0.iter().all(|scope| scope.fields.is_some() || scope.paths().next().is_some())

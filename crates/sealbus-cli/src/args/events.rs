@@ -67,7 +67,7 @@ pub(crate) struct Subscribe {
     /// How to print events
     #[arg(long, value_enum, default_value_t = OutputFormat::Jsonl)]
     pub(crate) format: OutputFormat,
-    /// Add each event's publisher, sequence number, time and topic
+    /// Add each event's publisher, sequence number, time, topic, unique id and run
     #[arg(long)]
     pub(crate) meta: bool,
     #[command(flatten, next_help_heading = "On a stream in mesh mode")]

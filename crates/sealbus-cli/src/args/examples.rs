@@ -34,6 +34,7 @@ stream set weather --retain 1h --discard
 grant role:analyst subscribe weather --where "location = 'Seattle'" --fields date,temp_max
 revoke bob weather
 revoke bob
+readmit alice@clinic
 rotate weather
 export > policy.toml
 apply policy.toml --dry-run
@@ -53,6 +54,7 @@ members --json
 peers
 streams
 pub weather readings.csv --time-field date
+pub observations bundle.json --each entry.resource
 sub weather --from start --no-follow --where "temp_max > 30"
 gateway mqtt plant --listen 127.0.0.1:1883
 gateway mqtt plant --listen 0.0.0.0:8883 --users users.toml --cert cert.pem --key key.pem

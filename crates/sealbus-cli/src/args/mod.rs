@@ -131,6 +131,13 @@ pub(crate) enum Command {
     Grant(Grant),
     /// End a member, a peering, someone's grants on a stream, or one grant
     Revoke(Revoke),
+    /// Let a foreign member that was revoked here hold its roles' and its domain's grants again
+    Readmit {
+        /// The member, as NAME@DOMAIN
+        member: String,
+        #[command(flatten)]
+        json: Json,
+    },
     /// Give every view of a stream a new key, and a mesh a new master secret
     Rotate {
         /// The stream

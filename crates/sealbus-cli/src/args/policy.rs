@@ -41,13 +41,14 @@ pub(crate) struct Limits {
     /// Only events that match this SQL expression
     #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
     pub(crate) filter: Option<String>,
-    /// Only these fields. $topic and $time are hidden too, unless named
+    /// Only these fields, or * for all. $topic and $time are hidden too, unless named
     #[arg(long, value_name = "A,B.C")]
     pub(crate) fields: Option<String>,
     /// Only the ticks that this lower rate selects
     #[arg(long, value_name = "HZ")]
     pub(crate) rate: Option<Rate>,
-    /// Show this field as a keyed hash, which is stable within this grant only. May be repeated
+    /// Show this field as a keyed hash, which is stable within this grant only. It needs --fields, and hides publishers'
+    /// names unless that lists $publisher. May be repeated
     #[arg(long = "pseudonym", value_name = "FIELD")]
     pub(crate) pseudonyms: Vec<String>,
     /// When the grant ends: a time, or a duration from now

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use clap::builder::BoolishValueParser;
 use clap::{Arg, Args, Subcommand, ValueEnum};
 use sealbus_crypto::stack::StackRequest;
 use sealbus_model::{Bandwidth, Rate, parse_duration};
@@ -37,7 +38,7 @@ pub(crate) struct Stream {
     #[arg(long, value_name = "RATE")]
     pub(crate) bandwidth: Option<Bandwidth>,
     /// Modules from `sealbus module list`, in order, as in pad:to=256,aes-256-gcm,ml-dsa-65 [default:
-    /// aes-256-gcm,ed25519]
+    /// pad,aes-256-gcm,ed25519]
     #[arg(long, value_name = "M,M...")]
     pub(crate) stack: Option<StackRequest>,
     /// Give every view a new key this often; 0 for never [default: 0]
@@ -58,6 +59,10 @@ pub(crate) struct Stream {
     /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
     #[arg(long, value_name = "NAME")]
     pub(crate) relay: Option<String>,
+    /// Let other domains' publishers learn the filters and pseudonym keys of the views that they apply
+    #[arg(long, value_name = "no", num_args = 0..=1, require_equals = true, default_missing_value = "yes")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub(crate) trust_foreign_publishers: Option<bool>,
     #[command(flatten, next_help_heading = "On NATS or an MQTT broker")]
     pub(crate) carrying: Carrying,
     #[command(flatten, next_help_heading = "In broker mode")]

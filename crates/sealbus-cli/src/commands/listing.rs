@@ -6,6 +6,7 @@ use sealbus_proto::authority::{Enrolment, Node, Refused, State, Stream, is_subgr
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
+use super::access::describe_exclusion;
 use super::mesh;
 use crate::failure::Failure;
 use crate::report::{self, or_dash, table, when};
@@ -28,11 +29,9 @@ pub(super) async fn grants(home: &Home, stream: Option<&str>, as_json: bool) -> 
     if grants.is_empty() && !as_json {
         say!("there are no grants; only admin has access");
     }
-    report::print(
-        as_json,
-        &grants.iter().map(|grant| grant_json(&state, grant)).collect(),
-        &grant_table(&state, &grants),
-    )
+    let mut text = grant_table(&state, &grants);
+    text.extend(state.exclusions().map(|(name, streams)| describe_exclusion(name, streams) + "\n"));
+    report::print(as_json, &grants.iter().map(|grant| grant_json(&state, grant)).collect(), &text)
 }
 
 pub(super) async fn members(home: &Home, as_json: bool) -> Result<(), Failure> {
@@ -108,7 +107,7 @@ pub(super) fn describe_streams(state: &State) -> (Value, String) {
             "retain_bytes": retention.bytes,
             "rotate_seconds": settings.rotate_every.map(|interval| interval.as_secs()),
             "overflow": retention.overflow.to_string(), "policy_version": stream.policy,
-            "views": views.collect::<Vec<_>>(),
+            "views": views.collect::<Vec<_>>(), "trust_foreign_publishers": settings.trusts_foreign_publishers,
         })
     };
     let rows = streams.iter().map(|stream| stream_row(state, stream));
@@ -151,6 +150,7 @@ pub(super) fn grant_json(state: &State, grant: &Grant) -> Value {
         "stream": grant.stream.seen_from(state.domain()), "where": grant.scope.filter, "fields": grant.scope.fields,
         "until": grant.until.map(|until| until.to_string()), "history": grant.history,
         "rate": grant.scope.rate, "pseudonyms": grant.scope.pseudonyms.as_ref().map(|pseudonyms| &pseudonyms.fields),
+        "shows_publisher": grant.scope.pseudonyms.as_ref().is_none_or(|pseudonyms| pseudonyms.shows_publisher),
         "pin": grant.pin.map(|pin| pin.to_string()),
     })
 }

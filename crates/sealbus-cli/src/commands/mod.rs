@@ -1,5 +1,6 @@
 //! One module for each family of commands.
 
+mod access;
 mod attest;
 mod audit;
 mod backup;
@@ -34,6 +35,7 @@ mod status;
 mod store;
 mod stream;
 mod subscribe;
+mod unix_socket;
 
 use std::path::PathBuf;
 
@@ -63,6 +65,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Stream(command) => stream::run(&home()?, command).await,
         Command::Grant(grant) => policy::grant(&home()?, grant).await,
         Command::Revoke(revoke) => policy::revoke(&home()?, revoke).await,
+        Command::Readmit { member, json } => policy::readmit(&home()?, &member, json.json).await,
         Command::Rotate { stream, json } => stream::rotate(&home()?, &stream, json.json).await,
         Command::Module(command) => module::run(home, command).await,
         Command::Pad(command) => pad::run(&home()?, command).await,

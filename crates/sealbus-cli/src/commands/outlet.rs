@@ -3,15 +3,19 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 use tokio::sync::oneshot;
 
+use super::unix_socket::Peer;
+
 pub(super) enum Outlet {
     /// Bytes are delivered once its reader has read them.
     Pipe(File),
+    /// As for a pipe.
+    Socket(Peer),
     /// Bytes are delivered once they are synced.
     File(File),
     /// It gives no word of its reader, so bytes count as delivered once they are written.
@@ -21,7 +25,9 @@ pub(super) enum Outlet {
 impl Outlet {
     pub(super) fn of_stdout() -> io::Result<Self> {
         let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        Ok(match file.metadata()?.file_type() {
+        let metadata = file.metadata()?;
+        Ok(match metadata.file_type() {
+            kind if kind.is_socket() => Peer::of(metadata.ino()).map_or(Self::Other, Self::Socket),
             kind if kind.is_fifo() => Self::Pipe(file),
             kind if kind.is_file() => Self::File(file),
             _ => Self::Other,
@@ -33,6 +39,8 @@ impl Outlet {
         match self {
             // Linux answers FIONREAD at either end of a pipe (pipe(7)), and still does once the reader has gone.
             Self::Pipe(pipe) => Ok(ioctl_fionread(pipe)?),
+            // What a closed socket had not read is unknown, so nothing more counts as read.
+            Self::Socket(peer) => Ok(peer.unread().map_or(u64::MAX, u64::from)),
             Self::File(_) | Self::Other => Ok(0),
         }
     }

@@ -1,18 +1,20 @@
-//! `grant` and `revoke`.
+//! `grant`, `revoke` and `readmit`.
 
 use std::collections::BTreeSet;
 
-use sealbus_model::{Action, Fields, Filter, Grant, Principal, Pseudonyms, Scope, StreamName, View};
-use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{GrantRequest, Member, State};
+use sealbus_model::{
+    Action, FieldList, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View,
+};
+use sealbus_net::Home;
+use sealbus_proto::authority::{GrantRequest, State};
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
 use super::discards::DiscardGuard;
-use super::{listing, partners};
+use super::{access, listing, partners};
 use crate::args::{self, Limits};
-use crate::failure::Failure;
-use crate::report::{self, counted, when};
+use crate::failure::{Exit, Failure};
+use crate::report::when;
 use crate::values;
 
 pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure> {
@@ -49,7 +51,7 @@ pub(super) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
     await_effect(&authority, &committed).await?;
     let details =
         json!({ "grant": listing::grant_json(state, made), "history_from": history_from.map(|time| time.to_string()) });
-    print_access(state, &made.who, Some(&made.stream), grant.json.json, details)
+    access::print(state, &made.who, Some(&made.stream), grant.json.json, details)
 }
 
 pub(super) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Failure> {
@@ -78,10 +80,21 @@ pub(super) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Fail
     ended.iter().for_each(|grant| {
         say!("revoked grant {}: {} on {}: {}", grant.id, grant.action, grant.stream.seen_from(&domain), grant.scope)
     });
+    let excluded = state.exclusions().find(|(name, _)| who == Some(Principal::Member((*name).clone())));
+    excluded.into_iter().for_each(|(name, streams)| say!("{}", access::describe_exclusion(name, streams)));
     await_effect(&authority, &committed).await?;
     let Some(who) = who.as_ref().or(ended.first().map(|grant| &grant.who)) else { return Ok(()) };
     let details = json!({ "revoked": ended.iter().map(|grant| listing::grant_json(state, grant)).collect::<Vec<_>>() });
-    print_access(state, who, stream.as_ref(), revoke.json.json, details)
+    access::print(state, who, stream.as_ref(), revoke.json.json, details)
+}
+
+pub(super) async fn readmit(home: &Home, member: &str, as_json: bool) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let name = NodeName::parse_in(member, authority.state().await?.domain())?;
+    let committed = authority.change(|draft| draft.readmit(&name)).await??;
+    say!("readmitted {name}");
+    await_effect(&authority, &committed).await?;
+    access::print(&committed.after, &Principal::Member(name), None, as_json, json!({}))
 }
 
 pub(super) fn request_of(grant: &args::Grant, state: &State) -> Result<GrantRequest, Failure> {
@@ -102,14 +115,29 @@ pub(super) fn request_of(grant: &args::Grant, state: &State) -> Result<GrantRequ
 
 pub(super) fn scope_of(limits: &Limits, topic: Option<&Filter>) -> Result<Scope, Failure> {
     let filter = values::filter(limits.filter.as_deref(), topic)?;
-    let mut fields: Option<Fields> = values::expression("--fields", limits.fields.as_deref())?;
+    let list: Option<FieldList> = values::expression("--fields", limits.fields.as_deref())?;
     let replaced = Some(limits.pseudonyms.join(",")).filter(|_| !limits.pseudonyms.is_empty());
-    let replaced: Option<Fields> = values::expression("--pseudonym", replaced.as_deref())?;
-    if let (Some(fields), Some(replaced)) = (&mut fields, &replaced) {
-        fields.extend(replaced);
+    let (fields, pseudonyms) = match (list, values::expression::<Fields>("--pseudonym", replaced.as_deref())?) {
+        (None, Some(_)) => {
+            return Err(Failure::new(
+                Exit::BadInput,
+                "--pseudonym needs --fields, since other fields may identify too",
+            )
+            .help(
+                "list the fields to show; --fields '*' shows all, and withholds an event that lacks the pseudonym's",
+            ));
+        }
+        (Some(FieldList { mut fields, has_publisher }), Some(replaced)) => {
+            fields.iter_mut().for_each(|fields| fields.extend(&replaced));
+            (fields, Some(Pseudonyms { shows_publisher: has_publisher, ..Pseudonyms::new(replaced) }))
+        }
+        // Without pseudonyms, publishers' names are always shown.
+        (list, None) => (list.and_then(|list| list.fields), None),
+    };
+    if fields == Some(Fields::default()) {
+        return Err(Failure::new(Exit::BadInput, "--fields names no field").help("list one beside $publisher"));
     }
-    // The authority fills in the grant's number.
-    Ok(Scope { filter, fields, rate: limits.rate, pseudonyms: replaced.map(|fields| Pseudonyms { fields, grant: 0 }) })
+    Ok(Scope { filter, fields, rate: limits.rate, pseudonyms })
 }
 
 pub(super) fn principal(state: &State, text: &str) -> Result<Principal, Failure> {
@@ -146,15 +174,6 @@ fn explain_holder(state: &State, grant: &Grant) {
     }
 }
 
-/// The grants that apply to a member, its roles' included, or to a role.
-pub(super) fn grants_of<'a>(state: &'a State, who: &'a Principal) -> impl Iterator<Item = &'a Grant> {
-    let member: Option<Member<'_>> =
-        state.everyone().find(|member| matches!(who, Principal::Member(_)) && member.is(who));
-    state
-        .grants(system_time())
-        .filter(move |grant| grant.who == *who || member.is_some_and(|member| member.holds(grant)))
-}
-
 /// Waits for the change to take effect, and names whoever has not confirmed it.
 pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed<T>) -> Result<(), Failure> {
     let effect = authority.await_effect(committed).await?;
@@ -177,36 +196,4 @@ pub(super) async fn await_effect<T>(authority: &Authority, committed: &Committed
         say!("note: the authority is not running, so nodes will hear of this when `sealbus serve` starts");
     }
     Ok(())
-}
-
-fn print_access(
-    state: &State,
-    who: &Principal,
-    stream: Option<&StreamName>,
-    as_json: bool,
-    mut details: serde_json::Value,
-) -> Result<(), Failure> {
-    let on_stream = |grant: &&Grant| stream.is_none_or(|stream| grant.stream == *stream);
-    let held: Vec<&Grant> = grants_of(state, who).filter(on_stream).collect();
-    let place = stream.map_or(String::new(), |stream| format!(" on {}", stream.seen_from(state.domain())));
-    let name = who.seen_from(state.domain());
-    let mut text = match held.len() {
-        0 => format!("{name} now has no access{place}\n"),
-        count => {
-            format!("{name} now has {}{place}:\n{}", counted(count as u64, "grant"), listing::grant_table(state, &held))
-        }
-    };
-    // Ending a role's grant leaves its members whatever else they hold.
-    let mut others: Vec<&Grant> = Vec::new();
-    if let Principal::Role(role) = who {
-        let is_members =
-            |grant: &&Grant| state.everyone().any(|member| member.roles.contains(role) && member.holds(grant));
-        others
-            .extend(state.grants(system_time()).filter(|grant| grant.who != *who).filter(on_stream).filter(is_members));
-    }
-    if !others.is_empty() {
-        text += &format!("some of its members also have:\n{}", listing::grant_table(state, &others));
-    }
-    details["access"] = held.iter().chain(&others).map(|grant| listing::grant_json(state, grant)).collect();
-    report::print(as_json, &details, &text)
 }

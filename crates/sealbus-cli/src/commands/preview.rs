@@ -77,6 +77,7 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let (mut writer, mut out, mut line) =
         (EventWriter::new(OutputFormat::JsonLines), BufWriter::new(io::stdout()), Vec::new());
     let (mut read, mut shown, mut lost, mut withheld, mut damages) = (0, 0, 0, 0, Damages::default());
+    let mut skipped = 0;
     for item in source.into_events()? {
         let event = match item? {
             Item::Event { event, .. } if event.time().is_none() => event.with_time(system_time()),
@@ -86,7 +87,10 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
                 continue;
             }
             Item::Bad(bad, _) if preview.input.skip_bad => {
-                say!("warning: skipped {}", input::describe_bad(&name, &bad));
+                skipped += 1;
+                if skipped <= input::MAX_WARNINGS {
+                    say!("warning: skipped {}", input::describe_bad(&name, &bad));
+                }
                 continue;
             }
             Item::Bad(bad, _) => {
@@ -111,6 +115,9 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     }
     out.flush()?;
     damages.finish();
+    if skipped > input::MAX_WARNINGS {
+        say!("skipped {} in all", counted(skipped, "bad line"));
+    }
     diagnosis::warn(&diagnosis, &name);
     say!("{} would get {shown} of {}: {view}", preview.who, counted(read, "event"));
     if withheld > 0 {

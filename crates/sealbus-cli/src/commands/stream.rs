@@ -69,6 +69,9 @@ pub(super) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
                 "note: this carrier keeps nothing, so a subscriber that is away gets only what running publishers can resend"
             );
         }
+        if options.stack.is_some() && !stream.settings.stack.is_padded() {
+            say!("note: without `pad` before the cipher, a relay sees the exact size of what is published");
+        }
         if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
             say!("warning: nothing can be published yet: {unserved}");
         }
@@ -109,6 +112,7 @@ pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<Stream
             args::Overflow::Block => Overflow::Block,
         }),
         relay: stream.relay.map(|relay| NodeName::parse_in(&relay, domain)).transpose()?,
+        trusts_foreign_publishers: stream.trust_foreign_publishers,
         broker: BrokerOptions {
             is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
             broker: stream.brokering.broker.map(|broker| NodeName::parse_in(&broker, domain)).transpose()?,

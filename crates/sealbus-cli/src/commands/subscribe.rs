@@ -155,7 +155,13 @@ impl Printer {
         self.is_stalled = matches!(delivery, Delivery::Notice(Notice::AwaitingAuthority { .. }));
         match delivery {
             Delivery::Event(received) => {
-                let meta = self.flags.meta.then_some(Meta { publisher: &received.publisher, seq: received.seq });
+                let id = self.flags.meta.then(|| received.id());
+                let meta = id.as_deref().map(|id| Meta {
+                    publisher: &received.publisher,
+                    seq: received.seq,
+                    id,
+                    run: received.run,
+                });
                 self.events += 1;
                 self.writer.write(&mut self.output, &received.event, meta).map_err(|error| {
                     Failure::new(Exit::BadInput, &error).help(match error {

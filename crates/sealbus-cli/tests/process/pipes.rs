@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::io::{PipeReader, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
@@ -86,6 +88,23 @@ fn a_reader_that_reads_everything_is_sent_nothing_twice() {
     expect(&mut reader, &numbered(0..19_000));
     assert_eq!(subscriber.exit_code(), Some(0));
     assert_eq!(resumes_at(&domain, 20_000), 19_000);
+}
+
+#[test]
+fn a_unix_socket_is_treated_like_a_pipe() {
+    let domain = published(100);
+    let start = |flags| {
+        let (reader, writer) = UnixStream::pair().unwrap();
+        (Piped::writing_to(OwnedFd::from(writer).into(), &domain, flags), reader)
+    };
+    let (subscriber, mut reader) = start("--count 10");
+    expect(&mut reader, &numbered(0..10));
+    assert_eq!(subscriber.exit_code(), Some(0));
+    let (subscriber, mut reader) = start("--no-follow");
+    expect(&mut reader, &numbered(10..13));
+    drop(reader);
+    assert_eq!(subscriber.exit_code(), Some(0));
+    assert!((10..=13).contains(&resumes_at(&domain, 100)));
 }
 
 #[test]

@@ -172,7 +172,7 @@ async fn the_node_takes_no_stream_key_from_the_attacker() {
     let victim = Victim::new();
     let listener = victim.divert().await;
     let mut forged = victim.home.lease().unwrap().unwrap().snapshot;
-    let planted = ViewKey::generate(&mut SystemEntropy);
+    let planted = Some(ViewKey::generate(&mut SystemEntropy));
     let snapshot = Arc::make_mut(&mut forged);
     snapshot.revision += 1;
     snapshot.holdings.streams[0].read.as_mut().unwrap().keys[0].key = planted.clone();

@@ -106,11 +106,17 @@ fn output_keeps_order_and_precision() {
     ];
     assert_eq!(written(OutputFormat::JsonLines, &events[..1], None), "{\"z\":1.50,\"a\":\"x,y\",\"n\":[1,2]}\n");
     assert_eq!(written(OutputFormat::Csv, &events, None), "z,a,n\n1.50,\"x,y\",\"[1,2]\"\n2,,\n");
-    let (opaque, meta) = ([Event::opaque("hi").unwrap()], Some(Meta { publisher: "alice", seq: 3 }));
+    let (opaque, run) = ([Event::opaque("hi").unwrap()], sealbus_model::RunId::from_bytes([0xab; 16]));
+    let meta = Some(Meta { publisher: "alice", seq: 3, id: "x-1", run });
     assert_eq!(written(OutputFormat::Lines, &opaque, None), "hi\n");
-    let wrapped = r#"{"publisher":"alice","seq":3,"time":null,"topic":null,"data":{"$base64":"aGk="}}"#;
+    let wrapped = format!(
+        r#"{{"publisher":"alice","seq":3,"time":null,"topic":null,"id":"x-1","run":"{run}","data":{{"$base64":"aGk="}}}}"#
+    );
     assert_eq!(written(OutputFormat::JsonLines, &opaque, meta).trim_end(), wrapped);
-    assert_eq!(written(OutputFormat::Csv, &opaque, meta), "$publisher,$seq,$time,$topic,$base64\nalice,3,,,aGk=\n");
+    assert_eq!(
+        written(OutputFormat::Csv, &opaque, meta),
+        format!("$publisher,$seq,$time,$topic,$id,$run,$base64\nalice,3,,,x-1,{run},aGk=\n")
+    );
 }
 
 #[test]

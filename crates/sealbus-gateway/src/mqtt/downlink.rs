@@ -123,18 +123,18 @@ impl Downlink {
         };
         // Deliveries may be ready for ever, and other work on this thread must have its turn.
         tokio::task::yield_now().await;
-        let (mut next, mut burst) = (timeout(limit, subscription.recv()).await.ok(), Vec::new());
-        while let Some(delivery) = next {
-            burst.push((delivery, subscription.internal_event_view()));
-            next = if burst.len() < MAX_BURST { subscription.recv().now_or_never() } else { None };
-        }
+        let first = timeout(limit, subscription.recv()).await.ok();
+        let later = std::iter::from_fn(|| subscription.recv().now_or_never());
+        let burst: Vec<_> = first.into_iter().chain(later).take(MAX_BURST).collect();
         let (mut hub, now) = (self.shared.covered_hub(), system_time());
-        for (delivery, view) in burst {
+        for delivery in burst {
             let delivery = delivery?.ok_or_else(|| Error::Unreachable("the subscription has ended".into()))?;
             self.has_uncommitted = true;
             self.is_stalled = matches!(delivery, Delivery::Notice(Notice::AwaitingAuthority { .. }));
             match delivery {
-                Delivery::Event(received) if hub.admits(view, now) => hub.deliver(&received.event, now),
+                Delivery::Event(received) if hub.admits(received.internal_view(), &received.event, now) => {
+                    hub.deliver(&received.event, now)
+                }
                 Delivery::Event(_) => {}
                 Delivery::Notice(notice) => {
                     tracing::warn!("{notice}");

@@ -10,6 +10,7 @@ use bytestring::ByteString;
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v5::{LastWill, PublishProperties};
 use sealbus::{Event, EventError, Time};
+use sealbus_model::event::from_nearly_json;
 use serde::{Deserialize, Serialize};
 
 const QOS: &str = "$mqtt.qos";
@@ -117,10 +118,17 @@ impl Message {
         event.metadata().iter().any(|(name, _)| name == RETAIN)
     }
 
-    /// A payload that is one JSON object has fields. Either way its bytes are kept.
+    /// The event without what says only how it is to be delivered.
+    pub(super) fn to_plain_event(&self) -> Result<Event, EventError> {
+        Self { qos: QoS::ExactlyOnce, origin: None, ..self.clone() }.to_event()
+    }
+
+    /// A payload that is one JSON object, or nearly, has fields. Either way its bytes are kept.
     pub(super) fn to_event(&self) -> Result<Event, EventError> {
         let payload = Bytes::copy_from_slice(&self.payload);
-        let as_json = payload.trim_ascii_start().starts_with(b"{").then(|| Event::json(payload.clone()).ok()).flatten();
+        let as_json = looks_like_json(&payload)
+            .then(|| Event::json(payload.clone()).ok().or_else(|| from_nearly_json(payload.clone())))
+            .flatten();
         let event = as_json.map_or_else(|| Event::opaque(payload), Ok)?.with_time(self.time).with_topic(&self.topic)?;
         let (expiry, origin) = (self.expiry.map(|one| one.to_string()), self.origin.map(|one| one.to_string()));
         let correlation = self.correlation.as_ref().map(|bytes| BASE64.encode(bytes));
@@ -168,6 +176,10 @@ impl Message {
         let pairs = self.user_properties.iter().map(|(name, value)| name.len() + value.len() + OVERHEAD_BYTES[1]);
         OVERHEAD_BYTES[0] + texts.chain(bytes).chain(pairs).sum::<usize>()
     }
+}
+
+pub(super) fn looks_like_json(payload: &[u8]) -> bool {
+    payload.trim_ascii_start().starts_with(b"{")
 }
 
 pub(super) fn is_topic_name(text: &str) -> bool {

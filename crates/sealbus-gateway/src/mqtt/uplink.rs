@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rmqtt_codec::v5::PublishAckReason as Verdict;
-use sealbus::{Error, Event, Publisher};
+use sealbus::{Error, Event, EventError, Publisher};
+use sealbus_model::event::has_fields;
 use sealbus_net::system_time;
 use tokio::sync::mpsc;
 
 use super::hub::{Outgoing, Receipt};
+use super::message::looks_like_json;
 use super::{GRANT_RETRY_INTERVAL, Shared};
 use crate::{concerns_one_event, patiently};
 
@@ -104,6 +106,16 @@ async fn publish(
 }
 
 async fn offer(publisher: &Publisher, event: Event, shared: &Shared) -> Result<Verdict, Error> {
+    if !has_fields(&event) && looks_like_json(event.content()) {
+        let (topic, text) =
+            (event.topic().unwrap_or_default(), "so readers with a filter or a field list will not get it");
+        let cause = match Event::json(event.content().clone()) {
+            Err(EventError::RepeatedField(_)) => "repeats a name",
+            _ if str::from_utf8(event.content()).is_err() => "is not UTF-8",
+            _ => "is malformed or too deep",
+        };
+        shared.warnings.warn(system_time(), format_args!("the JSON of a message on {topic:?} {cause}, {text}"));
+    }
     match patiently(|| publisher.publish(event.clone())).await {
         Ok(()) => Ok(Verdict::Success),
         Err(error) if concerns_one_event(&error) => {

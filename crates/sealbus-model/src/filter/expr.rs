@@ -168,6 +168,15 @@ pub(super) fn lowered(pattern: &TopicFilter) -> (Expr, bool) {
 }
 
 impl Expr {
+    pub(super) fn has_negation(&self) -> bool {
+        match self {
+            Self::And(terms) | Self::Or(terms) => terms.iter().any(Self::has_negation),
+            Self::Not(_) => true,
+            Self::Any(_, inner) => inner.has_negation(),
+            Self::Test(_, test) => test.is_negative(),
+        }
+    }
+
     pub(super) fn collect_constants(&self, constants: &mut BTreeSet<(String, String)>) {
         match self {
             Self::And(terms) | Self::Or(terms) => terms.iter().for_each(|term| term.collect_constants(constants)),

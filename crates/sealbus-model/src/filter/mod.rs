@@ -87,6 +87,10 @@ impl Filter {
         constants
     }
 
+    pub(crate) fn has_negation(&self) -> bool {
+        self.expr.has_negation()
+    }
+
     pub(crate) fn passes(&self, parsed: &Parsed<'_>, purpose: Purpose) -> bool {
         self.truth(parsed, purpose) == Some(true)
     }

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use sealbus_model::{Domain, NodeName, Principal, StreamName};
+use sealbus_model::{Domain, Grant, NodeName, Principal, StreamName};
 
 use super::change::Change;
+use super::delegation::is_subgrant;
 use super::draft::Draft;
 use super::refused::Refused;
 use super::state::State;
@@ -14,10 +15,21 @@ use crate::wire::partner::{Bulletin, SharedMember};
 /// The streams from which a member is excluded. `None` is all of them.
 pub type Exclusions = BTreeSet<Option<StreamName>>;
 
+/// A grant that this domain makes to the member by name still holds.
+pub(super) fn excludes(exclusions: &Exclusions, grant: &Grant) -> bool {
+    let is_direct = matches!(grant.who, Principal::Member(_)) && !is_subgrant(grant);
+    !is_direct && exclusions.iter().any(|stream| stream.as_ref().is_none_or(|stream| *stream == grant.stream))
+}
+
 impl State {
     /// The foreign members that get nothing through a role, or through a grant that their own domain has made.
     pub fn exclusions(&self) -> impl Iterator<Item = (&NodeName, &Exclusions)> {
         self.partners().flat_map(|partner| &partner.excluded)
+    }
+
+    /// Whether the one member that a partner's grant names is excluded from it.
+    pub fn is_excluded_from(&self, grant: &Grant) -> bool {
+        matches!(&grant.who, Principal::Member(name) if self.exclusions_of(name).is_some_and(|own| excludes(own, grant)))
     }
 
     pub(super) fn exclusions_of(&self, name: &NodeName) -> Option<&Exclusions> {

@@ -6,8 +6,7 @@ use sealbus_crypto::exchange::Wrapper;
 use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName};
 use serde::{Deserialize, Serialize};
 
-use super::delegation::is_subgrant;
-use super::exclusions::Exclusions;
+use super::exclusions::{Exclusions, excludes};
 use super::records::Node;
 use super::state::State;
 use crate::wire::enrol::NodeKeys;
@@ -51,13 +50,8 @@ impl Member<'_> {
     }
 
     pub fn holds(&self, grant: &Grant) -> bool {
-        let is_excluded = || {
-            let is_direct = matches!(grant.who, Principal::Member(_)) && !is_subgrant(grant);
-            !is_direct
-                && self.excluded.into_iter().flatten().any(|one| one.as_ref().is_none_or(|one| *one == grant.stream))
-        };
         self.is(&grant.who)
-            && !is_excluded()
+            && !self.excluded.is_some_and(|own| excludes(own, grant))
             && grant.pin.is_none_or(|pin| self.keys.is_some_and(|keys| keys.fingerprint() == pin))
     }
 }

@@ -164,6 +164,9 @@ impl State {
         };
         let runs = self.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default();
         let oldest_key = present.and_then(|(id, _)| stream.views[&id].first_provable_key());
+        let withdrawn = reader.withdrawn();
+        let granted = reader.present().and_then(|held| held.granted.as_ref()).or(present.map(|(_, view)| view));
+        let still_granted = granted.filter(|_| !withdrawn.is_empty()).map(View::known_to_readers);
         let began = holds.iter().map(|hold| hold.from).min().unwrap_or(0);
         ReadRights {
             has_unread_past: oldest_key
@@ -177,7 +180,8 @@ impl State {
             rate: present.and_then(|(_, view)| view.rate()),
             withheld: present.map_or(0, |(id, _)| self.withheld_from(stream.id, id)),
             holds,
-            withdrawn: reader.withdrawn(),
+            withdrawn,
+            still_granted,
         }
     }
 

@@ -42,6 +42,12 @@ impl Received {
             None => format!("{}-{}-{}", self.run, self.view, self.seq),
         }
     }
+
+    /// For gateways: the view in which it was read. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_view(&self) -> ViewId {
+        self.view
+    }
 }
 
 /// Why events are missing, or may be. No notice holds event content.

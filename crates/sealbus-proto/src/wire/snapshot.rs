@@ -304,6 +304,9 @@ pub struct ReadRights {
     pub holds: Vec<Hold>,
     #[serde(default)]
     pub withdrawn: Vec<WithdrawnHold>,
+    /// After a narrowing: what it may know of its present grants, by which a gateway judges the events that it holds.
+    #[serde(default)]
+    pub still_granted: Option<View>,
     /// Oldest first within each view.
     pub keys: Vec<HeldKey>,
     pub signers: Vec<Signer>,

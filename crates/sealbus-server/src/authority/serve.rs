@@ -41,8 +41,6 @@ pub struct Server {
     pub address: SocketAddr,
     /// For a further server: the streams that depend on the first one, because they are on its relay.
     pub streams_at_first: Vec<String>,
-    /// The streams that were on the built-in relay, if this server has just gone without it.
-    pub streams_left_behind: Vec<String>,
     relay: Option<Relay>,
     _tasks: Vec<OwnedTask>,
     _lock: Option<Lock>,
@@ -65,8 +63,6 @@ impl Server {
         let (listener, listen) = bind(options.listen.or(earlier.listen).ok_or(ServerError::NoAddress)?).await?;
         let (address, advertise) = (listener.address, options.advertise.or(earlier.advertise));
         let (public, has_relay) = (advertise.clone().unwrap_or(listen.clone()), is_first && !options.no_relay);
-        let streams_left_behind =
-            if is_first && !has_relay { authority.streams_on_built_in_relay().await? } else { Vec::new() };
         if is_first {
             authority
                 .always(|draft| draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime))
@@ -90,16 +86,7 @@ impl Server {
         authority.await_recovery().await?;
         let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
         relay.iter().for_each(|relay| _ = service.set(relay.service()));
-        Ok(Self {
-            authority,
-            domain: settings.domain,
-            address,
-            streams_at_first,
-            streams_left_behind,
-            relay,
-            _tasks: tasks,
-            _lock: lock,
-        })
+        Ok(Self { authority, domain: settings.domain, address, streams_at_first, relay, _tasks: tasks, _lock: lock })
     }
 
     pub fn relay(&self) -> Option<&Relay> {

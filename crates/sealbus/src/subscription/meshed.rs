@@ -25,6 +25,7 @@ const READ_AHEAD: usize = 2;
 type Lot = Result<Vec<Delivery>, Error>;
 
 pub(super) struct Meshed {
+    target: Target,
     running: Running<Peer>,
     opening: Arc<Opening>,
     lots: mpsc::Receiver<Lot>,
@@ -41,6 +42,8 @@ struct Opening {
 impl Meshed {
     pub(super) async fn start(target: Target, options: SubscribeOptions) -> Result<Self, Error> {
         let (filters, library) = (Vec::from_iter(options.filter), target.agent.library());
+        check_types(&target, &filters)?;
+        let own_target = target.clone();
         let opening = Arc::new(Opening { filters: Mutex::new(filters.clone().into()), ..Opening::default() });
         let reader = Reader::new(target.agent.clock().now());
         let running =
@@ -51,11 +54,12 @@ impl Meshed {
             lots.close();
         }
         let _opener = OwnedTask::spawn(opening.clone().run(reader, running.node.clone(), sender));
-        let this = Self { running, opening, lots, pending: VecDeque::new(), _opener };
+        let this = Self { target: own_target, running, opening, lots, pending: VecDeque::new(), _opener };
         this.await_places().await.map(|()| this)
     }
 
     pub(super) async fn set_filters(&mut self, filters: Vec<Filter>) -> Result<(), Error> {
+        check_types(&self.target, &filters)?;
         *self.opening.filters.lock() = filters.clone().into();
         self.running.node.change(|peer, now| peer.set_filters(filters, now));
         self.await_places().await
@@ -129,4 +133,14 @@ pub(super) fn check_options(options: &SubscribeOptions, stream: &str) -> Result<
         }
     };
     Err(Error::Invalid(format!("{stream} is a mesh, which {refusal}")))
+}
+
+/// A literal of another type than its indexed attribute could not be routed on.
+fn check_types(target: &Target, filters: &[Filter]) -> Result<(), Error> {
+    let snapshot = target.agent.snapshot();
+    let Some(mesh) = snapshot.stream(target.stream).and_then(|access| access.stream.mesh.as_ref()) else {
+        return Ok(());
+    };
+    let checked = filters.iter().try_for_each(|filter| mesh.settings.schema.check_types(filter));
+    checked.map_err(|error| Error::Invalid(format!("in the filter, {error}")))
 }

@@ -19,7 +19,7 @@ use futures_core::Stream;
 use meshed::Meshed;
 pub use options::{StartAt, SubscribeOptions};
 use relayed::Relayed;
-use sealbus_model::{Filter, ViewId};
+use sealbus_model::Filter;
 use sealbus_net::Meter;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::are_few_enough;
@@ -103,16 +103,6 @@ impl Subscription {
             Mode::Relay(relayed) => self.durable.save(|| relayed.position()),
             Mode::Broker(brokered) => self.durable.save(|| brokered.position()),
             Mode::Mesh(_) => Box::pin(async { Ok(()) }),
-        }
-    }
-
-    /// For gateways: the view of the newest events so far, if that is known. It is no part of the stable API.
-    #[doc(hidden)]
-    pub fn internal_event_view(&self) -> Option<ViewId> {
-        match &self.mode {
-            Mode::Relay(relayed) => relayed.event_view(),
-            Mode::Broker(brokered) => brokered.event_view(),
-            Mode::Mesh(_) => None,
         }
     }
 

@@ -26,7 +26,18 @@ pub(super) fn policy(state: &State) -> String {
 }
 
 pub(super) fn stream_keys(settings: &StreamSettings) -> Keys {
-    let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth, broker, mesh, carrier } = settings;
+    let StreamSettings {
+        stack,
+        lease,
+        retention,
+        rotate_every,
+        rate,
+        bandwidth,
+        broker,
+        mesh,
+        carrier,
+        trusts_foreign_publishers,
+    } = settings;
     let has_log = !retention.time.is_zero();
     let kept = if has_log { describe_duration(retention.time) } else { "0".into() };
     let index = mesh.as_ref().map(|mesh| mesh.schema.attributes().iter().map(ToString::to_string).collect::<Vec<_>>());
@@ -41,6 +52,7 @@ pub(super) fn stream_keys(settings: &StreamSettings) -> Keys {
         ("rotate-every", text(rotate_every.map(describe_duration))),
         ("rate", text(*rate)),
         ("bandwidth", text(bandwidth.map(|bandwidth| format!("{}bit", bandwidth.0)))),
+        ("trust-foreign-publishers", flag(Some(*trusts_foreign_publishers))),
         ("via", text(carrier.as_ref().map(|carrier| &carrier.url))),
         ("via-limit", text(carrier.as_ref().map(|carrier| describe_size(carrier.max_message_bytes.into())))),
         ("replicas", carrier.as_ref().filter(|_| has_log).map(|carrier| carrier.replicas.into())),
@@ -62,7 +74,7 @@ fn grant_keys(Grant { who, action, stream, scope, until, history, pin, .. }: &Gr
         ("who", text(Some(who.seen_from(home)))),
         ("action", text(Some(action))),
         ("where", text(scope.filter.as_ref())),
-        ("fields", text(scope.fields.as_ref())),
+        ("fields", text(scope.field_list())),
         ("rate", text(scope.rate)),
         ("pseudonym", replaced.map(Value::from)),
         ("until", text(*until)),

@@ -1,13 +1,14 @@
 //! Dropping messages that the gateway's grant to subscribe may no longer cover.
 //!
-//! A reader is not told its grants' filters, so it cannot judge messages one by one. When anything is taken from its
-//! grants, all that it read before goes.
+//! When anything is taken from its grants, it keeps only what it knows that they still cover. A reader is not told a
+//! filter that would reveal something hidden, so what only such a grant covers goes too.
 
-use sealbus_model::{Time, ViewId};
-use sealbus_proto::wire::snapshot::{Hold, ReadRights};
+use sealbus_model::{Event, Parsed, Time, View, ViewId};
+use sealbus_proto::wire::snapshot::ReadRights;
 
 use super::Hub;
 use super::publish::is_reserved;
+use crate::mqtt::message::Message;
 
 /// What the gateway's present grants cover of what it could read before. Numbers are versions of the stream's policy.
 #[derive(Debug, Clone, PartialEq)]
@@ -20,6 +21,8 @@ pub(in crate::mqtt) struct Coverage {
     pub(super) granted_since: u64,
     /// Earlier views that show more than they do. Events of those may still be on their way.
     pub(super) wider_views: Vec<ViewId>,
+    /// As much of the present grants as the gateway is told.
+    pub(super) still_granted: Option<View>,
 }
 
 impl Coverage {
@@ -30,25 +33,36 @@ impl Coverage {
         if present.view == ViewId::FULL
             && rights.entitlements.iter().filter(|one| one.hold.is(present)).all(|one| one.granted.is_full())
         {
-            return Some(Self { since: granted_since, changed_at, granted_since, wider_views: Vec::new() });
+            return Some(Self {
+                since: granted_since,
+                changed_at,
+                granted_since,
+                wider_views: Vec::new(),
+                still_granted: None,
+            });
         }
-        let (covered, wider): (Vec<Hold>, Vec<Hold>) =
-            rights.holds.iter().partition(|hold| is_covered(rights, present, hold));
+        let wider = || rights.withdrawn.iter().map(|one| one.hold);
         // Nothing is known of holds so old that the authority has forgotten them.
-        let first = covered.iter().map(|hold| hold.from).fold(changed_at, u64::min);
-        let since = wider.iter().filter_map(|hold| hold.to).fold(first, u64::max);
+        let first = rights.holds.iter().map(|hold| hold.from).fold(changed_at, u64::min);
+        let since = wider().filter_map(|hold| hold.to).fold(first, u64::max);
         let wider_views =
-            wider.iter().map(|hold| hold.view).filter(|view| covered.iter().all(|hold| hold.view != *view));
-        Some(Self { since, changed_at, granted_since, wider_views: wider_views.collect() })
+            wider().map(|hold| hold.view).filter(|view| rights.holds.iter().all(|hold| hold.view != *view));
+        Some(Self {
+            since,
+            changed_at,
+            granted_since,
+            wider_views: wider_views.collect(),
+            still_granted: rights.still_granted.clone(),
+        })
     }
-}
 
-/// Outside a mesh, only the present view itself is known to lie within the present grants.
-fn is_covered(rights: &ReadRights, present: &Hold, hold: &Hold) -> bool {
-    let granted = |hold: &Hold| rights.entitlements.iter().find(|one| one.hold.is(hold)).map(|one| &one.granted);
-    granted(present)
-        .zip(granted(hold))
-        .map_or(hold.view == present.view, |(present, earlier)| present.includes(earlier))
+    /// Whether the present grants are known to show all of the event.
+    fn shows(&self, event: &Event) -> bool {
+        let seen = self.still_granted.as_ref().and_then(|view| view.project(&Parsed::new(event)));
+        seen.is_some_and(|seen| {
+            (seen.content(), seen.topic(), seen.metadata()) == (event.content(), event.topic(), event.metadata())
+        })
+    }
 }
 
 impl Hub {
@@ -59,10 +73,10 @@ impl Hub {
         let is_covered = coverage.as_ref().is_some_and(|new| new.since <= self.checked_at.unwrap_or(new.granted_since));
         let checked_at = coverage.as_ref().map(|new| new.changed_at);
         self.is_dirty |= checked_at != self.checked_at;
-        (self.checked_at, self.wider_views) = (checked_at, coverage.map(|new| new.wider_views).unwrap_or_default());
-        let has_dropped = !is_covered && self.drop_all();
+        (self.checked_at, self.coverage) = (checked_at, coverage);
+        let has_dropped = !is_covered && self.drop_uncovered();
         if has_dropped {
-            let text = "the gateway's grant was narrowed or ended, so it dropped its retained and queued messages";
+            let text = "the gateway's grant was narrowed or ended, so it dropped retained and queued messages";
             tracing::warn!("{text}");
             self.notify(text, now);
         }
@@ -70,8 +84,8 @@ impl Hub {
     }
 
     /// Whether an event that was read in this view may go to clients.
-    pub(in crate::mqtt) fn admits(&mut self, view: Option<ViewId>, now: Time) -> bool {
-        let is_covered = self.checked_at.is_some() && view.is_none_or(|view| !self.wider_views.contains(&view));
+    pub(in crate::mqtt) fn admits(&mut self, view: ViewId, event: &Event, now: Time) -> bool {
+        let is_covered = self.coverage.as_ref().is_some_and(|own| !own.wider_views.contains(&view) || own.shows(event));
         if !is_covered {
             self.report_loss("passed over messages from before the gateway's grant was narrowed or ended", now);
         }
@@ -79,10 +93,13 @@ impl Hub {
     }
 
     /// The gateway's own notices stay.
-    fn drop_all(&mut self) -> bool {
-        let had_retained = std::mem::take(&mut self.retained).all().next().is_some();
-        let outboxes = self.sessions.values_mut().map(|session| &mut session.outbox);
-        let freed: usize = outboxes.map(|outbox| outbox.withdraw(|message| !is_reserved(&message.topic))).sum();
+    fn drop_uncovered(&mut self) -> bool {
+        let is_forbidden = |message: &Message| {
+            let is_shown = |own: &Coverage| message.to_plain_event().is_ok_and(|event| own.shows(&event));
+            !is_reserved(&message.topic) && !self.coverage.as_ref().is_some_and(is_shown)
+        };
+        let had_retained = self.retained.discard(is_forbidden);
+        let freed: usize = self.sessions.values_mut().map(|session| session.outbox.withdraw(is_forbidden)).sum();
         self.queued_bytes -= freed;
         let has_dropped = had_retained || freed > 0;
         if has_dropped {

@@ -28,7 +28,7 @@ pub(super) use publish::{Outgoing, Receipt};
 use retained::Retained;
 use rmqtt_codec::v5::{DisconnectReasonCode as Reason, Packet};
 use routes::Routes;
-use sealbus_model::{Time, View, ViewId};
+use sealbus_model::{Time, View};
 use session::Session;
 use tokio::sync::Notify;
 
@@ -62,8 +62,8 @@ pub(super) struct Hub {
     /// The version of the stream's policy that gave the gateway the grants which cover its messages. `None` if it has
     /// no grant to subscribe, or has not looked yet.
     checked_at: Option<u64>,
-    /// Views that it held earlier, and that show more than those grants do.
-    wider_views: Vec<ViewId>,
+    /// What those grants cover.
+    coverage: Option<Coverage>,
     is_closing: bool,
     /// Something that `save` covers has changed.
     is_dirty: bool,
@@ -94,7 +94,7 @@ impl Hub {
             may_subscribe: false,
             allowed: None,
             checked_at: None,
-            wider_views: Vec::new(),
+            coverage: None,
             is_closing: false,
             is_dirty: true,
             last_id: first_id,

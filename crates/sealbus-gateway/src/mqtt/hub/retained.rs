@@ -42,7 +42,14 @@ impl Retained {
     }
 
     pub(super) fn sweep(&mut self, now: Time) {
-        self.by_topic.retain(|_, message| !message.has_expired(now));
+        self.discard(|message| message.has_expired(now));
+    }
+
+    /// Returns whether there were any.
+    pub(super) fn discard(&mut self, is_unwanted: impl Fn(&Message) -> bool) -> bool {
+        let before = self.by_topic.len();
+        self.by_topic.retain(|_, message| !is_unwanted(message));
         self.bytes = self.all().map(|message| message.weight()).sum();
+        self.by_topic.len() < before
     }
 }

@@ -407,7 +407,7 @@ fn a_restart_does_not_keep_what_a_user_has_lost_meanwhile() {
 
 /// Grants that were first given under policy 1, last changed under `changed_at`, and cover all from `since`.
 fn grants(since: u64, changed_at: u64) -> Option<Coverage> {
-    Some(Coverage { since, changed_at, granted_since: 1, wider_views: vec![ViewId::FULL] })
+    Some(Coverage { since, changed_at, granted_since: 1, wider_views: vec![ViewId::FULL], still_granted: None })
 }
 
 /// The client `away` has one message in flight and one queued, and the second is retained too.
@@ -456,12 +456,10 @@ fn a_narrowing_is_announced_once_and_spares_what_is_read_after_it() {
     assert!(!rig.hub.set_coverage(grants(5, 5), rig.now));
     assert_eq!(rig.messages(watcher).len(), 1);
     assert_eq!(held(&mut rig), (1, 0));
-    assert_eq!(
-        [Some(ViewId::FULL), Some(ViewId(1)), None].map(|view| rig.hub.admits(view, rig.now)),
-        [false, true, true]
-    );
+    let event = Event::opaque("late").unwrap();
+    assert_eq!([ViewId::FULL, ViewId(1)].map(|view| rig.hub.admits(view, &event, rig.now)), [false, true]);
     rig.hub.set_coverage(None, rig.now);
-    assert!(!rig.hub.admits(None, rig.now));
+    assert!(!rig.hub.admits(ViewId(1), &event, rig.now));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use driver::Shared;
-use sealbus_model::{Domain, Filter, Time, ViewId};
+use sealbus_model::{Domain, Filter, Time};
 use sealbus_net::{Attachment, OwnedTask};
 use sealbus_proto::broker::Following;
 use sealbus_proto::subscribe::Delivery;
@@ -42,8 +42,6 @@ pub(super) struct Brokered {
     reviewed: (Time, u32),
     pub(super) has_earlier: bool,
     pub(super) is_caught_up: bool,
-    /// The last event came under a grant of everything, which is when the broker sends its number.
-    was_whole: bool,
     has_ended: bool,
     _driver: OwnedTask,
     _attachment: Attachment,
@@ -77,7 +75,6 @@ impl Brokered {
             reviewed: (agent.clock().now(), 0),
             has_earlier: false,
             is_caught_up: false,
-            was_whole: false,
             has_ended: false,
         };
         while this.pending.is_empty() {
@@ -89,10 +86,6 @@ impl Brokered {
 
     pub(super) fn position(&self) -> Following {
         self.following.clone()
-    }
-
-    pub(super) fn event_view(&self) -> Option<ViewId> {
-        self.was_whole.then_some(ViewId::FULL)
     }
 
     pub(super) fn outage(&self) -> Option<(Instant, Error)> {
@@ -137,7 +130,6 @@ impl Brokered {
 
     fn take(&mut self, message: ToSubscriber) -> Result<Option<Delivery>, Error> {
         match message {
-            ToSubscriber::Event(ref one) => self.was_whole = one.seq.is_some(),
             ToSubscriber::Word(Word::Subscribed { .. }) => self.is_caught_up = false,
             ToSubscriber::Word(Word::CaughtUp) => self.is_caught_up = true,
             ToSubscriber::Word(Word::End) => {

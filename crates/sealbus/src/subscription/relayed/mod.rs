@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use driver::Feeds;
-use sealbus_model::{Filter, Time, ViewId};
+use sealbus_model::{Filter, Time};
 use sealbus_net::{Attachment, Meter};
 use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal};
@@ -143,10 +143,6 @@ impl Relayed {
             position.put_back(notice.clone());
         }
         position
-    }
-
-    pub(super) fn event_view(&self) -> Option<ViewId> {
-        self.machine.key_in_use().map(|(view, _)| view)
     }
 
     pub(super) fn set_filters(&mut self, filters: Vec<Filter>) {
