@@ -11,6 +11,7 @@ use tokio_util::codec::Decoder;
 
 use super::*;
 use crate::mqtt::wire::Version;
+use sealbus_model::ViewId;
 
 const FIRST: NonZeroU16 = NonZeroU16::MIN;
 
