@@ -99,3 +99,13 @@ def test_what_the_narrower_grant_still_covers_stays(domain, limits, kept):
     holding_a_secret(domain).terminate()
     domain.admin(f"grant gw subscribe s {limits} --replace")
     assert held(domain.start("gw", LISTEN)) == [kept, kept]
+
+
+def test_messages_outlast_an_extra_grant_that_expires(domain):
+    domain.admin("stream add s")
+    gateway = holding_a_secret(domain, "--where n<10")
+    eventually(lambda: is_on_disk(domain))
+    domain.admin("grant gw subscribe s --where n<100 --until 2s")
+    eventually(lambda: "100" not in domain.admin("grants").stdout)
+    gateway.kill()
+    assert held(domain.start("gw", LISTEN)) == [[SECRET], [SECRET]]

@@ -84,12 +84,8 @@ fn a_denied_action_exits_3_and_names_the_grant_that_would_allow_it() {
     domain.run("alice", "sub s", 3).says("sealbus grant alice subscribe s");
     domain.admin("grant alice publish s --where `n < 2` --replace");
     domain.write("f.jsonl", numbered(0..4));
-    domain
-        .run("alice", "pub s f.jsonl", 3)
-        .says("line 3")
-        .says("n < 2")
-        .says("2 events published")
-        .says("sealbus grant alice publish s");
+    let refusal = domain.run("alice", "pub s f.jsonl", 3).says("line 3").says("2 events published").stderr;
+    assert!(refusal.contains("sealbus doctor s") && !refusal.contains("sealbus grant"), "{refusal}");
     assert_eq!(domain.history("bob"), numbered(0..2));
 }
 

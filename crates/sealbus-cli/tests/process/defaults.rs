@@ -68,6 +68,7 @@ fn pseudonyms_need_a_field_list_and_withhold_what_they_miss() {
         assert_eq!(domain.admin("grants --json").json().as_array().unwrap().len(), 1);
         domain.admin("grant study subscribe s --fields * --pseudonym who.id");
         domain.publish("alice", "{\"who.id\":\"ada\"}\n{\"who\":\"ada\"}\n{\"who\":{\"id\":\"ada\"},\"v\":1}\n");
+        domain.publish("alice", "{\"who\":{\"id\":null,\"ID\":\"ada\"}}\n");
         let seen = domain.history("study");
         assert!(seen.lines().count() == 1 && seen.contains("\"v\":1") && !seen.contains("ada\""), "{seen}");
         domain.write("policy.toml", domain.admin("export").stdout);
@@ -93,6 +94,11 @@ fn a_pseudonymous_reader_gets_a_stable_label_in_place_of_each_publishers_name() 
         assert!(one[0] == one[2] && one[0] != one[1] && one[0] != other[0] && one[0].contains("publisher-"), "{one:?}");
         assert_eq!(trusted, ["\"alice\"", "\"admin\"", "\"alice\""]);
         assert!(!holds(&domain, "one", "alice") && holds(&domain, "trusted", "alice"));
+        // A later grant that shows names does not put them beside the earlier pseudonyms.
+        domain.admin("grant one subscribe s --fields v,$publisher --pseudonym who --replace");
+        domain.publish("alice", "{\"who\":2,\"v\":2}\n");
+        let later = with_meta(&domain, "one", "--from start");
+        assert!(later.len() == 1 && later[0]["publisher"] == "alice", "{later:?}");
     }
 }
 
@@ -199,6 +205,7 @@ fn a_grant_to_a_foreign_member_ends_with_that_member() {
     assert_eq!(foreign_history(&clinic, "eve", 0), numbered(0..1));
     clinic.admin("revoke eve");
     fs::remove_dir_all(clinic.path("eve")).unwrap();
+    fs::remove_file(clinic.path("eve.invite")).unwrap();
     clinic.enrol("eve", "");
     eventually(|| "the grant to end".into(), || !acme.admin("grants").stdout.contains("eve@clinic"));
     foreign_history(&clinic, "eve", 3);
@@ -308,4 +315,13 @@ fn a_mesh_refuses_a_literal_of_the_wrong_type_at_its_column() {
     let domain = crate::mesh::domain("--index kv=int:0..8");
     domain.run("admin", "grant role:r subscribe s --where `kv >= 1 and kv='2'`", 2).says("column 16");
     domain.run("admin", "sub s --where `kv = '2'`", 2).says("column 6");
+}
+
+#[test]
+fn a_date_that_would_order_as_text_is_refused_at_its_column() {
+    let domain = Domain::new("", &["bob"]);
+    for date in ["2024-05", "2024-5-15", "2024/05/15", "15.05.2024", "5/15/2024 08:00", "2024-02-30"] {
+        domain.run("admin", &format!("grant bob subscribe s --where `day >= '{date}'`"), 2).says("column 8");
+    }
+    domain.admin("grant bob subscribe s --where `day = '2024-05' OR code < '1234.5' OR day < '2024-05-15'`");
 }

@@ -98,7 +98,7 @@ fn a_filter_that_matches_nothing() {
     domain.enrol("carol", "");
     domain.admin("grant carol subscribe s --where `temp > 30`");
     domain.publish("alice", "{\"temp\":4}\n");
-    assert_cause(domain.run("carol", "doctor s --json", 1), "filter", "sealbus preview");
+    assert_cause(domain.run("carol", "doctor s --json", 1), "filter", "sealbus doctor s");
 }
 
 #[test]

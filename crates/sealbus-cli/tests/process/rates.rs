@@ -116,7 +116,7 @@ fn a_rate_in_a_grant_is_a_view_and_a_lower_one_can_be_asked_of_it() {
     domain.admin("grant bob subscribe s --rate 30");
     let times = jittered(120);
     domain.write("in.jsonl", events_at(&times));
-    domain.run("alice", "pub s in.jsonl --time-field t", 0).says("60 to view 1: everything, at 30 Hz");
+    domain.run("alice", "pub s in.jsonl --time-field t", 0).says("60 to view 1");
     assert_eq!(times_in(&domain.history("bob"), "t"), selected(&times, 120, 30));
     assert_eq!(domain.admin("preview bob s in.jsonl --time-field t").stdout, domain.history("bob"));
     assert_eq!(

@@ -11,8 +11,8 @@ fn the_stack_changes_under_ten_thousand_events_a_second_and_the_backlog_still_op
     subscriber.await_progress();
     domain.add_shipped("example-chacha");
     for (asked, used) in [
-        ("example-chacha", "example-chacha,aes-256-gcm,ed25519"),
-        ("ml-dsa-65", "aes-256-gcm,ml-dsa-65"),
+        ("example-chacha", "example-chacha,pad,aes-256-gcm,ed25519"),
+        ("ml-dsa-65", "pad,aes-256-gcm,ml-dsa-65"),
         ("pad:to=256,aes-256-gcm-siv,ed25519-ml-dsa-65", "pad:to=256,aes-256-gcm-siv,ed25519-ml-dsa-65"),
         ("aes-256-gcm,ed25519", "aes-256-gcm,ed25519"),
     ] {
@@ -67,7 +67,7 @@ fn filters_see_only_their_view_and_preview_agrees() {
     domain.run("alice", "pub s in.jsonl", 0).says("published 5 events").says("2 to view 0");
     assert_eq!(domain.history("bob"), [&*lines[0], &lines[2]].concat());
     assert_eq!(domain.history("eve"), numbered(0..5), "a hidden field must not decide what arrives");
-    assert_eq!(domain.run("eve", "status --json", 0).json()["streams"][0]["stack"], "aes-256-gcm,ed25519");
+    assert_eq!(domain.run("eve", "status --json", 0).json()["streams"][0]["stack"], "pad,aes-256-gcm,ed25519");
     assert_eq!(domain.admin("preview bob s in.jsonl").stdout, domain.history("bob"));
 
     domain.add_shipped("example-sample");

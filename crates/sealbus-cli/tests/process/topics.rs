@@ -29,7 +29,7 @@ fn a_hidden_topic_cannot_be_probed_and_withheld_events_are_counted() {
     domain.write("event.jsonl", "{\"n\":1}\n");
     domain.write("notes.txt", "one\ntwo\n");
     domain.run("alice", "pub s event.jsonl --topic plant/7", 0);
-    domain.run("alice", "pub s notes.txt --topic plant/7", 0).says("withheld 2 opaque events");
+    domain.run("alice", "pub s notes.txt --topic plant/7", 0).says("withheld 2 events for having no fields");
     domain.run("alice", "pub s notes.txt --topic office/7", 0);
     assert_eq!(domain.history("bob"), "{\"n\":1}\n");
     assert_eq!(domain.run("bob", "sub s --from start --no-follow --topic plant/7", 0).stdout, "");

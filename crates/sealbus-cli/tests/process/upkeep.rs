@@ -36,10 +36,8 @@ fn opened(rights: &ReadRights, batches: &[Batch]) -> Vec<(u32, sealbus::Event)> 
             batch.verify(&signer.keys, &Modules::default().authenticators(&Default::default()).unwrap()).unwrap();
         for (view, key) in batch.chunks().flat_map(|chunk| rights.keys.iter().map(|key| (chunk.header().view, key))) {
             let transforms = Modules::default().transforms(&key.stack).unwrap();
-            let opened = verified.open(
-                view,
-                &mut key.key.as_ref().unwrap().for_publisher(header.signer).for_run(header.run, &transforms),
-            );
+            let Some(secret) = &key.key else { continue };
+            let opened = verified.open(view, &mut secret.for_publisher(header.signer).for_run(header.run, &transforms));
             events.extend(opened.into_iter().flatten().map(|event| (view.0, event)));
         }
     }

@@ -8,11 +8,11 @@ fn resolved(text: &str) -> Result<String, String> {
 #[test]
 fn every_stack_ends_in_a_cipher_and_an_authenticator() {
     for (asked, given) in [
-        ("ed25519", "aes-256-gcm,ed25519"),
+        ("ed25519", "pad,aes-256-gcm,ed25519"),
         ("ChaCha20-Poly1305", "chacha20-poly1305,ed25519"),
         ("pad:to=64, ml-dsa-65", "pad:to=64,aes-256-gcm,ml-dsa-65"),
-        (r#"deadband:field="a,b":by=1"#, r#"deadband:by=1:field="a,b",aes-256-gcm,ed25519"#),
-        ("on-change:field=a,on-change:field=b", "on-change:field=a,on-change:field=b,aes-256-gcm,ed25519"),
+        (r#"deadband:field="a,b":by=1"#, r#"deadband:by=1:field="a,b",pad,aes-256-gcm,ed25519"#),
+        ("on-change:field=a,on-change:field=b", "on-change:field=a,on-change:field=b,pad,aes-256-gcm,ed25519"),
     ] {
         assert_eq!(resolved(asked).as_deref(), Ok(given));
     }
@@ -44,7 +44,7 @@ fn a_wrong_stack_is_refused_with_the_reason() {
 #[test]
 fn an_added_module_cannot_stand_in_for_the_built_in_ones() {
     let added = |layer: &Layer| Layer { hash: Some(crate::digest(&[])), ..layer.clone() };
-    let [cipher, signature] = &Stack::default().0[..] else { panic!() };
+    let [_, cipher, signature] = &Stack::default().0[..] else { panic!() };
     for layers in [vec![], vec![added(cipher), signature.clone()], vec![cipher.clone(), added(signature)]] {
         assert_eq!(Stack::try_from(layers), Err(StackError::Unsealed));
     }

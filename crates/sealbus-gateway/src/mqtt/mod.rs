@@ -208,10 +208,9 @@ impl Shared {
     }
 }
 
+/// A grant that expires ends the subscription at once. Only the next snapshot says what other grants still cover.
 fn coverage(client: &Client, stream: &StreamName) -> Option<Coverage> {
-    let (snapshot, now) = (client.internal_agent().snapshot(), client.internal_agent().clock().now());
-    let rights = snapshot.stream_named(stream)?.read.as_ref()?;
-    Coverage::of(rights).filter(|_| rights.until.is_none_or(|until| now < until))
+    Coverage::of(client.internal_agent().snapshot().stream_named(stream)?.read.as_ref()?)
 }
 
 fn allowed(client: &Client, stream: &StreamName) -> Option<View> {

@@ -267,7 +267,7 @@ impl Source<'_> {
                     match TimeLiteral::parse(text) {
                         Some(time) => Ok(Operand::TimeText(time.into())),
                         None if self.is_new => {
-                            Err(fail("there is no such date or time; write one as 2024-01-31 or 2024-01-31T12:00:00Z"))
+                            Err(fail("this is no valid date or time; write one as 2024-01-31 or 2024-01-31T12:00:00Z"))
                         }
                         None => Ok(Operand::Text(text.clone())),
                     }

@@ -41,13 +41,19 @@ struct Period {
 }
 
 impl TimeLiteral {
-    /// Whether text is written as a date or a time, whether or not there is such a day.
+    /// Whether text is written like a date, in any usual order and whether or not there is such a day. As text, it
+    /// would not order as its author meant.
     pub(super) fn is_meant(text: &str) -> bool {
-        let is_date = |date: &[u8; 10]| {
-            (0..).zip(date).all(|(at, byte)| if at == 4 || at == 7 { *byte == b'-' } else { byte.is_ascii_digit() })
+        let date = text.split(['T', 't', ' ']).next().unwrap_or(text);
+        let lengths = |mark: char| -> Option<Vec<usize>> {
+            date.split(mark).map(|part| part.bytes().all(|byte| byte.is_ascii_digit()).then_some(part.len())).collect()
         };
-        let parts = text.as_bytes().split_first_chunk();
-        parts.is_some_and(|(date, rest)| is_date(date) && matches!(rest, [] | [b'T' | b't' | b' ', b'0'..=b'9', ..]))
+        let is_date = |mark: char| match lengths(mark).as_deref() {
+            Some([4, 1..=2, 1..=2] | [1..=2, 1..=2, 4]) => true,
+            Some([4, 1..=2]) => mark != '.',
+            _ => false,
+        };
+        ['-', '/', '.'].into_iter().any(is_date)
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {

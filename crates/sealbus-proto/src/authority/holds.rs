@@ -1,5 +1,6 @@
 //! A reader's holds: which view it reads under which policy versions, and what it loses when its grants are narrowed.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use sealbus_model::{Time, View};
@@ -9,6 +10,34 @@ use crate::wire::snapshot::{Hold, Withdrawal, WithdrawnHold};
 
 /// How long a subscription that is running when its grant is narrowed may go on reading its backlog in the wider view.
 pub const CROSSING: Duration = Duration::from_secs(60);
+
+/// What a reader's present grants let it have of the past.
+pub(super) struct Limits<'a> {
+    pub(super) granted: &'a View,
+    /// Of its grants with history.
+    pub(super) reach: View,
+}
+
+impl Limits<'_> {
+    pub(super) fn allow(&self, past: &View, is_history: bool) -> bool {
+        // A reader has one name for each publisher, so names would also show beside the pseudonyms of the past.
+        let reveals_names = past.labelling_grant().is_some() && self.granted.labelling_grant().is_none();
+        !reveals_names && if is_history { &self.reach } else { self.granted }.includes(past)
+    }
+}
+
+/// One of a reader's present grants.
+pub(super) struct Remaining {
+    pub(super) view: View,
+    /// The first policy version that it covers.
+    pub(super) since: u64,
+}
+
+/// The grants that already covered part of what this closed hold shows.
+pub(super) fn owed_in<'a>(hold: &Hold, remaining: &'a [Remaining], stream: &Stream) -> Vec<&'a Remaining> {
+    let shown = &stream.views[&hold.view].view;
+    remaining.iter().filter(|one| Some(one.since) < hold.to && shown.includes(&one.view)).collect()
+}
 
 impl Reader {
     pub(super) fn present(&self) -> Option<&HoldRecord> {
@@ -27,24 +56,58 @@ impl Reader {
             .collect()
     }
 
-    /// Withdraws each closed hold that shows more than `granted` does. Where the present view lies within such a hold,
-    /// the reader gets that for the same period, if it was sealed at the time or a broker can make it.
-    pub(super) fn withdraw_beyond(&mut self, granted: &View, stream: &Stream, here: Closing) {
-        let Some(present) = self.present().map(|held| held.hold.view) else { return };
-        let (views, mut replacements) = (&stream.views, Vec::new());
-        for held in self.holds.iter_mut().filter(|held| held.withdrawal.is_none() && !held.is_history) {
-            let shown = held.granted.as_ref().unwrap_or(&views[&held.hold.view].view);
-            let Some(to) = held.hold.to.filter(|_| !granted.includes(shown)) else { continue };
-            // A key that was made before the hold began would open events that the reader was never granted.
-            let starts = views[&present].keys.iter().map(|key| key.from_policy);
-            let starts = starts.chain(stream.settings.broker.map(|_| held.hold.from));
-            let from = starts.filter(|from| (held.hold.from..to).contains(from)).min();
-            if let Some(from) = from.filter(|_| held.granted.is_none() && shown.includes(granted)) {
-                replacements.push(HoldRecord { hold: Hold { view: present, from, to: Some(to) }, ..held.clone() });
-            }
-            held.withdrawal = Some(Withdrawal { policy: here.policy, at: here.at, is_crossing: true });
+    /// The parts of `from..to` for which it has no readable hold.
+    pub(super) fn unread_periods(&self, from: u64, to: u64) -> Vec<Range<u64>> {
+        let mut holds = self.readable();
+        holds.sort_by_key(|hold| hold.from);
+        let (mut periods, mut reach) = (Vec::new(), from);
+        for hold in holds {
+            periods.push(reach..hold.from.min(to));
+            reach = reach.max(hold.to.unwrap_or(u64::MAX));
         }
-        self.holds.extend(replacements);
+        periods.retain(|period| !period.is_empty());
+        periods
+    }
+
+    /// Adds a hold on a past period, in place of a withdrawn one that it repeats.
+    pub(super) fn add_closed(&mut self, added: HoldRecord) {
+        self.holds
+            .retain(|held| !(held.hold.is(&added.hold) && held.hold.to.is_some() && held.hold.to <= added.hold.to));
+        self.holds.push(added);
+    }
+
+    /// Withdraws each closed hold that shows more than the grants now do. Returns those.
+    pub(super) fn withdraw_beyond(&mut self, limits: &Limits<'_>, stream: &Stream, here: Closing) -> Vec<HoldRecord> {
+        let mut withdrawn = Vec::new();
+        for held in self.holds.iter_mut().filter(|held| held.withdrawal.is_none() && held.hold.to.is_some()) {
+            if !limits.allow(held.granted.as_ref().unwrap_or(&stream.views[&held.hold.view].view), held.is_history) {
+                withdrawn.push(held.clone());
+                held.withdrawal = Some(Withdrawal {
+                    policy: here.policy,
+                    at: here.at,
+                    is_crossing: true,
+                    owed_from: None,
+                    is_partly_replaced: false,
+                });
+            }
+        }
+        withdrawn
+    }
+
+    /// Marks each withdrawn hold that has events of a remaining grant in it, so that their loss is never silent.
+    pub(super) fn mark_owed(&mut self, remaining: &[Remaining], stream: &Stream) {
+        let readable = self.readable();
+        for held in self.holds.iter_mut().filter(|held| held.granted.is_none()) {
+            let Some(withdrawal) = &mut held.withdrawal else { continue };
+            let owed = owed_in(&held.hold, remaining, stream);
+            let overlaps = |hold: &Hold| hold.covers(held.hold.from) || held.hold.covers(hold.from);
+            let falls_short = |hold: &Hold, one: &Remaining| {
+                hold.to.is_none_or(|to| one.since < to) && !stream.views[&hold.view].view.includes(&one.view)
+            };
+            withdrawal.owed_from = owed.iter().map(|one| one.since).min();
+            withdrawal.is_partly_replaced =
+                readable.iter().any(|hold| overlaps(hold) && owed.iter().any(|one| falls_short(hold, one)));
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use sealbus_crypto::{Entropy, ViewKey};
 use sealbus_model::{Action, Domain, Grant, NodeId, NodeName, Principal, Rules, Scope, StreamId, Time, View, ViewId};
 
 use super::delegation::is_subgrant;
+use super::holds::{Limits, Remaining, owed_in};
 use super::members::Member;
 use super::mesh::KeyServer;
 use super::records::{Closing, HoldRecord, KeyVersion, LostRight, Reader, Stream, ViewRecord};
@@ -168,6 +169,10 @@ impl Work {
         self.want(view)
     }
 
+    fn live_id(&self, view: &View) -> Option<ViewId> {
+        self.live.get(&view.to_string()).copied()
+    }
+
     fn is_wanted(&self, text: &str) -> bool {
         self.live.get(text).is_some_and(|id| self.wanted.contains(id))
     }
@@ -191,8 +196,7 @@ impl Work {
             let mut reader =
                 former.remove(&node.id).unwrap_or(Reader { granted_since: self.here.policy, ..Reader::default() });
             self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
-            reader.withdraw_beyond(&access.view, &self.stream, self.here);
-            self.reconcile_history(&mut reader, id, &access);
+            self.reconcile_past(&mut reader, id, &access);
             self.stream.readers.insert(node.id, Reader { until: access.until, ..reader });
         }
         let left = former.values().flat_map(|reader| &reader.holds).filter(|held| held.hold.to.is_none());
@@ -218,31 +222,88 @@ impl Work {
         self.stale.insert(view);
     }
 
-    fn reconcile_history(&mut self, reader: &mut Reader, present: ViewId, access: &Access<'_>) {
+    /// Takes back the closed holds that the reader's grants no longer cover, and gives those that they do.
+    fn reconcile_past(&mut self, reader: &mut Reader, present: ViewId, access: &Access<'_>) {
+        let remaining = self.note_grants(reader, access);
         let with_history: Vec<&Grant> = access.grants.iter().copied().filter(|grant| grant.history).collect();
         let reach = View::new(with_history.iter().map(|grant| grant.scope.clone()));
-        reader.holds.retain(|held| !held.is_history || reach.includes(&self.stream.views[&held.hold.view].view));
+        let limits = Limits { granted: &access.view, reach };
+        let withdrawn = reader.withdraw_beyond(&limits, &self.stream, self.here);
+        for held in withdrawn.iter().filter(|held| held.granted.is_none() && !held.is_history) {
+            self.replace_hold(reader, held, &remaining, &limits);
+        }
 
-        let fresh = || with_history.iter().filter(|grant| !reader.history_given.contains(&grant.id));
-        let whole = (fresh().next().is_some() && reach.includes(&access.view)).then_some(present);
-        let each_alone = fresh().filter_map(|grant| self.live.get(&own_view(grant).to_string()).copied());
+        let due =
+            || with_history.iter().filter(|grant| !withdrawn.is_empty() || !reader.history_given.contains(&grant.id));
+        let whole = (due().next().is_some() && limits.reach.includes(&access.view)).then_some(present);
+        let each_alone = due().filter_map(|grant| self.live_id(&own_view(grant)));
         for past in whole.into_iter().chain(each_alone).collect::<Vec<_>>() {
-            self.give_history(reader, past, present);
+            if limits.allow(&self.stream.views[&past].view, true) {
+                self.give_history(reader, past, present);
+            }
         }
         reader.history_given = with_history.iter().map(|grant| grant.id).collect();
+        reader.mark_owed(&remaining, &self.stream);
     }
 
-    /// Adds a hold on `past`, back to its oldest key. A subscriber reads one view at a time, so the hold stops where
-    /// the reader's others begin; only the full view, which includes them all, may overlap them.
+    /// Records since when the reader has had each grant. The grant's own view changes key then, so that it can stand in
+    /// for a wider one later.
+    fn note_grants(&mut self, reader: &mut Reader, access: &Access<'_>) -> Vec<Remaining> {
+        let known = std::mem::take(&mut reader.grants_since);
+        // A reader that was stored without these has had its grants for as long as its view.
+        let stored_since = reader.present().map(|held| held.hold.from).filter(|_| known.is_empty());
+        let remaining = access.grants.iter().map(|grant| {
+            let view = own_view(grant);
+            let id = self.live_id(&view);
+            let since = known.get(&grant.id).copied().or(stored_since).unwrap_or(self.here.policy);
+            self.stale.extend(id.filter(|_| since == self.here.policy));
+            reader.grants_since.insert(grant.id, since);
+            let oldest_key = id.filter(|_| grant.history).and_then(|id| self.stream.views[&id].first_provable_key());
+            Remaining { view, since: oldest_key.map_or(since, |key| key.from_policy.min(since)) }
+        });
+        remaining.collect()
+    }
+
+    /// Gives the reader, for the period of a hold that it has lost, the most that it may still read of it.
+    fn replace_hold(&mut self, reader: &mut Reader, lost: &HoldRecord, remaining: &[Remaining], limits: &Limits<'_>) {
+        let Hold { view, from, to } = lost.hold;
+        let shown = self.stream.views[&view].view.clone();
+        let owed = owed_in(&lost.hold, remaining, &self.stream);
+        let together = View::new(owed.iter().flat_map(|one| one.view.scopes()).cloned());
+        let each_alone = owed.iter().map(|one| (&one.view, one.since.min(from)));
+        let mut choices = [(limits.granted, from), (&together, from)].into_iter().chain(each_alone);
+        let replacement = choices.find_map(|(view, earliest)| {
+            (!view.scopes().is_empty() && shown.includes(view) && limits.allow(view, false)).then_some(())?;
+            if self.stream.settings.broker.is_some() {
+                return Some(Hold { view: self.want(view)?, from, to });
+            }
+            // A key that was made earlier would open events that the reader was never granted.
+            let id = self.live_id(view)?;
+            let mut starts = self.stream.views[&id].keys.iter().map(|key| key.from_policy);
+            let start = starts.find(|start| earliest <= *start && Some(*start) < to)?;
+            Some(Hold { view: id, from: start.max(from), to })
+        });
+        if let Some(hold) = replacement {
+            self.stale.insert(hold.view);
+            reader.add_closed(HoldRecord { hold, ..lost.clone() });
+        }
+    }
+
+    /// Adds holds on `past`, back to its oldest key. A subscriber reads one view at a time, so they fill only the
+    /// periods that the reader's others leave; only the full view, which includes them all, may overlap them.
     fn give_history(&mut self, reader: &mut Reader, past: ViewId, present: ViewId) {
         let from = self.stream.views[&past].first_provable_key().map_or(self.here.policy, |key| key.from_policy);
-        let readable = reader.readable();
-        let bounds = readable.iter().filter(|hold| past != ViewId::FULL || hold.to.is_none());
-        let hold = Hold { view: past, from, to: bounds.map(|hold| hold.from).min() };
-        if hold.to.is_some_and(|to| from < to) && !readable.contains(&hold) {
-            let closed_at = Some(self.here.at);
-            reader.holds.push(HoldRecord { hold, closed_at, is_history: true, granted: None, withdrawal: None });
-            self.stale.extend((past != present).then_some(past));
+        let to = reader.present().map_or(from, |held| held.hold.from);
+        let periods = match past {
+            ViewId::FULL => Vec::from_iter((from < to).then_some(from..to)),
+            _ => reader.unread_periods(from, to),
+        };
+        for period in periods {
+            let (hold, closed_at) = (Hold { view: past, from: period.start, to: Some(period.end) }, Some(self.here.at));
+            if !reader.readable().contains(&hold) {
+                reader.add_closed(HoldRecord { hold, closed_at, is_history: true, granted: None, withdrawal: None });
+                self.stale.extend((past != present).then_some(past));
+            }
         }
     }
 

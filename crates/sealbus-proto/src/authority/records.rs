@@ -353,6 +353,9 @@ pub(super) struct Reader {
     pub(super) holds: Vec<HoldRecord>,
     /// Grants whose history this reader has already been given.
     pub(super) history_given: BTreeSet<u64>,
+    /// For each of its grants, the policy version since which it has had it.
+    #[serde(default)]
+    pub(super) grants_since: BTreeMap<u64, u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

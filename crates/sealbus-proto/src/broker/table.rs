@@ -92,7 +92,7 @@ impl Subscription {
         let lost = self.reader.withdrawn.iter().find(|one| one.hold.covers(header.policy))?;
         let is_news = self.view_at(header.policy).is_none()
             && header.sealed_at >= self.accept_from
-            && lost.withdrawal.is_loss(self.began_policy.unwrap_or(self.opened_policy), header.sealed_at)
+            && lost.withdrawal.is_loss(self.began_policy.unwrap_or(self.opened_policy), header)
             && self.told_of_narrowing != Some(lost.withdrawal.policy);
         is_news.then_some(*lost)
     }

@@ -135,9 +135,10 @@ impl Judge<'_> {
             let began_policy = self.position.access.map_or(0, |access| access.began_policy);
             let has_events = admitted.before.next_seq < admitted.after.next_seq;
             admitted.lost_to_narrowing =
-                (has_events && withdrawal.is_loss(began_policy, header.sealed_at)).then_some(withdrawal.policy);
+                (has_events && withdrawal.is_loss(began_policy, &header)).then_some(withdrawal.policy);
             return Ok(admitted);
         }
+        admitted.lost_to_narrowing = rights.shortfall_of(&hold, &header).map(|withdrawal| withdrawal.policy);
         let events = self.open(&mut admitted, &verified, chunk)?;
         if !grants.iter().any(|(grant, _)| grant.is_full()) {
             let numbered = (admitted.before.next_seq..).zip(&events);

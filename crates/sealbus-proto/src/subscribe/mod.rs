@@ -6,6 +6,7 @@
 mod admit;
 mod delivery;
 mod handover;
+mod keyring;
 mod lanes;
 mod merge;
 mod openers;
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use admit::Admitted;
 pub use delivery::{Delivery, Fault, Notice, Received};
+pub use keyring::Keyring;
 pub use lanes::LaneId;
 use lanes::{Change, Held, Lane, LaneState, Lanes, Wait};
 pub use merge::Order;
@@ -100,7 +102,7 @@ impl Subscribing {
         now: Time,
     ) -> Result<Self, Lapse> {
         let mut subscription = Self {
-            rights: Rights::new(snapshot, stream, &home).ok_or(Lapse::Revoked)?,
+            rights: Rights::new(snapshot, stream, &home, Keyring::default()).ok_or(Lapse::Revoked)?,
             home,
             is_revoked: false,
             filters: selection.filters,
@@ -130,12 +132,16 @@ impl Subscribing {
             .fold(false, |any, new| any | new)
     }
 
+    /// Adds, for the next `update`, the keys of snapshots that came and went while the application was not reading.
+    pub fn add_keys(&mut self, keyring: Keyring) {
+        self.rights.keyring.extend(keyring);
+    }
+
     /// Takes up a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
     pub fn update(&mut self, snapshot: &Snapshot, is_answer: bool) {
-        match Rights::new(snapshot, self.rights.stream.id, &self.home) {
+        match Rights::new(snapshot, self.rights.stream.id, &self.home, std::mem::take(&mut self.rights.keyring)) {
             Some(mut rights) => {
                 self.rights.window.into_iter().for_each(|window| rights.confine(window));
-                rights.cross_over_from(&self.rights);
                 self.rights = rights;
             }
             None => self.is_revoked = true,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_model::{Domain, NodeId, Rules, RunId, StreamId, Time, View, ViewId};
 
+use super::Keyring;
 use super::position::Access;
 use crate::relay::PIN_GRACE;
 use crate::wire::snapshot::{
@@ -26,6 +27,7 @@ pub(super) struct Rights {
     /// Those of `withdrawn` whose keys this subscription had, and keeps in memory while it crosses over.
     crossing: Vec<Hold>,
     keys: BTreeMap<(ViewId, u32), HeldKey>,
+    pub(super) keyring: Keyring,
 }
 
 pub(super) struct KnownSigner {
@@ -36,9 +38,13 @@ pub(super) struct KnownSigner {
 }
 
 impl Rights {
-    pub(super) fn new(snapshot: &Snapshot, stream: StreamId, home: &Domain) -> Option<Self> {
+    /// `keyring` has what the subscription was given earlier.
+    pub(super) fn new(snapshot: &Snapshot, stream: StreamId, home: &Domain, mut keyring: Keyring) -> Option<Self> {
         let access = snapshot.stream(stream)?;
         let read = access.read.as_ref()?;
+        keyring.follow(read);
+        let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.hold);
+        let with_key = |held: &HeldKey| HeldKey { key: keyring.key(held.view, held.version), ..held.clone() };
         let is_unwitnessed = access.via.as_ref().is_some_and(|via| !via.has_log);
         let known = |signer: &Signer| KnownSigner {
             label: signer.name.seen_from(home).into(),
@@ -55,8 +61,9 @@ impl Rights {
             window: None,
             holds: read.holds.clone(),
             withdrawn: read.withdrawn.clone(),
-            crossing: Vec::new(),
-            keys: read.keys.iter().map(|key| ((key.view, key.version), key.clone())).collect(),
+            crossing: crossing.filter(|hold| keyring.has(hold)).collect(),
+            keys: read.keys.iter().map(|held| ((held.view, held.version), with_key(held))).collect(),
+            keyring,
         })
     }
 
@@ -64,20 +71,15 @@ impl Rights {
         (self.window, self.granted_since, self.holds) = (Some(window), window.granted_since, vec![window.full_hold()]);
     }
 
-    /// Keeps the keys of the holds that have just been withdrawn, so that a running subscription misses nothing.
-    pub(super) fn cross_over_from(&mut self, earlier: &Self) {
-        let was_readable = |hold: &Hold| earlier.holds.iter().chain(&earlier.crossing).any(|own| own.is(hold));
-        let crossing = self.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.hold);
-        self.crossing = crossing.filter(was_readable).collect();
-        for (name, held) in self.keys.iter_mut().filter(|(_, held)| held.key.is_none()) {
-            if self.crossing.iter().any(|hold| held.is_used_in(hold)) {
-                held.key = earlier.keys.get(name).and_then(|known| known.key.clone());
-            }
-        }
-    }
-
     pub(super) fn withdrawal_of(&self, hold: &Hold) -> Option<Withdrawal> {
         self.withdrawn.iter().find(|one| one.hold.is(hold)).map(|one| one.withdrawal)
+    }
+
+    /// The narrowing, if any, that has left `hold` to stand in for a wider one without showing all that is still granted.
+    pub(super) fn shortfall_of(&self, hold: &Hold, batch: &BatchHeader) -> Option<Withdrawal> {
+        (hold.view != ViewId::FULL && self.withdrawal_of(hold).is_none()).then_some(())?;
+        let covering = self.withdrawn.iter().filter(|one| one.hold.covers(batch.policy));
+        covering.map(|one| one.withdrawal).find(|one| one.is_partly_replaced && one.is_owed(batch))
     }
 
     /// The one view to read under `policy`. Holds overlap where history was granted later, or one was withdrawn. A run

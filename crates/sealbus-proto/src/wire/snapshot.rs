@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::{MAX_CHUNKS, Ticks};
+use sealbus_crypto::batch::{BatchHeader, MAX_CHUNKS, Ticks};
 use sealbus_crypto::builtin::pairwise::{MAX_READERS, PairKey, ReaderKey};
 use sealbus_crypto::certificate::Certificate;
 use sealbus_crypto::exchange::Mailbox;
@@ -356,13 +356,24 @@ pub struct Withdrawal {
     pub at: Time,
     /// Whether a subscription that was running then may still read it.
     pub is_crossing: bool,
+    /// The policy version since which a grant that the member still has covers some of its events.
+    pub owed_from: Option<u64>,
+    /// Whether the member reads its period in another view, which may lack some of those events.
+    pub is_partly_replaced: bool,
 }
 
 impl Withdrawal {
+    /// How long publishers may take to hear of a change, and to begin sealing for the new grant.
+    const SWITCH_TIME: Duration = Duration::from_secs(5);
+
     /// Whether a subscription that began under `began_policy` has lost something with a batch of this hold. One that
-    /// began after the narrowing was never owed what had been sealed before it.
-    pub(crate) fn is_loss(&self, began_policy: u64, sealed_at: Time) -> bool {
-        began_policy < self.policy || sealed_at > self.at
+    /// began after the narrowing is owed only what its present grants cover.
+    pub(crate) fn is_loss(&self, began_policy: u64, batch: &BatchHeader) -> bool {
+        began_policy < self.policy || self.is_owed(batch) || batch.sealed_at > self.at + Self::SWITCH_TIME
+    }
+
+    pub(crate) fn is_owed(&self, batch: &BatchHeader) -> bool {
+        self.owed_from.is_some_and(|from| from <= batch.policy)
     }
 }
 

@@ -128,3 +128,83 @@ fn a_broker_serves_a_withdrawn_view_only_to_the_connection_that_is_crossing_over
         assert!(got(late).iter().all(|one| !one.contains("secret")) && got(late).contains(&r#"{"n":1}"#.into()));
     }
 }
+
+fn give(world: &mut World, filter: &str, fields: &str, history: bool, replace: bool) {
+    world.grant_with("bob", Action::Subscribe, scope(filter, fields), |grant| {
+        (grant.history, grant.replace) = (history, replace);
+    });
+    world.settle();
+}
+
+fn losses(world: &World) -> usize {
+    notices(world, "bob").iter().filter(|notice| notice.is_loss()).count()
+}
+
+#[test]
+fn history_that_is_taken_back_is_a_loss_only_to_a_reader_that_had_not_read_it() {
+    for has_read in [true, false] {
+        let mut world = World::new(1, &StreamOptions::default());
+        world.grant("meter", Action::Publish, scope("", ""));
+        world.settle();
+        publish(&mut world, 0);
+        give(&mut world, "", "", true, false);
+        if !has_read {
+            world.crash_relay(false);
+        }
+        world.subscribe("bob", Position::from_start(), None);
+        world.run_for(seconds(5));
+        give(&mut world, "", "n", true, true);
+        world.restart_member("bob");
+        if !has_read {
+            world.restart_relay();
+        }
+        world.run_for(seconds(5));
+        publish(&mut world, 1);
+        world.run_for(seconds(5));
+        assert_eq!((contents(&world, "bob").len(), losses(&world)), if has_read { (2, 0) } else { (1, 1) });
+    }
+}
+
+#[test]
+fn revoking_one_grant_leaves_no_silent_hole_in_the_others() {
+    // Of the time when it had all three grants, only one of the two that remain can be read.
+    for (last, expected) in [(3, vec![1, 2, 3]), (23, vec![1, 2])] {
+        let mut world = World::new(1, &StreamOptions::default());
+        world.grant("meter", Action::Publish, scope("", ""));
+        for (filter, n) in [("n < 10", 1), ("n BETWEEN 10 AND 19", 2), ("n >= 20", last)] {
+            give(&mut world, filter, "", false, false);
+            publish(&mut world, n);
+            if n == 2 {
+                publish(&mut world, 15);
+            }
+        }
+        world.change(|draft, _| draft.revoke_grant(3).map(drop));
+        world.settle();
+        let opened = world.chunks_opened(&world.view_keys("bob"), world.relayed());
+        world.subscribe("bob", Position::from_start(), None);
+        world.settle();
+        let due: Vec<String> = expected.iter().map(|n| format!(r#"{{"n":{n},"ssn":"secret"}}"#)).collect();
+        assert_eq!((contents(&world, "bob"), opened), (due, expected.len()));
+        assert_eq!(losses(&world), 1, "{last}");
+    }
+}
+
+#[test]
+fn a_grant_that_remains_keeps_its_past_though_its_view_is_shared() {
+    let mut world = wide();
+    world.grant("other", Action::Subscribe, scope("", "n"));
+    replace(&mut world, "n");
+    publish(&mut world, 0);
+    for (n, fields) in [(1, "a"), (2, "b")] {
+        give(&mut world, "n > 100", fields, false, false);
+        publish(&mut world, n);
+    }
+    for id in [6, 5] {
+        world.change(|draft, _| draft.revoke_grant(id).map(drop));
+    }
+    world.settle();
+    world.subscribe("bob", Position::from_start(), None);
+    world.settle();
+    assert_eq!(contents(&world, "bob"), [r#"{"n":0}"#, r#"{"n":1}"#, r#"{"n":2}"#]);
+    assert_eq!(losses(&world), 0);
+}

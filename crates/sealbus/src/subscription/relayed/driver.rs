@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use sealbus_crypto::module::Library;
 use sealbus_model::{StreamId, Time};
 use sealbus_net::{OwnedTask, Participant};
-use sealbus_proto::subscribe::{LaneId, Order, Subscribing};
+use sealbus_proto::subscribe::{Keyring, LaneId, Order, Subscribing};
 use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::routing::Duty;
@@ -153,13 +153,20 @@ pub(super) struct Listener {
     pub(super) stream: StreamId,
     pub(super) library: Arc<dyn Library>,
     pub(super) report: Mutex<SubscriptionReport>,
+    /// It follows every snapshot, whereas the subscription sees only the newest when the application next reads.
+    pub(super) keyring: Mutex<Keyring>,
 }
 
 impl Participant for Listener {
     /// Compiles the newest stack's modules, so that its first batch need not wait for that.
     fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
-        let keys = snapshot.stream(self.stream).into_iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
-        if let Some(newest) = keys.max_by_key(|key| key.from_policy).filter(|key| key.stack.first_added().is_some()) {
+        let Some(read) = snapshot.stream(self.stream).and_then(|access| access.read.as_ref()) else {
+            return Vec::new();
+        };
+        self.keyring.lock().follow(read);
+        if let Some(newest) =
+            read.keys.iter().max_by_key(|key| key.from_policy).filter(|key| key.stack.first_added().is_some())
+        {
             let (modules, stack) = (snapshot.modules(Some(self.library.clone())), newest.stack.clone());
             tokio::task::spawn_blocking(move || _ = (modules.transforms(&stack), modules.authenticators(&stack)));
         }

@@ -69,7 +69,8 @@ impl Relayed {
         let lapsed = |lapse| target.purpose.lapsed(lapse);
         let report =
             SubscriptionReport { stream, stack: None, key: None, need, paths: Vec::new(), foreign_messages: 0 }.into();
-        let listener = Arc::new(driver::Listener { stream, library: agent.library(), report });
+        let listener =
+            Arc::new(driver::Listener { stream, library: agent.library(), report, keyring: Default::default() });
         let _attachment = agent.attach(listener.clone());
         admission::admit(&target, need).await?;
 
@@ -301,6 +302,7 @@ impl Relayed {
             {
                 return Err(self.target.purpose.changed_mode());
             }
+            self.machine.add_keys(self.listener.keyring.lock().clone());
             self.machine.update(&newest, false);
             self.machine.set_routes(admission::routes(&newest, &self.target, self.need));
             self.snapshot = newest;
