@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use sealbus::{Client, StartAt, SubscribeOptions};
 use serde_json::Value;
 
 use crate::brokers::SIMULATED;
@@ -324,4 +325,22 @@ fn a_date_that_would_order_as_text_is_refused_at_its_column() {
         domain.run("admin", &format!("grant bob subscribe s --where `day >= '{date}'`"), 2).says("column 8");
     }
     domain.admin("grant bob subscribe s --where `day = '2024-05' OR code < '1234.5' OR day < '2024-05-15'`");
+}
+
+#[test]
+fn a_durable_subscriber_is_told_of_a_narrowing_only_if_it_had_events_unread() {
+    for domain in relayed_and_brokered() {
+        domain.publish("alice", &numbered(0..2));
+        domain.enrol("bob", "");
+        domain.admin("grant bob subscribe s --history");
+        domain.run("bob", "sub s --durable read --from start --count 2", 0);
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let options = SubscribeOptions::default().durable("unread").start_at(StartAt::Beginning);
+            Client::open(domain.path("bob")).await.unwrap().subscribe("s", options).await.unwrap();
+        });
+        domain.admin("grant bob subscribe s --fields n --replace");
+        domain.publish("alice", &numbered(2..3));
+        assert_eq!(domain.run("bob", "sub s --durable read --no-follow", 0).stdout, numbered(2..3));
+        assert_eq!(domain.run("bob", "sub s --durable unread --no-follow", 5).says("narrowed").stdout, numbered(2..3));
+    }
 }

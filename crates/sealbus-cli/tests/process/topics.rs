@@ -35,5 +35,5 @@ fn a_hidden_topic_cannot_be_probed_and_withheld_events_are_counted() {
     assert_eq!(domain.run("bob", "sub s --from start --no-follow --topic plant/7", 0).stdout, "");
     let views = || domain.admin("status --json").json()["views"].clone();
     eventually(|| views().to_string(), || views()[1]["withheld"] == 2);
-    domain.admin("preview bob s notes.txt --topic plant/7").says("withholds 2 opaque events");
+    domain.admin("preview bob s notes.txt --topic plant/7").says("withholds 2 events for having no fields");
 }

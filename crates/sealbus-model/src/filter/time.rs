@@ -51,6 +51,7 @@ impl TimeLiteral {
         let is_date = |mark: char| match lengths(mark).as_deref() {
             Some([4, 1..=2, 1..=2] | [1..=2, 1..=2, 4]) => true,
             Some([4, 1..=2]) => mark != '.',
+            Some([1..=2, 1..=2, 2]) => mark == '/',
             _ => false,
         };
         ['-', '/', '.'].into_iter().any(is_date)

@@ -20,9 +20,12 @@ pub(super) struct Limits<'a> {
 
 impl Limits<'_> {
     pub(super) fn allow(&self, past: &View, is_history: bool) -> bool {
-        // A reader has one name for each publisher, so names would also show beside the pseudonyms of the past.
-        let reveals_names = past.labelling_grant().is_some() && self.granted.labelling_grant().is_none();
-        !reveals_names && if is_history { &self.reach } else { self.granted }.includes(past)
+        !self.reveals_names_of(past) && if is_history { &self.reach } else { self.granted }.includes(past)
+    }
+
+    /// A reader has one name for each publisher, so names would also show beside the pseudonyms of the past.
+    pub(super) fn reveals_names_of(&self, past: &View) -> bool {
+        past.labelling_grant().is_some() && self.granted.labelling_grant().is_none()
     }
 }
 
@@ -77,11 +80,12 @@ impl Reader {
     }
 
     /// Withdraws each closed hold that shows more than the grants now do. Returns those.
-    pub(super) fn withdraw_beyond(&mut self, limits: &Limits<'_>, stream: &Stream, here: Closing) -> Vec<HoldRecord> {
+    pub(super) fn withdraw_beyond(&mut self, limits: &Limits<'_>, stream: &Stream, here: Closing) -> Vec<Hold> {
         let mut withdrawn = Vec::new();
-        for held in self.holds.iter_mut().filter(|held| held.withdrawal.is_none() && held.hold.to.is_some()) {
-            if !limits.allow(held.granted.as_ref().unwrap_or(&stream.views[&held.hold.view].view), held.is_history) {
-                withdrawn.push(held.clone());
+        for held in self.holds.iter_mut().filter(|held| held.hold.to.is_some()) {
+            let shown = held.granted.as_ref().unwrap_or(&stream.views[&held.hold.view].view);
+            if held.withdrawal.is_none() && !limits.allow(shown, held.is_history) {
+                withdrawn.push(held.hold);
                 held.withdrawal = Some(Withdrawal {
                     policy: here.policy,
                     at: here.at,
@@ -90,6 +94,7 @@ impl Reader {
                     is_partly_replaced: false,
                 });
             }
+            held.withdrawal.iter_mut().for_each(|one| one.is_crossing &= !limits.reveals_names_of(shown));
         }
         withdrawn
     }
@@ -100,13 +105,12 @@ impl Reader {
         for held in self.holds.iter_mut().filter(|held| held.granted.is_none()) {
             let Some(withdrawal) = &mut held.withdrawal else { continue };
             let owed = owed_in(&held.hold, remaining, stream);
-            let overlaps = |hold: &Hold| hold.covers(held.hold.from) || held.hold.covers(hold.from);
             let falls_short = |hold: &Hold, one: &Remaining| {
                 hold.to.is_none_or(|to| one.since < to) && !stream.views[&hold.view].view.includes(&one.view)
             };
             withdrawal.owed_from = owed.iter().map(|one| one.since).min();
             withdrawal.is_partly_replaced =
-                readable.iter().any(|hold| overlaps(hold) && owed.iter().any(|one| falls_short(hold, one)));
+                readable.iter().any(|hold| hold.overlaps(&held.hold) && owed.iter().any(|one| falls_short(hold, one)));
         }
     }
 }

@@ -229,7 +229,13 @@ impl Work {
         let reach = View::new(with_history.iter().map(|grant| grant.scope.clone()));
         let limits = Limits { granted: &access.view, reach };
         let withdrawn = reader.withdraw_beyond(&limits, &self.stream, self.here);
-        for held in withdrawn.iter().filter(|held| held.granted.is_none() && !held.is_history) {
+        // An earlier hold may have lost the one that stood in for it.
+        let overlaps = |held: &HoldRecord| withdrawn.iter().any(|hold| held.hold.overlaps(hold));
+        let is_replaceable =
+            |held: &&HoldRecord| held.withdrawal.is_some() && held.granted.is_none() && !held.is_history;
+        let lost: Vec<HoldRecord> =
+            reader.holds.iter().filter(is_replaceable).filter(|held| overlaps(held)).cloned().collect();
+        for held in &lost {
             self.replace_hold(reader, held, &remaining, &limits);
         }
 
@@ -268,12 +274,20 @@ impl Work {
     fn replace_hold(&mut self, reader: &mut Reader, lost: &HoldRecord, remaining: &[Remaining], limits: &Limits<'_>) {
         let Hold { view, from, to } = lost.hold;
         let shown = self.stream.views[&view].view.clone();
+        // Any view of that period would now come with the names that this one hid.
+        if limits.reveals_names_of(&shown) || reader.readable().iter().any(|hold| hold.overlaps(&lost.hold)) {
+            return;
+        }
+        let union = |grants: &[&Remaining]| View::new(grants.iter().flat_map(|one| one.view.scopes()).cloned());
         let owed = owed_in(&lost.hold, remaining, &self.stream);
-        let together = View::new(owed.iter().flat_map(|one| one.view.scopes()).cloned());
+        // A later grant counts only if the reader has been able to read all of it ever since.
+        let is_unbroken = lost.withdrawal.is_some_and(|one| one.policy == self.here.policy);
+        let within = Vec::from_iter(remaining.iter().filter(|one| is_unbroken && shown.includes(&one.view)));
+        let (widest, together) = (union(&within), union(&owed));
         let each_alone = owed.iter().map(|one| (&one.view, one.since.min(from)));
-        let mut choices = [(limits.granted, from), (&together, from)].into_iter().chain(each_alone);
+        let mut choices = [(&widest, from), (&together, from)].into_iter().chain(each_alone);
         let replacement = choices.find_map(|(view, earliest)| {
-            (!view.scopes().is_empty() && shown.includes(view) && limits.allow(view, false)).then_some(())?;
+            (!view.scopes().is_empty() && limits.allow(view, false)).then_some(())?;
             if self.stream.settings.broker.is_some() {
                 return Some(Hold { view: self.want(view)?, from, to });
             }
@@ -285,7 +299,7 @@ impl Work {
         });
         if let Some(hold) = replacement {
             self.stale.insert(hold.view);
-            reader.add_closed(HoldRecord { hold, ..lost.clone() });
+            reader.add_closed(HoldRecord { hold, withdrawal: None, ..lost.clone() });
         }
     }
 

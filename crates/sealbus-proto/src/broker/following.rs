@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::subscribe::{Delivery, Notice, Place, Position, Received};
 use crate::wire::BadMessage;
-use crate::wire::broker::{Numbering, ToSubscriber, Word};
+use crate::wire::broker::{Numbering, ToSubscriber, WithdrawnBatch, Word};
 use crate::wire::notice::KeptNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
@@ -28,6 +28,9 @@ pub struct Following {
     /// Those of `review` that `next_notice` has yet to give.
     #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
     unreported: VecDeque<KeptNotice>,
+    /// The policy version of the last narrowing that it has reported.
+    #[serde(skip)]
+    told_of_narrowing: Option<u64>,
 }
 
 impl Stored for Following {
@@ -41,6 +44,7 @@ impl Following {
             delivered: BTreeMap::new(),
             views: BTreeMap::new(),
             unreported: VecDeque::new(),
+            told_of_narrowing: None,
         }
     }
 
@@ -128,7 +132,23 @@ impl Following {
                 forgotten.iter().for_each(|run| _ = (self.delivered.remove(run), self.views.remove(run)));
                 Ok(may_skip.then_some(Delivery::Notice(Notice::Gap { publisher: None, run: None, missing: None })))
             }
+            ToSubscriber::Word(Word::Withdrawn(batch)) => Ok(self.pass_over(batch).map(Delivery::Notice)),
             ToSubscriber::Word(_) => Ok(None),
         }
+    }
+
+    /// A batch that was delivered whole is not wanted in another view. Any other may be a loss.
+    fn pass_over(&mut self, batch: WithdrawnBatch) -> Option<Notice> {
+        let is_same_view = self.views.get(&batch.run) == Some(&batch.view);
+        if let Some(((number, place), _)) = self.delivered.get_mut(&batch.run) {
+            if *number == batch.last.0 && is_same_view && *place >= batch.last.1 {
+                *place = u32::MAX;
+            }
+            if (*number, *place) >= (batch.last.0, u32::MAX) {
+                return None;
+            }
+        }
+        let policy = batch.lost_to?;
+        (self.told_of_narrowing.replace(policy) != Some(policy)).then_some(Notice::AccessInterrupted {})
     }
 }

@@ -12,8 +12,8 @@ use sealbus_model::{Filter, Index, NodeId, Parsed, Rate, Shape, Slot, Time, View
 use super::Outbox;
 use super::scan::Portion;
 use super::transform::{Granted, Transformer, blurred, label};
-use crate::subscribe::{Access, Delivery, Notice};
-use crate::wire::broker::{MAX_SUBSCRIPTIONS, Mandate, Reader, Word, are_few_enough};
+use crate::subscribe::{Access, Delivery};
+use crate::wire::broker::{MAX_SUBSCRIPTIONS, Mandate, Reader, WithdrawnBatch, Word, are_few_enough};
 use crate::wire::data::Refusal;
 use crate::wire::snapshot::WithdrawnHold;
 
@@ -42,8 +42,6 @@ pub struct Subscription {
     opened_policy: u64,
     /// The policy version when the subscription first began, if that was on an earlier connection.
     began_policy: Option<u64>,
-    /// The policy version of the last narrowing that a notice has told of.
-    told_of_narrowing: Option<u64>,
     /// Whether the shared scan serves it.
     is_live: bool,
     /// Under `None`, the one that stands for having none. The text is kept for when the view changes.
@@ -69,7 +67,6 @@ impl Subscription {
             accept_from,
             opened_policy: 0,
             began_policy: None,
-            told_of_narrowing: None,
             is_live: false,
             filters: BTreeMap::new(),
         }
@@ -87,14 +84,16 @@ impl Subscription {
         crossing.map(|one| one.hold.view).or_else(|| self.reader.view_at(policy))
     }
 
-    /// The withdrawn hold in which it would have read this batch, if it has yet to be told of that loss.
-    fn lost_hold(&self, header: &BatchHeader) -> Option<WithdrawnHold> {
-        let lost = self.reader.withdrawn.iter().find(|one| one.hold.covers(header.policy))?;
-        let is_news = self.view_at(header.policy).is_none()
-            && header.sealed_at >= self.accept_from
-            && lost.withdrawal.is_loss(self.began_policy.unwrap_or(self.opened_policy), header)
-            && self.told_of_narrowing != Some(lost.withdrawal.policy);
-        is_news.then_some(*lost)
+    /// The withdrawn holds in which it may have begun this batch, or would have read it. Each has whether it loses
+    /// the events that it has not had.
+    fn lost_holds(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnHold, bool)> {
+        let covering = self.reader.withdrawn.iter().filter(|one| one.hold.covers(header.policy));
+        covering.filter_map(|one| {
+            let (view, began_policy) = (self.view_at(header.policy), self.began_policy.unwrap_or(self.opened_policy));
+            let is_loss = view.is_none() && one.withdrawal.is_loss(began_policy, header);
+            let may_have_begun = began_policy < one.withdrawal.policy && view != Some(one.hold.view);
+            (header.sealed_at >= self.accept_from && (is_loss || may_have_begun)).then_some((*one, is_loss))
+        })
     }
 
     /// The view that it reads now, and since which policy. History that ends after that began does not count.
@@ -234,8 +233,10 @@ impl Table {
         } else if let Some(header) = &portion.header {
             served.extend(self.foreign.iter().filter(|id| self.subscriptions[id].is_live));
             if header.policy < self.settled_from {
-                let losing =
-                    self.subscriptions.iter().filter(|(_, one)| one.is_live && one.lost_hold(header).is_some());
+                let losing = self
+                    .subscriptions
+                    .iter()
+                    .filter(|(_, one)| one.is_live && one.lost_holds(header).any(|(_, is_loss)| is_loss));
                 served.extend(losing.map(|(id, _)| *id));
             }
             served.iter().for_each(|id| self.deliver_to(*id, portion));
@@ -252,8 +253,8 @@ impl Table {
 
     /// Serves one subscription, by running each of its filters.
     pub(super) fn deliver_to(&mut self, id: SubscriptionId, portion: &Portion) {
-        self.report_narrowing(id, portion);
         let Some(one) = self.subscriptions.get(&id) else { return };
+        self.report_narrowing(one, portion);
         let (present, _) = one.filing();
         let mut transformer = portion.header.and_then(|header| {
             Transformer::new(&self.mandate, header, (present, one.view_at(header.policy)?), one.reader.foreign.as_ref())
@@ -286,16 +287,19 @@ impl Table {
     }
 
     /// Tells a subscription if the batch had events for it under a grant that has since been narrowed.
-    fn report_narrowing(&mut self, id: SubscriptionId, portion: &Portion) -> Option<()> {
-        let (one, header) = (self.subscriptions.get_mut(&id)?, portion.header?);
-        let WithdrawnHold { hold, withdrawal } = one.lost_hold(&header)?;
-        let mut transformer =
-            Transformer::new(&self.mandate, header, (hold.view, hold.view), one.reader.foreign.as_ref())?;
-        let mut all = portion.deliveries.iter();
-        all.find(|delivery| matches!(delivery, Delivery::Event(event) if transformer.project(event).is_some()))?;
-        one.told_of_narrowing = Some(withdrawal.policy);
-        one.outbox.offer(Word::Notice(Notice::AccessInterrupted {}).encode());
-        Some(())
+    fn report_narrowing(&self, one: &Subscription, portion: &Portion) {
+        let Some(header) = portion.header else { return };
+        let report = |(WithdrawnHold { hold, withdrawal }, is_loss): (WithdrawnHold, bool)| {
+            let mut transformer =
+                Transformer::new(&self.mandate, header, (hold.view, hold.view), one.reader.foreign.as_ref())?;
+            let granted = portion.deliveries.iter().filter_map(|delivery| match delivery {
+                Delivery::Event(received) => transformer.project(received),
+                Delivery::Notice(_) => None,
+            });
+            let (last, lost_to) = (granted.last()?.order, is_loss.then_some(withdrawal.policy));
+            Some(Word::Withdrawn(WithdrawnBatch { run: header.run, view: hold.view, last, lost_to }))
+        };
+        one.lost_holds(&header).filter_map(report).for_each(|word| one.outbox.offer(word.encode()));
     }
 
     /// Each index, with each view that some of its subscriptions read under this policy.

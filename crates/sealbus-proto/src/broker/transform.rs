@@ -30,7 +30,7 @@ pub(super) struct Granted<'a> {
     pub(super) sealed_at: Time,
     original: &'a Received,
     publisher: Arc<str>,
-    order: (u64, u32),
+    pub(super) order: (u64, u32),
     numbering: Numbering,
     declared_rate: Option<Rate>,
 }

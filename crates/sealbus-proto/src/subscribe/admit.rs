@@ -80,7 +80,9 @@ impl Judge<'_> {
 
         let policy_before = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
         let hold_before = rights.hold_at(policy_before, known.map(|run| run.hold));
-        let hold = rights.hold_at(header.policy, hold_before).ok_or(Declined::Irrelevant)?;
+        // At a switch the run can leave a hold that it cannot read.
+        let reading = hold_before.filter(|hold| policy_before == header.policy || !rights.is_closed_to_it(hold));
+        let hold = rights.hold_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
         let claimed = batch.chunks().find(|chunk| chunk.header().view == hold.view);
         let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
         let newest_key = rights.newest_key(hold.view).ok_or(Declined::Rejected(Fault::NoKey))?;

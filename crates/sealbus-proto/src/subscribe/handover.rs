@@ -10,13 +10,16 @@ use sealbus_model::{NodeId, RunId, Time, ViewId};
 use super::position::{Access, Position, RunPosition};
 use super::{REVIEW_INTERVAL, SILENCE, Selection, Subscribing, silence};
 use crate::wire::broker::Reader;
-use crate::wire::snapshot::{Hold, Lapse, Snapshot, StreamFacts};
+use crate::wire::snapshot::{Hold, Lapse, ReadRights, Snapshot, StreamFacts, WithdrawnHold};
 
 impl Access {
     pub(crate) fn of(reader: &Reader) -> Self {
-        let holds = reader.holds.iter().chain(reader.withdrawn.iter().map(|one| &one.hold));
-        let first_policy = holds.map(|hold| hold.from).min().unwrap_or(0);
-        Self { granted_since: reader.granted_since, first_policy, began_policy: 0 }
+        Self::new(reader.granted_since, &reader.holds, &reader.withdrawn, 0)
+    }
+
+    fn new(granted_since: u64, holds: &[Hold], withdrawn: &[WithdrawnHold], began_policy: u64) -> Self {
+        let holds = holds.iter().chain(withdrawn.iter().map(|one| &one.hold));
+        Self { granted_since, first_policy: holds.map(|hold| hold.from).min().unwrap_or(0), began_policy }
     }
 
     pub(super) fn full_hold(self) -> Hold {
@@ -25,6 +28,11 @@ impl Access {
 }
 
 impl Position {
+    /// For a broker's new subscriber, so that what it is owed is on record before the broker has said anything.
+    pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
+        Self { access: Some(Access::new(read.granted_since, &read.holds, &read.withdrawn, policy)), ..self }
+    }
+
     /// Whatever arrives from now on, however long ago it was sealed.
     pub(crate) fn for_all_from(now: Time) -> Self {
         Self { accept_from: Time::MIN, ..Self::from_time(now) }

@@ -95,11 +95,17 @@ impl Rights {
         self.ranked_holds().map(|(_, hold)| hold.from).min().unwrap_or(0)
     }
 
-    /// A crossing hold comes first, since it is what relays have been sending.
-    fn ranked_holds(&self) -> impl Iterator<Item = (u8, &Hold)> {
+    /// Whether it has been withdrawn, and this subscription lacks its keys.
+    pub(super) fn is_closed_to_it(&self, hold: &Hold) -> bool {
+        !self.holds.iter().chain(&self.crossing).any(|own| own.is(hold))
+    }
+
+    /// A crossing hold comes first, since it is what relays have been sending. Of those that it cannot read, the first
+    /// to be withdrawn shows most of what is missing.
+    fn ranked_holds(&self) -> impl Iterator<Item = (u64, &Hold)> {
         let (crossing, readable) =
             (self.crossing.iter().map(|hold| (0, hold)), self.holds.iter().map(|hold| (1, hold)));
-        crossing.chain(readable).chain(self.withdrawn.iter().map(|one| (2, &one.hold)))
+        crossing.chain(readable).chain(self.withdrawn.iter().map(|one| (one.withdrawal.policy.max(2), &one.hold)))
     }
 
     pub(super) fn key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {

@@ -143,6 +143,8 @@ pub enum Word {
         has_earlier: bool,
     },
     Notice(#[serde(with = "super::notice::NoticeForm")] Notice),
+    /// It comes before any of that batch's events.
+    Withdrawn(WithdrawnBatch),
     /// All that it covers has been sent before it.
     Progress(Progress),
     CaughtUp,
@@ -152,6 +154,17 @@ pub enum Word {
     /// For a subscription that does not follow.
     End,
     Refused(Refusal),
+}
+
+/// A batch with events in a view that the subscriber may no longer read. Only the subscriber knows if it has had them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WithdrawnBatch {
+    pub run: RunId,
+    pub view: ViewId,
+    /// The order of its last event in that view.
+    pub last: (u64, u32),
+    /// The policy version of the narrowing, if the subscriber has lost something unless it has had them.
+    pub lost_to: Option<u64>,
 }
 
 const WORD: u8 = 0;

@@ -335,6 +335,10 @@ impl Hold {
         self.from <= policy && self.to.is_none_or(|to| policy < to)
     }
 
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.covers(other.from) || other.covers(self.from)
+    }
+
     /// A hold stays the same hold when it is given an end.
     pub fn is(&self, other: &Self) -> bool {
         (self.view, self.from) == (other.view, other.from)

@@ -80,15 +80,7 @@ fn through_stalls_lost_connections_restarts_and_changed_grants_each_event_comes_
         world.run_for(seconds(20));
         let expected =
             [each(0..400), each((0..400).step_by(2)), each((51..400).step_by(2)), each((51..400).step_by(2))];
-        let mut all = [0, 1, 2, 3].map(|connection| got(&world, connection));
-        // A batch that is cut off, and comes again in a narrower view, brings a notice, even if it had come whole.
-        all[2].retain(Option::is_some);
-        assert_eq!(all, expected, "seed {seed}");
-        let is_expected = |delivery: &Delivery| match delivery {
-            Delivery::Notice(notice) => !notice.is_loss() || matches!(notice, Notice::AccessInterrupted { .. }),
-            Delivery::Event(_) => true,
-        };
-        assert!(world.connections[2].deliveries.iter().all(is_expected), "seed {seed}");
+        assert_eq!([0, 1, 2, 3].map(|connection| got(&world, connection)), expected, "seed {seed}");
         assert!(was_set_apart && world.live_subscriptions() == 4, "seed {seed}");
     }
 }

@@ -208,3 +208,37 @@ fn a_grant_that_remains_keeps_its_past_though_its_view_is_shared() {
     assert_eq!(contents(&world, "bob"), [r#"{"n":0}"#, r#"{"n":1}"#, r#"{"n":2}"#]);
     assert_eq!(losses(&world), 0);
 }
+
+#[test]
+fn a_grant_that_outlasts_two_others_gets_its_whole_past_back() {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.grant("meter", Action::Publish, scope("", ""));
+    ["n = 1", "n = 2", "n = 3"].iter().for_each(|filter| give(&mut world, filter, "", false, false));
+    (1..=3).for_each(|n| publish(&mut world, n));
+    for id in [4, 2] {
+        world.change(|draft, _| draft.revoke_grant(id).map(drop));
+    }
+    world.settle();
+    world.subscribe("bob", Position::from_start(), None);
+    world.settle();
+    assert_eq!(contents(&world, "bob"), [r#"{"n":2,"ssn":"secret"}"#]);
+    assert_eq!(losses(&world), 0);
+}
+
+#[test]
+fn history_that_came_and_went_leaves_the_rest_of_a_long_run_readable() {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.grant("meter", Action::Publish, scope("", ""));
+    world.settle();
+    publish(&mut world, 0);
+    give(&mut world, "", "n", false, false);
+    publish(&mut world, 1);
+    give(&mut world, "", "", true, false);
+    publish(&mut world, 2);
+    world.change(|draft, _| draft.revoke_grant(3).map(drop));
+    world.settle();
+    world.subscribe("bob", Position::from_start(), None);
+    world.settle();
+    assert_eq!(contents(&world, "bob"), [r#"{"n":1}"#, r#"{"n":2}"#]);
+    assert_eq!(losses(&world), 0);
+}

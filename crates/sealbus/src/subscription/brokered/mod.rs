@@ -56,8 +56,10 @@ impl Brokered {
             )));
         }
         let (agent, snapshot) = (target.agent.clone(), target.agent.snapshot());
-        let stream = &snapshot.stream(target.stream).ok_or(target.purpose.lapsed(Lapse::Revoked))?.stream;
-        let following = durable.load(agent.clock().now(), Following::new)?;
+        let rights = snapshot.stream(target.stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
+        let (stream, read) = rights.ok_or(target.purpose.lapsed(Lapse::Revoked))?;
+        let following =
+            durable.load(agent.clock().now(), |start| Following::new(start.begun_under(read, stream.policy)))?;
         let shape = stream.broker.and_then(|mode| mode.shape);
         let (sender, incoming) =
             mpsc::channel(shape.map_or(READ_AHEAD, |shape| SHAPED_READ_AHEAD_BYTES / shape.cell_bytes()));
