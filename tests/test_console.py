@@ -84,7 +84,7 @@ def test_it_plots_the_stream_and_follows_a_rotation_without_showing_content(page
     system.admin("rotate grid")
     key = system.admin("streams --json").json()[0]["views"][0]["key_version"]
     for member in ("meter", "operator"):
-        expect(page.locator("#processes tr", has_text=member)).to_contain_text(f"view 0, key {key}aes-256-gcm")
+        expect(page.locator("#processes tr", has_text=member)).to_contain_text(f"view 0, key {key}pad,aes-256-gcm")
     assert "confidential" not in page.content()
 
 

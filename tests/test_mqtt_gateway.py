@@ -58,7 +58,7 @@ def test_only_a_field_list_changes_the_bytes(domain):
         sender.publish("a", payload)
     assert filtered.receive().payload == b'{ "temp": 9.0, "owner": "Ada" }'
     assert [listed.receive().payload for _ in range(2)] == [b'{"temp":1}', b'{"temp":9.0}']
-    eventually(lambda: "1 opaque event" in domain.admin("status").stdout)
+    eventually(lambda: [view["withheld"] for view in domain.admin("status --json").json()["views"]] == [0, 1, 1])
 
 
 def test_a_publish_is_acknowledged_only_once_the_relay_has_it(domain):

@@ -23,7 +23,7 @@ def test_nearly_json_has_fields_and_keeps_its_bytes_and_the_rest_is_counted(doma
         assert client.receive().payload == payload
 
     def history(home):
-        return [json.loads(line) for line in domain.run(home, "sub s --from start --no-follow").splitlines()]
+        return [json.loads(line) for line in domain.run(home, "sub s --from start --no-follow").stdout.splitlines()]
 
     assert history("columns") == [{"t": 18.5, "rh": None}, {"t": 19.5}]
     assert [(row["t"], base64.b64decode(row["$base64"])) for row in history("rows")] == [
@@ -32,5 +32,5 @@ def test_nearly_json_has_fields_and_keeps_its_bytes_and_the_rest_is_counted(doma
     ]
     gateway.await_words('"tele/2" repeats a name')
     gateway.await_words('"tele/3" is not UTF-8')
-    eventually(lambda: [view["withheld"] for view in json.loads(domain.admin("status --json"))["views"]] == [0, 2, 2])
-    assert domain.admin("doctor").count("withheld 2 events") == 2
+    eventually(lambda: [view["withheld"] for view in domain.admin("status --json").json()["views"]] == [0, 2, 2])
+    assert domain.admin("doctor").stdout.count("withheld 2 events") == 2

@@ -78,8 +78,9 @@ def test_an_event_keeps_all_its_parts_and_shows_none_in_its_repr(admin):
         assert publisher.finish().events == 2
     first, second = admin.subscribe("s", start="start", follow=False)
     assert first == Event(
-        b'{"price": 1.50}', True, first.time_ns, "plant/7", (("unit", "kr"),), "admin", publisher.run, 0
+        b'{"price": 1.50}', True, first.time_ns, "plant/7", (("unit", "kr"),), "admin", publisher.run, 0, first.id
     )
+    assert first.id != second.id
     assert (first.time, second.content, second.time_ns, second.is_json) == (time, b"\0\xff", 1, False)
     assert "price" not in repr(first) and "plant" not in repr(first)
     assert pickle.loads(pickle.dumps(first)) == first

@@ -28,7 +28,7 @@ impl Pseudonyms {
     /// Whether each pseudonym's field is there, in all that `shown` lets through around it. If one is not, the
     /// identifier may be under another name or in another shape, and would be shown as it is.
     pub(crate) fn are_in_place(&self, object: &Object<'_>, shown: Option<&Fields>) -> bool {
-        let is_blank = |text: &str| matches!(text, "null" | "\"\"");
+        let is_blank = |text: &str| text == "null" || text.trim_matches(['"', '{', '}']).trim().is_empty();
         let is_there =
             |path: &Path| path.leaves(object).iter().all(|leaf| leaf.is_some_and(|value| !is_blank(value.text())));
         self.fields.paths().all(|path| {

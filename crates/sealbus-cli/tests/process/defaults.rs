@@ -344,3 +344,28 @@ fn a_durable_subscriber_is_told_of_a_narrowing_only_if_it_had_events_unread() {
         assert_eq!(domain.run("bob", "sub s --durable unread --no-follow", 5).says("narrowed").stdout, numbered(2..3));
     }
 }
+
+#[test]
+fn a_later_grant_tells_nothing_of_a_field_that_was_hidden_in_the_past() {
+    for domain in relayed_and_brokered() {
+        domain.enrol("bob", "");
+        domain.admin("grant bob subscribe s --fields n");
+        domain.publish("alice", "{\"n\":0,\"ill\":true}\n{\"n\":1,\"ill\":false}\n");
+        domain.admin("grant bob subscribe s --fields n --where ill --replace");
+        assert_eq!(domain.history("bob"), "");
+    }
+}
+
+#[test]
+fn a_durable_subscriber_is_told_when_only_part_of_what_it_still_may_read_is_left() {
+    for domain in relayed_and_brokered() {
+        domain.enrol("bob", "");
+        domain.admin("grant bob subscribe s --where `n = 0`");
+        domain.admin("grant bob subscribe s --where `n IN (1, 2)`");
+        domain.run("bob", "sub s --durable d --from start --no-follow", 0);
+        domain.publish("alice", &numbered(0..3));
+        domain.admin("grant bob subscribe s --where `n IN (1, 3)`");
+        domain.admin("revoke --grant 3");
+        assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 5).says("narrowed").stdout, numbered(0..1));
+    }
+}

@@ -91,6 +91,7 @@ impl Reader {
                     at: here.at,
                     is_crossing: true,
                     owed_from: None,
+                    short_from: None,
                     is_partly_replaced: false,
                 });
             }
@@ -100,17 +101,21 @@ impl Reader {
     }
 
     /// Marks each withdrawn hold that has events of a remaining grant in it, so that their loss is never silent.
-    pub(super) fn mark_owed(&mut self, remaining: &[Remaining], stream: &Stream) {
+    pub(super) fn mark_owed(&mut self, remaining: &[Remaining], stream: &Stream, here: Closing) {
         let readable = self.readable();
         for held in self.holds.iter_mut().filter(|held| held.granted.is_none()) {
             let Some(withdrawal) = &mut held.withdrawal else { continue };
             let owed = owed_in(&held.hold, remaining, stream);
-            let falls_short = |hold: &Hold, one: &Remaining| {
-                hold.to.is_none_or(|to| one.since < to) && !stream.views[&hold.view].view.includes(&one.view)
-            };
+            let stand_ins = Vec::from_iter(readable.iter().filter(|hold| hold.overlaps(&held.hold)));
+            let lacks = |hold: &Hold, one: &Remaining| !stream.views[&hold.view].view.includes(&one.view);
+            let is_short =
+                |one: &&&Remaining| stand_ins.iter().any(|hold| Some(one.since) < hold.to && lacks(hold, one));
+            let mut sharing = remaining.iter().filter(|one| one.view.may_overlap(&stream.views[&held.hold.view].view));
             withdrawal.owed_from = owed.iter().map(|one| one.since).min();
-            withdrawal.is_partly_replaced =
-                readable.iter().any(|hold| hold.overlaps(&held.hold) && owed.iter().any(|one| falls_short(hold, one)));
+            withdrawal.short_from = owed.iter().filter(is_short).map(|one| one.since).min();
+            if withdrawal.policy == here.policy {
+                withdrawal.is_partly_replaced = sharing.any(|one| stand_ins.iter().any(|hold| lacks(hold, one)));
+            }
         }
     }
 }

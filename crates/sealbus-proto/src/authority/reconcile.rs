@@ -3,6 +3,7 @@
 //! Two rules keep views apart. A view's key changes whenever a reader joins it or leaves it. And a
 //! reader is given exactly the key versions that overlap the holds that its grants still cover.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::builtin::pairwise;
@@ -233,8 +234,9 @@ impl Work {
         let overlaps = |held: &HoldRecord| withdrawn.iter().any(|hold| held.hold.overlaps(hold));
         let is_replaceable =
             |held: &&HoldRecord| held.withdrawal.is_some() && held.granted.is_none() && !held.is_history;
-        let lost: Vec<HoldRecord> =
+        let mut lost: Vec<HoldRecord> =
             reader.holds.iter().filter(is_replaceable).filter(|held| overlaps(held)).cloned().collect();
+        lost.sort_by_key(|held| Reverse(held.withdrawal.map(|one| one.policy)));
         for held in &lost {
             self.replace_hold(reader, held, &remaining, &limits);
         }
@@ -249,7 +251,7 @@ impl Work {
             }
         }
         reader.history_given = with_history.iter().map(|grant| grant.id).collect();
-        reader.mark_owed(&remaining, &self.stream);
+        reader.mark_owed(&remaining, &self.stream, self.here);
     }
 
     /// Records since when the reader has had each grant. The grant's own view changes key then, so that it can stand in
@@ -282,7 +284,8 @@ impl Work {
         let owed = owed_in(&lost.hold, remaining, &self.stream);
         // A later grant counts only if the reader has been able to read all of it ever since.
         let is_unbroken = lost.withdrawal.is_some_and(|one| one.policy == self.here.policy);
-        let within = Vec::from_iter(remaining.iter().filter(|one| is_unbroken && shown.includes(&one.view)));
+        let later = remaining.iter().filter(|one| is_unbroken && one.view.follows_from(&shown));
+        let within = Vec::from_iter(later.chain(owed.iter().copied()));
         let (widest, together) = (union(&within), union(&owed));
         let each_alone = owed.iter().map(|one| (&one.view, one.since.min(from)));
         let mut choices = [(&widest, from), (&together, from)].into_iter().chain(each_alone);

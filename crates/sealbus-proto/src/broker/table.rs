@@ -90,7 +90,14 @@ impl Subscription {
         let covering = self.reader.withdrawn.iter().filter(|one| one.hold.covers(header.policy));
         covering.filter_map(|one| {
             let (view, began_policy) = (self.view_at(header.policy), self.began_policy.unwrap_or(self.opened_policy));
-            let is_loss = view.is_none() && one.withdrawal.is_loss(began_policy, header);
+            let is_loss = match view {
+                None => one.withdrawal.is_loss(began_policy, header),
+                Some(view) => {
+                    view != ViewId::FULL
+                        && self.reader.view_at(header.policy) == Some(view)
+                        && one.withdrawal.is_partial_loss(began_policy, header)
+                }
+            };
             let may_have_begun = began_policy < one.withdrawal.policy && view != Some(one.hold.view);
             (header.sealed_at >= self.accept_from && (is_loss || may_have_begun)).then_some((*one, is_loss))
         })

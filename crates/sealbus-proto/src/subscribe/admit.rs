@@ -133,14 +133,15 @@ impl Judge<'_> {
         if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
             return Ok(admitted);
         }
+        let began_policy = self.position.access.map_or(0, |access| access.began_policy);
         if let Some(withdrawal) = rights.withdrawal_of(&hold).filter(|_| held.is_none_or(|held| held.key.is_none())) {
-            let began_policy = self.position.access.map_or(0, |access| access.began_policy);
             let has_events = admitted.before.next_seq < admitted.after.next_seq;
             admitted.lost_to_narrowing =
                 (has_events && withdrawal.is_loss(began_policy, &header)).then_some(withdrawal.policy);
             return Ok(admitted);
         }
-        admitted.lost_to_narrowing = rights.shortfall_of(&hold, &header).map(|withdrawal| withdrawal.policy);
+        admitted.lost_to_narrowing =
+            rights.shortfall_of(&hold, began_policy, &header).map(|withdrawal| withdrawal.policy);
         let events = self.open(&mut admitted, &verified, chunk)?;
         if !grants.iter().any(|(grant, _)| grant.is_full()) {
             let numbered = (admitted.before.next_seq..).zip(&events);

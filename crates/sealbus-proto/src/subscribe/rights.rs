@@ -76,10 +76,10 @@ impl Rights {
     }
 
     /// The narrowing, if any, that has left `hold` to stand in for a wider one without showing all that is still granted.
-    pub(super) fn shortfall_of(&self, hold: &Hold, batch: &BatchHeader) -> Option<Withdrawal> {
+    pub(super) fn shortfall_of(&self, hold: &Hold, began_policy: u64, batch: &BatchHeader) -> Option<Withdrawal> {
         (hold.view != ViewId::FULL && self.withdrawal_of(hold).is_none()).then_some(())?;
         let covering = self.withdrawn.iter().filter(|one| one.hold.covers(batch.policy));
-        covering.map(|one| one.withdrawal).find(|one| one.is_partly_replaced && one.is_owed(batch))
+        covering.map(|one| one.withdrawal).find(|one| one.is_partial_loss(began_policy, batch))
     }
 
     /// The one view to read under `policy`. Holds overlap where history was granted later, or one was withdrawn. A run

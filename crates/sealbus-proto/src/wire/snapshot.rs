@@ -362,7 +362,9 @@ pub struct Withdrawal {
     pub is_crossing: bool,
     /// The policy version since which a grant that the member still has covers some of its events.
     pub owed_from: Option<u64>,
-    /// Whether the member reads its period in another view, which may lack some of those events.
+    /// The same, of the grants that a view which stands in for it does not include.
+    pub short_from: Option<u64>,
+    /// Whether a view stands in for it that may lack events which the narrowed grants still covered.
     pub is_partly_replaced: bool,
 }
 
@@ -373,11 +375,15 @@ impl Withdrawal {
     /// Whether a subscription that began under `began_policy` has lost something with a batch of this hold. One that
     /// began after the narrowing is owed only what its present grants cover.
     pub(crate) fn is_loss(&self, began_policy: u64, batch: &BatchHeader) -> bool {
-        began_policy < self.policy || self.is_owed(batch) || batch.sealed_at > self.at + Self::SWITCH_TIME
+        began_policy < self.policy
+            || self.owed_from.is_some_and(|from| from <= batch.policy)
+            || batch.sealed_at > self.at + Self::SWITCH_TIME
     }
 
-    pub(crate) fn is_owed(&self, batch: &BatchHeader) -> bool {
-        self.owed_from.is_some_and(|from| from <= batch.policy)
+    /// The same, for a subscription that reads the batch in a view that stands in for this hold's.
+    pub(crate) fn is_partial_loss(&self, began_policy: u64, batch: &BatchHeader) -> bool {
+        (began_policy < self.policy && self.is_partly_replaced)
+            || self.short_from.is_some_and(|from| from <= batch.policy)
     }
 }
 
