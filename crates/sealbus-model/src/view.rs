@@ -101,20 +101,14 @@ impl View {
         other.0.iter().all(|scope| self.0.contains(scope) || self.0.iter().any(|own| own.includes(scope)))
     }
 
-    /// Whether a reader of `wider` could make this view itself. Otherwise the choice of events, or a second pseudonym,
+    /// Whether a reader of `wider` could make this view itself. Otherwise the choice of events, or a new pseudonym,
     /// would tell it something of a field that `wider` hides.
     pub fn follows_from(&self, wider: &Self) -> bool {
         let follows = |scope: &Scope, own: &Scope| {
             let shows_tests = || own.narrowed_by(&Scope { filter: scope.filter.clone(), ..Scope::default() }).is_some();
-            own.includes(scope) && own.pseudonyms.is_none() && (own.filter == scope.filter || shows_tests())
+            own.includes(scope) && scope.pseudonyms.is_none() && (own.filter == scope.filter || shows_tests())
         };
         self.0.iter().all(|scope| wider.0.iter().any(|own| own == scope || follows(scope, own)))
-    }
-
-    /// Whether an event may pass the filters of both.
-    pub fn may_overlap(&self, other: &Self) -> bool {
-        let filters = Self::new(other.0.iter().map(|scope| Scope { filter: scope.filter.clone(), ..Scope::default() }));
-        !self.reachable_by(&filters).0.is_empty()
     }
 
     /// The part of this view that events can reach which a publisher with the grants `allowed` may publish. It projects

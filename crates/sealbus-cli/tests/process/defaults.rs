@@ -353,6 +353,12 @@ fn a_later_grant_tells_nothing_of_a_field_that_was_hidden_in_the_past() {
         domain.publish("alice", "{\"n\":0,\"ill\":true}\n{\"n\":1,\"ill\":false}\n");
         domain.admin("grant bob subscribe s --fields n --where ill --replace");
         assert_eq!(domain.history("bob"), "");
+        // Nor does it give the pseudonym of a value that was seen plainly.
+        domain.enrol("eve", "");
+        domain.admin("grant eve subscribe s");
+        domain.publish("alice", "{\"n\":2,\"ill\":true}\n");
+        domain.admin("grant eve subscribe s --fields ill --pseudonym n --replace");
+        assert_eq!(domain.history("eve"), "");
     }
 }
 
@@ -367,5 +373,19 @@ fn a_durable_subscriber_is_told_when_only_part_of_what_it_still_may_read_is_left
         domain.admin("grant bob subscribe s --where `n IN (1, 3)`");
         domain.admin("revoke --grant 3");
         assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 5).says("narrowed").stdout, numbered(0..1));
+    }
+}
+
+#[test]
+fn history_that_is_granted_later_does_not_hide_a_loss() {
+    for domain in relayed_and_brokered() {
+        ["bob", "eve"].iter().for_each(|name| domain.enrol(name, ""));
+        domain.admin("grant eve subscribe s --where `n = 0`");
+        domain.admin("grant bob subscribe s --where `n IN (1, 2)`");
+        domain.run("bob", "sub s --durable d --from start --no-follow", 0);
+        domain.publish("alice", &numbered(0..3));
+        domain.admin("grant bob subscribe s --where `n IN (1, 3)` --replace");
+        domain.admin("grant bob subscribe s --where `n = 0` --history");
+        domain.run("bob", "sub s --durable d --no-follow", 5).says("narrowed");
     }
 }

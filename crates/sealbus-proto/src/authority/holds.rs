@@ -101,7 +101,8 @@ impl Reader {
     }
 
     /// Marks each withdrawn hold that has events of a remaining grant in it, so that their loss is never silent.
-    pub(super) fn mark_owed(&mut self, remaining: &[Remaining], stream: &Stream, here: Closing) {
+    /// `earlier` has the holds that it could read before this change.
+    pub(super) fn mark_owed(&mut self, remaining: &[Remaining], earlier: &[Hold], stream: &Stream, here: Closing) {
         let readable = self.readable();
         for held in self.holds.iter_mut().filter(|held| held.granted.is_none()) {
             let Some(withdrawal) = &mut held.withdrawal else { continue };
@@ -110,12 +111,11 @@ impl Reader {
             let lacks = |hold: &Hold, one: &Remaining| !stream.views[&hold.view].view.includes(&one.view);
             let is_short =
                 |one: &&&Remaining| stand_ins.iter().any(|hold| Some(one.since) < hold.to && lacks(hold, one));
-            let mut sharing = remaining.iter().filter(|one| one.view.may_overlap(&stream.views[&held.hold.view].view));
             withdrawal.owed_from = owed.iter().map(|one| one.since).min();
             withdrawal.short_from = owed.iter().filter(is_short).map(|one| one.since).min();
-            if withdrawal.policy == here.policy {
-                withdrawal.is_partly_replaced = sharing.any(|one| stand_ins.iter().any(|hold| lacks(hold, one)));
-            }
+            // A grant that is widened later takes nothing from a view that already stands in.
+            let mut new = stand_ins.iter().filter(|hold| withdrawal.policy == here.policy || !earlier.contains(hold));
+            withdrawal.is_partly_replaced |= new.any(|hold| remaining.iter().any(|one| lacks(hold, one)));
         }
     }
 }

@@ -225,7 +225,7 @@ impl Work {
 
     /// Takes back the closed holds that the reader's grants no longer cover, and gives those that they do.
     fn reconcile_past(&mut self, reader: &mut Reader, present: ViewId, access: &Access<'_>) {
-        let remaining = self.note_grants(reader, access);
+        let (remaining, earlier) = (self.note_grants(reader, access), reader.readable());
         let with_history: Vec<&Grant> = access.grants.iter().copied().filter(|grant| grant.history).collect();
         let reach = View::new(with_history.iter().map(|grant| grant.scope.clone()));
         let limits = Limits { granted: &access.view, reach };
@@ -251,7 +251,7 @@ impl Work {
             }
         }
         reader.history_given = with_history.iter().map(|grant| grant.id).collect();
-        reader.mark_owed(&remaining, &self.stream, self.here);
+        reader.mark_owed(&remaining, &earlier, &self.stream, self.here);
     }
 
     /// Records since when the reader has had each grant. The grant's own view changes key then, so that it can stand in
