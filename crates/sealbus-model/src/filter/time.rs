@@ -14,18 +14,22 @@ const DAY: i128 = 24 * HOUR;
 /// The offsets in use run from UTC-12 to UTC+14.
 const OFFSETS: (i128, i128) = (-12 * HOUR, 14 * HOUR);
 
-/// A text literal in `<`, `<=`, `>`, `>=` or `BETWEEN` that is a date or a time.
+/// A text literal in `<`, `<=`, `>`, `>=` or `BETWEEN` that is a month, a date or a time.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct TimeLiteral {
     pub(super) text: String,
     scale: Scale,
-    /// Since the start of 1970, in days for a date and otherwise in nanoseconds.
+    /// Since the start of 1970, in days for a month or a date, and otherwise in nanoseconds.
     at: i128,
+    /// The last day of a month, and otherwise `at`.
+    last: i128,
 }
 
 /// What the literal is compared with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Scale {
+    /// The field's own calendar month.
+    Month,
     /// The field's own calendar date.
     Date,
     /// The field's own date and time of day, since the literal has no offset.
@@ -58,6 +62,10 @@ impl TimeLiteral {
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
+        if let Some(month) = Period::of_month(text) {
+            let [at, last] = [month.first, month.last].map(|end| end.div_euclid(DAY));
+            return Some(Self { text: text.into(), scale: Scale::Month, at, last });
+        }
         let pieces = Pieces::parse(text).ok()?;
         let Period { first, last, offset } = Period::of(&pieces);
         let (scale, at) = match offset {
@@ -67,7 +75,7 @@ impl TimeLiteral {
             None if first == last => (Scale::WallClock, first),
             None => (Scale::Date, first.div_euclid(DAY)),
         };
-        Some(Self { text: text.into(), scale, at })
+        Some(Self { text: text.into(), scale, at, last: at })
     }
 
     /// It is unknown unless all that `field` could mean gives one answer.
@@ -75,11 +83,11 @@ impl TimeLiteral {
         let Period { first, last, offset } = Period::parse(field).ok_or(Unknown::NotTime)?;
         let (least, most) = offset.map_or(OFFSETS, |offset| (offset, offset));
         let ends = match self.scale {
-            Scale::Date => [first.div_euclid(DAY), last.div_euclid(DAY)],
+            Scale::Month | Scale::Date => [first.div_euclid(DAY), last.div_euclid(DAY)],
             Scale::WallClock => [first, last],
             Scale::Instant => [first - most, last - least],
         };
-        let [early, late] = ends.map(|end| comparison.holds(end.cmp(&self.at)));
+        let [early, late] = ends.map(|end| comparison.holds(end.cmp(&end.clamp(self.at, self.last))));
         if early == late { Ok(early) } else { Err(Unknown::CoarseTime) }
     }
 
@@ -91,10 +99,9 @@ impl TimeLiteral {
 impl Period {
     /// Also reads a bare year or month, as FHIR has them.
     fn parse(text: &str) -> Option<Self> {
-        let first_day = |rest: &str| format!("{text}{rest}").parse::<Date>().ok();
         match text.len() {
-            4 => first_day("-01-01").map(|first| Self::of_days(first, first.last_of_year())),
-            7 => first_day("-01").map(|first| Self::of_days(first, first.last_of_month())),
+            4 => format!("{text}-01-01").parse().ok().map(|first: Date| Self::of_days(first, first.last_of_year())),
+            7 => Self::of_month(text),
             _ => Pieces::parse(text).ok().as_ref().map(Self::of),
         }
     }
@@ -104,6 +111,11 @@ impl Period {
         let at = nanoseconds(pieces.date().to_datetime(time));
         let offset = pieces.to_numeric_offset().map(|offset| i128::from(offset.seconds()) * SECOND);
         Self { first: at, last: at, offset }
+    }
+
+    fn of_month(text: &str) -> Option<Self> {
+        let first: Date = (text.len() == 7).then(|| format!("{text}-01"))?.parse().ok()?;
+        Some(Self::of_days(first, first.last_of_month()))
     }
 
     fn of_days(first: Date, last: Date) -> Self {
