@@ -321,7 +321,7 @@ fn a_mesh_refuses_a_literal_of_the_wrong_type_at_its_column() {
 #[test]
 fn a_date_that_would_order_as_text_is_refused_at_its_column() {
     let domain = Domain::new("", &["bob"]);
-    for date in ["2024-05", "2024-5-15", "2024/05/15", "15.05.2024", "5/15/2024 08:00", "2024-02-30"] {
+    for date in ["2024-5", "2024-13", "2024-5-15", "2024/05/15", "15.05.2024", "5/15/2024 08:00", "2024-02-30"] {
         domain.run("admin", &format!("grant bob subscribe s --where `day >= '{date}'`"), 2).says("column 8");
     }
     domain.admin("grant bob subscribe s --where `day = '2024-05' OR code < '1234.5' OR day < '2024-05-15'`");
@@ -359,6 +359,24 @@ fn a_later_grant_tells_nothing_of_a_field_that_was_hidden_in_the_past() {
         domain.publish("alice", "{\"n\":2,\"ill\":true}\n");
         domain.admin("grant eve subscribe s --fields ill --pseudonym n --replace");
         assert_eq!(domain.history("eve"), "");
+    }
+}
+
+#[test]
+fn a_pseudonym_grant_that_outlasts_a_plain_one_reaches_back_only_to_its_own_start() {
+    let row = |n: u32| format!("{{\"n\":{n},\"id\":\"ada\"}}\n");
+    for domain in relayed_and_brokered() {
+        domain.enrol("bob", "");
+        domain.admin("grant bob subscribe s");
+        domain.publish("alice", &row(0));
+        domain.admin("grant bob subscribe s --fields n --pseudonym id");
+        domain.publish("alice", &row(1));
+        domain.admin("revoke --grant 2");
+        domain.publish("alice", &row(2));
+        let read = domain.history("bob");
+        let numbers = read.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["n"].as_u64().unwrap());
+        assert_eq!(numbers.collect::<Vec<_>>(), [1, 2]);
+        assert!(!read.contains("ada"));
     }
 }
 

@@ -66,9 +66,10 @@ fn killing_the_leader_loses_and_doubles_nothing() {
 fn history_durable_names_and_a_killed_publisher_resume_across_views_and_restarts() {
     let mut server = Server::nats(JETSTREAM);
     let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &["bob"]));
+    domain.admin("grant bob subscribe s --fields n --replace");
     domain.publish("alice", &numbered(0..10));
     assert_eq!(domain.run("bob", "sub s --from start --durable d --count 4", 0).stdout, numbered(0..4));
-    domain.admin("grant bob subscribe s --fields n --replace");
+    domain.admin("grant bob subscribe s --fields n,other --replace");
     domain.write(
         "rest.jsonl",
         (10..200)
@@ -97,6 +98,9 @@ fn history_durable_names_and_a_killed_publisher_resume_across_views_and_restarts
     assert_eq!(distinct(domain.run("bob", "sub s --durable d --no-follow", 0).stdout), distinct(numbered(4..200)));
     assert_eq!(domain.history("admin").lines().count(), 200);
     assert!(domain.history("bob").starts_with(&numbered(0..15)), "the earlier view is read first");
+    domain.publish("alice", &numbered(200..201));
+    domain.admin("grant bob subscribe s --where `n < 0` --replace");
+    assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 5).says("narrowed").stdout, "");
     domain.run("bob", "sub s --paths 2", 2).says("on a carrier");
     domain.run("admin", "stream set s --retain 0", 2).says("lose its log");
 }

@@ -277,33 +277,44 @@ impl Work {
         let Hold { view, from, to } = lost.hold;
         let shown = self.stream.views[&view].view.clone();
         // Any view of that period would now come with the names that this one hid.
-        if limits.reveals_names_of(&shown) || reader.readable().iter().any(|hold| hold.overlaps(&lost.hold)) {
+        if limits.reveals_names_of(&shown) {
             return;
         }
-        let union = |grants: &[&Remaining]| View::new(grants.iter().flat_map(|one| one.view.scopes()).cloned());
         let owed = owed_in(&lost.hold, remaining, &self.stream);
         // A later grant counts only if the reader has been able to read all of it ever since.
         let is_unbroken = lost.withdrawal.is_some_and(|one| one.policy == self.here.policy);
-        let later = remaining.iter().filter(|one| is_unbroken && one.view.follows_from(&shown));
-        let within = Vec::from_iter(later.chain(owed.iter().copied()));
-        let (widest, together) = (union(&within), union(&owed));
-        let each_alone = owed.iter().map(|one| (&one.view, one.since.min(from)));
-        let mut choices = [(&widest, from), (&together, from)].into_iter().chain(each_alone);
-        let replacement = choices.find_map(|(view, earliest)| {
-            (!view.scopes().is_empty() && limits.allow(view, false)).then_some(())?;
-            if self.stream.settings.broker.is_some() {
-                return Some(Hold { view: self.want(view)?, from, to });
+        let later = Vec::from_iter(remaining.iter().filter(|one| is_unbroken && one.view.follows_from(&shown)));
+        // A grant that tells more than the lost view did, such as a pseudonym, reaches no further back than its start.
+        let start_of = |one: &Remaining| if one.view.follows_from(&shown) { from } else { from.max(one.since) };
+        let starts = Vec::from_iter(owed.iter().map(|one| start_of(one)).chain([from]).collect::<BTreeSet<_>>());
+        for (index, &start) in starts.iter().enumerate() {
+            let part = Hold { view, from: start, to: starts.get(index + 1).copied().or(to) };
+            if reader.readable().iter().any(|hold| hold.overlaps(&part)) {
+                continue;
             }
-            // A key that was made earlier would open events that the reader was never granted.
-            let id = self.live_id(view)?;
-            let mut starts = self.stream.views[&id].keys.iter().map(|key| key.from_policy);
-            let start = starts.find(|start| earliest <= *start && Some(*start) < to)?;
-            Some(Hold { view: id, from: start.max(from), to })
-        });
-        if let Some(hold) = replacement {
-            self.stale.insert(hold.view);
-            reader.add_closed(HoldRecord { hold, withdrawal: None, ..lost.clone() });
+            let union = |grants: &[&Remaining]| View::new(grants.iter().flat_map(|one| one.view.scopes()).cloned());
+            let owed = Vec::from_iter(owed.iter().copied().filter(|one| start_of(one) <= start));
+            let (widest, together) = (union(&[&later[..], &owed].concat()), union(&owed));
+            let each_alone = owed.iter().map(|one| (&one.view, one.since.min(start_of(one))));
+            let choices = [(&widest, start), (&together, start)].into_iter().chain(each_alone);
+            let mut allowed = choices.filter(|(view, _)| !view.scopes().is_empty() && limits.allow(view, false));
+            if let Some(hold) = allowed.find_map(|(view, earliest)| self.stand_in(view, earliest, part)) {
+                self.stale.insert(hold.view);
+                reader.add_closed(HoldRecord { hold, withdrawal: None, ..lost.clone() });
+            }
         }
+    }
+
+    /// A hold on `view` for as much of the period of `lost` as can be read in it. A key that was made before `earliest`
+    /// would open events that the reader was never granted.
+    fn stand_in(&mut self, view: &View, earliest: u64, lost: Hold) -> Option<Hold> {
+        if self.stream.settings.broker.is_some() {
+            return Some(Hold { view: self.want(view)?, ..lost });
+        }
+        let id = self.live_id(view)?;
+        let mut starts = self.stream.views[&id].keys.iter().map(|key| key.from_policy);
+        let start = starts.find(|start| earliest <= *start && Some(*start) < lost.to)?;
+        Some(Hold { view: id, from: start.max(lost.from), to: lost.to })
     }
 
     /// Adds holds on `past`, back to its oldest key. A subscriber reads one view at a time, so they fill only the
