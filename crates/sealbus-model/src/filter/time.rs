@@ -28,9 +28,7 @@ pub(crate) struct TimeLiteral {
 /// What the literal is compared with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Scale {
-    /// The field's own calendar month.
-    Month,
-    /// The field's own calendar date.
+    /// The field's own calendar date, also for a month.
     Date,
     /// The field's own date and time of day, since the literal has no offset.
     WallClock,
@@ -64,7 +62,7 @@ impl TimeLiteral {
     pub(super) fn parse(text: &str) -> Option<Self> {
         if let Some(month) = Period::of_month(text) {
             let [at, last] = [month.first, month.last].map(|end| end.div_euclid(DAY));
-            return Some(Self { text: text.into(), scale: Scale::Month, at, last });
+            return Some(Self { text: text.into(), scale: Scale::Date, at, last });
         }
         let pieces = Pieces::parse(text).ok()?;
         let Period { first, last, offset } = Period::of(&pieces);
@@ -83,7 +81,7 @@ impl TimeLiteral {
         let Period { first, last, offset } = Period::parse(field).ok_or(Unknown::NotTime)?;
         let (least, most) = offset.map_or(OFFSETS, |offset| (offset, offset));
         let ends = match self.scale {
-            Scale::Month | Scale::Date => [first.div_euclid(DAY), last.div_euclid(DAY)],
+            Scale::Date => [first.div_euclid(DAY), last.div_euclid(DAY)],
             Scale::WallClock => [first, last],
             Scale::Instant => [first - most, last - least],
         };
@@ -91,8 +89,11 @@ impl TimeLiteral {
         if early == late { Ok(early) } else { Err(Unknown::CoarseTime) }
     }
 
+    /// A month has no order with a date that lies in it.
     pub(super) fn compare(&self, other: &Self) -> Option<Ordering> {
-        (self.scale == other.scale).then(|| self.at.cmp(&other.at))
+        let is_apart = self.last < other.at || other.last < self.at;
+        let is_ordered = is_apart || (self.at, self.last) == (other.at, other.last);
+        (self.scale == other.scale && is_ordered).then(|| self.at.cmp(&other.at))
     }
 }
 

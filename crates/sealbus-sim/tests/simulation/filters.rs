@@ -222,12 +222,16 @@ fn a_wider_grant_is_known_to_include_a_narrower_one() {
         (scope("a IN (1, 2)", ""), scope("a = 2 AND b = 1", "")),
         (scope("a = 1 OR b = 1", ""), scope("(a = 1 OR b = 1) AND c = 1", "")),
         (scope("d >= '2024-01-01'", ""), scope("d BETWEEN '2024-05-01' AND '2024-06-01'", "")),
+        (scope("d <= '2024-06'", ""), scope("d <= '2024-03-01'", "")),
         (scope("a NOT IN ('x')", ""), scope("a NOT IN ('x', 'y')", "")),
         (scope("TOPIC('a/#')", ""), scope("TOPIC('a/+/b')", "")),
         (pseudonymous("id,a,b", "id"), pseudonymous("id,a", "id")),
         (scope("", "id,a"), pseudonymous("id,a", "id")),
     ] {
         assert!(wide.includes(&narrow) && !narrow.includes(&wide), "{wide}; {narrow}");
+    }
+    for (part, month) in [("d <= '2024-03-01'", "d <= '2024-03'"), ("d >= '2024-03-02'", "d >= '2024-03'")] {
+        assert!(!scope(part, "").includes(&scope(month, "")), "{part}; {month}");
     }
 }
 
