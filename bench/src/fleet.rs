@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sealbus_crypto::stack::Modules;
-use sealbus_net::{Backoff, Home, noise, system_time};
+use sealbus_net::{Backoff, noise, system_time};
+use sealbus_node::Home;
 use sealbus_proto::link::Uplink;
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
 use sealbus_proto::wire::management::{
@@ -108,7 +109,7 @@ async fn enrol(homes: &Homes, authority: &Server, members: usize) -> Result<Vec<
         // Joining waits for the disk, so each has a thread.
         tokio::task::spawn_blocking(move || {
             let identity =
-                runtime.block_on(sealbus_net::join(&home, &Invite::from_text(&std::fs::read_to_string(file)?)?))?;
+                runtime.block_on(sealbus_node::join(&home, &Invite::from_text(&std::fs::read_to_string(file)?)?))?;
             anyhow::Ok((identity, home.pad()?))
         })
     };
@@ -152,7 +153,7 @@ async fn converse((identity, pad): &(Identity, LinkPad), key: &AtomicU32) -> Res
         let Ok(message) = tokio::time::timeout(wait, reader.read(MAX_MESSAGE_BYTES)).await else { continue };
         let FromAuthority::Snapshot { snapshot, answers } = message? else { continue };
         let snapshot = uplink.handle(snapshot, answers, system_time()).snapshot;
-        let access = snapshot.holdings.streams.first().context("no stream")?;
+        let access = snapshot.config.streams.first().context("no stream")?;
         let newest = access.read.iter().flat_map(|read| &read.keys).map(|key| key.version).max();
         key.store(newest.context("no key")?, Relaxed);
         if std::mem::replace(&mut confirmed, snapshot.revision) != snapshot.revision {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use sealbus_crypto::module::{Authenticator, KeyedTransform, Library, Module, Package, Parameters, Signer};
 use sealbus_crypto::{Secret, SystemEntropy, builtin};
-use sealbus_wasm::Shelf;
+use sealbus_wasm::ModuleCache;
 
 pub const MAX_SANDBOX_RATIO: f64 = 5.0;
 const SIZES: [usize; 2] = [4, 200];
@@ -61,7 +61,7 @@ const OWN: [&str; 9] = [
 
 /// Prints the tables in Markdown, and returns what the sandboxed cipher costs against the native one, at the worse end.
 pub fn measure() -> Result<f64> {
-    let shelf = Shelf::new(|module, misbehaviour| eprintln!("{module} {misbehaviour}"));
+    let module_cache = ModuleCache::new(|module, misbehaviour| eprintln!("{module} {misbehaviour}"));
     let published = |(stack, figures): &(&'static str, Published)| (*stack, Some(*figures));
     let tables = [
         TABLE_1.iter().map(published).collect(),
@@ -76,7 +76,7 @@ pub fn measure() -> Result<f64> {
         );
         for (stack, published) in table {
             let [integer, text] =
-                time(&mut [Ends::new(&shelf, stack, SIZES[0])?, Ends::new(&shelf, stack, SIZES[1])?])?;
+                time(&mut [Ends::new(&module_cache, stack, SIZES[0])?, Ends::new(&module_cache, stack, SIZES[1])?])?;
             let cell = |(index, nanos): (usize, f64)| match published {
                 Some(paper) => format!("{} ({})", micros(nanos), micros(paper[index].into())),
                 None => micros(nanos),
@@ -86,8 +86,10 @@ pub fn measure() -> Result<f64> {
             println!("| `{stack}` | {} |", cells.join(" | "));
         }
     }
-    let [sandboxed, native] =
-        time(&mut [Ends::new(&shelf, "example-chacha", 200)?, Ends::new(&shelf, "chacha20-poly1305", 200)?])?;
+    let [sandboxed, native] = time(&mut [
+        Ends::new(&module_cache, "example-chacha", 200)?,
+        Ends::new(&module_cache, "chacha20-poly1305", 200)?,
+    ])?;
     println!("\nChaCha20-Poly1305 on 200 bytes, sandboxed against native (target: at most {MAX_SANDBOX_RATIO}):");
     for (index, end) in ["publisher", "subscriber"].iter().enumerate() {
         println!(
@@ -151,12 +153,12 @@ struct Authentication {
 }
 
 impl Ends {
-    fn new(shelf: &Shelf, stack: &str, size: usize) -> Result<Self> {
+    fn new(module_cache: &ModuleCache, stack: &str, size: usize) -> Result<Self> {
         let (transforms, authenticators, nonce, sealed, opened) = Default::default();
         let mut ends = Self { transforms, authenticators, event: vec![42; size], nonce, sealed, opened };
         for name in stack.split(',') {
             let key = Secret::generate(&mut SystemEntropy);
-            match load(shelf, name)? {
+            match load(module_cache, name)? {
                 Module::Transform(module) => ends.transforms.push([module.with_key(&key), module.with_key(&key)]),
                 Module::Authenticator(verifier) => {
                     let signer = verifier.with_seed(&key)?;
@@ -198,7 +200,7 @@ impl Ends {
     }
 }
 
-fn load(shelf: &Shelf, name: &str) -> Result<Module> {
+fn load(module_cache: &ModuleCache, name: &str) -> Result<Module> {
     if let Some(module) = builtin::named(name) {
         return module.with(&Parameters::default()).map_err(anyhow::Error::msg);
     }
@@ -208,6 +210,6 @@ fn load(shelf: &Shelf, name: &str) -> Result<Module> {
     };
     let package =
         Package { policy: read("toml")?.into(), code: read("wasm")?.into(), key_generator: Default::default() };
-    shelf.add(package.clone());
-    Ok(shelf.load(&package.hash(), &Parameters::default())?)
+    module_cache.add(package.clone());
+    Ok(module_cache.load(&package.hash(), &Parameters::default())?)
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use sealbus_authority::plan::{Ask, Network, Outcome, Planner, Relay, Source, Traffic};
 use sealbus_model::{Bandwidth, NodeId, Rate, StreamId};
-use sealbus_proto::plan::{Ask, Network, Outcome, Planner, Relay, Source, Traffic};
 use sealbus_proto::wire::routing::{Duty, Link, Need};
 
 const RELAYS: u8 = 200;

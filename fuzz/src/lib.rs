@@ -3,10 +3,10 @@
 use std::sync::LazyLock;
 
 use bytes::Bytes;
+use sealbus_authority::State;
 use sealbus_crypto::mesh::{Master, Parameters};
 use sealbus_crypto::{Entropy, Secret, SigningKeys};
 use sealbus_model::{Event, FixedBytes, NodeId, Rate, StreamId, Time};
-use sealbus_proto::authority::State;
 use sealbus_proto::relay::{Requester, StreamRelay};
 use sealbus_proto::subscribe::{Delivery, Order, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Start};
@@ -29,7 +29,7 @@ pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let relay = state.snapshot(state.relays().next().unwrap().id, now).unwrap();
     Fixture {
         relay,
-        stream: reader.holdings.streams[0].stream.id,
+        stream: reader.config.streams[0].stream.id,
         publisher_keys: world.forger("reader", "meter").signing,
         batches: world.relayed().iter().map(|batch| batch.encoded().clone()).collect(),
         state,
@@ -80,7 +80,7 @@ impl Fixture {
     }
 
     pub fn relay(&self, disk: MemoryDisk) -> Option<StreamRelay<MemoryDisk>> {
-        StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.holdings.carried[0], self.now).ok()
+        StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.config.carried[0], self.now).ok()
     }
 
     /// Panics if the relay would go on for ever.

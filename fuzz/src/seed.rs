@@ -6,11 +6,11 @@ use std::{fs, io};
 
 // It is built with the hooks for coverage that the targets have, and this defines them.
 use libfuzzer_sys as _;
+use sealbus_authority::{Draft, InviteRequest};
 use sealbus_crypto::batch::{Batch, Payload};
 use sealbus_crypto::mesh::{Capsule, Tags};
 use sealbus_crypto::{Pad, digest};
 use sealbus_fuzz::{Counting, FIXTURE, MESH, SEPARATOR};
-use sealbus_proto::authority::{Draft, InviteRequest};
 use sealbus_proto::log::Disk;
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;

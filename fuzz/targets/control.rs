@@ -3,13 +3,13 @@
 #![no_main]
 
 use bytes::Bytes;
+use sealbus_authority::{Dispatch, Draft};
 use sealbus_crypto::batch::Batch;
 use sealbus_fuzz::{Counting, FIXTURE, Fixture};
 use sealbus_model::{NodeId, RunId};
-use sealbus_proto::authority::{Dispatch, Draft};
 use sealbus_proto::broker::Following;
 use sealbus_proto::broker::cells::{self, Inbox};
-use sealbus_proto::publish::{Equipment, Publishing};
+use sealbus_proto::publish::{Publishing, SigningContext};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::broker::ToSubscriber;
@@ -73,9 +73,9 @@ fn publish(fixture: &Fixture, snapshot: &Snapshot) {
     if views.is_none_or(|views| views.is_empty() || !views.is_sorted_by(|one, next| one.id < next.id)) {
         return;
     }
-    let (signer, equipment) = (fixture.node("meter"), Equipment::new(fixture.publisher_keys.clone(), None));
+    let (signer, signing_context) = (fixture.node("meter"), SigningContext::new(fixture.publisher_keys.clone(), None));
     let run = RunId::from_bytes([1; _]);
-    if let Ok(mut machine) = Publishing::begin(signer, equipment, run, fixture.stream, snapshot, fixture.now) {
+    if let Ok(mut machine) = Publishing::begin(signer, signing_context, run, fixture.stream, snapshot, fixture.now) {
         let _ = machine.publish(samples::event(2), fixture.now);
         machine.end(fixture.now);
     }

@@ -8,8 +8,7 @@ mod simulated;
 mod snp;
 
 use sealbus_model::Time;
-use sealbus_proto::authority::{Observation, State};
-use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, Platform, Proof};
+use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, Proof};
 pub use simulated::{SimulatedEnclave, Simulator};
 pub use snp::certificates_in_table;
 
@@ -36,19 +35,6 @@ pub fn verify(evidence: &Evidence, simulator: Option<&Simulator>, now: Time) -> 
     match simulator {
         None if evidence.report.len() == snp::REPORT_BYTES => snp::verify(evidence, now),
         _ => intel::verify(evidence, simulator.map(Simulator::root), now),
-    }
-}
-
-/// Turns a broker's evidence into what it proves, and leaves any other observation as it is.
-pub fn examine(observation: Observation, state: &State, now: Time) -> Observation {
-    match observation {
-        Observation::Evidence { broker, claim, evidence } if state.brokers().any(|node| node.id == broker) => {
-            let is_simulated = claim.configuration.platform == Platform::Simulated;
-            let simulator = is_simulated.then(|| Simulator::new(state.settings().root.simulator_seed()));
-            let proof = evidence.map(|evidence| verify(&evidence, simulator.as_ref(), now)).transpose();
-            Observation::Verified { broker, claim, proof: proof.map_err(|rejected| rejected.to_string()) }
-        }
-        other => other,
     }
 }
 

@@ -15,7 +15,7 @@ use sealbus_proto::wire::carrier::Protocol;
 use sealbus_proto::wire::data::CallbackToken;
 use tokio::sync::{Notify, watch};
 
-use crate::{ANSWER_TIMEOUT, Berth, failure, mqtt, nats};
+use crate::{ANSWER_TIMEOUT, CarrierSession, failure, mqtt, nats};
 
 /// What waits for a subscriber that is slow, on one connection. Later messages are dropped, and asked for again.
 const INBOX_BYTES: usize = 64 << 20;
@@ -36,7 +36,7 @@ pub(crate) struct Bus {
 }
 
 pub(crate) struct Inbox {
-    berth: Berth,
+    carrier_session: CarrierSession,
     echo: CallbackToken,
     echo_topic: String,
     echoed: watch::Sender<u64>,
@@ -56,16 +56,24 @@ pub(crate) struct Health(watch::Sender<Option<String>>);
 
 impl Bus {
     /// It returns once a message has gone through the carrier and come back.
-    pub(crate) async fn open(berth: &Berth, topics: &[Topic]) -> io::Result<Self> {
+    pub(crate) async fn open(carrier_session: &CarrierSession, topics: &[Topic]) -> io::Result<Self> {
         let (echo, (echoed, queue, arrived, health)) = (FixedBytes(SystemEntropy.id()), Default::default());
-        let echo_topic = berth.wrapping.name(Topic::Echo(echo));
-        let inbox = Arc::new(Inbox { berth: berth.clone(), echo, echo_topic, echoed, queue, arrived, health });
-        let wire: Box<dyn Wire> = match berth.via.carrier.url.protocol {
-            Protocol::Nats => Box::new(nats::Core::open(&berth.via, inbox.clone()).await?),
-            Protocol::Mqtt => Box::new(mqtt::Client::open(&berth.via, inbox.clone()).await?),
+        let echo_topic = carrier_session.wrapping.name(Topic::Echo(echo));
+        let inbox = Arc::new(Inbox {
+            carrier_session: carrier_session.clone(),
+            echo,
+            echo_topic,
+            echoed,
+            queue,
+            arrived,
+            health,
+        });
+        let wire: Box<dyn Wire> = match carrier_session.via.carrier.url.protocol {
+            Protocol::Nats => Box::new(nats::Core::open(&carrier_session.via, inbox.clone()).await?),
+            Protocol::Mqtt => Box::new(mqtt::Client::open(&carrier_session.via, inbox.clone()).await?),
         };
         for topic in topics.iter().chain([&Topic::Echo(echo)]) {
-            let subscribing = socket::within(ANSWER_TIMEOUT, wire.subscribe(berth.wrapping.name(*topic)));
+            let subscribing = socket::within(ANSWER_TIMEOUT, wire.subscribe(carrier_session.wrapping.name(*topic)));
             inbox.health.guard(subscribing).await?;
         }
         let bus = Self { wire, inbox, echoes_sent: Default::default() };
@@ -92,7 +100,8 @@ impl Bus {
         *sent += 1;
         let mut body = sent.to_be_bytes().to_vec();
         body.resize(padding.max(body.len()), 0);
-        let echo = self.inbox.berth.wrapping.pack(Topic::Echo(self.inbox.echo), &[body.into()]).map_err(failure)?;
+        let echo =
+            self.inbox.carrier_session.wrapping.pack(Topic::Echo(self.inbox.echo), &[body.into()]).map_err(failure)?;
         self.wire.publish(echo).await?;
         self.inbox.echoed.subscribe().wait_for(|back| *back >= *sent).await.map(drop).map_err(failure)
     }
@@ -105,7 +114,7 @@ pub(crate) fn time_for(bytes: usize) -> std::time::Duration {
 
 impl Inbox {
     pub(crate) fn offer(&self, topic: &str, payload: &[u8]) {
-        let parts = self.berth.unpack(topic, payload);
+        let parts = self.carrier_session.unpack(topic, payload);
         if topic == self.echo_topic {
             let number =
                 parts.first().and_then(|part| part.first_chunk()).map_or(0, |bytes| u64::from_be_bytes(*bytes));

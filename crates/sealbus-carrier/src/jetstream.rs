@@ -24,7 +24,7 @@ use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
 use time::OffsetDateTime;
 
 use crate::bus::{Health, time_for};
-use crate::{ANSWER_TIMEOUT, Berth, failure, nats};
+use crate::{ANSWER_TIMEOUT, CarrierSession, failure, nats};
 
 /// What one request for messages brings at most, and how long the server keeps it open.
 const PULL_MESSAGES: usize = nats::SUBSCRIPTION_MESSAGES / 2;
@@ -47,19 +47,23 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    pub(crate) async fn open(berth: &Berth) -> io::Result<Self> {
+    pub(crate) async fn open(carrier_session: &CarrierSession) -> io::Result<Self> {
         let health = Health::default();
-        let client = nats::connect(&berth.via, &health).await?;
+        let client = nats::connect(&carrier_session.via, &health).await?;
         let mut context = jetstream::new(client.clone());
         let describe = |error: GetStreamError| match error.kind() {
-            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => failure(
-                format!("its JetStream has no stream {}, which setting --via again makes", name_of(berth.stream)),
-            ),
+            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                failure(format!(
+                    "its JetStream has no stream {}, which setting --via again makes",
+                    name_of(carrier_session.stream)
+                ))
+            }
             _ => failure(format!(
                 "JetStream is not enabled there, or does not answer; its own log may say why ({error})"
             )),
         };
-        let stream = health.guard(async { context.get_stream(name_of(berth.stream)).await.map_err(describe) }).await?;
+        let stream =
+            health.guard(async { context.get_stream(name_of(carrier_session.stream)).await.map_err(describe) }).await?;
         // `append` has a limit of its own, which allows for the message's size.
         context.set_timeout(CONSUMER_LIFETIME);
         Ok(Self { client, context, stream, health })
@@ -87,8 +91,13 @@ impl Log {
 }
 
 /// Each batch that is stored under the topic, with its view and when it was stored.
-pub(crate) async fn scan(berth: &Berth, topic: Topic, mut visit: impl FnMut(ViewId, Batch, Time)) -> io::Result<()> {
-    let mut cursor = Cursor::open(berth, Log::open(berth).await?, topic, DeliverPolicy::All).await?;
+pub(crate) async fn scan(
+    carrier_session: &CarrierSession,
+    topic: Topic,
+    mut visit: impl FnMut(ViewId, Batch, Time),
+) -> io::Result<()> {
+    let mut cursor =
+        Cursor::open(carrier_session, Log::open(carrier_session).await?, topic, DeliverPolicy::All).await?;
     while cursor.has_backlog() {
         if let Some(Record { view: Some(view), parts, stored_at }) = cursor.next().await? {
             parts.into_iter().flat_map(Batch::decode).for_each(|batch| visit(view, batch, stored_at));
@@ -112,8 +121,12 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) async fn open(berth: &Berth, view: ViewId, start: &Start) -> io::Result<(Signal, Self)> {
-        let log = Log::open(berth).await?;
+    pub(crate) async fn open(
+        carrier_session: &CarrierSession,
+        view: ViewId,
+        start: &Start,
+    ) -> io::Result<(Signal, Self)> {
+        let log = Log::open(carrier_session).await?;
         let info = log.stream.cached_info();
         // A stream that was deleted and made again numbers its messages anew.
         let id = digest(&[&info.created.unix_timestamp().to_be_bytes()]);
@@ -132,7 +145,7 @@ impl Reader {
         };
         let first = info.state.first_sequence;
         let topic = Topic::Batches { view: Some(view), signer: None, run: None };
-        let mut cursor = Cursor::open(berth, log, topic, policy).await?;
+        let mut cursor = Cursor::open(carrier_session, log, topic, policy).await?;
         cursor.offset = cursor.offset.max(first);
         let start = Bookmark { log: id, offset: cursor.offset };
         let frames = has_lost.then_some(Down::Signal(Signal::Expired)).into_iter().collect();
@@ -165,7 +178,7 @@ impl Reader {
 
 /// A consumer that acknowledges nothing, and so has nothing sent twice. Its place is kept here and not by the server.
 struct Cursor {
-    berth: Berth,
+    carrier_session: CarrierSession,
     log: Log,
     consumer: PullConsumer,
     replies: Subscriber,
@@ -181,8 +194,13 @@ struct Cursor {
 }
 
 impl Cursor {
-    async fn open(berth: &Berth, log: Log, topic: Topic, deliver_policy: DeliverPolicy) -> io::Result<Self> {
-        let filter = berth.wrapping.name(topic);
+    async fn open(
+        carrier_session: &CarrierSession,
+        log: Log,
+        topic: Topic,
+        deliver_policy: DeliverPolicy,
+    ) -> io::Result<Self> {
+        let filter = carrier_session.wrapping.name(topic);
         let backlog_end = log.last(&filter).await?;
         let config = pull::Config {
             deliver_policy,
@@ -199,7 +217,7 @@ impl Cursor {
         let offset = info.delivered.stream_sequence.saturating_add(1);
         let replies = log.client.subscribe(reply_to.clone()).await.map_err(failure)?;
         Ok(Self {
-            berth: berth.clone(),
+            carrier_session: carrier_session.clone(),
             log,
             consumer,
             replies,
@@ -240,7 +258,7 @@ impl Cursor {
                 }
                 return Ok(None);
             }
-            let parts = self.berth.unpack(&message.subject, &message.payload);
+            let parts = self.carrier_session.unpack(&message.subject, &message.payload);
             let Some(info) = message.info().ok().filter(|info| info.consumer == self.consumer.cached_info().name)
             else {
                 continue;
@@ -252,13 +270,17 @@ impl Cursor {
             self.outstanding -= 1;
             let stored_at =
                 i64::try_from(info.published.unix_timestamp_nanos()).map_or(Time::MAX, Time::from_unix_nanos);
-            return Ok(Some(Record { view: self.berth.wrapping.view_of(&message.subject), parts, stored_at }));
+            return Ok(Some(Record {
+                view: self.carrier_session.wrapping.view_of(&message.subject),
+                parts,
+                stored_at,
+            }));
         }
     }
 
     async fn pull(&mut self) -> io::Result<()> {
         let info = self.consumer.cached_info();
-        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", name_of(self.berth.stream), info.name);
+        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", name_of(self.carrier_session.stream), info.name);
         let expires = PULL_TIME.as_nanos();
         let request = format!(r#"{{"batch":{PULL_MESSAGES},"max_bytes":{PULL_BYTES},"expires":{expires}}}"#);
         self.outstanding = PULL_MESSAGES;

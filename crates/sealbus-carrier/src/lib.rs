@@ -22,10 +22,10 @@ use parking_lot::Mutex;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 use sealbus_net::Clock;
-use sealbus_proto::carrier::{ResendBuffer, Topic, Witness, Wrapping};
+use sealbus_proto::carrier::{CutoffScan, ResendBuffer, Topic, Wrapping};
 use sealbus_proto::wire::carrier::Via;
 use sealbus_proto::wire::data::{Down, Signal, Start};
-use sealbus_proto::wire::partner::Testimony;
+use sealbus_proto::wire::partner::StreamReport;
 pub use sender::Sender;
 pub use setup::{Survey, check_limit, provision, survey};
 
@@ -34,7 +34,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One process's use of one stream on its carrier.
 #[derive(Clone)]
-pub struct Berth {
+pub struct CarrierSession {
     stream: StreamId,
     via: Arc<Via>,
     wrapping: Arc<Wrapping>,
@@ -56,7 +56,7 @@ enum Source {
     Live(live::Reader),
 }
 
-impl Berth {
+impl CarrierSession {
     pub fn new(stream: StreamId, via: Arc<Via>, memory: Arc<Memory>) -> Self {
         Self { stream, wrapping: Wrapping::new(stream, &via).into(), via, memory }
     }
@@ -92,10 +92,10 @@ impl Berth {
     }
 
     /// Reads all that the log has of one publisher.
-    pub async fn testify(&self, mut witness: Witness) -> io::Result<Testimony> {
+    pub async fn report_cutoff(&self, mut witness: CutoffScan) -> io::Result<StreamReport> {
         let topic = Topic::Batches { view: None, signer: Some(witness.publisher()), run: None };
         jetstream::scan(self, topic, |view, batch, stored_at| witness.note(view, &batch, stored_at)).await?;
-        Ok(witness.testify())
+        Ok(witness.report_cutoff())
     }
 
     /// What no member of the stream sent is counted, and gives nothing.

@@ -12,10 +12,10 @@ use sealbus_proto::carrier::{Message, Topic};
 
 use crate::bus::Bus;
 use crate::jetstream::Log;
-use crate::{Berth, failure, live};
+use crate::{CarrierSession, failure, live};
 
 pub struct Sender {
-    berth: Berth,
+    carrier_session: CarrierSession,
     way: Way,
 }
 
@@ -25,21 +25,21 @@ enum Way {
 }
 
 impl Sender {
-    pub(crate) async fn open(berth: Berth) -> io::Result<Self> {
-        let way = if berth.via.has_log {
-            Way::Log(Log::open(&berth).await?.into())
+    pub(crate) async fn open(carrier_session: CarrierSession) -> io::Result<Self> {
+        let way = if carrier_session.via.has_log {
+            Way::Log(Log::open(&carrier_session).await?.into())
         } else {
-            let bus = Arc::new(Bus::open(&berth, &[Topic::Asks]).await?);
-            Way::Live { _answering: OwnedTask::spawn(live::answer_asks(berth.clone(), bus.clone())), bus }
+            let bus = Arc::new(Bus::open(&carrier_session, &[Topic::Asks]).await?);
+            Way::Live { _answering: OwnedTask::spawn(live::answer_asks(carrier_session.clone(), bus.clone())), bus }
         };
-        Ok(Self { berth, way })
+        Ok(Self { carrier_session, way })
     }
 
     /// Returns the last one's number, once the carrier has taken them all.
     pub async fn send(&mut self, batches: &[Bytes]) -> io::Result<Option<u64>> {
         let batches: Vec<Batch> =
             batches.iter().cloned().map(Batch::decode).collect::<Result<_, _>>().map_err(failure)?;
-        let mut views = self.berth.wrapping.split(&batches).map_err(failure)?;
+        let mut views = self.carrier_session.wrapping.split(&batches).map_err(failure)?;
         match &self.way {
             Way::Log(log) => {
                 // A new leader may have a later message and lack an earlier one, so each view has one under way.
@@ -55,7 +55,7 @@ impl Sender {
                 in_turn(full).await?;
             }
             Way::Live { bus, .. } => {
-                batches.iter().for_each(|batch| self.berth.memory.sent.lock().keep(batch));
+                batches.iter().for_each(|batch| self.carrier_session.memory.sent.lock().keep(batch));
                 bus.publish(views.into_values().flatten().collect()).await?;
             }
         }

@@ -10,7 +10,7 @@ use sealbus_proto::wire::carrier::{Protocol, Via};
 use sealbus_proto::wire::snapshot::Retention;
 
 use crate::bus::{Bus, Health};
-use crate::{Berth, failure, mqtt, nats};
+use crate::{CarrierSession, failure, mqtt, nats};
 
 /// What a carrier says of itself.
 pub struct Survey {
@@ -30,18 +30,18 @@ pub async fn survey(via: &Via) -> io::Result<Survey> {
 }
 
 /// Checks that messages pass, and makes the stream in JetStream or brings it into line.
-pub async fn provision(berth: &Berth, retention: &Retention) -> io::Result<()> {
-    Bus::open(berth, &[]).await?;
-    if !berth.via.has_log {
+pub async fn provision(carrier_session: &CarrierSession, retention: &Retention) -> io::Result<()> {
+    Bus::open(carrier_session, &[]).await?;
+    if !carrier_session.via.has_log {
         return Ok(());
     }
     let health = Health::default();
-    let connection = nats::connect(&berth.via, &health).await?;
+    let connection = nats::connect(&carrier_session.via, &health).await?;
     let context = jetstream::new(connection.clone());
-    let name = crate::jetstream::name_of(berth.stream);
+    let name = crate::jetstream::name_of(carrier_session.stream);
     let config = Config {
         name: name.clone(),
-        subjects: vec![berth.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
+        subjects: vec![carrier_session.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
         max_age: retention.time,
         max_bytes: retention.bytes.try_into().unwrap_or(i64::MAX),
         max_message_size: sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES.cast_signed(),
@@ -49,7 +49,7 @@ pub async fn provision(berth: &Berth, retention: &Retention) -> io::Result<()> {
         duplicate_window: std::time::Duration::from_secs(1),
         discard: DiscardPolicy::Old,
         storage: StorageType::File,
-        num_replicas: berth.via.carrier.replicas.into(),
+        num_replicas: carrier_session.via.carrier.replicas.into(),
         ..Config::default()
     };
     let refused = |error| failure(format!("JetStream would not keep the stream: {error}"));
@@ -68,6 +68,6 @@ pub async fn provision(berth: &Berth, retention: &Retention) -> io::Result<()> {
 }
 
 /// A broker may drop large messages without having stated a limit.
-pub async fn check_limit(berth: &Berth) -> io::Result<()> {
-    Bus::open(berth, &[]).await?.echo(berth.via.carrier.max_batch_bytes()).await
+pub async fn check_limit(carrier_session: &CarrierSession) -> io::Result<()> {
+    Bus::open(carrier_session, &[]).await?.echo(carrier_session.via.carrier.max_batch_bytes()).await
 }

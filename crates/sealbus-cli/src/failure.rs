@@ -5,12 +5,13 @@ use std::io;
 use std::process::ExitCode;
 
 use sealbus::Error;
+use sealbus_authority::{ADMIN, PolicyError};
 use sealbus_crypto::stack::StackError;
 use sealbus_gateway::GatewayError;
 use sealbus_model::mesh::Inexpressible;
 use sealbus_model::{Filter, NameError};
-use sealbus_net::{AgentError, HomeError, ListenError};
-use sealbus_proto::authority::{ADMIN, Refused};
+use sealbus_net::ListenError;
+use sealbus_node::{AgentError, HomeError};
 use sealbus_server::ServerError;
 use sealbus_server::authority::StoreError;
 use sealbus_server::broker::EvidenceError;
@@ -129,106 +130,108 @@ fn ungranted(error: &Error, member: &str, action: &str, stream: &str) -> Failure
     }
 }
 
-impl From<Refused> for Failure {
-    fn from(refused: Refused) -> Self {
+impl From<PolicyError> for Failure {
+    fn from(refused: PolicyError) -> Self {
         let failure = Self::new(Exit::BadInput, &refused);
         let remedy = match refused {
-            Refused::NoSuchStream(name) => {
+            PolicyError::NoSuchStream(name) => {
                 format!("`sealbus streams` lists them; make it with: sealbus stream add {}", name.local())
             }
-            Refused::StreamExists(name) => format!("change it with: sealbus stream set {}", name.local()),
-            Refused::NoSuchMember(name) => {
+            PolicyError::StreamExists(name) => format!("change it with: sealbus stream set {}", name.local()),
+            PolicyError::NoSuchMember(name) => {
                 format!("`sealbus members` lists them; add it with: sealbus invite {0} --out {0}.invite", name.local())
             }
-            Refused::NoSuchRelay(name) => {
+            PolicyError::NoSuchRelay(name) => {
                 format!("add it with: sealbus invite {0} --kind relay --out {0}.invite", name.local())
             }
-            Refused::NoSuchBroker(name) => {
+            PolicyError::NoSuchBroker(name) => {
                 format!("add it with: sealbus invite {0} --kind broker --out {0}.invite", name.local())
             }
-            Refused::AlreadyJoined(name) => format!("to enrol it afresh, first run: sealbus revoke {}", name.local()),
-            Refused::NoSuchGrant(_) | Refused::NothingToRevoke(_) => {
+            PolicyError::AlreadyJoined(name) => {
+                format!("to enrol it afresh, first run: sealbus revoke {}", name.local())
+            }
+            PolicyError::NoSuchGrant(_) | PolicyError::NothingToRevoke(_) => {
                 "`sealbus grants` lists them; access through a role ends with the role's grant, or with the member"
                     .into()
             }
-            Refused::TooManyViews(_) => {
+            PolicyError::TooManyViews(_) => {
                 "give members the same limits, through a role, so that they share a view".into()
             }
-            Refused::Stack(StackError::Unknown(_)) => {
+            PolicyError::Stack(StackError::Unknown(_)) => {
                 "`sealbus module list` lists them, and `sealbus module add` adds one".into()
             }
-            Refused::Stack(StackError::Order { .. }) => {
+            PolicyError::Stack(StackError::Order { .. }) => {
                 "the order is filters; then other modules, ending in a built-in cipher; then authenticators".into()
             }
-            Refused::Stack(StackError::Banned(name)) | Refused::BannedCode(name) => {
+            PolicyError::Stack(StackError::Banned(name)) | PolicyError::BannedCode(name) => {
                 format!("use another, or lift the ban with: sealbus module unban {name}")
             }
-            Refused::Unapproved(_) | Refused::Stack(StackError::Unapproved(_)) => {
+            PolicyError::Unapproved(_) | PolicyError::Stack(StackError::Unapproved(_)) => {
                 "add it with the domain's key as --key, or after: sealbus module approve FILE --key KEY".into()
             }
-            Refused::WrongApprovalKey => {
+            PolicyError::WrongApprovalKey => {
                 "name the present key with --key; `sealbus status` shows its fingerprint".into()
             }
-            Refused::StaleVersion { .. } => "raise `version` in its policy".into(),
-            Refused::BuiltInName(_) => "change `name` in its policy".into(),
-            Refused::ModuleInUse { streams, links, .. } => {
+            PolicyError::StaleVersion { .. } => "raise `version` in its policy".into(),
+            PolicyError::BuiltInName(_) => "change `name` in its policy".into(),
+            PolicyError::ModuleInUse { streams, links, .. } => {
                 let streams = streams.iter().map(|name| format!("sealbus stream set {} --stack ...", name.local()));
                 let links = links.iter().map(|name| format!("sealbus pad remodule {} MODULE", name.local()));
                 format!("first replace it, with: {}", streams.chain(links).collect::<Vec<_>>().join("; "))
             }
-            Refused::UnknownDomain(domain) => format!(
+            PolicyError::UnknownDomain(domain) => format!(
                 "`sealbus peers` lists them, a child as CHILD.PARENT; invite a peer with: sealbus invite {domain} \
                  --kind peer --out {domain}.invite"
             ),
-            Refused::NotHeardFrom(_) => {
+            PolicyError::NotHeardFrom(_) => {
                 "it must join with its invite, and `sealbus serve` must run on both sides".into()
             }
-            Refused::PartnerExists(domain) => format!("to begin afresh, first run: sealbus revoke {domain}"),
-            Refused::NameTaken(_) => "members, relays, peers and children share one set of names".into(),
-            Refused::InviteForAnother { own, .. } => {
+            PolicyError::PartnerExists(domain) => format!("to begin afresh, first run: sealbus revoke {domain}"),
+            PolicyError::NameTaken(_) => "members, relays, peers and children share one set of names".into(),
+            PolicyError::InviteForAnother { own, .. } => {
                 format!("a peer is invited by its domain's name, {own}; a child joins in an empty home")
             }
-            Refused::NoSuchChild(_) => "`sealbus peers` lists them".into(),
-            Refused::BeyondLimit(_) => {
+            PolicyError::NoSuchChild(_) => "`sealbus peers` lists them".into(),
+            PolicyError::BeyondLimit(_) => {
                 return Self::new(Exit::Denied, refused)
                     .help("ask the parent's administrator; `sealbus status` shows the limits");
             }
-            Refused::NotDelegated { ref stream, action, ref allowed } if allowed.is_empty() => {
+            PolicyError::NotDelegated { ref stream, action, ref allowed } if allowed.is_empty() => {
                 let command = format!("sealbus grant DOMAIN {action} {}", stream.local());
                 return Self::new(Exit::Denied, refused)
                     .help(format!("its administrator can allow it with: {command}"));
             }
-            Refused::NotDelegated { ref allowed, .. } => {
+            PolicyError::NotDelegated { ref allowed, .. } => {
                 let within = format!("a grant here can list and test only what lies within: {}", allowed.join("; or "));
                 return Self::new(Exit::Denied, refused)
                     .help(within)
                     .help("it has history only if that does, and a rate only if it divides that one");
             }
-            Refused::RelayNotOpen { open, .. } => {
+            PolicyError::RelayNotOpen { open, .. } => {
                 format!("the relays that it allows are: {}", crate::report::or_dash(open))
             }
-            Refused::RelayClosed { partner, .. } => {
+            PolicyError::RelayClosed { partner, .. } => {
                 format!("change them with: sealbus attach {} --at RELAY...", partner.local())
             }
-            Refused::NoBackupKey => "make one with --new-key FILE, and keep that file on another machine".into(),
-            Refused::Recovering => {
+            PolicyError::NoBackupKey => "make one with --new-key FILE, and keep that file on another machine".into(),
+            PolicyError::Recovering => {
                 "first run `sealbus serve` until it is ready; until then access can only be revoked".into()
             }
-            Refused::WouldDisclose { stream, .. } => {
+            PolicyError::WouldDisclose { stream, .. } => {
                 let name = stream.local();
                 return failure
                     .help("limit those publishers with --where, so that their events cannot reach that grant")
                     .help("or use a stream with --mode broker, whose publishers apply no view")
                     .help(format!("or, if they may know it: sealbus stream set {name} --trust-foreign-publishers"));
             }
-            Refused::ClosedToFilters(stream) => format!(
+            PolicyError::ClosedToFilters(stream) => format!(
                 "leave the filter to `sealbus sub --where`; or ask {} for broker mode or --trust-foreign-publishers",
                 stream.domain()
             ),
-            Refused::NotExcluded(_) => "`sealbus grants` lists the members that are".into(),
-            Refused::NoSuchLink(_) => "`sealbus link list` lists them".into(),
-            Refused::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
-            Refused::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {
+            PolicyError::NotExcluded(_) => "`sealbus grants` lists the members that are".into(),
+            PolicyError::NoSuchLink(_) => "`sealbus link list` lists them".into(),
+            PolicyError::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
+            PolicyError::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {
                 let flag = |filter: Filter| format!("--where {}", quoted(&filter.to_string()));
                 let narrower = narrower.map_or("it can express nothing within it".into(), |one| {
                     format!("the nearest within it is: {}", flag(one))
@@ -240,16 +243,18 @@ impl From<Refused> for Failure {
                 let notes = allows.chain(index.is_empty().then(|| "the stream has no --index".into()));
                 return notes.fold(failure, Self::note).help(narrower).help(wider);
             }
-            Refused::Inexpressible(Inexpressible::TooManyAlternatives) => "make several grants, which add up".into(),
-            Refused::Inexpressible(_) => {
+            PolicyError::Inexpressible(Inexpressible::TooManyAlternatives) => {
+                "make several grants, which add up".into()
+            }
+            PolicyError::Inexpressible(_) => {
                 "end its ranges at multiples of 2, 4 or 8 cells, or index with wider cells".into()
             }
-            Refused::HidesIndexed(names) => {
+            PolicyError::HidesIndexed(names) => {
                 format!("add {} to --fields, and leave it out of --pseudonym", names.join(","))
             }
-            Refused::GrantWouldNotFit(id, _) => format!("first end it, with: sealbus revoke --grant {id}"),
-            Refused::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
-            Refused::PadUsedUp(name) => {
+            PolicyError::GrantWouldNotFit(id, _) => format!("first end it, with: sealbus revoke --grant {id}"),
+            PolicyError::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
+            PolicyError::PadUsedUp(name) => {
                 format!(
                     "for a new pad, run `sealbus revoke {}` and invite it afresh, with a larger --pad",
                     name.local()

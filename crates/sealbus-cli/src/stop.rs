@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
+use sealbus_net::sys::StopSignals;
 use tokio::sync::watch;
 
 /// A command that has not stopped this long after a signal is stuck, most likely on a full pipe or a dead relay.
@@ -13,18 +13,12 @@ pub(crate) struct Stop(watch::Receiver<bool>);
 
 impl Stop {
     pub(crate) fn listen() -> io::Result<Self> {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut signals = StopSignals::listen()?;
         let (sender, receiver) = watch::channel(false);
         tokio::spawn(async move {
-            let mut next = async || {
-                tokio::select! {
-                    _ = interrupt.recv() => {}
-                    _ = terminate.recv() => {}
-                }
-            };
-            next().await;
+            signals.next().await;
             sender.send_replace(true);
-            let _ = tokio::time::timeout(GRACE, next()).await;
+            let _ = tokio::time::timeout(GRACE, signals.next()).await;
             say!("error: stopped before it could finish cleanly");
             std::process::exit(1);
         });

@@ -16,7 +16,7 @@ use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
 use crate::audit::AuditKey;
-use crate::charter::CharterKey;
+use crate::bundle::BundleKey;
 use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
@@ -132,8 +132,8 @@ impl Root {
         finish(params.signed_by(&key, &self.issuer(self.pair())), successor.certificate.algorithm, valid)
     }
 
-    pub fn charter_key(&self) -> CharterKey {
-        CharterKey(self.key.0.derive("sealbus/v1/charter-key", &[]))
+    pub fn bundle_key(&self) -> BundleKey {
+        BundleKey(self.key.0.derive("sealbus/v1/charter-key", &[]))
     }
 
     pub fn audit_key(&self) -> AuditKey {

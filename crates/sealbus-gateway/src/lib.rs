@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sealbus::Error;
-use sealbus_net::HomeError;
+use sealbus_node::HomeError;
 
 /// How long a gateway that is stopping waits for what it took to be acknowledged.
 const DRAIN_LIMIT: Duration = Duration::from_secs(3);

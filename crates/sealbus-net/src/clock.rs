@@ -23,7 +23,7 @@ impl Clock {
         Time::from_unix_nanos(system_time().unix_nanos().saturating_add(self.offset()).max(self.floor.load(Relaxed)))
     }
 
-    pub(crate) fn raise_floor(&self, time: Time) {
+    pub fn raise_floor(&self, time: Time) {
         self.floor.fetch_max(time.unix_nanos(), Relaxed);
     }
 
@@ -32,12 +32,12 @@ impl Clock {
         self.offset.load(Relaxed)
     }
 
-    pub(crate) fn set_offset(&self, offset: i64) {
+    pub fn set_offset(&self, offset: i64) {
         self.offset.store(offset, Relaxed);
     }
 
     /// From a stored lease. If the clock has been reset since, it is at least as late as when that was issued.
-    pub(crate) fn restore(&self, lease: &Lease) {
+    pub fn restore(&self, lease: &Lease) {
         let least = lease.snapshot.issued_at.unix_nanos().saturating_sub(system_time().unix_nanos());
         self.set_offset(lease.clock_offset.max(least));
     }

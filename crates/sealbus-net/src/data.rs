@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, Request, Signal};
-use sealbus_proto::wire::snapshot::Path;
 use tokio::io::{ReadHalf, WriteHalf};
 
 use crate::socket::{self, HANDSHAKE_TIMEOUT};
-use crate::tls::{self, Credentials};
-use crate::{Agent, FrameReader, FrameWriter};
+use crate::tls;
+use crate::{FrameReader, FrameWriter};
 
 /// A relay with nothing to send says so this often.
 pub const IDLE_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
@@ -25,28 +24,6 @@ pub type Writer = FrameWriter<WriteHalf<tls::Stream>>;
 pub fn split(stream: tls::Stream) -> (Reader, Writer) {
     let (read, write) = tokio::io::split(stream);
     (FrameReader::new(read), FrameWriter::new(write))
-}
-
-/// The addresses at which a relay may be found.
-pub fn addresses(agent: &Agent, path: &Path) -> Vec<String> {
-    match path {
-        Path::Relay { address: Some(address), .. } => vec![address.clone()],
-        Path::Relay { address: None, .. } => agent.authority_addresses(),
-        Path::Carrier { .. } => Vec::new(),
-    }
-}
-
-/// Connects and makes one request. The signal is the relay's answer, which may be a refusal.
-pub async fn dial(agent: &Agent, path: &Path, asked: &Request) -> io::Result<(Signal, Reader, Writer)> {
-    let (reader, writer) = connect(agent, path).await?;
-    request(reader, writer, asked).await
-}
-
-pub async fn connect(agent: &Agent, path: &Path) -> io::Result<(Reader, Writer)> {
-    let stream = socket::connect(&addresses(agent, path)).await?;
-    let snapshot = agent.snapshot();
-    let credentials = Credentials::of_node(agent.identity(), &snapshot.holdings, agent.clock());
-    socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
 }
 
 pub async fn request(

@@ -1,16 +1,17 @@
 //! Files that only their owner can read, written so that a crash leaves the old or the new and never a mixture.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
 
+use crate::sys;
+
 pub fn create_folder(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
-        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        sys::private_folder().recursive(true).create(path)?;
         sync_parent(path)?;
     }
     Ok(())
@@ -18,9 +19,7 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
 
 /// Options that give a new file mode 0600.
 pub fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.write(true).mode(0o600);
-    options
+    sys::private_file()
 }
 
 /// Creates or replaces a file, atomically and durably.
@@ -61,7 +60,7 @@ impl Lock {
     }
 
     /// `None` if another has it.
-    pub(crate) fn try_take(path: &Path) -> io::Result<Option<Self>> {
+    pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
         let file = private().create(true).open(path)?;
         match file.try_lock() {
             Ok(()) => Ok(Some(Self { _file: file })),

@@ -1,8 +1,5 @@
 //! Where Sealbus meets the machine: sockets, TLS, Noise, files and the clock. This crate is internal.
-//!
-//! It also holds what members and relays share: a node's [`Home`], and the [`Agent`] that keeps its management link.
 
-mod agent;
 mod backoff;
 mod cells;
 mod clock;
@@ -10,22 +7,18 @@ pub mod data;
 mod disk;
 pub mod files;
 mod frame;
-mod home;
-mod join;
 mod listener;
 pub mod noise;
 pub mod socket;
+pub mod sys;
 pub mod tls;
 
-pub use agent::{Agent, AgentError, Attachment, Meter, Participant, Totals};
 pub use backoff::Backoff;
 pub use cells::Pacer;
 pub use clock::{Clock, system_time};
 pub use disk::FileDisk;
 pub use frame::{FrameReader, FrameWriter};
-pub use home::{Home, HomeError};
-pub use join::{JoinError, join};
-pub use listener::{HandshakePermit, ListenError, Listener, raise_open_file_limit};
+pub use listener::{HandshakePermit, ListenError, Listener};
 
 /// A task that is stopped when this is dropped.
 #[derive(Debug)]

@@ -8,10 +8,10 @@ use sealbus_crypto::Secret;
 use sealbus_crypto::module::{Failure, Transform};
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::NodeId;
-use sealbus_proto::pad::{ChannelKeys, Direction, Sheath};
+use sealbus_proto::pad::{ChannelKeys, Direction, LinkCipher};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::LinkPad;
-use sealbus_proto::wire::management::{Greeting, Purpose, Rebuff};
+use sealbus_proto::wire::management::{Greeting, HandshakeError, Purpose};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use snow::{HandshakeState, StatelessTransportState};
@@ -35,7 +35,7 @@ pub enum DialError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Rebuffed(#[from] Rebuff),
+    Rejected(#[from] HandshakeError),
     #[error("the link's module {} is missing or does not work; `pad remodule` replaces it", .0.module)]
     Module(#[from] Unusable),
 }
@@ -66,15 +66,15 @@ pub async fn dial(
 }
 
 /// Sends a connection's first bytes, and waits to be told to go on. A rebuff is inside the error.
-pub(crate) async fn greet(stream: &mut TcpStream, opening: &[u8]) -> io::Result<()> {
+pub async fn greet(stream: &mut TcpStream, opening: &[u8]) -> io::Result<()> {
     stream.write_all(opening).await?;
     let answer = socket::within(HANDSHAKE_TIMEOUT, stream.read_u8()).await?;
-    Rebuff::from_byte(answer).map_or(Ok(()), |rebuff| Err(io::Error::other(rebuff)))
+    HandshakeError::from_byte(answer).map_or(Ok(()), |handshake_error| Err(io::Error::other(handshake_error)))
 }
 
 /// A server that does not know the node counts only if no other does better, since another domain may have taken over
 /// an old address. Any other rebuff is an answer.
-pub(crate) async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
+pub async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
     addresses: &'a [String],
     attempt: impl Fn(&'a str) -> F,
 ) -> Result<T, DialError> {
@@ -83,17 +83,18 @@ pub(crate) async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
         let (attempt, stranger) = (attempt(address), &stranger);
         async move {
             attempt.await.map(Ok).or_else(|error| match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(rebuff @ (Rebuff::Unknown | Rebuff::Version)) => {
-                    stranger.get_or_init(|| *rebuff);
+                Some(handshake_error @ (HandshakeError::Unknown | HandshakeError::Version)) => {
+                    stranger.get_or_init(|| *handshake_error);
                     Err(error)
                 }
-                Some(rebuff) => Ok(Err(DialError::from(*rebuff))),
+                Some(handshake_error) => Ok(Err(DialError::from(*handshake_error))),
                 None => Err(error),
             })
         }
     };
     let outcome = socket::first_of(addresses, judged).await;
-    outcome.map_err(|error| stranger.get().map_or(DialError::from(error), |rebuff| (*rebuff).into()))?
+    outcome
+        .map_err(|error| stranger.get().map_or(DialError::from(error), |handshake_error| (*handshake_error).into()))?
 }
 
 /// A connection whose greeting has been read. The first message may be a replay, so a peer counts as authenticated
@@ -101,7 +102,7 @@ pub(crate) async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
 #[derive(Debug)]
 pub struct Greeted {
     pub stream: TcpStream,
-    pub greeting: Result<Greeting, Rebuff>,
+    pub greeting: Result<Greeting, HandshakeError>,
 }
 
 impl Greeted {
@@ -113,14 +114,14 @@ impl Greeted {
 
     pub async fn answer(
         mut self,
-        keys: Result<(&ChannelKeys, &dyn Transform), Rebuff>,
+        keys: Result<(&ChannelKeys, &dyn Transform), HandshakeError>,
     ) -> Result<(Reader, Writer), DialError> {
         let mut first_message = [0; HANDSHAKE_BYTES];
         self.stream.read_exact(&mut first_message).await?;
         let opened = self.greeting.and_then(|greeting| {
             let (keys, module) = keys?;
-            let mut handshake = start(&greeting, &keys.handshake, false).map_err(|_| Rebuff::Unknown)?;
-            handshake.read_message(&first_message, &mut []).map_err(|_| Rebuff::Unknown)?;
+            let mut handshake = start(&greeting, &keys.handshake, false).map_err(|_| HandshakeError::Unknown)?;
+            handshake.read_message(&first_message, &mut []).map_err(|_| HandshakeError::Unknown)?;
             Ok((handshake, keys, module))
         });
         match opened {
@@ -128,9 +129,9 @@ impl Greeted {
                 self.stream.write_all(&[vec![0], write_handshake(&mut handshake)?].concat()).await?;
                 Ok(channel(self.stream, handshake, keys, module)?)
             }
-            Err(rebuff) => {
-                self.stream.write_u8(rebuff as u8).await?;
-                Err(rebuff.into())
+            Err(handshake_error) => {
+                self.stream.write_u8(handshake_error as u8).await?;
+                Err(handshake_error.into())
             }
         }
     }
@@ -139,7 +140,7 @@ impl Greeted {
 pub struct Reader {
     frames: FrameReader<OwnedReadHalf>,
     state: Arc<StatelessTransportState>,
-    sheath: Sheath,
+    link_cipher: LinkCipher,
     nonce: u64,
     partial: Zeroizing<Vec<u8>>,
 }
@@ -152,7 +153,7 @@ impl Reader {
             let mut plain = Zeroizing::new(vec![0; packet.len()]);
             let length = self.state.read_message(self.nonce, &packet, &mut plain).map_err(not_authentic)?;
             plain.truncate(length);
-            self.sheath.unwrap(self.nonce, &mut plain).map_err(describe)?;
+            self.link_cipher.unwrap(self.nonce, &mut plain).map_err(describe)?;
             self.nonce += 1;
             let (more, piece) = plain.split_first().ok_or(io::ErrorKind::InvalidData)?;
             if self.partial.len() + piece.len() > limit {
@@ -169,7 +170,7 @@ impl Reader {
 pub struct Writer {
     frames: FrameWriter<OwnedWriteHalf>,
     state: Arc<StatelessTransportState>,
-    sheath: Sheath,
+    link_cipher: LinkCipher,
     nonce: u64,
 }
 
@@ -179,7 +180,7 @@ impl Writer {
         let mut pieces = encoded.chunks(MAX_PIECE_BYTES).peekable();
         while let Some(piece) = pieces.next() {
             let mut plain = Zeroizing::new([&[u8::from(pieces.peek().is_some())], piece].concat());
-            self.sheath.wrap(self.nonce, &mut plain).map_err(describe)?;
+            self.link_cipher.wrap(self.nonce, &mut plain).map_err(describe)?;
             let mut packet = vec![0; plain.len() + 16];
             self.state.write_message(self.nonce, &plain, &mut packet).map_err(io::Error::other)?;
             self.nonce += 1;
@@ -211,18 +212,18 @@ fn channel(
     module: &dyn Transform,
 ) -> io::Result<(Reader, Writer)> {
     let [up, down] =
-        [Direction::Up, Direction::Down].map(|way| Sheath::new(keys, module, handshake.get_handshake_hash(), way));
+        [Direction::Up, Direction::Down].map(|way| LinkCipher::new(keys, module, handshake.get_handshake_hash(), way));
     let (outward, inward) = if handshake.is_initiator() { (up, down) } else { (down, up) };
     let state = Arc::new(handshake.into_stateless_transport_mode().map_err(io::Error::other)?);
     let (read, write) = stream.into_split();
     let reader = Reader {
         frames: FrameReader::new(read),
         state: state.clone(),
-        sheath: inward,
+        link_cipher: inward,
         nonce: 0,
         partial: Zeroizing::default(),
     };
-    Ok((reader, Writer { frames: FrameWriter::new(write), state, sheath: outward, nonce: 0 }))
+    Ok((reader, Writer { frames: FrameWriter::new(write), state, link_cipher: outward, nonce: 0 }))
 }
 
 /// Whether the link's module, at this end, caused the error.

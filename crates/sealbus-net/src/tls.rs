@@ -16,7 +16,7 @@ use sealbus_crypto::certificate::{Certificate, CertificateKey, node_of_server_na
 use sealbus_model::NodeId;
 use sealbus_proto::wire::data::ALPN;
 use sealbus_proto::wire::enrol::Identity;
-use sealbus_proto::wire::snapshot::{Holdings, Roots};
+use sealbus_proto::wire::snapshot::{NodeConfig, Roots};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -32,13 +32,13 @@ pub type Stream = tokio_rustls::TlsStream<TcpStream>;
 pub struct Credentials<'a> {
     pub key: &'a CertificateKey,
     pub certificate: &'a Certificate,
-    pub holdings: &'a Holdings,
+    pub config: &'a NodeConfig,
     pub clock: &'a Arc<Clock>,
 }
 
 impl<'a> Credentials<'a> {
-    pub fn of_node(identity: &'a Identity, holdings: &'a Holdings, clock: &'a Arc<Clock>) -> Self {
-        Self { key: &identity.certificate_key, certificate: &holdings.certificate, holdings, clock }
+    pub fn of_node(identity: &'a Identity, config: &'a NodeConfig, clock: &'a Arc<Clock>) -> Self {
+        Self { key: &identity.certificate_key, certificate: &config.certificate, config, clock }
     }
 
     pub async fn connect(&self, stream: TcpStream, relay: NodeId) -> io::Result<Stream> {
@@ -46,7 +46,7 @@ impl<'a> Credentials<'a> {
             .with_protocol_versions(&[&TLS13])
             .and_then(|builder| {
                 builder
-                    .with_root_certificates(self.store([self.holdings.roots_for(relay)]))
+                    .with_root_certificates(self.store([self.config.roots_for(relay)]))
                     .with_client_auth_cert(self.chain(), self.key())
             })
             .map_err(io::Error::other)?;
@@ -59,7 +59,7 @@ impl<'a> Credentials<'a> {
     }
 
     pub fn acceptor(&self) -> io::Result<Acceptor> {
-        let Holdings { roots, foreign_roots, neighbours, .. } = self.holdings;
+        let NodeConfig { roots, foreign_roots, neighbours, .. } = self.config;
         // Without hints, a stranger is not told which domains this one deals with.
         let verifier_of = |store: RootCertStore| {
             WebPkiClientVerifier::builder_with_provider(store.into(), provider()).clear_root_hint_subjects().build()
@@ -90,7 +90,7 @@ impl<'a> Credentials<'a> {
     fn chain(&self) -> Vec<CertificateDer<'static>> {
         [&self.certificate.der]
             .into_iter()
-            .chain(self.holdings.issuers_at(self.clock.now()))
+            .chain(self.config.issuers_at(self.clock.now()))
             .map(|der| der.to_vec().into())
             .collect()
     }

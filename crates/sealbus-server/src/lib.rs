@@ -10,15 +10,15 @@ pub mod relay;
 use std::path::PathBuf;
 
 use authority::StoreError;
+use sealbus_authority::PolicyError;
 use sealbus_model::NodeName;
-use sealbus_net::{AgentError, HomeError};
-use sealbus_proto::authority::Refused;
+use sealbus_node::{AgentError, HomeError};
 use sealbus_proto::wire::enrol::NodeKind;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServerError {
     #[error(transparent)]
-    Refused(#[from] Refused),
+    Refused(#[from] PolicyError),
     #[error(transparent)]
     Home(#[from] HomeError),
     #[error(transparent)]

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::{Pad, digest};
 use sealbus_model::{NodeName, RoleName, Time};
-use sealbus_proto::authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
@@ -246,7 +246,7 @@ impl Agent {
         let FromAuthority::Snapshot { mut snapshot, answers } = message else {
             unreachable!("no module is fetched and no pad moves here")
         };
-        Arc::make_mut(&mut snapshot).holdings.unwrap_imports(&self.identity.mailbox);
+        Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity.mailbox);
         let lease = link.uplink.handle(snapshot, answers, own_time);
         let is_answer = link.awaited.is_some() && link.awaited == answers;
         Some((self.lease.insert(lease).snapshot.clone(), is_answer))

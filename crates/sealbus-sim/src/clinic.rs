@@ -43,7 +43,7 @@ impl Clinic {
         self.authority.step(env);
         match self.authority.is_down() {
             true => self.uplink.disconnect(owner),
-            false => self.exchange_bulletins(owner, env),
+            false => self.exchange_federation_updates(owner, env),
         }
         self.step_relay(env);
     }
@@ -57,17 +57,20 @@ impl Clinic {
         }
     }
 
-    fn exchange_bulletins(&mut self, owner: &mut Authority, env: &mut Environment) {
+    fn exchange_federation_updates(&mut self, owner: &mut Authority, env: &mut Environment) {
         let (state, link, mut messages) = (&self.authority.state, self.uplink.identity.id, Vec::new());
         if state.revision() != self.told.0 || env.now >= self.told.1 + RESEND_AFTER {
             self.told = (state.revision(), env.now);
-            let bulletin = state.bulletin(state.partner_on(link).expect("a peer"), env.now);
-            messages.extend((self.confirmed != Some(bulletin.hash())).then(|| ToAuthority::Bulletin(bulletin.into())));
+            let federation_update = state.federation_update(state.partner_on(link).expect("a peer"), env.now);
+            messages.extend(
+                (self.confirmed != Some(federation_update.hash()))
+                    .then(|| ToAuthority::FederationUpdate(federation_update.into())),
+            );
         }
         let news = self.uplink.step(Report::default(), messages, owner, env);
-        if let Some(dealings) = news.as_ref().and_then(|(snapshot, _)| snapshot.holdings.dealings.as_ref()) {
-            self.authority.change(env, |draft| draft.hear(link, Some(&dealings.bulletin)));
-            self.confirmed = dealings.heard;
+        if let Some(federation) = news.as_ref().and_then(|(snapshot, _)| snapshot.config.federation.as_ref()) {
+            self.authority.change(env, |draft| draft.hear(link, Some(&federation.federation_update)));
+            self.confirmed = federation.heard;
         }
     }
 
@@ -76,8 +79,8 @@ impl Clinic {
         let messages = (!self.relay.is_connected()).then_some(listening).into_iter().collect();
         let report = Report { links: Some(Vec::new()), ..Report::default() };
         let Some((snapshot, _)) = self.relay.step(report, messages, &mut self.authority, env) else { return };
-        self.carried = snapshot.holdings.carried.first().map(|carriage| {
-            StreamRelay::open(MemoryDisk::default(), FixedBytes(env.id()), carriage, snapshot.issued_at)
+        self.carried = snapshot.config.carried.first().map(|assignment| {
+            StreamRelay::open(MemoryDisk::default(), FixedBytes(env.id()), assignment, snapshot.issued_at)
                 .expect("the disk is not full")
         });
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use sealbus_crypto::Entropy;
 use sealbus_model::{Event, NodeId, RunId, StreamId, Time, ViewId};
 use sealbus_proto::link::Lease;
-use sealbus_proto::publish::{Equipment, PublishError, Publishing};
-use sealbus_proto::subscribe::{Delivery, LaneId, Order, Polled, Position, Selection, Subscribing};
+use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
+use sealbus_proto::subscribe::{Delivery, Order, Polled, Position, RouteId, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal, Start};
 use sealbus_proto::wire::demand::Demand;
 use sealbus_proto::wire::management::{Report, SubscriptionReport};
 use sealbus_proto::wire::routing::{Need, Route};
-use sealbus_proto::wire::snapshot::{HeldKey, Lapse};
+use sealbus_proto::wire::snapshot::{Expiry, HeldKey};
 use sealbus_proto::wire::stored::Stored;
 
 use crate::authority::{Agent, Authority};
@@ -80,7 +80,7 @@ pub(crate) struct RunRecord {
 
 struct Subscriber {
     machine: Subscribing,
-    lanes: BTreeMap<LaneId, (Start, Option<ConnectionId>)>,
+    lanes: BTreeMap<RouteId, (Start, Option<ConnectionId>)>,
     heard_at: Time,
 }
 
@@ -105,10 +105,10 @@ impl Member {
         let now = self.agent.now(env);
         if self.publishing.is_none() {
             let (identity, run) = (&self.agent.identity, RunId::from_bytes(env.id()));
-            let snapshot = self.agent.snapshot().ok_or(PublishError::Lapsed(Lapse::Revoked))?;
+            let snapshot = self.agent.snapshot().ok_or(PublishError::Expired(Expiry::Revoked))?;
             let machine = Publishing::begin(
                 identity.id,
-                Equipment::new(identity.signing_keys.clone(), None),
+                SigningContext::new(identity.signing_keys.clone(), None),
                 run,
                 self.stream,
                 snapshot,
@@ -175,7 +175,7 @@ impl Member {
         (self.agent.lease, self.durable) = (lease, durable);
     }
 
-    pub(crate) fn lapse(&self, env: &Environment) -> Option<Lapse> {
+    pub(crate) fn expiry(&self, env: &Environment) -> Option<Expiry> {
         self.subscribing.as_ref()?.machine.check(self.agent.now(env)).err()
     }
 
@@ -222,7 +222,7 @@ impl Member {
             self.publishing.iter_mut().for_each(|(machine, _)| machine.update(&snapshot, self.agent.now(env)));
             self.subscribing.iter_mut().for_each(|subscriber| subscriber.machine.update(&snapshot, is_answer));
             self.subscribing = self.subscribing.take().or_else(|| self.resume(env.now));
-            let keys = snapshot.holdings.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
+            let keys = snapshot.config.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
             self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));
         }
         self.step_publisher(relay, env);
@@ -283,7 +283,7 @@ impl Member {
                 }
             };
             let Some((lane, frame)) = frame else {
-                subscriber.machine.review_lanes(now);
+                subscriber.machine.review_routes(now);
                 if env.now.since(subscriber.heard_at).as_secs() >= 1 {
                     subscriber.machine.handle_waiting(now);
                 }
@@ -307,7 +307,7 @@ impl Subscriber {
         way: &Way,
         relay: &mut Relay,
         env: &mut Environment,
-    ) -> Option<(LaneId, Down)> {
+    ) -> Option<(RouteId, Down)> {
         while let Some(Order::Open { lane, start, .. }) = self.machine.poll_order() {
             self.lanes.insert(lane, (Start { upstream: Vec::new(), ..*start }, None));
         }

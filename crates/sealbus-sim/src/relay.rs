@@ -156,15 +156,15 @@ impl Relay {
     fn apply_snapshot(&mut self, env: &mut Environment) {
         let Some(snapshot) = self.agent.snapshot() else { return };
         self.reports.push(ToAuthority::Listening { address: Some("relay:1".into()) });
-        let Some(carriage) = snapshot.holdings.carried.first() else { return };
+        let Some(assignment) = snapshot.config.carried.first() else { return };
         if self.machine.is_none() {
             self.machine =
-                StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), carriage, snapshot.issued_at).ok();
+                StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), assignment, snapshot.issued_at).ok();
         }
         if let Some(machine) = &mut self.machine {
             self.reports.extend(
                 machine
-                    .update(carriage, snapshot.issued_at)
+                    .update(assignment, snapshot.issued_at)
                     .and_then(|()| machine.poll_pins().into_iter().map(PinJob::run).collect::<Result<Vec<_>, _>>())
                     .unwrap_or_default(),
             );

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use bytes::Bytes;
+use sealbus_authority::StreamOptions;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{Action, Event, FixedBytes, Scope, Time};
-use sealbus_proto::authority::StreamOptions;
 use sealbus_proto::pad::{ChildStep, ChildTalk, ParentLink, ParentTalk};
 use sealbus_proto::subscribe::{Place, Position};
 use sealbus_proto::wire;
@@ -42,7 +42,7 @@ pub const CODECS: [(&str, Codec); 11] = [
     }),
     ("from_broker", |bytes| match ToSubscriber::decode(bytes).ok()? {
         ToSubscriber::Event(event) => Some(("Event".into(), event.encode().into())),
-        ToSubscriber::Word(word) => Some((format!("{word:?}"), word.encode().into())),
+        ToSubscriber::Control(word) => Some((format!("{word:?}"), word.encode().into())),
     }),
     ("mesh", |bytes| match Frame::decode(bytes).ok()? {
         Frame::Batch(batch) => Some(("Batch".into(), Frame::of_batch(&batch).into())),

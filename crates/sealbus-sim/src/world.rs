@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use sealbus_authority::{Draft, GrantRequest, Observation, PolicyError, State, StreamOptions};
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
 use sealbus_model::{Action, Event, Filter, NodeId, Principal, Scope, StreamId, StreamName, Time, View};
-use sealbus_proto::authority::{Draft, GrantRequest, Observation, Refused, State, StreamOptions};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::Report;
-use sealbus_proto::wire::snapshot::{HeldKey, Lapse, Snapshot};
+use sealbus_proto::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
 use crate::adversary::{Adversary, Attack, Forger};
 use crate::authority::{Agent, Authority, Backup};
@@ -110,7 +110,7 @@ impl World {
 
 /// The administrator.
 impl World {
-    pub fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>, &StreamName) -> Result<(), Refused>) {
+    pub fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>, &StreamName) -> Result<(), PolicyError>) {
         self.authority.change(&mut self.env, |draft| decide(draft, &self.stream.1)).expect("a change that is allowed");
         let state = &self.authority.state;
         let policy = state.stream(self.stream.0).expect("the stream").policy;
@@ -199,8 +199,8 @@ impl World {
     }
 
     /// Why a member's subscription has ended, if it has.
-    pub fn lapse(&self, member: &str) -> Option<Lapse> {
-        self.members[member].lapse(&self.env)
+    pub fn expiry(&self, member: &str) -> Option<Expiry> {
+        self.members[member].expiry(&self.env)
     }
 
     pub fn snapshot(&self, member: &str) -> &Snapshot {
@@ -309,7 +309,7 @@ impl World {
 
     pub fn view_keys(&self, member: &str) -> Vec<HeldKey> {
         self.snapshot(member)
-            .holdings
+            .config
             .streams
             .iter()
             .flat_map(|access| &access.read)

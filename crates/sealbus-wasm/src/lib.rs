@@ -5,15 +5,15 @@
 
 mod adapters;
 mod instance;
+mod module_cache;
 mod policy;
 mod program;
 mod reply;
-mod shelf;
 mod vetting;
 
+pub use module_cache::ModuleCache;
 pub use policy::Policy;
 use sealbus_crypto::module::{Misbehaviour, Package};
-pub use shelf::Shelf;
 pub use vetting::{check_code, rehearse, vet};
 
 /// Why a package is not a usable module.

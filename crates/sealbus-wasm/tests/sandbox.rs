@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sealbus_crypto::module::{Failure, Library, Misbehaviour, Module, Package, Parameters};
 use sealbus_crypto::{Secret, SystemEntropy};
-use sealbus_wasm::{Defect, Shelf, vet};
+use sealbus_wasm::{Defect, ModuleCache, vet};
 
 const POLICY: &str = include_str!("faulty.toml");
 
@@ -32,9 +32,9 @@ fn package(text: &str, policy: &str) -> Package {
 fn load(package: &Package) -> (Module, Arc<Mutex<Vec<Misbehaviour>>>) {
     let alarms = Arc::new(Mutex::new(Vec::new()));
     let record = alarms.clone();
-    let shelf = Shelf::new(move |_, cause| record.lock().push(cause));
-    shelf.add(package.clone());
-    (shelf.load(&package.hash(), &Parameters::default()).unwrap(), alarms)
+    let module_cache = ModuleCache::new(move |_, cause| record.lock().push(cause));
+    module_cache.add(package.clone());
+    (module_cache.load(&package.hash(), &Parameters::default()).unwrap(), alarms)
 }
 
 /// Each policy's vector is a published one, and names its source.

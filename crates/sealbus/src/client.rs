@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use sealbus_model::{Action, RunId, StreamName};
-use sealbus_net::{Agent, Home};
+use sealbus_node::{Agent, Home};
 use sealbus_proto::publish::events_proved;
 use sealbus_proto::wire::data::{Down, Intent};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
@@ -67,7 +67,7 @@ impl Client {
     pub async fn join(home: impl AsRef<Path>, invite: &str) -> Result<(), Error> {
         let invite =
             Invite::from_text(invite).map_err(|error| Error::Invalid(format!("cannot read the invite: {error}")))?;
-        sealbus_net::join(&Home::new(home.as_ref()), &invite).await.map(drop).map_err(Error::from_join)
+        sealbus_node::join(&Home::new(home.as_ref()), &invite).await.map(drop).map_err(Error::from_join)
     }
 
     /// For the `sealbus` command. It is no part of the stable API.
@@ -135,7 +135,7 @@ impl Client {
         let refreshed = self.agent.refresh().await;
         if name.domain() != member.domain() && refreshed.is_ok() {
             let is_decided = |snapshot: &Snapshot| {
-                snapshot.holdings.revoked || snapshot.stream_named(&name).is_some_and(|access| access.allows(action))
+                snapshot.config.revoked || snapshot.stream_named(&name).is_some_and(|access| access.allows(action))
             };
             let mut snapshots = self.agent.watch();
             let _ = tokio::time::timeout(
@@ -144,7 +144,7 @@ impl Client {
             )
             .await;
         }
-        if self.agent.snapshot().holdings.revoked {
+        if self.agent.snapshot().config.revoked {
             return Err(Error::Revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
         }
         let granted = self

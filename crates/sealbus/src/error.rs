@@ -3,9 +3,9 @@
 use sealbus_crypto::module::Obstacle;
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Action, NameError, Time};
-use sealbus_net::{AgentError, HomeError, JoinError};
-use sealbus_proto::wire::management::Rebuff;
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_node::{AgentError, HomeError, JoinError};
+use sealbus_proto::wire::management::HandshakeError;
+use sealbus_proto::wire::snapshot::Expiry;
 
 /// No error holds a key or event content. Members and streams are named as people in the member's domain write them.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -118,19 +118,19 @@ impl Purpose {
         }
     }
 
-    pub(crate) fn lapsed(&self, lapse: Lapse) -> Error {
+    pub(crate) fn lapsed(&self, expiry: Expiry) -> Error {
         let Self { member, action, stream } = self;
-        match lapse {
-            Lapse::Revoked => {
+        match expiry {
+            Expiry::Revoked => {
                 Error::Revoked(format!("{member}'s grant to {action} on {stream} was revoked, or has expired"))
             }
-            Lapse::GrantExpired(at) => {
+            Expiry::GrantExpired(at) => {
                 Error::Revoked(format!("{member}'s grant to {action} on {stream} expired at {at}"))
             }
-            Lapse::Rewound => {
+            Expiry::Rewound => {
                 Error::Revoked(format!("the policy of {stream} went back to an earlier version, which ends this run"))
             }
-            Lapse::LeaseEnded(at) => Error::LeaseEnded { stream: stream.clone(), at },
+            Expiry::LeaseEnded(at) => Error::LeaseEnded { stream: stream.clone(), at },
         }
     }
 }
@@ -161,8 +161,8 @@ impl Error {
             JoinError::Home(error) => Self::from_home(error),
             JoinError::Occupied(_) => Self::Invalid(message),
             JoinError::Busy => Self::InUse(message),
-            JoinError::Unreachable { .. } | JoinError::Rebuffed(Rebuff::Version) => Self::Unreachable(message),
-            JoinError::AlreadyJoined | JoinError::NotRecognised | JoinError::Rebuffed(_) => {
+            JoinError::Unreachable { .. } | JoinError::Rejected(HandshakeError::Version) => Self::Unreachable(message),
+            JoinError::AlreadyJoined | JoinError::NotRecognised | JoinError::Rejected(_) => {
                 Self::InviteRefused(message)
             }
         }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use sealbus::Client;
+use sealbus_authority::MeshOptions;
 use sealbus_model::mesh::Attribute;
 use sealbus_model::parse_duration;
-use sealbus_proto::authority::MeshOptions;
 use sealbus_proto::wire::mesh;
 
 use super::Mode;

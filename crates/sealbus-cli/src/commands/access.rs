@@ -1,8 +1,8 @@
 //! The access that someone has, by every way: its own grants, its roles', and those that other domains have made.
 
+use sealbus_authority::{Exclusions, Member, State};
 use sealbus_model::{Grant, NodeName, Principal, StreamName};
 use sealbus_net::system_time;
-use sealbus_proto::authority::{Exclusions, Member, State};
 use serde_json::{Value, json};
 
 use super::listing;

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sealbus_attest::Rejected;
+use sealbus_authority::{Allowance, Draft, Node, PolicyError, State};
 use sealbus_model::{Time, describe_duration};
-use sealbus_net::{Home, blocking, system_time};
-use sealbus_proto::authority::{Allowance, Draft, Node, Refused, State};
+use sealbus_net::{blocking, system_time};
+use sealbus_node::Home;
 use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Platform, Proof};
 use sealbus_server::ServerError;
 use sealbus_server::authority::Authority;
@@ -45,7 +46,7 @@ pub(super) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: A
 
 async fn change(
     home: &Home,
-    decide: impl Fn(&mut Draft<'_>) -> Result<(), Refused>,
+    decide: impl Fn(&mut Draft<'_>) -> Result<(), PolicyError>,
     done: &str,
 ) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;

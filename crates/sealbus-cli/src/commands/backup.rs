@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
+use sealbus_authority::{Enrolment, Node, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::{BackupKey, Sealed};
 use sealbus_model::{Time, describe_duration};
-use sealbus_net::{Home, files, system_time};
-use sealbus_proto::authority::{Enrolment, Node, State};
+use sealbus_net::{files, system_time};
+use sealbus_node::Home;
 use sealbus_proto::wire::stored::Stored;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;

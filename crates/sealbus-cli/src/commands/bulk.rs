@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use sealbus_authority::{Draft, InviteRequest};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::Domain;
 use sealbus_net::{files, system_time};
-use sealbus_proto::authority::{Draft, InviteRequest};
 use sealbus_proto::wire::enrol;
 use sealbus_server::authority::Authority;
 

@@ -4,9 +4,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sealbus_carrier::Berth;
+use sealbus_authority::{CarrierOptions, Stream, StreamOptions};
+use sealbus_carrier::CarrierSession;
 use sealbus_net::socket;
-use sealbus_proto::authority::{CarrierOptions, Stream, StreamOptions};
 use sealbus_proto::wire::carrier::{Credentials, MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Protocol, UrlError, Via};
 use serde::Deserialize;
 
@@ -79,10 +79,10 @@ pub(super) async fn prepare(
     let stream = rehearse(options)?;
     let Some(settled) = stream.via() else { return Ok(()) };
     let limit = settled.carrier.max_message_bytes;
-    let berth = Berth::new(stream.id, settled.into(), Arc::default());
-    sealbus_carrier::provision(&berth, &stream.settings.retention).await.map_err(unusable)?;
+    let carrier_session = CarrierSession::new(stream.id, settled.into(), Arc::default());
+    sealbus_carrier::provision(&carrier_session, &stream.settings.retention).await.map_err(unusable)?;
     if via.carrier.url.protocol == Protocol::Mqtt {
-        sealbus_carrier::check_limit(&berth).await.map_err(|error| {
+        sealbus_carrier::check_limit(&carrier_session).await.map_err(|error| {
             let cause =
                 format!("{} did not pass on a message of {}: {error}", via.carrier.url, describe_size(limit.into()));
             Failure::new(Exit::Unreachable, cause).help("give its limit with --via-limit")

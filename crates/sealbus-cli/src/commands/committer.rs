@@ -15,9 +15,9 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::outlet::{Outlet, reader_gone};
 use crate::failure::{Exit, Failure};
 use crate::stop::Stop;
+use sealbus_net::sys::{Outlet, reader_gone};
 
 /// How often the position is committed, and the longest that a delivery goes without a checkpoint.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);

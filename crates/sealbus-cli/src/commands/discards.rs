@@ -1,9 +1,10 @@
 //! The check that every change which discards stored events goes through, and `--discard`.
 
+use sealbus_authority::{Discard, Discarded, Draft, State, discards};
 use sealbus_model::{Time, describe_duration};
 use sealbus_net::files::Lock;
-use sealbus_net::{Home, HomeError, system_time};
-use sealbus_proto::authority::{Discard, Discarded, Draft, State, discards};
+use sealbus_net::system_time;
+use sealbus_node::{Home, HomeError};
 use sealbus_proto::wire::stored::Stored;
 use sealbus_server::authority::{Authority, Committed};
 use serde::{Deserialize, Serialize};

@@ -5,11 +5,12 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use sealbus::Client;
+use sealbus_authority::{Draft, Founding, InviteRequest, PolicyError, domain_of_invited};
 use sealbus_crypto::Digest;
 use sealbus_crypto::module::Approver;
 use sealbus_model::{Domain, NameError, NodeName, RoleName};
-use sealbus_net::{Home, files, socket};
-use sealbus_proto::authority::{Draft, Founding, InviteRequest, Refused, domain_of_invited};
+use sealbus_net::{files, socket};
+use sealbus_node::Home;
 use sealbus_proto::wire::enrol::{self, NodeKind, pad_fingerprint};
 use sealbus_proto::wire::partner::Limits;
 use sealbus_server::authority::Authority;
@@ -63,7 +64,7 @@ pub(super) async fn invite(home: &Home, invite: Invite) -> Result<(), Failure> {
         if limits != Limits::default() {
             draft.set_limits(&request.name, |limits| partners::apply(&invite.limits, limits))?;
         }
-        Ok::<_, Refused>(made)
+        Ok::<_, PolicyError>(made)
     };
 
     // The file comes first, so that an invite is never voided in favour of one that cannot be written.

@@ -7,7 +7,8 @@ use sealbus_gateway::GatewayError;
 use sealbus_gateway::c37118::{Collected, Collector, Server, Serving};
 use sealbus_gateway::mqtt::{DoorFiles, Gateway, NewUser, Settings, save_user};
 use sealbus_model::{StreamName, check_label};
-use sealbus_net::{Home, Listener, OwnedTask};
+use sealbus_net::{Listener, OwnedTask};
+use sealbus_node::Home;
 
 use super::monitoring::{Port, Source};
 use crate::args::{self, GatewayCommand};

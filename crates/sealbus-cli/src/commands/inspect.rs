@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::io;
 
 use sealbus::Error;
+use sealbus_authority::PolicyError;
 use sealbus_crypto::batch::{Batch, BatchKind, Chunk};
 use sealbus_model::{StreamId, StreamName, Time};
-use sealbus_net::{Agent, Home, data};
-use sealbus_proto::authority::Refused;
+use sealbus_net::data;
+use sealbus_node::{Agent, Home};
 use sealbus_proto::log::Log;
 use sealbus_proto::wire::data::{Down, Intent, Request, Signal, Start};
 use sealbus_proto::wire::enrol::NodeKind;
@@ -57,7 +58,7 @@ pub(super) fn read_log(relay: &Home, stream: StreamId, mut visit: impl FnMut(Bat
 async fn find_log(home: &Home, name: &StreamName) -> Result<Option<(Home, StreamId)>, Failure> {
     if Authority::is_in(home) && name.domain() == home.identity()?.name.domain() {
         let state = Authority::open(home).await?.state().await?;
-        let stream = state.stream_named(name).ok_or_else(|| Refused::NoSuchStream(name.clone()))?;
+        let stream = state.stream_named(name).ok_or_else(|| PolicyError::NoSuchStream(name.clone()))?;
         let origins = state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default();
         let is_here = !origins.is_empty()
             && origins.iter().all(|id| state.node(*id).is_some_and(|relay| relay.is_built_in_relay()));
@@ -67,8 +68,8 @@ async fn find_log(home: &Home, name: &StreamName) -> Result<Option<(Home, Stream
         return Ok(None);
     }
     let snapshot = Agent::start(home.clone()).await?.snapshot();
-    match snapshot.holdings.carried.iter().find(|carriage| carriage.stream.name == *name) {
-        Some(carriage) => Ok(Some((home.clone(), carriage.stream.id))),
+    match snapshot.config.carried.iter().find(|assignment| assignment.stream.name == *name) {
+        Some(assignment) => Ok(Some((home.clone(), assignment.stream.id))),
         None => Err(Failure::new(Exit::BadInput, format!("this relay does not carry {}", name.local()))
             .help("`sealbus status` lists what it does")),
     }
@@ -104,7 +105,7 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
         .or(access.paths.first().map(|path| (path, &[][..])));
     let (path, upstream) = way.ok_or_else(|| Error::Unreachable(format!("no relay or broker carries {stream} yet")))?;
     let unreachable = |cause: String| {
-        Error::Unreachable(format!("cannot use the relay at {}: {cause}", data::addresses(&agent, path).join(", ")))
+        Error::Unreachable(format!("cannot use the relay at {}: {cause}", agent.relay_addresses(path).join(", ")))
     };
     let start = Start {
         unpruned: true,
@@ -113,7 +114,7 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
     };
     let request = Request::Stream { stream: access.stream.id, intent: Intent::Subscribe(start) };
     let (answer, mut reader, _writer) =
-        data::dial(&agent, path, &request).await.map_err(|error| unreachable(error.to_string()))?;
+        agent.dial(path, &request).await.map_err(|error| unreachable(error.to_string()))?;
     let mut frame = Down::Signal(answer);
     loop {
         match frame {

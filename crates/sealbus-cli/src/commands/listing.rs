@@ -1,8 +1,9 @@
 //! `grants`, `members` and `streams`.
 
+use sealbus_authority::{Enrolment, Node, PolicyError, State, Stream, is_subgrant};
 use sealbus_model::{Grant, StreamId, StreamName, describe_duration};
-use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{Enrolment, Node, Refused, State, Stream, is_subgrant};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -18,7 +19,7 @@ pub(super) async fn grants(home: &Home, stream: Option<&str>, as_json: bool) -> 
     if let Some(unknown) =
         stream.as_ref().filter(|stream| stream.domain() == state.domain() && state.stream_named(stream).is_none())
     {
-        return Err(Refused::NoSuchStream(unknown.clone()).into());
+        return Err(PolicyError::NoSuchStream(unknown.clone()).into());
     }
     let subgrants = state.subgrants(system_time());
     let grants: Vec<&Grant> = state

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::{Presence, State};
 use sealbus_model::{Action, NodeId, NodeName, StreamId, Time, describe_duration};
-use sealbus_net::{Agent, Participant};
-use sealbus_proto::authority::{Presence, State};
+use sealbus_node::{Agent, Participant};
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::mesh::{Answer, MeshFacts, PeerReport, Question, SeatReport, peer_id};
+use sealbus_proto::wire::mesh::{Answer, MeshFacts, PeerReport, Question, VirtualPeerReport, peer_id};
 use sealbus_proto::wire::snapshot::{Snapshot, StreamFacts};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -59,7 +59,7 @@ pub(super) fn of_domain(state: &State, presence: &[Presence]) -> (Value, String)
 /// The peers that this member's other processes run. Only the authority knows of them.
 pub(super) async fn of_member(agent: &Agent) -> (Value, String) {
     let (snapshot, identity) = (agent.snapshot(), agent.identity());
-    let streams: Vec<StreamFacts> = snapshot.holdings.streams.iter().map(|access| access.stream.clone()).collect();
+    let streams: Vec<StreamFacts> = snapshot.config.streams.iter().map(|access| access.stream.clone()).collect();
     let mut reports = Vec::new();
     if streams.iter().any(|stream| stream.mesh.is_some()) && agent.check_link().is_ok() {
         let (sender, mut answers) = mpsc::channel(1);
@@ -83,9 +83,10 @@ fn describe(streams: &[StreamFacts], mut peers: Vec<Listed<'_>>) -> (Value, Stri
     let (mut json, mut rows, mut seat_rows) = (Vec::new(), Vec::new(), Vec::new());
     for Listed { id, member, report } in &peers {
         let ((stream, facts), counters) = (meshes[&report.stream], report.counters);
-        let tree =
-            |seat: &SeatReport| facts.settings.schema.attributes().get(usize::from(seat.tree)).map(|one| one.name());
-        let seat_json = |seat: &SeatReport| {
+        let tree = |seat: &VirtualPeerReport| {
+            facts.settings.schema.attributes().get(usize::from(seat.tree)).map(|one| one.name())
+        };
+        let seat_json = |seat: &VirtualPeerReport| {
             json!({
                 "tree": tree(seat), "parent": seat.parent.map(|id| id.to_string()), "depth": seat.depth,
                 "parent_name": seat.parent.and_then(|id| members.get(&id)), "children": seat.children,
@@ -93,7 +94,7 @@ fn describe(streams: &[StreamFacts], mut peers: Vec<Listed<'_>>) -> (Value, Stri
         };
         json.push(json!({
             "stream": stream, "name": member.local(), "peer": id.to_string(), "action": report.action.to_string(),
-            "address": report.address, "seats": report.seats.iter().map(seat_json).collect::<Vec<_>>(),
+            "address": report.address, "seats": report.virtual_peers.iter().map(seat_json).collect::<Vec<_>>(),
             "children": report.children, "received": counters.received, "forwarded": counters.forwarded,
             "false_positives": counters.false_positives, "duplicates": counters.duplicates,
             "capsules": counters.capsules, "capsule_hit_rate": counters.hit_rate(), "pairings": counters.pairings,
@@ -111,7 +112,7 @@ fn describe(streams: &[StreamFacts], mut peers: Vec<Listed<'_>>) -> (Value, Stri
             or_dash(counters.hit_rate().map(|rate| format!("{:.1}%", 100.0 * rate))),
             incoming(counters.repairs),
         ]);
-        seat_rows.extend(report.seats.iter().map(|seat| {
+        seat_rows.extend(report.virtual_peers.iter().map(|seat| {
             let parent = seat.parent.map_or("(a root)".into(), title);
             (
                 seat.depth,

@@ -22,7 +22,6 @@ mod mesh;
 mod module;
 mod monitoring;
 mod network;
-mod outlet;
 mod pad;
 mod partners;
 mod policy;
@@ -35,11 +34,10 @@ mod status;
 mod store;
 mod stream;
 mod subscribe;
-mod unix_socket;
 
 use std::path::PathBuf;
 
-use sealbus_net::Home;
+use sealbus_node::Home;
 
 use crate::args::{Arguments, Command};
 use crate::failure::{Exit, Failure};

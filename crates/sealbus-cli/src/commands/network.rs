@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sealbus_authority::plan::Network;
+use sealbus_authority::{Presence, State};
 use sealbus_model::{Domain, NameError, NodeId, NodeName, describe_duration};
-use sealbus_net::Home;
-use sealbus_proto::authority::{Presence, State};
-use sealbus_proto::plan::Network;
+use sealbus_node::Home;
 use sealbus_proto::wire::management::{LinkReport, PathReport};
 use sealbus_proto::wire::routing::{Need, Route};
 use sealbus_server::authority::Authority;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::{Node, PolicyError, State};
 use sealbus_model::{NodeId, NodeName, Time};
-use sealbus_net::{Agent, Home, system_time};
-use sealbus_proto::authority::{Node, Refused, State};
+use sealbus_net::system_time;
+use sealbus_node::{Agent, Home};
 use sealbus_proto::pad::ParentLink;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
@@ -41,7 +42,7 @@ pub(super) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     let committed = authority
         .change(|draft| {
             let switched = names.iter().map(|name| draft.switch_link(name, request.as_ref(), switch.deadline));
-            switched.collect::<Result<Vec<NodeId>, Refused>>()
+            switched.collect::<Result<Vec<NodeId>, PolicyError>>()
         })
         .await??;
     let ids = committed.outcome;

@@ -1,10 +1,11 @@
 //! Peers and the hierarchy: joining as an authority, `peers` and `limit`.
 
 use sealbus::{Client, Error};
+use sealbus_authority::{Founding, Partner, State, domain_of_invited};
 use sealbus_crypto::Digest;
 use sealbus_model::{NameError, NodeName, RoleName};
-use sealbus_net::{Home, HomeError, system_time};
-use sealbus_proto::authority::{Founding, Partner, State, domain_of_invited};
+use sealbus_net::system_time;
+use sealbus_node::{Home, HomeError};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::{Invite, NodeKind, pad_fingerprint};
 use sealbus_proto::wire::partner::Limits;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use sealbus_authority::{GrantRequest, State};
 use sealbus_model::{
     Action, FieldList, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View,
 };
-use sealbus_net::Home;
-use sealbus_proto::authority::{GrantRequest, State};
+use sealbus_node::Home;
 use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 

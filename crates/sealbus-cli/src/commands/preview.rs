@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
+use sealbus_authority::{ADMIN, PolicyError, State, require_fit_scope};
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::{Filters, Modules};
 use sealbus_crypto::{PseudonymKeys, Stack};
@@ -11,10 +12,10 @@ use sealbus_formats::{EventWriter, OutputFormat};
 use sealbus_model::{
     Action, Diagnosis, Domain, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, StreamName, View, share,
 };
-use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{ADMIN, Refused, State, require_fit_scope};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_server::authority::Authority;
-use sealbus_wasm::Shelf;
+use sealbus_wasm::ModuleCache;
 
 use super::access::grants_of;
 use super::input::{self, Damages, Item, Source};
@@ -29,12 +30,12 @@ pub(super) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let state = Authority::open(home).await?.state().await?;
     let stream = StreamName::parse_in(&preview.stream, state.domain())?;
     if stream.domain() != state.domain() {
-        return Err(Refused::ForeignDomain(stream.domain().clone()).into());
+        return Err(PolicyError::ForeignDomain(stream.domain().clone()).into());
     }
-    let record = state.stream_named(&stream).ok_or_else(|| Refused::NoSuchStream(stream.clone()))?;
+    let record = state.stream_named(&stream).ok_or_else(|| PolicyError::NoSuchStream(stream.clone()))?;
     let (stack, rate) = (&record.settings.stack, record.settings.rate);
     if rate.is_none() && preview.limits.rate.is_some() {
-        return Err(Refused::NoRate(stream).into());
+        return Err(PolicyError::NoRate(stream).into());
     }
     input::check_shares(&preview.input.shares, &record.facts())?;
     for domain in preview.input.shares.iter().map(share::domain_of).filter(|domain| state.partner(domain).is_none()) {
@@ -158,10 +159,10 @@ fn filtered_paths(stack: &Stack) -> Vec<Path> {
 }
 
 fn filters_of(state: &State, stack: &Stack) -> Result<Filters, Failure> {
-    let shelf = Shelf::new(|module, misbehaviour| say!("warning: the module {module} {misbehaviour}"));
+    let module_cache = ModuleCache::new(|module, misbehaviour| say!("warning: the module {module} {misbehaviour}"));
     let packages = stack.at(Stage::Events).filter_map(|layer| state.module(&layer.hash?)?.package());
-    packages.for_each(|package| shelf.add(package));
-    let modules = Modules { library: Some(Arc::new(shelf)), ..Modules::default() };
+    packages.for_each(|package| module_cache.add(package));
+    let modules = Modules { library: Some(Arc::new(module_cache)), ..Modules::default() };
     modules.filters(stack).map_err(|unusable| Failure::new(Exit::Other, unusable))
 }
 
@@ -175,7 +176,7 @@ fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View
     {
         match state.node_named(name) {
             Some(node) if node.is_admin() && tried.is_none() => return Ok(View::full()),
-            None if tried.is_none() => return Err(Refused::NoSuchMember(name.clone()).into()),
+            None if tried.is_none() => return Err(PolicyError::NoSuchMember(name.clone()).into()),
             _ => {}
         }
     }

@@ -1,8 +1,8 @@
 //! `root`.
 
+use sealbus_authority::{MAX_OVERLAP, PolicyError, Settings};
 use sealbus_crypto::certificate::{Algorithm, Certificate, fingerprint};
-use sealbus_net::Home;
-use sealbus_proto::authority::{MAX_OVERLAP, Refused, Settings};
+use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ pub(super) async fn run(home: &Home, command: RootCommand) -> Result<(), Failure
     if before.settings().is_child()
         && algorithm.is_some_and(|algorithm| algorithm != before.settings().root.certificate.algorithm)
     {
-        return Err(Refused::BeyondLimit("a root of another algorithm than its own".into()).into());
+        return Err(PolicyError::BeyondLimit("a root of another algorithm than its own".into()).into());
     }
     let committed = authority.always(|draft| draft.rotate_root(algorithm, overlap)).await?;
     let settings = committed.after.settings();

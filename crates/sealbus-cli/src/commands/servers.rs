@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use sealbus_authority::Draft;
 use sealbus_crypto::SystemEntropy;
-use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::Draft;
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_proto::wire::attest::Platform;
 use sealbus_server::ServerError;
 use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use sealbus_authority::{Node, Presence, State};
 use sealbus_crypto::certificate::fingerprint;
 use sealbus_model::{Domain, Time, ViewId, describe_duration};
-use sealbus_net::{Agent, Home, data};
-use sealbus_proto::authority::{Node, Presence, State};
+use sealbus_node::{Agent, Home};
 use sealbus_proto::pad::ParentLink;
 use sealbus_proto::wire::management::{RunReport, SubscriptionReport};
 use sealbus_proto::wire::snapshot::{Path, StreamAccess, StreamFacts};
@@ -76,7 +76,7 @@ async fn of_authority(authority: &Authority, state: &State) -> Result<(Value, Ve
     let (processes, rows): (Vec<Value>, Vec<_>) = presence.iter().filter_map(|one| process(state, one)).unzip();
     let ((pads, pad_table), (alarms, alarm_table)) = (describe_pads(state), describe_alarms(state));
     let json = json!({
-        "domain": settings.domain, "name": sealbus_proto::authority::ADMIN, "kind": "authority", "serving": is_serving,
+        "domain": settings.domain, "name": sealbus_authority::ADMIN, "kind": "authority", "serving": is_serving,
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": root::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
@@ -203,13 +203,13 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
 
 fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
     let (identity, snapshot, link) = (agent.identity(), agent.snapshot(), agent.check_link());
-    let (holdings, now) = (&snapshot.holdings, agent.clock().now());
-    let roles: Vec<String> = holdings.roles.iter().map(|role| role.seen_from(identity.name.domain())).collect();
+    let (config, now) = (&snapshot.config, agent.clock().now());
+    let roles: Vec<String> = config.roles.iter().map(|role| role.seen_from(identity.name.domain())).collect();
     let reach = link
         .as_ref()
         .map_or_else(ToString::to_string, |()| format!("reached at {}", agent.authority_addresses().join(", ")));
     let (root, algorithm) =
-        (holdings.roots.certificates.first().map(|der| fingerprint(der).to_string()), holdings.certificate.algorithm);
+        (config.roots.certificates.first().map(|der| fingerprint(der).to_string()), config.certificate.algorithm);
     pad::warn_if_low(&identity.name, pad);
     let keys = identity.public_keys().fingerprint();
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
@@ -218,18 +218,18 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
          link         generation {}, module {}; switches left: {}\nfingerprint  {keys}\n",
         identity.kind,
         identity.name,
-        if holdings.revoked { " (revoked)" } else { "" },
+        if config.revoked { " (revoked)" } else { "" },
         or_dash(&roles),
-        ends(holdings.certificate.expires_at),
+        ends(config.certificate.expires_at),
         or_dash(&root),
         pad.current.pad.generation(),
         pad.current.module,
         pad.switches_left(),
     );
-    let attestation = holdings
-        .briefing
+    let attestation = config
+        .provisioning
         .as_ref()
-        .map(|briefing| briefing.charter.as_ref().map_or_else(String::clone, |_| "passed".into()));
+        .map(|provisioning| provisioning.bundle.as_ref().map_or_else(String::clone, |_| "passed".into()));
     head.extend(attestation.iter().map(|standing| format!("attestation  {standing}\n")));
     let describe = |stream: &StreamFacts,
                     may: Vec<&str>,
@@ -253,7 +253,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
             ],
         )
     };
-    let used = holdings.streams.iter().map(|access| {
+    let used = config.streams.iter().map(|access| {
         let may = access.publish.iter().map(|_| "publish").chain(access.read.iter().map(|_| "subscribe")).collect();
         describe(
             &access.stream,
@@ -261,7 +261,7 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
             newest_stack(access),
             key_in_use(access),
             dialled(access)
-                .flat_map(|path| data::addresses(agent, path))
+                .flat_map(|path| agent.relay_addresses(path))
                 .chain(access.via.iter().map(|via| via.carrier.url.to_string()))
                 .collect::<BTreeSet<_>>()
                 .into_iter()
@@ -269,16 +269,16 @@ fn of_node(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
         )
     });
     let carried =
-        holdings.carried.iter().map(|carriage| describe(&carriage.stream, vec!["relay"], None, None, Vec::new()));
+        config.carried.iter().map(|assignment| describe(&assignment.stream, vec!["relay"], None, None, Vec::new()));
     let (streams, rows): (Vec<Value>, Vec<_>) = used.chain(carried).unzip();
-    let (routes, route_table) = own_routes(&holdings.streams, identity.name.domain());
+    let (routes, route_table) = own_routes(&config.streams, identity.name.domain());
     let neighbours: Vec<String> =
-        holdings.neighbours.iter().map(|neighbour| neighbour.name.seen_from(identity.name.domain())).collect();
+        config.neighbours.iter().map(|neighbour| neighbour.name.seen_from(identity.name.domain())).collect();
     let json = json!({
         "domain": identity.name.domain(), "name": identity.name.local(), "kind": identity.kind.to_string(),
         "roles": roles,
-        "revoked": holdings.revoked, "authority_reached": link.is_ok(), "streams": streams,
-        "certificate_expires": holdings.certificate.expires_at.to_string(),
+        "revoked": config.revoked, "authority_reached": link.is_ok(), "streams": streams,
+        "certificate_expires": config.certificate.expires_at.to_string(),
         "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pad::link_json(pad),
         "fingerprint": keys.to_string(), "routes": routes, "neighbours": neighbours, "attestation": attestation,
     });
@@ -327,7 +327,7 @@ fn newest_stack(access: &StreamAccess) -> Option<String> {
 /// The view that a member reads, or else the full view that it seals, with the newest key that it holds for that.
 fn key_in_use(access: &StreamAccess) -> Option<(ViewId, u32)> {
     let read = access.read.as_ref().and_then(|read| {
-        let view = read.holds.iter().find(|hold| hold.to.is_none())?.view;
+        let view = read.intervals.iter().find(|hold| hold.to.is_none())?.view;
         Some((view, read.keys.iter().filter(|key| key.view == view).map(|key| key.version).max()?))
     });
     read.or_else(|| {

@@ -1,6 +1,6 @@
 //! `store`.
 
-use sealbus_net::Home;
+use sealbus_node::Home;
 use sealbus_server::authority::{Authority, STORE_KEY, StoreUrl};
 
 use crate::args::StoreCommand;

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use sealbus_authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, PolicyError, StreamOptions};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Domain, NodeName, StreamName, describe_duration};
-use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, Refused, StreamOptions};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::Authority;
 use serde_json::json;
@@ -31,7 +32,7 @@ pub(super) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
     }
     if let Some(request) = &options.stack {
         let state = authority.state().await?;
-        let stack = request.resolve(&*state).map_err(Refused::from)?;
+        let stack = request.resolve(&*state).map_err(PolicyError::from)?;
         module::check_parameters(&state, stack.layers()).await?;
         module::warn_of_legacy(&state, stack.layers());
     }
@@ -46,7 +47,7 @@ pub(super) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         let mut entropy = SystemEntropy;
         let mut draft = Draft::new(&state, system_time(), &mut entropy);
         let id = guard.check(&mut draft, |draft| decide(draft, options))?;
-        draft.state().stream(id).cloned().ok_or_else(|| Refused::NoSuchStream(name.clone()).into())
+        draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
     };
     carrier::prepare(&mut options, rehearse).await?;
     let committed = guard.change(&authority, |draft| decide(draft, &options)).await?;

@@ -6,17 +6,17 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
 use sealbus_formats::{EventWriter, Meta, OutputFormat, WriteError};
-use sealbus_net::Home;
+use sealbus_node::Home;
 use tokio::time::Instant;
 
 use super::committer::Committer;
-use super::outlet::reader_gone;
 use crate::args::{self, Subscribe};
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
 use crate::stop::Stop;
 use crate::terminal::print_events;
 use crate::values;
+use sealbus_net::sys::reader_gone;
 
 const OUTPUT_BYTES: u64 = 64 << 10;
 /// A timer that fires this late shows that the process was not running.

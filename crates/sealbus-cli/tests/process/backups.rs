@@ -17,10 +17,10 @@ impl Domain {
         self.lose_authority_once_kept("relay", 1);
     }
 
-    fn lose_authority_once_kept(&mut self, keeper: &str, lives: usize) {
+    fn lose_authority_once_kept(&mut self, keeper: &str, incarnations: usize) {
         let files = || fs::read_dir(self.path(keeper).join("keepsakes")).into_iter().flatten().flatten();
         let kept = || files().filter(|file| file.path().extension().is_none()).count();
-        eventually(|| "a keepsake".into(), || kept() == lives);
+        eventually(|| "a keepsake".into(), || kept() == incarnations);
         self.authority = None;
         fs::remove_dir_all(self.path("admin")).unwrap();
     }
@@ -128,11 +128,11 @@ fn a_second_restore_repeats_the_first_ones_warning_and_heeds_an_older_keepsake()
     domain.lose_authority();
     domain.relay = None;
     let _spare = domain.start("spare", "relay --no-listen");
-    for lives in [1, 2] {
+    for incarnations in [1, 2] {
         domain.restore("4s");
         domain.serve_again();
         assert!(domain.alarms().contains("is a member again"));
-        domain.lose_authority_once_kept("spare", lives);
+        domain.lose_authority_once_kept("spare", incarnations);
     }
 
     domain.relay = Some(domain.start("relay", "relay"));

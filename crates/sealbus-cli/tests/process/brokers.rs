@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 use sealbus::{Client, Delivery, Event, SubscribeOptions};
-use sealbus_net::{Agent, Home, data};
+use sealbus_node::{Agent, Home};
 use serde_json::Value;
 
 use crate::grants::flag;
@@ -127,14 +127,14 @@ fn upkeep_and_crashes_lose_nothing_and_revocation_bites() {
 async fn an_earlier_process_of_a_broker_cannot_pass_for_the_present_one() {
     let mut domain = Domain::brokered("", &["bob"]);
     let bob = Agent::start(Home::new(domain.path("bob"))).await.unwrap();
-    let path = || bob.snapshot().holdings.streams[0].paths[0].clone();
+    let path = || bob.snapshot().config.streams[0].paths[0].clone();
     let earlier = path();
-    assert!(data::connect(&bob, &earlier).await.is_ok());
+    assert!(bob.connect(&earlier).await.is_ok());
     domain.restart_broker();
     bob.refresh().await.unwrap();
-    assert!(path().relay() == earlier.relay() && data::connect(&bob, &path()).await.is_ok());
+    assert!(path().relay() == earlier.relay() && bob.connect(&path()).await.is_ok());
     // The same id, address and root, and a certificate that is valid: only the process differs.
-    let refusal = data::connect(&bob, &earlier).await.err().unwrap().to_string();
+    let refusal = bob.connect(&earlier).await.err().unwrap().to_string();
     assert!(refusal.contains("not valid for name"), "{refusal}");
 }
 
@@ -215,7 +215,7 @@ fn no_event_filter_or_key_is_in_the_brokers_folder_or_logs_or_a_subscribers_home
     }
     for home in ["broker", "bob"] {
         let snapshot = Home::new(domain.path(home)).lease().unwrap().unwrap().snapshot;
-        assert!(snapshot.holdings.streams.iter().flat_map(|access| &access.read).all(|read| read.keys.is_empty()));
+        assert!(snapshot.config.streams.iter().flat_map(|access| &access.read).all(|read| read.keys.is_empty()));
     }
 }
 

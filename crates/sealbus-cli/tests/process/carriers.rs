@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use rustix::process::Signal;
-use sealbus_net::Home;
+use sealbus_node::Home;
 use sealbus_proto::carrier::{Topic, Wrapping};
 use sealbus_sim::servers::free_port;
 
@@ -100,7 +100,7 @@ fn a_member_with_the_carrier_key_still_cannot_alter_a_batch() {
     let mut publisher = domain.start("alice", "pub s");
     publisher.feed(&numbered(0..1));
     domain.run("eve", "sub s --from start --count 1", 0);
-    let access = Home::new(domain.path("eve")).lease().unwrap().unwrap().snapshot.holdings.streams[0].clone();
+    let access = Home::new(domain.path("eve")).lease().unwrap().unwrap().snapshot.config.streams[0].clone();
     let wrapping = Wrapping::new(access.stream.id, access.via.as_ref().unwrap());
     let real =
         tenant.heard().into_iter().rev().find_map(|(topic, payload)| wrapping.unpack(&topic, &payload)?.pop()).unwrap();

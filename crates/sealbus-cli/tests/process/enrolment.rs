@@ -6,9 +6,10 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use sealbus_net::{Agent, Home, tls};
+use sealbus_net::tls;
+use sealbus_node::{Agent, Home};
 use sealbus_proto::wire::enrol::{Invite, LinkPad};
-use sealbus_proto::wire::snapshot::{Holdings, Path};
+use sealbus_proto::wire::snapshot::{NodeConfig, Path};
 
 use crate::harness::{Domain, Tap, eventually, files_under, listening_address, numbered};
 
@@ -81,10 +82,10 @@ async fn a_relay_refuses_a_certificate_from_another_domain_of_the_same_name() {
     let own = Agent::start(Home::new(ours.path("alice"))).await.unwrap();
     let foreign = Agent::start(Home::new(theirs.path("alice"))).await.unwrap();
     let snapshot = own.snapshot();
-    let Path::Relay { id, address, .. } = &snapshot.holdings.streams[0].paths[0] else { panic!("it is on a relay") };
+    let Path::Relay { id, address, .. } = &snapshot.config.streams[0].paths[0] else { panic!("it is on a relay") };
     for (agent, is_accepted) in [(&own, true), (&foreign, false)] {
-        let holdings = Holdings { roots: snapshot.holdings.roots.clone(), ..agent.snapshot().holdings.clone() };
-        let credentials = tls::Credentials::of_node(agent.identity(), &holdings, agent.clock());
+        let config = NodeConfig { roots: snapshot.config.roots.clone(), ..agent.snapshot().config.clone() };
+        let credentials = tls::Credentials::of_node(agent.identity(), &config, agent.clock());
         let stream =
             credentials.connect(sealbus_net::socket::connect(address.as_slice()).await.unwrap(), *id).await.unwrap();
         assert_eq!(

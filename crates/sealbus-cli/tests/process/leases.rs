@@ -1,6 +1,7 @@
 //! Certificates that renew, and leases that end.
 
-use sealbus_net::{Home, system_time};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 
 use crate::harness::{Domain, Flow, eventually, numbered};
 
@@ -8,7 +9,7 @@ use crate::harness::{Domain, Flow, eventually, numbered};
 fn streams_go_on_through_certificate_renewal() {
     let mut domain = Domain::serving("--certificate-lifetime 6s").with_stream("", &["bob"]);
     let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
-    let expiry = |home| Home::new(domain.path(home)).lease().unwrap().unwrap().snapshot.holdings.certificate.expires_at;
+    let expiry = |home| Home::new(domain.path(home)).lease().unwrap().unwrap().snapshot.config.certificate.expires_at;
     let first_expiry = ["relay", "alice", "bob"].map(expiry).into_iter().max().unwrap();
     eventually(String::new, || system_time().since(first_expiry).as_secs() >= 2);
     // The relay serves its new certificate without a restart, and running members present theirs after one.
@@ -19,8 +20,7 @@ fn streams_go_on_through_certificate_renewal() {
     subscriber.assert_got_all(flow.finish());
 
     domain.authority = None;
-    let last_expiry =
-        Home::new(domain.path("relay")).lease().unwrap().unwrap().snapshot.holdings.certificate.expires_at;
+    let last_expiry = Home::new(domain.path("relay")).lease().unwrap().unwrap().snapshot.config.certificate.expires_at;
     eventually(String::new, || system_time().since(last_expiry).as_secs() >= 2);
     domain.run("bob", "sub s", 4).says("expired");
 }

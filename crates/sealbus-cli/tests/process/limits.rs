@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use sealbus::{Client, Event};
+use sealbus_authority::GrantRequest;
 use sealbus_crypto::stack::Modules;
 use sealbus_model::{Action, Principal};
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::tls::Credentials;
-use sealbus_net::{Clock, Home, noise};
-use sealbus_proto::authority::GrantRequest;
+use sealbus_net::{Clock, noise};
+use sealbus_node::Home;
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, MAX_REQUEST_BYTES, Refusal, Request, Signal, Start};
+use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, MAX_REQUEST_BYTES, RelayError, Request, Signal, Start};
 use sealbus_proto::wire::management::{FromAuthority, MAX_MESSAGE_BYTES, Purpose, ToAuthority};
 use sealbus_server::authority::Authority;
 use tokio::runtime::Runtime;
@@ -48,7 +49,7 @@ impl Busy {
     }
 
     fn on(mut domain: Domain) -> Self {
-        sealbus_net::raise_open_file_limit();
+        sealbus_net::sys::raise_open_file_limit();
         domain.admin("grant eve publish s");
         (domain.authority, domain.relay) = (domain.authority.take().map(cap), domain.relay.take().map(cap));
         let subscriber = cap(domain.start("bob", "sub s"));
@@ -78,17 +79,17 @@ impl Busy {
         let stream = sealbus_net::socket::connect(&[listening_address(self.domain.relay.as_ref().unwrap())]).await?;
         let (identity, lease) = (eve.identity().unwrap(), eve.lease().unwrap().unwrap());
         let clock = Arc::new(Clock::default());
-        let credentials = Credentials::of_node(&identity, &lease.snapshot.holdings, &clock);
+        let credentials = Credentials::of_node(&identity, &lease.snapshot.config, &clock);
         credentials.connect(stream, relay.identity().unwrap().id).await.map(data::split)
     }
 
     fn request(&self, intent: Intent) -> Request {
         let lease = Home::new(self.domain.path("bob")).lease().unwrap().unwrap();
-        Request::Stream { stream: lease.snapshot.holdings.streams[0].stream.id, intent }
+        Request::Stream { stream: lease.snapshot.config.streams[0].stream.id, intent }
     }
 
     /// `None` if the relay only hangs up.
-    fn refusal_of(&self, frames: &[Vec<u8>]) -> Option<Refusal> {
+    fn refusal_of(&self, frames: &[Vec<u8>]) -> Option<RelayError> {
         self.runtime.block_on(async {
             let (mut reader, mut writer) = self.connect().await.unwrap();
             for frame in frames {
@@ -267,7 +268,7 @@ fn files_lists_and_policies_past_their_limits_are_refused() {
 fn frames_past_their_limits_cost_only_their_own_connection() {
     let busy = Busy::start();
     assert_eq!(busy.refuses("request", || busy.refusal_of(&[vec![0; MAX_REQUEST_BYTES + 1]])), None);
-    let malformed = Some(Refusal::Malformed);
+    let malformed = Some(RelayError::Malformed);
     let mut nested = b"\xa1\x66Stream\xa1\x61x".to_vec();
     nested.resize(MAX_REQUEST_BYTES, 0x81);
     assert_eq!(busy.refuses("CBOR nesting", || busy.refusal_of(&[nested])), malformed);

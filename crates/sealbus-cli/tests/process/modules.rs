@@ -81,7 +81,7 @@ fn approval_takes_a_key_that_need_never_be_on_the_authority_and_can_be_replaced(
 fn a_node_runs_no_module_that_its_approval_key_did_not_sign() {
     let domain = Domain::new("", &["bob"]);
     let stranger = sealbus_crypto::module::ApprovalKey::generate(&mut sealbus_crypto::SystemEntropy).approver();
-    sealbus_net::Home::new(domain.path("bob")).write("approver", &stranger).unwrap();
+    sealbus_node::Home::new(domain.path("bob")).write("approver", &stranger).unwrap();
     domain.admin("grant bob publish s");
     domain.write_faulty("plain", "");
     domain.admin("module add plain.wasm");

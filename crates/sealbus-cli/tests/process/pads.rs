@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 use sealbus_crypto::Pad;
-use sealbus_net::Home;
+use sealbus_node::Home;
 use sealbus_proto::wire;
 
 use crate::harness::{Domain, Flow, files_under, numbered};

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use sealbus_crypto::certificate::Subject;
 use sealbus_net::tls::Credentials;
-use sealbus_net::{Clock, Home, data, socket, system_time};
+use sealbus_net::{Clock, data, socket, system_time};
+use sealbus_node::Home;
 use sealbus_proto::wire::data::{Intent, Request, Signal, Start};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
@@ -147,7 +148,7 @@ fn a_pin_admits_only_those_keys_and_the_members_authority_holds_no_key_of_the_st
     acme.publish("alice", &numbered(0..5));
     assert_eq!(foreign_history(&clinic, "alice"), numbered(0..5));
     let snapshot = Home::new(clinic.path("alice")).lease().unwrap().unwrap().snapshot;
-    for held in &snapshot.holdings.streams[0].read.as_ref().unwrap().keys {
+    for held in &snapshot.config.streams[0].read.as_ref().unwrap().keys {
         let key = sealbus_proto::wire::encode(&held.key);
         assert!(holds(&clinic, "alice", &key) && holds(&acme, "admin", &key) && !holds(&clinic, "admin", &key));
     }
@@ -249,22 +250,22 @@ async fn a_peers_root_cannot_vouch_for_a_local_member() {
     let relay_home = Authority::relay_home(&Home::new(acme.path("admin")));
     eventually(
         || "the peer's root".into(),
-        || !relay_home.lease().unwrap().unwrap().snapshot.holdings.foreign_roots.is_empty(),
+        || !relay_home.lease().unwrap().unwrap().snapshot.config.foreign_roots.is_empty(),
     );
     acme.run("bob", "status", 0);
     let home = Home::new(acme.path("bob"));
-    let (identity, mut holdings) = (home.identity().unwrap(), home.lease().unwrap().unwrap().snapshot.holdings.clone());
-    let (stream, relay) = (holdings.streams[0].stream.id, holdings.streams[0].plans[0].routes[0].origin());
+    let (identity, mut config) = (home.identity().unwrap(), home.lease().unwrap().unwrap().snapshot.config.clone());
+    let (stream, relay) = (config.streams[0].stream.id, config.streams[0].plans[0].routes[0].origin());
     for (issuer, is_accepted) in [(&acme, true), (&clinic, false)] {
         let state = Authority::open(&Home::new(issuer.path("admin"))).await.unwrap().state().await.unwrap();
         let subject =
             Subject { node: identity.id, keys: &identity.public_keys().certified, is_server: false, unit: None };
-        holdings.certificate =
+        config.certificate =
             state.settings().root.issue(&subject, system_time()..system_time() + Duration::from_secs(60));
         let clock = Arc::new(Clock::default());
-        let credentials = Credentials::of_node(&identity, &holdings, &clock);
+        let credentials = Credentials::of_node(&identity, &config, &clock);
         let (reader, writer) =
-            data::split(credentials.connect(socket::connect(&holdings.authority).await.unwrap(), relay).await.unwrap());
+            data::split(credentials.connect(socket::connect(&config.authority).await.unwrap(), relay).await.unwrap());
         let answer = data::request(
             reader,
             writer,

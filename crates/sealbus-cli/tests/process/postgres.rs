@@ -129,7 +129,7 @@ fn a_mesh_spans_two_servers_and_either_one_issues_its_keys() {
     let mut homes = std::collections::BTreeMap::new();
     for name in (0..).map(|number| format!("m{number}")) {
         domain.enrol(&name, "--role peer");
-        homes.insert(sealbus_net::Home::new(domain.path(&name)).identity().unwrap().authority[0].clone(), name);
+        homes.insert(sealbus_node::Home::new(domain.path(&name)).identity().unwrap().authority[0].clone(), name);
         if homes.len() == 2 {
             break;
         }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use sealbus_crypto::batch::Batch;
+use sealbus_net::Clock;
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::tls::Credentials;
-use sealbus_net::{Clock, Home};
+use sealbus_node::Home;
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, Request, Signal};
 use tokio::net::{TcpListener, TcpStream};
@@ -59,11 +60,11 @@ async fn intercept(
     let load = |path: &Path| Some((Home::new(path).identity().ok()?, Home::new(path).lease().ok()??.snapshot));
     let (clock, (own, snapshot)) = (Arc::new(Clock::default()), load(&home).unwrap());
     stream.set_nodelay(true)?;
-    let (near, peer) = Credentials::of_node(&own, &snapshot.holdings, &clock).acceptor()?.accept(stream).await?;
+    let (near, peer) = Credentials::of_node(&own, &snapshot.config, &clock).acceptor()?.accept(stream).await?;
     let homes = std::fs::read_dir(home.parent().unwrap())?.filter_map(|entry| load(&entry.ok()?.path()));
     let (identity, snapshot) = homes.into_iter().find(|(identity, _)| identity.id == peer).unwrap();
     let far = sealbus_net::socket::connect(&[real]).await?;
-    let far = Credentials::of_node(&identity, &snapshot.holdings, &clock).connect(far, own.id).await?;
+    let far = Credentials::of_node(&identity, &snapshot.config, &clock).connect(far, own.id).await?;
     let ((mut from_peer, mut to_peer), (mut from_relay, mut to_relay)) = (data::split(near), data::split(far));
     let first = from_peer.read(MAX_FRAME_BYTES).await?;
     to_relay.send(&first).await?;

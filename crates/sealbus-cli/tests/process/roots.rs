@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_net::{Home, system_time};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_proto::link::Lease;
 
 use crate::harness::{Domain, Flow, eventually, numbered};
@@ -28,7 +29,7 @@ fn the_root_and_its_algorithm_change_during_a_stream_and_old_certificates_are_re
         eventually(
             || "the relay to take up the root".into(),
             || {
-                let roots = lease(&domain, "relay").snapshot.holdings.roots.clone();
+                let roots = lease(&domain, "relay").snapshot.config.roots.clone();
                 root["fingerprint"] == sealbus_crypto::certificate::fingerprint(&roots.certificates[0]).to_string()
             },
         );
@@ -44,7 +45,7 @@ fn the_root_and_its_algorithm_change_during_a_stream_and_old_certificates_are_re
     domain.authority = None;
     let with_certificate_of = |node: &str, old: &Lease| {
         let mut lease = lease(&domain, node);
-        Arc::make_mut(&mut lease.snapshot).holdings.certificate = old.snapshot.holdings.certificate.clone();
+        Arc::make_mut(&mut lease.snapshot).config.certificate = old.snapshot.config.certificate.clone();
         lease
     };
     let (current, stale_member, stale_relay) =
@@ -65,14 +66,14 @@ fn during_an_overlap_a_node_that_has_not_heard_still_works_and_after_it_does_not
     domain.run("bob", "status", 0);
     let unaware = lease(&domain, "bob");
     domain.admin("root rotate --algorithm ml-dsa-65 --overlap 1h").says("the old one works until");
-    eventually(|| "both roots".into(), || lease(&domain, "relay").snapshot.holdings.roots.certificates.len() == 2);
+    eventually(|| "both roots".into(), || lease(&domain, "relay").snapshot.config.roots.certificates.len() == 2);
     domain.publish("alice", &numbered(0..3));
     domain.authority = None;
     assert_eq!(domain.history("bob"), numbered(0..3));
 
     domain.authority = Some(domain.start("admin", "serve --no-relay"));
     domain.admin("root rotate --overlap 1s").says("ends the overlap");
-    eventually(|| "one root".into(), || lease(&domain, "relay").snapshot.holdings.roots.certificates.len() == 1);
+    eventually(|| "one root".into(), || lease(&domain, "relay").snapshot.config.roots.certificates.len() == 1);
     domain.authority = None;
     put_lease(&domain, "bob", &unaware);
     domain.run("bob", "sub s --no-follow", 4);
@@ -82,11 +83,11 @@ fn during_an_overlap_a_node_that_has_not_heard_still_works_and_after_it_does_not
 fn a_relay_ends_an_overlap_on_time_without_the_authority() {
     let mut domain = Domain::new("", &["bob"]);
     domain.admin("root rotate --overlap 1h");
-    eventually(|| "both roots".into(), || lease(&domain, "relay").snapshot.holdings.roots.certificates.len() == 2);
+    eventually(|| "both roots".into(), || lease(&domain, "relay").snapshot.config.roots.certificates.len() == 2);
     domain.run("bob", "status", 0);
     (domain.authority, domain.relay) = (None, None);
     let mut soon = lease(&domain, "relay");
-    Arc::make_mut(&mut soon.snapshot).holdings.roots.overlap_until = Some(system_time() + Duration::from_secs(10));
+    Arc::make_mut(&mut soon.snapshot).config.roots.overlap_until = Some(system_time() + Duration::from_secs(10));
     put_lease(&domain, "relay", &soon);
     let relay = domain.start("relay", "relay -v");
     let _subscriber = domain.start("bob", "sub s");

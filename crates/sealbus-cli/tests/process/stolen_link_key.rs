@@ -8,11 +8,14 @@ use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_crypto::{Entropy, Pad, Secret, SystemEntropy, ViewKey};
 use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::noise::{self, Greeted};
-use sealbus_net::{FrameReader, FrameWriter, Home};
+use sealbus_net::{FrameReader, FrameWriter};
+use sealbus_node::Home;
 use sealbus_proto::pad::{ChildStep, ChildTalk, ParentLink, ParentTalk, Wish};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::LinkPad;
-use sealbus_proto::wire::management::{FromAuthority, Greeting, MAX_MESSAGE_BYTES, Purpose, Rebuff, ToAuthority};
+use sealbus_proto::wire::management::{
+    FromAuthority, Greeting, HandshakeError, MAX_MESSAGE_BYTES, Purpose, ToAuthority,
+};
 use sealbus_proto::wire::pad::{Body, MAX_DOWN_BYTES, ToChild, ToParent};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -75,7 +78,7 @@ impl Victim {
                 greeted.stream.write_u8(0).await.unwrap();
                 return (status, Frames(greeted.stream));
             }
-            let _ = greeted.answer(Err(Rebuff::Unsettled)).await;
+            let _ = greeted.answer(Err(HandshakeError::Unsettled)).await;
         }
     }
 
@@ -175,7 +178,7 @@ async fn the_node_takes_no_stream_key_from_the_attacker() {
     let planted = Some(ViewKey::generate(&mut SystemEntropy));
     let snapshot = Arc::make_mut(&mut forged);
     snapshot.revision += 1;
-    snapshot.holdings.streams[0].read.as_mut().unwrap().keys[0].key = planted.clone();
+    snapshot.config.streams[0].read.as_mut().unwrap().keys[0].key = planted.clone();
     for (pad, is_taken) in [(&victim.stolen, false), (&victim.real, true)] {
         let mut status = victim.domain.spawn("bob", "status");
         let (mut reader, mut writer) = loop {
@@ -187,7 +190,7 @@ async fn the_node_takes_no_stream_key_from_the_attacker() {
         writer.send(&FromAuthority::Snapshot { snapshot: forged.clone(), answers: Some(1) }).await.unwrap();
         assert_eq!(reader.read::<ToAuthority>(MAX_MESSAGE_BYTES).await.is_ok(), is_taken);
         status.exits(0);
-        let held = victim.home.lease().unwrap().unwrap().snapshot.holdings.streams[0].read.clone().unwrap();
+        let held = victim.home.lease().unwrap().unwrap().snapshot.config.streams[0].read.clone().unwrap();
         assert_eq!(held.keys[0].key == planted, is_taken);
     }
 }
@@ -237,9 +240,10 @@ async fn after_a_module_switch_only_messages_through_the_new_module_are_understo
     victim.domain.admin("pad remodule bob blowfish");
     victim.domain.run("bob", "status", 0);
     victim.domain.await_status("pads", "bob", "/module", "blowfish");
-    let (pad, shelf) = (victim.home.pad().unwrap(), sealbus_wasm::Shelf::new(|_, _| {}));
-    shelf.add(victim.home.module(&pad.module.hash.unwrap()).unwrap());
-    let blowfish = Modules { library: Some(Arc::new(shelf)), ..Modules::default() }.transform(&pad.module).unwrap();
+    let (pad, module_cache) = (victim.home.pad().unwrap(), sealbus_wasm::ModuleCache::new(|_, _| {}));
+    module_cache.add(victim.home.module(&pad.module.hash.unwrap()).unwrap());
+    let blowfish =
+        Modules { library: Some(Arc::new(module_cache)), ..Modules::default() }.transform(&pad.module).unwrap();
     assert!(victim.is_answered(&pad, &*blowfish).await.unwrap());
     assert!(!victim.is_answered(&pad, &*cipher()).await.unwrap());
     assert!(!victim.is_answered(&pad, &Unchanged).await.unwrap());

@@ -5,19 +5,19 @@ use std::fs;
 use rustix::process::Signal;
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_net::Home;
+use sealbus_node::Home;
 use sealbus_proto::log::Log;
 use sealbus_proto::wire::snapshot::ReadRights;
 
 use crate::harness::{Domain, Flow, numbered};
 
 fn read_rights(domain: &Domain, member: &str) -> ReadRights {
-    Home::new(domain.path(member)).lease().unwrap().unwrap().snapshot.holdings.streams[0].read.clone().unwrap()
+    Home::new(domain.path(member)).lease().unwrap().unwrap().snapshot.config.streams[0].read.clone().unwrap()
 }
 
 fn logged_batches(domain: &Domain) -> Vec<Batch> {
     let relay = Home::new(domain.path("relay"));
-    let stream = relay.lease().unwrap().unwrap().snapshot.holdings.carried[0].stream.id;
+    let stream = relay.lease().unwrap().unwrap().snapshot.config.carried[0].stream.id;
     Log::find(relay.log_disk(stream), &[])
         .unwrap()
         .scan(0)

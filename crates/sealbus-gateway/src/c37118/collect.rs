@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use sealbus::{Error, Event, Publisher};
 use sealbus_formats::c37118::Command;
 use sealbus_model::phasor::{Config, Frame};
-use sealbus_net::{Backoff, raise_open_file_limit, system_time};
+use sealbus_net::sys::raise_open_file_limit;
+use sealbus_net::{Backoff, system_time};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
@@ -119,7 +120,7 @@ async fn publish(
     };
     let outcome = tokio::select! {
         outcome = forward => outcome,
-        lapse = publisher.lapsed() => Err(lapse),
+        expiry = publisher.lapsed() => Err(expiry),
     };
     shared.tally.lock().published = publisher.acknowledged();
     outcome?;

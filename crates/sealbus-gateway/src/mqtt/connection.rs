@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason as Refusal, DisconnectReasonCode as Reason, Packet};
+use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason as RelayError, DisconnectReasonCode as Reason, Packet};
 use sealbus_net::socket::within;
 use sealbus_net::{HandshakePermit, blocking, system_time};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -81,7 +81,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite, permit: HandshakePermit, 
 
 struct Turned {
     version: Version,
-    refusal: Refusal,
+    refusal: RelayError,
     /// For the log.
     who: String,
 }
@@ -115,7 +115,7 @@ async fn greet<'a>(
     let door = shared.door.lock();
     let user = checked.and_then(|user| match &door.users {
         Some(users) => {
-            users.get(&user.name).filter(|now| now.has_password_of(&user)).cloned().ok_or(Refusal::NotAuthorized)
+            users.get(&user.name).filter(|now| now.has_password_of(&user)).cloned().ok_or(RelayError::NotAuthorized)
         }
         None => Ok(user),
     });
@@ -124,7 +124,7 @@ async fn greet<'a>(
         shared.hub.lock().connect(Arrival { version, connect, user, wake: wake.clone() }, system_time())
     });
     Ok(id.map(|id| Connected { id, version, patience, shared }).map_err(|refusal| {
-        let is_for_will = is_known && has_will && refusal == Refusal::NotAuthorized;
+        let is_for_will = is_known && has_will && refusal == RelayError::NotAuthorized;
         Turned {
             version,
             refusal,
@@ -133,9 +133,9 @@ async fn greet<'a>(
     }))
 }
 
-async fn authenticate(connect: &Connect, shared: &Shared) -> Result<Arc<User>, Refusal> {
+async fn authenticate(connect: &Connect, shared: &Shared) -> Result<Arc<User>, RelayError> {
     let Some(users) = shared.door.lock().users.clone() else { return Ok(Arc::default()) };
-    let name = connect.username.clone().ok_or(Refusal::NotAuthorized)?;
+    let name = connect.username.clone().ok_or(RelayError::NotAuthorized)?;
     let (password, turn) = (connect.password.clone().unwrap_or_default(), shared.hashing.clone().acquire_owned().await);
     let check = move || {
         let _turn = turn;
@@ -145,7 +145,7 @@ async fn authenticate(connect: &Connect, shared: &Shared) -> Result<Arc<User>, R
     if user.is_none() {
         tokio::time::sleep_until(refuse_at).await;
     }
-    user.ok_or(Refusal::BadUserNameOrPassword)
+    user.ok_or(RelayError::BadUserNameOrPassword)
 }
 
 /// A link in the hub, for as long as this lives.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use sealbus::{Delivery, Error, Notice, SubscribeOptions, Subscription};
-use sealbus_net::{Home, blocking, system_time};
+use sealbus_net::{blocking, system_time};
+use sealbus_node::Home;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 

@@ -35,7 +35,7 @@ pub(super) async fn run(publisher: Option<Publisher>, shared: Arc<Shared>) -> Re
         outcome = async {
             tokio::try_join!(publish(&publisher, rounds, &current, &shared), answer(&publisher, unanswered, &current, &shared))
         } => outcome?,
-        lapse = publisher.lapsed() => return Err(lapse),
+        expiry = publisher.lapsed() => return Err(expiry),
     };
     publisher.finish().await.map(drop)
 }

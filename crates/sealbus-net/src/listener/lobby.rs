@@ -8,13 +8,13 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use crate::socket;
 
-pub(super) struct Lobby {
+pub(super) struct PendingConnections {
     patience: Option<Duration>,
     waits: JoinSet<Option<TcpStream>>,
     oldest_first: VecDeque<AbortHandle>,
 }
 
-impl Lobby {
+impl PendingConnections {
     pub(super) fn new(patience: Option<Duration>) -> Self {
         Self { patience, waits: JoinSet::new(), oldest_first: VecDeque::new() }
     }

@@ -11,8 +11,7 @@ use std::time::Duration;
 
 pub use handshakes::HandshakePermit;
 use handshakes::Handshakes;
-use lobby::Lobby;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use lobby::PendingConnections;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::task::JoinSet;
 
@@ -66,7 +65,7 @@ impl Listener {
     }
 
     pub async fn bind_one_of(addresses: &[SocketAddr]) -> Result<Self, ListenError> {
-        raise_open_file_limit();
+        crate::sys::raise_open_file_limit();
         let bound = TcpListener::bind(addresses).await.and_then(Self::around);
         bound.map(|bound| Self { handshakes: SERVER_HANDSHAKES, ..bound }).map_err(|source| ListenError {
             address: addresses.last().map(ToString::to_string).unwrap_or_default(),
@@ -83,7 +82,7 @@ impl Listener {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (mut lobby, mut connections) = (Lobby::new(self.patience), JoinSet::new());
+        let (mut lobby, mut connections) = (PendingConnections::new(self.patience), JoinSet::new());
         let mut handshakes = Handshakes::new(self.handshakes, self.patience.unwrap_or(HANDSHAKE_TIMEOUT) / HURRY);
         loop {
             tokio::select! {
@@ -109,14 +108,6 @@ impl Listener {
 
 /// Connections must not take the descriptors that logs and the node's own links need.
 fn most_connections() -> usize {
-    let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let files = crate::sys::open_file_limit();
     MAX_CONNECTIONS.min(files - KEPT_FILES.min(files / 4))
-}
-
-/// The usual soft limit of 1,024 is there for programs that use `select`, and would cap a server at as many nodes.
-pub fn raise_open_file_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
-        tracing::debug!("cannot raise the limit on open files: {error}");
-    }
 }

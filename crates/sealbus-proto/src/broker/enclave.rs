@@ -1,13 +1,13 @@
 //! What one broker process knows that its host does not, and the only way by which policy and keys reach it.
 
 use sealbus_crypto::Entropy;
+use sealbus_crypto::bundle::BundleVerifier;
 use sealbus_crypto::certificate::CertificateKey;
-use sealbus_crypto::charter::CharterVerifier;
 use sealbus_crypto::exchange::Mailbox;
 use sealbus_model::Time;
 
 use crate::wire;
-use crate::wire::attest::{Briefing, BrokerKeys, Claim, Configuration, Platform, SealedCharter};
+use crate::wire::attest::{BrokerKeys, Claim, Configuration, Platform, Provisioning, SealedBundle};
 use crate::wire::enrol::Identity;
 use crate::wire::snapshot::Snapshot;
 
@@ -16,7 +16,7 @@ pub struct Enclave {
     identity: Identity,
     platform: Platform,
     /// The first that it was told. If the host made that up, no real authority will certify this process.
-    authority: Option<CharterVerifier>,
+    authority: Option<BundleVerifier>,
     /// When the newest charter was issued.
     signed_time: Time,
 }
@@ -41,10 +41,10 @@ impl Enclave {
     }
 
     /// What to bind into evidence, in answer to the briefing's challenge.
-    pub fn claim(&self, briefing: &Briefing) -> Option<Claim> {
+    pub fn claim(&self, provisioning: &Provisioning) -> Option<Claim> {
         let Identity { id, certificate_key, mailbox, .. } = &self.identity;
         Some(Claim {
-            nonce: briefing.challenge.as_ref()?.nonce,
+            nonce: provisioning.challenge.as_ref()?.nonce,
             keys: BrokerKeys { certified: certificate_key.public(), mailbox: mailbox.address().clone() },
             informed_at: self.signed_time,
             configuration: Configuration { node: *id, platform: self.platform, authority: self.authority.clone()? },
@@ -53,22 +53,22 @@ impl Enclave {
 
     /// The charter inside a snapshot that came by way of the host, or else a snapshot that allows nothing.
     pub fn admit(&mut self, outer: &Snapshot, now: Time) -> Snapshot {
-        let briefing = outer.holdings.briefing.as_deref();
-        self.authority = self.authority.take().or(briefing.map(|briefing| briefing.authority.clone()));
-        let charter = briefing.and_then(|briefing| self.open(briefing.charter.as_ref().ok()?, now));
-        let mut snapshot = charter.unwrap_or_else(|| outer.disarmed());
-        snapshot.holdings.briefing = outer.holdings.briefing.clone();
+        let provisioning = outer.config.provisioning.as_deref();
+        self.authority = self.authority.take().or(provisioning.map(|provisioning| provisioning.authority.clone()));
+        let bundle = provisioning.and_then(|provisioning| self.open(provisioning.bundle.as_ref().ok()?, now));
+        let mut snapshot = bundle.unwrap_or_else(|| outer.disarmed());
+        snapshot.config.provisioning = outer.config.provisioning.clone();
         snapshot
     }
 
     /// An older charter is never taken after a newer one, so the host cannot bring back a revoked member.
-    fn open(&mut self, sealed: &SealedCharter, now: Time) -> Option<Snapshot> {
+    fn open(&mut self, sealed: &SealedBundle, now: Time) -> Option<Snapshot> {
         self.authority.as_ref()?.verify(&wire::encode(&sealed.wrapped), &sealed.signature).ok()?;
         let padded = self.identity.mailbox.open(&sealed.wrapped, self.identity.id.as_bytes()).ok()?;
         let (length, rest) = padded.split_first_chunk()?;
-        let charter: Snapshot = wire::decode(rest.get(..u32::from_be_bytes(*length) as usize)?).ok()?;
-        let is_attested = now.max(charter.issued_at) < charter.holdings.brokerage.as_ref()?.attested_until;
-        (charter.issued_at >= self.signed_time && is_attested).then(|| self.signed_time = charter.issued_at)?;
-        Some(charter)
+        let bundle: Snapshot = wire::decode(rest.get(..u32::from_be_bytes(*length) as usize)?).ok()?;
+        let is_attested = now.max(bundle.issued_at) < bundle.config.broker_assignment.as_ref()?.attested_until;
+        (bundle.issued_at >= self.signed_time && is_attested).then(|| self.signed_time = bundle.issued_at)?;
+        Some(bundle)
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::subscribe::{Delivery, Notice, Place, Position, Received};
 use crate::wire::BadMessage;
-use crate::wire::broker::{Numbering, ToSubscriber, WithdrawnBatch, Word};
+use crate::wire::broker::{ControlMessage, Numbering, ToSubscriber, WithdrawnBatch};
 use crate::wire::notice::KeptNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
@@ -115,7 +115,7 @@ impl Following {
                 let (publisher, run, event) = (one.publisher, one.run, one.event);
                 Ok(Some(Delivery::Event(Received { publisher, run, seq, event, view, order })))
             }
-            ToSubscriber::Word(Word::Notice(mut notice)) => {
+            ToSubscriber::Control(ControlMessage::Notice(mut notice)) => {
                 match &mut notice {
                     Notice::Gap { missing: Some(range), .. } | Notice::CannotOpen { events: range, .. }
                         if range.is_empty() =>
@@ -127,13 +127,13 @@ impl Following {
                 }?;
                 Ok(Some(Delivery::Notice(notice)))
             }
-            ToSubscriber::Word(Word::Progress(progress)) => {
+            ToSubscriber::Control(ControlMessage::Progress(progress)) => {
                 let (forgotten, may_skip) = self.place.apply(progress);
                 forgotten.iter().for_each(|run| _ = (self.delivered.remove(run), self.views.remove(run)));
                 Ok(may_skip.then_some(Delivery::Notice(Notice::Gap { publisher: None, run: None, missing: None })))
             }
-            ToSubscriber::Word(Word::Withdrawn(batch)) => Ok(self.pass_over(batch).map(Delivery::Notice)),
-            ToSubscriber::Word(_) => Ok(None),
+            ToSubscriber::Control(ControlMessage::Withdrawn(batch)) => Ok(self.pass_over(batch).map(Delivery::Notice)),
+            ToSubscriber::Control(_) => Ok(None),
         }
     }
 

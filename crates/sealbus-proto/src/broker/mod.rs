@@ -30,8 +30,8 @@ pub use transit::Relaying;
 use crate::log::Disk;
 use crate::relay::StreamRelay;
 use crate::subscribe::{Access, Position};
-use crate::wire::broker::{Change, Mandate, Opening, Word};
-use crate::wire::data::Refusal;
+use crate::wire::broker::{BrokerPolicy, Change, ControlMessage, Opening};
+use crate::wire::data::RelayError;
 use crate::wire::snapshot::Snapshot;
 
 /// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
@@ -64,16 +64,16 @@ impl Broker {
     /// `own` is the broker's id, and `charter` must hold `mandate`.
     pub fn open(
         own: NodeId,
-        charter: &Arc<Snapshot>,
-        mandate: &Arc<Mandate>,
+        bundle: &Arc<Snapshot>,
+        broker_policy: &Arc<BrokerPolicy>,
         library: Option<Arc<dyn Library>>,
         log: &impl Log,
         now: Time,
-    ) -> Result<Self, Refusal> {
-        let sources = Sources::new(own, charter, mandate, library);
+    ) -> Result<Self, RelayError> {
+        let sources = Sources::new(own, bundle, broker_policy, library);
         Ok(Self {
             shared: Scan::shared(&sources, log, now)?,
-            table: Table::new(mandate.clone()),
+            table: Table::new(broker_policy.clone()),
             sources,
             live: BTreeMap::new(),
             better_informed: Vec::new(),
@@ -83,17 +83,17 @@ impl Broker {
         })
     }
 
-    pub fn update(&mut self, charter: &Arc<Snapshot>, mandate: &Arc<Mandate>, log: &impl Log, now: Time) {
-        (self.sources.charter, self.sources.mandate) = (charter.clone(), mandate.clone());
-        self.table.set_mandate(mandate.clone());
+    pub fn update(&mut self, bundle: &Arc<Snapshot>, broker_policy: &Arc<BrokerPolicy>, log: &impl Log, now: Time) {
+        (self.sources.bundle, self.sources.broker_policy) = (bundle.clone(), broker_policy.clone());
+        self.table.set_policy(broker_policy.clone());
         self.end_lapsed(log, now);
-        self.scans().for_each(|scan| scan.update(charter, false));
+        self.scans().for_each(|scan| scan.update(bundle, false));
     }
 
     /// Call this once a charter is in effect that was asked for after `has_new_question` was last true.
     pub fn handle_answer(&mut self) {
-        let charter = self.sources.charter.clone();
-        self.scans().for_each(|scan| scan.update(&charter, true));
+        let bundle = self.sources.bundle.clone();
+        self.scans().for_each(|scan| scan.update(&bundle, true));
     }
 
     /// Whether a batch has begun to wait for the authority since this was last called.
@@ -120,7 +120,7 @@ impl Broker {
 
     pub fn handle_change(&mut self, id: SubscriptionId, change: Change, log: &impl Log) {
         match (self.table.change(id, change.filters), self.table.outbox(id)) {
-            (Ok(()), Some(outbox)) => outbox.push_word(&Word::Applied { request: change.request }),
+            (Ok(()), Some(outbox)) => outbox.push_word(&ControlMessage::Applied { request: change.request }),
             (Err(refusal), _) => self.refuse(id, refusal, log),
             (Ok(()), None) => {}
         }
@@ -134,7 +134,7 @@ impl Broker {
     }
 
     /// Does a little of what there is to do, and returns whether it found anything. After an error, `close` it.
-    pub fn step(&mut self, log: &impl Log, now: Time) -> Result<bool, Refusal> {
+    pub fn step(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         let mut has_worked = false;
         for _ in 0..TURN {
             if !self.shared.fetch(log, now)? {
@@ -173,7 +173,7 @@ impl Broker {
         }
     }
 
-    pub fn close(mut self, refusal: Refusal, log: &impl Log) {
+    pub fn close(mut self, refusal: RelayError, log: &impl Log) {
         self.table.ids().into_iter().for_each(|id| self.refuse(id, refusal, log));
         self.shared.close(log);
     }
@@ -191,7 +191,7 @@ impl Broker {
         outbox: &Outbox,
         log: &impl Log,
         now: Time,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RelayError> {
         let Opening { place, filters, rate, follow, shape } = opening;
         let reader = self.table.reader(parties, shape, now)?;
         let window = Access::of(&reader);
@@ -200,7 +200,7 @@ impl Broker {
         self.table.add(id, subscription.resumed_from(position.began_policy(window)))?;
         self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
         let (scan, has_earlier) = Scan::own(&self.sources, (position, window), follow, None, log, now)?;
-        outbox.push_word(&Word::Subscribed { has_earlier });
+        outbox.push_word(&ControlMessage::Subscribed { has_earlier });
         self.behind.insert(id, scan);
         self.report_own(id, now);
         Ok(())
@@ -210,7 +210,7 @@ impl Broker {
         self.behind.values_mut().chain([&mut self.shared])
     }
 
-    fn refuse(&mut self, id: SubscriptionId, refusal: Refusal, log: &impl Log) {
+    fn refuse(&mut self, id: SubscriptionId, refusal: RelayError, log: &impl Log) {
         self.table.outbox(id).into_iter().for_each(|outbox| outbox.refuse(refusal));
         self.handle_closed(id, log);
     }
@@ -228,7 +228,7 @@ impl Broker {
     }
 
     /// Returns whether there was anything to do.
-    fn serve_behind(&mut self, id: SubscriptionId, log: &impl Log, now: Time) -> Result<bool, Refusal> {
+    fn serve_behind(&mut self, id: SubscriptionId, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         let Some(outbox) = self.table.outbox(id).cloned() else { return Ok(false) };
         for turn in 0..TURN {
             let Some(scan) = self.behind.get_mut(&id).filter(|_| outbox.has_room()) else { return Ok(turn > 0) };
@@ -249,7 +249,7 @@ impl Broker {
             } else if portion.has_notice() {
                 self.report_own(id, now);
             }
-            if portion.milestone == Some(Word::End) {
+            if portion.milestone == Some(ControlMessage::End) {
                 self.handle_closed(id, log);
             }
         }

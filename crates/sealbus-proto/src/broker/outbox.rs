@@ -13,8 +13,8 @@ use sealbus_model::Shape;
 
 use super::cells;
 use crate::subscribe::Notice;
-use crate::wire::broker::Word;
-use crate::wire::data::Refusal;
+use crate::wire::broker::ControlMessage;
+use crate::wire::data::RelayError;
 
 /// Without a shape: the log is read for a subscription while it has less than this waiting, and a live one is set
 /// apart when it has four times as much.
@@ -57,11 +57,11 @@ impl Outbox {
         queue.push(message, true);
         if queue.answers > MAX_ANSWERS {
             drop(queue);
-            self.refuse(Refusal::TooMany);
+            self.refuse(RelayError::TooMany);
         }
     }
 
-    pub(super) fn push_word(&self, word: &Word) {
+    pub(super) fn push_word(&self, word: &ControlMessage) {
         self.push(word.encode());
     }
 
@@ -69,7 +69,10 @@ impl Outbox {
         let mut queue = self.queue();
         let is_full = queue.is_full();
         if is_full && !queue.is_dropping {
-            queue.push(Word::Notice(Notice::Gap { publisher: None, run: None, missing: None }).encode(), false);
+            queue.push(
+                ControlMessage::Notice(Notice::Gap { publisher: None, run: None, missing: None }).encode(),
+                false,
+            );
         }
         queue.is_dropping = is_full;
         if !queue.is_dropping {
@@ -78,11 +81,11 @@ impl Outbox {
     }
 
     /// Nothing more is sent, of what was waiting either.
-    pub fn refuse(&self, refusal: Refusal) {
+    pub fn refuse(&self, refusal: RelayError) {
         let mut queue = self.queue();
         if !queue.is_refused {
             (queue.messages, queue.bytes, queue.answers) = Default::default();
-            queue.push(Word::Refused(refusal).encode(), false);
+            queue.push(ControlMessage::Refused(refusal).encode(), false);
             queue.is_refused = true;
         }
     }

@@ -11,21 +11,21 @@ use sealbus_model::{NodeId, Time};
 
 use super::Log;
 use crate::relay::Cursor;
-use crate::subscribe::{Access, Delivery, LaneId, Order, Polled, Position, Progress, Subscribing};
-use crate::wire::broker::{Mandate, Word};
-use crate::wire::data::{Down, Refusal, Signal, Start};
+use crate::subscribe::{Access, Delivery, Order, Polled, Position, Progress, RouteId, Subscribing};
+use crate::wire::broker::{BrokerPolicy, ControlMessage};
+use crate::wire::data::{Down, RelayError, Signal, Start};
 use crate::wire::routing::{Duty, Route};
 use crate::wire::snapshot::{Path, Snapshot};
 
-const LANE: LaneId = 0;
+const LANE: RouteId = 0;
 /// Asking whether a scan can yield costs as much as its runs, so one that could not is asked again only this often.
 const YIELD_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What every scan of one stream begins from.
 pub(super) struct Sources {
     own: NodeId,
-    pub(super) charter: Arc<Snapshot>,
-    pub(super) mandate: Arc<Mandate>,
+    pub(super) bundle: Arc<Snapshot>,
+    pub(super) broker_policy: Arc<BrokerPolicy>,
     pub(super) envelope: Envelope,
     library: Option<Arc<dyn Library>>,
 }
@@ -52,21 +52,21 @@ pub(super) struct Portion {
     /// There is one if there are events.
     pub(super) header: Option<BatchHeader>,
     pub(super) deliveries: Vec<Delivery>,
-    pub(super) milestone: Option<Word>,
+    pub(super) milestone: Option<ControlMessage>,
 }
 
 impl Sources {
     pub(super) fn new(
         own: NodeId,
-        charter: &Arc<Snapshot>,
-        mandate: &Arc<Mandate>,
+        bundle: &Arc<Snapshot>,
+        broker_policy: &Arc<BrokerPolicy>,
         library: Option<Arc<dyn Library>>,
     ) -> Self {
         Self {
             own,
-            charter: charter.clone(),
-            mandate: mandate.clone(),
-            envelope: Envelope::new(&mandate.place_key),
+            bundle: bundle.clone(),
+            broker_policy: broker_policy.clone(),
+            envelope: Envelope::new(&broker_policy.place_key),
             library,
         }
     }
@@ -79,7 +79,7 @@ impl Portion {
 }
 
 impl Scan {
-    pub(super) fn shared(sources: &Sources, log: &impl Log, now: Time) -> Result<Self, Refusal> {
+    pub(super) fn shared(sources: &Sources, log: &impl Log, now: Time) -> Result<Self, RelayError> {
         let from = (Position::for_all_from(now), Access { granted_since: 0, first_policy: 0, began_policy: 0 });
         Self::begin(sources, from, true, |start| Start { bookmark: Some(log.hold().end()), ..start }, log, now)
     }
@@ -92,7 +92,7 @@ impl Scan {
         parent: Option<&Self>,
         log: &impl Log,
         now: Time,
-    ) -> Result<(Self, bool), Refusal> {
+    ) -> Result<(Self, bool), RelayError> {
         let mut since = Time::MIN;
         let mut scan = Self::begin(
             sources,
@@ -116,10 +116,10 @@ impl Scan {
         adjust: impl FnOnce(Start) -> Start,
         log: &impl Log,
         now: Time,
-    ) -> Result<Self, Refusal> {
-        let (stream, reported) = (&sources.mandate.stream, from.0.clone());
-        let begun = Subscribing::begin_in_broker(stream, &sources.charter, from, follows, sources.library.clone(), now);
-        let mut machine = begun.map_err(|_| Refusal::NotCarried)?;
+    ) -> Result<Self, RelayError> {
+        let (stream, reported) = (&sources.broker_policy.stream, from.0.clone());
+        let begun = Subscribing::begin_in_broker(stream, &sources.bundle, from, follows, sources.library.clone(), now);
+        let mut machine = begun.map_err(|_| RelayError::NotCarried)?;
         let name = format!("broker@{}", stream.name.domain()).parse().expect("a valid name in a valid domain");
         let path = Path::Relay { id: sources.own, name, address: None, process: None };
         machine.set_routes(&[Route {
@@ -151,8 +151,8 @@ impl Scan {
         log.hold().close_cursor(&self.cursor);
     }
 
-    pub(super) fn update(&mut self, charter: &Snapshot, is_answer: bool) {
-        self.machine.update(charter, is_answer);
+    pub(super) fn update(&mut self, bundle: &Snapshot, is_answer: bool) {
+        self.machine.update(bundle, is_answer);
         self.is_stirred = true;
     }
 
@@ -161,7 +161,7 @@ impl Scan {
     }
 
     /// Whether `advance` has anything to do. It may read the disk.
-    pub(super) fn fetch(&mut self, log: &impl Log, now: Time) -> Result<bool, Refusal> {
+    pub(super) fn fetch(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         if self.is_stirred || !self.machine.accepts(LANE) {
             return Ok(self.is_stirred);
         }
@@ -179,7 +179,9 @@ impl Scan {
         {
             match frame {
                 Down::Batch { end, .. } => self.read_to = end,
-                Down::Signal(Signal::CaughtUp) => (self.is_caught_up, portion.milestone) = (true, Some(Word::CaughtUp)),
+                Down::Signal(Signal::CaughtUp) => {
+                    (self.is_caught_up, portion.milestone) = (true, Some(ControlMessage::CaughtUp))
+                }
                 _ => {}
             }
             self.machine.handle(LANE, frame, now);
@@ -189,7 +191,7 @@ impl Scan {
         }
         if let Some(as_of) = self.ends_as_of.filter(|_| self.is_caught_up) {
             self.machine.handle_end(as_of);
-            portion.milestone = Some(Word::End);
+            portion.milestone = Some(ControlMessage::End);
         }
         while let Polled::Delivery(delivery) = self.machine.poll() {
             portion.header = portion.header.or(self.machine.batch_in_hand());
@@ -211,14 +213,14 @@ impl Scan {
         }
     }
 
-    pub(super) fn progress(&mut self, sources: &Sources, is_own: bool, now: Time) -> Option<Word> {
+    pub(super) fn progress(&mut self, sources: &Sources, is_own: bool, now: Time) -> Option<ControlMessage> {
         // A notice that is waiting has already moved the position.
         let position = Some(self.machine.settled_position()).filter(|_| !self.machine.has_notices())?;
         // The host could set the clock forward, and have subscribers forget what they have yet to read.
-        let (as_of, afterlife) = (now.min(sources.charter.issued_at), sources.mandate.stream.afterlife());
+        let (as_of, afterlife) = (now.min(sources.bundle.issued_at), sources.broker_policy.stream.afterlife());
         let progress = Progress::between(&self.reported, position, is_own, &sources.envelope, as_of, afterlife * 2)?;
         self.reported = position.clone();
-        Some(Word::Progress(progress))
+        Some(ControlMessage::Progress(progress))
     }
 
     pub(super) fn would_pass(&self, shared: &Self) -> bool {

@@ -13,14 +13,14 @@ use super::Outbox;
 use super::scan::Portion;
 use super::transform::{Granted, Transformer, blurred, label};
 use crate::subscribe::{Access, Delivery};
-use crate::wire::broker::{MAX_SUBSCRIPTIONS, Mandate, Reader, WithdrawnBatch, Word, are_few_enough};
-use crate::wire::data::Refusal;
-use crate::wire::snapshot::WithdrawnHold;
+use crate::wire::broker::{BrokerPolicy, ControlMessage, MAX_SUBSCRIPTIONS, Reader, WithdrawnBatch, are_few_enough};
+use crate::wire::data::RelayError;
+use crate::wire::snapshot::WithdrawnInterval;
 
 pub type SubscriptionId = u64;
 
 pub struct Table {
-    mandate: Arc<Mandate>,
+    broker_policy: Arc<BrokerPolicy>,
     subscriptions: HashMap<SubscriptionId, Subscription>,
     indexes: BTreeMap<ViewId, Index<SubscriptionId>>,
     /// Their own domains' brokers match for these, so each is sent all that it may see.
@@ -79,15 +79,15 @@ impl Subscription {
     /// The view that it reads under this policy. It keeps a withdrawn one only while it crosses over.
     fn view_at(&self, policy: u64) -> Option<ViewId> {
         let is_crossing =
-            |one: &&WithdrawnHold| one.withdrawal.is_crossing && self.opened_policy < one.withdrawal.policy;
-        let crossing = self.reader.withdrawn.iter().filter(is_crossing).find(|one| one.hold.covers(policy));
-        crossing.map(|one| one.hold.view).or_else(|| self.reader.view_at(policy))
+            |one: &&WithdrawnInterval| one.withdrawal.is_crossing && self.opened_policy < one.withdrawal.policy;
+        let crossing = self.reader.withdrawn.iter().filter(is_crossing).find(|one| one.interval.covers(policy));
+        crossing.map(|one| one.interval.view).or_else(|| self.reader.view_at(policy))
     }
 
     /// The withdrawn holds in which it may have begun this batch, or would have read it. Each has whether it loses
     /// the events that it has not had.
-    fn lost_holds(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnHold, bool)> {
-        let covering = self.reader.withdrawn.iter().filter(|one| one.hold.covers(header.policy));
+    fn lost_holds(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnInterval, bool)> {
+        let covering = self.reader.withdrawn.iter().filter(|one| one.interval.covers(header.policy));
         covering.filter_map(|one| {
             let (view, began_policy) = (self.view_at(header.policy), self.began_policy.unwrap_or(self.opened_policy));
             let is_loss = match view {
@@ -98,14 +98,15 @@ impl Subscription {
                         && one.withdrawal.is_partial_loss(began_policy, header)
                 }
             };
-            let may_have_begun = began_policy < one.withdrawal.policy && view != Some(one.hold.view);
+            let may_have_begun = began_policy < one.withdrawal.policy && view != Some(one.interval.view);
             (header.sealed_at >= self.accept_from && (is_loss || may_have_begun)).then_some((*one, is_loss))
         })
     }
 
     /// The view that it reads now, and since which policy. History that ends after that began does not count.
     fn filing(&self) -> (ViewId, u64) {
-        let last_change = self.reader.holds.iter().map(|hold| hold.to.unwrap_or(hold.from)).max().unwrap_or(0);
+        let last_change =
+            self.reader.intervals.iter().map(|interval| interval.to.unwrap_or(interval.from)).max().unwrap_or(0);
         (self.reader.view_at(u64::MAX).unwrap_or(ViewId::FULL), last_change)
     }
 
@@ -117,33 +118,38 @@ impl Subscription {
 }
 
 impl Table {
-    pub fn new(mandate: Arc<Mandate>) -> Self {
+    pub fn new(broker_policy: Arc<BrokerPolicy>) -> Self {
         let (subscriptions, indexes, foreign, counts) = Default::default();
-        Self { mandate, subscriptions, indexes, foreign, counts, settled_from: 0 }
+        Self { broker_policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
     }
 
     pub(super) fn shape(&self) -> Option<Shape> {
-        self.mandate.stream.broker.and_then(|mode| mode.shape)
+        self.broker_policy.stream.broker.and_then(|mode| mode.shape)
     }
 
     /// The member's rights, if `peer` may have them used now.
-    pub fn reader(&self, [peer, member]: [NodeId; 2], shape: Option<Shape>, now: Time) -> Result<Arc<Reader>, Refusal> {
-        let is_spoken_for = peer == *self.mandate.proxies.get(&member).unwrap_or(&member);
+    pub fn reader(
+        &self,
+        [peer, member]: [NodeId; 2],
+        shape: Option<Shape>,
+        now: Time,
+    ) -> Result<Arc<Reader>, RelayError> {
+        let is_spoken_for = peer == *self.broker_policy.proxies.get(&member).unwrap_or(&member);
         let holds = |reader: &&Arc<Reader>| {
             is_spoken_for
                 && reader.foreign.is_some() == (peer != member)
                 && reader.until.is_none_or(|until| now < until)
         };
-        let denied = Refusal::Denied { policy: self.mandate.stream.policy };
-        let reader = self.mandate.readers.get(&member).filter(holds).ok_or(denied)?;
-        if shape == self.shape() { Ok(reader.clone()) } else { Err(Refusal::Changed) }
+        let denied = RelayError::Denied { policy: self.broker_policy.stream.policy };
+        let reader = self.broker_policy.readers.get(&member).filter(holds).ok_or(denied)?;
+        if shape == self.shape() { Ok(reader.clone()) } else { Err(RelayError::Changed) }
     }
 
     /// It has no filters, and matches nothing, until `change`.
-    pub fn add(&mut self, id: SubscriptionId, mut subscription: Subscription) -> Result<(), Refusal> {
-        subscription.opened_policy = self.mandate.stream.policy;
+    pub fn add(&mut self, id: SubscriptionId, mut subscription: Subscription) -> Result<(), RelayError> {
+        subscription.opened_policy = self.broker_policy.stream.policy;
         let count = self.counts.entry(subscription.parties[1]).or_default();
-        (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(Refusal::TooMany)?;
+        (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(RelayError::TooMany)?;
         self.settled_from = self.settled_from.max(subscription.filing().1);
         self.foreign.extend(subscription.reader.foreign.as_ref().map(|_| id));
         self.subscriptions.insert(id, subscription);
@@ -151,7 +157,7 @@ impl Table {
     }
 
     /// Adds, replaces and deletes filters. If that would leave too many, nothing changes.
-    pub fn change(&mut self, id: SubscriptionId, changes: BTreeMap<u32, Option<Filter>>) -> Result<(), Refusal> {
+    pub fn change(&mut self, id: SubscriptionId, changes: BTreeMap<u32, Option<Filter>>) -> Result<(), RelayError> {
         let Some(subscription) = self.subscriptions.get_mut(&id).filter(|one| one.reader.foreign.is_none()) else {
             return Ok(());
         };
@@ -162,7 +168,7 @@ impl Table {
             .iter()
             .filter(|(number, _)| number.is_some_and(|number| !changes.contains_key(&number)));
         if !are_few_enough(kept.map(|(_, (text, _))| text.len()).chain(put.iter().map(|(.., text)| text.len()))) {
-            return Err(Refusal::TooMany);
+            return Err(RelayError::TooMany);
         }
         let (index, filters) = (self.indexes.entry(subscription.filing().0).or_default(), &mut subscription.filters);
         for (_, slot) in changes.keys().copied().map(Some).chain([None]).filter_map(|number| filters.remove(&number)) {
@@ -188,9 +194,9 @@ impl Table {
     }
 
     /// Call `lapsed` next, before anything is delivered.
-    pub(super) fn set_mandate(&mut self, mandate: Arc<Mandate>) {
+    pub(super) fn set_policy(&mut self, broker_policy: Arc<BrokerPolicy>) {
         for (id, subscription) in &mut self.subscriptions {
-            let Some(reader) = mandate.readers.get(&subscription.parties[1]) else { continue };
+            let Some(reader) = broker_policy.readers.get(&subscription.parties[1]) else { continue };
             let moves = reader.view_at(u64::MAX) != subscription.reader.view_at(u64::MAX);
             if moves {
                 unfile(&mut self.indexes, subscription);
@@ -203,14 +209,14 @@ impl Table {
                 *slot = self.indexes.entry(view).or_default().insert(filter.as_ref(), *id);
             }
         }
-        self.mandate = mandate;
+        self.broker_policy = broker_policy;
     }
 
     /// Those that may not go on. One whose grant was interrupted is told so when it has begun again.
-    pub(super) fn lapsed(&self, now: Time) -> Vec<(SubscriptionId, Refusal)> {
+    pub(super) fn lapsed(&self, now: Time) -> Vec<(SubscriptionId, RelayError)> {
         let check = |one: &Subscription| {
             let reader = self.reader(one.parties, one.shape, now)?;
-            if reader.granted_since == one.window.granted_since { Ok(()) } else { Err(Refusal::Changed) }
+            if reader.granted_since == one.window.granted_since { Ok(()) } else { Err(RelayError::Changed) }
         };
         self.subscriptions.iter().filter_map(|(id, one)| Some((*id, check(one).err()?))).collect()
     }
@@ -264,17 +270,25 @@ impl Table {
         self.report_narrowing(one, portion);
         let (present, _) = one.filing();
         let mut transformer = portion.header.and_then(|header| {
-            Transformer::new(&self.mandate, header, (present, one.view_at(header.policy)?), one.reader.foreign.as_ref())
+            Transformer::new(
+                &self.broker_policy,
+                header,
+                (present, one.view_at(header.policy)?),
+                one.reader.foreign.as_ref(),
+            )
         });
         let is_granted_all = one.reader.foreign.is_none()
             && one.reader.withdrawn.is_empty()
-            && one.reader.holds.iter().all(|hold| hold.view == ViewId::FULL);
+            && one.reader.intervals.iter().all(|interval| interval.view == ViewId::FULL);
         for delivery in &portion.deliveries {
             match delivery {
                 Delivery::Notice(notice) => {
                     let mut notice = if is_granted_all { notice.clone() } else { blurred(notice) };
-                    notice.publisher_mut().into_iter().for_each(|name| *name = label(&self.mandate, present, name));
-                    one.outbox.offer(Word::Notice(notice).encode());
+                    notice
+                        .publisher_mut()
+                        .into_iter()
+                        .for_each(|name| *name = label(&self.broker_policy, present, name));
+                    one.outbox.offer(ControlMessage::Notice(notice).encode());
                 }
                 Delivery::Event(received) => {
                     let Some(granted) = transformer.as_mut().and_then(|transformer| transformer.project(received))
@@ -296,15 +310,19 @@ impl Table {
     /// Tells a subscription if the batch had events for it under a grant that has since been narrowed.
     fn report_narrowing(&self, one: &Subscription, portion: &Portion) {
         let Some(header) = portion.header else { return };
-        let report = |(WithdrawnHold { hold, withdrawal }, is_loss): (WithdrawnHold, bool)| {
-            let mut transformer =
-                Transformer::new(&self.mandate, header, (hold.view, hold.view), one.reader.foreign.as_ref())?;
+        let report = |(WithdrawnInterval { interval, withdrawal }, is_loss): (WithdrawnInterval, bool)| {
+            let mut transformer = Transformer::new(
+                &self.broker_policy,
+                header,
+                (interval.view, interval.view),
+                one.reader.foreign.as_ref(),
+            )?;
             let granted = portion.deliveries.iter().filter_map(|delivery| match delivery {
                 Delivery::Event(received) => transformer.project(received),
                 Delivery::Notice(_) => None,
             });
             let (last, lost_to) = (granted.last()?.order, is_loss.then_some(withdrawal.policy));
-            Some(Word::Withdrawn(WithdrawnBatch { run: header.run, view: hold.view, last, lost_to }))
+            Some(ControlMessage::Withdrawn(WithdrawnBatch { run: header.run, view: interval.view, last, lost_to }))
         };
         one.lost_holds(&header).filter_map(report).for_each(|word| one.outbox.offer(word.encode()));
     }
@@ -326,7 +344,7 @@ impl Table {
     ) {
         let is_shaped = self.shape().is_some();
         let (Some(index), Some(header)) = (self.indexes.get_mut(&filed), portion.header) else { return };
-        let Some(mut transformer) = Transformer::new(&self.mandate, header, (filed, view), None) else { return };
+        let Some(mut transformer) = Transformer::new(&self.broker_policy, header, (filed, view), None) else { return };
         let mut matched = Vec::new();
         for delivery in &portion.deliveries {
             let Delivery::Event(received) = delivery else { continue };

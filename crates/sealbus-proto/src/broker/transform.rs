@@ -10,11 +10,11 @@ use sealbus_model::rate::{Thinning, tick_at};
 use sealbus_model::{Event, NodeName, Parsed, Rate, RoleName, Time, View, ViewId, share};
 
 use crate::subscribe::{Notice, Received};
-use crate::wire::broker::{Delivered, Mandate, Numbering};
+use crate::wire::broker::{BrokerPolicy, Delivered, Numbering};
 
 /// For the events of one batch, in their order.
 pub(super) struct Transformer<'a> {
-    mandate: &'a Mandate,
+    broker_policy: &'a BrokerPolicy,
     header: BatchHeader,
     view: (ViewId, &'a View),
     /// The view that the reader holds now, which decides what it calls publishers.
@@ -37,15 +37,15 @@ pub(super) struct Granted<'a> {
 
 impl<'a> Transformer<'a> {
     pub(super) fn new(
-        mandate: &'a Mandate,
+        broker_policy: &'a BrokerPolicy,
         header: BatchHeader,
         (present, view): (ViewId, ViewId),
         foreign: Option<&'a (NodeName, BTreeSet<RoleName>)>,
     ) -> Option<Self> {
         Some(Self {
-            mandate,
+            broker_policy,
             header,
-            view: (view, mandate.views.get(&view)?),
+            view: (view, broker_policy.views.get(&view)?),
             present,
             publisher: None,
             foreign,
@@ -54,14 +54,15 @@ impl<'a> Transformer<'a> {
     }
 
     pub(super) fn project(&mut self, original: &'a Received) -> Option<Granted<'a>> {
-        let stream = &self.mandate.stream;
-        let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.mandate.pseudonym_keys);
+        let stream = &self.broker_policy.stream;
+        let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.broker_policy.pseudonym_keys);
         let needs_share = stream.broker.is_some_and(|mode| mode.shares_per_event);
         let reader = self.foreign.map(|(name, roles)| (name, roles));
         let (id, view) = self.view;
         let event = share::apply(&original.event, view.project(&parsed)?, reader, needs_share)?;
         self.granted += 1;
-        let publisher = self.publisher.get_or_insert_with(|| label(self.mandate, self.present, &original.publisher));
+        let publisher =
+            self.publisher.get_or_insert_with(|| label(self.broker_policy, self.present, &original.publisher));
         let is_whole = self.foreign.is_none() && view.is_full();
         Some(Granted {
             publisher: publisher.clone(),
@@ -88,9 +89,9 @@ impl Granted<'_> {
 }
 
 /// What a reader of this view calls the publisher.
-pub(super) fn label(mandate: &Mandate, view: ViewId, publisher: &Arc<str>) -> Arc<str> {
-    match mandate.views.get(&view).and_then(View::labelling_grant) {
-        Some(grant) => mandate.pseudonym_keys.label(grant, publisher).into(),
+pub(super) fn label(broker_policy: &BrokerPolicy, view: ViewId, publisher: &Arc<str>) -> Arc<str> {
+    match broker_policy.views.get(&view).and_then(View::labelling_grant) {
+        Some(grant) => broker_policy.pseudonym_keys.label(grant, publisher).into(),
         None => publisher.clone(),
     }
 }

@@ -10,8 +10,8 @@ use sealbus_model::{Filter, Index, Parsed, Slot};
 
 use super::Outbox;
 use crate::wire::BadMessage;
-use crate::wire::broker::{Change, Opening, ToSubscriber, Word, are_few_enough};
-use crate::wire::data::Refusal;
+use crate::wire::broker::{Change, ControlMessage, Opening, ToSubscriber, are_few_enough};
+use crate::wire::data::RelayError;
 
 pub struct Relaying {
     outbox: Outbox,
@@ -34,7 +34,7 @@ impl Relaying {
 
     pub fn handle_change(&mut self, change: Change) {
         self.change(change.filters);
-        self.outbox.push_word(&Word::Applied { request: change.request });
+        self.outbox.push_word(&ControlMessage::Applied { request: change.request });
     }
 
     /// Takes a message from the owner's broker.
@@ -50,10 +50,12 @@ impl Relaying {
                 }
                 is_wanted.then(|| self.outbox.offer(message));
             }
-            ToSubscriber::Word(Word::Refused(refusal)) => self.outbox.refuse(refusal),
-            ToSubscriber::Word(Word::Notice(_) | Word::Progress(_)) => self.outbox.offer(message),
-            ToSubscriber::Word(Word::Applied { .. }) => return Err(BadMessage),
-            ToSubscriber::Word(_) => self.outbox.push(message),
+            ToSubscriber::Control(ControlMessage::Refused(refusal)) => self.outbox.refuse(refusal),
+            ToSubscriber::Control(ControlMessage::Notice(_) | ControlMessage::Progress(_)) => {
+                self.outbox.offer(message)
+            }
+            ToSubscriber::Control(ControlMessage::Applied { .. }) => return Err(BadMessage),
+            ToSubscriber::Control(_) => self.outbox.push(message),
         }
         Ok(())
     }
@@ -65,7 +67,7 @@ impl Relaying {
         let put = changes.into_iter().filter_map(|(number, filter)| Some((number, filter?)));
         let put: Vec<_> = put.map(|(number, filter)| (number, filter.to_string().len(), filter)).collect();
         if !are_few_enough(self.filters.values().map(|kept| kept.0).chain(put.iter().map(|(_, length, _)| *length))) {
-            return self.outbox.refuse(Refusal::TooMany);
+            return self.outbox.refuse(RelayError::TooMany);
         }
         for (number, length, filter) in put {
             self.filters.insert(number, (length, self.index.insert(Some(&filter), ())));

@@ -17,13 +17,13 @@ use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_crypto::digest;
 use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{Domain, NodeId, NodeName, RunId, StreamId, ViewId};
-pub use witness::Witness;
+pub use witness::CutoffScan;
 
 use crate::wire;
 use crate::wire::carrier::{Carrier, Protocol, Via};
 use crate::wire::data::CallbackToken;
 use crate::wire::routing::{Duty, Need, Plan, Route};
-use crate::wire::snapshot::{Hold, Path};
+use crate::wire::snapshot::{AccessInterval, Path};
 
 const VERSION: u8 = 1;
 /// What a message needs beside its batches: its topic, the carrier's framing, the version and the tag.
@@ -161,7 +161,7 @@ impl Carrier {
 
 impl Via {
     /// A change of servers or of credentials makes another path, so members connect afresh.
-    pub(crate) fn path(&self, domain: &Domain, view: ViewId, asks: bool) -> Path {
+    pub fn path(&self, domain: &Domain, view: ViewId, asks: bool) -> Path {
         let place = wire::encode(&(&self.carrier.url, self.has_log, view, asks));
         let id = *digest(&[b"sealbus/v1/carrier-path", &place]).0.first_chunk().expect("a digest has 32 bytes");
         let kind = if self.carrier.url.protocol == Protocol::Nats { "nats" } else { "mqtt" };
@@ -170,11 +170,11 @@ impl Via {
         Path::Carrier { id: NodeId::from_bytes(id), name, view, asks, edition }
     }
 
-    pub(crate) fn plan(&self, domain: &Domain, holds: &[Hold]) -> Plan {
+    pub fn plan(&self, domain: &Domain, intervals: &[AccessInterval]) -> Plan {
         // In the order in which they were held, which is the order in which their backlogs are read.
-        let (mut holds, mut seen) = (holds.to_vec(), BTreeSet::new());
-        holds.sort_by_key(|hold| hold.from);
-        let views = holds.iter().map(|hold| hold.view).filter(|view| seen.insert(*view));
+        let (mut intervals, mut seen) = (intervals.to_vec(), BTreeSet::new());
+        intervals.sort_by_key(|interval| interval.from);
+        let views = intervals.iter().map(|interval| interval.view).filter(|view| seen.insert(*view));
         let duties = [Duty::Active].into_iter().chain((!self.has_log).then_some(Duty::Spare));
         let routes = (0..EVERY_VIEW).zip(views).flat_map(|(source, view)| {
             duties.clone().map(move |duty| Route {

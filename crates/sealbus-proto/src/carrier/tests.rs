@@ -111,11 +111,11 @@ fn a_pin_is_not_moved_by_a_replay_a_forgery_or_what_came_late_or_out_of_sight() 
         SigningKeys::generate(&mut SystemEntropy),
         AwaitedEnds { publisher: SIGNER, closed_policy: 2, closed_at: second(10) },
     );
-    let mut witness = Witness::new(STREAM, awaited, keys.public(), Modules::default());
+    let mut witness = CutoffScan::new(STREAM, awaited, keys.public(), Modules::default());
     for (view, number, stored_at) in [(0, 4, 4), (0, 5, 5), (0, 4, 9), (0, 6, 12), (999, 7, 9)] {
         witness.note(ViewId(view), &signed(&keys, number, &[0]), second(stored_at));
     }
     witness.note(ViewId::FULL, &batch(8, &[0]), second(9));
-    let Statement::Ends { ends, .. } = witness.testify().statement else { panic!() };
+    let Statement::Ends { ends, .. } = witness.report_cutoff().statement else { panic!() };
     assert_eq!((ends.len(), ends[0].last_batch, ends[0].views[0].next), (1, 5, 6));
 }

@@ -9,12 +9,12 @@ use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 
 use crate::publish::verify_under_any_stack;
 use crate::relay::{MAX_RUNS_PER_PUBLISHER, PIN_GRACE};
-use crate::wire::partner::{Statement, Testimony};
+use crate::wire::partner::{Statement, StreamReport};
 use crate::wire::snapshot::{AwaitedEnds, RunEnd, ViewEnd};
 
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
-pub struct Witness {
+pub struct CutoffScan {
     stream: StreamId,
     awaited: AwaitedEnds,
     /// Unlike a relay, a carrier lets any member write in the publisher's name.
@@ -31,13 +31,13 @@ struct Run {
     views: BTreeMap<ViewId, (u64, ViewEnd)>,
 }
 
-impl Witness {
+impl CutoffScan {
     pub fn new(stream: StreamId, awaited: AwaitedEnds, keys: PublicKeys, modules: Modules) -> Self {
         Self { stream, awaited, keys, modules, runs: BTreeMap::new() }
     }
 
     /// It stands where a relay's id would.
-    pub(crate) fn id(stream: StreamId) -> NodeId {
+    pub fn id(stream: StreamId) -> NodeId {
         NodeId::from_bytes(*stream.as_bytes())
     }
 
@@ -67,7 +67,7 @@ impl Witness {
         }
     }
 
-    pub fn testify(self) -> Testimony {
+    pub fn report_cutoff(self) -> StreamReport {
         let end = |(run, Run { last_batch, policy, views })| RunEnd {
             run,
             last_batch,
@@ -76,6 +76,6 @@ impl Witness {
         };
         let AwaitedEnds { publisher, closed_policy, .. } = self.awaited;
         let statement = Statement::Ends { publisher, closed_policy, ends: self.runs.into_iter().map(end).collect() };
-        Testimony { witness: Self::id(self.stream), stream: self.stream, statement }
+        StreamReport { witness: Self::id(self.stream), stream: self.stream, statement }
     }
 }

@@ -10,7 +10,7 @@ use super::feeds::Feeds;
 use super::links::{Ending, Incoming, LinkId, Links};
 use super::membership::{Halt, Membership};
 use crate::wire::management::Report;
-use crate::wire::mesh::{Answer, Contact, Counters, PeerReport, Question, SeatReport};
+use crate::wire::mesh::{Answer, Contact, Counters, PeerReport, Question, VirtualPeerReport};
 use crate::wire::snapshot::Snapshot;
 
 /// Counters are reported no more often than this.
@@ -30,7 +30,7 @@ pub trait Machine: Send {
 }
 
 #[derive(Debug, Clone)]
-pub enum Errand {
+pub enum DriverAction {
     /// The certificate at the far end must name the contact.
     Dial(LinkId, Contact),
     /// After the process's report.
@@ -54,15 +54,15 @@ pub struct Base {
     pub(super) links: Links,
     pub(super) feeds: Feeds,
     pub(super) counters: Counters,
-    pub(super) errands: Vec<Errand>,
+    pub(super) actions: Vec<DriverAction>,
     reported: (Counters, Time),
     polled_at: Time,
 }
 
 impl Base {
     pub(super) fn new(member: Membership, now: Time) -> Self {
-        let (links, feeds, counters, errands) = Default::default();
-        Self { member, links, feeds, counters, errands, reported: (counters, now), polled_at: now }
+        let (links, feeds, counters, actions) = Default::default();
+        Self { member, links, feeds, counters, actions, reported: (counters, now), polled_at: now }
     }
 
     pub fn id(&self) -> NodeId {
@@ -96,8 +96,8 @@ impl Base {
         self.links.exists(link)
     }
 
-    pub fn take_errands(&mut self) -> Vec<Errand> {
-        std::mem::take(&mut self.errands)
+    pub fn take_actions(&mut self) -> Vec<DriverAction> {
+        std::mem::take(&mut self.actions)
     }
 
     /// Call it only while the connection has room, so that a slow link costs no memory.
@@ -111,7 +111,7 @@ impl Base {
 
     pub(super) fn dial(&mut self, contact: &Contact, now: Time) -> Option<LinkId> {
         let link = self.links.add(contact.id, Some(self.member.pass.as_ref()?.0.clone()), now)?;
-        self.errands.push(Errand::Dial(link, contact.clone()));
+        self.actions.push(DriverAction::Dial(link, contact.clone()));
         Some(link)
     }
 
@@ -146,14 +146,14 @@ impl Base {
         self.feeds.review(now);
         if self.reported.0 != self.counters && now.distance(self.reported.1) >= REPORT_INTERVAL {
             self.reported = (self.counters, now);
-            self.errands.push(Errand::Report);
+            self.actions.push(DriverAction::Report);
         }
         let ended = std::mem::take(&mut self.links.ended);
         ended.iter().for_each(|(link, ending)| self.feeds.remove(*link, *ending, now));
         Some(ended)
     }
 
-    pub(super) fn describe(&self, action: Action, seats: Vec<SeatReport>) -> Option<PeerReport> {
+    pub(super) fn describe(&self, action: Action, virtual_peers: Vec<VirtualPeerReport>) -> Option<PeerReport> {
         let own = self.member.halt.is_none().then_some(&self.member.introduction)?;
         let (address, children) = (own.address.clone(), self.feeds.len() as u32);
         Some(PeerReport {
@@ -161,7 +161,7 @@ impl Base {
             nonce: own.nonce,
             address,
             action,
-            seats,
+            virtual_peers,
             children,
             counters: self.reported.0,
         })

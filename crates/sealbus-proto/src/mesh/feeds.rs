@@ -163,7 +163,7 @@ impl Feed {
         let mut kept = Vec::new();
         for lane in &item.lanes {
             let is_batch = matches!(item.body, Body::Batch(_));
-            if is_batch && self.standing.seat.is_some_and(|seat| lane.seats >> seat & 1 == 0) {
+            if is_batch && self.standing.seat.is_some_and(|seat| lane.virtual_peers >> seat & 1 == 0) {
                 continue;
             }
             let passes = self.sent.entry((item.run, lane.number())).or_insert_with(|| {

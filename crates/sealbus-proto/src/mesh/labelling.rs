@@ -8,7 +8,7 @@ use crate::wire;
 use crate::wire::mesh::{Epoch, Signed, Term, Ticket};
 
 /// Of a publisher's grants, encoded.
-pub(crate) const MAX_ADVERTISEMENT_BYTES: usize = 4000;
+pub const MAX_ADVERTISEMENT_BYTES: usize = 4000;
 /// An advertisement is padded to a multiple of this, so that the usual ones all look alike.
 const ADVERTISEMENT_BLOCK: usize = 256;
 const SALT_BYTES: usize = 32;
@@ -67,7 +67,7 @@ impl Labelling {
 }
 
 /// A salt, the length of the grants, the grants, and padding.
-pub(crate) fn advertise(allowed: &View, entropy: &mut dyn Entropy) -> Vec<u8> {
+pub fn advertise(allowed: &View, entropy: &mut dyn Entropy) -> Vec<u8> {
     let grants = wire::encode(allowed);
     let mut out = [&Secret::generate(entropy).expose()[..], &(grants.len() as u16).to_be_bytes(), &grants].concat();
     out.resize(out.len().next_multiple_of(ADVERTISEMENT_BLOCK), 0);
@@ -79,7 +79,7 @@ pub(super) fn advertised(advertisement: &[u8]) -> Option<View> {
     wire::decode(rest.get(..u16::from_be_bytes(*length).into())?).ok()
 }
 
-pub(crate) fn commitment(advertisement: &[u8]) -> Digest {
+pub fn commitment(advertisement: &[u8]) -> Digest {
     digest(&[b"sealbus/v1/mesh/advertisement", advertisement])
 }
 

@@ -22,7 +22,7 @@ pub struct Lane {
     /// As it is sent on.
     pub(super) frame: Bytes,
     /// A bit for each of this peer's seats that it matches.
-    pub(super) seats: u64,
+    pub(super) virtual_peers: u64,
     /// If it is for this member's view.
     pub(super) opening: Option<Arc<Opening>>,
     /// Whether the stock, and the inbox, have counted its size.

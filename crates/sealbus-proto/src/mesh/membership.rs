@@ -13,7 +13,7 @@ use crate::wire::mesh::{
     Answer, Claim, Contact, Directory, Doubt, Issue, KeyRefusal, KeyRequest, MeshFacts, Message, Nonce, Question,
     Signed, Statement, Wish, peer_id,
 };
-use crate::wire::snapshot::{Lapse, Overflow, Snapshot, StreamAccess, Tenure};
+use crate::wire::snapshot::{Expiry, Overflow, Snapshot, StreamAccess, Validity};
 
 /// A question is lost if the link is down, so it is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
@@ -36,7 +36,7 @@ pub struct Introduction {
 /// Why a peer cannot go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Halt {
-    Lapsed(Lapse),
+    Expired(Expiry),
     /// Part of a publisher's rights was taken away, which voids its tickets.
     Narrowed,
     /// Its keys ran out then, and no others have come.
@@ -54,7 +54,7 @@ pub(super) struct Membership {
     pub(super) policy: u64,
     pub(super) blocks: bool,
     pub(super) halt: Option<Halt>,
-    tenure: Tenure,
+    validity: Validity,
     parameters: Option<(u32, Arc<Parameters>)>,
     /// The greeting with its pass, and the certificate that came with that.
     pub(super) pass: Option<(Bytes, Certificate)>,
@@ -72,7 +72,7 @@ pub(super) struct Membership {
 impl Membership {
     /// Call `update` next.
     pub(super) fn new(introduction: Introduction, snapshot: &Snapshot) -> Result<Self, Halt> {
-        let stream = &snapshot.stream(introduction.stream).ok_or(Halt::Lapsed(Lapse::Revoked))?.stream;
+        let stream = &snapshot.stream(introduction.stream).ok_or(Halt::Expired(Expiry::Revoked))?.stream;
         let facts = stream.mesh.clone().ok_or(Halt::Changed)?;
         Ok(Self {
             id: peer_id(introduction.member, &introduction.nonce),
@@ -82,7 +82,7 @@ impl Membership {
             policy: stream.policy,
             blocks: false,
             halt: None,
-            tenure: Tenure::new(snapshot, stream, None),
+            validity: Validity::new(snapshot, stream, None),
             parameters: None,
             pass: None,
             root: None,
@@ -105,13 +105,13 @@ impl Membership {
             snapshot.stream(self.introduction.stream).and_then(|access| Some((&access.stream, rights_of(access)?)));
         let halt = match found.map(|(stream, rights)| (stream, &stream.mesh, rights)) {
             _ if self.halt.is_some() => return None,
-            None => Halt::Lapsed(Lapse::Revoked),
-            Some((stream, ..)) if stream.policy < self.policy => Halt::Lapsed(Lapse::Rewound),
+            None => Halt::Expired(Expiry::Revoked),
+            Some((stream, ..)) if stream.policy < self.policy => Halt::Expired(Expiry::Rewound),
             Some((stream, Some(facts), (rights, until))) if facts.settings.schema == self.labelling.schema => {
-                (self.facts, self.policy, self.tenure) =
-                    (facts.clone(), stream.policy, Tenure::new(snapshot, stream, until));
+                (self.facts, self.policy, self.validity) =
+                    (facts.clone(), stream.policy, Validity::new(snapshot, stream, until));
                 self.blocks = stream.retention.overflow == Overflow::Block;
-                let root = snapshot.holdings.roots.certificates.first().cloned();
+                let root = snapshot.config.roots.certificates.first().cloned();
                 self.needs_certificate |= std::mem::replace(&mut self.root, root.clone()) != root;
                 return Some(rights);
             }
@@ -123,7 +123,7 @@ impl Membership {
 
     pub(super) fn check(&self, now: Time) -> Result<(), Halt> {
         self.halt.map_or(Ok(()), Err)?;
-        self.tenure.check(now).map_err(Halt::Lapsed)?;
+        self.validity.check(now).map_err(Halt::Expired)?;
         let given_up = self.out_of_keys.filter(|(_, seen_at)| now.since(*seen_at) >= KEY_PATIENCE);
         given_up.map_or(Ok(()), |(since, _)| Err(Halt::OutOfKeys(since)))
     }
@@ -173,7 +173,7 @@ impl Membership {
         match issue {
             Ok(issue) => {
                 // After an empty one, asking again at once would only get another.
-                let is_empty = issue.tickets.is_empty() && issue.seats.is_empty() && issue.keys.is_empty();
+                let is_empty = issue.tickets.is_empty() && issue.virtual_peers.is_empty() && issue.keys.is_empty();
                 self.next_request_at = if is_empty { now + REPEAT_AFTER / 4 } else { Time::MIN };
                 self.pass = Some((Message::Hello(issue.pass.clone()).encode(), issue.certificate.clone()));
                 return Some((request, issue));

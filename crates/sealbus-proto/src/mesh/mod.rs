@@ -15,9 +15,9 @@ mod stock;
 
 use std::time::Duration;
 
-pub use base::{Base, Errand, Machine, Sending};
+pub use base::{Base, DriverAction, Machine, Sending};
 pub use labelling::{Labelling, context};
-pub(crate) use labelling::{MAX_ADVERTISEMENT_BYTES, advertise, commitment};
+pub use labelling::{MAX_ADVERTISEMENT_BYTES, advertise, commitment};
 pub use links::LinkId;
 pub use membership::{Halt, Introduction};
 pub use peer::{Arrival, MAX_CHILDREN, Peer};
@@ -31,7 +31,7 @@ pub const MAX_LINKS: usize = 1024;
 /// Live runs that one subscription follows.
 pub const MAX_RUNS: usize = 256;
 /// Epochs, and terms, in one request for keys.
-pub(crate) const MAX_ASKED: usize = 4;
+pub const MAX_ASKED: usize = 4;
 /// Capsules that a run keeps in use. Past it, it begins afresh.
 const MAX_LANES: usize = 4096;
 /// Capsules that a run may make each second, after a burst of [`MAX_LANES`].

@@ -24,12 +24,12 @@ pub enum Direction {
 }
 
 /// One direction of one connection.
-pub struct Sheath {
+pub struct LinkCipher {
     module: Box<dyn KeyedTransform>,
     mac: MacKey,
 }
 
-impl Sheath {
+impl LinkCipher {
     /// `session` is the handshake's hash, which no other connection has.
     pub fn new(keys: &ChannelKeys, module: &dyn Transform, session: &[u8], direction: Direction) -> Self {
         let context = [session, &[direction as u8]];

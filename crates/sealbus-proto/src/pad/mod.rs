@@ -16,7 +16,7 @@ mod channel;
 mod child;
 mod parent;
 
-pub use channel::{ChannelKeys, Direction, Sheath};
+pub use channel::{ChannelKeys, Direction, LinkCipher};
 pub use child::{ChildStep, ChildTalk, Installation};
 pub use parent::{Finding, ParentLink, ParentTalk, RESERVED_SLICES, Wish};
 use sealbus_crypto::pad::{Mac, MacKey};

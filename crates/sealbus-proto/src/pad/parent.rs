@@ -84,7 +84,7 @@ impl ParentLink {
     }
 
     /// For a link that has come out of a backup. It admits nobody until it has moved well past where it was.
-    pub(crate) fn distrust_present_slice(&mut self) {
+    pub fn distrust_present_slice(&mut self) {
         self.is_restored = true;
     }
 

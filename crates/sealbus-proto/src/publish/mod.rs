@@ -20,14 +20,14 @@ use sealbus_model::event::{has_fields, sealed_size};
 use sealbus_model::mesh::OutsideIndex;
 use sealbus_model::rate::tick_at;
 use sealbus_model::{Event, NodeId, Parsed, Rate, RunId, StreamId, Time, View, ViewId, share};
-pub use sealer::Equipment;
 use sealer::Sealer;
+pub use sealer::SigningContext;
 pub(crate) use sealer::{CHUNK_OVERHEAD_BYTES, max_content_bytes};
 use window::Window;
 
 use crate::wire::carrier::Via;
 use crate::wire::management::{RunReport, RunStage};
-use crate::wire::snapshot::{Lapse, Path, PublishRights, SealingView, Snapshot, StreamAccess, Tenure};
+use crate::wire::snapshot::{Expiry, Path, PublishRights, SealingView, Snapshot, StreamAccess, Validity};
 
 /// How often a run signs where each of its views stands.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
@@ -46,7 +46,7 @@ const FULL_VIEWS: usize = 4;
 pub struct Publishing {
     /// The header of the next batch, but for its kind.
     next: BatchHeader,
-    equipment: Equipment,
+    signing_context: SigningContext,
     sealer: Sealer,
     /// What keeps the run from taking up a new policy. Until it can, it seals no more events under the old one.
     held_up_by: Option<Unusable>,
@@ -59,7 +59,7 @@ pub struct Publishing {
     tick: i64,
     full_batch_bytes: usize,
     max_content_bytes: usize,
-    tenure: Result<Tenure, Lapse>,
+    validity: Result<Validity, Expiry>,
     /// The full view comes last, so that a relay which has an event there has it in every view.
     lanes: Vec<Lane>,
     ended_views: Vec<ViewTally>,
@@ -84,7 +84,7 @@ pub struct Publishing {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum PublishError {
-    Lapsed(Lapse),
+    Expired(Expiry),
     OutsideGrant,
     OutsideIndex(OutsideIndex),
     /// Only a broker can apply an event's shares.
@@ -116,17 +116,17 @@ impl Publishing {
     /// Begins a run, if the snapshot lets `signer` publish. `run` must be random and new.
     pub fn begin(
         signer: NodeId,
-        equipment: Equipment,
+        signing_context: SigningContext,
         run: RunId,
         stream: StreamId,
         snapshot: &Snapshot,
         now: Time,
     ) -> Result<Self, PublishError> {
-        let access = snapshot.stream(stream).ok_or(PublishError::Lapsed(Lapse::Revoked))?;
-        let rights = access.publish.as_ref().ok_or(PublishError::Lapsed(Lapse::Revoked))?;
-        let tenure = Tenure::new(snapshot, &access.stream, rights.until);
-        tenure.check(now).map_err(PublishError::Lapsed)?;
-        let (sealer, filters) = equipment.sealer(snapshot, stream, rights).map_err(PublishError::Module)?;
+        let access = snapshot.stream(stream).ok_or(PublishError::Expired(Expiry::Revoked))?;
+        let rights = access.publish.as_ref().ok_or(PublishError::Expired(Expiry::Revoked))?;
+        let validity = Validity::new(snapshot, &access.stream, rights.until);
+        validity.check(now).map_err(PublishError::Expired)?;
+        let (sealer, filters) = signing_context.sealer(snapshot, stream, rights).map_err(PublishError::Module)?;
         let policy = access.stream.policy;
         let kind = BatchKind::Heartbeat;
         let mut run = Self {
@@ -141,7 +141,7 @@ impl Publishing {
                 began_at: now,
                 began_policy: policy,
             },
-            equipment,
+            signing_context,
             sealer,
             held_up_by: None,
             allowed: rights.allowed.clone(),
@@ -152,7 +152,7 @@ impl Publishing {
             tick: 0,
             full_batch_bytes: FULL_BATCH_BYTES,
             max_content_bytes: 0,
-            tenure: Ok(tenure),
+            validity: Ok(validity),
             lanes: Vec::new(),
             ended_views: Vec::new(),
             window: Window::default(),
@@ -179,28 +179,28 @@ impl Publishing {
     pub fn update(&mut self, snapshot: &Snapshot, now: Time) {
         let Some(access @ StreamAccess { stream, publish: Some(rights), .. }) = snapshot.stream(self.next.stream)
         else {
-            self.tenure = Err(Lapse::Revoked);
+            self.validity = Err(Expiry::Revoked);
             return;
         };
         if stream.mesh.is_some() {
-            self.tenure = Err(Lapse::Rewound);
+            self.validity = Err(Expiry::Rewound);
         }
         // Revocation pinned this run's end, so a later grant needs a new run.
-        if self.tenure.is_err() {
+        if self.validity.is_err() {
             return;
         }
         // Going on could ignore a revocation, or number a view from zero again under a key that it has used.
         let revives_view = rights.views.iter().any(|view| self.ended_views.iter().any(|ended| ended.id == view.id));
         let has_forked = stream.policy == self.next.policy && rights.views != self.views;
         if stream.policy < self.next.policy || has_forked || revives_view {
-            self.tenure = Err(Lapse::Rewound);
+            self.validity = Err(Expiry::Rewound);
             return;
         }
-        self.tenure = Ok(Tenure::new(snapshot, stream, rights.until));
+        self.validity = Ok(Validity::new(snapshot, stream, rights.until));
         self.follow(access);
         if stream.policy > self.next.policy && !self.ended {
             self.seal_events(now);
-            let (sealer, filters) = match self.equipment.sealer(snapshot, stream.id, rights) {
+            let (sealer, filters) = match self.signing_context.sealer(snapshot, stream.id, rights) {
                 Ok(ready) => ready,
                 Err(unusable) => return self.held_up_by = Some(unusable),
             };
@@ -214,8 +214,8 @@ impl Publishing {
         }
     }
 
-    pub fn check(&self, now: Time) -> Result<(), Lapse> {
-        self.tenure?.check(now)
+    pub fn check(&self, now: Time) -> Result<(), Expiry> {
+        self.validity?.check(now)
     }
 
     /// Whether `publish` may be called. If not, wait for an acknowledgement, or for the module in `awaited_module`.
@@ -230,7 +230,7 @@ impl Publishing {
     /// After an error the run goes on, without that event.
     pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
         assert!(!self.ended, "a run that has ended takes no events");
-        self.check(now).map_err(PublishError::Lapsed)?;
+        self.check(now).map_err(PublishError::Expired)?;
         if let Some(unusable) = &self.held_up_by {
             return Err(PublishError::Module(unusable.clone()));
         }
@@ -383,7 +383,7 @@ impl Publishing {
 
     /// Whether the run can never go on, unlike one whose lease has ended.
     pub fn is_stopped(&self) -> bool {
-        self.tenure.is_err()
+        self.validity.is_err()
     }
 
     pub fn stage(&self) -> RunStage {

@@ -25,7 +25,7 @@ const MAX_PREPARED: usize = 8;
 
 /// What a publisher brings to every stack. Clones share what has been prepared.
 #[derive(Clone)]
-pub struct Equipment {
+pub struct SigningContext {
     keys: SigningKeys,
     library: Option<Arc<dyn Library>>,
     prepared: Arc<Mutex<Vec<(Stack, Preparation)>>>,
@@ -40,7 +40,7 @@ pub(super) struct Sealer {
     pub(super) max_content_bytes: usize,
 }
 
-impl Equipment {
+impl SigningContext {
     pub fn new(keys: SigningKeys, library: Option<Arc<dyn Library>>) -> Self {
         Self { keys, library, prepared: Arc::default() }
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use sealbus_model::{NodeId, Rate, Time};
 
-use crate::wire::data::{Refusal, Start};
+use crate::wire::data::{RelayError, Start};
 use crate::wire::demand::Demand;
-use crate::wire::snapshot::{Carriage, CarriedReader, StreamFacts};
+use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamFacts};
 
 #[derive(Debug)]
 pub(super) struct Access {
@@ -58,44 +58,44 @@ impl Requester {
     }
 
     /// Only a relay says what it wants. A member's demand follows from its grants.
-    pub fn renew(&mut self, demand: Demand) -> Result<(), Refusal> {
-        self.is_relay.then(|| self.demand = demand.into()).ok_or(Refusal::Malformed)
+    pub fn renew(&mut self, demand: Demand) -> Result<(), RelayError> {
+        self.is_relay.then(|| self.demand = demand.into()).ok_or(RelayError::Malformed)
     }
 }
 
 impl Access {
-    pub(super) fn new(carriage: &Carriage, issued_at: Time, earlier: Option<&Self>) -> Self {
+    pub(super) fn new(assignment: &RelayAssignment, issued_at: Time, earlier: Option<&Self>) -> Self {
         let feeds =
-            carriage.feeds.iter().map(|feed| (feed.upstream.clone(), feed.downstream.iter().copied().collect()));
+            assignment.feeds.iter().map(|feed| (feed.upstream.clone(), feed.downstream.iter().copied().collect()));
         Self {
-            stream: carriage.stream.clone(),
-            lease_end: carriage.stream.lease_end(issued_at),
+            stream: assignment.stream.clone(),
+            lease_end: assignment.stream.lease_end(issued_at),
             version: earlier.map_or(1, |earlier| earlier.version + 1),
-            publishers: carriage.publishers.iter().copied().collect(),
-            readers: carriage.readers.iter().map(|reader| (reader.id, reader.clone())).collect(),
+            publishers: assignment.publishers.iter().copied().collect(),
+            readers: assignment.readers.iter().map(|reader| (reader.id, reader.clone())).collect(),
             feeds: feeds.collect(),
         }
     }
 
-    pub(super) fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), Refusal> {
+    pub(super) fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), RelayError> {
         self.check_lease(now)?;
         self.check_right(self.publishers.get(&publisher).copied(), now)
     }
 
-    pub(super) fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), Refusal> {
+    pub(super) fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), RelayError> {
         self.check_lease(now)?;
         let downstream = self.feeds.get(&requester.upstream);
         if requester.is_relay {
-            requester.is_reserved = *downstream.and_then(|all| all.get(&requester.id)).ok_or(Refusal::NoRoute)?;
+            requester.is_reserved = *downstream.and_then(|all| all.get(&requester.id)).ok_or(RelayError::NoRoute)?;
             return Ok(());
         }
         let reader = self.readers.get(&requester.id);
         self.check_right(reader.map(|reader| reader.until), now)?;
-        downstream.ok_or(Refusal::NoRoute)?;
+        downstream.ok_or(RelayError::NoRoute)?;
         if let Some(reader) = reader.filter(|_| requester.checked_version != self.version) {
             let demand = match requester.is_unpruned && reader.is_owner {
                 true => Demand::everything(),
-                false => Demand::of_reader(&reader.holds, &reader.withdrawn, self.stream.policy, requester.rate),
+                false => Demand::of_reader(&reader.intervals, &reader.withdrawn, self.stream.policy, requester.rate),
             };
             if *requester.demand != demand {
                 requester.demand = demand.into();
@@ -109,17 +109,17 @@ impl Access {
         self.readers.contains_key(&id) || self.feeds.get([].as_slice()).is_some_and(|all| all.contains_key(&id))
     }
 
-    fn check_lease(&self, now: Time) -> Result<(), Refusal> {
+    fn check_lease(&self, now: Time) -> Result<(), RelayError> {
         match self.lease_end {
-            Time::MIN => Err(Refusal::NotCarried),
-            end if now >= end => Err(Refusal::LeaseEnded),
+            Time::MIN => Err(RelayError::NotCarried),
+            end if now >= end => Err(RelayError::LeaseEnded),
             _ => Ok(()),
         }
     }
 
     /// `right` is the member's right, if it has one, and when that expires, if it does.
-    fn check_right(&self, right: Option<Option<Time>>, now: Time) -> Result<(), Refusal> {
+    fn check_right(&self, right: Option<Option<Time>>, now: Time) -> Result<(), RelayError> {
         let holds = right.is_some_and(|until| until.is_none_or(|until| now < until));
-        holds.then_some(()).ok_or(Refusal::Denied { policy: self.stream.policy })
+        holds.then_some(()).ok_or(RelayError::Denied { policy: self.stream.policy })
     }
 }

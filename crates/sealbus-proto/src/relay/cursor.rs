@@ -11,7 +11,7 @@ use sealbus_model::{NodeId, RunId};
 use super::Requester;
 
 use crate::log::{Disk, Fetch, Record};
-use crate::wire::data::{Down, Refusal, Signal, Start};
+use crate::wire::data::{Down, RelayError, Signal, Start};
 use crate::wire::demand::Demand;
 
 #[derive(Debug)]
@@ -76,12 +76,12 @@ impl Cursor {
     }
 
     /// Takes a neighbour's new demand, and gives the answer.
-    pub fn renew(&mut self, demand: Demand) -> Result<Signal, Refusal> {
+    pub fn renew(&mut self, demand: Demand) -> Result<Signal, RelayError> {
         self.requester.renew(demand).map(|()| Signal::Adjusted { from: self.offset })
     }
 
     /// Moves on through `reading`, and gives the frames to send.
-    pub fn advance<D: Disk>(&mut self, reading: Reading<D>) -> Result<Vec<Down>, Refusal> {
+    pub fn advance<D: Disk>(&mut self, reading: Reading<D>) -> Result<Vec<Down>, RelayError> {
         let Reading { source, secured } = reading;
         let prune = |batch: &Batch| {
             let header = batch.header();
@@ -109,7 +109,7 @@ impl Cursor {
                 Ok((records, next)) => (records.iter().filter_map(frame).collect(), Some(next)),
                 // It expired just now, which the next reading will find.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
-                Err(_) => return Err(Refusal::Storage),
+                Err(_) => return Err(RelayError::Storage),
             },
             Source::Expired { to, evidence, is_complete } => {
                 let batches = evidence.into_iter().filter_map(|encoded| Batch::decode(encoded).ok());

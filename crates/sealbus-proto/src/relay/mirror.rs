@@ -10,7 +10,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::{CACHE_BYTES, LINGER, tail};
-use crate::wire::data::{Bookmark, Down, LogId, Refusal, Signal};
+use crate::wire::data::{Bookmark, Down, LogId, RelayError, Signal};
 use crate::wire::demand::Demand;
 
 /// Changes of demand that are remembered. A follower from before those is served from upstream.
@@ -99,7 +99,7 @@ impl Mirror {
     }
 
     /// After an error, the mirror is of no more use.
-    pub fn handle(&mut self, frame: Down, now: Time) -> Result<(), Refusal> {
+    pub fn handle(&mut self, frame: Down, now: Time) -> Result<(), RelayError> {
         match (frame, self.log) {
             (Down::Signal(Signal::Refused(refusal)), _) => return Err(refusal),
             (Down::Signal(Signal::Subscribed { start, from, .. }), None) => {
@@ -114,13 +114,13 @@ impl Mirror {
             }
             (Down::Signal(Signal::CaughtUp), Some(_)) => {}
             (Down::Batch { resume, end, batch }, Some(_)) => {
-                let batch = Batch::decode(batch).map_err(|_| Refusal::Malformed)?;
+                let batch = Batch::decode(batch).map_err(|_| RelayError::Malformed)?;
 
                 (self.bytes, self.resume, self.is_idle) = (self.bytes + tail::cost(&batch), resume, false);
                 self.entries.push_back(Entry { resume, end, arrived_at: now, batch }.into());
             }
             // That includes `Expired`, of which each follower then hears from the origin itself.
-            _ => return Err(Refusal::Malformed),
+            _ => return Err(RelayError::Malformed),
         }
         Ok(())
     }
@@ -203,8 +203,8 @@ impl Mirror {
         }
     }
 
-    fn begin_era(&mut self, from: u64) -> Result<(), Refusal> {
-        self.eras.push_back((from, self.asked.take().ok_or(Refusal::Malformed)?));
+    fn begin_era(&mut self, from: u64) -> Result<(), RelayError> {
+        self.eras.push_back((from, self.asked.take().ok_or(RelayError::Malformed)?));
         self.eras.drain(..self.eras.len().saturating_sub(MAX_ERAS));
         let (_, newest) = &self.eras[self.eras.len() - 1];
         for follower in self.followers.values_mut() {

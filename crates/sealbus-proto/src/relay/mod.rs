@@ -34,9 +34,9 @@ use sealbus_model::{NodeId, RunId, Time, ViewId};
 use store::Store;
 
 use crate::log::{Disk, SyncJob};
-use crate::wire::data::{Bookmark, LogId, Refusal, Signal, Start};
+use crate::wire::data::{Bookmark, LogId, RelayError, Signal, Start};
 
-use crate::wire::snapshot::{AwaitedEnds, Carriage, Overflow};
+use crate::wire::snapshot::{AwaitedEnds, Overflow, RelayAssignment};
 
 /// Memory for the newest records of a stream with a log, and for the whole queue of one without.
 const CACHE_BYTES: usize = 4 << 20;
@@ -70,38 +70,38 @@ pub enum Ingested {
 #[derive(Debug, thiserror::Error)]
 pub enum IngestError {
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] RelayError),
     #[error(transparent)]
     Disk(#[from] io::Error),
 }
 
 impl<D: Disk> StreamRelay<D> {
     /// `fresh_id` must be random. `issued_at` is that of the snapshot in which `carriage` came.
-    pub fn open(disk: D, fresh_id: LogId, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
+    pub fn open(disk: D, fresh_id: LogId, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Self> {
         let mut relay = Self {
-            access: Access::new(carriage, issued_at, None),
+            access: Access::new(assignment, issued_at, None),
             buckets: BTreeMap::new(),
             awaited_ends: Vec::new(),
             store: Store::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
             cursors_made: 0,
         };
-        relay.update(carriage, issued_at)?;
+        relay.update(assignment, issued_at)?;
         Ok(relay)
     }
 
     /// The new rights apply even if this fails.
-    pub fn update(&mut self, carriage: &Carriage, issued_at: Time) -> io::Result<()> {
-        if carriage.stream.bandwidth != self.access.stream.bandwidth {
+    pub fn update(&mut self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<()> {
+        if assignment.stream.bandwidth != self.access.stream.bandwidth {
             self.buckets.clear();
         }
-        self.access = Access::new(carriage, issued_at, Some(&self.access));
+        self.access = Access::new(assignment, issued_at, Some(&self.access));
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
-        self.awaited_ends = carriage.awaited_ends.clone();
+        self.awaited_ends = assignment.awaited_ends.clone();
         // A relay that only passes the stream on keeps nothing on disk.
-        let is_origin = carriage.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
-        self.store.set_logged(is_origin && !carriage.stream.retention.time.is_zero())
+        let is_origin = assignment.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
+        self.store.set_logged(is_origin && !assignment.stream.retention.time.is_zero())
     }
 
     /// Ends every right, for a stream that this relay no longer carries.
@@ -122,16 +122,16 @@ impl<D: Disk> StreamRelay<D> {
         self.store.maintain(&self.access.stream.retention, now)
     }
 
-    pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, Refusal> {
+    pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, RelayError> {
         self.check_publisher(publisher, now).map(|()| Ingress::new(publisher))
     }
 
-    pub fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), Refusal> {
+    pub fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), RelayError> {
         self.access.check_publisher(publisher, now)
     }
 
     /// Also brings its demand up to date.
-    pub fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), Refusal> {
+    pub fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), RelayError> {
         self.access.check_requester(requester, now)
     }
 
@@ -147,10 +147,10 @@ impl<D: Disk> StreamRelay<D> {
         let is_own = (header.stream, header.signer, header.run)
             == (self.access.stream.id, ingress.publisher, *ingress.run.get_or_insert(header.run));
         if !is_own || !batch.is_whole() {
-            return Err(Refusal::Malformed.into());
+            return Err(RelayError::Malformed.into());
         }
         if header.sealed_at > now + MAX_CLOCK_LEAD {
-            return Err(Refusal::Clock.into());
+            return Err(RelayError::Clock.into());
         }
         let is_repeat =
             self.store.runs.get(header.signer, header.run).is_some_and(|run| header.number <= run.end.last_batch);
@@ -190,7 +190,12 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// The cursor must be given back to `close_cursor`, or a blocking stream waits for it.
-    pub fn accept_subscriber(&mut self, reader: NodeId, start: Start, now: Time) -> Result<(Cursor, Signal), Refusal> {
+    pub fn accept_subscriber(
+        &mut self,
+        reader: NodeId,
+        start: Start,
+        now: Time,
+    ) -> Result<(Cursor, Signal), RelayError> {
         let mut requester = Requester::new(reader, &start);
         self.access.check_requester(&mut requester, now)?;
         let store = &self.store;
@@ -222,7 +227,7 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].
-    pub fn poll_reading(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<Reading<D>>, Refusal> {
+    pub fn poll_reading(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<Reading<D>>, RelayError> {
         self.access.check_requester(&mut cursor.requester, now)?;
         self.cursors.insert(cursor.id, (cursor.reader, cursor.offset));
         let store = &self.store;

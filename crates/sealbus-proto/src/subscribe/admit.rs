@@ -12,7 +12,7 @@ use super::openers::Openers;
 use super::position::{Position, RunPosition, RunState};
 use super::rights::Rights;
 use super::{Fault, Notice};
-use crate::wire::snapshot::Hold;
+use crate::wire::snapshot::AccessInterval;
 
 pub(super) enum Declined {
     /// A repeat, or nothing for this subscriber.
@@ -79,13 +79,14 @@ impl Judge<'_> {
         }
 
         let policy_before = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
-        let hold_before = rights.hold_at(policy_before, known.map(|run| run.hold));
+        let hold_before = rights.hold_at(policy_before, known.map(|run| run.interval));
         // At a switch the run can leave a hold that it cannot read.
-        let reading = hold_before.filter(|hold| policy_before == header.policy || !rights.is_closed_to_it(hold));
-        let hold = rights.hold_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
-        let claimed = batch.chunks().find(|chunk| chunk.header().view == hold.view);
+        let reading =
+            hold_before.filter(|interval| policy_before == header.policy || !rights.is_closed_to_it(interval));
+        let interval = rights.hold_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
+        let claimed = batch.chunks().find(|chunk| chunk.header().view == interval.view);
         let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
-        let newest_key = rights.newest_key(hold.view).ok_or(Declined::Rejected(Fault::NoKey))?;
+        let newest_key = rights.newest_key(interval.view).ok_or(Declined::Rejected(Fault::NoKey))?;
         // Leaving a view always changes its key. So if the key is the same, the newer policy did not move us, and
         // there is no need to stop for an authority that may be away. A broker must always know who else has moved.
         if is_ahead && (key_version != newest_key.version || rights.window.is_some()) {
@@ -94,7 +95,7 @@ impl Judge<'_> {
 
         let not_authentic = || unless_ahead(Declined::Rejected(Fault::NotAuthentic));
         let signer = rights.signers.get(&header.signer).ok_or_else(not_authentic)?;
-        let held = rights.key(hold.view, key_version);
+        let held = rights.key(interval.view, key_version);
         // Otherwise whoever had broken an old stack's authenticator could name its key, and go on forging.
         if held.is_some_and(|key| !key.covers(header.policy)) || known.is_some_and(|run| header.policy < run.policy) {
             return Err(not_authentic());
@@ -114,7 +115,7 @@ impl Judge<'_> {
                     Failure::Module => Declined::Rejected(Fault::ModuleFailed),
                 }
             })?;
-        let chunk = verified.chunk(hold.view).ok_or(Declined::Irrelevant)?;
+        let chunk = verified.chunk(interval.view).ok_or(Declined::Irrelevant)?;
         let grants = signer.grants_for(&header, chunk, self.arrived_at);
         let may_learn_more = is_ahead || signer.awaits_ends();
         if grants.is_empty() {
@@ -125,7 +126,7 @@ impl Judge<'_> {
             });
         }
 
-        let mut admitted = Admitted::new(header, signer.label.clone(), known, hold, chunk);
+        let mut admitted = Admitted::new(header, signer.label.clone(), known, interval, chunk);
         if self.rate.is_some() && header.sealed_at < self.position.since {
             return Ok(admitted);
         }
@@ -134,14 +135,15 @@ impl Judge<'_> {
             return Ok(admitted);
         }
         let began_policy = self.position.access.map_or(0, |access| access.began_policy);
-        if let Some(withdrawal) = rights.withdrawal_of(&hold).filter(|_| held.is_none_or(|held| held.key.is_none())) {
+        if let Some(withdrawal) = rights.withdrawal_of(&interval).filter(|_| held.is_none_or(|held| held.key.is_none()))
+        {
             let has_events = admitted.before.next_seq < admitted.after.next_seq;
             admitted.lost_to_narrowing =
                 (has_events && withdrawal.is_loss(began_policy, &header)).then_some(withdrawal.policy);
             return Ok(admitted);
         }
         admitted.lost_to_narrowing =
-            rights.shortfall_of(&hold, began_policy, &header).map(|withdrawal| withdrawal.policy);
+            rights.shortfall_of(&interval, began_policy, &header).map(|withdrawal| withdrawal.policy);
         let events = self.open(&mut admitted, &verified, chunk)?;
         if !grants.iter().any(|(grant, _)| grant.is_full()) {
             let numbered = (admitted.before.next_seq..).zip(&events);
@@ -160,19 +162,21 @@ impl Judge<'_> {
         &self,
         admitted: &mut Admitted,
         known: Option<RunPosition>,
-        hold: Option<Hold>,
+        interval: Option<AccessInterval>,
         batch: &VerifiedBatch<'_>,
     ) {
-        let Some((hold, chunk)) = hold.and_then(|hold| Some((hold, batch.chunk(hold.view)?.header()))) else {
+        let Some((interval, chunk)) =
+            interval.and_then(|interval| Some((interval, batch.chunk(interval.view)?.header())))
+        else {
             // With neither a hold nor a position, the grant simply begins at this switch.
-            if hold.is_some() || known.is_some() {
+            if interval.is_some() || known.is_some() {
                 admitted.gap(None);
             }
             return;
         };
         let (since, _) = self.position.bounds(admitted.header.signer, self.rate);
         match known {
-            Some(run) if !run.hold.is(&hold) => admitted.gap(None),
+            Some(run) if !run.interval.is(&interval) => admitted.gap(None),
             Some(run) if chunk.first > run.next_seq && run.wants_none_before(chunk.ticks, self.rate) => {}
             Some(run) if chunk.first > run.next_seq => admitted.gap(self.countable(run.next_seq..chunk.first)),
             Some(run) if run.link != chunk.prior => {
@@ -182,7 +186,7 @@ impl Judge<'_> {
             }
             Some(_) => {}
             None if chunk.prior_at < since => {}
-            None if hold.covers(admitted.header.began_policy) && admitted.header.began_at >= since => {
+            None if interval.covers(admitted.header.began_policy) && admitted.header.began_at >= since => {
                 admitted.gap(self.countable(0..chunk.first));
             }
             None => admitted.gap(None),
@@ -233,11 +237,17 @@ impl Judge<'_> {
 }
 
 impl Admitted {
-    fn new(header: BatchHeader, publisher: Arc<str>, known: Option<RunPosition>, hold: Hold, chunk: &Chunk) -> Self {
+    fn new(
+        header: BatchHeader,
+        publisher: Arc<str>,
+        known: Option<RunPosition>,
+        interval: AccessInterval,
+        chunk: &Chunk,
+    ) -> Self {
         // A durable subscriber may have stopped in the middle of this chunk.
-        let delivered = known.filter(|run| run.hold.is(&hold)).map_or(0, |run| run.next_seq);
+        let delivered = known.filter(|run| run.interval.is(&interval)).map_or(0, |run| run.next_seq);
         let before = RunPosition {
-            hold,
+            interval,
             next_seq: chunk.header().first.max(delivered),
             next_batch: header.number,
             policy: header.policy,

@@ -10,27 +10,32 @@ use sealbus_model::{NodeId, RunId, Time, ViewId};
 use super::position::{Access, Position, RunPosition};
 use super::{REVIEW_INTERVAL, SILENCE, Selection, Subscribing, silence};
 use crate::wire::broker::Reader;
-use crate::wire::snapshot::{Hold, Lapse, ReadRights, Snapshot, StreamFacts, WithdrawnHold};
+use crate::wire::snapshot::{AccessInterval, Expiry, ReadRights, Snapshot, StreamFacts, WithdrawnInterval};
 
 impl Access {
     pub(crate) fn of(reader: &Reader) -> Self {
-        Self::new(reader.granted_since, &reader.holds, &reader.withdrawn, 0)
+        Self::new(reader.granted_since, &reader.intervals, &reader.withdrawn, 0)
     }
 
-    fn new(granted_since: u64, holds: &[Hold], withdrawn: &[WithdrawnHold], began_policy: u64) -> Self {
-        let holds = holds.iter().chain(withdrawn.iter().map(|one| &one.hold));
-        Self { granted_since, first_policy: holds.map(|hold| hold.from).min().unwrap_or(0), began_policy }
+    fn new(
+        granted_since: u64,
+        intervals: &[AccessInterval],
+        withdrawn: &[WithdrawnInterval],
+        began_policy: u64,
+    ) -> Self {
+        let intervals = intervals.iter().chain(withdrawn.iter().map(|one| &one.interval));
+        Self { granted_since, first_policy: intervals.map(|interval| interval.from).min().unwrap_or(0), began_policy }
     }
 
-    pub(super) fn full_hold(self) -> Hold {
-        Hold { view: ViewId::FULL, from: self.first_policy, to: None }
+    pub(super) fn full_hold(self) -> AccessInterval {
+        AccessInterval { view: ViewId::FULL, from: self.first_policy, to: None }
     }
 }
 
 impl Position {
     /// For a broker's new subscriber, so that what it is owed is on record before the broker has said anything.
     pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
-        Self { access: Some(Access::new(read.granted_since, &read.holds, &read.withdrawn, policy)), ..self }
+        Self { access: Some(Access::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
     }
 
     /// Whatever arrives from now on, however long ago it was sealed.
@@ -63,7 +68,7 @@ impl Position {
     pub(super) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, window: Access) {
         for (signer, run, at) in runs.filter(|(.., at)| at.policy >= window.first_policy) {
             if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
-                self.set_run(signer, run, RunPosition { hold: window.full_hold(), ..at });
+                self.set_run(signer, run, RunPosition { interval: window.full_hold(), ..at });
             }
         }
     }
@@ -78,7 +83,7 @@ impl Subscribing {
         follows: bool,
         library: Option<Arc<dyn Library>>,
         now: Time,
-    ) -> Result<Self, Lapse> {
+    ) -> Result<Self, Expiry> {
         let (earlier, selection) =
             (position.access.take(), Selection { stops_at_end: !follows, ..Selection::default() });
         let mut this =

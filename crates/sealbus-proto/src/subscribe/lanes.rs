@@ -19,16 +19,16 @@ pub(super) const GRACE: Duration = Duration::from_secs(3);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// Names one route for as long as the subscription keeps it.
-pub type LaneId = u64;
+pub type RouteId = u64;
 
 #[derive(Default)]
 pub(super) struct Lanes {
-    pub(super) all: BTreeMap<LaneId, Lane>,
-    made: LaneId,
+    pub(super) all: BTreeMap<RouteId, Lane>,
+    made: RouteId,
 }
 
 pub(super) struct Lane {
-    pub(super) id: LaneId,
+    pub(super) id: RouteId,
     pub(super) route: Route,
     pub(super) state: LaneState,
     /// Nothing more is read from the lane until this has been dealt with.
@@ -92,8 +92,8 @@ pub(super) struct Tally {
 /// What the driver is to do about a lane.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Change {
-    Open(LaneId),
-    Close(LaneId),
+    Open(RouteId),
+    Close(RouteId),
 }
 
 impl Lane {
@@ -174,7 +174,7 @@ impl Lanes {
         changes
     }
 
-    pub(super) fn others(&self, id: LaneId) -> impl Iterator<Item = &Lane> {
+    pub(super) fn others(&self, id: RouteId) -> impl Iterator<Item = &Lane> {
         let own = self.all.get(&id);
         let related =
             self.all.iter().filter(move |(other, lane)| **other != id && own.is_some_and(|own| own.is_related(lane)));
@@ -191,7 +191,7 @@ impl Lanes {
     }
 
     /// The held lane, if any, for which no other can be expected to do better. The one sealed first goes first.
-    pub(super) fn due_for_release(&self, now: Time) -> Option<LaneId> {
+    pub(super) fn due_for_release(&self, now: Time) -> Option<RouteId> {
         let held = self.all.iter().filter_map(|(id, lane)| Some((*id, lane.held.as_ref()?)));
         let due = held.filter(|(id, held)| {
             held.wait == Wait::OtherLanes && self.others(*id).all(|other| other.has_had_its_chance(held.since, now))
@@ -244,14 +244,14 @@ impl Lanes {
     }
 
     /// When another lane last began to wait for this one.
-    fn awaited_since(&self, id: LaneId) -> Option<Time> {
+    fn awaited_since(&self, id: RouteId) -> Option<Time> {
         let held = self.others(id).filter_map(|lane| lane.held.as_ref());
         held.filter(|held| held.wait == Wait::OtherLanes).map(|held| held.since).max()
     }
 
     /// Whether the lane's word that its log has expired is disproved. Another origin's log may never have had the
     /// events, so it counts only against a claim about the time for which both have been followed.
-    pub(super) fn covers_expiry(&self, id: LaneId) -> bool {
+    pub(super) fn covers_expiry(&self, id: RouteId) -> bool {
         let Some(own) = self.all.get(&id).filter(|lane| lane.has_caught_up) else { return false };
         let has_all = |source: &u16| {
             let mut serving = self.others(id).filter(|other| other.route.sources.contains(source));
@@ -283,7 +283,7 @@ impl Lanes {
     }
 
     /// Counts a first copy, or a gap, against every route that should have had it.
-    pub(super) fn count_due(&mut self, id: LaneId, batches: u64) {
+    pub(super) fn count_due(&mut self, id: RouteId, batches: u64) {
         let Some(own) = self.all.get(&id).map(|lane| lane.route.sources.first().copied()) else { return };
         for (other, lane) in &mut self.all {
             if *other == id || (lane.route.duty == Duty::Active && lane.route.sources.first().copied() == own) {

@@ -4,7 +4,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::admit::{Admitted, Declined, Judge};
-use super::lanes::{Change, GRACE, Held, LaneId, LaneState, Wait};
+use super::lanes::{Change, GRACE, Held, LaneState, RouteId, Wait};
 use super::{Fault, Notice, Subscribing};
 use crate::wire::data::{Down, Signal, Start};
 use crate::wire::routing::{Duty, Route};
@@ -13,8 +13,8 @@ use crate::wire::routing::{Duty, Route};
 /// asked for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Order {
-    Open { lane: LaneId, route: Route, start: Box<Start> },
-    Close { lane: LaneId },
+    Open { lane: RouteId, route: Route, start: Box<Start> },
+    Close { lane: RouteId },
 }
 
 impl Subscribing {
@@ -40,14 +40,14 @@ impl Subscribing {
     }
 
     /// Whether the lane's next frame may be passed in.
-    pub fn accepts(&self, lane: LaneId) -> bool {
+    pub fn accepts(&self, lane: RouteId) -> bool {
         self.draining.is_none()
             && self.lanes.all.get(&lane).is_some_and(|lane| {
                 lane.held.is_none() && lane.state != LaneState::Closed && !self.lanes.has_earlier_backlog(lane)
             })
     }
 
-    pub fn handle(&mut self, id: LaneId, frame: Down, now: Time) {
+    pub fn handle(&mut self, id: RouteId, frame: Down, now: Time) {
         assert!(self.accepts(id), "a frame was passed in before it was needed");
         let Some(lane) = self.lanes.all.get_mut(&id) else { return };
         lane.idle_at = matches!(frame, Down::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
@@ -81,27 +81,27 @@ impl Subscribing {
                 (lane.has_whole_log, lane.has_caught_up) = (!lane.has_expired, true);
                 lane.state = if lane.follows { LaneState::CaughtUp } else { LaneState::Closed };
                 self.changes.extend((!lane.follows).then_some(Change::Close(id)));
-                self.review_lanes(now);
+                self.review_routes(now);
             }
             Down::Signal(Signal::Idle { resume: Some(resume) }) => self.move_bookmark(id, resume),
             Down::Signal(Signal::Expired) => {
                 (lane.has_whole_log, lane.has_expired) = (false, true);
                 lane.held = Some(Held { wait: Wait::OtherLanes, ..held(None, 0) });
-                self.review_lanes(now);
+                self.review_routes(now);
             }
             Down::Signal(_) | Down::Cell(_) => {}
         }
     }
 
-    pub fn handle_down(&mut self, id: LaneId, now: Time) {
+    pub fn handle_down(&mut self, id: RouteId, now: Time) {
         if let Some(lane) = self.lanes.all.get_mut(&id).filter(|lane| !matches!(lane.state, LaneState::Down { .. })) {
             (lane.state, lane.idle_at) = (LaneState::Down { since: now }, None);
-            self.review_lanes(now);
+            self.review_routes(now);
         }
     }
 
     /// Call this a few times a second, whether or not frames are arriving.
-    pub fn review_lanes(&mut self, now: Time) {
+    pub fn review_routes(&mut self, now: Time) {
         self.changes.extend(self.lanes.manage_spares(self.doubted_at, self.follows, now));
         self.changes.extend(self.lanes.hurry_laggards(now));
         if self.draining.is_some() || self.has_turn() {
@@ -132,7 +132,7 @@ impl Subscribing {
     }
 
     /// With `is_last_resort`, a batch is taken even though it leaves a gap.
-    fn judge(&mut self, id: LaneId, mut held: Held, is_last_resort: bool, now: Time) {
+    fn judge(&mut self, id: RouteId, mut held: Held, is_last_resort: bool, now: Time) {
         let Some(batch) = &held.batch else { return };
         // Another domain's policy reaches this member's authority a moment after it has reached publishers.
         let has_heard_since =
@@ -163,7 +163,7 @@ impl Subscribing {
         }
     }
 
-    fn take(&mut self, id: LaneId, mut admitted: Admitted, held: &Held, now: Time) {
+    fn take(&mut self, id: RouteId, mut admitted: Admitted, held: &Held, now: Time) {
         if let Some(lane) = self.lanes.all.get_mut(&id) {
             lane.tally.brought += 1;
         }
@@ -194,7 +194,7 @@ impl Subscribing {
     }
 
     /// What one route has spoiled is no loss while another is read. If it is, a gap follows.
-    fn reject(&mut self, id: LaneId, fault: Fault) {
+    fn reject(&mut self, id: RouteId, fault: Fault) {
         let covering = || self.lanes.others(id).filter(|other| other.route.duty != Duty::Optional);
         let has_cover = match fault {
             Fault::Malformed | Fault::NotAuthentic => covering().next().is_some(),
@@ -214,7 +214,7 @@ impl Subscribing {
         }
     }
 
-    pub(super) fn move_bookmark(&mut self, id: LaneId, offset: u64) {
+    pub(super) fn move_bookmark(&mut self, id: RouteId, offset: u64) {
         let origin = self.lanes.all.get(&id).map(|lane| lane.route.origin());
         if let Some(bookmark) = origin.and_then(|origin| self.position.bookmarks.get_mut(&origin)) {
             bookmark.offset = offset;

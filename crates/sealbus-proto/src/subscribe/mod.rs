@@ -22,7 +22,7 @@ use std::time::Duration;
 use admit::Admitted;
 pub use delivery::{Delivery, Fault, Notice, Received};
 pub use keyring::Keyring;
-pub use lanes::LaneId;
+pub use lanes::RouteId;
 use lanes::{Change, Held, Lane, LaneState, Lanes, Wait};
 pub use merge::Order;
 use openers::Openers;
@@ -38,7 +38,7 @@ pub use silence::SILENCE;
 use crate::wire::management::PathReport;
 use crate::wire::notice::KeptNotice;
 use crate::wire::routing::Duty;
-use crate::wire::snapshot::{HeldKey, Lapse, Snapshot};
+use crate::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
 /// How long a batch waits for the authority before a notice says so.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -71,7 +71,7 @@ pub struct Subscribing {
     lanes: Lanes,
     changes: VecDeque<Change>,
     /// The batch whose events are being handed out, its lane, and where that resumes after it.
-    draining: Option<(Admitted, LaneId, u64)>,
+    draining: Option<(Admitted, RouteId, u64)>,
     /// How far the stream has been read, in sealing time. Silence is measured against this and not the present, so
     /// that a backlog does not look like it.
     read_through: Time,
@@ -100,9 +100,9 @@ impl Subscribing {
         selection: Selection,
         library: Option<Arc<dyn Library>>,
         now: Time,
-    ) -> Result<Self, Lapse> {
+    ) -> Result<Self, Expiry> {
         let mut subscription = Self {
-            rights: Rights::new(snapshot, stream, &home, Keyring::default()).ok_or(Lapse::Revoked)?,
+            rights: Rights::new(snapshot, stream, &home, Keyring::default()).ok_or(Expiry::Revoked)?,
             home,
             is_revoked: false,
             filters: selection.filters,
@@ -146,7 +146,7 @@ impl Subscribing {
             }
             None => self.is_revoked = true,
         }
-        if self.openers.modules.banned != snapshot.holdings.banned {
+        if self.openers.modules.banned != snapshot.config.banned {
             self.openers = Openers::new(snapshot.modules(self.openers.modules.library.clone()));
         }
         self.note_access();
@@ -160,8 +160,8 @@ impl Subscribing {
         self.filters = filters;
     }
 
-    pub fn check(&self, now: Time) -> Result<(), Lapse> {
-        if self.is_revoked { Err(Lapse::Revoked) } else { self.rights.tenure.check(now) }
+    pub fn check(&self, now: Time) -> Result<(), Expiry> {
+        if self.is_revoked { Err(Expiry::Revoked) } else { self.rights.validity.check(now) }
     }
 
     /// Call this about once a second while no batch is arriving.
@@ -225,7 +225,7 @@ impl Subscribing {
     }
 
     /// Whether every source can be reached by one of the lanes of which `is_up` holds.
-    pub fn is_served(&self, is_up: impl Fn(LaneId) -> bool) -> bool {
+    pub fn is_served(&self, is_up: impl Fn(RouteId) -> bool) -> bool {
         let is_read = |lane: &Lane| !self.follows && lane.has_whole_log;
         self.lanes.each_source(|lane| is_read(lane) || (lane.state != LaneState::Closed && is_up(lane.id)))
     }
@@ -251,7 +251,7 @@ impl Subscribing {
     }
 
     fn note_stack(&mut self, admitted: &Admitted) {
-        let key = self.rights.key(admitted.after.hold.view, admitted.key_version);
+        let key = self.rights.key(admitted.after.interval.view, admitted.key_version);
         let is_newer = |key: &&HeldKey| self.key_in_use.as_ref().is_none_or(|(policy, ..)| *policy < key.from_policy);
         if let Some(key) = key.filter(is_newer) {
             self.key_in_use = Some((key.from_policy, key.stack.clone(), (key.view, key.version)));
@@ -279,7 +279,7 @@ impl Subscribing {
                 return Some(Delivery::Notice(Notice::CannotOpen { publisher: publisher(), run, events, fault }));
             }
             if self.filters.is_empty() || Parsed::new(&event).matches_any(&self.filters) {
-                let view = admitted.before.hold.view;
+                let view = admitted.before.interval.view;
                 return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event, view, order: None }));
             }
         }

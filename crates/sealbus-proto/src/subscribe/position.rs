@@ -14,7 +14,7 @@ use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::data::{Bookmark, Start};
 use crate::wire::notice::KeptNotice;
 use crate::wire::routing::Route;
-use crate::wire::snapshot::Hold;
+use crate::wire::snapshot::AccessInterval;
 use crate::wire::stored::Stored;
 
 /// How far behind a publisher's clock may be without a subscriber from "now" skipping its first events.
@@ -63,7 +63,8 @@ pub(super) struct PublisherPosition {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct RunPosition {
-    pub(super) hold: Hold,
+    #[serde(rename = "hold")]
+    pub(super) interval: AccessInterval,
     pub(super) next_seq: u64,
     pub(super) next_batch: u64,
     /// It only rises, so no one can take a run back to a stack that has been replaced.

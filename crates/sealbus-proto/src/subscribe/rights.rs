@@ -10,22 +10,23 @@ use super::Keyring;
 use super::position::Access;
 use crate::relay::PIN_GRACE;
 use crate::wire::snapshot::{
-    Checks, HeldKey, Hold, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Tenure, Withdrawal, WithdrawnHold,
+    AccessInterval, Checks, HeldKey, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Validity, Withdrawal,
+    WithdrawnInterval,
 };
 
 pub(super) struct Rights {
     pub(super) stream: StreamFacts,
-    pub(super) tenure: Tenure,
+    pub(super) validity: Validity,
     pub(super) issued_at: Time,
     pub(super) granted_since: u64,
     pub(super) signers: BTreeMap<NodeId, KnownSigner>,
     pub(super) runs: Vec<ListedRun>,
     /// In a broker, which reads the full view for one who holds others.
     pub(super) window: Option<Access>,
-    holds: Vec<Hold>,
-    withdrawn: Vec<WithdrawnHold>,
+    intervals: Vec<AccessInterval>,
+    withdrawn: Vec<WithdrawnInterval>,
     /// Those of `withdrawn` whose keys this subscription had, and keeps in memory while it crosses over.
-    crossing: Vec<Hold>,
+    crossing: Vec<AccessInterval>,
     keys: BTreeMap<(ViewId, u32), HeldKey>,
     pub(super) keyring: Keyring,
 }
@@ -43,7 +44,7 @@ impl Rights {
         let access = snapshot.stream(stream)?;
         let read = access.read.as_ref()?;
         keyring.follow(read);
-        let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.hold);
+        let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.interval);
         let with_key = |held: &HeldKey| HeldKey { key: keyring.key(held.view, held.version), ..held.clone() };
         let is_unwitnessed = access.via.as_ref().is_some_and(|via| !via.has_log);
         let known = |signer: &Signer| KnownSigner {
@@ -53,59 +54,66 @@ impl Rights {
         };
         Some(Self {
             stream: access.stream.clone(),
-            tenure: Tenure::new(snapshot, &access.stream, read.until),
+            validity: Validity::new(snapshot, &access.stream, read.until),
             issued_at: access.stream.known_at(snapshot.issued_at),
             granted_since: read.granted_since,
             signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
             runs: read.runs.clone(),
             window: None,
-            holds: read.holds.clone(),
+            intervals: read.intervals.clone(),
             withdrawn: read.withdrawn.clone(),
-            crossing: crossing.filter(|hold| keyring.has(hold)).collect(),
+            crossing: crossing.filter(|interval| keyring.has(interval)).collect(),
             keys: read.keys.iter().map(|held| ((held.view, held.version), with_key(held))).collect(),
             keyring,
         })
     }
 
     pub(super) fn confine(&mut self, window: Access) {
-        (self.window, self.granted_since, self.holds) = (Some(window), window.granted_since, vec![window.full_hold()]);
+        (self.window, self.granted_since, self.intervals) =
+            (Some(window), window.granted_since, vec![window.full_hold()]);
     }
 
-    pub(super) fn withdrawal_of(&self, hold: &Hold) -> Option<Withdrawal> {
-        self.withdrawn.iter().find(|one| one.hold.is(hold)).map(|one| one.withdrawal)
+    pub(super) fn withdrawal_of(&self, interval: &AccessInterval) -> Option<Withdrawal> {
+        self.withdrawn.iter().find(|one| one.interval.is(interval)).map(|one| one.withdrawal)
     }
 
     /// The narrowing, if any, that has left `hold` to stand in for a wider one without showing all that is still granted.
-    pub(super) fn shortfall_of(&self, hold: &Hold, began_policy: u64, batch: &BatchHeader) -> Option<Withdrawal> {
-        (hold.view != ViewId::FULL && self.withdrawal_of(hold).is_none()).then_some(())?;
-        let covering = self.withdrawn.iter().filter(|one| one.hold.covers(batch.policy));
+    pub(super) fn shortfall_of(
+        &self,
+        interval: &AccessInterval,
+        began_policy: u64,
+        batch: &BatchHeader,
+    ) -> Option<Withdrawal> {
+        (interval.view != ViewId::FULL && self.withdrawal_of(interval).is_none()).then_some(())?;
+        let covering = self.withdrawn.iter().filter(|one| one.interval.covers(batch.policy));
         covering.map(|one| one.withdrawal).find(|one| one.is_partial_loss(began_policy, batch))
     }
 
     /// The one view to read under `policy`. Holds overlap where history was granted later, or one was withdrawn. A run
     /// then stays in the hold that it is being read in, since sequence numbers mean nothing across views.
-    pub(super) fn hold_at(&self, policy: u64, reading: Option<Hold>) -> Option<Hold> {
-        let covering = self.ranked_holds().filter(|(_, hold)| hold.covers(policy));
-        let best =
-            covering.min_by_key(|(rank, hold)| (!reading.is_some_and(|reading| reading.is(hold)), *rank, hold.view));
-        best.map(|(_, hold)| *hold)
+    pub(super) fn hold_at(&self, policy: u64, reading: Option<AccessInterval>) -> Option<AccessInterval> {
+        let covering = self.ranked_holds().filter(|(_, interval)| interval.covers(policy));
+        let best = covering.min_by_key(|(rank, interval)| {
+            (!reading.is_some_and(|reading| reading.is(interval)), *rank, interval.view)
+        });
+        best.map(|(_, interval)| *interval)
     }
 
     pub(super) fn first_policy(&self) -> u64 {
-        self.ranked_holds().map(|(_, hold)| hold.from).min().unwrap_or(0)
+        self.ranked_holds().map(|(_, interval)| interval.from).min().unwrap_or(0)
     }
 
     /// Whether it has been withdrawn, and this subscription lacks its keys.
-    pub(super) fn is_closed_to_it(&self, hold: &Hold) -> bool {
-        !self.holds.iter().chain(&self.crossing).any(|own| own.is(hold))
+    pub(super) fn is_closed_to_it(&self, interval: &AccessInterval) -> bool {
+        !self.intervals.iter().chain(&self.crossing).any(|own| own.is(interval))
     }
 
     /// A crossing hold comes first, since it is what relays have been sending. Of those that it cannot read, the first
     /// to be withdrawn shows most of what is missing.
-    fn ranked_holds(&self) -> impl Iterator<Item = (u64, &Hold)> {
+    fn ranked_holds(&self) -> impl Iterator<Item = (u64, &AccessInterval)> {
         let (crossing, readable) =
-            (self.crossing.iter().map(|hold| (0, hold)), self.holds.iter().map(|hold| (1, hold)));
-        crossing.chain(readable).chain(self.withdrawn.iter().map(|one| (one.withdrawal.policy.max(2), &one.hold)))
+            (self.crossing.iter().map(|interval| (0, interval)), self.intervals.iter().map(|interval| (1, interval)));
+        crossing.chain(readable).chain(self.withdrawn.iter().map(|one| (one.withdrawal.policy.max(2), &one.interval)))
     }
 
     pub(super) fn key(&self, view: ViewId, version: u32) -> Option<&HeldKey> {

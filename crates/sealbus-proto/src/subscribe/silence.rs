@@ -70,8 +70,8 @@ fn shortfall(
     at: &RunPosition,
 ) -> Option<Notice> {
     let gap = |missing| Notice::Gap { publisher: Some(publisher.clone()), run: Some(end.run), missing };
-    let in_same_hold = rights.hold_at(end.policy, Some(at.hold)).is_some_and(|hold| hold.is(&at.hold));
-    match end.views.iter().find(|view| view.view == at.hold.view).filter(|_| in_same_hold) {
+    let in_same_hold = rights.hold_at(end.policy, Some(at.interval)).is_some_and(|interval| interval.is(&at.interval));
+    match end.views.iter().find(|view| view.view == at.interval.view).filter(|_| in_same_hold) {
         None => Some(gap(None)),
         Some(view) if view.next > at.next_seq && at.wants_none_before(view.ticks, rate) => None,
         Some(view) if view.next > at.next_seq => Some(gap(rate.is_none().then_some(at.next_seq..view.next))),

@@ -9,8 +9,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use bytes::Bytes;
+use sealbus_crypto::bundle::BundleVerifier;
 use sealbus_crypto::certificate::CertifiedKeys;
-use sealbus_crypto::charter::CharterVerifier;
 use sealbus_crypto::exchange::{Share, Wrapped};
 use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{FixedBytes, NodeId, Time, serde_as_text};
@@ -83,7 +83,7 @@ pub struct Configuration {
     pub node: NodeId,
     pub platform: Platform,
     /// The only key whose charters it takes.
-    pub authority: CharterVerifier,
+    pub authority: BundleVerifier,
 }
 
 impl BrokerKeys {
@@ -110,14 +110,15 @@ impl Claim {
 
 /// The part of a snapshot that only a broker is sent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Briefing {
-    pub authority: CharterVerifier,
+pub struct Provisioning {
+    pub authority: BundleVerifier,
     /// The last one that was asked for.
     pub challenge: Option<Challenge>,
     /// The seed of the domain's test root.
     pub simulator: Secret,
     /// `Err` says why it has none.
-    pub charter: Result<SealedCharter, String>,
+    #[serde(rename = "charter")]
+    pub bundle: Result<SealedBundle, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,13 +132,13 @@ pub struct Challenge {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SealedCharter {
+pub struct SealedBundle {
     pub wrapped: Wrapped,
     pub signature: Bytes,
 }
 
 impl Platform {
-    pub(crate) fn is_hardware(self) -> bool {
+    pub fn is_hardware(self) -> bool {
         !matches!(self, Self::Simulated | Self::Trusted)
     }
 
@@ -153,7 +154,7 @@ impl Platform {
 }
 
 impl PatchLevel {
-    pub(crate) fn is_at_least(&self, least: &Self) -> bool {
+    pub fn is_at_least(&self, least: &Self) -> bool {
         self.0.len() == least.0.len() && self.0.iter().zip(&least.0).all(|(own, least)| own >= least)
     }
 }

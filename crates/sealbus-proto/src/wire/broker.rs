@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::BadMessage;
 use super::attest::Platform;
-use super::data::Refusal;
-use super::snapshot::{Hold, StreamFacts, WithdrawnHold};
+use super::data::RelayError;
+use super::snapshot::{AccessInterval, StreamFacts, WithdrawnInterval};
 use crate::subscribe::{Notice, Place, Progress};
 
 /// Filters of one subscription, and the bytes of their text.
@@ -55,15 +55,16 @@ pub enum Unserved {
 
 /// The part of a charter that only a broker has.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Brokerage {
+pub struct BrokerAssignment {
     pub attested_until: Time,
-    pub mandates: Vec<Arc<Mandate>>,
+    #[serde(rename = "mandates")]
+    pub broker_policies: Vec<Arc<BrokerPolicy>>,
     pub transits: Vec<Transit>,
 }
 
 /// Who may read what, of one of this domain's streams.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mandate {
+pub struct BrokerPolicy {
     pub stream: StreamFacts,
     pub views: BTreeMap<ViewId, View>,
     pub readers: BTreeMap<NodeId, Arc<Reader>>,
@@ -76,8 +77,9 @@ pub struct Mandate {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reader {
-    pub holds: Vec<Hold>,
-    pub withdrawn: Vec<WithdrawnHold>,
+    #[serde(rename = "holds")]
+    pub intervals: Vec<AccessInterval>,
+    pub withdrawn: Vec<WithdrawnInterval>,
     pub granted_since: u64,
     pub until: Option<Time>,
     /// For a member of another domain: what an event's shares may name it by.
@@ -115,7 +117,7 @@ pub struct Change {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ToSubscriber {
     Event(Delivered),
-    Word(Word),
+    Control(ControlMessage),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -138,7 +140,7 @@ pub enum Numbering {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Word {
+pub enum ControlMessage {
     Subscribed {
         has_earlier: bool,
     },
@@ -153,7 +155,7 @@ pub enum Word {
     },
     /// For a subscription that does not follow.
     End,
-    Refused(Refusal),
+    Refused(RelayError),
 }
 
 /// A batch with events in a view that the subscriber may no longer read. Only the subscriber knows if it has had them.
@@ -173,7 +175,7 @@ const EVENT: u8 = 1;
 impl Reader {
     /// Holds overlap only where history was granted later, and the full view then has the least number.
     pub(crate) fn view_at(&self, policy: u64) -> Option<ViewId> {
-        self.holds.iter().filter(|hold| hold.covers(policy)).map(|hold| hold.view).min()
+        self.intervals.iter().filter(|interval| interval.covers(policy)).map(|interval| interval.view).min()
     }
 }
 
@@ -208,7 +210,7 @@ impl Delivered {
     }
 }
 
-impl Word {
+impl ControlMessage {
     pub fn encode(&self) -> Bytes {
         [vec![WORD], super::encode(self)].concat().into()
     }
@@ -217,7 +219,7 @@ impl Word {
 impl ToSubscriber {
     pub fn decode(mut message: Bytes) -> Result<Self, BadMessage> {
         match message.try_get_u8() {
-            Ok(WORD) => super::decode(&message).map(Self::Word),
+            Ok(WORD) => super::decode(&message).map(Self::Control),
             Ok(EVENT) => Delivered::decode(message).map(Self::Event).ok_or(BadMessage),
             _ => Err(BadMessage),
         }

@@ -137,11 +137,11 @@ pub enum Signal {
     Idle {
         resume: Option<u64>,
     },
-    Refused(Refusal),
+    Refused(RelayError),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Refusal {
+pub enum RelayError {
     #[error("the relay does not carry this stream")]
     NotCarried,
     /// `policy` tells the member which of the two has the newer word from the authority.

@@ -5,7 +5,7 @@ use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, Keep};
 use sealbus_model::{Rate, ViewId, rate};
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::{Hold, WithdrawnHold};
+use super::snapshot::{AccessInterval, WithdrawnInterval};
 
 /// A demand with more than this becomes one for everything, which costs bandwidth and loses nothing.
 const MAX_WANTS: usize = 1024;
@@ -34,22 +34,29 @@ impl Demand {
 
     /// Under a policy later than `known_policy`, the reader may have moved to any view.
     pub(crate) fn of_reader(
-        holds: &[Hold],
-        withdrawn: &[WithdrawnHold],
+        intervals: &[AccessInterval],
+        withdrawn: &[WithdrawnInterval],
         known_policy: u64,
         rate: Option<Rate>,
     ) -> Self {
         let unknown = known_policy.saturating_add(1);
-        let held = |(hold, is_outline): (&Hold, bool)| Want {
-            view: Some(hold.view),
+        let held = |(interval, is_outline): (&AccessInterval, bool)| Want {
+            view: Some(interval.view),
             rate,
             is_outline,
-            from: hold.from,
-            to: hold.to.unwrap_or(unknown),
+            from: interval.from,
+            to: interval.to.unwrap_or(unknown),
         };
-        let withdrawn = withdrawn.iter().map(|one| (&one.hold, !one.withdrawal.is_crossing));
+        let withdrawn = withdrawn.iter().map(|one| (&one.interval, !one.withdrawal.is_crossing));
         let later = Want { view: None, rate, is_outline: false, from: unknown, to: u64::MAX };
-        holds.iter().map(|hold| (hold, false)).chain(withdrawn).map(held).chain([later]).collect::<Vec<_>>().into()
+        intervals
+            .iter()
+            .map(|interval| (interval, false))
+            .chain(withdrawn)
+            .map(held)
+            .chain([later])
+            .collect::<Vec<_>>()
+            .into()
     }
 
     pub fn union<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
@@ -115,7 +122,12 @@ mod tests {
     use super::*;
 
     fn reader(view: u32, from: u64, known_policy: u64, rate: &str) -> Demand {
-        Demand::of_reader(&[Hold { view: ViewId(view), from, to: None }], &[], known_policy, rate.parse().ok())
+        Demand::of_reader(
+            &[AccessInterval { view: ViewId(view), from, to: None }],
+            &[],
+            known_policy,
+            rate.parse().ok(),
+        )
     }
 
     #[test]

@@ -14,14 +14,16 @@ use serde::{Deserialize, Serialize};
 use super::attest::{Claim, Evidence};
 use super::enrol::NodeKeys;
 use super::mesh::{Answer, PeerReport, Question};
-use super::partner::Bulletin;
+use super::partner::FederationUpdate;
 use super::routing::{Duty, Need};
 use super::snapshot::{RunEnd, Snapshot};
 
+/// The least time between two alarms about one fault. A repeat sooner than this is neither sent nor recorded.
+pub const ALARM_INTERVAL: std::time::Duration = std::time::Duration::from_secs(60);
 /// Bytes in one message.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 /// At one node, each of another life.
-pub const MAX_KEEPSAKES: usize = 4;
+pub const MAX_RECOVERY_COPIES: usize = 4;
 /// Publishers, and subscriptions, that one process reports.
 pub const MAX_REPORTED: usize = 1024;
 /// A module travels in pieces, so that snapshots can pass between them on a slow link.
@@ -56,7 +58,7 @@ impl Greeting {
             .concat()
     }
 
-    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, Rebuff> {
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, HandshakeError> {
         let decoded = || {
             let ([VERSION, purpose], rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()? else { return None };
             let (node, generation) = rest.split_first_chunk()?;
@@ -66,13 +68,13 @@ impl Greeting {
                 generation: u32::from_be_bytes(generation.try_into().ok()?),
             })
         };
-        decoded().ok_or(Rebuff::Version)
+        decoded().ok_or(HandshakeError::Version)
     }
 }
 
 /// Why an authority will not talk. It is sent in clear, as one byte, so it may explain but must change no state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Rebuff {
+pub enum HandshakeError {
     #[error("the authority there does not know this node or its pad")]
     Unknown = 1,
     #[error("this invite has already been used")]
@@ -87,11 +89,12 @@ pub enum Rebuff {
     Unsettled = 6,
 }
 
-impl Rebuff {
+impl HandshakeError {
     /// `None` for zero, which means "go on".
     pub fn from_byte(byte: u8) -> Option<Self> {
         let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled];
-        (byte != 0).then(|| known.into_iter().find(|rebuff| *rebuff as u8 == byte).unwrap_or(Self::Version))
+        (byte != 0)
+            .then(|| known.into_iter().find(|handshake_error| *handshake_error as u8 == byte).unwrap_or(Self::Version))
     }
 }
 
@@ -141,7 +144,8 @@ pub enum ToAuthority {
         misbehaviour: Misbehaviour,
     },
     /// From a child authority or a peer.
-    Bulletin(Arc<Bulletin>),
+    #[serde(rename = "Bulletin")]
+    FederationUpdate(Arc<FederationUpdate>),
     /// From a broker: asks for a nonce, which a snapshot then brings.
     Challenge {
         token: FixedBytes<16>,
@@ -153,7 +157,8 @@ pub enum ToAuthority {
     },
     Mesh(Question),
     /// Answers `Recall`, once for each that the node has.
-    Keepsake(Sealed),
+    #[serde(rename = "Keepsake")]
+    RecoveryCopy(Sealed),
     /// Since the last such message. It comes before each `Refresh`, and in answer to `Tally`.
     Traffic(Vec<Traffic>),
 }
@@ -175,8 +180,10 @@ pub enum FromAuthority {
     Mesh(Answer),
     /// To save in place of any earlier one of the same life. Each restore of the authority begins a life, at that time.
     Keep {
-        life: Time,
-        keepsake: Sealed,
+        #[serde(rename = "life")]
+        incarnation: Time,
+        #[serde(rename = "keepsake")]
+        recovery_copy: Sealed,
     },
     /// From a restored authority: asks for those.
     Recall,

@@ -42,7 +42,7 @@ pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, BadMessage> {
 pub struct BadMessage;
 
 /// It is shown to people, so it must not hold anything that a terminal would act on.
-pub(crate) fn is_address(address: &str) -> bool {
+pub fn is_address(address: &str) -> bool {
     address.len() <= 260 && address.bytes().all(|byte| byte.is_ascii_graphic())
 }
 

@@ -1,7 +1,7 @@
 //! What two authorities tell each other: peers, or a parent and its child.
 //!
 //! One dials the other's management port, as any node would. Each then keeps the other supplied with its latest
-//! [`Bulletin`], which replaces the one before.
+//! [`FederationUpdate`], which replaces the one before.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,12 +20,13 @@ use super::broker::{Served, Unserved};
 use super::enrol::NodeKeys;
 use super::management::RunReport;
 use super::routing::{Link, Need, Plan};
-use super::snapshot::{Carriage, Path, Roots, RunEnd, StreamFacts};
+use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamFacts};
 
 /// The part of a snapshot that only an authority is sent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dealings {
-    pub bulletin: Arc<Bulletin>,
+pub struct FederationState {
+    #[serde(rename = "bulletin")]
+    pub federation_update: Arc<FederationUpdate>,
     /// The hash of the last bulletin that came the other way.
     pub heard: Option<Digest>,
     /// Of the streams that are shared, in either direction.
@@ -34,7 +35,7 @@ pub struct Dealings {
 
 /// "Own" is the sender's, and "your" the receiver's.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bulletin {
+pub struct FederationUpdate {
     pub has_ended: bool,
     pub roots: Roots,
     pub relays: Vec<SharedRelay>,
@@ -52,7 +53,7 @@ pub struct Bulletin {
     pub closed_to_filters: BTreeSet<StreamName>,
     pub exports: Vec<Export>,
     /// What your relays need, to carry own streams.
-    pub carried: Vec<(NodeId, Carriage)>,
+    pub carried: Vec<(NodeId, RelayAssignment)>,
 
     pub members: Vec<SharedMember>,
     /// The names that you have sought, and that no member has.
@@ -62,9 +63,11 @@ pub struct Bulletin {
     pub subgrants: Vec<Grant>,
     /// Those that a process is using now.
     pub reservations: Vec<Reservation>,
-    /// In order. Each is repeated until `testimony_heard` comes back as late as its time.
-    pub testimony: Vec<(Time, Testimony)>,
-    pub testimony_heard: Option<Time>,
+    /// In order. Each is repeated until `reports_received` comes back as late as its time.
+    #[serde(rename = "testimony")]
+    pub stream_report: Vec<(Time, StreamReport)>,
+    #[serde(rename = "testimony_heard")]
+    pub reports_received: Option<Time>,
 
     /// From a parent.
     pub inheritance: Option<Inheritance>,
@@ -99,6 +102,24 @@ pub struct SharedBroker {
     pub until: Time,
     /// Only on the side that is dialled.
     pub address: Option<String>,
+}
+
+impl FederationUpdate {
+    pub fn servers(&self) -> impl Iterator<Item = NodeId> {
+        self.relays.iter().map(|relay| relay.id).chain(self.brokers.iter().map(|broker| broker.id))
+    }
+
+    pub fn hash(&self) -> Digest {
+        sealbus_crypto::digest(&[&super::encode(self)])
+    }
+
+    /// The sender's, some more than once.
+    pub fn streams(&self) -> impl Iterator<Item = &StreamFacts> {
+        self.exports
+            .iter()
+            .map(|export| &export.stream)
+            .chain(self.carried.iter().map(|(_, assignment)| &assignment.stream))
+    }
 }
 
 impl SharedBroker {
@@ -138,7 +159,7 @@ pub struct Export {
 }
 
 impl Export {
-    pub(crate) fn wrapping_context(member: NodeId, stream: &StreamFacts) -> Vec<u8> {
+    pub fn wrapping_context(member: NodeId, stream: &StreamFacts) -> Vec<u8> {
         super::encode(&(member, stream.id, &stream.name, stream.policy))
     }
 }
@@ -152,7 +173,7 @@ pub struct Reservation {
 
 /// What a node said about a stream, for that stream's own authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Testimony {
+pub struct StreamReport {
     pub witness: NodeId,
     pub stream: StreamId,
     pub statement: Statement,
@@ -203,7 +224,7 @@ impl Limits {
         }
     }
 
-    pub(crate) fn allows_role(&self, role: &RoleName) -> bool {
+    pub fn allows_role(&self, role: &RoleName) -> bool {
         self.roles.as_ref().is_none_or(|roles| roles.contains(role.local()))
     }
 }

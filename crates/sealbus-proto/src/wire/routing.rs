@@ -138,7 +138,7 @@ impl Link {
         Self { ends: [one.min(other), one.max(other)], latency: Self::DEFAULT_LATENCY, bandwidth: None }
     }
 
-    pub(crate) fn other_end(&self, own: NodeId) -> Option<NodeId> {
+    pub fn other_end(&self, own: NodeId) -> Option<NodeId> {
         self.ends.iter().position(|end| *end == own).map(|index| self.ends[1 - index])
     }
 }

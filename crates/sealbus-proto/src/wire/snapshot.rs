@@ -18,11 +18,11 @@ use sealbus_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::attest::Briefing;
-use super::broker::{BrokerMode, Brokerage, Served, Unserved};
+use super::attest::Provisioning;
+use super::broker::{BrokerAssignment, BrokerMode, Served, Unserved};
 use super::carrier::Via;
 use super::mesh::{Entitlement, MeshFacts};
-use super::partner::{Dealings, Export};
+use super::partner::{Export, FederationState};
 use super::routing::{Feed, Need, Neighbour, Plan};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,11 +30,12 @@ pub struct Snapshot {
     pub revision: u64,
     /// Every lease counts from here.
     pub issued_at: Time,
-    pub holdings: Holdings,
+    #[serde(rename = "holdings")]
+    pub config: NodeConfig,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holdings {
+pub struct NodeConfig {
     pub revoked: bool,
     pub roles: Vec<RoleName>,
     pub certificate: Certificate,
@@ -50,16 +51,19 @@ pub struct Holdings {
     /// Other domains' streams. The member moves each to `streams` as it unwraps it.
     pub imported: Vec<Export>,
     /// For a relay. It holds no key, filter or field name.
-    pub carried: Vec<Carriage>,
+    pub carried: Vec<RelayAssignment>,
     pub neighbours: Vec<Neighbour>,
     /// Of the domains to which its links lead. Each vouches only for that domain's own relays.
     pub foreign_roots: BTreeMap<Domain, Roots>,
     /// For a child authority or a peer.
-    pub dealings: Option<Dealings>,
+    #[serde(rename = "dealings")]
+    pub federation: Option<FederationState>,
     /// For a broker. It holds the charter, which is another snapshot, sealed.
-    pub briefing: Option<Arc<Briefing>>,
+    #[serde(rename = "briefing")]
+    pub provisioning: Option<Arc<Provisioning>>,
     /// Only in a charter.
-    pub brokerage: Option<Arc<Brokerage>>,
+    #[serde(rename = "brokerage")]
+    pub broker_assignment: Option<Arc<BrokerAssignment>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,7 +84,7 @@ impl Roots {
     }
 }
 
-impl Holdings {
+impl NodeConfig {
     pub fn issuers_at(&self, now: Time) -> &[Bytes] {
         if self.roots.is_overlapping(now) { &self.issuers } else { &[] }
     }
@@ -109,49 +113,58 @@ impl Holdings {
 
 impl Snapshot {
     pub fn stream(&self, id: StreamId) -> Option<&StreamAccess> {
-        self.holdings.streams.iter().find(|access| access.stream.id == id)
+        self.config.streams.iter().find(|access| access.stream.id == id)
     }
 
     pub fn stream_named(&self, name: &StreamName) -> Option<&StreamAccess> {
-        self.holdings.streams.iter().find(|access| access.stream.name == *name)
+        self.config.streams.iter().find(|access| access.stream.name == *name)
     }
 
     /// With nothing that gives anyone a right, or that says whom to trust.
     pub fn disarmed(&self) -> Self {
-        let (streams, imported, carried, neighbours, foreign_roots, roots, brokerage) = Default::default();
-        let kept = self.holdings.clone();
+        let (streams, imported, carried, neighbours, foreign_roots, roots, broker_assignment) = Default::default();
+        let kept = self.config.clone();
         Self {
-            holdings: Holdings { streams, imported, carried, neighbours, foreign_roots, roots, brokerage, ..kept },
+            config: NodeConfig {
+                streams,
+                imported,
+                carried,
+                neighbours,
+                foreign_roots,
+                roots,
+                broker_assignment,
+                ..kept
+            },
             ..*self
         }
     }
 
     pub fn modules(&self, library: Option<Arc<dyn Library>>) -> Modules {
-        Modules { library, banned: self.holdings.banned.clone() }
+        Modules { library, banned: self.config.banned.clone() }
     }
 
     /// The added modules that this node may have to run, those for publishing first. Some may come more than once.
     pub fn added_modules(&self) -> impl Iterator<Item = (Digest, &Layer)> {
-        let streams = || self.holdings.streams.iter();
+        let streams = || self.config.streams.iter();
         let sealing = streams().flat_map(|access| &access.publish).flat_map(|rights| rights.stack.layers());
         let keys = streams().flat_map(|access| &access.read).flat_map(|rights| rights.keys.iter().rev());
         let opening = keys.flat_map(|key| key.stack.layers());
         let added = sealing.chain(opening).filter_map(|layer| Some((layer.hash?, layer)));
-        added.filter(|(hash, _)| !self.holdings.banned.contains(&ModuleId::Added(*hash)))
+        added.filter(|(hash, _)| !self.config.banned.contains(&ModuleId::Added(*hash)))
     }
 
     /// When each ends.
     pub fn leases(&self) -> BTreeMap<&StreamName, Time> {
-        let used = self.holdings.streams.iter().map(|access| &access.stream);
-        let all = used.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream));
+        let used = self.config.streams.iter().map(|access| &access.stream);
+        let all = used.chain(self.config.carried.iter().map(|assignment| &assignment.stream));
         all.map(|stream| (&stream.name, stream.lease_end(self.issued_at))).collect()
     }
 
     pub(crate) fn shortest_lease(&self) -> Option<Duration> {
-        let streams = self.holdings.streams.iter().map(|access| &access.stream);
+        let streams = self.config.streams.iter().map(|access| &access.stream);
         let leases =
-            streams.chain(self.holdings.carried.iter().map(|carriage| &carriage.stream)).map(|stream| stream.lease);
-        leases.chain(self.holdings.dealings.as_ref().and_then(|dealings| dealings.shortest_lease)).min()
+            streams.chain(self.config.carried.iter().map(|assignment| &assignment.stream)).map(|stream| stream.lease);
+        leases.chain(self.config.federation.as_ref().and_then(|federation| federation.shortest_lease)).min()
     }
 }
 
@@ -187,7 +200,7 @@ impl StreamFacts {
 
     /// How long after a change something sealed before it can still turn up: a publisher that was cut off goes on
     /// for its lease, and the relay then keeps what it sent, for up to an eighth longer than it must.
-    pub(crate) fn afterlife(&self) -> Duration {
+    pub fn afterlife(&self) -> Duration {
         self.lease + self.retention.time + self.retention.time / 8 + Duration::from_secs(120)
     }
 }
@@ -301,9 +314,10 @@ pub struct ReadRights {
     pub until: Option<Time>,
     /// The most that its grants let through, if they limit that.
     pub rate: Option<Rate>,
-    pub holds: Vec<Hold>,
+    #[serde(rename = "holds")]
+    pub intervals: Vec<AccessInterval>,
     #[serde(default)]
-    pub withdrawn: Vec<WithdrawnHold>,
+    pub withdrawn: Vec<WithdrawnInterval>,
     /// After a narrowing: what it may know of its present grants, by which a gateway judges the events that it holds.
     #[serde(default)]
     pub still_granted: Option<View>,
@@ -324,18 +338,18 @@ pub struct ReadRights {
 
 /// A member reads this view of whatever is sealed under the policy versions `from..to`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hold {
+pub struct AccessInterval {
     pub view: ViewId,
     pub from: u64,
     pub to: Option<u64>,
 }
 
-impl Hold {
+impl AccessInterval {
     pub fn covers(&self, policy: u64) -> bool {
         self.from <= policy && self.to.is_none_or(|to| policy < to)
     }
 
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.covers(other.from) || other.covers(self.from)
     }
 
@@ -348,8 +362,9 @@ impl Hold {
 /// A closed hold that shows more than the member's grants now do. Its keys are no longer handed out. The member still
 /// follows its batches, so as to know whether it has missed any.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WithdrawnHold {
-    pub hold: Hold,
+pub struct WithdrawnInterval {
+    #[serde(rename = "hold")]
+    pub interval: AccessInterval,
     pub withdrawal: Withdrawal,
 }
 
@@ -403,10 +418,10 @@ pub struct HeldKey {
 
 impl HeldKey {
     /// Whether it seals anything that the hold reads.
-    pub(crate) fn is_used_in(&self, hold: &Hold) -> bool {
-        hold.view == self.view
-            && hold.to.is_none_or(|to| self.from_policy < to)
-            && self.to_policy.is_none_or(|to| hold.from < to)
+    pub fn is_used_in(&self, interval: &AccessInterval) -> bool {
+        interval.view == self.view
+            && interval.to.is_none_or(|to| self.from_policy < to)
+            && self.to_policy.is_none_or(|to| interval.from < to)
     }
 
     pub fn covers(&self, policy: u64) -> bool {
@@ -485,7 +500,7 @@ pub struct ListedRun {
 
 /// What a relay needs to carry one stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Carriage {
+pub struct RelayAssignment {
     pub stream: StreamFacts,
     pub publishers: Vec<(NodeId, Option<Time>)>,
     pub readers: Vec<CarriedReader>,
@@ -497,9 +512,10 @@ pub struct Carriage {
 pub struct CarriedReader {
     pub id: NodeId,
     pub until: Option<Time>,
-    pub holds: Vec<Hold>,
+    #[serde(rename = "holds")]
+    pub intervals: Vec<AccessInterval>,
     #[serde(default)]
-    pub withdrawn: Vec<WithdrawnHold>,
+    pub withdrawn: Vec<WithdrawnInterval>,
     /// The stream's owner, who may ask for batches unpruned.
     pub is_owner: bool,
 }
@@ -513,7 +529,7 @@ pub struct AwaitedEnds {
 
 /// Why a right that was held no longer is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lapse {
+pub enum Expiry {
     Revoked,
     GrantExpired(Time),
     LeaseEnded(Time),
@@ -523,20 +539,20 @@ pub enum Lapse {
 
 /// How long a right lasts without further word from the authority.
 #[derive(Debug, Clone, Copy)]
-pub struct Tenure {
+pub struct Validity {
     lease_end: Time,
     until: Option<Time>,
 }
 
-impl Tenure {
+impl Validity {
     pub fn new(snapshot: &Snapshot, stream: &StreamFacts, until: Option<Time>) -> Self {
         Self { lease_end: stream.lease_end(snapshot.issued_at), until }
     }
 
-    pub fn check(&self, now: Time) -> Result<(), Lapse> {
+    pub fn check(&self, now: Time) -> Result<(), Expiry> {
         match self.until {
-            Some(until) if now >= until => Err(Lapse::GrantExpired(until)),
-            _ if now >= self.lease_end => Err(Lapse::LeaseEnded(self.lease_end)),
+            Some(until) if now >= until => Err(Expiry::GrantExpired(until)),
+            _ if now >= self.lease_end => Err(Expiry::LeaseEnded(self.lease_end)),
             _ => Ok(()),
         }
     }

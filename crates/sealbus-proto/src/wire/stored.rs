@@ -39,6 +39,11 @@ pub trait Stored: Serialize + DeserializeOwned {
     }
 }
 
+impl Stored for sealbus_model::Grant {
+    const KIND: [u8; 4] = *b"grnt";
+    const VERSION: u16 = 2;
+}
+
 impl Stored for Package {
     const KIND: [u8; 4] = *b"pack";
 }

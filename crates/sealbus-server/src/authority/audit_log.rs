@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use sealbus_proto::authority::{State, StoredEntry};
+use sealbus_authority::{State, StoredEntry};
 
 use super::store::Store;
 use super::{Authority, StoreError};

@@ -7,11 +7,12 @@ use std::time::Duration;
 use std::{fs, io};
 
 use bytes::Bytes;
+use sealbus_authority::{Backup, Draft, PolicyError, Row, State, revision_after_restore};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::{BackupKey, BackupLock, Sealed};
 use sealbus_model::Time;
-use sealbus_net::{Home, HomeError, files, system_time};
-use sealbus_proto::authority::{Backup, Draft, Refused, Row, State, revision_after_restore};
+use sealbus_net::{files, system_time};
+use sealbus_node::{Home, HomeError};
 use sealbus_proto::wire::stored::StoredError;
 
 use super::store::{Contents, SqliteStore, Store};
@@ -30,7 +31,7 @@ impl Authority {
         let (made_at, (revision, rows)) = (system_time(), self.store.changes_since(0).await?);
         let state = State::load(revision, &rows).map_err(StoreError::from)?;
         state.require_recovered()?;
-        let lock = new.or(state.backup_lock()).ok_or(Refused::NoBackupKey)?;
+        let lock = new.or(state.backup_lock()).ok_or(PolicyError::NoBackupKey)?;
         let (mut log, mut entries) = (self.audit_log(&state), Vec::new());
         while let Some(entry) = log.next().await? {
             entries.push(entry);

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sealbus_authority::{Presence, Routing, State, Stream};
 use sealbus_model::{Action, NodeName, RunId, StreamName, Time};
 use sealbus_net::system_time;
-use sealbus_proto::authority::{Presence, Routing, State, Stream};
 
 use tokio::time::Instant;
 

@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
+use sealbus_authority::{Draft, LinkKey};
 use sealbus_net::OwnedTask;
 use sealbus_net::noise::DialError;
-use sealbus_proto::authority::{Draft, LinkKey};
-use sealbus_proto::wire::management::{JoinReply, JoinRequest, Rebuff};
+use sealbus_proto::wire::management::{HandshakeError, JoinReply, JoinRequest};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Authority;
@@ -22,7 +22,7 @@ pub(super) struct Joins {
 struct Step {
     key: LinkKey,
     request: Option<JoinRequest>,
-    outcome: oneshot::Sender<Result<Option<JoinReply>, Rebuff>>,
+    outcome: oneshot::Sender<Result<Option<JoinReply>, HandshakeError>>,
 }
 
 impl Joins {

@@ -4,15 +4,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::{Enrolment, LinkKey, SessionId};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_net::noise::{self, DialError, Greeted, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::{HandshakePermit, system_time};
-use sealbus_proto::authority::{Enrolment, LinkKey, SessionId};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{
-    FromAuthority, Greeting, JoinRequest, MAX_MESSAGE_BYTES, Purpose, Rebuff, ToAuthority,
+    FromAuthority, Greeting, HandshakeError, JoinRequest, MAX_MESSAGE_BYTES, Purpose, ToAuthority,
 };
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -50,10 +50,10 @@ pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermi
     let Desk { authority, modules, .. } = desk;
     let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
     let greeting = greeted.greeting;
-    if greeting == Err(Rebuff::Version) {
+    if greeting == Err(HandshakeError::Version) {
         // Anyone can send this, so it is said only once.
         static WARNING: std::sync::Once = std::sync::Once::new();
-        WARNING.call_once(|| tracing::warn!("a node was refused: {}", Rebuff::Version));
+        WARNING.call_once(|| tracing::warn!("a node was refused: {}", HandshakeError::Version));
     }
     let ended = match greeting {
         Ok(Greeting { purpose: Purpose::Pad, node, .. }) => {
@@ -102,16 +102,16 @@ async fn authenticate(
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
     let keys = match &key {
         Ok(key) => Ok((&key.keys, modules.load(&state, &key.keys.module).await?)),
-        Err(rebuff) => Err(*rebuff),
+        Err(handshake_error) => Err(*handshake_error),
     };
-    let keys = keys.as_ref().map(|(keys, module)| (*keys, &**module)).map_err(|rebuff| *rebuff);
+    let keys = keys.as_ref().map(|(keys, module)| (*keys, &**module)).map_err(|handshake_error| *handshake_error);
     let (mut reader, mut writer) = greeted.answer(keys).await?;
     let key: LinkKey = key?;
-    let node = state.node(key.greeting.node).ok_or(Rebuff::Unknown)?;
+    let node = state.node(key.greeting.node).ok_or(HandshakeError::Unknown)?;
     if key.greeting.purpose == Purpose::Join {
         let request: JoinRequest = reader.read(MAX_JOIN_BYTES).await?;
         drop(permit);
-        writer.send(&joins.step(&key, Some(request)).await?.ok_or(Rebuff::Unknown)?).await?;
+        writer.send(&joins.step(&key, Some(request)).await?.ok_or(HandshakeError::Unknown)?).await?;
         return Ok(None);
     }
     let limit = if node.kind == NodeKind::Member { MAX_MEMBER_MESSAGE_BYTES } else { MAX_MESSAGE_BYTES };

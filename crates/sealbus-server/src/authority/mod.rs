@@ -2,7 +2,9 @@
 
 mod audit_log;
 mod backup;
+mod cutoff_scans;
 mod effect;
+mod evidence;
 mod joins;
 mod link;
 mod moving;
@@ -12,7 +14,6 @@ mod switch;
 mod switchboard;
 mod traffic;
 mod uplink;
-mod witnesses;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -20,10 +21,11 @@ use std::time::Duration;
 
 pub use audit_log::AuditLog;
 pub use effect::{Effect, Straggler};
+use sealbus_authority::{Draft, Founding, Presence, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::{ApprovalKey, Approver};
-use sealbus_net::{Home, HomeError, files, system_time};
-use sealbus_proto::authority::{Draft, Founding, Presence, State};
+use sealbus_net::{files, system_time};
+use sealbus_node::{Home, HomeError};
 pub use serve::{ServeOptions, Server};
 use store::{Location, PostgresStore, SqliteStore, Store};
 pub use store::{STORE_KEY, StoreError, StoreUrl};

@@ -1,7 +1,7 @@
 //! Moving a domain from its SQLite file to PostgreSQL.
 
 use sealbus_crypto::{Secret, SystemEntropy};
-use sealbus_net::Home;
+use sealbus_node::Home;
 use sealbus_proto::wire::stored::StoredError;
 
 use super::store::{Location, PostgresStore, SqliteStore, Store};

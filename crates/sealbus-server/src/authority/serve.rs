@@ -4,11 +4,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use sealbus_authority::{Presence, Settings};
 use sealbus_model::Domain;
 use sealbus_net::files::Lock;
 use sealbus_net::socket;
-use sealbus_net::{HandshakePermit, Home, Listener, OwnedTask, tls};
-use sealbus_proto::authority::{Presence, Settings};
+use sealbus_net::{HandshakePermit, Listener, OwnedTask, tls};
+use sealbus_node::Home;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 

@@ -5,18 +5,18 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sealbus_authority::{State, Trouble};
 use sealbus_crypto::module::{Misbehaviour, Obstacle, Transform};
 use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT, within};
 use sealbus_net::{FrameReader, FrameWriter, HandshakePermit, blocking};
-use sealbus_proto::authority::{State, Trouble};
 use sealbus_proto::pad::ParentTalk;
 use sealbus_proto::wire;
-use sealbus_proto::wire::management::Rebuff;
+use sealbus_proto::wire::management::HandshakeError;
 use sealbus_proto::wire::pad::{MAX_UP_BYTES, ToChild, ToParent};
-use sealbus_wasm::Shelf;
+use sealbus_wasm::ModuleCache;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
@@ -33,7 +33,7 @@ pub(super) async fn converse(
 ) -> io::Result<()> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let Some(node) = state.node(id).filter(|node| node.has_joined()) else {
-        return stream.write_u8(Rebuff::Unknown as u8).await;
+        return stream.write_u8(HandshakeError::Unknown as u8).await;
     };
     let (talk, probe) = ParentTalk::open(id, &node.link, FixedBytes(SystemEntropy.id()));
     stream.write_u8(0).await?;
@@ -60,7 +60,7 @@ pub(super) async fn converse(
 }
 
 pub(super) struct LinkModules {
-    shelf: Arc<Shelf>,
+    module_cache: Arc<ModuleCache>,
     last_misbehaviour: Arc<Mutex<BTreeMap<String, Misbehaviour>>>,
 }
 
@@ -69,7 +69,7 @@ impl LinkModules {
         let last_misbehaviour = Arc::new(Mutex::new(BTreeMap::new()));
         let record = last_misbehaviour.clone();
         Self {
-            shelf: Shelf::new(move |name, cause| _ = record.lock().insert(name.to_owned(), cause)).into(),
+            module_cache: ModuleCache::new(move |name, cause| _ = record.lock().insert(name.to_owned(), cause)).into(),
             last_misbehaviour,
         }
     }
@@ -79,15 +79,17 @@ impl LinkModules {
         if !state.is_approved(&hash) {
             return Err(Unusable { module: layer.name.clone(), obstacle: Obstacle::Unapproved });
         }
-        if !self.shelf.has(&hash) {
+        if !self.module_cache.has(&hash) {
             state
                 .module(&hash)
                 .and_then(|module| module.package())
                 .into_iter()
-                .for_each(|package| self.shelf.add(package));
+                .for_each(|package| self.module_cache.add(package));
         }
-        let (modules, layer) =
-            (Modules { library: Some(self.shelf.clone()), banned: state.settings().banned.clone() }, layer.clone());
+        let (modules, layer) = (
+            Modules { library: Some(self.module_cache.clone()), banned: state.settings().banned.clone() },
+            layer.clone(),
+        );
         blocking(move || modules.transform(&layer)).await
     }
 

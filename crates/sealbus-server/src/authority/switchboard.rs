@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{NodeId, Time};
 use sealbus_net::{blocking, system_time};
-use sealbus_proto::authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
 use sealbus_proto::wire::management::{FromAuthority, MAX_REPORTED, ToAuthority, Traffic};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
+use super::cutoff_scans::CutoffScans;
 use super::link::LinkEvent;
 use super::store::Roster;
 use super::uplink::Uplinks;
-use super::witnesses::Witnesses;
 use super::{Authority, StoreError, TrafficLog, effect};
 
 /// How often the database is checked for changes that commands and other servers have made.
@@ -30,7 +30,7 @@ pub(super) struct Switchboard {
     authority: Arc<Authority>,
     dispatch: Dispatch,
     uplinks: Uplinks,
-    witnesses: Witnesses,
+    cutoff_scans: CutoffScans,
     roster: Option<Roster>,
     /// The domain as it was last logged.
     logged: Option<Arc<State>>,
@@ -56,7 +56,7 @@ impl Switchboard {
         let (dispatch, links, observations, presence) = Default::default();
         Self {
             uplinks: Uplinks::new(authority.clone()),
-            witnesses: Witnesses::default(),
+            cutoff_scans: CutoffScans::default(),
             roster: authority.shared.clone().map(Roster::new),
             logged: None,
             key_server: Semaphore::new(1).into(),
@@ -136,7 +136,7 @@ impl Switchboard {
             self.log_alarms(&state);
             self.logged.replace(state.clone()).inspect(|before| log_news(before, &state));
             self.uplinks.update(&state);
-            self.witnesses.update(&self.authority, &state);
+            self.cutoff_scans.update(&self.authority, &state);
         }
         self.tally(&state, system_time());
         let outbox = self.dispatch.poll(&state, system_time());
@@ -192,7 +192,7 @@ impl Switchboard {
             let mut all = self.dispatch.take_observations(&state, system_time());
             if all.iter().any(|one| matches!(one, Observation::Evidence { .. })) {
                 all = blocking(move || {
-                    all.into_iter().map(|one| sealbus_attest::examine(one, &state, system_time())).collect()
+                    all.into_iter().map(|one| super::evidence::examine(one, &state, system_time())).collect()
                 })
                 .await;
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_model::{StreamId, Time};
-use sealbus_net::Totals;
+use sealbus_node::Totals;
 use sealbus_proto::wire::management::Traffic;
 
 /// Rounds that are remembered for each stream.

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::{Partner, State};
 use sealbus_crypto::Digest;
 use sealbus_model::NodeId;
-use sealbus_net::{Agent, Home, OwnedTask, system_time};
-use sealbus_proto::authority::{Partner, State};
+use sealbus_net::{OwnedTask, system_time};
+use sealbus_node::{Agent, Home};
 use sealbus_proto::wire::management::ToAuthority;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -83,10 +84,10 @@ impl Authority {
         let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
         let (mut snapshots, mut confirmed, mut sent) = (agent.watch(), None, None::<(Digest, Instant)>);
         // The snapshot in the home says nothing of whether the partner is there now.
-        let mut is_news = agent.check_link().is_ok() || agent.snapshot().holdings.revoked;
+        let mut is_news = agent.check_link().is_ok() || agent.snapshot().config.revoked;
         loop {
             if std::mem::take(&mut is_news) {
-                let is_over = agent.snapshot().holdings.revoked;
+                let is_over = agent.snapshot().config.revoked;
                 confirmed = self.hear(&agent).await?;
                 if is_over {
                     return Ok(());
@@ -110,20 +111,20 @@ impl Authority {
     /// Returns the hash of the last bulletin that the partner has had.
     async fn hear(&self, agent: &Agent) -> Result<Option<Digest>, ServerError> {
         let (snapshot, link) = (agent.snapshot(), agent.identity().id);
-        let Some(dealings) = &snapshot.holdings.dealings else { return Ok(None) };
-        self.always(|draft| _ = draft.hear(link, Some(&dealings.bulletin))).await?;
-        Ok(dealings.heard)
+        let Some(federation) = &snapshot.config.federation else { return Ok(None) };
+        self.always(|draft| _ = draft.hear(link, Some(&federation.federation_update))).await?;
+        Ok(federation.heard)
     }
 
     /// Sends the present bulletin if `is_due` holds of its hash, and then returns that.
     async fn tell(&self, agent: &Agent, is_due: impl Fn(Digest) -> bool) -> Result<Option<Digest>, ServerError> {
         let state = self.state().await?;
         let partner = state.partner_on(agent.identity().id).filter(|_| !state.is_recovering());
-        let Some(bulletin) = partner.map(|partner| state.bulletin(partner, system_time())) else {
+        let Some(federation_update) = partner.map(|partner| state.federation_update(partner, system_time())) else {
             return Ok(None);
         };
-        Ok(Some(bulletin.hash())
+        Ok(Some(federation_update.hash())
             .filter(|hash| is_due(*hash))
-            .inspect(|_| agent.tell(vec![ToAuthority::Bulletin(bulletin.into())])))
+            .inspect(|_| agent.tell(vec![ToAuthority::FederationUpdate(federation_update.into())])))
     }
 }

@@ -47,9 +47,9 @@ mod tests {
     use std::cell::Cell;
     use std::io;
 
-    use rustix::io::Errno;
     use sealbus_attest::{SimulatedEnclave, Simulator};
     use sealbus_crypto::{Secret, SystemEntropy, digest};
+    use sealbus_net::sys::Errno;
     use sealbus_net::system_time;
 
     use super::*;

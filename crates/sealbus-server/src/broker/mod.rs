@@ -11,8 +11,9 @@ use std::time::Duration;
 pub use platform::{EvidenceError, Producer};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeName};
-use sealbus_net::{Agent, AgentError, Backoff, Home, OwnedTask, blocking};
-use sealbus_proto::wire::attest::Briefing;
+use sealbus_net::{Backoff, OwnedTask, blocking};
+use sealbus_node::{Agent, AgentError, Home};
+use sealbus_proto::wire::attest::Provisioning;
 use sealbus_proto::wire::management::ToAuthority;
 
 use crate::ServerError;
@@ -55,27 +56,30 @@ impl Broker {
 
 async fn attest(agent: &Agent, producer: &Arc<Producer>) -> Result<(), ServerError> {
     let token = FixedBytes(SystemEntropy.id());
-    let is_own = |briefing: &Briefing| briefing.challenge.as_ref().is_some_and(|challenge| challenge.token == token);
-    let briefing =
-        ask(agent, ToAuthority::Challenge { token }, |briefing| is_own(briefing).then(|| briefing.clone())).await?;
-    let claim = Arc::new(agent.claim(&briefing).expect("the briefing has a challenge, and has named an authority"));
+    let is_own =
+        |provisioning: &Provisioning| provisioning.challenge.as_ref().is_some_and(|challenge| challenge.token == token);
+    let provisioning =
+        ask(agent, ToAuthority::Challenge { token }, |provisioning| is_own(provisioning).then(|| provisioning.clone()))
+            .await?;
+    let claim = Arc::new(agent.claim(&provisioning).expect("the briefing has a challenge, and has named an authority"));
     let (producer, data, now) = (producer.clone(), claim.report_data(), agent.clock().now());
     let domain = agent.identity().name.domain().clone();
-    let evidence = blocking(move || producer.evidence(&data, &domain, &briefing.simulator, now)).await?;
-    let verdict = |briefing: &Arc<Briefing>| briefing.challenge.clone().filter(|_| is_own(briefing))?.verdict;
+    let evidence = blocking(move || producer.evidence(&data, &domain, &provisioning.simulator, now)).await?;
+    let verdict =
+        |provisioning: &Arc<Provisioning>| provisioning.challenge.clone().filter(|_| is_own(provisioning))?.verdict;
     ask(agent, ToAuthority::Attest { claim, evidence }, verdict).await?.map_err(ServerError::NotAttested)
 }
 
 async fn ask<T>(
     agent: &Agent,
     message: ToAuthority,
-    answer: impl Fn(&Arc<Briefing>) -> Option<T>,
+    answer: impl Fn(&Arc<Provisioning>) -> Option<T>,
 ) -> Result<T, AgentError> {
     agent.check_link()?;
     agent.tell(vec![message]);
     let (mut snapshots, deadline) = (agent.watch(), tokio::time::Instant::now() + ANSWER_LIMIT);
     while tokio::time::Instant::now() < deadline {
-        if let Some(answer) = agent.snapshot().holdings.briefing.as_ref().and_then(&answer) {
+        if let Some(answer) = agent.snapshot().config.provisioning.as_ref().and_then(&answer) {
             return Ok(answer);
         }
         let _ = tokio::time::timeout(TICK, snapshots.changed()).await;
@@ -90,9 +94,9 @@ async fn keep_attested(agent: Agent, producer: Arc<Producer>) {
     loop {
         tokio::time::sleep(TICK).await;
         let snapshot = agent.snapshot();
-        let certificate = &snapshot.holdings.certificate;
+        let certificate = &snapshot.config.certificate;
         let half_life = certificate.issued_at + certificate.expires_at.since(certificate.issued_at) / 2;
-        if snapshot.holdings.brokerage.is_some() && agent.clock().now() < half_life {
+        if snapshot.config.broker_assignment.is_some() && agent.clock().now() < half_life {
             continue;
         }
         drop(snapshot);
@@ -116,10 +120,15 @@ async fn keep_honest(agent: Agent) {
     let mut was_attested = true;
     loop {
         tokio::time::sleep(TICK).await;
-        let until = agent.snapshot().holdings.brokerage.as_ref().map(|brokerage| brokerage.attested_until);
+        let until = agent
+            .snapshot()
+            .config
+            .broker_assignment
+            .as_ref()
+            .map(|broker_assignment| broker_assignment.attested_until);
         if until.is_some_and(|until| until <= agent.clock().now()) {
             let agent = agent.clone();
-            blocking(move || agent.expire_charter()).await;
+            blocking(move || agent.expire_bundle()).await;
         }
         if std::mem::replace(&mut was_attested, until.is_some()) && until.is_none() {
             tracing::warn!("this broker's attestation has lapsed, so it has dropped its keys and its clients");

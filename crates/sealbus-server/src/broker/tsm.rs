@@ -5,9 +5,9 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::io::Errno;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
+use sealbus_net::sys::Errno;
 use sealbus_proto::wire::attest::{Evidence, Platform};
 
 use super::platform::{EvidenceError, Files};

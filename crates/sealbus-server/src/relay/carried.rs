@@ -12,7 +12,7 @@ use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
 use sealbus_proto::relay::{PinJob, StreamRelay};
 use sealbus_proto::wire::management::ToAuthority;
-use sealbus_proto::wire::snapshot::Carriage;
+use sealbus_proto::wire::snapshot::RelayAssignment;
 use tokio::sync::watch;
 
 use super::transit::Mirrored;
@@ -45,15 +45,20 @@ pub(super) struct Carried {
 }
 
 impl Carried {
-    pub(super) fn open(disk: FileDisk, name: String, carriage: &Carriage, issued_at: Time) -> io::Result<Self> {
-        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), carriage, issued_at)?);
+    pub(super) fn open(
+        disk: FileDisk,
+        name: String,
+        assignment: &RelayAssignment,
+        issued_at: Time,
+    ) -> io::Result<Self> {
+        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), assignment, issued_at)?);
         let (mirrors, blocks, rights, news, unsynced, synced, drained) = Default::default();
-        Ok(Self { id: carriage.stream.id, name, mirrors, blocks, rights, machine, news, unsynced, synced, drained })
+        Ok(Self { id: assignment.stream.id, name, mirrors, blocks, rights, machine, news, unsynced, synced, drained })
     }
 
-    pub(super) fn update(&self, carriage: &Carriage, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
+    pub(super) fn update(&self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
         let mut machine = self.machine.lock();
-        let updated = machine.update(carriage, issued_at);
+        let updated = machine.update(assignment, issued_at);
         self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
         let pins = machine.poll_pins();

@@ -12,7 +12,7 @@ use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::{Clock, HandshakePermit, blocking};
 use sealbus_proto::relay::{Cursor, IngestError, Ingested};
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Down, Intent, MAX_REQUEST_BYTES, Refusal, Request, Signal, Start};
+use sealbus_proto::wire::data::{Down, Intent, MAX_REQUEST_BYTES, RelayError, Request, Signal, Start};
 use sealbus_proto::wire::demand::Demand;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
@@ -30,7 +30,7 @@ pub(super) enum Ended {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] RelayError),
 }
 
 pub(super) struct Connection {
@@ -76,7 +76,7 @@ impl Service {
                 (self.check_proxy([peer, member], stream).map(|()| (member, stream, intent)), Some(link))
             }
             (Ok(_), None) => return tracing::debug!("{peer} is not a neighbour"),
-            (Err(_), link) => (Err(Refusal::Malformed), link),
+            (Err(_), link) => (Err(RelayError::Malformed), link),
         };
         let member = request.as_ref().map_or(peer, |(member, ..)| *member);
         let mut connection = Connection { peer: member, link, clock: self.agent.clock().clone(), reader, writer };
@@ -111,7 +111,7 @@ impl Connection {
         loop {
             tokio::select! {
                 frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() => {
-                    let batch = Batch::decode(frame?).map_err(|_| Refusal::Malformed)?;
+                    let batch = Batch::decode(frame?).map_err(|_| RelayError::Malformed)?;
                     // The table of runs needs these, and they are better found before the stream is locked.
                     batch.chunks().for_each(|chunk| _ = chunk.link());
                     offered = Some(batch);
@@ -140,7 +140,7 @@ impl Connection {
                         Err(IngestError::Refused(refusal)) => return Err(refusal.into()),
                         Err(IngestError::Disk(error)) => {
                             tracing::error!("cannot write the log of {}: {error}", stream.name);
-                            return Err(Refusal::Storage.into());
+                            return Err(RelayError::Storage.into());
                         }
                     }
                 }
@@ -216,7 +216,7 @@ impl Connection {
     }
 
     /// Closing with data unread would reset the connection, and the refusal might never be seen.
-    async fn refuse(&mut self, refusal: Refusal) -> io::Result<()> {
+    async fn refuse(&mut self, refusal: RelayError) -> io::Result<()> {
         self.signal(Signal::Refused(refusal)).await?;
         loop {
             self.reader.read(MAX_BATCH_BYTES).await?;

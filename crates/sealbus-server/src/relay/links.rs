@@ -109,7 +109,7 @@ impl Service {
 
     async fn dial(&self, link: &Link) -> io::Result<(Reader, Writer)> {
         let path = link.facts.lock().path.clone();
-        data::connect(&self.agent, &path.ok_or_else(|| io::Error::other("it has no address here"))?).await
+        self.agent.connect(&path.ok_or_else(|| io::Error::other("it has no address here"))?).await
     }
 
     async fn tend(self: Arc<Self>, link: Arc<Link>, calls: mpsc::Receiver<CallbackToken>) {

@@ -21,11 +21,12 @@ use parking_lot::Mutex;
 use sealbus_model::{NodeId, NodeName, StreamId, Time};
 use sealbus_net::files::Lock;
 use sealbus_net::tls::{Acceptor, Credentials};
-use sealbus_net::{Agent, Attachment, Home, Listener, OwnedTask, Participant, blocking};
+use sealbus_net::{Listener, OwnedTask, blocking};
+use sealbus_node::{Agent, Attachment, Home, Participant};
 use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::snapshot::{Carriage, Snapshot};
+use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -113,7 +114,7 @@ impl Relay {
     pub async fn failure(&self) -> ServerError {
         let (mut snapshots, mut failures) = (self.service.agent.watch(), self.service.failures.subscribe());
         tokio::select! {
-            Ok(_) = snapshots.wait_for(|newest| newest.as_ref().is_some_and(|newest| newest.holdings.revoked)) => {
+            Ok(_) = snapshots.wait_for(|newest| newest.as_ref().is_some_and(|newest| newest.config.revoked)) => {
                 ServerError::Revoked(self.name().clone())
             }
             Ok(failure) = failures.wait_for(Option::is_some) => {
@@ -166,7 +167,7 @@ pub(crate) async fn open_home(home: Home, platform: Option<Platform>) -> Result<
         Some(platform) => Agent::start_broker(home, platform).await?,
         None => Agent::start(home).await?,
     };
-    if agent.snapshot().holdings.revoked { Err(ServerError::Revoked(identity.name)) } else { Ok((agent, lock)) }
+    if agent.snapshot().config.revoked { Err(ServerError::Revoked(identity.name)) } else { Ok((agent, lock)) }
 }
 
 /// What connections share.
@@ -190,32 +191,32 @@ impl Service {
         self.streams.lock().get(&id).map(|(carried, _)| carried.clone())
     }
 
-    fn carry(&self, carriage: &Carriage, issued_at: Time) -> std::io::Result<Vec<ToAuthority>> {
-        let id = carriage.stream.id;
+    fn carry(&self, assignment: &RelayAssignment, issued_at: Time) -> std::io::Result<Vec<ToAuthority>> {
+        let id = assignment.stream.id;
         if let Some(carried) = self.stream(id) {
-            return carried.update(carriage, issued_at);
+            return carried.update(assignment, issued_at);
         }
-        let name = carriage.stream.name.seen_from(self.agent.identity().name.domain());
-        let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), name, carriage, issued_at)?);
+        let name = assignment.stream.name.seen_from(self.agent.identity().name.domain());
+        let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), name, assignment, issued_at)?);
         self.streams.lock().insert(id, (carried.clone(), carried.spawn_upkeep(self.agent.clock(), &self.failures)));
         tracing::info!(event = "carrying", stream = carried.name, "carrying {}", carried.name);
-        carried.update(carriage, issued_at)
+        carried.update(assignment, issued_at)
     }
 }
 
 impl Participant for Service {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
-        let (identity, holdings, clock) = (self.agent.identity(), &snapshot.holdings, self.agent.clock());
-        match Credentials::of_node(identity, holdings, clock).acceptor() {
+        let (identity, config, clock) = (self.agent.identity(), &snapshot.config, self.agent.clock());
+        match Credentials::of_node(identity, config, clock).acceptor() {
             // A broker without a charter trusts nobody.
-            _ if holdings.roots.certificates.is_empty() => *self.acceptor.lock() = None,
+            _ if config.roots.certificates.is_empty() => *self.acceptor.lock() = None,
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
             Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
         }
-        let trusted = Arc::new(Trust::new(holdings, now));
+        let trusted = Arc::new(Trust::new(config, now));
         self.trust.send_if_modified(|trust| std::mem::replace(trust, trusted.clone()) != trusted);
-        self.this.upgrade().inspect(|this| this.set_neighbours(&holdings.neighbours));
-        let overlaps = holdings.foreign_roots.values().chain([&holdings.roots]).filter_map(|roots| roots.overlap_until);
+        self.this.upgrade().inspect(|this| this.set_neighbours(&config.neighbours));
+        let overlaps = config.foreign_roots.values().chain([&config.roots]).filter_map(|roots| roots.overlap_until);
         *self.overlap.lock() = overlaps.filter(|until| now < *until).min().map(|until| {
             let agent = self.agent.clone();
             OwnedTask::spawn(async move {
@@ -223,17 +224,17 @@ impl Participant for Service {
                 blocking(move || agent.reapply()).await;
             })
         });
-        let is_carried = |id: &StreamId| holdings.carried.iter().any(|carriage| carriage.stream.id == *id);
+        let is_carried = |id: &StreamId| config.carried.iter().any(|assignment| assignment.stream.id == *id);
         self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
 
         let mut messages = vec![ToAuthority::Listening { address: self.address.clone() }];
-        for carriage in &holdings.carried {
-            match self.carry(carriage, snapshot.issued_at) {
+        for assignment in &config.carried {
+            match self.carry(assignment, snapshot.issued_at) {
                 Ok(reports) => messages.extend(reports),
-                Err(error) => tracing::error!("cannot use the log of {}: {error}", carriage.stream.name.local()),
+                Err(error) => tracing::error!("cannot use the log of {}: {error}", assignment.stream.name.local()),
             }
         }
-        self.set_mandates(snapshot, now);
+        self.set_policies(snapshot, now);
         messages
     }
 

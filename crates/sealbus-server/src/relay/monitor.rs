@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sealbus_net::Agent;
+use sealbus_node::Agent;
 use sealbus_proto::wire::management::LinkReport;
 
 use super::{Relay, Service};

@@ -11,7 +11,7 @@ use sealbus_net::data::{self, IDLE_SIGNAL_INTERVAL, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_proto::relay::{Mirror, Requester, Step};
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Bookmark, Down, Intent, LogId, Refusal, Request, Signal, Start};
+use sealbus_proto::wire::data::{Bookmark, Down, Intent, LogId, RelayError, Request, Signal, Start};
 use sealbus_proto::wire::demand::Demand;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
@@ -32,7 +32,7 @@ pub(super) struct Mirrored {
 
 struct Shared {
     machine: Mutex<Mirror>,
-    failure: OnceLock<Refusal>,
+    failure: OnceLock<RelayError>,
     /// Wakes followers.
     news: watch::Sender<()>,
     /// Wakes the task that fetches.
@@ -140,11 +140,11 @@ impl Service {
     }
 
     /// What upstream says of rights is about this relay, and must not reach a member as if it were about that member.
-    fn broken(&self, stream: &Carried, cause: Option<Ended>) -> Refusal {
+    fn broken(&self, stream: &Carried, cause: Option<Ended>) -> RelayError {
         cause.iter().for_each(|cause| tracing::debug!("cannot fetch {}: {cause}", stream.name));
         match cause {
-            Some(Ended::Refused(refusal @ Refusal::Broken { .. })) => refusal,
-            _ => Refusal::Broken { at: self.agent.identity().id },
+            Some(Ended::Refused(refusal @ RelayError::Broken { .. })) => refusal,
+            _ => RelayError::Broken { at: self.agent.identity().id },
         }
     }
 }
@@ -265,7 +265,7 @@ impl Transit<'_> {
                 Down::Signal(Signal::CaughtUp) => is_news = std::mem::take(&mut self.is_catching_up),
                 Down::Signal(Signal::Idle { .. } | Signal::Expired) => {}
                 Down::Signal(Signal::Refused(refusal)) => return Err(broken(refusal.into()).into()),
-                Down::Signal(_) | Down::Cell(_) => return Err(broken(Refusal::Malformed.into()).into()),
+                Down::Signal(_) | Down::Cell(_) => return Err(broken(RelayError::Malformed.into()).into()),
             }
             if is_news {
                 self.send(vec![frame], Class::Replay).await?;
@@ -288,7 +288,7 @@ impl Transit<'_> {
         self.start.bookmark.iter_mut().for_each(|bookmark| bookmark.offset = bookmark.offset.max(offset));
     }
 
-    fn check(&mut self) -> Result<(), Refusal> {
+    fn check(&mut self) -> Result<(), RelayError> {
         self.stream.machine.lock().check_requester(&mut self.requester, self.connection.now())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_model::{NodeId, Time};
-use sealbus_proto::wire::snapshot::Holdings;
+use sealbus_proto::wire::snapshot::NodeConfig;
 use tokio::sync::watch;
 
 #[derive(Default, PartialEq)]
@@ -15,10 +15,10 @@ pub(super) struct Trust {
 }
 
 impl Trust {
-    pub(super) fn new(holdings: &Holdings, now: Time) -> Self {
-        let ids = holdings.neighbours.iter().map(|neighbour| neighbour.id);
-        let neighbours = ids.map(|id| (id, holdings.roots_for(id).trusted(now).to_vec())).collect();
-        Self { own: holdings.roots.trusted(now).to_vec(), neighbours }
+    pub(super) fn new(config: &NodeConfig, now: Time) -> Self {
+        let ids = config.neighbours.iter().map(|neighbour| neighbour.id);
+        let neighbours = ids.map(|id| (id, config.roots_for(id).trusted(now).to_vec())).collect();
+        Self { own: config.roots.trusted(now).to_vec(), neighbours }
     }
 
     /// A neighbour's connections also end with its link.

@@ -7,15 +7,15 @@ use sealbus_model::{Domain, Filter, NodeId, Shape, Time};
 use sealbus_proto::broker::cells::{self, Inbox};
 use sealbus_proto::broker::{Broker, Following, Log, Outbox, Relaying, SubscriptionId};
 use sealbus_proto::subscribe::{Delivery, Position};
-use sealbus_proto::wire::broker::{Change, MAX_MESSAGE_BYTES, Opening, ToSubscriber, Word};
-use sealbus_proto::wire::data::{Down, Refusal};
+use sealbus_proto::wire::broker::{Change, ControlMessage, MAX_MESSAGE_BYTES, Opening, ToSubscriber};
+use sealbus_proto::wire::data::{Down, RelayError};
 
 pub struct Connection {
     pub deliveries: Vec<Delivery>,
     /// As they came.
     pub(crate) messages: Vec<Bytes>,
     /// The last that it was given. It tries again on the next tick.
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<RelayError>,
     /// The host does not read the socket.
     pub is_stalled: bool,
     pub following: Following,
@@ -111,7 +111,7 @@ impl Connection {
         for message in open.last.carry(self.shape, "out", &mut seen) {
             self.messages.push(message.clone());
             match ToSubscriber::decode(message).expect("the broker is honest") {
-                ToSubscriber::Word(Word::Refused(refusal)) => {
+                ToSubscriber::Control(ControlMessage::Refused(refusal)) => {
                     self.refusal = Some(refusal);
                     self.hang_up();
                 }

@@ -10,19 +10,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 pub use connection::Connection;
+use sealbus_authority::{BrokerOptions, Draft, GrantRequest, Observation, State, StreamOptions};
 use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, Shape, StreamId, StreamName, Time};
-use sealbus_proto::authority::{BrokerOptions, Draft, GrantRequest, Observation, State, StreamOptions};
 use sealbus_proto::broker::{Broker, Enclave, Log};
-use sealbus_proto::publish::{Equipment, Publishing};
+use sealbus_proto::publish::{Publishing, SigningContext};
 use sealbus_proto::relay::{Ingested, Ingress, StreamRelay};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::attest::{Claim, Platform, Proof};
-use sealbus_proto::wire::data::Refusal;
+use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
-use sealbus_proto::wire::partner::{Bulletin, SharedBroker, SharedMember};
+use sealbus_proto::wire::partner::{FederationUpdate, SharedBroker, SharedMember};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::authority::Authority;
@@ -48,7 +48,7 @@ pub struct Brokered {
     running: Option<(Broker, Store)>,
     meter: Identity,
     run: Option<(Publishing, Option<Ingress>)>,
-    peer: (Invite, Bulletin),
+    peer: (Invite, FederationUpdate),
     members: BTreeMap<String, NodeId>,
 }
 
@@ -90,7 +90,7 @@ impl Brokered {
         let mut this = Self {
             enclave: Enclave::new(broker, Platform::Trusted, &mut env),
             stream: (id.expect("valid options"), stream),
-            peer: (invite, Bulletin { brokers, ..Bulletin::default() }),
+            peer: (invite, FederationUpdate { brokers, ..FederationUpdate::default() }),
             is_cut_off: false,
             ticks: 0,
             running: None,
@@ -138,8 +138,8 @@ impl Brokered {
         if name.ends_with("@clinic") {
             let keys = Identity::generate(&self.peer.0, &mut self.env).public_keys();
             self.peer.1.members.push(SharedMember { id, name: full_name, roles, keys, at: [].into() });
-            let (link, bulletin) = (self.peer.0.id, self.peer.1.clone());
-            self.change(|draft| draft.hear(link, Some(&bulletin)));
+            let (link, federation_update) = (self.peer.0.id, self.peer.1.clone());
+            self.change(|draft| draft.hear(link, Some(&federation_update)));
             self.members.insert(name.into(), id);
         } else {
             let identity = self.authority.enrol_with(full_name, NodeKind::Member, roles, &mut self.env);
@@ -168,8 +168,11 @@ impl Brokered {
         let (now, run) = (self.now(), RunId::from_bytes(self.env.id()));
         let (machine, _) = self.run.get_or_insert_with(|| {
             let snapshot = self.authority.state.snapshot(self.meter.id, now).expect("it has joined");
-            let equipment = Equipment::new(self.meter.signing_keys.clone(), None);
-            (Publishing::begin(self.meter.id, equipment, run, self.stream.0, &snapshot, now).expect("a grant"), None)
+            let signing_context = SigningContext::new(self.meter.signing_keys.clone(), None);
+            (
+                Publishing::begin(self.meter.id, signing_context, run, self.stream.0, &snapshot, now).expect("a grant"),
+                None,
+            )
         });
         machine.publish(event, now).expect("an event that is allowed");
     }
@@ -269,7 +272,7 @@ impl Brokered {
         self.change(|draft| draft.observe(&Observation::Challenge { broker, token }));
         let outer = self.outer_snapshot();
         self.enclave.admit(&outer, self.env.now);
-        self.enclave.claim(outer.holdings.briefing.as_ref().expect("it is a broker")).expect("it has been challenged")
+        self.enclave.claim(outer.config.provisioning.as_ref().expect("it is a broker")).expect("it has been challenged")
     }
 
     /// `proof` stands for what a verifier made of its evidence.
@@ -296,21 +299,31 @@ impl Brokered {
         if self.is_cut_off {
             return;
         }
-        let sealed = outer.holdings.briefing.as_ref().and_then(|briefing| briefing.charter.as_ref().ok());
+        let sealed = outer.config.provisioning.as_ref().and_then(|provisioning| provisioning.bundle.as_ref().ok());
         self.trace
             .push((self.ticks, format!("authority: charter {:?}", sealed.map(|sealed| wire::encode(sealed).len()))));
-        let charter = Arc::new(self.enclave.admit(&outer, now));
-        let Some(mandate) = charter.holdings.brokerage.as_ref().and_then(|brokerage| brokerage.mandates.first()) else {
-            return self.running.take().into_iter().for_each(|(core, store)| core.close(Refusal::NotCarried, &store));
+        let bundle = Arc::new(self.enclave.admit(&outer, now));
+        let Some(broker_policy) = bundle
+            .config
+            .broker_assignment
+            .as_ref()
+            .and_then(|broker_assignment| broker_assignment.broker_policies.first())
+        else {
+            return self
+                .running
+                .take()
+                .into_iter()
+                .for_each(|(core, store)| core.close(RelayError::NotCarried, &store));
         };
-        let carriage = &charter.holdings.carried[0];
+        let assignment = &bundle.config.carried[0];
         if let Some((core, store)) = &mut self.running {
-            store.hold().update(carriage, now).expect("the disk is not full");
-            return core.update(&charter, mandate, store, now);
+            store.hold().update(assignment, now).expect("the disk is not full");
+            return core.update(&bundle, broker_policy, store, now);
         }
-        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), carriage, now);
+        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment, now);
         let store = Store(log.expect("the disk can be read").into());
-        let core = Broker::open(self.enclave.identity().id, &charter, mandate, None, &store, now).expect("a mandate");
+        let core =
+            Broker::open(self.enclave.identity().id, &bundle, broker_policy, None, &store, now).expect("a mandate");
         self.running = Some((core, store));
     }
 }

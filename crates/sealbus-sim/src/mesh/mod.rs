@@ -11,16 +11,16 @@ use std::time::Duration;
 use bytes::Bytes;
 pub use network::Conduct;
 use network::{Happening, Node, Role};
+use sealbus_authority::{Dispatch, Draft, GrantRequest, PolicyError, State, StreamOptions};
 use sealbus_crypto::certificate::CertifiedKeys;
 use sealbus_crypto::{Entropy, SigningKeys};
 use sealbus_model::{Action, Event, Filter, FixedBytes, NodeId, Principal, Scope, StreamId, StreamName, Time};
-use sealbus_proto::authority::{Dispatch, Draft, GrantRequest, Refused, State, StreamOptions};
 use sealbus_proto::mesh::{Attempt, Halt, Introduction, Peer, Reader, Source};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Notice};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::mesh::{
-    Answer, Counters, Issue, KeyRefusal, KeyRequest, MeshFacts, SeatReport, Wish, publisher_nonce,
+    Answer, Counters, Issue, KeyRefusal, KeyRequest, MeshFacts, VirtualPeerReport, Wish, publisher_nonce,
 };
 pub use study::{Collusion, Findings, Probing, study};
 
@@ -101,13 +101,13 @@ impl Mesh {
 impl Mesh {
     pub fn change<T>(
         &mut self,
-        decide: impl FnOnce(&mut Draft<'_>, &StreamName) -> Result<T, Refused>,
-    ) -> Result<T, Refused> {
+        decide: impl FnOnce(&mut Draft<'_>, &StreamName) -> Result<T, PolicyError>,
+    ) -> Result<T, PolicyError> {
         self.authority.try_change(&mut self.env, |draft| decide(draft, &self.stream.1))
     }
 
     /// Enrols the member if it is new.
-    pub fn try_grant(&mut self, member: &str, action: Action, scope: Scope, replace: bool) -> Result<(), Refused> {
+    pub fn try_grant(&mut self, member: &str, action: Action, scope: Scope, replace: bool) -> Result<(), PolicyError> {
         if self.state().node_named(&name(member)).is_none() {
             let identity = self.authority.enrol(name(member), NodeKind::Member, &mut self.env);
             // No link here checks a certificate, so all peers can have the same keys.
@@ -248,12 +248,12 @@ impl Mesh {
         self.nodes[node].role.machine().base().counters()
     }
 
-    pub fn seats(&self, node: Handle) -> &[SeatReport] {
-        self.nodes[node].reported.peers.first().map_or(&[], |report| &report.seats)
+    pub fn virtual_peers(&self, node: Handle) -> &[VirtualPeerReport] {
+        self.nodes[node].reported.peers.first().map_or(&[], |report| &report.virtual_peers)
     }
 
     pub fn parents(&self, node: Handle) -> BTreeSet<Handle> {
-        self.seats(node).iter().filter_map(|seat| Some(self.by_peer[&seat.parent?])).collect()
+        self.virtual_peers(node).iter().filter_map(|seat| Some(self.by_peer[&seat.parent?])).collect()
     }
 
     /// All that the key server has given this process.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_model::{Filter, NodeId, Time};
-use sealbus_proto::mesh::{Errand, LinkId, Machine, Peer, Reader, Sending, Source};
+use sealbus_proto::mesh::{DriverAction, LinkId, Machine, Peer, Reader, Sending, Source};
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::management::{FromAuthority, Report, ToAuthority};
 use sealbus_proto::wire::mesh::{Answer, Frame, Issue, Message};
@@ -228,16 +228,16 @@ impl Mesh {
             own.wakes_at = now + wait;
             self.schedule(wait, Happening::Wakes(node));
         }
-        self.run_errands(node);
+        self.run_actions(node);
         self.nodes[node].links.keys().copied().collect::<Vec<_>>().into_iter().for_each(|link| self.send(node, link));
     }
 
-    fn run_errands(&mut self, node: Handle) {
+    fn run_actions(&mut self, node: Handle) {
         let (now, own) = (self.env.now, &mut self.nodes[node]);
-        let (errands, mut messages) = (own.role.machine().base().take_errands(), Vec::new());
+        let (actions, mut messages) = (own.role.machine().base().take_actions(), Vec::new());
         let is_due =
-            now.distance(own.refreshed_at) >= REFRESH || errands.iter().any(|one| matches!(one, Errand::Refresh));
-        if is_due || !errands.is_empty() || own.revision != own.reported.revision {
+            now.distance(own.refreshed_at) >= REFRESH || actions.iter().any(|one| matches!(one, DriverAction::Refresh));
+        if is_due || !actions.is_empty() || own.revision != own.reported.revision {
             let mut report = Report { revision: own.revision, ..Report::default() };
             own.role.machine().describe(&mut report);
             if report != own.reported {
@@ -249,15 +249,15 @@ impl Mesh {
             own.refreshed_at = now;
             messages.push(ToAuthority::Refresh { request: 1 });
         }
-        for errand in errands {
-            match errand {
-                Errand::Ask(question) => messages.push(ToAuthority::Mesh(question)),
+        for action in actions {
+            match action {
+                DriverAction::Ask(question) => messages.push(ToAuthority::Mesh(question)),
                 // TCP and TLS take a round trip each, and the far end has the client's certificate half of one later.
-                Errand::Dial(link, contact) => {
+                DriverAction::Dial(link, contact) => {
                     let handshake = 3 * self.latency(node, self.by_peer[&contact.id]);
                     self.schedule(handshake, Happening::Dials(node, link, contact.id));
                 }
-                Errand::Report | Errand::Refresh | Errand::Unreachable(_) => {}
+                DriverAction::Report | DriverAction::Refresh | DriverAction::Unreachable(_) => {}
             }
         }
         if !messages.is_empty() {

@@ -143,9 +143,9 @@ fn performance(
         );
         findings.pairings += counters.pairings;
         findings.join_delays.push(node.ready_at.expect("every peer has joined").since(node.started_at));
-        findings.depths.extend(mesh.seats(peer).iter().map(|seat| seat.depth));
+        findings.depths.extend(mesh.virtual_peers(peer).iter().map(|seat| seat.depth));
         findings.most_children =
-            mesh.seats(peer).iter().map(|seat| seat.children).fold(findings.most_children, u32::max);
+            mesh.virtual_peers(peer).iter().map(|seat| seat.children).fold(findings.most_children, u32::max);
     }
     for peer in stayers.iter().copied() {
         let mut owed: BTreeSet<u64> = (0..sent_at.len() as u32)
@@ -194,9 +194,10 @@ fn collude(
         guessed[place].1.clone()
     };
     let colludes = |peer: &Handle| peer.is_multiple_of(ONE_IN);
-    let (mut honest, mut exposed, mut seats, mut known, mut levels, mut wanted, mut certain) = (0, 0, 0, 0, 0, 0, 0);
+    let (mut honest, mut exposed, mut virtual_peers, mut known, mut levels, mut wanted, mut certain) =
+        (0, 0, 0, 0, 0, 0, 0);
     for (child, range) in ranges.iter().filter(|(peer, _)| !colludes(peer)) {
-        let (places, mut sure) = (mesh.seats(*child).to_vec(), BTreeSet::new());
+        let (places, mut sure) = (mesh.virtual_peers(*child).to_vec(), BTreeSet::new());
         for (credential, seat) in mesh.peer(*child).credentials().to_vec().iter().zip(places) {
             let Some(parent) = seat.parent.map(|id| mesh.by_peer[&id]).filter(colludes) else { continue };
             let covering = mesh.peer(parent).credentials().iter().find(|own| own.covers(credential)).map(cells_of);
@@ -206,16 +207,16 @@ fn collude(
             let within: Vec<u32> =
                 found.clone().unwrap_or_else(|| covering.expect("a parent covers its child").collect());
             sure.extend(within.iter().copied().filter(|_| found.is_some() || within.len() == 1));
-            (seats, known, levels) =
-                (seats + 1, known + LEVELS - within.len().ilog2() as usize, levels + credential.path.len());
+            (virtual_peers, known, levels) =
+                (virtual_peers + 1, known + LEVELS - within.len().ilog2() as usize, levels + credential.path.len());
         }
         exposed += usize::from(mesh.parents(*child).iter().any(colludes));
         (honest, wanted, certain) = (honest + 1, wanted + range.len(), certain + sure.len());
     }
     Collusion {
         exposed: share(exposed, honest),
-        levels_known: share(known, seats),
-        levels: share(levels, seats),
+        levels_known: share(known, virtual_peers),
+        levels: share(levels, virtual_peers),
         cells_certain: share(certain, wanted),
     }
 }
@@ -224,7 +225,7 @@ fn probe(mesh: &mut Mesh, ranges: &BTreeMap<Handle, Range<u32>>, victims: &[Hand
     let leaf = |cell: u32| Credential { tree: 0, path: (0..LEVELS).rev().map(|bit| (cell >> bit & 1) as u8).collect() };
     let (credentials, epochs) = ((0..CELLS).map(leaf).collect(), mesh.facts().epochs_at(mesh.now())[..1].to_vec());
     let issue = mesh.issue("reader", Wish::Keys { credentials, epochs, terms: Vec::new() }).expect("it is granted");
-    let (now, mut exact, mut seats, mut found) = (mesh.now(), 0, 0, 0);
+    let (now, mut exact, mut virtual_peers, mut found) = (mesh.now(), 0, 0, 0);
     for victim in victims {
         let peer = mesh.peer(*victim);
         let covered: Vec<(u32, LinkId)> =
@@ -241,16 +242,17 @@ fn probe(mesh: &mut Mesh, ranges: &BTreeMap<Handle, Range<u32>>, victims: &[Hand
             let lanes: BTreeSet<u32> = batches
                 .flat_map(|batch| batch.chunks().map(|chunk| chunk.header().view.0).collect::<Vec<_>>())
                 .collect();
-            (seats, found) = (seats + 1, found + usize::from(lanes.into_iter().eq(cells_of(&credential))));
+            (virtual_peers, found) =
+                (virtual_peers + 1, found + usize::from(lanes.into_iter().eq(cells_of(&credential))));
         }
     }
-    Probing { ranges_by_joins: share(exact, victims.len()), credentials_by_events: share(found, seats) }
+    Probing { ranges_by_joins: share(exact, victims.len()), credentials_by_events: share(found, virtual_peers) }
 }
 
 /// The link, if the victim says that it covers the cell.
 fn ask(victim: &mut Peer, insider: &Issue, cell: u32, now: Time) -> Option<LinkId> {
     let link = victim.base().accept(insider.pass.unverified()?.holder.id, now)?;
-    let token = insider.seats[0].1[cell as usize].token.clone();
+    let token = insider.virtual_peers[0].1[cell as usize].token.clone();
     let answers = exchange(victim, link, [&Message::Hello(insider.pass.clone()), &Message::Join(token)], now);
     let is_proof = |frame: &Frame| matches!(frame, Frame::Message(Message::Verdict(Some(one))) if one.proof.is_some());
     answers.iter().any(is_proof).then_some(link)

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use sealbus_authority::StreamOptions;
 use sealbus_model::{Action, Principal};
-use sealbus_proto::authority::StreamOptions;
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::attest::Platform;
 

@@ -12,8 +12,8 @@ use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
+use sealbus_authority::StreamOptions;
 use sealbus_model::Time;
-use sealbus_proto::authority::StreamOptions;
 
 const STACKS: [&str; 5] = ["aes-256-gcm", "chacha20-poly1305", "pad,aes-256-gcm-siv", "ml-dsa-65", "pairwise-mac"];
 

@@ -10,7 +10,7 @@ use sealbus_crypto::module::{
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, Secret, SigningKeys, Stack, SystemEntropy, digest};
 use sealbus_model::{NodeId, RunId, ViewId};
-use sealbus_proto::publish::{Equipment, PublishError, Publishing};
+use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::Snapshot;
 
@@ -67,7 +67,7 @@ fn hash_of(kind: Kind) -> Digest {
 
 struct Run {
     machine: Publishing,
-    equipment: Equipment,
+    signing_context: SigningContext,
     keys: SigningKeys,
     library: StandIn,
     /// The next policy, which the run has not been given.
@@ -78,19 +78,19 @@ impl Run {
     fn about_to_add(kind: Kind) -> Self {
         let mut next = populated(1, &StreamOptions::default()).snapshot("meter").clone();
         let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), StandIn::default());
-        let equipment = Equipment::new(keys.clone(), Some(Arc::new(library.clone())));
+        let signing_context = SigningContext::new(keys.clone(), Some(Arc::new(library.clone())));
         let (node, run, stream) =
-            (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.holdings.streams[0].stream.id);
-        let machine = Publishing::begin(node, equipment.clone(), run, stream, &next, next.issued_at).unwrap();
+            (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.config.streams[0].stream.id);
+        let machine = Publishing::begin(node, signing_context.clone(), run, stream, &next, next.issued_at).unwrap();
         let mut layers = Stack::default().layers().to_vec();
         layers.insert(
             if kind == Kind::Filtering { 0 } else { 2 },
             Layer { hash: Some(hash_of(kind)), ..Layer::built_in("added", kind) },
         );
-        let access = &mut next.holdings.streams[0];
+        let access = &mut next.config.streams[0];
         (access.stream.policy, access.publish.as_mut().unwrap().stack) =
             (access.stream.policy + 1, layers.try_into().unwrap());
-        Self { machine, equipment, keys, library, next }
+        Self { machine, signing_context, keys, library, next }
     }
 
     fn publish(&mut self, content: &'static str) -> Result<(), PublishError> {
@@ -102,14 +102,14 @@ impl Run {
     }
 
     fn prepare(&self) -> Vec<ToAuthority> {
-        let stream = self.next.holdings.streams[0].stream.id;
-        assert!(self.equipment.prepare(&self.next, stream));
-        self.equipment.keys_to_register(&self.next, stream)
+        let stream = self.next.config.streams[0].stream.id;
+        assert!(self.signing_context.prepare(&self.next, stream));
+        self.signing_context.keys_to_register(&self.next, stream)
     }
 
     fn end(&mut self) -> Vec<Batch> {
         self.machine.end(self.next.issued_at);
-        let relay = self.next.holdings.streams[0].paths[0].relay();
+        let relay = self.next.config.streams[0].paths[0].relay();
         std::iter::from_fn(|| self.machine.poll_send(relay, self.next.issued_at))
             .map(|batch| Batch::decode(batch).unwrap())
             .collect()
@@ -125,7 +125,7 @@ fn a_run_stops_using_its_old_key_at_once_and_waits_for_its_module_and_for_its_ke
     let [ToAuthority::ModuleKey { name, key, .. }] = &run.prepare()[..] else { panic!() };
     run.update();
     assert!(!run.machine.has_room());
-    let rights = run.next.holdings.streams[0].publish.as_mut().unwrap();
+    let rights = run.next.config.streams[0].publish.as_mut().unwrap();
     rights.registered_keys.insert(*name, digest(&[key]));
     let stack = rights.stack.clone();
     run.update();

@@ -1,8 +1,8 @@
 //! Which brokers the authority passes, and what a host that holds the management link can do.
 
+use sealbus_authority::Allowance;
 use sealbus_crypto::digest;
 use sealbus_model::{Time, ViewId};
-use sealbus_proto::authority::Allowance;
 use sealbus_proto::wire::attest::{Claim, Measurement, Platform, Proof};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::Brokered;
@@ -46,7 +46,7 @@ fn on_hardware() -> Brokered {
 
 fn has_keys(world: &mut Brokered, outer: &Snapshot) -> bool {
     let now = world.now();
-    !world.enclave.admit(outer, now).holdings.streams.is_empty()
+    !world.enclave.admit(outer, now).config.streams.is_empty()
 }
 
 fn is_served(world: &mut Brokered) -> bool {
@@ -127,12 +127,12 @@ fn an_attestation_that_is_not_renewed_ends_in_the_broker_and_at_the_authority() 
     let mut world = on_hardware();
     world.change(|draft| draft.set_attestation_period(seconds(5))).unwrap();
     attest(&mut world, 1).unwrap();
-    let (charter, version, end) = (world.outer_snapshot(), key_version(&world), world.now() + seconds(10));
+    let (bundle, version, end) = (world.outer_snapshot(), key_version(&world), world.now() + seconds(10));
     assert_eq!(world.state().next_deadline(), end);
     world.run_for(seconds(9));
-    assert!(has_keys(&mut world, &charter));
+    assert!(has_keys(&mut world, &bundle));
     world.run_for(seconds(1));
-    assert!(!has_keys(&mut world, &charter));
+    assert!(!has_keys(&mut world, &bundle));
     world.change(|draft| draft.upkeep());
     assert_eq!(key_version(&world), version + 1);
 }
@@ -155,9 +155,9 @@ fn a_host_cannot_give_the_broker_an_older_charter_or_one_of_its_own() {
 
     // Nor does anything count that lies outside a charter.
     let (mut bare, now) = (world.outer_snapshot(), world.now());
-    bare.holdings =
-        sealbus_proto::wire::snapshot::Holdings { briefing: None, ..world.enclave.admit(&bare, now).holdings };
-    assert!(!bare.holdings.streams.is_empty() && !has_keys(&mut world, &bare));
+    bare.config =
+        sealbus_proto::wire::snapshot::NodeConfig { provisioning: None, ..world.enclave.admit(&bare, now).config };
+    assert!(!bare.config.streams.is_empty() && !has_keys(&mut world, &bare));
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! The broker's core, against slow subscribers and against a host that tampers with its disk and its link.
 
+use sealbus_authority::BrokerOptions;
 use sealbus_model::{RunId, Scope};
-use sealbus_proto::authority::BrokerOptions;
 use sealbus_proto::broker::Following;
 use sealbus_proto::subscribe::{Notice, Received};
 use sealbus_proto::wire::attest::Platform;
-use sealbus_proto::wire::data::Refusal;
+use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::snapshot::ListedRun;
 use sealbus_proto::wire::stored::Stored;
 use sealbus_sim::Brokered;
@@ -134,7 +134,9 @@ fn a_broker_that_is_kept_from_hearing_of_a_revocation_delivers_nothing_sealed_af
     world.is_cut_off = false;
     world.hand_out_snapshots();
     world.run_for(seconds(1));
-    assert!(got(&world, bob) == each(0..3) && matches!(world.connections[bob].refusal, Some(Refusal::Denied { .. })));
+    assert!(
+        got(&world, bob) == each(0..3) && matches!(world.connections[bob].refusal, Some(RelayError::Denied { .. }))
+    );
 }
 
 #[test]
@@ -156,7 +158,7 @@ fn a_member_has_only_so_many_subscriptions() {
     (0..257).for_each(|_| _ = world.subscribe("bob@sim", Position::from_now(world.now()), ""));
     world.run_for(Duration::from_millis(100));
     let refusals: Vec<_> = world.connections.iter().filter_map(|connection| connection.refusal).collect();
-    assert_eq!(refusals, [Refusal::TooMany]);
+    assert_eq!(refusals, [RelayError::TooMany]);
 }
 
 #[test]
@@ -184,7 +186,7 @@ fn a_subscriber_notices_a_listed_run_of_which_the_broker_has_said_nothing() {
     let Delivery::Event(Received { run: seen, .. }) = world.connections[witness].deliveries[0] else { panic!() };
     let (hidden, now) = (RunId::from_bytes([7; 16]), world.now());
     let id = world.state().node_named(&"bob@sim".parse().unwrap()).unwrap().id;
-    let mut rights = world.state().snapshot(id, now).unwrap().holdings.streams[0].read.clone().unwrap();
+    let mut rights = world.state().snapshot(id, now).unwrap().config.streams[0].read.clone().unwrap();
     let (publisher, policy) = (rights.signers[0].id, rights.granted_since);
     let listed =
         |run| ListedRun { publisher, run, began_at: now, policy, ended_at: Some(now), end_sealed_at: Some(now) };

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
+use sealbus_authority::StreamOptions;
 use sealbus_model::{Action, Event};
-use sealbus_proto::authority::StreamOptions;
 use sealbus_proto::subscribe::{Delivery, Position};
 use sealbus_sim::conformance::{self, Deployment, Setting};
 use sealbus_sim::{World, scope};

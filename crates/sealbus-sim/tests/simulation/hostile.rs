@@ -7,7 +7,7 @@ use sealbus_proto::publish::events_proved;
 use sealbus_proto::subscribe::Fault;
 use sealbus_sim::{Attack, Forger};
 
-use sealbus_proto::subscribe::{LaneId, Order, Polled, Subscribing};
+use sealbus_proto::subscribe::{Order, Polled, RouteId, Subscribing};
 use sealbus_proto::wire::data::Down;
 use sealbus_proto::wire::stored::Stored;
 
@@ -224,9 +224,9 @@ fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
 }
 
 /// A reader of everything, to which a test hands batches itself.
-fn reader_of(world: &World, position: Position) -> (Subscribing, LaneId) {
+fn reader_of(world: &World, position: Position) -> (Subscribing, RouteId) {
     let snapshot = world.snapshot("full");
-    let (home, access) = ("sim".parse().unwrap(), &snapshot.holdings.streams[0]);
+    let (home, access) = ("sim".parse().unwrap(), &snapshot.config.streams[0]);
     let mut machine =
         Subscribing::begin(home, access.stream.id, snapshot, position, Default::default(), None, world.now()).unwrap();
     machine.set_routes(&access.plans[0].routes);

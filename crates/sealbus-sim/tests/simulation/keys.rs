@@ -3,7 +3,7 @@
 use sealbus_model::ViewId;
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::wire;
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::Expiry;
 
 use super::*;
 
@@ -80,15 +80,15 @@ fn only_a_grant_with_history_opens_the_past_and_only_of_its_own_view() {
 #[test]
 fn a_publisher_is_given_no_right_to_read_and_a_relay_no_key_or_field_name() {
     let world = populated(1, &StreamOptions::default());
-    let access = &world.snapshot("meter").holdings.streams[0];
+    let access = &world.snapshot("meter").config.streams[0];
     assert!(access.read.is_none());
-    let sealing = |member| world.snapshot(member).holdings.streams[0].publish.clone().unwrap().views.remove(0);
+    let sealing = |member| world.snapshot(member).config.streams[0].publish.clone().unwrap().views.remove(0);
     assert_eq!(sealing("meter").id, ViewId::FULL);
     assert_ne!(sealing("meter").key, sealing("gauge").key);
 
     let relay = world.state().nodes().find(|node| node.name.local() == "relay").unwrap();
     let snapshot = world.state().snapshot(relay.id, world.now()).unwrap();
-    assert!(snapshot.holdings.streams.is_empty() && snapshot.holdings.carried.len() == 1);
+    assert!(snapshot.config.streams.is_empty() && snapshot.config.carried.len() == 1);
     assert!(!String::from_utf8_lossy(&wire::encode(&snapshot)).contains("north"));
 }
 
@@ -112,7 +112,7 @@ fn old_keys_last_as_long_as_their_data_and_no_longer() {
 
 #[test]
 fn a_stream_takes_only_so_many_views() {
-    use sealbus_proto::authority::{GrantRequest, MAX_VIEWS, Refused};
+    use sealbus_authority::{GrantRequest, MAX_VIEWS, PolicyError};
     populated(1, &StreamOptions::default()).change(|draft, stream| {
         let mut grant = |number: usize| {
             let (who, scope) = (
@@ -131,7 +131,7 @@ fn a_stream_takes_only_so_many_views() {
             })
         };
         assert!((3..MAX_VIEWS).all(|number| grant(number).is_ok()));
-        assert_eq!(grant(0), Err(Refused::TooManyViews(stream.clone())));
+        assert_eq!(grant(0), Err(PolicyError::TooManyViews(stream.clone())));
         Ok(())
     });
 }
@@ -151,7 +151,7 @@ fn a_run_stops_if_the_authority_goes_back_to_an_earlier_state() {
             .for_each(|_| world.grant(&format!("late{}", world.state().revision()), Action::Publish, scope("", "")));
         world.settle();
         let event = reading(&mut world);
-        assert_eq!(world.publish("meter", event), Err(PublishError::Lapsed(Lapse::Rewound)), "{later_changes}");
+        assert_eq!(world.publish("meter", event), Err(PublishError::Expired(Expiry::Rewound)), "{later_changes}");
     }
 }
 

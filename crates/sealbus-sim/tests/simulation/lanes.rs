@@ -2,7 +2,7 @@
 
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{FixedBytes, NodeId, Time};
-use sealbus_proto::subscribe::{LaneId, Order, Polled, Selection, Subscribing};
+use sealbus_proto::subscribe::{Order, Polled, RouteId, Selection, Subscribing};
 use sealbus_proto::wire::data::{Bookmark, Down, Signal};
 use sealbus_proto::wire::routing::Route;
 
@@ -18,7 +18,7 @@ struct Reader {
 impl Reader {
     fn new(world: &World) -> Self {
         let (snapshot, now) = (world.snapshot("full"), world.now());
-        let (access, home) = (&snapshot.holdings.streams[0], world.state().domain().clone());
+        let (access, home) = (&snapshot.config.streams[0], world.state().domain().clone());
         let (position, selection) = (Position::from_start(), Selection::default());
         let mut machine = Subscribing::begin(home, access.stream.id, snapshot, position, selection, None, now).unwrap();
         let (direct, other) = (access.plans[0].routes[0].clone(), NodeId::from_bytes([1; 16]));
@@ -31,19 +31,19 @@ impl Reader {
         reader
     }
 
-    fn signal(&mut self, lane: LaneId, signal: Signal) {
+    fn signal(&mut self, lane: RouteId, signal: Signal) {
         self.machine.handle(lane, Down::Signal(signal), self.now);
         self.wait(0);
     }
 
-    fn bring(&mut self, lane: LaneId, batch: &Batch) {
+    fn bring(&mut self, lane: RouteId, batch: &Batch) {
         self.machine.handle(lane, Down::Batch { resume: 0, end: 0, batch: batch.pruned(|_| true) }, self.now);
         self.wait(0);
     }
 
     fn wait(&mut self, time: u64) {
         self.now = self.now + seconds(time);
-        self.machine.review_lanes(self.now);
+        self.machine.review_routes(self.now);
         while let Polled::Delivery(delivery) = self.machine.poll() {
             self.events += usize::from(matches!(delivery, Delivery::Event(_)));
             self.gaps += usize::from(matches!(delivery, Delivery::Notice(Notice::Gap { .. })));

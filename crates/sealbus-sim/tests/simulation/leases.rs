@@ -1,7 +1,7 @@
 //! Life without the authority, and the clocks that bound it.
 
 use sealbus_proto::publish::PublishError;
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::Expiry;
 
 use super::*;
 
@@ -19,8 +19,8 @@ fn streams_outlive_the_authority_until_the_lease_ends_and_resume_when_it_returns
 
     world.run_for(seconds(60));
     let (event, delivered) = (reading(&mut world), world.judge("full").delivered);
-    assert!(matches!(world.publish("meter", event), Err(PublishError::Lapsed(Lapse::LeaseEnded(_)))));
-    assert!(matches!(world.lapse("full"), Some(Lapse::LeaseEnded(_))));
+    assert!(matches!(world.publish("meter", event), Err(PublishError::Expired(Expiry::LeaseEnded(_)))));
+    assert!(matches!(world.expiry("full"), Some(Expiry::LeaseEnded(_))));
 
     world.restart_authority();
     world.settle();
@@ -64,9 +64,9 @@ fn a_grant_ends_on_time_with_or_without_the_authority() {
             world.crash_authority();
         }
         world.run_for(seconds(28));
-        assert_eq!(world.lapse("guest"), None);
+        assert_eq!(world.expiry("guest"), None);
         world.run_for(seconds(3));
-        assert!(matches!(world.lapse("guest"), Some(Lapse::Revoked | Lapse::GrantExpired(_))));
+        assert!(matches!(world.expiry("guest"), Some(Expiry::Revoked | Expiry::GrantExpired(_))));
         assert_eq!(world.view_keys("full").pop() != key_before, authority_is_up);
     }
 }

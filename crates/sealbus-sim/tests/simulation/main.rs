@@ -26,8 +26,8 @@ mod storms;
 use std::ops::Range;
 use std::time::Duration;
 
+use sealbus_authority::StreamOptions;
 use sealbus_model::{Action, Event};
-use sealbus_proto::authority::StreamOptions;
 use sealbus_proto::subscribe::{Delivery, Notice, Position, SILENCE};
 use sealbus_sim::{Verdict, World, scope};
 

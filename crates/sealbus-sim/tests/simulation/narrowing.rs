@@ -1,6 +1,6 @@
 //! Narrowing a grant takes its keys back, and a subscription that loses events by that is told.
 
-use sealbus_proto::authority::CROSSING;
+use sealbus_authority::CROSSING;
 use sealbus_sim::Brokered;
 
 use super::*;

@@ -1,11 +1,11 @@
 //! `pairwise-mac`.
 
+use sealbus_authority::{Draft, GrantRequest};
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::builtin::pairwise::MAX_READERS;
 use sealbus_crypto::stack::Modules;
 use sealbus_crypto::{PublicKeys, SystemEntropy};
 use sealbus_model::Principal;
-use sealbus_proto::authority::{Draft, GrantRequest};
 use sealbus_proto::publish::events_proved;
 use sealbus_proto::subscribe::Fault;
 use sealbus_sim::Attack;

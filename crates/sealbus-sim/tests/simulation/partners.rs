@@ -1,13 +1,13 @@
 //! A peer's authority that says more than it is entitled to.
 
+use sealbus_authority::{GrantRequest, InviteRequest, stream_id};
 use sealbus_crypto::{Pad, SystemEntropy};
 use sealbus_model::{Grant, NodeId, Principal, StreamId};
-use sealbus_proto::authority::{GrantRequest, InviteRequest, stream_id};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
-use sealbus_proto::wire::partner::{Bulletin, SharedMember, SharedRelay};
+use sealbus_proto::wire::partner::{FederationUpdate, SharedMember, SharedRelay};
 use sealbus_proto::wire::routing::Feed;
-use sealbus_proto::wire::snapshot::{Carriage, StreamFacts};
+use sealbus_proto::wire::snapshot::{RelayAssignment, StreamFacts};
 
 use super::*;
 
@@ -55,14 +55,14 @@ impl Peer {
     }
 
     /// The members to whom keys are then wrapped.
-    fn says(&mut self, bulletin: Bulletin) -> Vec<NodeId> {
+    fn says(&mut self, federation_update: FederationUpdate) -> Vec<NodeId> {
         self.world.change(|draft, _| {
-            draft.hear(self.invite.id, Some(&bulletin));
+            draft.hear(self.invite.id, Some(&federation_update));
             Ok(())
         });
         let state = self.world.state();
         state
-            .bulletin(state.partner_on(self.invite.id).unwrap(), self.world.now())
+            .federation_update(state.partner_on(self.invite.id).unwrap(), self.world.now())
             .exports
             .iter()
             .map(|export| export.member)
@@ -70,19 +70,31 @@ impl Peer {
     }
 
     /// Has the relay carry a stream with each of these ids and feeds. Returns those of which the relay is told.
-    fn has_carried(&mut self, streams: Vec<(StreamId, Vec<Feed>)>) -> Vec<Carriage> {
+    fn has_carried(&mut self, streams: Vec<(StreamId, Vec<Feed>)>) -> Vec<RelayAssignment> {
         let (state, now) = (self.world.state(), self.world.now());
         let (relay, own) = (state.relays().next().unwrap().id, state.streams().next().unwrap().facts());
-        let carriage = |(id, feeds)| {
+        let assignment = |(id, feeds)| {
             let stream = StreamFacts { id, name: "theirs@clinic".parse().unwrap(), ..own.clone() };
-            (relay, Carriage { stream, publishers: Vec::new(), readers: Vec::new(), awaited_ends: Vec::new(), feeds })
+            (
+                relay,
+                RelayAssignment {
+                    stream,
+                    publishers: Vec::new(),
+                    readers: Vec::new(),
+                    awaited_ends: Vec::new(),
+                    feeds,
+                },
+            )
         };
-        self.says(Bulletin { carried: streams.into_iter().map(carriage).collect(), ..Bulletin::default() });
-        self.world.state().snapshot(relay, now).unwrap().holdings.carried.split_off(1)
+        self.says(FederationUpdate {
+            carried: streams.into_iter().map(assignment).collect(),
+            ..FederationUpdate::default()
+        });
+        self.world.state().snapshot(relay, now).unwrap().config.carried.split_off(1)
     }
 
     fn lists(&mut self, members: &[SharedMember]) -> Vec<NodeId> {
-        self.says(Bulletin { members: members.to_vec(), ..Bulletin::default() })
+        self.says(FederationUpdate { members: members.to_vec(), ..FederationUpdate::default() })
     }
 }
 
@@ -91,7 +103,7 @@ fn a_peer_speaks_only_for_its_own_names_and_ids() {
     let mut peer = Peer::new();
     ["role:nurse", "role:nurse@clinic", "alice@clinic"].iter().for_each(|who| drop(peer.grant(who, "", |_| {})));
     let local = peer.world.state().node_named(&"north@sim".parse().unwrap()).unwrap().id;
-    let before = peer.world.state().snapshot(local, peer.world.now()).unwrap().holdings;
+    let before = peer.world.state().snapshot(local, peer.world.now()).unwrap().config;
     let members = [
         peer.member(1, "bob@clinic", &["nurse@clinic"]),
         peer.member(2, "full@sim", &[]),
@@ -102,7 +114,7 @@ fn a_peer_speaks_only_for_its_own_names_and_ids() {
     ];
     assert_eq!(peer.lists(&members), [members[0].id]);
     assert_eq!(
-        peer.world.state().snapshot(local, peer.world.now()).unwrap().holdings.streams[0].read,
+        peer.world.state().snapshot(local, peer.world.now()).unwrap().config.streams[0].read,
         before.streams[0].read
     );
 
@@ -122,8 +134,8 @@ fn a_peer_speaks_only_for_its_own_names_and_ids() {
         relay(members[3].id, "c@sim"),
         relay(NodeId::from_bytes([9; 16]), "d@clinic"),
     ];
-    peer.says(Bulletin { relays, ..Bulletin::default() });
-    let neighbours = peer.world.state().snapshot(own_relay, peer.world.now()).unwrap().holdings.neighbours;
+    peer.says(FederationUpdate { relays, ..FederationUpdate::default() });
+    let neighbours = peer.world.state().snapshot(own_relay, peer.world.now()).unwrap().config.neighbours;
     assert!(matches!(&neighbours[..], [only] if only.name.local() == "d" && only.path.is_none()), "{neighbours:?}");
 }
 
@@ -156,7 +168,10 @@ fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
         Grant { action: Action::Publish, ..inner(4, "", "") },
         Grant { who: Principal::Member("north@sim".parse().unwrap()), ..inner(0, "", "") },
     ];
-    assert_eq!(peer.says(Bulletin { members: members.clone(), subgrants, ..Bulletin::default() }), [members[0].id]);
+    assert_eq!(
+        peer.says(FederationUpdate { members: members.clone(), subgrants, ..FederationUpdate::default() }),
+        [members[0].id]
+    );
     assert_eq!(peer.world.state().subgrants(peer.world.now()).len(), 1);
 }
 
@@ -164,7 +179,7 @@ fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
 fn a_peer_cannot_take_the_id_of_another_domains_stream() {
     let [own, third] = ["theirs@clinic", "theirs@third"].map(|name| stream_id(&name.parse().unwrap(), [7; 16]));
     let carried = Peer::new().has_carried(vec![(third, Vec::new()), (own, Vec::new())]);
-    assert_eq!(carried.iter().map(|carriage| carriage.stream.id).collect::<Vec<_>>(), [own]);
+    assert_eq!(carried.iter().map(|assignment| assignment.stream.id).collect::<Vec<_>>(), [own]);
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Where a revoked publisher stopped, when its relays disagree or keep silent.
 
+use sealbus_authority::Observation;
 use sealbus_model::{NodeId, NodeName, ViewId};
-use sealbus_proto::authority::Observation;
-use sealbus_proto::wire::partner::{Statement, Testimony};
+use sealbus_proto::wire::partner::{Statement, StreamReport};
 use sealbus_proto::wire::snapshot::{Pin, RunEnd};
 
 use super::*;
@@ -22,7 +22,7 @@ fn revoked_at_two_relays() -> (World, NodeId) {
 }
 
 fn pin(world: &World) -> Option<&Pin> {
-    let signers = &world.snapshot("full").holdings.streams[0].read.as_ref()?.signers;
+    let signers = &world.snapshot("full").config.streams[0].read.as_ref()?.signers;
     signers.iter().flat_map(|signer| &signer.former).next()?.pin.as_ref()
 }
 
@@ -41,7 +41,7 @@ fn one_relay_cannot_disown_what_another_stored() {
     let (run, closed_policy) = (header.run, world.state().stream(header.stream).unwrap().policy);
     let ends = vec![RunEnd { run, last_batch: u64::MAX, policy: 0, views: Vec::new() }];
     let statement = Statement::Ends { publisher: header.signer, closed_policy, ends };
-    world.observe(&Observation::Testimony(Testimony { witness, stream: header.stream, statement }));
+    world.observe(&Observation::StreamReport(StreamReport { witness, stream: header.stream, statement }));
     world.settle();
     assert_eq!(pin(&world).unwrap().ends.len(), 2);
 

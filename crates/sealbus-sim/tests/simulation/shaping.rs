@@ -1,6 +1,6 @@
 //! What a broker's host learns about an honest subscriber, with the help of a publisher and another subscriber.
 
-use sealbus_proto::authority::BrokerOptions;
+use sealbus_authority::BrokerOptions;
 use sealbus_sim::Brokered;
 
 use super::brokered::got;

@@ -1,8 +1,8 @@
 //! Changes of stack, and keys that rotate by themselves.
 
+use sealbus_authority::{MAX_SCHEDULED_KEYS, StreamOptions};
 use sealbus_crypto::batch::{BatchHeader, BatchKind, ChunkHeader};
 use sealbus_model::ViewId;
-use sealbus_proto::authority::{MAX_SCHEDULED_KEYS, StreamOptions};
 use sealbus_proto::subscribe::{Fault, Notice};
 use sealbus_sim::{Forger, World};
 

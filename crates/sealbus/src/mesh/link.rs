@@ -86,6 +86,6 @@ impl<M: Machine> Node<M> {
     }
 
     fn credentials<'a>(&'a self, snapshot: &'a Snapshot, certificate: &'a Certificate) -> Credentials<'a> {
-        Credentials { key: &self.link_key, certificate, holdings: &snapshot.holdings, clock: self.target.agent.clock() }
+        Credentials { key: &self.link_key, certificate, config: &snapshot.config, clock: self.target.agent.clock() }
     }
 }

@@ -12,11 +12,12 @@ pub(crate) use port::Port;
 use sealbus_crypto::certificate::CertificateKey;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, Time};
-use sealbus_net::{Attachment, Listener, OwnedTask, Participant};
-use sealbus_proto::mesh::{Errand, Halt, Introduction, LinkId, Machine};
+use sealbus_net::{Listener, OwnedTask};
+use sealbus_node::{Attachment, Participant};
+use sealbus_proto::mesh::{DriverAction, Halt, Introduction, LinkId, Machine};
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::mesh::Answer;
-use sealbus_proto::wire::snapshot::{Lapse, Snapshot};
+use sealbus_proto::wire::snapshot::{Expiry, Snapshot};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
@@ -74,7 +75,7 @@ impl<M: Machine> Node<M> {
 
     /// The caller may exit on this error, and `revoke` should first learn that the peer has stopped.
     pub(crate) async fn give_up(&self, halt: Halt) -> Error {
-        if !matches!(halt, Halt::OutOfKeys(_) | Halt::Lapsed(Lapse::LeaseEnded(_))) {
+        if !matches!(halt, Halt::OutOfKeys(_) | Halt::Expired(Expiry::LeaseEnded(_))) {
             let _ = self.target.agent.refresh().await;
         }
         halted(&self.target, halt)
@@ -129,20 +130,20 @@ impl<M: Machine + 'static> Node<M> {
             }
         }));
         loop {
-            let (wait, errands) = self.with(|machine, now| {
+            let (wait, actions) = self.with(|machine, now| {
                 let wait = machine.poll(now);
                 links.retain(|link, _| machine.base().has_link(*link));
-                (wait, machine.base().take_errands())
+                (wait, machine.base().take_actions())
             });
-            for errand in errands {
-                match errand {
-                    Errand::Dial(link, contact) => {
+            for action in actions {
+                match action {
+                    DriverAction::Dial(link, contact) => {
                         _ = links.insert(link, OwnedTask::spawn(self.clone().dial(link, contact)))
                     }
-                    Errand::Ask(question) => self.target.agent.tell(vec![ToAuthority::Mesh(question)]),
-                    Errand::Refresh => self.target.agent.refresh_soon(),
-                    Errand::Report => self.target.agent.report_soon(),
-                    Errand::Unreachable(contact) => tracing::warn!(
+                    DriverAction::Ask(question) => self.target.agent.tell(vec![ToAuthority::Mesh(question)]),
+                    DriverAction::Refresh => self.target.agent.refresh_soon(),
+                    DriverAction::Report => self.target.agent.report_soon(),
+                    DriverAction::Unreachable(contact) => tracing::warn!(
                         "cannot reach the peer of {} at {}, so it may miss events; if it is running, check the \
                          address that it advertises",
                         self.target.purpose.stream,
@@ -183,7 +184,7 @@ impl<M: Machine> Participant for Node<M> {
 fn halted(target: &Target, halt: Halt) -> Error {
     let (member, stream) = (&target.purpose.member, &target.purpose.stream);
     match halt {
-        Halt::Lapsed(lapse) => target.purpose.lapsed(lapse),
+        Halt::Expired(expiry) => target.purpose.lapsed(expiry),
         Halt::Narrowed => Error::Revoked(format!(
             "{member}'s grants to publish on {stream} were narrowed, which in a mesh ends a run; a new one can begin"
         )),

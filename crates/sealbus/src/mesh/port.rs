@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use sealbus_net::{Agent, Listener, socket};
+use sealbus_net::{Listener, socket};
+use sealbus_node::Agent;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Error;

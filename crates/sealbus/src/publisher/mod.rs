@@ -11,7 +11,7 @@ use std::time::Duration;
 use meshed::Meshed;
 use relayed::Relayed;
 use sealbus_model::{Event, Rate, RunId, View, ViewId};
-use sealbus_net::Meter;
+use sealbus_node::Meter;
 use sealbus_proto::publish::{PublishError, ViewTally};
 
 use crate::Error;
@@ -191,7 +191,7 @@ impl Publisher {
 fn refusal(error: PublishError, purpose: &Purpose, allowed: impl FnOnce() -> View) -> Error {
     let Purpose { member, stream, .. } = purpose.clone();
     match error {
-        PublishError::Lapsed(lapse) => purpose.lapsed(lapse),
+        PublishError::Expired(expiry) => purpose.lapsed(expiry),
         PublishError::Module(unusable) => purpose.unusable(&unusable),
         PublishError::TooLarge { limit } => Error::Invalid(format!(
             "the modules of {stream} make data longer, or it has a carrier, so its events are limited to {limit} bytes"

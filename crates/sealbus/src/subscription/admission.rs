@@ -5,7 +5,7 @@ use std::time::Duration;
 use sealbus_model::rate::includes;
 use sealbus_model::{NodeName, describe_duration};
 use sealbus_proto::wire::routing::{Duty, MAX_PATHS, Need, Route, Shortfall};
-use sealbus_proto::wire::snapshot::{Lapse, Snapshot, StreamAccess};
+use sealbus_proto::wire::snapshot::{Expiry, Snapshot, StreamAccess};
 
 use crate::Error;
 use crate::transport::Target;
@@ -62,7 +62,7 @@ pub(super) async fn admit(target: &Target, need: Need) -> Result<(), Error> {
         .await;
     }
     let snapshot = agent.snapshot();
-    let access = snapshot.stream(target.stream).ok_or_else(|| target.purpose.lapsed(Lapse::Revoked))?;
+    let access = snapshot.stream(target.stream).ok_or_else(|| target.purpose.lapsed(Expiry::Revoked))?;
     let asks_of_routes = need.paths.is_some_and(|paths| paths > 1) || need.max_latency.is_some();
     if access.plan(need).is_none() && asks_of_routes {
         return Err(Error::Unreachable(format!(

@@ -1,8 +1,9 @@
 //! Where a subscription begins, and the file in which a durable one keeps its position.
 
 use sealbus_model::{Time, check_label};
+use sealbus_net::blocking;
 use sealbus_net::files::Lock;
-use sealbus_net::{Home, blocking};
+use sealbus_node::Home;
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::snapshot::StreamFacts;
 use sealbus_proto::wire::stored::Stored;

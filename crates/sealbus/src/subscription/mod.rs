@@ -20,10 +20,10 @@ use meshed::Meshed;
 pub use options::{StartAt, SubscribeOptions};
 use relayed::Relayed;
 use sealbus_model::Filter;
-use sealbus_net::Meter;
+use sealbus_node::Meter;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::are_few_enough;
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::Expiry;
 
 use crate::Error;
 use crate::transport::Target;
@@ -47,7 +47,7 @@ enum Mode {
 impl Subscription {
     pub(crate) async fn start(target: Target, options: SubscribeOptions) -> Result<Self, Error> {
         let snapshot = target.agent.snapshot();
-        let access = snapshot.stream(target.stream).ok_or(target.purpose.lapsed(Lapse::Revoked))?;
+        let access = snapshot.stream(target.stream).ok_or(target.purpose.lapsed(Expiry::Revoked))?;
         match access.stream.mesh {
             Some(_) => meshed::check_options(&options, &target.purpose.stream)?,
             None => admission::check_need(access, &target, options.need)?,

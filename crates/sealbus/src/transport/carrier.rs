@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use sealbus_carrier::{Berth, Memory, Reader, Sender};
+use sealbus_carrier::{CarrierSession, Memory, Reader, Sender};
 use sealbus_model::StreamId;
-use sealbus_net::Agent;
+use sealbus_node::Agent;
 use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
 use sealbus_proto::wire::data::{Down, Intent, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
@@ -28,19 +28,25 @@ impl Transport for CarrierTransport {
         let (Some(via), Path::Carrier { view, asks, .. }, Request::Stream { intent, .. }) = (via, path, request) else {
             return Err(io::Error::other("the stream has left it"));
         };
-        let berth = Berth::new(self.stream, via, self.memory.clone());
+        let carrier_session = CarrierSession::new(self.stream, via, self.memory.clone());
         let (answer, outbound, inbound): (_, Box<dyn Outbound>, Box<dyn Inbound>) = match intent {
             Intent::Publish => {
                 let (taken, acknowledgements) = watch::channel(0);
-                (Signal::Publishing, Box::new(Sending(berth.publish().await?, taken)), Box::new(acknowledgements))
+                (
+                    Signal::Publishing,
+                    Box::new(Sending(carrier_session.publish().await?, taken)),
+                    Box::new(acknowledgements),
+                )
             }
             Intent::Subscribe(start) => {
-                let (answer, reader) = berth.subscribe(*view, *asks, &start).await?;
+                let (answer, reader) = carrier_session.subscribe(*view, *asks, &start).await?;
                 (answer, Box::new(Mute), Box::new(reader))
             }
-            Intent::ShowRun(run) => {
-                (Signal::ShowingRun, Box::new(Mute), Box::new(berth.last_batch(self.agent.identity().id, run).await?))
-            }
+            Intent::ShowRun(run) => (
+                Signal::ShowingRun,
+                Box::new(Mute),
+                Box::new(carrier_session.last_batch(self.agent.identity().id, run).await?),
+            ),
             Intent::Match => return Err(io::ErrorKind::Unsupported.into()),
         };
         Ok(Connection { answer, outbound, inbound })

@@ -6,9 +6,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sealbus_carrier::Memory;
 use sealbus_model::{NodeId, NodeName, StreamId, Time};
-use sealbus_net::{Agent, Backoff};
-use sealbus_proto::wire::data::{Intent, Refusal, Request, Signal};
-use sealbus_proto::wire::snapshot::{Lapse, Path};
+use sealbus_net::Backoff;
+use sealbus_node::Agent;
+use sealbus_proto::wire::data::{Intent, RelayError, Request, Signal};
+use sealbus_proto::wire::snapshot::{Expiry, Path};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -143,8 +144,8 @@ impl Leg {
     pub(crate) async fn open(&self, intent: Intent) -> Result<Connection, Error> {
         let Target { agent, stream, purpose, .. } = &self.target;
         let snapshot = agent.snapshot();
-        snapshot.stream(*stream).ok_or_else(|| purpose.lapsed(Lapse::Revoked))?;
-        let (member, expires_at) = (&purpose.member, snapshot.holdings.certificate.expires_at);
+        snapshot.stream(*stream).ok_or_else(|| purpose.lapsed(Expiry::Revoked))?;
+        let (member, expires_at) = (&purpose.member, snapshot.config.certificate.expires_at);
         if expires_at <= agent.clock().now() {
             return Err(Error::Unreachable(format!(
                 "{member}'s certificate expired at {expires_at}, and only the authority can renew it"
@@ -202,17 +203,17 @@ impl Leg {
     }
 
     /// A relay's word on rights counts only if the authority cannot be asked, and the relay has heard from it later.
-    pub(crate) async fn refused(&self, refusal: Refusal) -> Error {
+    pub(crate) async fn refused(&self, refusal: RelayError) -> Error {
         let Target { agent, stream, purpose, .. } = &self.target;
         let policy = match refusal {
-            Refusal::Denied { policy } => policy,
-            Refusal::Broken { at } => return self.broken(at),
+            RelayError::Denied { policy } => policy,
+            RelayError::Broken { at } => return self.broken(at),
             _ => return self.failed(refusal),
         };
         let is_current = agent.refresh().await.is_ok();
         match agent.snapshot().stream(*stream).filter(|access| access.allows(purpose.action)) {
             Some(access) if is_current || access.stream.policy > policy => self.failed(refusal),
-            _ => purpose.lapsed(Lapse::Revoked),
+            _ => purpose.lapsed(Expiry::Revoked),
         }
     }
 
@@ -224,7 +225,7 @@ impl Leg {
             Some([(_, from), (_, to)]) => {
                 self.failed(format!("{} gets nothing from {}", to.seen_from(home), from.seen_from(home)))
             }
-            _ => self.failed(Refusal::Broken { at }),
+            _ => self.failed(RelayError::Broken { at }),
         }
     }
 

@@ -4,7 +4,8 @@ use std::io;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use sealbus_net::{Agent, data};
+use sealbus_net::data;
+use sealbus_node::Agent;
 use sealbus_proto::wire::data::{Down, Request};
 use sealbus_proto::wire::snapshot::Path;
 
@@ -15,13 +16,13 @@ pub(crate) struct RelayTransport(pub(crate) Agent);
 #[async_trait]
 impl Transport for RelayTransport {
     async fn open(&self, path: &Path, request: Request) -> io::Result<Connection> {
-        let (answer, reader, writer) = data::dial(&self.0, path, &request).await?;
+        let (answer, reader, writer) = self.0.dial(path, &request).await?;
         Ok(Connection { answer, outbound: Box::new(writer), inbound: Box::new(reader) })
     }
 
     fn describe(&self, path: &Path) -> String {
         let name = path.name().seen_from(self.0.identity().name.domain());
-        format!("{name} at {}", data::addresses(&self.0, path).join(", "))
+        format!("{name} at {}", self.0.relay_addresses(path).join(", "))
     }
 }
 

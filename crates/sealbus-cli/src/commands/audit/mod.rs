@@ -7,9 +7,9 @@ use std::io::{self, BufWriter, Write};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use sealbus_authority::audit::Entry;
 use sealbus_model::{Principal, StreamName, Time};
-use sealbus_net::Home;
-use sealbus_proto::audit::Entry;
+use sealbus_node::Home;
 use serde_json::json;
 use source::Log;
 

@@ -5,10 +5,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use sealbus_authority::State;
+use sealbus_authority::audit::{Breach, Entry, Head, Verifier};
 use sealbus_crypto::Digest;
-use sealbus_net::Home;
-use sealbus_proto::audit::{Breach, Entry, Head, Verifier};
-use sealbus_proto::authority::State;
+use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 
 use crate::args::AuditSource;

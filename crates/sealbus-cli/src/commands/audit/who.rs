@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use sealbus_authority::audit::{Readers, Reading};
 use sealbus_model::{Exposure, Fields, Scope, StreamName, Time};
 use sealbus_net::system_time;
-use sealbus_proto::audit::{Readers, Reading};
 use serde_json::json;
 
 use super::source::Log;

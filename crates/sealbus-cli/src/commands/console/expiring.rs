@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use sealbus_authority::{Enrolment, Presence, State};
 use sealbus_model::Time;
-use sealbus_proto::authority::{Enrolment, Presence, State};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use serde_json::{Value, json};
 
@@ -86,7 +86,7 @@ fn attestations(state: &State, now: Time) -> impl Iterator<Item = Item> {
 
 /// Open invites, and the certificate that ends first.
 fn enrolments(state: &State, now: Time) -> impl Iterator<Item = Item> {
-    let is_used = |node: &&sealbus_proto::authority::Node| state.settings().has_relay || !node.is_built_in_relay();
+    let is_used = |node: &&sealbus_authority::Node| state.settings().has_relay || !node.is_built_in_relay();
     let all = state.nodes().filter(|node| node.revoked_at.is_none()).filter(is_used).map(|node| {
         let (ends, what, note, is_fine) = match &node.enrolment {
             Enrolment::Invited { expires_at, .. } => (*expires_at, "invite", "has not been used", true),

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use sealbus_authority::{Presence, State, Stream};
 use sealbus_crypto::Stack;
 use sealbus_model::{Scope, StreamId, Time, View, ViewId};
-use sealbus_net::{Totals, system_time};
-use sealbus_proto::authority::{Presence, State, Stream};
+use sealbus_net::system_time;
+use sealbus_node::Totals;
 use sealbus_server::authority::TrafficLog;
 use serde_json::{Value, json};
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus::Client;
+use sealbus_authority::{Draft, Founding, GrantRequest, InviteRequest, PolicyError, StreamOptions};
 use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
-use sealbus_net::Home;
-use sealbus_proto::authority::{Draft, Founding, GrantRequest, InviteRequest, Refused, StreamOptions};
+use sealbus_node::Home;
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
 use sealbus_server::relay::{Addresses, Relay};
@@ -161,7 +161,7 @@ impl Organisation {
         Ok(Client::open(self.enrol(name, NodeKind::Member).await?.path()).await?)
     }
 
-    async fn change(&self, decide: impl Fn(&mut Draft<'_>) -> Result<(), Refused>) -> Result<(), Failure> {
+    async fn change(&self, decide: impl Fn(&mut Draft<'_>) -> Result<(), PolicyError>) -> Result<(), Failure> {
         await_effect(&self.authority, &self.authority.change(decide).await??).await
     }
 }

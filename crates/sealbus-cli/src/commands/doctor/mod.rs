@@ -6,7 +6,7 @@ mod stream;
 
 use sealbus::Client;
 use sealbus_model::{StreamName, View};
-use sealbus_net::{Agent, AgentError, Home};
+use sealbus_node::{Agent, AgentError, Home};
 use sealbus_proto::wire::enrol::NodeKind;
 use serde_json::{Value, json};
 
@@ -62,7 +62,7 @@ pub(super) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
                     let client = Client::open(home.path()).await?;
                     stream::examine(&client, &name, filter.as_ref(), grants.scopes(), &mut findings).await;
                 }
-                Some(name) => node::examine_carriage(&agent, &name, &mut findings),
+                Some(name) => node::examine_assignment(&agent, &name, &mut findings),
                 None => {}
             }
         }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_authority::State;
 use sealbus_model::{StreamName, describe_duration};
-use sealbus_net::{Agent, Home, data};
-use sealbus_proto::authority::State;
+use sealbus_node::{Agent, Home};
 use sealbus_proto::pad::ParentLink;
 use sealbus_server::authority::Authority;
 
@@ -36,7 +36,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     }
     examine_clock(agent, link.is_ok(), findings);
     let (snapshot, now) = (agent.snapshot(), agent.clock().now());
-    if snapshot.holdings.revoked {
+    if snapshot.config.revoked {
         let detail = format!("{} has been revoked from {}", identity.name.local(), identity.name.domain());
         return findings.fault(Check::Grant, detail, JOIN_AGAIN);
     }
@@ -54,7 +54,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
             false => findings.fault(Check::Lease, format!("the lease on {shown} ended at {time}"), remedy),
         }
     }
-    let expires_at = snapshot.holdings.certificate.expires_at;
+    let expires_at = snapshot.config.certificate.expires_at;
     if expires_at <= now {
         findings.fault(Check::Lease, format!("its certificate expired at {}", when(expires_at)), START_THE_AUTHORITY);
     }
@@ -62,8 +62,8 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
         let detail = format!("its pad is running out (switches left: {})", link.switches_left());
         findings.warning(Check::Upkeep, detail, "a new pad takes `sealbus revoke` and a new invite");
     }
-    for (neighbour, path) in snapshot.holdings.neighbours.iter().filter_map(|one| Some((one, one.path.as_ref()?))) {
-        let (name, addresses) = (neighbour.name.seen_from(identity.name.domain()), data::addresses(agent, path));
+    for (neighbour, path) in snapshot.config.neighbours.iter().filter_map(|one| Some((one, one.path.as_ref()?))) {
+        let (name, addresses) = (neighbour.name.seen_from(identity.name.domain()), agent.relay_addresses(path));
         match sealbus_net::socket::connect(&addresses).await {
             Ok(_) => findings.ok(Check::Reachability, format!("the neighbour {name} has its port open")),
             Err(error) => {
@@ -95,11 +95,11 @@ fn examine_clock(agent: &Agent, is_measured: bool, findings: &mut Findings) {
     }
 }
 
-pub(super) fn examine_carriage(agent: &Agent, stream: &StreamName, findings: &mut Findings) {
+pub(super) fn examine_assignment(agent: &Agent, stream: &StreamName, findings: &mut Findings) {
     let (snapshot, name) = (agent.snapshot(), stream.seen_from(agent.identity().name.domain()));
-    if snapshot.holdings.carried.iter().any(|carriage| carriage.stream.name == *stream) {
+    if snapshot.config.carried.iter().any(|assignment| assignment.stream.name == *stream) {
         findings.ok(Check::Route, format!("it carries {name}"));
-    } else if snapshot.holdings.briefing.is_none() {
+    } else if snapshot.config.provisioning.is_none() {
         let remedy =
             "run `sealbus doctor` in a subscriber's home; `sealbus status` in the authority's shows the routes";
         findings.fault(Check::Route, format!("no route of {name} passes through this relay"), remedy);

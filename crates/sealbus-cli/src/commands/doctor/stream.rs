@@ -1,9 +1,9 @@
 //! The checks of one stream, in a member's home.
 
 use sealbus::{Client, Error, Fault, Notice};
+use sealbus_authority::ADMIN;
 use sealbus_model::{Filter, Scope, StreamName, ViewId};
-use sealbus_net::{Agent, data};
-use sealbus_proto::authority::ADMIN;
+use sealbus_node::Agent;
 use sealbus_proto::wire::routing::Need;
 use sealbus_proto::wire::snapshot::{Path, ReadRights, StreamAccess};
 
@@ -83,8 +83,8 @@ async fn examine_paths(agent: &Agent, access: &StreamAccess, findings: &mut Find
         );
     }
     for path in access.paths.iter().filter(|path| matches!(path, Path::Relay { .. })) {
-        let place = format!("{} at {}", path.name().local(), data::addresses(agent, path).join(", "));
-        match data::connect(agent, path).await {
+        let place = format!("{} at {}", path.name().local(), agent.relay_addresses(path).join(", "));
+        match agent.connect(path).await {
             Ok(_) => findings.ok(Check::Reachability, format!("{place} answers")),
             Err(error) => {
                 findings.fault(Check::Reachability, format!("cannot reach {place}: {error}"), START_THE_SERVER)
@@ -127,7 +127,7 @@ fn judge(
         Some(_) => findings.warning(Check::Route, "no route leads from some of its publishers", MEND_THE_NETWORK),
         None => findings.ok(Check::Route, "the subscription was accepted"),
     }
-    let view = rights.holds.iter().find(|hold| hold.to.is_none()).map(|hold| hold.view);
+    let view = rights.intervals.iter().find(|hold| hold.to.is_none()).map(|hold| hold.view);
     let held = rights.keys.iter().filter(|key| Some(key.view) == view).map(|key| key.version).max();
     let held = view.zip(held).map(|(view, version)| format!("its newest is key {version} of view {view}"));
     for notice in &sample.notices {
@@ -204,7 +204,7 @@ fn judge(
 }
 
 fn explain_silence(access: &StreamAccess, rights: &ReadRights, view: Option<ViewId>, findings: &mut Findings) {
-    let began = rights.holds.iter().map(|hold| hold.from).min().unwrap_or(0);
+    let began = rights.intervals.iter().map(|hold| hold.from).min().unwrap_or(0);
     let keeps_nothing = access.stream.retention.time.is_zero();
     let mut runs = rights.runs.iter().filter(|run| !keeps_nothing || run.ended_at.is_none()).peekable();
     if runs.peek().is_none() {

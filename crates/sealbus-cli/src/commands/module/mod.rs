@@ -5,11 +5,11 @@ mod files;
 use std::path::{Path, PathBuf};
 
 use files::Found;
+use sealbus_authority::{PolicyError, State};
 use sealbus_crypto::module::{ApprovalKey, Kind, ModuleId, Parameters, Parcel};
 use sealbus_crypto::stack::{Catalogue, Layer};
 use sealbus_crypto::{Digest, SystemEntropy, builtin};
-use sealbus_net::Home;
-use sealbus_proto::authority::{Refused, State};
+use sealbus_node::Home;
 use sealbus_proto::wire::stored::Stored;
 use sealbus_server::authority::{APPROVAL_KEY, Authority};
 use serde_json::{Value, json};
@@ -74,7 +74,7 @@ async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: boo
     let parcel = Parcel { package: found.package, approval };
     let committed =
         authority.change(|draft| draft.add_module(&parcel, &summary)).await?.map_err(|refused| match refused {
-            Refused::Unapproved(_) => {
+            PolicyError::Unapproved(_) => {
                 Failure::from(refused).note(format!("the signature came from {}", source.display()))
             }
             _ => refused.into(),

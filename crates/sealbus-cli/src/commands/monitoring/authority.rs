@@ -1,7 +1,7 @@
 //! What an authority knows of its domain.
 
+use sealbus_authority::State;
 use sealbus_model::Time;
-use sealbus_proto::authority::State;
 use sealbus_server::authority::{Authority, TrafficLog};
 
 use super::reading::Reading;

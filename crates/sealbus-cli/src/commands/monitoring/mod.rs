@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use reading::Reading;
-use sealbus_net::{Agent, Listener, OwnedTask, blocking};
+use sealbus_net::{Listener, OwnedTask, blocking};
+use sealbus_node::Agent;
 use sealbus_server::authority::{Authority, TrafficLog};
 use sealbus_server::relay::Monitor;
 use tokio::sync::Mutex;

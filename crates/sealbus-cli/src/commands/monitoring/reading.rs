@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use sealbus_model::Time;
-use sealbus_net::Totals;
+use sealbus_node::Totals;
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 

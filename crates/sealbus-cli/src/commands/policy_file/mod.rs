@@ -6,10 +6,11 @@ mod write;
 
 use std::io::{self, Write};
 
+use sealbus_authority::{Draft, GrantRequest, PolicyError, State, Stream, StreamOptions};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{Grant, StreamName};
-use sealbus_net::{Home, system_time};
-use sealbus_proto::authority::{Draft, GrantRequest, Refused, State, Stream, StreamOptions};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -63,7 +64,7 @@ pub(super) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
     let mut differences = difference(&state, &rehearsed);
     if !flags.dry_run && !differences.is_empty() {
         for Wanted { name, options, .. } in &streams {
-            let stack = options.stack.clone().unwrap_or_default().resolve(&*state).map_err(Refused::from)?;
+            let stack = options.stack.clone().unwrap_or_default().resolve(&*state).map_err(PolicyError::from)?;
             module::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
             module::warn_of_legacy(&state, stack.layers());
         }
@@ -109,7 +110,7 @@ fn rehearse_stream(
     name: &StreamName,
     seed: [u8; 16],
     options: &StreamOptions,
-) -> Result<Stream, Refused> {
+) -> Result<Stream, PolicyError> {
     let mut entropy = SystemEntropy;
     let mut draft = Draft::new(state, system_time(), &mut entropy);
     revoke_others(&mut draft, grants)?;
@@ -147,7 +148,7 @@ fn decide(draft: &mut Draft<'_>, streams: &[Wanted], grants: &[GrantRequest]) ->
     Ok(())
 }
 
-fn revoke_others(draft: &mut Draft<'_>, wanted: &[GrantRequest]) -> Result<(), Refused> {
+fn revoke_others(draft: &mut Draft<'_>, wanted: &[GrantRequest]) -> Result<(), PolicyError> {
     let others = draft.state().grants(system_time()).filter(|grant| !wanted.iter().any(|one| one.is_met_by(grant)));
     others.map(|grant| grant.id).collect::<Vec<_>>().into_iter().try_for_each(|id| draft.revoke_grant(id).map(drop))
 }
@@ -157,12 +158,12 @@ fn put_stream<'a>(
     name: &StreamName,
     seed: [u8; 16],
     options: &StreamOptions,
-) -> Result<&'a Stream, Refused> {
+) -> Result<&'a Stream, PolicyError> {
     let id = match draft.state().stream_named(name) {
         Some(_) => draft.set_stream(name, options)?,
         None => draft.add_seeded_stream(name, seed, options)?,
     };
-    draft.state().stream(id).ok_or_else(|| Refused::NoSuchStream(name.clone()))
+    draft.state().stream(id).ok_or_else(|| PolicyError::NoSuchStream(name.clone()))
 }
 
 /// Each as JSON, and as a line.

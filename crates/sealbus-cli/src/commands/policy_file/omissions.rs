@@ -1,6 +1,6 @@
 //! Settings that a policy file may not reset by leaving them out, because the default protects less.
 
-use sealbus_proto::authority::StreamSettings;
+use sealbus_authority::StreamSettings;
 use sealbus_proto::wire::snapshot::Overflow;
 
 use super::write::stream_keys;

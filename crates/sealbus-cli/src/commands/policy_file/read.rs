@@ -8,9 +8,9 @@ use std::path::Path;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Command};
+use sealbus_authority::{GrantRequest, State};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Domain, StreamName, parse_duration};
-use sealbus_proto::authority::{GrantRequest, State};
 use serde::Deserialize;
 use toml::{Spanned, Table, Value};
 

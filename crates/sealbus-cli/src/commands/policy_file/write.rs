@@ -1,8 +1,8 @@
 //! Streams and grants as TOML. The keys are the flags of `stream add` and `grant`.
 
+use sealbus_authority::{State, Stream, StreamSettings};
 use sealbus_model::{Domain, Grant, describe_duration};
 use sealbus_net::system_time;
-use sealbus_proto::authority::{State, Stream, StreamSettings};
 use toml::Value;
 
 use super::VERSION;

@@ -15,7 +15,7 @@ use resume::Tracker;
 use sealbus::{Client, Error, Publisher, Time};
 use sealbus_model::event::sealed_size;
 use sealbus_model::{Diagnosis, Parsed, StreamName};
-use sealbus_net::Home;
+use sealbus_node::Home;
 use tokio::sync::mpsc;
 
 use super::input::{self, Damages, Item, Source};

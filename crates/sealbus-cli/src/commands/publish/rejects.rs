@@ -5,7 +5,8 @@ use std::io::Write;
 
 use sealbus::RunId;
 use sealbus_formats::BadRecord;
-use sealbus_net::{Home, files};
+use sealbus_net::files;
+use sealbus_node::Home;
 
 use crate::commands::input::{MAX_WARNINGS, describe_bad};
 use crate::failure::Failure;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rmqtt_codec::v5::{
-    Connect, ConnectAck, ConnectAckReason as Refusal, Disconnect, DisconnectReasonCode as Reason, LastWill, Packet,
+    Connect, ConnectAck, ConnectAckReason as RelayError, Disconnect, DisconnectReasonCode as Reason, LastWill, Packet,
 };
 use sealbus_model::{Parsed, Time};
 use tokio::sync::Notify;
@@ -32,17 +32,17 @@ pub(in crate::mqtt) struct Arrival {
 }
 
 impl Hub {
-    pub(in crate::mqtt) fn connect(&mut self, arrival: Arrival, now: Time) -> Result<LinkId, Refusal> {
+    pub(in crate::mqtt) fn connect(&mut self, arrival: Arrival, now: Time) -> Result<LinkId, RelayError> {
         let Arrival { version, mut connect, user, wake } = arrival;
         let will = connect.last_will.take().map(|will| self.check_will(will, &user, now)).transpose()?;
         match &*connect {
             // A will waits for no room, so clients that come and go could otherwise queue them without end.
             _ if self.is_closing || (will.is_some() && self.is_uplink_full()) => {
-                return Err(Refusal::ServerUnavailable);
+                return Err(RelayError::ServerUnavailable);
             }
-            Connect { auth_method: Some(_), .. } => return Err(Refusal::BadAuthenticationMethod),
-            Connect { auth_data: Some(_), .. } => return Err(Refusal::ProtocolError),
-            _ if connect.client_id.len() > MAX_CLIENT_ID_BYTES => return Err(Refusal::ClientIdentifierNotValid),
+            Connect { auth_method: Some(_), .. } => return Err(RelayError::BadAuthenticationMethod),
+            Connect { auth_data: Some(_), .. } => return Err(RelayError::ProtocolError),
+            _ if connect.client_id.len() > MAX_CLIENT_ID_BYTES => return Err(RelayError::ClientIdentifierNotValid),
             _ => {}
         }
         let link_id = self.new_id();
@@ -145,20 +145,20 @@ impl Hub {
         self.sessions.insert(id, session);
     }
 
-    fn check_will(&self, will: LastWill, user: &User, now: Time) -> Result<Will, Refusal> {
+    fn check_will(&self, will: LastWill, user: &User, now: Time) -> Result<Will, RelayError> {
         let delay = Duration::from_secs(will.will_delay_interval_sec.unwrap_or(0).into());
         let message = Message::from_will(will, now);
         match message.to_event() {
-            _ if !message.response_topic.as_deref().is_none_or(is_topic_name) => Err(Refusal::ProtocolError),
-            Err(sealbus::EventError::BadTopic) => Err(Refusal::TopicNameInvalid),
-            Err(_) => Err(Refusal::QuotaExceeded),
+            _ if !message.response_topic.as_deref().is_none_or(is_topic_name) => Err(RelayError::ProtocolError),
+            Err(sealbus::EventError::BadTopic) => Err(RelayError::TopicNameInvalid),
+            Err(_) => Err(RelayError::QuotaExceeded),
             Ok(event) if self.allowed.as_ref().is_some_and(|grants| !grants.admits(&Parsed::new(&event))) => {
-                Err(Refusal::NotAuthorized)
+                Err(RelayError::NotAuthorized)
             }
             Ok(_) if self.may_publish && user.may_publish(&message.topic) && !is_reserved(&message.topic) => {
                 Ok(Will { message, delay })
             }
-            Ok(_) => Err(Refusal::NotAuthorized),
+            Ok(_) => Err(RelayError::NotAuthorized),
         }
     }
 
@@ -176,11 +176,11 @@ impl Hub {
         self.sessions.contains_key(&id).then_some(id)
     }
 
-    fn begin_session(&mut self, user: &Arc<User>, client_id: &str, now: Time) -> Result<SessionId, Refusal> {
+    fn begin_session(&mut self, user: &Arc<User>, client_id: &str, now: Time) -> Result<SessionId, RelayError> {
         if self.sessions.len() >= MAX_SESSIONS
             || self.by_name.get(&user.name).map_or(0, |all| all.len()) >= user.max_sessions
         {
-            return Err(Refusal::QuotaExceeded);
+            return Err(RelayError::QuotaExceeded);
         }
         let id = self.new_id();
         self.insert_session(id, Session::new(user.clone(), client_id.into(), now));

@@ -27,11 +27,11 @@ pub(in crate::mqtt) struct Coverage {
 
 impl Coverage {
     pub(in crate::mqtt) fn of(rights: &ReadRights) -> Option<Self> {
-        let present = rights.holds.iter().find(|hold| hold.to.is_none())?;
+        let present = rights.intervals.iter().find(|hold| hold.to.is_none())?;
         let (changed_at, granted_since) = (present.from, rights.granted_since);
         // In a mesh, members with different filters share the full view.
         if present.view == ViewId::FULL
-            && rights.entitlements.iter().filter(|one| one.hold.is(present)).all(|one| one.granted.is_full())
+            && rights.entitlements.iter().filter(|one| one.interval.is(present)).all(|one| one.granted.is_full())
         {
             return Some(Self {
                 since: granted_since,
@@ -41,12 +41,12 @@ impl Coverage {
                 still_granted: None,
             });
         }
-        let wider = || rights.withdrawn.iter().map(|one| one.hold);
+        let wider = || rights.withdrawn.iter().map(|one| one.interval);
         // Nothing is known of holds so old that the authority has forgotten them.
-        let first = rights.holds.iter().map(|hold| hold.from).fold(changed_at, u64::min);
+        let first = rights.intervals.iter().map(|hold| hold.from).fold(changed_at, u64::min);
         let since = wider().filter_map(|hold| hold.to).fold(first, u64::max);
         let wider_views =
-            wider().map(|hold| hold.view).filter(|view| rights.holds.iter().all(|hold| hold.view != *view));
+            wider().map(|hold| hold.view).filter(|view| rights.intervals.iter().all(|hold| hold.view != *view));
         Some(Self {
             since,
             changed_at,

@@ -106,21 +106,21 @@ impl Intake {
         run.quota.take(1, now).then_some(()).ok_or(Doubt::Ended)?;
 
         let (context, schema) = (context(&announcement.ticket), &base.member.labelling.schema);
-        let keys = keyring.credentials.iter().zip(keyring.seat_keys(term.epoch).unwrap_or_default());
+        let keys = keyring.credentials.iter().zip(keyring.virtual_peer_keys(term.epoch).unwrap_or_default());
         let keys = keys.map(|(credential, keys)| schema.tag_of(credential).zip(keys.route.as_ref()));
         // A root credential is a subscription's only one, and needs no test.
-        let seats = keys.collect::<Option<Vec<_>>>().map_or(1, |keys| {
+        let virtual_peers = keys.collect::<Option<Vec<_>>>().map_or(1, |keys| {
             let matches = announcement.tags.test(&context, keys);
             base.counters.rejected += u64::from(matches.is_none());
             base.counters.pairings += matches.as_ref().map_or(0, Vec::len) as u64;
-            matches.iter().flatten().rev().fold(0, |seats, matches| seats << 1 | u64::from(*matches))
+            matches.iter().flatten().rev().fold(0, |virtual_peers, matches| virtual_peers << 1 | u64::from(*matches))
         });
         let lane = Lane {
             announcement,
             ticket,
             context,
             frame,
-            seats,
+            virtual_peers,
             opening,
             is_stocked: false.into(),
             is_queued: false.into(),
@@ -140,7 +140,7 @@ impl Intake {
         for chunk in batch.chunks().filter(|chunk| chunk.ciphertext().is_some()).map(|chunk| *chunk.header()) {
             let counter = match run.lane(chunk.view.0).filter(|lane| now < lane.ticket.expires_at) {
                 None => continue,
-                Some(lane) if lane.seats == 0 => &mut base.counters.false_positives,
+                Some(lane) if lane.virtual_peers == 0 => &mut base.counters.false_positives,
                 Some(_) if run.has_seen(header.number, &chunk) => &mut base.counters.duplicates,
                 Some(lane) => {
                     fresh.push((lane.clone(), chunk));

@@ -14,7 +14,7 @@ use crate::mesh::lane::Opening;
 use crate::mesh::membership::Membership;
 use crate::mesh::{MAX_ASKED, MAX_SIEVES};
 use crate::subscribe::Fault;
-use crate::wire::mesh::{Doubt, Entitlement, Epoch, GRACE, Issue, SeatKeys, Sieve, Strategy, Term, Wish};
+use crate::wire::mesh::{Doubt, Entitlement, Epoch, GRACE, Issue, Sieve, Strategy, Term, VirtualPeerKeys, Wish};
 use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};
 
 /// Epochs and terms that capsules have called for, and that are yet to be asked for.
@@ -31,7 +31,7 @@ pub(super) struct Keyring {
     modules: Modules,
     entitlements: Vec<Entitlement>,
     view_keys: Vec<HeldKey>,
-    seats: BTreeMap<Epoch, Vec<SeatKeys>>,
+    virtual_peers: BTreeMap<Epoch, Vec<VirtualPeerKeys>>,
     terms: BTreeMap<Term, Vec<SubscriptionKey>>,
     openings: BTreeMap<Term, Arc<Opening>>,
     called_epochs: BTreeSet<Epoch>,
@@ -59,7 +59,7 @@ impl Keyring {
         let credentials = schema.credentials(&granted, &schema.around(&self.filters), splits);
         let have_changed = credentials != self.credentials;
         if have_changed {
-            (self.credentials, self.seats) = (credentials, BTreeMap::new());
+            (self.credentials, self.virtual_peers) = (credentials, BTreeMap::new());
         }
         have_changed
     }
@@ -68,7 +68,7 @@ impl Keyring {
     pub(super) fn wish(&self, ahead: &[Epoch]) -> (Wish, bool) {
         let epochs: BTreeSet<&Epoch> = ahead.iter().chain(&self.called_epochs).collect();
         let epochs: Vec<Epoch> =
-            epochs.into_iter().filter(|one| !self.seats.contains_key(one)).take(MAX_ASKED).copied().collect();
+            epochs.into_iter().filter(|one| !self.virtual_peers.contains_key(one)).take(MAX_ASKED).copied().collect();
         let present = self.view_keys.iter().filter(|key| key.to_policy.is_none() && self.entitlement(key).is_some());
         let terms = present
             .flat_map(|key| ahead.iter().map(|epoch| Term { epoch: *epoch, view: key.view, key_version: key.version }));
@@ -82,7 +82,8 @@ impl Keyring {
     pub(super) fn take(&mut self, wish: &Wish, issue: &Issue, member: &Membership, now: Time) {
         let Wish::Keys { credentials, epochs, terms } = wish else { return };
         if *credentials == self.credentials {
-            self.seats.extend(issue.seats.iter().filter(|(_, keys)| keys.len() == credentials.len()).cloned());
+            self.virtual_peers
+                .extend(issue.virtual_peers.iter().filter(|(_, keys)| keys.len() == credentials.len()).cloned());
         }
         self.terms.extend(issue.keys.iter().cloned());
         self.called_epochs.retain(|epoch| !epochs.contains(epoch));
@@ -91,7 +92,7 @@ impl Keyring {
             let is_early = member.facts.generations.last().is_some_and(|newest| newest.number < epoch.generation);
             is_early || member.facts.span(epoch).is_some_and(|span| now < span.end + GRACE)
         };
-        self.seats.retain(|epoch, _| is_live(*epoch));
+        self.virtual_peers.retain(|epoch, _| is_live(*epoch));
         self.terms.retain(|term, _| is_live(term.epoch));
         self.openings.retain(|term, _| is_live(term.epoch));
     }
@@ -102,13 +103,13 @@ impl Keyring {
     }
 
     /// For the present epoch, of the newest generation for which it has any.
-    pub(super) fn present(&self, member: &Membership, now: Time) -> Option<&[SeatKeys]> {
+    pub(super) fn present(&self, member: &Membership, now: Time) -> Option<&[VirtualPeerKeys]> {
         let mut generations = member.facts.generations.iter().rev();
-        generations.find_map(|generation| self.seat_keys(generation.epoch_at(now)))
+        generations.find_map(|generation| self.virtual_peer_keys(generation.epoch_at(now)))
     }
 
-    pub(super) fn seat_keys(&self, epoch: Epoch) -> Option<&[SeatKeys]> {
-        self.seats.get(&epoch).map(Vec::as_slice)
+    pub(super) fn virtual_peer_keys(&self, epoch: Epoch) -> Option<&[VirtualPeerKeys]> {
+        self.virtual_peers.get(&epoch).map(Vec::as_slice)
     }
 
     /// What it takes to open a capsule of this term, if that is for this member. It is an error if keys for routing
@@ -118,7 +119,7 @@ impl Keyring {
         // A withdrawn hold gets no more keys, so it is read only with those that this peer already has.
         let held = held.filter(|(key, _)| key.key.is_some() || self.terms.contains_key(&term));
         let (lacks_seats, lacks_term) =
-            (!self.seats.contains_key(&term.epoch), held.is_some() && !self.terms.contains_key(&term));
+            (!self.virtual_peers.contains_key(&term.epoch), held.is_some() && !self.terms.contains_key(&term));
         if lacks_seats || lacks_term {
             self.called_epochs.extend((lacks_seats && self.called_epochs.len() < MAX_CALLED_FOR).then_some(term.epoch));
             self.called_terms.extend((lacks_term && self.called_terms.len() < MAX_CALLED_FOR).then_some(term));
@@ -145,12 +146,12 @@ impl Keyring {
     }
 
     /// The route keys of the seats in a set, for the newest epochs. There are none if the stream floods.
-    pub(super) fn sieves(&self, seats: u64, member: &Membership) -> Vec<Sieve> {
-        let chosen = || self.credentials.iter().enumerate().filter(|(seat, _)| seats >> seat & 1 == 1);
+    pub(super) fn sieves(&self, virtual_peers: u64, member: &Membership) -> Vec<Sieve> {
+        let chosen = || self.credentials.iter().enumerate().filter(|(seat, _)| virtual_peers >> seat & 1 == 1);
         if member.facts.settings.strategy == Strategy::Flooding || chosen().count() > MAX_SIEVES {
             return Vec::new();
         }
-        let sieves = self.seats.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
+        let sieves = self.virtual_peers.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
             chosen().map(|(seat, credential)| {
                 Some(Sieve {
                     epoch: *epoch,
@@ -171,6 +172,6 @@ impl Keyring {
     }
 
     fn entitlement(&self, key: &HeldKey) -> Option<&Entitlement> {
-        self.entitlements.iter().find(|one| one.hold.view == key.view && one.hold.covers(key.from_policy))
+        self.entitlements.iter().find(|one| one.interval.view == key.view && one.interval.covers(key.from_policy))
     }
 }

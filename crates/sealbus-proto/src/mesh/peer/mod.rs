@@ -28,11 +28,11 @@ use upstream::{Supplier, Upstream};
 use super::links::{Incoming, LinkId};
 use super::membership::{Halt, Introduction, Membership};
 use super::quota::Quota;
-use super::{Base, Errand, Machine, TICK, run_of};
+use super::{Base, DriverAction, Machine, TICK, run_of};
 use crate::subscribe::Notice;
 use crate::wire::management::{Report, SubscriptionReport};
-use crate::wire::mesh::{Answer, Doubt, Frame, Message, SeatReport, Tree};
-use crate::wire::snapshot::{Lapse, ListedRun, Snapshot};
+use crate::wire::mesh::{Answer, Doubt, Frame, Message, Tree, VirtualPeerReport};
+use crate::wire::snapshot::{Expiry, ListedRun, Snapshot};
 
 /// How often a root reads the directory, for roots that cover it and for publishers that cannot reach it. Those wait
 /// for longer than this.
@@ -49,8 +49,8 @@ pub struct Peer {
     keyring: Keyring,
     intake: Intake,
     upstream: Upstream,
-    seats: Vec<Seat>,
-    reported_seats: Vec<SeatReport>,
+    virtual_peers: Vec<Seat>,
+    reported_seats: Vec<VirtualPeerReport>,
     /// Joiners that were told which seat covers them.
     applicants: BTreeMap<LinkId, usize>,
     /// For the pairings that joiners cost.
@@ -77,12 +77,12 @@ impl Peer {
     ) -> Result<Self, Halt> {
         let rights = snapshot.stream(introduction.stream).and_then(|access| access.read.as_ref());
         let mut peer = Self {
-            granted_since: rights.ok_or(Halt::Lapsed(Lapse::Revoked))?.granted_since,
+            granted_since: rights.ok_or(Halt::Expired(Expiry::Revoked))?.granted_since,
             base: Base::new(Membership::new(introduction, snapshot)?, now),
             keyring: Keyring::new(filters, library),
             intake: Intake::new(now),
             upstream: Upstream::default(),
-            seats: Vec::new(),
+            virtual_peers: Vec::new(),
             reported_seats: Vec::new(),
             applicants: BTreeMap::new(),
             join_quota: Quota::new(200, 800),
@@ -134,13 +134,13 @@ impl Peer {
         self.base.links.part_all(now);
         self.base.feeds = Default::default();
         self.intake.runs.values_mut().for_each(Run::forget_lanes);
-        self.seats = self.keyring.credentials.iter().map(|_| Seat::default()).collect();
+        self.virtual_peers = self.keyring.credentials.iter().map(|_| Seat::default()).collect();
         (self.upstream, self.applicants, self.enquired_at, self.is_ready) = Default::default();
     }
 
     fn show_directory(&mut self, seat: usize, now: Time) {
         let tree = self.trees.get(usize::from(self.keyring.credentials[seat].tree));
-        self.seats[seat].hear(tree.unwrap_or(&Tree::default()), now);
+        self.virtual_peers[seat].hear(tree.unwrap_or(&Tree::default()), now);
     }
 
     fn handle_message(&mut self, link: LinkId, frame: Frame, encoded: Bytes, now: Time) -> Result<(), Doubt> {
@@ -163,11 +163,13 @@ impl Peer {
             (Message::Want(want), None) => return self.answer_want(link, want, now),
             (Message::Standing { weight, rounds }, None) => self.base.feeds.note_standing(link, weight, rounds),
             (Message::Verdict(verdict), None) => {
-                let seat = self.seats.iter_mut().find(|seat| seat.owns(link)).ok_or(Doubt::Forged)?;
+                let seat = self.virtual_peers.iter_mut().find(|seat| seat.owns(link)).ok_or(Doubt::Forged)?;
                 seat.handle_verdict(link, verdict, &mut self.base, now);
             }
             (Message::Ancestry(ancestry), _) => return self.follow_ancestry(link, ancestry, now),
-            (Message::Consider(sibling), Some(Supplier::Parent(seat))) => self.seats[seat].consider(&sibling, now, now),
+            (Message::Consider(sibling), Some(Supplier::Parent(seat))) => {
+                self.virtual_peers[seat].consider(&sibling, now, now)
+            }
             _ => return Err(Doubt::Forged),
         }
         Ok(())
@@ -184,14 +186,15 @@ impl Peer {
     fn poll_authority(&mut self, now: Time) {
         let member = &mut self.base.member;
         member.note_keys(self.keyring.last_until(member).unwrap_or(Time::MAX), now);
-        let interval = if self.seats.iter().any(Seat::is_root) { ROOT_ENQUIRY_INTERVAL } else { ENQUIRY_INTERVAL };
+        let interval =
+            if self.virtual_peers.iter().any(Seat::is_root) { ROOT_ENQUIRY_INTERVAL } else { ENQUIRY_INTERVAL };
         let mut should_enquire = self.enquired_at.is_none_or(|at| now.distance(at) >= interval);
         if let Some(ready_at) = self.first_ready_at.filter(|_| now.distance(self.accounted_at) >= ACCOUNTING_INTERVAL) {
             self.accounted_at = now;
-            let listed = if self.seats.is_empty() { &[][..] } else { &self.listed };
+            let listed = if self.virtual_peers.is_empty() { &[][..] } else { &self.listed };
             should_enquire |= self.intake.account_for(listed, ready_at, now);
             let is_doubtful = |run: &Run| run.is_quiet(now) && !run.is_silent(now);
-            self.base.errands.extend(self.intake.runs.values().any(is_doubtful).then_some(Errand::Refresh));
+            self.base.actions.extend(self.intake.runs.values().any(is_doubtful).then_some(DriverAction::Refresh));
         }
         // A directory that was read before the keys came would be stale by the time of the search.
         if should_enquire && !member.is_enquiring() && self.keyring.present(member, now).is_some() {
@@ -199,7 +202,7 @@ impl Peer {
         }
         let ahead = member.facts.epochs_at(now);
         let request = member.poll_request(now, || self.keyring.wish(&ahead));
-        self.base.errands.extend(request.into_iter().chain(member.poll_enquiry(now)).map(Errand::Ask));
+        self.base.actions.extend(request.into_iter().chain(member.poll_enquiry(now)).map(DriverAction::Ask));
     }
 }
 
@@ -215,7 +218,7 @@ impl Machine for Peer {
         };
         // It was revoked meanwhile, and other peers deny its pass.
         if rights.granted_since != self.granted_since {
-            return member.halt = Some(Halt::Lapsed(Lapse::Revoked));
+            return member.halt = Some(Halt::Expired(Expiry::Revoked));
         }
 
         if self.listed != rights.runs {
@@ -232,15 +235,15 @@ impl Machine for Peer {
         if let Some(directory) = self.base.member.take_directory(answer) {
             (self.trees, self.enquired_at) = (directory.trees.clone(), Some(now));
             self.upstream.hear(&directory.publishers, now);
-            (0..self.seats.len()).for_each(|seat| self.show_directory(seat, now));
+            (0..self.virtual_peers.len()).for_each(|seat| self.show_directory(seat, now));
         }
         let Some((request, issue)) = self.base.member.take_issue(answer, now) else { return };
         self.keyring.take(&request.wish, issue, &self.base.member, now);
         self.base.show_new_pass();
-        if !issue.seats.is_empty() && !self.keyring.sieves(1, &self.base.member).is_empty() {
+        if !issue.virtual_peers.is_empty() && !self.keyring.sieves(1, &self.base.member).is_empty() {
             self.upstream.ask_afresh();
         }
-        if !issue.seats.is_empty() || !issue.keys.is_empty() {
+        if !issue.virtual_peers.is_empty() || !issue.keys.is_empty() {
             self.end_starving(now);
         }
     }
@@ -271,7 +274,7 @@ impl Machine for Peer {
         if self.keyring.review_at.is_some_and(|at| at <= now) {
             self.review_credentials(now);
         }
-        self.base.errands.extend(was_away.then_some(Errand::Refresh));
+        self.base.actions.extend(was_away.then_some(DriverAction::Refresh));
         if was_away || !self.is_ready {
             self.intake.runs.values_mut().for_each(|run| run.excuse(now));
         }
@@ -288,7 +291,7 @@ impl Machine for Peer {
         self.poll_upstream(now);
         self.poll_authority(now);
         self.is_ready |= self.enquired_at.is_some()
-            && self.seats.iter().all(|seat| seat.has_settled)
+            && self.virtual_peers.iter().all(|seat| seat.has_settled)
             && !self.base.member.is_enquiring()
             && self.upstream.is_settled()
             && now.distance(self.intake.started_at) >= CLOCK_ALLOWANCE;

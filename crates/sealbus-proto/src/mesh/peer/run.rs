@@ -192,8 +192,16 @@ impl Run {
     pub(super) fn shortfall(&self, now: Time) -> Option<(u64, u64)> {
         self.stuck_since.filter(|since| now.since(*since) >= REPAIR_AFTER)?;
         let (round, (ledger, _)) = self.ledgers.first_key_value()?;
-        let seats = self.short_lanes(ledger).into_iter().map(|lane| lane.map_or(u64::MAX, |lane| lane.seats));
-        Some((if self.rounds == Some(*round) { seats.fold(0, |all, seats| all | seats) } else { 0 }, *round))
+        let virtual_peers =
+            self.short_lanes(ledger).into_iter().map(|lane| lane.map_or(u64::MAX, |lane| lane.virtual_peers));
+        Some((
+            if self.rounds == Some(*round) {
+                virtual_peers.fold(0, |all, virtual_peers| all | virtual_peers)
+            } else {
+                0
+            },
+            *round,
+        ))
     }
 
     /// Deeper peers wait longer, since an ancestor that asks the publisher mends it for them too.
@@ -269,7 +277,7 @@ impl Run {
         let short = |(number, count): &(u32, u32)| {
             let (lane, seen) =
                 (self.lanes.get(number), self.seen.get(&(ledger.round, *number)).map_or(0, |(_, events)| *events));
-            lane.is_none_or(|lane| lane.seats != 0 && seen < u64::from(*count)).then_some(lane)
+            lane.is_none_or(|lane| lane.virtual_peers != 0 && seen < u64::from(*count)).then_some(lane)
         };
         ledger.counts.iter().filter_map(short).collect()
     }

@@ -13,7 +13,7 @@ use sealbus_model::{NodeId, Time};
 
 use crate::mesh::Base;
 use crate::mesh::links::LinkId;
-use crate::wire::mesh::{Contact, Message, SeatKeys, Tree, Verdict};
+use crate::wire::mesh::{Contact, Message, Tree, Verdict, VirtualPeerKeys};
 
 /// A peer with this many children sends a joiner on to them.
 pub(super) const DEGREE: usize = 4;
@@ -64,7 +64,7 @@ struct Search {
 /// What a search needs of the rest of its peer.
 pub(super) struct Surroundings<'a> {
     pub(super) base: &'a mut Base,
-    pub(super) keys: &'a SeatKeys,
+    pub(super) keys: &'a VirtualPeerKeys,
     /// The parents of its other seats in this tree, if they should differ.
     pub(super) taken: &'a [NodeId],
 }
@@ -232,7 +232,7 @@ impl Search {
         self.wave.keys().copied().chain(offers).chain(self.full).chain(self.chosen.map(|(link, _)| link))
     }
 
-    fn ask(&mut self, contact: Contact, keys: &SeatKeys, base: &mut Base, now: Time) {
+    fn ask(&mut self, contact: Contact, keys: &VirtualPeerKeys, base: &mut Base, now: Time) {
         let is_new = contact.id != base.id() && self.asked.len() < MAX_ASKED && self.asked.insert(contact.id);
         if let Some(link) = is_new.then(|| base.dial(&contact, now)).flatten() {
             base.links.send(link, &Message::Join(keys.token.clone()));

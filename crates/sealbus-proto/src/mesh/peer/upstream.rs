@@ -8,7 +8,7 @@ use sealbus_model::{RunId, Time};
 use super::Peer;
 use crate::mesh::feeds::MAX_LAG;
 use crate::mesh::links::LinkId;
-use crate::mesh::{Errand, MAX_RUNS, run_of};
+use crate::mesh::{DriverAction, MAX_RUNS, run_of};
 use crate::wire::mesh::{Contact, Message, Want};
 
 /// How long a link to a publisher is kept once it is not needed.
@@ -102,8 +102,8 @@ impl Peer {
     }
 
     pub(super) fn poll_upstream(&mut self, now: Time) {
-        let roots = self.seats.iter().rev().fold(0, |roots, seat| roots << 1 | u64::from(seat.is_root()));
-        let depth = self.seats.iter().map(|seat| seat.ancestry.len() as u32).min().unwrap_or(0);
+        let roots = self.virtual_peers.iter().rev().fold(0, |roots, seat| roots << 1 | u64::from(seat.is_root()));
+        let depth = self.virtual_peers.iter().map(|seat| seat.ancestry.len() as u32).min().unwrap_or(0);
         let needs_repair = |run: RunId, this: &Self| match this.intake.runs.get(&run) {
             Some(known) => known.needs_repair(depth, now),
             None => this.upstream.publishers.get(&run).is_some_and(|(_, since)| now.since(*since) >= STRANGER_PATIENCE),
@@ -194,7 +194,7 @@ impl Peer {
             if self.upstream.failures.get(&run).is_some_and(|(_, count)| *count == 4)
                 && self.upstream.publishers.contains_key(&run)
             {
-                self.base.errands.push(Errand::Unreachable(contact.clone()));
+                self.base.actions.push(DriverAction::Unreachable(contact.clone()));
             }
             self.base
                 .dial(&contact, now)
@@ -212,7 +212,8 @@ impl Peer {
             uplink.asked.is_some()
                 && self.intake.runs.iter().any(|(id, run)| {
                     let vouched = uplink.vouched.get(id).copied().unwrap_or(0).max(run.first_round);
-                    run.shortfall(now).is_some_and(|(seats, round)| seats >> seat & 1 == 1 && round < vouched)
+                    run.shortfall(now)
+                        .is_some_and(|(virtual_peers, round)| virtual_peers >> seat & 1 == 1 && round < vouched)
                         || self.base.feeds.stock.completed_at(*id, vouched).is_some_and(|at| now.since(at) >= MAX_LAG)
                 })
         };

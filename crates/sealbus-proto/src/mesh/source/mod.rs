@@ -27,11 +27,11 @@ use super::labelling::advertised;
 use super::links::{Incoming, LinkId};
 use super::membership::{Halt, Introduction, Membership};
 use super::quota::Quota;
-use super::{Base, CAPSULES_PER_SECOND, Errand, MAX_LANES, MAX_SIEVES, Machine, TICK};
+use super::{Base, CAPSULES_PER_SECOND, DriverAction, MAX_LANES, MAX_SIEVES, Machine, TICK};
 use crate::publish::{PublishError, ViewTally, withheld_of};
 use crate::wire::management::{Report, RunReport, RunStage};
 use crate::wire::mesh::{Answer, Epoch, Frame, Message, Nonce, Strategy, Term, Wish, publisher_nonce};
-use crate::wire::snapshot::{Lapse, PublishRights, Snapshot};
+use crate::wire::snapshot::{Expiry, PublishRights, Snapshot};
 
 pub struct Source {
     base: Base,
@@ -77,7 +77,7 @@ impl Source {
     ) -> Result<Self, Halt> {
         let stream = introduction.stream;
         let rights =
-            snapshot.stream(stream).and_then(|access| access.publish.clone()).ok_or(Halt::Lapsed(Lapse::Revoked))?;
+            snapshot.stream(stream).and_then(|access| access.publish.clone()).ok_or(Halt::Expired(Expiry::Revoked))?;
         let (salt, signer) = (introduction.nonce, Signer::new(keys));
         let nonce = publisher_nonce(&salt, &signer.verifier());
         let member = Membership::new(Introduction { nonce, ..introduction }, snapshot)?;
@@ -295,7 +295,7 @@ impl Source {
         let is_lacking = !epochs.is_empty();
         let request =
             member.poll_request(now, || (Wish::Tickets { key: key.verifier(), salt: self.salt, epochs }, is_lacking));
-        self.base.errands.extend(request.into_iter().chain(member.poll_enquiry(now)).map(Errand::Ask));
+        self.base.actions.extend(request.into_iter().chain(member.poll_enquiry(now)).map(DriverAction::Ask));
         let until = self.period.as_ref().and_then(|period| member.facts.span(period.permit.ticket.epoch));
         member.note_keys(until.filter(|_| self.ended_at.is_none()).map_or(Time::MAX, |span| span.end), now);
     }
@@ -373,7 +373,7 @@ impl Machine for Source {
         self.roots.poll(&ended, &mut self.base, now);
         self.renew_period(now);
         self.ask_for_tickets(now);
-        let Base { member, feeds, errands, .. } = &mut self.base;
+        let Base { member, feeds, actions, .. } = &mut self.base;
         let Some(period) = self.period.as_mut().filter(|_| self.roots.are_known()) else { return TICK };
         let wait = if self.ended_at.is_none() { self.rounds.poll(period, &mut feeds.stock, now) } else { TICK };
         let (run, ended_rounds) = (self.rounds.header.run, self.rounds.header.number);
@@ -384,7 +384,7 @@ impl Machine for Source {
             (RunStage::Starting, _) => RunStage::Live,
             (stage, _) => stage,
         };
-        errands.extend((std::mem::replace(&mut self.stage, stage) != stage).then_some(Errand::Report));
+        actions.extend((std::mem::replace(&mut self.stage, stage) != stage).then_some(DriverAction::Report));
         wait.min(TICK)
     }
 

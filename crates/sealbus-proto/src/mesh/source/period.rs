@@ -113,7 +113,8 @@ impl Period {
         let (ticket, context, (is_stocked, is_queued)) = (ticket.clone(), *context, Default::default());
         self.lanes.push(OpenLane {
             cipher: key.for_run(run_of(ticket.holder.id), &self.transforms),
-            lane: Lane { announcement, ticket, context, frame, seats: 0, opening: None, is_stocked, is_queued }.into(),
+            lane: Lane { announcement, ticket, context, frame, virtual_peers: 0, opening: None, is_stocked, is_queued }
+                .into(),
             sealed: 0,
             payload: Payload::default(),
             order: Order::default(),

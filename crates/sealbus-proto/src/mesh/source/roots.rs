@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_model::{NodeId, Time};
 
 use crate::mesh::links::{Ending, LinkId};
-use crate::mesh::{Base, Errand};
+use crate::mesh::{Base, DriverAction};
 use crate::wire::mesh::{Contact, Directory};
 
 /// Roots also dial publishers, so this is only for those that cannot.
@@ -60,14 +60,14 @@ impl Roots {
         for (link, ending) in ended {
             let Some((contact, has_answered)) = self.links.remove(link) else { continue };
             if has_answered {
-                base.errands.extend((*ending == Ending::Silent).then_some(Errand::Unreachable(contact)));
+                base.actions.extend((*ending == Ending::Silent).then_some(DriverAction::Unreachable(contact)));
                 continue;
             }
             let failures = self.failures.entry(contact.id).or_default();
             *failures += 1;
             match failures {
                 1 => base.feeds.await_strangers(now),
-                2 => base.errands.push(Errand::Unreachable(contact)),
+                2 => base.actions.push(DriverAction::Unreachable(contact)),
                 _ => continue,
             }
             self.enquire_at = self.enquire_at.min(Some(now + RETRY_AFTER));

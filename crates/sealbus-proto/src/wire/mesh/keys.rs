@@ -69,7 +69,8 @@ pub struct Issue {
     /// It names the peer, and not the member.
     pub certificate: Certificate,
     pub tickets: Vec<IssuedTicket>,
-    pub seats: Vec<(Epoch, Vec<SeatKeys>)>,
+    #[serde(rename = "seats")]
+    pub virtual_peers: Vec<(Epoch, Vec<VirtualPeerKeys>)>,
     pub keys: Vec<(Term, Vec<SubscriptionKey>)>,
 }
 
@@ -82,7 +83,7 @@ pub struct IssuedTicket {
 
 /// For one credential in one epoch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct SeatKeys {
+pub struct VirtualPeerKeys {
     /// `None` for a root, which matches everything.
     pub route: Option<NodeKey>,
     pub join: NodeKey,

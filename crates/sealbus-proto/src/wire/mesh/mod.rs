@@ -8,7 +8,7 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-pub use keys::{Answer, Directory, Issue, IssuedTicket, KeyRefusal, KeyRequest, Question, SeatKeys, Tree, Wish};
+pub use keys::{Answer, Directory, Issue, IssuedTicket, KeyRefusal, KeyRequest, Question, Tree, VirtualPeerKeys, Wish};
 pub use peers::{Announcement, Frame, Ledger, MAX_GREETING_BYTES, Message, Sieve, Verdict, Want};
 use sealbus_crypto::mesh::{PublishedParameters, Verifier};
 use sealbus_crypto::{Secret, digest};
@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use signed::{Application, Claim, Doubt, Licence, Pass, Signed, Statement, Ticket, Token, mark};
 
 use super::is_address;
-use super::snapshot::Hold;
+use super::snapshot::AccessInterval;
 
 /// How long after its epoch something is still accepted, since it may have been resent.
 pub const GRACE: Duration = Duration::from_secs(60);
@@ -98,7 +98,7 @@ impl MeshFacts {
 }
 
 impl Generation {
-    pub(crate) fn epoch_at(&self, time: Time) -> Epoch {
+    pub fn epoch_at(&self, time: Time) -> Epoch {
         let number = time.since(Time::from_unix_nanos(0)).as_nanos() / self.epoch.as_nanos().max(1);
         Epoch { generation: self.number, number: number as u64 }
     }
@@ -112,7 +112,8 @@ impl Generation {
 /// What a reader's grants came to during one of its holds.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entitlement {
-    pub hold: Hold,
+    #[serde(rename = "hold")]
+    pub interval: AccessInterval,
     pub granted: View,
     pub closed_at: Option<Time>,
 }
@@ -153,13 +154,14 @@ pub struct PeerReport {
     pub address: String,
     pub action: Action,
     /// Its virtual peers that have found their places.
-    pub seats: Vec<SeatReport>,
+    #[serde(rename = "seats")]
+    pub virtual_peers: Vec<VirtualPeerReport>,
     pub children: u32,
     pub counters: Counters,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SeatReport {
+pub struct VirtualPeerReport {
     pub tree: u8,
     /// `None` for a root, which publishers send to.
     pub parent: Option<NodeId>,

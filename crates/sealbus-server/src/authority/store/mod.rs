@@ -13,7 +13,7 @@ pub(crate) use location::Location;
 pub use location::{STORE_KEY, StoreUrl};
 pub(crate) use postgres::PostgresStore;
 pub(crate) use roster::{Entry, LIFETIME, Roster};
-use sealbus_proto::authority::{Commit, Presence, Row, SessionId, StoredEntry};
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_proto::wire::stored::StoredError;
 pub(crate) use sqlite::SqliteStore;
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_net::{OwnedTask, blocking};
-use sealbus_proto::authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use tokio::sync::Mutex;
 use tokio_postgres::types::{ToSql, Type};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_proto::authority::{Presence, SessionId};
+use sealbus_authority::{Presence, SessionId};
 use sealbus_proto::wire;
 use sealbus_proto::wire::stored::StoredError;
 use tokio_postgres::types::Type;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior, params};
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_net::blocking;
-use sealbus_proto::authority::{Commit, Presence, Row, SessionId, StoredEntry};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 
 use super::{Contents, ENTRIES_AT_ONCE, Store, StoreError};

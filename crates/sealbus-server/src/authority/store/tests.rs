@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use sealbus_authority::audit::{Breach, Verifier};
+use sealbus_authority::{Draft, Founding, StreamOptions};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::BackupKey;
 use sealbus_model::{NodeId, StreamName, Time};
-use sealbus_net::{Home, system_time};
-use sealbus_proto::audit::{Breach, Verifier};
-use sealbus_proto::authority::{Draft, Founding, StreamOptions};
+use sealbus_net::system_time;
+use sealbus_node::Home;
 use sealbus_proto::wire::management::Report;
 use sealbus_sim::servers::Postgres;
 

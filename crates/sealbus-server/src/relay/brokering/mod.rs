@@ -12,11 +12,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_model::{NodeId, StreamId, Time};
-use sealbus_net::{Agent, FileDisk, OwnedTask, blocking};
+use sealbus_net::{FileDisk, OwnedTask, blocking};
+use sealbus_node::Agent;
 use sealbus_proto::broker::{Broker, Log};
 use sealbus_proto::relay::StreamRelay;
-use sealbus_proto::wire::broker::Mandate;
-use sealbus_proto::wire::data::Refusal;
+use sealbus_proto::wire::broker::BrokerPolicy;
+use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -56,31 +57,39 @@ impl Wake for Desk {
 
 impl Service {
     /// A stream that is no longer mandated loses its core, and with it its keys and its subscribers' filters.
-    pub(super) fn set_mandates(&self, snapshot: &Snapshot, now: Time) {
-        let mandates = snapshot.holdings.brokerage.as_ref().map_or(&[][..], |brokerage| &brokerage.mandates);
-        let is_gone = |id: &StreamId| mandates.iter().all(|mandate| mandate.stream.id != *id);
+    pub(super) fn set_policies(&self, snapshot: &Snapshot, now: Time) {
+        let broker_policies = snapshot
+            .config
+            .broker_assignment
+            .as_ref()
+            .map_or(&[][..], |broker_assignment| &broker_assignment.broker_policies);
+        let is_gone = |id: &StreamId| broker_policies.iter().all(|broker_policy| broker_policy.stream.id != *id);
         let gone: Vec<_> = self.desks.lock().extract_if(.., |id, _| is_gone(id)).collect();
-        gone.iter().for_each(|(_, (desk, _))| desk.close(&mut desk.core.lock(), Refusal::NotCarried));
-        let mut charter = None;
-        for (mandate, log) in mandates.iter().filter_map(|mandate| Some((mandate, self.stream(mandate.stream.id)?))) {
+        gone.iter().for_each(|(_, (desk, _))| desk.close(&mut desk.core.lock(), RelayError::NotCarried));
+        let mut bundle = None;
+        for (broker_policy, log) in broker_policies
+            .iter()
+            .filter_map(|broker_policy| Some((broker_policy, self.stream(broker_policy.stream.id)?)))
+        {
             let desk =
                 self.desks.lock().entry(log.id).or_insert_with(|| Desk::spawn(log, self.agent.clone())).0.clone();
-            desk.update(charter.get_or_insert_with(|| Arc::new(snapshot.clone())), mandate, now);
+            desk.update(bundle.get_or_insert_with(|| Arc::new(snapshot.clone())), broker_policy, now);
         }
     }
 
     /// Whether `peer` may speak for `member`.
-    pub(super) fn check_proxy(&self, [peer, member]: [NodeId; 2], stream: StreamId) -> Result<(), Refusal> {
-        let mandate = self.mandate(stream)?;
-        (mandate.proxies.get(&member) == Some(&peer))
+    pub(super) fn check_proxy(&self, [peer, member]: [NodeId; 2], stream: StreamId) -> Result<(), RelayError> {
+        let broker_policy = self.broker_policy(stream)?;
+        (broker_policy.proxies.get(&member) == Some(&peer))
             .then_some(())
-            .ok_or(Refusal::Denied { policy: mandate.stream.policy })
+            .ok_or(RelayError::Denied { policy: broker_policy.stream.policy })
     }
 
-    fn mandate(&self, stream: StreamId) -> Result<Arc<Mandate>, Refusal> {
+    fn broker_policy(&self, stream: StreamId) -> Result<Arc<BrokerPolicy>, RelayError> {
         let snapshot = self.agent.snapshot();
-        let mut all = snapshot.holdings.brokerage.iter().flat_map(|brokerage| &brokerage.mandates);
-        all.find(|mandate| mandate.stream.id == stream).cloned().ok_or(Refusal::NotCarried)
+        let mut all =
+            snapshot.config.broker_assignment.iter().flat_map(|broker_assignment| &broker_assignment.broker_policies);
+        all.find(|broker_policy| broker_policy.stream.id == stream).cloned().ok_or(RelayError::NotCarried)
     }
 }
 
@@ -91,14 +100,14 @@ impl Desk {
         (desk.clone(), [OwnedTask::spawn(desk.clone().pump()), OwnedTask::spawn(desk.pass_on_questions())])
     }
 
-    fn update(&self, charter: &Arc<Snapshot>, mandate: &Arc<Mandate>, now: Time) {
+    fn update(&self, bundle: &Arc<Snapshot>, broker_policy: &Arc<BrokerPolicy>, now: Time) {
         match &mut *self.core.lock() {
-            Some(core) => core.update(charter, mandate, &*self.log, now),
+            Some(core) => core.update(bundle, broker_policy, &*self.log, now),
             closed => {
                 *closed = Broker::open(
                     self.agent.identity().id,
-                    charter,
-                    mandate,
+                    bundle,
+                    broker_policy,
                     Some(self.agent.library()),
                     &*self.log,
                     now,
@@ -109,7 +118,7 @@ impl Desk {
         self.has_work.notify_one();
     }
 
-    fn close(&self, core: &mut Option<Broker>, refusal: Refusal) {
+    fn close(&self, core: &mut Option<Broker>, refusal: RelayError) {
         core.take().into_iter().for_each(|core| core.close(refusal, &*self.log));
     }
 

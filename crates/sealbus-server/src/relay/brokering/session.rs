@@ -14,7 +14,7 @@ use sealbus_proto::broker::cells::{self, Inbox};
 use sealbus_proto::broker::{Outbox, SubscriptionId};
 use sealbus_proto::wire;
 use sealbus_proto::wire::broker::{Change, MAX_CHANGE_BYTES, MAX_MESSAGE_BYTES, Opening};
-use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, Refusal, Signal};
+use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, RelayError, Signal};
 
 use super::Desk;
 use crate::relay::Service;
@@ -31,10 +31,10 @@ impl Service {
         peer: NodeId,
         stream: StreamId,
     ) -> Result<(), Ended> {
-        let (mandate, member) = (self.mandate(stream)?, connection.peer);
-        let desk = self.desks.lock().get(&stream).map(|(desk, _)| desk.clone()).ok_or(Refusal::NotCarried)?;
-        if !mandate.readers.contains_key(&member) {
-            return Err(Refusal::Denied { policy: mandate.stream.policy }.into());
+        let (broker_policy, member) = (self.broker_policy(stream)?, connection.peer);
+        let desk = self.desks.lock().get(&stream).map(|(desk, _)| desk.clone()).ok_or(RelayError::NotCarried)?;
+        if !broker_policy.readers.contains_key(&member) {
+            return Err(RelayError::Denied { policy: broker_policy.stream.policy }.into());
         }
         let opening = read_opening(connection).await?;
         let (shape, outbox) = (opening.shape, Outbox::new(opening.shape));
@@ -43,7 +43,7 @@ impl Service {
         let (id, own) = (seat.id, outbox.clone());
         let opened =
             seat.desk.with_core(move |core, log, now| core.handle_opening(id, [peer, member], opening, own, log, now));
-        opened.await.ok_or(Refusal::LeaseEnded)?;
+        opened.await.ok_or(RelayError::LeaseEnded)?;
         seat.desk.has_work.notify_one();
         let desk = seat.desk.clone();
         let take = move |change| {
@@ -70,7 +70,7 @@ impl Drop for Seat {
 pub(super) async fn read_opening(connection: &mut Connection) -> Result<Opening, Ended> {
     connection.signal(Signal::Matching).await?;
     let frame = within(OPENING_TIMEOUT, connection.reader.read(MAX_MESSAGE_BYTES)).await?;
-    Ok(blocking(|| cells::decode_opening(frame)).await.map_err(|_| Refusal::Malformed)?)
+    Ok(blocking(|| cells::decode_opening(frame)).await.map_err(|_| RelayError::Malformed)?)
 }
 
 pub(super) async fn converse<F: Future<Output = ()>>(

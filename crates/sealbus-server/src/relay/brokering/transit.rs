@@ -15,7 +15,7 @@ use sealbus_net::data::{self, Reader, Writer};
 use sealbus_proto::broker::cells::{self, Inbox};
 use sealbus_proto::broker::{Outbox, Relaying};
 use sealbus_proto::wire::broker::{MAX_MESSAGE_BYTES, Transit};
-use sealbus_proto::wire::data::{Intent, MAX_FRAME_BYTES, Refusal, Request, Signal};
+use sealbus_proto::wire::data::{Intent, MAX_FRAME_BYTES, RelayError, Request, Signal};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
 
@@ -32,15 +32,15 @@ impl Service {
     ) -> Result<(), Ended> {
         let (member, mut snapshots) = (connection.peer, self.agent.watch());
         let find = |snapshot: &Snapshot| transit_of(snapshot, stream, member).map(|one| (one.origin, one.shape));
-        let (origin, shape) = find(&self.agent.snapshot()).ok_or(Refusal::NotCarried)?;
-        let broken = Refusal::Broken { at: self.agent.identity().id };
+        let (origin, shape) = find(&self.agent.snapshot()).ok_or(RelayError::NotCarried)?;
+        let broken = RelayError::Broken { at: self.agent.identity().id };
         let serve = async {
             let asked = self.ask(origin, &Request::OnBehalf { member, stream, intent }).await;
             match asked.map_err(|_| broken)? {
                 (Signal::Refused(refusal), ..) => Err(refusal.into()),
                 (Signal::Matching, reader, writer) => {
                     let opening = session::read_opening(connection).await?;
-                    (opening.shape == shape).then_some(()).ok_or(Refusal::Changed)?;
+                    (opening.shape == shape).then_some(()).ok_or(RelayError::Changed)?;
                     let outbox = Outbox::new(shape);
                     let (relaying, opening) = Relaying::open(opening, outbox.clone());
                     let relaying = Arc::new(Mutex::new(relaying));
@@ -77,7 +77,7 @@ impl Service {
 }
 
 fn transit_of(snapshot: &Snapshot, stream: StreamId, member: NodeId) -> Option<&Transit> {
-    let mut all = snapshot.holdings.brokerage.as_ref()?.transits.iter();
+    let mut all = snapshot.config.broker_assignment.as_ref()?.transits.iter();
     all.find(|transit| transit.stream == stream && transit.members.contains(&member))
 }
 

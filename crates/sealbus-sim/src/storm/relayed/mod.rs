@@ -6,11 +6,11 @@ mod verdict;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use sealbus_authority::{Draft, PolicyError, StreamOptions};
 use sealbus_model::{Action, Principal, Time};
-use sealbus_proto::authority::{Draft, Refused, StreamOptions};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Position, Selection};
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::Expiry;
 
 use self::faults::Copies;
 use super::judge::Standard;
@@ -217,7 +217,7 @@ impl Storm<'_> {
         }
     }
 
-    fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>) -> Result<(), Refused>) {
+    fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>) -> Result<(), PolicyError>) {
         self.world.change(|draft, _| decide(draft));
     }
 
@@ -248,7 +248,7 @@ impl Storm<'_> {
         self.mend();
         self.world.run_for(Duration::from_secs(4));
         for reader in READERS {
-            if self.world.lapse(reader) == Some(Lapse::Revoked) {
+            if self.world.expiry(reader) == Some(Expiry::Revoked) {
                 self.world.restart_member(reader);
             }
         }

@@ -27,7 +27,7 @@ impl Storm<'_> {
     }
 
     fn check_deliveries(&mut self) -> Result<(), String> {
-        let rights = self.world.snapshot(AUDITOR).holdings.streams.iter().flat_map(|access| &access.read);
+        let rights = self.world.snapshot(AUDITOR).config.streams.iter().flat_map(|access| &access.read);
         let listed: BTreeSet<RunId> = rights.flat_map(|rights| &rights.runs).map(|listed| listed.run).collect();
         let unlisted = &self.model.published.iter().map(|one| one.run).filter(|run| !listed.contains(run)).collect();
         for (&member, filter) in &self.filters {

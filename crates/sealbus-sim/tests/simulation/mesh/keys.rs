@@ -1,14 +1,14 @@
 //! What the key server gives, and what that opens.
 
+use sealbus_authority::PolicyError;
 use sealbus_crypto::digest;
 use sealbus_crypto::mesh::{Capsule, SubscriptionKey};
 use sealbus_model::mesh::Credential;
 use sealbus_model::{Action, Event, Filter, FixedBytes, Parsed, ViewId};
-use sealbus_proto::authority::Refused;
 use sealbus_proto::mesh::{Halt, Labelling, context};
 use sealbus_proto::subscribe::Notice;
 use sealbus_proto::wire::mesh::{Epoch, Frame, KeyRefusal, Message, Term, Wish};
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::Expiry;
 use sealbus_sim::mesh::{Handle, Mesh};
 use sealbus_sim::scope;
 
@@ -153,7 +153,7 @@ fn a_publisher_gets_no_key_and_a_subscriber_no_ticket_and_no_route_key_beyond_it
     assert_eq!(mesh.issue("low", wish(&[1])).err(), Some(KeyRefusal::NotGranted));
     assert_eq!(mesh.issue("source", wish(&[])).err(), Some(KeyRefusal::NotGranted));
     let issued = mesh.issues(source)[0].clone();
-    assert!(issued.keys.is_empty() && issued.seats.is_empty());
+    assert!(issued.keys.is_empty() && issued.virtual_peers.is_empty());
     let key = issued.tickets[0].ticket.unverified().unwrap().what.key;
     assert_eq!(
         mesh.issue("low", Wish::Tickets { key, salt: FixedBytes([0; 16]), epochs: vec![term.epoch] }).err(),
@@ -170,7 +170,10 @@ fn the_key_server_stores_nothing_for_peers_or_events_and_keys_do_not_grow_with_t
     let last = (0..6).map(|_| mesh.subscribe("reader", "x >= 1")).last().unwrap();
     flow(&mut mesh, source, 0..20);
     let size = |peer| {
-        mesh.issues(peer).iter().map(|issue| (issue.keys[0].1.len(), issue.seats[0].1.len())).collect::<Vec<_>>()
+        mesh.issues(peer)
+            .iter()
+            .map(|issue| (issue.keys[0].1.len(), issue.virtual_peers[0].1.len()))
+            .collect::<Vec<_>>()
     };
     assert_eq!((size(first), size(last), mesh.state().revision()), (vec![(1, 2)], vec![(1, 2)], revision));
 }
@@ -226,7 +229,7 @@ fn a_revoked_publisher_is_not_heard_even_if_it_goes_on() {
     mesh.run_for(seconds(1));
     flow(&mut mesh, deaf, 4..8);
     mesh.run_for(seconds(20));
-    assert_eq!((numbers(&mesh, peer), mesh.halt(told)), (vec![0, 1, 2, 3], Some(Halt::Lapsed(Lapse::Revoked))));
+    assert_eq!((numbers(&mesh, peer), mesh.halt(told)), (vec![0, 1, 2, 3], Some(Halt::Expired(Expiry::Revoked))));
     assert!(matches!(mesh.notices(peer)[..], [Notice::PublisherRevoked { .. }, Notice::PublisherRevoked { .. }]));
 }
 
@@ -234,13 +237,13 @@ fn a_revoked_publisher_is_not_heard_even_if_it_goes_on() {
 fn a_grant_that_does_not_fit_is_refused_and_so_is_an_index_that_a_grant_would_not_fit() {
     let mut mesh = small(1, |_| {});
     let mut refusal = |filter, fields| mesh.try_grant("one", Action::Subscribe, scope(filter, fields), false).err();
-    assert!(matches!(refusal("n > 1", ""), Some(Refused::Inexpressible(_))));
-    assert_eq!(refusal("", "n"), Some(Refused::HidesIndexed(vec!["x".into()])));
+    assert!(matches!(refusal("n > 1", ""), Some(PolicyError::Inexpressible(_))));
+    assert_eq!(refusal("", "n"), Some(PolicyError::HidesIndexed(vec!["x".into()])));
     assert_eq!(refusal("x = 1", "x"), None);
-    let mut options = sealbus_proto::authority::StreamOptions::default();
+    let mut options = sealbus_authority::StreamOptions::default();
     options.mesh.index = Some(vec!["x=0..4/2".parse().unwrap()]);
     assert!(matches!(
         mesh.change(|draft, stream| draft.set_stream(stream, &options)),
-        Err(Refused::GrantWouldNotFit(..))
+        Err(PolicyError::GrantWouldNotFit(..))
     ));
 }

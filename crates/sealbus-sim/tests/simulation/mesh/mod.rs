@@ -5,8 +5,8 @@ mod rogues;
 use std::ops::Range;
 use std::time::Duration;
 
+use sealbus_authority::StreamOptions;
 use sealbus_model::{Action, Event};
-use sealbus_proto::authority::StreamOptions;
 use sealbus_sim::mesh::{Handle, Mesh};
 
 const CELLS: u32 = 4;

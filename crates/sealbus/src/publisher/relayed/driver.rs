@@ -7,8 +7,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use sealbus_model::Time;
-use sealbus_net::{OwnedTask, Participant};
-use sealbus_proto::publish::{Equipment, Publishing};
+use sealbus_net::OwnedTask;
+use sealbus_node::Participant;
+use sealbus_proto::publish::{Publishing, SigningContext};
 use sealbus_proto::wire::data::{Down, Intent, Signal};
 use sealbus_proto::wire::management::{Report, RunStage, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -24,7 +25,7 @@ const PREPARING_GRACE: Duration = Duration::from_millis(200);
 pub(super) struct Shared {
     pub(super) machine: Mutex<Publishing>,
     pub(super) target: Target,
-    equipment: Equipment,
+    signing_context: SigningContext,
     legs: Mutex<Vec<Arc<Leg>>>,
     /// Wakes each leg's sender.
     pub(super) has_work: Notify,
@@ -32,9 +33,9 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(machine: Publishing, target: Target, equipment: Equipment) -> Self {
+    pub(super) fn new(machine: Publishing, target: Target, signing_context: SigningContext) -> Self {
         let (legs, has_work, reported_withheld) = Default::default();
-        Self { machine: Mutex::new(machine), target, equipment, legs, has_work, reported_withheld }
+        Self { machine: Mutex::new(machine), target, signing_context, legs, has_work, reported_withheld }
     }
 
     /// Keeps one task for each relay at which the member attaches.
@@ -147,11 +148,11 @@ impl Shared {
 impl Participant for Shared {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
         let (agent, stream) = (&self.target.agent, self.target.stream);
-        if self.equipment.needs_preparing(snapshot, stream) {
-            let (equipment, snapshot, applier, (done, is_done)) =
-                (self.equipment.clone(), snapshot.clone(), agent.clone(), mpsc::channel());
+        if self.signing_context.needs_preparing(snapshot, stream) {
+            let (signing_context, snapshot, applier, (done, is_done)) =
+                (self.signing_context.clone(), snapshot.clone(), agent.clone(), mpsc::channel());
             tokio::task::spawn_blocking(move || {
-                let is_news = equipment.prepare(&snapshot, stream);
+                let is_news = signing_context.prepare(&snapshot, stream);
                 let _ = done.send(());
                 is_news.then(|| applier.reapply())
             });
@@ -160,7 +161,7 @@ impl Participant for Shared {
         self.machine.lock().update(snapshot, agent.clock().now());
         self.has_work.notify_waiters();
         self.target.changed.notify_waiters();
-        self.equipment.keys_to_register(snapshot, stream)
+        self.signing_context.keys_to_register(snapshot, stream)
     }
 
     fn describe(&self, report: &mut Report) {

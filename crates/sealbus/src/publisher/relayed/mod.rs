@@ -9,10 +9,11 @@ use driver::Shared;
 use sealbus_crypto::module::Obstacle;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Event, RunId};
-use sealbus_net::{Attachment, OwnedTask, blocking};
-use sealbus_proto::publish::{Equipment, PublishError, Publishing};
+use sealbus_net::{OwnedTask, blocking};
+use sealbus_node::Attachment;
+use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
 use sealbus_proto::wire::management::RunStage;
-use sealbus_proto::wire::snapshot::Lapse;
+use sealbus_proto::wire::snapshot::Expiry;
 use tokio::time::Instant;
 
 use super::{Progress, Tally, refusal};
@@ -29,8 +30,8 @@ pub(super) struct Relayed {
 impl Relayed {
     pub(super) async fn start(target: Target) -> Result<Self, Error> {
         let (agent, run) = (target.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
-        let equipment = Equipment::new(agent.identity().signing_keys.clone(), Some(agent.library()));
-        let shared = Arc::new(Shared::new(begin(&target, &equipment, run).await?, target, equipment));
+        let signing_context = SigningContext::new(agent.identity().signing_keys.clone(), Some(agent.library()));
+        let shared = Arc::new(Shared::new(begin(&target, &signing_context, run).await?, target, signing_context));
         let _attachment = agent.attach(shared.clone());
         let this = Self { _driver: OwnedTask::spawn(shared.clone().drive()), shared, run, _attachment };
         this.wait_until(|machine| machine.stage() != RunStage::Starting).await?;
@@ -54,7 +55,7 @@ impl Relayed {
         };
         match outcome {
             Ok(()) => Ok(()),
-            Err(PublishError::Lapsed(lapse)) => Err(self.give_up(lapse).await),
+            Err(PublishError::Expired(expiry)) => Err(self.give_up(expiry).await),
             Err(error) => Err(refusal(error, purpose, || self.shared.machine.lock().allowed().clone())),
         }
     }
@@ -93,11 +94,11 @@ impl Relayed {
     }
 
     /// The caller may exit on this error, and `revoke` should first learn that the run has stopped.
-    async fn give_up(&self, lapse: Lapse) -> Error {
-        if matches!(lapse, Lapse::Revoked | Lapse::Rewound) {
+    async fn give_up(&self, expiry: Expiry) -> Error {
+        if matches!(expiry, Expiry::Revoked | Expiry::Rewound) {
             let _ = self.shared.target.agent.refresh().await;
         }
-        self.shared.target.purpose.lapsed(lapse)
+        self.shared.target.purpose.lapsed(expiry)
     }
 
     async fn wait_until(&self, is_done: impl Fn(&Publishing) -> bool) -> Result<(), Error> {
@@ -110,7 +111,7 @@ impl Relayed {
                 .map(|machine| machine.check(target.agent.clock().now()));
             match standing {
                 None => return Ok(()),
-                Some(Err(lapse)) => return Err(self.give_up(lapse).await),
+                Some(Err(expiry)) => return Err(self.give_up(expiry).await),
                 Some(Ok(())) => {}
             }
             if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= OUTAGE_LIMIT) {
@@ -130,19 +131,26 @@ impl Relayed {
 }
 
 /// Waits for any module that is still on its way, and for the authority to take its key.
-async fn begin(target: &Target, equipment: &Equipment, run: RunId) -> Result<Publishing, Error> {
+async fn begin(target: &Target, signing_context: &SigningContext, run: RunId) -> Result<Publishing, Error> {
     let (agent, stream, deadline) = (&target.agent, target.stream, Instant::now() + OUTAGE_LIMIT);
     let mut snapshots = agent.watch();
     loop {
-        let (snapshot, preparing) = (agent.snapshot(), equipment.clone());
-        if equipment.needs_preparing(&snapshot, stream) {
+        let (snapshot, preparing) = (agent.snapshot(), signing_context.clone());
+        if signing_context.needs_preparing(&snapshot, stream) {
             let snapshot = snapshot.clone();
             blocking(move || preparing.prepare(&snapshot, stream)).await;
         }
-        agent.tell(equipment.keys_to_register(&snapshot, stream));
-        match Publishing::begin(agent.identity().id, equipment.clone(), run, stream, &snapshot, agent.clock().now()) {
+        agent.tell(signing_context.keys_to_register(&snapshot, stream));
+        match Publishing::begin(
+            agent.identity().id,
+            signing_context.clone(),
+            run,
+            stream,
+            &snapshot,
+            agent.clock().now(),
+        ) {
             Ok(machine) => return Ok(machine),
-            Err(PublishError::Lapsed(lapse)) => return Err(target.purpose.lapsed(lapse)),
+            Err(PublishError::Expired(expiry)) => return Err(target.purpose.lapsed(expiry)),
             Err(PublishError::Module(unusable)) => {
                 let may_come = unusable.obstacle == Obstacle::Awaited && agent.check_link().is_ok();
                 if !may_come || tokio::time::timeout_at(deadline, snapshots.changed()).await.is_err() {

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_model::{Filter, Rate, Shape, Time};
-use sealbus_net::{Backoff, Pacer, Participant};
+use sealbus_net::{Backoff, Pacer};
+use sealbus_node::Participant;
 use sealbus_proto::broker::Outbox;
 use sealbus_proto::broker::cells::{self, Inbox};
 use sealbus_proto::subscribe::Place;
 use sealbus_proto::wire;
-use sealbus_proto::wire::broker::{Change, MAX_MESSAGE_BYTES, Opening, ToSubscriber, Word};
-use sealbus_proto::wire::data::{Down, Intent, Refusal, Signal};
+use sealbus_proto::wire::broker::{Change, ControlMessage, MAX_MESSAGE_BYTES, Opening, ToSubscriber};
+use sealbus_proto::wire::data::{Down, Intent, RelayError, Signal};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
@@ -144,17 +145,19 @@ impl Shared {
             let messages: Vec<ToSubscriber> = messages.map_err(|error| leg.failed(error))?;
             let ending = match messages.last() {
                 None => continue,
-                Some(ToSubscriber::Word(Word::Refused(refusal))) => Some(Err(*refusal)),
-                Some(_) => messages.contains(&ToSubscriber::Word(Word::End)).then_some(Ok(())),
+                Some(ToSubscriber::Control(ControlMessage::Refused(refusal))) => Some(Err(*refusal)),
+                Some(_) => messages.contains(&ToSubscriber::Control(ControlMessage::End)).then_some(Ok(())),
             };
             // The place must not pass what has been handed on, wherever this is cancelled.
             let Ok(room) = sender.reserve().await else { return Ok(()) };
             messages.iter().for_each(|message| self.note(message, opened_with, place));
-            let kept: Vec<_> =
-                messages.into_iter().filter(|one| !matches!(one, ToSubscriber::Word(Word::Refused(_)))).collect();
+            let kept: Vec<_> = messages
+                .into_iter()
+                .filter(|one| !matches!(one, ToSubscriber::Control(ControlMessage::Refused(_))))
+                .collect();
             room.send(kept);
             match ending {
-                Some(Err(refusal @ Refusal::TooMany)) => return Err(Error::NotAdmitted(refusal.to_string())),
+                Some(Err(refusal @ RelayError::TooMany)) => return Err(Error::NotAdmitted(refusal.to_string())),
                 Some(Err(refusal)) => return Err(leg.refused(refusal).await),
                 Some(Ok(())) => return Ok(()),
                 None => {}
@@ -163,17 +166,17 @@ impl Shared {
     }
 
     fn note(&self, message: &ToSubscriber, opened_with: u64, place: &mut Place) {
-        let ToSubscriber::Word(word) = message else { return };
+        let ToSubscriber::Control(word) = message else { return };
         let mut state = self.state.lock();
         match word {
-            Word::Subscribed { .. } => {
+            ControlMessage::Subscribed { .. } => {
                 if std::mem::take(&mut state.has_warned) {
                     tracing::info!("reconnected to the broker of {}", self.target.purpose.stream);
                 }
                 (state.outage, state.has_connected, state.applied) = (None, true, opened_with.max(state.applied));
             }
-            Word::Applied { request } => state.applied = *request,
-            Word::Progress(progress) => drop(place.apply(progress.clone())),
+            ControlMessage::Applied { request } => state.applied = *request,
+            ControlMessage::Progress(progress) => drop(place.apply(progress.clone())),
             _ => {}
         }
     }

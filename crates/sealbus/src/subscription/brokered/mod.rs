@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use driver::Shared;
 use sealbus_model::{Domain, Filter, Time};
-use sealbus_net::{Attachment, OwnedTask};
+use sealbus_net::OwnedTask;
+use sealbus_node::Attachment;
 use sealbus_proto::broker::Following;
 use sealbus_proto::subscribe::Delivery;
-use sealbus_proto::wire::broker::{ToSubscriber, Word};
-use sealbus_proto::wire::snapshot::{Lapse, Tenure};
+use sealbus_proto::wire::broker::{ControlMessage, ToSubscriber};
+use sealbus_proto::wire::snapshot::{Expiry, Validity};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
@@ -57,7 +58,7 @@ impl Brokered {
         }
         let (agent, snapshot) = (target.agent.clone(), target.agent.snapshot());
         let rights = snapshot.stream(target.stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
-        let (stream, read) = rights.ok_or(target.purpose.lapsed(Lapse::Revoked))?;
+        let (stream, read) = rights.ok_or(target.purpose.lapsed(Expiry::Revoked))?;
         let following =
             durable.load(agent.clock().now(), |start| Following::new(start.begun_under(read, stream.policy)))?;
         let shape = stream.broker.and_then(|mode| mode.shape);
@@ -82,7 +83,7 @@ impl Brokered {
         while this.pending.is_empty() {
             poll_fn(|context| this.poll_incoming(context, Some(FIRST_CONNECTION_LIMIT))).await?;
         }
-        this.has_earlier = this.pending[0] == ToSubscriber::Word(Word::Subscribed { has_earlier: true });
+        this.has_earlier = this.pending[0] == ToSubscriber::Control(ControlMessage::Subscribed { has_earlier: true });
         Ok(this)
     }
 
@@ -132,9 +133,9 @@ impl Brokered {
 
     fn take(&mut self, message: ToSubscriber) -> Result<Option<Delivery>, Error> {
         match message {
-            ToSubscriber::Word(Word::Subscribed { .. }) => self.is_caught_up = false,
-            ToSubscriber::Word(Word::CaughtUp) => self.is_caught_up = true,
-            ToSubscriber::Word(Word::End) => {
+            ToSubscriber::Control(ControlMessage::Subscribed { .. }) => self.is_caught_up = false,
+            ToSubscriber::Control(ControlMessage::CaughtUp) => self.is_caught_up = true,
+            ToSubscriber::Control(ControlMessage::End) => {
                 self.review(true);
                 (self.is_caught_up, self.has_ended) = (true, true);
             }
@@ -159,8 +160,10 @@ impl Brokered {
         let Target { agent, stream, purpose, .. } = &self.shared.target;
         let snapshot = agent.snapshot();
         let rights = snapshot.stream(*stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
-        let (facts, read) = rights.ok_or_else(|| purpose.lapsed(Lapse::Revoked))?;
-        Tenure::new(&snapshot, facts, read.until).check(agent.clock().now()).map_err(|lapse| purpose.lapsed(lapse))?;
+        let (facts, read) = rights.ok_or_else(|| purpose.lapsed(Expiry::Revoked))?;
+        Validity::new(&snapshot, facts, read.until)
+            .check(agent.clock().now())
+            .map_err(|expiry| purpose.lapsed(expiry))?;
         Poll::Ready(match self.outage().filter(|_| self.pending.is_empty()) {
             _ if facts.broker.is_none() => Err(purpose.changed_mode()),
             Some((since, Error::Unreachable(_))) if patience.is_none_or(|limit| since.elapsed() < limit) => Ok(()),

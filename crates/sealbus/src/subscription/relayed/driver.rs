@@ -8,8 +8,9 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use sealbus_crypto::module::Library;
 use sealbus_model::{StreamId, Time};
-use sealbus_net::{OwnedTask, Participant};
-use sealbus_proto::subscribe::{Keyring, LaneId, Order, Subscribing};
+use sealbus_net::OwnedTask;
+use sealbus_node::Participant;
+use sealbus_proto::subscribe::{Keyring, Order, RouteId, Subscribing};
 use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::routing::Duty;
@@ -26,9 +27,9 @@ const READ_AHEAD: usize = 8;
 /// The routes that are being read.
 #[derive(Default)]
 pub(super) struct Feeds {
-    open: BTreeMap<LaneId, Feed>,
+    open: BTreeMap<RouteId, Feed>,
     /// Routes take turns, so that one which floods holds up no other.
-    last_read: LaneId,
+    last_read: RouteId,
     pub(super) has_earlier: Arc<AtomicBool>,
 }
 
@@ -55,8 +56,8 @@ impl Feeds {
         }
     }
 
-    pub(super) fn poll(&mut self, machine: &Subscribing, context: &mut Context<'_>) -> Poll<(LaneId, Option<Down>)> {
-        for turn in [self.last_read + 1..LaneId::MAX, 0..self.last_read + 1] {
+    pub(super) fn poll(&mut self, machine: &Subscribing, context: &mut Context<'_>) -> Poll<(RouteId, Option<Down>)> {
+        for turn in [self.last_read + 1..RouteId::MAX, 0..self.last_read + 1] {
             for (lane, feed) in self.open.range_mut(turn).filter(|(lane, _)| machine.accepts(**lane)) {
                 if let Poll::Ready(Some(frame)) = feed.frames.poll_recv(context) {
                     self.last_read = *lane;
@@ -79,11 +80,11 @@ impl Feeds {
         self.open.values().any(|feed| feed.duty != Duty::Optional && feed.leg.is_up())
     }
 
-    pub(super) fn out(&self) -> impl Iterator<Item = LaneId> {
+    pub(super) fn out(&self) -> impl Iterator<Item = RouteId> {
         self.open.iter().filter(|(_, feed)| feed.leg.is_out()).map(|(lane, _)| *lane)
     }
 
-    pub(super) fn is_up(&self, lane: LaneId) -> bool {
+    pub(super) fn is_up(&self, lane: RouteId) -> bool {
         self.open.get(&lane).is_some_and(|feed| feed.leg.is_up())
     }
 

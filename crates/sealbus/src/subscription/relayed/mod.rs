@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use driver::Feeds;
 use sealbus_model::{Filter, Time};
-use sealbus_net::{Attachment, Meter};
+use sealbus_node::{Attachment, Meter};
 use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
 use sealbus_proto::wire::data::{Down, Signal};
 use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
@@ -66,7 +66,7 @@ enum Phase {
 impl Relayed {
     pub(super) async fn start(target: Target, options: SubscribeOptions, durable: &mut Durable) -> Result<Self, Error> {
         let (agent, need, stream) = (target.agent.clone(), options.need, target.stream);
-        let lapsed = |lapse| target.purpose.lapsed(lapse);
+        let lapsed = |expiry| target.purpose.lapsed(expiry);
         let report =
             SubscriptionReport { stream, stack: None, key: None, need, paths: Vec::new(), foreign_messages: 0 }.into();
         let listener =
@@ -271,7 +271,7 @@ impl Relayed {
             return;
         }
         self.reviewed_at = now;
-        self.machine.review_lanes(now);
+        self.machine.review_routes(now);
         let (mut report, paths) = (self.listener.report.lock(), self.machine.paths());
         let standing = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
         self.meter
@@ -307,6 +307,6 @@ impl Relayed {
             self.machine.set_routes(admission::routes(&newest, &self.target, self.need));
             self.snapshot = newest;
         }
-        self.machine.check(now).map(|()| now).map_err(|lapse| self.target.purpose.lapsed(lapse))
+        self.machine.check(now).map(|()| now).map_err(|expiry| self.target.purpose.lapsed(expiry))
     }
 }

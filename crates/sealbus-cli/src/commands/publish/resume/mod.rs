@@ -5,15 +5,14 @@
 mod unattributed;
 
 use std::collections::VecDeque;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use sealbus::{Client, Event, Publisher, RunId};
 use sealbus_crypto::digest;
 use sealbus_model::StreamName;
 use sealbus_model::event::sealed_content;
-use sealbus_net::Home;
 use sealbus_net::files::Lock;
+use sealbus_node::Home;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 use unattributed::Owner;
@@ -68,7 +67,9 @@ impl Tracker {
     pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Result<Self, Failure> {
         let name = StreamName::parse_in(stream, home.identity()?.name.domain())?;
         let record_of = |stream: &str| {
-            file.map(|path| format!("resume/{:.32}", digest(&[stream.as_bytes(), b"\0", path.as_os_str().as_bytes()])))
+            file.map(|path| {
+                format!("resume/{:.32}", digest(&[stream.as_bytes(), b"\0", path.as_os_str().as_encoded_bytes()]))
+            })
         };
         let (record, unattributed) = (record_of(&name.to_string()), record_of(name.local()));
         let _lock = record.as_ref().map(|record| home.try_lock(record)).transpose()?.flatten();

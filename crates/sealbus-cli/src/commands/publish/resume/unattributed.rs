@@ -28,7 +28,7 @@ pub(super) async fn owner(
     let snapshot = client.internal_agent().snapshot();
     let is_namesake =
         |other: &&StreamAccess| other.stream.name != *stream && other.stream.name.local() == stream.local();
-    let namesakes: Vec<&StreamAccess> = snapshot.holdings.streams.iter().filter(is_namesake).collect();
+    let namesakes: Vec<&StreamAccess> = snapshot.config.streams.iter().filter(is_namesake).collect();
     // The earlier runs may have gone to either stream.
     if is_resumed && !namesakes.is_empty() {
         return Ok(Owner::Unknown);

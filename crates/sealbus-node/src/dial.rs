@@ -1,0 +1,36 @@
+//! Dialling a relay as a node.
+
+use std::io;
+
+use sealbus_net::data::{Reader, Writer, request, split};
+use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
+use sealbus_net::tls::Credentials;
+use sealbus_proto::wire::data::{Request, Signal};
+use sealbus_proto::wire::snapshot::Path;
+
+use crate::Agent;
+
+impl Agent {
+    /// The addresses at which a relay may be found.
+    pub fn relay_addresses(&self, path: &Path) -> Vec<String> {
+        match path {
+            Path::Relay { address: Some(address), .. } => vec![address.clone()],
+            Path::Relay { address: None, .. } => self.authority_addresses(),
+            Path::Carrier { .. } => Vec::new(),
+        }
+    }
+
+    /// Connects and makes one request. The signal is the relay's answer, which may be a refusal.
+    pub async fn dial(&self, path: &Path, asked: &Request) -> io::Result<(Signal, Reader, Writer)> {
+        let (reader, writer) = self.connect(path).await?;
+        request(reader, writer, asked).await
+    }
+
+    /// Opens a data link along `path`, with this node's certificate.
+    pub async fn connect(&self, path: &Path) -> io::Result<(Reader, Writer)> {
+        let stream = socket::connect(&self.relay_addresses(path)).await?;
+        let snapshot = self.snapshot();
+        let credentials = Credentials::of_node(self.identity(), &snapshot.config, self.clock());
+        socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
+    }
+}

@@ -1,0 +1,97 @@
+//! Joining a domain from an invite.
+
+use std::io;
+
+use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::exchange::Initiator;
+use sealbus_crypto::stack::Modules;
+use sealbus_model::NodeName;
+use sealbus_proto::link::{Lease, Uplink};
+use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
+use sealbus_proto::wire::management::{
+    FromAuthority, HandshakeError, JoinReply, JoinRequest, MAX_MESSAGE_BYTES, Purpose,
+};
+
+use crate::{Home, HomeError};
+use sealbus_net::system_time;
+use sealbus_net::{noise, noise::DialError};
+use sealbus_net::{socket, socket::HANDSHAKE_TIMEOUT};
+
+#[derive(Debug, thiserror::Error)]
+pub enum JoinError {
+    #[error(transparent)]
+    Home(#[from] HomeError),
+    #[error("this home already belongs to {0}")]
+    Occupied(NodeName),
+    #[error("this invite has already been used, by this home")]
+    AlreadyJoined,
+    #[error("another join is running in this home")]
+    Busy,
+    #[error("this invite has been replaced by a newer one, or is for another authority")]
+    NotRecognised,
+    #[error(transparent)]
+    Rejected(HandshakeError),
+    #[error("cannot reach the authority at {address}: {source}")]
+    Unreachable { address: String, source: io::Error },
+}
+
+/// Makes the node's keys in `home` and enrols them. If it is interrupted at any point it can be run again.
+pub async fn join(home: &Home, invite: &Invite) -> Result<Identity, JoinError> {
+    let _lock = home.try_lock("identity")?.ok_or(JoinError::Busy)?;
+    let describe = |error| match error {
+        DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
+        DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
+        // Only a node that has joined has a pad that moves, or an added module.
+        DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
+        DialError::Rejected(handshake_error) => JoinError::Rejected(handshake_error),
+    };
+    let identity = match home.identity() {
+        Err(HomeError::NotJoined(_)) => Identity::generate(invite, &mut SystemEntropy),
+        Ok(other) if other.id != invite.id => return Err(JoinError::Occupied(other.name)),
+        Ok(_) if home.lease()?.is_some() => return Err(JoinError::AlreadyJoined),
+        Ok(interrupted) => match confirm(&interrupted, &home.pad()?).await {
+            Ok(lease) => return Ok(home.save_lease(&lease).map(|()| interrupted)?),
+            // The authority never took up that pad, so the exchange starts over with the same keys.
+            Err(DialError::Rejected(HandshakeError::Unknown)) => interrupted,
+            Err(error) => return Err(describe(error)),
+        },
+        Err(error) => return Err(error.into()),
+    };
+    let pad = exchange(invite, &identity).await.map_err(describe)?;
+    home.save_identity(&identity, &pad)?;
+    home.save_lease(&confirm(&identity, &pad).await.map_err(describe)?)?;
+    Ok(identity)
+}
+
+async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialError> {
+    let pad = LinkPad::new(invite.pad.clone());
+    let module = Modules::default().transform(&pad.module)?;
+    let (mut reader, mut writer) = noise::dial(&invite.authority, Purpose::Join, invite.id, &pad, &*module).await?;
+    let initiator = Initiator::generate();
+    writer.send(&JoinRequest { share: initiator.offer().clone(), keys: identity.public_keys() }).await?;
+    let reply: JoinReply = socket::within(HANDSHAKE_TIMEOUT, reader.read(1 << 16)).await?;
+    Ok(LinkPad::new(invite.pad.mixed_with(&initiator.finish(&reply.share).map_err(io::Error::other)?)))
+}
+
+/// A first link under the new pad tells the authority that it has been saved.
+async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError> {
+    let module = Modules::default().transform(&pad.module)?;
+    let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
+    let mut uplink = Uplink::new(0);
+    if let Some(request) = uplink.poll_send(system_time()) {
+        writer.send(&request).await?;
+    }
+    let first_snapshot = async {
+        loop {
+            match reader.read(MAX_MESSAGE_BYTES).await? {
+                FromAuthority::Snapshot { snapshot, answers } => return io::Result::Ok(Some((snapshot, answers))),
+                FromAuthority::Switch => return Ok(None),
+                // What else is asked of a linked node is asked again on its next link.
+                _ => {}
+            }
+        }
+    };
+    let (snapshot, answers) =
+        socket::within(HANDSHAKE_TIMEOUT, first_snapshot).await?.ok_or(HandshakeError::Unsettled)?;
+    Ok(uplink.handle(snapshot, answers, system_time()))
+}

@@ -1,0 +1,11 @@
+//! What every member, relay and broker has: a [`Home`] on disk, and an [`Agent`] that keeps its management link and
+//! its modules. This crate is internal.
+
+mod agent;
+mod dial;
+mod home;
+mod join;
+
+pub use agent::{Agent, AgentError, Attachment, Meter, Participant, Totals};
+pub use home::{Home, HomeError};
+pub use join::{JoinError, join};

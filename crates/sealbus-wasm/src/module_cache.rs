@@ -1,0 +1,64 @@
+//! The added modules that one process has, each compiled when it is first used.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use sealbus_crypto::Digest;
+use sealbus_crypto::module::{Library, Misbehaviour, Module, Obstacle, Package, Parameters};
+
+use crate::program::{Alarm, Program};
+use crate::{Policy, adapters, vetting};
+
+pub struct ModuleCache {
+    /// `None` for a module that came without a good approval.
+    entries: Mutex<BTreeMap<Digest, Option<Arc<Entry>>>>,
+    alarm: Alarm,
+}
+
+struct Entry {
+    package: Package,
+    program: OnceLock<Option<Arc<Program>>>,
+}
+
+impl ModuleCache {
+    /// `alarm` is given a module's name whenever it misbehaves, on the thread that called it.
+    pub fn new(alarm: impl Fn(&str, Misbehaviour) + Send + Sync + 'static) -> Self {
+        Self { entries: Mutex::default(), alarm: Arc::new(alarm) }
+    }
+
+    /// The caller has checked its approval.
+    pub fn add(&self, package: Package) {
+        let mut entries = self.entries.lock();
+        let place = entries.entry(package.hash()).or_default();
+        place.get_or_insert_with(|| Arc::new(Entry { package, program: OnceLock::new() }));
+    }
+
+    /// Records that a module will not come, so that nothing waits for it.
+    pub fn refuse(&self, hash: Digest, name: &str) {
+        self.entries.lock().entry(hash).or_default();
+        (self.alarm)(name, Misbehaviour::Unapproved);
+    }
+
+    pub fn has(&self, hash: &Digest) -> bool {
+        self.entries.lock().get(hash).is_some_and(Option::is_some)
+    }
+
+    fn compile(&self, package: &Package) -> Option<Arc<Program>> {
+        let program = Program::compile(package, self.alarm.clone()).map(Arc::new);
+        let checked = program.ok().filter(|program| vetting::check_vectors(program).is_ok());
+        if checked.is_none() {
+            let name = Policy::parse(&package.policy).map_or(format!("{:.12}", package.hash()), |policy| policy.name);
+            (self.alarm)(&name, Misbehaviour::Unloadable);
+        }
+        checked
+    }
+}
+
+impl Library for ModuleCache {
+    fn load(&self, hash: &Digest, parameters: &Parameters) -> Result<Module, Obstacle> {
+        let entry = self.entries.lock().get(hash).cloned().ok_or(Obstacle::Awaited)?.ok_or(Obstacle::Unapproved)?;
+        let program = entry.program.get_or_init(|| self.compile(&entry.package));
+        Ok(adapters::adapt(program.as_ref().ok_or(Obstacle::Unsupported)?, parameters))
+    }
+}
