@@ -18,16 +18,18 @@ const PREFIXES: [(&str, f64); 9] = [
     ("Ki", (1 << 10) as f64),
 ];
 
-/// Bits per second.
+/// A link's bandwidth, in bits per second.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Bandwidth(pub u64);
 
+/// The error for text that is not a bandwidth.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("not a bandwidth: write it as 500kbit, 10Mbit or 2MB/s")]
 pub struct BandwidthError;
 
 impl Bandwidth {
+    /// How long it takes to send `bytes` at this bandwidth.
     pub fn time_for(self, bytes: usize) -> Duration {
         Duration::from_secs_f64(8.0 * bytes as f64 / self.0.max(1) as f64)
     }
@@ -36,7 +38,7 @@ impl Bandwidth {
 impl FromStr for Bandwidth {
     type Err = BandwidthError;
 
-    /// A capital B is bytes. Anything else is bits, as is usual for links.
+    /// Reads `500kbit`, `2MB/s` and the like. A capital B means bytes. Anything else means bits, as is usual for links.
     fn from_str(text: &str) -> Result<Self, BandwidthError> {
         let digits = text.find(|next: char| !next.is_ascii_digit() && next != '.').unwrap_or(text.len());
         let (number, unit) = text.split_at(digits);

@@ -1,45 +1,47 @@
-//! Events.
+//! Events, and the ways to make and inspect them.
 
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::limits::{MAX_EVENT_BYTES, MAX_JSON_DEPTH, MAX_METADATA_BYTES, MAX_METADATA_ENTRIES, MAX_TOPIC_BYTES};
+use crate::limits::{MAX_EVENT_BYTES, MAX_METADATA_BYTES, MAX_METADATA_ENTRIES, MAX_TOPIC_BYTES};
 use crate::phasor::Frame;
-use crate::{Share, Time, json};
+use crate::{EventError, Share, Time, json};
 
-/// Content, with an optional time, topic and metadata. All of it travels sealed.
+/// One published message: content, with an optional time, topic and metadata. All of it travels sealed.
 ///
-/// An event that exists is within the limits. Its `Debug` output leaves the content out.
+/// The constructors enforce the limits, so every `Event` is within them. Its `Debug` output leaves the content out.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Event {
     pub(crate) content_type: ContentType,
-    /// Empty if there is a frame.
+    /// The content's bytes. Empty if there is a frame.
     pub(crate) content: Bytes,
+    /// The C37.118 data frame that is the content, for such an event. Otherwise `None`.
     pub(crate) frame: Option<Arc<Frame>>,
     pub(crate) time: Option<Time>,
-    /// `None` whenever it would be empty.
-    pub(crate) labels: Option<Box<Labels>>,
+    /// The topic, metadata and the like. `None` whenever they would all be empty, so that equal events compare equal.
+    pub(crate) extras: Option<Box<EventExtras>>,
 }
 
-/// What most events lack. It is kept apart because an event is moved many times, and a small one moves without a call.
+/// The parts of an event that most events lack. They are boxed to keep `Event` small: an event is moved many times, and
+/// a small one moves without a call to `memcpy`.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub(crate) struct Labels {
+pub(crate) struct EventExtras {
     topic: Option<Box<str>>,
     metadata: Vec<(String, String)>,
     pub(crate) shares: Vec<Share>,
-    /// For opaque content that is nearly JSON: the JSON from which its fields are read.
+    /// The JSON from which fields are read, if the content is opaque but nearly JSON.
     repaired: Option<Bytes>,
 }
 
-impl Labels {
+impl EventExtras {
     pub(crate) fn of_topic(topic: &str) -> Box<Self> {
         Box::new(Self { topic: Some(topic.into()), ..Self::default() })
     }
 }
 
-/// Whether an event has fields.
+/// The kind of an event's content, which decides whether it has fields.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ContentType {
@@ -57,7 +59,7 @@ impl Event {
         if content.len() > MAX_EVENT_BYTES {
             return Err(EventError::TooLarge);
         }
-        Ok(Self { content_type: ContentType::Opaque, content, frame: None, time: None, labels: None })
+        Ok(Self { content_type: ContentType::Opaque, content, frame: None, time: None, extras: None })
     }
 
     /// An event of one JSON object, up to 1 MiB and 64 levels deep, in which no object repeats a name.
@@ -80,7 +82,7 @@ impl Event {
         if topic.is_empty() || topic.len() > MAX_TOPIC_BYTES || topic.contains(['+', '#', '\0']) {
             return Err(EventError::BadTopic);
         }
-        self.labels.get_or_insert_default().topic = Some(topic.into());
+        self.extras.get_or_insert_default().topic = Some(topic.into());
         Ok(self)
     }
 
@@ -90,7 +92,7 @@ impl Event {
         if self.metadata().len() == MAX_METADATA_ENTRIES || used + name.len() + value.len() > MAX_METADATA_BYTES {
             return Err(EventError::TooMuchMetadata);
         }
-        self.labels.get_or_insert_default().metadata.push((name.to_owned(), value.to_owned()));
+        self.extras.get_or_insert_default().metadata.push((name.to_owned(), value.to_owned()));
         Ok(self)
     }
 
@@ -99,14 +101,14 @@ impl Event {
         self.content_type
     }
 
-    /// The content: the publisher's own bytes, unless a grant's field list removed some. Of a C37.118 frame, its
-    /// values as JSON.
+    /// The content: the publisher's own bytes, unless a grant's field list removed some. For a C37.118 frame, this is
+    /// the frame's values as JSON.
     #[inline]
     pub fn content(&self) -> &Bytes {
         self.frame.as_ref().map_or(&self.content, |frame| frame.json())
     }
 
-    /// When it happened. A received event lacks it only where a grant hides it.
+    /// When the event happened. A received event lacks a time only where a grant hides it.
     pub fn time(&self) -> Option<Time> {
         self.time
     }
@@ -114,16 +116,16 @@ impl Event {
     /// The topic, if it has one and no grant hides it.
     #[inline]
     pub fn topic(&self) -> Option<&str> {
-        self.labels.as_ref()?.topic.as_deref()
+        self.extras.as_ref()?.topic.as_deref()
     }
 
     /// The metadata, in the order in which it was added.
     #[inline]
     pub fn metadata(&self) -> &[(String, String)] {
-        self.labels.as_ref().map_or(&[], |labels| &labels.metadata)
+        self.extras.as_ref().map_or(&[], |extras| &extras.metadata)
     }
 
-    /// The JSON object whose members are its fields.
+    /// The JSON object whose members are the event's fields. `None` if it has no fields.
     pub(crate) fn fields_json(&self) -> Option<&Bytes> {
         if self.content_type == ContentType::Json { Some(self.content()) } else { repaired(self) }
     }
@@ -133,27 +135,30 @@ impl Event {
     }
 }
 
-/// An event of content that is JSON but for `NaN` or a trailing NUL, as devices send it. Filters and field lists see
-/// its fields, and a reader of the whole event gets the bytes unchanged, as opaque content. `None` for anything else.
+/// Makes an event of content that is JSON but for `NaN` or a trailing NUL, as devices send it. Filters and field lists
+/// see its fields, and a reader of the whole event gets the bytes unchanged, as opaque content. Returns `None` for any
+/// other content.
 pub fn from_nearly_json(content: Bytes) -> Option<Event> {
     let mut event = Event::opaque(content).ok()?;
     let repaired = Event::json(json::repair(&event.content)?).ok()?;
-    event.labels.get_or_insert_default().repaired = Some(repaired.content);
+    event.extras.get_or_insert_default().repaired = Some(repaired.content);
     Some(event)
 }
 
+/// Whether filters and field lists can see fields in the event: its content is JSON, or was repaired to JSON.
 #[inline]
 pub fn has_fields(event: &Event) -> bool {
     event.has_fields()
 }
 
-/// The JSON that an event made by [`from_nearly_json`] is read as.
+/// The repaired JSON of an event made by [`from_nearly_json`]. `None` for any other event.
 #[inline]
 pub fn repaired(event: &Event) -> Option<&Bytes> {
-    event.labels.as_ref()?.repaired.as_ref()
+    event.extras.as_ref()?.repaired.as_ref()
 }
 
-/// For content that was just written as one flat object with distinct names. Subscribers check it all the same.
+/// Makes a JSON event without validating it, for content that the caller has just written as one flat object with
+/// distinct names. Subscribers validate it all the same.
 #[inline]
 pub fn from_written_json(content: Bytes) -> Result<Event, EventError> {
     let event = Event::opaque(content)?;
@@ -161,12 +166,14 @@ pub fn from_written_json(content: Bytes) -> Result<Event, EventError> {
     Ok(Event { content_type: ContentType::Json, ..event })
 }
 
-/// The content as it is sealed, in two parts.
+/// The bytes of the content as they are sealed, in two parts to be joined. Only a C37.118 frame has a second part: its
+/// configuration.
 #[inline]
 pub fn sealed_content(event: &Event) -> [&[u8]; 2] {
     event.frame.as_ref().map_or([&event.content, &[]], |frame| frame.encoded())
 }
 
+/// The length of [`sealed_content`], in bytes.
 #[inline]
 pub fn sealed_size(event: &Event) -> usize {
     sealed_content(event).iter().map(|part| part.len()).sum()
@@ -178,34 +185,16 @@ impl fmt::Debug for Event {
     }
 }
 
-/// Why something cannot be an event. It never quotes a value.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum EventError {
-    /// More than 1 MiB of content.
-    #[error("the event is larger than the limit of 1 MiB")]
-    TooLarge,
-    /// More than 64 levels of objects and arrays.
-    #[error("the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")]
-    TooDeep,
-    /// JSON, but not an object.
-    #[error("a JSON event must be an object, in braces")]
-    NotAnObject,
-    /// Not JSON.
-    #[error("invalid JSON at column {column}: {cause}")]
-    Malformed {
-        /// What the parser expected.
-        cause: String,
-        /// Where, counted in bytes from 1.
-        column: usize,
-    },
-    /// One object has this name twice.
-    #[error("the field {0:?} appears twice in one object")]
-    RepeatedField(String),
-    /// Empty, too long, or holding a wildcard.
-    #[error("a topic is 1 to {MAX_TOPIC_BYTES} bytes, without '+', '#' or NUL")]
-    BadTopic,
-    /// More than 16 KiB or 256 entries.
-    #[error("metadata is limited to 16 KiB and {MAX_METADATA_ENTRIES} entries")]
-    TooMuchMetadata,
+impl Frame {
+    /// The frame that an event carries. `None` if the event is not a C37.118 frame.
+    pub fn of(event: &Event) -> Option<&Self> {
+        event.frame.as_deref()
+    }
+
+    /// Makes an event of the frame, with the frame's own time.
+    pub fn into_event(self) -> Event {
+        let time = Some(self.time());
+        let (content_type, content, frame) = (ContentType::Json, Bytes::new(), Some(Arc::new(self)));
+        Event { content_type, content, frame, time, extras: None }
+    }
 }

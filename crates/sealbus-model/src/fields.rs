@@ -12,15 +12,18 @@ use crate::{FilterError, Path};
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Fields {
     pub(crate) paths: BTreeSet<Path>,
+    /// Whether the list names `$topic`.
     pub(crate) topic: bool,
+    /// Whether the list names `$time`.
     pub(crate) time: bool,
 }
 
 /// A field list as a grant's author writes it, which may also have `*` and `$publisher`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FieldList {
-    /// `None` for `*`, which is all of them.
+    /// The listed fields. `None` for `*`, which is all of them.
     pub fields: Option<Fields>,
+    /// Whether the list names `$publisher`, which shows publishers' names despite pseudonyms.
     pub has_publisher: bool,
 }
 
@@ -29,7 +32,7 @@ impl Fields {
         self.paths.iter()
     }
 
-    /// Whether it names `$topic` or `$time`.
+    /// Whether the list names `$topic` or `$time`.
     pub fn has_special(&self) -> bool {
         self.topic || self.time
     }
@@ -43,10 +46,12 @@ impl Fields {
         self.paths.extend(other.paths().cloned());
     }
 
+    /// Whether this list allows all that `other` does.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         other.paths().all(|path| self.covers(&path.0)) && (self.topic || !other.topic) && (self.time || !other.time)
     }
 
+    /// Whether both lists allow some field, the topic or the time.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.shared_paths(other).next().is_some() || (self.topic && other.topic) || (self.time && other.time)
     }
@@ -68,8 +73,8 @@ impl Fields {
     }
 }
 
-/// The object with only what lies under `paths`. Containers that end up empty are left out, since their presence
-/// would show that something is hidden in them.
+/// Returns the JSON of `object` with only what lies under `paths`. Containers that end up empty are left out, since
+/// their presence would show that something is hidden in them.
 pub(crate) fn project(object: &Object<'_>, paths: &[&[String]]) -> Vec<u8> {
     let mut out = Vec::with_capacity(128);
     if !project_object(object, paths, &mut out) {
@@ -78,6 +83,7 @@ pub(crate) fn project(object: &Object<'_>, paths: &[&[String]]) -> Vec<u8> {
     out
 }
 
+/// Appends what `paths` allow of an object, and returns whether that was anything.
 fn project_object(object: &Object<'_>, paths: &[&[String]], out: &mut Vec<u8>) -> bool {
     write_container(out, *b"{}", &object.0, |(name, value), out| {
         let mut through = paths.iter().filter(|path| path.first().is_some_and(|first| first == name)).peekable();
@@ -93,6 +99,7 @@ fn project_object(object: &Object<'_>, paths: &[&[String]], out: &mut Vec<u8>) -
     })
 }
 
+/// Appends what `paths` allow of a value, and returns whether that was anything. An empty path allows the whole value.
 fn project_value(value: Raw<'_>, paths: &[&[String]], out: &mut Vec<u8>) -> bool {
     if paths.iter().any(|path| path.is_empty()) {
         json::write_compact(out, value.text().as_bytes());
@@ -143,6 +150,7 @@ fn value_contains_only(value: Raw<'_>, paths: &[&[String]]) -> bool {
     }
 }
 
+/// The rest of each path that starts with `name`.
 pub(crate) fn below<'a>(paths: &[&'a [String]], name: &str) -> Vec<&'a [String]> {
     paths
         .iter()

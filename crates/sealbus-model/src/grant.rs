@@ -4,11 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Domain, FieldList, Fields, Filter, FixedBytes, NameError, NodeName, Path, Pseudonyms, Rate, RoleName, StreamName,
-    Time, phasor, rate,
-};
+use crate::{FieldList, Fields, Filter, FixedBytes, Path, Principal, Pseudonyms, Rate, StreamName, Time, phasor, rate};
 
+/// A permission for a member or role to publish to a stream or subscribe to it, within a scope.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     pub id: u64,
@@ -16,53 +14,16 @@ pub struct Grant {
     pub action: Action,
     pub stream: StreamName,
     pub scope: Scope,
+    /// When the grant expires. `None` if it never does.
     pub until: Option<Time>,
-    /// Whether it reaches back to events sealed before it was made.
+    /// Whether the grant also covers events that were sealed before it was made.
     pub history: bool,
-    /// The fingerprint of the only keys with which the member that it names can use it.
+    /// The fingerprint of the only keys with which the named member can use the grant. `None` if it is not pinned to
+    /// keys.
     pub pin: Option<FixedBytes<32>>,
 }
 
-/// The holder of a grant.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Principal {
-    Member(NodeName),
-    Role(RoleName),
-}
-
-impl Principal {
-    /// Reads `alice`, `alice@clinic`, `role:nurse` or `role:nurse@clinic`.
-    pub fn parse_in(text: &str, home: &Domain) -> Result<Self, NameError> {
-        match text.strip_prefix("role:") {
-            Some(role) => RoleName::parse_in(role, home).map(Self::Role),
-            None => NodeName::parse_in(text, home).map(Self::Member),
-        }
-    }
-
-    pub fn domain(&self) -> &Domain {
-        match self {
-            Self::Member(name) => name.domain(),
-            Self::Role(name) => name.domain(),
-        }
-    }
-
-    pub fn seen_from(&self, home: &Domain) -> String {
-        match self {
-            Self::Member(name) => name.seen_from(home),
-            Self::Role(name) => format!("role:{}", name.seen_from(home)),
-        }
-    }
-}
-
-impl fmt::Display for Principal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Member(name) => write!(f, "{name}"),
-            Self::Role(name) => write!(f, "role:{name}"),
-        }
-    }
-}
-
+/// The operation that a grant permits on its stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Action {
     Publish,
@@ -78,31 +39,38 @@ impl fmt::Display for Action {
     }
 }
 
-/// Which events a grant covers, and which of their fields. The default covers everything.
+/// The limits of a grant: which events it covers, and which of their fields. The default covers everything.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-// A node that skipped a limit which it does not know would let too much through.
+// Unknown fields are refused: a node that skipped a limit which it does not know would let too much through.
 #[serde(deny_unknown_fields)]
 pub struct Scope {
+    /// The events that are covered. `None` covers all.
     pub filter: Option<Filter>,
+    /// The fields that are covered. `None` covers all.
     pub fields: Option<Fields>,
+    /// The rate to which the stream is thinned. `None` keeps every event.
     pub rate: Option<Rate>,
+    /// The fields that are replaced by pseudonyms. `None` replaces none.
     pub pseudonyms: Option<Pseudonyms>,
 }
 
-/// How much a grant's holder learns of a field, from least to most.
+/// The degree to which a grant reveals a field, from least to most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exposure {
-    /// It is hidden, but each event that arrives has passed a test of it.
+    /// The field is hidden, but each event that arrives has passed a test of it.
     Tested,
+    /// The field is replaced by a pseudonym.
     Pseudonym,
-    /// Some of what is under it.
+    /// Some of what is under the field is shown.
     Part,
+    /// The field is shown as it was published.
     Whole,
 }
 
 impl Scope {
+    /// How much the scope reveals of the fields in `asked`. `None` if it reveals nothing of them.
     pub fn exposure_of(&self, asked: &Fields) -> Option<Exposure> {
-        let shown = self.fields.as_ref().map(phasor::with_context);
+        let shown = self.fields.as_ref().map(phasor::with_implied_fields);
         let replaced = self.pseudonyms.as_ref().map(|pseudonyms| &pseudonyms.fields);
         if replaced.is_some_and(|list| list.includes(asked)) {
             Some(Exposure::Pseudonym)
@@ -119,7 +87,7 @@ impl Scope {
         *self == Self::default()
     }
 
-    /// Whether it is known to show all that `other` does.
+    /// Whether this scope is known to show all that `other` does. False where that cannot be proved.
     pub fn includes(&self, other: &Self) -> bool {
         let has_events = match (&self.filter, &other.filter) {
             (Some(own), Some(filter)) => filter.implies(own),
@@ -127,7 +95,7 @@ impl Scope {
         };
         let has_fields = match (&self.fields, &other.fields) {
             (Some(own), listed) => listed.as_ref().is_some_and(|listed| own.includes(listed)),
-            // With pseudonyms, only a list shows the topic.
+            // A scope with pseudonyms shows the topic only if its field list names it.
             (None, listed) => self.pseudonyms.is_none() || !listed.as_ref().is_some_and(Fields::has_topic),
         };
         let hides_no_more = self
@@ -137,29 +105,30 @@ impl Scope {
         has_events && has_fields && hides_no_more && (self.rate == other.rate || rate::includes(self.rate, other.rate))
     }
 
-    /// Its field list as its author would write it. `None` if it needs none.
+    /// The scope's field list as its author would write it. `None` if it has neither a field list nor pseudonyms.
     pub fn field_list(&self) -> Option<FieldList> {
         let has_publisher = self.pseudonyms.as_ref().is_some_and(|list| list.shows_publisher);
         let list = FieldList { fields: self.fields.clone(), has_publisher };
         (self.fields.is_some() || self.pseudonyms.is_some()).then_some(list)
     }
 
-    /// Every field that it tests or lists.
+    /// Every field that the scope tests, lists or replaces by a pseudonym.
     pub fn paths(&self) -> impl Iterator<Item = Path> {
         let lists = self.fields.iter().chain(self.pseudonyms.iter().map(|pseudonyms| &pseudonyms.fields));
         lists.flat_map(|fields| fields.paths().cloned()).chain(self.filter.iter().flat_map(Filter::paths))
     }
 
-    /// What `inner` leaves of this scope. `None` if it lists or tests something that this one does not show.
+    /// The scope that results from applying `inner` within this one. `None` if `inner` lists or tests something that
+    /// this scope does not show, or leaves nothing.
     pub fn narrowed_by(&self, inner: &Self) -> Option<Self> {
         let shows = |list: &Fields| self.fields.as_ref().is_none_or(|own| own.includes(list));
         let tested = inner.filter.as_ref().map(Filter::reads).unwrap_or_default();
         let probes_pseudonym = self.pseudonyms.is_some()
-            && (tested.topic || tested.paths().any(|path| self.has_pseudonym_near(path.names())));
+            && (tested.topic || tested.paths().any(|path| self.overlaps_pseudonym(path.names())));
         // A test for absence would find the elements of an array that projection drops.
         let probes_hidden = (self.fields.as_ref().zip(inner.filter.as_ref()))
             .is_some_and(|(own, filter)| filter.weakened_to(&[own]).as_ref() != Some(filter));
-        let splits_pseudonym = inner.fields.iter().flat_map(Fields::paths).any(|path| self.has_pseudonym_above(path));
+        let splits_pseudonym = inner.fields.iter().flat_map(Fields::paths).any(|path| self.is_inside_pseudonym(path));
         let is_within = shows(&tested)
             && !(probes_pseudonym || probes_hidden || splits_pseudonym)
             && inner.fields.as_ref().is_none_or(shows)
@@ -170,7 +139,7 @@ impl Scope {
             (outer, inner) => outer.clone().or(inner.clone()),
         };
         let mut fields = inner.fields.clone().or(self.fields.clone());
-        // With pseudonyms, only the outer scope's own list can bring the topic back.
+        // An outer scope with pseudonyms and no field list hides the topic, and the inner list cannot bring it back.
         if let (Some(fields), None, Some(_)) = (&mut fields, &self.fields, &self.pseudonyms) {
             fields.topic = false;
         }
@@ -183,17 +152,19 @@ impl Scope {
         (is_within && !is_empty).then(|| Self { filter, fields, rate: inner.rate.or(self.rate), pseudonyms })
     }
 
-    /// Whether it shows all that is under `names`, as it was published.
-    pub(crate) fn shows_plainly(&self, names: &[String]) -> bool {
-        self.fields.as_ref().is_none_or(|fields| fields.covers(names)) && !self.has_pseudonym_near(names)
+    /// Whether the scope shows all that is under `names`, as it was published.
+    pub(crate) fn shows_unchanged(&self, names: &[String]) -> bool {
+        self.fields.as_ref().is_none_or(|fields| fields.covers(names)) && !self.overlaps_pseudonym(names)
     }
 
-    fn has_pseudonym_above(&self, path: &Path) -> bool {
+    /// Whether `path` lies strictly under a field that is replaced by a pseudonym.
+    fn is_inside_pseudonym(&self, path: &Path) -> bool {
         let above = path.names().split_last().map_or(&[][..], |(_, above)| above);
         self.pseudonyms.as_ref().is_some_and(|pseudonyms| pseudonyms.fields.covers(above))
     }
 
-    fn has_pseudonym_near(&self, names: &[String]) -> bool {
+    /// Whether a pseudonym replaces the field at `names`, a part of it, or an object that contains it.
+    fn overlaps_pseudonym(&self, names: &[String]) -> bool {
         self.pseudonyms.as_ref().is_some_and(|pseudonyms| pseudonyms.fields.touches(names))
     }
 }

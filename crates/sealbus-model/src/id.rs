@@ -38,9 +38,10 @@ impl<const N: usize> Serialize for FixedBytes<N> {
 
 impl<'de, const N: usize> Deserialize<'de> for FixedBytes<N> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Exactly<const N: usize>;
+        /// A serde visitor that accepts a byte string of exactly `N` bytes.
+        struct FixedBytesVisitor<const N: usize>;
 
-        impl<const N: usize> de::Visitor<'_> for Exactly<N> {
+        impl<const N: usize> de::Visitor<'_> for FixedBytesVisitor<N> {
             type Value = FixedBytes<N>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -52,11 +53,11 @@ impl<'de, const N: usize> Deserialize<'de> for FixedBytes<N> {
             }
         }
 
-        deserializer.deserialize_bytes(Exactly)
+        deserializer.deserialize_bytes(FixedBytesVisitor)
     }
 }
 
-/// Text that is not an id.
+/// The error for text that is not an id.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("an id is 32 hexadecimal digits")]
 #[non_exhaustive]
@@ -98,15 +99,15 @@ macro_rules! random_id {
 }
 
 random_id!(
-    /// One enrolment of a member or relay. A name that is revoked and invited again gets a new id.
+    /// The id of one enrolment of a member or relay. A name that is revoked and invited again gets a new id.
     NodeId
 );
 random_id!(
-    /// One stream.
+    /// The id of a stream.
     StreamId
 );
 random_id!(
-    /// One life of a publisher.
+    /// The id of a run: the events that one publisher sends from its start to its end.
     RunId
 );
 

@@ -1,4 +1,9 @@
-//! What Sealbus talks about: names, events, filters, grants and views.
+//! The data model of Sealbus: names, events, filters, grants and views.
+//!
+//! An [`Event`] is what a publisher sends. A [`Grant`] gives access to a stream within a [`Scope`]: a [`Filter`] on
+//! events and a list of [`Fields`]. All the scopes of one member make up its [`View`], and [`View::project`] cuts an
+//! event down to what that member may see. [`Index`] matches one event against many filters, and [`mesh`] turns filters
+//! into what a mesh's keys can enforce.
 //!
 //! Nothing here touches a socket, a file or a clock. This crate is internal: only what the `sealbus` crate re-exports
 //! is a stable API.
@@ -22,17 +27,22 @@ macro_rules! serde_as_text {
 }
 
 mod bandwidth;
+mod diagnosis;
+mod error;
 pub mod event;
 mod fields;
 mod filter;
 mod grant;
 mod id;
+mod index;
 pub mod json;
 pub mod limits;
 pub mod mesh;
 mod name;
+mod parsed;
 mod path;
 pub mod phasor;
+mod principal;
 mod pseudonym;
 pub mod rate;
 mod shape;
@@ -42,17 +52,23 @@ mod topic;
 mod view;
 
 pub use bandwidth::{Bandwidth, BandwidthError};
-pub use event::{ContentType, Event, EventError};
+pub use diagnosis::{Diagnosis, Finding};
+pub use error::{EventError, FilterError};
+pub use event::{ContentType, Event};
 pub use fields::{FieldList, Fields};
-pub use filter::{Diagnosis, Filter, FilterError, Finding, Index, Slot, Unknown};
-pub use grant::{Action, Exposure, Grant, Principal, Scope};
+pub use filter::Filter;
+pub use filter::truth::Unknown;
+pub use grant::{Action, Exposure, Grant, Scope};
 pub use id::{FixedBytes, IdError, NodeId, RunId, StreamId, ViewId};
+pub use index::{Index, Slot};
 pub use name::{Domain, NameError, NodeName, RoleName, StreamName, check_label};
+pub use parsed::Parsed;
 pub use path::Path;
+pub use principal::Principal;
 pub use pseudonym::{Pseudonymiser, Pseudonyms};
 pub use rate::{Rate, RateError};
 pub use shape::{Shape, ShapeError};
 pub use share::{Share, ShareError};
 pub use time::{Time, TimeError, describe_duration, parse_duration};
 pub use topic::{TopicFilter, TopicFilterError};
-pub use view::{Parsed, Rules, View};
+pub use view::{Rules, View};

@@ -1,22 +1,22 @@
 //! Limits on what users write. docs/limits.md lists them all.
 
-/// Bytes of content in one event.
+/// The most bytes of content in one event.
 pub const MAX_EVENT_BYTES: usize = 1 << 20;
-/// Levels of objects and arrays in one JSON event.
+/// The most levels of objects and arrays in one JSON event.
 pub const MAX_JSON_DEPTH: usize = 64;
-/// Bytes in a topic.
+/// The most bytes in a topic.
 pub const MAX_TOPIC_BYTES: usize = 1024;
-/// Bytes of names and values in one event's metadata.
+/// The most bytes of names and values in one event's metadata.
 pub const MAX_METADATA_BYTES: usize = 16 << 10;
-/// Entries in one event's metadata.
+/// The most entries in one event's metadata.
 pub const MAX_METADATA_ENTRIES: usize = 256;
-/// Bytes in a filter or a field list.
+/// The most bytes in a filter or a field list.
 pub const MAX_FILTER_BYTES: usize = 8 << 10;
-/// Levels of parentheses, `NOT` and `ANY` in a filter.
+/// The most levels of parentheses, `NOT` and `ANY` in a filter.
 pub const MAX_FILTER_DEPTH: usize = 16;
-/// Characters in a `LIKE` pattern. Matching costs up to this times the length of the text.
+/// The most characters in a `LIKE` pattern. Matching costs up to this times the length of the text.
 pub const MAX_PATTERN_CHARS: usize = 256;
-/// Bytes in one part of a name.
+/// The most bytes in one part of a name.
 pub const MAX_LABEL_BYTES: usize = 63;
-/// Pairs of elements in a comparison of one array with another. Past it the comparison is unknown.
+/// The most pairs of elements in a comparison of one array with another. Past it the comparison is unknown.
 pub const MAX_ARRAY_PAIRS: usize = 1 << 20;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::limits::MAX_LABEL_BYTES;
 
-/// One organisation.
+/// The name of one organisation, which issues the names of its members, roles and streams.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Domain(Arc<str>);
 
@@ -81,21 +81,22 @@ macro_rules! qualified_name {
 }
 
 qualified_name!(
-    /// A member or a relay.
+    /// The name of a member or a relay, such as `alice@clinic`.
     NodeName,
     "member"
 );
 qualified_name!(
-    /// A group of members that can be granted access together.
+    /// The name of a role: a group of members that can be granted access together.
     RoleName,
     "role"
 );
 qualified_name!(
-    /// The unit of policy, keys and routing.
+    /// The name of a stream, which is the unit of policy, keys and routing.
     StreamName,
     "stream"
 );
 
+/// The error for text that is not a valid name.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{text:?} is not a valid {what} name: use 1 to {MAX_LABEL_BYTES} ASCII letters, digits, '-', '_' or '.', \
@@ -112,7 +113,8 @@ impl NameError {
     }
 }
 
-/// A label that passes is safe in a file name, a log line and a shell command.
+/// Checks one part of a name; `what` is its kind, for the error. A label that passes is safe in a file name, a log line
+/// and a shell command.
 pub fn check_label(what: &'static str, text: &str) -> Result<(), NameError> {
     let valid = text.len() <= MAX_LABEL_BYTES
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())

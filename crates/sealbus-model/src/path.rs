@@ -2,10 +2,12 @@
 
 use std::fmt;
 
-use crate::filter::is_reserved;
 use crate::json::{Json, Object, Raw};
 
-/// The names that lead to a field, outermost first. Arrays on the way are passed through.
+/// The keywords of the filter language.
+const RESERVED: [&str; 11] = ["AND", "OR", "NOT", "BETWEEN", "IN", "LIKE", "ESCAPE", "IS", "NULL", "TRUE", "FALSE"];
+
+/// A path to a field: the names that lead to it, outermost first. Where it meets an array, it goes on in every element.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Path(pub(crate) Vec<String>);
 
@@ -14,7 +16,7 @@ impl Path {
         &self.0
     }
 
-    /// Whether `inner` lies under it.
+    /// Whether `inner` lies strictly under this path.
     pub(crate) fn encloses(&self, inner: &Self) -> bool {
         inner.0.len() > self.0.len() && inner.0.starts_with(&self.0)
     }
@@ -26,7 +28,8 @@ impl Path {
         found
     }
 
-    /// As `values`, with arrays replaced by their elements. An empty array, there or on the way, is a branch that ends.
+    /// Like `values`, but with arrays replaced by their elements. An empty array, at the path or on the way to it,
+    /// gives `None`.
     pub(crate) fn leaves<'a>(&self, object: &Object<'a>) -> Vec<Option<Raw<'a>>> {
         let mut found = Vec::new();
         if let Some((name, rest)) = self.0.split_first() {
@@ -77,4 +80,9 @@ impl fmt::Display for Path {
         }
         Ok(())
     }
+}
+
+/// Whether a field of this name needs quotes. SQL's other keywords (`date`, `value`, `user`) are ordinary names.
+pub(crate) fn is_reserved(name: &str) -> bool {
+    RESERVED.iter().any(|word| word.eq_ignore_ascii_case(name))
 }

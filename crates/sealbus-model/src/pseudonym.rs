@@ -9,25 +9,28 @@ use crate::{Fields, Path};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pseudonyms {
     pub fields: Fields,
-    /// Each grant has a key of its own, so what two grants show cannot be joined on these fields.
+    /// The id of the grant whose key makes the pseudonyms. Each grant has a key of its own, so what two grants show
+    /// cannot be joined on these fields.
     pub grant: u64,
     /// Whether the reader is told publishers' names. Otherwise it gets labels, since a name can identify the subject.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shows_publisher: bool,
-    /// Whether an event must have each of these fields, whatever else is shown. A grant within a grant keeps that rule.
+    /// Whether an event is withheld unless it has each of these fields, even those that the field list does not
+    /// enclose. This is set when a scope is narrowed, so that a shorter field list lets no more events through.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub are_required: bool,
 }
 
 impl Pseudonyms {
-    /// For a grant that has yet to be numbered.
+    /// Makes the pseudonyms of a grant that has no id yet.
     pub fn new(fields: Fields) -> Self {
         Self { fields, grant: 0, shows_publisher: false, are_required: false }
     }
 
-    /// Whether each pseudonym's field is there, in all that `shown` lets through around it. If one is not, the
-    /// identifier may be under another name or in another shape, and would be shown as it is.
-    pub(crate) fn are_in_place(&self, object: &Object<'_>, shown: Option<&Fields>) -> bool {
+    /// Whether the event has each field that is to be replaced, wherever `shown` lets through an object around it. An
+    /// event that lacks one must be withheld: the identifier may be under another name or in another shape, and would
+    /// be shown as it is.
+    pub(crate) fn are_present(&self, object: &Object<'_>, shown: Option<&Fields>) -> bool {
         let is_blank = |text: &str| text == "null" || text.trim_matches(['"', '{', '}']).trim().is_empty();
         let is_there =
             |path: &Path| path.leaves(object).iter().all(|leaf| leaf.is_some_and(|value| !is_blank(value.text())));
@@ -39,31 +42,40 @@ impl Pseudonyms {
     }
 }
 
-/// Holds the keys of a stream's grants.
+/// A maker of pseudonyms, which has the keys of a stream's grants.
 pub trait Pseudonymiser {
-    /// `None` without that grant's key.
+    /// The pseudonym of `value` under a grant's key. `None` if that key is not known.
     fn pseudonym(&self, grant: u64, value: &[u8]) -> Option<String>;
 }
 
-/// The names that lead to a field, and the grant whose pseudonym replaces it.
-pub(crate) type Target<'a> = (&'a [String], u64);
+/// A field to replace: the names that lead to it, and the grant whose key makes its pseudonym.
+pub(crate) type PseudonymTarget<'a> = (&'a [String], u64);
 
-/// The object with each target replaced. `None` if a key is missing.
-pub(crate) fn replace(object: &Object<'_>, targets: &[Target<'_>], keys: &dyn Pseudonymiser) -> Option<Vec<u8>> {
+/// Returns the JSON of `object` with each target replaced. `None` if a key is missing.
+pub(crate) fn replace(
+    object: &Object<'_>,
+    targets: &[PseudonymTarget<'_>],
+    keys: &dyn Pseudonymiser,
+) -> Option<Vec<u8>> {
     let mut out = vec![b'{'];
     for (index, (name, value)) in object.0.iter().enumerate() {
         out.extend((index > 0).then_some(b','));
         json::write_string(&mut out, name);
         out.push(b':');
         let within = targets.iter().filter(|(names, _)| names.first().is_some_and(|first| first == name));
-        let below: Vec<Target<'_>> = within.map(|(names, grant)| (&names[1..], *grant)).collect();
+        let below: Vec<PseudonymTarget<'_>> = within.map(|(names, grant)| (&names[1..], *grant)).collect();
         replace_value(*value, &below, keys, &mut out)?;
     }
     out.push(b'}');
     Some(out)
 }
 
-fn replace_value(value: Raw<'_>, targets: &[Target<'_>], keys: &dyn Pseudonymiser, out: &mut Vec<u8>) -> Option<()> {
+fn replace_value(
+    value: Raw<'_>,
+    targets: &[PseudonymTarget<'_>],
+    keys: &dyn Pseudonymiser,
+    out: &mut Vec<u8>,
+) -> Option<()> {
     let here = targets.iter().find(|(names, _)| names.is_empty()).map(|(_, grant)| *grant);
     match ((!targets.is_empty() && value.text() != "null").then(|| value.open()), here) {
         (Some(Json::Array(elements)), _) => {

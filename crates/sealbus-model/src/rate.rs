@@ -1,4 +1,5 @@
-//! Rates, ticks, and the rule by which a lower rate selects ticks of a higher one.
+//! Event rates, and thinning a stream to a lower rate. A tick is one period of a stream's declared rate, counted from
+//! 1970.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -9,25 +10,25 @@ use crate::Time;
 
 const NANOS_PER_SECOND: i128 = 1_000_000_000;
 const MAX_HERTZ: u64 = 1_000_000;
-/// With these, no product below overflows 128 bits.
+/// The largest numerator of a rate. With this bound and the next, no product in this file overflows 128 bits.
 const MAX_TICKS: u64 = 1_000_000_000;
 const MAX_SECONDS: u64 = 1_000_000;
 
-/// Events per second, as an exact fraction. It parses from `120`, `29.97`, `1/60` or `50Hz`.
+/// A rate in events per second, as an exact fraction. It parses from `120`, `29.97`, `1/60` or `50Hz`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Rate {
     ticks: u32,
     seconds: u32,
 }
 
-/// Text that is not a rate.
+/// The error for text or a fraction that is not a rate.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("not a rate: write it in hertz, above 0 and up to {MAX_HERTZ}, as 120, 29.97 or 1/60")]
 #[non_exhaustive]
 pub struct RateError;
 
 impl Rate {
-    /// So many events in so many seconds.
+    /// The rate of `events` events in `seconds` seconds.
     pub fn new(events: u64, seconds: u64) -> Result<Self, RateError> {
         let (mut divisor, mut rest) = (events, seconds);
         while rest != 0 {
@@ -57,7 +58,8 @@ pub fn tick_at(rate: Rate, time: Time) -> i64 {
     (i128::from(time.unix_nanos()) * i128::from(rate.ticks) + period / 2).div_euclid(period) as i64
 }
 
-/// A stream's rate, thinned to a lower one. It has no state, so every path and every stream picks the same instants.
+/// A rule that keeps some ticks of a stream's declared rate, to give a lower rate. It has no state, so every path and
+/// every stream picks the same instants.
 #[derive(Debug, Clone, Copy)]
 pub struct Thinning {
     kept: i128,
@@ -70,12 +72,13 @@ impl Thinning {
         Self { kept: out_of.min(i128::from(wanted.ticks) * i128::from(declared.seconds)), out_of }
     }
 
-    /// With periods P and S, this is `(t + P/2) mod S < P` at the tick's exact time.
+    /// Whether the tick is kept. With the declared period P and the wanted period S, this is `(t + P/2) mod S < P` at
+    /// the tick's exact time `t`.
     pub fn selects(self, tick: i64) -> bool {
         self.selects_any(tick.saturating_sub(1), tick)
     }
 
-    /// Whether it selects a tick in `after + 1 ..= through`.
+    /// Whether any tick in `after + 1 ..= through` is kept.
     pub fn selects_any(self, after: i64, through: i64) -> bool {
         let window = |tick: i64| ((2 * i128::from(tick) + 1) * self.kept).div_euclid(2 * self.out_of);
         window(through) > window(after)
@@ -86,7 +89,7 @@ impl Thinning {
         self.out_of % self.kept == 0
     }
 
-    /// The share of ticks that it selects.
+    /// The fraction of ticks that are kept.
     pub fn share(self) -> f64 {
         self.kept as f64 / self.out_of as f64
     }

@@ -1,4 +1,4 @@
-//! Traffic shapes.
+//! Traffic shapes: padding a link to a constant rate.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -10,13 +10,14 @@ use crate::Rate;
 const CELL_BYTES: RangeInclusive<usize> = 256..=256 << 10;
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(2)..=Duration::from_secs(1);
 
-/// One cell of a fixed size on each tick, whether or not there is anything to send.
+/// A link's traffic shape: one cell of a fixed size on each tick, whether or not there is anything to send.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
     cell_bytes: usize,
     rate: Rate,
 }
 
+/// The error for text that is not a traffic shape, or is outside the limits.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("write a shape as 1KiB@20Hz, with a cell of 256B to 256KiB, at 1 to 500 Hz")]
 pub struct ShapeError;
@@ -26,11 +27,12 @@ impl Shape {
         self.cell_bytes
     }
 
+    /// The time from one cell to the next.
     pub fn interval(self) -> Duration {
         self.rate.time_for(1)
     }
 
-    /// What one connection carries in this long.
+    /// The bytes that one shaped connection carries in `time`.
     pub fn bytes_in(self, time: Duration) -> usize {
         self.cell_bytes * (time.as_micros() / self.interval().as_micros()) as usize
     }

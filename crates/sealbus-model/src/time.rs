@@ -88,7 +88,7 @@ impl FromStr for Time {
         } else if let Ok(instant) = text.parse::<Timestamp>() {
             instant.as_nanosecond()
         } else if text.contains('[') {
-            // The civil parser would pass over a zone's name.
+            // A zone's name in brackets is refused, since the parser of local times would ignore it.
             return Err(TimeError::NotATime);
         } else {
             let civil = text.parse::<civil::DateTime>().map_err(|_| TimeError::NotATime)?;
@@ -98,6 +98,7 @@ impl FromStr for Time {
     }
 }
 
+/// Reads a Unix time as nanoseconds. Its number of digits decides its unit.
 fn unix_time(text: &str) -> Result<i128, TimeError> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let digits_in_unit = match whole.len() {
@@ -115,7 +116,7 @@ fn unix_time(text: &str) -> Result<i128, TimeError> {
     whole.chars().chain(fraction).collect::<String>().parse().map_err(|_| TimeError::NotATime)
 }
 
-/// Text that is not a time or a duration.
+/// The reason that text is not a time or a duration.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TimeError {

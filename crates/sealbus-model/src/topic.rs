@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use crate::limits::MAX_TOPIC_BYTES;
 
-/// A topic in which `+` stands for one level, and a last `#` for any number, none included.
+/// A pattern of topics, in which `+` stands for one level, and a last `#` for zero or more.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicFilter(Box<str>);
 
+/// The reason that text is not a topic filter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum TopicFilterError {
     #[error("a topic filter is 1 to {MAX_TOPIC_BYTES} bytes, without NUL")]
@@ -23,15 +24,15 @@ impl TopicFilter {
     }
 
     pub fn matches(&self, topic: &str) -> bool {
-        self.meets(topic, |_| false)
+        self.matches_levels(topic, |_| false)
     }
 
     /// Whether some topic matches both.
     pub fn overlaps(&self, other: &Self) -> bool {
-        !other.passes_over(&self.0) && self.meets(&other.0, |level| matches!(level, "+" | "#"))
+        !other.skips_system_topic(&self.0) && self.matches_levels(&other.0, |level| matches!(level, "+" | "#"))
     }
 
-    /// Whether it matches every topic that `other` does.
+    /// Whether this filter matches every topic that `other` does.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         let mut theirs = other.0.split('/');
         for own in self.0.split('/') {
@@ -41,7 +42,7 @@ impl TopicFilter {
                 _ => return false,
             }
         }
-        !self.passes_over(&other.0) && (self.0.ends_with('#') || theirs.next().is_none())
+        !self.skips_system_topic(&other.0) && (self.0.ends_with('#') || theirs.next().is_none())
     }
 
     /// All that comes before the first wildcard.
@@ -49,9 +50,10 @@ impl TopicFilter {
         self.0.split(['+', '#']).next().unwrap_or_default()
     }
 
-    fn meets(&self, other: &str, is_wildcard: impl Fn(&str) -> bool) -> bool {
+    /// Matches level by level. `is_wildcard` says which levels of `other` are wildcards too.
+    fn matches_levels(&self, other: &str, is_wildcard: impl Fn(&str) -> bool) -> bool {
         let (mut ours, mut theirs) = (self.0.split('/'), other.split('/'));
-        !self.passes_over(other)
+        !self.skips_system_topic(other)
             && loop {
                 match (ours.next(), theirs.next()) {
                     (Some("#"), _) | (None, None) => break true,
@@ -62,8 +64,8 @@ impl TopicFilter {
             }
     }
 
-    /// Topics that start with `$` must be asked for by name.
-    fn passes_over(&self, topic: &str) -> bool {
+    /// Whether MQTT's rule for `$` excludes the topic: a leading wildcard never matches a topic that starts with `$`.
+    fn skips_system_topic(&self, topic: &str) -> bool {
         topic.starts_with('$') && self.0.starts_with(['+', '#'])
     }
 }

@@ -1,7 +1,6 @@
 //! Views: what a set of grants lets through.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
@@ -9,65 +8,25 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::event::Labels;
-use crate::filter::Purpose;
+use crate::event::EventExtras;
+use crate::filter::eval::Purpose;
 use crate::json::Object;
 use crate::phasor::{self, Frame};
-use crate::rate::{Thinning, tick_at};
-use crate::{ContentType, Event, Fields, Filter, Pseudonymiser, Rate, Scope, fields, pseudonym};
+use crate::{ContentType, Event, Fields, Filter, Parsed, Pseudonymiser, Rate, Scope, fields, pseudonym};
 
-/// An event whose fields are parsed at most once, however many filters and views look at it.
-pub struct Parsed<'a> {
-    pub(crate) event: &'a Event,
-    fields: OnceCell<Object<'a>>,
-    declared_rate: Option<Rate>,
-    pseudonyms: Option<&'a dyn Pseudonymiser>,
-}
-
-impl<'a> Parsed<'a> {
-    #[inline]
-    pub fn new(event: &'a Event) -> Self {
-        Self { event, fields: OnceCell::new(), declared_rate: None, pseudonyms: None }
-    }
-
-    /// Without this, a scope with a rate or with pseudonyms lets nothing through.
-    #[inline]
-    pub fn in_stream(self, declared_rate: Option<Rate>, pseudonyms: &'a dyn Pseudonymiser) -> Self {
-        Self { declared_rate, pseudonyms: Some(pseudonyms), ..self }
-    }
-
-    #[inline]
-    pub fn event(&self) -> &'a Event {
-        self.event
-    }
-
-    fn is_selected_at(&self, rate: Rate) -> bool {
-        let selects = |(declared, time)| Thinning::new(declared, rate).selects(tick_at(declared, time));
-        self.declared_rate.zip(self.event.time).is_some_and(selects)
-    }
-
-    pub fn matches_any(&self, filters: &[Filter]) -> bool {
-        filters.iter().any(|filter| filter.passes(self, Purpose::Selecting))
-    }
-
-    /// Empty for an opaque event.
-    pub fn fields(&self) -> &Object<'a> {
-        self.fields
-            .get_or_init(|| self.event.fields_json().and_then(|json| Object::parse(json).ok()).unwrap_or_default())
-    }
-}
-
-/// The meaning of filters under which a publisher's grant was applied.
+/// The version of the filter semantics under which a publisher's grant was applied.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rules {
-    /// Those of format version 1, which is what a stored record without this field has. Any element of an array
-    /// satisfied a test, types never mixed, and times were text.
+    /// The rules of format version 1, which a stored record without this field has. Any element of an array satisfies a
+    /// test, types never mix, and times are text.
     #[default]
     V1,
+    /// The current rules, as docs/policy.md defines them.
     V2,
 }
 
-/// A set of scopes, in one spelling, so that members with equal grants share a view.
+/// The union of a member's scopes on a stream. They are kept sorted and without repeats, so that members with equal
+/// grants share a view.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct View(Vec<Scope>);
@@ -83,6 +42,7 @@ impl View {
         Self(scopes)
     }
 
+    /// The view that lets everything through.
     pub fn full() -> Self {
         Self(vec![Scope::default()])
     }
@@ -111,8 +71,8 @@ impl View {
         self.0.iter().all(|scope| wider.0.iter().any(|own| own == scope || follows(scope, own)))
     }
 
-    /// The part of this view that events can reach which a publisher with the grants `allowed` may publish. It projects
-    /// each of those as the whole view does. It has no scopes if none can reach it.
+    /// The part of this view that can match events of a publisher with the grants `allowed`. It projects each of those
+    /// events as the whole view does, and has no scopes if none of them can match.
     pub fn reachable_by(&self, allowed: &Self) -> Self {
         if allowed.is_full() {
             return self.clone();
@@ -144,36 +104,38 @@ impl View {
         told.0.iter().any(|scope| scope.pseudonyms.is_some()) || !constants(&told).is_subset(&constants(allowed))
     }
 
-    /// The scopes that its own readers may be told. Their filters test only what they show, and exclude nothing by name.
+    /// The scopes that the view's own readers may be told: those without pseudonyms whose filters test only what they
+    /// show, and exclude nothing by name.
     pub fn known_to_readers(&self) -> Self {
-        let is_evident = |scope: &&Scope| {
+        let is_disclosable = |scope: &&Scope| {
             let shows_tested = |filter: &Filter| scope.fields.as_ref().is_none_or(|own| own.includes(&filter.reads()));
             scope.pseudonyms.is_none()
                 && scope.filter.as_ref().is_none_or(|one| shows_tested(one) && !one.has_negation())
         };
-        Self::new(self.0.iter().filter(is_evident).cloned())
+        Self::new(self.0.iter().filter(is_disclosable).cloned())
     }
 
-    /// Whether it lets no event through that has no fields.
+    /// Whether every scope lists or tests fields, so that the view lets no opaque event through.
     pub fn needs_fields(&self) -> bool {
         self.0.iter().all(|scope| scope.fields.is_some() || scope.paths().next().is_some())
     }
 
-    /// The grant whose key makes the labels that its readers get in place of publishers' names, if they do.
+    /// The grant whose key makes the labels that the view's readers get in place of publishers' names. `None` if they
+    /// get the names.
     pub fn labelling_grant(&self) -> Option<u64> {
         let hiding = self.0.iter().flat_map(|scope| &scope.pseudonyms).filter(|list| !list.shows_publisher);
         hiding.map(|list| list.grant).min()
     }
 
-    /// What a mesh's publishers seal for these grants. If they differ only in their filters, keys enforce those, and
-    /// members with different filters share one copy.
+    /// The view that a mesh's publishers seal for these grants. If the scopes differ only in their filters, keys
+    /// enforce those, and members with different filters share one copy.
     pub fn sealed_in_mesh(&self) -> Self {
         let unfiltered = Self::new(self.0.iter().map(|scope| Scope { filter: None, ..scope.clone() }));
         let is_uniform = self.0.iter().all(|scope| unfiltered.0 == [Scope { filter: None, ..scope.clone() }]);
         if is_uniform { unfiltered } else { self.clone() }
     }
 
-    /// The highest rate that any of its scopes lets through, unless one has no limit.
+    /// The highest rate that any scope lets through. `None` if some scope has no limit.
     pub fn rate(&self) -> Option<Rate> {
         self.0.iter().map(|scope| scope.rate).collect::<Option<Vec<_>>>()?.into_iter().max()
     }
@@ -187,8 +149,8 @@ impl View {
         Some(seen)
     }
 
-    /// Of an event that `project` gave nothing of: whether that may be only because it has no fields, or lacks one
-    /// that is to get a pseudonym.
+    /// Whether an event for which `project` returned `None` may have been held back only because it has no fields, or
+    /// lacks a field that is to get a pseudonym.
     pub fn withholds(&self, parsed: &Parsed<'_>) -> bool {
         let truth = |scope: &Scope| scope.filter.as_ref().map_or(Some(true), |one| one.truth(parsed, Purpose::Reading));
         self.selected(parsed).any(|scope| match parsed.event.has_fields() {
@@ -203,7 +165,7 @@ impl View {
         for scope in self.matching(parsed, Purpose::Reading) {
             match (&scope.fields, &scope.pseudonyms) {
                 (None, None) => return Some(Cow::Borrowed(event)),
-                (shown, Some(pseudonyms)) if !pseudonyms.are_in_place(parsed.fields(), shown.as_ref()) => {}
+                (shown, Some(pseudonyms)) if !pseudonyms.are_present(parsed.fields(), shown.as_ref()) => {}
                 _ => scopes.push(scope),
             }
         }
@@ -213,12 +175,12 @@ impl View {
         }
         let lists: Vec<&Fields> = scopes.iter().filter_map(|scope| scope.fields.as_ref()).collect();
         let has_all_fields = lists.len() < scopes.len();
-        let labels = event.topic().filter(|_| lists.iter().any(|list| list.topic)).map(Labels::of_topic);
+        let extras = event.topic().filter(|_| lists.iter().any(|list| list.topic)).map(EventExtras::of_topic);
         // A frame has no place for a pseudonym, so it then goes on as plain JSON.
         if let Some(frame) = Frame::of(event).filter(|_| scopes.iter().all(|scope| scope.pseudonyms.is_none())) {
             match frame.reduced(&paths_of(&lists)) {
-                Some(reduced) => return Some(Cow::Owned(Event { labels, ..reduced.into_event() })),
-                None if !lists.iter().any(|list| phasor::names_header(list)) => return None,
+                Some(reduced) => return Some(Cow::Owned(Event { extras, ..reduced.into_event() })),
+                None if !lists.iter().any(|list| phasor::lists_header_field(list)) => return None,
                 None => {}
             }
         }
@@ -232,7 +194,7 @@ impl View {
             content: with_pseudonyms(content, &scopes, parsed.pseudonyms)?,
             frame: None,
             time: event.time.filter(|_| has_all_fields || lists.iter().any(|list| list.time)),
-            labels,
+            extras,
         }))
     }
 
@@ -241,7 +203,7 @@ impl View {
         self.admits_for(parsed, Purpose::Publishing)
     }
 
-    /// As `admits`, for an event that a publisher may have sealed under earlier rules.
+    /// Like `admits`, for an event that a publisher may have sealed under earlier rules.
     pub fn admitted_under(&self, rules: Rules, parsed: &Parsed<'_>) -> bool {
         self.admits(parsed) || (rules == Rules::V1 && self.admits_for(parsed, Purpose::PublishedUnderV1))
     }
@@ -261,7 +223,7 @@ impl View {
             return Self::full();
         }
         let lists: Vec<&Fields> = reader.0.iter().filter_map(|scope| scope.fields.as_ref()).collect();
-        let shown: Vec<Fields> = lists.iter().map(|list| phasor::with_context(list)).collect();
+        let shown: Vec<Fields> = lists.iter().map(|list| phasor::with_implied_fields(list)).collect();
         let reader_may_see_all = lists.len() < reader.0.len();
         Self::new(self.0.iter().map(|scope| {
             let fields = scope.fields.as_ref().map(|allowed| {
@@ -280,6 +242,7 @@ impl View {
         }))
     }
 
+    /// The scopes whose rate selects the event and whose filter passes it.
     fn matching(&self, parsed: &Parsed<'_>, purpose: Purpose) -> impl Iterator<Item = &Scope> {
         self.selected(parsed).filter(move |scope| scope.filter.as_ref().is_none_or(|one| one.passes(parsed, purpose)))
     }
@@ -290,11 +253,13 @@ impl View {
     }
 }
 
-/// Grants add up, so a field that any of the scopes shows plainly is left as it is.
+/// Replaces the fields for which the scopes have pseudonyms. Grants add up, so a field that any of the scopes shows
+/// unchanged is left as it is. `None` if a key is missing.
 fn with_pseudonyms(content: Bytes, scopes: &[&Scope], keys: Option<&dyn Pseudonymiser>) -> Option<Bytes> {
     let all = scopes.iter().flat_map(|scope| &scope.pseudonyms);
     let targets = all.flat_map(|list| list.fields.paths().map(|path| (path.names(), list.grant)));
-    let targets: Vec<_> = targets.filter(|(names, _)| !scopes.iter().any(|scope| scope.shows_plainly(names))).collect();
+    let targets: Vec<_> =
+        targets.filter(|(names, _)| !scopes.iter().any(|scope| scope.shows_unchanged(names))).collect();
     if targets.is_empty() {
         return Some(content);
     }

@@ -1,4 +1,4 @@
-//! A mesh's index, in the clear, against the filters that it stands for.
+//! A mesh's index, without its cryptography, against the filters that it stands for.
 
 use fastrand::Rng;
 use sealbus_model::mesh::{Attribute, Cell, Credential, Inexpressible, Region, Schema};
@@ -48,7 +48,7 @@ fn event(rng: &mut Rng) -> Event {
     Event::json(format!("{{{}}}", present.collect::<Vec<_>>().join(","))).unwrap()
 }
 
-/// As a key would find it.
+/// Whether a key for one of the regions would open the cell's capsule, by comparing labels.
 fn opens(schema: &Schema, regions: &[Region], cell: &Cell) -> bool {
     let labels = schema.labels(cell);
     regions.iter().any(|region| {

@@ -227,8 +227,8 @@ fn a_field_list_hides_topic_time_metadata_and_opaque_events() {
 
 #[test]
 fn a_publisher_is_held_to_its_filter_and_fields() {
-    let rights = View::new([scope("site = 'north'", "site,m.v")]);
-    let admits = |json| rights.admits(&Parsed::new(&event(json)));
+    let allowed = View::new([scope("site = 'north'", "site,m.v")]);
+    let admits = |json| allowed.admits(&Parsed::new(&event(json)));
     assert!(admits(r#"{"site":"north","m":[{"v":1}]}"#));
     assert!(!admits(r#"{"site":"south"}"#));
     assert!(!admits(r#"{"site":"north","m":[{"w":1}]}"#));
@@ -236,10 +236,10 @@ fn a_publisher_is_held_to_its_filter_and_fields() {
 
 #[test]
 fn a_subscriber_checks_what_it_can_see_of_a_publishers_grant_and_learns_no_more() {
-    let rights = View::new([scope("site = 'north' AND ward = 'secret'", "")]);
-    let check = rights.checkable_in(&View::new([scope("", "site")]));
+    let allowed = View::new([scope("site = 'north' AND ward = 'secret'", "")]);
+    let check = allowed.checkable_in(&View::new([scope("", "site")]));
     assert_eq!(check.to_string(), "all fields where site = 'north'");
-    assert_eq!(rights.checkable_in(&View::full()), rights);
+    assert_eq!(allowed.checkable_in(&View::full()), allowed);
 }
 
 #[test]
@@ -255,8 +255,8 @@ fn the_subscribers_check_never_rejects_an_honest_event() {
         if rng.u8(..3) == 0 {
             filter = format!("{}ANY(c, {})", pick(&mut rng, &["", "NOT "]), random_filter(&mut rng, &["n"], &["s"], 1));
         }
-        let rights = View::new([scope(&filter, pick(&mut rng, &["", "", "n,s,c.n,c.s,c.value"]))]);
-        let check = rights.checkable_in(&reader);
+        let allowed = View::new([scope(&filter, pick(&mut rng, &["", "", "n,s,c.n,c.s,c.value"]))]);
+        let check = allowed.checkable_in(&reader);
         with_a_filter_left += usize::from(check.scopes()[0].filter.is_some());
         for _ in 0..10 {
             let mut members = random_members(&mut rng, &["n", "s"]);
@@ -264,9 +264,9 @@ fn the_subscribers_check_never_rejects_an_honest_event() {
             let elements: Vec<String> = (0..seed % 3).map(element).collect();
             members.push(format!("\"c\":[{}]", elements.join(",")));
             let json = format!("{{{}}}", members.join(","));
-            if rights.admits(&Parsed::new(&event(&json))) {
+            if allowed.admits(&Parsed::new(&event(&json))) {
                 let seen = project(&reader, &event(&json)).unwrap();
-                assert!(check.admits(&Parsed::new(&seen)), "seed {seed}: {rights} | {reader} | {check} | {json}");
+                assert!(check.admits(&Parsed::new(&seen)), "seed {seed}: {allowed} | {reader} | {check} | {json}");
             }
         }
     }
@@ -305,7 +305,7 @@ fn found(index: &mut Index<usize>, event: &Event) -> Vec<usize> {
 #[test]
 fn the_index_agrees_with_the_filters_themselves_as_they_come_and_go() {
     for seed in 0..4 {
-        let (mut rng, mut index, mut filed) =
+        let (mut rng, mut index, mut indexed) =
             (Rng::with_seed(seed), Index::default(), std::collections::BTreeMap::new());
         let inner = |rng: &mut Rng| format!("{{{}}}", random_members(rng, &["n", "s"]).join(","));
         for owner in 0..3000 {
@@ -318,8 +318,8 @@ fn the_index_agrees_with_the_filters_themselves_as_they_come_and_go() {
                 _ => format!("ANY(c, {})", random_filter(&mut rng, &["n"], &["s"], 1)),
             };
             let filter: Filter = text.parse().unwrap();
-            filed.insert(owner, (index.insert(Some(&filter), owner), filter));
-            if let Some((slot, _)) = filed.remove(&rng.usize(..=2 * owner)) {
+            indexed.insert(owner, (index.insert(Some(&filter), owner), filter));
+            if let Some((slot, _)) = indexed.remove(&rng.usize(..=2 * owner)) {
                 index.remove(slot);
             }
             if owner % 30 == 0 {
@@ -330,12 +330,12 @@ fn the_index_agrees_with_the_filters_themselves_as_they_come_and_go() {
                 let event =
                     event(&format!("{{{}}}", members.join(","))).with_topic(pick(&mut rng, &TEXTS[1..])).unwrap();
                 let expected: Vec<usize> =
-                    filed.iter().filter(|(_, (_, filter))| filter.matches(&event)).map(|(owner, _)| *owner).collect();
+                    indexed.iter().filter(|(_, (_, filter))| filter.matches(&event)).map(|(owner, _)| *owner).collect();
                 assert_eq!(found(&mut index, &event), expected, "seed {seed}");
-                assert!(owner < 1000 || (expected.len() > 50 && expected.len() < filed.len() * 3 / 4));
+                assert!(owner < 1000 || (expected.len() > 50 && expected.len() < indexed.len() * 3 / 4));
             }
         }
-        filed.into_values().for_each(|(slot, _)| _ = index.remove(slot));
+        indexed.into_values().for_each(|(slot, _)| _ = index.remove(slot));
         assert!(index.is_empty() && found(&mut index, &event(r#"{"n":1}"#)).is_empty());
     }
 }

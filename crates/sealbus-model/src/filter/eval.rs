@@ -1,12 +1,15 @@
-//! Evaluation. Negations are pushed down to the tests, since how a test treats an array depends on its sign.
+//! Evaluating a filter on an event. Negations are pushed down to the tests, since how a test treats an array depends on
+//! whether it is negated.
 
-use super::value::{Truth, Unknown, Value, all, any, elements, not};
-use super::{Comparison, Expr, Glyph, Operand, Test};
+use super::comparison::Comparison;
+use super::expr::{Expr, LikeToken, Operand, Test};
+use super::truth::{Truth, Unknown, all, any, not};
+use super::value::{Value, elements};
 use crate::json::{Json, Object, Raw};
 use crate::limits::MAX_ARRAY_PAIRS;
 use crate::{Event, Parsed};
 
-/// What a filter is evaluated for.
+/// The use that a filter is evaluated for, which decides how it treats opaque events and arrays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     /// A subscriber's own filter. An opaque event has no fields.
@@ -20,25 +23,27 @@ pub(crate) enum Purpose {
     PublishedUnderV1,
 }
 
+/// An evaluator of expressions on one event.
 #[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
+pub(crate) struct Evaluator<'a> {
     event: &'a Event,
+    /// The object at which paths start: the event's fields, or an element inside `ANY`.
     object: &'a Object<'a>,
     purpose: Purpose,
 }
 
-impl<'a> Context<'a> {
-    pub(super) fn new(parsed: &'a Parsed<'_>, purpose: Purpose) -> Self {
+impl<'a> Evaluator<'a> {
+    pub(crate) fn new(parsed: &'a Parsed<'_>, purpose: Purpose) -> Self {
         Self { event: parsed.event, object: parsed.fields(), purpose }
     }
 
-    /// With paths that start at `object`.
-    pub(super) fn within(self, object: &'a Object<'a>) -> Self {
+    /// The same evaluator, with paths that start at `object`.
+    pub(crate) fn within(self, object: &'a Object<'a>) -> Self {
         Self { object, ..self }
     }
 
     /// The truth of the expression, or with `negated` of its negation.
-    pub(super) fn truth(&self, expr: &'a Expr, negated: bool) -> Truth {
+    pub(crate) fn truth(&self, expr: &'a Expr, negated: bool) -> Truth {
         match expr {
             Expr::And(terms) | Expr::Or(terms) => {
                 let truths = terms.iter().map(|term| self.truth(term, negated));
@@ -110,7 +115,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// The tests that treated arrays otherwise under those rules: any one element satisfied them.
+    /// Evaluates the tests that treat arrays differently under the rules of version 1, where any one element satisfies
+    /// them. `None` for any other test or purpose.
     fn as_under_v1(&self, subject: &'a Operand, test: &'a Test) -> Option<Truth> {
         match (subject, test) {
             _ if self.purpose != Purpose::PublishedUnderV1 => None,
@@ -126,7 +132,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// With `for_all`, an empty array counts as one null, so that it cannot satisfy a test by having no element.
+    /// Every value of an operand, with arrays replaced by their elements. With `for_all`, an empty array counts as one
+    /// null, so that it cannot satisfy a test by having no element.
     fn values(&self, operand: &'a Operand, for_all: bool) -> Vec<Value<'a>> {
         match operand {
             Operand::Field(path) if for_all => {
@@ -137,7 +144,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Without allocating: the value of anything but a nested field or an array.
+    /// The operand's one value, found without allocating. `None` for a nested field or an array, which may have
+    /// several.
     fn single(&self, operand: &'a Operand) -> Option<Value<'a>> {
         match operand {
             Operand::Field(path) => {
@@ -157,7 +165,7 @@ impl<'a> Context<'a> {
 }
 
 impl Test {
-    /// The truth of its positive form for one value. `against` compares that value with the operand at an index.
+    /// The truth of the test's positive form for one value. `against` compares that value with the operand at an index.
     pub(super) fn of_value(&self, value: &Value<'_>, against: impl Fn(Comparison, usize) -> Truth) -> Truth {
         let text = || value.as_text().ok_or(value.unknown(Unknown::NotText));
         match self {
@@ -171,23 +179,26 @@ impl Test {
     }
 }
 
-/// On a mismatch only the latest `%` needs to grow, so the cost is at most text times pattern.
-fn like(text: &str, pattern: &[Glyph]) -> bool {
+/// Whether `text` matches a `LIKE` pattern. On a mismatch only the latest `%` needs to grow, so the cost is at most
+/// text times pattern.
+fn like(text: &str, pattern: &[LikeToken]) -> bool {
     let (mut rest, mut at) = (text.chars(), 0);
-    let mut latest_run = None;
+    let mut latest_wildcard = None;
     loop {
-        if pattern.get(at) == Some(&Glyph::AnyRun) {
+        if pattern.get(at) == Some(&LikeToken::AnyString) {
             at += 1;
-            latest_run = Some((rest.clone(), at));
+            latest_wildcard = Some((rest.clone(), at));
             continue;
         }
-        match (rest.next(), pattern.get(at), &mut latest_run) {
-            (None, glyph, _) => return glyph.is_none(),
-            (Some(next), Some(glyph), _) if *glyph == Glyph::AnyOne || *glyph == Glyph::Exactly(next) => at += 1,
+        match (rest.next(), pattern.get(at), &mut latest_wildcard) {
+            (None, token, _) => return token.is_none(),
+            (Some(next), Some(token), _) if *token == LikeToken::AnyChar || *token == LikeToken::Literal(next) => {
+                at += 1
+            }
             (Some(_), _, None) => return false,
-            (Some(_), _, Some((after_run, resume_at))) => {
-                after_run.next();
-                (rest, at) = (after_run.clone(), *resume_at);
+            (Some(_), _, Some((after_wildcard, resume_at))) => {
+                after_wildcard.next();
+                (rest, at) = (after_wildcard.clone(), *resume_at);
             }
         }
     }

@@ -1,14 +1,15 @@
-//! The quotes that a filter with a syntax error may lack.
+//! Suggesting the quotes that a filter with a syntax error may lack.
 
 use std::ops::Range;
 
-use super::parse::{is_reserved, parse};
-use super::{FilterError, Operand};
-use crate::Path;
+use super::expr::Operand;
+use super::parse::parse;
+use crate::path::is_reserved;
+use crate::{FilterError, Path};
 
 /// Adds the quoted form of the name or the value at the error, if quoting it gets past that error.
 pub(super) fn with_quoted_form(text: &str, error: FilterError) -> FilterError {
-    let Some(span) = operand_at(text, error.column) else { return error };
+    let Some(span) = operand_at(text, error.column()) else { return error };
     let (before, written, after) = (&text[..span.start], &text[span.clone()], &text[span.end..]);
     let is_value = before.trim_end().ends_with(['=', '<', '>']);
     let (kind, quoted) = match is_value {
@@ -18,12 +19,12 @@ pub(super) fn with_quoted_form(text: &str, error: FilterError) -> FilterError {
     };
     let end = before.chars().chain(quoted.chars()).count();
     match parse(&format!("{before}{quoted}{after}"), None) {
-        Err(later) if later.column <= end + 1 => error,
-        _ => FilterError::new(error.column, format!("{}; if that is {kind}, write {quoted}", error.cause)),
+        Err(later) if later.column() <= end + 1 => error,
+        _ => FilterError::new(error.column(), format!("{}; if that is {kind}, write {quoted}", error.cause)),
     }
 }
 
-/// The words around a column that lie between operators, keywords and quotes.
+/// The byte range of the words around a column that lie between operators, keywords and quotes.
 fn operand_at(text: &str, column: usize) -> Option<Range<usize>> {
     let is_edge = |letter: char| "=<>!(),'\"".contains(letter);
     let (at, _) = text.char_indices().nth(column - 1).filter(|(_, letter)| !is_edge(*letter))?;
@@ -42,7 +43,7 @@ fn operand_at(text: &str, column: usize) -> Option<Range<usize>> {
     Some(span.end - words.trim_start().len()..span.start + words.trim_end().len())
 }
 
-/// A dot before a digit is taken as part of a name, as in `PM2.5`.
+/// Reads unquoted text as a path. A dot before a digit is taken as part of a name, as in `PM2.5`.
 fn path_of(written: &str) -> Path {
     let mut names: Vec<String> = Vec::new();
     for part in written.split('.') {

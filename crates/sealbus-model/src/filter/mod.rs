@@ -1,53 +1,54 @@
 //! Filters: SQL `WHERE` expressions over an event's fields, topic and time. docs/policy.md defines the language.
+//!
+//! `sql` and `parse` turn text into the tree in `expr`, `print` turns it back, and `eval` runs it on an event.
+//! `inspect`, `relate` and `weaken` reason about filters without an event.
 
-pub(crate) mod cells;
-mod diagnosis;
-mod eval;
-mod expr;
+pub(crate) mod comparison;
+pub(crate) mod eval;
+pub(crate) mod expr;
 mod hint;
-mod index;
+mod inspect;
 mod parse;
 mod print;
 mod relate;
+mod sql;
 mod time;
-mod value;
+pub(crate) mod truth;
+pub(crate) mod value;
 mod weaken;
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub use diagnosis::{Diagnosis, Finding};
-use eval::Context;
-pub(crate) use eval::Purpose;
-use expr::{Comparison, Expr, Glyph, Operand, Test, literal_start, lowered};
-pub use index::{Index, Slot};
-pub(crate) use parse::is_reserved;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-pub use value::Unknown;
-pub(crate) use value::{Number, Value, elements};
 
-use crate::mesh::Schema;
-use crate::{Event, Fields, Parsed, Path, TopicFilter};
+use self::eval::{Evaluator, Purpose};
+use self::expr::{Expr, Operand, Test};
+use self::parse::IndexedTypes;
+use crate::{Event, Fields, FilterError, Parsed, Path, TopicFilter};
 
 /// A SQL `WHERE` expression, such as `location = 'Seattle' AND temp_max > 30`. Make one with [`str::parse`].
 #[derive(Debug, Clone)]
 pub struct Filter {
-    expr: Arc<Expr>,
-    /// The text as its author wrote it, so that a later refusal can name a column of it.
+    pub(crate) expr: Arc<Expr>,
+    /// The text as its author wrote it, so that a later error can name a column of it. `None` for a filter that was
+    /// decoded or derived.
     written: Option<Arc<str>>,
 }
 
 impl Filter {
-    /// Events whose topic matches, where `+` stands for one level and a last `#` for any number, as in MQTT.
+    /// A filter for events whose topic matches, where `+` stands for one level and a last `#` for any number, as in
+    /// MQTT.
     pub fn topic(pattern: &str) -> Result<Self, FilterError> {
         let pattern = pattern.parse::<TopicFilter>().map_err(|error| FilterError::new(1, error.to_string()))?;
         Ok(Self::of(Expr::Test(Operand::Topic, Test::Topic(pattern))))
     }
 
-    /// Events that match both. It fails if the two together are past the limits of one filter.
+    /// A filter for events that match both. Fails if the two together are past the limits of one filter.
     pub fn and(&self, other: &Self) -> Result<Self, FilterError> {
-        let both = Self::reread(Expr::And(vec![(*self.expr).clone(), (*other.expr).clone()]))?;
+        let both = Self::reparse(Expr::And(vec![(*self.expr).clone(), (*other.expr).clone()]))?;
         let written = match (&self.written, &other.written) {
             (Some(only), None) | (None, Some(only)) => Some(only.clone()),
             _ => None,
@@ -60,12 +61,13 @@ impl Filter {
         self.passes(&Parsed::new(event), Purpose::Selecting)
     }
 
-    fn of(expr: Expr) -> Self {
+    pub(crate) fn of(expr: Expr) -> Self {
         Self { expr: expr.into(), written: None }
     }
 
-    /// Filters are stored and sent as they print, so the printed form must be within the limits too.
-    fn reread(expr: Expr) -> Result<Self, FilterError> {
+    /// Makes a filter by printing `expr` and parsing that. Filters are stored and sent as they print, so the printed
+    /// form must be within the limits too.
+    fn reparse(expr: Expr) -> Result<Self, FilterError> {
         parse::parse_stored(&expr.to_string()).map(Self::of).map_err(|error| FilterError::new(1, error.cause))
     }
 
@@ -74,13 +76,14 @@ impl Filter {
         self.reads().paths.into_iter().collect()
     }
 
+    /// The fields that the filter reads, and whether it reads the topic and the time.
     pub(crate) fn reads(&self) -> Fields {
         let mut read = Fields::default();
         self.expr.collect_reads(&[], &mut read);
         read
     }
 
-    /// Each constant, with what it is compared with.
+    /// Each constant in the filter, as text, after the subject that it is compared with.
     pub(crate) fn constants(&self) -> BTreeSet<(String, String)> {
         let mut constants = BTreeSet::new();
         self.expr.collect_constants(&mut constants);
@@ -95,9 +98,9 @@ impl Filter {
         self.truth(parsed, purpose) == Some(true)
     }
 
-    /// `None` is unknown.
+    /// Whether the filter is true or false of the event. `None` if it is unknown.
     pub(crate) fn truth(&self, parsed: &Parsed<'_>, purpose: Purpose) -> Option<bool> {
-        Context::new(parsed, purpose).truth(&self.expr, false).ok()
+        Evaluator::new(parsed, purpose).truth(&self.expr, false).ok()
     }
 
     /// Whether `wider` is known to pass every event that this one does.
@@ -105,9 +108,12 @@ impl Filter {
         self == wider || relate::implies((&self.expr, false), (&wider.expr, false))
     }
 
-    /// The part that events can satisfy which a publish grant with this filter and these fields admits.
+    /// The part of this filter that an event can satisfy if it was published under a grant with `filter` and `fields`.
+    /// `None` if no part can be.
     pub(crate) fn pruned_to(&self, filter: Option<&Self>, fields: Option<&Fields>) -> Option<Self> {
-        relate::Limit { filter: filter.map(|filter| &*filter.expr), fields }.prune(&self.expr, false).map(Self::of)
+        relate::PublishLimits { filter: filter.map(|filter| &*filter.expr), fields }
+            .prune(&self.expr, false)
+            .map(Self::of)
     }
 
     /// A filter that this one implies, and that reads only what every one of `lists` shows. `None` is "always true".
@@ -116,9 +122,16 @@ impl Filter {
     }
 
     /// Refuses a literal whose type is not that of the indexed attribute that it is compared with.
-    pub(crate) fn check_against(&self, schema: &Schema) -> Result<(), FilterError> {
+    pub(crate) fn check_types(&self, indexed: IndexedTypes<'_>) -> Result<(), FilterError> {
         let text = self.written.clone().unwrap_or_else(|| self.to_string().into());
-        parse::parse(&text, Some(schema)).map(drop)
+        parse::parse(&text, Some(indexed)).map(drop)
+    }
+}
+
+impl Parsed<'_> {
+    /// Whether any of a subscriber's own filters is true of the event.
+    pub fn matches_any(&self, filters: &[Filter]) -> bool {
+        filters.iter().any(|filter| filter.passes(self, Purpose::Selecting))
     }
 }
 
@@ -135,7 +148,13 @@ impl FromStr for Filter {
 
     fn from_str(text: &str) -> Result<Self, FilterError> {
         let expr = parse::parse(text, None).map_err(|error| hint::with_quoted_form(text, error))?;
-        Ok(Self { written: Some(text.into()), ..Self::reread(expr)? })
+        Ok(Self { written: Some(text.into()), ..Self::reparse(expr)? })
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.expr.fmt(f)
     }
 }
 
@@ -148,26 +167,7 @@ impl Serialize for Filter {
 impl<'de> Deserialize<'de> for Filter {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         parse::parse_stored(&String::deserialize(deserializer)?)
-            .and_then(Self::reread)
+            .and_then(Self::reparse)
             .map_err(serde::de::Error::custom)
-    }
-}
-
-/// Why text is not a filter or a field list, and where.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("at column {column}: {cause}")]
-pub struct FilterError {
-    column: usize,
-    cause: String,
-}
-
-impl FilterError {
-    pub(crate) fn new(column: usize, cause: impl Into<String>) -> Self {
-        Self { column, cause: cause.into() }
-    }
-
-    /// The position of the fault, in characters from the start of the text, counted from 1.
-    pub fn column(&self) -> usize {
-        self.column
     }
 }

@@ -1,14 +1,9 @@
-//! Expression to text: the one spelling in which a filter is stored and sent.
+//! Expression to text: the canonical form in which a filter is stored and sent.
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Comparison, Expr, Filter, Glyph, Operand, Test};
-
-impl Display for Filter {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.expr.fmt(f)
-    }
-}
+use super::comparison::Comparison;
+use super::expr::{Expr, LikeToken, Operand, Test};
 
 impl Display for Expr {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -46,22 +41,22 @@ impl Display for Test {
             Self::In { negated, list } => {
                 write!(f, "{}IN ({})", not(negated), list.iter().map(Operand::to_string).collect::<Vec<_>>().join(", "))
             }
-            Self::Like { negated, pattern } => write!(f, "{}LIKE {}", not(negated), spell_pattern(pattern)),
+            Self::Like { negated, pattern } => write!(f, "{}LIKE {}", not(negated), print_pattern(pattern)),
             Self::Null { negated } => write!(f, "IS {}NULL", not(negated)),
             Self::Topic(pattern) => write!(f, "TOPIC({})", Operand::Text(pattern.to_string())),
         }
     }
 }
 
-fn spell_pattern(pattern: &[Glyph]) -> String {
-    let escaped = pattern.iter().any(|glyph| matches!(glyph, Glyph::Exactly('%' | '_')));
+fn print_pattern(pattern: &[LikeToken]) -> String {
+    let escaped = pattern.iter().any(|token| matches!(token, LikeToken::Literal('%' | '_')));
     let mut text = String::new();
-    for glyph in pattern {
-        match glyph {
-            Glyph::AnyRun => text.push('%'),
-            Glyph::AnyOne => text.push('_'),
-            Glyph::Exactly(special @ ('%' | '_' | '!')) if escaped => text.extend(['!', *special]),
-            Glyph::Exactly(plain) => text.push(*plain),
+    for token in pattern {
+        match token {
+            LikeToken::AnyString => text.push('%'),
+            LikeToken::AnyChar => text.push('_'),
+            LikeToken::Literal(special @ ('%' | '_' | '!')) if escaped => text.extend(['!', *special]),
+            LikeToken::Literal(plain) => text.push(*plain),
         }
     }
     format!("{}{}", Operand::Text(text), if escaped { " ESCAPE '!'" } else { "" })

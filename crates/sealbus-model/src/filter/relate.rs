@@ -1,32 +1,35 @@
 //! How two filters relate, whatever the event: whether one implies the other, or rules it out.
 //!
-//! Each answer errs on one side only. What cannot be shown is taken not to be implied, and not to be ruled out.
+//! The answers are conservative. What cannot be proved is taken not to be implied, and not to be ruled out.
 
 use std::cmp::Ordering;
 
-use super::value::{Truth, Unknown, Value};
-use super::{Comparison, Expr, Glyph, Operand, Test, literal_start};
+use super::comparison::Comparison;
+use super::expr::{Expr, LikeToken, Operand, Test, literal_start};
+use super::truth::{Truth, Unknown};
+use super::value::Value;
 use crate::Fields;
 
-/// An expression, or if `true` its negation.
-type Signed<'a> = (&'a Expr, bool);
+/// An expression, and whether it is negated.
+type MaybeNegated<'a> = (&'a Expr, bool);
 
-/// The top of an expression, with negation pushed down.
-enum Form<'a> {
-    All(Vec<Signed<'a>>),
-    Either(Vec<Signed<'a>>),
+/// The top node of an expression, with negation pushed down to its terms.
+enum NormalForm<'a> {
+    All(Vec<MaybeNegated<'a>>),
+    Either(Vec<MaybeNegated<'a>>),
+    /// The positive form of the test holds.
     Positive(&'a Operand, &'a Test),
     /// The positive form of the test is false of every element.
     Negative(&'a Operand, &'a Test),
-    /// `ANY`.
-    Other(Signed<'a>),
+    /// An `ANY`, which is not looked into.
+    Other(MaybeNegated<'a>),
 }
 
-/// One end of a range, and whether it is included. `None` is no end.
-type End<'a> = Option<(Value<'a>, bool)>;
+/// One end of a range, and whether it is included. `None` is unbounded.
+type RangeEnd<'a> = Option<(Value<'a>, bool)>;
 
-impl<'a> Form<'a> {
-    fn of((expr, negated): Signed<'a>) -> Self {
+impl<'a> NormalForm<'a> {
+    fn of((expr, negated): MaybeNegated<'a>) -> Self {
         match expr {
             Expr::And(terms) | Expr::Or(terms) => {
                 let terms = terms.iter().map(|term| (term, negated)).collect();
@@ -41,41 +44,44 @@ impl<'a> Form<'a> {
 }
 
 /// Whether `wide` holds for every event for which `narrow` does.
-pub(super) fn implies(narrow: Signed<'_>, wide: Signed<'_>) -> bool {
-    match (Form::of(narrow), Form::of(wide)) {
-        (Form::Either(terms), _) => terms.into_iter().all(|term| implies(term, wide)),
-        (_, Form::All(terms)) => terms.into_iter().all(|term| implies(narrow, term)),
+pub(super) fn implies(narrow: MaybeNegated<'_>, wide: MaybeNegated<'_>) -> bool {
+    match (NormalForm::of(narrow), NormalForm::of(wide)) {
+        (NormalForm::Either(terms), _) => terms.into_iter().all(|term| implies(term, wide)),
+        (_, NormalForm::All(terms)) => terms.into_iter().all(|term| implies(narrow, term)),
         // Trying every way to split both would take exponential time.
-        (Form::All(own), Form::Either(terms)) => {
-            let is_list = |term: &Signed<'_>| matches!(Form::of(*term), Form::Either(_));
+        (NormalForm::All(own), NormalForm::Either(terms)) => {
+            let is_list = |term: &MaybeNegated<'_>| matches!(NormalForm::of(*term), NormalForm::Either(_));
             terms.into_iter().any(|term| implies(narrow, term))
                 || own.into_iter().filter(is_list).any(|term| has_same_alternatives(term, wide))
         }
-        (Form::All(terms), _) => terms.into_iter().any(|term| implies(term, wide)),
-        (_, Form::Either(terms)) => terms.into_iter().any(|term| implies(narrow, term)),
-        (Form::Positive(one, inner), Form::Positive(other, outer)) => one == other && is_subset(inner, outer),
-        (Form::Negative(one, longer), Form::Negative(other, shorter)) => {
+        (NormalForm::All(terms), _) => terms.into_iter().any(|term| implies(term, wide)),
+        (_, NormalForm::Either(terms)) => terms.into_iter().any(|term| implies(narrow, term)),
+        (NormalForm::Positive(one, inner), NormalForm::Positive(other, outer)) => {
+            one == other && is_subset(inner, outer)
+        }
+        (NormalForm::Negative(one, longer), NormalForm::Negative(other, shorter)) => {
             let is_sublist = |(longer, shorter): (Vec<_>, Vec<_>)| shorter.iter().all(|one| longer.contains(one));
             one == other && (is_same(longer, shorter) || listed(longer).zip(listed(shorter)).is_some_and(is_sublist))
         }
-        (Form::Other(one), Form::Other(other)) => one == other,
+        (NormalForm::Other(one), NormalForm::Other(other)) => one == other,
         _ => false,
     }
 }
 
 /// Whether each alternative of `narrow` is, as written, one of `wide`.
-fn has_same_alternatives(narrow: Signed<'_>, wide: Signed<'_>) -> bool {
-    matches!((Form::of(narrow), Form::of(wide)), (Form::Either(own), Form::Either(all)) if own.iter().all(|one| all.contains(one)))
+fn has_same_alternatives(narrow: MaybeNegated<'_>, wide: MaybeNegated<'_>) -> bool {
+    matches!((NormalForm::of(narrow), NormalForm::of(wide)), (NormalForm::Either(own), NormalForm::Either(all)) if own.iter().all(|one| all.contains(one)))
 }
 
-/// A publisher's grant, as far as it limits what a reader's filter can meet.
-pub(super) struct Limit<'a> {
+/// The filter and the field list of a publisher's grant, which limit the events that a reader's filter can meet.
+pub(super) struct PublishLimits<'a> {
     pub(super) filter: Option<&'a Expr>,
     pub(super) fields: Option<&'a Fields>,
 }
 
-impl Limit<'_> {
-    /// The reader's expression without the alternatives that no such event can satisfy. `None` if none is left.
+impl PublishLimits<'_> {
+    /// A reader's expression without the alternatives that no event within these limits can satisfy. `None` if none is
+    /// left.
     pub(super) fn prune(&self, expr: &Expr, negated: bool) -> Option<Expr> {
         if self.rules_out((expr, negated)) {
             return None;
@@ -100,9 +106,12 @@ impl Limit<'_> {
         if kept.len() > 1 { Some(join(kept)) } else { kept.pop() }
     }
 
-    fn rules_out(&self, reader: Signed<'_>) -> bool {
-        let needed = match Form::of(reader) {
-            Form::Positive(Operand::Field(path), _) | Form::Other((Expr::Any(path, _), false)) => Some(path),
+    /// Whether no event within these limits can satisfy a reader's expression.
+    fn rules_out(&self, reader: MaybeNegated<'_>) -> bool {
+        let needed = match NormalForm::of(reader) {
+            NormalForm::Positive(Operand::Field(path), _) | NormalForm::Other((Expr::Any(path, _), false)) => {
+                Some(path)
+            }
             _ => None,
         };
         self.fields.zip(needed).is_some_and(|(fields, path)| !fields.touches(path.names()))
@@ -112,17 +121,17 @@ impl Limit<'_> {
 
 /// Whether no event that a publish grant's filter admits satisfies a reader's. In that grant a positive test holds for
 /// every element, and there is at least one.
-fn excludes(grant: Signed<'_>, reader: Signed<'_>) -> bool {
-    match (Form::of(grant), Form::of(reader)) {
-        (Form::Either(terms), _) => terms.into_iter().all(|term| excludes(term, reader)),
-        (_, Form::Either(terms)) => terms.into_iter().all(|term| excludes(grant, term)),
-        (Form::All(terms), _) => terms.into_iter().any(|term| excludes(term, reader)),
-        (_, Form::All(terms)) => terms.into_iter().any(|term| excludes(grant, term)),
-        (Form::Positive(one, own), Form::Positive(other, test)) => {
+fn excludes(grant: MaybeNegated<'_>, reader: MaybeNegated<'_>) -> bool {
+    match (NormalForm::of(grant), NormalForm::of(reader)) {
+        (NormalForm::Either(terms), _) => terms.into_iter().all(|term| excludes(term, reader)),
+        (_, NormalForm::Either(terms)) => terms.into_iter().all(|term| excludes(grant, term)),
+        (NormalForm::All(terms), _) => terms.into_iter().any(|term| excludes(term, reader)),
+        (_, NormalForm::All(terms)) => terms.into_iter().any(|term| excludes(grant, term)),
+        (NormalForm::Positive(one, own), NormalForm::Positive(other, test)) => {
             one == other && (is_disjoint(own, test) || is_disjoint(test, own))
         }
-        (Form::Positive(one, asserted), Form::Negative(other, denied))
-        | (Form::Negative(one, denied), Form::Positive(other, asserted)) => {
+        (NormalForm::Positive(one, asserted), NormalForm::Negative(other, denied))
+        | (NormalForm::Negative(one, denied), NormalForm::Positive(other, asserted)) => {
             let is_never_false = |truths: Vec<Truth>| !truths.contains(&Ok(false));
             one == other && (is_subset(asserted, denied) || outcomes(asserted, denied).is_some_and(is_never_false))
         }
@@ -141,7 +150,7 @@ fn is_subset(inner: &Test, outer: &Test) -> bool {
     match (inner, outer) {
         (Test::Topic(inner), Test::Topic(outer)) => outer.includes(inner),
         (Test::Like { pattern: inner, .. }, Test::Like { pattern: outer, .. }) => {
-            outer.strip_suffix(&[Glyph::AnyRun]).is_some_and(|start| inner.starts_with(start))
+            outer.strip_suffix(&[LikeToken::AnyString]).is_some_and(|start| inner.starts_with(start))
         }
         _ => range(inner).zip(range(outer)).is_some_and(|((low, high), (least, most))| {
             is_inside(&low, &least, Ordering::Greater) && is_inside(&high, &most, Ordering::Less)
@@ -149,7 +158,7 @@ fn is_subset(inner: &Test, outer: &Test) -> bool {
     }
 }
 
-/// Whether no value satisfies the positive forms of both. Ask with either one first.
+/// Whether no value satisfies the positive forms of both. It checks one direction only, so callers try both orders.
 fn is_disjoint(one: &Test, other: &Test) -> bool {
     if let Some(truths) = outcomes(one, other) {
         return !truths.contains(&Ok(true));
@@ -168,7 +177,7 @@ fn is_disjoint(one: &Test, other: &Test) -> bool {
     }
 }
 
-/// Whether they have one positive form.
+/// Whether two tests have the same positive form.
 fn is_same(one: &Test, other: &Test) -> bool {
     match (one, other) {
         (Test::Compare(own, left), Test::Compare(comparison, right)) => {
@@ -183,7 +192,7 @@ fn is_same(one: &Test, other: &Test) -> bool {
     }
 }
 
-/// The operands of `=`, `<>` and `IN`.
+/// The operands of `=`, `<>` and `IN`. `None` for any other test.
 fn listed(test: &Test) -> Option<Vec<&Operand>> {
     matches!(test, Test::Compare(Comparison::Eq | Comparison::Ne, _) | Test::In { .. }).then(|| test.operands())
 }
@@ -214,8 +223,8 @@ fn outcomes(list: &Test, test: &Test) -> Option<Vec<Truth>> {
     )
 }
 
-/// Its low and high ends, if it is an ordering against literals.
-fn range(test: &Test) -> Option<(End<'_>, End<'_>)> {
+/// The low and high ends of a test that orders against literals. `None` for any other test.
+fn range(test: &Test) -> Option<(RangeEnd<'_>, RangeEnd<'_>)> {
     Some(match test {
         Test::Compare(side @ (Comparison::Lt | Comparison::Le), high) => {
             (None, Some((high.literal()?, *side == Comparison::Le)))
@@ -228,8 +237,8 @@ fn range(test: &Test) -> Option<(End<'_>, End<'_>)> {
     })
 }
 
-/// Whether `end` is at `bound`, or lies on this side of it.
-fn is_inside(end: &End<'_>, bound: &End<'_>, side: Ordering) -> bool {
+/// Whether `end` is at `bound`, or lies on the given side of it.
+fn is_inside(end: &RangeEnd<'_>, bound: &RangeEnd<'_>, side: Ordering) -> bool {
     let Some((bound, has_bound)) = bound else { return true };
     let Some((end, has_end)) = end else { return false };
     end.compare(bound).is_some_and(|order| order == side || (order.is_eq() && (*has_bound || !has_end)))

@@ -5,8 +5,8 @@ use std::cmp::Ordering;
 use jiff::civil::{Date, DateTime};
 use jiff::fmt::temporal::Pieces;
 
-use super::Comparison;
-use super::value::{Truth, Unknown};
+use super::comparison::Comparison;
+use super::truth::{Truth, Unknown};
 
 const SECOND: i128 = 1_000_000_000;
 const HOUR: i128 = 3600 * SECOND;
@@ -19,33 +19,35 @@ const OFFSETS: (i128, i128) = (-12 * HOUR, 14 * HOUR);
 pub(crate) struct TimeLiteral {
     pub(super) text: String,
     scale: Scale,
-    /// Since the start of 1970, in days for a month or a date, and otherwise in nanoseconds.
+    /// The literal's start since 1970: in days for a month or a date, and otherwise in nanoseconds.
     at: i128,
     /// The last day of a month, and otherwise `at`.
     last: i128,
 }
 
-/// What the literal is compared with.
+/// The aspect of a field's time that a literal is compared with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Scale {
     /// The field's own calendar date, also for a month.
     Date,
     /// The field's own date and time of day, since the literal has no offset.
     WallClock,
+    /// The instant that the field names, since the literal has an offset.
     Instant,
 }
 
-/// What a field's text could mean, in nanoseconds on its own wall clock.
+/// The span of time that a field's text could mean, in nanoseconds on its own wall clock.
 struct Period {
     first: i128,
     last: i128,
+    /// The text's offset from UTC. `None` if it gives none.
     offset: Option<i128>,
 }
 
 impl TimeLiteral {
-    /// Whether text is written like a date, in any usual order and whether or not there is such a day. As text, it
-    /// would not order as its author meant.
-    pub(super) fn is_meant(text: &str) -> bool {
+    /// Whether text is written like a date, in any usual order and whether or not there is such a day. Compared as
+    /// text, it would not order as its author meant.
+    pub(super) fn looks_like_date(text: &str) -> bool {
         let date = text.split(['T', 't', ' ']).next().unwrap_or(text);
         let lengths = |mark: char| -> Option<Vec<usize>> {
             date.split(mark).map(|part| part.bytes().all(|byte| byte.is_ascii_digit()).then_some(part.len())).collect()
@@ -68,7 +70,7 @@ impl TimeLiteral {
         let Period { first, last, offset } = Period::of(&pieces);
         let (scale, at) = match offset {
             Some(offset) => (Scale::Instant, first - offset),
-            // A zone's name would otherwise be passed over.
+            // A zone's name without an offset is refused, since it would be ignored.
             None if pieces.time_zone_annotation().is_some() => return None,
             None if first == last => (Scale::WallClock, first),
             None => (Scale::Date, first.div_euclid(DAY)),
@@ -76,7 +78,8 @@ impl TimeLiteral {
         Some(Self { text: text.into(), scale, at, last: at })
     }
 
-    /// It is unknown unless all that `field` could mean gives one answer.
+    /// Compares a field's text with this literal. The result is unknown unless every time that the text could mean
+    /// gives the same answer.
     pub(super) fn test(&self, field: &str, comparison: Comparison) -> Truth {
         let Period { first, last, offset } = Period::parse(field).ok_or(Unknown::NotTime)?;
         let (least, most) = offset.map_or(OFFSETS, |offset| (offset, offset));
@@ -89,7 +92,7 @@ impl TimeLiteral {
         if early == late { Ok(early) } else { Err(Unknown::CoarseTime) }
     }
 
-    /// A month has no order with a date that lies in it.
+    /// The order of two literals. `None` if their scales differ, or one is a month and the other a date in it.
     pub(super) fn compare(&self, other: &Self) -> Option<Ordering> {
         let is_apart = self.last < other.at || other.last < self.at;
         let is_ordered = is_apart || (self.at, self.last) == (other.at, other.last);
@@ -98,7 +101,7 @@ impl TimeLiteral {
 }
 
 impl Period {
-    /// Also reads a bare year or month, as FHIR has them.
+    /// Reads an ISO 8601 date or time, or a bare year or month as FHIR has them.
     fn parse(text: &str) -> Option<Self> {
         match text.len() {
             4 => format!("{text}-01-01").parse().ok().map(|first: Date| Self::of_days(first, first.last_of_year())),

@@ -5,32 +5,13 @@ use std::cmp::Ordering;
 
 use serde::de::IgnoredAny;
 
-use super::Comparison;
+use super::comparison::Comparison;
 use super::time::TimeLiteral;
+use super::truth::{Truth, Unknown};
 use crate::Time;
 use crate::json::{Json, Object, Raw};
 
-/// SQL's three-valued logic, with the reason for an unknown.
-pub(super) type Truth = Result<bool, Unknown>;
-
-/// Why a test is neither true nor false. Where several reasons apply, the last listed is given.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Unknown {
-    Absent,
-    /// It is compared with the literal `NULL`.
-    NullLiteral,
-    /// Two values have types that do not compare.
-    Types,
-    NotBoolean,
-    NotText,
-    NotNumber,
-    NotTime,
-    /// The time is a whole day or month, or has no offset, and the literal lies within what it could mean.
-    CoarseTime,
-    /// Two arrays have more pairs of elements than the limit.
-    TooManyPairs,
-}
-
+/// A number, kept as an integer where it is one so that it compares exactly.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Number {
     Integer(i128),
@@ -41,35 +22,35 @@ pub(crate) enum Number {
 pub(crate) enum Value<'a> {
     Null,
     Bool(bool),
-    /// With its text as written.
+    /// A number, with its text as written.
     Number(Number, &'a str),
     Text(Cow<'a, str>),
     /// `$time`, or a literal that is compared with it.
     Instant(Time),
-    /// Only ever a literal.
+    /// A date or a time that a field is ordered against. Only a literal is ever one.
     Time(&'a TimeLiteral),
     Object(Object<'a>),
 }
 
 impl Number {
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         text.parse().map(Self::Integer).or_else(|_| text.parse().map(Self::Real)).ok()
     }
 
-    /// The number that text is, if it is wholly a JSON number. So `007` and `+7` are none.
+    /// Reads text that is wholly a JSON number. `None` for any other, such as `007` or `+7`.
     fn in_text(text: &str) -> Option<Self> {
         Self::parse(text).filter(|_| serde_json::from_str::<IgnoredAny>(text).is_ok())
     }
 
     /// The nearest double.
-    pub(super) fn rounded(self) -> f64 {
+    pub(crate) fn rounded(self) -> f64 {
         match self {
             Self::Integer(integer) => integer as f64,
             Self::Real(real) => real,
         }
     }
 
-    /// `None` for two numbers that both overflow a double.
+    /// The exact order of two numbers. `None` if both overflow a double in the same direction.
     pub(crate) fn compare(self, other: Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Integer(left), Self::Integer(right)) => Some(left.cmp(&right)),
@@ -85,7 +66,7 @@ impl Number {
 }
 
 impl<'a> Value<'a> {
-    /// An array is no value. Callers take it apart first.
+    /// Converts a JSON value. An array becomes null, so callers take it apart first.
     pub(crate) fn of(json: Json<'a>) -> Self {
         match json {
             Json::Null | Json::Array(_) => Self::Null,
@@ -100,7 +81,7 @@ impl<'a> Value<'a> {
         Number::parse(text).map_or(Self::Null, |number| Self::Number(number, text))
     }
 
-    /// What it is against a number literal.
+    /// The value as it compares with a number literal: a number, or text that is one. Otherwise `None`.
     pub(crate) fn as_number(&self) -> Option<Number> {
         match self {
             Self::Number(number, _) => Some(*number),
@@ -109,7 +90,8 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// What it is in `=`, `IN` and `LIKE` against a text literal.
+    /// The value as `=`, `IN` and `LIKE` compare it with a text literal: text, or a number as it was written. Otherwise
+    /// `None`.
     pub(crate) fn as_text(&self) -> Option<&str> {
         match self {
             Self::Number(_, written) => Some(written),
@@ -119,7 +101,7 @@ impl<'a> Value<'a> {
     }
 
     /// Compares with a literal, which decides the type.
-    pub(super) fn test(&self, comparison: Comparison, literal: &Value<'_>) -> Truth {
+    pub(crate) fn test(&self, comparison: Comparison, literal: &Value<'_>) -> Truth {
         let order = match (self, literal) {
             (_, Value::Null) => return Err(Unknown::NullLiteral),
             (Self::Null, _) => return Err(Unknown::Absent),
@@ -138,7 +120,7 @@ impl<'a> Value<'a> {
         order.map(|order| comparison.holds(order))
     }
 
-    /// The order of two values of one type.
+    /// The order of two values of one type. `None` if their types differ or have no order.
     pub(super) fn compare(&self, other: &Value<'_>) -> Option<Ordering> {
         match (self, other) {
             (Self::Bool(left), Value::Bool(right)) => Some(left.cmp(right)),
@@ -150,7 +132,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// `otherwise`, unless the reason is that this is null.
+    /// The reason to give when a test of this value is unknown: `Absent` if the value is null, or else `otherwise`.
     pub(super) fn unknown(&self, otherwise: Unknown) -> Unknown {
         if matches!(self, Self::Null) { Unknown::Absent } else { otherwise }
     }
@@ -166,24 +148,4 @@ pub(crate) fn elements<'a>(mut pending: Vec<Option<Raw<'a>>>) -> Vec<Value<'a>> 
         }
     }
     values
-}
-
-pub(super) fn not(truth: Truth) -> Truth {
-    truth.map(|truth| !truth)
-}
-
-pub(super) fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
-    let mut result = Ok(false);
-    for truth in truths {
-        match truth {
-            Ok(true) => return truth,
-            Ok(false) => {}
-            Err(cause) => result = Err(result.err().map_or(cause, |earlier: Unknown| earlier.max(cause))),
-        }
-    }
-    result
-}
-
-pub(super) fn all(truths: impl IntoIterator<Item = Truth>) -> Truth {
-    not(any(truths.into_iter().map(not)))
 }

@@ -1,6 +1,6 @@
 //! Cutting a publisher's filter down to what a subscriber with hidden fields can check.
 
-use super::{Expr, Operand};
+use super::expr::{Expr, Operand};
 use crate::Fields;
 
 /// Replaces each test that the subscriber cannot repeat by whichever constant makes the whole filter more lenient,

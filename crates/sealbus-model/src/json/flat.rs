@@ -1,18 +1,18 @@
-//! A short cut for the commonest event: one flat object, with no escape and no space between its tokens.
+//! A fast path for the commonest event: one flat object, with no escape and no space between its tokens.
 //!
-//! It only ever accepts. Whatever else it meets, valid or not, is left to serde_json, which takes three times as long.
+//! This scanner never decides that text is invalid. Whatever it does not accept is left to serde_json, which takes
+//! three times as long.
 
-use super::Raw;
-
-/// Gives each member to `visit`. After `None`, what has been given means nothing.
-pub(super) fn members<'a>(text: &'a str, mut visit: impl FnMut(&'a str, Raw<'a>)) -> Option<()> {
+/// Calls `visit` with the name and the JSON text of each member. Returns `None` if `text` is not such an object; the
+/// caller must then discard what it was given.
+pub(super) fn members<'a>(text: &'a str, mut visit: impl FnMut(&'a str, &'a str)) -> Option<()> {
     let bytes = text.as_bytes();
     (bytes.first() == Some(&b'{')).then_some(())?;
     let mut start = 1;
     loop {
         let colon = string_end(bytes, start).filter(|end| bytes.get(*end) == Some(&b':'))?;
         let end = value_end(bytes, colon + 1)?;
-        visit(text.get(start + 1..colon - 1)?, Raw(text.get(colon + 1..end)?));
+        visit(text.get(start + 1..colon - 1)?, text.get(colon + 1..end)?);
         match bytes.get(end..)? {
             [b',', ..] => start = end + 1,
             [b'}'] => return Some(()),
@@ -37,7 +37,7 @@ fn string_end(bytes: &[u8], start: usize) -> Option<usize> {
     (inside[length] == b'"').then_some(start + length + 2)
 }
 
-/// With no exponent.
+/// The offset after the unsigned number at `start`. An exponent is not read, so the caller gives up at one.
 fn number_end(bytes: &[u8], start: usize) -> Option<usize> {
     let digits_end = |from: usize| {
         let count = bytes.get(from..)?.iter().take_while(|byte| byte.is_ascii_digit()).count();
@@ -54,7 +54,7 @@ mod tests {
 
     fn scanned(text: &str) -> Option<Vec<(String, &str)>> {
         let mut found = Vec::new();
-        members(text, |name, value| found.push((name.to_owned(), value.text()))).map(|()| found)
+        members(text, |name, value| found.push((name.to_owned(), value))).map(|()| found)
     }
 
     #[test]

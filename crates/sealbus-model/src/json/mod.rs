@@ -13,11 +13,11 @@ pub use self::repair::repair;
 use crate::EventError;
 use crate::limits::MAX_JSON_DEPTH;
 
-/// A well-formed JSON value, not yet taken apart.
+/// The text of a well-formed JSON value, not yet parsed.
 #[derive(Debug, Clone, Copy)]
 pub struct Raw<'a>(&'a str);
 
-/// One level of a value.
+/// A JSON value parsed one level deep. The members of an object and the elements of an array stay [`Raw`].
 #[derive(Debug)]
 pub enum Json<'a> {
     Null,
@@ -33,12 +33,12 @@ impl<'a> Raw<'a> {
         self.0
     }
 
-    /// A string that is not Unicode (half a surrogate pair) reads as null.
+    /// Parses the value's top level. A string that is not Unicode (half a surrogate pair) reads as null.
     pub fn open(self) -> Json<'a> {
         let opened = match self.0.as_bytes().first() {
             Some(b'{') => serde_json::from_str(self.0).map(Json::Object),
             Some(b'[') => serde_json::from_str(self.0).map(Json::Array),
-            Some(b'"') => serde_json::from_str(self.0).map(|Name(text)| Json::Text(text)),
+            Some(b'"') => serde_json::from_str(self.0).map(|JsonString(text)| Json::Text(text)),
             Some(b't') => Ok(Json::Bool(true)),
             Some(b'f') => Ok(Json::Bool(false)),
             Some(b'n') | None => Ok(Json::Null),
@@ -47,6 +47,7 @@ impl<'a> Raw<'a> {
         opened.unwrap_or(Json::Null)
     }
 
+    /// Checks nesting depth and repeated names in a value that is at `depth`.
     fn check(self, depth: usize) -> Result<(), EventError> {
         match self.0.as_bytes().first() {
             Some(b'{' | b'[') if depth > MAX_JSON_DEPTH => Err(EventError::TooDeep),
@@ -71,11 +72,12 @@ impl<'de> Deserialize<'de> for Raw<'de> {
 pub struct Object<'a>(pub Vec<(Cow<'a, str>, Raw<'a>)>);
 
 impl<'a> Object<'a> {
+    /// Parses the top level of an object. Nesting depth and repeated names are not checked.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, EventError> {
-        // Where it is not UTF-8, the parser says where.
+        // serde_json is given invalid UTF-8 too, so that the error has its position.
         let Ok(text) = str::from_utf8(bytes) else { return serde_json::from_slice(bytes).map_err(malformed) };
         let mut members = Vec::with_capacity(16);
-        match flat::members(text, |name, value| members.push((name.into(), value))) {
+        match flat::members(text, |name, value| members.push((name.into(), Raw(value)))) {
             Some(()) => Ok(Self(members)),
             None => serde_json::from_str(text).map_err(malformed),
         }
@@ -95,31 +97,34 @@ impl<'a> Object<'a> {
 
     fn repeated_name(&self) -> Option<&str> {
         let names = || self.0.iter().map(|(name, _)| name.as_ref());
-        let mut sieve = Sieve::default();
-        let may_repeat = names().any(|name| sieve.may_have_had(name));
+        let mut seen = SeenNames::default();
+        let may_repeat = names().any(|name| seen.insert_may_repeat(name));
         let mut sorted: Vec<&str> = may_repeat.then(|| names().collect())?;
         sorted.sort_unstable();
         sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
     }
 }
 
-/// Equal names set the same bit, so most objects are cleared of repeats without sorting.
+/// A Bloom filter of an object's names. Equal names set the same bit, so most objects are cleared of repeats without
+/// sorting.
 #[derive(Default)]
-struct Sieve([u64; 16]);
+struct SeenNames([u64; 16]);
 
-impl Sieve {
-    fn may_have_had(&mut self, name: &str) -> bool {
-        let mixed = name.bytes().fold(0_usize, |mixed, byte| mixed.wrapping_mul(31).wrapping_add(byte.into()));
-        let (word, bit) = (&mut self.0[mixed / 64 % 16], 1 << (mixed % 64));
+impl SeenNames {
+    /// Adds a name, and returns whether it may have been added before.
+    fn insert_may_repeat(&mut self, name: &str) -> bool {
+        let hash = name.bytes().fold(0_usize, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+        let (word, bit) = (&mut self.0[hash / 64 % 16], 1 << (hash % 64));
         std::mem::replace(word, *word | bit) & bit != 0
     }
 }
 
 impl<'de> Deserialize<'de> for Object<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Members;
+        /// A serde visitor that collects an object's members without parsing their values.
+        struct ObjectVisitor;
 
-        impl<'de> Visitor<'de> for Members {
+        impl<'de> Visitor<'de> for ObjectVisitor {
             type Value = Object<'de>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -128,26 +133,27 @@ impl<'de> Deserialize<'de> for Object<'de> {
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
                 let mut members = Vec::with_capacity(16);
-                while let Some((Name(name), value)) = map.next_entry()? {
+                while let Some((JsonString(name), value)) = map.next_entry()? {
                     members.push((name, value));
                 }
                 Ok(Object(members))
             }
         }
 
-        deserializer.deserialize_map(Members)
+        deserializer.deserialize_map(ObjectVisitor)
     }
 }
 
+/// The text of a JSON string, borrowed from the input unless it has escapes.
 #[derive(serde::Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+struct JsonString<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// Checks that `bytes` is one object, within the nesting limit, with no name repeated.
 pub(crate) fn validate(bytes: &[u8]) -> Result<(), EventError> {
-    let (mut sieve, mut may_repeat) = (Sieve::default(), false);
+    let (mut seen, mut may_repeat) = (SeenNames::default(), false);
     let as_flat = str::from_utf8(bytes)
         .ok()
-        .and_then(|text| flat::members(text, |name, _| may_repeat |= sieve.may_have_had(name)));
+        .and_then(|text| flat::members(text, |name, _| may_repeat |= seen.insert_may_repeat(name)));
     if as_flat.is_some() && !may_repeat { Ok(()) } else { Object::parse(bytes)?.check(1) }
 }
 

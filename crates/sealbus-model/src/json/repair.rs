@@ -1,6 +1,7 @@
 //! Repair of text that is nearly JSON, as Python and the firmware of small devices write it.
 
-/// The text with `null` for each bare NaN or infinity, and without trailing NUL bytes. `None` if it had neither.
+/// Returns the text with `null` for each bare NaN or infinity, and without trailing NUL bytes. `None` if it had
+/// neither.
 ///
 /// `NaN`, `Infinity` and `inf` are known in any case and with any sign. Strings and line ends within the text are left
 /// alone. The result is not checked, and may still be malformed.

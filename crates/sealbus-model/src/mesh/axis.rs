@@ -5,33 +5,38 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use super::AttributeError;
-use crate::filter::Number;
+use super::error::AttributeError;
+use crate::filter::value::Number;
 
 const MAX_BITS: u8 = 24;
 const MAX_DECIMALS: usize = 9;
-/// Below this an edge divides to the same float that its text would parse to, so cells agree with filters.
+/// The largest magnitude of an axis with decimals, in its units. Up to this, an edge divides to the same float that its
+/// text would parse to, so cells agree with filters.
 const MAX_EXACT_UNITS: i128 = 1 << 53;
 
-/// Its numbers are in units of `10^-decimals`.
+/// A numeric attribute's range, cut into cells of equal width. `low`, `high` and `width` are in units of
+/// `10^-decimals`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Axis {
+pub(super) struct Axis {
     low: i128,
     high: i128,
     width: i128,
     decimals: u32,
-    pub(crate) is_whole: bool,
+    /// Whether values must be whole numbers.
+    pub(super) is_whole: bool,
 }
 
 impl Axis {
-    pub(crate) fn cells(&self) -> u32 {
+    pub(super) fn cells(&self) -> u32 {
         ((self.high - self.low + self.width - 1) / self.width) as u32
     }
 
+    /// The bits in a cell's number, which is at least one.
     pub(super) fn bits(&self) -> u8 {
         (self.cells().next_power_of_two().ilog2() as u8).max(1)
     }
 
+    /// The cell that holds `value`. `None` if it is out of range, or has a fraction on an axis of whole numbers.
     pub(super) fn cell_of(&self, value: Number) -> Option<u32> {
         let is_of_type = match value {
             Number::Integer(_) => true,
@@ -40,9 +45,9 @@ impl Axis {
         self.edges_where(value, Ordering::is_le).checked_sub(1).filter(|cell| is_of_type && *cell < self.cells())
     }
 
-    /// The cells that `value` cuts through, if "above" is taken to begin at it or just after it. All before them
-    /// are wholly below, and all after them wholly above.
-    pub(crate) fn cut(&self, value: Number, is_above_inclusive: bool) -> Range<u32> {
+    /// The cells that have values both below and above `value`; with `is_above_inclusive`, `value` itself counts as
+    /// above. All cells before them are wholly below, and all after them wholly above.
+    pub(super) fn cut(&self, value: Number, is_above_inclusive: bool) -> Range<u32> {
         let first_above = match (self.is_whole, value) {
             (true, Number::Integer(whole)) => Some(whole.saturating_add((!is_above_inclusive).into())),
             (true, Number::Real(real)) if is_above_inclusive => Some(real.ceil() as i128),
@@ -57,11 +62,12 @@ impl Axis {
     }
 
     /// Where a cell begins, as a filter would write it.
-    pub(crate) fn edge_text(&self, cell: u32) -> String {
+    pub(super) fn edge_text(&self, cell: u32) -> String {
         self.text(self.units(cell))
     }
 
-    /// The fewest halvings of the axis that together hold exactly these cells, each as its bits from the top.
+    /// The fewest dyadic ranges (halves, quarters and so on) that together hold these cells, each as its bits from the
+    /// top. With fewer `levels` than the axis has bits, the cells are rounded outward.
     pub(super) fn cover(&self, cells: &Range<u32>, levels: u8) -> Vec<Vec<u8>> {
         // No value lies past the last cell, and reaching to the end of the tree takes fewer nodes.
         let end = if cells.end == self.cells() { 1 << self.bits() } else { cells.end };
@@ -81,12 +87,13 @@ impl Axis {
         (1..=levels).map(|level| (cell >> (bits - level)) as u8 & 1).collect()
     }
 
+    /// The values that the axis takes, in words for a message.
     pub(super) fn describe(&self) -> String {
         let kind = if self.is_whole { "a whole number" } else { "a number" };
         format!("{kind} from {} to below {}", self.text(self.low), self.text(self.high))
     }
 
-    /// How many edges, from the first, compare so with `value`.
+    /// How many edges, from the first, have an order against `value` for which `holds` is true.
     fn edges_where(&self, value: Number, holds: fn(Ordering) -> bool) -> u32 {
         let (mut low, mut high) = (0, self.cells() + 1);
         while low < high {

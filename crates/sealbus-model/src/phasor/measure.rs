@@ -7,15 +7,16 @@ use std::io::Write;
 
 use bytes::Buf;
 
-use super::Frame;
-use super::config::{Channel, FLOAT_ANALOGS, FLOAT_FREQUENCY, FLOAT_PHASORS, POLAR, Station};
+use super::config::Config;
+use super::header::{Header, body_of};
+use super::layout::{Channel, FLOAT_ANALOGS, FLOAT_FREQUENCY, FLOAT_PHASORS, Layout, POLAR, Station};
 use crate::json::write_string;
 
 /// What a concentrator puts in place of an integer that it lacks.
 const ABSENT: i16 = i16::MIN;
 
 /// One station's part of a data frame.
-pub(super) struct Block<'a> {
+pub(super) struct StationBlock<'a> {
     pub(super) station: &'a Station<'a>,
     pub(super) stat: u16,
     phasors: &'a [u8],
@@ -24,8 +25,14 @@ pub(super) struct Block<'a> {
     pub(super) digitals: &'a [u8],
 }
 
-impl<'a> Block<'a> {
-    pub(super) fn take(station: &'a Station<'a>, data: &mut &'a [u8]) -> Option<Self> {
+/// Each station of `layout`, with its part of `frame`, which is a whole data frame of that layout.
+pub(super) fn blocks<'a>(layout: &'a Layout<'a>, frame: &'a [u8]) -> impl Iterator<Item = StationBlock<'a>> {
+    let mut rest = body_of(frame);
+    layout.stations.iter().map_while(move |station| StationBlock::take(station, &mut rest))
+}
+
+impl<'a> StationBlock<'a> {
+    fn take(station: &'a Station<'a>, data: &mut &'a [u8]) -> Option<Self> {
         Some(Self {
             station,
             stat: data.try_get_u16().ok()?,
@@ -44,7 +51,7 @@ impl<'a> Block<'a> {
         self.station.analogs.iter().zip(self.analogs.chunks(self.station.width(FLOAT_ANALOGS)))
     }
 
-    /// The magnitude, and the angle in radians. Only integers are scaled.
+    /// A phasor's magnitude, and its angle in radians. Only integers are scaled.
     pub(super) fn phasor(&self, channel: &Channel<'_>, mut bytes: &[u8]) -> [f32; 2] {
         let polar = |real: f64, imaginary: f64| (real.hypot(imaginary), imaginary.atan2(real));
         if self.station.has(FLOAT_PHASORS) {
@@ -58,14 +65,14 @@ impl<'a> Block<'a> {
             (false, real, imaginary) => polar(real.into(), imaginary.into()),
         };
         let mut unit = &channel.unit[..];
-        let (scale, offset) = match (unit.get_u32(), self.station.site) {
+        let (scale, offset) = match (unit.get_u32(), self.station.cfg3) {
             (factor, None) => (f64::from(factor & 0xFF_FFFF) / 1e5, 0.0),
             (_, Some(_)) => (unit.get_f32().into(), unit.get_f32().into()),
         };
         [(magnitude * scale) as f32, (angle - offset) as f32]
     }
 
-    /// In hertz, and its rate of change in hertz per second.
+    /// The frequency in hertz, and its rate of change in hertz per second.
     pub(super) fn frequency(&self) -> [f32; 2] {
         let mut bytes = self.frequency;
         if self.station.has(FLOAT_FREQUENCY) {
@@ -75,10 +82,10 @@ impl<'a> Block<'a> {
         [(nominal + integer(bytes.get_i16()) / 1000.0) as f32, (integer(bytes.get_i16()) / 100.0) as f32]
     }
 
-    /// A CFG-2 leaves the meaning of an analog's factor to its users, so only a CFG-3's is applied.
+    /// An analog value. A CFG-2 leaves the meaning of an analog's factor to its users, so only a CFG-3's is applied.
     pub(super) fn analog(&self, channel: &Channel<'_>, mut bytes: &[u8]) -> f32 {
         let mut unit = &channel.unit[..];
-        match self.station.site {
+        match self.station.cfg3 {
             _ if self.station.has(FLOAT_ANALOGS) => bytes.get_f32(),
             None => integer(bytes.get_i16()) as f32,
             Some(_) => (integer(bytes.get_i16()) * f64::from(unit.get_f32()) + f64::from(unit.get_f32())) as f32,
@@ -90,23 +97,25 @@ fn integer(value: i16) -> f64 {
     if value == ABSENT { f64::NAN } else { value.into() }
 }
 
-pub(super) fn to_json(frame: &Frame) -> Vec<u8> {
-    let (layout, header) = (frame.config.layout().with_distinct_names(), frame.header);
-    let mut out = Members(Vec::with_capacity(160 + 8 * frame.data.len()));
+/// The values of a whole data frame, as the JSON that docs/phasors.md describes.
+pub(super) fn to_json(config: &Config, header: Header, frame: &[u8]) -> Vec<u8> {
+    let layout = config.layout().with_distinct_names();
+    let mut out = ObjectWriter(Vec::with_capacity(160 + 8 * frame.len()));
     out.0.push(b'{');
     out.integer("soc", header.soc);
     out.integer("fracsec", header.fracsec);
-    out.integer("time_base", frame.config.time_base());
+    out.integer("time_base", config.time_base());
     out.integer("time_quality", header.time_quality.into());
     out.integer("idcode", header.idcode.into());
     out.object("stations", |out| {
-        frame.blocks(&layout).for_each(|block| out.object(&block.station.name.text(), |out| write_station(out, &block)))
+        blocks(&layout, frame)
+            .for_each(|block| out.object(&block.station.name.text(), |out| write_station(out, &block)))
     });
     out.0.push(b'}');
     out.0
 }
 
-fn write_station(out: &mut Members, block: &Block<'_>) {
+fn write_station(out: &mut ObjectWriter, block: &StationBlock<'_>) {
     let [frequency, rocof] = block.frequency();
     out.integer("stat", block.stat.into());
     out.real("freq", frequency);
@@ -132,10 +141,10 @@ fn write_station(out: &mut Members, block: &Block<'_>) {
     }
 }
 
-/// JSON that ends inside an object. Absent values and empty objects are left out.
-struct Members(Vec<u8>);
+/// A writer of members into a JSON object that is still open. Absent values and empty objects are left out.
+struct ObjectWriter(Vec<u8>);
 
-impl Members {
+impl ObjectWriter {
     fn name(&mut self, name: &str) {
         if self.0.last() != Some(&b'{') {
             self.0.push(b',');

@@ -2,27 +2,31 @@
 
 use std::collections::BTreeSet;
 
-use super::eval::{Context, Purpose};
-use super::value::{Unknown, Value, elements};
-use super::{Expr, Filter, Operand};
-use crate::{Parsed, Path, Scope};
+use crate::filter::eval::{Evaluator, Purpose};
+use crate::filter::expr::{Expr, Operand};
+use crate::filter::value::{Value, elements};
+use crate::{Filter, Parsed, Path, Scope, Unknown};
 
-/// Events of one grant in which arrays are looked at. Looking at all would double the cost of a nested filter.
+/// How many events of one grant have their arrays examined. Examining all would double the cost of a nested filter.
 const ARRAY_SAMPLE: u32 = 1000;
 
-/// Watches events pass. It costs nothing once every test has been true or false for one of them.
+/// An observer of events that finds likely mistakes in grants and filters, such as a field that no event has. It costs
+/// nothing once every test has been true or false for some event.
 pub struct Diagnosis {
-    /// The tests that have been unknown so far, each with its sign, its subject and the best reason.
+    /// The tests that have been unknown for every event so far, each with whether it is negated, its subject and the
+    /// most specific reason.
     unknown: Vec<(Expr, bool, Operand, Unknown)>,
+    /// The expected fields that no event has had so far.
     unseen: BTreeSet<Path>,
     /// Nested paths that some event had as one name with dots in it.
     dotted: BTreeSet<Path>,
     arrays: Vec<ArrayWatch>,
+    /// The arrays in which some elements passed a grant's test and others did not.
     mixed_arrays: BTreeSet<Path>,
     has_events: bool,
 }
 
-/// A likely mistake. It names a field, and never a constant.
+/// A likely mistake in a grant or a filter. It names a field, and never a constant.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
     /// No event had the field. `quoted` is a name with dots that one had instead.
@@ -33,6 +37,7 @@ pub enum Finding {
     ShowsOtherElements(Path),
 }
 
+/// The tests of one grant that may pass an event for one element of an array while the grant shows all the elements.
 struct ArrayWatch {
     filter: Filter,
     /// The path to what may be an array, and a positive test whose path starts at one of its elements.
@@ -66,16 +71,17 @@ impl Diagnosis {
         self.unseen.extend(paths);
     }
 
-    /// Whether further events can change its findings.
+    /// Whether further events can change the findings.
     pub fn is_open(&self) -> bool {
         !self.unknown.is_empty() || !self.unseen.is_empty() || !self.arrays.is_empty()
     }
 
+    /// Takes one more event into account.
     pub fn observe(&mut self, parsed: &Parsed<'_>) {
-        let (context, fields) = (Context::new(parsed, Purpose::Selecting), parsed.fields());
+        let (evaluator, fields) = (Evaluator::new(parsed, Purpose::Selecting), parsed.fields());
         self.has_events = true;
         self.unknown.retain_mut(|(test, negated, _, cause)| {
-            let latest = Context::new(parsed, Purpose::Selecting).truth(test, *negated).err();
+            let latest = Evaluator::new(parsed, Purpose::Selecting).truth(test, *negated).err();
             latest.map(|latest| *cause = latest.max(*cause)).is_some()
         });
         self.unseen.retain(|path| path.values(fields).iter().all(Option::is_none));
@@ -87,7 +93,7 @@ impl Diagnosis {
             watch.events_left -= 1;
             let is_mixed = |(array, test): &mut (Path, Expr)| {
                 let elements = elements(array.values(fields));
-                let passes = |one: &&Value<'_>| matches!(one, Value::Object(object) if context.within(object).truth(test, false) == Ok(true));
+                let passes = |one: &&Value<'_>| matches!(one, Value::Object(object) if evaluator.within(object).truth(test, false) == Ok(true));
                 let passed = elements.iter().filter(passes).count();
                 passed > 0 && passed < elements.len()
             };
@@ -96,7 +102,7 @@ impl Diagnosis {
         self.arrays.retain(|watch| watch.events_left > 0 && !watch.tests.is_empty());
     }
 
-    /// Each once, however many views it concerns.
+    /// The findings so far, each once however many views it concerns. There are none before the first event.
     pub fn findings(&self) -> BTreeSet<Finding> {
         let missing = |path: &Path| Finding::NoSuchField {
             path: path.clone(),
@@ -114,7 +120,8 @@ impl Diagnosis {
         unknown.chain(unseen).chain(arrays).filter(|_| self.has_events).collect()
     }
 
-    /// `base` has the path of each enclosing `ANY`. `in_arrays` gets the tests for an [`ArrayWatch`].
+    /// Starts to watch each test in `expr`. `base` has the path of each enclosing `ANY`, and `in_arrays` gets the tests
+    /// for an [`ArrayWatch`].
     fn add_tests(&mut self, expr: &Expr, negated: bool, base: &[&Path], in_arrays: &mut Vec<(Path, Expr)>) {
         let (subject, test) = match expr {
             Expr::And(terms) | Expr::Or(terms) => {

@@ -1,27 +1,35 @@
-//! Between filters and regions of a mesh's cells.
+//! Converting filters to regions of a mesh's cells, and back.
 
 use std::ops::Range;
 
-use super::{Comparison, Expr, Filter, Glyph, Number, Operand, Test, lowered};
-use crate::mesh::{Attribute, Axis, Bound, Kind, MAX_REGIONS, Region, Schema, Subject};
+use super::attribute::{Attribute, AttributeKind, AttributeSubject};
+use super::axis::Axis;
+use super::region::{Bound, MAX_REGIONS, Region};
+use super::schema::Schema;
+use crate::Filter;
+use crate::filter::comparison::Comparison;
+use crate::filter::expr::{Expr, LikeToken, Operand, Test, lower_topic_filter};
+use crate::filter::value::Number;
 
-/// What becomes of cells in which a test is true of some events only.
+/// The treatment of cells in which a test is true of only some events.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Rounding {
+pub(super) enum Rounding {
+    /// They are left out.
     Inward,
+    /// They are included.
     Outward,
 }
 
-/// `None` if it would take too many.
-pub(crate) fn regions_of(schema: &Schema, filter: &Filter, rounding: Rounding) -> Option<Vec<Region>> {
-    Conversion { schema, rounding }.expression(&filter.expr, false)
+/// The regions in which a filter is true. `None` if it would take more than [`MAX_REGIONS`].
+pub(super) fn regions_of(schema: &Schema, filter: &Filter, rounding: Rounding) -> Option<Vec<Region>> {
+    Converter { schema, rounding }.expression(&filter.expr, false)
 }
 
 /// The first test that cuts through cells, or that the index knows nothing of.
-pub(crate) fn inexact_test(schema: &Schema, filter: &Filter) -> Option<String> {
+pub(super) fn inexact_test(schema: &Schema, filter: &Filter) -> Option<String> {
     let mut pending = vec![(&*filter.expr, false)];
     while let Some((expr, negated)) = pending.pop() {
-        let rounded = |rounding| Conversion { schema, rounding }.expression(expr, negated);
+        let rounded = |rounding| Converter { schema, rounding }.expression(expr, negated);
         match expr {
             Expr::Not(inner) => pending.push((inner, !negated)),
             Expr::And(terms) | Expr::Or(terms) => pending.extend(terms.iter().rev().map(|term| (term, negated))),
@@ -32,8 +40,8 @@ pub(crate) fn inexact_test(schema: &Schema, filter: &Filter) -> Option<String> {
     None
 }
 
-/// `None` for nothing, and for everything.
-pub(crate) fn to_filter(schema: &Schema, regions: &[Region]) -> Option<Filter> {
+/// A filter that is true in exactly these regions. `None` if they hold nothing, or everything.
+pub(super) fn to_filter(schema: &Schema, regions: &[Region]) -> Option<Filter> {
     let conjunction = |region: &Region| {
         let bounds = schema.attributes.iter().zip(&region.0).filter_map(|(one, bound)| Some((one, bound.as_ref()?)));
         Expr::And(bounds.flat_map(|(attribute, bound)| tests(attribute, bound)).collect())
@@ -42,19 +50,21 @@ pub(crate) fn to_filter(schema: &Schema, regions: &[Region]) -> Option<Filter> {
     is_filter.then(|| Filter::of(Expr::Or(regions.iter().map(conjunction).collect())))
 }
 
-/// `None` if it is not indexed at all.
+/// Whether a subject is indexed as a number rather than as text. `None` if it is not indexed at all.
 pub(super) fn is_indexed_as_number(schema: &Schema, subject: &Operand) -> Option<bool> {
     let attribute = schema.attributes.iter().find(|attribute| operand(attribute) == *subject)?;
-    Some(matches!(attribute.kind, Kind::Number(_)))
+    Some(matches!(attribute.kind, AttributeKind::Number(_)))
 }
 
-struct Conversion<'a> {
+/// A converter of expressions to regions, for one schema and one way of rounding.
+struct Converter<'a> {
     schema: &'a Schema,
     rounding: Rounding,
 }
 
-impl Conversion<'_> {
-    /// Where the expression is true, or with `negated` false. Unknown is neither.
+impl Converter<'_> {
+    /// The regions where the expression is true, or with `negated` false. Unknown is neither. `None` if there are too
+    /// many.
     fn expression(&self, expr: &Expr, negated: bool) -> Option<Vec<Region>> {
         match expr {
             Expr::Not(inner) => self.expression(inner, !negated),
@@ -82,7 +92,7 @@ impl Conversion<'_> {
                 self.combine(negated, list.iter().map(|one| compare(Comparison::Eq, one, negated)))
             }
             Test::Like { negated: own, pattern } if negated == *own => Some(self.pattern(subject, pattern)),
-            Test::Topic(pattern) => match lowered(pattern) {
+            Test::Topic(pattern) => match lower_topic_filter(pattern) {
                 (same, true) => self.expression(&same, negated),
                 (wider, false) if !negated && self.rounding == Rounding::Outward => self.expression(&wider, false),
                 _ => Some(self.undecided()),
@@ -91,6 +101,7 @@ impl Conversion<'_> {
         }
     }
 
+    /// The intersection of the terms with `needs_all`, and otherwise their union.
     fn combine(&self, needs_all: bool, terms: impl IntoIterator<Item = Option<Vec<Region>>>) -> Option<Vec<Region>> {
         let neutral = if needs_all { vec![self.schema.everything()] } else { Vec::new() };
         terms.into_iter().try_fold(neutral, |so_far, term| {
@@ -111,13 +122,13 @@ impl Conversion<'_> {
                 self.comparison(other, comparison.mirrored(), subject)
             }
             (_, Comparison::Eq, Operand::Text(text)) => {
-                self.pattern(subject, &text.chars().map(Glyph::Exactly).collect::<Vec<_>>())
+                self.pattern(subject, &text.chars().map(LikeToken::Literal).collect::<Vec<_>>())
             }
             (_, _, Operand::Number(text)) => match self.indexing(subject).next().zip(Number::parse(text)) {
-                Some(((place, Kind::Number(axis)), number)) => {
+                Some(((position, AttributeKind::Number(axis)), number)) => {
                     let ranges = self.ranges(axis, comparison, number).into_iter();
                     let bounds = ranges.filter(|cells| !cells.is_empty()).map(Bound::Cells);
-                    Region::union(bounds.map(|bound| self.region([(place, bound)])))
+                    Region::union(bounds.map(|bound| self.region([(position, bound)])))
                 }
                 _ => self.undecided(),
             },
@@ -143,99 +154,90 @@ impl Conversion<'_> {
         }
     }
 
-    fn pattern(&self, subject: &Operand, pattern: &[Glyph]) -> Vec<Region> {
-        let all = || self.indexing(subject).filter_map(|(place, kind)| Some((place, implied(kind, pattern)?)));
+    fn pattern(&self, subject: &Operand, pattern: &[LikeToken]) -> Vec<Region> {
+        let all = || self.indexing(subject).filter_map(|(position, kind)| Some((position, implied(kind, pattern)?)));
         match (all().find(|(_, (_, is_exact))| *is_exact), self.rounding) {
-            (Some((place, (bound, _))), _) => vec![self.region([(place, bound)])],
-            (None, Rounding::Outward) => vec![self.region(all().map(|(place, (bound, _))| (place, bound)))],
+            (Some((position, (bound, _))), _) => vec![self.region([(position, bound)])],
+            (None, Rounding::Outward) => vec![self.region(all().map(|(position, (bound, _))| (position, bound)))],
             (None, Rounding::Inward) => Vec::new(),
         }
     }
 
-    fn indexing(&self, subject: &Operand) -> impl Iterator<Item = (usize, &Kind)> {
+    /// The attributes that index a subject, each with its position in the schema.
+    fn indexing(&self, subject: &Operand) -> impl Iterator<Item = (usize, &AttributeKind)> {
         let all = self.schema.attributes.iter().enumerate();
-        all.filter(move |(_, attribute)| operand(attribute) == *subject).map(|(place, one)| (place, &one.kind))
+        all.filter(move |(_, attribute)| operand(attribute) == *subject).map(|(position, one)| (position, &one.kind))
     }
 
     fn region(&self, bounds: impl IntoIterator<Item = (usize, Bound)>) -> Region {
         let mut region = self.schema.everything();
-        bounds.into_iter().for_each(|(place, bound)| region.0[place] = Some(bound));
+        bounds.into_iter().for_each(|(position, bound)| region.0[position] = Some(bound));
         region
     }
 
+    /// The regions for a test that the index cannot decide: everything when rounding outward, and otherwise nothing.
     fn undecided(&self) -> Vec<Region> {
         (self.rounding == Rounding::Outward).then(|| self.schema.everything()).into_iter().collect()
     }
 }
 
-/// What a pattern implies of an attribute, and whether that is all it says.
-fn implied(kind: &Kind, pattern: &[Glyph]) -> Option<(Bound, bool)> {
-    let mut glyphs = pattern.to_vec();
-    let is_suffix = matches!(kind, Kind::Suffix(_));
-    is_suffix.then(|| glyphs.reverse());
-    let literal = glyphs.iter().map_while(|glyph| if let Glyph::Exactly(one) = glyph { Some(*one) } else { None });
+/// The bound that a pattern implies on an attribute, and whether the two are equivalent. `None` if it implies none.
+fn implied(kind: &AttributeKind, pattern: &[LikeToken]) -> Option<(Bound, bool)> {
+    let mut tokens = pattern.to_vec();
+    let is_suffix = matches!(kind, AttributeKind::Suffix(_));
+    is_suffix.then(|| tokens.reverse());
+    let literal = tokens.iter().map_while(|token| if let LikeToken::Literal(one) = token { Some(*one) } else { None });
     let mut literal: Vec<char> = literal.collect();
-    let rest = &glyphs[literal.len()..];
+    let rest = &tokens[literal.len()..];
     let bytes = |literal: &[char]| match is_suffix {
         true => kind.indexed_part(&literal.iter().rev().collect::<String>()),
         false => kind.indexed_part(&literal.iter().collect::<String>()),
     };
     let length = |literal: &[char]| literal.iter().map(|one| one.len_utf8()).sum::<usize>();
     let room = match kind {
-        Kind::Number(_) => return None,
-        Kind::Text => return rest.is_empty().then(|| (Bound::Is(bytes(&literal)), true)),
-        Kind::Prefix(room) | Kind::Suffix(room) => usize::from(*room),
+        AttributeKind::Number(_) => return None,
+        AttributeKind::Text => return rest.is_empty().then(|| (Bound::Exact(bytes(&literal)), true)),
+        AttributeKind::Prefix(room) | AttributeKind::Suffix(room) => usize::from(*room),
     };
     if rest.is_empty() && length(&literal) < room {
-        return Some((Bound::Is(bytes(&literal)), true));
+        return Some((Bound::Exact(bytes(&literal)), true));
     }
-    let is_exact = length(&literal) <= room && !rest.is_empty() && rest.iter().all(|glyph| *glyph == Glyph::AnyRun);
+    let is_exact =
+        length(&literal) <= room && !rest.is_empty() && rest.iter().all(|token| *token == LikeToken::AnyString);
     while length(&literal) > room {
         literal.pop();
     }
-    (!literal.is_empty()).then(|| (Bound::Begins(bytes(&literal)), is_exact))
+    (!literal.is_empty()).then(|| (Bound::StartsWith(bytes(&literal)), is_exact))
 }
 
 fn operand(attribute: &Attribute) -> Operand {
     match &attribute.subject {
-        Subject::Field(path) => Operand::Field(path.clone()),
-        Subject::Topic => Operand::Topic,
+        AttributeSubject::Field(path) => Operand::Field(path.clone()),
+        AttributeSubject::Topic => Operand::Topic,
     }
 }
 
+/// Tests that together are true exactly within a bound.
 fn tests(attribute: &Attribute, bound: &Bound) -> Vec<Expr> {
-    let is_suffix = matches!(attribute.kind, Kind::Suffix(_));
+    let is_suffix = matches!(attribute.kind, AttributeKind::Suffix(_));
     let text = |bytes: &[u8]| {
         let forward: Vec<u8> = if is_suffix { bytes.iter().rev().copied().collect() } else { bytes.to_vec() };
         String::from_utf8_lossy(&forward).into_owned()
     };
     let tests = match (&attribute.kind, bound) {
-        (Kind::Number(axis), Bound::Cells(cells)) => {
+        (AttributeKind::Number(axis), Bound::Cells(cells)) => {
             let edge = |comparison, cell| Test::Compare(comparison, Operand::Number(axis.edge_text(cell)));
             let below = (cells.end < axis.cells()).then(|| edge(Comparison::Lt, cells.end));
             let from = (cells.start > 0 || below.is_none()).then(|| edge(Comparison::Ge, cells.start));
             from.into_iter().chain(below).collect()
         }
-        (_, Bound::Is(bytes)) => vec![Test::Compare(Comparison::Eq, Operand::Text(text(bytes)))],
-        (_, Bound::Begins(bytes)) => {
-            let mut pattern: Vec<Glyph> = text(bytes).chars().map(Glyph::Exactly).collect();
-            pattern.insert(if is_suffix { 0 } else { pattern.len() }, Glyph::AnyRun);
+        (_, Bound::Exact(bytes)) => vec![Test::Compare(Comparison::Eq, Operand::Text(text(bytes)))],
+        (_, Bound::StartsWith(bytes)) => {
+            let mut pattern: Vec<LikeToken> = text(bytes).chars().map(LikeToken::Literal).collect();
+            pattern.insert(if is_suffix { 0 } else { pattern.len() }, LikeToken::AnyString);
             vec![Test::Like { negated: false, pattern }]
         }
         (_, Bound::Cells(_)) => Vec::new(),
     };
     tests.into_iter().map(|test| Expr::Test(operand(attribute), test)).collect()
-}
-
-impl Comparison {
-    fn opposite(self) -> Self {
-        match self {
-            Self::Eq => Self::Ne,
-            Self::Ne => Self::Eq,
-            Self::Lt => Self::Ge,
-            Self::Le => Self::Gt,
-            Self::Gt => Self::Le,
-            Self::Ge => Self::Lt,
-        }
-    }
 }

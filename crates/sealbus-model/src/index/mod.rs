@@ -1,8 +1,8 @@
 //! The match index: which of many filters an event satisfies, without trying each.
 //!
-//! Each filter is compiled, and filed in a tree under conditions that it cannot hold without. An event visits only the
-//! branches whose conditions it meets, and the filters found there are then run in full. So the tree may offer too
-//! many, but the answer is always exactly that of [`Filter::matches`].
+//! Each filter is compiled (`program`), and stored in a `tree` under conditions that it cannot hold without (`terms`).
+//! An event visits only the branches whose conditions it meets, and the filters found there are then run in full. The
+//! tree may offer too many, but the answer is always exactly that of [`Filter::matches`].
 
 mod attributes;
 mod program;
@@ -12,29 +12,32 @@ mod tree;
 
 use std::hash::RandomState;
 
-use attributes::Attributes;
+use attributes::AttributeTable;
 use program::Program;
 use terms::Term;
-use tree::{Entry, Tree};
+use tree::{TermEntry, Tree};
 
 use crate::{Filter, Parsed};
 
-/// Names a filter for as long as it is in the index.
+/// A handle to a filter, valid for as long as the filter is in the index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u32);
 
+/// A set of filters, each with an owner of type `T`, that finds those which match an event.
 pub struct Index<T> {
-    filters: Vec<Option<Filed<T>>>,
+    /// The filters by slot. `None` marks a slot that is in `free`.
+    filters: Vec<Option<IndexedFilter<T>>>,
     free: Vec<u32>,
-    attributes: Attributes,
+    attributes: AttributeTable,
     tree: Tree,
-    /// Keyed, so that nobody can choose values that all fall into one branch.
+    /// The hasher of keys. It is randomly keyed, so that nobody can choose values that all fall into one branch.
     hasher: RandomState,
-    /// Filters that have been run in full.
+    /// How many times `find` and `scan` have run a filter in full.
     tried: u64,
 }
 
-struct Filed<T> {
+/// A compiled filter, with its owner.
+struct IndexedFilter<T> {
     program: Program,
     owner: T,
 }
@@ -47,7 +50,7 @@ impl<T> Default for Index<T> {
 }
 
 impl<T> Index<T> {
-    /// `None` matches every event.
+    /// Adds a filter. `None` matches every event.
     pub fn insert(&mut self, filter: Option<&Filter>, owner: T) -> Slot {
         let program = Program::compile(filter, &mut self.attributes);
         let terms = terms::of(&program, &self.hasher);
@@ -55,10 +58,10 @@ impl<T> Index<T> {
             self.filters.push(None);
             self.filters.len() as u32 - 1
         });
-        self.filters[slot as usize] = Some(Filed { program, owner });
-        let term_of = |entry: &Entry| {
-            let filed = self.filters[entry.slot as usize].as_ref().expect("an entry goes with its filter");
-            terms::nth(&filed.program, entry.term, &self.hasher)
+        self.filters[slot as usize] = Some(IndexedFilter { program, owner });
+        let term_of = |entry: &TermEntry| {
+            let indexed = self.filters[entry.slot as usize].as_ref().expect("an entry goes with its filter");
+            terms::nth(&indexed.program, entry.term, &self.hasher)
         };
         for (number, term) in (0..).zip(&terms) {
             self.tree.insert(entry(slot, number, term), &term.keys, &term_of);
@@ -66,8 +69,9 @@ impl<T> Index<T> {
         Slot(slot)
     }
 
+    /// Removes a filter, and returns its owner. `None` if the slot is empty.
     pub fn remove(&mut self, Slot(slot): Slot) -> Option<T> {
-        let Filed { program, owner } = self.filters.get_mut(slot as usize)?.take()?;
+        let IndexedFilter { program, owner } = self.filters.get_mut(slot as usize)?.take()?;
         for (number, term) in (0..).zip(terms::of(&program, &self.hasher)) {
             self.tree.remove(&entry(slot, number, &term), &term.keys);
         }
@@ -80,7 +84,7 @@ impl<T> Index<T> {
         self.filters.len() == self.free.len()
     }
 
-    /// Calls `found` once for each filter that matches.
+    /// Calls `found` with the owner of each filter that matches, once for each filter.
     pub fn find(&mut self, event: &Parsed<'_>, mut found: impl FnMut(&T)) {
         let values = self.attributes.read(event);
         let mut candidates = Vec::new();
@@ -88,23 +92,23 @@ impl<T> Index<T> {
         candidates.sort_unstable();
         candidates.dedup();
         self.tried += candidates.len() as u64;
-        let filed = candidates.iter().filter_map(|slot| self.filters[*slot as usize].as_ref());
-        filed.filter(|filed| filed.program.holds(&values, event)).for_each(|filed| found(&filed.owner));
+        let indexed = candidates.iter().filter_map(|slot| self.filters[*slot as usize].as_ref());
+        indexed.filter(|indexed| indexed.program.holds(&values, event)).for_each(|indexed| found(&indexed.owner));
     }
 
-    /// Like `find`, but it runs every filter, so which ones are touched says nothing about the event.
+    /// Like `find`, but runs every filter, so that which ones are touched says nothing about the event.
     pub fn scan(&mut self, event: &Parsed<'_>, mut found: impl FnMut(&T)) {
         let values = self.attributes.read(event);
         self.tried += (self.filters.len() - self.free.len()) as u64;
-        let filed = self.filters.iter().flatten();
-        filed.filter(|filed| filed.program.holds(&values, event)).for_each(|filed| found(&filed.owner));
+        let indexed = self.filters.iter().flatten();
+        indexed.filter(|indexed| indexed.program.holds(&values, event)).for_each(|indexed| found(&indexed.owner));
     }
 
-    /// Whether any of these matches.
+    /// Whether any of the filters in `slots` matches. It runs them all, even after a match.
     pub fn any_of(&mut self, slots: impl Iterator<Item = Slot>, event: &Parsed<'_>) -> bool {
         let values = self.attributes.read(event);
-        let filed = slots.filter_map(|Slot(slot)| self.filters[slot as usize].as_ref());
-        filed.filter(|filed| filed.program.holds(&values, event)).count() > 0
+        let indexed = slots.filter_map(|Slot(slot)| self.filters[slot as usize].as_ref());
+        indexed.filter(|indexed| indexed.program.holds(&values, event)).count() > 0
     }
 
     /// How many times a filter has been run in full.
@@ -113,6 +117,6 @@ impl<T> Index<T> {
     }
 }
 
-fn entry(slot: u32, number: u16, term: &Term) -> Entry {
-    Entry { slot, term: number, key_count: term.keys.len() as u8, span: term.span }
+fn entry(slot: u32, number: u16, term: &Term) -> TermEntry {
+    TermEntry { slot, term: number, key_count: term.keys.len() as u8, span: term.span }
 }

@@ -1,17 +1,17 @@
-//! Many ranges, and finding those that overlap a given one.
+//! A set of ranges that finds those which overlap a given one.
 //!
-//! Ranges are grouped by width, to within a factor of two, and sorted by their start. All that can reach a point then
-//! lie in one stretch of each group, and about half of those there do.
+//! Ranges are grouped by width, to within a factor of two, and sorted by their start. All that can contain a point then
+//! lie in one stretch of each group, and about half of those in that stretch do contain it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// An attribute's numbers, or its texts.
+/// An axis on which ranges lie. Each attribute has two: one for its numbers, and one for its texts.
 pub(super) type Dimension = u32;
 
 /// The group for ranges with no lower end. They are stored mirrored, so that they have no upper one.
 const MIRRORED: u8 = u8::MAX;
 
-/// Both ends are included.
+/// A range on one dimension, with both ends included.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Span {
     pub(super) dimension: Dimension,
@@ -19,20 +19,22 @@ pub(super) struct Span {
     pub(super) high: u64,
 }
 
-/// Its start, its end, and the slot and number of its term.
-type Filed = (u64, u64, u32, u16);
+/// A stored range: its start, its end, its filter's slot and its term's number.
+type RangeEntry = (u64, u64, u32, u16);
 
+/// A set of ranges, grouped by dimension and by the bit length of their width.
 #[derive(Default)]
-pub(super) struct Ranges(BTreeMap<(Dimension, u8), BTreeSet<Filed>>);
+pub(super) struct Ranges(BTreeMap<(Dimension, u8), BTreeSet<RangeEntry>>);
 
 impl Span {
-    /// What the two have in common.
-    pub(super) fn within(&self, other: &Self) -> Option<Self> {
+    /// The range that the two have in common. `None` if they do not overlap.
+    pub(super) fn intersection(&self, other: &Self) -> Option<Self> {
         let overlap = Self { low: self.low.max(other.low), high: self.high.min(other.high), ..*self };
         (self.dimension == other.dimension && overlap.low <= overlap.high).then_some(overlap)
     }
 
-    fn filed(self) -> ((Dimension, u8), u64, u64) {
+    /// The range's group, and its start and end as that group stores them.
+    fn stored_form(self) -> ((Dimension, u8), u64, u64) {
         match self {
             Self { dimension, low: 0, high } => ((dimension, MIRRORED), !high, u64::MAX),
             Self { dimension, low, high: u64::MAX } => ((dimension, 64), low, u64::MAX),
@@ -43,12 +45,12 @@ impl Span {
 
 impl Ranges {
     pub(super) fn insert(&mut self, span: Span, slot: u32, term: u16) {
-        let (group, start, end) = span.filed();
+        let (group, start, end) = span.stored_form();
         self.0.entry(group).or_default().insert((start, end, slot, term));
     }
 
     pub(super) fn remove(&mut self, span: Span, slot: u32, term: u16) {
-        let (group, start, end) = span.filed();
+        let (group, start, end) = span.stored_form();
         if self.0.get_mut(&group).is_some_and(|all| all.remove(&(start, end, slot, term)) && all.is_empty()) {
             self.0.remove(&group);
         }
@@ -58,6 +60,7 @@ impl Ranges {
         self.0.is_empty()
     }
 
+    /// Adds to `slots` the slot of each range that overlaps `wanted`.
     pub(super) fn find(&self, wanted: &Span, slots: &mut Vec<u32>) {
         for ((_, width), group) in self.0.range((wanted.dimension, 0)..=(wanted.dimension, MIRRORED)) {
             let (low, high) = if *width == MIRRORED { (!wanted.high, !wanted.low) } else { (wanted.low, wanted.high) };

@@ -1,33 +1,37 @@
-//! What a filter cannot hold without, and what an event offers to meet it.
+//! Terms, under which filters are stored in the tree, and probes, with which an event searches it.
 //!
 //! A filter is true only if one of its terms is. A term is a few equalities or prefixes, each as a hash, and a range.
 
 use std::hash::{BuildHasher, RandomState};
 
-use super::attributes::{Attribute, Values};
+use super::attributes::{AttributeId, AttributeValues};
 use super::program::{Check, Constant, MAX_PREFIX_BYTES, Program};
 use super::ranges::{Dimension, Span};
-use crate::filter::Comparison;
+use crate::filter::comparison::Comparison;
 use crate::filter::value::{Number, Value};
 
-/// Multiplying out stops here. One long list of alternatives still gets a term for each.
+/// The most terms that multiplying out an `AND` of alternatives may give. One long list of alternatives still gets a
+/// term for each.
 const MAX_PRODUCT: usize = 16;
-/// Past this many equalities, a term is narrow enough.
+/// The most keys in a term. With this many equalities, a term is narrow enough.
 const MAX_KEYS: usize = 6;
 
 /// The hash of an attribute with a value or a prefix. Its top six bits are those of the attribute's number, so that
 /// all terms list their keys in one order of attributes.
 pub(super) type Key = u64;
 
+/// One alternative of a filter, reduced to conditions that an event must meet to satisfy it.
 #[derive(Clone, Default)]
 pub(super) struct Term {
-    /// Sorted.
+    /// The equalities and prefixes that the event must have, sorted.
     pub(super) keys: Vec<Key>,
+    /// The narrowest range that the event must reach. `None` if the term has no range.
     pub(super) span: Option<Span>,
 }
 
+/// The keys and ranges of one event, with which the tree is searched.
 pub(super) struct Probe {
-    /// Sorted.
+    /// The key of each value and of each prefix that filters ask for, sorted.
     pub(super) keys: Vec<Key>,
     /// Each attribute's least and greatest value, sorted by dimension.
     spans: Vec<Span>,
@@ -40,10 +44,12 @@ struct Conjunction {
     spans: Vec<Span>,
 }
 
+/// The terms of a program, always in the same order.
 pub(super) fn of(program: &Program, hasher: &RandomState) -> Vec<Term> {
     alternatives(program, hasher).into_iter().map(Conjunction::into_term).collect()
 }
 
+/// One term of a program, by its number in that order.
 pub(super) fn nth(program: &Program, number: u16, hasher: &RandomState) -> Term {
     alternatives(program, hasher).swap_remove(number.into()).into_term()
 }
@@ -71,7 +77,7 @@ fn alternatives(program: &Program, hasher: &RandomState) -> Vec<Conjunction> {
     }
 }
 
-fn of_check(attribute: Attribute, check: &Check, hasher: &RandomState) -> Vec<Conjunction> {
+fn of_check(attribute: AttributeId, check: &Check, hasher: &RandomState) -> Vec<Conjunction> {
     let keyed = |key: Option<Key>| Conjunction { keys: key.into_iter().collect(), spans: Vec::new() };
     let spanned = |span: Option<Span>| vec![Conjunction { keys: Vec::new(), spans: span.into_iter().collect() }];
     let key_of = |constant: &Constant| {
@@ -85,13 +91,13 @@ fn of_check(attribute: Attribute, check: &Check, hasher: &RandomState) -> Vec<Co
             let start = &prefix.as_bytes()[..prefix.len().min(MAX_PREFIX_BYTES)];
             vec![keyed((!start.is_empty()).then(|| prefix_key(attribute, start, hasher)))]
         }
-        Check::Beyond(side, bound) => spanned(point(attribute, &bound.value()).map(|at| match side {
+        Check::Inequality(side, bound) => spanned(point(attribute, &bound.value()).map(|at| match side {
             Comparison::Lt | Comparison::Le => Span { low: 0, ..at },
             _ => Span { high: u64::MAX, ..at },
         })),
         Check::Between(ends) => {
             let ends = point(attribute, &ends[0].value()).zip(point(attribute, &ends[1].value()));
-            spanned(ends.and_then(|(low, high)| Span { high: u64::MAX, ..low }.within(&Span { low: 0, ..high })))
+            spanned(ends.and_then(|(low, high)| Span { high: u64::MAX, ..low }.intersection(&Span { low: 0, ..high })))
         }
     }
 }
@@ -101,12 +107,12 @@ impl Conjunction {
         self.keys.is_empty() && self.spans.is_empty()
     }
 
-    /// Two ranges on one attribute become their overlap. An array can meet both without having a value in it, but its
-    /// least and greatest values then lie on either side.
+    /// The conjunction of both. Two ranges on one attribute become their overlap. An array can meet both without having
+    /// a value in that overlap, but its least and greatest values then lie on either side of it.
     fn and(&self, other: &Self) -> Self {
         let mut spans = self.spans.clone();
         for span in &other.spans {
-            match spans.iter_mut().find_map(|own| Some((own.within(span)?, own))) {
+            match spans.iter_mut().find_map(|own| Some((own.intersection(span)?, own))) {
                 Some((overlap, own)) => *own = overlap,
                 None => spans.push(*span),
             }
@@ -123,7 +129,7 @@ impl Conjunction {
 }
 
 impl Probe {
-    pub(super) fn new(values: &Values<'_>, hasher: &RandomState) -> Self {
+    pub(super) fn new(values: &AttributeValues<'_>, hasher: &RandomState) -> Self {
         let (mut keys, mut spans) = (Vec::new(), Vec::new());
         for (attribute, prefix_lengths) in values.present() {
             for value in values.at(attribute) {
@@ -158,8 +164,9 @@ impl Probe {
     }
 }
 
-/// Text that is a `number` has the key of that number, so that either form finds a filter on the other.
-fn key(attribute: Attribute, value: &Value<'_>, number: Option<Number>, hasher: &RandomState) -> Option<Key> {
+/// The key of a value. Text that is a `number` has the key of that number, so that either form finds a filter on the
+/// other.
+fn key(attribute: AttributeId, value: &Value<'_>, number: Option<Number>, hasher: &RandomState) -> Option<Key> {
     let hash = match (value, number) {
         (_, Some(Number::Integer(whole))) => hasher.hash_one((attribute, 2_u8, whole)),
         (_, Some(Number::Real(real))) if real.fract() == 0.0 => hasher.hash_one((attribute, 2_u8, real as i128)),
@@ -171,16 +178,17 @@ fn key(attribute: Attribute, value: &Value<'_>, number: Option<Number>, hasher: 
     Some(tagged(attribute, hash))
 }
 
-fn prefix_key(attribute: Attribute, start: &[u8], hasher: &RandomState) -> Key {
+fn prefix_key(attribute: AttributeId, start: &[u8], hasher: &RandomState) -> Key {
     tagged(attribute, hasher.hash_one((attribute, 3_u8, start)))
 }
 
-fn tagged(attribute: Attribute, hash: u64) -> Key {
+fn tagged(attribute: AttributeId, hash: u64) -> Key {
     u64::from(attribute) << 58 | hash >> 6
 }
 
-/// Values that differ may share a point, but their order is never reversed.
-fn point(attribute: Attribute, value: &Value<'_>) -> Option<Span> {
+/// A number's or a text's position on its dimension, as a range of one point. Values that differ may share a point, but
+/// their order is never reversed.
+fn point(attribute: AttributeId, value: &Value<'_>) -> Option<Span> {
     let of_number = |number: f64| {
         // Adding zero turns -0 into 0.
         let bits = (number + 0.0).to_bits();
