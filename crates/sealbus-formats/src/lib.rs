@@ -1,7 +1,9 @@
-//! Events from and to the files that people have: JSON Lines, CSV, plain lines, raw bytes and C37.118.
+//! Reading events from, and writing them to, the files that people have: JSON Lines, CSV, plain lines, raw bytes and
+//! C37.118. Start at [`EventReader`] and [`EventWriter`].
 //!
-//! It works on any reader or buffer, and opens no file itself. This crate is internal.
+//! This crate works on any reader or buffer, and opens no file itself. It is internal.
 
+pub mod bom;
 pub mod c37118;
 mod read;
 mod write;

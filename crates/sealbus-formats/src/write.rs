@@ -1,4 +1,4 @@
-//! Events to output.
+//! Writing events as JSON Lines, CSV, plain lines or C37.118 frames.
 
 use std::collections::HashMap;
 
@@ -12,18 +12,21 @@ use sealbus_model::{ContentType, Event, Rate, RunId};
 
 use crate::c37118::Configs;
 
+/// A format in which events are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutputFormat {
+    /// One JSON object on each line. Opaque content is given as `$base64`.
     JsonLines,
-    /// The first event's fields are the columns.
+    /// A header and one row for each event. The first event's fields are the columns.
     Csv,
     /// Opaque content as it is, and JSON on one line.
     Lines,
-    /// Data frames, each source's after its configuration. With the rate to which they were thinned on the way.
+    /// Data frames, each source's after its configuration. The rate, if any, is the one to which they were thinned on
+    /// the way, and is what the configurations then declare.
     C37118(Option<Rate>),
 }
 
-/// Where an event came from.
+/// The origin of an event, which is written beside its content on request.
 #[derive(Debug, Clone, Copy)]
 pub struct Meta<'a> {
     pub publisher: &'a str,
@@ -32,6 +35,7 @@ pub struct Meta<'a> {
     pub run: RunId,
 }
 
+/// The reason that an event cannot be written in the chosen format.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum WriteError {
     #[error("an event has the field {0:?}, which the first event lacked, so it has no column")]
@@ -40,9 +44,10 @@ pub enum WriteError {
     NoFrame,
 }
 
+/// A writer of events in one format, which remembers the header or the configurations that it has written.
 pub struct EventWriter {
     format: OutputFormat,
-    /// The place of each.
+    /// The position of each CSV column, by name. `None` until the header is written.
     columns: Option<HashMap<String, usize>>,
     configs: Configs,
 }
@@ -105,22 +110,26 @@ impl EventWriter {
     }
 }
 
+/// Appends a row of cells that are already quoted.
 fn write_cells(out: &mut Vec<u8>, cells: impl Iterator<Item = String>) {
     let mut cells: Vec<String> = cells.collect();
-    // Split at semicolons, a row that begins with a minus is one formula. A quote in it makes that invalid.
+    // A spreadsheet that splits at semicolons reads a row that begins with a minus as one formula. Quoting the row's
+    // text cells makes that formula invalid.
     if cells.first().is_some_and(|first| first.starts_with('-')) {
         let is_bare_text =
             |cell: &&mut String| !cell.is_empty() && !cell.starts_with('"') && cell.parse::<f64>().is_err();
         cells.iter_mut().filter(is_bare_text).for_each(|cell| *cell = format!("\"{cell}\""));
     }
     let row = cells.join(",");
-    // Readers skip a line with nothing on it.
+    // A lone empty cell is quoted, since readers skip a line with nothing on it.
     out.extend_from_slice(if row.is_empty() { b"\"\"" } else { row.as_bytes() });
     out.push(b'\n');
 }
 
+/// Makes a CSV cell of text, guarded against formula injection.
+///
 /// A spreadsheet runs a cell that begins like a formula, quoted or not, unless an apostrophe comes first. One that
-/// splits at semicolons or tabs pays no heed to these quotes, so for it a cell may begin in the middle of one.
+/// splits at semicolons or tabs ignores our quotes, so each part after such a character is guarded too.
 fn text_cell(text: &str) -> String {
     let is_formula = |part: &str| {
         part.trim_start_matches(|next: char| next.is_whitespace() || next == '"')
@@ -137,11 +146,12 @@ fn quoted(cell: String) -> String {
     }
 }
 
+/// Appends the event's content as one JSON object.
 fn write_data(out: &mut Vec<u8>, event: &Event) {
     match event.content_type() {
         ContentType::Json => json::write_compact(out, event.content()),
         _ => {
-            // Content that is nearly JSON shows its fields too, unless one would repeat the name.
+            // Content that is nearly JSON shows its fields too, unless one of them is itself named `$base64`.
             let has_room = |json: &&Bytes| Object::parse(json).is_ok_and(|object| object.get("$base64").is_none());
             let start = out.len();
             json::write_compact(out, repaired(event).filter(has_room).map_or(b"{}", |json| json));
@@ -152,7 +162,8 @@ fn write_data(out: &mut Vec<u8>, event: &Event) {
     }
 }
 
-/// An object that is left open.
+/// Appends an object with the event's origin, time and topic, without its closing brace. Each name starts with
+/// `prefix`.
 fn write_meta(out: &mut Vec<u8>, event: &Event, meta: Meta<'_>, prefix: &str) {
     let text = |text: Option<&str>| serde_json::Value::from(text);
     let (publisher, seq, topic) = (text(Some(meta.publisher)), meta.seq, text(event.topic()));

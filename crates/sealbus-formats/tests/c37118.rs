@@ -28,7 +28,7 @@ fn decode<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Frame>, Vec<Dam
 }
 
 #[track_caller]
-fn sound(bytes: &[u8]) -> Vec<Frame> {
+fn decode_undamaged(bytes: &[u8]) -> Vec<Frame> {
     let (all, damages) = decode([bytes]);
     assert_eq!(damages, []);
     all
@@ -44,11 +44,11 @@ fn written(all: &[Frame]) -> Vec<u8> {
     out
 }
 
-/// What a subscriber with this field list gets, as a concentrator would read it.
+/// The frame that a subscriber with this field list gets, as a concentrator would read it.
 fn granted(frame: &Frame, list: &str) -> Option<Frame> {
     let (view, event) = (View::new([sealbus_sim::scope("", list)]), frame.clone().into_event());
     let parsed = Parsed::new(&event);
-    sound(&written(&[Frame::of(&*view.project(&parsed)?)?.clone()])).pop()
+    decode_undamaged(&written(&[Frame::of(&*view.project(&parsed)?)?.clone()])).pop()
 }
 
 #[track_caller]
@@ -69,7 +69,7 @@ fn real_captures_decode_as_tshark_reads_them_however_they_are_split() {
         [("ge_4in1_tcp", 1342), ("ge_polar_tcp", 1501), ("ge_udp", 356), ("sel_polar_tcp", 1501), ("sel_rect_tcp", 252)]
     {
         let bytes = fs::read(folder.join(format!("{name}.bin"))).unwrap();
-        let all = sound(&bytes);
+        let all = decode_undamaged(&bytes);
         assert_eq!(all.len(), count);
         let mut rows = csv::Reader::from_path(folder.join(format!("{name}.expected.csv"))).unwrap();
         let rows: Vec<_> = rows.records().map(Result::unwrap).collect();
@@ -97,7 +97,7 @@ fn real_captures_decode_as_tshark_reads_them_however_they_are_split() {
             assert!(decode(bytes.chunks(size)) == (all.clone(), vec![]), "{name} in parts of {size}");
         }
         let start = &bytes[..frames(&bytes).take(6).map(<[u8]>::len).sum()];
-        let expected = (sound(start), vec![]);
+        let expected = (decode_undamaged(start), vec![]);
         assert!((0..start.len()).all(|at| decode([&start[..at], &start[at..]]) == expected), "{name}");
     }
 }
@@ -106,7 +106,7 @@ fn real_captures_decode_as_tshark_reads_them_however_they_are_split() {
 fn every_format_gives_its_values_and_is_written_back_as_it_was() {
     for source in every_kind() {
         let bytes = source.capture(48..52);
-        let all = sound(&bytes);
+        let all = decode_undamaged(&bytes);
         assert!(all.len() == 4 && written(&all) == bytes);
         for (frame, tick) in all.iter().zip(48..) {
             let (event, (soc, fracsec)) = (fields(frame), source.time(tick));
@@ -131,7 +131,7 @@ fn a_configuration_may_change_in_mid_stream_and_sources_may_interleave() {
     let (first, other) = (Source::new(7, &["A"]), Source::new(8, &["X", "Y"]));
     let renamed = Source::new(7, &["B"]);
     let bytes = [first.capture([0]), other.capture([0]), first.data(1), renamed.capture([2]), other.data(1)].concat();
-    let all = sound(&bytes);
+    let all = decode_undamaged(&bytes);
     let names = |frame| fields(frame)["stations"].as_object().unwrap().keys().cloned().collect::<String>();
     assert_eq!(all.iter().map(names).collect::<Vec<_>>(), ["A", "XY", "A", "B", "XY"]);
     assert!(written(&all) == bytes);
@@ -142,9 +142,9 @@ fn a_long_cfg3_is_joined_from_its_fragments() {
     let stations = (0..300).map(|number| format!("Substation number {number}")).collect();
     let source = Source { stations, is_config3: true, ..Source::new(7, &[]) };
     assert_eq!(frames(&source.config()).count(), 2);
-    let all = sound(&source.capture([0]));
+    let all = decode_undamaged(&source.capture([0]));
     assert_near(&fields(&all[0])["stations"]["Substation number 299"]["freq"], 49.98);
-    assert!(sound(&written(&all)) == all);
+    assert!(decode_undamaged(&written(&all)) == all);
 
     let without_start: Vec<u8> = frames(&source.capture([0])).skip(1).flatten().copied().collect();
     let causes: Vec<_> = decode([&without_start[..]]).1.iter().map(|damage| damage.cause).collect();
@@ -153,7 +153,7 @@ fn a_long_cfg3_is_joined_from_its_fragments() {
 
 #[test]
 fn repeated_names_are_told_apart() {
-    let frame = sound(&Source::new(7, &["A", "A", "B"]).capture([0])).remove(0);
+    let frame = decode_undamaged(&Source::new(7, &["A", "A", "B"]).capture([0])).remove(0);
     assert!(fields(&frame)["stations"].as_object().unwrap().keys().eq(["A", "A#2", "B"]));
     let second = fields(&granted(&frame, "stations.\"A#2\"").unwrap());
     assert_eq!(second["stations"], json!({ "A#2": fields(&frame)["stations"]["A#2"] }));
@@ -164,7 +164,7 @@ fn damage_is_reported_and_reading_resumes_at_the_next_frame() {
     let source = Source::new(7, &["A"]);
     let (start, mut flipped) = (source.capture([0]), source.data(1));
     flipped[20] ^= 1;
-    // It reads as the header of a frame of 65,535 bytes.
+    // These bytes read as the header of a frame of 65,535 bytes.
     let false_start = [&[0xAA, 0x01, 0xFF, 0xFF][..], &[0; 12]].concat();
     for (bad, cause) in [
         (flipped, Cause::BadChecksum),
@@ -177,7 +177,7 @@ fn damage_is_reported_and_reading_resumes_at_the_next_frame() {
         let damage = Damage { offset: start.len() as u64, length: bad.len() as u64, cause };
         for size in [1, 7, bytes.len()] {
             let (all, damages) = decode(bytes.chunks(size));
-            assert!(all == sound(&source.capture([0, 2, 3])), "{cause}");
+            assert!(all == decode_undamaged(&source.capture([0, 2, 3])), "{cause}");
             assert_eq!(damages, [damage]);
         }
     }
@@ -206,7 +206,7 @@ fn frames_with_good_checksums_and_wild_contents_cause_no_panic() {
 #[test]
 fn a_field_list_leaves_a_valid_frame_with_nothing_else_in_it() {
     for source in every_kind() {
-        let frame = sound(&Source { stat: 0x2800, ..source }.capture([3])).remove(0);
+        let frame = decode_undamaged(&Source { stat: 0x2800, ..source }.capture([3])).remove(0);
         let (mut expected, list) = (fields(&frame), "stations.North.phasors.VB,stations.North.phasors.IA.angle");
         let phasors = expected["stations"]["North"]["phasors"].clone();
         let phasors = json!({ "VB": phasors["VB"], "IA": { "angle": phasors["IA"]["angle"] } });
@@ -227,7 +227,7 @@ fn a_field_list_leaves_a_valid_frame_with_nothing_else_in_it() {
 
 #[test]
 fn a_slower_stream_declares_its_rate_and_keeps_its_frames() {
-    let frame = sound(&Source::new(7, &["A"]).capture([0])).remove(0);
+    let frame = decode_undamaged(&Source::new(7, &["A"]).capture([0])).remove(0);
     for (rate, declared) in [("10", 10), ("0.2", -5), ("12.5", 13), ("100", 50)] {
         let bytes = written(&[frame.slowed_to(rate.parse().unwrap())]);
         let [config, data] = phasors::frames(&bytes).collect::<Vec<_>>()[..] else { panic!() };

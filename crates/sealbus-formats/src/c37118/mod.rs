@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use sealbus_model::phasor::{Config, Frame, Header, Kind, MAX_CONFIG_BYTES, body_of};
 pub use split::{Cause, Damage};
-use split::{Split, Splitter};
+use split::{Segment, Splitter};
 
-/// The sources, each with its IDCODE, whose configurations one stream may hold.
+/// The most sources, each with its IDCODE, whose configurations one stream may hold.
 pub const MAX_SOURCES: usize = 4096;
-/// The bytes of those configurations.
+/// The most bytes that those configurations may add up to.
 const MAX_CONFIGS_BYTES: usize = 16 << 20;
 
-/// What a concentrator can ask of a device.
+/// A command that a data concentrator can send to a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Command {
     Stop = 1,
@@ -26,40 +26,44 @@ pub enum Command {
 }
 
 impl Command {
-    /// `None` for an extended or user-defined one.
+    /// Reads the body of a command frame. `None` for an extended or user-defined command.
     fn read(body: &[u8]) -> Option<Self> {
         let code = u16::from_be_bytes(*body.first_chunk()?);
         let all = [Self::Stop, Self::Start, Self::SendText, Self::SendConfig1, Self::SendConfig2, Self::SendConfig3];
         all.into_iter().find(|command| *command as u16 == code)
     }
 
+    /// Builds the command's frame, for the device `idcode` and with the time `soc` in seconds.
     pub fn frame(self, version: u8, idcode: u16, soc: u32) -> Vec<u8> {
         let header = Header { kind: Kind::Command, version, idcode, soc, time_quality: 0, fracsec: 0 };
         header.frame(&(self as u16).to_be_bytes()).expect("two bytes fit a frame")
     }
 }
 
+/// One thing that a [`Decoder`] found in its input.
 pub enum Piece {
     Data(Frame),
-    /// A sound data frame that no configuration so far describes.
+    /// A data frame with a good checksum that no configuration so far describes.
     Unfit(Bytes, Damage),
-    /// A CFG-2 or a CFG-3, which is now in force for its IDCODE.
+    /// A CFG-2 or a CFG-3, which is in force for its IDCODE from here on.
     Config(Config),
     Command(Header, Command),
     Damage(Damage),
 }
 
-/// Bytes in, however they are split, and pieces out. Frames of other kinds are passed over.
+/// An incremental decoder of a stream of frames, however its bytes are split. It skips the kinds of frame that
+/// [`Piece`] lacks.
 #[derive(Default)]
 pub struct Decoder {
     splitter: Splitter,
     configs: Configs,
-    /// A CFG-3 so far: its first header, its last CONT_IDX and its body.
+    /// The fragments of a CFG-3 so far: its first header, its last CONT_IDX and its body. `None` between
+    /// configurations.
     fragments: Option<(Header, u16, Vec<u8>)>,
 }
 
 impl Decoder {
-    /// Call `poll` until it gives `None` before pushing more, and at most one frame is ever held.
+    /// Adds input. If `poll` is called until it gives `None` before each push, at most one frame is ever held.
     pub fn push(&mut self, bytes: &[u8]) {
         self.splitter.push(bytes);
     }
@@ -69,14 +73,15 @@ impl Decoder {
         self.splitter.mark_end();
     }
 
+    /// The next piece of the input. `None` if more input is needed.
     pub fn poll(&mut self) -> Option<Piece> {
         loop {
             let configs = &self.configs.by_idcode;
             let is_expected =
                 |header: Header, size| configs.get(&header.idcode).is_some_and(|config| config.describes(header, size));
             let (offset, header, frame) = match self.splitter.poll(is_expected)? {
-                Split::Frame(offset, header, frame) => (offset, header, frame),
-                Split::Damage(damage) => return Some(Piece::Damage(damage)),
+                Segment::Frame(offset, header, frame) => (offset, header, frame),
+                Segment::Damage(damage) => return Some(Piece::Damage(damage)),
             };
             let damage = |cause| Damage { offset, length: frame.len() as u64, cause };
             let config = match header.kind {
@@ -96,7 +101,8 @@ impl Decoder {
             };
             return Some(match config {
                 Some(config) if self.configs.replace(&config).is_some() => Piece::Config(config),
-                // The one before it may fit the frames that follow, and give them wrong names and scales.
+                // The source's earlier configuration is dropped, since it may fit the frames that follow and give them
+                // wrong names and scales.
                 config => {
                     self.configs.remove(header.idcode);
                     Piece::Damage(damage(if config.is_some() { Cause::TooManySources } else { Cause::BadConfig }))
@@ -105,11 +111,12 @@ impl Decoder {
         }
     }
 
-    /// A data frame, by the configuration now in force.
+    /// Reads a data frame by the configuration that is in force for its source. `None` if that does not describe it.
     pub fn decode(&self, data: Bytes) -> Option<Frame> {
         Frame::new(self.configs.get(Header::read(&data)?.0.idcode)?.clone(), data)
     }
 
+    /// Adds a fragment of a CFG-3, and returns the fragments so far. `None` if it does not follow the one before.
     fn join(&mut self, header: Header, body: &[u8]) -> Option<&(Header, u16, Vec<u8>)> {
         let earlier = self.fragments.take();
         let (index, fragment) = body.split_first_chunk()?;
@@ -123,7 +130,7 @@ impl Decoder {
     }
 }
 
-/// The newest configuration of each source, within bounds.
+/// A table of the newest configuration of each source, bounded in number and in bytes.
 #[derive(Default)]
 pub struct Configs {
     by_idcode: HashMap<u16, Config>,
@@ -139,7 +146,8 @@ impl Configs {
         self.by_idcode.keys().copied()
     }
 
-    /// Whether it differs from the one before. `None` if there is no room for it.
+    /// Stores a source's configuration, and returns whether it differs from the one before. `None` if there is no room
+    /// for it.
     pub fn replace(&mut self, config: &Config) -> Option<bool> {
         let idcode = config.header().idcode;
         if self.get(idcode).is_some_and(|known| known.is_same_as(config)) {

@@ -5,8 +5,9 @@ use std::fmt;
 use bytes::{Buf, Bytes, BytesMut};
 use sealbus_model::phasor::{HEADER_BYTES, Header, SYNC, has_good_checksum};
 
-/// Each false header could cost a checksum of 64 KiB. So failed checksums run up a debt, each byte that is passed pays
-/// some back, and past the limit only expected frames are checked.
+/// The most bytes of wasted checksum work that may be outstanding. Each false header could cost a checksum of 64 KiB.
+/// Failed checksums therefore add to a debt, each byte that is passed pays some back, and past this limit only expected
+/// frames are checked.
 const MAX_DEBT_BYTES: usize = 4 << 20;
 const REPAID_PER_BYTE: usize = 64;
 
@@ -18,6 +19,7 @@ pub struct Damage {
     pub cause: Cause,
 }
 
+/// The reason that a stretch of input gave no event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {
     #[error("a frame with a bad checksum")]
@@ -40,21 +42,25 @@ impl fmt::Display for Damage {
     }
 }
 
-pub(super) enum Split {
+/// A stretch of input: a frame with a good checksum, or damage.
+pub(super) enum Segment {
+    /// A frame's offset in the input, its header and all its bytes.
     Frame(u64, Header, Bytes),
     Damage(Damage),
 }
 
+/// A splitter of a byte stream into frames, which finds the next frame again after damage.
 #[derive(Default)]
 pub(super) struct Splitter {
     buffer: BytesMut,
-    /// Of the buffer's first byte.
+    /// The offset in the input of the buffer's first byte.
     offset: u64,
     is_at_end: bool,
-    /// Where the bytes that are being skipped began, and the size that a header there declared.
+    /// Where the bytes that are being skipped began, and the size that a header there declared. `None` outside damage.
     skipping: Option<(u64, Option<usize>)>,
-    /// No expected frame begins between the buffer's first byte and this offset.
+    /// How far `has_frame_ahead` has looked: no expected frame begins between the buffer's first byte and this offset.
     searched_to: u64,
+    /// The wasted checksum work that is outstanding, in bytes.
     debt: usize,
 }
 
@@ -68,8 +74,9 @@ impl Splitter {
         self.is_at_end = true;
     }
 
-    /// `is_expected` knows the data frames of the configurations so far, by header and size.
-    pub(super) fn poll(&mut self, is_expected: impl Fn(Header, usize) -> bool) -> Option<Split> {
+    /// The next frame or stretch of damage. `None` if more input is needed. `is_expected` knows the data frames of the
+    /// configurations so far, by header and size.
+    pub(super) fn poll(&mut self, is_expected: impl Fn(Header, usize) -> bool) -> Option<Segment> {
         loop {
             if self.buffer.is_empty() && self.is_at_end {
                 return self.end_damage();
@@ -88,18 +95,19 @@ impl Splitter {
                 return None;
             }
             let is_checked = is_whole && (is_known || self.debt + size <= MAX_DEBT_BYTES);
-            let is_sound = is_checked && has_good_checksum(&self.buffer[..size]);
-            if (is_sound || is_known) && self.skipping.is_some() {
+            let is_valid = is_checked && has_good_checksum(&self.buffer[..size]);
+            if (is_valid || is_known) && self.skipping.is_some() {
                 return self.end_damage();
             }
-            if is_sound {
-                return Some(Split::Frame(self.pass(size), header, self.buffer.split_to(size).freeze()));
+            if is_valid {
+                return Some(Segment::Frame(self.pass(size), header, self.buffer.split_to(size).freeze()));
             }
             self.debt += if is_checked && !is_known { size } else { 0 };
             self.skip(Some(size));
         }
     }
 
+    /// Whether a whole, expected frame with a good checksum begins later in the buffer.
     fn has_frame_ahead(&mut self, is_expected: impl Fn(Header, usize) -> bool) -> bool {
         self.searched_to = self.searched_to.max(self.offset + 1);
         loop {
@@ -112,7 +120,7 @@ impl Splitter {
         }
     }
 
-    /// To the next byte that could begin a frame.
+    /// Skips to the next byte that could begin a frame.
     fn skip(&mut self, declared_size: Option<usize>) {
         let count = 1 + self.buffer[1..].iter().take_while(|byte| **byte != SYNC).count();
         let start = self.pass(count);
@@ -120,13 +128,15 @@ impl Splitter {
         self.buffer.advance(count);
     }
 
+    /// Counts `count` bytes as passed, and returns the offset at which they began.
     fn pass(&mut self, count: usize) -> u64 {
         self.debt = self.debt.saturating_sub(count * REPAID_PER_BYTE);
         self.offset += count as u64;
         self.offset - count as u64
     }
 
-    fn end_damage(&mut self) -> Option<Split> {
+    /// Ends the stretch that is being skipped, and returns it. `None` if there is none.
+    fn end_damage(&mut self) -> Option<Segment> {
         let (offset, declared_size) = self.skipping.take()?;
         let length = self.offset - offset;
         let cause = match declared_size {
@@ -134,6 +144,6 @@ impl Splitter {
             Some(size) if length < size as u64 => Cause::Truncated,
             Some(_) => Cause::BadChecksum,
         };
-        Some(Split::Damage(Damage { offset, length, cause }))
+        Some(Segment::Damage(Damage { offset, length, cause }))
     }
 }

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::Input;
+use super::input::PushbackReader;
+use super::lines::is_oversized;
 
 /// A character encoding, by any of the names that browsers know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,31 +23,32 @@ impl FromStr for Encoding {
     }
 }
 
-/// Bytes in a record that mean nothing in its encoding.
-pub(super) struct Garbled {
-    /// Where the first is in the record.
+/// A report of bytes in a record that are not valid in its encoding.
+pub(super) struct InvalidBytes {
+    /// The offset of the first such byte in the record.
     pub(super) offset: usize,
     pub(super) cause: String,
 }
 
 impl Encoding {
-    /// Whether its text goes through a decoder. UTF-8 does not, so the parsers meet its bad bytes themselves.
+    /// Whether text in this encoding goes through a decoder. UTF-8 does not, so the parsers meet its bad bytes
+    /// themselves.
     pub(super) fn is_decoded(self) -> bool {
         self.0 != UTF_8
     }
 
     /// Looks for bad bytes in `text`, which came from [`decode`].
-    pub(super) fn find_garbled(self, text: &[u8]) -> Option<Garbled> {
+    pub(super) fn find_invalid(self, text: &[u8]) -> Option<InvalidBytes> {
         // The decoder puts U+FFFD for bad bytes, but a C1 control for a byte that a code page leaves unassigned.
         let is_unicode = [UTF_16LE, UTF_16BE].contains(&self.0);
         let is_substitute = |next: char| next == '\u{fffd}' || (!is_unicode && ('\u{80}'..='\u{9f}').contains(&next));
         let offset = match str::from_utf8(text) {
             Ok(text) => text.find(is_substitute).filter(|_| self.is_decoded())?,
             // A record that was cut at its limit may end within a character.
-            Err(error) if error.error_len().is_none() && super::lines::is_oversized(text) => return None,
+            Err(error) if error.error_len().is_none() && is_oversized(text) => return None,
             Err(error) => error.valid_up_to(),
         };
-        Some(Garbled { offset, cause: format!("it has bytes that are not {}; {REMEDY}", self.0.name()) })
+        Some(InvalidBytes { offset, cause: format!("it has bytes that are not {}; {REMEDY}", self.0.name()) })
     }
 }
 
@@ -58,7 +60,7 @@ pub(super) fn is_marked_as_utf16(start: &[u8]) -> bool {
 }
 
 /// The input as UTF-8 with no byte-order mark, and the encoding that it had.
-pub(super) fn decode(mut input: Input, named: Option<Encoding>) -> io::Result<(Input, Encoding)> {
+pub(super) fn decode(mut input: PushbackReader, named: Option<Encoding>) -> io::Result<(PushbackReader, Encoding)> {
     // The decoder waits for three bytes, which would hold up a pipe whose first line is shorter.
     if named.is_none() && input.peek(1)?.is_ascii() {
         return Ok((input, Encoding(UTF_8)));
@@ -71,5 +73,5 @@ pub(super) fn decode(mut input: Input, named: Option<Encoding>) -> io::Result<(I
         .utf8_passthru(true)
         .strip_bom(true)
         .build(input);
-    Ok((Input::new(text), encoding))
+    Ok((PushbackReader::new(text), encoding))
 }

@@ -4,18 +4,21 @@ use std::io::BufRead;
 
 use sealbus_model::phasor::Frame;
 
-use super::ReadError;
+use super::error::ReadError;
 use crate::c37118::{Decoder, Piece};
 
+/// A reader of the data frames in a capture.
 #[derive(Default)]
-pub(super) struct Frames {
+pub(super) struct FrameReader {
     decoder: Decoder,
     has_ended: bool,
+    /// Whether any bytes were read. It is cleared at the end, so that a capture with no configuration is reported once.
     has_input: bool,
     has_config: bool,
 }
 
-impl Frames {
+impl FrameReader {
+    /// Reads the next data frame. `None` at the end of the input.
     pub(super) fn next(&mut self, input: &mut impl BufRead) -> Result<Option<Frame>, ReadError> {
         loop {
             match self.decoder.poll() {

@@ -1,35 +1,38 @@
-//! A reader that can be given bytes back.
+//! A reader into which bytes can be pushed back.
 
 use std::io::{self, BufRead, BufReader, Read};
 
 const BUFFER_BYTES: usize = 64 << 10;
-/// Bytes that may be read again: at first, and for each new one. Malformed text could otherwise take quadratic time.
-const FIRST_ALLOWANCE: usize = 16 << 20;
-const ALLOWANCE_PER_BYTE: usize = 4;
+/// How many bytes may be pushed back at first. Each new byte adds `BUDGET_PER_BYTE`. Without such a budget, malformed
+/// text could take quadratic time.
+const INITIAL_BUDGET: usize = 16 << 20;
+const BUDGET_PER_BYTE: usize = 4;
 const TOO_MALFORMED: &str =
     "too much of the input is malformed to go on; look for quotes or brackets that are not closed";
 
-pub(super) struct Input {
+/// A buffered reader into which bytes can be pushed back, to be read again.
+pub(super) struct PushbackReader {
+    /// The bytes that were pushed back. Those from `returned_from` on have yet to be read.
     returned: Vec<u8>,
     returned_from: usize,
-    /// `None` once it is spent.
-    allowance: Option<usize>,
+    /// How many more bytes may be pushed back. `None` once that has been exceeded.
+    budget: Option<usize>,
     source: BufReader<Box<dyn Read + Send>>,
 }
 
-impl Input {
+impl PushbackReader {
     pub(super) fn new(source: impl Read + Send + 'static) -> Self {
         Self {
             returned: Vec::new(),
             returned_from: 0,
-            allowance: Some(FIRST_ALLOWANCE),
+            budget: Some(INITIAL_BUDGET),
             source: BufReader::with_capacity(BUFFER_BYTES, Box::new(source)),
         }
     }
 
-    /// These bytes will be read next.
+    /// Pushes bytes back, so that they are read next.
     pub(super) fn unread(&mut self, bytes: &[u8]) {
-        self.allowance = self.allowance.and_then(|left| left.checked_sub(bytes.len()));
+        self.budget = self.budget.and_then(|left| left.checked_sub(bytes.len()));
         match self.returned_from.checked_sub(bytes.len()) {
             Some(start) => {
                 self.returned[start..self.returned_from].copy_from_slice(bytes);
@@ -39,7 +42,7 @@ impl Input {
         }
     }
 
-    /// The next `count` bytes, or all that there are.
+    /// Returns the next `count` bytes, or all that there are, without consuming them.
     pub(super) fn peek(&mut self, count: u64) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.take(count).read_to_end(&mut bytes)?;
@@ -48,7 +51,7 @@ impl Input {
     }
 }
 
-impl Read for Input {
+impl Read for PushbackReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.returned_from == self.returned.len() {
             return self.source.read(buffer);
@@ -57,11 +60,11 @@ impl Read for Input {
     }
 }
 
-impl BufRead for Input {
+impl BufRead for PushbackReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         match &self.returned[self.returned_from..] {
             [] => self.source.fill_buf(),
-            _ if self.allowance.is_none() => Err(io::Error::new(io::ErrorKind::InvalidData, TOO_MALFORMED)),
+            _ if self.budget.is_none() => Err(io::Error::new(io::ErrorKind::InvalidData, TOO_MALFORMED)),
             returned => Ok(returned),
         }
     }
@@ -70,7 +73,7 @@ impl BufRead for Input {
         if self.returned_from < self.returned.len() {
             self.returned_from += amount
         } else {
-            self.allowance = self.allowance.map(|left| left.saturating_add(ALLOWANCE_PER_BYTE * amount));
+            self.budget = self.budget.map(|left| left.saturating_add(BUDGET_PER_BYTE * amount));
             self.source.consume(amount)
         }
     }

@@ -4,14 +4,14 @@ use std::io::{self, BufRead, Read};
 
 use sealbus_model::limits::MAX_EVENT_BYTES;
 
-use super::Input;
+use super::input::PushbackReader;
+use crate::bom;
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
-/// Lines of opaque bytes, in which a lone carriage return is content.
+/// A reader of lines of opaque bytes, in which a lone carriage return is content.
 #[derive(Default)]
 pub(super) struct OpaqueLines {
-    /// The rest of an oversized line is skipped only when the next is wanted, so that it is refused at once.
+    /// Whether the rest of an oversized line is still unread. It is skipped only when the next line is wanted, so that
+    /// the long one is refused at once.
     is_mid_line: bool,
 }
 
@@ -33,13 +33,16 @@ impl OpaqueLines {
     }
 }
 
-/// Lines of text, however they end.
+/// A reader of lines of text that end in LF, CR or CRLF, which also counts them.
 pub(super) struct TextLines {
     /// The most bytes in a record.
     limit: usize,
+    /// How many line ends have been read.
     ended: u64,
-    /// A line feed that comes next belongs to the line before. Waiting to see would hold up a pipe.
+    /// Whether the last byte was a carriage return, so that a line feed that comes next belongs to the line before.
+    /// Waiting to see would hold up a pipe.
     is_after_return: bool,
+    /// Whether the rest of an oversized line is still to be skipped.
     is_mid_line: bool,
 }
 
@@ -62,24 +65,27 @@ impl TextLines {
         without_ending(text).len() > self.limit
     }
 
-    /// Of the line that comes next, from 1.
+    /// The number of the line that comes next, counted from 1.
     pub(super) fn number(&self) -> u64 {
         self.ended + 1 + u64::from(self.is_mid_line)
     }
 
-    /// Appends a line with the byte that ends it, if there is one. It stops once `text` is over the limit,
-    /// and the next call skips the rest of that line.
-    pub(super) fn append(&mut self, input: &mut Input, text: &mut Vec<u8>) -> io::Result<bool> {
+    /// Appends the next line with the byte that ends it, and returns whether there was a line. It stops once `text` is
+    /// over the limit, and the next call skips the rest of that line.
+    pub(super) fn append(&mut self, input: &mut PushbackReader, text: &mut Vec<u8>) -> io::Result<bool> {
         let begins_record = text.is_empty();
         let is_there = self.append_whole(input, text)?;
-        // Files that were joined have a mark where each began.
-        if begins_record && text.starts_with(BYTE_ORDER_MARK) && !self.is_over_limit(text) {
-            text.drain(..BYTE_ORDER_MARK.len());
+        // Files that were joined have a byte-order mark where each began.
+        if begins_record
+            && let mark @ 1.. = text.len() - bom::strip(text).len()
+            && !self.is_over_limit(text)
+        {
+            text.drain(..mark);
         }
         Ok(is_there)
     }
 
-    fn append_whole(&mut self, input: &mut Input, text: &mut Vec<u8>) -> io::Result<bool> {
+    fn append_whole(&mut self, input: &mut PushbackReader, text: &mut Vec<u8>) -> io::Result<bool> {
         let mut is_there = false;
         loop {
             let available = input.fill_buf()?;
@@ -108,22 +114,22 @@ impl TextLines {
     }
 
     /// Takes the next byte, which the caller has seen to be `byte`.
-    pub(super) fn take(&mut self, input: &mut Input, byte: u8) {
+    pub(super) fn take(&mut self, input: &mut PushbackReader, byte: u8) {
         self.ended += u64::from(byte == b'\r' || (byte == b'\n' && !self.is_after_return));
         self.is_after_return = byte == b'\r';
         input.consume(1);
     }
 
-    /// `text` will be read again, as beginning on line `number`.
-    pub(super) fn give_back(&mut self, input: &mut Input, text: &[u8], number: u64) {
+    /// Pushes `text` back, to be read again as beginning on line `number`.
+    pub(super) fn unread(&mut self, input: &mut PushbackReader, text: &[u8], number: u64) {
         input.unread(text);
         *self = Self { ended: number - 1, ..Self::with_limit(self.limit) };
     }
 
     /// Cuts `text`, which began on line `number`, to that line. The rest will be read again.
-    pub(super) fn keep_first(&mut self, input: &mut Input, text: &mut Vec<u8>, number: u64) {
+    pub(super) fn keep_first_line(&mut self, input: &mut PushbackReader, text: &mut Vec<u8>, number: u64) {
         if let Some(end) = memchr::memchr2(b'\n', b'\r', text) {
-            self.give_back(input, &text[end + 1..], number + 1);
+            self.unread(input, &text[end + 1..], number + 1);
             self.is_after_return = text[end] == b'\r';
             text.truncate(end);
         }
@@ -145,8 +151,9 @@ pub(super) fn is_oversized(text: &[u8]) -> bool {
     without_ending(text).len() > MAX_EVENT_BYTES
 }
 
-/// Everything up to the end of the first line that is not blank. It waits for no byte beyond that.
-pub(super) fn peek_first(input: &mut Input) -> io::Result<Vec<u8>> {
+/// Returns everything up to the end of the first line that is not blank, without consuming it. It waits for no byte
+/// beyond that.
+pub(super) fn peek_first(input: &mut PushbackReader) -> io::Result<Vec<u8>> {
     let (mut head, mut has_text) = (Vec::new(), false);
     for byte in input.take(MAX_EVENT_BYTES as u64).bytes() {
         let byte = byte?;

@@ -1,4 +1,4 @@
-//! Files as people and their programs save them.
+//! The delimiters, encodings, layouts and notations in which people and their programs save files.
 
 use std::io::{self, Cursor, Read};
 
@@ -321,6 +321,7 @@ fn numbers_that_json_lacks_are_null_with_one_warning() {
 
 #[test]
 fn a_pipe_gives_each_event_before_the_next_line_comes() {
+    /// A pipe on which nothing more comes.
     struct Stalled;
     impl Read for Stalled {
         fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {

@@ -5,7 +5,7 @@ use std::io::{self, Cursor, Read};
 use sealbus_formats::{EachPath, EventReader, ReadError, ReadOptions};
 use serde_json::{Value, json};
 
-use crate::saved::{csv, read, refusal};
+use crate::dialects::{csv, read, refusal};
 
 fn each(path: &str) -> ReadOptions {
     ReadOptions { each: Some(path.parse().unwrap()), ..ReadOptions::default() }

@@ -1,7 +1,7 @@
 //! Reading and writing, through the crate's public interface.
 
+mod dialects;
 mod each;
-mod saved;
 mod tables;
 mod zones;
 

@@ -2,7 +2,7 @@
 
 use sealbus_formats::{InputFormat, ReadOptions};
 
-use crate::saved::{csv, read, refusal};
+use crate::dialects::{csv, read, refusal};
 
 const TOA5: &str = "\"TOA5\",\"Weir\",\"CR300\",\"77\",\"CR300.Std.10\",\"CPU:weir.CR300\",\"9\",\"Daily\"\r\n\
                     \"TIMESTAMP\",\"RECORD\",\"Level\"\r\n\"TS\",\"RN\",\"m\"\r\n\"\",\"\",\"\"\r\n\

@@ -2,7 +2,7 @@
 
 use sealbus_formats::{ReadOptions, TimeFormat, Zone};
 
-use crate::saved::{csv, read};
+use crate::dialects::{csv, read};
 
 fn times(column: &str, cells: &[&str], zone: Option<&str>, format: TimeFormat) -> (Vec<String>, String) {
     let rows: String = cells.iter().map(|cell| format!("1|{cell}\n")).collect();

@@ -1,48 +1,59 @@
 //! CSV rows to JSON objects.
+//!
+//! `header` finds the header and the delimiter, `rows` and `split` give each row's cells, and `column` turns each cell
+//! into a value.
 
 mod cells;
 mod column;
 mod header;
+mod non_data;
 mod notation;
+mod number;
+mod preamble;
 mod rows;
-mod signature;
 mod split;
-mod strays;
 
 use std::sync::Arc;
 
-use self::column::{Column, Reading};
+use self::column::{CellMode, Column};
 pub(super) use self::header::looks_like_csv;
-pub use self::notation::Decimal;
+use self::non_data::NonDataDetector;
 use self::notation::Notation;
-use self::rows::Rows;
-use self::signature::Signature;
+use self::preamble::Preamble;
+use self::rows::RowReader;
 use self::split::Cell;
-use self::strays::Strays;
-use super::{Encoding, Input, ReadError, ReadOptions, Record, Warnings, path_of};
+use super::encoding::Encoding;
+use super::error::ReadError;
+use super::input::PushbackReader;
+use super::options::ReadOptions;
+use super::path::path_of;
+use super::record::Record;
+use super::warnings::Warnings;
 
+/// A reader of a CSV table, which turns each row into a JSON object.
 pub(super) struct CsvRecords {
-    rows: Rows,
+    rows: RowReader,
     columns: Vec<Column>,
-    /// Columns at the end that have no name may be left out of a row.
+    /// The fewest cells that a row may have. Columns at the end that have no name may be left out of a row.
     least_cells: usize,
+    /// The JSON of the last row.
     json: Vec<u8>,
-    strays: Strays,
-    /// The header was a guess, and has drawn no warning yet.
+    non_data: NonDataDetector,
+    /// Whether the header was a guess that could still prove to be a title, and has drawn no warning yet.
     may_be_title: bool,
 }
 
 impl CsvRecords {
     /// Reads the header, and the rows that are skipped under it.
     pub(super) fn begin(
-        input: &mut Input,
+        input: &mut PushbackReader,
         encoding: Encoding,
         options: &ReadOptions,
         warnings: &mut Warnings,
     ) -> Result<Self, ReadError> {
-        let (rows, found) = Rows::begin(input, options)?;
-        let (columns, least_cells, json, strays, may_be_title) = Default::default();
-        let mut csv = Self { rows, columns, least_cells, json, strays, may_be_title };
+        let (rows, guess) = RowReader::begin(input, options)?;
+        let (columns, least_cells, json, non_data, may_be_title) = Default::default();
+        let mut csv = Self { rows, columns, least_cells, json, non_data, may_be_title };
         let unusable =
             |line, cause: &str| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
         let mut header = Record::default();
@@ -50,8 +61,8 @@ impl CsvRecords {
         let Record { line, text } = header;
         if text.iter().any(|byte| *byte < b'\t') {
             return Err(unusable(line, "it is not text; save a spreadsheet as CSV, or name the --encoding"));
-        } else if let Some(garbled) = encoding.find_garbled(&text) {
-            return Err(unusable(line, &garbled.cause));
+        } else if let Some(invalid) = encoding.find_invalid(&text) {
+            return Err(unusable(line, &invalid.cause));
         }
         match (outcome, options.header_line) {
             (Ok(true), _) => {}
@@ -64,17 +75,17 @@ impl CsvRecords {
         let texts: Vec<_> = csv.rows.cells.iter().map(|cell| cell.text(&row)).collect();
         let names: Vec<&str> = texts.iter().map(|name| name.trim()).collect();
         csv.name_columns(&names, options)?;
-        if options.header_line.is_none() && csv.rows.signature != Some(Signature::Toa5) {
-            let doubt = found.doubt.or_else(|| header::doubt_of(&names));
-            csv.may_be_title = doubt.is_none() && names.len() > 1;
-            if let Some(doubt) = doubt {
+        if options.header_line.is_none() && csv.rows.preamble != Some(Preamble::Toa5) {
+            let warning = guess.warning.or_else(|| header::warning_for(&names));
+            csv.may_be_title = warning.is_none() && names.len() > 1;
+            if let Some(warning) = warning {
                 warnings.add(format!(
-                    "line {line} is taken as the header, {doubt}; name another with --header-line, or add one"
+                    "line {line} is taken as the header, {warning}; name another with --header-line, or add one"
                 ));
             }
         }
-        if found.has_rival {
-            let chosen = char::from(found.delimiter);
+        if guess.has_other_delimiter {
+            let chosen = char::from(guess.delimiter);
             warnings.add(format!(
                 "the header is split at {chosen:?}, but has another delimiter too; --delimiter overrides that"
             ));
@@ -85,14 +96,14 @@ impl CsvRecords {
 
     /// Makes the columns, and checks that those which the options name are among them.
     fn name_columns(&mut self, names: &[&str], options: &ReadOptions) -> Result<(), ReadError> {
-        let reading = if self.rows.signature == Some(Signature::Toa5) { Reading::Toa5 } else { Reading::Usual };
+        let mode = if self.rows.preamble == Some(Preamble::Toa5) { CellMode::Toa5 } else { CellMode::Inferred };
         for (name, written) in header::distinct(names).into_iter().zip(names) {
             let notation = Notation::new(options.decimal, self.rows.delimiter);
-            self.columns.push(Column::new(name, written.is_empty(), reading, notation));
+            self.columns.push(Column::new(name, written.is_empty(), mode, notation));
         }
         self.least_cells = self.columns.iter().rposition(|column| !column.is_unnamed).map_or(1, |last| last + 1);
         for name in &options.text_columns {
-            self.column(name, "to keep as text")?.reading = Reading::Text;
+            self.column(name, "to keep as text")?.mode = CellMode::Text;
         }
         options.time_field.iter().try_for_each(|name| self.column(name, "to take times from").map(drop))
     }
@@ -112,32 +123,34 @@ impl CsvRecords {
         Ok(&mut self.columns[index])
     }
 
+    /// The lines to put above bad rows, so that they read the same with the same options.
     pub(super) fn heading(&self) -> Arc<[u8]> {
         self.rows.heading.clone()
     }
 
-    /// What to do about the last row, if it could be one of units.
+    /// Advice on skipping the last row, if it could be a row of units.
     pub(super) fn advice_on_units(&self) -> Option<String> {
-        self.strays.advice_on_units()
+        self.non_data.advice_on_units()
     }
 
     /// Reads the next row, if there is one.
     pub(super) fn next(
         &mut self,
-        input: &mut Input,
+        input: &mut PushbackReader,
         record: &mut Record,
         warnings: &mut Warnings,
     ) -> Result<bool, ReadError> {
         let is_there = self.rows.next(input, record, warnings)?;
         if !is_there {
-            self.strays.end_table(warnings);
+            self.non_data.end_table(warnings);
         } else if self.may_be_title {
             self.warn_if_header(record, warnings);
         }
         Ok(is_there)
     }
 
-    /// A title as wide as its table shows only when the real header comes, and a pipe cannot wait for that.
+    /// Warns if a row looks like the real header. A title as wide as its table shows only when the real header comes,
+    /// and a pipe cannot wait for that.
     fn warn_if_header(&mut self, Record { line, text }: &Record, warnings: &mut Warnings) {
         let are_names = |row| self.rows.cells.iter().all(|cell| cell.text(row).starts_with(char::is_alphabetic));
         let is_like_header = self.rows.follows_blank && str::from_utf8(text).is_ok_and(are_names);
@@ -149,7 +162,7 @@ impl CsvRecords {
         self.may_be_title = !is_like_header && *line < header::MAX_LINES as u64;
     }
 
-    /// `record` is what `next` last read.
+    /// Converts `record`, which is what `next` last read, to a JSON object.
     pub(super) fn row_as_json(&mut self, record: &Record, warnings: &mut Warnings) -> Result<&[u8], ReadError> {
         let cells = &self.rows.cells;
         let (width, count) = (self.columns.len(), cells.len());
@@ -167,11 +180,11 @@ impl CsvRecords {
         self.json.clear();
         for (index, (column, cell)) in self.columns.iter_mut().zip(cells).enumerate() {
             if !(column.is_unnamed && cell.is_empty()) {
-                self.strays.add_cell(index, column.write(&mut self.json, &cell.text(row), warnings));
+                self.non_data.add_cell(index, column.write(&mut self.json, &cell.text(row), warnings));
             }
         }
         let label = cells.iter().find(|cell| !cell.is_empty()).map(|cell| cell.text(row)).unwrap_or_default();
-        self.strays.end_row(record.line, self.rows.depth, &label, &mut self.columns, warnings);
+        self.non_data.end_row(record.line, self.rows.depth, &label, &mut self.columns, warnings);
         self.columns.iter_mut().for_each(|column| column.warn_if_mixed(warnings));
         match self.json.first_mut() {
             Some(comma) => *comma = b'{',

@@ -2,12 +2,12 @@
 //!
 //! Such a row is still published, with a warning. Dropping it on a guess could lose a record.
 
-use super::column::{Column, Value};
-use crate::read::Warnings;
+use super::column::{CellValue, Column};
+use crate::read::warnings::Warnings;
 
 /// The most rows of units or descriptions that are looked for.
 const MAX_UNIT_ROWS: u64 = 3;
-/// Columns are summed only over a table of a spreadsheet's size, since parsing numbers is slow.
+/// The most rows over which columns are summed. That is a spreadsheet's size, and parsing numbers is slow.
 const MAX_SUMMED_ROWS: u64 = 10_000;
 /// How far a total may be from the sum, since it may be rounded to two decimals.
 const ROUNDING: f64 = 0.005;
@@ -35,37 +35,43 @@ const TOTALS: [&str; 20] = [
     "合计",
 ];
 
+/// A detector of rows of units and of totals, which is shown every cell of a table.
 #[derive(Default)]
-pub(super) struct Strays {
-    /// The rows that have been taken as records.
+pub(super) struct NonDataDetector {
+    /// How many rows have been taken as records.
     rows: u64,
-    /// While no row has had a number or a code: the first one's line, and how far below the header the last one is.
-    wordy: Option<(u64, u64)>,
+    /// The first rows, while none has had a number or a code: the first one's line, and how far below the header the
+    /// last one is.
+    text_rows: Option<(u64, u64)>,
     /// The sum of each column's numbers so far.
     sums: Vec<f64>,
-    row: Row,
+    row: RowTraits,
     /// The line of the last row, if that has no label but looks like a total.
     unlabelled_total: Option<u64>,
 }
 
-/// What the cells of the present row have shown.
+/// The kinds of cell that the current row has had.
 #[derive(Default)]
-struct Row {
+struct RowTraits {
     has_number: bool,
     /// Whether a cell is mostly digits, as a date or a code is and a unit is not. Only the first rows are examined.
     has_code: bool,
     has_null: bool,
+    /// Whether a number equals the sum of its column so far.
     has_sum: bool,
     begins_with_number: bool,
 }
 
-impl Strays {
+impl NonDataDetector {
+    /// Notes one cell of the current row.
     #[inline]
-    pub(super) fn add_cell(&mut self, column: usize, value: Value<'_>) {
+    pub(super) fn add_cell(&mut self, column: usize, value: CellValue<'_>) {
         let text = match value {
-            Value::Null => return self.row.has_null = true,
-            Value::Text(quoted) => return self.row.has_code |= self.rows < MAX_UNIT_ROWS && is_mostly_digits(quoted),
-            Value::Number(text) => text,
+            CellValue::Null => return self.row.has_null = true,
+            CellValue::Text(quoted) => {
+                return self.row.has_code |= self.rows < MAX_UNIT_ROWS && is_mostly_digits(quoted);
+            }
+            CellValue::Number(text) => text,
         };
         self.row.has_number = true;
         self.row.begins_with_number |= column == 0;
@@ -88,7 +94,7 @@ impl Strays {
     ) {
         let row = std::mem::take(&mut self.row);
         self.rows += 1;
-        match self.wordy.take() {
+        match self.text_rows.take() {
             Some((first, depth)) if row.has_number && columns.iter().any(Column::is_mixed) => {
                 let advice = skipping(depth);
                 warnings.add(format!(
@@ -98,8 +104,8 @@ impl Strays {
                 columns.iter_mut().for_each(Column::forget_text);
             }
             _ if row.has_number || row.has_code || self.rows > MAX_UNIT_ROWS => {}
-            Some((first, _)) => self.wordy = Some((first, depth)),
-            None => self.wordy = (self.rows == 1).then_some((line, depth)),
+            Some((first, _)) => self.text_rows = Some((first, depth)),
+            None => self.text_rows = (self.rows == 1).then_some((line, depth)),
         }
         let is_labelled = row.has_number && self.rows > 1 && is_total(label, row.has_null);
         if is_labelled {
@@ -116,9 +122,9 @@ impl Strays {
         }
     }
 
-    /// What to do about the last row, if it could be one of units.
+    /// Advice on skipping the last row, if it could be a row of units.
     pub(super) fn advice_on_units(&self) -> Option<String> {
-        self.wordy.map(|(_, depth)| skipping(depth))
+        self.text_rows.map(|(_, depth)| skipping(depth))
     }
 }
 
@@ -126,7 +132,8 @@ fn is_mostly_digits(quoted: &[u8]) -> bool {
     2 * quoted.iter().filter(|byte| byte.is_ascii_digit()).count() > quoted.len() - "\"\"".len()
 }
 
-/// With `has_gaps`, the label may go on, as in `Total for May`.
+/// Whether a row's label names a total. In a row with empty cells (`has_gaps`), the label may go on, as in `Total for
+/// May`.
 fn is_total(label: &str, has_gaps: bool) -> bool {
     if !label.starts_with(char::is_alphabetic) {
         return false;

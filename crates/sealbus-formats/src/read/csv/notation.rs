@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::net::Ipv4Addr;
 
-use super::cells::is_number;
+use super::number::is_number;
+use crate::read::options::Decimal;
 
 const MINUS: char = '\u{2212}';
 const GROUP_SPACES: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}'];
@@ -17,23 +18,18 @@ const TAKEN_AS_GROUPED: &str = "has numbers such as 1,234, which are read as tho
 const TAKEN_AS_COMMA: &str =
     "has numbers such as 1,5, which are read with a decimal comma; --decimal point overrides that";
 
-/// What comes before a number's fraction.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Decimal {
-    Point,
-    Comma,
-}
-
+/// The way that one column writes its numbers, as far as that is known.
 pub(super) struct Notation {
-    /// As it was named, or as an earlier cell showed beyond doubt.
+    /// The decimal mark that the user named, or that an earlier cell showed beyond doubt. `None` until then.
     decimal: Option<Decimal>,
-    is_named: bool,
+    /// Whether the user named it.
+    is_explicit: bool,
     delimiter: u8,
 }
 
 impl Notation {
-    pub(super) fn new(named: Option<Decimal>, delimiter: u8) -> Self {
-        Self { decimal: named, is_named: named.is_some(), delimiter }
+    pub(super) fn new(explicit: Option<Decimal>, delimiter: u8) -> Self {
+        Self { decimal: explicit, is_explicit: explicit.is_some(), delimiter }
     }
 
     /// Whether a number in JSON's spelling can be taken as it is, with nothing to learn from it.
@@ -42,7 +38,7 @@ impl Notation {
         self.decimal.map_or(self.delimiter == b',', |decimal| decimal == Decimal::Point)
     }
 
-    /// The cell with a decimal point and no grouping if it is a number, and any warning.
+    /// Returns the cell with a decimal point and no grouping if it is a number, and any warning.
     pub(super) fn read<'a>(&mut self, cell: &'a str) -> (Option<Cow<'a, str>>, Option<&'static str>) {
         let is_numeral = |next: char| matches!(next, '0'..='9' | '.' | ',' | '+' | '-' | 'e' | 'E' | MINUS);
         if cell.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -52,14 +48,17 @@ impl Notation {
         {
             return (None, None);
         }
-        let [point, comma] = [Decimal::Point, Decimal::Comma].map(|decimal| respell(cell, decimal));
+        let [point, comma] = [Decimal::Point, Decimal::Comma].map(|decimal| normalise(cell, decimal));
         let has_comma = cell.contains(',');
         // Digits that are only grouped are as likely a code or a list.
-        let is_sure = |number: &String| self.is_named || number.contains('.') || is_number(&cell.replace(MINUS, "-"));
-        let (number, doubt) = match (self.decimal, point, comma) {
+        let is_sure =
+            |number: &String| self.is_explicit || number.contains('.') || is_number(&cell.replace(MINUS, "-"));
+        let (number, warning) = match (self.decimal, point, comma) {
             (_, None, None) => (None, None),
             (_, Some(point), Some(comma)) if point == comma => (Some(point).filter(is_sure), None),
-            (Some(Decimal::Point), Some(number), Some(_)) if has_comma && !self.is_named && self.delimiter != b',' => {
+            (Some(Decimal::Point), Some(number), Some(_))
+                if has_comma && !self.is_explicit && self.delimiter != b',' =>
+            {
                 (Some(number), Some(TAKEN_AS_GROUPED))
             }
             (Some(Decimal::Point), Some(number), _) | (Some(Decimal::Comma), _, Some(number)) => (Some(number), None),
@@ -71,19 +70,20 @@ impl Notation {
                 self.decimal = Some(Decimal::Point);
                 (Some(number), None)
             }
-            // Where commas part the cells, one alone within quotes may as well part a list.
+            // Where commas separate the cells, a lone one within quotes may as well separate a list.
             (None, None, Some(number)) if is_sure(&number) && (self.delimiter != b',' || cell.contains('.')) => {
                 self.decimal = Some(Decimal::Comma);
                 (Some(number), Some(TAKEN_AS_COMMA))
             }
             _ => (None, Some(LEFT_AS_TEXT)),
         };
-        (number.map(Cow::Owned), doubt)
+        (number.map(Cow::Owned), warning)
     }
 }
 
-/// `None` unless it is a number in that notation, with any groups of three digits.
-fn respell(cell: &str, decimal: Decimal) -> Option<String> {
+/// Rewrites a cell with a decimal point and no grouping. `None` unless it is a number with that decimal mark, and with
+/// any groups of three digits.
+fn normalise(cell: &str, decimal: Decimal) -> Option<String> {
     let (mark, other) = if decimal == Decimal::Point { ('.', ',') } else { (',', '.') };
     let signed = cell.replace(MINUS, "-");
     let unsigned = signed.strip_prefix(['-', '+']).unwrap_or(&signed);

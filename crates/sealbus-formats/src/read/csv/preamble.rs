@@ -2,22 +2,24 @@
 
 use std::io;
 
+use crate::read::input::PushbackReader;
 use crate::read::lines::{TextLines, without_ending};
-use crate::read::{Input, Record};
+use crate::read::record::Record;
 
 /// The rows under a TOA5 header: one of units, and one of how each value was processed.
 pub(super) const TOA5_ROWS: u64 = 2;
 
+/// A first line that declares the layout of a CSV file, and is no part of its table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Signature {
+pub(super) enum Preamble {
     /// Excel's `sep=;`, with the delimiter that it names.
     Separator(char),
     /// The first line of a table from a Campbell Scientific logger. The header is the next.
     Toa5,
 }
 
-impl Signature {
-    /// `line` is without its ending.
+impl Preamble {
+    /// Recognises a preamble in a line without its ending.
     pub(super) fn of(line: &[u8]) -> Option<Self> {
         if let [b',' | b';' | b'\t', ..] = line.strip_prefix(b"\"TOA5\"").or(line.strip_prefix(b"TOA5")).unwrap_or(&[])
         {
@@ -31,23 +33,28 @@ impl Signature {
         rest.all(|next| next == delimiter || next == ' ').then_some(Self::Separator(delimiter))
     }
 
-    /// Reads the first line that is not blank into `record`, if it is a signature. Otherwise it will be read again.
-    pub(super) fn take(lines: &mut TextLines, input: &mut Input, record: &mut Record) -> io::Result<Option<Self>> {
+    /// Reads the first line that is not blank into `record`, and returns its preamble. A line that is none is pushed
+    /// back.
+    pub(super) fn take(
+        lines: &mut TextLines,
+        input: &mut PushbackReader,
+        record: &mut Record,
+    ) -> io::Result<Option<Self>> {
         while record.text.trim_ascii().is_empty() {
             (record.line, record.text) = (lines.number(), Vec::new());
             if !lines.append(input, &mut record.text)? {
                 return Ok(None);
             }
         }
-        let signature = Self::of(without_ending(&record.text));
-        if signature.is_none() {
-            lines.give_back(input, &record.text, record.line);
+        let preamble = Self::of(without_ending(&record.text));
+        if preamble.is_none() {
+            lines.unread(input, &record.text, record.line);
         }
-        Ok(signature)
+        Ok(preamble)
     }
 }
 
-/// Whether a TOA5 row holds data. That begins with a time or a number, as the rows of units do not.
+/// Whether a TOA5 row holds data. Such a row begins with a time or a number, as the rows of units do not.
 pub(super) fn is_toa5_record(row: &[u8]) -> bool {
     row.strip_prefix(b"\"").unwrap_or(row).first().is_some_and(u8::is_ascii_digit)
 }

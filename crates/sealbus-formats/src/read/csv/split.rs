@@ -1,7 +1,14 @@
 //! Splitting one row into cells.
 //!
-//! The `csv` crate has no limit on a row's size, takes a stray quote to join rows, and tells neither a quoted cell from
-//! a bare one nor a quote from a space that comes before it. The tests compare the two on well-formed files.
+//! This is not left to `csv` or `csv-core`. They share a parser that accepts any input, and no option changes this:
+//!
+//! - Text after a closing quote is added to the cell, and a quote that is open at the end of the input is closed. A
+//!   stray quote would silently join rows, where here it is an error that costs only its own line.
+//! - A quote opens a cell only as its first byte, so `a, "b, c"` would be three cells.
+//! - It does not tell which cells were quoted, so it can trim the spaces around all cells or none.
+//!
+//! Making up for those would mean scanning each row's quotes again, which is all that this file does. The tests compare
+//! the two on well-formed files.
 
 use std::borrow::Cow;
 use std::io;
@@ -11,6 +18,7 @@ use crate::read::lines::is_oversized;
 
 const OVERSIZED: &str = "the row is larger than the limit of 1 MiB, or a quote in it is never closed";
 
+/// The position of one cell's text in its row, without quotes or spaces around it.
 pub(super) struct Cell {
     span: Range<usize>,
     is_quoted: bool,
@@ -21,6 +29,7 @@ impl Cell {
         self.span.is_empty()
     }
 
+    /// The cell's text in `row`, with doubled quotes undone.
     #[inline]
     pub(super) fn text<'a>(&self, row: &'a str) -> Cow<'a, str> {
         let text = &row[self.span.clone()];
@@ -28,8 +37,10 @@ impl Cell {
     }
 }
 
-/// `text` holds a line, and `extend` adds the next while a quote is open. Leaves `text` without its last line end.
-/// Spaces around a cell are not part of it, unless they are inside its quotes.
+/// Splits a row into `cells`. The inner error is the cause of a malformed row.
+///
+/// `text` holds a line, and `extend` adds the next while a quote is open. On success `text` is left without its last
+/// line end. Spaces around a cell are not part of it, unless they are inside its quotes.
 pub(super) fn split_row(
     text: &mut Vec<u8>,
     delimiter: u8,

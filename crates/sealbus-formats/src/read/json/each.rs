@@ -2,29 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::str::FromStr;
 
 use bytes::BytesMut;
-use sealbus_model::json::{Json, Object, Raw, repair, write_string};
+use sealbus_model::json::{Json, Object, Raw, repair, write_compact, write_string};
 use sealbus_model::limits::MAX_JSON_DEPTH;
 use sealbus_model::{Event, EventError, Path};
 
-use super::{compact, refuse, warn_of_repair};
+use super::messages::{json_error, warn_of_repair};
+use crate::read::error::ReadError;
 use crate::read::lines::count_endings;
-use crate::read::{ReadError, Record, Warnings, keep, path_of};
-
-/// Where in a JSON document the events are. Arrays on the way, and at the end, are passed through.
-#[derive(Debug, Clone)]
-pub struct EachPath(Path);
-
-impl FromStr for EachPath {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let path = path_of(text).filter(|_| !text.starts_with('.'));
-        path.map(Self).ok_or("write one path, as names with dots between them, such as entry.resource")
-    }
-}
+use crate::read::path::EachPath;
+use crate::read::record::{Record, copy_to_arena};
+use crate::read::warnings::Warnings;
 
 /// The elements of one document that have yet to be read.
 pub(super) struct Elements {
@@ -44,8 +33,8 @@ impl Elements {
     pub(super) fn load(&mut self, document: &mut Record, warnings: &mut Warnings) -> Result<(), ReadError> {
         let repaired = repair(&document.text);
         let text = repaired.as_ref().unwrap_or(&document.text);
-        let mut search = Search { text, spans: VecDeque::new(), has_empty_array: false, first_miss: None };
-        search.in_object(text, self.path.names(), 1).map_err(|error| refuse(document, text, &error))?;
+        let mut search = PathSearch { text, spans: VecDeque::new(), has_empty_array: false, first_miss: None };
+        search.in_object(text, self.path.names(), 1).map_err(|error| json_error(document, text, &error))?;
         let (path, line_of) = (&self.path, |offset| document.line + count_endings(&text[..offset]));
         match search.first_miss {
             Some((_, cause)) if search.spans.is_empty() && !search.has_empty_array => {
@@ -81,12 +70,12 @@ impl Elements {
         true
     }
 
-    /// The limit on an event's size applies to the element without its layout.
-    pub(super) fn event(&self, element: &Record, contents: &mut BytesMut) -> Result<Event, ReadError> {
+    /// Makes an event of an element. The limit on an event's size applies to the element without its white space.
+    pub(super) fn event(&self, element: &Record, arena: &mut BytesMut) -> Result<Event, ReadError> {
         if !element.text.starts_with(b"{") {
             return Err(element.bad(format!("an element at {} is not an object, as an event must be", self.path)));
         }
-        Event::json(keep(contents, &compact(&element.text))).map_err(|error| element.bad(error))
+        Event::json(copy_to_arena(arena, &compact(&element.text))).map_err(|error| element.bad(error))
     }
 
     /// A document of one line that has only this element.
@@ -101,17 +90,18 @@ impl Elements {
     }
 }
 
-/// A walk along the path. Unlike [`Path::values`], it takes text whose depth and names have not been checked.
-struct Search<'a> {
+/// A search of a document for the elements at a path. Unlike [`Path::values`], it takes text whose depth and names have
+/// not been checked.
+struct PathSearch<'a> {
     text: &'a [u8],
     spans: VecDeque<Range<usize>>,
-    /// An empty array shows that the document has no elements, and not that the path is wrong.
+    /// Whether an empty array was met. That shows that the document has no elements, and not that the path is wrong.
     has_empty_array: bool,
     /// The offset of the first branch that ends before the path does, and why it ends.
     first_miss: Option<(usize, String)>,
 }
 
-impl Search<'_> {
+impl PathSearch<'_> {
     fn in_object(&mut self, text: &[u8], names: &[String], depth: usize) -> Result<(), EventError> {
         let (object, name) = (Object::parse(text)?, &names[0]);
         let mut values = object.0.iter().filter(|(member, _)| member == name).map(|(_, value)| *value);
@@ -143,13 +133,21 @@ impl Search<'_> {
         Ok(())
     }
 
+    /// Records that a branch ends at `part`, if it is the first to end early.
     fn miss(&mut self, part: &[u8], cause: impl FnOnce() -> String) {
         let offset = self.offset_of(part);
         self.first_miss.get_or_insert_with(|| (offset, cause()));
     }
 
-    /// `part` is a slice of the document.
+    /// The offset in the document of `part`, which is a slice of it.
     fn offset_of(&self, part: &[u8]) -> usize {
         part.as_ptr().addr() - self.text.as_ptr().addr()
     }
+}
+
+/// Returns the JSON without the white space between its tokens.
+pub(super) fn compact(json: &[u8]) -> Vec<u8> {
+    let mut text = Vec::new();
+    write_compact(&mut text, json);
+    text
 }

@@ -1,25 +1,31 @@
 //! JSON text to events.
 
 mod each;
+mod messages;
 mod records;
 
 use bytes::BytesMut;
+use sealbus_model::Event;
 use sealbus_model::event::from_written_json;
-use sealbus_model::json::{repair, write_compact};
+use sealbus_model::json::repair;
 use sealbus_model::limits::MAX_EVENT_BYTES;
-use sealbus_model::{Event, EventError};
 
-pub use self::each::EachPath;
-use self::each::Elements;
+use self::each::{Elements, compact};
+use self::messages::{json_error, warn_of_repair};
 use self::records::JsonRecords;
-use super::{BadRecord, Input, ReadError, Record, Warnings, encoding, keep};
+use super::error::{BadRecord, ReadError};
+use super::input::PushbackReader;
+use super::path::EachPath;
+use super::record::{Record, copy_to_arena};
+use super::warnings::Warnings;
 
-/// Bytes in a document whose elements are the events. It is held in memory whole.
+/// The most bytes in a document whose elements are the events. Such a document is held in memory whole.
 const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
+/// A reader of events from JSON text: each object, or with `--each` the elements at a path in each.
 pub(super) struct JsonEvents {
     records: JsonRecords,
-    /// `None` if each record is itself an event.
+    /// The elements of the current document. `None` if each record is itself an event.
     elements: Option<Elements>,
     /// Whether the last record was an element of a document.
     is_element: bool,
@@ -37,7 +43,7 @@ impl JsonEvents {
     /// Reads the text of the next event, if there is one.
     pub(super) fn next(
         &mut self,
-        input: &mut Input,
+        input: &mut PushbackReader,
         record: &mut Record,
         warnings: &mut Warnings,
     ) -> Result<bool, ReadError> {
@@ -53,19 +59,20 @@ impl JsonEvents {
         Ok(true)
     }
 
-    /// `record` is what `next` last read.
+    /// Makes an event of `record`, which is what `next` last read.
     pub(super) fn event(
         &self,
         record: &Record,
-        contents: &mut BytesMut,
+        arena: &mut BytesMut,
         warnings: &mut Warnings,
     ) -> Result<Event, ReadError> {
         if let Some(elements) = &self.elements {
-            return elements.event(record, contents);
+            return elements.event(record, arena);
         }
-        let event = Event::json(keep(contents, &record.text)).or_else(|error| {
-            let repaired = repair(&record.text).ok_or_else(|| refuse(record, &record.text, &error))?;
-            let event = Event::json(keep(contents, &repaired)).map_err(|error| refuse(record, &repaired, &error))?;
+        let event = Event::json(copy_to_arena(arena, &record.text)).or_else(|error| {
+            let repaired = repair(&record.text).ok_or_else(|| json_error(record, &record.text, &error))?;
+            let event =
+                Event::json(copy_to_arena(arena, &repaired)).map_err(|error| json_error(record, &repaired, &error))?;
             warn_of_repair(record.line, warnings);
             Ok::<_, ReadError>(event)
         })?;
@@ -75,41 +82,12 @@ impl JsonEvents {
         from_written_json(compact(event.content()).into()).map_err(|error| record.bad(error))
     }
 
-    /// Completes the last record's error. A bad element is put back at its path, to be read with the same options.
+    /// Completes the last record's error. A bad element is wrapped in its path again, so that it can be read with the
+    /// same options.
     pub(super) fn in_context(&self, bad: BadRecord) -> BadRecord {
         match &self.elements {
             Some(elements) if self.is_element => BadRecord { text: elements.enclose(&bad.text), ..bad },
             _ => bad,
         }
     }
-}
-
-fn compact(json: &[u8]) -> Vec<u8> {
-    let mut text = Vec::new();
-    write_compact(&mut text, json);
-    text
-}
-
-fn warn_of_repair(line: u64, warnings: &mut Warnings) {
-    warnings.once("repair", || {
-        format!(
-            "the object on line {line} is not quite JSON; in it and any others, NaN and infinities are read as null, \
-             and trailing NUL bytes are dropped"
-        )
-    });
-}
-
-/// The error for a record whose text, after any repair, is `parsed`. It names the line at which parsing stopped.
-fn refuse(record: &Record, parsed: &[u8], error: &EventError) -> ReadError {
-    let stop = serde_json::from_slice::<&serde_json::value::RawValue>(parsed).err();
-    let lines = stop.map_or(0, |error| error.line().max(1) as u64 - 1);
-    match error {
-        EventError::Malformed { .. } if parsed.contains(&0) => record.bad_below(lines, has_nul()),
-        _ => record.bad_below(lines, error),
-    }
-}
-
-/// The cause for text with a NUL in it, which is what UTF-16 with no byte-order mark looks like.
-fn has_nul() -> String {
-    format!("it has NUL bytes, which JSON cannot; {}", encoding::REMEDY)
 }

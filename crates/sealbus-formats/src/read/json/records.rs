@@ -1,34 +1,40 @@
 //! Finding each object in JSON text: one to a line, laid out over several, or in arrays.
 //!
-//! `serde_json`'s stream reader has no limit on a value's size, does not enter an array, and cannot go on after an error.
+//! `serde_json`'s stream reader is not used: it has no limit on a value's size, does not enter an array, and cannot go
+//! on after an error.
 
 use std::io::{self, BufRead};
 
-use super::has_nul;
+use super::messages::nul_cause;
+use crate::read::error::ReadError;
+use crate::read::input::PushbackReader;
 use crate::read::lines::{TextLines, without_ending};
-use crate::read::{Input, ReadError, Record};
+use crate::read::record::Record;
 
+/// A splitter of JSON text into the text of each top-level object.
 pub(super) struct JsonRecords {
     lines: TextLines,
     /// What to do about an object that is over the limit.
     remedy: &'static str,
+    /// The column of the next byte, counted from 0.
     column: usize,
-    /// The line on which the array that is being read began.
+    /// The line on which the array that is being read began. `None` outside an array.
     array: Option<u64>,
-    /// The line and column of an object that broke off. Only an object in that column is known not to be a part of it.
+    /// The line and column of an object that broke off, while its remaining lines are being refused. Only an object in
+    /// that column is known not to be a part of it.
     broken: Option<(u64, usize)>,
-    /// The last record was not simply a line.
+    /// Whether the last record spanned lines or was in an array, and so may need compacting.
     pub(super) is_laid_out: bool,
 }
 
 impl JsonRecords {
-    /// `limit` is the most bytes in one object.
+    /// Makes a splitter of objects of up to `limit` bytes. `remedy` is the advice for a larger one.
     pub(super) fn new(limit: usize, remedy: &'static str) -> Self {
         Self { lines: TextLines::with_limit(limit), remedy, column: 0, array: None, broken: None, is_laid_out: false }
     }
 
     /// Reads the text of the next object, if there is one. The caller checks that it is valid.
-    pub(super) fn next(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
+    pub(super) fn next(&mut self, input: &mut PushbackReader, record: &mut Record) -> Result<bool, ReadError> {
         loop {
             record.text.clear();
             if let (Some(line), None) = (self.array, self.broken) {
@@ -66,7 +72,7 @@ impl JsonRecords {
                 record.text.truncate(without_ending(&record.text).len());
                 return if is_cut { Err(record.bad(self.too_large(""))) } else { Ok(true) };
             }
-            self.lines.give_back(input, &record.text[indent..], record.line);
+            self.lines.unread(input, &record.text[indent..], record.line);
             self.column = indent;
             match record.text[indent] {
                 _ if self.array.is_some() => {}
@@ -79,8 +85,8 @@ impl JsonRecords {
         }
     }
 
-    /// Follows only quotes and brackets, to the end of one value.
-    fn scan(&mut self, input: &mut Input, record: &mut Record) -> Result<bool, ReadError> {
+    /// Reads to the end of one value, by following only quotes and brackets.
+    fn scan(&mut self, input: &mut PushbackReader, record: &mut Record) -> Result<bool, ReadError> {
         record.text.clear();
         record.line = self.lines.number();
         let (column, mut depth, mut previous) = (self.column, 0, b',');
@@ -114,16 +120,17 @@ impl JsonRecords {
         if memchr::memchr2(b'\n', b'\r', &record.text).is_none() {
             self.lines.append(input, &mut record.text)?;
         }
-        self.lines.keep_first(input, &mut record.text, record.line);
-        Err(if record.text.contains(&0) { record.bad(has_nul()) } else { record.bad(cause) })
+        self.lines.keep_first_line(input, &mut record.text, record.line);
+        Err(if record.text.contains(&0) { record.bad(nul_cause()) } else { record.bad(cause) })
     }
 
     fn too_large(&self, alternative: &str) -> String {
         format!("the object is larger than the limit of {} MiB{alternative}; {}", self.lines.limit() >> 20, self.remedy)
     }
 
-    /// Outside an array, whatever else is on the object's last line shows that it was not one.
-    fn finish(&mut self, input: &mut Input, record: &mut Record) -> io::Result<()> {
+    /// Adds the rest of the object's last line to the record, outside an array. Anything there but a comma then makes
+    /// the record invalid.
+    fn finish(&mut self, input: &mut PushbackReader, record: &mut Record) -> io::Result<()> {
         let mut rest = Vec::new();
         if self.array.is_none() && self.lines.append(input, &mut rest)? && !matches!(rest.trim_ascii(), b"" | b",") {
             record.text.extend_from_slice(without_ending(&rest));
@@ -131,7 +138,7 @@ impl JsonRecords {
         Ok(())
     }
 
-    fn skip_separators(&mut self, input: &mut Input) -> io::Result<Option<u8>> {
+    fn skip_separators(&mut self, input: &mut PushbackReader) -> io::Result<Option<u8>> {
         loop {
             match input.fill_buf()?.first().copied() {
                 Some(byte) if byte == b',' || byte.is_ascii_whitespace() => self.take(input, byte),
@@ -140,7 +147,7 @@ impl JsonRecords {
         }
     }
 
-    fn take(&mut self, input: &mut Input, byte: u8) {
+    fn take(&mut self, input: &mut PushbackReader, byte: u8) {
         self.column = if matches!(byte, b'\r' | b'\n') { 0 } else { self.column + 1 };
         self.lines.take(input, byte);
     }

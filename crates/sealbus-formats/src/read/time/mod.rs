@@ -1,29 +1,33 @@
 //! Each event's time, from one of its fields.
 
-mod spelling;
+mod parse;
 mod zone;
 
 use sealbus_model::json::{Json, Object};
 use sealbus_model::{Event, Path, Time};
 
-pub use self::spelling::TimeFormat;
-use self::spelling::{Spellings, Written};
-use self::zone::Label;
+pub use self::parse::TimeFormat;
+use self::parse::{ParsedTime, TimeParser};
 pub use self::zone::Zone;
-use super::{Warnings, path_of};
+use self::zone::ZoneHint;
+use super::path::path_of;
+use super::warnings::Warnings;
 
+/// A reader of each event's time from one named field.
 pub(super) struct TimeField {
     name: String,
     /// The name as a path, if it reads as one.
     path: Option<Path>,
-    spellings: Spellings,
+    parser: TimeParser,
+    /// The zone of local times, if the user named one.
     zone: Option<Zone>,
     /// The zone that the field's own name shows, as in `Date Time, GMT-07:00`.
-    label: Option<Label>,
+    hint: Option<ZoneHint>,
 }
 
-/// Why an event has no time.
-pub(super) enum TimeFault {
+/// The reason that an event's time cannot be read.
+pub(super) enum TimeFieldError {
+    /// The field has digits, but is not a valid time.
     Bad(String),
     /// The field is empty or holds only words, as it does in a row of units.
     NoDigits(String),
@@ -33,33 +37,35 @@ pub(super) enum TimeFault {
 
 impl TimeField {
     pub(super) fn new(name: String, format: Option<TimeFormat>, zone: Option<Zone>) -> Self {
-        Self { path: path_of(&name), spellings: Spellings::new(format), zone, label: Label::find(&name), name }
+        Self { path: path_of(&name), parser: TimeParser::new(format), zone, hint: ZoneHint::find(&name), name }
     }
 
-    pub(super) fn read(&mut self, event: &Event, warnings: &mut Warnings) -> Result<Time, TimeFault> {
-        let fields = Object::parse(event.content()).map_err(|error| TimeFault::Bad(error.to_string()))?;
+    pub(super) fn read(&mut self, event: &Event, warnings: &mut Warnings) -> Result<Time, TimeFieldError> {
+        let fields = Object::parse(event.content()).map_err(|error| TimeFieldError::Bad(error.to_string()))?;
         let value = fields.get(&self.name).or_else(|| *self.path.as_ref()?.values(&fields).first()?);
         let text = match value.map(|value| value.open()) {
             Some(Json::Number(text)) => text.into(),
             Some(Json::Text(text)) => text,
-            _ => return Err(TimeFault::NoDigits(self.describe("absent or empty"))),
+            _ => return Err(TimeFieldError::NoDigits(self.describe("absent or empty"))),
         };
-        match self.spellings.read(&text, warnings) {
-            Ok(Written::Instant(time)) => Ok(time),
-            Ok(Written::Local(clock)) => self.place(clock, warnings),
-            Err(cause) if text.bytes().any(|byte| byte.is_ascii_digit()) => Err(TimeFault::Bad(self.describe(&cause))),
-            Err(cause) => Err(TimeFault::NoDigits(self.describe(&cause))),
+        match self.parser.read(&text, warnings) {
+            Ok(ParsedTime::Instant(time)) => Ok(time),
+            Ok(ParsedTime::Local(clock)) => self.resolve_local(clock, warnings),
+            Err(cause) if text.bytes().any(|byte| byte.is_ascii_digit()) => {
+                Err(TimeFieldError::Bad(self.describe(&cause)))
+            }
+            Err(cause) => Err(TimeFieldError::NoDigits(self.describe(&cause))),
         }
     }
 
     /// The instant of a local time. `clock` is that time as if it were UTC.
-    fn place(&self, clock: Time, warnings: &mut Warnings) -> Result<Time, TimeFault> {
+    fn resolve_local(&self, clock: Time, warnings: &mut Warnings) -> Result<Time, TimeFieldError> {
         let name = &self.name;
-        match (&self.zone, &self.label) {
-            (Some(zone), label) => {
-                let time = zone.instant_of(clock).map_err(|cause| TimeFault::Bad(self.describe(&cause)))?;
-                let labelled = label.as_ref().and_then(|label| label.zone.as_ref()?.instant_of(clock).ok());
-                if labelled.is_some_and(|labelled| labelled != time) {
+        match (&self.zone, &self.hint) {
+            (Some(zone), hint) => {
+                let time = zone.instant_of(clock).map_err(|cause| TimeFieldError::Bad(self.describe(&cause)))?;
+                let hinted = hint.as_ref().and_then(|hint| hint.zone.as_ref()?.instant_of(clock).ok());
+                if hinted.is_some_and(|hinted| hinted != time) {
                     warnings.once("zone", || {
                         format!(
                             "the name of the time field {name:?} has another offset than --time-zone, which is used"
@@ -68,10 +74,10 @@ impl TimeField {
                 }
                 Ok(time)
             }
-            (None, Some(label)) if label.zone.as_ref().is_some_and(Zone::is_utc) => Ok(clock),
-            (None, Some(label)) => Err(TimeFault::NeedsZone(format!(
+            (None, Some(hint)) if hint.zone.as_ref().is_some_and(Zone::is_utc) => Ok(clock),
+            (None, Some(hint)) => Err(TimeFieldError::NeedsZone(format!(
                 "the times in {name:?} have no offset, and its name shows that they are not UTC; add --time-zone {}",
-                label.advice
+                hint.advice
             ))),
             (None, None) => {
                 warnings.once("zone", || {

@@ -1,10 +1,10 @@
-//! The spellings of a time that files have.
+//! Parsing the many ways in which files write a time.
 
 use std::time::Duration;
 
 use sealbus_model::{Time, TimeError};
 
-use crate::read::Warnings;
+use crate::read::warnings::Warnings;
 
 const MONTHS: [&str; 12] = [
     "january",
@@ -23,7 +23,7 @@ const MONTHS: [&str; 12] = [
 const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 /// The day that a spreadsheet gives to the start of 1970.
 const SPREADSHEET_EPOCH: f64 = 25_569.0;
-/// Fewer digits than this are a Unix time before 1973.
+/// The fewest digits in a Unix time that draws no warning. One with fewer is before 1973.
 const USUAL_UNIX_DIGITS: usize = 9;
 
 const NO_ORDER: &str = "a date whose order is not certain; add --time-format dmy, mdy or ymd";
@@ -33,7 +33,7 @@ const LIKE_A_DATE: &str = "the first time could be a date and an hour, and is re
                            confirms that, and ymd, dmy or mdy reads the date";
 const UNKNOWN_ZONE: &str = "followed by a word that is not understood; write a zone as UTC or as +01:00";
 
-/// What settles a time that could be read in more than one way.
+/// The user's choice of how to read a time that could be read in more than one way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TimeFormat {
     DayFirst,
@@ -44,28 +44,29 @@ pub enum TimeFormat {
     Spreadsheet,
 }
 
-/// A time, as it was written.
-pub(super) enum Written {
+/// A time as it was written: an instant, or a local time whose zone is yet to be applied.
+pub(super) enum ParsedTime {
     Instant(Time),
-    /// It has no offset. The value is what it would be in UTC.
+    /// A time with no offset. The value is what it would be in UTC.
     Local(Time),
 }
 
-/// Reads the times of one field.
-pub(super) struct Spellings {
+/// A parser of the times in one field, which learns the order of day and month from earlier ones.
+pub(super) struct TimeParser {
+    /// The format that the user named, if any.
     named: Option<TimeFormat>,
-    /// The order that an earlier date left no doubt of.
-    shown: Option<TimeFormat>,
+    /// The order that an earlier date left no doubt of, if any did.
+    inferred: Option<TimeFormat>,
     has_read_number: bool,
 }
 
-impl Spellings {
+impl TimeParser {
     pub(super) fn new(named: Option<TimeFormat>) -> Self {
-        Self { named, shown: None, has_read_number: false }
+        Self { named, inferred: None, has_read_number: false }
     }
 
-    /// The error completes "the time is ...".
-    pub(super) fn read(&mut self, text: &str, warnings: &mut Warnings) -> Result<Written, String> {
+    /// Parses one time. The error is worded to follow "the time is".
+    pub(super) fn read(&mut self, text: &str, warnings: &mut Warnings) -> Result<ParsedTime, String> {
         let text = text.trim();
         match text.parse::<f64>() {
             Ok(number) if number.is_finite() => self.read_number(text, number, warnings),
@@ -73,23 +74,24 @@ impl Spellings {
         }
     }
 
-    fn read_number(&mut self, text: &str, number: f64, warnings: &mut Warnings) -> Result<Written, String> {
+    fn read_number(&mut self, text: &str, number: f64, warnings: &mut Warnings) -> Result<ParsedTime, String> {
         let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
         match self.named {
             Some(TimeFormat::Spreadsheet) => {
                 // A spreadsheet's float is no finer than this.
                 let millis = ((number - SPREADSHEET_EPOCH) * 86_400_000.0).round() as i64;
                 let nanos = millis.checked_mul(1_000_000).ok_or(TimeError::OutOfRange.to_string())?;
-                Ok(Written::Local(Time::from_unix_nanos(nanos)))
+                Ok(ParsedTime::Local(Time::from_unix_nanos(nanos)))
             }
             Some(order) if order != TimeFormat::Unix && is_digits && [8, 10, 12, 14].contains(&text.len()) => {
-                read_compact(text, order).map(Written::Local)
+                read_compact(text, order).map(ParsedTime::Local)
             }
             None if is_digits && [12, 14].contains(&text.len()) && is_compact_date(text) => {
                 Err(describe(TimeError::Ambiguous))
             }
             named => {
-                // One Unix time in a hundred reads as a date and an hour, so only the first is doubted, and none refused.
+                // One Unix time in a hundred also reads as a date and an hour. Only the first time in a field therefore
+                // draws a warning, and none is refused.
                 let is_first = !std::mem::replace(&mut self.has_read_number, true);
                 if is_first && named.is_none() && is_digits && text.len() == 10 && is_compact_date(text) {
                     warnings.once("unix", || LIKE_A_DATE.into());
@@ -103,13 +105,14 @@ impl Spellings {
                     warnings.once("unix", || SMALL_NUMBER.into());
                 }
                 let before_1970 = Time::from_unix_nanos(0) - Duration::from_nanos(time.unix_nanos().unsigned_abs());
-                Ok(Written::Instant(if number < 0.0 { before_1970 } else { time }))
+                Ok(ParsedTime::Instant(if number < 0.0 { before_1970 } else { time }))
             }
         }
     }
 
-    /// Respells it as RFC 3339, whose parser then checks every part.
-    fn read_words(&mut self, text: &str) -> Result<Written, String> {
+    /// Reads a time in any other form, such as `31 Jan 2024 1:05 pm`, by rewriting it as RFC 3339, whose parser then
+    /// checks every part.
+    fn read_words(&mut self, text: &str) -> Result<ParsedTime, String> {
         let (date, rest) = text.split_at(text.find(':').map_or(text.len(), |colon| {
             let hour = text[..colon].trim_end_matches(|last: char| last.is_ascii_digit()).len();
             // A web server's log has a colon after the year too.
@@ -149,6 +152,7 @@ impl Spellings {
         read_iso(&format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?)).map_err(describe)
     }
 
+    /// Rewrites a date's three words as `YYYY-MM-DD`.
     fn date(&mut self, words: &[&str]) -> Result<String, String> {
         use TimeFormat::{DayFirst, MonthFirst, YearFirst};
 
@@ -167,10 +171,10 @@ impl Spellings {
             Some(_) if is_year(last) => DayFirst,
             Some(_) => named.filter(|named| *named != MonthFirst).ok_or(NO_ORDER)?,
             None if !is_year(last) => named.ok_or(NO_ORDER)?,
-            None => match (named.or(self.shown), numbers) {
+            None => match (named.or(self.inferred), numbers) {
                 (Some(order), _) => order,
-                (None, [(13..), ..]) => *self.shown.insert(DayFirst),
-                (None, [_, (13..), _]) => *self.shown.insert(MonthFirst),
+                (None, [(13..), ..]) => *self.inferred.insert(DayFirst),
+                (None, [_, (13..), _]) => *self.inferred.insert(MonthFirst),
                 (None, [one, other, _]) if one == other => DayFirst,
                 (None, _) => return Err(NO_ORDER.into()),
             },
@@ -179,7 +183,7 @@ impl Spellings {
             (DayFirst, [day, month, year]) | (MonthFirst, [month, day, year]) => ([year, month, day], last),
             _ => (numbers, first),
         };
-        // As POSIX reads a year of two digits.
+        // A year of two digits is read as POSIX reads it: from 1969 to 2068.
         let year = if written_year.len() != 2 { year } else { year + if year < 69 { 2000 } else { 1900 } };
         let date = format!("{year:04}-{month:02}-{day:02}");
         match date.parse::<Time>() {
@@ -193,17 +197,17 @@ impl Spellings {
     }
 }
 
-/// An ISO 8601 date, or a date and time with or without an offset.
-fn read_iso(text: &str) -> Result<Written, TimeError> {
+/// Reads an ISO 8601 date, or a date and time with or without an offset.
+fn read_iso(text: &str) -> Result<ParsedTime, TimeError> {
     let has_offset = text.split_once(['T', 't', ' ']).is_some_and(|(_, clock)| clock.contains(['Z', 'z', '+', '-']));
-    text.parse().map(if has_offset { Written::Instant } else { Written::Local })
+    text.parse().map(if has_offset { ParsedTime::Instant } else { ParsedTime::Local })
 }
 
-/// Eight digits of a date, and two each of any hour, minute and second.
+/// Reads eight digits of a date, and two each of any hour, minute and second.
 fn read_compact(digits: &str, order: TimeFormat) -> Result<Time, String> {
     let (one, other) = if order == TimeFormat::YearFirst { (4, 6) } else { (2, 4) };
     let clock = if digits.len() > 8 { &digits[8..] } else { "00" };
-    let date = Spellings::new(Some(order)).date(&[&digits[..one], &digits[one..other], &digits[other..8]])?;
+    let date = TimeParser::new(Some(order)).date(&[&digits[..one], &digits[one..other], &digits[other..8]])?;
     format!("{date}T{clock}").parse().map_err(describe)
 }
 
@@ -213,7 +217,7 @@ fn is_compact_date(digits: &str) -> bool {
         .any(|(order, year)| ["19", "20"].contains(&&digits[year..year + 2]) && read_compact(digits, order).is_ok())
 }
 
-/// Of the name that begins with `word`, which has at least three letters.
+/// The position of the name that begins with `word`. A word of fewer than three letters matches none.
 fn position_in(names: &[&str], word: &str) -> Option<usize> {
     names.iter().position(|name| word.len() >= 3 && name.starts_with(word))
 }

@@ -45,7 +45,8 @@ impl Zone {
         self.0.to_fixed_offset().is_ok_and(Offset::is_zero)
     }
 
-    /// The instant at which this zone's clocks show what UTC's show at `clock`. The error completes "the time is ...".
+    /// The instant at which this zone's clocks show what UTC's show at `clock`. The error is worded to follow "the time
+    /// is".
     pub(super) fn instant_of(&self, clock: Time) -> Result<Time, String> {
         let out_of_range = || TimeError::OutOfRange.to_string();
         let stamp = Timestamp::from_nanosecond(clock.unix_nanos().into()).map_err(|_| out_of_range())?;
@@ -58,15 +59,15 @@ impl Zone {
                 return Err(format!(
                     "a local time that the zone skipped when its clocks went forward; if this clock keeps no summer \
                      time, use --time-zone {}",
-                    spell(before)
+                    format_offset(before)
                 ));
             }
             AmbiguousOffset::Fold { before, after } => {
                 return Err(format!(
                     "a local time that came twice when the zone's clocks went back; write {} after it for the first, \
                      or {} for the second",
-                    spell(before),
-                    spell(after)
+                    format_offset(before),
+                    format_offset(after)
                 ));
             }
         };
@@ -76,15 +77,16 @@ impl Zone {
 }
 
 /// A zone that is written in a field's name.
-pub(super) struct Label {
-    /// `None` for an abbreviation.
+pub(super) struct ZoneHint {
+    /// The zone. `None` for an abbreviation, which does not identify one.
     pub(super) zone: Option<Zone>,
     /// What to give to `--time-zone`.
     pub(super) advice: String,
 }
 
-impl Label {
-    /// Finds it in names such as `Date Time, GMT-07:00`, `time (+02:00)`, `t [Europe/Oslo]`, `Time (PST)` and `time_utc`.
+impl ZoneHint {
+    /// Finds a zone in names such as `Date Time, GMT-07:00`, `time (+02:00)`, `t [Europe/Oslo]`, `Time (PST)` and
+    /// `time_utc`.
     pub(super) fn find(name: &str) -> Option<Self> {
         let name = name.replace('\u{2212}', "-");
         let is_utc = |word: &str| ["UTC", "GMT"].iter().any(|utc| word.to_ascii_uppercase().ends_with(utc));
@@ -95,12 +97,15 @@ impl Label {
             (is_utc(before.trim_end()) || stands_apart).then_some(offset)
         });
         if let Some(offset) = offset {
-            return Some(Self { zone: Some(Zone(TimeZone::fixed(offset))), advice: spell(offset) });
+            return Some(Self { zone: Some(Zone(TimeZone::fixed(offset))), advice: format_offset(offset) });
         }
         let mut places = name.split(|next: char| !next.is_ascii_alphanumeric() && !"/_-+".contains(next));
-        let named = |place: &str| Some(Self { zone: Some(Zone::named(place)?), advice: place.into() });
-        if let Some(label) = places.find_map(|place| place.contains('/').then(|| named(place))?) {
-            return Some(label);
+        let named =
+            |resolve_local: &str| Some(Self { zone: Some(Zone::named(resolve_local)?), advice: resolve_local.into() });
+        if let Some(hint) =
+            places.find_map(|resolve_local| resolve_local.contains('/').then(|| named(resolve_local))?)
+        {
+            return Some(hint);
         }
         name.split(|next: char| !next.is_ascii_alphabetic()).find_map(|word| match word {
             _ if is_utc(word) => Some(Self { zone: Some(Zone(TimeZone::UTC)), advice: "UTC".into() }),
@@ -126,7 +131,7 @@ fn leading_offset(text: &str) -> Option<(Offset, &str)> {
 }
 
 /// The offset as RFC 3339 writes it.
-fn spell(offset: Offset) -> String {
+fn format_offset(offset: Offset) -> String {
     let minutes = offset.seconds().abs() / 60;
     format!("{}{:02}:{:02}", if offset.is_negative() { '-' } else { '+' }, minutes / 60, minutes % 60)
 }

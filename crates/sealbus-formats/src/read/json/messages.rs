@@ -1,0 +1,32 @@
+//! The errors and warnings about JSON input.
+
+use sealbus_model::EventError;
+
+use crate::read::encoding;
+use crate::read::error::ReadError;
+use crate::read::record::Record;
+use crate::read::warnings::Warnings;
+
+pub(super) fn warn_of_repair(line: u64, warnings: &mut Warnings) {
+    warnings.once("repair", || {
+        format!(
+            "the object on line {line} is not quite JSON; in it and any others, NaN and infinities are read as null, \
+             and trailing NUL bytes are dropped"
+        )
+    });
+}
+
+/// The error for a record whose text, after any repair, is `parsed`. It names the line at which parsing stopped.
+pub(super) fn json_error(record: &Record, parsed: &[u8], error: &EventError) -> ReadError {
+    let stop = serde_json::from_slice::<&serde_json::value::RawValue>(parsed).err();
+    let lines = stop.map_or(0, |error| error.line().max(1) as u64 - 1);
+    match error {
+        EventError::Malformed { .. } if parsed.contains(&0) => record.bad_below(lines, nul_cause()),
+        _ => record.bad_below(lines, error),
+    }
+}
+
+/// The cause for text with a NUL in it, which is what UTF-16 with no byte-order mark looks like.
+pub(super) fn nul_cause() -> String {
+    format!("it has NUL bytes, which JSON cannot; {}", encoding::REMEDY)
+}
