@@ -7,8 +7,9 @@ use tokio::task::block_in_place;
 
 use crate::drive::{Outcome, Work};
 use crate::report::{Check, Figure, Row};
+use crate::round::EVENT_BYTES;
 use crate::sealed::NO_LOG;
-use crate::{EVENT_BYTES, ceiling, nats, outside, pipes, sealed};
+use crate::{ceiling, nats, outside, pipes, sealed};
 
 pub const CEILING: &str = "Copying bytes, no TLS";
 pub const ONE_TO_ONE: Work = Work { bytes: EVENT_BYTES, events: 20_000, subscribers: 1, per_second: None };

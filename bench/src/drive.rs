@@ -18,7 +18,7 @@ const STEP_BYTES: usize = 200 << 10;
 const MAX_STEP_EVENTS: usize = 1024;
 /// The first part of a paced round is not counted.
 const WARM_UP_SHARE: usize = 10;
-const ROUND_LIMIT: Duration = Duration::from_secs(300);
+pub const ROUND_LIMIT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Work {

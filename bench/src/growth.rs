@@ -5,10 +5,11 @@ use tokio::task::block_in_place;
 
 use crate::compare::{Comparison, ONE_TO_ONE};
 use crate::drive::Work;
+use crate::pipes;
 use crate::report::{Check, Figure, Row};
+use crate::round::bounded;
 use crate::sealed::NO_LOG;
 use crate::views::Viewed;
-use crate::{bounded, pipes};
 
 const PROCESSES: [&str; 3] = ["pub", "relay", "sub"];
 const PROCESS_LIMIT_MIB: f64 = 150.0;

@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use sealbus::{Delivery, Event, Publisher, SubscribeOptions, Subscription};
 
+use crate::load;
 use crate::process::Server;
+use crate::round::EVENT_BYTES;
 use crate::sealed::Homes;
-use crate::{EVENT_BYTES, load};
 
 const MAX_RATIO: f64 = 1.5;
 const EXTRA_HOPS: f64 = 2.0;

@@ -18,6 +18,7 @@ mod pipes;
 mod process;
 mod report;
 mod revocation;
+mod round;
 mod routes;
 mod sealed;
 mod views;
@@ -25,13 +26,10 @@ mod views;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use compare::{CEILING, Comparison};
-use report::{Figure, Row};
-
-const EVENT_BYTES: usize = 200;
-const ROUND_LIMIT: Duration = Duration::from_secs(300);
+use report::Row;
 
 /// Measures Sealbus beside Zenoh, NATS and Mosquitto, and fails if it misses a target.
 #[derive(Parser)]
@@ -168,15 +166,4 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
         }
         _ => bail!("{part:?} has no table"),
     })
-}
-
-async fn bounded(round: impl Future<Output = Result<f64>>) -> Result<f64> {
-    tokio::time::timeout(ROUND_LIMIT, round).await.context("a round did not finish")?
-}
-
-/// Prints the median and the range, and returns the median.
-fn summarise(name: &str, rates: Vec<f64>) -> f64 {
-    let figure = Figure::new(name, rates);
-    println!("{figure}");
-    figure.median
 }

@@ -16,10 +16,12 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::codec::Framed;
 
+use crate::load;
 use crate::outside::mosquitto;
 use crate::process::{Server, tls_connector, write_certificate};
+use crate::report::summarise;
+use crate::round::{EVENT_BYTES, bounded};
 use crate::sealed::{Deployment, STREAM};
-use crate::{EVENT_BYTES, bounded, load, summarise};
 
 const MESSAGES: u64 = 500 * STEP;
 /// The publisher stays at most this many messages ahead of the subscriber, so that no server has to drop any.

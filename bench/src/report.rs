@@ -69,6 +69,13 @@ impl fmt::Display for Row {
     }
 }
 
+/// Prints the median and the range, and returns the median.
+pub fn summarise(name: &str, rates: Vec<f64>) -> f64 {
+    let figure = Figure::new(name, rates);
+    println!("{figure}");
+    figure.median
+}
+
 /// Bars of medians with their ranges, each row on its own scale. `left_out` would dwarf the others.
 pub fn plot(file: &Path, rows: &[Row], left_out: &str) -> Result<()> {
     let (mut body, mut y) = (String::new(), 0.0);

@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use sealbus::Event;
 use tokio::task::JoinSet;
 
-use crate::EVENT_BYTES;
 use crate::drive::Inlet;
+use crate::round::EVENT_BYTES;
 use crate::sealed::{Deployment, NO_LOG, STREAM};
 
 const READINGS: &str = r#""v1":401.5,"v2":402.5,"v3":403.5,"v4":404.5,"v5":405.5,"v6":406.5,"v7":407.5"#;

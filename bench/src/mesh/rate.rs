@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use sealbus::{Delivery, Event, SubscribeOptions};
 
-use crate::EVENT_BYTES;
+use crate::report::summarise;
+use crate::round::{EVENT_BYTES, bounded};
 use crate::sealed::{Deployment, STREAM};
-use crate::{bounded, summarise};
 
 const CELLS: u64 = 100;
 const EVENTS: u64 = 2_000_000;

@@ -10,8 +10,7 @@ use sealbus_model::Event;
 use sealbus_proto::wire::data::Down;
 use sealbus_proto::wire::snapshot::HeldKey;
 
-use crate::network::Environment;
-use crate::relay::ConnectionId;
+use crate::network::{ConnectionId, Environment};
 
 pub enum Attack {
     /// Flips one bit of a batch.

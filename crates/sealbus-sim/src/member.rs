@@ -16,8 +16,8 @@ use sealbus_proto::wire::snapshot::{Expiry, HeldKey};
 use sealbus_proto::wire::stored::Stored;
 
 use crate::authority::{Agent, Authority};
-use crate::network::Environment;
-use crate::relay::{ConnectionId, Relay};
+use crate::network::{ConnectionId, Environment};
+use crate::relay::Relay;
 
 pub(crate) struct Member {
     pub(crate) agent: Agent,

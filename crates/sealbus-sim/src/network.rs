@@ -7,6 +7,8 @@ use bytes::Bytes;
 use sealbus_crypto::Entropy;
 use sealbus_model::Time;
 
+pub(crate) type ConnectionId = u64;
+
 /// All that is not a state machine's own.
 pub(crate) struct Environment {
     pub(crate) now: Time,

@@ -15,9 +15,7 @@ use sealbus_proto::wire::management::{Report, ToAuthority};
 use crate::adversary::Adversary;
 use crate::authority::{Agent, Authority};
 use crate::disk::MemoryDisk;
-use crate::network::{Environment, Pipe};
-
-pub(crate) type ConnectionId = u64;
+use crate::network::{ConnectionId, Environment, Pipe};
 
 pub(crate) struct Relay {
     pub(crate) agent: Agent,

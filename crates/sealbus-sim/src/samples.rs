@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::mesh::Mesh;
+use crate::names::name;
 use crate::{Brokered, World, scope};
 
 /// Decodes a message, and gives its debug form and its encoding.
@@ -104,7 +105,7 @@ fn requests(world: &World) -> Vec<Bytes> {
     let start = Start { demand: Some(wire::demand::Demand::everything()), ..Start::since(Time::MIN) };
     let (place, filters) =
         (Place::new(Position::from_start()), filter.clone().map(|one| (0, one)).into_iter().collect());
-    let node = world.state().node_named(&crate::name("reader")).expect("a member");
+    let node = world.state().node_named(&name("reader")).expect("a member");
     let (_, probe) = ParentTalk::open(node.id, &ParentLink::new(node.link.current.clone()), FixedBytes([1; _]));
     let probed = wire::encode(&probe);
     let Ok(ChildStep::Reply(standing)) = ChildTalk::new(node.id, FixedBytes([2; _])).handle(&node.link.current, probe)

@@ -17,10 +17,10 @@ use sealbus_proto::wire::snapshot::{Expiry, HeldKey, Snapshot};
 use crate::adversary::{Adversary, Attack, Forger};
 use crate::authority::{Agent, Authority, Backup};
 use crate::check::{self, Verdict};
-use crate::clinic::Clinic;
 use crate::member::{Member, Way};
-use crate::name;
+use crate::names::{is_foreign, name};
 use crate::network::Environment;
+use crate::peer_domain::Clinic;
 use crate::relay::Relay;
 
 pub struct World {
@@ -347,8 +347,4 @@ impl World {
         };
         batches.iter().map(opened).sum()
     }
-}
-
-pub(crate) fn is_foreign(member: &str) -> bool {
-    member.ends_with("@clinic")
 }

@@ -2,7 +2,34 @@
 
 use sealbus_model::Event;
 
-use super::{Case, Step};
+/// What a mesh is to be given with `--index`.
+pub type Index = &'static [&'static str];
+
+pub(super) struct Case {
+    pub(super) name: &'static str,
+    /// `None` if no index of a mesh can express its grants.
+    pub(super) index: Option<Index>,
+    pub(super) steps: Vec<Step>,
+}
+
+pub(super) enum Step {
+    Grant {
+        reader: &'static str,
+        filter: &'static str,
+        fields: &'static str,
+        replace: bool,
+    },
+    Subscribe {
+        reader: &'static str,
+        filter: &'static str,
+    },
+    Publish(Vec<Event>),
+    /// Events as `describe` writes them.
+    Expect {
+        reader: &'static str,
+        events: &'static [&'static str],
+    },
+}
 
 pub(super) fn all() -> Vec<Case> {
     vec![

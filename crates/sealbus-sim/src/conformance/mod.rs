@@ -8,6 +8,8 @@ mod cases;
 use fastrand::Rng;
 use sealbus_model::Event;
 
+pub use self::cases::Index;
+use self::cases::{Case, Step};
 use crate::filters::{Condition, Record};
 
 /// How the stream under test is delivered, as `stream add` is told.
@@ -17,9 +19,6 @@ pub struct Setting {
     /// The flags that choose the transport.
     pub transport: &'static [&'static str],
 }
-
-/// What a mesh is to be given with `--index`.
-pub type Index = &'static [&'static str];
 
 /// A domain with one new stream, and one member that may publish anything on it. Empty text means no limit.
 pub trait Deployment {
@@ -31,32 +30,6 @@ pub trait Deployment {
     fn publish(&mut self, events: Vec<Event>);
     /// All that the reader got, given how many that should be. Panics on a notice.
     fn received(&mut self, reader: &str, expected: usize) -> Vec<Event>;
-}
-
-struct Case {
-    name: &'static str,
-    /// `None` if no index of a mesh can express its grants.
-    index: Option<Index>,
-    steps: Vec<Step>,
-}
-
-enum Step {
-    Grant {
-        reader: &'static str,
-        filter: &'static str,
-        fields: &'static str,
-        replace: bool,
-    },
-    Subscribe {
-        reader: &'static str,
-        filter: &'static str,
-    },
-    Publish(Vec<Event>),
-    /// Events as `describe` writes them.
-    Expect {
-        reader: &'static str,
-        events: &'static [&'static str],
-    },
 }
 
 /// Runs every case, each on a deployment of its own, and panics on the first difference.

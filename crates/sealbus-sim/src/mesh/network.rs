@@ -5,13 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_model::{Filter, NodeId, Time};
-use sealbus_proto::mesh::{DriverAction, LinkId, Machine, Peer, Reader, Sending, Source};
-use sealbus_proto::subscribe::Delivery;
+use sealbus_authority::{Dispatch, State, StreamOptions};
+use sealbus_crypto::Entropy;
+use sealbus_crypto::certificate::CertifiedKeys;
+use sealbus_model::{NodeId, StreamId, StreamName, Time};
+use sealbus_proto::mesh::{DriverAction, LinkId, Sending};
 use sealbus_proto::wire::management::{FromAuthority, Report, ToAuthority};
-use sealbus_proto::wire::mesh::{Answer, Frame, Issue, Message};
+use sealbus_proto::wire::mesh::{Answer, MeshFacts};
 
-use super::{Handle, Mesh};
+use super::process::{Conduct, Handle, Node, Role};
+use crate::authority::Authority;
+use crate::network::Environment;
 
 /// Longer than a driver's, which keeps a thousand peers cheap. Frames are still dealt with as they come.
 const TICK: Duration = Duration::from_millis(200);
@@ -19,48 +23,22 @@ const AUTHORITY_POLL: Duration = Duration::from_millis(25);
 const AUTHORITY_LATENCY: Duration = Duration::from_millis(15);
 const REFRESH: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Conduct {
-    Honest,
-    /// It passes on capsules and ledgers, but no batch.
-    DropsBatches,
-    /// It keeps its links alive, and passes on nothing of any run.
-    DropsAll,
-    /// It sends every capsule, batch and ledger twice.
-    Repeats,
-    /// It changes the last byte of every batch.
-    Corrupts,
-    /// Its application reads nothing.
-    DoesNotRead,
-    /// It does nothing, and its connections stay open, as when its machine loses power.
-    Frozen,
-    Dead,
+pub struct Mesh {
+    pub(super) env: Environment,
+    pub(super) authority: Authority,
+    /// `None` while the authority is down.
+    dispatch: Option<Dispatch>,
+    pub(super) stream: (StreamId, StreamName),
+    pub(super) link_keys: Option<CertifiedKeys>,
+    pub(super) nodes: Vec<Node>,
+    pub(super) by_peer: BTreeMap<NodeId, Handle>,
+    agenda: BTreeMap<(Time, u64), Happening>,
+    scheduled: u64,
+    /// Every frame sent, with its sender and its receiver, while this is `Some`.
+    pub tapped: Option<Vec<(Handle, Handle, Bytes)>>,
 }
 
-pub(super) enum Role {
-    Publisher(Box<Source>),
-    Subscriber(Box<Peer>, Reader, Vec<Filter>),
-}
-
-pub(super) struct Node {
-    pub(super) role: Role,
-    pub(super) conduct: Conduct,
-    pub(super) deliveries: Vec<(Time, Delivery)>,
-    pub(super) issues: Vec<Arc<Issue>>,
-    pub(super) reported: Report,
-    pub(super) started_at: Time,
-    pub(super) ready_at: Option<Time>,
-    /// Its one-way delay to any other node is the sum of these.
-    distance: Duration,
-    /// The far end of each link that is connected.
-    links: BTreeMap<LinkId, (Handle, LinkId)>,
-    is_deaf: bool,
-    revision: u64,
-    refreshed_at: Time,
-    wakes_at: Time,
-}
-
-pub(super) enum Happening {
+enum Happening {
     Wakes(Handle),
     Dials(Handle, LinkId, NodeId),
     Connects(Handle, LinkId, (Handle, LinkId)),
@@ -71,11 +49,53 @@ pub(super) enum Happening {
     AuthorityPolls,
 }
 
-impl Role {
-    pub(super) fn machine(&mut self) -> &mut dyn Machine {
-        match self {
-            Self::Publisher(source) => &mut **source,
-            Self::Subscriber(peer, ..) => &mut **peer,
+impl Mesh {
+    pub fn new(seed: u64, index: &[&str], adjust: impl FnOnce(&mut StreamOptions)) -> Self {
+        let mut options = StreamOptions::default();
+        options.mesh.is_mesh = Some(true);
+        options.mesh.index = Some(index.iter().map(|spec| spec.parse().expect("a valid attribute")).collect());
+        adjust(&mut options);
+        let (mut env, name) = (Environment::new(seed), "events@sim".parse().expect("a valid name"));
+        let mut authority = Authority::found("sim", &mut env);
+        let id = authority.change(&mut env, |draft| draft.add_stream(&name, &options)).expect("valid options");
+        let (link_keys, nodes, by_peer, agenda, scheduled, tapped) = Default::default();
+        let dispatch = Some(Dispatch::default());
+        let mut mesh =
+            Self { env, authority, dispatch, stream: (id, name), link_keys, nodes, by_peer, agenda, scheduled, tapped };
+        mesh.schedule(Duration::ZERO, Happening::AuthorityPolls);
+        mesh
+    }
+
+    pub fn now(&self) -> Time {
+        self.env.now
+    }
+
+    pub fn rng(&mut self) -> &mut fastrand::Rng {
+        &mut self.env.rng
+    }
+
+    pub fn entropy(&mut self) -> &mut dyn Entropy {
+        &mut self.env
+    }
+
+    pub fn stream(&self) -> StreamId {
+        self.stream.0
+    }
+
+    pub fn state(&self) -> &State {
+        &self.authority.state
+    }
+
+    pub fn facts(&self) -> Arc<MeshFacts> {
+        self.state().stream(self.stream.0).and_then(|stream| stream.facts().mesh).expect("a mesh")
+    }
+
+    /// Panics if it takes more than two minutes.
+    pub fn run_until(&mut self, is_done: impl Fn(&mut Self) -> bool) {
+        let deadline = self.now() + Duration::from_secs(120);
+        while !is_done(self) {
+            assert!(self.now() < deadline, "it never happened");
+            self.run_for(Duration::from_millis(10));
         }
     }
 }
@@ -120,6 +140,7 @@ impl Mesh {
     }
 }
 
+/// The event loop.
 impl Mesh {
     pub fn run_for(&mut self, duration: Duration) {
         let end = self.env.now + duration;
@@ -131,7 +152,7 @@ impl Mesh {
         self.env.now = end;
     }
 
-    pub(super) fn schedule(&mut self, after: Duration, happening: Happening) {
+    fn schedule(&mut self, after: Duration, happening: Happening) {
         self.scheduled += 1;
         self.agenda.insert((self.env.now + after, self.scheduled), happening);
     }
@@ -313,28 +334,6 @@ impl Mesh {
         let filled = outbox.orders.into_iter().map(|(to, order)| (to, FromAuthority::Mesh(order.fill(&mut self.env))));
         for (session, message) in outbox.messages.into_iter().chain(filled).collect::<Vec<_>>() {
             self.schedule(AUTHORITY_LATENCY, Happening::Hears(session as Handle, message));
-        }
-    }
-}
-
-impl Conduct {
-    fn makes_of(self, frame: Bytes) -> Vec<Bytes> {
-        if matches!(self, Self::Honest | Self::DoesNotRead) {
-            return vec![frame];
-        }
-        let decoded = Frame::decode(frame.clone()).expect("a machine's own frame");
-        let is_batch = matches!(decoded, Frame::Batch(_));
-        let is_of_run = is_batch || matches!(decoded, Frame::Message(Message::Capsule(_) | Message::Ledger(_)));
-        match self {
-            Self::DropsBatches if is_batch => Vec::new(),
-            Self::DropsAll if is_of_run => Vec::new(),
-            Self::Repeats if is_of_run => vec![frame.clone(), frame],
-            Self::Corrupts if is_batch => {
-                let mut bytes = frame.to_vec();
-                bytes.last_mut().into_iter().for_each(|last| *last ^= 1);
-                vec![bytes.into()]
-            }
-            _ => vec![frame],
         }
     }
 }

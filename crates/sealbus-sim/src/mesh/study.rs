@@ -15,7 +15,8 @@ use sealbus_proto::mesh::{Labelling, LinkId, Machine, Peer, Sending};
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::mesh::{Frame, Issue, Message, Sieve, Strategy, Want, Wish};
 
-use super::{Conduct, Handle, Mesh};
+use super::network::Mesh;
+use super::process::{Conduct, Handle};
 
 const LEVELS: usize = 4;
 const CELLS: u32 = 1 << LEVELS;

@@ -7,10 +7,12 @@ use sealbus_model::{Action, Principal};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::attest::Platform;
 
-use super::judge::{Case, Standard};
+use super::choices::{STACKS, pick, with_stack};
+use super::deliveries::{Case, Standard};
 use super::model::{Limit, Model, Published, Rows, require_sealed};
-use super::{Record, STACKS, pick, with_stack};
-use crate::{Brokered, name};
+use super::report::Record;
+use crate::Brokered;
+use crate::names::name;
 
 /// In the order of their connections.
 const READERS: [&str; 4] = ["ada@sim", "bo@sim", "cy@sim", "nurse@clinic"];

@@ -8,9 +8,10 @@ use sealbus_proto::mesh::Machine;
 use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::mesh::Strategy;
 
-use super::judge::{Case, Standard};
+use super::choices::{STACKS, pick, with_stack};
+use super::deliveries::{Case, Standard};
 use super::model::{Limit, Model, Published, Rows, require_sealed};
-use super::{Record, STACKS, pick, with_stack};
+use super::report::Record;
 use crate::mesh::{Conduct, Handle, Mesh};
 
 const READERS: [&str; 7] = ["ada", "bo", "cy", "di", "ed", "flo", "gus"];

@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use fastrand::Rng;
 use sealbus_model::{Event, RunId, Scope};
 
-use super::pick;
+use super::choices::pick;
 
 /// Every event has this in it.
 const MARKER: &str = "in the clear";

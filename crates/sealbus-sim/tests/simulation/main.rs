@@ -1,6 +1,6 @@
 //! The promises, in simulation. A failure names its seed; `SEALBUS_SEEDS=N` tries N seeds where a test has several.
 
-mod added;
+mod added_modules;
 mod attestation;
 mod brokered;
 mod conformance;
@@ -9,7 +9,6 @@ mod filters;
 mod frozen;
 mod hostile;
 mod keys;
-mod lanes;
 mod leases;
 mod mesh;
 mod narrowing;
@@ -19,6 +18,7 @@ mod partners;
 mod paths;
 mod pins;
 mod retention;
+mod routes;
 mod shaping;
 mod stacks;
 mod storms;

@@ -2,17 +2,12 @@
 
 use std::time::Duration;
 
-use super::{MOLE, READERS, Standard, Storm};
-use crate::member::HomeCopy;
-use crate::storm::pick;
-use crate::{Attack, Backup};
+use sealbus_proto::wire::snapshot::Expiry;
 
-#[derive(Default)]
-pub(super) struct Copies {
-    home: Option<(&'static str, HomeCopy)>,
-    disk: Option<Box<dyn FnOnce()>>,
-    authority: Option<Backup>,
-}
+use super::state::{AUDITOR, MOLE, READERS, Storm};
+use crate::Attack;
+use crate::storm::choices::pick;
+use crate::storm::deliveries::Standard;
 
 impl Storm<'_> {
     /// A fault that must cost nothing.
@@ -130,7 +125,7 @@ impl Storm<'_> {
     }
 
     /// A relay that has begun to lie goes on.
-    pub(super) fn mend(&mut self) {
+    fn mend(&mut self) {
         let world = &mut self.world;
         let clinic = world.clinic.as_mut().expect("it has members");
         (clinic.uplink.is_cut_off, world.relay.agent.is_cut_off) = (false, false);
@@ -140,5 +135,21 @@ impl Storm<'_> {
         world.members.values_mut().for_each(|member| (member.is_stopped, member.agent.is_cut_off) = (false, false));
         world.partitioned.clear();
         world.set_disk_full(false);
+    }
+
+    /// Mends everything, ends the runs, and waits until whatever has not arrived is overdue.
+    pub(super) fn calm(&mut self) {
+        self.note("calm", ());
+        self.mend();
+        self.world.run_for(Duration::from_secs(4));
+        for reader in READERS {
+            if self.world.expiry(reader) == Some(Expiry::Revoked) {
+                self.world.restart_member(reader);
+            }
+        }
+        self.publishers.keys().for_each(|publisher| self.world.end_run(publisher));
+        self.subscribe(AUDITOR);
+        self.world.run_for(Duration::from_secs(8));
+        (0..3).for_each(|_| self.world.run_for(Duration::from_secs(40)));
     }
 }

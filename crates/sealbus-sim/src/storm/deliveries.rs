@@ -6,8 +6,8 @@ use std::ops::Range;
 use sealbus_model::RunId;
 use sealbus_proto::subscribe::{Delivery, Notice};
 
-use super::Record;
 use super::model::{Model, Published, Rows};
+use super::report::Record;
 
 /// What a subscriber can expect, given what has been done to the system. At every level it gets only what was published,
 /// granted and asked for, once and in order.

@@ -7,8 +7,8 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::{Event, RunId};
 use sealbus_proto::wire::snapshot::HeldKey;
 
-use super::{AUDITOR, Standard, Storm};
-use crate::storm::judge::Case;
+use super::state::{AUDITOR, Storm};
+use crate::storm::deliveries::{Case, Standard};
 use crate::storm::model::{Rows, require_sealed};
 
 impl Storm<'_> {

@@ -1,0 +1,63 @@
+//! What the administrator does during a storm in relay mode.
+
+use std::time::Duration;
+
+use sealbus_authority::{Draft, PolicyError, StreamOptions};
+use sealbus_model::Principal;
+
+use super::state::{AUDITOR, PUBLISHERS, READERS, Storm};
+use crate::names::{is_foreign, name};
+use crate::storm::choices::{STACKS, pick, with_stack};
+use crate::storm::deliveries::Standard;
+use crate::storm::model::Limit;
+
+impl Storm<'_> {
+    pub(super) fn do_upkeep(&mut self) {
+        // The model knows policies by their versions, which a restored authority uses again.
+        if self.standard == Standard::Safe {
+            return;
+        }
+        let reader = pick(self.world.rng(), &[&READERS[..], &[AUDITOR]].concat());
+        match self.world.rng().u8(..12) {
+            0..5 if self.model.has_grant(reader) || !is_foreign(reader) => {
+                let (limit, replace) = (Limit::random(self.world.rng()), self.world.rng().u8(..3) > 0);
+                self.grant(reader, limit, replace);
+            }
+            5 | 6 if reader != AUDITOR && self.model.has_grant(reader) => {
+                self.change(|draft| draft.revoke_grants_of(&Principal::Member(name(reader)), None).map(drop));
+                self.model.revoke(reader, self.policy());
+                self.interrupted.insert(reader);
+                self.note("revoked reader", (reader, self.policy()));
+            }
+            7 => {
+                self.world.rotate();
+                self.note("rotation", self.policy());
+            }
+            8 | 9 => {
+                let stack = pick(self.world.rng(), &STACKS);
+                self.set_stream("stack", &with_stack(stack));
+            }
+            // Subscribers are told of what it then sends in vain.
+            10 if self.publishers.len() < PUBLISHERS.len() && self.lowers_to(Standard::Complete) => {
+                let publisher = self.any_publisher();
+                if self.publishers[publisher].is_none() {
+                    self.take_acknowledgements(publisher);
+                    self.world.revoke(publisher);
+                    self.publishers.insert(publisher, Some(self.world.now()));
+                    self.note("revoked publisher", (publisher, self.policy()));
+                    self.add_publisher();
+                }
+            }
+            11 if self.lowers_to(Standard::Accounted) => {
+                let (retain, retain_bytes) =
+                    pick(self.world.rng(), &[(Some(Duration::ZERO), None), (None, Some(32 << 10))]);
+                self.set_stream("short retention", &StreamOptions { retain, retain_bytes, ..StreamOptions::default() });
+            }
+            _ => {}
+        }
+    }
+
+    fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>) -> Result<(), PolicyError>) {
+        self.world.change(|draft, _| decide(draft));
+    }
+}
