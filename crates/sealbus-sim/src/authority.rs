@@ -237,8 +237,8 @@ impl Agent {
         report.revision = self.snapshot().map_or(0, |snapshot| snapshot.revision);
         let (link, own_time) = (self.link.as_mut()?, Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error));
         let (up, down) = authority.links.get_mut(&link.session)?;
-        let report =
-            (link.reported.replace(report.clone()).as_ref() != Some(&report)).then_some(ToAuthority::Report(report));
+        let has_changed = link.reported.as_ref() != Some(&report);
+        let report = has_changed.then(|| ToAuthority::Report(link.reported.insert(report).clone()));
         for message in report.into_iter().chain(messages).chain(link.uplink.poll_send(own_time)) {
             up.send(wire::encode(&message), env);
         }

@@ -1,9 +1,10 @@
 //! A member, with a publisher, a subscription or both, and a record of what each did.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sealbus_crypto::Entropy;
+use sealbus_crypto::{Entropy, PublicKeys};
 use sealbus_model::{Event, NodeId, RunId, StreamId, Time, ViewId};
 use sealbus_proto::link::Lease;
 use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
@@ -29,6 +30,7 @@ pub(crate) struct Member {
     pub(crate) dies_before_notice: bool,
     /// Every one that it has ever been given.
     pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
+    public_keys: OnceCell<PublicKeys>,
     way: Way,
     stream: StreamId,
     publishing: Option<(Publishing, Option<ConnectionId>)>,
@@ -50,14 +52,14 @@ pub(crate) enum Way {
 struct Durable {
     selection: Selection,
     paths: u8,
-    position: Vec<u8>,
+    position: Position,
     /// How many deliveries the position covers.
     covered: usize,
 }
 
 impl Durable {
     fn commit(&mut self, machine: &Subscribing, covered: usize) {
-        (self.position, self.covered) = (machine.position().to_stored().to_vec(), covered);
+        (self.position, self.covered) = (machine.position(), covered);
     }
 }
 
@@ -93,6 +95,7 @@ impl Member {
             is_stopped: false,
             dies_before_notice: false,
             keys: BTreeMap::new(),
+            public_keys: OnceCell::new(),
             way: Way::Direct,
             durable: None,
             stream,
@@ -124,6 +127,11 @@ impl Member {
         Ok(())
     }
 
+    /// The keys that verify this member's batches. They are derived once, since that runs ML-DSA key generation.
+    pub(crate) fn public_keys(&self) -> &PublicKeys {
+        self.public_keys.get_or_init(|| self.agent.identity.signing_keys.public())
+    }
+
     pub(crate) fn is_publishing(&self) -> bool {
         self.publishing.is_some()
     }
@@ -134,7 +142,7 @@ impl Member {
     }
 
     pub(crate) fn subscribe(&mut self, position: Position, selection: Selection, paths: u8, now: Time) {
-        let (position, covered) = (position.to_stored().to_vec(), self.deliveries.len());
+        let covered = self.deliveries.len();
         self.durable = Some(Durable { selection, paths, position, covered });
         self.subscribing = self.resume(now);
         // As the library does before it says that the subscription has begun.
@@ -148,7 +156,8 @@ impl Member {
         let (snapshot, home) = (self.agent.snapshot()?, self.agent.identity.name.domain().clone());
         let planned = snapshot.stream(self.stream)?.plans.first()?.routes.first()?;
         let Durable { selection, paths, position, .. } = self.durable.clone()?;
-        let position = Position::from_stored(&position).expect("what was stored can be read");
+        // A real process resumes from the stored form.
+        let position = Position::from_stored(&position.to_stored()).expect("what was stored can be read");
         let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, now).ok()?;
         let from_another_origin = |path: u8| Route {
             upstream: vec![(NodeId::from_bytes([path; 16]), self.agent.identity.name.clone())],

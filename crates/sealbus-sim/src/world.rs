@@ -326,17 +326,10 @@ impl World {
     pub fn chunks_opened(&self, keys: &[HeldKey], batches: &[Batch]) -> usize {
         let opened = |batch: &Batch| {
             let header = batch.header();
-            let signer = self
-                .members
-                .values()
-                .map(|member| &member.agent.identity)
-                .find(|identity| identity.id == header.signer);
-            let verified = batch
-                .verify(
-                    &signer.expect("a member").public_keys().signing,
-                    &Modules::default().authenticators(&Default::default()).expect("built in"),
-                )
-                .expect("a real batch");
+            let signer = self.members.values().find(|member| member.agent.identity.id == header.signer);
+            let authenticators = Modules::default().authenticators(&Default::default()).expect("built in");
+            let verified =
+                batch.verify(signer.expect("a member").public_keys(), &authenticators).expect("a real batch");
             let opens = |view, key: &HeldKey| {
                 let transforms = Modules::default().transforms(&key.stack).expect("built in");
                 let cipher =

@@ -184,7 +184,8 @@ impl Mesh {
     }
 
     fn introduction(&mut self, member: &str) -> Introduction {
-        let node = self.state().nodes().find(|node| node.name == name(member)).expect("a member").id;
+        let name = name(member);
+        let node = self.state().nodes().find(|node| node.name == name).expect("a member").id;
         let (nonce, link_keys) = (FixedBytes(self.env.id()), self.link_keys.clone().expect("a member has joined"));
         Introduction {
             member: node,

@@ -14,12 +14,29 @@ fn event(json: &str) -> Event {
     Event::json(json.to_owned()).unwrap()
 }
 
-/// `None` is unknown.
+/// A filter, parsed once in each form that the seeded tests need.
+struct ParsedFilter {
+    filter: Filter,
+    negation: Filter,
+    grant: View,
+}
+
+impl ParsedFilter {
+    fn new(text: &str) -> Self {
+        let (filter, negation) = (text.parse().unwrap(), format!("NOT ({text})").parse().unwrap());
+        Self { filter, negation, grant: view(text, "") }
+    }
+
+    /// The filter's value in three-valued logic, where `None` is unknown.
+    fn truth(&self, event: &Event) -> Option<bool> {
+        let (is_true, is_false) = (self.filter.matches(event), self.negation.matches(event));
+        assert!(!(is_true && is_false), "{}", self.filter);
+        (is_true || is_false).then_some(is_true)
+    }
+}
+
 fn truth(filter: &str, json: &str) -> Option<bool> {
-    let holds = |text: &str| text.parse::<Filter>().unwrap().matches(&event(json));
-    let (is_true, is_false) = (holds(filter), holds(&format!("NOT ({filter})")));
-    assert!(!(is_true && is_false), "{filter}");
-    (is_true || is_false).then_some(is_true)
+    ParsedFilter::new(filter).truth(&event(json))
 }
 
 fn view(filter: &str, fields: &str) -> View {
@@ -267,19 +284,19 @@ fn filters_the_index_and_publish_grants_agree_with_the_model() {
     for seed in 0..60 {
         let (rng, mut index) = (&mut Rng::with_seed(seed), Index::default());
         let conditions: Vec<Condition> = (0..60).map(|_| Condition::random(rng, 2)).collect();
-        let filters: Vec<Filter> = conditions.iter().map(|one| one.to_string().parse().unwrap()).collect();
-        filters.iter().enumerate().for_each(|(number, filter)| _ = index.insert(Some(filter), number));
+        let filters: Vec<ParsedFilter> = conditions.iter().map(|one| ParsedFilter::new(&one.to_string())).collect();
+        filters.iter().enumerate().for_each(|(number, one)| _ = index.insert(Some(&one.filter), number));
         for record in (0..25).map(|id| Record::random(rng, id)) {
             let (json, mut found) = (record.to_string(), Vec::new());
             let event = event(&json);
             index.find(&Parsed::new(&event), |number| found.push(*number));
             for (number, (condition, filter)) in conditions.iter().zip(&filters).enumerate() {
-                let (context, expected) = (format!("seed {seed}: {condition} on {json}"), condition.truth(&record));
+                let (context, expected) =
+                    (format_args!("seed {seed}: {condition} on {json}"), condition.truth(&record));
                 // This also fails if the filter and its negation both pass.
-                assert_eq!(truth(&condition.to_string(), &json), expected, "{context}");
+                assert_eq!(filter.truth(&event), expected, "{context}");
                 assert_eq!(found.contains(&number), expected == Some(true), "the index: {context}");
-                let grant = View::new([Scope { filter: Some(filter.clone()), ..Scope::default() }]);
-                let is_admitted = grant.admits(&Parsed::new(&event));
+                let is_admitted = filter.grant.admits(&Parsed::new(&event));
                 assert_eq!(is_admitted, condition.admits(&record), "as a publish grant: {context}");
                 counts[expected.map_or(2, usize::from)] += 1;
                 counts[3] += usize::from(expected == Some(true) && !is_admitted);
@@ -298,17 +315,20 @@ fn a_negative_form_equals_the_negation_of_its_test() {
         ("= 'a'", "<> 'a'"),
         ("IS NOT NULL", "IS NULL"),
     ];
+    let forms = ["x", "c.x", "c.d.x"].map(|path| {
+        pairs.map(|(positive, negative)| {
+            [format!("{path} {negative}"), format!("NOT {path} {positive}")].map(|text| ParsedFilter::new(&text))
+        })
+    });
     let mut passed = 0;
     for seed in 0..400 {
         let json = Record::random(&mut Rng::with_seed(seed), 0).to_string();
-        for (path, (positive, negative)) in
-            ["x", "c.x", "c.d.x"].into_iter().flat_map(|path| pairs.map(|pair| (path, pair)))
-        {
-            let (inner, outer) = (format!("{path} {negative}"), format!("NOT {path} {positive}"));
-            assert_eq!(truth(&inner, &json), truth(&outer, &json), "seed {seed}: {inner} on {json}");
-            let admits = |filter: &str| view(filter, "").admits(&Parsed::new(&event(&json)));
-            assert_eq!(admits(&inner), admits(&outer), "seed {seed}: {inner} on {json}");
-            passed += usize::from(admits(&inner));
+        let event = event(&json);
+        for [inner, outer] in forms.iter().flatten() {
+            assert_eq!(inner.truth(&event), outer.truth(&event), "seed {seed}: {} on {json}", inner.filter);
+            let [is_admitted, expected] = [inner, outer].map(|one| one.grant.admits(&Parsed::new(&event)));
+            assert_eq!(is_admitted, expected, "seed {seed}: {} on {json}", inner.filter);
+            passed += usize::from(is_admitted);
         }
     }
     assert!(passed > 500, "{passed}");
@@ -321,18 +341,19 @@ fn what_is_inferred_about_two_grants_holds_for_every_event() {
         let rng = &mut Rng::with_seed(seed);
         let (depth, fields) = (rng.u8(..2), ["", "", "id,x,c.x", "id,c.d.x,c.y"][rng.usize(..4)]);
         let [one, other] = [depth, 1].map(|depth| view(&Condition::random(rng, depth).to_string(), ""));
-        let (part, check) = (other.reachable_by(&one), one.checkable_in(&view("", fields)));
-        (pruned, included) = (pruned + usize::from(part != other), included + usize::from(other.includes(&one)));
+        let (field_view, is_included) = (view("", fields), other.includes(&one));
+        let (part, check) = (other.reachable_by(&one), one.checkable_in(&field_view));
+        (pruned, included) = (pruned + usize::from(part != other), included + usize::from(is_included));
         for record in (0..30).map(|id| Record::random(rng, id)) {
             let event = event(&record.to_string());
-            let (parsed, context) = (Parsed::new(&event), format!("seed {seed}: {one}; {other}; {record}"));
-            if other.includes(&one) {
+            let (parsed, context) = (Parsed::new(&event), format_args!("seed {seed}: {one}; {other}; {record}"));
+            if is_included {
                 assert!(one.project(&parsed).is_none() || other.project(&parsed).is_some(), "{context}");
                 assert!(!one.admits(&parsed) || other.admits(&parsed), "{context}");
             }
             if one.admits(&parsed) {
                 assert_eq!(part.project(&parsed), other.project(&parsed), "{context}");
-                let seen = view("", fields).project(&parsed).unwrap();
+                let seen = field_view.project(&parsed).unwrap();
                 assert!(check.admits(&Parsed::new(&seen)), "{context}: {fields}");
                 checked += 1;
             }

@@ -46,36 +46,42 @@ fn probe(victim: Victim, shape: Option<&str>, floods: bool) -> Outcome {
     Outcome { delivered: got(&world, victim), observed: (world.trace.clone(), got(&world, colluder)) }
 }
 
-/// Pairs of victims that differ in their filters or their roles, at home and abroad.
-fn pairs() -> impl Iterator<Item = (Victim, Victim, bool)> {
+/// A victim, two others that differ from it in their filter or their role, and whether the publisher floods. Each case
+/// comes once in the broker's own domain and once in its peer.
+fn cases() -> impl Iterator<Item = (Victim, [Victim; 2], bool)> {
     let cases = ["sim", "clinic"].into_iter().flat_map(|domain| [false, true].map(|floods| (domain, floods)));
-    cases.flat_map(|(domain, floods)| {
+    cases.map(|(domain, floods)| {
         let one = Victim { domain, role: "nurse", filter: "injury <> 'cut'" };
         let others = [
             Victim { filter: "injury = 'sprain' AND ward IN ('north', 'south', 'east')", ..one },
             Victim { role: "researcher", ..one },
         ];
-        others.map(|other| (one, other, floods))
+        (one, others, floods)
     })
 }
 
 #[test]
 fn with_a_shape_the_host_sees_the_same_whatever_the_filter_or_the_roles() {
-    for (one, other, floods) in pairs() {
-        let [first, second] = [one, other].map(|victim| probe(victim, Some("512B@20Hz"), floods));
-        let differences: Vec<_> =
-            first.observed.0.iter().zip(&second.observed.0).filter(|(one, other)| one != other).take(3).collect();
-        assert!(first.observed == second.observed, "{other:?}, {floods}: {differences:?}");
-        assert!(first.delivered != second.delivered && first.observed.0.len() > 2000);
+    for (one, others, floods) in cases() {
+        let first = probe(one, Some("512B@20Hz"), floods);
+        for other in others {
+            let second = probe(other, Some("512B@20Hz"), floods);
+            let differences: Vec<_> =
+                first.observed.0.iter().zip(&second.observed.0).filter(|(one, other)| one != other).take(3).collect();
+            assert!(first.observed == second.observed, "{other:?}, {floods}: {differences:?}");
+            assert!(first.delivered != second.delivered && first.observed.0.len() > 2000);
+        }
         assert_eq!((first.delivered.contains(&None), first.delivered.len() == 160), (floods, !floods), "{one:?}");
     }
 }
 
 #[test]
 fn without_a_shape_the_same_probes_tell_them_apart() {
-    for (one, other, floods) in pairs() {
-        let [first, second] = [one, other].map(|victim| probe(victim, None, floods));
-        assert!(first.observed.0 != second.observed.0, "{other:?}");
+    for (one, others, floods) in cases() {
+        let first = probe(one, None, floods);
+        for other in others {
+            assert!(first.observed.0 != probe(other, None, floods).observed.0, "{other:?}");
+        }
         assert_eq!(first.delivered, (0..240).filter(|number| number % 3 != 1).map(Some).collect::<Vec<_>>());
     }
 }

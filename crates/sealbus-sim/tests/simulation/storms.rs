@@ -41,7 +41,8 @@ fn the_promises_hold_in_every_storm() {
 #[test]
 fn one_seed_gives_one_storm() {
     for seed in [1, 10] {
-        assert_eq!(storm::run(seed), storm::run(seed));
-        assert_ne!(storm::run(seed), storm::run(seed + 1));
+        let first = storm::run(seed);
+        assert_eq!(first, storm::run(seed));
+        assert_ne!(first, storm::run(seed + 1));
     }
 }

@@ -60,15 +60,17 @@ impl Storm<'_> {
     /// is still handed must open no more than its last grants show.
     fn check_keys(&self) -> Result<(), String> {
         let by_number = self.world.relayed().iter().map(|batch| ((batch.header().run, batch.header().number), batch));
+        let members = Vec::from_iter(self.world.members.iter().map(|(name, member)| {
+            let is_checked = self.standard != Standard::Safe && !member.keys.is_empty();
+            (name, member, if is_checked { self.world.view_keys(name) } else { Vec::new() })
+        }));
         for batch in by_number.collect::<BTreeMap<_, _>>().into_values() {
             require_sealed(batch.encoded())?;
             for chunk in batch.chunks().map(|chunk| chunk.header()).filter(|chunk| chunk.count > 0) {
                 let mut events = None;
-                for (name, member) in &self.world.members {
+                for (name, member, current_keys) in &members {
                     let Some(key) = member.keys.get(&(chunk.view, chunk.key_version)) else { continue };
-                    let is_same = |held: &HeldKey| held == key;
-                    let is_still_handed =
-                        self.standard != Standard::Safe && self.world.view_keys(name).iter().any(is_same);
+                    let is_still_handed = current_keys.contains(key);
                     events = events.or_else(|| self.open(batch, key));
                     for event in events.as_ref().ok_or("a key does not open what was sealed under it")? {
                         let permitted = self.model.identify(name, &Rows::default(), event);
@@ -90,7 +92,7 @@ impl Storm<'_> {
         let own_keys = &signer.agent.identity.signing_keys;
         let authenticators = modules.authenticators(&key.stack).ok()?;
         let verified =
-            batch.verify_as_reader(&own_keys.public(), Some(&own_keys.own_pair_key()), &authenticators).ok()?;
+            batch.verify_as_reader(signer.public_keys(), Some(&own_keys.own_pair_key()), &authenticators).ok()?;
         let transforms = modules.transforms(&key.stack).ok()?;
         verified
             .open(key.view, &mut key.key.as_ref()?.for_publisher(header.signer).for_run(header.run, &transforms))
