@@ -15,7 +15,7 @@ use sealbus_crypto::{Secret, SystemEntropy};
 use sealbus_model::{Action, Index, Parsed, Scope};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::{self, broker::Change};
-use sealbus_sim::Brokered;
+use sealbus_sim::BrokerWorld;
 
 use crate::sealed::Homes;
 
@@ -35,7 +35,7 @@ pub async fn measure(binary: &Path) -> Result<bool> {
     Ok((against_a_tree()? >= MIN_SPEEDUP) & (memory(binary).await? < MEMORY_LIMIT_MIB))
 }
 
-/// A thousand filters that each test every attribute, and events that each match one.
+/// Prints one row of the table, for a thousand filters that each test every attribute, and events that each match one.
 fn cost_of_security(attributes: usize) -> Result<()> {
     let filter = |key: u32| {
         let test = |at| if at % 2 == 0 { format!("a{at} = {key}") } else { format!("a{at} >= {key}") };
@@ -44,12 +44,12 @@ fn cost_of_security(attributes: usize) -> Result<()> {
     let event = |key: u32| {
         format!("{{{}}}", (0..attributes).map(|at| format!("\"a{at}\":{key}")).collect::<Vec<_>>().join(","))
     };
-    let mut world = Brokered::new(1, &StreamOptions::default());
+    let mut world = BrokerWorld::new(1, &StreamOptions::default());
     world.add_member("reader@sim", &[]);
     world.grant("reader", Action::Subscribe, Scope::default(), false);
     (0..10).for_each(|_| _ = world.subscribe("reader@sim", Position::from_now(world.now()), "none = 0"));
     world.run_for(Duration::from_secs(1));
-    // It stands for TLS, whose records also cost one pass of AES-256-GCM each way.
+    // The envelope stands in for TLS, whose records also cost one pass of AES-256-GCM each way.
     let (link, mut index, mut slots) =
         (Envelope::new(&Secret::generate(&mut SystemEntropy)), Index::default(), BTreeMap::new());
 
@@ -89,7 +89,8 @@ fn cost_of_security(attributes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Attributes 0 to 9 are one of 100 words, and the rest a number below 1,000. The text is valid in both languages.
+/// Makes a filter that is valid for both Sealbus and `a-tree`. Attributes 0 to 9 are one of 100 words, and the rest a
+/// number below 1,000.
 fn random_filter(rng: &mut Rng) -> String {
     let mut attributes: [Vec<usize>; 2] = [(0..10).collect(), (10..ATTRIBUTES).collect()];
     attributes.iter_mut().for_each(|all| rng.shuffle(all));
@@ -127,7 +128,7 @@ fn random_event(rng: &mut Rng) -> Result<(Vec<u16>, Event)> {
     Ok((values, Event::json(text)?))
 }
 
-/// Returns how many times as fast the index is.
+/// Returns how many times as fast as `a-tree` the match index is.
 fn against_a_tree() -> Result<f64> {
     let names: Vec<String> = (0..ATTRIBUTES).map(|at| format!("a{at}")).collect();
     let define = |(at, name): (usize, &String)| {
@@ -167,7 +168,7 @@ fn against_a_tree() -> Result<f64> {
     Ok(tree / index)
 }
 
-/// Returns the peak of a real broker process, in MiB.
+/// Returns the peak memory of a real broker process that holds `STORED_FILTERS` filters, in MiB.
 async fn memory(binary: &Path) -> Result<f64> {
     let (homes, _authority) = Homes::serving(binary)?;
     homes.enrol("broker", "--kind broker")?;

@@ -9,18 +9,18 @@ use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
 
-use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
 use crate::process::Server;
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub async fn round(work: Work) -> Result<Outcome> {
+pub async fn round(work: Workload) -> Result<Outcome> {
     let mut command = Command::new(std::env::current_exe()?);
     let (_server, address) =
         Server::start(command.args(["--fan-out", &work.subscribers.to_string()]), "listening on ")?;
-    let mut inlets = Vec::new();
+    let mut receivers = Vec::new();
     for _ in 0..work.subscribers {
-        inlets.push(Reader(
+        receivers.push(PlainReceiver(
             BufReader::with_capacity(BUFFER_BYTES, TcpStream::connect(&address).await?),
             vec![0; work.bytes],
         ));
@@ -28,7 +28,7 @@ pub async fn round(work: Work) -> Result<Outcome> {
     let socket = TcpStream::connect(&address).await?;
     socket.set_nodelay(true)?;
     let capacity = if work.per_second.is_some() { 0 } else { BUFFER_BYTES };
-    Ok(drive::run(work, Writer(BufWriter::with_capacity(capacity, socket)), inlets).await?.0)
+    Ok(drive::run(work, PlainSender(BufWriter::with_capacity(capacity, socket)), receivers).await?.0)
 }
 
 /// Copies the last connection's bytes to those that came before it.
@@ -44,9 +44,10 @@ pub fn serve(subscribers: usize) -> Result<()> {
     Ok(())
 }
 
-struct Writer(BufWriter<TcpStream>);
+/// The publisher's socket to the copying server.
+struct PlainSender(BufWriter<TcpStream>);
 
-impl Outlet for Writer {
+impl EventSender for PlainSender {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         Ok(self.0.write_all(&event).await?)
     }
@@ -56,9 +57,10 @@ impl Outlet for Writer {
     }
 }
 
-struct Reader(BufReader<TcpStream>, Vec<u8>);
+/// A subscriber's socket from the copying server, with a buffer for one event.
+struct PlainReceiver(BufReader<TcpStream>, Vec<u8>);
 
-impl Inlet for Reader {
+impl EventReceiver for PlainReceiver {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         self.0.read_exact(&mut self.1).await?;
         check(&self.1)

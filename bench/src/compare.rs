@@ -5,18 +5,19 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tokio::task::block_in_place;
 
-use crate::drive::{Outcome, Work};
+use crate::drive::{Outcome, Workload};
 use crate::report::{Check, Figure, Row};
 use crate::round::EVENT_BYTES;
 use crate::sealed::NO_LOG;
 use crate::{ceiling, nats, outside, pipes, sealed};
 
 pub const CEILING: &str = "Copying bytes, no TLS";
-pub const ONE_TO_ONE: Work = Work { bytes: EVENT_BYTES, events: 20_000, subscribers: 1, per_second: None };
+pub const ONE_TO_ONE: Workload = Workload { bytes: EVENT_BYTES, events: 20_000, subscribers: 1, per_second: None };
 const RATE: &str = "deliveries a second";
 /// The time that IEC 61850 allows for a trip message.
 const TRIP_MICROS: f64 = 4000.0;
 
+/// The settings of a comparison: the programs to run, and the number and length of the rounds.
 pub struct Comparison<'a> {
     pub binary: &'a Path,
     pub peers: &'a Path,
@@ -24,19 +25,24 @@ pub struct Comparison<'a> {
     pub seconds: f64,
 }
 
+/// A running system, and the client through which it is measured.
 #[derive(Clone, Copy)]
 enum System<'a> {
+    /// Sealbus, through its client library.
     Library(&'a sealed::Deployment),
+    /// Sealbus, through `sealbus pub` and `sealbus sub`.
     Commands(&'a sealed::Deployment),
     Nats(&'a nats::Deployment),
     RawNats(&'a nats::Deployment),
     JetStream(&'a nats::Deployment),
+    /// Zenoh or Mosquitto.
     Outside(&'a outside::Deployment),
+    /// A server that only copies bytes.
     Ceiling,
 }
 
 impl System<'_> {
-    async fn round(self, work: Work) -> Result<Outcome> {
+    async fn round(self, work: Workload) -> Result<Outcome> {
         match self {
             Self::Library(sealbus) => sealbus.round(work).await,
             Self::Commands(sealbus) => Ok(pipes::lines_round(sealbus, work).await?.0),
@@ -49,6 +55,7 @@ impl System<'_> {
     }
 }
 
+/// The running servers of the systems that Sealbus is compared with.
 struct Peers {
     nats: nats::Deployment,
     zenoh: outside::Deployment,
@@ -61,6 +68,7 @@ impl Peers {
         Ok(Self { nats: nats::Deployment::start()?, zenoh, mosquitto })
     }
 
+    /// Lists `ours`, and then the other systems.
     fn after<'a>(&'a self, ours: &[(&'a str, System<'a>)]) -> Vec<(&'a str, System<'a>)> {
         let theirs = [
             ("Zenoh", System::Outside(&self.zenoh)),
@@ -82,7 +90,7 @@ impl Comparison<'_> {
             ("16 KiB to one subscriber", 16 << 10, 1, 0.5),
         ] {
             let systems = peers.after(&[("Sealbus", System::Library(&sealbus))]);
-            rows.push(self.rates(name, &systems, Work { bytes, subscribers, ..ONE_TO_ONE }, target).await?);
+            rows.push(self.rates(name, &systems, Workload { bytes, subscribers, ..ONE_TO_ONE }, target).await?);
         }
         Ok(rows)
     }
@@ -117,7 +125,7 @@ impl Comparison<'_> {
         let systems = peers
             .after(&[("Sealbus", System::Library(&signed)), ("Sealbus, pairwise-mac", System::Library(&pairwise))]);
         let paced =
-            |rate| Work { per_second: Some(rate), events: (f64::from(rate) * self.seconds) as u64, ..ONE_TO_ONE };
+            |rate| Workload { per_second: Some(rate), events: (f64::from(rate) * self.seconds) as u64, ..ONE_TO_ONE };
 
         let figures = self.take_turns(&systems, |_| paced(1000), |outcome| outcome.median_micros).await?;
         let best = least(figures.iter().filter(|figure| ["Zenoh", "NATS"].contains(&&*figure.system)))?;
@@ -141,8 +149,8 @@ impl Comparison<'_> {
         sealed::Deployment::start(self.binary, stream_flags)
     }
 
-    /// The first system is held to `target` times the fastest peer.
-    async fn rates(&self, name: &str, systems: &[(&str, System<'_>)], trial: Work, target: f64) -> Result<Row> {
+    /// Measures each system's throughput, and checks that the first reaches `target` times that of the fastest peer.
+    async fn rates(&self, name: &str, systems: &[(&str, System<'_>)], trial: Workload, target: f64) -> Result<Row> {
         let mut works = Vec::new();
         // Two trials warm each system up, and find how many events fill a round.
         for (name, system) in systems {
@@ -163,7 +171,7 @@ impl Comparison<'_> {
     async fn take_turns(
         &self,
         systems: &[(&str, System<'_>)],
-        work_for: impl Fn(usize) -> Work,
+        work_for: impl Fn(usize) -> Workload,
         measure: fn(Outcome) -> f64,
     ) -> Result<Vec<Figure>> {
         let mut samples = vec![Vec::new(); systems.len()];

@@ -27,22 +27,25 @@ const MEMORY_LIMIT_MIB: f64 = 1024.0;
 const REKEY_LIMIT: Duration = Duration::from_secs(5);
 const JOINS_AT_ONCE: usize = 200;
 const ROTATIONS: usize = 3;
-/// One whole round of lease renewals.
+/// How long the idle authority is measured: one whole round of lease renewals.
 const IDLE_TIME: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(300);
-/// Ten times the members may cost this many times as much. The excess over ten allows for noise.
+const WAIT_LIMIT: Duration = Duration::from_secs(300);
+/// How many times as much ten times the members may cost. The excess over ten allows for noise.
 const MAX_GROWTH: f64 = 12.0;
 
+/// What one size of fleet costs the authority.
 struct Costs {
     memory_mib: f64,
+    /// The longest time from starting `rotate` until every member holds the new key.
     rekey: Duration,
-    /// The authority's own CPU time, which the members' share of the machine does not change.
+    /// The authority's CPU seconds to reconnect every member after a restart. The members' share of the machine does
+    /// not change this figure or the next.
     return_cpu: f64,
     rekey_cpu: f64,
 }
 
-/// For each member: the newest key version that it holds, or zero while it is not connected.
-type Keys = Arc<[AtomicU32]>;
+/// The newest key version that each member holds, or zero while it is not connected.
+type KeyVersions = Arc<[AtomicU32]>;
 
 pub async fn measure(binary: &Path, members: usize) -> Result<bool> {
     let (small, large) = (costs(binary, members / 10).await?, costs(binary, members).await?);
@@ -58,7 +61,7 @@ async fn costs(binary: &Path, members: usize) -> Result<Costs> {
     homes.run("authority", "stream add s")?;
     homes.run("authority", "grant role:device subscribe s")?;
     let nodes = enrol(&homes, &authority, members).await?;
-    let (keys, mut links): (Keys, _) = ((0..members).map(|_| AtomicU32::new(0)).collect(), JoinSet::new());
+    let (keys, mut links): (KeyVersions, _) = ((0..members).map(|_| AtomicU32::new(0)).collect(), JoinSet::new());
     nodes.into_iter().enumerate().for_each(|(index, node)| _ = links.spawn(stay_connected(node, keys.clone(), index)));
     all_hold(&keys, |version| version > 0).await?;
     let first_peak = authority.peak_memory_mib()?;
@@ -120,19 +123,19 @@ async fn enrol(homes: &Homes, authority: &Server, members: usize) -> Result<Vec<
     Ok(nodes)
 }
 
-async fn all_hold(keys: &Keys, is_good: impl Fn(u32) -> bool) -> Result<()> {
+async fn all_hold(keys: &KeyVersions, is_good: impl Fn(u32) -> bool) -> Result<()> {
     let waiting = async {
         while !keys.iter().all(|version| is_good(version.load(Relaxed))) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, waiting).await.context("some members never got there")
+    tokio::time::timeout(WAIT_LIMIT, waiting).await.context("some members never got there")
 }
 
-async fn stay_connected(node: (Identity, LinkPad), keys: Keys, index: usize) {
+async fn stay_connected(node: (Identity, LinkPad), keys: KeyVersions, index: usize) {
     let mut backoff = Backoff::default();
     loop {
-        let _ = converse(&node, &keys[index]).await;
+        let _ = run_connection(&node, &keys[index]).await;
         if keys[index].swap(0, Relaxed) > 0 {
             backoff.reset();
         }
@@ -140,8 +143,8 @@ async fn stay_connected(node: (Identity, LinkPad), keys: Keys, index: usize) {
     }
 }
 
-/// As a subscriber's process does: it renews its lease, and confirms each snapshot.
-async fn converse((identity, pad): &(Identity, LinkPad), key: &AtomicU32) -> Result<()> {
+/// Runs one management connection as a subscriber's process does: it renews its lease, and confirms each snapshot.
+async fn run_connection((identity, pad): &(Identity, LinkPad), key: &AtomicU32) -> Result<()> {
     let module = Modules::default().transform(&pad.module)?;
     let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
     let (mut uplink, mut confirmed) = (Uplink::new(0), 0);

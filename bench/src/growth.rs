@@ -4,25 +4,25 @@ use anyhow::Result;
 use tokio::task::block_in_place;
 
 use crate::compare::{Comparison, ONE_TO_ONE};
-use crate::drive::Work;
+use crate::drive::Workload;
 use crate::pipes;
 use crate::report::{Check, Figure, Row};
 use crate::round::bounded;
 use crate::sealed::NO_LOG;
-use crate::views::Viewed;
+use crate::views::ViewDeployment;
 
 const PROCESSES: [&str; 3] = ["pub", "relay", "sub"];
 const PROCESS_LIMIT_MIB: f64 = 150.0;
 const RELAY_LIMIT_MIB: f64 = 64.0;
 const VIEW_EVENTS: u64 = 500_000;
-const CROWD: Work = Work { subscribers: 1000, events: 30_000, ..ONE_TO_ONE };
+const CROWD: Workload = Workload { subscribers: 1000, events: 30_000, ..ONE_TO_ONE };
 const FEW_EVENTS: u64 = 2_000_000;
-/// Queues fill to different depths from one run to the next.
+/// The ratio of peak memory that still counts as no growth. Queues fill to different depths from one run to the next.
 const MEMORY_NOISE: f64 = 1.1;
 
 impl Comparison<'_> {
     pub async fn views(&self) -> Result<Row> {
-        let (one, eight) = (Viewed::start(self.binary, 1)?, Viewed::start(self.binary, 8)?);
+        let (one, eight) = (ViewDeployment::start(self.binary, 1)?, ViewDeployment::start(self.binary, 8)?);
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..self.rounds {
             samples[0].push(bounded(one.round(4 * VIEW_EVENTS)).await?);
@@ -68,13 +68,13 @@ impl Comparison<'_> {
         Ok(vec![self.tenfold("with no log", NO_LOG).await?, self.tenfold("with the default log", "").await?])
     }
 
-    /// Each round has new processes.
+    /// Compares the time and memory for some events and for ten times as many. Each round has new processes.
     async fn tenfold(&self, name: &str, stream_flags: &str) -> Result<Row> {
         let (mut samples, mut peaks) = ([Vec::new(), Vec::new()], [[0.0; 3]; 2]);
         for _ in 0..self.rounds {
             for (size, events) in [FEW_EVENTS, 10 * FEW_EVENTS].into_iter().enumerate() {
                 let sealbus = block_in_place(|| self.sealbus(stream_flags))?;
-                let (outcome, reached) = pipes::lines_round(&sealbus, Work { events, ..ONE_TO_ONE }).await?;
+                let (outcome, reached) = pipes::lines_round(&sealbus, Workload { events, ..ONE_TO_ONE }).await?;
                 samples[size].push(1000.0 * events as f64 / outcome.deliveries_per_second);
                 peaks[size] = std::array::from_fn(|process| f64::max(peaks[size][process], reached[process]));
             }

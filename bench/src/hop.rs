@@ -22,7 +22,7 @@ const EXTRA_HOPS: f64 = 2.0;
 const SIGNING_GAP: Duration = Duration::from_micros(350);
 const TURNS: usize = 40;
 const EVENTS_PER_TURN: u64 = 100;
-/// The first events of a turn find the caches full of another chain.
+/// How many events at the start of a turn are not counted, since they find the caches full of another chain.
 const WARM_UP: u64 = 10;
 
 /// Returns whether the target was met.
@@ -81,8 +81,8 @@ async fn time_events(
     Ok(samples.split_off(WARM_UP as usize))
 }
 
-/// Every other relay has no port. So the last is dialled by both its neighbour and its subscriber, and a copier in
-/// front of it is two hops.
+/// Starts a chain of relays, with a publisher at one end and a subscriber at the other. Every other relay has no port.
+/// The last is therefore dialled by both its neighbour and its subscriber, and a copier in front of it is two hops.
 async fn chain(
     homes: &Homes,
     name: &str,
@@ -120,8 +120,8 @@ async fn chain(
     Ok((homes.open(&format!("{name}-publish")).await?.publisher(name).await?, subscription))
 }
 
-/// `threads` is the least that a hop can do: a thread for each direction, blocked in `read`. `tokio` is the usual
-/// proxy.
+/// Runs a proxy to `target`. The kind `threads` is the least that a hop can do: a thread for each direction, blocked in
+/// `read`. The kind `tokio` is the usual async proxy.
 pub fn copy(kind: &str, target: &str) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;

@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 
 const MAX_BYTES: usize = 16 << 10;
-/// A prime, so that the filling does not repeat in step with any buffer.
+/// How many different fillings there are. It is prime, so that they do not repeat in step with any buffer.
 const FILLINGS: usize = 251;
 
 static PATTERN: LazyLock<Vec<u8>> =
     LazyLock::new(|| (0..MAX_BYTES + FILLINGS).map(|place| b'a' + (place % FILLINGS % 26) as u8).collect());
 
-/// Its number, and then a filling that depends on that. It is all letters, so it can be a line too.
+/// Makes an event: its number, and then a filling that depends on that. It is all letters, so it can be a line too.
 pub fn event(number: u64, bytes: usize) -> Bytes {
     [&label(number), filling(number, bytes)].concat().into()
 }

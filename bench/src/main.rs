@@ -1,4 +1,4 @@
-//! Sealbus's targets, measured on loopback. docs/performance.md explains the method.
+//! The benchmark, which measures Sealbus on loopback. docs/performance.md explains the method.
 
 mod broker;
 mod ceiling;
@@ -72,6 +72,7 @@ struct Arguments {
     fan_out: Option<usize>,
 }
 
+/// One part of the benchmark.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
 enum Part {
     Throughput,
@@ -147,7 +148,7 @@ async fn compare(part: Part, arguments: &Arguments) -> Result<Vec<Row>> {
     })
 }
 
-/// Each of these prints a table of its own, and returns whether its targets were met.
+/// Runs a part that prints a table of its own, and returns whether its targets were met.
 fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime) -> Result<bool> {
     let Arguments { sealbus, rounds, .. } = arguments;
     Ok(match part {

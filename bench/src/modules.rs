@@ -13,15 +13,16 @@ use sealbus_wasm::ModuleCache;
 
 pub const MAX_SANDBOX_RATIO: f64 = 5.0;
 const SIZES: [usize; 2] = [4, 200];
-/// As long as a real chunk's.
+/// Associated data as long as a real chunk's.
 const CONTEXT: [u8; 140] = [7; 140];
 const ROUNDS: usize = 15;
 const ROUND_TIME: Duration = Duration::from_millis(15);
 
-/// The paper's nanoseconds at the publisher for an integer and for 200 bytes, then the same at the subscriber.
-type Published = [u32; 4];
+/// The paper's figures for one stack, in nanoseconds: at the publisher for an integer and for 200 bytes, then the same
+/// at the subscriber.
+type PaperFigures = [u32; 4];
 
-const TABLE_1: [(&str, Published); 12] = [
+const TABLE_1: [(&str, PaperFigures); 12] = [
     ("blowfish", [7_336, 16_091, 9_318, 32_263]),
     ("aes", [8_341, 16_203, 8_101, 33_231]),
     ("des", [8_059, 22_945, 9_561, 42_486]),
@@ -36,7 +37,7 @@ const TABLE_1: [(&str, Published); 12] = [
     ("sha-512", [11_051, 17_698, 12_481, 19_028]),
 ];
 
-const TABLE_2: [(&str, Published); 8] = [
+const TABLE_2: [(&str, PaperFigures); 8] = [
     ("md5,blowfish", [16_612, 27_208, 14_736, 35_231]),
     ("blowfish,md5", [12_746, 24_588, 10_412, 34_434]),
     ("one-time-pad-obf,blowfish,md5", [14_042, 54_404, 14_736, 52_885]),
@@ -62,7 +63,7 @@ const OWN: [&str; 9] = [
 /// Prints the tables in Markdown, and returns what the sandboxed cipher costs against the native one, at the worse end.
 pub fn measure() -> Result<f64> {
     let module_cache = ModuleCache::new(|module, misbehaviour| eprintln!("{module} {misbehaviour}"));
-    let published = |(stack, figures): &(&'static str, Published)| (*stack, Some(*figures));
+    let published = |(stack, figures): &(&'static str, PaperFigures)| (*stack, Some(*figures));
     let tables = [
         TABLE_1.iter().map(published).collect(),
         TABLE_2.iter().map(published).collect(),
@@ -119,7 +120,8 @@ fn time(cases: &mut [Ends; 2]) -> Result<[[f64; 2]; 2]> {
     }))
 }
 
-/// The clock is read after ever longer runs of calls, so that reading it costs nothing.
+/// Returns the mean time of a call. The clock is read after ever longer runs of calls, so that reading it costs
+/// nothing.
 fn mean_nanos(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     let (started, mut calls) = (Instant::now(), 0_u32);
     while started.elapsed() < ROUND_TIME {
@@ -145,6 +147,7 @@ struct Ends {
     opened: Vec<u8>,
 }
 
+/// One authenticator of a stack, at both ends, with its last proof.
 struct Authentication {
     signer: Box<dyn Signer>,
     verifier: Arc<dyn Authenticator>,

@@ -24,11 +24,12 @@ use crate::round::{EVENT_BYTES, bounded};
 use crate::sealed::{Deployment, STREAM};
 
 const MESSAGES: u64 = 500 * STEP;
-/// The publisher stays at most this many messages ahead of the subscriber, so that no server has to drop any.
+/// How many messages the publisher may be ahead of the subscriber. The limit spares any server from dropping some.
 const WINDOW: u64 = 16 * STEP;
 const STEP: u64 = 1024;
 const TOPIC: &str = "plant/7/load";
 
+/// An MQTT connection over TLS.
 type Client = Framed<TlsStream<TcpStream>, Codec>;
 
 pub async fn measure(binary: &Path, rounds: u8) -> Result<bool> {
@@ -70,7 +71,8 @@ async fn connect(tls: &TlsConnector, address: &str, name: &str) -> Result<Client
     Ok(client)
 }
 
-/// From the first publish until every message has been delivered, and acknowledged if its QoS asks for that.
+/// Returns messages a second, timed from the first publish until every message has been delivered, and acknowledged if
+/// its QoS asks for that.
 async fn round(tls: &TlsConnector, near: &str, far: &str, qos: QoS) -> Result<f64> {
     let (publisher, mut subscriber) = (connect(tls, near, "sender").await?, connect(tls, far, "receiver").await?);
     subscriber.send(Packet::Subscribe { packet_id: NonZeroU16::MIN, topic_filters: vec![(TOPIC.into(), qos)] }).await?;

@@ -16,17 +16,18 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufStre
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 
-use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
 use crate::process::{Server, tls_connector, write_certificate};
 
 const NAME: &str = "load";
 const SUBJECT: Subject = Subject::from_static(NAME);
-/// More than the benchmark's window, so that the library drops nothing.
+/// The size of a subscriber's queue. It exceeds the benchmark's window, so the library drops nothing.
 const QUEUED_MESSAGES: usize = 1 << 18;
-/// Within the library's own limit of 5,000.
+/// How many publishes may await JetStream's acknowledgement. The library's own limit is 5,000.
 const UNACKNOWLEDGED_MESSAGES: usize = 4096;
 const BULK_BYTES: usize = 64 << 10;
 
+/// A running nats-server, with TLS and JetStream.
 pub struct Deployment {
     address: String,
     _server: Server,
@@ -53,39 +54,41 @@ impl Deployment {
         Ok(format!("--via tls://{} --via-credentials {}", self.address, credentials.display()))
     }
 
-    pub async fn core_round(&self, work: Work) -> Result<Outcome> {
-        let (mut clients, mut inlets) = (Vec::new(), Vec::new());
+    pub async fn core_round(&self, work: Workload) -> Result<Outcome> {
+        let (mut clients, mut receivers) = (Vec::new(), Vec::new());
         for _ in 0..work.subscribers {
             let client = self.connect().await?;
-            inlets.push(client.subscribe(SUBJECT).await?);
+            receivers.push(client.subscribe(SUBJECT).await?);
             // A flush does not wait for the server, but a message that comes back shows that it has the subscription.
             client.publish(SUBJECT, "ready".into()).await?;
-            for inlet in &mut inlets {
-                inlet.receive(|_| Ok(())).await?;
+            for receiver in &mut receivers {
+                receiver.receive(|_| Ok(())).await?;
             }
             clients.push(client);
         }
-        Ok(drive::run(work, self.connect().await?, inlets).await?.0)
+        Ok(drive::run(work, self.connect().await?, receivers).await?.0)
     }
 
-    /// On files. Publishing is pipelined, and the one consumer acknowledges nothing.
-    pub async fn jetstream_round(&self, work: Work) -> Result<Outcome> {
+    /// Runs a round on a stream that is stored in files. Publishing is pipelined, and the one consumer acknowledges
+    /// nothing.
+    pub async fn jetstream_round(&self, work: Workload) -> Result<Outcome> {
         let (context, reader) = (jetstream::new(self.connect().await?), jetstream::new(self.connect().await?));
         let config = stream::Config { name: NAME.into(), storage: stream::StorageType::File, ..Default::default() };
         let log = reader.create_stream(config).await?;
         let consumer = log.create_consumer(pull::Config { ack_policy: AckPolicy::None, ..Default::default() }).await?;
         let messages = consumer.stream().max_messages_per_batch(2 * UNACKNOWLEDGED_MESSAGES).messages().await?;
-        let (outcome, _) = drive::run(work, Acknowledged { context, awaited: VecDeque::new() }, vec![messages]).await?;
+        let (outcome, _) =
+            drive::run(work, JetStreamSender { context, awaited: VecDeque::new() }, vec![messages]).await?;
         reader.delete_stream(NAME).await?;
         Ok(outcome)
     }
 
-    pub async fn raw_round(&self, work: Work) -> Result<Outcome> {
+    pub async fn raw_round(&self, work: Workload) -> Result<Outcome> {
         let subscriber = self.raw(&format!("SUB {NAME} 1\r\n"), format!("MSG {NAME} 1"), work).await?;
         Ok(drive::run(work, self.raw("", format!("PUB {NAME}"), work).await?, vec![subscriber]).await?.0)
     }
 
-    async fn raw(&self, request: &str, verb: String, work: Work) -> Result<Raw> {
+    async fn raw(&self, request: &str, verb: String, work: Workload) -> Result<RawClient> {
         let (mut plain, mut line) = (BufReader::new(TcpStream::connect(&self.address).await?), Vec::new());
         plain.get_ref().set_nodelay(true)?;
         plain.read_until(b'\n', &mut line).await?;
@@ -96,7 +99,7 @@ impl Deployment {
         while !line.ends_with(b"PONG\r\n") {
             ensure!(socket.read_until(b'\n', &mut line).await? > 0, "nats-server closed the connection");
         }
-        Ok(Raw { socket, head: format!("{verb} {}\r\n", work.bytes), line, body: vec![0; work.bytes + 2] })
+        Ok(RawClient { socket, head: format!("{verb} {}\r\n", work.bytes), line, body: vec![0; work.bytes + 2] })
     }
 
     async fn connect(&self) -> Result<Client> {
@@ -106,7 +109,7 @@ impl Deployment {
     }
 }
 
-impl Outlet for Client {
+impl EventSender for Client {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         Ok(self.publish(SUBJECT, event).await?)
     }
@@ -116,18 +119,19 @@ impl Outlet for Client {
     }
 }
 
-impl Inlet for Subscriber {
+impl EventReceiver for Subscriber {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         check(&self.next().await.context("the subscription ended")?.payload)
     }
 }
 
-struct Acknowledged {
+/// A JetStream publisher, with the acknowledgements that it still awaits.
+struct JetStreamSender {
     context: jetstream::Context,
     awaited: VecDeque<PublishAckFuture>,
 }
 
-impl Acknowledged {
+impl JetStreamSender {
     async fn await_all_but(&mut self, count: usize) -> Result<()> {
         while self.awaited.len() > count {
             self.awaited.pop_front().context("it is not empty")?.await?;
@@ -136,7 +140,7 @@ impl Acknowledged {
     }
 }
 
-impl Outlet for Acknowledged {
+impl EventSender for JetStreamSender {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         self.awaited.push_back(self.context.publish(SUBJECT, event).await?);
         self.await_all_but(UNACKNOWLEDGED_MESSAGES).await
@@ -147,13 +151,14 @@ impl Outlet for Acknowledged {
     }
 }
 
-impl Inlet for pull::Stream {
+impl EventReceiver for pull::Stream {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         check(&self.next().await.context("the consumer ended")??.payload)
     }
 }
 
-struct Raw {
+/// A NATS client that speaks the protocol directly on a socket.
+struct RawClient {
     socket: BufStream<TlsStream<TcpStream>>,
     /// The line before each message.
     head: String,
@@ -161,7 +166,7 @@ struct Raw {
     body: Vec<u8>,
 }
 
-impl Outlet for Raw {
+impl EventSender for RawClient {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         for part in [self.head.as_bytes(), &event, b"\r\n"] {
             self.socket.write_all(part).await?;
@@ -174,7 +179,7 @@ impl Outlet for Raw {
     }
 }
 
-impl Inlet for Raw {
+impl EventReceiver for RawClient {
     /// A round is over long before the server would miss an answer to its PING.
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         loop {

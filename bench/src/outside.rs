@@ -7,9 +7,10 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use crate::drive::{Outcome, Work};
+use crate::drive::{Outcome, Workload};
 use crate::process::{Server, write_certificate};
 
+/// A running Zenoh router or Mosquitto broker, and the program that has its clients.
 pub struct Deployment {
     program: PathBuf,
     system: &'static str,
@@ -42,7 +43,7 @@ impl Deployment {
         Ok(Self { program, system, address, _server, folder })
     }
 
-    pub fn round(&self, work: Work) -> Result<Outcome> {
+    pub fn round(&self, work: Workload) -> Result<Outcome> {
         let arguments = [self.system, &self.address, &serde_json::to_string(&work)?];
         let output = Command::new(&self.program).current_dir(self.folder.path()).args(arguments).output()?;
         ensure!(output.status.success(), "{}: {}", self.system, String::from_utf8_lossy(&output.stderr));
@@ -50,7 +51,8 @@ impl Deployment {
     }
 }
 
-/// It sends as far ahead as Sealbus's MQTT gateway does, and neither stores nor drops a message.
+/// Starts Mosquitto, and returns it with its address. It sends as far ahead as Sealbus's MQTT gateway does, and neither
+/// stores nor drops a message.
 pub fn mosquitto(folder: &Path) -> Result<(Server, String)> {
     let port = free_port()?;
     let settings = format!(

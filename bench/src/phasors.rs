@@ -40,7 +40,7 @@ pub fn measure(binary: &Path) -> Result<bool> {
     let processes = [("gateway", &gateway), ("relay", &relay), ("subscriber", &subscriber), ("authority", &authority)];
     let used = || processes.iter().map(|(_, process)| process.cpu_seconds()).collect::<Result<Vec<_>>>();
     let (before, started) = (used()?, Instant::now());
-    // Spread over each period, which costs more than a burst would.
+    // The devices' frames are spread over each period, which costs more than a burst would.
     for tick in 0..PER_SECOND * SECONDS {
         for ((source, stream), place) in devices.iter_mut().zip(0..) {
             if place % 25 == 0 {
@@ -78,7 +78,7 @@ fn greet(listener: &TcpListener, idcode: u16) -> Result<(Source, TcpStream)> {
     Ok((source, stream))
 }
 
-/// Each device's frames must come in order and unchanged. Returns how many there were.
+/// Checks that each device's frames come in order and unchanged, and returns how many there were.
 fn check(output: impl Read) -> Result<u32> {
     let (mut output, mut frame) = (BufReader::with_capacity(64 << 10, output), vec![0; 64 << 10]);
     let mut expected: Vec<_> = (0..DEVICES).map(|idcode| (source(idcode), 0)).collect();

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::unix::pipe;
 
-use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
 use crate::process::Server;
 use crate::sealed::{Deployment, STREAM};
 
@@ -21,7 +21,7 @@ const STATIONS: [&str; 4] = ["north", "south-east", "harbour", "hill top"];
 /// The peak memory of `pub`, the relay and `sub`, in MiB.
 pub type Peaks = [f64; 3];
 
-pub async fn lines_round(deployment: &Deployment, work: Work) -> Result<(Outcome, Peaks)> {
+pub async fn lines_round(deployment: &Deployment, work: Workload) -> Result<(Outcome, Peaks)> {
     let (mut subscriber, mut command) = (
         subscriber(deployment, "lines")?,
         deployment.homes.command("publisher", &format!("pub {STREAM} --format lines")),
@@ -30,7 +30,7 @@ pub async fn lines_round(deployment: &Deployment, work: Work) -> Result<(Outcome
     let input = BufWriter::with_capacity(BUFFER_BYTES, pipe::Sender::from_owned_fd(publisher.take_stdin()?.into())?);
     let output =
         BufReader::with_capacity(BUFFER_BYTES, pipe::Receiver::from_owned_fd(subscriber.take_stdout()?.into())?);
-    let (outcome, _input) = drive::run(work, Input(input), vec![Output(output, Vec::new())]).await?;
+    let (outcome, _input) = drive::run(work, PubInput(input), vec![SubOutput(output, Vec::new())]).await?;
     Ok((outcome, [publisher.peak_memory_mib()?, deployment.relay.peak_memory_mib()?, subscriber.peak_memory_mib()?]))
 }
 
@@ -39,9 +39,10 @@ fn subscriber(deployment: &Deployment, format: &str) -> Result<Server> {
     Ok(Server::start(command.stdout(Stdio::piped()), "ready")?.0)
 }
 
-struct Input(BufWriter<pipe::Sender>);
+/// The standard input of `sealbus pub`.
+struct PubInput(BufWriter<pipe::Sender>);
 
-impl Outlet for Input {
+impl EventSender for PubInput {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         self.0.write_all(&event).await?;
         Ok(self.0.write_all(b"\n").await?)
@@ -52,9 +53,10 @@ impl Outlet for Input {
     }
 }
 
-struct Output(BufReader<pipe::Receiver>, Vec<u8>);
+/// The standard output of `sealbus sub`, with a buffer for one line.
+struct SubOutput(BufReader<pipe::Receiver>, Vec<u8>);
 
-impl Inlet for Output {
+impl EventReceiver for SubOutput {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         self.1.clear();
         self.0.read_until(b'\n', &mut self.1).await?;
@@ -62,7 +64,7 @@ impl Inlet for Output {
     }
 }
 
-/// Rows of about 80 bytes, whose numbers are written as serde_json writes them.
+/// Writes a file with rows of about 80 bytes, whose numbers are written as serde_json writes them.
 pub fn write_csv(path: &Path, bytes: usize) -> Result<()> {
     let (mut file, mut random, mut written) = (io::BufWriter::new(File::create(path)?), fastrand::Rng::with_seed(1), 0);
     writeln!(file, "time,station,seq,hz,kv,amps,mw,mvar,status")?;
@@ -96,7 +98,8 @@ impl Write for Summary {
     }
 }
 
-/// The seconds that it takes only to make JSON Lines of the file, allocating nothing for a row.
+/// Turns the file into JSON Lines, allocating nothing for a row. Returns the seconds taken, and a summary of the
+/// output.
 pub fn convert(path: &Path) -> Result<(f64, Summary)> {
     let (started, mut output) = (Instant::now(), io::BufWriter::with_capacity(BUFFER_BYTES, Summary::default()));
     let (mut reader, mut row) = (csv::Reader::from_path(path)?, csv::StringRecord::new());
@@ -132,7 +135,7 @@ pub fn publish_csv(deployment: &Deployment, path: &Path, expected: Summary) -> R
     {
         let before = got.0;
         got.write_all(&buffer[..length])?;
-        // It exits by itself, so its peak is read after each 16 MiB of output.
+        // The publisher exits by itself, so its peak is read after each 16 MiB of output.
         if before >> 24 != got.0 >> 24 {
             publisher_peak = publisher.peak_memory_mib().unwrap_or(publisher_peak);
         }

@@ -14,10 +14,12 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 /// USER_HZ, in which Linux reports times.
 const TICKS_PER_SECOND: f64 = 100.0;
 
+/// A child process, which is killed when this is dropped.
 pub struct Server(Child);
 
 impl Server {
-    /// Waits for a line on standard error that holds `marker`, and returns what follows it.
+    /// Starts a process, and waits for a line on standard error that holds `marker`. Returns what follows the marker
+    /// too.
     pub fn start(command: &mut Command, marker: &str) -> Result<(Self, String)> {
         let mut server =
             Self(command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?);
@@ -40,14 +42,14 @@ impl Server {
         self.0.stdout.take().context("no standard output")
     }
 
-    /// In user and kernel mode, over all its threads.
+    /// The CPU time used so far, in user and kernel mode, over all its threads.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
         let fields = stat.rsplit_once(") ").context("the kernel does not report CPU time")?.1.split(' ');
         Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
     }
 
-    /// The most that was ever resident, as the kernel counts it.
+    /// The most memory that was ever resident, as the kernel counts it.
     pub fn peak_memory_mib(&self) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
         let kib = status
@@ -71,7 +73,7 @@ pub fn write_certificate(folder: &Path) -> Result<()> {
     Ok(std::fs::write(folder.join("key.pem"), identity.signing_key.serialize_pem())?)
 }
 
-/// It trusts the certificate in `folder`.
+/// Makes a TLS client that trusts the certificate in `folder`.
 pub fn tls_connector(folder: &Path) -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(folder.join("cert.pem"))?)?;

@@ -11,6 +11,7 @@ const LABEL_WIDTH: f64 = 190.0;
 const VALUE_WIDTH: f64 = 90.0;
 const LINE_HEIGHT: f64 = 19.0;
 
+/// The results of one workload: a figure for each system, and the checks on them.
 #[derive(Serialize)]
 pub struct Row {
     pub work: String,
@@ -19,6 +20,7 @@ pub struct Row {
     pub checks: Vec<Check>,
 }
 
+/// The median and range of one system's samples.
 #[derive(Serialize)]
 pub struct Figure {
     pub system: String,
@@ -27,6 +29,7 @@ pub struct Figure {
     most: f64,
 }
 
+/// A measured value, and whether it meets its target.
 #[derive(Serialize)]
 pub struct Check {
     what: String,
@@ -76,7 +79,8 @@ pub fn summarise(name: &str, rates: Vec<f64>) -> f64 {
     figure.median
 }
 
-/// Bars of medians with their ranges, each row on its own scale. `left_out` would dwarf the others.
+/// Draws medians as bars with their ranges, each row on its own scale. It omits `left_out`, which would dwarf the
+/// others.
 pub fn plot(file: &Path, rows: &[Row], left_out: &str) -> Result<()> {
     let (mut body, mut y) = (String::new(), 0.0);
     for row in rows {

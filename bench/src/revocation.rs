@@ -1,4 +1,4 @@
-//! How long `revoke` takes to bite, with many members connected.
+//! How long `revoke` takes to make every publisher change key, with many members connected.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,8 @@ const FEW: usize = 10;
 /// Further subscribers, which are revoked one after another.
 const VICTIMS: usize = 3;
 
-/// With mostly publishers, and then mostly subscribers. Prints each result, and returns the longest wait for a new key.
+/// Measures with mostly publishers, and then with mostly subscribers. Prints each result, and returns the longest wait
+/// for a new key.
 pub async fn measure(binary: &Path, members: usize) -> Result<Duration> {
     let deployment = Deployment::start(binary, "")?;
     let (homes, groups) = (&deployment.homes, [("many", members - FEW), ("few", FEW)]);

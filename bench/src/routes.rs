@@ -67,7 +67,7 @@ fn id(relay: u8) -> NodeId {
     NodeId::from_bytes([relay; 16])
 }
 
-/// A ring, and two more links from each relay to others at random.
+/// Makes a ring of relays, with two more links from each to others at random.
 fn network(random: &mut fastrand::Rng) -> Result<Network> {
     let mut network = Network::default();
     for relay in 0..RELAYS {
@@ -90,7 +90,7 @@ fn two_relays(random: &mut fastrand::Rng) -> BTreeSet<NodeId> {
     [first, ((u16::from(first) + random.u16(1..RELAYS.into())) % u16::from(RELAYS)) as u8].map(id).into()
 }
 
-/// Every one asks for two paths, from relays of its own, so no search can be shared.
+/// Makes a random request for two paths. Each has relays of its own, so no search can be shared.
 fn ask(random: &mut fastrand::Rng) -> Ask {
     let rate = Rate::new([120, 60, 30, 10][random.usize(..4)], 1).ok();
     Ask { at: two_relays(random), need: Need { rate, paths: Some(2), max_latency: Some(Duration::from_millis(100)) } }

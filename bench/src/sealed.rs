@@ -8,12 +8,14 @@ use bytes::Bytes;
 use sealbus::{Client, Delivery, Event, Publisher, SubscribeOptions, Subscription};
 use tempfile::TempDir;
 
-use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
 use crate::process::Server;
 
 pub const STREAM: &str = "load";
+/// The flags of a stream that keeps no log, and makes its publisher wait for slow subscribers.
 pub const NO_LOG: &str = "--retain 0 --overflow block";
 
+/// A running Sealbus domain with one stream, a relay, a publisher and a subscriber.
 pub struct Deployment {
     pub relay: Server,
     pub authority: Server,
@@ -27,7 +29,7 @@ pub struct Homes {
 }
 
 impl Homes {
-    /// With an authority that has no relay of its own.
+    /// Creates a domain, and starts its authority with no relay of its own.
     pub fn serving(binary: &Path) -> Result<(Self, Server)> {
         let homes = Self { binary: binary.canonicalize()?, folder: tempfile::tempdir()? };
         homes.run("authority", "init bench --listen 127.0.0.1:0")?;
@@ -48,7 +50,7 @@ impl Homes {
         self.run(name, &format!("join {name}.invite")).map(drop)
     }
 
-    /// Returns what it printed on standard output.
+    /// Runs a command in a home, and returns its standard output.
     pub fn run(&self, home: &str, arguments: &str) -> Result<String> {
         let output = self.command(home, arguments).output()?;
         ensure!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
@@ -79,7 +81,7 @@ impl Deployment {
         Ok(Self { relay, authority, homes })
     }
 
-    pub async fn round(&self, work: Work) -> Result<Outcome> {
+    pub async fn round(&self, work: Workload) -> Result<Outcome> {
         let mut subscriptions = Vec::new();
         for _ in 0..work.subscribers {
             subscriptions.push(self.subscribe("subscriber").await?);
@@ -98,7 +100,7 @@ impl Deployment {
     }
 }
 
-impl Outlet for Publisher {
+impl EventSender for Publisher {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         Ok(self.publish(Event::opaque(event)?).await?)
     }
@@ -108,7 +110,7 @@ impl Outlet for Publisher {
     }
 }
 
-impl Inlet for Subscription {
+impl EventReceiver for Subscription {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         match self.recv().await? {
             Some(Delivery::Event(received)) => check(received.event.content()),

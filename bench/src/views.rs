@@ -7,19 +7,20 @@ use anyhow::{Result, ensure};
 use sealbus::Event;
 use tokio::task::JoinSet;
 
-use crate::drive::Inlet;
+use crate::drive::EventReceiver;
 use crate::round::EVENT_BYTES;
 use crate::sealed::{Deployment, NO_LOG, STREAM};
 
 const READINGS: &str = r#""v1":401.5,"v2":402.5,"v3":403.5,"v4":404.5,"v5":405.5,"v6":406.5,"v7":407.5"#;
 
-pub struct Viewed {
+/// A deployment whose stream has several views, with one reader in each.
+pub struct ViewDeployment {
     deployment: Deployment,
     views: usize,
 }
 
-impl Viewed {
-    /// Beside the full view, each has a filter and three fields.
+impl ViewDeployment {
+    /// Starts a deployment with this many views. Each but the full view has a filter and three fields.
     pub fn start(binary: &Path, views: usize) -> Result<Self> {
         let deployment = Deployment::start(binary, NO_LOG)?;
         for view in 1..views {
@@ -30,7 +31,7 @@ impl Viewed {
         Ok(Self { deployment, views })
     }
 
-    /// Events a second, each of which has reached every view.
+    /// Returns events a second, counting an event once it has reached every view.
     pub async fn round(&self, events: u64) -> Result<f64> {
         let mut tasks = JoinSet::new();
         for view in 0..self.views {

@@ -13,6 +13,7 @@ use sealbus_proto::wire::data::{Down, Start};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::{MemoryDisk, samples};
 
+/// The state of the sample domain, with real snapshots, keys and batches for the targets to use.
 pub struct Fixture {
     pub state: State,
     pub now: Time,
@@ -38,16 +39,17 @@ pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     }
 });
 
+/// A mesh's master key and public parameters, which are always the same.
 pub static MESH: LazyLock<(Master, Parameters)> = LazyLock::new(|| {
-    let master = Master::from_seed(&Secret::generate(&mut Counting(0)));
+    let master = Master::from_seed(&Secret::generate(&mut CountingEntropy(0)));
     let parameters = master.publish().decode().unwrap();
     (master, parameters)
 });
 
-/// So that an input does the same each time.
-pub struct Counting(pub u64);
+/// Entropy from a counter, so that an input does the same each time.
+pub struct CountingEntropy(pub u64);
 
-impl Entropy for Counting {
+impl Entropy for CountingEntropy {
     fn fill(&mut self, bytes: &mut [u8]) {
         for part in bytes.chunks_mut(8) {
             self.0 += 1;
@@ -56,9 +58,10 @@ impl Entropy for Counting {
     }
 }
 
-/// What parts the pieces of an input.
+/// The bytes that separate the pieces of an input.
 pub const SEPARATOR: &[u8; 4] = b"\n--\n";
 
+/// Splits an input at each `SEPARATOR`, and yields at most 16 pieces.
 pub fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let end = input.windows(SEPARATOR.len()).position(|window| window == SEPARATOR).unwrap_or(input.len());
@@ -69,7 +72,7 @@ pub fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     .take(16)
 }
 
-/// A stored record with its checksum, which a fuzzer would never get right.
+/// Appends the checksum of a stored record, which a fuzzer would never get right.
 pub fn checksummed(bytes: &[u8]) -> Vec<u8> {
     [bytes, &crc32fast::hash(bytes).to_be_bytes()].concat()
 }
@@ -83,7 +86,7 @@ impl Fixture {
         StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.config.carried[0], self.now).ok()
     }
 
-    /// Panics if the relay would go on for ever.
+    /// Has the relay serve a subscription to the end of its log. Panics if it would go on for ever.
     pub fn serve(&self, relay: &mut StreamRelay<MemoryDisk>, asker: NodeId, start: Start) {
         let _ = relay.check_requester(&mut Requester::new(asker, &start), self.now);
         let Ok((mut cursor, _)) = relay.accept_subscriber(asker, start, self.now) else { return };
@@ -94,7 +97,7 @@ impl Fixture {
         }
     }
 
-    /// Returns the events that came of the frames.
+    /// Feeds frames to a new subscriber, and returns the events that it delivers. Returns `None` if it cannot begin.
     pub fn read(
         &self,
         snapshot: &Snapshot,
@@ -105,7 +108,7 @@ impl Fixture {
         let (home, selection) = ("sim".parse().unwrap(), Selection { rate, ..Selection::default() });
         let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
         machine.set_routes(&snapshot.stream(self.stream)?.plans.first()?.routes);
-        let Order::Open { lane, .. } = machine.poll_order()? else { return None };
+        let Order::Open { lane: route_id, .. } = machine.poll_order()? else { return None };
         let mut events = Vec::new();
         let mut drain = |machine: &mut Subscribing| {
             while let Polled::Delivery(delivery) = machine.poll() {
@@ -116,8 +119,8 @@ impl Fixture {
             }
         };
         for frame in frames {
-            if machine.accepts(lane) {
-                machine.handle(lane, frame, self.now);
+            if machine.accepts(route_id) {
+                machine.handle(route_id, frame, self.now);
             }
             drain(&mut machine);
             machine.has_new_question();

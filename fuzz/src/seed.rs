@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
-// It is built with the hooks for coverage that the targets have, and this defines them.
+// This program is built with the same coverage hooks as the targets, and libfuzzer defines them.
 use libfuzzer_sys as _;
 use sealbus_authority::{Draft, InviteRequest};
 use sealbus_crypto::batch::{Batch, Payload};
 use sealbus_crypto::mesh::{Capsule, Tags};
 use sealbus_crypto::{Pad, digest};
-use sealbus_fuzz::{Counting, FIXTURE, MESH, SEPARATOR};
+use sealbus_fuzz::{CountingEntropy, FIXTURE, MESH, SEPARATOR};
 use sealbus_proto::log::Disk;
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
@@ -47,7 +47,7 @@ fn main() -> io::Result<()> {
         ("filter", FILTERS.map(|text| format!("{text}\n--\n{event}").into()).into()),
         ("c37118", phasors()),
         ("module_reply", vec![b"\x01\0\0\0\0\x01\0\0\0a\0\0\0\0".into()]),
-        // The first byte of each one's first character is dropped, which leaves the options.
+        // Each text begins with a two-byte character. Its first byte is dropped, and its second chooses the options.
         ("files", FILES.map(|text| text.as_bytes()[1..].into()).into()),
     ] {
         fs::create_dir_all(corpus.join(target))?;
@@ -77,17 +77,17 @@ fn without_checksum(bytes: &[u8], checksum_bytes: usize) -> Vec<u8> {
 fn enrolment() -> Vec<Vec<u8>> {
     let (name, lifetime, pad_bytes) = ("new@sim".parse().unwrap(), Duration::from_secs(1), *Pad::SIZES.start());
     let request = InviteRequest { name, kind: NodeKind::Member, roles: [].into(), at: Vec::new(), lifetime, pad_bytes };
-    let invite = Draft::new(&FIXTURE.state, FIXTURE.now, &mut Counting(0)).invite(request).unwrap();
+    let invite = Draft::new(&FIXTURE.state, FIXTURE.now, &mut CountingEntropy(0)).invite(request).unwrap();
     let records = [
         invite.to_stored(),
-        Identity::generate(&invite, &mut Counting(0)).to_stored(),
+        Identity::generate(&invite, &mut CountingEntropy(0)).to_stored(),
         LinkPad::new(invite.pad.clone()).to_stored(),
         Position::from_start().to_stored(),
     ];
     records.iter().map(|record| without_checksum(record, 4)).chain([invite.to_text().as_bytes().into()]).collect()
 }
 
-/// It has several segments, since each batch is stored an hour after the last.
+/// Makes a relay's checkpoint and log. The log has several segments, since each batch is stored an hour after the last.
 fn log() -> io::Result<Vec<u8>> {
     let disk = MemoryDisk::default();
     let mut relay = FIXTURE.relay(disk.clone()).unwrap();
@@ -104,7 +104,7 @@ fn log() -> io::Result<Vec<u8>> {
 }
 
 fn capsules() -> Vec<Vec<u8>> {
-    let ((master, parameters), context, entropy) = (&*MESH, digest(&[]), &mut Counting(0));
+    let ((master, parameters), context, entropy) = (&*MESH, digest(&[]), &mut CountingEntropy(0));
     vec![
         wire::encode(&Capsule::seal(parameters, &context, &[vec![7]], &[7], entropy).0),
         wire::encode(&Tags::seal(parameters, &context, &[vec![7], vec![8]], entropy)),

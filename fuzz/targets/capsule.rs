@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 
 use sealbus_crypto::digest;
 use sealbus_crypto::mesh::{Capsule, JoinToken, NodeKey, PublishedParameters, SubscriptionKey, Tags};
-use sealbus_fuzz::{Counting, MESH};
+use sealbus_fuzz::{CountingEntropy, MESH};
 use sealbus_model::mesh::{Label, Schema};
 use sealbus_proto::wire;
 
 static KEYS: LazyLock<(SubscriptionKey, NodeKey, NodeKey)> = LazyLock::new(|| {
-    let key = MESH.0.subscription_key(&[vec![Label { slot: 0, value: vec![7] }]], &mut Counting(0));
+    let key = MESH.0.subscription_key(&[vec![Label { slot: 0, value: vec![7] }]], &mut CountingEntropy(0));
     (key, MESH.0.route_key(&[7]), MESH.0.join_key(&[7]))
 });
 static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {

@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use sealbus_authority::{Dispatch, Draft};
 use sealbus_crypto::batch::Batch;
-use sealbus_fuzz::{Counting, FIXTURE, Fixture};
+use sealbus_fuzz::{CountingEntropy, FIXTURE, Fixture};
 use sealbus_model::{NodeId, RunId};
 use sealbus_proto::broker::Following;
 use sealbus_proto::broker::cells::{self, Inbox};
@@ -54,7 +54,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 });
 
 fn tell_authority(fixture: &Fixture, node: NodeId, message: ToAuthority) {
-    let (mut dispatch, mut entropy) = (Dispatch::default(), Counting(0));
+    let (mut dispatch, mut entropy) = (Dispatch::default(), CountingEntropy(0));
     dispatch.open(1, node, 0, fixture.now);
     dispatch.handle(1, message);
     let mut draft = Draft::new(&fixture.state, fixture.now, &mut entropy);
@@ -67,7 +67,8 @@ fn tell_authority(fixture: &Fixture, node: NodeId, message: ToAuthority) {
     }
 }
 
-/// Another domain's authority writes the rights of its streams.
+/// Publishes under a fuzzed snapshot. Its rights are untrusted input, since another domain's authority writes those of
+/// its own streams.
 fn publish(fixture: &Fixture, snapshot: &Snapshot) {
     let views = snapshot.stream(fixture.stream).and_then(|access| access.publish.as_ref()).map(|rights| &rights.views);
     if views.is_none_or(|views| views.is_empty() || !views.is_sorted_by(|one, next| one.id < next.id)) {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use sealbus_fuzz::{Counting, FIXTURE, checksummed, pieces};
+use sealbus_fuzz::{CountingEntropy, FIXTURE, checksummed, pieces};
 use sealbus_model::FixedBytes;
 use sealbus_proto::link::Lease;
 use sealbus_proto::pad::{ChildTalk, ParentLink, ParentTalk};
@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(invite) = Invite::from_stored(&record) {
         assert_eq!(Invite::from_text(&invite.to_text()).unwrap().id, invite.id);
         pad_fingerprint(&invite.name, &invite.pad);
-        Identity::generate(&invite, &mut Counting(0));
+        Identity::generate(&invite, &mut CountingEntropy(0));
         LinkPad::new(invite.pad).keys();
     }
     if let Ok(link) = LinkPad::from_stored(&record) {

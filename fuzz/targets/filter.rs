@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
 });
 
-/// These travel as text, so what is printed must read back as the same.
+/// Parses a value, and checks that it reads back the same once printed. These types travel as text.
 fn parse<T: FromStr<Err: Display> + Display + PartialEq + Debug>(text: &str) -> Option<T> {
     let value: T = text.parse().inspect_err(|error: &T::Err| drop(error.to_string())).ok()?;
     assert_eq!(value.to_string().parse::<T>().ok().as_ref(), Some(&value), "{value}");

@@ -26,7 +26,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     fixture.relay(disk).expect("it opened before");
 });
 
-/// One that begins with a zero stays wrong.
+/// Corrects the checksum of each record in a segment. A checksum whose first byte is zero stays wrong.
 fn with_most_checksums(mut segment: Vec<u8>) -> Vec<u8> {
     let mut at = 8;
     while let Some(length) = segment.get(at..).and_then(<[u8]>::first_chunk).map(|length| u32::from_be_bytes(*length)) {

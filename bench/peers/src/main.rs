@@ -1,4 +1,5 @@
-//! Started by the benchmark, in a folder that has `cert.pem` and `key.pem`. A round prints its outcome as JSON.
+//! The benchmark's clients for Zenoh and Mosquitto, and a Zenoh router. The benchmark starts this program in a folder
+//! that has `cert.pem` and `key.pem`. A round prints its outcome as JSON.
 
 #[path = "../../src/drive.rs"]
 mod drive;

@@ -4,23 +4,23 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use rumqttc::{AsyncClient, Event, EventLoop, MqttOptions, Packet, QoS, Transport};
 
-use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
 
 const TOPIC: &str = "load";
 const MAX_PACKET_BYTES: usize = 1 << 20;
 const QUEUED_REQUESTS: usize = 4096;
 
-pub async fn round(address: &str, work: Work) -> Result<Outcome> {
-    let mut inlets = Vec::new();
+pub async fn round(address: &str, work: Workload) -> Result<Outcome> {
+    let mut receivers = Vec::new();
     for number in 0..work.subscribers {
         let (client, mut events) = connect(address, &format!("subscriber-{number}")).await?;
         client.subscribe(TOPIC, QoS::AtMostOnce).await?;
         while !matches!(events.poll().await?, Event::Incoming(Packet::SubAck(_))) {}
-        inlets.push((client, events));
+        receivers.push((client, events));
     }
     let (publisher, mut events) = connect(address, "publisher").await?;
     tokio::spawn(async move { while events.poll().await.is_ok() {} });
-    Ok(drive::run(work, publisher, inlets).await?.0)
+    Ok(drive::run(work, publisher, receivers).await?.0)
 }
 
 async fn connect(address: &str, name: &str) -> Result<(AsyncClient, EventLoop)> {
@@ -34,7 +34,7 @@ async fn connect(address: &str, name: &str) -> Result<(AsyncClient, EventLoop)> 
     Ok((client, events))
 }
 
-impl Outlet for AsyncClient {
+impl EventSender for AsyncClient {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         Ok(self.publish_bytes(TOPIC, QoS::AtMostOnce, false, event).await?)
     }
@@ -44,7 +44,7 @@ impl Outlet for AsyncClient {
     }
 }
 
-impl Inlet for (AsyncClient, EventLoop) {
+impl EventReceiver for (AsyncClient, EventLoop) {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         loop {
             if let Event::Incoming(Packet::Publish(message)) = self.1.poll().await? {

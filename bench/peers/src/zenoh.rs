@@ -11,10 +11,10 @@ use zenoh::qos::CongestionControl;
 use zenoh::sample::Sample;
 use zenoh::{Config, Session, Wait};
 
-use crate::drive::{self, Inlet, Outcome, Outlet, Work};
+use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
 
 const KEY: &str = "load";
-/// More than the benchmark's window, so that the library never waits for the application.
+/// The size of a subscriber's queue. It exceeds the benchmark's window, so the library never waits for the application.
 const QUEUED_SAMPLES: usize = 1 << 17;
 
 pub async fn route(address: &str) -> Result<()> {
@@ -23,11 +23,11 @@ pub async fn route(address: &str) -> Result<()> {
     std::future::pending().await
 }
 
-pub async fn round(address: &str, work: Work) -> Result<Outcome> {
-    let (mut sessions, mut inlets) = (Vec::new(), Vec::new());
+pub async fn round(address: &str, work: Workload) -> Result<Outcome> {
+    let (mut sessions, mut receivers) = (Vec::new(), Vec::new());
     for _ in 0..work.subscribers {
         let session = open("client", "connect", address).await?;
-        inlets.push(session.declare_subscriber(KEY).with(FifoChannel::new(QUEUED_SAMPLES)).await.map_err(failure)?);
+        receivers.push(session.declare_subscriber(KEY).with(FifoChannel::new(QUEUED_SAMPLES)).await.map_err(failure)?);
         sessions.push(session);
     }
     let session = open("client", "connect", address).await?;
@@ -36,10 +36,10 @@ pub async fn round(address: &str, work: Work) -> Result<Outcome> {
     // Declarations are not acknowledged.
     tokio::time::sleep(Duration::from_millis(300)).await;
     ensure!(publisher.matching_status().await.map_err(failure)?.matching(), "the router knows of no subscriber");
-    Ok(drive::run(work, publisher, inlets).await?.0)
+    Ok(drive::run(work, publisher, receivers).await?.0)
 }
 
-/// Scouting is off, so nothing is sent beyond the one address.
+/// Opens a session. Scouting is off, so nothing is sent beyond the one address.
 async fn open(mode: &str, role: &str, address: &str) -> Result<Session> {
     let config = json!({
         "mode": mode,
@@ -57,7 +57,7 @@ fn failure(error: zenoh::Error) -> anyhow::Error {
     anyhow!(error)
 }
 
-impl Outlet for Publisher<'static> {
+impl EventSender for Publisher<'static> {
     async fn send(&mut self, event: Bytes) -> Result<()> {
         // `put` never yields, and a subscriber may be waiting for this thread.
         tokio::task::coop::consume_budget().await;
@@ -69,7 +69,7 @@ impl Outlet for Publisher<'static> {
     }
 }
 
-impl Inlet for Subscriber<FifoChannelHandler<Sample>> {
+impl EventReceiver for Subscriber<FifoChannelHandler<Sample>> {
     async fn receive(&mut self, check: impl FnOnce(&[u8]) -> Result<()> + Send) -> Result<()> {
         check(&self.recv_async().await.map_err(failure)?.payload().to_bytes())
     }

@@ -15,11 +15,11 @@ use super::primitives::{Primitives, micros};
 const CELLS: u32 = 256;
 const ROUNDS: usize = 15;
 const MAX_RATIO: f64 = 1.5;
-/// That of a publisher with one short grant.
+/// The size of the advertisement of a publisher with one short grant.
 const ADVERTISEMENT_BYTES: usize = 256;
 const TERM: Term = Term { epoch: Epoch { generation: 1, number: 1 }, view: ViewId::FULL, key_version: 1 };
 
-/// Microseconds, and their ratio to the sum of the primitives.
+/// An operation's time in microseconds, and its ratio to the sum of its primitives.
 type Timing = (f64, f64);
 
 pub fn measure() -> Result<bool> {
@@ -51,7 +51,7 @@ pub fn measure() -> Result<bool> {
     Ok(is_met)
 }
 
-/// The size of the capsule with its tags, and the four timings.
+/// Returns the size of a capsule with its tags, and the timings of issuing, sealing, routing and opening.
 fn round(ranges: &[Range<u32>], random: &mut fastrand::Rng) -> Result<(usize, [Timing; 4])> {
     let specs = (0..ranges.len()).map(|place| format!("a{place}=int:0..{CELLS}").parse());
     let schema = Schema::new(specs.collect::<Result<_, _>>()?, DEFAULT_DEPTH)?;
@@ -89,7 +89,7 @@ fn round(ranges: &[Range<u32>], random: &mut fastrand::Rng) -> Result<(usize, [T
     Ok((sealbus_proto::wire::encode(&(capsule, tags)).len(), timings.map(|(own, least)| (own, own / least))))
 }
 
-/// What the construction needs for each of the four, counted from its equations.
+/// Counts the primitives that each of the four operations needs, from the construction's equations.
 fn needs(clauses: &[Vec<Label>], labels: &[Vec<u8>], tags: usize) -> [Primitives; 4] {
     let (rows, slots, tags) = (clauses.iter().map(Vec::len).sum::<usize>() as f64, labels.len() as f64, tags as f64);
     let choices = || clauses.iter().filter(|clause| clause.len() > 1);

@@ -8,8 +8,8 @@ use sealbus_sim::mesh::{Findings, study};
 
 const SIZES: [usize; 3] = [62, 250, 1000];
 const EVENTS: u32 = 320;
-/// Each fourfold growth must add about as much depth as the one before. Depth that grew with the square root of the
-/// size would add twice as much.
+/// The most depth that the second fourfold growth may add, relative to the first. Logarithmic depth gives 1, and depth
+/// that grew with the square root of the size would give 2.
 const MAX_STEP_RATIO: f64 = 1.5;
 
 /// Returns whether nothing was lost, and depth grew with the logarithm.

@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use blst::{blst_fp12, blst_p1, blst_p1_affine, blst_p2, blst_p2_affine};
 
-/// How many of each an operation needs, or the microseconds that one takes.
+/// A number for each of blst's primitives: how many an operation needs, or the microseconds that one takes.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Primitives {
     pub hashes: f64,
     pub g1_products: f64,
     pub g2_products: f64,
-    /// Decompressed, and checked to be in the group.
+    /// Decompressing a point, and checking that it is in the group.
     pub g1_decodings: f64,
     pub g2_decodings: f64,
     pub pairings: f64,

@@ -12,6 +12,7 @@ use sealbus_proto::wire::snapshot::HeldKey;
 
 use crate::network::{ConnectionId, Environment};
 
+/// A way in which a hostile relay tampers with the batches that it sends to subscribers.
 pub enum Attack {
     /// Flips one bit of a batch.
     Alter,
@@ -19,28 +20,31 @@ pub enum Attack {
     Replay,
     /// Holds a batch back until after the next.
     Reorder,
+    /// Leaves a batch out.
     Drop,
     /// Replaces a batch's chunks by their hashes, which keeps its signature good.
     PruneChunks,
-    /// Keeps the chunks' headers and withholds their ciphertext, which also does.
+    /// Keeps the chunks' headers and withholds their ciphertext. The signature stays good.
     StripCiphertext,
     /// From some batch on, sends no more.
     WithholdTail,
+    /// Sends no batch at all.
     WithholdAll,
     /// Replaces a batch's events by its own.
     Forge(Forger),
 }
 
-/// Someone who holds view keys, and a signing key.
+/// An attacker that holds view keys and a signing key, and makes batches with them.
 pub struct Forger {
     pub(crate) keys: Vec<HeldKey>,
     pub signing: SigningKeys,
 }
 
 impl Forger {
+    /// The content of every forged event.
     pub const CONTENT: &str = r#"{"forged":true,"site":"south"}"#;
 
-    /// A batch with these headers, whose events are the forger's. `None` if it lacks the key.
+    /// Makes a batch with these headers and the forger's own events. Returns `None` if it lacks the view key.
     pub fn forge(&self, header: BatchHeader, chunk: ChunkHeader) -> Option<Bytes> {
         let held = self.keys.iter().find(|key| (key.view, key.version) == (chunk.view, chunk.key_version))?;
         let mut signers =
@@ -65,34 +69,38 @@ impl Forger {
     }
 }
 
+/// The hostile part of a relay: its attack, and what it has done to each connection.
 pub(crate) struct Adversary {
     attack: Attack,
-    pub(crate) strikes: usize,
+    /// How many batches it has tampered with.
+    pub(crate) tampered_batches: usize,
     victims: BTreeMap<ConnectionId, Victim>,
 }
 
+/// What a hostile relay remembers of one subscriber's connection.
 #[derive(Default)]
 struct Victim {
     sent: Vec<Bytes>,
     held_back: Option<Bytes>,
+    /// Whether every further batch is withheld.
     is_starved: bool,
 }
 
 impl Adversary {
     pub(crate) fn new(attack: Attack) -> Self {
-        Self { attack, strikes: 0, victims: BTreeMap::new() }
+        Self { attack, tampered_batches: 0, victims: BTreeMap::new() }
     }
 
-    /// What to send in place of `frame`.
+    /// Returns the frames to send in place of `frame`. Most attacks hit one batch in twelve.
     pub(crate) fn tamper(&mut self, connection: ConnectionId, frame: Down, env: &mut Environment) -> Vec<Down> {
         let Down::Batch { resume, end, batch: real } = frame else { return vec![frame] };
         let victim = self.victims.entry(connection).or_default();
-        let strikes = victim.is_starved || matches!(self.attack, Attack::WithholdAll) || env.rng.u8(..12) == 0;
+        let is_attacked = victim.is_starved || matches!(self.attack, Attack::WithholdAll) || env.rng.u8(..12) == 0;
         let overdue = victim.held_back.take();
         victim.sent.push(real.clone());
         let decoded = Batch::decode(real.clone()).expect("the relay's own batch");
         let batches = match &self.attack {
-            _ if !strikes => vec![real.clone()],
+            _ if !is_attacked => vec![real.clone()],
             Attack::Alter => {
                 let mut bytes = real.to_vec();
                 bytes[env.rng.usize(..real.len())] ^= 1 << env.rng.u8(..8);
@@ -115,7 +123,7 @@ impl Adversary {
                 vec![chunk.and_then(|chunk| forger.forge(*decoded.header(), *chunk)).unwrap_or(real.clone())]
             }
         };
-        self.strikes += usize::from(batches != [real]);
+        self.tampered_batches += usize::from(batches != [real]);
         batches.into_iter().chain(overdue).map(|batch| Down::Batch { resume, end, batch }).collect()
     }
 }

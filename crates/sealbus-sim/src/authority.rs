@@ -1,4 +1,4 @@
-//! The authority, and each node's link to it.
+//! The simulated authority, and each node's management link to it.
 
 use std::collections::BTreeMap;
 use std::collections::BTreeSet;
@@ -18,21 +18,25 @@ use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::network::{Environment, Pipe};
 
+/// A domain's real authority, with a database in memory and simulated links to its nodes.
 pub(crate) struct Authority {
     /// The database. It survives a crash, and nothing else here does.
     rows: BTreeMap<String, Row>,
     pub(crate) state: State,
+    /// The sessions of connected nodes. `None` while the authority is down.
     dispatch: Option<Dispatch>,
     /// Each link's two directions: up, then down.
     links: BTreeMap<SessionId, (Pipe, Pipe)>,
     links_made: SessionId,
-    kept_up_at: Time,
+    /// When periodic upkeep last ran.
+    last_upkeep: Time,
 }
 
 /// A copy of the authority's database.
 pub struct Backup(BTreeMap<String, Row>, State);
 
 impl Authority {
+    /// Creates a new domain with this name.
     pub(crate) fn found(domain: &str, env: &mut Environment) -> Self {
         let founding =
             Founding { domain: domain.parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
@@ -42,9 +46,10 @@ impl Authority {
         let commit = draft.finish().expect("a new domain has rows");
         let rows = commit.rows.into_iter().map(|row| (row.key.clone(), row)).collect();
         let (state, dispatch) = (commit.state, Some(Dispatch::default()));
-        Self { rows, state, dispatch, links: BTreeMap::new(), links_made: 0, kept_up_at: env.now }
+        Self { rows, state, dispatch, links: BTreeMap::new(), links_made: 0, last_upkeep: env.now }
     }
 
+    /// Commits whatever `decide` does to a draft, even if it returns an error.
     pub(crate) fn change<T>(&mut self, env: &mut Environment, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
         let mut draft = Draft::new(&self.state, env.now, env);
         let outcome = decide(&mut draft);
@@ -52,7 +57,7 @@ impl Authority {
         outcome
     }
 
-    /// A change that is refused leaves nothing behind.
+    /// Commits what `decide` does to a draft only if it succeeds.
     pub(crate) fn try_change<T, E>(
         &mut self,
         env: &mut Environment,
@@ -69,6 +74,7 @@ impl Authority {
         }
     }
 
+    /// Invites a node and has it join at once.
     pub(crate) fn enrol(&mut self, name: NodeName, kind: NodeKind, env: &mut Environment) -> Identity {
         self.enrol_with(name, kind, [].into(), env)
     }
@@ -135,6 +141,7 @@ impl Authority {
         self.dispatch = Some(Dispatch::default());
     }
 
+    /// Handles the messages that have arrived, runs any upkeep that is due, and sends the answers.
     pub(crate) fn step(&mut self, env: &mut Environment) {
         let Some(mut dispatch) = self.dispatch.take() else { return };
         for (session, (up, _)) in &mut self.links {
@@ -146,9 +153,9 @@ impl Authority {
         if !observations.is_empty() {
             self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }
-        if env.now >= self.state.next_deadline().min(self.kept_up_at + Duration::from_secs(60)) {
+        if env.now >= self.state.next_deadline().min(self.last_upkeep + Duration::from_secs(60)) {
             self.change(env, |draft| draft.upkeep());
-            self.kept_up_at = env.now;
+            self.last_upkeep = env.now;
         }
         for (session, message) in dispatch.poll(&self.state, env.now).messages {
             if let Some((_, down)) = self.links.get_mut(&session) {
@@ -159,25 +166,30 @@ impl Authority {
     }
 }
 
-/// A node's home and management link.
+/// A node's side of management: its identity, its saved lease and its link to the authority.
 pub(crate) struct Agent {
     pub(crate) identity: Identity,
+    /// The last snapshot, as saved in the node's home. `None` until one arrives.
     pub(crate) lease: Option<Lease>,
+    /// Whether the node is unable to reach its authority.
     pub(crate) is_cut_off: bool,
     /// Nanoseconds by which this node's own clock is ahead.
     pub(crate) clock_error: i64,
-    link: Option<Link>,
+    link: Option<ManagementLink>,
 }
 
-struct Link {
+/// One connection from a node to its authority.
+struct ManagementLink {
     session: SessionId,
     uplink: Uplink,
+    /// The last report that was sent on this connection.
     reported: Option<Report>,
+    /// The number of the refresh request that a subscriber is waiting on, if any.
     awaited: Option<u64>,
 }
 
-/// A snapshot, and whether it answers `Agent::refresh`.
-pub(crate) type News = (Arc<Snapshot>, bool);
+/// A snapshot that has just arrived, and whether it answers `Agent::refresh`.
+pub(crate) type SnapshotUpdate = (Arc<Snapshot>, bool);
 
 impl Agent {
     pub(crate) fn new(identity: Identity) -> Self {
@@ -188,6 +200,7 @@ impl Agent {
         self.lease.as_ref().map(|lease| &lease.snapshot)
     }
 
+    /// The node's idea of the time: its own clock, corrected by its lease.
     pub(crate) fn now(&self, env: &Environment) -> Time {
         let offset = self.lease.as_ref().map_or(0, |lease| lease.clock_offset);
         Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error + offset)
@@ -204,6 +217,7 @@ impl Agent {
         }
     }
 
+    /// Asks for a fresh snapshot, unless such a request is already outstanding.
     pub(crate) fn refresh(&mut self) {
         if let Some(link) = self.link.as_mut().filter(|link| link.awaited.is_none()) {
             link.awaited = Some(link.uplink.want_refresh());
@@ -221,7 +235,7 @@ impl Agent {
         messages: Vec<ToAuthority>,
         authority: &mut Authority,
         env: &mut Environment,
-    ) -> Option<News> {
+    ) -> Option<SnapshotUpdate> {
         if self.is_cut_off || self.link.as_ref().is_some_and(|link| !authority.links.contains_key(&link.session)) {
             self.disconnect(authority);
             return None;
@@ -232,7 +246,7 @@ impl Agent {
             authority.links_made += 1;
             authority.links.insert(session, Default::default());
             let uplink = Uplink::new(self.lease.as_ref().map_or(0, |lease| lease.clock_offset));
-            self.link = Some(Link { session, uplink, reported: None, awaited: None });
+            self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None });
         }
         report.revision = self.snapshot().map_or(0, |snapshot| snapshot.revision);
         let (link, own_time) = (self.link.as_mut()?, Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error));

@@ -7,26 +7,27 @@ use sealbus_proto::subscribe::{Delivery, Notice};
 
 use crate::member::RunRecord;
 
-/// What one subscriber got. Making one has already checked that it got nothing false, repeated or out of order.
+/// Counts of what one subscriber got and missed. One is made only if no event was false, repeated or out of order.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Verdict {
+pub struct DeliveryStats {
     pub delivered: usize,
     /// Acknowledged events that did not arrive.
     pub missing: usize,
-    /// Those among them, counted again, at whose place in their run no notice stands.
+    /// How many of the missing events have no notice at their place in their run.
     pub unnoticed: usize,
-    /// The sum of the gaps that gave their sequence numbers.
+    /// The total size of the gap notices that gave sequence numbers.
     pub counted_in_gaps: usize,
     pub loss_notices: usize,
 }
 
-/// `views` is what the subscriber's grants added up to under each policy version.
-pub(crate) fn judge<'a>(
+/// Compares a subscriber's deliveries with what the runs published. `views` is what its grants added up to under each
+/// policy version. Fails on a false, repeated or reordered event.
+pub(crate) fn check_deliveries<'a>(
     runs: impl Iterator<Item = &'a RunRecord>,
     views: &BTreeMap<u64, Option<View>>,
     deliveries: &[Delivery],
-) -> Result<Verdict, String> {
-    let mut verdict = Verdict::default();
+) -> Result<DeliveryStats, String> {
+    let mut stats = DeliveryStats::default();
     for record in runs {
         let project = |(index, (event, policy)): (usize, &(Event, u64))| {
             let view = views.range(..=policy).next_back()?.1.as_ref()?;
@@ -35,8 +36,8 @@ pub(crate) fn judge<'a>(
         let mut expected = record.events.iter().enumerate().filter_map(project);
         let mut is_noticed = false;
         let mut note_missing = |missing: usize, is_noticed: bool| {
-            verdict.missing += missing;
-            verdict.unnoticed += if is_noticed { 0 } else { missing };
+            stats.missing += missing;
+            stats.unnoticed += if is_noticed { 0 } else { missing };
         };
         for delivery in deliveries {
             match delivery {
@@ -46,7 +47,7 @@ pub(crate) fn judge<'a>(
                     next.find(|(event, _)| *event == received.event)
                         .ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
                     note_missing(skipped - 1, std::mem::take(&mut is_noticed));
-                    verdict.delivered += 1;
+                    stats.delivered += 1;
                 }
                 Delivery::Notice(Notice::AccessInterrupted { .. }) => is_noticed = true,
                 Delivery::Notice(Notice::Gap { run, .. }) => is_noticed |= run.is_none_or(|run| run == record.run),
@@ -62,11 +63,11 @@ pub(crate) fn judge<'a>(
     for delivery in deliveries {
         match delivery {
             Delivery::Event(_) => events += 1,
-            Delivery::Notice(notice) => verdict.loss_notices += usize::from(notice.is_loss()),
+            Delivery::Notice(notice) => stats.loss_notices += usize::from(notice.is_loss()),
         }
         if let Delivery::Notice(Notice::Gap { missing: Some(range), .. }) = delivery {
-            verdict.counted_in_gaps += (range.end - range.start) as usize;
+            stats.counted_in_gaps += (range.end - range.start) as usize;
         }
     }
-    if events == verdict.delivered { Ok(verdict) } else { Err("an event came from a run that no one began".into()) }
+    if events == stats.delivered { Ok(stats) } else { Err("an event came from a run that no one began".into()) }
 }

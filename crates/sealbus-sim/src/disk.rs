@@ -7,24 +7,26 @@ use std::rc::Rc;
 
 use sealbus_proto::log::Disk;
 
+/// A disk in memory. Clones share the same files.
 #[derive(Debug, Clone, Default)]
-pub struct MemoryDisk(pub(crate) Rc<RefCell<Platter>>);
+pub struct MemoryDisk(pub(crate) Rc<RefCell<DiskState>>);
 
+/// The files of a `MemoryDisk`, its faults, and a record of its reads.
 #[derive(Debug, Default)]
-pub(crate) struct Platter {
+pub(crate) struct DiskState {
     /// Each file's bytes, and how many of them are durable.
     pub(crate) files: BTreeMap<String, (Vec<u8>, usize)>,
-    /// Appends write half of their bytes, and fail.
+    /// Whether the disk is full. An append then writes half of its bytes, and fails.
     pub(crate) is_full: bool,
-    /// Where each began, and its length, since this was last emptied.
+    /// The offset and length of each read since this list was last emptied.
     pub(crate) reads: Vec<(u64, usize)>,
 }
 
 impl MemoryDisk {
-    /// Each file keeps none, some or all of its unsynced bytes, and what it keeps may be damaged.
+    /// Simulates a power cut. Each file keeps none, some or all of its unsynced bytes, and those may be damaged.
     pub(crate) fn cut_power(&self, rng: &mut fastrand::Rng) {
-        let platter = &mut *self.0.borrow_mut();
-        for (bytes, synced) in platter.files.values_mut() {
+        let state = &mut *self.0.borrow_mut();
+        for (bytes, synced) in state.files.values_mut() {
             let kept = [*synced, rng.usize(*synced..=bytes.len()), bytes.len()][rng.usize(..3)];
             bytes.truncate(kept);
             if kept > *synced && rng.bool() {
@@ -36,15 +38,15 @@ impl MemoryDisk {
         }
     }
 
-    /// Returns what puts the present contents back.
+    /// Copies the files, and returns a function that restores the copy.
     pub(crate) fn copy(&self) -> impl FnOnce() + use<> {
         let (disk, files) = (self.clone(), self.0.borrow().files.clone());
         move || disk.0.borrow_mut().files = files
     }
 
     fn with<T>(&self, name: &str, work: impl FnOnce(&mut Vec<u8>, &mut usize) -> T) -> io::Result<T> {
-        let mut platter = self.0.borrow_mut();
-        let (bytes, synced) = platter.files.get_mut(name).ok_or(io::ErrorKind::NotFound)?;
+        let mut state = self.0.borrow_mut();
+        let (bytes, synced) = state.files.get_mut(name).ok_or(io::ErrorKind::NotFound)?;
         Ok(work(bytes, synced))
     }
 }
@@ -73,11 +75,11 @@ impl Disk for MemoryDisk {
     }
 
     fn replace(&self, name: &str, data: &[u8]) -> io::Result<()> {
-        let mut platter = self.0.borrow_mut();
-        if platter.is_full {
+        let mut state = self.0.borrow_mut();
+        if state.is_full {
             return Err(io::ErrorKind::StorageFull.into());
         }
-        platter.files.insert(name.to_owned(), (data.to_vec(), data.len()));
+        state.files.insert(name.to_owned(), (data.to_vec(), data.len()));
         Ok(())
     }
 

@@ -1,19 +1,20 @@
-//! Random events and filters, with a model of what each filter passes. It shares no code with the evaluator: every value
-//! is listed here with what it means, so nothing is parsed.
+//! Random events and filters, with a model of what each filter passes. It shares no code with the evaluator: every
+//! value is listed here with what it means, so nothing is parsed.
 
 use std::cmp::Ordering;
 use std::fmt;
 
 use fastrand::Rng;
 
-/// A value, as JSON writes it, and what it is against each kind of literal.
+/// A JSON value, with what it means when compared with each kind of literal.
 #[derive(Debug, Clone, Copy)]
 struct Scalar {
     json: &'static str,
-    /// In halves.
+    /// Twice its value as a number, or `None` if it is not one.
     number: Option<i32>,
-    /// The first and last day of March 2024 that it could be on its own calendar, and the same for the hour in UTC,
-    /// counted from the start of that month.
+    /// The span that it covers as a time, or `None` if it is not one. The first pair is its first and last day of March
+    /// 2024, in its own time zone. The second is its first and last possible hour in UTC, counted from the start of
+    /// that month.
     time: Option<([i32; 2], [i32; 2])>,
 }
 
@@ -46,34 +47,40 @@ const SCALARS: [Scalar; 17] = [
     timed("\"2024-03\"", [1, 31], [-14, 755]),
 ];
 
+/// A constant in a filter.
 #[derive(Debug, Clone, Copy)]
 enum Literal {
-    /// In halves.
+    /// Twice the number's value.
     Number(i32),
     Text(&'static str),
+    /// A day of March 2024.
     Day(i32),
+    /// An hour in UTC, counted from the start of March 2024.
     Hour(i32),
 }
 
+/// A JSON value inside a random event.
 #[derive(Debug, Clone)]
-enum Node {
+enum JsonValue {
     Scalar(Scalar),
-    Array(Vec<Node>),
-    Object(Vec<(&'static str, Node)>),
+    Array(Vec<JsonValue>),
+    Object(Vec<(&'static str, JsonValue)>),
 }
 
 /// A nested event with arrays, mixed types and times. It displays as JSON.
 #[derive(Debug, Clone)]
 pub struct Record {
     id: usize,
-    fields: Node,
-    /// The field `k`, which is always one number from 0 to 7, written as a number or as text. A mesh can index it.
+    fields: JsonValue,
+    /// The field `k`, which a mesh can index: a number from 0 to 7, and whether it is written as text. `None` if the
+    /// event lacks it.
     k: Option<(u8, bool)>,
 }
 
+/// A test of one field's value.
 #[derive(Debug, Clone)]
-enum Test {
-    /// The orders for which it holds.
+enum Predicate {
+    /// An operator, the orderings for which it holds, and its right side.
     Compare(&'static str, &'static [Ordering], Literal),
     Between(Literal, Literal),
     In(Vec<Literal>),
@@ -81,19 +88,20 @@ enum Test {
     IsThere,
 }
 
-/// A filter. It displays as SQL.
+/// A random filter, which the model can evaluate. It displays as SQL.
 #[derive(Debug, Clone)]
-pub struct Condition(Kind);
+pub struct Condition(Expression);
 
+/// A node in the syntax tree of a random filter.
 #[derive(Debug, Clone)]
-enum Kind {
-    And(Box<[Kind; 2]>),
-    Or(Box<[Kind; 2]>),
-    Not(Box<Kind>),
-    /// Of the array `c`.
-    Any(Box<Kind>),
-    /// With whether it is written in its negative form.
-    Test(&'static str, Test, bool),
+enum Expression {
+    And(Box<[Expression; 2]>),
+    Or(Box<[Expression; 2]>),
+    Not(Box<Expression>),
+    /// A condition on some element of the array `c`.
+    Any(Box<Expression>),
+    /// A path, its test, and whether the test is written in its negative form, such as `NOT IN`.
+    Predicate(&'static str, Predicate, bool),
 }
 
 fn pick<T: Copy>(rng: &mut Rng, from: &[T]) -> T {
@@ -104,7 +112,7 @@ impl Record {
     pub fn random(rng: &mut Rng, id: usize) -> Self {
         Self {
             id,
-            fields: Node::object(rng, &["x", "y", "c"]),
+            fields: JsonValue::object(rng, &["x", "y", "c"]),
             k: (rng.u8(..8) > 0).then(|| (rng.u8(..8), rng.bool())),
         }
     }
@@ -114,7 +122,7 @@ impl Record {
     }
 }
 
-impl Node {
+impl JsonValue {
     fn object(rng: &mut Rng, names: &[&'static str]) -> Self {
         let mut member = |name: &&'static str| (rng.u8(..8) > 0).then(|| (*name, Self::random(rng, name)));
         Self::Object(names.iter().filter_map(&mut member).collect())
@@ -129,9 +137,9 @@ impl Node {
         }
     }
 
-    /// All that lies at the path, through arrays. With `counts_empty`, an empty array is a null.
+    /// Returns every value at the path, passing through arrays. With `counts_empty`, an empty array gives a null.
     fn at(&self, path: &[&str], counts_empty: bool) -> Vec<&Self> {
-        const ABSENT: &Node = &Node::Scalar(NULL);
+        const ABSENT: &JsonValue = &JsonValue::Scalar(NULL);
         match (self, path) {
             (Self::Array(elements), _) if elements.is_empty() && counts_empty => vec![ABSENT],
             (Self::Array(elements), _) => elements.iter().flat_map(|one| one.at(path, counts_empty)).collect(),
@@ -146,22 +154,22 @@ impl Node {
 
 impl Condition {
     pub fn random(rng: &mut Rng, depth: u8) -> Self {
-        Self(Kind::random(rng, depth, &["x", "x", "y", "c.x", "c.x", "c.d.x"]))
+        Self(Expression::random(rng, depth, &["x", "x", "y", "c.x", "c.x", "c.d.x"]))
     }
 
-    /// For a subscriber, or a grant to subscribe. `None` is unknown.
+    /// The filter's value when a subscriber or a subscribe grant uses it. `None` is unknown.
     pub fn truth(&self, record: &Record) -> Option<bool> {
         let holds = |negated| self.0.holds(&record.fields, negated, false);
         (holds(false) || holds(true)).then(|| holds(false))
     }
 
-    /// As a grant to publish.
+    /// Whether a publish grant with this filter allows the event.
     pub fn admits(&self, record: &Record) -> bool {
         self.0.holds(&record.fields, false, true)
     }
 }
 
-impl Kind {
+impl Expression {
     fn random(rng: &mut Rng, depth: u8, paths: &[&'static str]) -> Self {
         let two = |rng: &mut Rng| Box::new([(); 2].map(|()| Self::random(rng, depth - 1, paths)));
         match if depth == 0 { 9 } else { rng.u8(..10) } {
@@ -170,36 +178,38 @@ impl Kind {
             4 | 5 => Self::Not(Self::random(rng, depth - 1, paths).into()),
             6 if paths.contains(&"c.x") => Self::Any(Self::random(rng, depth - 1, &["x", "y", "d.x"]).into()),
             _ => {
-                let test = Test::random(rng);
-                let has_negative_form = !matches!(test, Test::Compare(symbol, ..) if symbol != "=");
-                Self::Test(pick(rng, paths), test, has_negative_form && rng.u8(..5) < 2)
+                let test = Predicate::random(rng);
+                let has_negative_form = !matches!(test, Predicate::Compare(symbol, ..) if symbol != "=");
+                Self::Predicate(pick(rng, paths), test, has_negative_form && rng.u8(..5) < 2)
             }
         }
     }
 
-    /// Whether it is true, or with `negated` false.
-    fn holds(&self, object: &Node, negated: bool, is_publishing: bool) -> bool {
-        let holds = |kind: &Self| kind.holds(object, negated, is_publishing);
+    /// Whether the expression is true of `object`. With `negated`, whether it is false.
+    fn holds(&self, object: &JsonValue, negated: bool, is_publishing: bool) -> bool {
+        let holds = |expression: &Self| expression.holds(object, negated, is_publishing);
         match self {
             Self::And(both) | Self::Or(both) if matches!(self, Self::And(_)) != negated => both.iter().all(holds),
             Self::And(both) | Self::Or(both) => both.iter().any(holds),
             Self::Not(inner) => inner.holds(object, !negated, is_publishing),
             Self::Any(inner) => {
-                let holds = |one: &Node| matches!(one, Node::Object(_)) && inner.holds(one, negated, is_publishing);
+                let holds =
+                    |one: &JsonValue| matches!(one, JsonValue::Object(_)) && inner.holds(one, negated, is_publishing);
                 let mut elements = object.at(&["c"], false).into_iter();
                 if negated { elements.all(holds) } else { elements.any(holds) }
             }
-            Self::Test(path, test, is_negative) => {
+            Self::Predicate(path, test, is_negative) => {
                 let (path, is_denied) = (path.split('.').collect::<Vec<_>>(), negated != *is_negative);
                 let mut elements = object.at(&path, is_publishing && !is_denied).into_iter();
-                let gives = |one: &Node| matches!(one, Node::Scalar(value) if test.of(value) == Some(!is_denied));
+                let gives =
+                    |one: &JsonValue| matches!(one, JsonValue::Scalar(value) if test.of(value) == Some(!is_denied));
                 if is_denied || is_publishing { elements.all(gives) } else { elements.any(gives) }
             }
         }
     }
 }
 
-impl Test {
+impl Predicate {
     fn random(rng: &mut Rng) -> Self {
         use Ordering::{Equal, Greater, Less};
         let listed = |rng: &mut Rng| match rng.bool() {
@@ -224,10 +234,10 @@ impl Test {
         }
     }
 
-    /// The truth of its positive form.
+    /// The value of the test's positive form. `None` is unknown.
     fn of(&self, value: &Scalar) -> Option<bool> {
         use Ordering::{Equal, Greater, Less};
-        // The first truth that is `decisive` settles it.
+        // Three-valued AND and OR: any value equal to `decisive` settles the result.
         let combine = |truths: Vec<Option<bool>>, decisive| match truths.contains(&Some(decisive)) {
             true => Some(decisive),
             false => (!truths.contains(&None)).then_some(!decisive),
@@ -272,7 +282,7 @@ impl fmt::Display for Record {
     }
 }
 
-impl fmt::Display for Node {
+impl fmt::Display for JsonValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Scalar(value) => f.write_str(value.json),
@@ -294,24 +304,24 @@ impl fmt::Display for Condition {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for Expression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (path, test, is_negative) = match self {
             Self::And(both) => return write!(f, "({} AND {})", both[0], both[1]),
             Self::Or(both) => return write!(f, "({} OR {})", both[0], both[1]),
             Self::Not(inner) => return write!(f, "NOT {inner}"),
             Self::Any(inner) => return write!(f, "ANY(c, {inner})"),
-            Self::Test(path, test, is_negative) => (path, test, *is_negative),
+            Self::Predicate(path, test, is_negative) => (path, test, *is_negative),
         };
         let not = if is_negative { "NOT " } else { "" };
         match test {
-            Test::Compare(symbol, _, literal) => {
+            Predicate::Compare(symbol, _, literal) => {
                 write!(f, "{path} {} {literal}", if is_negative { "<>" } else { symbol })
             }
-            Test::Between(low, high) => write!(f, "{path} {not}BETWEEN {low} AND {high}"),
-            Test::In(list) => write!(f, "{path} {not}IN ({}, {})", list[0], list[1]),
-            Test::StartsWith(start) => write!(f, "{path} {not}LIKE '{start}%'"),
-            Test::IsThere => write!(f, "{path} IS {}NULL", if is_negative { "" } else { "NOT " }),
+            Predicate::Between(low, high) => write!(f, "{path} {not}BETWEEN {low} AND {high}"),
+            Predicate::In(list) => write!(f, "{path} {not}IN ({}, {})", list[0], list[1]),
+            Predicate::StartsWith(start) => write!(f, "{path} {not}LIKE '{start}%'"),
+            Predicate::IsThere => write!(f, "{path} IS {}NULL", if is_negative { "" } else { "NOT " }),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! For tests only: a simulator that drives the real state machines from a seed, and the conformance suite.
 //!
-//! A [`World`] is one domain with one stream. Its time, network, disk and randomness all come from the seed, so a
-//! failure that prints its seed can be replayed exactly.
+//! A [`World`] is one domain with one stream in relay mode. A [`BrokerWorld`] and a [`mesh::Mesh`] are the same for the
+//! other two modes. Their time, network, disk and randomness all come from the seed, so a failure that prints its seed
+//! can be replayed exactly. [`storm`] runs random faults on all three.
 
 mod adversary;
 mod authority;
@@ -24,8 +25,8 @@ mod world;
 
 pub use adversary::{Attack, Forger};
 pub use authority::Backup;
-pub use brokered::{Brokered, Connection};
-pub use check::Verdict;
+pub use brokered::{BrokerConnection, BrokerWorld};
+pub use check::DeliveryStats;
 pub use disk::MemoryDisk;
 pub use names::scope;
 pub use world::World;

@@ -20,36 +20,37 @@ use crate::authority::{Agent, Authority};
 use crate::network::{ConnectionId, Environment};
 use crate::relay::Relay;
 
+/// A simulated member, which can publish and subscribe, and records what it sent and received.
 pub(crate) struct Member {
     pub(crate) agent: Agent,
     pub(crate) runs: Vec<RunRecord>,
     pub(crate) deliveries: Vec<Delivery>,
-    /// As under SIGSTOP.
+    /// Whether its process is frozen, as by SIGSTOP.
     pub(crate) is_stopped: bool,
-    /// It is to be killed between a commit and the notice that follows: a moment that chance alone hardly ever hits.
+    /// Whether to kill it between a commit and the next notice. Random crashes hardly ever hit that moment.
     pub(crate) dies_before_notice: bool,
-    /// Every one that it has ever been given.
+    /// Every view key that it has ever been given, by view and version.
     pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
     public_keys: OnceCell<PublicKeys>,
-    way: Way,
+    relay_path: RelayPath,
     stream: StreamId,
     publishing: Option<(Publishing, Option<ConnectionId>)>,
     subscribing: Option<Subscriber>,
-    durable: Option<Durable>,
+    durable: Option<DurableSubscription>,
 }
 
-/// How a member gets to the stream's relay.
+/// The path by which a member reaches the stream's relay.
 #[derive(PartialEq)]
-pub(crate) enum Way {
+pub(crate) enum RelayPath {
     Direct,
-    /// Another relay, which asks for this on its behalf.
+    /// Through its own domain's relay, which sends this demand on its behalf.
     Through(NodeId, Arc<Demand>),
     Blocked,
 }
 
-/// A subscription, as it outlasts its process.
+/// A subscription's settings and committed position, which survive a restart.
 #[derive(Clone)]
-struct Durable {
+struct DurableSubscription {
     selection: Selection,
     paths: u8,
     position: Position,
@@ -57,32 +58,37 @@ struct Durable {
     covered: usize,
 }
 
-impl Durable {
+impl DurableSubscription {
     fn commit(&mut self, machine: &Subscribing, covered: usize) {
         (self.position, self.covered) = (machine.position(), covered);
     }
 }
 
+/// Whether a member's process survived a step.
 #[derive(PartialEq)]
-enum Fate {
+enum Survival {
     Alive,
     Killed,
 }
 
 /// A copy of a member's home.
-pub(crate) struct HomeCopy(Option<Lease>, Option<Durable>);
+pub(crate) struct HomeCopy(Option<Lease>, Option<DurableSubscription>);
 
-/// What one run was given, in plaintext.
+/// The plaintext of the events that one run published.
 pub(crate) struct RunRecord {
     pub(crate) run: RunId,
-    /// Each with the policy version in force at its publisher.
+    /// Each event, with the policy version in force at its publisher.
     pub(crate) events: Vec<(Event, u64)>,
+    /// How many of the events the relay has acknowledged.
     pub(crate) acknowledged: usize,
 }
 
+/// A running subscription, and its connections.
 struct Subscriber {
     machine: Subscribing,
-    lanes: BTreeMap<RouteId, (Start, Option<ConnectionId>)>,
+    /// For each route, where to resume reading, and its connection if it has one.
+    routes: BTreeMap<RouteId, (Start, Option<ConnectionId>)>,
+    /// When it last got a frame other than an idle signal.
     heard_at: Time,
 }
 
@@ -96,7 +102,7 @@ impl Member {
             dies_before_notice: false,
             keys: BTreeMap::new(),
             public_keys: OnceCell::new(),
-            way: Way::Direct,
+            relay_path: RelayPath::Direct,
             durable: None,
             stream,
             publishing: None,
@@ -143,19 +149,19 @@ impl Member {
 
     pub(crate) fn subscribe(&mut self, position: Position, selection: Selection, paths: u8, now: Time) {
         let covered = self.deliveries.len();
-        self.durable = Some(Durable { selection, paths, position, covered });
+        self.durable = Some(DurableSubscription { selection, paths, position, covered });
         self.subscribing = self.resume(now);
-        // As the library does before it says that the subscription has begun.
+        // The client library also commits before it reports that the subscription has begun.
         if let (Some(durable), Some(subscriber)) = (&mut self.durable, &self.subscribing) {
             durable.commit(&subscriber.machine, covered);
         }
     }
 
-    /// `None` while it has no grant or no route.
+    /// Starts the subscription from its last commit. Returns `None` while the member has no grant or no route.
     fn resume(&self, now: Time) -> Option<Subscriber> {
         let (snapshot, home) = (self.agent.snapshot()?, self.agent.identity.name.domain().clone());
         let planned = snapshot.stream(self.stream)?.plans.first()?.routes.first()?;
-        let Durable { selection, paths, position, .. } = self.durable.clone()?;
+        let DurableSubscription { selection, paths, position, .. } = self.durable.clone()?;
         // A real process resumes from the stored form.
         let position = Position::from_stored(&position.to_stored()).expect("what was stored can be read");
         let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, now).ok()?;
@@ -165,12 +171,12 @@ impl Member {
         };
         machine
             .set_routes(&[planned.clone()].into_iter().chain((1..paths).map(from_another_origin)).collect::<Vec<_>>());
-        Some(Subscriber { machine, lanes: BTreeMap::new(), heard_at: now })
+        Some(Subscriber { machine, routes: BTreeMap::new(), heard_at: now })
     }
 
-    pub(crate) fn set_way(&mut self, way: Way, relay: &mut Relay) {
-        if way != self.way {
-            self.way = way;
+    pub(crate) fn set_relay_path(&mut self, relay_path: RelayPath, relay: &mut Relay) {
+        if relay_path != self.relay_path {
+            self.relay_path = relay_path;
             self.drop_connections(relay);
         }
     }
@@ -179,7 +185,7 @@ impl Member {
         HomeCopy(self.agent.lease.clone(), self.durable.clone())
     }
 
-    /// Restart it afterwards.
+    /// Puts back a copy of the home. Call `restart` afterwards.
     pub(crate) fn restore_home(&mut self, HomeCopy(lease, durable): HomeCopy) {
         (self.agent.lease, self.durable) = (lease, durable);
     }
@@ -190,11 +196,11 @@ impl Member {
 
     pub(crate) fn drop_connections(&mut self, relay: &mut Relay) {
         relay.close(self.publishing.as_mut().and_then(|(_, connection)| connection.take()));
-        let lanes = self.subscribing.iter_mut().flat_map(|subscriber| subscriber.lanes.values_mut());
-        lanes.for_each(|(_, connection)| relay.close(connection.take()));
+        let routes = self.subscribing.iter_mut().flat_map(|subscriber| subscriber.routes.values_mut());
+        routes.for_each(|(_, connection)| relay.close(connection.take()));
     }
 
-    /// `kill -9` and a restart. The run is abandoned, and the subscription resumes from its last commit.
+    /// Kills the process and starts it again. The run is abandoned, and the subscription resumes from its last commit.
     pub(crate) fn restart(&mut self, relay: &mut Relay, authority: &mut Authority, now: Time) {
         self.drop_connections(relay);
         self.agent.disconnect(authority);
@@ -235,7 +241,7 @@ impl Member {
             self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));
         }
         self.step_publisher(relay, env);
-        if self.step_subscriber(relay, env) == Fate::Killed {
+        if self.step_subscriber(relay, env) == Survival::Killed {
             self.restart(relay, authority, env.now);
         }
     }
@@ -244,7 +250,9 @@ impl Member {
         let (Some((machine, id)), Some(record)) = (&mut self.publishing, self.runs.last_mut()) else { return };
         let relay_id = relay.agent.identity.id;
         let Some(connection) = relay.connection(*id) else {
-            *id = (self.way == Way::Direct).then(|| relay.connect(self.agent.identity.id, None, env)).flatten();
+            *id = (self.relay_path == RelayPath::Direct)
+                .then(|| relay.connect(self.agent.identity.id, None, env))
+                .flatten();
             return machine.handle_connected(relay_id);
         };
         while let Some(frame) = connection.receive(env.now) {
@@ -258,11 +266,11 @@ impl Member {
         }
     }
 
-    fn step_subscriber(&mut self, relay: &mut Relay, env: &mut Environment) -> Fate {
+    fn step_subscriber(&mut self, relay: &mut Relay, env: &mut Environment) -> Survival {
         let now = self.agent.now(env);
         let Some(subscriber) = self.subscribing.as_mut().filter(|subscriber| subscriber.machine.check(now).is_ok())
         else {
-            return Fate::Alive;
+            return Survival::Alive;
         };
         // A limited number of turns, so that commits and crashes fall in the middle of chunks too.
         let most_turns = [4, 200][env.rng.usize(..2)];
@@ -273,7 +281,7 @@ impl Member {
             let frame = match subscriber.machine.poll() {
                 Polled::Delivery(Delivery::Notice(_)) if self.dies_before_notice => {
                     self.dies_before_notice = false;
-                    return Fate::Killed;
+                    return Survival::Killed;
                 }
                 Polled::Delivery(delivery) => {
                     self.deliveries.push(delivery);
@@ -284,14 +292,14 @@ impl Member {
                         self.agent.forget_refresh();
                     }
                     self.agent.refresh();
-                    subscriber.receive(self.agent.identity.id, &self.way, relay, env)
+                    subscriber.receive(self.agent.identity.id, &self.relay_path, relay, env)
                 }
                 Polled::NeedsInput => {
                     self.agent.forget_refresh();
-                    subscriber.receive(self.agent.identity.id, &self.way, relay, env)
+                    subscriber.receive(self.agent.identity.id, &self.relay_path, relay, env)
                 }
             };
-            let Some((lane, frame)) = frame else {
+            let Some((route_id, frame)) = frame else {
                 subscriber.machine.review_routes(now);
                 if env.now.since(subscriber.heard_at).as_secs() >= 1 {
                     subscriber.machine.handle_waiting(now);
@@ -300,44 +308,46 @@ impl Member {
             };
             subscriber.heard_at =
                 if matches!(frame, Down::Signal(Signal::Idle { .. })) { subscriber.heard_at } else { env.now };
-            subscriber.machine.handle(lane, frame, now);
+            subscriber.machine.handle(route_id, frame, now);
         }
         if let Some(durable) = self.durable.as_mut().filter(|_| env.rng.u8(..10) == 0) {
             durable.commit(&subscriber.machine, self.deliveries.len());
         }
-        Fate::Alive
+        Survival::Alive
     }
 }
 
 impl Subscriber {
+    /// Returns the next frame from any route, and reconnects routes as needed.
     fn receive(
         &mut self,
         member: NodeId,
-        way: &Way,
+        relay_path: &RelayPath,
         relay: &mut Relay,
         env: &mut Environment,
     ) -> Option<(RouteId, Down)> {
-        while let Some(Order::Open { lane, start, .. }) = self.machine.poll_order() {
-            self.lanes.insert(lane, (Start { upstream: Vec::new(), ..*start }, None));
+        while let Some(Order::Open { lane: route_id, start, .. }) = self.machine.poll_order() {
+            self.routes.insert(route_id, (Start { upstream: Vec::new(), ..*start }, None));
         }
-        let (asker, demand) = match way {
-            Way::Direct => (member, None),
-            Way::Through(relay, demand) => (*relay, Some(&**demand)),
-            Way::Blocked => return None,
+        let (asker, demand) = match relay_path {
+            RelayPath::Direct => (member, None),
+            RelayPath::Through(relay, demand) => (*relay, Some(&**demand)),
+            RelayPath::Blocked => return None,
         };
-        let first = if self.lanes.len() > 1 { env.rng.usize(..self.lanes.len()) } else { 0 };
-        let mut lanes: Vec<_> = self.lanes.iter_mut().filter(|(lane, _)| self.machine.accepts(**lane)).collect();
-        let turn = first.min(lanes.len());
-        lanes.rotate_left(turn);
-        lanes.into_iter().find_map(|(lane, (start, id))| {
+        let first = if self.routes.len() > 1 { env.rng.usize(..self.routes.len()) } else { 0 };
+        let mut routes: Vec<_> =
+            self.routes.iter_mut().filter(|(route_id, _)| self.machine.accepts(**route_id)).collect();
+        let turn = first.min(routes.len());
+        routes.rotate_left(turn);
+        routes.into_iter().find_map(|(route_id, (start, id))| {
             if relay.connection(*id).is_none() {
                 *id = relay.connect(asker, Some(Start { demand: demand.cloned(), ..start.clone() }), env);
             }
             let connection = relay.connection(*id)?;
-            connection.is_spared = *lane > 0;
+            connection.is_spared = *route_id > 0;
             let frame = connection.receive(env.now)?;
             start.note(&frame);
-            Some((*lane, frame))
+            Some((*route_id, frame))
         })
     }
 }

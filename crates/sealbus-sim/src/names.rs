@@ -2,7 +2,7 @@
 
 use sealbus_model::{NodeName, Scope};
 
-/// Empty text stands for no limit.
+/// Parses a filter and a field list. Empty text stands for no limit.
 pub fn scope(filter: &str, fields: &str) -> Scope {
     Scope {
         filter: (!filter.is_empty()).then(|| filter.parse().expect("a valid filter")),
@@ -11,11 +11,12 @@ pub fn scope(filter: &str, fields: &str) -> Scope {
     }
 }
 
-/// It is of the domain `sim` unless it says otherwise.
+/// Parses a node's name, which is in the domain `sim` unless it gives another.
 pub(crate) fn name(text: &str) -> NodeName {
     NodeName::parse_in(text, &"sim".parse().expect("a valid name")).expect("a valid name")
 }
 
+/// Whether a member belongs to the peer domain.
 pub(crate) fn is_foreign(member: &str) -> bool {
     member.ends_with("@clinic")
 }

@@ -1,4 +1,4 @@
-//! Time, chance and connections.
+//! Virtual time, seeded randomness, and connections with delays.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,9 +7,10 @@ use bytes::Bytes;
 use sealbus_crypto::Entropy;
 use sealbus_model::Time;
 
+/// The number of a member's connection to the relay.
 pub(crate) type ConnectionId = u64;
 
-/// All that is not a state machine's own.
+/// The clock and the source of randomness that a whole simulation shares.
 pub(crate) struct Environment {
     pub(crate) now: Time,
     pub(crate) rng: fastrand::Rng,
@@ -23,7 +24,7 @@ impl Environment {
         Self { now, rng: fastrand::Rng::with_seed(seed), tapped: None }
     }
 
-    /// Mostly soon, and now and then much later.
+    /// Returns a time up to 10 ms ahead, or up to 150 ms in one case out of twenty.
     pub(crate) fn soon(&mut self) -> Time {
         let longest = if self.rng.u8(..20) == 0 { 150 } else { 10 };
         self.now + Duration::from_millis(self.rng.u64(..longest))
@@ -51,7 +52,7 @@ impl Pipe {
         self.0.pop_front_if(|(due, _)| *due <= now).map(|(_, frame)| frame)
     }
 
-    /// A sender that respects this is held up by a receiver that does not read.
+    /// Whether fewer than 32 frames are queued. A sender that checks this feels back-pressure from a slow receiver.
     pub(crate) fn has_room(&self) -> bool {
         self.0.len() < 32
     }

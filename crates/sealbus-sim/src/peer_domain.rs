@@ -1,4 +1,4 @@
-//! A second domain, which is the first one's peer, and whose members read its stream.
+//! A second domain, `clinic`, which is the first one's peer, and whose members read its stream.
 
 use std::time::Duration;
 
@@ -11,32 +11,34 @@ use sealbus_proto::wire::management::{Report, ToAuthority};
 
 use crate::authority::{Agent, Authority};
 use crate::disk::MemoryDisk;
-use crate::member::Way;
+use crate::member::RelayPath;
 use crate::network::Environment;
 
 const RESEND_AFTER: Duration = Duration::from_secs(2);
 
-pub(crate) struct Clinic {
+/// The peer domain `clinic`: its authority, that authority's link to the stream's owner, and its relay.
+pub(crate) struct PeerDomain {
     pub(crate) authority: Authority,
     /// This authority, as a node of the other domain.
     pub(crate) uplink: Agent,
-    /// It fetches for each member alone, and keeps no mirror.
+    /// The domain's relay. It fetches for each member separately, and keeps no mirror.
     pub(crate) relay: Agent,
+    /// The relay's state machine, used only to authorise members. `None` until it is assigned the stream.
     carried: Option<StreamRelay<MemoryDisk>>,
-    /// The hash of the last bulletin that the other domain has had.
+    /// The hash of the last federation update that the other domain has acknowledged.
     confirmed: Option<Digest>,
-    /// The revision from which a bulletin was last made, and when.
-    told: (u64, Time),
+    /// The revision from which a federation update was last made, and when.
+    last_update: (u64, Time),
 }
 
-impl Clinic {
+impl PeerDomain {
     pub(crate) fn peer_with(owner: &mut Authority, env: &mut Environment) -> Self {
         let mut authority = Authority::found("clinic", env);
         let invite = owner.invite("clinic@sim".parse().expect("a valid name"), NodeKind::Peer, [].into(), env);
         let uplink = Agent::new(owner.join(&invite, env));
         authority.change(env, |draft| draft.add_uplink(&invite, digest(&[]))).expect("an invite for this domain");
         let relay = Agent::new(authority.enrol("relay@clinic".parse().expect("a valid name"), NodeKind::Relay, env));
-        Self { authority, uplink, relay, carried: None, confirmed: None, told: (0, Time::MIN) }
+        Self { authority, uplink, relay, carried: None, confirmed: None, last_update: (0, Time::MIN) }
     }
 
     pub(crate) fn step(&mut self, owner: &mut Authority, env: &mut Environment) {
@@ -48,27 +50,25 @@ impl Clinic {
         self.step_relay(env);
     }
 
-    /// How one of its members now gets to the relay `origin`.
-    pub(crate) fn way(&self, member: NodeId, origin: NodeId, now: Time) -> Way {
+    /// The path by which one of this domain's members can reach the relay `origin`.
+    pub(crate) fn relay_path(&self, member: NodeId, origin: NodeId, now: Time) -> RelayPath {
         let mut requester = Requester::new(member, &Start { upstream: vec![origin], ..Start::since(Time::MIN) });
         match self.carried.as_ref().is_some_and(|carried| carried.check_requester(&mut requester, now).is_ok()) {
-            true => Way::Through(self.relay.identity.id, requester.demand().clone()),
-            false => Way::Blocked,
+            true => RelayPath::Through(self.relay.identity.id, requester.demand().clone()),
+            false => RelayPath::Blocked,
         }
     }
 
     fn exchange_federation_updates(&mut self, owner: &mut Authority, env: &mut Environment) {
         let (state, link, mut messages) = (&self.authority.state, self.uplink.identity.id, Vec::new());
-        if state.revision() != self.told.0 || env.now >= self.told.1 + RESEND_AFTER {
-            self.told = (state.revision(), env.now);
-            let federation_update = state.federation_update(state.partner_on(link).expect("a peer"), env.now);
-            messages.extend(
-                (self.confirmed != Some(federation_update.hash()))
-                    .then(|| ToAuthority::FederationUpdate(federation_update.into())),
-            );
+        if state.revision() != self.last_update.0 || env.now >= self.last_update.1 + RESEND_AFTER {
+            self.last_update = (state.revision(), env.now);
+            let update = state.federation_update(state.partner_on(link).expect("a peer"), env.now);
+            messages
+                .extend((self.confirmed != Some(update.hash())).then(|| ToAuthority::FederationUpdate(update.into())));
         }
-        let news = self.uplink.step(Report::default(), messages, owner, env);
-        if let Some(federation) = news.as_ref().and_then(|(snapshot, _)| snapshot.config.federation.as_ref()) {
+        let received = self.uplink.step(Report::default(), messages, owner, env);
+        if let Some(federation) = received.as_ref().and_then(|(snapshot, _)| snapshot.config.federation.as_ref()) {
             self.authority.change(env, |draft| draft.hear(link, Some(&federation.federation_update)));
             self.confirmed = federation.heard;
         }

@@ -2,26 +2,29 @@
 
 use bytes::BufMut;
 
-/// The bits of a station's FORMAT.
+/// The bit of a station's FORMAT word that selects polar phasors. The next three select floats.
 pub const POLAR: u16 = 1;
 pub const FLOAT_PHASORS: u16 = 2;
 pub const FLOAT_ANALOGS: u16 = 4;
 pub const FLOAT_FREQUENCY: u16 = 8;
 
+/// The names of each station's phasor channels.
 pub const PHASORS: [&str; 3] = ["VA", "VB", "IA"];
 /// The second of a source's first frame.
 pub const FIRST_SOC: u32 = 1_700_000_000;
 pub const TIME_BASE: u32 = 1_000_000;
-/// The clock is unlocked, but within a microsecond.
+/// The time quality of every frame: the clock is unlocked, but within a microsecond.
 pub const TIME_QUALITY: u8 = 4;
 /// Volts or amperes in one step of an integer.
 const SCALES: [f64; 3] = [9.15527, 9.15527, 0.45776];
 
+/// A simulated phasor measurement unit, which encodes C37.118 frames.
 #[derive(Clone)]
 pub struct Source {
     pub idcode: u16,
     pub stations: Vec<String>,
     pub format: u16,
+    /// Whether it describes itself with a CFG-3 frame, and not a CFG-2.
     pub is_config3: bool,
     pub per_second: u32,
     /// Every station's STAT.
@@ -39,13 +42,13 @@ pub struct Reading {
 }
 
 impl Source {
-    /// Polar floats in a CFG-2, at 50 frames a second.
+    /// Makes a unit that sends polar floats at 50 frames a second, described by a CFG-2.
     pub fn new(idcode: u16, stations: &[&str]) -> Self {
         let stations = stations.iter().map(ToString::to_string).collect();
         Self { idcode, stations, format: POLAR | FLOAT_PHASORS, is_config3: false, per_second: 50, stat: 0 }
     }
 
-    /// A long CFG-3 comes in fragments.
+    /// Encodes the configuration frame. A long CFG-3 comes as several fragments.
     pub fn config(&self) -> Vec<u8> {
         let mut body = TIME_BASE.to_be_bytes().to_vec();
         body.put_u16(self.stations.len() as u16);
@@ -60,6 +63,7 @@ impl Source {
         fragments.flat_map(|(part, number)| self.frame(5, 0, &[&index(number).to_be_bytes(), part].concat())).collect()
     }
 
+    /// Encodes the data frame of one tick.
     pub fn data(&self, tick: u32) -> Vec<u8> {
         let mut body = Vec::new();
         for reading in (0..self.stations.len()).map(|station| self.reading(station, tick)) {
@@ -91,7 +95,8 @@ impl Source {
         self.config().into_iter().chain(ticks.into_iter().flat_map(|tick| self.data(tick))).collect()
     }
 
-    /// Every format holds these values exactly. A polar magnitude is past what a signed integer could hold.
+    /// The values that a station sends at one tick. Every format holds them exactly. One polar magnitude is too large
+    /// for a signed integer.
     pub fn reading(&self, station: usize, tick: u32) -> Reading {
         let drift = f64::from(tick % 100) + (station % 50) as f64 * 100.0;
         let phasor = |channel: usize| {
@@ -111,7 +116,7 @@ impl Source {
         }
     }
 
-    /// SOC and FRACSEC.
+    /// The SOC and FRACSEC of one tick.
     pub fn time(&self, tick: u32) -> (u32, u32) {
         (FIRST_SOC + tick / self.per_second, tick % self.per_second * TIME_BASE / self.per_second)
     }
@@ -172,7 +177,7 @@ impl Source {
     }
 }
 
-/// The whole frames with which sound `bytes` begin.
+/// Splits well-formed `bytes` into frames, and stops at an incomplete one.
 pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || bytes.split_off(..usize::from(u16::from_be_bytes(*bytes.get(2..)?.first_chunk()?))))
 }

@@ -17,29 +17,36 @@ use crate::authority::{Agent, Authority};
 use crate::disk::MemoryDisk;
 use crate::network::{ConnectionId, Environment, Pipe};
 
+/// The stream's real relay, with a disk in memory and simulated connections.
 pub(crate) struct Relay {
     pub(crate) agent: Agent,
     pub(crate) disk: MemoryDisk,
     pub(crate) is_down: bool,
+    /// The relay's attack. `None` while it is honest.
     pub(crate) adversary: Option<Adversary>,
     /// Every batch that it was ever sent, for tests to try keys on.
     pub(crate) seen: Vec<Batch>,
+    /// `None` after a crash, and until the relay is assigned the stream.
     machine: Option<StreamRelay<MemoryDisk>>,
+    /// The fsync that is under way, and when it completes.
     syncing: Option<(Time, SyncJob<MemoryDisk>)>,
-    connections: BTreeMap<ConnectionId, Connection>,
+    connections: BTreeMap<ConnectionId, RelayConnection>,
     connections_made: ConnectionId,
+    /// Messages that are waiting to be sent to the authority.
     reports: Vec<ToAuthority>,
 }
 
-pub(crate) struct Connection {
+/// A member's connection to the relay.
+pub(crate) struct RelayConnection {
     pub(crate) up: Pipe,
     down: Pipe,
-    role: Role,
+    role: ConnectionRole,
     /// Whether a hostile relay leaves it alone.
     pub(crate) is_spared: bool,
 }
 
-enum Role {
+/// The relay's state for one connection. A publisher's `offered` is a batch that the relay could not yet take.
+enum ConnectionRole {
     Publisher { ingress: Ingress, offered: Option<Batch> },
     Subscriber { cursor: Cursor, sent_at: Time },
 }
@@ -67,7 +74,8 @@ impl Relay {
         self.agent.disconnect(authority);
     }
 
-    /// A publisher passes no `start`.
+    /// Opens a subscriber's connection, or a publisher's if `start` is `None`. Returns `None` if the relay is down or
+    /// refuses.
     pub(crate) fn connect(
         &mut self,
         member: NodeId,
@@ -77,28 +85,28 @@ impl Relay {
         let machine = self.machine.as_mut()?;
         let (role, answer) = match start {
             None => (
-                Role::Publisher { ingress: machine.accept_publisher(member, env.now).ok()?, offered: None },
+                ConnectionRole::Publisher { ingress: machine.accept_publisher(member, env.now).ok()?, offered: None },
                 Signal::Publishing,
             ),
             Some(start) => {
                 let (cursor, answer) = machine.accept_subscriber(member, start, env.now).ok()?;
-                (Role::Subscriber { cursor, sent_at: env.now }, answer)
+                (ConnectionRole::Subscriber { cursor, sent_at: env.now }, answer)
             }
         };
-        let mut connection = Connection { up: Pipe::default(), down: Pipe::default(), role, is_spared: false };
+        let mut connection = RelayConnection { up: Pipe::default(), down: Pipe::default(), role, is_spared: false };
         connection.send(&Down::Signal(answer), env);
         self.connections_made += 1;
         self.connections.insert(self.connections_made, connection);
         Some(self.connections_made)
     }
 
-    pub(crate) fn connection(&mut self, id: Option<ConnectionId>) -> Option<&mut Connection> {
+    pub(crate) fn connection(&mut self, id: Option<ConnectionId>) -> Option<&mut RelayConnection> {
         self.connections.get_mut(&id?)
     }
 
     pub(crate) fn close(&mut self, id: Option<ConnectionId>) {
         let closed = id.and_then(|id| self.connections.remove(&id));
-        if let (Some(Connection { role: Role::Subscriber { cursor, .. }, .. }), Some(machine)) =
+        if let (Some(RelayConnection { role: ConnectionRole::Subscriber { cursor, .. }, .. }), Some(machine)) =
             (closed, &mut self.machine)
         {
             machine.close_cursor(&cursor);
@@ -107,8 +115,10 @@ impl Relay {
 
     /// Sends a batch to every subscriber, without asking whether it may be published.
     pub(crate) fn inject(&mut self, batch: &Bytes, env: &mut Environment) {
-        let subscribers =
-            self.connections.values_mut().filter(|connection| matches!(connection.role, Role::Subscriber { .. }));
+        let subscribers = self
+            .connections
+            .values_mut()
+            .filter(|connection| matches!(connection.role, ConnectionRole::Subscriber { .. }));
         subscribers
             .for_each(|connection| connection.send(&Down::Batch { resume: 0, end: 0, batch: batch.clone() }, env));
     }
@@ -117,13 +127,13 @@ impl Relay {
         if self.is_down {
             return;
         }
-        let news = self.agent.step(
+        let update = self.agent.step(
             Report { links: Some(Vec::new()), ..Report::default() },
             std::mem::take(&mut self.reports),
             authority,
             env,
         );
-        if news.is_some() || self.machine.is_none() {
+        if update.is_some() || self.machine.is_none() {
             self.apply_snapshot(env);
         }
         let Some(machine) = &mut self.machine else { return };
@@ -141,7 +151,7 @@ impl Relay {
                 refused.push(*id);
                 continue;
             };
-            if let (Some(adversary), Role::Subscriber { .. }, false) =
+            if let (Some(adversary), ConnectionRole::Subscriber { .. }, false) =
                 (&mut self.adversary, &connection.role, connection.is_spared)
             {
                 frames = frames.into_iter().flat_map(|frame| adversary.tamper(*id, frame, env)).collect();
@@ -170,7 +180,7 @@ impl Relay {
     }
 }
 
-impl Connection {
+impl RelayConnection {
     pub(crate) fn receive(&mut self, now: Time) -> Option<Down> {
         self.down.receive(now).map(|frame| Down::decode(frame).expect("frames are well formed, whatever is in them"))
     }
@@ -180,7 +190,7 @@ impl Connection {
         self.down.send(Bytes::from([&head, batch].concat()), env);
     }
 
-    /// The frames to send, or `None` if the member is refused.
+    /// Does the relay's work for this connection. Returns the frames to send, or `None` if the member is refused.
     fn serve(
         &mut self,
         machine: &mut StreamRelay<MemoryDisk>,
@@ -188,7 +198,7 @@ impl Connection {
         env: &mut Environment,
     ) -> Option<Vec<Down>> {
         match &mut self.role {
-            Role::Publisher { ingress, offered } => {
+            ConnectionRole::Publisher { ingress, offered } => {
                 while let Some(batch) = offered.take().or_else(|| Batch::decode(self.up.receive(env.now)?).ok()) {
                     seen.push(batch.clone());
                     if let Ingested::NoRoom(batch) | Ingested::TooSoon(batch, _) =
@@ -201,8 +211,8 @@ impl Connection {
                 let acknowledged = ingress.poll_acknowledgement(machine.secured());
                 Some(acknowledged.map(|batch| Down::Signal(Signal::Acknowledged { batch })).into_iter().collect())
             }
-            Role::Subscriber { .. } if !self.down.has_room() => Some(Vec::new()),
-            Role::Subscriber { cursor, sent_at } => {
+            ConnectionRole::Subscriber { .. } if !self.down.has_room() => Some(Vec::new()),
+            ConnectionRole::Subscriber { cursor, sent_at } => {
                 let frames = match machine.poll_reading(cursor, env.now).ok()? {
                     Some(reading) => cursor.advance(reading).ok()?,
                     None if env.now.since(*sent_at) >= Duration::from_secs(2) => {

@@ -20,11 +20,12 @@ use serde::de::DeserializeOwned;
 
 use crate::mesh::Mesh;
 use crate::names::name;
-use crate::{Brokered, World, scope};
+use crate::{BrokerWorld, World, scope};
 
-/// Decodes a message, and gives its debug form and its encoding.
+/// A function that decodes one kind of message, and returns its debug form and its encoding.
 pub type Codec = fn(Bytes) -> Option<(String, Vec<u8>)>;
 
+/// The codec for each kind of message, by the name that its frozen samples begin with.
 pub const CODECS: [(&str, Codec); 11] = [
     ("batch", |bytes| {
         Batch::decode(bytes).ok().map(|one| (format!("{:?}", one.header().kind), one.encoded().to_vec()))
@@ -43,7 +44,7 @@ pub const CODECS: [(&str, Codec); 11] = [
     }),
     ("from_broker", |bytes| match ToSubscriber::decode(bytes).ok()? {
         ToSubscriber::Event(event) => Some(("Event".into(), event.encode().into())),
-        ToSubscriber::Control(word) => Some((format!("{word:?}"), word.encode().into())),
+        ToSubscriber::Control(message) => Some((format!("{message:?}"), message.encode().into())),
     }),
     ("mesh", |bytes| match Frame::decode(bytes).ok()? {
         Frame::Batch(batch) => Some(("Batch".into(), Frame::of_batch(&batch).into())),
@@ -55,7 +56,8 @@ fn cbor<T: Serialize + DeserializeOwned + Debug>(bytes: Bytes) -> Option<(String
     wire::decode::<T>(&bytes).ok().map(|message| (format!("{message:?}"), wire::encode(&message)))
 }
 
-/// Always the same ids and keys: `meter` has published, and `reader` and `nurse@clinic` have read.
+/// Makes a world in which `meter` has published, and `reader` and `nurse@clinic` have read. Its ids and keys are always
+/// the same.
 pub fn world() -> World {
     let mut world = World::new(1, &StreamOptions { rate: "10".parse().ok(), ..StreamOptions::default() });
     world.env.tapped = Some(Vec::new());
@@ -79,7 +81,7 @@ pub fn event(kv: u8) -> Event {
     event.and_then(|event| event.with_topic("a/b")?.with_metadata("unit", "kV")).expect("a valid event")
 }
 
-/// The longest of each variant, by the names of its codec and its variant.
+/// Returns the longest sample of each variant of message, keyed by the names of its codec and its variant.
 pub fn messages() -> BTreeMap<String, Bytes> {
     let mut world = world();
     let mut longest = BTreeMap::<String, Bytes>::new();
@@ -99,7 +101,7 @@ pub fn messages() -> BTreeMap<String, Bytes> {
     longest
 }
 
-/// What the simulator passes by a call, and not as bytes.
+/// Encodes the messages that the simulator passes by function call, and so never sends as bytes.
 fn requests(world: &World) -> Vec<Bytes> {
     let (stream, filter) = (world.stream.0, scope("kv > 1", "").filter);
     let start = Start { demand: Some(wire::demand::Demand::everything()), ..Start::since(Time::MIN) };
@@ -124,7 +126,7 @@ fn requests(world: &World) -> Vec<Bytes> {
 }
 
 fn from_broker() -> Vec<Bytes> {
-    let mut world = Brokered::new(1, &StreamOptions::default());
+    let mut world = BrokerWorld::new(1, &StreamOptions::default());
     world.add_member("reader@sim", &[]);
     world.grant("reader", Action::Subscribe, Scope::default(), false);
     world.subscribe("reader@sim", Position::from_start(), "");

@@ -9,11 +9,11 @@ use std::process::Command;
 
 pub const POSTGRES_PASSWORD: &str = "database-password";
 
-/// It stops when this is dropped.
+/// A running PostgreSQL server, which stops when this is dropped.
 pub struct Postgres {
     host: String,
     port: u16,
-    /// It refuses to run as root.
+    /// The user id to run it as when the tests run as root, which PostgreSQL refuses.
     user: Option<u32>,
     folder: tempfile::TempDir,
 }
@@ -33,7 +33,7 @@ impl Postgres {
         this
     }
 
-    /// Without the password.
+    /// The server's URL without the password.
     pub fn bare_url(&self) -> String {
         format!("postgres://sealbus@{}:{}/postgres", self.host, self.port)
     }
@@ -46,7 +46,7 @@ impl Postgres {
         self.run("psql", &["-XAt", "-c", statement, &self.url()]).trim().to_owned()
     }
 
-    /// Returns the path of a file that only the server can read.
+    /// Writes a file that only the server can read, and returns its path.
     pub fn write(&self, name: &str, content: &[u8]) -> PathBuf {
         let path = self.folder.path().join(name);
         fs::write(&path, content).expect("the folder is ours");
@@ -55,11 +55,12 @@ impl Postgres {
         path
     }
 
-    /// As in a crash.
+    /// Stops the server abruptly, as a crash would.
     pub fn halt(&self) {
         let _ = self.command("pg_ctl").args(["-D", "data", "-m", "immediate", "stop"]).output();
     }
 
+    /// Starts the stopped server, with these extra flags.
     pub fn resume(&self, flags: &str) {
         let options = format!("-h {} -p {} -c unix_socket_directories= {flags}", self.host, self.port);
         self.run("pg_ctl", &["-D", "data", "-l", "log", "-o", &options, "start"]);
@@ -94,6 +95,7 @@ pub fn free_port(host: &str) -> u16 {
     TcpListener::bind((host, 0)).and_then(|listener| listener.local_addr()).expect("loopback has ports").port()
 }
 
+/// Returns the id of the named user, or of the current one if there is no name.
 fn id(name: &[&str]) -> u32 {
     let output = Command::new("id").arg("-u").args(name).output().expect("`id` is everywhere");
     String::from_utf8_lossy(&output.stdout).trim().parse().expect("it prints a number")

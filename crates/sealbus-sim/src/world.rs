@@ -16,21 +16,23 @@ use sealbus_proto::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
 use crate::adversary::{Adversary, Attack, Forger};
 use crate::authority::{Agent, Authority, Backup};
-use crate::check::{self, Verdict};
-use crate::member::{Member, Way};
+use crate::check::{self, DeliveryStats};
+use crate::member::{Member, RelayPath};
 use crate::names::{is_foreign, name};
 use crate::network::Environment;
-use crate::peer_domain::Clinic;
+use crate::peer_domain::PeerDomain;
 use crate::relay::Relay;
 
+/// A simulated domain `sim` with one stream in relay mode, its relay and its members.
 pub struct World {
     seed: u64,
     pub(crate) env: Environment,
     pub(crate) authority: Authority,
     pub(crate) relay: Relay,
+    /// Further relays, which stay connected to the authority and carry nothing.
     idle_relays: Vec<Agent>,
-    /// It is founded when the first name that ends in `@clinic` is granted something.
-    pub(crate) clinic: Option<Clinic>,
+    /// The peer domain. `None` until the first name that ends in `@clinic` is granted something.
+    pub(crate) peer_domain: Option<PeerDomain>,
     pub(crate) members: BTreeMap<String, Member>,
     /// The members that cannot reach the relay.
     pub(crate) partitioned: BTreeSet<String>,
@@ -52,7 +54,7 @@ impl World {
             authority,
             relay,
             idle_relays: Vec::new(),
-            clinic: None,
+            peer_domain: None,
             partitioned: BTreeSet::new(),
             members: BTreeMap::new(),
             stream: (id, stream),
@@ -74,7 +76,7 @@ impl World {
         &self.authority.state
     }
 
-    /// Steps are longer in a longer wait, which keeps hours cheap.
+    /// Runs everything for this long. A longer wait takes longer steps, which keeps hours cheap.
     pub fn run_for(&mut self, duration: Duration) {
         let (end, longest) = (self.env.now + duration, (duration.as_micros() as u64 / 100).clamp(8000, 400_000));
         while self.env.now < end {
@@ -85,20 +87,23 @@ impl World {
                 let report = Report { links: Some(Vec::new()), ..Report::default() };
                 agent.step(report, Vec::new(), &mut self.authority, &mut self.env);
             }
-            self.clinic.iter_mut().for_each(|clinic| clinic.step(&mut self.authority, &mut self.env));
+            self.peer_domain.iter_mut().for_each(|peer_domain| peer_domain.step(&mut self.authority, &mut self.env));
             for (name, member) in &mut self.members {
                 let (id, origin) = (member.agent.identity.id, self.relay.agent.identity.id);
-                let (way, authority) = match self.clinic.as_mut().filter(|_| is_foreign(name)) {
-                    Some(clinic) => (clinic.way(id, origin, self.env.now), &mut clinic.authority),
-                    None => (Way::Direct, &mut self.authority),
+                let (relay_path, authority) = match self.peer_domain.as_mut().filter(|_| is_foreign(name)) {
+                    Some(peer_domain) => (peer_domain.relay_path(id, origin, self.env.now), &mut peer_domain.authority),
+                    None => (RelayPath::Direct, &mut self.authority),
                 };
-                member.set_way(if self.partitioned.contains(name) { Way::Blocked } else { way }, &mut self.relay);
+                member.set_relay_path(
+                    if self.partitioned.contains(name) { RelayPath::Blocked } else { relay_path },
+                    &mut self.relay,
+                );
                 member.step(&mut self.relay, authority, &mut self.env);
             }
         }
     }
 
-    /// Long enough for a change to reach everyone who is connected.
+    /// Runs for long enough that a change reaches everyone who is connected.
     pub fn settle(&mut self) {
         self.run_for(Duration::from_millis(800));
     }
@@ -122,12 +127,12 @@ impl World {
         }
     }
 
-    /// Enrols the member if it is new. `adjust` can add history, an end or replacement to the grant.
+    /// Adds a grant, and enrols the member if it is new. `adjust` can add history, an end or replacement to it.
     pub fn grant_with(&mut self, member: &str, action: Action, scope: Scope, adjust: impl FnOnce(&mut GrantRequest)) {
         if !self.members.contains_key(member) {
             let (owner, env) = (&mut self.authority, &mut self.env);
             let authority = match is_foreign(member) {
-                true => &mut self.clinic.get_or_insert_with(|| Clinic::peer_with(owner, env)).authority,
+                true => &mut self.peer_domain.get_or_insert_with(|| PeerDomain::peer_with(owner, env)).authority,
                 false => owner,
             };
             let agent = Agent::new(authority.enrol(name(member), NodeKind::Member, env));
@@ -144,7 +149,7 @@ impl World {
         self.grant_with(member, action, scope, |_| {});
     }
 
-    /// A relay that the authority takes to be up, but that does nothing.
+    /// Adds a relay that the authority takes to be up, but that does nothing.
     pub fn enrol_relay(&mut self, relay: &str) -> NodeId {
         let identity = self.authority.enrol(name(relay), NodeKind::Relay, &mut self.env);
         let relay = identity.id;
@@ -169,7 +174,7 @@ impl World {
 
 /// Members.
 impl World {
-    /// Begins a run if the member has none.
+    /// Gives a member an event to publish, and begins a run if it has none.
     pub fn publish(&mut self, member: &str, event: Event) -> Result<(), PublishError> {
         self.members.get_mut(member).expect("a publisher").publish(event, &mut self.env)
     }
@@ -187,7 +192,8 @@ impl World {
         );
     }
 
-    /// With several `paths`, each is a connection of its own to the one relay, and a hostile relay lies on the first.
+    /// Starts a subscription. Each of its `paths` is a connection to the one relay, and a hostile relay lies only on
+    /// the first.
     pub fn subscribe_with(&mut self, member: &str, position: Position, selection: Selection, paths: u8) {
         let now = self.env.now;
         assert!(!self.view_keys(member).is_empty(), "{member} has no grant to subscribe");
@@ -207,11 +213,11 @@ impl World {
         self.members[member].agent.snapshot().expect("a member that has reached the authority")
     }
 
-    /// For a subscriber that began at the start, with no filter of its own and no history. Panics, with the seed, if
-    /// it got anything that it should not have.
-    pub fn judge(&self, member: &str) -> Verdict {
+    /// Checks the deliveries of a subscriber that began at the start, with no filter of its own and no history. Panics,
+    /// with the seed, if it got anything that it should not have.
+    pub fn check_deliveries(&self, member: &str) -> DeliveryStats {
         let runs = self.members.values().flat_map(|member| &member.runs);
-        check::judge(runs, &self.views[member], self.deliveries(member))
+        check::check_deliveries(runs, &self.views[member], self.deliveries(member))
             .unwrap_or_else(|fault| panic!("seed {}: {member}: {fault}", self.seed))
     }
 }
@@ -219,8 +225,8 @@ impl World {
 /// Faults.
 impl World {
     pub fn restart_member(&mut self, member: &str) {
-        let clinic = self.clinic.as_mut().filter(|_| is_foreign(member));
-        let authority = clinic.map_or(&mut self.authority, |clinic| &mut clinic.authority);
+        let peer_domain = self.peer_domain.as_mut().filter(|_| is_foreign(member));
+        let authority = peer_domain.map_or(&mut self.authority, |peer_domain| &mut peer_domain.authority);
         self.members.get_mut(member).expect("a member").restart(&mut self.relay, authority, self.env.now);
     }
 
@@ -232,11 +238,12 @@ impl World {
         self.member(member).is_stopped = is_stopped;
     }
 
-    /// From the authority only. The name `relay` means the relay, and `clinic` the other domain's authority.
+    /// Cuts a node off from the authority only, or reconnects it. The name `relay` means the relay, and `clinic` the
+    /// peer domain's authority.
     pub fn set_cut_off(&mut self, node: &str, is_cut_off: bool) {
         let agent = match node {
             "relay" => &mut self.relay.agent,
-            "clinic" => &mut self.clinic.as_mut().expect("it has members").uplink,
+            "clinic" => &mut self.peer_domain.as_mut().expect("it has members").uplink,
             member => &mut self.member(member).agent,
         };
         agent.is_cut_off = is_cut_off;
@@ -277,7 +284,7 @@ impl World {
         self.relay.is_down = false;
     }
 
-    /// Returns what puts the relay's disk back as it is now.
+    /// Copies the relay's disk, and returns a function that restores the copy.
     pub fn copy_disk(&self) -> impl FnOnce() + use<> {
         self.relay.disk.copy()
     }
@@ -294,10 +301,11 @@ impl World {
     }
 
     /// How many batches the hostile relay has interfered with.
-    pub fn strikes(&self) -> usize {
-        self.relay.adversary.as_ref().map_or(0, |adversary| adversary.strikes)
+    pub fn tampered_batches(&self) -> usize {
+        self.relay.adversary.as_ref().map_or(0, |adversary| adversary.tampered_batches)
     }
 
+    /// Has the relay send a batch to every subscriber, unchecked.
     pub fn inject(&mut self, batch: &Bytes) {
         self.relay.inject(batch, &mut self.env);
     }
@@ -317,7 +325,7 @@ impl World {
             .collect()
     }
 
-    /// Someone with one member's view keys and another's, or the same one's, signing key.
+    /// Makes an attacker with the view keys of `reader` and the signing key of `signer`.
     pub fn forger(&self, reader: &str, signer: &str) -> Forger {
         Forger { keys: self.view_keys(reader), signing: self.members[signer].agent.identity.signing_keys.clone() }
     }

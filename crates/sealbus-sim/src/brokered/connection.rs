@@ -10,37 +10,44 @@ use sealbus_proto::subscribe::{Delivery, Position};
 use sealbus_proto::wire::broker::{Change, ControlMessage, MAX_MESSAGE_BYTES, Opening, ToSubscriber};
 use sealbus_proto::wire::data::{Down, RelayError};
 
-pub struct Connection {
+/// A subscriber's connection to the broker, with all that it has received.
+pub struct BrokerConnection {
     pub deliveries: Vec<Delivery>,
-    /// As they came.
+    /// Every message from the broker, still encoded.
     pub(crate) messages: Vec<Bytes>,
-    /// The last that it was given. It tries again on the next tick.
+    /// The broker's last refusal, if any. A refused subscriber tries again on the next tick.
     pub refusal: Option<RelayError>,
-    /// The host does not read the socket.
+    /// Whether the host has stopped reading the socket.
     pub is_stalled: bool,
+    /// The subscriber's state machine.
     pub following: Following,
+    /// The node that connects to the broker, and the member that it reads for. They differ for a foreign member.
     parties: [NodeId; 2],
     filter: Option<Filter>,
     shape: Option<Shape>,
-    open: Option<Open>,
-    /// One that the broker has yet to notice is gone.
+    /// `None` while it is disconnected.
+    open: Option<OpenSubscription>,
+    /// A subscription that was hung up, which the broker learns of on the next tick.
     abandoned: Option<SubscriptionId>,
 }
 
-struct Open {
+/// A subscription that the broker has been asked for, and the sockets that carry it.
+struct OpenSubscription {
     id: SubscriptionId,
-    link: Option<(Wire, Relaying)>,
-    last: Wire,
+    /// For a foreign member, the socket between the two brokers, and the second broker's state.
+    link: Option<(Socket, Relaying)>,
+    /// The socket that ends at the subscriber.
+    last: Socket,
 }
 
 /// One direction of a socket, with the cell that is ready for the next tick.
-struct Wire {
+struct Socket {
     outbox: Outbox,
     prepared: Option<Bytes>,
     inbox: Inbox,
 }
 
-impl Connection {
+impl BrokerConnection {
     pub(super) fn new(parties: [NodeId; 2], start: Position, filter: Option<Filter>, shape: Option<Shape>) -> Self {
         let (deliveries, messages, refusal, open, abandoned) = Default::default();
         Self {
@@ -57,12 +64,12 @@ impl Connection {
         }
     }
 
-    /// What was on its way is lost. It connects again on the next tick on which it is not stalled.
+    /// Closes the connection and loses what was in flight. It reconnects on the next tick on which it is not stalled.
     pub fn hang_up(&mut self) {
         self.abandoned = self.open.take().map(|open| open.id).or(self.abandoned);
     }
 
-    /// The next frame that the broker has for it, which it then never gets.
+    /// Takes the next frame that the broker has queued, so that the subscriber never gets it.
     pub fn intercept(&self) -> Bytes {
         self.open.as_ref().expect("it is connected").last.outbox.take()
     }
@@ -71,7 +78,8 @@ impl Connection {
         core.handle_change(self.open.as_ref().expect("it is connected").id, change, log);
     }
 
-    /// Returns what the hosts saw. `fresh_id` is for a new subscription.
+    /// Connects if need be, and carries one tick's frames. Returns what the hosts saw. A new subscription gets
+    /// `fresh_id`.
     pub(super) fn tick(
         &mut self,
         fresh_id: SubscriptionId,
@@ -93,18 +101,18 @@ impl Connection {
                 seen.push(format!("opening {}", frame.len()));
                 cells::decode_opening(frame).expect("what was encoded decodes")
             };
-            let (mut opening, last, mut link) = (pass(&opening), Wire::new(self.shape), None);
+            let (mut opening, last, mut link) = (pass(&opening), Socket::new(self.shape), None);
             if self.parties[0] != self.parties[1] {
                 let (relaying, onward) = Relaying::open(opening, last.outbox.clone());
-                (opening, link) = (pass(&onward), Some((Wire::new(self.shape), relaying)));
+                (opening, link) = (pass(&onward), Some((Socket::new(self.shape), relaying)));
             }
-            let outbox = link.as_ref().map_or(&last, |(wire, _)| wire).outbox.clone();
+            let outbox = link.as_ref().map_or(&last, |(socket, _)| socket).outbox.clone();
             core.handle_opening(fresh_id, self.parties, opening, outbox, log, now);
-            self.open = Some(Open { id: fresh_id, link, last });
+            self.open = Some(OpenSubscription { id: fresh_id, link, last });
             return seen;
         };
-        if let Some((wire, relaying)) = &mut open.link {
-            let messages = wire.carry(self.shape, "link", &mut seen);
+        if let Some((socket, relaying)) = &mut open.link {
+            let messages = socket.carry(self.shape, "link", &mut seen);
             messages.into_iter().for_each(|message| relaying.handle_message(message).expect("the broker is honest"));
         }
         let home: Domain = "sim".parse().expect("a valid name");
@@ -122,12 +130,12 @@ impl Connection {
     }
 }
 
-impl Wire {
+impl Socket {
     fn new(shape: Option<Shape>) -> Self {
         Self { outbox: Outbox::new(shape), prepared: None, inbox: Inbox::new(MAX_MESSAGE_BYTES) }
     }
 
-    /// One tick's frames, as messages.
+    /// Carries one tick's frames, adds their sizes to `seen`, and returns the messages in them.
     fn carry(&mut self, shape: Option<Shape>, name: &str, seen: &mut Vec<String>) -> Vec<Bytes> {
         let frames: Vec<Bytes> = match shape {
             Some(_) => self.prepared.replace(self.outbox.take()).into_iter().collect(),

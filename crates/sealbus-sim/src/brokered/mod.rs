@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use connection::Connection;
+pub use connection::BrokerConnection;
 use sealbus_authority::{BrokerOptions, Draft, GrantRequest, Observation, State, StreamOptions};
 use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
@@ -30,31 +30,36 @@ use crate::disk::MemoryDisk;
 use crate::network::Environment;
 
 const TICK: Duration = Duration::from_millis(50);
+/// The id of the broker of the domain `clinic`.
 const PEER_BROKER: NodeId = NodeId::from_bytes([0xb0; 16]);
 
-/// The domain `sim`, with the publisher `meter`, and its peer `clinic`.
-pub struct Brokered {
-    /// What the host saw, each with its tick.
+/// A simulated domain `sim` with one stream in broker mode, the publisher `meter`, and the peer domain `clinic`.
+pub struct BrokerWorld {
+    /// Everything that the broker's host could observe, each with the tick on which it happened.
     pub trace: Vec<(u64, String)>,
-    pub connections: Vec<Connection>,
+    pub connections: Vec<BrokerConnection>,
     pub enclave: Enclave,
-    /// While it is set, the broker hears nothing from the authority.
+    /// Whether the host withholds the authority's snapshots from the broker.
     pub is_cut_off: bool,
     pub(crate) env: Environment,
     ticks: u64,
     authority: Authority,
     stream: (StreamId, StreamName),
     pub(crate) disk: MemoryDisk,
-    running: Option<(Broker, Store)>,
+    /// The broker and its log. `None` while it is stopped.
+    running: Option<(Broker, MemoryLog)>,
     meter: Identity,
+    /// The publisher's run, if one has begun, and the broker's side of its connection, if it is connected.
     run: Option<(Publishing, Option<Ingress>)>,
+    /// The invite with which `clinic` joined, and the federation update that it sends.
     peer: (Invite, FederationUpdate),
     members: BTreeMap<String, NodeId>,
 }
 
-struct Store(RefCell<StreamRelay<MemoryDisk>>);
+/// The broker's log, on a disk in memory.
+struct MemoryLog(RefCell<StreamRelay<MemoryDisk>>);
 
-impl Log for Store {
+impl Log for MemoryLog {
     type Disk = MemoryDisk;
 
     fn hold(&self) -> impl DerefMut<Target = StreamRelay<MemoryDisk>> {
@@ -62,8 +67,8 @@ impl Log for Store {
     }
 }
 
-impl Brokered {
-    /// The broker has attested, as a trusted one.
+impl BrokerWorld {
+    /// Starts a world whose broker has attested on the `trusted` platform.
     pub fn new(seed: u64, options: &StreamOptions) -> Self {
         let mut env = Environment::new(seed);
         let mut authority = Authority::found("sim", &mut env);
@@ -120,26 +125,27 @@ impl Brokered {
         self.stream.0
     }
 
-    /// What the authority would now send the broker, by way of its host.
+    /// The snapshot that the authority would send the broker's host. The sealed provisioning bundle is inside it.
     pub fn outer_snapshot(&self) -> Snapshot {
         self.state().snapshot(self.enclave.identity().id, self.now()).expect("it has joined")
     }
 
+    /// Commits a change at the authority, and hands out the new snapshots.
     pub fn change<T>(&mut self, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
         let outcome = self.authority.change(&mut self.env, decide);
         self.hand_out_snapshots();
         outcome
     }
 
-    /// A name that ends in `@clinic` is the peer's member.
+    /// Enrols a member. A name that ends in `@clinic` joins the peer domain.
     pub fn add_member(&mut self, name: &str, roles: &[&str]) {
         let roles = roles.iter().map(|role| role.parse().expect("a valid role")).collect();
         let (id, full_name) = (NodeId::from_bytes(self.env.id()), name.parse().expect("a name with its domain"));
         if name.ends_with("@clinic") {
             let keys = Identity::generate(&self.peer.0, &mut self.env).public_keys();
             self.peer.1.members.push(SharedMember { id, name: full_name, roles, keys, at: [].into() });
-            let (link, federation_update) = (self.peer.0.id, self.peer.1.clone());
-            self.change(|draft| draft.hear(link, Some(&federation_update)));
+            let (link, update) = (self.peer.0.id, self.peer.1.clone());
+            self.change(|draft| draft.hear(link, Some(&update)));
             self.members.insert(name.into(), id);
         } else {
             let identity = self.authority.enrol_with(full_name, NodeKind::Member, roles, &mut self.env);
@@ -155,15 +161,15 @@ impl Brokered {
         self.change(|draft| draft.grant(request)).expect("a grant that is allowed");
     }
 
-    /// Returns its index in `connections`.
+    /// Adds a connection for a member, and returns its index in `connections`.
     pub fn subscribe(&mut self, member: &str, start: Position, filter: &str) -> usize {
         let id = self.members[member];
         let parties = [if member.ends_with("@clinic") { self.peer.1.brokers[0].process() } else { id }, id];
-        self.connections.push(Connection::new(parties, start, crate::scope(filter, "").filter, self.shape()));
+        self.connections.push(BrokerConnection::new(parties, start, crate::scope(filter, "").filter, self.shape()));
         self.connections.len() - 1
     }
 
-    /// Begins a run if there is none.
+    /// Gives the publisher an event, and begins a run if there is none.
     pub fn publish(&mut self, event: Event) {
         let (now, run) = (self.now(), RunId::from_bytes(self.env.id()));
         let (machine, _) = self.run.get_or_insert_with(|| {
@@ -181,13 +187,13 @@ impl Brokered {
         self.run.as_ref().map(|(machine, _)| machine)
     }
 
-    /// `kill -9` of the publisher.
+    /// Kills the publisher, as `kill -9` would.
     pub(crate) fn abandon_run(&mut self) {
         self.run = None;
     }
 
-    /// While the run is away, it sends nothing.
-    pub fn take_run_away<T>(&mut self, meanwhile: impl FnOnce(&mut Self) -> T) -> T {
+    /// Disconnects the publisher while `meanwhile` runs. Its run continues afterwards.
+    pub fn with_publisher_away<T>(&mut self, meanwhile: impl FnOnce(&mut Self) -> T) -> T {
         let run = self.run.take();
         let outcome = meanwhile(self);
         self.run = run.map(|(machine, _)| (machine, None));
@@ -213,7 +219,7 @@ impl Brokered {
         }
     }
 
-    /// All that the run has to send by a moment from now.
+    /// Advances the clock by a millisecond, and returns the batches that the publisher then sends.
     pub fn seal(&mut self) -> Vec<Bytes> {
         self.env.now = self.env.now + Duration::from_millis(1);
         let (broker, now) = (self.enclave.identity().id, self.now());
@@ -222,7 +228,7 @@ impl Brokered {
         std::iter::from_fn(|| machine.poll_send(broker, now)).collect()
     }
 
-    /// The broker stores them, acknowledges them, and does all that it then can.
+    /// Has the broker store and acknowledge these batches, and do all the matching that it then can.
     pub fn serve(&mut self, batches: Vec<Bytes>) {
         let now = self.now();
         let Some((core, store)) = &mut self.running else { return };
@@ -243,22 +249,22 @@ impl Brokered {
         while core.step(store, now).expect("its lease holds") {}
     }
 
-    /// Passes on a subscriber's later message, as it was sent.
+    /// Gives the broker an encoded change of filters from this connection.
     pub fn request(&mut self, connection: usize, message: &[u8]) {
         let (core, store) = self.running.as_mut().expect("the broker runs");
         self.connections[connection].request(wire::decode(message).expect("a change"), core, store);
     }
 
-    /// How many subscriptions share the broker's one reading of the present.
+    /// How many subscriptions have caught up, and so share the broker's one cursor at the end of the log.
     pub fn live_subscriptions(&self) -> usize {
         self.running.as_ref().map_or(0, |(core, _)| core.live_subscriptions())
     }
 
-    /// `kill -9`. The next process has new keys.
+    /// Kills the broker, as `kill -9` would. Its next process runs on `platform`, with new keys.
     pub fn stop_broker(&mut self, platform: Platform) {
         self.running = None;
         self.run.iter_mut().for_each(|(_, ingress)| *ingress = None);
-        self.connections.iter_mut().for_each(Connection::hang_up);
+        self.connections.iter_mut().for_each(BrokerConnection::hang_up);
         self.enclave = Enclave::new(self.enclave.identity().clone(), platform, &mut self.env);
     }
 
@@ -267,6 +273,7 @@ impl Brokered {
         self.answer(&claim, Ok(None)).expect("a trusted broker passes");
     }
 
+    /// Has the authority challenge the broker to attest, and returns the broker's claim.
     pub fn challenge(&mut self) -> Claim {
         let (broker, token) = (self.enclave.identity().id, FixedBytes(self.env.id()));
         self.change(|draft| draft.observe(&Observation::Challenge { broker, token }));
@@ -275,14 +282,15 @@ impl Brokered {
         self.enclave.claim(outer.config.provisioning.as_ref().expect("it is a broker")).expect("it has been challenged")
     }
 
-    /// `proof` stands for what a verifier made of its evidence.
+    /// Gives the authority a claim, with `proof` as the result of verifying its evidence. The error is the authority's
+    /// reason for refusing it.
     pub fn answer(&mut self, claim: &Claim, proof: Result<Option<Proof>, String>) -> Result<(), String> {
         let broker = self.enclave.identity().id;
         self.change(|draft| draft.observe(&Observation::Verified { broker, claim: claim.clone().into(), proof }));
         self.state().attestation(broker).and_then(|known| known.failure.clone()).map_or(Ok(()), Err)
     }
 
-    /// The host keeps a copy of the disk. Returns what puts it back.
+    /// Copies the broker's disk, and returns a function that restores the copy.
     pub fn copy_disk(&self) -> impl FnOnce() + use<> {
         self.disk.copy()
     }
@@ -291,6 +299,7 @@ impl Brokered {
         self.state().stream(self.stream.0)?.settings.broker?.mode.shape
     }
 
+    /// Gives the publisher and the broker their current snapshots. The broker starts, updates or stops to match.
     pub fn hand_out_snapshots(&mut self) {
         let (now, outer) = (self.now(), self.outer_snapshot());
         if let Some((machine, _)) = &mut self.run {
@@ -301,13 +310,10 @@ impl Brokered {
         }
         let sealed = outer.config.provisioning.as_ref().and_then(|provisioning| provisioning.bundle.as_ref().ok());
         self.trace
-            .push((self.ticks, format!("authority: charter {:?}", sealed.map(|sealed| wire::encode(sealed).len()))));
+            .push((self.ticks, format!("authority: bundle {:?}", sealed.map(|sealed| wire::encode(sealed).len()))));
         let bundle = Arc::new(self.enclave.admit(&outer, now));
-        let Some(broker_policy) = bundle
-            .config
-            .broker_assignment
-            .as_ref()
-            .and_then(|broker_assignment| broker_assignment.broker_policies.first())
+        let Some(policy) =
+            bundle.config.broker_assignment.as_ref().and_then(|assigned| assigned.broker_policies.first())
         else {
             return self
                 .running
@@ -318,12 +324,12 @@ impl Brokered {
         let assignment = &bundle.config.carried[0];
         if let Some((core, store)) = &mut self.running {
             store.hold().update(assignment, now).expect("the disk is not full");
-            return core.update(&bundle, broker_policy, store, now);
+            return core.update(&bundle, policy, store, now);
         }
         let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment, now);
-        let store = Store(log.expect("the disk can be read").into());
-        let core =
-            Broker::open(self.enclave.identity().id, &bundle, broker_policy, None, &store, now).expect("a mandate");
+        let store = MemoryLog(log.expect("the disk can be read").into());
+        let core = Broker::open(self.enclave.identity().id, &bundle, policy, None, &store, now)
+            .expect("a valid broker policy");
         self.running = Some((core, store));
     }
 }

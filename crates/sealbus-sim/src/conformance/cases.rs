@@ -2,16 +2,18 @@
 
 use sealbus_model::Event;
 
-/// What a mesh is to be given with `--index`.
+/// The attributes that a mesh stream is given with `--index`.
 pub type Index = &'static [&'static str];
 
+/// One conformance test: a name, and steps to run on a new deployment.
 pub(super) struct Case {
     pub(super) name: &'static str,
-    /// `None` if no index of a mesh can express its grants.
+    /// The index with which a mesh runs the case. `None` if no index can express its grants.
     pub(super) index: Option<Index>,
     pub(super) steps: Vec<Step>,
 }
 
+/// One action or check in a case.
 pub(super) enum Step {
     Grant {
         reader: &'static str,
@@ -24,7 +26,7 @@ pub(super) enum Step {
         filter: &'static str,
     },
     Publish(Vec<Event>),
-    /// Events as `describe` writes them.
+    /// Checks all that a reader has got. Each event is written as `describe` writes it.
     Expect {
         reader: &'static str,
         events: &'static [&'static str],

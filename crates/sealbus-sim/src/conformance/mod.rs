@@ -12,7 +12,7 @@ pub use self::cases::Index;
 use self::cases::{Case, Step};
 use crate::filters::{Condition, Record};
 
-/// How the stream under test is delivered, as `stream add` is told.
+/// The mode and transport of the stream under test, as given to `stream add`.
 #[derive(Debug, Clone, Copy)]
 pub struct Setting {
     pub mode: &'static str,
@@ -22,13 +22,13 @@ pub struct Setting {
 
 /// A domain with one new stream, and one member that may publish anything on it. Empty text means no limit.
 pub trait Deployment {
-    /// Returns once the grant is in effect. The reader is enrolled if it is new.
+    /// Grants a reader the right to subscribe, enrolling it if it is new. Returns once the grant is in effect.
     fn grant(&mut self, reader: &str, filter: &str, fields: &str, replace: bool);
-    /// Returns once no later event can be missed.
+    /// Starts a subscription, and returns once no later event can be missed.
     fn subscribe(&mut self, reader: &str, filter: &str);
-    /// Returns once they are acknowledged. All calls belong to one run.
+    /// Publishes events, and returns once they are acknowledged. All calls belong to one run.
     fn publish(&mut self, events: Vec<Event>);
-    /// All that the reader got, given how many that should be. Panics on a notice.
+    /// Returns all that the reader got. `expected` is how many events to wait for. Panics on a notice.
     fn received(&mut self, reader: &str, expected: usize) -> Vec<Event>;
 }
 
@@ -56,7 +56,8 @@ pub fn run<D: Deployment>(setting: Setting, mut deploy: impl FnMut(Setting, Inde
     }
 }
 
-/// Random grants, filters and events, of which each reader must get what the model says. Returns how many that was.
+/// Runs random grants, filters and events, and checks each reader's deliveries against the filter model. Returns how
+/// many events were delivered.
 pub fn run_random<D: Deployment>(setting: Setting, seed: u64, deploy: impl FnOnce(Setting, Index) -> D) -> usize {
     let (rng, is_mesh) = (&mut Rng::with_seed(seed), setting.mode == "mesh");
     let mut deployment = deploy(setting, if is_mesh { &["k=int:0..8/4"] } else { &[] });
@@ -86,7 +87,7 @@ pub fn run_random<D: Deployment>(setting: Setting, seed: u64, deploy: impl FnOnc
     readers.iter().map(check).sum()
 }
 
-/// The content, then the topic and metadata if any, and a time if it is one that a case set.
+/// Writes an event as its content, then any topic, time and metadata. Only a time that a case set is shown.
 fn describe(event: &Event) -> String {
     let time = event.time().map(|time| time.to_string()).filter(|time| time.starts_with("19"));
     let metadata = event.metadata().iter().map(|(name, value)| format!("{name}={value}"));

@@ -1,5 +1,5 @@
-//! A mesh of any size: the real key server, publishers, peers and readers, with real pairings, on a network of
-//! events in virtual time. Computing takes no time in it.
+//! A simulated mesh of any size: the real key server, publishers, peers and readers, with real pairings. It is a
+//! discrete-event simulation in virtual time, in which computing takes no time.
 
 mod network;
 mod operations;
@@ -7,5 +7,5 @@ mod process;
 mod study;
 
 pub use network::Mesh;
-pub use process::{Conduct, Handle};
+pub use process::{Behaviour, ProcessId};
 pub use study::{Collusion, Findings, Probing, study};

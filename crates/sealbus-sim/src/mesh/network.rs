@@ -1,4 +1,4 @@
-//! Processes, their connections, and what can go wrong with both.
+//! The mesh's event loop: its clock, the links between its processes, and the faults that a test can inject.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,40 +13,46 @@ use sealbus_proto::mesh::{DriverAction, LinkId, Sending};
 use sealbus_proto::wire::management::{FromAuthority, Report, ToAuthority};
 use sealbus_proto::wire::mesh::{Answer, MeshFacts};
 
-use super::process::{Conduct, Handle, Node, Role};
+use super::process::{Behaviour, Process, ProcessId, ProcessRole};
 use crate::authority::Authority;
 use crate::network::Environment;
 
-/// Longer than a driver's, which keeps a thousand peers cheap. Frames are still dealt with as they come.
+/// The longest that a process sleeps. It exceeds a real driver's tick, which keeps a thousand peers cheap. Frames are
+/// still handled as they arrive.
 const TICK: Duration = Duration::from_millis(200);
 const AUTHORITY_POLL: Duration = Duration::from_millis(25);
 const AUTHORITY_LATENCY: Duration = Duration::from_millis(15);
 const REFRESH: Duration = Duration::from_secs(30);
 
+/// A simulated domain with one stream in mesh mode.
 pub struct Mesh {
     pub(super) env: Environment,
     pub(super) authority: Authority,
-    /// `None` while the authority is down.
+    /// The authority's sessions. `None` while the authority is down.
     dispatch: Option<Dispatch>,
     pub(super) stream: (StreamId, StreamName),
+    /// The certificate keys that all peers share. `None` until the first member is enrolled.
     pub(super) link_keys: Option<CertifiedKeys>,
-    pub(super) nodes: Vec<Node>,
-    pub(super) by_peer: BTreeMap<NodeId, Handle>,
-    agenda: BTreeMap<(Time, u64), Happening>,
+    pub(super) processes: Vec<Process>,
+    pub(super) by_peer: BTreeMap<NodeId, ProcessId>,
+    /// What is still to happen, by time and then by the order in which it was scheduled.
+    queue: BTreeMap<(Time, u64), ScheduledEvent>,
     scheduled: u64,
     /// Every frame sent, with its sender and its receiver, while this is `Some`.
-    pub tapped: Option<Vec<(Handle, Handle, Bytes)>>,
+    pub tapped: Option<Vec<(ProcessId, ProcessId, Bytes)>>,
 }
 
-enum Happening {
-    Wakes(Handle),
-    Dials(Handle, LinkId, NodeId),
-    Connects(Handle, LinkId, (Handle, LinkId)),
-    Receives(Handle, LinkId, Bytes),
-    Closes(Handle, LinkId),
-    Tells(Handle, Vec<ToAuthority>),
-    Hears(Handle, FromAuthority),
-    AuthorityPolls,
+/// Something that is scheduled to happen to a process or to the authority.
+enum ScheduledEvent {
+    Wake(ProcessId),
+    Dial(ProcessId, LinkId, NodeId),
+    /// A link that the process dialled is established, with this far end.
+    Connected(ProcessId, LinkId, (ProcessId, LinkId)),
+    Frame(ProcessId, LinkId, Bytes),
+    Closed(ProcessId, LinkId),
+    ToAuthority(ProcessId, Vec<ToAuthority>),
+    FromAuthority(ProcessId, FromAuthority),
+    PollAuthority,
 }
 
 impl Mesh {
@@ -58,11 +64,21 @@ impl Mesh {
         let (mut env, name) = (Environment::new(seed), "events@sim".parse().expect("a valid name"));
         let mut authority = Authority::found("sim", &mut env);
         let id = authority.change(&mut env, |draft| draft.add_stream(&name, &options)).expect("valid options");
-        let (link_keys, nodes, by_peer, agenda, scheduled, tapped) = Default::default();
+        let (link_keys, processes, by_peer, queue, scheduled, tapped) = Default::default();
         let dispatch = Some(Dispatch::default());
-        let mut mesh =
-            Self { env, authority, dispatch, stream: (id, name), link_keys, nodes, by_peer, agenda, scheduled, tapped };
-        mesh.schedule(Duration::ZERO, Happening::AuthorityPolls);
+        let mut mesh = Self {
+            env,
+            authority,
+            dispatch,
+            stream: (id, name),
+            link_keys,
+            processes,
+            by_peer,
+            queue,
+            scheduled,
+            tapped,
+        };
+        mesh.schedule(Duration::ZERO, ScheduledEvent::PollAuthority);
         mesh
     }
 
@@ -90,7 +106,7 @@ impl Mesh {
         self.state().stream(self.stream.0).and_then(|stream| stream.facts().mesh).expect("a mesh")
     }
 
-    /// Panics if it takes more than two minutes.
+    /// Runs until `is_done` holds. Panics if that takes more than two minutes of virtual time.
     pub fn run_until(&mut self, is_done: impl Fn(&mut Self) -> bool) {
         let deadline = self.now() + Duration::from_secs(120);
         while !is_done(self) {
@@ -102,27 +118,33 @@ impl Mesh {
 
 /// Faults.
 impl Mesh {
-    pub fn set_conduct(&mut self, node: Handle, conduct: Conduct) {
-        self.nodes[node].conduct = conduct;
-        if conduct == Conduct::Honest {
-            self.step(node);
+    pub fn set_behaviour(&mut self, process: ProcessId, behaviour: Behaviour) {
+        self.processes[process].behaviour = behaviour;
+        if behaviour == Behaviour::Honest {
+            self.step(process);
         }
     }
 
-    /// Its connections close.
-    pub fn kill(&mut self, node: Handle) {
-        self.nodes[node].conduct = Conduct::Dead;
-        self.nodes[node].links.keys().copied().collect::<Vec<_>>().into_iter().for_each(|link| self.close(node, link));
-        self.dispatch.iter_mut().for_each(|dispatch| dispatch.close(node as u64));
+    /// Ends a process, and closes its connections.
+    pub fn kill(&mut self, process: ProcessId) {
+        self.processes[process].behaviour = Behaviour::Dead;
+        self.processes[process]
+            .links
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|link| self.close(process, link));
+        self.dispatch.iter_mut().for_each(|dispatch| dispatch.close(process as u64));
     }
 
-    /// Nothing more reaches it from the authority.
-    pub fn set_deaf(&mut self, node: Handle) {
-        self.nodes[node].is_deaf = true;
+    /// Drops all later messages from the authority to this process.
+    pub fn cut_off_from_authority(&mut self, process: ProcessId) {
+        self.processes[process].is_cut_off = true;
     }
 
-    pub fn are_linked(&self, one: Handle, other: Handle) -> bool {
-        let has_link = |from: Handle, to| self.nodes[from].links.values().any(|(far, _)| *far == to);
+    pub fn are_linked(&self, one: ProcessId, other: ProcessId) -> bool {
+        let has_link = |from: ProcessId, to| self.processes[from].links.values().any(|(far, _)| *far == to);
         has_link(one, other) && has_link(other, one)
     }
 
@@ -130,13 +152,13 @@ impl Mesh {
         self.dispatch = None;
     }
 
-    /// On every link between the two, as if `from` had made it.
-    pub fn inject(&mut self, from: Handle, to: Handle, frame: &Bytes) {
+    /// Delivers a frame to `to` on every link between the two, as if `from` had sent it.
+    pub fn inject(&mut self, from: ProcessId, to: ProcessId, frame: &Bytes) {
         let links: Vec<LinkId> =
-            self.nodes[from].links.values().filter(|(far, _)| *far == to).map(|(_, link)| *link).collect();
+            self.processes[from].links.values().filter(|(far, _)| *far == to).map(|(_, link)| *link).collect();
         assert!(!links.is_empty(), "the two are not linked");
         let latency = self.latency(from, to);
-        links.into_iter().for_each(|link| self.schedule(latency, Happening::Receives(to, link, frame.clone())));
+        links.into_iter().for_each(|link| self.schedule(latency, ScheduledEvent::Frame(to, link, frame.clone())));
     }
 }
 
@@ -144,29 +166,29 @@ impl Mesh {
 impl Mesh {
     pub fn run_for(&mut self, duration: Duration) {
         let end = self.env.now + duration;
-        while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) {
-            let ((at, _), happening) = next.remove_entry();
+        while let Some(next) = self.queue.first_entry().filter(|next| next.key().0 <= end) {
+            let ((at, _), event) = next.remove_entry();
             self.env.now = at;
-            self.happen(happening);
+            self.handle_event(event);
         }
         self.env.now = end;
     }
 
-    fn schedule(&mut self, after: Duration, happening: Happening) {
+    fn schedule(&mut self, after: Duration, event: ScheduledEvent) {
         self.scheduled += 1;
-        self.agenda.insert((self.env.now + after, self.scheduled), happening);
+        self.queue.insert((self.env.now + after, self.scheduled), event);
     }
 
-    pub(super) fn add(&mut self, member: NodeId, mut role: Role) -> Handle {
-        let (node, now) = (self.nodes.len(), self.env.now);
-        self.by_peer.insert(role.machine().base().id(), node);
-        self.dispatch.iter_mut().for_each(|dispatch| dispatch.open(node as u64, member, 0, now));
-        let (deliveries, issues, reported, ready_at, links, is_deaf, revision) = Default::default();
-        let (conduct, distance) = (Conduct::Honest, Duration::from_micros(self.env.rng.u64(2500..12_500)));
+    pub(super) fn add(&mut self, member: NodeId, mut role: ProcessRole) -> ProcessId {
+        let (process, now) = (self.processes.len(), self.env.now);
+        self.by_peer.insert(role.machine().base().id(), process);
+        self.dispatch.iter_mut().for_each(|dispatch| dispatch.open(process as u64, member, 0, now));
+        let (deliveries, issues, reported, ready_at, links, is_cut_off, revision) = Default::default();
+        let (behaviour, distance) = (Behaviour::Honest, Duration::from_micros(self.env.rng.u64(2500..12_500)));
         let (refreshed_at, wakes_at) = (Time::MIN, Time::MAX);
-        self.nodes.push(Node {
+        self.processes.push(Process {
             role,
-            conduct,
+            behaviour,
             deliveries,
             issues,
             reported,
@@ -174,47 +196,47 @@ impl Mesh {
             ready_at,
             distance,
             links,
-            is_deaf,
+            is_cut_off,
             revision,
             refreshed_at,
             wakes_at,
         });
-        self.step(node);
-        node
+        self.step(process);
+        process
     }
 
-    fn happen(&mut self, happening: Happening) {
+    fn handle_event(&mut self, event: ScheduledEvent) {
         let now = self.env.now;
-        let node = match happening {
-            Happening::AuthorityPolls => return self.poll_authority(),
-            Happening::Tells(node, messages) => {
+        let process = match event {
+            ScheduledEvent::PollAuthority => return self.poll_authority(),
+            ScheduledEvent::ToAuthority(process, messages) => {
                 let Some(dispatch) = &mut self.dispatch else { return };
-                return messages.into_iter().for_each(|message| dispatch.handle(node as u64, message));
+                return messages.into_iter().for_each(|message| dispatch.handle(process as u64, message));
             }
-            Happening::Dials(node, link, peer) => return self.dial(node, link, self.by_peer[&peer]),
-            Happening::Hears(node, _) if self.nodes[node].is_deaf => return,
-            Happening::Wakes(node) if self.nodes[node].wakes_at != now => return,
-            Happening::Connects(node, link, far) if self.nodes[node].conduct == Conduct::Dead => {
-                self.nodes[node].links.insert(link, far);
-                return self.close(node, link);
+            ScheduledEvent::Dial(process, link, peer) => return self.dial(process, link, self.by_peer[&peer]),
+            ScheduledEvent::FromAuthority(process, _) if self.processes[process].is_cut_off => return,
+            ScheduledEvent::Wake(process) if self.processes[process].wakes_at != now => return,
+            ScheduledEvent::Connected(process, link, far) if self.processes[process].behaviour == Behaviour::Dead => {
+                self.processes[process].links.insert(link, far);
+                return self.close(process, link);
             }
-            Happening::Wakes(node)
-            | Happening::Connects(node, ..)
-            | Happening::Receives(node, ..)
-            | Happening::Closes(node, _)
-            | Happening::Hears(node, _) => node,
+            ScheduledEvent::Wake(process)
+            | ScheduledEvent::Connected(process, ..)
+            | ScheduledEvent::Frame(process, ..)
+            | ScheduledEvent::Closed(process, _)
+            | ScheduledEvent::FromAuthority(process, _) => process,
         };
-        let own = &mut self.nodes[node];
-        match happening {
-            _ if matches!(own.conduct, Conduct::Frozen | Conduct::Dead) => return,
-            Happening::Connects(_, link, far) => _ = own.links.insert(link, far),
-            Happening::Receives(_, link, frame) => own.role.machine().handle_frame(link, frame, now),
-            Happening::Closes(_, link) => own.role.machine().base().handle_closed(link),
-            Happening::Hears(_, FromAuthority::Snapshot { snapshot, .. }) => {
+        let own = &mut self.processes[process];
+        match event {
+            _ if matches!(own.behaviour, Behaviour::Frozen | Behaviour::Dead) => return,
+            ScheduledEvent::Connected(_, link, far) => _ = own.links.insert(link, far),
+            ScheduledEvent::Frame(_, link, frame) => own.role.machine().handle_frame(link, frame, now),
+            ScheduledEvent::Closed(_, link) => own.role.machine().base().handle_closed(link),
+            ScheduledEvent::FromAuthority(_, FromAuthority::Snapshot { snapshot, .. }) => {
                 own.revision = snapshot.revision;
                 own.role.machine().update(&snapshot, now);
             }
-            Happening::Hears(_, FromAuthority::Mesh(answer)) => {
+            ScheduledEvent::FromAuthority(_, FromAuthority::Mesh(answer)) => {
                 own.issues.extend(if let Answer::Keys { issue: Ok(issue), .. } = &answer {
                     Some(issue.clone())
                 } else {
@@ -224,37 +246,43 @@ impl Mesh {
             }
             _ => {}
         }
-        self.step(node);
+        self.step(process);
     }
 
-    /// What a driver does after every change.
-    pub(super) fn step(&mut self, node: Handle) {
-        let (now, own) = (self.env.now, &mut self.nodes[node]);
+    /// Does what a real driver does after every input: polls the machine, runs its actions and sends its frames.
+    pub(super) fn step(&mut self, process: ProcessId) {
+        let (now, own) = (self.env.now, &mut self.processes[process]);
         let wait = own.role.machine().poll(now);
         let wait = if wait < sealbus_proto::mesh::TICK { wait } else { TICK };
         match &mut own.role {
-            Role::Subscriber(peer, reader, filters) => {
+            ProcessRole::Subscriber(peer, reader, filters) => {
                 own.ready_at = own.ready_at.or(peer.is_ready().then_some(now));
-                let (mut out, reads) = (Vec::new(), own.conduct != Conduct::DoesNotRead);
+                let (mut out, reads) = (Vec::new(), own.behaviour != Behaviour::DoesNotRead);
                 std::iter::from_fn(|| reads.then(|| peer.poll_arrival()).flatten())
                     .for_each(|one| reader.handle(one, filters, &mut out));
                 own.deliveries.extend(out.into_iter().map(|delivery| (now, delivery)));
             }
-            Role::Publisher(source) => {
+            ProcessRole::Publisher(source) => {
                 let prepared = source.poll_preparation(now).map(|job| job.run(&mut self.env));
                 prepared.into_iter().for_each(|capsule| source.add_capsule(capsule));
             }
         }
         if own.wakes_at <= now || now + wait < own.wakes_at {
             own.wakes_at = now + wait;
-            self.schedule(wait, Happening::Wakes(node));
+            self.schedule(wait, ScheduledEvent::Wake(process));
         }
-        self.run_actions(node);
-        self.nodes[node].links.keys().copied().collect::<Vec<_>>().into_iter().for_each(|link| self.send(node, link));
+        self.run_actions(process);
+        self.processes[process]
+            .links
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|link| self.send(process, link));
     }
 
-    fn run_actions(&mut self, node: Handle) {
-        let (now, own) = (self.env.now, &mut self.nodes[node]);
+    fn run_actions(&mut self, process: ProcessId) {
+        let (now, own) = (self.env.now, &mut self.processes[process]);
         let (actions, mut messages) = (own.role.machine().base().take_actions(), Vec::new());
         let is_due =
             now.distance(own.refreshed_at) >= REFRESH || actions.iter().any(|one| matches!(one, DriverAction::Refresh));
@@ -275,56 +303,58 @@ impl Mesh {
                 DriverAction::Ask(question) => messages.push(ToAuthority::Mesh(question)),
                 // TCP and TLS take a round trip each, and the far end has the client's certificate half of one later.
                 DriverAction::Dial(link, contact) => {
-                    let handshake = 3 * self.latency(node, self.by_peer[&contact.id]);
-                    self.schedule(handshake, Happening::Dials(node, link, contact.id));
+                    let handshake = 3 * self.latency(process, self.by_peer[&contact.id]);
+                    self.schedule(handshake, ScheduledEvent::Dial(process, link, contact.id));
                 }
                 DriverAction::Report | DriverAction::Refresh | DriverAction::Unreachable(_) => {}
             }
         }
         if !messages.is_empty() {
-            self.schedule(AUTHORITY_LATENCY, Happening::Tells(node, messages));
+            self.schedule(AUTHORITY_LATENCY, ScheduledEvent::ToAuthority(process, messages));
         }
     }
 
-    fn dial(&mut self, node: Handle, link: LinkId, far: Handle) {
-        let (id, latency) = (self.nodes[node].role.machine().base().id(), self.latency(node, far));
-        let accepted = match self.nodes[far].conduct {
-            Conduct::Frozen => return,
-            Conduct::Dead => None,
-            _ => self.nodes[far].role.machine().base().accept(id, self.env.now),
+    fn dial(&mut self, process: ProcessId, link: LinkId, far: ProcessId) {
+        let (id, latency) = (self.processes[process].role.machine().base().id(), self.latency(process, far));
+        let accepted = match self.processes[far].behaviour {
+            Behaviour::Frozen => return,
+            Behaviour::Dead => None,
+            _ => self.processes[far].role.machine().base().accept(id, self.env.now),
         };
-        let Some(far_link) = accepted else { return self.schedule(Duration::ZERO, Happening::Closes(node, link)) };
-        self.nodes[far].links.insert(far_link, (node, link));
-        self.schedule(latency, Happening::Connects(node, link, (far, far_link)));
+        let Some(far_link) = accepted else {
+            return self.schedule(Duration::ZERO, ScheduledEvent::Closed(process, link));
+        };
+        self.processes[far].links.insert(far_link, (process, link));
+        self.schedule(latency, ScheduledEvent::Connected(process, link, (far, far_link)));
     }
 
-    fn send(&mut self, node: Handle, link: LinkId) {
-        let (far, far_link) = self.nodes[node].links[&link];
+    fn send(&mut self, process: ProcessId, link: LinkId) {
+        let (far, far_link) = self.processes[process].links[&link];
         loop {
-            let frame = match self.nodes[node].role.machine().base().poll_send(link, self.env.now) {
+            let frame = match self.processes[process].role.machine().base().poll_send(link, self.env.now) {
                 Sending::Frame(frame) => frame,
                 Sending::Nothing => return,
-                Sending::Close => return self.close(node, link),
+                Sending::Close => return self.close(process, link),
             };
-            for frame in self.nodes[node].conduct.makes_of(frame) {
-                self.tapped.iter_mut().for_each(|tapped| tapped.push((node, far, frame.clone())));
-                self.schedule(self.latency(node, far), Happening::Receives(far, far_link, frame));
+            for frame in self.processes[process].behaviour.tamper(frame) {
+                self.tapped.iter_mut().for_each(|tapped| tapped.push((process, far, frame.clone())));
+                self.schedule(self.latency(process, far), ScheduledEvent::Frame(far, far_link, frame));
             }
         }
     }
 
-    fn close(&mut self, node: Handle, link: LinkId) {
-        if let Some((far, far_link)) = self.nodes[node].links.remove(&link) {
-            self.schedule(self.latency(node, far), Happening::Closes(far, far_link));
+    fn close(&mut self, process: ProcessId, link: LinkId) {
+        if let Some((far, far_link)) = self.processes[process].links.remove(&link) {
+            self.schedule(self.latency(process, far), ScheduledEvent::Closed(far, far_link));
         }
     }
 
-    fn latency(&self, one: Handle, other: Handle) -> Duration {
-        self.nodes[one].distance + self.nodes[other].distance
+    fn latency(&self, one: ProcessId, other: ProcessId) -> Duration {
+        self.processes[one].distance + self.processes[other].distance
     }
 
     fn poll_authority(&mut self) {
-        self.schedule(AUTHORITY_POLL, Happening::AuthorityPolls);
+        self.schedule(AUTHORITY_POLL, ScheduledEvent::PollAuthority);
         let Some(dispatch) = &mut self.dispatch else { return };
         let observations = dispatch.take_observations(&self.authority.state, self.env.now);
         if !observations.is_empty() {
@@ -333,7 +363,7 @@ impl Mesh {
         let outbox = dispatch.poll(&self.authority.state, self.env.now);
         let filled = outbox.orders.into_iter().map(|(to, order)| (to, FromAuthority::Mesh(order.fill(&mut self.env))));
         for (session, message) in outbox.messages.into_iter().chain(filled).collect::<Vec<_>>() {
-            self.schedule(AUTHORITY_LATENCY, Happening::Hears(session as Handle, message));
+            self.schedule(AUTHORITY_LATENCY, ScheduledEvent::FromAuthority(session as ProcessId, message));
         }
     }
 }

@@ -16,7 +16,7 @@ use sealbus_proto::wire::mesh::{
 };
 
 use super::network::Mesh;
-use super::process::{Handle, Role};
+use super::process::{ProcessId, ProcessRole};
 use crate::names::name;
 
 /// The administrator.
@@ -28,7 +28,7 @@ impl Mesh {
         self.authority.try_change(&mut self.env, |draft| decide(draft, &self.stream.1))
     }
 
-    /// Enrols the member if it is new.
+    /// Adds a grant, and enrols the member if it is new.
     pub fn try_grant(&mut self, member: &str, action: Action, scope: Scope, replace: bool) -> Result<(), PolicyError> {
         if self.state().node_named(&name(member)).is_none() {
             let identity = self.authority.enrol(name(member), NodeKind::Member, &mut self.env);
@@ -48,7 +48,7 @@ impl Mesh {
         self.change(|draft, _| draft.revoke_node(&name(member))).expect("a member");
     }
 
-    /// What the key server gives a member that asks for this directly.
+    /// Sends the key server a request in a member's name, with no peer involved, and returns its answer.
     pub fn issue(&mut self, member: &str, wish: Wish) -> Result<Arc<Issue>, KeyRefusal> {
         let Introduction { member, stream, nonce, address, link_keys } = self.introduction(member);
         let nonce = if let Wish::Tickets { key, salt, .. } = &wish { publisher_nonce(salt, key) } else { nonce };
@@ -62,47 +62,52 @@ impl Mesh {
 
 /// Members.
 impl Mesh {
-    /// Returns at once, while the peer has yet to join.
-    pub fn start_subscriber(&mut self, member: &str, filter: &str) -> Handle {
+    /// Starts a subscriber, and returns before it has joined the overlay.
+    pub fn start_subscriber(&mut self, member: &str, filter: &str) -> ProcessId {
         let (introduction, filters) = (self.introduction(member), Vec::from_iter(crate::scope(filter, "").filter));
         let (id, now) = (introduction.member, self.now());
         let snapshot = self.state().snapshot(id, now).expect("a member");
         let peer = Peer::begin(introduction, filters.clone(), None, &snapshot, now).expect("a subscriber");
-        self.add(id, Role::Subscriber(peer.into(), Reader::new(now), filters))
+        self.add(id, ProcessRole::Subscriber(peer.into(), Reader::new(now), filters))
     }
 
-    pub fn subscribe(&mut self, member: &str, filter: &str) -> Handle {
+    /// Starts a subscriber, and waits until it has joined the overlay.
+    pub fn subscribe(&mut self, member: &str, filter: &str) -> ProcessId {
         let peer = self.start_subscriber(member, filter);
         self.run_until(|mesh| mesh.peer(peer).is_ready());
         peer
     }
 
-    pub fn set_filters(&mut self, peer: Handle, new: Vec<Filter>) {
-        let Role::Subscriber(machine, _, filters) = &mut self.nodes[peer].role else { panic!("not a subscriber") };
+    pub fn set_filters(&mut self, peer: ProcessId, new: Vec<Filter>) {
+        let ProcessRole::Subscriber(machine, _, filters) = &mut self.processes[peer].role else {
+            panic!("not a subscriber")
+        };
         *filters = new.clone();
         machine.set_filters(new, self.env.now);
         self.run_until(|mesh| mesh.peer(peer).is_ready());
     }
 
-    pub fn begin_run(&mut self, member: &str) -> Handle {
+    pub fn begin_run(&mut self, member: &str) -> ProcessId {
         let keys = SigningKeys::generate(&mut self.env);
         self.begin_run_with(member, &keys)
     }
 
-    pub fn begin_run_with(&mut self, member: &str, keys: &SigningKeys) -> Handle {
+    pub fn begin_run_with(&mut self, member: &str, keys: &SigningKeys) -> ProcessId {
         let (introduction, now) = (self.introduction(member), self.now());
         let id = introduction.member;
         let snapshot = self.state().snapshot(id, now).expect("a member");
         let source = self.add(
             id,
-            Role::Publisher(Source::begin(introduction, keys, None, &snapshot, now).expect("a publisher").into()),
+            ProcessRole::Publisher(
+                Source::begin(introduction, keys, None, &snapshot, now).expect("a publisher").into(),
+            ),
         );
         self.run_until(|mesh| !mesh.source(source).awaits_authority(now));
         source
     }
 
-    /// Panics if the run has halted.
-    pub fn publish(&mut self, source: Handle, mut event: Event) -> Result<(), PublishError> {
+    /// Publishes an event, and waits or makes capsules as needed. Panics if the run has halted.
+    pub fn publish(&mut self, source: ProcessId, mut event: Event) -> Result<(), PublishError> {
         loop {
             assert_eq!(self.halt(source), None);
             let now = self.now();
@@ -123,12 +128,12 @@ impl Mesh {
         Ok(())
     }
 
-    pub fn flush(&mut self, source: Handle) {
+    pub fn flush(&mut self, source: ProcessId) {
         self.run_until(|mesh| mesh.source(source).acknowledged_events() == mesh.source(source).accepted_events());
     }
 
-    /// Ends the run, and the process as soon as all is acknowledged.
-    pub fn finish(&mut self, source: Handle) {
+    /// Ends the run, waits until all of it is acknowledged, and ends the process.
+    pub fn finish(&mut self, source: ProcessId) {
         let now = self.now();
         self.source(source).end(now);
         self.run_until(|mesh| mesh.source(source).stage().is_finished());
@@ -136,51 +141,54 @@ impl Mesh {
         self.kill(source);
     }
 
-    pub fn source(&mut self, node: Handle) -> &mut Source {
-        let Role::Publisher(source) = &mut self.nodes[node].role else { panic!("not a publisher") };
+    pub fn source(&mut self, process: ProcessId) -> &mut Source {
+        let ProcessRole::Publisher(source) = &mut self.processes[process].role else { panic!("not a publisher") };
         source
     }
 
-    pub fn peer(&mut self, node: Handle) -> &mut Peer {
-        let Role::Subscriber(peer, ..) = &mut self.nodes[node].role else { panic!("not a subscriber") };
+    pub fn peer(&mut self, process: ProcessId) -> &mut Peer {
+        let ProcessRole::Subscriber(peer, ..) = &mut self.processes[process].role else { panic!("not a subscriber") };
         peer
     }
 
-    pub(crate) fn deliveries(&self, node: Handle) -> Vec<Delivery> {
-        self.nodes[node].deliveries.iter().map(|(_, delivery)| delivery.clone()).collect()
+    pub(crate) fn deliveries(&self, process: ProcessId) -> Vec<Delivery> {
+        self.processes[process].deliveries.iter().map(|(_, delivery)| delivery.clone()).collect()
     }
 
-    pub fn events(&self, node: Handle) -> Vec<Event> {
+    pub fn events(&self, process: ProcessId) -> Vec<Event> {
         let event =
             |(_, one): &(Time, Delivery)| if let Delivery::Event(one) = one { Some(one.event.clone()) } else { None };
-        self.nodes[node].deliveries.iter().filter_map(event).collect()
+        self.processes[process].deliveries.iter().filter_map(event).collect()
     }
 
-    pub fn notices(&self, node: Handle) -> Vec<Notice> {
+    pub fn notices(&self, process: ProcessId) -> Vec<Notice> {
         let notice =
             |(_, one): &(Time, Delivery)| if let Delivery::Notice(one) = one { Some(one.clone()) } else { None };
-        self.nodes[node].deliveries.iter().filter_map(notice).collect()
+        self.processes[process].deliveries.iter().filter_map(notice).collect()
     }
 
-    pub fn halt(&mut self, node: Handle) -> Option<Halt> {
-        self.nodes[node].role.machine().base().check(self.env.now).err()
+    pub fn halt(&mut self, process: ProcessId) -> Option<Halt> {
+        self.processes[process].role.machine().base().check(self.env.now).err()
     }
 
-    pub fn counters(&mut self, node: Handle) -> Counters {
-        self.nodes[node].role.machine().base().counters()
+    pub fn counters(&mut self, process: ProcessId) -> Counters {
+        self.processes[process].role.machine().base().counters()
     }
 
-    pub fn virtual_peers(&self, node: Handle) -> &[VirtualPeerReport] {
-        self.nodes[node].reported.peers.first().map_or(&[], |report| &report.virtual_peers)
+    pub fn virtual_peers(&self, process: ProcessId) -> &[VirtualPeerReport] {
+        self.processes[process].reported.peers.first().map_or(&[], |report| &report.virtual_peers)
     }
 
-    pub fn parents(&self, node: Handle) -> BTreeSet<Handle> {
-        self.virtual_peers(node).iter().filter_map(|seat| Some(self.by_peer[&seat.parent?])).collect()
+    pub fn parents(&self, process: ProcessId) -> BTreeSet<ProcessId> {
+        self.virtual_peers(process)
+            .iter()
+            .filter_map(|virtual_peer| Some(self.by_peer[&virtual_peer.parent?]))
+            .collect()
     }
 
     /// All that the key server has given this process.
-    pub fn issues(&self, node: Handle) -> &[Arc<Issue>] {
-        &self.nodes[node].issues
+    pub fn issues(&self, process: ProcessId) -> &[Arc<Issue>] {
+        &self.processes[process].issues
     }
 
     fn introduction(&mut self, member: &str) -> Introduction {
@@ -191,7 +199,7 @@ impl Mesh {
             member: node,
             stream: self.stream.0,
             nonce,
-            address: format!("peer:{}", self.nodes.len()),
+            address: format!("peer:{}", self.processes.len()),
             link_keys,
         }
     }

@@ -11,51 +11,59 @@ use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::mesh::{Frame, Issue, Message};
 
-/// A process in the mesh, by the order in which they were started.
-pub type Handle = usize;
+/// The index of a process in the mesh, in the order in which they were started.
+pub type ProcessId = usize;
 
+/// The way in which a process behaves: honestly, or with one kind of fault.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Conduct {
+pub enum Behaviour {
     Honest,
-    /// It passes on capsules and ledgers, but no batch.
+    /// Forwards capsules and ledgers, but no batch.
     DropsBatches,
-    /// It keeps its links alive, and passes on nothing of any run.
+    /// Keeps its links alive, and forwards nothing of any run.
     DropsAll,
-    /// It sends every capsule, batch and ledger twice.
+    /// Sends every capsule, batch and ledger twice.
     Repeats,
-    /// It changes the last byte of every batch.
+    /// Changes the last byte of every batch.
     Corrupts,
-    /// Its application reads nothing.
+    /// Runs honestly, but its application reads nothing.
     DoesNotRead,
-    /// It does nothing, and its connections stay open, as when its machine loses power.
+    /// Does nothing while its connections stay open, as when its machine loses power.
     Frozen,
+    /// Has exited. `Mesh::kill` also closes its connections.
     Dead,
 }
 
-pub(super) enum Role {
+/// The state machines of a process, which either publishes or subscribes.
+pub(super) enum ProcessRole {
     Publisher(Box<Source>),
     Subscriber(Box<Peer>, Reader, Vec<Filter>),
 }
 
-pub(super) struct Node {
-    pub(super) role: Role,
-    pub(super) conduct: Conduct,
+/// A publisher's or subscriber's process, with a record of what it has received.
+pub(super) struct Process {
+    pub(super) role: ProcessRole,
+    pub(super) behaviour: Behaviour,
     pub(super) deliveries: Vec<(Time, Delivery)>,
+    /// Everything that the key server has given it.
     pub(super) issues: Vec<Arc<Issue>>,
+    /// The last report that it sent to the authority.
     pub(super) reported: Report,
     pub(super) started_at: Time,
+    /// When a subscriber had finished joining. `None` until then, and for a publisher.
     pub(super) ready_at: Option<Time>,
-    /// Its one-way delay to any other node is the sum of these.
+    /// Its part of a link's delay. The one-way delay between two processes is the sum of their parts.
     pub(super) distance: Duration,
     /// The far end of each link that is connected.
-    pub(super) links: BTreeMap<LinkId, (Handle, LinkId)>,
-    pub(super) is_deaf: bool,
+    pub(super) links: BTreeMap<LinkId, (ProcessId, LinkId)>,
+    /// Whether messages from the authority are dropped before they reach it.
+    pub(super) is_cut_off: bool,
     pub(super) revision: u64,
     pub(super) refreshed_at: Time,
     pub(super) wakes_at: Time,
 }
 
-impl Role {
+impl ProcessRole {
     pub(super) fn machine(&mut self) -> &mut dyn Machine {
         match self {
             Self::Publisher(source) => &mut **source,
@@ -64,8 +72,9 @@ impl Role {
     }
 }
 
-impl Conduct {
-    pub(super) fn makes_of(self, frame: Bytes) -> Vec<Bytes> {
+impl Behaviour {
+    /// Returns the frames that a process with this behaviour sends in place of `frame`.
+    pub(super) fn tamper(self, frame: Bytes) -> Vec<Bytes> {
         if matches!(self, Self::Honest | Self::DoesNotRead) {
             return vec![frame];
         }

@@ -16,48 +16,52 @@ use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::mesh::{Frame, Issue, Message, Sieve, Strategy, Want, Wish};
 
 use super::network::Mesh;
-use super::process::{Conduct, Handle};
+use super::process::{Behaviour, ProcessId};
 
 const LEVELS: usize = 4;
 const CELLS: u32 = 1 << LEVELS;
 const EVENT_GAP: Duration = Duration::from_millis(100);
 const JOIN_GAP: Duration = Duration::from_millis(20);
-/// One peer in this many fails while events flow, and as many join. One in this many colludes, too.
+/// The share of peers, as one in this many, that fail while events flow. As many join, and as many collude.
 const ONE_IN: usize = 10;
+/// How many peers the insider probes.
 const VICTIMS: usize = 20;
 
+/// The results of one experiment.
 #[derive(Debug, Clone, Default)]
 pub struct Findings {
-    /// Each from the least to the greatest.
+    /// How long each peer took to join. This list and the next two are sorted in ascending order.
     pub join_delays: Vec<Duration>,
     pub delivery_delays: Vec<Duration>,
+    /// The depth of each virtual peer in its tree.
     pub depths: Vec<u32>,
     pub most_children: u32,
     pub roots: usize,
-    /// For routing and joining, at all the peers that are left.
+    /// The pairings computed for routing and joining, summed over the peers that are left.
     pub pairings: u64,
     /// Of the events that reached peers, the share that matched none of their credentials.
     pub false_positives: f64,
-    /// Among peers that were there throughout.
+    /// The events missed by peers that were there throughout.
     pub lost_events: usize,
     pub notices: usize,
     pub collusion: Collusion,
     pub probing: Probing,
 }
 
-/// What a tenth of the peers learn of the rest, from being their parents.
+/// What a colluding tenth of the peers learn about the rest by being their parents.
 #[derive(Debug, Clone, Default)]
 pub struct Collusion {
-    /// The share of honest peers that have one of them as a parent.
+    /// The share of honest peers that have a colluder as a parent.
     pub exposed: f64,
-    /// For a virtual peer under one of them: the levels of its credential that they know, and that it has.
+    /// The mean number of levels of its credential that the colluders know, for a virtual peer under one of them.
     pub levels_known: f64,
+    /// The mean number of levels that such a credential has.
     pub levels: f64,
-    /// The share of all the cells that honest peers want, of which they are certain.
+    /// Of all the cells that honest peers want, the share of which the colluders are certain.
     pub cells_certain: f64,
 }
 
-/// What a member that may publish and subscribe to everything learns of a peer that it picks.
+/// What an insider, a member that may publish and subscribe to everything, learns about a peer that it picks.
 #[derive(Debug, Clone, Default)]
 pub struct Probing {
     /// The share of victims whose exact range it finds, with one chosen join for each cell.
@@ -66,6 +70,7 @@ pub struct Probing {
     pub credentials_by_events: f64,
 }
 
+/// Runs the experiment with this many peers and events.
 pub fn study(seed: u64, peers: usize, events: u32, strategy: Strategy) -> Findings {
     let mut mesh = Mesh::new(seed, &["x=int:0..16/1"], |options| {
         (options.mesh.strategy, options.mesh.epoch) = (Some(strategy), Some(Duration::from_secs(3600)));
@@ -81,9 +86,9 @@ pub fn study(seed: u64, peers: usize, events: u32, strategy: Strategy) -> Findin
     }
     mesh.run_until(|mesh| (0..peers).all(|peer| mesh.peer(peer).is_ready()));
     let (source, mut stayers, mut sent_at) =
-        (mesh.begin_run("source"), (0..peers).collect::<Vec<Handle>>(), Vec::new());
+        (mesh.begin_run("source"), (0..peers).collect::<Vec<ProcessId>>(), Vec::new());
     for number in 0..events {
-        // Its first events go through the cells in order, so the insider knows which lane is which.
+        // The first events go through the cells in order, so the insider knows which chunks belong to which cell.
         sent_at.push(mesh.now());
         mesh.publish(source, event(number)).expect("it is within the index");
         while peers - stayers.len() < peers * (number as usize + 1) / events as usize / ONE_IN {
@@ -91,7 +96,7 @@ pub fn study(seed: u64, peers: usize, events: u32, strategy: Strategy) -> Findin
             if mesh.rng().bool() {
                 mesh.kill(leaver)
             } else {
-                mesh.set_conduct(leaver, Conduct::Frozen)
+                mesh.set_behaviour(leaver, Behaviour::Frozen)
             }
             ranges.remove(&leaver);
             join(&mut mesh, &mut ranges);
@@ -112,14 +117,14 @@ fn event(number: u32) -> Event {
     Event::json(format!(r#"{{"x":{},"n":{number}}}"#, number % CELLS)).expect("valid JSON")
 }
 
-fn join(mesh: &mut Mesh, ranges: &mut BTreeMap<Handle, Range<u32>>) {
+fn join(mesh: &mut Mesh, ranges: &mut BTreeMap<ProcessId, Range<u32>>) {
     let (one, other) = (mesh.rng().u32(..CELLS), mesh.rng().u32(..CELLS));
     let range = one.min(other)..one.max(other) + 1;
     ranges.insert(mesh.start_subscriber("reader", &format!("x >= {} AND x < {}", range.start, range.end)), range);
 }
 
-/// The route keys that each child has given each parent.
-fn collect_sieves(mesh: &mut Mesh, sieves: &mut BTreeMap<(Handle, Handle), Vec<Sieve>>) {
+/// Adds the route keys that each child has given each parent, from the frames tapped since the last call.
+fn collect_sieves(mesh: &mut Mesh, sieves: &mut BTreeMap<(ProcessId, ProcessId), Vec<Sieve>>) {
     for (child, parent, frame) in mesh.tapped.replace(Vec::new()).unwrap_or_default() {
         if frame.len() < 2048
             && let Ok(Frame::Message(Message::Want(want))) = Frame::decode(frame)
@@ -131,29 +136,32 @@ fn collect_sieves(mesh: &mut Mesh, sieves: &mut BTreeMap<(Handle, Handle), Vec<S
 
 fn performance(
     mesh: &mut Mesh,
-    ranges: &BTreeMap<Handle, Range<u32>>,
-    stayers: &[Handle],
+    ranges: &BTreeMap<ProcessId, Range<u32>>,
+    stayers: &[ProcessId],
     sent_at: &[Time],
 ) -> Findings {
     let (mut findings, mut arrived, mut unwanted) = (Findings::default(), 0, 0);
     for peer in ranges.keys().copied() {
-        let (counters, node) = (mesh.counters(peer), &mesh.nodes[peer]);
+        let (counters, node) = (mesh.counters(peer), &mesh.processes[peer]);
         (arrived, unwanted) = (
             arrived + counters.received + counters.false_positives + counters.duplicates,
             unwanted + counters.false_positives,
         );
         findings.pairings += counters.pairings;
         findings.join_delays.push(node.ready_at.expect("every peer has joined").since(node.started_at));
-        findings.depths.extend(mesh.virtual_peers(peer).iter().map(|seat| seat.depth));
-        findings.most_children =
-            mesh.virtual_peers(peer).iter().map(|seat| seat.children).fold(findings.most_children, u32::max);
+        findings.depths.extend(mesh.virtual_peers(peer).iter().map(|virtual_peer| virtual_peer.depth));
+        findings.most_children = mesh
+            .virtual_peers(peer)
+            .iter()
+            .map(|virtual_peer| virtual_peer.children)
+            .fold(findings.most_children, u32::max);
     }
     for peer in stayers.iter().copied() {
         let mut owed: BTreeSet<u64> = (0..sent_at.len() as u32)
             .filter(|number| ranges[&peer].contains(&(number % CELLS)))
             .map(u64::from)
             .collect();
-        for (at, delivery) in &mesh.nodes[peer].deliveries {
+        for (at, delivery) in &mesh.processes[peer].deliveries {
             let Delivery::Event(received) = delivery else {
                 findings.notices += 1;
                 continue;
@@ -170,12 +178,12 @@ fn performance(
     Findings { false_positives: unwanted as f64 / arrived as f64, ..findings }
 }
 
-/// A parent knows that a child lies within its own credential. With a route key, it seals tags for each cell and sees
-/// which the key matches.
+/// Measures what colluding parents learn. A parent knows that a child lies within its own credential. With a child's
+/// route key, it also seals tags for each cell and sees which ones the key matches.
 fn collude(
     mesh: &mut Mesh,
-    ranges: &BTreeMap<Handle, Range<u32>>,
-    sieves: &BTreeMap<(Handle, Handle), Vec<Sieve>>,
+    ranges: &BTreeMap<ProcessId, Range<u32>>,
+    sieves: &BTreeMap<(ProcessId, ProcessId), Vec<Sieve>>,
 ) -> Collusion {
     let (facts, context) = (mesh.facts(), digest(&[]));
     let (epoch, labelling) = (facts.epochs_at(mesh.now())[0], Labelling::new(mesh.stream(), &facts.settings.schema));
@@ -194,13 +202,13 @@ fn collude(
         });
         guessed[place].1.clone()
     };
-    let colludes = |peer: &Handle| peer.is_multiple_of(ONE_IN);
+    let colludes = |peer: &ProcessId| peer.is_multiple_of(ONE_IN);
     let (mut honest, mut exposed, mut virtual_peers, mut known, mut levels, mut wanted, mut certain) =
         (0, 0, 0, 0, 0, 0, 0);
     for (child, range) in ranges.iter().filter(|(peer, _)| !colludes(peer)) {
         let (places, mut sure) = (mesh.virtual_peers(*child).to_vec(), BTreeSet::new());
-        for (credential, seat) in mesh.peer(*child).credentials().to_vec().iter().zip(places) {
-            let Some(parent) = seat.parent.map(|id| mesh.by_peer[&id]).filter(colludes) else { continue };
+        for (credential, virtual_peer) in mesh.peer(*child).credentials().to_vec().iter().zip(places) {
+            let Some(parent) = virtual_peer.parent.map(|id| mesh.by_peer[&id]).filter(colludes) else { continue };
             let covering = mesh.peer(parent).credentials().iter().find(|own| own.covers(credential)).map(cells_of);
             let own: Vec<u32> = cells_of(credential).collect();
             let mut given = sieves.get(&(*child, parent)).into_iter().flatten().filter(|sieve| sieve.epoch == epoch);
@@ -222,7 +230,7 @@ fn collude(
     }
 }
 
-fn probe(mesh: &mut Mesh, ranges: &BTreeMap<Handle, Range<u32>>, victims: &[Handle]) -> Probing {
+fn probe(mesh: &mut Mesh, ranges: &BTreeMap<ProcessId, Range<u32>>, victims: &[ProcessId]) -> Probing {
     let leaf = |cell: u32| Credential { tree: 0, path: (0..LEVELS).rev().map(|bit| (cell >> bit & 1) as u8).collect() };
     let (credentials, epochs) = ((0..CELLS).map(leaf).collect(), mesh.facts().epochs_at(mesh.now())[..1].to_vec());
     let issue = mesh.issue("reader", Wish::Keys { credentials, epochs, terms: Vec::new() }).expect("it is granted");
@@ -240,17 +248,18 @@ fn probe(mesh: &mut Mesh, ranges: &BTreeMap<Handle, Range<u32>>, victims: &[Hand
                     Frame::Batch(batch) => Batch::decode(batch).ok(),
                     Frame::Message(_) => None,
                 });
-            let lanes: BTreeSet<u32> = batches
+            let cells: BTreeSet<u32> = batches
                 .flat_map(|batch| batch.chunks().map(|chunk| chunk.header().view.0).collect::<Vec<_>>())
                 .collect();
             (virtual_peers, found) =
-                (virtual_peers + 1, found + usize::from(lanes.into_iter().eq(cells_of(&credential))));
+                (virtual_peers + 1, found + usize::from(cells.into_iter().eq(cells_of(&credential))));
         }
     }
     Probing { ranges_by_joins: share(exact, victims.len()), credentials_by_events: share(found, virtual_peers) }
 }
 
-/// The link, if the victim says that it covers the cell.
+/// Asks the victim to be the insider's parent for one cell. Returns the link if the victim says that it covers the
+/// cell.
 fn ask(victim: &mut Peer, insider: &Issue, cell: u32, now: Time) -> Option<LinkId> {
     let link = victim.base().accept(insider.pass.unverified()?.holder.id, now)?;
     let token = insider.virtual_peers[0].1[cell as usize].token.clone();

@@ -1,4 +1,4 @@
-//! A storm in broker mode, with a host that cuts connections, withholds the authority's word and tampers with the log.
+//! A storm in broker mode, with a host that cuts connections, withholds snapshots and tampers with the log.
 
 use std::time::Duration;
 
@@ -8,61 +8,73 @@ use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::attest::Platform;
 
 use super::choices::{STACKS, pick, with_stack};
-use super::deliveries::{Case, Standard};
-use super::model::{Limit, Model, Published, Rows, require_sealed};
-use super::report::Record;
-use crate::Brokered;
+use super::deliveries::{DeliveryCheck, Guarantee};
+use super::model::{Model, ModelFilter, ModelGrant, Published, require_sealed};
+use super::report::StormReport;
+use crate::BrokerWorld;
 use crate::names::name;
 
-/// In the order of their connections.
+/// The readers, in the order of their connections.
 const READERS: [&str; 4] = ["ada@sim", "bo@sim", "cy@sim", "nurse@clinic"];
 const ROUNDS: usize = 30;
 
-struct Storm<'a> {
-    world: Brokered,
+/// The state of a storm in broker mode.
+struct BrokerStorm<'a> {
+    world: BrokerWorld,
     model: Model,
-    record: &'a mut Record,
+    report: &'a mut StormReport,
+    /// Whether this storm may roll the log back, and so lose events.
     may_lose: bool,
-    /// For each reader.
-    standards: [Standard; READERS.len()],
+    /// What each reader can still expect.
+    guarantees: [Guarantee; READERS.len()],
+    /// A function that restores an earlier copy of the disk, to call at the next crash.
     disk_copy: Option<Box<dyn FnOnce()>>,
 }
 
-pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
-    let mut world = Brokered::new(seed, &StreamOptions::default());
+pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
+    let mut world = BrokerWorld::new(seed, &StreamOptions::default());
     let may_lose = world.env.rng.bool();
-    record.note(world.now(), "broker mode", may_lose);
-    let standards = [Standard::Flawless; READERS.len()];
-    let mut storm = Storm { world, model: Model::default(), record, may_lose, standards, disk_copy: None };
+    report.note(world.now(), "broker mode", may_lose);
+    let guarantees = [Guarantee::CompleteWithoutNotices; READERS.len()];
+    let mut storm = BrokerStorm { world, model: Model::default(), report, may_lose, guarantees, disk_copy: None };
     let filters = READERS.map(|reader| {
         storm.world.add_member(reader, &[]);
         storm.grant(reader);
-        let filter = Rows::random(&mut storm.world.env.rng);
+        let filter = ModelFilter::random(&mut storm.world.env.rng);
         storm.world.subscribe(reader, Position::from_start(), &filter.text());
         filter
     });
     storm.world.run_for(Duration::from_secs(1));
     for _ in 0..ROUNDS {
-        storm.flow();
-        storm.disturb();
+        storm.publish_burst();
+        storm.inject_fault();
     }
-    storm.mend();
+    storm.heal();
     storm.world.run_for(Duration::from_secs(40));
     storm.take_acknowledgements();
-    let Storm { world, model, record, standards, .. } = storm;
+    let BrokerStorm { world, model, report, guarantees, .. } = storm;
     let unlisted = &model.published.iter().map(|published| published.run).collect();
     for (index, member) in READERS.into_iter().enumerate() {
         let (filter, deliveries) = (&filters[index], &world.connections[index].deliveries);
-        let standard = if model.has_grant(member) { standards[index] } else { Standard::Safe };
-        Case { member, filter, deliveries, standard, span: 0..usize::MAX, unlisted, is_by_cell: false, is_late: false }
-            .judge(&model, record)?;
+        let guarantee = if model.has_grant(member) { guarantees[index] } else { Guarantee::SafetyOnly };
+        DeliveryCheck {
+            member,
+            filter,
+            deliveries,
+            guarantee,
+            span: 0..usize::MAX,
+            unlisted,
+            is_by_cell: false,
+            is_late: false,
+        }
+        .check(&model, report)?;
     }
     world.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))
 }
 
-impl Storm<'_> {
+impl BrokerStorm<'_> {
     fn note(&mut self, kind: &'static str, detail: impl std::fmt::Debug) {
-        self.record.note(self.world.now(), kind, (detail, self.policy(), self.model.published.len()));
+        self.report.note(self.world.now(), kind, (detail, self.policy(), self.model.published.len()));
     }
 
     fn policy(&self) -> u64 {
@@ -70,24 +82,25 @@ impl Storm<'_> {
     }
 
     fn grant(&mut self, reader: &str) {
-        let (limit, replace) = (Limit::random(&mut self.world.env.rng), self.world.env.rng.u8(..3) > 0);
-        self.world.grant(reader, Action::Subscribe, limit.scope(), replace);
-        self.note("grant", (reader, &limit, replace));
-        self.model.grant(reader, self.policy(), limit, replace);
+        let (grant, replace) = (ModelGrant::random(&mut self.world.env.rng), self.world.env.rng.u8(..3) > 0);
+        self.world.grant(reader, Action::Subscribe, grant.scope(), replace);
+        self.note("grant", (reader, &grant, replace));
+        self.model.grant(reader, self.policy(), grant, replace);
     }
 
-    fn flow(&mut self) {
+    fn publish_burst(&mut self) {
         for _ in 0..self.world.env.rng.u8(1..12) {
             let reading = self.model.next_reading(&mut self.world.env.rng);
             self.world.publish(reading.event());
-            let report = self.world.run().expect("it has published").report();
-            let policies = report.policy..=report.policy;
-            self.model.published.push(Published { reading, run: report.run, policies, is_owed: false });
+            let status = self.world.run().expect("it has published").report();
+            let policies = status.policy..=status.policy;
+            self.model.published.push(Published { reading, run: status.run, policies, is_owed: false });
         }
         let pause = pick(&mut self.world.env.rng, &[0, 50, 50, 100, 200, 1000, 6000]);
         self.world.run_for(Duration::from_millis(pause));
     }
 
+    /// Marks the events that have been acknowledged as owed to subscribers.
     fn take_acknowledgements(&mut self) {
         let Some(machine) = self.world.run() else { return };
         let (run, acknowledged) = (machine.report().run, machine.acknowledged_events() as usize);
@@ -95,7 +108,7 @@ impl Storm<'_> {
         of_run.take(acknowledged).for_each(|published| published.is_owed = true);
     }
 
-    fn disturb(&mut self) {
+    fn inject_fault(&mut self) {
         let index = self.world.env.rng.usize(..READERS.len());
         let (reader, stream) = (READERS[index], "events@sim".parse().expect("a valid name"));
         let kind = match self.world.env.rng.u8(..18) {
@@ -104,7 +117,7 @@ impl Storm<'_> {
                 let who = Principal::Member(name(reader));
                 self.world.change(|draft| draft.revoke_grants_of(&who, None)).expect("it has a grant");
                 self.model.revoke(reader, self.policy());
-                self.standards[index] = Standard::Accounted;
+                self.guarantees[index] = Guarantee::LossReported;
                 "revoked reader"
             }
             4 => {
@@ -126,7 +139,7 @@ impl Storm<'_> {
             }
             10 => {
                 self.world.is_cut_off = true;
-                "withheld charter"
+                "withheld bundle"
             }
             11 => {
                 self.take_acknowledgements();
@@ -139,7 +152,7 @@ impl Storm<'_> {
                 "copied log"
             }
             _ => {
-                self.mend();
+                self.heal();
                 "mended"
             }
         };
@@ -152,15 +165,15 @@ impl Storm<'_> {
         self.note("broker crash", ());
         if let Some(restore) = self.disk_copy.take() {
             restore();
-            self.standards.fill(Standard::Accounted);
+            self.guarantees.fill(Guarantee::LossReported);
             self.note("restored log", ());
         }
-        self.flow();
+        self.publish_burst();
         self.world.is_cut_off = false;
         self.world.start_broker();
     }
 
-    fn mend(&mut self) {
+    fn heal(&mut self) {
         self.world.connections.iter_mut().for_each(|connection| connection.is_stalled = false);
         self.world.is_cut_off = false;
         self.world.hand_out_snapshots();

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use sealbus_authority::StreamOptions;
 
+/// The stacks that a storm may switch to. Broker mode uses the first four, and a mesh the first three.
 pub(super) const STACKS: [&str; 5] =
     ["aes-256-gcm", "chacha20-poly1305", "pad,aes-256-gcm-siv", "ml-dsa-65", "pairwise-mac"];
 

@@ -1,4 +1,4 @@
-//! One subscriber's deliveries, held against the promises.
+//! The check of one subscriber's deliveries against the promises.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -6,58 +6,60 @@ use std::ops::Range;
 use sealbus_model::RunId;
 use sealbus_proto::subscribe::{Delivery, Notice};
 
-use super::model::{Model, Published, Rows};
-use super::report::Record;
+use super::model::{Model, ModelFilter, Published};
+use super::report::StormReport;
 
-/// What a subscriber can expect, given what has been done to the system. At every level it gets only what was published,
-/// granted and asked for, once and in order.
+/// What a subscriber can expect after the faults so far, from strongest to weakest. At every level it gets only what
+/// was published, granted and asked for, once and in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standard {
+pub(super) enum Guarantee {
     /// All that it is owed, and no notice of loss.
-    Flawless,
+    CompleteWithoutNotices,
     /// All that it is owed.
     Complete,
     /// A notice wherever something is missing.
-    Accounted,
-    /// No more than that: it has no grant any longer, or the authority has forgotten what it knew.
-    Safe,
+    LossReported,
+    /// Nothing beyond what holds at every level, as when it has lost its grant or the authority was rolled back.
+    SafetyOnly,
 }
 
-pub(super) struct Case<'a> {
+/// One subscriber's deliveries, with all that is needed to check them.
+pub(super) struct DeliveryCheck<'a> {
     pub(super) member: &'a str,
-    pub(super) filter: &'a Rows,
+    pub(super) filter: &'a ModelFilter,
     pub(super) deliveries: &'a [Delivery],
-    pub(super) standard: Standard,
+    pub(super) guarantee: Guarantee,
     /// The ids that were published while it was subscribed.
     pub(super) span: Range<usize>,
-    /// The authority never heard of these runs, so whoever carries them can hide each whole.
+    /// The runs that the authority never heard of. A relay or broker can hide the whole of such a run unnoticed.
     pub(super) unlisted: &'a BTreeSet<RunId>,
-    /// In a mesh, order holds only within a cell, and a notice may come at any place.
+    /// Whether order holds only within a cell, and a notice may come at any place, as in a mesh.
     pub(super) is_by_cell: bool,
-    /// It subscribed after the last change of its grants, and so is owed nothing that they took back.
+    /// Whether it subscribed after the last change of its grants, and so is owed nothing that they took back.
     pub(super) is_late: bool,
 }
 
-impl Case<'_> {
-    /// Returns the ids that were delivered.
-    pub(super) fn judge(&self, model: &Model, record: &mut Record) -> Result<BTreeSet<usize>, String> {
-        let mut judge = || {
+impl DeliveryCheck<'_> {
+    /// Checks the deliveries, adds their counts to the report, and returns the ids that were delivered.
+    pub(super) fn check(&self, model: &Model, report: &mut StormReport) -> Result<BTreeSet<usize>, String> {
+        let mut check = || {
             let places = self.check_events(model)?;
-            record.missing += self.check_losses(model, &places)?;
-            record.delivered += places.len();
+            report.missing += self.check_losses(model, &places)?;
+            report.delivered += places.len();
             Ok(places.into_keys().collect())
         };
-        judge().map_err(|fault: String| {
+        check().map_err(|failure: String| {
             let notices = self.deliveries.iter().enumerate().filter(|(_, one)| matches!(one, Delivery::Notice(_)));
-            format!("{:?}\n{} ({:?}): {fault}", notices.collect::<Vec<_>>(), self.member, self.standard)
+            format!("{:?}\n{} ({:?}): {failure}", notices.collect::<Vec<_>>(), self.member, self.guarantee)
         })
     }
 
+    /// The key of the sequence within which an event must be in order.
     fn sequence(&self, published: &Published) -> (RunId, u8) {
         (published.run, if self.is_by_cell { published.reading.kv } else { 0 })
     }
 
-    /// Returns where among the deliveries each id came.
+    /// Checks that each event is permitted and in order. Returns each id's index among the deliveries.
     fn check_events(&self, model: &Model) -> Result<BTreeMap<usize, usize>, String> {
         let (mut places, mut last_ids) = (BTreeMap::new(), BTreeMap::new());
         for (place, delivery) in self.deliveries.iter().enumerate() {
@@ -73,7 +75,7 @@ impl Case<'_> {
                     places.insert(id, place);
                 }
                 Delivery::Notice(Notice::AccessInterrupted { .. }) if model.was_narrowed(self.member) => {}
-                Delivery::Notice(notice) if notice.is_loss() && self.standard == Standard::Flawless => {
+                Delivery::Notice(notice) if notice.is_loss() && self.guarantee == Guarantee::CompleteWithoutNotices => {
                     return Err(format!("a false alarm: {notice}"));
                 }
                 Delivery::Notice(_) => {}
@@ -82,13 +84,13 @@ impl Case<'_> {
         Ok(places)
     }
 
-    /// Returns how many events are missing.
+    /// Checks that the guarantee allows each missing event, and returns how many there are.
     fn check_losses(&self, model: &Model, places: &BTreeMap<usize, usize>) -> Result<usize, String> {
         let is_missing = |one: &&Published| {
-            let is_due = one.is_owed && self.standard != Standard::Safe && self.span.contains(&one.reading.id);
+            let is_due = one.is_owed && self.guarantee != Guarantee::SafetyOnly && self.span.contains(&one.reading.id);
             is_due
                 && !places.contains_key(&one.reading.id)
-                && model.sights(self.member, self.filter, one).iter().all(Option::is_some)
+                && model.projections(self.member, self.filter, one).iter().all(Option::is_some)
         };
         let missing: Vec<&Published> = model.published.iter().filter(is_missing).collect();
         let is_told =
@@ -107,9 +109,9 @@ impl Case<'_> {
                 false => &self.deliveries[before.unwrap_or(0)..after.unwrap_or(self.deliveries.len())],
             };
             let may_be_hidden = before.or(after).is_none() && self.unlisted.contains(&lost.run);
-            if self.standard < Standard::Accounted {
+            if self.guarantee < Guarantee::LossReported {
                 return Err(format!("{lost:?} was lost"));
-            } else if !may_be_hidden && !between.iter().any(|delivery| tells_of(delivery, lost.run)) {
+            } else if !may_be_hidden && !between.iter().any(|delivery| reports_loss(delivery, lost.run)) {
                 return Err(format!("{lost:?} was lost with no notice between deliveries {before:?} and {after:?}"));
             }
         }
@@ -117,7 +119,8 @@ impl Case<'_> {
     }
 }
 
-fn tells_of(delivery: &Delivery, lost: RunId) -> bool {
+/// Whether a delivery is a notice that covers a loss in this run.
+fn reports_loss(delivery: &Delivery, lost: RunId) -> bool {
     match delivery {
         Delivery::Notice(Notice::AccessInterrupted { .. }) => true,
         Delivery::Notice(Notice::Gap { run, .. }) => run.is_none_or(|run| run == lost),

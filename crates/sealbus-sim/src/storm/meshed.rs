@@ -9,54 +9,57 @@ use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::mesh::Strategy;
 
 use super::choices::{STACKS, pick, with_stack};
-use super::deliveries::{Case, Standard};
-use super::model::{Limit, Model, Published, Rows, require_sealed};
-use super::report::Record;
-use crate::mesh::{Conduct, Handle, Mesh};
+use super::deliveries::{DeliveryCheck, Guarantee};
+use super::model::{Model, ModelFilter, ModelGrant, Published, require_sealed};
+use super::report::StormReport;
+use crate::mesh::{Behaviour, Mesh, ProcessId};
 
 const READERS: [&str; 7] = ["ada", "bo", "cy", "di", "ed", "flo", "gus"];
 const ROUNDS: usize = 10;
-/// A change of policy may apply to what is published within this of it.
+/// How long before or after a change of policy an event may fall under either version.
 const SPREAD: Duration = Duration::from_secs(1);
 
+/// A subscriber in a mesh storm, and what it can expect.
 struct Subscriber {
     member: &'static str,
-    node: Handle,
-    filter: Rows,
+    process: ProcessId,
+    filter: ModelFilter,
+    /// The id of the first event that was published after it joined.
     first_id: usize,
-    standard: Standard,
+    guarantee: Guarantee,
 }
 
-struct Storm<'a> {
+/// The state of a storm in mesh mode.
+struct MeshStorm<'a> {
     mesh: Mesh,
     model: Model,
-    record: &'a mut Record,
-    source: Handle,
+    report: &'a mut StormReport,
+    source: ProcessId,
     subscribers: Vec<Subscriber>,
-    /// By id.
+    /// When each event was published, by id.
     published_at: Vec<Time>,
     /// When the policy last changed, and what it had been.
     changed: (Time, u64),
-    /// Some peer has died, frozen, lied or been revoked.
+    /// Whether some peer has died, frozen, lied or been revoked.
     has_failed_peer: bool,
 }
 
-pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
+pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let strategy = pick(&mut rng, &[Strategy::Flooding, Strategy::MultiCredential]);
     let epoch = Duration::from_secs(pick(&mut rng, &[15, 3600]));
     let mut mesh = Mesh::new(seed, &["kv=int:0..4"], |options| {
         (options.mesh.strategy, options.mesh.epoch) = (Some(strategy), Some(epoch));
     });
-    record.note(mesh.now(), "mesh mode", (strategy, epoch));
+    report.note(mesh.now(), "mesh mode", (strategy, epoch));
     mesh.grant("meter", Action::Publish, "");
     mesh.tapped = Some(Vec::new());
     let source = mesh.begin_run("meter");
     let (model, subscribers, published_at) = Default::default();
-    let mut storm = Storm {
+    let mut storm = MeshStorm {
         mesh,
         model,
-        record,
+        report,
         source,
         subscribers,
         published_at,
@@ -65,31 +68,40 @@ pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
     };
     (0..4).for_each(|_| storm.add_subscriber());
     for _ in 0..ROUNDS {
-        storm.flow();
-        storm.disturb();
+        storm.publish_burst();
+        storm.inject_fault();
     }
     storm.finish_run();
     storm.mesh.run_for(Duration::from_secs(50));
-    let Storm { mesh, model, record, subscribers, has_failed_peer, .. } = storm;
-    for Subscriber { member, node, filter, first_id, standard } in subscribers {
-        let standard = if has_failed_peer { standard.max(Standard::Accounted) } else { standard };
-        let (deliveries, span, unlisted) = (&mesh.deliveries(node), first_id..usize::MAX, &BTreeSet::new());
-        Case { member, filter: &filter, deliveries, standard, span, unlisted, is_by_cell: true, is_late: false }
-            .judge(&model, record)?;
+    let MeshStorm { mesh, model, report, subscribers, has_failed_peer, .. } = storm;
+    for Subscriber { member, process, filter, first_id, guarantee } in subscribers {
+        let guarantee = if has_failed_peer { guarantee.max(Guarantee::LossReported) } else { guarantee };
+        let (deliveries, span, unlisted) = (&mesh.deliveries(process), first_id..usize::MAX, &BTreeSet::new());
+        DeliveryCheck {
+            member,
+            filter: &filter,
+            deliveries,
+            guarantee,
+            span,
+            unlisted,
+            is_by_cell: true,
+            is_late: false,
+        }
+        .check(&model, report)?;
     }
     mesh.tapped.iter().flatten().try_for_each(|(.., frame)| require_sealed(frame))
 }
 
-impl Storm<'_> {
+impl MeshStorm<'_> {
     fn note(&mut self, kind: &'static str, detail: impl std::fmt::Debug) {
-        self.record.note(self.mesh.now(), kind, (detail, self.policy(), self.model.published.len()));
+        self.report.note(self.mesh.now(), kind, (detail, self.policy(), self.model.published.len()));
     }
 
     fn policy(&self) -> u64 {
         self.mesh.state().stream(self.mesh.stream()).expect("the stream").policy
     }
 
-    /// Returns the new policy version.
+    /// Changes the policy, lets recent events fall under the new version too, and returns that version.
     fn change(&mut self, act: impl FnOnce(&mut Mesh)) -> u64 {
         let (now, before) = (self.mesh.now(), self.policy());
         act(&mut self.mesh);
@@ -101,24 +113,24 @@ impl Storm<'_> {
     }
 
     fn grant(&mut self, member: &'static str) {
-        let (limit, replace) = (Limit::indexable(self.mesh.rng()), self.mesh.rng().bool());
+        let (grant, replace) = (ModelGrant::indexable(self.mesh.rng()), self.mesh.rng().bool());
         let policy = self.change(|mesh| {
-            mesh.try_grant(member, Action::Subscribe, limit.scope(), replace).expect("the index can express it");
+            mesh.try_grant(member, Action::Subscribe, grant.scope(), replace).expect("the index can express it");
         });
-        self.note("grant", (member, &limit, replace));
-        self.model.grant(member, policy, limit, replace);
+        self.note("grant", (member, &grant, replace));
+        self.model.grant(member, policy, grant, replace);
     }
 
     fn add_subscriber(&mut self) {
-        let (member, filter) = (READERS[self.subscribers.len()], Rows::random(self.mesh.rng()));
+        let (member, filter) = (READERS[self.subscribers.len()], ModelFilter::random(self.mesh.rng()));
         self.grant(member);
-        let node = self.mesh.subscribe(member, &filter.text());
+        let process = self.mesh.subscribe(member, &filter.text());
         self.note("subscription", (member, &filter));
         let first_id = self.model.published.len();
-        self.subscribers.push(Subscriber { member, node, filter, first_id, standard: Standard::Complete });
+        self.subscribers.push(Subscriber { member, process, filter, first_id, guarantee: Guarantee::Complete });
     }
 
-    fn flow(&mut self) {
+    fn publish_burst(&mut self) {
         for _ in 0..self.mesh.rng().u8(2..12) {
             let reading = self.model.next_reading(self.mesh.rng());
             self.mesh.publish(self.source, reading.event()).expect("it has a grant");
@@ -138,16 +150,16 @@ impl Storm<'_> {
         self.model.published.iter_mut().for_each(|published| published.is_owed = true);
     }
 
-    fn disturb(&mut self) {
+    fn inject_fault(&mut self) {
         let index = self.mesh.rng().usize(..self.subscribers.len());
-        let Subscriber { member, node, standard, .. } = self.subscribers[index];
+        let Subscriber { member, process, guarantee, .. } = self.subscribers[index];
         let kind = match self.mesh.rng().u8(..12) {
             0 | 1 if self.subscribers.len() < READERS.len() => return self.add_subscriber(),
             2 | 3 if self.model.has_grant(member) => return self.grant(member),
             4 if self.model.has_grant(member) => {
                 let policy = self.change(|mesh| mesh.revoke(member));
                 self.model.revoke(member, policy);
-                self.subscribers[index].standard = Standard::Safe;
+                self.subscribers[index].guarantee = Guarantee::SafetyOnly;
                 "revoked reader"
             }
             5 => {
@@ -166,22 +178,23 @@ impl Storm<'_> {
                 self.source = self.mesh.begin_run("meter");
                 "new run"
             }
-            8 if standard != Standard::Safe => {
-                self.mesh.kill(node);
-                self.subscribers[index].standard = Standard::Safe;
+            8 if guarantee != Guarantee::SafetyOnly => {
+                self.mesh.kill(process);
+                self.subscribers[index].guarantee = Guarantee::SafetyOnly;
                 "peer dies"
             }
-            9.. if standard != Standard::Safe => {
-                let conducts = [
-                    ("peer freezes", Conduct::Frozen),
-                    ("peer drops batches", Conduct::DropsBatches),
-                    ("peer drops all", Conduct::DropsAll),
-                    ("peer repeats", Conduct::Repeats),
-                    ("peer corrupts", Conduct::Corrupts),
+            9.. if guarantee != Guarantee::SafetyOnly => {
+                let behaviours = [
+                    ("peer freezes", Behaviour::Frozen),
+                    ("peer drops batches", Behaviour::DropsBatches),
+                    ("peer drops all", Behaviour::DropsAll),
+                    ("peer repeats", Behaviour::Repeats),
+                    ("peer corrupts", Behaviour::Corrupts),
                 ];
-                let (kind, conduct) = pick(self.mesh.rng(), &conducts);
-                self.mesh.set_conduct(node, conduct);
-                self.subscribers[index].standard = if conduct == Conduct::Frozen { Standard::Safe } else { standard };
+                let (kind, behaviour) = pick(self.mesh.rng(), &behaviours);
+                self.mesh.set_behaviour(process, behaviour);
+                self.subscribers[index].guarantee =
+                    if behaviour == Behaviour::Frozen { Guarantee::SafetyOnly } else { guarantee };
                 kind
             }
             _ => return,

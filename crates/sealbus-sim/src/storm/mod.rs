@@ -1,4 +1,5 @@
-//! The whole system under every kind of upkeep and fault at once, judged against a model in plaintext.
+//! Storms: randomised tests of the whole system under every kind of upkeep and fault at once, checked against a model
+//! in plaintext.
 //!
 //! The seed chooses the mode, the grants, and all that then happens.
 
@@ -12,19 +13,19 @@ mod report;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub use report::Record;
+pub use report::StormReport;
 
-/// The error names the promise that was broken, after all that was done.
-pub fn run(seed: u64) -> Result<Record, String> {
-    let mut record = Record::default();
+/// Runs the storm of this seed. The error lists every step that was taken, and ends with the promise that was broken.
+pub fn run(seed: u64) -> Result<StormReport, String> {
+    let mut report = StormReport::default();
     // Pairings make a mesh a hundred times as costly as the others.
     let storm = match seed % 50 {
         0 => meshed::run,
         1..10 => brokered::run,
         _ => relayed::run,
     };
-    match catch_unwind(AssertUnwindSafe(|| storm(seed, &mut record))).unwrap_or(Err("a panic".into())) {
-        Ok(()) => Ok(record),
-        Err(fault) => Err(format!("{}\n{fault}", record.script.join("\n"))),
+    match catch_unwind(AssertUnwindSafe(|| storm(seed, &mut report))).unwrap_or(Err("a panic".into())) {
+        Ok(()) => Ok(report),
+        Err(failure) => Err(format!("{}\n{failure}", report.script.join("\n"))),
     }
 }

@@ -1,4 +1,5 @@
-//! Who should see what. It shares no code with the filters, projections and views that it is there to check.
+//! A model in plaintext of who should see what. It shares no code with the filters, projections and views that it
+//! checks.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -8,68 +9,71 @@ use sealbus_model::{Event, RunId, Scope};
 
 use super::choices::pick;
 
-/// Every event has this in it.
+/// Text that every event contains, by which leaked plaintext is found.
 const MARKER: &str = "in the clear";
 const FIELDS: [&str; 5] = ["id", "kv", "site", "at", "note"];
 const SITES: [&[&str]; 5] = [&["north"], &["south"], &["north"], &["north", "south"], &["north", "north"]];
 pub(super) const KV: Range<u8> = 0..4;
-/// Of one day, in UTC.
+/// The hours, in UTC, in which readings fall. All are of one day.
 const HOURS: Range<u8> = 6..10;
 
-/// Which of `FIELDS`, and last whether the time.
-type Shown = [bool; 6];
-const ALL: Shown = [true; 6];
+/// The parts of an event that a grant shows: a flag for each of `FIELDS`, and a last one for the event's time.
+type FieldMask = [bool; 6];
+const ALL: FieldMask = [true; 6];
 
-/// A filter.
+/// A filter in the model. Each test that is `Some` must pass.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Rows {
+pub(super) struct ModelFilter {
     pub(super) kv: Option<Range<u8>>,
     /// A site, and whether the reading must have it or must not.
     site: Option<(&'static str, bool)>,
     from_hour: Option<u8>,
 }
 
-/// A grant to subscribe.
+/// A subscribe grant in the model.
 #[derive(Debug, Clone)]
-pub(super) struct Limit {
-    pub(super) rows: Rows,
-    shown: Shown,
+pub(super) struct ModelGrant {
+    pub(super) filter: ModelFilter,
+    shown: FieldMask,
 }
 
+/// The content of one random event.
 #[derive(Debug)]
 pub(super) struct Reading {
     pub(super) id: usize,
     pub(super) kv: u8,
     is_kv_text: bool,
-    /// Several are written as an array.
+    /// One site, or several, which are written as an array.
     sites: &'static [&'static str],
     hour: u8,
-    /// Of the zone in which the hour is written.
+    /// The offset from UTC, in hours, with which the time is written.
     offset: i8,
 }
 
-/// All that a subscriber learns of an event: its content, and whether its time.
-pub(super) type Sight = (String, bool);
+/// What a subscriber sees of an event: its content, and whether its time is shown.
+pub(super) type Projection = (String, bool);
 
+/// An event that a publisher accepted.
 #[derive(Debug)]
 pub(super) struct Published {
     pub(super) reading: Reading,
     pub(super) run: RunId,
-    /// The grants of any of these policy versions may have been applied to it.
+    /// The policy versions whose grants may have been applied to it.
     pub(super) policies: RangeInclusive<u64>,
-    /// It was acknowledged while its publisher had a grant.
+    /// Whether it was acknowledged while its publisher had a grant, so that subscribers must get it.
     pub(super) is_owed: bool,
 }
 
+/// The events and the history of grants, from which the expected deliveries follow.
 #[derive(Default)]
 pub(super) struct Model {
-    /// By id.
+    /// Every event, by id.
     pub(super) published: Vec<Published>,
-    /// Each member's, from each policy version on.
-    grants: BTreeMap<String, BTreeMap<u64, Vec<Limit>>>,
+    /// Each member's grants, from each policy version on.
+    grants: BTreeMap<String, BTreeMap<u64, Vec<ModelGrant>>>,
 }
 
-impl Rows {
+impl ModelFilter {
     pub(super) fn random(rng: &mut Rng) -> Self {
         let low = rng.u8(KV);
         Self {
@@ -86,13 +90,14 @@ impl Rows {
         kv.into_iter().chain(site).chain(hour).collect::<Vec<_>>().join(" AND ")
     }
 
-    /// A test of a field that is not shown fails.
-    fn admit(&self, reading: &Reading, [_, shows_kv, shows_site, shows_hour, ..]: Shown) -> bool {
+    /// Whether a reading passes. A test of a field that is not shown fails.
+    fn admit(&self, reading: &Reading, [_, shows_kv, shows_site, shows_hour, ..]: FieldMask) -> bool {
         self.kv.as_ref().is_none_or(|kv| shows_kv && kv.contains(&reading.kv))
             && self.site.is_none_or(|(site, has)| shows_site && reading.sites.contains(&site) == has)
             && self.from_hour.is_none_or(|hour| shows_hour && reading.hour >= hour)
     }
 
+    /// Whether this filter passes everything that `other` does.
     fn include(&self, other: &Self) -> bool {
         let has_range =
             |own: &Range<u8>| other.kv.as_ref().is_some_and(|kv| own.start <= kv.start && kv.end <= own.end);
@@ -102,36 +107,38 @@ impl Rows {
     }
 }
 
-impl Limit {
-    pub(super) fn none() -> Self {
-        Self { rows: Rows::default(), shown: ALL }
+impl ModelGrant {
+    /// A grant with no limits.
+    pub(super) fn unlimited() -> Self {
+        Self { filter: ModelFilter::default(), shown: ALL }
     }
 
-    /// Each shows the id, by which deliveries are known.
+    /// A random grant. It always shows `id`, by which deliveries are identified.
     pub(super) fn random(rng: &mut Rng) -> Self {
         let shown = if rng.bool() { ALL } else { [true, rng.bool(), rng.bool(), rng.bool(), rng.bool(), false] };
-        Self { rows: Rows::random(rng), shown }
+        Self { filter: ModelFilter::random(rng), shown }
     }
 
-    /// One that a mesh indexed on `kv` can express.
+    /// A random grant that a mesh indexed on `kv` can express.
     pub(super) fn indexable(rng: &mut Rng) -> Self {
-        let mut limit = Self::random(rng);
-        (limit.rows.site, limit.rows.from_hour, limit.shown[1]) = (None, None, true);
-        limit
+        let mut grant = Self::random(rng);
+        (grant.filter.site, grant.filter.from_hour, grant.shown[1]) = (None, None, true);
+        grant
     }
 
     pub(super) fn scope(&self) -> Scope {
         let listed = FIELDS.iter().zip(self.shown).filter(|(_, is_shown)| *is_shown && self.shown != ALL);
-        crate::scope(&self.rows.text(), &listed.map(|(name, _)| *name).collect::<Vec<_>>().join(","))
+        crate::scope(&self.filter.text(), &listed.map(|(name, _)| *name).collect::<Vec<_>>().join(","))
     }
 
     fn includes(&self, other: &Self) -> bool {
-        self.rows.include(&other.rows) && self.shown.iter().zip(other.shown).all(|(own, other)| *own || !other)
+        self.filter.include(&other.filter) && self.shown.iter().zip(other.shown).all(|(own, other)| *own || !other)
     }
 }
 
-fn include(wide: &[Limit], narrow: &[Limit]) -> bool {
-    narrow.iter().all(|limit| wide.iter().any(|own| own.includes(limit)))
+/// Whether each grant in `narrow` lies within some grant in `wide`.
+fn include(wide: &[ModelGrant], narrow: &[ModelGrant]) -> bool {
+    narrow.iter().all(|grant| wide.iter().any(|own| own.includes(grant)))
 }
 
 impl Reading {
@@ -143,7 +150,7 @@ impl Reading {
         self.sites.iter().all(|own| *own == site)
     }
 
-    fn json(&self, shown: Shown) -> String {
+    fn json(&self, shown: FieldMask) -> String {
         let values = [
             self.id.to_string(),
             if self.is_kv_text { format!("\"{}\"", self.kv) } else { self.kv.to_string() },
@@ -155,13 +162,14 @@ impl Reading {
         format!("{{{}}}", fields.map(|((name, value), _)| format!("{name:?}:{value}")).collect::<Vec<_>>().join(","))
     }
 
-    fn shown_by(&self, limits: &[Limit]) -> Option<Shown> {
-        let matching = limits.iter().filter(|limit| limit.rows.admit(self, ALL)).map(|limit| limit.shown);
+    fn shown_by(&self, grants: &[ModelGrant]) -> Option<FieldMask> {
+        let matching = grants.iter().filter(|grant| grant.filter.admit(self, ALL)).map(|grant| grant.shown);
         matching.reduce(|one, other| std::array::from_fn(|index| one[index] || other[index]))
     }
 
-    fn through(&self, limits: &[Limit], filter: &Rows) -> Option<Sight> {
-        let shown = self.shown_by(limits)?;
+    /// What a subscriber with these grants and this filter sees of the reading, or `None` if it gets nothing.
+    fn project(&self, grants: &[ModelGrant], filter: &ModelFilter) -> Option<Projection> {
+        let shown = self.shown_by(grants)?;
         filter.admit(self, shown).then(|| (self.json(shown), shown[5]))
     }
 }
@@ -172,10 +180,10 @@ impl Model {
         Reading { id: self.published.len(), kv, is_kv_text, sites, hour: rng.u8(HOURS), offset: rng.i8(-5..6) }
     }
 
-    pub(super) fn grant(&mut self, member: &str, policy: u64, limit: Limit, replace: bool) {
+    pub(super) fn grant(&mut self, member: &str, policy: u64, grant: ModelGrant, replace: bool) {
         let history = self.grants.entry(member.into()).or_default();
         let kept = history.values().next_back().filter(|_| !replace).cloned().unwrap_or_default();
-        history.insert(policy, [kept, vec![limit]].concat());
+        history.insert(policy, [kept, vec![grant]].concat());
     }
 
     pub(super) fn revoke(&mut self, member: &str, policy: u64) {
@@ -197,65 +205,74 @@ impl Model {
     }
 
     /// Whether the event is not in some view that the member may have been given in place of a withdrawn one.
-    pub(super) fn is_outside_narrower_view(&self, member: &str, filter: &Rows, published: &Published) -> bool {
-        self.narrower(member, published).any(|limits| published.reading.through(limits, filter).is_none())
+    pub(super) fn is_outside_narrower_view(&self, member: &str, filter: &ModelFilter, published: &Published) -> bool {
+        self.narrower(member, published).any(|grants| published.reading.project(grants, filter).is_none())
     }
 
-    /// Whether the member's last grants show all of `event`, which is some sight of `published`.
+    /// Whether the member's last grants show all of `event`, which is some projection of `published`.
     pub(super) fn is_still_granted(&self, member: &str, published: &Published, event: &Event) -> bool {
         let last = self.grants.get(member).and_then(|history| history.values().next_back());
         let content = String::from_utf8_lossy(event.content());
         let is_in = |index: usize| {
             FIELDS.get(index).map_or(event.time().is_some(), |name| content.contains(&format!("{name:?}:")))
         };
-        last.and_then(|limits| published.reading.shown_by(limits))
+        last.and_then(|grants| published.reading.shown_by(grants))
             .is_some_and(|shown| (0..shown.len()).all(|index| shown[index] || !is_in(index)))
     }
 
-    /// What the member may have got of it, under each policy that may apply. `None` is nothing.
-    pub(super) fn sights(&self, member: &str, filter: &Rows, published: &Published) -> Vec<Option<Sight>> {
-        self.applied(member, published).map(|limits| published.reading.through(limits, filter)).collect()
+    /// What the member may have got of the event, under each policy that may apply. `None` stands for nothing.
+    pub(super) fn projections(
+        &self,
+        member: &str,
+        filter: &ModelFilter,
+        published: &Published,
+    ) -> Vec<Option<Projection>> {
+        self.applied(member, published).map(|grants| published.reading.project(grants, filter)).collect()
     }
 
     /// The member's grants under each policy that may apply to the event.
-    fn applied(&self, member: &str, published: &Published) -> impl Iterator<Item = &[Limit]> {
+    fn applied(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
         let history = self.grants.get(member);
         let first = history.and_then(|history| history.range(..=published.policies.start()).next_back());
         let policies = published.policies.clone();
         let others = history.into_iter().flat_map(move |history| history.range(policies.clone()));
-        [first.map_or(&[][..], |(_, limits)| limits)].into_iter().chain(others.map(|(_, limits)| &limits[..]))
+        [first.map_or(&[][..], |(_, grants)| grants)].into_iter().chain(others.map(|(_, grants)| &grants[..]))
     }
 
-    fn later(&self, member: &str, published: &Published) -> impl Iterator<Item = &[Limit]> {
+    /// The member's grants under each policy from the event's first on.
+    fn later(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
         let from = *published.policies.start();
         self.grants
             .get(member)
             .into_iter()
             .flat_map(move |history| history.range(from..))
-            .map(|(_, limits)| &limits[..])
+            .map(|(_, grants)| &grants[..])
     }
 
     /// The member's later grants that lie within those that it had for the event.
-    fn narrower(&self, member: &str, published: &Published) -> impl Iterator<Item = &[Limit]> {
-        let is_within = move |later: &&[Limit]| self.applied(member, published).any(|then| include(then, later));
-        self.later(member, published).filter(|limits| !limits.is_empty()).filter(is_within)
+    fn narrower(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
+        let is_within = move |later: &&[ModelGrant]| self.applied(member, published).any(|then| include(then, later));
+        self.later(member, published).filter(|grants| !grants.is_empty()).filter(is_within)
     }
 
-    /// The one of which this is a permitted sight.
-    pub(super) fn identify(&self, member: &str, filter: &Rows, event: &Event) -> Result<&Published, String> {
-        let sight = (String::from_utf8_lossy(event.content()).into_owned(), event.time().is_some());
-        let id = sight.0.strip_prefix("{\"id\":").and_then(|rest| rest.split([',', '}']).next()?.parse::<usize>().ok());
-        let published = id.and_then(|id| self.published.get(id)).ok_or_else(|| format!("{sight:?} is forged"))?;
-        let mut sights = self.sights(member, filter, published);
-        sights.extend(self.narrower(member, published).map(|limits| published.reading.through(limits, filter)));
-        match sights.iter().flatten().any(|permitted| *permitted == sight) {
+    /// Finds the published event of which `event` is a projection that the member may see. Fails if there is none.
+    pub(super) fn identify(&self, member: &str, filter: &ModelFilter, event: &Event) -> Result<&Published, String> {
+        let projection = (String::from_utf8_lossy(event.content()).into_owned(), event.time().is_some());
+        let id =
+            projection.0.strip_prefix("{\"id\":").and_then(|rest| rest.split([',', '}']).next()?.parse::<usize>().ok());
+        let published = id.and_then(|id| self.published.get(id)).ok_or_else(|| format!("{projection:?} is forged"))?;
+        let mut projections = self.projections(member, filter, published);
+        projections.extend(self.narrower(member, published).map(|grants| published.reading.project(grants, filter)));
+        match projections.iter().flatten().any(|permitted| *permitted == projection) {
             true => Ok(published),
-            false => Err(format!("{sight:?} was not granted, or not asked for: {published:?} allows {sights:?}")),
+            false => {
+                Err(format!("{projection:?} was not granted, or not asked for: {published:?} allows {projections:?}"))
+            }
         }
     }
 }
 
-/// For what infrastructure holds.
+/// Fails if bytes that infrastructure holds contain plaintext.
 pub(super) fn require_sealed(bytes: &[u8]) -> Result<(), String> {
     let is_readable = bytes.windows(MARKER.len()).any(|window| window[0] == b'i' && window == MARKER.as_bytes());
     if is_readable { Err("infrastructure holds plaintext".into()) } else { Ok(()) }

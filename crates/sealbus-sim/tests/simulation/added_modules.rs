@@ -16,11 +16,12 @@ use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::*;
 
-/// As a filter it fails on empty events. It counts the times that it is loaded, or asked to verify.
+/// A fake module library, filter and authenticator in one. It counts the times that it is loaded or asked to verify. As
+/// a filter it fails on empty events.
 #[derive(Clone, Default)]
-struct StandIn(Arc<AtomicU32>);
+struct FakeModule(Arc<AtomicU32>);
 
-impl Library for StandIn {
+impl Library for FakeModule {
     fn load(&self, hash: &Digest, _: &Parameters) -> Result<Module, Obstacle> {
         self.0.fetch_add(1, SeqCst);
         let module = Arc::new(self.clone());
@@ -28,19 +29,19 @@ impl Library for StandIn {
     }
 }
 
-impl Filter for StandIn {
+impl Filter for FakeModule {
     fn start(&self) -> Box<dyn RunningFilter> {
         Box::new(self.clone())
     }
 }
 
-impl RunningFilter for StandIn {
+impl RunningFilter for FakeModule {
     fn passes(&mut self, event: &Event) -> Result<bool, Failure> {
         if event.content().is_empty() { Err(Failure::Module) } else { Ok(true) }
     }
 }
 
-impl Authenticator for StandIn {
+impl Authenticator for FakeModule {
     fn with_seed(&self, _: &Secret) -> Result<Box<dyn Signer>, Failure> {
         Ok(Box::new(self.clone()))
     }
@@ -51,7 +52,7 @@ impl Authenticator for StandIn {
     }
 }
 
-impl Signer for StandIn {
+impl Signer for FakeModule {
     fn public_key(&self) -> Vec<u8> {
         b"key".to_vec()
     }
@@ -65,11 +66,12 @@ fn hash_of(kind: Kind) -> Digest {
     digest(&[kind.to_string().as_bytes()])
 }
 
+/// A publisher's run whose stack is about to gain a module.
 struct Run {
     machine: Publishing,
     signing_context: SigningContext,
     keys: SigningKeys,
-    library: StandIn,
+    library: FakeModule,
     /// The next policy, which the run has not been given.
     next: Snapshot,
 }
@@ -77,7 +79,7 @@ struct Run {
 impl Run {
     fn about_to_add(kind: Kind) -> Self {
         let mut next = populated(1, &StreamOptions::default()).snapshot("meter").clone();
-        let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), StandIn::default());
+        let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), FakeModule::default());
         let signing_context = SigningContext::new(keys.clone(), Some(Arc::new(library.clone())));
         let (node, run, stream) =
             (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.config.streams[0].stream.id);

@@ -5,7 +5,7 @@ use sealbus_crypto::digest;
 use sealbus_model::{Time, ViewId};
 use sealbus_proto::wire::attest::{Claim, Measurement, Platform, Proof};
 use sealbus_proto::wire::snapshot::Snapshot;
-use sealbus_sim::Brokered;
+use sealbus_sim::BrokerWorld;
 
 use super::*;
 
@@ -13,7 +13,7 @@ fn measurement(version: u8) -> Measurement {
     Measurement(vec![version; 48])
 }
 
-fn allow(world: &mut Brokered, version: u8, until: Option<Time>) {
+fn allow(world: &mut BrokerWorld, version: u8, until: Option<Time>) {
     let (min_patch, accepted) = ("3.0.8.115".parse().ok(), ["Known".to_owned()].into());
     world
         .change(|draft| draft.allow(Allowance { measurement: measurement(version), min_patch, accepted, until }))
@@ -32,37 +32,38 @@ fn proof(claim: &Claim, version: u8) -> Proof {
     }
 }
 
-fn attest(world: &mut Brokered, version: u8) -> Result<(), String> {
+fn attest(world: &mut BrokerWorld, version: u8) -> Result<(), String> {
     let claim = world.challenge();
     world.answer(&claim, Ok(Some(proof(&claim, version))))
 }
 
-fn on_hardware() -> Brokered {
-    let mut world = Brokered::new(1, &StreamOptions::default());
+fn on_hardware() -> BrokerWorld {
+    let mut world = BrokerWorld::new(1, &StreamOptions::default());
     world.stop_broker(Platform::Snp);
     allow(&mut world, 1, None);
     world
 }
 
-fn has_keys(world: &mut Brokered, outer: &Snapshot) -> bool {
+fn has_keys(world: &mut BrokerWorld, outer: &Snapshot) -> bool {
     let now = world.now();
     !world.enclave.admit(outer, now).config.streams.is_empty()
 }
 
-fn is_served(world: &mut Brokered) -> bool {
+fn is_served(world: &mut BrokerWorld) -> bool {
     let outer = world.outer_snapshot();
     has_keys(world, &outer)
 }
 
-fn key_version(world: &Brokered) -> u32 {
+fn key_version(world: &BrokerWorld) -> u32 {
     world.state().stream(world.stream()).unwrap().live_views().find(|(id, ..)| *id == ViewId::FULL).unwrap().2
 }
 
 #[test]
 fn evidence_that_is_wrong_in_any_way_gets_the_reason_and_no_keys() {
     let mut world = on_hardware();
-    let stranger = Brokered::new(2, &StreamOptions::default()).challenge();
-    type Spoil<'a> = &'a dyn Fn(&mut Brokered, &mut Claim, &mut Proof);
+    let stranger = BrokerWorld::new(2, &StreamOptions::default()).challenge();
+    /// A function that makes an attestation wrong in one way.
+    type Spoil<'a> = &'a dyn Fn(&mut BrokerWorld, &mut Claim, &mut Proof);
     let rebound = |claim: &Claim, proof: &mut Proof| proof.report_data = claim.report_data();
     let cases: [(&str, Spoil<'_>); 9] = [
         ("not on the list", &|_, _, proof| proof.measurement = measurement(2)),
@@ -138,14 +139,14 @@ fn an_attestation_that_is_not_renewed_ends_in_the_broker_and_at_the_authority() 
 }
 
 #[test]
-fn a_host_cannot_give_the_broker_an_older_charter_or_one_of_its_own() {
-    let mut world = Brokered::new(1, &StreamOptions::default());
+fn a_host_cannot_give_the_broker_an_older_bundle_or_one_of_its_own() {
+    let mut world = BrokerWorld::new(1, &StreamOptions::default());
     let old = world.outer_snapshot();
     world.run_for(seconds(1));
     assert!(is_served(&mut world) && !has_keys(&mut world, &old));
 
-    // The host's own authority passes the real process, and wraps a charter to it.
-    let mut own = Brokered::new(1, &StreamOptions::default());
+    // The host's own authority passes the real process, and seals a provisioning bundle to it.
+    let mut own = BrokerWorld::new(1, &StreamOptions::default());
     own.run_for(seconds(2));
     own.change(|draft| draft.rotate_root(None, seconds(0)));
     own.stop_broker(Platform::Trusted);
@@ -153,7 +154,7 @@ fn a_host_cannot_give_the_broker_an_older_charter_or_one_of_its_own() {
     own.answer(&claim, Ok(None)).unwrap();
     assert!(!has_keys(&mut world, &own.outer_snapshot()));
 
-    // Nor does anything count that lies outside a charter.
+    // The broker also ignores any config that lies outside a bundle.
     let (mut bare, now) = (world.outer_snapshot(), world.now());
     bare.config =
         sealbus_proto::wire::snapshot::NodeConfig { provisioning: None, ..world.enclave.admit(&bare, now).config };
@@ -161,7 +162,7 @@ fn a_host_cannot_give_the_broker_an_older_charter_or_one_of_its_own() {
 }
 
 #[test]
-fn a_broker_that_is_kept_on_an_old_charter_is_not_renewed_and_none_outlasts_its_collateral() {
+fn a_broker_that_is_kept_on_an_old_bundle_is_not_renewed_and_none_outlasts_its_collateral() {
     let mut world = on_hardware();
     attest(&mut world, 1).unwrap();
     let informed_at = world.enclave.signed_time();

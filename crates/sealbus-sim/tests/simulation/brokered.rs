@@ -8,18 +8,18 @@ use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::snapshot::ListedRun;
 use sealbus_proto::wire::stored::Stored;
-use sealbus_sim::Brokered;
+use sealbus_sim::BrokerWorld;
 
 use super::*;
 
-pub(super) fn with_reader(seed: u64, options: &StreamOptions, limits: Scope) -> Brokered {
-    let mut world = Brokered::new(seed, options);
+pub(super) fn with_reader(seed: u64, options: &StreamOptions, limits: Scope) -> BrokerWorld {
+    let mut world = BrokerWorld::new(seed, options);
     world.add_member("bob@sim", &[]);
     world.grant("bob", Action::Subscribe, limits, false);
     world
 }
 
-fn publish(world: &mut Brokered, numbers: Range<u64>, padding: usize) {
+fn publish(world: &mut BrokerWorld, numbers: Range<u64>, padding: usize) {
     for number in numbers {
         let text = format!(r#"{{"n":{number},"odd":{},"pad":"{}"}}"#, number % 2 == 1, "x".repeat(padding));
         world.publish(Event::json(text).unwrap());
@@ -28,7 +28,7 @@ fn publish(world: &mut Brokered, numbers: Range<u64>, padding: usize) {
 }
 
 /// The number of each event, with `None` for each notice of loss.
-pub(super) fn got(world: &Brokered, connection: usize) -> Vec<Option<u64>> {
+pub(super) fn got(world: &BrokerWorld, connection: usize) -> Vec<Option<u64>> {
     let number = |delivery: &Delivery| match delivery {
         Delivery::Event(received) => {
             let digits = received.event.content()[5..].iter().take_while(|byte| byte.is_ascii_digit());
@@ -110,7 +110,7 @@ fn a_host_that_rolls_the_log_back_is_noticed_even_if_the_run_returns_long_afterw
         publish(&mut world, 3..6, 0);
         world.stop_broker(Platform::Trusted);
         roll_back();
-        world.take_run_away(|world| {
+        world.with_publisher_away(|world| {
             world.start_broker();
             world.connections[bob].is_stalled = false;
             world.run_for(seconds(absence));
@@ -162,8 +162,8 @@ fn a_member_has_only_so_many_subscriptions() {
 }
 
 #[test]
-fn a_broker_that_is_kept_from_hearing_that_shares_are_needed_lets_nothing_more_abroad() {
-    let mut world = Brokered::new(1, &StreamOptions::default());
+fn a_broker_that_is_kept_from_hearing_that_shares_are_needed_sends_nothing_more_to_a_peer() {
+    let mut world = BrokerWorld::new(1, &StreamOptions::default());
     world.add_member("nurse@clinic", &[]);
     world.grant("nurse@clinic", Action::Subscribe, scope("", ""), false);
     let nurse = world.subscribe("nurse@clinic", Position::from_start(), "");
@@ -181,9 +181,9 @@ fn a_subscriber_notices_a_listed_run_of_which_the_broker_has_said_nothing() {
     let mut world = with_reader(1, &StreamOptions::default(), scope("", ""));
     let bob = world.subscribe("bob@sim", Position::from_start(), "n < 0");
     publish(&mut world, 0..3, 0);
-    let witness = world.subscribe("bob@sim", Position::from_start(), "");
+    let unfiltered = world.subscribe("bob@sim", Position::from_start(), "");
     world.run_for(seconds(2));
-    let Delivery::Event(Received { run: seen, .. }) = world.connections[witness].deliveries[0] else { panic!() };
+    let Delivery::Event(Received { run: seen, .. }) = world.connections[unfiltered].deliveries[0] else { panic!() };
     let (hidden, now) = (RunId::from_bytes([7; 16]), world.now());
     let id = world.state().node_named(&"bob@sim".parse().unwrap()).unwrap().id;
     let mut rights = world.state().snapshot(id, now).unwrap().config.streams[0].read.clone().unwrap();

@@ -1,3 +1,5 @@
+//! The conformance suite, on the simulated relay.
+
 use std::time::Duration;
 
 use sealbus_authority::StreamOptions;
@@ -6,6 +8,7 @@ use sealbus_proto::subscribe::{Delivery, Position};
 use sealbus_sim::conformance::{self, Deployment, Setting};
 use sealbus_sim::{World, scope};
 
+/// A simulated world, as a deployment for the conformance suite.
 struct Simulated(World);
 
 impl Deployment for Simulated {

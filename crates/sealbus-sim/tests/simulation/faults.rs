@@ -5,15 +5,15 @@ use super::*;
 #[test]
 fn a_failed_write_and_a_restart_leave_bookmarks_valid() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.set_disk_full(true);
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.run_for(seconds(3));
     world.set_stopped("full", true);
     world.crash_relay(false);
     world.set_disk_full(false);
     world.restart_relay();
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.settle();
     world.crash_relay(false);
     world.restart_relay();
@@ -25,7 +25,7 @@ fn a_failed_write_and_a_restart_leave_bookmarks_valid() {
 #[test]
 fn a_killed_publisher_is_reported_silent_once() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.settle();
     world.restart_member("meter");
     world.run_for(seconds(90));
@@ -39,7 +39,7 @@ fn a_long_backlog_is_not_mistaken_for_silence() {
     let mut world = populated(1, &StreamOptions::default());
     world.set_stopped("north", true);
     for _ in 0..10 {
-        flow(&mut world, &PUBLISHERS, 2);
+        publish_bursts(&mut world, &PUBLISHERS, 2);
         world.run_for(seconds(30));
     }
     world.set_stopped("north", false);
@@ -55,11 +55,11 @@ fn a_subscriber_from_now_gets_exactly_what_follows() {
         let mut world = populated(seed, &StreamOptions::default());
         world.grant("late", Action::Subscribe, scope("", ""));
         world.settle();
-        flow(&mut world, &PUBLISHERS, 10);
+        publish_bursts(&mut world, &PUBLISHERS, 10);
         world.settle();
         let before = contents(&world, "full").len();
         world.subscribe("late", Position::from_now(world.now()), None);
-        flow(&mut world, &PUBLISHERS, 10);
+        publish_bursts(&mut world, &PUBLISHERS, 10);
         wind_down(&mut world);
         assert_eq!(contents(&world, "late"), contents(&world, "full")[before..], "seed {seed}");
         assert!(notices(&world, "late").is_empty(), "seed {seed}");
@@ -69,11 +69,11 @@ fn a_subscriber_from_now_gets_exactly_what_follows() {
 #[test]
 fn a_pause_in_the_history_of_a_revoked_publisher_is_no_gap() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &PUBLISHERS, 3);
+    publish_bursts(&mut world, &PUBLISHERS, 3);
     world.set_stopped("meter", true);
     world.run_for(seconds(40));
     world.set_stopped("meter", false);
-    flow(&mut world, &PUBLISHERS, 3);
+    publish_bursts(&mut world, &PUBLISHERS, 3);
     world.settle();
     world.revoke("meter");
     world.grant_with("auditor", Action::Subscribe, scope("", ""), |grant| grant.history = true);
@@ -94,7 +94,7 @@ fn nothing_is_acknowledged_from_memory_while_a_log_cannot_be_started() {
         draft.set_stream(stream, &StreamOptions { retain: Some(seconds(3600)), ..Default::default() }).map(drop)
     });
     world.settle();
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.settle();
     world.crash_relay(false);
     world.set_disk_full(false);
@@ -110,7 +110,7 @@ fn a_publisher_whose_clock_was_ahead_causes_no_gap_in_a_backlog() {
     world.set_stopped("full", true);
     world.set_cut_off("meter", true);
     world.set_clock_lead("meter", seconds(60));
-    flow(&mut world, &["gauge", "meter"], 10);
+    publish_bursts(&mut world, &["gauge", "meter"], 10);
     wind_down(&mut world);
     world.set_stopped("full", false);
     world.grant_with("auditor", Action::Subscribe, scope("", ""), |grant| grant.history = true);
@@ -125,10 +125,10 @@ fn a_publisher_whose_clock_was_ahead_causes_no_gap_in_a_backlog() {
 fn revocation_does_not_hide_that_a_relay_lost_the_end_of_a_finished_run() {
     let mut world = populated(1, &StreamOptions::default());
     world.set_stopped("full", true);
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.settle();
     let restore = world.copy_disk();
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.end_run("meter");
     world.settle();
     world.crash_relay(false);
@@ -150,7 +150,7 @@ fn a_foreign_subscriber_whose_clock_fell_behind_waits_for_a_new_key() {
     world.set_clock_lag("nurse@clinic", seconds(20));
     world.rotate();
     world.settle();
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.run_for(seconds(2));
     world.set_cut_off("clinic", false);
     world.run_for(seconds(4));

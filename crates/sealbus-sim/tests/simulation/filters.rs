@@ -166,9 +166,10 @@ fn a_syntax_error_shows_the_quoted_form() {
     assert!(!"a = 1 AND".parse::<Filter>().unwrap_err().to_string().contains("write"));
 }
 
-struct Hashes;
+/// A pseudonymiser that turns every value into `#`.
+struct FixedPseudonym;
 
-impl Pseudonymiser for Hashes {
+impl Pseudonymiser for FixedPseudonym {
     fn pseudonym(&self, _: u64, _: &[u8]) -> Option<String> {
         Some("#".into())
     }
@@ -180,7 +181,7 @@ fn pseudonymous(fields: &str, path: &str) -> Scope {
 }
 
 fn seen(scope: &Scope, event: &Event) -> Option<String> {
-    let (view, parsed) = (View::new([scope.clone()]), Parsed::new(event).in_stream(None, &Hashes));
+    let (view, parsed) = (View::new([scope.clone()]), Parsed::new(event).in_stream(None, &FixedPseudonym));
     let seen = view.project(&parsed).map(|seen| String::from_utf8(seen.content().to_vec()).unwrap());
     assert!(seen.is_some() || view.withholds(&parsed));
     seen

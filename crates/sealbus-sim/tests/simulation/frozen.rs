@@ -6,7 +6,7 @@ use std::path::Path;
 use ciborium::Value;
 use sealbus_sim::samples::{self, CODECS};
 
-/// Later releases may add fields, but may not drop, rename or change one.
+/// Whether `new` has all that `old` has. Later releases may add fields, but may not drop, rename or change one.
 fn includes(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Map(new), Value::Map(old)) => {
@@ -19,7 +19,7 @@ fn includes(new: &Value, old: &Value) -> bool {
     }
 }
 
-/// Some frames have a byte before their CBOR.
+/// Like `includes`, for encoded frames. Some frames have a byte before their CBOR.
 fn says_all_of(new: &[u8], old: &[u8]) -> bool {
     let after = |skipped: usize| {
         let [new, old] = [new, old].map(|bytes| sealbus_proto::wire::decode::<Value>(&bytes[skipped..]));

@@ -13,21 +13,22 @@ use sealbus_proto::wire::stored::Stored;
 
 use super::*;
 
-/// `judge` itself fails on any false, repeated or reordered event.
+/// Runs an attack, and checks that every loss has a notice and that `expect` holds of the number of missing events.
+/// `check_deliveries` itself fails on any false, repeated or reordered event.
 fn assert_caught(attack: impl Fn(&World) -> Attack, expect: impl Fn(&World, usize) -> bool) {
     for seed in seeds(8) {
         let mut world = populated(seed, &StreamOptions::default());
         world.turn_relay_hostile(attack(&world));
         for _ in 0..8 {
-            flow(&mut world, &PUBLISHERS, 6);
+            publish_bursts(&mut world, &PUBLISHERS, 6);
             change_the_moving_grant(&mut world);
         }
         wind_down(&mut world);
-        let verdicts = READERS.map(|reader| world.judge(reader));
-        assert!(verdicts.iter().all(|verdict| verdict.unnoticed == 0), "seed {seed}: {verdicts:?}");
+        let stats = READERS.map(|reader| world.check_deliveries(reader));
+        assert!(stats.iter().all(|one| one.unnoticed == 0), "seed {seed}: {stats:?}");
         assert!(
-            world.strikes() > 0 && expect(&world, verdicts.iter().map(|verdict| verdict.missing).sum()),
-            "seed {seed}: {verdicts:?}"
+            world.tampered_batches() > 0 && expect(&world, stats.iter().map(|one| one.missing).sum()),
+            "seed {seed}: {stats:?}"
         );
     }
 }
@@ -63,7 +64,7 @@ fn dropping_batches_chunks_or_ciphertext_is_caught() {
 fn withholding_the_tail_or_the_whole_of_a_run_is_caught() {
     for attack in [|_: &World| Attack::WithholdTail, |_: &World| Attack::WithholdAll] {
         assert_caught(attack, |world, missing| {
-            missing > 0 && READERS.iter().all(|reader| world.judge(reader).loss_notices > 0)
+            missing > 0 && READERS.iter().all(|reader| world.check_deliveries(reader).loss_notices > 0)
         });
     }
 }
@@ -73,12 +74,12 @@ fn forging_with_a_subscribers_or_another_publishers_keys_is_rejected_every_time(
     for (seed, (reader, signer)) in seeds(8).zip([("north", "north"), ("full", "gauge")].into_iter().cycle()) {
         let mut world = populated(seed, &StreamOptions::default());
         world.turn_relay_hostile(Attack::Forge(world.forger(reader, signer)));
-        while world.strikes() < 5 {
-            flow(&mut world, &["meter"], 10);
+        while world.tampered_batches() < 5 {
+            publish_bursts(&mut world, &["meter"], 10);
         }
         wind_down(&mut world);
-        assert_eq!(rejections(&world, Fault::NotAuthentic), world.strikes(), "seed {seed}");
-        assert_eq!(world.judge(reader).unnoticed, 0, "seed {seed}");
+        assert_eq!(rejections(&world, Fault::NotAuthentic), world.tampered_batches(), "seed {seed}");
+        assert_eq!(world.check_deliveries(reader).unnoticed, 0, "seed {seed}");
     }
 }
 
@@ -94,7 +95,7 @@ fn after_revoking_a_publisher() -> (World, Forger) {
     let mut world = populated(3, &StreamOptions::default());
     world.grant("auditor", Action::Subscribe, scope("", ""));
     world.settle();
-    flow(&mut world, &["meter"], 10);
+    publish_bursts(&mut world, &["meter"], 10);
     world.settle();
     let forger = world.forger("full", "meter");
     world.revoke("meter");
@@ -118,7 +119,7 @@ fn a_revoked_publisher_cannot_add_to_its_run_or_backdate_another() {
     world.subscribe("auditor", Position::from_start(), None);
     wind_down(&mut world);
     assert_eq!(rejections(&world, Fault::AfterRevocation), 2);
-    assert_eq!(world.judge("full").missing, 0);
+    assert_eq!(world.check_deliveries("full").missing, 0);
     assert_complete(&world, "auditor", 3);
     assert!(matches!(notices(&world, "auditor")[..], [Notice::PublisherRevoked { .. }]));
 }
@@ -127,7 +128,7 @@ fn a_revoked_publisher_cannot_add_to_its_run_or_backdate_another() {
 fn a_revoked_publisher_cannot_rewrite_its_history_unnoticed() {
     let (mut world, forger) = after_revoking_a_publisher();
     world.turn_relay_hostile(Attack::Forge(forger));
-    while world.strikes() == 0 {
+    while world.tampered_batches() == 0 {
         world.restart_member("auditor");
         world.subscribe("auditor", Position::from_start(), None);
         world.settle();
@@ -142,13 +143,13 @@ fn a_revoked_publisher_cannot_rewrite_its_history_unnoticed() {
 #[test]
 fn a_relay_that_hears_late_of_a_revocation_does_not_move_the_end() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &["meter"], 5);
+    publish_bursts(&mut world, &["meter"], 5);
     world.settle();
     let before = contents(&world, "full");
     ["meter", "relay"].iter().for_each(|node| world.set_cut_off(node, true));
     world.revoke("meter");
     world.run_for(seconds(2));
-    flow(&mut world, &["meter"], 5);
+    publish_bursts(&mut world, &["meter"], 5);
     world.run_for(seconds(6));
     world.set_cut_off("relay", false);
     world.run_for(seconds(5));
@@ -201,12 +202,12 @@ fn a_revoked_publisher_cannot_hide_a_rewrite_behind_an_early_end_or_a_future_tim
 #[test]
 fn hiding_the_last_moments_of_a_run_from_a_new_subscriber_is_caught() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.grant("late", Action::Subscribe, scope("", ""));
     world.settle();
     world.turn_relay_hostile(Attack::WithholdAll);
     world.subscribe("late", Position::from_now(world.now()), None);
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     wind_down(&mut world);
     assert!(notices(&world, "late").iter().any(|notice| notice.is_loss()));
 }
@@ -214,7 +215,7 @@ fn hiding_the_last_moments_of_a_run_from_a_new_subscriber_is_caught() {
 #[test]
 fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.settle();
     let (batch, chunk, _) = last_headers(&world);
     let keys = &world.forger("full", "meter").signing;
@@ -230,8 +231,8 @@ fn reader_of(world: &World, position: Position) -> (Subscribing, RouteId) {
     let mut machine =
         Subscribing::begin(home, access.stream.id, snapshot, position, Default::default(), None, world.now()).unwrap();
     machine.set_routes(&access.plans[0].routes);
-    let Some(Order::Open { lane, .. }) = machine.poll_order() else { panic!("no route") };
-    (machine, lane)
+    let Some(Order::Open { lane: route_id, .. }) = machine.poll_order() else { panic!("no route") };
+    (machine, route_id)
 }
 
 fn drain(machine: &mut Subscribing) -> Vec<Delivery> {
@@ -241,14 +242,14 @@ fn drain(machine: &mut Subscribing) -> Vec<Delivery> {
 #[test]
 fn a_rejected_batch_changes_nothing_of_a_subscribers_position() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.rotate();
     world.settle();
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.settle();
-    let (mut machine, lane) = reader_of(&world, Position::from_start());
+    let (mut machine, route_id) = reader_of(&world, Position::from_start());
     let mut pass = |batch: Vec<u8>| {
-        machine.handle(lane, Down::Batch { resume: 0, end: 0, batch: batch.into() }, world.now());
+        machine.handle(route_id, Down::Batch { resume: 0, end: 0, batch: batch.into() }, world.now());
         (drain(&mut machine), machine.position())
     };
     let (mut before, mut events) = (pass(Vec::new()).1, 0);
@@ -266,7 +267,7 @@ fn a_rejected_batch_changes_nothing_of_a_subscribers_position() {
 #[test]
 fn a_subscriber_that_stops_between_two_notices_gets_the_second_when_it_resumes() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &PUBLISHERS, 3);
+    publish_bursts(&mut world, &PUBLISHERS, 3);
     wind_down(&mut world);
     let (mut machine, _) = reader_of(&world, Position::from_start());
     machine.handle_end(world.now());

@@ -27,7 +27,7 @@ fn a_readers_keys_open_exactly_what_it_was_delivered_however_its_grants_change()
         assert_complete(&world, "moving", seed);
         // After a narrowing, its keys may open an event in the narrower view too.
         let opened = world.relayed().chunks(1).filter(|batch| world.chunks_opened(&ever_held, batch) > 0);
-        assert_eq!(opened.count(), world.judge("moving").delivered, "seed {seed}");
+        assert_eq!(opened.count(), world.check_deliveries("moving").delivered, "seed {seed}");
     }
 }
 
@@ -36,12 +36,12 @@ fn a_revoked_readers_keys_open_nothing_sealed_later() {
     let mut world = populated(1, &StreamOptions::default());
     world.grant("twin", Action::Subscribe, scope(SCOPES[1].0, SCOPES[1].1));
     world.settle();
-    flow(&mut world, &PUBLISHERS, 10);
+    publish_bursts(&mut world, &PUBLISHERS, 10);
     let keys = world.view_keys("twin");
     world.revoke("twin");
     world.settle();
     let sealed_before = world.relayed().len();
-    flow(&mut world, &PUBLISHERS, 10);
+    publish_bursts(&mut world, &PUBLISHERS, 10);
     wind_down(&mut world);
     let (before, after) = world.relayed().split_at(sealed_before);
     assert!(world.chunks_opened(&keys, before) > 0 && world.chunks_opened(&world.view_keys("north"), after) > 0);
@@ -52,9 +52,9 @@ fn a_revoked_readers_keys_open_nothing_sealed_later() {
 #[test]
 fn only_a_grant_with_history_opens_the_past_and_only_of_its_own_view() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.rotate();
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.settle();
     let past = world.relayed().len();
     let north = || scope(SCOPES[1].0, SCOPES[1].1);
@@ -69,7 +69,7 @@ fn only_a_grant_with_history_opens_the_past_and_only_of_its_own_view() {
 
     let earlier = contents(&world, "north");
     ["plain", "historian", "mixed"].iter().for_each(|reader| world.subscribe(reader, Position::from_start(), None));
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     wind_down(&mut world);
     assert_eq!(contents(&world, "historian"), contents(&world, "north"));
     assert_eq!(contents(&world, "plain"), contents(&world, "north")[earlier.len()..]);
@@ -98,7 +98,7 @@ fn old_keys_last_as_long_as_their_data_and_no_longer() {
         populated(1, &StreamOptions { retain: Some(seconds(300)), lease: Some(seconds(60)), ..Default::default() });
     world.grant("late", Action::Subscribe, scope("", ""));
     world.settle();
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.rotate();
     wind_down(&mut world);
     world.run_for(seconds(230));
@@ -141,7 +141,7 @@ fn a_run_stops_if_the_authority_goes_back_to_an_earlier_state() {
     // With none, one or two later changes, the restored policy version is below, at or above the run's.
     for later_changes in 0..3 {
         let mut world = populated(1, &StreamOptions::default());
-        flow(&mut world, &["meter"], 3);
+        publish_bursts(&mut world, &["meter"], 3);
         world.settle();
         let backup = world.back_up_authority();
         world.revoke("north");
@@ -158,7 +158,7 @@ fn a_run_stops_if_the_authority_goes_back_to_an_earlier_state() {
 #[test]
 fn history_goes_with_the_grant_that_gave_it() {
     let mut world = populated(1, &StreamOptions::default());
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     world.settle();
     world.grant_with("guest", Action::Subscribe, scope("", ""), |grant| grant.history = true);
     world.grant_with("guest", Action::Subscribe, scope("", "id"), |grant| grant.replace = true);

@@ -1,4 +1,4 @@
-//! Life without the authority, and the clocks that bound it.
+//! Working without the authority until a lease ends, and with wrong clocks.
 
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::wire::snapshot::Expiry;
@@ -13,21 +13,21 @@ fn streams_outlive_the_authority_until_the_lease_ends_and_resume_when_it_returns
     READERS.iter().chain(&PUBLISHERS).for_each(|member| world.restart_member(member));
     world.crash_relay(true);
     world.restart_relay();
-    flow(&mut world, &PUBLISHERS, 10);
+    publish_bursts(&mut world, &PUBLISHERS, 10);
     world.settle();
     READERS.iter().for_each(|reader| assert_complete(&world, reader, 1));
 
     world.run_for(seconds(60));
-    let (event, delivered) = (reading(&mut world), world.judge("full").delivered);
+    let (event, delivered) = (reading(&mut world), world.check_deliveries("full").delivered);
     assert!(matches!(world.publish("meter", event), Err(PublishError::Expired(Expiry::LeaseEnded(_)))));
     assert!(matches!(world.expiry("full"), Some(Expiry::LeaseEnded(_))));
 
     world.restart_authority();
     world.settle();
-    flow(&mut world, &PUBLISHERS, 5);
+    publish_bursts(&mut world, &PUBLISHERS, 5);
     wind_down(&mut world);
     assert_complete(&world, "full", 1);
-    assert!(world.judge("full").delivered > delivered);
+    assert!(world.check_deliveries("full").delivered > delivered);
 }
 
 #[test]
@@ -36,15 +36,15 @@ fn a_reader_that_misses_a_change_waits_only_if_its_own_key_changed() {
     world.set_cut_off("north", true);
     world.grant("other", Action::Subscribe, scope("kv = 1", ""));
     world.settle();
-    flow(&mut world, &PUBLISHERS, 10);
+    publish_bursts(&mut world, &PUBLISHERS, 10);
     world.settle();
     assert_complete(&world, "north", 1);
 
     world.rotate();
     world.settle();
-    flow(&mut world, &PUBLISHERS, 10);
+    publish_bursts(&mut world, &PUBLISHERS, 10);
     world.run_for(seconds(10));
-    assert!(world.judge("north").missing > 0);
+    assert!(world.check_deliveries("north").missing > 0);
     assert!(matches!(notices(&world, "north")[..], [Notice::AwaitingAuthority { .. }]));
     world.set_cut_off("north", false);
     wind_down(&mut world);
@@ -78,7 +78,7 @@ fn a_member_whose_clock_says_1970_takes_its_time_from_the_authority() {
     world.restart_member("meter");
     world.settle();
     world.subscribe("full", Position::from_now(world.now()), None);
-    flow(&mut world, &["meter"], 5);
+    publish_bursts(&mut world, &["meter"], 5);
     world.settle();
     assert_complete(&world, "full", 1);
     let Delivery::Event(received) = &world.deliveries("full")[0] else { panic!() };

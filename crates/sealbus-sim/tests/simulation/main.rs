@@ -29,14 +29,15 @@ use std::time::Duration;
 use sealbus_authority::StreamOptions;
 use sealbus_model::{Action, Event};
 use sealbus_proto::subscribe::{Delivery, Notice, Position, SILENCE};
-use sealbus_sim::{Verdict, World, scope};
+use sealbus_sim::{DeliveryStats, World, scope};
 
 const PUBLISHERS: [&str; 2] = ["meter", "gauge"];
 const READERS: [&str; 3] = ["full", "north", "moving"];
-/// Every field list has `id`, so no two events look alike in any view.
+/// Filters and field lists for grants. Every field list has `id`, so no two events look alike in any view.
 const SCOPES: [(&str, &str); 5] =
     [("", ""), ("site = 'north'", "id,site"), ("kv > 50", "id,kv"), ("", "id"), ("site <> 'north'", "")];
 
+/// The seeds to try: `usual` of them, unless `SEALBUS_SEEDS` gives another number.
 fn seeds(usual: u64) -> Range<u64> {
     0..std::env::var("SEALBUS_SEEDS").map_or(usual, |count| count.parse().unwrap())
 }
@@ -45,7 +46,7 @@ fn seconds(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-/// Two publishers, and three readers in three views that subscribe from the start.
+/// Makes a world with two publishers, and three readers in three views that subscribe from the start.
 fn populated(seed: u64, options: &StreamOptions) -> World {
     let mut world = World::new(seed, options);
     PUBLISHERS.iter().for_each(|member| world.grant(member, Action::Publish, scope("", "")));
@@ -63,8 +64,8 @@ fn reading(world: &mut World) -> Event {
     Event::json(format!(r#"{{"id":{},"site":"{site}","kv":{}}}"#, rng.u64(..), rng.u8(..100))).unwrap()
 }
 
-/// A few events from each publisher, and a moment for them to travel, so many times over.
-fn flow(world: &mut World, publishers: &[&str], bursts: u32) {
+/// Publishes `bursts` bursts. Each has a few events from each publisher, and a moment for them to travel.
+fn publish_bursts(world: &mut World, publishers: &[&str], bursts: u32) {
     for _ in 0..bursts {
         for publisher in publishers {
             for _ in 0..world.rng().u8(1..6) {
@@ -77,6 +78,7 @@ fn flow(world: &mut World, publishers: &[&str], bursts: u32) {
     }
 }
 
+/// Gives the reader `moving` a random grant, which may replace its others.
 fn change_the_moving_grant(world: &mut World) {
     let ((filter, fields), replace) = (SCOPES[world.rng().usize(..SCOPES.len())], world.rng().u8(..3) > 0);
     world.grant_with("moving", Action::Subscribe, scope(filter, fields), |grant| grant.replace = replace);
@@ -89,10 +91,10 @@ fn wind_down(world: &mut World) {
 }
 
 fn assert_complete(world: &World, reader: &str, seed: u64) {
-    let verdict = world.judge(reader);
+    let stats = world.check_deliveries(reader);
     let context = format!("seed {seed}: {reader}: {:?}", notices(world, reader));
-    assert_eq!(verdict, Verdict { delivered: verdict.delivered, ..Verdict::default() }, "{context}");
-    assert!(verdict.delivered > 0, "{context}");
+    assert_eq!(stats, DeliveryStats { delivered: stats.delivered, ..DeliveryStats::default() }, "{context}");
+    assert!(stats.delivered > 0, "{context}");
 }
 
 fn notices<'a>(world: &'a World, reader: &str) -> Vec<&'a Notice> {

@@ -1,7 +1,7 @@
 //! Narrowing a grant takes its keys back, and a subscription that loses events by that is told.
 
 use sealbus_authority::CROSSING;
-use sealbus_sim::Brokered;
+use sealbus_sim::BrokerWorld;
 
 use super::*;
 
@@ -9,7 +9,7 @@ fn event(n: u32) -> Event {
     Event::json(format!(r#"{{"n":{n},"ssn":"secret"}}"#)).unwrap()
 }
 
-/// `bob` may read everything.
+/// Makes a world in which `bob` may read everything.
 fn wide() -> World {
     let mut world = World::new(1, &StreamOptions::default());
     world.grant("meter", Action::Publish, scope("", ""));
@@ -63,7 +63,7 @@ fn a_running_subscription_crosses_over_and_a_stopped_one_is_told_only_of_real_lo
         replace(&mut world, "n");
         publish(&mut world, 1);
         world.run_for(pause);
-        // It hears of the narrowing before it can read on.
+        // With the relay down, the reader hears of the narrowing before it can read on.
         world.crash_relay(false);
         world.set_stopped("bob", false);
         world.settle();
@@ -97,9 +97,9 @@ fn widening_keeps_the_past_and_an_extra_grant_takes_only_its_own_part_with_it() 
 
 #[test]
 fn a_broker_serves_a_withdrawn_view_only_to_the_connection_that_is_crossing_over() {
-    // The first lies within the old grant, so the broker can give it for the past too. The second does not.
+    // The first field list lies within the old grant, so the broker can give it for the past too. The second does not.
     for (fields, past) in [("n", r#"{"n":0}"#), ("n,other", "told")] {
-        let mut world = Brokered::new(1, &StreamOptions::default());
+        let mut world = BrokerWorld::new(1, &StreamOptions::default());
         world.add_member("bob@sim", &[]);
         world.grant("bob@sim", Action::Subscribe, scope("", "n,ssn"), false);
         let [live, away] = [(); 2].map(|()| world.subscribe("bob@sim", Position::from_start(), ""));
@@ -167,7 +167,7 @@ fn history_that_is_taken_back_is_a_loss_only_to_a_reader_that_had_not_read_it() 
 
 #[test]
 fn revoking_one_grant_leaves_no_silent_hole_in_the_others() {
-    // Of the time when it had all three grants, only one of the two that remain can be read.
+    // Of the time when the reader had all three grants, only one of the two that remain can be read.
     for (last, expected) in [(3, vec![1, 2, 3]), (23, vec![1, 2])] {
         let mut world = World::new(1, &StreamOptions::default());
         world.grant("meter", Action::Publish, scope("", ""));

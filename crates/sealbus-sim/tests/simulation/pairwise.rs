@@ -1,4 +1,4 @@
-//! `pairwise-mac`.
+//! The `pairwise-mac` authenticator, which tags each batch for each reader in place of signing it.
 
 use sealbus_authority::{Draft, GrantRequest};
 use sealbus_crypto::batch::Batch;
@@ -25,7 +25,7 @@ fn grants_rotations_and_changes_of_authenticator_lose_nothing() {
     for seed in seeds(6) {
         let mut world = populated(seed, &stack("pairwise-mac"));
         for turn in 0..9 {
-            flow(&mut world, &PUBLISHERS, 4);
+            publish_bursts(&mut world, &PUBLISHERS, 4);
             match turn % 3 {
                 0 => change_the_moving_grant(&mut world),
                 1 => world.rotate(),
@@ -43,19 +43,19 @@ fn a_reader_of_the_same_view_cannot_forge_to_another() {
     world.grant("rival", Action::Subscribe, scope("", ""));
     world.settle();
     world.turn_relay_hostile(Attack::Forge(world.forger("rival", "gauge")));
-    flow(&mut world, &["meter"], 60);
+    publish_bursts(&mut world, &["meter"], 60);
     world.end_run("meter");
     world.settle();
     let is_rejection = |notice: &&Notice| matches!(notice, Notice::Rejected { fault: Fault::NotAuthentic, .. });
     assert!(notices(&world, "full").iter().any(is_rejection));
-    assert_eq!(world.judge("full").unnoticed, 0);
+    assert_eq!(world.check_deliveries("full").unnoticed, 0);
     assert!(contents(&world, "full").iter().all(|content| !content.contains("forged")));
 }
 
 #[test]
 fn a_readers_own_tag_convinces_only_itself() {
     let mut world = populated(1, &stack("pairwise-mac"));
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     world.settle();
     let real = world.relayed().iter().rfind(|batch| batch.chunks().any(|chunk| chunk.header().count > 0)).unwrap();
     let (header, chunk) = (*real.header(), *real.chunks().last().unwrap().header());
@@ -75,7 +75,7 @@ fn a_readers_own_tag_convinces_only_itself() {
 #[test]
 fn history_begins_where_signatures_do() {
     let mut world = populated(1, &stack("pairwise-mac"));
-    flow(&mut world, &["meter"], 3);
+    publish_bursts(&mut world, &["meter"], 3);
     set_stack(&mut world, "ed25519");
     world.settle();
     world.publish("meter", Event::json(r#"{"signed":true}"#).unwrap()).unwrap();

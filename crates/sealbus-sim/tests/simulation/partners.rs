@@ -11,12 +11,13 @@ use sealbus_proto::wire::snapshot::{RelayAssignment, StreamFacts};
 
 use super::*;
 
-struct Peer {
+/// A world, and a peer domain whose federation updates the test writes.
+struct FakePeer {
     world: World,
     invite: Invite,
 }
 
-impl Peer {
+impl FakePeer {
     fn new() -> Self {
         let (mut world, mut invite) = (populated(1, &StreamOptions::default()), None);
         let (name, lifetime) = ("clinic@sim".parse().unwrap(), seconds(60));
@@ -54,10 +55,10 @@ impl Peer {
         made.unwrap()
     }
 
-    /// The members to whom keys are then wrapped.
-    fn says(&mut self, federation_update: FederationUpdate) -> Vec<NodeId> {
+    /// Imports an update from the peer, and returns the members to whom keys are then wrapped.
+    fn sends(&mut self, update: FederationUpdate) -> Vec<NodeId> {
         self.world.change(|draft, _| {
-            draft.hear(self.invite.id, Some(&federation_update));
+            draft.hear(self.invite.id, Some(&update));
             Ok(())
         });
         let state = self.world.state();
@@ -69,8 +70,9 @@ impl Peer {
             .collect()
     }
 
-    /// Has the relay carry a stream with each of these ids and feeds. Returns those of which the relay is told.
-    fn has_carried(&mut self, streams: Vec<(StreamId, Vec<Feed>)>) -> Vec<RelayAssignment> {
+    /// Has the peer ask the relay to carry a stream with each of these ids and feeds. Returns the assignments that the
+    /// relay then gets.
+    fn asks_to_carry(&mut self, streams: Vec<(StreamId, Vec<Feed>)>) -> Vec<RelayAssignment> {
         let (state, now) = (self.world.state(), self.world.now());
         let (relay, own) = (state.relays().next().unwrap().id, state.streams().next().unwrap().facts());
         let assignment = |(id, feeds)| {
@@ -86,7 +88,7 @@ impl Peer {
                 },
             )
         };
-        self.says(FederationUpdate {
+        self.sends(FederationUpdate {
             carried: streams.into_iter().map(assignment).collect(),
             ..FederationUpdate::default()
         });
@@ -94,13 +96,13 @@ impl Peer {
     }
 
     fn lists(&mut self, members: &[SharedMember]) -> Vec<NodeId> {
-        self.says(FederationUpdate { members: members.to_vec(), ..FederationUpdate::default() })
+        self.sends(FederationUpdate { members: members.to_vec(), ..FederationUpdate::default() })
     }
 }
 
 #[test]
 fn a_peer_speaks_only_for_its_own_names_and_ids() {
-    let mut peer = Peer::new();
+    let mut peer = FakePeer::new();
     ["role:nurse", "role:nurse@clinic", "alice@clinic"].iter().for_each(|who| drop(peer.grant(who, "", |_| {})));
     let local = peer.world.state().node_named(&"north@sim".parse().unwrap()).unwrap().id;
     let before = peer.world.state().snapshot(local, peer.world.now()).unwrap().config;
@@ -134,14 +136,14 @@ fn a_peer_speaks_only_for_its_own_names_and_ids() {
         relay(members[3].id, "c@sim"),
         relay(NodeId::from_bytes([9; 16]), "d@clinic"),
     ];
-    peer.says(FederationUpdate { relays, ..FederationUpdate::default() });
+    peer.sends(FederationUpdate { relays, ..FederationUpdate::default() });
     let neighbours = peer.world.state().snapshot(own_relay, peer.world.now()).unwrap().config.neighbours;
     assert!(matches!(&neighbours[..], [only] if only.name.local() == "d" && only.path.is_none()), "{neighbours:?}");
 }
 
 #[test]
 fn a_peer_cannot_put_its_own_keys_behind_a_pinned_members_id() {
-    let mut peer = Peer::new();
+    let mut peer = FakePeer::new();
     let (alice, impostor) = (peer.member(1, "alice@clinic", &[]), peer.member(1, "alice@clinic", &[]));
     peer.grant("alice@clinic", "", |request| request.pin = Some(alice.keys.fingerprint()));
     peer.grant("alice@clinic", "id", |_| {});
@@ -151,7 +153,7 @@ fn a_peer_cannot_put_its_own_keys_behind_a_pinned_members_id() {
 
 #[test]
 fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
-    let mut peer = Peer::new();
+    let mut peer = FakePeer::new();
     let outer = peer.grant("clinic", "id,site", |_| {});
     let members: Vec<SharedMember> =
         (0..5).map(|number| peer.member(number, &format!("m{number}@clinic"), &[])).collect();
@@ -169,7 +171,7 @@ fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
         Grant { who: Principal::Member("north@sim".parse().unwrap()), ..inner(0, "", "") },
     ];
     assert_eq!(
-        peer.says(FederationUpdate { members: members.clone(), subgrants, ..FederationUpdate::default() }),
+        peer.sends(FederationUpdate { members: members.clone(), subgrants, ..FederationUpdate::default() }),
         [members[0].id]
     );
     assert_eq!(peer.world.state().subgrants(peer.world.now()).len(), 1);
@@ -178,22 +180,22 @@ fn a_peers_own_grants_count_only_within_the_one_that_it_holds() {
 #[test]
 fn a_peer_cannot_take_the_id_of_another_domains_stream() {
     let [own, third] = ["theirs@clinic", "theirs@third"].map(|name| stream_id(&name.parse().unwrap(), [7; 16]));
-    let carried = Peer::new().has_carried(vec![(third, Vec::new()), (own, Vec::new())]);
+    let carried = FakePeer::new().asks_to_carry(vec![(third, Vec::new()), (own, Vec::new())]);
     assert_eq!(carried.iter().map(|assignment| assignment.stream.id).collect::<Vec<_>>(), [own]);
 }
 
 #[test]
 fn a_peer_cannot_make_a_snapshot_too_large_to_send() {
-    let mut peer = Peer::new();
+    let mut peer = FakePeer::new();
     let feed = Feed { upstream: vec![peer.world.state().relays().next().unwrap().id; 60], downstream: Vec::new() };
     let stream = |number| (stream_id(&"theirs@clinic".parse().unwrap(), [number; 16]), vec![feed.clone(); 5000]);
-    let carried = peer.has_carried((0..6).map(stream).collect());
+    let carried = peer.asks_to_carry((0..6).map(stream).collect());
     assert!(!carried.is_empty() && wire::encode(&carried).len() <= wire::management::MAX_MESSAGE_BYTES / 2);
 }
 
 #[test]
 fn a_peer_that_mixes_roles_cannot_use_up_a_streams_views() {
-    let mut peer = Peer::new();
+    let mut peer = FakePeer::new();
     (0..9).for_each(|bit| drop(peer.grant(&format!("role:r{bit}@clinic"), &format!("f{bit}"), |_| {})));
     let model = peer.member(0, "m@clinic", &[]);
     let mixed = |bits: u128| SharedMember {

@@ -25,7 +25,7 @@ fn with_one_honest_path_no_lie_costs_an_event_or_a_notice_of_loss() {
         READERS.iter().for_each(|reader| world.subscribe_with(reader, Position::from_start(), Selection::default(), 2));
         world.turn_relay_hostile(attack(&world));
         for round in 0..6 {
-            flow(&mut world, &PUBLISHERS, 6);
+            publish_bursts(&mut world, &PUBLISHERS, 6);
             change_the_moving_grant(&mut world);
             if round == 3 {
                 world.drop_connections("north");
@@ -33,12 +33,13 @@ fn with_one_honest_path_no_lie_costs_an_event_or_a_notice_of_loss() {
             }
         }
         wind_down(&mut world);
-        assert!(world.strikes() > 0);
+        assert!(world.tampered_batches() > 0);
         READERS.iter().for_each(|reader| assert_complete(&world, reader, seed));
     }
 }
 
-/// A 120 Hz stream whose source now and then skips, repeats or goes back, read at 30 Hz. Returns what that selects.
+/// Publishes at 120 Hz, now and then skipping, repeating or going back, and reads at 30 Hz. Returns the events that the
+/// reader should get.
 fn read_thinned(world: &mut World, position: Position, first_tick: i64) -> Vec<String> {
     let selection = Selection { rate: Rate::new(30, 1).ok(), ..Selection::default() };
     world.subscribe_with("full", position, selection, 1);

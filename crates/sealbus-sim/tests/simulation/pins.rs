@@ -7,14 +7,14 @@ use sealbus_proto::wire::snapshot::{Pin, RunEnd};
 
 use super::*;
 
-/// `meter` has a second relay, which says only what the test has it say, and is then revoked.
+/// Attaches `meter` to a second relay, which says only what the test has it say, and then revokes `meter`.
 fn revoked_at_two_relays() -> (World, NodeId) {
     let mut world = populated(1, &StreamOptions::default());
     let second = world.enrol_relay("second");
     let [meter, relays @ ..] = ["meter@sim", "relay@sim", "second@sim"].map(|name| name.parse::<NodeName>().unwrap());
     world.change(|draft, _| draft.attach(&meter, &relays));
     world.settle();
-    flow(&mut world, &["meter"], 5);
+    publish_bursts(&mut world, &["meter"], 5);
     world.settle();
     world.revoke("meter");
     world.run_for(seconds(3));
@@ -36,12 +36,12 @@ fn a_relay_that_keeps_silent_holds_up_a_pin_only_for_a_while() {
 
 #[test]
 fn one_relay_cannot_disown_what_another_stored() {
-    let (mut world, witness) = revoked_at_two_relays();
+    let (mut world, second) = revoked_at_two_relays();
     let header = *world.relayed()[0].header();
     let (run, closed_policy) = (header.run, world.state().stream(header.stream).unwrap().policy);
     let ends = vec![RunEnd { run, last_batch: u64::MAX, policy: 0, views: Vec::new() }];
     let statement = Statement::Ends { publisher: header.signer, closed_policy, ends };
-    world.observe(&Observation::StreamReport(StreamReport { witness, stream: header.stream, statement }));
+    world.observe(&Observation::StreamReport(StreamReport { witness: second, stream: header.stream, statement }));
     world.settle();
     assert_eq!(pin(&world).unwrap().ends.len(), 2);
 

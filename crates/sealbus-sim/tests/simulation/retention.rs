@@ -5,9 +5,9 @@ use sealbus_proto::wire::snapshot::Overflow;
 use super::*;
 
 fn assert_exact_gap(world: &World, reader: &str, seed: u64) {
-    let verdict = world.judge(reader);
-    let is_exact = verdict.missing > 0 && verdict.unnoticed == 0 && verdict.counted_in_gaps == verdict.missing;
-    assert!(is_exact, "seed {seed}: {reader}: {verdict:?} {:?}", notices(world, reader));
+    let stats = world.check_deliveries(reader);
+    let is_exact = stats.missing > 0 && stats.unnoticed == 0 && stats.counted_in_gaps == stats.missing;
+    assert!(is_exact, "seed {seed}: {reader}: {stats:?} {:?}", notices(world, reader));
 }
 
 #[test]
@@ -16,18 +16,18 @@ fn expiry_by_size_or_time_gives_an_exact_gap() {
     let by_time = StreamOptions { retain: Some(seconds(5)), ..Default::default() };
     for (seed, options) in seeds(6).zip([by_size, by_time].iter().cycle()) {
         let mut world = populated(seed, options);
-        flow(&mut world, &PUBLISHERS, 10);
+        publish_bursts(&mut world, &PUBLISHERS, 10);
         world.set_stopped("north", true);
-        flow(&mut world, &PUBLISHERS, 50);
+        publish_bursts(&mut world, &PUBLISHERS, 50);
         // One whole run begins and ends, and expires, while the reader is away.
         for _ in 0..2 {
             world.end_run("meter");
             world.settle();
             world.restart_member("meter");
-            flow(&mut world, &PUBLISHERS, 10);
+            publish_bursts(&mut world, &PUBLISHERS, 10);
         }
         world.run_for(seconds(8));
-        flow(&mut world, &PUBLISHERS, 50);
+        publish_bursts(&mut world, &PUBLISHERS, 50);
         world.crash_relay(true);
         world.restart_relay();
         world.set_stopped("north", false);
@@ -45,13 +45,13 @@ fn a_reader_away_for_longer_than_any_evidence_lasts_is_still_told() {
     world.settle();
     world.set_stopped("north", true);
     world.drop_connections("north");
-    flow(&mut world, &PUBLISHERS, 10);
+    publish_bursts(&mut world, &PUBLISHERS, 10);
     wind_down(&mut world);
     world.run_for(seconds(300));
     world.set_stopped("north", false);
     world.run_for(seconds(5));
-    let verdict = world.judge("north");
-    assert!(verdict.missing > 0 && verdict.unnoticed == 0, "{verdict:?}");
+    let stats = world.check_deliveries("north");
+    assert!(stats.missing > 0 && stats.unnoticed == 0, "{stats:?}");
 }
 
 /// Publishes 30 MiB, more than a queue holds, while one reader is stopped.
@@ -75,19 +75,19 @@ fn without_a_log_overflow_gives_an_exact_gap_or_makes_the_publisher_wait() {
     assert_exact_gap(&overflow(Overflow::Gap), "full", 1);
     let blocked = overflow(Overflow::Block);
     assert_complete(&blocked, "full", 1);
-    assert_eq!(blocked.judge("full").delivered, 120);
+    assert_eq!(blocked.check_deliveries("full").delivered, 120);
 }
 
 #[test]
 fn the_log_can_be_dropped_and_started_again_in_mid_stream() {
     let mut world = populated(1, &StreamOptions::default());
     for retain in [0, 60, 0, 60] {
-        flow(&mut world, &PUBLISHERS, 20);
+        publish_bursts(&mut world, &PUBLISHERS, 20);
         world.change(|draft, stream| {
             draft.set_stream(stream, &StreamOptions { retain: Some(seconds(retain)), ..Default::default() }).map(drop)
         });
     }
-    flow(&mut world, &PUBLISHERS, 20);
+    publish_bursts(&mut world, &PUBLISHERS, 20);
     wind_down(&mut world);
     READERS.iter().for_each(|reader| assert_complete(&world, reader, 1));
 }

@@ -8,14 +8,15 @@ use sealbus_proto::wire::routing::Route;
 
 use super::*;
 
-struct Reader {
+/// A subscriber with two routes, to which the test hands each frame.
+struct TwoRouteSubscriber {
     machine: Subscribing,
     now: Time,
     events: usize,
     gaps: usize,
 }
 
-impl Reader {
+impl TwoRouteSubscriber {
     fn new(world: &World) -> Self {
         let (snapshot, now) = (world.snapshot("full"), world.now());
         let (access, home) = (&snapshot.config.streams[0], world.state().domain().clone());
@@ -26,18 +27,18 @@ impl Reader {
             .set_routes(&[direct.clone(), Route { upstream: vec![(other, "other@sim".parse().unwrap())], ..direct }]);
         let mut reader = Self { machine, now, events: 0, gaps: 0 };
         let start = Bookmark { log: FixedBytes([0; 16]), offset: 0 };
-        (0..2).for_each(|lane| reader.signal(lane, Signal::Subscribed { start, from: 0, has_earlier: false }));
+        (0..2).for_each(|route_id| reader.signal(route_id, Signal::Subscribed { start, from: 0, has_earlier: false }));
         while reader.machine.poll_order().is_some() {}
         reader
     }
 
-    fn signal(&mut self, lane: RouteId, signal: Signal) {
-        self.machine.handle(lane, Down::Signal(signal), self.now);
+    fn signal(&mut self, route_id: RouteId, signal: Signal) {
+        self.machine.handle(route_id, Down::Signal(signal), self.now);
         self.wait(0);
     }
 
-    fn bring(&mut self, lane: RouteId, batch: &Batch) {
-        self.machine.handle(lane, Down::Batch { resume: 0, end: 0, batch: batch.pruned(|_| true) }, self.now);
+    fn deliver(&mut self, route_id: RouteId, batch: &Batch) {
+        self.machine.handle(route_id, Down::Batch { resume: 0, end: 0, batch: batch.pruned(|_| true) }, self.now);
         self.wait(0);
     }
 
@@ -51,7 +52,7 @@ impl Reader {
     }
 }
 
-/// Twenty events from one publisher and then three from the other, each in a batch of its own.
+/// Publishes twenty events from one publisher and then three from the other, each in a batch of its own.
 fn two_runs() -> World {
     let mut world = populated(1, &StreamOptions::default());
     for publisher in ["meter"; 20].into_iter().chain(["gauge"; 3]) {
@@ -65,11 +66,11 @@ fn two_runs() -> World {
 #[test]
 fn a_slow_route_is_waited_for_while_it_brings_earlier_events_of_another_run() {
     let world = two_runs();
-    let (mut reader, (last, earlier)) = (Reader::new(&world), world.relayed().split_last().unwrap());
-    reader.bring(0, last);
+    let (mut reader, (last, earlier)) = (TwoRouteSubscriber::new(&world), world.relayed().split_last().unwrap());
+    reader.deliver(0, last);
     for batch in earlier {
         reader.wait(10);
-        reader.bring(1, batch);
+        reader.deliver(1, batch);
     }
     assert_eq!((reader.events, reader.gaps), (23, 0));
 }
@@ -77,23 +78,23 @@ fn a_slow_route_is_waited_for_while_it_brings_earlier_events_of_another_run() {
 #[test]
 fn a_route_that_is_far_behind_is_told_to_skip_to_what_is_missing() {
     let world = two_runs();
-    let (mut reader, all) = (Reader::new(&world), world.relayed());
-    all[..all.len() - 2].iter().chain(all.last()).for_each(|batch| reader.bring(0, batch));
+    let (mut reader, all) = (TwoRouteSubscriber::new(&world), world.relayed());
+    all[..all.len() - 2].iter().chain(all.last()).for_each(|batch| reader.deliver(0, batch));
     for batch in &all[..5] {
         reader.wait(1);
-        reader.bring(1, batch);
+        reader.deliver(1, batch);
     }
     let orders: Vec<Order> = std::iter::from_fn(|| reader.machine.poll_order()).collect();
     let is_told =
         matches!(&orders[..], [Order::Close { lane: 1 }, Order::Open { lane: 1, start, .. }] if start.have.len() == 2);
     assert!(is_told, "{orders:?}");
-    reader.bring(1, &all[all.len() - 2]);
+    reader.deliver(1, &all[all.len() - 2]);
     assert_eq!((reader.events, reader.gaps), (23, 0));
 }
 
 #[test]
 fn an_origin_with_an_empty_log_does_not_hide_that_anothers_has_expired() {
-    let mut reader = Reader::new(&two_runs());
+    let mut reader = TwoRouteSubscriber::new(&two_runs());
     reader.signal(1, Signal::CaughtUp);
     reader.signal(0, Signal::Expired);
     reader.wait(5);

@@ -1,11 +1,12 @@
 //! What a broker's host learns about an honest subscriber, with the help of a publisher and another subscriber.
 
 use sealbus_authority::BrokerOptions;
-use sealbus_sim::Brokered;
+use sealbus_sim::BrokerWorld;
 
 use super::brokered::got;
 use super::*;
 
+/// The honest subscriber that the host tries to learn about.
 #[derive(Debug, Clone, Copy)]
 struct Victim {
     domain: &'static str,
@@ -19,10 +20,11 @@ struct Outcome {
     delivered: Vec<Option<u64>>,
 }
 
-/// The publisher sends probes. With `floods`, it sends more than a subscriber can take, and the host stalls a socket.
+/// Has the publisher send probes. With `floods`, it sends more than a subscriber can take, and the host stalls a
+/// socket.
 fn probe(victim: Victim, shape: Option<&str>, floods: bool) -> Outcome {
     let broker = BrokerOptions { shape: Some(shape.map(|shape| shape.parse().unwrap())), ..BrokerOptions::default() };
-    let mut world = Brokered::new(1, &StreamOptions { broker, ..StreamOptions::default() });
+    let mut world = BrokerWorld::new(1, &StreamOptions { broker, ..StreamOptions::default() });
     let Victim { domain, role, filter } = victim;
     let (name, colluder) = (format!("victim@{domain}"), format!("colluder@{domain}"));
     world.add_member(&name, &[&format!("{role}@{domain}")]);
@@ -38,7 +40,7 @@ fn probe(victim: Victim, shape: Option<&str>, floods: bool) -> Outcome {
             Event::json(format!(r#"{{"n":{number},"injury":"{injury}","ward":"{ward}","pad":"{padding}"}}"#)).unwrap(),
         );
         world.connections[victim].is_stalled = floods && (60..120).contains(&number);
-        // It then reads the log from the disk.
+        // After the victim reconnects, the broker reads the log from the disk.
         (number == 20).then(|| world.connections[victim].hang_up());
         world.run_for(Duration::from_millis(100));
     }

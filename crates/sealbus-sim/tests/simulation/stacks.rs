@@ -22,7 +22,7 @@ fn stacks_change_among_grants_and_outages_with_nothing_lost() {
     for seed in seeds(3) {
         let mut world = populated(seed, &StreamOptions::default());
         for _ in 0..12 {
-            flow(&mut world, &PUBLISHERS, 4);
+            publish_bursts(&mut world, &PUBLISHERS, 4);
             let (stack, is_cut_off) = (stacks[world.rng().usize(..stacks.len())], world.rng().bool());
             world.set_cut_off("gauge", is_cut_off);
             set_stack(&mut world, stack);
@@ -40,7 +40,7 @@ fn a_run_cannot_be_taken_back_to_an_authenticator_that_was_replaced() {
     for (is_replaced, claims_old_policy) in [(false, true), (true, true), (true, false)] {
         let mut world = populated(1, &StreamOptions::default());
         let newest = |world: &mut World| {
-            flow(world, &["meter"], 2);
+            publish_bursts(world, &["meter"], 2);
             world.settle();
             let batch = world.relayed().last().unwrap();
             let chunk = batch.chunks().find(|chunk| chunk.header().view == ViewId::FULL).unwrap();
@@ -73,7 +73,7 @@ fn scheduled_rotation_keeps_time_and_loses_nothing() {
     let version = |world: &World| world.view_keys("full").last().unwrap().version;
     let first = version(&world);
     for _ in 0..21 {
-        flow(&mut world, &PUBLISHERS, 1);
+        publish_bursts(&mut world, &PUBLISHERS, 1);
         world.run_for(seconds(15));
     }
     assert_eq!(version(&world), first + 5);

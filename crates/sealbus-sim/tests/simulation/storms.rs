@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use sealbus_sim::storm::{self, Record};
+use sealbus_sim::storm::{self, StormReport};
 
 use super::seeds;
 
 #[test]
 fn the_promises_hold_in_every_storm() {
     if let Ok(seed) = std::env::var("SEALBUS_SEED") {
-        return storm::run(seed.parse().unwrap()).map(drop).unwrap_or_else(|story| panic!("{story}"));
+        return storm::run(seed.parse().unwrap()).map(drop).unwrap_or_else(|failure| panic!("{failure}"));
     }
     let (seeds, outcomes) = (Mutex::new(seeds(30)), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next();
@@ -22,14 +22,14 @@ fn the_promises_hold_in_every_storm() {
             });
         }
     });
-    let (mut all, mut failures) = (Record::default(), BTreeSet::new());
+    let (mut all, mut failures) = (StormReport::default(), BTreeSet::new());
     for (seed, outcome) in outcomes.into_inner().unwrap() {
         match outcome {
-            Ok(record) => {
-                (all.delivered, all.missing) = (all.delivered + record.delivered, all.missing + record.missing);
-                all.kinds.extend(record.kinds);
+            Ok(report) => {
+                (all.delivered, all.missing) = (all.delivered + report.delivered, all.missing + report.missing);
+                all.kinds.extend(report.kinds);
             }
-            Err(story) => _ = failures.insert(format!("SEALBUS_SEED={seed}: {}", story.lines().last().unwrap())),
+            Err(failure) => _ = failures.insert(format!("SEALBUS_SEED={seed}: {}", failure.lines().last().unwrap())),
         }
     }
     assert!(failures.is_empty(), "{} storms failed:\n{}", failures.len(), Vec::from_iter(failures).join("\n"));

@@ -1,24 +1,24 @@
-//! What goes wrong: by accident, and by design.
+//! The faults of a storm in relay mode, both accidents and attacks, and the recovery from them.
 
 use std::time::Duration;
 
 use sealbus_proto::wire::snapshot::Expiry;
 
-use super::state::{AUDITOR, MOLE, READERS, Storm};
+use super::state::{AUDITOR, COLLUDER, READERS, RelayStorm};
 use crate::Attack;
 use crate::storm::choices::pick;
-use crate::storm::deliveries::Standard;
+use crate::storm::deliveries::Guarantee;
 
-impl Storm<'_> {
-    /// A fault that must cost nothing.
-    pub(super) fn strike(&mut self) {
+impl RelayStorm<'_> {
+    /// Injects a random fault that must not cost any event.
+    pub(super) fn inject_lossless_fault(&mut self) {
         let (publisher, reader) = (self.any_publisher(), pick(self.world.rng(), &READERS));
         let (member, coin) = (pick(self.world.rng(), &[publisher, reader]), self.world.rng().bool());
         let world = &mut self.world;
         let kind = match world.rng().u8(..21) {
             0..3 => {
                 world.crash_relay(coin);
-                self.flow();
+                self.publish_burst();
                 self.world.restart_relay();
                 if coin { "power cut" } else { "relay crash" }
             }
@@ -27,11 +27,11 @@ impl Storm<'_> {
                 "authority crash"
             }
             4 => {
-                let clinic = world.clinic.as_mut().expect("it has members");
+                let peer_domain = world.peer_domain.as_mut().expect("it has members");
                 if coin {
-                    clinic.authority.crash()
+                    peer_domain.authority.crash()
                 } else {
-                    clinic.uplink.is_cut_off = true
+                    peer_domain.uplink.is_cut_off = true
                 }
                 "peer away"
             }
@@ -83,17 +83,17 @@ impl Storm<'_> {
                 return self.note("crash before the next notice", reader);
             }
             _ => {
-                self.mend();
+                self.heal();
                 "mended"
             }
         };
         self.note(kind, (member, coin));
     }
 
-    /// A fault that may cost events, if this storm is one that has such.
-    pub(super) fn betray(&mut self) {
+    /// Injects a random fault that may cost events, if this storm allows such faults.
+    pub(super) fn inject_lossy_fault(&mut self) {
         match self.world.rng().u8(..5) {
-            0 | 1 if self.lowers_to(Standard::Accounted) => {
+            0 | 1 if self.weaken_to(Guarantee::LossReported) => {
                 let (kind, attack) = match self.world.rng().u8(..9) {
                     0 => ("relay alters", Attack::Alter),
                     1 => ("relay replays", Attack::Replay),
@@ -103,20 +103,20 @@ impl Storm<'_> {
                     5 => ("relay strips", Attack::StripCiphertext),
                     6 => ("relay withholds the rest", Attack::WithholdTail),
                     7 => ("relay withholds all", Attack::WithholdAll),
-                    _ => ("relay forges", Attack::Forge(self.world.forger(MOLE, MOLE))),
+                    _ => ("relay forges", Attack::Forge(self.world.forger(COLLUDER, COLLUDER))),
                 };
                 self.world.turn_relay_hostile(attack);
                 self.note(kind, ());
             }
             2 | 3 if self.copies.disk.is_none() => self.copies.disk = Some(Box::new(self.world.copy_disk())),
-            2 | 3 if self.lowers_to(Standard::Accounted) => {
+            2 | 3 if self.weaken_to(Guarantee::LossReported) => {
                 self.world.crash_relay(false);
                 self.copies.disk.take().into_iter().for_each(|restore| restore());
                 self.world.restart_relay();
                 self.note("restored log", ());
             }
             4 if self.copies.authority.is_none() => self.copies.authority = Some(self.world.back_up_authority()),
-            4 if self.lowers_to(Standard::Safe) => {
+            4 if self.weaken_to(Guarantee::SafetyOnly) => {
                 self.copies.authority.take().into_iter().for_each(|backup| self.world.restore_authority(backup));
                 self.note("restored authority", ());
             }
@@ -124,12 +124,12 @@ impl Storm<'_> {
         }
     }
 
-    /// A relay that has begun to lie goes on.
-    fn mend(&mut self) {
+    /// Ends every outage, partition and freeze. A hostile relay stays hostile.
+    fn heal(&mut self) {
         let world = &mut self.world;
-        let clinic = world.clinic.as_mut().expect("it has members");
-        (clinic.uplink.is_cut_off, world.relay.agent.is_cut_off) = (false, false);
-        for authority in [&mut world.authority, &mut clinic.authority].into_iter().filter(|one| one.is_down()) {
+        let peer_domain = world.peer_domain.as_mut().expect("it has members");
+        (peer_domain.uplink.is_cut_off, world.relay.agent.is_cut_off) = (false, false);
+        for authority in [&mut world.authority, &mut peer_domain.authority].into_iter().filter(|one| one.is_down()) {
             authority.restart(&mut world.env);
         }
         world.members.values_mut().for_each(|member| (member.is_stopped, member.agent.is_cut_off) = (false, false));
@@ -137,10 +137,10 @@ impl Storm<'_> {
         world.set_disk_full(false);
     }
 
-    /// Mends everything, ends the runs, and waits until whatever has not arrived is overdue.
-    pub(super) fn calm(&mut self) {
+    /// Heals everything, ends the runs, and waits until whatever has not arrived is overdue.
+    pub(super) fn quiesce(&mut self) {
         self.note("calm", ());
-        self.mend();
+        self.heal();
         self.world.run_for(Duration::from_secs(4));
         for reader in READERS {
             if self.world.expiry(reader) == Some(Expiry::Revoked) {

@@ -5,21 +5,21 @@ mod faults;
 mod state;
 mod upkeep;
 
-use self::state::Storm;
-use super::report::Record;
+use self::state::RelayStorm;
+use super::report::StormReport;
 
 const ROUNDS: usize = 40;
 
-pub(super) fn run(seed: u64, record: &mut Record) -> Result<(), String> {
-    let mut storm = Storm::begin(seed, record);
+pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
+    let mut storm = RelayStorm::begin(seed, report);
     for _ in 0..ROUNDS {
-        storm.flow();
+        storm.publish_burst();
         match storm.world.rng().u8(..10) {
             0..3 => storm.do_upkeep(),
-            3..8 => storm.strike(),
-            _ => storm.betray(),
+            3..8 => storm.inject_lossless_fault(),
+            _ => storm.inject_lossy_fault(),
         }
     }
-    storm.calm();
-    storm.judge()
+    storm.quiesce();
+    storm.check()
 }

@@ -11,39 +11,43 @@ use sealbus_proto::subscribe::{Position, Selection};
 use crate::member::HomeCopy;
 use crate::names::is_foreign;
 use crate::storm::choices::pick;
-use crate::storm::deliveries::Standard;
-use crate::storm::model::{Limit, Model, Published, Rows};
-use crate::storm::report::Record;
+use crate::storm::deliveries::Guarantee;
+use crate::storm::model::{Model, ModelFilter, ModelGrant, Published};
+use crate::storm::report::StormReport;
 use crate::{Backup, World};
 
 pub(super) const READERS: [&str; 5] = ["ada", "bo", "cy", "nurse@clinic", "doctor@clinic"];
-/// It has grants throughout, but subscribes only at the end, and so knows of every revocation.
+/// A reader that has grants throughout but subscribes only at the end, and so knows of every revocation.
 pub(super) const AUDITOR: &str = "auditor";
-/// It gives its keys to the relay, and does not subscribe, since under `pairwise-mac` a reader can forge to itself.
-pub(super) const MOLE: &str = "mole";
+/// A reader that gives its keys to the relay. It does not subscribe, since under `pairwise-mac` a reader can forge to
+/// itself.
+pub(super) const COLLUDER: &str = "mole";
 pub(super) const PUBLISHERS: [&str; 4] = ["meter", "gauge", "probe", "dial"];
-/// It may publish only for one site, so some views are out of its reach.
+/// A publisher that may publish only for one site, so some views are out of its reach.
 const LIMITED: &str = PUBLISHERS[1];
-/// Relays pin a revoked publisher's runs within a second, by their own clocks.
-const REVOCATION_BITES: Duration = Duration::from_millis(1100);
+/// How soon a revocation must take effect. Relays pin a revoked publisher's runs within a second, by their own clocks.
+const REVOCATION_DELAY: Duration = Duration::from_millis(1100);
 
-pub(super) struct Storm<'a> {
+/// The state of a storm in relay mode.
+pub(super) struct RelayStorm<'a> {
     pub(super) world: World,
     pub(super) model: Model,
-    pub(super) record: &'a mut Record,
-    /// The lowest that this storm may bring `standard` to.
-    worst: Standard,
-    pub(super) standard: Standard,
-    pub(super) filters: BTreeMap<&'static str, Rows>,
+    pub(super) report: &'a mut StormReport,
+    /// The weakest guarantee to which this storm's faults may lead.
+    weakest: Guarantee,
+    /// What subscribers can expect after the faults so far.
+    pub(super) guarantee: Guarantee,
+    pub(super) filters: BTreeMap<&'static str, ModelFilter>,
     /// The readers that have been without a grant.
     pub(super) interrupted: BTreeSet<&'static str>,
-    /// Those that have been enrolled, with when any was revoked.
+    /// The publishers that have been enrolled, each with the time of its revocation, if any.
     pub(super) publishers: BTreeMap<&'static str, Option<Time>>,
-    /// The ids that were published after revocation should have bitten.
+    /// The ids that were published after their publisher's revocation should have taken effect.
     pub(super) too_late: BTreeSet<usize>,
     pub(super) copies: Copies,
 }
 
+/// Earlier copies of a home, the relay's disk and the authority's database, for later faults to restore.
 #[derive(Default)]
 pub(super) struct Copies {
     pub(super) home: Option<(&'static str, HomeCopy)>,
@@ -51,20 +55,32 @@ pub(super) struct Copies {
     pub(super) authority: Option<Backup>,
 }
 
-impl<'a> Storm<'a> {
-    pub(super) fn begin(seed: u64, record: &'a mut Record) -> Self {
-        use Standard::{Accounted, Complete, Flawless, Safe};
+impl<'a> RelayStorm<'a> {
+    pub(super) fn begin(seed: u64, report: &'a mut StormReport) -> Self {
+        use Guarantee::{Complete, CompleteWithoutNotices, LossReported, SafetyOnly};
 
         let mut world = World::new(seed, &StreamOptions::default());
-        let worst = pick(world.rng(), &[Flawless, Flawless, Flawless, Complete, Accounted, Accounted, Accounted, Safe]);
-        record.note(world.now(), "relay mode", worst);
+        let weakest = pick(
+            world.rng(),
+            &[
+                CompleteWithoutNotices,
+                CompleteWithoutNotices,
+                CompleteWithoutNotices,
+                Complete,
+                LossReported,
+                LossReported,
+                LossReported,
+                SafetyOnly,
+            ],
+        );
+        report.note(world.now(), "relay mode", weakest);
         let (model, filters, interrupted, publishers, too_late, copies) = Default::default();
         let mut storm = Self {
             world,
             model,
-            record,
-            worst,
-            standard: Flawless,
+            report,
+            weakest,
+            guarantee: CompleteWithoutNotices,
             filters,
             interrupted,
             publishers,
@@ -75,10 +91,10 @@ impl<'a> Storm<'a> {
         let options = StreamOptions { lease: Some(lease), retain_bytes: Some(16 << 20), ..StreamOptions::default() };
         storm.set_stream("lease", &options);
         (0..2).for_each(|_| storm.add_publisher());
-        ["ada", MOLE].into_iter().for_each(|reader| storm.grant(reader, Limit::none(), true));
+        ["ada", COLLUDER].into_iter().for_each(|reader| storm.grant(reader, ModelGrant::unlimited(), true));
         for reader in READERS.into_iter().chain([AUDITOR]).skip(1) {
-            let limit = Limit::random(storm.world.rng());
-            storm.grant(reader, limit, true);
+            let grant = ModelGrant::random(storm.world.rng());
+            storm.grant(reader, grant, true);
         }
         let wrong = pick(storm.world.rng(), &[&READERS[..], &PUBLISHERS[..2]].concat());
         let years = storm.world.rng().i64(-60..60);
@@ -90,13 +106,13 @@ impl<'a> Storm<'a> {
     }
 
     pub(super) fn note(&mut self, kind: &'static str, detail: impl std::fmt::Debug) {
-        self.record.note(self.world.now(), kind, detail);
+        self.report.note(self.world.now(), kind, detail);
     }
 
-    /// Whether this storm may do what lowers the standard to this. If so, it is lowered.
-    pub(super) fn lowers_to(&mut self, standard: Standard) -> bool {
-        self.standard = if standard <= self.worst { self.standard.max(standard) } else { self.standard };
-        standard <= self.worst
+    /// Weakens the guarantee to this one if the storm allows that, and returns whether it does.
+    pub(super) fn weaken_to(&mut self, guarantee: Guarantee) -> bool {
+        self.guarantee = if guarantee <= self.weakest { self.guarantee.max(guarantee) } else { self.guarantee };
+        guarantee <= self.weakest
     }
 
     pub(super) fn policy(&self) -> u64 {
@@ -108,7 +124,7 @@ impl<'a> Storm<'a> {
     }
 
     pub(super) fn subscribe(&mut self, reader: &'static str) {
-        let filter = if reader == AUDITOR { Rows::default() } else { Rows::random(self.world.rng()) };
+        let filter = if reader == AUDITOR { ModelFilter::default() } else { ModelFilter::random(self.world.rng()) };
         let filters = crate::scope(&filter.text(), "").filter.into_iter().collect();
         let paths = if is_foreign(reader) { 1 } else { pick(self.world.rng(), &[1, 1, 1, 2]) };
         self.note("subscription", (reader, &filter, paths));
@@ -117,7 +133,7 @@ impl<'a> Storm<'a> {
         self.filters.insert(reader, filter);
     }
 
-    pub(super) fn flow(&mut self) {
+    pub(super) fn publish_burst(&mut self) {
         for _ in 0..self.world.rng().u8(1..12) {
             let publisher = self.any_publisher();
             self.publish(publisher);
@@ -143,7 +159,7 @@ impl<'a> Storm<'a> {
                 return assert!(!is_allowed || error != PublishError::OutsideGrant, "{reading:?} was refused");
             }
         }
-        if self.publishers[publisher].is_some_and(|revoked_at| self.world.now() > revoked_at + REVOCATION_BITES) {
+        if self.publishers[publisher].is_some_and(|revoked_at| self.world.now() > revoked_at + REVOCATION_DELAY) {
             self.too_late.insert(reading.id);
         }
         let run = self.world.members[publisher].runs.last().expect("it has published");
@@ -151,6 +167,7 @@ impl<'a> Storm<'a> {
         self.model.published.push(Published { reading, run: run.run, policies: policy..=policy, is_owed: false });
     }
 
+    /// Marks the publisher's acknowledged events as owed to subscribers.
     pub(super) fn take_acknowledgements(&mut self, publisher: &str) {
         for run in &self.world.members[publisher].runs {
             let of_run = self.model.published.iter_mut().filter(|published| published.run == run.run);
@@ -160,16 +177,16 @@ impl<'a> Storm<'a> {
 }
 
 /// Changes of policy, each made in both the world and the model.
-impl Storm<'_> {
+impl RelayStorm<'_> {
     pub(super) fn set_stream(&mut self, kind: &'static str, options: &StreamOptions) {
         self.world.change(|draft, stream| draft.set_stream(stream, options).map(drop));
         self.note(kind, (&options.stack, options.lease, options.retain, options.retain_bytes, self.policy()));
     }
 
-    pub(super) fn grant(&mut self, reader: &'static str, limit: Limit, replace: bool) {
-        self.world.grant_with(reader, Action::Subscribe, limit.scope(), |request| request.replace = replace);
-        self.note("grant", (reader, &limit, replace, self.policy()));
-        self.model.grant(reader, self.policy(), limit, replace);
+    pub(super) fn grant(&mut self, reader: &'static str, grant: ModelGrant, replace: bool) {
+        self.world.grant_with(reader, Action::Subscribe, grant.scope(), |request| request.replace = replace);
+        self.note("grant", (reader, &grant, replace, self.policy()));
+        self.model.grant(reader, self.policy(), grant, replace);
     }
 
     pub(super) fn add_publisher(&mut self) {

@@ -5,23 +5,24 @@ use std::time::Duration;
 use sealbus_authority::{Draft, PolicyError, StreamOptions};
 use sealbus_model::Principal;
 
-use super::state::{AUDITOR, PUBLISHERS, READERS, Storm};
+use super::state::{AUDITOR, PUBLISHERS, READERS, RelayStorm};
 use crate::names::{is_foreign, name};
 use crate::storm::choices::{STACKS, pick, with_stack};
-use crate::storm::deliveries::Standard;
-use crate::storm::model::Limit;
+use crate::storm::deliveries::Guarantee;
+use crate::storm::model::ModelGrant;
 
-impl Storm<'_> {
+impl RelayStorm<'_> {
+    /// Makes one random change of grants, keys, stack or retention.
     pub(super) fn do_upkeep(&mut self) {
         // The model knows policies by their versions, which a restored authority uses again.
-        if self.standard == Standard::Safe {
+        if self.guarantee == Guarantee::SafetyOnly {
             return;
         }
         let reader = pick(self.world.rng(), &[&READERS[..], &[AUDITOR]].concat());
         match self.world.rng().u8(..12) {
             0..5 if self.model.has_grant(reader) || !is_foreign(reader) => {
-                let (limit, replace) = (Limit::random(self.world.rng()), self.world.rng().u8(..3) > 0);
-                self.grant(reader, limit, replace);
+                let (grant, replace) = (ModelGrant::random(self.world.rng()), self.world.rng().u8(..3) > 0);
+                self.grant(reader, grant, replace);
             }
             5 | 6 if reader != AUDITOR && self.model.has_grant(reader) => {
                 self.change(|draft| draft.revoke_grants_of(&Principal::Member(name(reader)), None).map(drop));
@@ -37,8 +38,8 @@ impl Storm<'_> {
                 let stack = pick(self.world.rng(), &STACKS);
                 self.set_stream("stack", &with_stack(stack));
             }
-            // Subscribers are told of what it then sends in vain.
-            10 if self.publishers.len() < PUBLISHERS.len() && self.lowers_to(Standard::Complete) => {
+            // Subscribers get notices about what a revoked publisher still sends, so the guarantee weakens.
+            10 if self.publishers.len() < PUBLISHERS.len() && self.weaken_to(Guarantee::Complete) => {
                 let publisher = self.any_publisher();
                 if self.publishers[publisher].is_none() {
                     self.take_acknowledgements(publisher);
@@ -48,7 +49,7 @@ impl Storm<'_> {
                     self.add_publisher();
                 }
             }
-            11 if self.lowers_to(Standard::Accounted) => {
+            11 if self.weaken_to(Guarantee::LossReported) => {
                 let (retain, retain_bytes) =
                     pick(self.world.rng(), &[(Some(Duration::ZERO), None), (None, Some(32 << 10))]);
                 self.set_stream("short retention", &StreamOptions { retain, retain_bytes, ..StreamOptions::default() });

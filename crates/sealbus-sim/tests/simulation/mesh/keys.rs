@@ -9,10 +9,10 @@ use sealbus_proto::mesh::{Halt, Labelling, context};
 use sealbus_proto::subscribe::Notice;
 use sealbus_proto::wire::mesh::{Epoch, Frame, KeyRefusal, Message, Term, Wish};
 use sealbus_proto::wire::snapshot::Expiry;
-use sealbus_sim::mesh::{Handle, Mesh};
+use sealbus_sim::mesh::{Mesh, ProcessId};
 use sealbus_sim::scope;
 
-use super::{assert_got, flow, numbered, numbers, small};
+use super::{assert_got, numbered, numbers, publish_numbered, small};
 use crate::{seconds, seeds};
 
 const INDEX: [&str; 5] = ["t=-4..4/0.5", "n=int:0..8", "site", "code=prefix:2", "host=suffix:2"];
@@ -61,7 +61,7 @@ fn seal(mesh: &mut Mesh, term: Term, event: &Event) -> Capsule {
     Capsule::seal(&parameters, &digest(&[]), &labels, &content, mesh.entropy()).0
 }
 
-/// Whether a key gets as far as the content. One who misuses a key would skip the checks that come after that.
+/// Whether any of the keys decrypts the capsule's content. An attacker would skip the checks that follow decryption.
 fn unmasks(mesh: &Mesh, keys: &[SubscriptionKey], capsule: &Capsule, context: &sealbus_crypto::Digest) -> bool {
     let (parameters, mut has_content) = (mesh.facts().generations[0].parameters.decode().unwrap(), false);
     for key in keys {
@@ -73,8 +73,8 @@ fn unmasks(mesh: &Mesh, keys: &[SubscriptionKey], capsule: &Capsule, context: &s
     has_content
 }
 
-/// Of the capsules that were sent to anyone since the tap began, how many any key that `peer` was ever given unmasks.
-fn tapped_capsules_opened(mesh: &mut Mesh, peer: Handle) -> (usize, usize) {
+/// Returns how many of the tapped capsules the keys ever given to `peer` decrypt, and how many were tapped.
+fn tapped_capsules_opened(mesh: &mut Mesh, peer: ProcessId) -> (usize, usize) {
     let keys: Vec<_> =
         mesh.issues(peer).iter().flat_map(|issue| &issue.keys).flat_map(|(_, keys)| keys.clone()).collect();
     let capsules = mesh.tapped.take().unwrap().into_iter().filter_map(|(.., frame)| match Frame::decode(frame) {
@@ -144,14 +144,14 @@ fn a_publisher_gets_no_key_and_a_subscriber_no_ticket_and_no_route_key_beyond_it
     let mut mesh = small(1, |_| {});
     mesh.grant("low", Action::Subscribe, "x < 2");
     let (term, source) = (present_term(&mesh, ViewId::FULL), mesh.begin_run("source"));
-    let wish = |path: &[u8]| Wish::Keys {
+    let request = |path: &[u8]| Wish::Keys {
         credentials: vec![Credential { tree: 0, path: path.into() }],
         epochs: vec![term.epoch],
         terms: vec![term],
     };
-    assert!(mesh.issue("low", wish(&[0, 1])).is_ok());
-    assert_eq!(mesh.issue("low", wish(&[1])).err(), Some(KeyRefusal::NotGranted));
-    assert_eq!(mesh.issue("source", wish(&[])).err(), Some(KeyRefusal::NotGranted));
+    assert!(mesh.issue("low", request(&[0, 1])).is_ok());
+    assert_eq!(mesh.issue("low", request(&[1])).err(), Some(KeyRefusal::NotGranted));
+    assert_eq!(mesh.issue("source", request(&[])).err(), Some(KeyRefusal::NotGranted));
     let issued = mesh.issues(source)[0].clone();
     assert!(issued.keys.is_empty() && issued.virtual_peers.is_empty());
     let key = issued.tickets[0].ticket.unverified().unwrap().what.key;
@@ -168,7 +168,7 @@ fn the_key_server_stores_nothing_for_peers_or_events_and_keys_do_not_grow_with_t
     mesh.run_for(seconds(1));
     let revision = mesh.state().revision();
     let last = (0..6).map(|_| mesh.subscribe("reader", "x >= 1")).last().unwrap();
-    flow(&mut mesh, source, 0..20);
+    publish_numbered(&mut mesh, source, 0..20);
     let size = |peer| {
         mesh.issues(peer)
             .iter()
@@ -187,14 +187,14 @@ fn a_revoked_subscriber_opens_nothing_new_and_its_children_lose_nothing() {
             [("leaver", ""), ("reader", "x < 2")].map(|(member, filter)| mesh.subscribe(member, filter));
         let source = mesh.begin_run("source");
         mesh.tapped = Some(Vec::new());
-        flow(&mut mesh, source, 0..12);
+        publish_numbered(&mut mesh, source, 0..12);
         assert_eq!(tapped_capsules_opened(&mut mesh, leaver), (8, 8));
-        // It does not hear of its revocation, and would go on if its peers let it.
-        mesh.set_deaf(leaver);
+        // The leaver does not hear of its revocation, and would go on if its peers let it.
+        mesh.cut_off_from_authority(leaver);
         mesh.revoke("leaver");
         mesh.run_for(seconds(1));
         mesh.tapped = Some(Vec::new());
-        flow(&mut mesh, source, 12..24);
+        publish_numbered(&mut mesh, source, 12..24);
         mesh.finish(source);
         assert!(mesh.tapped.iter().flatten().all(|(_, to, frame)| *to != leaver || frame.len() < 512));
         assert_eq!(tapped_capsules_opened(&mut mesh, leaver), (0, 4));
@@ -208,10 +208,10 @@ fn a_narrowed_subscriber_opens_only_what_is_left_and_a_widened_one_misses_nothin
     let mut mesh = small(1, |_| {});
     mesh.grant("moving", Action::Subscribe, "x < 2");
     let (moving, source) = (mesh.subscribe("moving", ""), mesh.begin_run("source"));
-    flow(&mut mesh, source, 0..8);
+    publish_numbered(&mut mesh, source, 0..8);
     mesh.try_grant("moving", Action::Subscribe, scope("x >= 1", ""), true).unwrap();
     mesh.run_for(std::time::Duration::from_millis(300));
-    flow(&mut mesh, source, 8..16);
+    publish_numbered(&mut mesh, source, 8..16);
     mesh.finish(source);
     let mut got = numbers(&mesh, moving);
     got.sort();
@@ -221,13 +221,13 @@ fn a_narrowed_subscriber_opens_only_what_is_left_and_a_widened_one_misses_nothin
 #[test]
 fn a_revoked_publisher_is_not_heard_even_if_it_goes_on() {
     let mut mesh = small(1, |_| {});
-    let (peer, deaf, told) = (mesh.subscribe("reader", ""), mesh.begin_run("source"), mesh.begin_run("source"));
-    flow(&mut mesh, deaf, 0..4);
-    mesh.flush(deaf);
-    mesh.set_deaf(deaf);
+    let (peer, cut_off, told) = (mesh.subscribe("reader", ""), mesh.begin_run("source"), mesh.begin_run("source"));
+    publish_numbered(&mut mesh, cut_off, 0..4);
+    mesh.flush(cut_off);
+    mesh.cut_off_from_authority(cut_off);
     mesh.revoke("source");
     mesh.run_for(seconds(1));
-    flow(&mut mesh, deaf, 4..8);
+    publish_numbered(&mut mesh, cut_off, 4..8);
     mesh.run_for(seconds(20));
     assert_eq!((numbers(&mesh, peer), mesh.halt(told)), (vec![0, 1, 2, 3], Some(Halt::Expired(Expiry::Revoked))));
     assert!(matches!(mesh.notices(peer)[..], [Notice::PublisherRevoked { .. }, Notice::PublisherRevoked { .. }]));

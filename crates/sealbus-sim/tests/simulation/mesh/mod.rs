@@ -1,3 +1,5 @@
+//! Tests of mesh mode, and the helpers that they share.
+
 mod keys;
 mod overlay;
 mod rogues;
@@ -7,11 +9,11 @@ use std::time::Duration;
 
 use sealbus_authority::StreamOptions;
 use sealbus_model::{Action, Event};
-use sealbus_sim::mesh::{Handle, Mesh};
+use sealbus_sim::mesh::{Mesh, ProcessId};
 
 const CELLS: u32 = 4;
 
-/// `x` has four cells. `source` may publish, and `reader` subscribe, without limit.
+/// Makes a mesh whose attribute `x` has four cells. `source` may publish, and `reader` subscribe, without limit.
 fn small(seed: u64, adjust: impl FnOnce(&mut StreamOptions)) -> Mesh {
     let mut mesh = Mesh::new(seed, &["x=int:0..4"], adjust);
     mesh.grant("source", Action::Publish, "");
@@ -23,7 +25,7 @@ fn numbered(number: u32) -> Event {
     Event::json(format!(r#"{{"x":{},"n":{number}}}"#, number % CELLS)).unwrap()
 }
 
-fn flow(mesh: &mut Mesh, source: Handle, numbers: Range<u32>) {
+fn publish_numbered(mesh: &mut Mesh, source: ProcessId, numbers: Range<u32>) {
     for number in numbers {
         mesh.publish(source, numbered(number)).unwrap();
         let pause = mesh.rng().u64(..80);
@@ -31,15 +33,15 @@ fn flow(mesh: &mut Mesh, source: Handle, numbers: Range<u32>) {
     }
 }
 
-fn numbers(mesh: &Mesh, peer: Handle) -> Vec<u32> {
+fn numbers(mesh: &Mesh, peer: ProcessId) -> Vec<u32> {
     let number =
         |event: &Event| str::from_utf8(event.content()).unwrap().rsplit([':', '}']).nth(1).unwrap().parse().unwrap();
     mesh.events(peer).iter().map(number).collect()
 }
 
-/// Each once, in order within its cell, and with no notice.
+/// Checks that a peer got each of `all` that lies in `cells`: once, in order within its cell, and with no notice.
 #[track_caller]
-fn assert_got(mesh: &Mesh, peer: Handle, cells: Range<u32>, all: Range<u32>) {
+fn assert_got(mesh: &Mesh, peer: ProcessId, cells: Range<u32>, all: Range<u32>) {
     let (mut got, mut owed): (_, Vec<u32>) =
         (numbers(mesh, peer), all.filter(|one| cells.contains(&(one % CELLS))).collect());
     [&mut got, &mut owed].into_iter().for_each(|numbers| numbers.sort_by_key(|number| number % CELLS));

@@ -7,9 +7,9 @@ use sealbus_proto::mesh::{Halt, MAX_CHILDREN};
 use sealbus_proto::subscribe::Notice;
 use sealbus_proto::wire::mesh::Strategy;
 use sealbus_proto::wire::snapshot::Overflow;
-use sealbus_sim::mesh::{Conduct, Mesh, study};
+use sealbus_sim::mesh::{Behaviour, Mesh, study};
 
-use super::{assert_got, flow, numbered, numbers, small};
+use super::{assert_got, numbered, numbers, publish_numbered, small};
 use crate::{seconds, seeds};
 
 #[test]
@@ -29,14 +29,14 @@ fn roots_give_way_to_a_peer_that_covers_them_and_come_back_when_it_dies() {
     let mut mesh = small(1, |_| {});
     let (low, high) = (mesh.subscribe("reader", "x < 2"), mesh.subscribe("reader", "x = 3"));
     let source = mesh.begin_run("source");
-    flow(&mut mesh, source, 0..20);
+    publish_numbered(&mut mesh, source, 0..20);
     assert!(mesh.parents(low).is_empty() && mesh.parents(high).is_empty());
     let all = mesh.subscribe("reader", "");
-    flow(&mut mesh, source, 20..100);
+    publish_numbered(&mut mesh, source, 20..100);
     assert_eq!([mesh.parents(low), mesh.parents(high)], [[all].into(), [all].into()]);
     assert!(mesh.counters(high).false_positives > 0);
     mesh.kill(all);
-    flow(&mut mesh, source, 100..110);
+    publish_numbered(&mut mesh, source, 100..110);
     mesh.finish(source);
     assert_got(&mesh, low, 0..2, 0..110);
     assert_got(&mesh, high, 3..4, 0..110);
@@ -49,7 +49,7 @@ fn an_event_that_comes_by_two_trees_is_delivered_once() {
     mesh.grant("reader", Action::Subscribe, "");
     let [by_x, by_n, both] = ["x < 2", "n < 32", "x = 1 AND n < 32"].map(|filter| mesh.subscribe("reader", filter));
     let source = mesh.begin_run("source");
-    flow(&mut mesh, source, 0..64);
+    publish_numbered(&mut mesh, source, 0..64);
     mesh.finish(source);
     assert_eq!(mesh.parents(both), [by_x, by_n].into());
     assert_got(&mesh, both, 1..2, 0..32);
@@ -58,23 +58,24 @@ fn an_event_that_comes_by_two_trees_is_delivered_once() {
 
 #[test]
 fn a_parent_that_fails_in_any_way_is_left_and_nothing_is_lost() {
-    let faults = [Conduct::Dead, Conduct::Frozen, Conduct::DropsBatches, Conduct::DropsAll, Conduct::Corrupts];
+    let faults =
+        [Behaviour::Dead, Behaviour::Frozen, Behaviour::DropsBatches, Behaviour::DropsAll, Behaviour::Corrupts];
     for (seed, fault) in seeds(1).flat_map(|seed| faults.map(|fault| (seed, fault))) {
         let mut mesh = small(seed, |_| {});
         let [top, child, other] = ["", "x < 2", "x = 0"].map(|filter| mesh.subscribe("reader", filter));
         let source = mesh.begin_run("source");
-        flow(&mut mesh, source, 0..20);
+        publish_numbered(&mut mesh, source, 0..20);
         assert_eq!(mesh.parents(child), [top].into());
-        // The repair needs nothing of it.
+        // The repair must work without the authority.
         mesh.crash_authority();
-        if fault == Conduct::Dead {
+        if fault == Behaviour::Dead {
             mesh.kill(top)
         } else {
-            mesh.set_conduct(top, fault)
+            mesh.set_behaviour(top, fault)
         }
-        flow(&mut mesh, source, 20..40);
+        publish_numbered(&mut mesh, source, 20..40);
         mesh.run_until(|mesh| !mesh.parents(child).contains(&top));
-        flow(&mut mesh, source, 40..50);
+        publish_numbered(&mut mesh, source, 40..50);
         mesh.finish(source);
         assert_got(&mesh, child, 0..2, 0..50);
         assert_got(&mesh, other, 0..1, 0..50);
@@ -88,7 +89,7 @@ fn a_publisher_does_not_leave_before_the_orphans_of_a_dead_parent_have_its_last_
         let [top, child] = ["", "x < 2"].map(|filter| mesh.subscribe("reader", filter));
         let source = mesh.begin_run("source");
         mesh.run_for(seconds(1));
-        mesh.set_conduct(top, Conduct::DropsAll);
+        mesh.set_behaviour(top, Behaviour::DropsAll);
         (0..8).for_each(|number| mesh.publish(source, numbered(number)).unwrap());
         let now = mesh.now();
         mesh.source(source).end(now);
@@ -100,12 +101,12 @@ fn a_publisher_does_not_leave_before_the_orphans_of_a_dead_parent_have_its_last_
 }
 
 #[test]
-fn what_cannot_be_mended_is_told() {
+fn a_loss_that_cannot_be_repaired_gets_a_notice() {
     let mut mesh = small(1, |_| {});
     let [top, child, unaffected] = ["", "x < 2", "x = 3"].map(|filter| mesh.subscribe("reader", filter));
     let source = mesh.begin_run("source");
-    mesh.set_conduct(top, Conduct::DropsBatches);
-    flow(&mut mesh, source, 0..2);
+    mesh.set_behaviour(top, Behaviour::DropsBatches);
+    publish_numbered(&mut mesh, source, 0..2);
     mesh.run_for(Duration::from_millis(500));
     mesh.kill(source);
     mesh.kill(top);
@@ -118,12 +119,12 @@ fn what_cannot_be_mended_is_told() {
 fn a_subscriber_that_sleeps_through_the_end_of_a_run_is_told_of_a_gap() {
     let mut mesh = small(1, |_| {});
     let (peer, source) = (mesh.subscribe("reader", ""), mesh.begin_run("source"));
-    flow(&mut mesh, source, 0..4);
+    publish_numbered(&mut mesh, source, 0..4);
     mesh.flush(source);
-    mesh.set_conduct(peer, Conduct::Frozen);
-    flow(&mut mesh, source, 4..8);
+    mesh.set_behaviour(peer, Behaviour::Frozen);
+    publish_numbered(&mut mesh, source, 4..8);
     mesh.finish(source);
-    mesh.set_conduct(peer, Conduct::Honest);
+    mesh.set_behaviour(peer, Behaviour::Honest);
     mesh.run_until(|mesh| {
         let now = mesh.now();
         mesh.peer(peer).is_caught_up(now)
@@ -138,9 +139,9 @@ fn a_parent_cannot_hide_a_whole_run() {
     // The authority tells of a stream's first run at once, and of later ones with the next snapshot.
     let first = mesh.begin_run("source");
     mesh.finish(first);
-    mesh.set_conduct(top, Conduct::DropsAll);
+    mesh.set_behaviour(top, Behaviour::DropsAll);
     let source = mesh.begin_run("source");
-    flow(&mut mesh, source, 0..4);
+    publish_numbered(&mut mesh, source, 0..4);
     mesh.finish(source);
     mesh.run_for(seconds(45));
     let notices = mesh.notices(child);
@@ -156,14 +157,14 @@ fn each_cell_stays_in_order_across_epochs_generations_and_capsules_of_one_event(
         });
         let [top, child] = ["", "x < 2"].map(|filter| mesh.subscribe("reader", filter));
         let source = mesh.begin_run("source");
-        flow(&mut mesh, source, 0..20);
+        publish_numbered(&mut mesh, source, 0..20);
         mesh.change(|draft, stream| draft.rotate(stream)).unwrap();
-        flow(&mut mesh, source, 20..30);
+        publish_numbered(&mut mesh, source, 20..30);
         // Later events then reach the child first, and the earlier ones only by repair.
-        mesh.set_conduct(top, Conduct::DropsBatches);
-        flow(&mut mesh, source, 30..40);
-        mesh.set_conduct(top, Conduct::Honest);
-        flow(&mut mesh, source, 40..60);
+        mesh.set_behaviour(top, Behaviour::DropsBatches);
+        publish_numbered(&mut mesh, source, 30..40);
+        mesh.set_behaviour(top, Behaviour::Honest);
+        publish_numbered(&mut mesh, source, 40..60);
         mesh.finish(source);
         assert_got(&mesh, top, 0..4, 0..60);
         assert_got(&mesh, child, 0..2, 0..60);
@@ -175,19 +176,19 @@ fn each_cell_stays_in_order_across_epochs_generations_and_capsules_of_one_event(
 fn steady_events_need_no_pairing_and_a_late_subscriber_starts_from_now() {
     let mut mesh = small(1, |_| {});
     let (early, source) = (mesh.subscribe("reader", "x < 2"), mesh.begin_run("source"));
-    flow(&mut mesh, source, 0..20);
+    publish_numbered(&mut mesh, source, 0..20);
     let late = mesh.subscribe("reader", "x = 1");
-    flow(&mut mesh, source, 20..40);
+    publish_numbered(&mut mesh, source, 20..40);
     mesh.flush(source);
     let pairings = [early, late].map(|peer| mesh.counters(peer).pairings);
-    flow(&mut mesh, source, 40..80);
+    publish_numbered(&mut mesh, source, 40..80);
     mesh.set_filters(late, vec!["x = 2".parse().unwrap()]);
     assert_eq!(
         (mesh.counters(early).pairings - pairings[0], mesh.counters(source).capsules),
         (1, 4),
         "one for the join"
     );
-    flow(&mut mesh, source, 80..90);
+    publish_numbered(&mut mesh, source, 80..90);
     mesh.finish(source);
     assert!(numbers(&mesh, late).starts_with(&[21, 25]) && numbers(&mesh, late).ends_with(&[82, 86]));
 }
@@ -200,7 +201,7 @@ fn a_mesh_outlives_its_authority_to_the_end_of_the_next_epoch() {
     let (facts, mut sent) = (mesh.facts(), 0);
     let end = facts.span(facts.epochs_at(mesh.now())[1]).unwrap().end;
     while mesh.now() + seconds(1) < end {
-        flow(&mut mesh, source, sent..sent + 1);
+        publish_numbered(&mut mesh, source, sent..sent + 1);
         mesh.run_for(Duration::from_millis(900));
         sent += 1;
     }
@@ -214,14 +215,14 @@ fn a_reader_that_stops_gets_a_gap_or_holds_the_publisher_up() {
     for overflow in [Overflow::Gap, Overflow::Block] {
         let mut mesh = small(1, |options| options.overflow = Some(overflow));
         let (peer, source) = (mesh.subscribe("reader", ""), mesh.begin_run("source"));
-        mesh.set_conduct(peer, Conduct::DoesNotRead);
+        mesh.set_behaviour(peer, Behaviour::DoesNotRead);
         let (event, mut sent) = (Event::opaque(vec![0; 1 << 20]).unwrap(), 0);
         while sent < 70 && mesh.source(source).may_take_events() {
             mesh.publish(source, event.clone()).unwrap();
             mesh.run_for(Duration::from_millis(100));
             sent += 1;
         }
-        mesh.set_conduct(peer, Conduct::Honest);
+        mesh.set_behaviour(peer, Behaviour::Honest);
         mesh.finish(source);
         match overflow {
             Overflow::Gap => assert!(sent == 70 && matches!(mesh.notices(peer)[..], [Notice::Gap { .. }])),

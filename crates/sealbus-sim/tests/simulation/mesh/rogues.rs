@@ -10,19 +10,19 @@ use sealbus_proto::mesh::{Labelling, context};
 use sealbus_proto::subscribe::{Fault, Notice};
 use sealbus_proto::wire;
 use sealbus_proto::wire::mesh::{Announcement, Frame, GRACE, IssuedTicket, Message, Signed, Term};
-use sealbus_sim::mesh::{Conduct, Handle, Mesh};
+use sealbus_sim::mesh::{Behaviour, Mesh, ProcessId};
 
-use super::{assert_got, flow, numbered, numbers, small};
+use super::{assert_got, numbered, numbers, publish_numbered, small};
 use crate::{seconds, seeds};
 
 /// A publisher that may publish `x < 2`, with its keys in hand, and a subscriber that it is linked to.
 struct Rogue {
     mesh: Mesh,
-    source: Handle,
-    victim: Handle,
+    source: ProcessId,
+    victim: ProcessId,
     keys: SigningKeys,
     ticket: IssuedTicket,
-    lanes: u32,
+    last_lane: u32,
 }
 
 impl Rogue {
@@ -32,10 +32,10 @@ impl Rogue {
         let (victim, keys) = (mesh.subscribe("reader", "x >= 1"), SigningKeys::generate(mesh.entropy()));
         let source = mesh.begin_run_with("rogue", &keys);
         mesh.run_for(seconds(1));
-        Self { ticket: mesh.issues(source)[0].tickets[0].clone(), mesh, source, victim, keys, lanes: 1000 }
+        Self { ticket: mesh.issues(source)[0].tickets[0].clone(), mesh, source, victim, keys, last_lane: 1000 }
     }
 
-    /// A capsule for the cell of one numbered event, and a batch under it with another, or the same.
+    /// Makes a capsule for the cell of event `in_cell_of`, and a batch under it that holds event `number`.
     fn seal(&mut self, in_cell_of: u32, number: u32) -> (Announcement, Bytes) {
         let (facts, stream, ticket) = (self.mesh.facts(), self.mesh.stream(), self.ticket.ticket.unverified().unwrap());
         let (labelling, parameters) =
@@ -47,7 +47,7 @@ impl Rogue {
         let (capsule, key) =
             Capsule::seal(&parameters, &context, &labelling.labels(term, &cell), &content, self.mesh.entropy());
         let tags = Tags::seal(&parameters, &context, &labelling.route(term.epoch, &cell), self.mesh.entropy());
-        self.lanes += 1;
+        self.last_lane += 1;
 
         let (signer, now, modules) = (ticket.holder.id, self.mesh.now(), Modules::default());
         let (kind, run) = (BatchKind::Events, RunId::from_bytes(*signer.as_bytes()));
@@ -63,7 +63,7 @@ impl Rogue {
             began_policy: 0,
         };
         let chunk = ChunkHeader {
-            view: ViewId(self.lanes),
+            view: ViewId(self.last_lane),
             key_version: 1,
             first: 0,
             count: 1,
@@ -78,7 +78,7 @@ impl Rogue {
         let signers = modules.authenticators(&Stack::default()).unwrap().signers(&self.keys, stream).unwrap();
         let batch =
             Batch::sign(header, vec![Chunk::seal_bytes(&header, chunk, plaintext, &mut cipher)], &signers).unwrap();
-        let (ticket, lane) = (self.ticket.ticket.clone(), self.lanes);
+        let (ticket, lane) = (self.ticket.ticket.clone(), self.last_lane);
         (Announcement { ticket, lane, policy: 0, view, key_version, capsule, tags }, Frame::of_batch(&batch))
     }
 
@@ -137,10 +137,10 @@ fn a_duplicate_is_rejected_even_under_a_new_capsule_or_after_its_run() {
 
         let mut mesh = small(seed, |_| {});
         let [top, child] = ["", "x < 2"].map(|filter| mesh.subscribe("reader", filter));
-        mesh.set_conduct(top, Conduct::Repeats);
+        mesh.set_behaviour(top, Behaviour::Repeats);
         mesh.tapped = Some(Vec::new());
         let source = mesh.begin_run("source");
-        flow(&mut mesh, source, 0..12);
+        publish_numbered(&mut mesh, source, 0..12);
         mesh.finish(source);
         let sent = mesh.tapped.take().unwrap().into_iter().filter(|(from, to, _)| (*from, *to) == (top, child));
         sent.for_each(|(.., frame)| mesh.inject(top, child, &frame));
@@ -181,7 +181,7 @@ fn a_flood_of_joins_loses_its_link_and_a_flood_of_capsules_its_quota() {
     let mut rogue = Rogue::new(1);
     let ((mut announcement, _), signer) = (rogue.seal(1, 1), Signer::new(&rogue.keys));
     let mut tags = wire::encode(&announcement.tags);
-    // So that those within the quota cost this test no pairing either.
+    // Invalid tags spare this test the pairings for the capsules that are within the quota.
     tags[20] ^= 1;
     announcement.tags = wire::decode(&tags).unwrap();
     for lane in 2000..15_000 {
@@ -199,7 +199,7 @@ fn damaged_frames_never_cause_a_panic_or_a_wrong_delivery() {
         mesh.tapped = Some(Vec::new());
         let (peer, source) = (mesh.subscribe("reader", "x < 2"), mesh.begin_run("source"));
         mesh.subscribe("reader", "x = 0");
-        flow(&mut mesh, source, 0..8);
+        publish_numbered(&mut mesh, source, 0..8);
         let frames = mesh.tapped.take().unwrap();
         for _ in 0..60 {
             let mut frame = frames[mesh.rng().usize(..frames.len())].2.to_vec();
@@ -214,7 +214,7 @@ fn damaged_frames_never_cause_a_panic_or_a_wrong_delivery() {
             mesh.inject(from, to, &frame.into());
             mesh.run_for(std::time::Duration::from_millis(200));
         }
-        flow(&mut mesh, source, 8..16);
+        publish_numbered(&mut mesh, source, 8..16);
         mesh.run_for(seconds(5));
         assert_got(&mesh, peer, 0..2, 0..16);
     }

@@ -12,17 +12,19 @@ use sealbus_proto::wire::pad::{Body, ModuleRefusal, Offer, Place, ToChild, ToPar
 
 const NODE: NodeId = NodeId::from_bytes([1; 16]);
 
+/// The index of a value in its `Interner`.
 pub(super) type Id = usize;
 
-pub(super) struct Table<T>(Vec<T>, HashMap<T, Id>);
+/// An interner, which gives each distinct value a small number.
+pub(super) struct Interner<T>(Vec<T>, HashMap<T, Id>);
 
-impl<T> Default for Table<T> {
+impl<T> Default for Interner<T> {
     fn default() -> Self {
         Self(Vec::new(), HashMap::new())
     }
 }
 
-impl<T: Clone + Eq + Hash> Table<T> {
+impl<T: Clone + Eq + Hash> Interner<T> {
     fn id(&mut self, value: T) -> Id {
         *self.1.entry(value.clone()).or_insert_with(|| {
             self.0.push(value);
@@ -35,24 +37,25 @@ impl<T: Clone + Eq + Hash> Table<T> {
     }
 }
 
-/// What one end has saved, and what it only remembers.
+/// One end of a link: the state that it has saved, and the conversation that it holds only in memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct End {
     pub(super) saved: Id,
-    pub(super) talk: Id,
+    pub(super) conversation: Id,
 }
 
 /// An end after a message that it did not reject, and its reply.
 pub(super) type Step = (End, Option<Id>);
 
+/// The real state machines and their messages, interned, with a cache of every step's outcomes.
 #[derive(Default)]
 pub(super) struct Machines {
-    pub(super) parents: Table<ParentLink>,
-    pub(super) children: Table<LinkPad>,
-    parent_talks: Table<ParentTalk>,
-    child_talks: Table<ChildTalk>,
-    down: Table<ToChild>,
-    up: Table<ToParent>,
+    pub(super) parents: Interner<ParentLink>,
+    pub(super) children: Interner<LinkPad>,
+    parent_conversations: Interner<ParentTalk>,
+    child_conversations: Interner<ChildTalk>,
+    down: Interner<ToChild>,
+    up: Interner<ToParent>,
     parent_steps: HashMap<(End, Id), Vec<Step>>,
     child_steps: HashMap<(End, Id), Vec<Step>>,
     recoveries: HashMap<(Id, Id), bool>,
@@ -67,46 +70,50 @@ impl Machines {
         self.children.id(fresh_pad())
     }
 
-    pub(super) fn wish(&mut self, parent: Id, wish: Wish) -> Id {
+    pub(super) fn request_switch(&mut self, parent: Id, switch: Wish) -> Id {
         let mut link = self.parents.get(parent).clone();
-        link.wish_for(wish);
+        link.wish_for(switch);
         self.parents.id(link)
     }
 
-    /// The conversation, and its probe.
-    pub(super) fn open_parent_talk(&mut self, parent: Id, nonce: u8) -> (Id, Id) {
-        let (talk, probe) = ParentTalk::open(NODE, self.parents.get(parent), FixedBytes([nonce; 16]));
-        (self.parent_talks.id(talk), self.down.id(probe))
+    /// Opens a conversation at the parent, and returns it with its probe.
+    pub(super) fn open_parent_conversation(&mut self, parent: Id, nonce: u8) -> (Id, Id) {
+        let (conversation, probe) = ParentTalk::open(NODE, self.parents.get(parent), FixedBytes([nonce; 16]));
+        (self.parent_conversations.id(conversation), self.down.id(probe))
     }
 
-    pub(super) fn open_child_talk(&mut self, nonce: u8) -> Id {
-        self.child_talks.id(ChildTalk::new(NODE, FixedBytes([nonce; 16])))
+    pub(super) fn open_child_conversation(&mut self, nonce: u8) -> Id {
+        self.child_conversations.id(ChildTalk::new(NODE, FixedBytes([nonce; 16])))
     }
 
     pub(super) fn offer_in(&self, message: Id) -> Option<&Offer> {
         if let ToChild::Offer { offer, .. } = self.down.get(message) { Some(offer) } else { None }
     }
 
-    /// All that can come of this message at the parent, as it was sent or as an outsider alters it.
+    /// Returns every outcome of this message at the parent, as it was sent or as an outsider alters it.
     pub(super) fn parent_steps(&mut self, end: End, message: Id) -> &[Step] {
         self.parent_steps.entry((end, message)).or_insert_with(|| {
             let step = |message: ToParent| {
                 let mut link = self.parents.get(end.saved).clone();
-                let (reply, _) = self.parent_talks.get(end.talk).handle(&mut link, &message, &body).ok()?;
+                let (reply, _) =
+                    self.parent_conversations.get(end.conversation).handle(&mut link, &message, &body).ok()?;
                 Some((End { saved: self.parents.id(link), ..end }, reply.map(|reply| self.down.id(reply))))
             };
             variants_up(self.up.get(message)).into_iter().filter_map(step).collect()
         })
     }
 
-    /// Likewise at the child, which may also find that it must refuse the module.
+    /// Returns every outcome of this message at the child, which may also find that it must refuse the module.
     pub(super) fn child_steps(&mut self, end: End, message: Id) -> &[Step] {
         self.child_steps.entry((end, message)).or_insert_with(|| {
             let step = |(message, refusal)| {
-                let (mut talk, mut pad) =
-                    (self.child_talks.get(end.talk).clone(), self.children.get(end.saved).clone());
-                let reply = child_step(&mut talk, &mut pad, message, refusal)?;
-                Some((End { saved: self.children.id(pad), talk: self.child_talks.id(talk) }, Some(self.up.id(reply))))
+                let (mut conversation, mut pad) =
+                    (self.child_conversations.get(end.conversation).clone(), self.children.get(end.saved).clone());
+                let reply = child_step(&mut conversation, &mut pad, message, refusal)?;
+                Some((
+                    End { saved: self.children.id(pad), conversation: self.child_conversations.id(conversation) },
+                    Some(self.up.id(reply)),
+                ))
             };
             let variants = variants_down(self.down.get(message)).into_iter();
             let cases =
@@ -122,11 +129,12 @@ impl Machines {
         *self.recoveries.entry((parent, child)).or_insert_with(|| {
             let (mut parent, mut child) = (self.parents.get(parent).clone(), self.children.get(child).clone());
             for nonce in (200..204).map(|round| FixedBytes([round; 16])) {
-                let (talk, probe) = ParentTalk::open(NODE, &parent, nonce);
-                let (mut child_talk, mut next) = (ChildTalk::new(NODE, nonce), Some(probe));
-                while let Some(reply) = next.and_then(|message| child_step(&mut child_talk, &mut child, message, None))
+                let (conversation, probe) = ParentTalk::open(NODE, &parent, nonce);
+                let (mut child_conversation, mut next) = (ChildTalk::new(NODE, nonce), Some(probe));
+                while let Some(reply) =
+                    next.and_then(|message| child_step(&mut child_conversation, &mut child, message, None))
                 {
-                    next = talk.handle(&mut parent, &reply, &body).ok().and_then(|(next, _)| next);
+                    next = conversation.handle(&mut parent, &reply, &body).ok().and_then(|(next, _)| next);
                 }
             }
             parent.admits(child.pad.generation()) && parent.current.keys() == child.keys()
@@ -135,12 +143,12 @@ impl Machines {
 }
 
 fn child_step(
-    talk: &mut ChildTalk,
+    conversation: &mut ChildTalk,
     pad: &mut LinkPad,
     message: ToChild,
     refusal: Option<ModuleRefusal>,
 ) -> Option<ToParent> {
-    Some(match talk.handle(pad, message).ok()? {
+    Some(match conversation.handle(pad, message).ok()? {
         ChildStep::Reply(reply) => reply,
         ChildStep::Install(installation) => {
             let reply;
@@ -150,7 +158,8 @@ fn child_step(
     })
 }
 
-/// A probe is not authenticated at all, so an outsider can make it ask about any generation.
+/// Returns a message to the child, and an outsider's alterations of it. A probe is not authenticated at all, so it can
+/// be made to ask about any generation.
 fn variants_down(message: &ToChild) -> Vec<ToChild> {
     match message.clone() {
         ToChild::Probe { nonce, .. } => (0..5).map(|generation| ToChild::Probe { generation, nonce }).collect(),
@@ -180,6 +189,7 @@ fn body(generation: u32, module: &Layer) -> Option<Body> {
 }
 
 fn fresh_pad() -> LinkPad {
+    /// Entropy from a fixed seed.
     struct Seeded(fastrand::Rng);
 
     impl Entropy for Seeded {

@@ -30,158 +30,185 @@ enum Flaw {
     ParentRetriesWithNewKey,
 }
 
+/// The end of the link that is restored from a backup.
 #[derive(Clone, Copy, PartialEq)]
 enum Restore {
     Child,
     Parent,
 }
 
+/// The model of one link, with the bounds of the search and any fault to plant.
 #[derive(Default)]
-struct Link {
-    wishes: u8,
-    parent_talks: u8,
+struct LinkModel {
+    /// How many switches of module the operator may ask for.
+    switches: u8,
+    parent_conversations: u8,
     child_crashes: u8,
     restore: Option<Restore>,
     flaw: Option<Flaw>,
     machines: Mutex<Machines>,
 }
 
+/// One state of the model: both ends, every message sent so far, and how much of each bound is used.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-struct State {
+struct LinkState {
     parent: Id,
-    /// Each process in the child's home can open one.
-    parent_talks: Vec<Id>,
+    /// The parent's open conversations. Each process in the child's home can open one.
+    parent_conversations: Vec<Id>,
     child: End,
     down: BTreeSet<Id>,
     up: BTreeSet<Id>,
-    wishes: u8,
-    talks_opened: u8,
+    switches: u8,
+    conversations_opened: u8,
     child_crashes: u8,
     is_restored: bool,
 }
 
+/// One step of the model.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Action {
-    Wish,
+enum LinkAction {
+    RequestSwitch,
     Open,
-    /// A delivery, by what it makes of that end, and the reply.
+    /// A message reaches the parent. This holds the parent's saved state afterwards, and its reply.
     AtParent(Id, Option<Id>),
+    /// A message reaches the child. This holds the child afterwards, and its reply.
     AtChild(End, Option<Id>),
     CrashParent,
     CrashChild,
     Restore,
 }
 
-impl Link {
-    fn new(wishes: u8, parent_talks: u8, child_crashes: u8) -> Self {
-        Self { wishes, parent_talks, child_crashes, ..Self::default() }
+impl LinkModel {
+    fn new(switches: u8, parent_conversations: u8, child_crashes: u8) -> Self {
+        Self { switches, parent_conversations, child_crashes, ..Self::default() }
     }
 
     fn machines(&self) -> MutexGuard<'_, Machines> {
         self.machines.lock().unwrap()
     }
 
-    fn deliveries(&self, state: &State) -> Vec<Action> {
+    fn deliveries(&self, state: &LinkState) -> Vec<LinkAction> {
         let (mut machines, mut actions) = (self.machines(), Vec::new());
         for message in &state.down {
             for (end, reply) in machines.child_steps(state.child, *message) {
                 let saved = if self.flaw == Some(Flaw::ChildSendsBeforeSaving) { state.child.saved } else { end.saved };
-                actions.push(Action::AtChild(End { saved, ..*end }, *reply));
+                actions.push(LinkAction::AtChild(End { saved, ..*end }, *reply));
             }
         }
-        for (talk, message) in state.parent_talks.iter().flat_map(|talk| state.up.iter().map(move |up| (*talk, *up))) {
-            for (end, reply) in machines.parent_steps(End { saved: state.parent, talk }, message) {
+        for (conversation, message) in state
+            .parent_conversations
+            .iter()
+            .flat_map(|conversation| state.up.iter().map(move |up| (*conversation, *up)))
+        {
+            for (end, reply) in machines.parent_steps(End { saved: state.parent, conversation }, message) {
                 let is_unsaved = self.flaw == Some(Flaw::ParentSendsBeforeSaving) && reply.is_some();
-                actions.push(Action::AtParent(if is_unsaved { state.parent } else { end.saved }, *reply));
+                actions.push(LinkAction::AtParent(if is_unsaved { state.parent } else { end.saved }, *reply));
             }
         }
         actions
     }
 
-    fn draw_replies(&self, state: &mut State) {
-        let draw = |state: &mut State, delivery| match delivery {
-            Action::AtParent(parent, Some(reply)) => parent == state.parent && state.down.insert(reply),
-            Action::AtChild(child, Some(reply)) => child.saved == state.child.saved && state.up.insert(reply),
+    /// Adds to the network every reply that an end would give without saving anything.
+    fn draw_replies(&self, state: &mut LinkState) {
+        let draw = |state: &mut LinkState, delivery| match delivery {
+            LinkAction::AtParent(parent, Some(reply)) => parent == state.parent && state.down.insert(reply),
+            LinkAction::AtChild(child, Some(reply)) => child.saved == state.child.saved && state.up.insert(reply),
             _ => false,
         };
         while self.deliveries(state).into_iter().filter(|delivery| draw(state, *delivery)).count() > 0 {}
     }
 
-    fn offers(&self, state: &State) -> BTreeSet<Offer> {
+    fn offers(&self, state: &LinkState) -> BTreeSet<Offer> {
         self.offers_in(&self.machines(), state)
     }
 
-    fn offers_in(&self, machines: &Machines, state: &State) -> BTreeSet<Offer> {
+    fn offers_in(&self, machines: &Machines, state: &LinkState) -> BTreeSet<Offer> {
         state.down.iter().filter_map(|message| machines.offer_in(*message).cloned()).collect()
     }
 }
 
-impl Model for Link {
-    type State = State;
-    type Action = Action;
+impl Model for LinkModel {
+    type State = LinkState;
+    type Action = LinkAction;
 
-    fn init_states(&self) -> Vec<State> {
-        let (mut machines, (parent_talks, down, up, wishes, talks_opened, child_crashes, is_restored)) =
-            (self.machines(), Default::default());
-        let (parent, child) =
-            (machines.first_parent(), End { saved: machines.first_child(), talk: machines.open_child_talk(0) });
-        vec![State { parent, parent_talks, child, down, up, wishes, talks_opened, child_crashes, is_restored }]
+    fn init_states(&self) -> Vec<LinkState> {
+        let (
+            mut machines,
+            (parent_conversations, down, up, switches, conversations_opened, child_crashes, is_restored),
+        ) = (self.machines(), Default::default());
+        let (parent, child) = (
+            machines.first_parent(),
+            End { saved: machines.first_child(), conversation: machines.open_child_conversation(0) },
+        );
+        vec![LinkState {
+            parent,
+            parent_conversations,
+            child,
+            down,
+            up,
+            switches,
+            conversations_opened,
+            child_crashes,
+            is_restored,
+        }]
     }
 
-    fn actions(&self, state: &State, actions: &mut Vec<Action>) {
-        actions.extend((state.wishes < self.wishes).then_some(Action::Wish));
-        actions.extend((state.talks_opened < self.parent_talks).then_some(Action::Open));
-        actions.extend((!state.parent_talks.is_empty()).then_some(Action::CrashParent));
-        actions.extend((state.child_crashes < self.child_crashes).then_some(Action::CrashChild));
-        actions.extend(self.restore.filter(|_| !state.is_restored).map(|_| Action::Restore));
+    fn actions(&self, state: &LinkState, actions: &mut Vec<LinkAction>) {
+        actions.extend((state.switches < self.switches).then_some(LinkAction::RequestSwitch));
+        actions.extend((state.conversations_opened < self.parent_conversations).then_some(LinkAction::Open));
+        actions.extend((!state.parent_conversations.is_empty()).then_some(LinkAction::CrashParent));
+        actions.extend((state.child_crashes < self.child_crashes).then_some(LinkAction::CrashChild));
+        actions.extend(self.restore.filter(|_| !state.is_restored).map(|_| LinkAction::Restore));
         for delivery in self.deliveries(state) {
-            let is_idle = matches!(delivery, Action::AtParent(parent, _) if parent == state.parent)
-                || matches!(delivery, Action::AtChild(child, _) if child == state.child);
+            let is_idle = matches!(delivery, LinkAction::AtParent(parent, _) if parent == state.parent)
+                || matches!(delivery, LinkAction::AtChild(child, _) if child == state.child);
             if !is_idle && !actions.contains(&delivery) {
                 actions.push(delivery);
             }
         }
     }
 
-    fn next_state(&self, before: &State, action: Action) -> Option<State> {
+    fn next_state(&self, before: &LinkState, action: LinkAction) -> Option<LinkState> {
         let (mut state, mut machines) = (before.clone(), self.machines());
         match action {
-            Action::Wish => {
-                state.wishes += 1;
-                let module = Layer { name: format!("module-{}", state.wishes), ..Layer::default_cipher() };
-                state.parent = machines.wish(state.parent, Wish::Remodule(module));
+            LinkAction::RequestSwitch => {
+                state.switches += 1;
+                let module = Layer { name: format!("module-{}", state.switches), ..Layer::default_cipher() };
+                state.parent = machines.request_switch(state.parent, Wish::Remodule(module));
             }
-            Action::Open => {
-                state.talks_opened += 1;
-                let (talk, probe) = machines.open_parent_talk(state.parent, state.talks_opened);
-                state.parent_talks.push(talk);
+            LinkAction::Open => {
+                state.conversations_opened += 1;
+                let (conversation, probe) = machines.open_parent_conversation(state.parent, state.conversations_opened);
+                state.parent_conversations.push(conversation);
                 state.down.insert(probe);
             }
-            Action::AtParent(parent, reply) => {
+            LinkAction::AtParent(parent, reply) => {
                 state.parent = parent;
                 state.down.extend(reply);
             }
-            Action::AtChild(child, reply) => {
+            LinkAction::AtChild(child, reply) => {
                 state.child = child;
                 state.up.extend(reply);
             }
-            Action::CrashParent => {
-                state.parent_talks.clear();
+            LinkAction::CrashParent => {
+                state.parent_conversations.clear();
                 if self.flaw == Some(Flaw::ParentRetriesWithNewKey) && !machines.parents.get(state.parent).is_settled()
                 {
-                    state.parent = machines.wish(state.parent, Wish::Rekey);
+                    state.parent = machines.request_switch(state.parent, Wish::Rekey);
                 }
             }
-            Action::CrashChild => {
+            LinkAction::CrashChild => {
                 state.child_crashes += 1;
-                state.child.talk = machines.open_child_talk(state.child_crashes);
+                state.child.conversation = machines.open_child_conversation(state.child_crashes);
             }
-            Action::Restore if self.restore == Some(Restore::Child) => {
+            LinkAction::Restore if self.restore == Some(Restore::Child) => {
                 state.is_restored = true;
-                state.child = End { saved: machines.first_child(), talk: machines.open_child_talk(100) };
+                state.child =
+                    End { saved: machines.first_child(), conversation: machines.open_child_conversation(100) };
             }
-            Action::Restore => {
-                (state.is_restored, state.parent, state.parent_talks) = (true, machines.first_parent(), Vec::new())
+            LinkAction::Restore => {
+                (state.is_restored, state.parent, state.parent_conversations) =
+                    (true, machines.first_parent(), Vec::new())
             }
         }
         drop(machines);
@@ -191,7 +218,7 @@ impl Model for Link {
 
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
-            Property::always(IN_STEP, |link: &Self, state: &State| {
+            Property::always(IN_STEP, |link: &Self, state: &LinkState| {
                 let machines = link.machines();
                 let (parent, child) = (machines.parents.get(state.parent), machines.children.get(state.child.saved));
                 let offered =
@@ -200,33 +227,33 @@ impl Model for Link {
                     offered && child.pad.generation() > parent.current.pad.generation() && !parent.is_settled();
                 state.is_restored || *child == parent.current || awaits_parent
             }),
-            Property::always(RECOVERS, |link: &Self, state: &State| {
+            Property::always(RECOVERS, |link: &Self, state: &LinkState| {
                 link.machines().settles(state.parent, state.child.saved)
             }),
-            Property::always(ONE_BODY, |link: &Self, state: &State| {
+            Property::always(ONE_BODY, |link: &Self, state: &LinkState| {
                 // A restored parent cannot know of an offer that its child has not taken.
                 let has_forgotten = state.is_restored && link.restore == Some(Restore::Parent);
                 has_forgotten
                     || link.offers(state).iter().map(|offer| offer.generation).is_sorted_by(|one, next| one < next)
             }),
-            Property::always(NO_WASTE, |link: &Self, state: &State| {
+            Property::always(NO_WASTE, |link: &Self, state: &LinkState| {
                 let for_restore = match link.restore.filter(|_| state.is_restored) {
                     None => 0,
                     Some(Restore::Child) => 1,
                     Some(Restore::Parent) => 3,
                 };
-                link.offers(state).iter().all(|offer| offer.generation <= u32::from(state.wishes) + for_restore)
+                link.offers(state).iter().all(|offer| offer.generation <= u32::from(state.switches) + for_restore)
             }),
-            Property::sometimes("every wish is granted", |link: &Self, state: &State| {
+            Property::sometimes("every switch completes", |link: &Self, state: &LinkState| {
                 let machines = link.machines();
                 let parent = machines.parents.get(state.parent);
-                parent.admits(link.wishes.into()) && parent.current.module.name == format!("module-{}", link.wishes)
+                parent.admits(link.switches.into()) && parent.current.module.name == format!("module-{}", link.switches)
             }),
         ]
     }
 }
 
-fn explore(link: Link) {
+fn explore(link: LinkModel) {
     let checker = link.checker().spawn_dfs().join();
     checker.assert_properties();
     println!("{} states", checker.unique_state_count());
@@ -234,20 +261,20 @@ fn explore(link: Link) {
 
 #[test]
 fn two_switches_survive_any_network_and_crashes_at_either_end() {
-    explore(Link::new(2, 3, 1));
+    explore(LinkModel::new(2, 3, 1));
 }
 
 #[test]
 fn either_end_comes_back_from_a_backup_at_any_moment() {
     for end in [Restore::Child, Restore::Parent] {
-        explore(Link { restore: Some(end), ..Link::new(1, 3, 0) });
+        explore(LinkModel { restore: Some(end), ..LinkModel::new(1, 3, 0) });
     }
 }
 
 #[test]
-fn so_it_does_among_two_switches_and_a_crash() {
+fn either_end_comes_back_from_a_backup_among_two_switches_and_a_crash() {
     for end in [Restore::Child, Restore::Parent] {
-        explore(Link { restore: Some(end), ..Link::new(2, 2, 1) });
+        explore(LinkModel { restore: Some(end), ..LinkModel::new(2, 2, 1) });
     }
 }
 
@@ -258,7 +285,7 @@ fn each_broken_variant_is_caught() {
         (Flaw::ChildSendsBeforeSaving, IN_STEP),
         (Flaw::ParentRetriesWithNewKey, NO_WASTE),
     ] {
-        let checker = Link { flaw: Some(flaw), ..Link::new(2, 3, 0) }.checker();
+        let checker = LinkModel { flaw: Some(flaw), ..LinkModel::new(2, 3, 0) }.checker();
         checker.finish_when(HasDiscoveries::AnyOf([property].into())).spawn_bfs().join().assert_any_discovery(property);
     }
 }
