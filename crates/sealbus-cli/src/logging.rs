@@ -1,19 +1,13 @@
 //! Standard error: what the libraries log, and what commands say.
 
-use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format;
 use tracing_subscriber::prelude::*;
 
 use crate::args::{Arguments, Command, LogFormat};
-use crate::terminal::{LogWriter, inert};
-
-const SAID: &str = "said";
-
-static IS_JSON: AtomicBool = AtomicBool::new(false);
+use crate::messages::{self, MESSAGE_TARGET};
+use crate::terminal::LogWriter;
 
 pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) {
     let level = match command {
@@ -27,8 +21,8 @@ pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) 
     // Our own errors say what matters of this library, which logs every connection.
     let own = Targets::new().with_default(level).with_target("async_nats", LevelFilter::OFF);
     if *log_format == LogFormat::Json {
-        IS_JSON.store(true, Relaxed);
-        return base.json().flatten_event(true).finish().with(own.with_target(SAID, Level::INFO)).init();
+        messages::use_json();
+        return base.json().flatten_event(true).finish().with(own.with_target(MESSAGE_TARGET, Level::INFO)).init();
     }
     // The other fields repeat parts of the message, for programs.
     let text = base.fmt_fields(format::debug_fn(|out, field, value| match field.name() {
@@ -39,16 +33,5 @@ pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) 
         text.finish().with(own).init()
     } else {
         text.without_time().finish().with(own).init()
-    }
-}
-
-/// The line that starts with `ready` is always plain, since scripts wait for it.
-pub(crate) fn say(line: &str) {
-    let is_json = IS_JSON.load(Relaxed) && !line.starts_with("ready");
-    match line.split_once(": ") {
-        _ if !is_json => _ = io::stderr().write_all(inert(&format!("{line}\n"), true).as_bytes()),
-        Some(("error", message)) => tracing::error!(target: SAID, "{message}"),
-        Some(("warning" | "notice", message)) => tracing::warn!(target: SAID, "{message}"),
-        _ => tracing::info!(target: SAID, "{line}"),
     }
 }

@@ -3,7 +3,7 @@
 /// Like `eprintln!`, but a closed standard error is no reason to stop.
 macro_rules! say {
     ($($message:tt)*) => {
-        crate::logging::say(&format!($($message)*))
+        crate::messages::say(&format!($($message)*))
     };
 }
 
@@ -11,8 +11,9 @@ mod args;
 mod commands;
 mod diagnosis;
 mod failure;
-mod http;
 mod logging;
+mod messages;
+mod remedies;
 mod report;
 mod stop;
 mod terminal;

@@ -9,9 +9,9 @@ use tokio::sync::watch;
 /// A command that has not stopped this long after a signal is stuck, most likely on a full pipe or a dead relay.
 const GRACE: Duration = Duration::from_secs(5);
 
-pub(crate) struct Stop(watch::Receiver<bool>);
+pub(crate) struct StopSignal(watch::Receiver<bool>);
 
-impl Stop {
+impl StopSignal {
     pub(crate) fn listen() -> io::Result<Self> {
         let mut signals = StopSignals::listen()?;
         let (sender, receiver) = watch::channel(false);

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 /// Control characters, and those that reorder what is shown, are spelled as JSON spells them. Tabs stay, and so do line
 /// feeds if `keeps_lines`.
-pub(crate) fn inert(text: &str, keeps_lines: bool) -> String {
+pub(crate) fn escape_controls(text: &str, keeps_lines: bool) -> String {
     let mut shown = String::with_capacity(text.len());
     for next in text.chars() {
         let is_active = next.is_control() || matches!(next, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -20,7 +20,7 @@ pub(crate) fn inert(text: &str, keeps_lines: bool) -> String {
 pub(crate) fn print_events(out: &mut impl Write, events: &[u8]) -> io::Result<()> {
     static IS_TERMINAL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| io::stdout().is_terminal());
     match *IS_TERMINAL {
-        true => out.write_all(inert(&String::from_utf8_lossy(events), true).as_bytes()),
+        true => out.write_all(escape_controls(&String::from_utf8_lossy(events), true).as_bytes()),
         false => out.write_all(events),
     }
 }
@@ -30,7 +30,7 @@ pub(crate) struct LogWriter;
 
 impl Write for LogWriter {
     fn write(&mut self, entry: &[u8]) -> io::Result<usize> {
-        let line = inert(String::from_utf8_lossy(entry).trim_end_matches('\n'), false) + "\n";
+        let line = escape_controls(String::from_utf8_lossy(entry).trim_end_matches('\n'), false) + "\n";
         io::stderr().write_all(line.as_bytes()).map(|()| entry.len())
     }
 
@@ -41,12 +41,12 @@ impl Write for LogWriter {
 
 #[cfg(test)]
 mod tests {
-    use super::inert;
+    use super::escape_controls;
 
     #[test]
     fn an_entry_of_a_log_stays_on_one_line() {
         assert_eq!(
-            inert("a\r\nINFO b\t\u{1b}[2J\u{9b}\u{202e}ü", false),
+            escape_controls("a\r\nINFO b\t\u{1b}[2J\u{9b}\u{202e}ü", false),
             "a\\u000d\\u000aINFO b\t\\u001b[2J\\u009b\\u202eü"
         );
     }

@@ -41,13 +41,13 @@ pub(crate) fn fingerprint(text: &str) -> Result<Digest, &'static str> {
 
 /// A count, or no limit.
 #[derive(Clone, Copy)]
-pub(crate) struct Most(pub(crate) Option<u32>);
+pub(crate) struct CountLimit(pub(crate) Option<u32>);
 
-pub(crate) fn most(text: &str) -> Result<Most, &'static str> {
+pub(crate) fn count_limit(text: &str) -> Result<CountLimit, &'static str> {
     if text == "any" {
-        Ok(Most(None))
+        Ok(CountLimit(None))
     } else {
-        text.parse().map(|most| Most(Some(most))).map_err(|_| "give a whole number, or `any`")
+        text.parse().map(|most| CountLimit(Some(most))).map_err(|_| "give a whole number, or `any`")
     }
 }
 

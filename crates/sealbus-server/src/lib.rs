@@ -1,54 +1,16 @@
 //! The servers of Sealbus: drivers that put the state machines of the authority, the relay and the broker on sockets
-//! and disks.
+//! and disks, with the authority's store, the console and metrics.
 //!
 //! This crate is internal. Servers log names, addresses and causes, and never keys or event content.
 
 pub mod authority;
 pub mod broker;
+pub mod console;
+mod error;
+pub mod metrics;
 pub mod relay;
+pub mod status;
+pub mod store;
+mod web;
 
-use std::path::PathBuf;
-
-use authority::StoreError;
-use sealbus_authority::PolicyError;
-use sealbus_model::NodeName;
-use sealbus_node::{AgentError, HomeError};
-use sealbus_proto::wire::enrol::NodeKind;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ServerError {
-    #[error(transparent)]
-    Refused(#[from] PolicyError),
-    #[error(transparent)]
-    Home(#[from] HomeError),
-    #[error(transparent)]
-    Agent(#[from] AgentError),
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error("{} is not an authority's home", .0.display())]
-    NotAnAuthority(PathBuf),
-    #[error("{} has neither a domain to move nor the key to one in a database", .0.display())]
-    NoStoreKey(PathBuf),
-    #[error("{} is a further server's home, which lacks some of what a backup needs", .0.display())]
-    NotFirstHome(PathBuf),
-    #[error("that key does not open this backup")]
-    OtherBackupKey,
-    #[error("a further server needs an address of its own")]
-    NoAddress,
-    #[error("{} already holds a node's keys, which are never overwritten", .0.display())]
-    Occupied(PathBuf),
-    #[error("{} joined as a {joined}, so it cannot run a {wanted}", .name.local())]
-    OtherKind { name: NodeName, joined: NodeKind, wanted: NodeKind },
-    #[error("the authority refused this broker: {0}")]
-    NotAttested(String),
-    #[error("cannot get evidence: {0}")]
-    NoEvidence(#[from] broker::EvidenceError),
-    #[error("a server is already running in {}", .0.display())]
-    AlreadyRunning(PathBuf),
-    #[error(transparent)]
-    Listen(#[from] sealbus_net::ListenError),
-    #[error("{} has been revoked", .0.local())]
-    Revoked(NodeName),
-    #[error("the log of {stream} could not be made durable, so nothing more can be acknowledged: {cause}")]
-    Sync { stream: String, cause: String },
-}
+pub use error::ServerError;

@@ -1,39 +1,38 @@
-//! The command line.
+//! The command line, with the arguments in the same groups as the commands.
+//!
+//! The doc comment of a command, a flag or a value here is its text in `--help` and in the manual pages. The doc comment
+//! of a type is not shown, as long as it is one paragraph.
 
-mod bench;
-mod broker;
-mod domain;
-mod events;
+mod common;
+mod data;
 mod examples;
-mod gateway;
+mod identity;
 mod input;
-mod mesh;
 mod network;
-mod operations;
+mod ops;
 mod policy;
-mod scale;
-mod stream;
-mod upkeep;
 
 use std::path::PathBuf;
 
-pub(crate) use bench::Bench;
-pub(crate) use broker::{AttestCommand, Broker, Verify};
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-pub(crate) use domain::{Addresses, Invite, Kind, Serve};
-pub(crate) use events::{OutputFormat, Publish, Subscribe};
-pub(crate) use gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
-pub(crate) use input::Input;
-pub(crate) use network::{Attach, ChildLimits, Ends, Limit, LinkCommand};
-pub(crate) use operations::{Apply, AuditCommand, AuditSource, Backup, Doctor, LogFormat, Monitoring, Period, Restore};
-pub(crate) use policy::{Action, Grant, Limits, Preview, Revoke};
-pub(crate) use scale::{Carrying, StoreCommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use sealbus_crypto::Digest;
 use sealbus_model::Domain;
-pub(crate) use stream::{Mode, Overflow, Stream, StreamCommand};
-pub(crate) use upkeep::{ModuleCommand, ModuleFiles, PadCommand, RootAlgorithm, RootCommand};
 
 use crate::values;
+
+pub(crate) use common::{Addresses, DEFAULT_LISTEN, Discard, Json, Monitoring};
+pub(crate) use data::bench::Bench;
+pub(crate) use data::events::{OutputFormat, Publish, Subscribe};
+pub(crate) use data::gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
+pub(crate) use identity::{
+    AttestCommand, ChildLimits, Invite, InviteKind, Limit, PadCommand, RootAlgorithm, RootCommand, Verify,
+};
+pub(crate) use input::Input;
+pub(crate) use network::{Attach, Broker, LinkCommand, LinkEnds, Serve, StoreCommand};
+pub(crate) use ops::{AuditCommand, AuditSource, Backup, Doctor, Period, Restore};
+pub(crate) use policy::grants::{Action, Apply, Grant, GrantLimits, Preview, Revoke};
+pub(crate) use policy::modules::{ModuleCommand, ModuleFiles};
+pub(crate) use policy::streams::{CarrierFlags, Mode, Overflow, Stream, StreamCommand};
 
 const AFTER_HELP: &str = "\
 Getting started:
@@ -221,16 +220,9 @@ pub(crate) enum Command {
     },
 }
 
-#[derive(Args, Clone, Copy, Default)]
-pub(crate) struct Discard {
-    /// Go ahead even if stored events are deleted, or can no longer be read
-    #[arg(long)]
-    pub(crate) discard: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Json {
-    /// Print JSON
-    #[arg(long)]
-    pub(crate) json: bool,
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    /// One object on each line
+    Json,
 }

@@ -1,19 +1,70 @@
-//! The commands that shape the network, and a child authority's limits.
+//! The arguments of `serve`, `broker`, `store`, `link` and `attach`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use sealbus_model::{Bandwidth, parse_duration};
 
-use super::Json;
-use crate::values::{self, Most};
+use super::common::{Addresses, Discard, Json, Monitoring, Platform};
+use crate::values;
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    #[command(flatten)]
+    pub(crate) addresses: Addresses,
+    /// Leave streams to separate relays
+    #[arg(long)]
+    pub(crate) no_relay: bool,
+    #[command(flatten)]
+    pub(crate) discard: Discard,
+    /// Keep the domain in this PostgreSQL database, after moving it there as `sealbus store move` does. It is remembered
+    #[arg(long, value_name = "URL")]
+    pub(crate) store: Option<String>,
+    /// How long certificates last. They renew at half-life [default: 7d, or twice the longest lease]
+    #[arg(long, value_name = "TIME", value_parser = values::at_least::<4>)]
+    pub(crate) certificate_lifetime: Option<Duration>,
+    /// Serve a web page that shows the system, and print its link
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
+    pub(crate) console: Option<String>,
+    #[command(flatten)]
+    pub(crate) monitoring: Monitoring,
+}
+
+#[derive(Args)]
+pub(crate) struct Broker {
+    #[command(flatten)]
+    pub(crate) addresses: Addresses,
+    /// What it runs on
+    #[arg(long, value_enum)]
+    pub(crate) platform: Platform,
+    /// The vendor's certificates and lists for this machine. Each is read again for every attestation. May be repeated
+    #[arg(long, value_name = "FILE")]
+    pub(crate) collateral: Vec<PathBuf>,
+    #[command(flatten)]
+    pub(crate) monitoring: Monitoring,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum StoreCommand {
+    /// Move the domain from its SQLite file to an empty PostgreSQL database, or say where that database now is
+    Move {
+        /// postgres://USER@HOST[:PORT]/DATABASE[?sslrootcert=FILE]. A password is taken from PGPASSWORD, and remembered
+        url: String,
+    },
+    /// Stop telling nodes of a further server that is gone for good
+    Forget {
+        /// As `sealbus status` shows it
+        address: String,
+    },
+}
 
 #[derive(Subcommand)]
 pub(crate) enum LinkCommand {
     /// Declare a link between two relays, or change those of its figures that are given
     Add {
         #[command(flatten)]
-        ends: Ends,
+        ends: LinkEnds,
         /// One way [default: 1ms]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         latency: Option<Duration>,
@@ -22,13 +73,13 @@ pub(crate) enum LinkCommand {
         bandwidth: Option<Bandwidth>,
     },
     /// Remove a link. Routes that used it are planned again
-    Remove(Ends),
+    Remove(LinkEnds),
     /// List links, and whether they are up
     List(Json),
 }
 
 #[derive(Args)]
-pub(crate) struct Ends {
+pub(crate) struct LinkEnds {
     /// A relay, or RELAY@DOMAIN
     #[arg(value_name = "RELAY")]
     pub(crate) one: String,
@@ -47,31 +98,4 @@ pub(crate) struct Attach {
     /// Any relay
     #[arg(long, conflicts_with = "at")]
     pub(crate) anywhere: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Limit {
-    /// The child authority
-    pub(crate) child: String,
-    /// The only roles that it may give. May be repeated
-    #[arg(long = "role", value_name = "ROLE")]
-    pub(crate) roles: Vec<String>,
-    /// Let it give any role
-    #[arg(long, conflicts_with = "roles")]
-    pub(crate) any_role: bool,
-    #[command(flatten)]
-    pub(crate) limits: ChildLimits,
-}
-
-#[derive(Args)]
-pub(crate) struct ChildLimits {
-    /// How many members, relays and authorities it may enrol [default: any]
-    #[arg(long, value_name = "N|any", value_parser = values::most)]
-    pub(crate) max_members: Option<Most>,
-    /// How many streams it may have [default: any]
-    #[arg(long, value_name = "N|any", value_parser = values::most)]
-    pub(crate) max_streams: Option<Most>,
-    /// Whether it may peer with other domains [default: yes]
-    #[arg(long, value_name = "yes|no", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-    pub(crate) peers: Option<bool>,
 }

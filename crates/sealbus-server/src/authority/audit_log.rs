@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use sealbus_authority::{State, StoredEntry};
 
-use super::store::Store;
-use super::{Authority, StoreError};
+use super::handle::Authority;
+use crate::store::{Store, StoreError};
 
 /// The lines that had been written at one revision. They have not been verified.
 pub struct AuditLog<'a> {

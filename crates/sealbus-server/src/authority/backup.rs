@@ -15,9 +15,9 @@ use sealbus_net::{files, system_time};
 use sealbus_node::{Home, HomeError};
 use sealbus_proto::wire::stored::StoredError;
 
-use super::store::{Contents, SqliteStore, Store};
-use super::{APPROVAL_KEY, Authority, Committed, DATABASE, StoreError};
+use super::handle::{APPROVAL_KEY, Authority, Committed, DATABASE};
 use crate::ServerError;
+use crate::store::{SqliteStore, Store, StoreContents, StoreError};
 
 /// The database until it is whole, so that a restore which is interrupted leaves nothing that could be served.
 const PENDING_DATABASE: &str = "restoring.db";
@@ -37,7 +37,7 @@ impl Authority {
             entries.push(entry);
         }
         let rows = rows.into_iter().filter_map(|Row { key, value }| Some((key, value?.to_vec().into()))).collect();
-        Ok((Backup { made_at, revision, rows, entries, files: self.lasting_files(&state)? }.seal(lock), made_at))
+        Ok((Backup { made_at, revision, rows, entries, files: self.backed_up_files(&state)? }.seal(lock), made_at))
     }
 
     /// Into a home that has no database, and no other node's keys. Files that are still there are kept. Its outcome is
@@ -84,7 +84,7 @@ impl Authority {
         }
         home.with_file(PENDING_DATABASE, |path| files::private().create_new(true).open(path))?;
         let store = SqliteStore::open(&home.path().join(PENDING_DATABASE))?;
-        store.import(Contents { revision: before.revision(), rows, entries }).await?;
+        store.import(StoreContents { revision: before.revision(), rows, entries }).await?;
         store.commit(&commit).await?;
         // Closing moves its log into it.
         drop(store);
@@ -92,7 +92,7 @@ impl Authority {
         Ok(Committed { outcome: made_at, before: Arc::new(before), after: Arc::new(commit.state) })
     }
 
-    fn lasting_files(&self, state: &State) -> Result<BTreeMap<String, Bytes>, HomeError> {
+    fn backed_up_files(&self, state: &State) -> Result<BTreeMap<String, Bytes>, HomeError> {
         let uplinks = state.partners().filter(|one| one.is_uplink).map(|one| Self::uplink_home(&self.home, one.link));
         let homes = [self.home.clone(), Self::relay_home(&self.home)].into_iter().chain(uplinks);
         let paths = homes.flat_map(|home| Home::LASTING_FILES.map(|name| home.path().join(name)));

@@ -9,35 +9,35 @@ use sealbus_carrier::CarrierSession;
 use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_net::{OwnedTask, system_time};
 
-use super::Authority;
+use super::handle::Authority;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct CutoffScans(BTreeMap<Case, OwnedTask>);
+pub(super) struct CutoffScans(BTreeMap<ScanKey, OwnedTask>);
 
 /// The stream, the publisher, and the cutoff.
-type Case = (StreamId, NodeId, Time);
+type ScanKey = (StreamId, NodeId, Time);
 
 impl CutoffScans {
     /// Call this with each new revision.
     pub(super) fn update(&mut self, authority: &Arc<Authority>, state: &State) {
-        let cases = state.cutoff_scans().map(|(stream, one)| (stream.id, one.publisher(), one.cutoff()));
+        let keys = state.cutoff_scans().map(|(stream, one)| (stream.id, one.publisher(), one.cutoff()));
         let mut earlier = std::mem::take(&mut self.0);
-        for case in cases {
+        for key in keys {
             self.0.insert(
-                case,
-                earlier.remove(&case).unwrap_or_else(|| OwnedTask::spawn(pursue(authority.clone(), case))),
+                key,
+                earlier.remove(&key).unwrap_or_else(|| OwnedTask::spawn(scan_until_reported(authority.clone(), key))),
             );
         }
     }
 }
 
-async fn pursue(authority: Arc<Authority>, case: Case) {
+async fn scan_until_reported(authority: Arc<Authority>, key: ScanKey) {
     // By then a publisher that obeys has stopped, and what it sent has been stored.
-    tokio::time::sleep(case.2.since(system_time())).await;
+    tokio::time::sleep(key.2.since(system_time())).await;
     let mut has_warned = false;
-    while let Err(error) = report_cutoff(&authority, case).await {
+    while let Err(error) = report_cutoff(&authority, key).await {
         if !std::mem::replace(&mut has_warned, true) {
             tracing::warn!("cannot yet pin the end of a revoked publisher's runs: {error}");
         }
@@ -47,17 +47,17 @@ async fn pursue(authority: Arc<Authority>, case: Case) {
 
 async fn report_cutoff(
     authority: &Authority,
-    (id, publisher, cutoff): Case,
+    (id, publisher, cutoff): ScanKey,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let state = authority.state().await?;
     let found = state
         .cutoff_scans()
         .find(|(stream, one)| (stream.id, one.publisher(), one.cutoff()) == (id, publisher, cutoff));
-    let Some((via, witness)) = found.and_then(|(stream, witness)| Some((stream.via()?, witness))) else {
+    let Some((via, scan)) = found.and_then(|(stream, scan)| Some((stream.via()?, scan))) else {
         return Ok(());
     };
     let stream_report =
-        Observation::StreamReport(CarrierSession::new(id, via.into(), Arc::default()).report_cutoff(witness).await?);
-    authority.always(|draft| draft.observe(&stream_report)).await?;
+        Observation::StreamReport(CarrierSession::new(id, via.into(), Arc::default()).report_cutoff(scan).await?);
+    authority.change_infallible(|draft| draft.observe(&stream_report)).await?;
     Ok(())
 }

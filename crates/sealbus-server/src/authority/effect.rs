@@ -1,15 +1,13 @@
 //! Finding out whether a committed change has reached those who must act on it.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sealbus_authority::{Presence, Routing, State, Stream};
-use sealbus_model::{Action, NodeName, RunId, StreamName, Time};
+use sealbus_model::{Action, NodeName, StreamName, Time};
 use sealbus_net::system_time;
-
 use tokio::time::Instant;
 
-use super::{Authority, Committed};
+use super::handle::Authority;
 use crate::ServerError;
 
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
@@ -35,8 +33,7 @@ pub struct Straggler {
 
 impl Authority {
     /// Waits until the connected publishers and relays of every changed stream have confirmed, or for two seconds.
-    pub async fn await_effect<T>(&self, committed: &Committed<T>) -> Result<Effect, ServerError> {
-        let Committed { before, after, .. } = committed;
+    pub async fn await_effect(&self, before: &State, after: &State) -> Result<Effect, ServerError> {
         let is_new_root = before.settings().root != after.settings().root;
         let changed: Vec<&Stream> = after
             .streams()
@@ -95,23 +92,5 @@ fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State
         stream: stream.name.clone(),
         lease_end,
         is_connected: presence.is_connected,
-    })
-}
-
-/// For each run, when a process that reports it was last leased.
-pub(super) fn newest_leases(all: &[Presence]) -> BTreeMap<RunId, Time> {
-    let mut each: Vec<_> =
-        all.iter().flat_map(|one| one.report.publishing.iter().map(|run| (run.run, one.leased_at))).collect();
-    each.sort_unstable();
-    each.into_iter().collect()
-}
-
-/// Whether a process that is no longer connected has a run that may still be going, on its lease.
-pub(super) fn may_be_cut_off(gone: &Presence, newest_leases: &BTreeMap<RunId, Time>, state: &State) -> bool {
-    gone.report.publishing.iter().any(|run| {
-        let is_leased =
-            state.stream(run.stream).is_some_and(|stream| gone.leased_at + stream.settings.lease > system_time());
-        let is_back = newest_leases.get(&run.run).is_some_and(|newest| *newest > gone.leased_at);
-        !run.stage.is_finished() && is_leased && !is_back && !state.is_finished(run.stream, run.run)
     })
 }

@@ -6,7 +6,7 @@ use sealbus_model::Time;
 use sealbus_proto::wire::attest::Platform;
 
 /// Turns a broker's evidence into what it proves, and leaves any other observation as it is.
-pub(super) fn examine(observation: Observation, state: &State, now: Time) -> Observation {
+pub(super) fn verify_observation(observation: Observation, state: &State, now: Time) -> Observation {
     match observation {
         Observation::Evidence { broker, claim, evidence } if state.brokers().any(|node| node.id == broker) => {
             let is_simulated = claim.configuration.platform == Platform::Simulated;

@@ -10,30 +10,30 @@ use sealbus_net::noise::DialError;
 use sealbus_proto::wire::management::{HandshakeError, JoinReply, JoinRequest};
 use tokio::sync::{mpsc, oneshot};
 
-use super::Authority;
+use super::handle::Authority;
 
 const MAX_AT_ONCE: usize = 256;
 
-pub(super) struct Joins {
-    steps: mpsc::Sender<Step>,
+pub(super) struct JoinQueue {
+    steps: mpsc::Sender<JoinStep>,
     _task: OwnedTask,
 }
 
-struct Step {
+struct JoinStep {
     key: LinkKey,
     request: Option<JoinRequest>,
     outcome: oneshot::Sender<Result<Option<JoinReply>, HandshakeError>>,
 }
 
-impl Joins {
+impl JoinQueue {
     pub(super) fn start(authority: Arc<Authority>) -> Self {
-        let (steps, mut queue) = mpsc::channel::<Step>(MAX_AT_ONCE);
+        let (steps, mut queue) = mpsc::channel::<JoinStep>(MAX_AT_ONCE);
         let _task = OwnedTask::spawn(async move {
             let mut waiting = Vec::new();
             while queue.recv_many(&mut waiting, MAX_AT_ONCE).await > 0 {
                 // A step that is rebuffed leaves the draft as it was.
                 let decide = |draft: &mut Draft<'_>| {
-                    let take = |Step { key, request, .. }: &Step| match request {
+                    let take = |JoinStep { key, request, .. }: &JoinStep| match request {
                         Some(request) => draft.answer_join(key, request).map(Some),
                         None => draft.confirm_join(key).map(|()| None),
                     };
@@ -54,7 +54,7 @@ impl Joins {
         request: Option<JoinRequest>,
     ) -> Result<Option<JoinReply>, DialError> {
         let (outcome, decided) = oneshot::channel();
-        let _ = self.steps.send(Step { key: key.clone(), request, outcome }).await;
+        let _ = self.steps.send(JoinStep { key: key.clone(), request, outcome }).await;
         Ok(decided.await.map_err(|_| io::Error::other("the join could not be stored"))??)
     }
 }

@@ -18,9 +18,10 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
-use super::Authority;
-use super::joins::Joins;
-use super::switch::{self, LinkModules};
+use super::handle::Authority;
+use super::joins::JoinQueue;
+use super::link_modules::LinkModules;
+use super::pad_switch;
 
 /// Only a relay, reporting run ends, or another authority has reason to send more.
 const MAX_MEMBER_MESSAGE_BYTES: usize = 4 << 20;
@@ -36,18 +37,18 @@ pub(super) enum LinkEvent {
     Closed,
 }
 
-pub(super) type Events = mpsc::Sender<(SessionId, LinkEvent)>;
+pub(super) type LinkEventSender = mpsc::Sender<(SessionId, LinkEvent)>;
 
 /// What all of one server's connections use.
-pub(super) struct Desk {
+pub(super) struct LinkContext {
     pub(super) authority: Arc<Authority>,
     pub(super) modules: LinkModules,
-    pub(super) joins: Joins,
-    pub(super) events: Events,
+    pub(super) joins: JoinQueue,
+    pub(super) events: LinkEventSender,
 }
 
-pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermit) {
-    let Desk { authority, modules, .. } = desk;
+pub(super) async fn serve(context: &LinkContext, stream: TcpStream, permit: HandshakePermit) {
+    let LinkContext { authority, modules, .. } = context;
     let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
     let greeting = greeted.greeting;
     if greeting == Err(HandshakeError::Version) {
@@ -57,9 +58,9 @@ pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermi
     }
     let ended = match greeting {
         Ok(Greeting { purpose: Purpose::Pad, node, .. }) => {
-            switch::converse(authority, node, greeted.stream, permit).await.map_err(DialError::from)
+            pad_switch::serve(authority, node, greeted.stream, permit).await.map_err(DialError::from)
         }
-        _ => link(desk, greeted, permit).await,
+        _ => link(context, greeted, permit).await,
     };
     let Err(error) = ended else { return };
     tracing::debug!("a management link ended: {error}");
@@ -76,15 +77,15 @@ pub(super) async fn serve(desk: &Desk, stream: TcpStream, permit: HandshakePermi
     }
 }
 
-async fn link(desk: &Desk, greeted: Greeted, permit: HandshakePermit) -> Result<(), DialError> {
-    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(desk, greeted, permit)).await? else { return Ok(()) };
+async fn link(context: &LinkContext, greeted: Greeted, permit: HandshakePermit) -> Result<(), DialError> {
+    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(context, greeted, permit)).await? else { return Ok(()) };
     let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
-    let ended = link.run(session, &desk.events).await;
-    let _ = desk.events.send((session, LinkEvent::Closed)).await;
+    let ended = link.run(session, &context.events).await;
+    let _ = context.events.send((session, LinkEvent::Closed)).await;
     ended
 }
 
-struct Link {
+struct AuthenticatedLink {
     greeting: Greeting,
     limit: usize,
     reader: Reader,
@@ -94,17 +95,17 @@ struct Link {
 
 /// `None` for a join, which is over once it has been answered.
 async fn authenticate(
-    Desk { authority, modules, joins, .. }: &Desk,
+    LinkContext { authority, modules, joins, .. }: &LinkContext,
     greeted: Greeted,
     permit: HandshakePermit,
-) -> Result<Option<Link>, DialError> {
+) -> Result<Option<AuthenticatedLink>, DialError> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
     let keys = match &key {
         Ok(key) => Ok((&key.keys, modules.load(&state, &key.keys.module).await?)),
-        Err(handshake_error) => Err(*handshake_error),
+        Err(error) => Err(*error),
     };
-    let keys = keys.as_ref().map(|(keys, module)| (*keys, &**module)).map_err(|handshake_error| *handshake_error);
+    let keys = keys.as_ref().map(|(keys, module)| (*keys, &**module)).map_err(|error| *error);
     let (mut reader, mut writer) = greeted.answer(keys).await?;
     let key: LinkKey = key?;
     let node = state.node(key.greeting.node).ok_or(HandshakeError::Unknown)?;
@@ -121,11 +122,11 @@ async fn authenticate(
         joins.step(&key, None).await?;
         tracing::info!(event = "join", node = node.name.local(), "{} joined as a {}", node.name.local(), node.kind);
     }
-    Ok(Some(Link { greeting: key.greeting, limit, reader, writer, first }))
+    Ok(Some(AuthenticatedLink { greeting: key.greeting, limit, reader, writer, first }))
 }
 
-impl Link {
-    async fn run(self, session: SessionId, events: &Events) -> Result<(), DialError> {
+impl AuthenticatedLink {
+    async fn run(self, session: SessionId, events: &LinkEventSender) -> Result<(), DialError> {
         let Self { greeting, limit, mut reader, mut writer, first } = self;
         let tell = async |event| {
             events.send((session, event)).await.map_err(|_| io::Error::other("the authority is stopping"))

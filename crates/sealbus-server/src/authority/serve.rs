@@ -7,22 +7,20 @@ use std::time::Duration;
 use sealbus_authority::{Presence, Settings};
 use sealbus_model::Domain;
 use sealbus_net::files::Lock;
-use sealbus_net::socket;
-use sealbus_net::{HandshakePermit, Listener, OwnedTask, tls};
+use sealbus_net::{HandshakePermit, Listener, OwnedTask, socket, tls};
 use sealbus_node::Home;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-use super::joins::Joins;
-use super::link::{self, Desk};
-use super::store::{Entry, LIFETIME, PostgresStore};
-use super::switch::LinkModules;
-use super::switchboard::{EVENT_QUEUE, Switchboard};
-use super::{Authority, TrafficLog};
+use super::event_loop::{EVENT_QUEUE, EventLoop};
+use super::handle::{Authority, take_lock};
+use super::joins::JoinQueue;
+use super::link::{self, LinkContext};
+use super::link_modules::LinkModules;
+use super::traffic::TrafficLog;
 use crate::ServerError;
 use crate::relay::{ADDRESSES_FILE, Addresses, Relay, Service};
-
-pub(super) const LOCK: &str = "serve";
+use crate::store::{HEARTBEAT_TIMEOUT, LiveServer, PostgresStore};
 
 /// What is left out stays as it was last time.
 #[derive(Clone, Default)]
@@ -41,7 +39,7 @@ pub struct Server {
     pub domain: Domain,
     pub address: SocketAddr,
     /// For a further server: the streams that depend on the first one, because they are on its relay.
-    pub streams_at_first: Vec<String>,
+    pub streams_on_first_server: Vec<String>,
     relay: Option<Relay>,
     _tasks: Vec<OwnedTask>,
     _lock: Option<Lock>,
@@ -66,28 +64,42 @@ impl Server {
         let (public, has_relay) = (advertise.clone().unwrap_or(listen.clone()), is_first && !options.no_relay);
         if is_first {
             authority
-                .always(|draft| draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime))
+                .change_infallible(|draft| {
+                    draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime)
+                })
                 .await?;
-            [home.clone(), Authority::relay_home(home)].iter().try_for_each(|resident| point_at(resident, address))?;
+            [home.clone(), Authority::relay_home(home)]
+                .iter()
+                .try_for_each(|local_home| set_authority_address(local_home, address))?;
         } else {
             authority.change(|draft| draft.add_server(&public)).await??;
             lock.iter().try_for_each(|_| {
                 home.write(ADDRESSES_FILE, &Addresses { listen: Some(listen.clone()), advertise: advertise.clone() })
             })?;
         }
-        let mut tasks = Vec::from_iter(authority.report_for_duty(public, is_first).await?);
-        let streams_at_first = if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
+        let mut tasks = Vec::from_iter(authority.register_server(public, is_first).await?);
+        let streams_on_first_server = if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
 
         let ((events, inbox), service) = (mpsc::channel(EVENT_QUEUE), Arc::new(OnceLock::new()));
-        let (joins, modules) = (Joins::start(authority.clone()), LinkModules::new());
-        let port =
-            Port { desk: Desk { authority: authority.clone(), modules, joins, events }.into(), relay: service.clone() };
+        let (joins, modules) = (JoinQueue::start(authority.clone()), LinkModules::new());
+        let port = SharedPort {
+            context: LinkContext { authority: authority.clone(), modules, joins, events }.into(),
+            relay: service.clone(),
+        };
         tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
-        tasks.push(OwnedTask::spawn(Switchboard::new(authority.clone(), options.traffic).run(inbox)));
+        tasks.push(OwnedTask::spawn(EventLoop::new(authority.clone(), options.traffic).run(inbox)));
         authority.await_recovery().await?;
         let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
         relay.iter().for_each(|relay| _ = service.set(relay.service()));
-        Ok(Self { authority, domain: settings.domain, address, streams_at_first, relay, _tasks: tasks, _lock: lock })
+        Ok(Self {
+            authority,
+            domain: settings.domain,
+            address,
+            streams_on_first_server,
+            relay,
+            _tasks: tasks,
+            _lock: lock,
+        })
     }
 
     pub fn relay(&self) -> Option<&Relay> {
@@ -112,35 +124,35 @@ impl Authority {
         }
         let own = options.advertise.as_ref().or(options.listen.as_ref()).map_or(settings.address(), String::as_str);
         let rival = async || {
-            let is_rival = |entry: &Entry| entry.is_first && entry.address != own;
+            let is_rival = |entry: &LiveServer| entry.is_first && entry.address != own;
             shared.servers().await.map(|all| all.into_iter().find(is_rival))
         };
         // It may be this home's own server, which has just stopped at another address.
         let seen = rival().await?;
         while seen.is_some() && rival().await? == seen {
-            tokio::time::sleep(LIFETIME / 32).await;
+            tokio::time::sleep(HEARTBEAT_TIMEOUT / 32).await;
         }
         Ok(rival().await?.is_none())
     }
 
     /// Writes off the links of a server that has gone. On a shared store, the task gives signs of life.
-    async fn report_for_duty(&self, address: String, is_first: bool) -> Result<Option<OwnedTask>, ServerError> {
+    async fn register_server(&self, address: String, is_first: bool) -> Result<Option<OwnedTask>, ServerError> {
         match &self.shared {
-            Some(shared) => shared.beat(&address, is_first).await?,
+            Some(shared) => shared.send_heartbeat(&address, is_first).await?,
             None => {
                 let lost = |(id, one)| (id, Some(Presence { is_connected: false, ..one }));
                 self.store.put_presence(self.store.presence().await?.into_iter().map(lost).collect()).await?;
             }
         }
         self.lose_touch_with_runs().await?;
-        let beating = |shared: Arc<PostgresStore>| async move {
+        let heartbeats = |shared: Arc<PostgresStore>| async move {
             loop {
-                tokio::time::sleep(LIFETIME / 4).await;
+                tokio::time::sleep(HEARTBEAT_TIMEOUT / 4).await;
                 // The switchboard meets the same error, and logs it.
-                let _ = shared.beat(&address, is_first).await;
+                let _ = shared.send_heartbeat(&address, is_first).await;
             }
         };
-        Ok(self.shared.clone().map(beating).map(OwnedTask::spawn))
+        Ok(self.shared.clone().map(heartbeats).map(OwnedTask::spawn))
     }
 
     async fn await_recovery(&self) -> Result<(), ServerError> {
@@ -172,44 +184,33 @@ async fn bind(wanted: String) -> Result<(Listener, String), ServerError> {
     Ok((listener, listen))
 }
 
-/// `None` if a server has it. Commands take it for an instant, to see whether one does.
-pub(super) async fn take_lock(home: &Home) -> Result<Option<Lock>, ServerError> {
-    for _ in 0..20 {
-        if let Some(lock) = home.try_lock(LOCK)? {
-            return Ok(Some(lock));
-        }
-        tokio::time::sleep(Duration::from_millis(13)).await;
-    }
-    Ok(None)
-}
-
 /// The nodes in the authority's own home reach it directly, whatever it advertises to others.
-fn point_at(resident: &Home, mut address: SocketAddr) -> Result<(), ServerError> {
+fn set_authority_address(local_home: &Home, mut address: SocketAddr) -> Result<(), ServerError> {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
-    let _lock = resident.lock("identity")?;
-    let mut identity = resident.identity()?;
+    let _lock = local_home.lock("identity")?;
+    let mut identity = local_home.identity()?;
     if identity.authority != [address.to_string()] {
         identity.authority = vec![address.to_string()];
-        resident.save_identity(&identity, &resident.pad()?)?;
+        local_home.save_identity(&identity, &local_home.pad()?)?;
     }
     Ok(())
 }
 
 #[derive(Clone)]
-struct Port {
-    desk: Arc<Desk>,
+struct SharedPort {
+    context: Arc<LinkContext>,
     relay: Arc<OnceLock<Arc<Service>>>,
 }
 
-impl Port {
+impl SharedPort {
     async fn serve(self, stream: TcpStream, permit: HandshakePermit) {
         let mut first = [0];
         match (stream.peek(&mut first).await, first, self.relay.get()) {
             (Ok(1), [tls::FIRST_BYTE], Some(relay)) => relay.clone().serve(stream, permit).await,
             (Ok(1), [tls::FIRST_BYTE], None) | (Ok(0) | Err(_), ..) => {}
-            _ => link::serve(&self.desk, stream, permit).await,
+            _ => link::serve(&self.context, stream, permit).await,
         }
     }
 }

@@ -15,10 +15,10 @@ const MAX_EVENTS: u64 = 1 << 28;
 const MAX_LOSSES: u64 = 1000;
 
 #[derive(Default)]
-pub struct TrafficLog(Mutex<BTreeMap<StreamId, Series>>);
+pub struct TrafficLog(Mutex<BTreeMap<StreamId, TrafficSeries>>);
 
 #[derive(Default)]
-struct Series {
+struct TrafficSeries {
     /// Its latency is the worst that was reported in this round.
     totals: Totals,
     rounds: VecDeque<(Time, Totals)>,
@@ -32,8 +32,10 @@ impl TrafficLog {
 
     /// With the latency of the last whole round.
     pub fn totals(&self) -> BTreeMap<StreamId, Totals> {
-        let latest =
-            |one: &Series| Totals { latency: one.rounds.back().and_then(|(_, last)| last.latency), ..one.totals };
+        let latest = |one: &TrafficSeries| Totals {
+            latency: one.rounds.back().and_then(|(_, last)| last.latency),
+            ..one.totals
+        };
         self.0.lock().iter().map(|(stream, series)| (*stream, latest(series))).collect()
     }
 
@@ -53,7 +55,7 @@ impl TrafficLog {
     pub(super) fn end_round(&self, streams: impl Iterator<Item = StreamId>, now: Time) {
         let mut all = self.0.lock();
         streams.for_each(|stream| _ = all.entry(stream).or_default());
-        for Series { totals, rounds } in all.values_mut() {
+        for TrafficSeries { totals, rounds } in all.values_mut() {
             rounds.drain(..rounds.len().saturating_sub(HISTORY - 1));
             rounds.push_back((now, *totals));
             totals.latency = None;

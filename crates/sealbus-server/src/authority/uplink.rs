@@ -8,19 +8,19 @@ use sealbus_authority::{Partner, State};
 use sealbus_crypto::Digest;
 use sealbus_model::NodeId;
 use sealbus_net::{OwnedTask, system_time};
-use sealbus_node::{Agent, Home};
+use sealbus_node::Agent;
 use sealbus_proto::wire::management::ToAuthority;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Authority;
+use super::handle::Authority;
 use crate::ServerError;
 
 /// How long a bulletin goes unconfirmed before it is sent again.
 const RESEND_AFTER: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How long a peer that cannot be reached is still dialled, to tell it that the peering has ended.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(30 * 86_400);
+const END_NOTICE_LIMIT: Duration = Duration::from_secs(30 * 86_400);
 /// Bulletins exchanged by `join`, enough for a few modules.
 const FIRST_ROUNDS: usize = 4;
 
@@ -38,7 +38,7 @@ impl Uplinks {
     /// Call this with each new revision.
     pub(super) fn update(&mut self, state: &State) {
         let is_dialled = |partner: &&Partner| {
-            partner.is_uplink && partner.ended_at.is_none_or(|at| system_time() < at + FAREWELL_LIMIT)
+            partner.is_uplink && partner.ended_at.is_none_or(|at| system_time() < at + END_NOTICE_LIMIT)
         };
         let mut links: Vec<NodeId> = state.all_partners().filter(is_dialled).map(|partner| partner.link).collect();
         // A link's pad is in the home that joined with it, and in no other server's.
@@ -60,18 +60,13 @@ impl Uplinks {
 }
 
 impl Authority {
-    /// In its partner's domain this authority is a node like any other, with a home of its own.
-    pub fn uplink_home(home: &Home, link: NodeId) -> Home {
-        Home::new(home.path().join("uplinks").join(link.to_string()))
-    }
-
     /// Exchanges the first bulletins, so that either side can name the other's relays before `serve` has run here.
-    pub async fn greet(&self, link: NodeId) -> Result<(), ServerError> {
+    pub async fn exchange_first_updates(&self, link: NodeId) -> Result<(), ServerError> {
         let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
         for _ in 0..FIRST_ROUNDS {
             agent.check_link()?;
-            let confirmed = self.hear(&agent).await?;
-            if self.tell(&agent, |hash| confirmed != Some(hash)).await?.is_none() {
+            let confirmed = self.import_update(&agent).await?;
+            if self.send_update(&agent, &|hash| confirmed != Some(hash)).await?.is_none() {
                 break;
             }
             agent.refresh().await?;
@@ -84,11 +79,11 @@ impl Authority {
         let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
         let (mut snapshots, mut confirmed, mut sent) = (agent.watch(), None, None::<(Digest, Instant)>);
         // The snapshot in the home says nothing of whether the partner is there now.
-        let mut is_news = agent.check_link().is_ok() || agent.snapshot().config.revoked;
+        let mut has_new_snapshot = agent.check_link().is_ok() || agent.snapshot().config.revoked;
         loop {
-            if std::mem::take(&mut is_news) {
+            if std::mem::take(&mut has_new_snapshot) {
                 let is_over = agent.snapshot().config.revoked;
-                confirmed = self.hear(&agent).await?;
+                confirmed = self.import_update(&agent).await?;
                 if is_over {
                     return Ok(());
                 }
@@ -98,10 +93,10 @@ impl Authority {
             });
             if agent.check_link().is_ok() {
                 let is_due = |hash| sent.map(|(sent, _)| sent).or(confirmed) != Some(hash);
-                sent = self.tell(&agent, is_due).await?.map(|hash| (hash, Instant::now())).or(sent);
+                sent = self.send_update(&agent, &is_due).await?.map(|hash| (hash, Instant::now())).or(sent);
             }
             tokio::select! {
-                _ = snapshots.changed() => is_news = true,
+                _ = snapshots.changed() => has_new_snapshot = true,
                 _ = revisions.changed() => {}
                 () = tokio::time::sleep(RETRY_PAUSE), if sent.is_some() => {}
             }
@@ -109,15 +104,19 @@ impl Authority {
     }
 
     /// Returns the hash of the last bulletin that the partner has had.
-    async fn hear(&self, agent: &Agent) -> Result<Option<Digest>, ServerError> {
+    async fn import_update(&self, agent: &Agent) -> Result<Option<Digest>, ServerError> {
         let (snapshot, link) = (agent.snapshot(), agent.identity().id);
         let Some(federation) = &snapshot.config.federation else { return Ok(None) };
-        self.always(|draft| _ = draft.hear(link, Some(&federation.federation_update))).await?;
+        self.change_infallible(|draft| _ = draft.hear(link, Some(&federation.federation_update))).await?;
         Ok(federation.heard)
     }
 
     /// Sends the present bulletin if `is_due` holds of its hash, and then returns that.
-    async fn tell(&self, agent: &Agent, is_due: impl Fn(Digest) -> bool) -> Result<Option<Digest>, ServerError> {
+    async fn send_update(
+        &self,
+        agent: &Agent,
+        is_due: &(dyn Fn(Digest) -> bool + Sync),
+    ) -> Result<Option<Digest>, ServerError> {
         let state = self.state().await?;
         let partner = state.partner_on(agent.identity().id).filter(|_| !state.is_recovering());
         let Some(federation_update) = partner.map(|partner| state.federation_update(partner, system_time())) else {

@@ -7,7 +7,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 use sealbus_proto::wire::attest::Evidence;
 
-use super::platform::{EvidenceError, Files};
+use super::device::{DeviceFiles, EvidenceError};
 
 const FOLDER: &str = "/dev/attestation";
 const REPORT_DATA: Range<usize> = 368..432;
@@ -15,7 +15,7 @@ const REPORT_DATA: Range<usize> = 368..432;
 /// The report data is one value for the whole process.
 static DEVICE: Mutex<()> = Mutex::new(());
 
-pub(super) fn quote(files: &dyn Files, data: &[u8; 64]) -> Result<Evidence, EvidenceError> {
+pub(super) fn quote(files: &dyn DeviceFiles, data: &[u8; 64]) -> Result<Evidence, EvidenceError> {
     let [kind, input, output] =
         ["attestation_type", "user_report_data", "quote"].map(|name| Path::new(FOLDER).join(name));
     let unavailable = |cause: &str| Err(EvidenceError::Unavailable(cause.into()));
@@ -54,7 +54,7 @@ mod tests {
 
     use super::*;
 
-    struct Fake {
+    struct FakeGramine {
         /// `None` outside SGX.
         kind: Option<&'static str>,
         has_aesm: bool,
@@ -64,7 +64,7 @@ mod tests {
         simulator: Simulator,
     }
 
-    impl Fake {
+    impl FakeGramine {
         fn new() -> Self {
             let simulator = Simulator::new(Secret::generate(&mut SystemEntropy));
             Self { kind: Some("dcap"), has_aesm: true, is_raced: false, data: Cell::new([0; 64]), simulator }
@@ -76,7 +76,7 @@ mod tests {
         }
     }
 
-    impl Files for Fake {
+    impl DeviceFiles for FakeGramine {
         fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
             match (path.to_str().unwrap(), self.kind) {
                 ("/dev/attestation/attestation_type", Some(kind)) => Ok(kind.into()),
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn the_quote_binds_the_data_and_verifies() {
-        let fake = Fake::new();
+        let fake = FakeGramine::new();
         let evidence = Evidence { report: quote(&fake, &[7; 64]).unwrap().report, ..fake.mint() };
         assert_eq!(
             sealbus_attest::verify(&evidence, Some(&fake.simulator), system_time()).unwrap().report_data,
@@ -116,10 +116,10 @@ mod tests {
     #[test]
     fn each_failure_names_its_cause() {
         for (fake, cause) in [
-            (Fake { kind: None, ..Fake::new() }, "gramine-sgx"),
-            (Fake { kind: Some("none"), ..Fake::new() }, "sgx.remote_attestation"),
-            (Fake { has_aesm: false, ..Fake::new() }, "AESM"),
-            (Fake { is_raced: true, ..Fake::new() }, "other data"),
+            (FakeGramine { kind: None, ..FakeGramine::new() }, "gramine-sgx"),
+            (FakeGramine { kind: Some("none"), ..FakeGramine::new() }, "sgx.remote_attestation"),
+            (FakeGramine { has_aesm: false, ..FakeGramine::new() }, "AESM"),
+            (FakeGramine { is_raced: true, ..FakeGramine::new() }, "other data"),
         ] {
             assert!(quote(&fake, &[7; 64]).unwrap_err().to_string().contains(cause), "{cause}");
         }

@@ -1,14 +1,14 @@
 //! The running broker: a relay that attests, and that is then given keys and policy.
 
+mod device;
 mod gramine;
-mod platform;
+mod producer;
 mod tsm;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use platform::{EvidenceError, Producer};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeName};
 use sealbus_net::{Backoff, OwnedTask, blocking};
@@ -18,6 +18,9 @@ use sealbus_proto::wire::management::ToAuthority;
 
 use crate::ServerError;
 use crate::relay::{self, Addresses, Monitor, Relay};
+
+pub use device::EvidenceError;
+pub use producer::EvidenceProducer;
 
 /// How often it looks at whether its attestation is due or has run out.
 const TICK: Duration = Duration::from_millis(100);
@@ -31,12 +34,18 @@ pub struct Broker {
 
 impl Broker {
     /// Returns once it has passed its first attestation.
-    pub async fn start(home: Home, given: Addresses, producer: Producer) -> Result<(Self, SocketAddr), ServerError> {
+    pub async fn start(
+        home: Home,
+        given: Addresses,
+        producer: EvidenceProducer,
+    ) -> Result<(Self, SocketAddr), ServerError> {
         let (agent, lock) = relay::open_home(home, Some(producer.platform())).await?;
         let producer = Arc::new(producer);
         attest(&agent, &producer).await?;
-        let _tasks =
-            [OwnedTask::spawn(keep_attested(agent.clone(), producer)), OwnedTask::spawn(keep_honest(agent.clone()))];
+        let _tasks = [
+            OwnedTask::spawn(keep_attested(agent.clone(), producer)),
+            OwnedTask::spawn(expire_attestation(agent.clone())),
+        ];
         Relay::listen((agent, lock), given).await.map(|(relay, address)| (Self { relay, _tasks }, address))
     }
 
@@ -54,7 +63,7 @@ impl Broker {
     }
 }
 
-async fn attest(agent: &Agent, producer: &Arc<Producer>) -> Result<(), ServerError> {
+async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), ServerError> {
     let token = FixedBytes(SystemEntropy.id());
     let is_own =
         |provisioning: &Provisioning| provisioning.challenge.as_ref().is_some_and(|challenge| challenge.token == token);
@@ -89,7 +98,7 @@ async fn ask<T>(
 }
 
 /// At half-life, and for as long as it has no charter.
-async fn keep_attested(agent: Agent, producer: Arc<Producer>) {
+async fn keep_attested(agent: Agent, producer: Arc<EvidenceProducer>) {
     let (mut backoff, mut last_failure) = (Backoff::default(), None);
     loop {
         tokio::time::sleep(TICK).await;
@@ -116,16 +125,11 @@ async fn keep_attested(agent: Agent, producer: Arc<Producer>) {
 }
 
 /// Without word from the authority, it gives up its keys and its clients by itself.
-async fn keep_honest(agent: Agent) {
+async fn expire_attestation(agent: Agent) {
     let mut was_attested = true;
     loop {
         tokio::time::sleep(TICK).await;
-        let until = agent
-            .snapshot()
-            .config
-            .broker_assignment
-            .as_ref()
-            .map(|broker_assignment| broker_assignment.attested_until);
+        let until = agent.snapshot().config.broker_assignment.as_ref().map(|assignment| assignment.attested_until);
         if until.is_some_and(|until| until <= agent.clock().now()) {
             let agent = agent.clone();
             blocking(move || agent.expire_bundle()).await;

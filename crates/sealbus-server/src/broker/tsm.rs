@@ -10,13 +10,13 @@ use sealbus_model::FixedBytes;
 use sealbus_net::sys::Errno;
 use sealbus_proto::wire::attest::{Evidence, Platform};
 
-use super::platform::{EvidenceError, Files};
+use super::device::{DeviceFiles, EvidenceError};
 
 const FOLDER: &str = "/sys/kernel/config/tsm/report";
 const ATTEMPTS: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(200);
 
-pub(super) fn report(files: &dyn Files, platform: Platform, data: &[u8; 64]) -> Result<Evidence, EvidenceError> {
+pub(super) fn report(files: &dyn DeviceFiles, platform: Platform, data: &[u8; 64]) -> Result<Evidence, EvidenceError> {
     let entry = Path::new(FOLDER).join(format!("sealbus-{}", FixedBytes(SystemEntropy.id())));
     files.create_folder(&entry).map_err(|error| explain(error, &entry))?;
     let outcome = check_provider(files, &entry, platform).and_then(|()| {
@@ -36,7 +36,7 @@ pub(super) fn report(files: &dyn Files, platform: Platform, data: &[u8; 64]) -> 
     outcome
 }
 
-fn check_provider(files: &dyn Files, entry: &Path, platform: Platform) -> Result<(), EvidenceError> {
+fn check_provider(files: &dyn DeviceFiles, entry: &Path, platform: Platform) -> Result<(), EvidenceError> {
     let provider = files.read(&entry.join("provider")).map_err(|error| explain(error, entry))?;
     match (provider.trim_ascii(), platform) {
         (b"tdx_guest", Platform::Tdx) | (b"sev_guest", Platform::Snp) => Ok(()),
@@ -49,7 +49,7 @@ fn check_provider(files: &dyn Files, entry: &Path, platform: Platform) -> Result
 
 /// `None` if anything but this one write changed the request. That is also how a write that failed shows, since the
 /// kernel takes it at `close` and drops the error.
-fn attempt(files: &dyn Files, entry: &Path, platform: Platform, data: &[u8; 64]) -> io::Result<Option<Evidence>> {
+fn attempt(files: &dyn DeviceFiles, entry: &Path, platform: Platform, data: &[u8; 64]) -> io::Result<Option<Evidence>> {
     let generation = || -> io::Result<u64> {
         String::from_utf8_lossy(&files.read(&entry.join("generation"))?).trim().parse().map_err(io::Error::other)
     };
@@ -88,7 +88,7 @@ mod tests {
     use super::*;
 
     #[derive(Default)]
-    struct Kernel {
+    struct FakeKernel {
         provider: &'static str,
         refuses_folder: Option<Errno>,
         /// What the next reads of `outblob` fail with, the last first.
@@ -100,7 +100,7 @@ mod tests {
         inblob: Vec<u8>,
     }
 
-    impl Files for RefCell<Kernel> {
+    impl DeviceFiles for RefCell<FakeKernel> {
         fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
             let mut kernel = self.borrow_mut();
             assert_eq!(path.parent(), kernel.entry.as_deref());
@@ -144,41 +144,42 @@ mod tests {
         }
     }
 
-    fn ask(kernel: Kernel, platform: Platform) -> Result<Evidence, String> {
+    fn ask(kernel: FakeKernel, platform: Platform) -> Result<Evidence, String> {
         let kernel = RefCell::new(kernel);
         let outcome = report(&kernel, platform, &[7; 64]).map_err(|error| error.to_string());
         assert_eq!(kernel.borrow().entry, None);
         outcome
     }
 
-    fn tdx() -> Kernel {
-        Kernel { provider: "tdx_guest", ..Kernel::default() }
+    fn tdx() -> FakeKernel {
+        FakeKernel { provider: "tdx_guest", ..FakeKernel::default() }
     }
 
     #[test]
     fn the_report_is_for_this_data_even_after_a_race_or_a_busy_driver() {
         let expected = [&b"report of "[..], &[7; 64]].concat();
-        for kernel in [tdx(), Kernel { races: 2, ..tdx() }, Kernel { errors: vec![Errno::BUSY, Errno::INTR], ..tdx() }]
+        for kernel in
+            [tdx(), FakeKernel { races: 2, ..tdx() }, FakeKernel { errors: vec![Errno::BUSY, Errno::INTR], ..tdx() }]
         {
             assert_eq!(
                 ask(kernel, Platform::Tdx),
                 Ok(Evidence { report: expected.clone().into(), collateral: Vec::new() })
             );
         }
-        let snp = ask(Kernel { provider: "sev_guest", ..tdx() }, Platform::Snp);
+        let snp = ask(FakeKernel { provider: "sev_guest", ..tdx() }, Platform::Snp);
         assert_eq!(snp, Ok(Evidence { report: expected.into(), collateral: vec!["vcek".into()] }));
     }
 
     #[test]
     fn each_failure_names_its_cause_and_leaves_nothing_behind() {
-        let failing = |error| Kernel { errors: vec![error], ..tdx() };
-        let refusing = |error| Kernel { refuses_folder: Some(error), ..tdx() };
+        let failing = |error| FakeKernel { errors: vec![error], ..tdx() };
+        let refusing = |error| FakeKernel { refuses_folder: Some(error), ..tdx() };
         for (kernel, cause) in [
             (refusing(Errno::NOENT), "Linux 6.7"),
             (refusing(Errno::NXIO), "no provider"),
             (refusing(Errno::ACCESS), "this user"),
-            (Kernel { provider: "sev_guest", ..tdx() }, "is sev_guest, not tdx"),
-            (Kernel { races: 3, ..tdx() }, "kept writing"),
+            (FakeKernel { provider: "sev_guest", ..tdx() }, "is sev_guest, not tdx"),
+            (FakeKernel { races: 3, ..tdx() }, "kept writing"),
             (failing(Errno::TIMEDOUT), "quote generation service"),
             (failing(Errno::IO), "quote generation service"),
             (failing(Errno::FBIG), "larger"),

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -15,27 +16,27 @@ use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::RelayAssignment;
 use tokio::sync::watch;
 
-use super::transit::Mirrored;
+use super::mirror::MirrorHandle;
 
 const TICK: Duration = Duration::from_millis(250);
 
 /// The stream whose log could not be synced, and why.
-pub(super) type Failures = watch::Sender<Option<(String, String)>>;
+pub(super) type SyncFailures = watch::Sender<Option<(String, String)>>;
 
 /// The tasks that sync and expire one log.
-pub(super) type Upkeep = [OwnedTask; 2];
+pub(super) type LogTasks = [OwnedTask; 2];
 
-pub(super) struct Carried {
+pub(super) struct CarriedStream {
     pub(super) id: StreamId,
     pub(super) name: String,
     /// By the relays that come before this one.
-    pub(super) mirrors: Mutex<BTreeMap<Vec<NodeId>, Weak<Mirrored>>>,
+    pub(super) mirrors: Mutex<BTreeMap<Vec<NodeId>, Weak<MirrorHandle>>>,
     blocks: AtomicBool,
     /// Rights changed.
     pub(super) rights: watch::Sender<()>,
     pub(super) machine: Mutex<StreamRelay<FileDisk>>,
     /// A batch was stored, or rights changed.
-    pub(super) news: watch::Sender<()>,
+    pub(super) changed: watch::Sender<()>,
     /// Some of the log is not durable.
     unsynced: watch::Sender<()>,
     /// More of the log is durable.
@@ -44,7 +45,7 @@ pub(super) struct Carried {
     pub(super) drained: watch::Sender<()>,
 }
 
-impl Carried {
+impl CarriedStream {
     pub(super) fn open(
         disk: FileDisk,
         name: String,
@@ -52,8 +53,19 @@ impl Carried {
         issued_at: Time,
     ) -> io::Result<Self> {
         let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), assignment, issued_at)?);
-        let (mirrors, blocks, rights, news, unsynced, synced, drained) = Default::default();
-        Ok(Self { id: assignment.stream.id, name, mirrors, blocks, rights, machine, news, unsynced, synced, drained })
+        let (mirrors, blocks, rights, changed, unsynced, synced, drained) = Default::default();
+        Ok(Self {
+            id: assignment.stream.id,
+            name,
+            mirrors,
+            blocks,
+            rights,
+            machine,
+            changed,
+            unsynced,
+            synced,
+            drained,
+        })
     }
 
     pub(super) fn update(&self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
@@ -71,7 +83,7 @@ impl Carried {
         if needs_sync {
             self.unsynced.send_replace(());
         }
-        self.news.send_replace(());
+        self.changed.send_replace(());
     }
 
     pub(super) fn blocks(&self) -> bool {
@@ -84,7 +96,7 @@ impl Carried {
         self.wake_all();
     }
 
-    pub(super) fn spawn_upkeep(self: &Arc<Self>, clock: &Arc<Clock>, failures: &Failures) -> Upkeep {
+    pub(super) fn spawn_log_tasks(self: &Arc<Self>, clock: &Arc<Clock>, failures: &SyncFailures) -> LogTasks {
         [
             OwnedTask::spawn(self.clone().keep_synced(failures.clone())),
             OwnedTask::spawn(self.clone().keep_expiring(clock.clone())),
@@ -92,13 +104,13 @@ impl Carried {
     }
 
     fn wake_all(&self) {
-        [&self.rights, &self.news, &self.unsynced, &self.synced, &self.drained]
+        [&self.rights, &self.changed, &self.unsynced, &self.synced, &self.drained]
             .into_iter()
             .for_each(|signal| signal.send_replace(()));
     }
 
     /// Whatever is appended during one fsync shares the next.
-    async fn keep_synced(self: Arc<Self>, failures: Failures) {
+    async fn keep_synced(self: Arc<Self>, failures: SyncFailures) {
         let mut unsynced = self.unsynced.subscribe();
         loop {
             let job = self.machine.lock().poll_sync();

@@ -1,38 +1,38 @@
 //! The running relay. A broker is one too, with a core that reads its logs.
 
-mod brokering;
+mod broker_context;
+mod broker_session;
+mod broker_transit;
 mod carried;
 mod connection;
-mod links;
+mod link;
+mod mirror;
 mod monitor;
+mod neighbours;
+mod requests;
+mod service;
 mod shaper;
+mod snapshots;
 mod transit;
 mod trust;
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use brokering::Desks;
-use carried::{Carried, Failures, Upkeep};
-use links::Link;
-pub use monitor::{LogFigures, Monitor};
-use parking_lot::Mutex;
-use sealbus_model::{NodeId, NodeName, StreamId, Time};
+use sealbus_model::NodeName;
 use sealbus_net::files::Lock;
-use sealbus_net::tls::{Acceptor, Credentials};
 use sealbus_net::{Listener, OwnedTask, blocking};
-use sealbus_node::{Agent, Attachment, Home, Participant};
+use sealbus_node::{Agent, Attachment, Home};
 use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
-use trust::{Trust, while_trusted};
 
 use crate::ServerError;
+
+pub(crate) use monitor::LogStats;
+pub use monitor::Monitor;
+pub(crate) use service::Service;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7421";
 pub(crate) const ADDRESSES_FILE: &str = "addresses";
@@ -124,18 +124,22 @@ impl Relay {
         }
     }
 
+    pub fn monitor(&self) -> Monitor {
+        Monitor(self.service())
+    }
+
     pub(crate) fn service(&self) -> Arc<Service> {
         self.service.clone()
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, desks, links, acceptor, trust, overlap, failures) = Default::default();
+        let (streams, brokers, links, acceptor, trust, overlap, failures) = Default::default();
         let service = Arc::new_cyclic(|this| Service {
             this: this.clone(),
             agent: agent.clone(),
             address,
             streams,
-            desks,
+            brokers,
             links,
             acceptor,
             trust,
@@ -152,7 +156,7 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.attachment = None;
         self.service.links.lock().clear();
-        self.service.desks.lock().clear();
+        self.service.brokers.lock().clear();
     }
 }
 
@@ -168,77 +172,4 @@ pub(crate) async fn open_home(home: Home, platform: Option<Platform>) -> Result<
         None => Agent::start(home).await?,
     };
     if agent.snapshot().config.revoked { Err(ServerError::Revoked(identity.name)) } else { Ok((agent, lock)) }
-}
-
-/// What connections share.
-pub(crate) struct Service {
-    this: Weak<Self>,
-    agent: Agent,
-    address: Option<String>,
-    streams: Mutex<BTreeMap<StreamId, (Arc<Carried>, Upkeep)>>,
-    desks: Desks,
-    links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
-    acceptor: Mutex<Option<Acceptor>>,
-    /// What `acceptor` trusts. That changes first.
-    trust: watch::Sender<Arc<Trust>>,
-    /// Drops an old root when its time is up.
-    overlap: Mutex<Option<OwnedTask>>,
-    failures: Failures,
-}
-
-impl Service {
-    fn stream(&self, id: StreamId) -> Option<Arc<Carried>> {
-        self.streams.lock().get(&id).map(|(carried, _)| carried.clone())
-    }
-
-    fn carry(&self, assignment: &RelayAssignment, issued_at: Time) -> std::io::Result<Vec<ToAuthority>> {
-        let id = assignment.stream.id;
-        if let Some(carried) = self.stream(id) {
-            return carried.update(assignment, issued_at);
-        }
-        let name = assignment.stream.name.seen_from(self.agent.identity().name.domain());
-        let carried = Arc::new(Carried::open(self.agent.home().log_disk(id), name, assignment, issued_at)?);
-        self.streams.lock().insert(id, (carried.clone(), carried.spawn_upkeep(self.agent.clock(), &self.failures)));
-        tracing::info!(event = "carrying", stream = carried.name, "carrying {}", carried.name);
-        carried.update(assignment, issued_at)
-    }
-}
-
-impl Participant for Service {
-    fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
-        let (identity, config, clock) = (self.agent.identity(), &snapshot.config, self.agent.clock());
-        match Credentials::of_node(identity, config, clock).acceptor() {
-            // A broker without a charter trusts nobody.
-            _ if config.roots.certificates.is_empty() => *self.acceptor.lock() = None,
-            Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
-            Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
-        }
-        let trusted = Arc::new(Trust::new(config, now));
-        self.trust.send_if_modified(|trust| std::mem::replace(trust, trusted.clone()) != trusted);
-        self.this.upgrade().inspect(|this| this.set_neighbours(&config.neighbours));
-        let overlaps = config.foreign_roots.values().chain([&config.roots]).filter_map(|roots| roots.overlap_until);
-        *self.overlap.lock() = overlaps.filter(|until| now < *until).min().map(|until| {
-            let agent = self.agent.clone();
-            OwnedTask::spawn(async move {
-                tokio::time::sleep(until.since(now)).await;
-                blocking(move || agent.reapply()).await;
-            })
-        });
-        let is_carried = |id: &StreamId| config.carried.iter().any(|assignment| assignment.stream.id == *id);
-        self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
-
-        let mut messages = vec![ToAuthority::Listening { address: self.address.clone() }];
-        for assignment in &config.carried {
-            match self.carry(assignment, snapshot.issued_at) {
-                Ok(reports) => messages.extend(reports),
-                Err(error) => tracing::error!("cannot use the log of {}: {error}", assignment.stream.name.local()),
-            }
-        }
-        self.set_policies(snapshot, now);
-        messages
-    }
-
-    fn describe(&self, report: &mut Report) {
-        report.links = Some(self.link_reports());
-    }
 }

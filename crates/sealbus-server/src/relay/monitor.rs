@@ -5,41 +5,35 @@ use std::sync::Arc;
 use sealbus_node::Agent;
 use sealbus_proto::wire::management::LinkReport;
 
-use super::{Relay, Service};
+use super::service::Service;
 
 #[derive(Clone)]
-pub struct Monitor(Arc<Service>);
+pub struct Monitor(pub(super) Arc<Service>);
 
-pub struct LogFigures {
-    pub stream: String,
+pub(crate) struct LogStats {
+    pub(crate) stream: String,
     /// The offset of its end.
-    pub bytes: u64,
-    pub unsynced_bytes: u64,
-}
-
-impl Relay {
-    pub fn monitor(&self) -> Monitor {
-        Monitor(self.service())
-    }
+    pub(crate) bytes: u64,
+    pub(crate) unsynced_bytes: u64,
 }
 
 impl Monitor {
-    pub fn agent(&self) -> &Agent {
+    pub(crate) fn agent(&self) -> &Agent {
         &self.0.agent
     }
 
-    pub fn links(&self) -> Vec<LinkReport> {
+    pub(crate) fn links(&self) -> Vec<LinkReport> {
         self.0.link_reports()
     }
 
     /// It may wait for a disk.
-    pub fn logs(&self) -> Vec<LogFigures> {
+    pub(crate) fn logs(&self) -> Vec<LogStats> {
         let all: Vec<_> = self.0.streams.lock().values().map(|(carried, _)| carried.clone()).collect();
         let mut figures = Vec::new();
         for carried in all {
             let machine = carried.machine.lock();
             let (stream, bytes) = (carried.name.clone(), machine.end().offset);
-            figures.push(LogFigures { stream, bytes, unsynced_bytes: bytes.saturating_sub(machine.secured()) });
+            figures.push(LogStats { stream, bytes, unsynced_bytes: bytes.saturating_sub(machine.secured()) });
         }
         figures
     }

@@ -1,7 +1,8 @@
 //! Sharing one link among the streams that cross it: within its bandwidth, evenly, and live traffic first.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -22,7 +23,7 @@ const YIELD_STEP: Duration = Duration::from_millis(2);
 
 /// The most urgent first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Class {
+pub(super) enum Priority {
     Reserved = 0,
     Live = 1,
     Replay = 2,
@@ -39,7 +40,7 @@ pub(super) struct Shaper {
     pub(super) bytes_sent: AtomicU64,
 }
 
-struct Counted<'a>(&'a AtomicUsize);
+struct CountGuard<'a>(&'a AtomicUsize);
 
 impl Shaper {
     pub(super) fn new() -> Self {
@@ -62,16 +63,16 @@ impl Shaper {
     pub(super) async fn flush(
         &self,
         writer: &mut FrameWriter<impl AsyncWrite + Unpin>,
-        class: Class,
+        priority: Priority,
     ) -> io::Result<()> {
-        let rank = class as usize;
+        let rank = priority as usize;
         while writer.unsent() > 0 {
             self.give_way(rank).await;
             let bandwidth = self.bandwidth.load(Relaxed);
             let slice = if bandwidth == 0 { u64::MAX } else { bandwidth / 8 / TURNS_PER_SECOND };
             let bytes = writer.unsent().min(slice.clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end()) as usize);
             if bandwidth > 0 {
-                let _queued = Counted::new(&self.queued[rank]);
+                let _queued = CountGuard::new(&self.queued[rank]);
                 let mut bucket = self.bucket.lock().await;
                 // Even a sleep of no length would wait for the timer's next tick.
                 if let Some(wait) = Some(bucket.wait(system_time())).filter(|wait| !wait.is_zero()) {
@@ -79,7 +80,7 @@ impl Shaper {
                 }
                 bucket.charge(bytes, Bandwidth(bandwidth), system_time());
             }
-            let _writing = Counted::new(&self.writing[rank]);
+            let _writing = CountGuard::new(&self.writing[rank]);
             *self.write_began_at[rank].lock() = Instant::now();
             writer.flush_part(bytes).await?;
             self.bytes_sent.fetch_add(bytes as u64, Relaxed);
@@ -101,14 +102,14 @@ impl Shaper {
     }
 }
 
-impl<'a> Counted<'a> {
+impl<'a> CountGuard<'a> {
     fn new(count: &'a AtomicUsize) -> Self {
         count.fetch_add(1, Relaxed);
         Self(count)
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for CountGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -119,7 +120,7 @@ mod tests {
     use super::*;
 
     /// How many bytes of `other`, which began first, are still unsent when a flow of `own` class has sent as many.
-    async fn left_of(other: Class, own: Class) -> usize {
+    async fn left_of(other: Priority, own: Priority) -> usize {
         let shaper = Shaper::new();
         shaper.set_bandwidth(Some(Bandwidth(800_000)));
         let [mut first, mut second] = [(); 2].map(|()| FrameWriter::new(tokio::io::sink()));
@@ -139,8 +140,8 @@ mod tests {
 
     #[tokio::test]
     async fn live_traffic_goes_before_replay_and_equals_take_turns() {
-        assert!(left_of(Class::Replay, Class::Live).await > 75_000);
-        assert!(left_of(Class::Live, Class::Reserved).await > 75_000);
-        assert!((10_000..55_000).contains(&left_of(Class::Live, Class::Live).await));
+        assert!(left_of(Priority::Replay, Priority::Live).await > 75_000);
+        assert!(left_of(Priority::Live, Priority::Reserved).await > 75_000);
+        assert!((10_000..55_000).contains(&left_of(Priority::Live, Priority::Live).await));
     }
 }

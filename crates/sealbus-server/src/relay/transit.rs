@@ -1,7 +1,7 @@
 //! Serving a stream that comes from a neighbour: live from a shared mirror, and anything older from upstream.
 
 use std::io;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,42 +13,23 @@ use sealbus_proto::relay::{Mirror, Requester, Step};
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Bookmark, Down, Intent, LogId, RelayError, Request, Signal, Start};
 use sealbus_proto::wire::demand::Demand;
-use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::Service;
-use super::carried::Carried;
-use super::connection::{Connection, Ended};
-use super::shaper::Class;
+use super::carried::CarriedStream;
+use super::connection::{Connection, ConnectionError};
+use super::mirror::{MirrorFollower, MirrorHandle, SharedMirror};
+use super::service::Service;
+use super::shaper::Priority;
+use super::trust::while_trusted;
 
 /// Between two replays, in which the origin's disk catches up with what it has sent.
 const REPLAY_PAUSE: Duration = Duration::from_millis(10);
 
-/// It fetches for as long as anyone follows it.
-pub(super) struct Mirrored {
-    shared: Arc<Shared>,
-    _task: OwnedTask,
-}
-
-struct Shared {
-    machine: Mutex<Mirror>,
-    failure: OnceLock<RelayError>,
-    /// Wakes followers.
-    news: watch::Sender<()>,
-    /// Wakes the task that fetches.
-    wanted: Notify,
-}
-
-struct Following {
-    mirror: Arc<Mirrored>,
-    id: u64,
-}
-
 /// One downstream connection.
-struct Transit<'a> {
+struct Forwarder<'a> {
     connection: &'a mut Connection,
     service: &'a Arc<Service>,
-    stream: &'a Arc<Carried>,
+    stream: &'a Arc<CarriedStream>,
     start: Start,
     requester: Requester,
     /// The log of which the requester has been told, and whether it is yet to hear that it has caught up.
@@ -62,11 +43,11 @@ impl Service {
     pub(super) async fn forward(
         self: &Arc<Self>,
         connection: &mut Connection,
-        stream: &Arc<Carried>,
+        stream: &Arc<CarriedStream>,
         start: Start,
-    ) -> Result<(), Ended> {
+    ) -> Result<(), ConnectionError> {
         let requester = Requester::new(connection.peer, &start);
-        let mut transit = Transit {
+        let mut forwarder = Forwarder {
             connection,
             service: self,
             stream,
@@ -76,24 +57,33 @@ impl Service {
             is_catching_up: false,
             sent_to: 0,
         };
-        transit.check()?;
-        if transit.start.follow { transit.follow().await } else { transit.replay().await }
+        forwarder.check()?;
+        if forwarder.start.follow { forwarder.follow().await } else { forwarder.replay().await }
     }
 
-    fn mirror(self: &Arc<Self>, stream: &Arc<Carried>, upstream: &[NodeId], demand: &Arc<Demand>) -> Following {
+    fn mirror(
+        self: &Arc<Self>,
+        stream: &Arc<CarriedStream>,
+        upstream: &[NodeId],
+        demand: &Arc<Demand>,
+    ) -> MirrorFollower {
         let mut mirrors = stream.mirrors.lock();
         mirrors.retain(|_, mirror| mirror.upgrade().is_some_and(|mirror| mirror.shared.failure.get().is_none()));
         let mirror = mirrors.get(upstream).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (failure, news, wanted) = Default::default();
-            let shared =
-                Arc::new(Shared { machine: Mutex::new(Mirror::new(Demand::clone(demand))), failure, news, wanted });
+            let (failure, changed, wanted) = Default::default();
+            let shared = Arc::new(SharedMirror {
+                machine: Mutex::new(Mirror::new(Demand::clone(demand))),
+                failure,
+                changed,
+                wanted,
+            });
             let start = Start {
                 follow: true,
                 upstream: upstream.to_vec(),
                 demand: Some(Demand::clone(demand)),
                 ..Start::since(Time::MAX)
             };
-            Arc::new(Mirrored {
+            Arc::new(MirrorHandle {
                 _task: OwnedTask::spawn(self.clone().fill(shared.clone(), stream.clone(), start)),
                 shared,
             })
@@ -101,10 +91,10 @@ impl Service {
         mirrors.insert(upstream.to_vec(), Arc::downgrade(&mirror));
         let id = mirror.shared.machine.lock().add_follower(demand.clone());
         mirror.shared.wanted.notify_one();
-        Following { mirror, id }
+        MirrorFollower { mirror, id }
     }
 
-    async fn fill(self: Arc<Self>, shared: Arc<Shared>, stream: Arc<Carried>, start: Start) {
+    async fn fill(self: Arc<Self>, shared: Arc<SharedMirror>, stream: Arc<CarriedStream>, start: Start) {
         let Some(neighbour) = start.upstream.last().copied() else { return };
         let fetch = async {
             let (answer, mut reader, mut writer) = self.ask_upstream(&stream, start).await?;
@@ -114,7 +104,7 @@ impl Service {
                     let mut machine = shared.machine.lock();
                     if let Some(frame) = frame.take() {
                         machine.handle(frame, self.agent.clock().now())?;
-                        shared.news.send_replace(());
+                        shared.changed.send_replace(());
                     }
                     (machine.poll_demand(), machine.make_room(stream.blocks()))
                 };
@@ -128,37 +118,37 @@ impl Service {
                 }
             }
         };
-        let ended: Option<Result<(), Ended>> = super::while_trusted(self.trust.subscribe(), neighbour, fetch).await;
+        let ended: Option<Result<(), ConnectionError>> = while_trusted(self.trust.subscribe(), neighbour, fetch).await;
         let _ = shared.failure.set(self.broken(&stream, ended.and_then(Result::err)));
-        shared.news.send_replace(());
+        shared.changed.send_replace(());
     }
 
     /// `start` is as it was asked of this relay.
-    async fn ask_upstream(&self, stream: &Carried, mut start: Start) -> io::Result<(Signal, Reader, Writer)> {
+    async fn ask_upstream(&self, stream: &CarriedStream, mut start: Start) -> io::Result<(Signal, Reader, Writer)> {
         let neighbour = start.upstream.pop().ok_or(io::ErrorKind::InvalidInput)?;
         self.ask(neighbour, &Request::Stream { stream: stream.id, intent: Intent::Subscribe(start) }).await
     }
 
     /// What upstream says of rights is about this relay, and must not reach a member as if it were about that member.
-    fn broken(&self, stream: &Carried, cause: Option<Ended>) -> RelayError {
+    fn broken(&self, stream: &CarriedStream, cause: Option<ConnectionError>) -> RelayError {
         cause.iter().for_each(|cause| tracing::debug!("cannot fetch {}: {cause}", stream.name));
         match cause {
-            Some(Ended::Refused(refusal @ RelayError::Broken { .. })) => refusal,
+            Some(ConnectionError::Refused(refusal @ RelayError::Broken { .. })) => refusal,
             _ => RelayError::Broken { at: self.agent.identity().id },
         }
     }
 }
 
-impl Transit<'_> {
-    async fn follow(&mut self) -> Result<(), Ended> {
+impl Forwarder<'_> {
+    async fn follow(&mut self) -> Result<(), ConnectionError> {
         let mut demand = self.requester.demand().clone();
         let following = self.service.mirror(self.stream, &self.start.upstream, &demand);
         let shared = &following.mirror.shared;
-        let (mut news, mut rights) = (shared.news.subscribe(), self.stream.rights.subscribe());
+        let (mut changed, mut rights) = (shared.changed.subscribe(), self.stream.rights.subscribe());
         let (mut renewal, mut idle) = (None, std::pin::pin!(tokio::time::sleep(IDLE_SIGNAL_INTERVAL)));
         let (mut idle_resume, mut sent_at) = (None, Instant::now());
         loop {
-            news.mark_unchanged();
+            changed.mark_unchanged();
             if let Some(wanted) = renewal.take() {
                 self.requester.renew(wanted)?;
                 let from = self.sent_to.max(self.start.bookmark.map_or(0, |bookmark| bookmark.offset));
@@ -198,7 +188,7 @@ impl Transit<'_> {
                     shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
                     tokio::select! {
                         biased;
-                        _ = news.changed() => continue,
+                        _ = changed.changed() => continue,
                         _ = rights.changed() => continue,
                         wanted = self.connection.next_demand() => {
                             renewal = Some(wanted?);
@@ -210,7 +200,8 @@ impl Transit<'_> {
                 }
             };
             if !frames.is_empty() {
-                self.send(frames, if self.requester.is_reserved() { Class::Reserved } else { Class::Live }).await?;
+                self.send(frames, if self.requester.is_reserved() { Priority::Reserved } else { Priority::Live })
+                    .await?;
                 sent_at = Instant::now();
             } else if self.told.is_some() && sent_at.elapsed() >= IDLE_SIGNAL_INTERVAL {
                 self.connection.signal(Signal::Idle { resume: idle_resume }).await?;
@@ -222,7 +213,7 @@ impl Transit<'_> {
     }
 
     /// Queues the answer to the request, if the mirror can give it.
-    fn step(&mut self, following: &Following) -> Step {
+    fn step(&mut self, following: &MirrorFollower) -> Step {
         let shared = &following.mirror.shared;
         let mut machine = shared.machine.lock();
         let mut resume = self.start.bookmark;
@@ -245,9 +236,9 @@ impl Transit<'_> {
     }
 
     /// Passes on all that the origin has after the bookmark.
-    async fn replay(&mut self) -> Result<(), Ended> {
+    async fn replay(&mut self) -> Result<(), ConnectionError> {
         let start = Start { follow: false, demand: Some(Demand::clone(self.requester.demand())), ..self.start.clone() };
-        let broken = |cause: Ended| self.service.broken(self.stream, Some(cause));
+        let broken = |cause: ConnectionError| self.service.broken(self.stream, Some(cause));
         let (answer, mut reader, _writer) =
             self.service.ask_upstream(self.stream, start).await.map_err(|error| broken(error.into()))?;
         let mut frame = Down::Signal(answer);
@@ -268,7 +259,7 @@ impl Transit<'_> {
                 Down::Signal(_) | Down::Cell(_) => return Err(broken(RelayError::Malformed.into()).into()),
             }
             if is_news {
-                self.send(vec![frame], Class::Replay).await?;
+                self.send(vec![frame], Priority::Replay).await?;
             }
             if is_last {
                 return Ok(());
@@ -277,11 +268,11 @@ impl Transit<'_> {
         }
     }
 
-    async fn send(&mut self, frames: Vec<Down>, class: Class) -> io::Result<()> {
+    async fn send(&mut self, frames: Vec<Down>, priority: Priority) -> io::Result<()> {
         let ends =
             frames.iter().filter_map(|frame| if let Down::Batch { end, .. } = frame { Some(*end) } else { None });
         self.sent_to = ends.fold(self.sent_to, u64::max);
-        self.connection.send(&frames, class).await
+        self.connection.send(&frames, priority).await
     }
 
     fn move_bookmark(&mut self, offset: u64) {
@@ -290,12 +281,5 @@ impl Transit<'_> {
 
     fn check(&mut self) -> Result<(), RelayError> {
         self.stream.machine.lock().check_requester(&mut self.requester, self.connection.now())
-    }
-}
-
-impl Drop for Following {
-    fn drop(&mut self) {
-        self.mirror.shared.machine.lock().remove_follower(self.id);
-        self.mirror.shared.wanted.notify_one();
     }
 }

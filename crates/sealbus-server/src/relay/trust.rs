@@ -9,12 +9,12 @@ use sealbus_proto::wire::snapshot::NodeConfig;
 use tokio::sync::watch;
 
 #[derive(Default, PartialEq)]
-pub(super) struct Trust {
+pub(super) struct TrustedRoots {
     own: Vec<Bytes>,
     neighbours: BTreeMap<NodeId, Vec<Bytes>>,
 }
 
-impl Trust {
+impl TrustedRoots {
     pub(super) fn new(config: &NodeConfig, now: Time) -> Self {
         let ids = config.neighbours.iter().map(|neighbour| neighbour.id);
         let neighbours = ids.map(|id| (id, config.roots_for(id).trusted(now).to_vec())).collect();
@@ -22,7 +22,7 @@ impl Trust {
     }
 
     /// A neighbour's connections also end with its link.
-    pub(super) fn still_vouches(&self, earlier: &Self, peer: NodeId) -> bool {
+    pub(super) fn still_trusts(&self, earlier: &Self, peer: NodeId) -> bool {
         let (then, now) = match earlier.neighbours.get(&peer) {
             Some(then) => (then, self.neighbours.get(&peer)),
             None => (&earlier.own, Some(&self.own)),
@@ -33,12 +33,12 @@ impl Trust {
 
 /// `None` if `work` was cut short.
 pub(super) async fn while_trusted<T>(
-    mut trust: watch::Receiver<Arc<Trust>>,
+    mut trust: watch::Receiver<Arc<TrustedRoots>>,
     peer: NodeId,
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let earlier = trust.borrow_and_update().clone();
-    let distrusted = async { trust.wait_for(|now| !now.still_vouches(&earlier, peer)).await.is_ok() };
+    let distrusted = async { trust.wait_for(|now| !now.still_trusts(&earlier, peer)).await.is_ok() };
     tokio::select! {
         biased;
         true = distrusted => {

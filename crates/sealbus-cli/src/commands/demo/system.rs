@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus::Client;
+use sealbus::{Client, Event};
 use sealbus_authority::{Draft, Founding, GrantRequest, InviteRequest, PolicyError, StreamOptions};
 use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
@@ -14,20 +14,21 @@ use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
 use sealbus_server::relay::{Addresses, Relay};
 
-use crate::commands::policy::await_effect;
-use crate::commands::{network, partners};
-use crate::failure::Failure;
+use crate::commands::identity::partners;
+use crate::commands::shared::effect::await_effect;
+use crate::commands::shared::names::relay_names;
+use crate::failure::{Exit, Failure};
 use crate::values;
 
 pub(super) const STREAM: &str = "grid@utility";
 pub(super) const NEIGHBOUR: &str = "analyst@neighbour";
 pub(super) const FILTER: &str = "station = 'north'";
 pub(super) const FIELDS: &str = "station,hz";
-pub(super) const DOOMED_RELAY: &str = "cloud-a";
-const LASTING_RELAY: &str = "cloud-b";
+pub(super) const FAILING_RELAY: &str = "cloud-a";
+const STEADY_RELAY: &str = "cloud-b";
 const ANY_LOOPBACK_PORT: &str = "127.0.0.1:0";
 
-pub(super) struct System {
+pub(super) struct DemoSystem {
     utility: Organisation,
     _neighbour: Organisation,
     pub(super) stream: StreamId,
@@ -46,9 +47,9 @@ struct Organisation {
     server: Server,
 }
 
-impl System {
+impl DemoSystem {
     pub(super) async fn start(folder: &Path) -> Result<Self, Failure> {
-        let utility = Organisation::start(folder, "utility", [DOOMED_RELAY, LASTING_RELAY]).await?;
+        let utility = Organisation::start(folder, "utility", [FAILING_RELAY, STEADY_RELAY]).await?;
         let neighbour = Organisation::start(folder, "neighbour", ["gate-a", "gate-b"]).await?;
         partners::join(&neighbour.home("authority"), &utility.invite("neighbour", NodeKind::Peer).await?).await?;
         for (own, other) in utility.relays.values().zip(neighbour.relays.values()) {
@@ -61,7 +62,7 @@ impl System {
             (utility.member("meter").await?, utility.member("operator").await?, neighbour.member("analyst").await?);
         utility.grant("meter", Action::Publish, Scope::default()).await?;
         utility.grant("operator", Action::Subscribe, Scope::default()).await?;
-        let relay_home = utility.home(LASTING_RELAY);
+        let relay_home = utility.home(STEADY_RELAY);
         let system = Self { utility, _neighbour: neighbour, stream, relay_home, meter, operator, neighbour: analyst };
         system.grant_neighbour().await.map(|()| system)
     }
@@ -80,8 +81,8 @@ impl System {
         self.utility.grant(NEIGHBOUR, Action::Subscribe, Scope { filter, fields, ..Scope::default() }).await
     }
 
-    pub(super) async fn mend_relay(&mut self) -> Result<(), Failure> {
-        self.utility.start_relay(DOOMED_RELAY).await
+    pub(super) async fn restart_relay(&mut self) -> Result<(), Failure> {
+        self.utility.start_relay(FAILING_RELAY).await
     }
 
     pub(super) async fn rotate(&self) -> Result<(), Failure> {
@@ -90,7 +91,7 @@ impl System {
     }
 
     pub(super) fn fail_relay(&mut self) {
-        self.utility.relays.remove(DOOMED_RELAY);
+        self.utility.relays.remove(FAILING_RELAY);
     }
 
     pub(super) async fn revoke_neighbour(&self) -> Result<(), Failure> {
@@ -103,7 +104,7 @@ impl Organisation {
     async fn start(folder: &Path, name: &str, relays: [&str; 2]) -> Result<Self, Failure> {
         let (folder, domain): (_, Domain) = (folder.join(name), name.parse()?);
         let home = Home::new(folder.join("authority"));
-        let authority = Authority::found(
+        let authority = Authority::create(
             &home,
             Founding { domain: domain.clone(), listen: ANY_LOOPBACK_PORT.into(), advertise: None },
             None,
@@ -145,7 +146,7 @@ impl Organisation {
             name: NodeName::parse_in(name, &self.domain)?,
             kind,
             roles: [].into(),
-            at: network::relay_names(&relays, &self.domain)?,
+            at: relay_names(&relays, &self.domain)?,
             lifetime: Duration::from_secs(60),
             pad_bytes: Pad::DEFAULT_BYTES,
         };
@@ -161,7 +162,15 @@ impl Organisation {
         Ok(Client::open(self.enrol(name, NodeKind::Member).await?.path()).await?)
     }
 
-    async fn change(&self, decide: impl Fn(&mut Draft<'_>) -> Result<(), PolicyError>) -> Result<(), Failure> {
+    async fn change(&self, decide: impl Fn(&mut Draft<'_>) -> Result<(), PolicyError> + Sync) -> Result<(), Failure> {
         await_effect(&self.authority, &self.authority.change(decide).await??).await
     }
+}
+
+/// Two stations, with a slow swing around 50 Hz.
+pub(super) fn reading(number: u32) -> Result<Event, Failure> {
+    let (station, swing) = (if number.is_multiple_of(2) { "north" } else { "south" }, (f64::from(number) * 0.7).sin());
+    let (hz, kv, mw) = (50.0 + 0.02 * swing, 400.0 - 1.5 * swing, 620.0 - 35.0 * swing);
+    Event::json(format!(r#"{{"station":"{station}","hz":{hz:.3},"kv":{kv:.1},"mw":{mw:.0}}}"#))
+        .map_err(|error| Failure::new(Exit::Other, error))
 }

@@ -1,0 +1,191 @@
+//! The arguments of `invite`, `limit`, `pad`, `root` and `attest`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand, ValueEnum};
+use sealbus_crypto::stack::ModuleRequest;
+use sealbus_model::{Time, parse_duration};
+use sealbus_proto::wire::attest::{Measurement, PatchLevel};
+
+use super::common::{Json, Platform};
+use crate::values::{self, CountLimit};
+
+#[derive(Args)]
+pub(crate) struct Invite {
+    /// The new node's name. For a peer, its domain's
+    #[arg(required_unless_present = "from")]
+    pub(crate) name: Option<String>,
+    /// Invite many: a name on each line, followed by any roles of its own
+    #[arg(long, value_name = "FILE", conflicts_with = "name")]
+    pub(crate) from: Option<PathBuf>,
+    /// The file to write, which must not exist. With --from, a folder for NAME.invite
+    #[arg(long, value_name = "FILE")]
+    pub(crate) out: PathBuf,
+    /// What the node is
+    #[arg(long, value_enum, default_value_t = InviteKind::Member)]
+    pub(crate) kind: InviteKind,
+    /// A role for the member, or one of the only roles that a child authority may give. May be repeated
+    #[arg(long = "role", value_name = "ROLE")]
+    pub(crate) roles: Vec<String>,
+    /// A relay at which the member attaches, or at which the other authority's links may end. May be repeated [default:
+    /// any]
+    #[arg(long, value_name = "RELAY")]
+    pub(crate) at: Vec<String>,
+    /// How long the invite can be used
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::at_least::<1>)]
+    pub(crate) expires: Duration,
+    /// The size of the link's pad. Each change of its key or module takes 256 bytes
+    #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = values::size)]
+    pub(crate) pad: u64,
+    #[command(flatten, next_help_heading = "Limits on a child authority")]
+    pub(crate) limits: ChildLimits,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum InviteKind {
+    /// A device, a program or a person
+    Member,
+    /// It stores and forwards what it cannot read
+    Relay,
+    /// It matches events to filters, inside an enclave
+    Broker,
+    /// A child of this authority, with members and streams of its own
+    Authority,
+    /// The authority of another organisation
+    Peer,
+}
+
+#[derive(Args)]
+pub(crate) struct Limit {
+    /// The child authority
+    pub(crate) child: String,
+    /// The only roles that it may give. May be repeated
+    #[arg(long = "role", value_name = "ROLE")]
+    pub(crate) roles: Vec<String>,
+    /// Let it give any role
+    #[arg(long, conflicts_with = "roles")]
+    pub(crate) any_role: bool,
+    #[command(flatten)]
+    pub(crate) limits: ChildLimits,
+}
+
+#[derive(Args)]
+pub(crate) struct ChildLimits {
+    /// How many members, relays and authorities it may enrol [default: any]
+    #[arg(long, value_name = "N|any", value_parser = values::count_limit)]
+    pub(crate) max_members: Option<CountLimit>,
+    /// How many streams it may have [default: any]
+    #[arg(long, value_name = "N|any", value_parser = values::count_limit)]
+    pub(crate) max_streams: Option<CountLimit>,
+    /// Whether it may peer with other domains [default: yes]
+    #[arg(long, value_name = "yes|no", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub(crate) peers: Option<bool>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum PadCommand {
+    /// Move a node's link to the next key in its pad
+    Rekey {
+        #[command(flatten)]
+        switch: LinkSwitch,
+    },
+    /// Move a node's link to the next key, and to another encryption module
+    Remodule {
+        #[command(flatten)]
+        switch: LinkSwitch,
+        /// One that `sealbus module list` shows
+        module: ModuleRequest,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct LinkSwitch {
+    /// A member or relay, or '*' for all
+    pub(crate) name: String,
+    /// Raise an alarm if the switch takes longer than this
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::at_least::<1>)]
+    pub(crate) deadline: Duration,
+    #[command(flatten)]
+    pub(crate) json: Json,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum RootCommand {
+    /// Replace the root key, and every certificate under it
+    Rotate {
+        /// The new root's signature algorithm [default: the present one]
+        #[arg(long, value_enum)]
+        algorithm: Option<RootAlgorithm>,
+        /// How long the old root's certificates still work, for nodes that are cut off from the authority
+        #[arg(long, value_name = "TIME", default_value = "0", value_parser = parse_duration)]
+        overlap: Duration,
+        #[command(flatten)]
+        json: Json,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum RootAlgorithm {
+    Ed25519,
+    /// Post-quantum
+    #[value(name = "ml-dsa-65")]
+    MlDsa65,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum AttestCommand {
+    /// Print what this program would prove itself to be, in this home's domain
+    Measure {
+        /// Any but simulated must be what this runs on
+        #[arg(long, value_enum, default_value_t = Platform::Simulated)]
+        platform: Platform,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Let brokers with this measurement pass, or change the terms on which they do
+    Allow {
+        /// As `sealbus attest measure` prints it
+        measurement: Measurement,
+        /// The lowest patch level, as `sealbus attest verify` prints it. SEV-SNP needs one
+        #[arg(long, value_name = "LEVEL")]
+        min_patch: Option<PatchLevel>,
+        /// A concern about the platform that does not rule it out, such as INTEL-SA-00615. May be repeated
+        #[arg(long, value_name = "CONCERN", value_delimiter = ',')]
+        accept: Vec<String>,
+        /// When it ends: a time, or a duration from now
+        #[arg(long, value_name = "TIME", value_parser = values::future_time)]
+        until: Option<Time>,
+    },
+    /// Take a measurement off the list. Brokers that have it lose their keys at once
+    Deny {
+        /// As `sealbus attest list` prints it
+        measurement: Measurement,
+    },
+    /// List the allowed measurements, and the brokers
+    List(Json),
+    /// Set how often brokers attest. Without the authority they last for one to two periods [at first: 30m]
+    Period {
+        /// From 2s to 7d
+        #[arg(value_name = "TIME", value_parser = parse_duration)]
+        period: Duration,
+    },
+    /// Print what a piece of evidence proves, or why it is refused
+    Verify(Verify),
+}
+
+#[derive(Args)]
+pub(crate) struct Verify {
+    /// An SGX or TDX quote, or an SEV-SNP report
+    pub(crate) evidence: PathBuf,
+    /// For Intel, the collateral as JSON. For AMD, the VCEK and the revocation list
+    pub(crate) collateral: Vec<PathBuf>,
+    /// Judge it as of this time [default: now]
+    #[arg(long, value_name = "UNIX_SECONDS")]
+    pub(crate) at: Option<u32>,
+    /// Refuse it unless it has this measurement
+    #[arg(long)]
+    pub(crate) measurement: Option<Measurement>,
+    #[command(flatten)]
+    pub(crate) json: Json,
+}

@@ -1,0 +1,237 @@
+//! `pub`.
+
+mod pace;
+mod read_ahead;
+mod rejects;
+mod resume;
+mod summary;
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use pace::Pacer;
+use rejects::Rejects;
+use resume::ResumeTracker;
+use sealbus::{Client, Error, Publisher, Time};
+use sealbus_model::event::sealed_size;
+use sealbus_model::{Diagnosis, Parsed, StreamName};
+use sealbus_node::Home;
+use tokio::sync::mpsc;
+
+use crate::args::Publish;
+use crate::commands::shared::input::{self, DamageCount, InputItem, InputSource};
+use crate::diagnosis;
+use crate::failure::{Exit, Failure};
+use crate::report::counted;
+use crate::stop::StopSignal;
+use crate::values::describe_size;
+
+const PROGRESS_BAR_BYTES: u64 = 4 << 20;
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
+    let mut source = InputSource::open(publish.file.as_deref(), &publish.input)?;
+    if publish.resume && source.file.is_none() {
+        return Err(Failure::new(
+            Exit::BadInput,
+            format!("--resume needs a regular file, and {} is not one", source.name),
+        ));
+    }
+    let client = publish.port.apply_to(Client::open(home.path()).await?);
+    let mut tracker = ResumeTracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
+    if publish.resume {
+        tracker.resume(&client, &publish.stream).await?;
+    }
+    let (lease, name) = (home.lease()?, StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?);
+    let mut log_room = None;
+    if let Some(access) = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&name)) {
+        log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).map(|kept| kept.bytes);
+        input::check_shares(&publish.input.shares, &access.stream)?;
+        source.require_cells(&access.stream);
+    }
+    let publisher = client.publisher(&publish.stream).await?;
+    let diagnosis = diagnosis_of(&client, &name);
+    let has_times = publish.input.time_field.is_some() || source.is_c37118();
+    let pace = match publish.realtime.then(|| Pacer::new(has_times, publisher.rate(), &publish.stream)).transpose() {
+        Ok(pace) => pace,
+        // Subscribers would otherwise be told that the run fell silent.
+        Err(failure) => return publisher.finish().await.map_err(Failure::from).and(Err(failure)),
+    };
+    if publisher.rate().is_some() && !has_times && !publish.realtime && source.file.is_some() {
+        say!(
+            "note: {} has a rate, and without --time-field each event's tick is the one in which it is published",
+            publish.stream
+        );
+    }
+    let stop = StopSignal::listen()?;
+    tracker.begin(publisher.run())?;
+    let bar = progress_bar(&mut source);
+    let (name, is_file) = (source.name.clone(), source.file.is_some());
+    if !is_file || publish.realtime {
+        say!("ready: publishing {name} on {}", publish.stream);
+    }
+
+    let rejects = publish.input.skip_bad.then(|| Rejects::new(home, publisher.run()));
+    let (damages, unit) = (DamageCount::default(), if source.is_c37118() { "frame" } else { "line" });
+    let mut feed = Feed {
+        name,
+        unit,
+        is_file,
+        publisher: &publisher,
+        tracker: &mut tracker,
+        rejects,
+        damages,
+        pace,
+        bar: &bar,
+        bytes: 0,
+        diagnosis,
+    };
+    let fed = feed.run(read_ahead::read(source, publish.realtime), stop).await;
+    let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
+    bar.finish_and_clear();
+    diagnosis::warn(&feed.diagnosis, &feed.name);
+    if let Some(room) = log_room.filter(|room| feed.bytes > *room) {
+        let room = describe_size(room);
+        say!("warning: that is more than the {room} that {} retains, so later readers will find a gap", publish.stream);
+        say!("help: an administrator can raise that with: sealbus stream set {} --retain-size SIZE", publish.stream);
+    }
+
+    // What came before a bad line is still published, and the run still gets its signed end.
+    let (fed, flushed) = match fed {
+        Err(failure) if failure.exit == Exit::Unreachable => (Ok(()), Err(failure)),
+        fed => match publisher.flush().await {
+            Err(loss @ Error::ModuleFailed { .. }) => (fed.and(Err(loss.into())), Ok(())),
+            flushed => (fed, flushed.map_err(Failure::from)),
+        },
+    };
+    let acknowledged = publisher.acknowledged();
+    let saved = tracker.save(&publisher);
+    let finished = match flushed {
+        Ok(()) => publisher.finish().await.map_err(Failure::from),
+        Err(failure) => Err(failure),
+    };
+    let summary = fed.and(saved).and(finished).map_err(|failure| {
+        if failure.exit == Exit::Incomplete {
+            let failure = failure.note(format!(
+                "the losses come after the first {}; the rest was published",
+                counted(acknowledged, "event")
+            ));
+            return match tracker.is_kept() {
+                true => failure
+                    .help("then add --resume, which publishes again from the first loss, repeating what came after it"),
+                false => failure,
+            };
+        }
+        let failure = failure.note(format!("{} published before this", counted(acknowledged, "event")));
+        match tracker.can_resume(acknowledged) {
+            true => failure.help("add --resume to go on from there, without publishing those again"),
+            false => failure,
+        }
+    })?;
+    summary::print(&publish, &summary, skipped)
+}
+
+struct Feed<'a> {
+    name: String,
+    /// What the input is counted in.
+    unit: &'static str,
+    is_file: bool,
+    publisher: &'a Publisher,
+    tracker: &'a mut ResumeTracker,
+    rejects: Option<Rejects>,
+    damages: DamageCount,
+    pace: Option<Pacer>,
+    bar: &'a ProgressBar,
+    /// Of the content that it has published.
+    bytes: u64,
+    diagnosis: Diagnosis,
+}
+
+impl Feed<'_> {
+    async fn run(
+        &mut self,
+        mut items: mpsc::Receiver<read_ahead::ItemGroup>,
+        mut stop: StopSignal,
+    ) -> Result<(), Failure> {
+        let mut saves = tokio::time::interval(SAVE_INTERVAL);
+        let mut lapsed = std::pin::pin!(self.publisher.lapsed());
+        loop {
+            tokio::select! {
+                biased;
+                // Whatever has been read from a pipe cannot be read again, so it is still published.
+                () = stop.requested(), if !items.is_closed() || self.is_file => match self.is_file {
+                    true => return Err(Failure::new(Exit::Other, format!("stopped before the end of {}", self.name))),
+                    false => items.close(),
+                },
+                _ = saves.tick() => self.tracker.save(self.publisher)?,
+                group = items.recv() => {
+                    let Some(group) = group else { return self.tracker.check_complete(&self.name) };
+                    for item in group? {
+                        let mut due = None;
+                        let pace = self.pace.as_mut().filter(|_| !self.tracker.is_skipping());
+                        if let (Some(pace), InputItem::Event { event, .. }) = (pace, &item) {
+                            tokio::select! {
+                                biased;
+                                () = stop.requested() => if self.is_file { break },
+                                time = pace.await_turn(event.time()) => due = time,
+                                error = &mut lapsed => return Err(error.into()),
+                            }
+                        }
+                        self.take(item, due).await?;
+                    }
+                }
+                error = &mut lapsed => return Err(error.into()),
+            }
+        }
+    }
+
+    async fn take(&mut self, item: InputItem, due: Option<Time>) -> Result<(), Failure> {
+        match (item, &mut self.rejects) {
+            (InputItem::Event { line, event }, _) => {
+                if self.tracker.is_new(&event, &self.name)? {
+                    let event = if let Some(time) = due { event.with_time(time) } else { event };
+                    self.bytes += sealed_size(&event) as u64;
+                    if self.diagnosis.is_open() {
+                        // The publisher gives each event a time.
+                        let timed = event.clone().with_time(event.time().unwrap_or(Time::MIN));
+                        self.diagnosis.observe(&Parsed::new(&timed));
+                    }
+                    let published = self.publisher.publish(event).await;
+                    published
+                        .map_err(|error| Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)))?;
+                }
+                Ok(())
+            }
+            (InputItem::Bad(..) | InputItem::Damaged(_), _) if self.tracker.is_skipping() => Ok(()),
+            (InputItem::Damaged(damage), _) => {
+                self.bar.suspend(|| self.damages.add(&self.name, damage));
+                Ok(())
+            }
+            (InputItem::Bad(bad, header), Some(rejects)) => self.bar.suspend(|| rejects.add(&self.name, &bad, &header)),
+            (InputItem::Bad(bad, _), None) => Err(input::refuse_bad(&self.name, &bad)),
+        }
+    }
+}
+
+/// It draws only on a terminal.
+fn progress_bar(source: &mut InputSource) -> ProgressBar {
+    let Some((_, length)) = source.file.as_ref().filter(|(_, length)| *length >= PROGRESS_BAR_BYTES) else {
+        return ProgressBar::hidden();
+    };
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")
+        .expect("the template is a valid constant");
+    let bar = ProgressBar::new(*length).with_style(style);
+    source.bytes = Box::new(bar.wrap_read(std::mem::replace(&mut source.bytes, Box::new(std::io::empty()))));
+    bar
+}
+
+/// It watches the publisher's own grants, and the views that it applies.
+fn diagnosis_of(client: &Client, stream: &StreamName) -> Diagnosis {
+    let snapshot = client.internal_agent().snapshot();
+    let Some(rights) = snapshot.stream_named(stream).and_then(|access| access.publish.as_ref()) else {
+        return Diagnosis::new([]);
+    };
+    let mut diagnosis = Diagnosis::new(rights.views.iter().flat_map(|one| one.view.scopes()));
+    rights.allowed.scopes().iter().flat_map(|scope| &scope.filter).for_each(|filter| diagnosis.watch(filter));
+    diagnosis
+}

@@ -1,0 +1,50 @@
+//! The file in which `--skip-bad` sets bad lines aside, so that they can be corrected and published later.
+
+use std::fs::File;
+use std::io::Write;
+
+use sealbus::RunId;
+use sealbus_formats::BadRecord;
+use sealbus_net::files;
+use sealbus_node::Home;
+
+use crate::commands::shared::input::{MAX_WARNINGS, describe_bad};
+use crate::failure::Failure;
+use crate::report::counted;
+
+pub(super) struct Rejects {
+    home: Home,
+    name: String,
+    file: Option<File>,
+    count: u64,
+}
+
+impl Rejects {
+    /// The file is in the home, since the input's folder may be read-only or open to others.
+    pub(super) fn new(home: &Home, run: RunId) -> Self {
+        Self { home: home.clone(), name: format!("rejected/{run:.8}.txt"), file: None, count: 0 }
+    }
+
+    pub(super) fn add(&mut self, source: &str, bad: &BadRecord, heading: &[u8]) -> Result<(), Failure> {
+        self.count += 1;
+        if self.count <= MAX_WARNINGS {
+            say!("warning: skipped {}", describe_bad(source, bad));
+        }
+        let heading = if self.count == 1 && !heading.is_empty() { [heading, b"\n"].concat() } else { Vec::new() };
+        Ok(self.home.with_file(&self.name, |path| {
+            let file = match &mut self.file {
+                Some(file) => file,
+                none => none.insert(files::private().create_new(true).open(path)?),
+            };
+            file.write_all(&[&heading, &bad.text, b"\n".as_slice()].concat())
+        })?)
+    }
+
+    /// Says where they are, and returns how many.
+    pub(super) fn finish(self) -> u64 {
+        if self.count > 0 {
+            say!("set {} aside in {}", counted(self.count, "bad line"), self.home.path().join(self.name).display());
+        }
+        self.count
+    }
+}

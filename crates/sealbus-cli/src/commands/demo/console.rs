@@ -1,0 +1,57 @@
+//! `demo --console`: the same system goes on, so that there is something to watch.
+
+use std::io::{self, IsTerminal};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use sealbus::{Client, SubscribeOptions};
+use tokio::time::sleep;
+
+use super::system::{DemoSystem, FAILING_RELAY, STREAM, reading};
+use super::tour::show;
+use crate::commands::shared::monitoring::ConsolePort;
+use crate::failure::Failure;
+
+const PACE: Duration = Duration::from_millis(20);
+const STEP_INTERVAL: Duration = Duration::from_secs(15);
+
+pub(super) async fn run(mut system: DemoSystem, port: ConsolePort) -> Result<(), Failure> {
+    system.restart_relay().await?;
+    system.grant_neighbour().await?;
+    let (link, _console) = port.serve(system.authority(), system.traffic());
+    show(&format!("\nIt goes on until Ctrl-C. In turn the keys change, {FAILING_RELAY} fails, and it comes back."))?;
+    say!("console: {link}");
+    if io::stdout().is_terminal() && ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some())
+    {
+        // Without a browser there is still the link.
+        let _ = Command::new("xdg-open").arg(&link).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    }
+    let (meter, operator, neighbour) = (system.meter.clone(), system.operator.clone(), system.neighbour.clone());
+    tokio::try_join!(publish(meter), read(operator), read(neighbour), disrupt(system)).map(drop)
+}
+
+async fn publish(meter: Client) -> Result<(), Failure> {
+    let publisher = meter.publisher(STREAM).await?;
+    for number in (0..u32::MAX).cycle() {
+        publisher.publish(reading(number)?).await?;
+        sleep(PACE).await;
+    }
+    Ok(())
+}
+
+async fn read(member: Client) -> Result<(), Failure> {
+    let mut subscription = member.subscribe(STREAM, SubscribeOptions::default().paths(2)).await?;
+    while subscription.recv().await?.is_some() {}
+    Ok(())
+}
+
+async fn disrupt(mut system: DemoSystem) -> Result<(), Failure> {
+    loop {
+        sleep(STEP_INTERVAL).await;
+        system.rotate().await?;
+        sleep(STEP_INTERVAL).await;
+        system.fail_relay();
+        sleep(STEP_INTERVAL).await;
+        system.restart_relay().await?;
+    }
+}

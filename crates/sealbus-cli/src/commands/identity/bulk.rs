@@ -1,0 +1,148 @@
+//! `invite --from`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use sealbus_authority::{Draft, InviteRequest};
+use sealbus_crypto::SystemEntropy;
+use sealbus_model::Domain;
+use sealbus_net::{files, system_time};
+use sealbus_proto::wire::enrol;
+use sealbus_server::authority::Authority;
+
+use super::request::invite_request;
+use crate::args::{Invite, InviteKind};
+use crate::commands::shared::effect::await_effect;
+use crate::failure::{Exit, Failure};
+use crate::report::{counted, or_dash, when};
+
+/// The pads of one list, all of which are in memory at once. At the default size that is 65,536 names.
+const MAX_PAD_BYTES: u64 = 1 << 30;
+const MAX_LIST_BYTES: u64 = 64 << 20;
+/// The pads of one transaction.
+const PAD_BYTES_AT_ONCE: u64 = 16 << 20;
+
+/// The whole list is checked before anyone is invited.
+pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -> Result<(), Failure> {
+    if matches!(flags.kind, InviteKind::Authority | InviteKind::Peer) {
+        return Err(Failure::new(
+            Exit::BadInput,
+            "authorities are invited one at a time, since each has a fingerprint to compare",
+        ));
+    }
+    let state = authority.state().await?;
+    let (lines, requests) = read(list, flags, state.domain())?;
+    if let Some(taken) = requests.iter().map(|request| file_for(flags, request)).find(|file| file.exists()) {
+        return Err(Failure::new(Exit::BadInput, format!("{} exists", taken.display()))
+            .help("name a new folder with --out; no invite is ever overwritten"));
+    }
+    Draft::new(&state, system_time(), &mut SystemEntropy).invite_all(&requests).map_err(
+        |(index, refused)| match index {
+            Some(index) => Failure::from(refused).at(place(list, lines[index])).note("nobody was invited"),
+            None => refused.into(),
+        },
+    )?;
+    let out = flags.out.display();
+    files::create_folder(&flags.out)
+        .map_err(|error| Failure::new(Exit::BadInput, format!("cannot create {out}: {error}")))?;
+
+    let (mut done, mut last) = (0, None);
+    for group in requests.chunks((PAD_BYTES_AT_ONCE / flags.pad) as usize) {
+        let work = async {
+            let committed = authority.change(|draft| draft.invite_all(group).map_err(|(_, refused)| refused)).await??;
+            write(flags, group, &committed.outcome).map_err(|error| Failure::from(error).at(&out))?;
+            Ok(committed)
+        };
+        let rest = match done {
+            0 => "invite them all again, into a new folder".into(),
+            _ => format!(
+                "those before line {} have their invites; invite the rest again, into a new folder",
+                lines[done]
+            ),
+        };
+        last = Some(work.await.map_err(|failure: Failure| failure.note(rest))?);
+        done += group.len();
+    }
+    let Some(last) = last else { return Ok(()) };
+    let (invited, expiry) = (counted(done as u64, &requests[0].kind.to_string()), when(last.outcome[0].expires_at));
+    say!("invited {invited}. Each file in {out} is secret, works once, and expires at {expiry}");
+    let mut holders = BTreeMap::<String, u64>::new();
+    for role in requests.iter().flat_map(|request| &request.roles) {
+        *holders.entry(role.seen_from(state.domain())).or_default() += 1;
+    }
+    say!("roles: {}", or_dash(holders.iter().map(|(role, count)| format!("{role} ({count})"))));
+    let voided = state.nodes().filter(|old| {
+        old.revoked_at.is_none() && last.after.node(old.id).is_some_and(|new| new.link != old.link && !new.has_joined())
+    });
+    match voided.count() {
+        0 => {}
+        count => say!("this replaces {}", counted(count as u64, "earlier invite")),
+    }
+    await_effect(authority, &last).await
+}
+
+/// Each request with its line.
+fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
+    let (mut text, bad) = (String::new(), |problem: String| Failure::new(Exit::BadInput, problem));
+    let open = || {
+        Ok::<Box<dyn Read>, io::Error>(if list == Path::new("-") {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(list)?)
+        })
+    };
+    let length = open().and_then(|input| input.take(MAX_LIST_BYTES).read_to_string(&mut text));
+    let length = length.map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => bad(format!("{} is not UTF-8", list.display())).help("save it as UTF-8"),
+        _ => bad(format!("cannot read {}: {error}", list.display())),
+    })?;
+    let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\r', '\n'])) {
+        let words = words_of(line.split('#').next().unwrap_or_default());
+        let Some((name, roles)) = words.split_first() else { continue };
+        if seen.is_empty() && (name.eq_ignore_ascii_case("name") || roles.iter().any(|word| is_roles_heading(word))) {
+            continue;
+        }
+        let request = invite_request(flags, name, roles, domain).map_err(|failure| failure.at(place(list, number)))?;
+        if let Some(first) = seen.insert(request.name.clone(), number) {
+            return Err(bad(format!("{name} is also on line {first}")).at(place(list, number)));
+        }
+        found.extend([(number, request)]);
+    }
+    match seen.len() as u64 {
+        0 => Err(bad(format!("{} names nobody", list.display())).help("write one name on each line")),
+        count if count.saturating_mul(flags.pad) > MAX_PAD_BYTES || length as u64 == MAX_LIST_BYTES => {
+            Err(bad(format!("a list has at most {} names with pads of this size", MAX_PAD_BYTES / flags.pad.max(1)))
+                .help("split it"))
+        }
+        _ => Ok(found),
+    }
+}
+
+/// Spaces part words only where nothing else does, so that a name with a space in it is refused and not split.
+fn words_of(line: &str) -> Vec<&str> {
+    let gaps: &[char] = if line.contains([',', ';', '\t']) { &[',', ';', '\t'] } else { &[' '] };
+    line.split(gaps).map(|word| word.trim_matches([' ', '"'])).filter(|word| !word.is_empty()).collect()
+}
+
+fn is_roles_heading(word: &str) -> bool {
+    ["role", "roles"].iter().any(|heading| word.eq_ignore_ascii_case(heading))
+}
+
+fn write(flags: &Invite, requests: &[InviteRequest], invites: &[enrol::Invite]) -> io::Result<()> {
+    for (request, invite) in requests.iter().zip(invites) {
+        files::private().create_new(true).open(file_for(flags, request))?.write_all(invite.to_text().as_bytes())?;
+    }
+    // Afterwards, so that the disk can take them together.
+    requests.iter().try_for_each(|request| File::open(file_for(flags, request))?.sync_all())
+}
+
+fn file_for(flags: &Invite, request: &InviteRequest) -> PathBuf {
+    flags.out.join(format!("{}.invite", request.name.local()))
+}
+
+fn place(list: &Path, line: usize) -> String {
+    format!("{}, line {line}", list.display())
+}

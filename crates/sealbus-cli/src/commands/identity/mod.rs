@@ -1,0 +1,11 @@
+//! The commands for who is in the domain, and the keys that prove it.
+
+pub(super) mod attest;
+mod bulk;
+pub(super) mod enrol;
+pub(super) mod invite;
+pub(super) mod members;
+pub(super) mod pad;
+pub(super) mod partners;
+mod request;
+pub(super) mod root;

@@ -1,0 +1,106 @@
+//! `pad`, and how a pad is described.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_authority::{Node, PolicyError, State};
+use sealbus_model::{NodeId, NodeName, Time};
+use sealbus_net::system_time;
+use sealbus_node::{Agent, Home};
+use sealbus_server::authority::Authority;
+use tokio::time::Instant;
+
+use crate::args::PadCommand;
+use crate::commands::shared::describe::pads;
+use crate::commands::shared::modules;
+use crate::failure::{Exit, Failure};
+use crate::report::{self, or_dash, when};
+
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure> {
+    let (switch, request) = match command {
+        PadCommand::Rekey { switch } => (switch, None),
+        PadCommand::Remodule { switch, module } => (switch, Some(module)),
+    };
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    if let Some(request) = &request {
+        let layers = [state.link_module(request)?];
+        modules::check_parameters(&state, &layers).await?;
+        modules::warn_of_legacy(&state, &layers);
+    }
+    let names: Vec<NodeName> = match switch.name.as_str() {
+        "*" => switchable(&state),
+        name => vec![NodeName::parse_in(name, state.domain())?],
+    };
+    let (presence, asked_at) = (authority.presence().await?, system_time());
+    let committed = authority
+        .change(|draft| {
+            let switched = names.iter().map(|name| draft.switch_link(name, request.as_ref(), switch.deadline));
+            switched.collect::<Result<Vec<NodeId>, PolicyError>>()
+        })
+        .await??;
+    let ids = committed.outcome;
+    // The member in this home has no process of its own, but this one can be it.
+    let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
+    let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
+    let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
+    let is_connected = |id: &NodeId| is_admin(id) || presence.iter().any(|one| one.is_connected && one.node == *id);
+    let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
+    let state = await_switches(&authority, &awaited, asked_at).await?;
+    let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
+    nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
+    report::print(switch.json.json, &nodes.iter().map(|node| pads::to_json(node)).collect(), "")?;
+    let refusals = nodes.iter().filter(|node| node.link.is_settled()).filter_map(|node| {
+        let (name, link) = (node.name.local(), &node.link.current);
+        match link.receipt?.refusal {
+            Some(refusal) => Some(format!("{name} refused the module: {refusal}")),
+            None if *committed.after.node(node.id)?.link.intended_module() == link.module || request.is_none() => None,
+            None => Some(format!("{name} kept {}, as this authority was restored; run the command again", link.module)),
+        }
+    });
+    match refusals.collect::<Vec<_>>() {
+        none if none.is_empty() => Ok(()),
+        refusals => Err(Failure::new(Exit::Other, or_dash(refusals))),
+    }
+}
+
+/// One pad that is used up must not keep all the others on their old keys.
+fn switchable(state: &State) -> Vec<NodeName> {
+    let running = state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay());
+    let (able, spent): (Vec<_>, Vec<_>) = running.partition(|node| node.link.switches_left() > 0);
+    spent.iter().for_each(|node| say!("warning: the pad of {} is used up, so it is left out", node.name.local()));
+    able.iter().map(|node| node.name.clone()).collect()
+}
+
+async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) -> Result<Arc<State>, Failure> {
+    let deadline = Instant::now() + CONFIRMATION_LIMIT;
+    loop {
+        let state = authority.state().await?;
+        let presence = authority.presence().await?;
+        let is_back = |node: &Node| {
+            node.is_admin()
+                || presence.iter().any(|one| one.node == node.id && one.is_connected && one.leased_at > since)
+        };
+        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled() && is_back(node));
+        if is_done || Instant::now() >= deadline || !authority.is_serving().await? {
+            return Ok(state);
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+fn describe_outcome(node: &Node, was_connected: bool) {
+    let (name, link) = (node.name.local(), &node.link);
+    if link.is_settled() {
+        let (generation, module, left) = (link.current.pad.generation(), &link.current.module, link.switches_left());
+        say!("switched the link of {name}: generation {generation}, module {module}; switches left: {left}");
+    } else {
+        let why = if was_connected { "has not confirmed the switch yet" } else { "will switch when it next connects" };
+        let alarm = node.switch_due.map_or(String::new(), |due| format!("; an alarm follows at {}", when(due)));
+        say!("warning: {name} {why}. Its old key is already refused{alarm}");
+    }
+    pads::warn_if_low(&node.name, link);
+}

@@ -1,0 +1,94 @@
+//! Peers and the hierarchy: joining as an authority, `peers` and `limit`.
+
+use sealbus::{Client, Error};
+use sealbus_authority::{Founding, domain_of_invited};
+use sealbus_crypto::Digest;
+use sealbus_model::{NameError, RoleName};
+use sealbus_node::{Home, HomeError};
+use sealbus_proto::wire::enrol::{Invite, NodeKind, pad_fingerprint};
+use sealbus_proto::wire::partner::Limits;
+use sealbus_server::ServerError;
+use sealbus_server::authority::Authority;
+
+use crate::args::{ChildLimits, DEFAULT_LISTEN, Limit};
+use crate::commands::shared::describe::partners::{describe_limits, describe_partners};
+use crate::commands::shared::names::local_name;
+use crate::failure::{Exit, Failure};
+use crate::report;
+
+/// Returns the partnership's fingerprint. All is checked before the invite is spent, and it can be run again if it is
+/// interrupted.
+pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure> {
+    let existing = match (Authority::is_in(home), invite.kind) {
+        (true, _) => Some(Authority::open(home).await?),
+        (false, NodeKind::Peer) => {
+            return Err(Failure::new(Exit::BadInput, "this invite is for a peer, and this is not an authority's home")
+                .help(format!(
+                    "join it in the home of the authority of {0}, which `sealbus init {0}` makes",
+                    invite.name.local()
+                )));
+        }
+        (false, _) if matches!(home.identity(), Err(HomeError::NotJoined(_))) => None,
+        (false, _) => return Err(ServerError::Occupied(home.path().to_owned()).into()),
+    };
+    if let Some(authority) = &existing {
+        if authority.state().await?.partner_on(invite.id).is_some() {
+            return Err(Error::InviteRefused("this invite has already been used, by this home".into()).into());
+        }
+        authority.change(|draft| draft.check_uplink(invite)).await??;
+    }
+    let (uplink, domain) = (Authority::uplink_home(home, invite.id), domain_of_invited(&invite.name, invite.kind)?);
+    if uplink.lease()?.is_none() {
+        Client::join(uplink.path(), &invite.to_text()).await?;
+    }
+    let authority = match existing {
+        Some(authority) => authority,
+        None => {
+            Authority::create(
+                home,
+                Founding { domain, listen: DEFAULT_LISTEN.into(), advertise: None },
+                Some(invite.approver),
+            )
+            .await?
+        }
+    };
+    let fingerprint = pad_fingerprint(&invite.name, &uplink.pad()?.pad);
+    authority.change(|draft| draft.add_uplink(invite, fingerprint)).await??;
+    if let Err(error) = authority.exchange_first_updates(invite.id).await {
+        say!("warning: {error}; `sealbus serve` will go on trying");
+    }
+    Ok(fingerprint)
+}
+
+pub(crate) async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
+    let (json, text) = describe_partners(&*Authority::open(home).await?.state().await?);
+    if text.is_empty() && !as_json {
+        say!("there are no peers or children; `sealbus invite DOMAIN --kind peer --out FILE` invites one");
+    }
+    report::print(as_json, &json, &text)
+}
+
+pub(crate) async fn limit(home: &Home, limit: Limit) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    let name = local_name(&state, &limit.child)?;
+    let role = |role: &String| {
+        Ok(RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), state.domain())?.local().to_owned())
+    };
+    let roles = limit.roles.iter().map(role).collect::<Result<std::collections::BTreeSet<_>, NameError>>()?;
+    let adjust = |limits: &mut Limits| {
+        apply_limits(&limit.limits, limits);
+        if limit.any_role || !roles.is_empty() {
+            limits.roles = (!limit.any_role).then(|| roles.clone());
+        }
+    };
+    let committed = authority.change(|draft| draft.set_limits(&name, adjust)).await??;
+    say!("the limits of {}: {}", name.local(), describe_limits(&committed.outcome));
+    Ok(())
+}
+
+pub(super) fn apply_limits(given: &ChildLimits, limits: &mut Limits) {
+    limits.nodes = given.max_members.map_or(limits.nodes, |most| most.0);
+    limits.streams = given.max_streams.map_or(limits.streams, |most| most.0);
+    limits.forbids_peers = given.peers.map_or(limits.forbids_peers, |may| !may);
+}

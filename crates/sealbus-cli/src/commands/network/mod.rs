@@ -1,0 +1,5 @@
+//! The commands for the servers, and the links between them.
+
+pub(super) mod links;
+pub(super) mod servers;
+pub(super) mod store;

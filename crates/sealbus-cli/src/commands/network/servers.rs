@@ -1,0 +1,128 @@
+//! `serve`, `relay` and `broker`.
+
+use std::sync::Arc;
+
+use sealbus_authority::Draft;
+use sealbus_crypto::SystemEntropy;
+use sealbus_net::system_time;
+use sealbus_node::Home;
+use sealbus_proto::wire::attest::Platform;
+use sealbus_server::ServerError;
+use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
+use sealbus_server::broker::{Broker, EvidenceProducer};
+use sealbus_server::metrics::MetricsSource;
+use sealbus_server::relay::{self, Relay};
+
+use super::store;
+use crate::args::{self, Addresses, Monitoring, Serve};
+use crate::commands::shared::discards::{DiscardGuard, Uptime};
+use crate::commands::shared::monitoring::{ConsolePort, MetricsPort};
+use crate::failure::Failure;
+use crate::report::or_dash;
+use crate::stop::StopSignal;
+
+pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
+    let mut stop = StopSignal::listen()?;
+    let Serve {
+        addresses: Addresses { listen, advertise },
+        no_relay,
+        discard,
+        store,
+        certificate_lifetime,
+        console,
+        monitoring,
+    } = serve;
+    let (metrics, console) = (MetricsPort::bind(&monitoring).await?, ConsolePort::bind(console).await?);
+    if let Some(url) = store {
+        store::move_domain(home, &url).await?;
+    }
+    if no_relay {
+        check_relay_can_go(home, discard).await?;
+    }
+    let log = Arc::new(TrafficLog::default());
+    let traffic = (console.is_some() || monitoring.metrics.is_some()).then(|| log.clone());
+    // After a restore, starting takes as long as the operator has said.
+    let server = tokio::select! {
+        () = stop.requested() => return Ok(()),
+        started = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime, traffic }) => started?,
+    };
+    let _uptime = Uptime::begin(home)?;
+    let own_relay = server.relay().map(|relay| MetricsSource::Relay(relay.monitor()));
+    let _metrics = metrics.serve(
+        [MetricsSource::Authority(server.authority.clone(), log.clone())].into_iter().chain(own_relay).collect(),
+    );
+    let console = console.map(|port| port.serve(server.authority.clone(), log));
+    console.iter().for_each(|(link, _)| say!("console: {link}"));
+    if !server.streams_on_first_server.is_empty() {
+        say!(
+            "warning: these streams are on the first server's own relay, and stop with it: {}",
+            or_dash(&server.streams_on_first_server)
+        );
+        say!("help: put them on separate relays, or on a carrier");
+    }
+    let what = if server.relay().is_some() { "the authority and relay" } else { "the authority" };
+    say!("ready: {what} of {}, listening on {}", server.domain, server.address);
+    until_stopped(stop, server.failure()).await
+}
+
+/// Without the built-in relay its logs are out of reach. A further server has none, so it turns none off.
+async fn check_relay_can_go(home: &Home, discard: args::Discard) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    let settings = state.settings();
+    let is_first_running = authority.running_servers().await?.iter().any(|address| address == settings.address());
+    if !settings.has_relay || is_first_running || !Authority::relay_home(home).path().exists() {
+        return Ok(());
+    }
+    let (guard, mut entropy) = (DiscardGuard::new(home, discard)?, SystemEntropy);
+    let mut draft = Draft::new(&state, system_time(), &mut entropy);
+    let turn_off = |draft: &mut Draft<'_>| {
+        draft.serve(settings.listen.clone(), settings.advertise.clone(), false, None);
+        Ok::<_, Failure>(())
+    };
+    guard.check(&mut draft, turn_off).map_err(|failure| {
+        failure.help("or leave out --no-relay, and move each stream with `sealbus stream set STREAM --relay RELAY`")
+    })?;
+    guard.announce(&state, draft.state());
+    Ok(())
+}
+
+pub(crate) async fn relay(
+    home: Home,
+    Addresses { listen, advertise }: Addresses,
+    no_listen: bool,
+    monitoring: &Monitoring,
+) -> Result<(), Failure> {
+    let (stop, metrics) = (StopSignal::listen()?, MetricsPort::bind(monitoring).await?);
+    let (relay, port) = if no_listen {
+        (Relay::start_without_port(home).await?, "with no port".into())
+    } else {
+        let (relay, address) = Relay::start(home, relay::Addresses { listen, advertise }).await?;
+        (relay, format!("listening on {address}"))
+    };
+    let _metrics = metrics.serve(vec![MetricsSource::Relay(relay.monitor())]);
+    say!("ready: the relay {} of {}, {port}", relay.name().local(), relay.name().domain());
+    until_stopped(stop, relay.failure()).await
+}
+
+pub(crate) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failure> {
+    let (stop, platform, Addresses { listen, advertise }) =
+        (StopSignal::listen()?, flags.platform.into(), flags.addresses);
+    let (producer, metrics) =
+        (EvidenceProducer::new(platform, flags.collateral), MetricsPort::bind(&flags.monitoring).await?);
+    let (broker, address) = Broker::start(home, relay::Addresses { listen, advertise }, producer).await?;
+    if platform == Platform::Simulated {
+        say!("warning: this broker is simulated, so whoever runs this machine can read all that it serves");
+    }
+    let (name, _metrics) = (broker.name(), metrics.serve(vec![MetricsSource::Relay(broker.monitor())]));
+    say!("ready: the broker {} of {}, on the platform {platform}, listening on {address}", name.local(), name.domain());
+    until_stopped(stop, broker.failure()).await
+}
+
+/// All that a server has promised is already on disk, so stopping is only a matter of dropping it.
+async fn until_stopped(mut stop: StopSignal, failure: impl Future<Output = ServerError>) -> Result<(), Failure> {
+    tokio::select! {
+        () = stop.requested() => Ok(()),
+        error = failure => Err(error.into()),
+    }
+}

@@ -1,0 +1,43 @@
+//! `store`.
+
+use sealbus_node::Home;
+use sealbus_server::authority::Authority;
+use sealbus_server::store::{STORE_KEY, StoreUrl};
+
+use crate::args::StoreCommand;
+use crate::failure::{Exit, Failure};
+
+pub(crate) async fn run(home: &Home, command: StoreCommand) -> Result<(), Failure> {
+    match command {
+        StoreCommand::Move { url } => {
+            if let Some(url) = move_domain(home, &url).await? {
+                say!("the domain is at {url}");
+            }
+        }
+        StoreCommand::Forget { address } => {
+            let authority = Authority::open(home).await?;
+            if authority.running_servers().await?.contains(&address) {
+                return Err(
+                    Failure::new(Exit::BadInput, format!("the server at {address} is running")).help("stop it first")
+                );
+            }
+            authority.change(|draft| draft.forget_server(&address)).await??;
+            say!("nodes are no longer told of {address}");
+        }
+    }
+    Ok(())
+}
+
+/// Returns the URL if the domain was there already, and so nothing has been said.
+pub(super) async fn move_domain(home: &Home, url: &str) -> Result<Option<StoreUrl>, Failure> {
+    let url: StoreUrl = url.parse().map_err(|problem| Failure::new(Exit::Unreachable, problem))?;
+    let url = url.or_password(std::env::var("PGPASSWORD").ok());
+    if !Authority::use_store(home, url.clone()).await? {
+        return Ok(Some(url));
+    }
+    let key = home.path().join(STORE_KEY);
+    say!("moved the domain to {url}, and wiped its SQLite file");
+    say!("note: only {} opens that database, so back it up, and keep it secret", key.display());
+    say!("note: for a further server, copy that file to an empty home, and run there: sealbus serve --listen ADDR");
+    Ok(None)
+}

@@ -1,0 +1,113 @@
+//! `audit`.
+
+mod source;
+mod who;
+
+use std::io::{self, BufWriter, Write};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use sealbus_authority::audit::Entry;
+use sealbus_model::{Principal, StreamName, Time};
+use sealbus_node::Home;
+use serde_json::json;
+use source::AuditReader;
+
+use crate::args::{AuditCommand, Period};
+use crate::failure::{Exit, Failure};
+use crate::report::{self, when};
+use crate::terminal::{escape_controls, print_events};
+
+pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: AuditCommand) -> Result<(), Failure> {
+    match command {
+        AuditCommand::Log { stream, who, period, source } => {
+            let period = span(&period)?.unwrap_or(Time::MIN..=Time::MAX);
+            list(AuditReader::open(home, &source).await?, stream, who, period, source.json.json).await
+        }
+        AuditCommand::Who { stream, field, period, source } => {
+            who::answer(
+                AuditReader::open(home, &source).await?,
+                &stream,
+                field.as_deref(),
+                span(&period)?,
+                source.json.json,
+            )
+            .await
+        }
+        AuditCommand::Verify(source) => {
+            let log = AuditReader::open(home, &source).await?;
+            let (head, key) = (log.head.clone(), log.read(|_| Ok(())).await?);
+            if source.heads.is_empty() {
+                say!(
+                    "note: whoever has the authority's keys could have signed another log; only an earlier --head shows that"
+                );
+            }
+            let json = json!({ "domain": head.domain, "entries": head.entries, "hash": head.hash, "time": head.time, "key": key.to_string() });
+            let (entries, domain, time) = (head.entries, &head.domain, when(head.time.0));
+            report::print(
+                source.json.json,
+                &json,
+                &format!("all {entries} entries of {domain} are as the key {key:.16} signed them at {time}\n"),
+            )
+        }
+        AuditCommand::Head => {
+            let log = AuditReader::in_home(&home()?).await?;
+            let line = json!(log.head);
+            log.read(|_| Ok(())).await?;
+            Ok(writeln!(io::stdout(), "{line}")?)
+        }
+        AuditCommand::Export => export(&home()?).await,
+    }
+}
+
+/// `None` if no flag was given.
+fn span(Period { on, from, to }: &Period) -> Result<Option<RangeInclusive<Time>>, Failure> {
+    let day = on.map(|start| start..=start + (Duration::from_secs(86_400) - Duration::from_nanos(1)));
+    match day.or(from.or(*to).map(|_| from.unwrap_or(Time::MIN)..=to.unwrap_or(Time::MAX))) {
+        Some(span) if span.is_empty() => Err(Failure::new(Exit::BadInput, "--from is later than --to")),
+        span => Ok(span),
+    }
+}
+
+async fn list(
+    log: AuditReader,
+    stream: Option<String>,
+    who: Option<String>,
+    period: RangeInclusive<Time>,
+    as_json: bool,
+) -> Result<(), Failure> {
+    let domain = log.head.domain.clone();
+    let stream = stream.map(|stream| StreamName::parse_in(&stream, &domain)).transpose()?;
+    // A name with no domain is a node's of this one, or a whole other domain's.
+    let names =
+        who.map(|who| Principal::parse_in(&who, &domain).map(|principal| [principal.to_string(), who])).transpose()?;
+    let (mut out, mut has_found) = (BufWriter::new(io::stdout()), false);
+    let print = |entry: Entry| {
+        let is_wanted = period.contains(&entry.time.0)
+            && (stream.is_none() || entry.fact.stream == stream)
+            && names.as_ref().is_none_or(|names| entry.fact.who.as_ref().is_some_and(|who| names.contains(who)));
+        has_found |= is_wanted;
+        let line = || match as_json {
+            true => json!(entry).to_string(),
+            false => {
+                format!("{:>6}  {}  {:<11}  {}", entry.number, when(entry.time.0), entry.fact.kind, entry.fact.text)
+            }
+        };
+        Ok(is_wanted.then(line).iter().try_for_each(|line| writeln!(out, "{}", escape_controls(line, false)))?)
+    };
+    let outcome = log.read(print).await;
+    out.flush()?;
+    if outcome.is_ok() && !has_found {
+        say!("no entry matches; check the names and the times");
+    }
+    outcome.map(drop)
+}
+
+/// A log that does not verify is exported all the same, as evidence.
+async fn export(home: &Home) -> Result<(), Failure> {
+    let (log, mut out) = (AuditReader::in_home(home).await?, BufWriter::new(io::stdout()));
+    writeln!(out, "{}", json!(log.head))?;
+    log.read_unverified(|line| Ok(print_events(&mut out, &[line, b"\n"].concat())?)).await?;
+    out.flush()?;
+    AuditReader::in_home(home).await?.read(|_| Ok(())).await.map(drop)
+}

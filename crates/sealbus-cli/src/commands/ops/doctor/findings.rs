@@ -1,0 +1,114 @@
+//! The results of `doctor`'s checks, and their report.
+
+use serde_json::{Value, json};
+
+use crate::failure::{Exit, Failure};
+use crate::report;
+
+pub(super) const START_THE_AUTHORITY: &str =
+    "start `sealbus serve` in the authority's home, or open the way to its port";
+
+pub(super) const FIX_THE_EVENTS: &str =
+    "have its publishers send JSON objects in UTF-8, with no name twice, and with each field that gets a pseudonym";
+
+/// Where several fail, the first of these is named as the cause, since it explains the others or needs mending anyway.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Check {
+    Lease,
+    Grant,
+    Route,
+    Key,
+    Filter,
+    Reachability,
+    Events,
+    Clock,
+    Upkeep,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Ok,
+    Warning,
+    Fault,
+}
+
+struct Finding {
+    check: Check,
+    outcome: Outcome,
+    detail: String,
+    remedy: String,
+}
+
+#[derive(Default)]
+pub(super) struct Findings(Vec<Finding>);
+
+impl Findings {
+    pub(super) fn ok(&mut self, check: Check, detail: impl ToString) {
+        self.add(check, Outcome::Ok, detail, "");
+    }
+
+    pub(super) fn warning(&mut self, check: Check, detail: impl ToString, remedy: impl ToString) {
+        self.add(check, Outcome::Warning, detail, remedy);
+    }
+
+    pub(super) fn fault(&mut self, check: Check, detail: impl ToString, remedy: impl ToString) {
+        self.add(check, Outcome::Fault, detail, remedy);
+    }
+
+    fn add(&mut self, check: Check, outcome: Outcome, detail: impl ToString, remedy: impl ToString) {
+        self.0.push(Finding { check, outcome, detail: detail.to_string(), remedy: remedy.to_string() });
+    }
+
+    pub(super) fn has_fault(&self, check: Check) -> bool {
+        self.0.iter().any(|finding| (finding.check, finding.outcome) == (check, Outcome::Fault))
+    }
+
+    pub(super) fn report(&self, as_json: bool) -> Result<(), Failure> {
+        let cause = self.0.iter().filter(|one| one.outcome == Outcome::Fault).min_by_key(|one| one.check);
+        let (mut checks, mut text) = (Vec::<Value>::new(), String::new());
+        for Finding { check, outcome, detail, remedy } in &self.0 {
+            let (check, outcome, remedy) =
+                (check.name(), outcome.name(), Some(remedy).filter(|remedy| !remedy.is_empty()));
+            checks.push(json!({ "check": check, "outcome": outcome, "detail": detail, "remedy": remedy }));
+            text += &format!("{outcome:<8} {check:<13} {detail}\n");
+            text.extend(remedy.map(|remedy| format!("{:<22} remedy: {remedy}\n", "")));
+        }
+        report::print(as_json, &json!({ "cause": cause.map(|cause| cause.check.name()), "checks": checks }), &text)?;
+        let Some(Finding { check, detail, remedy, .. }) = cause else {
+            say!("no fault was found");
+            return Ok(());
+        };
+        let exit = match check {
+            Check::Grant => Exit::Denied,
+            Check::Lease | Check::Reachability | Check::Route => Exit::Unreachable,
+            _ => Exit::Other,
+        };
+        Err(Failure::new(exit, format!("{}: {detail}", check.name())).help(remedy))
+    }
+}
+
+impl Check {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Lease => "lease",
+            Self::Grant => "grant",
+            Self::Route => "route",
+            Self::Key => "key",
+            Self::Filter => "filter",
+            Self::Reachability => "reachability",
+            Self::Events => "events",
+            Self::Clock => "clock",
+            Self::Upkeep => "upkeep",
+        }
+    }
+}
+
+impl Outcome {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Fault => "fault",
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! `doctor`. It only reads, and shows no event content.
+
+mod findings;
+mod node;
+mod sample;
+mod stream;
+
+use findings::{Check, Findings, START_THE_AUTHORITY};
+use sealbus::Client;
+use sealbus_model::{StreamName, View};
+use sealbus_node::{Agent, AgentError, Home};
+use sealbus_proto::wire::enrol::NodeKind;
+
+use crate::args::Doctor;
+use crate::failure::Failure;
+use crate::values;
+
+pub(crate) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
+    let (identity, filter) = (home.identity()?, values::filter(flags.filter.as_deref(), flags.topic.as_ref())?);
+    let name = flags.stream.map(|stream| StreamName::parse_in(&stream, identity.name.domain())).transpose()?;
+    let mut findings = Findings::default();
+    let state = node::open_authority(home, &mut findings).await;
+    match Agent::start(home.clone()).await {
+        Ok(agent) => {
+            node::examine(&agent, name.as_ref(), &mut findings).await;
+            let is_able = !findings.has_fault(Check::Lease) && !findings.has_fault(Check::Grant);
+            match name.clone().filter(|_| is_able) {
+                Some(name) if identity.kind == NodeKind::Member => {
+                    let record = state.as_ref().and_then(|state| state.stream_named(&name));
+                    let views = record.into_iter().flat_map(|record| record.readings().map(|(.., granted)| granted));
+                    let grants = View::new(views.filter(|view| !view.is_full()).flat_map(View::scopes).cloned());
+                    let client = Client::open(home.path()).await?;
+                    stream::examine(&client, &name, filter.as_ref(), grants.scopes(), &mut findings).await;
+                }
+                Some(name) => node::examine_assignment(&agent, &name, &mut findings),
+                None => {}
+            }
+        }
+        Err(error @ AgentError::Unreachable { .. }) => findings.fault(Check::Reachability, error, START_THE_AUTHORITY),
+        Err(error) => return Err(error.into()),
+    }
+    state.iter().for_each(|state| node::examine_authority(state, name.as_ref(), &mut findings));
+    findings.report(flags.json.json)
+}

@@ -1,0 +1,7 @@
+//! The commands for watching a system, auditing it, and restoring it.
+
+pub(super) mod audit;
+pub(super) mod backup;
+pub(super) mod doctor;
+pub(super) mod manual;
+pub(super) mod status;

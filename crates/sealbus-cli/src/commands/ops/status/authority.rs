@@ -1,0 +1,170 @@
+//! `status` in an authority's home: the whole domain.
+
+use sealbus_authority::{Node, Presence, State};
+use sealbus_proto::wire::management::{RunReport, SubscriptionReport};
+use sealbus_server::authority::Authority;
+use sealbus_server::status::{alarms_json, is_pad_low, limits_json, stream_name};
+use serde_json::{Value, json};
+
+use crate::commands::shared::describe::brokers::describe_brokers;
+use crate::commands::shared::describe::partners::{describe_limits, describe_partners};
+use crate::commands::shared::describe::streams::describe_streams;
+use crate::commands::shared::describe::{mesh, network, pads, roots};
+use crate::failure::Failure;
+use crate::report::{counted, or_dash, table, when};
+
+pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Value, Vec<String>), Failure> {
+    let running_servers = authority.running_servers().await?;
+    let is_serving = !running_servers.is_empty();
+    let mut presence = authority.presence().await?;
+    presence.sort_by_key(|one| state.node(one.node).map(|node| &node.name));
+    let settings = state.settings();
+    let running = if is_serving { "running" } else { "not running; start it with `sealbus serve`" };
+    let mut head = format!(
+        "domain     {}\nauthority  {running}\naddress    {}\nroot       {}\napprover   {:.16}\n",
+        settings.domain,
+        settings.address(),
+        roots::describe(settings),
+        settings.approver.0
+    );
+    let store = authority.store_url().map(ToString::to_string);
+    let is_running = |address: &str| running_servers.iter().any(|running| running == address);
+    let servers: Vec<Value> =
+        settings.addresses().map(|address| json!({ "address": address, "running": is_running(address) })).collect();
+    if let Some(store) = &store {
+        let describe = |address| format!("{address} ({})", if is_running(address) { "running" } else { "stopped" });
+        head += &format!("store      {store}\nservers    {}\n", or_dash(settings.addresses().map(describe)));
+    }
+    head += &format!("backed up  {}\n", state.last_backup().map_or("never; see `sealbus backup --help`".into(), when));
+    if settings.is_child() {
+        head += &format!("limits     {}\n", describe_limits(&state.limits()));
+    }
+    let ((links, link_table), (routes, route_table)) =
+        (network::describe_links(state, &presence), network::describe_routes(state));
+    let ((paths, path_table), (peers, peer_table)) =
+        (network::describe_paths(state, &presence), describe_partners(state));
+    let (streams, stream_table) = describe_streams(state);
+    let (brokers, broker_table) = describe_brokers(state);
+    let (mesh_peers, mesh_tables) = mesh::of_domain(state, &presence);
+    let (views, view_table) = describe_views(state);
+    let (processes, rows): (Vec<Value>, Vec<_>) = presence.iter().filter_map(|one| process(state, one)).unzip();
+    let ((pads, pad_table), (alarms, alarm_table)) = (describe_pads(state), describe_alarms(state));
+    let json = json!({
+        "domain": settings.domain, "name": sealbus_authority::ADMIN, "kind": "authority", "serving": is_serving,
+        "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
+        "root": roots::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
+        "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
+        "limits": limits_json(&state.limits()), "mesh": mesh_peers, "views": views,
+        "store": store, "servers": servers, "backed_up": state.last_backup().map(|time| time.to_string()),
+    });
+    Ok((
+        json,
+        vec![
+            head,
+            peer_table,
+            broker_table,
+            stream_table,
+            view_table,
+            link_table,
+            route_table,
+            path_table,
+            mesh_tables,
+            table(["PROCESS OF", "LINK", "LAST LEASED", "DOING"], rows),
+            pad_table,
+            alarm_table,
+        ],
+    ))
+}
+
+fn describe_views(state: &State) -> (Value, String) {
+    let (mut json, mut rows) = (Vec::new(), Vec::new());
+    for stream in state.streams() {
+        for (id, view, key) in stream.live_views() {
+            let (name, withheld) = (stream.name.local(), state.withheld_from(stream.id, id));
+            json.push(json!({
+                "stream": name, "id": id.0, "key_version": key, "description": view.to_string(), "withheld": withheld,
+            }));
+            let withheld = or_dash((withheld > 0).then(|| counted(withheld, "event")));
+            rows.push([name.into(), id.to_string(), key.to_string(), withheld, view.to_string()]);
+        }
+    }
+    (json.into(), table(["STREAM", "VIEW", "KEY", "WITHHELD", "LETS THROUGH"], rows))
+}
+
+fn describe_pads(state: &State) -> (Value, String) {
+    let mut nodes: Vec<&Node> =
+        state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay()).collect();
+    nodes.sort_by_key(|node| &node.name);
+    nodes.iter().for_each(|node| pads::warn_if_low(&node.name, &node.link));
+    let row = |Node { name, link, .. }: &Node| {
+        let switching =
+            (!link.is_settled()).then(|| format!("switching to the next key, with {}", link.intended_module()));
+        let notes = switching.into_iter().chain(is_pad_low(link).then(|| "running out".into()));
+        let (generation, module) = (link.current.pad.generation().to_string(), link.current.module.to_string());
+        [name.local().into(), generation, link.switches_left().to_string(), module, or_dash(notes)]
+    };
+    let text =
+        table(["PAD OF", "GENERATION", "SWITCHES LEFT", "LINK MODULE", "NOTE"], nodes.iter().map(|node| row(node)));
+    (nodes.iter().map(|node| pads::to_json(node)).collect(), text)
+}
+
+fn describe_alarms(state: &State) -> (Value, String) {
+    let mut alarms: Vec<_> = state.alarms().collect();
+    alarms.sort_by_key(|(_, alarm)| alarm.first_at);
+    let rows =
+        alarms.iter().map(|(node, alarm)| [node.name.local().into(), when(alarm.last_at), alarm.trouble.to_string()]);
+    (alarms_json(state), table(["ALARM AT", "LAST RAISED", "WHAT"], rows))
+}
+
+/// What one process has itself reported, which is not always what it should be using.
+fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
+    let node = state.node(presence.node)?;
+    let name_of = |id| stream_name(state, id);
+    let subscriptions = || presence.report.subscribing.iter();
+    let subscribing: Vec<String> = subscriptions().map(|one| name_of(one.stream)).collect();
+    let stack_of = |one: &SubscriptionReport| one.stack.as_ref().map(ToString::to_string);
+    let opening: Vec<Value> = subscriptions()
+        .map(|one| {
+            let (view, key_version) = one.key.map(|(view, version)| (view.0, version)).unzip();
+            json!({
+                "stream": name_of(one.stream), "stack": stack_of(one), "view": view, "key_version": key_version,
+                "foreign_messages": one.foreign_messages,
+            })
+        })
+        .collect();
+    let own = state
+        .streams()
+        .map(|stream| stream.id)
+        .filter(|id| state.routing(*id).is_some_and(|routing| routing.is_on_a_route(node.id)));
+    let relaying: Vec<String> =
+        own.chain(state.foreign_streams_at(node.id).map(|stream| stream.id)).map(name_of).collect();
+    let run_json = |run: &RunReport| {
+        let views: Vec<Value> =
+            run.key_versions.iter().rev().map(|(view, key)| json!({ "id": view.0, "key_version": key })).collect();
+        json!({
+            "stream": name_of(run.stream), "run": run.run.to_string(), "policy_version": run.policy,
+            "stack": run.stack.to_string(), "views": views,
+        })
+    };
+    let run_text = |run: &RunReport| {
+        let keys = run.key_versions.iter().rev().map(|(view, key)| format!("view {view} key {key}"));
+        format!("publishing {} ({}; {})", name_of(run.stream), run.stack, or_dash(keys))
+    };
+    let doing = (presence.report.publishing.iter().map(run_text))
+        .chain(subscriptions().map(|one| {
+            let dropped = (one.foreign_messages > 0)
+                .then(|| format!("; dropped {}", counted(one.foreign_messages, "foreign message")));
+            let stack = stack_of(one).unwrap_or("nothing yet".into());
+            let key = one.key.map(|(view, key)| format!("; view {view} key {key}")).unwrap_or_default();
+            format!("subscribing to {} ({stack}{key}{})", name_of(one.stream), dropped.unwrap_or_default())
+        }))
+        .chain(relaying.iter().map(|name| format!("relaying {name}")));
+    let link = if presence.is_connected { "connected" } else { "lost" };
+    let row = [node.name.local().into(), link.into(), when(presence.leased_at), or_dash(doing)];
+    let json = json!({
+        "name": node.name.local(), "connected": presence.is_connected, "leased_at": presence.leased_at.to_string(),
+        "publishing": presence.report.publishing.iter().map(run_json).collect::<Vec<_>>(), "subscribing": subscribing,
+        "opening": opening, "relaying": relaying,
+    });
+    Some((json, row))
+}

@@ -1,0 +1,36 @@
+//! `status`.
+
+mod authority;
+mod node;
+
+use sealbus_node::{Agent, Home};
+use sealbus_proto::pad::ParentLink;
+use sealbus_server::authority::Authority;
+use serde_json::Value;
+
+use crate::commands::shared::describe::mesh;
+use crate::failure::Failure;
+use crate::report::{self, counted};
+
+pub(crate) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Result<(), Failure> {
+    let print = |(json, sections): (Value, Vec<String>)| {
+        let shown: Vec<String> = sections.into_iter().filter(|section| !section.is_empty()).collect();
+        report::print(as_json, &json, &shown.join("\n"))
+    };
+    if !clear_alarms && !Authority::is_in(home) {
+        let agent = Agent::start(home.clone()).await?;
+        let ((mut json, mut sections), (peers, tables)) =
+            (node::describe(&agent, &ParentLink::new(home.pad()?)), mesh::of_member(&agent).await);
+        json["mesh"] = peers;
+        sections.push(tables);
+        return print((json, sections));
+    }
+    let authority = Authority::open(home).await?;
+    let state = authority.state().await?;
+    print(authority::describe(&authority, &state).await?)?;
+    if clear_alarms {
+        authority.change_infallible(|draft| draft.clear_alarms(&state)).await?;
+        say!("cleared {}", counted(state.alarms().count() as u64, "alarm"));
+    }
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! The commands for who may do what on which stream, and with which modules.
+
+mod access;
+mod carrier;
+pub(super) mod file;
+pub(super) mod grants;
+pub(super) mod module;
+pub(super) mod preview;
+pub(super) mod stream;

@@ -1,0 +1,76 @@
+//! A module's files, approval keys, and running the sandbox's tests within a time limit.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use sealbus_crypto::module::{Package, Parameters, Summary};
+use sealbus_net::files;
+use sealbus_proto::wire::stored::Stored;
+use sealbus_wasm::Policy;
+
+use crate::args::ModuleFiles;
+use crate::commands::shared::modules::{GUIDE, refusal, rehearse, within_limit};
+use crate::failure::{Exit, Failure};
+
+const MAX_RECORD_BYTES: usize = 64 << 10;
+
+pub(super) struct ModuleOnDisk {
+    pub(super) package: Package,
+    pub(super) code: PathBuf,
+}
+
+impl ModuleOnDisk {
+    pub(super) async fn read(ModuleFiles { file, policy }: ModuleFiles) -> Result<Self, Failure> {
+        let is_policy = file.extension().is_some_and(|extension| extension == "toml");
+        let code_path = if is_policy { file.with_extension("wasm") } else { file.clone() };
+        let policy_path = policy.unwrap_or_else(|| file.with_extension("toml"));
+        let code = read(&code_path, Package::MAX_CODE_BYTES)?;
+        let policy = match read(&policy_path, Package::MAX_POLICY_BYTES) {
+            Ok(policy) => policy,
+            Err(failure) => {
+                // If the code is no module at all, that is the thing to say.
+                within_limit(code_path.display(), move || sealbus_wasm::check_code(&code)).await?;
+                return Err(failure.help(format!("put the module's policy there, or name it with --policy; {GUIDE}")));
+            }
+        };
+        let named = Policy::parse(&policy).map_err(|defect| refusal(policy_path.display(), &defect))?.key_generator;
+        let generator =
+            named.map(|name| read(&policy_path.with_file_name(name), Package::MAX_CODE_BYTES)).transpose()?;
+        let key_generator = generator.filter(|generator| *generator != code).unwrap_or_default();
+        let package = Package { policy: policy.into(), code: code.into(), key_generator: key_generator.into() };
+        Ok(Self { package, code: code_path })
+    }
+
+    pub(super) async fn vet(&self) -> Result<Summary, Failure> {
+        rehearse(self.code.display(), self.package.clone(), Parameters::default()).await
+    }
+
+    pub(super) fn approval_path(&self) -> PathBuf {
+        self.code.with_extension("approval")
+    }
+}
+
+pub(super) fn read_record<T: Stored>(path: &Path) -> Result<T, Failure> {
+    T::from_stored(&read(path, MAX_RECORD_BYTES)?).map_err(|error| cannot("read", path, error))
+}
+
+/// It is private, and replaces nothing.
+pub(super) fn create_record(path: &Path, record: &impl Stored) -> Result<(), Failure> {
+    let written = files::private().create_new(true).open(path).and_then(|mut file| {
+        file.write_all(&record.to_stored())?;
+        file.sync_all()
+    });
+    written.map_err(|error| cannot("create", path, error).help("name a new file; a key is never overwritten"))
+}
+
+/// Reads one byte more than `limit`, so that whatever checks the size can refuse it.
+fn read(path: &Path, limit: usize) -> Result<Vec<u8>, Failure> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(|error| cannot("read", path, error))
+}
+
+fn cannot(action: &str, path: &Path, cause: impl std::fmt::Display) -> Failure {
+    Failure::new(Exit::BadInput, format!("cannot {action} {}: {cause}", path.display()))
+}

@@ -1,0 +1,139 @@
+//! `stream` and `rotate`.
+
+use std::time::Duration;
+
+use sealbus_authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, PolicyError, StreamOptions};
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{Domain, NodeName, StreamName, describe_duration};
+use sealbus_net::system_time;
+use sealbus_node::Home;
+use sealbus_proto::wire::snapshot::Overflow;
+use sealbus_server::authority::Authority;
+use serde_json::json;
+
+use super::carrier;
+use crate::args::{self, StreamCommand};
+use crate::commands::shared::describe::mesh;
+use crate::commands::shared::describe::streams::{describe_streams, stream_row};
+use crate::commands::shared::discards::DiscardGuard;
+use crate::commands::shared::effect::await_effect;
+use crate::commands::shared::modules;
+use crate::failure::{Exit, Failure};
+use crate::report::{self, or_dash};
+
+pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let domain = authority.state().await?.domain().clone();
+    let (is_new, stream, discard) = match command {
+        StreamCommand::Add(stream) => (true, stream, args::Discard::default()),
+        StreamCommand::Set { stream, discard } => (false, stream, discard),
+    };
+    let name = StreamName::parse_in(&stream.name, &domain)?;
+    let mut options = options_of(stream, &domain)?;
+    if !is_new && options == StreamOptions::default() {
+        return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
+    }
+    if let Some(request) = &options.stack {
+        let state = authority.state().await?;
+        let stack = request.resolve(&*state).map_err(PolicyError::from)?;
+        modules::check_parameters(&state, stack.layers()).await?;
+        modules::warn_of_legacy(&state, stack.layers());
+    }
+    let (seed, state) = (SystemEntropy.id(), authority.state().await?);
+    let decide = |draft: &mut Draft<'_>, options: &StreamOptions| match is_new {
+        true => draft.add_seeded_stream(&name, seed, options),
+        false => draft.set_stream(&name, options),
+    };
+    let guard = DiscardGuard::new(home, discard)?;
+    // A carrier applies new limits before the change is committed, so the rehearsal is checked too.
+    let rehearse = |options: &StreamOptions| {
+        let mut entropy = SystemEntropy;
+        let mut draft = Draft::new(&state, system_time(), &mut entropy);
+        let id = guard.check(&mut draft, |draft| decide(draft, options))?;
+        draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
+    };
+    carrier::prepare(&mut options, rehearse).await?;
+    let committed = guard.change(&authority, |draft| decide(draft, &options)).await?;
+    if let Some(stream) = committed.after.stream(committed.outcome) {
+        let [name, mode, relay, rate, retention, lease, stack, rotation, _] = stream_row(&committed.after, stream);
+        let delivery = match stream.facts().mesh {
+            Some(facts) => format!("{mode} with {}", mesh::describe_settings(&facts)),
+            None if stream.settings.carrier.is_some() => format!("via {relay}; retains {retention}"),
+            None => format!("{mode} {relay}; retains {retention}"),
+        };
+        say!(
+            "{} {name}: {delivery}; lease {lease}; stack {stack}{}{}",
+            if is_new { "added" } else { "changed" },
+            stream.settings.rotate_every.map_or(String::new(), |_| format!("; rotates every {rotation}")),
+            if rate == "-" { String::new() } else { format!("; {rate}") },
+        );
+        if options.carrier.url.is_some() && stream.settings.retention.time.is_zero() {
+            say!(
+                "note: this carrier keeps nothing, so a subscriber that is away gets only what running publishers can resend"
+            );
+        }
+        if options.stack.is_some() && !stream.settings.stack.is_padded() {
+            say!("note: without `pad` before the cipher, a relay sees the exact size of what is published");
+        }
+        if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
+            say!("warning: nothing can be published yet: {unserved}");
+        }
+        let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
+        if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {
+            say!(
+                "warning: keys are kept as long as retained events need them, so rotation will \
+                 pause at {MAX_SCHEDULED_KEYS} keys"
+            );
+            say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
+        }
+    }
+    await_effect(&authority, &committed).await
+}
+
+pub(crate) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let name = StreamName::parse_in(stream, authority.state().await?.domain())?;
+    let committed = authority.change(|draft| draft.rotate(&name)).await??;
+    let views = || committed.after.stream_named(&name).into_iter().flat_map(|stream| stream.live_views());
+    say!("rotated {}: {}", name.local(), or_dash(views().map(|(id, _, key)| format!("view {id} now has key {key}"))));
+    await_effect(&authority, &committed).await?;
+    let views: Vec<_> = views().map(|(id, _, key)| json!({ "id": id.0, "key_version": key })).collect();
+    report::print(as_json, &json!({ "stream": name.local(), "views": views }), "")
+}
+
+pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<StreamOptions, Failure> {
+    Ok(StreamOptions {
+        stack: stream.stack,
+        rotate_every: stream.rotate_every,
+        rate: stream.rate,
+        bandwidth: stream.bandwidth,
+        lease: stream.lease,
+        retain: stream.retain,
+        retain_bytes: stream.retain_size,
+        overflow: stream.overflow.map(|overflow| match overflow {
+            args::Overflow::Gap => Overflow::Gap,
+            args::Overflow::Block => Overflow::Block,
+        }),
+        relay: stream.relay.map(|relay| NodeName::parse_in(&relay, domain)).transpose()?,
+        trusts_foreign_publishers: stream.trust_foreign_publishers,
+        broker: BrokerOptions {
+            is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
+            broker: stream.broker_flags.broker.map(|broker| NodeName::parse_in(&broker, domain)).transpose()?,
+            shape: stream.broker_flags.shape.map(|shaping| shaping.0),
+            shares_per_event: stream.broker_flags.share_per_event,
+            accepts_simulated: stream.broker_flags.danger_simulated,
+            accepts_trusted: stream.broker_flags.trust_broker,
+        },
+        carrier: carrier::options(stream.carrier_flags)?,
+        mesh: stream.mesh_flags.into_options(stream.mode),
+    })
+}
+
+pub(crate) async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
+    let state = Authority::open(home).await?.state().await?;
+    if state.streams().next().is_none() && !as_json {
+        say!("there are no streams; `sealbus stream add NAME` makes one");
+    }
+    let (json, text) = describe_streams(&state);
+    report::print(as_json, &json, &text)
+}

@@ -1,0 +1,31 @@
+//! The pads of nodes' links to the authority.
+
+use sealbus_authority::Node;
+use sealbus_model::NodeName;
+use sealbus_proto::pad::ParentLink;
+use sealbus_server::status::is_pad_low;
+use serde_json::{Value, json};
+
+pub(crate) fn warn_if_low(name: &NodeName, link: &ParentLink) {
+    if is_pad_low(link) {
+        let (name, left) = (name.local(), link.switches_left());
+        say!(
+            "warning: the pad of {name} is running out (switches left: {left}); a new pad takes \
+             `revoke` and a new invite"
+        );
+    }
+}
+
+pub(crate) fn link_json(link: &ParentLink) -> Value {
+    json!({
+        "generation": link.current.pad.generation(), "switches_left": link.switches_left(), "low": is_pad_low(link),
+        "module": link.current.module.to_string(),
+    })
+}
+
+pub(crate) fn to_json(node: &Node) -> Value {
+    let mut json = link_json(&node.link);
+    json["name"] = node.name.local().into();
+    json["switching_to"] = (!node.link.is_settled()).then(|| node.link.intended_module().to_string()).into();
+    json
+}

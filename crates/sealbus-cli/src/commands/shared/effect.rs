@@ -1,0 +1,40 @@
+//! Waiting for a committed change to take effect.
+
+use std::collections::BTreeSet;
+
+use sealbus_authority::State;
+use sealbus_server::authority::{Authority, Committed};
+
+use crate::failure::Failure;
+use crate::report::when;
+
+/// Waits for the change to take effect, and names whoever has not confirmed it.
+pub(crate) fn await_effect<T>(
+    authority: &Authority,
+    committed: &Committed<T>,
+) -> impl Future<Output = Result<(), Failure>> {
+    await_and_report(authority, &committed.before, &committed.after)
+}
+
+async fn await_and_report(authority: &Authority, before: &State, after: &State) -> Result<(), Failure> {
+    let effect = authority.await_effect(before, after).await?;
+    let named: BTreeSet<String> = (effect.stragglers.iter())
+        .map(|late| {
+            let why = if late.is_connected { "has not confirmed the change" } else { "is not connected" };
+            let (node, stream, end) = (late.node.local(), late.stream.local(), when(late.lease_end));
+            format!("warning: {node} {why}, and may use the old policy of {stream} until its lease ends at {end}")
+        })
+        .collect();
+    named.iter().for_each(|line| say!("{line}"));
+    for stream in &effect.unpinned {
+        say!(
+            "warning: the end of the publisher's runs on {} has yet to be pinned from its log; readers of \
+             them wait until it is",
+            stream.local()
+        );
+    }
+    if !effect.is_serving && after.nodes().any(|node| !node.is_admin() && !node.is_built_in_relay()) {
+        say!("note: the authority is not running, so nodes will hear of this when `sealbus serve` starts");
+    }
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! Reading the names of nodes as commands take them.
+
+use sealbus_authority::State;
+use sealbus_model::{Domain, NameError, NodeName};
+
+/// A child may be called by its own name, or by its domain's.
+pub(crate) fn local_name(state: &State, text: &str) -> Result<NodeName, NameError> {
+    let name = NodeName::parse_in(text, state.domain())?;
+    let by_domain =
+        state.partners().find(|partner| partner.domain.to_string() == text && state.node_named(&name).is_none());
+    Ok(by_domain.map_or(name, |partner| partner.name.clone()))
+}
+
+pub(crate) fn relay_names(texts: &[String], home: &Domain) -> Result<Vec<NodeName>, NameError> {
+    texts.iter().flat_map(|text| text.split(',')).map(|text| NodeName::parse_in(text, home)).collect()
+}

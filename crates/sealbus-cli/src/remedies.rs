@@ -1,0 +1,314 @@
+//! The exit code and the remedy for each error of the libraries. Only this crate knows the names of commands.
+
+use sealbus::Error;
+use sealbus_authority::{ADMIN, PolicyError};
+use sealbus_crypto::stack::StackError;
+use sealbus_gateway::GatewayError;
+use sealbus_model::mesh::Inexpressible;
+use sealbus_model::{Filter, NameError};
+use sealbus_net::ListenError;
+use sealbus_node::{AgentError, HomeError};
+use sealbus_server::ServerError;
+use sealbus_server::broker::EvidenceError;
+use sealbus_server::store::StoreError;
+
+use crate::failure::{Exit, Failure};
+use crate::report::or_dash;
+
+const HOW_TO_JOIN: &str =
+    "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
+const COPY_THE_KEY: &str = "for a further server of a domain, copy store.key from its first home to an empty one";
+const OTHER_STACK: &str = "an administrator can replace the module with: sealbus stream set STREAM --stack ...";
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let failure = |exit| Self::new(exit, &error);
+        match &error {
+            Error::NotJoined(_) => failure(Exit::BadInput).help(HOW_TO_JOIN),
+            Error::Invalid(_) => failure(Exit::BadInput),
+            Error::InviteRefused(_) => failure(Exit::Denied)
+                .help("if this node has yet to join, ask for a new one: sealbus invite NAME --out FILE"),
+            Error::MayNotPublish { member, stream, .. } => ungranted(&error, member, "publish", stream),
+            Error::MayNotSubscribe { member, stream, .. } => ungranted(&error, member, "subscribe", stream),
+            Error::OutsideGrant { stream, .. } => failure(Exit::Denied)
+                .help(format!("correct the event; `sealbus doctor {stream}` shows what this member may publish"))
+                .help("where a field is an array, each of its elements must be within the grant"),
+            Error::Revoked(_) => failure(Exit::Denied).help(
+                "an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member was \
+                 revoked or its domain's peering has ended",
+            ),
+            Error::LeaseEnded { .. } => {
+                failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
+            }
+            Error::Unreachable(cause) if cause.contains("refused the credentials") => failure(Exit::Unreachable)
+                .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),
+            Error::Unreachable(_) => failure(Exit::Unreachable).help(
+                "check that `sealbus serve`, its database and the stream's relay, broker or carrier are running and \
+                 reachable; `sealbus doctor STREAM` says which is not",
+            ),
+            Error::NotAdmitted(_) => {
+                failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
+            }
+            Error::ModuleUnusable(_) => failure(Exit::Other).help(OTHER_STACK),
+            Error::ModuleFailed { stream, .. } => failure(Exit::Incomplete).help(OTHER_STACK.replace("STREAM", stream)),
+            _ => failure(Exit::Other),
+        }
+    }
+}
+
+fn ungranted(error: &Error, member: &str, action: &str, stream: &str) -> Failure {
+    match stream.split_once('@') {
+        Some((local, owner)) => Failure::new(Exit::Denied, error).help(format!(
+            "check the stream's name; or ask {owner} to check its pin of this member, if any, or to run, with this \
+             domain's name: sealbus grant {member}@DOMAIN {action} {local}"
+        )),
+        None if member == ADMIN => Failure::new(Exit::BadInput, format!("there is no stream named {stream}"))
+            .help(format!("make it with: sealbus stream add {stream}")),
+        None => Failure::new(Exit::Denied, error).help(format!(
+            "check the stream's name, which needs @DOMAIN if it is another domain's; or ask an administrator to run: \
+             sealbus grant {member} {action} {stream}"
+        )),
+    }
+}
+
+impl From<PolicyError> for Failure {
+    fn from(refused: PolicyError) -> Self {
+        let failure = Self::new(Exit::BadInput, &refused);
+        let remedy = match refused {
+            PolicyError::NoSuchStream(name) => {
+                format!("`sealbus streams` lists them; make it with: sealbus stream add {}", name.local())
+            }
+            PolicyError::StreamExists(name) => format!("change it with: sealbus stream set {}", name.local()),
+            PolicyError::NoSuchMember(name) => {
+                format!("`sealbus members` lists them; add it with: sealbus invite {0} --out {0}.invite", name.local())
+            }
+            PolicyError::NoSuchRelay(name) => {
+                format!("add it with: sealbus invite {0} --kind relay --out {0}.invite", name.local())
+            }
+            PolicyError::NoSuchBroker(name) => {
+                format!("add it with: sealbus invite {0} --kind broker --out {0}.invite", name.local())
+            }
+            PolicyError::AlreadyJoined(name) => {
+                format!("to enrol it afresh, first run: sealbus revoke {}", name.local())
+            }
+            PolicyError::NoSuchGrant(_) | PolicyError::NothingToRevoke(_) => {
+                "`sealbus grants` lists them; access through a role ends with the role's grant, or with the member"
+                    .into()
+            }
+            PolicyError::TooManyViews(_) => {
+                "give members the same limits, through a role, so that they share a view".into()
+            }
+            PolicyError::Stack(StackError::Unknown(_)) => {
+                "`sealbus module list` lists them, and `sealbus module add` adds one".into()
+            }
+            PolicyError::Stack(StackError::Order { .. }) => {
+                "the order is filters; then other modules, ending in a built-in cipher; then authenticators".into()
+            }
+            PolicyError::Stack(StackError::Banned(name)) | PolicyError::BannedCode(name) => {
+                format!("use another, or lift the ban with: sealbus module unban {name}")
+            }
+            PolicyError::Unapproved(_) | PolicyError::Stack(StackError::Unapproved(_)) => {
+                "add it with the domain's key as --key, or after: sealbus module approve FILE --key KEY".into()
+            }
+            PolicyError::WrongApprovalKey => {
+                "name the present key with --key; `sealbus status` shows its fingerprint".into()
+            }
+            PolicyError::StaleVersion { .. } => "raise `version` in its policy".into(),
+            PolicyError::BuiltInName(_) => "change `name` in its policy".into(),
+            PolicyError::ModuleInUse { streams, links, .. } => {
+                let streams = streams.iter().map(|name| format!("sealbus stream set {} --stack ...", name.local()));
+                let links = links.iter().map(|name| format!("sealbus pad remodule {} MODULE", name.local()));
+                format!("first replace it, with: {}", streams.chain(links).collect::<Vec<_>>().join("; "))
+            }
+            PolicyError::UnknownDomain(domain) => format!(
+                "`sealbus peers` lists them, a child as CHILD.PARENT; invite a peer with: sealbus invite {domain} \
+                 --kind peer --out {domain}.invite"
+            ),
+            PolicyError::NotHeardFrom(_) => {
+                "it must join with its invite, and `sealbus serve` must run on both sides".into()
+            }
+            PolicyError::PartnerExists(domain) => format!("to begin afresh, first run: sealbus revoke {domain}"),
+            PolicyError::NameTaken(_) => "members, relays, peers and children share one set of names".into(),
+            PolicyError::InviteForAnother { own, .. } => {
+                format!("a peer is invited by its domain's name, {own}; a child joins in an empty home")
+            }
+            PolicyError::NoSuchChild(_) => "`sealbus peers` lists them".into(),
+            PolicyError::BeyondLimit(_) => {
+                return Self::new(Exit::Denied, refused)
+                    .help("ask the parent's administrator; `sealbus status` shows the limits");
+            }
+            PolicyError::NotDelegated { ref stream, action, ref allowed } if allowed.is_empty() => {
+                let command = format!("sealbus grant DOMAIN {action} {}", stream.local());
+                return Self::new(Exit::Denied, refused)
+                    .help(format!("its administrator can allow it with: {command}"));
+            }
+            PolicyError::NotDelegated { ref allowed, .. } => {
+                let within = format!("a grant here can list and test only what lies within: {}", allowed.join("; or "));
+                return Self::new(Exit::Denied, refused)
+                    .help(within)
+                    .help("it has history only if that does, and a rate only if it divides that one");
+            }
+            PolicyError::RelayNotOpen { open, .. } => {
+                format!("the relays that it allows are: {}", or_dash(open))
+            }
+            PolicyError::RelayClosed { partner, .. } => {
+                format!("change them with: sealbus attach {} --at RELAY...", partner.local())
+            }
+            PolicyError::NoBackupKey => "make one with --new-key FILE, and keep that file on another machine".into(),
+            PolicyError::Recovering => {
+                "first run `sealbus serve` until it is ready; until then access can only be revoked".into()
+            }
+            PolicyError::WouldDisclose { stream, .. } => {
+                let name = stream.local();
+                return failure
+                    .help("limit those publishers with --where, so that their events cannot reach that grant")
+                    .help("or use a stream with --mode broker, whose publishers apply no view")
+                    .help(format!("or, if they may know it: sealbus stream set {name} --trust-foreign-publishers"));
+            }
+            PolicyError::ClosedToFilters(stream) => format!(
+                "leave the filter to `sealbus sub --where`; or ask {} for broker mode or --trust-foreign-publishers",
+                stream.domain()
+            ),
+            PolicyError::NotExcluded(_) => "`sealbus grants` lists the members that are".into(),
+            PolicyError::NoSuchLink(_) => "`sealbus link list` lists them".into(),
+            PolicyError::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
+            PolicyError::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {
+                let flag = |filter: Filter| format!("--where {}", quoted(&filter.to_string()));
+                let narrower = narrower.map_or("it can express nothing within it".into(), |one| {
+                    format!("the nearest within it is: {}", flag(one))
+                });
+                let wider = wider.map_or("the nearest around it is a grant with no --where".into(), |one| {
+                    format!("the nearest around it is: {}", flag(one))
+                });
+                let allows = index.iter().map(|one| format!("--index {one} allows {}", one.describe_tests()));
+                let notes = allows.chain(index.is_empty().then(|| "the stream has no --index".into()));
+                return notes.fold(failure, Self::note).help(narrower).help(wider);
+            }
+            PolicyError::Inexpressible(Inexpressible::TooManyAlternatives) => {
+                "make several grants, which add up".into()
+            }
+            PolicyError::Inexpressible(_) => {
+                "end its ranges at multiples of 2, 4 or 8 cells, or index with wider cells".into()
+            }
+            PolicyError::HidesIndexed(names) => {
+                format!("add {} to --fields, and leave it out of --pseudonym", names.join(","))
+            }
+            PolicyError::GrantWouldNotFit(id, _) => format!("first end it, with: sealbus revoke --grant {id}"),
+            PolicyError::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
+            PolicyError::PadUsedUp(name) => {
+                format!(
+                    "for a new pad, run `sealbus revoke {}` and invite it afresh, with a larger --pad",
+                    name.local()
+                )
+            }
+            _ => return failure,
+        };
+        failure.help(remedy)
+    }
+}
+
+/// So that it can be pasted into a shell.
+fn quoted(text: &str) -> String {
+    match text.contains(['"', '$', '`', '\\', '!']) {
+        true => format!("'{}'", text.replace('\'', r"'\''")),
+        false => format!("\"{text}\""),
+    }
+}
+
+impl From<ServerError> for Failure {
+    fn from(error: ServerError) -> Self {
+        let failure = |exit| Self::new(exit, &error);
+        match error {
+            ServerError::NotAnAuthority(_) => failure(Exit::BadInput)
+                .help("run this in the authority's home (see --home), or make one with `sealbus init DOMAIN`, or `sealbus restore` a backup"),
+            ServerError::Occupied(_) => failure(Exit::BadInput).help("name an empty folder with --home"),
+            ServerError::OtherKind { wanted, .. } => failure(Exit::BadInput)
+                .help(format!("a {wanted} needs a home of its own, and an invite made with --kind {wanted}")),
+            ServerError::NotAttested(_) => {
+                failure(Exit::Denied).help("`sealbus attest list` in the authority's home shows what it allows")
+            }
+            ServerError::NoEvidence(EvidenceError::Unavailable(_)) => failure(Exit::BadInput)
+                .help("name what this machine is with --platform; simulated and trusted need no hardware"),
+            ServerError::NoEvidence(_) => failure(Exit::Other),
+            ServerError::Listen(error) => error.into(),
+            ServerError::Revoked(_) => failure(Exit::Denied),
+            ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
+            ServerError::AlreadyRunning(_) => failure(Exit::Other)
+                .help("stop that one first; on PostgreSQL, a further server needs only a --listen of its own"),
+            ServerError::NoStoreKey(_) => {
+                failure(Exit::BadInput).help(COPY_THE_KEY).help("for a new domain, first run: sealbus init DOMAIN")
+            }
+            ServerError::NotFirstHome(_) => {
+                failure(Exit::BadInput).help("run this in the home where the domain was made")
+            }
+            ServerError::OtherBackupKey => failure(Exit::BadInput)
+                .help("name the file that the last `backup --new-key` wrote before this backup was made"),
+            ServerError::NoAddress => failure(Exit::BadInput).help("name one with --listen, and perhaps --advertise"),
+            ServerError::Store(error) => error.into(),
+            ServerError::Refused(error) => error.into(),
+            ServerError::Home(error) => error.into(),
+            ServerError::Agent(error) => error.into(),
+        }
+    }
+}
+
+impl From<GatewayError> for Failure {
+    fn from(error: GatewayError) -> Self {
+        match error {
+            GatewayError::Client(error) => error.into(),
+            GatewayError::Home(error) => error.into(),
+            GatewayError::BadFile { .. } => Self::new(Exit::BadInput, error),
+            GatewayError::NameInUse(_) => Self::new(Exit::Other, error).help("give this one another with --name"),
+            GatewayError::NotDrained => Error::Unreachable(error.to_string()).into(),
+        }
+    }
+}
+
+impl From<AgentError> for Failure {
+    fn from(error: AgentError) -> Self {
+        match error {
+            AgentError::Home(error) => error.into(),
+            AgentError::Unreachable { .. } => Error::Unreachable(error.to_string()).into(),
+        }
+    }
+}
+
+impl From<HomeError> for Failure {
+    fn from(error: HomeError) -> Self {
+        match error {
+            HomeError::NotJoined(_) => Self::new(Exit::BadInput, error).help(HOW_TO_JOIN),
+            _ => Self::new(Exit::Other, error),
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        let unusable = Self::new(Exit::Unreachable, &error);
+        match error {
+            StoreError::Unreachable { .. } => unusable.help(
+                "check that PostgreSQL runs and lets this user create and write tables, and the URL, its sslmode and \
+                 sslrootcert, and PGPASSWORD; `sealbus store move URL` takes new ones",
+            ),
+            StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
+            StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),
+            _ => Self::new(Exit::Other, error),
+        }
+    }
+}
+
+impl From<NameError> for Failure {
+    fn from(error: NameError) -> Self {
+        Self::new(Exit::BadInput, error)
+    }
+}
+
+impl From<ListenError> for Failure {
+    fn from(error: ListenError) -> Self {
+        unable_to_listen(error, "--listen")
+    }
+}
+
+pub(crate) fn unable_to_listen(error: ListenError, flag: &str) -> Failure {
+    Failure::new(Exit::Other, error).help(format!("choose another address with {flag}"))
+}

@@ -1,0 +1,215 @@
+//! The authority: its database, which any command in its home may change, and the server that tells nodes of changes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use sealbus_authority::{Draft, Founding, Presence, State};
+use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::module::{ApprovalKey, Approver};
+use sealbus_model::NodeId;
+use sealbus_net::files::{self, Lock};
+use sealbus_net::system_time;
+use sealbus_node::{Home, HomeError};
+use tokio::sync::Mutex;
+
+use super::presence::{may_be_cut_off, newest_leases};
+use crate::ServerError;
+use crate::store::{PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl};
+
+/// A file of its own, which the server never reads, so that it can be moved elsewhere.
+pub const APPROVAL_KEY: &str = "approval.key";
+pub(super) const DATABASE: &str = "authority.db";
+/// The lock that a running server holds in its home.
+const SERVE_LOCK: &str = "serve";
+/// How often a change is decided afresh when another process has committed first.
+const MAX_ATTEMPTS: u32 = 200;
+
+pub struct Authority {
+    pub(super) home: Home,
+    pub(super) store: Arc<dyn Store>,
+    /// The same store, if several servers can share it.
+    pub(super) shared: Option<Arc<PostgresStore>>,
+    state: Mutex<Arc<State>>,
+}
+
+/// A change that is in the database.
+#[derive(Debug)]
+pub struct Committed<T> {
+    pub outcome: T,
+    pub before: Arc<State>,
+    pub after: Arc<State>,
+}
+
+impl Authority {
+    /// Makes a new domain in a home that holds no keys. Without an `approver`, it makes an approval key there too.
+    pub async fn create(home: &Home, founding: Founding, approver: Option<Approver>) -> Result<Self, ServerError> {
+        let _lock = home.lock("identity")?;
+        if Self::is_in(home) || !matches!(home.identity(), Err(HomeError::NotJoined(_))) {
+            return Err(ServerError::Occupied(home.path().to_owned()));
+        }
+        let approver = match approver {
+            Some(approver) => approver,
+            None => {
+                let key = home.read(APPROVAL_KEY)?.unwrap_or_else(|| ApprovalKey::generate(&mut SystemEntropy));
+                home.write(APPROVAL_KEY, &key).map(|()| key.approver())?
+            }
+        };
+        let (local_nodes, commit) = {
+            let mut entropy = SystemEntropy;
+            let mut draft = Draft::found(founding, approver, system_time(), &mut entropy);
+            (draft.enrol_residents(), draft.finish().expect("a new domain has rows"))
+        };
+        home.with_file(DATABASE, |path| files::private().create_new(true).open(path))?;
+        let store = SqliteStore::open(&home.path().join(DATABASE))?;
+        store.commit(&commit).await?;
+        for (home, (identity, pad)) in [home.clone(), Self::relay_home(home)].iter().zip(&local_nodes) {
+            home.save_identity(identity, pad)?;
+        }
+        Ok(Self { home: home.clone(), store: Arc::new(store), shared: None, state: Mutex::new(commit.state.into()) })
+    }
+
+    pub async fn open(home: &Home) -> Result<Self, ServerError> {
+        if !Self::is_in(home) {
+            return Err(ServerError::NotAnAuthority(home.path().to_owned()));
+        }
+        let shared = home.read::<StoreLocation>(STORE_KEY)?.map(|location| Arc::new(PostgresStore::new(&location)));
+        let store: Arc<dyn Store> = match &shared {
+            Some(shared) => shared.check().await.map(|()| shared.clone())?,
+            None => Arc::new(SqliteStore::open(&home.path().join(DATABASE))?),
+        };
+        let state = Mutex::new(load(&*store).await?.into());
+        Ok(Self { home: home.clone(), store, shared, state })
+    }
+
+    pub fn is_in(home: &Home) -> bool {
+        [DATABASE, STORE_KEY].iter().any(|name| home.path().join(name).exists())
+    }
+
+    /// The built-in relay is a node like any other, with a home of its own inside the authority's.
+    pub fn relay_home(home: &Home) -> Home {
+        Home::new(home.path().join("relay"))
+    }
+
+    /// In its partner's domain this authority is a node like any other, with a home of its own.
+    pub fn uplink_home(home: &Home, link: NodeId) -> Home {
+        Home::new(home.path().join("uplinks").join(link.to_string()))
+    }
+
+    /// The domain as the database has it now.
+    pub async fn state(&self) -> Result<Arc<State>, StoreError> {
+        let mut state = self.state.lock().await;
+        self.catch_up(&mut state).await?;
+        Ok(state.clone())
+    }
+
+    /// Makes one change, in one transaction. `decide` runs again if another process commits first, and an error from it
+    /// leaves the domain as it was.
+    pub async fn change<T: Send, E: Send>(
+        &self,
+        decide: impl Fn(&mut Draft<'_>) -> Result<T, E> + Sync,
+    ) -> Result<Result<Committed<T>, E>, StoreError> {
+        let mut outcome = None;
+        let [before, after] = self.transact(&mut |draft| outcome.insert(decide(draft)).is_ok()).await?;
+        Ok(outcome.expect("a transaction decides at least once").map(|outcome| Committed { outcome, before, after }))
+    }
+
+    /// Makes a change that policy cannot refuse, as [`Self::change`] does.
+    pub async fn change_infallible(&self, decide: impl Fn(&mut Draft<'_>) + Sync) -> Result<Committed<()>, StoreError> {
+        let mut accept = |draft: &mut Draft<'_>| {
+            decide(draft);
+            true
+        };
+        let [before, after] = self.transact(&mut accept).await?;
+        Ok(Committed { outcome: (), before, after })
+    }
+
+    /// `None` while the domain is in the home's own SQLite file.
+    pub fn store_url(&self) -> Option<&StoreUrl> {
+        self.shared.as_ref().map(|shared| &shared.url)
+    }
+
+    /// The addresses of the servers that are running.
+    pub async fn running_servers(&self) -> Result<Vec<String>, ServerError> {
+        Ok(match &self.shared {
+            Some(shared) => shared.servers().await?.into_iter().map(|entry| entry.address).collect(),
+            None if self.home.try_lock(SERVE_LOCK)?.is_some() => Vec::new(),
+            None => vec![self.state.lock().await.settings().address().to_owned()],
+        })
+    }
+
+    pub async fn is_serving(&self) -> Result<bool, ServerError> {
+        Ok(!self.running_servers().await?.is_empty())
+    }
+
+    /// The processes that are connected, and those that were publishing when they were last heard from.
+    pub async fn presence(&self) -> Result<Vec<Presence>, ServerError> {
+        let is_serving = self.is_serving().await?;
+        let stored = self.store.presence().await?.into_iter();
+        let all: Vec<Presence> =
+            stored.map(|(_, one)| Presence { is_connected: one.is_connected && is_serving, ..one }).collect();
+        let (state, leases) = (self.state().await?, newest_leases(&all));
+        Ok(all.into_iter().filter(|one| one.is_connected || may_be_cut_off(one, &leases, &state)).collect())
+    }
+
+    /// Commits the draft that `decide` fills in, unless it returns false. Returns the state before and after.
+    ///
+    /// It is boxed and not generic, so that it is compiled once for all the kinds of change.
+    fn transact<'a>(
+        &'a self,
+        decide: &'a mut (dyn FnMut(&mut Draft<'_>) -> bool + Send),
+    ) -> BoxFuture<'a, Result<[Arc<State>; 2], StoreError>> {
+        Box::pin(async move {
+            let mut state = self.state.lock().await;
+            for attempt in 0..MAX_ATTEMPTS {
+                self.catch_up(&mut state).await?;
+                let before = state.clone();
+                let commit = {
+                    let mut entropy = SystemEntropy;
+                    let mut draft = Draft::new(&before, system_time(), &mut entropy);
+                    if decide(&mut draft) { draft.finish() } else { None }
+                };
+                match commit {
+                    Some(commit) if self.store.commit(&commit).await? => *state = commit.state.into(),
+                    Some(_) => {
+                        tokio::time::sleep(Duration::from_millis(u64::from(attempt % 10))).await;
+                        continue;
+                    }
+                    None => {}
+                }
+                return Ok([before, state.clone()]);
+            }
+            Err(StoreError::Contended)
+        })
+    }
+
+    async fn catch_up(&self, state: &mut Arc<State>) -> Result<(), StoreError> {
+        let (revision, rows) = self.store.changes_since(state.revision()).await?;
+        if revision < state.revision() {
+            tracing::warn!(
+                "the database has gone back from revision {} to {revision}, so changes were lost",
+                state.revision()
+            );
+            *state = load(&*self.store).await?.into();
+        } else if revision > state.revision() {
+            Arc::make_mut(state).apply(revision, &rows)?;
+        }
+        Ok(())
+    }
+}
+
+async fn load(store: &dyn Store) -> Result<State, StoreError> {
+    let (revision, rows) = store.changes_since(0).await?;
+    Ok(State::load(revision, &rows)?)
+}
+
+/// `None` if a server has it. Commands take it for an instant, to see whether one does.
+pub(super) async fn take_lock(home: &Home) -> Result<Option<Lock>, ServerError> {
+    for _ in 0..20 {
+        if let Some(lock) = home.try_lock(SERVE_LOCK)? {
+            return Ok(Some(lock));
+        }
+        tokio::time::sleep(Duration::from_millis(13)).await;
+    }
+    Ok(None)
+}

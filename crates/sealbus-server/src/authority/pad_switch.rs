@@ -1,0 +1,53 @@
+//! The authority's side of a pad conversation, and the modules that its links run.
+
+use std::io;
+
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{FixedBytes, NodeId};
+use sealbus_net::socket::{HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT, within};
+use sealbus_net::{FrameReader, FrameWriter, HandshakePermit};
+use sealbus_proto::pad::ParentTalk;
+use sealbus_proto::wire;
+use sealbus_proto::wire::management::HandshakeError;
+use sealbus_proto::wire::pad::{MAX_UP_BYTES, ToChild, ToParent};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+
+use super::handle::Authority;
+
+/// An acceptance, and word that it is done.
+const MAX_LATER_MESSAGES: usize = 2;
+
+pub(super) async fn serve(
+    authority: &Authority,
+    id: NodeId,
+    mut stream: TcpStream,
+    permit: HandshakePermit,
+) -> io::Result<()> {
+    let state = authority.state().await.map_err(io::Error::other)?;
+    let Some(node) = state.node(id).filter(|node| node.has_joined()) else {
+        return stream.write_u8(HandshakeError::Unknown as u8).await;
+    };
+    let (conversation, probe) = ParentTalk::open(id, &node.link, FixedBytes(SystemEntropy.id()));
+    stream.write_u8(0).await?;
+    let (read, write) = stream.into_split();
+    let (mut reader, mut writer) = (FrameReader::new(read), FrameWriter::new(write));
+    let mut exchange = async |message: ToChild| -> io::Result<Option<ToChild>> {
+        writer.send(&wire::encode(&message)).await?;
+        let answer: ToParent = wire::decode(&reader.read(MAX_UP_BYTES).await?).map_err(io::Error::other)?;
+        // An outsider gets no further than this, and so never holds up a change.
+        if matches!(message, ToChild::Probe { .. }) {
+            conversation.handle(&mut node.link.clone(), &answer, &|_, _| None).map_err(io::Error::other)?;
+        }
+        let committed = authority.change(|draft| draft.talk_pad(id, &conversation, &answer)).await;
+        Ok(committed.map_err(io::Error::other)?.map_err(io::Error::other)?.outcome)
+    };
+    // Nothing large is sent, and no long wait allowed, until the node has answered the probe.
+    let mut next = within(HANDSHAKE_TIMEOUT, exchange(probe)).await?;
+    drop(permit);
+    for _ in 0..MAX_LATER_MESSAGES {
+        let Some(message) = next else { break };
+        next = within(SWITCH_TIMEOUT, exchange(message)).await?;
+    }
+    Ok(())
+}

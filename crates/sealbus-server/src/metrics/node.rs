@@ -1,0 +1,54 @@
+//! What a relay, a broker or a gateway knows of itself.
+
+use sealbus_node::Agent;
+use sealbus_proto::wire::enrol::NodeKind;
+
+use super::scrape::Scrape;
+use crate::relay::{LogStats, Monitor};
+
+pub(super) fn read_relay(relay: &Monitor, logs: &[LogStats], scrape: &mut Scrape) {
+    let (agent, snapshot) = (relay.agent(), relay.agent().snapshot());
+    read_link_and_leases(agent, scrape);
+    for log in logs {
+        let labels = &[("stream", &*log.stream)];
+        scrape.counter("relay_stored_bytes", "Bytes that publishers have sent it.", labels, log.bytes);
+        scrape.gauge("relay_unsynced_bytes", "Those that cannot be acknowledged yet.", labels, log.unsynced_bytes);
+    }
+    for link in relay.links() {
+        let Some(neighbour) = snapshot.config.neighbours.iter().find(|one| one.id == link.neighbour) else {
+            continue;
+        };
+        let name = neighbour.name.seen_from(agent.identity().name.domain());
+        let labels = &[("neighbour", &*name)];
+        scrape.gauge("relay_neighbour_up", "Whether a neighbour answers.", labels, u64::from(!link.is_down));
+        scrape.counter("relay_sent_bytes", "Bytes of streams sent to a neighbour.", labels, link.bytes_sent);
+    }
+    if agent.identity().kind == NodeKind::Broker && snapshot.config.broker_assignment.is_none() {
+        scrape.problems.push("it is not attested".into());
+    }
+}
+
+pub(super) fn read_member(agent: &Agent, scrape: &mut Scrape) {
+    read_link_and_leases(agent, scrape);
+    let snapshot = agent.snapshot();
+    for (access, totals) in agent.totals().into_iter().filter_map(|(id, totals)| Some((snapshot.stream(id)?, totals))) {
+        scrape.traffic("gateway", &access.stream.name.seen_from(agent.identity().name.domain()), totals);
+    }
+}
+
+/// An authority that is away is no reason to stop serving, until a lease ends.
+fn read_link_and_leases(agent: &Agent, scrape: &mut Scrape) {
+    let (snapshot, now) = (agent.snapshot(), agent.clock().now());
+    let (config, is_linked) = (&snapshot.config, agent.check_link().is_ok());
+    scrape.gauge("authority_reachable", "Whether its link to the authority works.", &[], u64::from(is_linked));
+    let offset = agent.clock().offset() as f64 / 1e9;
+    scrape.seconds("clock_offset", "How far the authority's clock is ahead of its own.", &[], offset);
+    scrape.time("certificate_end", "When its certificate expires.", &[], config.certificate.expires_at);
+    scrape.problems.extend(config.revoked.then(|| "it has been revoked".into()));
+    scrape.problems.extend((config.certificate.expires_at <= now).then(|| "its certificate has expired".into()));
+    for (name, end) in snapshot.leases() {
+        let name = name.seen_from(agent.identity().name.domain());
+        scrape.time("lease_end", "When its lease on a stream ends.", &[("stream", &name)], end);
+        scrape.problems.extend((end <= now).then(|| format!("its lease on {name} has ended")));
+    }
+}

@@ -1,0 +1,133 @@
+//! What a broker does beyond a relay: running the core for each of its streams, and serving subscribers from it.
+
+use std::collections::BTreeMap;
+use std::ops::DerefMut;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::task::Wake;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sealbus_model::{StreamId, Time};
+use sealbus_net::{FileDisk, OwnedTask, blocking};
+use sealbus_node::Agent;
+use sealbus_proto::broker::{Broker, Log};
+use sealbus_proto::relay::StreamRelay;
+use sealbus_proto::wire::broker::BrokerPolicy;
+use sealbus_proto::wire::data::RelayError;
+use sealbus_proto::wire::snapshot::Snapshot;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::carried::CarriedStream;
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long the core works before requests get their turn.
+const BURST: Duration = Duration::from_millis(2);
+
+pub(super) type BrokerContexts = Mutex<BTreeMap<StreamId, (Arc<BrokerContext>, [OwnedTask; 2])>>;
+
+/// One stream's core. Locking it may block.
+pub(super) struct BrokerContext {
+    /// `None` while the stream cannot be served.
+    core: Mutex<Option<Broker>>,
+    log: Arc<CarriedStream>,
+    agent: Agent,
+    pub(super) has_work: Notify,
+    pub(super) subscriptions_made: AtomicU64,
+}
+
+impl Log for CarriedStream {
+    type Disk = FileDisk;
+
+    fn hold(&self) -> impl DerefMut<Target = StreamRelay<FileDisk>> {
+        self.machine.lock()
+    }
+}
+
+impl Wake for BrokerContext {
+    fn wake(self: Arc<Self>) {
+        self.has_work.notify_one();
+    }
+}
+
+impl BrokerContext {
+    pub(super) fn spawn(log: Arc<CarriedStream>, agent: Agent) -> (Arc<Self>, [OwnedTask; 2]) {
+        let (core, has_work, subscriptions_made) = Default::default();
+        let context = Arc::new(Self { core, log, agent, has_work, subscriptions_made });
+        (context.clone(), [OwnedTask::spawn(context.clone().pump()), OwnedTask::spawn(context.forward_questions())])
+    }
+
+    pub(super) fn update(&self, bundle: &Arc<Snapshot>, policy: &Arc<BrokerPolicy>, now: Time) {
+        match &mut *self.core.lock() {
+            Some(core) => core.update(bundle, policy, &*self.log, now),
+            closed => {
+                *closed =
+                    Broker::open(self.agent.identity().id, bundle, policy, Some(self.agent.library()), &*self.log, now)
+                        .ok()
+            }
+        }
+        self.has_work.notify_one();
+    }
+
+    /// Stops serving the stream, and tells its subscribers so.
+    pub(super) fn withdraw(&self) {
+        self.close(&mut self.core.lock(), RelayError::NotCarried);
+    }
+
+    fn close(&self, core: &mut Option<Broker>, refusal: RelayError) {
+        core.take().into_iter().for_each(|core| core.close(refusal, &*self.log));
+    }
+
+    pub(super) async fn with_core<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Broker, &CarriedStream, Time) -> T + Send + 'static,
+    ) -> Option<T> {
+        let context = self.clone();
+        blocking(move || context.core.lock().as_mut().map(|core| work(core, &context.log, context.agent.clock().now())))
+            .await
+    }
+
+    async fn pump(self: Arc<Self>) {
+        let (mut changed, mut tick_at) = (self.log.changed.subscribe(), Instant::now());
+        loop {
+            changed.mark_unchanged();
+            let (context, is_tick) = (self.clone(), tick_at <= Instant::now());
+            tick_at = if is_tick { Instant::now() + TICK } else { tick_at };
+            if !blocking(move || context.work(is_tick)).await {
+                tokio::select! {
+                    _ = changed.changed() => {}
+                    () = self.has_work.notified() => {}
+                    () = tokio::time::sleep_until(tick_at) => {}
+                }
+            }
+        }
+    }
+
+    /// Returns whether there is more to do.
+    fn work(&self, is_tick: bool) -> bool {
+        let (mut slot, clock, began) = (self.core.lock(), self.agent.clock(), Instant::now());
+        let Some(core) = slot.as_mut() else { return false };
+        if is_tick {
+            core.handle_tick(&*self.log, clock.now());
+        }
+        let mut outcome = Ok(true);
+        while outcome == Ok(true) && began.elapsed() < BURST {
+            outcome = core.step(&*self.log, clock.now());
+        }
+        self.log.drained.send_replace(());
+        outcome.map_err(|refusal| self.close(&mut slot, refusal)).unwrap_or(false)
+    }
+
+    async fn forward_questions(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TICK).await;
+            if self.with_core(|core, _, _| core.has_new_question()).await == Some(true) {
+                while self.agent.refresh().await.is_err() {
+                    tokio::time::sleep(TICK).await;
+                }
+                self.with_core(|core, _, _| core.handle_answer()).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! One subscriber's connection to a broker. Nothing here is logged, or done sooner or later, because of a match.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use sealbus_model::{NodeId, Shape, StreamId};
+use sealbus_net::data::{Reader, Writer};
+use sealbus_net::socket::within;
+use sealbus_net::{Pacer, blocking};
+use sealbus_proto::broker::cells::{self, Inbox};
+use sealbus_proto::broker::{Outbox, SubscriptionId};
+use sealbus_proto::wire;
+use sealbus_proto::wire::broker::{Change, MAX_CHANGE_BYTES, MAX_MESSAGE_BYTES, Opening};
+use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, RelayError, Signal};
+
+use super::broker_context::BrokerContext;
+use super::connection::{Connection, ConnectionError};
+use super::service::Service;
+
+const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
+/// A subscriber that has been refused has between one and two of these to read why.
+const REFUSAL_GRACE: Duration = Duration::from_secs(5);
+
+impl Service {
+    pub(super) async fn serve_matches(
+        &self,
+        connection: &mut Connection,
+        peer: NodeId,
+        stream: StreamId,
+    ) -> Result<(), ConnectionError> {
+        let (broker_policy, member) = (self.broker_policy(stream)?, connection.peer);
+        let context =
+            self.brokers.lock().get(&stream).map(|(context, _)| context.clone()).ok_or(RelayError::NotCarried)?;
+        if !broker_policy.readers.contains_key(&member) {
+            return Err(RelayError::Denied { policy: broker_policy.stream.policy }.into());
+        }
+        let opening = read_opening(connection).await?;
+        let (shape, outbox) = (opening.shape, Outbox::new(opening.shape));
+        outbox.set_filler(&context.clone().into());
+        let guard = SessionGuard { id: context.subscriptions_made.fetch_add(1, Relaxed), context };
+        let (id, own) = (guard.id, outbox.clone());
+        let opened = guard
+            .context
+            .with_core(move |core, log, now| core.handle_opening(id, [peer, member], opening, own, log, now));
+        opened.await.ok_or(RelayError::LeaseEnded)?;
+        guard.context.has_work.notify_one();
+        let context = guard.context.clone();
+        let take = move |change| {
+            let context = context.clone();
+            async move { _ = context.with_core(move |core, log, _| core.handle_change(id, change, log)).await }
+        };
+        Ok(run_session(connection, &outbox, shape, take).await?)
+    }
+}
+
+/// Ends the subscription however its connection does.
+struct SessionGuard {
+    context: Arc<BrokerContext>,
+    id: SubscriptionId,
+}
+
+impl Drop for SessionGuard {
+    fn drop(&mut self) {
+        let (context, id) = (self.context.clone(), self.id);
+        tokio::spawn(async move { context.with_core(move |core, log, _| core.handle_closed(id, log)).await });
+    }
+}
+
+pub(super) async fn read_opening(connection: &mut Connection) -> Result<Opening, ConnectionError> {
+    connection.signal(Signal::Matching).await?;
+    let frame = within(OPENING_TIMEOUT, connection.reader.read(MAX_MESSAGE_BYTES)).await?;
+    Ok(blocking(|| cells::decode_opening(frame)).await.map_err(|_| RelayError::Malformed)?)
+}
+
+pub(super) async fn run_session<F: Future<Output = ()>>(
+    connection: &mut Connection,
+    outbox: &Outbox,
+    shape: Option<Shape>,
+    take: impl Fn(Change) -> F,
+) -> io::Result<()> {
+    let refusal_grace = async {
+        while !outbox.is_refused() {
+            tokio::time::sleep(REFUSAL_GRACE).await;
+        }
+        tokio::time::sleep(REFUSAL_GRACE).await;
+    };
+    tokio::select! {
+        Err(error) = send(&mut connection.writer, outbox, shape) => Err(error),
+        Err(error) = read_changes(&mut connection.reader, take) => Err(error),
+        () = refusal_grace => Ok(()),
+    }
+}
+
+/// There is no limit on the wait for a peer that has stopped reading, since it costs only its outbox.
+pub(super) async fn send(writer: &mut Writer, outbox: &Outbox, shape: Option<Shape>) -> io::Result<Infallible> {
+    let mut pacer = Pacer::new(outbox.clone(), shape);
+    loop {
+        writer.send(&pacer.next().await).await?;
+    }
+}
+
+async fn read_changes<F: Future<Output = ()>>(
+    reader: &mut Reader,
+    take: impl Fn(Change) -> F,
+) -> io::Result<Infallible> {
+    let mut inbox = Inbox::new(MAX_CHANGE_BYTES);
+    loop {
+        let messages = Down::decode(reader.read(MAX_FRAME_BYTES).await?).and_then(|frame| inbox.handle(frame));
+        for message in messages.map_err(io::Error::other)? {
+            take(blocking(move || wire::decode(&message)).await.map_err(io::Error::other)?).await;
+        }
+    }
+}

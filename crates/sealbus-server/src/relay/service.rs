@@ -1,0 +1,93 @@
+//! The state that all of a relay's connections and tasks share.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use sealbus_model::{NodeId, StreamId};
+use sealbus_net::OwnedTask;
+use sealbus_net::data::{self, Reader, Writer};
+use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
+use sealbus_net::tls::Acceptor;
+use sealbus_node::Agent;
+use sealbus_proto::wire::broker::BrokerPolicy;
+use sealbus_proto::wire::data::{RelayError, Request, Signal};
+use sealbus_proto::wire::management::LinkReport;
+use tokio::sync::watch;
+
+use super::broker_context::BrokerContexts;
+use super::carried::{CarriedStream, LogTasks, SyncFailures};
+use super::link::Link;
+use super::trust::TrustedRoots;
+
+/// What connections share.
+pub(crate) struct Service {
+    pub(super) this: Weak<Self>,
+    pub(super) agent: Agent,
+    pub(super) address: Option<String>,
+    pub(super) streams: Mutex<BTreeMap<StreamId, (Arc<CarriedStream>, LogTasks)>>,
+    pub(super) brokers: BrokerContexts,
+    pub(super) links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
+    pub(super) acceptor: Mutex<Option<Acceptor>>,
+    /// What `acceptor` trusts. That changes first.
+    pub(super) trust: watch::Sender<Arc<TrustedRoots>>,
+    /// Drops an old root when its time is up.
+    pub(super) overlap: Mutex<Option<OwnedTask>>,
+    pub(super) failures: SyncFailures,
+}
+
+impl Service {
+    pub(super) fn stream(&self, id: StreamId) -> Option<Arc<CarriedStream>> {
+        self.streams.lock().get(&id).map(|(carried, _)| carried.clone())
+    }
+
+    pub(super) fn link(&self, neighbour: NodeId) -> Option<Arc<Link>> {
+        self.links.lock().get(&neighbour).map(|(link, _)| link.clone())
+    }
+
+    pub(super) fn link_reports(&self) -> Vec<LinkReport> {
+        let report = |(neighbour, (link, _)): (&NodeId, &(Arc<Link>, _))| {
+            let (is_down, round_trip) = *link.health.lock();
+            LinkReport { neighbour: *neighbour, is_down, round_trip, bytes_sent: link.shaper.bytes_sent.load(Relaxed) }
+        };
+        self.links.lock().iter().map(report).collect()
+    }
+
+    /// Makes one request of a neighbour, on a new connection. The signal is its answer.
+    pub(super) async fn ask(&self, neighbour: NodeId, request: &Request) -> io::Result<(Signal, Reader, Writer)> {
+        let link = self.link(neighbour).ok_or_else(|| io::Error::other("there is no link to it"))?;
+        if link.health.lock().0 {
+            return Err(io::Error::other("the link to it is down"));
+        }
+        let mut controls = link.controls.subscribe();
+        let connected =
+            async { controls.wait_for(|all| !all.is_empty()).await.map(|all| all.clone()).map_err(io::Error::other) };
+        let controls = within(HANDSHAKE_TIMEOUT, connected).await?;
+        let (reader, writer) = match controls.iter().any(|control| control.was_dialled) {
+            true => self.dial(&link).await?,
+            false => link.request_callback(&controls[controls.len() - 1]).await?,
+        };
+        data::request(reader, writer, request).await
+    }
+
+    pub(super) async fn dial(&self, link: &Link) -> io::Result<(Reader, Writer)> {
+        let path = link.facts.lock().path.clone();
+        self.agent.connect(&path.ok_or_else(|| io::Error::other("it has no address here"))?).await
+    }
+
+    /// Whether `peer` may speak for `member`.
+    pub(super) fn check_proxy(&self, [peer, member]: [NodeId; 2], stream: StreamId) -> Result<(), RelayError> {
+        let policy = self.broker_policy(stream)?;
+        (policy.proxies.get(&member) == Some(&peer))
+            .then_some(())
+            .ok_or(RelayError::Denied { policy: policy.stream.policy })
+    }
+
+    pub(super) fn broker_policy(&self, stream: StreamId) -> Result<Arc<BrokerPolicy>, RelayError> {
+        let snapshot = self.agent.snapshot();
+        let mut all = snapshot.config.broker_assignment.iter().flat_map(|assignment| &assignment.broker_policies);
+        all.find(|policy| policy.stream.id == stream).cloned().ok_or(RelayError::NotCarried)
+    }
+}

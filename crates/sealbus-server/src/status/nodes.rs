@@ -1,0 +1,31 @@
+//! Alarms, pads that are running out, and the names of streams.
+
+use sealbus_authority::State;
+use sealbus_model::StreamId;
+use sealbus_proto::pad::ParentLink;
+use serde_json::{Value, json};
+
+/// A pad is low when no more than this part of it is left.
+const LOW_FRACTION: u32 = 4;
+
+/// The alarms that have not been cleared, oldest first.
+pub fn alarms_json(state: &State) -> Value {
+    let mut alarms: Vec<_> = state.alarms().collect();
+    alarms.sort_by_key(|(_, alarm)| alarm.first_at);
+    let json = alarms.iter().map(|(node, alarm)| {
+        json!({
+            "name": node.name.local(), "kind": alarm.trouble.kind(), "message": alarm.trouble.to_string(),
+            "first": alarm.first_at.to_string(), "last": alarm.last_at.to_string(),
+        })
+    });
+    json.collect()
+}
+
+pub fn is_pad_low(link: &ParentLink) -> bool {
+    link.switches_left() <= link.current.pad.last_generation() / LOW_FRACTION
+}
+
+pub fn stream_name(state: &State, id: StreamId) -> String {
+    let name = state.stream(id).map(|stream| &stream.name).or_else(|| Some(&state.imported(id)?.name));
+    name.map_or("?".into(), |name| name.seen_from(state.domain()))
+}

@@ -1,0 +1,34 @@
+//! The interface that SQLite and PostgreSQL both implement.
+
+use async_trait::async_trait;
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
+
+use super::error::StoreError;
+
+pub(super) const ENTRIES_AT_ONCE: i64 = 4096;
+
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    /// The present revision, and every row that changed after `revision`.
+    async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError>;
+
+    /// Durably writes the rows and appends the audit records. Writes nothing, and returns false, unless the store is
+    /// at the revision just before the commit's.
+    async fn commit(&self, commit: &Commit) -> Result<bool, StoreError>;
+
+    /// Up to `ENTRIES_AT_ONCE` lines of the audit log, each with its id, in order. One that has been altered may be empty.
+    async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError>;
+
+    /// Presence has no revisions, and need not survive a power cut.
+    async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError>;
+
+    /// `None` deletes.
+    async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError>;
+}
+
+/// All that a store must keep, for moving it.
+pub(crate) struct StoreContents {
+    pub(crate) revision: u64,
+    pub(crate) rows: Vec<Row>,
+    pub(crate) entries: Vec<StoredEntry>,
+}

@@ -1,0 +1,19 @@
+//! Why the store could not be read or written.
+
+use sealbus_proto::wire::stored::StoredError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the authority's database failed: {0}")]
+    Database(#[from] rusqlite::Error),
+    #[error("cannot read the authority's database: {0}")]
+    Unreadable(#[from] StoredError),
+    #[error("the authority's database is changing too fast to make this change; try again")]
+    Contended,
+    #[error("cannot use the database at {store}: {cause}")]
+    Unreachable { store: String, cause: String },
+    #[error("the database at {0} holds no domain")]
+    Empty(String),
+    #[error("the database at {0} holds a domain that this home has no key to")]
+    OtherKey(String),
+}

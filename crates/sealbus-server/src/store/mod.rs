@@ -1,0 +1,16 @@
+//! The authority's storage: an SQLite file in its home, or a PostgreSQL database that several servers share.
+
+mod backend;
+mod error;
+mod location;
+mod postgres;
+mod roster;
+mod sqlite;
+
+pub(crate) use backend::{Store, StoreContents};
+pub use error::StoreError;
+pub(crate) use location::StoreLocation;
+pub use location::{STORE_KEY, StoreUrl};
+pub(crate) use postgres::{HEARTBEAT_TIMEOUT, PostgresStore};
+pub(crate) use roster::{LiveServer, Roster};
+pub(crate) use sqlite::SqliteStore;

@@ -1,0 +1,324 @@
+//! The store in PostgreSQL, which several servers share. Every value is wrapped, and bound to its row.
+//!
+//! Each operation is one statement, so a server that stalls never holds a lock that the others need.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
+use sealbus_crypto::exchange::Envelope;
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_net::{OwnedTask, blocking};
+use sealbus_proto::wire::stored::{Stored, StoredError};
+use tokio::sync::Mutex;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, NoTls};
+use zeroize::Zeroizing;
+
+use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents};
+use super::error::StoreError;
+use super::location::{StoreLocation, StoreUrl};
+
+const SCHEMA_VERSION: i16 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS sealbus_head (
+        only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+        version smallint NOT NULL, revision bigint NOT NULL, proof bytea NOT NULL);
+    CREATE TABLE IF NOT EXISTS sealbus_records (key text PRIMARY KEY, revision bigint NOT NULL, value bytea);
+    CREATE INDEX IF NOT EXISTS sealbus_records_by_revision ON sealbus_records (revision);
+    CREATE TABLE IF NOT EXISTS sealbus_changes (
+        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        revision bigint NOT NULL, at bigint NOT NULL, change bytea NOT NULL);
+    CREATE TABLE IF NOT EXISTS sealbus_presence (
+        session bigint PRIMARY KEY, server bigint NOT NULL, value bytea NOT NULL);
+    CREATE UNLOGGED TABLE IF NOT EXISTS sealbus_servers (
+        id bigint PRIMARY KEY, address text NOT NULL, is_first boolean NOT NULL,
+        started_at timestamptz NOT NULL, seen_at timestamptz NOT NULL, edition bigint NOT NULL, notes bytea);
+";
+/// Whoever loses the race for the head's row finds it moved on, and so writes nothing.
+const COMMIT: &str = "
+    WITH head AS (UPDATE sealbus_head SET revision = $1 WHERE revision = $1 - 1 RETURNING 1),
+    records AS (
+        INSERT INTO sealbus_records SELECT key, $1, value FROM head, unnest($2, $3) AS new (key, value)
+        ON CONFLICT (key) DO UPDATE SET revision = excluded.revision, value = excluded.value),
+    changes AS (
+        INSERT INTO sealbus_changes (revision, at, change)
+        SELECT $1, $4, change FROM head, unnest($5) WITH ORDINALITY AS new (change, place) ORDER BY place)
+    SELECT 1 FROM head";
+/// For connecting, for a statement's first row and for each later one.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A server that has given no sign of life for this long is taken for dead. [`IS_ALIVE`] says the same.
+pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub(super) const IS_ALIVE: &str = "seen_at > now() - interval '4 seconds'";
+
+const IMPORTED_AT_ONCE: usize = 256;
+const PROOF_LABEL: &str = "head";
+
+pub(super) type Parameters<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
+
+pub(crate) struct PostgresStore {
+    pub(crate) url: StoreUrl,
+    /// Of this process, should it serve.
+    pub(super) server: i64,
+    envelope: Envelope,
+    connection: Mutex<Option<Arc<(Client, OwnedTask)>>>,
+}
+
+impl PostgresStore {
+    pub(crate) fn new(StoreLocation { url, key }: &StoreLocation) -> Self {
+        let server = i64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
+        let envelope = Envelope::new(&key.derive("sealbus/v1/store-key", &[]));
+        Self { url: url.clone(), server, envelope, connection: Mutex::default() }
+    }
+
+    /// Fails unless the database holds the domain to which this is the key.
+    pub(crate) async fn check(&self) -> Result<(), StoreError> {
+        let exists = self.query("SELECT 1 WHERE to_regclass('sealbus_head') IS NOT NULL", &[]).await?;
+        let head =
+            if exists.is_empty() { exists } else { self.query("SELECT version, proof FROM sealbus_head", &[]).await? };
+        let head = head.first().ok_or_else(|| StoreError::Empty(self.url.to_string()))?;
+        match self.column(head, 0)? {
+            SCHEMA_VERSION => {}
+            later => return Err(StoredError::Newer(i16::cast_unsigned(later)).into()),
+        }
+        self.unwrap(PROOF_LABEL, self.column(head, 1)?)
+            .map(drop)
+            .map_err(|_| StoreError::OtherKey(self.url.to_string()))
+    }
+
+    /// Puts a whole domain into a database that has none, or only an earlier attempt with this key.
+    pub(crate) async fn import(&self, contents: &StoreContents) -> Result<(), StoreError> {
+        let is_new = match self.check().await {
+            Err(StoreError::Empty(_)) => true,
+            checked => checked.map(|()| false)?,
+        };
+        let (revision, proof) = (contents.revision.cast_signed(), self.wrap(PROOF_LABEL, &[]));
+        // A connection of its own: if that is lost, so is all of the transaction.
+        let own = self.connect().await?;
+        let run = async |statement: &str, parameters: Parameters<'_>| {
+            self.bounded(WRITE_TIMEOUT, own.0.query_typed(statement, parameters)).await.map(drop)
+        };
+        let clear = if is_new { "" } else { "TRUNCATE sealbus_head, sealbus_records, sealbus_changes" };
+        self.bounded(READ_TIMEOUT, own.0.batch_execute(&format!("BEGIN; {SCHEMA} {clear}"))).await?;
+        let head: Parameters<'_> = &[(&SCHEMA_VERSION, Type::INT2), (&revision, Type::INT8), (&proof, Type::BYTEA)];
+        run("INSERT INTO sealbus_head VALUES (true, $1, $2, $3)", head).await?;
+        for rows in contents.rows.chunks(IMPORTED_AT_ONCE) {
+            let (keys, values) = self.wrap_rows(rows);
+            run(
+                "INSERT INTO sealbus_records SELECT key, $1, value FROM unnest($2, $3) AS new (key, value)",
+                &[(&revision, Type::INT8), (&keys, Type::TEXT_ARRAY), (&values, Type::BYTEA_ARRAY)],
+            )
+            .await?;
+        }
+        for changes in contents.entries.chunks(16 * IMPORTED_AT_ONCE) {
+            let wrap = |StoredEntry { revision, at, line }: &StoredEntry| {
+                (*revision, *at, self.wrap(&entry_label(*revision, *at), line))
+            };
+            let (revisions, times, values): (Vec<_>, Vec<_>, Vec<_>) = changes.iter().map(wrap).collect();
+            run(
+                "INSERT INTO sealbus_changes (revision, at, change) SELECT revision, at, change
+                 FROM unnest($1, $2, $3) WITH ORDINALITY AS new (revision, at, change, place) ORDER BY place",
+                &[(&revisions, Type::INT8_ARRAY), (&times, Type::INT8_ARRAY), (&values, Type::BYTEA_ARRAY)],
+            )
+            .await?;
+        }
+        run("COMMIT", &[]).await
+    }
+
+    pub(super) async fn query(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<tokio_postgres::Row>, StoreError> {
+        let mut rows = Vec::new();
+        let mut keep = |row| {
+            rows.push(row);
+            Ok(())
+        };
+        self.visit(statement, parameters, READ_TIMEOUT, &mut keep).await.map(|()| rows)
+    }
+
+    /// After an error the next call connects afresh, perhaps to another of the URL's servers.
+    async fn visit(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+        timeout: Duration,
+        visit: &mut (dyn FnMut(tokio_postgres::Row) -> Result<(), StoreError> + Send),
+    ) -> Result<(), StoreError> {
+        let connection = self.connection().await?;
+        let work = async {
+            let rows = self.bounded(timeout, connection.0.query_typed_raw(statement, parameters.to_vec())).await?;
+            let mut rows = std::pin::pin!(rows);
+            while let Some(row) = self.bounded(timeout, rows.try_next()).await? {
+                visit(row)?;
+            }
+            Ok(())
+        };
+        let outcome = work.await;
+        if outcome.is_err() {
+            self.connection.lock().await.take_if(|known| Arc::ptr_eq(known, &connection));
+        }
+        outcome
+    }
+
+    async fn connection(&self) -> Result<Arc<(Client, OwnedTask)>, StoreError> {
+        let waiting = tokio::time::timeout(READ_TIMEOUT, self.connection.lock());
+        let mut known = waiting.await.map_err(|_| self.failed("it does not answer"))?;
+        match known.as_ref().filter(|known| !known.0.is_closed()) {
+            Some(open) => Ok(open.clone()),
+            None => Ok(known.insert(self.connect().await?.into()).clone()),
+        }
+    }
+
+    async fn connect(&self) -> Result<(Client, OwnedTask), StoreError> {
+        let url = self.url.clone();
+        let (config, tls) = blocking(move || url.prepare()).await.map_err(|error| self.failed(error))?;
+        let connecting = async {
+            Ok(match tls {
+                Some(tls) => {
+                    config.connect(tls).await.map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?
+                }
+                None => config
+                    .connect(NoTls)
+                    .await
+                    .map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?,
+            })
+        };
+        self.bounded(READ_TIMEOUT * config.get_hosts().len() as u32, connecting).await
+    }
+
+    async fn bounded<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    ) -> Result<T, StoreError> {
+        let outcome =
+            tokio::time::timeout(limit, work).await.map_err(|_| self.failed(format!("no answer within {limit:?}")))?;
+        outcome.map_err(|error| self.explain(&error))
+    }
+
+    fn explain(&self, error: &tokio_postgres::Error) -> StoreError {
+        match (error.as_db_error(), error.source()) {
+            // Only the message is passed on, since the details may quote a row.
+            (Some(refusal), _) => self.failed(refusal.message()),
+            (None, Some(cause)) => self.failed(format!("{error}: {cause}")),
+            (None, None) => self.failed(error),
+        }
+    }
+
+    pub(super) fn column<'a, T: tokio_postgres::types::FromSql<'a>>(
+        &self,
+        row: &'a tokio_postgres::Row,
+        index: usize,
+    ) -> Result<T, StoreError> {
+        row.try_get(index).map_err(|error| self.failed(error))
+    }
+
+    fn failed(&self, cause: impl std::fmt::Display) -> StoreError {
+        StoreError::Unreachable { store: self.url.to_string(), cause: cause.to_string() }
+    }
+
+    pub(super) fn wrap(&self, label: &str, value: &[u8]) -> Vec<u8> {
+        // With room for the tag, so that no copy is left behind in the clear.
+        let mut data = Vec::with_capacity(value.len() + 16);
+        data.extend_from_slice(value);
+        self.envelope.seal(data, label.as_bytes()).into()
+    }
+
+    pub(super) fn unwrap(&self, label: &str, wrapped: &[u8]) -> Result<Zeroizing<Vec<u8>>, StoredError> {
+        self.envelope.open(wrapped, label.as_bytes()).map_err(|_| StoredError::Damaged)
+    }
+
+    fn wrap_rows<'a>(&self, rows: &'a [Row]) -> (Vec<&'a str>, Vec<Option<Vec<u8>>>) {
+        let wrap = |Row { key, value }: &'a Row| {
+            (key.as_str(), value.as_ref().map(|value| self.wrap(&format!("record/{key}"), value)))
+        };
+        rows.iter().map(wrap).unzip()
+    }
+}
+
+fn entry_label(revision: i64, at: i64) -> String {
+    format!("change/{revision}/{at}")
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
+        let statement = "SELECT head.revision, key, value FROM sealbus_head head
+                         LEFT JOIN sealbus_records records ON head.revision > $1 AND records.revision > $1";
+        let (mut head, mut rows) = (None, Vec::new());
+        let mut take = |row: tokio_postgres::Row| {
+            head = Some(self.column::<i64>(&row, 0)?.cast_unsigned());
+            if let Some(key) = self.column::<Option<String>>(&row, 1)? {
+                let value =
+                    self.column::<Option<&[u8]>>(&row, 2)?.map(|value| self.unwrap(&format!("record/{key}"), value));
+                rows.push(Row { value: value.transpose()?, key });
+            }
+            Ok(())
+        };
+        self.visit(statement, &[(&revision.cast_signed(), Type::INT8)], READ_TIMEOUT, &mut take).await?;
+        Ok((head.ok_or_else(|| StoreError::Empty(self.url.to_string()))?, rows))
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
+        let (revision, at) = (commit.state.revision().cast_signed(), commit.at.unix_nanos());
+        let ((keys, values), mut has_won) = (self.wrap_rows(&commit.rows), false);
+        let changes: Vec<_> =
+            commit.entries.iter().map(|line| self.wrap(&entry_label(revision, at), line.as_bytes())).collect();
+        let parameters: Parameters<'_> = &[
+            (&revision, Type::INT8),
+            (&keys, Type::TEXT_ARRAY),
+            (&values, Type::BYTEA_ARRAY),
+            (&at, Type::INT8),
+            (&changes, Type::BYTEA_ARRAY),
+        ];
+        let mut note = |_| {
+            has_won = true;
+            Ok(())
+        };
+        self.visit(COMMIT, parameters, WRITE_TIMEOUT, &mut note).await.map(|()| has_won)
+    }
+
+    async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
+        let statement = "SELECT id, revision, at, change FROM sealbus_changes WHERE id > $1 ORDER BY id LIMIT $2";
+        let read = |row: &tokio_postgres::Row| {
+            let (revision, at) = (self.column(row, 1)?, self.column(row, 2)?);
+            let line = self.unwrap(&entry_label(revision, at), self.column(row, 3)?).unwrap_or_default();
+            Ok((self.column(row, 0)?, StoredEntry { revision, at, line: line.to_vec().into() }))
+        };
+        self.query(statement, &[(&id, Type::INT8), (&ENTRIES_AT_ONCE, Type::INT8)]).await?.iter().map(read).collect()
+    }
+
+    async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
+        let statement = format!(
+            "SELECT session, value, server IN (SELECT id FROM sealbus_servers WHERE {IS_ALIVE}) FROM sealbus_presence"
+        );
+        let read = |row: &tokio_postgres::Row| {
+            let session = self.column::<i64>(row, 0)?.cast_unsigned();
+            let stored = Presence::from_stored(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
+            Ok((session, Presence { is_connected: stored.is_connected && self.column(row, 2)?, ..stored }))
+        };
+        self.query(&statement, &[]).await?.iter().map(read).collect()
+    }
+
+    async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError> {
+        let statement = "
+            WITH new AS (SELECT * FROM unnest($2, $3) AS new (session, value)),
+            gone AS (DELETE FROM sealbus_presence WHERE session IN (SELECT session FROM new WHERE value IS NULL))
+            INSERT INTO sealbus_presence SELECT session, $1, value FROM new WHERE value IS NOT NULL
+            ON CONFLICT (session) DO UPDATE SET server = excluded.server, value = excluded.value";
+        let wrap = |(session, presence): (SessionId, Option<Presence>)| {
+            (session.cast_signed(), presence.map(|one| self.wrap(&format!("presence/{session}"), &one.to_stored())))
+        };
+        let (sessions, values): (Vec<_>, Vec<_>) = entries.into_iter().map(wrap).unzip();
+        let parameters: Parameters<'_> =
+            &[(&self.server, Type::INT8), (&sessions, Type::INT8_ARRAY), (&values, Type::BYTEA_ARRAY)];
+        self.query(statement, parameters).await.map(drop)
+    }
+}

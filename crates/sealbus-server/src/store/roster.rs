@@ -1,0 +1,124 @@
+//! Which servers share a database, by that database's clock, and what they tell each other of their nodes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_authority::{Presence, SessionId};
+use sealbus_proto::wire;
+use sealbus_proto::wire::stored::StoredError;
+use tokio_postgres::types::Type;
+
+use super::error::StoreError;
+use super::postgres::{IS_ALIVE, Parameters, PostgresStore};
+
+type PresenceNotes = Vec<(SessionId, Presence)>;
+
+/// A server that is alive.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct LiveServer {
+    pub(crate) address: String,
+    /// Whether it runs in the home in which the domain was made.
+    pub(crate) is_first: bool,
+    pub(crate) seen_at: std::time::SystemTime,
+}
+
+impl PostgresStore {
+    pub(crate) async fn servers(&self) -> Result<Vec<LiveServer>, StoreError> {
+        let statement = format!("SELECT address, is_first, seen_at FROM sealbus_servers WHERE {IS_ALIVE}");
+        let read = |row| {
+            Ok(LiveServer {
+                address: self.column(row, 0)?,
+                is_first: self.column(row, 1)?,
+                seen_at: self.column(row, 2)?,
+            })
+        };
+        self.query(&statement, &[]).await?.iter().map(read).collect()
+    }
+
+    /// A sign of life from this process. It clears away the dead, and an earlier life of the first server.
+    pub(crate) async fn send_heartbeat(&self, address: &str, is_first: bool) -> Result<(), StoreError> {
+        let statement = "
+            WITH dead AS (DELETE FROM sealbus_servers WHERE id IN (
+                SELECT id FROM sealbus_servers
+                WHERE id <> $1 AND (seen_at < now() - interval '1 hour' OR ($3 AND is_first AND address = $2))
+                FOR UPDATE SKIP LOCKED))
+            INSERT INTO sealbus_servers VALUES ($1, $2, $3, now(), now(), 0, NULL)
+            ON CONFLICT (id) DO UPDATE SET seen_at = now()";
+        let parameters: Parameters<'_> = &[(&self.server, Type::INT8), (&address, Type::TEXT), (&is_first, Type::BOOL)];
+        self.query(statement, parameters).await.map(drop)
+    }
+}
+
+/// One server's view of the others.
+pub(crate) struct Roster {
+    store: Arc<PostgresStore>,
+    own: (i64, PresenceNotes),
+    others: BTreeMap<i64, (i64, PresenceNotes)>,
+}
+
+pub(crate) struct RosterUpdate {
+    /// The longest-serving leads.
+    pub(crate) is_leading: bool,
+    pub(crate) has_lost_one: bool,
+    /// All the others' notes, if any has changed.
+    pub(crate) elsewhere: Option<BTreeMap<SessionId, Presence>>,
+}
+
+impl Roster {
+    pub(crate) fn new(store: Arc<PostgresStore>) -> Self {
+        Self { store, own: Default::default(), others: BTreeMap::new() }
+    }
+
+    /// It writes before it reads. So of two nodes that come to two servers at once, at least one is told of the other.
+    pub(crate) async fn exchange(&mut self, notes: PresenceNotes) -> Result<RosterUpdate, StoreError> {
+        let store = &*self.store;
+        if notes != self.own.1 {
+            self.write(self.own.0 + 1, &notes).await?;
+            self.own = (self.own.0 + 1, notes);
+        }
+        let (ids, editions): (Vec<i64>, Vec<i64>) =
+            self.others.iter().map(|(id, (edition, _))| (*id, *edition)).chain([(store.server, self.own.0)]).unzip();
+        let statement = format!(
+            "SELECT id, edition, CASE WHEN (id, edition) NOT IN (SELECT * FROM unnest($1, $2)) THEN notes END
+             FROM sealbus_servers WHERE {IS_ALIVE} ORDER BY started_at, id"
+        );
+        let rows = store.query(&statement, &[(&ids, Type::INT8_ARRAY), (&editions, Type::INT8_ARRAY)]).await?;
+        let (mut alive, mut has_changed) = (Vec::new(), false);
+        for row in &rows {
+            let (id, edition): (i64, i64) = (store.column(row, 0)?, store.column(row, 1)?);
+            alive.push(id);
+            if id == store.server {
+                // A database that crashed has forgotten them.
+                if edition != self.own.0 {
+                    self.write(self.own.0, &self.own.1).await?;
+                }
+            } else if let Some(wrapped) = store.column::<Option<&[u8]>>(row, 2)? {
+                let notes =
+                    wire::decode(&store.unwrap(&label(id, edition), wrapped)?).map_err(|_| StoredError::Damaged)?;
+                self.others.insert(id, (edition, notes));
+                has_changed = true;
+            } else {
+                self.others.entry(id).or_default();
+            }
+        }
+        let has_lost_one = self.others.extract_if(.., |id, _| !alive.contains(id)).count() > 0;
+        let all = || self.others.values().flat_map(|(_, notes)| notes).cloned().collect();
+        Ok(RosterUpdate {
+            is_leading: alive.first() == Some(&store.server),
+            has_lost_one,
+            elsewhere: (has_changed || has_lost_one).then(all),
+        })
+    }
+
+    async fn write(&self, edition: i64, notes: &PresenceNotes) -> Result<(), StoreError> {
+        let store = &*self.store;
+        let wrapped = store.wrap(&label(store.server, edition), &wire::encode(notes));
+        let parameters: Parameters<'_> =
+            &[(&store.server, Type::INT8), (&edition, Type::INT8), (&wrapped, Type::BYTEA)];
+        store.query("UPDATE sealbus_servers SET edition = $2, notes = $3 WHERE id = $1", parameters).await.map(drop)
+    }
+}
+
+fn label(server: i64, edition: i64) -> String {
+    format!("notes/1/{server}/{edition}")
+}
