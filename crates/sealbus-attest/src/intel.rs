@@ -1,14 +1,43 @@
-//! SGX and TDX quotes, through dcap-qvl.
+//! The verifier of Intel's SGX and TDX quotes, built on dcap-qvl.
 
 use aws_lc_rs::digest::{SHA384, digest};
+use dcap_qvl::config::{Config, CryptoProvider};
 use dcap_qvl::quote::{Quote, Report, TDReport10};
 use dcap_qvl::verify::QuoteVerifier;
 use dcap_qvl::{PckCertFlag, QuoteClaims, QuoteCollateralV3, QuotePolicy, TcbStatus};
 use sealbus_model::Time;
 use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, Proof};
 
-use crate::{Rejected, from_unix_seconds, unix_seconds};
+use crate::error::Rejected;
+use crate::unix_time::{from_unix_seconds, unix_seconds};
 
+/// Intel's root certificate. roots/README.md gives its source.
+const INTEL_ROOT: &[u8] = include_bytes!("../roots/intel-sgx-root.der");
+
+/// The backend of dcap-qvl: its own X.509 parser and signature encoder, with the cryptography of aws-lc-rs.
+struct AwsLc;
+
+impl Config for AwsLc {
+    type X509 = dcap_qvl::x509::X509CertBackend;
+    type SigEncoder = dcap_qvl::signature::DerSigEncoder;
+    type Crypto = Self;
+}
+
+impl CryptoProvider for AwsLc {
+    fn sig_algo() -> &'static dyn rustls_pki_types::SignatureVerificationAlgorithm {
+        webpki::aws_lc_rs::ECDSA_P256_SHA256
+    }
+
+    fn sha256(data: &[u8]) -> [u8; 32] {
+        sealbus_crypto::digest(&[data]).0
+    }
+
+    fn sha384(data: &[u8]) -> [u8; 48] {
+        digest(&SHA384, data).as_ref().try_into().expect("SHA-384 gives 48 bytes")
+    }
+}
+
+/// Checks a quote and its collateral under `test_root` (DER), or under Intel's root if that is `None`.
 pub(crate) fn verify(evidence: &Evidence, test_root: Option<Vec<u8>>, now: Time) -> Result<Proof, Rejected> {
     parse(&evidence.report)?;
     let collateral = evidence.collateral.iter().find_map(|file| serde_json::from_slice::<QuoteCollateralV3>(file).ok());
@@ -16,8 +45,9 @@ pub(crate) fn verify(evidence: &Evidence, test_root: Option<Vec<u8>>, now: Time)
         Rejected::Malformed("an Intel quote needs its collateral, as one JSON file in dcap-qvl's form".into())
     })?;
     let (is_simulated, seconds) = (test_root.is_some(), unix_seconds(now));
-    let verifier = test_root.map_or_else(QuoteVerifier::new_prod, QuoteVerifier::new);
-    // This still refuses debug mode and a revoked platform. Any other status becomes a concern, for the authority.
+    let verifier = QuoteVerifier::<AwsLc>::new_with_config(test_root.unwrap_or_else(|| INTEL_ROOT.to_vec()));
+    // `claims_only` still refuses debug mode and a revoked platform. Any other status becomes a concern, which the
+    // authority judges.
     let claims = verifier.verify_with_policy(&evidence.report, collateral, seconds, &QuotePolicy::claims_only(seconds));
     let claims = claims.map_err(|error| classify(format!("{error:#}")))?;
     if !(claims.latest_issue_date..=claims.earliest_expiration_date).contains(&seconds) {
@@ -49,9 +79,9 @@ fn parse(quote: &[u8]) -> Result<Quote, Rejected> {
     Quote::parse(quote).map_err(|_| Rejected::Malformed("it is not an SGX or TDX quote, or an SEV-SNP report".into()))
 }
 
-/// The library has no error type, only these words.
+/// Sorts an error of dcap-qvl by its text, since that library has no error type.
 fn classify(cause: String) -> Rejected {
-    // It may quote the host's input, and is shown to people.
+    // The text may quote the host's input, and is shown to people.
     let cause: String = cause.chars().filter(|letter| !letter.is_control()).take(300).collect();
     let says = |words: &[&str]| words.iter().any(|word| cause.contains(word));
     if says(&["Debug mode"]) {
@@ -65,7 +95,8 @@ fn classify(cause: String) -> Rejected {
     }
 }
 
-/// MRTD covers only a trust domain's firmware. The kernel and what it runs are in the other four registers.
+/// An enclave's MRENCLAVE, or the hash of a trust domain's five registers. MRTD alone covers only the firmware. The
+/// kernel and what it runs are in the other four.
 fn measurement(report: &Report) -> Measurement {
     let of_domain = |domain| digest(&SHA384, &registers(domain).map(|(_, value)| value).concat()).as_ref().to_vec();
     let of_enclave = report.as_sgx().map(|enclave| enclave.mr_enclave.to_vec());
@@ -77,6 +108,7 @@ fn registers(domain: &TDReport10) -> [(&'static str, [u8; 48]); 5] {
     [("mrtd", mr_td), ("rtmr0", rt_mr0), ("rtmr1", rt_mr1), ("rtmr2", rt_mr2), ("rtmr3", rt_mr3)]
 }
 
+/// The facts about a verified quote that are shown to people, by name.
 fn details(claims: &QuoteClaims) -> Vec<(&'static str, String)> {
     let mut details = vec![("version", claims.header.version.to_string()), ("status", claims.tcb.status.to_string())];
     if let Some(enclave) = claims.report.as_sgx() {

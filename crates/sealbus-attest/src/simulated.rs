@@ -27,13 +27,16 @@ const CLOCK_SLACK: Duration = Duration::from_secs(3600);
 const SGX_EXTENSION: [u64; 7] = [1, 2, 840, 113_741, 1, 13, 1];
 const ECDSA_P256: u16 = 2;
 const PCK_CHAIN: u16 = 5;
+/// The message for failures that no input can cause.
 const FIXED: &str = "the simulator's keys and parameters are fixed and valid";
 
-/// Whoever has the seed can mint anything, and every broker of the domain is given it.
+/// A simulated SGX platform, whose keys all derive from one seed. Anyone with the seed can mint any evidence, and every
+/// broker of the domain is given it.
 pub struct Simulator {
     seed: Secret,
 }
 
+/// The enclave that a simulated quote describes.
 #[derive(Debug, Clone, Copy)]
 pub struct SimulatedEnclave {
     pub measurement: Digest,
@@ -45,11 +48,13 @@ impl Simulator {
         Self { seed }
     }
 
+    /// Makes a quote over `report_data`, with collateral that lasts 30 days.
     pub fn mint(&self, enclave: SimulatedEnclave, report_data: &[u8; 64], now: Time) -> Evidence {
         let collateral = serde_json::to_vec(&self.collateral(now)).expect(FIXED);
         Evidence { report: self.quote(enclave, report_data).into(), collateral: vec![collateral.into()] }
     }
 
+    /// The test root's certificate, in DER.
     pub(crate) fn root(&self) -> Vec<u8> {
         root_params().self_signed(&self.certificate_key("root")).expect(FIXED).der().to_vec()
     }
@@ -122,6 +127,7 @@ impl Simulator {
         }
     }
 
+    /// A certificate for the key called `name`, followed by the root's, in PEM.
     fn chain(&self, name: &str, custom_extensions: Vec<CustomExtension>) -> String {
         let mut leaf = params(name);
         leaf.custom_extensions = custom_extensions;
@@ -140,9 +146,10 @@ impl Simulator {
         rcgen::KeyPair::try_from(self.key(name).to_pkcs8v1().expect(FIXED).as_ref()).expect(FIXED)
     }
 
+    /// Derives the key called `name` from the seed.
     fn key(&self, name: &str) -> EcdsaKeyPair {
         let mut scalar = *self.seed.derive("sealbus/v1/simulated-key", &[name.as_bytes()]).expose();
-        // That keeps it below the order of the curve.
+        // Clearing the top bit keeps the scalar below the order of the curve.
         scalar[0] &= 0x7f;
         let point =
             agreement::PrivateKey::from_private_key(&agreement::ECDH_P256, &scalar).expect(FIXED).compute_public_key();
@@ -162,7 +169,7 @@ fn report_body(enclave: SimulatedEnclave, report_data: &[u8]) -> [u8; 384] {
     body
 }
 
-/// The platform's identity and patch level, all zero.
+/// The SGX extension of a PCK certificate: the platform's identity and patch level, all zero.
 fn platform_extension() -> CustomExtension {
     let encode = |tag, content: &[u8]| Any::new(tag, content).and_then(|any| any.to_der()).expect(FIXED);
     let entry = |arcs: &[u64], tag, content: &[u8]| {

@@ -72,7 +72,7 @@ fn sample(report: &str, collateral: &str) -> Evidence {
 #[test]
 #[ignore = "needs SEALBUS_TEST_DATA"]
 fn no_signed_byte_of_a_genuine_report_can_change() {
-    // Those that `sev` alone lets pass are reserved ones in the patch levels, and the signature's padding.
+    // Among these are reserved bytes of the patch levels and the signature's padding, which parsing drops.
     let snp = sample("snp/genoa_report.bin", "snp/genoa_vcek.der");
     verify(&snp, None, OCTOBER_2026).unwrap();
     for index in [0x3a, 0x50, 0x90, 0x182, 0x1a0, 0x1e2, 0x1f2, 0x2a0, 0x2a0 + 48, 1183] {
@@ -82,4 +82,37 @@ fn no_signed_byte_of_a_genuine_report_can_change() {
     verify(&sgx, None, JULY_2025).unwrap();
     assert!((0..48 + 384).step_by(16).all(|index| verify(&flipped(&sgx, index), None, JULY_2025).is_err()));
     assert!(matches!(verify(&sgx, Some(&simulator()), JULY_2025), Err(Rejected::NotAuthentic(_))));
+}
+
+#[test]
+#[ignore = "needs SEALBUS_TEST_DATA"]
+fn every_genuine_sample_verifies_and_only_the_debug_guest_is_refused() {
+    for (quote, platform, now) in [
+        ("sgx/sgx_quote", Platform::Sgx, JULY_2025),
+        ("tdx/tdx_quote", Platform::Tdx, JULY_2025),
+        ("tdx/tdx_quote_td15ex", Platform::Tdx, OCTOBER_2026),
+    ] {
+        let evidence = sample(quote, &format!("{quote}_collateral.json"));
+        assert_eq!(verify(&evidence, None, now).unwrap().platform, platform);
+        assert!(matches!(verify(&flipped(&evidence, 48 + 140), None, now), Err(Rejected::NotAuthentic(_))), "{quote}");
+    }
+    let snp = |name: &str| sample(&format!("snp/{name}_report.bin"), &format!("snp/{name}_vcek.der"));
+    for generation in ["Milan", "Genoa", "Turin"] {
+        let proof = verify(&snp(&generation.to_lowercase()), None, OCTOBER_2026).unwrap();
+        assert!(proof.details.contains(&("generation", generation.into())));
+    }
+    assert_eq!(verify(&snp("milan_debug"), None, OCTOBER_2026), Err(Rejected::Debug));
+}
+
+#[test]
+#[ignore = "needs SEALBUS_TEST_DATA"]
+fn a_genuine_report_needs_its_own_vcek_undamaged() {
+    let snp = sample("snp/milan_report.bin", "snp/milan_vcek.der");
+    let mut vcek = snp.collateral[0].to_vec();
+    *vcek.last_mut().unwrap() ^= 1;
+    let refusal = |evidence| verify(&evidence, None, OCTOBER_2026).unwrap_err().to_string();
+    assert!(refusal(Evidence { collateral: vec![vcek.into()], ..snp }).contains("AMD did not sign the VCEK"));
+    for other in ["snp/milan_debug_vcek.der", "snp/genoa_vcek.der"] {
+        assert!(refusal(sample("snp/milan_report.bin", other)).contains("the VCEK did not sign this report"));
+    }
 }
