@@ -1,4 +1,4 @@
-//! The key that signs the head of a domain's audit log. It follows from the root's, and so is replaced with it.
+//! Signatures on the head of a domain's audit log.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,9 +13,11 @@ use crate::{Digest, NotAuthentic, Secret, digest};
 const ALGORITHM: Signature = Signature::Hybrid;
 const LABEL: &[u8] = b"sealbus/v1/audit\n";
 
+/// The key that signs the head of the audit log. It is derived from the root's key, and so is replaced with the root.
 pub struct AuditKey(pub(crate) Secret);
 
-/// As text, it is the public key and the signature in Base64, with a dot between them.
+/// A signature by an [`AuditKey`], with the public key that checks it. As text, it is the key and the signature in
+/// Base64, with a dot between them.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct AuditSignature {
     public_key: Vec<u8>,
@@ -23,6 +25,7 @@ pub struct AuditSignature {
 }
 
 impl AuditKey {
+    /// The hash of the public key.
     pub fn fingerprint(&self) -> Digest {
         digest(&[&ALGORITHM.signer(&self.0).public_key()])
     }
@@ -35,6 +38,7 @@ impl AuditKey {
 }
 
 impl AuditSignature {
+    /// Whether this is a good signature on `statement` by the key with that fingerprint.
     pub fn signs(&self, statement: &str, fingerprint: Digest) -> bool {
         digest(&[&self.public_key]) == fingerprint
             && ALGORITHM.verify(&self.public_key, &[LABEL, statement.as_bytes()].concat(), &self.signature).is_ok()

@@ -1,4 +1,5 @@
-//! Sealing backups. The authority keeps only the lock, so whoever breaks into it later opens none of them.
+//! The encryption of backups. The authority keeps only the key that seals them, so an intruder there opens no earlier
+//! backup.
 
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -6,19 +7,23 @@ use zeroize::Zeroizing;
 use crate::exchange::{Envelope, Mailbox, Share, Wrapped, Wrapper};
 use crate::{Entropy, NotAuthentic, Secret};
 
+/// The private key that opens backups. It is kept away from the authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackupKey {
     mailbox: Mailbox,
     origin: Secret,
 }
 
+/// The key with which the authority seals backups. It cannot open them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackupLock {
     address: Share,
-    /// Anyone who knew the address could wrap to it. This shows that it was the authority.
+    /// The key of an inner layer, which proves that the authority made the backup. Anyone who knew `address` could make
+    /// the outer one.
     origin: Secret,
 }
 
+/// An encrypted backup.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Sealed(Wrapped);
@@ -28,11 +33,12 @@ impl BackupKey {
         Self { mailbox: Mailbox::generate(entropy), origin: Secret::generate(entropy) }
     }
 
+    /// The matching key for sealing.
     pub fn lock(&self) -> BackupLock {
         BackupLock { address: self.mailbox.address().clone(), origin: self.origin.clone() }
     }
 
-    /// `purpose` must be what it was sealed for.
+    /// Decrypts a backup. `purpose` must be the one that it was sealed for.
     pub fn open(&self, sealed: &Sealed, purpose: &str) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
         Envelope::new(&self.origin).open(&self.mailbox.open(&sealed.0, purpose.as_bytes())?, purpose.as_bytes())
     }

@@ -1,4 +1,4 @@
-//! The key with which an authority signs what it tells a broker.
+//! Signatures on the provisioning bundles that an authority sends to a broker.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -10,10 +10,12 @@ use crate::{NotAuthentic, Secret, digest};
 const LABEL: &[u8] = b"sealbus/v1/charter";
 const ALGORITHM: Signature = Signature::Hybrid;
 
+/// The authority's key for signing provisioning bundles.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct BundleKey(pub(crate) Secret);
 
+/// The public half of a [`BundleKey`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct BundleVerifier(Bytes);

@@ -21,7 +21,7 @@ use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
 
-/// A root signs with one of these, and certifies each node's key of the same.
+/// A signature algorithm for certificates. A root signs with one, and certifies each node's key for the same one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Algorithm {
     Ed25519,
@@ -42,11 +42,13 @@ impl fmt::Display for Algorithm {
 #[serde(transparent)]
 pub struct CertificateKey(Secret);
 
-/// By the algorithm's name. A node gives them all when it joins, so the root's algorithm can change while it is away.
+/// A node's public keys for certificates, by the algorithm's name. A node gives them all when it joins, so the root's
+/// algorithm can change while it is away.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct CertifiedKeys(BTreeMap<String, Bytes>);
 
+/// An X.509 certificate, with the facts about it that callers need without parsing it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Certificate {
     pub der: Bytes,
@@ -55,14 +57,14 @@ pub struct Certificate {
     pub expires_at: Time,
 }
 
-/// What a node's certificate says.
+/// The node that a certificate is issued to.
 #[derive(Debug)]
 pub struct Subject<'a> {
     pub node: NodeId,
     pub keys: &'a CertifiedKeys,
-    /// Whether it may accept connections, and not only make them.
+    /// Whether the node may accept connections, and not only make them.
     pub is_server: bool,
-    /// Says what kind of broker it is.
+    /// The organisational unit, which says what kind of broker the node is. `None` for other nodes.
     pub unit: Option<&'a str>,
 }
 
@@ -84,6 +86,7 @@ impl CertificateKey {
         CertifiedKeys([Algorithm::Ed25519, Algorithm::MlDsa65].map(entry).into())
     }
 
+    /// The private key for `algorithm`, in PKCS #8.
     pub fn expose_pkcs8(&self, algorithm: Algorithm) -> Zeroizing<Vec<u8>> {
         let seed = self.0.derive("sealbus/v1/certificate-key", &[algorithm.to_string().as_bytes()]);
         let document = match algorithm {
@@ -105,11 +108,12 @@ impl Root {
         let key = CertificateKey::generate(entropy);
         let pair = key.pair(algorithm);
         let mut params = root_params(domain, &pair);
-        date(&mut params, valid.start, valid.end, pair.der_bytes());
+        set_validity(&mut params, valid.start, valid.end, pair.der_bytes());
         let certificate = finish(params.self_signed(&pair), algorithm, valid);
         Self { key, domain: domain.clone(), certificate }
     }
 
+    /// Certifies a node's key for this root's algorithm.
     pub fn issue(&self, subject: &Subject<'_>, valid: Range<Time>) -> Certificate {
         let mut params = CertificateParams::new([server_name(subject.node)]).expect("hex is a valid DNS label");
         params.distinguished_name = common_name(subject.node.to_string());
@@ -117,18 +121,18 @@ impl Root {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         params.extended_key_usages.extend(subject.is_server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        date(&mut params, valid.start, valid.end, subject.node.as_bytes());
+        set_validity(&mut params, valid.start, valid.end, subject.node.as_bytes());
         let (algorithm, pair) = (self.certificate.algorithm, self.pair());
         // A node that gave no such key gets a certificate that it cannot use, and harms only itself.
         let key = subject.keys.0.get(&algorithm.to_string()).cloned().unwrap_or_default();
-        finish(params.signed_by(&BareKey(key, pair.algorithm()), &self.issuer(pair)), algorithm, valid)
+        finish(params.signed_by(&RawPublicKey(key, pair.algorithm()), &self.issuer(pair)), algorithm, valid)
     }
 
-    /// This root's certificate for the one that replaces it, for peers that have not yet heard of that one.
+    /// Cross-signs the root that replaces this one, for peers that still trust only this one.
     pub fn endorse(&self, successor: &Self, valid: Range<Time>) -> Certificate {
         let key = successor.pair();
         let mut params = root_params(&successor.domain, &key);
-        date(&mut params, valid.start, valid.end, key.der_bytes());
+        set_validity(&mut params, valid.start, valid.end, key.der_bytes());
         finish(params.signed_by(&key, &self.issuer(self.pair())), successor.certificate.algorithm, valid)
     }
 
@@ -140,7 +144,7 @@ impl Root {
         AuditKey(self.key.0.derive("sealbus/v1/audit-key", &[]))
     }
 
-    /// Of the domain's test root for simulated platforms.
+    /// The seed of the domain's test root for simulated attestation.
     pub fn simulator_seed(&self) -> Secret {
         self.key.0.derive("sealbus/v1/simulator-seed", &[])
     }
@@ -159,9 +163,10 @@ pub fn fingerprint(der: &[u8]) -> Digest {
     digest(&[der])
 }
 
-struct BareKey(Bytes, &'static SignatureAlgorithm);
+/// A public key and its algorithm, in the form that rcgen certifies.
+struct RawPublicKey(Bytes, &'static SignatureAlgorithm);
 
-impl PublicKeyData for BareKey {
+impl PublicKeyData for RawPublicKey {
     fn der_bytes(&self) -> &[u8] {
         &self.0
     }
@@ -176,11 +181,13 @@ pub fn server_name(node: NodeId) -> String {
     format!("{node}{NAME_SUFFIX}")
 }
 
+/// The inverse of [`server_name`].
 pub fn node_of_server_name(name: &str) -> Option<NodeId> {
     name.strip_suffix(NAME_SUFFIX)?.parse().ok()
 }
 
-/// Each root has a name of its own, so that a chain from one to the next has no loop.
+/// The fields of a root's certificate. Each root has a name of its own, so that a chain from one to the next has no
+/// loop.
 fn root_params(domain: &Domain, key: &rcgen::KeyPair) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = common_name(format!("{domain} {:.8}", digest(&[key.der_bytes()])));
@@ -200,7 +207,8 @@ fn common_name(name: String) -> DistinguishedName {
     distinguished
 }
 
-fn date(params: &mut CertificateParams, issued_at: Time, expires_at: Time, owner: &[u8]) {
+/// Sets the dates, and a serial number that follows from `issued_at` and `owner`.
+fn set_validity(params: &mut CertificateParams, issued_at: Time, expires_at: Time, owner: &[u8]) {
     let date = |time: Time| OffsetDateTime::UNIX_EPOCH + time::Duration::nanoseconds(time.unix_nanos());
     // A peer whose clock is a little behind must accept a certificate that was issued just now.
     params.not_before = date(issued_at) - time::Duration::HOUR;

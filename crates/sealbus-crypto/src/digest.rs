@@ -3,9 +3,10 @@
 use aws_lc_rs::digest::{Context, SHA256};
 use sealbus_model::FixedBytes;
 
+/// A 256-bit hash.
 pub type Digest = FixedBytes<32>;
 
-/// SHA-256 of the parts joined. Callers make the joining unambiguous.
+/// SHA-256 of the parts, concatenated. The caller must make the concatenation unambiguous.
 pub fn digest(parts: &[&[u8]]) -> Digest {
     let mut context = Context::new(&SHA256);
     parts.iter().for_each(|part| context.update(part));

@@ -1,5 +1,8 @@
-//! The hybrid key exchange, X25519 with ML-KEM-768, whose result is secret while either one holds. Enrolment uses it
-//! once. A member also keeps one half of it as its mailbox, to which other domains wrap its keys.
+//! Hybrid key exchange and public-key encryption, by X25519 with ML-KEM-768. The result is secret while either
+//! algorithm is unbroken.
+//!
+//! Enrolment uses the exchange once. Each member also keeps a long-term key pair, its [`Mailbox`], to which other
+//! domains encrypt the keys that they grant it.
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
@@ -10,15 +13,16 @@ use zeroize::Zeroizing;
 
 use crate::{Entropy, NotAuthentic, Secret};
 
-/// What one side sends.
+/// The public values that one side of an exchange sends. A [`Mailbox`]'s public key has the same form.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     x25519: Bytes,
-    /// The joiner's encapsulation key, or the authority's ciphertext.
+    /// The initiator's encapsulation key, or the responder's ciphertext.
     ml_kem: Bytes,
 }
 
-/// The joiner's half, between its offer and the answer.
+/// The private keys of the side that begins an exchange, kept until the answer comes. In enrolment, that is the joining
+/// node.
 #[derive(Debug)]
 pub struct Initiator {
     x25519: PrivateKey,
@@ -38,17 +42,19 @@ impl Initiator {
         &self.offer
     }
 
+    /// Derives the shared secret from the responder's answer.
     pub fn finish(self, answer: &Share) -> Result<Secret, NotAuthentic> {
         let ml_kem = self.ml_kem.decapsulate(answer.ml_kem.as_ref().into()).map_err(|_| NotAuthentic)?;
         combine(&self.x25519, &answer.x25519, ml_kem.as_ref(), [&self.offer, answer])
     }
 }
 
-/// The private keys to which other domains wrap what only this member may read.
+/// A long-term key pair for receiving encrypted data. Other domains encrypt to a member's what only that member may
+/// read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mailbox {
     x25519: Secret,
-    /// The decapsulation key, cut into secrets so that it is wiped and masked as they are.
+    /// The decapsulation key, split into [`Secret`]s so that it is wiped and masked like them.
     ml_kem: Vec<Secret>,
     address: Share,
 }
@@ -63,11 +69,12 @@ impl Mailbox {
         Self { x25519, ml_kem, address: Share { x25519: public.into(), ..offer } }
     }
 
+    /// The public key.
     pub fn address(&self) -> &Share {
         &self.address
     }
 
-    /// `context` must be what it was wrapped with.
+    /// Decrypts what a [`Wrapper`] made for this key. `context` must be the one that it was wrapped with.
     pub fn open(&self, wrapped: &Wrapped, context: &[u8]) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
         let key = Zeroizing::new(self.ml_kem.iter().flat_map(Secret::expose).copied().collect::<Vec<u8>>());
         let initiator = Initiator {
@@ -79,13 +86,15 @@ impl Mailbox {
     }
 }
 
-/// The sending end of one mailbox. It wraps equal contents to equal bytes, so what has not changed is not sent again.
+/// A sender's state for encrypting to one [`Mailbox`]. Equal contents give equal bytes, so what has not changed need
+/// not be sent again.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wrapper {
     share: Share,
     secret: Secret,
 }
 
+/// Data encrypted to a [`Mailbox`], with the sender's share of the exchange.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wrapped {
     share: Share,
@@ -93,6 +102,7 @@ pub struct Wrapped {
 }
 
 impl Wrapper {
+    /// Makes one exchange with the public key `address`. Fails if that is not a valid key.
     pub fn to(address: &Share) -> Result<Self, NotAuthentic> {
         respond(address).map(|(share, secret)| Self { share, secret })
     }
@@ -102,7 +112,7 @@ impl Wrapper {
     }
 }
 
-/// Seals with no nonce to keep, so equal contents give equal bytes.
+/// A deterministic authenticated cipher: AES-GCM-SIV with a fixed nonce, so equal contents give equal bytes.
 pub struct Envelope(LessSafeKey);
 
 impl Envelope {
@@ -125,12 +135,12 @@ impl Envelope {
     }
 }
 
-/// Under AES-GCM-SIV a fixed nonce shows only whether two contents are equal (RFC 8452, section 1).
+/// The all-zero nonce. Under AES-GCM-SIV, reusing it shows only whether two contents are equal (RFC 8452, section 1).
 fn fixed_nonce() -> Nonce {
     Nonce::assume_unique_for_key([0; NONCE_LEN])
 }
 
-/// The authority's half: its answer, and the shared secret.
+/// Answers an initiator's offer. Returns the share to send back, and the shared secret.
 pub fn respond(offer: &Share) -> Result<(Share, Secret), NotAuthentic> {
     let key = EncapsulationKey::new(&ML_KEM_768, &offer.ml_kem).map_err(|_| NotAuthentic)?;
     let (ciphertext, ml_kem) = key.encapsulate().map_err(|_| NotAuthentic)?;
@@ -146,6 +156,7 @@ fn x25519_pair() -> (PrivateKey, Bytes) {
     (private, public.into())
 }
 
+/// Derives the shared secret from the results of both algorithms and from both shares.
 fn combine(own: &PrivateKey, peer: &[u8], ml_kem: &[u8], [offer, answer]: [&Share; 2]) -> Result<Secret, NotAuthentic> {
     agreement::agree(own, UnparsedPublicKey::new(&X25519, peer), NotAuthentic, |x25519| {
         let transcript: [&[u8]; 4] = [&offer.x25519, &offer.ml_kem, &answer.x25519, &answer.ml_kem];

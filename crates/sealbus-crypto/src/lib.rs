@@ -1,7 +1,7 @@
 //! Sealbus's use of cryptography: module stacks, keys, sealed batches, certificates, pads and capsules.
 //!
-//! Every primitive comes from `aws-lc-rs`, but for BLAKE3, bare Poly1305 and the pairing of `blst`, which it
-//! lacks. Nothing here touches a socket, a file or a clock. This crate is internal.
+//! Every primitive comes from `aws-lc-rs`, except three that it lacks: BLAKE3, bare Poly1305 and the BLS12-381 pairing
+//! (`blst`). Nothing here touches a socket, a file or a clock. This crate is internal.
 
 pub mod audit;
 pub mod backup;
@@ -10,6 +10,7 @@ pub mod builtin;
 pub mod bundle;
 pub mod certificate;
 mod digest;
+mod error;
 pub mod exchange;
 mod keys;
 pub mod mesh;
@@ -17,16 +18,14 @@ pub mod module;
 pub mod pad;
 mod pseudonym;
 mod secret;
+mod signing_keys;
 pub mod stack;
 
 pub use digest::{Digest, digest};
-pub use keys::{ChunkCipher, PublicKeys, PublisherKey, SigningKeys, ViewKey};
+pub use error::NotAuthentic;
+pub use keys::{ChunkCipher, PublisherKey, ViewKey};
 pub use pad::Pad;
 pub use pseudonym::PseudonymKeys;
 pub use secret::{Entropy, Secret, SystemEntropy};
+pub use signing_keys::{PublicKeys, SigningKeys};
 pub use stack::Stack;
-
-/// Something did not verify or decrypt. Saying more would help only an attacker.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[error("not authentic")]
-pub struct NotAuthentic;

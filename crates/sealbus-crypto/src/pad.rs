@@ -17,12 +17,15 @@ use crate::secret::expand;
 use crate::{Entropy, Secret};
 
 const SLICE_BYTES: usize = 256;
+/// The bytes of a slice from which the handshake's key and the switch key are derived.
 const ROOT: Range<usize> = 0..32;
 const ONE_TIME_KEY: Range<usize> = 32..64;
 const VOUCHER: Range<usize> = 64..96;
 const MODULE_MATERIAL: Range<usize> = 96..SLICE_BYTES;
 
+/// An HMAC-SHA-256 tag.
 pub type Mac = FixedBytes<32>;
+/// A Poly1305 tag under a key that is used once.
 pub type OneTimeTag = FixedBytes<16>;
 
 /// Random bytes that a node shares with its authority.
@@ -37,23 +40,24 @@ impl Pad {
     pub const DEFAULT_BYTES: usize = 16 << 10;
     pub const SIZES: RangeInclusive<usize> = (4 << 10)..=(1 << 20);
 
-    /// `bytes` is rounded up to whole slices.
+    /// Makes a random pad of `bytes`, rounded up to whole slices.
     pub fn generate(bytes: usize, entropy: &mut dyn Entropy) -> Self {
         let mut slices = Zeroizing::new(vec![0; bytes.max(2 * SLICE_BYTES).next_multiple_of(SLICE_BYTES)]);
         entropy.fill(&mut slices);
         Self { generation: 0, slices: Slices(slices) }
     }
 
+    /// The generation of the first slice that has not been erased.
     pub fn generation(&self) -> u32 {
         self.generation
     }
 
-    /// The last generation that can key a link. The slice after it serves only to vouch for it.
+    /// The last generation that can key a link. The slice after it serves only for that generation's voucher.
     pub fn last_generation(&self) -> u32 {
         self.generation.saturating_add((self.slices.0.len() / SLICE_BYTES - 2) as u32)
     }
 
-    /// This pad without the slices before `generation`.
+    /// This pad without the slices before `generation`, or `None` if it cannot key that generation.
     pub fn advanced_to(&self, generation: u32) -> Option<Self> {
         let start = self.offset(generation).filter(|_| generation <= self.last_generation())?;
         Some(Self { generation, slices: Slices(Zeroizing::new(self.slices.0[start..].to_vec())) })
@@ -69,7 +73,8 @@ impl Pad {
         Secret::from_material(&self.slices.0[MODULE_MATERIAL], "sealbus/v1/link-module", &[])
     }
 
-    /// It lies in the slice after the generation's own, so one who has all of the current slice still lacks it.
+    /// The secret that proves possession of the pad beyond `generation`. It comes from the next slice, so someone who
+    /// has learnt all of that generation's own slice still lacks it.
     pub fn voucher(&self, generation: u32) -> Option<Secret> {
         let slice = self.slice(generation.checked_add(1).filter(|_| generation >= self.generation)?)?;
         Some(Secret::from_material(&slice[VOUCHER], "sealbus/v1/voucher", &[]))
@@ -81,8 +86,8 @@ impl Pad {
         Some(MacKey::new(&Secret::from_material(root, "sealbus/v1/switch-key", &[])))
     }
 
-    /// Poly1305 under raw bytes of the pad, which rests on no assumption. No two bodies may be tagged for one
-    /// generation.
+    /// The Poly1305 tag of `body` under raw bytes of the pad, which is secure with no computational assumption. At most
+    /// one body may be tagged for each generation.
     pub fn one_time_tag(&self, generation: u32, body: &[u8]) -> Option<OneTimeTag> {
         let key = Poly1305::new_from_slice(&self.slice(generation)?[ONE_TIME_KEY]).expect("the key has 32 bytes");
         Some(FixedBytes(key.compute_unpadded(body).into()))
@@ -93,7 +98,8 @@ impl Pad {
             .is_some_and(|own| constant_time::verify_slices_are_equal(&own.0, &tag.0).is_ok())
     }
 
-    /// This pad XOR a keystream, which makes a copy of the invite worthless to whoever lacks `shared`.
+    /// This pad XOR a keystream from `shared`. Mixing makes a copy of the invite worthless to anyone who lacks
+    /// `shared`.
     pub fn mixed_with(&self, shared: &Secret) -> Self {
         let mut mixed = self.clone();
         let mut keystream = Zeroizing::new([0; SLICE_BYTES]);
@@ -119,7 +125,7 @@ impl fmt::Debug for Pad {
     }
 }
 
-/// HMAC-SHA-256, over parts that each follow their length.
+/// A key for HMAC-SHA-256 over a list of parts, each prefixed with its length.
 pub struct MacKey(hmac::Key);
 
 impl MacKey {
@@ -141,7 +147,7 @@ impl MacKey {
     }
 }
 
-/// At least two.
+/// A pad's bytes: two or more whole slices, wiped on drop.
 #[derive(Clone, PartialEq, Eq)]
 struct Slices(Zeroizing<Vec<u8>>);
 

@@ -8,20 +8,22 @@ use serde::{Deserialize, Serialize};
 use crate::Secret;
 use crate::pad::MacKey;
 
-/// One key for each grant with pseudonyms. Publishers hold them, and subscribers never do.
+/// The keys that turn values into pseudonyms, one for each grant that has them. Publishers hold these keys, and
+/// subscribers never do.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct PseudonymKeys(BTreeMap<u64, Secret>);
 
 impl PseudonymKeys {
-    /// The keys that these views need. The stream's `seed` outlives every rotation, which keeps pseudonyms stable.
+    /// Derives the keys that `views` need. The stream's `seed` outlives every rotation, which keeps pseudonyms stable.
     pub fn derive<'a>(seed: &Secret, views: impl IntoIterator<Item = &'a View>) -> Self {
         let grants =
             views.into_iter().flat_map(View::scopes).filter_map(|scope| Some(scope.pseudonyms.as_ref()?.grant));
         Self(grants.map(|grant| (grant, seed.derive("sealbus/v1/pseudonym-key", &[&grant.to_be_bytes()]))).collect())
     }
 
-    /// What the holders of a grant with pseudonyms call a publisher. Without that grant's key, all have one label.
+    /// The name under which the holders of `grant` see a publisher. If that grant's key is missing, every publisher
+    /// gets the same name.
     pub fn label(&self, grant: u64, publisher: &str) -> String {
         let key = self.0.get(&grant).map(|key| MacKey::new(&key.derive("sealbus/v1/publisher-label", &[])));
         key.map_or("publisher".into(), |key| format!("publisher-{:.16}", key.sign(&[publisher.as_bytes()])))

@@ -1,4 +1,4 @@
-//! Secrets, and where they come from.
+//! The type of secret keys, key derivation, and sources of randomness.
 
 use std::fmt;
 
@@ -11,6 +11,7 @@ use zeroize::{Zeroize, Zeroizing};
 pub trait Entropy {
     fn fill(&mut self, bytes: &mut [u8]);
 
+    /// Returns 16 random bytes.
     fn id(&mut self) -> [u8; 16] {
         let mut bytes = [0; 16];
         self.fill(&mut bytes);
@@ -48,12 +49,12 @@ impl Secret {
         &self.0.0
     }
 
-    /// An independent secret for the purpose that `label` names.
+    /// Derives an independent secret for the purpose that `label` names.
     pub fn derive(&self, label: &str, context: &[&[u8]]) -> Self {
         Self::from_material(self.expose(), label, context)
     }
 
-    /// Up to 8,160 bytes for the purpose that `label` names.
+    /// Derives up to 8,160 bytes for the purpose that `label` names.
     pub fn stretch(&self, label: &str, length: usize) -> Zeroizing<Vec<u8>> {
         let mut bytes = Zeroizing::new(vec![0; length]);
         expand(self.expose(), label, &[], &mut bytes);
@@ -69,6 +70,7 @@ impl Secret {
 
 /// HKDF-SHA-256, with the label as salt and the length-prefixed context as info. `out` is at most 8,160 bytes.
 pub(crate) fn expand(material: &[u8], label: &str, context: &[&[u8]], out: &mut [u8]) {
+    /// The length of an output, in the form that `hkdf` takes.
     struct Length(usize);
 
     impl hkdf::KeyType for Length {

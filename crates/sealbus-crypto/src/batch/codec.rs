@@ -1,21 +1,31 @@
-//! A batch to and from bytes. Integers are big-endian and of fixed width, so each batch has one encoding.
+//! The encoding of a whole batch. Integers are big-endian and of fixed width, so each batch has one encoding.
 
-use bytes::{Buf, BufMut, Bytes, TryGetError};
-use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time, ViewId};
+use bytes::{Buf, BufMut, Bytes};
+use sealbus_model::{FixedBytes, ViewId};
 
-use super::{
-    Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, MAX_BATCH_BYTES, MAX_CHUNKS, Malformed, Slot, Ticks, tree,
-};
+use super::chunk::Chunk;
+use super::header::{BatchHeader, BatchKind, get_batch_header, get_chunk_header, put_batch_header, put_chunk_header};
+use super::input::{Malformed, get_array, require, take};
+use super::tree::{self, Slot};
 
-const VERSION: u8 = 1;
+/// Bytes in one encoded batch: room for the largest event on top of a chunk that was nearly full.
+pub const MAX_BATCH_BYTES: usize = 2 << 20;
+/// Bytes of chunks in one batch. The rest is room for its proofs.
+pub const MAX_SEALED_BYTES: usize = MAX_BATCH_BYTES - (192 << 10);
+/// Chunks in one batch. A change of policy marks every view that ends and every view that begins.
+pub const MAX_CHUNKS: usize = 1024;
 const MAX_PROOFS: u8 = 32;
-/// With these a batch is encoded in one allocation.
+/// The longest batch header with its count of proofs. Knowing it lets a batch be encoded in one allocation.
 const MAX_HEAD_BYTES: usize = 99;
+/// The longest slot, without its body or its body's hash.
 const MAX_SLOT_HEAD_BYTES: usize = 97;
 
 const SLOT_WHOLE: u8 = 0;
 const SLOT_OUTLINE: u8 = 1;
 const SLOT_PRUNED: u8 = 2;
+
+/// A batch's proofs, each with the code of its type.
+pub(super) type Proofs = Vec<(u16, Bytes)>;
 
 pub(super) fn encode(header: &BatchHeader, proofs: &[(u16, Bytes)], slots: &[Slot]) -> Bytes {
     let size = |slot: &Slot| match slot {
@@ -57,45 +67,7 @@ pub(super) fn encode(header: &BatchHeader, proofs: &[(u16, Bytes)], slots: &[Slo
     out.into()
 }
 
-pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
-    out.put_u8(VERSION);
-    match header.kind {
-        BatchKind::Events => out.put_u8(0),
-        BatchKind::Heartbeat => out.put_u8(1),
-        BatchKind::End => out.put_u8(2),
-        BatchKind::Switch { previous } => {
-            out.put_u8(3);
-            out.put_u64(previous);
-        }
-    }
-    out.put_slice(header.stream.as_bytes());
-    out.put_slice(header.signer.as_bytes());
-    out.put_slice(header.run.as_bytes());
-    out.put_u64(header.number);
-    out.put_i64(header.sealed_at.unix_nanos());
-    out.put_u64(header.policy);
-    out.put_i64(header.began_at.unix_nanos());
-    out.put_u64(header.began_policy);
-}
-
-pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
-    out.put_u32(header.view.0);
-    out.put_u32(header.key_version);
-    out.put_u64(header.first);
-    out.put_u32(header.count);
-    let (events, seconds) = header.ticks.map_or((0, 0), |ticks| ticks.rate.as_fraction());
-    out.put_u32(events);
-    out.put_u32(seconds);
-    if let Some(ticks) = header.ticks {
-        out.put_i64(ticks.own);
-        out.put_i64(ticks.prior);
-        out.put_u64(ticks.rising_from);
-    }
-    out.put_i64(header.prior_at.unix_nanos());
-    out.put_slice(&header.prior.0);
-}
-
-pub(super) fn decode(encoded: Bytes) -> Result<Batch, Malformed> {
+pub(super) fn decode(encoded: &Bytes) -> Result<(BatchHeader, Proofs, Vec<Slot>), Malformed> {
     require(encoded.len() <= MAX_BATCH_BYTES)?;
     let mut input = encoded.clone();
     let header = get_batch_header(&mut input)?;
@@ -112,35 +84,10 @@ pub(super) fn decode(encoded: Bytes) -> Result<Batch, Malformed> {
         slots.push(get_slot(&mut input, header.kind)?);
     }
     require(tree::leaves(&slots) <= MAX_CHUNKS && tree::is_well_formed(&slots))?;
-    let batch = Batch { header, proofs, slots, encoded };
-    let mut views: Vec<ViewId> = batch.chunks().map(|chunk| chunk.header.view).collect();
+    let mut views: Vec<ViewId> = tree::chunks(&slots).map(|chunk| chunk.header.view).collect();
     views.sort_unstable();
     require(views.windows(2).all(|pair| pair[0] != pair[1]))?;
-    Ok(batch)
-}
-
-fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malformed> {
-    match input.try_get_u8()? {
-        VERSION => {}
-        other => return Err(Malformed::Version(other)),
-    }
-    Ok(BatchHeader {
-        kind: match input.try_get_u8()? {
-            0 => BatchKind::Events,
-            1 => BatchKind::Heartbeat,
-            2 => BatchKind::End,
-            3 => BatchKind::Switch { previous: input.try_get_u64()? },
-            _ => return Err(Malformed::Structure),
-        },
-        stream: StreamId::from_bytes(get_array(input)?),
-        signer: NodeId::from_bytes(get_array(input)?),
-        run: RunId::from_bytes(get_array(input)?),
-        number: input.try_get_u64()?,
-        sealed_at: Time::from_unix_nanos(input.try_get_i64()?),
-        policy: input.try_get_u64()?,
-        began_at: Time::from_unix_nanos(input.try_get_i64()?),
-        began_policy: input.try_get_u64()?,
-    })
+    Ok((header, proofs, slots))
 }
 
 fn get_slot(input: &mut Bytes, kind: BatchKind) -> Result<Slot, Malformed> {
@@ -150,15 +97,7 @@ fn get_slot(input: &mut Bytes, kind: BatchKind) -> Result<Slot, Malformed> {
         require(leaves > 0)?;
         return Ok(Slot::Pruned { leaves, hash: FixedBytes(get_array(input)?) });
     }
-    let header = ChunkHeader {
-        view: ViewId(input.try_get_u32()?),
-        key_version: input.try_get_u32()?,
-        first: input.try_get_u64()?,
-        count: input.try_get_u32()?,
-        ticks: get_ticks(input)?,
-        prior_at: Time::from_unix_nanos(input.try_get_i64()?),
-        prior: FixedBytes(get_array(input)?),
-    };
+    let header = get_chunk_header(input)?;
     require((header.count > 0) == (kind == BatchKind::Events) && header.end() < u64::MAX)?;
     match form {
         SLOT_WHOLE => {
@@ -168,35 +107,5 @@ fn get_slot(input: &mut Bytes, kind: BatchKind) -> Result<Slot, Malformed> {
         }
         SLOT_OUTLINE if header.count > 0 => Ok(Slot::Chunk(Chunk::outline(header, FixedBytes(get_array(input)?)))),
         _ => Err(Malformed::Structure),
-    }
-}
-
-fn get_ticks(input: &mut Bytes) -> Result<Option<Ticks>, Malformed> {
-    let fraction = (input.try_get_u32()?, input.try_get_u32()?);
-    if fraction == (0, 0) {
-        return Ok(None);
-    }
-    let rate = Rate::new(fraction.0.into(), fraction.1.into()).map_err(|_| Malformed::Structure)?;
-    require(rate.as_fraction() == fraction)?;
-    Ok(Some(Ticks { rate, own: input.try_get_i64()?, prior: input.try_get_i64()?, rising_from: input.try_get_u64()? }))
-}
-
-pub(super) fn take(input: &mut Bytes, length: usize) -> Option<Bytes> {
-    (length <= input.len()).then(|| input.split_to(length))
-}
-
-fn get_array<const N: usize>(input: &mut Bytes) -> Result<[u8; N], Malformed> {
-    let mut array = [0; N];
-    input.try_copy_to_slice(&mut array)?;
-    Ok(array)
-}
-
-fn require(condition: bool) -> Result<(), Malformed> {
-    if condition { Ok(()) } else { Err(Malformed::Structure) }
-}
-
-impl From<TryGetError> for Malformed {
-    fn from(_: TryGetError) -> Self {
-        Self::Structure
     }
 }

@@ -5,7 +5,7 @@ use sealbus_model::event::{from_nearly_json, repaired, sealed_content, sealed_si
 use sealbus_model::phasor::Frame;
 use sealbus_model::{ContentType, Event, Time, share};
 
-use super::codec::take;
+use super::input::take;
 
 const IS_JSON: u8 = 1;
 const HAS_TIME: u8 = 2;
@@ -24,7 +24,8 @@ pub struct Payload {
 }
 
 impl Payload {
-    /// Leaves room for about as much again, and for padding and a cipher's tag, so that a steady stream is not copied as it grows.
+    /// Takes the events, and leaves an empty payload. That has room for about as much again, with padding and a
+    /// cipher's tag, so that a steady stream is not copied as it grows.
     #[must_use]
     pub fn take(&mut self) -> Self {
         let bytes = Vec::with_capacity((self.size() + self.size() / 8).min(MAX_RESERVED_BYTES) + 320);
@@ -65,6 +66,7 @@ impl Payload {
         self.count
     }
 
+    /// The length of the encoded events, in bytes.
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
@@ -77,7 +79,8 @@ impl Payload {
         Self::decode(input, 1)?.pop()
     }
 
-    /// Events go through their constructors again, since a publisher need not be running this code.
+    /// Decodes exactly `count` events, or returns `None`. Each goes through its constructor's checks again, since a
+    /// publisher need not be running this code.
     pub fn decode(mut input: Bytes, count: u32) -> Option<Vec<Event>> {
         let mut events = Vec::with_capacity(count.min(4096) as usize);
         for _ in 0..count {

@@ -1,11 +1,16 @@
+//! Tests of sealing, pruning and verifying batches.
+
+use sealbus_model::{NodeId, RunId, StreamId, Time};
+
 use super::*;
 use crate::module::Failure::NotAuthentic;
 use crate::stack::{Modules, StackRequest};
 use crate::{Entropy, SigningKeys, Stack, ViewKey};
 
-struct Constant(u8);
+/// A source that repeats one byte.
+struct ConstantEntropy(u8);
 
-impl Entropy for Constant {
+impl Entropy for ConstantEntropy {
     fn fill(&mut self, bytes: &mut [u8]) {
         bytes.fill(self.0);
     }
@@ -15,19 +20,19 @@ const SIGNER: NodeId = NodeId::from_bytes([2; 16]);
 const RUN: RunId = RunId::from_bytes([3; 16]);
 
 fn keys() -> SigningKeys {
-    SigningKeys::generate(&mut Constant(9))
+    SigningKeys::generate(&mut ConstantEntropy(9))
 }
 
 fn stack_of(text: &str) -> Stack {
     text.parse::<StackRequest>().unwrap().resolve(&()).unwrap()
 }
 
-fn checks(stack: &Stack) -> Authenticators {
+fn authenticators(stack: &Stack) -> Authenticators {
     Modules::default().authenticators(stack).unwrap()
 }
 
 fn cipher(view: u8, signer: NodeId, run: RunId, stack: &Stack) -> ChunkCipher {
-    ViewKey::generate(&mut Constant(view))
+    ViewKey::generate(&mut ConstantEntropy(view))
         .for_publisher(signer)
         .for_run(run, &Modules::default().transforms(stack).unwrap())
 }
@@ -64,7 +69,7 @@ fn sample(views: u8, stack: &Stack) -> Batch {
         Chunk::seal(&header, chunk, payload, &mut cipher(view, SIGNER, RUN, stack))
     });
     Batch::decode(
-        Batch::sign(header, chunks.collect(), &checks(stack).signers(&keys(), header.stream).unwrap()).unwrap(),
+        Batch::sign(header, chunks.collect(), &authenticators(stack).signers(&keys(), header.stream).unwrap()).unwrap(),
     )
     .unwrap()
 }
@@ -75,7 +80,7 @@ fn a_chunk_opens_only_with_the_key_of_its_view_publisher_run_and_stack() {
     {
         let stack = stack_of(stack);
         let batch = sample(2, &stack);
-        let verified = batch.verify(&keys().public(), &checks(&stack)).unwrap();
+        let verified = batch.verify(&keys().public(), &authenticators(&stack)).unwrap();
         let open = |mut cipher| verified.open(ViewId(1), &mut cipher);
         assert_eq!(open(cipher(1, SIGNER, RUN, &stack)), Ok(events()));
         assert_eq!(open(cipher(0, SIGNER, RUN, &stack)), Err(NotAuthentic));
@@ -95,7 +100,7 @@ fn every_way_of_pruning_still_verifies() {
             assert_eq!(pruned.chunks().map(|chunk| 1 << chunk.header.view.0).sum::<u32>(), kept);
             let again = Batch::decode(pruned.pruned(|chunk| chunk.view.0 % 2 == 0)).unwrap();
             for batch in [&pruned, &again, &Batch::decode(pruned.outline()).unwrap()] {
-                assert!(batch.verify(&public, &checks(&stack)).is_ok(), "{views} views, kept {kept:b}");
+                assert!(batch.verify(&public, &authenticators(&stack)).is_ok(), "{views} views, kept {kept:b}");
             }
         }
     }
@@ -106,7 +111,7 @@ fn no_changed_or_shortened_batch_verifies() {
     let (stack, public) = (Stack::default(), keys().public());
     let encoded = sample(3, &stack).pruned(|chunk| chunk.view.0 == 1);
     let verifies =
-        |bytes: Bytes| Batch::decode(bytes).is_ok_and(|batch| batch.verify(&public, &checks(&stack)).is_ok());
+        |bytes: Bytes| Batch::decode(bytes).is_ok_and(|batch| batch.verify(&public, &authenticators(&stack)).is_ok());
     assert!(verifies(encoded.clone()));
     for index in 0..encoded.len() {
         assert!(!verifies(encoded.slice(..index)), "cut at {index}");
@@ -127,7 +132,8 @@ fn a_later_format_is_named_as_such() {
 fn a_batch_verifies_only_under_all_the_authenticators_that_signed_it() {
     let names = ["ed25519", "ml-dsa-65", "ed25519-ml-dsa-65"];
     for (signed, required) in names.iter().flat_map(|signed| names.iter().map(move |required| (signed, required))) {
-        let verifies = sample(1, &stack_of(signed)).verify(&keys().public(), &checks(&stack_of(required))).is_ok();
+        let verifies =
+            sample(1, &stack_of(signed)).verify(&keys().public(), &authenticators(&stack_of(required))).is_ok();
         assert_eq!(verifies, signed == required, "{signed} as {required}");
     }
     let hybrid = stack_of("ed25519-ml-dsa-65");
@@ -136,6 +142,6 @@ fn a_batch_verifies_only_under_all_the_authenticators_that_signed_it() {
         let mut proof = batch.proofs[0].1.to_vec();
         proof[index] ^= 1;
         batch.proofs[0].1 = proof.into();
-        assert!(batch.verify(&keys().public(), &checks(&hybrid)).is_err(), "each half is required");
+        assert!(batch.verify(&keys().public(), &authenticators(&hybrid)).is_err(), "each half is required");
     }
 }

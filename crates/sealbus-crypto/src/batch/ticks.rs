@@ -1,11 +1,19 @@
-//! What a chunk says of ticks, so that a forwarder can thin a stream and a subscriber can check that it did so fairly.
+//! Thinning a stream to a lower rate. Each chunk states its tick, so that a forwarder can drop chunks and a subscriber
+//! can check that none that it wanted was dropped.
 
 use sealbus_model::Rate;
 use sealbus_model::rate::Thinning;
 use serde::{Deserialize, Serialize};
 
-use super::{ChunkHeader, Keep};
+/// The part of a chunk that a forwarder passes on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Keep {
+    Nothing,
+    Header,
+    All,
+}
 
+/// A chunk's tick at the stream's declared rate, and how it follows from the chunks before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticks {
     /// The stream's declared rate.
@@ -19,6 +27,7 @@ pub struct Ticks {
 }
 
 impl Ticks {
+    /// The value of `prior` when there is no previous chunk.
     pub const NONE: i64 = i64::MAX;
 
     /// What a subscriber at `wanted` needs of a chunk with events. A header is needed wherever ticks do not rise, and
@@ -34,24 +43,12 @@ impl Ticks {
         }
     }
 
-    /// Whether it proves that `wanted` selects none of the chunks between this one and an earlier one, which had
+    /// Whether this chunk proves that `wanted` selects none of the chunks between it and an earlier one, which had
     /// `last_tick` and ended before `next_seq`.
     pub fn excuses(&self, wanted: Rate, last_tick: i64, next_seq: u64) -> bool {
         self.rising_from < next_seq
             && last_tick < self.prior
             && !Thinning::new(self.rate, wanted).selects_any(last_tick, self.prior)
-    }
-}
-
-impl ChunkHeader {
-    /// What a mark right after this chunk would say.
-    pub fn ticks_after(&self) -> Option<Ticks> {
-        let is_rising = |ticks: Ticks| self.count == 0 || ticks.own > ticks.prior;
-        self.ticks.map(|ticks| Ticks {
-            prior: ticks.own,
-            rising_from: if is_rising(ticks) { ticks.rising_from } else { self.first },
-            ..ticks
-        })
     }
 }
 

@@ -1,19 +1,34 @@
 //! The Merkle tree over a batch's chunks, in the shape of RFC 6962 section 2.1.
 
-use super::{ChunkHeader, Slot, codec};
+use super::chunk::Chunk;
+use super::header::ChunkHeader;
 use crate::{Digest, digest};
 
-pub(super) fn leaf(header: &ChunkHeader, body_hash: &Digest) -> Digest {
-    let mut encoded = Vec::with_capacity(72);
-    codec::put_chunk_header(&mut encoded, header);
-    digest(&[&[0], &encoded, &body_hash.0])
+/// One position in a batch's list of chunks: a chunk, or the hash of several that were dropped.
+#[derive(Debug, Clone)]
+pub(super) enum Slot {
+    Chunk(Chunk),
+    /// A whole subtree of chunks that a forwarder dropped.
+    Pruned {
+        leaves: u16,
+        hash: Digest,
+    },
 }
 
+/// The chunks that were not pruned.
+pub(super) fn chunks(slots: &[Slot]) -> impl Iterator<Item = &Chunk> {
+    slots.iter().filter_map(|slot| match slot {
+        Slot::Chunk(chunk) => Some(chunk),
+        Slot::Pruned { .. } => None,
+    })
+}
+
+/// The number of chunks that the publisher sealed, pruned ones included.
 pub(super) fn leaves(slots: &[Slot]) -> usize {
     slots.iter().map(width).sum()
 }
 
-/// `None` if a pruned slot does not stand for one whole subtree.
+/// The Merkle root, or `None` if a pruned slot does not stand for one whole subtree.
 pub(super) fn root(slots: &[Slot]) -> Option<Digest> {
     match slots {
         [Slot::Chunk(chunk)] => Some(chunk.leaf()),
@@ -40,7 +55,7 @@ pub(super) fn prune(slots: &[Slot], keep: &impl Fn(&ChunkHeader) -> bool) -> Vec
     }
 }
 
-/// The left subtree takes the largest power of two that leaves something for the right.
+/// Splits a tree into its two subtrees. The left takes the largest power of two that leaves something for the right.
 fn split(slots: &[Slot]) -> Option<(&[Slot], &[Slot])> {
     let wanted = leaves(slots).next_power_of_two() / 2;
     let mut taken = 0;

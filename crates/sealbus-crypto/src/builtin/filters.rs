@@ -1,4 +1,4 @@
-//! Filters that drop events which say nothing new. An event that a filter cannot judge passes.
+//! The built-in filters, which drop events that repeat an earlier reading. An event that a filter cannot judge passes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,23 +9,26 @@ use sealbus_model::{Event, Fields, Parsed, Path};
 use crate::module::{Failure, Filter, Module, Parameters, RunningFilter};
 use crate::{Digest, digest};
 
-/// Series that one view remembers. Events of any more all pass.
+/// The most series that one view remembers. Events of any further series all pass.
 const MAX_SERIES: usize = 4096;
 
-/// Each topic, and each value of `per` within it, is a series of its own.
+/// A filter that passes an event when its reading differs from the last one passed in its series. Each topic, and each
+/// value of `per` within it, is a series.
 #[derive(Clone)]
-struct Thinning {
-    rule: Rule,
+struct ChangeFilter {
+    rule: ChangeRule,
     per: Option<Path>,
     last_passed: BTreeMap<Digest, Reading>,
 }
 
+/// The test of whether a reading has changed.
 #[derive(Clone)]
-enum Rule {
+enum ChangeRule {
     Deadband { field: Path, by: f64 },
     OnChange { field: Option<Path> },
 }
 
+/// The part of an event that is compared: a number for `deadband`, or a hash for `on-change`.
 #[derive(Clone, PartialEq)]
 enum Reading {
     Number(f64),
@@ -36,15 +39,15 @@ pub(super) fn deadband(parameters: &Parameters) -> Result<Module, String> {
     let by = parameters.get("by").and_then(|by| by.parse::<f64>().ok()).filter(|by| by.is_finite() && *by > 0.0);
     let (field, by) = (path(parameters, "field")?.zip(by))
         .ok_or("it needs a field and a positive step, as in deadband:field=temp:by=0.5")?;
-    thinning(Rule::Deadband { field, by }, parameters)
+    change_filter(ChangeRule::Deadband { field, by }, parameters)
 }
 
 pub(super) fn on_change(parameters: &Parameters) -> Result<Module, String> {
-    thinning(Rule::OnChange { field: path(parameters, "field")? }, parameters)
+    change_filter(ChangeRule::OnChange { field: path(parameters, "field")? }, parameters)
 }
 
-fn thinning(rule: Rule, parameters: &Parameters) -> Result<Module, String> {
-    Ok(Module::Filter(Arc::new(Thinning { rule, per: path(parameters, "per")?, last_passed: BTreeMap::new() })))
+fn change_filter(rule: ChangeRule, parameters: &Parameters) -> Result<Module, String> {
+    Ok(Module::Filter(Arc::new(ChangeFilter { rule, per: path(parameters, "per")?, last_passed: BTreeMap::new() })))
 }
 
 fn path(parameters: &Parameters, name: &str) -> Result<Option<Path>, String> {
@@ -55,37 +58,37 @@ fn path(parameters: &Parameters, name: &str) -> Result<Option<Path>, String> {
     parameters.get(name).map(read).transpose()
 }
 
-impl Filter for Thinning {
+impl Filter for ChangeFilter {
     fn start(&self) -> Box<dyn RunningFilter> {
         Box::new(self.clone())
     }
 }
 
-impl RunningFilter for Thinning {
+impl RunningFilter for ChangeFilter {
     fn passes(&mut self, event: &Event) -> Result<bool, Failure> {
         let parsed = Parsed::new(event);
         let Some(series) = self.series(event, &parsed) else { return Ok(true) };
         let Some(reading) = self.reading(event, &parsed) else {
-            // The subscriber's last event now lacks the value, so the next one that has it is news.
+            // The subscriber's last event lacks the value, so the next event that has it must pass.
             self.last_passed.remove(&series);
             return Ok(true);
         };
         let last = self.last_passed.get(&series);
-        let is_news = match (&self.rule, last, &reading) {
-            (Rule::Deadband { by, .. }, Some(Reading::Number(last)), Reading::Number(now)) => {
+        let has_changed = match (&self.rule, last, &reading) {
+            (ChangeRule::Deadband { by, .. }, Some(Reading::Number(last)), Reading::Number(now)) => {
                 // 0.3 - 0.2 is a little less than 0.1 in binary.
                 (now - last).abs() + 2.0 * f64::EPSILON * now.abs().max(last.abs()) >= *by
             }
             _ => last != Some(&reading),
         };
-        if is_news && (last.is_some() || self.last_passed.len() < MAX_SERIES) {
+        if has_changed && (last.is_some() || self.last_passed.len() < MAX_SERIES) {
             self.last_passed.insert(series, reading);
         }
-        Ok(is_news)
+        Ok(has_changed)
     }
 }
 
-impl Thinning {
+impl ChangeFilter {
     fn series(&self, event: &Event, parsed: &Parsed<'_>) -> Option<Digest> {
         let mut name = [event.topic().unwrap_or_default().as_bytes(), b"\0"].concat();
         if let Some(per) = &self.per {
@@ -96,18 +99,19 @@ impl Thinning {
 
     fn reading(&self, event: &Event, parsed: &Parsed<'_>) -> Option<Reading> {
         match &self.rule {
-            Rule::Deadband { field, .. } => match only_value(field, parsed)?.open() {
+            ChangeRule::Deadband { field, .. } => match only_value(field, parsed)?.open() {
                 Json::Number(text) => text.parse().ok().filter(|number: &f64| number.is_finite()).map(Reading::Number),
                 _ => None,
             },
-            Rule::OnChange { field: Some(field) } => {
+            ChangeRule::OnChange { field: Some(field) } => {
                 Some(Reading::Hash(digest(&[only_value(field, parsed)?.text().as_bytes()])))
             }
-            Rule::OnChange { field: None } => Some(Reading::Hash(digest(&[event.content()]))),
+            ChangeRule::OnChange { field: None } => Some(Reading::Hash(digest(&[event.content()]))),
         }
     }
 }
 
+/// The value at `path`, or `None` unless there is exactly one.
 fn only_value<'a>(path: &Path, parsed: &Parsed<'a>) -> Option<Raw<'a>> {
     match path.values(parsed.fields())[..] {
         [value] => value,
@@ -120,7 +124,7 @@ mod tests {
     use super::*;
     use crate::builtin;
 
-    /// The places of the events that pass.
+    /// The indexes of the events that pass.
     fn passed(name: &str, parameters: &str, events: &[&str]) -> Vec<usize> {
         let Ok(Module::Filter(filter)) = builtin::named(name).unwrap().with(&parameters.parse().unwrap()) else {
             panic!("{name}:{parameters} is not a filter")

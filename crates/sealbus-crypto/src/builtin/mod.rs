@@ -1,4 +1,4 @@
-//! The native modules.
+//! The built-in modules, which are native code.
 
 mod ciphers;
 mod filters;
@@ -16,15 +16,17 @@ pub use signatures::Signature;
 
 use crate::module::{Kind, Module, Parameters};
 
+/// A built-in module's entry in the table of them.
 pub struct BuiltIn {
     pub name: &'static str,
     pub kind: Kind,
     pub description: &'static str,
+    /// The names of the parameters that it takes.
     pub parameters: &'static [&'static str],
-    make: fn(&Parameters) -> Result<Module, String>,
+    make: Constructor,
 }
 
-/// Within a kind, the first is the default.
+/// Every built-in module. Within a kind, the first is the default.
 pub static ALL: [BuiltIn; 10] = [
     BuiltIn {
         name: "deadband",
@@ -68,13 +70,14 @@ pub static ALL: [BuiltIn; 10] = [
     },
 ];
 
-type Make = fn(&Parameters) -> Result<Module, String>;
+/// A function that makes a module from its parameters, or says what is wrong with them.
+type Constructor = fn(&Parameters) -> Result<Module, String>;
 
-const fn cipher(name: &'static str, description: &'static str, make: Make) -> BuiltIn {
+const fn cipher(name: &'static str, description: &'static str, make: Constructor) -> BuiltIn {
     BuiltIn { name, kind: Kind::Encryption, description, parameters: &[], make }
 }
 
-const fn signature(algorithm: Signature, description: &'static str, make: Make) -> BuiltIn {
+const fn signature(algorithm: Signature, description: &'static str, make: Constructor) -> BuiltIn {
     BuiltIn { name: algorithm.name(), kind: Kind::Authentication, description, parameters: &[], make }
 }
 
@@ -83,7 +86,7 @@ pub fn named(name: &str) -> Option<&'static BuiltIn> {
 }
 
 impl BuiltIn {
-    /// The error says what is wrong with the parameters.
+    /// Makes the module. The error says what is wrong with the parameters.
     pub fn with(&self, parameters: &Parameters) -> Result<Module, String> {
         parameters.allow_only(self.parameters)?;
         (self.make)(parameters)

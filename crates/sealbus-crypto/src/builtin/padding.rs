@@ -8,6 +8,7 @@ use crate::module::{Failure, KeyedTransform, Module, Parameters, Transform};
 const MARKER: u8 = 0x80;
 const MAX_MULTIPLE: usize = 64 << 10;
 
+/// The `pad` transform, which rounds a chunk's length up to a multiple.
 #[derive(Clone, Copy)]
 struct Padding {
     multiple: usize,

@@ -12,24 +12,24 @@ use crate::module::{Authenticator, Failure, Signer};
 use crate::{Secret, ViewKey};
 
 pub const NAME: &str = "pairwise-mac";
-/// Each costs every batch a tag.
+/// The most readers under `pairwise-mac`. Each one adds a tag to every batch.
 pub const MAX_READERS: usize = 64;
-/// Its type in a batch's list of proofs.
+/// The type of its proof in a batch.
 pub(crate) const CODE: u16 = 4;
 const TAG_BYTES: usize = 16;
 
-/// One reader's, for one version of one view's key.
+/// One reader's key for one version of one view, from which its [`PairKey`] with each publisher is derived.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct ReaderKey(Secret);
 
-/// What one publisher shares with one reader.
+/// The MAC key that one publisher shares with one reader.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct PairKey(pub(crate) Secret);
 
 impl ReaderKey {
-    /// `seed` is the authority's alone, since every reader of the view has `view_key`.
+    /// Derives a reader's key. Only the authority may hold `seed`, since every reader of the view has `view_key`.
     pub fn derive(seed: &Secret, view_key: &ViewKey, reader: NodeId) -> Self {
         Self(seed.derive("sealbus/v1/reader-key", &[view_key.0.expose(), reader.as_bytes()]))
     }
@@ -39,6 +39,7 @@ impl ReaderKey {
     }
 }
 
+/// The `pairwise-mac` authenticator.
 pub(super) struct PairwiseMac;
 
 impl Authenticator for PairwiseMac {
@@ -46,7 +47,7 @@ impl Authenticator for PairwiseMac {
         Ok(tagger([seed].into_iter()))
     }
 
-    /// Tags do not say whose they are, so the right one may be anywhere.
+    /// Looks for the reader's own tag among all of them, since tags do not say whose they are.
     fn verify(&self, key: &[u8], statement: &[u8], proof: &[u8]) -> Result<(), Failure> {
         let (tags, []) = proof.as_chunks::<TAG_BYTES>() else { return Err(Failure::NotAuthentic) };
         let own = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), statement);
@@ -59,10 +60,11 @@ pub(crate) fn tagger<'a>(keys: impl Iterator<Item = &'a Secret>) -> Box<dyn Sign
     Box::new(Tagger(keys.map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.expose())).collect()))
 }
 
+/// A signer whose proof is one truncated HMAC under each of its keys.
 struct Tagger(Vec<hmac::Key>);
 
 impl Signer for Tagger {
-    /// Nothing about it is public.
+    /// Empty, since a MAC has no public key.
     fn public_key(&self) -> Vec<u8> {
         Vec::new()
     }

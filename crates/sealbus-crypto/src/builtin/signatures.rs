@@ -1,4 +1,4 @@
-//! Signatures.
+//! The built-in signature algorithms.
 
 use aws_lc_rs::signature::{
     ED25519, ED25519_PUBLIC_KEY_LEN, Ed25519KeyPair, KeyPair, ML_DSA_65, ML_DSA_65_SIGNING, PqdsaKeyPair,
@@ -9,15 +9,15 @@ use crate::Secret;
 use crate::module::{Authenticator, Failure, Signer};
 
 const ED25519_SIGNATURE_BYTES: usize = 64;
-/// Neither half of a hybrid proof can then pass for a proof on its own.
+/// The prefix of what each half of a hybrid proof signs, so that neither half can pass for a proof on its own.
 const HYBRID_PREFIX: &[u8] = b"sealbus/v1/hybrid";
 
-/// The number is its type in a batch's list of proofs.
+/// A built-in signature algorithm. Its number is the type of its proof in a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Signature {
     Ed25519 = 1,
     MlDsa65 = 2,
-    /// Its keys and its proofs are those of the other two, joined.
+    /// Both of the others. Its keys and proofs are theirs, concatenated.
     Hybrid = 3,
 }
 
@@ -93,6 +93,7 @@ impl Signer for PqdsaKeyPair {
     }
 }
 
+/// An Ed25519 signer and an ML-DSA signer, which both sign each statement.
 struct HybridSigner([Box<dyn Signer>; 2]);
 
 impl Signer for HybridSigner {

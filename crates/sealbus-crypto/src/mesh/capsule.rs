@@ -1,51 +1,22 @@
-//! Capsules, and the keys that open those whose hidden labels match.
-
-use std::fmt;
+//! Sealing and opening capsules, and issuing the keys that open them.
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use bytes::Bytes;
 use sealbus_model::FixedBytes;
 use sealbus_model::mesh::Label;
-use serde::{Deserialize, Serialize};
-use zeroize::{Zeroize, Zeroizing};
+use zeroize::Zeroizing;
 
-use super::curve::{G1, G1Bytes, G2, G2Bytes, Gt, Scalar};
-use super::{Master, Parameters};
+use super::curve::{G1, G2, Gt, Scalar};
+use super::encoded::{Capsule, MAX_CONTENT_BYTES, Row, SEED_BYTES, SubscriptionKey};
+use super::master::{Master, Parameters};
 use crate::secret::expand;
 use crate::{Digest, Entropy, PublisherKey, Secret, digest};
 
 const LABEL_DOMAIN: &str = "SEALBUS-V1-MESH-LABEL_BLS12381G1_XMD:SHA-256_SSWU_RO_";
-const SEED_BYTES: usize = 32;
-/// With its seed, as much as HKDF can mask.
-pub const MAX_CONTENT_BYTES: usize = 8160 - SEED_BYTES;
-
-/// A key and a few bytes, sealed under one label in each slot. Its points are checked as they are used.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Capsule {
-    pub(super) slots: Vec<G1Bytes>,
-    pub(super) c2: G2Bytes,
-    pub(super) c3: G2Bytes,
-    pub(super) check: FixedBytes<16>,
-    pub(super) body: Bytes,
-}
-
-/// Its clauses hold shares of the master secret that add up only with one another, so keys cannot be pooled.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SubscriptionKey {
-    pub(super) d: G2Bytes,
-    pub(super) clauses: Vec<Vec<Row>>,
-}
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Row {
-    pub(super) slot: usize,
-    pub(super) e: G1Bytes,
-    pub(super) f: G1Bytes,
-}
 
 impl Master {
-    /// The key opens a capsule that has one label of every clause. A clause's labels must exclude one another, or
-    /// even an expired key could test for two of them together.
+    /// Issues a key that opens a capsule which has one label of every clause. A clause's labels must exclude one
+    /// another, or even an expired key could test for two of them together.
     pub fn subscription_key(&self, clauses: &[Vec<Label>], entropy: &mut dyn Entropy) -> SubscriptionKey {
         let (r, inverses) = (Scalar::random(entropy), [self.b1.inverse(), self.b2.inverse()]);
         let mut shares: Vec<Scalar> = (1..clauses.len()).map(|_| Scalar::random(entropy)).collect();
@@ -67,7 +38,8 @@ impl Master {
 }
 
 impl Capsule {
-    /// `labels` has the value of each slot, and must follow from `content`, of up to [`MAX_CONTENT_BYTES`].
+    /// Seals up to [`MAX_CONTENT_BYTES`] of `content`, and returns the capsule with the key that it carries. `labels`
+    /// has the value of each slot, and must follow from `content`.
     pub fn seal(
         parameters: &Parameters,
         context: &Digest,
@@ -84,7 +56,8 @@ impl Capsule {
         (capsule, key)
     }
 
-    /// The content and the key. `labels_of` says what a capsule with that content must have been sealed under.
+    /// Returns the content and the key, or `None` if `key` does not match or the capsule is malformed. `labels_of` says
+    /// what a capsule with that content must have been sealed under.
     pub fn open(
         &self,
         key: &SubscriptionKey,
@@ -98,13 +71,15 @@ impl Capsule {
         let shared = search(&self.row_values(key)?, Gt::default(), &is_right)?;
         let mut message = Zeroizing::new(self.body.to_vec());
         mask(&shared, &binding, &mut message);
-        // A sender could otherwise make a capsule that opens for some keys only, and watch who reacts.
+        // Without this re-encryption check, a sender could make a capsule that opens for some keys only, and watch who
+        // reacts.
         let (again, _) = Self::points(parameters, context, &labels_of(&message[SEED_BYTES..])?, &message);
         (again.binding(context) == binding)
             .then(|| (Zeroizing::new(message[SEED_BYTES..].to_vec()), events_key(&message, &binding)))
     }
 
-    /// All but the check and the body. The randomness comes from the message, so that whoever opens it can repeat this.
+    /// Computes a capsule without its check and body, and its exponent. The randomness comes from `message`, so that a
+    /// subscriber who opens the capsule can repeat this.
     fn points(parameters: &Parameters, context: &Digest, labels: &[Vec<u8>], message: &[u8]) -> (Self, Scalar) {
         let [s1, s2] = [1, 2].map(|half| Scalar::derive(message, "sealbus/v1/mesh/exponent", &[&context.0, &[half]]));
         let s = s1.plus(&s2);
@@ -113,13 +88,14 @@ impl Capsule {
         (Self { slots, c2, c3, check: FixedBytes([0; 16]), body: Bytes::new() }, s)
     }
 
+    /// The hash of the context and of all the capsule's points.
     fn binding(&self, context: &Digest) -> Digest {
         let head: [&[u8]; 4] = [b"sealbus/v1/mesh/capsule", &context.0, &self.c2.0, &self.c3.0];
         digest(&head.into_iter().chain(self.slots.iter().map(|slot| &slot.0[..])).collect::<Vec<_>>())
     }
 
-    /// What each row makes of the capsule, by clause. A row that matches gives its clause's share of the secret.
-    /// The clauses of one row count as one, since their points can be added first.
+    /// The pairing of each row of `key` with the capsule, by clause. A row that matches gives its clause's share of the
+    /// secret. Clauses that have a single row are merged into one, since their points can be added first.
     fn row_values(&self, key: &SubscriptionKey) -> Option<Vec<Vec<Gt>>> {
         let (c2, c3, d) = (G2::decode(&self.c2)?, G2::decode(&self.c3)?, G2::decode(&key.d)?);
         let points = |row: &Row| {
@@ -136,7 +112,7 @@ impl Capsule {
     }
 }
 
-/// The product of one value from each clause that `is_right`.
+/// Finds a product of one value from each clause that satisfies `is_right`.
 fn search(clauses: &[Vec<Gt>], so_far: Gt, is_right: &impl Fn(&Gt) -> bool) -> Option<Gt> {
     match clauses.split_first() {
         Some((values, rest)) => values.iter().find_map(|value| search(rest, so_far.times(value), is_right)),
@@ -161,17 +137,4 @@ fn mask(shared: &Gt, binding: &Digest, message: &mut [u8]) {
 
 fn events_key(message: &[u8], binding: &Digest) -> PublisherKey {
     PublisherKey(Secret::from_material(&message[..SEED_BYTES], "sealbus/v1/mesh/events", &[&binding.0]))
-}
-
-impl Drop for Row {
-    fn drop(&mut self) {
-        self.e.0.zeroize();
-        self.f.0.zeroize();
-    }
-}
-
-impl fmt::Debug for SubscriptionKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("SubscriptionKey(..)")
-    }
 }

@@ -10,6 +10,7 @@ use sealbus_model::FixedBytes;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 use zeroize::{Zeroize, Zeroizing};
 
+use super::encoded::{G1Bytes, G2Bytes, GtBytes};
 use crate::secret::expand;
 use crate::{Entropy, Secret};
 
@@ -17,16 +18,13 @@ const SCALAR_BITS: usize = 255;
 const FIELD_BYTES: usize = 48;
 const WINDOW_BITS: usize = 4;
 
-pub(super) type G1Bytes = FixedBytes<48>;
-pub(super) type G2Bytes = FixedBytes<96>;
-pub(super) type GtBytes = FixedBytes<576>;
-
-/// Below the groups' order. It wipes itself.
+/// An integer modulo the groups' order. It is wiped on drop.
 #[derive(Clone)]
 pub(super) struct Scalar(blst_scalar);
 
 impl Scalar {
-    /// 48 bytes leave no bias worth the name (RFC 9380, 5.1), and zero has a chance of 2^-255.
+    /// Derives a scalar from key material. Reducing 48 bytes leaves a negligible bias (RFC 9380, 5.1), and zero has a
+    /// chance of 2^-255.
     pub(super) fn derive(material: &[u8], label: &str, context: &[&[u8]]) -> Self {
         let (mut wide, mut scalar) = (Zeroizing::new([0; 48]), blst_scalar::default());
         expand(material, label, context, &mut *wide);
@@ -64,6 +62,7 @@ impl Scalar {
 macro_rules! group {
     ($name:ident, $point:ident, $affine:ident, $bytes:ident, $generator:ident, $multiply:ident, $to_affine:ident,
      $from_affine:ident, $compress:ident, $uncompress:ident, $in_group:ident, $is_identity:ident) => {
+        /// A point in one of the pairing's two source groups.
         #[derive(Clone, Copy)]
         pub(super) struct $name($point);
 
@@ -73,7 +72,7 @@ macro_rules! group {
                 Self::from_affine(unsafe { &*blst::$generator() })
             }
 
-            /// In constant time.
+            /// Multiplies by a scalar, in constant time.
             pub(super) fn times(&self, scalar: &Scalar) -> Self {
                 let mut product = $point::default();
                 // SAFETY: it reads 255 bits of the scalar's 32 bytes.
@@ -127,7 +126,7 @@ group! {
 }
 
 impl G1 {
-    /// RFC 9380, with the suite BLS12381G1_XMD:SHA-256_SSWU_RO_.
+    /// Hashes to the curve by RFC 9380, with the suite BLS12381G1_XMD:SHA-256_SSWU_RO_.
     pub(super) fn hash(domain: &str, message: &[u8]) -> Self {
         let (mut point, no_prefix) = (blst_p1::default(), std::ptr::null());
         let (message, length) = (message.as_ptr(), message.len());
@@ -156,6 +155,7 @@ impl Zeroize for G1 {
     }
 }
 
+/// An element of the pairing's target group. The default is the identity.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Gt(blst_fp12);
 
@@ -170,10 +170,11 @@ impl Gt {
         Self(self.0 * other.0)
     }
 
-    /// In constant time: fixed windows, and every entry of the table is read for each. blst has no such function.
+    /// Raises to a power in constant time, for which blst has no function. It uses fixed windows, and reads every entry
+    /// of the table for each.
     pub(super) fn power(&self, exponent: &Scalar) -> Self {
         let mut table = [Self::default(); 1 << WINDOW_BITS];
-        (1..table.len()).for_each(|place| table[place] = table[place - 1].times(self));
+        (1..table.len()).for_each(|index| table[index] = table[index - 1].times(self));
         let mut result = Self::default();
         for window in exponent.0.b.iter().rev().flat_map(|byte| [byte >> WINDOW_BITS, byte & 0xf]) {
             for _ in 0..WINDOW_BITS {
@@ -182,7 +183,7 @@ impl Gt {
                 unsafe { blst::blst_fp12_cyclotomic_sqr(&mut result.0, &base) };
             }
             let mut factor = Self::default();
-            (0u8..).zip(&table).for_each(|(place, entry)| factor.assign_if(entry, place.ct_eq(&window)));
+            (0u8..).zip(&table).for_each(|(index, entry)| factor.assign_if(entry, index.ct_eq(&window)));
             result = result.times(&factor);
         }
         result
@@ -195,18 +196,18 @@ impl Gt {
     /// Refuses the identity, and any element outside the group.
     pub(super) fn decode(bytes: &GtBytes) -> Option<Self> {
         let mut element = blst_fp12::default();
-        for (place, bytes) in bytes.0.as_chunks::<FIELD_BYTES>().0.iter().enumerate() {
+        for (index, bytes) in bytes.0.as_chunks::<FIELD_BYTES>().0.iter().enumerate() {
             // SAFETY: it reads 48 bytes. The order is that of `blst_bendian_from_fp12`.
             unsafe {
-                blst::blst_fp_from_bendian(&mut element.fp6[place / 2 % 2].fp2[place / 4].fp[place % 2], bytes.as_ptr())
+                blst::blst_fp_from_bendian(&mut element.fp6[index / 2 % 2].fp2[index / 4].fp[index % 2], bytes.as_ptr())
             };
         }
         (element != blst_fp12::default() && element.in_group()).then_some(Self(element))
     }
 
     fn assign_if(&mut self, other: &Self, choice: subtle::Choice) {
-        for place in 0..12 {
-            let (half, third, part) = (place / 6, place / 2 % 3, place % 2);
+        for index in 0..12 {
+            let (half, third, part) = (index / 6, index / 2 % 3, index % 2);
             let (own, theirs) = (&mut self.0.fp6[half].fp2[third].fp[part], &other.0.fp6[half].fp2[third].fp[part]);
             own.l.iter_mut().zip(&theirs.l).for_each(|(own, theirs)| own.conditional_assign(theirs, choice));
         }

@@ -1,12 +1,12 @@
-//! One generation's master secret, and what is public of it.
+//! One generation's master secret, and its public parameters.
 
 use sealbus_model::FixedBytes;
-use serde::{Deserialize, Serialize};
 
-use super::curve::{G1, G2, G2Bytes, Gt, GtBytes, Scalar};
+use super::curve::{G1, G2, Gt, Scalar};
+use super::encoded::PublishedParameters;
 use crate::Secret;
 
-/// The names are those of docs/wire-format.md.
+/// The master secret of one generation, from which every key is issued. The names are those of docs/wire-format.md.
 pub struct Master {
     pub(super) alpha: Scalar,
     pub(super) b1: Scalar,
@@ -14,20 +14,12 @@ pub struct Master {
     pub(super) phi: Scalar,
 }
 
-/// Decoded and checked, which takes about as long as a pairing.
+/// The public parameters of one generation, decoded and checked. Decoding takes about as long as a pairing.
 pub struct Parameters {
     pub(super) y: Gt,
     pub(super) b1: G2,
     pub(super) b2: G2,
     pub(super) p: G2,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PublishedParameters {
-    y: GtBytes,
-    b1: G2Bytes,
-    b2: G2Bytes,
-    p: G2Bytes,
 }
 
 impl Master {
@@ -36,6 +28,7 @@ impl Master {
         Self { alpha: scalar("alpha"), b1: scalar("b1"), b2: scalar("b2"), phi: scalar("phi") }
     }
 
+    /// Computes the public parameters.
     pub fn publish(&self) -> PublishedParameters {
         let y = FixedBytes(*Gt::pair([(&G1::generator().times(&self.alpha), &G2::generator())]).encode());
         let [b1, b2, p] = [&self.b1, &self.b2, &self.phi].map(|secret| G2::generator().times(secret).encode());
@@ -44,6 +37,7 @@ impl Master {
 }
 
 impl PublishedParameters {
+    /// Returns `None` if any element is the identity, or is outside its group.
     pub fn decode(&self) -> Option<Parameters> {
         let [b1, b2, p] = [&self.b1, &self.b2, &self.p].map(G2::decode);
         Some(Parameters { y: Gt::decode(&self.y)?, b1: b1?, b2: b2?, p: p? })

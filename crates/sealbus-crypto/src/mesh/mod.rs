@@ -3,16 +3,18 @@
 //! Capsules are the anonymous key-policy encryption of FEASE (Meng, Chen, Tian, Manulis and Liu, USENIX Security
 //! 2024), with a re-encryption check. Tags and join tokens are Boneh-Franklin encryption used as searchable
 //! encryption. The combination has had no outside review, and is not post-quantum.
+//!
+//! `encoded` and `signing` need no pairing. `curve` wraps blst, and `master`, `capsule` and `routing` compute with it.
 
 mod capsule;
 mod curve;
+mod encoded;
 mod master;
 mod routing;
 mod signing;
 #[cfg(test)]
 mod tests;
 
-pub use capsule::{Capsule, MAX_CONTENT_BYTES, SubscriptionKey};
-pub use master::{Master, Parameters, PublishedParameters};
-pub use routing::{JoinToken, NodeKey, Tags};
+pub use encoded::{Capsule, JoinToken, MAX_CONTENT_BYTES, NodeKey, PublishedParameters, SubscriptionKey, Tags};
+pub use master::{Master, Parameters};
 pub use signing::{Signature, Signer, Verifier};

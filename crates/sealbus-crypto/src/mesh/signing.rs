@@ -9,16 +9,19 @@ use crate::{NotAuthentic, PublicKeys, SigningKeys};
 
 const ALGORITHM: Algorithm = Algorithm::Ed25519;
 
+/// An Ed25519 signature.
 pub type Signature = FixedBytes<64>;
 
+/// An Ed25519 private key, whose signatures are bound to a named purpose.
 pub struct Signer(Box<dyn module::Signer>);
 
+/// The public key of a [`Signer`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Verifier(FixedBytes<32>);
 
 impl Signer {
-    /// The key with which `keys` also sign batches.
+    /// Takes the Ed25519 key with which `keys` also sign batches.
     pub fn new(keys: &SigningKeys) -> Self {
         Self(ALGORITHM.signer(&keys.built_in_seed(ALGORITHM.name())))
     }
@@ -38,6 +41,7 @@ impl Verifier {
         ALGORITHM.verify(&self.0.0, &statement(purpose, message), &signature.0).map_err(|_| NotAuthentic)
     }
 
+    /// The same key, in the form that verifies batches.
     pub fn for_batches(&self) -> PublicKeys {
         PublicKeys { built_in: [(ALGORITHM.name().to_owned(), self.0.0.to_vec().into())].into(), ..Default::default() }
     }

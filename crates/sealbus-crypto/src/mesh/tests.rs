@@ -1,30 +1,33 @@
+//! Tests of the curve's wrappers, and of what capsules, tags and tokens give to whom.
+
 use sealbus_model::FixedBytes;
 use sealbus_model::mesh::Label;
 
-use super::capsule::Row;
 use super::curve::{G1, G2, Gt, Scalar};
+use super::encoded::Row;
 use super::*;
 use crate::{Digest, Entropy, Secret, digest};
 
-struct Seeded(fastrand::Rng);
+/// A repeatable source of random bytes.
+struct SeededEntropy(fastrand::Rng);
 
-impl Entropy for Seeded {
+impl Entropy for SeededEntropy {
     fn fill(&mut self, bytes: &mut [u8]) {
         self.0.fill(bytes);
     }
 }
 
-/// Its capsules have three slots of one byte each.
-struct Bench {
-    entropy: Seeded,
+/// A master secret and its parameters, for capsules that have three slots of one byte each.
+struct Fixture {
+    entropy: SeededEntropy,
     master: Master,
     parameters: Parameters,
     context: Digest,
 }
 
-impl Bench {
+impl Fixture {
     fn new(seed: u64) -> Self {
-        let mut entropy = Seeded(fastrand::Rng::with_seed(seed));
+        let mut entropy = SeededEntropy(fastrand::Rng::with_seed(seed));
         let master = Master::from_seed(&Secret::generate(&mut entropy));
         Self { entropy, parameters: master.publish().decode().unwrap(), master, context: digest(&[b"ticket"]) }
     }
@@ -58,7 +61,7 @@ fn hashing_to_the_curve_gives_the_vector_of_rfc_9380() {
 
 #[test]
 fn a_power_in_the_target_group_agrees_with_the_pairing() {
-    let (mut entropy, one, two) = (Seeded(fastrand::Rng::with_seed(1)), G1::generator(), G2::generator());
+    let (mut entropy, one, two) = (SeededEntropy(fastrand::Rng::with_seed(1)), G1::generator(), G2::generator());
     let base = Gt::decode(&FixedBytes(*Gt::pair([(&one, &two)]).encode())).unwrap();
     for _ in 0..8 {
         let exponent = Scalar::random(&mut entropy);
@@ -82,39 +85,39 @@ fn the_identity_and_points_outside_the_groups_are_refused() {
 #[test]
 fn no_mixture_of_two_keys_opens_more_than_each_does() {
     for seed in 0..3 {
-        let mut bench = Bench::new(seed);
+        let mut fixture = Fixture::new(seed);
         // The first slot is the epoch, so the second key has expired.
-        let keys = [bench.key([&[1], &[1, 2], &[1]]), bench.key([&[0], &[3], &[2, 3]])];
-        let (own, beyond) = (bench.seal([1, 2, 1]), [[1, 1, 2], [1, 3, 1], [1, 3, 3]].map(|cell| bench.seal(cell)));
+        let keys = [fixture.key([&[1], &[1, 2], &[1]]), fixture.key([&[0], &[3], &[2, 3]])];
+        let (own, beyond) = (fixture.seal([1, 2, 1]), [[1, 1, 2], [1, 3, 1], [1, 3, 3]].map(|cell| fixture.seal(cell)));
         for choice in 0..16 {
             let from = |part: usize| &keys[choice >> part & 1];
             let clauses = (0..3).map(|clause| from(clause).clauses[clause].clone()).collect();
             let mixed = SubscriptionKey { d: from(3).d, clauses };
-            assert_eq!(bench.opens(&mixed, &own), choice == 0, "seed {seed}");
-            assert!(beyond.iter().all(|capsule| !bench.opens(&mixed, capsule)), "seed {seed}, mixture {choice}");
+            assert_eq!(fixture.opens(&mixed, &own), choice == 0, "seed {seed}");
+            assert!(beyond.iter().all(|capsule| !fixture.opens(&mixed, capsule)), "seed {seed}, mixture {choice}");
         }
     }
 }
 
 #[test]
 fn a_route_key_or_a_join_key_in_the_place_of_a_row_opens_nothing() {
-    let mut bench = Bench::new(1);
-    let (key, capsule) = (bench.key([&[1], &[1], &[9]]), bench.seal([1, 1, 1]));
-    for point in [bench.master.route_key(&[1]).0, bench.master.join_key(&[1]).0] {
+    let mut fixture = Fixture::new(1);
+    let (key, capsule) = (fixture.key([&[1], &[1], &[9]]), fixture.seal([1, 1, 1]));
+    for point in [fixture.master.route_key(&[1]).0, fixture.master.join_key(&[1]).0] {
         let mut forged = key.clone();
         forged.clauses[2] = vec![Row { slot: 2, e: point, f: point }];
-        assert!(!bench.opens(&forged, &capsule));
+        assert!(!fixture.opens(&forged, &capsule));
         forged.clauses.drain(..2);
-        assert!(!bench.opens(&forged, &capsule));
+        assert!(!fixture.opens(&forged, &capsule));
     }
 }
 
 #[test]
 fn a_capsule_opens_only_as_it_was_sealed_and_only_if_it_tells_the_truth() {
-    let mut bench = Bench::new(2);
-    let (mut key, capsule, other) = (bench.key([&[1], &[2], &[3]]), bench.seal([1, 2, 3]), bench.seal([1, 2, 3]));
-    assert!(bench.opens(&key, &capsule));
-    assert!(capsule.open(&key, &bench.parameters, &digest(&[b"another ticket"]), labels).is_none());
+    let mut fixture = Fixture::new(2);
+    let (mut key, capsule, other) = (fixture.key([&[1], &[2], &[3]]), fixture.seal([1, 2, 3]), fixture.seal([1, 2, 3]));
+    assert!(fixture.opens(&key, &capsule));
+    assert!(capsule.open(&key, &fixture.parameters, &digest(&[b"another ticket"]), labels).is_none());
     let mut body = capsule.body.to_vec();
     body[0] ^= 1;
     let altered = [
@@ -124,29 +127,34 @@ fn a_capsule_opens_only_as_it_was_sealed_and_only_if_it_tells_the_truth() {
         Capsule { slots: other.slots, ..capsule.clone() },
         Capsule { slots: Vec::new(), ..capsule.clone() },
     ];
-    assert!(altered.iter().all(|capsule| !bench.opens(&key, capsule)));
-    let lying =
-        Capsule::seal(&bench.parameters, &bench.context, &labels(&[1, 2, 3]).unwrap(), &[1, 2, 4], &mut bench.entropy);
-    assert!(!bench.opens(&key, &lying.0));
+    assert!(altered.iter().all(|capsule| !fixture.opens(&key, capsule)));
+    let lying = Capsule::seal(
+        &fixture.parameters,
+        &fixture.context,
+        &labels(&[1, 2, 3]).unwrap(),
+        &[1, 2, 4],
+        &mut fixture.entropy,
+    );
+    assert!(!fixture.opens(&key, &lying.0));
     key.clauses.pop();
-    assert!(!bench.opens(&key, &capsule));
+    assert!(!fixture.opens(&key, &capsule));
 }
 
 #[test]
 fn tags_and_tokens_answer_only_their_own_nodes() {
-    let mut bench = Bench::new(3);
-    let tags = Tags::seal(&bench.parameters, &bench.context, &[vec![1], vec![1, 0]], &mut bench.entropy);
-    let keys = [&[1][..], &[0], &[1, 0]].map(|node| bench.master.route_key(node));
-    let (join, tried) = (bench.master.join_key(&[1]), [(0, &keys[0]), (0, &keys[1]), (1, &keys[2]), (1, &keys[0])]);
+    let mut fixture = Fixture::new(3);
+    let tags = Tags::seal(&fixture.parameters, &fixture.context, &[vec![1], vec![1, 0]], &mut fixture.entropy);
+    let keys = [&[1][..], &[0], &[1, 0]].map(|node| fixture.master.route_key(node));
+    let (join, tried) = (fixture.master.join_key(&[1]), [(0, &keys[0]), (0, &keys[1]), (1, &keys[2]), (1, &keys[0])]);
     assert_eq!(
-        tags.test(&bench.context, tried.into_iter().chain([(0, &join)])).unwrap(),
+        tags.test(&fixture.context, tried.into_iter().chain([(0, &join)])).unwrap(),
         [true, false, true, false, false]
     );
     assert_eq!(tags.test(&digest(&[]), [(0, &keys[0])]).unwrap(), [false]);
-    assert_eq!(tags.test(&bench.context, [(2, &keys[0])]), None);
+    assert_eq!(tags.test(&fixture.context, [(2, &keys[0])]), None);
 
-    let (token, secret) = bench.master.join_token(&[Some(vec![]), Some(vec![1]), None], &mut bench.entropy);
-    let opened = |node: &[u8]| token.open(node.len(), &bench.master.join_key(node));
+    let (token, secret) = fixture.master.join_token(&[Some(vec![]), Some(vec![1]), None], &mut fixture.entropy);
+    let opened = |node: &[u8]| token.open(node.len(), &fixture.master.join_key(node));
     assert_eq!([&[][..], &[1], &[0], &[1, 0]].map(opened), [Some(secret.clone()), Some(secret), None, None]);
     assert_eq!(token.open(1, &keys[0]), None);
 }

@@ -1,4 +1,4 @@
-//! The signature that lets a module run in a domain. Its key need not be on the authority.
+//! The signatures that let added modules run in a domain.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -11,6 +11,7 @@ const MODULE: &[u8] = b"sealbus/v1/approve-module";
 const SUCCESSOR: &[u8] = b"sealbus/v1/approve-successor";
 const ALGORITHM: Signature = Signature::Hybrid;
 
+/// The private key that approves modules. It need not be kept on the authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ApprovalKey {
     seed: Secret,
@@ -21,13 +22,14 @@ pub struct ApprovalKey {
 #[serde(transparent)]
 pub struct Approver(pub Digest);
 
+/// A signature by an approval key, with the public key that checks it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Approval {
     public_key: Bytes,
     signature: Bytes,
 }
 
-/// One approval key's word that another takes its place.
+/// A statement, signed by one approval key, that another replaces it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Succession {
     pub successor: Approver,
@@ -59,6 +61,7 @@ impl ApprovalKey {
 }
 
 impl Approval {
+    /// Whether `approver` made this signature for the module with that hash.
     pub fn approves(&self, module: &Digest, approver: Approver) -> bool {
         self.signs(MODULE, module, approver)
     }

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 use super::{Approval, Approver, Kind};
 use crate::{Digest, digest};
 
-/// The author's files, byte for byte, so that any machine and any release finds the same hash.
+/// The files of an added module. They are kept byte for byte, so that any machine and any release finds the same hash.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Package {
-    /// TOML.
+    /// The module's policy, in TOML.
     pub policy: Bytes,
+    /// The module's WebAssembly.
     pub code: Bytes,
-    /// Empty unless the key generator is a file of its own.
+    /// The key generator's WebAssembly. Empty unless that is a file of its own.
     pub key_generator: Bytes,
 }
 
@@ -34,7 +35,7 @@ pub struct Parcel {
 }
 
 impl Parcel {
-    /// Bytes in an encoded parcel.
+    /// The greatest length of its encoding.
     pub const MAX_BYTES: usize = 2 * Package::MAX_CODE_BYTES + Package::MAX_POLICY_BYTES + (16 << 10);
 
     /// The package, if it is the one that was asked for and `approver` has signed it.
@@ -43,14 +44,17 @@ impl Parcel {
     }
 }
 
-/// What the authority needs to know of a module, to list it and to check a stack.
+/// The facts about an added module that the authority needs, to list it and to check a stack.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub name: String,
     pub version: u32,
     pub kind: Kind,
     pub description: String,
+    /// Whether its policy marks it as a legacy algorithm.
     pub is_legacy: bool,
+    /// The names of the parameters that it takes.
     pub parameters: Vec<String>,
+    /// Whether its output may be twice as long as its input.
     pub doubles_size: bool,
 }

@@ -8,7 +8,8 @@ use sealbus_model::check_label;
 
 const MAX_BYTES: usize = 1024;
 
-/// A value holds no control character, and a comma or a colon only between double quotes.
+/// The named values that configure a module. A value holds no control character, and a comma or a colon only between
+/// double quotes.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Parameters(BTreeMap<String, String>);
 

@@ -1,4 +1,4 @@
-//! From the layers of a stack to modules that run.
+//! Loading the layers of a stack as modules that run.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sealbus_model::{Event, StreamId};
 
-use super::{Layer, Stack};
+use super::{Layer, Stack, Transforms};
 use crate::builtin::pairwise::{self, PairKey};
 use crate::builtin::{self, Signature};
 use crate::module::{
@@ -24,6 +24,7 @@ pub struct Modules {
     pub banned: BTreeSet<ModuleId>,
 }
 
+/// A module that cannot be loaded, and the reason.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the module {module} {obstacle}")]
 pub struct Unusable {
@@ -59,16 +60,16 @@ impl Modules {
                 let built_in = Signature::named(&layer.name).filter(|_| layer.hash.is_none());
                 let built_in =
                     built_in.map(|algorithm| algorithm as u16).or(layer.is_pairwise().then_some(pairwise::CODE));
-                Ok(Slot { code: built_in.unwrap_or(code), layer: layer.clone(), module })
+                Ok(LoadedAuthenticator { code: built_in.unwrap_or(code), layer: layer.clone(), module })
             }
             _ => Err(unusable(layer, Obstacle::Unsupported)),
         };
         let numbered = (FIRST_ADDED_CODE..).zip(stack.at(Stage::Batches));
-        let mut slots: Vec<Slot> = numbered.map(load).collect::<Result<_, _>>()?;
+        let mut authenticators: Vec<LoadedAuthenticator> = numbered.map(load).collect::<Result<_, _>>()?;
         // Built-in ones are checked first, and cover the others' proofs, so an outsider's bytes never reach an added
         // module.
-        slots.sort_by_key(|slot| slot.code);
-        Ok(Authenticators(slots))
+        authenticators.sort_by_key(|loaded| loaded.code);
+        Ok(Authenticators(authenticators))
     }
 
     fn load(&self, layer: &Layer) -> Result<Module, Unusable> {
@@ -92,6 +93,7 @@ fn unusable(layer: &Layer, obstacle: Obstacle) -> Unusable {
 pub struct Filters(Vec<Box<dyn RunningFilter>>);
 
 impl Filters {
+    /// Whether every filter passes the event. Filters after one that drops it do not see it.
     pub fn pass(&mut self, event: &Event) -> Result<bool, Failure> {
         for filter in &mut self.0 {
             if !filter.passes(event)? {
@@ -102,39 +104,29 @@ impl Filters {
     }
 }
 
-#[derive(Clone)]
-pub struct Transforms {
-    pub(crate) stack: String,
-    pub(crate) modules: Vec<Arc<dyn Transform>>,
-}
+/// The loaded authenticators of a stack, the built-in ones first.
+pub struct Authenticators(Vec<LoadedAuthenticator>);
 
-impl Transforms {
-    pub fn max_output(&self, length: usize) -> usize {
-        self.modules.iter().fold(length, |length, module| module.max_output(length))
-    }
-}
-
-pub struct Authenticators(Vec<Slot>);
-
-struct Slot {
+/// One authenticator, with its layer and the code of its proof in a batch.
+struct LoadedAuthenticator {
     code: u16,
     layer: Layer,
     module: Arc<dyn Authenticator>,
 }
 
 impl Authenticators {
-    /// This may take seconds, if an added module has a key generator.
+    /// Derives a publisher's private keys. This may take seconds, if an added module has a key generator.
     pub fn signers(&self, keys: &SigningKeys, stream: StreamId) -> Result<Signers, Unusable> {
-        let signer = |slot: &Slot| {
-            let signer = slot.module.with_seed(&keys.seed_for(&slot.layer, stream));
-            Ok((slot.code, slot.layer.clone(), signer.map_err(|_| unusable(&slot.layer, Obstacle::Unsupported))?))
+        let signer = |loaded: &LoadedAuthenticator| {
+            let signer = loaded.module.with_seed(&keys.seed_for(&loaded.layer, stream));
+            Ok((loaded.code, loaded.layer.clone(), signer.map_err(|_| unusable(&loaded.layer, Obstacle::Unsupported))?))
         };
         self.0.iter().map(signer).collect::<Result<_, _>>().map(Signers)
     }
 
-    /// Whether `keys` has one for each authenticator that has public keys.
+    /// Whether `keys` has a key for each authenticator that needs a public one.
     pub fn can_check(&self, keys: &PublicKeys) -> bool {
-        self.0.iter().all(|slot| slot.code == pairwise::CODE || keys.get(&slot.layer).is_some())
+        self.0.iter().all(|loaded| loaded.code == pairwise::CODE || keys.get(&loaded.layer).is_some())
     }
 
     pub(crate) fn verify(
@@ -144,17 +136,17 @@ impl Authenticators {
         statement: &[u8],
         proofs: &[(u16, Bytes)],
     ) -> Result<(), Failure> {
-        let outer = covering_added(statement, proofs);
-        self.0.iter().try_for_each(|slot| {
-            let key = match slot.code {
+        let outer = statement_with_added_proofs(statement, proofs);
+        self.0.iter().try_for_each(|loaded| {
+            let key = match loaded.code {
                 pairwise::CODE => pair_key.map(|key| &key.0.expose()[..]),
-                _ => keys.get(&slot.layer).map(|key| &key[..]),
+                _ => keys.get(&loaded.layer).map(|key| &key[..]),
             };
             let key = key.ok_or(Failure::NotAuthentic)?;
-            match proofs.iter().find(|(code, _)| *code == slot.code).ok_or(Failure::NotAuthentic)? {
+            match proofs.iter().find(|(code, _)| *code == loaded.code).ok_or(Failure::NotAuthentic)? {
                 (FIRST_ADDED_CODE.., proof) if proof.is_empty() => Err(Failure::Module),
-                (FIRST_ADDED_CODE.., proof) => slot.module.verify(key, statement, proof),
-                (_, proof) => slot.module.verify(key, &outer, proof),
+                (FIRST_ADDED_CODE.., proof) => loaded.module.verify(key, statement, proof),
+                (_, proof) => loaded.module.verify(key, &outer, proof),
             }
         })
     }
@@ -164,32 +156,32 @@ impl Authenticators {
 pub struct Signers(Vec<(u16, Layer, Box<dyn Signer>)>);
 
 impl Signers {
-    /// Has `pairwise-mac`, if it is among them, make a tag under each of these.
+    /// Sets the keys under which `pairwise-mac` makes its tags. Does nothing if the stack lacks that module.
     pub fn tag_for<'a>(&mut self, keys: impl Iterator<Item = &'a PairKey>) {
         if let Some((.., signer)) = self.0.iter_mut().find(|(code, ..)| *code == pairwise::CODE) {
             *signer = pairwise::tagger(keys.map(|key| &key.0));
         }
     }
 
-    /// What subscribers need, to check the proofs of the added authenticators.
+    /// Each added authenticator's layer, with the id and the public key that subscribers need to check its proofs.
     pub fn added_keys(&self) -> impl Iterator<Item = (&Layer, Digest, Bytes)> {
         let added = self.0.iter().filter(|(_, layer, _)| layer.hash.is_some());
         added.map(|(_, layer, signer)| (layer, PublicKeys::name_of_added(layer), signer.public_key().into()))
     }
 
-    /// A module that fails gives an empty proof.
+    /// Makes every proof. A module that fails gives an empty one.
     pub(crate) fn sign(&self, statement: &[u8]) -> Vec<(u16, Bytes)> {
         let sign_all = |are_added: bool, statement: &[u8]| -> Vec<(u16, Bytes)> {
             let signers = self.0.iter().filter(|(_, layer, _)| layer.hash.is_some() == are_added);
             signers.map(|(code, _, signer)| (*code, signer.sign(statement).unwrap_or_default().into())).collect()
         };
         let added = sign_all(true, statement);
-        [sign_all(false, &covering_added(statement, &added)), added].concat()
+        [sign_all(false, &statement_with_added_proofs(statement, &added)), added].concat()
     }
 }
 
 /// What the built-in authenticators sign: the statement, then the type and hash of each added proof.
-fn covering_added(statement: &[u8], proofs: &[(u16, Bytes)]) -> Vec<u8> {
+fn statement_with_added_proofs(statement: &[u8], proofs: &[(u16, Bytes)]) -> Vec<u8> {
     let mut outer = statement.to_vec();
     for (code, proof) in proofs.iter().filter(|(code, _)| *code >= FIRST_ADDED_CODE) {
         outer.extend(code.to_be_bytes().into_iter().chain(digest(&[proof]).0));

@@ -8,15 +8,16 @@ use crate::{Digest, builtin};
 
 const MAX_DOUBLINGS: usize = 2;
 
-/// A domain's added modules, and its bans.
+/// A domain's table of added and banned modules.
 pub trait Catalogue {
     /// The newest version with that name.
     fn added(&self, name: &str) -> Option<(Digest, &Summary)>;
     fn is_banned(&self, module: &ModuleId) -> bool;
+    /// Whether the domain's present approval key has not signed the module.
     fn lacks_approval(&self, hash: &Digest) -> bool;
 }
 
-/// A name with its parameters, as in `pad:to=256`.
+/// A module as a person names it, with its parameters, as in `pad:to=256`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ModuleRequest {
     name: String,
@@ -24,6 +25,7 @@ pub struct ModuleRequest {
 }
 
 impl ModuleRequest {
+    /// Looks the name up, and checks the parameters, bans and approval.
     pub fn resolve(&self, catalogue: &dyn Catalogue) -> Result<Layer, StackError> {
         let Self { name, parameters } = self.clone();
         let (kind, hash, checked) = match (builtin::named(&name), catalogue.added(&name)) {
@@ -56,12 +58,13 @@ impl FromStr for ModuleRequest {
     }
 }
 
-/// Modules separated by commas.
+/// A stack as a person writes it: modules separated by commas.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct StackRequest(Vec<ModuleRequest>);
 
 impl StackRequest {
-    /// Adds a built-in cipher and a built-in authenticator where none is named. Such a cipher has padding before it.
+    /// Looks up every name, and adds a built-in cipher and a built-in authenticator where none is named. A cipher that
+    /// is added gets padding before it.
     pub fn resolve(&self, catalogue: &dyn Catalogue) -> Result<Stack, StackError> {
         if self.0.len() > MAX_LAYERS {
             return Err(StackError::TooLong);
@@ -73,11 +76,11 @@ impl StackRequest {
                 let default = (candidates.map(|module| Layer::built_in(module.name, kind)))
                     .find(|layer| !catalogue.is_banned(&layer.id()) && !layer.is_pairwise())
                     .ok_or(StackError::Unsealed)?;
-                let place = layers.iter().rposition(|layer| layer.kind.stage() <= kind.stage());
-                let (place, padding) = (place.map_or(0, |index| index + 1), Layer::default_padding());
+                let index = layers.iter().rposition(|layer| layer.kind.stage() <= kind.stage());
+                let (index, padding) = (index.map_or(0, |index| index + 1), Layer::default_padding());
                 let is_named = layers.iter().any(|layer| layer.name == padding.name);
                 let needs_padding = kind == Kind::Encryption && !is_named && !catalogue.is_banned(&padding.id());
-                layers.splice(place..place, needs_padding.then_some(padding).into_iter().chain([default]));
+                layers.splice(index..index, needs_padding.then_some(padding).into_iter().chain([default]));
             }
         }
         let doubles = |layer: &&Layer| catalogue.added(&layer.name).is_some_and(|(_, summary)| summary.doubles_size);

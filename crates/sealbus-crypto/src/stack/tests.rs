@@ -1,3 +1,5 @@
+//! Tests of how stacks are parsed, completed and refused.
+
 use super::*;
 
 fn resolved(text: &str) -> Result<String, String> {
@@ -44,7 +46,7 @@ fn a_wrong_stack_is_refused_with_the_reason() {
 #[test]
 fn an_added_module_cannot_stand_in_for_the_built_in_ones() {
     let added = |layer: &Layer| Layer { hash: Some(crate::digest(&[])), ..layer.clone() };
-    let [_, cipher, signature] = &Stack::default().0[..] else { panic!() };
+    let [_, cipher, signature] = &Stack::default().layers().to_vec()[..] else { panic!() };
     for layers in [vec![], vec![added(cipher), signature.clone()], vec![cipher.clone(), added(signature)]] {
         assert_eq!(Stack::try_from(layers), Err(StackError::Unsealed));
     }

@@ -1,0 +1,162 @@
+//! The clear headers of a batch and of its chunks, and their encoding. Signatures and ciphers cover these same bytes.
+
+use bytes::{Buf, BufMut, Bytes};
+use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time, ViewId};
+
+use super::input::{Malformed, get_array, require};
+use super::ticks::Ticks;
+use crate::Digest;
+
+const VERSION: u8 = 1;
+/// The `prior` of a view's first chunk in a run.
+pub const NO_PRIOR: Digest = FixedBytes([0; 32]);
+
+/// The part of a batch that says who sealed it and when. It is signed, and not encrypted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BatchHeader {
+    pub kind: BatchKind,
+    pub stream: StreamId,
+    pub signer: NodeId,
+    pub run: RunId,
+    /// The batch's position in its run, from 0. In a mesh, the number of its round.
+    pub number: u64,
+    pub sealed_at: Time,
+    /// The version of the stream's policy under which it was sealed.
+    pub policy: u64,
+    /// When the run began, and under which policy. They tell a late subscriber how much it has missed.
+    pub began_at: Time,
+    pub began_policy: u64,
+}
+
+/// The purpose of a batch. All kinds but `Events` hold only marks: an empty chunk for each view, which states the
+/// view's next sequence number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BatchKind {
+    Events,
+    Heartbeat,
+    /// The run moves here from the `previous` policy.
+    Switch {
+        previous: u64,
+    },
+    End,
+}
+
+/// The part of a chunk that gives its place in its view. It is signed, and not encrypted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ChunkHeader {
+    /// The view whose events it holds. In a mesh, the number of the capsule that holds its key.
+    pub view: ViewId,
+    /// The version of the view's key. It is zero in the mark of a view that has ended.
+    pub key_version: u32,
+    /// The sequence number of the first event.
+    pub first: u64,
+    /// The number of events, which is zero in a mark.
+    pub count: u32,
+    /// The chunk's tick, or `None` unless the stream declares a rate.
+    pub ticks: Option<Ticks>,
+    /// When this view last had events in this run, or the run last changed policy.
+    pub prior_at: Time,
+    /// The leaf hash of the view's previous chunk with events, so that the last chunk commits to all before it.
+    pub prior: Digest,
+}
+
+impl ChunkHeader {
+    /// The sequence number after this chunk.
+    pub fn end(&self) -> u64 {
+        self.first.saturating_add(self.count.into())
+    }
+
+    /// The ticks that a mark right after this chunk would state.
+    pub fn ticks_after(&self) -> Option<Ticks> {
+        let is_rising = |ticks: Ticks| self.count == 0 || ticks.own > ticks.prior;
+        self.ticks.map(|ticks| Ticks {
+            prior: ticks.own,
+            rising_from: if is_rising(ticks) { ticks.rising_from } else { self.first },
+            ..ticks
+        })
+    }
+}
+
+pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
+    out.put_u8(VERSION);
+    match header.kind {
+        BatchKind::Events => out.put_u8(0),
+        BatchKind::Heartbeat => out.put_u8(1),
+        BatchKind::End => out.put_u8(2),
+        BatchKind::Switch { previous } => {
+            out.put_u8(3);
+            out.put_u64(previous);
+        }
+    }
+    out.put_slice(header.stream.as_bytes());
+    out.put_slice(header.signer.as_bytes());
+    out.put_slice(header.run.as_bytes());
+    out.put_u64(header.number);
+    out.put_i64(header.sealed_at.unix_nanos());
+    out.put_u64(header.policy);
+    out.put_i64(header.began_at.unix_nanos());
+    out.put_u64(header.began_policy);
+}
+
+pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
+    out.put_u32(header.view.0);
+    out.put_u32(header.key_version);
+    out.put_u64(header.first);
+    out.put_u32(header.count);
+    let (events, seconds) = header.ticks.map_or((0, 0), |ticks| ticks.rate.as_fraction());
+    out.put_u32(events);
+    out.put_u32(seconds);
+    if let Some(ticks) = header.ticks {
+        out.put_i64(ticks.own);
+        out.put_i64(ticks.prior);
+        out.put_u64(ticks.rising_from);
+    }
+    out.put_i64(header.prior_at.unix_nanos());
+    out.put_slice(&header.prior.0);
+}
+
+pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malformed> {
+    match input.try_get_u8()? {
+        VERSION => {}
+        other => return Err(Malformed::Version(other)),
+    }
+    Ok(BatchHeader {
+        kind: match input.try_get_u8()? {
+            0 => BatchKind::Events,
+            1 => BatchKind::Heartbeat,
+            2 => BatchKind::End,
+            3 => BatchKind::Switch { previous: input.try_get_u64()? },
+            _ => return Err(Malformed::Structure),
+        },
+        stream: StreamId::from_bytes(get_array(input)?),
+        signer: NodeId::from_bytes(get_array(input)?),
+        run: RunId::from_bytes(get_array(input)?),
+        number: input.try_get_u64()?,
+        sealed_at: Time::from_unix_nanos(input.try_get_i64()?),
+        policy: input.try_get_u64()?,
+        began_at: Time::from_unix_nanos(input.try_get_i64()?),
+        began_policy: input.try_get_u64()?,
+    })
+}
+
+pub(super) fn get_chunk_header(input: &mut Bytes) -> Result<ChunkHeader, Malformed> {
+    Ok(ChunkHeader {
+        view: ViewId(input.try_get_u32()?),
+        key_version: input.try_get_u32()?,
+        first: input.try_get_u64()?,
+        count: input.try_get_u32()?,
+        ticks: get_ticks(input)?,
+        prior_at: Time::from_unix_nanos(input.try_get_i64()?),
+        prior: FixedBytes(get_array(input)?),
+    })
+}
+
+fn get_ticks(input: &mut Bytes) -> Result<Option<Ticks>, Malformed> {
+    let fraction = (input.try_get_u32()?, input.try_get_u32()?);
+    if fraction == (0, 0) {
+        return Ok(None);
+    }
+    let rate = Rate::new(fraction.0.into(), fraction.1.into()).map_err(|_| Malformed::Structure)?;
+    require(rate.as_fraction() == fraction)?;
+    Ok(Some(Ticks { rate, own: input.try_get_i64()?, prior: input.try_get_i64()?, rising_from: input.try_get_u64()? }))
+}

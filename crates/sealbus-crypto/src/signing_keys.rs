@@ -1,0 +1,75 @@
+//! A node's keys for authenticating its batches, and the public keys that check them.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sealbus_model::StreamId;
+use serde::{Deserialize, Serialize};
+
+use crate::builtin::Signature;
+use crate::builtin::pairwise::{self, PairKey};
+use crate::stack::Layer;
+use crate::{Digest, Entropy, Secret, digest};
+
+/// The seed of a node's private key for every authenticator.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SigningKeys(Secret);
+
+impl SigningKeys {
+    pub fn generate(entropy: &mut dyn Entropy) -> Self {
+        Self(Secret::generate(entropy))
+    }
+
+    /// The public keys for the built-in signature algorithms.
+    pub fn public(&self) -> PublicKeys {
+        let key = |algorithm: Signature| algorithm.signer(&self.built_in_seed(algorithm.name())).public_key();
+        let built_in = Signature::ALL.map(|algorithm| (algorithm.name().to_owned(), key(algorithm).into()));
+        PublicKeys { built_in: built_in.into(), added: BTreeMap::new() }
+    }
+
+    /// The key of the tag that a publisher adds for itself under `pairwise-mac`, by which it later knows its own
+    /// batches.
+    pub fn own_pair_key(&self) -> PairKey {
+        PairKey(self.built_in_seed(pairwise::NAME))
+    }
+
+    /// The seed for one authenticator. An added module gets a different one for each stream, since it may give
+    /// subscribers the signing key itself.
+    pub(crate) fn seed_for(&self, layer: &Layer, stream: StreamId) -> Secret {
+        match layer.hash {
+            None => self.built_in_seed(&layer.name),
+            Some(_) => {
+                self.0.derive("sealbus/v1/added-signing-key", &[&PublicKeys::name_of_added(layer).0, stream.as_bytes()])
+            }
+        }
+    }
+
+    pub(crate) fn built_in_seed(&self, name: &str) -> Secret {
+        self.0.derive("sealbus/v1/signing-key", &[name.as_bytes()])
+    }
+}
+
+/// The keys that check one publisher's proofs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PublicKeys {
+    /// The keys of built-in authenticators, by the algorithm's name.
+    pub built_in: BTreeMap<String, Bytes>,
+    /// The keys of added authenticators, by [`PublicKeys::name_of_added`].
+    pub added: BTreeMap<Digest, Bytes>,
+}
+
+impl PublicKeys {
+    /// The id under which an added authenticator's key is stored. It covers the parameters, since a key generator sees
+    /// them.
+    pub fn name_of_added(layer: &Layer) -> Digest {
+        digest(&[format!("{layer:#}").as_bytes()])
+    }
+
+    pub fn get(&self, layer: &Layer) -> Option<&Bytes> {
+        match layer.hash {
+            None => self.built_in.get(&layer.name),
+            Some(_) => self.added.get(&Self::name_of_added(layer)),
+        }
+    }
+}
