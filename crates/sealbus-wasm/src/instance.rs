@@ -27,6 +27,7 @@ static ENGINE: LazyLock<Result<Engine, String>> = LazyLock::new(|| {
     Engine::new(&config).map_err(|error| error.to_string())
 });
 
+/// The function that a call asks of a module, with its number in the ABI.
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
     GenerateKey = 0,
@@ -37,6 +38,7 @@ pub(crate) enum Operation {
     Filter = 5,
 }
 
+/// The input of one call. docs/writing-modules.md says which fields each operation uses.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Request<'a> {
     pub(crate) parameters: &'a [u8],
@@ -69,26 +71,27 @@ pub(crate) fn compile(code: &[u8], limits: Limits) -> Result<Module, Defect> {
     Instance::start(&module, limits).map(|_| module)
 }
 
-/// After an error, drop it: its memory may be in any state.
+/// One running copy of a module's code. After an error it must be dropped, since its memory may be in any state.
 pub(crate) struct Instance {
-    store: Store<Allowance>,
+    store: Store<MemoryLimiter>,
     memory: Memory,
     make_arena: TypedFunc<u32, u32>,
     call: TypedFunc<(u32, u32, u32, u32, u32), i32>,
-    /// Its address and length.
+    /// The address and length of the buffer, in the module's memory, that holds requests and replies.
     arena: (usize, usize),
 }
 
 impl Instance {
     pub(crate) fn start(module: &Module, limits: Limits) -> Result<Self, Defect> {
-        let mut store = Store::new(module.engine(), Allowance { bytes: limits.memory_mib << 20, was_exceeded: false });
-        store.limiter(|allowance| allowance);
+        let mut store =
+            Store::new(module.engine(), MemoryLimiter { bytes: limits.memory_mib << 20, was_exceeded: false });
+        store.limiter(|limiter| limiter);
         refuel(&mut store, limits.fuel);
         let instance = wasmtime::Instance::new(&mut store, module, &[]);
-        let instance = instance.map_err(|error| Defect::Start(store.data().explain(&error)))?;
+        let instance = instance.map_err(|error| Defect::Start(store.data().classify(&error)))?;
         let memory = instance.get_memory(&mut store, "memory").ok_or(Defect::Exports("memory"))?;
         let abi = instance.get_typed_func::<(), u32>(&mut store, "abi").map_err(|_| Defect::Exports("abi() -> i32"))?;
-        match abi.call(&mut store, ()).map_err(|error| Defect::Start(store.data().explain(&error)))? {
+        match abi.call(&mut store, ()).map_err(|error| Defect::Start(store.data().classify(&error)))? {
             ABI_VERSION => {}
             other => return Err(Defect::Abi(other)),
         }
@@ -104,17 +107,19 @@ impl Instance {
         })
     }
 
-    /// The reply's fields may hold `room` bytes between them.
+    /// Writes the request into the arena and runs the operation. The reply's fields may hold `reply_capacity` bytes in
+    /// all.
     pub(crate) fn call(
         &mut self,
         operation: Operation,
         request: Request<'_>,
-        room: usize,
+        reply_capacity: usize,
         fuel: u64,
-    ) -> Result<Answer, Misbehaviour> {
+    ) -> Result<ReplyLocation, Misbehaviour> {
         let Request { parameters, key, nonce, random, context, state, data, extra } = request;
         let fields = [parameters, key, nonce, random, context, state, data, extra];
-        let (length, capacity) = (fields.iter().map(|field| 4 + field.len()).sum::<usize>(), REPLY_FRAMING + room);
+        let (length, capacity) =
+            (fields.iter().map(|field| 4 + field.len()).sum::<usize>(), REPLY_FRAMING + reply_capacity);
         let start = self.reserve(length + capacity, fuel)?;
         let mut arena = &mut self.memory.data_mut(&mut self.store)[start..start + length];
         for field in fields {
@@ -125,28 +130,29 @@ impl Instance {
         }
         refuel(&mut self.store, fuel);
         let arguments = (operation as u32, start as u32, length as u32, (start + length) as u32, capacity as u32);
-        match self.call.call(&mut self.store, arguments).map_err(|error| self.store.data().explain(&error))? {
-            REJECT => Ok(Answer(None)),
+        match self.call.call(&mut self.store, arguments).map_err(|error| self.store.data().classify(&error))? {
+            REJECT => Ok(ReplyLocation(None)),
             BAD_REQUEST => Err(Misbehaviour::Refused),
             replied => {
                 let replied = usize::try_from(replied).ok().filter(|replied| *replied <= capacity);
-                Ok(Answer(Some(start + length..start + length + replied.ok_or(Misbehaviour::BadReply)?)))
+                Ok(ReplyLocation(Some(start + length..start + length + replied.ok_or(Misbehaviour::BadReply)?)))
             }
         }
     }
 
-    pub(crate) fn read(&self, answer: Answer) -> Result<Reply<'_>, Misbehaviour> {
-        let Some(place) = answer.0 else { return Ok(Reply::default()) };
-        decode(&self.memory.data(&self.store)[place]).ok_or(Misbehaviour::BadReply)
+    pub(crate) fn read(&self, location: ReplyLocation) -> Result<Reply<'_>, Misbehaviour> {
+        let Some(range) = location.0 else { return Ok(Reply::default()) };
+        decode(&self.memory.data(&self.store)[range]).ok_or(Misbehaviour::BadReply)
     }
 
-    /// The address of an arena that lies within memory. Memory never shrinks, so it stays there.
+    /// Returns the address of an arena of at least `length` bytes, checked to lie within memory. Memory never shrinks,
+    /// so the check stays true.
     fn reserve(&mut self, length: usize, fuel: u64) -> Result<usize, Misbehaviour> {
         if self.arena.1 < length {
             let length = length.next_power_of_two();
             refuel(&mut self.store, fuel + ARENA_FUEL_PER_BYTE * length as u64);
             let start = self.make_arena.call(&mut self.store, length as u32);
-            let start = start.map_err(|error| self.store.data().explain(&error))? as usize;
+            let start = start.map_err(|error| self.store.data().classify(&error))? as usize;
             start
                 .checked_add(length)
                 .filter(|end| *end <= self.memory.data_size(&self.store))
@@ -157,27 +163,28 @@ impl Instance {
     }
 }
 
-/// Where a reply lies in memory, or nothing for a rejection.
-pub(crate) struct Answer(Option<std::ops::Range<usize>>);
+/// The range of an instance's memory that holds a reply, or `None` for a rejection.
+pub(crate) struct ReplyLocation(Option<std::ops::Range<usize>>);
 
-impl Answer {
+impl ReplyLocation {
     pub(crate) fn is_rejection(&self) -> bool {
         self.0.is_none()
     }
 }
 
-fn refuel(store: &mut Store<Allowance>, fuel: u64) {
+fn refuel(store: &mut Store<MemoryLimiter>, fuel: u64) {
     store.set_fuel(fuel).expect("the engine counts fuel");
 }
 
-/// A refusal to grow is a trap, since a module that could retry would keep the host busy at little cost in fuel.
-struct Allowance {
+/// The limit on an instance's memory and table. Exceeding it is a trap, since a module that could retry would keep the
+/// host busy at little cost in fuel.
+struct MemoryLimiter {
     bytes: usize,
     was_exceeded: bool,
 }
 
-impl Allowance {
-    fn explain(&self, error: &wasmtime::Error) -> Misbehaviour {
+impl MemoryLimiter {
+    fn classify(&self, error: &wasmtime::Error) -> Misbehaviour {
         match error.downcast_ref() {
             _ if self.was_exceeded => Misbehaviour::OutOfMemory,
             Some(Trap::OutOfFuel) => Misbehaviour::OutOfFuel,
@@ -191,7 +198,7 @@ impl Allowance {
     }
 }
 
-impl ResourceLimiter for Allowance {
+impl ResourceLimiter for MemoryLimiter {
     fn memory_growing(&mut self, _: usize, desired: usize, declared: Option<usize>) -> wasmtime::Result<bool> {
         self.allow(desired, self.bytes, declared)
     }

@@ -1,4 +1,4 @@
-//! The added modules that one process has, each compiled when it is first used.
+//! The cache of a process's added modules.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -7,31 +7,34 @@ use parking_lot::Mutex;
 use sealbus_crypto::Digest;
 use sealbus_crypto::module::{Library, Misbehaviour, Module, Obstacle, Package, Parameters};
 
-use crate::program::{Alarm, Program};
+use crate::program::{AlarmHandler, Program};
 use crate::{Policy, adapters, vetting};
 
+/// The added modules that one process has, each compiled and tested when it is first used.
 pub struct ModuleCache {
-    /// `None` for a module that came without a good approval.
-    entries: Mutex<BTreeMap<Digest, Option<Arc<Entry>>>>,
-    alarm: Alarm,
+    /// The modules by hash. The value is `None` for one that came without a good approval.
+    entries: Mutex<BTreeMap<Digest, Option<Arc<CachedModule>>>>,
+    alarm: AlarmHandler,
 }
 
-struct Entry {
+/// A package, and its program once that has been compiled.
+struct CachedModule {
     package: Package,
+    /// Holds `None` if the package failed to compile or failed its test vectors.
     program: OnceLock<Option<Arc<Program>>>,
 }
 
 impl ModuleCache {
-    /// `alarm` is given a module's name whenever it misbehaves, on the thread that called it.
+    /// Makes an empty cache. Whenever a module misbehaves, `alarm` is called with its name, on the thread that used it.
     pub fn new(alarm: impl Fn(&str, Misbehaviour) + Send + Sync + 'static) -> Self {
         Self { entries: Mutex::default(), alarm: Arc::new(alarm) }
     }
 
-    /// The caller has checked its approval.
+    /// Adds a package whose approval the caller has checked.
     pub fn add(&self, package: Package) {
         let mut entries = self.entries.lock();
-        let place = entries.entry(package.hash()).or_default();
-        place.get_or_insert_with(|| Arc::new(Entry { package, program: OnceLock::new() }));
+        let slot = entries.entry(package.hash()).or_default();
+        slot.get_or_insert_with(|| Arc::new(CachedModule { package, program: OnceLock::new() }));
     }
 
     /// Records that a module will not come, so that nothing waits for it.
@@ -40,6 +43,7 @@ impl ModuleCache {
         (self.alarm)(name, Misbehaviour::Unapproved);
     }
 
+    /// Whether the package with that hash has been added.
     pub fn has(&self, hash: &Digest) -> bool {
         self.entries.lock().get(hash).is_some_and(Option::is_some)
     }

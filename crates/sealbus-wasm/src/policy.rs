@@ -1,4 +1,4 @@
-//! What a module's author declares of it. The host enforces every size and limit.
+//! A module's policy file, and the rules that it must obey.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +11,8 @@ use crate::Defect;
 pub(crate) const ABI_VERSION: u32 = 1;
 const MAX_VECTORS: usize = 16;
 
+/// An author's declaration of a module: its kind, sizes, limits and test vectors. The host enforces every size and
+/// limit.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
@@ -22,9 +24,9 @@ pub struct Policy {
     description: String,
     #[serde(default)]
     legacy: bool,
-    /// The file that holds it, beside the policy.
+    /// The name of the key generator's file, which is beside the policy. `None` if the module has no generator.
     pub key_generator: Option<String>,
-    /// Each with its default.
+    /// The parameters' names, each with its default.
     #[serde(default)]
     parameters: BTreeMap<String, String>,
     #[serde(default)]
@@ -35,7 +37,7 @@ pub struct Policy {
     pub(crate) vectors: Vec<Vector>,
 }
 
-/// In bytes.
+/// The sizes, in bytes, of a module's inputs and outputs.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Sizes {
@@ -44,36 +46,44 @@ pub(crate) struct Sizes {
     pub(crate) random: usize,
     pub(crate) state: usize,
     pub(crate) proof: usize,
+    /// The bytes that a transform may add.
     overhead: usize,
+    /// Whether a transform may also double its input.
     doubles: bool,
 }
 
+/// The memory and fuel that a module may use.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Limits {
     pub(crate) memory_mib: usize,
     pub(crate) fuel: u64,
     pub(crate) fuel_per_byte: u64,
+    /// The fuel for generating a key. `None` means the same as `fuel`.
     pub(crate) key_generator_fuel: Option<u64>,
 }
 
+/// A test vector: the inputs of one call, and its expected output.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Vector {
     pub(crate) parameters: Parameters,
-    pub(crate) key: Hex,
-    pub(crate) receiver_key: Option<Hex>,
-    pub(crate) nonce: Hex,
-    pub(crate) random: Hex,
-    pub(crate) context: Hex,
-    pub(crate) state: Hex,
-    pub(crate) data: Hex,
-    pub(crate) output: Hex,
+    pub(crate) key: HexBytes,
+    /// The key for reversing or verifying, or `None` if it is `key`.
+    pub(crate) receiver_key: Option<HexBytes>,
+    pub(crate) nonce: HexBytes,
+    pub(crate) random: HexBytes,
+    pub(crate) context: HexBytes,
+    pub(crate) state: HexBytes,
+    pub(crate) data: HexBytes,
+    pub(crate) output: HexBytes,
+    /// A filter's expected verdict. `None` for other kinds.
     pub(crate) passes: Option<bool>,
 }
 
+/// Bytes that a policy writes in hexadecimal.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Hex(pub(crate) Vec<u8>);
+pub(crate) struct HexBytes(pub(crate) Vec<u8>);
 
 impl Policy {
     pub fn parse(bytes: &[u8]) -> Result<Self, Defect> {
@@ -100,7 +110,7 @@ impl Policy {
         }
     }
 
-    /// As a module is given them: `name=value`, one on each line, with defaults filled in.
+    /// Encodes parameters as a module is given them: `name=value`, one on each line, with defaults filled in.
     pub(crate) fn encode_parameters(&self, given: &Parameters) -> Vec<u8> {
         let line = |(name, default): (&String, &String)| format!("{name}={}\n", given.get(name).unwrap_or(default));
         self.parameters.iter().map(line).collect::<String>().into_bytes()
@@ -160,7 +170,7 @@ impl Default for Limits {
     }
 }
 
-impl<'de> Deserialize<'de> for Hex {
+impl<'de> Deserialize<'de> for HexBytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let digits: String = String::deserialize(deserializer)?.split_whitespace().collect();
         hex::decode(digits).map(Self).map_err(|_| de::Error::custom("expected pairs of hexadecimal digits"))

@@ -1,6 +1,6 @@
-//! What a module answers. It depends on nothing, so that it can be fuzzed without building the sandbox.
+//! The decoder of a module's replies. It imports nothing, so that it can be fuzzed without building the sandbox.
 
-/// It borrows the instance's memory. The default is what a rejection reads as.
+/// A module's reply to one call, borrowed from its instance's memory. A rejection reads as the default.
 #[derive(Default, PartialEq)]
 pub(crate) struct Reply<'a> {
     pub(crate) verdict: bool,

@@ -9,13 +9,13 @@ use sealbus_model::Event;
 
 use crate::instance::{self, Operation, Request};
 use crate::policy::{Limits, Vector};
-use crate::program::{Caller, Program};
+use crate::program::{Invoker, Program};
 use crate::{Defect, adapters};
 
 /// Lengths on either side of common block sizes, and that of a full chunk.
 const TRIAL_LENGTHS: [usize; 6] = [1, 16, 63, 200, 128 << 10, 17];
 
-/// What can be checked without a policy.
+/// Compiles and starts the code under the default limits, which is all that can be checked without a policy.
 pub fn check_code(code: &[u8]) -> Result<(), Defect> {
     instance::compile(code, Limits::default()).map(drop)
 }
@@ -25,22 +25,22 @@ pub fn vet(package: &Package) -> Result<Summary, Defect> {
     rehearse(package, &Parameters::default())
 }
 
-/// Like [`vet`], with these parameters in the place of the defaults.
+/// Like [`vet`], with `parameters` in place of the policy's defaults.
 pub fn rehearse(package: &Package, parameters: &Parameters) -> Result<Summary, Defect> {
     let last_alarm = Arc::new(Mutex::new(None));
     let record = last_alarm.clone();
     let program = Arc::new(Program::compile(package, Arc::new(move |_, cause| *record.lock() = Some(cause)))?);
     check_vectors(&program)?;
     trial(&adapters::adapt(&program, parameters))
-        .map_err(|cause| Defect::Trial(last_alarm.lock().map_or(cause.to_owned(), misbehaved)))?;
+        .map_err(|cause| Defect::Trial(last_alarm.lock().map_or(cause.to_owned(), describe_fault)))?;
     Ok(program.policy.summary())
 }
 
-/// Each vector is run on a fresh instance, and on one that has run those before it and this one.
+/// Runs each test vector on a fresh instance, and then twice on an instance that has run all the earlier ones.
 pub(crate) fn check_vectors(program: &Arc<Program>) -> Result<(), Defect> {
-    let mut reused = Caller::new(program);
+    let mut reused = Invoker::new(program);
     for (number, vector) in (1..).zip(&program.policy.vectors) {
-        let checked = check_vector(&mut Caller::new(program), vector).and_then(|()| {
+        let checked = check_vector(&mut Invoker::new(program), vector).and_then(|()| {
             (0..2).try_for_each(|_| check_vector(&mut reused, vector)).map_err(|cause| format!("on reuse, {cause}"))
         });
         checked.map_err(|cause| Defect::Vector { number, cause })?;
@@ -48,8 +48,8 @@ pub(crate) fn check_vectors(program: &Arc<Program>) -> Result<(), Defect> {
     Ok(())
 }
 
-fn check_vector(caller: &mut Caller, vector: &Vector) -> Result<(), String> {
-    let policy = &caller.program.policy;
+fn check_vector(invoker: &mut Invoker, vector: &Vector) -> Result<(), String> {
+    let policy = &invoker.program.policy;
     let (parameters, stage) = (policy.encode_parameters(&vector.parameters), policy.kind.stage());
     let (input, output) = (&vector.data.0[..], &vector.output.0[..]);
     let sending = Request {
@@ -64,7 +64,7 @@ fn check_vector(caller: &mut Caller, vector: &Vector) -> Result<(), String> {
     };
     let receiving = Request { key: &vector.receiver_key.as_ref().unwrap_or(&vector.key).0, random: &[], ..sending };
     let mut expect = |operation, request, what: &str, verdict: bool, expected: &[u8]| {
-        let reply = caller.call(operation, request).map_err(misbehaved)?;
+        let reply = invoker.call(operation, request).map_err(describe_fault)?;
         match if stage == Stage::Events { reply.state } else { reply.data } {
             _ if reply.verdict != verdict => Err(format!("{what} gave the verdict {}", reply.verdict)),
             got if got != expected => Err(format!("{what} gave {:.128}", hex::encode(got))),
@@ -84,6 +84,8 @@ fn check_vector(caller: &mut Caller, vector: &Vector) -> Result<(), String> {
     }
 }
 
+/// Tries the module with a fresh key. A filter must run, a transform must undo itself, and an authenticator must accept
+/// its own proof and reject an altered one.
 fn trial(module: &Module) -> Result<(), &'static str> {
     let key = Secret::generate(&mut SystemEntropy);
     let sample = |length: usize| (0..length).map(|index| index as u8).collect::<Vec<u8>>();
@@ -113,7 +115,8 @@ fn trial(module: &Module) -> Result<(), &'static str> {
     }
 }
 
-fn misbehaved(cause: Misbehaviour) -> String {
+/// Says what the module did, and names the setting that may help.
+fn describe_fault(cause: Misbehaviour) -> String {
     match cause {
         Misbehaviour::OutOfFuel => format!("it {cause} (see `limits.fuel` and `limits.fuel_per_byte`)"),
         Misbehaviour::OutOfMemory => format!("it {cause} (see `limits.memory_mib`)"),

@@ -37,7 +37,7 @@ fn load(package: &Package) -> (Module, Arc<Mutex<Vec<Misbehaviour>>>) {
     (module_cache.load(&package.hash(), &Parameters::default()).unwrap(), alarms)
 }
 
-/// Each policy's vector is a published one, and names its source.
+/// Each policy holds a published test vector, and names its source.
 #[test]
 fn the_shipped_modules_give_the_published_answers_and_no_others() {
     let names = "blowfish aes des triple-des one-time-pad-obf aes-obfuscation simple-auth rsa crc md5 sha-1 sha-512";
