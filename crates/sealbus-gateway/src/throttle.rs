@@ -1,4 +1,4 @@
-//! Warnings that a peer can cause at will, kept from filling the log.
+//! A rate limit for warnings that a peer can cause at will, so that they cannot fill the log.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -6,34 +6,36 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sealbus_model::Time;
 
-const PERIOD: Duration = Duration::from_secs(10);
-const MOST_IN_PERIOD: u32 = 10;
+const WINDOW: Duration = Duration::from_secs(10);
+const MAX_PER_WINDOW: u32 = 10;
 
+/// A logger that passes at most `MAX_PER_WINDOW` warnings in each `WINDOW`, and counts the rest.
 #[derive(Default)]
-pub(crate) struct Throttle(Mutex<Period>);
+pub(crate) struct Throttle(Mutex<LogWindow>);
 
+/// The counts of a [`Throttle`] in its present window.
 #[derive(Default)]
-struct Period {
+struct LogWindow {
     began_at: Option<Time>,
-    said: u32,
-    unsaid: u64,
+    logged: u32,
+    suppressed: u64,
 }
 
 impl Throttle {
-    /// Returns whether it was said.
+    /// Logs the warning unless the limit is reached. Returns whether it was logged.
     pub(crate) fn warn(&self, now: Time, message: impl Display) -> bool {
-        let mut period = self.0.lock();
-        if period.began_at.is_none_or(|began_at| now.distance(began_at) >= PERIOD) {
-            (period.began_at, period.said) = (Some(now), 0);
+        let mut window = self.0.lock();
+        if window.began_at.is_none_or(|began_at| now.distance(began_at) >= WINDOW) {
+            (window.began_at, window.logged) = (Some(now), 0);
         }
-        if period.said == MOST_IN_PERIOD {
-            period.unsaid += 1;
+        if window.logged == MAX_PER_WINDOW {
+            window.suppressed += 1;
             return false;
         }
-        period.said += 1;
-        match std::mem::take(&mut period.unsaid) {
+        window.logged += 1;
+        match std::mem::take(&mut window.suppressed) {
             0 => tracing::warn!("{message}"),
-            unsaid => tracing::warn!("{message} (after {unsaid} more that were not logged)"),
+            suppressed => tracing::warn!("{message} (after {suppressed} more that were not logged)"),
         }
         true
     }

@@ -16,28 +16,33 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
-use super::device::{Device, Socket};
-use super::dialogue::{Dialogue, Output};
+use super::device::{Device, DeviceSocket};
+use super::device_session::{DeviceSession, SessionOutput};
+use crate::error::{GatewayError, concerns_one_event, retry_while_unreachable};
 use crate::throttle::Throttle;
-use crate::{DRAIN_LIMIT, GatewayError, concerns_one_event, patiently};
+use crate::timeouts::DRAIN_TIMEOUT;
 
-/// Frames that wait for the publisher, as in an outage. When it is full, devices are not read.
+/// The weight of frames that may wait for the publisher, as in an outage. Past it, devices are not read.
 const QUEUE_BYTES: usize = 256 << 20;
 /// What a waiting frame costs beyond its data.
 const FRAME_OVERHEAD_BYTES: usize = 256;
 /// What each device adds to the pause after publishing, in which frames gather to share a signature and an fsync.
-const GATHERING_PER_DEVICE: Duration = Duration::from_micros(6);
-/// Timers cannot keep a shorter pause, and a longer would be felt.
-const GATHERING: RangeInclusive<Duration> = Duration::from_micros(400)..=Duration::from_millis(3);
+const BATCHING_PAUSE_PER_DEVICE: Duration = Duration::from_micros(6);
+/// The bounds on that pause. Timers cannot keep a shorter one, and a longer one would add noticeable delay.
+const BATCHING_PAUSE: RangeInclusive<Duration> = Duration::from_micros(400)..=Duration::from_millis(3);
 const MAX_DATAGRAM_BYTES: usize = 64 << 10;
 
+/// A gateway that reads frames from devices and publishes them.
 pub struct Collector {
     pub publisher: Publisher,
     pub devices: Vec<Device>,
+    /// Whether to ask for a CFG-3 first, and not a CFG-2.
     pub wants_config3: bool,
+    /// The topic of every event, if any.
     pub topic: Option<String>,
 }
 
+/// The counts of what a [`Collector`] published, skipped and was refused.
 #[derive(Debug, Default, Clone)]
 pub struct Collected {
     pub published: u64,
@@ -47,46 +52,54 @@ pub struct Collected {
     pub first_refusal: Option<Error>,
 }
 
-struct Shared {
+/// The state that a collector's readers and its publishing task share.
+struct CollectorContext {
     wants_config3: bool,
-    room: Semaphore,
-    tally: Mutex<Collected>,
-    /// Who last sent a configuration with each IDCODE.
+    /// One permit for each free byte of the queue.
+    queue_capacity: Semaphore,
+    stats: Mutex<Collected>,
+    /// The device that last sent a configuration with each IDCODE.
     senders: Mutex<HashMap<u16, Device>>,
     warnings: Throttle,
 }
 
 impl Collector {
-    /// Until `stop`, or until the member may no longer publish.
+    /// Collects until `stop`, or until the member loses its grant to publish.
     pub async fn run(self, stop: impl Future<Output = ()>) -> (Collected, Result<(), GatewayError>) {
         raise_open_file_limit();
         let Self { publisher, devices, wants_config3, topic } = self;
-        let (tally, senders, warnings) = Default::default();
-        let shared = Arc::new(Shared { wants_config3, room: Semaphore::new(QUEUE_BYTES), tally, senders, warnings });
+        let (stats, senders, warnings) = Default::default();
+        let context = Arc::new(CollectorContext {
+            wants_config3,
+            queue_capacity: Semaphore::new(QUEUE_BYTES),
+            stats,
+            senders,
+            warnings,
+        });
         let ((queue, frames), stopping, mut readers) =
             (mpsc::unbounded_channel(), watch::Sender::new(false), JoinSet::new());
-        let pause = Some((GATHERING_PER_DEVICE * devices.len() as u32).min(*GATHERING.end()))
-            .filter(|pause| GATHERING.contains(pause));
+        let pause = Some((BATCHING_PAUSE_PER_DEVICE * devices.len() as u32).min(*BATCHING_PAUSE.end()))
+            .filter(|pause| BATCHING_PAUSE.contains(pause));
         for device in devices {
             let reader =
-                Reader { device, shared: shared.clone(), queue: queue.clone(), stopping: stopping.subscribe() };
+                DeviceReader { device, context: context.clone(), queue: queue.clone(), stopping: stopping.subscribe() };
             readers.spawn(reader.run());
         }
         drop(queue);
 
         // In a task of its own, a frame gets from its reader to the publisher without waking another thread.
         let mut publishing = JoinSet::new();
-        publishing.spawn(publish(publisher, topic, pause, frames, shared.clone()));
+        publishing.spawn(publish(publisher, topic, pause, frames, context.clone()));
         let deadline = async {
             stop.await;
             stopping.send_replace(true);
-            tokio::time::sleep(DRAIN_LIMIT).await;
+            tokio::time::sleep(DRAIN_TIMEOUT).await;
         };
         let outcome = tokio::select! {
             Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
             () = deadline => Err(GatewayError::NotDrained),
         };
-        (shared.tally.lock().clone(), outcome)
+        (context.stats.lock().clone(), outcome)
     }
 }
 
@@ -95,20 +108,20 @@ async fn publish(
     topic: Option<String>,
     pause: Option<Duration>,
     mut queue: mpsc::UnboundedReceiver<(Frame, usize)>,
-    shared: Arc<Shared>,
+    context: Arc<CollectorContext>,
 ) -> Result<(), Error> {
     let forward = async {
         while let Some((frame, weight)) = queue.recv().await {
-            shared.room.add_permits(weight);
+            context.queue_capacity.add_permits(weight);
             let event = topic.iter().try_fold(frame.into_event(), |event, topic| Event::with_topic(event, topic));
             let event = event.map_err(|error| Error::Invalid(error.to_string()))?;
-            match patiently(|| publisher.publish(event.clone())).await {
+            match retry_while_unreachable(|| publisher.publish(event.clone())).await {
                 Ok(()) => {}
                 Err(error) if concerns_one_event(&error) => {
-                    shared.warnings.warn(system_time(), format_args!("a frame was not published: {error}"));
-                    let mut tally = shared.tally.lock();
-                    tally.refused += 1;
-                    tally.first_refusal.get_or_insert(error);
+                    context.warnings.warn(system_time(), format_args!("a frame was not published: {error}"));
+                    let mut stats = context.stats.lock();
+                    stats.refused += 1;
+                    stats.first_refusal.get_or_insert(error);
                 }
                 Err(error) => return Err(error),
             }
@@ -122,23 +135,24 @@ async fn publish(
         outcome = forward => outcome,
         expiry = publisher.lapsed() => Err(expiry),
     };
-    shared.tally.lock().published = publisher.acknowledged();
+    context.stats.lock().published = publisher.acknowledged();
     outcome?;
     let summary = publisher.finish().await?;
-    shared.tally.lock().published = summary.events;
+    context.stats.lock().published = summary.events;
     Ok(())
 }
 
-/// What a reader knows of its connection's frames so far.
+/// A reader's record of the frames that one connection has brought.
 #[derive(Default)]
-struct Flow {
+struct ConnectionProgress {
     has_data: bool,
-    /// The last configuration of each source. Holding it keeps its address from being used for another.
+    /// The last configuration of each source. Holding it keeps its memory address from being reused for another.
     configs: HashMap<u16, Config>,
 }
 
-impl Flow {
-    /// A frame keeps its configuration alive, so the first with each one pays for that.
+impl ConnectionProgress {
+    /// The memory that a queued frame takes. Frames keep their configuration alive, so the first with each one also
+    /// counts that.
     fn weigh(&mut self, frame: &Frame) -> usize {
         let (config, idcode) = (frame.config(), frame.header().idcode);
         let is_paid = self.configs.get(&idcode).is_some_and(|last| std::ptr::eq(last.body(), config.body()));
@@ -149,120 +163,127 @@ impl Flow {
     }
 }
 
-struct Reader {
+/// The task that stays connected to one device and queues its frames.
+struct DeviceReader {
     device: Device,
-    shared: Arc<Shared>,
+    context: Arc<CollectorContext>,
     queue: mpsc::UnboundedSender<(Frame, usize)>,
     stopping: watch::Receiver<bool>,
 }
 
-impl Reader {
+impl DeviceReader {
     async fn run(self) {
-        let (mut backoff, mut last_trouble, mut stopping) = (Backoff::default(), None, self.stopping.clone());
+        let (mut backoff, mut last_fault, mut stopping) = (Backoff::default(), None, self.stopping.clone());
         let mut pause = Duration::ZERO;
         loop {
             let opening = async {
                 tokio::time::sleep(pause).await;
-                Socket::open(&self.device).await
+                DeviceSocket::open(&self.device).await
             };
             let opened = tokio::select! {
                 opened = opening => opened,
                 _ = stopping.wait_for(|is_stopping| *is_stopping) => return,
             };
-            let mut flow = Flow::default();
-            let trouble = match opened {
-                Ok(socket) => match self.converse(socket, &mut flow).await {
+            let mut progress = ConnectionProgress::default();
+            let fault = match opened {
+                Ok(socket) => match self.run_connection(socket, &mut progress).await {
                     Ok(()) => return,
-                    Err(trouble) => trouble.to_string(),
+                    Err(fault) => fault.to_string(),
                 },
-                Err(trouble) => trouble.to_string(),
+                Err(fault) => fault.to_string(),
             };
-            if flow.has_data {
+            if progress.has_data {
                 backoff.reset();
             }
-            if flow.has_data || last_trouble.as_ref() != Some(&trouble) {
-                tracing::warn!("{}: {trouble}; trying again, and missing what it measures until then", self.device);
+            if progress.has_data || last_fault.as_ref() != Some(&fault) {
+                tracing::warn!("{}: {fault}; trying again, and missing what it measures until then", self.device);
             }
-            (last_trouble, pause) = (Some(trouble), backoff.next_pause());
+            (last_fault, pause) = (Some(fault), backoff.next_pause());
         }
     }
 
-    /// Returns `Ok` when the gateway is stopping.
-    async fn converse(&self, mut socket: Socket, flow: &mut Flow) -> io::Result<()> {
-        let mut dialogue = Dialogue::new(self.device.idcode, self.shared.wants_config3, system_time());
+    /// Reads from the device until the connection fails, or until the gateway is stopping, which gives `Ok`.
+    async fn run_connection(&self, mut socket: DeviceSocket, progress: &mut ConnectionProgress) -> io::Result<()> {
+        let mut session = DeviceSession::new(self.device.idcode, self.context.wants_config3, system_time());
         let mut buffer = Vec::with_capacity(if self.device.is_udp { MAX_DATAGRAM_BYTES } else { 8 << 10 });
         let (mut ticks, mut stopping) = (tokio::time::interval(Duration::from_secs(1)), self.stopping.clone());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut stopped = std::pin::pin!(async { _ = stopping.wait_for(|is_stopping| *is_stopping).await });
         let outcome = loop {
-            self.obey(&mut dialogue, &mut socket, flow).await;
+            self.apply_outputs(&mut session, &mut socket, progress).await;
             tokio::select! {
                 received = socket.receive(&mut buffer) => match received {
-                    Ok(()) => dialogue.handle_bytes(&buffer, system_time()),
+                    Ok(()) => session.handle_bytes(&buffer, system_time()),
                     Err(error) => break Err(error),
                 },
                 due_at = ticks.tick() => {
                     if due_at.elapsed() > Duration::from_secs(1) {
-                        dialogue.handle_resumed(system_time());
+                        session.handle_resumed(system_time());
                     }
-                    if let Err(trouble) = dialogue.handle_tick(system_time()) {
-                        break Err(io::Error::other(trouble));
+                    if let Err(fault) = session.handle_tick(system_time()) {
+                        break Err(io::Error::other(fault));
                     }
                 }
                 () = &mut stopped => break Ok(()),
             }
         };
         // Over UDP, nothing else would tell the device that no one listens.
-        let _ = socket.send(&dialogue.command(Command::Stop, system_time())).await;
-        dialogue.handle_end(system_time());
-        self.obey(&mut dialogue, &mut socket, flow).await;
+        let _ = socket.send(&session.command(Command::Stop, system_time())).await;
+        session.handle_end(system_time());
+        self.apply_outputs(&mut session, &mut socket, progress).await;
         outcome
     }
 
-    async fn obey(&self, dialogue: &mut Dialogue, socket: &mut Socket, flow: &mut Flow) {
-        let Self { device, shared, .. } = self;
-        while let Some(output) = dialogue.poll() {
+    async fn apply_outputs(
+        &self,
+        session: &mut DeviceSession,
+        socket: &mut DeviceSocket,
+        progress: &mut ConnectionProgress,
+    ) {
+        let Self { device, context, .. } = self;
+        while let Some(output) = session.poll() {
             match output {
-                // Frames may still be waiting in a connection that takes no more, and reading will find its end.
-                Output::Send(command) => _ = socket.send(&command).await,
-                Output::Frame(frame) => {
-                    flow.has_data = true;
-                    let weight = flow.weigh(&frame);
-                    if shared.room.available_permits() < weight {
+                // A failed send is ignored: frames may still be waiting to be read, and reading will find the
+                // connection's end.
+                SessionOutput::Send(command) => _ = socket.send(&command).await,
+                SessionOutput::Frame(frame) => {
+                    progress.has_data = true;
+                    let weight = progress.weigh(&frame);
+                    if context.queue_capacity.available_permits() < weight {
                         let warning = "the queue is full, so devices are not being read and may drop frames";
-                        shared.warnings.warn(system_time(), warning);
+                        context.warnings.warn(system_time(), warning);
                     }
-                    if let Ok(room) = shared.room.acquire_many(weight as u32).await {
-                        room.forget();
+                    if let Ok(queue_capacity) = context.queue_capacity.acquire_many(weight as u32).await {
+                        queue_capacity.forget();
                         let _ = self.queue.send((frame.detached(), weight));
                     }
                 }
-                Output::Damage(damage) => {
-                    shared.warnings.warn(system_time(), format_args!("{device}: skipped {damage}"));
-                    let mut tally = shared.tally.lock();
-                    tally.damaged_parts += 1;
-                    tally.damaged_bytes += damage.length;
+                SessionOutput::Damage(damage) => {
+                    context.warnings.warn(system_time(), format_args!("{device}: skipped {damage}"));
+                    let mut stats = context.stats.lock();
+                    stats.damaged_parts += 1;
+                    stats.damaged_bytes += damage.length;
                 }
-                Output::Misnamed { idcode, length } => {
+                SessionOutput::WrongIdcode { idcode, length } => {
                     let warning = format_args!("{device}: skipped a frame that claims another IDCODE, {idcode}");
-                    shared.warnings.warn(system_time(), warning);
-                    let mut tally = shared.tally.lock();
-                    tally.damaged_parts += 1;
-                    tally.damaged_bytes += length as u64;
+                    context.warnings.warn(system_time(), warning);
+                    let mut stats = context.stats.lock();
+                    stats.damaged_parts += 1;
+                    stats.damaged_bytes += length as u64;
                 }
-                Output::Configured(config) => self.announce(&config),
+                SessionOutput::Configured(config) => self.log_config(&config),
             }
         }
     }
 
-    fn announce(&self, config: &Config) {
-        let (Self { device, shared, .. }, idcode) = (self, config.header().idcode);
-        let earlier = shared.senders.lock().insert(idcode, device.clone());
+    fn log_config(&self, config: &Config) {
+        let (Self { device, context, .. }, idcode) = (self, config.header().idcode);
+        let earlier = context.senders.lock().insert(idcode, device.clone());
         match earlier.as_ref().filter(|earlier| *earlier != device) {
             Some(other) => {
                 let warning =
                     format_args!("{device} and {other} both have IDCODE {idcode}, so readers cannot tell them apart");
-                shared.warnings.warn(system_time(), warning);
+                context.warnings.warn(system_time(), warning);
             }
             None if earlier.is_some() => tracing::debug!("{device}: has sent a configuration"),
             None => tracing::info!("{device}: has sent the configuration of IDCODE {idcode}"),

@@ -8,11 +8,12 @@ use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT, within};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket, lookup_host};
 
-/// Written `[udp://]HOST:PORT[/IDCODE]`.
+/// The address of a phasor measurement device, written `[udp://]HOST:PORT[/IDCODE]`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Device {
     pub(super) is_udp: bool,
     address: String,
+    /// The only IDCODE that it may send, or `None` to accept any.
     pub idcode: Option<u16>,
 }
 
@@ -38,13 +39,14 @@ impl fmt::Display for Device {
     }
 }
 
-pub(super) enum Socket {
+/// An open socket to a device.
+pub(super) enum DeviceSocket {
     Tcp(TcpStream),
-    /// Connected, so it hears no one but the device.
+    /// A connected socket, which receives only from the device.
     Udp(UdpSocket),
 }
 
-impl Socket {
+impl DeviceSocket {
     pub(super) async fn open(device: &Device) -> io::Result<Self> {
         if !device.is_udp {
             return socket::connect(std::slice::from_ref(&device.address)).await.map(Self::Tcp);
@@ -58,7 +60,7 @@ impl Socket {
         socket.connect(remote).await.map(|()| Self::Udp(socket))
     }
 
-    /// Replaces what `buffer` holds. It is safe to cancel.
+    /// Replaces what `buffer` holds with the next bytes from the device. It is safe to cancel.
     pub(super) async fn receive(&mut self, buffer: &mut Vec<u8>) -> io::Result<()> {
         buffer.clear();
         match self {

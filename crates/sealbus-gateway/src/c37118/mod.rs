@@ -1,10 +1,11 @@
-//! IEEE C37.118: a concentrator toward devices, and a device toward concentrators. docs/phasors.md is its manual.
+//! The IEEE C37.118 gateways. [`Collector`] acts as a concentrator toward devices, and [`Server`] as a device toward
+//! concentrators. docs/phasors.md is their manual.
 
 mod collect;
 mod device;
-mod dialogue;
+mod device_session;
+mod fanout;
 mod serve;
-mod switchboard;
 
 pub use collect::{Collected, Collector};
 pub use device::Device;

@@ -16,45 +16,49 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::Notify;
 
-use super::switchboard::{ClientId, Switchboard};
+use super::fanout::{ClientId, Fanout};
+use crate::error::GatewayError;
 use crate::throttle::Throttle;
-use crate::{GatewayError, WRITE_LIMIT};
+use crate::timeouts::WRITE_TIMEOUT;
 
 const MAX_CLIENTS: usize = 1024;
-const FIRST_COMMAND_LIMIT: Duration = Duration::from_secs(60);
+const FIRST_COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The options of a [`Server`].
 pub struct Serving {
-    /// Serve only this source, whatever IDCODE a concentrator names.
+    /// The only source to serve, whatever IDCODE a concentrator names. `None` serves them all.
     pub idcode: Option<u16>,
     /// The rate that the subscription asked for.
     pub rate: Option<Rate>,
-    /// Who may connect. Empty for anyone.
+    /// The addresses that may connect. Empty lets anyone connect.
     pub allowed: Vec<IpAddr>,
 }
 
+/// A gateway that serves a subscription's frames to concentrators.
 pub struct Server {
     pub listener: Listener,
     pub subscription: Subscription,
     pub serving: Serving,
 }
 
-struct Shared {
-    board: Mutex<Switchboard>,
+/// The state that a server's connections share.
+struct ServerContext {
+    fanout: Mutex<Fanout>,
     allowed: Vec<IpAddr>,
     warnings: Throttle,
 }
 
 impl Server {
-    /// Until `stop`, or until the member may no longer subscribe. Returns how many notices told of a loss.
+    /// Serves until `stop`, or until the member loses its grant to subscribe. Returns how many notices told of a loss.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<u64, GatewayError> {
         let Self { listener, mut subscription, serving: Serving { idcode, rate, allowed } } = self;
-        let shared =
-            Arc::new(Shared { board: Switchboard::new(idcode).into(), allowed, warnings: Throttle::default() });
+        let context =
+            Arc::new(ServerContext { fanout: Fanout::new(idcode).into(), allowed, warnings: Throttle::default() });
         let mut losses = 0;
         let pump = async {
             while let Some(delivery) = subscription.recv().await? {
                 match delivery {
-                    Delivery::Event(received) => shared.deliver(Frame::of(&received.event), rate).await,
+                    Delivery::Event(received) => context.deliver(Frame::of(&received.event), rate).await,
                     Delivery::Notice(notice) => {
                         losses += u64::from(notice.is_loss());
                         tracing::warn!("{notice}");
@@ -65,56 +69,61 @@ impl Server {
         };
         tokio::select! {
             outcome = pump => outcome?,
-            () = listener.with_patience(None).run(|stream, _| serve(stream, shared.clone())) => {}
+            () = listener.with_patience(None).run(|stream, _| serve(stream, context.clone())) => {}
             () = stop => {}
         }
         Ok(losses)
     }
 }
 
-impl Shared {
+impl ServerContext {
     async fn deliver(&self, frame: Option<&Frame>, rate: Option<Rate>) {
         let Some(frame) = frame else {
             self.warnings.warn(system_time(), "passed over an event that is no C37.118 frame");
             return;
         };
         let slowed = rate.map(|rate| frame.slowed_to(rate));
-        if !self.board.lock().handle_frame(slowed.as_ref().unwrap_or(frame)) {
+        if !self.fanout.lock().handle_frame(slowed.as_ref().unwrap_or(frame)) {
             let warning = format_args!("passed over a source past the limit of {MAX_SOURCES}; name one with --idcode");
             self.warnings.warn(system_time(), warning);
         }
-        while self.board.lock().is_congested(system_time()) {
+        while self.fanout.lock().is_congested(system_time()) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 }
 
-async fn serve(mut stream: TcpStream, shared: Arc<Shared>) {
+async fn serve(mut stream: TcpStream, context: Arc<ServerContext>) {
     let Ok(peer) = stream.peer_addr() else { return };
-    let is_allowed = shared.allowed.is_empty() || shared.allowed.contains(&peer.ip().to_canonical());
-    if !is_allowed || shared.board.lock().client_count() >= MAX_CLIENTS {
+    let is_allowed = context.allowed.is_empty() || context.allowed.contains(&peer.ip().to_canonical());
+    if !is_allowed || context.fanout.lock().client_count() >= MAX_CLIENTS {
         let cause = if is_allowed { "1,024 concentrators are connected" } else { "--allow does not name it" };
-        shared.warnings.warn(system_time(), format_args!("turned {peer} away: {cause}"));
+        context.warnings.warn(system_time(), format_args!("turned {peer} away: {cause}"));
         return;
     }
     let (wake, (reader, writer)) = (Arc::new(Notify::new()), stream.split());
-    let id = shared.board.lock().add(wake.clone(), system_time());
+    let id = context.fanout.lock().add(wake.clone(), system_time());
     let outcome = tokio::select! {
-        Err(error) = read_commands(reader, peer, id, &shared) => error,
-        Err(error) = write_frames(writer, id, &wake, &shared) => error,
+        Err(error) = read_commands(reader, peer, id, &context) => error,
+        Err(error) = write_frames(writer, id, &wake, &context) => error,
     };
-    shared.board.lock().remove(id);
+    context.fanout.lock().remove(id);
     match outcome.kind() {
         io::ErrorKind::Other | io::ErrorKind::TimedOut => {
-            shared.warnings.warn(system_time(), format_args!("closed {peer}: {outcome}"));
+            context.warnings.warn(system_time(), format_args!("closed {peer}: {outcome}"));
         }
         _ => tracing::debug!("{peer} has gone: {outcome}"),
     }
 }
 
-async fn read_commands(mut reader: ReadHalf<'_>, peer: SocketAddr, id: ClientId, shared: &Shared) -> io::Result<()> {
+async fn read_commands(
+    mut reader: ReadHalf<'_>,
+    peer: SocketAddr,
+    id: ClientId,
+    context: &ServerContext,
+) -> io::Result<()> {
     let (mut decoder, mut buffer) = (Decoder::default(), [0; 512]);
-    let mut deadline = Some(tokio::time::Instant::now() + FIRST_COMMAND_LIMIT);
+    let mut deadline = Some(tokio::time::Instant::now() + FIRST_COMMAND_TIMEOUT);
     loop {
         let reading = reader.read(&mut buffer);
         let length = match deadline {
@@ -127,17 +136,17 @@ async fn read_commands(mut reader: ReadHalf<'_>, peer: SocketAddr, id: ClientId,
         while let Some(piece) = decoder.poll() {
             match piece {
                 Piece::Command(header, command) => {
-                    let (mut board, idcode) = (shared.board.lock(), header.idcode);
-                    if !board.handle_command(id, idcode, command) && deadline.is_some() {
-                        let mut heard = board.sources();
+                    let (mut fanout, idcode) = (context.fanout.lock(), header.idcode);
+                    if !fanout.handle_command(id, idcode, command) && deadline.is_some() {
+                        let mut heard = fanout.sources();
                         heard.truncate(20);
                         let warning = format_args!("{peer} waits for IDCODE {idcode}; frames have come from {heard:?}");
-                        shared.warnings.warn(system_time(), warning);
+                        context.warnings.warn(system_time(), warning);
                     }
                     deadline = None;
                 }
                 Piece::Damage(damage) => {
-                    _ = shared.warnings.warn(system_time(), format_args!("{peer}: skipped {damage}"))
+                    _ = context.warnings.warn(system_time(), format_args!("{peer}: skipped {damage}"))
                 }
                 Piece::Data(_) | Piece::Unfit(..) | Piece::Config(_) => {
                     return Err(io::Error::other("it sends as a device does, and this gateway only serves"));
@@ -147,12 +156,17 @@ async fn read_commands(mut reader: ReadHalf<'_>, peer: SocketAddr, id: ClientId,
     }
 }
 
-async fn write_frames(mut writer: WriteHalf<'_>, id: ClientId, wake: &Notify, shared: &Shared) -> io::Result<()> {
+async fn write_frames(
+    mut writer: WriteHalf<'_>,
+    id: ClientId,
+    wake: &Notify,
+    context: &ServerContext,
+) -> io::Result<()> {
     loop {
         wake.notified().await;
-        let bytes = shared.board.lock().poll_send(id, system_time()).map_err(io::Error::other)?;
+        let bytes = context.fanout.lock().poll_send(id, system_time()).map_err(io::Error::other)?;
         for part in bytes.chunks(64 << 10) {
-            within(WRITE_LIMIT, writer.write_all(part)).await?;
+            within(WRITE_TIMEOUT, writer.write_all(part)).await?;
         }
     }
 }

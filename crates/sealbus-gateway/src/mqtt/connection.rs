@@ -1,11 +1,11 @@
-//! One client's socket.
+//! The task that serves one client's socket.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason as RelayError, DisconnectReasonCode as Reason, Packet};
+use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason, DisconnectReasonCode as DisconnectReason, Packet};
 use sealbus_net::socket::within;
 use sealbus_net::{HandshakePermit, blocking, system_time};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -13,58 +13,63 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Shared;
-use super::hub::{Arrival, LinkId};
+use super::context::GatewayContext;
+use super::hub::{ConnectRequest, LinkId};
 use super::users::User;
-use super::wire::{BadStart, Version, take_connect};
-use crate::WRITE_LIMIT;
+use super::wire::{BadConnect, Version, take_connect};
+use crate::timeouts::WRITE_TIMEOUT;
 
-/// For TLS, and again for CONNECT and the check of its password. Small devices are slow at both.
-pub(super) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
-/// Longer than a password takes to check, so that a refusal's time does not show which names exist.
+/// The time allowed for TLS, and again for CONNECT and the check of its password. Small devices are slow at both.
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+/// The least time before a wrong password is refused. It is longer than a check takes, so that timing does not show
+/// which names exist.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
-/// For a closing connection's last packets.
+/// The time allowed for a closing connection's last packets.
 const LINGER: Duration = Duration::from_secs(2);
 /// What is read at once from a quiet client, and from a busy one.
 const READ_BYTES: [usize; 2] = [1 << 10, 64 << 10];
 
-pub(super) async fn serve(stream: TcpStream, permit: HandshakePermit, shared: Arc<Shared>) {
-    let (Ok(peer), tls) = (stream.peer_addr(), shared.door.lock().tls.clone()) else { return };
+pub(super) async fn serve(stream: TcpStream, permit: HandshakePermit, context: Arc<GatewayContext>) {
+    let (Ok(peer), tls) = (stream.peer_addr(), context.access.lock().tls.clone()) else { return };
     let outcome = match tls {
-        None => converse(stream, permit, &shared).await,
-        Some(tls) => match within(HANDSHAKE_LIMIT, tls.accept(stream)).await {
-            Ok(stream) => converse(stream, permit, &shared).await,
+        None => run_connection(stream, permit, &context).await,
+        Some(tls) => match within(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
+            Ok(stream) => run_connection(stream, permit, &context).await,
             Err(error) => Err(io::Error::new(error.kind(), format!("TLS failed: {error}"))),
         },
     };
     match outcome {
         // Health checks connect and leave.
         Err(error) if !matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {
-            shared.warnings.warn(system_time(), format_args!("turned {peer} away: {error}"));
+            context.warnings.warn(system_time(), format_args!("turned {peer} away: {error}"));
         }
         _ => {}
     }
 }
 
-/// It fails only if the client is not let in.
-async fn converse(stream: impl AsyncRead + AsyncWrite, permit: HandshakePermit, shared: &Shared) -> io::Result<()> {
+/// Serves a client from its CONNECT to its end. Fails only if the client is not let in.
+async fn run_connection(
+    stream: impl AsyncRead + AsyncWrite,
+    permit: HandshakePermit,
+    context: &GatewayContext,
+) -> io::Result<()> {
     let ((mut reader, mut writer), mut input, wake) =
         (tokio::io::split(stream), BytesMut::new(), Arc::new(Notify::new()));
-    let greeted = within(HANDSHAKE_LIMIT, greet(&mut reader, &mut input, &wake, shared)).await?;
-    let outcome = match greeted {
+    let handshaken = within(HANDSHAKE_TIMEOUT, handshake(&mut reader, &mut input, &wake, context)).await?;
+    let outcome = match handshaken {
         Ok(link) => {
             drop(permit);
             let mut writing = std::pin::pin!(link.write(&mut writer, &wake));
             tokio::select! {
                 _ = &mut writing => {}
                 reason = link.read(&mut reader, input) => {
-                    shared.hub.lock().close(link.id, reason, system_time());
+                    context.hub.lock().close(link.id, reason, system_time());
                     let _ = timeout(LINGER, writing).await;
                 }
             }
             Ok(())
         }
-        Err(Turned { version, refusal, who }) => {
+        Err(ConnectRefusal { version, refusal, who }) => {
             let mut out = BytesMut::new();
             version.write(Packet::from(ConnectAck { reason_code: refusal, ..Default::default() }), &mut out);
             let _ = timeout(LINGER, writer.write_all(&out)).await;
@@ -79,26 +84,28 @@ async fn converse(stream: impl AsyncRead + AsyncWrite, permit: HandshakePermit, 
     outcome
 }
 
-struct Turned {
+/// A refused CONNECT: what to tell the client, and what to log.
+struct ConnectRefusal {
     version: Version,
-    refusal: RelayError,
-    /// For the log.
+    refusal: ConnectAckReason,
+    /// The end of the log message, which names the client. Empty if the packet could not be read.
     who: String,
 }
 
-async fn greet<'a>(
+/// Reads the CONNECT, checks its password and joins the client to the hub.
+async fn handshake<'a>(
     reader: &mut (impl AsyncRead + Unpin),
     input: &mut BytesMut,
     wake: &Arc<Notify>,
-    shared: &'a Shared,
-) -> io::Result<Result<Connected<'a>, Turned>> {
+    context: &'a GatewayContext,
+) -> io::Result<Result<Connection<'a>, ConnectRefusal>> {
     let (version, connect) = loop {
         match take_connect(input) {
             Ok(Some(first)) => break first,
             Ok(None) => input.reserve(READ_BYTES[0]),
-            Err(BadStart::NotMqtt) => return Err(io::Error::other("it does not speak MQTT, or expects TLS")),
-            Err(BadStart::Refused(version, refusal)) => {
-                return Ok(Err(Turned { version, refusal, who: String::new() }));
+            Err(BadConnect::NotMqtt) => return Err(io::Error::other("it does not speak MQTT, or expects TLS")),
+            Err(BadConnect::Refused(version, refusal)) => {
+                return Ok(Err(ConnectRefusal { version, refusal, who: String::new() }));
             }
         }
         if reader.read_buf(input).await? == 0 {
@@ -109,23 +116,26 @@ async fn greet<'a>(
         format!(", for client {:?}", &connect.client_id[..connect.client_id.floor_char_boundary(64)]),
         connect.last_will.is_some(),
     );
-    let patience = (connect.keep_alive > 0).then(|| Duration::from_millis(u64::from(connect.keep_alive) * 1500));
-    let checked = authenticate(&connect, shared).await;
-    // The door stays locked, so that a change to the file cannot pass between this check and the session.
-    let door = shared.door.lock();
-    let user = checked.and_then(|user| match &door.users {
-        Some(users) => {
-            users.get(&user.name).filter(|now| now.has_password_of(&user)).cloned().ok_or(RelayError::NotAuthorized)
-        }
+    let idle_timeout = (connect.keep_alive > 0).then(|| Duration::from_millis(u64::from(connect.keep_alive) * 1500));
+    let checked = authenticate(&connect, context).await;
+    // The lock is held until the session exists, so that a change to the users file cannot come between this check and
+    // that.
+    let access = context.access.lock();
+    let user = checked.and_then(|user| match &access.users {
+        Some(users) => users
+            .get(&user.name)
+            .filter(|now| now.has_password_of(&user))
+            .cloned()
+            .ok_or(ConnectAckReason::NotAuthorized),
         None => Ok(user),
     });
     let is_known = user.is_ok();
     let id = user.and_then(|user| {
-        shared.hub.lock().connect(Arrival { version, connect, user, wake: wake.clone() }, system_time())
+        context.hub.lock().connect(ConnectRequest { version, connect, user, wake: wake.clone() }, system_time())
     });
-    Ok(id.map(|id| Connected { id, version, patience, shared }).map_err(|refusal| {
-        let is_for_will = is_known && has_will && refusal == RelayError::NotAuthorized;
-        Turned {
+    Ok(id.map(|id| Connection { id, version, idle_timeout, context }).map_err(|refusal| {
+        let is_for_will = is_known && has_will && refusal == ConnectAckReason::NotAuthorized;
+        ConnectRefusal {
             version,
             refusal,
             who: if is_for_will { format!("{who}, whose will it may not publish") } else { who },
@@ -133,33 +143,35 @@ async fn greet<'a>(
     }))
 }
 
-async fn authenticate(connect: &Connect, shared: &Shared) -> Result<Arc<User>, RelayError> {
-    let Some(users) = shared.door.lock().users.clone() else { return Ok(Arc::default()) };
-    let name = connect.username.clone().ok_or(RelayError::NotAuthorized)?;
-    let (password, turn) = (connect.password.clone().unwrap_or_default(), shared.hashing.clone().acquire_owned().await);
+async fn authenticate(connect: &Connect, context: &GatewayContext) -> Result<Arc<User>, ConnectAckReason> {
+    let Some(users) = context.access.lock().users.clone() else { return Ok(Arc::default()) };
+    let name = connect.username.clone().ok_or(ConnectAckReason::NotAuthorized)?;
+    let (password, permit) =
+        (connect.password.clone().unwrap_or_default(), context.hashing.clone().acquire_owned().await);
     let check = move || {
-        let _turn = turn;
+        let _permit = permit;
         users.authenticate(&name, &password)
     };
     let (refuse_at, user) = (Instant::now() + REFUSAL_DELAY, blocking(check).await);
     if user.is_none() {
         tokio::time::sleep_until(refuse_at).await;
     }
-    user.ok_or(RelayError::BadUserNameOrPassword)
+    user.ok_or(ConnectAckReason::BadUserNameOrPassword)
 }
 
-/// A link in the hub, for as long as this lives.
-struct Connected<'a> {
+/// An accepted client's handle on its link in the hub. Dropping it removes the link.
+struct Connection<'a> {
     id: LinkId,
     version: Version,
-    /// One and a half times its keep-alive.
-    patience: Option<Duration>,
-    shared: &'a Shared,
+    /// One and a half times the client's keep-alive, or `None` if it asked for none.
+    idle_timeout: Option<Duration>,
+    context: &'a GatewayContext,
 }
 
-impl Connected<'_> {
-    /// Returns what to tell the client, if it is still there.
-    async fn read(&self, reader: &mut (impl AsyncRead + Unpin), mut input: BytesMut) -> Option<Reason> {
+impl Connection<'_> {
+    /// Passes the client's packets to the hub until the connection must end. Returns the reason to tell the client, or
+    /// `None` if it has gone.
+    async fn read(&self, reader: &mut (impl AsyncRead + Unpin), mut input: BytesMut) -> Option<DisconnectReason> {
         let (mut heard_at, mut packets, mut is_busy) = (Instant::now(), Vec::new(), false);
         loop {
             let fault = loop {
@@ -169,7 +181,7 @@ impl Connected<'_> {
                 }
             };
             if !packets.is_empty() {
-                self.hand_over(std::mem::take(&mut packets)).await;
+                self.pass_to_hub(std::mem::take(&mut packets)).await;
                 heard_at = Instant::now();
             }
             if fault.is_some() {
@@ -179,10 +191,10 @@ impl Connected<'_> {
                 input = BytesMut::new();
             }
             input.reserve(READ_BYTES[usize::from(is_busy)]);
-            let length = match self.patience {
-                Some(patience) => match timeout_at(heard_at + patience, reader.read_buf(&mut input)).await {
+            let length = match self.idle_timeout {
+                Some(idle_timeout) => match timeout_at(heard_at + idle_timeout, reader.read_buf(&mut input)).await {
                     Ok(read) => read,
-                    Err(_) => return Some(Reason::KeepAliveTimeout),
+                    Err(_) => return Some(DisconnectReason::KeepAliveTimeout),
                 },
                 None => reader.read_buf(&mut input).await,
             };
@@ -190,8 +202,9 @@ impl Connected<'_> {
         }
     }
 
-    async fn hand_over(&self, packets: Vec<Packet>) {
-        let Shared { hub, has_uplink_room, .. } = self.shared;
+    /// Gives the hub these packets. If any is a PUBLISH, waits first for room in the uplink's queue.
+    async fn pass_to_hub(&self, packets: Vec<Packet>) {
+        let GatewayContext { hub, has_uplink_room, .. } = self.context;
         while packets.iter().any(|packet| matches!(packet, Packet::Publish(_))) {
             let has_room = has_uplink_room.notified();
             if !hub.lock().is_uplink_full() {
@@ -203,17 +216,18 @@ impl Connected<'_> {
         packets.into_iter().for_each(|packet| hub.handle_packet(self.id, packet, now));
     }
 
+    /// Sends what the hub has for this client, until its link is closed.
     async fn write(&self, writer: &mut (impl AsyncWrite + Unpin), wake: &Notify) -> io::Result<()> {
         let mut out = BytesMut::new();
         loop {
-            let is_open = self.shared.hub.lock().poll_send(self.id, &mut out, system_time());
+            let is_open = self.context.hub.lock().poll_send(self.id, &mut out, system_time());
             if out.is_empty() && is_open {
                 out = BytesMut::new();
                 wake.notified().await;
                 continue;
             }
             for part in out.chunks(READ_BYTES[1] * 2) {
-                within(WRITE_LIMIT, async { writer.write_all(part).await.and(writer.flush().await) }).await?;
+                within(WRITE_TIMEOUT, async { writer.write_all(part).await.and(writer.flush().await) }).await?;
             }
             out.clear();
             if !is_open {
@@ -223,8 +237,8 @@ impl Connected<'_> {
     }
 }
 
-impl Drop for Connected<'_> {
+impl Drop for Connection<'_> {
     fn drop(&mut self) {
-        self.shared.hub.lock().remove_link(self.id, system_time());
+        self.context.hub.lock().remove_link(self.id, system_time());
     }
 }

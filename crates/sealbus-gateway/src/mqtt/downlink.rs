@@ -1,4 +1,4 @@
-//! From the stream to the hub, and from the hub to the disk.
+//! The downlink: the task that gives the stream's events to the hub, and saves the hub's state.
 //!
 //! The hub's state is saved before the subscription's position, so a crash repeats messages and loses none.
 
@@ -12,38 +12,44 @@ use sealbus_node::Home;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
-use super::{GRANT_RETRY_INTERVAL, Shared};
-use crate::GatewayError;
+use super::context::{GRANT_RETRY_INTERVAL, GatewayContext};
+use crate::error::GatewayError;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
-/// A large state is saved less often, so that saving takes at most this part of the time.
+/// The least ratio of the pause between saves to the time that one takes, so that a large state is saved less often.
 const SAVE_SHARE: u32 = 10;
 /// Deliveries that are handed to the hub under one lock.
 const MAX_BURST: usize = 256;
 
+/// The gateway's subscription, and the schedule for saving.
 pub(super) struct Downlink {
-    shared: Arc<Shared>,
+    context: Arc<GatewayContext>,
     options: SubscribeOptions,
+    /// `None` while the member has no grant to subscribe, and after a failed save.
     subscription: Option<Subscription>,
     home: Home,
     file: String,
     save_at: Instant,
+    /// When to try subscribing again.
     ask_at: Instant,
+    /// Whether deliveries have come since the position was last committed.
     has_uncommitted: bool,
+    /// Whether the subscription is waiting for the authority.
     is_stalled: bool,
 }
 
 impl Downlink {
-    /// Returns once the hub has all that the stream held. It fails if the member has no grant and `is_needed`.
+    /// Subscribes, and returns once the hub has all that the stream held. Lacking a grant is an error only if
+    /// `is_needed`.
     pub(super) async fn start(
-        shared: Arc<Shared>,
+        context: Arc<GatewayContext>,
         options: SubscribeOptions,
         (home, file): (Home, String),
         is_needed: bool,
     ) -> Result<Self, GatewayError> {
         let (save_at, ask_at) = (Instant::now() + SAVE_INTERVAL, Instant::now() + GRANT_RETRY_INTERVAL);
         let mut this = Self {
-            shared,
+            context,
             options,
             subscription: None,
             home,
@@ -61,7 +67,7 @@ impl Downlink {
         Ok(this)
     }
 
-    /// Until `halted`'s sender is dropped. Cancelling it instead could leave a save under way.
+    /// Runs until `halted`'s sender is dropped. Cancelling this future instead could leave a save under way.
     pub(super) async fn run(&mut self, mut halted: oneshot::Receiver<()>) -> Result<(), GatewayError> {
         loop {
             tokio::select! {
@@ -81,7 +87,7 @@ impl Downlink {
             }
             self.ask_at = Instant::now() + GRANT_RETRY_INTERVAL;
         }
-        if self.shared.hub.lock().is_congested(system_time()) {
+        if self.context.hub.lock().is_congested(system_time()) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         } else {
             self.pump(self.save_at.saturating_duration_since(Instant::now())).await?;
@@ -90,10 +96,11 @@ impl Downlink {
     }
 
     pub(super) async fn save(&mut self, is_final: bool) -> Result<(), GatewayError> {
-        let (began_at, saved) = (Instant::now(), self.shared.covered_hub().save(is_final));
+        let (began_at, saved) = (Instant::now(), self.context.hub_with_current_grants().save(is_final));
         if let Some(saved) = saved {
             let (home, file) = (self.home.clone(), self.file.clone());
-            // After a failure, the position must not move on without it.
+            // If the state cannot be written, drop the subscription, so that its position is not committed without the
+            // state.
             blocking(move || home.write(&file, &saved)).await.inspect_err(|_| self.subscription = None)?;
         }
         if let Some(subscription) = self.subscription.as_mut().filter(|_| self.has_uncommitted) {
@@ -104,19 +111,20 @@ impl Downlink {
         Ok(())
     }
 
-    /// Clients may subscribe only afterwards, so that none takes an old message for a new one.
+    /// Subscribes and catches up. Clients may subscribe only afterwards, so that none takes an old message for a new
+    /// one.
     async fn subscribe(&mut self) -> Result<(), GatewayError> {
-        self.subscription = Some(self.shared.client.subscribe(&self.shared.stream, self.options.clone()).await?);
+        self.subscription = Some(self.context.client.subscribe(&self.context.stream, self.options.clone()).await?);
         let is_behind =
             |subscription: &Subscription| !subscription.is_caught_up() && subscription.check_connection().is_ok();
         while !self.is_stalled && self.subscription.as_ref().is_some_and(is_behind) {
             self.pump(Duration::from_millis(10)).await?;
         }
-        self.shared.hub.lock().may_subscribe = true;
+        self.context.hub.lock().may_subscribe = true;
         Ok(())
     }
 
-    /// Hands over what is ready, after waiting up to `limit` for the first.
+    /// Gives the hub the deliveries that are ready, after waiting up to `limit` for the first.
     async fn pump(&mut self, limit: Duration) -> Result<(), Error> {
         let Some(subscription) = &mut self.subscription else {
             tokio::time::sleep(limit).await;
@@ -127,7 +135,7 @@ impl Downlink {
         let first = timeout(limit, subscription.recv()).await.ok();
         let later = std::iter::from_fn(|| subscription.recv().now_or_never());
         let burst: Vec<_> = first.into_iter().chain(later).take(MAX_BURST).collect();
-        let (mut hub, now) = (self.shared.covered_hub(), system_time());
+        let (mut hub, now) = (self.context.hub_with_current_grants(), system_time());
         for delivery in burst {
             let delivery = delivery?.ok_or_else(|| Error::Unreachable("the subscription has ended".into()))?;
             self.has_uncommitted = true;

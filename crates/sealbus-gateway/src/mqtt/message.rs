@@ -24,6 +24,7 @@ const ORIGIN: &str = "$mqtt.origin";
 /// What a message costs beyond its text and payload, and each of its user properties beyond theirs.
 const OVERHEAD_BYTES: [usize; 2] = [320, 96];
 
+/// An MQTT application message, with its properties.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Message {
     pub(super) topic: ByteString,
@@ -32,7 +33,7 @@ pub(super) struct Message {
     pub(super) qos: QoS,
     pub(super) retain: bool,
     pub(super) time: Time,
-    /// Seconds from `time`.
+    /// The expiry interval, in seconds from `time`. `None` if the message never expires.
     expiry: Option<NonZeroU32>,
     /// The session that published it, if that asked not to get its own messages.
     pub(super) origin: Option<u64>,
@@ -88,10 +89,10 @@ impl Message {
         }
     }
 
-    /// Any publisher can write any metadata, so what MQTT could not carry is left out. It copies all that it keeps,
-    /// since the event shares its memory with a whole batch.
+    /// The message that an event carries. Any publisher can write any metadata, so what MQTT could not carry is left
+    /// out. Everything is copied, since the event shares its memory with a whole batch.
     pub(super) fn from_event(event: &Event, topic: &str, now: Time) -> Self {
-        // Sealbus delivers exactly once, so an event that names no QoS is as good as the best.
+        // Sealbus delivers exactly once, so an event that names no QoS gets QoS 2.
         let (payload, time) = (Bytes::copy_from_slice(event.content()), event.time().unwrap_or(now));
         let mut message = Self::new(topic.into(), payload, QoS::ExactlyOnce, time);
         for (name, value) in event.metadata().iter().filter(|(name, value)| is_clean(name) && is_clean(value)) {
@@ -118,12 +119,13 @@ impl Message {
         event.metadata().iter().any(|(name, _)| name == RETAIN)
     }
 
-    /// The event without what says only how it is to be delivered.
+    /// Like [`Self::to_event`], without the QoS and the origin, which say only how the message is delivered.
     pub(super) fn to_plain_event(&self) -> Result<Event, EventError> {
         Self { qos: QoS::ExactlyOnce, origin: None, ..self.clone() }.to_event()
     }
 
-    /// A payload that is one JSON object, or nearly, has fields. Either way its bytes are kept.
+    /// The event that carries this message. A payload that is one JSON object, or nearly one, gives an event with
+    /// fields. Either way its bytes are kept.
     pub(super) fn to_event(&self) -> Result<Event, EventError> {
         let payload = Bytes::copy_from_slice(&self.payload);
         let as_json = looks_like_json(&payload)
@@ -150,7 +152,7 @@ impl Message {
         })
     }
 
-    /// With what is left of its expiry interval [MQTT-3.3.2-6].
+    /// The properties to send, with what is left of the expiry interval [MQTT-3.3.2-6].
     pub(super) fn properties(&self, now: Time) -> PublishProperties {
         let waited = u32::try_from(now.since(self.time).as_secs()).unwrap_or(u32::MAX);
         let left = |expiry: NonZeroU32| NonZeroU32::new(expiry.get().saturating_sub(waited)).unwrap_or(NonZeroU32::MIN);
@@ -169,7 +171,7 @@ impl Message {
         self.expiry.is_some_and(|expiry| now.since(self.time) >= Duration::from_secs(expiry.get().into()))
     }
 
-    /// About how much memory it takes.
+    /// About how many bytes of memory the message takes. The limits on queues count these.
     pub(super) fn weight(&self) -> usize {
         let texts = self.content_type.iter().chain(&self.response_topic).chain([&self.topic]).map(|text| text.len());
         let bytes = self.correlation.iter().chain([&self.payload]).map(Bytes::len);
@@ -182,28 +184,33 @@ pub(super) fn looks_like_json(payload: &[u8]) -> bool {
     payload.trim_ascii_start().starts_with(b"{")
 }
 
+/// Whether only the gateway itself may publish on the topic.
+pub(super) fn is_reserved(topic: &str) -> bool {
+    matches!(topic.split('/').next(), Some("$SYS" | "$share"))
+}
+
 pub(super) fn is_topic_name(text: &str) -> bool {
     !text.is_empty() && !text.contains(['+', '#'])
 }
 
-/// MQTT lets a client close its connection over a control character or a noncharacter (5.0, 1.5.4), and common ones
-/// do. One such message, retained or in flight, would then keep a client out for good.
+/// Whether the text has no control character or noncharacter. MQTT lets a client close its connection over one (5.0,
+/// 1.5.4), and common clients do. One such message, retained or in flight, would then keep a client out for good.
 pub(super) fn is_clean(text: &str) -> bool {
     !text
         .chars()
         .any(|one| one.is_control() || matches!(one, '\u{FDD0}'..='\u{FDEF}') || u32::from(one) & 0xFFFE == 0xFFFE)
 }
 
-/// Keeps the stored form independent of the codec's names.
+/// Stores a QoS as its number, so that the stored form does not depend on the codec's names.
 pub(super) mod qos_as_number {
     use rmqtt_codec::types::QoS;
     use serde::{Deserialize, Deserializer, Serializer, de};
 
-    pub(in crate::mqtt) fn serialize<S: Serializer>(qos: &QoS, serializer: S) -> Result<S::Ok, S::Error> {
+    pub(crate) fn serialize<S: Serializer>(qos: &QoS, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_u8(qos.value())
     }
 
-    pub(in crate::mqtt) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<QoS, D::Error> {
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<QoS, D::Error> {
         u8::deserialize(deserializer)?.try_into().map_err(de::Error::custom)
     }
 }

@@ -1,50 +1,55 @@
-//! From the hub to the stream. Publishing runs ahead, and one wait for the relay answers all that came before it.
+//! The uplink: the task that publishes clients' messages on the stream, and then has the hub acknowledge them.
+//!
+//! Publishing runs ahead of acknowledgement, and one flush confirms everything that was published before it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rmqtt_codec::v5::PublishAckReason as Verdict;
+use rmqtt_codec::v5::PublishAckReason;
 use sealbus::{Error, Event, EventError, Publisher};
 use sealbus_model::event::has_fields;
 use sealbus_net::system_time;
 use tokio::sync::mpsc;
 
-use super::hub::{Outgoing, Receipt};
+use super::context::{GRANT_RETRY_INTERVAL, GatewayContext};
+use super::hub::{AckTarget, UplinkMessage};
 use super::message::looks_like_json;
-use super::{GRANT_RETRY_INTERVAL, Shared};
-use crate::{concerns_one_event, patiently};
+use crate::error::{concerns_one_event, retry_while_unreachable};
 
-/// Rounds of publishing whose clients have not been answered.
+/// The most rounds that may wait for a flush.
 const MAX_ROUNDS: usize = 64;
 
-struct Round {
+/// The outcomes of the messages that were taken from the hub together, which their clients are told after a flush.
+struct PublishRound {
     number: u64,
-    verdicts: Vec<(Receipt, Verdict)>,
+    verdicts: Vec<(AckTarget, PublishAckReason)>,
 }
 
-/// Until the hub is shut down and all that it took is acknowledged.
-pub(super) async fn run(publisher: Option<Publisher>, shared: Arc<Shared>) -> Result<(), Error> {
+/// Runs until the hub is shut down and all that it took is acknowledged. `publisher` is `None` if the member has no
+/// grant to publish yet.
+pub(super) async fn run(publisher: Option<Publisher>, context: Arc<GatewayContext>) -> Result<(), Error> {
     let publisher = match publisher {
         Some(publisher) => publisher,
-        None if let Some(publisher) = refuse_until_granted(&shared).await => publisher,
+        None if let Some(publisher) = refuse_until_granted(&context).await => publisher,
         None => return Ok(()),
     };
-    shared.hub.lock().may_publish = true;
-    let ((rounds, unanswered), current) = (mpsc::channel(MAX_ROUNDS), AtomicU64::new(0));
+    context.hub.lock().may_publish = true;
+    let ((rounds, unacknowledged), current) = (mpsc::channel(MAX_ROUNDS), AtomicU64::new(0));
     tokio::select! {
         outcome = async {
-            tokio::try_join!(publish(&publisher, rounds, &current, &shared), answer(&publisher, unanswered, &current, &shared))
+            tokio::try_join!(publish(&publisher, rounds, &current, &context), acknowledge(&publisher, unacknowledged, &current, &context))
         } => outcome?,
         expiry = publisher.lapsed() => return Err(expiry),
     };
     publisher.finish().await.map(drop)
 }
 
-async fn next_round(shared: &Shared) -> Option<Vec<Outgoing>> {
-    let has_work = shared.hub.lock().has_uplink_work.clone();
+/// Waits for messages from the hub. Returns `None` once it is shut down and has no more.
+async fn next_round(context: &GatewayContext) -> Option<Vec<UplinkMessage>> {
+    let has_work = context.hub.lock().has_uplink_work.clone();
     loop {
-        let taken = shared.hub.lock().take_uplink()?;
-        shared.has_uplink_room.notify_waiters();
+        let taken = context.hub.lock().take_uplink()?;
+        context.has_uplink_room.notify_waiters();
         if !taken.is_empty() {
             return Some(taken);
         }
@@ -52,24 +57,25 @@ async fn next_round(shared: &Shared) -> Option<Vec<Outgoing>> {
     }
 }
 
-async fn refuse_until_granted(shared: &Shared) -> Option<Publisher> {
+/// Refuses every message until the member gets a grant to publish. Returns `None` if the hub shuts down first.
+async fn refuse_until_granted(context: &GatewayContext) -> Option<Publisher> {
     let refuse = async {
-        while let Some(round) = next_round(shared).await {
-            let (mut hub, now) = (shared.hub.lock(), system_time());
-            shared.warnings.warn(
+        while let Some(round) = next_round(context).await {
+            let (mut hub, now) = (context.hub.lock(), system_time());
+            context.warnings.warn(
                 now,
-                format_args!("refused a message: {} may not publish on {}", shared.client.name(), shared.stream),
+                format_args!("refused a message: {} may not publish on {}", context.client.name(), context.stream),
             );
             round
                 .iter()
-                .filter_map(|one| one.receipt)
-                .for_each(|receipt| hub.confirm(receipt, Verdict::NotAuthorized, now));
+                .filter_map(|one| one.ack_target)
+                .for_each(|ack_target| hub.confirm(ack_target, PublishAckReason::NotAuthorized, now));
         }
     };
     let ask = async {
         loop {
             tokio::time::sleep(GRANT_RETRY_INTERVAL).await;
-            if let Ok(publisher) = shared.client.publisher(&shared.stream).await {
+            if let Ok(publisher) = context.client.publisher(&context.stream).await {
                 tracing::info!("clients may now publish");
                 return publisher;
             }
@@ -81,31 +87,37 @@ async fn refuse_until_granted(shared: &Shared) -> Option<Publisher> {
     }
 }
 
+/// Publishes round after round, and keeps the newest round's number in `current`.
 async fn publish(
     publisher: &Publisher,
-    rounds: mpsc::Sender<Round>,
+    rounds: mpsc::Sender<PublishRound>,
     current: &AtomicU64,
-    shared: &Shared,
+    context: &GatewayContext,
 ) -> Result<(), Error> {
-    while let Some(round) = next_round(shared).await {
+    while let Some(round) = next_round(context).await {
         let (number, mut verdicts) = (current.fetch_add(1, Relaxed) + 1, Vec::new());
-        for Outgoing { event, receipt } in round {
+        for UplinkMessage { event, ack_target } in round {
             let verdict = match event {
-                Ok(Some(event)) => offer(publisher, event, shared).await?,
-                Ok(None) => Verdict::Success,
+                Ok(Some(event)) => publish_event(publisher, event, context).await?,
+                Ok(None) => PublishAckReason::Success,
                 Err(verdict) => verdict,
             };
-            let awaited = receipt.filter(|receipt| verdict != Verdict::Success || receipt.awaits_success());
-            verdicts.extend(awaited.map(|receipt| (receipt, verdict)));
+            let awaited =
+                ack_target.filter(|ack_target| verdict != PublishAckReason::Success || ack_target.awaits_success());
+            verdicts.extend(awaited.map(|ack_target| (ack_target, verdict)));
         }
         if !verdicts.is_empty() {
-            let _ = rounds.send(Round { number, verdicts }).await;
+            let _ = rounds.send(PublishRound { number, verdicts }).await;
         }
     }
     Ok(())
 }
 
-async fn offer(publisher: &Publisher, event: Event, shared: &Shared) -> Result<Verdict, Error> {
+async fn publish_event(
+    publisher: &Publisher,
+    event: Event,
+    context: &GatewayContext,
+) -> Result<PublishAckReason, Error> {
     if !has_fields(&event) && looks_like_json(event.content()) {
         let (topic, text) =
             (event.topic().unwrap_or_default(), "so readers with a filter or a field list will not get it");
@@ -114,40 +126,41 @@ async fn offer(publisher: &Publisher, event: Event, shared: &Shared) -> Result<V
             _ if str::from_utf8(event.content()).is_err() => "is not UTF-8",
             _ => "is malformed or too deep",
         };
-        shared.warnings.warn(system_time(), format_args!("the JSON of a message on {topic:?} {cause}, {text}"));
+        context.warnings.warn(system_time(), format_args!("the JSON of a message on {topic:?} {cause}, {text}"));
     }
-    match patiently(|| publisher.publish(event.clone())).await {
-        Ok(()) => Ok(Verdict::Success),
+    match retry_while_unreachable(|| publisher.publish(event.clone())).await {
+        Ok(()) => Ok(PublishAckReason::Success),
         Err(error) if concerns_one_event(&error) => {
-            shared.warnings.warn(system_time(), format_args!("refused a message: {error}"));
+            context.warnings.warn(system_time(), format_args!("refused a message: {error}"));
             let is_denied = matches!(error, Error::OutsideGrant { .. });
-            Ok(if is_denied { Verdict::NotAuthorized } else { Verdict::ImplementationSpecificError })
+            Ok(if is_denied { PublishAckReason::NotAuthorized } else { PublishAckReason::ImplementationSpecificError })
         }
         Err(error) => Err(error),
     }
 }
 
-async fn answer(
+/// Flushes the publisher, and gives the hub the outcomes of the rounds that the flush covers.
+async fn acknowledge(
     publisher: &Publisher,
-    mut unanswered: mpsc::Receiver<Round>,
+    mut unacknowledged: mpsc::Receiver<PublishRound>,
     current: &AtomicU64,
-    shared: &Shared,
+    context: &GatewayContext,
 ) -> Result<(), Error> {
-    let (mut rounds, mut last_doubtful) = (Vec::new(), 0);
-    while unanswered.recv_many(&mut rounds, MAX_ROUNDS).await > 0 {
-        match patiently(|| publisher.flush()).await {
-            // It is said once, and the lost events may be any that were published so far.
+    let (mut rounds, mut last_uncertain) = (Vec::new(), 0);
+    while unacknowledged.recv_many(&mut rounds, MAX_ROUNDS).await > 0 {
+        match retry_while_unreachable(|| publisher.flush()).await {
+            // A module's failure is reported only once, and the lost events may be any that were published so far.
             Err(error @ Error::ModuleFailed { .. }) => {
                 tracing::warn!("{error}");
-                last_doubtful = current.load(Relaxed);
+                last_uncertain = current.load(Relaxed);
             }
             outcome => outcome?,
         }
-        let (mut hub, now) = (shared.hub.lock(), system_time());
-        for Round { number, verdicts } in rounds.drain(..) {
-            for (receipt, verdict) in verdicts {
-                let is_doubtful = verdict == Verdict::Success && number <= last_doubtful;
-                hub.confirm(receipt, if is_doubtful { Verdict::UnspecifiedError } else { verdict }, now);
+        let (mut hub, now) = (context.hub.lock(), system_time());
+        for PublishRound { number, verdicts } in rounds.drain(..) {
+            for (ack_target, verdict) in verdicts {
+                let is_uncertain = verdict == PublishAckReason::Success && number <= last_uncertain;
+                hub.confirm(ack_target, if is_uncertain { PublishAckReason::UnspecifiedError } else { verdict }, now);
             }
         }
     }

@@ -15,50 +15,56 @@ use sealbus_net::files;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use crate::GatewayError;
+use crate::error::GatewayError;
 
 const VERSION: u32 = 1;
 const SCHEME: &str = "pbkdf2-sha256";
-/// OWASP's figure, for a password that a person chose.
+/// The rounds of PBKDF2 for a password that a person chose, as OWASP recommends.
 const ROUNDS_IF_CHOSEN: u32 = 600_000;
-/// A generated one has 128 random bits, which need no stretching, and a fleet that reconnects at once is grateful.
+/// The rounds for a generated password. Its 128 random bits need no stretching, and few rounds let a fleet reconnect at
+/// once.
 const ROUNDS_IF_GENERATED: u32 = 1000;
 const MAX_ROUNDS: u32 = 10_000_000;
 const DEFAULT_MAX_SESSIONS: usize = 256;
 
+/// The users of a gateway, by name.
 #[derive(Default)]
-pub(super) struct Users(HashMap<String, Arc<User>>);
+pub(crate) struct Users(HashMap<String, Arc<User>>);
 
-/// The default is whoever connects to a gateway that has no users file.
+/// An MQTT user, with its password and topics. The default is the anonymous user of a gateway that has no users file.
 #[derive(PartialEq)]
-pub(super) struct User {
-    /// Empty for that one.
+pub(crate) struct User {
+    /// Empty for the anonymous user.
     pub(super) name: String,
-    password: Option<Hash>,
-    /// `None` for every topic.
+    password: Option<PasswordHash>,
+    /// The topics that it may publish on, or `None` for all. `subscribe` is likewise.
     publish: Option<Vec<TopicFilter>>,
     subscribe: Option<Vec<TopicFilter>>,
     pub(super) max_sessions: usize,
 }
 
+/// A password's PBKDF2 hash, with its salt and number of rounds.
 #[derive(PartialEq)]
-struct Hash {
+struct PasswordHash {
     rounds: NonZeroU32,
     salt: Vec<u8>,
     digest: [u8; 32],
 }
 
+/// The users file, as TOML has it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct UsersFile {
     version: u32,
     #[serde(default)]
-    users: BTreeMap<String, Entry<Spanned<String>>>,
+    users: BTreeMap<String, UserEntry<Spanned<String>>>,
 }
 
+/// One user's section of the users file. When it is read, `Password` keeps its place in the text, so that it can be
+/// replaced.
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Entry<Password> {
+#[serde(deny_unknown_fields, expecting = "struct Entry")]
+struct UserEntry<Password> {
     password: Password,
     #[serde(default)]
     publish: Vec<TopicFilter>,
@@ -69,8 +75,8 @@ struct Entry<Password> {
 
 impl Users {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let user = |(name, entry): (String, Entry<Spanned<String>>)| {
-            let hash = Hash::parse(entry.password.get_ref()).filter(|_| !name.is_empty()).ok_or_else(|| {
+        let user = |(name, entry): (String, UserEntry<Spanned<String>>)| {
+            let hash = PasswordHash::parse(entry.password.get_ref()).filter(|_| !name.is_empty()).ok_or_else(|| {
                 format!("the password of {name:?} is not a hash that `sealbus gateway user` made, or the name is empty")
             })?;
             let user = User {
@@ -82,18 +88,18 @@ impl Users {
             };
             Ok((name, Arc::new(user)))
         };
-        File::parse(text)?.users.into_iter().map(user).collect::<Result<_, _>>().map(Self)
+        UsersFile::parse(text)?.users.into_iter().map(user).collect::<Result<_, _>>().map(Self)
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Arc<User>> {
         self.0.get(name)
     }
 
-    /// It may take a good part of a second.
+    /// The user with that name, if the password is right. Hashing may take a good part of a second.
     pub(super) fn authenticate(&self, name: &str, password: &[u8]) -> Option<Arc<User>> {
-        // An unknown name takes its turn at hashing as a known one does.
+        // An unknown name is hashed against some other user's entry, so that it costs what a known one does.
         let tried = self.get(name).or_else(|| self.0.values().next())?;
-        let Hash { rounds, salt, digest } = tried.password.as_ref()?;
+        let PasswordHash { rounds, salt, digest } = tried.password.as_ref()?;
         let is_right = pbkdf2::verify(PBKDF2_HMAC_SHA256, *rounds, salt, password, digest).is_ok();
         (is_right && tried.name == name).then(|| tried.clone())
     }
@@ -108,12 +114,13 @@ impl User {
         self.subscribe.as_ref().is_none_or(|all| all.iter().any(|filter| filter.matches(topic)))
     }
 
+    /// Whether the user may read any topic that `wanted` matches.
     pub(super) fn may_read_some(&self, wanted: &TopicFilter) -> bool {
         self.subscribe.as_ref().is_none_or(|all| all.iter().any(|filter| filter.overlaps(wanted)))
     }
 
-    /// It changes with the password, and is of no use in guessing it.
-    pub(super) fn password_mark(&self) -> Option<Digest> {
+    /// A value that changes with the password, and is of no use in guessing it. `None` for the anonymous user.
+    pub(super) fn password_fingerprint(&self) -> Option<Digest> {
         self.password.as_ref().map(|hash| digest(&[b"sealbus/v1/mqtt-password", &hash.salt, &hash.digest]))
     }
 
@@ -128,7 +135,7 @@ impl Default for User {
     }
 }
 
-impl File {
+impl UsersFile {
     fn parse(text: &str) -> Result<Self, String> {
         // The parser's own report quotes the line, which may hold a password.
         let file: Self = toml::from_str(text).map_err(|error| {
@@ -142,7 +149,7 @@ impl File {
     }
 }
 
-impl Hash {
+impl PasswordHash {
     fn parse(text: &str) -> Option<Self> {
         let [SCHEME, rounds, salt, digest] = text.split('$').collect::<Vec<_>>()[..] else { return None };
         Some(Self {
@@ -152,6 +159,7 @@ impl Hash {
         })
     }
 
+    /// Hashes a password with a fresh salt, in the form that the file holds.
     fn text_for(password: &str, rounds: u32) -> String {
         let (salt, mut digest) = (SystemEntropy.id(), [0; 32]);
         let count = NonZeroU32::new(rounds).expect("both counts are positive");
@@ -160,9 +168,10 @@ impl Hash {
     }
 }
 
+/// A user to add to the users file, or whose password is to be replaced.
 pub struct NewUser<'a> {
     pub name: &'a str,
-    /// `None` to have one generated.
+    /// The chosen password, or `None` to have one generated.
     pub password: Option<&'a str>,
     pub publish: &'a [TopicFilter],
     pub subscribe: &'a [TopicFilter],
@@ -183,7 +192,7 @@ pub fn save_user(path: &Path, user: &NewUser<'_>) -> Result<String, GatewayError
         Some(chosen) => (chosen.to_owned(), ROUNDS_IF_CHOSEN),
         None => (SystemEntropy.id().iter().map(|byte| format!("{byte:02x}")).collect(), ROUNDS_IF_GENERATED),
     };
-    let changed = with_user(text, user, Hash::text_for(&password, rounds)).map_err(bad)?;
+    let changed = with_user(text, user, PasswordHash::text_for(&password, rounds)).map_err(bad)?;
     Users::parse(&changed).map_err(bad)?;
     files::replace(path, changed.as_bytes()).map_err(|error| bad(error.to_string()))?;
     Ok(password)
@@ -191,7 +200,7 @@ pub fn save_user(path: &Path, user: &NewUser<'_>) -> Result<String, GatewayError
 
 fn with_user(mut text: String, user: &NewUser<'_>, hash: String) -> Result<String, String> {
     let (name, has_topics) = (user.name, !user.publish.is_empty() || !user.subscribe.is_empty());
-    match File::parse(&text)?.users.get(name) {
+    match UsersFile::parse(&text)?.users.get(name) {
         Some(_) if has_topics => {
             return Err(format!(
                 "{name} is already in it; edit its topics there, or name none to replace its password"
@@ -201,7 +210,7 @@ fn with_user(mut text: String, user: &NewUser<'_>, hash: String) -> Result<Strin
         None if !has_topics => return Err(format!("{name} is new, so it needs --publish or --subscribe")),
         None => {
             let (publish, subscribe) = (user.publish.to_vec(), user.subscribe.to_vec());
-            let entry = Entry { password: hash, publish, subscribe, max_sessions: None };
+            let entry = UserEntry { password: hash, publish, subscribe, max_sessions: None };
             let section = toml::to_string(&BTreeMap::from([("users", BTreeMap::from([(name, entry)]))]));
             text = format!("{}\n\n{}", text.trim_end(), section.map_err(|error| error.to_string())?);
         }

@@ -1,4 +1,7 @@
-//! Messages for clients: who gets which, and what happens when one falls behind.
+//! Delivering messages to sessions, and closing links and sessions.
+//!
+//! The two are one job because each causes the other: a full queue closes its link, and a session that ends passes its
+//! messages to other members of its shared subscriptions.
 
 use std::cmp::Reverse;
 use std::fmt::Display;
@@ -7,27 +10,28 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::BytesMut;
 use rmqtt_codec::types::QoS;
-use rmqtt_codec::v5::{DisconnectReasonCode as Reason, Packet, PublishAck2, PublishAck2Reason};
+use rmqtt_codec::v5::{DisconnectReasonCode as DisconnectReason, Packet, PublishAck2, PublishAck2Reason};
 use sealbus::{Event, Time};
 
-use super::publish::is_reserved;
-use super::routes::{Route, Subscription};
-use super::session::{Parcel, Session};
-use super::{Hub, LinkId, SessionId};
-use crate::STALL_LIMIT;
-use crate::mqtt::message::{Message, is_clean};
+use super::ids::{LinkId, SessionId};
+use super::outbox::{MAX_SESSION_BYTES, QueuedMessage};
+use super::routes::Route;
+use super::session::Session;
+use super::state::Hub;
+use crate::mqtt::message::{Message, is_clean, is_reserved};
+use crate::timeouts::STALL_TIMEOUT;
 
 const NOTICES: &str = "$SYS/sealbus/notices";
-/// The weight of one session's queue.
-pub(super) const MAX_SESSION_BYTES: usize = 64 << 20;
-/// Past this in all queues, a session takes a message only if it holds less than `SHORT_QUEUE_BYTES`. So sessions that
-/// no one reads cannot starve those that keep up.
+/// The weight of all queues past which a session takes a message only if it holds less than `SHORT_QUEUE_BYTES`. That
+/// keeps sessions which no one reads from starving those that keep up.
 const MAX_QUEUED_BYTES: usize = 512 << 20;
 const SHORT_QUEUE_BYTES: usize = 64 << 10;
+/// The weight of a queue past which its client counts as behind.
 const CONGESTED_BYTES: usize = 4 << 20;
 
 impl Hub {
-    pub(in crate::mqtt) fn deliver(&mut self, event: &Event, now: Time) {
+    /// Queues an event from the stream for the sessions that subscribe to its topic, and retains it if it asks.
+    pub(crate) fn deliver(&mut self, event: &Event, now: Time) {
         let topic = event.topic().unwrap_or(&self.default_topic);
         if is_reserved(topic) || !is_clean(topic) {
             self.warnings.warn(now, "passed over an event whose topic is reserved, or has a control character");
@@ -45,28 +49,28 @@ impl Hub {
         self.distribute(&message, routes, now);
     }
 
-    /// To clients that subscribe to the gateway's notices.
-    pub(in crate::mqtt) fn notify(&mut self, text: impl Display, now: Time) {
+    /// Sends a notice to the clients that subscribe to the gateway's notices.
+    pub(crate) fn notify(&mut self, text: impl Display, now: Time) {
         let message = Message::new(NOTICES.into(), text.to_string().into(), QoS::AtLeastOnce, now);
         self.distribute(&Arc::new(message), self.routes.matching(NOTICES), now);
     }
 
-    /// Whether reading on would only bring each connected subscriber nearer to a loss.
-    pub(in crate::mqtt) fn is_congested(&self, now: Time) -> bool {
+    /// Whether every connected subscriber that has not stalled is behind, so that the gateway should pause its reading.
+    pub(crate) fn is_congested(&self, now: Time) -> bool {
         if self.queued_bytes < CONGESTED_BYTES {
             return false;
         }
         let connected = self.links.values().filter_map(|link| Some((link, &self.sessions[&link.session?])));
         let moving = connected.filter(|(link, session)| {
-            let has_stalled = session.outbox.bytes() > CONGESTED_BYTES && now.distance(link.served_at) >= STALL_LIMIT;
+            let has_stalled = session.outbox.bytes() > CONGESTED_BYTES && now.distance(link.served_at) >= STALL_TIMEOUT;
             !session.subscriptions.is_empty() && !has_stalled
         });
         let mut moving = moving.peekable();
         moving.peek().is_some() && moving.all(|(_, session)| session.outbox.bytes() > CONGESTED_BYTES)
     }
 
-    /// A PUBACK, PUBREC or PUBCOMP. One for an unknown id is harmless, and common after a restart.
-    pub(super) fn handle_answer(&mut self, link: LinkId, id: SessionId, packet: &Packet) -> Result<(), Reason> {
+    /// Acts on a PUBACK, PUBREC or PUBCOMP. One for an unknown id is harmless, and common after a restart.
+    pub(super) fn handle_ack(&mut self, link: LinkId, id: SessionId, packet: &Packet) -> Result<(), DisconnectReason> {
         let outbox = &mut self.session(id).outbox;
         let (freed, release) = match packet {
             Packet::PublishAck(ack) => (outbox.finish(ack.packet_id, Some(QoS::AtLeastOnce)), None),
@@ -79,7 +83,7 @@ impl Hub {
                 let reason_code = freed.map_or(PublishAck2Reason::PacketIdNotFound, |_| PublishAck2Reason::Success);
                 (freed.unwrap_or(0), Some(PublishAck2 { packet_id: ack.packet_id, reason_code, ..Default::default() }))
             }
-            _ => return Err(Reason::ProtocolError),
+            _ => return Err(DisconnectReason::ProtocolError),
         };
         self.queued_bytes -= freed;
         self.is_dirty |= self.sessions[&id].is_persistent();
@@ -99,44 +103,46 @@ impl Hub {
         }
         if sent.too_large > 0 {
             self.dropped += sent.too_large;
-            // Not a notice, which could be too large in its turn.
+            // This is only logged, since a notice could be too large in its turn.
             self.loss_warnings.warn(now, format_args!("{session} missed a message that is larger than it takes"));
         }
     }
 
-    /// What an ended session had not got goes to another member of its shared subscription, if it came by one.
-    pub(super) fn pass_on(&mut self, parcel: Parcel, now: Time) {
-        if let Some(group) = parcel.group {
-            let mut routes = self.routes.matching(&parcel.message.topic);
+    /// Gives an ended session's message to another member of the shared subscription through which it came, if any.
+    fn redeliver_shared(&mut self, queued: QueuedMessage, now: Time) {
+        if let Some(group) = queued.group {
+            let mut routes = self.routes.matching(&queued.message.topic);
             routes.retain(|(_, subscription)| subscription.text == group);
-            self.distribute(&parcel.message, routes, now);
+            self.distribute(&queued.message, routes, now);
         }
     }
 
-    pub(super) fn enqueue(&mut self, id: SessionId, parcel: Parcel, now: Time) {
+    /// Queues a message for one session, or records its loss if there is no room.
+    pub(super) fn enqueue(&mut self, id: SessionId, queued: QueuedMessage, now: Time) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let (held, weight, is_assured) =
-            (session.outbox.bytes(), parcel.message.weight(), parcel.qos != QoS::AtMostOnce);
-        if (session.link.is_none() && !is_assured) || parcel.message.has_expired(now) {
+        let (held, weight, needs_ack) =
+            (session.outbox.bytes(), queued.message.weight(), queued.qos != QoS::AtMostOnce);
+        if (session.link.is_none() && !needs_ack) || queued.message.has_expired(now) {
             return;
         }
         if held < SHORT_QUEUE_BYTES || (held + weight <= MAX_SESSION_BYTES && self.queued_bytes < MAX_QUEUED_BYTES) {
-            session.outbox.push(parcel);
+            session.outbox.push(queued);
             self.queued_bytes += weight;
             self.is_dirty |= session.is_persistent();
             return session.link.and_then(|link| self.links.get_mut(&link)).map_or((), |link| link.wake_up());
         }
         self.dropped += 1;
-        // A client that asked for assured delivery has no other way to hear of it. Closing it for each message would
-        // keep it from ever catching up.
-        let to_close = session.link.filter(|_| is_assured && !std::mem::replace(&mut session.knows_of_loss, true));
+        // Closing is the only way to tell a client of a loss at QoS 1 or 2. It is done once, since closing for each
+        // message would keep the client from ever catching up.
+        let to_close = session.link.filter(|_| needs_ack && !std::mem::replace(&mut session.knows_of_loss, true));
         if !std::mem::replace(&mut session.is_overflowing, true) {
             let text = format!("{session} is too far behind, and is missing messages");
             self.report_loss(&text, now);
         }
-        to_close.into_iter().for_each(|link| self.close(link, Some(Reason::QuotaExceeded), now));
+        to_close.into_iter().for_each(|link| self.close(link, Some(DisconnectReason::QuotaExceeded), now));
     }
 
+    /// Logs a loss and sends it as a notice, both within the rate limit.
     pub(super) fn report_loss(&mut self, text: &str, now: Time) {
         if self.loss_warnings.warn(now, text) {
             self.notify(text, now);
@@ -154,12 +160,12 @@ impl Hub {
         // Overlapping subscriptions of one session give one copy, at the best of their QoS [MQTT-3.3.4-2].
         routes.sort_unstable_by_key(|(id, subscription)| (*id, Reverse(subscription.qos)));
         for own in routes.chunk_by(|one, other| one.0 == other.0) {
-            let mut parcel = Parcel::new(message.clone(), &own[0].1);
+            let mut queued = QueuedMessage::new(message.clone(), &own[0].1);
             for (_, subscription) in &own[1..] {
-                parcel.subscription_ids.extend(subscription.id);
-                parcel.retain |= message.retain && subscription.keeps_retain;
+                queued.subscription_ids.extend(subscription.id);
+                queued.retain |= message.retain && subscription.keeps_retain;
             }
-            self.enqueue(own[0].0, parcel, now);
+            self.enqueue(own[0].0, queued, now);
         }
 
         shared.sort_unstable_by(|one, other| one.1.text.cmp(&other.1.text));
@@ -171,19 +177,47 @@ impl Hub {
             let Some((id, chosen)) = group.iter().min_by_key(rank) else { continue };
             let last_turn = group.iter().map(|(_, one)| one.last_turn.load(Relaxed)).max().unwrap_or(0);
             chosen.last_turn.store(last_turn + 1, Relaxed);
-            self.enqueue(*id, Parcel::new(message.clone(), chosen), now);
+            self.enqueue(*id, QueuedMessage::new(message.clone(), chosen), now);
         }
     }
-}
 
-impl Parcel {
-    pub(super) fn new(message: Arc<Message>, subscription: &Subscription) -> Self {
-        Self {
-            qos: message.qos.min(subscription.qos),
-            retain: message.retain && subscription.keeps_retain,
-            subscription_ids: subscription.id.into_iter().collect(),
-            group: subscription.is_shared().then(|| subscription.text.clone()),
-            message,
+    /// Closes a link, and ends its session or publishes its will if that is due. The client is told `reason`, if any.
+    pub(crate) fn close(&mut self, link: LinkId, reason: Option<DisconnectReason>, now: Time) {
+        if let Some(id) = self.detach(link, reason, now) {
+            self.expire_session(id, now);
         }
+    }
+
+    /// Ends a session if it has expired, or else publishes its will if that is due.
+    pub(super) fn expire_session(&mut self, id: SessionId, now: Time) {
+        match self.sessions.get(&id) {
+            Some(session) if session.has_expired(now) => self.end_session(id, now),
+            Some(session) if session.is_will_due(now) => self.publish_will(id, now),
+            _ => {}
+        }
+    }
+
+    /// Closes a link and marks its session as disconnected. Returns that session, or `None` if the link was already
+    /// closed.
+    pub(super) fn detach(&mut self, link: LinkId, reason: Option<DisconnectReason>, now: Time) -> Option<SessionId> {
+        let id = self.links.get_mut(&link)?.close(reason)?;
+        if let Some(reason) = reason.filter(|_| !self.is_closing) {
+            let code = u8::from(reason);
+            self.warnings.warn(now, format_args!("closed {}: {reason:?} ({code:#04x})", self.sessions[&id]));
+        }
+        let session = self.session(id);
+        (session.link, session.left_at) = (None, now);
+        self.is_dirty |= self.sessions[&id].needs_saving();
+        Some(id)
+    }
+
+    pub(super) fn end_session(&mut self, id: SessionId, now: Time) {
+        self.publish_will(id, now);
+        let Some(session) = self.sessions.remove(&id) else { return };
+        self.is_dirty |= session.is_persistent();
+        self.by_name.get_mut(&session.user.name).and_then(|all| all.remove(&session.client_id));
+        session.subscriptions.values().for_each(|subscription| self.routes.remove(id, subscription));
+        self.queued_bytes -= session.outbox.bytes();
+        session.outbox.into_undelivered().for_each(|queued| self.redeliver_shared(queued, now));
     }
 }

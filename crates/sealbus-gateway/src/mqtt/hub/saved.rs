@@ -10,37 +10,42 @@ use sealbus_model::Time;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use super::ids::SessionId;
+use super::outbox::Outbox;
 use super::routes::Subscription;
-use super::session::{Outbox, Session, Will};
-use super::{Hub, SessionId};
+use super::session::{Session, Will};
+use super::state::Hub;
 use crate::mqtt::message::Message;
 use crate::mqtt::users::{User, Users};
 
+/// The stored form of a hub.
 #[derive(Serialize, Deserialize)]
-pub(in crate::mqtt) struct Saved {
-    /// Nothing happened after it was saved.
+pub(crate) struct SavedHub {
+    /// Whether it was saved at a clean stop, so that nothing happened afterwards.
     is_final: bool,
-    /// Each once, however many sessions wait for it. The rest refers to them by index.
+    /// Every message, once, however many sessions wait for it. Other fields refer to these by index.
     messages: Vec<Arc<Message>>,
     retained: Vec<usize>,
     sessions: Vec<SavedSession>,
-    /// As in the hub. Release 0.1.0 saved none.
+    /// The hub's field of that name. Files from release 0.1.0 lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     checked_at: Option<u64>,
 }
 
-impl Stored for Saved {
+impl Stored for SavedHub {
     const KIND: [u8; 4] = *b"mqtt";
 }
 
+/// The stored form of a session.
 #[derive(Serialize, Deserialize)]
 struct SavedSession {
     id: SessionId,
     user: String,
+    /// The fingerprint of the user's password, or `None` for the anonymous user.
     password: Option<Digest>,
     client_id: String,
     expiry: Duration,
-    /// `None` if it was connected.
+    /// When its client disconnected, or `None` if it was connected.
     left_at: Option<Time>,
     will: Option<Will>,
     subscriptions: Vec<Arc<Subscription>>,
@@ -49,8 +54,8 @@ struct SavedSession {
 }
 
 impl Hub {
-    /// `None` if nothing has changed since the last time.
-    pub(in crate::mqtt) fn save(&mut self, is_final: bool) -> Option<Saved> {
+    /// The state to store, or `None` if this is not the final save and nothing has changed since the last.
+    pub(crate) fn save(&mut self, is_final: bool) -> Option<SavedHub> {
         if !std::mem::take(&mut self.is_dirty) && !is_final {
             return None;
         }
@@ -65,7 +70,7 @@ impl Hub {
         let save = |(id, session): (&SessionId, &Session)| SavedSession {
             id: *id,
             user: session.user.name.clone(),
-            password: session.user.password_mark(),
+            password: session.user.password_fingerprint(),
             client_id: session.client_id.clone(),
             expiry: session.expiry,
             left_at: session.link.is_none().then_some(session.left_at),
@@ -75,12 +80,13 @@ impl Hub {
             unreleased: if is_final { session.unreleased.clone() } else { BTreeSet::new() },
             outbox: if session.is_persistent() { session.outbox.map(&mut index_of) } else { Outbox::default() },
         };
-        let sessions = self.sessions.iter().filter(|(_, session)| session.is_worth_saving()).map(save).collect();
-        Some(Saved { is_final, messages, retained, sessions, checked_at: self.checked_at })
+        let sessions = self.sessions.iter().filter(|(_, session)| session.needs_saving()).map(save).collect();
+        Some(SavedHub { is_final, messages, retained, sessions, checked_at: self.checked_at })
     }
 
-    /// Sessions of users who are gone, or have a new password, are left out. Wills that are due go out with the next tick.
-    pub(in crate::mqtt) fn restore(&mut self, saved: Saved, users: Option<&Users>, now: Time) {
+    /// Loads stored state. Sessions of users who are gone, or have a new password, are left out. Wills that are due go
+    /// out with the next tick.
+    pub(crate) fn restore(&mut self, saved: SavedHub, users: Option<&Users>, now: Time) {
         self.checked_at = saved.checked_at;
         let message = |index: &usize| saved.messages.get(*index).cloned();
         saved.retained.iter().filter_map(message).for_each(|message| _ = self.retained.replace(&message));
@@ -91,7 +97,7 @@ impl Hub {
                 Some(users) => users.get(&user).cloned(),
                 None => user.is_empty().then(Arc::default),
             };
-            let Some(user) = user.filter(|user: &Arc<User>| user.password_mark() == password) else { continue };
+            let Some(user) = user.filter(|user: &Arc<User>| user.password_fingerprint() == password) else { continue };
             let mut outbox = outbox.map(message);
             if !saved.is_final {
                 outbox.skip_ids();

@@ -4,17 +4,18 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use rmqtt_codec::v5::{
-    DisconnectReasonCode as Reason, Packet, RetainHandling, Subscribe, SubscribeAck, SubscribeAckReason as Answer,
+    DisconnectReasonCode as DisconnectReason, Packet, RetainHandling, Subscribe, SubscribeAck, SubscribeAckReason,
     SubscriptionOptions, Unsubscribe, UnsubscribeAck, UnsubscribeAckReason,
 };
 use sealbus_model::{Time, TopicFilter};
 
+use super::ids::{LinkId, SessionId};
+use super::outbox::QueuedMessage;
 use super::routes::Subscription;
-use super::session::Parcel;
-use super::{Hub, LinkId, SessionId};
+use super::state::Hub;
 
 const MAX_SUBSCRIPTIONS: usize = 262_144;
-/// In one session, and so in one packet.
+/// The most subscriptions in one session, and so in one packet.
 const MAX_OWN_SUBSCRIPTIONS: usize = 1024;
 const MAX_GROUP_NAME_BYTES: usize = 256;
 const SHARE: &str = "$share/";
@@ -26,20 +27,21 @@ impl Hub {
         id: SessionId,
         subscribe: Subscribe,
         now: Time,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), DisconnectReason> {
         let Subscribe { packet_id, id: subscription_id, topic_filters, .. } = subscribe;
         if topic_filters.iter().any(|(text, options)| options.no_local && text.starts_with(SHARE)) {
-            return Err(Reason::ProtocolError);
+            return Err(DisconnectReason::ProtocolError);
         }
         if topic_filters.len() > MAX_OWN_SUBSCRIPTIONS {
-            return Err(Reason::QuotaExceeded);
+            return Err(DisconnectReason::QuotaExceeded);
         }
         let (mut status, mut owed_retained) = (Vec::new(), Vec::new());
         for (text, options) in topic_filters {
             status.push(match self.subscribe(id, &text, options, subscription_id) {
                 Ok(owed) => {
                     owed_retained.extend(owed);
-                    [Answer::GrantedQos0, Answer::GrantedQos1, Answer::GrantedQos2][usize::from(options.qos.value())]
+                    [SubscribeAckReason::GrantedQos0, SubscribeAckReason::GrantedQos1, SubscribeAckReason::GrantedQos2]
+                        [usize::from(options.qos.value())]
                 }
                 Err(refusal) => {
                     self.warnings
@@ -58,7 +60,7 @@ impl Hub {
         link: LinkId,
         id: SessionId,
         unsubscribe: &Unsubscribe,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), DisconnectReason> {
         let mut status = Vec::new();
         for text in &unsubscribe.topic_filters {
             let ended = self.session(id).subscriptions.remove(&**text).map(|one| self.routes.remove(id, &one));
@@ -69,7 +71,7 @@ impl Hub {
         self.send(link, Packet::from(UnsubscribeAck { packet_id, status, properties: Vec::new(), reason_string: None }))
     }
 
-    /// Returns whether it is new.
+    /// Adds or replaces a subscription, and returns whether it is new.
     pub(super) fn insert_subscription(&mut self, id: SessionId, subscription: Arc<Subscription>) -> bool {
         self.routes.insert(id, subscription.clone());
         self.is_dirty |= self.sessions[&id].is_persistent();
@@ -78,22 +80,22 @@ impl Hub {
         session.subscriptions.insert(subscription.text.clone(), subscription).is_none()
     }
 
-    /// Returns the subscription if it is owed the retained messages.
+    /// Checks and adds one subscription. Returns it if it is owed the retained messages.
     fn subscribe(
         &mut self,
         id: SessionId,
         text: &str,
         options: SubscriptionOptions,
         subscription_id: Option<NonZeroU32>,
-    ) -> Result<Option<Arc<Subscription>>, Answer> {
-        let (filter, session) = (filter_of(text).ok_or(Answer::TopicFilterInvalid)?, &self.sessions[&id]);
-        // One that is wider than the user's topics is granted, and gets only those.
+    ) -> Result<Option<Arc<Subscription>>, SubscribeAckReason> {
+        let (filter, session) = (filter_of(text).ok_or(SubscribeAckReason::TopicFilterInvalid)?, &self.sessions[&id]);
+        // A filter that is wider than the user's topics is granted, and gets only those.
         if !self.may_subscribe || !session.user.may_read_some(&filter) {
-            return Err(Answer::NotAuthorized);
+            return Err(SubscribeAckReason::NotAuthorized);
         }
         let is_full = session.subscriptions.len() >= MAX_OWN_SUBSCRIPTIONS || self.routes.len() >= MAX_SUBSCRIPTIONS;
         if is_full && !session.subscriptions.contains_key(text) {
-            return Err(Answer::QuotaExceeded);
+            return Err(SubscribeAckReason::QuotaExceeded);
         }
         let subscription = Arc::new(Subscription {
             text: text.into(),
@@ -115,17 +117,23 @@ impl Hub {
 
     fn send_retained(&mut self, id: SessionId, subscription: &Subscription, now: Time) {
         let Some(session) = self.sessions.get(&id) else { return };
-        // Looking would cost much and bring nothing, and the client must not take silence for an answer.
+        // An overflowing session has no room for retained messages. It is closed, so that its client does not conclude
+        // that there are none.
         if session.is_overflowing {
-            return session.link.into_iter().for_each(|link| self.close(link, Some(Reason::QuotaExceeded), now));
+            return session
+                .link
+                .into_iter()
+                .for_each(|link| self.close(link, Some(DisconnectReason::QuotaExceeded), now));
         }
         let readable = self.retained.matching(&subscription.filter).filter(|one| session.user.may_read(&one.topic));
-        let parcels: Vec<Parcel> =
-            readable.map(|message| Parcel { retain: true, ..Parcel::new(message.clone(), subscription) }).collect();
-        parcels.into_iter().for_each(|parcel| self.enqueue(id, parcel, now));
+        let messages: Vec<QueuedMessage> = readable
+            .map(|message| QueuedMessage { retain: true, ..QueuedMessage::new(message.clone(), subscription) })
+            .collect();
+        messages.into_iter().for_each(|queued| self.enqueue(id, queued, now));
     }
 }
 
+/// The topic filter in a subscription's text, after any `$share/NAME/`. `None` if either is invalid.
 fn filter_of(text: &str) -> Option<TopicFilter> {
     let Some(rest) = text.strip_prefix(SHARE) else { return text.parse().ok() };
     let (group, filter) = rest.split_once('/')?;

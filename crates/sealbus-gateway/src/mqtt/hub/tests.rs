@@ -1,26 +1,28 @@
 //! What ordinary clients cannot show: the order of events, the passing of time, limits and crashes.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rmqtt_codec::types::{Publish, QoS};
-use rmqtt_codec::v5::{self, ConnectAckReason, PublishAckReason as Verdict, PublishProperties};
+use rmqtt_codec::v5::{self, ConnectAckReason, PublishAckReason, PublishProperties};
 use sealbus::Event;
+use sealbus_model::{View, ViewId};
 use sealbus_proto::wire::stored::Stored;
 use tokio_util::codec::Decoder;
 
 use super::*;
 use crate::mqtt::wire::Version;
-use sealbus_model::ViewId;
 
 const FIRST: NonZeroU16 = NonZeroU16::MIN;
 
-struct Rig {
+/// A hub with a fake clock.
+struct Fixture {
     hub: Hub,
     now: Time,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         let now = Time::from_unix_nanos(1 << 60);
         Self { hub: Hub { may_publish: true, may_subscribe: true, ..Hub::new("s".into(), 0, now) }, now }
@@ -28,10 +30,10 @@ impl Rig {
 
     fn try_connect(&mut self, connect: v5::Connect) -> Result<LinkId, ConnectAckReason> {
         let (connect, user, wake) = (connect.into(), Arc::default(), Arc::default());
-        self.hub.connect(Arrival { version: Version::Five, connect, user, wake }, self.now)
+        self.hub.connect(ConnectRequest { version: Version::Five, connect, user, wake }, self.now)
     }
 
-    /// With whether its session was there.
+    /// Connects, and returns the link and whether its session was resumed.
     fn connect(&mut self, connect: v5::Connect) -> (LinkId, bool) {
         let link = self.try_connect(connect).unwrap();
         let mut out = BytesMut::new();
@@ -68,7 +70,7 @@ impl Rig {
             .collect()
     }
 
-    fn closing_reason(&mut self, link: LinkId) -> Reason {
+    fn closing_reason(&mut self, link: LinkId) -> DisconnectReason {
         let Some(Packet::Disconnect(disconnect)) = self.receive(link).pop() else { panic!("it is still open") };
         disconnect.reason_code
     }
@@ -76,13 +78,13 @@ impl Rig {
     /// Stands in for the stream. Returns the topics of the events that it took.
     fn carry(&mut self) -> Vec<String> {
         let mut topics = Vec::new();
-        for Outgoing { event, receipt } in self.hub.take_uplink().unwrap() {
+        for UplinkMessage { event, ack_target } in self.hub.take_uplink().unwrap() {
             if let Ok(Some(event)) = &event {
                 self.hub.deliver(event, self.now);
                 topics.extend(event.topic().map(String::from));
             }
-            if let Some(receipt) = receipt.filter(|receipt| receipt.awaits_success() || event.is_err()) {
-                self.hub.confirm(receipt, event.err().unwrap_or(Verdict::Success), self.now);
+            if let Some(ack_target) = ack_target.filter(|ack_target| ack_target.awaits_success() || event.is_err()) {
+                self.hub.confirm(ack_target, event.err().unwrap_or(PublishAckReason::Success), self.now);
             }
         }
         topics
@@ -100,7 +102,7 @@ impl Rig {
     fn restart(&mut self, is_clean: bool) {
         let saved = self.hub.save(is_clean).unwrap().to_stored();
         self.hub = Hub { last_id: 1000, ..Self::new().hub };
-        self.hub.restore(saved::Saved::from_stored(&saved).unwrap(), None, self.now);
+        self.hub.restore(saved::SavedHub::from_stored(&saved).unwrap(), None, self.now);
     }
 }
 
@@ -144,154 +146,157 @@ fn release() -> Packet {
 
 #[test]
 fn nothing_is_acknowledged_or_delivered_before_the_stream_has_it() {
-    let mut rig = Rig::new();
-    let link = rig.subscriber(client("a", 0), "#", QoS::AtMostOnce);
-    rig.send(link, publish("$SYS/forged", QoS::AtLeastOnce));
-    rig.send(link, publish("t", QoS::ExactlyOnce));
-    assert_eq!(rig.receive(link), []);
-    assert_eq!(rig.carry(), ["t"]);
-    let [Packet::PublishAck(first), Packet::PublishReceived(second), Packet::Publish(_)] = &rig.receive(link)[..]
+    let mut fixture = Fixture::new();
+    let link = fixture.subscriber(client("a", 0), "#", QoS::AtMostOnce);
+    fixture.send(link, publish("$SYS/forged", QoS::AtLeastOnce));
+    fixture.send(link, publish("t", QoS::ExactlyOnce));
+    assert_eq!(fixture.receive(link), []);
+    assert_eq!(fixture.carry(), ["t"]);
+    let [Packet::PublishAck(first), Packet::PublishReceived(second), Packet::Publish(_)] = &fixture.receive(link)[..]
     else {
         panic!()
     };
-    assert_eq!((first.reason_code, second.reason_code), (Verdict::NotAuthorized, Verdict::Success));
+    assert_eq!((first.reason_code, second.reason_code), (PublishAckReason::NotAuthorized, PublishAckReason::Success));
 
-    rig.send(link, publish("$SYS/forged", QoS::AtMostOnce));
-    rig.carry();
-    assert_eq!(rig.closing_reason(link), Reason::NotAuthorized);
+    fixture.send(link, publish("$SYS/forged", QoS::AtMostOnce));
+    fixture.carry();
+    assert_eq!(fixture.closing_reason(link), DisconnectReason::NotAuthorized);
 }
 
 #[test]
 fn a_repeated_qos_2_message_is_published_once_even_across_a_restart() {
-    let mut rig = Rig::new();
-    let link = rig.connect(client("a", 60)).0;
-    (0..2).for_each(|_| rig.send(link, publish("t", QoS::ExactlyOnce)));
-    assert_eq!((rig.carry().len(), rig.receive(link).len()), (1, 2));
-    rig.restart(true);
-    let (link, was_there) = rig.connect(client("a", 60));
-    rig.send(link, publish("t", QoS::ExactlyOnce));
-    assert!(was_there && rig.carry().is_empty());
-    rig.send(link, release());
-    rig.send(link, publish("t", QoS::ExactlyOnce));
-    assert_eq!(rig.carry(), ["t"]);
+    let mut fixture = Fixture::new();
+    let link = fixture.connect(client("a", 60)).0;
+    (0..2).for_each(|_| fixture.send(link, publish("t", QoS::ExactlyOnce)));
+    assert_eq!((fixture.carry().len(), fixture.receive(link).len()), (1, 2));
+    fixture.restart(true);
+    let (link, was_there) = fixture.connect(client("a", 60));
+    fixture.send(link, publish("t", QoS::ExactlyOnce));
+    assert!(was_there && fixture.carry().is_empty());
+    fixture.send(link, release());
+    fixture.send(link, publish("t", QoS::ExactlyOnce));
+    assert_eq!(fixture.carry(), ["t"]);
 }
 
 #[test]
 fn the_repeat_of_a_refused_message_is_refused() {
-    let mut rig = Rig::new();
-    let link = rig.connect(client("a", 60)).0;
-    (0..2).for_each(|_| rig.send(link, publish("$SYS/t", QoS::ExactlyOnce)));
-    rig.carry();
+    let mut fixture = Fixture::new();
+    let link = fixture.connect(client("a", 60)).0;
+    (0..2).for_each(|_| fixture.send(link, publish("$SYS/t", QoS::ExactlyOnce)));
+    fixture.carry();
     let is_refusal =
         |packet: &Packet| matches!(packet, Packet::PublishReceived(ack) if u8::from(ack.reason_code) >= 0x80);
-    assert_eq!(rig.receive(link).iter().filter(|packet| is_refusal(packet)).count(), 2);
+    assert_eq!(fixture.receive(link).iter().filter(|packet| is_refusal(packet)).count(), 2);
 }
 
 #[test]
 fn unanswered_messages_keep_to_the_window_and_are_sent_again_in_order() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let narrow = || v5::Connect { receive_max: NonZeroU16::new(2), ..client("a", 60) };
-    let link = rig.subscriber(narrow(), "t", QoS::ExactlyOnce);
-    ["1", "2", "3"].into_iter().for_each(|payload| rig.deliver("t", payload));
-    let sent = rig.messages(link);
+    let link = fixture.subscriber(narrow(), "t", QoS::ExactlyOnce);
+    ["1", "2", "3"].into_iter().for_each(|payload| fixture.deliver("t", payload));
+    let sent = fixture.messages(link);
     assert_eq!(sent.len(), 2);
-    rig.send(link, Packet::PublishReceived(ack(&sent[0])));
-    assert_eq!(rig.receive(link), [release()]);
+    fixture.send(link, Packet::PublishReceived(ack(&sent[0])));
+    assert_eq!(fixture.receive(link), [release()]);
 
-    rig.restart(false);
-    let link = rig.connect(narrow()).0;
-    assert_eq!(rig.receive(link), [Publish { dup: true, ..sent[1].clone() }.into(), release()]);
-    rig.send(link, Packet::PublishComplete(v5::PublishAck2 { packet_id: FIRST, ..Default::default() }));
-    assert_eq!(rig.messages(link)[0].payload, "3");
+    fixture.restart(false);
+    let link = fixture.connect(narrow()).0;
+    assert_eq!(fixture.receive(link), [Publish { dup: true, ..sent[1].clone() }.into(), release()]);
+    fixture.send(link, Packet::PublishComplete(v5::PublishAck2 { packet_id: FIRST, ..Default::default() }));
+    assert_eq!(fixture.messages(link)[0].payload, "3");
 }
 
 #[test]
 fn sessions_wills_and_messages_expire_on_time() {
-    let mut rig = Rig::new();
-    let late = rig.subscriber(with_will(client("late", 100), 10), "t", QoS::AtLeastOnce);
-    let brief = rig.connect(with_will(client("brief", 5), 50)).0;
-    let back = rig.connect(with_will(client("back", 100), 10)).0;
-    [late, brief, back].into_iter().for_each(|link| rig.hub.remove_link(link, rig.now));
-    let sender = rig.connect(client("sender", 0)).0;
+    let mut fixture = Fixture::new();
+    let late = fixture.subscriber(with_will(client("late", 100), 10), "t", QoS::AtLeastOnce);
+    let brief = fixture.connect(with_will(client("brief", 5), 50)).0;
+    let back = fixture.connect(with_will(client("back", 100), 10)).0;
+    [late, brief, back].into_iter().for_each(|link| fixture.hub.remove_link(link, fixture.now));
+    let sender = fixture.connect(client("sender", 0)).0;
     for seconds in [10, 30] {
         let properties = PublishProperties { message_expiry_interval: NonZeroU32::new(seconds), ..Default::default() };
-        rig.send(sender, Publish { retain: true, properties: Some(properties), ..publish("t", QoS::AtLeastOnce) });
+        fixture.send(sender, Publish { retain: true, properties: Some(properties), ..publish("t", QoS::AtLeastOnce) });
     }
-    rig.wait(4);
-    assert_eq!(rig.carry(), ["t", "t"]);
-    rig.connect(client("back", 100));
-    rig.wait(1);
-    assert_eq!(rig.carry(), ["wills/brief"]);
-    rig.wait(5);
-    assert_eq!(rig.carry(), ["wills/late"]);
+    fixture.wait(4);
+    assert_eq!(fixture.carry(), ["t", "t"]);
+    fixture.connect(client("back", 100));
+    fixture.wait(1);
+    assert_eq!(fixture.carry(), ["wills/brief"]);
+    fixture.wait(5);
+    assert_eq!(fixture.carry(), ["wills/late"]);
 
-    assert!(!rig.connect(client("brief", 5)).1);
-    let late = rig.connect(client("late", 100)).0;
-    let [waited] = &rig.messages(late)[..] else { panic!() };
+    assert!(!fixture.connect(client("brief", 5)).1);
+    let late = fixture.connect(client("late", 100)).0;
+    let [waited] = &fixture.messages(late)[..] else { panic!() };
     assert_eq!(waited.properties.as_ref().unwrap().message_expiry_interval, NonZeroU32::new(20));
     for (seconds, retained) in [(19, 1), (1, 0)] {
-        rig.wait(seconds);
-        let link = rig.subscriber(client("new", 0), "t", QoS::AtMostOnce);
-        assert_eq!(rig.messages(link).len(), retained);
+        fixture.wait(seconds);
+        let link = fixture.subscriber(client("new", 0), "t", QoS::AtMostOnce);
+        assert_eq!(fixture.messages(link).len(), retained);
     }
 }
 
 #[test]
 fn a_will_outlasts_a_crash_and_a_takeover_publishes_it() {
-    let mut rig = Rig::new();
-    let first = rig.connect(with_will(client("a", 0), 0)).0;
-    rig.connect(with_will(client("a", 0), 0));
-    assert_eq!((rig.closing_reason(first), rig.carry().len()), (Reason::SessionTakenOver, 1));
-    rig.restart(false);
-    rig.wait(0);
-    assert_eq!(rig.carry(), ["wills/a"]);
-    rig.hub.may_publish = false;
-    assert_eq!(rig.try_connect(with_will(client("b", 0), 0)), Err(ConnectAckReason::NotAuthorized));
+    let mut fixture = Fixture::new();
+    let first = fixture.connect(with_will(client("a", 0), 0)).0;
+    fixture.connect(with_will(client("a", 0), 0));
+    assert_eq!((fixture.closing_reason(first), fixture.carry().len()), (DisconnectReason::SessionTakenOver, 1));
+    fixture.restart(false);
+    fixture.wait(0);
+    assert_eq!(fixture.carry(), ["wills/a"]);
+    fixture.hub.may_publish = false;
+    assert_eq!(fixture.try_connect(with_will(client("b", 0), 0)), Err(ConnectAckReason::NotAuthorized));
 }
 
 #[test]
 fn what_a_member_of_a_shared_subscription_left_unanswered_goes_to_another() {
-    let mut rig = Rig::new();
-    let [one, other] = ["a", "b"].map(|id| rig.subscriber(client(id, 0), "$share/g/t", QoS::AtLeastOnce));
-    ["1", "2", "3", "4"].into_iter().for_each(|payload| rig.deliver("t", payload));
-    let sent = rig.messages(one);
-    rig.send(one, Packet::PublishAck(ack(&sent[0])));
-    rig.hub.remove_link(one, rig.now);
-    assert_eq!(rig.messages(other).iter().map(|one| one.payload[0]).collect::<Vec<_>>(), b"243");
+    let mut fixture = Fixture::new();
+    let [one, other] = ["a", "b"].map(|id| fixture.subscriber(client(id, 0), "$share/g/t", QoS::AtLeastOnce));
+    ["1", "2", "3", "4"].into_iter().for_each(|payload| fixture.deliver("t", payload));
+    let sent = fixture.messages(one);
+    fixture.send(one, Packet::PublishAck(ack(&sent[0])));
+    fixture.hub.remove_link(one, fixture.now);
+    assert_eq!(fixture.messages(other).iter().map(|one| one.payload[0]).collect::<Vec<_>>(), b"243");
 }
 
 #[test]
 fn a_client_that_stops_reading_is_told_and_holds_up_no_other() {
-    let mut rig = Rig::new();
-    let stuck = rig.subscriber(client("stuck", 0), "t", QoS::AtLeastOnce);
-    let watcher = rig.subscriber(client("watcher", 0), "$SYS/sealbus/notices", QoS::AtMostOnce);
-    let quick = rig.subscriber(client("quick", 0), "t", QoS::AtMostOnce);
+    let mut fixture = Fixture::new();
+    let stuck = fixture.subscriber(client("stuck", 0), "t", QoS::AtLeastOnce);
+    let watcher = fixture.subscriber(client("watcher", 0), "$SYS/sealbus/notices", QoS::AtMostOnce);
+    let quick = fixture.subscriber(client("quick", 0), "t", QoS::AtMostOnce);
     for _ in 0..70 {
-        rig.deliver("t", vec![0; 1_000_000]);
-        assert!(rig.messages(quick).len() == 1 && !rig.hub.is_congested(rig.now));
+        fixture.deliver("t", vec![0; 1_000_000]);
+        assert!(fixture.messages(quick).len() == 1 && !fixture.hub.is_congested(fixture.now));
     }
-    assert_eq!(rig.closing_reason(stuck), Reason::QuotaExceeded);
-    assert!(rig.messages(watcher)[0].payload.starts_with(b"client \"stuck\" is too far behind"));
-    assert_eq!((rig.hub.dropped, rig.hub.queued_bytes), (1, 0));
+    assert_eq!(fixture.closing_reason(stuck), DisconnectReason::QuotaExceeded);
+    assert!(fixture.messages(watcher)[0].payload.starts_with(b"client \"stuck\" is too far behind"));
+    assert_eq!((fixture.hub.dropped, fixture.hub.queued_bytes), (1, 0));
 }
 
 #[test]
 fn a_lone_slow_client_makes_the_gateway_wait_but_not_for_ever() {
-    let mut rig = Rig::new();
-    rig.subscriber(client("slow", 0), "t", QoS::AtLeastOnce);
-    (0..5).for_each(|_| rig.deliver("t", vec![0; 1_000_000]));
-    assert!(rig.hub.is_congested(rig.now));
-    rig.wait(10);
-    assert!(!rig.hub.is_congested(rig.now));
+    let mut fixture = Fixture::new();
+    fixture.subscriber(client("slow", 0), "t", QoS::AtLeastOnce);
+    (0..5).for_each(|_| fixture.deliver("t", vec![0; 1_000_000]));
+    assert!(fixture.hub.is_congested(fixture.now));
+    fixture.wait(10);
+    assert!(!fixture.hub.is_congested(fixture.now));
 }
 
 #[test]
 fn a_message_larger_than_a_client_takes_is_passed_over() {
-    let mut rig = Rig::new();
-    let link =
-        rig.subscriber(v5::Connect { max_packet_size: NonZeroU32::new(50), ..client("a", 0) }, "t", QoS::AtLeastOnce);
-    [50, 5].into_iter().for_each(|size| rig.deliver("t", vec![0; size]));
-    assert_eq!((rig.messages(link).len(), rig.hub.dropped), (1, 1));
+    let mut fixture = Fixture::new();
+    let link = fixture.subscriber(
+        v5::Connect { max_packet_size: NonZeroU32::new(50), ..client("a", 0) },
+        "t",
+        QoS::AtLeastOnce,
+    );
+    [50, 5].into_iter().for_each(|size| fixture.deliver("t", vec![0; size]));
+    assert_eq!((fixture.messages(link).len(), fixture.hub.dropped), (1, 1));
 }
 
 #[test]
@@ -300,22 +305,24 @@ fn aliases_are_resolved_and_breaches_of_the_protocol_close_the_link() {
         let properties = PublishProperties { topic_alias: NonZeroU16::new(alias), ..Default::default() };
         Packet::from(Publish { properties: Some(properties), ..publish(topic, QoS::AtMostOnce) })
     };
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for (packet, reason) in [
-        (aliased("", 2), Reason::ProtocolError),
-        (aliased("t", 65), Reason::TopicAliasInvalid),
-        (aliased("t/+", 0), Reason::TopicNameInvalid),
-        (client("again", 0).into(), Reason::ProtocolError),
-        (Packet::PingResponse, Reason::ProtocolError),
+        (aliased("", 2), DisconnectReason::ProtocolError),
+        (aliased("t", 65), DisconnectReason::TopicAliasInvalid),
+        (aliased("t/+", 0), DisconnectReason::TopicNameInvalid),
+        (client("again", 0).into(), DisconnectReason::ProtocolError),
+        (Packet::PingResponse, DisconnectReason::ProtocolError),
         (
             Packet::Disconnect(v5::Disconnect { session_expiry_interval_secs: Some(1), ..Default::default() }),
-            Reason::ProtocolError,
+            DisconnectReason::ProtocolError,
         ),
     ] {
-        let link = rig.connect(client("a", 0)).0;
-        [aliased("t", 1), aliased("", 1), packet, aliased("after", 0)].into_iter().for_each(|one| rig.send(link, one));
-        assert_eq!(rig.carry(), ["t", "t"]);
-        assert_eq!(rig.closing_reason(link), reason);
+        let link = fixture.connect(client("a", 0)).0;
+        [aliased("t", 1), aliased("", 1), packet, aliased("after", 0)]
+            .into_iter()
+            .for_each(|one| fixture.send(link, one));
+        assert_eq!(fixture.carry(), ["t", "t"]);
+        assert_eq!(fixture.closing_reason(link), reason);
     }
 }
 
@@ -334,10 +341,10 @@ fn leaving(topic: &str, bytes: usize) -> v5::Connect {
 
 #[test]
 fn a_notice_that_ends_a_session_does_not_upset_the_message_that_caused_it() {
-    let mut rig = Rig::new();
-    let link = rig.subscriber(client("full", 0), "r/#", QoS::AtLeastOnce);
+    let mut fixture = Fixture::new();
+    let link = fixture.subscriber(client("full", 0), "r/#", QoS::AtLeastOnce);
     let notices = vec![("$SYS/#".into(), v5::SubscriptionOptions { qos: QoS::AtLeastOnce, ..Default::default() })];
-    rig.send(
+    fixture.send(
         link,
         Packet::Subscribe(v5::Subscribe {
             packet_id: FIRST,
@@ -348,41 +355,42 @@ fn a_notice_that_ends_a_session_does_not_upset_the_message_that_caused_it() {
     );
     for number in 0..65 {
         let event = Event::opaque(vec![0; (1 << 20) - 324]).unwrap().with_topic(&format!("r/{number:02}")).unwrap();
-        rig.hub.deliver(&event.with_metadata("$mqtt.retain", "1").unwrap(), rig.now);
+        fixture.hub.deliver(&event.with_metadata("$mqtt.retain", "1").unwrap(), fixture.now);
     }
-    assert_eq!(rig.closing_reason(link), Reason::QuotaExceeded);
+    assert_eq!(fixture.closing_reason(link), DisconnectReason::QuotaExceeded);
 }
 
 #[test]
 fn the_first_assured_loss_closes_a_client_even_after_another_loss() {
-    let mut rig = Rig::new();
-    let link = rig.subscriber(client("slow", 0), "t", QoS::AtLeastOnce);
+    let mut fixture = Fixture::new();
+    let link = fixture.subscriber(client("slow", 0), "t", QoS::AtLeastOnce);
     let event = Event::opaque(vec![0; 1 << 20]).unwrap().with_topic("t").unwrap();
-    (0..70).for_each(|_| rig.hub.deliver(&event.clone().with_metadata("$mqtt.qos", "0").unwrap(), rig.now));
-    assert!(rig.hub.dropped > 0 && !rig.hub.sessions.is_empty());
-    rig.hub.deliver(&event, rig.now);
-    assert_eq!(rig.closing_reason(link), Reason::QuotaExceeded);
+    (0..70).for_each(|_| fixture.hub.deliver(&event.clone().with_metadata("$mqtt.qos", "0").unwrap(), fixture.now));
+    assert!(fixture.hub.dropped > 0 && !fixture.hub.sessions.is_empty());
+    fixture.hub.deliver(&event, fixture.now);
+    assert_eq!(fixture.closing_reason(link), DisconnectReason::QuotaExceeded);
 }
 
 #[test]
 fn a_will_is_refused_if_the_grant_denies_it_or_the_publisher_is_behind() {
-    let mut rig = Rig::new();
-    rig.hub.allowed = Some(View::new([sealbus_sim::scope("$topic = 'ok'", "")]));
-    assert_eq!(rig.try_connect(leaving("no", 1)), Err(ConnectAckReason::NotAuthorized));
-    let mut come_and_go = |_| rig.try_connect(leaving("ok", 60_000)).map(|link| rig.hub.remove_link(link, rig.now));
+    let mut fixture = Fixture::new();
+    fixture.hub.publish_grant = Some(View::new([sealbus_sim::scope("$topic = 'ok'", "")]));
+    assert_eq!(fixture.try_connect(leaving("no", 1)), Err(ConnectAckReason::NotAuthorized));
+    let mut come_and_go =
+        |_| fixture.try_connect(leaving("ok", 60_000)).map(|link| fixture.hub.remove_link(link, fixture.now));
     assert_eq!((0..100).try_for_each(&mut come_and_go), Err(ConnectAckReason::ServerUnavailable));
-    assert!(rig.carry().len() < 100 && rig.try_connect(leaving("ok", 1)).is_ok());
+    assert!(fixture.carry().len() < 100 && fixture.try_connect(leaving("ok", 1)).is_ok());
 }
 
 #[test]
 fn a_message_for_many_sessions_is_saved_once() {
-    let mut rig = Rig::new();
-    (0..50).for_each(|number| _ = rig.subscriber(client(&number.to_string(), 60), "t", QoS::AtLeastOnce));
-    rig.deliver("t", vec![7; 100_000]);
-    assert!(rig.hub.save(true).unwrap().to_stored().len() < 200_000);
-    rig.restart(true);
-    let link = rig.connect(client("49", 60)).0;
-    assert_eq!(rig.messages(link)[0].payload, vec![7; 100_000]);
+    let mut fixture = Fixture::new();
+    (0..50).for_each(|number| _ = fixture.subscriber(client(&number.to_string(), 60), "t", QoS::AtLeastOnce));
+    fixture.deliver("t", vec![7; 100_000]);
+    assert!(fixture.hub.save(true).unwrap().to_stored().len() < 200_000);
+    fixture.restart(true);
+    let link = fixture.connect(client("49", 60)).0;
+    assert_eq!(fixture.messages(link)[0].payload, vec![7; 100_000]);
 }
 
 #[test]
@@ -390,18 +398,19 @@ fn a_restart_does_not_keep_what_a_user_has_lost_meanwhile() {
     for (later, resent) in
         [(users("AAAA", "t"), Some(1)), (users("AAAA", "other"), Some(0)), (users("BBBA", "t"), None)]
     {
-        let (mut rig, user) = (Rig::new(), users("AAAA", "t").get("u").unwrap().clone());
-        let link = rig.subscriber(client("c", 60), "t", QoS::AtLeastOnce);
-        let session = rig.hub.links[&link].session.unwrap();
-        rig.hub.set_user(session, user);
-        rig.deliver("t", "sent, and not acknowledged");
-        assert_eq!(rig.messages(link).len(), 1);
-        let saved = rig.hub.save(true).unwrap();
-        rig.hub = Hub { last_id: 1000, ..Rig::new().hub };
-        rig.hub.restore(saved, Some(&later), rig.now);
+        let (mut fixture, user) = (Fixture::new(), users("AAAA", "t").get("u").unwrap().clone());
+        let link = fixture.subscriber(client("c", 60), "t", QoS::AtLeastOnce);
+        let session = fixture.hub.links[&link].session.unwrap();
+        fixture.hub.set_user(session, user);
+        fixture.deliver("t", "sent, and not acknowledged");
+        assert_eq!(fixture.messages(link).len(), 1);
+        let saved = fixture.hub.save(true).unwrap();
+        fixture.hub = Hub { last_id: 1000, ..Fixture::new().hub };
+        fixture.hub.restore(saved, Some(&later), fixture.now);
         let (connect, user, wake) = (client("c", 60).into(), later.get("u").unwrap().clone(), Arc::default());
-        let link = rig.hub.connect(Arrival { version: Version::Five, connect, user, wake }, rig.now).unwrap();
-        let [Packet::ConnectAck(ack), rest @ ..] = &rig.receive(link)[..] else { panic!() };
+        let link =
+            fixture.hub.connect(ConnectRequest { version: Version::Five, connect, user, wake }, fixture.now).unwrap();
+        let [Packet::ConnectAck(ack), rest @ ..] = &fixture.receive(link)[..] else { panic!() };
         assert_eq!(ack.session_present.then_some(rest.len()), resent);
     }
 }
@@ -412,24 +421,24 @@ fn grants(since: u64, changed_at: u64) -> Option<Coverage> {
 }
 
 /// The client `away` has one message in flight and one queued, and the second is retained too.
-fn holding_messages(coverage: Option<Coverage>) -> Rig {
-    let mut rig = Rig::new();
-    rig.hub.set_coverage(coverage, rig.now);
-    let away = rig.subscriber(client("away", 60), "a", QoS::AtLeastOnce);
-    rig.deliver("a", "in flight");
-    assert_eq!(rig.messages(away).len(), 1);
-    let (own, _) = rig.connect(client("own", 0));
-    rig.send(own, Publish { retain: true, ..publish("a", QoS::AtLeastOnce) });
-    rig.carry();
-    rig
+fn holding_messages(coverage: Option<Coverage>) -> Fixture {
+    let mut fixture = Fixture::new();
+    fixture.hub.set_coverage(coverage, fixture.now);
+    let away = fixture.subscriber(client("away", 60), "a", QoS::AtLeastOnce);
+    fixture.deliver("a", "in flight");
+    assert_eq!(fixture.messages(away).len(), 1);
+    let (own, _) = fixture.connect(client("own", 0));
+    fixture.send(own, Publish { retain: true, ..publish("a", QoS::AtLeastOnce) });
+    fixture.carry();
+    fixture
 }
 
 /// How many messages `away` gets when it comes back, and how many a new subscriber gets.
-fn held(rig: &mut Rig) -> (usize, usize) {
-    let (away, was_there) = rig.connect(client("away", 60));
+fn held(fixture: &mut Fixture) -> (usize, usize) {
+    let (away, was_there) = fixture.connect(client("away", 60));
     assert!(was_there);
-    let newcomer = rig.subscriber(client("new", 0), "a", QoS::AtLeastOnce);
-    (rig.messages(away).len(), rig.messages(newcomer).len())
+    let newcomer = fixture.subscriber(client("new", 0), "a", QoS::AtLeastOnce);
+    (fixture.messages(away).len(), fixture.messages(newcomer).len())
 }
 
 #[test]
@@ -437,38 +446,38 @@ fn narrowing_or_revoking_drops_messages_and_widening_keeps_them_even_across_a_re
     let cases = [(grants(1, 1), (2, 1)), (grants(1, 5), (2, 1)), (grants(5, 5), (0, 0)), (None, (0, 0))];
     for (later, expected) in cases {
         for is_stopped in [false, true] {
-            let mut rig = holding_messages(grants(1, 1));
+            let mut fixture = holding_messages(grants(1, 1));
             if is_stopped {
-                rig.restart(true);
+                fixture.restart(true);
             }
-            assert_eq!(rig.hub.set_coverage(later.clone(), rig.now), expected == (0, 0));
-            rig.restart(true);
-            assert_eq!(held(&mut rig), expected, "{later:?}, stopped: {is_stopped}");
+            assert_eq!(fixture.hub.set_coverage(later.clone(), fixture.now), expected == (0, 0));
+            fixture.restart(true);
+            assert_eq!(held(&mut fixture), expected, "{later:?}, stopped: {is_stopped}");
         }
     }
 }
 
 #[test]
 fn a_narrowing_is_announced_once_and_spares_what_is_read_after_it() {
-    let mut rig = holding_messages(grants(1, 1));
-    let watcher = rig.subscriber(client("watcher", 0), "$SYS/#", QoS::AtLeastOnce);
-    rig.hub.set_coverage(grants(5, 5), rig.now);
-    rig.deliver("a", "later");
-    assert!(!rig.hub.set_coverage(grants(5, 5), rig.now));
-    assert_eq!(rig.messages(watcher).len(), 1);
-    assert_eq!(held(&mut rig), (1, 0));
+    let mut fixture = holding_messages(grants(1, 1));
+    let watcher = fixture.subscriber(client("watcher", 0), "$SYS/#", QoS::AtLeastOnce);
+    fixture.hub.set_coverage(grants(5, 5), fixture.now);
+    fixture.deliver("a", "later");
+    assert!(!fixture.hub.set_coverage(grants(5, 5), fixture.now));
+    assert_eq!(fixture.messages(watcher).len(), 1);
+    assert_eq!(held(&mut fixture), (1, 0));
     let event = Event::opaque("late").unwrap();
-    assert_eq!([ViewId::FULL, ViewId(1)].map(|view| rig.hub.admits(view, &event, rig.now)), [false, true]);
-    rig.hub.set_coverage(None, rig.now);
-    assert!(!rig.hub.admits(ViewId(1), &event, rig.now));
+    assert_eq!([ViewId::FULL, ViewId(1)].map(|view| fixture.hub.admits(view, &event, fixture.now)), [false, true]);
+    fixture.hub.set_coverage(None, fixture.now);
+    assert!(!fixture.hub.admits(ViewId(1), &event, fixture.now));
 }
 
 #[test]
 fn state_that_names_no_policy_is_kept_unless_the_grant_was_ever_narrowed() {
     for (present, expected) in [(grants(1, 5), (2, 1)), (grants(5, 5), (0, 0))] {
-        let mut rig = holding_messages(None);
-        rig.restart(true);
-        rig.hub.set_coverage(present, rig.now);
-        assert_eq!(held(&mut rig), expected);
+        let mut fixture = holding_messages(None);
+        fixture.restart(true);
+        fixture.hub.set_coverage(present, fixture.now);
+        assert_eq!(held(&mut fixture), expected);
     }
 }

@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut, BytesMut};
 use bytestring::ByteString;
 use rmqtt_codec::error::DecodeError;
 use rmqtt_codec::types::{ConnectFlags, QoS};
-use rmqtt_codec::v5::{ConnectAckReason, DisconnectReasonCode as Reason, Packet, ToReasonCode};
+use rmqtt_codec::v5::{ConnectAckReason, DisconnectReasonCode as DisconnectReason, Packet, ToReasonCode};
 use rmqtt_codec::{v3, v5};
 use sealbus_model::limits::MAX_EVENT_BYTES;
 use tokio_util::codec::{Decoder, Encoder};
@@ -19,26 +19,27 @@ const MAX_CONNECT_BYTES: usize = 128 << 10;
 const CONNECT: u8 = 0x10;
 const SUBSCRIBE: u8 = 0x82;
 
+/// The version of MQTT that a connection speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Version {
+pub(crate) enum Version {
     /// 3.1.1, and 3.1, which differs in nothing that matters here.
     Three,
     Five,
 }
 
-/// Why a connection's first packet is not taken.
+/// The reason why a connection's first packet is refused.
 #[derive(Debug, PartialEq)]
-pub(super) enum BadStart {
+pub(super) enum BadConnect {
     NotMqtt,
     Refused(Version, ConnectAckReason),
 }
 
 /// Takes the first packet of a connection from `input`, once it is whole.
-pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<(Version, Box<v5::Connect>)>, BadStart> {
+pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<(Version, Box<v5::Connect>)>, BadConnect> {
     if input.first().is_some_and(|first| *first != CONNECT) {
-        return Err(BadStart::NotMqtt);
+        return Err(BadConnect::NotMqtt);
     }
-    let Some((start, size)) = measure(input).map_err(|_| BadStart::NotMqtt)? else { return Ok(None) };
+    let Some((start, size)) = measure(input).map_err(|_| BadConnect::NotMqtt)? else { return Ok(None) };
     if input.len() < size.min(start + 10) {
         return Ok(None);
     }
@@ -47,26 +48,26 @@ pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<(Version, Box<
         [0, 4, b'M', b'Q', b'T', b'T', 4, _, ..] => (Version::Three, 7),
         [0, 6, b'M', b'Q', b'I', b's', b'd', b'p', 3, _, ..] => (Version::Three, 9),
         [0, 4, b'M', b'Q', b'T', b'T', _, _, ..] => {
-            return Err(BadStart::Refused(Version::Three, ConnectAckReason::UnsupportedProtocolVersion));
+            return Err(BadConnect::Refused(Version::Three, ConnectAckReason::UnsupportedProtocolVersion));
         }
-        _ => return Err(BadStart::NotMqtt),
+        _ => return Err(BadConnect::NotMqtt),
     };
     if size > MAX_CONNECT_BYTES {
-        return Err(BadStart::Refused(version, ConnectAckReason::PacketTooLarge));
+        return Err(BadConnect::Refused(version, ConnectAckReason::PacketTooLarge));
     }
     if input.len() < size {
         return Ok(None);
     }
     let connect = version.decode_connect(&mut input.split_to(size)[start..], flags_at);
-    connect.map(|connect| Some((version, connect))).map_err(|reason| BadStart::Refused(version, reason))
+    connect.map(|connect| Some((version, connect))).map_err(|reason| BadConnect::Refused(version, reason))
 }
 
 impl Version {
     /// Takes the next packet from `input`, once it is whole. An error ends the connection.
-    pub(super) fn take_packet(self, input: &mut BytesMut) -> Result<Option<Packet>, Reason> {
+    pub(super) fn take_packet(self, input: &mut BytesMut) -> Result<Option<Packet>, DisconnectReason> {
         let Some((start, size)) = measure(input)? else { return Ok(None) };
         if size > MAX_PACKET_BYTES {
-            return Err(Reason::PacketTooLarge);
+            return Err(DisconnectReason::PacketTooLarge);
         }
         if input.len() < size {
             return Ok(None);
@@ -79,14 +80,17 @@ impl Version {
             _ => first & !1 != 0x38,
         };
         let packet = self.decode(input).map_err(|error| match error {
-            DecodeError::Utf8Error | DecodeError::UnsupportedPacketType => Reason::MalformedPacket,
-            DecodeError::InvalidTopicFilter => Reason::ProtocolError,
+            DecodeError::Utf8Error | DecodeError::UnsupportedPacketType => DisconnectReason::MalformedPacket,
+            DecodeError::InvalidTopicFilter => DisconnectReason::ProtocolError,
             other => other.to_reason_code(),
         })?;
-        Some(packet).filter(|packet| is_sound && !has_bad_text(packet)).map(Some).ok_or(Reason::MalformedPacket)
+        Some(packet)
+            .filter(|packet| is_sound && !has_bad_text(packet))
+            .map(Some)
+            .ok_or(DisconnectReason::MalformedPacket)
     }
 
-    /// Version 3 has no form for some packets, such as a server's DISCONNECT, and nothing is then written.
+    /// Encodes a packet. Nothing is written for one that version 3 has no form for, such as a server's DISCONNECT.
     pub(super) fn write(self, packet: Packet, out: &mut BytesMut) {
         let written = match self {
             Self::Five => v5::Codec::default().encode(packet, out),
@@ -120,7 +124,7 @@ impl Version {
             Err(DecodeError::InvalidClientId) if self == Self::Three => {
                 Err(ConnectAckReason::ClientIdentifierNotValid)?
             }
-            // Version 5 allows it, and a new id has no session anyway.
+            // Version 5 allows an empty client id without a clean start, and a new id has no session anyway.
             Err(DecodeError::InvalidClientId) => {
                 body[flags_at] |= ConnectFlags::CLEAN_START.bits();
                 decode(body)
@@ -138,8 +142,8 @@ impl Version {
     }
 }
 
-/// Where the packet's body starts, and its whole size.
-fn measure(input: &[u8]) -> Result<Option<(usize, usize)>, Reason> {
+/// Where the packet's body starts, and its whole size. `None` until its fixed header has come.
+fn measure(input: &[u8]) -> Result<Option<(usize, usize)>, DisconnectReason> {
     let mut length = 0;
     for (index, byte) in input.iter().skip(1).take(4).enumerate() {
         length |= usize::from(byte & 0x7F) << (7 * index);
@@ -147,10 +151,10 @@ fn measure(input: &[u8]) -> Result<Option<(usize, usize)>, Reason> {
             return Ok(Some((index + 2, index + 2 + length)));
         }
     }
-    if input.len() < 5 { Ok(None) } else { Err(Reason::MalformedPacket) }
+    if input.len() < 5 { Ok(None) } else { Err(DisconnectReason::MalformedPacket) }
 }
 
-/// [MQTT-3.8.3-4] of 3.1.1: the bits above each QoS are reserved.
+/// Whether a version 3 SUBSCRIBE leaves the reserved bits above each QoS clear (3.1.1, [MQTT-3.8.3-4]).
 fn has_plain_options(body: &[u8]) -> bool {
     let mut rest = body.get(2..).unwrap_or_default();
     while let Ok(length) = rest.try_get_u16() {
@@ -188,6 +192,7 @@ fn has_bad_text(packet: &Packet) -> bool {
     }
 }
 
+/// A version 3 packet as version 5 would have it.
 fn upgrade(packet: v3::Packet) -> Packet {
     let ack = |packet_id| v5::PublishAck { packet_id, ..Default::default() };
     let second_ack = |packet_id| v5::PublishAck2 { packet_id, ..Default::default() };
@@ -229,11 +234,12 @@ fn upgrade(packet: v3::Packet) -> Packet {
         }
         v3::Packet::PingRequest => Packet::PingRequest,
         v3::Packet::Disconnect => Packet::Disconnect(v5::Disconnect::default()),
-        // Only a server may send the rest, so one stands for all.
+        // Only a server may send the other packets, so one of them stands for all, and the hub refuses it.
         _ => Packet::PingResponse,
     }
 }
 
+/// A version 5 packet as version 3 has it, or `None` if it has no such form.
 fn downgrade(packet: Packet) -> Option<v3::Packet> {
     use v3::ConnectAckReason as Old;
     Some(match packet {

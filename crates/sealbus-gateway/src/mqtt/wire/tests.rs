@@ -1,3 +1,5 @@
+//! Tests of decoding and encoding, with malformed and damaged packets.
+
 use rmqtt_codec::types::Publish;
 
 use super::*;
@@ -8,7 +10,7 @@ fn packet(first: u8, body: &[u8]) -> BytesMut {
 
 #[test]
 fn a_first_packet_is_refused_with_the_standards_code() {
-    let refused = |version, reason| Err(BadStart::Refused(version, reason));
+    let refused = |version, reason| Err(BadConnect::Refused(version, reason));
     let malformed = |version| refused(version, ConnectAckReason::MalformedPacket);
     for (body, expected) in [
         (&b"\0\x04MQTT\x04\x02\0\0\0\x01a"[..], Ok(Version::Three)),
@@ -22,7 +24,7 @@ fn a_first_packet_is_refused_with_the_standards_code() {
         (b"\0\x04MQTT\x04\x42\0\0\0\x01a\0\x01p", malformed(Version::Three)),
         (b"\0\x04MQTT\x04\x02\0\0\0\x01ab", malformed(Version::Three)),
         (b"\0\x04MQTT\x04\x02\0\0\0\x01\0", malformed(Version::Three)),
-        (b"\0\x04HTTP\x04\x02\0\0\0\x01a", Err(BadStart::NotMqtt)),
+        (b"\0\x04HTTP\x04\x02\0\0\0\x01a", Err(BadConnect::NotMqtt)),
     ] {
         let whole = packet(CONNECT, body);
         assert_eq!(take_connect(&mut whole.clone()).map(|first| first.unwrap().0), expected, "{body:?}");
@@ -53,11 +55,11 @@ fn malformed_packets_are_refused_in_both_versions() {
         ] {
             let outcome = version.take_packet(&mut bytes);
             assert!(
-                matches!(outcome, Err(Reason::MalformedPacket | Reason::ProtocolError)),
+                matches!(outcome, Err(DisconnectReason::MalformedPacket | DisconnectReason::ProtocolError)),
                 "{version:?}, {what}: {outcome:?}"
             );
         }
-        assert_eq!(version.take_packet(&mut b"\x30\xFF\xFF\xFF\x7F"[..].into()), Err(Reason::PacketTooLarge));
+        assert_eq!(version.take_packet(&mut b"\x30\xFF\xFF\xFF\x7F"[..].into()), Err(DisconnectReason::PacketTooLarge));
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a client must get past: TLS and the users file. Both follow their files while the gateway runs.
+//! Access control for clients: TLS and the users file. Both are reloaded while the gateway runs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,16 +11,19 @@ use sealbus_crypto::{Digest, digest};
 use tokio_rustls::TlsAcceptor;
 
 use super::users::Users;
-use crate::GatewayError;
+use crate::error::GatewayError;
 
+/// The paths of the files that control access to a gateway.
 #[derive(Clone, Default)]
 pub struct DoorFiles {
+    /// The users file, or `None` to let anyone connect.
     pub users: Option<PathBuf>,
-    /// The certificate chain and its key, in PEM.
+    /// The certificate chain and its key, in PEM, or `None` for plain TCP.
     pub tls: Option<(PathBuf, PathBuf)>,
 }
 
-pub(super) struct Door {
+/// The users and the TLS configuration that are in force. Each is `None` if it has no file.
+pub(super) struct AccessControl {
     pub(super) users: Option<Arc<Users>>,
     pub(super) tls: Option<TlsAcceptor>,
 }
@@ -52,8 +55,8 @@ impl DoorFiles {
         Ok(Some(Arc::new(config).into()))
     }
 
-    /// It differs when any file's content does.
-    pub(super) fn stamp(&self) -> Vec<Option<Digest>> {
+    /// The hash of each file, or `None` for one that cannot be read. Comparing them detects a change.
+    pub(super) fn file_hashes(&self) -> Vec<Option<Digest>> {
         let paths = self.users.iter().chain(self.tls.iter().flat_map(|(chain, key)| [chain, key]));
         paths.map(|path| fs::read(path).ok().map(|bytes| digest(&[&bytes]))).collect()
     }

@@ -1,0 +1,276 @@
+//! A concentrator's side of one connection to a device. The caller owns the socket and the clock.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_formats::c37118::{Command, Damage, Decoder, Piece};
+use sealbus_model::Time;
+use sealbus_model::phasor::{Config, Frame, Header};
+
+/// The IDCODE that most devices have when they leave the factory.
+const DEFAULT_IDCODE: u16 = 1;
+/// How long a configuration is awaited, before it is asked for again and the frames that waited go on.
+const CONFIG_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long, beyond three periods, a device may give no usable frame.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(7);
+const MAX_PENDING_BYTES: usize = 4 << 20;
+
+/// Something that a [`DeviceSession`] asks its caller to do or to report.
+pub(super) enum SessionOutput {
+    Send(Vec<u8>),
+    Frame(Frame),
+    Damage(Damage),
+    /// A frame was skipped because its IDCODE is not the one that was named for this device.
+    WrongIdcode {
+        idcode: u16,
+        length: usize,
+    },
+    /// The first configuration, or one that differs from the last.
+    Configured(Config),
+}
+
+/// The state machine that asks a device for its configuration, starts its data and decodes its frames.
+pub(super) struct DeviceSession {
+    decoder: Decoder,
+    /// The IDCODE that commands address: the named one, or else the first that the device sends.
+    idcode: Option<u16>,
+    /// The IDCODE that was named for the device, if any.
+    required_idcode: Option<u16>,
+    wants_config3: bool,
+    config: Option<Config>,
+    /// The requests for a configuration since the last one came.
+    unanswered: u32,
+    asked_at: Option<Time>,
+    has_started: bool,
+    /// The last value of STAT's configuration-change flag, for each source.
+    flags_change: HashMap<u16, bool>,
+    pending: Vec<PendingFrame>,
+    pending_bytes: usize,
+    silent_since: Time,
+    period: Duration,
+    outputs: VecDeque<SessionOutput>,
+}
+
+/// A data frame that waits for a configuration, with what it becomes if that does not fit it.
+struct PendingFrame {
+    data: Bytes,
+    otherwise: Result<Frame, Damage>,
+}
+
+impl DeviceSession {
+    pub(super) fn new(idcode: Option<u16>, wants_config3: bool, now: Time) -> Self {
+        let mut session = Self {
+            decoder: Decoder::default(),
+            idcode,
+            required_idcode: idcode,
+            wants_config3,
+            config: None,
+            unanswered: 0,
+            asked_at: None,
+            has_started: false,
+            flags_change: HashMap::new(),
+            pending: Vec::new(),
+            pending_bytes: 0,
+            silent_since: now,
+            period: Duration::ZERO,
+            outputs: VecDeque::new(),
+        };
+        session.request_config(now);
+        session
+    }
+
+    pub(super) fn handle_bytes(&mut self, bytes: &[u8], now: Time) {
+        self.decoder.push(bytes);
+        self.drain_decoder(now);
+    }
+
+    /// Flushes what is buffered, once the connection has ended.
+    pub(super) fn handle_end(&mut self, now: Time) {
+        self.decoder.mark_end();
+        self.drain_decoder(now);
+        self.release_pending();
+    }
+
+    /// Repeats requests and detects silence. Call it about once a second. An error says why the connection should be
+    /// made afresh.
+    pub(super) fn handle_tick(&mut self, now: Time) -> Result<(), String> {
+        if now.since(self.silent_since) > SILENCE_TIMEOUT + 3 * self.period {
+            return Err(match self.config {
+                Some(_) => "it sends no data".into(),
+                None => format!(
+                    "it does not answer to IDCODE {}; name its own as HOST:PORT/IDCODE",
+                    self.idcode.unwrap_or(DEFAULT_IDCODE)
+                ),
+            });
+        }
+        if self.asked_at.is_some_and(|asked_at| now.distance(asked_at) >= CONFIG_TIMEOUT) {
+            match self.config {
+                Some(_) => self.release_pending(),
+                None => self.request_config(now),
+            }
+        } else if self.config.is_some() && !self.has_started && now.since(self.silent_since) >= CONFIG_TIMEOUT {
+            // A datagram may have been lost.
+            self.send(Command::Start, now);
+        }
+        Ok(())
+    }
+
+    /// Restarts the silence timer, since time in which the caller did not read is not the device's silence.
+    pub(super) fn handle_resumed(&mut self, now: Time) {
+        self.silent_since = now;
+    }
+
+    pub(super) fn poll(&mut self) -> Option<SessionOutput> {
+        self.outputs.pop_front()
+    }
+
+    pub(super) fn command(&self, command: Command, now: Time) -> Vec<u8> {
+        // A command carries the version of the standard that introduced it, so devices of 2005 know all but this one.
+        let version = if command == Command::SendConfig3 { 2 } else { 1 };
+        command.frame(version, self.idcode.unwrap_or(DEFAULT_IDCODE), (now.unix_nanos() / 1_000_000_000) as u32)
+    }
+
+    fn drain_decoder(&mut self, now: Time) {
+        while let Some(piece) = self.decoder.poll() {
+            let source = match &piece {
+                Piece::Data(frame) => Some((frame.header(), frame.data().len())),
+                Piece::Unfit(data, _) => Header::read(data),
+                Piece::Config(config) => Some((config.header(), config.body().len())),
+                Piece::Damage(_) | Piece::Command(..) => None,
+            };
+            if let Some((header, length)) =
+                source.filter(|(header, _)| self.required_idcode.is_some_and(|own| own != header.idcode))
+            {
+                self.outputs.push_back(SessionOutput::WrongIdcode { idcode: header.idcode, length });
+                continue;
+            }
+            match piece {
+                Piece::Data(frame) => self.take_frame(frame, now),
+                Piece::Unfit(data, damage) => {
+                    self.idcode = self.idcode.or(Header::read(&data).map(|(header, _)| header.idcode));
+                    self.defer(PendingFrame { data, otherwise: Err(damage) }, now);
+                }
+                Piece::Config(config) => self.take_config(config, now),
+                Piece::Damage(damage) => self.outputs.push_back(SessionOutput::Damage(damage)),
+                Piece::Command(..) => {}
+            }
+        }
+    }
+
+    fn take_frame(&mut self, frame: Frame, now: Time) {
+        (self.silent_since, self.has_started) = (now, true);
+        // In the 2005 standard the flag rises with a change, and in the 2011 one it falls. A frame's size may not show
+        // the change.
+        let is_flagged = frame.flags_change();
+        let has_toggled = self.flags_change.insert(frame.header().idcode, is_flagged) == Some(!is_flagged);
+        if has_toggled || !self.pending.is_empty() {
+            self.defer(PendingFrame { data: frame.data().clone(), otherwise: Ok(frame) }, now);
+        } else {
+            self.outputs.push_back(SessionOutput::Frame(frame));
+        }
+    }
+
+    fn take_config(&mut self, config: Config, now: Time) {
+        self.idcode.get_or_insert(config.header().idcode);
+        (self.unanswered, self.period) = (0, Duration::from_secs(config.period_seconds().into()));
+        if self.config.is_none() {
+            self.silent_since = now;
+            self.send(Command::Start, now);
+        }
+        if self.config.as_ref().is_none_or(|known| !known.is_same_as(&config)) {
+            self.outputs.push_back(SessionOutput::Configured(config.clone()));
+        }
+        self.config = Some(config);
+        self.release_pending();
+    }
+
+    fn defer(&mut self, pending: PendingFrame, now: Time) {
+        if self.asked_at.is_none() {
+            self.request_config(now);
+        }
+        self.pending_bytes += pending.data.len() + size_of::<PendingFrame>();
+        self.pending.push(pending);
+        if self.pending_bytes > MAX_PENDING_BYTES {
+            self.release_pending();
+        }
+    }
+
+    fn release_pending(&mut self) {
+        (self.asked_at, self.pending_bytes) = (self.asked_at.filter(|_| self.config.is_none()), 0);
+        for PendingFrame { data, otherwise } in self.pending.drain(..) {
+            let decoded = self.decoder.decode(data).map_or(otherwise, Ok);
+            self.outputs.push_back(decoded.map_or_else(SessionOutput::Damage, SessionOutput::Frame));
+        }
+    }
+
+    /// Asks for a configuration. A device may know only one of CFG-2 and CFG-3, so requests alternate between them.
+    fn request_config(&mut self, now: Time) {
+        let is_config3 = self.wants_config3 == self.unanswered.is_multiple_of(2);
+        self.send(if is_config3 { Command::SendConfig3 } else { Command::SendConfig2 }, now);
+        (self.unanswered, self.asked_at) = (self.unanswered.wrapping_add(1), Some(now));
+    }
+
+    fn send(&mut self, command: Command, now: Time) {
+        self.outputs.push_back(SessionOutput::Send(self.command(command, now)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sealbus_sim::phasors::Source;
+
+    use super::*;
+
+    fn at(seconds: i64) -> Time {
+        Time::from_unix_nanos(seconds * 1_000_000_000)
+    }
+
+    fn outputs(session: &mut DeviceSession) -> String {
+        let describe = |output| match output {
+            SessionOutput::Send(command) => format!("command {}", command[15]),
+            SessionOutput::Frame(_) => "frame".into(),
+            SessionOutput::Damage(_) => "damage".into(),
+            SessionOutput::WrongIdcode { idcode, .. } => format!("claims {idcode}"),
+            SessionOutput::Configured(_) => "configured".into(),
+        };
+        std::iter::from_fn(|| session.poll()).map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn a_silent_device_is_asked_for_both_kinds_and_then_given_up() {
+        let mut session = DeviceSession::new(None, false, at(0));
+        (1..=7).for_each(|second| session.handle_tick(at(second)).unwrap());
+        assert_eq!(outputs(&mut session), "command 5, command 6, command 5, command 6");
+        assert!(session.handle_tick(at(8)).unwrap_err().contains("HOST:PORT/IDCODE"));
+    }
+
+    #[test]
+    fn frames_that_come_before_their_configuration_are_kept() {
+        let (source, mut session) = (Source::new(60, &["A"]), DeviceSession::new(None, false, at(0)));
+        session.handle_bytes(&[source.data(0), source.capture([1])].concat(), at(0));
+        assert_eq!(outputs(&mut session), "command 5, command 2, configured, frame, frame");
+        assert!(session.handle_tick(at(10)).is_ok() && session.handle_tick(at(11)).is_err());
+    }
+
+    #[test]
+    fn a_named_device_cannot_speak_for_another() {
+        let (own, other, mut session) =
+            (Source::new(60, &["A"]), Source::new(61, &["B"]), DeviceSession::new(Some(60), false, at(0)));
+        session.handle_bytes(&[other.data(0), other.capture([1]), own.capture([1])].concat(), at(0));
+        assert_eq!(outputs(&mut session), "command 5, claims 61, claims 61, claims 61, command 2, configured, frame");
+    }
+
+    #[test]
+    fn a_lost_start_is_sent_again_and_a_lost_answer_loses_no_frame() {
+        let (source, mut session) = (Source::new(60, &["A"]), DeviceSession::new(Some(60), false, at(0)));
+        session.handle_bytes(&source.config(), at(0));
+        session.handle_tick(at(2)).unwrap();
+        assert_eq!(outputs(&mut session), "command 5, command 2, configured, command 2");
+        let flagged = Source { stat: 1 << 10, ..source.clone() };
+        session.handle_bytes(&[source.data(0), flagged.data(1), flagged.data(2)].concat(), at(3));
+        assert_eq!(outputs(&mut session), "frame, command 5");
+        session.handle_tick(at(5)).unwrap();
+        assert_eq!(outputs(&mut session), "frame, frame");
+    }
+}
