@@ -1,10 +1,10 @@
-//! Words for the grants and filters that do not fit their events. They name fields, and never a filter's constants.
+//! Messages about grants and filters that do not fit their events. They name fields, and never a filter's constants.
 
 use sealbus_model::{Diagnosis, Finding, Unknown};
 
 use crate::report::counted;
 
-/// The rest are only counted, so that the output stays short with many views.
+/// The findings that are printed. The rest are only counted, so that the output stays short with many views.
 const MAX_FINDINGS: usize = 8;
 
 const USE_TIME_FIELD: &str =
@@ -22,7 +22,7 @@ pub(crate) fn warn(diagnosis: &Diagnosis, source: &str) {
     }
 }
 
-/// The cause, and the remedy.
+/// The cause of a finding, and its remedy.
 pub(crate) fn describe(finding: &Finding, source: &str) -> (String, String) {
     match finding {
         Finding::NoSuchField { path, quoted } => (

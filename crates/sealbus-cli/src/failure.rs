@@ -1,20 +1,23 @@
-//! How a command fails: an exit code, the cause, and the remedy. Only this crate knows the names of commands.
+//! How a command fails: an exit code, the cause, and the remedy.
 
 use std::fmt::Display;
 use std::io;
 use std::process::ExitCode;
 
+/// The exit code of a command that has failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exit {
-    /// Whoever was reading the output has had enough.
+    /// The reader of the output has closed it, which is no error.
     Quietly = 0,
     Other = 1,
     BadInput = 2,
     Denied = 3,
     Unreachable = 4,
+    /// The command finished, but with a gap or an event that could not be opened.
     Incomplete = 5,
 }
 
+/// The error of any command: its exit code, its message, and the `note:` and `help:` lines that follow.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) exit: Exit,
@@ -33,7 +36,7 @@ impl Failure {
         (self.message, self.remedies.join("; "))
     }
 
-    /// Says where it happened.
+    /// Puts the place where it happened before the message.
     pub(crate) fn at(self, place: impl Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
@@ -43,11 +46,13 @@ impl Failure {
         self
     }
 
+    /// Adds a remedy.
     pub(crate) fn help(mut self, remedy: impl Display) -> Self {
         self.remedies.push(remedy.to_string());
         self
     }
 
+    /// Prints the failure, and returns its exit code.
     pub(crate) fn report(self) -> ExitCode {
         if self.exit != Exit::Quietly {
             say!("error: {}", self.message);

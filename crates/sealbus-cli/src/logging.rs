@@ -1,4 +1,4 @@
-//! Standard error: what the libraries log, and what commands say.
+//! Setting up the log on standard error.
 
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -9,6 +9,7 @@ use crate::args::{Arguments, Command, LogFormat};
 use crate::messages::{self, MESSAGE_TARGET};
 use crate::terminal::LogWriter;
 
+/// Installs the logger, with the level and the format that suit the command.
 pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) {
     let level = match command {
         _ if *verbose => Level::DEBUG,
@@ -16,15 +17,15 @@ pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) 
         _ => Level::INFO,
     };
     let base = tracing_subscriber::fmt().with_writer(|| LogWriter).with_max_level(Level::DEBUG).with_target(false);
-    // Its report of a failed write would panic on the same closed stream.
+    // The logger's report of a failed write would panic on the same closed stream.
     let base = base.log_internal_errors(false);
-    // Our own errors say what matters of this library, which logs every connection.
+    // async-nats logs every connection, and our own errors already say what matters.
     let own = Targets::new().with_default(level).with_target("async_nats", LevelFilter::OFF);
     if *log_format == LogFormat::Json {
         messages::use_json();
         return base.json().flatten_event(true).finish().with(own.with_target(MESSAGE_TARGET, Level::INFO)).init();
     }
-    // The other fields repeat parts of the message, for programs.
+    // Text shows only the message. The other fields repeat parts of it, for programs.
     let text = base.fmt_fields(format::debug_fn(|out, field, value| match field.name() {
         "message" => write!(out, "{value:?}"),
         _ => Ok(()),

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::terminal::escape_controls;
 
+/// The logging target of commands' own messages, when logs are JSON.
 pub(crate) const MESSAGE_TARGET: &str = "said";
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
@@ -15,7 +16,7 @@ pub(crate) fn use_json() {
     IS_JSON.store(true, Relaxed);
 }
 
-/// The line that starts with `ready` is always plain, since scripts wait for it.
+/// Writes one message. A line that starts with `ready` is always plain text, since scripts wait for it.
 pub(crate) fn say(line: &str) {
     let is_json = IS_JSON.load(Relaxed) && !line.starts_with("ready");
     match line.split_once(": ") {

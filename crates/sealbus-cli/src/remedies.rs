@@ -56,6 +56,7 @@ impl From<Error> for Failure {
     }
 }
 
+/// The failure of a member that has no grant for `action` on `stream`.
 fn ungranted(error: &Error, member: &str, action: &str, stream: &str) -> Failure {
     match stream.split_once('@') {
         Some((local, owner)) => Failure::new(Exit::Denied, error).help(format!(
@@ -207,7 +208,7 @@ impl From<PolicyError> for Failure {
     }
 }
 
-/// So that it can be pasted into a shell.
+/// Quotes text so that it can be pasted into a shell.
 fn quoted(text: &str) -> String {
     match text.contains(['"', '$', '`', '\\', '!']) {
         true => format!("'{}'", text.replace('\'', r"'\''")),
@@ -309,6 +310,7 @@ impl From<ListenError> for Failure {
     }
 }
 
+/// The failure to bind the address that `flag` gave.
 pub(crate) fn unable_to_listen(error: ListenError, flag: &str) -> Failure {
     Failure::new(Exit::Other, error).help(format!("choose another address with {flag}"))
 }

@@ -9,7 +9,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::failure::Failure;
 use crate::terminal::escape_controls;
 
-/// Why a limited view withholds events, to follow their count.
+/// Why a limited view withholds events, as words that follow their count.
 pub(crate) const WITHHELD: &str = "for having no fields, or lacking one that is to get a pseudonym";
 
 /// Prints `json` if it was asked for, and `text` otherwise.
@@ -41,15 +41,17 @@ fn display_width(text: &str) -> usize {
     if text.is_ascii() { text.len() } else { text.width() }
 }
 
-/// To the second.
+/// A time, to the second.
 pub(crate) fn when(time: Time) -> String {
     Time::from_unix_nanos(time.unix_nanos() / 1_000_000_000 * 1_000_000_000).to_string()
 }
 
+/// A count with its noun, as in `1 event` or `2 events`.
 pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The items with commas between them, or a dash if there are none.
 pub(crate) fn or_dash(text: impl IntoIterator<Item = impl ToString>) -> String {
     let all: Vec<String> = text.into_iter().map(|item| item.to_string()).collect();
     if all.is_empty() { "-".into() } else { all.join(", ") }

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 /// A command that has not stopped this long after a signal is stuck, most likely on a full pipe or a dead relay.
 const GRACE: Duration = Duration::from_secs(5);
 
+/// A listener for the signal to stop. After a second signal, or `GRACE` after the first, it ends the process.
 pub(crate) struct StopSignal(watch::Receiver<bool>);
 
 impl StopSignal {
@@ -25,6 +26,7 @@ impl StopSignal {
         Ok(Self(receiver))
     }
 
+    /// Waits for the first signal. After that it returns at once.
     pub(crate) async fn requested(&mut self) {
         let _ = self.0.wait_for(|requested| *requested).await;
     }

@@ -1,9 +1,9 @@
-//! Text from events and from other machines, kept from acting on a terminal or forging a line of a log.
+//! Escaping text from events and from other machines, so that it cannot act on a terminal or forge a line of a log.
 
 use std::io::{self, IsTerminal, Write};
 
-/// Control characters, and those that reorder what is shown, are spelled as JSON spells them. Tabs stay, and so do line
-/// feeds if `keeps_lines`.
+/// Escapes control characters, and those that reorder what is shown, as JSON does. Tabs stay, and so do line feeds if
+/// `keeps_lines`.
 pub(crate) fn escape_controls(text: &str, keeps_lines: bool) -> String {
     let mut shown = String::with_capacity(text.len());
     for next in text.chars() {
@@ -16,7 +16,7 @@ pub(crate) fn escape_controls(text: &str, keeps_lines: bool) -> String {
     shown
 }
 
-/// Writes events, which a pipe or a file gets byte for byte.
+/// Writes events, escaped if standard output is a terminal. A pipe or a file gets them byte for byte.
 pub(crate) fn print_events(out: &mut impl Write, events: &[u8]) -> io::Result<()> {
     static IS_TERMINAL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| io::stdout().is_terminal());
     match *IS_TERMINAL {
@@ -25,7 +25,7 @@ pub(crate) fn print_events(out: &mut impl Write, events: &[u8]) -> io::Result<()
     }
 }
 
-/// Standard error, for a logger that writes each entry in one call.
+/// A writer to standard error that keeps each entry on one line. The logger must write each entry in one call.
 pub(crate) struct LogWriter;
 
 impl Write for LogWriter {

@@ -1,4 +1,4 @@
-//! The values of flags.
+//! Parsers for the values of flags.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -39,7 +39,7 @@ pub(crate) fn fingerprint(text: &str) -> Result<Digest, &'static str> {
     text.parse().map_err(|_| "give all 64 hexadecimal digits of the fingerprint")
 }
 
-/// A count, or no limit.
+/// A limit on a count, which is `None` for `any`.
 #[derive(Clone, Copy)]
 pub(crate) struct CountLimit(pub(crate) Option<u32>);
 

@@ -10,6 +10,7 @@ use sealbus_proto::wire::enrol::NodeKind;
 use crate::broker::EvidenceError;
 use crate::store::StoreError;
 
+/// Why a server could not start or go on, or why a change to an authority failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ServerError {
     #[error(transparent)]

@@ -8,6 +8,7 @@ use crate::values;
 /// Where an authority listens unless it is told otherwise.
 pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
 
+/// The `--json` flag.
 #[derive(Args)]
 pub(crate) struct Json {
     /// Print JSON
@@ -15,6 +16,7 @@ pub(crate) struct Json {
     pub(crate) json: bool,
 }
 
+/// The `--discard` flag.
 #[derive(Args, Clone, Copy, Default)]
 pub(crate) struct Discard {
     /// Go ahead even if stored events are deleted, or can no longer be read
@@ -22,6 +24,7 @@ pub(crate) struct Discard {
     pub(crate) discard: bool,
 }
 
+/// The flags that say where a server listens, and where others dial it.
 #[derive(Args)]
 pub(crate) struct Addresses {
     /// Where to listen. It is remembered [default: 127.0.0.1:7420, or 127.0.0.1:7421 for a relay or a broker]
@@ -32,6 +35,7 @@ pub(crate) struct Addresses {
     pub(crate) advertise: Option<String>,
 }
 
+/// The `--metrics` flag.
 #[derive(Args)]
 pub(crate) struct Monitoring {
     /// Serve /metrics for Prometheus, /healthz and /readyz, over HTTP and with no password
@@ -39,6 +43,7 @@ pub(crate) struct Monitoring {
     pub(crate) metrics: Option<String>,
 }
 
+/// A value of `--platform`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Platform {
     /// Intel SGX, under Gramine

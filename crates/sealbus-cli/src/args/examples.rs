@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-/// Each belongs to the command that its words name.
+/// One example on each line. Each belongs to the command that its first words name.
 const EXAMPLES: &str = r#"
 demo
 demo --console
@@ -78,7 +78,8 @@ completions bash > ~/.local/share/bash-completion/completions/sealbus
 man ~/.local/share/man/man1
 "#;
 
-/// A family of commands shows the examples of them all.
+/// Adds the examples to the help of every subcommand of `command`, whose own name is `words`. A command with
+/// subcommands shows the examples of them all.
 pub(super) fn add(command: Command, words: &str) -> Command {
     command.mut_subcommands(|subcommand| {
         let words = format!("{words}{} ", subcommand.get_name());

@@ -11,6 +11,7 @@ use sealbus_proto::wire::attest::{Measurement, PatchLevel};
 use super::common::{Json, Platform};
 use crate::values::{self, CountLimit};
 
+/// The arguments of `invite`.
 #[derive(Args)]
 pub(crate) struct Invite {
     /// The new node's name. For a peer, its domain's
@@ -42,6 +43,7 @@ pub(crate) struct Invite {
     pub(crate) limits: ChildLimits,
 }
 
+/// A value of `--kind`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum InviteKind {
     /// A device, a program or a person
@@ -56,6 +58,7 @@ pub(crate) enum InviteKind {
     Peer,
 }
 
+/// The arguments of `limit`.
 #[derive(Args)]
 pub(crate) struct Limit {
     /// The child authority
@@ -70,6 +73,7 @@ pub(crate) struct Limit {
     pub(crate) limits: ChildLimits,
 }
 
+/// The flags that limit a child authority, in `invite` and `limit`.
 #[derive(Args)]
 pub(crate) struct ChildLimits {
     /// How many members, relays and authorities it may enrol [default: any]
@@ -83,6 +87,7 @@ pub(crate) struct ChildLimits {
     pub(crate) peers: Option<bool>,
 }
 
+/// A subcommand of `pad`.
 #[derive(Subcommand)]
 pub(crate) enum PadCommand {
     /// Move a node's link to the next key in its pad
@@ -99,6 +104,7 @@ pub(crate) enum PadCommand {
     },
 }
 
+/// The arguments that `pad rekey` and `pad remodule` share.
 #[derive(Args)]
 pub(crate) struct LinkSwitch {
     /// A member or relay, or '*' for all
@@ -110,6 +116,7 @@ pub(crate) struct LinkSwitch {
     pub(crate) json: Json,
 }
 
+/// A subcommand of `root`.
 #[derive(Subcommand)]
 pub(crate) enum RootCommand {
     /// Replace the root key, and every certificate under it
@@ -125,6 +132,7 @@ pub(crate) enum RootCommand {
     },
 }
 
+/// A value of `--algorithm`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum RootAlgorithm {
     Ed25519,
@@ -133,6 +141,7 @@ pub(crate) enum RootAlgorithm {
     MlDsa65,
 }
 
+/// A subcommand of `attest`.
 #[derive(Subcommand)]
 pub(crate) enum AttestCommand {
     /// Print what this program would prove itself to be, in this home's domain
@@ -174,6 +183,7 @@ pub(crate) enum AttestCommand {
     Verify(Verify),
 }
 
+/// The arguments of `attest verify`.
 #[derive(Args)]
 pub(crate) struct Verify {
     /// An SGX or TDX quote, or an SEV-SNP report

@@ -4,6 +4,7 @@ use clap::{Args, ValueEnum};
 use sealbus::Share;
 use sealbus_formats::{self as formats, EachPath, Encoding, ReadOptions, Zone};
 
+/// The flags that say how to read a file of events.
 #[derive(Args)]
 pub(crate) struct Input {
     /// [default: from the extension or the first line]
@@ -84,6 +85,7 @@ impl Input {
     }
 }
 
+/// A value of `--format`, for input.
 #[derive(Clone, Copy, ValueEnum)]
 enum InputFormat {
     /// JSON objects: one on each line, laid out over several, or in an array
@@ -98,6 +100,7 @@ enum InputFormat {
     C37118,
 }
 
+/// A value of `--time-format`.
 #[derive(Clone, Copy, ValueEnum)]
 enum TimeFormat {
     /// 31/01/2024, 31.1.24, 31012024
@@ -112,6 +115,7 @@ enum TimeFormat {
     Excel,
 }
 
+/// A value of `--decimal`.
 #[derive(Clone, Copy, ValueEnum)]
 enum Decimal {
     /// 1,234.5

@@ -45,6 +45,7 @@ Getting started:
 Exit codes: 0 done; 2 wrong usage or bad input; 3 denied or revoked; 4 unreachable; 5 finished, but with a gap or an \
 event that could not be opened; 1 anything else.";
 
+/// The whole command line, with its examples.
 pub(crate) fn command() -> clap::Command {
     examples::add(Arguments::command(), "")
 }
@@ -71,6 +72,7 @@ pub(crate) struct Arguments {
     pub(crate) command: Command,
 }
 
+/// A command, with its arguments.
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run a whole working system in a temporary folder
@@ -220,6 +222,7 @@ pub(crate) enum Command {
     },
 }
 
+/// A value of `--log-format`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum LogFormat {
     Text,

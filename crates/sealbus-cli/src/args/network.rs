@@ -9,6 +9,7 @@ use sealbus_model::{Bandwidth, parse_duration};
 use super::common::{Addresses, Discard, Json, Monitoring, Platform};
 use crate::values;
 
+/// The arguments of `serve`.
 #[derive(Args)]
 pub(crate) struct Serve {
     #[command(flatten)]
@@ -31,6 +32,7 @@ pub(crate) struct Serve {
     pub(crate) monitoring: Monitoring,
 }
 
+/// The arguments of `broker`.
 #[derive(Args)]
 pub(crate) struct Broker {
     #[command(flatten)]
@@ -45,6 +47,7 @@ pub(crate) struct Broker {
     pub(crate) monitoring: Monitoring,
 }
 
+/// A subcommand of `store`. Its URL is parsed later, because clap's own errors would repeat it with its password.
 #[derive(Subcommand)]
 pub(crate) enum StoreCommand {
     /// Move the domain from its SQLite file to an empty PostgreSQL database, or say where that database now is
@@ -59,6 +62,7 @@ pub(crate) enum StoreCommand {
     },
 }
 
+/// A subcommand of `link`.
 #[derive(Subcommand)]
 pub(crate) enum LinkCommand {
     /// Declare a link between two relays, or change those of its figures that are given
@@ -78,6 +82,7 @@ pub(crate) enum LinkCommand {
     List(Json),
 }
 
+/// The two relays that a link joins.
 #[derive(Args)]
 pub(crate) struct LinkEnds {
     /// A relay, or RELAY@DOMAIN
@@ -88,6 +93,7 @@ pub(crate) struct LinkEnds {
     pub(crate) other: String,
 }
 
+/// The arguments of `attach`.
 #[derive(Args)]
 pub(crate) struct Attach {
     /// A member, or a peer, a child or the parent

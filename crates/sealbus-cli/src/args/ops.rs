@@ -9,6 +9,7 @@ use sealbus_model::{Filter, Time};
 use super::common::Json;
 use crate::values;
 
+/// The arguments of `doctor`.
 #[derive(Args)]
 pub(crate) struct Doctor {
     /// Also look at what arrives on this stream [default: only this node, and its leases]
@@ -23,6 +24,7 @@ pub(crate) struct Doctor {
     pub(crate) json: Json,
 }
 
+/// A subcommand of `audit`.
 #[derive(Subcommand)]
 pub(crate) enum AuditCommand {
     /// List entries, oldest first
@@ -58,6 +60,7 @@ pub(crate) enum AuditCommand {
     Export,
 }
 
+/// The flags that say which audit log to read, and what to check it against.
 #[derive(Args)]
 pub(crate) struct AuditSource {
     /// Read what `sealbus audit export` printed. This needs no home
@@ -70,6 +73,7 @@ pub(crate) struct AuditSource {
     pub(crate) json: Json,
 }
 
+/// The flags that choose a span of time.
 #[derive(Args)]
 pub(crate) struct Period {
     /// One day, in UTC. For another zone, give its midnight, as in 2026-03-01T00:00+01:00
@@ -83,6 +87,7 @@ pub(crate) struct Period {
     pub(crate) to: Option<Time>,
 }
 
+/// The arguments of `backup`.
 #[derive(Args)]
 pub(crate) struct Backup {
     /// The file to write, which must not exist
@@ -94,6 +99,7 @@ pub(crate) struct Backup {
     pub(crate) json: Json,
 }
 
+/// The arguments of `restore`.
 #[derive(Args)]
 pub(crate) struct Restore {
     /// The backup

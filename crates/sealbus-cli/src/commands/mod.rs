@@ -16,62 +16,61 @@ use sealbus_node::Home;
 use crate::args::{Arguments, Command};
 use crate::failure::{Exit, Failure};
 
+/// Runs the command that the arguments name.
 pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<(), Failure> {
     let home = || find_home(home);
     match command {
-        Command::Demo { console } => separately(demo::run(console)).await,
+        Command::Demo { console } => boxed(demo::run(console)).await,
         Command::Init { domain, addresses, approver } => {
-            separately(identity::enrol::init(&home()?, domain, addresses, approver)).await
+            boxed(identity::enrol::init(&home()?, domain, addresses, approver)).await
         }
-        Command::Invite(invite) => separately(identity::invite::run(&home()?, invite)).await,
-        Command::Join { file } => separately(identity::enrol::join(&home()?, &file)).await,
-        Command::Serve(serve) => separately(network::servers::serve(&home()?, serve)).await,
-        Command::Store(command) => separately(network::store::run(&home()?, command)).await,
+        Command::Invite(invite) => boxed(identity::invite::run(&home()?, invite)).await,
+        Command::Join { file } => boxed(identity::enrol::join(&home()?, &file)).await,
+        Command::Serve(serve) => boxed(network::servers::serve(&home()?, serve)).await,
+        Command::Store(command) => boxed(network::store::run(&home()?, command)).await,
         Command::Relay { addresses, no_listen, monitoring } => {
-            separately(network::servers::relay(home()?, addresses, no_listen, &monitoring)).await
+            boxed(network::servers::relay(home()?, addresses, no_listen, &monitoring)).await
         }
-        Command::Broker(broker) => separately(network::servers::broker(home()?, broker)).await,
-        Command::Attest(command) => separately(identity::attest::run(home, command)).await,
-        Command::Link(command) => separately(network::links::link(&home()?, command)).await,
-        Command::Attach(attach) => separately(network::links::attach(&home()?, attach)).await,
-        Command::Limit(limit) => separately(identity::partners::limit(&home()?, limit)).await,
-        Command::Peers(json) => separately(identity::partners::list(&home()?, json.json)).await,
-        Command::Stream(command) => separately(policy::stream::run(&home()?, command)).await,
-        Command::Grant(grant) => separately(policy::grants::grant(&home()?, grant)).await,
-        Command::Revoke(revoke) => separately(policy::grants::revoke(&home()?, revoke)).await,
-        Command::Readmit { member, json } => separately(policy::grants::readmit(&home()?, &member, json.json)).await,
-        Command::Rotate { stream, json } => separately(policy::stream::rotate(&home()?, &stream, json.json)).await,
-        Command::Module(command) => separately(policy::module::run(home, command)).await,
-        Command::Pad(command) => separately(identity::pad::run(&home()?, command)).await,
-        Command::Root(command) => separately(identity::root::run(&home()?, command)).await,
-        Command::Preview(preview) => separately(policy::preview::run(&home()?, preview)).await,
-        Command::Grants { stream, json } => {
-            separately(policy::grants::list(&home()?, stream.as_deref(), json.json)).await
-        }
-        Command::Members(json) => separately(identity::members::list(&home()?, json.json)).await,
-        Command::Streams(json) => separately(policy::stream::list(&home()?, json.json)).await,
-        Command::Pub(publish) => separately(data::publish::run(&home()?, publish)).await,
-        Command::Sub(subscribe) => separately(data::subscribe::run(&home()?, subscribe)).await,
-        Command::Gateway(command) => separately(data::gateway::run(home, command)).await,
-        Command::Status { clear_alarms, json } => separately(ops::status::run(&home()?, clear_alarms, json.json)).await,
-        Command::Export => separately(policy::file::export(&home()?)).await,
-        Command::Apply(flags) => separately(policy::file::apply(&home()?, flags)).await,
-        Command::Doctor(flags) => separately(ops::doctor::run(&home()?, flags)).await,
-        Command::Audit(command) => separately(ops::audit::run(home, command)).await,
-        Command::Backup(flags) => separately(ops::backup::back_up(&home()?, flags)).await,
-        Command::Restore(flags) => separately(ops::backup::restore(&home()?, flags)).await,
+        Command::Broker(broker) => boxed(network::servers::broker(home()?, broker)).await,
+        Command::Attest(command) => boxed(identity::attest::run(home, command)).await,
+        Command::Link(command) => boxed(network::links::link(&home()?, command)).await,
+        Command::Attach(attach) => boxed(network::links::attach(&home()?, attach)).await,
+        Command::Limit(limit) => boxed(identity::partners::limit(&home()?, limit)).await,
+        Command::Peers(json) => boxed(identity::partners::list(&home()?, json.json)).await,
+        Command::Stream(command) => boxed(policy::stream::run(&home()?, command)).await,
+        Command::Grant(grant) => boxed(policy::grants::grant(&home()?, grant)).await,
+        Command::Revoke(revoke) => boxed(policy::grants::revoke(&home()?, revoke)).await,
+        Command::Readmit { member, json } => boxed(policy::grants::readmit(&home()?, &member, json.json)).await,
+        Command::Rotate { stream, json } => boxed(policy::stream::rotate(&home()?, &stream, json.json)).await,
+        Command::Module(command) => boxed(policy::module::run(home, command)).await,
+        Command::Pad(command) => boxed(identity::pad::run(&home()?, command)).await,
+        Command::Root(command) => boxed(identity::root::run(&home()?, command)).await,
+        Command::Preview(preview) => boxed(policy::preview::run(&home()?, preview)).await,
+        Command::Grants { stream, json } => boxed(policy::grants::list(&home()?, stream.as_deref(), json.json)).await,
+        Command::Members(json) => boxed(identity::members::list(&home()?, json.json)).await,
+        Command::Streams(json) => boxed(policy::stream::list(&home()?, json.json)).await,
+        Command::Pub(publish) => boxed(data::publish::run(&home()?, publish)).await,
+        Command::Sub(subscribe) => boxed(data::subscribe::run(&home()?, subscribe)).await,
+        Command::Gateway(command) => boxed(data::gateway::run(home, command)).await,
+        Command::Status { clear_alarms, json } => boxed(ops::status::run(&home()?, clear_alarms, json.json)).await,
+        Command::Export => boxed(policy::file::export(&home()?)).await,
+        Command::Apply(flags) => boxed(policy::file::apply(&home()?, flags)).await,
+        Command::Doctor(flags) => boxed(ops::doctor::run(&home()?, flags)).await,
+        Command::Audit(command) => boxed(ops::audit::run(home, command)).await,
+        Command::Backup(flags) => boxed(ops::backup::back_up(&home()?, flags)).await,
+        Command::Restore(flags) => boxed(ops::backup::restore(&home()?, flags)).await,
         Command::Completions { shell } => ops::manual::completions(shell),
         Command::Man { folder } => ops::manual::pages(&folder),
-        Command::Bench(flags) => separately(data::bench::run(&home()?, flags)).await,
+        Command::Bench(flags) => boxed(data::bench::run(&home()?, flags)).await,
         Command::Inspect { stream, count, json } => {
-            separately(data::inspect::run(&home()?, &stream, count, json.json)).await
+            boxed(data::inspect::run(&home()?, &stream, count, json.json)).await
         }
     }
 }
 
 /// Hides a command's future behind a pointer. Otherwise all of them are inlined into one function, which is slow to
 /// compile.
-fn separately<'a>(command: impl Future<Output = Result<(), Failure>> + 'a) -> LocalBoxFuture<'a, Result<(), Failure>> {
+fn boxed<'a>(command: impl Future<Output = Result<(), Failure>> + 'a) -> LocalBoxFuture<'a, Result<(), Failure>> {
     Box::pin(command)
 }
 

@@ -7,7 +7,7 @@ use sealbus_authority::{State, StoredEntry};
 use super::handle::Authority;
 use crate::store::{Store, StoreError};
 
-/// The lines that had been written at one revision. They have not been verified.
+/// A reader of the audit log's entries, up to one revision. It does not verify them.
 pub struct AuditLog<'a> {
     store: &'a dyn Store,
     through: i64,
@@ -16,12 +16,14 @@ pub struct AuditLog<'a> {
 }
 
 impl Authority {
+    /// Reads the entries that had been written by the revision of `as_of`.
     pub fn audit_log(&self, as_of: &State) -> AuditLog<'_> {
         AuditLog { store: &*self.store, through: as_of.revision().cast_signed(), last_id: 0, page: VecDeque::new() }
     }
 }
 
 impl AuditLog<'_> {
+    /// The next entry, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<StoredEntry>, StoreError> {
         if self.page.is_empty() {
             self.page = self.store.entries_after(self.last_id).await?.into();

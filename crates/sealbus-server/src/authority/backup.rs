@@ -19,11 +19,11 @@ use super::handle::{APPROVAL_KEY, Authority, Committed, DATABASE};
 use crate::ServerError;
 use crate::store::{SqliteStore, Store, StoreContents, StoreError};
 
-/// The database until it is whole, so that a restore which is interrupted leaves nothing that could be served.
+/// The database's name until a restore has finished, so that an interrupted one leaves nothing that could be served.
 const PENDING_DATABASE: &str = "restoring.db";
 
 impl Authority {
-    /// Seals it with `new`, or else as the last one was. Returns when it was made.
+    /// Makes a backup, encrypted to `new`, or else to the same key as the last one. Also returns when it was made.
     pub async fn back_up(&self, new: Option<&BackupLock>) -> Result<(Sealed, Time), ServerError> {
         if matches!(self.home.identity(), Err(HomeError::NotJoined(_))) {
             return Err(ServerError::NotFirstHome(self.home.path().to_owned()));
@@ -40,8 +40,8 @@ impl Authority {
         Ok((Backup { made_at, revision, rows, entries, files: self.backed_up_files(&state)? }.seal(lock), made_at))
     }
 
-    /// Into a home that has no database, and no other node's keys. Files that are still there are kept. Its outcome is
-    /// when the backup was made.
+    /// Restores a backup into a home that has no database, and no other node's keys. Files that are still there are
+    /// kept. The outcome is when the backup was made.
     pub async fn restore(
         home: &Home,
         sealed: &Sealed,
@@ -76,7 +76,7 @@ impl Authority {
         for (home, pad) in [home.clone(), Self::relay_home(home)].iter().zip(&pads) {
             home.save_identity(&home.identity()?, pad)?;
         }
-        // SQLite would apply the log of a lost database to this one.
+        // SQLite would otherwise apply the write-ahead log of a lost database to this one.
         for name in
             [PENDING_DATABASE, DATABASE].iter().flat_map(|name| ["", "-wal", "-shm"].map(|end| format!("{name}{end}")))
         {
@@ -86,12 +86,13 @@ impl Authority {
         let store = SqliteStore::open(&home.path().join(PENDING_DATABASE))?;
         store.import(StoreContents { revision: before.revision(), rows, entries }).await?;
         store.commit(&commit).await?;
-        // Closing moves its log into it.
+        // Closing the database merges its write-ahead log into the file.
         drop(store);
         home.with_file(PENDING_DATABASE, |path| files::rename(path, &path.with_file_name(DATABASE)))?;
         Ok(Committed { outcome: made_at, before: Arc::new(before), after: Arc::new(commit.state) })
     }
 
+    /// The files that a backup holds beside the database, by their paths within the home.
     fn backed_up_files(&self, state: &State) -> Result<BTreeMap<String, Bytes>, HomeError> {
         let uplinks = state.partners().filter(|one| one.is_uplink).map(|one| Self::uplink_home(&self.home, one.link));
         let homes = [self.home.clone(), Self::relay_home(&self.home)].into_iter().chain(uplinks);

@@ -1,4 +1,6 @@
-//! A stream in JetStream has no relay to say where a revoked publisher's runs ended, so the authority looks itself.
+//! Scans of JetStream for the ends of a revoked publisher's runs.
+//!
+//! A stream in JetStream has no relay to report those ends, so the authority looks for them itself.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,14 +15,15 @@ use super::handle::Authority;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
+/// The scans that are under way, with a task for each.
 #[derive(Default)]
 pub(super) struct CutoffScans(BTreeMap<ScanKey, OwnedTask>);
 
-/// The stream, the publisher, and the cutoff.
+/// What one scan is for: the stream, the revoked publisher, and the time of its cutoff.
 type ScanKey = (StreamId, NodeId, Time);
 
 impl CutoffScans {
-    /// Call this with each new revision.
+    /// Starts and stops scans to match `state`. Call it with each new revision.
     pub(super) fn update(&mut self, authority: &Arc<Authority>, state: &State) {
         let keys = state.cutoff_scans().map(|(stream, one)| (stream.id, one.publisher(), one.cutoff()));
         let mut earlier = std::mem::take(&mut self.0);
@@ -34,7 +37,7 @@ impl CutoffScans {
 }
 
 async fn scan_until_reported(authority: Arc<Authority>, key: ScanKey) {
-    // By then a publisher that obeys has stopped, and what it sent has been stored.
+    // By the cutoff, a publisher that obeys has stopped, and what it sent has been stored.
     tokio::time::sleep(key.2.since(system_time())).await;
     let mut has_warned = false;
     while let Err(error) = report_cutoff(&authority, key).await {

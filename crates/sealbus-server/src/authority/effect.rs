@@ -13,8 +13,10 @@ use crate::ServerError;
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
+/// How far a committed change has taken effect.
 #[derive(Debug, Default)]
 pub struct Effect {
+    /// Whether any of the authority's servers is running.
     pub is_serving: bool,
     pub stragglers: Vec<Straggler>,
     /// Streams whose relay has yet to say where a revoked publisher's runs end.
@@ -26,13 +28,14 @@ pub struct Effect {
 pub struct Straggler {
     pub node: NodeName,
     pub stream: StreamName,
-    /// It can go on under the old policy until then.
+    /// The time until which the node can go on under the old policy.
     pub lease_end: Time,
     pub is_connected: bool,
 }
 
 impl Authority {
-    /// Waits until the connected publishers and relays of every changed stream have confirmed, or for two seconds.
+    /// Waits until the connected publishers and relays of every stream that differs between `before` and `after` have
+    /// confirmed the change, or for two seconds.
     pub async fn await_effect(&self, before: &State, after: &State) -> Result<Effect, ServerError> {
         let is_new_root = before.settings().root != after.settings().root;
         let changed: Vec<&Stream> = after
@@ -70,17 +73,18 @@ impl Authority {
                 let unpinned = unpinned.iter().map(|stream| stream.name.clone()).collect();
                 return Ok(Effect { is_serving, stragglers, unpinned });
             }
-            // With many members a look is costly, and takes time from the server that is being waited for.
+            // With many members each poll is costly, and takes time from the server that is being waited for.
             tokio::time::sleep_until(deadline.min(Instant::now() + POLL_INTERVAL.max(looked_at.elapsed() * 4))).await;
         }
     }
 }
 
+/// The process as a straggler on `stream`, or `None` if the change cannot concern it.
 fn straggler(presence: &Presence, stream: &Stream, before: &State, after: &State) -> Option<Straggler> {
     let node = before.node(presence.node).filter(|node| node.revoked_at.is_none())?;
     let could_publish = || before.access(node.as_member(), Action::Publish, &stream.name, presence.leased_at).is_some();
     let runs = &presence.report.publishing;
-    // A process that has said nothing yet may be just about to begin a run.
+    // A process that has reported no run yet may be just about to begin one.
     let may_seal = presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
     let lease_end = presence.leased_at + before.stream(stream.id).unwrap_or(stream).settings.lease;
     let is_broker = stream.settings.broker.is_some() && stream.relay == Some(node.id);

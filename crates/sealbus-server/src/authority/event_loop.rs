@@ -1,10 +1,10 @@
-//! The loop that joins one server's links to the database.
+//! The loop of a running authority: it takes in what nodes send, writes it to the store, and sends them snapshots.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_authority::{Attestation, Dispatch, Observation, Order, Presence, SessionId, State};
+use sealbus_authority::{Dispatch, Observation, Order, Presence, SessionId, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{NodeId, Time};
 use sealbus_net::{blocking, system_time};
@@ -16,6 +16,7 @@ use super::cutoff_scans::CutoffScans;
 use super::evidence;
 use super::handle::Authority;
 use super::link::LinkEvent;
+use super::logging::log_changes;
 use super::presence::{may_be_cut_off, newest_leases};
 use super::traffic::TrafficLog;
 use super::uplink::Uplinks;
@@ -24,28 +25,34 @@ use crate::store::{Roster, StoreError};
 /// How often the database is checked for changes that commands and other servers have made.
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
-/// Between two rounds of asking for traffic: at least the first, and the second for each link.
+/// The least time between two rounds of asking nodes for their traffic.
 const TRAFFIC_INTERVAL: Duration = Duration::from_secs(2);
+/// The time between those rounds for each link, where that comes to more.
 const TRAFFIC_INTERVAL_PER_LINK: Duration = Duration::from_millis(3);
+/// Events that may wait for the loop. Past this, links wait to send theirs.
 pub(super) const EVENT_QUEUE: usize = 1024;
 
+/// The driver of the authority's session state machine, for the links of one server.
 pub(super) struct EventLoop {
     authority: Arc<Authority>,
     dispatch: Dispatch,
     uplinks: Uplinks,
     cutoff_scans: CutoffScans,
+    /// The other servers. `None` unless the store is shared.
     roster: Option<Roster>,
-    /// The domain as it was last logged.
+    /// The state at the last revision whose changes were logged. `None` before the first step.
     logged: Option<Arc<State>>,
     links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
-    /// If anything shows it.
+    /// Where nodes' traffic is added up. `None` if neither the console nor metrics are served.
     traffic: Option<Arc<TrafficLog>>,
     traffic_requested_at: Time,
-    /// One order is filled at a time, in the order of their coming, which leaves a core for all else.
+    /// The one permit to generate mesh keys. Requests take it in turn, which leaves a core for everything else.
     key_generation: Arc<Semaphore>,
+    /// The tasks that generate mesh keys.
     orders: JoinSet<()>,
-    /// Both are kept until they are written.
+    /// What nodes have reported, kept until it is written to the store.
     observations: Vec<Observation>,
+    /// Changes to sessions' presence, kept until they are written. `None` deletes a session's.
     presence: BTreeMap<SessionId, Option<Presence>>,
     /// The revision for which it was worked out, and when upkeep is next needed.
     deadline: (u64, Time),
@@ -111,6 +118,7 @@ impl EventLoop {
         }
     }
 
+    /// Adds a node's traffic to the log, for the streams in which it has a part.
     fn count(&self, node: NodeId, reports: &[Traffic]) {
         let (Some(log), Some(state)) = (&self.traffic, &self.logged) else { return };
         reports
@@ -120,6 +128,7 @@ impl EventLoop {
             .for_each(|one| log.add(one));
     }
 
+    /// Ends a round of counting traffic, if one is due, and asks every node for its next figures.
     fn request_traffic(&mut self, state: &State, now: Time) {
         let interval = TRAFFIC_INTERVAL.max(TRAFFIC_INTERVAL_PER_LINK * self.links.len() as u32);
         if let Some(log) = self.traffic.as_ref().filter(|_| now.distance(self.traffic_requested_at) >= interval) {
@@ -129,10 +138,12 @@ impl EventLoop {
         }
     }
 
-    /// A database that can be read but not written, as on a full disk, still renews leases.
+    /// Writes what is pending, catches up with the store, and sends nodes what is due to them.
+    ///
+    /// An error in writing is returned last, so a store that can only be read, as on a full disk, still renews leases.
     async fn step(&mut self) -> Result<(), StoreError> {
         let written = self.exchange_presence().await.and(self.write().await);
-        // Nodes then look for a server that can answer them.
+        // If the store cannot be read, the links are closed, so that nodes look for a server that can answer them.
         let state = self.authority.state().await.inspect_err(|_| self.links.clear())?;
         if self.deadline.0 != state.revision() {
             self.deadline = (state.revision(), state.next_deadline());
@@ -159,6 +170,7 @@ impl EventLoop {
         written
     }
 
+    /// Tells the other servers of this one's sessions, and learns of theirs.
     async fn exchange_presence(&mut self) -> Result<(), StoreError> {
         let Some(roster) = &mut self.roster else { return Ok(()) };
         let update = roster.exchange(self.dispatch.notes()).await?;
@@ -171,6 +183,7 @@ impl EventLoop {
         Ok(())
     }
 
+    /// Generates the mesh keys that a session has asked for, off the loop, and sends them if it is still open.
     fn fill(&mut self, session: SessionId, order: Order) {
         while self.orders.try_join_next().is_some() {}
         let (Some(link), key_generation) =
@@ -190,6 +203,7 @@ impl EventLoop {
         });
     }
 
+    /// Commits nodes' observations, and runs upkeep when it is due.
     async fn write(&mut self) -> Result<(), StoreError> {
         if self.observations.is_empty() {
             let state = self.authority.state().await?;
@@ -226,6 +240,7 @@ impl EventLoop {
         }
     }
 
+    /// Deletes the presence of disconnected processes that can no longer be publishing.
     async fn prune_presence(&self) -> Result<(), StoreError> {
         let (sessions, all): (Vec<_>, Vec<_>) = self.authority.store.presence().await?.into_iter().unzip();
         let (state, leases) = (self.authority.state().await?, newest_leases(&all));
@@ -238,62 +253,10 @@ impl EventLoop {
 }
 
 impl Authority {
-    /// With every run but those whose publishers are connected to a server that is alive.
+    /// Marks every run as out of touch, except those whose publishers are connected to a live server.
     pub(super) async fn lose_touch_with_runs(&self) -> Result<(), StoreError> {
         let connected = self.store.presence().await?.into_iter().filter(|(_, one)| one.is_connected);
         let runs: BTreeSet<_> = connected.flat_map(|(_, one)| one.report.publishing).map(|run| run.run).collect();
         self.change_infallible(|draft| draft.lose_touch_with_runs(&runs)).await.map(drop)
-    }
-}
-
-fn log_changes(before: &State, after: &State) {
-    for relay in after
-        .relays()
-        .filter(|relay| before.node(relay.id).is_some_and(|old| old.health.is_away != relay.health.is_away))
-    {
-        let (node, state) = (relay.name.local(), if relay.health.is_away { "away" } else { "back" });
-        tracing::info!(event = "relay", node, state, "the relay {node} is {state}");
-    }
-    for (broker, known) in after.brokers().filter_map(|node| Some((node, after.attestation(node.id)?))) {
-        log_attestation(broker.name.local(), before.attestation(broker.id), known);
-    }
-
-    for partner in after.all_partners() {
-        let (old, relation, domain) = (before.partner_on(partner.link), partner.relation, &partner.domain);
-        if let Some(fingerprint) = partner.fingerprint.filter(|_| old.is_none_or(|old| old.fingerprint.is_none())) {
-            tracing::info!("{domain} is now a {relation} of this domain; fingerprint {fingerprint:.32}");
-        }
-        if partner.ended_at.is_some() && old.is_some_and(|old| old.ended_at.is_none()) {
-            tracing::info!("{domain} is no longer a {relation} of this domain");
-        }
-    }
-}
-
-fn log_attestation(broker: &str, before: Option<&Attestation>, after: &Attestation) {
-    let summary = |known: &Attestation| (known.failure.clone(), known.standing.is_some());
-    if before.map(summary) == Some(summary(after)) {
-        return;
-    }
-    match (&after.failure, after.standing.as_ref().and(after.platform)) {
-        (Some(reason), Some(_)) => tracing::warn!(
-            event = "attestation",
-            node = broker,
-            state = "failed",
-            "the broker {broker} failed to attest: {reason}"
-        ),
-        (Some(reason), None) => tracing::warn!(
-            event = "attestation",
-            node = broker,
-            state = "lapsed",
-            "the broker {broker} is not attested: {reason}"
-        ),
-        (None, Some(on)) => tracing::info!(
-            event = "attestation",
-            node = broker,
-            state = "passed",
-            "the broker {broker} is attested, on the platform {}",
-            on.marking()
-        ),
-        (None, None) => {}
     }
 }

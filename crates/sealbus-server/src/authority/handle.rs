@@ -1,4 +1,4 @@
-//! The authority: its database, which any command in its home may change, and the server that tells nodes of changes.
+//! The handle through which commands and servers read and change a domain, and the layout of an authority's home.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,23 +17,25 @@ use super::presence::{may_be_cut_off, newest_leases};
 use crate::ServerError;
 use crate::store::{PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl};
 
-/// A file of its own, which the server never reads, so that it can be moved elsewhere.
+/// The file that holds the key which approves modules. The server never reads it, so it can be moved elsewhere.
 pub const APPROVAL_KEY: &str = "approval.key";
+/// The SQLite file in an authority's home.
 pub(super) const DATABASE: &str = "authority.db";
 /// The lock that a running server holds in its home.
 const SERVE_LOCK: &str = "serve";
 /// How often a change is decided afresh when another process has committed first.
 const MAX_ATTEMPTS: u32 = 200;
 
+/// A handle on a domain's store, with a cached copy of its state. Several processes may each have one.
 pub struct Authority {
     pub(super) home: Home,
     pub(super) store: Arc<dyn Store>,
-    /// The same store, if several servers can share it.
+    /// The same store, if it is PostgreSQL, which several servers can share.
     pub(super) shared: Option<Arc<PostgresStore>>,
     state: Mutex<Arc<State>>,
 }
 
-/// A change that is in the database.
+/// A change that is in the store: what its closure returned, and the state on each side of it.
 #[derive(Debug)]
 pub struct Committed<T> {
     pub outcome: T,
@@ -69,6 +71,7 @@ impl Authority {
         Ok(Self { home: home.clone(), store: Arc::new(store), shared: None, state: Mutex::new(commit.state.into()) })
     }
 
+    /// Opens the authority in `home`, and loads its state. No server need be running.
     pub async fn open(home: &Home) -> Result<Self, ServerError> {
         if !Self::is_in(home) {
             return Err(ServerError::NotAnAuthority(home.path().to_owned()));
@@ -82,16 +85,17 @@ impl Authority {
         Ok(Self { home: home.clone(), store, shared, state })
     }
 
+    /// Whether `home` is an authority's.
     pub fn is_in(home: &Home) -> bool {
         [DATABASE, STORE_KEY].iter().any(|name| home.path().join(name).exists())
     }
 
-    /// The built-in relay is a node like any other, with a home of its own inside the authority's.
+    /// The home of the built-in relay, inside the authority's. That relay is a node like any other.
     pub fn relay_home(home: &Home) -> Home {
         Home::new(home.path().join("relay"))
     }
 
-    /// In its partner's domain this authority is a node like any other, with a home of its own.
+    /// The home with which this authority dials a partner, in whose domain it is a node like any other.
     pub fn uplink_home(home: &Home, link: NodeId) -> Home {
         Home::new(home.path().join("uplinks").join(link.to_string()))
     }
@@ -124,7 +128,7 @@ impl Authority {
         Ok(Committed { outcome: (), before, after })
     }
 
-    /// `None` while the domain is in the home's own SQLite file.
+    /// Where the PostgreSQL database is, or `None` while the domain is in the home's own SQLite file.
     pub fn store_url(&self) -> Option<&StoreUrl> {
         self.shared.as_ref().map(|shared| &shared.url)
     }
@@ -138,6 +142,7 @@ impl Authority {
         })
     }
 
+    /// Whether any server is running.
     pub async fn is_serving(&self) -> Result<bool, ServerError> {
         Ok(!self.running_servers().await?.is_empty())
     }
@@ -203,7 +208,9 @@ async fn load(store: &dyn Store) -> Result<State, StoreError> {
     Ok(State::load(revision, &rows)?)
 }
 
-/// `None` if a server has it. Commands take it for an instant, to see whether one does.
+/// Takes the lock of a running server, or returns `None` if a server has it.
+///
+/// It tries for a while, because commands take the lock for an instant to see whether a server is running.
 pub(super) async fn take_lock(home: &Home) -> Result<Option<Lock>, ServerError> {
     for _ in 0..20 {
         if let Some(lock) = home.try_lock(SERVE_LOCK)? {

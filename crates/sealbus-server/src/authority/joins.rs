@@ -1,4 +1,5 @@
-//! Joins that come at the same time share a transaction, since each transaction looks at the whole domain.
+//! Answering joins in batches. Joins that come together share a transaction, since each transaction looks at the whole
+//! domain.
 
 use std::convert::Infallible;
 use std::io;
@@ -14,13 +15,16 @@ use super::handle::Authority;
 
 const MAX_AT_ONCE: usize = 256;
 
+/// The queue of joins that wait for a transaction, and the task that commits them.
 pub(super) struct JoinQueue {
     steps: mpsc::Sender<JoinStep>,
     _task: OwnedTask,
 }
 
+/// One of a join's two steps: answering its request, or confirming it when the node first connects.
 struct JoinStep {
     key: LinkKey,
+    /// `None` for a confirmation.
     request: Option<JoinRequest>,
     outcome: oneshot::Sender<Result<Option<JoinReply>, HandshakeError>>,
 }
@@ -31,7 +35,7 @@ impl JoinQueue {
         let _task = OwnedTask::spawn(async move {
             let mut waiting = Vec::new();
             while queue.recv_many(&mut waiting, MAX_AT_ONCE).await > 0 {
-                // A step that is rebuffed leaves the draft as it was.
+                // A step that is refused leaves the draft as it was.
                 let decide = |draft: &mut Draft<'_>| {
                     let take = |JoinStep { key, request, .. }: &JoinStep| match request {
                         Some(request) => draft.answer_join(key, request).map(Some),
@@ -47,7 +51,7 @@ impl JoinQueue {
         Self { steps, _task }
     }
 
-    /// With a request it answers a join, and without one it confirms it.
+    /// Answers a join if there is a request, and otherwise confirms it, in which case there is no reply.
     pub(super) async fn step(
         &self,
         key: &LinkKey,

@@ -1,4 +1,4 @@
-//! One connection from a node: a join, a management link, or a pad conversation.
+//! One connection from a node: a join, a management link, or a switch of its link key.
 
 use std::io;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use super::joins::JoinQueue;
 use super::link_modules::LinkModules;
 use super::pad_switch;
 
-/// Only a relay, reporting run ends, or another authority has reason to send more.
+/// The limit on a member's messages. Only a relay, reporting run ends, or another authority has reason to send more.
 const MAX_MEMBER_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_JOIN_BYTES: usize = 64 << 10;
 /// Snapshots waiting for one node. A node that falls this far behind is disconnected, and starts afresh.
@@ -31,15 +31,18 @@ const OUTBOUND_QUEUE: usize = 64;
 /// The least time between two messages from one link, so that no node can keep the authority to itself.
 const MESSAGE_GAP: Duration = Duration::from_millis(2);
 
+/// What a management link tells the event loop.
 pub(super) enum LinkEvent {
+    /// The node has authenticated. Messages for it go to the sender.
     Opened(Greeting, mpsc::Sender<FromAuthority>),
     Message(ToAuthority),
     Closed,
 }
 
+/// The sending end of the event loop's queue.
 pub(super) type LinkEventSender = mpsc::Sender<(SessionId, LinkEvent)>;
 
-/// What all of one server's connections use.
+/// The state that all of one server's connections from nodes share.
 pub(super) struct LinkContext {
     pub(super) authority: Arc<Authority>,
     pub(super) modules: LinkModules,
@@ -47,12 +50,13 @@ pub(super) struct LinkContext {
     pub(super) events: LinkEventSender,
 }
 
+/// Serves one connection to its end. If the link's module failed, it raises an alarm.
 pub(super) async fn serve(context: &LinkContext, stream: TcpStream, permit: HandshakePermit) {
     let LinkContext { authority, modules, .. } = context;
     let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
     let greeting = greeted.greeting;
     if greeting == Err(HandshakeError::Version) {
-        // Anyone can send this, so it is said only once.
+        // Anyone can cause this warning, so it is logged only once.
         static WARNING: std::sync::Once = std::sync::Once::new();
         WARNING.call_once(|| tracing::warn!("a node was refused: {}", HandshakeError::Version));
     }
@@ -85,15 +89,18 @@ async fn link(context: &LinkContext, greeted: Greeted, permit: HandshakePermit) 
     ended
 }
 
+/// A management link whose handshake is done.
 struct AuthenticatedLink {
     greeting: Greeting,
+    /// The most bytes in one message from the node.
     limit: usize,
     reader: Reader,
     writer: Writer,
+    /// The message that proved the node to have the link's key, which the event loop has yet to see.
     first: ToAuthority,
 }
 
-/// `None` for a join, which is over once it has been answered.
+/// Completes the handshake. Returns `None` for a join, which is over once it has been answered.
 async fn authenticate(
     LinkContext { authority, modules, joins, .. }: &LinkContext,
     greeted: Greeted,

@@ -10,6 +10,7 @@ use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_net::blocking;
 use sealbus_wasm::ModuleCache;
 
+/// A cache of compiled link modules, with the last misbehaviour of each.
 pub(super) struct LinkModules {
     module_cache: Arc<ModuleCache>,
     last_misbehaviour: Arc<Mutex<BTreeMap<String, Misbehaviour>>>,
@@ -25,6 +26,7 @@ impl LinkModules {
         }
     }
 
+    /// The module that `layer` names, compiled if need be. It must be approved, and not banned.
     pub(super) async fn load(&self, state: &State, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
         let Some(hash) = layer.hash else { return Modules::default().transform(layer) };
         if !state.is_approved(&hash) {
@@ -44,7 +46,7 @@ impl LinkModules {
         blocking(move || modules.transform(&layer)).await
     }
 
-    /// For a link whose module has just failed.
+    /// The alarm to raise for a link whose module has just failed.
     pub(super) fn trouble_with(&self, layer: &Layer) -> Trouble {
         let misbehaviour = self.last_misbehaviour.lock().get(&layer.name).copied();
         Trouble::LinkModule {

@@ -8,7 +8,8 @@ use super::handle::{Authority, DATABASE, take_lock};
 use crate::ServerError;
 use crate::store::{PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl};
 
-/// The key of a move that has not finished, so that running it again can replace what it left in the database.
+/// The file with the key of a move that has not finished, so that running it again can replace what it left in the
+/// database.
 const PENDING_KEY: &str = "store.pending";
 
 impl Authority {

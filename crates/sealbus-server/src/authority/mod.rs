@@ -11,6 +11,7 @@ mod handle;
 mod joins;
 mod link;
 mod link_modules;
+mod logging;
 mod migration;
 mod pad_switch;
 mod presence;

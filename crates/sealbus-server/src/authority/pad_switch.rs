@@ -1,4 +1,4 @@
-//! The authority's side of a pad conversation, and the modules that its links run.
+//! The authority's side of switching a node's link to the next key in its pad.
 
 use std::io;
 
@@ -15,9 +15,10 @@ use tokio::net::TcpStream;
 
 use super::handle::Authority;
 
-/// An acceptance, and word that it is done.
+/// The messages that may follow the probe: an acceptance, and the confirmation that the switch is done.
 const MAX_LATER_MESSAGES: usize = 2;
 
+/// Runs the pad protocol with the node `id`, and commits each of its steps.
 pub(super) async fn serve(
     authority: &Authority,
     id: NodeId,
@@ -35,7 +36,7 @@ pub(super) async fn serve(
     let mut exchange = async |message: ToChild| -> io::Result<Option<ToChild>> {
         writer.send(&wire::encode(&message)).await?;
         let answer: ToParent = wire::decode(&reader.read(MAX_UP_BYTES).await?).map_err(io::Error::other)?;
-        // An outsider gets no further than this, and so never holds up a change.
+        // The answer to the probe is checked before any transaction, so that an outsider never holds up a change.
         if matches!(message, ToChild::Probe { .. }) {
             conversation.handle(&mut node.link.clone(), &answer, &|_, _| None).map_err(io::Error::other)?;
         }

@@ -6,7 +6,7 @@ use sealbus_authority::{Presence, State};
 use sealbus_model::{RunId, Time};
 use sealbus_net::system_time;
 
-/// For each run, when a process that reports it was last leased.
+/// For each run, the latest time at which a process that reports it was given a lease.
 pub(super) fn newest_leases(all: &[Presence]) -> BTreeMap<RunId, Time> {
     let mut each: Vec<_> =
         all.iter().flat_map(|one| one.report.publishing.iter().map(|run| (run.run, one.leased_at))).collect();
@@ -14,7 +14,7 @@ pub(super) fn newest_leases(all: &[Presence]) -> BTreeMap<RunId, Time> {
     each.into_iter().collect()
 }
 
-/// Whether a process that is no longer connected has a run that may still be going, on its lease.
+/// Whether a disconnected process has a run that may still be going on its lease.
 pub(super) fn may_be_cut_off(gone: &Presence, newest_leases: &BTreeMap<RunId, Time>, state: &State) -> bool {
     gone.report.publishing.iter().any(|run| {
         let is_leased =

@@ -22,23 +22,24 @@ use crate::ServerError;
 use crate::relay::{ADDRESSES_FILE, Addresses, Relay, Service};
 use crate::store::{HEARTBEAT_TIMEOUT, LiveServer, PostgresStore};
 
-/// What is left out stays as it was last time.
+/// The settings of an authority's server. An address or a lifetime that is `None` stays as it was last time.
 #[derive(Clone, Default)]
 pub struct ServeOptions {
     pub listen: Option<String>,
     pub advertise: Option<String>,
+    /// Whether to run without the built-in relay.
     pub no_relay: bool,
     pub certificate_lifetime: Option<Duration>,
     /// Where to add up what members publish and are delivered. They are then asked every few seconds.
     pub traffic: Option<Arc<TrafficLog>>,
 }
 
-/// It serves until it is dropped.
+/// A running server of the authority. It serves until it is dropped.
 pub struct Server {
     pub authority: Arc<Authority>,
     pub domain: Domain,
     pub address: SocketAddr,
-    /// For a further server: the streams that depend on the first one, because they are on its relay.
+    /// The streams that depend on the first server, because they are on its relay. Empty in the first server itself.
     pub streams_on_first_server: Vec<String>,
     relay: Option<Relay>,
     _tasks: Vec<OwnedTask>,
@@ -46,6 +47,8 @@ pub struct Server {
 }
 
 impl Server {
+    /// Listens, and starts the event loop and the built-in relay. After a restore, it returns only once recovery has
+    /// ended.
     pub async fn start(home: &Home, options: ServeOptions) -> Result<Self, ServerError> {
         let authority = Arc::new(Authority::open(home).await?);
         let (lock, settings) = (take_lock(home).await?, authority.state().await?.settings().clone());
@@ -102,11 +105,12 @@ impl Server {
         })
     }
 
+    /// The built-in relay, or `None` if this server runs none.
     pub fn relay(&self) -> Option<&Relay> {
         self.relay.as_ref()
     }
 
-    /// Returns only if the server cannot go on.
+    /// Waits until the server cannot go on, and returns why.
     pub async fn failure(&self) -> ServerError {
         match &self.relay {
             Some(relay) => relay.failure().await,
@@ -116,7 +120,8 @@ impl Server {
 }
 
 impl Authority {
-    /// Whether this is the home that the domain was made in. A copy of that home learns otherwise from the original.
+    /// Whether this is the home that the domain was made in. A copy of that home is told apart by seeing that the
+    /// original's server is alive.
     async fn is_first(&self, options: &ServeOptions, settings: &Settings) -> Result<bool, ServerError> {
         let Some(shared) = &self.shared else { return Ok(true) };
         if !Self::relay_home(&self.home).path().exists() || self.home.path().join(ADDRESSES_FILE).exists() {
@@ -127,7 +132,8 @@ impl Authority {
             let is_rival = |entry: &LiveServer| entry.is_first && entry.address != own;
             shared.servers().await.map(|all| all.into_iter().find(is_rival))
         };
-        // It may be this home's own server, which has just stopped at another address.
+        // The rival may be this home's own server, just stopped at another address. So wait until its entry either
+        // changes or expires.
         let seen = rival().await?;
         while seen.is_some() && rival().await? == seen {
             tokio::time::sleep(HEARTBEAT_TIMEOUT / 32).await;
@@ -135,7 +141,8 @@ impl Authority {
         Ok(rival().await?.is_none())
     }
 
-    /// Writes off the links of a server that has gone. On a shared store, the task gives signs of life.
+    /// Records that this server has started, and marks the sessions of one that has gone as disconnected. On a shared
+    /// store, it returns the task that sends heartbeats.
     async fn register_server(&self, address: String, is_first: bool) -> Result<Option<OwnedTask>, ServerError> {
         match &self.shared {
             Some(shared) => shared.send_heartbeat(&address, is_first).await?,
@@ -148,7 +155,7 @@ impl Authority {
         let heartbeats = |shared: Arc<PostgresStore>| async move {
             loop {
                 tokio::time::sleep(HEARTBEAT_TIMEOUT / 4).await;
-                // The switchboard meets the same error, and logs it.
+                // The event loop meets the same error, and logs it.
                 let _ = shared.send_heartbeat(&address, is_first).await;
             }
         };
@@ -176,7 +183,8 @@ impl Authority {
     }
 }
 
-/// A port that the system chose must be the same one next time, since nodes remember it.
+/// Listens, and returns the address to remember. A port that the system chose is part of it, since nodes must find the
+/// same one next time.
 async fn bind(wanted: String) -> Result<(Listener, String), ServerError> {
     let listener = Listener::bind(&wanted).await?;
     let is_chosen = socket::split_address(&wanted).is_some_and(|(_, port)| port == 0);
@@ -184,7 +192,7 @@ async fn bind(wanted: String) -> Result<(Listener, String), ServerError> {
     Ok((listener, listen))
 }
 
-/// The nodes in the authority's own home reach it directly, whatever it advertises to others.
+/// Points a node in the authority's own home straight at `address`, whatever is advertised to others.
 fn set_authority_address(local_home: &Home, mut address: SocketAddr) -> Result<(), ServerError> {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
@@ -198,9 +206,11 @@ fn set_authority_address(local_home: &Home, mut address: SocketAddr) -> Result<(
     Ok(())
 }
 
+/// The one port of the authority and its built-in relay. A connection's first byte says which it is for.
 #[derive(Clone)]
 struct SharedPort {
     context: Arc<LinkContext>,
+    /// Empty until the built-in relay has started, and always if there is none.
     relay: Arc<OnceLock<Arc<Service>>>,
 }
 

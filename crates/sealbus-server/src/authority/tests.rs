@@ -1,4 +1,4 @@
-//! Each test runs on SQLite, and if ignored tests are run, on PostgreSQL too.
+//! Tests of the store, through the authority. Each runs on SQLite, and if ignored tests are run, on PostgreSQL too.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use super::handle::{Authority, DATABASE};
 use crate::ServerError;
 use crate::store::StoreError;
 
+/// A new domain in a temporary home, on either store.
 struct Fixture {
     home: Home,
     postgres: Option<Postgres>,
@@ -39,7 +40,7 @@ impl Fixture {
         Authority::open(&self.home).await.unwrap()
     }
 
-    /// `@` stands for the prefix of the tables' names.
+    /// Runs a statement, in which `@` stands for the prefix of the tables' names, and returns its first value.
     fn sql(&self, statement: &str) -> Option<i64> {
         match &self.postgres {
             Some(postgres) => postgres.sql(&statement.replace('@', "sealbus_")).parse().ok(),

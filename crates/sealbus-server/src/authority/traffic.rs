@@ -1,4 +1,4 @@
-//! What the members that are connected to this server have published and been delivered. It is kept only in memory.
+//! Counts of what the members on this server have published and been delivered. They are kept only in memory.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -10,16 +10,18 @@ use sealbus_proto::wire::management::Traffic;
 
 /// Rounds that are remembered for each stream.
 const HISTORY: usize = 300;
-/// In one report, so that no member can fill a counter and hide what others then add.
+/// The most events that one report can add, so that no member can saturate a counter and hide what others then add.
 const MAX_EVENTS: u64 = 1 << 28;
 const MAX_LOSSES: u64 = 1000;
 
+/// Each stream's traffic since the server started, for the console and metrics.
 #[derive(Default)]
 pub struct TrafficLog(Mutex<BTreeMap<StreamId, TrafficSeries>>);
 
+/// One stream's running totals, and what they were at the end of each recent round.
 #[derive(Default)]
 struct TrafficSeries {
-    /// Its latency is the worst that was reported in this round.
+    /// The totals so far, with the worst latency that has been reported in this round.
     totals: Totals,
     rounds: VecDeque<(Time, Totals)>,
 }
@@ -30,7 +32,7 @@ impl TrafficLog {
         self.0.lock().get(&stream).map(|series| series.rounds.iter().copied().collect()).unwrap_or_default()
     }
 
-    /// With the latency of the last whole round.
+    /// Each stream's totals so far, with the latency of the last whole round.
     pub fn totals(&self) -> BTreeMap<StreamId, Totals> {
         let latest = |one: &TrafficSeries| Totals {
             latency: one.rounds.back().and_then(|(_, last)| last.latency),
@@ -51,7 +53,8 @@ impl TrafficLog {
         };
     }
 
-    /// `streams` get a series even if nobody has used them, so that their first events show as a rise.
+    /// Records the totals. Each of `streams` gets a series even if it is unused, so that its first events show as a
+    /// rise.
     pub(super) fn end_round(&self, streams: impl Iterator<Item = StreamId>, now: Time) {
         let mut all = self.0.lock();
         streams.for_each(|stream| _ = all.entry(stream).or_default());

@@ -16,16 +16,18 @@ use tokio::time::Instant;
 use super::handle::Authority;
 use crate::ServerError;
 
-/// How long a bulletin goes unconfirmed before it is sent again.
+/// How long a federation update goes unconfirmed before it is sent again.
 const RESEND_AFTER: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How long a peer that cannot be reached is still dialled, to tell it that the peering has ended.
 const END_NOTICE_LIMIT: Duration = Duration::from_secs(30 * 86_400);
-/// Bulletins exchanged by `join`, enough for a few modules.
+/// Rounds of federation updates that a join exchanges, which is enough for a few modules.
 const FIRST_ROUNDS: usize = 4;
 
+/// The tasks that dial partners, one for each link.
 pub(super) struct Uplinks {
     authority: Arc<Authority>,
+    /// Wakes the tasks when the domain has changed.
     revisions: watch::Sender<()>,
     tasks: BTreeMap<NodeId, OwnedTask>,
 }
@@ -35,7 +37,7 @@ impl Uplinks {
         Self { authority, revisions: watch::Sender::new(()), tasks: BTreeMap::new() }
     }
 
-    /// Call this with each new revision.
+    /// Starts and stops tasks to match `state`, and wakes them. Call it with each new revision.
     pub(super) fn update(&mut self, state: &State) {
         let is_dialled = |partner: &&Partner| {
             partner.is_uplink && partner.ended_at.is_none_or(|at| system_time() < at + END_NOTICE_LIMIT)
@@ -60,7 +62,8 @@ impl Uplinks {
 }
 
 impl Authority {
-    /// Exchanges the first bulletins, so that either side can name the other's relays before `serve` has run here.
+    /// Exchanges the first federation updates with a partner, so that either side can name the other's relays before a
+    /// server has run here.
     pub async fn exchange_first_updates(&self, link: NodeId) -> Result<(), ServerError> {
         let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
         for _ in 0..FIRST_ROUNDS {
@@ -74,7 +77,7 @@ impl Authority {
         Ok(())
     }
 
-    /// Returns once the other side has ended the partnership, or heard that this side has.
+    /// Exchanges federation updates until the other side has ended the partnership, or has heard that this side has.
     async fn keep_uplink(&self, link: NodeId, revisions: &mut watch::Receiver<()>) -> Result<(), ServerError> {
         let agent = Agent::start(Self::uplink_home(&self.home, link)).await?;
         let (mut snapshots, mut confirmed, mut sent) = (agent.watch(), None, None::<(Digest, Instant)>);
@@ -103,7 +106,7 @@ impl Authority {
         }
     }
 
-    /// Returns the hash of the last bulletin that the partner has had.
+    /// Imports the partner's latest federation update. Returns the hash of the last one that it has had from this side.
     async fn import_update(&self, agent: &Agent) -> Result<Option<Digest>, ServerError> {
         let (snapshot, link) = (agent.snapshot(), agent.identity().id);
         let Some(federation) = &snapshot.config.federation else { return Ok(None) };
@@ -111,7 +114,7 @@ impl Authority {
         Ok(federation.heard)
     }
 
-    /// Sends the present bulletin if `is_due` holds of its hash, and then returns that.
+    /// Sends the present federation update if `is_due` holds of its hash, and in that case returns the hash.
     async fn send_update(
         &self,
         agent: &Agent,

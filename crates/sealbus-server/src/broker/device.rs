@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+/// Why no attestation evidence could be had.
 #[derive(Debug, thiserror::Error)]
 pub enum EvidenceError {
-    /// This machine is not what it was said to be.
+    /// This machine is not the platform that it was said to be.
     #[error("{0}")]
     Unavailable(String),
+    /// The platform is there, but gave no evidence.
     #[error("{0}")]
     Failed(String),
     #[error("cannot use {}: {source}", path.display())]
@@ -20,7 +22,7 @@ impl EvidenceError {
     }
 }
 
-/// The platforms' interfaces are files that act on being opened and closed, so tests stand in for them here.
+/// Access to a platform's attestation files. They act on being opened and closed, so tests need a fake.
 pub(super) trait DeviceFiles {
     fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
     /// Opens the file, writes once, and closes it.
@@ -29,6 +31,7 @@ pub(super) trait DeviceFiles {
     fn remove_folder(&self, path: &Path) -> io::Result<()>;
 }
 
+/// The real file system.
 pub(super) struct SystemFiles;
 
 impl DeviceFiles for SystemFiles {

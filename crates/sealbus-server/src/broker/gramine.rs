@@ -12,7 +12,7 @@ use super::device::{DeviceFiles, EvidenceError};
 const FOLDER: &str = "/dev/attestation";
 const REPORT_DATA: Range<usize> = 368..432;
 
-/// The report data is one value for the whole process.
+/// Held while a quote is made, since the report data is one value for the whole process.
 static DEVICE: Mutex<()> = Mutex::new(());
 
 pub(super) fn quote(files: &dyn DeviceFiles, data: &[u8; 64]) -> Result<Evidence, EvidenceError> {
@@ -54,6 +54,7 @@ mod tests {
 
     use super::*;
 
+    /// A stand-in for Gramine's attestation files.
     struct FakeGramine {
         /// `None` outside SGX.
         kind: Option<&'static str>,

@@ -22,18 +22,18 @@ use crate::relay::{self, Addresses, Monitor, Relay};
 pub use device::EvidenceError;
 pub use producer::EvidenceProducer;
 
-/// How often it looks at whether its attestation is due or has run out.
+/// How often a broker checks whether its attestation is due or has expired.
 const TICK: Duration = Duration::from_millis(100);
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 
-/// It serves until it is dropped.
+/// A running broker. It serves until it is dropped.
 pub struct Broker {
     relay: Relay,
     _tasks: [OwnedTask; 2],
 }
 
 impl Broker {
-    /// Returns once it has passed its first attestation.
+    /// Attests, and then listens. Returns once the authority has accepted the first attestation.
     pub async fn start(
         home: Home,
         given: Addresses,
@@ -57,12 +57,13 @@ impl Broker {
         self.relay.monitor()
     }
 
-    /// Returns only if the broker cannot go on.
+    /// Waits until the broker cannot go on, and returns why.
     pub async fn failure(&self) -> ServerError {
         self.relay.failure().await
     }
 }
 
+/// Asks the authority for a challenge, and answers it with evidence.
 async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), ServerError> {
     let token = FixedBytes(SystemEntropy.id());
     let is_own =
@@ -70,7 +71,8 @@ async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), S
     let provisioning =
         ask(agent, ToAuthority::Challenge { token }, |provisioning| is_own(provisioning).then(|| provisioning.clone()))
             .await?;
-    let claim = Arc::new(agent.claim(&provisioning).expect("the briefing has a challenge, and has named an authority"));
+    let claim =
+        Arc::new(agent.claim(&provisioning).expect("the provisioning has a challenge, and has named an authority"));
     let (producer, data, now) = (producer.clone(), claim.report_data(), agent.clock().now());
     let domain = agent.identity().name.domain().clone();
     let evidence = blocking(move || producer.evidence(&data, &domain, &provisioning.simulator, now)).await?;
@@ -79,6 +81,7 @@ async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), S
     ask(agent, ToAuthority::Attest { claim, evidence }, verdict).await?.map_err(ServerError::NotAttested)
 }
 
+/// Sends `message`, and waits for a snapshot in which `answer` finds the reply.
 async fn ask<T>(
     agent: &Agent,
     message: ToAuthority,
@@ -97,7 +100,7 @@ async fn ask<T>(
     Err(AgentError::Unreachable { address: agent.authority_addresses().join(", "), cause: "it did not answer".into() })
 }
 
-/// At half-life, and for as long as it has no charter.
+/// Attests again at the certificate's half-life, and for as long as the broker has no assignment.
 async fn keep_attested(agent: Agent, producer: Arc<EvidenceProducer>) {
     let (mut backoff, mut last_failure) = (Backoff::default(), None);
     loop {
@@ -124,7 +127,7 @@ async fn keep_attested(agent: Agent, producer: Arc<EvidenceProducer>) {
     }
 }
 
-/// Without word from the authority, it gives up its keys and its clients by itself.
+/// Drops the broker's keys and clients when its attestation expires, without waiting to hear from the authority.
 async fn expire_attestation(agent: Agent) {
     let mut was_attested = true;
     loop {

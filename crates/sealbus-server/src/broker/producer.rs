@@ -12,10 +12,12 @@ use sealbus_proto::wire::attest::{Evidence, Measurement, Platform};
 use super::device::{EvidenceError, SystemFiles};
 use super::{gramine, tsm};
 
+/// A source of attestation evidence for one platform.
 pub struct EvidenceProducer {
     platform: Platform,
-    /// They are read for each attestation, so they can be replaced before they expire.
+    /// The vendor's files. They are read for each attestation, so they can be replaced before they expire.
     collateral: Vec<PathBuf>,
+    /// The hash of this program's file, for the simulated platform.
     program: OnceLock<Digest>,
 }
 
@@ -28,7 +30,7 @@ impl EvidenceProducer {
         self.platform
     }
 
-    /// What its evidence would say. It may block.
+    /// The measurement that its evidence would show. It may block.
     pub fn measurement(&self, domain: &Domain) -> Result<Measurement, EvidenceError> {
         match self.hardware(&[0; 64])? {
             Some(evidence) => sealbus_attest::claimed_measurement(&evidence.report)
@@ -37,7 +39,7 @@ impl EvidenceProducer {
         }
     }
 
-    /// `None` for a trusted broker. It may block for many seconds.
+    /// Evidence that binds `data`, or `None` for a trusted broker. It may block for many seconds.
     pub(super) fn evidence(
         &self,
         data: &[u8; 64],
@@ -64,7 +66,8 @@ impl EvidenceProducer {
         }
     }
 
-    /// The program is hashed once, since an upgrade may replace its file while it runs.
+    /// A hash of the program and the domain. The program is hashed once, since an upgrade may replace its file while it
+    /// runs.
     fn simulated_measurement(&self, domain: &Domain) -> Result<Digest, EvidenceError> {
         let program = match self.program.get() {
             Some(known) => known,

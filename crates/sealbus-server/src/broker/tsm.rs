@@ -31,7 +31,7 @@ pub(super) fn report(files: &dyn DeviceFiles, platform: Platform, data: &[u8; 64
         }
         Err(EvidenceError::Failed("the driver stayed busy, or something else kept writing to this request".into()))
     });
-    // One that is left behind costs only a little of the kernel's memory.
+    // An entry that is left behind costs only a little of the kernel's memory.
     let _ = files.remove_folder(&entry);
     outcome
 }
@@ -47,8 +47,8 @@ fn check_provider(files: &dyn DeviceFiles, entry: &Path, platform: Platform) -> 
     }
 }
 
-/// `None` if anything but this one write changed the request. That is also how a write that failed shows, since the
-/// kernel takes it at `close` and drops the error.
+/// Asks for one report. Returns `None` if anything but this one write changed the request. That is also how a failed
+/// write shows, since the kernel takes it at `close` and drops the error.
 fn attempt(files: &dyn DeviceFiles, entry: &Path, platform: Platform, data: &[u8; 64]) -> io::Result<Option<Evidence>> {
     let generation = || -> io::Result<u64> {
         String::from_utf8_lossy(&files.read(&entry.join("generation"))?).trim().parse().map_err(io::Error::other)
@@ -87,13 +87,14 @@ mod tests {
 
     use super::*;
 
+    /// A stand-in for the kernel's configfs-tsm.
     #[derive(Default)]
     struct FakeKernel {
         provider: &'static str,
         refuses_folder: Option<Errno>,
         /// What the next reads of `outblob` fail with, the last first.
         errors: Vec<Errno>,
-        /// So many writes are followed by another writer's.
+        /// How many writes are followed by another writer's.
         races: u32,
         entry: Option<PathBuf>,
         generation: u64,

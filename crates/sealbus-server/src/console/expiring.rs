@@ -1,4 +1,4 @@
-//! What is running out, the most pressing first.
+//! The console's list of what is running out, the most pressing first.
 
 use std::time::Duration;
 
@@ -10,13 +10,15 @@ use serde_json::{Value, json};
 use crate::status;
 
 const MAX_ROWS: usize = 50;
-/// What ends by itself is listed from this long before.
+/// How long before its end a grant or an allowance is listed.
 const NOTICE_PERIOD: Duration = Duration::from_secs(7 * 86_400);
 
+/// One thing that is running out. The order of the fields is the order of the list.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Expiry {
-    /// It needs nobody's attention yet.
+    /// Whether it needs nobody's attention yet.
     is_fine: bool,
+    /// `None` if it ends at no known time.
     ends: Option<Time>,
     what: &'static str,
     whose: String,
@@ -48,7 +50,7 @@ fn pads(state: &State) -> impl Iterator<Item = Expiry> {
     })
 }
 
-/// Those of publishers that are cut off, and of other domains that have fallen silent. The rest are being renewed.
+/// The leases of publishers that are cut off, and of other domains that have fallen silent. The rest are being renewed.
 fn leases(state: &State, presence: &[Presence], now: Time) -> impl Iterator<Item = Expiry> {
     let lost = presence.iter().filter(|one| !one.is_connected);
     let runs = lost.flat_map(|one| one.report.publishing.iter().map(move |run| (one, run.stream)));

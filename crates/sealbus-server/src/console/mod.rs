@@ -74,8 +74,8 @@ async fn authorise(State(console): State<Arc<Console>>, request: Request, next: 
 }
 
 impl Console {
-    /// Another site can have its own name resolve to this machine, but it cannot be called by an address. Any port will
-    /// do, for tunnels.
+    /// Whether the request's host and origin are the console's own. This defeats DNS rebinding: another site can have
+    /// its name resolve to this machine, but cannot have an IP address as its name. Any port will do, for tunnels.
     fn is_from_own_page(&self, request: &Request) -> bool {
         let Some(host) = request.headers().get(HOST).and_then(|host| host.to_str().ok()) else { return false };
         let is_own = host.parse::<uri::Authority>().is_ok_and(|parsed| {
@@ -88,7 +88,8 @@ impl Console {
         is_own && request.headers().get_all(ORIGIN).iter().all(is_same)
     }
 
-    /// A cookie would also go to every other port of this host.
+    /// Whether the token is in the request's header or its query. A cookie is not used, since it would also go to every
+    /// other port of this host.
     fn has_token(&self, request: &Request) -> bool {
         let in_header =
             request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
@@ -105,6 +106,7 @@ async fn overview(State(console): State<Arc<Console>>) -> Response {
     ([(CONTENT_TYPE, "application/json")], overview::describe(&state, &presence, traffic).to_string()).into_response()
 }
 
+/// The page, with its style and script inline. Its policy lets nothing else load or run.
 async fn page() -> Response {
     let nonce = FixedBytes(SystemEntropy.id());
     let assets = format!(

@@ -1,4 +1,4 @@
-//! All that the console shows. The authority has no event content to put in it.
+//! The JSON of everything that the console shows. The authority has no event content to put in it.
 
 use std::collections::BTreeMap;
 
@@ -13,8 +13,9 @@ use super::expiring::{self, unix_millis};
 use crate::authority::TrafficLog;
 use crate::status::{self, LinkStatus, RouteStatus};
 
-/// Rows of one table, and names in one cell.
+/// The most rows in one table.
 const MAX_ROWS: usize = 200;
+/// The most names in one cell.
 const MAX_NAMES: usize = 20;
 
 pub(super) fn describe(state: &State, presence: &[Presence], traffic: &TrafficLog) -> Value {
@@ -53,6 +54,7 @@ fn servers(state: &State, now: Time) -> Vec<Value> {
     all.iter().map(describe).collect()
 }
 
+/// The points of a stream's chart, one for each round of counting traffic.
 fn points(history: &[(Time, Totals)]) -> Vec<Value> {
     let point = |[(earlier, before), (time, after)]: &[(Time, Totals); 2]| {
         let rate = |before: u64, after: u64| (after - before) as f64 / time.distance(*earlier).as_secs_f64();
@@ -65,7 +67,7 @@ fn points(history: &[(Time, Totals)]) -> Vec<Value> {
     history.array_windows().map(point).collect()
 }
 
-/// One row for each set of grants, the full one first.
+/// A stream's readers, in one row for each set of grants, with the full view first.
 fn readers(state: &State, stream: &Stream) -> Vec<Value> {
     let mut groups = BTreeMap::<(ViewId, String), (&View, Vec<String>)>::new();
     for (member, id, view) in stream.readings().filter_map(|(node, id, view)| Some((state.member(node)?, id, view))) {
@@ -87,7 +89,7 @@ fn readers(state: &State, stream: &Stream) -> Vec<Value> {
     groups.into_iter().take(MAX_ROWS).map(row).collect()
 }
 
-/// What each has itself reported, those that are behind first, and how many are left out.
+/// What each process has itself reported, with those that are behind first. Also returns how many rows are left out.
 fn processes(state: &State, presence: &[Presence]) -> (Vec<Value>, usize) {
     let mut rows = Vec::new();
     for (node, one) in presence.iter().filter_map(|one| Some((state.node(one.node)?, one))) {

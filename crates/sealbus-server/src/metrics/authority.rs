@@ -1,4 +1,4 @@
-//! What an authority knows of its domain.
+//! An authority's metrics, which cover its whole domain.
 
 use sealbus_authority::State;
 use sealbus_model::Time;

@@ -1,4 +1,4 @@
-//! What a relay, a broker or a gateway knows of itself.
+//! The metrics that a relay, a broker or a gateway has of itself.
 
 use sealbus_node::Agent;
 use sealbus_proto::wire::enrol::NodeKind;
@@ -36,7 +36,7 @@ pub(super) fn read_member(agent: &Agent, scrape: &mut Scrape) {
     }
 }
 
-/// An authority that is away is no reason to stop serving, until a lease ends.
+/// Adds what every node has. An authority that is away does not make a node unready, until a lease ends.
 fn read_link_and_leases(agent: &Agent, scrape: &mut Scrape) {
     let (snapshot, now) = (agent.snapshot(), agent.clock().now());
     let (config, is_linked) = (&snapshot.config, agent.check_link().is_ok());

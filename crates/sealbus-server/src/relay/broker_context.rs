@@ -1,4 +1,4 @@
-//! What a broker does beyond a relay: running the core for each of its streams, and serving subscribers from it.
+//! Driving a broker's matching state machine for one stream.
 
 use std::collections::BTreeMap;
 use std::ops::DerefMut;
@@ -22,18 +22,20 @@ use tokio::time::Instant;
 use super::carried::CarriedStream;
 
 const TICK: Duration = Duration::from_millis(250);
-/// How long the core works before requests get their turn.
+/// How long the state machine works before requests get their turn.
 const BURST: Duration = Duration::from_millis(2);
 
+/// The context of each stream that a broker serves, with its two tasks.
 pub(super) type BrokerContexts = Mutex<BTreeMap<StreamId, (Arc<BrokerContext>, [OwnedTask; 2])>>;
 
-/// One stream's core. Locking it may block.
+/// One stream's matching state machine, with the log that it reads.
 pub(super) struct BrokerContext {
-    /// `None` while the stream cannot be served.
+    /// The state machine, or `None` while the stream cannot be served. Locking it may block.
     core: Mutex<Option<Broker>>,
     log: Arc<CarriedStream>,
     agent: Agent,
     pub(super) has_work: Notify,
+    /// The source of subscriptions' ids.
     pub(super) subscriptions_made: AtomicU64,
 }
 
@@ -79,6 +81,7 @@ impl BrokerContext {
         core.take().into_iter().for_each(|core| core.close(refusal, &*self.log));
     }
 
+    /// Runs `work` on a thread that may block. Returns `None` if the stream cannot be served.
     pub(super) async fn with_core<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Broker, &CarriedStream, Time) -> T + Send + 'static,
@@ -88,15 +91,16 @@ impl BrokerContext {
             .await
     }
 
+    /// Runs the state machine whenever the log has grown, a subscriber has room, or a tick is due.
     async fn pump(self: Arc<Self>) {
-        let (mut changed, mut tick_at) = (self.log.changed.subscribe(), Instant::now());
+        let (mut updates, mut tick_at) = (self.log.updates.subscribe(), Instant::now());
         loop {
-            changed.mark_unchanged();
+            updates.mark_unchanged();
             let (context, is_tick) = (self.clone(), tick_at <= Instant::now());
             tick_at = if is_tick { Instant::now() + TICK } else { tick_at };
             if !blocking(move || context.work(is_tick)).await {
                 tokio::select! {
-                    _ = changed.changed() => {}
+                    _ = updates.changed() => {}
                     () = self.has_work.notified() => {}
                     () = tokio::time::sleep_until(tick_at) => {}
                 }
@@ -104,7 +108,7 @@ impl BrokerContext {
         }
     }
 
-    /// Returns whether there is more to do.
+    /// Matches for one burst, and returns whether there is more to do.
     fn work(&self, is_tick: bool) -> bool {
         let (mut slot, clock, began) = (self.core.lock(), self.agent.clock(), Instant::now());
         let Some(core) = slot.as_mut() else { return false };
@@ -119,6 +123,7 @@ impl BrokerContext {
         outcome.map_err(|refusal| self.close(&mut slot, refusal)).unwrap_or(false)
     }
 
+    /// Refreshes the snapshot whenever a batch begins to wait for a newer key or policy.
     async fn forward_questions(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;

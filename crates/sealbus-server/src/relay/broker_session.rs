@@ -21,10 +21,11 @@ use super::connection::{Connection, ConnectionError};
 use super::service::Service;
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
-/// A subscriber that has been refused has between one and two of these to read why.
+/// A subscriber that has been refused has between one and two times this long to read why.
 const REFUSAL_GRACE: Duration = Duration::from_secs(5);
 
 impl Service {
+    /// Serves a subscriber the events that match its filters. `peer` is the member, or the broker that acts for it.
     pub(super) async fn serve_matches(
         &self,
         connection: &mut Connection,
@@ -56,7 +57,7 @@ impl Service {
     }
 }
 
-/// Ends the subscription however its connection does.
+/// A guard that ends a subscription, however its connection ends.
 struct SessionGuard {
     context: Arc<BrokerContext>,
     id: SubscriptionId,
@@ -69,12 +70,14 @@ impl Drop for SessionGuard {
     }
 }
 
+/// Accepts the request, and reads the subscriber's first message.
 pub(super) async fn read_opening(connection: &mut Connection) -> Result<Opening, ConnectionError> {
     connection.signal(Signal::Matching).await?;
     let frame = within(OPENING_TIMEOUT, connection.reader.read(MAX_MESSAGE_BYTES)).await?;
     Ok(blocking(|| cells::decode_opening(frame)).await.map_err(|_| RelayError::Malformed)?)
 }
 
+/// Sends what comes into `outbox`, and hands the subscriber's changes to `take`, until the connection ends.
 pub(super) async fn run_session<F: Future<Output = ()>>(
     connection: &mut Connection,
     outbox: &Outbox,
@@ -94,7 +97,8 @@ pub(super) async fn run_session<F: Future<Output = ()>>(
     }
 }
 
-/// There is no limit on the wait for a peer that has stopped reading, since it costs only its outbox.
+/// Sends what comes into `outbox`, at the pace of `shape`. There is no limit on the wait for a peer that has stopped
+/// reading, since it costs only its outbox.
 pub(super) async fn send(writer: &mut Writer, outbox: &Outbox, shape: Option<Shape>) -> io::Result<Infallible> {
     let mut pacer = Pacer::new(outbox.clone(), shape);
     loop {

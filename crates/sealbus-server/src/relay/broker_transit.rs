@@ -1,7 +1,7 @@
 //! Reaching another domain's broker for one of this domain's members.
 //!
-//! It is done only for a member, and the other broker serves only its own domain's streams. So nothing travels further
-//! than one link, and links can form no loop.
+//! A broker does this only for a member, and the other broker serves only its own domain's streams. So nothing travels
+//! further than one link, and links can form no loop.
 
 use std::convert::Infallible;
 use std::io;
@@ -24,6 +24,7 @@ use super::connection::{Connection, ConnectionError};
 use super::service::Service;
 
 impl Service {
+    /// Passes a member's request on to the broker of the stream's own domain, for as long as the member may use it.
     pub(super) async fn fetch_for_member(
         &self,
         connection: &mut Connection,
@@ -55,7 +56,7 @@ impl Service {
                         () = fetch => Ok(()),
                     }
                 }
-                // What a publisher sends is sealed and signed from end to end.
+                // What a publisher sends is sealed and signed from end to end, so it is copied as it is.
                 (answer @ (Signal::Publishing | Signal::ShowingRun), mut reader, mut writer) => {
                     connection.signal(answer).await?;
                     let both = tokio::try_join!(
@@ -81,6 +82,7 @@ fn transit_of(snapshot: &Snapshot, stream: StreamId, member: NodeId) -> Option<&
     all.find(|transit| transit.stream == stream && transit.members.contains(&member))
 }
 
+/// A waker for when the member's outbox has room again.
 #[derive(Default)]
 struct RoomWaker(Notify);
 

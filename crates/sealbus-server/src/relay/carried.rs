@@ -1,4 +1,5 @@
-//! One carried stream: its state machine, who waits on it, and the tasks that sync and expire its log.
+//! One stream that a relay carries: its state machine, the signals that wake its connections, and the tasks that sync
+//! and expire its log.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,28 +21,30 @@ use super::mirror::MirrorHandle;
 
 const TICK: Duration = Duration::from_millis(250);
 
-/// The stream whose log could not be synced, and why.
+/// A channel for the name of a stream whose log could not be synced, and the cause.
 pub(super) type SyncFailures = watch::Sender<Option<(String, String)>>;
 
 /// The tasks that sync and expire one log.
 pub(super) type LogTasks = [OwnedTask; 2];
 
+/// A stream that this relay carries.
 pub(super) struct CarriedStream {
     pub(super) id: StreamId,
     pub(super) name: String,
-    /// By the relays that come before this one.
+    /// The stream's mirrors, each under the chain of upstream relays that feeds it.
     pub(super) mirrors: Mutex<BTreeMap<Vec<NodeId>, Weak<MirrorHandle>>>,
+    /// A copy of the state machine's `blocks`, which can be read without its lock.
     blocks: AtomicBool,
-    /// Rights changed.
+    /// Signals that rights have changed.
     pub(super) rights: watch::Sender<()>,
     pub(super) machine: Mutex<StreamRelay<FileDisk>>,
-    /// A batch was stored, or rights changed.
-    pub(super) changed: watch::Sender<()>,
-    /// Some of the log is not durable.
+    /// Signals that a batch was stored, or that rights have changed.
+    pub(super) updates: watch::Sender<()>,
+    /// Signals that some of the log is not durable.
     unsynced: watch::Sender<()>,
-    /// More of the log is durable.
+    /// Signals that more of the log is durable.
     pub(super) synced: watch::Sender<()>,
-    /// A subscriber moved on, which may have made room in the queue.
+    /// Signals that a subscriber has moved on, which may have made room in the queue.
     pub(super) drained: watch::Sender<()>,
 }
 
@@ -53,7 +56,7 @@ impl CarriedStream {
         issued_at: Time,
     ) -> io::Result<Self> {
         let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), assignment, issued_at)?);
-        let (mirrors, blocks, rights, changed, unsynced, synced, drained) = Default::default();
+        let (mirrors, blocks, rights, updates, unsynced, synced, drained) = Default::default();
         Ok(Self {
             id: assignment.stream.id,
             name,
@@ -61,13 +64,14 @@ impl CarriedStream {
             blocks,
             rights,
             machine,
-            changed,
+            updates,
             unsynced,
             synced,
             drained,
         })
     }
 
+    /// Applies a new assignment. Returns the reports of revoked publishers' run ends, for the authority.
     pub(super) fn update(&self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
         let mut machine = self.machine.lock();
         let updated = machine.update(assignment, issued_at);
@@ -78,19 +82,20 @@ impl CarriedStream {
         updated.and_then(|()| pins.into_iter().map(PinJob::run).collect())
     }
 
-    /// For a new batch. Readers are woken last, so that they run first.
+    /// Wakes those that wait for a new batch. Readers are woken last, so that they run first.
     pub(super) fn announce(&self, needs_sync: bool) {
         if needs_sync {
             self.unsynced.send_replace(());
         }
-        self.changed.send_replace(());
+        self.updates.send_replace(());
     }
 
+    /// Whether publishers wait for a subscriber that falls behind.
     pub(super) fn blocks(&self) -> bool {
         self.blocks.load(Relaxed)
     }
 
-    /// Its log goes on expiring.
+    /// Stops serving the stream. Its log goes on expiring.
     pub(super) fn withdraw(&self) {
         self.machine.lock().withdraw();
         self.wake_all();
@@ -104,12 +109,12 @@ impl CarriedStream {
     }
 
     fn wake_all(&self) {
-        [&self.rights, &self.changed, &self.unsynced, &self.synced, &self.drained]
+        [&self.rights, &self.updates, &self.unsynced, &self.synced, &self.drained]
             .into_iter()
             .for_each(|signal| signal.send_replace(()));
     }
 
-    /// Whatever is appended during one fsync shares the next.
+    /// Syncs the log whenever it has grown. Whatever is appended during one fsync shares the next.
     async fn keep_synced(self: Arc<Self>, failures: SyncFailures) {
         let mut unsynced = self.unsynced.subscribe();
         loop {

@@ -23,6 +23,7 @@ use super::shaper::Priority;
 /// A publisher sends a heartbeat every five seconds, so one that says nothing for this long has gone.
 const PUBLISHER_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Why a connection ended: it failed, or the relay refused it.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ConnectionError {
     #[error(transparent)]
@@ -31,10 +32,11 @@ pub(super) enum ConnectionError {
     Refused(#[from] RelayError),
 }
 
+/// An authenticated connection from a member or a neighbour, whose request has been read.
 pub(super) struct Connection {
-    /// Or the member for which another domain's broker speaks.
+    /// The node at the other end, or the member for which another domain's broker acts.
     pub(super) peer: NodeId,
-    /// If the peer is a neighbour.
+    /// The link to the peer, or `None` if it is not a neighbour.
     pub(super) link: Option<Arc<Link>>,
     pub(super) clock: Arc<Clock>,
     pub(super) reader: Reader,
@@ -42,6 +44,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    /// Stores a publisher's batches, and acknowledges each once it is safe.
     pub(super) async fn ingest(&mut self, stream: &CarriedStream) -> Result<(), ConnectionError> {
         let mut ingress = stream.machine.lock().accept_publisher(self.peer, self.now())?;
         self.signal(Signal::Publishing).await?;
@@ -53,7 +56,7 @@ impl Connection {
             tokio::select! {
                 frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() => {
                     let batch = Batch::decode(frame?).map_err(|_| RelayError::Malformed)?;
-                    // The table of runs needs these, and they are better found before the stream is locked.
+                    // The table of runs needs each chunk's link, so compute those before the stream is locked.
                     batch.chunks().for_each(|chunk| _ = chunk.link());
                     offered = Some(batch);
                 }
@@ -95,14 +98,15 @@ impl Connection {
         }
     }
 
+    /// Sends a subscriber the log from `start`, and then what is appended, if it follows.
     pub(super) async fn deliver(&mut self, stream: Arc<CarriedStream>, start: Start) -> Result<(), ConnectionError> {
-        let mut changed = stream.changed.subscribe();
+        let mut updates = stream.updates.subscribe();
         let (cursor, accepted) = stream.machine.lock().accept_subscriber(self.peer, start, self.now())?;
         let mut guard = CursorGuard { stream: stream.clone(), cursor };
         self.signal(accepted).await?;
         let mut sent_at = Instant::now();
         while !guard.cursor.is_finished() {
-            changed.mark_unchanged();
+            updates.mark_unchanged();
             if let Some(demand) = self.poll_demand()? {
                 self.signal(guard.cursor.renew(demand)?).await?;
             }
@@ -121,7 +125,7 @@ impl Connection {
                 }
                 Some(reading) => guard.cursor.advance(reading)?,
                 None => tokio::select! {
-                    _ = changed.changed() => continue,
+                    _ = updates.changed() => continue,
                     demand = self.next_demand() => vec![Down::Signal(guard.cursor.renew(demand?)?)],
                     () = sleep_until(sent_at + IDLE_SIGNAL_INTERVAL) => Vec::new(),
                 },
@@ -140,6 +144,7 @@ impl Connection {
         Ok(())
     }
 
+    /// Sends a publisher the batches that show how far one of its runs got, once they are safe.
     pub(super) async fn show_run(&mut self, stream: &CarriedStream, run: RunId) -> Result<(), ConnectionError> {
         let mut synced = stream.synced.subscribe();
         stream.machine.lock().check_publisher(self.peer, self.now())?;
@@ -156,7 +161,8 @@ impl Connection {
         Ok(within(PUBLISHER_TIMEOUT, self.send(&frames, Priority::Live)).await?)
     }
 
-    /// Closing with data unread would reset the connection, and the refusal might never be seen.
+    /// Sends a refusal, and then reads until the peer closes. Closing with data unread would reset the connection, and
+    /// the refusal might never be seen.
     pub(super) async fn refuse(&mut self, refusal: RelayError) -> io::Result<()> {
         self.signal(Signal::Refused(refusal)).await?;
         loop {
@@ -164,13 +170,14 @@ impl Connection {
         }
     }
 
-    /// Safe to cancel. Only a neighbour has anything more to say, so for a subscriber this is how its connection ends.
+    /// Waits for a neighbour to change its demand. A member has nothing more to send, so for a member this returns only
+    /// when the connection ends. It is safe to cancel.
     pub(super) async fn next_demand(&mut self) -> io::Result<Demand> {
         let limit = if self.link.is_some() { MAX_REQUEST_BYTES } else { 0 };
         wire::decode(&self.reader.read(limit).await?).map_err(io::Error::other)
     }
 
-    /// A busy stream never waits, and must still hear of a change.
+    /// Takes a new demand if one has come, without waiting. A busy stream never waits, and must still notice a change.
     pub(super) fn poll_demand(&mut self) -> io::Result<Option<Demand>> {
         match std::pin::pin!(self.next_demand()).poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(demand) => demand.map(Some),
@@ -190,6 +197,7 @@ impl Connection {
         }
     }
 
+    /// Sends frames. Batches for a neighbour go through the link's shaper.
     pub(super) async fn send(&mut self, frames: &[Down], priority: Priority) -> io::Result<()> {
         frames.iter().for_each(|frame| self.queue(frame));
         match self.link.as_ref().filter(|_| frames.iter().any(|frame| matches!(frame, Down::Batch { .. }))) {

@@ -1,8 +1,8 @@
-//! A relay's links to its neighbours.
+//! A relay's link to one neighbour.
 //!
-//! Each link has a connection on which the two ends show that they are alive. Whichever end can dial makes it. Every
-//! stream then gets a connection of its own, and so flow control of its own; the end that cannot dial asks the other
-//! to.
+//! Each link has a control connection, on which the two ends show that they are alive. Whichever end can dial makes it.
+//! Every stream then gets a connection of its own, and so flow control of its own; the end that cannot dial asks the
+//! other to call it back.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -29,19 +29,25 @@ const MAX_MISSED_PINGS: u32 = 3;
 const MAX_MESSAGE_BYTES: usize = 256;
 const QUEUE: usize = 1024;
 
+/// A link to a neighbouring relay.
 pub(super) struct Link {
+    /// What the authority last said of the neighbour.
     pub(super) facts: Mutex<Neighbour>,
     pub(super) shaper: Shaper,
-    /// There are two when both ends dial at once.
+    /// The control connections that are open. There are two when both ends dial at once.
     pub(super) controls: watch::Sender<Vec<ControlConnection>>,
-    /// Whether it has been reported down, and the last round trip.
+    /// Whether the link has been reported down, and the last round trip.
     pub(super) health: Mutex<(bool, Option<Duration>)>,
+    /// The requests that wait for the neighbour to call back.
     awaited: Mutex<BTreeMap<CallbackToken, oneshot::Sender<(Reader, Writer)>>>,
+    /// The neighbour's own requests to be called back.
     to_call: mpsc::Sender<CallbackToken>,
 }
 
+/// A handle on one open control connection.
 #[derive(Clone)]
 pub(super) struct ControlConnection {
+    /// Whether this relay dialled it, and so can dial others.
     pub(super) was_dialled: bool,
     messages: mpsc::Sender<LinkMessage>,
 }
@@ -54,7 +60,8 @@ impl Link {
         (Arc::new(Self { facts, shaper, controls, health, awaited, to_call }), calls)
     }
 
-    /// It counts as a link only once the other end has spoken, which shows that it knows this one as a neighbour.
+    /// Runs a control connection until it fails. The connection counts only once the other end has spoken, which shows
+    /// that it knows this one as a neighbour.
     pub(super) async fn run_control(
         &self,
         mut reader: Reader,
@@ -94,13 +101,14 @@ impl Link {
         }
     }
 
-    /// A token that nobody waits for is ignored.
+    /// Hands a connection from the neighbour to the request that asked for it. An unknown token is ignored.
     pub(super) fn take_callback(&self, token: CallbackToken, reader: Reader, writer: Writer) {
         if let Some(waiting) = self.awaited.lock().remove(&token) {
             let _ = waiting.send((reader, writer));
         }
     }
 
+    /// Asks the neighbour to dial this relay, and waits for that connection.
     pub(super) async fn request_callback(&self, control: &ControlConnection) -> io::Result<(Reader, Writer)> {
         let (token, (sender, receiver)) = (FixedBytes(SystemEntropy.id()), oneshot::channel());
         self.awaited.lock().retain(|_, waiting| !waiting.is_closed());
@@ -110,7 +118,7 @@ impl Link {
     }
 }
 
-/// Lists a connection for as long as it lasts.
+/// A guard that keeps a control connection listed in its link for as long as it lasts.
 struct ControlGuard<'a>(&'a Link, ControlConnection);
 
 impl<'a> ControlGuard<'a> {

@@ -1,4 +1,4 @@
-//! A relay's live copy of a stream that comes from a neighbour, and its followers' hold on it.
+//! A relay's live copy of a stream that comes from a neighbour, which its downstream connections share.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,21 +8,24 @@ use sealbus_proto::relay::Mirror;
 use sealbus_proto::wire::data::RelayError;
 use tokio::sync::{Notify, watch};
 
-/// It fetches for as long as anyone follows it.
+/// A mirror with the task that fills it, which runs for as long as any follower holds this.
 pub(super) struct MirrorHandle {
     pub(super) shared: Arc<SharedMirror>,
     pub(super) _task: OwnedTask,
 }
 
+/// The state that a mirror's followers share with the task that fills it.
 pub(super) struct SharedMirror {
     pub(super) machine: Mutex<Mirror>,
+    /// Why the task ended, once it has.
     pub(super) failure: OnceLock<RelayError>,
     /// Wakes followers.
-    pub(super) changed: watch::Sender<()>,
+    pub(super) updates: watch::Sender<()>,
     /// Wakes the task that fetches.
     pub(super) wanted: Notify,
 }
 
+/// A guard that keeps one downstream connection registered with a mirror.
 pub(super) struct MirrorFollower {
     pub(super) mirror: Arc<MirrorHandle>,
     pub(super) id: u64,

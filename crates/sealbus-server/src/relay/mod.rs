@@ -1,4 +1,4 @@
-//! The running relay. A broker is one too, with a core that reads its logs.
+//! The running relay. A broker is a relay too, with a matching state machine that reads each of its logs.
 
 mod broker_context;
 mod broker_session;
@@ -37,7 +37,8 @@ pub(crate) use service::Service;
 const DEFAULT_LISTEN: &str = "127.0.0.1:7421";
 pub(crate) const ADDRESSES_FILE: &str = "addresses";
 
-/// Remembered, so that a server which is restarted without flags is where members expect it.
+/// Where a server listens, and what it tells others to dial. Both are saved in its home, so that a server which is
+/// restarted without flags is where members expect it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Addresses {
     pub listen: Option<String>,
@@ -48,7 +49,7 @@ impl Stored for Addresses {
     const KIND: [u8; 4] = *b"addr";
 }
 
-/// It serves until it is dropped.
+/// A running relay. It serves until it is dropped.
 pub struct Relay {
     service: Arc<Service>,
     _listener: Option<OwnedTask>,
@@ -57,7 +58,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Returns once the authority, if it can be reached, knows where this relay listens.
+    /// Starts a relay that listens. Returns once the authority, if it can be reached, knows the address.
     pub async fn start(home: Home, given: Addresses) -> Result<(Self, SocketAddr), ServerError> {
         Self::listen(open_home(home, None).await?, given).await
     }
@@ -85,8 +86,8 @@ impl Relay {
         Ok((relay, address))
     }
 
-    /// A relay with no port. It dials its neighbours and passes streams on between them, and no member can attach to
-    /// it.
+    /// Starts a relay with no port. It dials its neighbours and passes streams on between them, and no member can
+    /// attach to it.
     pub async fn start_without_port(home: Home) -> Result<Self, ServerError> {
         let (agent, lock) = open_home(home, None).await?;
         let relay = Self::attach(agent, lock, None).await;
@@ -100,7 +101,7 @@ impl Relay {
         }
     }
 
-    /// The relay inside `serve`, which is handed its connections.
+    /// Starts the relay inside an authority's server, which hands it its connections.
     pub(crate) async fn built_in(home: Home) -> Result<Self, ServerError> {
         let (agent, lock) = open_home(home, None).await?;
         Ok(Self::attach(agent, lock, None).await)
@@ -110,7 +111,7 @@ impl Relay {
         &self.service.agent.identity().name
     }
 
-    /// Returns only if the relay cannot go on.
+    /// Waits until the relay cannot go on, and returns why.
     pub async fn failure(&self) -> ServerError {
         let (mut snapshots, mut failures) = (self.service.agent.watch(), self.service.failures.subscribe());
         tokio::select! {
@@ -124,6 +125,7 @@ impl Relay {
         }
     }
 
+    /// A handle for reading its metrics.
     pub fn monitor(&self) -> Monitor {
         Monitor(self.service())
     }
@@ -152,7 +154,7 @@ impl Relay {
 }
 
 impl Drop for Relay {
-    /// The tasks that tend links hold the service, and would keep it alive.
+    /// Stops the tasks of links and brokered streams. Those of links hold the service, and would keep it alive.
     fn drop(&mut self) {
         self.attachment = None;
         self.service.links.lock().clear();
@@ -160,7 +162,7 @@ impl Drop for Relay {
     }
 }
 
-/// A broker names its platform.
+/// Locks the home, and starts its agent. `platform` is a broker's, and `None` for a relay.
 pub(crate) async fn open_home(home: Home, platform: Option<Platform>) -> Result<(Agent, Lock), ServerError> {
     let (identity, wanted) = (home.identity()?, if platform.is_some() { NodeKind::Broker } else { NodeKind::Relay });
     if identity.kind != wanted {

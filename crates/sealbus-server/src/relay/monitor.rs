@@ -1,4 +1,4 @@
-//! A running relay's or broker's own figures.
+//! The figures of a running relay or broker, for its metrics.
 
 use std::sync::Arc;
 
@@ -7,12 +7,14 @@ use sealbus_proto::wire::management::LinkReport;
 
 use super::service::Service;
 
+/// A handle for reading the figures of a running relay or broker.
 #[derive(Clone)]
 pub struct Monitor(pub(super) Arc<Service>);
 
+/// The size of one stream's log.
 pub(crate) struct LogStats {
     pub(crate) stream: String,
-    /// The offset of its end.
+    /// The offset of the log's end, which counts expired bytes too.
     pub(crate) bytes: u64,
     pub(crate) unsynced_bytes: u64,
 }
@@ -26,7 +28,7 @@ impl Monitor {
         self.0.link_reports()
     }
 
-    /// It may wait for a disk.
+    /// The size of each log. It may block, since a log is locked while it waits for the disk.
     pub(crate) fn logs(&self) -> Vec<LogStats> {
         let all: Vec<_> = self.0.streams.lock().values().map(|(carried, _)| carried.clone()).collect();
         let mut figures = Vec::new();

@@ -25,6 +25,7 @@ const MAX_CALLBACKS: usize = 4096;
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Service {
+    /// Adds, updates and removes links, so that there is one to each of `neighbours`.
     pub(super) fn set_neighbours(self: &Arc<Self>, neighbours: &[Neighbour]) {
         let mut links = self.links.lock();
         links.retain(|id, _| neighbours.iter().any(|neighbour| neighbour.id == *id));
@@ -96,6 +97,7 @@ impl Service {
         self.agent.report_soon();
     }
 
+    /// Dials the neighbour whenever it asks to be called back, and serves the request that it then makes.
     async fn return_calls(self: &Arc<Self>, link: &Arc<Link>, mut calls: mpsc::Receiver<CallbackToken>) {
         let mut connections = JoinSet::new();
         while let Some(token) = calls.recv().await {

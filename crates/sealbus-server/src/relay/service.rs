@@ -22,18 +22,20 @@ use super::carried::{CarriedStream, LogTasks, SyncFailures};
 use super::link::Link;
 use super::trust::TrustedRoots;
 
-/// What connections share.
+/// The state that a relay's connections and tasks share.
 pub(crate) struct Service {
     pub(super) this: Weak<Self>,
     pub(super) agent: Agent,
+    /// The address that members are told to dial. `None` for a relay with no port of its own.
     pub(super) address: Option<String>,
     pub(super) streams: Mutex<BTreeMap<StreamId, (Arc<CarriedStream>, LogTasks)>>,
     pub(super) brokers: BrokerContexts,
     pub(super) links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
+    /// Accepts TLS under the present certificate. `None` while the relay trusts no root.
     pub(super) acceptor: Mutex<Option<Acceptor>>,
-    /// What `acceptor` trusts. That changes first.
+    /// The roots that `acceptor` trusts. It is updated after `acceptor`.
     pub(super) trust: watch::Sender<Arc<TrustedRoots>>,
-    /// Drops an old root when its time is up.
+    /// The task that drops an old root when its overlap ends.
     pub(super) overlap: Mutex<Option<OwnedTask>>,
     pub(super) failures: SyncFailures,
 }
@@ -55,7 +57,7 @@ impl Service {
         self.links.lock().iter().map(report).collect()
     }
 
-    /// Makes one request of a neighbour, on a new connection. The signal is its answer.
+    /// Makes one request of a neighbour, on a new connection. Returns its answer, and that connection.
     pub(super) async fn ask(&self, neighbour: NodeId, request: &Request) -> io::Result<(Signal, Reader, Writer)> {
         let link = self.link(neighbour).ok_or_else(|| io::Error::other("there is no link to it"))?;
         if link.health.lock().0 {
@@ -77,7 +79,7 @@ impl Service {
         self.agent.connect(&path.ok_or_else(|| io::Error::other("it has no address here"))?).await
     }
 
-    /// Whether `peer` may speak for `member`.
+    /// Fails unless `peer` is the broker that may act for `member` on this stream.
     pub(super) fn check_proxy(&self, [peer, member]: [NodeId; 2], stream: StreamId) -> Result<(), RelayError> {
         let policy = self.broker_policy(stream)?;
         (policy.proxies.get(&member) == Some(&peer))

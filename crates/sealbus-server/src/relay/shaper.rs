@@ -21,7 +21,7 @@ const LONGEST_YIELD: Duration = Duration::from_secs(1);
 const STUCK: Duration = Duration::from_millis(250);
 const YIELD_STEP: Duration = Duration::from_millis(2);
 
-/// The most urgent first.
+/// The priority of a flow on a link, the most urgent first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Priority {
     Reserved = 0,
@@ -29,17 +29,21 @@ pub(super) enum Priority {
     Replay = 2,
 }
 
+/// The scheduler of what one link sends. Its arrays have an element for each priority.
 pub(super) struct Shaper {
-    /// Zero for a link that declares none.
+    /// Bits a second, or zero for a link that declares no limit.
     bandwidth: AtomicU64,
-    /// Its lock is granted in the order asked for.
+    /// The token bucket. Its lock is granted in the order asked for, which makes flows take turns.
     bucket: tokio::sync::Mutex<Bucket>,
+    /// Flows that are waiting for the bucket.
     queued: [AtomicUsize; 3],
+    /// Flows that are writing to their sockets.
     writing: [AtomicUsize; 3],
     write_began_at: [Mutex<Instant>; 3],
     pub(super) bytes_sent: AtomicU64,
 }
 
+/// A guard that adds one to a count for as long as it lasts.
 struct CountGuard<'a>(&'a AtomicUsize);
 
 impl Shaper {
@@ -88,6 +92,7 @@ impl Shaper {
         Ok(())
     }
 
+    /// Waits while a more urgent flow is busy, for at most `LONGEST_YIELD`.
     async fn give_way(&self, rank: usize) {
         let is_busy = |other: usize| {
             self.queued[other].load(Relaxed) > 0

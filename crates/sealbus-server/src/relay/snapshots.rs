@@ -18,7 +18,7 @@ impl Participant for Service {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
         let (identity, config, clock) = (self.agent.identity(), &snapshot.config, self.agent.clock());
         match Credentials::of_node(identity, config, clock).acceptor() {
-            // A broker without a charter trusts nobody.
+            // A broker that has no provisioning bundle trusts nobody.
             _ if config.roots.certificates.is_empty() => *self.acceptor.lock() = None,
             Ok(acceptor) => *self.acceptor.lock() = Some(acceptor),
             Err(error) => tracing::error!("cannot use the certificate that the authority sent: {error}"),
@@ -54,6 +54,7 @@ impl Participant for Service {
 }
 
 impl Service {
+    /// Opens the log of an assigned stream, or updates one that is open. Returns the reports to send to the authority.
     fn carry(&self, assignment: &RelayAssignment, issued_at: Time) -> std::io::Result<Vec<ToAuthority>> {
         let id = assignment.stream.id;
         if let Some(carried) = self.stream(id) {
@@ -66,7 +67,8 @@ impl Service {
         carried.update(assignment, issued_at)
     }
 
-    /// A stream that is no longer mandated loses its core, and with it its keys and its subscribers' filters.
+    /// Applies a broker's policies. A stream that no longer has one loses its state machine, and with it its keys and
+    /// its subscribers' filters.
     fn set_policies(&self, snapshot: &Snapshot, now: Time) {
         let policies =
             snapshot.config.broker_assignment.as_ref().map_or(&[][..], |assignment| &assignment.broker_policies);

@@ -22,24 +22,26 @@ use super::service::Service;
 use super::shaper::Priority;
 use super::trust::while_trusted;
 
-/// Between two replays, in which the origin's disk catches up with what it has sent.
+/// The pause between two replays, in which the origin's disk catches up with what it has sent.
 const REPLAY_PAUSE: Duration = Duration::from_millis(10);
 
-/// One downstream connection.
+/// The state of one downstream connection to a stream that comes from upstream.
 struct Forwarder<'a> {
     connection: &'a mut Connection,
     service: &'a Arc<Service>,
     stream: &'a Arc<CarriedStream>,
     start: Start,
     requester: Requester,
-    /// The log of which the requester has been told, and whether it is yet to hear that it has caught up.
+    /// The log of which the requester has been told. `None` until its request has been answered.
     told: Option<LogId>,
+    /// Whether the requester has yet to hear that it has caught up.
     is_catching_up: bool,
-    /// Where the last batch that it was sent ends.
+    /// The offset at which the last batch that was sent ends.
     sent_to: u64,
 }
 
 impl Service {
+    /// Serves a subscription whose origin is upstream of this relay.
     pub(super) async fn forward(
         self: &Arc<Self>,
         connection: &mut Connection,
@@ -61,6 +63,7 @@ impl Service {
         if forwarder.start.follow { forwarder.follow().await } else { forwarder.replay().await }
     }
 
+    /// Joins the mirror that `upstream` feeds, and starts one if there is none.
     fn mirror(
         self: &Arc<Self>,
         stream: &Arc<CarriedStream>,
@@ -70,11 +73,11 @@ impl Service {
         let mut mirrors = stream.mirrors.lock();
         mirrors.retain(|_, mirror| mirror.upgrade().is_some_and(|mirror| mirror.shared.failure.get().is_none()));
         let mirror = mirrors.get(upstream).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (failure, changed, wanted) = Default::default();
+            let (failure, updates, wanted) = Default::default();
             let shared = Arc::new(SharedMirror {
                 machine: Mutex::new(Mirror::new(Demand::clone(demand))),
                 failure,
-                changed,
+                updates,
                 wanted,
             });
             let start = Start {
@@ -94,6 +97,7 @@ impl Service {
         MirrorFollower { mirror, id }
     }
 
+    /// Fetches live batches from upstream into a mirror, until that fails.
     async fn fill(self: Arc<Self>, shared: Arc<SharedMirror>, stream: Arc<CarriedStream>, start: Start) {
         let Some(neighbour) = start.upstream.last().copied() else { return };
         let fetch = async {
@@ -104,7 +108,7 @@ impl Service {
                     let mut machine = shared.machine.lock();
                     if let Some(frame) = frame.take() {
                         machine.handle(frame, self.agent.clock().now())?;
-                        shared.changed.send_replace(());
+                        shared.updates.send_replace(());
                     }
                     (machine.poll_demand(), machine.make_room(stream.blocks()))
                 };
@@ -120,16 +124,17 @@ impl Service {
         };
         let ended: Option<Result<(), ConnectionError>> = while_trusted(self.trust.subscribe(), neighbour, fetch).await;
         let _ = shared.failure.set(self.broken(&stream, ended.and_then(Result::err)));
-        shared.changed.send_replace(());
+        shared.updates.send_replace(());
     }
 
-    /// `start` is as it was asked of this relay.
+    /// Passes a request on to the next relay upstream. `start` is as it was asked of this one.
     async fn ask_upstream(&self, stream: &CarriedStream, mut start: Start) -> io::Result<(Signal, Reader, Writer)> {
         let neighbour = start.upstream.pop().ok_or(io::ErrorKind::InvalidInput)?;
         self.ask(neighbour, &Request::Stream { stream: stream.id, intent: Intent::Subscribe(start) }).await
     }
 
-    /// What upstream says of rights is about this relay, and must not reach a member as if it were about that member.
+    /// The error to send downstream when fetching has failed. What upstream says of rights is about this relay, and
+    /// must not reach a member as if it were about that member.
     fn broken(&self, stream: &CarriedStream, cause: Option<ConnectionError>) -> RelayError {
         cause.iter().for_each(|cause| tracing::debug!("cannot fetch {}: {cause}", stream.name));
         match cause {
@@ -142,13 +147,13 @@ impl Service {
 impl Forwarder<'_> {
     async fn follow(&mut self) -> Result<(), ConnectionError> {
         let mut demand = self.requester.demand().clone();
-        let following = self.service.mirror(self.stream, &self.start.upstream, &demand);
-        let shared = &following.mirror.shared;
-        let (mut changed, mut rights) = (shared.changed.subscribe(), self.stream.rights.subscribe());
+        let follower = self.service.mirror(self.stream, &self.start.upstream, &demand);
+        let shared = &follower.mirror.shared;
+        let (mut updates, mut rights) = (shared.updates.subscribe(), self.stream.rights.subscribe());
         let (mut renewal, mut idle) = (None, std::pin::pin!(tokio::time::sleep(IDLE_SIGNAL_INTERVAL)));
         let (mut idle_resume, mut sent_at) = (None, Instant::now());
         loop {
-            changed.mark_unchanged();
+            updates.mark_unchanged();
             if let Some(wanted) = renewal.take() {
                 self.requester.renew(wanted)?;
                 let from = self.sent_to.max(self.start.bookmark.map_or(0, |bookmark| bookmark.offset));
@@ -157,10 +162,10 @@ impl Forwarder<'_> {
             self.check()?;
             if !Arc::ptr_eq(&demand, self.requester.demand()) {
                 demand = self.requester.demand().clone();
-                shared.machine.lock().set_demand(following.id, demand.clone());
+                shared.machine.lock().set_demand(follower.id, demand.clone());
                 shared.wanted.notify_one();
             }
-            let frames = match self.step(&following) {
+            let frames = match self.step(&follower) {
                 Step::Send(entries) => {
                     let frames: Vec<_> = entries.iter().map(|entry| entry.frame(&demand)).collect();
                     frames.last().into_iter().for_each(|(resume, _)| self.move_bookmark(*resume));
@@ -188,7 +193,7 @@ impl Forwarder<'_> {
                     shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
                     tokio::select! {
                         biased;
-                        _ = changed.changed() => continue,
+                        _ = updates.changed() => continue,
                         _ = rights.changed() => continue,
                         wanted = self.connection.next_demand() => {
                             renewal = Some(wanted?);
@@ -212,17 +217,17 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Queues the answer to the request, if the mirror can give it.
-    fn step(&mut self, following: &MirrorFollower) -> Step {
-        let shared = &following.mirror.shared;
+    /// Asks the mirror what to do next. It also queues the answer to the request, as soon as the mirror can give one.
+    fn step(&mut self, follower: &MirrorFollower) -> Step {
+        let shared = &follower.mirror.shared;
         let mut machine = shared.machine.lock();
         let mut resume = self.start.bookmark;
         if self.told.is_none() && self.start.since == Time::MAX {
-            let Some((bookmark, from)) = machine.present(following.id) else { return Step::AwaitUpstream };
+            let Some((bookmark, from)) = machine.present(follower.id) else { return Step::AwaitUpstream };
             (resume, self.start.bookmark) = (Some(bookmark), Some(Bookmark { offset: from, ..bookmark }));
         }
 
-        let step = machine.step(following.id, self.start.bookmark);
+        let step = machine.step(follower.id, self.start.bookmark);
         if machine.is_full() {
             shared.wanted.notify_one();
         }

@@ -1,4 +1,5 @@
-//! A connection lasts only as long as every root under which it might have been made.
+//! Ending connections when a root is no longer trusted. A connection lasts only as long as every root under which it
+//! might have been made.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::snapshot::NodeConfig;
 use tokio::sync::watch;
 
+/// The root certificates that a relay trusts at one time: its own domain's, and those for each neighbour.
 #[derive(Default, PartialEq)]
 pub(super) struct TrustedRoots {
     own: Vec<Bytes>,
@@ -21,7 +23,8 @@ impl TrustedRoots {
         Self { own: config.roots.trusted(now).to_vec(), neighbours }
     }
 
-    /// A neighbour's connections also end with its link.
+    /// Whether a connection that `peer` made under `earlier` may go on. A neighbour's connections also end with its
+    /// link.
     pub(super) fn still_trusts(&self, earlier: &Self, peer: NodeId) -> bool {
         let (then, now) = match earlier.neighbours.get(&peer) {
             Some(then) => (then, self.neighbours.get(&peer)),
@@ -31,7 +34,7 @@ impl TrustedRoots {
     }
 }
 
-/// `None` if `work` was cut short.
+/// Runs `work` for as long as a connection with `peer` may go on. Returns `None` if it was cut short.
 pub(super) async fn while_trusted<T>(
     mut trust: watch::Receiver<Arc<TrustedRoots>>,
     peer: NodeId,

@@ -135,14 +135,17 @@ pub fn routes(state: &State) -> Vec<RouteStatus> {
     all
 }
 
+/// The names of a route's relays, as the domain `home` writes them.
 pub fn relays_of(route: &Route, home: &Domain) -> Vec<String> {
     route.relays().map(|(_, name)| name.seen_from(home)).collect()
 }
 
+/// What a subscriber has asked of its routes, in JSON.
 pub fn need_json(need: Need) -> Value {
     json!({ "rate": need.rate, "paths": need.paths, "max_latency_ms": need.max_latency.map(milliseconds) })
 }
 
+/// A duration in milliseconds, to the microsecond.
 pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }

@@ -21,10 +21,12 @@ pub fn alarms_json(state: &State) -> Value {
     json.collect()
 }
 
+/// Whether a link's pad is running out.
 pub fn is_pad_low(link: &ParentLink) -> bool {
     link.switches_left() <= link.current.pad.last_generation() / LOW_FRACTION
 }
 
+/// The name of one of this domain's streams or of an imported one, or `?` if there is no such stream.
 pub fn stream_name(state: &State, id: StreamId) -> String {
     let name = state.stream(id).map(|stream| &stream.name).or_else(|| Some(&state.imported(id)?.name));
     name.map_or("?".into(), |name| name.seen_from(state.domain()))

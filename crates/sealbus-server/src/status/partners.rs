@@ -53,6 +53,7 @@ pub fn partners(state: &State) -> Vec<PartnerStatus<'_>> {
     all.collect()
 }
 
+/// A child authority's limits, in JSON.
 pub fn limits_json(limits: &Limits) -> Value {
     json!({ "members": limits.nodes, "streams": limits.streams, "roles": limits.roles, "peers": !limits.forbids_peers })
 }

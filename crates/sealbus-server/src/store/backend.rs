@@ -5,8 +5,10 @@ use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
 
 use super::error::StoreError;
 
+/// The most audit entries that one call reads.
 pub(super) const ENTRIES_AT_ONCE: i64 = 4096;
 
+/// The authority's storage. Each method is one whole transaction, so several processes can share a store.
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     /// The present revision, and every row that changed after `revision`.
@@ -19,14 +21,14 @@ pub(crate) trait Store: Send + Sync {
     /// Up to `ENTRIES_AT_ONCE` lines of the audit log, each with its id, in order. One that has been altered may be empty.
     async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError>;
 
-    /// Presence has no revisions, and need not survive a power cut.
+    /// What each session last reported. Presence has no revisions, and need not survive a power cut.
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError>;
 
-    /// `None` deletes.
+    /// Replaces the presence of these sessions, or deletes it where it is `None`.
     async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError>;
 }
 
-/// All that a store must keep, for moving it.
+/// Everything durable in a store, for moving it or restoring it.
 pub(crate) struct StoreContents {
     pub(crate) revision: u64,
     pub(crate) rows: Vec<Row>,

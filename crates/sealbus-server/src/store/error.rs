@@ -2,6 +2,7 @@
 
 use sealbus_proto::wire::stored::StoredError;
 
+/// Why the store could not be read or written.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the authority's database failed: {0}")]

@@ -13,11 +13,13 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-/// The file in an authority's home. A copy of it makes another folder the home of a further server.
+/// The file in an authority's home that holds its store's location. A copy of it makes another folder the home of a
+/// further server.
 pub const STORE_KEY: &str = "store.key";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_PORT: u16 = 5432;
 
+/// The URL of a domain's database, and the key that encrypts its values.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoreLocation {
     pub(crate) url: StoreUrl,
@@ -28,29 +30,32 @@ impl Stored for StoreLocation {
     const KIND: [u8; 4] = *b"stor";
 }
 
-/// It is shown as its servers and database alone.
+/// A PostgreSQL URL with its password and TLS settings. It is displayed as its servers and database alone.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoreUrl {
-    /// Without the parameters for TLS, which the driver reads differently from libpq.
+    /// The URL without the parameters for TLS, which the driver reads differently from libpq.
     text: String,
     password: Option<String>,
     is_tls: bool,
+    /// The certificates in `sslrootcert`, as PEM. `None` for the machine's own roots.
     ca: Option<String>,
 }
 
 impl StoreUrl {
-    /// It counts only if the URL has none of its own.
+    /// Adds a password, which is used only if the URL has none of its own.
     #[must_use]
     pub fn or_password(self, password: Option<String>) -> Self {
         Self { password: self.password.or(password), ..self }
     }
 
+    /// Takes over the password of `earlier`, if this has none and both name the same database.
     pub(crate) fn in_place_of(self, earlier: &Self) -> Self {
         let is_same = self.to_string() == earlier.to_string();
         self.or_password(earlier.password.clone().filter(|_| is_same))
     }
 
-    /// It may block, to read the machine's root certificates.
+    /// The driver's configuration, and its TLS connector unless TLS is off. It may block, to read the machine's root
+    /// certificates.
     pub(super) fn prepare(&self) -> io::Result<(Config, Option<MakeRustlsConnect>)> {
         let mut config: Config = self.text.parse().map_err(io::Error::other)?;
         config.ssl_mode(if self.is_tls { SslMode::Require } else { SslMode::Disable });
@@ -65,7 +70,7 @@ impl StoreUrl {
 }
 
 impl FromStr for StoreUrl {
-    /// It never quotes the URL.
+    /// A message that never quotes the URL, which may hold a password.
     type Err = String;
 
     fn from_str(url: &str) -> Result<Self, String> {

@@ -1,4 +1,4 @@
-//! The store in PostgreSQL, which several servers share. Every value is wrapped, and bound to its row.
+//! The store in PostgreSQL, which several servers share. Every value is encrypted, and bound to its row.
 //!
 //! Each operation is one statement, so a server that stalls never holds a lock that the others need.
 
@@ -38,7 +38,8 @@ const SCHEMA: &str = "
         id bigint PRIMARY KEY, address text NOT NULL, is_first boolean NOT NULL,
         started_at timestamptz NOT NULL, seen_at timestamptz NOT NULL, edition bigint NOT NULL, notes bytea);
 ";
-/// Whoever loses the race for the head's row finds it moved on, and so writes nothing.
+/// The statement that commits a change. A writer that loses the race for the head's row finds the revision moved on,
+/// and writes nothing.
 const COMMIT: &str = "
     WITH head AS (UPDATE sealbus_head SET revision = $1 WHERE revision = $1 - 1 RETURNING 1),
     records AS (
@@ -48,22 +49,25 @@ const COMMIT: &str = "
         INSERT INTO sealbus_changes (revision, at, change)
         SELECT $1, $4, change FROM head, unnest($5) WITH ORDINALITY AS new (change, place) ORDER BY place)
     SELECT 1 FROM head";
-/// For connecting, for a statement's first row and for each later one.
+/// The limit on connecting, on a statement's first row and on each later one.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
-/// A server that has given no sign of life for this long is taken for dead. [`IS_ALIVE`] says the same.
+/// A server that has sent no heartbeat for this long is taken for dead. [`IS_ALIVE`] says the same in SQL.
 pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(super) const IS_ALIVE: &str = "seen_at > now() - interval '4 seconds'";
 
 const IMPORTED_AT_ONCE: usize = 256;
+/// The label of an empty encrypted value in the head's row, which shows whether a key is the database's.
 const PROOF_LABEL: &str = "head";
 
+/// A statement's parameters, each with its SQL type.
 pub(super) type Parameters<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 
+/// A store in PostgreSQL, over one connection that is made when it is first needed.
 pub(crate) struct PostgresStore {
     pub(crate) url: StoreUrl,
-    /// Of this process, should it serve.
+    /// The random id under which this process is listed, if it serves.
     pub(super) server: i64,
     envelope: Envelope,
     connection: Mutex<Option<Arc<(Client, OwnedTask)>>>,
@@ -98,7 +102,7 @@ impl PostgresStore {
             checked => checked.map(|()| false)?,
         };
         let (revision, proof) = (contents.revision.cast_signed(), self.wrap(PROOF_LABEL, &[]));
-        // A connection of its own: if that is lost, so is all of the transaction.
+        // The import has a connection of its own, so that losing it loses the whole transaction.
         let own = self.connect().await?;
         let run = async |statement: &str, parameters: Parameters<'_>| {
             self.bounded(WRITE_TIMEOUT, own.0.query_typed(statement, parameters)).await.map(drop)
@@ -143,7 +147,8 @@ impl PostgresStore {
         self.visit(statement, parameters, READ_TIMEOUT, &mut keep).await.map(|()| rows)
     }
 
-    /// After an error the next call connects afresh, perhaps to another of the URL's servers.
+    /// Runs a statement, and hands each row to `visit`. After an error the next call connects afresh, perhaps to
+    /// another of the URL's servers.
     async fn visit(
         &self,
         statement: &str,
@@ -224,8 +229,9 @@ impl PostgresStore {
         StoreError::Unreachable { store: self.url.to_string(), cause: cause.to_string() }
     }
 
+    /// Encrypts a value, bound to the `label` of its row.
     pub(super) fn wrap(&self, label: &str, value: &[u8]) -> Vec<u8> {
-        // With room for the tag, so that no copy is left behind in the clear.
+        // The buffer has room for the tag, so that growing it leaves no copy behind in the clear.
         let mut data = Vec::with_capacity(value.len() + 16);
         data.extend_from_slice(value);
         self.envelope.seal(data, label.as_bytes()).into()

@@ -1,4 +1,4 @@
-//! Which servers share a database, by that database's clock, and what they tell each other of their nodes.
+//! Which servers share a database, by that database's clock, and what they tell each other of their sessions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,9 +11,10 @@ use tokio_postgres::types::Type;
 use super::error::StoreError;
 use super::postgres::{IS_ALIVE, Parameters, PostgresStore};
 
+/// The presence of one server's sessions, as it tells the other servers.
 type PresenceNotes = Vec<(SessionId, Presence)>;
 
-/// A server that is alive.
+/// A server that has lately sent a heartbeat.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct LiveServer {
     pub(crate) address: String,
@@ -35,7 +36,8 @@ impl PostgresStore {
         self.query(&statement, &[]).await?.iter().map(read).collect()
     }
 
-    /// A sign of life from this process. It clears away the dead, and an earlier life of the first server.
+    /// Records that this process is alive. It also deletes servers that are long dead, and the first server's entry
+    /// from before a restart.
     pub(crate) async fn send_heartbeat(&self, address: &str, is_first: bool) -> Result<(), StoreError> {
         let statement = "
             WITH dead AS (DELETE FROM sealbus_servers WHERE id IN (
@@ -52,15 +54,19 @@ impl PostgresStore {
 /// One server's view of the others.
 pub(crate) struct Roster {
     store: Arc<PostgresStore>,
+    /// This server's notes, with their edition, which rises at each change.
     own: (i64, PresenceNotes),
+    /// The edition and the notes of each other server, by its id.
     others: BTreeMap<i64, (i64, PresenceNotes)>,
 }
 
+/// What one exchange has learnt of the other servers.
 pub(crate) struct RosterUpdate {
-    /// The longest-serving leads.
+    /// Whether this server leads, as the one that has been running longest.
     pub(crate) is_leading: bool,
+    /// Whether another server has died since the last exchange.
     pub(crate) has_lost_one: bool,
-    /// All the others' notes, if any has changed.
+    /// The sessions of all the other servers, or `None` if they are unchanged.
     pub(crate) elsewhere: Option<BTreeMap<SessionId, Presence>>,
 }
 
@@ -69,7 +75,8 @@ impl Roster {
         Self { store, own: Default::default(), others: BTreeMap::new() }
     }
 
-    /// It writes before it reads. So of two nodes that come to two servers at once, at least one is told of the other.
+    /// Publishes this server's notes, and reads the others'. It writes first, so that of two nodes which come to two
+    /// servers at once, at least one is told of the other.
     pub(crate) async fn exchange(&mut self, notes: PresenceNotes) -> Result<RosterUpdate, StoreError> {
         let store = &*self.store;
         if notes != self.own.1 {
@@ -88,7 +95,7 @@ impl Roster {
             let (id, edition): (i64, i64) = (store.column(row, 0)?, store.column(row, 1)?);
             alive.push(id);
             if id == store.server {
-                // A database that crashed has forgotten them.
+                // The table is unlogged, so a database that crashed has lost this server's notes.
                 if edition != self.own.0 {
                     self.write(self.own.0, &self.own.1).await?;
                 }

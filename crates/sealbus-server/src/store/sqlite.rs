@@ -1,5 +1,6 @@
 //! The store as one SQLite file in the authority's home.
 
+use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,10 +25,14 @@ const SCHEMA: &str = "
     CREATE TABLE presence (session INTEGER PRIMARY KEY, value BLOB NOT NULL) STRICT;
 ";
 
+/// Work on the connection, with its types erased so that the code which spawns it is compiled once.
+type Job = Box<dyn FnOnce(&mut Connection) -> Result<Box<dyn Any + Send>, StoreError> + Send>;
+
+/// A store in one SQLite file.
 pub(crate) struct SqliteStore(Arc<Mutex<Connection>>);
 
 impl SqliteStore {
-    /// The file must exist, so that its mode is the caller's choice. An empty one is given the schema.
+    /// Opens the file, and gives an empty one the schema. The file must exist, so that its mode is the caller's choice.
     pub(crate) fn open(path: &Path) -> Result<Self, StoreError> {
         let connection =
             Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
@@ -46,7 +51,7 @@ impl SqliteStore {
         Ok(Self(Arc::new(Mutex::new(connection))))
     }
 
-    /// Reads everything, and keeps all others from writing until this is dropped.
+    /// Reads everything, and keeps all others from writing until this store is dropped.
     pub(crate) async fn begin_export(&self) -> Result<StoreContents, StoreError> {
         self.with(|connection| {
             connection.execute_batch("BEGIN IMMEDIATE")?;
@@ -71,19 +76,25 @@ impl SqliteStore {
         .await
     }
 
-    /// Wipes it, so that a command which was waiting to write fails, and is not lost unseen.
+    /// Wipes the store, so that a command which was waiting to write fails instead of having its change lost.
     pub(crate) async fn finish_export(&self) -> Result<(), StoreError> {
         let wipe = "DROP TABLE head; DROP TABLE records; DROP TABLE changes; DROP TABLE presence; COMMIT;
                     PRAGMA wal_checkpoint(TRUNCATE)";
         self.with(|connection| Ok(connection.execute_batch(wipe)?)).await
     }
 
+    /// Runs `work` on a thread that may block.
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
+        let outcome = self.run(Box::new(|connection| Ok(Box::new(work(connection)?)))).await?;
+        Ok(*outcome.downcast().expect("`work` returns this type"))
+    }
+
+    async fn run(&self, job: Job) -> Result<Box<dyn Any + Send>, StoreError> {
         let connection = self.0.clone();
-        blocking(move || work(&mut connection.lock())).await
+        blocking(move || job(&mut connection.lock())).await
     }
 }
 

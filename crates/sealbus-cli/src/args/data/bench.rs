@@ -7,6 +7,7 @@ use clap::Args;
 use crate::args::common::Json;
 use crate::values;
 
+/// The arguments of `bench`.
 #[derive(Args)]
 pub(crate) struct Bench {
     /// A stream whose name begins with `bench`, on which this member may publish and read everything

@@ -11,6 +11,7 @@ use crate::args::common::Json;
 use crate::args::input::Input;
 use crate::values;
 
+/// The arguments of `pub`.
 #[derive(Args)]
 pub(crate) struct Publish {
     /// The stream
@@ -31,6 +32,7 @@ pub(crate) struct Publish {
     pub(crate) port: PeerPort,
 }
 
+/// The arguments of `sub`.
 #[derive(Args)]
 pub(crate) struct Subscribe {
     /// The stream
@@ -75,6 +77,7 @@ pub(crate) struct Subscribe {
     pub(crate) port: PeerPort,
 }
 
+/// A value of `--format`, for output.
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum OutputFormat {
     /// One JSON object on each line; an opaque event as {"$base64": ...}
@@ -87,6 +90,7 @@ pub(crate) enum OutputFormat {
     C37118,
 }
 
+/// The flags for the port that `pub` and `sub` open in a mesh.
 #[derive(Args)]
 pub(crate) struct PeerPort {
     /// Where to listen for other peers [default: 127.0.0.1:0, a free port that only this machine can reach]

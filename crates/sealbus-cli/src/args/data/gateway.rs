@@ -10,6 +10,7 @@ use sealbus_model::{Rate, TopicFilter};
 use crate::args::common::Monitoring;
 use crate::values;
 
+/// A subcommand of `gateway`.
 #[derive(Subcommand)]
 pub(crate) enum GatewayCommand {
     /// Be an MQTT 3.1.1 and 5 server whose topics are those of a stream
@@ -20,6 +21,7 @@ pub(crate) enum GatewayCommand {
     User(User),
 }
 
+/// The arguments of `gateway mqtt`.
 #[derive(Args)]
 pub(crate) struct Mqtt {
     /// The stream
@@ -48,6 +50,7 @@ pub(crate) struct Mqtt {
     pub(crate) port: MeshPort,
 }
 
+/// The arguments of `gateway c37118`.
 #[derive(Args)]
 #[command(group(ArgGroup::new("direction").required(true).args(["connect", "listen"])))]
 pub(crate) struct C37118 {
@@ -87,6 +90,7 @@ pub(crate) struct C37118 {
     pub(crate) port: MeshPort,
 }
 
+/// The arguments of `gateway user`.
 #[derive(Args)]
 pub(crate) struct User {
     /// The name that it connects with
@@ -105,7 +109,7 @@ pub(crate) struct User {
     pub(crate) password_stdin: bool,
 }
 
-/// As `sub` has them, where --listen is not taken.
+/// The flags for the ports that a gateway opens in a mesh. They have a prefix, since `--listen` is the gateway's own.
 #[derive(Args)]
 pub(crate) struct MeshPort {
     /// Where to listen for other peers. Use port 0, since each direction takes a port [default: 127.0.0.1:0]

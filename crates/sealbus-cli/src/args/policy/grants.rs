@@ -10,6 +10,7 @@ use crate::args::common::{Discard, Json};
 use crate::args::input::Input;
 use crate::values;
 
+/// The arguments of `grant`.
 #[derive(Args)]
 pub(crate) struct Grant {
     /// A member or role:NAME, with @DOMAIN if foreign; or a peer or child, which can then grant within these limits
@@ -31,12 +32,14 @@ pub(crate) struct Grant {
     pub(crate) json: Json,
 }
 
+/// What a grant lets its holder do.
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Action {
     Publish,
     Subscribe,
 }
 
+/// The flags that limit a grant, in `grant` and `preview`.
 #[derive(Args)]
 pub(crate) struct GrantLimits {
     /// Only events that match this SQL expression
@@ -63,6 +66,7 @@ pub(crate) struct GrantLimits {
     pub(crate) replace: bool,
 }
 
+/// The arguments of `revoke`.
 #[derive(Args)]
 pub(crate) struct Revoke {
     /// A member, a relay, a peer, a child or role:NAME. Without a stream, any but a role is removed from the domain
@@ -79,6 +83,7 @@ pub(crate) struct Revoke {
     pub(crate) json: Json,
 }
 
+/// The arguments of `preview`.
 #[derive(Args)]
 pub(crate) struct Preview {
     /// A member, or role:NAME
@@ -96,6 +101,7 @@ pub(crate) struct Preview {
     pub(crate) input: Input,
 }
 
+/// The arguments of `apply`.
 #[derive(Args)]
 pub(crate) struct Apply {
     /// As `sealbus export` prints it, or - for standard input

@@ -6,6 +6,7 @@ use clap::{Args, Subcommand};
 
 use crate::args::common::Json;
 
+/// A subcommand of `module`.
 #[derive(Subcommand)]
 pub(crate) enum ModuleCommand {
     /// Test a WebAssembly module, and add it to the domain
@@ -53,6 +54,7 @@ pub(crate) enum ModuleCommand {
     },
 }
 
+/// The arguments that name a module's code and its policy.
 #[derive(Args)]
 pub(crate) struct ModuleFiles {
     /// The module's code, or its policy. The other has the same name, ending in .toml or .wasm

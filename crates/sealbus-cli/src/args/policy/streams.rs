@@ -14,6 +14,7 @@ use sealbus_proto::wire::mesh;
 use crate::args::common::Discard;
 use crate::values;
 
+/// A subcommand of `stream`.
 #[derive(Subcommand)]
 pub(crate) enum StreamCommand {
     /// Add a stream
@@ -28,6 +29,7 @@ pub(crate) enum StreamCommand {
     },
 }
 
+/// The arguments that `stream add` and `stream set` share.
 #[derive(Args)]
 pub(crate) struct Stream {
     /// The stream's name
@@ -75,6 +77,7 @@ pub(crate) struct Stream {
     pub(crate) mesh_flags: MeshFlags,
 }
 
+/// A value of `--mode`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Mode {
     /// Publishers seal a copy for each view, and subscribers filter
@@ -85,6 +88,7 @@ pub(crate) enum Mode {
     Mesh,
 }
 
+/// A value of `--overflow`.
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Overflow {
     /// It is told what it missed
@@ -93,6 +97,8 @@ pub(crate) enum Overflow {
     Block,
 }
 
+/// The flags for a stream on NATS or MQTT. The URL is parsed later, because clap's own errors would repeat it with its
+/// password.
 #[derive(Args)]
 pub(crate) struct CarrierFlags {
     /// Use this in place of relays: nats://HOST[,HOST...] or mqtt://HOST; with TLS, tls:// or mqtts://
@@ -110,6 +116,7 @@ pub(crate) struct CarrierFlags {
     pub(crate) via_limit: Option<u64>,
 }
 
+/// The flags for a stream in broker mode.
 #[derive(Args)]
 pub(crate) struct BrokerFlags {
     /// The broker that keeps its log [default: the first that it accepts]
@@ -132,6 +139,7 @@ pub(crate) struct BrokerFlags {
     pub(crate) danger_simulated: Option<bool>,
 }
 
+/// A value of `--shape`, which is `None` for `off`.
 #[derive(Clone, Copy)]
 pub(crate) struct ShapeOrOff(pub(crate) Option<Shape>);
 
@@ -139,6 +147,7 @@ fn shape(text: &str) -> Result<ShapeOrOff, sealbus_model::ShapeError> {
     (!["off", "0"].contains(&text)).then(|| text.parse()).transpose().map(ShapeOrOff)
 }
 
+/// The flags for a stream in mesh mode.
 #[derive(Args)]
 pub(crate) struct MeshFlags {
     /// What grants can test and peers route on: location (a string), code=prefix:4, host=suffix:8, temp=-20..44/4 (a
@@ -160,6 +169,7 @@ pub(crate) struct MeshFlags {
     events_per_capsule: Option<u64>,
 }
 
+/// A value of `--routing`.
 #[derive(Clone, Copy, ValueEnum)]
 enum Strategy {
     /// A peer sends all its children what matches its own credential, and learns little of theirs
@@ -184,7 +194,8 @@ impl MeshFlags {
     }
 }
 
-/// The defaults in the flags' help are those of `stream add`. In `stream set` an absent flag changes nothing.
+/// Takes the default out of a flag's help. The defaults are those of `stream add`, and in `stream set` an absent flag
+/// changes nothing.
 fn without_default(flag: Arg) -> Arg {
     let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
     match help.split_once(" [default:") {

@@ -27,7 +27,7 @@ const LONGEST_TIME: Duration = Duration::from_secs(60);
 /// The share of the asked rate below which latency means little.
 const KEEPING_UP: f64 = 0.9;
 const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The publisher stays this close to the subscriber, so that a stream with no log does not overflow.
+/// How many steps the publisher may be ahead of the subscriber, so that a stream with no log does not overflow.
 const WINDOW_STEPS: usize = 8;
 const STEP_BYTES: usize = 512 << 10;
 /// What an event takes in a batch beside its content.
@@ -72,22 +72,26 @@ pub(crate) async fn run(home: &Home, flags: Bench) -> Result<(), Failure> {
     report::print(flags.json.json, &json, &text)
 }
 
+/// The result of one trial.
 struct Measurement {
     events: u64,
     elapsed: Duration,
-    /// From when each event was due, so that a stall counts against all that it holds up.
+    /// Each event's latency, from when it was due, so that a stall counts against all that it holds up.
     delays: Vec<Duration>,
 }
 
-/// What the two ends of one measurement share.
+/// The state that the publisher and the subscriber of one measurement share.
 struct Trial {
     start: Instant,
     time: Duration,
+    /// Events a second, or `None` to publish as fast as possible.
     rate: Option<u32>,
+    /// The bytes that follow each event's number.
     filler: Vec<u8>,
+    /// The events that one permit of `credit` allows.
     step: u64,
     credit: Semaphore,
-    /// Unknown, and so the greatest, until the last event is about to be published.
+    /// The number of events in the trial. It is `u64::MAX` until the last is about to be published.
     total: AtomicU64,
 }
 

@@ -33,7 +33,7 @@ pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: G
     }
 }
 
-/// With the task that serves its metrics.
+/// Opens the gateway's client, and starts the task that serves its metrics if those were asked for.
 async fn open(
     home: &Home,
     port: &args::MeshPort,
@@ -68,7 +68,7 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     let stream = StreamName::parse_in(&flags.stream, home.identity()?.name.domain())?;
     let settings =
         |name| Settings { home: home.clone(), stream: stream.clone(), name, files: files.clone(), paths: flags.paths };
-    // Once it has had that name it keeps it, whichever gateway starts first.
+    // A gateway that was once named after its port keeps that name, whichever gateway starts first.
     let by_port = format!("port-{}", listener.address.port());
     let name = if flags.name.is_none() && Gateway::is_known(&home, &stream, &by_port) { by_port.clone() } else { name };
     let gateway = match Gateway::start(client.clone(), settings(name.clone())).await {

@@ -48,6 +48,7 @@ pub(crate) async fn run(home: &Home, stream: &str, count: usize, as_json: bool) 
     )
 }
 
+/// Hands each batch in a relay's log on this machine to `visit`.
 pub(crate) fn read_log(relay: &Home, stream: StreamId, mut visit: impl FnMut(Batch)) -> io::Result<()> {
     let log = Log::find(relay.log_disk(stream), &[])?;
     log.scan(0)
@@ -75,7 +76,7 @@ async fn find_log(home: &Home, name: &StreamName) -> Result<Option<(Home, Stream
     }
 }
 
-/// The owner is sent every view's chunks, and any other member those of its own view.
+/// Fetches the log from its relay. The owner is sent every view's chunks, and any other member those of its own view.
 async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch)) -> Result<(), Failure> {
     let agent = Agent::start(home.clone()).await?;
     let (snapshot, member, stream) =
@@ -127,6 +128,7 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
     }
 }
 
+/// The first bytes of a chunk's ciphertext, in hexadecimal.
 pub(crate) fn sample(chunk: &Chunk) -> String {
     hex::encode(chunk.ciphertext().map_or(&[][..], |bytes| &bytes[..bytes.len().min(SAMPLE_BYTES)]))
 }

@@ -1,4 +1,4 @@
-//! `demo --console`: the same system goes on, so that there is something to watch.
+//! `demo --console`: keeps the demo's system running, so that the console has something to show.
 
 use std::io::{self, IsTerminal};
 use std::process::{Command, Stdio};
@@ -23,7 +23,7 @@ pub(super) async fn run(mut system: DemoSystem, port: ConsolePort) -> Result<(),
     say!("console: {link}");
     if io::stdout().is_terminal() && ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some())
     {
-        // Without a browser there is still the link.
+        // A failure is ignored, since the link has been printed.
         let _ = Command::new("xdg-open").arg(&link).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
     }
     let (meter, operator, neighbour) = (system.meter.clone(), system.operator.clone(), system.neighbour.clone());
@@ -45,6 +45,7 @@ async fn read(member: Client) -> Result<(), Failure> {
     Ok(())
 }
 
+/// Rotates the keys, stops a relay and starts it again, in turn and without end.
 async fn disrupt(mut system: DemoSystem) -> Result<(), Failure> {
     loop {
         sleep(STEP_INTERVAL).await;

@@ -1,4 +1,5 @@
-//! `demo`. Every cell that it prints is what a subscriber really received, or what is really on the relay's disk.
+//! `demo`: runs two domains in a temporary folder. Every cell that it prints is what a subscriber really received, or
+//! what is really on the relay's disk.
 
 mod console;
 mod system;

@@ -28,6 +28,7 @@ pub(super) const FAILING_RELAY: &str = "cloud-a";
 const STEADY_RELAY: &str = "cloud-b";
 const ANY_LOOPBACK_PORT: &str = "127.0.0.1:0";
 
+/// The demo's two running domains, and the members that it acts as.
 pub(super) struct DemoSystem {
     utility: Organisation,
     _neighbour: Organisation,
@@ -38,6 +39,7 @@ pub(super) struct DemoSystem {
     pub(super) neighbour: Client,
 }
 
+/// One domain of the demo, with its running servers.
 struct Organisation {
     folder: PathBuf,
     domain: Domain,
@@ -139,7 +141,7 @@ impl Organisation {
         Home::new(self.folder.join(name))
     }
 
-    /// A member attaches at both relays.
+    /// Invites a node. A member attaches at both relays.
     async fn invite(&self, name: &str, kind: NodeKind) -> Result<Invite, Failure> {
         let relays: Vec<String> = self.relays.keys().filter(|_| kind == NodeKind::Member).cloned().collect();
         let request = InviteRequest {
@@ -167,7 +169,7 @@ impl Organisation {
     }
 }
 
-/// Two stations, with a slow swing around 50 Hz.
+/// A made-up measurement from one of two stations, with a slow swing around 50 Hz.
 pub(super) fn reading(number: u32) -> Result<Event, Failure> {
     let (station, swing) = (if number.is_multiple_of(2) { "north" } else { "south" }, (f64::from(number) * 0.7).sin());
     let (hz, kv, mw) = (50.0 + 0.02 * swing, 400.0 - 1.5 * swing, 620.0 - 35.0 * swing);

@@ -1,4 +1,5 @@
-//! The demo's script: the same readings as two subscribers and a relay see them, through a rotation, a failure and a revocation.
+//! The demo's script: the same readings as two subscribers and a relay see them, through a rotation, a failure and a
+//! revocation.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -14,6 +15,7 @@ const READINGS_PER_STEP: u32 = 4;
 /// The pace of the readings, and so how long a subscriber is given to receive each.
 const PACE: Duration = Duration::from_millis(300);
 
+/// Runs the script, and returns the system still running.
 pub(super) async fn play(folder: &std::path::Path) -> Result<DemoSystem, Failure> {
     let system = DemoSystem::start(folder).await?;
     let mut tour = Tour {
@@ -53,6 +55,7 @@ pub(super) async fn play(folder: &std::path::Path) -> Result<DemoSystem, Failure
     Ok(system)
 }
 
+/// The publisher and the two subscribers whose events the demo prints.
 struct Tour {
     meter: Publisher,
     operator: Subscription,

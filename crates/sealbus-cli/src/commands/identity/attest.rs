@@ -1,4 +1,4 @@
-//! `attest`, and brokers as `status` shows them.
+//! `attest`: says which code brokers may run, and checks evidence.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! `invite --from`.
+//! `invite --from`: invites every name in a list.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,13 +18,13 @@ use crate::commands::shared::effect::await_effect;
 use crate::failure::{Exit, Failure};
 use crate::report::{counted, or_dash, when};
 
-/// The pads of one list, all of which are in memory at once. At the default size that is 65,536 names.
+/// The limit on the pads of one list, all of which are in memory at once. At the default size that is 65,536 names.
 const MAX_PAD_BYTES: u64 = 1 << 30;
 const MAX_LIST_BYTES: u64 = 64 << 20;
-/// The pads of one transaction.
+/// The limit on the pads of one transaction.
 const PAD_BYTES_AT_ONCE: u64 = 16 << 20;
 
-/// The whole list is checked before anyone is invited.
+/// Checks the whole list, and only then invites those on it.
 pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -> Result<(), Failure> {
     if matches!(flags.kind, InviteKind::Authority | InviteKind::Peer) {
         return Err(Failure::new(
@@ -83,7 +83,7 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
     await_effect(authority, &last).await
 }
 
-/// Each request with its line.
+/// Reads the list. Returns the line number of each request, and the requests.
 fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
     let (mut text, bad) = (String::new(), |problem: String| Failure::new(Exit::BadInput, problem));
     let open = || {
@@ -135,7 +135,7 @@ fn write(flags: &Invite, requests: &[InviteRequest], invites: &[enrol::Invite]) 
     for (request, invite) in requests.iter().zip(invites) {
         files::private().create_new(true).open(file_for(flags, request))?.write_all(invite.to_text().as_bytes())?;
     }
-    // Afterwards, so that the disk can take them together.
+    // The files are synced after all are written, so that the disk can take them together.
     requests.iter().try_for_each(|request| File::open(file_for(flags, request))?.sync_all())
 }
 

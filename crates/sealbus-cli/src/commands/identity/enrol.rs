@@ -1,4 +1,4 @@
-//! `init`, `invite` and `join`.
+//! `init` and `join`: the two ways in which a home gets its keys.
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -1,4 +1,4 @@
-//! `pad`, and how a pad is described.
+//! `pad`: moves nodes' links to their next keys, or to another module.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,7 +43,7 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
         })
         .await??;
     let ids = committed.outcome;
-    // The member in this home has no process of its own, but this one can be it.
+    // The admin member has no process of its own, so this one connects as it to make the switch.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
     let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
     let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
@@ -67,7 +67,8 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     }
 }
 
-/// One pad that is used up must not keep all the others on their old keys.
+/// The nodes that `'*'` stands for. Those whose pads are used up are left out, so that they do not keep all the others
+/// on their old keys.
 fn switchable(state: &State) -> Vec<NodeName> {
     let running = state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay());
     let (able, spent): (Vec<_>, Vec<_>) = running.partition(|node| node.link.switches_left() > 0);
@@ -75,6 +76,7 @@ fn switchable(state: &State) -> Vec<NodeName> {
     able.iter().map(|node| node.name.clone()).collect()
 }
 
+/// Waits for a short time until the nodes have switched and connected again. Returns the state by then.
 async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) -> Result<Arc<State>, Failure> {
     let deadline = Instant::now() + CONFIRMATION_LIMIT;
     loop {

@@ -1,4 +1,4 @@
-//! Peers and the hierarchy: joining as an authority, `peers` and `limit`.
+//! `peers` and `limit`, and joining another domain as its peer or its child.
 
 use sealbus::{Client, Error};
 use sealbus_authority::{Founding, domain_of_invited};
@@ -16,8 +16,8 @@ use crate::commands::shared::names::local_name;
 use crate::failure::{Exit, Failure};
 use crate::report;
 
-/// Returns the partnership's fingerprint. All is checked before the invite is spent, and it can be run again if it is
-/// interrupted.
+/// Joins as a peer or a child, and returns the partnership's fingerprint. Everything is checked before the invite is
+/// spent, and it can be run again if it is interrupted.
 pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure> {
     let existing = match (Authority::is_in(home), invite.kind) {
         (true, _) => Some(Authority::open(home).await?),
@@ -87,6 +87,7 @@ pub(crate) async fn limit(home: &Home, limit: Limit) -> Result<(), Failure> {
     Ok(())
 }
 
+/// Changes those of `limits` for which a flag was given.
 pub(super) fn apply_limits(given: &ChildLimits, limits: &mut Limits) {
     limits.nodes = given.max_members.map_or(limits.nodes, |most| most.0);
     limits.streams = given.max_streams.map_or(limits.streams, |most| most.0);

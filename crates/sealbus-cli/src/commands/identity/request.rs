@@ -8,7 +8,7 @@ use crate::args::{Invite, InviteKind};
 use crate::commands::shared::names::relay_names;
 use crate::failure::Failure;
 
-/// `own_roles` are on top of those in the flags.
+/// The request to invite `name`, with `own_roles` on top of the roles in the flags.
 pub(super) fn invite_request(
     flags: &Invite,
     name: &str,

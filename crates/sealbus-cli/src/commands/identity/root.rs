@@ -1,4 +1,4 @@
-//! `root`.
+//! `root`: replaces the domain's root key.
 
 use sealbus_authority::{MAX_OVERLAP, PolicyError};
 use sealbus_crypto::certificate::Algorithm;

@@ -1,4 +1,4 @@
-//! `link` and `attach`, and the network as `status` shows it.
+//! `link` and `attach`: the links between relays, and the relays that members use.
 
 use sealbus_model::{NameError, NodeName, describe_duration};
 use sealbus_node::Home;

@@ -65,7 +65,8 @@ pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     until_stopped(stop, server.failure()).await
 }
 
-/// Without the built-in relay its logs are out of reach. A further server has none, so it turns none off.
+/// Refuses `--no-relay` if it would put stored events out of reach, unless `--discard` was given. A further server has
+/// no built-in relay, so it turns none off.
 async fn check_relay_can_go(home: &Home, discard: args::Discard) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let state = authority.state().await?;
@@ -119,7 +120,8 @@ pub(crate) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failur
     until_stopped(stop, broker.failure()).await
 }
 
-/// All that a server has promised is already on disk, so stopping is only a matter of dropping it.
+/// Waits for a signal or a failure. All that a server has promised is already on disk, so stopping is only a matter of
+/// dropping it.
 async fn until_stopped(mut stop: StopSignal, failure: impl Future<Output = ServerError>) -> Result<(), Failure> {
     tokio::select! {
         () = stop.requested() => Ok(()),

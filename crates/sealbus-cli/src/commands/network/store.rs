@@ -1,4 +1,4 @@
-//! `store`.
+//! `store`: moves the domain to PostgreSQL, and forgets servers that have gone.
 
 use sealbus_node::Home;
 use sealbus_server::authority::Authority;
@@ -28,7 +28,7 @@ pub(crate) async fn run(home: &Home, command: StoreCommand) -> Result<(), Failur
     Ok(())
 }
 
-/// Returns the URL if the domain was there already, and so nothing has been said.
+/// Moves the domain to `url`, and says so. If it was there already, this says nothing and returns the URL.
 pub(super) async fn move_domain(home: &Home, url: &str) -> Result<Option<StoreUrl>, Failure> {
     let url: StoreUrl = url.parse().map_err(|problem| Failure::new(Exit::Unreachable, problem))?;
     let url = url.or_password(std::env::var("PGPASSWORD").ok());

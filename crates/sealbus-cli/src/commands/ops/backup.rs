@@ -18,7 +18,7 @@ use crate::args::{Backup, Restore};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
 
-/// Names in one line of a report.
+/// The most names in one line of a report.
 const MAX_NAMED: usize = 50;
 
 pub(crate) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
@@ -77,6 +77,7 @@ pub(crate) async fn restore(home: &Home, flags: Restore) -> Result<(), Failure> 
     report::print(flags.json.json, &json, &text)
 }
 
+/// Whether the node had an invite that could still be used at that time.
 fn was_open(node: &Node, at: Time) -> bool {
     node.revoked_at.is_none() && matches!(node.enrolment, Enrolment::Invited { expires_at, .. } if at < expires_at)
 }
@@ -113,7 +114,7 @@ and read `sealbus status`. The lost authority must never run again.
     )
 }
 
-/// Returns its size.
+/// Writes and syncs a record, and returns its size.
 fn write(file: &mut File, path: &Path, record: &impl Stored) -> Result<usize, Failure> {
     let stored = record.to_stored();
     file.write_all(&stored).and_then(|()| file.sync_all()).map_err(|error| cannot("write", path, error))?;

@@ -1,4 +1,4 @@
-//! The access that someone has, by every way: its own grants, its roles', and those that other domains have made.
+//! Showing the access that someone has: through its own grants, its roles', and those that other domains have made.
 
 use sealbus_authority::{Exclusions, Member, State, is_subgrant};
 use sealbus_model::{Grant, NodeName, Principal, StreamName};

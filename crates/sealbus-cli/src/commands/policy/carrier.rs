@@ -14,11 +14,12 @@ use crate::args::CarrierFlags;
 use crate::failure::{Exit, Failure};
 use crate::values::describe_size;
 
-/// Every member's snapshot holds these files.
+/// The limit on each file of credentials, since every member's snapshot holds them.
 const MAX_FILE_BYTES: u64 = 32 << 10;
 const FORM: &str = "it is a NATS .creds file, or lines like user = \"NAME\", for any of user, password, token, nats_creds, \
                     ca, certificate and key";
 
+/// The TOML form of `--via-credentials`. Its paths are relative to the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct CredentialsFile {
@@ -48,8 +49,8 @@ pub(super) fn options(flags: CarrierFlags) -> Result<CarrierOptions, Failure> {
     })
 }
 
-/// Makes the carrier ready for the stream as `rehearse` says that it would be, and puts what it learns into `options`.
-/// So no stream is added or changed that its carrier would not take.
+/// Makes the carrier ready for the stream that `rehearse` gives, and puts what it learns of the carrier into `options`.
+/// This comes before the commit, so no stream is added or changed that its carrier would not take.
 pub(super) async fn prepare(
     options: &mut StreamOptions,
     rehearse: impl Fn(&StreamOptions) -> Result<Stream, Failure>,
@@ -92,7 +93,7 @@ pub(super) async fn prepare(
     Ok(())
 }
 
-/// The libraries pass most of these causes on only as text.
+/// The remedy for a carrier's error. It goes by the words, since the libraries pass most causes on only as text.
 fn remedy(cause: &str) -> &'static str {
     let remedies = [
         (
@@ -120,7 +121,7 @@ fn warn_if_exposed(Via { carrier, credentials, .. }: &Via) {
     }
 }
 
-/// No error quotes the file.
+/// Reads `--via-credentials`. No error quotes the file, since it holds secrets.
 fn read_credentials(path: &Path) -> Result<Credentials, Failure> {
     let text = read(path)?;
     if text.contains("BEGIN NATS USER JWT") {

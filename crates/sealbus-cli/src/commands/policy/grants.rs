@@ -1,4 +1,4 @@
-//! `grant`, `revoke` and `readmit`.
+//! `grant`, `revoke`, `readmit` and `grants`.
 
 use sealbus_authority::{GrantRequest, PolicyError, State};
 use sealbus_model::{
@@ -120,6 +120,7 @@ pub(crate) async fn list(home: &Home, stream: Option<&str>, as_json: bool) -> Re
     report::print(as_json, &grants.iter().map(|grant| access::grant_json(&state, grant)).collect(), &text)
 }
 
+/// Turns the arguments of `grant` into a request to the authority.
 pub(super) fn request_of(grant: &args::Grant, state: &State) -> Result<GrantRequest, Failure> {
     Ok(GrantRequest {
         who: principal(state, &grant.who)?,
@@ -170,6 +171,7 @@ pub(super) fn principal(state: &State, text: &str) -> Result<Principal, Failure>
     })
 }
 
+/// Says what may be surprising about who holds a new grant.
 fn explain_holder(state: &State, grant: &Grant) {
     let (who, theirs) = (grant.who.seen_from(state.domain()), grant.who.domain());
     let known = state.everyone().find(|member| member.is(&grant.who));

@@ -136,7 +136,8 @@ pub(crate) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     }
 }
 
-/// What shares may name the reader by. For a role, that is any of its holders; for a partner, any of its members.
+/// The name and the roles by which a share may name the reader, or `None` if it is of this domain. A role stands for
+/// any of its holders, and a partner for any of its members.
 fn foreign_reader(state: &State, who: &str) -> Result<Option<(NodeName, BTreeSet<RoleName>)>, Failure> {
     let anyone = |domain: &Domain| NodeName::parse_in(ADMIN, domain);
     let (name, roles) = match principal(state, who)? {
@@ -166,6 +167,7 @@ fn filters_of(state: &State, stack: &Stack) -> Result<Filters, Failure> {
     modules.filters(stack).map_err(|unusable| Failure::new(Exit::Other, unusable))
 }
 
+/// The view that the reader would have: its present grants, with the one that the flags describe.
 fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View, Failure> {
     let who = principal(state, &preview.who)?;
     let (limits, scope) = (&preview.limits, scope_of(&preview.limits, preview.grant_topic.as_ref())?);

@@ -1,4 +1,4 @@
-//! `stream` and `rotate`.
+//! `stream`, `streams` and `rotate`.
 
 use std::time::Duration;
 

@@ -13,10 +13,10 @@ use crate::args;
 use crate::failure::{Exit, Failure};
 use crate::values::describe_size;
 
-/// Refuses changes that discard stored events, unless `--discard` was given.
+/// A check that refuses changes which discard stored events, unless `--discard` was given.
 pub(crate) struct DiscardGuard {
     is_allowed: bool,
-    /// Since when the authority has run without a break. `None` if it is not known to be running.
+    /// The time since which the authority has run without a break. `None` if it is not known to be running.
     up_since: Option<Time>,
 }
 
@@ -25,7 +25,7 @@ impl DiscardGuard {
         Ok(Self { is_allowed: flag.discard, up_since: Uptime::since(home)? })
     }
 
-    /// Takes `step` on the draft. An error drops the draft, so a refusal changes nothing.
+    /// Applies `step` to the draft, and checks it. An error drops the draft, so a refusal changes nothing.
     pub(crate) fn check<T, E: Into<Failure>>(
         &self,
         draft: &mut Draft<'_>,
@@ -56,6 +56,7 @@ impl DiscardGuard {
         Ok(committed)
     }
 
+    /// Says what the change discards.
     pub(crate) fn announce(&self, before: &State, after: &State) {
         self.describe(before, after).iter().for_each(|lost| say!("discarding {lost}"));
     }
@@ -85,7 +86,7 @@ fn phrase(Discard { stream, events, is_published }: Discard, state: &State) -> S
     if is_published { which } else { format!("{which}, if any were published without the authority hearing of it") }
 }
 
-/// When the authority's server in a home started. It holds the file's lock for as long as it runs.
+/// A record of when the authority's server in a home started. The server holds the file's lock for as long as it runs.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Uptime {
     since: Time,
@@ -98,12 +99,13 @@ impl Stored for Uptime {
 impl Uptime {
     const FILE: &str = "uptime";
 
+    /// Records that a server has started. It counts as running until the lock is dropped.
     pub(crate) fn begin(home: &Home) -> Result<Option<Lock>, HomeError> {
         home.write(Self::FILE, &Self { since: system_time() })?;
         home.try_lock(Self::FILE)
     }
 
-    /// `None` if no server runs in the home.
+    /// When the running server started, or `None` if none runs in the home.
     fn since(home: &Home) -> Result<Option<Time>, HomeError> {
         let is_running = home.try_lock(Self::FILE)?.is_none();
         Ok(home.read::<Self>(Self::FILE)?.filter(|_| is_running).map(|uptime| uptime.since))

@@ -63,17 +63,17 @@ impl InputSource {
         Ok(Self { name, file, bytes, options: ReadOptions { format, prefers_tabs, ..options }, labels, schema: None })
     }
 
-    /// Such events have times of their own.
+    /// Whether the input is C37.118 frames, which have times of their own.
     pub(crate) fn is_c37118(&self) -> bool {
         self.options.format == Some(InputFormat::C37118)
     }
 
-    /// In a mesh, an event that has no cell is a bad line.
+    /// Makes an event that lies outside a mesh's index count as a bad line. On other streams it does nothing.
     pub(crate) fn require_cells(&mut self, stream: &StreamFacts) {
         self.schema = stream.mesh.as_ref().map(|mesh| mesh.settings.schema.clone());
     }
 
-    /// This waits for the first line.
+    /// Begins reading. It blocks until the first line has come.
     pub(crate) fn into_events(self) -> Result<InputEvents, Failure> {
         let is_guessed = self.options.format.is_none() && self.options.each.is_none();
         let mut reader = EventReader::new(self.bytes, self.options).map_err(|error| match is_guessed {
@@ -103,7 +103,7 @@ fn begins_with_frame(path: &Path) -> bool {
     File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && Header::read(&start).is_some()
 }
 
-/// The damaged stretches of a capture, which are skipped.
+/// A count of the damaged stretches of a capture, which are skipped.
 #[derive(Default)]
 pub(crate) struct DamageCount {
     count: u64,
@@ -127,7 +127,7 @@ impl DamageCount {
     }
 }
 
-/// What every event is given.
+/// The topic and the shares that every event is given.
 struct EventLabels {
     topic: Option<String>,
     shares: Vec<Share>,
@@ -145,7 +145,8 @@ impl EventLabels {
     }
 }
 
-/// A share that names the stream's own domain would do nothing, and look as if it did.
+/// Refuses shares that would do nothing and look as if they did: any outside broker mode, and those that name the
+/// stream's own domain.
 pub(crate) fn check_shares(shares: &[Share], stream: &StreamFacts) -> Result<(), Failure> {
     let refuse = |cause: String, remedy| Err(Failure::new(Exit::BadInput, cause).at("--share").help(remedy));
     match shares.iter().find(|one| share::domain_of(one) == stream.name.domain()) {
@@ -158,19 +159,22 @@ pub(crate) fn check_shares(shares: &[Share], stream: &StreamFacts) -> Result<(),
     }
 }
 
+/// An iterator over the records of an input.
 pub(crate) struct InputEvents {
     name: String,
     reader: EventReader,
     labels: EventLabels,
 }
 
+/// One record of an input.
 pub(crate) enum InputItem {
     Event {
         line: u64,
         event: Event,
     },
-    /// With the lines that head its file, if that is CSV.
+    /// A record that cannot be read, with the lines that head its file if that is CSV.
     Bad(BadRecord, Arc<[u8]>),
+    /// A stretch of a capture that holds no whole frame.
     Damaged(Damage),
 }
 

@@ -11,7 +11,7 @@ use sealbus_wasm::Defect;
 use crate::failure::{Exit, Failure};
 use crate::report::or_dash;
 
-/// Fuel bounds a module's running, but not its compiling.
+/// How long testing a module may take. Fuel bounds a module's running, but not its compiling.
 const VETTING_LIMIT: Duration = Duration::from_secs(60);
 
 pub(crate) const GUIDE: &str = "docs/writing-modules.md describes a module and its policy";
@@ -26,6 +26,7 @@ pub(crate) async fn check_parameters(state: &State, layers: &[Layer]) -> Result<
     Ok(())
 }
 
+/// Says which of `layers` are legacy modules, if any.
 pub(crate) fn warn_of_legacy(state: &State, layers: &[Layer]) {
     let is_legacy =
         |layer: &&Layer| layer.hash.and_then(|hash| state.module(&hash)).is_some_and(|module| module.summary.is_legacy);
@@ -37,6 +38,7 @@ pub(crate) fn warn_of_legacy(state: &State, layers: &[Layer]) {
     }
 }
 
+/// Tests a module in the sandbox, with these parameters.
 pub(crate) async fn rehearse(
     name: impl ToString,
     package: Package,

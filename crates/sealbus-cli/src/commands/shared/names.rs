@@ -3,7 +3,7 @@
 use sealbus_authority::State;
 use sealbus_model::{Domain, NameError, NodeName};
 
-/// A child may be called by its own name, or by its domain's.
+/// Reads the name of a node. A child authority may be called by its own name, or by its domain's.
 pub(crate) fn local_name(state: &State, text: &str) -> Result<NodeName, NameError> {
     let name = NodeName::parse_in(text, state.domain())?;
     let by_domain =
@@ -11,6 +11,7 @@ pub(crate) fn local_name(state: &State, text: &str) -> Result<NodeName, NameErro
     Ok(by_domain.map_or(name, |partner| partner.name.clone()))
 }
 
+/// Reads the names of relays, each text being one name or several with commas between them.
 pub(crate) fn relay_names(texts: &[String], home: &Domain) -> Result<Vec<NodeName>, NameError> {
     texts.iter().flat_map(|text| text.split(',')).map(|text| NodeName::parse_in(text, home)).collect()
 }

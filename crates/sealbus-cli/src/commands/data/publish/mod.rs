@@ -1,4 +1,4 @@
-//! `pub`.
+//! `pub`: publishes a file, or standard input.
 
 mod pace;
 mod read_ahead;
@@ -131,18 +131,21 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     summary::print(&publish, &summary, skipped)
 }
 
+/// The loop that hands an input's records to the publisher, and what it keeps count of.
 struct Feed<'a> {
     name: String,
-    /// What the input is counted in.
+    /// What a position in the input is called: a line or a frame.
     unit: &'static str,
     is_file: bool,
     publisher: &'a Publisher,
     tracker: &'a mut ResumeTracker,
+    /// `None` without `--skip-bad`.
     rejects: Option<Rejects>,
     damages: DamageCount,
+    /// `None` without `--realtime`.
     pace: Option<Pacer>,
     bar: &'a ProgressBar,
-    /// Of the content that it has published.
+    /// The size of the events that have been published.
     bytes: u64,
     diagnosis: Diagnosis,
 }
@@ -213,7 +216,7 @@ impl Feed<'_> {
     }
 }
 
-/// It draws only on a terminal.
+/// A progress bar for a large file, which follows the reading of `source`. It draws only on a terminal.
 fn progress_bar(source: &mut InputSource) -> ProgressBar {
     let Some((_, length)) = source.file.as_ref().filter(|(_, length)| *length >= PROGRESS_BAR_BYTES) else {
         return ProgressBar::hidden();
@@ -225,7 +228,7 @@ fn progress_bar(source: &mut InputSource) -> ProgressBar {
     bar
 }
 
-/// It watches the publisher's own grants, and the views that it applies.
+/// A diagnosis that watches the publisher's own grants, and the views that it applies.
 fn diagnosis_of(client: &Client, stream: &StreamName) -> Diagnosis {
     let snapshot = client.internal_agent().snapshot();
     let Some(rights) = snapshot.stream_named(stream).and_then(|access| access.publish.as_ref()) else {

@@ -1,4 +1,4 @@
-//! `pub --realtime`.
+//! `pub --realtime`: publishing events at the pace of their times.
 
 use std::time::Duration;
 
@@ -15,11 +15,12 @@ const NOTABLE_PAUSE: Duration = Duration::from_secs(60);
 /// A source that stalls for longer than this has missed its ticks.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(1);
 
-/// Each event is due at a fixed time after the first, so lateness does not add up.
+/// The schedule of a paced input. Each event is due at a fixed time after the first, so lateness does not add up.
 pub(super) struct Pacer {
-    /// For events that have no time of their own.
+    /// The stream's rate, which paces events that have no time of their own.
     rate: Option<Rate>,
     next_tick: Option<u64>,
+    /// When the first event was published, and its own time.
     first: Option<(Instant, Time)>,
 }
 
@@ -33,7 +34,8 @@ impl Pacer {
         Ok(Self { rate, next_tick: None, first: None })
     }
 
-    /// An event with no time is given that of its tick, since a wake-up that is late could fall into the next.
+    /// Waits until an event is due, and returns the time to give it. One with no time gets that of its tick, since a
+    /// late wake-up could fall into the next.
     pub(super) async fn await_turn(&mut self, mut time: Option<Time>) -> Option<Time> {
         if let (None, Some(rate)) = (time, self.rate) {
             let present = u64::try_from(tick_at(rate, system_time())).unwrap_or(0);

@@ -15,9 +15,11 @@ const GROUP_ITEMS: usize = 1024;
 const GROUP_BYTES: usize = 256 << 10;
 const WAITING_GROUPS: usize = 8;
 
+/// The records that the reading thread hands over at once, or the failure that ended it.
 pub(super) type ItemGroup = Result<Vec<InputItem>, Failure>;
 
-/// With `is_paced`, each group is one item, so that the publisher can do other things between any two.
+/// Starts the thread that reads `source`. With `is_paced`, each group is one item, so that the publisher can do other
+/// things between any two.
 pub(super) fn read(mut source: InputSource, is_paced: bool) -> mpsc::Receiver<ItemGroup> {
     let (sender, receiver) = mpsc::channel(WAITING_GROUPS);
     let pending = Arc::new(Mutex::new(PendingGroup { items: Vec::new(), bytes: 0, sender }));
@@ -34,6 +36,7 @@ pub(super) fn read(mut source: InputSource, is_paced: bool) -> mpsc::Receiver<It
     receiver
 }
 
+/// The records that have been read and not yet handed over.
 struct PendingGroup {
     items: Vec<InputItem>,
     bytes: usize,
@@ -54,7 +57,7 @@ impl PendingGroup {
         Ok(())
     }
 
-    /// It fails once nothing more is wanted.
+    /// Sends the records to the publisher. It fails once the publisher has stopped receiving.
     fn hand_over(&mut self) -> io::Result<()> {
         if self.items.is_empty() {
             return Ok(());
@@ -66,7 +69,7 @@ impl PendingGroup {
     }
 }
 
-/// Input that has all which came before handed over before it is read.
+/// A reader that hands over the pending records before each read, since the read may block.
 struct FlushingReader {
     input: Box<dyn Read + Send>,
     pending: Arc<Mutex<PendingGroup>>,

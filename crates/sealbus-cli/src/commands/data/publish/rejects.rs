@@ -12,6 +12,7 @@ use crate::commands::shared::input::{MAX_WARNINGS, describe_bad};
 use crate::failure::Failure;
 use crate::report::counted;
 
+/// The file of one run's bad lines. It is made when the first one comes.
 pub(super) struct Rejects {
     home: Home,
     name: String,
@@ -20,7 +21,7 @@ pub(super) struct Rejects {
 }
 
 impl Rejects {
-    /// The file is in the home, since the input's folder may be read-only or open to others.
+    /// Names a file in the home, since the input's folder may be read-only or open to others.
     pub(super) fn new(home: &Home, run: RunId) -> Self {
         Self { home: home.clone(), name: format!("rejected/{run:.8}.txt"), file: None, count: 0 }
     }
@@ -40,7 +41,7 @@ impl Rejects {
         })?)
     }
 
-    /// Says where they are, and returns how many.
+    /// Says where the bad lines are, and returns how many there were.
     pub(super) fn finish(self) -> u64 {
         if self.count > 0 {
             say!("set {} aside in {}", counted(self.count, "bad line"), self.home.path().join(self.name).display());

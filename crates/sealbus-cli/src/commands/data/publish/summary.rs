@@ -9,7 +9,7 @@ use crate::args::Publish;
 use crate::failure::Failure;
 use crate::report::{self, WITHHELD, counted, when};
 
-/// With more views than this, the limited ones are summed up.
+/// The most views that are listed one by one. With more, the limited ones are summed up.
 const MAX_LISTED_VIEWS: usize = 8;
 
 pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Result<(), Failure> {

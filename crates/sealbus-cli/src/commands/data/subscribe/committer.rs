@@ -21,9 +21,10 @@ use crate::stop::StopSignal;
 
 /// How often the position is committed, and the longest that a delivery goes without a checkpoint.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
-/// A checkpoint copies the position, so fast output gets about this many in an interval, and slow output one an event.
+/// About how many checkpoints fast output gets in an interval, since each copies the position. Slow output gets one for
+/// each event.
 const CHECKPOINTS_PER_INTERVAL: u64 = 32;
-/// Past this many, every second one is dropped.
+/// The most checkpoints that are kept. Past this, every second one is dropped.
 const MAX_CHECKPOINTS: usize = 256;
 const DRAIN_POLL: Duration = Duration::from_millis(5);
 /// How long the reader gets to empty the pipe after a signal.
@@ -31,12 +32,14 @@ const DRAIN_AFTER_SIGNAL: Duration = Duration::from_secs(2);
 /// How long `sub` waits for the reader at its end before it says why it has not exited.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
+/// A future that commits the position as it was at one checkpoint.
 type DeferredCommit = BoxFuture<'static, Result<(), Error>>;
 
+/// The printing side's handle on the task that commits.
 pub(super) struct Committer {
     state: Arc<CommitState>,
     task: JoinHandle<Result<(), Failure>>,
-    /// Dropping it has the task commit once more, and end.
+    /// Dropping this makes the task commit once more, and end.
     halt: oneshot::Sender<()>,
     /// Bytes written since the last checkpoint.
     unmarked: u64,
@@ -46,11 +49,13 @@ pub(super) struct Committer {
     recent: ([u64; 2], Instant),
 }
 
+/// The state that the printing side shares with the task that commits.
 struct CommitState {
     outlet: Outlet,
     queue: Mutex<CheckpointQueue>,
 }
 
+/// The bytes written so far, and the checkpoints that have not been committed.
 #[derive(Default)]
 struct CheckpointQueue {
     written: u64,
@@ -93,7 +98,7 @@ impl Committer {
         self.unmarked >= self.stride() || self.due_at.is_some_and(|at| at <= Instant::now())
     }
 
-    /// Every event that the subscription has delivered must have been written.
+    /// Takes a checkpoint. Every event that the subscription has delivered must have been written.
     pub(super) fn checkpoint(&mut self, subscription: &Subscription) {
         let (commit, mut queue) = (subscription.internal_deferred_commit(), self.state.queue.lock());
         let CheckpointQueue { written, checkpoints } = &mut *queue;

@@ -1,4 +1,4 @@
-//! `sub`.
+//! `sub`: prints a stream's events.
 
 mod committer;
 
@@ -95,6 +95,7 @@ pub(crate) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
     }
 }
 
+/// The loop that writes a subscription's deliveries to standard output.
 struct Printer {
     flags: Subscribe,
     subscription: Subscription,
@@ -102,7 +103,7 @@ struct Printer {
     output: Vec<u8>,
     events: u64,
     losses: u64,
-    /// The last thing delivered was word that a key has not come.
+    /// Whether the last delivery was a notice that a key has not come.
     is_stalled: bool,
     /// `None` unless the subscription is durable.
     committer: Option<Committer>,
@@ -144,7 +145,8 @@ impl Printer {
         Ok(())
     }
 
-    /// Time spent on a backlog that the filter rejects, or with this process stopped, is not idle time.
+    /// Whether `--idle` has been met. Time spent on a backlog that the filter rejects, or with this process stopped, is
+    /// not idle time.
     fn is_idle(&mut self, due_at: Option<Instant>) -> Result<bool, Failure> {
         let has_overslept = due_at.is_some_and(|due_at| due_at.elapsed() > OVERSLEEP);
         self.last_event_at = Instant::now();

@@ -1,4 +1,4 @@
-//! `audit`.
+//! `audit`: lists, exports and verifies the audit log.
 
 mod source;
 mod who;
@@ -60,7 +60,7 @@ pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: A
     }
 }
 
-/// `None` if no flag was given.
+/// The times that the flags cover, or `None` if none was given.
 fn span(Period { on, from, to }: &Period) -> Result<Option<RangeInclusive<Time>>, Failure> {
     let day = on.map(|start| start..=start + (Duration::from_secs(86_400) - Duration::from_nanos(1)));
     match day.or(from.or(*to).map(|_| from.unwrap_or(Time::MIN)..=to.unwrap_or(Time::MAX))) {
@@ -103,7 +103,7 @@ async fn list(
     outcome.map(drop)
 }
 
-/// A log that does not verify is exported all the same, as evidence.
+/// Prints the log, and then verifies it. One that does not verify is exported all the same, as evidence.
 async fn export(home: &Home) -> Result<(), Failure> {
     let (log, mut out) = (AuditReader::in_home(home).await?, BufWriter::new(io::stdout()));
     writeln!(out, "{}", json!(log.head))?;

@@ -16,12 +16,15 @@ use crate::failure::{Exit, Failure};
 
 const MAX_LINE_BYTES: u64 = 32 << 20;
 
+/// A reader of an audit log, with the signed heads that it must match.
 pub(super) struct AuditReader {
     pub(super) head: Head,
+    /// The heads from `--head`.
     earlier: Vec<Head>,
     origin: AuditOrigin,
 }
 
+/// Where an audit log's entries come from.
 enum AuditOrigin {
     Store(Authority, Arc<State>),
     Export(BufReader<File>),
@@ -48,7 +51,8 @@ impl AuditReader {
         Ok(Self { head, earlier: Vec::new(), origin: AuditOrigin::Store(authority, state) })
     }
 
-    /// What `visit` was given counts only if this succeeds. Returns the fingerprint of the key that signed the head.
+    /// Verifies each entry, and hands it to `visit`. What that was given can be trusted only if this succeeds. Returns
+    /// the fingerprint of the key that signed the head.
     pub(super) async fn read(self, mut visit: impl FnMut(Entry) -> Result<(), Failure>) -> Result<Digest, Failure> {
         let own = self.head.entries;
         let mut verifier = Verifier::new([self.head.clone()].into_iter().chain(self.earlier.clone()).collect());
@@ -100,7 +104,7 @@ fn open_export(path: &Path) -> Result<(Head, BufReader<File>), Failure> {
     Ok((head, file))
 }
 
-/// Without its line end, which a transfer may have changed.
+/// The next line that is not blank, without its line end, which a transfer may have changed.
 fn next_line(file: &mut BufReader<File>) -> io::Result<Option<Vec<u8>>> {
     let mut line = Vec::new();
     while line.is_empty() && file.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {

@@ -1,4 +1,4 @@
-//! `audit who`.
+//! `audit who`: says who could read a stream or a field, and when.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;

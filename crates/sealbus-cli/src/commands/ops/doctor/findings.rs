@@ -11,7 +11,8 @@ pub(super) const START_THE_AUTHORITY: &str =
 pub(super) const FIX_THE_EVENTS: &str =
     "have its publishers send JSON objects in UTF-8, with no name twice, and with each field that gets a pseudonym";
 
-/// Where several fail, the first of these is named as the cause, since it explains the others or needs mending anyway.
+/// What a finding is about. Where several checks fail, the first in this order is named as the cause, since it explains
+/// the others or needs fixing anyway.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Check {
     Lease,
@@ -25,6 +26,7 @@ pub(super) enum Check {
     Upkeep,
 }
 
+/// How a check turned out.
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
     Ok,
@@ -32,6 +34,7 @@ enum Outcome {
     Fault,
 }
 
+/// The result of one check. Its remedy is empty if it needs none.
 struct Finding {
     check: Check,
     outcome: Outcome,
@@ -39,6 +42,7 @@ struct Finding {
     remedy: String,
 }
 
+/// The results of all the checks so far, in order.
 #[derive(Default)]
 pub(super) struct Findings(Vec<Finding>);
 
@@ -63,6 +67,7 @@ impl Findings {
         self.0.iter().any(|finding| (finding.check, finding.outcome) == (check, Outcome::Fault))
     }
 
+    /// Prints the findings, and fails if any is a fault.
     pub(super) fn report(&self, as_json: bool) -> Result<(), Failure> {
         let cause = self.0.iter().filter(|one| one.outcome == Outcome::Fault).min_by_key(|one| one.check);
         let (mut checks, mut text) = (Vec::<Value>::new(), String::new());

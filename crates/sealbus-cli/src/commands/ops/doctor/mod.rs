@@ -1,4 +1,4 @@
-//! `doctor`. It only reads, and shows no event content.
+//! `doctor`: explains why nothing arrives. It only reads, and shows no event content.
 
 mod findings;
 mod node;

@@ -18,7 +18,7 @@ const JOIN_AGAIN: &str = "ask for a new invite, and join with it in an empty hom
 const NOTABLE_OFFSET: Duration = Duration::from_secs(2);
 const WRONG_OFFSET: Duration = Duration::from_secs(300);
 
-/// With a `stream`, the leases on others do not count.
+/// Checks the node's link, clock, leases, pad and neighbours. With a `stream`, the leases on others do not count.
 pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings: &mut Findings) {
     let (identity, link) = (agent.identity(), agent.check_link());
     match &link {
@@ -92,6 +92,7 @@ fn examine_clock(agent: &Agent, is_measured: bool, findings: &mut Findings) {
     }
 }
 
+/// Checks that a relay carries the stream.
 pub(super) fn examine_assignment(agent: &Agent, stream: &StreamName, findings: &mut Findings) {
     let (snapshot, name) = (agent.snapshot(), stream.seen_from(agent.identity().name.domain()));
     if snapshot.config.carried.iter().any(|assignment| assignment.stream.name == *stream) {
@@ -103,7 +104,8 @@ pub(super) fn examine_assignment(agent: &Agent, stream: &StreamName, findings: &
     }
 }
 
-/// `None` in any other home, or if the store cannot be read, which is a fault.
+/// The domain's state, in an authority's home. It is `None` in any other, or if the store cannot be read, which is a
+/// fault.
 pub(super) async fn open_authority(home: &Home, findings: &mut Findings) -> Option<Arc<State>> {
     Authority::is_in(home).then_some(())?;
     let state = async { Ok::<_, Failure>(Authority::open(home).await?.state().await?) }.await;

@@ -10,22 +10,24 @@ use sealbus_proto::wire::snapshot::StreamFacts;
 use tokio::time::{Instant, timeout_at};
 
 const RECENT: Duration = Duration::from_secs(900);
-/// Long enough for a subscription to say that it is waiting for a key.
+/// How long to read, which is enough for a subscription to say that it is waiting for a key.
 const TIME_LIMIT: Duration = Duration::from_secs(7);
 
+/// What came of reading a stream for a short time.
 pub(super) struct Sample {
     pub(super) events: u64,
+    /// How many of the events match the member's own filter.
     pub(super) matches: u64,
-    /// Of the member's own filter.
+    /// The diagnosis of the member's own filter.
     pub(super) filter: Diagnosis,
-    /// Of other members' grants.
+    /// The diagnosis of other members' grants.
     pub(super) grants: Diagnosis,
-    /// The first of each kind.
+    /// The first notice of each kind.
     pub(super) notices: Vec<Notice>,
 }
 
 impl Sample {
-    /// Of what is recent, or if that shows nothing, of all that is retained.
+    /// Reads the recent events, or if none of those match, all that are retained.
     pub(super) async fn take(
         client: &Client,
         name: &str,

@@ -19,7 +19,8 @@ const FIX_THE_NETWORK: &str =
     "`sealbus status` in the authority's home shows the relays and links; `link add` and `attach` change them";
 const FIX_BOTH_NETWORKS: &str = "each domain's administrator can see its relays and links with `sealbus status`, and a link between them takes `sealbus link add` in both";
 
-/// `grants` are those of other members, which only the authority's home knows.
+/// Checks the member's grants and routes, and a sample of the events. `grants` are those of other members, which only
+/// the authority's home knows.
 pub(super) async fn examine(
     client: &Client,
     name: &StreamName,
@@ -69,7 +70,8 @@ fn ask_for_grant(agent: &Agent, stream: &StreamName) -> String {
     )
 }
 
-/// It dials without asking for anything, since a run would stay in the log.
+/// Checks that a publisher can reach its relays. It dials without asking for anything, since a run would stay in the
+/// log.
 async fn examine_paths(agent: &Agent, access: &StreamAccess, findings: &mut Findings) {
     if access.paths.is_empty() && access.stream.mesh.is_none() {
         let unserved = access.broker.as_ref().and_then(|served| served.as_ref().err());

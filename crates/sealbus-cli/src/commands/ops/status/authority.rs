@@ -13,6 +13,7 @@ use crate::commands::shared::describe::{mesh, network, pads, roots};
 use crate::failure::Failure;
 use crate::report::{counted, or_dash, table, when};
 
+/// The JSON, and the sections of the text.
 pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Value, Vec<String>), Failure> {
     let running_servers = authority.running_servers().await?;
     let is_serving = !running_servers.is_empty();
@@ -116,7 +117,7 @@ fn describe_alarms(state: &State) -> (Value, String) {
     (alarms_json(state), table(["ALARM AT", "LAST RAISED", "WHAT"], rows))
 }
 
-/// What one process has itself reported, which is not always what it should be using.
+/// Describes what one process has itself reported, which is not always what it should be using.
 fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
     let node = state.node(presence.node)?;
     let name_of = |id| stream_name(state, id);

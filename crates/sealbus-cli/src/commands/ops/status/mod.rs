@@ -1,4 +1,4 @@
-//! `status`.
+//! `status`: shows a node's own state, or in an authority's home the whole domain's.
 
 mod authority;
 mod node;

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::commands::shared::describe::{network, pads};
 use crate::report::{or_dash, table, when};
 
+/// The JSON, and the sections of the text.
 pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
     let (identity, snapshot, link) = (agent.identity(), agent.snapshot(), agent.check_link());
     let (config, now) = (&snapshot.config, agent.clock().now());

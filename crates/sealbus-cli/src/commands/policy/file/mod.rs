@@ -1,4 +1,4 @@
-//! `export` and `apply`.
+//! `export` and `apply`: the domain's streams and grants as one TOML file.
 
 mod omissions;
 mod read;
@@ -82,6 +82,7 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
     Ok(())
 }
 
+/// The state that applying the file would give. Nothing is committed.
 fn rehearse(
     state: &State,
     guard: &DiscardGuard,
@@ -108,7 +109,7 @@ fn rehearse_stream(
     put_stream(&mut draft, name, seed, options).cloned()
 }
 
-/// Revocations come first, since a stream's new settings may rule those grants out.
+/// Makes the draft what the file says. Revocations come first, since a stream's new settings may rule those grants out.
 fn decide(draft: &mut Draft<'_>, streams: &[DeclaredStream], grants: &[GrantRequest]) -> Result<(), Failure> {
     revoke_others(draft, grants)?;
     for DeclaredStream { name, given, options, seed } in streams {
@@ -157,7 +158,7 @@ fn put_stream<'a>(
     draft.state().stream(id).ok_or_else(|| PolicyError::NoSuchStream(name.clone()))
 }
 
-/// Each as JSON, and as a line.
+/// The changes to streams and grants, each as JSON and as a line of text.
 fn difference(before: &State, after: &State) -> Vec<(Value, String)> {
     let (now, mut streams) = (system_time(), after.streams().collect::<Vec<_>>());
     streams.sort_by_key(|stream| &stream.name);

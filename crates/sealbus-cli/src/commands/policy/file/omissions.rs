@@ -6,7 +6,8 @@ use sealbus_proto::wire::snapshot::Overflow;
 use super::write::stream_keys;
 use crate::failure::{Exit, Failure};
 
-/// `given` are the keys of the stream's table, and `new` is what that table makes of `old`.
+/// Refuses a stream's table that weakens it by leaving a key out. `given` are the table's keys, and `new` is what the
+/// table makes of `old`.
 pub(super) fn check(stream: &str, given: &[String], old: &StreamSettings, new: &StreamSettings) -> Result<(), Failure> {
     let omitted = stream_keys(old).into_iter().filter(|(key, _)| given.iter().all(|one| one != key));
     let (harms, lines): (Vec<String>, Vec<String>) = omitted

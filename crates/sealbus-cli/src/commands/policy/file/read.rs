@@ -23,12 +23,14 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 /// Flags that say how a command acts, and not what the policy is.
 const NOT_POLICY: [&str; 3] = ["help", "json", "replace"];
 
+/// A policy file as TOML, before its tables are read as flags.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct PolicyDocument {
     #[serde(rename = "version")]
     _version: i64,
-    /// With it, neither an empty file nor another domain's can revoke every grant.
+    /// The domain that the file is for. It is required, so that neither an empty file nor another domain's can revoke
+    /// every grant.
     domain: Domain,
     #[serde(default)]
     streams: BTreeMap<String, Table>,
@@ -36,15 +38,17 @@ struct PolicyDocument {
     grants: Vec<Spanned<Table>>,
 }
 
-/// A stream of the file, with the seed of its id should it be new.
+/// A stream as a policy file declares it.
 pub(super) struct DeclaredStream {
     pub(super) name: StreamName,
     /// The keys that its table has.
     pub(super) given: Vec<String>,
     pub(super) options: StreamOptions,
+    /// The seed of the stream's id, should it be new.
     pub(super) seed: [u8; 16],
 }
 
+/// The streams and the grants that a policy file declares.
 pub(super) struct DeclaredPolicy {
     pub(super) streams: Vec<DeclaredStream>,
     pub(super) grants: Vec<GrantRequest>,
@@ -138,7 +142,7 @@ fn match_table(command: Command, table: Table, positional: Vec<String>) -> Resul
             Value::Array(all) if ["fields", "stack"].contains(&key.as_str()) => {
                 words.push(format!("--{key}={}", all.iter().map(flag_value).collect::<Vec<_>>().join(",")));
             }
-            // Leaving it out would lift the limit.
+            // An empty list is passed on as an empty value, since leaving the flag out would lift the limit.
             Value::Array(all) if all.is_empty() && !matches!(flag.get_action(), clap::ArgAction::Append) => {
                 words.push(format!("--{key}="))
             }
@@ -154,7 +158,7 @@ fn flag_value(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// In the words of a file, and not of a command line.
+/// Words clap's error in terms of a file's keys, and not of a command line's flags.
 fn describe(error: &clap::Error) -> String {
     let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let flag = context(ContextKind::InvalidArg);

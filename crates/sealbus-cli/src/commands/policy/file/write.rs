@@ -7,11 +7,13 @@ use toml::Value;
 
 use crate::values::describe_size;
 
+/// The version of the policy file's format.
 pub(super) const VERSION: i64 = 1;
 
+/// The keys of one table, with their values, in the order in which they are written.
 type TomlKeys = Vec<(&'static str, Value)>;
 
-/// The order depends only on what is said, so that a difference in git is a difference in policy.
+/// The whole policy file. Its order depends only on its content, so that a difference in git is a difference in policy.
 pub(super) fn policy(state: &State) -> String {
     let mut text = format!("version = {VERSION}\ndomain = {}\n", Value::from(state.domain().to_string()));
     let mut streams: Vec<&Stream> = state.streams().collect();
@@ -81,7 +83,7 @@ fn grant_keys(Grant { who, action, stream, scope, until, history, pin, .. }: &Gr
         ("until", text(*until)),
         ("history", history.then_some(true.into())),
         ("pin", text(*pin)),
-        // Last, so that a file which is cut short cannot make a grant without its limits.
+        // The stream comes last, so that a file which is cut short cannot make a grant without its limits.
         ("stream", text(Some(stream.seen_from(home)))),
     ])
 }

@@ -1,4 +1,4 @@
-//! A module's files, approval keys, and running the sandbox's tests within a time limit.
+//! Reading a module's files, and reading and writing approvals and their keys.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -15,8 +15,10 @@ use crate::failure::{Exit, Failure};
 
 const MAX_RECORD_BYTES: usize = 64 << 10;
 
+/// A module that has been read from its files.
 pub(super) struct ModuleOnDisk {
     pub(super) package: Package,
+    /// The path of its code.
     pub(super) code: PathBuf,
 }
 
@@ -29,7 +31,7 @@ impl ModuleOnDisk {
         let policy = match read(&policy_path, Package::MAX_POLICY_BYTES) {
             Ok(policy) => policy,
             Err(failure) => {
-                // If the code is no module at all, that is the thing to say.
+                // If the code is not a module at all, report that and not the missing policy.
                 within_limit(code_path.display(), move || sealbus_wasm::check_code(&code)).await?;
                 return Err(failure.help(format!("put the module's policy there, or name it with --policy; {GUIDE}")));
             }
@@ -42,6 +44,7 @@ impl ModuleOnDisk {
         Ok(Self { package, code: code_path })
     }
 
+    /// Tests the module in the sandbox, with its default parameters.
     pub(super) async fn vet(&self) -> Result<Summary, Failure> {
         rehearse(self.code.display(), self.package.clone(), Parameters::default()).await
     }
@@ -55,7 +58,7 @@ pub(super) fn read_record<T: Stored>(path: &Path) -> Result<T, Failure> {
     T::from_stored(&read(path, MAX_RECORD_BYTES)?).map_err(|error| cannot("read", path, error))
 }
 
-/// It is private, and replaces nothing.
+/// Writes a new file that only its owner can read. It never replaces one.
 pub(super) fn create_record(path: &Path, record: &impl Stored) -> Result<(), Failure> {
     let written = files::private().create_new(true).open(path).and_then(|mut file| {
         file.write_all(&record.to_stored())?;

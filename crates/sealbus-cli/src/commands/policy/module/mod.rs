@@ -1,4 +1,4 @@
-//! `module`.
+//! `module`: adds, approves, lists and bans security modules.
 
 mod files;
 
@@ -152,12 +152,14 @@ fn users_of(state: &State, module: &ModuleId) -> Vec<String> {
     streams.chain(links.map(|count| report::counted(count, "link"))).collect()
 }
 
+/// A module as it is listed, whether built in or added.
 struct ModuleRow<'a> {
     name: &'a str,
     kind: Kind,
     description: &'a str,
     parameters: Vec<&'a str>,
     is_legacy: bool,
+    /// `None` for a built-in module, as is `hash`.
     version: Option<u32>,
     hash: Option<Digest>,
 }

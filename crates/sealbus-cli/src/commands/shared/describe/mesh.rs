@@ -1,4 +1,4 @@
-//! What `status` and `streams` show of meshes.
+//! The settings, peers and trees of meshes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use crate::report::{or_dash, table};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A mesh peer, with the member that runs it and its own report.
 struct ListedPeer<'a> {
     id: NodeId,
     member: &'a NodeName,
@@ -47,7 +48,7 @@ pub(crate) fn settings_json(MeshFacts { settings, generations, .. }: &MeshFacts)
     })
 }
 
-/// Every peer that is connected to the authority.
+/// Describes every peer that is connected to the authority.
 pub(crate) fn of_domain(state: &State, presence: &[Presence]) -> (Value, String) {
     let connected = presence.iter().filter(|one| one.is_connected).filter_map(|one| Some((state.node(one.node)?, one)));
     let peers = connected.flat_map(|(node, one)| {
@@ -60,7 +61,7 @@ pub(crate) fn of_domain(state: &State, presence: &[Presence]) -> (Value, String)
     describe(&state.streams().map(|stream| stream.facts()).collect::<Vec<_>>(), peers.collect())
 }
 
-/// The peers that this member's other processes run. Only the authority knows of them.
+/// Describes the peers that this member's other processes run. It asks the authority, which alone knows of them.
 pub(crate) async fn of_member(agent: &Agent) -> (Value, String) {
     let (snapshot, identity) = (agent.snapshot(), agent.identity());
     let streams: Vec<StreamFacts> = snapshot.config.streams.iter().map(|access| access.stream.clone()).collect();
@@ -143,6 +144,7 @@ fn describe(streams: &[StreamFacts], mut peers: Vec<ListedPeer<'_>>) -> (Value, 
     (json.into(), tables.into_iter().filter(|table| !table.is_empty()).collect::<Vec<_>>().join("\n"))
 }
 
+/// A participant that only waits for the authority's list of this member's peers.
 struct AnswerListener(mpsc::Sender<Vec<PeerReport>>);
 
 impl Participant for AnswerListener {

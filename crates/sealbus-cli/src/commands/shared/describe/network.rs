@@ -44,7 +44,7 @@ pub(crate) fn describe_routes(state: &State) -> (Value, String) {
     (routes.iter().map(RouteStatus::to_json).collect(), text)
 }
 
-/// What running subscribers have measured.
+/// The paths that running subscribers have measured.
 pub(crate) fn describe_paths(state: &State, presence: &[Presence]) -> (Value, String) {
     let (mut json, mut rows) = (Vec::new(), Vec::new());
     for (node, subscription) in presence

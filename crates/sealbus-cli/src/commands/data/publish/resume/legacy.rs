@@ -8,6 +8,7 @@ use sealbus_proto::wire::snapshot::StreamAccess;
 
 use crate::failure::Failure;
 
+/// The stream that a record from release 0.1.0 belongs to.
 pub(super) enum RecordOwner {
     ThisStream,
     /// A stream of the same name in another domain.
@@ -15,8 +16,8 @@ pub(super) enum RecordOwner {
     Unknown,
 }
 
-/// The stream whose log has the record's `run` owns it. Failing that, the only stream that could have lost the run
-/// within the record's `age` does. `is_resumed` says that the record also counts events of earlier runs.
+/// Finds the record's owner. That is the stream whose log has its `run`, or failing that, the only stream that could
+/// have lost the run within the record's `age`. `is_resumed` says that the record also counts events of earlier runs.
 pub(super) async fn owner(
     client: &Client,
     stream: &StreamName,

@@ -22,6 +22,7 @@ use crate::report::counted;
 
 const FINGERPRINT_INTERVAL: u64 = 256;
 
+/// The stored record of how far a file has been published on a stream.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Progress {
     run: RunId,
@@ -29,7 +30,7 @@ struct Progress {
     before_run: u64,
     acknowledged: u64,
     fingerprint: Fingerprint,
-    /// A module lost the next event, so what the relay has beyond that does not count.
+    /// Whether a module lost the next event, in which case what the relay has beyond it does not count.
     has_loss: bool,
 }
 
@@ -44,26 +45,28 @@ struct Fingerprint {
     checksum: u32,
 }
 
+/// A record of one file's progress as it is published, which also skips what earlier runs have published.
 pub(super) struct ResumeTracker {
     home: Home,
-    /// Where progress is kept. A pipe has none.
+    /// The file in the home that holds the progress. `None` for a pipe, or if another process is keeping it.
     record: Option<String>,
-    /// Where release 0.1.0 kept it, for every stream of this name in any domain.
+    /// The file in which release 0.1.0 kept it, for every stream of this name in any domain.
     legacy: Option<String>,
     stream: StreamName,
     _lock: Option<Lock>,
     saved: Option<Progress>,
-    /// Events to pass over, and what they must look like.
+    /// How many events to pass over.
     skip: u64,
+    /// The fingerprint that the skipped events must match.
     expected: Fingerprint,
     read: u64,
     checksum: crc32fast::Hasher,
-    /// Taken along the way, and saved once all that they cover is acknowledged.
+    /// Fingerprints taken along the way. Each is saved once all that it covers is acknowledged.
     fingerprints: VecDeque<Fingerprint>,
 }
 
 impl ResumeTracker {
-    /// Only one process at a time keeps a file's progress. Another may publish the same file, but not resume it.
+    /// Takes the lock on the file's progress. Another process may then publish the same file, but not resume it.
     pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Result<Self, Failure> {
         let name = StreamName::parse_in(stream, home.identity()?.name.domain())?;
         let record_of = |stream: &str| {
@@ -90,7 +93,8 @@ impl ResumeTracker {
         })
     }
 
-    /// The relay may have more than was saved here, if the last run was killed.
+    /// Finds how many events to skip. It also asks the relay, which may have more than was saved if the last run was
+    /// killed.
     pub(super) async fn resume(&mut self, client: &Client, stream: &str) -> Result<(), Failure> {
         let record = self.record.as_ref().ok_or_else(|| {
             Failure::new(Exit::Other, "another `pub` in this home is publishing that file")
