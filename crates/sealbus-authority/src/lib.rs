@@ -1,82 +1,56 @@
 //! The authority's decisions. Its only state is a set of records, and each change is a pure function of them.
 //!
-//! A driver loads a [`State`] from its store, makes a [`Draft`], and commits the rows that the draft gives if the
-//! store is still at the same revision. [`Dispatch`] decides which snapshot each connected process is sent, and when.
+//! A driver loads a [`State`] from its store, takes steps on a [`Draft`], and stores the [`Commit`] that
+//! [`Draft::finish`] gives, if the store is still at the same revision. [`Dispatch`] then decides which snapshot each
+//! connected process is sent, and when.
+//!
+//! # Layers
+//!
+//! Code in a folder calls only the folders that are listed before it.
+//!
+//! | Folder | Job | What it alone can write |
+//! |---|---|---|
+//! | `state/` | [`State`], [`Draft`], and read-only lookups | the servers' settings |
+//! | `audit/` | The audit log and alarms | the log's head, alarms |
+//! | `modes/` | Brokers and their attestation, meshes, carriers | attestations, allowances |
+//! | `policy/` | Streams, grants, modules, views and keys | streams, grants, runs, modules, bans |
+//! | `identity/` | Nodes, their certificates and their pads | nodes, the root |
+//! | `routing/` | The network of relays, and routes through it | routes, reservations, links |
+//! | `federation/` | Peers, children and the parent | partners, foreign members, what is inherited |
+//! | `steps/` | Beginning and finishing a draft, and steps that span several folders | nothing |
+//! | `recovery/` | Backups, restores and recovery copies | the record of backups |
+//! | `sessions/` | Management links: snapshots out, reports in, and timers | nothing |
+//!
+//! [`State`] holds every table, so the record types have to come before it. A folder keeps them in its `tables` module,
+//! which knows nothing of [`State`] or [`Draft`], and which any folder may import.
+//!
+//! Any folder can read any table. Writing one takes the `OWNER` token from its folder's `tables` module, which is
+//! private to that folder. Other folders call the table's named methods, or the functions that the owner's `mod.rs`
+//! exports.
 
-mod adoption;
-mod alarms;
-mod attestation;
 pub mod audit;
-mod backups;
-mod branches;
-mod brokers;
-mod bundle;
-mod carriers;
-mod certificates;
-mod change;
-mod delegation;
-mod directory;
-mod discards;
-mod disclosure;
-mod dispatch;
-mod draft;
-mod enrolment;
-mod exclusions;
-mod federation_update;
-mod hearing;
-mod incarnations;
-mod inheritance;
-mod intervals;
-mod issuing;
-mod keepers;
-mod links;
-mod members;
-mod mesh;
-mod modules;
-mod network;
-mod pairwise;
-mod partners;
-pub mod plan;
+mod federation;
+mod identity;
+mod modes;
 mod policy;
-mod reconcile;
-mod records;
 mod recovery;
-mod recovery_copy;
-mod refused;
-mod releases;
 mod routing;
-mod snapshots;
+mod sessions;
 mod state;
-mod stream_report;
-mod upkeep;
+mod steps;
 
-pub use alarms::{Alarm, Trouble};
-pub use attestation::{Allowance, Attestation};
-pub use backups::{Backup, StoredEntry};
-pub use brokers::{BrokerOptions, BrokerSettings};
-pub use carriers::CarrierOptions;
-pub use certificates::MAX_OVERLAP;
-pub use delegation::is_subgrant;
-pub use discards::{Discard, Discarded, discards};
-pub use dispatch::{Dispatch, Outbox, Presence, SessionId};
-pub use draft::{Commit, Draft, Founding};
-pub use enrolment::{InviteRequest, LinkKey};
-pub use exclusions::Exclusions;
-pub use intervals::CROSSING;
-pub use issuing::Order;
-pub use members::Member;
-pub use mesh::{MeshOptions, require_fit_scope};
-pub use partners::{Partner, Relation, domain_of_invited};
-pub use policy::{GrantRequest, StreamOptions, stream_id};
-pub use reconcile::MAX_VIEWS;
-pub use records::{AddedModule, Enrolment, Node, Settings, Stream, StreamSettings};
-pub use recovery::revision_after_restore;
-pub use refused::PolicyError;
-pub use routing::Routing;
-pub use state::{Row, State};
-pub use upkeep::{MAX_SCHEDULED_KEYS, Observation};
-
-/// The member that the authority's own home is.
-pub const ADMIN: &str = "admin";
-/// The relay inside the authority's process.
-pub const BUILT_IN_RELAY: &str = "built-in";
+pub use audit::tables::{Alarm, Trouble};
+pub use federation::domain_of_invited;
+pub use federation::tables::{Exclusions, Partner, Relation};
+pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, Node, RetiringRoot};
+pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP};
+pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings, Measured};
+pub use modes::{BrokerOptions, CarrierOptions, MeshOptions, Order, require_fit_scope};
+pub use policy::tables::{AddedModule, CROSSING, MAX_VIEWS, Stream, StreamSettings, is_subgrant};
+pub use policy::{GrantRequest, MAX_SCHEDULED_KEYS, StreamOptions, stream_id};
+pub use recovery::{Backup, StoredEntry, revision_after_restore};
+pub use routing::plan;
+pub use routing::tables::Routing;
+pub use sessions::{Dispatch, Observation, Outbox, Presence, SessionId};
+pub use state::{Draft, Member, PolicyError, Row, Settings, State};
+pub use steps::{Commit, Discard, Discarded, Founding, discards};

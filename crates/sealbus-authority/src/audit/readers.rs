@@ -5,20 +5,22 @@ use std::ops::RangeInclusive;
 
 use sealbus_model::{StreamName, Time, View};
 
-use super::{Entry, kind};
+use super::log::{Entry, kind};
 
 /// One member's or broker's access, from one change of it to the next.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Reading {
     pub who: String,
     pub view: View,
+    /// When the access began, or how far back history reaches.
     pub from: Time,
-    /// `None` while it lasts.
+    /// When the access ended. `None` while it lasts.
     pub to: Option<Time>,
-    /// It was given only at `to`, for what had been published until then.
+    /// Whether the access was given only at `to`, for what had been published until then.
     pub is_history: bool,
 }
 
+/// A collector of audit entries that works out who could read one stream in one period.
 pub struct Readers {
     stream: StreamName,
     period: RangeInclusive<Time>,
@@ -26,8 +28,9 @@ pub struct Readers {
     closed: Vec<Reading>,
     /// Whether the log mentions the stream at all.
     pub is_known: bool,
-    /// In the period, publishers chose what each event showed to other domains.
+    /// Whether publishers chose, in the period, what each event showed to other domains.
     pub had_shares: bool,
+    /// The spans whose entries a restore lost. The last may have no end yet.
     lost: Vec<(Time, Option<Time>)>,
 }
 
@@ -37,12 +40,13 @@ impl Readers {
         Self { stream, period, open, closed, is_known: false, had_shares: false, lost }
     }
 
+    /// Takes in the next entry of the log.
     pub fn take(&mut self, Entry { time, fact, .. }: Entry) {
         let (time, since, is_meant) =
             (time.0, fact.since.map(|since| since.0), fact.stream.as_ref() == Some(&self.stream));
         match (fact.kind.as_str(), fact.who, since) {
             (kind::RESTORE, _, Some(since)) => self.lost.push((since, None)),
-            // Until then, nodes went on with what the lost authority had given them.
+            // Until the recovery, nodes went on with what the lost authority had given them.
             (kind::RECOVERY, ..) => self.lost.iter_mut().for_each(|(_, end)| _ = end.get_or_insert(time)),
             _ if !is_meant => {}
             (kind::STREAM, ..) => {
@@ -67,7 +71,7 @@ impl Readers {
         self.lost.iter().copied().filter(|(from, to)| meets(&self.period, *from, *to))
     }
 
-    /// By name, and then by time.
+    /// The access that overlaps the period, sorted by name and then by time.
     pub fn readings(&self) -> Vec<&Reading> {
         let all = self.closed.iter().chain(self.open.values());
         let mut all: Vec<&Reading> = all.filter(|one| meets(&self.period, one.from, one.to)).collect();

@@ -3,8 +3,10 @@
 use sealbus_crypto::{Digest, digest};
 use serde::Deserialize;
 
-use super::{Entry, Head, NOTHING, VERSION, handover_statement};
+use super::log::{Entry, VERSION, ZERO_HASH, handover_statement};
+use super::tables::Head;
 
+/// A way in which an audit log fails verification, with the number of the entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Breach {
     #[error("entry {0} has been changed, or the next one's hash of it has")]
@@ -21,21 +23,25 @@ pub enum Breach {
     NotSigned(u64),
 }
 
+/// A checker that is fed an audit log one line at a time.
 pub struct Verifier {
-    /// Those that have yet to be reached.
+    /// The heads that have yet to be reached.
     heads: Vec<Head>,
     entries: u64,
     hash: Digest,
+    /// The fingerprint of the key that signs heads at this point. `None` until the log has named one.
     key: Option<Digest>,
 }
 
 impl Verifier {
-    /// The log must pass through every head, and end at the latest.
+    /// A verifier for a log that must pass through every one of these heads, and end at the latest.
     pub fn new(heads: Vec<Head>) -> Self {
-        Self { heads, entries: 0, hash: NOTHING, key: None }
+        Self { heads, entries: 0, hash: ZERO_HASH, key: None }
     }
 
+    /// Checks the next line, and returns its entry.
     pub fn take(&mut self, line: &[u8]) -> Result<Entry, Breach> {
+        /// The one field that entries of every version have.
         #[derive(Deserialize)]
         struct Versioned {
             version: u16,
@@ -57,7 +63,8 @@ impl Verifier {
         }
         if let Some(next) = entry.fact.key {
             let statement = handover_statement(self.hash, next.0);
-            let is_handed_over = |old| entry.fact.handover.as_ref().is_some_and(|word| word.0.signs(&statement, old));
+            let is_handed_over =
+                |old| entry.fact.handover.as_ref().is_some_and(|signature| signature.0.signs(&statement, old));
             self.key.replace(next.0).is_none_or(is_handed_over).then_some(()).ok_or(Breach::Changed(number))?;
         }
         (self.entries, self.hash) = (number, digest(&[line]));
@@ -68,7 +75,7 @@ impl Verifier {
         Ok(entry)
     }
 
-    /// Returns the fingerprint of the key that signed the last head.
+    /// Checks that every head was reached, and returns the fingerprint of the key that signed the last.
     pub fn finish(self) -> Result<Digest, Breach> {
         self.key.filter(|_| self.heads.is_empty()).ok_or(Breach::Missing(self.entries + 1))
     }

@@ -1,0 +1,83 @@
+//! What a change means for who holds which keys, as the audit log tells it.
+
+use std::collections::BTreeMap;
+
+use sealbus_model::{NodeId, View, ViewId};
+
+use super::facts::{fact_about, fact_on_stream};
+use super::log::{Fact, kind};
+use super::tables::Text;
+use crate::policy::tables::Stream;
+use crate::state::State;
+
+/// The facts about access, history and new keys, for each stream that differs between the two states.
+pub(super) fn access_changes(before: &State, after: &State) -> Vec<Fact> {
+    let mut facts = Vec::new();
+    for stream in after.streams() {
+        let old = before.stream(stream.id);
+        if old.is_none_or(|old| !std::ptr::eq(old, stream) && old != stream) {
+            let name =
+                |id| after.member(id).or_else(|| before.member(id)).map_or(format!("{id}"), |one| one.name.to_string());
+            facts.extend(
+                present_access_facts(old, stream, &name)
+                    .chain(history_facts(old, stream, &name))
+                    .chain(key_facts(old, stream)),
+            );
+        }
+    }
+    facts
+}
+
+/// A fact for each reader or broker whose view has changed. Access that ends comes first, since a name can pass from
+/// one node to another.
+fn present_access_facts(
+    old: Option<&Stream>,
+    stream: &Stream,
+    name: &dyn Fn(NodeId) -> String,
+) -> impl Iterator<Item = Fact> {
+    fn holders(stream: &Stream) -> BTreeMap<NodeId, &View> {
+        let broker = stream.keyed_broker.and(stream.relay).zip(stream.live_views().next().map(|(_, full, _)| full));
+        stream.readings().map(|(id, _, view)| (id, view)).chain(broker).collect()
+    }
+
+    let (before, after) = (old.map(holders).unwrap_or_default(), holders(stream));
+    let ended = before.keys().filter(|id| !after.contains_key(id)).map(|id| (*id, None));
+    let begun = after.iter().filter(|(id, view)| before.get(id) != Some(view)).map(|(id, view)| (*id, Some(*view)));
+    let tell = |(id, view): (NodeId, Option<&View>)| {
+        let text = format!("can read of {}: {}", stream.name, view.map_or("nothing".into(), View::to_string));
+        Fact { stream: Some(stream.name.clone()), view: view.cloned(), ..fact_about(kind::ACCESS, name(id), text) }
+    };
+    ended.chain(begun).map(tell).collect::<Vec<_>>().into_iter()
+}
+
+/// A fact for each reader or broker that has been given earlier events.
+fn history_facts(old: Option<&Stream>, stream: &Stream, name: &dyn Fn(NodeId) -> String) -> impl Iterator<Item = Fact> {
+    let all = stream.readers.iter().flat_map(|(id, reader)| reader.intervals.iter().map(move |held| (*id, held)));
+    let new = all.filter(move |(id, held)| {
+        held.is_history
+            && !old.and_then(|old| old.readers.get(id)).is_some_and(|reader| reader.intervals.contains(held))
+    });
+    // A broker is given every key of the full view.
+    let has_moved =
+        |id: &NodeId| old.is_some_and(|old| old.has_had_runs && old.keyed_broker.and(old.relay) != Some(*id));
+    let broker = stream.keyed_broker.and(stream.relay).filter(has_moved).map(|id| (id, ViewId::FULL, 0));
+    new.map(|(id, held)| (id, held.interval.view, held.interval.from)).chain(broker).filter_map(
+        move |(id, view, from)| {
+            let record = stream.views.get(&view)?;
+            let first = record.keys.iter().find(|key| key.end.is_none_or(|end| from < end.policy))?;
+            let text = format!("can read of {} since {}: {}", stream.name, first.made_at, record.view);
+            let (stream, view, since) =
+                (Some(stream.name.clone()), Some(record.view.clone()), Some(Text(first.made_at)));
+            Some(Fact { stream, view, since, ..fact_about(kind::HISTORY, name(id), text) })
+        },
+    )
+}
+
+/// A fact for each view that has a new key.
+fn key_facts(old: Option<&Stream>, stream: &Stream) -> impl Iterator<Item = Fact> {
+    let known: BTreeMap<_, _> = old.into_iter().flat_map(Stream::live).map(|(id, _, key)| (id, key.version)).collect();
+    stream.live().filter(move |(id, _, key)| known.get(id) != Some(&key.version)).map(|(id, record, key)| {
+        let text = format!("has key {} for the readers of view {id}: {}", key.version, record.view);
+        Fact { view: Some(record.view.clone()), ..fact_on_stream("key", stream.name.clone(), text) }
+    })
+}

@@ -1,0 +1,192 @@
+//! The words in which the audit log tells of each step of a draft.
+
+use std::fmt::Display;
+
+use sealbus_crypto::module::ModuleId;
+use sealbus_model::{Grant, StreamName, View, describe_duration};
+
+use super::log::{Fact, kind};
+use super::tables::Text;
+use crate::modes::tables::Allowance;
+use crate::policy::tables::StreamSettings;
+use crate::state::Change;
+
+impl Change {
+    pub(super) fn into_fact(self) -> Fact {
+        match self {
+            Self::DomainCreated { domain } => fact("founding", format!("the domain {domain} was made")),
+            Self::ServerConfigured { listen, advertise, has_relay } => {
+                let (public, relay) = (clause(", advertised as", advertise), if has_relay { "its" } else { "no" });
+                fact("server", format!("it listens on {listen}{public}, with {relay} built-in relay"))
+            }
+            Self::ServerAdded { address } => fact("server", format!("a further server is at {address}")),
+            Self::ServerForgotten { address } => fact("server", format!("the server at {address} was forgotten")),
+            Self::Invited { name, kind, roles } => fact_about(
+                "invite",
+                name,
+                format!("was invited as a {kind}{}", clause(", with the roles", list(roles))),
+            ),
+            Self::InviteVoided { name } => fact_about("invite", name, "had its open invite voided by a restore"),
+            Self::Joined { name } => fact_about("join", name, "joined"),
+            Self::Revoked { name } => fact_about("revocation", name, "was revoked"),
+            Self::Excluded { name, stream } => {
+                let text =
+                    format!("was excluded from its roles' and its domain's grants{}", clause(" on", stream.as_ref()));
+                Fact { stream, ..fact_about("revocation", name, text) }
+            }
+            Self::Readmitted { name } => {
+                fact_about("grant", name, "was readmitted to its roles' and its domain's grants")
+            }
+            Self::CertificateRenewed { name, expires_at } => {
+                fact_about("certificate", name, format!("was certified until {expires_at}"))
+            }
+            Self::RelayListening { name, address } => {
+                fact_about("network", name, address.map_or("has no port".into(), |at| format!("listens at {at}")))
+            }
+            Self::StreamSet { name, settings } => Fact {
+                share_per_event: settings.broker.map(|broker| broker.mode.shares_per_event),
+                ..fact_on_stream(kind::STREAM, name, describe_settings(&settings))
+            },
+            Self::StreamMoved { name, relay } => fact_on_stream(
+                "network",
+                name,
+                relay.map_or("has no relay".into(), |relay| format!("is kept at {relay}")),
+            ),
+            Self::Rotated { stream } => fact_on_stream("rotation", stream, "had its keys rotated"),
+            Self::Granted(grant) => fact_of_grant("grant", grant, "was given"),
+            Self::GrantRevoked(grant) => fact_of_grant("revocation", grant, "lost"),
+            Self::GrantExpired(grant) => fact_of_grant("expiry", grant, "came to the end of"),
+            Self::RunsPinned { stream, publisher, runs } => {
+                let text = format!("had the ends of its runs on {stream} pinned, {runs} in all");
+                Fact { stream: Some(stream), ..fact_about("pin", publisher, text) }
+            }
+            Self::ModuleAdded { name, version, hash } => {
+                fact("module", format!("version {version} of the module {name} was added, with the hash {hash}"))
+            }
+            Self::ModuleBanSet { name, module, is_banned } => {
+                let hash = if let ModuleId::Added(hash) = module { Some(hash) } else { None };
+                let (hash, status) = (clause(" with the hash", hash), if is_banned { "banned" } else { "allowed" });
+                fact("module", format!("the module {name}{hash} is {status}"))
+            }
+            Self::ApproverReplaced(approver) => {
+                fact("module", format!("modules are approved by the key {}", approver.0))
+            }
+            Self::SwitchRequested { name, module } => {
+                fact_about("pad", name, format!("is to switch its link's key{}", clause(", and its module to", module)))
+            }
+            Self::Switched { name, generation, module } => {
+                fact_about("pad", name, format!("has its link in generation {generation}, with {module:#}"))
+            }
+            Self::RootReplaced { algorithm, fingerprint } => {
+                fact("root", format!("the root is {algorithm} {fingerprint}"))
+            }
+            Self::AlarmRaised { name, trouble } => fact_about("alarm", name, format!("raised an alarm: {trouble}")),
+            Self::AlarmsCleared => fact("alarm", "the alarms were cleared"),
+            Self::Linked { ends: [one, other], latency, bandwidth } => {
+                let (latency, bandwidth) = (describe_duration(latency), clause(" and", bandwidth));
+                fact("network", format!("{one} and {other} are linked, with {latency}{bandwidth}"))
+            }
+            Self::Unlinked { ends: [one, other] } => fact("network", format!("{one} and {other} are no longer linked")),
+            Self::Attached { name, at } => {
+                fact_about("network", name, format!("attaches at {}", list(at).unwrap_or("any relay".into())))
+            }
+            Self::Partnered { domain, relation, fingerprint } => {
+                fact_about("peering", domain, format!("became a {relation}, with the fingerprint {fingerprint}"))
+            }
+            Self::PartnershipEnded { domain } => {
+                fact_about("revocation", domain, "is no longer a peer, child or parent")
+            }
+            Self::Limited { domain, limits } => {
+                let roles = limits.roles.map(|roles| list(roles).unwrap_or("none".into()));
+                let counts = [clause(", members", limits.nodes), clause(", streams", limits.streams)].concat();
+                let peers = if limits.forbids_peers { "may not" } else { "may" };
+                fact_about("peering", domain, format!("{peers} have peers{counts}{}", clause(", roles", roles)))
+            }
+            Self::MeasurementAllowed(Allowance { measurement, min_patch, accepted, until }) => {
+                let terms =
+                    [clause(", from patch", min_patch), clause(", despite", list(accepted)), clause(", until", until)];
+                fact("attestation", format!("brokers may run {measurement}{}", terms.concat()))
+            }
+            Self::MeasurementDenied(measurement) => fact("attestation", format!("brokers may not run {measurement}")),
+            Self::AttestationPeriodSet(period) => {
+                fact("attestation", format!("brokers attest every {}", describe_duration(period)))
+            }
+            Self::Attested { name, platform, measurement } => {
+                fact_about("attestation", name, format!("passed on {platform}{}", clause(", running", measurement)))
+            }
+            Self::AttestationFailed { name, reason } => fact_about("attestation", name, format!("failed: {reason}")),
+            Self::AttestationExpired { name, reason } => fact_about("attestation", name, format!("lapsed: {reason}")),
+            Self::BackupKeySet => fact("backup", "backups are sealed to a new key"),
+            Self::BackedUp => fact("backup", "a backup was made"),
+            Self::Restored { backed_up_at } => Fact {
+                since: Some(Text(backed_up_at)),
+                ..fact(kind::RESTORE, format!("the backup of {backed_up_at} was restored, and later entries are lost"))
+            },
+            Self::Recovered { through: Some(time) } => {
+                fact(kind::RECOVERY, format!("a node brought back the policy of {time}"))
+            }
+            Self::Recovered { through: None } => fact(kind::RECOVERY, "no node brought back a later policy"),
+        }
+    }
+}
+
+fn fact(kind: &str, text: impl Into<String>) -> Fact {
+    Fact { kind: kind.into(), text: text.into(), ..Fact::default() }
+}
+
+/// A fact whose text begins with the node, role or domain that it concerns.
+pub(super) fn fact_about(kind: &str, who: impl Display, text: impl Display) -> Fact {
+    Fact { who: Some(who.to_string()), ..fact(kind, format!("{who} {text}")) }
+}
+
+/// A fact whose text begins with the stream that it concerns.
+pub(super) fn fact_on_stream(kind: &str, stream: StreamName, text: impl Display) -> Fact {
+    let text = format!("{stream} {text}");
+    Fact { stream: Some(stream), ..fact(kind, text) }
+}
+
+fn fact_of_grant(kind: &str, Grant { id, who, action, stream, scope, until, history, pin }: Grant, verb: &str) -> Fact {
+    let terms = [clause(", until", until), clause(", with", history.then_some("history")), clause(", pinned to", pin)];
+    let text = format!("{verb} grant {id}, to {action} on {stream}: {scope}{}", terms.concat());
+    Fact { stream: Some(stream), view: Some(View::new([scope])), ..fact_about(kind, who, text) }
+}
+
+fn describe_settings(settings: &StreamSettings) -> String {
+    let StreamSettings {
+        stack,
+        lease,
+        retention,
+        rotate_every,
+        rate,
+        bandwidth,
+        broker,
+        mesh,
+        carrier,
+        trusts_foreign_publishers,
+    } = settings;
+    let accepts = |wanted: bool, what| clause(", accepts", wanted.then_some(what));
+    let terms = [
+        clause(", via", carrier.as_ref().map(|carrier| &carrier.url)),
+        clause(", indexed by", mesh.as_ref().and_then(|mesh| list(mesh.schema.attributes()))),
+        accepts(broker.is_some_and(|broker| broker.accepts_simulated), "simulated brokers"),
+        accepts(broker.is_some_and(|broker| broker.accepts_trusted), "trusted brokers"),
+        accepts(broker.is_some_and(|broker| broker.mode.shares_per_event), "shares for each event"),
+        clause(", trusts", trusts_foreign_publishers.then_some("foreign publishers")),
+        clause(", shape", broker.and_then(|broker| broker.mode.shape)),
+        clause(", rotation every", rotate_every.map(describe_duration)),
+        clause(", rate", *rate),
+        clause(", bandwidth", *bandwidth),
+    ];
+    let (lease, kept) = (describe_duration(*lease), describe_duration(retention.time));
+    format!("has mode {}, stack {stack:#}, lease {lease}, retention {kept}{}", settings.mode(), terms.concat())
+}
+
+/// The words followed by the value, or nothing if there is no value.
+fn clause(words: &str, value: Option<impl Display>) -> String {
+    value.map(|value| format!("{words} {value}")).unwrap_or_default()
+}
+
+/// The items with spaces between them. `None` if there are none.
+fn list(items: impl IntoIterator<Item = impl Display>) -> Option<String> {
+    items.into_iter().map(|item| item.to_string()).reduce(|all, next| format!("{all} {next}"))
+}

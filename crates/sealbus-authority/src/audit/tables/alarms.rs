@@ -1,0 +1,67 @@
+//! Alarms: what has gone wrong at a node.
+
+use sealbus_crypto::module::Misbehaviour;
+use sealbus_model::{StreamName, Time};
+use sealbus_proto::wire::pad::ModuleRefusal;
+use sealbus_proto::wire::stored::Stored;
+use serde::{Deserialize, Serialize};
+
+/// The cause of an alarm.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Trouble {
+    #[error("the module {module} {misbehaviour}")]
+    Module { module: String, misbehaviour: Misbehaviour },
+    #[error("its link is down, as the module {module} {misbehaviour}; `pad remodule` replaces it")]
+    LinkModule { module: String, misbehaviour: Misbehaviour },
+    #[error("its link did not switch by the deadline; the node was away, or someone held the switch up")]
+    SwitchLate,
+    #[error("it refused the link module {module}: {refusal}")]
+    SwitchRefused { module: String, refusal: ModuleRefusal },
+    #[error("its pad was behind the authority's; its home was restored from a backup, or copied")]
+    NodeRestored,
+    #[error("its pad keeps falling behind, so its home seems to be in use twice; `pad rekey` admits one copy again")]
+    HomeCopied,
+    #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
+    AuthorityRestored,
+    #[error("after the restore: {0}")]
+    BackupLacks(String),
+    #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
+    PadExhausted,
+    #[error("the parent authority has banned {module}, so nothing is published on {} until its \
+     stack changes", .stream.local())]
+    BannedAbove { module: String, stream: StreamName },
+}
+
+impl Trouble {
+    /// A name for programs to match on.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Module { .. } => "module",
+            Self::LinkModule { .. } => "link-module",
+            Self::SwitchLate => "switch-late",
+            Self::SwitchRefused { .. } => "switch-refused",
+            Self::NodeRestored => "node-restored",
+            Self::HomeCopied => "home-copied",
+            Self::AuthorityRestored => "authority-restored",
+            Self::BackupLacks(_) => "backup-lacks",
+            Self::PadExhausted => "pad-exhausted",
+            Self::BannedAbove { .. } => "banned-above",
+        }
+    }
+}
+
+/// One cause of trouble at a node, with when it was first and last raised.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alarm {
+    pub trouble: Trouble,
+    pub first_at: Time,
+    pub last_at: Time,
+}
+
+/// One node's alarms, oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Alarms(pub(in crate::audit) Vec<Alarm>);
+
+impl Stored for Alarms {
+    const KIND: [u8; 4] = *b"alrm";
+}

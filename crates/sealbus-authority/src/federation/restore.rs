@@ -1,0 +1,42 @@
+//! Putting back what partners had said, after a restore.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_model::{Domain, NodeId};
+
+use super::foreign_members::set_foreign_members;
+use super::tables::{ForeignMember, LastContact, OWNER, Partner};
+use crate::state::Draft;
+
+/// Takes each partner's last update, time of contact and members from a recovery copy, unless the partner has sent an
+/// update since the restore. In that case only members that are not known here are added, as ones that have left.
+pub(crate) fn restore_partners(
+    draft: &mut Draft<'_>,
+    partners: &BTreeMap<Domain, Arc<Partner>>,
+    last_contact: &BTreeMap<Domain, Arc<LastContact>>,
+    foreign_members: &BTreeMap<NodeId, Arc<ForeignMember>>,
+) {
+    for mut partner in draft.state.partners().cloned().collect::<Vec<_>>() {
+        let Some(later) = partners.get(&partner.domain).filter(|one| one.link == partner.link) else {
+            continue;
+        };
+        let (domain, has_sent_update) = (partner.domain.clone(), partner.last_update_hash.is_some());
+        if !has_sent_update {
+            set_foreign_members(draft, &domain, &[]);
+            (partner.last_update, partner.reports_received) = (later.last_update.clone(), later.reports_received);
+            draft.state.partners.put(partner);
+            let contact = last_contact.get(&domain).map(|at| (domain.clone(), at.clone()));
+            draft.state.last_contact.edit(OWNER).extend(contact);
+        }
+        for (id, foreign) in foreign_members.iter().filter(|(_, foreign)| *foreign.shared.name.domain() == domain) {
+            if !has_sent_update || !draft.state.foreign_members.contains_key(id) {
+                let restored = ForeignMember {
+                    is_present: foreign.is_present && !has_sent_update,
+                    ..ForeignMember::clone(foreign)
+                };
+                draft.state.foreign_members.edit(OWNER).insert(*id, restored.into());
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! A node's way into the domain: its record, its invite, and the join that spends the invite.
+//!
+//! `steps/invite.rs` has the checks on an invite that concern other folders.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::{Pad, exchange};
+use sealbus_model::{NodeId, NodeName, RoleName, Time};
+use sealbus_proto::pad::{ChannelKeys, ParentLink};
+use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind};
+use sealbus_proto::wire::management::{Greeting, HandshakeError, JoinReply, JoinRequest, Purpose};
+
+use super::certificates::certify_node;
+use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, Node, OWNER};
+use crate::state::{Change, Draft, PolicyError, State};
+
+/// What an operator asks for in inviting a node.
+#[derive(Debug, Clone)]
+pub struct InviteRequest {
+    pub name: NodeName,
+    pub kind: NodeKind,
+    /// A member's roles. For a child authority, the only roles that it may give, unless there are none.
+    pub roles: BTreeSet<RoleName>,
+    /// The relays at which it attaches, as for [`Draft::attach`].
+    pub at: Vec<NodeName>,
+    /// How long the invite can be used.
+    pub lifetime: Duration,
+    pub pad_bytes: usize,
+}
+
+/// The keys for one management connection. A later step that rests on the handshake checks that they are still the
+/// node's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LinkKey {
+    pub greeting: Greeting,
+    pub keys: ChannelKeys,
+}
+
+impl State {
+    /// The keys with which to answer a node's greeting, or why it is turned away.
+    pub fn link_key(&self, greeting: Greeting, now: Time) -> Result<LinkKey, HandshakeError> {
+        let node = self.node(greeting.node).ok_or(HandshakeError::Unknown)?;
+        let pad = match (&node.enrolment, greeting.purpose) {
+            (_, Purpose::Pad) => return Err(HandshakeError::Unknown),
+            (Enrolment::Joined { .. }, Purpose::Link) if !node.link.admits(greeting.generation) => {
+                return Err(HandshakeError::Unsettled);
+            }
+            (Enrolment::Joined { .. }, Purpose::Link) => &node.link.current,
+            (Enrolment::Joined { .. }, Purpose::Join) => return Err(HandshakeError::Spent),
+            _ if node.revoked_at.is_some() => return Err(HandshakeError::Withdrawn),
+            (Enrolment::Invited { expires_at, .. }, Purpose::Join) if now >= *expires_at => {
+                return Err(HandshakeError::Expired);
+            }
+            (Enrolment::Invited { .. }, Purpose::Join) => &node.link.current,
+            (Enrolment::Invited { candidate, .. }, Purpose::Link) => {
+                &candidate.as_ref().ok_or(HandshakeError::Unknown)?.0
+            }
+        };
+        (pad.pad.generation() == greeting.generation)
+            .then(|| LinkKey { greeting, keys: pad.keys() })
+            .ok_or(HandshakeError::Unknown)
+    }
+}
+
+impl Draft<'_> {
+    /// Enrols the member `admin` and the built-in relay, whose homes are the authority's own.
+    pub fn enrol_residents(&mut self) -> [(Identity, LinkPad); 2] {
+        [(ADMIN, NodeKind::Member), (BUILT_IN_RELAY, NodeKind::Relay)].map(|(name, kind)| {
+            let name = NodeName::parse_in(name, self.state.domain()).expect("the name is a valid constant");
+            let invite = add_node(
+                self,
+                None,
+                InviteRequest {
+                    name,
+                    kind,
+                    roles: BTreeSet::new(),
+                    at: Vec::new(),
+                    lifetime: Duration::ZERO,
+                    pad_bytes: Pad::DEFAULT_BYTES,
+                },
+            );
+            let (identity, pad) = (Identity::generate(&invite, self.entropy), LinkPad::new(invite.pad));
+            complete_join(self, identity.id, pad.clone(), identity.public_keys());
+            (identity, pad)
+        })
+    }
+
+    /// Answers a join. The invite stays good until the node shows, by `confirm_join`, that it has saved the new pad.
+    pub fn answer_join(&mut self, key: &LinkKey, request: &JoinRequest) -> Result<JoinReply, HandshakeError> {
+        require_current_key(self, key)?;
+        let (share, shared) = exchange::respond(&request.share).map_err(|_| HandshakeError::Version)?;
+        let node =
+            Arc::make_mut(self.state.nodes.edit(OWNER).get_mut(&key.greeting.node).ok_or(HandshakeError::Unknown)?);
+        let Enrolment::Invited { candidate, .. } = &mut node.enrolment else { return Err(HandshakeError::Spent) };
+        *candidate = Some((LinkPad::new(node.link.current.pad.mixed_with(&shared)), request.keys.clone()));
+        Ok(JoinReply { share })
+    }
+}
+
+/// Records an invited node with a new pad, under `id` or else a new one, and returns its invite.
+pub(crate) fn add_node(draft: &mut Draft<'_>, id: Option<NodeId>, request: InviteRequest) -> Invite {
+    let InviteRequest { name, kind, roles, lifetime, pad_bytes, .. } = request;
+    let id = id.unwrap_or_else(|| NodeId::from_bytes(draft.entropy.id()));
+    let (pad, expires_at) = (Pad::generate(pad_bytes, draft.entropy), draft.now + lifetime);
+    draft.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
+    let enrolment = Enrolment::Invited { expires_at, candidate: None };
+    let (link, settings) = (ParentLink::new(LinkPad::new(pad.clone())), &draft.state.settings);
+    let node = Node {
+        id,
+        name: name.clone(),
+        kind,
+        roles,
+        enrolment,
+        revoked_at: None,
+        address: None,
+        health: Default::default(),
+        at: BTreeSet::new(),
+        link,
+        switch_due: None,
+    };
+    draft.state.nodes.edit(OWNER).insert(id, node.into());
+    Invite { id, name, kind, authority: settings.addresses_for(id), expires_at, approver: settings.approver, pad }
+}
+
+/// Makes an invited node a joined one, and certifies its keys.
+pub(crate) fn complete_join(draft: &mut Draft<'_>, id: NodeId, pad: LinkPad, keys: NodeKeys) {
+    let node = Node::clone(&draft.state.nodes[&id]);
+    let enrolment = Enrolment::Joined { certificate: certify_node(&draft.state, &node, &keys, draft.now), keys };
+    draft.changes.push(Change::Joined { name: node.name.clone() });
+
+    draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, link: ParentLink::new(pad), ..node }.into());
+}
+
+/// Revokes an invited member whose invite may have been used in the time that a restore lost, and returns whether it
+/// did. Otherwise a home that used that invite would pass for the next member with the same id.
+pub(crate) fn retire_if_it_may_have_joined(draft: &mut Draft<'_>, id: NodeId) -> bool {
+    let member = draft.state.node(id).filter(|node| node.kind == NodeKind::Member);
+    let Some(node) = member.filter(|node| may_have_joined_unseen(&draft.state, node)) else { return false };
+    let retired = Node { revoked_at: Some(draft.now), ..node.clone() };
+    draft.state.nodes.edit(OWNER).insert(id, retired.into());
+    true
+}
+
+/// Whether the node's invite may have been used in the time that a restore lost.
+fn may_have_joined_unseen(state: &State, node: &Node) -> bool {
+    matches!(node.enrolment, Enrolment::Invited { expires_at, .. } if expires_at <= state.backups.incarnation())
+}
+
+/// Refuses a handshake whose key has stopped being the node's.
+pub(crate) fn require_current_key(draft: &Draft<'_>, key: &LinkKey) -> Result<(), HandshakeError> {
+    if draft.state.link_key(key.greeting, draft.now)? == *key { Ok(()) } else { Err(HandshakeError::Unknown) }
+}
+
+/// Refuses the node that has just been added if it, or one of its roles, is beyond the parent authority's limits.
+pub(crate) fn require_room_for_node<'a>(
+    state: &State,
+    mut roles: impl Iterator<Item = &'a RoleName>,
+) -> Result<(), PolicyError> {
+    let limits = state.limits();
+    if let Some(role) = roles.find(|role| !limits.allows_role(role)) {
+        return Err(PolicyError::BeyondLimit(format!("to give the role {}", role.local())));
+    }
+    let is_counted = |node: &&Node| node.revoked_at.is_none() && !node.is_admin() && !node.is_built_in_relay();
+    match limits.nodes {
+        Some(most) if state.nodes().filter(is_counted).count() > most as usize => {
+            Err(PolicyError::BeyondLimit(format!("to have more members, relays and authorities than {most}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,16 @@
+//! The domain's nodes: how they join, their certificates, and the pads that key their management links.
+
+mod certificates;
+mod enrolment;
+mod pads;
+mod servers;
+pub(crate) mod tables;
+
+pub use certificates::MAX_OVERLAP;
+pub(crate) use certificates::{ROOT_LIFETIME, renew_certificates, renewal_times, trusted_roots};
+pub use enrolment::{InviteRequest, LinkKey};
+pub(crate) use enrolment::{
+    add_node, complete_join, require_current_key, require_room_for_node, retire_if_it_may_have_joined,
+};
+pub(crate) use pads::{distrust_restored_pads, flag_late_switches, renew_pad};
+pub(crate) use servers::{note_address, note_health};

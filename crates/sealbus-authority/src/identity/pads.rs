@@ -1,0 +1,123 @@
+//! Each node's pad, which keys its management link, as the authority moves it on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_crypto::module::Kind;
+use sealbus_crypto::stack::{Layer, ModuleRequest};
+use sealbus_crypto::{NotAuthentic, Pad};
+use sealbus_model::{NodeId, NodeName};
+use sealbus_proto::pad::{Finding, ParentLink, ParentTalk, Wish};
+use sealbus_proto::wire::enrol::LinkPad;
+use sealbus_proto::wire::pad::{Body, ToChild, ToParent};
+
+use super::tables::{Enrolment, Node, OWNER};
+use crate::audit::tables::Trouble;
+use crate::policy::parcel_for;
+use crate::state::{Change, Draft, PolicyError, State};
+
+impl State {
+    /// Finds the module that is asked for, which must be an encryption module.
+    pub fn link_module(&self, request: &ModuleRequest) -> Result<Layer, PolicyError> {
+        let layer = request.resolve(self)?;
+        if layer.kind == Kind::Encryption { Ok(layer) } else { Err(PolicyError::NotForLinks(layer.name, layer.kind)) }
+    }
+}
+
+impl Draft<'_> {
+    /// Asks a node to switch its link to a new key, and to `module` if one is given.
+    ///
+    /// From here on the link's present key is refused. If the switch is not done in `time_limit`, an alarm says so.
+    pub fn switch_link(
+        &mut self,
+        name: &NodeName,
+        module: Option<&ModuleRequest>,
+        time_limit: Duration,
+    ) -> Result<NodeId, PolicyError> {
+        self.require_local(name.domain())?;
+        let mut node = self.state.node_named(name).ok_or_else(|| PolicyError::NoSuchMember(name.clone()))?.clone();
+        node.keys().ok_or_else(|| PolicyError::NotJoined(name.clone()))?;
+        let module = module.map(|request| self.state.link_module(request)).transpose()?;
+        if !node.link.wish_for(module.clone().map_or(Wish::Rekey, Wish::Remodule)) {
+            return Err(PolicyError::PadUsedUp(name.clone()));
+        }
+        node.switch_due = Some(self.now + time_limit);
+        self.changes.push(Change::SwitchRequested { name: name.clone(), module });
+        let id = node.id;
+        self.state.nodes.edit(OWNER).insert(id, node.into());
+        Ok(id)
+    }
+
+    /// Handles one message of a node's pad exchange. The reply must not be sent until the draft is committed.
+    pub fn talk_pad(
+        &mut self,
+        id: NodeId,
+        exchange: &ParentTalk,
+        message: &ToParent,
+    ) -> Result<Option<ToChild>, NotAuthentic> {
+        let state = &self.state;
+        let mut node = state.node(id).filter(|node| node.has_joined()).ok_or(NotAuthentic)?.clone();
+        let body_for = |generation, module: &Layer| {
+            let (parcel, successions) = (parcel_for(state, module)?, state.settings.successions.clone());
+            Some(Body { node: id, generation, module: module.clone(), parcel, successions })
+        };
+        let (reply, finding) = exchange.handle(&mut node.link, message, &body_for)?;
+        if matches!(finding, Some(Finding::Switched | Finding::Refused { .. })) {
+            let (generation, module) = (node.link.current.pad.generation(), node.link.current.module.clone());
+            self.changes.push(Change::Switched { name: node.name.clone(), generation, module });
+        }
+        let is_late = node.switch_due.is_some_and(|due| due <= self.now);
+        node.switch_due = node.switch_due.filter(|_| !is_late && !node.link.is_settled());
+        self.state.nodes.edit(OWNER).insert(id, node.into());
+        let trouble = finding.and_then(|finding| match finding {
+            Finding::Switched => None,
+            Finding::Refused { module, refusal } => Some(Trouble::SwitchRefused { module: module.name, refusal }),
+            Finding::ChildRestored => Some(Trouble::NodeRestored),
+            Finding::ParentRestored => Some(Trouble::AuthorityRestored),
+            Finding::Contested => Some(Trouble::HomeCopied),
+            Finding::Exhausted => Some(Trouble::PadExhausted),
+        });
+        trouble.into_iter().chain(is_late.then_some(Trouble::SwitchLate)).for_each(|trouble| self.raise(id, trouble));
+        Ok(reply)
+    }
+}
+
+/// Raises an alarm for each switch that is overdue. The switch itself stays on offer: giving it up would leave the link
+/// on the key that was to be replaced.
+pub(crate) fn flag_late_switches(draft: &mut Draft<'_>) {
+    let late = draft.state.nodes().filter(|node| node.switch_due.is_some_and(|due| due <= draft.now));
+    for id in late.map(|node| node.id).collect::<Vec<_>>() {
+        draft.state.nodes.edit(OWNER).entry(id).and_modify(|node| Arc::make_mut(node).switch_due = None);
+        draft.raise(id, Trouble::SwitchLate);
+    }
+}
+
+/// Stops trusting the pads in a backup: each joined node must move to a later slice, and each open invite is void.
+pub(crate) fn distrust_restored_pads(draft: &mut Draft<'_>) {
+    for node in draft.state.nodes.edit(OWNER).values_mut().map(Arc::make_mut) {
+        match &mut node.enrolment {
+            Enrolment::Joined { .. } => node.link.distrust_present_slice(),
+            // The invite may have been used, replaced or withdrawn since. The name keeps its grants.
+            Enrolment::Invited { expires_at, candidate } => {
+                let was_open = node.revoked_at.is_none() && draft.now < *expires_at;
+                draft.changes.extend(was_open.then(|| Change::InviteVoided { name: node.name.clone() }));
+                (*expires_at, *candidate) = (draft.now.min(*expires_at), None);
+                node.link = ParentLink::new(LinkPad::new(Pad::generate(*Pad::SIZES.start(), draft.entropy)));
+            }
+        }
+    }
+}
+
+/// Gives `admin` or the built-in relay a new pad after a restore. Both ends of such a link come from the backup, so
+/// neither knows which slices were used after it.
+pub(crate) fn renew_pad(draft: &mut Draft<'_>, is_it: fn(&Node) -> bool) -> LinkPad {
+    let pad = LinkPad::new(Pad::generate(Pad::DEFAULT_BYTES, draft.entropy));
+    for node in draft.state.nodes.edit(OWNER).values_mut().filter(|node| is_it(node)).map(Arc::make_mut) {
+        let module = node.link.intended_module().clone();
+        (node.link, node.switch_due) = (ParentLink::new(pad.clone()), None);
+        if module != pad.module {
+            node.link.wish_for(Wish::Remodule(module));
+        }
+    }
+    pad
+}

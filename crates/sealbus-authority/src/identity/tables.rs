@@ -1,0 +1,127 @@
+//! The records that `identity/` owns: nodes, and a root that is being retired.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_crypto::certificate::Certificate;
+use sealbus_model::{NodeId, NodeName, RoleName, Time};
+use sealbus_proto::pad::ParentLink;
+use sealbus_proto::wire::enrol::{LinkPad, NodeKeys, NodeKind};
+use sealbus_proto::wire::partner::RelayHealth;
+use sealbus_proto::wire::stored::Stored;
+use serde::{Deserialize, Serialize};
+
+use crate::state::Table;
+
+/// The token that lets `identity/`, and no other folder, write its records.
+#[derive(Debug, Clone)]
+pub(crate) struct IdentityOwner(());
+
+pub(super) const OWNER: IdentityOwner = IdentityOwner(());
+/// The name of the member whose home is the authority's own.
+pub const ADMIN: &str = "admin";
+/// The name of the relay inside the authority's process.
+pub const BUILT_IN_RELAY: &str = "built-in";
+
+/// The domain's nodes, including revoked ones.
+pub(crate) type NodeTable = Table<NodeId, Node, IdentityOwner>;
+
+impl NodeTable {
+    /// Marks a node as revoked. The caller ends its grants and links.
+    pub(crate) fn revoke(&mut self, id: NodeId, now: Time) {
+        if let Some(node) = self.edit(OWNER).get_mut(&id).map(Arc::make_mut) {
+            (node.revoked_at, node.switch_due) = (Some(now), None);
+        }
+    }
+
+    /// Sets the relays at which a member attaches.
+    pub(crate) fn attach(&mut self, id: NodeId, at: BTreeSet<NodeId>) {
+        if let Some(node) = self.edit(OWNER).get_mut(&id).map(Arc::make_mut) {
+            node.at = at;
+        }
+    }
+}
+
+/// A member, relay, broker or other authority that has been invited into the domain.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub kind: NodeKind,
+    pub roles: BTreeSet<RoleName>,
+    pub enrolment: Enrolment,
+    /// When it was revoked, if it was. A revoked node keeps its pad, so that it can be told so over an authenticated
+    /// link.
+    pub revoked_at: Option<Time>,
+    /// Where a relay or a broker listens.
+    pub address: Option<String>,
+    /// Whether a relay is away, and which of its neighbours it cannot reach.
+    pub health: RelayHealth,
+    /// The relays at which a member attaches. Empty for any.
+    pub at: BTreeSet<NodeId>,
+    /// The authority's end of the node's management link, with its pad.
+    pub link: ParentLink,
+    /// When a switch of that link's key or module raises an alarm if it is still not done. `None` if none is awaited.
+    pub switch_due: Option<Time>,
+}
+
+impl Stored for Node {
+    const KIND: [u8; 4] = *b"node";
+}
+
+/// How far a node has got with joining.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Enrolment {
+    /// `candidate` is a join that has been answered but not yet confirmed.
+    Invited {
+        expires_at: Time,
+        candidate: Option<(LinkPad, NodeKeys)>,
+    },
+    Joined {
+        keys: NodeKeys,
+        certificate: Certificate,
+    },
+}
+
+impl Node {
+    pub fn is_admin(&self) -> bool {
+        self.name.local() == ADMIN
+    }
+
+    pub fn is_built_in_relay(&self) -> bool {
+        self.name.local() == BUILT_IN_RELAY
+    }
+
+    /// Whether it is a relay or a broker that members can dial.
+    pub fn listens(&self) -> bool {
+        self.address.is_some() || self.is_built_in_relay()
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.keys().is_some()
+    }
+
+    /// The node's public keys. `None` until it has joined.
+    pub(crate) fn keys(&self) -> Option<&NodeKeys> {
+        match &self.enrolment {
+            Enrolment::Joined { keys, .. } => Some(keys),
+            Enrolment::Invited { .. } => None,
+        }
+    }
+}
+
+/// A root that has been replaced, but whose certificates are still trusted.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RetiringRoot {
+    pub der: Bytes,
+    /// The new root's certificate, signed by this one, for nodes that do not know the new root yet.
+    pub(crate) endorsement: Certificate,
+}
+
+impl RetiringRoot {
+    /// When trust in this root ends.
+    pub fn until(&self) -> Time {
+        self.endorsement.expires_at
+    }
+}

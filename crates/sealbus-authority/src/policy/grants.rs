@@ -1,0 +1,158 @@
+//! Making and revoking grants.
+
+use std::sync::Arc;
+
+use sealbus_crypto::Digest;
+use sealbus_model::{Action, Grant, Principal, Scope, StreamName, Time};
+
+use super::capacity::require_room_for_access;
+use super::delegation::{MAX_SUBGRANTS, require_delegated};
+use super::disclosure::require_no_new_disclosure;
+use super::streams::own_stream;
+use super::tables::OWNER;
+use crate::modes::{CARRIER_IS_FOR_ONE_DOMAIN, PIN_NEEDS_RELAYS, require_fit_for_mesh};
+use crate::state::{Change, Draft, PolicyError, State, require};
+
+/// A grant that an operator asks for, before it has a number.
+#[derive(Debug, Clone)]
+pub struct GrantRequest {
+    pub who: Principal,
+    pub action: Action,
+    pub stream: StreamName,
+    /// The filter, fields, rate and pseudonyms to which it is limited.
+    pub scope: Scope,
+    pub until: Option<Time>,
+    /// Whether it also covers events that were published before it.
+    pub history: bool,
+    /// The fingerprint of the keys that the member must have, if any.
+    pub pin: Option<Digest>,
+    /// Whether it takes the place of the holder's other grants for this action on this stream.
+    pub replace: bool,
+}
+
+impl GrantRequest {
+    /// Whether `grant` is what this request asks for.
+    pub fn is_met_by(&self, grant: &Grant) -> bool {
+        let Self { who, action, stream, scope, until, history, pin, .. } = self.clone();
+        *grant == numbered(&Grant { id: 0, who, action, stream, scope, until, history, pin }, grant.id)
+    }
+}
+
+impl Draft<'_> {
+    /// Makes a grant, and returns it. Making a grant that already exists changes nothing.
+    pub fn grant(&mut self, request: GrantRequest) -> Result<Grant, PolicyError> {
+        let GrantRequest { who, action, stream, scope, until, history, pin, replace } = request;
+        self.state.require_recovered()?;
+        require_grantee(&self.state, &who)?;
+        require(until.is_none_or(|until| until > self.now), "the grant would already have expired")?;
+        require(!history || action == Action::Subscribe, "only a grant to subscribe can include history")?;
+        let asked = Grant { id: 0, who, action, stream, scope, until, history, pin };
+        require_valid_grant(self, &asked)?;
+        let mut grant = numbered(&asked, self.state.settings.grants_made + 1);
+        if let Some(same) = self.state.grants.values().find(|old| ***old == numbered(&asked, old.id)) {
+            grant = Grant::clone(same);
+        } else {
+            *self.state.settings.edit_grants_made(OWNER) = grant.id;
+            self.state.grants.edit(OWNER).insert(grant.id, grant.clone().into());
+            self.changes.push(Change::Granted(grant.clone()));
+        }
+        if replace {
+            revoke_grants(self, |old| {
+                old.id != grant.id && (&old.who, old.action, &old.stream) == (&grant.who, action, &grant.stream)
+            });
+        }
+        require_no_new_disclosure(self, &grant.stream)?;
+        require_room_for_access(self).map(|()| grant)
+    }
+
+    /// Revokes the grant with this number, and returns it.
+    pub fn revoke_grant(&mut self, id: u64) -> Result<Grant, PolicyError> {
+        revoke_grants(self, |grant| grant.id == id).pop().ok_or(PolicyError::NoSuchGrant(id))
+    }
+}
+
+/// Revokes the grants for which `should` holds, and returns them.
+pub(crate) fn revoke_grants(draft: &mut Draft<'_>, should: impl Fn(&Grant) -> bool) -> Vec<Grant> {
+    let ended = remove_grants(draft, should);
+    draft.changes.extend(ended.iter().cloned().map(Change::GrantRevoked));
+    ended
+}
+
+/// Removes the grants whose time is up.
+pub(crate) fn expire_grants(draft: &mut Draft<'_>) {
+    let now = draft.now;
+    let expired = remove_grants(draft, |grant| grant.until.is_some_and(|until| until <= now));
+    draft.changes.extend(expired.into_iter().map(Change::GrantExpired));
+}
+
+fn remove_grants(draft: &mut Draft<'_>, should: impl Fn(&Grant) -> bool) -> Vec<Grant> {
+    draft
+        .state
+        .grants
+        .edit(OWNER)
+        .extract_if(.., |_, grant| should(grant))
+        .map(|(_, grant)| Arc::unwrap_or_clone(grant))
+        .collect()
+}
+
+/// Refuses a holder that cannot be given grants. Of another domain's member or role only the domain is checked, since
+/// its members are not known here until a grant names them.
+pub(crate) fn require_grantee(state: &State, who: &Principal) -> Result<(), PolicyError> {
+    if who.domain() != state.domain() {
+        return state.partner(who.domain()).map(drop).ok_or_else(|| PolicyError::UnknownDomain(who.domain().clone()));
+    }
+    let Principal::Member(name) = who else { return Ok(()) };
+    match state.node_named(name) {
+        None if state.partner_named(name).is_none() => Err(PolicyError::NoSuchMember(name.clone())),
+        Some(node) if node.kind.is_server() => Err(PolicyError::IsRelay(name.clone())),
+        Some(node) if node.is_admin() => Err(PolicyError::Reserved(name.clone())),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a grant whose terms do not fit its holder, its action or its stream.
+fn require_valid_grant(draft: &Draft<'_>, grant: &Grant) -> Result<(), PolicyError> {
+    let Grant { who, action, stream, scope, pin, .. } = grant;
+    let is_partner = matches!(who, Principal::Member(name) if draft.state.partner_named(name).is_some());
+    let is_one_member = matches!(who, Principal::Member(_)) && !is_partner;
+    require(pin.is_none() || is_one_member, "only a grant to one member can be pinned")?;
+    let is_for_reading = scope.rate.is_some() || scope.pseudonyms.is_some();
+    require(
+        !is_for_reading || *action == Action::Subscribe,
+        "only a grant to subscribe can have a rate or pseudonyms",
+    )?;
+    require(
+        scope.pseudonyms.iter().all(|list| !list.fields.has_special()),
+        "$time and $topic cannot be given pseudonyms",
+    )?;
+    if stream.domain() != draft.state.domain() {
+        require(
+            who.domain() == draft.state.domain() && !is_partner,
+            "another domain's stream can be granted only to members of this one",
+        )?;
+        let foreign = draft.state.grants.values().filter(|other| other.stream.domain() == stream.domain());
+        require(foreign.count() < MAX_SUBGRANTS, "at most 4096 grants can be made on one other domain's streams")?;
+        return require_delegated(&draft.state, grant, draft.now);
+    }
+    if let Some(mesh) = &own_stream(draft, stream)?.settings.mesh {
+        require_fit_for_mesh(&draft.state, &mesh.schema, grant)?;
+    }
+    require(
+        own_stream(draft, stream)?.settings.carrier.is_none() || !draft.state.is_foreign(who),
+        CARRIER_IS_FOR_ONE_DOMAIN,
+    )?;
+    let is_brokered = own_stream(draft, stream)?.settings.broker.is_some();
+    require(!is_brokered || pin.is_none() || who.domain() == stream.domain(), PIN_NEEDS_RELAYS)?;
+    match (own_stream(draft, stream)?.settings.rate, scope.rate) {
+        (None, Some(_)) => Err(PolicyError::NoRate(stream.clone())),
+        (Some(declared), Some(granted)) if granted > declared => Err(PolicyError::RateTooHigh(declared)),
+        _ => Ok(()),
+    }
+}
+
+/// The grant under this number, which also keys its pseudonyms.
+fn numbered(grant: &Grant, id: u64) -> Grant {
+    let mut grant = Grant { id, ..grant.clone() };
+    grant.scope.pseudonyms.iter_mut().for_each(|pseudonyms| pseudonyms.grant = id);
+    grant
+}

@@ -1,0 +1,32 @@
+//! Streams, grants and modules, and the views and keys that follow from them.
+
+mod access;
+mod capacity;
+mod delegation;
+mod disclosure;
+mod grants;
+mod modules;
+mod placement;
+mod reconcile;
+mod restore;
+mod rights;
+mod runs;
+mod streams;
+pub(crate) mod tables;
+mod upkeep;
+
+pub(crate) use capacity::require_room_for_access;
+pub(crate) use delegation::{MAX_SUBGRANTS, adds_filter_on};
+pub(crate) use disclosure::streams_closed_to_filters;
+pub use grants::GrantRequest;
+pub(crate) use grants::{expire_grants, require_grantee, revoke_grants};
+pub(crate) use modules::{follow_approver, module_piece, parcel_for, set_ban, store_module};
+pub(crate) use placement::{assign_brokers, assign_relays, place_publishers};
+pub(crate) use reconcile::reconcile_streams;
+pub(crate) use restore::{restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
+pub(crate) use rights::{publish_rights, read_rights};
+pub(crate) use runs::apply_stream_report;
+pub(crate) use streams::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, own_stream, upgrade_streams};
+pub use streams::{StreamOptions, stream_id};
+pub use upkeep::MAX_SCHEDULED_KEYS;
+pub(crate) use upkeep::{maintain_streams, policy_deadlines};

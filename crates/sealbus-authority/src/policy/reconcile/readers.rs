@@ -1,0 +1,66 @@
+//! Giving each member the view that its grants add up to.
+
+use sealbus_crypto::builtin::pairwise;
+use sealbus_model::{Action, View, ViewId};
+use sealbus_proto::wire::snapshot::AccessInterval;
+
+use super::views::Reconciler;
+use crate::policy::access::GrantsByHolder;
+use crate::policy::tables::{IntervalRecord, ReaderRecord};
+use crate::state::State;
+
+impl Reconciler {
+    /// Rebuilds the stream's readers. The views that readers join or leave become stale.
+    pub(super) fn reconcile_readers(&mut self, state: &State, grants: &GrantsByHolder<'_>) {
+        let mut former = std::mem::take(&mut self.stream.readers);
+        let granted: Vec<_> = state.everyone().filter_map(|node| Some((node, grants.access(node)?))).collect();
+        // Another domain's new members cannot be refused. Past the limit they wait, and displace nobody.
+        let limit = if self.stream.settings.stack.is_pairwise() { pairwise::MAX_READERS } else { usize::MAX };
+        let mut room = limit.saturating_sub(granted.iter().filter(|(node, _)| former.contains_key(&node.id)).count());
+        for (node, access) in granted {
+            if !former.contains_key(&node.id) {
+                let Some(left) = room.checked_sub(1) else { continue };
+                room = left;
+            }
+            let wanted = match node.name.domain() {
+                home if home == state.domain() => self.want(&self.stream.settings.sealed_view(&access.view)),
+                partner => self.want_for(partner, &access.view),
+            };
+            let Some(id) = wanted else { continue };
+            let mut reader = former
+                .remove(&node.id)
+                .unwrap_or(ReaderRecord { granted_since: self.stamp.policy, ..ReaderRecord::default() });
+            self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
+            self.reconcile_past(&mut reader, id, &access);
+            self.stream.readers.insert(node.id, ReaderRecord { until: access.until, ..reader });
+        }
+        let left = former.values().flat_map(|reader| &reader.intervals).filter(|held| held.interval.to.is_none());
+        self.stale.extend(left.map(|held| held.interval.view));
+        if let Some(server) = &mut self.stream.key_server {
+            former
+                .iter()
+                .for_each(|(id, reader)| server.deny(*id, Action::Subscribe, reader.granted_since, self.stamp.at));
+        }
+    }
+
+    /// Closes the reader's present interval and opens one on `view`, unless it is already there.
+    fn move_reader(&mut self, reader: &mut ReaderRecord, view: ViewId, granted: Option<View>) {
+        match reader.intervals.iter_mut().find(|held| held.interval.to.is_none()) {
+            Some(open) if open.interval.view == view && open.granted == granted => return,
+            Some(open) => {
+                (open.interval.to, open.closed_at) = (Some(self.stamp.policy), Some(self.stamp.at));
+                self.stale.insert(open.interval.view);
+            }
+            None => {}
+        }
+        let interval = AccessInterval { view, from: self.stamp.policy, to: None };
+        reader.intervals.push(IntervalRecord {
+            interval,
+            closed_at: None,
+            is_history: false,
+            granted,
+            withdrawal: None,
+        });
+        self.stale.insert(view);
+    }
+}

@@ -1,0 +1,156 @@
+//! The keys and rights that a publisher or a reader is given for one stream.
+
+use std::collections::BTreeSet;
+
+use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
+use sealbus_crypto::module::Stage;
+use sealbus_crypto::stack::Layer;
+use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
+use sealbus_model::{NodeId, NodeName, View, ViewId};
+use sealbus_proto::wire::mesh::Entitlement;
+use sealbus_proto::wire::snapshot::{
+    Checks, FormerRight, HeldKey, Pin, PublishRights, ReadRights, RunEnd, SealingView, Signer,
+};
+
+use super::tables::{IntervalRecord, KeyVersion, LostRight, PublisherRecord, ReaderRecord, Stream, all_intervals};
+use crate::state::State;
+
+/// What a publisher needs in order to seal events. `None` if it may not publish.
+pub(crate) fn publish_rights(stream: &Stream, id: NodeId, publisher: &PublisherRecord) -> Option<PublishRights> {
+    let allowed = publisher.current.clone()?;
+    // In broker mode it is the broker that makes the other views.
+    let sealed = stream.live().filter(|(id, ..)| stream.settings.broker.is_none() || *id == ViewId::FULL);
+    let views = sealed.map(|(view_id, record, key)| {
+        let view = record.view.reachable_by(&allowed);
+        let own_key = (!view.scopes().is_empty()).then(|| key.key.for_publisher(id));
+        SealingView { id: view_id, view, key_version: key.version, key: own_key }
+    });
+    let views: Vec<SealingView> = views.collect();
+    Some(PublishRights {
+        until: publisher.until,
+        since: publisher.since,
+        allowed,
+        stack: stream.settings.stack.clone(),
+        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.iter().map(|one| &one.view)),
+        views,
+        pair_keys: pair_keys(stream, id),
+        registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
+    })
+}
+
+/// What a reader needs in order to open and verify events. `member` is `None` for a broker.
+pub(crate) fn read_rights(state: &State, stream: &Stream, member: Option<NodeId>, reader: &ReaderRecord) -> ReadRights {
+    let (intervals, all) = (reader.readable(), all_intervals(reader));
+    let held: BTreeSet<ViewId> = all.iter().map(|interval| interval.view).collect();
+    let views = || stream.views.iter().filter(|(id, _)| held.contains(id));
+    let keys = views().flat_map(|(id, record)| record.keys.iter().map(|key| (*id, key))).filter_map(|(view, key)| {
+        let mut held = HeldKey {
+            from_policy: key.from_policy,
+            to_policy: key.end.map(|end| end.policy),
+            view,
+            version: key.version,
+            stack: key.stack.without_filters(),
+            key: None,
+            reader_key: None,
+        };
+        all.iter().any(|interval| held.is_used_in(interval)).then_some(())?;
+        held.key = intervals.iter().any(|interval| held.is_used_in(interval)).then(|| key.key.clone());
+        Some(HeldKey { reader_key: member.and_then(|member| reader_key(stream, key, member)), ..held })
+    });
+    let keys: Vec<HeldKey> = keys.collect();
+    let present = reader
+        .current_interval()
+        .and_then(|held| Some((held.interval.view, &stream.views.get(&held.interval.view)?.view)));
+    let labelling = present
+        .and_then(|(_, view)| Some((view.labelling_grant()?, PseudonymKeys::derive(&stream.pseudonym_seed, [view]))));
+    let name_of = |name: &NodeName| match &labelling {
+        Some((grant, keys)) => {
+            NodeName::parse_in(&keys.label(*grant, &name.seen_from(state.domain())), state.domain()).ok()
+        }
+        None => Some(name.clone()),
+    };
+    let authenticators: BTreeSet<&Layer> = keys.iter().flat_map(|key| key.stack.at(Stage::Batches)).collect();
+
+    let checks =
+        |allowed: &View| -> Checks { views().map(|(id, record)| (*id, allowed.checkable_in(&record.view))).collect() };
+    let own_part = |end: &RunEnd| RunEnd {
+        views: end.views.iter().filter(|view| held.contains(&view.view)).copied().collect(),
+        ..*end
+    };
+    let former = |right: &LostRight| FormerRight {
+        checks: checks(&right.allowed),
+        rules: right.rules,
+        was_revoked: right.was_revoked,
+        pin: right.pin.as_ref().map(|pin| Pin { at: pin.at, ends: pin.ends.iter().map(own_part).collect() }),
+    };
+    let signer = |(id, publisher): (&NodeId, &PublisherRecord)| {
+        let node = state.member(*id)?;
+        let (current, former) = (publisher.current.as_ref().map(checks), publisher.former.iter().map(former).collect());
+        Some(Signer {
+            id: *id,
+            name: name_of(node.name)?,
+            keys: needed_keys(&authenticators, &node.keys?.signing, publisher),
+            current,
+            rules: stream.rules,
+            former,
+        })
+    };
+    let runs = state.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default();
+    let oldest_key = present.and_then(|(id, _)| stream.views[&id].first_provable_key());
+    let withdrawn = reader.withdrawn();
+    let granted = reader.current_interval().and_then(|held| held.granted.as_ref()).or(present.map(|(_, view)| view));
+    let still_granted = granted.filter(|_| !withdrawn.is_empty()).map(View::known_to_readers);
+    let began = intervals.iter().map(|interval| interval.from).min().unwrap_or(0);
+    ReadRights {
+        has_unread_past: oldest_key
+            .is_some_and(|key| runs.iter().any(|run| (key.from_policy..began).contains(&run.policy))),
+        signers: stream.publishers.iter().filter_map(signer).collect(),
+        keys,
+        runs,
+        entitlements: reader.intervals.iter().filter_map(mesh_entitlement).collect(),
+        granted_since: reader.granted_since,
+        until: reader.until,
+        rate: present.and_then(|(_, view)| view.rate()),
+        withheld: present.map_or(0, |(id, _)| state.withheld_from(stream.id, id)),
+        intervals,
+        withdrawn,
+        still_granted,
+    }
+}
+
+/// A reader's key for `pairwise-mac`. `None` under any other stack.
+fn reader_key(stream: &Stream, key: &KeyVersion, reader: NodeId) -> Option<ReaderKey> {
+    key.stack.is_pairwise().then(|| ReaderKey::derive(&stream.pseudonym_seed, &key.key, reader))
+}
+
+/// A publisher's `pairwise-mac` key for each reader, under the present key of the view that the reader reads.
+fn pair_keys(stream: &Stream, publisher: NodeId) -> Vec<PairKey> {
+    if !stream.settings.stack.is_pairwise() {
+        return Vec::new();
+    }
+    let present = |view: ViewId| stream.views.get(&view)?.keys.last();
+    let reader_keys = stream
+        .readers
+        .iter()
+        .filter_map(|(id, reader)| reader_key(stream, present(reader.current_interval()?.interval.view)?, *id));
+    reader_keys.map(|key| key.for_publisher(publisher)).collect()
+}
+
+/// Those of a publisher's public keys that the authenticators call for. Post-quantum keys are large, so a subscriber is
+/// sent no others.
+fn needed_keys(authenticators: &BTreeSet<&Layer>, own: &PublicKeys, publisher: &PublisherRecord) -> PublicKeys {
+    let mut needed = PublicKeys::default();
+    for layer in authenticators {
+        if layer.hash.is_none() {
+            needed.built_in.extend(own.get(layer).map(|key| (layer.name.clone(), key.clone())));
+        } else {
+            let name = PublicKeys::name_of_added(layer);
+            needed.added.extend(publisher.module_keys.get(&name).map(|key| (name, key.clone())));
+        }
+    }
+    needed
+}
+
+fn mesh_entitlement(held: &IntervalRecord) -> Option<Entitlement> {
+    Some(Entitlement { interval: held.interval, granted: held.granted.clone()?, closed_at: held.closed_at })
+}

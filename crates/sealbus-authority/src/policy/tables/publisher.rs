@@ -1,0 +1,59 @@
+//! The records of a stream's publishers and their runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use sealbus_crypto::Digest;
+use sealbus_model::{NodeId, Rules, RunId, Time, View, ViewId};
+use sealbus_proto::wire::snapshot::{ListedRun, Pin, RunEnd};
+use sealbus_proto::wire::stored::Stored;
+use serde::{Deserialize, Serialize};
+
+use super::view::PolicyStamp;
+
+/// One member's right to publish on a stream, with the rights that it has lost.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PublisherRecord {
+    /// What it may publish. `None` once it has no grant left.
+    pub(crate) current: Option<View>,
+    /// When `current` next narrows because a grant expires, if one does.
+    pub(crate) until: Option<Time>,
+    /// The policy version since which no right has been taken from it.
+    pub(crate) since: u64,
+    pub(crate) former: Vec<LostRight>,
+    /// The relays that it publishes to, or last did.
+    pub(crate) origins: BTreeSet<NodeId>,
+    /// Its public keys for added authenticator modules, by their names.
+    pub(in crate::policy) module_keys: BTreeMap<Digest, Bytes>,
+}
+
+/// A right to publish that has been narrowed or revoked. What was stored under it stays valid, up to the pin.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LostRight {
+    pub(crate) allowed: View,
+    /// The filter rules under which `allowed` applied.
+    #[serde(default)]
+    pub(in crate::policy) rules: Rules,
+    pub(crate) closed: PolicyStamp,
+    /// Whether the publisher was left with no right at all.
+    pub(in crate::policy) was_revoked: bool,
+    /// Where the publisher's runs ended. `None` until relays have reported that.
+    pub(crate) pin: Option<Pin>,
+    /// Until there is a pin, the relays that have yet to say where the runs stood.
+    #[serde(rename = "unheard")]
+    pub(in crate::policy) awaited_relays: BTreeSet<NodeId>,
+    /// Until there is a pin, what the other relays have said, with when the first of them did.
+    pub(in crate::policy) reported: Option<(Time, Vec<RunEnd>)>,
+}
+
+/// A stream's runs that are still going, or that ended within its retention.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RecentRuns {
+    pub(crate) listed: Vec<ListedRun>,
+    /// How many events each of those runs has kept from each view. It is apart from the list, which subscribers get.
+    pub(crate) withheld: BTreeMap<RunId, Vec<(ViewId, u64)>>,
+}
+
+impl Stored for RecentRuns {
+    const KIND: [u8; 4] = *b"runs";
+}

@@ -1,0 +1,75 @@
+//! The record of a stream's reader.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use sealbus_model::{Time, View};
+use sealbus_proto::wire::snapshot::{AccessInterval, Withdrawal, WithdrawnInterval};
+use serde::{Deserialize, Serialize};
+
+/// How long a subscription that is running when its grant is narrowed may go on reading its backlog in the wider view.
+pub const CROSSING: Duration = Duration::from_secs(60);
+
+/// One member's access to a stream, now and in the past.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReaderRecord {
+    /// The policy version since which it has been a reader without a break.
+    pub(crate) granted_since: u64,
+    /// When its present view next narrows because a grant expires, if one does.
+    pub(crate) until: Option<Time>,
+    /// Which view it reads under which policy versions. Exactly one interval has no end.
+    #[serde(rename = "holds")]
+    pub(crate) intervals: Vec<IntervalRecord>,
+    /// Grants whose history this reader has already been given.
+    pub(in crate::policy) history_given: BTreeSet<u64>,
+    /// For each of its grants, the policy version since which it has had it.
+    #[serde(default)]
+    pub(in crate::policy) grants_since: BTreeMap<u64, u64>,
+}
+
+/// One access interval of a reader, with how it came about and how it ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct IntervalRecord {
+    #[serde(rename = "hold")]
+    pub(crate) interval: AccessInterval,
+    /// When it was closed. `None` for the present interval.
+    pub(crate) closed_at: Option<Time>,
+    /// Whether a grant with history gave it. If so, it is withdrawn with that grant.
+    pub(crate) is_history: bool,
+    /// In a mesh, what the reader's keys let through, which may be less than the view has. `None` in other modes.
+    pub(crate) granted: Option<View>,
+    /// Set once the reader's grants have been narrowed, and do not cover it.
+    #[serde(default)]
+    pub(crate) withdrawal: Option<Withdrawal>,
+}
+
+impl ReaderRecord {
+    /// A reader that has this one interval, and no grants behind it.
+    pub(crate) fn with_only(interval: AccessInterval) -> Self {
+        let only = IntervalRecord { interval, closed_at: None, is_history: false, granted: None, withdrawal: None };
+        Self { intervals: vec![only], ..Self::default() }
+    }
+
+    /// The interval that has no end.
+    pub(in crate::policy) fn current_interval(&self) -> Option<&IntervalRecord> {
+        self.intervals.iter().find(|held| held.interval.to.is_none())
+    }
+
+    /// The intervals whose keys the reader is given.
+    pub(crate) fn readable(&self) -> Vec<AccessInterval> {
+        self.intervals.iter().filter(|held| held.withdrawal.is_none()).map(|held| held.interval).collect()
+    }
+
+    /// The intervals that have been taken back.
+    pub(crate) fn withdrawn(&self) -> Vec<WithdrawnInterval> {
+        self.intervals
+            .iter()
+            .filter_map(|held| Some(WithdrawnInterval { interval: held.interval, withdrawal: held.withdrawal? }))
+            .collect()
+    }
+}
+
+/// A reader's intervals, including withdrawn ones.
+pub(crate) fn all_intervals(reader: &ReaderRecord) -> Vec<AccessInterval> {
+    reader.intervals.iter().map(|held| held.interval).collect()
+}

@@ -1,0 +1,151 @@
+//! The record of a stream.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sealbus_crypto::{Digest, Secret};
+use sealbus_model::{NodeId, Rules, StreamId, StreamName, Time, View, ViewId};
+use sealbus_proto::wire::carrier::{Credentials, Via};
+use sealbus_proto::wire::snapshot::{AwaitedEnds, StreamFacts};
+use sealbus_proto::wire::stored::Stored;
+use serde::{Deserialize, Serialize};
+
+use super::publisher::PublisherRecord;
+use super::reader::ReaderRecord;
+use super::stream_settings::StreamSettings;
+use super::view::{KeyVersion, ViewRecord};
+use crate::modes::tables::KeyServer;
+
+/// One stream: its settings, its views with their keys, and who reads and publishes it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stream {
+    pub id: StreamId,
+    pub name: StreamName,
+    pub settings: StreamSettings,
+    /// The policy version. It rises whenever reconciling changes the record.
+    pub policy: u64,
+    /// The filter rules that its publishers apply. It is `V1` only until the first change after an upgrade.
+    #[serde(default)]
+    pub(in crate::policy) rules: Rules,
+    /// The relay for publishers that attach nowhere, or in broker mode the broker. `None` if it has neither.
+    pub relay: Option<NodeId>,
+    /// The hash of the keys of the broker process that holds the stream's key, if one does.
+    #[serde(rename = "key_holder")]
+    pub(crate) keyed_broker: Option<Digest>,
+    /// In broker mode, the hash of what else decides the broker's deliveries.
+    #[serde(rename = "broker_terms")]
+    pub(in crate::policy) broker_policy_hash: Option<Digest>,
+    /// Set in mesh mode.
+    pub(crate) key_server: Option<KeyServer>,
+    /// What members log in to the carrier with. It is apart from the settings, which go into the audit log.
+    pub(crate) carrier_credentials: Credentials,
+    /// Whether the relay was chosen by name, or already holds the stream's log.
+    #[serde(rename = "is_relay_settled")]
+    pub(crate) is_relay_fixed: bool,
+    /// Whether the authority has ever heard of a run on it.
+    pub(crate) has_had_runs: bool,
+    /// Relays that publishers have left, and when.
+    #[serde(rename = "archives")]
+    pub(crate) former_relays: BTreeMap<NodeId, Time>,
+    /// The secret from which pseudonym keys, and the stream's other lasting keys, derive.
+    pub(crate) pseudonym_seed: Secret,
+    /// The number of the next view.
+    pub(in crate::policy) views_made: u32,
+    /// The lowest number for later keys, and for generations of a mesh. A restore raises it past any that it lost.
+    pub(in crate::policy) least_version: u32,
+    pub(crate) views: BTreeMap<ViewId, ViewRecord>,
+    pub(crate) readers: BTreeMap<NodeId, ReaderRecord>,
+    pub(crate) publishers: BTreeMap<NodeId, PublisherRecord>,
+}
+
+impl Stored for Stream {
+    const KIND: [u8; 4] = *b"strm";
+    const VERSION: u16 = 2;
+}
+
+impl Stream {
+    /// What every node with a part in the stream is told of it.
+    pub fn facts(&self) -> StreamFacts {
+        let StreamSettings { lease, retention, rate, bandwidth, .. } = self.settings;
+        StreamFacts {
+            id: self.id,
+            name: self.name.clone(),
+            policy: self.policy,
+            lease,
+            retention,
+            rate,
+            bandwidth,
+            broker: self.settings.broker.map(|settings| settings.mode),
+            mesh: self.key_server.as_ref().zip(self.settings.mesh.as_ref()).map(|(server, mesh)| server.facts(mesh)),
+            leased_at: None,
+        }
+    }
+
+    pub fn pseudonym_seed(&self) -> &Secret {
+        &self.pseudonym_seed
+    }
+
+    /// How members reach the stream's carrier. `None` if it has none.
+    pub fn via(&self) -> Option<Via> {
+        Some(Via {
+            carrier: self.settings.carrier.clone()?,
+            credentials: self.carrier_credentials.clone(),
+            has_log: self.is_in_jetstream(),
+            key: self.pseudonym_seed.derive("sealbus/v1/carrier-key", &[]),
+        })
+    }
+
+    /// Whether JetStream keeps the stream's log.
+    pub fn is_in_jetstream(&self) -> bool {
+        self.settings.carrier.is_some() && !self.settings.retention.time.is_zero()
+    }
+
+    pub fn readers(&self) -> impl Iterator<Item = NodeId> {
+        self.readers.keys().copied()
+    }
+
+    /// Each reader, with the view that it holds now and what its grants let through of that.
+    pub fn readings(&self) -> impl Iterator<Item = (NodeId, ViewId, &View)> {
+        self.readers.iter().filter_map(|(id, reader)| {
+            let held = reader.current_interval()?;
+            Some((*id, held.interval.view, held.granted.as_ref().unwrap_or(&self.views.get(&held.interval.view)?.view)))
+        })
+    }
+
+    /// The views that publishers seal now, each with the version of its key.
+    pub fn live_views(&self) -> impl Iterator<Item = (ViewId, &View, u32)> {
+        self.live().map(|(id, record, key)| (id, &record.view, key.version))
+    }
+
+    /// The views that publishers seal now, each with its record and its present key.
+    pub(crate) fn live(&self) -> impl Iterator<Item = (ViewId, &ViewRecord, &KeyVersion)> {
+        self.views
+            .iter()
+            .filter_map(|(id, record)| Some((*id, record, record.keys.last().filter(|key| key.end.is_none())?)))
+    }
+
+    /// How long a key is kept after its last use. This includes a further lease, to allow for a snapshot that is that
+    /// old.
+    pub fn key_memory(&self) -> Duration {
+        self.facts().afterlife() + self.settings.lease
+    }
+
+    /// When publishers were first told to seal this view, or to sign it again after `pairwise-mac`. `None` if they do
+    /// not seal it now.
+    pub fn history_begins_at(&self, view: &View) -> Option<Time> {
+        let (_, record, _) = self.live().find(|(_, record, _)| record.view == *view)?;
+        match record.keys.iter().any(|key| key.stack.is_pairwise()) {
+            true => Some(record.first_provable_key()?.made_at),
+            false => Some(record.created_at),
+        }
+    }
+}
+
+/// The lost rights to publish for which this relay has yet to say where the runs ended.
+pub(crate) fn awaited_ends(stream: &Stream, relay: NodeId) -> Vec<AwaitedEnds> {
+    let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
+        let open = publisher.former.iter().filter(|right| right.pin.is_none() && right.awaited_relays.contains(&relay));
+        open.map(|right| AwaitedEnds { publisher: *id, closed_policy: right.closed.policy, closed_at: right.closed.at })
+    });
+    awaited.collect()
+}

@@ -1,0 +1,123 @@
+//! What a member and a relay are told of one stream: rights, and the routes that go with them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use sealbus_model::{NodeId, StreamId, ViewId};
+use sealbus_proto::wire::routing::{Need, Plan, Route};
+use sealbus_proto::wire::snapshot::{CarriedReader, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess};
+
+use super::plan::Ask;
+use super::reservations::needs_of;
+use super::tables::Routing;
+use crate::identity::tables::Node;
+use crate::policy::tables::{ReaderRecord, Stream, all_intervals, awaited_ends};
+use crate::policy::{publish_rights, read_rights};
+use crate::state::State;
+
+impl State {
+    /// The routes of a stream. `None` unless it travels on relays.
+    pub fn routing(&self, stream: StreamId) -> Option<&Routing> {
+        self.routing.get(&stream).map(Arc::as_ref)
+    }
+
+    /// A reader's routes, for its default need and for each reservation. `path_to` gives what the reader would dial.
+    pub fn plans(&self, stream: StreamId, reader: NodeId, path_to: &dyn Fn(NodeId) -> Option<Path>) -> Vec<Plan> {
+        let Some((routing, at)) =
+            self.routing(stream).and_then(|routing| Some((routing, routing.entry_relays.get(&reader)?)))
+        else {
+            return Vec::new();
+        };
+        let plan = |(need, is_current)| {
+            let outcome = routing.outcomes.get(&Ask { need, at: BTreeSet::clone(at) })?;
+            let routes = outcome.routes.iter().filter_map(|planned| {
+                let (last, before) = planned.relays.split_last()?;
+                let upstream =
+                    before.iter().map(|id| Some((*id, self.relay_name(*id)?.clone()))).collect::<Option<_>>()?;
+                Some(Route {
+                    path: path_to(*last)?,
+                    upstream,
+                    duty: planned.duty,
+                    sources: planned.sources.clone(),
+                    latency: planned.latency,
+                })
+            });
+            Some(Plan { need, routes: routes.collect(), shortfall: outcome.shortfall.clone(), is_current })
+        };
+        [(Need::default(), true)].into_iter().chain(needs_of(self, reader, stream)).filter_map(plan).collect()
+    }
+}
+
+/// A member's rights on a stream, and how it reaches the stream. `None` if it neither publishes nor reads it.
+pub(crate) fn stream_access(
+    state: &State,
+    stream: &Stream,
+    member: NodeId,
+    path_to: &dyn Fn(NodeId) -> Option<Path>,
+) -> Option<StreamAccess> {
+    let publisher = stream.publishers.get(&member).filter(|publisher| publisher.current.is_some());
+    let publish = publisher.and_then(|publisher| publish_rights(stream, member, publisher));
+    let reader = stream.readers.get(&member);
+    (publish.is_some() || reader.is_some()).then_some(())?;
+    let service = state.service(stream, state.member(member)?.name.domain());
+    let relays = match &service {
+        Some(service) => service.iter().map(|(broker, _)| broker.id).collect(),
+        None => publisher.map(|publisher| publisher.origins.clone()).unwrap_or_default(),
+    };
+    let (via, domain) = (stream.via().map(Arc::new), state.domain());
+    let (paths, plans) = match &via {
+        Some(via) => (
+            vec![via.path(domain, ViewId::FULL, false)],
+            reader.iter().map(|reader| via.plan(domain, &all_intervals(reader))).collect(),
+        ),
+        None => (relays.into_iter().filter_map(path_to).collect(), state.plans(stream.id, member, path_to)),
+    };
+    Some(StreamAccess {
+        stream: stream.facts(),
+        paths,
+        plans,
+        via,
+        read: reader.map(|reader| read_rights(state, stream, Some(member), reader)).map(|rights| match service {
+            Some(_) => ReadRights { keys: Vec::new(), ..rights },
+            // Nobody in a mesh is told who publishes.
+            None if stream.settings.mesh.is_some() => {
+                let unnamed = |run: &ListedRun| ListedRun { publisher: NodeId::from_bytes([0; 16]), ..*run };
+                ReadRights { signers: Vec::new(), runs: rights.runs.iter().map(unnamed).collect(), ..rights }
+            }
+            None => rights,
+        }),
+        broker: service.map(|service| service.map(|(_, served)| served)),
+        publish,
+    })
+}
+
+/// What a relay is to carry of a stream, and for whom. `None` if it has no part in the stream. A relay serves only its
+/// own domain's members.
+pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) -> Option<RelayAssignment> {
+    let routing = state.routing(stream.id)?;
+    let feeds = Some(routing.feeds_at(relay)).filter(|feeds| !feeds.is_empty())?;
+    let domain = state.relay_name(relay)?.domain();
+    let publishers = stream.publishers.iter().filter(|(id, publisher)| {
+        // A publisher that has not heard of its move goes on publishing where it did.
+        let may_be_here = publisher.origins.contains(&relay) || stream.former_relays.contains_key(&relay);
+        publisher.current.is_some()
+            && may_be_here
+            && state.member(**id).is_some_and(|member| member.name.domain() == domain)
+    });
+    let readers =
+        stream.readers.iter().filter(|(id, _)| routing.entry_relays.get(id).is_some_and(|at| at.contains(&relay)));
+    let reader = |(id, reader): (&NodeId, &ReaderRecord)| CarriedReader {
+        id: *id,
+        until: reader.until,
+        intervals: reader.readable(),
+        withdrawn: reader.withdrawn(),
+        is_owner: state.node(*id).is_some_and(Node::is_admin),
+    };
+    Some(RelayAssignment {
+        stream: stream.facts(),
+        publishers: publishers.map(|(id, publisher)| (*id, publisher.until)).collect(),
+        readers: readers.map(reader).collect(),
+        awaited_ends: awaited_ends(stream, relay),
+        feeds,
+    })
+}

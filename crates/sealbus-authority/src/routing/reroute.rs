@@ -1,0 +1,171 @@
+//! Keeping each stream's routes in line with its members, their reservations and the network.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use sealbus_crypto::digest;
+use sealbus_model::{Bandwidth, NodeId, Time};
+use sealbus_proto::wire;
+use sealbus_proto::wire::routing::Need;
+
+use super::network::{attachments, dialable_relays, gateway_of, path_to_relay};
+use super::plan::{Ask, Network, Outcome, Planner, Source, Traffic};
+use super::reservations::needs_of;
+use super::tables::{OWNER, Routing};
+use crate::policy::place_publishers;
+use crate::policy::tables::Stream;
+use crate::state::{Draft, Member, State};
+
+const MAX_RETIRED_ROUTES: usize = 1024;
+/// What admission assumes for each tick of a stream that declares a rate but no bandwidth.
+const ASSUMED_BITS_PER_TICK: u64 = 8 << 10;
+
+/// One group of subscribers to one stream, whose routes are to be planned or kept.
+struct PlanTask {
+    /// The stream's place in the list of those being planned.
+    traffic: usize,
+    ask: Ask,
+    /// Whether the routes take capacity.
+    reserves: bool,
+    /// What was planned for the group before, if anything.
+    earlier: Option<Outcome>,
+}
+
+/// Places publishers, and plans every stream's routes. Routes stay as they are unless the network or the stream's
+/// sources have changed.
+pub(crate) fn reroute(draft: &mut Draft<'_>) {
+    let network = draft.state.network();
+    for id in draft.state.streams.keys().copied().collect::<Vec<_>>() {
+        let origins = publisher_origins(&draft.state, &draft.state.streams[&id], &network);
+        place_publishers(draft, id, origins, |relay| network.relays.get(relay).map(|relay| relay.is_up));
+    }
+    let basis = digest(&[&wire::encode(&network)]);
+    let (mut traffics, mut routings, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
+    draft.state.routing.edit(OWNER).retain(|id, _| draft.state.streams[id].settings.is_relayed());
+    for stream in draft.state.streams().filter(|stream| stream.settings.is_relayed()) {
+        let (traffic, old) = (
+            stream_traffic(&draft.state, stream, &network),
+            draft.state.routing.get(&stream.id).cloned().unwrap_or_default(),
+        );
+        let mut routing = Routing {
+            basis: Some(digest(&[&basis.0, &wire::encode(&traffic)])),
+            sources: traffic.sources.clone(),
+            ..Routing::default()
+        };
+        for (ask, reserves) in collect_asks(&draft.state, stream, &network, &mut routing) {
+            let earlier = old.outcomes.get(&ask).cloned();
+            // A refusal is forgotten with the process that got it.
+            if reserves
+                || ask.need == Need::default()
+                || earlier.as_ref().is_some_and(|earlier| earlier.shortfall.is_none())
+            {
+                tasks.push((old.basis == routing.basis, PlanTask { traffic: traffics.len(), ask, reserves, earlier }));
+            }
+        }
+        traffics.push(traffic);
+        routings.push((old, routing));
+    }
+    // What is kept comes first, then the shortest paths that others graft onto, then those who were admitted
+    // before.
+    let is_kept = |is_current: bool, task: &PlanTask| {
+        is_current && task.earlier.as_ref().is_some_and(|earlier| earlier.is_reserved || !task.reserves)
+    };
+    let was_admitted = |task: &PlanTask| task.earlier.as_ref().is_some_and(|earlier| earlier.is_reserved);
+    tasks.sort_by_key(|(is_current, task)| {
+        (!is_kept(*is_current, task), task.ask.need != Need::default(), !was_admitted(task))
+    });
+    let mut planner = Planner::new(&network);
+    for (is_current, task) in tasks {
+        let (traffic, is_kept) = (&traffics[task.traffic], is_kept(is_current, &task));
+        let outcome = match task.earlier.filter(|_| is_kept) {
+            Some(earlier) => {
+                let outcome = Outcome { is_reserved: task.reserves, ..earlier };
+                planner.keep(traffic, &task.ask, &outcome);
+                outcome
+            }
+            None => planner.plan(traffic, &task.ask, task.reserves),
+        };
+        routings[task.traffic].1.outcomes.insert(task.ask, outcome);
+    }
+    for (traffic, (old, mut routing)) in traffics.iter().zip(routings) {
+        routing.retired = retired_routes(&old, &routing, &network, draft.now);
+        draft.state.routing.edit(OWNER).insert(traffic.stream, routing.into());
+    }
+}
+
+/// The groups of subscribers that need routes, each with whether it reserves capacity. This also notes in `routing` the
+/// relays that each reader can dial.
+fn collect_asks(state: &State, stream: &Stream, network: &Network, routing: &mut Routing) -> BTreeMap<Ask, bool> {
+    let (mut asks, mut known) = (BTreeMap::new(), BTreeMap::new());
+    for member in stream.readers.keys().filter_map(|id| state.member(*id)) {
+        let at: &Arc<BTreeSet<NodeId>> = known.entry((member.name.domain(), member.at)).or_insert_with(|| {
+            let at = dialable_relays(state, member, network);
+            asks.insert(Ask { need: Need::default(), at: at.clone() }, false);
+            at.into()
+        });
+        for (need, is_in_use) in needs_of(state, member.id, stream.id) {
+            *asks.entry(Ask { need, at: BTreeSet::clone(at) }).or_default() |= is_in_use;
+        }
+        routing.entry_relays.insert(member.id, at.clone());
+    }
+    asks
+}
+
+/// Where each present publisher's batches are stored.
+fn publisher_origins(state: &State, stream: &Stream, network: &Network) -> BTreeMap<NodeId, BTreeSet<NodeId>> {
+    let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
+    let members: Vec<Member<'_>> = current.filter_map(|(id, _)| state.member(*id)).collect();
+    let is_attached = |member: &Member<'_>| !attachments(state, member.at, network).is_empty();
+    let own = || members.iter().filter(|member| !member.is_admin && member.name.domain() == state.domain());
+    // If every other publisher here is attached, `admin` goes where the first of them does. Otherwise the stream's
+    // own relay would have to be linked to the rest just for `admin`.
+    let lead = own().min_by_key(|member| member.name).filter(|_| own().all(is_attached));
+    let origins = |member: &Member<'_>| match lead.filter(|_| member.is_admin) {
+        _ if !stream.settings.is_relayed() => stream.relay.into_iter().collect(),
+        _ if is_attached(member) => dialable_relays(state, *member, network),
+        Some(lead) => dialable_relays(state, *lead, network),
+        None if member.name.domain() == state.domain() => {
+            stream.relay.filter(|id| path_to_relay(state, *id).is_some()).into_iter().collect()
+        }
+        None => gateway_of(state, member.name.domain()).into_iter().collect(),
+    };
+    members.iter().map(|member| (member.id, origins(member))).collect()
+}
+
+/// The stream as the planner sees it.
+fn stream_traffic(state: &State, stream: &Stream, network: &Network) -> Traffic {
+    let mut counts = BTreeMap::<BTreeSet<NodeId>, u32>::new();
+    let current = || stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
+    let is_only_admin = current().count() == 1;
+    for (id, publisher) in current() {
+        let counts_too = is_only_admin || state.member(*id).is_some_and(|member| !member.is_admin);
+        *counts.entry(publisher.origins.clone()).or_default() += u32::from(counts_too);
+    }
+    let former = stream.publishers.values().flat_map(|publisher| &publisher.origins).chain(stream.former_relays.keys());
+    let unlisted =
+        former.filter(|id| network.relays.contains_key(id) && counts.keys().all(|origins| !origins.contains(id)));
+    counts.extend(unlisted.map(|id| ([*id].into(), 0)).collect::<Vec<_>>());
+    let mut sources: Vec<Source> =
+        counts.into_iter().map(|(origins, publishers)| Source { origins, publishers }).collect();
+    sources.sort_by_key(|source| (source.publishers == 0, source.origins.len()));
+    let assumed = stream.settings.rate.map(|rate| {
+        let (ticks, seconds) = rate.as_fraction();
+        Bandwidth((u64::from(ticks) * ASSUMED_BITS_PER_TICK).div_ceil(seconds.into()))
+    });
+    let bandwidth = stream.settings.bandwidth.or(assumed).unwrap_or_default();
+    Traffic { stream: stream.id, owner: state.domain().clone(), rate: stream.settings.rate, bandwidth, sources }
+}
+
+/// The routes that are not in the new plan, but that relays can go on serving, each with when it was replaced.
+fn retired_routes(old: &Routing, new: &Routing, network: &Network, now: Time) -> BTreeMap<Vec<NodeId>, Time> {
+    let present: BTreeSet<&Vec<NodeId>> = new.routes().map(|(relays, _)| relays).collect();
+    let (origins, ends) = (new.origins(), new.outcomes.keys().flat_map(|ask| &ask.at).collect::<BTreeSet<_>>());
+    let is_allowed = |relays: &Vec<NodeId>| {
+        let is_linked = |pair: &[NodeId]| network.links.contains_key(&[pair[0].min(pair[1]), pair[0].max(pair[1])]);
+        origins.contains(&relays[0]) && ends.contains(&relays[relays.len() - 1]) && relays.windows(2).all(is_linked)
+    };
+    let all = old.retired.iter().map(|(relays, at)| (relays, *at)).chain(old.routes().map(|(relays, _)| (relays, now)));
+    let mut kept: Vec<_> = all.filter(|(relays, _)| !present.contains(relays) && is_allowed(relays)).collect();
+    kept.sort_by_key(|(_, at)| std::cmp::Reverse(*at));
+    kept.into_iter().take(MAX_RETIRED_ROUTES).map(|(relays, at)| (relays.clone(), at)).collect()
+}

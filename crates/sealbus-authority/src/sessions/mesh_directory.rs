@@ -1,0 +1,195 @@
+//! The peers of each mesh, as their processes report them, and their questions. None of it outlasts a link.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use sealbus_crypto::digest;
+use sealbus_model::mesh::{MAX_ATTRIBUTES, MAX_CREDENTIALS};
+use sealbus_model::{Action, NodeId, StreamId, Time};
+use sealbus_proto::mesh::{MAX_LINKS, MAX_RUNS};
+use sealbus_proto::wire::is_address;
+use sealbus_proto::wire::management::FromAuthority;
+use sealbus_proto::wire::mesh::{Answer, Contact, Directory, KeyRequest, Nonce, PeerReport, Question, Tree, peer_id};
+
+use super::outbox::Outbox;
+use super::presence::SessionId;
+use crate::state::State;
+
+/// The most publishers and subscriptions that one process has in meshes.
+const MAX_PEERS: usize = 64;
+/// How long peers take to come back after the authority starts, or to regroup after a root is lost.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+
+/// The mesh peers of every connected process.
+#[derive(Debug, Default)]
+pub(super) struct PeerRegistry {
+    processes: BTreeMap<SessionId, MeshProcess>,
+    /// When each stream last lost a root that had children. `None` until the next poll.
+    root_lost_at: BTreeMap<StreamId, Option<Time>>,
+}
+
+/// One process's mesh peers, and its questions that have yet to be answered.
+#[derive(Debug)]
+struct MeshProcess {
+    member: NodeId,
+    peers: Vec<(Contact, PeerReport)>,
+    /// The number of each peer's latest request for a directory.
+    directory_requests: BTreeMap<Nonce, u64>,
+    wants_own_peers: bool,
+    /// Requests for keys, oldest first.
+    requests: VecDeque<Arc<KeyRequest>>,
+    /// The last requests taken, since a peer repeats one that is slow to be answered.
+    taken: VecDeque<(Nonce, u64)>,
+    /// Alive while one of its requests for keys is being filled.
+    in_flight: Weak<()>,
+}
+
+impl PeerRegistry {
+    /// Replaces a process's peers with those in its report, from which malformed and surplus ones are dropped first.
+    pub(super) fn note(&mut self, session: SessionId, member: NodeId, reports: &mut Vec<PeerReport>) {
+        reports.truncate(MAX_PEERS);
+        reports.retain(|report| is_address(&report.address) && report.virtual_peers.len() <= MAX_CREDENTIALS);
+        if reports.is_empty() && !self.processes.contains_key(&session) {
+            return;
+        }
+        let contact =
+            |report: &PeerReport| Contact { id: peer_id(member, &report.nonce), address: report.address.clone() };
+        let peers = reports.iter().map(|report| (contact(report), report.clone())).collect();
+        for (_, old) in std::mem::replace(&mut self.process(session, member).peers, peers) {
+            let led_others =
+                old.virtual_peers.iter().any(|virtual_peer| virtual_peer.parent.is_none() && virtual_peer.children > 0);
+            if led_others && reports.iter().all(|report| report.nonce != old.nonce || report.virtual_peers.is_empty()) {
+                self.root_lost_at.insert(old.stream, None);
+            }
+        }
+    }
+
+    pub(super) fn close(&mut self, session: SessionId, member: NodeId) {
+        self.note(session, member, &mut Vec::new());
+        self.processes.remove(&session);
+    }
+
+    /// Queues a process's question for the next poll.
+    pub(crate) fn ask(&mut self, session: SessionId, member: NodeId, question: Question) {
+        let process = self.process(session, member);
+        match question {
+            Question::OwnPeers => process.wants_own_peers = true,
+            Question::Directory { nonce, number } if process.directory_requests.len() < MAX_PEERS => {
+                process.directory_requests.insert(nonce, number);
+            }
+            Question::Keys(request) if !process.taken.contains(&(request.nonce, request.number)) => {
+                process.requests.retain(|earlier| earlier.nonce != request.nonce);
+                process.taken.truncate(MAX_PEERS - 1);
+                process.taken.push_front((request.nonce, request.number));
+                process.requests.push_back(request);
+                process.requests.truncate(MAX_PEERS);
+            }
+            _ => {}
+        }
+    }
+
+    /// Answers the questions that are queued, and hands out one order for keys at a time for each process.
+    pub(super) fn poll(&mut self, state: &State, started_at: Time, now: Time, outbox: &mut Outbox) {
+        self.root_lost_at.retain(|_, at| now.distance(*at.get_or_insert(now)) < SETTLING_TIME);
+        let mut answer = |session, answer| outbox.messages.push((session, FromAuthority::Mesh(answer)));
+        for (session, process) in &self.processes {
+            for (contact, report) in &process.peers {
+                let Some(&number) = process.directory_requests.get(&report.nonce) else { continue };
+                if is_entitled(state, process.member, report) {
+                    let directory = self.directory(state, (contact.id, report), number, started_at, now);
+                    answer(*session, Answer::Directory { nonce: report.nonce, number, directory });
+                }
+            }
+            if process.wants_own_peers {
+                let own = self.processes.values().filter(|other| other.member == process.member);
+                let reports = own.flat_map(|other| &other.peers).map(|(_, report)| report.clone());
+                answer(*session, Answer::OwnPeers(reports.take(MAX_LINKS).collect()));
+            }
+        }
+        for (session, process) in &mut self.processes {
+            (process.directory_requests, process.wants_own_peers) = Default::default();
+            let Some(request) = process.requests.pop_front_if(|_| process.in_flight.strong_count() == 0) else {
+                continue;
+            };
+            match state.order(process.member, &request, now) {
+                Ok(order) => {
+                    process.in_flight = Arc::downgrade(&order.in_flight);
+                    outbox.orders.push((*session, order));
+                }
+                Err(refusal) => {
+                    answer(*session, Answer::Keys { nonce: request.nonce, number: request.number, issue: Err(refusal) })
+                }
+            }
+        }
+    }
+
+    /// The publishers, the roots and an entry point for each tree, as one peer is told of them.
+    fn directory(
+        &self,
+        state: &State,
+        asker: (NodeId, &PeerReport),
+        number: u64,
+        started_at: Time,
+        now: Time,
+    ) -> Directory {
+        let (asker, PeerReport { stream, action, .. }) = asker;
+        let server = state.stream(*stream).and_then(|stream| stream.key_server.as_ref());
+        let is_older = server.is_some_and(|server| server.generations().iter().any(|one| one.made_at < started_at));
+        let mut directory = Directory {
+            is_unsettled: self.root_lost_at.contains_key(stream)
+                || (is_older && now.distance(started_at) < SETTLING_TIME),
+            publishers: Vec::new(),
+            trees: vec![Tree::default(); MAX_ATTRIBUTES],
+        };
+        // The entry point is the peer whose id is nearest to a hash, which is as good as a random choice.
+        let pick = digest(&[asker.as_bytes(), &number.to_be_bytes()]);
+        let distance = |id: NodeId| std::array::from_fn::<u8, 16, _>(|place| id.as_bytes()[place] ^ pick.0[place]);
+        let all = self.processes.values().flat_map(|process| process.peers.iter().map(|peer| (process.member, peer)));
+        // A peer that has moved from a dead server is listed twice for a moment.
+        let mut seen = BTreeSet::from([asker]);
+        for (member, (contact, report)) in
+            all.filter(|(_, (contact, report))| report.stream == *stream && seen.insert(contact.id))
+        {
+            match report.action {
+                _ if !is_entitled(state, member, report) => {}
+                Action::Publish if *action == Action::Subscribe && directory.publishers.len() < MAX_RUNS => {
+                    directory.publishers.push(contact.clone());
+                }
+                Action::Publish => {}
+                Action::Subscribe => {
+                    for virtual_peer in &report.virtual_peers {
+                        let Some(tree) = directory.trees.get_mut(usize::from(virtual_peer.tree)) else { continue };
+                        if virtual_peer.parent.is_none()
+                            && tree.roots.last() != Some(contact)
+                            && tree.roots.len() < MAX_LINKS
+                        {
+                            tree.roots.push(contact.clone());
+                        }
+                        let is_nearer =
+                            tree.entry.as_ref().is_none_or(|entry| distance(contact.id) < distance(entry.id));
+                        if is_nearer && *action == Action::Subscribe {
+                            tree.entry = Some(contact.clone());
+                        }
+                    }
+                }
+            }
+        }
+        directory
+    }
+
+    fn process(&mut self, session: SessionId, member: NodeId) -> &mut MeshProcess {
+        self.processes.entry(session).or_insert_with(|| {
+            let (peers, directory_requests, wants_own_peers, requests, taken, in_flight) = Default::default();
+            MeshProcess { member, peers, directory_requests, wants_own_peers, requests, taken, in_flight }
+        })
+    }
+}
+
+/// Whether the member has the right to do what its peer does.
+fn is_entitled(state: &State, member: NodeId, report: &PeerReport) -> bool {
+    state.stream(report.stream).is_some_and(|stream| match report.action {
+        Action::Publish => stream.publishers.get(&member).is_some_and(|publisher| publisher.current.is_some()),
+        Action::Subscribe => stream.readers.contains_key(&member),
+    })
+}

@@ -1,0 +1,17 @@
+//! The authority's end of its management links: the snapshots that go out, the reports that come in, and timers.
+
+mod dispatch;
+mod holders;
+mod mesh_directory;
+mod observation;
+mod outbox;
+mod presence;
+mod provisioning;
+mod session;
+mod snapshots;
+mod upkeep;
+
+pub use dispatch::Dispatch;
+pub use observation::Observation;
+pub use outbox::Outbox;
+pub use presence::{Presence, SessionId};

@@ -1,0 +1,94 @@
+//! What nodes tell the authority, and the step that each such thing leads to.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use sealbus_crypto::backup::Sealed;
+use sealbus_crypto::module::Misbehaviour;
+use sealbus_model::{FixedBytes, NodeId, check_label};
+use sealbus_proto::wire::attest::{Claim, Evidence, Proof};
+use sealbus_proto::wire::partner::{FederationUpdate, RelayHealth, Reservation, StreamReport};
+
+use crate::audit::tables::Trouble;
+use crate::federation::forward_stream_report;
+use crate::identity::{note_address, note_health};
+use crate::modes::{issue_challenge, record_attestation};
+use crate::policy::apply_stream_report;
+use crate::recovery::take_recovery_copy;
+use crate::routing::set_reservations;
+use crate::state::Draft;
+
+/// Something that a node told the authority. Whether that node may say so is checked when it is applied.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Observation {
+    /// Where a relay or a broker listens.
+    Listening {
+        relay: NodeId,
+        address: Option<String>,
+    },
+    Health {
+        relay: NodeId,
+        health: RelayHealth,
+    },
+    StreamReport(StreamReport),
+    Alarm {
+        node: NodeId,
+        module: String,
+        misbehaviour: Misbehaviour,
+    },
+    /// A broker's request for an attestation challenge.
+    Challenge {
+        broker: NodeId,
+        token: FixedBytes<16>,
+    },
+    /// A broker's answer to a challenge. The driver has a verifier turn it into `Verified`; as it is, it changes
+    /// nothing.
+    Evidence {
+        broker: NodeId,
+        claim: Arc<Claim>,
+        evidence: Option<Evidence>,
+    },
+    /// What a verifier made of a broker's evidence.
+    Verified {
+        broker: NodeId,
+        claim: Arc<Claim>,
+        proof: Result<Option<Proof>, String>,
+    },
+    RecoveryCopy(Sealed),
+    /// All the reservations that the domain's connected members are using.
+    Reservations(BTreeSet<Reservation>),
+    /// A partner's federation update, or with `None` only a sign of life.
+    Partner {
+        link: NodeId,
+        federation_update: Option<Arc<FederationUpdate>>,
+    },
+}
+
+impl Draft<'_> {
+    /// Takes the step that an observation calls for. One that the node was not entitled to make changes nothing.
+    pub fn observe(&mut self, observation: &Observation) {
+        match observation {
+            Observation::Listening { relay, address } => note_address(self, *relay, address.as_deref()),
+            Observation::Health { relay, health } => note_health(self, *relay, health),
+            Observation::StreamReport(report) if self.state.streams.contains_key(&report.stream) => {
+                apply_stream_report(self, report)
+            }
+            Observation::StreamReport(report) => forward_stream_report(self, report),
+            Observation::Challenge { broker, token } => issue_challenge(self, *broker, *token),
+            Observation::Evidence { .. } => None,
+            Observation::RecoveryCopy(sealed) => take_recovery_copy(self, sealed),
+            Observation::Verified { broker, claim, proof } => record_attestation(self, *broker, claim, proof),
+            Observation::Reservations(in_use) => {
+                set_reservations(self, in_use, |state, id| state.node(id).is_some());
+                None
+            }
+            Observation::Partner { link, federation_update } => {
+                self.state.node(*link).map(drop).and_then(|()| self.hear(*link, federation_update.as_deref()))
+            }
+            Observation::Alarm { node, module, misbehaviour } => {
+                let trouble = Trouble::Module { module: module.clone(), misbehaviour: *misbehaviour };
+                check_label("module", module).ok().map(|()| self.raise(*node, trouble))
+            }
+        };
+    }
+}

@@ -1,0 +1,139 @@
+//! What an attested broker is given, and so all that it can know.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_crypto::PseudonymKeys;
+use sealbus_model::{NodeId, StreamId, Time, ViewId};
+use sealbus_proto::wire;
+use sealbus_proto::wire::attest::{Provisioning, SealedBundle};
+use sealbus_proto::wire::broker::{BrokerAssignment, BrokerPolicy, Reader, Transit};
+use sealbus_proto::wire::routing::Feed;
+use sealbus_proto::wire::snapshot::{AccessInterval, CarriedReader, RelayAssignment, Snapshot, StreamAccess};
+
+use crate::federation::{imports_for, neighbour_roots};
+use crate::identity::tables::Node;
+use crate::modes::{broker_neighbours, broker_proxies};
+use crate::policy::read_rights;
+use crate::policy::tables::{ReaderRecord, Stream, awaited_ends};
+use crate::state::State;
+
+/// The least that a bundle is padded to. The host sees its length, which would otherwise change with each member's
+/// roles.
+const MIN_PADDED_BYTES: usize = 32 << 10;
+/// The access interval that covers the full view for all time.
+const EVERYTHING: AccessInterval = AccessInterval { view: ViewId::FULL, from: 0, to: None };
+
+/// The part of a broker's snapshot that is for its enclave. `outer` is the snapshot that it travels in.
+pub(super) fn provisioning_for(state: &State, broker: &Node, outer: &Snapshot) -> Provisioning {
+    let (known, root) = (state.attestation(broker.id), &state.settings.root);
+    let failure = || known.and_then(|known| known.failure.clone()).unwrap_or("it has yet to attest".into());
+    Provisioning {
+        authority: root.bundle_key().verifier(),
+        challenge: known.and_then(|known| known.challenge.clone()),
+        simulator: root.simulator_seed(),
+        bundle: sealed_bundle(state, broker.id, outer).ok_or_else(failure),
+    }
+}
+
+/// The broker's own snapshot, encrypted to its attested process and signed. `None` while it has no pass.
+fn sealed_bundle(state: &State, broker: NodeId, outer: &Snapshot) -> Option<SealedBundle> {
+    let known = state.attestation(broker)?;
+    let (process, certificate) = (known.process.as_ref()?, &known.standing.as_ref()?.certificate);
+    let is_served_here = |stream: &&Stream| {
+        state.service(stream, state.domain()).is_some_and(|served| served.is_ok_and(|(one, _)| one.id == broker))
+    };
+    let (streams, mut bundle) = (state.streams().filter(is_served_here).collect::<Vec<_>>(), outer.clone());
+    let config = &mut bundle.config;
+    config.certificate = certificate.clone();
+    config.streams = streams.iter().map(|stream| full_access(state, stream)).collect();
+    config.carried = streams.iter().map(|stream| broker_relay_assignment(state, stream, broker)).collect();
+    config.neighbours = broker_neighbours(state);
+    config.foreign_roots = neighbour_roots(state, &config.neighbours);
+    config.broker_assignment = Some(Arc::new(BrokerAssignment {
+        attested_until: certificate.expires_at,
+        broker_policies: streams.iter().map(|stream| broker_policy(state, stream).into()).collect(),
+        transits: broker_transits(state, broker, outer.issued_at),
+    }));
+    let body = zeroize::Zeroizing::new(wire::encode(&bundle));
+    let mut padded = [&(body.len() as u32).to_be_bytes()[..], &body].concat();
+    padded.resize(
+        padded.len().next_power_of_two().clamp(MIN_PADDED_BYTES, padded.len().max(1 << 20).next_multiple_of(1 << 20)),
+        0,
+    );
+    let wrapped = process.wrapper.wrap(padded, broker.as_bytes());
+    Some(SealedBundle { signature: process.bundle_key.sign(&wire::encode(&wrapped)), wrapped })
+}
+
+/// A broker's right to read all of a stream.
+fn full_access(state: &State, stream: &Stream) -> StreamAccess {
+    let read = Some(read_rights(state, stream, None, &ReaderRecord::with_only(EVERYTHING)));
+    StreamAccess {
+        stream: stream.facts(),
+        paths: Vec::new(),
+        plans: Vec::new(),
+        broker: None,
+        via: None,
+        publish: None,
+        read,
+    }
+}
+
+/// The broker's part as the store of the stream's log. Only the broker itself and the stream's owner read the log as it
+/// is.
+fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> RelayAssignment {
+    let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
+    let readers = state.members().filter(|node| node.is_admin()).map(|node| node.id).chain([broker]);
+    RelayAssignment {
+        stream: stream.facts(),
+        publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
+        readers: readers
+            .map(|id| CarriedReader {
+                id,
+                until: None,
+                intervals: vec![EVERYTHING],
+                withdrawn: Vec::new(),
+                is_owner: true,
+            })
+            .collect(),
+        awaited_ends: awaited_ends(stream, broker),
+        feeds: vec![Feed { upstream: Vec::new(), downstream: Vec::new() }],
+    }
+}
+
+/// The readers and views by which a broker decides its deliveries.
+fn broker_policy(state: &State, stream: &Stream) -> BrokerPolicy {
+    let foreign_member = |id: &NodeId| state.member(*id).filter(|member| member.name.domain() != state.domain());
+    let reader = |(id, reader): (&NodeId, &ReaderRecord)| {
+        let foreign = foreign_member(id).map(|member| (member.name.clone(), member.roles.clone()));
+        let (intervals, withdrawn) = (reader.readable(), reader.withdrawn());
+        (*id, Reader { intervals, withdrawn, granted_since: reader.granted_since, until: reader.until, foreign }.into())
+    };
+
+    let views: BTreeMap<_, _> = stream.views.iter().map(|(id, record)| (*id, record.view.clone())).collect();
+    BrokerPolicy {
+        stream: stream.facts(),
+        readers: stream.readers.iter().map(reader).collect(),
+        proxies: broker_proxies(state, stream),
+        pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.values()),
+        place_key: stream.pseudonym_seed.derive("sealbus/v1/place-key", &[]),
+        views,
+    }
+}
+
+/// The other domains' streams that members here reach through this broker.
+fn broker_transits(state: &State, broker: NodeId, now: Time) -> Vec<Transit> {
+    let mut transits = BTreeMap::<StreamId, Transit>::new();
+    for member in state.members() {
+        let through_here = imports_for(state, member, now)
+            .into_iter()
+            .filter(|export| export.paths.iter().any(|path| path.relay() == broker));
+        for export in through_here {
+            let (Some(Ok(served)), Some(mode)) = (export.broker, export.stream.broker) else { continue };
+            let transit =
+                || Transit { stream: export.stream.id, origin: served.origin, shape: mode.shape, members: [].into() };
+            transits.entry(export.stream.id).or_insert_with(transit).members.insert(member.id);
+        }
+    }
+    transits.into_values().collect()
+}

@@ -1,0 +1,50 @@
+//! What each node is given, and so all that it can know.
+
+use sealbus_model::{NodeId, Time};
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::snapshot::{NodeConfig, Snapshot};
+
+use super::provisioning::provisioning_for;
+use crate::federation::{assignments_for, federation_state, imports_for, neighbour_roots};
+use crate::identity::tables::Enrolment;
+use crate::identity::trusted_roots;
+use crate::routing::{path_to_relay, relay_assignment, relay_neighbours, stream_access};
+use crate::state::State;
+
+impl State {
+    /// All that one node is told: its certificate, its rights and keys, and what it is to carry. `None` for a node that
+    /// has not joined.
+    pub fn snapshot(&self, id: NodeId, now: Time) -> Option<Snapshot> {
+        let node = self.node(id)?;
+        let Enrolment::Joined { certificate, .. } = &node.enrolment else { return None };
+        let is_a = |kind| node.kind == kind && node.revoked_at.is_none();
+        let (is_member, is_relay, settings) = (is_a(NodeKind::Member), is_a(NodeKind::Relay), &self.settings);
+        let streams = self
+            .streams()
+            .filter(|_| is_member)
+            .filter_map(|stream| stream_access(self, stream, id, &|relay| path_to_relay(self, relay)));
+        let carried = self.streams().filter(|_| is_relay).filter_map(|stream| relay_assignment(self, stream, id));
+        let neighbours = if is_relay { relay_neighbours(self, id) } else { Vec::new() };
+        let config = NodeConfig {
+            revoked: node.revoked_at.is_some(),
+            roles: node.roles.iter().cloned().collect(),
+            certificate: certificate.clone(),
+            issuers: settings.retiring_root.iter().map(|old| old.endorsement.der.clone()).collect(),
+            roots: trusted_roots(self),
+            banned: settings.banned.clone(),
+            successions: settings.successions.clone(),
+            authority: settings.addresses_for(id),
+            streams: streams.collect(),
+            imported: imports_for(self, node, now),
+            carried: carried.chain(assignments_for(self, id, now).into_iter().filter(|_| is_relay)).collect(),
+            foreign_roots: neighbour_roots(self, &neighbours),
+            neighbours,
+            federation: federation_state(self, node, now),
+            provisioning: None,
+            broker_assignment: None,
+        };
+        let mut snapshot = Snapshot { revision: self.revision(), issued_at: now, config };
+        snapshot.config.provisioning = is_a(NodeKind::Broker).then(|| provisioning_for(self, node, &snapshot).into());
+        Some(snapshot)
+    }
+}

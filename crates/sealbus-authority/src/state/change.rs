@@ -1,0 +1,73 @@
+//! The steps that a draft records for the audit log.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use sealbus_crypto::Digest;
+use sealbus_crypto::certificate::Algorithm;
+use sealbus_crypto::module::{Approver, ModuleId};
+use sealbus_crypto::stack::Layer;
+use sealbus_model::{Bandwidth, Domain, Grant, NodeName, RoleName, StreamName, Time};
+use sealbus_proto::wire::attest::{Measurement, Platform};
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::partner::Limits;
+
+use crate::audit::tables::Trouble;
+use crate::federation::tables::Relation;
+use crate::modes::tables::Allowance;
+use crate::policy::tables::StreamSettings;
+
+/// One step of a draft. `audit/facts.rs` has the words in which the log tells of each.
+#[derive(Debug)]
+pub(crate) enum Change {
+    DomainCreated { domain: Domain },
+    ServerConfigured { listen: String, advertise: Option<String>, has_relay: bool },
+    ServerAdded { address: String },
+    ServerForgotten { address: String },
+    Invited { name: NodeName, kind: NodeKind, roles: BTreeSet<RoleName> },
+    Joined { name: NodeName },
+    Revoked { name: NodeName },
+    Excluded { name: NodeName, stream: Option<StreamName> },
+    Readmitted { name: NodeName },
+    CertificateRenewed { name: NodeName, expires_at: Time },
+    RelayListening { name: NodeName, address: Option<String> },
+    StreamSet { name: StreamName, settings: StreamSettings },
+    StreamMoved { name: StreamName, relay: Option<NodeName> },
+    Rotated { stream: StreamName },
+    Granted(Grant),
+    GrantRevoked(Grant),
+    GrantExpired(Grant),
+    RunsPinned { stream: StreamName, publisher: NodeName, runs: u64 },
+    ModuleAdded { name: String, version: u32, hash: Digest },
+    ModuleBanSet { name: String, module: ModuleId, is_banned: bool },
+    ApproverReplaced(Approver),
+    SwitchRequested { name: NodeName, module: Option<Layer> },
+    Switched { name: NodeName, generation: u32, module: Layer },
+    RootReplaced { algorithm: Algorithm, fingerprint: Digest },
+    AlarmRaised { name: NodeName, trouble: Trouble },
+    AlarmsCleared,
+    Linked { ends: [NodeName; 2], latency: Duration, bandwidth: Option<Bandwidth> },
+    Unlinked { ends: [NodeName; 2] },
+    Attached { name: NodeName, at: Vec<NodeName> },
+    Partnered { domain: Domain, relation: Relation, fingerprint: Digest },
+    PartnershipEnded { domain: Domain },
+    Limited { domain: Domain, limits: Limits },
+    MeasurementAllowed(Allowance),
+    MeasurementDenied(Measurement),
+    AttestationPeriodSet(Duration),
+    Attested { name: NodeName, platform: Platform, measurement: Option<Measurement> },
+    AttestationFailed { name: NodeName, reason: String },
+    AttestationExpired { name: NodeName, reason: String },
+    BackupKeySet,
+    BackedUp,
+    InviteVoided { name: NodeName },
+    Restored { backed_up_at: Time },
+    Recovered { through: Option<Time> },
+}
+
+impl Change {
+    /// Whether the step drops a pad's slices or a root's key, of which the store should then keep no trace.
+    pub(crate) fn erases_secrets(&self) -> bool {
+        matches!(self, Self::Switched { .. } | Self::RootReplaced { .. })
+    }
+}

@@ -1,0 +1,118 @@
+//! Read-only lookups of nodes, streams, grants, runs and backups.
+
+use std::sync::Arc;
+
+use sealbus_crypto::backup::BackupLock;
+use sealbus_model::{Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, ViewId};
+use sealbus_proto::wire::enrol::NodeKind;
+
+use super::domain::State;
+use super::error::PolicyError;
+use crate::identity::tables::Node;
+use crate::policy::tables::Stream;
+
+impl State {
+    /// All nodes, including revoked ones.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values().map(Arc::as_ref)
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(&id).map(Arc::as_ref)
+    }
+
+    /// The node that has this name and is not revoked.
+    pub fn node_named(&self, name: &NodeName) -> Option<&Node> {
+        self.nodes().find(|node| node.name == *name && node.revoked_at.is_none())
+    }
+
+    /// The nodes that have joined and are not revoked.
+    pub fn linked_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes().filter(|node| node.revoked_at.is_none() && node.has_joined())
+    }
+
+    /// This domain's members that are not revoked, whether or not they have joined yet.
+    pub fn members(&self) -> impl Iterator<Item = &Node> {
+        self.nodes().filter(|node| node.kind == NodeKind::Member && node.revoked_at.is_none())
+    }
+
+    /// This domain's relays that have joined and are not revoked. The built-in one counts only if `serve` runs it.
+    pub fn relays(&self) -> impl Iterator<Item = &Node> {
+        let exists = |node: &&Node| self.settings.has_relay || !node.is_built_in_relay();
+        self.linked_nodes().filter(|node| node.kind == NodeKind::Relay).filter(exists)
+    }
+
+    /// This domain's brokers that are not revoked, whether or not they have joined yet.
+    pub fn brokers(&self) -> impl Iterator<Item = &Node> {
+        self.nodes().filter(|node| node.kind == NodeKind::Broker && node.revoked_at.is_none())
+    }
+
+    /// The name of a relay or broker, of this domain or of a partner.
+    pub fn relay_name(&self, id: NodeId) -> Option<&NodeName> {
+        let foreign = self.foreign_relays().map(|relay| (relay.id, &relay.name));
+        let mut foreign = foreign.chain(self.foreign_brokers().map(|broker| (broker.id, &broker.name)));
+        self.node(id).map(|node| &node.name).or_else(|| Some(foreign.find(|(other, _)| *other == id)?.1))
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = &Stream> {
+        self.streams.values().map(Arc::as_ref)
+    }
+
+    pub fn stream(&self, id: StreamId) -> Option<&Stream> {
+        self.streams.get(&id).map(Arc::as_ref)
+    }
+
+    pub fn stream_named(&self, name: &StreamName) -> Option<&Stream> {
+        self.streams().find(|stream| stream.name == *name)
+    }
+
+    /// The grants that this domain has made and that have not expired.
+    pub fn grants(&self, now: Time) -> impl Iterator<Item = &Grant> {
+        self.grants.values().map(Arc::as_ref).filter(move |grant| grant.until.is_none_or(|until| now < until))
+    }
+
+    /// Whether some publisher has lost a right, and relays have yet to report where its runs ended.
+    pub fn awaits_ends(&self, stream: &Stream) -> bool {
+        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.pin.is_none())
+    }
+
+    /// Whether a run's publisher has reported that its signed end was acknowledged.
+    pub fn is_finished(&self, stream: StreamId, run: RunId) -> bool {
+        self.runs
+            .get(&stream)
+            .is_some_and(|runs| runs.listed.iter().any(|listed| listed.run == run && listed.end_sealed_at.is_some()))
+    }
+
+    /// How many events were kept from a view for having no fields, or for lacking a field that it pseudonymises, in the
+    /// runs that are still listed.
+    pub fn withheld_from(&self, stream: StreamId, view: ViewId) -> u64 {
+        // A broker's publishers apply no view, so they count every event that has no fields, under the full view.
+        let counted = match self.stream(stream).filter(|stream| stream.settings.broker.is_some()) {
+            Some(stream) => stream.views.get(&view).filter(|one| one.view.needs_fields()).map(|_| ViewId::FULL),
+            None => Some(view),
+        };
+        let counts = self.runs.get(&stream).into_iter().flat_map(|runs| runs.withheld.values().flatten());
+        counts.filter(|(id, _)| Some(*id) == counted).fold(0, |sum, (_, count)| count.saturating_add(sum))
+    }
+
+    /// The public key to which backups are sealed. `None` until the domain has a backup key.
+    pub fn backup_lock(&self) -> Option<&BackupLock> {
+        self.backups.lock.as_ref()
+    }
+
+    /// When the latest backup was made, if any was.
+    pub fn last_backup(&self) -> Option<Time> {
+        self.backups.last_at
+    }
+
+    /// Whether a restored authority is still waiting for recovery copies. While it is, no node or partner may be told
+    /// anything.
+    pub fn is_recovering(&self) -> bool {
+        self.backups.is_recovering()
+    }
+
+    /// Refuses while [`State::is_recovering`] holds.
+    pub fn require_recovered(&self) -> Result<(), PolicyError> {
+        if self.is_recovering() { Err(PolicyError::Recovering) } else { Ok(()) }
+    }
+}

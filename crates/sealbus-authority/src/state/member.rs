@@ -1,0 +1,95 @@
+//! Everyone who can hold a grant: the domain's own members, and the foreign members that partners have told it of.
+
+use std::collections::BTreeSet;
+
+use sealbus_model::{Action, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View};
+use sealbus_proto::wire::enrol::NodeKeys;
+use sealbus_proto::wire::partner::SharedMember;
+
+use super::domain::State;
+use crate::federation::tables::{Exclusions, ForeignMember, excludes};
+use crate::identity::tables::Node;
+
+/// A member of this domain or of another, as far as grants are concerned.
+#[derive(Debug, Clone, Copy)]
+pub struct Member<'a> {
+    pub id: NodeId,
+    pub name: &'a NodeName,
+    pub roles: &'a BTreeSet<RoleName>,
+    /// The member's public keys. `None` until it has joined.
+    pub keys: Option<&'a NodeKeys>,
+    /// The relays at which it attaches. Empty for any.
+    pub at: &'a BTreeSet<NodeId>,
+    /// Whether it is this domain's `admin`. A foreign member never is, whatever it is called at home.
+    pub is_admin: bool,
+    /// For a foreign member that has been revoked here: the streams on which it holds only the grants that this domain
+    /// makes to it by name.
+    pub excluded: Option<&'a Exclusions>,
+}
+
+impl Member<'_> {
+    /// Whether `who` is this member or one of its roles.
+    pub fn is(&self, who: &Principal) -> bool {
+        match who {
+            Principal::Member(name) => name == self.name,
+            Principal::Role(role) => self.roles.contains(role),
+        }
+    }
+
+    /// Whether the grant applies to this member, given its exclusions and any keys to which the grant is pinned.
+    pub fn holds(&self, grant: &Grant) -> bool {
+        self.is(&grant.who)
+            && !self.excluded.is_some_and(|own| excludes(own, grant))
+            && grant.pin.is_none_or(|pin| self.keys.is_some_and(|keys| keys.fingerprint() == pin))
+    }
+}
+
+impl Node {
+    pub fn as_member(&self) -> Member<'_> {
+        Member {
+            id: self.id,
+            name: &self.name,
+            roles: &self.roles,
+            keys: self.keys(),
+            at: &self.at,
+            is_admin: self.is_admin(),
+            excluded: None,
+        }
+    }
+}
+
+impl ForeignMember {
+    fn as_member<'a>(&'a self, state: &'a State) -> Member<'a> {
+        let SharedMember { id, name, roles, keys, at } = &self.shared;
+        Member { id: *id, name, roles, keys: Some(keys), at, is_admin: false, excluded: state.exclusions_of(name) }
+    }
+}
+
+impl State {
+    /// The members that are not revoked and have not left, this domain's own first.
+    pub fn everyone(&self) -> impl Iterator<Item = Member<'_>> {
+        let foreign_members = self.foreign_members.values().filter(|foreign| foreign.is_present);
+        self.members().map(Node::as_member).chain(foreign_members.map(|foreign| foreign.as_member(self)))
+    }
+
+    /// The node or foreign member with this id, even if it has been revoked or has left.
+    pub fn member(&self, id: NodeId) -> Option<Member<'_>> {
+        self.node(id).map(Node::as_member).or_else(|| Some(self.foreign_members.get(&id)?.as_member(self)))
+    }
+
+    /// The view that a member's grants, its roles' included, add up to. `None` if it holds none.
+    pub fn access(&self, member: Member<'_>, action: Action, stream: &StreamName, now: Time) -> Option<View> {
+        let held =
+            self.grants(now).filter(|grant| grant.action == action && grant.stream == *stream && member.holds(grant));
+        let scopes: Vec<_> = held.map(|grant| grant.scope.clone()).collect();
+        if member.is_admin { Some(View::full()) } else { (!scopes.is_empty()).then(|| View::new(scopes)) }
+    }
+
+    /// Whether the member publishes or reads the stream, which may be another domain's.
+    pub fn has_part_in(&self, member: NodeId, stream: StreamId) -> bool {
+        match self.stream(stream) {
+            Some(own) => own.readers.contains_key(&member) || own.publishers.contains_key(&member),
+            None => self.imports(member).any(|export| export.stream.id == stream),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Beginning a draft, and finishing it as the rows that commit it.
+
+use std::collections::BTreeSet;
+
+use sealbus_crypto::Entropy;
+use sealbus_crypto::certificate::{Algorithm, Root};
+use sealbus_crypto::module::Approver;
+use sealbus_model::{Domain, Time};
+
+use crate::audit::append_to_audit_log;
+use crate::identity::{ROOT_LIFETIME, renew_certificates};
+use crate::modes::review_attestations;
+use crate::modes::tables::DEFAULT_ATTESTATION_PERIOD;
+use crate::policy::{assign_brokers, assign_relays, expire_grants, reconcile_streams, upgrade_streams};
+use crate::routing::reroute;
+use crate::state::{Change, Draft, Row, Settings, State};
+
+/// What to write in one transaction, if the store is still at the revision before `state`'s.
+pub struct Commit {
+    /// The domain after the change.
+    pub state: State,
+    pub at: Time,
+    pub rows: Vec<Row>,
+    /// The new lines of the audit log.
+    pub entries: Vec<String>,
+    /// Whether it drops secrets of which the store should then keep no trace.
+    pub erases_secrets: bool,
+}
+
+/// The name and the addresses of a new domain.
+#[derive(Debug, Clone)]
+pub struct Founding {
+    pub domain: Domain,
+    pub listen: String,
+    pub advertise: Option<String>,
+}
+
+impl<'a> Draft<'a> {
+    /// Begins a change to `state`. Its first step is to remove the grants that have expired.
+    pub fn new(state: &State, now: Time, entropy: &'a mut dyn Entropy) -> Self {
+        let mut draft = Self {
+            before: state.clone(),
+            state: state.clone(),
+            now,
+            entropy,
+            changes: Vec::new(),
+            streams_to_rotate: BTreeSet::new(),
+            needs_reconcile: false,
+        };
+        expire_grants(&mut draft);
+        draft
+    }
+
+    /// Begins the first change of a new domain.
+    pub fn found(
+        Founding { domain, listen, advertise }: Founding,
+        approver: Approver,
+        now: Time,
+        entropy: &'a mut dyn Entropy,
+    ) -> Self {
+        let root = Root::generate(&domain, Algorithm::Ed25519, now..now + ROOT_LIFETIME, entropy);
+        let created = Change::DomainCreated { domain: domain.clone() };
+        let settings = Settings {
+            domain,
+            listen,
+            advertise,
+            other_servers: BTreeSet::new(),
+            has_relay: true,
+            certificate_lifetime: None,
+            root,
+            retiring_root: None,
+            approver,
+            successions: Vec::new(),
+            banned: BTreeSet::new(),
+            grants_made: 0,
+            links: Vec::new(),
+            allowances: Vec::new(),
+            attestation_period: DEFAULT_ATTESTATION_PERIOD,
+            inherited: None,
+        };
+        let mut draft = Self::new(&State::empty(settings), now, entropy);
+        draft.changes.push(created);
+        draft
+    }
+
+    /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.
+    pub fn finish(mut self) -> Option<Commit> {
+        upgrade_streams(&mut self);
+        if !self.changes.is_empty() || self.needs_reconcile {
+            review_attestations(&mut self);
+            assign_brokers(&mut self);
+            assign_relays(&mut self);
+            renew_certificates(&mut self);
+            reconcile_streams(&mut self);
+            reroute(&mut self);
+        }
+        let mut rows = Some(self.state.rows_since(&self.before)).filter(|rows| !rows.is_empty())?;
+        let erases_secrets = self.changes.iter().any(Change::erases_secrets)
+            || (self.before.backups.holds_key() && !self.state.backups.holds_key());
+        let entries = append_to_audit_log(&mut self, &mut rows);
+        self.state.advance(self.before.revision() + 1, &rows);
+        Some(Commit { state: self.state, at: self.now, rows, entries, erases_secrets })
+    }
+}

@@ -1,0 +1,100 @@
+//! Inviting nodes and confirming their joins, with what follows for partners and attachments.
+
+use std::collections::BTreeMap;
+
+use sealbus_crypto::Pad;
+use sealbus_model::{NodeId, NodeName};
+use sealbus_proto::wire::enrol::{Invite, NodeKind};
+use sealbus_proto::wire::management::HandshakeError;
+
+use crate::federation::tables::Relation;
+use crate::federation::{end_partnership, expect_partner, note_partner_joined};
+use crate::identity::tables::Enrolment;
+use crate::identity::{
+    InviteRequest, LinkKey, add_node, complete_join, require_current_key, require_room_for_node,
+    retire_if_it_may_have_joined,
+};
+use crate::policy::require_room_for_access;
+use crate::state::{Draft, PolicyError, require};
+
+impl Draft<'_> {
+    /// Invites a node. Inviting a name that has not joined yet voids its earlier invite, and keeps its grants.
+    pub fn invite(&mut self, request: InviteRequest) -> Result<Invite, PolicyError> {
+        let earlier = self.state.node_named(&request.name).map(|node| node.id);
+        let invite = invite_in_place_of(self, earlier, request)?;
+        require_room_for_access(self).map(|()| invite)
+    }
+
+    /// Like `invite` for each of many different names, but it looks at all the other nodes only once. An error about
+    /// one request comes with its index.
+    pub fn invite_all(&mut self, requests: &[InviteRequest]) -> Result<Vec<Invite>, (Option<usize>, PolicyError)> {
+        let present = self.state.nodes().filter(|node| node.revoked_at.is_none());
+        let known: BTreeMap<NodeName, NodeId> = present.map(|node| (node.name.clone(), node.id)).collect();
+        let invite = |(index, request): (usize, &InviteRequest)| {
+            invite_in_place_of(self, known.get(&request.name).copied(), request.clone())
+                .map_err(|why| (Some(index), why))
+        };
+        let invites = requests.iter().enumerate().map(invite).collect::<Result<_, _>>()?;
+        require_room_for_access(self).map(|()| invites).map_err(|why| (None, why))
+    }
+
+    /// Spends a node's invite, if that is still open. Call this once the node has authenticated a link.
+    pub fn confirm_join(&mut self, key: &LinkKey) -> Result<(), HandshakeError> {
+        require_current_key(self, key)?;
+        let id = key.greeting.node;
+        if let Enrolment::Invited { candidate: Some((pad, keys)), .. } = self.state.nodes[&id].enrolment.clone() {
+            complete_join(self, id, pad, keys);
+            note_partner_joined(self, id);
+        }
+        Ok(())
+    }
+}
+
+/// Checks and makes one invite. `earlier` is the node that has the name, if one does.
+fn invite_in_place_of(
+    draft: &mut Draft<'_>,
+    earlier: Option<NodeId>,
+    request: InviteRequest,
+) -> Result<Invite, PolicyError> {
+    draft.state.require_recovered()?;
+    draft.require_local(request.name.domain())?;
+    request.roles.iter().try_for_each(|role| draft.require_local(role.domain()))?;
+    if !Pad::SIZES.contains(&request.pad_bytes) {
+        return Err(PolicyError::Invalid("a pad is from 4KiB to 1MiB"));
+    }
+    let refusal: Option<fn(NodeName) -> PolicyError> = match earlier.and_then(|id| draft.state.node(id)) {
+        Some(node) if node.is_admin() || node.is_built_in_relay() => Some(PolicyError::Reserved),
+        Some(node) if node.keys().is_some() => Some(PolicyError::AlreadyJoined),
+        _ if request.kind.is_server() && !request.roles.is_empty() => Some(PolicyError::IsRelay),
+        _ => None,
+    };
+    if let Some(refusal) = refusal {
+        return Err(refusal(request.name));
+    }
+    require(request.kind != NodeKind::Peer || request.roles.is_empty(), "a peer gives its own members their roles")?;
+    match draft.state.partner_named(&request.name).cloned() {
+        Some(partner) if Some(partner.link) != earlier => return Err(PolicyError::NameTaken(request.name)),
+        Some(partner)
+            if !request.kind.is_partner()
+                || (partner.relation == Relation::Peer) != (request.kind == NodeKind::Peer) =>
+        {
+            _ = end_partnership(draft, &partner)
+        }
+        _ => {}
+    }
+    let (name, roles, at) = (request.name.clone(), request.roles.clone(), request.at.clone());
+    let id = earlier.filter(|id| !retire_if_it_may_have_joined(draft, *id));
+    let invite = add_node(draft, id, request);
+    require_room_for_node(&draft.state, roles.iter())?;
+    if invite.kind.is_partner() {
+        expect_partner(draft, &invite)?;
+    }
+    if invite.kind == NodeKind::Authority && !roles.is_empty() {
+        draft
+            .set_limits(&name, |limits| limits.roles = Some(roles.iter().map(|role| role.local().into()).collect()))?;
+    }
+    if !at.is_empty() {
+        draft.attach(&name, &at)?;
+    }
+    Ok(invite)
+}

@@ -1,0 +1,10 @@
+//! The beginning and the end of a draft, and the steps that span several folders.
+
+mod attach;
+mod commit;
+mod discards;
+mod invite;
+mod revoke;
+
+pub use commit::{Commit, Founding};
+pub use discards::{Discard, Discarded, discards};
