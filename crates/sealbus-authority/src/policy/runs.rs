@@ -55,7 +55,7 @@ pub(super) fn pin_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
     rights.filter_map(|right| Some(right.reported.as_ref()?.0 + PIN_TIMEOUT))
 }
 
-/// Pins the runs of each lost right to publish whose relays have had their say.
+/// Pins the runs of each lost right to publish that is not waiting for a relay.
 ///
 /// A pin is final once every relay that had the publisher's runs has reported, is away or is late, and at least one
 /// has reported. If no such relay is left, nothing of those runs is. `is_up` is `None` for a relay that is not in

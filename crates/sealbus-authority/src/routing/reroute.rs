@@ -17,7 +17,7 @@ use crate::policy::tables::Stream;
 use crate::state::{Draft, Member, State};
 
 const MAX_RETIRED_ROUTES: usize = 1024;
-/// What admission assumes for each tick of a stream that declares a rate but no bandwidth.
+/// The size that admission assumes for each tick of a stream that declares a rate but no bandwidth.
 const ASSUMED_BITS_PER_TICK: u64 = 8 << 10;
 
 /// One group of subscribers to one stream, whose routes are to be planned or kept.
@@ -54,7 +54,7 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
         };
         for (ask, reserves) in collect_asks(&draft.state, stream, &network, &mut routing) {
             let earlier = old.outcomes.get(&ask).cloned();
-            // A refusal is forgotten with the process that got it.
+            // A need that could not be met is dropped as soon as no process has it.
             if reserves
                 || ask.need == Need::default()
                 || earlier.as_ref().is_some_and(|earlier| earlier.shortfall.is_none())
@@ -65,7 +65,7 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
         traffics.push(traffic);
         routings.push((old, routing));
     }
-    // What is kept comes first, then the shortest paths that others graft onto, then those who were admitted
+    // Routes that are kept come first, then the default routes that others graft onto, then groups that were admitted
     // before.
     let is_kept = |is_current: bool, task: &PlanTask| {
         is_current && task.earlier.as_ref().is_some_and(|earlier| earlier.is_reserved || !task.reserves)
@@ -111,7 +111,7 @@ fn collect_asks(state: &State, stream: &Stream, network: &Network, routing: &mut
     asks
 }
 
-/// Where each present publisher's batches are stored.
+/// The relays at which each present publisher's batches are to be stored.
 fn publisher_origins(state: &State, stream: &Stream, network: &Network) -> BTreeMap<NodeId, BTreeSet<NodeId>> {
     let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
     let members: Vec<Member<'_>> = current.filter_map(|(id, _)| state.member(*id)).collect();

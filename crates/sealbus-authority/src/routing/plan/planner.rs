@@ -7,7 +7,7 @@ use sealbus_proto::wire::routing::{Duty, MAX_HOPS, MAX_ROUTES, Need, Shortfall};
 
 use super::disjoint::{FlowGraph, SearchConditions};
 use super::ledger::{CapacityLedger, LinkOverflow};
-use super::types::{Ask, Hops, Network, Outcome, Planned, Traffic};
+use super::types::{Ask, Hops, Network, Outcome, PlannedRoute, Traffic};
 
 /// How many full links one search goes round before it gives up.
 const MAX_DETOURS: usize = 16;
@@ -56,7 +56,7 @@ impl<'a> Planner<'a> {
             let need = if is_optional { Need::default() } else { ask.need };
             let from = self.graph.indices(&source.origins);
             let query = RouteQuery { traffic, need, from, to: &to, reserves: reserves && !is_optional };
-            let serves = |route: &Planned| route.duty != Duty::Spare && source.origins.contains(&route.relays[0]);
+            let serves = |route: &PlannedRoute| route.duty != Duty::Spare && source.origins.contains(&route.relays[0]);
             let found = match outcome.routes.iter().find(|route| serves(route)).filter(|_| need.paths.unwrap_or(1) <= 1)
             {
                 Some(route) => vec![self.graph.indices(&route.relays)],
@@ -179,14 +179,16 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn add_route(&self, routes: &mut Vec<Planned>, hops: &[usize], duty: Duty, source: u16) {
+    fn add_route(&self, routes: &mut Vec<PlannedRoute>, hops: &[usize], duty: Duty, source: u16) {
         let relays: Vec<NodeId> = hops.iter().map(|relay| self.graph.id(*relay)).collect();
         match routes.iter_mut().find(|route| route.relays == relays) {
             Some(route) => {
                 route.duty = route.duty.min(duty);
                 route.sources.push(source);
             }
-            None => routes.push(Planned { relays, duty, sources: vec![source], latency: self.graph.latency(hops) }),
+            None => {
+                routes.push(PlannedRoute { relays, duty, sources: vec![source], latency: self.graph.latency(hops) })
+            }
         }
     }
 }

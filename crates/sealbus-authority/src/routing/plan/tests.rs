@@ -52,7 +52,7 @@ fn ask(at: &str, paths: u8, rate: &str) -> Ask {
 }
 
 fn routes(outcome: &Outcome, duty: Duty) -> Vec<String> {
-    let letters = |route: &Planned| route.relays.iter().map(|relay| relay.as_bytes()[0] as char).collect();
+    let letters = |route: &PlannedRoute| route.relays.iter().map(|relay| relay.as_bytes()[0] as char).collect();
     outcome.routes.iter().filter(|route| route.duty == duty).map(letters).collect()
 }
 

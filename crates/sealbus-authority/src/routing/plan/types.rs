@@ -54,7 +54,7 @@ pub struct Ask {
 /// The routes that were planned for one request.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
-    pub routes: Vec<Planned>,
+    pub routes: Vec<PlannedRoute>,
     /// What of the need could not be met. `None` if all of it was.
     pub shortfall: Option<Shortfall>,
     /// Whether its active routes have capacity set aside.
@@ -63,7 +63,7 @@ pub struct Outcome {
 
 /// One planned route.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Planned {
+pub struct PlannedRoute {
     /// The relays along it, the origin first.
     pub relays: Vec<NodeId>,
     pub duty: Duty,
