@@ -7,13 +7,14 @@ use sealbus_crypto::{Entropy, SystemEntropy};
 const FIRST: Duration = Duration::from_millis(40);
 const LONGEST: Duration = Duration::from_secs(2);
 
-/// Doubling pauses with jitter, so that clients which lost a server together do not return together.
+/// An exponential backoff with jitter, so that clients which lost a server together do not return together.
 #[derive(Debug, Default)]
 pub struct Backoff {
     failures: u32,
 }
 
 impl Backoff {
+    /// Counts a failure, and returns how long to wait before the next attempt.
     pub fn next_pause(&mut self) -> Duration {
         let ceiling = LONGEST.min(FIRST * (1 << self.failures.min(16)));
         self.failures = self.failures.saturating_add(1);
@@ -22,6 +23,7 @@ impl Backoff {
         ceiling.mul_f32(0.25 + 0.75 * f32::from(u16::from_be_bytes(random)) / f32::from(u16::MAX))
     }
 
+    /// Goes back to the shortest pause.
     pub fn reset(&mut self) {
         self.failures = 0;
     }

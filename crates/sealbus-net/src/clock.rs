@@ -1,4 +1,4 @@
-//! The time, as the authority has it.
+//! The system clock, and a node's estimate of its authority's clock.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use sealbus_model::Time;
 use sealbus_proto::link::Lease;
 
+/// This machine's time, uncorrected.
 pub fn system_time() -> Time {
     SystemTime::now().into()
 }
@@ -14,15 +15,17 @@ pub fn system_time() -> Time {
 #[derive(Debug, Default)]
 pub struct Clock {
     offset: AtomicI64,
-    /// The last time that the authority signed, in a broker.
+    /// In a broker, the last time that the authority signed. The clock never reads earlier.
     floor: AtomicI64,
 }
 
 impl Clock {
+    /// The authority's time, as well as this node knows it.
     pub fn now(&self) -> Time {
         Time::from_unix_nanos(system_time().unix_nanos().saturating_add(self.offset()).max(self.floor.load(Relaxed)))
     }
 
+    /// Keeps the clock from ever reading earlier than `time`.
     pub fn raise_floor(&self, time: Time) {
         self.floor.fetch_max(time.unix_nanos(), Relaxed);
     }
@@ -36,7 +39,8 @@ impl Clock {
         self.offset.store(offset, Relaxed);
     }
 
-    /// From a stored lease. If the clock has been reset since, it is at least as late as when that was issued.
+    /// Sets the offset from a stored lease. Even if the machine's clock has been reset since, this one then reads no
+    /// earlier than the lease's time of issue.
     pub fn restore(&self, lease: &Lease) {
         let least = lease.snapshot.issued_at.unix_nanos().saturating_sub(system_time().unix_nanos());
         self.set_offset(lease.clock_offset.max(least));

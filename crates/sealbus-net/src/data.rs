@@ -11,21 +11,27 @@ use crate::socket::{self, HANDSHAKE_TIMEOUT};
 use crate::tls;
 use crate::{FrameReader, FrameWriter};
 
-/// A relay with nothing to send says so this often.
+/// How often a relay with nothing to send says that it is alive.
 pub const IDLE_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
-/// A relay that sends nothing for this long is given up on.
+/// How long a relay may send nothing before its connection counts as dead.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
+/// How much of a frame must arrive within the timeout for the relay to count as alive.
 const MIN_PROGRESS_BYTES: usize = 256;
-const SECOND_CHANCE: Duration = Duration::from_secs(1);
+/// The last part of `RELAY_TIMEOUT`, which is spent on a second read.
+const RECHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The receiving half of a data link.
 pub type Reader = FrameReader<ReadHalf<tls::Stream>>;
+/// The sending half of a data link.
 pub type Writer = FrameWriter<WriteHalf<tls::Stream>>;
 
+/// Makes a data link of a TLS connection.
 pub fn split(stream: tls::Stream) -> (Reader, Writer) {
     let (read, write) = tokio::io::split(stream);
     (FrameReader::new(read), FrameWriter::new(write))
 }
 
+/// Sends a link's opening request, and returns the relay's answer with the link.
 pub async fn request(
     mut reader: Reader,
     mut writer: Writer,
@@ -41,18 +47,18 @@ pub async fn request(
     .await
 }
 
-/// A relay's next frame.
+/// Reads a relay's next frame. Fails if the relay stays silent for ten seconds.
 pub async fn receive(reader: &mut Reader) -> io::Result<Down> {
     let silent = |_| Err(io::Error::new(io::ErrorKind::TimedOut, format!("it has sent nothing for {RELAY_TIMEOUT:?}")));
     let frame = loop {
         let before = reader.partial();
-        match tokio::time::timeout(RELAY_TIMEOUT - SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await {
+        match tokio::time::timeout(RELAY_TIMEOUT - RECHECK_TIMEOUT, reader.read(MAX_FRAME_BYTES)).await {
             Ok(frame) => break frame,
             // A large batch takes long on a narrow link.
             Err(_) if reader.partial() >= before + MIN_PROGRESS_BYTES => {}
-            // It may be this process that was stopped, and its timers fire before its sockets are looked at.
+            // This process may itself have been suspended. Its timers then fire before its sockets are polled.
             Err(_) => {
-                break tokio::time::timeout(SECOND_CHANCE, reader.read(MAX_FRAME_BYTES)).await.unwrap_or_else(silent);
+                break tokio::time::timeout(RECHECK_TIMEOUT, reader.read(MAX_FRAME_BYTES)).await.unwrap_or_else(silent);
             }
         }
     };

@@ -10,21 +10,22 @@ use sealbus_proto::log::Disk;
 
 use crate::files;
 
-/// The folder is made when the first file is.
+/// A folder that holds one stream's log. The folder is made when the first file is.
 #[derive(Debug, Clone)]
-pub struct FileDisk(Arc<Folder>);
+pub struct FileDisk(Arc<LogFolder>);
 
+/// The state that the clones of a [`FileDisk`] share.
 #[derive(Debug)]
-struct Folder {
+struct LogFolder {
     path: PathBuf,
-    /// Kept open: it saves a system call on each append, and only a descriptor that was open at the time is sure to
-    /// hear of a failed write-back.
+    /// The file that was last appended to, and its name. Keeping it open saves a system call on each append, and only a
+    /// descriptor that was open at the time is sure to report a failed write-back.
     appending: Mutex<Option<(String, Arc<File>)>>,
 }
 
 impl FileDisk {
     pub fn new(path: PathBuf) -> Self {
-        Self(Arc::new(Folder { path, appending: Mutex::new(None) }))
+        Self(Arc::new(LogFolder { path, appending: Mutex::new(None) }))
     }
 
     fn open_file(&self, name: &str) -> Option<Arc<File>> {

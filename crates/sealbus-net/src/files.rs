@@ -9,6 +9,7 @@ use sealbus_model::FixedBytes;
 
 use crate::sys;
 
+/// Creates a folder and any missing parents, with mode 0700, unless it exists.
 pub fn create_folder(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
         sys::private_folder().recursive(true).create(path)?;
@@ -37,7 +38,7 @@ pub fn replace(path: &Path, data: &[u8]) -> io::Result<()> {
     written.and_then(|()| sync_parent(path))
 }
 
-/// Durably, within one folder.
+/// Renames a file within one folder, durably.
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to).and_then(|()| sync_parent(to))
 }
@@ -47,19 +48,20 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent)?.sync_all()
 }
 
-/// Held until it is dropped or its process dies.
+/// An exclusive lock on a file, held until it is dropped or its process dies.
 #[derive(Debug)]
 pub struct Lock {
     _file: File,
 }
 
 impl Lock {
+    /// Takes the lock, and blocks while another holds it.
     pub fn wait_for(path: &Path) -> io::Result<Self> {
         let file = private().create(true).open(path)?;
         file.lock().map(|()| Self { _file: file })
     }
 
-    /// `None` if another has it.
+    /// Takes the lock, or returns `None` if another holds it.
     pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
         let file = private().create(true).open(path)?;
         match file.try_lock() {

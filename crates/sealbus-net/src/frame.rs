@@ -6,10 +6,12 @@ use std::io::{self, IoSlice};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+/// The size from which a body is queued by reference. Smaller ones are copied.
 const MIN_SHARED_BYTES: usize = 512;
-/// Parts in one write.
+/// The most buffers in one vectored write.
 const MAX_SLICES: usize = 32;
 
+/// A reader of length-prefixed frames.
 #[derive(Debug)]
 pub struct FrameReader<R> {
     stream: R,
@@ -23,15 +25,17 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         Self { stream, length: [0; 4], length_read: 0, body: Vec::new() }
     }
 
-    /// How much of the next frame has come.
+    /// How many bytes of the next frame have arrived.
     pub fn partial(&self) -> usize {
         self.length_read + self.body.len()
     }
 
-    /// Safe to cancel. Each frame gets an allocation of its own size, so keeping one keeps nothing else.
+    /// Reads the next frame, of at most `limit` bytes. Safe to cancel.
+    ///
+    /// Each frame gets an allocation of its own size, so keeping one keeps nothing else.
     pub async fn read(&mut self, limit: usize) -> io::Result<Bytes> {
         while self.length_read < self.length.len() {
-            self.length_read += some(self.stream.read(&mut self.length[self.length_read..]).await?)?;
+            self.length_read += nonzero(self.stream.read(&mut self.length[self.length_read..]).await?)?;
         }
         let length = u32::from_be_bytes(self.length) as usize;
         if length > limit {
@@ -40,24 +44,26 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         self.body.reserve_exact(length - self.body.len());
         while self.body.len() < length {
             let missing = length - self.body.len();
-            some(self.stream.read_buf(&mut (&mut self.body).limit(missing)).await?)?;
+            nonzero(self.stream.read_buf(&mut (&mut self.body).limit(missing)).await?)?;
         }
         self.length_read = 0;
         Ok(std::mem::take(&mut self.body).into())
     }
 }
 
-fn some(bytes_read: usize) -> io::Result<usize> {
+/// Turns a read of no bytes into an error.
+fn nonzero(bytes_read: usize) -> io::Result<usize> {
     match bytes_read {
         0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed the connection")),
         _ => Ok(bytes_read),
     }
 }
 
+/// A buffered writer of length-prefixed frames.
 #[derive(Debug)]
 pub struct FrameWriter<W> {
     stream: W,
-    /// What is unsent is these, and then `copied`.
+    /// The unsent bytes that come before those in `copied`.
     parts: VecDeque<Bytes>,
     copied: BytesMut,
     unsent: usize,
@@ -89,11 +95,12 @@ impl<W: AsyncWrite + Unpin> FrameWriter<W> {
         self.unsent += size_of::<u32>() + length;
     }
 
+    /// How many bytes are queued.
     pub fn unsent(&self) -> usize {
         self.unsent
     }
 
-    /// If this is cancelled, the writer must not be used again.
+    /// Writes all that is queued. If this is cancelled, the writer must not be used again.
     pub async fn flush(&mut self) -> io::Result<()> {
         self.flush_part(self.unsent()).await
     }
@@ -125,6 +132,7 @@ impl<W: AsyncWrite + Unpin> FrameWriter<W> {
         written
     }
 
+    /// Queues one frame and flushes.
     pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
         self.queue(&[frame]);
         self.flush().await

@@ -24,12 +24,13 @@ use crate::socket::{self, HANDSHAKE_TIMEOUT};
 use crate::{FrameReader, FrameWriter};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
-/// An ephemeral key, and the tag of an empty payload.
+/// The size of a handshake message: an ephemeral key, and the tag of an empty payload.
 const HANDSHAKE_BYTES: usize = 48;
 const MAX_PACKET_BYTES: usize = 65_535;
-/// It still fits a packet after the link's module has doubled it.
+/// The most plaintext in one packet. That still fits after the link's module has doubled it.
 const MAX_PIECE_BYTES: usize = 24 << 10;
 
+/// The reason why a management link could not be opened, or ended.
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
     #[error(transparent)]
@@ -40,6 +41,7 @@ pub enum DialError {
     Module(#[from] Unusable),
 }
 
+/// Opens a management link to the first of the authority's `addresses` that knows this node.
 pub async fn dial(
     addresses: &[String],
     purpose: Purpose,
@@ -65,40 +67,44 @@ pub async fn dial(
     Ok(channel(stream, handshake, &keys, module)?)
 }
 
-/// Sends a connection's first bytes, and waits to be told to go on. A rebuff is inside the error.
+/// Sends a connection's first bytes, and waits for the go-ahead. A rejection is an error that wraps a
+/// [`HandshakeError`].
 pub async fn greet(stream: &mut TcpStream, opening: &[u8]) -> io::Result<()> {
     stream.write_all(opening).await?;
     let answer = socket::within(HANDSHAKE_TIMEOUT, stream.read_u8()).await?;
-    HandshakeError::from_byte(answer).map_or(Ok(()), |handshake_error| Err(io::Error::other(handshake_error)))
+    HandshakeError::from_byte(answer).map_or(Ok(()), |rejection| Err(io::Error::other(rejection)))
 }
 
-/// A server that does not know the node counts only if no other does better, since another domain may have taken over
-/// an old address. Any other rebuff is an answer.
+/// Runs `attempt` on each address, as [`socket::first_of`] does.
+///
+/// A server that does not know the node or its version counts only if no other does better, since another domain may
+/// have taken over an old address. Any other rejection ends the race.
 pub async fn first_authority<'a, T, F: Future<Output = io::Result<T>>>(
     addresses: &'a [String],
     attempt: impl Fn(&'a str) -> F,
 ) -> Result<T, DialError> {
-    let stranger = OnceLock::new();
-    let judged = |address| {
-        let (attempt, stranger) = (attempt(address), &stranger);
+    let unrecognised = OnceLock::new();
+    let classified = |address| {
+        let (attempt, unrecognised) = (attempt(address), &unrecognised);
         async move {
             attempt.await.map(Ok).or_else(|error| match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(handshake_error @ (HandshakeError::Unknown | HandshakeError::Version)) => {
-                    stranger.get_or_init(|| *handshake_error);
+                Some(rejection @ (HandshakeError::Unknown | HandshakeError::Version)) => {
+                    unrecognised.get_or_init(|| *rejection);
                     Err(error)
                 }
-                Some(handshake_error) => Ok(Err(DialError::from(*handshake_error))),
+                Some(rejection) => Ok(Err(DialError::from(*rejection))),
                 None => Err(error),
             })
         }
     };
-    let outcome = socket::first_of(addresses, judged).await;
-    outcome
-        .map_err(|error| stranger.get().map_or(DialError::from(error), |handshake_error| (*handshake_error).into()))?
+    let outcome = socket::first_of(addresses, classified).await;
+    outcome.map_err(|error| unrecognised.get().map_or(DialError::from(error), |rejection| (*rejection).into()))?
 }
 
-/// A connection whose greeting has been read. The first message may be a replay, so a peer counts as authenticated
-/// only once a message has been read from the channel.
+/// An accepted connection whose greeting has been read.
+///
+/// The first message may be a replay, so a peer counts as authenticated only once a message has been read from the
+/// channel.
 #[derive(Debug)]
 pub struct Greeted {
     pub stream: TcpStream,
@@ -106,12 +112,14 @@ pub struct Greeted {
 }
 
 impl Greeted {
+    /// Reads the greeting of a connection that was just accepted.
     pub async fn read(mut stream: TcpStream) -> io::Result<Self> {
         let mut greeting = [0; Greeting::BYTES];
         stream.read_exact(&mut greeting).await?;
         Ok(Self { stream, greeting: Greeting::decode(&greeting) })
     }
 
+    /// Completes the handshake with these keys and this link module, or sends the node the rejection.
     pub async fn answer(
         mut self,
         keys: Result<(&ChannelKeys, &dyn Transform), HandshakeError>,
@@ -129,24 +137,26 @@ impl Greeted {
                 self.stream.write_all(&[vec![0], write_handshake(&mut handshake)?].concat()).await?;
                 Ok(channel(self.stream, handshake, keys, module)?)
             }
-            Err(handshake_error) => {
-                self.stream.write_u8(handshake_error as u8).await?;
-                Err(handshake_error.into())
+            Err(rejection) => {
+                self.stream.write_u8(rejection as u8).await?;
+                Err(rejection.into())
             }
         }
     }
 }
 
+/// The receiving half of a management link.
 pub struct Reader {
     frames: FrameReader<OwnedReadHalf>,
     state: Arc<StatelessTransportState>,
     link_cipher: LinkCipher,
     nonce: u64,
+    /// The pieces so far of a message that spans several packets.
     partial: Zeroizing<Vec<u8>>,
 }
 
 impl Reader {
-    /// Safe to cancel.
+    /// Reads the next message, of at most `limit` bytes. Safe to cancel.
     pub async fn read<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<T> {
         loop {
             let packet = self.frames.read(MAX_PACKET_BYTES).await?;
@@ -167,6 +177,7 @@ impl Reader {
     }
 }
 
+/// The sending half of a management link.
 pub struct Writer {
     frames: FrameWriter<OwnedWriteHalf>,
     state: Arc<StatelessTransportState>,
@@ -175,6 +186,7 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// Encrypts and sends one message, in as many packets as it needs.
     pub async fn send<T: Serialize>(&mut self, message: &T) -> io::Result<()> {
         let encoded = Zeroizing::new(wire::encode(message));
         let mut pieces = encoded.chunks(MAX_PIECE_BYTES).peekable();
@@ -211,8 +223,8 @@ fn channel(
     keys: &ChannelKeys,
     module: &dyn Transform,
 ) -> io::Result<(Reader, Writer)> {
-    let [up, down] =
-        [Direction::Up, Direction::Down].map(|way| LinkCipher::new(keys, module, handshake.get_handshake_hash(), way));
+    let [up, down] = [Direction::Up, Direction::Down]
+        .map(|direction| LinkCipher::new(keys, module, handshake.get_handshake_hash(), direction));
     let (outward, inward) = if handshake.is_initiator() { (up, down) } else { (down, up) };
     let state = Arc::new(handshake.into_stateless_transport_mode().map_err(io::Error::other)?);
     let (read, write) = stream.into_split();

@@ -10,11 +10,11 @@ pub use sealbus_proto::wire::split_address;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
-/// For connecting, and again for a handshake with its first message.
+/// The limit on connecting, and separately on a handshake with its first message.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// For the rest of a pad conversation, in which a module may have to cross a slow link and be tested.
+/// The limit on the rest of a pad exchange, in which a module may have to cross a slow link and be tested.
 pub const SWITCH_TIMEOUT: Duration = Duration::from_secs(120);
-/// A peer that vanishes without a word is found out this long after the connection falls idle, plus the probes.
+/// How long a connection is idle before TCP probes whether its peer has vanished.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// How long one address has to itself, before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -24,41 +24,44 @@ pub async fn connect(addresses: &[String]) -> io::Result<TcpStream> {
     first_of(addresses, connect_to).await
 }
 
+/// Connects to one `host:port`.
 pub async fn connect_to(address: &str) -> io::Result<TcpStream> {
     within(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await.and_then(tune)
 }
 
-/// The first attempt to succeed, so that a server which hangs costs only a moment. Otherwise, the error of the
-/// earliest address.
+/// Tries `addresses` in a staggered race, so that a server which hangs costs only a moment. Returns the first success,
+/// or else the error of the earliest address.
 pub async fn first_of<'a, T, F: Future<Output = io::Result<T>>>(
     addresses: &'a [String],
     attempt: impl Fn(&'a str) -> F,
 ) -> io::Result<T> {
     let (mut running, mut errors) = (FuturesUnordered::new(), Vec::new());
-    for place in 0.. {
-        if let Some(next) = addresses.get(place) {
+    for index in 0.. {
+        if let Some(next) = addresses.get(index) {
             let attempt = attempt(next);
-            running.push(async move { (place, attempt.await) });
+            running.push(async move { (index, attempt.await) });
         }
         tokio::select! {
             ended = running.next() => match ended {
                 Some((_, Ok(done))) => return Ok(done),
-                Some((place, Err(error))) => errors.push((place, error)),
+                Some((index, Err(error))) => errors.push((index, error)),
                 None => break,
             },
-            () = tokio::time::sleep(HEAD_START), if place + 1 < addresses.len() => {}
+            () = tokio::time::sleep(HEAD_START), if index + 1 < addresses.len() => {}
         }
     }
-    let earliest = errors.into_iter().min_by_key(|(place, _)| *place);
+    let earliest = errors.into_iter().min_by_key(|(index, _)| *index);
     Err(earliest.map_or_else(|| io::Error::other("it has no address"), |(_, error)| error))
 }
 
+/// Turns off Nagle's algorithm, and turns on TCP keepalive.
 pub fn tune(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
     Ok(stream)
 }
 
+/// Runs `work`, and fails with `TimedOut` if it takes longer than `limit`.
 pub async fn within<T, E: From<io::Error>>(limit: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}"));
     tokio::time::timeout(limit, work).await.map_err(timed_out)?

@@ -25,28 +25,34 @@ use crate::Clock;
 /// The first byte of every TLS connection, and of no management link. It lets the two share a port.
 pub const FIRST_BYTE: u8 = 0x16;
 
+/// A TLS connection, on either side.
 pub type Stream = tokio_rustls::TlsStream<TcpStream>;
 
-/// What a node presents and trusts. Make it from the newest snapshot, and a renewed certificate is used at once.
+/// The certificate that a node presents, and the roots that it trusts.
+///
+/// Make it from the newest snapshot, so that a renewed certificate is used at once.
 #[derive(Debug)]
 pub struct Credentials<'a> {
     pub key: &'a CertificateKey,
     pub certificate: &'a Certificate,
+    /// The source of the trusted roots, and of the certificate's issuers.
     pub config: &'a NodeConfig,
     pub clock: &'a Arc<Clock>,
 }
 
 impl<'a> Credentials<'a> {
+    /// The node's own credentials. A peer of a mesh has others.
     pub fn of_node(identity: &'a Identity, config: &'a NodeConfig, clock: &'a Arc<Clock>) -> Self {
         Self { key: &identity.certificate_key, certificate: &config.certificate, config, clock }
     }
 
+    /// Makes the client's handshake, and checks that the server is `relay`.
     pub async fn connect(&self, stream: TcpStream, relay: NodeId) -> io::Result<Stream> {
         let mut config = ClientConfig::builder_with_details(provider(), self.clock.clone())
             .with_protocol_versions(&[&TLS13])
             .and_then(|builder| {
                 builder
-                    .with_root_certificates(self.store([self.config.roots_for(relay)]))
+                    .with_root_certificates(self.root_store([self.config.roots_for(relay)]))
                     .with_client_auth_cert(self.chain(), self.key())
             })
             .map_err(io::Error::other)?;
@@ -58,17 +64,20 @@ impl<'a> Credentials<'a> {
         Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?.into())
     }
 
+    /// Makes the server's side, which accepts nodes of this domain and of its partners.
     pub fn acceptor(&self) -> io::Result<Acceptor> {
         let NodeConfig { roots, foreign_roots, neighbours, .. } = self.config;
-        // Without hints, a stranger is not told which domains this one deals with.
-        let verifier_of = |store: RootCertStore| {
-            WebPkiClientVerifier::builder_with_provider(store.into(), provider()).clear_root_hint_subjects().build()
+        // Without hints, an unauthenticated client is not told which domains this one deals with.
+        let verifier_of = |root_store: RootCertStore| {
+            WebPkiClientVerifier::builder_with_provider(root_store.into(), provider())
+                .clear_root_hint_subjects()
+                .build()
         };
-        let verifier =
-            verifier_of(self.store([roots].into_iter().chain(foreign_roots.values()))).map_err(io::Error::other)?;
-        let own = verifier_of(self.store([roots])).map_err(io::Error::other)?;
+        let verifier = verifier_of(self.root_store([roots].into_iter().chain(foreign_roots.values())))
+            .map_err(io::Error::other)?;
+        let own = verifier_of(self.root_store([roots])).map_err(io::Error::other)?;
         let foreign = neighbours.iter().filter_map(|neighbour| {
-            Some((neighbour.id, verifier_of(self.store([foreign_roots.get(neighbour.name.domain())?])).ok()))
+            Some((neighbour.id, verifier_of(self.root_store([foreign_roots.get(neighbour.name.domain())?])).ok()))
         });
         let mut config = ServerConfig::builder_with_details(provider(), self.clock.clone())
             .with_protocol_versions(&[&TLS13])
@@ -79,12 +88,12 @@ impl<'a> Credentials<'a> {
         Ok(Acceptor { config: config.into(), own, foreign: Arc::new(foreign.collect()), clock: self.clock.clone() })
     }
 
-    /// A domain has two roots at most, and one that cannot be read vouches for nobody.
-    fn store(&self, domains: impl IntoIterator<Item = &'a Roots>) -> RootCertStore {
+    /// Collects the roots of these domains. A domain has two at most, and one that cannot be parsed is left out.
+    fn root_store(&self, domains: impl IntoIterator<Item = &'a Roots>) -> RootCertStore {
         let trusted = domains.into_iter().flat_map(|roots| roots.trusted(self.clock.now()).iter().take(2));
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(trusted.map(|root| CertificateDer::from(root.as_ref())));
-        store
+        let mut root_store = RootCertStore::empty();
+        root_store.add_parsable_certificates(trusted.map(|root| CertificateDer::from(root.as_ref())));
+        root_store
     }
 
     fn chain(&self) -> Vec<CertificateDer<'static>> {
@@ -100,19 +109,22 @@ impl<'a> Credentials<'a> {
     }
 }
 
+/// The server's side of data links' handshakes.
 #[derive(Debug, Clone)]
 pub struct Acceptor {
     config: Arc<ServerConfig>,
+    /// The verifier for nodes of this domain.
     own: Verifier,
-    /// For each neighbour in another domain. `None` if that domain's root is unusable.
+    /// The verifier for each neighbour in another domain. `None` if that domain's root is unusable.
     foreign: Arc<BTreeMap<NodeId, Option<Verifier>>>,
     clock: Arc<Clock>,
 }
 
+/// A checker of client certificates against some roots.
 type Verifier = Arc<dyn ClientCertVerifier>;
 
 impl Acceptor {
-    /// The connection, and the node whose certificate it proved.
+    /// Makes the handshake. Returns the connection, and the node whose certificate the client proved.
     pub async fn accept(&self, stream: TcpStream) -> io::Result<(Stream, NodeId)> {
         let stream = TlsAcceptor::from(self.config.clone()).accept(stream).await?;
         let connection = stream.get_ref().1;
@@ -127,7 +139,8 @@ impl Acceptor {
         Ok((stream.into(), node))
     }
 
-    /// The handshake has shown only that some trusted root vouches for the name. It must be that node's own domain's.
+    /// Checks that the root of the node's own domain issued `chain`. The handshake has shown only that some trusted
+    /// root did.
     fn check_issuer(&self, node: NodeId, chain: &[CertificateDer<'_>]) -> Option<()> {
         let (verifier, (certificate, issuers)) =
             (self.foreign.get(&node).map_or(Some(&self.own), Option::as_ref)?, chain.split_first()?);

@@ -1,4 +1,4 @@
-//! The places for handshakes in progress. When they are short, the oldest holder makes way, unless the server is only busy.
+//! The limit on handshakes in progress. At the limit the oldest is aborted, unless the server is only busy.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -8,60 +8,64 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout_at};
 
-/// So many successes within `least_time` mean a mass reconnection. Cutting handshakes short then would only waste them.
+/// The number of successes within the grace period that shows a mass reconnection. Aborting handshakes then would only
+/// waste them.
 const BUSY_SUCCESSES: usize = 32;
 
-/// One of the places. Drop it once the peer has authenticated.
+/// A slot for one handshake. Drop it once the peer has authenticated.
 pub type HandshakePermit = Arc<OwnedSemaphorePermit>;
 
+/// A listener's handshakes in progress.
 pub(super) struct Handshakes {
-    places: Arc<Semaphore>,
-    least_time: Duration,
-    oldest_first: VecDeque<Holder>,
-    /// When the latest were seen.
+    slots: Arc<Semaphore>,
+    /// How long a handshake may run before it can be aborted for a newer one.
+    grace: Duration,
+    oldest_first: VecDeque<Handshake>,
+    /// When the latest successful handshakes were noticed.
     successes: VecDeque<Instant>,
 }
 
-struct Holder {
+/// One connection that holds a slot.
+struct Handshake {
     began: Instant,
-    place: Weak<OwnedSemaphorePermit>,
+    slot: Weak<OwnedSemaphorePermit>,
     task: AbortHandle,
 }
 
 impl Handshakes {
-    pub(super) fn new(places: usize, least_time: Duration) -> Self {
+    pub(super) fn new(slots: usize, grace: Duration) -> Self {
         let (oldest_first, successes) = Default::default();
-        Self { places: Arc::new(Semaphore::new(places)), least_time, oldest_first, successes }
+        Self { slots: Arc::new(Semaphore::new(slots)), grace, oldest_first, successes }
     }
 
-    /// Waits for a place, and gives it to the task that `spawn` makes.
+    /// Waits for a slot, and gives it to the task that `spawn` makes.
     pub(super) async fn begin(&mut self, spawn: impl FnOnce(HandshakePermit) -> AbortHandle) {
         let permit = loop {
             self.forget_ended();
             let busy_at = self.successes.front().copied().filter(|_| self.successes.len() == BUSY_SUCCESSES);
             let since = self.oldest_first.front().map_or_else(Instant::now, |oldest| oldest.began);
-            let due = since.max(busy_at.unwrap_or(since)) + self.least_time;
-            if let Ok(Ok(permit)) = timeout_at(due, self.places.clone().acquire_owned()).await {
+            let due = since.max(busy_at.unwrap_or(since)) + self.grace;
+            if let Ok(Ok(permit)) = timeout_at(due, self.slots.clone().acquire_owned()).await {
                 break Arc::new(permit);
             }
-            if let Some(oldest) = self.oldest_first.pop_front().filter(|oldest| oldest.place.strong_count() > 0) {
+            if let Some(oldest) = self.oldest_first.pop_front().filter(|oldest| oldest.slot.strong_count() > 0) {
                 oldest.task.abort();
-                let Ok(permit) = self.places.clone().acquire_owned().await else { continue };
+                let Ok(permit) = self.slots.clone().acquire_owned().await else { continue };
                 break Arc::new(permit);
             }
         };
-        self.oldest_first.push_back(Holder {
+        self.oldest_first.push_back(Handshake {
             began: Instant::now(),
-            place: Arc::downgrade(&permit),
+            slot: Arc::downgrade(&permit),
             task: spawn(permit),
         });
     }
 
-    /// A task that has given up its place and goes on has succeeded.
+    /// Drops the handshakes that have released their slots. One whose task still runs counts as a success.
     fn forget_ended(&mut self) {
-        self.oldest_first.retain(|holder| {
-            let has_left = holder.place.strong_count() == 0;
-            self.successes.extend((has_left && !holder.task.is_finished()).then(Instant::now));
+        self.oldest_first.retain(|handshake| {
+            let has_left = handshake.slot.strong_count() == 0;
+            self.successes.extend((has_left && !handshake.task.is_finished()).then(Instant::now));
             !has_left
         });
         self.successes.drain(..self.successes.len().saturating_sub(BUSY_SUCCESSES));

@@ -1,7 +1,7 @@
 //! Accepting connections, within bounds.
 
 mod handshakes;
-mod lobby;
+mod pending;
 #[cfg(test)]
 mod tests;
 
@@ -11,23 +11,26 @@ use std::time::Duration;
 
 pub use handshakes::HandshakePermit;
 use handshakes::Handshakes;
-use lobby::PendingConnections;
+use pending::PendingConnections;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::task::JoinSet;
 
 use crate::socket::{self, HANDSHAKE_TIMEOUT};
 
-/// Connections that have spoken but not authenticated, at a server and in an application that is a peer of a mesh.
+/// The most connections that have sent something but not authenticated, at a server.
 const SERVER_HANDSHAKES: usize = 512;
+/// The same limit in an application that is a peer of a mesh.
 const PEER_HANDSHAKES: usize = 64;
-/// For each of those, so many connections that have sent nothing.
+/// How many pending connections are allowed for each handshake slot.
 const SILENT_PER_HANDSHAKE: usize = 4;
-/// When places are short, a handshake has this fraction of its usual time.
-const HURRY: u32 = 6;
-/// Past this many, a new connection is closed at once.
+/// What a handshake's usual time is divided by when the slots are all taken.
+const GRACE_DIVISOR: u32 = 6;
+/// The most open connections. Past that, a new one is closed at once.
 const MAX_CONNECTIONS: usize = 16_384;
-const KEPT_FILES: usize = 1024;
+/// The descriptors that connections may not take.
+const RESERVED_FILES: usize = 1024;
 
+/// A failure to resolve or bind a listening address.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {source}")]
 pub struct ListenError {
@@ -35,35 +38,40 @@ pub struct ListenError {
     source: io::Error,
 }
 
+/// A TCP listener that bounds its pending connections, its handshakes and its open connections.
 #[derive(Debug)]
 pub struct Listener {
     socket: TcpListener,
+    /// The bound address, with the port that the system chose.
     pub address: SocketAddr,
     handshakes: usize,
-    /// For a connection's first byte. `None` serves it without one.
-    patience: Option<Duration>,
+    /// How long a connection has to send its first byte. With `None` it is served without one.
+    first_byte_timeout: Option<Duration>,
 }
 
 impl Listener {
-    /// For a process whose descriptors are an application's.
+    /// Wraps a bound socket with the lower limits that suit a library, whose descriptors are the application's.
     pub fn around(socket: TcpListener) -> io::Result<Self> {
         Ok(Self {
             address: socket.local_addr()?,
             socket,
             handshakes: PEER_HANDSHAKES,
-            patience: Some(HANDSHAKE_TIMEOUT),
+            first_byte_timeout: Some(HANDSHAKE_TIMEOUT),
         })
     }
 
+    /// Binds a server's `host:port`.
     pub async fn bind(address: &str) -> Result<Self, ListenError> {
         Self::bind_one_of(&Self::resolve(address).await?).await
     }
 
+    /// Looks up the addresses of a `host:port`.
     pub async fn resolve(address: &str) -> Result<Vec<SocketAddr>, ListenError> {
         let found = lookup_host(address).await;
         found.map(Iterator::collect).map_err(|source| ListenError { address: address.to_owned(), source })
     }
 
+    /// Binds the first of `addresses` that works, with a server's limits. Also raises the limit on open files.
     pub async fn bind_one_of(addresses: &[SocketAddr]) -> Result<Self, ListenError> {
         crate::sys::raise_open_file_limit();
         let bound = TcpListener::bind(addresses).await.and_then(Self::around);
@@ -73,8 +81,9 @@ impl Listener {
         })
     }
 
-    pub fn with_patience(self, patience: Option<Duration>) -> Self {
-        Self { patience, ..self }
+    /// Sets how long a connection has to send its first byte. Use `None` where the server speaks first.
+    pub fn with_patience(self, first_byte_timeout: Option<Duration>) -> Self {
+        Self { first_byte_timeout, ..self }
     }
 
     /// Serves each connection in a task of its own. Dropping this future ends them all.
@@ -82,19 +91,20 @@ impl Listener {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (mut lobby, mut connections) = (PendingConnections::new(self.patience), JoinSet::new());
-        let mut handshakes = Handshakes::new(self.handshakes, self.patience.unwrap_or(HANDSHAKE_TIMEOUT) / HURRY);
+        let (mut pending, mut connections) = (PendingConnections::new(self.first_byte_timeout), JoinSet::new());
+        let mut handshakes =
+            Handshakes::new(self.handshakes, self.first_byte_timeout.unwrap_or(HANDSHAKE_TIMEOUT) / GRACE_DIVISOR);
         loop {
             tokio::select! {
                 biased;
                 Some(ended) = connections.join_next() => drop(ended),
-                Some(stream) = lobby.next_to_speak() => {
+                Some(stream) = pending.next_readable() => {
                     let Ok(stream) = socket::tune(stream) else { continue };
                     handshakes.begin(|permit| connections.spawn(serve(stream, permit))).await;
                 }
-                accepted = self.socket.accept() => match (accepted, most_connections().saturating_sub(connections.len())) {
+                accepted = self.socket.accept() => match (accepted, connection_limit().saturating_sub(connections.len())) {
                     (Ok((_, peer)), 0) => tracing::debug!("turned {peer} away: too many connections are open"),
-                    (Ok((stream, _)), room) => lobby.admit(stream, room.min(self.handshakes * SILENT_PER_HANDSHAKE)).await,
+                    (Ok((stream, _)), room) => pending.push(stream, room.min(self.handshakes * SILENT_PER_HANDSHAKE)).await,
                     (Err(error), _) => {
                         // Most likely out of file descriptors, which only time cures.
                         tracing::warn!("cannot accept a connection: {error}");
@@ -106,8 +116,8 @@ impl Listener {
     }
 }
 
-/// Connections must not take the descriptors that logs and the node's own links need.
-fn most_connections() -> usize {
+/// The most open connections, which leaves the descriptors that logs and the node's own links need.
+fn connection_limit() -> usize {
     let files = crate::sys::open_file_limit();
-    MAX_CONNECTIONS.min(files - KEPT_FILES.min(files / 4))
+    MAX_CONNECTIONS.min(files - RESERVED_FILES.min(files / 4))
 }

@@ -1,3 +1,5 @@
+//! Tests of the listener's limits, on real sockets.
+
 use std::future::pending;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,10 +13,11 @@ use crate::OwnedTask;
 const GOOD: u8 = 1;
 const STALLS: u8 = 2;
 
-/// It has two places. It echoes a first byte, and its handshakes never time out by themselves.
-async fn server(patience: Duration) -> (OwnedTask, SocketAddr) {
+/// Starts a server with two handshake slots. It echoes a first byte, and its handshakes never time out by themselves.
+async fn server(first_byte_timeout: Duration) -> (OwnedTask, SocketAddr) {
     let listener = Listener::around(TcpListener::bind("127.0.0.1:0").await.unwrap()).unwrap();
-    let (address, listener) = (listener.address, Listener { handshakes: 2, patience: Some(patience), ..listener });
+    let (address, listener) =
+        (listener.address, Listener { handshakes: 2, first_byte_timeout: Some(first_byte_timeout), ..listener });
     let serving = listener.run(|mut stream, permit| async move {
         let first = stream.read_u8().await.unwrap();
         let _kept = (first == STALLS).then_some(permit);
@@ -31,7 +34,7 @@ async fn served(address: SocketAddr, first: u8) -> TcpStream {
     stream
 }
 
-/// `None` if it is closed. The limit only turns a hang into a failure.
+/// Reads one byte, or returns `None` if the connection is closed. The limit only turns a hang into a failure.
 async fn answer(stream: &mut TcpStream) -> Option<u8> {
     tokio::time::timeout(Duration::from_secs(60), stream.read_u8()).await.unwrap().ok()
 }

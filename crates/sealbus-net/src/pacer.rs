@@ -1,4 +1,4 @@
-//! When the frames of an outbox are sent.
+//! The timing of the frames between a broker and a subscriber.
 
 use std::future::poll_fn;
 
@@ -9,8 +9,10 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use crate::data::IDLE_SIGNAL_INTERVAL;
 
+/// A source of an outbox's frames: one on each tick if the connection is shaped, and otherwise as they come.
 pub struct Pacer {
     outbox: Outbox,
+    /// `None` if the connection is not shaped.
     ticks: Option<Interval>,
 }
 
@@ -22,14 +24,15 @@ impl Pacer {
         Self { outbox, ticks }
     }
 
-    /// Send it at once, and call this again. Without a shape, an empty frame now and then shows that this end is alive.
+    /// Waits for the next frame, which the caller must send at once. An idle connection without a shape gets an empty
+    /// frame now and then, to show that this end is alive.
     pub async fn next(&mut self) -> Bytes {
         let Some(ticks) = &mut self.ticks else {
             let _ =
                 tokio::time::timeout(IDLE_SIGNAL_INTERVAL, poll_fn(|context| self.outbox.poll_waiting(context))).await;
             return self.outbox.take();
         };
-        // It is made a tick ahead, since the time that making it takes would show whether it holds anything.
+        // The cell is made a tick ahead, since the time that making it takes would show whether it holds anything.
         let cell = self.outbox.take();
         ticks.tick().await;
         cell

@@ -9,25 +9,28 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 use tokio::sync::oneshot;
 
-use super::unix_socket::Peer;
+use super::sock_diag::SocketPeer;
 
+/// The kind of thing that standard output leads to, which decides when bytes count as delivered.
 pub enum Outlet {
-    /// Bytes are delivered once its reader has read them.
+    /// A pipe. Bytes are delivered once its reader has read them.
     Pipe(File),
-    /// As for a pipe.
-    Socket(Peer),
-    /// Bytes are delivered once they are synced.
+    /// A Unix socket. Bytes are delivered once its reader has read them.
+    Socket(SocketPeer),
+    /// A regular file. Bytes are delivered once they are synced.
     File(File),
-    /// It gives no word of its reader, so bytes count as delivered once they are written.
+    /// Anything else, such as a terminal. It tells nothing of its reader, so bytes count as delivered once they are
+    /// written.
     Other,
 }
 
 impl Outlet {
+    /// Finds out what this process's standard output is.
     pub fn of_stdout() -> io::Result<Self> {
         let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let metadata = file.metadata()?;
         Ok(match metadata.file_type() {
-            kind if kind.is_socket() => Peer::of(metadata.ino()).map_or(Self::Other, Self::Socket),
+            kind if kind.is_socket() => SocketPeer::of(metadata.ino()).map_or(Self::Other, Self::Socket),
             kind if kind.is_fifo() => Self::Pipe(file),
             kind if kind.is_file() => Self::File(file),
             _ => Self::Other,
@@ -45,6 +48,7 @@ impl Outlet {
         }
     }
 
+    /// Makes what was written durable, if the output is a file.
     pub fn sync(&self) -> io::Result<()> {
         let Self::File(file) = self else { return Ok(()) };
         match file.sync_data() {

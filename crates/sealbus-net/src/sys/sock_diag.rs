@@ -10,7 +10,7 @@ const AF_NETLINK: i32 = 16;
 const NETLINK_SOCK_DIAG: i32 = 4;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const NLM_F_REQUEST: u16 = 1;
-/// Each is the flag that asks for an attribute, and that attribute's type.
+/// Two attributes of a socket, each as the flag that asks for it and its type in the reply.
 const PEER: (u32, u16) = (0x04, 2);
 const QUEUE_LENGTHS: (u32, u16) = (0x10, 4);
 const REQUEST_BYTES: u32 = 40;
@@ -18,29 +18,31 @@ const REQUEST_BYTES: u32 = 40;
 const REPLY_HEADER_BYTES: usize = 32;
 
 /// The reading end of a connected Unix socket.
-pub struct Peer {
+pub struct SocketPeer {
     kernel: Socket,
     inode: u32,
 }
 
-impl Peer {
-    /// `None` if the socket with this inode is of another kind, or the kernel does not show its peer.
+impl SocketPeer {
+    /// Finds the peer of the socket with this inode. `None` if that is no Unix socket, or the kernel does not show its
+    /// peer.
     pub(super) fn of(inode: u64) -> Option<Self> {
         let kernel = Socket::new(Domain::from(AF_NETLINK), Type::DGRAM, Some(NETLINK_SOCK_DIAG.into())).ok()?;
         kernel.set_nonblocking(true).ok()?;
-        let inode = ask(&kernel, inode.try_into().ok()?, PEER)?;
+        let inode = query(&kernel, inode.try_into().ok()?, PEER)?;
         Some(Self { kernel, inode }).filter(|peer| peer.unread().is_some())
     }
 
-    /// `None` once the peer is closed. That empties its queue, so the count holds only if it is still open afterwards.
+    /// How many bytes the peer has yet to read, or `None` once it is closed. Closing empties its queue, so the count
+    /// holds only if the peer is still open afterwards.
     pub(super) fn unread(&self) -> Option<u32> {
-        let length = || ask(&self.kernel, self.inode, QUEUE_LENGTHS);
+        let length = || query(&self.kernel, self.inode, QUEUE_LENGTHS);
         length().filter(|_| length().is_some())
     }
 }
 
-/// The first number in one attribute of a socket.
-fn ask(mut kernel: &Socket, inode: u32, (flag, kind): (u32, u16)) -> Option<u32> {
+/// Asks the kernel for one attribute of a socket, and returns its first number.
+fn query(mut kernel: &Socket, inode: u32, (flag, kind): (u32, u16)) -> Option<u32> {
     let (any_state, no_cookie) = ([0xff; 4], [0xff; 8]);
     let header =
         [&REQUEST_BYTES.to_ne_bytes()[..], &SOCK_DIAG_BY_FAMILY.to_ne_bytes(), &NLM_F_REQUEST.to_ne_bytes(), &[0; 8]];
