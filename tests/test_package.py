@@ -9,18 +9,36 @@ import pickle
 import signal
 import sys
 import threading
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
+from fractions import Fraction
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from conftest import PATIENCE
+from conftest import PATIENCE, eventually
 
 import sealbus
-from sealbus import Client, Event, aio
+from sealbus import Client, Event, Filter, aio
 
 READINGS = [{"site": "north" if n % 2 else "south", "n": n, "secret": "x"} for n in range(200)]
 GRANTED = [{"site": "north", "n": n} for n in range(1, 200, 2)]
+MANUAL = (Path(__file__).parents[1] / "docs/python.md").read_text()
+EXAMPLES = [block.split("```")[0] for block in MANUAL.split("```python")[1:]]
+RESUMING = next(example for example in EXAMPLES if "stored_events" in example)
+RESUMING_WITH_ASYNCIO = """
+import asyncio, itertools, json, pathlib, sealbus
+
+async def main(state=pathlib.Path("readings.state")):
+    async with sealbus.aio.Client.open("alice") as client:
+        run, done = json.loads(state.read_text()) if state.exists() else (None, 0)
+        done += await client.stored_events("weather", run) if run else 0
+        async with client.publisher("weather") as publisher:
+            state.write_text(json.dumps([publisher.run, done]))
+            for line in itertools.islice(open("readings.jsonl"), done, None):
+                await publisher.publish(line)
+
+asyncio.run(main())
+"""
 
 
 @pytest.fixture(params=["relay", "broker", "mesh"])
@@ -207,6 +225,141 @@ def test_a_forked_child_cannot_use_its_parents_run(admin):
         assert publisher.finish().events == 1
 
 
+@pytest.mark.parametrize("program", [RESUMING, RESUMING_WITH_ASYNCIO], ids=["blocking", "asyncio"])
+def test_a_killed_publisher_resumes_with_nothing_lost_or_doubled(domain, program):
+    domain.admin("stream add weather")
+    alice = Client.open(domain.enrol("alice", "publish weather", "subscribe weather"))
+    readings = [{"n": n} for n in range(3000)]
+    lines, path = [json.dumps(reading) + "\n" for reading in readings], domain.folder / "readings.jsonl"
+    # Through a pipe that never reaches the end of the file, each kill is sure to come in the middle.
+    os.mkfifo(path)
+    for kill_after, available in [(100, 1000), (1100, 2000)]:
+        subscription = alice.subscribe("weather", where=f"n = {kill_after}")
+        with subscription, open(os.open(path, os.O_RDWR), "w") as pipe:
+            pipe.writelines(lines[:available])
+            pipe.flush()
+            process = domain.launch(sys.executable, "-c", program)
+            while not isinstance(subscription.recv(PATIENCE), Event):
+                pass
+            process.kill()
+    path.unlink()
+    path.write_text("".join(lines))
+    for _ in range(2):
+        domain.launch(sys.executable, "-c", program).exits()
+    history = list(alice.subscribe("weather", start="start", follow=False))
+    events = [one for one in history if isinstance(one, Event)]
+    assert [event.json() for event in events] == readings
+    assert len({event.run for event in events}) == 3
+    notices = [one for one in history if not isinstance(one, Event)]
+    assert [(type(one), one.last_heard is not None) for one in notices] == [(sealbus.PublisherSilent, True)] * 2
+
+
+def test_a_publisher_tells_how_far_it_has_got(domain, admin):
+    domain.admin("stream add ticks --rate 30 --retain 2h")
+    with admin.publisher("ticks") as publisher:
+        assert (publisher.acknowledged, publisher.first_loss, publisher.rate) == (0, None, Fraction(30))
+        publisher.publish({"n": 1})
+        publisher.flush()
+        assert publisher.acknowledged == 1
+        publisher.publish({"n": 2})
+        summary = publisher.finish()
+    assert (publisher.acknowledged, admin.stored_events("ticks", publisher.run)) == (2, 2)
+    assert (summary.retained_for, summary.capsules, summary.views[0].id) == (timedelta(hours=2), 0, 0)
+    assert isinstance(publisher.lapsed(), sealbus.Closed)
+    assert admin.stored_events("s", publisher.run) is None
+    with pytest.raises(sealbus.Invalid, match="run"):
+        admin.stored_events("s", "no run")
+
+
+def test_an_idle_publisher_learns_of_its_revocation(domain, admin):
+    async def main():
+        async with aio.Client.open(domain.enrol("bob", "publish s")) as bob:
+            closed, revoked = await bob.publisher("s"), await bob.publisher("s")
+            waits = [asyncio.create_task(publisher.lapsed()) for publisher in (closed, revoked)]
+            await asyncio.sleep(0)
+            closed.close()
+            assert isinstance(await waits[0], sealbus.Closed)
+            await asyncio.to_thread(domain.admin, "revoke bob")
+            return await waits[1]
+
+    reason = asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    assert isinstance(reason, sealbus.Revoked) and reason.stream == "s"
+    with admin.publisher("s") as publisher, pytest.raises(TimeoutError):
+        publisher.lapsed(0.01)
+
+
+def test_a_subscription_tells_whether_it_is_caught_up_and_connected(domain, admin):
+    with admin.publisher("s") as publisher:
+        publisher.publish({"n": 1})
+    assert admin.subscribe("s").has_earlier_events
+    subscription = admin.subscribe("s", start="start")
+    assert not subscription.has_earlier_events and not subscription.is_caught_up()
+    assert subscription.recv(PATIENCE).json() == {"n": 1}
+
+    def is_caught_up():
+        with contextlib.suppress(TimeoutError):
+            subscription.recv(0.01)
+        return subscription.is_caught_up()
+
+    def is_down():
+        is_caught_up()
+        try:
+            subscription.check_connection()
+        except sealbus.Unreachable:
+            return True
+
+    async def main():
+        async with aio.Client.open(domain.folder / "admin") as client, client.subscribe("s", follow=False) as other:
+            await other.check_connection()
+            return other.has_earlier_events, await other.recv(), await other.is_caught_up()
+
+    assert asyncio.run(main())[:2] == (True, None)
+    eventually(is_caught_up)
+    assert not is_down()
+    domain.authority.kill()
+    eventually(is_down)
+
+
+def test_options_are_checked_and_used(domain, admin):
+    home = domain.folder / "admin"
+    for name, value in [("connect_timeout", 0), ("outage_timeout", -1), ("read_ahead", 0), ("read_ahead", -1)]:
+        with pytest.raises(sealbus.Invalid, match=name):
+            Client.open(home, **{name: value})
+    with pytest.raises(TypeError):
+        Client.open(home, timeout=1)
+    publisher = Client.open(home, outage_timeout=0.1, authority_timeout=60, read_ahead=1).publisher("s")
+    domain.authority.kill()
+    publisher.publish({"n": 1})
+    with pytest.raises(sealbus.Unreachable):
+        publisher.flush(25)
+
+
+def test_errors_have_their_facts_and_their_causes(domain, admin):
+    with pytest.raises(sealbus.StorageError) as storage:
+        Client.open(domain.folder / "admin" / "identity")
+    assert storage.value.path.name == "identity" and isinstance(storage.value.__cause__, NotADirectoryError)
+    bob = Client.open(domain.enrol("bob", "publish s --where 'n < 5'"))
+    with bob.publisher("s") as publisher, pytest.raises(sealbus.OutsideGrant) as outside:
+        publisher.publish({"n": 5})
+    error = pickle.loads(pickle.dumps(outside.value))
+    assert (error.member, error.stream, error.address) == ("bob", "s", None) and "n < 5" in error.allowed
+
+
+def test_a_filter_is_a_value(admin):
+    with admin.publisher("s") as publisher:
+        for n, topic in [(1, "a/x"), (2, "a/y"), (3, "b/x")]:
+            publisher.publish({"n": n}, topic=topic)
+    both, options = Filter.topic("a/+") & Filter("n > 1"), {"start": "start", "follow": False}
+    events = list(admin.subscribe("s", **options))
+    assert [both.matches(event) for event in events] == [False, True, False]
+    assert list(admin.subscribe("s", where=both, **options)) == [events[1]]
+    subscription = admin.subscribe("s", **options)
+    subscription.set_filters([Filter.topic("b/#"), "n = 1"])
+    assert list(subscription) == [events[0], events[2]]
+    with pytest.raises(sealbus.Invalid):
+        Filter("n >")
+
+
 def test_types_come_with_the_package():
     assert all((files("sealbus") / name).is_file() for name in ("py.typed", "_native.pyi"))
 
@@ -214,9 +367,10 @@ def test_types_come_with_the_package():
 def test_the_manuals_examples_run(domain):
     domain.admin("stream add weather")
     domain.enrol("alice", "publish weather", "subscribe weather")
-    blocks = (Path(__file__).parents[1] / "docs/python.md").read_text().split("```python")[1:]
-    printed = [domain.launch(sys.executable, "-c", block.split("```")[0]).exits().stdout for block in blocks]
+    (domain.folder / "readings.jsonl").write_text('{"city": "Bern", "temp": 9}\n')
+    printed = [domain.launch(sys.executable, "-c", example).exits().stdout for example in EXAMPLES]
     assert printed == [
         "it/rome {'city': 'Rome', 'temp': 21}\n",
         "{'city': 'Rome', 'temp': 21}\n{'city': 'Oslo', 'temp': 4}\n",
+        "",
     ]

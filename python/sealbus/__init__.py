@@ -4,7 +4,7 @@
 """
 
 from . import _native, aio
-from ._arguments import PublishOptions, SubscribeOptions
+from ._arguments import ClientOptions, PublishOptions, SubscribeOptions
 from ._blocking import Client, Publisher, Subscription
 from ._errors import (
     Closed,
@@ -25,10 +25,12 @@ from ._errors import (
     StorageError,
     Unreachable,
 )
+from ._filter import Filter
 from ._notices import (
     AccessInterrupted,
     AwaitingAuthority,
     CannotOpen,
+    Fault,
     Gap,
     Notice,
     PathFaulty,
@@ -46,10 +48,13 @@ __all__ = [
     "AwaitingAuthority",
     "CannotOpen",
     "Client",
+    "ClientOptions",
     "Closed",
     "Denied",
     "Error",
     "Event",
+    "Fault",
+    "Filter",
     "Gap",
     "InUse",
     "Invalid",

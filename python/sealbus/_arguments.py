@@ -1,4 +1,4 @@
-"""Arguments, from the forms that Python programs have to those that the native part takes."""
+"""The keywords of the public calls, and their conversion to what the native part takes."""
 
 import json
 import os
@@ -8,11 +8,33 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from ._errors import Invalid
-from ._values import EPOCH
+from ._filter import Filter
+from ._time import EPOCH
 
 Home = str | os.PathLike[str] | None
 Data = Mapping[str, Any] | str | bytes | bytearray | memoryview
 Metadata = Mapping[str, str] | Iterable[tuple[str, str]]
+EventParts = tuple[bytes, bool, str | None, int | None, list[tuple[str, str]], list[str]]
+"""Content, whether it is JSON, topic, time in nanoseconds, metadata and shares."""
+
+
+class ClientOptions(TypedDict, total=False):
+    """The keywords of `Client.open`. Each timeout is in seconds, from 0.001 to a year."""
+
+    listen: str | None
+    """In a mesh, where to listen for peers. The default is 127.0.0.1:0."""
+    advertise: str | None
+    """In a mesh, the host:port that peers are told to dial, if it is not the one listened on."""
+    authority_timeout: float | None
+    """How long to wait for one answer from the authority. The default is 2."""
+    connect_timeout: float | None
+    """How long a new publisher or subscription keeps trying to connect. The default is 3."""
+    outage_timeout: float | None
+    """How long an outage may last before a call that needs the connection fails. The default is 30."""
+    admission_timeout: float | None
+    """How long a subscription waits for the authority to plan its routes. The default is 5."""
+    read_ahead: int | None
+    """How many batches a subscription reads ahead on each route, from 1 to 1,024. The default is 8."""
 
 
 class PublishOptions(TypedDict, total=False):
@@ -32,7 +54,7 @@ class PublishOptions(TypedDict, total=False):
 class SubscribeOptions(TypedDict, total=False):
     """The keywords of `subscribe`."""
 
-    where: str | None
+    where: str | Filter | None
     """Only events that match this SQL expression."""
     topic: str | None
     """Only events whose topic matches, as in plant/+/boiler/#."""
@@ -50,7 +72,21 @@ class SubscribeOptions(TypedDict, total=False):
     """Take only paths whose links declare at most this many seconds in sum."""
 
 
-class Wishes(NamedTuple):
+class OpenArguments(NamedTuple):
+    """The keywords of `Client.open`, as the native part takes them."""
+
+    listen: str | None = None
+    advertise: str | None = None
+    authority_timeout: float | None = None
+    connect_timeout: float | None = None
+    outage_timeout: float | None = None
+    admission_timeout: float | None = None
+    read_ahead: int | None = None
+
+
+class SubscribeArguments(NamedTuple):
+    """The keywords of `subscribe`, as the native part takes them."""
+
     filter: str | None
     topic: str | None
     from_start: bool
@@ -67,6 +103,14 @@ def home_path(home: Home) -> Path:
     return Path(home or os.environ.get("SEALBUS_HOME") or "~/.sealbus").expanduser().absolute()
 
 
+def open_arguments(options: ClientOptions) -> OpenArguments:
+    arguments = OpenArguments(**options)
+    for name, value in arguments._asdict().items():
+        if isinstance(value, int | float) and not 0 <= value < 2**32:
+            raise Invalid(f"{name} cannot be {value}")
+    return arguments
+
+
 def publish(
     data: Data,
     *,
@@ -75,17 +119,17 @@ def publish(
     time_ns: int | None = None,
     metadata: Metadata = (),
     shares: Iterable[str] = (),
-) -> tuple[bytes, bool, str | None, int | None, list[tuple[str, str]], list[str]]:
+) -> EventParts:
     if time is not None and time_ns is not None:
         raise Invalid("give time or time_ns, not both")
     nanos = _in_range(time_ns) if time is None else _nanos("time", time)
     pairs = list(metadata.items() if isinstance(metadata, Mapping) else metadata)
-    return *_content(data), topic, nanos, pairs, texts(shares)
+    return *_content(data), topic, nanos, pairs, _texts(shares)
 
 
 def subscribe(
     *,
-    where: str | None = None,
+    where: str | Filter | None = None,
     topic: str | None = None,
     start: Literal["now", "start"] | datetime = "now",
     durable: str | None = None,
@@ -93,18 +137,28 @@ def subscribe(
     rate: float | str | None = None,
     paths: int | None = None,
     max_latency: float | None = None,
-) -> Wishes:
+) -> SubscribeArguments:
     if not isinstance(start, datetime) and start not in ("now", "start"):
         raise Invalid('start is "now", "start" or a datetime')
     if paths is not None and not 1 <= paths <= 8:
         raise Invalid("paths is from 1 to 8")
     from_time_ns = _nanos("start", start) if isinstance(start, datetime) else None
     hertz = None if rate is None else str(rate)
-    return Wishes(where, topic, start == "start", from_time_ns, durable, hertz, paths, max_latency, follow)
+    text = None if where is None else _filter_text(where)
+    return SubscribeArguments(text, topic, start == "start", from_time_ns, durable, hertz, paths, max_latency, follow)
 
 
-def texts(some: Iterable[str]) -> list[str]:
-    """One string stands for itself, and not for its characters."""
+def filters(some: Filter | Iterable[str | Filter]) -> list[str]:
+    """The text of each filter. A lone filter or string counts as a list of one."""
+    return [str(some)] if isinstance(some, str | Filter) else [_filter_text(one) for one in some]
+
+
+def _filter_text(one: str | Filter) -> str:
+    return str(one) if isinstance(one, Filter) else one
+
+
+def _texts(some: Iterable[str]) -> list[str]:
+    """A list of the strings. A lone string counts as a list of one, and not as its characters."""
     return [some] if isinstance(some, str) else list(some)
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from . import _arguments, _native
-from ._arguments import Data, Home, PublishOptions, SubscribeOptions
+from ._arguments import ClientOptions, Data, Home, PublishOptions, SubscribeOptions
 from ._errors import Closed, Error
+from ._filter import Filter
 from ._notices import Notice
+from ._publisher import PublisherBase
 from ._values import Event, PublishSummary
 from ._waiting import LAST_CHANCE_SECONDS, block_on, report_abandoned
 
@@ -25,12 +27,12 @@ class Client:
         self._native = native
 
     @classmethod
-    def open(cls, home: Home = None, *, listen: str | None = None, advertise: str | None = None) -> Client:
+    def open(cls, home: Home = None, **options: Unpack[ClientOptions]) -> Client:
         """Opens a home that has joined a domain: by default $SEALBUS_HOME, or else ~/.sealbus.
 
-        In a mesh, `listen` is where to listen for peers, and `advertise` is what they are told to dial.
+        `ClientOptions` describes the keywords: timeouts, buffers, and addresses for a mesh.
         """
-        return cls(block_on(_native.open(_arguments.home_path(home), listen, advertise)))
+        return cls(block_on(_native.open(_arguments.home_path(home), _arguments.open_arguments(options))))
 
     @staticmethod
     def join(home: Home, invite: str) -> None:
@@ -47,11 +49,22 @@ class Client:
         return Publisher(block_on(self._native.publisher(stream)))
 
     def subscribe(self, stream: str, **options: Unpack[SubscribeOptions]) -> Subscription:
-        """Once this returns, no later event can be missed without a notice. See `SubscribeOptions`."""
+        """Subscribes to a stream. See `SubscribeOptions`.
+
+        Once this returns, no later event can be missed without a notice.
+        """
         return Subscription(block_on(self._native.subscribe(stream, _arguments.subscribe(**options))))
 
+    def stored_events(self, stream: str, run: str) -> int | None:
+        """How many events of one of this member's own runs are stored, or None if nothing of that run is.
+
+        The count comes from the run's own signature, so a relay cannot make it too high. A program that saved
+        `Publisher.run` can use it after a crash, to go on exactly where that run stopped.
+        """
+        return block_on(self._native.stored_events(stream, run))
+
     def close(self) -> None:
-        """Its publishers and subscriptions go on until they are closed themselves."""
+        """Closes the client. Its publishers and subscriptions go on until they are closed themselves."""
         self._native.close()
 
     def __enter__(self) -> Client:
@@ -61,23 +74,15 @@ class Client:
         self.close()
 
 
-class Publisher:
+class Publisher(PublisherBase):
     """One run on one stream. Leaving its `with` block finishes it. Threads may share it."""
-
-    def __init__(self, native: _native.Publisher) -> None:
-        self._native = native
-
-    @property
-    def run(self) -> str:
-        """The random id of this run."""
-        return self._native.run
 
     def publish(self, data: Data, **options: Unpack[PublishOptions]) -> None:
         """Seals and queues an event, which is safe only after `flush`. See `PublishOptions`.
 
         A mapping, or the text of a JSON object, has fields. Bytes are opaque.
         """
-        block_on(self._native.publish(*_arguments.publish(data, **options)))
+        block_on(self._native.publish(_arguments.publish(data, **options)))
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every event so far is acknowledged. After a timeout or an outage it can be called again."""
@@ -86,6 +91,13 @@ class Publisher:
     def finish(self, timeout: float | None = None) -> PublishSummary:
         """Flushes, and signs the end of the run."""
         return block_on(self._native.finish(), timeout)
+
+    def lapsed(self, timeout: float | None = None) -> Error:
+        """Waits until the member may no longer publish, and returns the reason. That is `Closed` if the run ends."""
+        try:
+            return block_on(self._native.lapsed(), timeout)
+        except Error as reason:
+            return reason
 
     def __enter__(self) -> Publisher:
         return self
@@ -100,7 +112,7 @@ class Publisher:
                 raise
             report_abandoned(error)
         finally:
-            self._native.close()
+            self.close()
 
 
 class Subscription:
@@ -108,6 +120,11 @@ class Subscription:
 
     def __init__(self, native: _native.Subscription) -> None:
         self._native = native
+
+    @property
+    def has_earlier_events(self) -> bool:
+        """Whether the relay says it holds events from before this subscription's start that the member could read."""
+        return self._native.has_earlier_events
 
     def recv(self, timeout: float | None = None) -> Event | Notice | None:
         """The next event or notice, or None after the last. A TimeoutError loses nothing."""
@@ -117,12 +134,20 @@ class Subscription:
         """Records that all deliveries so far have been dealt with, if the subscription is durable."""
         block_on(self._native.commit())
 
-    def set_filters(self, filters: Iterable[str]) -> None:
+    def set_filters(self, filters: Filter | Iterable[str | Filter]) -> None:
         """Replaces `where` and `topic`. An event is delivered if any filter matches it, or if there are none."""
-        block_on(self._native.set_filters(_arguments.texts(filters)))
+        block_on(self._native.set_filters(_arguments.filters(filters)))
+
+    def is_caught_up(self) -> bool:
+        """Whether all that was stored when the subscription last connected has been dealt with."""
+        return block_on(self._native.is_caught_up())
+
+    def check_connection(self) -> None:
+        """Raises the reason while the subscription is reconnecting. It tells a quiet stream from a broken path."""
+        block_on(self._native.check_connection())
 
     def close(self) -> None:
-        """Ends it without a commit. A thread that waits on it gets its end."""
+        """Ends the subscription without a commit. A thread that waits on it gets its end."""
         self._native.close()
 
     def __iter__(self) -> Subscription:

@@ -1,12 +1,29 @@
-"""Why a client could not do what was asked."""
+"""The exceptions that the package raises."""
+
+from datetime import datetime
+from pathlib import Path
+
+from ._time import from_nanos
 
 
 class Error(Exception):
-    """What every Sealbus error derives from. None holds a key or event content."""
+    """The base of every Sealbus error. No error holds a key or event content.
+
+    Each attribute is None where it does not apply. If a socket or a file failed, `__cause__` is that `OSError`.
+    """
+
+    stream: str | None = None
+    """The stream that the error concerns."""
+    address: str | None = None
+    """The address that could not be reached or listened on."""
+    path: Path | None = None
+    """The home of `NotJoined`, or the file of `StorageError`."""
+    module: str | None = None
+    """The name of the module that cannot be used, or that has not yet come."""
 
 
 class Invalid(Error, ValueError):
-    """A name, an invite, an event, a filter or a home is not what it must be."""
+    """A name, an invite, an event, a filter, an option or a home is not what it must be."""
 
 
 class NotJoined(Invalid):
@@ -19,6 +36,9 @@ class NotAdmitted(Invalid):
 
 class Denied(Error):
     """The member may not do this."""
+
+    member: str | None = None
+    """The member that tried, in `MayNotPublish`, `MayNotSubscribe` and `OutsideGrant`."""
 
 
 class InviteRefused(Denied):
@@ -36,6 +56,9 @@ class MayNotSubscribe(Denied):
 class OutsideGrant(Denied):
     """The member's grants do not cover this event. The publisher can go on with others."""
 
+    allowed: str | None = None
+    """What its grants do cover. This holds their filters, so keep it out of logs."""
+
 
 class Revoked(Denied):
     """The member was revoked, or the grant in use was revoked or expired."""
@@ -48,6 +71,14 @@ class Unreachable(Error):
 class LeaseEnded(Unreachable):
     """The authority has been out of reach for longer than the stream's lease."""
 
+    at_ns: int | None = None
+    """When the lease ended, in nanoseconds since 1970."""
+
+    @property
+    def at(self) -> datetime | None:
+        """When the lease ended, in UTC."""
+        return from_nanos(self.at_ns)
+
 
 class ModuleUnusable(Error):
     """The stream's stack has a module that this member cannot or will not run."""
@@ -55,6 +86,9 @@ class ModuleUnusable(Error):
 
 class ModuleFailed(Error):
     """A module failed on some events, which are lost. The publisher can go on."""
+
+    events: int | None = None
+    """At least how many were lost, since a loss was last reported."""
 
 
 class InUse(Error):

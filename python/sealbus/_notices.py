@@ -1,6 +1,35 @@
-"""Why events are missing, or may be."""
+"""Notices, which say why events are missing or may be."""
 
 from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum
+
+from ._time import from_nanos
+
+
+class Fault(Enum):
+    """The reason why a batch or an event was not accepted. Later releases may add reasons."""
+
+    MALFORMED = "malformed"
+    """Not a batch of this stream, in a format that this release reads."""
+    NOT_AUTHENTIC = "not authentic"
+    """Altered, or not signed by a publisher of this stream."""
+    AFTER_REVOCATION = "after revocation"
+    """Beyond the end at which revocation pinned its publisher's runs."""
+    NO_KEY = "no key"
+    """Sealed under a key that this member does not hold."""
+    UNDECRYPTABLE = "undecryptable"
+    """Properly signed, but it does not decrypt to valid events."""
+    OUTSIDE_GRANT = "outside grant"
+    """Not covered by the publisher's grant."""
+    MODULE_FAILED = "module failed"
+    """An added module trapped, looped or overran its limits, at the publisher or here."""
+    MODULE_BANNED = "module banned"
+    """Sealed with a module that the domain has since banned."""
+    MODULE_UNUSABLE = "module unusable"
+    """Sealed with a module that this member cannot or will not run."""
+    OTHER = "other"
+    """A reason that has no name here. The notice's message gives it."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +60,14 @@ class CannotOpen(Notice):
     publisher: str
     run: str
     events: range
+    fault: Fault = Fault.OTHER
 
 
 @dataclass(frozen=True)
 class Rejected(Notice):
     """A batch was thrown away unread. If it stood in for a real one, a gap follows."""
+
+    fault: Fault = Fault.OTHER
 
 
 @dataclass(frozen=True)
@@ -43,6 +75,7 @@ class PathFaulty(Notice):
     """One of several routes brought a bad batch, and the others are read instead."""
 
     relays: tuple[str, ...]
+    fault: Fault = Fault.OTHER
 
 
 @dataclass(frozen=True)
@@ -59,6 +92,13 @@ class PublisherSilent(Notice):
 
     publisher: str
     run: str
+    last_heard_ns: int | None = None
+    """When its last batch was sealed, in nanoseconds since 1970. None if none arrived."""
+
+    @property
+    def last_heard(self) -> datetime | None:
+        """The same time, in UTC."""
+        return from_nanos(self.last_heard_ns)
 
 
 @dataclass(frozen=True)

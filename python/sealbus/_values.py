@@ -2,17 +2,16 @@
 
 import json
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 from typing import Any
 
 from ._errors import Invalid
-
-EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+from ._time import from_nanos
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """As much of an event as this subscriber was granted. Its repr leaves out what was sealed."""
+    """A received event, with as much of it as this subscriber was granted. Its repr leaves out what was sealed."""
 
     content: bytes = field(repr=False)
     is_json: bool
@@ -25,12 +24,12 @@ class Event:
     run: str
     seq: int
     id: str
-    """No other event has it, and it is the same each time this one is delivered under the same grants."""
+    """Text that no other event has, and that is the same each time this one is delivered under the same grants."""
 
     @property
     def time(self) -> datetime | None:
         """When it happened, in UTC, to the microsecond."""
-        return None if self.time_ns is None else EPOCH + timedelta(microseconds=self.time_ns // 1000)
+        return from_nanos(self.time_ns)
 
     def json(self) -> dict[str, Any]:
         """Its fields."""
@@ -48,11 +47,17 @@ class ViewSummary:
     events: int
     withheld: int
     """Events kept from it because they had no fields, or lacked one that is to get a pseudonym."""
+    id: int = 0
+    """The view's number in its stream."""
 
 
 @dataclass(frozen=True)
 class PublishSummary:
-    """What a finished run published, all of it acknowledged."""
+    """A summary of what a finished run published, all of it acknowledged."""
 
     events: int
     views: tuple[ViewSummary, ...]
+    retained_for: timedelta = timedelta(0)
+    """How long the relay keeps events. Zero if the stream has no log."""
+    capsules: int = 0
+    """In a mesh, how many capsules the run used."""

@@ -15,6 +15,7 @@ LAST_CHANCE_SECONDS = 5.0
 
 
 def block_on(operation: Operation[T], timeout: float | None = None) -> T:
+    """Drives an operation to its end on this thread."""
     try:
         if done := operation.poll():
             return done[0]
@@ -32,30 +33,31 @@ def block_on(operation: Operation[T], timeout: float | None = None) -> T:
         operation.cancel()
 
 
-class Pace:
-    """Gives other tasks a turn now and then, where operations keep ending at once."""
+class Yielder:
+    """A runner of operations that yields to other tasks now and then, even if every operation ends at once."""
 
     def __init__(self) -> None:
-        self._turn_at = 0.0
+        self._yield_at = 0.0
 
     async def run(self, operation: Operation[T]) -> T:
-        # Before the operation and never after it, where a cancellation would lose its result.
-        if time.monotonic() >= self._turn_at:
+        # Yield before the operation and never after it, where a cancellation would lose its result.
+        if time.monotonic() >= self._yield_at:
             await asyncio.sleep(0)
-            self._turn_at = time.monotonic() + 0.002
+            self._yield_at = time.monotonic() + 0.002
         return await complete(operation)
 
 
 async def complete(operation: Operation[T]) -> T:
+    """Drives an operation to its end on the running event loop."""
     try:
         if done := operation.poll():
             return done[0]
-        loop, has_rung, descriptor = asyncio.get_running_loop(), asyncio.Event(), operation.fileno()
-        loop.add_reader(descriptor, has_rung.set)
+        loop, is_woken, descriptor = asyncio.get_running_loop(), asyncio.Event(), operation.fileno()
+        loop.add_reader(descriptor, is_woken.set)
         try:
             while True:
-                await has_rung.wait()
-                has_rung.clear()
+                await is_woken.wait()
+                is_woken.clear()
                 if done := operation.poll():
                     return done[0]
         finally:

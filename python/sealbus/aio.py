@@ -9,11 +9,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _arguments, _native
-from ._arguments import Data, Home, PublishOptions, SubscribeOptions
+from ._arguments import ClientOptions, Data, Home, PublishOptions, SubscribeOptions
 from ._errors import Closed, Error
+from ._filter import Filter
 from ._notices import Notice
+from ._publisher import PublisherBase
 from ._values import Event, PublishSummary
-from ._waiting import LAST_CHANCE_SECONDS, Pace, complete, report_abandoned
+from ._waiting import LAST_CHANCE_SECONDS, Yielder, complete, report_abandoned
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,7 +26,7 @@ _Opened = TypeVar("_Opened", bound=AbstractAsyncContextManager[Any, None])
 
 
 class Opening(Awaitable[_Opened], Generic[_Opened]):
-    """Something to `await`, or to use with `async with`."""
+    """A client, publisher or subscription that is being opened. `await` it, or use it with `async with`."""
 
     def __init__(self, operation: _native.Operation[Any], wrap: Callable[[Any], _Opened]) -> None:
         self._operation, self._wrap = operation, wrap
@@ -51,9 +53,9 @@ class Client:
         self._native = native
 
     @classmethod
-    def open(cls, home: Home = None, *, listen: str | None = None, advertise: str | None = None) -> Opening[Client]:
+    def open(cls, home: Home = None, **options: Unpack[ClientOptions]) -> Opening[Client]:
         """As `sealbus.Client.open`."""
-        return Opening(_native.open(_arguments.home_path(home), listen, advertise), cls)
+        return Opening(_native.open(_arguments.home_path(home), _arguments.open_arguments(options)), cls)
 
     @staticmethod
     async def join(home: Home, invite: str) -> None:
@@ -73,6 +75,10 @@ class Client:
         """As `sealbus.Client.subscribe`."""
         return Opening(self._native.subscribe(stream, _arguments.subscribe(**options)), Subscription)
 
+    async def stored_events(self, stream: str, run: str) -> int | None:
+        """As `sealbus.Client.stored_events`."""
+        return await complete(self._native.stored_events(stream, run))
+
     def close(self) -> None:
         """As `sealbus.Client.close`."""
         self._native.close()
@@ -84,20 +90,16 @@ class Client:
         self.close()
 
 
-class Publisher:
+class Publisher(PublisherBase):
     """One run on one stream. Leaving its `async with` block finishes it. Tasks may share it."""
 
     def __init__(self, native: _native.Publisher) -> None:
-        self._native, self._pace = native, Pace()
-
-    @property
-    def run(self) -> str:
-        """The random id of this run."""
-        return self._native.run
+        super().__init__(native)
+        self._yielder = Yielder()
 
     async def publish(self, data: Data, **options: Unpack[PublishOptions]) -> None:
         """As `sealbus.Publisher.publish`. If it is cancelled, the event was not taken."""
-        await self._pace.run(self._native.publish(*_arguments.publish(data, **options)))
+        await self._yielder.run(self._native.publish(_arguments.publish(data, **options)))
 
     async def flush(self) -> None:
         """Waits until every event so far is acknowledged."""
@@ -106,6 +108,13 @@ class Publisher:
     async def finish(self) -> PublishSummary:
         """Flushes, and signs the end of the run."""
         return await complete(self._native.finish())
+
+    async def lapsed(self) -> Error:
+        """As `sealbus.Publisher.lapsed`."""
+        try:
+            return await complete(self._native.lapsed())
+        except Error as reason:
+            return reason
 
     async def __aenter__(self) -> Publisher:
         return self
@@ -120,29 +129,42 @@ class Publisher:
                 raise
             report_abandoned(error)
         finally:
-            self._native.close()
+            self.close()
 
 
 class Subscription:
     """An async iterator of events and notices. Leaving its `async with` block commits, unless by an exception."""
 
     def __init__(self, native: _native.Subscription) -> None:
-        self._native, self._pace = native, Pace()
+        self._native, self._yielder = native, Yielder()
+
+    @property
+    def has_earlier_events(self) -> bool:
+        """As `sealbus.Subscription.has_earlier_events`."""
+        return self._native.has_earlier_events
 
     async def recv(self) -> Event | Notice | None:
         """The next event or notice, or None after the last."""
-        return await self._pace.run(self._native.recv())
+        return await self._yielder.run(self._native.recv())
 
     async def commit(self) -> None:
         """As `sealbus.Subscription.commit`."""
         await complete(self._native.commit())
 
-    async def set_filters(self, filters: Iterable[str]) -> None:
+    async def set_filters(self, filters: Filter | Iterable[str | Filter]) -> None:
         """As `sealbus.Subscription.set_filters`."""
-        await complete(self._native.set_filters(_arguments.texts(filters)))
+        await complete(self._native.set_filters(_arguments.filters(filters)))
+
+    async def is_caught_up(self) -> bool:
+        """As `sealbus.Subscription.is_caught_up`."""
+        return await complete(self._native.is_caught_up())
+
+    async def check_connection(self) -> None:
+        """As `sealbus.Subscription.check_connection`."""
+        await complete(self._native.check_connection())
 
     def close(self) -> None:
-        """Ends it without a commit. A task that waits on it gets its end."""
+        """Ends the subscription without a commit. A task that waits on it gets its end."""
         self._native.close()
 
     def __aiter__(self) -> Subscription:

@@ -1,22 +1,24 @@
-//! A member, and the arguments of its subscriptions.
+//! A client, and the arguments that open one and its subscriptions.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use sealbus::{Filter, StartAt, SubscribeOptions, Time};
+use sealbus::{ClientOptions, Filter, StartAt, SubscribeOptions, Time};
 
-use crate::convert::{Failure, invalid};
-use crate::operation::{Held, Operation};
+use crate::failure::{Failure, invalid};
+use crate::operation::Operation;
 use crate::publisher::Publisher;
+use crate::runtime::RuntimeBound;
 use crate::subscription::Subscription;
 
 #[pyfunction]
-pub(crate) fn open(home: PathBuf, listen: Option<String>, advertise: Option<String>) -> Operation {
+pub(crate) fn open(home: PathBuf, arguments: OpenArguments) -> Operation {
     Operation::new(async move {
-        let client = listen.into_iter().fold(sealbus::Client::open(home).await?, sealbus::Client::listen);
-        let client = advertise.into_iter().fold(client, sealbus::Client::advertise);
-        Ok(Client { name: client.name(), inner: Held::new(client) })
+        let client = sealbus::Client::open_with(home, arguments.options()?).await?;
+        let client = arguments.listen.into_iter().fold(client, sealbus::Client::listen);
+        let client = arguments.advertise.into_iter().fold(client, sealbus::Client::advertise);
+        Ok(Client { name: client.name(), inner: RuntimeBound::new(client) })
     })
 }
 
@@ -25,11 +27,12 @@ pub(crate) fn join(home: PathBuf, invite: String) -> Operation {
     Operation::new(async move { Ok(sealbus::Client::join(home, &invite).await?) })
 }
 
+/// The native half of a Python client.
 #[pyclass(frozen, module = "sealbus._native")]
 pub(crate) struct Client {
     #[pyo3(get)]
     name: String,
-    inner: Held<sealbus::Client>,
+    inner: RuntimeBound<sealbus::Client>,
 }
 
 #[pymethods]
@@ -39,9 +42,14 @@ impl Client {
         Operation::new(async move { Ok(Publisher::new(client?.publisher(&stream).await?)) })
     }
 
-    fn subscribe(&self, stream: String, wishes: Wishes) -> Operation {
+    fn subscribe(&self, stream: String, arguments: SubscribeArguments) -> Operation {
         let client = self.inner.with(|client| client.clone());
-        Operation::new(async move { Ok(Subscription::new(client?.subscribe(&stream, wishes.parse()?).await?)) })
+        Operation::new(async move { Ok(Subscription::new(client?.subscribe(&stream, arguments.parse()?).await?)) })
+    }
+
+    fn stored_events(&self, stream: String, run: String) -> Operation {
+        let client = self.inner.with(|client| client.clone());
+        Operation::new(async move { Ok(client?.stored_events(&stream, run.parse().map_err(invalid("run"))?).await?) })
     }
 
     fn close(&self) {
@@ -49,8 +57,39 @@ impl Client {
     }
 }
 
+/// The keywords of `Client.open`. Timeouts are in seconds, and `None` stands for the default.
 #[derive(FromPyObject)]
-struct Wishes {
+pub(crate) struct OpenArguments {
+    listen: Option<String>,
+    advertise: Option<String>,
+    authority_timeout: Option<f64>,
+    connect_timeout: Option<f64>,
+    outage_timeout: Option<f64>,
+    admission_timeout: Option<f64>,
+    read_ahead: Option<usize>,
+}
+
+impl OpenArguments {
+    fn options(&self) -> Result<ClientOptions, Failure> {
+        let options = ClientOptions::default();
+        let options = duration("authority_timeout", self.authority_timeout)?
+            .into_iter()
+            .fold(options, ClientOptions::authority_timeout);
+        let options = duration("connect_timeout", self.connect_timeout)?
+            .into_iter()
+            .fold(options, ClientOptions::connect_timeout);
+        let options =
+            duration("outage_timeout", self.outage_timeout)?.into_iter().fold(options, ClientOptions::outage_timeout);
+        let options = duration("admission_timeout", self.admission_timeout)?
+            .into_iter()
+            .fold(options, ClientOptions::admission_timeout);
+        Ok(self.read_ahead.into_iter().fold(options, ClientOptions::read_ahead))
+    }
+}
+
+/// The keywords of `subscribe`, not yet parsed.
+#[derive(FromPyObject)]
+struct SubscribeArguments {
     filter: Option<String>,
     topic: Option<String>,
     from_start: bool,
@@ -62,7 +101,7 @@ struct Wishes {
     follow: bool,
 }
 
-impl Wishes {
+impl SubscribeArguments {
     fn parse(self) -> Result<SubscribeOptions, Failure> {
         let filter = self.filter.map(|text| text.parse::<Filter>()).transpose().map_err(invalid("where"))?;
         let filter = match (filter, self.topic.as_deref().map(Filter::topic).transpose().map_err(invalid("topic"))?) {
@@ -75,7 +114,7 @@ impl Wishes {
             None => StartAt::Now,
         };
         let rate = self.rate.map(|text| text.parse()).transpose().map_err(invalid("rate"))?;
-        let latency = self.max_latency.map(Duration::try_from_secs_f64).transpose().map_err(invalid("max_latency"))?;
+        let latency = duration("max_latency", self.max_latency)?;
         let options = filter.into_iter().fold(SubscribeOptions::default().start_at(start), SubscribeOptions::filter);
         let options = self.durable.into_iter().fold(options, SubscribeOptions::durable);
         let options = rate.into_iter().fold(options, SubscribeOptions::rate);
@@ -83,4 +122,8 @@ impl Wishes {
         let options = latency.into_iter().fold(options, SubscribeOptions::max_latency);
         Ok(if self.follow { options } else { options.stop_at_end() })
     }
+}
+
+fn duration(argument: &str, seconds: Option<f64>) -> Result<Option<Duration>, Failure> {
+    seconds.map(Duration::try_from_secs_f64).transpose().map_err(invalid(argument))
 }

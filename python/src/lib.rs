@@ -5,15 +5,21 @@
 
 mod client;
 mod convert;
+mod event;
+mod failure;
+mod filter;
 mod logs;
 mod operation;
 mod publisher;
+mod runtime;
 mod subscription;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use crate::client::{Client, join, open};
+    #[pymodule_export]
+    use crate::filter::Filter;
     #[pymodule_export]
     use crate::operation::Operation;
     #[pymodule_export]

@@ -9,17 +9,20 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-/// More are dropped, while the program makes no call.
+/// The most messages that wait while the program makes no call. More are dropped.
 const MAX_WAITING: usize = 256;
 
+/// The messages that Python has yet to get, each with its level in Python's numbers.
 static WAITING: Mutex<Vec<(u8, String)>> = Mutex::new(Vec::new());
 
+/// Starts to collect what the library logs.
 pub(crate) fn collect() {
     let _ =
         tracing::subscriber::set_global_default(tracing_subscriber::registry().with(LevelFilter::INFO).with(Collector));
 }
 
-pub(crate) fn hand_over(py: Python<'_>) -> PyResult<()> {
+/// Passes the waiting messages to Python.
+pub(crate) fn forward(py: Python<'_>) -> PyResult<()> {
     // In a forked child, a thread that is gone may hold the lock.
     let waiting = WAITING.try_lock().map(|mut waiting| std::mem::take(&mut *waiting));
     for (level, message) in waiting.unwrap_or_default() {
@@ -28,6 +31,7 @@ pub(crate) fn hand_over(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
+/// A `tracing` layer that queues each message.
 struct Collector;
 
 impl<S: Subscriber> Layer<S> for Collector {

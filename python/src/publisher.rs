@@ -2,78 +2,102 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
-use sealbus::{Event, Time};
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, watch};
 
-use crate::convert::{Failure, Summarised, invalid};
-use crate::operation::{Held, Operation};
+use crate::convert::IntoSummary;
+use crate::event::EventParts;
+use crate::failure::Failure;
+use crate::operation::Operation;
+use crate::runtime::RuntimeBound;
 
-/// `None` once the run is finished.
-type Shared = Arc<RwLock<Option<sealbus::Publisher>>>;
-
+/// The native half of a Python publisher.
 #[pyclass(frozen, module = "sealbus._native")]
 pub(crate) struct Publisher {
     #[pyo3(get)]
     run: String,
-    inner: Held<Shared>,
+    inner: RuntimeBound<Arc<SharedPublisher>>,
+    /// The progress when it was last read, which stands once the publisher is closed.
+    progress: Mutex<PublisherProgress>,
 }
+
+/// A run, as the operations in progress on it share it.
+struct SharedPublisher {
+    /// The handle that publishes. `finish` locks out other calls, and leaves `None`.
+    writer: RwLock<Option<sealbus::Publisher>>,
+    /// A clone that watches the run, and needs no lock.
+    observer: sealbus::Publisher,
+    is_closed: watch::Sender<bool>,
+}
+
+/// A run's acknowledged events, the events before its first loss, and its stream's rate as events in so many seconds.
+type PublisherProgress = (u64, Option<u64>, Option<(u32, u32)>);
 
 impl Publisher {
     pub(crate) fn new(publisher: sealbus::Publisher) -> Self {
-        Self { run: publisher.run().to_string(), inner: Held::new(Arc::new(RwLock::new(Some(publisher)))) }
+        let (run, observer) = (publisher.run().to_string(), publisher.clone());
+        let shared = SharedPublisher { writer: Some(publisher).into(), observer, is_closed: Default::default() };
+        Self { run, inner: RuntimeBound::new(shared.into()), progress: Mutex::default() }
     }
 
-    fn shared(&self) -> Result<Shared, Failure> {
+    fn shared(&self) -> Result<Arc<SharedPublisher>, Failure> {
         self.inner.with(|shared| shared.clone())
     }
 }
 
 #[pymethods]
 impl Publisher {
-    fn publish(
-        &self,
-        content: &[u8],
-        is_json: bool,
-        topic: Option<String>,
-        time_ns: Option<i64>,
-        metadata: Vec<(String, String)>,
-        shares: Vec<String>,
-    ) -> Operation {
-        let (shared, content) = (self.shared(), content.to_vec());
+    fn publish(&self, event: EventParts) -> Operation {
+        let shared = self.shared();
         Operation::new(async move {
-            let event = match is_json {
-                true => Event::json(content).map_err(invalid("data, which is JSON unless it is bytes"))?,
-                false => Event::opaque(content).map_err(invalid("data"))?,
-            };
-            let event = time_ns.map(Time::from_unix_nanos).into_iter().fold(event, Event::with_time);
-            let event =
-                topic.iter().try_fold(event, |event, topic| event.with_topic(topic)).map_err(invalid("topic"))?;
-            let event = metadata.iter().try_fold(event, |event, (name, value)| event.with_metadata(name, value));
-            let event = event.map_err(invalid("metadata"))?;
-            let event = shares.iter().try_fold(event, |event, text| event.with_share(text.parse()?));
-            let event = event.map_err(invalid("shares"))?;
-            Ok(shared?.read().await.as_ref().ok_or(Failure::Closed)?.publish(event).await?)
+            let event = event.into_event()?;
+            Ok(shared?.writer.read().await.as_ref().ok_or(Failure::Closed)?.publish(event).await?)
         })
     }
 
     fn flush(&self) -> Operation {
         let shared = self.shared();
-        Operation::new(async move { Ok(shared?.read().await.as_ref().ok_or(Failure::Closed)?.flush().await?) })
+        Operation::new(async move { Ok(shared?.writer.read().await.as_ref().ok_or(Failure::Closed)?.flush().await?) })
     }
 
     fn finish(&self) -> Operation {
         let shared = self.shared();
         Operation::new(async move {
             let shared = shared?;
-            let mut held = shared.write().await;
+            let mut writer = shared.writer.write().await;
             // Until this is done, a timeout or an outage leaves the publisher usable.
-            held.as_ref().ok_or(Failure::Closed)?.flush().await?;
-            Ok(Summarised(held.take().ok_or(Failure::Closed)?.finish().await?))
+            writer.as_ref().ok_or(Failure::Closed)?.flush().await?;
+            Ok(IntoSummary(writer.take().ok_or(Failure::Closed)?.finish().await?))
         })
     }
 
+    /// An operation that only ever fails: with the reason why the member may no longer publish, or as closed.
+    fn lapsed(&self) -> Operation {
+        let shared = self.shared();
+        Operation::new(async move {
+            let shared = shared?;
+            let mut is_closed = shared.is_closed.subscribe();
+            Err::<(), _>(tokio::select! {
+                reason = shared.observer.lapsed() => reason.into(),
+                _ = is_closed.wait_for(|is_closed| *is_closed) => Failure::Closed,
+            })
+        })
+    }
+
+    fn progress(&self) -> PublisherProgress {
+        let read = self.inner.with(|shared| {
+            let run = &shared.observer;
+            (run.acknowledged(), run.first_loss(), run.rate().map(sealbus::Rate::as_fraction))
+        });
+        let mut progress = self.progress.lock();
+        *progress = read.unwrap_or(*progress);
+        *progress
+    }
+
     fn close(&self) {
+        self.progress();
+        let _ = self.inner.with(|shared| shared.is_closed.send_replace(true));
         self.inner.release();
     }
 }

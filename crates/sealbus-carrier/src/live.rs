@@ -13,22 +13,26 @@ use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
 use tokio::time::Instant;
 
 use crate::bus::Bus;
-use crate::{CarrierSession, failure};
+use crate::context::StreamContext;
+use crate::health::failure;
 
-/// Publishers do not say when they have sent all, since a reader cannot know how many there are.
+/// How long without a resent batch counts as having caught up. Publishers do not say when they have sent all, since a
+/// reader cannot know how many publishers there are.
 const ANSWERS_QUIET: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Reader {
+/// A reader of one view on a carrier with no log.
+pub(crate) struct LiveReader {
     bus: Bus,
+    /// The topic on which publishers send this reader what it asked for again.
     answers: String,
-    /// `None` once it has said so.
+    /// When to signal `CaughtUp`. `None` once that is done.
     caught_up_at: Option<Instant>,
 }
 
-impl Reader {
+impl LiveReader {
     pub(crate) async fn open(
-        carrier_session: &CarrierSession,
+        context: &StreamContext,
         view: ViewId,
         asks: bool,
         start: &Start,
@@ -36,16 +40,15 @@ impl Reader {
         let token = FixedBytes(SystemEntropy.id());
         let live = start.follow.then_some(Topic::Batches { view: Some(view), signer: None, run: None });
         let topics: Vec<Topic> = live.into_iter().chain(asks.then_some(Topic::Answers(token))).collect();
-        let bus = Bus::open(carrier_session, &topics).await?;
+        let bus = Bus::open(context, &topics).await?;
         if asks {
             let have = start.have.iter().map(|(_, run, batches)| (*run, *batches)).collect();
-            let ask = Ask { token, asked_at: carrier_session.memory.clock.now(), view, since: start.since, have };
-            bus.publish(carrier_session.wrapping.pack(Topic::Asks, &[wire::encode(&ask).into()]).map_err(failure)?)
-                .await?;
+            let ask = Ask { token, asked_at: context.state.clock.now(), view, since: start.since, have };
+            bus.publish(context.wrapping.pack(Topic::Asks, &[wire::encode(&ask).into()]).map_err(failure)?).await?;
         }
         let caught_up_at = Some(Instant::now() + if asks { ANSWERS_QUIET } else { Duration::ZERO });
         let start = Bookmark { log: FixedBytes([0; 16]), offset: 0 };
-        let reader = Self { bus, answers: carrier_session.wrapping.name(Topic::Answers(token)), caught_up_at };
+        let reader = Self { bus, answers: context.wrapping.name(Topic::Answers(token)), caught_up_at };
         Ok((Signal::Subscribed { start, from: 0, has_earlier: false }, reader))
     }
 
@@ -63,15 +66,15 @@ impl Reader {
     }
 }
 
-/// Answers one ask at a time, until the connection fails.
-pub(crate) async fn answer_asks(carrier_session: CarrierSession, bus: Arc<Bus>) {
+/// Answers subscribers' requests for batches that they missed, one at a time, until the connection fails.
+pub(crate) async fn serve_resend_requests(context: StreamContext, bus: Arc<Bus>) {
     while let Ok(arrival) = bus.inbox.next().await {
         let Ok(ask) = wire::decode::<Ask>(&arrival.part) else { continue };
-        let mut copies = carrier_session.memory.sent.lock().answer(&ask, carrier_session.memory.clock.now());
-        // The limit may have been lowered since.
-        copies.retain(|copy| copy.len() <= carrier_session.via.carrier.max_batch_bytes());
-        // One at a time, so that new batches can go between them.
-        for message in carrier_session.wrapping.pack(Topic::Answers(ask.token), &copies).unwrap_or_default() {
+        let mut copies = context.state.sent.lock().answer(&ask, context.state.clock.now());
+        // The limit on a message may have been lowered since these were sent.
+        copies.retain(|copy| copy.len() <= context.via.carrier.max_batch_bytes());
+        // The messages go one at a time, so that new batches can go between them.
+        for message in context.wrapping.pack(Topic::Answers(ask.token), &copies).unwrap_or_default() {
             if let Err(error) = bus.publish(vec![message]).await {
                 return bus.inbox.health.fail(error);
             }

@@ -1,4 +1,4 @@
-//! A publisher's connection to its carrier.
+//! Sending a publisher's batches to its carrier.
 
 use std::io;
 use std::sync::Arc;
@@ -11,39 +11,46 @@ use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{Message, Topic};
 
 use crate::bus::Bus;
-use crate::jetstream::Log;
-use crate::{CarrierSession, failure, live};
+use crate::context::StreamContext;
+use crate::health::failure;
+use crate::live;
+use crate::nats::Log;
 
+/// A publisher's connection to its carrier.
 pub struct Sender {
-    carrier_session: CarrierSession,
-    way: Way,
+    context: StreamContext,
+    destination: Destination,
 }
 
-enum Way {
+/// The place where a sender puts batches: JetStream's log, or live topics.
+enum Destination {
     Log(Box<Log>),
-    Live { bus: Arc<Bus>, _answering: OwnedTask },
+    Live { bus: Arc<Bus>, _resender: OwnedTask },
 }
 
 impl Sender {
-    pub(crate) async fn open(carrier_session: CarrierSession) -> io::Result<Self> {
-        let way = if carrier_session.via.has_log {
-            Way::Log(Log::open(&carrier_session).await?.into())
+    pub(crate) async fn open(context: StreamContext) -> io::Result<Self> {
+        let destination = if context.via.has_log {
+            Destination::Log(Log::open(&context).await?.into())
         } else {
-            let bus = Arc::new(Bus::open(&carrier_session, &[Topic::Asks]).await?);
-            Way::Live { _answering: OwnedTask::spawn(live::answer_asks(carrier_session.clone(), bus.clone())), bus }
+            let bus = Arc::new(Bus::open(&context, &[Topic::Asks]).await?);
+            Destination::Live {
+                _resender: OwnedTask::spawn(live::serve_resend_requests(context.clone(), bus.clone())),
+                bus,
+            }
         };
-        Ok(Self { carrier_session, way })
+        Ok(Self { context, destination })
     }
 
-    /// Returns the last one's number, once the carrier has taken them all.
+    /// Sends batches, and waits until the carrier has taken them all. Returns the last one's number, if there are any.
     pub async fn send(&mut self, batches: &[Bytes]) -> io::Result<Option<u64>> {
         let batches: Vec<Batch> =
             batches.iter().cloned().map(Batch::decode).collect::<Result<_, _>>().map_err(failure)?;
-        let mut views = self.carrier_session.wrapping.split(&batches).map_err(failure)?;
-        match &self.way {
-            Way::Log(log) => {
+        let mut views = self.context.wrapping.split(&batches).map_err(failure)?;
+        match &self.destination {
+            Destination::Log(log) => {
                 // A new leader may have a later message and lack an earlier one, so each view has one under way.
-                let in_turn = async |messages: Vec<Message>| {
+                let append_in_order = async |messages: Vec<Message>| {
                     for message in messages {
                         log.append(message).await?;
                     }
@@ -51,11 +58,11 @@ impl Sender {
                 };
                 // What the full view has must be in every other, since a run is resumed from there.
                 let full = views.remove(&ViewId::FULL).unwrap_or_default();
-                try_join_all(views.into_values().map(&in_turn)).await?;
-                in_turn(full).await?;
+                try_join_all(views.into_values().map(&append_in_order)).await?;
+                append_in_order(full).await?;
             }
-            Way::Live { bus, .. } => {
-                batches.iter().for_each(|batch| self.carrier_session.memory.sent.lock().keep(batch));
+            Destination::Live { bus, .. } => {
+                batches.iter().for_each(|batch| self.context.state.sent.lock().keep(batch));
                 bus.publish(views.into_values().flatten().collect()).await?;
             }
         }

@@ -2,72 +2,37 @@
 
 use std::io;
 
-use async_nats::jetstream::context::GetStreamErrorKind;
-use async_nats::jetstream::stream::{Config, DiscardPolicy, StorageType};
-use async_nats::jetstream::{self, ErrorCode};
-use sealbus_proto::carrier::Topic;
 use sealbus_proto::wire::carrier::{Protocol, Via};
 use sealbus_proto::wire::snapshot::Retention;
 
-use crate::bus::{Bus, Health};
-use crate::{CarrierSession, failure, mqtt, nats};
+use crate::bus::Bus;
+use crate::session::CarrierSession;
+use crate::{mqtt, nats};
 
-/// What a carrier says of itself.
+/// A carrier's description of itself.
 pub struct Survey {
+    /// Its limit on one message. `None` if it states none.
     pub max_message_bytes: Option<u32>,
+    /// The addresses of a NATS cluster's servers.
     pub cluster: Vec<String>,
 }
 
+/// Connects to a carrier, and returns what it says of itself.
 pub async fn survey(via: &Via) -> io::Result<Survey> {
-    if via.carrier.url.protocol == Protocol::Mqtt {
-        let max_message_bytes = mqtt::connect(via).await?.terms.and_then(|terms| terms.max_packet_size);
-        return Ok(Survey { max_message_bytes, cluster: Vec::new() });
-    }
-    let mut info = nats::connect(via, &Health::default()).await?.server_info();
-    info.connect_urls.retain(|server| sealbus_net::socket::split_address(server).is_some());
-    info.connect_urls.sort();
-    Ok(Survey { max_message_bytes: info.max_payload.try_into().ok(), cluster: info.connect_urls })
+    let (max_message_bytes, cluster) = match via.carrier.url.protocol {
+        Protocol::Mqtt => (mqtt::max_packet_bytes(via).await?, Vec::new()),
+        Protocol::Nats => nats::survey(via).await?,
+    };
+    Ok(Survey { max_message_bytes, cluster })
 }
 
-/// Checks that messages pass, and makes the stream in JetStream or brings it into line.
-pub async fn provision(carrier_session: &CarrierSession, retention: &Retention) -> io::Result<()> {
-    Bus::open(carrier_session, &[]).await?;
-    if !carrier_session.via.has_log {
-        return Ok(());
-    }
-    let health = Health::default();
-    let connection = nats::connect(&carrier_session.via, &health).await?;
-    let context = jetstream::new(connection.clone());
-    let name = crate::jetstream::name_of(carrier_session.stream);
-    let config = Config {
-        name: name.clone(),
-        subjects: vec![carrier_session.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
-        max_age: retention.time,
-        max_bytes: retention.bytes.try_into().unwrap_or(i64::MAX),
-        max_message_size: sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES.cast_signed(),
-        // The default may be longer than the messages are kept, which the server refuses.
-        duplicate_window: std::time::Duration::from_secs(1),
-        discard: DiscardPolicy::Old,
-        storage: StorageType::File,
-        num_replicas: carrier_session.via.carrier.replicas.into(),
-        ..Config::default()
-    };
-    let refused = |error| failure(format!("JetStream would not keep the stream: {error}"));
-    let setting_up = async {
-        match context.get_stream(&name).await.map_err(|error| (error.kind(), error)) {
-            Ok(_) => context.update_stream(config).await.map(drop).map_err(refused),
-            Err((GetStreamErrorKind::JetStream(cause), _)) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
-                context.create_stream(config).await.map(drop).map_err(refused)
-            }
-            Err((_, error)) => Err(failure(format!(
-                "JetStream is not enabled there, or is not ready ({error}); without it the stream needs --retain 0"
-            ))),
-        }
-    };
-    health.guard(setting_up).await
+/// Checks that messages pass. For a stream with a log, also makes or updates its stream in JetStream.
+pub async fn provision(session: &CarrierSession, retention: &Retention) -> io::Result<()> {
+    Bus::open(&session.context, &[]).await?;
+    if session.context.via.has_log { nats::provision_log(&session.context, retention).await } else { Ok(()) }
 }
 
-/// A broker may drop large messages without having stated a limit.
-pub async fn check_limit(carrier_session: &CarrierSession) -> io::Result<()> {
-    Bus::open(carrier_session, &[]).await?.echo(carrier_session.via.carrier.max_batch_bytes()).await
+/// Checks that a message of the full size passes, since a broker may drop large ones without having stated a limit.
+pub async fn check_limit(session: &CarrierSession) -> io::Result<()> {
+    Bus::open(&session.context, &[]).await?.echo(session.context.via.carrier.max_batch_bytes()).await
 }

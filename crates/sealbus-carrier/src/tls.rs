@@ -10,9 +10,9 @@ use rustls::{ClientConfig, RootCertStore};
 use sealbus_net::blocking;
 use sealbus_proto::wire::carrier::{Credentials, Via};
 
-use crate::failure;
+use crate::health::failure;
 
-/// `None` for a carrier that is reached in the clear.
+/// Makes the TLS configuration for a carrier. `None` if it is reached in the clear.
 pub(crate) async fn for_carrier(via: &Via) -> io::Result<Option<Arc<ClientConfig>>> {
     if !via.carrier.url.is_tls && !via.credentials.calls_for_tls() {
         return Ok(None);
@@ -21,7 +21,7 @@ pub(crate) async fn for_carrier(via: &Via) -> io::Result<Option<Arc<ClientConfig
     blocking(move || config(&credentials)).await.map(|config| Some(config.into()))
 }
 
-/// Without a `ca` it reads the machine's own roots, which may block.
+/// Makes a TLS configuration from credentials. Without a `ca` it reads the machine's own roots, which may block.
 pub fn config(Credentials { ca, certificate, key, .. }: &Credentials) -> io::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     match ca {

@@ -20,10 +20,10 @@ impl Agent {
         }
     }
 
-    /// Connects and makes one request. The signal is the relay's answer, which may be a refusal.
-    pub async fn dial(&self, path: &Path, asked: &Request) -> io::Result<(Signal, Reader, Writer)> {
+    /// Connects to a relay and makes one request. The signal is the relay's answer, which may be a refusal.
+    pub async fn dial(&self, path: &Path, opening: &Request) -> io::Result<(Signal, Reader, Writer)> {
         let (reader, writer) = self.connect(path).await?;
-        request(reader, writer, asked).await
+        request(reader, writer, opening).await
     }
 
     /// Opens a data link along `path`, with this node's certificate.

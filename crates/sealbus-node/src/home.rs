@@ -1,4 +1,4 @@
-//! A node's folder. Several processes may use one at once.
+//! A node's home folder, and the files in it.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -8,14 +8,13 @@ use sealbus_crypto::Digest;
 use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::{Approver, Package, Succession};
 use sealbus_model::{StreamId, Time};
+use sealbus_net::FileDisk;
+use sealbus_net::files::{self, Lock};
 use sealbus_proto::link::Lease;
 use sealbus_proto::wire::enrol::{Identity, LinkPad};
 use sealbus_proto::wire::management::MAX_RECOVERY_COPIES;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
-
-use sealbus_net::FileDisk;
-use sealbus_net::{files, files::Lock};
 
 const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
@@ -23,9 +22,11 @@ const LEASE: &str = "lease";
 const APPROVER: &str = "approver";
 const RECOVERY_COPIES: &str = "keepsakes";
 
+/// The folder that holds a node's keys, lease, modules and logs. Several processes may use one at once.
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
 
+/// The reason why a file in a home cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum HomeError {
     #[error("{} has not joined a domain", .0.display())]
@@ -37,7 +38,7 @@ pub enum HomeError {
 }
 
 impl Home {
-    /// The files that make a home the node that it is. Its authority can send the rest again.
+    /// The files that hold the node's identity. Its authority can send the rest again.
     pub const LASTING_FILES: [&str; 3] = [APPROVER, PAD, IDENTITY];
 
     pub fn new(path: impl Into<PathBuf>) -> Self {
@@ -48,26 +49,29 @@ impl Home {
         &self.0
     }
 
+    /// Reads the node's name and private keys.
     pub fn identity(&self) -> Result<Identity, HomeError> {
         self.read(IDENTITY)?.ok_or_else(|| HomeError::NotJoined(self.0.clone()))
     }
 
+    /// Reads the pad and the module of the node's management link.
     pub fn pad(&self) -> Result<LinkPad, HomeError> {
         self.read(PAD)?.ok_or_else(|| HomeError::NotJoined(self.0.clone()))
     }
 
-    /// `None` until the node has once heard from its authority.
+    /// Reads the last saved lease. `None` until the node has once heard from its authority.
     pub fn lease(&self) -> Result<Option<Lease>, HomeError> {
         self.read(LEASE)
     }
 
-    /// The caller holds `lock("identity")`, and has checked that this replaces no other node's keys.
+    /// Writes a new node's keys. The caller holds `lock("identity")`, and has checked that this replaces no other
+    /// node's.
     pub fn save_identity(&self, identity: &Identity, pad: &LinkPad) -> Result<(), HomeError> {
         self.write(PAD, pad)?;
         self.write(IDENTITY, identity)
     }
 
-    /// Hold it from reading the pad until saving it.
+    /// Takes the lock that must be held from reading the pad until saving it.
     pub(crate) fn lock_pad(&self) -> Result<Lock, HomeError> {
         self.lock("identity")
     }
@@ -76,12 +80,12 @@ impl Home {
         self.write(PAD, pad)
     }
 
-    /// `None` also if the copy here is damaged, since another can be fetched.
+    /// Reads an added module. `None` if it is absent or damaged, since another copy can be fetched.
     pub fn module(&self, hash: &Digest) -> Option<Package> {
         self.read(&format!("modules/{hash}")).ok().flatten().filter(|package: &Package| package.hash() == *hash)
     }
 
-    /// The caller has checked its approval.
+    /// Writes an added module, whose approval the caller has checked.
     pub(crate) fn save_module(&self, package: &Package) -> Result<(), HomeError> {
         self.write(&format!("modules/{}", package.hash()), package)
     }
@@ -98,7 +102,7 @@ impl Home {
         self.write(APPROVER, &newest).map(|()| newest)
     }
 
-    /// Keeps whichever is newer, since another process may have heard from the authority later.
+    /// Saves a lease unless the stored one is newer, since another process may have heard from the authority later.
     pub(crate) fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
         let _lock = self.lock(LEASE)?;
         match self.lease() {
@@ -108,12 +112,13 @@ impl Home {
         }
     }
 
-    /// Without any that is damaged, since other nodes have them too.
+    /// Reads the recovery copies, newest first. A damaged one is left out, since other nodes hold copies too.
     pub(crate) fn recovery_copies(&self) -> Vec<Sealed> {
         self.recovery_copy_files().iter().filter_map(|name| self.read(name).ok().flatten()).collect()
     }
 
-    /// Those of earlier lives stay, since a restore that went wrong can be made again.
+    /// Saves the recovery copy of one incarnation of the authority. Those of the latest earlier ones stay, since a
+    /// restore that went wrong can be made again.
     pub(crate) fn save_recovery_copy(&self, incarnation: Time, recovery_copy: &Sealed) -> Result<(), HomeError> {
         let name = format!("{RECOVERY_COPIES}/{}", incarnation.unix_nanos());
         self.write(&name, recovery_copy)?;
@@ -122,7 +127,7 @@ impl Home {
         surplus.try_for_each(|name| self.with_file(&name, |path| fs::remove_file(path)))
     }
 
-    /// The newest first.
+    /// The names of the recovery copies' files, newest first.
     fn recovery_copy_files(&self) -> Vec<String> {
         let entries = fs::read_dir(self.0.join(RECOVERY_COPIES)).into_iter().flatten().flatten();
         let incarnations: BTreeSet<i64> =
@@ -130,10 +135,12 @@ impl Home {
         incarnations.iter().rev().map(|incarnation| format!("{RECOVERY_COPIES}/{incarnation}")).collect()
     }
 
+    /// The folder of one stream's log.
     pub fn log_disk(&self, stream: StreamId) -> FileDisk {
         FileDisk::new(self.0.join("logs").join(stream.to_string()))
     }
 
+    /// Reads and decodes a file. `None` if it does not exist.
     pub fn read<T: Stored>(&self, name: &str) -> Result<Option<T>, HomeError> {
         let path = self.0.join(name);
         match fs::read(&path).map(Zeroizing::new) {
@@ -143,20 +150,22 @@ impl Home {
         }
     }
 
+    /// Encodes a value and replaces a file with it, atomically and durably.
     pub fn write<T: Stored>(&self, name: &str, value: &T) -> Result<(), HomeError> {
         self.with_file(name, |path| files::replace(path, &value.to_stored()))
     }
 
+    /// Takes the lock of this name, and blocks while another holds it.
     pub fn lock(&self, name: &str) -> Result<Lock, HomeError> {
         self.with_file(&format!("{name}.lock"), Lock::wait_for)
     }
 
-    /// `None` if another process has it.
+    /// Takes the lock of this name, or returns `None` if another holds it.
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>, HomeError> {
         self.with_file(&format!("{name}.lock"), Lock::try_take)
     }
 
-    /// Makes the file's folder, and names the file in any error.
+    /// Runs `work` on a file's path, after making its folder. Any error names the file.
     pub fn with_file<T>(&self, name: &str, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, HomeError> {
         let path = self.0.join(name);
         let done = files::create_folder(path.parent().unwrap_or(&self.0)).and_then(|()| work(&path));

@@ -6,6 +6,9 @@ use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::stack::Modules;
 use sealbus_model::NodeName;
+use sealbus_net::noise::{self, DialError};
+use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
+use sealbus_net::system_time;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
 use sealbus_proto::wire::management::{
@@ -13,10 +16,8 @@ use sealbus_proto::wire::management::{
 };
 
 use crate::{Home, HomeError};
-use sealbus_net::system_time;
-use sealbus_net::{noise, noise::DialError};
-use sealbus_net::{socket, socket::HANDSHAKE_TIMEOUT};
 
+/// The reason why a home could not join a domain.
 #[derive(Debug, thiserror::Error)]
 pub enum JoinError {
     #[error(transparent)]
@@ -43,7 +44,7 @@ pub async fn join(home: &Home, invite: &Invite) -> Result<Identity, JoinError> {
         DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
         // Only a node that has joined has a pad that moves, or an added module.
         DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
-        DialError::Rejected(handshake_error) => JoinError::Rejected(handshake_error),
+        DialError::Rejected(rejection) => JoinError::Rejected(rejection),
     };
     let identity = match home.identity() {
         Err(HomeError::NotJoined(_)) => Identity::generate(invite, &mut SystemEntropy),
@@ -63,6 +64,7 @@ pub async fn join(home: &Home, invite: &Invite) -> Result<Identity, JoinError> {
     Ok(identity)
 }
 
+/// Enrols the node's public keys, and mixes a fresh key exchange into the invite's pad.
 async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialError> {
     let pad = LinkPad::new(invite.pad.clone());
     let module = Modules::default().transform(&pad.module)?;
@@ -73,7 +75,7 @@ async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialE
     Ok(LinkPad::new(invite.pad.mixed_with(&initiator.finish(&reply.share).map_err(io::Error::other)?)))
 }
 
-/// A first link under the new pad tells the authority that it has been saved.
+/// Opens a first link under the new pad, which tells the authority that the pad is saved. Returns the first lease.
 async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError> {
     let module = Modules::default().transform(&pad.module)?;
     let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;

@@ -5,7 +5,8 @@ mod agent;
 mod dial;
 mod home;
 mod join;
+mod modules;
 
-pub use agent::{Agent, AgentError, Attachment, Meter, Participant, Totals};
+pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, Meter, Participant, Totals};
 pub use home::{Home, HomeError};
 pub use join::{JoinError, join};

@@ -1,6 +1,7 @@
-//! One member of a domain.
+//! The client: opening a home, and starting publishers and subscriptions.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{Action, RunId, StreamName};
@@ -8,15 +9,17 @@ use sealbus_node::{Agent, Home};
 use sealbus_proto::publish::events_proved;
 use sealbus_proto::wire::data::{Down, Intent};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
-
 use sealbus_proto::wire::snapshot::Snapshot;
 
-use crate::error::Purpose;
-use crate::mesh::Port;
-use crate::transport::{Leg, Target};
-use crate::{Error, Publisher, SubscribeOptions, Subscription};
+use crate::error::{Error, StreamUse};
+use crate::features::Feature;
+use crate::handle::StreamHandle;
+use crate::options::{ClientOptions, MeshAddresses};
+use crate::publisher::Publisher;
+use crate::subscription::{SubscribeOptions, Subscription};
+use crate::transport::{Connection, Connector};
 
-/// A grant in another domain takes a few messages between the two authorities to arrive.
+/// How long to wait for a grant in another domain, which takes a few messages between the two authorities to arrive.
 const FOREIGN_GRANT_DELAY: Duration = Duration::from_secs(2);
 
 /// A member, with its link to its authority. Clones share the link.
@@ -25,39 +28,53 @@ const FOREIGN_GRANT_DELAY: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone)]
 pub struct Client {
     agent: Agent,
-    port: Port,
+    options: ClientOptions,
+    mesh_addresses: MeshAddresses,
 }
 
 impl Client {
     /// Opens a home that has joined a domain. Any number of clients and commands may use one home at once.
     pub async fn open(home: impl AsRef<Path>) -> Result<Self, Error> {
-        let agent = Agent::start(Home::new(home.as_ref())).await.map_err(Error::from_agent)?;
+        Self::open_with(home, ClientOptions::default()).await
+    }
+
+    /// Like [`Client::open`], with other timeouts or buffer sizes.
+    pub async fn open_with(home: impl AsRef<Path>, options: ClientOptions) -> Result<Self, Error> {
+        options.check()?;
+        let home = Home::new(home.as_ref());
+        let started = Agent::start_with_timeout(home.clone(), options.authority_timeout).await;
+        // Starting gives the authority its chance to replace the module. A client that cannot run the one that stays
+        // would never hear from the authority.
+        if Feature::Wasm.is_disabled() && home.pad().is_ok_and(|pad| pad.module.hash.is_some()) {
+            return Err(Error::FeatureDisabled { feature: Feature::Wasm, stream: None });
+        }
+        let agent = started.map_err(Error::from_agent)?;
         let identity = agent.identity();
         if identity.kind != NodeKind::Member {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{} is a {}, and only a member can publish or subscribe",
                 identity.name.local(),
                 identity.kind
             )));
         }
-        Ok(Self { agent, port: Port::default() })
+        Ok(Self { agent, options, mesh_addresses: MeshAddresses::default() })
     }
 
-    /// Where its publishers and subscriptions listen for their peers, on streams in mesh mode.
+    /// Sets where this client's publishers and subscriptions listen for their peers, on streams in mesh mode.
     ///
-    /// Each needs a port of its own, and port 0 picks a free one. The default is `127.0.0.1:0`, which only peers on
-    /// the same machine can reach.
+    /// Each needs a port of its own, and port 0 picks a free one. The default is `127.0.0.1:0`, which only peers on the
+    /// same machine can reach.
     #[must_use]
     pub fn listen(mut self, address: impl Into<String>) -> Self {
-        self.port.listen = Some(address.into());
+        self.mesh_addresses.listen = Some(address.into());
         self
     }
 
-    /// The `host:port` that those peers are told to dial, if it is not the one listened on. Port 0 stands for the
+    /// Sets the `host:port` that those peers are told to dial, if it is not the one listened on. Port 0 stands for the
     /// port listened on.
     #[must_use]
     pub fn advertise(mut self, address: impl Into<String>) -> Self {
-        self.port.advertise = Some(address.into());
+        self.mesh_addresses.advertise = Some(address.into());
         self
     }
 
@@ -66,11 +83,11 @@ impl Client {
     /// It never replaces another node's keys, and can be called again if it was interrupted.
     pub async fn join(home: impl AsRef<Path>, invite: &str) -> Result<(), Error> {
         let invite =
-            Invite::from_text(invite).map_err(|error| Error::Invalid(format!("cannot read the invite: {error}")))?;
+            Invite::from_text(invite).map_err(|error| Error::invalid(format!("cannot read the invite: {error}")))?;
         sealbus_node::join(&Home::new(home.as_ref()), &invite).await.map(drop).map_err(Error::from_join)
     }
 
-    /// For the `sealbus` command. It is no part of the stable API.
+    /// The client's management link, for the `sealbus` command. It is no part of the stable API.
     #[doc(hidden)]
     pub fn internal_agent(&self) -> &Agent {
         &self.agent
@@ -84,29 +101,51 @@ impl Client {
     /// Begins a run on a stream. It returns once a relay has stored the run's beginning, or in a mesh once the run has
     /// its ticket.
     pub async fn publisher(&self, stream: &str) -> Result<Publisher, Error> {
-        Publisher::start(self.target(stream, Action::Publish).await?).await
+        Publisher::start(self.stream_handle(stream, Action::Publish).await?).await
     }
 
     /// Subscribes to a stream. Once this returns, no later event can be missed without a notice.
     pub async fn subscribe(&self, stream: &str, options: SubscribeOptions) -> Result<Subscription, Error> {
-        Subscription::start(self.target(stream, Action::Subscribe).await?, options).await
+        Subscription::start(self.stream_handle(stream, Action::Subscribe).await?, options).await
     }
 
-    /// How many events of one of this member's own runs the relay can prove that it was sent, or `None` if it shows
-    /// nothing of that run. A mesh never shows any.
+    /// Returns how many events of one of this member's own runs are stored, or `None` if nothing of that run is: it has
+    /// expired, or the stream has no log. A mesh never has one.
     ///
-    /// A program that saved [`Publisher::run`] can use this after a crash, to go on exactly where that run stopped.
-    /// Events that a filter in the stream's stack dropped are not counted, so some may then be published again.
+    /// The count comes from the run's own signature, so a relay cannot make it too high. A program that saved
+    /// [`Publisher::run`] can use it after a crash, to go on exactly where that run stopped:
+    ///
+    /// ```no_run
+    /// # use sealbus::{Client, Event, RunId};
+    /// # fn load() -> Option<(RunId, u64)> { None }
+    /// # fn save(_: RunId, _: u64) {}
+    /// # async fn example(client: Client, events: Vec<Event>) -> Result<(), sealbus::Error> {
+    /// let done = match load() {
+    ///     Some((run, before_run)) => before_run + client.stored_events("weather", run).await?.unwrap_or(0),
+    ///     None => 0,
+    /// };
+    /// let publisher = client.publisher("weather").await?;
+    /// save(publisher.run(), done); // durably, before the first event
+    /// for event in events.into_iter().skip(done as usize) {
+    ///     publisher.publish(event).await?;
+    /// }
+    /// publisher.finish().await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// Events that a filter in the stream's stack dropped are not counted, so some may then be published again. Events
+    /// that a module lost are counted: after [`Error::ModuleFailed`], resume from [`Publisher::first_loss`] instead.
     pub async fn stored_events(&self, stream: &str, run: RunId) -> Result<Option<u64>, Error> {
-        let target = self.target(stream, Action::Publish).await?;
-        if target.is_mesh() {
+        let handle = self.stream_handle(stream, Action::Publish).await?;
+        if handle.is_mesh() {
             return Ok(None);
         }
-        let paths = self.agent.snapshot().stream(target.stream).map(|access| access.paths.clone()).unwrap_or_default();
+        let paths = self.agent.snapshot().stream(handle.stream).map(|access| access.paths.clone()).unwrap_or_default();
         // What only an absent relay has will then be published again, which loses nothing.
-        let mut proved = Err(target.has_no_relay());
+        let (connector, mut proved) = (Connector::new(&handle), Err(handle.no_relay_error()));
         for path in paths {
-            proved = match (proved, self.proved_by(&target.leg(path, Vec::new(), true), run).await) {
+            proved = match (proved, self.events_proved_by(&connector.connection(path), run).await) {
                 (Ok(earlier), shown) => Ok(shown.unwrap_or_default().max(earlier)),
                 (Err(_), shown) => shown,
             };
@@ -114,22 +153,24 @@ impl Client {
         proved
     }
 
-    async fn proved_by(&self, leg: &Leg, run: RunId) -> Result<Option<u64>, Error> {
+    /// Asks one relay or carrier for a run's last batches, and returns how many events they prove.
+    async fn events_proved_by(&self, connection: &Connection, run: RunId) -> Result<Option<u64>, Error> {
         let (snapshot, keys) = (self.agent.snapshot(), &self.agent.identity().signing_keys);
-        let (mut connection, mut proved) = (leg.open_soon(Intent::ShowRun(run)).await?, None);
+        let (mut channel, mut proved) = (connection.open_with_retries(Intent::ShowRun(run)).await?, None);
         // A relay has at most two batches to show: the last marks, and the last events.
         for _ in 0..2 {
-            let frame = connection.inbound.receive().await.map_err(|error| leg.failed(error))?;
+            let frame = channel.inbound.receive().await.map_err(|error| connection.failed(error))?;
             let Down::Batch { batch, .. } = frame else { break };
             proved = proved.max(events_proved(batch, run, keys, &snapshot.modules(None)));
         }
         Ok(proved)
     }
 
-    async fn target(&self, stream: &str, action: Action) -> Result<Target, Error> {
+    /// Finds a stream by its name, and checks that this member has a grant for `action` on it.
+    async fn stream_handle(&self, stream: &str, action: Action) -> Result<StreamHandle, Error> {
         let member = &self.agent.identity().name;
         let name = StreamName::parse_in(stream, member.domain()).map_err(Error::from_name)?;
-        let purpose = Purpose { member: member.local().to_owned(), action, stream: name.seen_from(member.domain()) };
+        let usage = StreamUse { member: member.local().to_owned(), action, stream: name.seen_from(member.domain()) };
         // A grant made a moment ago must count, and a subscription needs the newest list of runs. Without the
         // authority, the snapshot in hand decides.
         let refreshed = self.agent.refresh().await;
@@ -145,7 +186,7 @@ impl Client {
             .await;
         }
         if self.agent.snapshot().config.revoked {
-            return Err(Error::Revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
+            return Err(usage.revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
         }
         let granted = self
             .agent
@@ -156,11 +197,13 @@ impl Client {
         if let (None, Err(error)) = (granted, refreshed) {
             tracing::warn!("{error}; so a grant made since it was last reached is not known here");
         }
-        let stream = granted.ok_or_else(|| purpose.denied())?;
-        let target = Target::new(self.agent.clone(), stream, purpose, self.port.clone());
-        if self.port.is_set() && !target.is_mesh() {
-            tracing::warn!("{} is not a mesh, so no port is opened for it", target.purpose.stream);
+        let stream = granted.ok_or_else(|| usage.denied())?;
+        let Self { agent, options, mesh_addresses } = self.clone();
+        let handle =
+            StreamHandle { agent, stream, usage, options, mesh_addresses, connections_changed: Arc::default() };
+        if handle.mesh_addresses.is_set() && !handle.is_mesh() {
+            tracing::warn!("{} is not a mesh, so no port is opened for it", handle.usage.stream);
         }
-        Ok(target)
+        Ok(handle)
     }
 }

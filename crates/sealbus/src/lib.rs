@@ -27,19 +27,38 @@
 //! ```
 //!
 //! Publishers and subscriptions reconnect by themselves, and resume without loss or repeats. They log that through
-//! `tracing`, and never log keys or event content.
+//! `tracing`, and never log keys or event content. [`ClientOptions`] has their timeouts and buffers, and [`json`]
+//! converts between events and Rust values.
+//!
+//! # Features
+//!
+//! All are on by default. A stream that needs one that is off gives [`Error::FeatureDisabled`], and other streams work.
+//!
+//! | Feature | Needed for |
+//! |---|---|
+//! | `wasm` | Added modules, in a stream's stack or on the member's link to its authority |
+//! | `mesh` | Streams in mesh mode |
+//! | `nats` | Streams that NATS carries |
+//! | `mqtt` | Streams that an MQTT broker carries |
 
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod client;
 mod error;
+mod features;
+mod handle;
+pub mod json;
+#[cfg(feature = "mesh")]
 mod mesh;
+mod options;
 mod publisher;
 mod subscription;
 mod transport;
 
 pub use client::Client;
-pub use error::Error;
+pub use error::{Detail, Error};
+pub use features::Feature;
+pub use options::ClientOptions;
 pub use publisher::{PublishSummary, Publisher, ViewSummary};
 pub use sealbus_model::{
     ContentType, Event, EventError, Filter, FilterError, IdError, Rate, RateError, RunId, Share, ShareError, Time,
@@ -47,3 +66,8 @@ pub use sealbus_model::{
 };
 pub use sealbus_proto::subscribe::{Delivery, Fault, Notice, Received};
 pub use subscription::{StartAt, SubscribeOptions, Subscription};
+
+/// The manual's page on this crate, whose examples are compiled as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

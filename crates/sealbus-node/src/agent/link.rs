@@ -1,4 +1,4 @@
-//! Keeping the management link up, and one connection's conversation.
+//! The task that keeps the management link up, and the handling of its messages.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -11,151 +11,158 @@ use sealbus_crypto::Digest;
 use sealbus_crypto::backup::Sealed;
 use sealbus_crypto::module::Parcel;
 use sealbus_model::Time;
+use sealbus_net::noise::{self, DialError, Reader, Writer};
+use sealbus_net::{Backoff, blocking, system_time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::management::{FromAuthority, HandshakeError, MAX_MESSAGE_BYTES, Purpose, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::{Pending, Shared};
-use sealbus_net::{Backoff, blocking, system_time};
-use sealbus_net::{noise, noise::DialError, noise::Reader, noise::Writer};
+use super::pad;
+use super::state::{AgentState, LinkStatus};
 
 /// How long a snapshot is kept back while its modules are fetched. After that, a publisher that needs one pauses.
-const HOLD_FOR_MODULES: Duration = Duration::from_millis(300);
-/// Pad conversations in a row, without a working link, before the link counts as down.
-const MAX_SETTLINGS: u32 = 4;
+const MODULE_WAIT: Duration = Duration::from_millis(300);
+/// How many pad exchanges in a row, without a working link, make the link count as down.
+const MAX_PAD_EXCHANGES: u32 = 4;
 
-impl Shared {
-    pub(super) async fn run(self: Arc<Self>) {
-        let (mut backoff, mut settlings) = (Backoff::default(), 0);
-        loop {
-            let (mut error, has_worked) = self.converse().await;
-            if has_worked {
-                backoff.reset();
-                settlings = 0;
-            }
-            let may_be_the_pad = matches!(
-                error,
-                DialError::Rejected(HandshakeError::Unsettled | HandshakeError::Unknown) | DialError::Module(_)
-            );
-            if may_be_the_pad {
-                settlings += 1;
-                match self.settle_pad().await {
-                    Ok(()) if settlings <= MAX_SETTLINGS => continue,
-                    Err(cause) if matches!(error, DialError::Rejected(HandshakeError::Unsettled)) => error = cause,
-                    _ => {}
-                }
-            }
-            let is_disowned = matches!(error, DialError::Rejected(HandshakeError::Unknown));
-            let down = Pending { failure: Some(error.to_string()), is_disowned, ..Pending::default() };
-            if std::mem::replace(&mut *self.pending.lock(), down).failure.is_none() {
-                tracing::debug!("cannot reach the authority: {error}");
-            }
-            tokio::time::sleep(backoff.next_pause()).await;
+/// Connects to the authority, and reconnects for ever.
+pub(super) async fn run(state: Arc<AgentState>) {
+    let (mut backoff, mut pad_exchanges) = (Backoff::default(), 0);
+    loop {
+        let (mut error, has_worked) = run_connection(&state).await;
+        if has_worked {
+            backoff.reset();
+            pad_exchanges = 0;
         }
-    }
-
-    /// Why the connection ended, and whether the authority had spoken on it.
-    async fn converse(self: &Arc<Self>) -> (DialError, bool) {
-        let mut connection = match self.dial().await {
-            Ok((reader, writer)) => Connection::new(self.clone(), reader, writer),
-            Err(error) => return (error, false),
-        };
-        let Err(error) = connection.run().await;
-        connection.adopt_held().await;
-        // After a switch, the next connection can answer them.
-        self.pending.lock().refreshes.extend(connection.askers.into_values().flatten());
-        (error, connection.newest.is_some())
-    }
-
-    async fn dial(self: &Arc<Self>) -> Result<(Reader, Writer), DialError> {
-        let (pad, shared) = (self.home.pad().map_err(io::Error::other)?, self.clone());
-        let layer = pad.module.clone();
-        let module = blocking(move || shared.stock.link_module(&layer)).await?;
-        noise::dial(&self.addresses(), Purpose::Link, self.identity.id, &pad, &*module).await
+        let may_be_the_pad = matches!(
+            error,
+            DialError::Rejected(HandshakeError::Unsettled | HandshakeError::Unknown) | DialError::Module(_)
+        );
+        if may_be_the_pad {
+            pad_exchanges += 1;
+            match pad::synchronise(&state).await {
+                Ok(()) if pad_exchanges <= MAX_PAD_EXCHANGES => continue,
+                Err(cause) if matches!(error, DialError::Rejected(HandshakeError::Unsettled)) => error = cause,
+                _ => {}
+            }
+        }
+        let is_disowned = matches!(error, DialError::Rejected(HandshakeError::Unknown));
+        let kind = if let DialError::Io(cause) = &error { cause.kind() } else { io::ErrorKind::Other };
+        let down = LinkStatus { failure: Some((kind, error.to_string())), is_disowned, ..LinkStatus::default() };
+        if std::mem::replace(&mut *state.status.lock(), down).failure.is_none() {
+            tracing::debug!("cannot reach the authority: {error}");
+        }
+        tokio::time::sleep(backoff.next_pause()).await;
     }
 }
 
+/// Makes one connection and serves it. Returns why it ended, and whether a snapshot came on it.
+async fn run_connection(state: &Arc<AgentState>) -> (DialError, bool) {
+    let mut connection = match dial(state).await {
+        Ok((reader, writer)) => Connection::new(state.clone(), reader, writer),
+        Err(error) => return (error, false),
+    };
+    let Err(error) = connection.run().await;
+    connection.apply_newest().await;
+    // After a switch of pad, the next connection can answer these refreshes.
+    state.status.lock().refreshes.extend(connection.waiters.into_values().flatten());
+    (error, connection.newest.is_some())
+}
+
+async fn dial(state: &Arc<AgentState>) -> Result<(Reader, Writer), DialError> {
+    let (pad, loading) = (state.home.pad().map_err(io::Error::other)?, state.clone());
+    let layer = pad.module.clone();
+    let module = blocking(move || loading.modules.link_module(&layer)).await?;
+    noise::dial(&state.addresses(), Purpose::Link, state.identity.id, &pad, &*module).await
+}
+
+/// One connection to the authority.
 struct Connection {
-    shared: Arc<Shared>,
+    state: Arc<AgentState>,
     reader: Reader,
     writer: Writer,
     uplink: Uplink,
+    /// The last report that was sent.
     reported: Option<Report>,
-    /// Those who wait for an answer, by the request that will bring it.
-    askers: BTreeMap<u64, Vec<oneshot::Sender<()>>>,
+    /// The callers that wait for a refresh, by the number of the request that will bring it.
+    waiters: BTreeMap<u64, Vec<oneshot::Sender<()>>>,
+    /// The number of the last request that the authority answered.
     answered: u64,
+    /// The last lease that came. `None` until the first.
     newest: Option<Lease>,
-    /// When `newest` must be put into effect, if it has not been.
-    held_until: Option<Instant>,
+    /// When `newest` must be put into effect. `None` if it has been.
+    apply_by: Option<Instant>,
+    /// The hashes and names of the modules that are still to be fetched.
     missing: Vec<(Digest, String)>,
-    fetching: Option<Fetching>,
+    download: Option<ModuleDownload>,
 }
 
-struct Fetching {
+/// An added module that is being fetched, piece by piece.
+struct ModuleDownload {
     hash: Digest,
     name: String,
     parcel: Vec<u8>,
 }
 
 impl Connection {
-    fn new(shared: Arc<Shared>, reader: Reader, writer: Writer) -> Self {
-        shared.meters.skip_events();
-        let (uplink, (reported, askers, answered, newest, held_until, missing, fetching)) =
-            (Uplink::new(shared.clock.offset()), Default::default());
-        Self { shared, reader, writer, uplink, reported, askers, answered, newest, held_until, missing, fetching }
+    fn new(state: Arc<AgentState>, reader: Reader, writer: Writer) -> Self {
+        state.meters.skip_events();
+        let (uplink, (reported, waiters, answered, newest, apply_by, missing, download)) =
+            (Uplink::new(state.clock.offset()), Default::default());
+        Self { state, reader, writer, uplink, reported, waiters, answered, newest, apply_by, missing, download }
     }
 
     async fn run(&mut self) -> Result<Infallible, DialError> {
         loop {
             self.send_what_is_due().await?;
             let wait = self.uplink.poll_wait(system_time()).ok_or(io::Error::from(io::ErrorKind::TimedOut))?;
-            let wake_at = self.held_until.into_iter().fold(Instant::now() + wait, Instant::min);
+            let wake_at = self.apply_by.into_iter().fold(Instant::now() + wait, Instant::min);
             tokio::select! {
                 message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
-                    FromAuthority::Snapshot { snapshot, answers } => self.take_snapshot(snapshot, answers).await,
+                    FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await,
                     FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
-                        self.take_piece(hash, offset, piece, is_last).await?;
+                        self.handle_module_piece(hash, offset, piece, is_last).await?;
                     }
-                    FromAuthority::Mesh(answer) => self.shared.hear(&answer),
-                    FromAuthority::Keep { incarnation, recovery_copy } => self.keep(incarnation, recovery_copy).await,
+                    FromAuthority::Mesh(answer) => self.state.hear(&answer),
+                    FromAuthority::Keep { incarnation, recovery_copy } => self.save_recovery_copy(incarnation, recovery_copy).await,
                     FromAuthority::Recall => {
-                        self.send(self.shared.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
+                        self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
                     }
-                    FromAuthority::Tally => self.send(self.shared.meters.report()).await?,
+                    FromAuthority::Tally => self.send(self.state.meters.report()).await?,
                     FromAuthority::Switch => return Err(HandshakeError::Unsettled.into()),
                 },
-                () = self.shared.wake.notified() => {}
+                () = self.state.wake.notified() => {}
                 () = tokio::time::sleep_until(wake_at) => {}
             }
-            if self.fetching.is_none() && !self.missing.is_empty() {
+            if self.download.is_none() && !self.missing.is_empty() {
                 let (hash, name) = self.missing.remove(0);
-                self.fetching = Some(Fetching { hash, name, parcel: Vec::new() });
+                self.download = Some(ModuleDownload { hash, name, parcel: Vec::new() });
                 self.writer.send(&ToAuthority::Fetch { hash, offset: 0 }).await?;
             }
-            if self.fetching.is_none() || self.held_until.is_some_and(|until| until <= Instant::now()) {
-                self.adopt_held().await;
+            if self.download.is_none() || self.apply_by.is_some_and(|until| until <= Instant::now()) {
+                self.apply_newest().await;
             }
         }
     }
 
     async fn send_what_is_due(&mut self) -> io::Result<()> {
-        // Taken before the report is made, so that the report covers all that happened before they were asked for.
+        // The refreshes are taken first, so that the report covers all that happened before they were requested.
         let (messages, refreshes) = {
-            let mut pending = self.shared.pending.lock();
-            (std::mem::take(&mut pending.messages), std::mem::take(&mut pending.refreshes))
+            let mut status = self.state.status.lock();
+            (std::mem::take(&mut status.messages), std::mem::take(&mut status.refreshes))
         };
-        let report = self.shared.report();
+        let report = self.state.report();
         if self.reported.as_ref() != Some(&report) {
             self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
         }
         // A process that is about to exit asks for a refresh. Otherwise traffic waits for `Tally`, which keeps it even.
-        let traffic = (!refreshes.is_empty()).then(|| self.shared.meters.report()).flatten();
+        let traffic = (!refreshes.is_empty()).then(|| self.state.meters.report()).flatten();
         if !refreshes.is_empty() {
-            self.askers.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
+            self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
         }
-        let alarms = self.shared.stock.take_alarms();
+        let alarms = self.state.modules.take_alarms();
         let refresh = self.uplink.poll_send(system_time());
         self.send(Vec::from_iter(messages.into_iter().chain(alarms).chain(traffic).chain(refresh))).await
     }
@@ -167,37 +174,37 @@ impl Connection {
         Ok(())
     }
 
-    async fn keep(&mut self, incarnation: Time, recovery_copy: Sealed) {
-        let home = self.shared.home.clone();
+    async fn save_recovery_copy(&mut self, incarnation: Time, recovery_copy: Sealed) {
+        let home = self.state.home.clone();
         if let Err(error) = blocking(move || home.save_recovery_copy(incarnation, &recovery_copy)).await {
             tracing::warn!("{error}; so this node could not help its authority after a restore");
         }
     }
 
-    async fn take_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) {
-        Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.shared.identity.mailbox);
-        if let Some(mut enclave) = self.shared.enclave.as_ref().map(|enclave| enclave.lock()) {
-            snapshot = enclave.admit(&snapshot, self.shared.clock.now()).into();
-            self.shared.clock.raise_floor(enclave.signed_time());
+    async fn handle_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) {
+        Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.state.identity.mailbox);
+        if let Some(mut enclave) = self.state.enclave.as_ref().map(|enclave| enclave.lock()) {
+            snapshot = enclave.admit(&snapshot, self.state.clock.now()).into();
+            self.state.clock.raise_floor(enclave.signed_time());
         }
-        let stock = &self.shared.stock;
-        let is_news = self.newest.as_ref().is_none_or(|newest| newest.snapshot.revision != snapshot.revision);
+        let modules = &self.state.modules;
+        let is_new = self.newest.as_ref().is_none_or(|newest| newest.snapshot.revision != snapshot.revision);
         self.newest = Some(self.uplink.handle(snapshot.clone(), answers, system_time()));
         self.answered = answers.unwrap_or(self.answered);
-        self.held_until.get_or_insert_with(|| Instant::now() + HOLD_FOR_MODULES);
-        if is_news && snapshot.added_modules().any(|(hash, _)| !stock.module_cache.has(&hash)) {
-            let shared = self.shared.clone();
-            self.missing = blocking(move || shared.stock.missing(&snapshot)).await;
-            self.missing.retain(|(hash, _)| self.fetching.as_ref().is_none_or(|fetching| fetching.hash != *hash));
+        self.apply_by.get_or_insert_with(|| Instant::now() + MODULE_WAIT);
+        if is_new && snapshot.added_modules().any(|(hash, _)| !modules.is_cached(&hash)) {
+            let state = self.state.clone();
+            self.missing = blocking(move || state.modules.missing(&snapshot)).await;
+            self.missing.retain(|(hash, _)| self.download.as_ref().is_none_or(|download| download.hash != *hash));
         }
     }
 
-    async fn take_piece(&mut self, hash: Digest, offset: u64, piece: Bytes, is_last: bool) -> io::Result<()> {
-        let is_next = |fetching: &Fetching| {
-            (fetching.hash, fetching.parcel.len() as u64) == (hash, offset)
-                && fetching.parcel.len() + piece.len() <= Parcel::MAX_BYTES
+    async fn handle_module_piece(&mut self, hash: Digest, offset: u64, piece: Bytes, is_last: bool) -> io::Result<()> {
+        let is_next = |download: &ModuleDownload| {
+            (download.hash, download.parcel.len() as u64) == (hash, offset)
+                && download.parcel.len() + piece.len() <= Parcel::MAX_BYTES
         };
-        let (Some(mut fetching), Some(newest)) = (self.fetching.take().filter(is_next), &mut self.newest) else {
+        let (Some(mut download), Some(newest)) = (self.download.take().filter(is_next), &mut self.newest) else {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "the authority sent a module that was not asked for",
@@ -206,26 +213,27 @@ impl Connection {
         if piece.is_empty() {
             return Ok(());
         }
-        fetching.parcel.extend_from_slice(&piece);
+        download.parcel.extend_from_slice(&piece);
         if !is_last {
-            let offset = self.fetching.insert(fetching).parcel.len() as u64;
+            let offset = self.download.insert(download).parcel.len() as u64;
             return self.writer.send(&ToAuthority::Fetch { hash, offset }).await;
         }
-        let (shared, snapshot) = (self.shared.clone(), newest.snapshot.clone());
+        let (state, snapshot) = (self.state.clone(), newest.snapshot.clone());
         let receive =
-            move || shared.stock.receive(hash, &fetching.name, &fetching.parcel, &snapshot.config.successions);
+            move || state.modules.receive(hash, &download.name, &download.parcel, &snapshot.config.successions);
         blocking(receive).await.map_err(io::Error::other)?;
-        // A copy is news to whatever was waiting for this module.
+        // A copy counts as a new snapshot, which wakes whatever was waiting for this module.
         newest.snapshot = Arc::new(Snapshot::clone(&newest.snapshot));
-        self.held_until.get_or_insert_with(Instant::now);
+        self.apply_by.get_or_insert_with(Instant::now);
         Ok(())
     }
 
-    async fn adopt_held(&mut self) {
-        let Some(lease) = self.held_until.take().and_then(|_| self.newest.clone()) else { return };
-        let shared = self.shared.clone();
-        blocking(move || shared.adopt(&lease)).await;
-        let unanswered = self.askers.split_off(&self.answered.saturating_add(1));
-        std::mem::replace(&mut self.askers, unanswered).into_values().flatten().for_each(|asker| _ = asker.send(()));
+    /// Puts the newest lease into effect if it is not yet, and wakes the callers whose refreshes it answers.
+    async fn apply_newest(&mut self) {
+        let Some(lease) = self.apply_by.take().and_then(|_| self.newest.clone()) else { return };
+        let state = self.state.clone();
+        blocking(move || state.apply_lease(&lease)).await;
+        let unanswered = self.waiters.split_off(&self.answered.saturating_add(1));
+        std::mem::replace(&mut self.waiters, unanswered).into_values().flatten().for_each(|waiter| _ = waiter.send(()));
     }
 }

@@ -10,22 +10,24 @@ use sealbus_model::StreamId;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::management::{Count, MAX_REPORTED, ToAuthority, Traffic};
 
-/// Of one stream.
+/// The counters of one process's use of one stream.
 #[derive(Debug, Default)]
 pub struct Meter {
     published: AtomicU64,
     delivered: AtomicU64,
     losses: AtomicU64,
+    /// Zero if the latency has not been measured.
     latency_micros: AtomicU64,
 }
 
+/// The values of a [`Meter`] at one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Totals {
     pub published: u64,
     pub delivered: u64,
-    /// Notices of loss.
+    /// How many notices of loss were delivered.
     pub losses: u64,
-    /// From sealing to arrival, lately.
+    /// The recent time from sealing to arrival. `None` if it has not been measured.
     pub latency: Option<Duration>,
 }
 
@@ -54,11 +56,12 @@ impl Meter {
     }
 }
 
-/// Each with what the authority has been told of it.
+/// A process's meters, each with the totals that were last reported to the authority.
 #[derive(Default)]
 pub(super) struct Meters(Mutex<BTreeMap<StreamId, (Arc<Meter>, Totals)>>);
 
 impl Meters {
+    /// The meter of a stream, made on first use.
     pub(super) fn of(&self, stream: StreamId) -> Arc<Meter> {
         self.0.lock().entry(stream).or_default().0.clone()
     }
@@ -67,16 +70,21 @@ impl Meters {
         self.0.lock().iter().map(|(stream, (meter, _))| (*stream, meter.totals())).collect()
     }
 
-    /// For a new link. Events of hours would otherwise seem to have come in one round. Losses are still reported.
+    /// Leaves the events so far out of the next report. A new link does this, or the events of hours would seem to have
+    /// come in one round. Losses are still reported.
     pub(super) fn skip_events(&self) {
-        self.0.lock().values_mut().for_each(|(meter, told)| *told = Totals { losses: told.losses, ..meter.totals() });
+        self.0
+            .lock()
+            .values_mut()
+            .for_each(|(meter, reported)| *reported = Totals { losses: reported.losses, ..meter.totals() });
     }
 
-    /// It is sent even if nothing has happened, so that it shows the network nothing.
+    /// The traffic since the last report, or `None` if no stream was ever used. An idle stream is reported too, so that
+    /// the network cannot tell it from a busy one.
     pub(super) fn report(&self) -> Option<ToAuthority> {
-        let news = |(stream, (meter, told)): (&StreamId, &mut (Arc<Meter>, Totals))| {
+        let traffic = |(stream, (meter, reported)): (&StreamId, &mut (Arc<Meter>, Totals))| {
             let now = meter.totals();
-            let before = std::mem::replace(told, now);
+            let before = std::mem::replace(reported, now);
             let is_in_use = Arc::strong_count(meter) > 1;
             Traffic {
                 stream: *stream,
@@ -86,7 +94,7 @@ impl Meters {
                 latency_micros: Count::new(now.latency.filter(|_| is_in_use).unwrap_or_default().as_micros() as u64),
             }
         };
-        let all: Vec<Traffic> = self.0.lock().iter_mut().take(MAX_REPORTED).map(news).collect();
+        let all: Vec<Traffic> = self.0.lock().iter_mut().take(MAX_REPORTED).map(traffic).collect();
         (!all.is_empty()).then_some(ToAuthority::Traffic(all))
     }
 }

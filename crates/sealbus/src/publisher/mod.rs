@@ -1,129 +1,144 @@
 //! Publishing.
 
-mod meshed;
+#[cfg_attr(not(feature = "mesh"), path = "no_mesh.rs")]
+mod mesh;
+mod progress;
 mod relayed;
+mod summary;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use meshed::Meshed;
-use relayed::Relayed;
-use sealbus_model::{Event, Rate, RunId, View, ViewId};
+use mesh::MeshPublisher;
+use progress::{RunProgress, RunTally};
+use relayed::RelayPublisher;
+use sealbus_model::{Event, Rate, RunId, ViewId};
 use sealbus_node::Meter;
-use sealbus_proto::publish::{PublishError, ViewTally};
+use sealbus_proto::publish::ViewTally;
+use serde::Serialize;
+pub use summary::{PublishSummary, ViewSummary};
 
-use crate::Error;
-use crate::error::Purpose;
-use crate::transport::Target;
+use crate::error::{Detail, Error};
+use crate::handle::StreamHandle;
+use crate::json;
 
-/// One run on one stream. Subscribers get its events once each, in the order in which they were published. In a mesh,
-/// that order holds within each cell.
+/// A handle to one run on one stream. Subscribers get the run's events once each, in the order in which they were
+/// published. In a mesh, that order holds within each cell.
 ///
-/// End it with [`Publisher::finish`]. Dropping it abandons what is unacknowledged, and its subscribers are told that
-/// it fell silent.
+/// End the run with [`Publisher::finish`].
+///
+/// # Clones
+///
+/// Clones are cheap, and share the run, its buffer and its connections.
+///
+/// - **Order.** If one call of `publish` returns before another begins, on any clone, its event comes first. So each
+///   task's events stay in order. Calls that overlap may come in either order.
+/// - **[`flush`](Publisher::flush)** waits for what every clone had published when it was called.
+/// - **[`finish`](Publisher::finish)** ends the run for every clone, and waits for all their events. A `publish` that
+///   overlaps it is either part of the run, or fails with [`Error::Finished`] as all later ones do.
+/// - **Dropping** a clone does nothing while others live. Dropping the last one of an unfinished run abandons what is
+///   unacknowledged, and subscribers are told that the publisher fell silent.
+///
+/// ```no_run
+/// # async fn example(client: sealbus::Client) -> Result<(), Box<dyn std::error::Error>> {
+/// let publisher = client.publisher("weather").await?;
+/// let mut tasks = tokio::task::JoinSet::new();
+/// for sensor in 0..4 {
+///     let publisher = publisher.clone();
+///     tasks.spawn(async move { publisher.publish_json(&serde_json::json!({"sensor": sensor})).await });
+/// }
+/// for published in tasks.join_all().await {
+///     published?;
+/// }
+/// assert_eq!(publisher.finish().await?.events, 4);
+/// # Ok(())
+/// # }
+/// ```
 pub struct Publisher {
-    mode: Mode,
-    target: Target,
+    run: Arc<Run>,
+    /// How many lost events this clone has reported. Each clone counts for itself, since the events may be any one's.
     reported_losses: AtomicU64,
+}
+
+/// The run that a publisher's clones share.
+struct Run {
+    mode: PublisherMode,
+    handle: StreamHandle,
     meter: Arc<Meter>,
 }
 
-enum Mode {
-    Relay(Relayed),
-    Mesh(Meshed),
-}
-
-struct Progress {
-    run: RunId,
-    accepted: u64,
-    acknowledged: u64,
-    lost: u64,
-    first_loss: Option<u64>,
-    rate: Option<Rate>,
-}
-
-struct Tally {
-    views: Vec<ViewTally>,
-    capsules: u64,
-}
-
-/// What a finished run published.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PublishSummary {
-    /// Events published, all of them acknowledged.
-    pub events: u64,
-    /// Each view that the publisher's grants can reach, the full view first.
-    pub views: Vec<ViewSummary>,
-    /// How long the relay keeps events. Zero if the stream has no log.
-    pub retained_for: Duration,
-    /// In a mesh, how many capsules the run used. Each cost pairings, here and at every peer.
-    pub capsules: u64,
-}
-
-/// One view's share of a run.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ViewSummary {
-    /// The view's number in its stream.
-    pub id: u32,
-    /// Whether it is the whole stream or a part, in words. It never holds a reader's filter.
-    pub description: String,
-    /// How many events it let through.
-    pub events: u64,
-    /// How many events were kept from it because they had no fields, or lacked one that is to get a pseudonym. A broker's
-    /// are not known.
-    pub withheld: u64,
+/// The driver of a run, which depends on the stream's mode. A broker or a carrier is published to as a relay is.
+enum PublisherMode {
+    Relay(RelayPublisher),
+    Mesh(MeshPublisher),
 }
 
 impl Publisher {
-    pub(crate) async fn start(target: Target) -> Result<Self, Error> {
-        let mode = match target.is_mesh() {
-            true => Mode::Mesh(Meshed::start(target.clone()).await?),
-            false => Mode::Relay(Relayed::start(target.clone()).await?),
+    pub(crate) async fn start(handle: StreamHandle) -> Result<Self, Error> {
+        handle.check_features(&handle.agent.snapshot())?;
+        let mode = match handle.is_mesh() {
+            true => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
+            false => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),
         };
-        Ok(Self { mode, meter: target.agent.meter(target.stream), target, reported_losses: AtomicU64::new(0) })
+        let run = Arc::new(Run { mode, meter: handle.agent.meter(handle.stream), handle });
+        Ok(Self { run, reported_losses: AtomicU64::new(0) })
     }
 
-    /// Seals an event and queues it. It is not yet safe when this returns: see [`Publisher::flush`].
+    /// Seals an event and queues it. The event is not yet safe when this returns: see [`Publisher::flush`].
     ///
     /// This waits while 8 MiB are unacknowledged. If it fails or is cancelled the event was not taken, and the
     /// publisher can still be used.
     pub async fn publish(&self, event: Event) -> Result<(), Error> {
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;
-        match &self.mode {
-            Mode::Relay(relayed) => relayed.publish(event).await?,
-            Mode::Mesh(meshed) => meshed.publish(event).await?,
+        match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.publish(event).await?,
+            PublisherMode::Mesh(mesh) => mesh.publish(event).await?,
         }
-        self.meter.count_published();
+        self.run.meter.count_published();
         Ok(())
+    }
+
+    /// Publishes a struct or a map as a JSON event. To give it a topic or a time, use [`json::to_event`].
+    ///
+    /// A value that cannot be an event gives [`Error::Invalid`], whose source is the [`json::JsonError`].
+    pub async fn publish_json<T: Serialize + ?Sized>(&self, value: &T) -> Result<(), Error> {
+        let invalid =
+            |error: json::JsonError| self.run.handle.usage.invalid(Detail::from(error.to_string()).with_cause(error));
+        self.publish(json::to_event(value).map_err(invalid)?).await
     }
 
     /// Waits until every event published so far is on a relay's disk, or handed on if the stream has no log. A member
     /// that attaches at several relays waits for each that is keeping up, and one in a mesh for each such subscriber.
     ///
-    /// It fails after 30 seconds without a working relay. The events stay queued, so it can be called again.
-    /// It also fails, once, with [`Error::ModuleFailed`] if a module has lost any of them.
+    /// It fails after [30 seconds](crate::ClientOptions::outage_timeout) without a working relay. The events stay
+    /// queued, so it can be called again. If a module has lost any event of the run, it also fails with
+    /// [`Error::ModuleFailed`], once on each clone.
     pub async fn flush(&self) -> Result<(), Error> {
-        match &self.mode {
-            Mode::Relay(relayed) => relayed.flush().await?,
-            Mode::Mesh(meshed) => meshed.flush().await?,
+        match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.flush().await?,
+            PublisherMode::Mesh(mesh) => mesh.flush().await?,
         }
         self.report_losses()
     }
 
-    /// Signs the end of the run, and waits until all of it is acknowledged.
+    /// Signs the end of the run, waits until all of it is acknowledged, and closes its connections.
+    ///
+    /// It fails as [`Publisher::flush`] does. The run then takes no more events, but another clone can call this again
+    /// to go on waiting. On a run that is finished already, it returns the summary again.
     pub async fn finish(self) -> Result<PublishSummary, Error> {
-        let Tally { views, capsules } = match &self.mode {
-            Mode::Relay(relayed) => relayed.finish().await?,
-            Mode::Mesh(meshed) => meshed.finish().await?,
+        let RunTally { views, capsules } = match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.finish().await?,
+            PublisherMode::Mesh(mesh) => mesh.finish().await?,
         };
-        let Target { agent, stream, .. } = &self.target;
+        let StreamHandle { agent, stream, .. } = &self.run.handle;
         // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
         let _ = agent.refresh().await;
+        match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.disconnect(),
+            PublisherMode::Mesh(mesh) => mesh.disconnect(),
+        }
         self.report_losses()?;
         let summary = |view: ViewTally| ViewSummary {
             id: view.id.0,
@@ -143,21 +158,22 @@ impl Publisher {
         })
     }
 
-    /// Returns when the member may no longer publish, with the reason. For programs that are idle for long.
+    /// Waits until the member may no longer publish, and returns the reason. A program that is idle for long can use
+    /// this to learn of a revocation. If a clone finishes the run, the reason is [`Error::Finished`].
     pub async fn lapsed(&self) -> Error {
-        match &self.mode {
-            Mode::Relay(relayed) => relayed.lapsed().await,
-            Mode::Mesh(meshed) => meshed.lapsed().await,
+        match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.lapsed().await,
+            PublisherMode::Mesh(mesh) => mesh.lapsed().await,
         }
     }
 
     /// How many events, from the first, have been acknowledged. It never passes [`Publisher::first_loss`].
     pub fn acknowledged(&self) -> u64 {
-        let Progress { acknowledged, first_loss, .. } = self.progress();
+        let RunProgress { acknowledged, first_loss, .. } = self.progress();
         acknowledged.min(first_loss.unwrap_or(u64::MAX))
     }
 
-    /// If a module has failed on some events, how many came safely before those.
+    /// How many events came safely before the first that a module lost. `None` if none was lost.
     pub fn first_loss(&self) -> Option<u64> {
         self.progress().first_loss
     }
@@ -172,40 +188,31 @@ impl Publisher {
         self.progress().run
     }
 
-    fn progress(&self) -> Progress {
-        match &self.mode {
-            Mode::Relay(relayed) => relayed.progress(),
-            Mode::Mesh(meshed) => meshed.progress(),
+    fn progress(&self) -> RunProgress {
+        match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.progress(),
+            PublisherMode::Mesh(mesh) => mesh.progress(),
         }
     }
 
+    /// Fails if modules have lost events that this clone has not reported yet.
     fn report_losses(&self) -> Result<(), Error> {
         let lost = self.progress().lost;
-        match lost.saturating_sub(self.reported_losses.fetch_max(lost, Ordering::Relaxed)) {
+        match lost.saturating_sub(self.reported_losses.fetch_max(lost, Relaxed)) {
             0 => Ok(()),
-            events => Err(Error::ModuleFailed { stream: self.target.purpose.stream.clone(), events }),
+            events => Err(Error::ModuleFailed { stream: self.run.handle.usage.stream.clone(), events }),
         }
     }
 }
 
-fn refusal(error: PublishError, purpose: &Purpose, allowed: impl FnOnce() -> View) -> Error {
-    let Purpose { member, stream, .. } = purpose.clone();
-    match error {
-        PublishError::Expired(expiry) => purpose.lapsed(expiry),
-        PublishError::Module(unusable) => purpose.unusable(&unusable),
-        PublishError::TooLarge { limit } => Error::Invalid(format!(
-            "the modules of {stream} make data longer, or it has a carrier, so its events are limited to {limit} bytes"
-        )),
-        PublishError::SharesNeedBroker => {
-            Error::Invalid(format!("only a broker can apply an event's shares, and {stream} is not in broker mode"))
-        }
-        PublishError::OutsideIndex(outside) => Error::Invalid(outside.to_string()),
-        PublishError::OutsideGrant => Error::OutsideGrant { member, stream, allowed: allowed().to_string() },
+impl Clone for Publisher {
+    fn clone(&self) -> Self {
+        Self { run: self.run.clone(), reported_losses: self.reported_losses.load(Relaxed).into() }
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Publisher({}, run {})", self.target.purpose.stream, self.run())
+        write!(f, "Publisher({}, run {})", self.run.handle.usage.stream, self.run())
     }
 }

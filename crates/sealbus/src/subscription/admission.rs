@@ -1,27 +1,23 @@
 //! Finding out whether the network can give a subscription what it asks for.
 
-use std::time::Duration;
-
 use sealbus_model::rate::includes;
 use sealbus_model::{NodeName, describe_duration};
 use sealbus_proto::wire::routing::{Duty, MAX_PATHS, Need, Route, Shortfall};
 use sealbus_proto::wire::snapshot::{Expiry, Snapshot, StreamAccess};
 
-use crate::Error;
-use crate::transport::Target;
-
-/// How long the authority is given to decide. It may have to ask another domain's.
-const DECISION_LIMIT: Duration = Duration::from_secs(5);
+use super::options::{StartAt, SubscribeOptions};
+use crate::error::Error;
+use crate::handle::StreamHandle;
 
 /// The routes that were planned for this need, or failing that the ones that every reader has.
-pub(super) fn routes<'a>(snapshot: &'a Snapshot, target: &Target, need: Need) -> &'a [Route] {
-    let plan = snapshot.stream(target.stream).and_then(|access| access.plan(need).or(access.plan(Need::default())));
+pub(super) fn routes<'a>(snapshot: &'a Snapshot, handle: &StreamHandle, need: Need) -> &'a [Route] {
+    let plan = snapshot.stream(handle.stream).and_then(|access| access.plan(need).or(access.plan(Need::default())));
     plan.map_or(&[], |plan| &plan.routes)
 }
 
-/// What can be told without the authority.
-pub(super) fn check_need(access: &StreamAccess, target: &Target, need: Need) -> Result<(), Error> {
-    let (stream, granted) = (&target.purpose.stream, access.read.as_ref().and_then(|read| read.rate));
+/// Refuses a need that the stream's settings or the member's grant rule out. That takes no word from the authority.
+pub(super) fn check_need(access: &StreamAccess, handle: &StreamHandle, need: Need) -> Result<(), Error> {
+    let (stream, granted) = (&handle.usage.stream, access.read.as_ref().and_then(|read| read.rate));
     let refusal = match (need.rate, access.stream.rate, granted) {
         _ if need.paths.is_some_and(|paths| !(1..=MAX_PATHS).contains(&paths)) => {
             format!("a subscription has 1 to {MAX_PATHS} paths")
@@ -38,54 +34,75 @@ pub(super) fn check_need(access: &StreamAccess, target: &Target, need: Need) -> 
         (Some(wanted), _, Some(granted)) if !includes(Some(granted), Some(wanted)) => {
             format!(
                 "{} is granted {granted} Hz of {stream}, so ask for that, or for a rate that divides it",
-                target.purpose.member
+                handle.usage.member
             )
         }
         _ => return Ok(()),
     };
-    Err(Error::NotAdmitted(refusal))
+    Err(handle.usage.not_admitted(refusal))
 }
 
-/// The process must already be reporting the need.
-pub(super) async fn admit(target: &Target, need: Need) -> Result<(), Error> {
-    let (agent, stream) = (&target.agent, &target.purpose.stream);
-    let is_carried = agent.snapshot().stream(target.stream).is_some_and(|access| access.via.is_some());
+/// Refuses the options that a mesh cannot meet, and warns of those that have no effect in one.
+pub(super) fn check_mesh_options(options: &SubscribeOptions, handle: &StreamHandle) -> Result<(), Error> {
+    let stream = &handle.usage.stream;
+    let refusal = match options.need {
+        _ if options.durable.is_some() => "has no log for a durable subscription to resume from",
+        Need { rate: Some(_), .. } => "has no relay to thin it; a grant with a rate gives the same ticks",
+        Need { paths: Some(2..), .. } | Need { max_latency: Some(_), .. } => "plans no routes, and mends its own",
+        _ => {
+            if options.start != StartAt::Now {
+                tracing::warn!("{stream} retains nothing, so the subscription starts from now");
+            }
+            if options.stop_at_end {
+                tracing::warn!("{stream} retains nothing, so its end is reached at once");
+            }
+            return Ok(());
+        }
+    };
+    Err(handle.usage.invalid(format!("{stream} is a mesh, which {refusal}")))
+}
+
+/// Waits for the authority to plan routes for a need, and fails if they fall short. The process must already be
+/// reporting that need.
+pub(super) async fn admit(handle: &StreamHandle, need: Need) -> Result<(), Error> {
+    let (agent, stream) = (&handle.agent, &handle.usage.stream);
+    let is_carried = agent.snapshot().stream(handle.stream).is_some_and(|access| access.via.is_some());
     if need != Need::default() && !is_carried && agent.refresh().await.is_ok() {
         let is_decided = |snapshot: &Snapshot| {
-            snapshot.stream(target.stream).is_none_or(|access| access.plan(need).is_some_and(|plan| plan.is_current))
+            snapshot.stream(handle.stream).is_none_or(|access| access.plan(need).is_some_and(|plan| plan.is_current))
         };
         let mut snapshots = agent.watch();
         let _ = tokio::time::timeout(
-            DECISION_LIMIT,
+            handle.options.admission_timeout,
             snapshots.wait_for(|snapshot| snapshot.as_deref().is_some_and(is_decided)),
         )
         .await;
     }
     let snapshot = agent.snapshot();
-    let access = snapshot.stream(target.stream).ok_or_else(|| target.purpose.lapsed(Expiry::Revoked))?;
+    let access = snapshot.stream(handle.stream).ok_or_else(|| handle.usage.expired(Expiry::Revoked))?;
     let asks_of_routes = need.paths.is_some_and(|paths| paths > 1) || need.max_latency.is_some();
     if access.plan(need).is_none() && asks_of_routes {
-        return Err(Error::Unreachable(format!(
-            "only the authority of {stream} can plan such routes, and it has not answered"
-        )));
+        return Err(handle
+            .usage
+            .unreachable(format!("only the authority of {stream} can plan such routes, and it has not answered")));
     }
     let Some(plan) = access.plan(need).or(access.plan(Need::default())) else { return Ok(()) };
-    match plan.shortfall.as_ref().and_then(|shortfall| explain(shortfall, target, need)) {
+    match plan.shortfall.as_ref().and_then(|shortfall| explain(shortfall, handle, need)) {
         Some(reason) if need == Need::default() && plan.routes.iter().any(|route| route.duty == Duty::Active) => {
             tracing::warn!("some publishers of {stream} cannot be heard: {reason}");
             Ok(())
         }
-        Some(reason) => Err(Error::NotAdmitted(reason)),
-        None if plan.shortfall.is_some() && asks_of_routes => Err(target.has_no_relay()),
+        Some(reason) => Err(handle.usage.not_admitted(reason)),
+        None if plan.shortfall.is_some() && asks_of_routes => Err(handle.no_relay_error()),
         None => Ok(()),
     }
 }
 
-/// The cause, and what would remove it. `None` for a relay that may only be starting.
-fn explain(shortfall: &Shortfall, target: &Target, need: Need) -> Option<String> {
-    let name = |relay: &NodeName| relay.seen_from(target.agent.identity().name.domain());
+/// Describes a shortfall, and what would remove it. `None` for a missing relay, which may only be starting.
+fn explain(shortfall: &Shortfall, handle: &StreamHandle, need: Need) -> Option<String> {
+    let name = |relay: &NodeName| relay.seen_from(handle.agent.identity().name.domain());
     let list = |relays: &[NodeName], between| relays.iter().map(name).collect::<Vec<_>>().join(between);
-    let (member, wanted) = (&target.purpose.member, usize::from(need.paths.unwrap_or(1)));
+    let (member, wanted) = (&handle.usage.member, usize::from(need.paths.unwrap_or(1)));
     Some(match shortfall {
         Shortfall::NoRelay => return None,
         Shortfall::Paths { found, from, to } => {

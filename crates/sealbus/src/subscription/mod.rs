@@ -2,9 +2,10 @@
 
 mod admission;
 mod brokered;
-mod durable;
-mod meshed;
+#[cfg_attr(not(feature = "mesh"), path = "no_mesh.rs")]
+mod mesh;
 mod options;
+mod position;
 mod relayed;
 
 use std::fmt;
@@ -13,55 +14,64 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use brokered::Brokered;
-use durable::{Durable, Saving};
+use brokered::BrokerSubscription;
 use futures_core::Stream;
-use meshed::Meshed;
+use mesh::MeshSubscription;
 pub use options::{StartAt, SubscribeOptions};
-use relayed::Relayed;
+use position::{CommitFuture, PositionStore};
+use relayed::RelaySubscription;
 use sealbus_model::Filter;
 use sealbus_node::Meter;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::are_few_enough;
 use sealbus_proto::wire::snapshot::Expiry;
 
-use crate::Error;
-use crate::transport::Target;
+use crate::error::{Error, StreamUse};
+use crate::handle::StreamHandle;
 
-/// Events and notices from one stream, as a [`Stream`] or through [`Subscription::recv`]. An error ends it.
+/// A reader of one stream's events and notices, as a [`Stream`] or through [`Subscription::recv`]. An error ends it.
 ///
 /// Reading slowly delays no one else, unless the stream is set to block.
 pub struct Subscription {
-    mode: Mode,
-    durable: Durable,
-    stream: String,
+    mode: SubscriptionMode,
+    position_store: PositionStore,
+    usage: StreamUse,
     meter: Arc<Meter>,
 }
 
-enum Mode {
-    Relay(Box<Relayed>),
-    Broker(Box<Brokered>),
-    Mesh(Box<Meshed>),
+/// The driver of a subscription, which depends on the stream's mode. A carrier is read as a relay is.
+enum SubscriptionMode {
+    Relay(Box<RelaySubscription>),
+    Broker(Box<BrokerSubscription>),
+    Mesh(Box<MeshSubscription>),
 }
 
 impl Subscription {
-    pub(crate) async fn start(target: Target, options: SubscribeOptions) -> Result<Self, Error> {
-        let snapshot = target.agent.snapshot();
-        let access = snapshot.stream(target.stream).ok_or(target.purpose.lapsed(Expiry::Revoked))?;
+    pub(crate) async fn start(handle: StreamHandle, options: SubscribeOptions) -> Result<Self, Error> {
+        let snapshot = handle.agent.snapshot();
+        let access = snapshot.stream(handle.stream).ok_or(handle.usage.expired(Expiry::Revoked))?;
+        handle.check_features(&snapshot)?;
         match access.stream.mesh {
-            Some(_) => meshed::check_options(&options, &target.purpose.stream)?,
-            None => admission::check_need(access, &target, options.need)?,
+            Some(_) => admission::check_mesh_options(&options, &handle)?,
+            None => admission::check_need(access, &handle, options.need)?,
         }
-        let (stream, mut durable) = (target.purpose.stream.clone(), Durable::claim(&target, &access.stream, &options)?);
-        let meter = target.agent.meter(target.stream);
+        let (usage, mut position_store) =
+            (handle.usage.clone(), PositionStore::claim(&handle, &access.stream, &options)?);
+        let meter = handle.agent.meter(handle.stream);
         let mode = match access.stream.broker {
-            None if access.stream.mesh.is_some() => Mode::Mesh(Meshed::start(target, options).await?.into()),
-            None => Mode::Relay(Relayed::start(target, options, &mut durable).await?.into()),
-            Some(_) => Mode::Broker(Brokered::start(target, options, &mut durable).await?.into()),
+            None if access.stream.mesh.is_some() => {
+                SubscriptionMode::Mesh(MeshSubscription::start(handle, options).await?.into())
+            }
+            None => {
+                SubscriptionMode::Relay(RelaySubscription::start(handle, options, &mut position_store).await?.into())
+            }
+            Some(_) => {
+                SubscriptionMode::Broker(BrokerSubscription::start(handle, options, &mut position_store).await?.into())
+            }
         };
-        let mut subscription = Self { mode, durable, stream, meter };
+        let mut subscription = Self { mode, position_store, usage, meter };
         // "From now" must mean this moment even if the process dies before its first event.
-        if !subscription.durable.is_resumed {
+        if !subscription.position_store.is_resumed {
             subscription.commit().await?;
         }
         Ok(subscription)
@@ -79,12 +89,12 @@ impl Subscription {
     pub async fn set_filters(&mut self, filters: impl IntoIterator<Item = Filter>) -> Result<(), Error> {
         let filters: Vec<Filter> = filters.into_iter().collect();
         if !are_few_enough(filters.iter().map(|filter| filter.to_string().len())) {
-            return Err(Error::Invalid("a subscription has at most 1,024 filters, with 64 KiB of text in all".into()));
+            return Err(self.usage.invalid("a subscription has at most 1,024 filters, with 64 KiB of text in all"));
         }
         match &mut self.mode {
-            Mode::Relay(relayed) => relayed.set_filters(filters),
-            Mode::Broker(brokered) => brokered.set_filters(filters).await?,
-            Mode::Mesh(meshed) => meshed.set_filters(filters).await?,
+            SubscriptionMode::Relay(relayed) => relayed.set_filters(filters),
+            SubscriptionMode::Broker(brokered) => brokered.set_filters(filters).await?,
+            SubscriptionMode::Mesh(mesh) => mesh.set_filters(filters).await?,
         }
         Ok(())
     }
@@ -95,51 +105,51 @@ impl Subscription {
         self.internal_deferred_commit().await
     }
 
-    /// For the `sealbus` command: a future that commits the present position when it is awaited, however much has been
-    /// delivered by then. It is no part of the stable API.
+    /// Returns a future that commits the present position when it is awaited, however much has been delivered by then.
+    /// This is for the `sealbus` command, and no part of the stable API.
     #[doc(hidden)]
-    pub fn internal_deferred_commit(&self) -> Saving {
+    pub fn internal_deferred_commit(&self) -> CommitFuture {
         match &self.mode {
-            Mode::Relay(relayed) => self.durable.save(|| relayed.position()),
-            Mode::Broker(brokered) => self.durable.save(|| brokered.position()),
-            Mode::Mesh(_) => Box::pin(async { Ok(()) }),
+            SubscriptionMode::Relay(relayed) => self.position_store.save(|| relayed.position()),
+            SubscriptionMode::Broker(brokered) => self.position_store.save(|| brokered.position()),
+            SubscriptionMode::Mesh(_) => Box::pin(async { Ok(()) }),
         }
     }
 
     /// Whether the relay says it holds events from before this subscription's start that the member could read.
     pub fn has_earlier_events(&self) -> bool {
-        !self.durable.is_resumed
+        !self.position_store.is_resumed
             && match &self.mode {
-                Mode::Relay(relayed) => relayed.has_earlier,
-                Mode::Broker(brokered) => brokered.has_earlier,
-                Mode::Mesh(_) => false,
+                SubscriptionMode::Relay(relayed) => relayed.has_earlier,
+                SubscriptionMode::Broker(brokered) => brokered.has_earlier,
+                SubscriptionMode::Mesh(_) => false,
             }
     }
 
     /// Whether all that was stored when the subscription last connected has been dealt with.
     pub fn is_caught_up(&self) -> bool {
         match &self.mode {
-            Mode::Relay(relayed) => relayed.is_caught_up(),
-            Mode::Broker(brokered) => brokered.is_caught_up,
-            Mode::Mesh(meshed) => meshed.is_caught_up(),
+            SubscriptionMode::Relay(relayed) => relayed.is_caught_up(),
+            SubscriptionMode::Broker(brokered) => brokered.is_caught_up,
+            SubscriptionMode::Mesh(mesh) => mesh.is_caught_up(),
         }
     }
 
     /// Fails, with the reason, while the subscription is reconnecting. It tells a quiet stream from a broken path.
     pub fn check_connection(&self) -> Result<(), Error> {
         let outage = match &self.mode {
-            Mode::Relay(relayed) => relayed.outage(tokio::time::Instant::now()),
-            Mode::Broker(brokered) => brokered.outage(),
-            Mode::Mesh(_) => None,
+            SubscriptionMode::Relay(relayed) => relayed.outage(tokio::time::Instant::now()),
+            SubscriptionMode::Broker(brokered) => brokered.outage(),
+            SubscriptionMode::Mesh(_) => None,
         };
         outage.map_or(Ok(()), |(_, reason)| Err(reason))
     }
 
     fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
         let polled = match &mut self.mode {
-            Mode::Relay(relayed) => relayed.poll_delivery(context),
-            Mode::Broker(brokered) => brokered.poll_delivery(context),
-            Mode::Mesh(meshed) => meshed.poll_delivery(context),
+            SubscriptionMode::Relay(relayed) => relayed.poll_delivery(context),
+            SubscriptionMode::Broker(brokered) => brokered.poll_delivery(context),
+            SubscriptionMode::Mesh(mesh) => mesh.poll_delivery(context),
         };
         if let Poll::Ready(Ok(Some(delivery))) = &polled {
             self.meter.count_delivery(delivery);
@@ -158,6 +168,6 @@ impl Stream for Subscription {
 
 impl fmt::Debug for Subscription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Subscription({})", self.stream)
+        write!(f, "Subscription({})", self.usage.stream)
     }
 }

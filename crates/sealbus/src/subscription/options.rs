@@ -5,7 +5,8 @@ use std::time::Duration;
 use sealbus_model::{Filter, Rate, Time};
 use sealbus_proto::wire::routing::Need;
 
-/// Where a subscription begins, by when events were published and not by the times that they carry.
+/// The point at which a subscription begins. It goes by when events were published, and not by the times that they
+/// carry.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StartAt {
@@ -18,6 +19,8 @@ pub enum StartAt {
     Time(Time),
 }
 
+/// The choice of which events a subscription gets, and by what routes.
+///
 /// The default is every granted event from now on, for as long as the subscription is kept.
 #[derive(Debug, Clone, Default)]
 #[must_use]
@@ -36,7 +39,7 @@ impl SubscribeOptions {
         Self { filter: Some(filter), ..self }
     }
 
-    /// Where to begin. A durable subscription uses this only the first time.
+    /// Sets where to begin. A durable subscription uses this only the first time.
     pub fn start_at(self, start: StartAt) -> Self {
         Self { start, ..self }
     }

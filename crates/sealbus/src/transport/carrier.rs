@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use sealbus_carrier::{CarrierSession, Memory, Reader, Sender};
+use sealbus_carrier::{CarrierReader, CarrierSession, Sender, SessionState};
 use sealbus_model::StreamId;
 use sealbus_node::Agent;
 use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
@@ -13,46 +13,57 @@ use sealbus_proto::wire::data::{Down, Intent, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
 use tokio::sync::watch;
 
-use super::{Connection, Inbound, Outbound, Transport};
+use super::channel::{Channel, Inbound, Outbound, Transport};
 
-pub(crate) struct CarrierTransport {
-    pub(crate) agent: Agent,
-    pub(crate) stream: StreamId,
-    pub(crate) memory: Arc<Memory>,
+/// The transport that reaches one stream on its carrier.
+pub(super) struct CarrierTransport {
+    agent: Agent,
+    stream: StreamId,
+    state: Arc<SessionState>,
+}
+
+impl CarrierTransport {
+    pub(super) fn new(agent: Agent, stream: StreamId) -> Self {
+        Self { state: SessionState::new(agent.clock().clone()).into(), agent, stream }
+    }
+
+    pub(super) fn foreign_messages(&self) -> u64 {
+        self.state.foreign_messages()
+    }
 }
 
 #[async_trait]
 impl Transport for CarrierTransport {
-    async fn open(&self, path: &Path, request: Request) -> io::Result<Connection> {
+    async fn open(&self, path: &Path, request: Request) -> io::Result<Channel> {
         let via = self.agent.snapshot().stream(self.stream).and_then(|access| access.via.clone());
         let (Some(via), Path::Carrier { view, asks, .. }, Request::Stream { intent, .. }) = (via, path, request) else {
             return Err(io::Error::other("the stream has left it"));
         };
-        let carrier_session = CarrierSession::new(self.stream, via, self.memory.clone());
+        let session = CarrierSession::new(self.stream, via, self.state.clone());
         let (answer, outbound, inbound): (_, Box<dyn Outbound>, Box<dyn Inbound>) = match intent {
             Intent::Publish => {
                 let (taken, acknowledgements) = watch::channel(0);
                 (
                     Signal::Publishing,
-                    Box::new(Sending(carrier_session.publish().await?, taken)),
+                    Box::new(CarrierSender(session.publish().await?, taken)),
                     Box::new(acknowledgements),
                 )
             }
             Intent::Subscribe(start) => {
-                let (answer, reader) = carrier_session.subscribe(*view, *asks, &start).await?;
-                (answer, Box::new(Mute), Box::new(reader))
+                let (answer, reader) = session.subscribe(*view, *asks, &start).await?;
+                (answer, Box::new(ReadOnly), Box::new(reader))
             }
             Intent::ShowRun(run) => (
                 Signal::ShowingRun,
-                Box::new(Mute),
-                Box::new(carrier_session.last_batch(self.agent.identity().id, run).await?),
+                Box::new(ReadOnly),
+                Box::new(session.last_batch(self.agent.identity().id, run).await?),
             ),
             Intent::Match => return Err(io::ErrorKind::Unsupported.into()),
         };
-        Ok(Connection { answer, outbound, inbound })
+        Ok(Channel { answer, outbound, inbound })
     }
 
-    fn describe(&self, _: &Path) -> String {
+    fn address(&self, _: &Path) -> String {
         let snapshot = self.agent.snapshot();
         snapshot
             .stream(self.stream)
@@ -61,22 +72,23 @@ impl Transport for CarrierTransport {
     }
 }
 
-struct Sending(Sender, watch::Sender<u64>);
+/// A publisher's sender, with the channel on which it passes the carrier's acknowledgements to the inbound side.
+struct CarrierSender(Sender, watch::Sender<u64>);
 
 #[async_trait]
-impl Outbound for Sending {
+impl Outbound for CarrierSender {
     async fn send(&mut self, batches: &[Bytes]) -> io::Result<()> {
         self.0.send(batches).await?.into_iter().for_each(|last| _ = self.1.send_replace(last));
         Ok(())
     }
 
     /// Each send waits for the carrier's answer, so this bounds what one round trip moves.
-    fn appetite(&self) -> usize {
+    fn max_send_bytes(&self) -> usize {
         MAX_MESSAGE_BYTES as usize
     }
 }
 
-/// A dead connection shows in the next send, at the latest that of a heartbeat.
+/// A publisher's acknowledgements. A dead connection shows in the next send, at the latest that of a heartbeat.
 #[async_trait]
 impl Inbound for watch::Receiver<u64> {
     async fn receive(&mut self) -> io::Result<Down> {
@@ -86,12 +98,13 @@ impl Inbound for watch::Receiver<u64> {
 }
 
 #[async_trait]
-impl Inbound for Reader {
+impl Inbound for CarrierReader {
     async fn receive(&mut self) -> io::Result<Down> {
-        Reader::receive(self).await
+        CarrierReader::receive(self).await
     }
 }
 
+/// The answer to a request to show a run: its last batch, if there is one.
 #[async_trait]
 impl Inbound for Option<Bytes> {
     async fn receive(&mut self) -> io::Result<Down> {
@@ -99,10 +112,11 @@ impl Inbound for Option<Bytes> {
     }
 }
 
-struct Mute;
+/// The outbound side of a channel that only receives.
+struct ReadOnly;
 
 #[async_trait]
-impl Outbound for Mute {
+impl Outbound for ReadOnly {
     async fn send(&mut self, _: &[Bytes]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }

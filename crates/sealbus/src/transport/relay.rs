@@ -9,20 +9,20 @@ use sealbus_node::Agent;
 use sealbus_proto::wire::data::{Down, Request};
 use sealbus_proto::wire::snapshot::Path;
 
-use super::{Connection, Inbound, Outbound, Transport};
+use super::channel::{Channel, Inbound, Outbound, Transport};
 
+/// The transport that dials relays and brokers with the member's certificate.
 pub(crate) struct RelayTransport(pub(crate) Agent);
 
 #[async_trait]
 impl Transport for RelayTransport {
-    async fn open(&self, path: &Path, request: Request) -> io::Result<Connection> {
+    async fn open(&self, path: &Path, request: Request) -> io::Result<Channel> {
         let (answer, reader, writer) = self.0.dial(path, &request).await?;
-        Ok(Connection { answer, outbound: Box::new(writer), inbound: Box::new(reader) })
+        Ok(Channel { answer, outbound: Box::new(writer), inbound: Box::new(reader) })
     }
 
-    fn describe(&self, path: &Path) -> String {
-        let name = path.name().seen_from(self.0.identity().name.domain());
-        format!("{name} at {}", self.0.relay_addresses(path).join(", "))
+    fn address(&self, path: &Path) -> String {
+        self.0.relay_addresses(path).join(", ")
     }
 }
 

@@ -1,11 +1,13 @@
-//! A run whose batches go to relays, or to a broker.
+//! A run whose batches go to relays, to a broker or to a carrier.
 
 mod driver;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use driver::Shared;
+use driver::RunState;
+use parking_lot::Mutex;
 use sealbus_crypto::module::Obstacle;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Event, RunId};
@@ -16,74 +18,89 @@ use sealbus_proto::wire::management::RunStage;
 use sealbus_proto::wire::snapshot::Expiry;
 use tokio::time::Instant;
 
-use super::{Progress, Tally, refusal};
-use crate::Error;
-use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT, Target};
+use super::progress::{RunProgress, RunTally, publish_error};
+use crate::error::Error;
+use crate::handle::StreamHandle;
+use crate::options::ClientOptions;
 
-pub(super) struct Relayed {
-    shared: Arc<Shared>,
+/// The driver of a run in any mode but mesh.
+pub(super) struct RelayPublisher {
+    state: Arc<RunState>,
     run: RunId,
-    _attachment: Attachment,
-    _driver: OwnedTask,
+    /// Whether `finish` was called. `publish` checks it with the machine locked, so no event follows the run's end.
+    is_ending: AtomicBool,
+    /// The run's attachment to the agent, and the task of its connections. `None` once it is finished.
+    driver: Mutex<Option<(Attachment, OwnedTask)>>,
 }
 
-impl Relayed {
-    pub(super) async fn start(target: Target) -> Result<Self, Error> {
-        let (agent, run) = (target.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
+impl RelayPublisher {
+    pub(super) async fn start(handle: StreamHandle) -> Result<Self, Error> {
+        let (agent, run) = (handle.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
         let signing_context = SigningContext::new(agent.identity().signing_keys.clone(), Some(agent.library()));
-        let shared = Arc::new(Shared::new(begin(&target, &signing_context, run).await?, target, signing_context));
-        let _attachment = agent.attach(shared.clone());
-        let this = Self { _driver: OwnedTask::spawn(shared.clone().drive()), shared, run, _attachment };
+        let state = Arc::new(RunState::new(begin(&handle, &signing_context, run).await?, handle, signing_context));
+        let driver = Mutex::new(Some((agent.attach(state.clone()), OwnedTask::spawn(state.clone().drive()))));
+        let this = Self { state, run, is_ending: AtomicBool::new(false), driver };
         this.wait_until(|machine| machine.stage() != RunStage::Starting).await?;
         Ok(this)
     }
 
     pub(super) async fn publish(&self, event: Event) -> Result<(), Error> {
-        let Target { agent, purpose, .. } = &self.shared.target;
+        let handle @ StreamHandle { agent, .. } = &self.state.handle;
+        let need_not_wait = |machine: &Publishing| machine.has_room() || self.is_ending.load(Relaxed);
         let outcome = loop {
-            if let Some(mut machine) = Some(self.shared.machine.lock()).filter(|machine| machine.has_room()) {
+            if let Some(mut machine) = Some(self.state.machine.lock()).filter(|machine| need_not_wait(machine)) {
+                if self.is_ending.load(Relaxed) {
+                    return Err(handle.usage.finished());
+                }
                 let (had_unsealed, now) = (machine.has_unsealed(), agent.clock().now());
                 let outcome = machine.publish(event, now);
-                // The driver has news only when an event is the first of a batch, or has filled one.
+                // The driver needs waking only when an event is the first of a batch, or has filled one.
                 if !had_unsealed || !machine.has_unsealed() {
-                    self.shared.has_work.notify_waiters();
+                    self.state.has_work.notify_waiters();
                     machine.seal_if_lone(now);
                 }
                 break outcome;
             }
-            self.wait_until(Publishing::has_room).await?;
+            self.wait_until(need_not_wait).await?;
         };
         match outcome {
             Ok(()) => Ok(()),
-            Err(PublishError::Expired(expiry)) => Err(self.give_up(expiry).await),
-            Err(error) => Err(refusal(error, purpose, || self.shared.machine.lock().allowed().clone())),
+            Err(PublishError::Expired(expiry)) => Err(self.stop_error(expiry).await),
+            Err(error) => Err(publish_error(error, handle, || self.state.machine.lock().allowed().clone())),
         }
     }
 
     pub(super) async fn flush(&self) -> Result<(), Error> {
-        let published = self.shared.machine.lock().accepted_events();
+        let published = self.state.machine.lock().accepted_events();
         self.wait_until(|machine| machine.acknowledged_events() >= published).await
     }
 
-    pub(super) async fn finish(&self) -> Result<Tally, Error> {
-        self.shared.machine.lock().end(self.shared.target.agent.clock().now());
-        self.shared.has_work.notify_waiters();
+    pub(super) async fn finish(&self) -> Result<RunTally, Error> {
+        self.is_ending.store(true, Relaxed);
+        self.state.machine.lock().end(self.state.handle.agent.clock().now());
+        self.state.has_work.notify_waiters();
         self.wait_until(|machine| machine.stage().is_finished()).await?;
-        Ok(Tally { views: self.shared.machine.lock().tally(), capsules: 0 })
+        Ok(RunTally { views: self.state.machine.lock().tally(), capsules: 0 })
+    }
+
+    /// Closes the connections and leaves the agent, although clones of the publisher may live on.
+    pub(super) fn disconnect(&self) {
+        *self.driver.lock() = None;
     }
 
     pub(super) async fn lapsed(&self) -> Error {
         loop {
-            match self.wait_until(|_| false).await {
-                Err(Error::Unreachable(_)) | Ok(()) => {}
+            match self.wait_until(|_| self.is_ending.load(Relaxed)).await {
+                Ok(()) => return self.state.handle.usage.finished(),
+                Err(Error::Unreachable(_)) => {}
                 Err(error) => return error,
             }
         }
     }
 
-    pub(super) fn progress(&self) -> Progress {
-        let machine = self.shared.machine.lock();
-        Progress {
+    pub(super) fn progress(&self) -> RunProgress {
+        let machine = self.state.machine.lock();
+        RunProgress {
             run: self.run,
             accepted: machine.accepted_events(),
             acknowledged: machine.acknowledged_events(),
@@ -93,32 +110,35 @@ impl Relayed {
         }
     }
 
-    /// The caller may exit on this error, and `revoke` should first learn that the run has stopped.
-    async fn give_up(&self, expiry: Expiry) -> Error {
+    /// Tells the authority that the run has stopped, and returns the error for `expiry`. The caller may exit on that
+    /// error, and `revoke` should hear first.
+    async fn stop_error(&self, expiry: Expiry) -> Error {
         if matches!(expiry, Expiry::Revoked | Expiry::Rewound) {
-            let _ = self.shared.target.agent.refresh().await;
+            let _ = self.state.handle.agent.refresh().await;
         }
-        self.shared.target.purpose.lapsed(expiry)
+        self.state.handle.usage.expired(expiry)
     }
 
+    /// Waits for `is_done`. Fails if the right to publish ends, or if an outage outlasts its timeout.
     async fn wait_until(&self, is_done: impl Fn(&Publishing) -> bool) -> Result<(), Error> {
-        let (Shared { machine, target, .. }, started) = (&*self.shared, Instant::now());
+        let (RunState { machine, handle, .. }, started) = (&*self.state, Instant::now());
+        let ClientOptions { connect_timeout, outage_timeout, .. } = handle.options;
         loop {
-            let progressed = target.changed.notified();
-            self.shared.account(Publishing::handle_waiting);
-            let standing = Some(machine.lock())
+            let progressed = handle.connections_changed.notified();
+            self.state.update_machine(Publishing::handle_waiting);
+            let status = Some(machine.lock())
                 .filter(|machine| !is_done(machine))
-                .map(|machine| machine.check(target.agent.clock().now()));
-            match standing {
+                .map(|machine| machine.check(handle.agent.clock().now()));
+            match status {
                 None => return Ok(()),
-                Some(Err(expiry)) => return Err(self.give_up(expiry).await),
+                Some(Err(expiry)) => return Err(self.stop_error(expiry).await),
                 Some(Ok(())) => {}
             }
-            if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= OUTAGE_LIMIT) {
-                return Err(target.purpose.unusable(awaited));
+            if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= outage_timeout) {
+                return Err(handle.usage.unusable(awaited));
             }
-            let limit = if self.shared.has_connected() { OUTAGE_LIMIT } else { FIRST_CONNECTION_LIMIT };
-            match self.shared.outage(started) {
+            let limit = if self.state.has_connected() { outage_timeout } else { connect_timeout };
+            match self.state.outage(started) {
                 Some((since, Error::Unreachable(_)))
                     if since.elapsed() < limit || started.elapsed() < Duration::from_secs(1) => {}
                 Some((_, reason)) => return Err(reason),
@@ -130,9 +150,10 @@ impl Relayed {
     }
 }
 
-/// Waits for any module that is still on its way, and for the authority to take its key.
-async fn begin(target: &Target, signing_context: &SigningContext, run: RunId) -> Result<Publishing, Error> {
-    let (agent, stream, deadline) = (&target.agent, target.stream, Instant::now() + OUTAGE_LIMIT);
+/// Makes the run's state machine. Waits for any module that is still on its way, and for the authority to register the
+/// key of an added authenticator.
+async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: RunId) -> Result<Publishing, Error> {
+    let (agent, stream, deadline) = (&handle.agent, handle.stream, Instant::now() + handle.options.outage_timeout);
     let mut snapshots = agent.watch();
     loop {
         let (snapshot, preparing) = (agent.snapshot(), signing_context.clone());
@@ -150,11 +171,11 @@ async fn begin(target: &Target, signing_context: &SigningContext, run: RunId) ->
             agent.clock().now(),
         ) {
             Ok(machine) => return Ok(machine),
-            Err(PublishError::Expired(expiry)) => return Err(target.purpose.lapsed(expiry)),
+            Err(PublishError::Expired(expiry)) => return Err(handle.usage.expired(expiry)),
             Err(PublishError::Module(unusable)) => {
                 let may_come = unusable.obstacle == Obstacle::Awaited && agent.check_link().is_ok();
                 if !may_come || tokio::time::timeout_at(deadline, snapshots.changed()).await.is_err() {
-                    return Err(target.purpose.unusable(&unusable));
+                    return Err(handle.module_error(&unusable));
                 }
             }
             Err(_) => unreachable!("no event was offered"),

@@ -20,41 +20,55 @@ use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::transport::{Inbound, Leg, Outbound, Target};
-use crate::{Error, SubscribeOptions};
+use crate::error::Error;
+use crate::handle::StreamHandle;
+use crate::subscription::options::SubscribeOptions;
+use crate::transport::{Connection, Connector, Inbound, Outbound};
 
 /// How long a connection is kept once its broker's attestation is not known to hold. Making another checks the
 /// certificate against this machine's clock, which the broker's host cannot stop.
 const UNCONFIRMED_LIFETIME: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(250);
 
-pub(super) struct Shared {
-    pub(super) target: Target,
+/// A subscription's link to its broker, shared with the task that keeps it connected.
+pub(super) struct BrokerLink {
+    pub(super) handle: StreamHandle,
+    connector: Connector,
     pub(super) follows: bool,
     rate: Option<Rate>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<BrokerLinkState>,
 }
 
+/// The part of a [`BrokerLink`] that changes.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct BrokerLinkState {
     filters: Vec<Filter>,
-    /// How many times they have been set, and how many of those the broker has confirmed.
+    /// How many times the filters have been set.
     requested: u64,
+    /// How many of those requests the broker has confirmed.
     pub(super) applied: u64,
-    /// Of the present connection.
+    /// The queue of messages to the broker. `None` between connections.
     outbox: Option<Outbox>,
+    /// Since when the broker has been out of use, and the latest reason.
     pub(super) outage: Option<(Instant, Error)>,
     has_connected: bool,
     has_warned: bool,
 }
 
-impl Shared {
-    pub(super) fn new(target: Target, options: SubscribeOptions) -> Self {
-        let state = State { filters: options.filter.into_iter().collect(), ..State::default() }.into();
-        Self { target, follows: !options.stop_at_end, rate: options.need.rate, state }
+impl BrokerLink {
+    pub(super) fn new(handle: StreamHandle, options: SubscribeOptions) -> Self {
+        let state =
+            BrokerLinkState { filters: options.filter.into_iter().collect(), ..BrokerLinkState::default() }.into();
+        Self {
+            connector: Connector::new(&handle),
+            handle,
+            follows: !options.stop_at_end,
+            rate: options.need.rate,
+            state,
+        }
     }
 
-    /// Sends what differs, and returns the number of the request.
+    /// Sends the broker the filters that differ, and returns the number of the request.
     pub(super) fn set_filters(&self, filters: Vec<Filter>) -> u64 {
         let state = &mut *self.state.lock();
         let differing =
@@ -68,12 +82,12 @@ impl Shared {
 
     pub(super) async fn drive(self: Arc<Self>, mut place: Place, messages: mpsc::Sender<Vec<ToSubscriber>>) {
         let mut backoff = Backoff::default();
-        while let Err(reason) = self.converse(&mut place, &messages).await {
+        while let Err(reason) = self.run_connection(&mut place, &messages).await {
             let pause = {
                 let state = &mut *self.state.lock();
                 let earlier = state.outage.take();
-                let is_news = earlier.as_ref().is_none_or(|(_, earlier)| *earlier != reason);
-                if state.has_connected && is_news && matches!(reason, Error::Unreachable(_)) {
+                let is_new = earlier.as_ref().is_none_or(|(_, earlier)| *earlier != reason);
+                if state.has_connected && is_new && matches!(reason, Error::Unreachable(_)) {
                     tracing::warn!("{reason}; reconnecting");
                     state.has_warned = true;
                 }
@@ -87,10 +101,10 @@ impl Shared {
         self.state.lock().applied = u64::MAX;
     }
 
-    /// Returns when there is no more to do.
-    async fn converse(&self, place: &mut Place, messages: &mpsc::Sender<Vec<ToSubscriber>>) -> Result<(), Error> {
-        let (leg, shape) = self.way()?;
-        let mut connection = leg.open(Intent::Match).await?;
+    /// Makes one connection and serves it. Returns `Ok` when the subscription needs no more.
+    async fn run_connection(&self, place: &mut Place, messages: &mpsc::Sender<Vec<ToSubscriber>>) -> Result<(), Error> {
+        let (connection, shape) = self.connection_and_shape()?;
+        let mut channel = connection.open(Intent::Match).await?;
         let (outbox, rate, follow) = (Outbox::new(shape), self.rate, self.follows);
         let (filters, opened_with): (BTreeMap<u32, Filter>, _) = {
             let mut state = self.state.lock();
@@ -98,38 +112,39 @@ impl Shared {
             ((0..).zip(state.filters.iter().cloned()).collect(), state.requested)
         };
         let opening = cells::encode_opening(&Opening { place: place.clone(), filters, rate, follow, shape });
-        connection.outbound.send(&[opening]).await.map_err(|error| leg.failed(error))?;
+        channel.outbound.send(&[opening]).await.map_err(|error| connection.failed(error))?;
         tokio::select! {
-            ended = self.receive(&leg, &mut *connection.inbound, opened_with, place, messages) => ended,
-            Err(error) = send(&mut *connection.outbound, Pacer::new(outbox, shape)) => Err(leg.failed(error)),
-            Err(reason) = self.watch(&leg, shape) => Err(reason),
+            ended = self.receive(&connection, &mut *channel.inbound, opened_with, place, messages) => ended,
+            Err(error) = send(&mut *channel.outbound, Pacer::new(outbox, shape)) => Err(connection.failed(error)),
+            Err(reason) = self.watch(&connection, shape) => Err(reason),
         }
     }
 
-    fn way(&self) -> Result<(Arc<Leg>, Option<Shape>), Error> {
-        let snapshot = self.target.agent.snapshot();
-        let way =
-            snapshot.stream(self.target.stream).and_then(|access| Some((access.paths.first()?, access.stream.broker?)));
-        let (path, mode) = way.ok_or_else(|| self.target.has_no_relay())?;
-        Ok((self.target.leg(path.clone(), Vec::new(), true), mode.shape))
+    fn connection_and_shape(&self) -> Result<(Arc<Connection>, Option<Shape>), Error> {
+        let snapshot = self.handle.agent.snapshot();
+        let connection_and_shape =
+            snapshot.stream(self.handle.stream).and_then(|access| Some((access.paths.first()?, access.stream.broker?)));
+        let (path, mode) = connection_and_shape.ok_or_else(|| self.handle.no_relay_error())?;
+        Ok((self.connector.connection(path.clone()), mode.shape))
     }
 
-    /// Fails once this is no longer the broker to trust, or the shape to keep. The broker may never hear of either.
-    async fn watch(&self, leg: &Leg, shape: Option<Shape>) -> Result<Infallible, Error> {
+    /// Fails once the stream's broker or its shape has changed, or its attestation is in doubt. The broker itself may
+    /// never hear of any of these.
+    async fn watch(&self, connection: &Connection, shape: Option<Shape>) -> Result<Infallible, Error> {
         let began = Instant::now();
         loop {
             tokio::time::sleep(TICK).await;
-            let (present, present_shape) = self.way()?;
-            let is_unconfirmed = self.target.attestation_ended().is_some() && began.elapsed() >= UNCONFIRMED_LIFETIME;
-            if present.path != leg.path || present_shape != shape || is_unconfirmed {
-                return Err(leg.failed("the stream's broker or its shape may have changed"));
+            let (present, present_shape) = self.connection_and_shape()?;
+            let is_unconfirmed = self.handle.attestation_ended().is_some() && began.elapsed() >= UNCONFIRMED_LIFETIME;
+            if present.path != connection.path || present_shape != shape || is_unconfirmed {
+                return Err(connection.failed("the stream's broker or its shape may have changed"));
             }
         }
     }
 
     async fn receive(
         &self,
-        leg: &Leg,
+        connection: &Connection,
         inbound: &mut dyn Inbound,
         opened_with: u64,
         place: &mut Place,
@@ -137,41 +152,43 @@ impl Shared {
     ) -> Result<(), Error> {
         let mut inbox = Inbox::new(MAX_MESSAGE_BYTES);
         loop {
-            let frame = inbound.receive().await.map_err(|error| leg.failed(error))?;
+            let frame = inbound.receive().await.map_err(|error| connection.failed(error))?;
             if let Down::Signal(Signal::Refused(refusal)) = frame {
-                return Err(leg.refused(refusal).await);
+                return Err(connection.refused(refusal).await);
             }
             let messages = inbox.handle(frame).and_then(|all| all.into_iter().map(ToSubscriber::decode).collect());
-            let messages: Vec<ToSubscriber> = messages.map_err(|error| leg.failed(error))?;
+            let messages: Vec<ToSubscriber> = messages.map_err(|error| connection.failed(error))?;
             let ending = match messages.last() {
                 None => continue,
                 Some(ToSubscriber::Control(ControlMessage::Refused(refusal))) => Some(Err(*refusal)),
                 Some(_) => messages.contains(&ToSubscriber::Control(ControlMessage::End)).then_some(Ok(())),
             };
-            // The place must not pass what has been handed on, wherever this is cancelled.
+            // The saved place must not pass what has been handed on, wherever this is cancelled.
             let Ok(room) = sender.reserve().await else { return Ok(()) };
-            messages.iter().for_each(|message| self.note(message, opened_with, place));
+            messages.iter().for_each(|message| self.handle_control(message, opened_with, place));
             let kept: Vec<_> = messages
                 .into_iter()
                 .filter(|one| !matches!(one, ToSubscriber::Control(ControlMessage::Refused(_))))
                 .collect();
             room.send(kept);
             match ending {
-                Some(Err(refusal @ RelayError::TooMany)) => return Err(Error::NotAdmitted(refusal.to_string())),
-                Some(Err(refusal)) => return Err(leg.refused(refusal).await),
+                Some(Err(refusal @ RelayError::TooMany)) => {
+                    return Err(self.handle.usage.not_admitted(refusal.to_string()));
+                }
+                Some(Err(refusal)) => return Err(connection.refused(refusal).await),
                 Some(Ok(())) => return Ok(()),
                 None => {}
             }
         }
     }
 
-    fn note(&self, message: &ToSubscriber, opened_with: u64, place: &mut Place) {
-        let ToSubscriber::Control(word) = message else { return };
+    fn handle_control(&self, message: &ToSubscriber, opened_with: u64, place: &mut Place) {
+        let ToSubscriber::Control(control) = message else { return };
         let mut state = self.state.lock();
-        match word {
+        match control {
             ControlMessage::Subscribed { .. } => {
                 if std::mem::take(&mut state.has_warned) {
-                    tracing::info!("reconnected to the broker of {}", self.target.purpose.stream);
+                    tracing::info!("reconnected to the broker of {}", self.handle.usage.stream);
                 }
                 (state.outage, state.has_connected, state.applied) = (None, true, opened_with.max(state.applied));
             }
@@ -189,7 +206,7 @@ async fn send(outbound: &mut dyn Outbound, mut pacer: Pacer) -> std::io::Result<
 }
 
 /// The authority is told that this process subscribes, and nothing that depends on what it is sent.
-impl Participant for Shared {
+impl Participant for BrokerLink {
     fn apply(&self, _: &Snapshot, _: Time) -> Vec<ToAuthority> {
         Vec::new()
     }
@@ -198,7 +215,7 @@ impl Participant for Shared {
         let (stack, need, paths) = Default::default();
         report.subscribing.push(SubscriptionReport {
             key: None,
-            stream: self.target.stream,
+            stream: self.handle.stream,
             stack,
             need,
             paths,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use driver::Shared;
+use driver::BrokerLink;
 use sealbus_model::{Domain, Filter, Time};
 use sealbus_net::OwnedTask;
 use sealbus_node::Attachment;
@@ -19,23 +19,25 @@ use sealbus_proto::wire::snapshot::{Expiry, Validity};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::{Durable, SubscribeOptions};
-use crate::Error;
-use crate::transport::Target;
-use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT};
+use super::options::SubscribeOptions;
+use super::position::PositionStore;
+use crate::error::Error;
+use crate::handle::StreamHandle;
 
 const TICK: Duration = Duration::from_millis(100);
-/// Frames read ahead of the application. The host would see a shaped connection stall, so that has more room.
-const READ_AHEAD: usize = 8;
+/// How much a shaped connection reads ahead of the application. It has this much room because the broker's host would
+/// see it stall.
 const SHAPED_READ_AHEAD_BYTES: usize = 16 << 20;
-/// Ticks spent waiting for the broker, between two looks for runs that it has not mentioned. That is twice as long as a
-/// shaped one can be behind.
+/// How many idle ticks pass between two checks for runs that the broker has not mentioned. That is twice as long as a
+/// broker that shapes its traffic can be behind.
 const REVIEW_TICKS: u32 = 600;
 
-pub(super) struct Brokered {
+/// The driver of a subscription in broker mode.
+pub(super) struct BrokerSubscription {
     following: Following,
+    /// The domain that owns the stream.
     owner: Domain,
-    shared: Arc<Shared>,
+    link: Arc<BrokerLink>,
     incoming: mpsc::Receiver<Vec<ToSubscriber>>,
     pending: VecDeque<ToSubscriber>,
     ticks: Interval,
@@ -48,30 +50,35 @@ pub(super) struct Brokered {
     _attachment: Attachment,
 }
 
-impl Brokered {
-    pub(super) async fn start(target: Target, options: SubscribeOptions, durable: &mut Durable) -> Result<Self, Error> {
+impl BrokerSubscription {
+    pub(super) async fn start(
+        handle: StreamHandle,
+        options: SubscribeOptions,
+        position_store: &mut PositionStore,
+    ) -> Result<Self, Error> {
         if options.need.paths.is_some_and(|paths| paths > 1) || options.need.max_latency.is_some() {
-            let stream = &target.purpose.stream;
-            return Err(Error::NotAdmitted(format!(
-                "{stream} is in broker mode, which has one path and plans no routes"
-            )));
+            let stream = &handle.usage.stream;
+            return Err(handle
+                .usage
+                .not_admitted(format!("{stream} is in broker mode, which has one path and plans no routes")));
         }
-        let (agent, snapshot) = (target.agent.clone(), target.agent.snapshot());
-        let rights = snapshot.stream(target.stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
-        let (stream, read) = rights.ok_or(target.purpose.lapsed(Expiry::Revoked))?;
+        let (agent, snapshot) = (handle.agent.clone(), handle.agent.snapshot());
+        let rights = snapshot.stream(handle.stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
+        let (stream, read) = rights.ok_or(handle.usage.expired(Expiry::Revoked))?;
         let following =
-            durable.load(agent.clock().now(), |start| Following::new(start.begun_under(read, stream.policy)))?;
+            position_store.load(agent.clock().now(), |start| Following::new(start.begun_under(read, stream.policy)))?;
         let shape = stream.broker.and_then(|mode| mode.shape);
-        let (sender, incoming) =
-            mpsc::channel(shape.map_or(READ_AHEAD, |shape| SHAPED_READ_AHEAD_BYTES / shape.cell_bytes()));
-        let (shared, mut ticks) = (Arc::new(Shared::new(target, options)), tokio::time::interval(TICK));
+        let (sender, incoming) = mpsc::channel(
+            shape.map_or(handle.options.read_ahead, |shape| SHAPED_READ_AHEAD_BYTES / shape.cell_bytes()),
+        );
+        let (link, mut ticks) = (Arc::new(BrokerLink::new(handle, options)), tokio::time::interval(TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut this = Self {
-            _driver: OwnedTask::spawn(shared.clone().drive(following.place().clone(), sender)),
-            _attachment: agent.attach(shared.clone()),
+            _driver: OwnedTask::spawn(link.clone().drive(following.place().clone(), sender)),
+            _attachment: agent.attach(link.clone()),
             following,
             owner: stream.name.domain().clone(),
-            shared,
+            link,
             incoming,
             pending: VecDeque::new(),
             ticks,
@@ -80,8 +87,9 @@ impl Brokered {
             is_caught_up: false,
             has_ended: false,
         };
+        let timeout = this.link.handle.options.connect_timeout;
         while this.pending.is_empty() {
-            poll_fn(|context| this.poll_incoming(context, Some(FIRST_CONNECTION_LIMIT))).await?;
+            poll_fn(|context| this.poll_incoming(context, Some(timeout))).await?;
         }
         this.has_earlier = this.pending[0] == ToSubscriber::Control(ControlMessage::Subscribed { has_earlier: true });
         Ok(this)
@@ -92,14 +100,15 @@ impl Brokered {
     }
 
     pub(super) fn outage(&self) -> Option<(Instant, Error)> {
-        self.shared.state.lock().outage.clone()
+        self.link.state.lock().outage.clone()
     }
 
-    /// The answer comes behind whatever the broker has already sent, so that is taken in meanwhile.
+    /// Sends new filters, and waits for the broker to confirm them. The confirmation comes behind whatever the broker
+    /// has already sent, so that is queued meanwhile.
     pub(super) async fn set_filters(&mut self, filters: Vec<Filter>) -> Result<(), Error> {
-        let request = self.shared.set_filters(filters);
-        while !self.has_ended && self.shared.state.lock().applied < request {
-            poll_fn(|context| self.poll_incoming(context, Some(OUTAGE_LIMIT))).await?;
+        let (request, timeout) = (self.link.set_filters(filters), self.link.handle.options.outage_timeout);
+        while !self.has_ended && self.link.state.lock().applied < request {
+            poll_fn(|context| self.poll_incoming(context, Some(timeout))).await?;
         }
         Ok(())
     }
@@ -111,9 +120,10 @@ impl Brokered {
                 return Poll::Ready(Ok(notice.map(Delivery::Notice)));
             }
             let outcome = match self.pending.pop_front() {
-                Some(message) => self.take(message),
+                Some(message) => self.handle_message(message),
                 None => {
-                    ready!(self.poll_incoming(context, (!self.shared.follows).then_some(OUTAGE_LIMIT))).map(|()| None)
+                    let timeout = (!self.link.follows).then_some(self.link.handle.options.outage_timeout);
+                    ready!(self.poll_incoming(context, timeout)).map(|()| None)
                 }
             };
             self.has_ended |= outcome.is_err();
@@ -123,15 +133,16 @@ impl Brokered {
         }
     }
 
+    /// Checks the runs that the authority lists against those that the broker has mentioned.
     fn review(&mut self, has_all: bool) {
-        let Target { agent, stream, .. } = &self.shared.target;
+        let StreamHandle { agent, stream, .. } = &self.link.handle;
         let (due, _) = std::mem::replace(&mut self.reviewed, (agent.clock().now(), 0));
         if let Some(rights) = agent.snapshot().stream(*stream).and_then(|access| access.read.as_ref()) {
             self.following.review(rights, agent.identity().name.domain(), due, has_all);
         }
     }
 
-    fn take(&mut self, message: ToSubscriber) -> Result<Option<Delivery>, Error> {
+    fn handle_message(&mut self, message: ToSubscriber) -> Result<Option<Delivery>, Error> {
         match message {
             ToSubscriber::Control(ControlMessage::Subscribed { .. }) => self.is_caught_up = false,
             ToSubscriber::Control(ControlMessage::CaughtUp) => self.is_caught_up = true,
@@ -141,12 +152,12 @@ impl Brokered {
             }
             _ => {}
         }
-        let handled = self.following.handle(message, &self.owner, self.shared.target.agent.identity().name.domain());
-        handled.map_err(|error| Error::Unreachable(format!("cannot use the broker: {error}")))
+        let handled = self.following.handle(message, &self.owner, self.link.handle.agent.identity().name.domain());
+        handled.map_err(|error| self.link.handle.usage.unreachable(format!("cannot use the broker: {error}")))
     }
 
-    /// Takes in one frame's messages, or lets a tick pass. `patience` is how long an outage may last.
-    fn poll_incoming(&mut self, context: &mut Context<'_>, patience: Option<Duration>) -> Poll<Result<(), Error>> {
+    /// Queues one frame's messages, or lets a tick pass. Fails if an outage has lasted for `timeout`.
+    fn poll_incoming(&mut self, context: &mut Context<'_>, timeout: Option<Duration>) -> Poll<Result<(), Error>> {
         if let Poll::Ready(Some(messages)) = self.incoming.poll_recv(context) {
             self.pending.extend(messages);
         } else {
@@ -157,16 +168,16 @@ impl Brokered {
                 self.review(false);
             }
         }
-        let Target { agent, stream, purpose, .. } = &self.shared.target;
+        let StreamHandle { agent, stream, usage, .. } = &self.link.handle;
         let snapshot = agent.snapshot();
         let rights = snapshot.stream(*stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
-        let (facts, read) = rights.ok_or_else(|| purpose.lapsed(Expiry::Revoked))?;
+        let (facts, read) = rights.ok_or_else(|| usage.expired(Expiry::Revoked))?;
         Validity::new(&snapshot, facts, read.until)
             .check(agent.clock().now())
-            .map_err(|expiry| purpose.lapsed(expiry))?;
+            .map_err(|expiry| usage.expired(expiry))?;
         Poll::Ready(match self.outage().filter(|_| self.pending.is_empty()) {
-            _ if facts.broker.is_none() => Err(purpose.changed_mode()),
-            Some((since, Error::Unreachable(_))) if patience.is_none_or(|limit| since.elapsed() < limit) => Ok(()),
+            _ if facts.broker.is_none() => Err(usage.changed_mode()),
+            Some((since, Error::Unreachable(_))) if timeout.is_none_or(|limit| since.elapsed() < limit) => Ok(()),
             Some((_, reason)) => Err(reason),
             None => Ok(()),
         })

@@ -18,50 +18,64 @@ use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::Error;
-use crate::transport::{self, Connection, Leg, Target};
+use crate::error::Error;
+use crate::handle::StreamHandle;
+use crate::transport::{self, Channel, Connection, Connector};
 
-/// Frames read ahead of the application on each route: 1 MiB of full batches, and at worst 16 MiB.
-const READ_AHEAD: usize = 8;
-
-/// The routes that are being read.
-#[derive(Default)]
-pub(super) struct Feeds {
-    open: BTreeMap<RouteId, Feed>,
-    /// Routes take turns, so that one which floods holds up no other.
+/// The readers of all the routes that a subscription has open.
+pub(super) struct RouteReaders {
+    pub(super) connector: Connector,
+    /// How many frames each reader may hold.
+    read_ahead: usize,
+    open: BTreeMap<RouteId, RouteReader>,
+    /// The route that was read last. Routes take turns, so that one which floods holds up no other.
     last_read: RouteId,
+    /// Whether any relay has said that it holds events from before the start.
     pub(super) has_earlier: Arc<AtomicBool>,
 }
 
-struct Feed {
-    leg: Arc<Leg>,
+/// The task that reads one route, and the frames that it has read ahead.
+struct RouteReader {
+    connection: Arc<Connection>,
     duty: Duty,
-    /// `None` says that the connection has failed.
+    /// The frames, with `None` wherever the connection failed.
     frames: mpsc::Receiver<Option<Down>>,
     _task: OwnedTask,
 }
 
-impl Feeds {
-    pub(super) fn obey(&mut self, machine: &mut Subscribing, target: &Target) {
+impl RouteReaders {
+    pub(super) fn new(handle: &StreamHandle) -> Self {
+        let (open, last_read, has_earlier) = Default::default();
+        Self { connector: Connector::new(handle), read_ahead: handle.options.read_ahead, open, last_read, has_earlier }
+    }
+
+    pub(super) fn close_all(&mut self) {
+        self.open.clear();
+    }
+
+    /// Opens and closes routes as the machine has asked.
+    pub(super) fn follow_orders(&mut self, machine: &mut Subscribing) {
         while let Some(order) = machine.poll_order() {
             match order {
-                Order::Open { lane, route, start } => {
-                    let (sender, frames) = mpsc::channel(READ_AHEAD);
-                    let leg = target.leg(route.path, route.upstream, route.duty == Duty::Active);
-                    let _task = OwnedTask::spawn(fetch(leg.clone(), *start, sender, self.has_earlier.clone()));
-                    self.open.insert(lane, Feed { leg, duty: route.duty, frames, _task });
+                Order::Open { lane: id, route, start } => {
+                    let (sender, frames) = mpsc::channel(self.read_ahead);
+                    let connection =
+                        self.connector.routed_connection(route.path, route.upstream, route.duty == Duty::Active);
+                    let _task = OwnedTask::spawn(fetch(connection.clone(), *start, sender, self.has_earlier.clone()));
+                    self.open.insert(id, RouteReader { connection, duty: route.duty, frames, _task });
                 }
-                Order::Close { lane } => _ = self.open.remove(&lane),
+                Order::Close { lane: id } => _ = self.open.remove(&id),
             }
         }
     }
 
+    /// Takes the next frame from any route that the machine accepts frames from.
     pub(super) fn poll(&mut self, machine: &Subscribing, context: &mut Context<'_>) -> Poll<(RouteId, Option<Down>)> {
         for turn in [self.last_read + 1..RouteId::MAX, 0..self.last_read + 1] {
-            for (lane, feed) in self.open.range_mut(turn).filter(|(lane, _)| machine.accepts(**lane)) {
-                if let Poll::Ready(Some(frame)) = feed.frames.poll_recv(context) {
-                    self.last_read = *lane;
-                    return Poll::Ready((*lane, frame));
+            for (id, reader) in self.open.range_mut(turn).filter(|(id, _)| machine.accepts(**id)) {
+                if let Poll::Ready(Some(frame)) = reader.frames.poll_recv(context) {
+                    self.last_read = *id;
+                    return Poll::Ready((*id, frame));
                 }
             }
         }
@@ -73,49 +87,59 @@ impl Feeds {
     }
 
     pub(super) fn has_untried(&self) -> bool {
-        self.open.values().any(|feed| feed.duty == Duty::Active && !feed.leg.is_up() && !feed.leg.is_out())
+        self.open
+            .values()
+            .any(|reader| reader.duty == Duty::Active && !reader.connection.is_up() && !reader.connection.is_down())
     }
 
     pub(super) fn has_active(&self) -> bool {
-        self.open.values().any(|feed| feed.duty != Duty::Optional && feed.leg.is_up())
+        self.open.values().any(|reader| reader.duty != Duty::Optional && reader.connection.is_up())
     }
 
-    pub(super) fn out(&self) -> impl Iterator<Item = RouteId> {
-        self.open.iter().filter(|(_, feed)| feed.leg.is_out()).map(|(lane, _)| *lane)
+    /// The routes whose connections are down.
+    pub(super) fn down(&self) -> impl Iterator<Item = RouteId> {
+        self.open.iter().filter(|(_, reader)| reader.connection.is_down()).map(|(id, _)| *id)
     }
 
-    pub(super) fn is_up(&self, lane: RouteId) -> bool {
-        self.open.get(&lane).is_some_and(|feed| feed.leg.is_up())
+    pub(super) fn is_up(&self, id: RouteId) -> bool {
+        self.open.get(&id).is_some_and(|reader| reader.connection.is_up())
     }
 
     /// Why some of the stream's publishers cannot be heard, and since when.
     pub(super) fn outage(&self, machine: &Subscribing) -> Option<(Instant, Error)> {
-        if machine.is_served(|lane| self.open.get(&lane).is_none_or(|feed| !feed.leg.is_out())) {
+        if machine.is_served(|id| self.open.get(&id).is_none_or(|reader| !reader.connection.is_down())) {
             return None;
         }
-        let out = |is_wanted: fn(Duty) -> bool| {
-            self.open.values().filter(move |feed| is_wanted(feed.duty) && feed.leg.is_out()).map(|feed| &feed.leg)
+        let down = |is_wanted: fn(Duty) -> bool| {
+            self.open
+                .values()
+                .filter(move |reader| is_wanted(reader.duty) && reader.connection.is_down())
+                .map(|reader| &reader.connection)
         };
-        transport::outage(out(|duty| duty == Duty::Active)).or_else(|| transport::outage(out(|_| true)))
+        transport::outage(down(|duty| duty == Duty::Active)).or_else(|| transport::outage(down(|_| true)))
     }
 }
 
 /// Passes frames on until the route has sent all that was asked for, reconnecting from the last one passed on.
-async fn fetch(leg: Arc<Leg>, mut start: Start, frames: mpsc::Sender<Option<Down>>, has_earlier: Arc<AtomicBool>) {
+async fn fetch(
+    connection: Arc<Connection>,
+    mut start: Start,
+    frames: mpsc::Sender<Option<Down>>,
+    has_earlier: Arc<AtomicBool>,
+) {
     let mut is_down = false;
     loop {
-        let reason = match leg.open(Intent::Subscribe(start.clone())).await {
-            Ok(connection) => {
-                has_earlier
-                    .fetch_or(matches!(connection.answer, Signal::Subscribed { has_earlier: true, .. }), Relaxed);
-                leg.note_connection();
+        let reason = match connection.open(Intent::Subscribe(start.clone())).await {
+            Ok(channel) => {
+                has_earlier.fetch_or(matches!(channel.answer, Signal::Subscribed { has_earlier: true, .. }), Relaxed);
+                connection.record_connection();
                 is_down = false;
-                let Some(reason) = read(&leg, connection, &mut start, &frames).await else { return };
+                let Some(reason) = read(&connection, channel, &mut start, &frames).await else { return };
                 reason
             }
             Err(reason) => reason,
         };
-        let pause = leg.note_failure(reason);
+        let pause = connection.record_failure(reason);
         if !std::mem::replace(&mut is_down, true) && frames.send(None).await.is_err() {
             return;
         }
@@ -123,42 +147,43 @@ async fn fetch(leg: Arc<Leg>, mut start: Start, frames: mpsc::Sender<Option<Down
     }
 }
 
-/// Why the connection failed, unless there is no more to do.
+/// Passes on one channel's frames. Returns why it failed, or `None` if there is no more to do.
 async fn read(
-    leg: &Leg,
-    mut connection: Connection,
+    connection: &Connection,
+    mut channel: Channel,
     start: &mut Start,
     frames: &mpsc::Sender<Option<Down>>,
 ) -> Option<Error> {
-    let mut frame = Down::Signal(connection.answer);
+    let mut frame = Down::Signal(channel.answer);
     loop {
         if let Down::Signal(Signal::Refused(refusal)) = frame {
-            return Some(leg.refused(refusal).await);
+            return Some(connection.refused(refusal).await);
         }
         if start.note(&frame) {
-            leg.note_progress();
+            connection.record_progress();
         }
         let is_last = !start.follow && frame == Down::Signal(Signal::CaughtUp);
         if frames.send(Some(frame)).await.is_err() || is_last {
             return None;
         }
-        frame = match connection.inbound.receive().await {
+        frame = match channel.inbound.receive().await {
             Ok(frame) => frame,
-            Err(error) => return Some(leg.failed(error)),
+            Err(error) => return Some(connection.failed(error)),
         };
     }
 }
 
-/// Tells the authority that this process subscribes. Snapshots are read from the agent as they are needed.
-pub(super) struct Listener {
+/// The subscription's participant in the agent, which tells the authority that this process subscribes.
+pub(super) struct Reporter {
     pub(super) stream: StreamId,
     pub(super) library: Arc<dyn Library>,
     pub(super) report: Mutex<SubscriptionReport>,
-    /// It follows every snapshot, whereas the subscription sees only the newest when the application next reads.
+    /// The keys from every snapshot. The subscription itself sees only the newest snapshot, when the application next
+    /// reads.
     pub(super) keyring: Mutex<Keyring>,
 }
 
-impl Participant for Listener {
+impl Participant for Reporter {
     /// Compiles the newest stack's modules, so that its first batch need not wait for that.
     fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
         let Some(read) = snapshot.stream(self.stream).and_then(|access| access.read.as_ref()) else {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use driver::Feeds;
+use driver::RouteReaders;
 use sealbus_model::{Filter, Time};
 use sealbus_node::{Attachment, Meter};
 use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
@@ -16,45 +16,51 @@ use sealbus_proto::wire::data::{Down, Signal};
 use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
 use sealbus_proto::wire::routing::Need;
 use sealbus_proto::wire::snapshot::Snapshot;
-
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::{Durable, SubscribeOptions, admission};
-use crate::Error;
-use crate::transport::{FIRST_CONNECTION_LIMIT, OUTAGE_LIMIT, Target};
+use super::admission;
+use super::options::SubscribeOptions;
+use super::position::PositionStore;
+use crate::error::Error;
+use crate::handle::StreamHandle;
 
 /// How often a waiting subscription looks at its snapshot, its lease and the clock.
 const TICK: Duration = Duration::from_millis(100);
 /// How long without a frame counts as having caught up with the present.
 const QUIET: Duration = Duration::from_secs(1);
 
+/// The least time between two reports of changing figures to the authority.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
+/// A request for a fresh snapshot, in progress.
 type Refresh = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-pub(super) struct Relayed {
+/// The driver of a subscription that reads from relays or from a carrier.
+pub(super) struct RelaySubscription {
     machine: Subscribing,
-    target: Target,
+    handle: StreamHandle,
     need: Need,
     snapshot: Arc<Snapshot>,
-    feeds: Feeds,
-    /// When a subscription that stops at the end of the log asked for it.
+    readers: RouteReaders,
+    /// When the subscription began, if it stops at the end of the log.
     ends_as_of: Option<Time>,
     pub(super) has_earlier: bool,
     phase: Phase,
     ticks: Interval,
+    /// Since when no frame has come. `None` while they flow.
     waiting_since: Option<Instant>,
     reviewed_at: Time,
     reported_at: Time,
     refresh: Option<Refresh>,
-    /// The first notice of a failed module waits until its alarm has gone out, since the application may exit on it.
+    /// The first notice of a failed module, held until its alarm has gone out, since the application may exit on it.
     held_notice: Option<(Delivery, Refresh)>,
     has_held_notice: bool,
-    listener: Arc<driver::Listener>,
+    reporter: Arc<driver::Reporter>,
     meter: Arc<Meter>,
     _attachment: Attachment,
 }
 
+/// The stage of a subscription's life.
 #[derive(PartialEq)]
 enum Phase {
     Reading,
@@ -63,19 +69,23 @@ enum Phase {
     Ended,
 }
 
-impl Relayed {
-    pub(super) async fn start(target: Target, options: SubscribeOptions, durable: &mut Durable) -> Result<Self, Error> {
-        let (agent, need, stream) = (target.agent.clone(), options.need, target.stream);
-        let lapsed = |expiry| target.purpose.lapsed(expiry);
+impl RelaySubscription {
+    pub(super) async fn start(
+        handle: StreamHandle,
+        options: SubscribeOptions,
+        position_store: &mut PositionStore,
+    ) -> Result<Self, Error> {
+        let (agent, need, stream) = (handle.agent.clone(), options.need, handle.stream);
+        let expired = |expiry| handle.usage.expired(expiry);
         let report =
             SubscriptionReport { stream, stack: None, key: None, need, paths: Vec::new(), foreign_messages: 0 }.into();
-        let listener =
-            Arc::new(driver::Listener { stream, library: agent.library(), report, keyring: Default::default() });
-        let _attachment = agent.attach(listener.clone());
-        admission::admit(&target, need).await?;
+        let reporter =
+            Arc::new(driver::Reporter { stream, library: agent.library(), report, keyring: Default::default() });
+        let _attachment = agent.attach(reporter.clone());
+        admission::admit(&handle, need).await?;
 
         let (snapshot, now) = (agent.snapshot(), agent.clock().now());
-        let position = durable.load(now, |start| start)?;
+        let position = position_store.load(now, |start| start)?;
         let selection = Selection {
             filters: options.filter.into_iter().collect(),
             rate: need.rate,
@@ -83,16 +93,16 @@ impl Relayed {
         };
         let home = agent.identity().name.domain().clone();
         let mut machine = Subscribing::begin(home, stream, &snapshot, position, selection, Some(agent.library()), now)
-            .map_err(lapsed)?;
-        machine.set_routes(admission::routes(&snapshot, &target, need));
+            .map_err(expired)?;
+        machine.set_routes(admission::routes(&snapshot, &handle, need));
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut subscription = Self {
             machine,
-            target,
+            readers: RouteReaders::new(&handle),
+            handle,
             need,
             snapshot,
-            feeds: Feeds::default(),
             ends_as_of: options.stop_at_end.then_some(now),
             has_earlier: false,
             phase: Phase::Reading,
@@ -103,31 +113,33 @@ impl Relayed {
             refresh: None,
             held_notice: None,
             has_held_notice: false,
-            listener,
+            reporter,
             meter: agent.meter(stream),
             _attachment,
         };
         subscription.connect().await?;
-        subscription.has_earlier = subscription.feeds.has_earlier.load(Relaxed);
+        subscription.has_earlier = subscription.readers.has_earlier.load(Relaxed);
         Ok(subscription)
     }
 
     /// Waits until every publisher can be heard, and for a moment more until every path has been tried.
     async fn connect(&mut self) -> Result<(), Error> {
-        let (began, changed) = (Instant::now(), self.target.changed.clone());
+        let (began, connections_changed) = (Instant::now(), self.handle.connections_changed.clone());
         loop {
-            let change = changed.notified();
-            let now = self.take_up_snapshot()?;
-            self.feeds.out().for_each(|lane| self.machine.handle_down(lane, now));
-            self.feeds.obey(&mut self.machine, &self.target);
-            let (is_served, is_late) =
-                (self.machine.is_served(|lane| self.feeds.is_up(lane)), began.elapsed() >= FIRST_CONNECTION_LIMIT);
-            match self.feeds.outage(&self.machine) {
-                _ if is_served && (!self.feeds.has_untried() || began.elapsed() >= QUIET) => return Ok(()),
-                _ if is_late && self.feeds.is_empty() => return Err(self.target.has_no_relay()),
+            let change = connections_changed.notified();
+            let now = self.apply_snapshot()?;
+            self.readers.down().for_each(|id| self.machine.handle_down(id, now));
+            self.readers.follow_orders(&mut self.machine);
+            let (is_served, is_late) = (
+                self.machine.is_served(|id| self.readers.is_up(id)),
+                began.elapsed() >= self.handle.options.connect_timeout,
+            );
+            match self.readers.outage(&self.machine) {
+                _ if is_served && (!self.readers.has_untried() || began.elapsed() >= QUIET) => return Ok(()),
+                _ if is_late && self.readers.is_empty() => return Err(self.handle.no_relay_error()),
                 Some((_, Error::Unreachable(_))) if !is_late => {}
                 // One publisher's relay must not keep a subscriber from all the others.
-                Some((_, reason @ Error::Unreachable(_))) if self.ends_as_of.is_none() && self.feeds.has_active() => {
+                Some((_, reason @ Error::Unreachable(_))) if self.ends_as_of.is_none() && self.readers.has_active() => {
                     tracing::warn!("{reason}; going on with the other publishers");
                     return Ok(());
                 }
@@ -151,7 +163,7 @@ impl Relayed {
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
-        self.machine.is_caught_up(self.target.agent.clock().now())
+        self.machine.is_caught_up(self.handle.agent.clock().now())
     }
 
     pub(super) fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
@@ -167,7 +179,7 @@ impl Relayed {
                         | Notice::Rejected { fault: Fault::ModuleFailed, .. },
                     ),
                 ) if !self.has_held_notice => {
-                    let agent = self.target.agent.clone();
+                    let agent = self.handle.agent.clone();
                     self.held_notice = Some((notice, Box::pin(async move { _ = agent.refresh().await })));
                     self.has_held_notice = true;
                     Ok(())
@@ -190,34 +202,36 @@ impl Relayed {
     }
 
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.feeds.obey(&mut self.machine, &self.target);
-        if let Some(as_of) = self.ends_as_of.filter(|_| self.machine.has_read_all(self.target.agent.clock().now())) {
-            self.take_up_snapshot()?;
+        self.readers.follow_orders(&mut self.machine);
+        if let Some(as_of) = self.ends_as_of.filter(|_| self.machine.has_read_all(self.handle.agent.clock().now())) {
+            self.apply_snapshot()?;
             self.machine.handle_end(as_of);
-            (self.phase, self.feeds) = (Phase::Closing, Feeds::default());
+            self.phase = Phase::Closing;
+            self.readers.close_all();
             return Poll::Ready(Ok(()));
         }
-        let Poll::Ready((lane, frame)) = self.feeds.poll(&self.machine, context) else {
+        let Poll::Ready((id, frame)) = self.readers.poll(&self.machine, context) else {
             return self.poll_tick(context);
         };
         // A relay that only says it is alive must not keep silence from being noticed.
         if !matches!(frame, None | Some(Down::Signal(Signal::Idle { .. }))) {
             self.waiting_since = None;
         }
-        let now = self.take_up_snapshot()?;
+        let now = self.apply_snapshot()?;
         match frame {
-            Some(frame) if self.machine.accepts(lane) => self.machine.handle(lane, frame, now),
+            Some(frame) if self.machine.accepts(id) => self.machine.handle(id, frame, now),
             // The new snapshot has closed its route.
             Some(_) => {}
-            None => self.machine.handle_down(lane, now),
+            None => self.machine.handle_down(id, now),
         }
         self.review(now);
         Poll::Ready(Ok(()))
     }
 
-    /// Asks once for each batch that stalls, and again only if asking fails. After that, news comes by itself.
+    /// Asks the authority for a fresh snapshot once for each batch that stalls, and again only if asking fails. Later
+    /// snapshots come by themselves.
     fn poll_authority(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let agent = self.target.agent.clone();
+        let agent = self.handle.agent.clone();
         if self.machine.has_new_question() {
             let agent = agent.clone();
             self.refresh = Some(Box::pin(async move {
@@ -227,14 +241,15 @@ impl Relayed {
             }));
         }
         if self.refresh.take_if(|refresh| refresh.as_mut().poll(context).is_ready()).is_some() {
-            self.take_up_snapshot()?;
+            self.apply_snapshot()?;
             self.machine.update(&self.snapshot, true);
             return Poll::Ready(Ok(()));
         }
-        if self.ends_as_of.is_some() && self.waiting_since.is_some_and(|since| since.elapsed() >= OUTAGE_LIMIT + QUIET)
+        if self.ends_as_of.is_some()
+            && self.waiting_since.is_some_and(|since| since.elapsed() >= self.handle.options.outage_timeout + QUIET)
         {
             let cause = "the next batch needs word from the authority, which has not come";
-            return Poll::Ready(Err(Error::Unreachable(cause.into())));
+            return Poll::Ready(Err(self.handle.usage.unreachable(cause)));
         }
         self.poll_frame(context)
     }
@@ -244,9 +259,10 @@ impl Relayed {
         // Time in which this process was stopped, or not being polled, says nothing about the stream.
         let waiting_since = self.waiting_since.filter(|_| due_at.elapsed() < QUIET).unwrap_or_else(Instant::now);
         self.waiting_since = Some(waiting_since);
-        let now = self.take_up_snapshot()?;
+        let now = self.apply_snapshot()?;
         match self.outage(waiting_since) {
-            Some((since, Error::Unreachable(_))) if self.ends_as_of.is_none() || since.elapsed() < OUTAGE_LIMIT => {}
+            Some((since, Error::Unreachable(_)))
+                if self.ends_as_of.is_none() || since.elapsed() < self.handle.options.outage_timeout => {}
             Some((_, reason)) => return Poll::Ready(Err(reason)),
             None => {}
         }
@@ -257,11 +273,12 @@ impl Relayed {
         Poll::Ready(Ok(()))
     }
 
-    /// `idle_since` stands for the time if there is no route at all.
+    /// Since when some publishers cannot be heard, and why. `idle_since` stands for the time if there is no route at
+    /// all.
     pub(super) fn outage(&self, idle_since: Instant) -> Option<(Instant, Error)> {
-        match admission::routes(&self.snapshot, &self.target, self.need) {
-            [] => Some((idle_since, self.target.has_no_relay())),
-            _ => self.feeds.outage(&self.machine),
+        match admission::routes(&self.snapshot, &self.handle, self.need) {
+            [] => Some((idle_since, self.handle.no_relay_error())),
+            _ => self.readers.outage(&self.machine),
         }
     }
 
@@ -272,41 +289,42 @@ impl Relayed {
         }
         self.reviewed_at = now;
         self.machine.review_routes(now);
-        let (mut report, paths) = (self.listener.report.lock(), self.machine.paths());
-        let standing = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
+        let (mut report, paths) = (self.reporter.report.lock(), self.machine.paths());
+        let status = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
         self.meter
             .set_latency(paths.iter().filter(|path| path.is_up == Some(true)).filter_map(|path| path.latency).min());
-        let has_changed = report.key != self.machine.key_in_use()
-            || !report.paths.iter().map(standing).eq(paths.iter().map(standing));
+        let has_changed =
+            report.key != self.machine.key_in_use() || !report.paths.iter().map(status).eq(paths.iter().map(status));
         // The figures of a single relay wait for the next renewal of the lease, since there may be thousands like it.
-        let is_carried = self.snapshot.stream(self.target.stream).is_some_and(|access| access.via.is_some());
+        let is_carried = self.snapshot.stream(self.handle.stream).is_some_and(|access| access.via.is_some());
         let is_network = !is_carried && paths.iter().map(|path| path.relays.len()).sum::<usize>() > 1;
         let is_due = now.distance(self.reported_at) >= REPORT_INTERVAL;
-        let foreign = if is_due { self.target.carried.foreign_messages() } else { report.foreign_messages };
+        let foreign = if is_due { self.readers.connector.foreign_messages() } else { report.foreign_messages };
         if has_changed || std::mem::replace(&mut report.foreign_messages, foreign) != foreign || (is_network && is_due)
         {
             self.reported_at = now;
-            self.target.agent.report_soon();
+            self.handle.agent.report_soon();
         }
         (report.stack, report.key) = (self.machine.stack_in_use().cloned(), self.machine.key_in_use());
         report.paths = paths;
     }
 
-    /// Returns the time, if the member may still read.
-    fn take_up_snapshot(&mut self) -> Result<Time, Error> {
-        let (newest, now) = (self.target.agent.snapshot(), self.target.agent.clock().now());
+    /// Gives the machine the newest snapshot. Returns the time, or fails if the member can no longer read the stream.
+    fn apply_snapshot(&mut self) -> Result<Time, Error> {
+        let (newest, now) = (self.handle.agent.snapshot(), self.handle.agent.clock().now());
         if !Arc::ptr_eq(&newest, &self.snapshot) {
             if newest
-                .stream(self.target.stream)
+                .stream(self.handle.stream)
                 .is_some_and(|access| access.stream.broker.is_some() || access.stream.mesh.is_some())
             {
-                return Err(self.target.purpose.changed_mode());
+                return Err(self.handle.usage.changed_mode());
             }
-            self.machine.add_keys(self.listener.keyring.lock().clone());
+            self.handle.check_features(&newest)?;
+            self.machine.add_keys(self.reporter.keyring.lock().clone());
             self.machine.update(&newest, false);
-            self.machine.set_routes(admission::routes(&newest, &self.target, self.need));
+            self.machine.set_routes(admission::routes(&newest, &self.handle, self.need));
             self.snapshot = newest;
         }
-        self.machine.check(now).map(|()| now).map_err(|expiry| self.target.purpose.lapsed(expiry))
+        self.machine.check(now).map(|()| now).map_err(|expiry| self.handle.usage.expired(expiry))
     }
 }

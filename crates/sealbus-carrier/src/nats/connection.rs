@@ -1,4 +1,4 @@
-//! One connection to one NATS server, and core NATS over it.
+//! One connection to one NATS server.
 
 use std::io;
 use std::ops::Deref;
@@ -7,28 +7,26 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerError};
-use async_trait::async_trait;
-use futures_util::StreamExt;
-use parking_lot::Mutex;
 use sealbus_net::{OwnedTask, socket};
-use sealbus_proto::carrier::Message;
 use sealbus_proto::wire::carrier::Via;
 
-use crate::bus::{Health, Inbox, Wire};
-use crate::{ANSWER_TIMEOUT, failure, tls};
+use crate::health::{ANSWER_TIMEOUT, Health, failure};
+use crate::tls;
 
-/// Messages between the socket and whoever takes them from a subscription. The library drops any more.
-pub(crate) const SUBSCRIPTION_MESSAGES: usize = 2048;
-/// The library gives up on a server that has left three unanswered.
+/// The most messages that wait to be taken from one subscription. The library drops any more.
+pub(super) const SUBSCRIPTION_MESSAGES: usize = 2048;
+/// The time between pings. The library gives up on a server that has left three unanswered.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
-/// The library buffers a message of any length that a server announces. One of NATS's own has at most 64 MiB.
+/// The most that may arrive without a message being taken. The library buffers a message of any length that a server
+/// announces, whereas a real one has at most 64 MiB.
 const MAX_UNTAKEN_BYTES: u64 = 80 << 20;
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(crate) struct Connection {
+/// A NATS client, with a watchdog that bounds the memory which a server can make it use.
+pub(super) struct Connection {
     client: Client,
-    /// How many bytes had come when its user last took some, or asked for more.
-    taken: Arc<AtomicU64>,
+    /// How many bytes had arrived when its user last took some, or asked for more.
+    pub(super) taken: Arc<AtomicU64>,
     _watch: OwnedTask,
 }
 
@@ -43,7 +41,7 @@ impl Connection {
                 if received.saturating_sub(seen.load(Relaxed)) > MAX_UNTAKEN_BYTES {
                     health.fail("it sent far more than any message can hold");
                     seen.store(received, Relaxed);
-                    // That drops the buffer, even while nobody is looking at the connection.
+                    // Reconnecting drops the buffer, even while nobody is looking at the connection.
                     let _ = watched.force_reconnect().await;
                 }
             }
@@ -51,7 +49,8 @@ impl Connection {
         Self { client, taken, _watch }
     }
 
-    pub(crate) fn note_progress(&self) {
+    /// Tells the watchdog that all that has arrived so far is accounted for.
+    pub(super) fn note_progress(&self) {
         self.taken.store(self.client.statistics().in_bytes.load(Relaxed), Relaxed);
     }
 }
@@ -64,8 +63,9 @@ impl Deref for Connection {
     }
 }
 
-/// `health` fails when the connection does, or when the server reports an error on it.
-pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Connection> {
+/// Connects to the first server that answers. `health` fails when the connection does, or when the server reports an
+/// error on it.
+pub(super) async fn connect(via: &Via, health: &Health) -> io::Result<Connection> {
     let Via { carrier, credentials, .. } = via;
     let tls = tls::for_carrier(via).await?;
     let attempt = |server: &str| {
@@ -78,7 +78,7 @@ pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Connection
                 .ping_interval(PING_INTERVAL)
                 .subscription_capacity(SUBSCRIPTION_MESSAGES)
                 .ignore_discovered_servers()
-                // It cannot be told never to reconnect, and zero would mean without end.
+                // The library cannot be told never to reconnect, and zero would mean without end.
                 .max_reconnects(1);
             if let Some(tls) = tls {
                 options = options.tls_client_config(rustls::ClientConfig::clone(&tls));
@@ -94,7 +94,7 @@ pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Connection
             let is_used = Arc::new(std::sync::OnceLock::new());
             let reports = is_used.clone();
             let options = options.event_callback(move |event| {
-                reports.get().and_then(|()| trouble(event)).into_iter().for_each(|cause| health.fail(cause));
+                reports.get().and_then(|()| describe_failure(event)).into_iter().for_each(|cause| health.fail(cause));
                 std::future::ready(())
             });
             let client = options.connect(address).await.map_err(|error| match error.kind() {
@@ -114,7 +114,8 @@ pub(crate) async fn connect(via: &Via, health: &Health) -> io::Result<Connection
     Ok(Connection::watched(client, health.clone()))
 }
 
-fn trouble(event: Event) -> Option<String> {
+/// The message for an event that ends the connection's use. `None` for any other event.
+fn describe_failure(event: Event) -> Option<String> {
     match event {
         Event::Disconnected | Event::Closed => Some(LOST.into()),
         Event::ServerError(ServerError::AuthorizationViolation) => Some("it refused the credentials".into()),
@@ -123,43 +124,4 @@ fn trouble(event: Event) -> Option<String> {
     }
 }
 
-const LOST: &str = "the connection was lost";
-
-pub(crate) struct Core {
-    client: Connection,
-    inbox: Arc<Inbox>,
-    readers: Mutex<Vec<OwnedTask>>,
-}
-
-impl Core {
-    pub(crate) async fn open(via: &Via, inbox: Arc<Inbox>) -> io::Result<Self> {
-        Ok(Self { client: connect(via, &inbox.health).await?, inbox, readers: Mutex::default() })
-    }
-}
-
-#[async_trait]
-impl Wire for Core {
-    async fn subscribe(&self, filter: String) -> io::Result<()> {
-        let (mut messages, inbox) = (self.client.subscribe(filter).await.map_err(failure)?, self.inbox.clone());
-        let (statistics, taken) = (self.client.statistics(), self.client.taken.clone());
-        self.readers.lock().push(OwnedTask::spawn(async move {
-            while let Some(message) = messages.next().await {
-                // An echo on a later connection says nothing of what was sent on this one.
-                if statistics.connects.load(Relaxed) > 1 {
-                    break;
-                }
-                taken.store(statistics.in_bytes.load(Relaxed), Relaxed);
-                inbox.offer(&message.subject, &message.payload);
-            }
-            inbox.health.fail(LOST);
-        }));
-        Ok(())
-    }
-
-    async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
-        for Message { topic, payload } in messages {
-            self.client.publish(topic, payload).await.map_err(failure)?;
-        }
-        Ok(false)
-    }
-}
+pub(super) const LOST: &str = "the connection was lost";

@@ -1,4 +1,4 @@
-//! A node's added modules: in its home, on its shelf, and what they have done wrong.
+//! Storing, checking and loading added modules, and raising alarms when they misbehave.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,52 +6,65 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use sealbus_crypto::Digest;
-use sealbus_crypto::module::{Approver, Misbehaviour, Package, Parcel, Succession, Transform};
+use sealbus_crypto::module::{Approver, Library, Misbehaviour, Package, Parcel, Succession, Transform};
 use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_proto::wire;
-use sealbus_proto::wire::management::ALARM_INTERVAL;
-use sealbus_proto::wire::management::ToAuthority;
+use sealbus_proto::wire::management::{ALARM_INTERVAL, ToAuthority};
 use sealbus_proto::wire::pad::{Body, ModuleRefusal};
 use sealbus_proto::wire::snapshot::Snapshot;
-use sealbus_wasm::ModuleCache;
 use tokio::sync::Notify;
 
+use super::sandbox::{self, ModuleCache};
 use crate::{Home, HomeError};
 
-/// Its methods may wait for the disk, or compile a module.
-pub(super) struct Stock {
-    pub(super) module_cache: Arc<ModuleCache>,
+/// A node's added modules, in its home and in the module cache. Its methods may wait for the disk, or compile a module.
+pub(crate) struct ModuleStore {
+    cache: Arc<ModuleCache>,
     home: Home,
+    /// The approval key that the node's invite named.
     first_approver: Approver,
     alarms: Arc<Mutex<Alarms>>,
 }
 
+/// The alarms about modules, limited to one of each kind for each module in an interval.
 #[derive(Default)]
 struct Alarms {
     raised_at: BTreeMap<(String, Misbehaviour), Instant>,
     unsent: Vec<ToAuthority>,
 }
 
-impl Stock {
-    pub(super) fn new(home: Home, first_approver: Approver, wake: Arc<Notify>) -> Self {
+impl ModuleStore {
+    /// Makes an empty store, which notifies `wake` when it has an alarm to send.
+    pub(crate) fn new(home: Home, first_approver: Approver, wake: Arc<Notify>) -> Self {
         let alarms = Arc::new(Mutex::new(Alarms::default()));
         let raised = alarms.clone();
-        let module_cache = ModuleCache::new(move |module, misbehaviour| {
+        let cache = ModuleCache::new(move |module, misbehaviour| {
             raised.lock().raise(module, misbehaviour);
             wake.notify_one();
         });
-        Self { module_cache: module_cache.into(), home, first_approver, alarms }
+        Self { cache: cache.into(), home, first_approver, alarms }
     }
 
-    pub(super) fn take_alarms(&self) -> Vec<ToAuthority> {
+    /// The source from which stacks load added modules.
+    pub(crate) fn library(&self) -> Arc<dyn Library> {
+        self.cache.clone()
+    }
+
+    /// Whether a module is in the cache already. This never waits.
+    pub(crate) fn is_cached(&self, hash: &Digest) -> bool {
+        self.cache.has(hash)
+    }
+
+    /// Removes and returns the alarms that the authority has not been sent.
+    pub(crate) fn take_alarms(&self) -> Vec<ToAuthority> {
         std::mem::take(&mut self.alarms.lock().unsent)
     }
 
-    /// Shelves what the home has of a snapshot's modules, and returns the rest with their names.
-    pub(super) fn missing(&self, snapshot: &Snapshot) -> Vec<(Digest, String)> {
+    /// Caches those of a snapshot's modules that the home has, and returns the hashes and names of the rest.
+    pub(crate) fn missing(&self, snapshot: &Snapshot) -> Vec<(Digest, String)> {
         let mut missing: Vec<(Digest, String)> = Vec::new();
         for (hash, layer) in snapshot.added_modules() {
-            if missing.iter().all(|(other, _)| *other != hash) && !self.shelve(&hash) {
+            if missing.iter().all(|(other, _)| *other != hash) && !self.load_from_home(&hash) {
                 missing.push((hash, layer.name.clone()));
             }
         }
@@ -59,12 +72,12 @@ impl Stock {
     }
 
     /// The approval key that this node trusts, once it has followed `successions`. It never goes back to an older one.
-    pub(super) fn approver(&self, successions: &[Succession]) -> Result<Approver, HomeError> {
+    pub(crate) fn approver(&self, successions: &[Succession]) -> Result<Approver, HomeError> {
         self.home.advance_approver(self.first_approver, successions)
     }
 
-    /// Takes a module that was fetched for a stream.
-    pub(super) fn receive(
+    /// Checks the approval of a module that was fetched for a stream, and saves and caches it if that is good.
+    pub(crate) fn receive(
         &self,
         hash: Digest,
         name: &str,
@@ -72,23 +85,23 @@ impl Stock {
         successions: &[Succession],
     ) -> Result<(), HomeError> {
         let Some(package) = self.open(&hash, parcel, successions)? else {
-            self.module_cache.refuse(hash, name);
+            self.cache.refuse(hash, name);
             return Ok(());
         };
         if let Err(error) = self.home.save_module(&package) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }
-        self.module_cache.add(package);
+        self.cache.add(package);
         Ok(())
     }
 
-    /// Takes the module of a link's next generation, unless it must be refused.
-    pub(super) fn install(&self, body: &Body) -> Result<Option<ModuleRefusal>, HomeError> {
+    /// Checks, tests and saves the module of a link's next generation. Returns the reason if it must be refused.
+    pub(crate) fn install(&self, body: &Body) -> Result<Option<ModuleRefusal>, HomeError> {
         if let Some(hash) = &body.module.hash {
             let Some(package) = self.open(hash, body.parcel.as_deref().unwrap_or_default(), &body.successions)? else {
                 return Ok(Some(ModuleRefusal::Unapproved));
             };
-            if sealbus_wasm::rehearse(&package, &body.module.parameters).is_err() {
+            if sandbox::rehearse(&package, &body.module.parameters).is_err() {
                 return Ok(Some(ModuleRefusal::Unusable));
             }
             self.home.save_module(&package)?;
@@ -96,18 +109,21 @@ impl Stock {
         Ok(self.link_module(&body.module).err().map(|_| ModuleRefusal::Unusable))
     }
 
-    pub(super) fn link_module(&self, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
-        layer.hash.iter().for_each(|hash| _ = self.shelve(hash));
-        Modules { library: Some(self.module_cache.clone()), ..Modules::default() }.transform(layer)
+    /// Loads the module of the management link.
+    pub(crate) fn link_module(&self, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
+        layer.hash.iter().for_each(|hash| _ = self.load_from_home(hash));
+        Modules { library: Some(self.library()), ..Modules::default() }.transform(layer)
     }
 
+    /// Decodes a parcel. `None` unless it holds the module with this hash, and a good approval.
     fn open(&self, hash: &Digest, parcel: &[u8], successions: &[Succession]) -> Result<Option<Package>, HomeError> {
         let approver = self.approver(successions)?;
         Ok(wire::decode::<Parcel>(parcel).ok().and_then(|parcel| parcel.open(hash, approver)))
     }
 
-    fn shelve(&self, hash: &Digest) -> bool {
-        self.module_cache.has(hash) || self.home.module(hash).map(|package| self.module_cache.add(package)).is_some()
+    /// Caches a module if the home has it, and returns whether it is now cached.
+    fn load_from_home(&self, hash: &Digest) -> bool {
+        self.cache.has(hash) || self.home.module(hash).map(|package| self.cache.add(package)).is_some()
     }
 }
 

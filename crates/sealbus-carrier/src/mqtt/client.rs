@@ -1,8 +1,8 @@
-//! One connection to an MQTT broker, at QoS 1 with a clean session: version 5, or 3.1.1 where the broker has no other.
+//! Publishing, subscribing and keeping alive on one connection to an MQTT broker.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,150 +10,55 @@ use async_trait::async_trait;
 use futures_util::{SinkExt, StreamExt};
 use parking_lot::Mutex;
 use rmqtt_codec::types::{Publish, QoS};
-use rmqtt_codec::{MqttCodec, MqttPacket, v3, v5};
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
-use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::FixedBytes;
-use sealbus_net::{OwnedTask, socket};
+use rmqtt_codec::{MqttPacket, v3, v5};
+use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::Message;
-use sealbus_proto::wire::carrier::{Credentials, MAX_MESSAGE_BYTES, Via};
-use tokio::io::{AsyncRead, AsyncWrite};
+use sealbus_proto::wire::carrier::Via;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio_rustls::TlsConnector;
-use tokio_util::codec::Framed;
 
-use crate::bus::{Inbox, Wire};
-use crate::{ANSWER_TIMEOUT, failure, tls};
+use super::connect::{Connected, Packets, connect};
+use crate::health::failure;
+use crate::inbox::{Inbox, PubSubClient};
 
-const KEEP_ALIVE_SECONDS: u16 = 30;
 const PING_INTERVAL: Duration = Duration::from_secs(3);
-/// A broker that has completed no packet for this long is given up on.
+/// How long a broker may complete no packet before the connection counts as dead.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
-/// Unacknowledged publishes, unless the broker allows fewer.
+/// The most unacknowledged publishes, unless the broker allows fewer.
 const MAX_IN_FLIGHT: u16 = 20;
-/// Acknowledgements that are owed to a broker which does not read them.
+/// The most packets that wait to be written. Only acknowledgements to a broker that does not read can fill it.
 const OUTGOING_QUEUE: usize = 1 << 16;
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+/// A channel for the broker's acknowledgement or refusal of one packet.
+type AckSender = oneshot::Sender<io::Result<()>>;
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
-
-type Packets = Framed<Box<dyn Socket>, MqttCodec>;
-type Answer = oneshot::Sender<io::Result<()>>;
-
-pub(crate) struct Client {
+/// A connection to an MQTT broker, with the task that reads and writes it.
+struct Client {
     session: Arc<Session>,
     in_flight: Semaphore,
     _task: OwnedTask,
 }
 
+/// The state that a client shares with its task.
 struct Session {
     is_v5: bool,
     outgoing: mpsc::Sender<MqttPacket>,
-    /// By packet id, and the last id that was given out.
-    awaited: Mutex<(BTreeMap<NonZeroU16, Answer>, u16)>,
+    /// The requests that wait for an acknowledgement, by packet id, and the last id that was given out.
+    awaited: Mutex<(BTreeMap<NonZeroU16, AckSender>, u16)>,
 }
 
-pub(crate) struct Greeted {
-    packets: Packets,
-    /// `None` in version 3.1.1.
-    pub(crate) terms: Option<Box<v5::ConnectAck>>,
+/// Connects to an MQTT broker. Messages on the topics that are then subscribed to go to `inbox`.
+pub(crate) async fn open_client(via: &Via, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+    let (Connected { packets, connect_ack }, (outgoing, queue)) = (connect(via).await?, mpsc::channel(OUTGOING_QUEUE));
+    let session = Arc::new(Session { is_v5: connect_ack.is_some(), outgoing, awaited: Mutex::default() });
+    let in_flight = connect_ack.map_or(MAX_IN_FLIGHT, |connect_ack| connect_ack.receive_max.get().min(MAX_IN_FLIGHT));
+    let running = session.clone();
+    let _task = OwnedTask::spawn(async move { inbox.health.fail(running.run(packets, queue, &inbox).await) });
+    Ok(Box::new(Client { session, in_flight: Semaphore::new(in_flight.into()), _task }))
 }
-
-pub(crate) async fn connect(via: &Via) -> io::Result<Greeted> {
-    let tls = tls::for_carrier(via).await?;
-    let attempt = |server| {
-        let greet = |is_v5| socket::within(2 * ANSWER_TIMEOUT, greet(server, tls.clone(), &via.credentials, is_v5));
-        let (newer, older) = (greet(true), greet(false));
-        async {
-            match newer.await {
-                Err(error) if error.kind() == io::ErrorKind::Unsupported => older.await,
-                outcome => outcome,
-            }
-        }
-    };
-    socket::first_of(&via.carrier.url.servers, attempt).await
-}
-
-/// The error's kind is `Unsupported` if the other version may do better.
-async fn greet(
-    server: &str,
-    tls: Option<Arc<ClientConfig>>,
-    credentials: &Credentials,
-    is_v5: bool,
-) -> io::Result<Greeted> {
-    let stream = socket::connect_to(server).await?;
-    let stream: Box<dyn Socket> = match (tls, socket::split_address(server)) {
-        (Some(config), Some((host, _))) => {
-            let name = ServerName::try_from(host.to_owned()).map_err(failure)?;
-            Box::new(TlsConnector::from(config).connect(name, stream).await?)
-        }
-        _ => Box::new(stream),
-    };
-    // Every broker must take 23 letters and digits (MQTT 3.1.1, 3.1.3-5).
-    let client_id = format!("sealbus{:.16}", FixedBytes(SystemEntropy.id())).into();
-    let (username, password) = (credentials.user.clone().map(Into::into), credentials.password.clone().map(Into::into));
-    let keep_alive = KEEP_ALIVE_SECONDS;
-    let (codec, connect) = if is_v5 {
-        let max_packet_size = NonZeroU32::new(MAX_MESSAGE_BYTES);
-        let connect = v5::Connect {
-            clean_start: true,
-            keep_alive,
-            client_id,
-            username,
-            password,
-            max_packet_size,
-            ..Default::default()
-        };
-        (MqttCodec::V5(v5::Codec::new(MAX_MESSAGE_BYTES, 0)), MqttPacket::V5(v5::Packet::Connect(connect.into())))
-    } else {
-        let connect =
-            v3::Connect { clean_session: true, keep_alive, client_id, username, password, ..Default::default() };
-        (MqttCodec::V3(v3::Codec::new(MAX_MESSAGE_BYTES)), MqttPacket::V3(connect.into()))
-    };
-    let mut packets = Framed::with_capacity(stream, codec, 64 << 10);
-    packets.send(connect).await.map_err(failure)?;
-    let unsupported = || {
-        io::Error::new(
-            io::ErrorKind::Unsupported,
-            "it does not answer as an MQTT broker, or it needs TLS or a client certificate",
-        )
-    };
-    let terms = match packets.next().await.and_then(Result::ok).ok_or_else(unsupported)?.0 {
-        MqttPacket::V5(v5::Packet::ConnectAck(terms)) => match terms.reason_code {
-            v5::ConnectAckReason::Success if terms.max_qos == QoS::AtMostOnce => {
-                Err(failure("it does not offer QoS 1"))
-            }
-            v5::ConnectAckReason::Success => Ok(Some(terms)),
-            v5::ConnectAckReason::UnsupportedProtocolVersion => Err(unsupported()),
-            v5::ConnectAckReason::BadUserNameOrPassword | v5::ConnectAckReason::NotAuthorized => Err(failure(REFUSED)),
-            reason => Err(failure(format!("it refused the connection: {reason:?}"))),
-        },
-        MqttPacket::V3(v3::Packet::ConnectAck(answer)) => match answer.return_code {
-            v3::ConnectAckReason::ConnectionAccepted => Ok(None),
-            v3::ConnectAckReason::BadUserNameOrPassword | v3::ConnectAckReason::NotAuthorized => Err(failure(REFUSED)),
-            reason => Err(failure(format!("it refused the connection: {reason:?}"))),
-        },
-        _ => Err(unsupported()),
-    }?;
-    Ok(Greeted { packets, terms })
-}
-
-const REFUSED: &str = "it refused the credentials";
 
 impl Client {
-    pub(crate) async fn open(via: &Via, inbox: Arc<Inbox>) -> io::Result<Self> {
-        let (Greeted { packets, terms }, (outgoing, queue)) = (connect(via).await?, mpsc::channel(OUTGOING_QUEUE));
-        let session = Arc::new(Session { is_v5: terms.is_some(), outgoing, awaited: Mutex::default() });
-        let in_flight = terms.map_or(MAX_IN_FLIGHT, |terms| terms.receive_max.get().min(MAX_IN_FLIGHT));
-        let running = session.clone();
-        let _task = OwnedTask::spawn(async move { inbox.health.fail(running.run(packets, queue, &inbox).await) });
-        Ok(Self { session, in_flight: Semaphore::new(in_flight.into()), _task })
-    }
-
     async fn publish_one(&self, Message { topic, payload }: Message) -> io::Result<()> {
-        let _place = self.in_flight.acquire().await;
+        let _permit = self.in_flight.acquire().await;
         let (qos, topic, is_v5) = (QoS::AtLeastOnce, topic.into(), self.session.is_v5);
         let publish =
             |id| Publish { dup: false, retain: false, qos, topic, packet_id: Some(id), payload, properties: None };
@@ -167,7 +72,7 @@ impl Client {
 }
 
 #[async_trait]
-impl Wire for Client {
+impl PubSubClient for Client {
     async fn subscribe(&self, filter: String) -> io::Result<()> {
         let qos = QoS::AtLeastOnce;
         let options = v5::SubscriptionOptions { qos, ..Default::default() };
@@ -184,7 +89,7 @@ impl Wire for Client {
             .await
     }
 
-    /// In version 3.1.1 a broker may acknowledge what it has denied (3.3.5-2), so its word is not enough.
+    /// Only version 5 confirms. In 3.1.1 a broker may acknowledge what it has denied (3.3.5-2).
     async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
         // The semaphore is fair, and these are first polled in order, so they go out in order.
         let mut sending =
@@ -195,6 +100,7 @@ impl Wire for Client {
 }
 
 impl Session {
+    /// Sends a packet under a free id, and waits for its acknowledgement.
     async fn request(&self, packet: impl FnOnce(NonZeroU16) -> MqttPacket) -> io::Result<()> {
         let (answer, answered) = oneshot::channel();
         let id = {
@@ -214,6 +120,7 @@ impl Session {
         self.outgoing.try_send(packet).map_err(|_| failure("it does not read what it is sent"))
     }
 
+    /// Reads and writes at the same time, until either fails.
     async fn run(&self, packets: Packets, mut queue: mpsc::Receiver<MqttPacket>, inbox: &Inbox) -> io::Error {
         let (mut sink, mut stream) = packets.split();
         let reading = async {
@@ -269,8 +176,8 @@ impl Session {
             MqttPacket::V3(v3::Packet::SubscribeAck { packet_id, status }) => {
                 (packet_id, denied(status.contains(&v3::SubscribeReturnCode::Failure)))
             }
-            MqttPacket::V5(v5::Packet::Disconnect(farewell)) => {
-                return Err(failure(format!("it ended the connection: {:?}", farewell.reason_code)));
+            MqttPacket::V5(v5::Packet::Disconnect(disconnect)) => {
+                return Err(failure(format!("it ended the connection: {:?}", disconnect.reason_code)));
             }
             _ => return Ok(()),
         };

@@ -8,35 +8,42 @@ use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::snapshot::StreamFacts;
 use sealbus_proto::wire::stored::Stored;
 
-use super::{StartAt, SubscribeOptions};
-use crate::Error;
-use crate::transport::Target;
+use super::options::{StartAt, SubscribeOptions};
+use crate::error::Error;
+use crate::handle::StreamHandle;
 
-pub(super) struct Durable {
+/// The source of a subscription's starting position, and the place where a durable one saves its progress.
+pub(super) struct PositionStore {
     home: Home,
-    /// `None` if the subscription is not durable.
+    /// The name of the position's file, and its lock. `None` if the subscription is not durable.
     file: Option<(String, Lock)>,
     start: StartAt,
     has_log: bool,
     stream: String,
+    /// Whether `load` found a saved position.
     pub(super) is_resumed: bool,
 }
 
-impl Durable {
-    pub(super) fn claim(target: &Target, facts: &StreamFacts, options: &SubscribeOptions) -> Result<Self, Error> {
-        let home = target.agent.home().clone();
+impl PositionStore {
+    /// Locks the file of a durable subscription, so that no other process uses its name.
+    pub(super) fn claim(handle: &StreamHandle, facts: &StreamFacts, options: &SubscribeOptions) -> Result<Self, Error> {
+        let home = handle.agent.home().clone();
         let claim = |name: &str| {
             check_label("durable", name).map_err(Error::from_name)?;
             let file =
                 format!("positions/{}-{name}.{}", facts.id, if facts.broker.is_some() { "place" } else { "position" });
-            let in_use = || Error::InUse(format!("the durable subscription {name} is already running in this home"));
+            let in_use = || {
+                Error::InUse(
+                    handle.usage.detail(format!("the durable subscription {name} is already running in this home")),
+                )
+            };
             home.try_lock(&file).map_err(Error::from_home)?.ok_or_else(in_use).map(|lock| (file, lock))
         };
         let (file, has_log) = (options.durable.as_deref().map(claim).transpose()?, !facts.retention.time.is_zero());
-        Ok(Self { home, file, start: options.start, has_log, stream: target.purpose.stream.clone(), is_resumed: false })
+        Ok(Self { home, file, start: options.start, has_log, stream: handle.usage.stream.clone(), is_resumed: false })
     }
 
-    /// What was last saved, or else what `fresh` makes of the start that was asked for.
+    /// Returns the saved position, or else what `fresh` makes of the start that was asked for.
     pub(super) fn load<T: Stored>(&mut self, now: Time, fresh: impl FnOnce(Position) -> T) -> Result<T, Error> {
         let saved =
             self.file.as_ref().map(|(file, _)| self.home.read(file)).transpose().map_err(Error::from_home)?.flatten();
@@ -53,7 +60,8 @@ impl Durable {
         }))
     }
 
-    pub(super) fn save<T: Stored + Send + 'static>(&self, position: impl FnOnce() -> T) -> Saving {
+    /// Takes the position now, and returns the future that writes it.
+    pub(super) fn save<T: Stored + Send + 'static>(&self, position: impl FnOnce() -> T) -> CommitFuture {
         let job = self.file.as_ref().map(|(file, _)| (self.home.clone(), file.clone(), position()));
         Box::pin(async move {
             let Some((home, file, position)) = job else { return Ok(()) };
@@ -62,4 +70,5 @@ impl Durable {
     }
 }
 
-pub(super) type Saving = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;
+/// A write of a subscription's position, which happens when it is awaited.
+pub(super) type CommitFuture = std::pin::Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;

@@ -1,7 +1,4 @@
-//! A stream's log in JetStream.
-//!
-//! Messages have no `Nats-Msg-Id`. Subscribers drop repeats anyway, and a tenant who could guess an id could have the
-//! real message acknowledged and thrown away.
+//! Reading a stream's log from JetStream.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,124 +6,63 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pull};
-use async_nats::jetstream::context::{GetStreamError, GetStreamErrorKind};
-use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
-use async_nats::jetstream::{self, Context, ErrorCode};
-use async_nats::{StatusCode, Subscriber};
+use async_nats::{StatusCode, Subscriber, jetstream};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::digest;
-use sealbus_model::{FixedBytes, StreamId, Time, ViewId};
+use sealbus_model::{FixedBytes, Time, ViewId};
 use sealbus_net::socket;
-use sealbus_proto::carrier::{Message, Topic};
+use sealbus_proto::carrier::Topic;
 use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
 use time::OffsetDateTime;
 
-use crate::bus::{Health, time_for};
-use crate::{ANSWER_TIMEOUT, CarrierSession, failure, nats};
+use super::connection::SUBSCRIPTION_MESSAGES;
+use super::log::{CONSUMER_LIFETIME, Log, name_of};
+use crate::context::StreamContext;
+use crate::health::{ANSWER_TIMEOUT, failure};
 
-/// What one request for messages brings at most, and how long the server keeps it open.
-const PULL_MESSAGES: usize = nats::SUBSCRIPTION_MESSAGES / 2;
+/// The most that one pull request brings, and how long the server keeps it open.
+const PULL_MESSAGES: usize = SUBSCRIPTION_MESSAGES / 2;
 const PULL_BYTES: usize = 8 << 20;
 const PULL_TIME: Duration = Duration::from_secs(1);
-/// The server forgets a reader that has asked for nothing for this long.
-const CONSUMER_LIFETIME: Duration = Duration::from_secs(60);
-/// Empty pulls between two looks at how far other views' messages have moved the log on.
-const PULLS_PER_LOOK: u32 = 10;
+/// How many empty pulls pass between two calls of `skip_other_views`.
+const PULLS_PER_SKIP: u32 = 10;
 
-pub(crate) fn name_of(stream: StreamId) -> String {
-    format!("sealbus-{stream}")
-}
-
-pub(crate) struct Log {
-    client: nats::Connection,
-    context: Context,
-    stream: Stream,
-    health: Health,
-}
-
-impl Log {
-    pub(crate) async fn open(carrier_session: &CarrierSession) -> io::Result<Self> {
-        let health = Health::default();
-        let client = nats::connect(&carrier_session.via, &health).await?;
-        let mut context = jetstream::new(client.clone());
-        let describe = |error: GetStreamError| match error.kind() {
-            GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
-                failure(format!(
-                    "its JetStream has no stream {}, which setting --via again makes",
-                    name_of(carrier_session.stream)
-                ))
-            }
-            _ => failure(format!(
-                "JetStream is not enabled there, or does not answer; its own log may say why ({error})"
-            )),
-        };
-        let stream =
-            health.guard(async { context.get_stream(name_of(carrier_session.stream)).await.map_err(describe) }).await?;
-        // `append` has a limit of its own, which allows for the message's size.
-        context.set_timeout(CONSUMER_LIFETIME);
-        Ok(Self { client, context, stream, health })
-    }
-
-    /// The sequence number of the newest message under a filter, or zero. Only the stream's leader answers this.
-    async fn last(&self, filter: &str) -> io::Result<u64> {
-        let asking = async {
-            match self.stream.get_last_raw_message_by_subject(filter).await {
-                Ok(message) => Ok(message.sequence),
-                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(0),
-                Err(error) => Err(failure(error)),
-            }
-        };
-        self.health.guard(socket::within(time_for(1 << 20), asking)).await
-    }
-
-    pub(crate) async fn append(&self, Message { topic, payload }: Message) -> io::Result<()> {
-        self.client.note_progress();
-        let limit = time_for(payload.len());
-        let storing = async { self.context.publish(topic, payload).await?.await };
-        let unstored = |error| failure(format!("JetStream did not store a message, and may be full: {error}"));
-        self.health.guard(socket::within(limit, async { storing.await.map(drop).map_err(unstored) })).await
-    }
-}
-
-/// Each batch that is stored under the topic, with its view and when it was stored.
+/// Calls `visit` with each batch that is stored under the topic, its view, and the time at which it was stored.
 pub(crate) async fn scan(
-    carrier_session: &CarrierSession,
+    context: &StreamContext,
     topic: Topic,
     mut visit: impl FnMut(ViewId, Batch, Time),
 ) -> io::Result<()> {
-    let mut cursor =
-        Cursor::open(carrier_session, Log::open(carrier_session).await?, topic, DeliverPolicy::All).await?;
+    let mut cursor = Cursor::open(context, Log::open(context).await?, topic, DeliverPolicy::All).await?;
     while cursor.has_backlog() {
-        if let Some(Record { view: Some(view), parts, stored_at }) = cursor.next().await? {
+        if let Some(StoredMessage { view: Some(view), parts, stored_at }) = cursor.next().await? {
             parts.into_iter().flat_map(Batch::decode).for_each(|batch| visit(view, batch, stored_at));
         }
     }
     Ok(())
 }
 
-struct Record {
+/// One message of the log, unwrapped.
+struct StoredMessage {
+    /// `None` if its subject names no view.
     view: Option<ViewId>,
     parts: Vec<Bytes>,
     stored_at: Time,
 }
 
-/// One view, as the frames that a relay would send.
-pub(crate) struct Reader {
+/// A reader of one view, which yields the frames that a relay would send.
+pub(crate) struct LogReader {
     cursor: Cursor,
     frames: VecDeque<Down>,
     is_caught_up: bool,
     empty_pulls: u32,
 }
 
-impl Reader {
-    pub(crate) async fn open(
-        carrier_session: &CarrierSession,
-        view: ViewId,
-        start: &Start,
-    ) -> io::Result<(Signal, Self)> {
-        let log = Log::open(carrier_session).await?;
+impl LogReader {
+    pub(crate) async fn open(context: &StreamContext, view: ViewId, start: &Start) -> io::Result<(Signal, Self)> {
+        let log = Log::open(context).await?;
         let info = log.stream.cached_info();
         // A stream that was deleted and made again numbers its messages anew.
         let id = digest(&[&info.created.unix_timestamp().to_be_bytes()]);
@@ -145,7 +81,7 @@ impl Reader {
         };
         let first = info.state.first_sequence;
         let topic = Topic::Batches { view: Some(view), signer: None, run: None };
-        let mut cursor = Cursor::open(carrier_session, log, topic, policy).await?;
+        let mut cursor = Cursor::open(context, log, topic, policy).await?;
         cursor.offset = cursor.offset.max(first);
         let start = Bookmark { log: id, offset: cursor.offset };
         let frames = has_lost.then_some(Down::Signal(Signal::Expired)).into_iter().collect();
@@ -161,8 +97,8 @@ impl Reader {
             if !self.cursor.has_backlog() && !std::mem::replace(&mut self.is_caught_up, true) {
                 return Ok(Down::Signal(Signal::CaughtUp));
             }
-            let Some(Record { parts, .. }) = self.cursor.next().await? else {
-                if self.empty_pulls.is_multiple_of(PULLS_PER_LOOK) {
+            let Some(StoredMessage { parts, .. }) = self.cursor.next().await? else {
+                if self.empty_pulls.is_multiple_of(PULLS_PER_SKIP) {
                     self.cursor.skip_other_views().await?;
                 }
                 self.empty_pulls = self.empty_pulls.wrapping_add(1);
@@ -170,37 +106,35 @@ impl Reader {
                 return Ok(Down::Signal(Signal::Idle { resume }));
             };
             let (end, count) = (self.cursor.offset, parts.len());
-            let frame = |(place, batch)| Down::Batch { resume: end - u64::from(place < count), end, batch };
+            let frame = |(index, batch)| Down::Batch { resume: end - u64::from(index < count), end, batch };
             self.frames.extend((1..).zip(parts).map(frame));
         }
     }
 }
 
-/// A consumer that acknowledges nothing, and so has nothing sent twice. Its place is kept here and not by the server.
+/// A pull consumer that acknowledges nothing, and so has nothing sent twice. Its position is kept here and not by the
+/// server.
 struct Cursor {
-    carrier_session: CarrierSession,
+    context: StreamContext,
     log: Log,
     consumer: PullConsumer,
     replies: Subscriber,
     reply_to: String,
     /// The stream's sequence number from which to go on.
     offset: u64,
+    /// The consumer's own sequence number of the last message that came.
     delivered: u64,
     filter: String,
-    /// The last message that there was at the start, by the leader's word: the consumer's own server may be behind.
+    /// The sequence number of the last message that there was at the start. It comes from the stream's leader, since
+    /// the consumer's own server may be behind.
     backlog_end: u64,
-    /// What the open request may yet bring.
+    /// How many messages the open pull request may yet bring.
     outstanding: usize,
 }
 
 impl Cursor {
-    async fn open(
-        carrier_session: &CarrierSession,
-        log: Log,
-        topic: Topic,
-        deliver_policy: DeliverPolicy,
-    ) -> io::Result<Self> {
-        let filter = carrier_session.wrapping.name(topic);
+    async fn open(context: &StreamContext, log: Log, topic: Topic, deliver_policy: DeliverPolicy) -> io::Result<Self> {
+        let filter = context.wrapping.name(topic);
         let backlog_end = log.last(&filter).await?;
         let config = pull::Config {
             deliver_policy,
@@ -217,7 +151,7 @@ impl Cursor {
         let offset = info.delivered.stream_sequence.saturating_add(1);
         let replies = log.client.subscribe(reply_to.clone()).await.map_err(failure)?;
         Ok(Self {
-            carrier_session: carrier_session.clone(),
+            context: context.clone(),
             log,
             consumer,
             replies,
@@ -234,13 +168,13 @@ impl Cursor {
         self.offset <= self.backlog_end
     }
 
-    /// `None` if a request ran out with nothing.
-    async fn next(&mut self) -> io::Result<Option<Record>> {
+    /// Waits for the next message. `None` if a pull request ran out with nothing.
+    async fn next(&mut self) -> io::Result<Option<StoredMessage>> {
         loop {
             if self.outstanding == 0 {
                 self.pull().await?;
             }
-            let message = jetstream::Message { message: self.reply().await?, context: self.log.context.clone() };
+            let message = jetstream::Message { message: self.reply().await?, context: self.log.jetstream.clone() };
             if let Some(status) = message.status {
                 match (status, std::mem::take(&mut self.outstanding) == PULL_MESSAGES) {
                     (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,
@@ -258,7 +192,7 @@ impl Cursor {
                 }
                 return Ok(None);
             }
-            let parts = self.carrier_session.unpack(&message.subject, &message.payload);
+            let parts = self.context.unpack(&message.subject, &message.payload);
             let Some(info) = message.info().ok().filter(|info| info.consumer == self.consumer.cached_info().name)
             else {
                 continue;
@@ -270,17 +204,13 @@ impl Cursor {
             self.outstanding -= 1;
             let stored_at =
                 i64::try_from(info.published.unix_timestamp_nanos()).map_or(Time::MAX, Time::from_unix_nanos);
-            return Ok(Some(Record {
-                view: self.carrier_session.wrapping.view_of(&message.subject),
-                parts,
-                stored_at,
-            }));
+            return Ok(Some(StoredMessage { view: self.context.wrapping.view_of(&message.subject), parts, stored_at }));
         }
     }
 
     async fn pull(&mut self) -> io::Result<()> {
         let info = self.consumer.cached_info();
-        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", name_of(self.carrier_session.stream), info.name);
+        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", name_of(self.context.stream), info.name);
         let expires = PULL_TIME.as_nanos();
         let request = format!(r#"{{"batch":{PULL_MESSAGES},"max_bytes":{PULL_BYTES},"expires":{expires}}}"#);
         self.outstanding = PULL_MESSAGES;
@@ -304,7 +234,8 @@ impl Cursor {
         self.log.health.guard(waiting).await
     }
 
-    /// Otherwise their expiry would look like a loss, to a reader that comes back later.
+    /// Moves the position past other views' messages. Otherwise their expiry would look like a loss, to a reader that
+    /// comes back later.
     async fn skip_other_views(&mut self) -> io::Result<()> {
         let asking = socket::within(ANSWER_TIMEOUT, async { self.consumer.info().await.map_err(failure) });
         let info = self.log.health.guard(asking).await?;

@@ -1,0 +1,12 @@
+//! Core NATS and JetStream, on `async-nats`. `no_nats.rs` has the same interface.
+
+mod connection;
+mod log;
+mod pubsub;
+mod reader;
+mod setup;
+
+pub(crate) use log::Log;
+pub(crate) use pubsub::open_client;
+pub(crate) use reader::{LogReader, scan};
+pub(crate) use setup::{provision_log, survey};

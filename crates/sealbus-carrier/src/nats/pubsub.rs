@@ -1,0 +1,55 @@
+//! Core NATS, which keeps nothing and acknowledges nothing.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use sealbus_net::OwnedTask;
+use sealbus_proto::carrier::Message;
+use sealbus_proto::wire::carrier::Via;
+
+use super::connection::{Connection, LOST, connect};
+use crate::health::failure;
+use crate::inbox::{Inbox, PubSubClient};
+
+/// A connection to core NATS, with a task for each subscription.
+struct CoreClient {
+    client: Connection,
+    inbox: Arc<Inbox>,
+    readers: Mutex<Vec<OwnedTask>>,
+}
+
+/// Connects to core NATS. Messages on the topics that are then subscribed to go to `inbox`.
+pub(crate) async fn open_client(via: &Via, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+    Ok(Box::new(CoreClient { client: connect(via, &inbox.health).await?, inbox, readers: Mutex::default() }))
+}
+
+#[async_trait]
+impl PubSubClient for CoreClient {
+    async fn subscribe(&self, filter: String) -> io::Result<()> {
+        let (mut messages, inbox) = (self.client.subscribe(filter).await.map_err(failure)?, self.inbox.clone());
+        let (statistics, taken) = (self.client.statistics(), self.client.taken.clone());
+        self.readers.lock().push(OwnedTask::spawn(async move {
+            while let Some(message) = messages.next().await {
+                // An echo on a later connection says nothing of what was sent on this one.
+                if statistics.connects.load(Relaxed) > 1 {
+                    break;
+                }
+                taken.store(statistics.in_bytes.load(Relaxed), Relaxed);
+                inbox.offer(&message.subject, &message.payload);
+            }
+            inbox.health.fail(LOST);
+        }));
+        Ok(())
+    }
+
+    async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
+        for Message { topic, payload } in messages {
+            self.client.publish(topic, payload).await.map_err(failure)?;
+        }
+        Ok(false)
+    }
+}

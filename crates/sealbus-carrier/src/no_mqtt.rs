@@ -1,0 +1,20 @@
+//! What stands in for `mqtt/` when the `mqtt` feature is off. Every attempt to connect fails.
+
+use std::io;
+use std::sync::Arc;
+
+use sealbus_proto::wire::carrier::Via;
+
+use crate::inbox::{Inbox, PubSubClient};
+
+pub(crate) async fn open_client(_: &Via, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+    disabled()
+}
+
+pub(crate) async fn max_packet_bytes(_: &Via) -> io::Result<Option<u32>> {
+    disabled()
+}
+
+fn disabled<T>() -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "this program was built without the `mqtt` feature"))
+}

@@ -1,0 +1,60 @@
+//! What stands in for `nats/` when the `nats` feature is off. Every attempt to connect fails.
+
+use std::io;
+use std::sync::Arc;
+
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{Time, ViewId};
+use sealbus_proto::carrier::{Message, Topic};
+use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::wire::snapshot::Retention;
+
+use crate::context::StreamContext;
+use crate::inbox::{Inbox, PubSubClient};
+
+/// A log in JetStream, of which there can be none.
+pub(crate) enum Log {}
+
+/// A reader of such a log.
+pub(crate) enum LogReader {}
+
+impl Log {
+    pub(crate) async fn open(_: &StreamContext) -> io::Result<Self> {
+        disabled()
+    }
+
+    pub(crate) async fn append(&self, _: Message) -> io::Result<()> {
+        match *self {}
+    }
+}
+
+impl LogReader {
+    pub(crate) async fn open(_: &StreamContext, _: ViewId, _: &Start) -> io::Result<(Signal, Self)> {
+        disabled()
+    }
+
+    pub(crate) async fn receive(&mut self) -> io::Result<Down> {
+        match *self {}
+    }
+}
+
+pub(crate) async fn open_client(_: &Via, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+    disabled()
+}
+
+pub(crate) async fn scan(_: &StreamContext, _: Topic, _: impl FnMut(ViewId, Batch, Time)) -> io::Result<()> {
+    disabled()
+}
+
+pub(crate) async fn survey(_: &Via) -> io::Result<(Option<u32>, Vec<String>)> {
+    disabled()
+}
+
+pub(crate) async fn provision_log(_: &StreamContext, _: &Retention) -> io::Result<()> {
+    disabled()
+}
+
+fn disabled<T>() -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "this program was built without the `nats` feature"))
+}

@@ -1,0 +1,88 @@
+//! Publishing and reading one stream on its carrier.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{NodeId, RunId, StreamId, ViewId};
+use sealbus_proto::carrier::{CutoffScan, Topic, Wrapping};
+use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::wire::partner::StreamReport;
+
+use crate::context::{SessionState, StreamContext};
+use crate::live::LiveReader;
+use crate::nats;
+use crate::sender::Sender;
+
+/// One process's use of one stream on its carrier. Each of its methods opens a connection.
+#[derive(Clone)]
+pub struct CarrierSession {
+    pub(crate) context: StreamContext,
+}
+
+/// A subscriber's connection to its carrier, which yields the frames that a relay would send.
+pub struct CarrierReader(ReaderKind);
+
+/// The source of a reader's frames: JetStream's log, or live topics.
+enum ReaderKind {
+    Log(Box<nats::LogReader>),
+    Live(LiveReader),
+}
+
+impl CarrierSession {
+    pub fn new(stream: StreamId, via: Arc<Via>, state: Arc<SessionState>) -> Self {
+        Self { context: StreamContext { stream, wrapping: Wrapping::new(stream, &via).into(), via, state } }
+    }
+
+    /// Opens a publisher's connection.
+    pub async fn publish(&self) -> io::Result<Sender> {
+        Sender::open(self.context.clone()).await
+    }
+
+    /// Opens a reader of one view, and returns it with the answer that a relay would give.
+    ///
+    /// With `asks`, on a carrier with no log, publishers are asked to send again what `start` lacks.
+    pub async fn subscribe(&self, view: ViewId, asks: bool, start: &Start) -> io::Result<(Signal, CarrierReader)> {
+        Ok(if self.context.via.has_log {
+            let (answer, reader) = nats::LogReader::open(&self.context, view, start).await?;
+            (answer, CarrierReader(ReaderKind::Log(reader.into())))
+        } else {
+            let (answer, reader) = LiveReader::open(&self.context, view, asks, start).await?;
+            (answer, CarrierReader(ReaderKind::Live(reader)))
+        })
+    }
+
+    /// Finds the last batch of a run that every view has. `None` if the carrier has no log, or nothing of the run.
+    pub async fn last_batch(&self, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
+        // Anyone can store an earlier message again, so the last in the log will not do.
+        let mut last = None::<Batch>;
+        let keep_later = |_, batch: Batch, _| {
+            last.take_if(|last| last.header().number < batch.header().number);
+            last.get_or_insert(batch);
+        };
+        if self.context.via.has_log {
+            let topic = Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) };
+            nats::scan(&self.context, topic, keep_later).await?;
+        }
+        Ok(last.map(|batch| batch.encoded().clone()))
+    }
+
+    /// Reads all that the log has of one revoked publisher, and reports where its runs end.
+    pub async fn report_cutoff(&self, mut scan: CutoffScan) -> io::Result<StreamReport> {
+        let topic = Topic::Batches { view: None, signer: Some(scan.publisher()), run: None };
+        nats::scan(&self.context, topic, |view, batch, stored_at| scan.note(view, &batch, stored_at)).await?;
+        Ok(scan.report_cutoff())
+    }
+}
+
+impl CarrierReader {
+    /// Waits for the next frame. Fails within a bounded time if the connection has died.
+    pub async fn receive(&mut self) -> io::Result<Down> {
+        match &mut self.0 {
+            ReaderKind::Log(reader) => reader.receive().await,
+            ReaderKind::Live(reader) => reader.receive().await,
+        }
+    }
+}

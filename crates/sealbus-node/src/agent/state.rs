@@ -1,0 +1,114 @@
+//! The state that an agent shares with the task of its link.
+
+use std::io;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use sealbus_model::Time;
+use sealbus_net::Clock;
+use sealbus_proto::broker::Enclave;
+use sealbus_proto::link::Lease;
+use sealbus_proto::wire::enrol::Identity;
+use sealbus_proto::wire::management::{Report, ToAuthority};
+use sealbus_proto::wire::mesh::Answer;
+use sealbus_proto::wire::snapshot::Snapshot;
+use tokio::sync::{Notify, oneshot, watch};
+
+use super::meters::Meters;
+use crate::Home;
+use crate::modules::ModuleStore;
+
+/// A part of the process that acts on snapshots: a publisher, a subscription or a relay.
+pub trait Participant: Send + Sync {
+    /// Puts a snapshot into effect before it returns, and may block. Returns any messages for the authority.
+    fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority>;
+    /// Adds this participant's state to the process's report to the authority.
+    fn describe(&self, report: &mut Report);
+
+    /// Handles the authority's answer about a mesh. Every participant gets it, whichever one asked.
+    fn hear(&self, _: &Answer) {}
+}
+
+/// Everything that an agent and the task of its link both use.
+pub(super) struct AgentState {
+    pub(super) home: Home,
+    pub(super) identity: Identity,
+    /// `None` except in a broker, whose snapshots come only through its enclave and are never stored.
+    pub(super) enclave: Option<Mutex<Enclave>>,
+    pub(super) clock: Arc<Clock>,
+    /// The snapshot in effect. `None` only until `Agent::start` returns.
+    pub(super) snapshot: watch::Sender<Option<Arc<Snapshot>>>,
+    /// The attached participants. Locked while a snapshot is applied, so that a new one gets either that or the next.
+    pub(super) participants: Mutex<Vec<Weak<dyn Participant>>>,
+    pub(super) status: Mutex<LinkStatus>,
+    pub(super) modules: ModuleStore,
+    pub(super) meters: Meters,
+    /// Wakes the link's task when there may be something to send.
+    pub(super) wake: Arc<Notify>,
+}
+
+/// The health of the management link, and what waits to be sent on it.
+#[derive(Default)]
+pub(super) struct LinkStatus {
+    pub(super) messages: Vec<ToAuthority>,
+    /// The callers that wait for a fresh snapshot.
+    pub(super) refreshes: Vec<oneshot::Sender<()>>,
+    /// The kind and the text of the error that took the link down. `None` while it is not known to be down.
+    pub(super) failure: Option<(io::ErrorKind, String)>,
+    /// Whether that error was that the authority does not know this node.
+    pub(super) is_disowned: bool,
+    /// Whether the node has accepted a new pad, and the link has not been up since.
+    pub(super) is_switching: bool,
+}
+
+impl AgentState {
+    /// Asks for a fresh snapshot. The receiver completes when that is in effect, and fails if the link goes down.
+    pub(super) fn request_refresh(&self) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        self.status.lock().refreshes.push(sender);
+        self.wake.notify_one();
+        receiver
+    }
+
+    /// The authority's addresses: those from the invite, then any others in the snapshot.
+    pub(super) fn addresses(&self) -> Vec<String> {
+        let mut all = self.identity.authority.clone();
+        let reported = self.snapshot.borrow().as_ref().map(|snapshot| snapshot.config.authority.clone());
+        all.extend(reported.into_iter().flatten().filter(|address| !self.identity.authority.contains(address)));
+        all
+    }
+
+    /// Puts a lease's snapshot into effect, marks the link as up, and saves the lease. It may block.
+    pub(super) fn apply_lease(&self, lease: &Lease) {
+        self.clock.set_offset(lease.clock_offset);
+        let participants = self.participants.lock();
+        let messages = self.apply(&participants, &lease.snapshot);
+        self.snapshot.send_replace(Some(lease.snapshot.clone()));
+        drop(participants);
+        let mut status = self.status.lock();
+        (status.failure, status.is_switching) = (None, false);
+        status.messages.extend(messages);
+        drop(status);
+        let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(lease) };
+        if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
+            tracing::warn!("{error}; after a restart this node will need its authority");
+        }
+    }
+
+    pub(super) fn apply(&self, participants: &[Weak<dyn Participant>], snapshot: &Snapshot) -> Vec<ToAuthority> {
+        let now = self.clock.now();
+        participants.iter().filter_map(Weak::upgrade).flat_map(|one| one.apply(snapshot, now)).collect()
+    }
+
+    pub(super) fn hear(&self, answer: &Answer) {
+        self.participants.lock().iter().filter_map(Weak::upgrade).for_each(|one| one.hear(answer));
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let participants = self.participants.lock();
+        let revision = self.snapshot.borrow().as_ref().map_or(0, |snapshot| snapshot.revision);
+        let mut report = Report { revision, ..Report::default() };
+        participants.iter().filter_map(Weak::upgrade).for_each(|one| one.describe(&mut report));
+        report
+    }
+}

@@ -1,0 +1,136 @@
+//! A run in a mesh.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::{SigningKeys, SystemEntropy};
+use sealbus_model::Event;
+use sealbus_net::{OwnedTask, blocking};
+use sealbus_proto::mesh::{Attempt, CapsuleJob, Machine, Source};
+use sealbus_proto::wire::management::RunStage;
+
+use super::progress::{RunProgress, RunTally, publish_error};
+use crate::error::Error;
+use crate::handle::StreamHandle;
+use crate::mesh::{MeshNode, RunningNode};
+
+/// The driver of a run in a mesh.
+pub(super) struct MeshPublisher {
+    node: Arc<MeshNode<Source>>,
+    /// Whether `finish` was called. `publish` checks it with the machine locked, so no event follows the run's end.
+    is_ending: AtomicBool,
+    /// The peer's tasks, and the one that prepares capsules. `None` once the run is finished.
+    driver: Mutex<Option<(RunningNode<Source>, OwnedTask)>>,
+}
+
+impl MeshPublisher {
+    pub(super) async fn start(handle: StreamHandle) -> Result<Self, Error> {
+        let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), handle.agent.library());
+        let running =
+            RunningNode::start(handle, |own, snapshot, now| Source::begin(own, &keys, Some(library), snapshot, now))
+                .await?;
+        let (node, preparer) = (running.node.clone(), OwnedTask::spawn(prepare(running.node.clone())));
+        let this = Self { node, is_ending: AtomicBool::new(false), driver: Mutex::new(Some((running, preparer))) };
+        let obstacle =
+            |source: &Source| source.unusable_module().filter(|one| one.obstacle != Obstacle::Awaited).cloned();
+        this.wait_until(|source| source.stage() != RunStage::Starting || obstacle(source).is_some()).await?;
+        match this.node.with(|source, _| obstacle(source)) {
+            Some(unusable) => Err(this.node.handle.module_error(&unusable)),
+            None => Ok(this),
+        }
+    }
+
+    pub(super) async fn publish(&self, mut event: Event) -> Result<(), Error> {
+        let node = &self.node;
+        loop {
+            let attempt = node.with(|source, now| {
+                if self.is_ending.load(Relaxed) {
+                    return None;
+                }
+                let had_unsealed = source.has_unsealed();
+                let attempt = source.base().check(now).map(|()| source.publish(event, now));
+                // The machine needs polling only when an event is the first of a batch, or has filled one.
+                if !had_unsealed || !source.has_unsealed() {
+                    node.poll_soon();
+                }
+                Some(attempt)
+            });
+            event = match attempt.ok_or_else(|| node.handle.usage.finished())? {
+                Err(halt) => return Err(node.stop_error(halt).await),
+                Ok(Err(error)) => {
+                    return Err(publish_error(error, &node.handle, || node.with(|source, _| source.allowed().clone())));
+                }
+                Ok(Ok(Attempt::Taken)) => return Ok(()),
+                Ok(Ok(Attempt::NeedsCapsules(event, jobs))) => {
+                    make_capsules(node, jobs).await;
+                    event
+                }
+                Ok(Ok(Attempt::MustWait(event))) => {
+                    // A run that another clone has finished is polled no more.
+                    let polled = node.polled.notified();
+                    if !self.is_ending.load(Relaxed) {
+                        polled.await;
+                    }
+                    self.wait_until(|source| source.may_take_events() || self.is_ending.load(Relaxed)).await?;
+                    event
+                }
+            };
+        }
+    }
+
+    pub(super) async fn flush(&self) -> Result<(), Error> {
+        let published = self.node.change(|source, now| {
+            source.hurry(now);
+            source.accepted_events()
+        });
+        self.node.wait_until(|source| source.acknowledged_events() >= published, |_, _| false).await
+    }
+
+    pub(super) async fn finish(&self) -> Result<RunTally, Error> {
+        self.is_ending.store(true, Relaxed);
+        self.node.change(Source::end);
+        self.wait_until(|source| source.stage().is_finished()).await?;
+        Ok(self.node.with(|source, _| RunTally { views: source.tally(), capsules: source.base().counters().capsules }))
+    }
+
+    /// Leaves the mesh, although clones of the publisher may live on.
+    pub(super) fn disconnect(&self) {
+        *self.driver.lock() = None;
+        self.node.polled.notify_waiters();
+    }
+
+    pub(super) async fn lapsed(&self) -> Error {
+        let ended = self.node.wait_until(|_| self.is_ending.load(Relaxed), |_, _| false).await;
+        ended.err().unwrap_or_else(|| self.node.handle.usage.finished())
+    }
+
+    pub(super) fn progress(&self) -> RunProgress {
+        self.node.with(|source, _| {
+            let (accepted, acknowledged, (lost, first_loss)) =
+                (source.accepted_events(), source.acknowledged_events(), source.losses());
+            RunProgress { run: source.run(), accepted, acknowledged, lost, first_loss, rate: source.rate() }
+        })
+    }
+
+    async fn wait_until(&self, is_done: impl Fn(&mut Source) -> bool) -> Result<(), Error> {
+        self.node.wait_until(is_done, |source, now| source.awaits_authority(now)).await
+    }
+}
+
+/// Makes capsules on a blocking thread, since each costs pairings, and gives them to the machine.
+async fn make_capsules(node: &MeshNode<Source>, jobs: Vec<CapsuleJob>) {
+    let sealed: Vec<_> = blocking(move || jobs.into_iter().map(|job| job.run(&mut SystemEntropy)).collect()).await;
+    node.with(|source, _| sealed.into_iter().for_each(|capsule| source.add_capsule(capsule)));
+}
+
+/// Makes the capsules that the machine expects to need, ahead of their events.
+async fn prepare(node: Arc<MeshNode<Source>>) {
+    loop {
+        match node.with(Source::poll_preparation) {
+            Some(job) => make_capsules(&node, vec![job]).await,
+            None => tokio::time::sleep(sealbus_proto::mesh::TICK).await,
+        }
+    }
+}

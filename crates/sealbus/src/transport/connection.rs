@@ -1,0 +1,227 @@
+//! Reaching one stream by one path, and tracking that path's outages.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sealbus_model::{NodeId, NodeName};
+use sealbus_net::Backoff;
+use sealbus_proto::wire::data::{Intent, RelayError, Request, Signal};
+use sealbus_proto::wire::snapshot::{Expiry, Path};
+use tokio::time::Instant;
+
+use super::carrier::CarrierTransport;
+use super::channel::{Channel, Transport};
+use super::relay::RelayTransport;
+use crate::error::{Cause, Detail, Error};
+use crate::features;
+use crate::handle::StreamHandle;
+
+/// The maker of one publisher's or one subscription's connections. They share what it keeps for a carrier.
+pub(crate) struct Connector {
+    handle: StreamHandle,
+    carrier: Arc<CarrierTransport>,
+}
+
+/// A connection to a stream along one path. It outlives failures: each attempt opens a new [`Channel`].
+pub(crate) struct Connection {
+    handle: StreamHandle,
+    pub(crate) path: Path,
+    transport: Arc<dyn Transport>,
+    /// The relays beyond the one that is dialled, the furthest first.
+    upstream: Vec<(NodeId, NodeName)>,
+    /// Whether its failures are worth a warning.
+    warns: bool,
+    health: Mutex<ConnectionHealth>,
+}
+
+/// The record of a connection's successes and failures.
+#[derive(Default)]
+struct ConnectionHealth {
+    /// Since when the path has been out of use, and the latest reason. `None` if it works, or has not been tried.
+    outage: Option<(Instant, Error)>,
+    backoff: Backoff,
+    has_connected: bool,
+    has_warned: bool,
+}
+
+impl Connector {
+    pub(crate) fn new(handle: &StreamHandle) -> Self {
+        Self { handle: handle.clone(), carrier: Arc::new(CarrierTransport::new(handle.agent.clone(), handle.stream)) }
+    }
+
+    /// A connection along `path`, not yet open.
+    pub(crate) fn connection(&self, path: Path) -> Arc<Connection> {
+        self.routed_connection(path, Vec::new(), true)
+    }
+
+    /// A connection for a route that goes on through the `upstream` relays. With `warns`, its failures are logged.
+    pub(crate) fn routed_connection(
+        &self,
+        path: Path,
+        upstream: Vec<(NodeId, NodeName)>,
+        warns: bool,
+    ) -> Arc<Connection> {
+        let handle = self.handle.clone();
+        let transport: Arc<dyn Transport> = match path {
+            Path::Relay { .. } => Arc::new(RelayTransport(handle.agent.clone())),
+            Path::Carrier { .. } => self.carrier.clone(),
+        };
+        Arc::new(Connection { handle, transport, path, upstream, warns, health: Mutex::default() })
+    }
+
+    /// How many messages from the carrier were dropped because no member of the stream sent them.
+    pub(crate) fn foreign_messages(&self) -> u64 {
+        self.carrier.foreign_messages()
+    }
+}
+
+/// Since when none of these connections has worked, and why. `None` if one works, or has yet to be tried.
+///
+/// One relay's claim that a right has ended counts only if the others say so too.
+pub(crate) fn outage<'a>(connections: impl Iterator<Item = &'a Arc<Connection>>) -> Option<(Instant, Error)> {
+    let all: Vec<(Instant, Error)> =
+        connections.map(|connection| connection.health.lock().outage.clone()).collect::<Option<_>>()?;
+    let since = all.iter().map(|(since, _)| *since).max()?;
+    all.into_iter()
+        .min_by_key(|(_, reason)| !matches!(reason, Error::Unreachable(_)))
+        .map(|(_, reason)| (since, reason))
+}
+
+impl Connection {
+    pub(crate) fn is_up(&self) -> bool {
+        let health = self.health.lock();
+        health.has_connected && health.outage.is_none()
+    }
+
+    pub(crate) fn has_connected(&self) -> bool {
+        self.health.lock().has_connected
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.health.lock().outage.is_some()
+    }
+
+    /// Opens a channel, and keeps trying until the connect timeout.
+    pub(crate) async fn open_with_retries(&self, intent: Intent) -> Result<Channel, Error> {
+        let (deadline, mut backoff) = (Instant::now() + self.handle.options.connect_timeout, Backoff::default());
+        loop {
+            match self.open(intent.clone()).await {
+                Err(Error::Unreachable(_)) if Instant::now() < deadline => {
+                    tokio::time::sleep_until(deadline.min(Instant::now() + backoff.next_pause())).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Makes one attempt to open a channel.
+    pub(crate) async fn open(&self, intent: Intent) -> Result<Channel, Error> {
+        let StreamHandle { agent, stream, usage, .. } = &self.handle;
+        let snapshot = agent.snapshot();
+        let access = snapshot.stream(*stream).ok_or_else(|| usage.expired(Expiry::Revoked))?;
+        // A running stream can be moved to a carrier of the other protocol.
+        if let Some(feature) = features::of_carrier(access).filter(|feature| feature.is_disabled()) {
+            return Err(usage.needs(feature));
+        }
+        let (member, expires_at) = (&usage.member, snapshot.config.certificate.expires_at);
+        if expires_at <= agent.clock().now() {
+            return Err(usage.unreachable(format!(
+                "{member}'s certificate expired at {expires_at}, and only the authority can renew it"
+            )));
+        }
+        match self.transport.open(&self.path, Request::Stream { stream: *stream, intent }).await {
+            Ok(Channel { answer: Signal::Refused(refusal), .. }) => Err(self.refused(refusal).await),
+            Ok(channel) => Ok(channel),
+            Err(error) => Err(self.failed(error)),
+        }
+    }
+
+    /// Records that a channel was opened. Only the first counts as progress: after an outage, being accepted proves
+    /// nothing, and a relay with a full disk would be retried for ever and never reported.
+    pub(crate) fn record_connection(&self) {
+        if !std::mem::replace(&mut self.health.lock().has_connected, true) {
+            self.record_progress();
+            self.handle.connections_changed.notify_waiters();
+        }
+    }
+
+    /// Records that the channel has done something useful, which ends any outage.
+    pub(crate) fn record_progress(&self) {
+        let mut health = self.health.lock();
+        if health.outage.take().is_some() {
+            health.backoff.reset();
+            if std::mem::take(&mut health.has_warned) {
+                tracing::info!("reconnected to {}", self.describe());
+            }
+        }
+    }
+
+    /// Records a failure, and returns how long to pause before the next attempt.
+    pub(crate) fn record_failure(&self, reason: Error) -> Duration {
+        let mut health = self.health.lock();
+        let since = health.outage.take().map_or_else(Instant::now, |(since, _)| since);
+        // A first connection that fails, and a revocation, are about to reach the caller as errors.
+        let is_new = health.has_connected || since.elapsed() > 2 * self.handle.options.connect_timeout;
+        if self.warns
+            && is_new
+            && matches!(reason, Error::Unreachable(_))
+            && !std::mem::replace(&mut health.has_warned, true)
+        {
+            tracing::warn!("{reason}; reconnecting");
+        }
+        health.outage = Some((since, reason));
+        self.handle.connections_changed.notify_waiters();
+        health.backoff.next_pause()
+    }
+
+    /// The error for a failure of this connection.
+    pub(crate) fn failed(&self, cause: impl Into<Cause>) -> Error {
+        let cause: Cause = cause.into();
+        let expired = |at| format!("its attestation lapsed at {at}, and only the authority can renew it");
+        let reason = self.handle.attestation_ended().map_or_else(|| cause.to_string(), expired);
+        let detail = Detail::from(format!("cannot use {}: {reason}", self.describe()));
+        self.handle.usage.unreachable(detail.with_address(self.transport.address(&self.path)).with_cause(cause))
+    }
+
+    /// The error for a relay's refusal. Its claim that a right has ended counts only if the authority cannot be asked,
+    /// and the relay has heard from the authority later than this member.
+    pub(crate) async fn refused(&self, refusal: RelayError) -> Error {
+        let StreamHandle { agent, stream, usage, .. } = &self.handle;
+        let policy = match refusal {
+            RelayError::Denied { policy } => policy,
+            RelayError::Broken { at } => return self.broken(at),
+            _ => return self.failed(refusal),
+        };
+        let is_current = agent.refresh().await.is_ok();
+        match agent.snapshot().stream(*stream).filter(|access| access.allows(usage.action)) {
+            Some(access) if is_current || access.stream.policy > policy => self.failed(refusal),
+            _ => usage.expired(Expiry::Revoked),
+        }
+    }
+
+    /// The error for a route that is broken at the relay `at`.
+    fn broken(&self, at: NodeId) -> Error {
+        let home = self.handle.agent.identity().name.domain();
+        let relays: Vec<(NodeId, &NodeName)> =
+            self.upstream.iter().map(|(id, name)| (*id, name)).chain([(self.path.relay(), self.path.name())]).collect();
+        match relays.windows(2).find(|pair| pair[1].0 == at) {
+            Some([(_, from), (_, to)]) => {
+                self.failed(format!("{} gets nothing from {}", to.seen_from(home), from.seen_from(home)))
+            }
+            _ => self.failed(RelayError::Broken { at }),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let is_broker = self.handle.agent.snapshot().stream(self.handle.stream).is_some_and(|one| one.broker.is_some());
+        let address = self.transport.address(&self.path);
+        match self.path {
+            Path::Carrier { .. } => format!("the carrier {address}"),
+            Path::Relay { .. } => {
+                let name = self.path.name().seen_from(self.handle.agent.identity().name.domain());
+                format!("the {} {name} at {address}", if is_broker { "broker" } else { "relay" })
+            }
+        }
+    }
+}
