@@ -58,8 +58,8 @@ impl ClientOptions {
     /// Sets how long a new publisher or subscription keeps trying to make its first connection, before it fails with
     /// [`Error::Unreachable`]. The default is 3 seconds.
     ///
-    /// An attempt that is under way is not cut short, and a server that accepts and then says nothing takes 5 seconds or
-    /// more to give up on. A publisher tries for at least a second.
+    /// An attempt that is under way is not cut short, and a server that accepts and then says nothing takes 5 seconds
+    /// or more to give up on. A publisher tries for at least a second.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: timeout, ..self }
     }
@@ -67,9 +67,10 @@ impl ClientOptions {
     /// Sets how long an outage may last before a call that needs the connection fails with [`Error::Unreachable`]. The
     /// default is 30 seconds.
     ///
-    /// Those calls are a publisher's `flush` and `finish`, its `publish` once its buffer is full, `set_filters` in broker
-    /// or mesh mode, and reading with [`stop_at_end`](crate::SubscribeOptions::stop_at_end). A publisher's calls wait for
-    /// at least a second. Reconnecting itself never stops, and a subscription that follows its stream waits for ever.
+    /// Those calls are a publisher's `flush` and `finish`, its `publish` once its buffer is full, `set_filters` in
+    /// broker or mesh mode, and reading with [`stop_at_end`](crate::SubscribeOptions::stop_at_end). A publisher's calls
+    /// wait for at least a second. Reconnecting itself never stops, and a subscription that follows its stream waits
+    /// for ever.
     pub fn outage_timeout(self, timeout: Duration) -> Self {
         Self { outage_timeout: timeout, ..self }
     }
@@ -83,8 +84,8 @@ impl ClientOptions {
     /// Sets how many batches a subscription reads ahead of the application on each route, from 1 to 1,024. The default
     /// is 8.
     ///
-    /// A full batch is about 128 KiB, and the largest is 2 MiB. A mesh, and a broker that shapes its traffic, have fixed
-    /// buffers of their own.
+    /// A full batch is about 128 KiB, and the largest is 2 MiB. A mesh, and a broker that shapes its traffic, have
+    /// fixed buffers of their own.
     pub fn read_ahead(self, batches: usize) -> Self {
         Self { read_ahead: batches, ..self }
     }

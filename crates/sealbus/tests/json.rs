@@ -51,7 +51,7 @@ fn no_error_quotes_the_event() {
 
 #[test]
 fn a_missing_field_is_named_and_an_opaque_event_is_refused() {
-    let missing = JsonError::MissingField { field: "site".into() };
-    assert_eq!(from_event::<Reading>(&Event::json("{}").unwrap()), Err(missing));
+    let error = from_event::<Reading>(&Event::json("{}").unwrap()).unwrap_err();
+    assert!(matches!(error, JsonError::MissingField { field, .. } if field == "site"));
     assert_eq!(from_event::<Reading>(&Event::opaque(r#"{"site": "a"}"#).unwrap()), Err(JsonError::Opaque));
 }

@@ -94,6 +94,7 @@ impl Listener {
         let (mut pending, mut connections) = (PendingConnections::new(self.first_byte_timeout), JoinSet::new());
         let mut handshakes =
             Handshakes::new(self.handshakes, self.first_byte_timeout.unwrap_or(HANDSHAKE_TIMEOUT) / GRACE_DIVISOR);
+        let max_pending = self.handshakes * SILENT_PER_HANDSHAKE;
         loop {
             tokio::select! {
                 biased;
@@ -102,9 +103,9 @@ impl Listener {
                     let Ok(stream) = socket::tune(stream) else { continue };
                     handshakes.begin(|permit| connections.spawn(serve(stream, permit))).await;
                 }
-                accepted = self.socket.accept() => match (accepted, connection_limit().saturating_sub(connections.len())) {
+                accepted = self.socket.accept() => match (accepted, room_beside(connections.len())) {
                     (Ok((_, peer)), 0) => tracing::debug!("turned {peer} away: too many connections are open"),
-                    (Ok((stream, _)), room) => pending.push(stream, room.min(self.handshakes * SILENT_PER_HANDSHAKE)).await,
+                    (Ok((stream, _)), room) => pending.push(stream, room.min(max_pending)).await,
                     (Err(error), _) => {
                         // Most likely out of file descriptors, which only time cures.
                         tracing::warn!("cannot accept a connection: {error}");
@@ -116,8 +117,8 @@ impl Listener {
     }
 }
 
-/// The most open connections, which leaves the descriptors that logs and the node's own links need.
-fn connection_limit() -> usize {
+/// How many connections fit beside the `open` ones, leaving the descriptors that logs and the node's own links need.
+fn room_beside(open: usize) -> usize {
     let files = crate::sys::open_file_limit();
-    MAX_CONNECTIONS.min(files - RESERVED_FILES.min(files / 4))
+    MAX_CONNECTIONS.min(files - RESERVED_FILES.min(files / 4)).saturating_sub(open)
 }

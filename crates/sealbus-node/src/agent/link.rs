@@ -126,7 +126,9 @@ impl Connection {
                         self.handle_module_piece(hash, offset, piece, is_last).await?;
                     }
                     FromAuthority::Mesh(answer) => self.state.hear(&answer),
-                    FromAuthority::Keep { incarnation, recovery_copy } => self.save_recovery_copy(incarnation, recovery_copy).await,
+                    FromAuthority::Keep { incarnation, recovery_copy } => {
+                        self.save_recovery_copy(incarnation, recovery_copy).await;
+                    }
                     FromAuthority::Recall => {
                         self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
                     }

@@ -26,7 +26,7 @@ pub struct ViewSummary {
     pub description: String,
     /// How many events it let through.
     pub events: u64,
-    /// How many events were kept from it because they had no fields, or lacked one that is to get a pseudonym. A broker's
-    /// are not known.
+    /// How many events were kept from it because they had no fields, or lacked one that is to get a pseudonym. A
+    /// broker's are not known.
     pub withheld: u64,
 }

@@ -15,7 +15,7 @@ pub(super) fn routes<'a>(snapshot: &'a Snapshot, handle: &StreamHandle, need: Ne
     plan.map_or(&[], |plan| &plan.routes)
 }
 
-/// Refuses a need that the stream's settings or the member's grant rule out. That takes no word from the authority.
+/// Refuses a need that the stream's settings or the member's grant rule out. The authority is not asked.
 pub(super) fn check_need(access: &StreamAccess, handle: &StreamHandle, need: Need) -> Result<(), Error> {
     let (stream, granted) = (&handle.usage.stream, access.read.as_ref().and_then(|read| read.rate));
     let refusal = match (need.rate, access.stream.rate, granted) {

@@ -38,7 +38,7 @@ pub(crate) struct Connection {
 /// The record of a connection's successes and failures.
 #[derive(Default)]
 struct ConnectionHealth {
-    /// Since when the path has been out of use, and the latest reason. `None` if it works, or has not been tried.
+    /// The start of the present outage, and its latest reason. `None` if the path works, or has not been tried.
     outage: Option<(Instant, Error)>,
     backoff: Backoff,
     has_connected: bool,
@@ -76,7 +76,7 @@ impl Connector {
     }
 }
 
-/// Since when none of these connections has worked, and why. `None` if one works, or has yet to be tried.
+/// The start and the reason of an outage of all these connections. `None` if one works, or has yet to be tried.
 ///
 /// One relay's claim that a right has ended counts only if the others say so too.
 pub(crate) fn outage<'a>(connections: impl Iterator<Item = &'a Arc<Connection>>) -> Option<(Instant, Error)> {

@@ -64,7 +64,8 @@ impl RunState {
         }
     }
 
-    /// Since when no relay can be used, and why. `began` stands for the time if there is no relay to try.
+    /// The start and the reason of an outage of all the relays. `began` stands for the time if there is no relay to
+    /// try.
     pub(super) fn outage(&self, began: Instant) -> Option<(Instant, Error)> {
         let connections = self.connections.lock();
         if connections.is_empty() {

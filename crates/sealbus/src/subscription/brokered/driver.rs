@@ -49,7 +49,7 @@ pub(super) struct BrokerLinkState {
     pub(super) applied: u64,
     /// The queue of messages to the broker. `None` between connections.
     outbox: Option<Outbox>,
-    /// Since when the broker has been out of use, and the latest reason.
+    /// The start of the present outage, and its latest reason. `None` if there is none.
     pub(super) outage: Option<(Instant, Error)>,
     has_connected: bool,
     has_warned: bool,

@@ -105,7 +105,7 @@ impl RouteReaders {
         self.open.get(&id).is_some_and(|reader| reader.connection.is_up())
     }
 
-    /// Why some of the stream's publishers cannot be heard, and since when.
+    /// The start and the reason of an outage that cuts off some publishers.
     pub(super) fn outage(&self, machine: &Subscribing) -> Option<(Instant, Error)> {
         if machine.is_served(|id| self.open.get(&id).is_none_or(|reader| !reader.connection.is_down())) {
             return None;

@@ -47,7 +47,7 @@ pub(super) struct RelaySubscription {
     pub(super) has_earlier: bool,
     phase: Phase,
     ticks: Interval,
-    /// Since when no frame has come. `None` while they flow.
+    /// The start of the present wait for a frame. `None` while frames flow.
     waiting_since: Option<Instant>,
     reviewed_at: Time,
     reported_at: Time,
@@ -273,8 +273,8 @@ impl RelaySubscription {
         Poll::Ready(Ok(()))
     }
 
-    /// Since when some publishers cannot be heard, and why. `idle_since` stands for the time if there is no route at
-    /// all.
+    /// The start and the reason of an outage that cuts off some publishers. `idle_since` stands for the time if there
+    /// is no route at all.
     pub(super) fn outage(&self, idle_since: Instant) -> Option<(Instant, Error)> {
         match admission::routes(&self.snapshot, &self.handle, self.need) {
             [] => Some((idle_since, self.handle.no_relay_error())),
