@@ -6,9 +6,9 @@ use std::sync::Arc;
 use sealbus_model::{Domain, NodeName, RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
-use crate::subscribe::{Delivery, Notice, Place, Position, Received};
+use crate::subscribe::{Delivery, Notice, Position, Received};
 use crate::wire::BadMessage;
-use crate::wire::broker::{ControlMessage, Numbering, ToSubscriber, WithdrawnBatch};
+use crate::wire::broker::{ControlMessage, Numbering, Place, ToSubscriber, WithdrawnBatch};
 use crate::wire::notice::KeptNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;

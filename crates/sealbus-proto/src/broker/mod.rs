@@ -7,31 +7,34 @@
 pub mod cells;
 mod enclave;
 mod following;
+mod log;
 mod outbox;
+mod place;
 mod scan;
+mod subscription;
 mod table;
 mod transform;
 mod transit;
 
 use std::collections::BTreeMap;
-use std::ops::{Bound, DerefMut};
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use enclave::Enclave;
 pub use following::Following;
+pub use log::Log;
 pub use outbox::Outbox;
 use scan::{Portion, Scan, Sources};
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
-pub use table::{Subscription, SubscriptionId, Table};
+pub use subscription::{Subscription, SubscriptionId};
+pub use table::Table;
 pub use transit::Relaying;
 
-use crate::log::Disk;
-use crate::relay::StreamRelay;
-use crate::subscribe::{Access, Position};
 use crate::wire::broker::{BrokerPolicy, Change, ControlMessage, Opening};
 use crate::wire::data::RelayError;
+use crate::wire::position::{Access, Position};
 use crate::wire::snapshot::Snapshot;
 
 /// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
@@ -39,12 +42,6 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const SHAPED_PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// Batches that one scan reads before another has a turn.
 const TURN: usize = 16;
-
-/// The stream's log, which publishers write meanwhile. It is held only for an instant at a time.
-pub trait Log {
-    type Disk: Disk;
-    fn hold(&self) -> impl DerefMut<Target = StreamRelay<Self::Disk>>;
-}
 
 pub struct Broker {
     sources: Sources,

@@ -9,11 +9,12 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
 
-use super::Log;
+use super::log::Log;
 use crate::relay::Cursor;
-use crate::subscribe::{Access, Delivery, Order, Polled, Position, Progress, RouteId, Subscribing};
-use crate::wire::broker::{BrokerPolicy, ControlMessage};
+use crate::subscribe::{Delivery, Order, Polled, RouteId, Subscribing};
+use crate::wire::broker::{BrokerPolicy, ControlMessage, Progress};
 use crate::wire::data::{Down, RelayError, Signal, Start};
+use crate::wire::position::{Access, Position};
 use crate::wire::routing::{Duty, Route};
 use crate::wire::snapshot::{Path, Snapshot};
 

@@ -5,19 +5,17 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use sealbus_crypto::batch::BatchHeader;
-use sealbus_model::{Filter, Index, NodeId, Parsed, Rate, Shape, Slot, Time, ViewId};
+use sealbus_model::{Filter, Index, NodeId, Parsed, Shape, Time, ViewId};
 
 use super::Outbox;
 use super::scan::Portion;
-use super::transform::{Granted, Transformer, blurred, label};
-use crate::subscribe::{Access, Delivery};
+use super::subscription::{Subscription, SubscriptionId};
+use super::transform::{Transformer, blurred, label};
+use crate::subscribe::Delivery;
 use crate::wire::broker::{BrokerPolicy, ControlMessage, MAX_SUBSCRIPTIONS, Reader, WithdrawnBatch, are_few_enough};
 use crate::wire::data::RelayError;
+use crate::wire::position::Access;
 use crate::wire::snapshot::WithdrawnInterval;
-
-pub type SubscriptionId = u64;
 
 pub struct Table {
     broker_policy: Arc<BrokerPolicy>,
@@ -28,93 +26,6 @@ pub struct Table {
     counts: HashMap<NodeId, usize>,
     /// Under this policy and later ones, every subscription reads the view that it is filed under.
     settled_from: u64,
-}
-
-pub struct Subscription {
-    parties: [NodeId; 2],
-    reader: Arc<Reader>,
-    window: Access,
-    outbox: Outbox,
-    shape: Option<Shape>,
-    rate: Option<Rate>,
-    accept_from: Time,
-    /// The policy version when this connection was opened.
-    opened_policy: u64,
-    /// The policy version when the subscription first began, if that was on an earlier connection.
-    began_policy: Option<u64>,
-    /// Whether the shared scan serves it.
-    is_live: bool,
-    /// Under `None`, the one that stands for having none. The text is kept for when the view changes.
-    filters: BTreeMap<Option<u32>, (Box<str>, Slot)>,
-}
-
-impl Subscription {
-    pub fn new(
-        parties: [NodeId; 2],
-        reader: Arc<Reader>,
-        outbox: Outbox,
-        shape: Option<Shape>,
-        rate: Option<Rate>,
-        accept_from: Time,
-    ) -> Self {
-        Self {
-            parties,
-            window: Access::of(&reader),
-            reader,
-            outbox,
-            shape,
-            rate,
-            accept_from,
-            opened_policy: 0,
-            began_policy: None,
-            is_live: false,
-            filters: BTreeMap::new(),
-        }
-    }
-
-    pub(super) fn resumed_from(self, began_policy: Option<u64>) -> Self {
-        Self { began_policy, ..self }
-    }
-
-    /// The view that it reads under this policy. It keeps a withdrawn one only while it crosses over.
-    fn view_at(&self, policy: u64) -> Option<ViewId> {
-        let is_crossing =
-            |one: &&WithdrawnInterval| one.withdrawal.is_crossing && self.opened_policy < one.withdrawal.policy;
-        let crossing = self.reader.withdrawn.iter().filter(is_crossing).find(|one| one.interval.covers(policy));
-        crossing.map(|one| one.interval.view).or_else(|| self.reader.view_at(policy))
-    }
-
-    /// The withdrawn holds in which it may have begun this batch, or would have read it. Each has whether it loses
-    /// the events that it has not had.
-    fn lost_holds(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnInterval, bool)> {
-        let covering = self.reader.withdrawn.iter().filter(|one| one.interval.covers(header.policy));
-        covering.filter_map(|one| {
-            let (view, began_policy) = (self.view_at(header.policy), self.began_policy.unwrap_or(self.opened_policy));
-            let is_loss = match view {
-                None => one.withdrawal.is_loss(began_policy, header),
-                Some(view) => {
-                    view != ViewId::FULL
-                        && self.reader.view_at(header.policy) == Some(view)
-                        && one.withdrawal.is_partial_loss(began_policy, header)
-                }
-            };
-            let may_have_begun = began_policy < one.withdrawal.policy && view != Some(one.interval.view);
-            (header.sealed_at >= self.accept_from && (is_loss || may_have_begun)).then_some((*one, is_loss))
-        })
-    }
-
-    /// The view that it reads now, and since which policy. History that ends after that began does not count.
-    fn filing(&self) -> (ViewId, u64) {
-        let last_change =
-            self.reader.intervals.iter().map(|interval| interval.to.unwrap_or(interval.from)).max().unwrap_or(0);
-        (self.reader.view_at(u64::MAX).unwrap_or(ViewId::FULL), last_change)
-    }
-
-    fn send(&self, granted: &Granted<'_>, message: &mut Option<Bytes>) {
-        if granted.sealed_at >= self.accept_from && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
-            self.outbox.offer(message.get_or_insert_with(|| granted.encode()).clone());
-        }
-    }
 }
 
 impl Table {

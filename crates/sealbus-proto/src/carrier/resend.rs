@@ -7,6 +7,7 @@ use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
+use super::wrapping::copy_for;
 use crate::wire::carrier::Ask;
 use crate::wire::data::CallbackToken;
 
@@ -53,8 +54,7 @@ impl ResendBuffer {
             had.map_or(batch.header().sealed_at >= ask.since, |had| batch.header().number >= had)
                 && batch.chunks().any(|chunk| chunk.header().view == ask.view)
         };
-        let copies: Vec<Bytes> =
-            self.batches.iter().filter(is_wanted).map(|batch| super::copy_for(ask.view, batch)).collect();
+        let copies: Vec<Bytes> = self.batches.iter().filter(is_wanted).map(|batch| copy_for(ask.view, batch)).collect();
         self.answered.extend((!copies.is_empty()).then_some((ask.token, ask.asked_at)));
         copies
     }

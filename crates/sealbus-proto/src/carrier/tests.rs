@@ -1,10 +1,16 @@
-use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR};
+//! Tests of wrapping, resending and the cutoff scan.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, NO_PRIOR};
 use sealbus_crypto::stack::Modules;
 use sealbus_crypto::{Secret, SigningKeys, Stack, SystemEntropy};
-use sealbus_model::{FixedBytes, Time};
+use sealbus_model::{FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
 
+use super::wrapping::{LENGTH_BYTES, MESSAGE_OVERHEAD_BYTES};
 use super::*;
-use crate::wire::carrier::{Ask, MIN_MESSAGE_BYTES};
+use crate::wire::carrier::{Ask, Carrier, MIN_MESSAGE_BYTES, Via};
 use crate::wire::partner::Statement;
 use crate::wire::snapshot::AwaitedEnds;
 

@@ -3,54 +3,24 @@
 //! An offset counts bytes of records since the log began. No record is ever truncated or overwritten: after a torn or
 //! failed write the log goes on in a new segment, and readers step over the damage.
 
+mod disk;
 mod record;
+mod segment;
 
 use std::collections::VecDeque;
 use std::io;
 
+pub use disk::Disk;
 pub use record::{Fetch, Record};
 use sealbus_model::Time;
-use serde::{Deserialize, Serialize};
+use segment::SEGMENT_MAGIC;
+pub use segment::Segment;
 
 use crate::wire::snapshot::Retention;
 
-const SEGMENT_MAGIC: &[u8; 8] = b"SBUSlog\x01";
 const MAX_SEGMENT_BYTES: u64 = 32 << 20;
 /// Retention removes whole segments, so each holds at most this fraction of what is retained.
 const SEGMENTS_PER_RETENTION: u32 = 8;
-
-/// One folder of files. Clones share it.
-pub trait Disk: Clone {
-    /// Each file's name and length.
-    fn list(&self) -> io::Result<Vec<(String, u64)>>;
-    /// Fewer bytes than asked for only at the end of the file.
-    fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>>;
-    /// Any part of the data may be lost in a power cut, until `sync`.
-    fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()>;
-    fn sync(&self, name: &str) -> io::Result<()>;
-    /// Creates or replaces a file, atomically and durably.
-    fn replace(&self, name: &str, data: &[u8]) -> io::Result<()>;
-    fn remove(&self, name: &str) -> io::Result<()>;
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Segment {
-    base: u64,
-    end: u64,
-    first_stored_at: Time,
-    last_stored_at: Time,
-    last_sealed_at: Time,
-}
-
-impl Segment {
-    fn empty(base: u64) -> Self {
-        Self { base, end: base, first_stored_at: Time::MAX, last_stored_at: Time::MIN, last_sealed_at: Time::MIN }
-    }
-
-    fn file(&self) -> String {
-        format!("{:016x}.log", self.base)
-    }
-}
 
 #[derive(Debug, Clone)]
 pub struct Log<D> {

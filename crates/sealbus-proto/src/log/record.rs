@@ -6,7 +6,8 @@ use bytes::{Buf, Bytes};
 use sealbus_crypto::batch::{Batch, MAX_BATCH_BYTES};
 use sealbus_model::Time;
 
-use super::{Disk, SEGMENT_MAGIC, Segment};
+use super::disk::Disk;
+use super::segment::{SEGMENT_MAGIC, Segment};
 
 const RECORD_HEADER_BYTES: usize = 24;
 const READ_BYTES: usize = 512 << 10;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use sealbus_crypto::certificate::Certificate;
 use sealbus_model::{Action, NodeId, Time};
 
-use super::feeds::Feeds;
+use super::downstream::Feeds;
 use super::links::{Ending, Incoming, LinkId, Links};
 use super::membership::{Halt, Membership};
 use crate::wire::management::Report;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_model::{NodeId, Time};
 
-use super::MAX_LINKS;
+use super::limits::MAX_LINKS;
 use super::membership::Membership;
-use super::quota::Quota;
+use super::rate_limit::Quota;
 use crate::wire::mesh::{Contact, Doubt, Frame, Message, Pass};
 
 const PING_INTERVAL: Duration = Duration::from_millis(1500);

@@ -8,7 +8,7 @@ use sealbus_crypto::certificate::{Certificate, CertifiedKeys};
 use sealbus_crypto::mesh::Parameters;
 use sealbus_model::{NodeId, StreamId, Time};
 
-use super::Labelling;
+use super::labelling::Labelling;
 use crate::wire::mesh::{
     Answer, Claim, Contact, Directory, Doubt, Issue, KeyRefusal, KeyRequest, MeshFacts, Message, Nonce, Question,
     Signed, Statement, Wish, peer_id,

@@ -10,8 +10,9 @@ use sealbus_model::mesh::Cell;
 use sealbus_model::{Event, Filter, Parsed, RunId, Time, View, ViewId};
 
 use super::labelling::{advertised, commitment};
-use super::lane::{Lane, Order};
-use super::{Arrival, pseudonym, run_of};
+use super::peer::Arrival;
+use super::pseudonym::{pseudonym, run_of};
+use super::substream::{Lane, Order};
 use crate::subscribe::{Delivery, Fault, Notice, Received};
 
 /// Of events that wait for earlier ones of their cells. Past it, they are delivered after a gap.

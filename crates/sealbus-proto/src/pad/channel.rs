@@ -1,21 +1,11 @@
 //! What a management message goes through inside the Noise channel: the link's module, then a MAC.
 
-use sealbus_crypto::Secret;
 use sealbus_crypto::module::{Failure, KeyedTransform, Transform};
 use sealbus_crypto::pad::MacKey;
-use sealbus_crypto::stack::Layer;
+
+use crate::wire::pad::ChannelKeys;
 
 const MAC_BYTES: usize = 32;
-
-/// All that one generation of a pad gives a connection.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ChannelKeys {
-    pub handshake: Secret,
-    pub module: Layer,
-    pub module_key: Secret,
-    /// From the next slice. Without it, the two keys above let no one speak for either end.
-    pub voucher: Secret,
-}
 
 #[derive(Debug, Clone, Copy)]
 pub enum Direction {

@@ -3,7 +3,7 @@
 use sealbus_crypto::{NotAuthentic, digest};
 use sealbus_model::NodeId;
 
-use super::{Claim, Witness};
+use super::mac::{Claim, Witness};
 use crate::wire;
 use crate::wire::enrol::LinkPad;
 use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Receipt, ToChild, ToParent};

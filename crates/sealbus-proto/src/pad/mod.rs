@@ -14,63 +14,11 @@
 
 mod channel;
 mod child;
+mod mac;
 mod parent;
 
-pub use channel::{ChannelKeys, Direction, LinkCipher};
+pub use channel::{Direction, LinkCipher};
 pub use child::{ChildStep, ChildTalk, Installation};
 pub use parent::{Finding, ParentLink, ParentTalk, RESERVED_SLICES, Wish};
-use sealbus_crypto::pad::{Mac, MacKey};
-use sealbus_crypto::{Digest, NotAuthentic, Pad};
-use sealbus_model::NodeId;
 
-use crate::wire;
-use crate::wire::pad::{Nonce, Place};
-
-/// What one MAC says. Its label gives both the direction and the type of the message.
-#[derive(Clone, Copy)]
-enum Claim<'a> {
-    Standing { probed: u32, place: &'a Place },
-    Offer { generation: u32, body: &'a Digest },
-    Accept { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
-    Commit { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
-    Done { place: &'a Place },
-}
-
-/// One conversation, as one end's pad can vouch for it.
-struct Witness<'a> {
-    pad: &'a Pad,
-    node: NodeId,
-    parent_nonce: Nonce,
-}
-
-impl Witness<'_> {
-    fn sign(&self, claim: Claim<'_>) -> Result<Mac, NotAuthentic> {
-        self.with_parts(claim, MacKey::sign)
-    }
-
-    fn check(&self, claim: Claim<'_>, mac: &Mac) -> Result<(), NotAuthentic> {
-        self.with_parts(claim, |key, parts| key.verifies(parts, &mac.0))?.then_some(()).ok_or(NotAuthentic)
-    }
-
-    fn with_parts<T>(&self, claim: Claim<'_>, finish: impl Fn(&MacKey, &[&[u8]]) -> T) -> Result<T, NotAuthentic> {
-        let (label, generation, subject) = match claim {
-            Claim::Standing { probed, place } => ("standing", probed, wire::encode(place)),
-            Claim::Offer { generation, body } => ("offer", generation, body.0.to_vec()),
-            Claim::Accept { generation, body, child_nonce } => {
-                ("accept", generation, [&body.0[..], &child_nonce.0].concat())
-            }
-            Claim::Commit { generation, body, child_nonce } => {
-                ("commit", generation, [&body.0[..], &child_nonce.0].concat())
-            }
-            Claim::Done { place } => ("done", place.generation, wire::encode(place)),
-        };
-        let key = match claim {
-            // The later of the two generations, since whichever end is there has erased the other.
-            Claim::Standing { place, .. } => (self.pad.voucher(generation.max(place.generation)))
-                .map(|voucher| MacKey::new(&voucher.derive("sealbus/v1/probe-key", &[]))),
-            _ => self.pad.switch_key(generation),
-        };
-        let parts = [label.as_bytes(), self.node.as_bytes(), &generation.to_be_bytes(), &self.parent_nonce.0, &subject];
-        Ok(finish(&key.ok_or(NotAuthentic)?, &parts))
-    }
-}
+pub use crate::wire::pad::ChannelKeys;

@@ -5,7 +5,7 @@ use sealbus_crypto::{NotAuthentic, digest};
 use sealbus_model::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Witness};
+use super::mac::{Claim, Witness};
 use crate::wire;
 use crate::wire::enrol::LinkPad;
 use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Place, ToChild, ToParent};

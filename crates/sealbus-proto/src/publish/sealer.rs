@@ -2,24 +2,17 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use sealbus_crypto::batch::MAX_SEALED_BYTES;
 use sealbus_crypto::module::{Library, Obstacle};
 use sealbus_crypto::stack::{Filters, Modules, Signers, Transforms, Unusable};
 use sealbus_crypto::{SigningKeys, Stack, digest};
 use sealbus_model::StreamId;
-use sealbus_model::limits::MAX_EVENT_BYTES;
 
-use super::FULL_BATCH_BYTES;
+use super::limits::{EVENT_OVERHEAD_BYTES, max_content_bytes};
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{PublishRights, Snapshot};
 
-/// The most that an event's time, topic, metadata, shares and framing add to its content.
-const EVENT_OVERHEAD_BYTES: usize = 22 << 10;
-/// What a chunk's header and framing take in a batch.
-pub(crate) const CHUNK_OVERHEAD_BYTES: usize = 160;
 /// The header, the proofs and the hashes of other views, in one view's copy of a batch.
 const COPY_OVERHEAD_BYTES: usize = 8 << 10;
-
 /// Stacks whose preparation is remembered.
 const MAX_PREPARED: usize = 8;
 
@@ -116,15 +109,6 @@ impl SigningContext {
         let signers = modules.authenticators(stack)?.signers(&self.keys, stream)?;
         Ok(Sealer { stack: stack.clone(), max_content_bytes: max_content_bytes(&transforms), transforms, signers })
     }
-}
-
-/// The largest event that still fits a batch once the transforms have made it longer.
-pub(crate) fn max_content_bytes(transforms: &Transforms) -> usize {
-    let fits = |content: &usize| {
-        transforms.max_output(FULL_BATCH_BYTES + EVENT_OVERHEAD_BYTES + content) + CHUNK_OVERHEAD_BYTES
-            <= MAX_SEALED_BYTES
-    };
-    (0..=MAX_EVENT_BYTES).rev().step_by(16 << 10).find(fits).unwrap_or(0)
 }
 
 impl Sealer {

@@ -8,8 +8,7 @@ use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId};
 
-use super::Requester;
-
+use super::access::Requester;
 use crate::log::{Disk, Fetch, Record};
 use crate::wire::data::{Down, RelayError, Signal, Start};
 use crate::wire::demand::Demand;
@@ -33,7 +32,6 @@ pub struct Cursor {
 #[derive(Debug)]
 pub struct Reading<D> {
     pub(super) source: Source<D>,
-
     pub(super) secured: u64,
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
-use super::{CACHE_BYTES, LINGER, tail};
+use super::tail::{self, CACHE_BYTES, LINGER};
 use crate::wire::data::{Bookmark, Down, LogId, RelayError, Signal};
 use crate::wire::demand::Demand;
 

@@ -15,7 +15,6 @@ mod tail;
 
 use std::collections::BTreeMap;
 use std::io;
-
 use std::time::Duration;
 
 use access::Access;
@@ -32,17 +31,12 @@ pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time, ViewId};
 use store::Store;
+use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
 
 use crate::log::{Disk, SyncJob};
 use crate::wire::data::{Bookmark, LogId, RelayError, Signal, Start};
-
 use crate::wire::snapshot::{AwaitedEnds, Overflow, RelayAssignment};
 
-/// Memory for the newest records of a stream with a log, and for the whole queue of one without.
-const CACHE_BYTES: usize = 4 << 20;
-const QUEUE_BYTES: usize = 16 << 20;
-/// How long a record stays in memory after every subscriber has had it, for the sake of one that is reconnecting.
-const LINGER: Duration = Duration::from_secs(10);
 /// A batch from further in the future would be served to every new subscriber as if it were fresh.
 const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
 

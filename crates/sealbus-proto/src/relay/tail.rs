@@ -2,12 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use crate::log::Record;
 
+/// Memory for the newest records of a stream with a log, and for the whole queue of one without.
+pub(super) const CACHE_BYTES: usize = 4 << 20;
+pub(super) const QUEUE_BYTES: usize = 16 << 20;
+/// How long a record stays in memory after every subscriber has had it, for the sake of one that is reconnecting.
+pub(super) const LINGER: Duration = Duration::from_secs(10);
 /// Most bytes handed to one subscriber at a time, beyond the first record.
 const READ_BYTES: u64 = 256 << 10;
 

@@ -8,10 +8,10 @@ use sealbus_crypto::module::{Failure, Obstacle};
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Event, Parsed, Rate, Rules, Time, View};
 
-use super::openers::Openers;
-use super::position::{Position, RunPosition, RunState};
+use super::cipher_cache::Openers;
 use super::rights::Rights;
-use super::{Fault, Notice};
+use crate::wire::notice::{Fault, Notice};
+use crate::wire::position::{Position, RunPosition, RunState};
 use crate::wire::snapshot::AccessInterval;
 
 pub(super) enum Declined {

@@ -5,74 +5,13 @@ use std::sync::Arc;
 
 use sealbus_crypto::batch::BatchHeader;
 use sealbus_crypto::module::Library;
-use sealbus_model::{NodeId, RunId, Time, ViewId};
+use sealbus_model::Time;
 
-use super::position::{Access, Position, RunPosition};
-use super::{REVIEW_INTERVAL, SILENCE, Selection, Subscribing, silence};
-use crate::wire::broker::Reader;
-use crate::wire::snapshot::{AccessInterval, Expiry, ReadRights, Snapshot, StreamFacts, WithdrawnInterval};
-
-impl Access {
-    pub(crate) fn of(reader: &Reader) -> Self {
-        Self::new(reader.granted_since, &reader.intervals, &reader.withdrawn, 0)
-    }
-
-    fn new(
-        granted_since: u64,
-        intervals: &[AccessInterval],
-        withdrawn: &[WithdrawnInterval],
-        began_policy: u64,
-    ) -> Self {
-        let intervals = intervals.iter().chain(withdrawn.iter().map(|one| &one.interval));
-        Self { granted_since, first_policy: intervals.map(|interval| interval.from).min().unwrap_or(0), began_policy }
-    }
-
-    pub(super) fn full_hold(self) -> AccessInterval {
-        AccessInterval { view: ViewId::FULL, from: self.first_policy, to: None }
-    }
-}
-
-impl Position {
-    /// For a broker's new subscriber, so that what it is owed is on record before the broker has said anything.
-    pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
-        Self { access: Some(Access::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
-    }
-
-    /// Whatever arrives from now on, however long ago it was sealed.
-    pub(crate) fn for_all_from(now: Time) -> Self {
-        Self { accept_from: Time::MIN, ..Self::from_time(now) }
-    }
-
-    pub(crate) fn accept_from(&self) -> Time {
-        self.accept_from
-    }
-
-    /// The policy version under which its subscription began, unless that is yet to happen.
-    pub(crate) fn began_policy(&self, window: Access) -> Option<u64> {
-        self.access.filter(|own| own.granted_since == window.granted_since).map(|own| own.began_policy)
-    }
-
-    pub(crate) fn knows(&self, header: &BatchHeader) -> bool {
-        self.run(header.signer, header.run).is_some()
-    }
-
-    pub(crate) fn has_runs(&self) -> bool {
-        self.runs().next().is_some()
-    }
-
-    pub(super) fn runs(&self) -> impl Iterator<Item = (NodeId, RunId, RunPosition)> {
-        self.publishers.iter().flat_map(|(signer, known)| known.runs.iter().map(|(run, at)| (*signer, *run, *at)))
-    }
-
-    /// Takes over another machine's runs. One that has yet to reach this reader's grant has not begun, for it.
-    pub(super) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, window: Access) {
-        for (signer, run, at) in runs.filter(|(.., at)| at.policy >= window.first_policy) {
-            if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
-                self.set_run(signer, run, RunPosition { interval: window.full_hold(), ..at });
-            }
-        }
-    }
-}
+use super::output::REVIEW_INTERVAL;
+use super::silence::{self, SILENCE};
+use super::subscriber::{Selection, Subscribing};
+use crate::wire::position::{Access, Position};
+use crate::wire::snapshot::{Expiry, Snapshot, StreamFacts};
 
 impl Subscribing {
     /// It reads the full view from the start of `window`, and takes nothing under a policy that it has not been told.

@@ -4,9 +4,10 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::admit::{Admitted, Declined, Judge};
-use super::lanes::{Change, GRACE, Held, LaneState, RouteId, Wait};
-use super::{Fault, Notice, Subscribing};
+use super::route_readers::{Change, GRACE, Held, LaneState, RouteId, Wait};
+use super::subscriber::Subscribing;
 use crate::wire::data::{Down, Signal, Start};
+use crate::wire::notice::{Fault, Notice};
 use crate::wire::routing::{Duty, Route};
 
 /// What the driver is to do. A lane that is open reconnects by itself until it is closed or has sent all that it was

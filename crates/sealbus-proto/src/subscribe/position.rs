@@ -1,21 +1,19 @@
-//! Where a subscriber stands in each run. It is both the defence against replay and the durable cursor.
+//! TODO
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_crypto::Digest;
-use sealbus_crypto::batch::Ticks;
-use sealbus_model::{NodeId, Rate, RunId, Time};
-use serde::{Deserialize, Serialize};
+use sealbus_crypto::batch::{BatchHeader, Ticks};
+use sealbus_model::{NodeId, Rate, RunId, Time, ViewId};
 
-use super::Notice;
 use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
-use crate::wire::data::{Bookmark, Start};
-use crate::wire::notice::KeptNotice;
+use crate::wire::broker::Reader;
+use crate::wire::data::Start;
+use crate::wire::notice::{KeptNotice, Notice};
+use crate::wire::position::{Access, Position, PublisherPosition, RunPosition};
 use crate::wire::routing::Route;
-use crate::wire::snapshot::AccessInterval;
-use crate::wire::stored::Stored;
+use crate::wire::snapshot::{AccessInterval, ReadRights, WithdrawnInterval};
 
 /// How far behind a publisher's clock may be without a subscriber from "now" skipping its first events.
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
@@ -24,72 +22,6 @@ const CLOCK_SLACK: Duration = Duration::from_secs(5);
 const LEAD_IN: Duration = HEARTBEAT_INTERVAL.saturating_add(Duration::from_secs(1));
 /// Runs that a relay is told not to send again. Repeats of any others are sent, and dropped.
 const MAX_HAVE: usize = 1024;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
-    /// Whatever was sealed from here on must be delivered or accounted for.
-    pub(super) since: Time,
-    /// Whatever was sealed before this is skipped.
-    pub(super) accept_from: Time,
-    /// By origin.
-    pub(super) bookmarks: BTreeMap<NodeId, Bookmark>,
-    /// `None` until a subscription has begun here.
-    pub(super) access: Option<Access>,
-    pub(super) publishers: BTreeMap<NodeId, PublisherPosition>,
-    /// Runs that the authority lists, of which nothing arrived, and that a notice has named (`true`: as a gap).
-    pub(super) reported_absent: BTreeSet<(RunId, bool)>,
-    /// Notices about what lies behind this position, which the application has yet to be given.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) unreported: Vec<KeptNotice>,
-}
-
-/// The member's access as it was when the subscription began.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Access {
-    pub(crate) granted_since: u64,
-    /// History that is granted later lies behind the bookmark, and is not owed.
-    pub(crate) first_policy: u64,
-    /// The stream's policy version then. What had already been withdrawn is not owed either.
-    #[serde(default)]
-    pub(crate) began_policy: u64,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct PublisherPosition {
-    pub(super) runs: BTreeMap<RunId, RunPosition>,
-    /// Runs sealed up to here have been forgotten, so an unknown run that old is a replay.
-    pub(super) forgotten_through: Option<Time>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct RunPosition {
-    #[serde(rename = "hold")]
-    pub(super) interval: AccessInterval,
-    pub(super) next_seq: u64,
-    pub(super) next_batch: u64,
-    /// It only rises, so no one can take a run back to a stack that has been replaced.
-    pub(super) policy: u64,
-    /// What the next chunk must state as its `prior`.
-    pub(super) link: Digest,
-    /// Of the last chunk, in a stream with a rate.
-    pub(super) tick: Option<i64>,
-    pub(super) sealed_at: Time,
-    pub(super) state: RunState,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum RunState {
-    Open,
-    /// A notice has said that it is silent.
-    Silent,
-    /// A notice has said that its publisher was revoked, or that its end is missing.
-    CutShort,
-    Ended,
-}
-
-impl Stored for Position {
-    const KIND: [u8; 4] = *b"posn";
-}
 
 impl Position {
     pub fn from_start() -> Self {
@@ -135,7 +67,7 @@ impl Position {
         }
     }
 
-    pub(super) fn run(&self, publisher: NodeId, run: RunId) -> Option<RunPosition> {
+    pub(crate) fn run(&self, publisher: NodeId, run: RunId) -> Option<RunPosition> {
         self.publishers.get(&publisher)?.runs.get(&run).copied()
     }
 
@@ -158,6 +90,46 @@ impl Position {
     pub(super) fn forget_through(&mut self, time: Time) {
         self.publishers.values_mut().for_each(|known| known.forget_through(time));
     }
+
+    /// For a broker's new subscriber, so that what it is owed is on record before the broker has said anything.
+    pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
+        Self { access: Some(Access::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
+    }
+
+    /// Whatever arrives from now on, however long ago it was sealed.
+    pub(crate) fn for_all_from(now: Time) -> Self {
+        Self { accept_from: Time::MIN, ..Self::from_time(now) }
+    }
+
+    pub(crate) fn accept_from(&self) -> Time {
+        self.accept_from
+    }
+
+    /// The policy version under which its subscription began, unless that is yet to happen.
+    pub(crate) fn began_policy(&self, window: Access) -> Option<u64> {
+        self.access.filter(|own| own.granted_since == window.granted_since).map(|own| own.began_policy)
+    }
+
+    pub(crate) fn knows(&self, header: &BatchHeader) -> bool {
+        self.run(header.signer, header.run).is_some()
+    }
+
+    pub(crate) fn has_runs(&self) -> bool {
+        self.runs().next().is_some()
+    }
+
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (NodeId, RunId, RunPosition)> {
+        self.publishers.iter().flat_map(|(signer, known)| known.runs.iter().map(|(run, at)| (*signer, *run, *at)))
+    }
+
+    /// Takes over another machine's runs. One that has yet to reach this reader's grant has not begun, for it.
+    pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, window: Access) {
+        for (signer, run, at) in runs.filter(|(.., at)| at.policy >= window.first_policy) {
+            if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
+                self.set_run(signer, run, RunPosition { interval: window.full_hold(), ..at });
+            }
+        }
+    }
 }
 
 impl RunPosition {
@@ -172,5 +144,25 @@ impl PublisherPosition {
     fn forget_through(&mut self, time: Time) {
         let forgotten = self.runs.extract_if(.., |_, run| run.sealed_at <= time).map(|(_, run)| run.sealed_at);
         self.forgotten_through = forgotten.max().max(self.forgotten_through);
+    }
+}
+
+impl Access {
+    pub(crate) fn of(reader: &Reader) -> Self {
+        Self::new(reader.granted_since, &reader.intervals, &reader.withdrawn, 0)
+    }
+
+    fn new(
+        granted_since: u64,
+        intervals: &[AccessInterval],
+        withdrawn: &[WithdrawnInterval],
+        began_policy: u64,
+    ) -> Self {
+        let intervals = intervals.iter().chain(withdrawn.iter().map(|one| &one.interval));
+        Self { granted_since, first_policy: intervals.map(|interval| interval.from).min().unwrap_or(0), began_policy }
+    }
+
+    pub(super) fn full_hold(self) -> AccessInterval {
+        AccessInterval { view: ViewId::FULL, from: self.first_policy, to: None }
     }
 }

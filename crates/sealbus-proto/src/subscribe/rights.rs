@@ -7,8 +7,8 @@ use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_model::{Domain, NodeId, Rules, RunId, StreamId, Time, View, ViewId};
 
 use super::Keyring;
-use super::position::Access;
 use crate::relay::PIN_GRACE;
+use crate::wire::position::Access;
 use crate::wire::snapshot::{
     AccessInterval, Checks, HeldKey, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Validity, Withdrawal,
     WithdrawnInterval,

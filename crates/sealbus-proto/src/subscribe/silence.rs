@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use sealbus_model::{Rate, RunId, Time};
 
-use super::Notice;
-use super::position::{Position, RunPosition, RunState};
 use super::rights::Rights;
 use crate::publish::HEARTBEAT_INTERVAL;
+use crate::wire::notice::Notice;
+use crate::wire::position::{Position, RunPosition, RunState};
 use crate::wire::snapshot::{ListedRun, RunEnd};
 
 /// A run is silent after three heartbeats have failed to come.

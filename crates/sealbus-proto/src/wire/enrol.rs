@@ -13,9 +13,8 @@ use sealbus_model::{NodeId, NodeName, Time};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::pad::{Place, Receipt};
+use super::pad::{ChannelKeys, Place, Receipt};
 use super::stored::{Stored, StoredError};
-use crate::pad::ChannelKeys;
 
 const BEGIN: &str = "-----BEGIN SEALBUS INVITE-----";
 const END: &str = "-----END SEALBUS INVITE-----";

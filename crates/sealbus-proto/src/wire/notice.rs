@@ -1,12 +1,190 @@
-//! The form in which a notice is sent or stored. It is apart from the type, so that serde is no part of the public API.
+//! TODO
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use sealbus_model::{RunId, Time};
 use serde::{Deserialize, Serialize};
 
-use crate::subscribe::{Fault, Notice};
+/// Why events are missing, or may be. No notice holds event content.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// Events did not arrive: they expired, overflowed a queue or were withheld.
+    #[non_exhaustive]
+    Gap {
+        /// Whose they were, if that is known.
+        publisher: Option<Arc<str>>,
+        /// Their run, if that is known.
+        run: Option<RunId>,
+        /// Their sequence numbers, if those are known.
+        missing: Option<Range<u64>>,
+    },
+    /// Signed events arrived but cannot be delivered.
+    #[non_exhaustive]
+    CannotOpen {
+        /// Who signed them.
+        publisher: Arc<str>,
+        /// Their run.
+        run: RunId,
+        /// Their sequence numbers.
+        events: Range<u64>,
+        /// What is wrong with them.
+        fault: Fault,
+    },
+    /// A batch was thrown away unread. If it stood in for a real one, a gap follows.
+    #[non_exhaustive]
+    Rejected {
+        /// What is wrong with it.
+        fault: Fault,
+    },
+    /// One of several routes brought a batch that was thrown away. The others are read instead. It is said once.
+    #[non_exhaustive]
+    PathFaulty {
+        /// Its relays, from the publisher's end.
+        relays: Vec<String>,
+        /// What was wrong with the batch.
+        fault: Fault,
+    },
+    /// A publisher signed two histories of one run, so events delivered earlier may not be the ones that others got.
+    #[non_exhaustive]
+    Rewritten {
+        /// Who signed them.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+    },
+    /// A run has no signed end, and nothing newer has arrived from it.
+    #[non_exhaustive]
+    PublisherSilent {
+        /// Whose run it is.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+        /// When its last batch was sealed, if any arrived.
+        last_heard: Option<Time>,
+    },
+    /// A run ends here, because its publisher's grant did.
+    #[non_exhaustive]
+    PublisherRevoked {
+        /// Whose run it was.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+    },
+    /// This member's grant was narrowed, or it had none for a time. Earlier events that it had not read are out of reach.
+    #[non_exhaustive]
+    AccessInterrupted {},
+    /// The next batch needs a key, a policy or a module that has not come from the authority. Delivery waits for it.
+    #[non_exhaustive]
+    AwaitingAuthority {},
+}
+
+/// Why a batch or an event was not accepted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// Not a batch of this stream, in a format that this release reads.
+    #[error("it is malformed, or from a later release of Sealbus")]
+    Malformed,
+    /// Altered, or not signed by a publisher of this stream.
+    #[error("it was altered or forged on the way")]
+    NotAuthentic,
+    /// Beyond the end at which revocation pinned its publisher's runs.
+    #[error("its publisher lost its grant, and no relay has vouched that it came before that")]
+    AfterRevocation,
+    /// Sealed under a key that this member does not hold.
+    #[error("this member does not hold the key; it has expired, or was never granted")]
+    NoKey,
+    /// Properly signed, but it does not decrypt to valid events.
+    #[error("the publisher sealed it wrongly")]
+    Undecryptable,
+    /// The publisher's grant does not cover it.
+    #[error("it is outside the publisher's grant")]
+    OutsideGrant,
+    /// An added module trapped, looped or overran its limits, at the publisher or here.
+    #[error("a module of the stream's stack failed, at the publisher or here")]
+    ModuleFailed,
+    /// Sealed with a module that the domain has since banned.
+    #[error("it was sealed with a module that is now banned")]
+    ModuleBanned,
+    /// Sealed with a module that this member cannot or will not run.
+    #[error("it needs a module that is not approved, or that does not work here")]
+    ModuleUnusable,
+}
+
+impl Notice {
+    pub(crate) fn publisher_mut(&mut self) -> Option<&mut Arc<str>> {
+        match self {
+            Self::Gap { publisher, .. } => publisher.as_mut(),
+            Self::CannotOpen { publisher, .. }
+            | Self::Rewritten { publisher, .. }
+            | Self::PublisherSilent { publisher, .. }
+            | Self::PublisherRevoked { publisher, .. } => Some(publisher),
+            Self::Rejected { .. }
+            | Self::PathFaulty { .. }
+            | Self::AccessInterrupted {}
+            | Self::AwaitingAuthority {} => None,
+        }
+    }
+
+    /// Whether it tells of loss or tampering, and not of something that may only be late.
+    pub fn is_loss(&self) -> bool {
+        !matches!(
+            self,
+            Self::PublisherSilent { .. }
+                | Self::PublisherRevoked { .. }
+                | Self::AwaitingAuthority { .. }
+                | Self::PathFaulty { .. }
+        )
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = |range: &Range<u64>| match range.end - range.start {
+            1 => format!("1 event (seq {})", range.start),
+            many => format!("{many} events (seq {} to {})", range.start, range.end - 1),
+        };
+        let short = |run: &RunId| format!("{run:.8}");
+        match self {
+            Self::Gap { publisher: Some(publisher), run: Some(run), missing } => {
+                let what = missing.as_ref().map_or("an unknown number of events".to_owned(), count);
+                write!(f, "gap: {what} from {publisher} (run {}) expired or did not arrive", short(run))
+            }
+            Self::Gap { .. } => {
+                f.write_str("gap: an unknown number of events expired, or overflowed a queue, before they were read")
+            }
+            Self::CannotOpen { publisher, run, events, fault } => {
+                write!(f, "cannot open {} from {publisher} (run {}): {fault}", count(events), short(run))
+            }
+            Self::Rejected { fault } => write!(f, "cannot open a batch: {fault}"),
+            Self::PathFaulty { relays, fault } => {
+                write!(f, "faulty path: a batch that came by {} was set aside, as {fault}", relays.join(" > "))
+            }
+            Self::Rewritten { publisher, run } => {
+                write!(f, "history rewritten: {publisher} signed two versions of run {}", short(run))
+            }
+            Self::PublisherSilent { publisher, run, last_heard } => {
+                write!(f, "publisher silent: {publisher} has not signed the end of run {}, ", short(run))?;
+                match last_heard {
+                    Some(time) => write!(f, "and was last heard at {time}"),
+                    None => f.write_str("and none of it has arrived"),
+                }
+            }
+            Self::PublisherRevoked { publisher, run } => {
+                write!(f, "publisher revoked: run {} of {publisher} ends here", short(run))
+            }
+            Self::AccessInterrupted {} => f.write_str(
+                "gap: the grant was narrowed, or ended and was given again, so events unread until then are missing",
+            ),
+            Self::AwaitingAuthority {} => {
+                f.write_str("cannot open the next batch yet: waiting for keys or a module from the authority")
+            }
+        }
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct KeptNotice(#[serde(with = "NoticeForm")] pub(crate) Notice);

@@ -1,10 +1,10 @@
 //! The pad conversation. It travels in clear, and needs neither the link's key nor its module, since it replaces them.
 
 use bytes::Bytes;
-use sealbus_crypto::Digest;
 use sealbus_crypto::module::{Parcel, Succession};
 use sealbus_crypto::pad::{Mac, OneTimeTag};
 use sealbus_crypto::stack::Layer;
+use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{FixedBytes, NodeId};
 use serde::{Deserialize, Serialize};
 
@@ -80,4 +80,14 @@ pub enum ModuleRefusal {
     Unapproved,
     #[error("it failed its tests on the node, or the node's release cannot run it")]
     Unusable,
+}
+
+/// All that one generation of a pad gives a connection.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ChannelKeys {
+    pub handshake: Secret,
+    pub module: Layer,
+    pub module_key: Secret,
+    /// From the next slice. Without it, the two keys above let no one speak for either end.
+    pub voucher: Secret,
 }

@@ -10,9 +10,9 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::mesh::{Credential, Region};
 use sealbus_model::{Filter, Time, ViewId};
 
-use crate::mesh::lane::Opening;
+use crate::mesh::limits::{MAX_ASKED, MAX_SIEVES};
 use crate::mesh::membership::Membership;
-use crate::mesh::{MAX_ASKED, MAX_SIEVES};
+use crate::mesh::substream::Opening;
 use crate::subscribe::Fault;
 use crate::wire::mesh::{Doubt, Entitlement, Epoch, GRACE, Issue, Sieve, Strategy, Term, VirtualPeerKeys, Wish};
 use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};

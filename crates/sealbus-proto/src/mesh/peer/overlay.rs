@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use sealbus_model::{NodeId, Time};
 
-use super::Peer;
-use super::seat::{DEGREE, MAX_CHILDREN, MAX_DEPTH, Outcome, Surroundings, proof};
+use super::state::Peer;
 use super::upstream::Supplier;
-use crate::mesh::DriverAction;
+use super::virtual_peer::{DEGREE, MAX_CHILDREN, MAX_DEPTH, Outcome, Surroundings, proof};
+use crate::mesh::base::DriverAction;
 use crate::mesh::links::LinkId;
 use crate::wire::mesh::{Contact, Doubt, Message, Signed, Strategy, Token, Verdict, VirtualPeerReport, Want};
 

@@ -8,11 +8,12 @@ use bytes::Bytes;
 use sealbus_crypto::batch::ChunkHeader;
 use sealbus_model::{RunId, Time};
 
-use super::inbox::{Arrival, Inbox};
-use crate::mesh::lane::Lane;
-use crate::mesh::quota::Quota;
-use crate::mesh::stock::{Body, Item, Stock};
-use crate::mesh::{CAPSULES_PER_SECOND, HEARTBEAT, MAX_LANES, pseudonym, run_of};
+use super::arrivals::{Arrival, Inbox};
+use crate::mesh::limits::{CAPSULES_PER_SECOND, HEARTBEAT, MAX_LANES};
+use crate::mesh::pseudonym::{pseudonym, run_of};
+use crate::mesh::rate_limit::Quota;
+use crate::mesh::resend::{Body, Item, Stock};
+use crate::mesh::substream::Lane;
 use crate::subscribe::Notice;
 use crate::wire::mesh::{Counters, Ledger, Signed, Ticket};
 

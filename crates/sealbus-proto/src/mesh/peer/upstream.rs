@@ -1,21 +1,13 @@
-//! The links on which a peer is sent events: asking on them, acknowledging, and leaving those that fail it.
+//! TODO
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use sealbus_model::{RunId, Time};
 
-use super::Peer;
-use crate::mesh::feeds::MAX_LAG;
+use crate::mesh::limits::MAX_RUNS;
 use crate::mesh::links::LinkId;
-use crate::mesh::{DriverAction, MAX_RUNS, run_of};
-use crate::wire::mesh::{Contact, Message, Want};
-
-/// How long a link to a publisher is kept once it is not needed.
-const LINGER: Duration = Duration::from_secs(1);
-const REDIAL_AFTER: Duration = Duration::from_secs(1);
-/// How long a listed publisher may go unheard of before a peer that is not a root asks it.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(4);
+use crate::mesh::pseudonym::run_of;
+use crate::wire::mesh::Contact;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Supplier {
@@ -26,24 +18,24 @@ pub(super) enum Supplier {
 
 #[derive(Default)]
 pub(super) struct Upstream {
-    links: BTreeMap<LinkId, Uplink>,
+    pub(super) links: BTreeMap<LinkId, Uplink>,
     /// The directory's, each with since when.
-    publishers: BTreeMap<RunId, (Contact, Time)>,
+    pub(super) publishers: BTreeMap<RunId, (Contact, Time)>,
     /// Publishers whose last link failed: when, and how many have in a row.
-    failures: BTreeMap<RunId, (Time, u32)>,
+    pub(super) failures: BTreeMap<RunId, (Time, u32)>,
 }
 
-struct Uplink {
-    supplier: Supplier,
+pub(super) struct Uplink {
+    pub(super) supplier: Supplier,
     /// The seats whose sieves it was last given. `None` if it is to be asked afresh.
-    asked: Option<u64>,
-    needed_at: Time,
-    has_answered: bool,
+    pub(super) asked: Option<u64>,
+    pub(super) needed_at: Time,
+    pub(super) has_answered: bool,
     /// How many rounds of each run it has vouched for, or did not have to.
-    vouched: BTreeMap<RunId, u64>,
+    pub(super) vouched: BTreeMap<RunId, u64>,
     /// As it was last told.
-    weight: u32,
-    acknowledged: BTreeMap<RunId, u64>,
+    pub(super) weight: u32,
+    pub(super) acknowledged: BTreeMap<RunId, u64>,
 }
 
 impl Upstream {
@@ -86,139 +78,7 @@ impl Upstream {
         self.links.values().all(|uplink| uplink.has_answered || matches!(uplink.supplier, Supplier::Parent(_)))
     }
 
-    fn link_to(&self, run: RunId) -> Option<LinkId> {
+    pub(super) fn link_to(&self, run: RunId) -> Option<LinkId> {
         self.links.iter().find(|(_, uplink)| uplink.supplier == Supplier::Publisher(run)).map(|(link, _)| *link)
-    }
-}
-
-impl Peer {
-    /// A link that the publisher made takes the place of this peer's own, which may never get through.
-    pub(super) fn greet_publisher(&mut self, link: LinkId, run: RunId, now: Time) {
-        if self.upstream.supplier(link).is_none() {
-            self.upstream.link_to(run).into_iter().for_each(|own| self.base.links.part(own, false, now));
-            self.upstream.add(link, Supplier::Publisher(run), now);
-        }
-        self.upstream.links.entry(link).and_modify(|uplink| uplink.has_answered = true);
-    }
-
-    pub(super) fn poll_upstream(&mut self, now: Time) {
-        let roots = self.virtual_peers.iter().rev().fold(0, |roots, seat| roots << 1 | u64::from(seat.is_root()));
-        let depth = self.virtual_peers.iter().map(|seat| seat.ancestry.len() as u32).min().unwrap_or(0);
-        let needs_repair = |run: RunId, this: &Self| match this.intake.runs.get(&run) {
-            Some(known) => known.needs_repair(depth, now),
-            None => this.upstream.publishers.get(&run).is_some_and(|(_, since)| now.since(*since) >= STRANGER_PATIENCE),
-        };
-        self.dial_publishers(|run, this| roots != 0 || needs_repair(run, this), now);
-        self.leave_failing_parents(now);
-        let is_blocking = self.base.member.blocks && self.intake.inbox.is_crowded();
-        for link in self.upstream.links.keys().copied().collect::<Vec<_>>() {
-            let (seat, sieves, is_needed) = match self.upstream.links[&link].supplier {
-                Supplier::Parent(seat) => (Some(seat), 1 << seat, true),
-                Supplier::Publisher(run) if needs_repair(run, self) && self.intake.knows(run) => (None, 0, true),
-                Supplier::Publisher(run) => (None, roots, roots != 0 || needs_repair(run, self)),
-            };
-            let Some(uplink) = self.upstream.links.get_mut(&link) else { continue };
-            if is_needed {
-                uplink.needed_at = now;
-            } else if uplink.asked.is_none() || now.distance(uplink.needed_at) >= LINGER {
-                self.base.links.part(link, false, now);
-                continue;
-            }
-            let is_supplied = |run: RunId| seat.is_some() || uplink.supplier == Supplier::Publisher(run);
-            let own: Vec<(RunId, u64)> = self.intake.standing().filter(|(run, _)| is_supplied(*run)).collect();
-            // A link that brings everything is never narrowed again, since each request means a resend.
-            if uplink.asked.is_none_or(|asked| asked != 0 && asked != sieves && is_needed) {
-                let (have, since) = (own.clone(), self.intake.started_at);
-                self.base.links.send(
-                    link,
-                    &Message::Want(Want { have, since, sieves: self.keyring.sieves(sieves, &self.base.member) }),
-                );
-                (uplink.asked, uplink.vouched) = (Some(sieves), own.iter().copied().collect());
-            }
-            uplink.vouched.retain(|run, _| self.intake.runs.contains_key(run));
-            let Some(standing) = self.standing_for(link, seat, own, is_blocking, now) else { continue };
-            self.base.links.send(link, &standing);
-        }
-    }
-
-    /// `None` if the other end has been told all that.
-    fn standing_for(
-        &mut self,
-        link: LinkId,
-        seat: Option<usize>,
-        own: Vec<(RunId, u64)>,
-        is_blocking: bool,
-        now: Time,
-    ) -> Option<Message> {
-        let (uplink, feeds) = (self.upstream.links.get_mut(&link)?, &self.base.feeds);
-        let everywhere = |(run, own): (RunId, u64)| {
-            let own = if is_blocking { own.min(uplink.acknowledged.get(&run).copied().unwrap_or(0)) } else { own };
-            (run, feeds.rounds_everywhere(run, own, seat, self.base.member.blocks, now))
-        };
-        let all: BTreeMap<RunId, u64> = own.into_iter().map(everywhere).collect();
-        let rounds: Vec<_> = all
-            .iter()
-            .filter(|(run, rounds)| uplink.acknowledged.get(run) != Some(rounds))
-            .map(|(run, rounds)| (*run, *rounds))
-            .collect();
-        let weight = seat.map_or(1 + feeds.len() as u32, |seat| feeds.weight(seat));
-        // Only its size matters to a search, and telling of every join below would load the roots.
-        let is_news = !rounds.is_empty() || weight.abs_diff(uplink.weight) > uplink.weight / 8;
-        uplink.acknowledged = all;
-        is_news.then(|| {
-            uplink.weight = weight;
-            Message::Standing { weight, rounds }
-        })
-    }
-
-    fn dial_publishers(&mut self, is_needed: impl Fn(RunId, &Self) -> bool, now: Time) {
-        let Self { intake, upstream, .. } = &*self;
-        let listed = upstream.publishers.iter().map(|(run, (contact, _))| (*run, contact));
-        let listed = listed.filter(|(run, _)| intake.runs.contains_key(run) || !intake.knows(*run));
-        let heard =
-            intake.runs.iter().filter(|(_, run)| !run.is_silent(now)).map(|(id, run)| (*id, &run.ticket.holder));
-        let is_due = |run: &RunId| {
-            let pause = |failures: u32| REDIAL_AFTER * (1 << failures.min(4)) / 2;
-            upstream.failures.get(run).is_none_or(|(at, failures)| now.distance(*at) >= pause(*failures))
-        };
-        let wanted = listed
-            .chain(heard)
-            .filter(|(run, _)| is_due(run) && upstream.link_to(*run).is_none() && is_needed(*run, self));
-        let wanted: BTreeMap<RunId, Contact> = wanted.map(|(run, contact)| (run, contact.clone())).collect();
-        for (run, contact) in wanted {
-            if self.upstream.failures.get(&run).is_some_and(|(_, count)| *count == 3)
-                && self.upstream.publishers.contains_key(&run)
-            {
-                self.base.member.enquire();
-            }
-            if self.upstream.failures.get(&run).is_some_and(|(_, count)| *count == 4)
-                && self.upstream.publishers.contains_key(&run)
-            {
-                self.base.actions.push(DriverAction::Unreachable(contact.clone()));
-            }
-            self.base
-                .dial(&contact, now)
-                .into_iter()
-                .for_each(|link| self.upstream.add(link, Supplier::Publisher(run), now));
-        }
-        let Upstream { failures, publishers, .. } = &mut self.upstream;
-        failures.retain(|run, _| publishers.contains_key(run) || self.intake.runs.contains_key(run));
-    }
-
-    /// A parent has failed if it vouched for a round without sending all of it, or is far behind other sources.
-    fn leave_failing_parents(&mut self, now: Time) {
-        let has_failed = |uplink: &Uplink| {
-            let Supplier::Parent(seat) = uplink.supplier else { return false };
-            uplink.asked.is_some()
-                && self.intake.runs.iter().any(|(id, run)| {
-                    let vouched = uplink.vouched.get(id).copied().unwrap_or(0).max(run.first_round);
-                    run.shortfall(now)
-                        .is_some_and(|(virtual_peers, round)| virtual_peers >> seat & 1 == 1 && round < vouched)
-                        || self.base.feeds.stock.completed_at(*id, vouched).is_some_and(|at| now.since(at) >= MAX_LAG)
-                })
-        };
-        let failed: Vec<LinkId> =
-            self.upstream.links.iter().filter(|(_, uplink)| has_failed(uplink)).map(|(link, _)| *link).collect();
-        failed.into_iter().for_each(|link| self.base.links.part(link, true, now));
     }
 }

@@ -1,0 +1,45 @@
+//! TODO
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use sealbus_crypto::digest;
+use sealbus_model::{Domain, NodeId, NodeName, ViewId};
+
+use crate::wire;
+use crate::wire::carrier::{Protocol, Via};
+use crate::wire::routing::{Duty, Need, Plan, Route};
+use crate::wire::snapshot::{AccessInterval, Path};
+
+/// The source that all of a subscription's routes share, so that each waits for the others at a gap.
+const EVERY_VIEW: u16 = u16::MAX;
+
+impl Via {
+    /// A change of servers or of credentials makes another path, so members connect afresh.
+    pub fn path(&self, domain: &Domain, view: ViewId, asks: bool) -> Path {
+        let place = wire::encode(&(&self.carrier.url, self.has_log, view, asks));
+        let id = *digest(&[b"sealbus/v1/carrier-path", &place]).0.first_chunk().expect("a digest has 32 bytes");
+        let kind = if self.carrier.url.protocol == Protocol::Nats { "nats" } else { "mqtt" };
+        let name = NodeName::parse_in(&format!("{kind}-view-{view}"), domain).expect("these are a name's characters");
+        let edition = digest(&[self.key.expose(), &wire::encode(&(&self.carrier, &self.credentials))]);
+        Path::Carrier { id: NodeId::from_bytes(id), name, view, asks, edition }
+    }
+
+    pub fn plan(&self, domain: &Domain, intervals: &[AccessInterval]) -> Plan {
+        // In the order in which they were held, which is the order in which their backlogs are read.
+        let (mut intervals, mut seen) = (intervals.to_vec(), BTreeSet::new());
+        intervals.sort_by_key(|interval| interval.from);
+        let views = intervals.iter().map(|interval| interval.view).filter(|view| seen.insert(*view));
+        let duties = [Duty::Active].into_iter().chain((!self.has_log).then_some(Duty::Spare));
+        let routes = (0..EVERY_VIEW).zip(views).flat_map(|(source, view)| {
+            duties.clone().map(move |duty| Route {
+                path: self.path(domain, view, duty == Duty::Spare),
+                upstream: Vec::new(),
+                duty,
+                sources: vec![source, EVERY_VIEW],
+                latency: Duration::ZERO,
+            })
+        });
+        Plan { need: Need::default(), routes: routes.collect(), shortfall: None, is_current: true }
+    }
+}

@@ -1,0 +1,17 @@
+//! TODO
+
+use std::io;
+
+/// One folder of files. Clones share it.
+pub trait Disk: Clone {
+    /// Each file's name and length.
+    fn list(&self) -> io::Result<Vec<(String, u64)>>;
+    /// Fewer bytes than asked for only at the end of the file.
+    fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>>;
+    /// Any part of the data may be lost in a power cut, until `sync`.
+    fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()>;
+    fn sync(&self, name: &str) -> io::Result<()>;
+    /// Creates or replaces a file, atomically and durably.
+    fn replace(&self, name: &str, data: &[u8]) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+}

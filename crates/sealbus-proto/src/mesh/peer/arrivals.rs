@@ -1,0 +1,90 @@
+//! What a peer has for its reader.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sealbus_crypto::batch::SharedBatch;
+use sealbus_model::RunId;
+
+use crate::mesh::substream::Lane;
+use crate::subscribe::Notice;
+
+/// Past this, batches are dropped until the reader has caught up, and it is told of a gap.
+const MAX_BYTES: usize = 64 << 20;
+/// Past this, a peer of a stream that blocks acknowledges no more.
+const BLOCKING_BYTES: usize = 8 << 20;
+/// Runs whose progress is remembered while the inbox overflows.
+const MAX_DEFERRED: usize = 1 << 16;
+
+pub enum Arrival {
+    /// With the lanes, by rising number, of its chunks that are new and for this member's view.
+    Batch(SharedBatch, Vec<Arc<Lane>>),
+    /// Lanes of one run, some of whose events never came.
+    Missing(Vec<Arc<Lane>>),
+    /// Nothing more will come of this many rounds, which is `u64::MAX` at the run's end.
+    Complete {
+        run: RunId,
+        rounds: u64,
+        lanes_from: u32,
+    },
+    Notice(Notice),
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    queue: VecDeque<(Arrival, usize)>,
+    bytes: usize,
+    /// While it overflows: whether anything that matters was dropped, and how far each run has come.
+    overflow: Option<(bool, BTreeMap<RunId, Arrival>)>,
+}
+
+impl Inbox {
+    pub(super) fn push(&mut self, arrival: Arrival) {
+        if self.bytes > MAX_BYTES {
+            self.overflow.get_or_insert_default();
+        }
+        match (&mut self.overflow, arrival) {
+            (Some((_, deferred)), arrival @ Arrival::Complete { run, .. }) if deferred.len() < MAX_DEFERRED => {
+                deferred.insert(run, arrival);
+            }
+            (Some((has_loss, _)), _) => *has_loss = true,
+            (None, arrival) => {
+                let size = 128 + arrival.size();
+                self.bytes += size;
+                self.queue.push_back((arrival, size));
+            }
+        }
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Arrival> {
+        let (arrival, size) = self.queue.pop_front()?;
+        self.bytes -= size;
+        if let Some((has_loss, deferred)) = self.overflow.take_if(|_| self.bytes < MAX_BYTES / 2) {
+            let gap = has_loss.then_some(Arrival::Notice(Notice::Gap { publisher: None, run: None, missing: None }));
+            gap.into_iter().chain(deferred.into_values()).for_each(|arrival| self.push(arrival));
+        }
+        Some(arrival)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.bytes > BLOCKING_BYTES
+    }
+}
+
+impl Arrival {
+    fn size(&self) -> usize {
+        let capsules = |lanes: &[Arc<Lane>]| -> usize {
+            lanes.iter().map(|lane| if lane.is_queued.swap(true, Relaxed) { 8 } else { 2 * lane.frame.len() }).sum()
+        };
+        match self {
+            Self::Batch(batch, lanes) => batch.batch().encoded().len() + capsules(lanes),
+            Self::Missing(lanes) => capsules(lanes),
+            Self::Complete { .. } | Self::Notice(_) => 0,
+        }
+    }
+}

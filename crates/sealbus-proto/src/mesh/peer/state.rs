@@ -1,0 +1,88 @@
+//! TODO
+
+use std::collections::BTreeMap;
+
+use sealbus_model::mesh::Credential;
+use sealbus_model::{Filter, Time};
+
+use super::arrivals::Arrival;
+use super::intake::Intake;
+use super::keyring::Keyring;
+use super::run::Run;
+use super::upstream::Upstream;
+use super::virtual_peer::Seat;
+use crate::mesh::base::Base;
+use crate::mesh::links::LinkId;
+use crate::mesh::rate_limit::Quota;
+use crate::wire::mesh::{Tree, VirtualPeerReport};
+use crate::wire::snapshot::ListedRun;
+
+pub struct Peer {
+    pub(super) base: Base,
+    pub(super) keyring: Keyring,
+    pub(super) intake: Intake,
+    pub(super) upstream: Upstream,
+    pub(super) virtual_peers: Vec<Seat>,
+    pub(super) reported_seats: Vec<VirtualPeerReport>,
+    /// Joiners that were told which seat covers them.
+    pub(super) applicants: BTreeMap<LinkId, usize>,
+    /// For the pairings that joiners cost.
+    pub(super) join_quota: Quota,
+    pub(super) trees: Vec<Tree>,
+    /// `None` until it has a directory for its present seats.
+    pub(super) enquired_at: Option<Time>,
+    pub(super) granted_since: u64,
+    pub(super) listed: Vec<ListedRun>,
+    pub(super) accounted_at: Time,
+    /// Since when it has been dropping frames for want of something from the authority, and whether it has said so.
+    pub(super) starving: Option<(Time, bool)>,
+    pub(super) is_ready: bool,
+    pub(super) first_ready_at: Option<Time>,
+}
+
+impl Peer {
+    /// Whether it has its places, so that no later event can be missed without a notice.
+    pub fn is_ready(&self) -> bool {
+        self.is_ready
+    }
+
+    /// Whether nothing is known to be on its way to the reader.
+    pub fn is_caught_up(&self, now: Time) -> bool {
+        self.is_ready
+            && self.starving.is_none()
+            && self.intake.inbox.is_empty()
+            && self.intake.runs.values().all(|run| run.is_whole(now))
+            && !self.intake.has_unheard
+    }
+
+    pub fn credentials(&self) -> &[Credential] {
+        &self.keyring.credentials
+    }
+
+    /// If they need other credentials, it is not ready until it has places for those.
+    pub fn set_filters(&mut self, filters: Vec<Filter>, now: Time) {
+        self.keyring.filters = filters;
+        self.review_credentials(now);
+    }
+
+    pub fn poll_arrival(&mut self) -> Option<Arrival> {
+        self.intake.inbox.pop()
+    }
+
+    /// With other credentials it joins anew. It keeps its count of rounds, so its new parents resend what it lacks.
+    pub(super) fn review_credentials(&mut self, now: Time) {
+        if !self.keyring.choose_credentials(&self.base.member, now) {
+            return;
+        }
+        self.base.links.part_all(now);
+        self.base.feeds = Default::default();
+        self.intake.runs.values_mut().for_each(Run::forget_lanes);
+        self.virtual_peers = self.keyring.credentials.iter().map(|_| Seat::default()).collect();
+        (self.upstream, self.applicants, self.enquired_at, self.is_ready) = Default::default();
+    }
+
+    pub(super) fn show_directory(&mut self, seat: usize, now: Time) {
+        let tree = self.trees.get(usize::from(self.keyring.credentials[seat].tree));
+        self.virtual_peers[seat].hear(tree.unwrap_or(&Tree::default()), now);
+    }
+}

@@ -1,0 +1,262 @@
+//! A virtual peer: one credential's place in its attribute's tree, and the search for a place.
+//!
+//! A search asks several peers at a time whether they cover it. It goes up from a random peer to the highest that
+//! does, and down from one that is full.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use sealbus_crypto::Digest;
+use sealbus_crypto::Secret;
+use sealbus_crypto::pad::MacKey;
+use sealbus_model::{NodeId, Time};
+
+use crate::mesh::base::Base;
+use crate::mesh::links::LinkId;
+use crate::wire::mesh::{Contact, Message, Tree, Verdict, VirtualPeerKeys};
+
+/// A peer with this many children sends a joiner on to them.
+pub(super) const DEGREE: usize = 4;
+/// It takes more only if none of them covers the joiner, and then up to this many.
+pub const MAX_CHILDREN: usize = 16;
+pub(super) const MAX_DEPTH: usize = 40;
+/// Peers asked at once, and in one search.
+const MAX_WAVE: usize = 32;
+const MAX_ASKED: usize = 1024;
+const WAVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a peer that has said no, or has failed as a parent, is not asked again.
+const MEMORY: Duration = Duration::from_secs(60);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+const MAX_LEADS: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Seat {
+    /// Without one, a seat that has settled is a root.
+    pub(super) parent: Option<LinkId>,
+    /// The root first.
+    pub(super) ancestry: Vec<Contact>,
+    pub(super) has_settled: bool,
+    search: Option<Search>,
+    /// Peers that may cover it, each with when to ask.
+    leads: Vec<(Time, Contact)>,
+    /// Each with until when.
+    ruled_out: BTreeMap<NodeId, Time>,
+    shunned: BTreeMap<NodeId, Time>,
+}
+
+#[derive(Default)]
+struct Search {
+    /// Those that have yet to answer, each with the proof that would show it to cover.
+    wave: BTreeMap<LinkId, (Contact, Digest)>,
+    deadline: Option<Time>,
+    offers: Vec<(LinkId, Verdict)>,
+    /// Where to go on if nobody in the wave covers it: first upward, and then to the roots.
+    upward: Vec<Contact>,
+    roots: Vec<Contact>,
+    /// The deepest peer that covers it but is full.
+    full: Option<LinkId>,
+    /// The peer that has been asked to adopt it.
+    chosen: Option<(LinkId, NodeId)>,
+    asked: BTreeSet<NodeId>,
+    has_climbed: bool,
+}
+
+/// What a search needs of the rest of its peer.
+pub(super) struct Surroundings<'a> {
+    pub(super) base: &'a mut Base,
+    pub(super) keys: &'a VirtualPeerKeys,
+    /// The parents of its other seats in this tree, if they should differ.
+    pub(super) taken: &'a [NodeId],
+}
+
+pub(super) enum Outcome {
+    Pending,
+    /// Send it a `Want`.
+    Chosen(LinkId),
+    BecameRoot,
+}
+
+/// It names both ends, whose certificates the link has checked, so it is no use on another link.
+pub(super) fn proof(token_secret: &Secret, joiner: NodeId, prover: NodeId) -> Digest {
+    MacKey::new(token_secret).sign(&[b"sealbus/v1/mesh/cover", joiner.as_bytes(), prover.as_bytes()])
+}
+
+impl Seat {
+    pub(super) fn is_root(&self) -> bool {
+        self.has_settled && self.parent.is_none()
+    }
+
+    /// Of two roots that ask each other at once, only one may agree.
+    pub(super) fn can_adopt(&self, own: NodeId, joiner: NodeId) -> bool {
+        self.has_settled
+            && !(self.search.is_some() && self.parent.is_none() && own > joiner)
+            && self.ancestry.len() < MAX_DEPTH
+            && self.ancestry.iter().all(|ancestor| ancestor.id != joiner)
+    }
+
+    /// A seat without a place begins at the directory's entry, and a root tries the other roots.
+    pub(super) fn hear(&mut self, tree: &Tree, now: Time) {
+        if !self.has_settled && self.search.is_none() {
+            let (upward, roots) = (tree.entry.iter().cloned().collect(), tree.roots.clone());
+            self.search = Some(Search { upward, roots, ..Search::default() });
+        } else if self.parent.is_none() {
+            tree.roots.iter().for_each(|root| self.consider(root, now, now));
+        }
+    }
+
+    pub(super) fn consider(&mut self, contact: &Contact, at: Time, now: Time) {
+        let is_known = self.ruled_out.get(&contact.id).is_some_and(|until| now < *until);
+        if !is_known && self.leads.len() < MAX_LEADS && self.leads.iter().all(|(_, lead)| lead.id != contact.id) {
+            self.leads.push((at, contact.clone()));
+        }
+    }
+
+    /// It is a root until it finds another, which it first looks for among its other ancestors.
+    pub(super) fn lose_parent(&mut self, base: &mut Base, now: Time) {
+        self.end_search(base, now);
+        let mut ancestors = std::mem::take(&mut self.ancestry);
+        self.shunned.extend(ancestors.pop().map(|parent| (parent.id, now + MEMORY)));
+        (self.parent, self.ruled_out) = (None, BTreeMap::new());
+        self.leads = ancestors.into_iter().map(|ancestor| (now, ancestor)).collect();
+    }
+
+    pub(super) fn owns(&self, link: LinkId) -> bool {
+        self.search.as_ref().is_some_and(|search| search.links().any(|own| own == link))
+    }
+
+    pub(super) fn parent_or_chosen(&self) -> Option<NodeId> {
+        let chosen = self.search.as_ref().and_then(|search| search.chosen).map(|(_, peer)| peer);
+        chosen.or(self.ancestry.last().map(|parent| parent.id))
+    }
+
+    pub(super) fn has_chosen(&self, link: LinkId) -> bool {
+        self.search.as_ref().and_then(|search| search.chosen).is_some_and(|(chosen, _)| chosen == link)
+    }
+
+    /// Returns the link to its earlier parent.
+    pub(super) fn adopted(&mut self, link: LinkId, base: &mut Base, now: Time) -> Option<LinkId> {
+        self.search.iter_mut().for_each(|search| search.chosen = None);
+        self.end_search(base, now);
+        (self.has_settled, self.leads) = (true, Vec::new());
+        self.parent.replace(link)
+    }
+
+    pub(super) fn handle_verdict(&mut self, link: LinkId, verdict: Option<Verdict>, base: &mut Base, now: Time) {
+        let Some(search) = &mut self.search else { return };
+        let Some((contact, expected)) = search.wave.remove(&link) else { return };
+        match verdict {
+            // Its ancestors cover too. Joining wherever there is room would let trees grow lopsided.
+            Some(verdict)
+                if verdict.proof == Some(expected)
+                    && search.asked.len() == 1
+                    && !search.has_climbed
+                    && !self.has_settled
+                    && !verdict.ancestry.is_empty() =>
+            {
+                (search.asked, search.has_climbed) = (BTreeSet::new(), true);
+                search.upward.extend(verdict.ancestry.into_iter().take(MAX_DEPTH).chain([contact]));
+            }
+            Some(verdict) if verdict.proof == Some(expected) => return search.offers.push((link, verdict)),
+            Some(verdict) => {
+                self.ruled_out.insert(contact.id, now + MEMORY);
+                if search.full.is_none() && !self.has_settled {
+                    search.upward.extend(verdict.ancestry.into_iter().take(MAX_DEPTH));
+                }
+            }
+            None if search.full.is_none() => self.consider(&contact, now + RETRY_AFTER, now),
+            None => {}
+        }
+        base.links.part(link, false, now);
+    }
+
+    pub(super) fn handle_ended(&mut self, link: LinkId, now: Time) {
+        let Some(search) = &mut self.search else { return };
+        search.wave.remove(&link);
+        search.offers.retain(|(offer, _)| *offer != link);
+        search.full.take_if(|full| *full == link);
+        let refuser = search.chosen.take_if(|(chosen, _)| *chosen == link);
+        self.shunned.extend(refuser.map(|(_, peer)| (peer, now + RETRY_AFTER)));
+    }
+
+    pub(super) fn poll(&mut self, around: Surroundings<'_>, now: Time) -> Outcome {
+        let Surroundings { base, keys, taken } = around;
+        if self.search.is_none() && self.has_settled && self.leads.iter().any(|(at, _)| *at <= now) {
+            let due = self.leads.extract_if(.., |(at, _)| *at <= now);
+            self.search = Some(Search { roots: due.map(|(_, lead)| lead).collect(), ..Search::default() });
+        }
+        loop {
+            let Some(search) = &mut self.search else { return Outcome::Pending };
+            let is_waiting = search.chosen.is_some() || !search.wave.is_empty();
+            if is_waiting && search.deadline.is_some_and(|deadline| now < deadline && deadline <= now + WAVE_TIMEOUT) {
+                return Outcome::Pending;
+            }
+            let late = std::mem::take(&mut search.wave).into_keys().chain(search.chosen.take().map(|(link, _)| link));
+            late.for_each(|link| base.links.part(link, false, now));
+            search.deadline = Some(now + WAVE_TIMEOUT);
+            let next = match search.best_offer(taken, base, now) {
+                Some((link, verdict)) if verdict.children.len() < DEGREE => return search.choose(link, base),
+                Some((link, verdict)) => {
+                    search.full.replace(link).into_iter().for_each(|earlier| base.links.part(earlier, false, now));
+                    verdict.children.into_iter().take(MAX_CHILDREN).collect()
+                }
+                // One that has a parent already gains nothing by crowding another.
+                None if let Some(link) = search.full.filter(|_| self.parent.is_none()) => {
+                    return search.choose(link, base);
+                }
+                None if !search.upward.is_empty() => search.upward.drain(..).take(MAX_WAVE).collect(),
+                None if !search.roots.is_empty() => search.roots.split_off(search.roots.len().saturating_sub(MAX_WAVE)),
+                None => {
+                    self.end_search(base, now);
+                    return if std::mem::replace(&mut self.has_settled, true) {
+                        Outcome::Pending
+                    } else {
+                        Outcome::BecameRoot
+                    };
+                }
+            };
+            self.shunned.retain(|_, until| now < *until);
+            self.ruled_out.retain(|_, until| now < *until);
+            let is_open = |contact: &Contact| !self.shunned.contains_key(&contact.id);
+            next.into_iter().filter(is_open).for_each(|contact| search.ask(contact, keys, base, now));
+        }
+    }
+
+    fn end_search(&mut self, base: &mut Base, now: Time) {
+        self.search.take().iter().flat_map(Search::links).for_each(|link| base.links.part(link, false, now));
+    }
+}
+
+impl Search {
+    fn links(&self) -> impl Iterator<Item = LinkId> {
+        let offers = self.offers.iter().map(|(link, _)| *link);
+        self.wave.keys().copied().chain(offers).chain(self.full).chain(self.chosen.map(|(link, _)| link))
+    }
+
+    fn ask(&mut self, contact: Contact, keys: &VirtualPeerKeys, base: &mut Base, now: Time) {
+        let is_new = contact.id != base.id() && self.asked.len() < MAX_ASKED && self.asked.insert(contact.id);
+        if let Some(link) = is_new.then(|| base.dial(&contact, now)).flatten() {
+            base.links.send(link, &Message::Join(keys.token.clone()));
+            let expected = proof(&keys.token_secret, base.id(), contact.id);
+            self.wave.insert(link, (contact, expected));
+        }
+    }
+
+    /// The highest; then one with room; then the one with the fewest peers below it. The rest are let go.
+    fn best_offer(&mut self, taken: &[NodeId], base: &mut Base, now: Time) -> Option<(LinkId, Verdict)> {
+        self.offers.sort_by_key(|(link, verdict)| {
+            let is_full = verdict.children.len() >= DEGREE;
+            let is_taken = base.links.contact(*link).is_some_and(|contact| taken.contains(&contact.id));
+            (is_taken, verdict.ancestry.len(), is_full, verdict.weight)
+        });
+        let mut offers = self.offers.drain(..);
+        let best = offers.next();
+        offers.for_each(|(link, _)| base.links.part(link, false, now));
+        best
+    }
+
+    fn choose(&mut self, link: LinkId, base: &Base) -> Outcome {
+        self.full.take_if(|full| *full == link);
+        self.chosen = base.links.contact(link).map(|contact| (link, contact.id));
+        if self.chosen.is_some() { Outcome::Chosen(link) } else { Outcome::Pending }
+    }
+}

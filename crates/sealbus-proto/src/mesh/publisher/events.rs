@@ -1,0 +1,132 @@
+//! TODO
+
+use std::sync::Arc;
+
+use sealbus_crypto::module::Obstacle;
+use sealbus_model::event::sealed_size;
+use sealbus_model::{Event, Parsed, Time, share};
+
+use super::capsules::{CapsuleJob, SealedCapsule};
+use super::state::Source;
+use crate::mesh::base::Base;
+use crate::mesh::limits::MAX_LANES;
+use crate::publish::PublishError;
+use crate::wire::mesh::{Epoch, Term};
+
+/// Unless it was taken, the event comes back.
+pub enum Attempt {
+    Taken,
+    /// For acknowledgements, a ticket, a module or the quota of capsules.
+    MustWait(Event),
+    /// Run them, add what they make, and try again.
+    NeedsCapsules(Event, Vec<CapsuleJob>),
+}
+
+impl Source {
+    /// The caller checks [`Base::check`] first. After an error the run goes on, without that event.
+    pub fn publish(&mut self, event: Event, now: Time) -> Result<Attempt, PublishError> {
+        assert!(self.ended_at.is_none(), "a run that has ended takes no events");
+        self.renew_period(now);
+        let is_open = now < self.period_until && self.rounds.has_room();
+        let period = match (&mut self.period, &self.transforms) {
+            (_, Err(unusable)) if unusable.obstacle != Obstacle::Awaited => {
+                return Err(PublishError::Module(unusable.clone()));
+            }
+            (Some(period), _) if is_open => period,
+            _ => return Ok(Attempt::MustWait(event)),
+        };
+        if sealed_size(&event) > period.max_content_bytes {
+            return Err(PublishError::TooLarge { limit: period.max_content_bytes });
+        }
+        if !share::shares(&event).is_empty() {
+            return Err(PublishError::SharesNeedBroker);
+        }
+        let (time, Base { member, feeds, counters, .. }) = (event.time().unwrap_or(now), &mut self.base);
+        let event = event.with_time(time);
+        let parsed = Parsed::new(&event).in_stream(self.rate, &self.rights.pseudonym_keys);
+        let cell = member.labelling.schema.cell_of(&parsed).map_err(PublishError::OutsideIndex)?;
+        if !self.rights.allowed.admits(&parsed) {
+            return Err(PublishError::OutsideGrant);
+        }
+        let (mut copies, mut jobs, mut withheld) = (Vec::with_capacity(period.views.len()), Vec::new(), Vec::new());
+        for view in 0..period.views.len() {
+            let Some(seen) = period.views[view].view.project(&parsed) else {
+                withheld.extend(period.views[view].view.withholds(&parsed).then(|| period.term(view).view));
+                continue;
+            };
+            let (term, lane) =
+                (period.term(view), period.lane_of(view, &cell, member.facts.settings.events_per_capsule));
+            let lane = lane.or_else(|| {
+                let spare = self.spares.remove(&(term, cell.clone()));
+                let spare = spare.filter(|spare| Arc::ptr_eq(&spare.job.permit, &period.permit))?;
+                counters.capsules += 1;
+                Some(period.add_lane(view, spare, &self.rounds.signer))
+            });
+            match lane {
+                Some(lane) => copies.push((term.view, lane, seen)),
+                None => jobs.push(CapsuleJob {
+                    labelling: member.labelling.clone(),
+                    permit: period.permit.clone(),
+                    term,
+                    cell: cell.clone(),
+                }),
+            }
+        }
+        if !jobs.is_empty() {
+            let is_allowed = self.quota.take(jobs.len() as u32, now);
+            return Ok(if is_allowed { Attempt::NeedsCapsules(event, jobs) } else { Attempt::MustWait(event) });
+        }
+        withheld.into_iter().for_each(|view| _ = self.tally.entry(view).and_modify(|tally| tally.withheld += 1));
+        let (mut bytes, mut longest) = (0, 0);
+        for (view, lane, seen) in copies {
+            let tally = self.tally.get_mut(&view).expect("each view of a period has one");
+            let (added, unsealed) = period.push(lane, &seen, tally.events, self.rounds.header.number);
+            (bytes, longest) = (bytes + added, longest.max(unsealed));
+            tally.events += 1;
+            counters.events += 1;
+        }
+        self.rounds.accept(bytes, longest, period, &mut feeds.stock, now);
+        Ok(Attempt::Taken)
+    }
+
+    pub fn add_capsule(&mut self, sealed: SealedCapsule) {
+        if self.spares.len() >= 2 * MAX_LANES {
+            self.spares.clear();
+        }
+        self.spares.insert((sealed.job.term, sealed.job.cell.clone()), sealed);
+    }
+
+    /// Late in an epoch: a capsule for the next, so that its cells in use do not all stall at once.
+    pub fn poll_preparation(&mut self, now: Time) -> Option<CapsuleJob> {
+        let (period, member) = (self.period.as_ref().filter(|_| now < self.period_until)?, &self.base.member);
+        let present = period.permit.ticket.epoch;
+        let (span, epoch) = (member.facts.span(present)?, Epoch { number: present.number + 1, ..present });
+        // From between a half and three quarters of the way, so that publishers do not all begin together.
+        let late = span.start + span.end.since(span.start) / 1024 * (512 + u32::from(member.id.as_bytes()[0]));
+        let is_worth_it = now >= late && self.ended_at.is_none() && member.facts.settings.events_per_capsule != Some(1);
+        let permit = self.permits.get(&epoch).filter(|_| is_worth_it)?.clone();
+        let cells = self.busy_cells.get_or_insert_with(|| period.cells());
+        let (view, cell) = cells.pop_if(|_| self.quota.take(1, now))?;
+        Some(CapsuleJob {
+            labelling: member.labelling.clone(),
+            permit,
+            term: Term { epoch, ..period.term(view) },
+            cell,
+        })
+    }
+
+    /// Ends the open round, so that its events can be acknowledged sooner.
+    pub fn hurry(&mut self, now: Time) {
+        if let Some(period) = self.period.as_mut().filter(|_| self.rounds.has_open_events()) {
+            self.rounds.end_round(period, false, &mut self.base.feeds.stock, now);
+        }
+    }
+
+    /// Seals what is waiting, and signs the end of the run.
+    pub fn end(&mut self, now: Time) {
+        if let Some(period) = self.period.as_mut().filter(|_| self.ended_at.is_none()) {
+            self.rounds.end_round(period, true, &mut self.base.feeds.stock, now);
+            self.ended_at = Some(now);
+        }
+    }
+}

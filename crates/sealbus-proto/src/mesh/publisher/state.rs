@@ -1,0 +1,121 @@
+//! TODO
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use sealbus_crypto::module::{Library, Obstacle};
+use sealbus_crypto::stack::{Transforms, Unusable};
+use sealbus_model::mesh::Cell;
+use sealbus_model::{Rate, RunId, Time, View, ViewId};
+
+use super::capsules::{Permit, SealedCapsule};
+use super::period::Period;
+use super::roots::Roots;
+use super::rounds::Rounds;
+use crate::mesh::base::Base;
+use crate::mesh::rate_limit::Quota;
+use crate::publish::ViewTally;
+use crate::wire::management::RunStage;
+use crate::wire::mesh::{Epoch, Nonce, Term};
+use crate::wire::snapshot::PublishRights;
+
+pub struct Source {
+    pub(super) base: Base,
+    pub(super) salt: Nonce,
+    pub(super) library: Option<Arc<dyn Library>>,
+    pub(super) rights: PublishRights,
+    pub(super) transforms: Result<Transforms, Unusable>,
+    pub(super) rate: Option<Rate>,
+    pub(super) permits: BTreeMap<Epoch, Arc<Permit>>,
+    /// `None` until the first ticket.
+    pub(super) period: Option<Period>,
+    /// Until when the period may take events. It takes none once a snapshot has outdated it.
+    pub(super) period_until: Time,
+    /// Capsules that have yet to get a lane.
+    pub(super) spares: HashMap<(Term, Cell), SealedCapsule>,
+    /// The cells that are to get capsules for the next epoch ahead of it.
+    pub(super) busy_cells: Option<Vec<(usize, Cell)>>,
+    pub(super) quota: Quota,
+    pub(super) rounds: Rounds,
+    pub(super) roots: Roots,
+    pub(super) tally: BTreeMap<ViewId, ViewTally>,
+    pub(super) stage: RunStage,
+    pub(super) ended_at: Option<Time>,
+}
+
+impl Source {
+    pub fn run(&self) -> RunId {
+        self.rounds.header.run
+    }
+
+    pub fn stage(&self) -> RunStage {
+        self.stage
+    }
+
+    pub fn has_unsealed(&self) -> bool {
+        self.rounds.has_unsealed()
+    }
+
+    /// Whether it lacks only the authority's answer to take events.
+    pub fn awaits_authority(&self, now: Time) -> bool {
+        self.ended_at.is_none() && (self.stage == RunStage::Starting || now >= self.period_until)
+    }
+
+    /// If not, `publish` would only say to wait.
+    pub fn may_take_events(&self) -> bool {
+        let is_refusing = self.unusable_module().is_some_and(|unusable| unusable.obstacle != Obstacle::Awaited);
+        is_refusing || (self.period_until > Time::MIN && self.rounds.has_room())
+    }
+
+    pub fn unusable_module(&self) -> Option<&Unusable> {
+        self.transforms.as_ref().err()
+    }
+
+    pub fn accepted_events(&self) -> u64 {
+        self.rounds.accepted
+    }
+
+    /// Every subscriber that is keeping up has this many, or has been told of a gap.
+    pub fn acknowledged_events(&self) -> u64 {
+        self.rounds.acknowledged
+    }
+
+    /// At least how many events a module failed on, and how many came before the first.
+    pub fn losses(&self) -> (u64, Option<u64>) {
+        (self.rounds.lost, self.rounds.first_loss)
+    }
+
+    pub fn rate(&self) -> Option<Rate> {
+        self.rate
+    }
+
+    pub fn allowed(&self) -> &View {
+        &self.rights.allowed
+    }
+
+    pub fn tally(&self) -> Vec<ViewTally> {
+        self.tally.values().cloned().collect()
+    }
+
+    pub(super) fn renew_period(&mut self, now: Time) {
+        if now < self.period_until && self.period.as_ref().is_some_and(|period| !period.is_full()) {
+            return;
+        }
+        let (member, stock) = (&self.base.member, &mut self.base.feeds.stock);
+        let epoch = member.facts.epochs_at(now).into_iter().next();
+        let found = epoch.and_then(|epoch| Some((self.permits.get(&epoch)?, member.facts.span(epoch)?)));
+        let (Some((permit, span)), Ok(transforms), None) = (found, &self.transforms, self.ended_at) else {
+            return self.period_until = Time::MIN;
+        };
+        self.period.iter_mut().for_each(|period| self.rounds.end_round(period, false, stock, now));
+        let (views, rounds) = (&self.rights.views, self.rounds.header.number);
+        self.period =
+            Some(Period::new(permit.clone(), member.policy, views, transforms.clone(), self.period.as_ref(), rounds));
+        (self.period_until, self.busy_cells) = (span.end, None);
+        self.spares.retain(|(term, _), _| term.epoch >= permit.ticket.epoch);
+        for view in views {
+            let fresh = ViewTally { id: view.id, is_reachable: false, events: 0, withheld: 0 };
+            self.tally.entry(view.id).or_insert(fresh).is_reachable |= view.key.is_some();
+        }
+    }
+}

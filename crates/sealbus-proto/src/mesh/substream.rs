@@ -1,0 +1,79 @@
+//! A lane: the chunks of one run that follow under one capsule.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bytes::{Buf, BufMut, Bytes};
+use sealbus_crypto::Digest;
+use sealbus_crypto::mesh::{Parameters, SubscriptionKey};
+use sealbus_crypto::stack::Transforms;
+use sealbus_model::View;
+use sealbus_model::mesh::Region;
+
+use super::labelling::Labelling;
+use crate::subscribe::Fault;
+use crate::wire::mesh::{Announcement, Term, Ticket};
+
+/// Its announcement has been verified.
+pub struct Lane {
+    pub(super) announcement: Announcement,
+    pub(super) ticket: Ticket,
+    pub(super) context: Digest,
+    /// As it is sent on.
+    pub(super) frame: Bytes,
+    /// A bit for each of this peer's seats that it matches.
+    pub(super) virtual_peers: u64,
+    /// If it is for this member's view.
+    pub(super) opening: Option<Arc<Opening>>,
+    /// Whether the stock, and the inbox, have counted its size.
+    pub(super) is_stocked: AtomicBool,
+    pub(super) is_queued: AtomicBool,
+}
+
+/// All that it takes to open the capsules of one term, and what follows under them.
+pub(super) struct Opening {
+    pub(super) labelling: Arc<Labelling>,
+    pub(super) parameters: Arc<Parameters>,
+    pub(super) keys: Vec<SubscriptionKey>,
+    pub(super) regions: Vec<Region>,
+    pub(super) view: View,
+    pub(super) transforms: Result<Transforms, Fault>,
+}
+
+impl Lane {
+    pub(super) fn number(&self) -> u32 {
+        self.announcement.lane
+    }
+
+    pub(super) fn term(&self) -> Term {
+        Term { epoch: self.ticket.epoch, view: self.announcement.view, key_version: self.announcement.key_version }
+    }
+}
+
+/// Sealed after a chunk's events. It keeps a cell in order from one capsule to the next, without showing peers that
+/// the two are for the same cell.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Order {
+    /// Each event's number in its view.
+    pub(super) seqs: Vec<u64>,
+    /// That of the cell's last event before these, if its publisher remembers one.
+    pub(super) previous: Option<u64>,
+    /// All the cell's earlier events are in this many rounds.
+    pub(super) rounds_before: u64,
+}
+
+impl Order {
+    pub(super) fn append_to(&self, plaintext: &mut Vec<u8>) {
+        let all = [self.previous.unwrap_or(u64::MAX), self.rounds_before].into_iter().chain(self.seqs.iter().copied());
+        all.for_each(|number| plaintext.put_u64(number));
+    }
+
+    pub(super) fn take_from(plaintext: &mut Bytes, count: u32) -> Option<Self> {
+        let length = usize::try_from(count).ok()?.checked_add(2)?.checked_mul(8)?;
+        let mut tail = plaintext.split_off(plaintext.len().checked_sub(length)?);
+        let (previous, rounds_before) = (Some(tail.get_u64()).filter(|seq| *seq != u64::MAX), tail.get_u64());
+        let seqs: Vec<u64> = (0..count).map(|_| tail.get_u64()).collect();
+        let is_rising = previous.iter().chain(&seqs).chain([&u64::MAX]).is_sorted_by(|one, next| one < next);
+        is_rising.then_some(Self { seqs, previous, rounds_before })
+    }
+}

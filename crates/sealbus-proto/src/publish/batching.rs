@@ -1,0 +1,128 @@
+//! TODO
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::batch::BatchKind;
+use sealbus_model::event::{has_fields, sealed_size};
+use sealbus_model::rate::tick_at;
+use sealbus_model::{Event, NodeId, Parsed, Time, share};
+
+use super::error::PublishError;
+use super::limits::{FULL_BATCH_BYTES, HEARTBEAT_INTERVAL, SIGNING_GAP};
+use super::run::Publishing;
+use super::view_writer::Lane;
+
+/// What each waiting KiB adds to that gap for each view, up to the longest. So the busier a run, and the more there are
+/// to verify each batch, the fuller its batches.
+const GAP_PER_KIB: Duration = Duration::from_micros(16);
+const LONGEST_GAP: Duration = Duration::from_millis(3);
+/// With several views, a batch is full when one of them is, or when all together have this many times as much.
+const FULL_VIEWS: usize = 4;
+
+impl Publishing {
+    /// After an error the run goes on, without that event.
+    pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
+        assert!(!self.ended, "a run that has ended takes no events");
+        self.check(now).map_err(PublishError::Expired)?;
+        if let Some(unusable) = &self.held_up_by {
+            return Err(PublishError::Module(unusable.clone()));
+        }
+        let size = sealed_size(&event);
+        if size > self.max_content_bytes {
+            return Err(PublishError::TooLarge { limit: self.max_content_bytes });
+        }
+        if !self.takes_shares && !share::shares(&event).is_empty() {
+            return Err(PublishError::SharesNeedBroker);
+        }
+        let time = event.time().unwrap_or(now);
+        let (event, tick) = (event.with_time(time), self.rate.map_or(0, |rate| tick_at(rate, time)));
+        if tick != self.tick || self.unsealed_bytes + size > self.max_content_bytes {
+            self.seal_events(now);
+            self.tick = tick;
+        }
+        let parsed = Parsed::new(&event).in_stream(self.rate, &self.pseudonym_keys);
+        if !self.allowed.is_full() && !self.allowed.admits(&parsed) {
+            return Err(PublishError::OutsideGrant);
+        }
+        if !self.has_unsealed() {
+            self.gathering_since = now;
+        }
+        self.unsealed_bytes += self.lanes.iter_mut().map(|lane| lane.offer(&parsed)).sum::<usize>();
+        self.accepted += 1;
+        self.opaque += u64::from(self.takes_shares && !has_fields(&event));
+        if self.lanes.iter().any(Lane::has_loss) {
+            self.seal_with_loss(now);
+        } else if self.is_full() || self.is_overdue(now) {
+            self.seal_events(now);
+        } else if self.unsealed_bytes == 0 {
+            self.sealed = self.accepted;
+            self.window.complete(self.accepted);
+        }
+        Ok(())
+    }
+
+    /// Seals what is waiting, and signs the end of the run.
+    pub fn end(&mut self, now: Time) {
+        if !self.ended {
+            self.seal_events(now);
+            self.sign_marks(BatchKind::End, Vec::new(), now);
+            self.ended = true;
+        }
+    }
+
+    /// The next batch to send on the present connection to this relay.
+    pub fn poll_send(&mut self, relay: NodeId, now: Time) -> Option<Bytes> {
+        self.check(now).ok()?;
+        if !self.window.has_unsent(relay) && self.poll_wait(now).is_zero() {
+            if self.has_unsealed() {
+                self.seal_events(now);
+            } else {
+                self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+            }
+        }
+        // A run that is always busy must still mark the views that get none of its events.
+        if !self.ended && now.distance(self.marked_at) >= HEARTBEAT_INTERVAL && self.window.has_room() {
+            self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+        }
+        self.window.next_unsent(relay)
+    }
+
+    /// How long until `poll_send` has something that it does not have now, if nothing else happens.
+    pub fn poll_wait(&self, now: Time) -> Duration {
+        if self.ended || !self.window.has_room() || self.check(now).is_err() {
+            HEARTBEAT_INTERVAL
+        } else if self.has_unsealed() {
+            self.gap().saturating_sub(now.distance(self.next.sealed_at))
+        } else {
+            HEARTBEAT_INTERVAL.saturating_sub(now.distance(self.marked_at))
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        let is_slowed = self.full_batch_bytes < FULL_BATCH_BYTES;
+        self.unsealed_bytes >= self.full_batch_bytes
+            && (is_slowed
+                || self.unsealed_bytes >= FULL_VIEWS * FULL_BATCH_BYTES
+                || self.lanes.iter().any(|lane| lane.unsealed_bytes() >= FULL_BATCH_BYTES))
+    }
+
+    /// Call this after waking whoever calls `poll_send`. Where events have been coming one by one, it seals the newest
+    /// while that thread wakes.
+    pub fn seal_if_lone(&mut self, now: Time) {
+        if self.was_lone && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
+            self.seal_events(now);
+        }
+    }
+
+    /// A driver's timers are coarser than the gap, so a steady run ends its own batches. One whose relay has yet to be
+    /// sent the last gains nothing by that.
+    fn is_overdue(&self, now: Time) -> bool {
+        let gathered = now.distance(self.gathering_since);
+        gathered >= SIGNING_GAP && gathered >= self.gap() && self.window.has_idle_relay()
+    }
+
+    fn gap(&self) -> Duration {
+        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.lanes.len()) >> 10) as u32)
+    }
+}

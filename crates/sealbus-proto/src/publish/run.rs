@@ -1,0 +1,150 @@
+//! TODO
+
+use sealbus_crypto::PseudonymKeys;
+use sealbus_crypto::batch::BatchHeader;
+use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::stack::Unusable;
+use sealbus_model::{NodeId, Rate, Time, View, ViewId};
+
+use super::counts::ViewTally;
+use super::sealer::{Sealer, SigningContext};
+use super::view_writer::Lane;
+use super::window::Window;
+use crate::wire::management::{RunReport, RunStage};
+use crate::wire::snapshot::{Expiry, SealingView, Validity};
+
+pub struct Publishing {
+    /// The header of the next batch, but for its kind.
+    pub(super) next: BatchHeader,
+    pub(super) signing_context: SigningContext,
+    pub(super) sealer: Sealer,
+    /// What keeps the run from taking up a new policy. Until it can, it seals no more events under the old one.
+    pub(super) held_up_by: Option<Unusable>,
+    pub(super) allowed: View,
+    pub(super) views: Vec<SealingView>,
+    pub(super) pseudonym_keys: PseudonymKeys,
+    pub(super) takes_shares: bool,
+    pub(super) rate: Option<Rate>,
+    /// In a stream with a rate, that of every unsealed event.
+    pub(super) tick: i64,
+    pub(super) full_batch_bytes: usize,
+    pub(super) max_content_bytes: usize,
+    pub(super) validity: Result<Validity, Expiry>,
+    /// The full view comes last, so that a relay which has an event there has it in every view.
+    pub(super) lanes: Vec<Lane>,
+    pub(super) ended_views: Vec<ViewTally>,
+    pub(super) window: Window,
+    pub(super) accepted: u64,
+    /// How many of those are in batches, or were dropped by filters.
+    pub(super) sealed: u64,
+    pub(super) lost: u64,
+    pub(super) first_loss: Option<u64>,
+    pub(super) unsealed_bytes: usize,
+    /// When the first of the unsealed events came.
+    pub(super) gathering_since: Time,
+    /// The last batch of events held one, and it came after a pause.
+    pub(super) was_lone: bool,
+    pub(super) marked_at: Time,
+    /// As of `marked_at`, so that the authority hears of a busy run only so often.
+    pub(super) withheld: Vec<(ViewId, u64)>,
+    /// In broker mode: events with no fields, which the broker will keep from limited views.
+    pub(super) opaque: u64,
+    pub(super) ended: bool,
+}
+
+impl Publishing {
+    pub fn check(&self, now: Time) -> Result<(), Expiry> {
+        self.validity?.check(now)
+    }
+
+    /// Whether `publish` may be called. If not, wait for an acknowledgement, or for the module in `awaited_module`.
+    pub fn has_room(&self) -> bool {
+        self.window.has_room() && self.awaited_module().is_none()
+    }
+
+    pub fn awaited_module(&self) -> Option<&Unusable> {
+        self.held_up_by.as_ref().filter(|unusable| unusable.obstacle == Obstacle::Awaited)
+    }
+
+    pub fn has_unsealed(&self) -> bool {
+        self.unsealed_bytes > 0
+    }
+
+    pub fn handle_acknowledgement(&mut self, relay: NodeId, batch: u64, now: Time) {
+        self.window.acknowledge(relay, batch, now);
+    }
+
+    /// On a new connection, all that is unacknowledged is sent again, byte for byte.
+    pub fn handle_connected(&mut self, relay: NodeId) {
+        self.window.set_down(relay, false);
+    }
+
+    pub fn handle_disconnected(&mut self, relay: NodeId, now: Time) {
+        self.window.set_down(relay, true);
+        self.window.review(now);
+    }
+
+    /// Call this while waiting for acknowledgements, since one relay may have stopped giving them.
+    pub fn handle_waiting(&mut self, now: Time) {
+        self.window.review(now);
+    }
+
+    pub fn rate(&self) -> Option<Rate> {
+        self.rate
+    }
+
+    pub fn accepted_events(&self) -> u64 {
+        self.accepted
+    }
+
+    /// At least this many events are missing from some view because a module failed. They count as acknowledged.
+    pub fn lost_events(&self) -> u64 {
+        self.lost
+    }
+
+    /// How many events came before the first that may have been lost.
+    pub fn first_loss(&self) -> Option<u64> {
+        self.first_loss
+    }
+
+    pub fn acknowledged_events(&self) -> u64 {
+        self.window.acknowledged_events().unwrap_or(0)
+    }
+
+    pub fn allowed(&self) -> &View {
+        &self.allowed
+    }
+
+    /// Whether the run can never go on, unlike one whose lease has ended.
+    pub fn is_stopped(&self) -> bool {
+        self.validity.is_err()
+    }
+
+    pub fn stage(&self) -> RunStage {
+        match self.window.acknowledged_events() {
+            None => RunStage::Starting,
+            Some(_) if self.ended && self.window.is_empty() => {
+                RunStage::Finished { end_sealed_at: self.next.sealed_at }
+            }
+            Some(_) => RunStage::Live,
+        }
+    }
+
+    pub fn report(&self) -> RunReport {
+        let BatchHeader { stream, run, began_at, policy, .. } = self.next;
+        let key_versions = self.lanes.iter().map(Lane::key_version).collect();
+        let (stack, withheld) = (self.sealer.stack.clone(), self.withheld.clone());
+        RunReport { stream, run, began_at, policy, stack, key_versions, withheld, stage: self.stage() }
+    }
+
+    /// The sum of the counts in `report`.
+    pub fn withheld_events(&self) -> u64 {
+        self.withheld.iter().map(|(_, count)| count).sum()
+    }
+
+    pub fn tally(&self) -> Vec<ViewTally> {
+        let mut all: Vec<ViewTally> = self.lanes.iter().map(Lane::tally).chain(self.ended_views.clone()).collect();
+        all.sort_by_key(|tally| tally.id);
+        all
+    }
+}

@@ -1,0 +1,63 @@
+//! TODO
+
+use bytes::Bytes;
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES};
+use sealbus_model::{Time, ViewId};
+
+use super::counts::withheld_of;
+use super::limits::{CHUNK_OVERHEAD_BYTES, SIGNING_GAP};
+use super::run::Publishing;
+use super::view_writer::Lane;
+
+impl Publishing {
+    /// One batch, unless copies of a large event for many views need several.
+    pub(super) fn seal_events(&mut self, now: Time) {
+        if std::mem::take(&mut self.unsealed_bytes) == 0 {
+            return;
+        }
+        self.was_lone = self.accepted == self.sealed + 1 && self.gathering_since >= self.next.sealed_at + SIGNING_GAP;
+        self.next.sealed_at = now.max(self.next.sealed_at);
+        let (mut chunks, mut size) = (Vec::new(), 0);
+        for index in 0..self.lanes.len() {
+            let Some(chunk) = self.lanes[index].seal(&self.next, self.tick) else { continue };
+            let chunk_size = CHUNK_OVERHEAD_BYTES + chunk.ciphertext().map_or(0, Bytes::len);
+            if size + chunk_size > MAX_SEALED_BYTES && !chunks.is_empty() {
+                self.sign(BatchKind::Events, std::mem::take(&mut chunks), None);
+                size = 0;
+            }
+            chunks.push(chunk);
+            size += chunk_size;
+        }
+        self.sign(BatchKind::Events, chunks, Some(self.accepted));
+    }
+
+    pub(super) fn seal_with_loss(&mut self, now: Time) {
+        self.seal_events(now);
+        (self.sealed, self.next.sealed_at) = (self.accepted - 1, now.max(self.next.sealed_at));
+        let losses = self.lanes.iter_mut().filter_map(|lane| lane.seal_loss(&self.next, self.tick)).collect();
+        self.sign(BatchKind::Events, losses, Some(self.accepted));
+    }
+
+    pub(super) fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
+        marks.extend(self.lanes.iter().map(Lane::mark));
+        self.withheld = withheld_of(self.tally());
+        self.withheld.extend((self.opaque > 0).then_some((ViewId::FULL, self.opaque)));
+        (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
+        self.sign(kind, marks, None);
+    }
+
+    fn sign(&mut self, kind: BatchKind, chunks: Vec<Chunk>, completes_events: Option<u64>) {
+        let most = |only_lost: bool| {
+            let counted = chunks.iter().filter(|chunk| !only_lost || chunk.is_lost());
+            counted.map(|chunk| u64::from(chunk.header().count)).max().unwrap_or(0)
+        };
+        let (in_all, in_lost) = (most(false), most(true));
+        let signed = Batch::sign(BatchHeader { kind, ..self.next }, chunks, &self.sealer.signers);
+        self.lost += if signed.is_ok() { in_lost } else { in_all };
+        self.first_loss = self.first_loss.or((self.lost > 0).then_some(self.sealed));
+        self.sealed = completes_events.unwrap_or(self.sealed);
+        let (Ok(batch) | Err(batch)) = signed;
+        self.window.push(batch, completes_events);
+        self.next.number += 1;
+    }
+}

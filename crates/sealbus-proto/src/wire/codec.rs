@@ -1,0 +1,22 @@
+//! TODO
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const MAX_NESTING: usize = 32;
+
+pub fn encode<T: Serialize>(message: &T) -> Vec<u8> {
+    let mut out = Vec::new();
+    ciborium::into_writer(message, &mut out).expect("our own types always encode to memory");
+    out
+}
+
+pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, BadMessage> {
+    // The decoder's own errors may quote the input, which can hold keys.
+    let message = ciborium::de::from_reader_with_recursion_limit(&mut bytes, MAX_NESTING).map_err(|_| BadMessage)?;
+    if bytes.is_empty() { Ok(message) } else { Err(BadMessage) }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("the message is malformed, or from a later release of Sealbus")]
+pub struct BadMessage;

@@ -1,0 +1,88 @@
+//! TODO
+
+use sealbus_crypto::exchange::Share;
+use sealbus_model::NodeId;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::enrol::NodeKeys;
+
+const MAGIC: &[u8; 3] = b"SBM";
+const VERSION: u8 = 2;
+
+/// What a node sends in clear before the handshake, to say which pad keys it. It is also the Noise prologue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Greeting {
+    pub purpose: Purpose,
+    pub node: NodeId,
+    pub generation: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Keyed by the pad in an invite.
+    Join = 0,
+    /// Keyed by the pad that joining made.
+    Link = 1,
+    /// No handshake follows, but a pad conversation.
+    Pad = 2,
+}
+
+impl Greeting {
+    pub const BYTES: usize = 25;
+
+    pub fn encode(&self) -> Vec<u8> {
+        [MAGIC.as_slice(), &[VERSION, self.purpose as u8], self.node.as_bytes(), &self.generation.to_be_bytes()]
+            .concat()
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, HandshakeError> {
+        let decoded = || {
+            let ([VERSION, purpose], rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()? else { return None };
+            let (node, generation) = rest.split_first_chunk()?;
+            Some(Self {
+                purpose: *[Purpose::Join, Purpose::Link, Purpose::Pad].get(usize::from(*purpose))?,
+                node: NodeId::from_bytes(*node),
+                generation: u32::from_be_bytes(generation.try_into().ok()?),
+            })
+        };
+        decoded().ok_or(HandshakeError::Version)
+    }
+}
+
+/// Why an authority will not talk. It is sent in clear, as one byte, so it may explain but must change no state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum HandshakeError {
+    #[error("the authority there does not know this node or its pad")]
+    Unknown = 1,
+    #[error("this invite has already been used")]
+    Spent = 2,
+    #[error("this invite has expired, or its authority was restored from a backup")]
+    Expired = 3,
+    #[error("this invite has been withdrawn")]
+    Withdrawn = 4,
+    #[error("the two ends speak different versions of the protocol; upgrade the one with the older release of Sealbus")]
+    Version = 5,
+    #[error("this node's pad is out of step with the authority's, whose `status` shows an alarm if that lasts")]
+    Unsettled = 6,
+}
+
+impl HandshakeError {
+    /// `None` for zero, which means "go on".
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled];
+        (byte != 0)
+            .then(|| known.into_iter().find(|handshake_error| *handshake_error as u8 == byte).unwrap_or(Self::Version))
+    }
+}
+
+/// The one message that a joining node sends.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JoinRequest {
+    pub share: Share,
+    pub keys: NodeKeys,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JoinReply {
+    pub share: Share,
+}

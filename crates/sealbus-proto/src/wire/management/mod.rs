@@ -1,0 +1,13 @@
+//! The management link, between a node and its authority.
+
+mod greeting;
+mod messages;
+mod report;
+
+pub use greeting::{Greeting, HandshakeError, JoinReply, JoinRequest, Purpose};
+pub use messages::{
+    ALARM_INTERVAL, FromAuthority, MAX_MESSAGE_BYTES, MAX_RECOVERY_COPIES, MODULE_PIECE_BYTES, ToAuthority,
+};
+pub use report::{
+    Count, LinkReport, MAX_REPORTED, PathReport, Report, RunReport, RunStage, SubscriptionReport, Traffic,
+};

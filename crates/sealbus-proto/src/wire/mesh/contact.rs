@@ -1,0 +1,36 @@
+//! TODO
+
+use sealbus_crypto::digest;
+use sealbus_crypto::mesh::Verifier;
+use sealbus_model::{FixedBytes, NodeId};
+use serde::{Deserialize, Serialize};
+
+use crate::wire::{self, is_address};
+
+/// Chosen by a process, and told only to its authority.
+pub type Nonce = FixedBytes<16>;
+
+/// The pseudonym of one publisher or subscription, and a publisher's run too. No other member can bring it about.
+pub fn peer_id(member: NodeId, nonce: &Nonce) -> NodeId {
+    let hash = digest(&[b"sealbus/v1/mesh/peer", member.as_bytes(), &nonce.0]);
+    NodeId::from_bytes(*hash.0.first_chunk().expect("a digest has 32 bytes"))
+}
+
+/// A publisher's nonce commits to its key, so that it cannot show peers two keys for one run.
+pub fn publisher_nonce(salt: &Nonce, key: &Verifier) -> Nonce {
+    let hash = digest(&[b"sealbus/v1/mesh/publisher", &salt.0, &wire::encode(key)]);
+    FixedBytes(*hash.0.first_chunk().expect("a digest has 32 bytes"))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    pub id: NodeId,
+    #[serde(deserialize_with = "address")]
+    pub address: String,
+}
+
+pub(super) fn address<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Some(String::deserialize(deserializer)?)
+        .filter(|text| is_address(text))
+        .ok_or(serde::de::Error::custom("no address"))
+}

@@ -1,0 +1,178 @@
+//! TODO
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::Digest;
+use sealbus_crypto::batch::MAX_CHUNKS;
+use sealbus_crypto::builtin::pairwise::MAX_READERS;
+use sealbus_crypto::certificate::Certificate;
+use sealbus_crypto::exchange::Mailbox;
+use sealbus_crypto::module::{Library, ModuleId, Succession};
+use sealbus_crypto::stack::{Layer, Modules};
+use sealbus_model::{Action, Domain, NodeId, RoleName, StreamId, StreamName, Time};
+use serde::{Deserialize, Serialize};
+
+use super::path::Path;
+use super::relay::RelayAssignment;
+use super::rights::{PublishRights, ReadRights};
+use super::roots::Roots;
+use super::stream::StreamFacts;
+use crate::wire;
+use crate::wire::attest::Provisioning;
+use crate::wire::broker::{BrokerAssignment, Served, Unserved};
+use crate::wire::carrier::Via;
+use crate::wire::partner::{Export, FederationState};
+use crate::wire::routing::{Need, Neighbour, Plan};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub revision: u64,
+    /// Every lease counts from here.
+    pub issued_at: Time,
+    #[serde(rename = "holdings")]
+    pub config: NodeConfig,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeConfig {
+    pub revoked: bool,
+    pub roles: Vec<RoleName>,
+    pub certificate: Certificate,
+    /// Sent after the certificate while an old root overlaps the new.
+    pub issuers: Vec<Bytes>,
+    pub roots: Roots,
+    pub banned: BTreeSet<ModuleId>,
+    /// Every change of the approval key, oldest first.
+    pub successions: Vec<Succession>,
+    pub authority: Vec<String>,
+    /// For a member.
+    pub streams: Vec<StreamAccess>,
+    /// Other domains' streams. The member moves each to `streams` as it unwraps it.
+    pub imported: Vec<Export>,
+    /// For a relay. It holds no key, filter or field name.
+    pub carried: Vec<RelayAssignment>,
+    pub neighbours: Vec<Neighbour>,
+    /// Of the domains to which its links lead. Each vouches only for that domain's own relays.
+    pub foreign_roots: BTreeMap<Domain, Roots>,
+    /// For a child authority or a peer.
+    #[serde(rename = "dealings")]
+    pub federation: Option<FederationState>,
+    /// For a broker. It holds the charter, which is another snapshot, sealed.
+    #[serde(rename = "briefing")]
+    pub provisioning: Option<Arc<Provisioning>>,
+    /// Only in a charter.
+    #[serde(rename = "brokerage")]
+    pub broker_assignment: Option<Arc<BrokerAssignment>>,
+}
+
+impl NodeConfig {
+    pub fn issuers_at(&self, now: Time) -> &[Bytes] {
+        if self.roots.is_overlapping(now) { &self.issuers } else { &[] }
+    }
+
+    /// The roots that may vouch for this node: its own domain's if it is a foreign neighbour, and otherwise ours.
+    pub fn roots_for(&self, node: NodeId) -> &Roots {
+        let neighbour = self.neighbours.iter().find(|neighbour| neighbour.id == node);
+        neighbour.and_then(|neighbour| self.foreign_roots.get(neighbour.name.domain())).unwrap_or(&self.roots)
+    }
+
+    /// What cannot be opened, or could not be used, is left out.
+    pub fn unwrap_imports(&mut self, mailbox: &Mailbox) {
+        let unwrap = |Export { member, stream, paths, plans, broker, rights }| {
+            let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
+            let (publish, read): (Option<PublishRights>, _) = wire::decode(&rights).ok()?;
+            let is_usable = publish.as_ref().is_none_or(|rights| {
+                (1..=MAX_CHUNKS / 2).contains(&rights.views.len())
+                    && rights.pair_keys.len() <= MAX_READERS
+                    && rights.views.is_sorted_by(|one, next| one.id < next.id)
+            });
+            is_usable.then_some(StreamAccess { stream, paths, plans, broker, via: None, publish, read })
+        };
+        self.streams.extend(self.imported.drain(..).filter_map(unwrap));
+    }
+}
+
+impl Snapshot {
+    pub fn stream(&self, id: StreamId) -> Option<&StreamAccess> {
+        self.config.streams.iter().find(|access| access.stream.id == id)
+    }
+
+    pub fn stream_named(&self, name: &StreamName) -> Option<&StreamAccess> {
+        self.config.streams.iter().find(|access| access.stream.name == *name)
+    }
+
+    /// With nothing that gives anyone a right, or that says whom to trust.
+    pub fn disarmed(&self) -> Self {
+        let (streams, imported, carried, neighbours, foreign_roots, roots, broker_assignment) = Default::default();
+        let kept = self.config.clone();
+        Self {
+            config: NodeConfig {
+                streams,
+                imported,
+                carried,
+                neighbours,
+                foreign_roots,
+                roots,
+                broker_assignment,
+                ..kept
+            },
+            ..*self
+        }
+    }
+
+    pub fn modules(&self, library: Option<Arc<dyn Library>>) -> Modules {
+        Modules { library, banned: self.config.banned.clone() }
+    }
+
+    /// The added modules that this node may have to run, those for publishing first. Some may come more than once.
+    pub fn added_modules(&self) -> impl Iterator<Item = (Digest, &Layer)> {
+        let streams = || self.config.streams.iter();
+        let sealing = streams().flat_map(|access| &access.publish).flat_map(|rights| rights.stack.layers());
+        let keys = streams().flat_map(|access| &access.read).flat_map(|rights| rights.keys.iter().rev());
+        let opening = keys.flat_map(|key| key.stack.layers());
+        let added = sealing.chain(opening).filter_map(|layer| Some((layer.hash?, layer)));
+        added.filter(|(hash, _)| !self.config.banned.contains(&ModuleId::Added(*hash)))
+    }
+
+    /// When each ends.
+    pub fn leases(&self) -> BTreeMap<&StreamName, Time> {
+        let used = self.config.streams.iter().map(|access| &access.stream);
+        let all = used.chain(self.config.carried.iter().map(|assignment| &assignment.stream));
+        all.map(|stream| (&stream.name, stream.lease_end(self.issued_at))).collect()
+    }
+
+    pub(crate) fn shortest_lease(&self) -> Option<Duration> {
+        let streams = self.config.streams.iter().map(|access| &access.stream);
+        let leases =
+            streams.chain(self.config.carried.iter().map(|assignment| &assignment.stream)).map(|stream| stream.lease);
+        leases.chain(self.config.federation.as_ref().and_then(|federation| federation.shortest_lease)).min()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamAccess {
+    pub stream: StreamFacts,
+    /// A publisher sends everything to each. In broker mode there is at most one, and a subscriber uses it too.
+    pub paths: Vec<Path>,
+    pub plans: Vec<Plan>,
+    pub broker: Option<Result<Served, Unserved>>,
+    pub via: Option<Arc<Via>>,
+    pub publish: Option<PublishRights>,
+    pub read: Option<ReadRights>,
+}
+
+impl StreamAccess {
+    pub fn plan(&self, need: Need) -> Option<&Plan> {
+        self.plans.iter().find(|plan| plan.need == need)
+    }
+
+    pub fn allows(&self, action: Action) -> bool {
+        match action {
+            Action::Publish => self.publish.is_some(),
+            Action::Subscribe => self.read.is_some(),
+        }
+    }
+}
