@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::subscribe::{Delivery, Notice, Position, Received};
 use crate::wire::BadMessage;
 use crate::wire::broker::{ControlMessage, Numbering, Place, ToSubscriber, WithdrawnBatch};
-use crate::wire::notice::KeptNotice;
+use crate::wire::notice::StoredNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
 
@@ -27,10 +27,11 @@ pub struct Following {
     views: BTreeMap<RunId, ViewId>,
     /// Those of `review` that `next_notice` has yet to give.
     #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
-    unreported: VecDeque<KeptNotice>,
+    unreported: VecDeque<StoredNotice>,
     /// The policy version of the last narrowing that it has reported.
     #[serde(skip)]
-    told_of_narrowing: Option<u64>,
+    #[serde(rename = "told_of_narrowing")]
+    reported_narrowing: Option<u64>,
 }
 
 impl Stored for Following {
@@ -44,7 +45,7 @@ impl Following {
             delivered: BTreeMap::new(),
             views: BTreeMap::new(),
             unreported: VecDeque::new(),
-            told_of_narrowing: None,
+            reported_narrowing: None,
         }
     }
 
@@ -65,7 +66,7 @@ impl Following {
                 false => Notice::PublisherSilent { publisher, run, last_heard: None },
             })
         };
-        self.unreported.extend(rights.runs.iter().filter_map(notice).map(KeptNotice));
+        self.unreported.extend(rights.runs.iter().filter_map(notice).map(StoredNotice));
     }
 
     pub fn next_notice(&mut self) -> Option<Notice> {
@@ -92,8 +93,8 @@ impl Following {
                     Numbering::Whole(seq) => (ViewId::FULL, Some(seq)),
                     Numbering::InView(view) => (view, None),
                 };
-                if let Some(((batch, place), next)) = last.filter(|((batch, _), _)| *batch == one.order.0)
-                    && place < u32::MAX
+                if let Some(((batch, index), next)) = last.filter(|((batch, _), _)| *batch == one.order.0)
+                    && index < u32::MAX
                     && self.views.get(&one.run).is_some_and(|earlier| *earlier != view)
                 {
                     // The batch has come again in another view, whose places say nothing of what was delivered.
@@ -132,23 +133,25 @@ impl Following {
                 forgotten.iter().for_each(|run| _ = (self.delivered.remove(run), self.views.remove(run)));
                 Ok(may_skip.then_some(Delivery::Notice(Notice::Gap { publisher: None, run: None, missing: None })))
             }
-            ToSubscriber::Control(ControlMessage::Withdrawn(batch)) => Ok(self.pass_over(batch).map(Delivery::Notice)),
+            ToSubscriber::Control(ControlMessage::Withdrawn(batch)) => {
+                Ok(self.skip_withdrawn(batch).map(Delivery::Notice))
+            }
             ToSubscriber::Control(_) => Ok(None),
         }
     }
 
     /// A batch that was delivered whole is not wanted in another view. Any other may be a loss.
-    fn pass_over(&mut self, batch: WithdrawnBatch) -> Option<Notice> {
+    fn skip_withdrawn(&mut self, batch: WithdrawnBatch) -> Option<Notice> {
         let is_same_view = self.views.get(&batch.run) == Some(&batch.view);
-        if let Some(((number, place), _)) = self.delivered.get_mut(&batch.run) {
-            if *number == batch.last.0 && is_same_view && *place >= batch.last.1 {
-                *place = u32::MAX;
+        if let Some(((number, index), _)) = self.delivered.get_mut(&batch.run) {
+            if *number == batch.last.0 && is_same_view && *index >= batch.last.1 {
+                *index = u32::MAX;
             }
-            if (*number, *place) >= (batch.last.0, u32::MAX) {
+            if (*number, *index) >= (batch.last.0, u32::MAX) {
                 return None;
             }
         }
         let policy = batch.lost_to?;
-        (self.told_of_narrowing.replace(policy) != Some(policy)).then_some(Notice::AccessInterrupted {})
+        (self.reported_narrowing.replace(policy) != Some(policy)).then_some(Notice::AccessInterrupted {})
     }
 }

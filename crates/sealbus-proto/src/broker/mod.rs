@@ -10,10 +10,10 @@ mod following;
 mod log;
 mod outbox;
 mod place;
+mod project;
 mod scan;
 mod subscription;
 mod table;
-mod transform;
 mod transit;
 
 use std::collections::BTreeMap;
@@ -25,7 +25,7 @@ pub use enclave::Enclave;
 pub use following::Following;
 pub use log::Log;
 pub use outbox::Outbox;
-use scan::{Portion, Scan, Sources};
+use scan::{Scan, ScanContext, ScanOutput};
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
 pub use subscription::{Subscription, SubscriptionId};
@@ -34,24 +34,24 @@ pub use transit::Relaying;
 
 use crate::wire::broker::{BrokerPolicy, Change, ControlMessage, Opening};
 use crate::wire::data::RelayError;
-use crate::wire::position::{Access, Position};
+use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::Snapshot;
 
 /// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const SHAPED_PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// Batches that one scan reads before another has a turn.
-const TURN: usize = 16;
+const BATCHES_PER_TURN: usize = 16;
 
 pub struct Broker {
-    sources: Sources,
+    context: ScanContext,
     table: Table,
     /// Reads the present, for all the subscriptions in `live`.
     shared: Scan,
     /// Each with what it knew when it joined that the shared scan did not.
     live: BTreeMap<SubscriptionId, Position>,
     /// Those in `live` that know of a run which the shared scan has never seen.
-    better_informed: Vec<SubscriptionId>,
+    with_own_runs: Vec<SubscriptionId>,
     behind: BTreeMap<SubscriptionId, Scan>,
     last_served: SubscriptionId,
     reported_at: Time,
@@ -62,34 +62,34 @@ impl Broker {
     pub fn open(
         own: NodeId,
         bundle: &Arc<Snapshot>,
-        broker_policy: &Arc<BrokerPolicy>,
+        policy: &Arc<BrokerPolicy>,
         library: Option<Arc<dyn Library>>,
         log: &impl Log,
         now: Time,
     ) -> Result<Self, RelayError> {
-        let sources = Sources::new(own, bundle, broker_policy, library);
+        let context = ScanContext::new(own, bundle, policy, library);
         Ok(Self {
-            shared: Scan::shared(&sources, log, now)?,
-            table: Table::new(broker_policy.clone()),
-            sources,
+            shared: Scan::shared(&context, log, now)?,
+            table: Table::new(policy.clone()),
+            context,
             live: BTreeMap::new(),
-            better_informed: Vec::new(),
+            with_own_runs: Vec::new(),
             behind: BTreeMap::new(),
             last_served: 0,
             reported_at: now,
         })
     }
 
-    pub fn update(&mut self, bundle: &Arc<Snapshot>, broker_policy: &Arc<BrokerPolicy>, log: &impl Log, now: Time) {
-        (self.sources.bundle, self.sources.broker_policy) = (bundle.clone(), broker_policy.clone());
-        self.table.set_policy(broker_policy.clone());
-        self.end_lapsed(log, now);
+    pub fn update(&mut self, bundle: &Arc<Snapshot>, policy: &Arc<BrokerPolicy>, log: &impl Log, now: Time) {
+        (self.context.bundle, self.context.policy) = (bundle.clone(), policy.clone());
+        self.table.set_policy(policy.clone());
+        self.end_expired(log, now);
         self.scans().for_each(|scan| scan.update(bundle, false));
     }
 
     /// Call this once a charter is in effect that was asked for after `has_new_question` was last true.
     pub fn handle_answer(&mut self) {
-        let bundle = self.sources.bundle.clone();
+        let bundle = self.context.bundle.clone();
         self.scans().for_each(|scan| scan.update(&bundle, true));
     }
 
@@ -117,7 +117,7 @@ impl Broker {
 
     pub fn handle_change(&mut self, id: SubscriptionId, change: Change, log: &impl Log) {
         match (self.table.change(id, change.filters), self.table.outbox(id)) {
-            (Ok(()), Some(outbox)) => outbox.push_word(&ControlMessage::Applied { request: change.request }),
+            (Ok(()), Some(outbox)) => outbox.push_control(&ControlMessage::Applied { request: change.request }),
             (Err(refusal), _) => self.refuse(id, refusal, log),
             (Ok(()), None) => {}
         }
@@ -126,20 +126,20 @@ impl Broker {
     pub fn handle_closed(&mut self, id: SubscriptionId, log: &impl Log) {
         self.table.remove(id);
         self.live.remove(&id);
-        self.better_informed.retain(|other| *other != id);
+        self.with_own_runs.retain(|other| *other != id);
         self.behind.remove(&id).into_iter().for_each(|scan| scan.close(log));
     }
 
     /// Does a little of what there is to do, and returns whether it found anything. After an error, `close` it.
     pub fn step(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         let mut has_worked = false;
-        for _ in 0..TURN {
+        for _ in 0..BATCHES_PER_TURN {
             if !self.shared.fetch(log, now)? {
                 break;
             }
-            self.set_apart_the_better_informed(log, now);
-            let portion = self.shared.advance(now);
-            self.serve_live(&portion, log, now);
+            self.detach_those_that_know_the_run(log, now);
+            let output = self.shared.advance(now);
+            self.serve_live(&output, log, now);
             has_worked = true;
         }
         let later = self.behind.range((Bound::Excluded(self.last_served), Bound::Unbounded));
@@ -161,11 +161,11 @@ impl Broker {
         self.scans().for_each(|scan| scan.handle_tick(log, now));
         if now.distance(self.reported_at) >= if is_shaped { SHAPED_PROGRESS_INTERVAL } else { PROGRESS_INTERVAL } {
             self.reported_at = now;
-            self.end_lapsed(log, now);
+            self.end_expired(log, now);
             self.report_shared(now);
             let is_overfull = |id: &SubscriptionId| self.table.outbox(*id).is_some_and(Outbox::is_overfull);
             let stalled: Vec<SubscriptionId> = self.live.keys().copied().filter(is_overfull).collect();
-            stalled.into_iter().for_each(|id| self.set_apart(id, log, now));
+            stalled.into_iter().for_each(|id| self.detach(id, log, now));
             self.behind.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_own(id, now));
         }
     }
@@ -191,13 +191,13 @@ impl Broker {
     ) -> Result<(), RelayError> {
         let Opening { place, filters, rate, follow, shape } = opening;
         let reader = self.table.reader(parties, shape, now)?;
-        let window = Access::of(&reader);
-        let position = place.open(&self.sources.envelope, window);
+        let access = InitialAccess::of(&reader);
+        let position = place.open(&self.context.envelope, access);
         let subscription = Subscription::new(parties, reader, outbox.clone(), shape, rate, position.accept_from());
-        self.table.add(id, subscription.resumed_from(position.began_policy(window)))?;
+        self.table.add(id, subscription.resumed_from(position.began_policy(access)))?;
         self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
-        let (scan, has_earlier) = Scan::own(&self.sources, (position, window), follow, None, log, now)?;
-        outbox.push_word(&ControlMessage::Subscribed { has_earlier });
+        let (scan, has_earlier) = Scan::own(&self.context, (position, access), follow, None, log, now)?;
+        outbox.push_control(&ControlMessage::Subscribed { has_earlier });
         self.behind.insert(id, scan);
         self.report_own(id, now);
         Ok(())
@@ -212,24 +212,24 @@ impl Broker {
         self.handle_closed(id, log);
     }
 
-    fn end_lapsed(&mut self, log: &impl Log, now: Time) {
-        self.table.lapsed(now).into_iter().for_each(|(id, refusal)| self.refuse(id, refusal, log));
+    fn end_expired(&mut self, log: &impl Log, now: Time) {
+        self.table.expired(now).into_iter().for_each(|(id, refusal)| self.refuse(id, refusal, log));
     }
 
-    fn serve_live(&mut self, portion: &Portion, log: &impl Log, now: Time) {
-        let filled = self.table.deliver_live(portion);
-        if portion.has_notice() {
+    fn serve_live(&mut self, output: &ScanOutput, log: &impl Log, now: Time) {
+        let filled = self.table.deliver_live(output);
+        if output.has_notice() {
             self.report_shared(now);
         }
-        filled.into_iter().for_each(|id| self.set_apart(id, log, now));
+        filled.into_iter().for_each(|id| self.detach(id, log, now));
     }
 
     /// Returns whether there was anything to do.
     fn serve_behind(&mut self, id: SubscriptionId, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         let Some(outbox) = self.table.outbox(id).cloned() else { return Ok(false) };
-        for turn in 0..TURN {
+        for turn in 0..BATCHES_PER_TURN {
             let Some(scan) = self.behind.get_mut(&id).filter(|_| outbox.has_room()) else { return Ok(turn > 0) };
-            if scan.may_yield_to(&self.shared, now) {
+            if scan.may_merge_into(&self.shared, now) {
                 self.join_live(id, log, now);
                 return Ok(true);
             }
@@ -237,16 +237,16 @@ impl Broker {
             if !scan.fetch(log, now)? || scan.would_pass(&self.shared) {
                 return Ok(turn > 0);
             }
-            let portion = scan.advance(now);
-            self.table.deliver_to(id, &portion);
-            if let Some(milestone) = &portion.milestone {
+            let output = scan.advance(now);
+            self.table.deliver_to(id, &output);
+            if let Some(milestone) = &output.milestone {
                 // Even through an overflow, or a durable subscriber would meet the same one every time.
-                let progress = scan.progress(&self.sources, true, now);
-                progress.iter().chain([milestone]).for_each(|word| outbox.push_word(word));
-            } else if portion.has_notice() {
+                let progress = scan.progress(&self.context, true, now);
+                progress.iter().chain([milestone]).for_each(|message| outbox.push_control(message));
+            } else if output.has_notice() {
                 self.report_own(id, now);
             }
-            if portion.milestone == Some(ControlMessage::End) {
+            if output.milestone == Some(ControlMessage::End) {
                 self.handle_closed(id, log);
             }
         }
@@ -256,35 +256,35 @@ impl Broker {
     fn join_live(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
         self.report_own(id, now);
         let Some(scan) = self.behind.remove(&id) else { return };
-        let own = scan.yield_to(&self.shared, log);
-        self.better_informed.extend(own.has_runs().then_some(id));
+        let own = scan.merge_into(&self.shared, log);
+        self.with_own_runs.extend(own.has_runs().then_some(id));
         self.live.insert(id, own);
         self.table.set_live(id, true);
     }
 
     /// A subscription that cannot keep up reads the log at its own pace, and delays nobody.
-    fn set_apart(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
-        let Some((own, window)) = self.live.remove(&id).zip(self.table.window(id)) else { return };
-        self.better_informed.retain(|other| *other != id);
+    fn detach(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
+        let Some((own, access)) = self.live.remove(&id).zip(self.table.access(id)) else { return };
+        self.with_own_runs.retain(|other| *other != id);
         self.table.set_live(id, false);
-        let position = self.shared.hand_back(own, window);
-        match Scan::own(&self.sources, (position, window), true, Some(&self.shared), log, now) {
+        let position = self.shared.split_off(own, access);
+        match Scan::own(&self.context, (position, access), true, Some(&self.shared), log, now) {
             Ok((scan, _)) => _ = self.behind.insert(id, scan),
             Err(refusal) => self.refuse(id, refusal, log),
         }
     }
 
     /// Only one who has read the earlier part of a run can tell whether its next batch leaves a gap.
-    fn set_apart_the_better_informed(&mut self, log: &impl Log, now: Time) {
-        let next = (!self.better_informed.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
+    fn detach_those_that_know_the_run(&mut self, log: &impl Log, now: Time) {
+        let next = (!self.with_own_runs.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
         let Some(header) = next else { return };
         let knows = |id: &SubscriptionId| self.live.get(id).is_some_and(|own| own.knows(&header));
-        let knowing: Vec<SubscriptionId> = self.better_informed.iter().copied().filter(knows).collect();
-        knowing.into_iter().for_each(|id| self.set_apart(id, log, now));
+        let knowing: Vec<SubscriptionId> = self.with_own_runs.iter().copied().filter(knows).collect();
+        knowing.into_iter().for_each(|id| self.detach(id, log, now));
     }
 
     fn report_shared(&mut self, now: Time) {
-        if let Some(message) = self.shared.progress(&self.sources, false, now).map(|word| word.encode()) {
+        if let Some(message) = self.shared.progress(&self.context, false, now).map(|message| message.encode()) {
             self.live.keys().filter_map(|id| self.table.outbox(*id)).for_each(|outbox| outbox.offer(message.clone()));
         }
     }
@@ -292,7 +292,7 @@ impl Broker {
     fn report_own(&mut self, id: SubscriptionId, now: Time) {
         // Each report builds on the last, so none is made that would be dropped.
         let Some(outbox) = self.table.outbox(id).filter(|outbox| !outbox.is_full()) else { return };
-        let word = self.behind.get_mut(&id).and_then(|scan| scan.progress(&self.sources, true, now));
-        word.into_iter().for_each(|word| outbox.offer(word.encode()));
+        let message = self.behind.get_mut(&id).and_then(|scan| scan.progress(&self.context, true, now));
+        message.into_iter().for_each(|message| outbox.offer(message.encode()));
     }
 }

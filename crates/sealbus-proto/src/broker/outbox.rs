@@ -28,10 +28,10 @@ const MAX_ANSWERS: usize = 1024;
 
 /// Clones share it.
 #[derive(Clone)]
-pub struct Outbox(Arc<Mutex<Queue>>);
+pub struct Outbox(Arc<Mutex<OutboxQueue>>);
 
 #[derive(Default)]
-struct Queue {
+struct OutboxQueue {
     shape: Option<Shape>,
     /// The rest of the message that is being sent, and of its length.
     begun: [Bytes; 2],
@@ -48,7 +48,7 @@ struct Queue {
 
 impl Outbox {
     pub fn new(shape: Option<Shape>) -> Self {
-        Self(Arc::new(Mutex::new(Queue { shape, ..Queue::default() })))
+        Self(Arc::new(Mutex::new(OutboxQueue { shape, ..OutboxQueue::default() })))
     }
 
     /// For what must not be dropped.
@@ -61,8 +61,8 @@ impl Outbox {
         }
     }
 
-    pub(super) fn push_word(&self, word: &ControlMessage) {
-        self.push(word.encode());
+    pub(super) fn push_control(&self, message: &ControlMessage) {
+        self.push(message.encode());
     }
 
     pub(super) fn offer(&self, message: Bytes) {
@@ -150,12 +150,12 @@ impl Outbox {
         cells::frame(&content, size.unwrap_or(0))
     }
 
-    fn queue(&self) -> MutexGuard<'_, Queue> {
+    fn queue(&self) -> MutexGuard<'_, OutboxQueue> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Queue {
+impl OutboxQueue {
     fn is_full(&self) -> bool {
         let limit = self.shape.map(|shape| shape.bytes_in(SHAPED_BACKLOG).min(MAX_SHAPED_BYTES));
         // Going on only at half keeps the notices few.

@@ -8,7 +8,7 @@ use sealbus_model::{NodeId, RunId, Time};
 
 use crate::wire;
 use crate::wire::broker::{Place, Progress, SealedRun};
-use crate::wire::position::{Access, Position, RunPosition};
+use crate::wire::position::{InitialAccess, Position, RunPosition};
 use crate::wire::snapshot::ListedRun;
 
 /// Past this many the oldest is forgotten, and the place then begins after it.
@@ -63,7 +63,7 @@ impl Place {
     }
 
     /// A run that does not open is left out, and so is judged as one that has not been seen.
-    pub(super) fn open(mut self, envelope: &Envelope, window: Access) -> Position {
+    pub(super) fn open(mut self, envelope: &Envelope, access: InitialAccess) -> Position {
         self.position.publishers.clear();
         self.position.unreported.clear();
         self.position.reported_absent =
@@ -73,7 +73,7 @@ impl Place {
                 wire::decode(&envelope.open(sealed, run.as_bytes()).ok()?).ok()?;
             Some((signer, *run, at))
         };
-        self.position.adopt(self.runs.iter().take(MAX_RUNS).filter_map(open), window);
+        self.position.adopt(self.runs.iter().take(MAX_RUNS).filter_map(open), access);
         self.position
     }
 }

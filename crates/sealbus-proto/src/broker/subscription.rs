@@ -8,9 +8,9 @@ use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::{NodeId, Rate, Shape, Slot, Time, ViewId};
 
 use super::Outbox;
-use super::transform::Granted;
+use super::project::ProjectedEvent;
 use crate::wire::broker::Reader;
-use crate::wire::position::Access;
+use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
 pub type SubscriptionId = u64;
@@ -18,7 +18,7 @@ pub type SubscriptionId = u64;
 pub struct Subscription {
     pub(super) parties: [NodeId; 2],
     pub(super) reader: Arc<Reader>,
-    pub(super) window: Access,
+    pub(super) access: InitialAccess,
     pub(super) outbox: Outbox,
     pub(super) shape: Option<Shape>,
     pub(super) rate: Option<Rate>,
@@ -44,7 +44,7 @@ impl Subscription {
     ) -> Self {
         Self {
             parties,
-            window: Access::of(&reader),
+            access: InitialAccess::of(&reader),
             reader,
             outbox,
             shape,
@@ -71,7 +71,7 @@ impl Subscription {
 
     /// The withdrawn holds in which it may have begun this batch, or would have read it. Each has whether it loses
     /// the events that it has not had.
-    pub(super) fn lost_holds(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnInterval, bool)> {
+    pub(super) fn withdrawn_intervals(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnInterval, bool)> {
         let covering = self.reader.withdrawn.iter().filter(|one| one.interval.covers(header.policy));
         covering.filter_map(|one| {
             let (view, began_policy) = (self.view_at(header.policy), self.began_policy.unwrap_or(self.opened_policy));
@@ -89,13 +89,13 @@ impl Subscription {
     }
 
     /// The view that it reads now, and since which policy. History that ends after that began does not count.
-    pub(super) fn filing(&self) -> (ViewId, u64) {
+    pub(super) fn index_view(&self) -> (ViewId, u64) {
         let last_change =
             self.reader.intervals.iter().map(|interval| interval.to.unwrap_or(interval.from)).max().unwrap_or(0);
         (self.reader.view_at(u64::MAX).unwrap_or(ViewId::FULL), last_change)
     }
 
-    pub(super) fn send(&self, granted: &Granted<'_>, message: &mut Option<Bytes>) {
+    pub(super) fn send(&self, granted: &ProjectedEvent<'_>, message: &mut Option<Bytes>) {
         if granted.sealed_at >= self.accept_from && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
             self.outbox.offer(message.get_or_insert_with(|| granted.encode()).clone());
         }

@@ -8,17 +8,17 @@ use std::sync::Arc;
 use sealbus_model::{Filter, Index, NodeId, Parsed, Shape, Time, ViewId};
 
 use super::Outbox;
-use super::scan::Portion;
+use super::project::{Projector, label, without_numbers};
+use super::scan::ScanOutput;
 use super::subscription::{Subscription, SubscriptionId};
-use super::transform::{Transformer, blurred, label};
 use crate::subscribe::Delivery;
 use crate::wire::broker::{BrokerPolicy, ControlMessage, MAX_SUBSCRIPTIONS, Reader, WithdrawnBatch, are_few_enough};
 use crate::wire::data::RelayError;
-use crate::wire::position::Access;
+use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
 pub struct Table {
-    broker_policy: Arc<BrokerPolicy>,
+    policy: Arc<BrokerPolicy>,
     subscriptions: HashMap<SubscriptionId, Subscription>,
     indexes: BTreeMap<ViewId, Index<SubscriptionId>>,
     /// Their own domains' brokers match for these, so each is sent all that it may see.
@@ -29,13 +29,13 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(broker_policy: Arc<BrokerPolicy>) -> Self {
+    pub fn new(policy: Arc<BrokerPolicy>) -> Self {
         let (subscriptions, indexes, foreign, counts) = Default::default();
-        Self { broker_policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
+        Self { policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
     }
 
     pub(super) fn shape(&self) -> Option<Shape> {
-        self.broker_policy.stream.broker.and_then(|mode| mode.shape)
+        self.policy.stream.broker.and_then(|mode| mode.shape)
     }
 
     /// The member's rights, if `peer` may have them used now.
@@ -45,23 +45,21 @@ impl Table {
         shape: Option<Shape>,
         now: Time,
     ) -> Result<Arc<Reader>, RelayError> {
-        let is_spoken_for = peer == *self.broker_policy.proxies.get(&member).unwrap_or(&member);
+        let is_proxied = peer == *self.policy.proxies.get(&member).unwrap_or(&member);
         let holds = |reader: &&Arc<Reader>| {
-            is_spoken_for
-                && reader.foreign.is_some() == (peer != member)
-                && reader.until.is_none_or(|until| now < until)
+            is_proxied && reader.foreign.is_some() == (peer != member) && reader.until.is_none_or(|until| now < until)
         };
-        let denied = RelayError::Denied { policy: self.broker_policy.stream.policy };
-        let reader = self.broker_policy.readers.get(&member).filter(holds).ok_or(denied)?;
+        let denied = RelayError::Denied { policy: self.policy.stream.policy };
+        let reader = self.policy.readers.get(&member).filter(holds).ok_or(denied)?;
         if shape == self.shape() { Ok(reader.clone()) } else { Err(RelayError::Changed) }
     }
 
     /// It has no filters, and matches nothing, until `change`.
     pub fn add(&mut self, id: SubscriptionId, mut subscription: Subscription) -> Result<(), RelayError> {
-        subscription.opened_policy = self.broker_policy.stream.policy;
+        subscription.opened_policy = self.policy.stream.policy;
         let count = self.counts.entry(subscription.parties[1]).or_default();
         (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(RelayError::TooMany)?;
-        self.settled_from = self.settled_from.max(subscription.filing().1);
+        self.settled_from = self.settled_from.max(subscription.index_view().1);
         self.foreign.extend(subscription.reader.foreign.as_ref().map(|_| id));
         self.subscriptions.insert(id, subscription);
         Ok(())
@@ -81,7 +79,8 @@ impl Table {
         if !are_few_enough(kept.map(|(_, (text, _))| text.len()).chain(put.iter().map(|(.., text)| text.len()))) {
             return Err(RelayError::TooMany);
         }
-        let (index, filters) = (self.indexes.entry(subscription.filing().0).or_default(), &mut subscription.filters);
+        let (index, filters) =
+            (self.indexes.entry(subscription.index_view().0).or_default(), &mut subscription.filters);
         for (_, slot) in changes.keys().copied().map(Some).chain([None]).filter_map(|number| filters.remove(&number)) {
             index.remove(slot);
         }
@@ -96,7 +95,7 @@ impl Table {
 
     pub fn remove(&mut self, id: SubscriptionId) {
         let Some(subscription) = self.subscriptions.remove(&id) else { return };
-        unfile(&mut self.indexes, &subscription);
+        remove_from_index(&mut self.indexes, &subscription);
         self.foreign.remove(&id);
         let member = subscription.parties[1];
         if *self.counts.entry(member).and_modify(|count| *count -= 1).or_default() == 0 {
@@ -105,29 +104,29 @@ impl Table {
     }
 
     /// Call `lapsed` next, before anything is delivered.
-    pub(super) fn set_policy(&mut self, broker_policy: Arc<BrokerPolicy>) {
+    pub(super) fn set_policy(&mut self, policy: Arc<BrokerPolicy>) {
         for (id, subscription) in &mut self.subscriptions {
-            let Some(reader) = broker_policy.readers.get(&subscription.parties[1]) else { continue };
+            let Some(reader) = policy.readers.get(&subscription.parties[1]) else { continue };
             let moves = reader.view_at(u64::MAX) != subscription.reader.view_at(u64::MAX);
             if moves {
-                unfile(&mut self.indexes, subscription);
+                remove_from_index(&mut self.indexes, subscription);
             }
             subscription.reader = reader.clone();
-            let (view, from) = subscription.filing();
+            let (view, from) = subscription.index_view();
             self.settled_from = self.settled_from.max(from);
             for (number, (text, slot)) in subscription.filters.iter_mut().filter(|_| moves) {
                 let filter: Option<Filter> = number.map(|_| text.parse().expect("a filter's text is a filter"));
                 *slot = self.indexes.entry(view).or_default().insert(filter.as_ref(), *id);
             }
         }
-        self.broker_policy = broker_policy;
+        self.policy = policy;
     }
 
     /// Those that may not go on. One whose grant was interrupted is told so when it has begun again.
-    pub(super) fn lapsed(&self, now: Time) -> Vec<(SubscriptionId, RelayError)> {
+    pub(super) fn expired(&self, now: Time) -> Vec<(SubscriptionId, RelayError)> {
         let check = |one: &Subscription| {
             let reader = self.reader(one.parties, one.shape, now)?;
-            if reader.granted_since == one.window.granted_since { Ok(()) } else { Err(RelayError::Changed) }
+            if reader.granted_since == one.access.granted_since { Ok(()) } else { Err(RelayError::Changed) }
         };
         self.subscriptions.iter().filter_map(|(id, one)| Some((*id, check(one).err()?))).collect()
     }
@@ -140,8 +139,8 @@ impl Table {
         self.subscriptions.get(&id).map(|one| &one.outbox)
     }
 
-    pub(super) fn window(&self, id: SubscriptionId) -> Option<Access> {
-        self.subscriptions.get(&id).map(|one| one.window)
+    pub(super) fn access(&self, id: SubscriptionId) -> Option<InitialAccess> {
+        self.subscriptions.get(&id).map(|one| one.access)
     }
 
     pub(super) fn set_live(&mut self, id: SubscriptionId, is_live: bool) {
@@ -149,65 +148,56 @@ impl Table {
     }
 
     /// Serves every live subscription. Returns those that can take no more.
-    pub(super) fn deliver_live(&mut self, portion: &Portion) -> BTreeSet<SubscriptionId> {
+    pub(super) fn deliver_live(&mut self, output: &ScanOutput) -> BTreeSet<SubscriptionId> {
         let mut served = BTreeSet::new();
-        if portion.has_notice() {
+        if output.has_notice() {
             // Rare, and each must have its notices and its events in their order.
             served.extend(self.subscriptions.iter().filter(|(_, one)| one.is_live).map(|(id, _)| *id));
-        } else if let Some(header) = &portion.header {
+        } else if let Some(header) = &output.header {
             served.extend(self.foreign.iter().filter(|id| self.subscriptions[id].is_live));
             if header.policy < self.settled_from {
                 let losing = self
                     .subscriptions
                     .iter()
-                    .filter(|(_, one)| one.is_live && one.lost_holds(header).any(|(_, is_loss)| is_loss));
+                    .filter(|(_, one)| one.is_live && one.withdrawn_intervals(header).any(|(_, is_loss)| is_loss));
                 served.extend(losing.map(|(id, _)| *id));
             }
-            served.iter().for_each(|id| self.deliver_to(*id, portion));
+            served.iter().for_each(|id| self.deliver_to(*id, output));
             self.pairings(header.policy)
                 .into_iter()
-                .for_each(|pairing| self.deliver_matches(pairing, portion, &mut served));
+                .for_each(|pairing| self.deliver_matches(pairing, output, &mut served));
         }
-        if portion.has_notice() {
-            served.iter().for_each(|id| self.deliver_to(*id, portion));
+        if output.has_notice() {
+            served.iter().for_each(|id| self.deliver_to(*id, output));
         }
         served.retain(|id| self.subscriptions[id].outbox.is_overfull());
         served
     }
 
     /// Serves one subscription, by running each of its filters.
-    pub(super) fn deliver_to(&mut self, id: SubscriptionId, portion: &Portion) {
+    pub(super) fn deliver_to(&mut self, id: SubscriptionId, output: &ScanOutput) {
         let Some(one) = self.subscriptions.get(&id) else { return };
-        self.report_narrowing(one, portion);
-        let (present, _) = one.filing();
-        let mut transformer = portion.header.and_then(|header| {
-            Transformer::new(
-                &self.broker_policy,
-                header,
-                (present, one.view_at(header.policy)?),
-                one.reader.foreign.as_ref(),
-            )
+        self.report_narrowing(one, output);
+        let (present, _) = one.index_view();
+        let mut projector = output.header.and_then(|header| {
+            Projector::new(&self.policy, header, (present, one.view_at(header.policy)?), one.reader.foreign.as_ref())
         });
         let is_granted_all = one.reader.foreign.is_none()
             && one.reader.withdrawn.is_empty()
             && one.reader.intervals.iter().all(|interval| interval.view == ViewId::FULL);
-        for delivery in &portion.deliveries {
+        for delivery in &output.deliveries {
             match delivery {
                 Delivery::Notice(notice) => {
-                    let mut notice = if is_granted_all { notice.clone() } else { blurred(notice) };
-                    notice
-                        .publisher_mut()
-                        .into_iter()
-                        .for_each(|name| *name = label(&self.broker_policy, present, name));
+                    let mut notice = if is_granted_all { notice.clone() } else { without_numbers(notice) };
+                    notice.publisher_mut().into_iter().for_each(|name| *name = label(&self.policy, present, name));
                     one.outbox.offer(ControlMessage::Notice(notice).encode());
                 }
                 Delivery::Event(received) => {
-                    let Some(granted) = transformer.as_mut().and_then(|transformer| transformer.project(received))
-                    else {
+                    let Some(granted) = projector.as_mut().and_then(|projector| projector.project(received)) else {
                         continue;
                     };
                     let slots = one.filters.values().map(|(_, slot)| *slot);
-                    let mut index = self.indexes.get_mut(&one.filing().0);
+                    let mut index = self.indexes.get_mut(&one.index_view().0);
                     if one.reader.foreign.is_some()
                         || index.as_mut().is_some_and(|index| index.any_of(slots, &Parsed::new(&granted.event)))
                     {
@@ -219,23 +209,19 @@ impl Table {
     }
 
     /// Tells a subscription if the batch had events for it under a grant that has since been narrowed.
-    fn report_narrowing(&self, one: &Subscription, portion: &Portion) {
-        let Some(header) = portion.header else { return };
+    fn report_narrowing(&self, one: &Subscription, output: &ScanOutput) {
+        let Some(header) = output.header else { return };
         let report = |(WithdrawnInterval { interval, withdrawal }, is_loss): (WithdrawnInterval, bool)| {
-            let mut transformer = Transformer::new(
-                &self.broker_policy,
-                header,
-                (interval.view, interval.view),
-                one.reader.foreign.as_ref(),
-            )?;
-            let granted = portion.deliveries.iter().filter_map(|delivery| match delivery {
-                Delivery::Event(received) => transformer.project(received),
+            let mut projector =
+                Projector::new(&self.policy, header, (interval.view, interval.view), one.reader.foreign.as_ref())?;
+            let granted = output.deliveries.iter().filter_map(|delivery| match delivery {
+                Delivery::Event(received) => projector.project(received),
                 Delivery::Notice(_) => None,
             });
             let (last, lost_to) = (granted.last()?.order, is_loss.then_some(withdrawal.policy));
             Some(ControlMessage::Withdrawn(WithdrawnBatch { run: header.run, view: interval.view, last, lost_to }))
         };
-        one.lost_holds(&header).filter_map(report).for_each(|word| one.outbox.offer(word.encode()));
+        one.withdrawn_intervals(&header).filter_map(report).for_each(|message| one.outbox.offer(message.encode()));
     }
 
     /// Each index, with each view that some of its subscriptions read under this policy.
@@ -244,22 +230,22 @@ impl Table {
             return self.indexes.keys().map(|view| (*view, *view)).collect();
         }
         let live = self.subscriptions.values().filter(|one| one.is_live && one.reader.foreign.is_none());
-        live.filter_map(|one| Some((one.filing().0, one.view_at(policy)?))).collect()
+        live.filter_map(|one| Some((one.index_view().0, one.view_at(policy)?))).collect()
     }
 
     fn deliver_matches(
         &mut self,
-        (filed, view): (ViewId, ViewId),
-        portion: &Portion,
+        (indexed, view): (ViewId, ViewId),
+        output: &ScanOutput,
         served: &mut BTreeSet<SubscriptionId>,
     ) {
         let is_shaped = self.shape().is_some();
-        let (Some(index), Some(header)) = (self.indexes.get_mut(&filed), portion.header) else { return };
-        let Some(mut transformer) = Transformer::new(&self.broker_policy, header, (filed, view), None) else { return };
+        let (Some(index), Some(header)) = (self.indexes.get_mut(&indexed), output.header) else { return };
+        let Some(mut projector) = Projector::new(&self.policy, header, (indexed, view), None) else { return };
         let mut matched = Vec::new();
-        for delivery in &portion.deliveries {
+        for delivery in &output.deliveries {
             let Delivery::Event(received) = delivery else { continue };
-            let Some(granted) = transformer.project(received) else { continue };
+            let Some(granted) = projector.project(received) else { continue };
             let (parsed, found) = (Parsed::new(&granted.event), |id: &SubscriptionId| matched.push(*id));
             if is_shaped {
                 index.scan(&parsed, found)
@@ -279,8 +265,8 @@ impl Table {
     }
 }
 
-fn unfile(indexes: &mut BTreeMap<ViewId, Index<SubscriptionId>>, subscription: &Subscription) {
-    let view = subscription.filing().0;
+fn remove_from_index(indexes: &mut BTreeMap<ViewId, Index<SubscriptionId>>, subscription: &Subscription) {
+    let view = subscription.index_view().0;
     let Some(index) = indexes.get_mut(&view) else { return };
     subscription.filters.values().for_each(|(_, slot)| _ = index.remove(*slot));
     if index.is_empty() {

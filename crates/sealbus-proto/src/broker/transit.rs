@@ -34,7 +34,7 @@ impl Relaying {
 
     pub fn handle_change(&mut self, change: Change) {
         self.change(change.filters);
-        self.outbox.push_word(&ControlMessage::Applied { request: change.request });
+        self.outbox.push_control(&ControlMessage::Applied { request: change.request });
     }
 
     /// Takes a message from the owner's broker.

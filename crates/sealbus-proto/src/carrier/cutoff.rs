@@ -20,11 +20,11 @@ pub struct CutoffScan {
     /// Unlike a relay, a carrier lets any member write in the publisher's name.
     keys: PublicKeys,
     modules: Modules,
-    runs: BTreeMap<RunId, Run>,
+    runs: BTreeMap<RunId, RunCutoff>,
 }
 
 #[derive(Default)]
-struct Run {
+struct RunCutoff {
     last_batch: u64,
     policy: u64,
     /// Each with the batch that brought it. Anyone can store an earlier message again, so order in the log says nothing.
@@ -68,7 +68,7 @@ impl CutoffScan {
     }
 
     pub fn report_cutoff(self) -> StreamReport {
-        let end = |(run, Run { last_batch, policy, views })| RunEnd {
+        let end = |(run, RunCutoff { last_batch, policy, views })| RunEnd {
             run,
             last_batch,
             policy,

@@ -17,8 +17,8 @@ const EVERY_VIEW: u16 = u16::MAX;
 impl Via {
     /// A change of servers or of credentials makes another path, so members connect afresh.
     pub fn path(&self, domain: &Domain, view: ViewId, asks: bool) -> Path {
-        let place = wire::encode(&(&self.carrier.url, self.has_log, view, asks));
-        let id = *digest(&[b"sealbus/v1/carrier-path", &place]).0.first_chunk().expect("a digest has 32 bytes");
+        let name_parts = wire::encode(&(&self.carrier.url, self.has_log, view, asks));
+        let id = *digest(&[b"sealbus/v1/carrier-path", &name_parts]).0.first_chunk().expect("a digest has 32 bytes");
         let kind = if self.carrier.url.protocol == Protocol::Nats { "nats" } else { "mqtt" };
         let name = NodeName::parse_in(&format!("{kind}-view-{view}"), domain).expect("these are a name's characters");
         let edition = digest(&[self.key.expose(), &wire::encode(&(&self.carrier, &self.credentials))]);

@@ -85,10 +85,10 @@ fn messages_keep_to_the_limit_and_open_only_unchanged_on_their_own_topic() {
 
     let Message { topic, payload } = &messages[0];
     assert_eq!([own.unpack("elsewhere", payload), wrapping().unpack(topic, payload)], [None, None]);
-    for place in 0..payload.len() {
+    for index in 0..payload.len() {
         let mut changed = payload.to_vec();
-        changed[place] ^= 1;
-        assert_eq!([own.unpack(topic, &changed), own.unpack(topic, &payload[..place])], [None, None]);
+        changed[index] ^= 1;
+        assert_eq!([own.unpack(topic, &changed), own.unpack(topic, &payload[..index])], [None, None]);
     }
 }
 
@@ -117,11 +117,11 @@ fn a_pin_is_not_moved_by_a_replay_a_forgery_or_what_came_late_or_out_of_sight() 
         SigningKeys::generate(&mut SystemEntropy),
         AwaitedEnds { publisher: SIGNER, closed_policy: 2, closed_at: second(10) },
     );
-    let mut witness = CutoffScan::new(STREAM, awaited, keys.public(), Modules::default());
+    let mut scan = CutoffScan::new(STREAM, awaited, keys.public(), Modules::default());
     for (view, number, stored_at) in [(0, 4, 4), (0, 5, 5), (0, 4, 9), (0, 6, 12), (999, 7, 9)] {
-        witness.note(ViewId(view), &signed(&keys, number, &[0]), second(stored_at));
+        scan.note(ViewId(view), &signed(&keys, number, &[0]), second(stored_at));
     }
-    witness.note(ViewId::FULL, &batch(8, &[0]), second(9));
-    let Statement::Ends { ends, .. } = witness.report_cutoff().statement else { panic!() };
+    scan.note(ViewId::FULL, &batch(8, &[0]), second(9));
+    let Statement::Ends { ends, .. } = scan.report_cutoff().statement else { panic!() };
     assert_eq!((ends.len(), ends[0].last_batch, ends[0].views[0].next), (1, 5, 6));
 }

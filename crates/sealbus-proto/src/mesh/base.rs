@@ -6,8 +6,8 @@ use bytes::Bytes;
 use sealbus_crypto::certificate::Certificate;
 use sealbus_model::{Action, NodeId, Time};
 
-use super::downstream::Feeds;
-use super::links::{Ending, Incoming, LinkId, Links};
+use super::downstream::Downstream;
+use super::links::{CloseReason, Incoming, LinkId, Links};
 use super::membership::{Halt, Membership};
 use crate::wire::management::Report;
 use crate::wire::mesh::{Answer, Contact, Counters, PeerReport, Question, VirtualPeerReport};
@@ -16,11 +16,11 @@ use crate::wire::snapshot::Snapshot;
 /// Counters are reported no more often than this.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// A longer time between two polls means that the process was not running.
-const AWAY: Duration = Duration::from_secs(2);
+const SUSPENSION: Duration = Duration::from_secs(2);
 
 /// After any call but `describe`, a driver calls `poll`, runs the errands, and sees what each link has to send.
 pub trait Machine: Send {
-    fn base(&mut self) -> &mut Base;
+    fn base(&mut self) -> &mut PeerCore;
     fn update(&mut self, snapshot: &Snapshot, now: Time);
     fn hear(&mut self, answer: &Answer, now: Time);
     fn handle_frame(&mut self, link: LinkId, frame: Bytes, now: Time);
@@ -49,20 +49,20 @@ pub enum Sending {
     Close,
 }
 
-pub struct Base {
+pub struct PeerCore {
     pub(super) member: Membership,
     pub(super) links: Links,
-    pub(super) feeds: Feeds,
+    pub(super) downstream: Downstream,
     pub(super) counters: Counters,
     pub(super) actions: Vec<DriverAction>,
     reported: (Counters, Time),
     polled_at: Time,
 }
 
-impl Base {
+impl PeerCore {
     pub(super) fn new(member: Membership, now: Time) -> Self {
-        let (links, feeds, counters, actions) = Default::default();
-        Self { member, links, feeds, counters, actions, reported: (counters, now), polled_at: now }
+        let (links, downstream, counters, actions) = Default::default();
+        Self { member, links, downstream, counters, actions, reported: (counters, now), polled_at: now }
     }
 
     pub fn id(&self) -> NodeId {
@@ -89,7 +89,7 @@ impl Base {
     }
 
     pub fn handle_closed(&mut self, link: LinkId) {
-        self.links.cut(link, Ending::Broken);
+        self.links.cut(link, CloseReason::Broken);
     }
 
     pub fn has_link(&self, link: LinkId) -> bool {
@@ -102,7 +102,7 @@ impl Base {
 
     /// Call it only while the connection has room, so that a slow link costs no memory.
     pub fn poll_send(&mut self, link: LinkId, now: Time) -> Sending {
-        match self.links.poll_send(link, || self.feeds.poll_send(link, &mut self.counters, now), now) {
+        match self.links.poll_send(link, || self.downstream.poll_send(link, &mut self.counters, now), now) {
             Some(frame) => Sending::Frame(frame),
             None if self.links.exists(link) => Sending::Nothing,
             None => Sending::Close,
@@ -124,38 +124,38 @@ impl Base {
     /// For a frame that no honest peer sends.
     pub(super) fn reject(&mut self, link: LinkId) {
         self.counters.rejected += 1;
-        self.links.cut(link, Ending::Broken);
+        self.links.cut(link, CloseReason::Broken);
     }
 
-    pub(super) fn show_new_pass(&mut self) {
+    pub(super) fn send_new_pass(&mut self) {
         self.member.pass.iter().for_each(|(greeting, _)| self.links.greet_again(greeting));
     }
 
-    pub(super) fn was_away(&self, now: Time) -> bool {
-        now.distance(self.polled_at) >= AWAY
+    pub(super) fn was_suspended(&self, now: Time) -> bool {
+        now.distance(self.polled_at) >= SUSPENSION
     }
 
     /// Returns the links that have ended, or `None` if the peer has halted.
-    pub(super) fn review(&mut self, now: Time) -> Option<Vec<(LinkId, Ending)>> {
+    pub(super) fn review(&mut self, now: Time) -> Option<Vec<(LinkId, CloseReason)>> {
         if self.member.halt.is_some() {
             self.links.cut_all();
             return None;
         }
-        self.links.review(self.was_away(now), now);
+        self.links.review(self.was_suspended(now), now);
         self.polled_at = now;
-        self.feeds.review(now);
+        self.downstream.review(now);
         if self.reported.0 != self.counters && now.distance(self.reported.1) >= REPORT_INTERVAL {
             self.reported = (self.counters, now);
             self.actions.push(DriverAction::Report);
         }
         let ended = std::mem::take(&mut self.links.ended);
-        ended.iter().for_each(|(link, ending)| self.feeds.remove(*link, *ending, now));
+        ended.iter().for_each(|(link, reason)| self.downstream.remove(*link, *reason, now));
         Some(ended)
     }
 
     pub(super) fn describe(&self, action: Action, virtual_peers: Vec<VirtualPeerReport>) -> Option<PeerReport> {
         let own = self.member.halt.is_none().then_some(&self.member.introduction)?;
-        let (address, children) = (own.address.clone(), self.feeds.len() as u32);
+        let (address, children) = (own.address.clone(), self.downstream.len() as u32);
         Some(PeerReport {
             stream: own.stream,
             nonce: own.nonce,

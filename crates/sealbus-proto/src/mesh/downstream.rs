@@ -6,41 +6,46 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_model::{RunId, Time};
 
-use super::limits::{MAX_ASKED, MAX_LANES};
-use super::links::{Ending, LinkId};
-use super::rate_limit::Quota;
-use super::resend::{Body, Item, Stock};
-use super::substream::Lane;
+use super::limits::{MAX_ASKED, MAX_SUBSTREAMS};
+use super::links::{CloseReason, LinkId};
+use super::rate_limit::RateLimiter;
+use super::resend::{BufferedContent, BufferedItem, ResendBuffer};
+use super::substream::Substream;
 use crate::wire::mesh::{Counters, Frame, Sieve, Want};
 
 /// A child that lacks a round which its parent has had for this long is not waited for, unless the stream blocks.
 pub(super) const MAX_LAG: Duration = Duration::from_secs(10);
 /// How long the orphans of a lost child have, to find other parents and say there what they lack.
-const REGROUPING: Duration = Duration::from_secs(5);
+const REJOIN_TIME: Duration = Duration::from_secs(5);
 /// Runs in one child's standing.
-pub(super) const MAX_STANDING: usize = 2048;
+pub(super) const MAX_ACKED_RUNS: usize = 2048;
 /// Capsules that a link remembers having sent. Past it, they are sent again as they are needed.
-const MAX_SENT: usize = 4 * MAX_LANES;
+const MAX_SENT: usize = 4 * MAX_SUBSTREAMS;
 const MAX_ABSENT: usize = 256;
 
-pub(super) struct Feeds {
-    pub(super) stock: Stock,
-    feeds: BTreeMap<LinkId, Feed>,
+pub(super) struct Downstream {
+    pub(super) buffer: ResendBuffer,
+    links: BTreeMap<LinkId, DownstreamLink>,
     /// Those who are gone but still waited for, and until when.
-    absent: VecDeque<(Standing, Time)>,
+    absent: VecDeque<(AckState, Time)>,
     /// For the pairings that sieves cost. Past it, a child is sent more than it asked for.
-    sifting: Quota,
+    pairing_limit: RateLimiter,
 }
 
-impl Default for Feeds {
+impl Default for Downstream {
     fn default() -> Self {
-        Self { stock: Stock::default(), feeds: BTreeMap::new(), absent: VecDeque::new(), sifting: Quota::new(100, 800) }
+        Self {
+            buffer: ResendBuffer::default(),
+            links: BTreeMap::new(),
+            absent: VecDeque::new(),
+            pairing_limit: RateLimiter::new(100, 800),
+        }
     }
 }
 
 #[derive(Default)]
-struct Feed {
-    standing: Standing,
+struct DownstreamLink {
+    acked: AckState,
     /// `None` until the other end has said what it wants.
     cursor: Option<u64>,
     skipped_rounds: BTreeMap<RunId, u64>,
@@ -51,134 +56,153 @@ struct Feed {
 }
 
 #[derive(Default)]
-struct Standing {
+struct AckState {
     /// The seat whose child it is. A publisher has none.
-    seat: Option<usize>,
+    virtual_peer: Option<usize>,
     weight: u32,
     rounds: BTreeMap<RunId, u64>,
 }
 
-impl Feeds {
+impl Downstream {
     /// From now on it is waited for.
-    pub(super) fn add(&mut self, link: LinkId, seat: Option<usize>) {
-        self.feeds
-            .insert(link, Feed { standing: Standing { seat, weight: 1, ..Standing::default() }, ..Feed::default() });
+    pub(super) fn add(&mut self, link: LinkId, virtual_peer: Option<usize>) {
+        self.links.insert(
+            link,
+            DownstreamLink {
+                acked: AckState { virtual_peer, weight: 1, ..AckState::default() },
+                ..DownstreamLink::default()
+            },
+        );
     }
 
     pub(super) fn has(&self, link: LinkId) -> bool {
-        self.feeds.contains_key(&link)
+        self.links.contains_key(&link)
     }
 
     pub(super) fn len(&self) -> usize {
-        self.feeds.len()
+        self.links.len()
     }
 
     /// Each with how many peers it speaks for.
-    pub(super) fn children(&self, seat: usize) -> impl Iterator<Item = (LinkId, u32)> {
-        let own = self.feeds.iter().filter(move |(_, feed)| feed.standing.seat == Some(seat));
-        own.map(|(link, feed)| (*link, feed.standing.weight))
+    pub(super) fn children(&self, virtual_peer: usize) -> impl Iterator<Item = (LinkId, u32)> {
+        let own = self.links.iter().filter(move |(_, child)| child.acked.virtual_peer == Some(virtual_peer));
+        own.map(|(link, child)| (*link, child.acked.weight))
     }
 
-    pub(super) fn weight(&self, seat: usize) -> u32 {
-        self.children(seat).fold(1, |sum, (_, weight)| sum.saturating_add(weight))
+    pub(super) fn weight(&self, virtual_peer: usize) -> u32 {
+        self.children(virtual_peer).fold(1, |sum, (_, weight)| sum.saturating_add(weight))
     }
 
     /// Begins again from the oldest in stock. Each sieve costs a pairing for a capsule, so too many count as none.
-    pub(super) fn want(&mut self, link: LinkId, want: Want, max_sieves: usize) {
-        let Some(feed) = self.feeds.get_mut(&link) else { return };
-        feed.skipped_rounds = self.stock.rounds_before(want.since);
-        feed.skipped_rounds.extend(want.have.into_iter().take(MAX_STANDING));
-        for (run, rounds) in &feed.skipped_rounds {
-            if feed.standing.rounds.len() < 2 * MAX_STANDING {
-                feed.standing.rounds.entry(*run).or_insert(*rounds);
+    pub(super) fn want(&mut self, link: LinkId, want: Want, max_route_keys: usize) {
+        let Some(child) = self.links.get_mut(&link) else { return };
+        child.skipped_rounds = self.buffer.rounds_before(want.since);
+        child.skipped_rounds.extend(want.have.into_iter().take(MAX_ACKED_RUNS));
+        for (run, rounds) in &child.skipped_rounds {
+            if child.acked.rounds.len() < 2 * MAX_ACKED_RUNS {
+                child.acked.rounds.entry(*run).or_insert(*rounds);
             }
         }
         let in_epoch = |sieve: &Sieve| want.sieves.iter().filter(|other| other.epoch == sieve.epoch).count();
-        let are_few =
-            want.sieves.len() <= MAX_ASKED * max_sieves && want.sieves.iter().all(|one| in_epoch(one) <= max_sieves);
-        feed.sieves = if are_few { want.sieves } else { Vec::new() };
-        (feed.cursor, feed.sent, feed.ready) = (Some(0), BTreeMap::new(), VecDeque::new());
+        let are_few = want.sieves.len() <= MAX_ASKED * max_route_keys
+            && want.sieves.iter().all(|one| in_epoch(one) <= max_route_keys);
+        child.sieves = if are_few { want.sieves } else { Vec::new() };
+        (child.cursor, child.sent, child.ready) = (Some(0), BTreeMap::new(), VecDeque::new());
     }
 
-    pub(super) fn note_standing(&mut self, link: LinkId, weight: u32, rounds: Vec<(RunId, u64)>) {
-        if let Some(Feed { standing, .. }) = self.feeds.get_mut(&link) {
-            if standing.rounds.len() >= 2 * MAX_STANDING {
-                standing.rounds.clear();
+    pub(super) fn handle_ack(&mut self, link: LinkId, weight: u32, rounds: Vec<(RunId, u64)>) {
+        if let Some(DownstreamLink { acked, .. }) = self.links.get_mut(&link) {
+            if acked.rounds.len() >= 2 * MAX_ACKED_RUNS {
+                acked.rounds.clear();
             }
-            standing.rounds.extend(rounds.into_iter().take(MAX_STANDING));
-            standing.weight = weight;
+            acked.rounds.extend(rounds.into_iter().take(MAX_ACKED_RUNS));
+            acked.weight = weight;
         }
     }
 
-    pub(super) fn remove(&mut self, link: LinkId, ending: Ending, now: Time) {
-        let Some(Feed { standing, .. }) = self.feeds.remove(&link) else { return };
-        if matches!(ending, Ending::Interrupted | Ending::Silent) || (ending == Ending::Broken && standing.weight > 1) {
+    pub(super) fn remove(&mut self, link: LinkId, reason: CloseReason, now: Time) {
+        let Some(DownstreamLink { acked, .. }) = self.links.remove(&link) else { return };
+        if matches!(reason, CloseReason::Interrupted | CloseReason::Silent)
+            || (reason == CloseReason::Broken && acked.weight > 1)
+        {
             self.absent.truncate(MAX_ABSENT - 1);
-            self.absent.push_front((standing, now + REGROUPING));
+            self.absent.push_front((acked, now + REJOIN_TIME));
         }
     }
 
     /// For a publisher that knows of subscribers which it has not reached.
-    pub(super) fn await_strangers(&mut self, now: Time) {
+    pub(super) fn await_unreached(&mut self, now: Time) {
         self.absent.truncate(MAX_ABSENT - 1);
-        self.absent.push_front((Standing::default(), now + REGROUPING));
+        self.absent.push_front((AckState::default(), now + REJOIN_TIME));
     }
 
     pub(super) fn review(&mut self, now: Time) {
-        self.absent.retain(|(_, until)| now < *until && *until <= now + REGROUPING);
-        self.stock.trim(now);
+        self.absent.retain(|(_, until)| now < *until && *until <= now + REJOIN_TIME);
+        self.buffer.trim(now);
     }
 
     /// How many of the `own` rounds of a run all have, under one seat or under all.
-    pub(super) fn rounds_everywhere(&self, run: RunId, own: u64, seat: Option<usize>, blocks: bool, now: Time) -> u64 {
-        let rounds_of = |standing: &Standing| {
-            (seat.is_none() || seat == standing.seat).then(|| standing.rounds.get(&run).copied().unwrap_or(0))
+    pub(super) fn rounds_everywhere(
+        &self,
+        run: RunId,
+        own: u64,
+        virtual_peer: Option<usize>,
+        blocks: bool,
+        now: Time,
+    ) -> u64 {
+        let rounds_of = |acked: &AckState| {
+            (virtual_peer.is_none() || virtual_peer == acked.virtual_peer)
+                .then(|| acked.rounds.get(&run).copied().unwrap_or(0))
         };
         let keeps_up =
-            |rounds: &u64| blocks || self.stock.completed_at(run, *rounds).is_some_and(|at| now.since(at) < MAX_LAG);
-        let present = self.feeds.values().filter_map(|feed| rounds_of(&feed.standing)).filter(keeps_up);
-        let absent = self.absent.iter().filter_map(|(standing, _)| rounds_of(standing));
+            |rounds: &u64| blocks || self.buffer.completed_at(run, *rounds).is_some_and(|at| now.since(at) < MAX_LAG);
+        let present = self.links.values().filter_map(|child| rounds_of(&child.acked)).filter(keeps_up);
+        let absent = self.absent.iter().filter_map(|(acked, _)| rounds_of(acked));
         present
-            .chain(absent.filter(|rounds| blocks || self.stock.completed_at(run, *rounds).is_some()))
+            .chain(absent.filter(|rounds| blocks || self.buffer.completed_at(run, *rounds).is_some()))
             .fold(own, u64::min)
     }
 
     pub(super) fn poll_send(&mut self, link: LinkId, counters: &mut Counters, now: Time) -> Option<Bytes> {
-        let feed = self.feeds.get_mut(&link)?;
-        while feed.ready.is_empty() {
-            let item = self.stock.next(feed.cursor.as_mut()?)?;
-            if feed.skipped_rounds.get(&item.run).is_none_or(|skipped| item.round >= *skipped) {
-                feed.prepare(item, counters, &mut |pairings| self.sifting.take(pairings, now));
+        let child = self.links.get_mut(&link)?;
+        while child.ready.is_empty() {
+            let item = self.buffer.next(child.cursor.as_mut()?)?;
+            if child.skipped_rounds.get(&item.run).is_none_or(|skipped| item.round >= *skipped) {
+                child.prepare(item, counters, &mut |pairings| self.pairing_limit.take(pairings, now));
             }
         }
-        feed.ready.pop_front()
+        child.ready.pop_front()
     }
 }
 
-impl Feed {
-    fn prepare(&mut self, item: &Item, counters: &mut Counters, may_pair: &mut impl FnMut(u32) -> bool) {
+impl DownstreamLink {
+    fn prepare(&mut self, item: &BufferedItem, counters: &mut Counters, may_pair: &mut impl FnMut(u32) -> bool) {
         if self.sent.len() > MAX_SENT {
             self.sent.clear();
         }
         let mut kept = Vec::new();
-        for lane in &item.lanes {
-            let is_batch = matches!(item.body, Body::Batch(_));
-            if is_batch && self.standing.seat.is_some_and(|seat| lane.virtual_peers >> seat & 1 == 0) {
+        for substream in &item.substreams {
+            let is_batch = matches!(item.body, BufferedContent::Batch(_));
+            if is_batch
+                && self.acked.virtual_peer.is_some_and(|virtual_peer| substream.virtual_peers >> virtual_peer & 1 == 0)
+            {
                 continue;
             }
-            let passes = self.sent.entry((item.run, lane.number())).or_insert_with(|| {
-                self.ready.push_back(lane.frame.clone());
+            let passes = self.sent.entry((item.run, substream.number())).or_insert_with(|| {
+                self.ready.push_back(substream.frame.clone());
                 None
             });
-            if is_batch && *passes.get_or_insert_with(|| sift(&self.sieves, lane, counters, &mut *may_pair)) {
-                kept.push(lane.number());
+            if is_batch
+                && *passes.get_or_insert_with(|| matches_route_keys(&self.sieves, substream, counters, &mut *may_pair))
+            {
+                kept.push(substream.number());
             }
         }
         match &item.body {
-            Body::Ledger { frame, .. } => self.ready.push_back(frame.clone()),
-            Body::Batch(_) if kept.is_empty() => {}
-            Body::Batch(batch) => {
-                let is_kept = |lane: u32| kept.binary_search(&lane).is_ok();
+            BufferedContent::Ledger { frame, .. } => self.ready.push_back(frame.clone()),
+            BufferedContent::Batch(_) if kept.is_empty() => {}
+            BufferedContent::Batch(batch) => {
+                let is_kept = |substream: u32| kept.binary_search(&substream).is_ok();
                 let headers = batch.chunks().map(|chunk| chunk.header()).filter(|header| is_kept(header.view.0));
                 counters.forwarded += headers.map(|header| u64::from(header.count)).sum::<u64>();
                 self.ready.push_back(Frame::of_batch(&batch.pruned(|header| is_kept(header.view.0))));
@@ -187,13 +211,18 @@ impl Feed {
     }
 }
 
-fn sift(sieves: &[Sieve], lane: &Lane, counters: &mut Counters, may_pair: impl FnOnce(u32) -> bool) -> bool {
-    let keys = sieves.iter().filter(|sieve| sieve.epoch == lane.ticket.epoch).map(|sieve| (sieve.tag, &sieve.key));
+fn matches_route_keys(
+    sieves: &[Sieve],
+    substream: &Substream,
+    counters: &mut Counters,
+    may_pair: impl FnOnce(u32) -> bool,
+) -> bool {
+    let keys = sieves.iter().filter(|sieve| sieve.epoch == substream.ticket.epoch).map(|sieve| (sieve.tag, &sieve.key));
     let count = keys.clone().count() as u32;
     if count == 0 || !may_pair(count) {
         return true;
     }
-    let matches = lane.announcement.tags.test(&lane.context, keys).unwrap_or_default();
+    let matches = substream.announcement.tags.test(&substream.context, keys).unwrap_or_default();
     counters.pairings += matches.len() as u64;
     matches.contains(&true)
 }

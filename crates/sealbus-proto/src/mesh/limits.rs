@@ -11,10 +11,10 @@ pub const MAX_RUNS: usize = 256;
 /// Epochs, and terms, in one request for keys.
 pub const MAX_ASKED: usize = 4;
 /// Capsules that a run keeps in use. Past it, it begins afresh.
-pub(super) const MAX_LANES: usize = 4096;
-/// Capsules that a run may make each second, after a burst of [`MAX_LANES`].
+pub(super) const MAX_SUBSTREAMS: usize = 4096;
+/// Capsules that a run may make each second, after a burst of [`MAX_SUBSTREAMS`].
 pub(super) const CAPSULES_PER_SECOND: u32 = 200;
 /// An idle run ends an empty round this often.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(2);
 /// Route keys that a root gives a publisher for one epoch.
-pub(super) const MAX_SIEVES: usize = 16;
+pub(super) const MAX_ROUTE_KEYS: usize = 16;

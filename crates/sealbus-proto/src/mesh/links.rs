@@ -8,14 +8,14 @@ use sealbus_model::{NodeId, Time};
 
 use super::limits::MAX_LINKS;
 use super::membership::Membership;
-use super::rate_limit::Quota;
-use crate::wire::mesh::{Contact, Doubt, Frame, Message, Pass};
+use super::rate_limit::RateLimiter;
+use crate::wire::mesh::{Contact, Frame, Message, Pass, Rejection};
 
 const PING_INTERVAL: Duration = Duration::from_millis(1500);
 /// A link that brings nothing for this long is dead.
 const SILENCE: Duration = Duration::from_secs(6);
 /// How long the other end has to read a goodbye.
-const PARTING: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Messages waiting on one link. A peer that lets more pile up is not reading.
 const MAX_QUEUED: usize = 256;
 /// Links that one other peer may have to this one: one for each seat that it has or is looking for, and some over.
@@ -25,9 +25,9 @@ pub type LinkId = u64;
 
 /// How a link ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
+pub(super) enum CloseReason {
     /// By agreement. Nobody is left wanting.
-    Parted,
+    Closed,
     /// The connection failed or was closed, as when a process ends.
     Broken,
     /// The other end may well be alive, and about to ask elsewhere.
@@ -38,21 +38,21 @@ pub(super) enum Ending {
 
 #[derive(Default)]
 pub(super) struct Links {
-    all: BTreeMap<LinkId, Link>,
+    all: BTreeMap<LinkId, PeerLink>,
     made: LinkId,
-    pub(super) ended: Vec<(LinkId, Ending)>,
+    pub(super) ended: Vec<(LinkId, CloseReason)>,
 }
 
-struct Link {
+struct PeerLink {
     peer: NodeId,
     pass: Option<Pass>,
     has_greeted: bool,
     queue: VecDeque<Bytes>,
     heard_at: Time,
     sent_at: Time,
-    parted_at: Option<Time>,
+    closed_at: Option<Time>,
     /// For messages that cost this end more than they cost the other.
-    quota: Quota,
+    quota: RateLimiter,
 }
 
 /// What a frame came to.
@@ -70,11 +70,11 @@ impl Links {
         let has_room = self.all.len() < MAX_LINKS
             && self.all.values().filter(|link| link.peer == peer).count() < MAX_LINKS_OF_PEER;
         has_room.then_some(())?;
-        let (has_greeted, queue, quota) = (greeting.is_some(), greeting.into_iter().collect(), Quota::new(5, 40));
+        let (has_greeted, queue, quota) = (greeting.is_some(), greeting.into_iter().collect(), RateLimiter::new(5, 40));
         self.made += 1;
         self.all.insert(
             self.made,
-            Link { peer, pass: None, has_greeted, queue, heard_at: now, sent_at: now, parted_at: None, quota },
+            PeerLink { peer, pass: None, has_greeted, queue, heard_at: now, sent_at: now, closed_at: None, quota },
         );
         Some(self.made)
     }
@@ -84,7 +84,7 @@ impl Links {
     }
 
     pub(super) fn pass(&self, id: LinkId) -> Option<&Pass> {
-        self.all.get(&id).filter(|link| link.parted_at.is_none())?.pass.as_ref()
+        self.all.get(&id).filter(|link| link.closed_at.is_none())?.pass.as_ref()
     }
 
     pub(super) fn contact(&self, id: LinkId) -> Option<&Contact> {
@@ -100,22 +100,22 @@ impl Links {
         greeted.into_iter().for_each(|id| self.queue(id, greeting.clone()));
     }
 
-    pub(super) fn part(&mut self, id: LinkId, returns: bool, now: Time) {
+    pub(super) fn close(&mut self, id: LinkId, returns: bool, now: Time) {
         self.send(id, &Message::Bye { returns });
-        if let Some(link) = self.all.get_mut(&id).filter(|link| link.parted_at.is_none()) {
-            link.parted_at = Some(now);
-            self.ended.push((id, Ending::Parted));
+        if let Some(link) = self.all.get_mut(&id).filter(|link| link.closed_at.is_none()) {
+            link.closed_at = Some(now);
+            self.ended.push((id, CloseReason::Closed));
         }
     }
 
-    pub(super) fn cut(&mut self, id: LinkId, ending: Ending) {
-        if self.all.remove(&id).is_some_and(|link| link.parted_at.is_none()) {
-            self.ended.push((id, ending));
+    pub(super) fn cut(&mut self, id: LinkId, reason: CloseReason) {
+        if self.all.remove(&id).is_some_and(|link| link.closed_at.is_none()) {
+            self.ended.push((id, reason));
         }
     }
 
-    pub(super) fn part_all(&mut self, now: Time) {
-        self.all.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.part(id, true, now));
+    pub(super) fn close_all(&mut self, now: Time) {
+        self.all.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id, true, now));
     }
 
     pub(super) fn cut_all(&mut self) {
@@ -124,35 +124,35 @@ impl Links {
     }
 
     pub(super) fn cut_denied(&mut self, member: &Membership) {
-        self.cut_where(Ending::Broken, |link| link.pass.as_ref().is_some_and(|pass| member.facts.denies(pass)));
+        self.cut_where(CloseReason::Broken, |link| link.pass.as_ref().is_some_and(|pass| member.facts.denies(pass)));
     }
 
-    /// `was_away` says that this process has not been running, so that silence means nothing.
-    pub(super) fn review(&mut self, was_away: bool, now: Time) {
+    /// `was_suspended` says that this process has not been running, so that silence means nothing.
+    pub(super) fn review(&mut self, was_suspended: bool, now: Time) {
         for link in self.all.values_mut() {
-            if was_away {
+            if was_suspended {
                 link.heard_at = now;
             }
             if link.pass.is_some() && link.queue.is_empty() && now.distance(link.sent_at) >= PING_INTERVAL {
                 link.queue.push_back(Message::Ping.encode());
             }
         }
-        self.cut_where(Ending::Silent, |link| now.distance(link.heard_at) >= SILENCE);
-        self.cut_where(Ending::Interrupted, |link| {
-            link.parted_at.is_some_and(|at| now.distance(at) >= PARTING)
+        self.cut_where(CloseReason::Silent, |link| now.distance(link.heard_at) >= SILENCE);
+        self.cut_where(CloseReason::Interrupted, |link| {
+            link.closed_at.is_some_and(|at| now.distance(at) >= CLOSE_TIMEOUT)
                 || link.pass.as_ref().is_some_and(|pass| pass.expires_at <= now)
         });
     }
 
     pub(super) fn poll_send(&mut self, id: LinkId, feed: impl FnOnce() -> Option<Bytes>, now: Time) -> Option<Bytes> {
         let link = self.all.get_mut(&id)?;
-        let frame = link.queue.pop_front().or_else(|| link.parted_at.is_none().then(feed).flatten())?;
+        let frame = link.queue.pop_front().or_else(|| link.closed_at.is_none().then(feed).flatten())?;
         link.sent_at = now;
         Some(frame)
     }
 
     pub(super) fn receive(&mut self, id: LinkId, frame: Bytes, member: &Membership, now: Time) -> Incoming {
-        let Some(link) = self.all.get_mut(&id).filter(|link| link.parted_at.is_none()) else {
+        let Some(link) = self.all.get_mut(&id).filter(|link| link.closed_at.is_none()) else {
             return Incoming::Nothing;
         };
         link.heard_at = now;
@@ -173,32 +173,32 @@ impl Links {
                     return if link.pass.replace(pass).is_none() { Incoming::Greeted } else { Incoming::Nothing };
                 }
                 // The pass in hand has a while to run.
-                (Err(Doubt::Early), Some(_)) => return Incoming::Nothing,
+                (Err(Rejection::Early), Some(_)) => return Incoming::Nothing,
                 _ => {}
             },
             _ if link.pass.is_none() => {}
             Ok(Frame::Message(Message::Ping)) => return Incoming::Nothing,
             Ok(Frame::Message(Message::Bye { returns })) => {
-                self.cut(id, if returns { Ending::Interrupted } else { Ending::Parted });
+                self.cut(id, if returns { CloseReason::Interrupted } else { CloseReason::Closed });
                 return Incoming::Nothing;
             }
             Ok(frame) => return Incoming::Frame(frame),
             Err(_) => {}
         }
-        self.cut(id, Ending::Broken);
+        self.cut(id, CloseReason::Broken);
         Incoming::Rejected
     }
 
     fn queue(&mut self, id: LinkId, frame: Bytes) {
-        match self.all.get_mut(&id).filter(|link| link.parted_at.is_none()) {
+        match self.all.get_mut(&id).filter(|link| link.closed_at.is_none()) {
             Some(link) if link.queue.len() < MAX_QUEUED => link.queue.push_back(frame),
-            Some(_) => self.cut(id, Ending::Interrupted),
+            Some(_) => self.cut(id, CloseReason::Interrupted),
             None => {}
         }
     }
 
-    fn cut_where(&mut self, ending: Ending, should: impl Fn(&Link) -> bool) {
+    fn cut_where(&mut self, reason: CloseReason, should: impl Fn(&PeerLink) -> bool) {
         let gone = self.all.extract_if(.., |_, link| should(link));
-        self.ended.extend(gone.filter(|(_, link)| link.parted_at.is_none()).map(|(id, _)| (id, ending)));
+        self.ended.extend(gone.filter(|(_, link)| link.closed_at.is_none()).map(|(id, _)| (id, reason)));
     }
 }

@@ -10,7 +10,7 @@ use sealbus_model::{NodeId, StreamId, Time};
 
 use super::labelling::Labelling;
 use crate::wire::mesh::{
-    Answer, Claim, Contact, Directory, Doubt, Issue, KeyRefusal, KeyRequest, MeshFacts, Message, Nonce, Question,
+    Answer, Claim, Contact, Directory, Issue, KeyRefusal, KeyRequest, MeshFacts, Message, Nonce, Question, Rejection,
     Signed, Statement, Wish, peer_id,
 };
 use crate::wire::snapshot::{Expiry, Overflow, Snapshot, StreamAccess, Validity};
@@ -18,7 +18,7 @@ use crate::wire::snapshot::{Expiry, Overflow, Snapshot, StreamAccess, Validity};
 /// A question is lost if the link is down, so it is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 /// How long a peer waits for keys once those in hand have run out.
-const KEY_PATIENCE: Duration = Duration::from_secs(15);
+const KEY_WAIT: Duration = Duration::from_secs(15);
 
 /// How a process presents one of its publishers or subscriptions.
 #[derive(Debug, Clone)]
@@ -66,7 +66,7 @@ pub(super) struct Membership {
     request: Option<Arc<KeyRequest>>,
     next_request_at: Time,
     /// The first enquiry whose answer would do, and when to ask.
-    enquiry: Option<(u64, Time)>,
+    directory_request: Option<(u64, Time)>,
 }
 
 impl Membership {
@@ -91,7 +91,7 @@ impl Membership {
             questions: 0,
             request: None,
             next_request_at: Time::MIN,
-            enquiry: None,
+            directory_request: None,
         })
     }
 
@@ -124,7 +124,7 @@ impl Membership {
     pub(super) fn check(&self, now: Time) -> Result<(), Halt> {
         self.halt.map_or(Ok(()), Err)?;
         self.validity.check(now).map_err(Halt::Expired)?;
-        let given_up = self.out_of_keys.filter(|(_, seen_at)| now.since(*seen_at) >= KEY_PATIENCE);
+        let given_up = self.out_of_keys.filter(|(_, seen_at)| now.since(*seen_at) >= KEY_WAIT);
         given_up.map_or(Ok(()), |(since, _)| Err(Halt::OutOfKeys(since)))
     }
 
@@ -136,7 +136,7 @@ impl Membership {
         Contact { id: self.id, address: self.introduction.address.clone() }
     }
 
-    pub(super) fn verify<T>(&self, signed: &Signed<Claim<T>>, now: Time) -> Result<Claim<T>, Doubt>
+    pub(super) fn verify<T>(&self, signed: &Signed<Claim<T>>, now: Time) -> Result<Claim<T>, Rejection>
     where
         Claim<T>: Statement,
     {
@@ -151,16 +151,17 @@ impl Membership {
     }
 
     /// `wish` says what is lacking, and whether anything is.
-    pub(super) fn poll_request(&mut self, now: Time, wish: impl FnOnce() -> (Wish, bool)) -> Option<Question> {
+    pub(super) fn poll_request(&mut self, now: Time, wanted: impl FnOnce() -> (Wish, bool)) -> Option<Question> {
         if now < self.next_request_at && self.next_request_at <= now + REPEAT_AFTER {
             return None;
         }
         if self.request.is_none() {
-            let (wish, is_lacking) = wish();
+            let (wanted, is_lacking) = wanted();
             (is_lacking || std::mem::take(&mut self.needs_certificate)).then_some(())?;
             let Introduction { stream, nonce, address, link_keys, .. } = self.introduction.clone();
             (self.questions, self.needs_certificate) = (self.questions + 1, false);
-            self.request = Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wish }.into());
+            self.request =
+                Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wish: wanted }.into());
         }
         self.next_request_at = now + REPEAT_AFTER;
         self.request.clone().map(Question::Keys)
@@ -186,16 +187,17 @@ impl Membership {
     }
 
     /// Asks for a directory that is made after the authority has this peer's present report.
-    pub(super) fn enquire(&mut self) {
-        self.enquiry = Some((self.questions + 1, Time::MIN));
+    pub(super) fn request_directory(&mut self) {
+        self.directory_request = Some((self.questions + 1, Time::MIN));
     }
 
-    pub(super) fn is_enquiring(&self) -> bool {
-        self.enquiry.is_some()
+    pub(super) fn awaits_directory(&self) -> bool {
+        self.directory_request.is_some()
     }
 
-    pub(super) fn poll_enquiry(&mut self, now: Time) -> Option<Question> {
-        let (_, asked_at) = self.enquiry.as_mut().filter(|(_, asked_at)| now.distance(*asked_at) >= REPEAT_AFTER)?;
+    pub(super) fn poll_directory_request(&mut self, now: Time) -> Option<Question> {
+        let (_, asked_at) =
+            self.directory_request.as_mut().filter(|(_, asked_at)| now.distance(*asked_at) >= REPEAT_AFTER)?;
         (*asked_at, self.questions) = (now, self.questions + 1);
         Some(Question::Directory { nonce: self.introduction.nonce, number: self.questions })
     }
@@ -203,6 +205,6 @@ impl Membership {
     pub(super) fn take_directory<'a>(&mut self, answer: &'a Answer) -> Option<&'a Directory> {
         let Answer::Directory { nonce, number, directory } = answer else { return None };
         let is_ours = *nonce == self.introduction.nonce;
-        self.enquiry.take_if(|(first, _)| is_ours && *first <= *number).map(|_| directory)
+        self.directory_request.take_if(|(first, _)| is_ours && *first <= *number).map(|_| directory)
     }
 }

@@ -15,7 +15,7 @@ mod reader;
 mod resend;
 mod substream;
 
-pub use base::{Base, DriverAction, Machine, Sending};
+pub use base::{DriverAction, Machine, PeerCore, Sending};
 pub use labelling::{Labelling, MAX_ADVERTISEMENT_BYTES, advertise, commitment, context};
 pub use limits::{MAX_ASKED, MAX_LINKS, MAX_RUNS, TICK};
 pub use links::LinkId;

@@ -5,13 +5,13 @@ use std::time::Duration;
 use sealbus_model::Time;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Quota {
+pub(super) struct RateLimiter {
     cost: Duration,
     saved_up: Duration,
     paid_until: Time,
 }
 
-impl Quota {
+impl RateLimiter {
     pub(super) fn new(per_second: u32, burst: u32) -> Self {
         let cost = Duration::from_secs(1) / per_second;
         Self { cost, saved_up: cost * burst, paid_until: Time::MIN }

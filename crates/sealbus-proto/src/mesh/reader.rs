@@ -12,7 +12,7 @@ use sealbus_model::{Event, Filter, Parsed, RunId, Time, View, ViewId};
 use super::labelling::{advertised, commitment};
 use super::peer::Arrival;
 use super::pseudonym::{pseudonym, run_of};
-use super::substream::{Lane, Order};
+use super::substream::{CellOrder, Substream};
 use crate::subscribe::{Delivery, Fault, Notice, Received};
 
 /// Of events that wait for earlier ones of their cells. Past it, they are delivered after a gap.
@@ -20,24 +20,24 @@ const MAX_HELD_BYTES: usize = 64 << 20;
 
 pub struct Reader {
     started_at: Time,
-    runs: BTreeMap<RunId, Run>,
+    runs: BTreeMap<RunId, RunReader>,
 }
 
-struct Run {
+struct RunReader {
     id: RunId,
     publisher: Arc<str>,
     /// `None` for a capsule that no key opens.
-    lanes: BTreeMap<u32, Option<Opened>>,
+    substreams: BTreeMap<u32, Option<OpenedCapsule>>,
     /// The number and the lane of each cell's last event.
     last: HashMap<(ViewId, Arc<Cell>), (u64, u32)>,
     /// All of this many rounds has come, or has been reported missing.
     rounds: u64,
     /// By round and first number, so that each comes after those that it waits for.
-    held: BTreeMap<(u64, u64, u32), Piece>,
+    held: BTreeMap<(u64, u64, u32), OpenedChunk>,
     held_bytes: usize,
 }
 
-struct Opened {
+struct OpenedCapsule {
     cell: Arc<Cell>,
     /// What can be checked in this view of the publisher's grants.
     allowed: View,
@@ -45,9 +45,9 @@ struct Opened {
 }
 
 /// One chunk, opened.
-struct Piece {
-    place: (ViewId, Arc<Cell>),
-    order: Order,
+struct OpenedChunk {
+    cell_key: (ViewId, Arc<Cell>),
+    order: CellOrder,
     /// Those to deliver.
     events: Vec<(u64, Event)>,
     bytes: usize,
@@ -63,25 +63,27 @@ impl Reader {
     pub fn handle(&mut self, arrival: Arrival, filters: &[Filter], out: &mut Vec<Delivery>) {
         match arrival {
             Arrival::Notice(notice) => out.push(Delivery::Notice(notice)),
-            Arrival::Batch(batch, lanes) => {
+            Arrival::Batch(batch, substreams) => {
                 let header = batch.batch().header();
                 let (is_wanted, run) = (header.sealed_at >= self.started_at, self.run(header.run));
-                run.take(&batch, &lanes, is_wanted.then_some(filters), out);
+                run.take(&batch, &substreams, is_wanted.then_some(filters), out);
                 run.release(out);
             }
-            Arrival::Missing(lanes) => {
-                let Some(run) = lanes.first().map(|lane| self.run(run_of(lane.ticket.holder.id))) else { return };
-                if lanes.iter().any(|lane| run.opened(lane).is_some()) {
+            Arrival::Missing(substreams) => {
+                let Some(run) = substreams.first().map(|substream| self.run(run_of(substream.ticket.holder.id))) else {
+                    return;
+                };
+                if substreams.iter().any(|substream| run.opened(substream).is_some()) {
                     out.push(run.gap());
                 }
             }
-            Arrival::Complete { run: id, rounds, lanes_from } => {
+            Arrival::Complete { run: id, rounds, substreams_from } => {
                 let run = self.run(id);
                 run.rounds = rounds;
                 run.release(out);
-                if run.lanes.first_key_value().is_some_and(|(first, _)| *first < lanes_from) {
-                    run.lanes = run.lanes.split_off(&lanes_from);
-                    run.last.retain(|_, (_, lane)| *lane >= lanes_from);
+                if run.substreams.first_key_value().is_some_and(|(first, _)| *first < substreams_from) {
+                    run.substreams = run.substreams.split_off(&substreams_from);
+                    run.last.retain(|_, (_, substream)| *substream >= substreams_from);
                 }
                 if rounds == u64::MAX {
                     self.runs.remove(&id);
@@ -90,26 +92,34 @@ impl Reader {
         }
     }
 
-    fn run(&mut self, id: RunId) -> &mut Run {
+    fn run(&mut self, id: RunId) -> &mut RunReader {
         self.runs.entry(id).or_insert_with(|| {
-            let (lanes, last, rounds, held, held_bytes) = Default::default();
-            Run { id, publisher: pseudonym(id), lanes, last, rounds, held, held_bytes }
+            let (substreams, last, rounds, held, held_bytes) = Default::default();
+            RunReader { id, publisher: pseudonym(id), substreams, last, rounds, held, held_bytes }
         })
     }
 }
 
-impl Run {
+impl RunReader {
     /// Without `filters`, the events only count as having come.
-    fn take(&mut self, batch: &SharedBatch, lanes: &[Arc<Lane>], filters: Option<&[Filter]>, out: &mut Vec<Delivery>) {
+    fn take(
+        &mut self,
+        batch: &SharedBatch,
+        substreams: &[Arc<Substream>],
+        filters: Option<&[Filter]>,
+        out: &mut Vec<Delivery>,
+    ) {
         for chunk in batch.verified().chunks() {
             let (header, round) = (chunk.header(), batch.batch().header().number);
-            let Ok(place) = lanes.binary_search_by_key(&header.view.0, |lane| lane.number()) else { continue };
-            let Some(opened) = self.opened(&lanes[place]) else { continue };
-            match opened.open(batch, chunk, &lanes[place], filters) {
-                Ok(piece) => {
-                    self.held_bytes += piece.bytes;
-                    let replaced = self.held.insert((round, piece.order.seqs[0], header.view.0), piece);
-                    self.held_bytes -= replaced.map_or(0, |piece| piece.bytes);
+            let Ok(index) = substreams.binary_search_by_key(&header.view.0, |substream| substream.number()) else {
+                continue;
+            };
+            let Some(opened) = self.opened(&substreams[index]) else { continue };
+            match opened.open(batch, chunk, &substreams[index], filters) {
+                Ok(opened_chunk) => {
+                    self.held_bytes += opened_chunk.bytes;
+                    let replaced = self.held.insert((round, opened_chunk.order.seqs[0], header.view.0), opened_chunk);
+                    self.held_bytes -= replaced.map_or(0, |opened_chunk| opened_chunk.bytes);
                 }
                 Err(_) if filters.is_none() => {}
                 Err(fault) => {
@@ -120,26 +130,28 @@ impl Run {
         }
     }
 
-    fn opened(&mut self, lane: &Lane) -> Option<&mut Opened> {
-        self.lanes.entry(lane.number()).or_insert_with(|| Opened::of(lane)).as_mut()
+    fn opened(&mut self, substream: &Substream) -> Option<&mut OpenedCapsule> {
+        self.substreams.entry(substream.number()).or_insert_with(|| OpenedCapsule::of(substream)).as_mut()
     }
 
     /// Events that become ready together come in the order in which they were published.
     fn release(&mut self, out: &mut Vec<Delivery>) {
         let (is_overfull, mut ready) = (self.held_bytes > MAX_HELD_BYTES, Vec::new());
         out.extend(is_overfull.then(|| self.gap()));
-        self.held.retain(|(round, first, lane), piece| {
-            let last = self.last.get(&piece.place).map(|(seq, _)| *seq);
-            let follows = last.is_some() && last == piece.order.previous;
-            if !follows && self.rounds < piece.order.rounds_before.min(round.saturating_add(1)) && !is_overfull {
+        self.held.retain(|(round, first, substream), opened_chunk| {
+            let last = self.last.get(&opened_chunk.cell_key).map(|(seq, _)| *seq);
+            let follows = last.is_some() && last == opened_chunk.order.previous;
+            if !follows && self.rounds < opened_chunk.order.rounds_before.min(round.saturating_add(1)) && !is_overfull {
                 return true;
             }
             // Anything else is a duplicate, or has been reported as a gap.
-            if let Some(newest) = piece.order.seqs.last().filter(|_| last < Some(*first)) {
-                self.last.insert(piece.place.clone(), (*newest, *lane));
-                ready.extend(piece.events.drain(..).map(|(seq, event)| (*round, seq, piece.place.0, event)));
+            if let Some(newest) = opened_chunk.order.seqs.last().filter(|_| last < Some(*first)) {
+                self.last.insert(opened_chunk.cell_key.clone(), (*newest, *substream));
+                ready.extend(
+                    opened_chunk.events.drain(..).map(|(seq, event)| (*round, seq, opened_chunk.cell_key.0, event)),
+                );
             }
-            self.held_bytes -= piece.bytes;
+            self.held_bytes -= opened_chunk.bytes;
             false
         });
         ready.sort_by_key(|(round, seq, ..)| (*round, *seq));
@@ -159,21 +171,23 @@ impl Run {
     }
 }
 
-impl Opened {
-    fn of(lane: &Lane) -> Option<Self> {
-        let opening = lane.opening.as_ref()?;
-        let schema = &opening.labelling.schema;
-        let labels_of = |content: &[u8]| Some(opening.labelling.labels(lane.term(), &schema.decode_cell(content)?.0));
-        let open = |key| lane.announcement.capsule.open(key, &opening.parameters, &lane.context, labels_of);
-        let (content, key) = opening.keys.iter().find_map(open)?;
+impl OpenedCapsule {
+    fn of(substream: &Substream) -> Option<Self> {
+        let term_keys = substream.term_keys.as_ref()?;
+        let schema = &term_keys.labelling.schema;
+        let labels_of =
+            |content: &[u8]| Some(term_keys.labelling.labels(substream.term(), &schema.decode_cell(content)?.0));
+        let open = |key| substream.announcement.capsule.open(key, &term_keys.parameters, &substream.context, labels_of);
+        let (content, key) = term_keys.keys.iter().find_map(open)?;
         let (cell, advertisement) = schema.decode_cell(&content)?;
-        opening.regions.iter().any(|region| region.contains(&cell)).then_some(())?;
-        let allowed = advertised(advertisement).filter(|_| commitment(advertisement) == lane.ticket.what.commitment);
+        term_keys.regions.iter().any(|region| region.contains(&cell)).then_some(())?;
+        let allowed =
+            advertised(advertisement).filter(|_| commitment(advertisement) == substream.ticket.what.commitment);
         let allowed = allowed.filter(|allowed| schema.granted(allowed).iter().any(|region| region.contains(&cell)));
-        let transforms = opening.transforms.as_ref().map_err(|fault| *fault);
-        let cipher = transforms.map(|transforms| key.for_run(run_of(lane.ticket.holder.id), transforms));
+        let transforms = term_keys.transforms.as_ref().map_err(|fault| *fault);
+        let cipher = transforms.map(|transforms| key.for_run(run_of(substream.ticket.holder.id), transforms));
         Some(match allowed {
-            Some(allowed) => Self { cell: cell.into(), allowed: allowed.checkable_in(&opening.view), cipher },
+            Some(allowed) => Self { cell: cell.into(), allowed: allowed.checkable_in(&term_keys.view), cipher },
             None => Self { cell: cell.into(), allowed: View::new([]), cipher: Err(Fault::OutsideGrant) },
         })
     }
@@ -183,18 +197,18 @@ impl Opened {
         &mut self,
         batch: &SharedBatch,
         chunk: &Chunk,
-        lane: &Lane,
+        substream: &Substream,
         filters: Option<&[Filter]>,
-    ) -> Result<Piece, Fault> {
+    ) -> Result<OpenedChunk, Fault> {
         let (cipher, count) = (self.cipher.as_mut().map_err(|fault| *fault)?, chunk.header().count);
         let mut plaintext = batch.verified().open_bytes(chunk, cipher).map_err(|failure| match failure {
             Failure::Module => Fault::ModuleFailed,
             Failure::NotAuthentic => Fault::Undecryptable,
         })?;
         let bytes = plaintext.len() + 128 * (count as usize).min(plaintext.len());
-        let order = Order::take_from(&mut plaintext, count).ok_or(Fault::Undecryptable)?;
+        let order = CellOrder::take_from(&mut plaintext, count).ok_or(Fault::Undecryptable)?;
         let all = Payload::decode(plaintext, count).ok_or(Fault::Undecryptable)?;
-        let schema = &lane.opening.as_ref().ok_or(Fault::NoKey)?.labelling.schema;
+        let schema = &substream.term_keys.as_ref().ok_or(Fault::NoKey)?.labelling.schema;
         let mut events = Vec::with_capacity(all.len());
         for (seq, event) in order.seqs.iter().zip(all) {
             let parsed = Parsed::new(&event);
@@ -208,6 +222,6 @@ impl Opened {
                 events.push((*seq, event));
             }
         }
-        Ok(Piece { place: (lane.announcement.view, self.cell.clone()), order, events, bytes })
+        Ok(OpenedChunk { cell_key: (substream.announcement.view, self.cell.clone()), order, events, bytes })
     }
 }

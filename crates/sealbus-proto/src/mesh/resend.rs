@@ -9,7 +9,7 @@ use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{RunId, Time};
 
-use super::substream::Lane;
+use super::substream::Substream;
 use crate::wire::mesh::GRACE;
 
 const MAX_BYTES: usize = 32 << 20;
@@ -17,8 +17,8 @@ const MAX_LEDGERS: usize = 1 << 16;
 const MAX_AGE: Duration = GRACE;
 
 #[derive(Default)]
-pub(super) struct Stock {
-    items: VecDeque<(Item, usize)>,
+pub(super) struct ResendBuffer {
+    items: VecDeque<(BufferedItem, usize)>,
     /// The place of the oldest.
     first: u64,
     bytes: usize,
@@ -28,16 +28,16 @@ pub(super) struct Stock {
     ledger_ages: VecDeque<((RunId, u64), Time)>,
 }
 
-pub(super) struct Item {
+pub(super) struct BufferedItem {
     pub(super) run: RunId,
     pub(super) round: u64,
-    pub(super) stocked_at: Time,
+    pub(super) buffered_at: Time,
     /// By rising number. Those of a batch's chunks that were new here, or those that a ledger names.
-    pub(super) lanes: Vec<Arc<Lane>>,
-    pub(super) body: Body,
+    pub(super) substreams: Vec<Arc<Substream>>,
+    pub(super) body: BufferedContent,
 }
 
-pub(super) enum Body {
+pub(super) enum BufferedContent {
     Batch(Arc<Batch>),
     /// It is stocked only after all of its round, so that it vouches for what was sent before it.
     Ledger {
@@ -46,19 +46,20 @@ pub(super) enum Body {
     },
 }
 
-impl Stock {
-    pub(super) fn push(&mut self, item: Item) {
-        let new_lanes = item.lanes.iter().filter(|lane| !lane.is_stocked.swap(true, Relaxed));
-        let mut size = 256 + 8 * item.lanes.len() + new_lanes.map(|lane| 2 * lane.frame.len()).sum::<usize>();
+impl ResendBuffer {
+    pub(super) fn push(&mut self, item: BufferedItem) {
+        let new_substreams = item.substreams.iter().filter(|substream| !substream.is_buffered.swap(true, Relaxed));
+        let mut size =
+            256 + 8 * item.substreams.len() + new_substreams.map(|substream| 2 * substream.frame.len()).sum::<usize>();
         match &item.body {
-            Body::Batch(batch) => size += batch.encoded().len() + 192 * batch.chunks().count(),
-            Body::Ledger { frame, sealed_at } => {
+            BufferedContent::Batch(batch) => size += batch.encoded().len() + 192 * batch.chunks().count(),
+            BufferedContent::Ledger { frame, sealed_at } => {
                 size += frame.len();
-                self.ledgers.insert((item.run, item.round), (*sealed_at, item.stocked_at));
-                self.ledger_ages.push_back(((item.run, item.round), item.stocked_at));
+                self.ledgers.insert((item.run, item.round), (*sealed_at, item.buffered_at));
+                self.ledger_ages.push_back(((item.run, item.round), item.buffered_at));
             }
         }
-        let now = item.stocked_at;
+        let now = item.buffered_at;
         self.bytes += size;
         self.items.push_back((item, size));
         self.trim(now);
@@ -66,7 +67,7 @@ impl Stock {
 
     pub(super) fn trim(&mut self, now: Time) {
         while let Some((_, size)) =
-            self.items.pop_front_if(|(item, _)| self.bytes > MAX_BYTES || now.since(item.stocked_at) > MAX_AGE)
+            self.items.pop_front_if(|(item, _)| self.bytes > MAX_BYTES || now.since(item.buffered_at) > MAX_AGE)
         {
             (self.first, self.bytes) = (self.first + 1, self.bytes - size);
         }
@@ -78,10 +79,10 @@ impl Stock {
     }
 
     /// The item at the cursor, or the oldest if that has gone. The cursor moves past it.
-    pub(super) fn next(&self, cursor: &mut u64) -> Option<&Item> {
-        let place = self.first.max(*cursor);
-        let (item, _) = self.items.get((place - self.first) as usize)?;
-        *cursor = place + 1;
+    pub(super) fn next(&self, cursor: &mut u64) -> Option<&BufferedItem> {
+        let index = self.first.max(*cursor);
+        let (item, _) = self.items.get((index - self.first) as usize)?;
+        *cursor = index + 1;
         Some(item)
     }
 
@@ -93,6 +94,6 @@ impl Stock {
 
     /// When this peer had all of that round, if that was lately.
     pub(super) fn completed_at(&self, run: RunId, round: u64) -> Option<Time> {
-        self.ledgers.get(&(run, round)).map(|(_, stocked_at)| *stocked_at)
+        self.ledgers.get(&(run, round)).map(|(_, buffered_at)| *buffered_at)
     }
 }

@@ -15,7 +15,7 @@ use crate::subscribe::Fault;
 use crate::wire::mesh::{Announcement, Term, Ticket};
 
 /// Its announcement has been verified.
-pub struct Lane {
+pub struct Substream {
     pub(super) announcement: Announcement,
     pub(super) ticket: Ticket,
     pub(super) context: Digest,
@@ -24,14 +24,14 @@ pub struct Lane {
     /// A bit for each of this peer's seats that it matches.
     pub(super) virtual_peers: u64,
     /// If it is for this member's view.
-    pub(super) opening: Option<Arc<Opening>>,
+    pub(super) term_keys: Option<Arc<TermKeys>>,
     /// Whether the stock, and the inbox, have counted its size.
-    pub(super) is_stocked: AtomicBool,
+    pub(super) is_buffered: AtomicBool,
     pub(super) is_queued: AtomicBool,
 }
 
 /// All that it takes to open the capsules of one term, and what follows under them.
-pub(super) struct Opening {
+pub(super) struct TermKeys {
     pub(super) labelling: Arc<Labelling>,
     pub(super) parameters: Arc<Parameters>,
     pub(super) keys: Vec<SubscriptionKey>,
@@ -40,7 +40,7 @@ pub(super) struct Opening {
     pub(super) transforms: Result<Transforms, Fault>,
 }
 
-impl Lane {
+impl Substream {
     pub(super) fn number(&self) -> u32 {
         self.announcement.lane
     }
@@ -53,7 +53,7 @@ impl Lane {
 /// Sealed after a chunk's events. It keeps a cell in order from one capsule to the next, without showing peers that
 /// the two are for the same cell.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Order {
+pub(super) struct CellOrder {
     /// Each event's number in its view.
     pub(super) seqs: Vec<u64>,
     /// That of the cell's last event before these, if its publisher remembers one.
@@ -62,7 +62,7 @@ pub(super) struct Order {
     pub(super) rounds_before: u64,
 }
 
-impl Order {
+impl CellOrder {
     pub(super) fn append_to(&self, plaintext: &mut Vec<u8>) {
         let all = [self.previous.unwrap_or(u64::MAX), self.rounds_before].into_iter().chain(self.seqs.iter().copied());
         all.for_each(|number| plaintext.put_u64(number));

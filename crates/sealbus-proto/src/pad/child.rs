@@ -3,7 +3,7 @@
 use sealbus_crypto::{NotAuthentic, digest};
 use sealbus_model::NodeId;
 
-use super::mac::{Claim, Witness};
+use super::mac::{Authenticator, MacInput};
 use crate::wire;
 use crate::wire::enrol::LinkPad;
 use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Receipt, ToChild, ToParent};
@@ -41,30 +41,30 @@ impl ChildTalk {
     /// `link` is the pad as it is saved now; another process in the home may have moved it since the last call.
     pub fn handle(&mut self, link: &LinkPad, message: ToChild) -> Result<ChildStep, NotAuthentic> {
         let (node, child_nonce) = (self.node, &self.nonce);
-        let witness = |parent_nonce| Witness { pad: &link.pad, node, parent_nonce };
+        let authenticator = |parent_nonce| Authenticator { pad: &link.pad, node, parent_nonce };
         match message {
             ToChild::Probe { generation, nonce } => {
                 let place = link.place();
-                let mac = witness(nonce).sign(Claim::Standing { probed: generation, place: &place })?;
+                let mac = authenticator(nonce).sign(MacInput::Standing { probed: generation, place: &place })?;
                 Ok(ChildStep::Reply(ToParent::Standing { place, mac }))
             }
             ToChild::Offer { offer, nonce, mac } => {
                 let (generation, body) = (offer.generation, &digest(&[&offer.body]));
                 link.pad.is_one_time_tag(generation, &offer.body, &offer.tag).then_some(()).ok_or(NotAuthentic)?;
-                witness(nonce).check(Claim::Offer { generation, body }, &mac)?;
+                authenticator(nonce).check(MacInput::Offer { generation, body }, &mac)?;
                 if generation == link.pad.generation() {
-                    return done(link, &witness(nonce)).map(ChildStep::Reply);
+                    return done(link, &authenticator(nonce)).map(ChildStep::Reply);
                 }
-                let mac = witness(nonce).sign(Claim::Accept { generation, body, child_nonce })?;
+                let mac = authenticator(nonce).sign(MacInput::Accept { generation, body, child_nonce })?;
                 self.accepted = Some((offer, nonce));
                 Ok(ChildStep::Reply(ToParent::Accept { nonce: self.nonce, mac }))
             }
             ToChild::Commit { mac } => {
                 let (offer, parent_nonce) = self.accepted.as_ref().ok_or(NotAuthentic)?;
                 let (generation, body) = (offer.generation, digest(&[&offer.body]));
-                witness(*parent_nonce).check(Claim::Commit { generation, body: &body, child_nonce }, &mac)?;
+                authenticator(*parent_nonce).check(MacInput::Commit { generation, body: &body, child_nonce }, &mac)?;
                 if generation == link.pad.generation() {
-                    return done(link, &witness(*parent_nonce)).map(ChildStep::Reply);
+                    return done(link, &authenticator(*parent_nonce)).map(ChildStep::Reply);
                 }
                 let next = LinkPad {
                     pad: link.pad.advanced_to(generation).ok_or(NotAuthentic)?,
@@ -87,12 +87,13 @@ impl Installation {
         if refusal.is_none() {
             next.module = body.module;
         }
-        let reply = done(&next, &Witness { pad: &next.pad, node, parent_nonce }).expect("a pad has its current slice");
+        let reply =
+            done(&next, &Authenticator { pad: &next.pad, node, parent_nonce }).expect("a pad has its current slice");
         (next, reply)
     }
 }
 
-fn done(link: &LinkPad, witness: &Witness<'_>) -> Result<ToParent, NotAuthentic> {
+fn done(link: &LinkPad, authenticator: &Authenticator<'_>) -> Result<ToParent, NotAuthentic> {
     let place = link.place();
-    Ok(ToParent::Done { mac: witness.sign(Claim::Done { place: &place })?, place })
+    Ok(ToParent::Done { mac: authenticator.sign(MacInput::Done { place: &place })?, place })
 }

@@ -9,7 +9,7 @@ use crate::wire::pad::{Nonce, Place};
 
 /// What one MAC says. Its label gives both the direction and the type of the message.
 #[derive(Clone, Copy)]
-pub(super) enum Claim<'a> {
+pub(super) enum MacInput<'a> {
     Standing { probed: u32, place: &'a Place },
     Offer { generation: u32, body: &'a Digest },
     Accept { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
@@ -18,36 +18,36 @@ pub(super) enum Claim<'a> {
 }
 
 /// One conversation, as one end's pad can vouch for it.
-pub(super) struct Witness<'a> {
+pub(super) struct Authenticator<'a> {
     pub(super) pad: &'a Pad,
     pub(super) node: NodeId,
     pub(super) parent_nonce: Nonce,
 }
 
-impl Witness<'_> {
-    pub(super) fn sign(&self, claim: Claim<'_>) -> Result<Mac, NotAuthentic> {
-        self.with_parts(claim, MacKey::sign)
+impl Authenticator<'_> {
+    pub(super) fn sign(&self, input: MacInput<'_>) -> Result<Mac, NotAuthentic> {
+        self.with_parts(input, MacKey::sign)
     }
 
-    pub(super) fn check(&self, claim: Claim<'_>, mac: &Mac) -> Result<(), NotAuthentic> {
-        self.with_parts(claim, |key, parts| key.verifies(parts, &mac.0))?.then_some(()).ok_or(NotAuthentic)
+    pub(super) fn check(&self, input: MacInput<'_>, mac: &Mac) -> Result<(), NotAuthentic> {
+        self.with_parts(input, |key, parts| key.verifies(parts, &mac.0))?.then_some(()).ok_or(NotAuthentic)
     }
 
-    fn with_parts<T>(&self, claim: Claim<'_>, finish: impl Fn(&MacKey, &[&[u8]]) -> T) -> Result<T, NotAuthentic> {
-        let (label, generation, subject) = match claim {
-            Claim::Standing { probed, place } => ("standing", probed, wire::encode(place)),
-            Claim::Offer { generation, body } => ("offer", generation, body.0.to_vec()),
-            Claim::Accept { generation, body, child_nonce } => {
+    fn with_parts<T>(&self, input: MacInput<'_>, finish: impl Fn(&MacKey, &[&[u8]]) -> T) -> Result<T, NotAuthentic> {
+        let (label, generation, subject) = match input {
+            MacInput::Standing { probed, place } => ("standing", probed, wire::encode(place)),
+            MacInput::Offer { generation, body } => ("offer", generation, body.0.to_vec()),
+            MacInput::Accept { generation, body, child_nonce } => {
                 ("accept", generation, [&body.0[..], &child_nonce.0].concat())
             }
-            Claim::Commit { generation, body, child_nonce } => {
+            MacInput::Commit { generation, body, child_nonce } => {
                 ("commit", generation, [&body.0[..], &child_nonce.0].concat())
             }
-            Claim::Done { place } => ("done", place.generation, wire::encode(place)),
+            MacInput::Done { place } => ("done", place.generation, wire::encode(place)),
         };
-        let key = match claim {
+        let key = match input {
             // The later of the two generations, since whichever end is there has erased the other.
-            Claim::Standing { place, .. } => (self.pad.voucher(generation.max(place.generation)))
+            MacInput::Standing { place, .. } => (self.pad.voucher(generation.max(place.generation)))
                 .map(|voucher| MacKey::new(&voucher.derive("sealbus/v1/probe-key", &[]))),
             _ => self.pad.switch_key(generation),
         };

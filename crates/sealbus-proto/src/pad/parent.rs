@@ -5,7 +5,7 @@ use sealbus_crypto::{NotAuthentic, digest};
 use sealbus_model::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::mac::{Claim, Witness};
+use super::mac::{Authenticator, MacInput};
 use crate::wire;
 use crate::wire::enrol::LinkPad;
 use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Place, ToChild, ToParent};
@@ -21,7 +21,8 @@ const MAX_RECOVERIES: u8 = 3;
 pub struct ParentLink {
     pub current: LinkPad,
     /// It takes no slice until the child has shown where it stands, and until then a later wish replaces it.
-    wish: Option<Wish>,
+    #[serde(rename = "wish")]
+    request: Option<Wish>,
     offer: Option<(Offer, Layer)>,
     /// Since the operator's last wish.
     recoveries: u8,
@@ -48,7 +49,7 @@ pub enum Finding {
 
 impl ParentLink {
     pub fn new(current: LinkPad) -> Self {
-        Self { current, wish: None, offer: None, recoveries: 0, is_restored: false }
+        Self { current, request: None, offer: None, recoveries: 0, is_restored: false }
     }
 
     /// A key that is to be replaced is refused from the moment that it is asked for.
@@ -58,12 +59,12 @@ impl ParentLink {
 
     /// Whether no switch is wanted or under way.
     pub fn is_settled(&self) -> bool {
-        self.wish.is_none() && self.offer.is_none() && !self.is_restored
+        self.request.is_none() && self.offer.is_none() && !self.is_restored
     }
 
     /// The module that the link will have once it is settled.
     pub fn intended_module(&self) -> &Layer {
-        match (&self.wish, &self.offer) {
+        match (&self.request, &self.offer) {
             (Some(Wish::Remodule(module)), _) | (_, Some((_, module))) => module,
             _ => &self.current.module,
         }
@@ -76,9 +77,9 @@ impl ParentLink {
     }
 
     /// Returns false, and changes nothing, if the pad is used up.
-    pub fn wish_for(&mut self, wish: Wish) -> bool {
-        if self.switches_left() > 0 && (wish != Wish::Rekey || self.wish.is_none()) {
-            (self.wish, self.recoveries) = (Some(wish), 0);
+    pub fn wish_for(&mut self, request: Wish) -> bool {
+        if self.switches_left() > 0 && (request != Wish::Rekey || self.request.is_none()) {
+            (self.request, self.recoveries) = (Some(request), 0);
         }
         self.switches_left() > 0
     }
@@ -106,15 +107,15 @@ impl ParentLink {
         // A restored child can take an offer a second time, and judge its module differently.
         let [theirs, ours] = [place, &own].map(|place| place.receipt.map(|receipt| receipt.body));
         let is_behind = place.generation < own.generation || (place.generation == own.generation && theirs == ours);
-        let wished = if let Some(Wish::Remodule(module)) = &self.wish { Some(module) } else { None };
+        let requested = if let Some(Wish::Remodule(module)) = &self.request { Some(module) } else { None };
         let (generation, finding) = match &self.offer {
             offer if self.is_restored => {
                 let reached = offer.as_ref().map_or(own.generation, |(offer, _)| offer.generation);
                 (reached.max(place.generation).saturating_add(1 + RESTORE_MARGIN), None)
             }
             // A module that the child cannot take must not block the one meant to replace it.
-            Some((offer, _)) if place.generation < offer.generation => (wished.map(|_| offer.generation + 1)?, None),
-            None if *place == own => (self.wish.as_ref().map(|_| own.generation + 1)?, None),
+            Some((offer, _)) if place.generation < offer.generation => (requested.map(|_| offer.generation + 1)?, None),
+            None if *place == own => (self.request.as_ref().map(|_| own.generation + 1)?, None),
             None if is_behind && self.recoveries >= MAX_RECOVERIES => return Some(Finding::Contested),
             None if is_behind => (own.generation + 1, Some(Finding::ChildRestored)),
             _ => (place.generation.saturating_add(1 + RESTORE_MARGIN), Some(Finding::ParentRestored)),
@@ -127,12 +128,12 @@ impl ParentLink {
             finding == Some(Finding::ParentRestored) || (self.is_restored && place.generation > own.generation);
         let (newer, intended) =
             (Some(&place.module).filter(|_| is_ahead), self.is_restored.then(|| self.intended_module()));
-        let candidates = [newer, wished, intended, Some(&own.module), Some(&Layer::default_cipher())];
+        let candidates = [newer, requested, intended, Some(&own.module), Some(&Layer::default_cipher())];
         let body = candidates.into_iter().flatten().find_map(|module| body_for(generation, module))?;
         let encoded = wire::encode(&body);
         let tag = self.current.pad.one_time_tag(generation, &encoded)?;
         self.recoveries += u8::from(finding == Some(Finding::ChildRestored));
-        (self.offer, self.wish) = (Some((Offer { generation, body: encoded.into(), tag }, body.module)), None);
+        (self.offer, self.request) = (Some((Offer { generation, body: encoded.into(), tag }, body.module)), None);
         self.is_restored = false;
         finding
     }
@@ -167,7 +168,7 @@ impl ParentTalk {
         }
         match message {
             ToParent::Standing { place, mac } => {
-                self.witness(link).check(Claim::Standing { probed: self.probed, place }, mac)?;
+                self.authenticator(link).check(MacInput::Standing { probed: self.probed, place }, mac)?;
                 if let Some(finding) = link.conclude(place) {
                     return Ok((None, Some(finding)));
                 }
@@ -176,24 +177,27 @@ impl ParentTalk {
                 let Some((offer, _)) = link.offer.clone().filter(is_due) else {
                     return Ok((None, finding));
                 };
-                let claim = Claim::Offer { generation: offer.generation, body: &digest(&[&offer.body]) };
-                Ok((Some(ToChild::Offer { mac: self.witness(link).sign(claim)?, offer, nonce: self.nonce }), finding))
+                let input = MacInput::Offer { generation: offer.generation, body: &digest(&[&offer.body]) };
+                Ok((
+                    Some(ToChild::Offer { mac: self.authenticator(link).sign(input)?, offer, nonce: self.nonce }),
+                    finding,
+                ))
             }
             ToParent::Accept { nonce: child_nonce, mac } => {
                 let (offer, _) = link.offer.as_ref().ok_or(NotAuthentic)?;
                 let (generation, body) = (offer.generation, &digest(&[&offer.body]));
-                self.witness(link).check(Claim::Accept { generation, body, child_nonce }, mac)?;
-                let mac = self.witness(link).sign(Claim::Commit { generation, body, child_nonce })?;
+                self.authenticator(link).check(MacInput::Accept { generation, body, child_nonce }, mac)?;
+                let mac = self.authenticator(link).sign(MacInput::Commit { generation, body, child_nonce })?;
                 Ok((Some(ToChild::Commit { mac }), None))
             }
             ToParent::Done { place, mac } => {
-                self.witness(link).check(Claim::Done { place }, mac)?;
+                self.authenticator(link).check(MacInput::Done { place }, mac)?;
                 Ok((None, link.conclude(place)))
             }
         }
     }
 
-    fn witness<'a>(&self, link: &'a ParentLink) -> Witness<'a> {
-        Witness { pad: &link.current.pad, node: self.node, parent_nonce: self.nonce }
+    fn authenticator<'a>(&self, link: &'a ParentLink) -> Authenticator<'a> {
+        Authenticator { pad: &link.current.pad, node: self.node, parent_nonce: self.nonce }
     }
 }

@@ -11,7 +11,7 @@ use sealbus_model::{Event, NodeId, Parsed, Time, share};
 use super::error::PublishError;
 use super::limits::{FULL_BATCH_BYTES, HEARTBEAT_INTERVAL, SIGNING_GAP};
 use super::run::Publishing;
-use super::view_writer::Lane;
+use super::view_writer::ViewWriter;
 
 /// What each waiting KiB adds to that gap for each view, up to the longest. So the busier a run, and the more there are
 /// to verify each batch, the fuller its batches.
@@ -25,7 +25,7 @@ impl Publishing {
     pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
         assert!(!self.ended, "a run that has ended takes no events");
         self.check(now).map_err(PublishError::Expired)?;
-        if let Some(unusable) = &self.held_up_by {
+        if let Some(unusable) = &self.blocked_by {
             return Err(PublishError::Module(unusable.clone()));
         }
         let size = sealed_size(&event);
@@ -48,10 +48,10 @@ impl Publishing {
         if !self.has_unsealed() {
             self.gathering_since = now;
         }
-        self.unsealed_bytes += self.lanes.iter_mut().map(|lane| lane.offer(&parsed)).sum::<usize>();
+        self.unsealed_bytes += self.writers.iter_mut().map(|writer| writer.offer(&parsed)).sum::<usize>();
         self.accepted += 1;
         self.opaque += u64::from(self.takes_shares && !has_fields(&event));
-        if self.lanes.iter().any(Lane::has_loss) {
+        if self.writers.iter().any(ViewWriter::has_loss) {
             self.seal_with_loss(now);
         } else if self.is_full() || self.is_overdue(now) {
             self.seal_events(now);
@@ -104,13 +104,13 @@ impl Publishing {
         self.unsealed_bytes >= self.full_batch_bytes
             && (is_slowed
                 || self.unsealed_bytes >= FULL_VIEWS * FULL_BATCH_BYTES
-                || self.lanes.iter().any(|lane| lane.unsealed_bytes() >= FULL_BATCH_BYTES))
+                || self.writers.iter().any(|writer| writer.unsealed_bytes() >= FULL_BATCH_BYTES))
     }
 
     /// Call this after waking whoever calls `poll_send`. Where events have been coming one by one, it seals the newest
     /// while that thread wakes.
     pub fn seal_if_lone(&mut self, now: Time) {
-        if self.was_lone && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
+        if self.was_single_event && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
             self.seal_events(now);
         }
     }
@@ -123,6 +123,6 @@ impl Publishing {
     }
 
     fn gap(&self) -> Duration {
-        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.lanes.len()) >> 10) as u32)
+        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.writers.len()) >> 10) as u32)
     }
 }

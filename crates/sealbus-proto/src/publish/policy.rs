@@ -11,8 +11,8 @@ use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
 use super::run::Publishing;
 use super::sealer::SigningContext;
-use super::view_writer::Lane;
-use super::window::Window;
+use super::view_writer::ViewWriter;
+use super::window::SendWindow;
 use crate::wire::carrier::Via;
 use crate::wire::snapshot::{Expiry, Path, PublishRights, Snapshot, StreamAccess, Validity};
 
@@ -47,7 +47,7 @@ impl Publishing {
             },
             signing_context,
             sealer,
-            held_up_by: None,
+            blocked_by: None,
             allowed: rights.allowed.clone(),
             views: Vec::new(),
             pseudonym_keys: PseudonymKeys::default(),
@@ -57,24 +57,24 @@ impl Publishing {
             full_batch_bytes: FULL_BATCH_BYTES,
             max_content_bytes: 0,
             validity: Ok(validity),
-            lanes: Vec::new(),
+            writers: Vec::new(),
             ended_views: Vec::new(),
-            window: Window::default(),
+            window: SendWindow::default(),
             accepted: 0,
             sealed: 0,
             lost: 0,
             first_loss: None,
             unsealed_bytes: 0,
             gathering_since: now,
-            was_lone: false,
+            was_single_event: false,
             marked_at: now,
             withheld: Vec::new(),
             opaque: 0,
             ended: false,
         };
-        run.adopt(rights, filters);
+        run.apply_rights(rights, filters);
         run.set_rate(access.stream.rate);
-        run.follow(access);
+        run.apply_settings(access);
         run.sign_marks(kind, Vec::new(), now);
         Ok(run)
     }
@@ -101,25 +101,25 @@ impl Publishing {
             return;
         }
         self.validity = Ok(Validity::new(snapshot, stream, rights.until));
-        self.follow(access);
+        self.apply_settings(access);
         if stream.policy > self.next.policy && !self.ended {
             self.seal_events(now);
             let (sealer, filters) = match self.signing_context.sealer(snapshot, stream.id, rights) {
                 Ok(ready) => ready,
-                Err(unusable) => return self.held_up_by = Some(unusable),
+                Err(unusable) => return self.blocked_by = Some(unusable),
             };
-            (self.sealer, self.held_up_by) = (sealer, None);
-            self.follow(access);
+            (self.sealer, self.blocked_by) = (sealer, None);
+            self.apply_settings(access);
             let previous = std::mem::replace(&mut self.next.policy, stream.policy);
-            let last_marks = self.adopt(rights, filters);
+            let last_marks = self.apply_rights(rights, filters);
             self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
-            self.lanes.iter_mut().for_each(|lane| lane.note_switch(self.next.sealed_at));
+            self.writers.iter_mut().for_each(|writer| writer.note_switch(self.next.sealed_at));
             self.set_rate(stream.rate);
         }
     }
 
     /// Takes up what can change within one policy.
-    fn follow(&mut self, access: &StreamAccess) {
+    fn apply_settings(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
         self.takes_shares = access.stream.broker.is_some();
         let within = |via: &Arc<Via>| self.sealer.max_content_within(via.carrier.max_batch_bytes());
@@ -131,25 +131,25 @@ impl Publishing {
 
     fn set_rate(&mut self, rate: Option<Rate>) {
         self.rate = rate;
-        self.lanes.iter_mut().for_each(|lane| lane.set_rate(rate));
+        self.writers.iter_mut().for_each(|writer| writer.set_rate(rate));
     }
 
     /// Returns the last marks of the views that end here.
-    fn adopt(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
-        let mut old = std::mem::take(&mut self.lanes);
+    fn apply_rights(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
+        let mut old = std::mem::take(&mut self.writers);
         for (view, filters) in rights.views.iter().zip(filters) {
-            let earlier = old.iter().position(|lane| lane.id() == view.id).map(|index| old.swap_remove(index));
-            self.lanes.push(Lane::new(
+            let earlier = old.iter().position(|writer| writer.id() == view.id).map(|index| old.swap_remove(index));
+            self.writers.push(ViewWriter::new(
                 view,
                 filters,
                 view.key.as_ref().map(|key| key.for_run(self.next.run, &self.sealer.transforms)),
                 earlier,
             ));
         }
-        self.lanes.sort_by_key(|lane| std::cmp::Reverse(lane.id()));
+        self.writers.sort_by_key(|writer| std::cmp::Reverse(writer.id()));
         (self.allowed, self.views) = (rights.allowed.clone(), rights.views.clone());
         self.pseudonym_keys = rights.pseudonym_keys.clone();
-        self.ended_views.extend(old.iter().map(Lane::tally));
-        old.into_iter().map(Lane::into_last_mark).collect()
+        self.ended_views.extend(old.iter().map(ViewWriter::tally));
+        old.into_iter().map(ViewWriter::into_last_mark).collect()
     }
 }

@@ -8,8 +8,8 @@ use sealbus_model::{NodeId, Rate, Time, View, ViewId};
 
 use super::counts::ViewTally;
 use super::sealer::{Sealer, SigningContext};
-use super::view_writer::Lane;
-use super::window::Window;
+use super::view_writer::ViewWriter;
+use super::window::SendWindow;
 use crate::wire::management::{RunReport, RunStage};
 use crate::wire::snapshot::{Expiry, SealingView, Validity};
 
@@ -19,7 +19,7 @@ pub struct Publishing {
     pub(super) signing_context: SigningContext,
     pub(super) sealer: Sealer,
     /// What keeps the run from taking up a new policy. Until it can, it seals no more events under the old one.
-    pub(super) held_up_by: Option<Unusable>,
+    pub(super) blocked_by: Option<Unusable>,
     pub(super) allowed: View,
     pub(super) views: Vec<SealingView>,
     pub(super) pseudonym_keys: PseudonymKeys,
@@ -31,9 +31,9 @@ pub struct Publishing {
     pub(super) max_content_bytes: usize,
     pub(super) validity: Result<Validity, Expiry>,
     /// The full view comes last, so that a relay which has an event there has it in every view.
-    pub(super) lanes: Vec<Lane>,
+    pub(super) writers: Vec<ViewWriter>,
     pub(super) ended_views: Vec<ViewTally>,
-    pub(super) window: Window,
+    pub(super) window: SendWindow,
     pub(super) accepted: u64,
     /// How many of those are in batches, or were dropped by filters.
     pub(super) sealed: u64,
@@ -43,7 +43,7 @@ pub struct Publishing {
     /// When the first of the unsealed events came.
     pub(super) gathering_since: Time,
     /// The last batch of events held one, and it came after a pause.
-    pub(super) was_lone: bool,
+    pub(super) was_single_event: bool,
     pub(super) marked_at: Time,
     /// As of `marked_at`, so that the authority hears of a busy run only so often.
     pub(super) withheld: Vec<(ViewId, u64)>,
@@ -63,7 +63,7 @@ impl Publishing {
     }
 
     pub fn awaited_module(&self) -> Option<&Unusable> {
-        self.held_up_by.as_ref().filter(|unusable| unusable.obstacle == Obstacle::Awaited)
+        self.blocked_by.as_ref().filter(|unusable| unusable.obstacle == Obstacle::Awaited)
     }
 
     pub fn has_unsealed(&self) -> bool {
@@ -132,7 +132,7 @@ impl Publishing {
 
     pub fn report(&self) -> RunReport {
         let BatchHeader { stream, run, began_at, policy, .. } = self.next;
-        let key_versions = self.lanes.iter().map(Lane::key_version).collect();
+        let key_versions = self.writers.iter().map(ViewWriter::key_version).collect();
         let (stack, withheld) = (self.sealer.stack.clone(), self.withheld.clone());
         RunReport { stream, run, began_at, policy, stack, key_versions, withheld, stage: self.stage() }
     }
@@ -143,7 +143,8 @@ impl Publishing {
     }
 
     pub fn tally(&self) -> Vec<ViewTally> {
-        let mut all: Vec<ViewTally> = self.lanes.iter().map(Lane::tally).chain(self.ended_views.clone()).collect();
+        let mut all: Vec<ViewTally> =
+            self.writers.iter().map(ViewWriter::tally).chain(self.ended_views.clone()).collect();
         all.sort_by_key(|tally| tally.id);
         all
     }

@@ -7,7 +7,7 @@ use sealbus_model::{Time, ViewId};
 use super::counts::withheld_of;
 use super::limits::{CHUNK_OVERHEAD_BYTES, SIGNING_GAP};
 use super::run::Publishing;
-use super::view_writer::Lane;
+use super::view_writer::ViewWriter;
 
 impl Publishing {
     /// One batch, unless copies of a large event for many views need several.
@@ -15,11 +15,12 @@ impl Publishing {
         if std::mem::take(&mut self.unsealed_bytes) == 0 {
             return;
         }
-        self.was_lone = self.accepted == self.sealed + 1 && self.gathering_since >= self.next.sealed_at + SIGNING_GAP;
+        self.was_single_event =
+            self.accepted == self.sealed + 1 && self.gathering_since >= self.next.sealed_at + SIGNING_GAP;
         self.next.sealed_at = now.max(self.next.sealed_at);
         let (mut chunks, mut size) = (Vec::new(), 0);
-        for index in 0..self.lanes.len() {
-            let Some(chunk) = self.lanes[index].seal(&self.next, self.tick) else { continue };
+        for index in 0..self.writers.len() {
+            let Some(chunk) = self.writers[index].seal(&self.next, self.tick) else { continue };
             let chunk_size = CHUNK_OVERHEAD_BYTES + chunk.ciphertext().map_or(0, Bytes::len);
             if size + chunk_size > MAX_SEALED_BYTES && !chunks.is_empty() {
                 self.sign(BatchKind::Events, std::mem::take(&mut chunks), None);
@@ -34,12 +35,12 @@ impl Publishing {
     pub(super) fn seal_with_loss(&mut self, now: Time) {
         self.seal_events(now);
         (self.sealed, self.next.sealed_at) = (self.accepted - 1, now.max(self.next.sealed_at));
-        let losses = self.lanes.iter_mut().filter_map(|lane| lane.seal_loss(&self.next, self.tick)).collect();
+        let losses = self.writers.iter_mut().filter_map(|writer| writer.seal_loss(&self.next, self.tick)).collect();
         self.sign(BatchKind::Events, losses, Some(self.accepted));
     }
 
     pub(super) fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
-        marks.extend(self.lanes.iter().map(Lane::mark));
+        marks.extend(self.writers.iter().map(ViewWriter::mark));
         self.withheld = withheld_of(self.tally());
         self.withheld.extend((self.opaque > 0).then_some((ViewId::FULL, self.opaque)));
         (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));

@@ -8,7 +8,7 @@ use sealbus_model::{Event, Parsed, Rate, Time, View, ViewId};
 use super::counts::ViewTally;
 use crate::wire::snapshot::SealingView;
 
-pub(super) struct Lane {
+pub(super) struct ViewWriter {
     view: View,
     filters: Filters,
     /// `None` for a view that this publisher cannot reach.
@@ -21,7 +21,7 @@ pub(super) struct Lane {
     withheld: u64,
 }
 
-impl Lane {
+impl ViewWriter {
     /// Numbering goes on from `earlier`, the same view under the previous policy.
     pub(super) fn new(
         view: &SealingView,
@@ -38,8 +38,8 @@ impl Lane {
             prior_at: Time::MIN,
             prior: NO_PRIOR,
         };
-        let withheld = earlier.as_ref().map_or(0, |lane| lane.withheld);
-        let next = ChunkHeader { key_version: view.key_version, ..earlier.map_or(fresh, |lane| lane.next) };
+        let withheld = earlier.as_ref().map_or(0, |writer| writer.withheld);
+        let next = ChunkHeader { key_version: view.key_version, ..earlier.map_or(fresh, |writer| writer.next) };
         Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false, withheld }
     }
 

@@ -17,20 +17,20 @@ const WINDOW_BYTES: usize = 8 << 20;
 const MAX_LAG: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Window {
+pub(super) struct SendWindow {
     /// Numbered on from `first`.
-    batches: VecDeque<Sealed>,
+    batches: VecDeque<SealedBatch>,
     first: u64,
     /// How many batches count as acknowledged, and how many at least one relay has acknowledged.
     acknowledged: u64,
     stored: u64,
     waiting_bytes: usize,
     kept_bytes: usize,
-    legs: BTreeMap<NodeId, Leg>,
+    relays: BTreeMap<NodeId, RelayProgress>,
     acknowledged_events: Option<u64>,
 }
 
-struct Sealed {
+struct SealedBatch {
     bytes: Bytes,
     /// How many of the run's events are complete with this batch, if it completes any.
     completes_events: Option<u64>,
@@ -38,17 +38,17 @@ struct Sealed {
 }
 
 /// The way to one relay. Each count is also the number of the next batch.
-struct Leg {
+struct RelayProgress {
     sent: u64,
     acknowledged: u64,
     is_down: bool,
     is_behind: bool,
 }
 
-impl Window {
+impl SendWindow {
     pub(super) fn push(&mut self, bytes: Bytes, completes_events: Option<u64>) {
         self.waiting_bytes += bytes.len();
-        self.batches.push_back(Sealed { bytes, completes_events, first_stored_at: None });
+        self.batches.push_back(SealedBatch { bytes, completes_events, first_stored_at: None });
     }
 
     /// Filters dropped the run's latest events, so it has `events` complete as soon as all that is sealed is safe.
@@ -70,40 +70,45 @@ impl Window {
 
     /// A new relay is waited for from the start, or a short run would reach only the quickest.
     pub(super) fn set_relays(&mut self, relays: &[NodeId]) {
-        self.legs.retain(|relay, _| relays.contains(relay));
+        self.relays.retain(|relay, _| relays.contains(relay));
         for relay in relays {
             let from = self.acknowledged;
-            self.legs.entry(*relay).or_insert(Leg { sent: from, acknowledged: from, is_down: false, is_behind: false });
+            self.relays.entry(*relay).or_insert(RelayProgress {
+                sent: from,
+                acknowledged: from,
+                is_down: false,
+                is_behind: false,
+            });
         }
     }
 
     pub(super) fn has_unsent(&self, relay: NodeId) -> bool {
-        self.legs.get(&relay).is_some_and(|leg| leg.sent < self.end())
+        self.relays.get(&relay).is_some_and(|progress| progress.sent < self.end())
     }
 
     pub(super) fn has_idle_relay(&self) -> bool {
-        self.legs.values().any(|leg| !leg.is_down && leg.sent >= self.end())
+        self.relays.values().any(|progress| !progress.is_down && progress.sent >= self.end())
     }
 
     pub(super) fn next_unsent(&mut self, relay: NodeId) -> Option<Bytes> {
-        let leg = self.legs.get_mut(&relay)?;
-        leg.sent = leg.sent.max(self.first);
-        let bytes = self.batches.get((leg.sent - self.first) as usize)?.bytes.clone();
-        leg.sent += 1;
+        let progress = self.relays.get_mut(&relay)?;
+        progress.sent = progress.sent.max(self.first);
+        let bytes = self.batches.get((progress.sent - self.first) as usize)?.bytes.clone();
+        progress.sent += 1;
         Some(bytes)
     }
 
     pub(super) fn set_down(&mut self, relay: NodeId, is_down: bool) {
-        if let Some(leg) = self.legs.get_mut(&relay) {
-            (leg.sent, leg.is_down) = (leg.acknowledged, is_down);
+        if let Some(progress) = self.relays.get_mut(&relay) {
+            (progress.sent, progress.is_down) = (progress.acknowledged, is_down);
         }
     }
 
     /// A relay cannot acknowledge what it has not been sent.
     pub(super) fn acknowledge(&mut self, relay: NodeId, number: u64, now: Time) {
-        let Some(leg) = self.legs.get_mut(&relay) else { return };
-        leg.acknowledged = leg.acknowledged.max(leg.sent.min(number.saturating_add(1)));
-        while self.stored < leg.acknowledged {
+        let Some(progress) = self.relays.get_mut(&relay) else { return };
+        progress.acknowledged = progress.acknowledged.max(progress.sent.min(number.saturating_add(1)));
+        while self.stored < progress.acknowledged {
             self.batches[(self.stored - self.first) as usize].first_stored_at = Some(now);
             self.stored += 1;
         }
@@ -111,14 +116,16 @@ impl Window {
     }
 
     pub(super) fn review(&mut self, now: Time) {
-        for leg in self.legs.values_mut() {
-            let lacks_since =
-                leg.acknowledged.checked_sub(self.first).map(|index| self.batches.get(index as usize)?.first_stored_at);
+        for progress in self.relays.values_mut() {
+            let lacks_since = progress
+                .acknowledged
+                .checked_sub(self.first)
+                .map(|index| self.batches.get(index as usize)?.first_stored_at);
             let is_late = lacks_since.is_none_or(|since| since.is_some_and(|since| now.distance(since) >= MAX_LAG));
-            leg.is_behind = is_late || (leg.is_behind && leg.acknowledged < self.acknowledged);
+            progress.is_behind = is_late || (progress.is_behind && progress.acknowledged < self.acknowledged);
         }
-        let keeping_up = self.legs.values().filter(|leg| !leg.is_down && !leg.is_behind);
-        let safe = keeping_up.map(|leg| leg.acknowledged).min().unwrap_or(self.stored);
+        let keeping_up = self.relays.values().filter(|progress| !progress.is_down && !progress.is_behind);
+        let safe = keeping_up.map(|progress| progress.acknowledged).min().unwrap_or(self.stored);
         while self.acknowledged < safe {
             let done = &self.batches[(self.acknowledged - self.first) as usize];
             self.waiting_bytes -= done.bytes.len();
@@ -126,7 +133,7 @@ impl Window {
             self.acknowledged_events = done.completes_events.or(self.acknowledged_events).or(Some(0));
             self.acknowledged += 1;
         }
-        let needed_from = self.legs.values().map(|leg| leg.acknowledged).fold(self.acknowledged, u64::min);
+        let needed_from = self.relays.values().map(|progress| progress.acknowledged).fold(self.acknowledged, u64::min);
         while let Some(done) = self.batches.pop_front_if(|_| self.first < needed_from || self.kept_bytes > WINDOW_BYTES)
         {
             self.kept_bytes -= done.bytes.len();
@@ -152,8 +159,8 @@ mod tests {
     const START: Time = Time::from_unix_nanos(0);
 
     /// Three batches of one event each, which the first relay has acknowledged.
-    fn acknowledged_by_one() -> Window {
-        let mut window = Window::default();
+    fn acknowledged_by_one() -> SendWindow {
+        let mut window = SendWindow::default();
         window.set_relays(&RELAYS);
         (1..=3).for_each(|events| window.push(Bytes::from(vec![events as u8]), Some(events)));
         while window.next_unsent(RELAYS[0]).is_some() {}
@@ -162,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn one_relays_word_is_not_enough_while_another_keeps_up() {
+    fn one_acknowledgement_is_not_enough_while_another_relay_keeps_up() {
         let mut window = acknowledged_by_one();
         assert_eq!(window.acknowledged_events(), None);
         window.next_unsent(RELAYS[1]);

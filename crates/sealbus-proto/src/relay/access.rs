@@ -10,7 +10,7 @@ use crate::wire::demand::Demand;
 use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamFacts};
 
 #[derive(Debug)]
-pub(super) struct Access {
+pub(super) struct AccessTable {
     pub(super) stream: StreamFacts,
     /// `Time::MIN` once the stream is no longer carried.
     pub(super) lease_end: Time,
@@ -63,7 +63,7 @@ impl Requester {
     }
 }
 
-impl Access {
+impl AccessTable {
     pub(super) fn new(assignment: &RelayAssignment, issued_at: Time, earlier: Option<&Self>) -> Self {
         let feeds =
             assignment.feeds.iter().map(|feed| (feed.upstream.clone(), feed.downstream.iter().copied().collect()));

@@ -31,12 +31,12 @@ pub struct Cursor {
 /// What to send a subscriber next. It borrows nothing, so that disks and pruning hold up no one else.
 #[derive(Debug)]
 pub struct Reading<D> {
-    pub(super) source: Source<D>,
+    pub(super) source: ReadSource<D>,
     pub(super) secured: u64,
 }
 
 #[derive(Debug)]
-pub(super) enum Source<D> {
+pub(super) enum ReadSource<D> {
     Memory(Vec<Arc<Record>>),
     Disk(Fetch<D>),
     /// The records up to `to` are gone. `evidence` stands for the runs that went with them.
@@ -50,7 +50,7 @@ pub(super) enum Source<D> {
 
 impl<D> Reading<D> {
     pub fn may_block(&self) -> bool {
-        matches!(self.source, Source::Disk(_) | Source::Expired { .. })
+        matches!(self.source, ReadSource::Disk(_) | ReadSource::Expired { .. })
     }
 }
 
@@ -100,16 +100,16 @@ impl Cursor {
             })
         };
         let (frames, next) = match source {
-            Source::Memory(records) => {
+            ReadSource::Memory(records) => {
                 (records.iter().filter_map(|record| frame(record)).collect(), records.last().map(|last| last.end()))
             }
-            Source::Disk(fetch) => match fetch.run() {
+            ReadSource::Disk(fetch) => match fetch.run() {
                 Ok((records, next)) => (records.iter().filter_map(frame).collect(), Some(next)),
                 // It expired just now, which the next reading will find.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
                 Err(_) => return Err(RelayError::Storage),
             },
-            Source::Expired { to, evidence, is_complete } => {
+            ReadSource::Expired { to, evidence, is_complete } => {
                 let batches = evidence.into_iter().filter_map(|encoded| Batch::decode(encoded).ok());
                 let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
                 // Offset zero is where a subscriber starts that asks for whatever is left.
@@ -121,7 +121,7 @@ impl Cursor {
                 });
                 (frames.chain(is_unaccounted.then_some(Down::Signal(Signal::Expired))).collect(), Some(to))
             }
-            Source::CaughtUp => {
+            ReadSource::CaughtUp => {
                 self.is_caught_up = true;
                 let resume = Some(self.offset.min(self.backlog_end).min(secured));
                 return Ok(vec![Down::Signal(Signal::Idle { resume }), Down::Signal(Signal::CaughtUp)]);

@@ -14,7 +14,7 @@ use crate::wire::data::{Bookmark, Down, LogId, RelayError, Signal};
 use crate::wire::demand::Demand;
 
 /// Changes of demand that are remembered. A follower from before those is served from upstream.
-const MAX_ERAS: usize = 16;
+const MAX_DEMANDS: usize = 16;
 /// Most bytes handed to one follower at a time, beyond the first batch.
 const READ_BYTES: usize = 256 << 10;
 
@@ -22,7 +22,7 @@ const READ_BYTES: usize = 256 << 10;
 pub struct Mirror {
     /// `None` until upstream has answered.
     log: Option<LogId>,
-    entries: VecDeque<Arc<Entry>>,
+    entries: VecDeque<Arc<MirroredBatch>>,
     /// How many entries came before those.
     evicted: u64,
     bytes: usize,
@@ -32,7 +32,7 @@ pub struct Mirror {
     resume: u64,
     is_idle: bool,
     /// What upstream has been sending, each from an offset on.
-    eras: VecDeque<(u64, Demand)>,
+    demands: VecDeque<(u64, Demand)>,
     /// What upstream has been asked for, and has not confirmed.
     asked: Option<Demand>,
     is_demand_stale: bool,
@@ -41,7 +41,7 @@ pub struct Mirror {
 }
 
 #[derive(Debug)]
-pub struct Entry {
+pub struct MirroredBatch {
     resume: u64,
     end: u64,
     arrived_at: Time,
@@ -64,7 +64,7 @@ pub enum Step {
     AwaitUpstream,
     /// Fetch from upstream all that follows the follower's bookmark, and ask again.
     Replay,
-    Send(Vec<Arc<Entry>>),
+    Send(Vec<Arc<MirroredBatch>>),
     /// It has had all that the mirror has. `is_idle`: so has the mirror, of what the origin has.
     Level {
         resume: Bookmark,
@@ -72,7 +72,7 @@ pub enum Step {
     },
 }
 
-impl Entry {
+impl MirroredBatch {
     /// The offsets move on even if nothing in it is wanted.
     pub fn frame(&self, demand: &Demand) -> (u64, Option<Down>) {
         (self.resume, demand.reduce(&self.batch).map(|batch| Down::Batch { resume: self.resume, end: self.end, batch }))
@@ -90,7 +90,7 @@ impl Mirror {
             start: 0,
             resume: 0,
             is_idle: false,
-            eras: VecDeque::new(),
+            demands: VecDeque::new(),
             asked: Some(demand),
             is_demand_stale: false,
             followers: BTreeMap::new(),
@@ -104,12 +104,12 @@ impl Mirror {
             (Down::Signal(Signal::Refused(refusal)), _) => return Err(refusal),
             (Down::Signal(Signal::Subscribed { start, from, .. }), None) => {
                 (self.log, self.start, self.resume) = (Some(start.log), from, start.offset);
-                self.begin_era(from)?;
+                self.confirm_demand(from)?;
             }
-            (Down::Signal(Signal::Adjusted { from }), Some(_)) => self.begin_era(from)?,
+            (Down::Signal(Signal::Adjusted { from }), Some(_)) => self.confirm_demand(from)?,
             (Down::Signal(Signal::Idle { resume }), _) => {
                 (self.resume, self.is_idle) = (resume.unwrap_or(self.resume), resume.is_some());
-                let passed = self.places().min().unwrap_or(u64::MAX);
+                let passed = self.follower_positions().min().unwrap_or(u64::MAX);
                 self.evict_while(|entry, number, _| number < passed && now.distance(entry.arrived_at) >= LINGER);
             }
             (Down::Signal(Signal::CaughtUp), Some(_)) => {}
@@ -117,7 +117,7 @@ impl Mirror {
                 let batch = Batch::decode(batch).map_err(|_| RelayError::Malformed)?;
 
                 (self.bytes, self.resume, self.is_idle) = (self.bytes + tail::cost(&batch), resume, false);
-                self.entries.push_back(Entry { resume, end, arrived_at: now, batch }.into());
+                self.entries.push_back(MirroredBatch { resume, end, arrived_at: now, batch }.into());
             }
             // That includes `Expired`, of which each follower then hears from the origin itself.
             _ => return Err(RelayError::Malformed),
@@ -129,7 +129,8 @@ impl Mirror {
     /// nobody; on a stream that `blocks`, with its slowest.
     pub fn make_room(&mut self, blocks: bool) -> bool {
         if self.is_full() {
-            let passed = if blocks { self.places().min() } else { self.places().max() }.unwrap_or(u64::MAX);
+            let passed = if blocks { self.follower_positions().min() } else { self.follower_positions().max() }
+                .unwrap_or(u64::MAX);
             self.evict_while(|_, number, bytes| bytes >= CACHE_BYTES && number < passed);
         }
         !self.is_full()
@@ -139,7 +140,7 @@ impl Mirror {
         self.bytes >= CACHE_BYTES
     }
 
-    fn places(&self) -> impl Iterator<Item = u64> {
+    fn follower_positions(&self) -> impl Iterator<Item = u64> {
         self.followers.values().filter_map(|follower| follower.next)
     }
 
@@ -149,7 +150,7 @@ impl Mirror {
             return None;
         }
         let wanted = Demand::union(self.followers.values().map(|follower| &*follower.demand));
-        self.asked = Some(wanted).filter(|wanted| self.eras.back().is_none_or(|(_, sent)| sent != wanted));
+        self.asked = Some(wanted).filter(|wanted| self.demands.back().is_none_or(|(_, sent)| sent != wanted));
         self.asked.clone()
     }
 
@@ -160,7 +161,7 @@ impl Mirror {
     }
 
     pub fn set_demand(&mut self, follower: u64, demand: Arc<Demand>) {
-        let covered_from = covered_from(&self.eras, &demand);
+        let covered_from = covered_from(&self.demands, &demand);
         self.followers.insert(follower, Follower { demand, covered_from, next: None });
         self.is_demand_stale = true;
     }
@@ -190,7 +191,7 @@ impl Mirror {
             return Step::Replay;
         };
         let mut bytes = 0;
-        let fits = |entry: &&Arc<Entry>| {
+        let fits = |entry: &&Arc<MirroredBatch>| {
             let before = bytes;
             bytes += entry.batch.encoded().len();
             before < READ_BYTES
@@ -203,10 +204,10 @@ impl Mirror {
         }
     }
 
-    fn begin_era(&mut self, from: u64) -> Result<(), RelayError> {
-        self.eras.push_back((from, self.asked.take().ok_or(RelayError::Malformed)?));
-        self.eras.drain(..self.eras.len().saturating_sub(MAX_ERAS));
-        let (_, newest) = &self.eras[self.eras.len() - 1];
+    fn confirm_demand(&mut self, from: u64) -> Result<(), RelayError> {
+        self.demands.push_back((from, self.asked.take().ok_or(RelayError::Malformed)?));
+        self.demands.drain(..self.demands.len().saturating_sub(MAX_DEMANDS));
+        let (_, newest) = &self.demands[self.demands.len() - 1];
         for follower in self.followers.values_mut() {
             match newest.covers(&follower.demand) {
                 true => _ = follower.covered_from.get_or_insert(from),
@@ -216,7 +217,7 @@ impl Mirror {
         Ok(())
     }
 
-    fn evict_while(&mut self, should: impl Fn(&Entry, u64, usize) -> bool) {
+    fn evict_while(&mut self, should: impl Fn(&MirroredBatch, u64, usize) -> bool) {
         while let Some(entry) = self.entries.pop_front_if(|entry| should(entry, self.evicted, self.bytes)) {
             self.bytes -= tail::cost(&entry.batch);
             (self.evicted, self.start) = (self.evicted + 1, self.start.max(entry.end));
@@ -224,6 +225,6 @@ impl Mirror {
     }
 }
 
-fn covered_from(eras: &VecDeque<(u64, Demand)>, demand: &Demand) -> Option<u64> {
-    eras.iter().rev().take_while(|(_, sent)| sent.covers(demand)).last().map(|(from, _)| *from)
+fn covered_from(demands: &VecDeque<(u64, Demand)>, demand: &Demand) -> Option<u64> {
+    demands.iter().rev().take_while(|(_, sent)| sent.covers(demand)).last().map(|(from, _)| *from)
 }

@@ -17,11 +17,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use access::Access;
+use access::AccessTable;
 pub use access::Requester;
 pub use bucket::{Bucket, MIN_BANDWIDTH};
 use bytes::Bytes;
-use cursor::Source;
+use cursor::ReadSource;
 pub use cursor::{Cursor, Reading};
 pub use ingress::Ingress;
 pub use mirror::{Mirror, Step};
@@ -30,7 +30,7 @@ pub use pin::PinJob;
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time, ViewId};
-use store::Store;
+use store::StreamStore;
 use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
 
 use crate::log::{Disk, SyncJob};
@@ -42,11 +42,11 @@ const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub struct StreamRelay<D> {
-    access: Access,
+    access: AccessTable,
     /// One for each publisher, whatever the number of its runs.
     buckets: BTreeMap<NodeId, Bucket>,
     awaited_ends: Vec<AwaitedEnds>,
-    store: Store<D>,
+    store: StreamStore<D>,
     /// How far each connected subscriber has read.
     cursors: BTreeMap<u64, (NodeId, u64)>,
     cursors_made: u64,
@@ -73,10 +73,10 @@ impl<D: Disk> StreamRelay<D> {
     /// `fresh_id` must be random. `issued_at` is that of the snapshot in which `carriage` came.
     pub fn open(disk: D, fresh_id: LogId, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Self> {
         let mut relay = Self {
-            access: Access::new(assignment, issued_at, None),
+            access: AccessTable::new(assignment, issued_at, None),
             buckets: BTreeMap::new(),
             awaited_ends: Vec::new(),
-            store: Store::open(disk, fresh_id)?,
+            store: StreamStore::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
             cursors_made: 0,
         };
@@ -89,7 +89,7 @@ impl<D: Disk> StreamRelay<D> {
         if assignment.stream.bandwidth != self.access.stream.bandwidth {
             self.buckets.clear();
         }
-        self.access = Access::new(assignment, issued_at, Some(&self.access));
+        self.access = AccessTable::new(assignment, issued_at, Some(&self.access));
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
         self.awaited_ends = assignment.awaited_ends.clone();
@@ -228,7 +228,7 @@ impl<D: Disk> StreamRelay<D> {
         let source = if cursor.is_finished() {
             None
         } else if cursor.offset >= cursor.backlog_end && !cursor.is_caught_up {
-            Some(Source::CaughtUp)
+            Some(ReadSource::CaughtUp)
         } else if cursor.offset >= store.end {
             None
         } else if cursor.offset < store.start() {
@@ -236,9 +236,9 @@ impl<D: Disk> StreamRelay<D> {
         } else {
             let in_memory = store.tail.start().is_some_and(|start| start <= cursor.offset);
             let records = Some(store.tail.read(cursor.offset)).filter(|records| in_memory && !records.is_empty());
-            let on_disk = || store.log.as_ref()?.fetch(cursor.offset).map(Source::Disk);
+            let on_disk = || store.log.as_ref()?.fetch(cursor.offset).map(ReadSource::Disk);
             // Only a torn write, or a bookmark that is not ours, leaves offsets with no record.
-            records.map(Source::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
+            records.map(ReadSource::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
         };
         Ok(source.map(|source| Reading { source, secured: store.secured }))
     }
@@ -254,7 +254,7 @@ impl<D: Disk> StreamRelay<D> {
         self.cursors.remove(&cursor.id);
     }
 
-    fn expired(&self, cursor: &Cursor, to: u64, now: Time) -> Source<D> {
+    fn expired(&self, cursor: &Cursor, to: u64, now: Time) -> ReadSource<D> {
         let mut runs: Vec<_> =
             self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();
         runs.sort_by_key(|run| run.last_offset);
@@ -262,7 +262,7 @@ impl<D: Disk> StreamRelay<D> {
         let horizon = now - self.access.stream.afterlife();
         let (recent, old): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.last_stored_at >= horizon);
         let is_complete = cursor.offset >= self.store.runs.forgotten_to && old.is_empty();
-        Source::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }
+        ReadSource::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }
     }
 
     fn make_room(&mut self) -> bool {

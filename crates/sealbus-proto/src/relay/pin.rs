@@ -8,7 +8,7 @@ use std::time::Duration;
 use sealbus_model::{RunId, StreamId, Time};
 
 use super::runs::RunTable;
-use super::store::Store;
+use super::store::StreamStore;
 use crate::log::{Disk, Log, Record};
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{AwaitedEnds, RunEnd};
@@ -30,7 +30,7 @@ pub struct PinJob<D> {
 }
 
 impl<D: Disk> PinJob<D> {
-    pub(super) fn new(stream: StreamId, awaited: AwaitedEnds, store: &Store<D>) -> Self {
+    pub(super) fn new(stream: StreamId, awaited: AwaitedEnds, store: &StreamStore<D>) -> Self {
         let cutoff = awaited.closed_at + PIN_GRACE;
         let (settled, late): (Vec<_>, Vec<_>) =
             store.runs.of(awaited.publisher).partition(|run| run.last_stored_at <= cutoff);

@@ -19,19 +19,19 @@ const MAX_VIEWS_PER_RUN: usize = 1024;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct RunTable {
-    publishers: BTreeMap<NodeId, Runs>,
+    publishers: BTreeMap<NodeId, PublisherRuns>,
     /// The log held runs up to this offset of which nothing is remembered.
     pub(super) forgotten_to: u64,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-struct Runs {
-    by_id: BTreeMap<RunId, Run>,
+struct PublisherRuns {
+    by_id: BTreeMap<RunId, RunSummary>,
     bytes: usize,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Run {
+pub(super) struct RunSummary {
     pub(super) end: RunEnd,
     pub(super) last_offset: u64,
     pub(super) last_stored_at: Time,
@@ -43,22 +43,22 @@ pub(super) struct Run {
 }
 
 impl RunTable {
-    pub(super) fn get(&self, publisher: NodeId, run: RunId) -> Option<&Run> {
+    pub(super) fn get(&self, publisher: NodeId, run: RunId) -> Option<&RunSummary> {
         self.publishers.get(&publisher)?.by_id.get(&run)
     }
 
-    pub(super) fn of(&self, publisher: NodeId) -> impl Iterator<Item = &Run> {
+    pub(super) fn of(&self, publisher: NodeId) -> impl Iterator<Item = &RunSummary> {
         self.publishers.get(&publisher).into_iter().flat_map(|runs| runs.by_id.values())
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &Run> {
+    pub(super) fn all(&self) -> impl Iterator<Item = &RunSummary> {
         self.publishers.values().flat_map(|runs| runs.by_id.values())
     }
 
     pub(super) fn note(&mut self, record: &Record) {
         let header = record.batch.header();
         let runs = self.publishers.entry(header.signer).or_default();
-        let run = runs.by_id.entry(header.run).or_insert_with(|| Run {
+        let run = runs.by_id.entry(header.run).or_insert_with(|| RunSummary {
             end: RunEnd { run: header.run, last_batch: 0, policy: 0, views: Vec::new() },
             last_offset: 0,
             last_stored_at: record.stored_at,
@@ -103,16 +103,16 @@ impl RunTable {
     }
 }
 
-impl Runs {
+impl PublisherRuns {
     /// Returns the offset after the last that any of them reached.
-    fn forget(&mut self, should: impl Fn(&Run) -> bool) -> u64 {
+    fn forget(&mut self, should: impl Fn(&RunSummary) -> bool) -> u64 {
         let forgotten = self.by_id.extract_if(.., |_, run| should(run)).map(|(_, run)| run);
         let counted_out = forgotten.inspect(|run| self.bytes = self.bytes.saturating_sub(run.bytes()));
         counted_out.map(|run| run.last_offset + 1).max().unwrap_or(0)
     }
 }
 
-impl Run {
+impl RunSummary {
     fn bytes(&self) -> usize {
         size_of_val(self.end.views.as_slice())
             + self.last_marks.iter().chain(&self.last_events).map(Bytes::len).sum::<usize>()

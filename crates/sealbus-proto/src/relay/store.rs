@@ -32,7 +32,7 @@ impl Stored for Checkpoint {
 }
 
 #[derive(Debug)]
-pub(super) struct Store<D> {
+pub(super) struct StreamStore<D> {
     disk: D,
     pub(super) id: LogId,
     pub(super) log: Option<Log<D>>,
@@ -43,7 +43,7 @@ pub(super) struct Store<D> {
     pub(super) secured: u64,
 }
 
-impl<D: Disk> Store<D> {
+impl<D: Disk> StreamStore<D> {
     /// Recovers whatever the disk holds. `fresh_id` names the log if it has no name yet.
     pub(super) fn open(disk: D, fresh_id: LogId) -> io::Result<Self> {
         let fresh = Checkpoint { id: fresh_id, offset: 0, segments: Vec::new(), runs: RunTable::default() };

@@ -8,8 +8,8 @@ use sealbus_crypto::module::{Failure, Obstacle};
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Event, Parsed, Rate, Rules, Time, View};
 
-use super::cipher_cache::Openers;
-use super::rights::Rights;
+use super::cipher_cache::CipherCache;
+use super::rights::SubscriberRights;
 use crate::wire::notice::{Fault, Notice};
 use crate::wire::position::{Position, RunPosition, RunState};
 use crate::wire::snapshot::AccessInterval;
@@ -33,7 +33,7 @@ impl From<Unusable> for Declined {
 }
 
 /// An authentic batch, with what it means for its run.
-pub(super) struct Admitted {
+pub(super) struct AdmittedBatch {
     pub(super) header: BatchHeader,
     pub(super) publisher: Arc<str>,
     pub(super) key_version: u32,
@@ -48,18 +48,18 @@ pub(super) struct Admitted {
     pub(super) after: RunPosition,
 }
 
-pub(super) struct Judge<'a> {
-    pub(super) rights: &'a Rights,
+pub(super) struct BatchChecker<'a> {
+    pub(super) rights: &'a SubscriberRights,
     pub(super) position: &'a Position,
-    pub(super) openers: &'a mut Openers,
+    pub(super) ciphers: &'a mut CipherCache,
     pub(super) rate: Option<Rate>,
     /// The authority has spoken since this batch arrived, so no real policy is newer than ours.
     pub(super) is_current: bool,
     pub(super) arrived_at: Time,
 }
 
-impl Judge<'_> {
-    pub(super) fn admit(&mut self, batch: &Batch) -> Result<Admitted, Declined> {
+impl BatchChecker<'_> {
+    pub(super) fn admit(&mut self, batch: &Batch) -> Result<AdmittedBatch, Declined> {
         let (header, rights) = (*batch.header(), self.rights);
         if header.stream != rights.stream.id {
             return Err(Declined::Rejected(Fault::Malformed));
@@ -79,17 +79,17 @@ impl Judge<'_> {
         }
 
         let policy_before = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
-        let hold_before = rights.hold_at(policy_before, known.map(|run| run.interval));
+        let interval_before = rights.interval_at(policy_before, known.map(|run| run.interval));
         // At a switch the run can leave a hold that it cannot read.
         let reading =
-            hold_before.filter(|interval| policy_before == header.policy || !rights.is_closed_to_it(interval));
-        let interval = rights.hold_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
+            interval_before.filter(|interval| policy_before == header.policy || !rights.is_unreadable(interval));
+        let interval = rights.interval_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
         let claimed = batch.chunks().find(|chunk| chunk.header().view == interval.view);
         let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
         let newest_key = rights.newest_key(interval.view).ok_or(Declined::Rejected(Fault::NoKey))?;
         // Leaving a view always changes its key. So if the key is the same, the newer policy did not move us, and
         // there is no need to stop for an authority that may be away. A broker must always know who else has moved.
-        if is_ahead && (key_version != newest_key.version || rights.window.is_some()) {
+        if is_ahead && (key_version != newest_key.version || rights.broker_access.is_some()) {
             return Err(Declined::NeedsAuthority);
         }
 
@@ -103,8 +103,8 @@ impl Judge<'_> {
         if held.is_none() && newest_key.stack.is_pairwise() {
             return Err(Declined::Rejected(Fault::NoKey));
         }
-        let pair_key = held.and_then(|key| self.openers.pair_key(header.signer, key));
-        let authenticators = self.openers.authenticators(&held.unwrap_or(newest_key).stack)?;
+        let pair_key = held.and_then(|key| self.ciphers.pair_key(header.signer, key));
+        let authenticators = self.ciphers.authenticators(&held.unwrap_or(newest_key).stack)?;
         if !self.is_current && !authenticators.can_check(&signer.signer.keys) {
             return Err(Declined::NeedsAuthority);
         }
@@ -126,11 +126,11 @@ impl Judge<'_> {
             });
         }
 
-        let mut admitted = Admitted::new(header, signer.label.clone(), known, interval, chunk);
+        let mut admitted = AdmittedBatch::new(header, signer.label.clone(), known, interval, chunk);
         if self.rate.is_some() && header.sealed_at < self.position.since {
             return Ok(admitted);
         }
-        self.check_continuity(&mut admitted, known, hold_before, &verified);
+        self.check_continuity(&mut admitted, known, interval_before, &verified);
         if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
             return Ok(admitted);
         }
@@ -160,7 +160,7 @@ impl Judge<'_> {
     /// Accounts for all that came before this batch in the view that was being read until now.
     fn check_continuity(
         &self,
-        admitted: &mut Admitted,
+        admitted: &mut AdmittedBatch,
         known: Option<RunPosition>,
         interval: Option<AccessInterval>,
         batch: &VerifiedBatch<'_>,
@@ -201,7 +201,7 @@ impl Judge<'_> {
     /// The chunk's events that are still to be delivered. If there are some but they cannot be had, a notice says so.
     fn open(
         &mut self,
-        admitted: &mut Admitted,
+        admitted: &mut AdmittedBatch,
         batch: &VerifiedBatch<'_>,
         chunk: &Chunk,
     ) -> Result<Vec<Event>, Declined> {
@@ -229,14 +229,14 @@ impl Judge<'_> {
         let held =
             self.rights.key(chunk.header().view, chunk.header().key_version).ok_or(Declined::Rejected(Fault::NoKey))?;
         let key = held.key.as_ref().ok_or(Declined::Rejected(Fault::NoKey))?;
-        batch.open(held.view, self.openers.cipher(signer, run, held, key)?).map_err(|failure| match failure {
+        batch.open(held.view, self.ciphers.cipher(signer, run, held, key)?).map_err(|failure| match failure {
             Failure::NotAuthentic => Declined::Rejected(Fault::Undecryptable),
             Failure::Module => Declined::Rejected(Fault::ModuleFailed),
         })
     }
 }
 
-impl Admitted {
+impl AdmittedBatch {
     fn new(
         header: BatchHeader,
         publisher: Arc<str>,

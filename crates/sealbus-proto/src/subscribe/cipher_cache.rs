@@ -14,7 +14,7 @@ const MAX_CIPHERS: usize = 4096;
 const MAX_SANDBOXES: usize = 64;
 const MAX_STACKS: usize = 8;
 
-pub(super) struct Openers {
+pub(super) struct CipherCache {
     pub(super) modules: Modules,
     authenticators: Vec<(Stack, Authenticators)>,
     ciphers: BTreeMap<(NodeId, RunId, ViewId, u32), ChunkCipher>,
@@ -22,7 +22,7 @@ pub(super) struct Openers {
     pair_keys: BTreeMap<(NodeId, ViewId, u32), (ReaderKey, PairKey)>,
 }
 
-impl Openers {
+impl CipherCache {
     pub(super) fn new(modules: Modules) -> Self {
         Self { modules, authenticators: Vec::new(), ciphers: BTreeMap::new(), sandboxes: 0, pair_keys: BTreeMap::new() }
     }

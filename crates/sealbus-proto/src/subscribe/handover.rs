@@ -10,7 +10,7 @@ use sealbus_model::Time;
 use super::output::REVIEW_INTERVAL;
 use super::silence::{self, SILENCE};
 use super::subscriber::{Selection, Subscribing};
-use crate::wire::position::{Access, Position};
+use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::{Expiry, Snapshot, StreamFacts};
 
 impl Subscribing {
@@ -18,7 +18,7 @@ impl Subscribing {
     pub(crate) fn begin_in_broker(
         stream: &StreamFacts,
         snapshot: &Snapshot,
-        (mut position, window): (Position, Access),
+        (mut position, access): (Position, InitialAccess),
         follows: bool,
         library: Option<Arc<dyn Library>>,
         now: Time,
@@ -28,13 +28,13 @@ impl Subscribing {
         let mut this =
             Self::begin(stream.name.domain().clone(), stream.id, snapshot, position, selection, library, now)?;
         this.position.access = earlier;
-        this.rights.confine(window);
+        this.rights.confine(access);
         this.note_access();
         Ok(this)
     }
 
     /// Of the event that `poll` has just returned.
-    pub(crate) fn batch_in_hand(&self) -> Option<BatchHeader> {
+    pub(crate) fn current_batch(&self) -> Option<BatchHeader> {
         self.draining.as_ref().map(|(admitted, ..)| admitted.header)
     }
 
@@ -48,13 +48,13 @@ impl Subscribing {
     }
 
     /// Whether `shared`, at the same place in the log, will from now on notice all that this one would.
-    pub(crate) fn can_yield_to(&self, shared: &Self) -> bool {
+    pub(crate) fn can_merge_into(&self, shared: &Self) -> bool {
         let (own, other) = (&self.position, &shared.position);
         // It knows nothing of what came before it began, so that must all have been accounted for.
         let is_accounted = own.since >= other.since || self.reviewed_at >= other.since + SILENCE + REVIEW_INTERVAL;
         let is_level = other.runs().all(|(signer, run, at)| match own.run(signer, run) {
             Some(own) => own.next_batch >= at.next_batch,
-            None => at.sealed_at < own.since || self.rights.hold_at(at.policy, None).is_none(),
+            None => at.sealed_at < own.since || self.rights.interval_at(at.policy, None).is_none(),
         });
         let owes_nothing =
             || silence::overdue(&mut own.clone(), &self.rights, None, shared.reviewed_at - SILENCE, true).is_empty();
@@ -62,7 +62,7 @@ impl Subscribing {
     }
 
     /// What `shared` does not know.
-    pub(crate) fn yield_to(mut self, shared: &Self) -> Position {
+    pub(crate) fn merge_into(mut self, shared: &Self) -> Position {
         for (signer, known) in &mut self.position.publishers {
             known.runs.retain(|run, _| shared.position.run(*signer, *run).is_none());
         }
@@ -71,8 +71,8 @@ impl Subscribing {
     }
 
     /// The position of one that yielded `own` to this machine, and is to go on alone.
-    pub(crate) fn hand_back(&self, mut own: Position, window: Access) -> Position {
-        own.adopt(self.position.runs(), window);
+    pub(crate) fn split_off(&self, mut own: Position, access: InitialAccess) -> Position {
+        own.adopt(self.position.runs(), access);
         own.bookmarks = self.position.bookmarks.clone();
         own.reported_absent.extend(&self.position.reported_absent);
         own

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sealbus_model::{Parsed, Time};
 
 use super::delivery::{Delivery, Received};
-use super::route_readers::{Lane, LaneState, Lanes};
+use super::route_readers::{RouteReader, RouteReaders, RouteState};
 use super::silence;
 use super::silence::SILENCE;
 use super::subscriber::Subscribing;
@@ -13,7 +13,7 @@ use crate::wire::notice::{Fault, Notice};
 use crate::wire::routing::Duty;
 
 /// How long a batch waits for the authority before a notice says so.
-const PATIENCE: Duration = Duration::from_secs(3);
+const AUTHORITY_WAIT: Duration = Duration::from_secs(3);
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -28,13 +28,13 @@ impl Subscribing {
     /// Call this about once a second while no batch is arriving.
     pub fn handle_waiting(&mut self, now: Time) {
         // A relay can make up a batch that seems to need the authority, so it counts only if no route does without.
-        if self.lanes.each_source(|lane| !lane.awaits_authority() && lane.state == LaneState::CaughtUp)
+        if self.readers.each_source(|reader| !reader.awaits_authority() && reader.state == RouteState::CaughtUp)
             || !self.needs_authority()
         {
-            let is_idle = |lane: &Lane| lane.idle_at.is_some_and(|at| now.distance(at) < PATIENCE);
-            return self.advance_to(now, self.lanes.each_source(is_idle), now);
+            let is_idle = |reader: &RouteReader| reader.idle_at.is_some_and(|at| now.distance(at) < AUTHORITY_WAIT);
+            return self.advance_to(now, self.readers.each_source(is_idle), now);
         }
-        let overdue = self.awaiting_authority().filter(|held| now.distance(held.arrived_at) >= PATIENCE);
+        let overdue = self.awaiting_authority().filter(|held| now.distance(held.arrived_at) >= AUTHORITY_WAIT);
         if overdue.map(|held| !std::mem::replace(&mut held.is_reported, true)).fold(false, |any, new| any | new) {
             self.notices.push_back(Notice::AwaitingAuthority {});
         }
@@ -42,7 +42,7 @@ impl Subscribing {
 
     /// The routes have given all that they had at `asked_at`, and no more will be read. Accounts for unended runs.
     pub fn handle_end(&mut self, asked_at: Time) {
-        self.lanes = Lanes::default();
+        self.readers = RouteReaders::default();
         self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, asked_at, true));
     }
 
@@ -54,7 +54,7 @@ impl Subscribing {
             if let Some(delivery) = self.next_event() {
                 return Polled::Delivery(delivery);
             }
-            if self.notices.is_empty() && !self.take_turn() {
+            if self.notices.is_empty() && !self.recheck_one() {
                 return if self.needs_authority() { Polled::NeedsAuthority } else { Polled::NeedsInput };
             }
         }
@@ -75,32 +75,32 @@ impl Subscribing {
                 return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event, view, order: None }));
             }
         }
-        let (done, lane, resume) = self.draining.take()?;
+        let (done, route, resume) = self.draining.take()?;
         self.position.set_run(done.header.signer, done.header.run, done.after);
-        self.move_bookmark(lane, resume);
+        self.move_bookmark(route, resume);
         // A run that is catching up after an outage is behind the others, but it is not silent.
         if done.header.sealed_at + REVIEW_INTERVAL >= self.read_through {
             // In a backlog, a publisher whose clock was ahead makes it seem that more has been read than has.
-            let has_all = self.lanes.each_source(|lane| lane.state == LaneState::CaughtUp);
-            self.advance_to(self.read_through, has_all, self.news_at);
+            let has_all = self.readers.each_source(|reader| reader.state == RouteState::CaughtUp);
+            self.advance_to(self.read_through, has_all, self.last_first_copy_at);
         }
         None
     }
 
     fn advance_to(&mut self, time: Time, has_all: bool, now: Time) {
         self.read_through = self.read_through.max(time);
-        let is_early = self.lanes.all.len() > 1 && self.lanes.is_unsettled(self.news_at, now);
+        let is_early = self.readers.all.len() > 1 && self.readers.may_bring_more(self.last_first_copy_at, now);
         if self.draining.is_some() || is_early || self.read_through.distance(self.reviewed_at) < REVIEW_INTERVAL {
             return;
         }
         self.reviewed_at = self.read_through;
         let due = self.read_through - SILENCE;
         // What seems to be missing may have reached only another of its publisher's relays.
-        let has_spare = self.lanes.all.values().any(|lane| lane.route.duty == Duty::Spare);
-        let may_look = has_spare && self.doubted_at.is_none_or(|at| now.distance(at) >= SILENCE);
+        let has_spare = self.readers.all.values().any(|reader| reader.route.duty == Duty::Spare);
+        let may_look = has_spare && self.loss_suspected_at.is_none_or(|at| now.distance(at) >= SILENCE);
         if may_look && !silence::overdue(&mut self.position.clone(), &self.rights, self.rate, due, has_all).is_empty() {
-            self.doubted_at = Some(now);
-            return self.changes.extend(self.lanes.manage_spares(self.doubted_at, self.follows, now));
+            self.loss_suspected_at = Some(now);
+            return self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         }
         self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, due, has_all));
         if has_all {

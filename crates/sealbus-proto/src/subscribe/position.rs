@@ -10,8 +10,8 @@ use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::broker::Reader;
 use crate::wire::data::Start;
-use crate::wire::notice::{KeptNotice, Notice};
-use crate::wire::position::{Access, Position, PublisherPosition, RunPosition};
+use crate::wire::notice::{Notice, StoredNotice};
+use crate::wire::position::{InitialAccess, Position, PublisherPosition, RunPosition};
 use crate::wire::routing::Route;
 use crate::wire::snapshot::{AccessInterval, ReadRights, WithdrawnInterval};
 
@@ -47,7 +47,7 @@ impl Position {
 
     /// For one that was polled, but has not reached the application.
     pub fn put_back(&mut self, notice: Notice) {
-        self.unreported.insert(0, KeptNotice(notice));
+        self.unreported.insert(0, StoredNotice(notice));
     }
 
     /// What to ask of a route, so as to be sent all that comes after this position.
@@ -93,7 +93,7 @@ impl Position {
 
     /// For a broker's new subscriber, so that what it is owed is on record before the broker has said anything.
     pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
-        Self { access: Some(Access::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
+        Self { access: Some(InitialAccess::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
     }
 
     /// Whatever arrives from now on, however long ago it was sealed.
@@ -106,8 +106,8 @@ impl Position {
     }
 
     /// The policy version under which its subscription began, unless that is yet to happen.
-    pub(crate) fn began_policy(&self, window: Access) -> Option<u64> {
-        self.access.filter(|own| own.granted_since == window.granted_since).map(|own| own.began_policy)
+    pub(crate) fn began_policy(&self, access: InitialAccess) -> Option<u64> {
+        self.access.filter(|own| own.granted_since == access.granted_since).map(|own| own.began_policy)
     }
 
     pub(crate) fn knows(&self, header: &BatchHeader) -> bool {
@@ -123,10 +123,10 @@ impl Position {
     }
 
     /// Takes over another machine's runs. One that has yet to reach this reader's grant has not begun, for it.
-    pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, window: Access) {
-        for (signer, run, at) in runs.filter(|(.., at)| at.policy >= window.first_policy) {
+    pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, access: InitialAccess) {
+        for (signer, run, at) in runs.filter(|(.., at)| at.policy >= access.first_policy) {
             if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
-                self.set_run(signer, run, RunPosition { interval: window.full_hold(), ..at });
+                self.set_run(signer, run, RunPosition { interval: access.full_interval(), ..at });
             }
         }
     }
@@ -147,7 +147,7 @@ impl PublisherPosition {
     }
 }
 
-impl Access {
+impl InitialAccess {
     pub(crate) fn of(reader: &Reader) -> Self {
         Self::new(reader.granted_since, &reader.intervals, &reader.withdrawn, 0)
     }
@@ -162,7 +162,7 @@ impl Access {
         Self { granted_since, first_policy: intervals.map(|interval| interval.from).min().unwrap_or(0), began_policy }
     }
 
-    pub(super) fn full_hold(self) -> AccessInterval {
+    pub(super) fn full_interval(self) -> AccessInterval {
         AccessInterval { view: ViewId::FULL, from: self.first_policy, to: None }
     }
 }

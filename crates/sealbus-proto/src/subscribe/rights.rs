@@ -8,13 +8,13 @@ use sealbus_model::{Domain, NodeId, Rules, RunId, StreamId, Time, View, ViewId};
 
 use super::Keyring;
 use crate::relay::PIN_GRACE;
-use crate::wire::position::Access;
+use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::{
     AccessInterval, Checks, HeldKey, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Validity, Withdrawal,
     WithdrawnInterval,
 };
 
-pub(super) struct Rights {
+pub(super) struct SubscriberRights {
     pub(super) stream: StreamFacts,
     pub(super) validity: Validity,
     pub(super) issued_at: Time,
@@ -22,7 +22,7 @@ pub(super) struct Rights {
     pub(super) signers: BTreeMap<NodeId, KnownSigner>,
     pub(super) runs: Vec<ListedRun>,
     /// In a broker, which reads the full view for one who holds others.
-    pub(super) window: Option<Access>,
+    pub(super) broker_access: Option<InitialAccess>,
     intervals: Vec<AccessInterval>,
     withdrawn: Vec<WithdrawnInterval>,
     /// Those of `withdrawn` whose keys this subscription had, and keeps in memory while it crosses over.
@@ -35,10 +35,10 @@ pub(super) struct KnownSigner {
     pub(super) label: Arc<str>,
     pub(super) signer: Signer,
     /// On a carrier with no log nobody can say where a run stood, so its pins hold only their times.
-    is_unwitnessed: bool,
+    has_no_cutoff: bool,
 }
 
-impl Rights {
+impl SubscriberRights {
     /// `keyring` has what the subscription was given earlier.
     pub(super) fn new(snapshot: &Snapshot, stream: StreamId, home: &Domain, mut keyring: Keyring) -> Option<Self> {
         let access = snapshot.stream(stream)?;
@@ -46,11 +46,11 @@ impl Rights {
         keyring.follow(read);
         let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.interval);
         let with_key = |held: &HeldKey| HeldKey { key: keyring.key(held.view, held.version), ..held.clone() };
-        let is_unwitnessed = access.via.as_ref().is_some_and(|via| !via.has_log);
+        let has_no_cutoff = access.via.as_ref().is_some_and(|via| !via.has_log);
         let known = |signer: &Signer| KnownSigner {
             label: signer.name.seen_from(home).into(),
             signer: signer.clone(),
-            is_unwitnessed,
+            has_no_cutoff,
         };
         Some(Self {
             stream: access.stream.clone(),
@@ -59,7 +59,7 @@ impl Rights {
             granted_since: read.granted_since,
             signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
             runs: read.runs.clone(),
-            window: None,
+            broker_access: None,
             intervals: read.intervals.clone(),
             withdrawn: read.withdrawn.clone(),
             crossing: crossing.filter(|interval| keyring.has(interval)).collect(),
@@ -68,9 +68,9 @@ impl Rights {
         })
     }
 
-    pub(super) fn confine(&mut self, window: Access) {
-        (self.window, self.granted_since, self.intervals) =
-            (Some(window), window.granted_since, vec![window.full_hold()]);
+    pub(super) fn confine(&mut self, broker_access: InitialAccess) {
+        (self.broker_access, self.granted_since, self.intervals) =
+            (Some(broker_access), broker_access.granted_since, vec![broker_access.full_interval()]);
     }
 
     pub(super) fn withdrawal_of(&self, interval: &AccessInterval) -> Option<Withdrawal> {
@@ -91,8 +91,8 @@ impl Rights {
 
     /// The one view to read under `policy`. Holds overlap where history was granted later, or one was withdrawn. A run
     /// then stays in the hold that it is being read in, since sequence numbers mean nothing across views.
-    pub(super) fn hold_at(&self, policy: u64, reading: Option<AccessInterval>) -> Option<AccessInterval> {
-        let covering = self.ranked_holds().filter(|(_, interval)| interval.covers(policy));
+    pub(super) fn interval_at(&self, policy: u64, reading: Option<AccessInterval>) -> Option<AccessInterval> {
+        let covering = self.ranked_intervals().filter(|(_, interval)| interval.covers(policy));
         let best = covering.min_by_key(|(rank, interval)| {
             (!reading.is_some_and(|reading| reading.is(interval)), *rank, interval.view)
         });
@@ -100,17 +100,17 @@ impl Rights {
     }
 
     pub(super) fn first_policy(&self) -> u64 {
-        self.ranked_holds().map(|(_, interval)| interval.from).min().unwrap_or(0)
+        self.ranked_intervals().map(|(_, interval)| interval.from).min().unwrap_or(0)
     }
 
     /// Whether it has been withdrawn, and this subscription lacks its keys.
-    pub(super) fn is_closed_to_it(&self, interval: &AccessInterval) -> bool {
+    pub(super) fn is_unreadable(&self, interval: &AccessInterval) -> bool {
         !self.intervals.iter().chain(&self.crossing).any(|own| own.is(interval))
     }
 
     /// A crossing hold comes first, since it is what relays have been sending. Of those that it cannot read, the first
     /// to be withdrawn shows most of what is missing.
-    fn ranked_holds(&self) -> impl Iterator<Item = (u64, &AccessInterval)> {
+    fn ranked_intervals(&self) -> impl Iterator<Item = (u64, &AccessInterval)> {
         let (crossing, readable) =
             (self.crossing.iter().map(|interval| (0, interval)), self.intervals.iter().map(|interval| (1, interval)));
         crossing.chain(readable).chain(self.withdrawn.iter().map(|one| (one.withdrawal.policy.max(2), &one.interval)))
@@ -134,7 +134,7 @@ impl KnownSigner {
         arrived_at: Time,
     ) -> Vec<(&'a View, Rules)> {
         let covers = |pin: &Pin| {
-            (self.is_unwitnessed && arrived_at <= pin.at + PIN_GRACE)
+            (self.has_no_cutoff && arrived_at <= pin.at + PIN_GRACE)
                 || pin.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
         };
         let former = self.signer.former.iter().filter(|right| right.pin.as_ref().is_some_and(covers));
@@ -152,8 +152,8 @@ impl KnownSigner {
     }
 
     /// When it was revoked, on a stream where that pins no end.
-    pub(super) fn unwitnessed_end(&self) -> Option<Time> {
-        let last = self.signer.former.last().filter(|_| self.is_unwitnessed && self.signer.current.is_none());
+    pub(super) fn revoked_without_cutoff(&self) -> Option<Time> {
+        let last = self.signer.former.last().filter(|_| self.has_no_cutoff && self.signer.current.is_none());
         Some(last?.pin.as_ref()?.at)
     }
 

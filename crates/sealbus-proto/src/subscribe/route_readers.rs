@@ -22,17 +22,17 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 pub type RouteId = u64;
 
 #[derive(Default)]
-pub(super) struct Lanes {
-    pub(super) all: BTreeMap<RouteId, Lane>,
-    made: RouteId,
+pub(super) struct RouteReaders {
+    pub(super) all: BTreeMap<RouteId, RouteReader>,
+    next_id: RouteId,
 }
 
-pub(super) struct Lane {
+pub(super) struct RouteReader {
     pub(super) id: RouteId,
     pub(super) route: Route,
-    pub(super) state: LaneState,
+    pub(super) state: RouteState,
     /// Nothing more is read from the lane until this has been dealt with.
-    pub(super) held: Option<Held>,
+    pub(super) held: Option<HeldFrame>,
     /// When it said that it had nothing more, if no batch has come since.
     pub(super) idle_at: Option<Time>,
     /// When it last sent a batch that was not the first copy.
@@ -46,11 +46,11 @@ pub(super) struct Lane {
     pub(super) follows: bool,
     /// When it was last opened in order to find something that was missing.
     pub(super) asked_at: Option<Time>,
-    pub(super) tally: Tally,
+    pub(super) stats: RouteStats,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum LaneState {
+pub(super) enum RouteState {
     Closed,
     Opening,
     CatchingUp,
@@ -58,14 +58,14 @@ pub(super) enum LaneState {
     Down { since: Time },
 }
 
-pub(super) struct Held {
+pub(super) struct HeldFrame {
     /// `None` for word that part of the log has expired.
     pub(super) batch: Option<Batch>,
     pub(super) resume: u64,
     pub(super) arrived_at: Time,
     /// When it arrived, or the first copy of something earlier last did.
     pub(super) since: Time,
-    pub(super) wait: Wait,
+    pub(super) wait: WaitReason,
     /// Whether the authority has been asked since it arrived, and has been slow enough for a notice.
     pub(super) is_asked: bool,
     pub(super) is_reported: bool,
@@ -74,29 +74,29 @@ pub(super) struct Held {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wait {
+pub(super) enum WaitReason {
     /// It is to be judged again.
-    Turn,
-    OtherLanes,
+    Recheck,
+    OtherRoutes,
     Authority,
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct RouteStats {
     /// Batches that it brought, and that any route from the same sources did.
-    pub(super) brought: u64,
+    pub(super) received: u64,
     pub(super) due: u64,
     pub(super) latency: Option<Duration>,
 }
 
 /// What the driver is to do about a lane.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Change {
+pub(super) enum RouteChange {
     Open(RouteId),
     Close(RouteId),
 }
 
-impl Lane {
+impl RouteReader {
     pub(super) fn is_related(&self, other: &Self) -> bool {
         let (own, other) = (&self.route, &other.route);
         own.duty == Duty::Optional
@@ -105,18 +105,18 @@ impl Lane {
     }
 
     pub(super) fn note_latency(&mut self, sealed_at: Time, now: Time) {
-        if self.state == LaneState::CaughtUp {
-            let (sample, mean) = (now.since(sealed_at), &mut self.tally.latency);
+        if self.state == RouteState::CaughtUp {
+            let (sample, mean) = (now.since(sealed_at), &mut self.stats.latency);
             *mean = Some(mean.map_or(sample, |mean| mean - mean / 8 + sample / 8));
         }
     }
 
     pub(super) fn awaits_authority(&self) -> bool {
-        self.held.as_ref().is_some_and(|held| held.wait == Wait::Authority)
+        self.held.as_ref().is_some_and(|held| held.wait == WaitReason::Authority)
     }
 
     fn is_down(&self) -> bool {
-        matches!(self.state, LaneState::Down { .. })
+        matches!(self.state, RouteState::Down { .. })
     }
 
     fn is_behind(&self, now: Time) -> bool {
@@ -124,36 +124,40 @@ impl Lane {
     }
 
     /// Whether there is no more point in waiting for it to bring what was found missing at `since`.
-    fn has_had_its_chance(&self, since: Time, now: Time) -> bool {
+    fn is_done_waiting_for(&self, since: Time, now: Time) -> bool {
         let waited = now.distance(since);
         match self.state {
-            _ if self.held.as_ref().is_some_and(|held| held.wait == Wait::OtherLanes) || waited >= LONGEST_WAIT => true,
-            LaneState::Closed => self.route.duty != Duty::Spare || self.asked_at.is_some_and(|at| at >= since),
-            LaneState::Down { since } => self.route.duty == Duty::Optional || now.distance(since) >= LONGEST_WAIT,
-            LaneState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
-            LaneState::Opening | LaneState::CatchingUp => false,
+            _ if self.held.as_ref().is_some_and(|held| held.wait == WaitReason::OtherRoutes)
+                || waited >= LONGEST_WAIT =>
+            {
+                true
+            }
+            RouteState::Closed => self.route.duty != Duty::Spare || self.asked_at.is_some_and(|at| at >= since),
+            RouteState::Down { since } => self.route.duty == Duty::Optional || now.distance(since) >= LONGEST_WAIT,
+            RouteState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
+            RouteState::Opening | RouteState::CatchingUp => false,
         }
     }
 }
 
-impl Lanes {
+impl RouteReaders {
     /// Lanes whose relays are unchanged go on undisturbed.
-    pub(super) fn set_routes(&mut self, routes: &[Route], follows: bool) -> Vec<Change> {
-        let is_same = |lane: &Lane, route: &Route| {
-            (&lane.route.path, &lane.route.upstream) == (&route.path, &route.upstream)
-                && (lane.route.duty == Duty::Spare) == (route.duty == Duty::Spare)
+    pub(super) fn set_routes(&mut self, routes: &[Route], follows: bool) -> Vec<RouteChange> {
+        let is_same = |reader: &RouteReader, route: &Route| {
+            (&reader.route.path, &reader.route.upstream) == (&route.path, &route.upstream)
+                && (reader.route.duty == Duty::Spare) == (route.duty == Duty::Spare)
         };
-        let gone = self.all.extract_if(.., |_, lane| !routes.iter().any(|route| is_same(lane, route)));
-        let mut changes: Vec<Change> = gone.map(|(id, _)| Change::Close(id)).collect();
+        let gone = self.all.extract_if(.., |_, reader| !routes.iter().any(|route| is_same(reader, route)));
+        let mut changes: Vec<RouteChange> = gone.map(|(id, _)| RouteChange::Close(id)).collect();
         for route in routes {
-            if let Some(lane) = self.all.values_mut().find(|lane| is_same(lane, route)) {
-                lane.route = route.clone();
+            if let Some(reader) = self.all.values_mut().find(|reader| is_same(reader, route)) {
+                reader.route = route.clone();
                 continue;
             }
-            let state = if route.duty == Duty::Spare { LaneState::Closed } else { LaneState::Opening };
-            let (held, idle_at, behind_at, asked_at, tally) = Default::default();
-            let lane = Lane {
-                id: self.made,
+            let state = if route.duty == Duty::Spare { RouteState::Closed } else { RouteState::Opening };
+            let (held, idle_at, behind_at, asked_at, stats) = Default::default();
+            let reader = RouteReader {
+                id: self.next_id,
                 route: route.clone(),
                 state,
                 held,
@@ -165,79 +169,91 @@ impl Lanes {
                 has_caught_up: false,
                 follows,
                 asked_at,
-                tally,
+                stats,
             };
-            self.all.insert(self.made, lane);
-            changes.extend((state == LaneState::Opening).then_some(Change::Open(self.made)));
-            self.made += 1;
+            self.all.insert(self.next_id, reader);
+            changes.extend((state == RouteState::Opening).then_some(RouteChange::Open(self.next_id)));
+            self.next_id += 1;
         }
         changes
     }
 
-    pub(super) fn others(&self, id: RouteId) -> impl Iterator<Item = &Lane> {
+    pub(super) fn others(&self, id: RouteId) -> impl Iterator<Item = &RouteReader> {
         let own = self.all.get(&id);
-        let related =
-            self.all.iter().filter(move |(other, lane)| **other != id && own.is_some_and(|own| own.is_related(lane)));
-        related.map(|(_, lane)| lane)
+        let related = self
+            .all
+            .iter()
+            .filter(move |(other, reader)| **other != id && own.is_some_and(|own| own.is_related(reader)));
+        related.map(|(_, reader)| reader)
     }
 
     /// On a carrier each view is a lane. Reading earlier views first keeps a publisher's runs in the order of time.
-    pub(super) fn has_earlier_backlog(&self, lane: &Lane) -> bool {
-        let is_ahead = |other: &Lane| {
-            (other.route.duty == Duty::Active && other.route.sources.first() < lane.route.sources.first())
-                && (other.held.is_none() && matches!(other.state, LaneState::Opening | LaneState::CatchingUp))
+    pub(super) fn has_earlier_backlog(&self, reader: &RouteReader) -> bool {
+        let is_ahead = |other: &RouteReader| {
+            (other.route.duty == Duty::Active && other.route.sources.first() < reader.route.sources.first())
+                && (other.held.is_none() && matches!(other.state, RouteState::Opening | RouteState::CatchingUp))
         };
-        matches!(lane.route.path, Path::Carrier { .. }) && self.all.values().any(is_ahead)
+        matches!(reader.route.path, Path::Carrier { .. }) && self.all.values().any(is_ahead)
     }
 
     /// The held lane, if any, for which no other can be expected to do better. The one sealed first goes first.
     pub(super) fn due_for_release(&self, now: Time) -> Option<RouteId> {
-        let held = self.all.iter().filter_map(|(id, lane)| Some((*id, lane.held.as_ref()?)));
+        let held = self.all.iter().filter_map(|(id, reader)| Some((*id, reader.held.as_ref()?)));
         let due = held.filter(|(id, held)| {
-            held.wait == Wait::OtherLanes && self.others(*id).all(|other| other.has_had_its_chance(held.since, now))
+            held.wait == WaitReason::OtherRoutes
+                && self.others(*id).all(|other| other.is_done_waiting_for(held.since, now))
         });
-        let order = |held: &Held| held.batch.as_ref().map(|batch| (batch.header().sealed_at, batch.header().number));
+        let order =
+            |held: &HeldFrame| held.batch.as_ref().map(|batch| (batch.header().sealed_at, batch.header().number));
         due.min_by_key(|(_, held)| order(held)).map(|(id, _)| id)
     }
 
     /// Opens and closes spares. One is followed while the routes that it stands in for are down, and otherwise read to
     /// its end once after each time that something may have been missed.
-    pub(super) fn manage_spares(&mut self, doubted_at: Option<Time>, may_follow: bool, now: Time) -> Vec<Change> {
+    pub(super) fn manage_spares(
+        &mut self,
+        loss_suspected_at: Option<Time>,
+        may_follow: bool,
+        now: Time,
+    ) -> Vec<RouteChange> {
         let mut changes = Vec::new();
-        let spares = self.all.iter().filter(|(_, lane)| lane.route.duty == Duty::Spare);
+        let spares = self.all.iter().filter(|(_, reader)| reader.route.duty == Duty::Spare);
         for id in spares.map(|(id, _)| *id).collect::<Vec<_>>() {
             let stands_in = self.all[&id].route.sources.iter().any(|source| {
-                let serving = self.all.values().filter(|lane| lane.route.sources.contains(source));
-                serving.filter(|lane| lane.route.duty != Duty::Spare).all(Lane::is_down)
+                let serving = self.all.values().filter(|reader| reader.route.sources.contains(source));
+                serving.filter(|reader| reader.route.duty != Duty::Spare).all(RouteReader::is_down)
             });
-            let wanted_since = self.awaited_since(id).max(doubted_at);
-            let Some(lane) = self.all.get_mut(&id).filter(|lane| lane.held.is_none()) else { continue };
-            let is_owed = wanted_since > lane.asked_at;
+            let wanted_since = self.awaited_since(id).max(loss_suspected_at);
+            let Some(reader) = self.all.get_mut(&id).filter(|reader| reader.held.is_none()) else { continue };
+            let is_owed = wanted_since > reader.asked_at;
             // A carrier's spare asks publishers for what is missing. Their answers must not queue behind a live batch
             // that waits for those answers.
-            let may_follow = may_follow && !matches!(lane.route.path, Path::Carrier { .. });
-            let is_open = lane.state != LaneState::Closed;
-            if is_open && lane.follows != (stands_in && may_follow) {
-                lane.state = LaneState::Closed;
-                changes.push(Change::Close(id));
+            let may_follow = may_follow && !matches!(reader.route.path, Path::Carrier { .. });
+            let is_open = reader.state != RouteState::Closed;
+            if is_open && reader.follows != (stands_in && may_follow) {
+                reader.state = RouteState::Closed;
+                changes.push(RouteChange::Close(id));
             }
-            if lane.state == LaneState::Closed && (is_owed || (stands_in && (may_follow || lane.asked_at.is_none()))) {
-                (lane.state, lane.follows, lane.asked_at) = (LaneState::Opening, stands_in && may_follow, Some(now));
-                changes.push(Change::Open(id));
+            if reader.state == RouteState::Closed
+                && (is_owed || (stands_in && (may_follow || reader.asked_at.is_none())))
+            {
+                (reader.state, reader.follows, reader.asked_at) =
+                    (RouteState::Opening, stands_in && may_follow, Some(now));
+                changes.push(RouteChange::Open(id));
             }
         }
         changes
     }
 
     /// A lane that is waited for, but is far behind, begins again with word of what need not be sent.
-    pub(super) fn hurry_laggards(&mut self, now: Time) -> Vec<Change> {
+    pub(super) fn restart_lagging(&mut self, now: Time) -> Vec<RouteChange> {
         let mut changes = Vec::new();
         for id in self.all.keys().copied().collect::<Vec<_>>() {
             let wanted_since = self.awaited_since(id).filter(|since| now.distance(*since) >= GRACE);
-            let Some(lane) = self.all.get_mut(&id).filter(|lane| lane.held.is_none()) else { continue };
-            if wanted_since > lane.asked_at && lane.is_behind(now) && lane.state != LaneState::Closed {
-                (lane.state, lane.asked_at) = (LaneState::Opening, Some(now));
-                changes.extend([Change::Close(id), Change::Open(id)]);
+            let Some(reader) = self.all.get_mut(&id).filter(|reader| reader.held.is_none()) else { continue };
+            if wanted_since > reader.asked_at && reader.is_behind(now) && reader.state != RouteState::Closed {
+                (reader.state, reader.asked_at) = (RouteState::Opening, Some(now));
+                changes.extend([RouteChange::Close(id), RouteChange::Open(id)]);
             }
         }
         changes
@@ -245,14 +261,14 @@ impl Lanes {
 
     /// When another lane last began to wait for this one.
     fn awaited_since(&self, id: RouteId) -> Option<Time> {
-        let held = self.others(id).filter_map(|lane| lane.held.as_ref());
-        held.filter(|held| held.wait == Wait::OtherLanes).map(|held| held.since).max()
+        let held = self.others(id).filter_map(|reader| reader.held.as_ref());
+        held.filter(|held| held.wait == WaitReason::OtherRoutes).map(|held| held.since).max()
     }
 
     /// Whether the lane's word that its log has expired is disproved. Another origin's log may never have had the
     /// events, so it counts only against a claim about the time for which both have been followed.
     pub(super) fn covers_expiry(&self, id: RouteId) -> bool {
-        let Some(own) = self.all.get(&id).filter(|lane| lane.has_caught_up) else { return false };
+        let Some(own) = self.all.get(&id).filter(|reader| reader.has_caught_up) else { return false };
         let has_all = |source: &u16| {
             let mut serving = self.others(id).filter(|other| other.route.sources.contains(source));
             serving.any(|other| other.route.duty != Duty::Optional && other.has_whole_log)
@@ -261,47 +277,47 @@ impl Lanes {
     }
 
     /// Whether each source that matters has a lane of which `is_good` holds.
-    pub(super) fn each_source(&self, is_good: impl Fn(&Lane) -> bool) -> bool {
+    pub(super) fn each_source(&self, is_good: impl Fn(&RouteReader) -> bool) -> bool {
         let is_served =
-            |source: &u16| self.all.values().any(|lane| lane.route.sources.contains(source) && is_good(lane));
-        let active = || self.all.values().filter(|lane| lane.route.duty == Duty::Active);
+            |source: &u16| self.all.values().any(|reader| reader.route.sources.contains(source) && is_good(reader));
+        let active = || self.all.values().filter(|reader| reader.route.duty == Duty::Active);
         match active().next() {
-            Some(_) => active().all(|lane| lane.route.sources.first().is_none_or(is_served)),
+            Some(_) => active().all(|reader| reader.route.sources.first().is_none_or(is_served)),
             None => self.all.values().any(&is_good),
         }
     }
 
-    /// Whether some lane may be about to bring more. None can claim that for ever: `news_at` is when the last first
+    /// Whether some lane may be about to bring more. None can claim that for ever: `last_first_copy_at` is when the last first
     /// copy came.
-    pub(super) fn is_unsettled(&self, news_at: Time, now: Time) -> bool {
-        let quiet = now.distance(news_at);
-        self.all.values().any(|lane| match lane.state {
-            _ if lane.held.as_ref().is_some_and(|held| held.wait != Wait::Authority) => true,
-            LaneState::Opening | LaneState::CatchingUp => quiet < LONGEST_WAIT,
-            LaneState::Closed | LaneState::CaughtUp | LaneState::Down { .. } => false,
+    pub(super) fn may_bring_more(&self, last_first_copy_at: Time, now: Time) -> bool {
+        let quiet = now.distance(last_first_copy_at);
+        self.all.values().any(|reader| match reader.state {
+            _ if reader.held.as_ref().is_some_and(|held| held.wait != WaitReason::Authority) => true,
+            RouteState::Opening | RouteState::CatchingUp => quiet < LONGEST_WAIT,
+            RouteState::Closed | RouteState::CaughtUp | RouteState::Down { .. } => false,
         })
     }
 
     /// Counts a first copy, or a gap, against every route that should have had it.
     pub(super) fn count_due(&mut self, id: RouteId, batches: u64) {
-        let Some(own) = self.all.get(&id).map(|lane| lane.route.sources.first().copied()) else { return };
-        for (other, lane) in &mut self.all {
-            if *other == id || (lane.route.duty == Duty::Active && lane.route.sources.first().copied() == own) {
-                lane.tally.due += batches;
+        let Some(own) = self.all.get(&id).map(|reader| reader.route.sources.first().copied()) else { return };
+        for (other, reader) in &mut self.all {
+            if *other == id || (reader.route.duty == Duty::Active && reader.route.sources.first().copied() == own) {
+                reader.stats.due += batches;
             }
         }
     }
 
     pub(super) fn report(&self) -> Vec<PathReport> {
-        let report = |lane: &Lane| PathReport {
-            relays: lane.route.relays().map(|(_, name)| name.clone()).collect(),
-            duty: lane.route.duty,
-            is_up: (lane.state != LaneState::Closed)
-                .then_some(matches!(lane.state, LaneState::CatchingUp | LaneState::CaughtUp)),
-            has_lied: lane.has_lied,
-            batches: lane.tally.brought.min(lane.tally.due),
-            batches_due: lane.tally.due,
-            latency: lane.tally.latency,
+        let report = |reader: &RouteReader| PathReport {
+            relays: reader.route.relays().map(|(_, name)| name.clone()).collect(),
+            duty: reader.route.duty,
+            is_up: (reader.state != RouteState::Closed)
+                .then_some(matches!(reader.state, RouteState::CatchingUp | RouteState::CaughtUp)),
+            has_lied: reader.has_lied,
+            batches: reader.stats.received.min(reader.stats.due),
+            batches_due: reader.stats.due,
+            latency: reader.stats.latency,
         };
         self.all.values().map(report).collect()
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sealbus_model::{Rate, RunId, Time};
 
-use super::rights::Rights;
+use super::rights::SubscriberRights;
 use crate::publish::HEARTBEAT_INTERVAL;
 use crate::wire::notice::Notice;
 use crate::wire::position::{Position, RunPosition, RunState};
@@ -19,7 +19,7 @@ pub const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 /// transport has claimed to have sent everything; without that, what is missing may only be late, and is no gap.
 pub(super) fn overdue(
     position: &mut Position,
-    rights: &Rights,
+    rights: &SubscriberRights,
     rate: Option<Rate>,
     due: Time,
     has_all: bool,
@@ -49,7 +49,7 @@ pub(super) fn overdue(
                 // The publisher told the authority that its end was acknowledged, so the relay is holding it back.
                 notices.push(Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None });
                 at.state = RunState::CutShort;
-            } else if signer.unwitnessed_end().is_some_and(|revoked_at| revoked_at < due) {
+            } else if signer.revoked_without_cutoff().is_some_and(|revoked_at| revoked_at < due) {
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
             } else if at.sealed_at < due && at.state == RunState::Open {
@@ -64,14 +64,15 @@ pub(super) fn overdue(
 /// How what was read of a run differs from what its pin says that there was.
 fn shortfall(
     publisher: &Arc<str>,
-    rights: &Rights,
+    rights: &SubscriberRights,
     rate: Option<Rate>,
     end: &RunEnd,
     at: &RunPosition,
 ) -> Option<Notice> {
     let gap = |missing| Notice::Gap { publisher: Some(publisher.clone()), run: Some(end.run), missing };
-    let in_same_hold = rights.hold_at(end.policy, Some(at.interval)).is_some_and(|interval| interval.is(&at.interval));
-    match end.views.iter().find(|view| view.view == at.interval.view).filter(|_| in_same_hold) {
+    let in_same_interval =
+        rights.interval_at(end.policy, Some(at.interval)).is_some_and(|interval| interval.is(&at.interval));
+    match end.views.iter().find(|view| view.view == at.interval.view).filter(|_| in_same_interval) {
         None => Some(gap(None)),
         Some(view) if view.next > at.next_seq && at.wants_none_before(view.ticks, rate) => None,
         Some(view) if view.next > at.next_seq => Some(gap(rate.is_none().then_some(at.next_seq..view.next))),
@@ -79,7 +80,7 @@ fn shortfall(
     }
 }
 
-fn absent_runs(position: &mut Position, rights: &Rights, due: Time, has_all: bool) -> Vec<Notice> {
+fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, has_all: bool) -> Vec<Notice> {
     let listed: BTreeSet<RunId> = rights.runs.iter().map(|listed| listed.run).collect();
     position.reported_absent.retain(|(run, _)| listed.contains(run));
     let mut notices = Vec::new();
@@ -90,7 +91,7 @@ fn absent_runs(position: &mut Position, rights: &Rights, due: Time, has_all: boo
         let has_sealed_since =
             listed.end_sealed_at.map_or(listed.began_at >= since || alive_until >= since + SILENCE, |at| at >= since);
         let is_granted = listed.policy >= position.access.map_or(0, |access| access.first_policy)
-            && rights.hold_at(listed.policy, None).is_some();
+            && rights.interval_at(listed.policy, None).is_some();
         let is_expected = has_sealed_since && is_granted && listed.began_at < due;
         let is_lost = has_all && finished_by(listed, due);
         if is_expected

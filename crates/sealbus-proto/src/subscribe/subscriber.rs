@@ -7,14 +7,14 @@ use sealbus_crypto::Stack;
 use sealbus_crypto::module::Library;
 use sealbus_model::{Domain, Filter, Rate, StreamId, Time, ViewId};
 
-use super::admit::Admitted;
-use super::cipher_cache::Openers;
+use super::admit::AdmittedBatch;
+use super::cipher_cache::CipherCache;
 use super::keyring::Keyring;
-use super::rights::Rights;
-use super::route_readers::{Change, Held, Lane, LaneState, Lanes, RouteId, Wait};
+use super::rights::SubscriberRights;
+use super::route_readers::{HeldFrame, RouteChange, RouteId, RouteReader, RouteReaders, RouteState, WaitReason};
 use crate::wire::management::PathReport;
-use crate::wire::notice::{KeptNotice, Notice};
-use crate::wire::position::{Access, Position};
+use crate::wire::notice::{Notice, StoredNotice};
+use crate::wire::position::{InitialAccess, Position};
 use crate::wire::routing::Duty;
 use crate::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
@@ -30,30 +30,30 @@ pub struct Selection {
 
 pub struct Subscribing {
     pub(super) home: Domain,
-    pub(super) rights: Rights,
+    pub(super) rights: SubscriberRights,
     pub(super) is_revoked: bool,
     pub(super) filters: Vec<Filter>,
     pub(super) rate: Option<Rate>,
     pub(super) follows: bool,
     pub(super) position: Position,
-    pub(super) openers: Openers,
+    pub(super) ciphers: CipherCache,
     /// The newest key under which a batch has been accepted: the policy version that brought it, its stack, and its name.
     pub(super) key_in_use: Option<(u64, Stack, (ViewId, u32))>,
     pub(super) notices: VecDeque<Notice>,
     /// The policy version of the last narrowing that a notice has told of. One notice stands for all its batches.
-    pub(super) told_of_narrowing: Option<u64>,
-    pub(super) lanes: Lanes,
-    pub(super) changes: VecDeque<Change>,
+    pub(super) reported_narrowing: Option<u64>,
+    pub(super) readers: RouteReaders,
+    pub(super) changes: VecDeque<RouteChange>,
     /// The batch whose events are being handed out, its lane, and where that resumes after it.
-    pub(super) draining: Option<(Admitted, RouteId, u64)>,
+    pub(super) draining: Option<(AdmittedBatch, RouteId, u64)>,
     /// How far the stream has been read, in sealing time. Silence is measured against this and not the present, so
     /// that a backlog does not look like it.
     pub(super) read_through: Time,
     pub(super) reviewed_at: Time,
     /// When the last first copy of a batch came.
-    pub(super) news_at: Time,
+    pub(super) last_first_copy_at: Time,
     /// When there was last a reason to look at what the spare routes have.
-    pub(super) doubted_at: Option<Time>,
+    pub(super) loss_suspected_at: Option<Time>,
 }
 
 impl Subscribing {
@@ -68,7 +68,7 @@ impl Subscribing {
         now: Time,
     ) -> Result<Self, Expiry> {
         let mut subscription = Self {
-            rights: Rights::new(snapshot, stream, &home, Keyring::default()).ok_or(Expiry::Revoked)?,
+            rights: SubscriberRights::new(snapshot, stream, &home, Keyring::default()).ok_or(Expiry::Revoked)?,
             home,
             is_revoked: false,
             filters: selection.filters,
@@ -76,16 +76,16 @@ impl Subscribing {
             follows: !selection.stops_at_end,
             notices: position.unreported.drain(..).map(|kept| kept.0).collect(),
             position,
-            openers: Openers::new(snapshot.modules(library)),
+            ciphers: CipherCache::new(snapshot.modules(library)),
             key_in_use: None,
-            told_of_narrowing: None,
-            lanes: Lanes::default(),
+            reported_narrowing: None,
+            readers: RouteReaders::default(),
             changes: VecDeque::new(),
             draining: None,
             read_through: Time::MIN,
             reviewed_at: Time::MIN,
-            news_at: now,
-            doubted_at: None,
+            last_first_copy_at: now,
+            loss_suspected_at: None,
         };
         subscription.note_access();
         Ok(subscription)
@@ -105,19 +105,24 @@ impl Subscribing {
 
     /// Takes up a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
     pub fn update(&mut self, snapshot: &Snapshot, is_answer: bool) {
-        match Rights::new(snapshot, self.rights.stream.id, &self.home, std::mem::take(&mut self.rights.keyring)) {
+        match SubscriberRights::new(
+            snapshot,
+            self.rights.stream.id,
+            &self.home,
+            std::mem::take(&mut self.rights.keyring),
+        ) {
             Some(mut rights) => {
-                self.rights.window.into_iter().for_each(|window| rights.confine(window));
+                self.rights.broker_access.into_iter().for_each(|broker_access| rights.confine(broker_access));
                 self.rights = rights;
             }
             None => self.is_revoked = true,
         }
-        if self.openers.modules.banned != snapshot.config.banned {
-            self.openers = Openers::new(snapshot.modules(self.openers.modules.library.clone()));
+        if self.ciphers.modules.banned != snapshot.config.banned {
+            self.ciphers = CipherCache::new(snapshot.modules(self.ciphers.modules.library.clone()));
         }
         self.note_access();
         for held in self.awaiting_authority() {
-            held.wait = Wait::Turn;
+            held.wait = WaitReason::Recheck;
             held.answered_at = held.answered_at.or((is_answer && held.is_asked).then_some(snapshot.issued_at));
         }
     }
@@ -132,16 +137,18 @@ impl Subscribing {
 
     /// For a subscription that stops at the end: whether the routes have given all that they had.
     pub fn has_read_all(&self, now: Time) -> bool {
-        let is_read = |lane: &Lane| {
-            lane.state == LaneState::Closed && (lane.route.duty != Duty::Spare || lane.asked_at.is_some())
+        let is_read = |reader: &RouteReader| {
+            reader.state == RouteState::Closed && (reader.route.duty != Duty::Spare || reader.asked_at.is_some())
         };
-        self.draining.is_none() && self.lanes.each_source(is_read) && !self.lanes.is_unsettled(self.news_at, now)
+        self.draining.is_none()
+            && self.readers.each_source(is_read)
+            && !self.readers.may_bring_more(self.last_first_copy_at, now)
     }
 
     /// Where to resume so as to get exactly the events and notices that `poll` has not yet returned.
     pub fn position(&self) -> Position {
         let mut position = self.position.clone();
-        position.unreported = self.notices.iter().cloned().map(KeptNotice).collect();
+        position.unreported = self.notices.iter().cloned().map(StoredNotice).collect();
         if let Some((admitted, ..)) = &self.draining {
             position.set_run(admitted.header.signer, admitted.header.run, admitted.before);
         }
@@ -150,27 +157,32 @@ impl Subscribing {
 
     /// Whether all that was stored when the routes last connected has been passed in.
     pub fn is_caught_up(&self, now: Time) -> bool {
-        let has_all =
-            |lane: &Lane| lane.state == LaneState::CaughtUp || (!self.follows && lane.state == LaneState::Closed);
-        self.lanes.each_source(has_all) && !self.lanes.is_unsettled(self.news_at, now)
+        let has_all = |reader: &RouteReader| {
+            reader.state == RouteState::CaughtUp || (!self.follows && reader.state == RouteState::Closed)
+        };
+        self.readers.each_source(has_all) && !self.readers.may_bring_more(self.last_first_copy_at, now)
     }
 
     /// Whether every source can be reached by one of the lanes of which `is_up` holds.
     pub fn is_served(&self, is_up: impl Fn(RouteId) -> bool) -> bool {
-        let is_read = |lane: &Lane| !self.follows && lane.has_whole_log;
-        self.lanes.each_source(|lane| is_read(lane) || (lane.state != LaneState::Closed && is_up(lane.id)))
+        let is_read = |reader: &RouteReader| !self.follows && reader.has_whole_log;
+        self.readers.each_source(|reader| is_read(reader) || (reader.state != RouteState::Closed && is_up(reader.id)))
     }
 
     pub fn paths(&self) -> Vec<PathReport> {
-        self.lanes.report()
+        self.readers.report()
     }
 
     pub(super) fn needs_authority(&self) -> bool {
-        self.lanes.all.values().any(Lane::awaits_authority)
+        self.readers.all.values().any(RouteReader::awaits_authority)
     }
 
-    pub(super) fn awaiting_authority(&mut self) -> impl Iterator<Item = &mut Held> {
-        self.lanes.all.values_mut().filter_map(|lane| lane.held.as_mut()).filter(|held| held.wait == Wait::Authority)
+    pub(super) fn awaiting_authority(&mut self) -> impl Iterator<Item = &mut HeldFrame> {
+        self.readers
+            .all
+            .values_mut()
+            .filter_map(|reader| reader.held.as_mut())
+            .filter(|held| held.wait == WaitReason::Authority)
     }
 
     pub fn stack_in_use(&self) -> Option<&Stack> {
@@ -181,7 +193,7 @@ impl Subscribing {
         self.key_in_use.as_ref().map(|(.., key)| *key)
     }
 
-    pub(super) fn note_stack(&mut self, admitted: &Admitted) {
+    pub(super) fn note_stack(&mut self, admitted: &AdmittedBatch) {
         let key = self.rights.key(admitted.after.interval.view, admitted.key_version);
         let is_newer = |key: &&HeldKey| self.key_in_use.as_ref().is_none_or(|(policy, ..)| *policy < key.from_policy);
         if let Some(key) = key.filter(is_newer) {
@@ -194,7 +206,7 @@ impl Subscribing {
         let granted_since = self.rights.granted_since;
         if self.position.access.is_none_or(|access| access.granted_since != granted_since) {
             let (first_policy, began_policy) = (self.rights.first_policy(), self.rights.stream.policy);
-            let earlier = self.position.access.replace(Access { granted_since, first_policy, began_policy });
+            let earlier = self.position.access.replace(InitialAccess { granted_since, first_policy, began_policy });
             self.notices.extend(earlier.map(|_| Notice::AccessInterrupted {}));
         }
     }

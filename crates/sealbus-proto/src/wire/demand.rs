@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 use super::snapshot::{AccessInterval, WithdrawnInterval};
 
 /// A demand with more than this becomes one for everything, which costs bandwidth and loses nothing.
-const MAX_WANTS: usize = 1024;
+const MAX_ENTRIES: usize = 1024;
 
 /// Sorted, with overlapping spans joined.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Vec<Want>")]
-pub struct Demand(Vec<Want>);
+#[serde(from = "Vec<DemandEntry>")]
+pub struct Demand(Vec<DemandEntry>);
 
 /// One view, or with `None` every view, of what was sealed under the policy versions `from..to`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Want {
+struct DemandEntry {
     view: Option<ViewId>,
     rate: Option<Rate>,
     /// Only the headers of its chunks.
@@ -29,7 +29,7 @@ struct Want {
 
 impl Demand {
     pub fn everything() -> Self {
-        Self(vec![Want { view: None, rate: None, is_outline: false, from: 0, to: u64::MAX }])
+        Self(vec![DemandEntry { view: None, rate: None, is_outline: false, from: 0, to: u64::MAX }])
     }
 
     /// Under a policy later than `known_policy`, the reader may have moved to any view.
@@ -40,7 +40,7 @@ impl Demand {
         rate: Option<Rate>,
     ) -> Self {
         let unknown = known_policy.saturating_add(1);
-        let held = |(interval, is_outline): (&AccessInterval, bool)| Want {
+        let held = |(interval, is_outline): (&AccessInterval, bool)| DemandEntry {
             view: Some(interval.view),
             rate,
             is_outline,
@@ -48,7 +48,7 @@ impl Demand {
             to: interval.to.unwrap_or(unknown),
         };
         let withdrawn = withdrawn.iter().map(|one| (&one.interval, !one.withdrawal.is_crossing));
-        let later = Want { view: None, rate, is_outline: false, from: unknown, to: u64::MAX };
+        let later = DemandEntry { view: None, rate, is_outline: false, from: unknown, to: u64::MAX };
         intervals
             .iter()
             .map(|interval| (interval, false))
@@ -66,17 +66,19 @@ impl Demand {
     /// Whether all that `other` wants is left in a stream that has been reduced to this.
     pub fn covers(&self, other: &Self) -> bool {
         other.0.iter().all(|wanted| {
-            let helps =
-                |want: &&Want| rate::includes(want.rate, wanted.rate) && (wanted.is_outline || !want.is_outline);
-            let mut helping: Vec<&Want> = self.about(wanted.view).filter(helps).collect();
-            helping.sort_by_key(|want| want.from);
-            let extend = |reach: u64, want: &&Want| if want.from <= reach { reach.max(want.to) } else { reach };
+            let helps = |entry: &&DemandEntry| {
+                rate::includes(entry.rate, wanted.rate) && (wanted.is_outline || !entry.is_outline)
+            };
+            let mut helping: Vec<&DemandEntry> = self.entries_for(wanted.view).filter(helps).collect();
+            helping.sort_by_key(|entry| entry.from);
+            let extend =
+                |reach: u64, entry: &&DemandEntry| if entry.from <= reach { reach.max(entry.to) } else { reach };
             helping.iter().fold(wanted.from, extend) >= wanted.to
         })
     }
 
     pub fn wants(&self, view: ViewId, policy: u64) -> bool {
-        self.about(Some(view)).any(|want| !want.is_outline && (want.from..want.to).contains(&policy))
+        self.entries_for(Some(view)).any(|entry| !entry.is_outline && (entry.from..entry.to).contains(&policy))
     }
 
     /// `None` if the batch has nothing that is wanted. This saves bandwidth; it is keys that keep views apart.
@@ -84,36 +86,37 @@ impl Demand {
         let header = batch.header();
         let previous = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
         let keep = |chunk: &ChunkHeader| {
-            let applies = |want: &&Want| [header.policy, previous].iter().any(|at| (want.from..want.to).contains(at));
-            let needed = |want: &Want| match (chunk.ticks, want.rate) {
-                _ if want.is_outline && chunk.count > 0 => Keep::Header,
+            let applies =
+                |entry: &&DemandEntry| [header.policy, previous].iter().any(|at| (entry.from..entry.to).contains(at));
+            let needed = |entry: &DemandEntry| match (chunk.ticks, entry.rate) {
+                _ if entry.is_outline && chunk.count > 0 => Keep::Header,
                 (Some(ticks), Some(rate)) if chunk.count > 0 => ticks.needed_at(rate),
                 _ => Keep::All,
             };
-            self.about(Some(chunk.view)).filter(applies).map(needed).max().unwrap_or(Keep::Nothing)
+            self.entries_for(Some(chunk.view)).filter(applies).map(needed).max().unwrap_or(Keep::Nothing)
         };
         batch.chunks().any(|chunk| keep(chunk.header()) != Keep::Nothing).then(|| batch.reduced(keep))
     }
 
     /// The wants for every view, and those for this one.
-    fn about(&self, view: Option<ViewId>) -> impl Iterator<Item = &Want> {
-        let (general, particular) = self.0.split_at(self.0.partition_point(|want| want.view.is_none()));
-        let from_view = &particular[particular.partition_point(|want| want.view < view)..];
-        general.iter().chain(from_view.iter().take_while(move |want| want.view == view))
+    fn entries_for(&self, view: Option<ViewId>) -> impl Iterator<Item = &DemandEntry> {
+        let (general, particular) = self.0.split_at(self.0.partition_point(|entry| entry.view.is_none()));
+        let from_view = &particular[particular.partition_point(|entry| entry.view < view)..];
+        general.iter().chain(from_view.iter().take_while(move |entry| entry.view == view))
     }
 }
 
-impl From<Vec<Want>> for Demand {
-    fn from(mut wants: Vec<Want>) -> Self {
-        wants.retain(|want| want.from < want.to);
-        wants.sort_unstable();
-        wants.dedup_by(|next, kept| {
+impl From<Vec<DemandEntry>> for Demand {
+    fn from(mut entries: Vec<DemandEntry>) -> Self {
+        entries.retain(|entry| entry.from < entry.to);
+        entries.sort_unstable();
+        entries.dedup_by(|next, kept| {
             let touches = (next.view, next.rate, next.is_outline) == (kept.view, kept.rate, kept.is_outline)
                 && next.from <= kept.to;
             kept.to = if touches { kept.to.max(next.to) } else { kept.to };
             touches
         });
-        if wants.len() > MAX_WANTS { Self::everything() } else { Self(wants) }
+        if entries.len() > MAX_ENTRIES { Self::everything() } else { Self(entries) }
     }
 }
 

@@ -187,11 +187,11 @@ impl fmt::Display for Notice {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct KeptNotice(#[serde(with = "NoticeForm")] pub(crate) Notice);
+pub(crate) struct StoredNotice(#[serde(with = "NoticeDef")] pub(crate) Notice);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Notice")]
-pub(super) enum NoticeForm {
+pub(super) enum NoticeDef {
     Gap {
         publisher: Option<Arc<str>>,
         run: Option<RunId>,
@@ -201,16 +201,16 @@ pub(super) enum NoticeForm {
         publisher: Arc<str>,
         run: RunId,
         events: Range<u64>,
-        #[serde(with = "FaultForm")]
+        #[serde(with = "FaultDef")]
         fault: Fault,
     },
     Rejected {
-        #[serde(with = "FaultForm")]
+        #[serde(with = "FaultDef")]
         fault: Fault,
     },
     PathFaulty {
         relays: Vec<String>,
-        #[serde(with = "FaultForm")]
+        #[serde(with = "FaultDef")]
         fault: Fault,
     },
     Rewritten {
@@ -232,7 +232,7 @@ pub(super) enum NoticeForm {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Fault")]
-enum FaultForm {
+enum FaultDef {
     Malformed,
     NotAuthentic,
     AfterRevocation,

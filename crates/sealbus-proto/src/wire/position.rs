@@ -7,7 +7,7 @@ use sealbus_model::{NodeId, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::data::Bookmark;
-use super::notice::KeptNotice;
+use super::notice::StoredNotice;
 use super::snapshot::AccessInterval;
 use super::stored::Stored;
 
@@ -20,18 +20,18 @@ pub struct Position {
     /// By origin.
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,
     /// `None` until a subscription has begun here.
-    pub(crate) access: Option<Access>,
+    pub(crate) access: Option<InitialAccess>,
     pub(crate) publishers: BTreeMap<NodeId, PublisherPosition>,
     /// Runs that the authority lists, of which nothing arrived, and that a notice has named (`true`: as a gap).
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
     /// Notices about what lies behind this position, which the application has yet to be given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) unreported: Vec<KeptNotice>,
+    pub(crate) unreported: Vec<StoredNotice>,
 }
 
 /// The member's access as it was when the subscription began.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Access {
+pub(crate) struct InitialAccess {
     pub(crate) granted_since: u64,
     /// History that is granted later lies behind the bookmark, and is not owed.
     pub(crate) first_policy: u64,

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use sealbus_crypto::batch::SharedBatch;
 use sealbus_model::RunId;
 
-use crate::mesh::substream::Lane;
+use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
 
 /// Past this, batches are dropped until the reader has caught up, and it is told of a gap.
@@ -19,27 +19,27 @@ const MAX_DEFERRED: usize = 1 << 16;
 
 pub enum Arrival {
     /// With the lanes, by rising number, of its chunks that are new and for this member's view.
-    Batch(SharedBatch, Vec<Arc<Lane>>),
+    Batch(SharedBatch, Vec<Arc<Substream>>),
     /// Lanes of one run, some of whose events never came.
-    Missing(Vec<Arc<Lane>>),
+    Missing(Vec<Arc<Substream>>),
     /// Nothing more will come of this many rounds, which is `u64::MAX` at the run's end.
     Complete {
         run: RunId,
         rounds: u64,
-        lanes_from: u32,
+        substreams_from: u32,
     },
     Notice(Notice),
 }
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct ArrivalQueue {
     queue: VecDeque<(Arrival, usize)>,
     bytes: usize,
     /// While it overflows: whether anything that matters was dropped, and how far each run has come.
     overflow: Option<(bool, BTreeMap<RunId, Arrival>)>,
 }
 
-impl Inbox {
+impl ArrivalQueue {
     pub(super) fn push(&mut self, arrival: Arrival) {
         if self.bytes > MAX_BYTES {
             self.overflow.get_or_insert_default();
@@ -78,12 +78,15 @@ impl Inbox {
 
 impl Arrival {
     fn size(&self) -> usize {
-        let capsules = |lanes: &[Arc<Lane>]| -> usize {
-            lanes.iter().map(|lane| if lane.is_queued.swap(true, Relaxed) { 8 } else { 2 * lane.frame.len() }).sum()
+        let capsules = |substreams: &[Arc<Substream>]| -> usize {
+            substreams
+                .iter()
+                .map(|substream| if substream.is_queued.swap(true, Relaxed) { 8 } else { 2 * substream.frame.len() })
+                .sum()
         };
         match self {
-            Self::Batch(batch, lanes) => batch.batch().encoded().len() + capsules(lanes),
-            Self::Missing(lanes) => capsules(lanes),
+            Self::Batch(batch, substreams) => batch.batch().encoded().len() + capsules(substreams),
+            Self::Missing(substreams) => capsules(substreams),
             Self::Complete { .. } | Self::Notice(_) => 0,
         }
     }

@@ -10,20 +10,20 @@ use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_crypto::stack::{Authenticators, Modules};
 use sealbus_model::{RunId, Time};
 
-use super::arrivals::{Arrival, Inbox};
-use super::keyring::Keyring;
-use super::run::{Outlets, Run};
-use crate::mesh::base::Base;
-use crate::mesh::downstream::MAX_STANDING;
+use super::arrivals::{Arrival, ArrivalQueue};
+use super::keyring::PeerKeys;
+use super::run::{FollowedRun, RunOutputs};
+use crate::mesh::base::PeerCore;
+use crate::mesh::downstream::MAX_ACKED_RUNS;
 use crate::mesh::labelling::context;
-use crate::mesh::limits::{MAX_LANES, MAX_RUNS};
+use crate::mesh::limits::{MAX_RUNS, MAX_SUBSTREAMS};
 use crate::mesh::membership::Membership;
 use crate::mesh::pseudonym::{pseudonym, run_of};
-use crate::mesh::rate_limit::Quota;
-use crate::mesh::resend::{Body, Item};
-use crate::mesh::substream::Lane;
+use crate::mesh::rate_limit::RateLimiter;
+use crate::mesh::resend::{BufferedContent, BufferedItem};
+use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
-use crate::wire::mesh::{Announcement, Doubt, GRACE, Ledger, Signed, Term, Ticket};
+use crate::wire::mesh::{Announcement, GRACE, Ledger, Rejection, Signed, Term, Ticket};
 use crate::wire::snapshot::ListedRun;
 
 const MAX_CAPSULE_BYTES: usize = 32 << 10;
@@ -36,9 +36,9 @@ const OVERDUE: Duration = Duration::from_secs(10);
 
 pub(super) struct Intake {
     pub(super) started_at: Time,
-    pub(super) runs: BTreeMap<RunId, Run>,
-    pub(super) inbox: Inbox,
-    ended: BTreeMap<RunId, Ended>,
+    pub(super) runs: BTreeMap<RunId, FollowedRun>,
+    pub(super) arrivals: ArrivalQueue,
+    ended: BTreeMap<RunId, EndedRun>,
     /// Those among them that parents may still be waiting to hear of.
     lately_ended: BTreeSet<(Time, RunId)>,
     /// Listed runs that have been heard of or reported.
@@ -47,10 +47,10 @@ pub(super) struct Intake {
     pub(super) has_unheard: bool,
     authenticators: Authenticators,
     /// For notices of runs that there is no room for.
-    refusals: Quota,
+    refusals: RateLimiter,
 }
 
-struct Ended {
+struct EndedRun {
     rounds: u64,
     expires_at: Time,
 }
@@ -58,17 +58,17 @@ struct Ended {
 impl Intake {
     pub(super) fn new(started_at: Time) -> Self {
         let authenticators = Modules::default().authenticators(&Stack::default()).expect("it is built in");
-        let (runs, inbox, ended, lately_ended, accounted) = Default::default();
+        let (runs, arrivals, ended, lately_ended, accounted) = Default::default();
         Self {
             started_at,
             runs,
-            inbox,
+            arrivals,
             ended,
             lately_ended,
             accounted,
             has_unheard: false,
             authenticators,
-            refusals: Quota::new(1, 1),
+            refusals: RateLimiter::new(1, 1),
         }
     }
 
@@ -77,35 +77,35 @@ impl Intake {
     }
 
     /// How many rounds it has whole, of the runs that matter to its parents.
-    pub(super) fn standing(&self) -> impl Iterator<Item = (RunId, u64)> {
+    pub(super) fn complete_rounds(&self) -> impl Iterator<Item = (RunId, u64)> {
         let live = self.runs.iter().filter_map(|(id, run)| Some((*id, run.rounds?)));
         let ended = self.lately_ended.iter().rev().filter_map(|(_, id)| Some((*id, self.ended.get(id)?.rounds)));
-        live.chain(ended).take(MAX_STANDING)
+        live.chain(ended).take(MAX_ACKED_RUNS)
     }
 
     pub(super) fn capsule(
         &mut self,
         signed: &Signed<Announcement>,
         frame: Bytes,
-        keyring: &mut Keyring,
-        base: &mut Base,
+        keyring: &mut PeerKeys,
+        base: &mut PeerCore,
         now: Time,
-    ) -> Result<(), Doubt> {
-        let announcement = signed.unverified().filter(|_| frame.len() <= MAX_CAPSULE_BYTES).ok_or(Doubt::Forged)?;
+    ) -> Result<(), Rejection> {
+        let announcement = signed.unverified().filter(|_| frame.len() <= MAX_CAPSULE_BYTES).ok_or(Rejection::Forged)?;
         let has_room = self.runs.values().map(|run| run.bytes).sum::<usize>() < MAX_KEPT_BYTES;
         let Some(run) =
-            self.admit(&announcement.ticket, &base.member, now)?.filter(|run| run.needs_lane(announcement.lane))
+            self.admit(&announcement.ticket, &base.member, now)?.filter(|run| run.needs_substream(announcement.lane))
         else {
             return Ok(());
         };
         let ticket = run.verified.1.clone();
-        signed.is_by(&ticket.what.key).then_some(()).ok_or(Doubt::Forged)?;
+        signed.is_by(&ticket.what.key).then_some(()).ok_or(Rejection::Forged)?;
         let has_begun = base.member.facts.span(ticket.epoch).is_some_and(|span| span.start <= now + GRACE);
-        (has_begun && has_room && run.has_room()).then_some(()).ok_or(Doubt::Ended)?;
-        (announcement.policy <= base.member.policy).then_some(()).ok_or(Doubt::Early)?;
+        (has_begun && has_room && run.has_room()).then_some(()).ok_or(Rejection::Ended)?;
+        (announcement.policy <= base.member.policy).then_some(()).ok_or(Rejection::Early)?;
         let term = Term { epoch: ticket.epoch, view: announcement.view, key_version: announcement.key_version };
-        let opening = keyring.opening(term, &mut base.member)?;
-        run.quota.take(1, now).then_some(()).ok_or(Doubt::Ended)?;
+        let term_keys = keyring.term_keys(term, &mut base.member)?;
+        run.quota.take(1, now).then_some(()).ok_or(Rejection::Ended)?;
 
         let (context, schema) = (context(&announcement.ticket), &base.member.labelling.schema);
         let keys = keyring.credentials.iter().zip(keyring.virtual_peer_keys(term.epoch).unwrap_or_default());
@@ -115,37 +115,37 @@ impl Intake {
             let matches = announcement.tags.test(&context, keys);
             base.counters.rejected += u64::from(matches.is_none());
             base.counters.pairings += matches.as_ref().map_or(0, Vec::len) as u64;
-            matches.iter().flatten().rev().fold(0, |virtual_peers, matches| virtual_peers << 1 | u64::from(*matches))
+            matches.iter().flatten().rev().fold(0, |mask, matches| mask << 1 | u64::from(*matches))
         });
-        let lane = Lane {
+        let substream = Substream {
             announcement,
             ticket,
             context,
             frame,
             virtual_peers,
-            opening,
-            is_stocked: false.into(),
+            term_keys,
+            is_buffered: false.into(),
             is_queued: false.into(),
         };
-        run.add_lane(lane, &mut base.counters, now);
+        run.add_substream(substream, &mut base.counters, now);
         Ok(())
     }
 
-    pub(super) fn batch(&mut self, encoded: Bytes, base: &mut Base, now: Time) -> Result<(), Doubt> {
-        let batch = Batch::decode(encoded).map_err(|_| Doubt::Forged)?;
+    pub(super) fn batch(&mut self, encoded: Bytes, base: &mut PeerCore, now: Time) -> Result<(), Rejection> {
+        let batch = Batch::decode(encoded).map_err(|_| Rejection::Forged)?;
         let header = *batch.header();
         (header.stream == base.member.introduction.stream && header.kind == BatchKind::Events)
             .then_some(())
-            .ok_or(Doubt::Forged)?;
+            .ok_or(Rejection::Forged)?;
         let Some(run) = self.runs.get_mut(&header.run).filter(|run| !run.has_ended) else { return Ok(()) };
         let mut fresh = Vec::new();
         for chunk in batch.chunks().filter(|chunk| chunk.ciphertext().is_some()).map(|chunk| *chunk.header()) {
-            let counter = match run.lane(chunk.view.0).filter(|lane| now < lane.ticket.expires_at) {
+            let counter = match run.substream(chunk.view.0).filter(|substream| now < substream.ticket.expires_at) {
                 None => continue,
-                Some(lane) if lane.virtual_peers == 0 => &mut base.counters.false_positives,
+                Some(substream) if substream.virtual_peers == 0 => &mut base.counters.false_positives,
                 Some(_) if run.has_seen(header.number, &chunk) => &mut base.counters.duplicates,
-                Some(lane) => {
-                    fresh.push((lane.clone(), chunk));
+                Some(substream) => {
+                    fresh.push((substream.clone(), chunk));
                     continue;
                 }
             };
@@ -154,20 +154,27 @@ impl Intake {
         if fresh.is_empty() {
             return Ok(());
         }
-        run.has_room_for_chunks(header.number).then_some(()).ok_or(Doubt::Ended)?;
-        let batch =
-            batch.into_verified(&run.ticket.what.key.for_batches(), &self.authenticators).map_err(|_| Doubt::Forged)?;
-        fresh.sort_by_key(|(lane, _)| lane.number());
+        run.has_room_for_chunks(header.number).then_some(()).ok_or(Rejection::Ended)?;
+        let batch = batch
+            .into_verified(&run.ticket.what.key.for_batches(), &self.authenticators)
+            .map_err(|_| Rejection::Forged)?;
+        fresh.sort_by_key(|(substream, _)| substream.number());
         for (_, chunk) in &fresh {
             run.note_chunk(header.number, chunk, now);
             base.counters.received = base.counters.received.saturating_add(chunk.count.into());
         }
-        let lanes: Vec<_> = fresh.into_iter().map(|(lane, _)| lane).collect();
-        let own: Vec<_> = lanes.iter().filter(|lane| lane.opening.is_some()).cloned().collect();
-        let body = Body::Batch(batch.batch().clone());
-        base.feeds.stock.push(Item { run: header.run, round: header.number, stocked_at: now, lanes, body });
+        let substreams: Vec<_> = fresh.into_iter().map(|(substream, _)| substream).collect();
+        let own: Vec<_> = substreams.iter().filter(|substream| substream.term_keys.is_some()).cloned().collect();
+        let body = BufferedContent::Batch(batch.batch().clone());
+        base.downstream.buffer.push(BufferedItem {
+            run: header.run,
+            round: header.number,
+            buffered_at: now,
+            substreams,
+            body,
+        });
         if !own.is_empty() {
-            self.inbox.push(Arrival::Batch(batch, own));
+            self.arrivals.push(Arrival::Batch(batch, own));
         }
         Ok(())
     }
@@ -179,27 +186,32 @@ impl Intake {
         frame: Bytes,
         member: &Membership,
         now: Time,
-    ) -> Result<Option<(RunId, u64)>, Doubt> {
-        let ledger = signed.unverified().ok_or(Doubt::Forged)?;
+    ) -> Result<Option<(RunId, u64)>, Rejection> {
+        let ledger = signed.unverified().ok_or(Rejection::Forged)?;
         let Some(id) = self.admit(&ledger.ticket, member, now)?.map(|run| run.id()) else { return Ok(None) };
         let has_room = self.runs.values().map(|run| run.bytes).sum::<usize>() < MAX_KEPT_BYTES;
         let (round, Some(run)) = (ledger.round, self.runs.get_mut(&id)) else { return Ok(None) };
         if run.needs_ledger(round) && (has_room || run.rounds == Some(round)) {
-            let is_sound = ledger.counts.len() <= MAX_LANES && ledger.counts.is_sorted_by(|one, next| one.0 < next.0);
-            (is_sound && signed.is_by(&run.ticket.what.key)).then_some(()).ok_or(Doubt::Forged)?;
-            run.add_ledger(ledger, frame, self.started_at, &mut self.inbox, now);
+            let is_sound =
+                ledger.counts.len() <= MAX_SUBSTREAMS && ledger.counts.is_sorted_by(|one, next| one.0 < next.0);
+            (is_sound && signed.is_by(&run.ticket.what.key)).then_some(()).ok_or(Rejection::Forged)?;
+            run.add_ledger(ledger, frame, self.started_at, &mut self.arrivals, now);
         }
         Ok(Some((id, round)))
     }
 
     /// Returns false if some run waits for a later policy.
-    pub(super) fn advance(&mut self, base: &mut Base, now: Time) -> bool {
-        let mut out = Outlets { stock: &mut base.feeds.stock, inbox: &mut self.inbox, counters: &mut base.counters };
+    pub(super) fn advance(&mut self, base: &mut PeerCore, now: Time) -> bool {
+        let mut out = RunOutputs {
+            buffer: &mut base.downstream.buffer,
+            arrivals: &mut self.arrivals,
+            counters: &mut base.counters,
+        };
         let mut is_up_to_date = true;
         for run in self.runs.values_mut() {
             is_up_to_date &= run.advance(base.member.policy, &mut out, now);
             if !run.has_ended {
-                run.report_silence(out.inbox, now);
+                run.report_silence(out.arrivals, now);
             }
         }
         self.retire(now, |run| (run.has_ended || run.ticket.expires_at <= now).then_some(false));
@@ -216,14 +228,14 @@ impl Intake {
     /// Reports the runs that the authority lists as having ended since `ready_at`, but whose ends never came.
     /// Returns whether a listed run that may be live is unknown here.
     pub(super) fn account_for(&mut self, listed: &[ListedRun], ready_at: Time, now: Time) -> bool {
-        let (accounted, mut has_strangers) = (std::mem::take(&mut self.accounted), false);
+        let (accounted, mut has_unknown_runs) = (std::mem::take(&mut self.accounted), false);
         self.has_unheard = false;
         for ListedRun { run, ended_at, end_sealed_at, .. } in listed.iter().cloned() {
             let (publisher, is_overdue) = (pseudonym(run), end_sealed_at.is_some_and(|at| now.since(at) >= OVERDUE));
             if let Some(short) =
                 self.runs.get_mut(&run).filter(|known| is_overdue && known.is_quiet(now) && !known.has_ended)
             {
-                short.give_up(&mut self.inbox);
+                short.give_up(&mut self.arrivals);
             }
             let notice = match (end_sealed_at.or(ended_at), end_sealed_at) {
                 _ if self.knows(run) || accounted.contains(&run) => None,
@@ -235,27 +247,27 @@ impl Intake {
                     Some(Notice::PublisherSilent { publisher, run, last_heard: None })
                 }
                 _ => {
-                    (has_strangers, self.has_unheard) = (has_strangers || ended_at.is_none(), true);
+                    (has_unknown_runs, self.has_unheard) = (has_unknown_runs || ended_at.is_none(), true);
                     continue;
                 }
             };
-            notice.into_iter().for_each(|notice| self.inbox.push(Arrival::Notice(notice)));
+            notice.into_iter().for_each(|notice| self.arrivals.push(Arrival::Notice(notice)));
             self.accounted.insert(run);
         }
         self.ended.retain(|_, ended| now < ended.expires_at);
-        has_strangers
+        has_unknown_runs
     }
 
     /// `ending` says of a run that is over whether it was revoked.
-    fn retire(&mut self, now: Time, ending: impl Fn(&Run) -> Option<bool>) {
-        for (id, mut run) in self.runs.extract_if(.., |_, run| ending(run).is_some()) {
-            let is_revoked = ending(&run) == Some(true);
+    fn retire(&mut self, now: Time, reason: impl Fn(&FollowedRun) -> Option<bool>) {
+        for (id, mut run) in self.runs.extract_if(.., |_, run| reason(run).is_some()) {
+            let is_revoked = reason(&run) == Some(true);
             if !run.has_ended {
-                run.abandon(is_revoked, &mut self.inbox);
+                run.abandon(is_revoked, &mut self.arrivals);
             }
             // A run whose tickets ran out may come back with new ones, and what it sent meanwhile is then a gap.
             if (run.has_ended || is_revoked) && self.ended.len() < MAX_ENDED {
-                self.ended.insert(id, Ended { rounds: run.rounds.unwrap_or(0), expires_at: run.ticket.expires_at });
+                self.ended.insert(id, EndedRun { rounds: run.rounds.unwrap_or(0), expires_at: run.ticket.expires_at });
                 self.lately_ended.insert((now, id));
             }
             self.accounted.extend((self.accounted.len() < MAX_ENDED).then_some(id));
@@ -263,22 +275,27 @@ impl Intake {
     }
 
     /// A run that is put out stays out, or it could be replayed.
-    fn make_room(&mut self, now: Time) -> Result<(), Doubt> {
+    fn make_room(&mut self, now: Time) -> Result<(), Rejection> {
         let Some((id, mut silent)) = self.runs.extract_if(.., |_, run| run.is_silent(now)).next() else {
             if self.refusals.take(1, now) {
-                self.inbox.push(Arrival::Notice(Notice::Gap { publisher: None, run: None, missing: None }));
+                self.arrivals.push(Arrival::Notice(Notice::Gap { publisher: None, run: None, missing: None }));
             }
-            return Err(Doubt::Ended);
+            return Err(Rejection::Ended);
         };
-        self.inbox.push(silent.gap());
-        silent.abandon(false, &mut self.inbox);
-        self.ended.insert(id, Ended { rounds: 0, expires_at: silent.ticket.expires_at });
+        self.arrivals.push(silent.gap());
+        silent.abandon(false, &mut self.arrivals);
+        self.ended.insert(id, EndedRun { rounds: 0, expires_at: silent.ticket.expires_at });
         Ok(())
     }
 
     /// The run that a ticket is for, with the ticket as its `verified`. `None` if that run is over.
-    fn admit(&mut self, signed: &Signed<Ticket>, member: &Membership, now: Time) -> Result<Option<&mut Run>, Doubt> {
-        let id = run_of(signed.unverified().ok_or(Doubt::Forged)?.holder.id);
+    fn admit(
+        &mut self,
+        signed: &Signed<Ticket>,
+        member: &Membership,
+        now: Time,
+    ) -> Result<Option<&mut FollowedRun>, Rejection> {
+        let id = run_of(signed.unverified().ok_or(Rejection::Forged)?.holder.id);
         if self.ended.contains_key(&id) || self.runs.get(&id).is_some_and(|run| run.has_ended) {
             return Ok(None);
         }
@@ -288,9 +305,9 @@ impl Intake {
             if self.runs.len() >= MAX_RUNS && !self.runs.contains_key(&id) {
                 self.make_room(now)?;
             }
-            (self.ended.len() < MAX_ENDED).then_some(()).ok_or(Doubt::Ended)?;
-            let run = self.runs.entry(id).or_insert_with(|| Run::new(signed.clone(), ticket.clone(), now));
-            (run.ticket.what.key == ticket.what.key).then_some(()).ok_or(Doubt::Ended)?;
+            (self.ended.len() < MAX_ENDED).then_some(()).ok_or(Rejection::Ended)?;
+            let run = self.runs.entry(id).or_insert_with(|| FollowedRun::new(signed.clone(), ticket.clone(), now));
+            (run.ticket.what.key == ticket.what.key).then_some(()).ok_or(Rejection::Ended)?;
             if ticket.expires_at > run.ticket.expires_at {
                 run.ticket = ticket.clone();
             }

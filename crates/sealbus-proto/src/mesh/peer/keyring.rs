@@ -10,18 +10,18 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::mesh::{Credential, Region};
 use sealbus_model::{Filter, Time, ViewId};
 
-use crate::mesh::limits::{MAX_ASKED, MAX_SIEVES};
+use crate::mesh::limits::{MAX_ASKED, MAX_ROUTE_KEYS};
 use crate::mesh::membership::Membership;
-use crate::mesh::substream::Opening;
+use crate::mesh::substream::TermKeys;
 use crate::subscribe::Fault;
-use crate::wire::mesh::{Doubt, Entitlement, Epoch, GRACE, Issue, Sieve, Strategy, Term, VirtualPeerKeys, Wish};
+use crate::wire::mesh::{Entitlement, Epoch, GRACE, Issue, Rejection, Sieve, Strategy, Term, VirtualPeerKeys, Wish};
 use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};
 
 /// Epochs and terms that capsules have called for, and that are yet to be asked for.
-const MAX_CALLED_FOR: usize = 64;
+const MAX_MISSING: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Keyring {
+pub(super) struct PeerKeys {
     /// One for each seat.
     pub(super) credentials: Vec<Credential>,
     /// When a grant that has ended stops counting towards them.
@@ -33,12 +33,12 @@ pub(super) struct Keyring {
     view_keys: Vec<HeldKey>,
     virtual_peers: BTreeMap<Epoch, Vec<VirtualPeerKeys>>,
     terms: BTreeMap<Term, Vec<SubscriptionKey>>,
-    openings: BTreeMap<Term, Arc<Opening>>,
-    called_epochs: BTreeSet<Epoch>,
-    called_terms: BTreeSet<Term>,
+    term_keys_cache: BTreeMap<Term, Arc<TermKeys>>,
+    missing_epochs: BTreeSet<Epoch>,
+    missing_terms: BTreeSet<Term>,
 }
 
-impl Keyring {
+impl PeerKeys {
     pub(super) fn new(filters: Vec<Filter>, library: Option<Arc<dyn Library>>) -> Self {
         Self { filters, library, ..Self::default() }
     }
@@ -46,7 +46,7 @@ impl Keyring {
     pub(super) fn update(&mut self, rights: &ReadRights, snapshot: &Snapshot) {
         (self.entitlements, self.view_keys) = (rights.entitlements.clone(), rights.keys.clone());
         self.modules = snapshot.modules(self.library.clone());
-        self.openings.clear();
+        self.term_keys_cache.clear();
     }
 
     /// Returns whether they have changed. Events of a grant that has just ended may still be on their way.
@@ -65,36 +65,36 @@ impl Keyring {
     }
 
     /// What it lacks, and whether that is anything.
-    pub(super) fn wish(&self, ahead: &[Epoch]) -> (Wish, bool) {
-        let epochs: BTreeSet<&Epoch> = ahead.iter().chain(&self.called_epochs).collect();
+    pub(super) fn wanted(&self, ahead: &[Epoch]) -> (Wish, bool) {
+        let epochs: BTreeSet<&Epoch> = ahead.iter().chain(&self.missing_epochs).collect();
         let epochs: Vec<Epoch> =
             epochs.into_iter().filter(|one| !self.virtual_peers.contains_key(one)).take(MAX_ASKED).copied().collect();
         let present = self.view_keys.iter().filter(|key| key.to_policy.is_none() && self.entitlement(key).is_some());
         let terms = present
             .flat_map(|key| ahead.iter().map(|epoch| Term { epoch: *epoch, view: key.view, key_version: key.version }));
-        let terms: BTreeSet<Term> = terms.chain(self.called_terms.iter().copied()).collect();
+        let terms: BTreeSet<Term> = terms.chain(self.missing_terms.iter().copied()).collect();
         let terms: Vec<Term> =
             terms.into_iter().filter(|term| !self.terms.contains_key(term)).take(MAX_ASKED).collect();
         let is_lacking = !epochs.is_empty() || !terms.is_empty();
         (Wish::Keys { credentials: self.credentials.clone(), epochs, terms }, is_lacking)
     }
 
-    pub(super) fn take(&mut self, wish: &Wish, issue: &Issue, member: &Membership, now: Time) {
-        let Wish::Keys { credentials, epochs, terms } = wish else { return };
+    pub(super) fn take(&mut self, wanted: &Wish, issue: &Issue, member: &Membership, now: Time) {
+        let Wish::Keys { credentials, epochs, terms } = wanted else { return };
         if *credentials == self.credentials {
             self.virtual_peers
                 .extend(issue.virtual_peers.iter().filter(|(_, keys)| keys.len() == credentials.len()).cloned());
         }
         self.terms.extend(issue.keys.iter().cloned());
-        self.called_epochs.retain(|epoch| !epochs.contains(epoch));
-        self.called_terms.retain(|term| !terms.contains(term));
+        self.missing_epochs.retain(|epoch| !epochs.contains(epoch));
+        self.missing_terms.retain(|term| !terms.contains(term));
         let is_live = |epoch: Epoch| {
             let is_early = member.facts.generations.last().is_some_and(|newest| newest.number < epoch.generation);
             is_early || member.facts.span(epoch).is_some_and(|span| now < span.end + GRACE)
         };
         self.virtual_peers.retain(|epoch, _| is_live(*epoch));
         self.terms.retain(|term, _| is_live(term.epoch));
-        self.openings.retain(|term, _| is_live(term.epoch));
+        self.term_keys_cache.retain(|term, _| is_live(term.epoch));
     }
 
     /// When the last epoch ends for which it has subscription keys.
@@ -114,49 +114,54 @@ impl Keyring {
 
     /// What it takes to open a capsule of this term, if that is for this member. It is an error if keys for routing
     /// or opening it have yet to come, and they are then asked for.
-    pub(super) fn opening(&mut self, term: Term, member: &mut Membership) -> Result<Option<Arc<Opening>>, Doubt> {
+    pub(super) fn term_keys(
+        &mut self,
+        term: Term,
+        member: &mut Membership,
+    ) -> Result<Option<Arc<TermKeys>>, Rejection> {
         let held = self.view_key(term.view, term.key_version).and_then(|key| Some((key, self.entitlement(key)?)));
         // A withdrawn hold gets no more keys, so it is read only with those that this peer already has.
         let held = held.filter(|(key, _)| key.key.is_some() || self.terms.contains_key(&term));
-        let (lacks_seats, lacks_term) =
+        let (lacks_route_keys, lacks_term) =
             (!self.virtual_peers.contains_key(&term.epoch), held.is_some() && !self.terms.contains_key(&term));
-        if lacks_seats || lacks_term {
-            self.called_epochs.extend((lacks_seats && self.called_epochs.len() < MAX_CALLED_FOR).then_some(term.epoch));
-            self.called_terms.extend((lacks_term && self.called_terms.len() < MAX_CALLED_FOR).then_some(term));
-            return Err(Doubt::Early);
+        if lacks_route_keys || lacks_term {
+            self.missing_epochs
+                .extend((lacks_route_keys && self.missing_epochs.len() < MAX_MISSING).then_some(term.epoch));
+            self.missing_terms.extend((lacks_term && self.missing_terms.len() < MAX_MISSING).then_some(term));
+            return Err(Rejection::Early);
         }
-        let (Some((key, entitlement)), None) = (held, self.openings.get(&term)) else {
-            return Ok(self.openings.get(&term).cloned());
+        let (Some((key, entitlement)), None) = (held, self.term_keys_cache.get(&term)) else {
+            return Ok(self.term_keys_cache.get(&term).cloned());
         };
         let transforms = match self.modules.transforms(&key.stack).map_err(|unusable| unusable.obstacle) {
-            Err(Obstacle::Awaited) => return Err(Doubt::Early),
+            Err(Obstacle::Awaited) => return Err(Rejection::Early),
             Err(Obstacle::Banned) => Err(Fault::ModuleBanned),
             loaded => loaded.map_err(|_| Fault::ModuleUnusable),
         };
-        let opening = Arc::new(Opening {
-            parameters: member.parameters(term.epoch.generation).ok_or(Doubt::Ended)?,
+        let term_keys = Arc::new(TermKeys {
+            parameters: member.parameters(term.epoch.generation).ok_or(Rejection::Ended)?,
             labelling: member.labelling.clone(),
             keys: self.terms[&term].clone(),
             regions: member.labelling.schema.granted(&entitlement.granted),
             view: entitlement.granted.sealed_in_mesh(),
             transforms,
         });
-        self.openings.insert(term, opening.clone());
-        Ok(Some(opening))
+        self.term_keys_cache.insert(term, term_keys.clone());
+        Ok(Some(term_keys))
     }
 
     /// The route keys of the seats in a set, for the newest epochs. There are none if the stream floods.
     pub(super) fn sieves(&self, virtual_peers: u64, member: &Membership) -> Vec<Sieve> {
-        let chosen = || self.credentials.iter().enumerate().filter(|(seat, _)| virtual_peers >> seat & 1 == 1);
-        if member.facts.settings.strategy == Strategy::Flooding || chosen().count() > MAX_SIEVES {
+        let chosen = || self.credentials.iter().enumerate().filter(|(index, _)| virtual_peers >> index & 1 == 1);
+        if member.facts.settings.strategy == Strategy::Flooding || chosen().count() > MAX_ROUTE_KEYS {
             return Vec::new();
         }
         let sieves = self.virtual_peers.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
-            chosen().map(|(seat, credential)| {
+            chosen().map(|(index, credential)| {
                 Some(Sieve {
                     epoch: *epoch,
                     tag: member.labelling.schema.tag_of(credential)?,
-                    key: keys[seat].route.clone()?,
+                    key: keys[index].route.clone()?,
                 })
             })
         });

@@ -10,29 +10,29 @@ use sealbus_model::{Action, Filter, Time};
 
 use super::arrivals::Arrival;
 use super::intake::Intake;
-use super::keyring::Keyring;
-use super::run::Run;
+use super::keyring::PeerKeys;
+use super::run::FollowedRun;
 use super::state::Peer;
 use super::upstream::{Supplier, Upstream};
-use super::virtual_peer::Seat;
-use crate::mesh::base::{Base, DriverAction, Machine};
+use super::virtual_peer::VirtualPeer;
+use crate::mesh::base::{DriverAction, Machine, PeerCore};
 use crate::mesh::limits::TICK;
 use crate::mesh::links::{Incoming, LinkId};
 use crate::mesh::membership::{Halt, Introduction, Membership};
 use crate::mesh::pseudonym::run_of;
-use crate::mesh::rate_limit::Quota;
+use crate::mesh::rate_limit::RateLimiter;
 use crate::subscribe::Notice;
 use crate::wire::management::{Report, SubscriptionReport};
-use crate::wire::mesh::{Answer, Doubt, Frame, Message};
+use crate::wire::mesh::{Answer, Frame, Message, Rejection};
 use crate::wire::snapshot::{Expiry, Snapshot};
 
 /// How often a root reads the directory, for roots that cover it and for publishers that cannot reach it. Those wait
 /// for longer than this.
-const ROOT_ENQUIRY_INTERVAL: Duration = Duration::from_secs(3);
-const ENQUIRY_INTERVAL: Duration = Duration::from_secs(60);
+const ROOT_DIRECTORY_INTERVAL: Duration = Duration::from_secs(3);
+const DIRECTORY_INTERVAL: Duration = Duration::from_secs(60);
 const ACCOUNTING_INTERVAL: Duration = Duration::from_secs(2);
 /// How long it waits for the authority before saying so.
-const STARVING_NOTICE: Duration = Duration::from_secs(5);
+const AUTHORITY_WAIT: Duration = Duration::from_secs(5);
 /// Publishers' clocks may be this far behind, so a subscription is ready no sooner after its start.
 const CLOCK_ALLOWANCE: Duration = Duration::from_millis(50);
 
@@ -47,19 +47,19 @@ impl Peer {
         let rights = snapshot.stream(introduction.stream).and_then(|access| access.read.as_ref());
         let mut peer = Self {
             granted_since: rights.ok_or(Halt::Expired(Expiry::Revoked))?.granted_since,
-            base: Base::new(Membership::new(introduction, snapshot)?, now),
-            keyring: Keyring::new(filters, library),
+            base: PeerCore::new(Membership::new(introduction, snapshot)?, now),
+            keyring: PeerKeys::new(filters, library),
             intake: Intake::new(now),
             upstream: Upstream::default(),
             virtual_peers: Vec::new(),
-            reported_seats: Vec::new(),
+            reported_virtual_peers: Vec::new(),
             applicants: BTreeMap::new(),
-            join_quota: Quota::new(200, 800),
+            join_quota: RateLimiter::new(200, 800),
             trees: Vec::new(),
-            enquired_at: None,
+            directory_at: None,
             listed: Vec::new(),
             accounted_at: now,
-            starving: None,
+            waiting_for_authority: None,
             is_ready: false,
             first_ready_at: None,
         };
@@ -67,7 +67,7 @@ impl Peer {
         peer.base.check(now).map(|()| peer)
     }
 
-    fn handle_message(&mut self, link: LinkId, frame: Frame, encoded: Bytes, now: Time) -> Result<(), Doubt> {
+    fn handle_message(&mut self, link: LinkId, frame: Frame, encoded: Bytes, now: Time) -> Result<(), Rejection> {
         let is_subscriber = self.base.links.pass(link).is_some_and(|pass| pass.what == Action::Subscribe);
         let message = match (frame, self.upstream.supplier(link)) {
             (Frame::Batch(batch), Some(_)) => return self.intake.batch(batch, &mut self.base, now),
@@ -75,63 +75,66 @@ impl Peer {
                 return self.intake.capsule(&capsule, encoded, &mut self.keyring, &mut self.base, now);
             }
             (Frame::Message(Message::Ledger(ledger)), Some(_)) => {
-                let vouched = self.intake.ledger(&ledger, encoded, &self.base.member, now)?;
-                vouched.into_iter().for_each(|(run, round)| self.upstream.note_ledger(link, run, round));
+                let ledgers_sent = self.intake.ledger(&ledger, encoded, &self.base.member, now)?;
+                ledgers_sent.into_iter().for_each(|(run, round)| self.upstream.note_ledger(link, run, round));
                 return Ok(());
             }
             (Frame::Message(message), _) if is_subscriber => message,
-            _ => return Err(Doubt::Forged),
+            _ => return Err(Rejection::Forged),
         };
         match (message, self.upstream.supplier(link)) {
             (Message::Join(token), None) => return self.answer_join(link, &token, now),
             (Message::Want(want), None) => return self.answer_want(link, want, now),
-            (Message::Standing { weight, rounds }, None) => self.base.feeds.note_standing(link, weight, rounds),
+            (Message::Ack { weight, rounds }, None) => self.base.downstream.handle_ack(link, weight, rounds),
             (Message::Verdict(verdict), None) => {
-                let seat = self.virtual_peers.iter_mut().find(|seat| seat.owns(link)).ok_or(Doubt::Forged)?;
-                seat.handle_verdict(link, verdict, &mut self.base, now);
+                let searcher = self.virtual_peers.iter_mut().find(|one| one.owns(link)).ok_or(Rejection::Forged)?;
+                searcher.handle_verdict(link, verdict, &mut self.base, now);
             }
             (Message::Ancestry(ancestry), _) => return self.follow_ancestry(link, ancestry, now),
-            (Message::Consider(sibling), Some(Supplier::Parent(seat))) => {
-                self.virtual_peers[seat].consider(&sibling, now, now)
+            (Message::Consider(sibling), Some(Supplier::Parent(index))) => {
+                self.virtual_peers[index].consider(&sibling, now, now)
             }
-            _ => return Err(Doubt::Forged),
+            _ => return Err(Rejection::Forged),
         }
         Ok(())
     }
 
     /// After something has come from the authority.
-    fn end_starving(&mut self, now: Time) {
-        if self.starving.take().is_some() {
+    fn end_authority_wait(&mut self, now: Time) {
+        if self.waiting_for_authority.take().is_some() {
             self.upstream.ask_afresh();
-            self.intake.runs.values_mut().for_each(|run| run.excuse(now));
+            self.intake.runs.values_mut().for_each(|run| run.reset_timeouts(now));
         }
     }
 
     fn poll_authority(&mut self, now: Time) {
         let member = &mut self.base.member;
         member.note_keys(self.keyring.last_until(member).unwrap_or(Time::MAX), now);
-        let interval =
-            if self.virtual_peers.iter().any(Seat::is_root) { ROOT_ENQUIRY_INTERVAL } else { ENQUIRY_INTERVAL };
-        let mut should_enquire = self.enquired_at.is_none_or(|at| now.distance(at) >= interval);
+        let interval = if self.virtual_peers.iter().any(VirtualPeer::is_root) {
+            ROOT_DIRECTORY_INTERVAL
+        } else {
+            DIRECTORY_INTERVAL
+        };
+        let mut needs_directory = self.directory_at.is_none_or(|at| now.distance(at) >= interval);
         if let Some(ready_at) = self.first_ready_at.filter(|_| now.distance(self.accounted_at) >= ACCOUNTING_INTERVAL) {
             self.accounted_at = now;
             let listed = if self.virtual_peers.is_empty() { &[][..] } else { &self.listed };
-            should_enquire |= self.intake.account_for(listed, ready_at, now);
-            let is_doubtful = |run: &Run| run.is_quiet(now) && !run.is_silent(now);
-            self.base.actions.extend(self.intake.runs.values().any(is_doubtful).then_some(DriverAction::Refresh));
+            needs_directory |= self.intake.account_for(listed, ready_at, now);
+            let may_have_ended = |run: &FollowedRun| run.is_quiet(now) && !run.is_silent(now);
+            self.base.actions.extend(self.intake.runs.values().any(may_have_ended).then_some(DriverAction::Refresh));
         }
         // A directory that was read before the keys came would be stale by the time of the search.
-        if should_enquire && !member.is_enquiring() && self.keyring.present(member, now).is_some() {
-            member.enquire();
+        if needs_directory && !member.awaits_directory() && self.keyring.present(member, now).is_some() {
+            member.request_directory();
         }
         let ahead = member.facts.epochs_at(now);
-        let request = member.poll_request(now, || self.keyring.wish(&ahead));
-        self.base.actions.extend(request.into_iter().chain(member.poll_enquiry(now)).map(DriverAction::Ask));
+        let request = member.poll_request(now, || self.keyring.wanted(&ahead));
+        self.base.actions.extend(request.into_iter().chain(member.poll_directory_request(now)).map(DriverAction::Ask));
     }
 }
 
 impl Machine for Peer {
-    fn base(&mut self) -> &mut Base {
+    fn base(&mut self) -> &mut PeerCore {
         &mut self.base
     }
 
@@ -152,23 +155,23 @@ impl Machine for Peer {
         self.base.links.cut_denied(member);
         self.intake.drop_denied(member, now);
         self.review_credentials(now);
-        self.end_starving(now);
+        self.end_authority_wait(now);
     }
 
     fn hear(&mut self, answer: &Answer, now: Time) {
         if let Some(directory) = self.base.member.take_directory(answer) {
-            (self.trees, self.enquired_at) = (directory.trees.clone(), Some(now));
-            self.upstream.hear(&directory.publishers, now);
-            (0..self.virtual_peers.len()).for_each(|seat| self.show_directory(seat, now));
+            (self.trees, self.directory_at) = (directory.trees.clone(), Some(now));
+            self.upstream.handle_directory(&directory.publishers, now);
+            (0..self.virtual_peers.len()).for_each(|index| self.apply_directory(index, now));
         }
         let Some((request, issue)) = self.base.member.take_issue(answer, now) else { return };
         self.keyring.take(&request.wish, issue, &self.base.member, now);
-        self.base.show_new_pass();
+        self.base.send_new_pass();
         if !issue.virtual_peers.is_empty() && !self.keyring.sieves(1, &self.base.member).is_empty() {
             self.upstream.ask_afresh();
         }
         if !issue.virtual_peers.is_empty() || !issue.keys.is_empty() {
-            self.end_starving(now);
+            self.end_authority_wait(now);
         }
     }
 
@@ -184,39 +187,39 @@ impl Machine for Peer {
             }
             Incoming::Frame(frame) => match self.handle_message(link, frame, encoded, now) {
                 Ok(()) => {}
-                Err(Doubt::Forged) => self.base.reject(link),
-                Err(Doubt::Ended) => self.base.counters.rejected += 1,
-                Err(Doubt::Early) => _ = self.starving.get_or_insert((now, false)),
+                Err(Rejection::Forged) => self.base.reject(link),
+                Err(Rejection::Ended) => self.base.counters.rejected += 1,
+                Err(Rejection::Early) => _ = self.waiting_for_authority.get_or_insert((now, false)),
             },
         }
     }
 
     fn poll(&mut self, now: Time) -> Duration {
-        let was_away = self.base.was_away(now);
+        let was_suspended = self.base.was_suspended(now);
         let Some(ended) = self.base.review(now) else { return TICK };
         ended.into_iter().for_each(|(link, _)| self.handle_ended(link, now));
         if self.keyring.review_at.is_some_and(|at| at <= now) {
             self.review_credentials(now);
         }
-        self.base.actions.extend(was_away.then_some(DriverAction::Refresh));
-        if was_away || !self.is_ready {
-            self.intake.runs.values_mut().for_each(|run| run.excuse(now));
+        self.base.actions.extend(was_suspended.then_some(DriverAction::Refresh));
+        if was_suspended || !self.is_ready {
+            self.intake.runs.values_mut().for_each(|run| run.reset_timeouts(now));
         }
         if !self.intake.advance(&mut self.base, now) {
-            self.starving.get_or_insert((now, false));
+            self.waiting_for_authority.get_or_insert((now, false));
         }
-        if let Some((since, is_reported)) = &mut self.starving
-            && now.since(*since) >= STARVING_NOTICE
+        if let Some((since, is_reported)) = &mut self.waiting_for_authority
+            && now.since(*since) >= AUTHORITY_WAIT
             && !std::mem::replace(is_reported, true)
         {
-            self.intake.inbox.push(Arrival::Notice(Notice::AwaitingAuthority {}));
+            self.intake.arrivals.push(Arrival::Notice(Notice::AwaitingAuthority {}));
         }
-        self.poll_seats(now);
+        self.poll_virtual_peers(now);
         self.poll_upstream(now);
         self.poll_authority(now);
-        self.is_ready |= self.enquired_at.is_some()
-            && self.virtual_peers.iter().all(|seat| seat.has_settled)
-            && !self.base.member.is_enquiring()
+        self.is_ready |= self.directory_at.is_some()
+            && self.virtual_peers.iter().all(|one| one.has_settled)
+            && !self.base.member.awaits_directory()
             && self.upstream.is_settled()
             && now.distance(self.intake.started_at) >= CLOCK_ALLOWANCE;
         self.first_ready_at = self.first_ready_at.or(self.is_ready.then_some(now));
@@ -224,7 +227,7 @@ impl Machine for Peer {
     }
 
     fn describe(&self, report: &mut Report) {
-        let Some(peer) = self.base.describe(Action::Subscribe, self.reported_seats.clone()) else { return };
+        let Some(peer) = self.base.describe(Action::Subscribe, self.reported_virtual_peers.clone()) else { return };
         let (stack, (need, paths)) = (self.keyring.newest_stack(), Default::default());
         report.subscribing.push(SubscriptionReport {
             stream: peer.stream,

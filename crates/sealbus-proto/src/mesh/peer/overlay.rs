@@ -6,21 +6,21 @@ use sealbus_model::{NodeId, Time};
 
 use super::state::Peer;
 use super::upstream::Supplier;
-use super::virtual_peer::{DEGREE, MAX_CHILDREN, MAX_DEPTH, Outcome, Surroundings, proof};
+use super::virtual_peer::{DEGREE, MAX_CHILDREN, MAX_DEPTH, SearchContext, SearchOutcome, proof};
 use crate::mesh::base::DriverAction;
 use crate::mesh::links::LinkId;
-use crate::wire::mesh::{Contact, Doubt, Message, Signed, Strategy, Token, Verdict, VirtualPeerReport, Want};
+use crate::wire::mesh::{Contact, Message, Rejection, Signed, Strategy, Token, Verdict, VirtualPeerReport, Want};
 
 /// How long a root gives a joiner that it does not cover, before asking whether the joiner covers it.
 const SWAP_DELAY: Duration = Duration::from_millis(300);
 
 impl Peer {
-    pub(super) fn answer_join(&mut self, link: LinkId, token: &Signed<Token>, now: Time) -> Result<(), Doubt> {
-        let joiner = self.base.links.contact(link).cloned().ok_or(Doubt::Ended)?;
+    pub(super) fn answer_join(&mut self, link: LinkId, token: &Signed<Token>, now: Time) -> Result<(), Rejection> {
+        let joiner = self.base.links.contact(link).cloned().ok_or(Rejection::Ended)?;
         let token = match self.base.member.verify(token, now) {
-            Ok(token) if token.holder.id == joiner.id && !self.base.feeds.has(link) => Some(token),
-            Err(Doubt::Early | Doubt::Ended) => None,
-            _ => return Err(Doubt::Forged),
+            Ok(token) if token.holder.id == joiner.id && !self.base.downstream.has(link) => Some(token),
+            Err(Rejection::Early | Rejection::Ended) => None,
+            _ => return Err(Rejection::Forged),
         };
         let verdict = token.and_then(|token| self.verdict(link, &token, now));
         self.base.links.send(link, &Message::Verdict(verdict));
@@ -30,19 +30,20 @@ impl Peer {
     fn verdict(&mut self, link: LinkId, token: &Token, now: Time) -> Option<Verdict> {
         let (keys, joiner, own) = (self.keyring.virtual_peer_keys(token.epoch)?, &token.holder, self.base.id());
         let in_tree =
-            || (0..self.virtual_peers.len()).filter(|seat| self.keyring.credentials[*seat].tree == token.what.tree);
+            || (0..self.virtual_peers.len()).filter(|index| self.keyring.credentials[*index].tree == token.what.tree);
         self.join_quota.take(in_tree().count() as u32, now).then_some(())?;
-        let opened = in_tree().find_map(|seat| {
+        let opened = in_tree().find_map(|index| {
             self.base.counters.pairings += 1;
-            Some((seat, token.what.token.open(self.keyring.credentials[seat].path.len(), &keys[seat].join)?))
+            Some((index, token.what.token.open(self.keyring.credentials[index].path.len(), &keys[index].join)?))
         });
         // A peer below the joiner can never take it, and saying "not now" would have it ask for ever.
-        let is_above = |seat: usize| self.virtual_peers[seat].ancestry.iter().any(|ancestor| ancestor.id == joiner.id);
-        let Some((seat, secret)) = opened.filter(|(seat, _)| !is_above(*seat)) else {
+        let is_above =
+            |index: usize| self.virtual_peers[index].ancestry.iter().any(|ancestor| ancestor.id == joiner.id);
+        let Some((index, secret)) = opened.filter(|(index, _)| !is_above(*index)) else {
             let ancestry =
-                in_tree().map(|seat| &self.virtual_peers[seat].ancestry).max_by_key(|all| all.len()).cloned();
-            for seat in in_tree().filter(|seat| self.virtual_peers[*seat].is_root()).collect::<Vec<_>>() {
-                self.virtual_peers[seat].consider(joiner, now + SWAP_DELAY, now);
+                in_tree().map(|index| &self.virtual_peers[index].ancestry).max_by_key(|all| all.len()).cloned();
+            for index in in_tree().filter(|index| self.virtual_peers[*index].is_root()).collect::<Vec<_>>() {
+                self.virtual_peers[index].consider(joiner, now + SWAP_DELAY, now);
             }
             return Some(Verdict {
                 proof: None,
@@ -51,51 +52,53 @@ impl Peer {
                 children: Vec::new(),
             });
         };
-        self.virtual_peers[seat].can_adopt(own, joiner.id).then_some(())?;
-        self.applicants.insert(link, seat);
+        self.virtual_peers[index].can_adopt(own, joiner.id).then_some(())?;
+        self.applicants.insert(link, index);
         Some(Verdict {
             proof: Some(proof(&secret, joiner.id, own)),
-            ancestry: self.virtual_peers[seat].ancestry.clone(),
-            weight: self.base.feeds.weight(seat),
-            children: self.children(seat).filter_map(|child| self.base.links.contact(child).cloned()).collect(),
+            ancestry: self.virtual_peers[index].ancestry.clone(),
+            weight: self.base.downstream.weight(index),
+            children: self.children(index).filter_map(|child| self.base.links.contact(child).cloned()).collect(),
         })
     }
 
-    pub(super) fn answer_want(&mut self, link: LinkId, want: Want, now: Time) -> Result<(), Doubt> {
-        if !self.base.feeds.has(link) {
-            let seat = self.applicants.remove(&link).ok_or(Doubt::Forged)?;
-            let (joiner, siblings) =
-                (self.base.links.contact(link).cloned().ok_or(Doubt::Ended)?, self.children(seat).collect::<Vec<_>>());
-            if siblings.len() >= MAX_CHILDREN || !self.virtual_peers[seat].can_adopt(self.base.id(), joiner.id) {
-                self.base.links.part(link, false, now);
+    pub(super) fn answer_want(&mut self, link: LinkId, want: Want, now: Time) -> Result<(), Rejection> {
+        if !self.base.downstream.has(link) {
+            let index = self.applicants.remove(&link).ok_or(Rejection::Forged)?;
+            let (joiner, siblings) = (
+                self.base.links.contact(link).cloned().ok_or(Rejection::Ended)?,
+                self.children(index).collect::<Vec<_>>(),
+            );
+            if siblings.len() >= MAX_CHILDREN || !self.virtual_peers[index].can_adopt(self.base.id(), joiner.id) {
+                self.base.links.close(link, false, now);
                 return Ok(());
             }
-            self.base.feeds.add(link, Some(seat));
-            self.base.links.send(link, &self.ancestry_for_children(seat));
+            self.base.downstream.add(link, Some(index));
+            self.base.links.send(link, &self.ancestry_for_children(index));
             // Those that the newcomer covers move below it.
             for sibling in siblings.iter().filter(|_| siblings.len() >= DEGREE) {
                 self.base.links.send(*sibling, &Message::Consider(joiner.clone()));
             }
         }
-        let sifts = self.base.member.facts.settings.strategy == Strategy::MultiCredential;
-        self.base.feeds.want(link, want, sifts.into());
+        let takes_route_keys = self.base.member.facts.settings.strategy == Strategy::MultiCredential;
+        self.base.downstream.want(link, want, takes_route_keys.into());
         Ok(())
     }
 
-    pub(super) fn follow_ancestry(&mut self, link: LinkId, ancestry: Vec<Contact>, now: Time) -> Result<(), Doubt> {
-        let Some(Supplier::Parent(seat)) = self.upstream.supplier(link) else { return Err(Doubt::Forged) };
-        (ancestry.last() == self.base.links.contact(link)).then_some(()).ok_or(Doubt::Forged)?;
+    pub(super) fn follow_ancestry(&mut self, link: LinkId, ancestry: Vec<Contact>, now: Time) -> Result<(), Rejection> {
+        let Some(Supplier::Parent(index)) = self.upstream.supplier(link) else { return Err(Rejection::Forged) };
+        (ancestry.last() == self.base.links.contact(link)).then_some(()).ok_or(Rejection::Forged)?;
         if ancestry.len() > MAX_DEPTH || ancestry.iter().any(|ancestor| ancestor.id == self.base.id()) {
-            self.base.links.part(link, true, now);
+            self.base.links.close(link, true, now);
             return Ok(());
         }
-        if self.virtual_peers[seat].has_chosen(link) {
-            let earlier = self.virtual_peers[seat].adopted(link, &mut self.base, now);
-            earlier.into_iter().for_each(|earlier| self.base.links.part(earlier, true, now));
+        if self.virtual_peers[index].has_chosen(link) {
+            let earlier = self.virtual_peers[index].adopted(link, &mut self.base, now);
+            earlier.into_iter().for_each(|earlier| self.base.links.close(earlier, true, now));
         }
-        if self.virtual_peers[seat].parent == Some(link) && self.virtual_peers[seat].ancestry != ancestry {
-            self.virtual_peers[seat].ancestry = ancestry;
-            self.tell_children(seat);
+        if self.virtual_peers[index].parent == Some(link) && self.virtual_peers[index].ancestry != ancestry {
+            self.virtual_peers[index].ancestry = ancestry;
+            self.tell_children(index);
         }
         Ok(())
     }
@@ -103,40 +106,40 @@ impl Peer {
     pub(super) fn handle_ended(&mut self, link: LinkId, now: Time) {
         self.applicants.remove(&link);
         self.upstream.remove(link, now);
-        for seat in 0..self.virtual_peers.len() {
-            self.virtual_peers[seat].handle_ended(link, now);
-            if self.virtual_peers[seat].parent == Some(link) {
-                self.virtual_peers[seat].lose_parent(&mut self.base, now);
-                self.show_directory(seat, now);
-                self.tell_children(seat);
+        for index in 0..self.virtual_peers.len() {
+            self.virtual_peers[index].handle_ended(link, now);
+            if self.virtual_peers[index].parent == Some(link) {
+                self.virtual_peers[index].lose_parent(&mut self.base, now);
+                self.apply_directory(index, now);
+                self.tell_children(index);
                 self.base.counters.repairs += 1;
-                self.base.member.enquire();
+                self.base.member.request_directory();
             }
         }
     }
 
-    pub(super) fn poll_seats(&mut self, now: Time) {
+    pub(super) fn poll_virtual_peers(&mut self, now: Time) {
         let spreads = self.base.member.facts.settings.strategy == Strategy::MultiCredential;
-        for seat in 0..self.virtual_peers.len() {
+        for index in 0..self.virtual_peers.len() {
             let Some(keys) = self.keyring.present(&self.base.member, now) else { return };
             let siblings = self
                 .virtual_peers
                 .iter()
                 .zip(&self.keyring.credentials)
-                .filter(|(_, other)| spreads && other.tree == self.keyring.credentials[seat].tree);
+                .filter(|(_, other)| spreads && other.tree == self.keyring.credentials[index].tree);
             let taken: Vec<NodeId> = siblings.filter_map(|(other, _)| other.parent_or_chosen()).collect();
-            match self.virtual_peers[seat]
-                .poll(Surroundings { base: &mut self.base, keys: &keys[seat], taken: &taken }, now)
+            match self.virtual_peers[index]
+                .poll(SearchContext { base: &mut self.base, keys: &keys[index], taken: &taken }, now)
             {
-                Outcome::Pending => {}
-                Outcome::Chosen(link) => self.upstream.add(link, Supplier::Parent(seat), now),
+                SearchOutcome::Pending => {}
+                SearchOutcome::Chosen(link) => self.upstream.add(link, Supplier::Parent(index), now),
                 // It registers and then reads, as publishers do, so at least one of the two finds the other.
-                Outcome::BecameRoot => self.base.member.enquire(),
+                SearchOutcome::BecameRoot => self.base.member.request_directory(),
             }
         }
         let virtual_peers = self.virtual_peer_reports();
-        if virtual_peers != self.reported_seats {
-            self.reported_seats = virtual_peers;
+        if virtual_peers != self.reported_virtual_peers {
+            self.reported_virtual_peers = virtual_peers;
             self.base.actions.push(DriverAction::Report);
         }
     }
@@ -147,29 +150,29 @@ impl Peer {
             .iter()
             .zip(&self.keyring.credentials)
             .enumerate()
-            .filter(|(_, (seat, _))| seat.has_settled);
+            .filter(|(_, (one, _))| one.has_settled);
         settled
-            .map(|(place, (seat, credential))| VirtualPeerReport {
+            .map(|(index, (one, credential))| VirtualPeerReport {
                 tree: credential.tree,
-                parent: seat.ancestry.last().map(|parent| parent.id),
-                depth: seat.ancestry.len() as u32 + 1,
-                children: self.children(place).count() as u32,
+                parent: one.ancestry.last().map(|parent| parent.id),
+                depth: one.ancestry.len() as u32 + 1,
+                children: self.children(index).count() as u32,
             })
             .collect()
     }
 
-    fn children(&self, seat: usize) -> impl Iterator<Item = LinkId> {
-        self.base.feeds.children(seat).map(|(link, _)| link)
+    fn children(&self, index: usize) -> impl Iterator<Item = LinkId> {
+        self.base.downstream.children(index).map(|(link, _)| link)
     }
 
-    fn ancestry_for_children(&self, seat: usize) -> Message {
+    fn ancestry_for_children(&self, index: usize) -> Message {
         Message::Ancestry(
-            self.virtual_peers[seat].ancestry.iter().cloned().chain([self.base.member.contact()]).collect(),
+            self.virtual_peers[index].ancestry.iter().cloned().chain([self.base.member.contact()]).collect(),
         )
     }
 
-    fn tell_children(&mut self, seat: usize) {
-        let message = self.ancestry_for_children(seat);
-        self.children(seat).collect::<Vec<_>>().into_iter().for_each(|child| self.base.links.send(child, &message));
+    fn tell_children(&mut self, index: usize) {
+        let message = self.ancestry_for_children(index);
+        self.children(index).collect::<Vec<_>>().into_iter().for_each(|child| self.base.links.send(child, &message));
     }
 }

@@ -8,12 +8,12 @@ use bytes::Bytes;
 use sealbus_crypto::batch::ChunkHeader;
 use sealbus_model::{RunId, Time};
 
-use super::arrivals::{Arrival, Inbox};
-use crate::mesh::limits::{CAPSULES_PER_SECOND, HEARTBEAT, MAX_LANES};
+use super::arrivals::{Arrival, ArrivalQueue};
+use crate::mesh::limits::{CAPSULES_PER_SECOND, HEARTBEAT, MAX_SUBSTREAMS};
 use crate::mesh::pseudonym::{pseudonym, run_of};
-use crate::mesh::rate_limit::Quota;
-use crate::mesh::resend::{Body, Item, Stock};
-use crate::mesh::substream::Lane;
+use crate::mesh::rate_limit::RateLimiter;
+use crate::mesh::resend::{BufferedContent, BufferedItem, ResendBuffer};
+use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
 use crate::wire::mesh::{Counters, Ledger, Signed, Ticket};
 
@@ -27,9 +27,9 @@ const SILENT: Duration = Duration::from_secs(15);
 /// What may wait behind a round that is not whole.
 const MAX_LEDGERS: usize = 1024;
 const MAX_CHUNKS_SEEN: usize = 1 << 18;
-const MAX_LANE_BYTES: usize = 64 << 20;
+const MAX_SUBSTREAM_BYTES: usize = 64 << 20;
 
-pub(super) struct Run {
+pub(super) struct FollowedRun {
     /// The one that expires last, and the one that was last verified.
     pub(super) ticket: Ticket,
     pub(super) verified: (Signed<Ticket>, Ticket),
@@ -37,12 +37,12 @@ pub(super) struct Run {
     pub(super) rounds: Option<u64>,
     /// The round in which its subscription began.
     pub(super) first_round: u64,
-    pub(super) quota: Quota,
+    pub(super) quota: RateLimiter,
     pub(super) has_ended: bool,
     /// Of the capsules and ledgers that it keeps.
     pub(super) bytes: usize,
-    lanes: BTreeMap<u32, Arc<Lane>>,
-    lanes_from: u32,
+    substreams: BTreeMap<u32, Arc<Substream>>,
+    substreams_from: u32,
     ledgers: BTreeMap<u64, (Ledger, Bytes)>,
     /// By round and lane: where each chunk began, and how many events they had in all.
     seen: BTreeMap<(u64, u32), (BTreeSet<u64>, u64)>,
@@ -55,24 +55,24 @@ pub(super) struct Run {
 }
 
 /// Where a run puts what it has done with.
-pub(super) struct Outlets<'a> {
-    pub(super) stock: &'a mut Stock,
-    pub(super) inbox: &'a mut Inbox,
+pub(super) struct RunOutputs<'a> {
+    pub(super) buffer: &'a mut ResendBuffer,
+    pub(super) arrivals: &'a mut ArrivalQueue,
     pub(super) counters: &'a mut Counters,
 }
 
-impl Run {
+impl FollowedRun {
     pub(super) fn new(signed: Signed<Ticket>, ticket: Ticket, now: Time) -> Self {
         Self {
             verified: (signed, ticket.clone()),
             ticket,
             rounds: None,
             first_round: 0,
-            quota: Quota::new(2 * CAPSULES_PER_SECOND, 3 * MAX_LANES as u32),
+            quota: RateLimiter::new(2 * CAPSULES_PER_SECOND, 3 * MAX_SUBSTREAMS as u32),
             has_ended: false,
             bytes: 0,
-            lanes: BTreeMap::new(),
-            lanes_from: 0,
+            substreams: BTreeMap::new(),
+            substreams_from: 0,
             ledgers: BTreeMap::new(),
             seen: BTreeMap::new(),
             chunks_seen: 0,
@@ -88,16 +88,16 @@ impl Run {
         run_of(self.ticket.holder.id)
     }
 
-    pub(super) fn lane(&self, number: u32) -> Option<&Arc<Lane>> {
-        self.lanes.get(&number)
+    pub(super) fn substream(&self, number: u32) -> Option<&Arc<Substream>> {
+        self.substreams.get(&number)
     }
 
-    pub(super) fn needs_lane(&self, number: u32) -> bool {
-        number >= self.lanes_from && !self.lanes.contains_key(&number)
+    pub(super) fn needs_substream(&self, number: u32) -> bool {
+        number >= self.substreams_from && !self.substreams.contains_key(&number)
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.bytes < MAX_LANE_BYTES
+        self.bytes < MAX_SUBSTREAM_BYTES
     }
 
     /// The round that all others wait for must always be able to come.
@@ -105,23 +105,23 @@ impl Run {
         self.chunks_seen < MAX_CHUNKS_SEEN * if self.rounds == Some(round) { 2 } else { 1 }
     }
 
-    pub(super) fn add_lane(&mut self, lane: Lane, counters: &mut Counters, now: Time) {
-        self.bytes += 2 * lane.frame.len();
+    pub(super) fn add_substream(&mut self, substream: Substream, counters: &mut Counters, now: Time) {
+        self.bytes += 2 * substream.frame.len();
         counters.capsules += 1;
         if self
             .ledgers
             .values()
             .next()
-            .is_some_and(|(ledger, _)| ledger.counts.iter().any(|(one, _)| *one == lane.number()))
+            .is_some_and(|(ledger, _)| ledger.counts.iter().any(|(one, _)| *one == substream.number()))
         {
             self.note_progress(now);
         }
-        self.lanes.insert(lane.number(), lane.into());
+        self.substreams.insert(substream.number(), substream.into());
     }
 
     /// They were routed for other credentials.
-    pub(super) fn forget_lanes(&mut self) {
-        self.keep_lanes_from(u32::MAX);
+    pub(super) fn forget_substreams(&mut self) {
+        self.keep_substreams_from(u32::MAX);
     }
 
     pub(super) fn has_seen(&self, round: u64, chunk: &ChunkHeader) -> bool {
@@ -147,7 +147,14 @@ impl Run {
             && (has_room || is_next)
     }
 
-    pub(super) fn add_ledger(&mut self, ledger: Ledger, frame: Bytes, started_at: Time, inbox: &mut Inbox, now: Time) {
+    pub(super) fn add_ledger(
+        &mut self,
+        ledger: Ledger,
+        frame: Bytes,
+        started_at: Time,
+        arrivals: &mut ArrivalQueue,
+        now: Time,
+    ) {
         (self.heard_at, self.is_reported_silent) = (now, false);
         self.last_sealed_at = self.last_sealed_at.max(Some(ledger.sealed_at));
         // Nothing before such a round is owed to this subscription, and nothing in it if it ended before then too.
@@ -155,7 +162,7 @@ impl Run {
             let is_over = ledger.sealed_at < started_at;
             self.first_round = ledger.round + u64::from(is_over);
             self.has_ended = is_over && ledger.is_last;
-            self.complete(self.first_round, ledger.lanes_from, inbox);
+            self.complete(self.first_round, ledger.substreams_from, arrivals);
             if is_over {
                 return;
             }
@@ -166,21 +173,21 @@ impl Run {
 
     /// Passes on each round that is whole, in order. It stops at one that was sealed under a later policy than
     /// `policy`, whose events might be for credentials that this peer does not have yet, and then returns false.
-    pub(super) fn advance(&mut self, policy: u64, out: &mut Outlets<'_>, now: Time) -> bool {
+    pub(super) fn advance(&mut self, policy: u64, out: &mut RunOutputs<'_>, now: Time) -> bool {
         self.is_giving_up |= self.stuck_since.is_some_and(|since| now.since(since) >= GIVE_UP_AFTER);
         while let Some((&round, (ledger, _))) = self.ledgers.first_key_value().filter(|_| !self.has_ended) {
             if ledger.policy > policy {
                 self.stuck_since = None;
                 return false;
             }
-            let short = self.short_lanes(ledger);
+            let short = self.incomplete_substreams(ledger);
             if self.rounds != Some(round) || !short.is_empty() {
                 if !self.is_giving_up {
                     self.stuck_since.get_or_insert(now);
                     return true;
                 }
-                let known = short.into_iter().map(Option::<&Arc<Lane>>::cloned).collect::<Option<Vec<_>>>();
-                out.inbox
+                let known = short.into_iter().map(Option::<&Arc<Substream>>::cloned).collect::<Option<Vec<_>>>();
+                out.arrivals
                     .push(known.filter(|_| self.rounds == Some(round)).map_or_else(|| self.gap(), Arrival::Missing));
             }
             self.release(out, now);
@@ -193,16 +200,11 @@ impl Run {
     pub(super) fn shortfall(&self, now: Time) -> Option<(u64, u64)> {
         self.stuck_since.filter(|since| now.since(*since) >= REPAIR_AFTER)?;
         let (round, (ledger, _)) = self.ledgers.first_key_value()?;
-        let virtual_peers =
-            self.short_lanes(ledger).into_iter().map(|lane| lane.map_or(u64::MAX, |lane| lane.virtual_peers));
-        Some((
-            if self.rounds == Some(*round) {
-                virtual_peers.fold(0, |all, virtual_peers| all | virtual_peers)
-            } else {
-                0
-            },
-            *round,
-        ))
+        let virtual_peers = self
+            .incomplete_substreams(ledger)
+            .into_iter()
+            .map(|substream| substream.map_or(u64::MAX, |substream| substream.virtual_peers));
+        Some((if self.rounds == Some(*round) { virtual_peers.fold(0, |all, mask| all | mask) } else { 0 }, *round))
     }
 
     /// Deeper peers wait longer, since an ancestor that asks the publisher mends it for them too.
@@ -224,9 +226,9 @@ impl Run {
     }
 
     /// For a run that is known to have ended, although its end has not come.
-    pub(super) fn give_up(&mut self, inbox: &mut Inbox) {
-        inbox.push(self.gap());
-        inbox.push(Arrival::Complete { run: self.id(), rounds: u64::MAX, lanes_from: 0 });
+    pub(super) fn give_up(&mut self, arrivals: &mut ArrivalQueue) {
+        arrivals.push(self.gap());
+        arrivals.push(Arrival::Complete { run: self.id(), rounds: u64::MAX, substreams_from: 0 });
         self.has_ended = true;
     }
 
@@ -234,21 +236,21 @@ impl Run {
         now.since(self.heard_at) >= 2 * SILENT
     }
 
-    pub(super) fn report_silence(&mut self, inbox: &mut Inbox, now: Time) {
+    pub(super) fn report_silence(&mut self, arrivals: &mut ArrivalQueue, now: Time) {
         if now.since(self.heard_at) >= SILENT {
-            self.say_silent(inbox);
+            self.say_silent(arrivals);
         }
     }
 
-    fn say_silent(&mut self, inbox: &mut Inbox) {
+    fn say_silent(&mut self, arrivals: &mut ArrivalQueue) {
         if !std::mem::replace(&mut self.is_reported_silent, true) {
             let (publisher, run, last_heard) = (pseudonym(self.id()), self.id(), self.last_sealed_at);
-            inbox.push(Arrival::Notice(Notice::PublisherSilent { publisher, run, last_heard }));
+            arrivals.push(Arrival::Notice(Notice::PublisherSilent { publisher, run, last_heard }));
         }
     }
 
     /// For a time in which it was not the overlay's fault that nothing came.
-    pub(super) fn excuse(&mut self, now: Time) {
+    pub(super) fn reset_timeouts(&mut self, now: Time) {
         self.note_progress(now);
         if !self.is_reported_silent {
             self.heard_at = now;
@@ -256,16 +258,16 @@ impl Run {
     }
 
     /// For a run of which nothing more will be accepted.
-    pub(super) fn abandon(&mut self, is_revoked: bool, inbox: &mut Inbox) {
+    pub(super) fn abandon(&mut self, is_revoked: bool, arrivals: &mut ArrivalQueue) {
         let (publisher, run) = (pseudonym(self.id()), self.id());
         if !self.ledgers.is_empty() {
-            inbox.push(self.gap());
+            arrivals.push(self.gap());
         }
-        inbox.push(Arrival::Complete { run, rounds: u64::MAX, lanes_from: 0 });
+        arrivals.push(Arrival::Complete { run, rounds: u64::MAX, substreams_from: 0 });
         if is_revoked {
-            inbox.push(Arrival::Notice(Notice::PublisherRevoked { publisher, run }));
+            arrivals.push(Arrival::Notice(Notice::PublisherRevoked { publisher, run }));
         } else {
-            self.say_silent(inbox);
+            self.say_silent(arrivals);
         }
     }
 
@@ -274,28 +276,30 @@ impl Run {
     }
 
     /// `None` stands for a lane whose capsule has not come.
-    fn short_lanes(&self, ledger: &Ledger) -> Vec<Option<&Arc<Lane>>> {
+    fn incomplete_substreams(&self, ledger: &Ledger) -> Vec<Option<&Arc<Substream>>> {
         let short = |(number, count): &(u32, u32)| {
-            let (lane, seen) =
-                (self.lanes.get(number), self.seen.get(&(ledger.round, *number)).map_or(0, |(_, events)| *events));
-            lane.is_none_or(|lane| lane.virtual_peers != 0 && seen < u64::from(*count)).then_some(lane)
+            let (substream, seen) =
+                (self.substreams.get(number), self.seen.get(&(ledger.round, *number)).map_or(0, |(_, events)| *events));
+            substream
+                .is_none_or(|substream| substream.virtual_peers != 0 && seen < u64::from(*count))
+                .then_some(substream)
         };
         ledger.counts.iter().filter_map(short).collect()
     }
 
-    fn release(&mut self, out: &mut Outlets<'_>, now: Time) {
+    fn release(&mut self, out: &mut RunOutputs<'_>, now: Time) {
         let Some((round, (ledger, frame))) = self.ledgers.pop_first() else { return };
         self.bytes -= 2 * frame.len();
-        let lanes = ledger.counts.iter().filter_map(|(number, _)| self.lanes.get(number).cloned()).collect();
+        let substreams = ledger.counts.iter().filter_map(|(number, _)| self.substreams.get(number).cloned()).collect();
         let events: u64 = ledger.counts.iter().map(|(_, count)| u64::from(*count)).sum();
         out.counters.events = out.counters.events.saturating_add(events);
-        let body = Body::Ledger { frame, sealed_at: ledger.sealed_at };
-        out.stock.push(Item { run: self.id(), round, stocked_at: now, lanes, body });
+        let body = BufferedContent::Ledger { frame, sealed_at: ledger.sealed_at };
+        out.buffer.push(BufferedItem { run: self.id(), round, buffered_at: now, substreams, body });
         (self.has_ended, self.stuck_since) = (ledger.is_last, None);
-        self.complete(round + 1, ledger.lanes_from, out.inbox);
+        self.complete(round + 1, ledger.substreams_from, out.arrivals);
     }
 
-    fn complete(&mut self, rounds: u64, lanes_from: u32, inbox: &mut Inbox) {
+    fn complete(&mut self, rounds: u64, substreams_from: u32, arrivals: &mut ArrivalQueue) {
         self.rounds = Some(rounds);
         let later = self.seen.split_off(&(rounds, 0));
         self.chunks_seen -=
@@ -303,19 +307,21 @@ impl Run {
         let later = self.ledgers.split_off(&rounds);
         self.bytes -=
             std::mem::replace(&mut self.ledgers, later).values().map(|(_, frame)| 2 * frame.len()).sum::<usize>();
-        self.lanes_from = self.lanes_from.max(lanes_from);
-        self.keep_lanes_from(self.lanes_from);
-        inbox.push(Arrival::Complete {
+        self.substreams_from = self.substreams_from.max(substreams_from);
+        self.keep_substreams_from(self.substreams_from);
+        arrivals.push(Arrival::Complete {
             run: self.id(),
             rounds: if self.has_ended { u64::MAX } else { rounds },
-            lanes_from,
+            substreams_from,
         });
     }
 
-    fn keep_lanes_from(&mut self, first: u32) {
-        let later = self.lanes.split_off(&first);
-        self.bytes -=
-            std::mem::replace(&mut self.lanes, later).values().map(|lane| 2 * lane.frame.len()).sum::<usize>();
+    fn keep_substreams_from(&mut self, first: u32) {
+        let later = self.substreams.split_off(&first);
+        self.bytes -= std::mem::replace(&mut self.substreams, later)
+            .values()
+            .map(|substream| 2 * substream.frame.len())
+            .sum::<usize>();
     }
 
     pub(super) fn gap(&self) -> Arrival {

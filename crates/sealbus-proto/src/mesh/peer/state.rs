@@ -7,35 +7,35 @@ use sealbus_model::{Filter, Time};
 
 use super::arrivals::Arrival;
 use super::intake::Intake;
-use super::keyring::Keyring;
-use super::run::Run;
+use super::keyring::PeerKeys;
+use super::run::FollowedRun;
 use super::upstream::Upstream;
-use super::virtual_peer::Seat;
-use crate::mesh::base::Base;
+use super::virtual_peer::VirtualPeer;
+use crate::mesh::base::PeerCore;
 use crate::mesh::links::LinkId;
-use crate::mesh::rate_limit::Quota;
+use crate::mesh::rate_limit::RateLimiter;
 use crate::wire::mesh::{Tree, VirtualPeerReport};
 use crate::wire::snapshot::ListedRun;
 
 pub struct Peer {
-    pub(super) base: Base,
-    pub(super) keyring: Keyring,
+    pub(super) base: PeerCore,
+    pub(super) keyring: PeerKeys,
     pub(super) intake: Intake,
     pub(super) upstream: Upstream,
-    pub(super) virtual_peers: Vec<Seat>,
-    pub(super) reported_seats: Vec<VirtualPeerReport>,
+    pub(super) virtual_peers: Vec<VirtualPeer>,
+    pub(super) reported_virtual_peers: Vec<VirtualPeerReport>,
     /// Joiners that were told which seat covers them.
     pub(super) applicants: BTreeMap<LinkId, usize>,
     /// For the pairings that joiners cost.
-    pub(super) join_quota: Quota,
+    pub(super) join_quota: RateLimiter,
     pub(super) trees: Vec<Tree>,
     /// `None` until it has a directory for its present seats.
-    pub(super) enquired_at: Option<Time>,
+    pub(super) directory_at: Option<Time>,
     pub(super) granted_since: u64,
     pub(super) listed: Vec<ListedRun>,
     pub(super) accounted_at: Time,
     /// Since when it has been dropping frames for want of something from the authority, and whether it has said so.
-    pub(super) starving: Option<(Time, bool)>,
+    pub(super) waiting_for_authority: Option<(Time, bool)>,
     pub(super) is_ready: bool,
     pub(super) first_ready_at: Option<Time>,
 }
@@ -49,8 +49,8 @@ impl Peer {
     /// Whether nothing is known to be on its way to the reader.
     pub fn is_caught_up(&self, now: Time) -> bool {
         self.is_ready
-            && self.starving.is_none()
-            && self.intake.inbox.is_empty()
+            && self.waiting_for_authority.is_none()
+            && self.intake.arrivals.is_empty()
             && self.intake.runs.values().all(|run| run.is_whole(now))
             && !self.intake.has_unheard
     }
@@ -66,7 +66,7 @@ impl Peer {
     }
 
     pub fn poll_arrival(&mut self) -> Option<Arrival> {
-        self.intake.inbox.pop()
+        self.intake.arrivals.pop()
     }
 
     /// With other credentials it joins anew. It keeps its count of rounds, so its new parents resend what it lacks.
@@ -74,15 +74,15 @@ impl Peer {
         if !self.keyring.choose_credentials(&self.base.member, now) {
             return;
         }
-        self.base.links.part_all(now);
-        self.base.feeds = Default::default();
-        self.intake.runs.values_mut().for_each(Run::forget_lanes);
-        self.virtual_peers = self.keyring.credentials.iter().map(|_| Seat::default()).collect();
-        (self.upstream, self.applicants, self.enquired_at, self.is_ready) = Default::default();
+        self.base.links.close_all(now);
+        self.base.downstream = Default::default();
+        self.intake.runs.values_mut().for_each(FollowedRun::forget_substreams);
+        self.virtual_peers = self.keyring.credentials.iter().map(|_| VirtualPeer::default()).collect();
+        (self.upstream, self.applicants, self.directory_at, self.is_ready) = Default::default();
     }
 
-    pub(super) fn show_directory(&mut self, seat: usize, now: Time) {
-        let tree = self.trees.get(usize::from(self.keyring.credentials[seat].tree));
-        self.virtual_peers[seat].hear(tree.unwrap_or(&Tree::default()), now);
+    pub(super) fn apply_directory(&mut self, index: usize, now: Time) {
+        let tree = self.trees.get(usize::from(self.keyring.credentials[index].tree));
+        self.virtual_peers[index].handle_directory(tree.unwrap_or(&Tree::default()), now);
     }
 }

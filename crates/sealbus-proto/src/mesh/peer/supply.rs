@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_model::{RunId, Time};
 
 use super::state::Peer;
-use super::upstream::{Supplier, Uplink, Upstream};
+use super::upstream::{Supplier, Upstream, UpstreamLink};
 use crate::mesh::base::DriverAction;
 use crate::mesh::downstream::MAX_LAG;
 use crate::mesh::links::LinkId;
@@ -16,31 +16,31 @@ use crate::wire::mesh::{Contact, Message, Want};
 const LINGER: Duration = Duration::from_secs(1);
 const REDIAL_AFTER: Duration = Duration::from_secs(1);
 /// How long a listed publisher may go unheard of before a peer that is not a root asks it.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(4);
+const UNKNOWN_RUN_WAIT: Duration = Duration::from_secs(4);
 
 impl Peer {
     /// A link that the publisher made takes the place of this peer's own, which may never get through.
     pub(super) fn greet_publisher(&mut self, link: LinkId, run: RunId, now: Time) {
         if self.upstream.supplier(link).is_none() {
-            self.upstream.link_to(run).into_iter().for_each(|own| self.base.links.part(own, false, now));
+            self.upstream.link_to(run).into_iter().for_each(|own| self.base.links.close(own, false, now));
             self.upstream.add(link, Supplier::Publisher(run), now);
         }
         self.upstream.links.entry(link).and_modify(|uplink| uplink.has_answered = true);
     }
 
     pub(super) fn poll_upstream(&mut self, now: Time) {
-        let roots = self.virtual_peers.iter().rev().fold(0, |roots, seat| roots << 1 | u64::from(seat.is_root()));
-        let depth = self.virtual_peers.iter().map(|seat| seat.ancestry.len() as u32).min().unwrap_or(0);
+        let roots = self.virtual_peers.iter().rev().fold(0, |roots, one| roots << 1 | u64::from(one.is_root()));
+        let depth = self.virtual_peers.iter().map(|one| one.ancestry.len() as u32).min().unwrap_or(0);
         let needs_repair = |run: RunId, this: &Self| match this.intake.runs.get(&run) {
             Some(known) => known.needs_repair(depth, now),
-            None => this.upstream.publishers.get(&run).is_some_and(|(_, since)| now.since(*since) >= STRANGER_PATIENCE),
+            None => this.upstream.publishers.get(&run).is_some_and(|(_, since)| now.since(*since) >= UNKNOWN_RUN_WAIT),
         };
         self.dial_publishers(|run, this| roots != 0 || needs_repair(run, this), now);
         self.leave_failing_parents(now);
-        let is_blocking = self.base.member.blocks && self.intake.inbox.is_crowded();
+        let is_blocking = self.base.member.blocks && self.intake.arrivals.is_crowded();
         for link in self.upstream.links.keys().copied().collect::<Vec<_>>() {
-            let (seat, sieves, is_needed) = match self.upstream.links[&link].supplier {
-                Supplier::Parent(seat) => (Some(seat), 1 << seat, true),
+            let (index, sieves, is_needed) = match self.upstream.links[&link].supplier {
+                Supplier::Parent(index) => (Some(index), 1 << index, true),
                 Supplier::Publisher(run) if needs_repair(run, self) && self.intake.knows(run) => (None, 0, true),
                 Supplier::Publisher(run) => (None, roots, roots != 0 || needs_repair(run, self)),
             };
@@ -48,11 +48,11 @@ impl Peer {
             if is_needed {
                 uplink.needed_at = now;
             } else if uplink.asked.is_none() || now.distance(uplink.needed_at) >= LINGER {
-                self.base.links.part(link, false, now);
+                self.base.links.close(link, false, now);
                 continue;
             }
-            let is_supplied = |run: RunId| seat.is_some() || uplink.supplier == Supplier::Publisher(run);
-            let own: Vec<(RunId, u64)> = self.intake.standing().filter(|(run, _)| is_supplied(*run)).collect();
+            let is_supplied = |run: RunId| index.is_some() || uplink.supplier == Supplier::Publisher(run);
+            let own: Vec<(RunId, u64)> = self.intake.complete_rounds().filter(|(run, _)| is_supplied(*run)).collect();
             // A link that brings everything is never narrowed again, since each request means a resend.
             if uplink.asked.is_none_or(|asked| asked != 0 && asked != sieves && is_needed) {
                 let (have, since) = (own.clone(), self.intake.started_at);
@@ -60,27 +60,27 @@ impl Peer {
                     link,
                     &Message::Want(Want { have, since, sieves: self.keyring.sieves(sieves, &self.base.member) }),
                 );
-                (uplink.asked, uplink.vouched) = (Some(sieves), own.iter().copied().collect());
+                (uplink.asked, uplink.ledgers_sent) = (Some(sieves), own.iter().copied().collect());
             }
-            uplink.vouched.retain(|run, _| self.intake.runs.contains_key(run));
-            let Some(standing) = self.standing_for(link, seat, own, is_blocking, now) else { continue };
-            self.base.links.send(link, &standing);
+            uplink.ledgers_sent.retain(|run, _| self.intake.runs.contains_key(run));
+            let Some(ack) = self.ack_for(link, index, own, is_blocking, now) else { continue };
+            self.base.links.send(link, &ack);
         }
     }
 
     /// `None` if the other end has been told all that.
-    fn standing_for(
+    fn ack_for(
         &mut self,
         link: LinkId,
-        seat: Option<usize>,
+        index: Option<usize>,
         own: Vec<(RunId, u64)>,
         is_blocking: bool,
         now: Time,
     ) -> Option<Message> {
-        let (uplink, feeds) = (self.upstream.links.get_mut(&link)?, &self.base.feeds);
+        let (uplink, downstream) = (self.upstream.links.get_mut(&link)?, &self.base.downstream);
         let everywhere = |(run, own): (RunId, u64)| {
             let own = if is_blocking { own.min(uplink.acknowledged.get(&run).copied().unwrap_or(0)) } else { own };
-            (run, feeds.rounds_everywhere(run, own, seat, self.base.member.blocks, now))
+            (run, downstream.rounds_everywhere(run, own, index, self.base.member.blocks, now))
         };
         let all: BTreeMap<RunId, u64> = own.into_iter().map(everywhere).collect();
         let rounds: Vec<_> = all
@@ -88,13 +88,13 @@ impl Peer {
             .filter(|(run, rounds)| uplink.acknowledged.get(run) != Some(rounds))
             .map(|(run, rounds)| (*run, *rounds))
             .collect();
-        let weight = seat.map_or(1 + feeds.len() as u32, |seat| feeds.weight(seat));
+        let weight = index.map_or(1 + downstream.len() as u32, |index| downstream.weight(index));
         // Only its size matters to a search, and telling of every join below would load the roots.
         let is_news = !rounds.is_empty() || weight.abs_diff(uplink.weight) > uplink.weight / 8;
         uplink.acknowledged = all;
         is_news.then(|| {
             uplink.weight = weight;
-            Message::Standing { weight, rounds }
+            Message::Ack { weight, rounds }
         })
     }
 
@@ -116,7 +116,7 @@ impl Peer {
             if self.upstream.failures.get(&run).is_some_and(|(_, count)| *count == 3)
                 && self.upstream.publishers.contains_key(&run)
             {
-                self.base.member.enquire();
+                self.base.member.request_directory();
             }
             if self.upstream.failures.get(&run).is_some_and(|(_, count)| *count == 4)
                 && self.upstream.publishers.contains_key(&run)
@@ -134,18 +134,23 @@ impl Peer {
 
     /// A parent has failed if it vouched for a round without sending all of it, or is far behind other sources.
     fn leave_failing_parents(&mut self, now: Time) {
-        let has_failed = |uplink: &Uplink| {
-            let Supplier::Parent(seat) = uplink.supplier else { return false };
+        let has_failed = |uplink: &UpstreamLink| {
+            let Supplier::Parent(index) = uplink.supplier else { return false };
             uplink.asked.is_some()
                 && self.intake.runs.iter().any(|(id, run)| {
-                    let vouched = uplink.vouched.get(id).copied().unwrap_or(0).max(run.first_round);
+                    let ledgers_sent = uplink.ledgers_sent.get(id).copied().unwrap_or(0).max(run.first_round);
                     run.shortfall(now)
-                        .is_some_and(|(virtual_peers, round)| virtual_peers >> seat & 1 == 1 && round < vouched)
-                        || self.base.feeds.stock.completed_at(*id, vouched).is_some_and(|at| now.since(at) >= MAX_LAG)
+                        .is_some_and(|(virtual_peers, round)| virtual_peers >> index & 1 == 1 && round < ledgers_sent)
+                        || self
+                            .base
+                            .downstream
+                            .buffer
+                            .completed_at(*id, ledgers_sent)
+                            .is_some_and(|at| now.since(at) >= MAX_LAG)
                 })
         };
         let failed: Vec<LinkId> =
             self.upstream.links.iter().filter(|(_, uplink)| has_failed(uplink)).map(|(link, _)| *link).collect();
-        failed.into_iter().for_each(|link| self.base.links.part(link, true, now));
+        failed.into_iter().for_each(|link| self.base.links.close(link, true, now));
     }
 }

@@ -11,7 +11,7 @@ use sealbus_crypto::Secret;
 use sealbus_crypto::pad::MacKey;
 use sealbus_model::{NodeId, Time};
 
-use crate::mesh::base::Base;
+use crate::mesh::base::PeerCore;
 use crate::mesh::links::LinkId;
 use crate::wire::mesh::{Contact, Message, Tree, Verdict, VirtualPeerKeys};
 
@@ -27,10 +27,10 @@ const WAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a peer that has said no, or has failed as a parent, is not asked again.
 const MEMORY: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
-const MAX_LEADS: usize = 64;
+const MAX_CANDIDATES: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Seat {
+pub(super) struct VirtualPeer {
     /// Without one, a seat that has settled is a root.
     pub(super) parent: Option<LinkId>,
     /// The root first.
@@ -38,10 +38,10 @@ pub(super) struct Seat {
     pub(super) has_settled: bool,
     search: Option<Search>,
     /// Peers that may cover it, each with when to ask.
-    leads: Vec<(Time, Contact)>,
+    candidates: Vec<(Time, Contact)>,
     /// Each with until when.
     ruled_out: BTreeMap<NodeId, Time>,
-    shunned: BTreeMap<NodeId, Time>,
+    avoided: BTreeMap<NodeId, Time>,
 }
 
 #[derive(Default)]
@@ -62,14 +62,14 @@ struct Search {
 }
 
 /// What a search needs of the rest of its peer.
-pub(super) struct Surroundings<'a> {
-    pub(super) base: &'a mut Base,
+pub(super) struct SearchContext<'a> {
+    pub(super) base: &'a mut PeerCore,
     pub(super) keys: &'a VirtualPeerKeys,
     /// The parents of its other seats in this tree, if they should differ.
     pub(super) taken: &'a [NodeId],
 }
 
-pub(super) enum Outcome {
+pub(super) enum SearchOutcome {
     Pending,
     /// Send it a `Want`.
     Chosen(LinkId),
@@ -81,7 +81,7 @@ pub(super) fn proof(token_secret: &Secret, joiner: NodeId, prover: NodeId) -> Di
     MacKey::new(token_secret).sign(&[b"sealbus/v1/mesh/cover", joiner.as_bytes(), prover.as_bytes()])
 }
 
-impl Seat {
+impl VirtualPeer {
     pub(super) fn is_root(&self) -> bool {
         self.has_settled && self.parent.is_none()
     }
@@ -95,7 +95,7 @@ impl Seat {
     }
 
     /// A seat without a place begins at the directory's entry, and a root tries the other roots.
-    pub(super) fn hear(&mut self, tree: &Tree, now: Time) {
+    pub(super) fn handle_directory(&mut self, tree: &Tree, now: Time) {
         if !self.has_settled && self.search.is_none() {
             let (upward, roots) = (tree.entry.iter().cloned().collect(), tree.roots.clone());
             self.search = Some(Search { upward, roots, ..Search::default() });
@@ -106,18 +106,21 @@ impl Seat {
 
     pub(super) fn consider(&mut self, contact: &Contact, at: Time, now: Time) {
         let is_known = self.ruled_out.get(&contact.id).is_some_and(|until| now < *until);
-        if !is_known && self.leads.len() < MAX_LEADS && self.leads.iter().all(|(_, lead)| lead.id != contact.id) {
-            self.leads.push((at, contact.clone()));
+        if !is_known
+            && self.candidates.len() < MAX_CANDIDATES
+            && self.candidates.iter().all(|(_, candidate)| candidate.id != contact.id)
+        {
+            self.candidates.push((at, contact.clone()));
         }
     }
 
     /// It is a root until it finds another, which it first looks for among its other ancestors.
-    pub(super) fn lose_parent(&mut self, base: &mut Base, now: Time) {
+    pub(super) fn lose_parent(&mut self, base: &mut PeerCore, now: Time) {
         self.end_search(base, now);
         let mut ancestors = std::mem::take(&mut self.ancestry);
-        self.shunned.extend(ancestors.pop().map(|parent| (parent.id, now + MEMORY)));
+        self.avoided.extend(ancestors.pop().map(|parent| (parent.id, now + MEMORY)));
         (self.parent, self.ruled_out) = (None, BTreeMap::new());
-        self.leads = ancestors.into_iter().map(|ancestor| (now, ancestor)).collect();
+        self.candidates = ancestors.into_iter().map(|ancestor| (now, ancestor)).collect();
     }
 
     pub(super) fn owns(&self, link: LinkId) -> bool {
@@ -134,14 +137,14 @@ impl Seat {
     }
 
     /// Returns the link to its earlier parent.
-    pub(super) fn adopted(&mut self, link: LinkId, base: &mut Base, now: Time) -> Option<LinkId> {
+    pub(super) fn adopted(&mut self, link: LinkId, base: &mut PeerCore, now: Time) -> Option<LinkId> {
         self.search.iter_mut().for_each(|search| search.chosen = None);
         self.end_search(base, now);
-        (self.has_settled, self.leads) = (true, Vec::new());
+        (self.has_settled, self.candidates) = (true, Vec::new());
         self.parent.replace(link)
     }
 
-    pub(super) fn handle_verdict(&mut self, link: LinkId, verdict: Option<Verdict>, base: &mut Base, now: Time) {
+    pub(super) fn handle_verdict(&mut self, link: LinkId, verdict: Option<Verdict>, base: &mut PeerCore, now: Time) {
         let Some(search) = &mut self.search else { return };
         let Some((contact, expected)) = search.wave.remove(&link) else { return };
         match verdict {
@@ -166,7 +169,7 @@ impl Seat {
             None if search.full.is_none() => self.consider(&contact, now + RETRY_AFTER, now),
             None => {}
         }
-        base.links.part(link, false, now);
+        base.links.close(link, false, now);
     }
 
     pub(super) fn handle_ended(&mut self, link: LinkId, now: Time) {
@@ -175,28 +178,28 @@ impl Seat {
         search.offers.retain(|(offer, _)| *offer != link);
         search.full.take_if(|full| *full == link);
         let refuser = search.chosen.take_if(|(chosen, _)| *chosen == link);
-        self.shunned.extend(refuser.map(|(_, peer)| (peer, now + RETRY_AFTER)));
+        self.avoided.extend(refuser.map(|(_, peer)| (peer, now + RETRY_AFTER)));
     }
 
-    pub(super) fn poll(&mut self, around: Surroundings<'_>, now: Time) -> Outcome {
-        let Surroundings { base, keys, taken } = around;
-        if self.search.is_none() && self.has_settled && self.leads.iter().any(|(at, _)| *at <= now) {
-            let due = self.leads.extract_if(.., |(at, _)| *at <= now);
-            self.search = Some(Search { roots: due.map(|(_, lead)| lead).collect(), ..Search::default() });
+    pub(super) fn poll(&mut self, context: SearchContext<'_>, now: Time) -> SearchOutcome {
+        let SearchContext { base, keys, taken } = context;
+        if self.search.is_none() && self.has_settled && self.candidates.iter().any(|(at, _)| *at <= now) {
+            let due = self.candidates.extract_if(.., |(at, _)| *at <= now);
+            self.search = Some(Search { roots: due.map(|(_, candidate)| candidate).collect(), ..Search::default() });
         }
         loop {
-            let Some(search) = &mut self.search else { return Outcome::Pending };
+            let Some(search) = &mut self.search else { return SearchOutcome::Pending };
             let is_waiting = search.chosen.is_some() || !search.wave.is_empty();
             if is_waiting && search.deadline.is_some_and(|deadline| now < deadline && deadline <= now + WAVE_TIMEOUT) {
-                return Outcome::Pending;
+                return SearchOutcome::Pending;
             }
             let late = std::mem::take(&mut search.wave).into_keys().chain(search.chosen.take().map(|(link, _)| link));
-            late.for_each(|link| base.links.part(link, false, now));
+            late.for_each(|link| base.links.close(link, false, now));
             search.deadline = Some(now + WAVE_TIMEOUT);
             let next = match search.best_offer(taken, base, now) {
                 Some((link, verdict)) if verdict.children.len() < DEGREE => return search.choose(link, base),
                 Some((link, verdict)) => {
-                    search.full.replace(link).into_iter().for_each(|earlier| base.links.part(earlier, false, now));
+                    search.full.replace(link).into_iter().for_each(|earlier| base.links.close(earlier, false, now));
                     verdict.children.into_iter().take(MAX_CHILDREN).collect()
                 }
                 // One that has a parent already gains nothing by crowding another.
@@ -208,21 +211,21 @@ impl Seat {
                 None => {
                     self.end_search(base, now);
                     return if std::mem::replace(&mut self.has_settled, true) {
-                        Outcome::Pending
+                        SearchOutcome::Pending
                     } else {
-                        Outcome::BecameRoot
+                        SearchOutcome::BecameRoot
                     };
                 }
             };
-            self.shunned.retain(|_, until| now < *until);
+            self.avoided.retain(|_, until| now < *until);
             self.ruled_out.retain(|_, until| now < *until);
-            let is_open = |contact: &Contact| !self.shunned.contains_key(&contact.id);
+            let is_open = |contact: &Contact| !self.avoided.contains_key(&contact.id);
             next.into_iter().filter(is_open).for_each(|contact| search.ask(contact, keys, base, now));
         }
     }
 
-    fn end_search(&mut self, base: &mut Base, now: Time) {
-        self.search.take().iter().flat_map(Search::links).for_each(|link| base.links.part(link, false, now));
+    fn end_search(&mut self, base: &mut PeerCore, now: Time) {
+        self.search.take().iter().flat_map(Search::links).for_each(|link| base.links.close(link, false, now));
     }
 }
 
@@ -232,7 +235,7 @@ impl Search {
         self.wave.keys().copied().chain(offers).chain(self.full).chain(self.chosen.map(|(link, _)| link))
     }
 
-    fn ask(&mut self, contact: Contact, keys: &VirtualPeerKeys, base: &mut Base, now: Time) {
+    fn ask(&mut self, contact: Contact, keys: &VirtualPeerKeys, base: &mut PeerCore, now: Time) {
         let is_new = contact.id != base.id() && self.asked.len() < MAX_ASKED && self.asked.insert(contact.id);
         if let Some(link) = is_new.then(|| base.dial(&contact, now)).flatten() {
             base.links.send(link, &Message::Join(keys.token.clone()));
@@ -242,7 +245,7 @@ impl Search {
     }
 
     /// The highest; then one with room; then the one with the fewest peers below it. The rest are let go.
-    fn best_offer(&mut self, taken: &[NodeId], base: &mut Base, now: Time) -> Option<(LinkId, Verdict)> {
+    fn best_offer(&mut self, taken: &[NodeId], base: &mut PeerCore, now: Time) -> Option<(LinkId, Verdict)> {
         self.offers.sort_by_key(|(link, verdict)| {
             let is_full = verdict.children.len() >= DEGREE;
             let is_taken = base.links.contact(*link).is_some_and(|contact| taken.contains(&contact.id));
@@ -250,13 +253,13 @@ impl Search {
         });
         let mut offers = self.offers.drain(..);
         let best = offers.next();
-        offers.for_each(|(link, _)| base.links.part(link, false, now));
+        offers.for_each(|(link, _)| base.links.close(link, false, now));
         best
     }
 
-    fn choose(&mut self, link: LinkId, base: &Base) -> Outcome {
+    fn choose(&mut self, link: LinkId, base: &PeerCore) -> SearchOutcome {
         self.full.take_if(|full| *full == link);
         self.chosen = base.links.contact(link).map(|contact| (link, contact.id));
-        if self.chosen.is_some() { Outcome::Chosen(link) } else { Outcome::Pending }
+        if self.chosen.is_some() { SearchOutcome::Chosen(link) } else { SearchOutcome::Pending }
     }
 }

@@ -12,7 +12,7 @@ use crate::mesh::labelling::context;
 use crate::wire::mesh::{Signed, Term, Ticket};
 
 /// A ticket, and what goes with it.
-pub(super) struct Permit {
+pub(super) struct HeldTicket {
     pub(super) signed: Signed<Ticket>,
     pub(super) ticket: Ticket,
     pub(super) context: Digest,
@@ -22,7 +22,7 @@ pub(super) struct Permit {
 
 pub struct CapsuleJob {
     pub(super) labelling: Arc<Labelling>,
-    pub(super) permit: Arc<Permit>,
+    pub(super) held_ticket: Arc<HeldTicket>,
     pub(super) term: Term,
     pub(super) cell: Cell,
 }
@@ -35,7 +35,7 @@ pub struct SealedCapsule {
     pub(super) key: PublisherKey,
 }
 
-impl Permit {
+impl HeldTicket {
     pub(super) fn new(signed: Signed<Ticket>, advertisement: Bytes, parameters: Arc<Parameters>) -> Option<Self> {
         Some(Self { ticket: signed.unverified()?, context: context(&signed), signed, advertisement, parameters })
     }
@@ -43,7 +43,7 @@ impl Permit {
 
 impl CapsuleJob {
     pub fn run(self, entropy: &mut dyn Entropy) -> SealedCapsule {
-        let Permit { context, advertisement, parameters, .. } = &*self.permit;
+        let HeldTicket { context, advertisement, parameters, .. } = &*self.held_ticket;
         let content = [&self.labelling.schema.encode_cell(&self.cell)[..], advertisement].concat();
         let (capsule, key) =
             Capsule::seal(parameters, context, &self.labelling.labels(self.term, &self.cell), &content, entropy);

@@ -8,8 +8,8 @@ use sealbus_model::{Event, Parsed, Time, share};
 
 use super::capsules::{CapsuleJob, SealedCapsule};
 use super::state::Source;
-use crate::mesh::base::Base;
-use crate::mesh::limits::MAX_LANES;
+use crate::mesh::base::PeerCore;
+use crate::mesh::limits::MAX_SUBSTREAMS;
 use crate::publish::PublishError;
 use crate::wire::mesh::{Epoch, Term};
 
@@ -23,7 +23,7 @@ pub enum Attempt {
 }
 
 impl Source {
-    /// The caller checks [`Base::check`] first. After an error the run goes on, without that event.
+    /// The caller checks [`PeerCore::check`] first. After an error the run goes on, without that event.
     pub fn publish(&mut self, event: Event, now: Time) -> Result<Attempt, PublishError> {
         assert!(self.ended_at.is_none(), "a run that has ended takes no events");
         self.renew_period(now);
@@ -41,7 +41,7 @@ impl Source {
         if !share::shares(&event).is_empty() {
             return Err(PublishError::SharesNeedBroker);
         }
-        let (time, Base { member, feeds, counters, .. }) = (event.time().unwrap_or(now), &mut self.base);
+        let (time, PeerCore { member, downstream, counters, .. }) = (event.time().unwrap_or(now), &mut self.base);
         let event = event.with_time(time);
         let parsed = Parsed::new(&event).in_stream(self.rate, &self.rights.pseudonym_keys);
         let cell = member.labelling.schema.cell_of(&parsed).map_err(PublishError::OutsideIndex)?;
@@ -54,19 +54,19 @@ impl Source {
                 withheld.extend(period.views[view].view.withholds(&parsed).then(|| period.term(view).view));
                 continue;
             };
-            let (term, lane) =
-                (period.term(view), period.lane_of(view, &cell, member.facts.settings.events_per_capsule));
-            let lane = lane.or_else(|| {
+            let (term, substream) =
+                (period.term(view), period.substream_of(view, &cell, member.facts.settings.events_per_capsule));
+            let substream = substream.or_else(|| {
                 let spare = self.spares.remove(&(term, cell.clone()));
-                let spare = spare.filter(|spare| Arc::ptr_eq(&spare.job.permit, &period.permit))?;
+                let spare = spare.filter(|spare| Arc::ptr_eq(&spare.job.held_ticket, &period.held_ticket))?;
                 counters.capsules += 1;
-                Some(period.add_lane(view, spare, &self.rounds.signer))
+                Some(period.add_substream(view, spare, &self.rounds.signer))
             });
-            match lane {
-                Some(lane) => copies.push((term.view, lane, seen)),
+            match substream {
+                Some(substream) => copies.push((term.view, substream, seen)),
                 None => jobs.push(CapsuleJob {
                     labelling: member.labelling.clone(),
-                    permit: period.permit.clone(),
+                    held_ticket: period.held_ticket.clone(),
                     term,
                     cell: cell.clone(),
                 }),
@@ -78,19 +78,19 @@ impl Source {
         }
         withheld.into_iter().for_each(|view| _ = self.tally.entry(view).and_modify(|tally| tally.withheld += 1));
         let (mut bytes, mut longest) = (0, 0);
-        for (view, lane, seen) in copies {
+        for (view, substream, seen) in copies {
             let tally = self.tally.get_mut(&view).expect("each view of a period has one");
-            let (added, unsealed) = period.push(lane, &seen, tally.events, self.rounds.header.number);
+            let (added, unsealed) = period.push(substream, &seen, tally.events, self.rounds.header.number);
             (bytes, longest) = (bytes + added, longest.max(unsealed));
             tally.events += 1;
             counters.events += 1;
         }
-        self.rounds.accept(bytes, longest, period, &mut feeds.stock, now);
+        self.rounds.accept(bytes, longest, period, &mut downstream.buffer, now);
         Ok(Attempt::Taken)
     }
 
     pub fn add_capsule(&mut self, sealed: SealedCapsule) {
-        if self.spares.len() >= 2 * MAX_LANES {
+        if self.spares.len() >= 2 * MAX_SUBSTREAMS {
             self.spares.clear();
         }
         self.spares.insert((sealed.job.term, sealed.job.cell.clone()), sealed);
@@ -99,17 +99,17 @@ impl Source {
     /// Late in an epoch: a capsule for the next, so that its cells in use do not all stall at once.
     pub fn poll_preparation(&mut self, now: Time) -> Option<CapsuleJob> {
         let (period, member) = (self.period.as_ref().filter(|_| now < self.period_until)?, &self.base.member);
-        let present = period.permit.ticket.epoch;
+        let present = period.held_ticket.ticket.epoch;
         let (span, epoch) = (member.facts.span(present)?, Epoch { number: present.number + 1, ..present });
         // From between a half and three quarters of the way, so that publishers do not all begin together.
         let late = span.start + span.end.since(span.start) / 1024 * (512 + u32::from(member.id.as_bytes()[0]));
         let is_worth_it = now >= late && self.ended_at.is_none() && member.facts.settings.events_per_capsule != Some(1);
-        let permit = self.permits.get(&epoch).filter(|_| is_worth_it)?.clone();
+        let held_ticket = self.tickets.get(&epoch).filter(|_| is_worth_it)?.clone();
         let cells = self.busy_cells.get_or_insert_with(|| period.cells());
         let (view, cell) = cells.pop_if(|_| self.quota.take(1, now))?;
         Some(CapsuleJob {
             labelling: member.labelling.clone(),
-            permit,
+            held_ticket,
             term: Term { epoch, ..period.term(view) },
             cell,
         })
@@ -118,14 +118,14 @@ impl Source {
     /// Ends the open round, so that its events can be acknowledged sooner.
     pub fn hurry(&mut self, now: Time) {
         if let Some(period) = self.period.as_mut().filter(|_| self.rounds.has_open_events()) {
-            self.rounds.end_round(period, false, &mut self.base.feeds.stock, now);
+            self.rounds.end_round(period, false, &mut self.base.downstream.buffer, now);
         }
     }
 
     /// Seals what is waiting, and signs the end of the run.
     pub fn end(&mut self, now: Time) {
         if let Some(period) = self.period.as_mut().filter(|_| self.ended_at.is_none()) {
-            self.rounds.end_round(period, true, &mut self.base.feeds.stock, now);
+            self.rounds.end_round(period, true, &mut self.base.downstream.buffer, now);
             self.ended_at = Some(now);
         }
     }

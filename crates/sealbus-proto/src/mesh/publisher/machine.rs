@@ -11,16 +11,16 @@ use sealbus_crypto::stack::Modules;
 use sealbus_crypto::{SigningKeys, Stack};
 use sealbus_model::{Action, Time};
 
-use super::capsules::Permit;
-use super::roots::Roots;
+use super::capsules::HeldTicket;
+use super::roots::RootLinks;
 use super::rounds::Rounds;
 use super::state::Source;
-use crate::mesh::base::{Base, DriverAction, Machine};
+use crate::mesh::base::{DriverAction, Machine, PeerCore};
 use crate::mesh::labelling::advertised;
-use crate::mesh::limits::{CAPSULES_PER_SECOND, MAX_LANES, MAX_SIEVES, TICK};
+use crate::mesh::limits::{CAPSULES_PER_SECOND, MAX_ROUTE_KEYS, MAX_SUBSTREAMS, TICK};
 use crate::mesh::links::{Incoming, LinkId};
 use crate::mesh::membership::{Halt, Introduction, Membership};
-use crate::mesh::rate_limit::Quota;
+use crate::mesh::rate_limit::RateLimiter;
 use crate::publish::counts::withheld_of;
 use crate::wire::management::{Report, RunReport, RunStage};
 use crate::wire::mesh::{Answer, Frame, Message, Strategy, Wish, publisher_nonce};
@@ -44,19 +44,19 @@ impl Source {
         let signers = Modules::default().authenticators(&Stack::default()).and_then(|all| all.signers(keys, stream));
         let mut source = Self {
             rounds: Rounds::new(stream, member.id, member.policy, signer, signers.expect("it is built in"), now),
-            base: Base::new(member, now),
+            base: PeerCore::new(member, now),
             salt,
             transforms: snapshot.modules(library.clone()).transforms(&rights.stack),
             library,
             rights,
             rate: None,
-            permits: BTreeMap::new(),
+            tickets: BTreeMap::new(),
             period: None,
             period_until: Time::MIN,
             spares: HashMap::new(),
             busy_cells: None,
-            quota: Quota::new(CAPSULES_PER_SECOND, MAX_LANES as u32),
-            roots: Roots::default(),
+            quota: RateLimiter::new(CAPSULES_PER_SECOND, MAX_SUBSTREAMS as u32),
+            roots: RootLinks::default(),
             tally: BTreeMap::new(),
             stage: RunStage::Starting,
             ended_at: None,
@@ -68,19 +68,19 @@ impl Source {
     fn ask_for_tickets(&mut self, now: Time) {
         let (member, key) = (&mut self.base.member, &self.rounds.signer);
         let mut epochs = member.facts.epochs_at(now);
-        self.permits.retain(|epoch, _| epochs.contains(epoch));
-        epochs.retain(|epoch| !self.permits.contains_key(epoch));
+        self.tickets.retain(|epoch, _| epochs.contains(epoch));
+        epochs.retain(|epoch| !self.tickets.contains_key(epoch));
         let is_lacking = !epochs.is_empty();
         let request =
             member.poll_request(now, || (Wish::Tickets { key: key.verifier(), salt: self.salt, epochs }, is_lacking));
-        self.base.actions.extend(request.into_iter().chain(member.poll_enquiry(now)).map(DriverAction::Ask));
-        let until = self.period.as_ref().and_then(|period| member.facts.span(period.permit.ticket.epoch));
+        self.base.actions.extend(request.into_iter().chain(member.poll_directory_request(now)).map(DriverAction::Ask));
+        let until = self.period.as_ref().and_then(|period| member.facts.span(period.held_ticket.ticket.epoch));
         member.note_keys(until.filter(|_| self.ended_at.is_none()).map_or(Time::MAX, |span| span.end), now);
     }
 }
 
 impl Machine for Source {
-    fn base(&mut self) -> &mut Base {
+    fn base(&mut self) -> &mut PeerCore {
         &mut self.base
     }
 
@@ -99,7 +99,7 @@ impl Machine for Source {
         self.rate = snapshot.stream(member.introduction.stream).and_then(|access| access.stream.rate);
         let has_other_grants = (&rights.allowed, rights.until) != (&self.rights.allowed, self.rights.until);
         if has_other_grants {
-            self.permits.clear();
+            self.tickets.clear();
         }
         // A new generation comes with new keys for every view.
         if has_other_grants || rights.views != self.rights.views || self.transforms.is_err() {
@@ -112,18 +112,18 @@ impl Machine for Source {
 
     fn hear(&mut self, answer: &Answer, now: Time) {
         if let Some(directory) = self.base.member.take_directory(answer) {
-            self.roots.hear(directory, &mut self.base, now);
+            self.roots.handle_directory(directory, &mut self.base, now);
         }
         let Some((_, issue)) = self.base.member.take_issue(answer, now) else { return };
-        self.base.show_new_pass();
+        self.base.send_new_pass();
         for issued in
             issue.tickets.iter().filter(|one| advertised(&one.advertisement).as_ref() == Some(&self.rights.allowed))
         {
             let parameters =
                 issued.ticket.unverified().and_then(|ticket| self.base.member.parameters(ticket.epoch.generation));
-            let permit =
-                parameters.and_then(|found| Permit::new(issued.ticket.clone(), issued.advertisement.clone(), found));
-            self.permits.extend(permit.map(|permit| (permit.ticket.epoch, permit.into())));
+            let held_ticket = parameters
+                .and_then(|found| HeldTicket::new(issued.ticket.clone(), issued.advertisement.clone(), found));
+            self.tickets.extend(held_ticket.map(|held_ticket| (held_ticket.ticket.epoch, held_ticket.into())));
         }
     }
 
@@ -136,11 +136,11 @@ impl Machine for Source {
                 None => base.reject(link),
             },
             Incoming::Frame(Frame::Message(Message::Want(want))) => {
-                let sifts = base.member.facts.settings.strategy == Strategy::MultiCredential;
-                base.feeds.want(link, want, if sifts { MAX_SIEVES } else { 0 });
+                let takes_route_keys = base.member.facts.settings.strategy == Strategy::MultiCredential;
+                base.downstream.want(link, want, if takes_route_keys { MAX_ROUTE_KEYS } else { 0 });
             }
-            Incoming::Frame(Frame::Message(Message::Standing { weight, rounds })) => {
-                base.feeds.note_standing(link, weight, rounds)
+            Incoming::Frame(Frame::Message(Message::Ack { weight, rounds })) => {
+                base.downstream.handle_ack(link, weight, rounds)
             }
             Incoming::Frame(_) => base.reject(link),
         }
@@ -151,11 +151,11 @@ impl Machine for Source {
         self.roots.poll(&ended, &mut self.base, now);
         self.renew_period(now);
         self.ask_for_tickets(now);
-        let Base { member, feeds, actions, .. } = &mut self.base;
+        let PeerCore { member, downstream, actions, .. } = &mut self.base;
         let Some(period) = self.period.as_mut().filter(|_| self.roots.are_known()) else { return TICK };
-        let wait = if self.ended_at.is_none() { self.rounds.poll(period, &mut feeds.stock, now) } else { TICK };
+        let wait = if self.ended_at.is_none() { self.rounds.poll(period, &mut downstream.buffer, now) } else { TICK };
         let (run, ended_rounds) = (self.rounds.header.run, self.rounds.header.number);
-        let everywhere = feeds.rounds_everywhere(run, ended_rounds, None, member.blocks, now);
+        let everywhere = downstream.rounds_everywhere(run, ended_rounds, None, member.blocks, now);
         self.rounds.acknowledge(everywhere);
         let stage = match (self.stage, self.ended_at) {
             (RunStage::Live, Some(end_sealed_at)) if everywhere == ended_rounds => RunStage::Finished { end_sealed_at },

@@ -10,10 +10,10 @@ use sealbus_crypto::stack::Transforms;
 use sealbus_model::mesh::Cell;
 use sealbus_model::{Event, Time, ViewId};
 
-use super::capsules::{Permit, SealedCapsule};
-use crate::mesh::limits::MAX_LANES;
+use super::capsules::{HeldTicket, SealedCapsule};
+use crate::mesh::limits::MAX_SUBSTREAMS;
 use crate::mesh::pseudonym::run_of;
-use crate::mesh::substream::{Lane, Order};
+use crate::mesh::substream::{CellOrder, Substream};
 use crate::publish::limits::max_content_bytes;
 use crate::wire::mesh::{Announcement, Message, Signed, Term};
 use crate::wire::snapshot::SealingView;
@@ -21,16 +21,16 @@ use crate::wire::snapshot::SealingView;
 /// Of the capsules in use, which every peer keeps.
 const MAX_CAPSULE_BYTES: usize = 16 << 20;
 
-pub(super) struct Period {
-    pub(super) permit: Arc<Permit>,
+pub(super) struct KeyPeriod {
+    pub(super) held_ticket: Arc<HeldTicket>,
     pub(super) policy: u64,
     pub(super) views: Vec<SealingView>,
     pub(super) max_content_bytes: usize,
-    pub(super) first_lane: u32,
+    pub(super) first_substream: u32,
     transforms: Transforms,
     /// The rounds that came before it.
     rounds_before: u64,
-    lanes: Vec<OpenLane>,
+    substreams: Vec<OpenSubstream>,
     /// For each view, the place of each cell's newest lane.
     newest: Vec<HashMap<Cell, usize>>,
     capsule_bytes: usize,
@@ -39,19 +39,19 @@ pub(super) struct Period {
     counts: BTreeMap<usize, u32>,
 }
 
-struct OpenLane {
-    lane: Arc<Lane>,
+struct OpenSubstream {
+    substream: Arc<Substream>,
     cipher: ChunkCipher,
     sealed: u64,
     payload: Payload,
-    order: Order,
+    order: CellOrder,
     /// The number and the round of the cell's last event.
     last: Option<(u64, u64)>,
 }
 
-impl Period {
+impl KeyPeriod {
     pub(super) fn new(
-        permit: Arc<Permit>,
+        held_ticket: Arc<HeldTicket>,
         policy: u64,
         views: &[SealingView],
         transforms: Transforms,
@@ -59,14 +59,14 @@ impl Period {
         rounds_before: u64,
     ) -> Self {
         Self {
-            permit,
+            held_ticket,
             policy,
             views: views.to_vec(),
             max_content_bytes: max_content_bytes(&transforms),
-            first_lane: after.map_or(0, Self::next_lane),
+            first_substream: after.map_or(0, Self::next_substream),
             transforms,
             rounds_before,
-            lanes: Vec::new(),
+            substreams: Vec::new(),
             newest: vec![HashMap::new(); views.len()],
             capsule_bytes: 0,
             unsealed: Vec::new(),
@@ -74,17 +74,21 @@ impl Period {
         }
     }
 
-    pub(super) fn next_lane(&self) -> u32 {
-        self.first_lane.saturating_add(self.lanes.len() as u32)
+    pub(super) fn next_substream(&self) -> u32 {
+        self.first_substream.saturating_add(self.substreams.len() as u32)
     }
 
     /// Whether the next event might need more lanes than are left.
     pub(super) fn is_full(&self) -> bool {
-        self.lanes.len() + self.views.len() > MAX_LANES || self.capsule_bytes > MAX_CAPSULE_BYTES
+        self.substreams.len() + self.views.len() > MAX_SUBSTREAMS || self.capsule_bytes > MAX_CAPSULE_BYTES
     }
 
     pub(super) fn term(&self, view: usize) -> Term {
-        Term { epoch: self.permit.ticket.epoch, view: self.views[view].id, key_version: self.views[view].key_version }
+        Term {
+            epoch: self.held_ticket.ticket.epoch,
+            view: self.views[view].id,
+            key_version: self.views[view].key_version,
+        }
     }
 
     /// Each with its view's place.
@@ -97,73 +101,86 @@ impl Period {
     }
 
     /// The lane for the cell's next event, unless that needs a new capsule.
-    pub(super) fn lane_of(&self, view: usize, cell: &Cell, limit: Option<u64>) -> Option<usize> {
-        let has_room =
-            |lane: &OpenLane| limit.is_none_or(|limit| lane.sealed + u64::from(lane.payload.count()) < limit);
-        self.newest[view].get(cell).copied().filter(|place| has_room(&self.lanes[*place]))
+    pub(super) fn substream_of(&self, view: usize, cell: &Cell, limit: Option<u64>) -> Option<usize> {
+        let has_room = |substream: &OpenSubstream| {
+            limit.is_none_or(|limit| substream.sealed + u64::from(substream.payload.count()) < limit)
+        };
+        self.newest[view].get(cell).copied().filter(|index| has_room(&self.substreams[*index]))
     }
 
-    pub(super) fn add_lane(&mut self, view: usize, sealed: SealedCapsule, signer: &Signer) -> usize {
-        let (SealedCapsule { job, capsule, tags, key }, Permit { signed, ticket, context, .. }) =
-            (sealed, &*self.permit);
-        let (lane, policy, Term { view: id, key_version, .. }) = (self.next_lane(), self.policy, job.term);
-        let announcement = Announcement { ticket: signed.clone(), lane, policy, view: id, key_version, capsule, tags };
+    pub(super) fn add_substream(&mut self, view: usize, sealed: SealedCapsule, signer: &Signer) -> usize {
+        let (SealedCapsule { job, capsule, tags, key }, HeldTicket { signed, ticket, context, .. }) =
+            (sealed, &*self.held_ticket);
+        let (substream, policy, Term { view: id, key_version, .. }) = (self.next_substream(), self.policy, job.term);
+        let announcement =
+            Announcement { ticket: signed.clone(), lane: substream, policy, view: id, key_version, capsule, tags };
         let frame = Message::Capsule(Signed::new(&announcement, signer)).encode();
         self.capsule_bytes += frame.len();
-        let last = self.newest[view].insert(job.cell, self.lanes.len()).and_then(|earlier| self.lanes[earlier].last);
-        let (ticket, context, (is_stocked, is_queued)) = (ticket.clone(), *context, Default::default());
-        self.lanes.push(OpenLane {
+        let last =
+            self.newest[view].insert(job.cell, self.substreams.len()).and_then(|earlier| self.substreams[earlier].last);
+        let (ticket, context, (is_buffered, is_queued)) = (ticket.clone(), *context, Default::default());
+        self.substreams.push(OpenSubstream {
             cipher: key.for_run(run_of(ticket.holder.id), &self.transforms),
-            lane: Lane { announcement, ticket, context, frame, virtual_peers: 0, opening: None, is_stocked, is_queued }
-                .into(),
+            substream: Substream {
+                announcement,
+                ticket,
+                context,
+                frame,
+                virtual_peers: 0,
+                term_keys: None,
+                is_buffered,
+                is_queued,
+            }
+            .into(),
             sealed: 0,
             payload: Payload::default(),
-            order: Order::default(),
+            order: CellOrder::default(),
             last,
         });
-        self.lanes.len() - 1
+        self.substreams.len() - 1
     }
 
     /// Returns how many bytes it took, and how many the lane now has unsealed.
-    pub(super) fn push(&mut self, place: usize, event: &Event, seq: u64, round: u64) -> (usize, usize) {
-        let lane = &mut self.lanes[place];
-        let before = lane.payload.size();
+    pub(super) fn push(&mut self, index: usize, event: &Event, seq: u64, round: u64) -> (usize, usize) {
+        let substream = &mut self.substreams[index];
+        let before = substream.payload.size();
         if before == 0 {
-            self.unsealed.push(place);
-            lane.order.previous = lane.last.map(|(seq, _)| seq);
-            lane.order.rounds_before = lane.last.map_or(self.rounds_before, |(_, round)| round + 1);
+            self.unsealed.push(index);
+            substream.order.previous = substream.last.map(|(seq, _)| seq);
+            substream.order.rounds_before = substream.last.map_or(self.rounds_before, |(_, round)| round + 1);
         }
-        lane.payload.push(event);
-        lane.order.seqs.push(seq);
-        lane.last = Some((seq, round));
-        (lane.payload.size() - before + 8, lane.payload.size() + 8 * lane.order.seqs.len())
+        substream.payload.push(event);
+        substream.order.seqs.push(seq);
+        substream.last = Some((seq, round));
+        (substream.payload.size() - before + 8, substream.payload.size() + 8 * substream.order.seqs.len())
     }
 
-    pub(super) fn unsealed_lanes(&self) -> usize {
+    pub(super) fn unsealed_substreams(&self) -> usize {
         self.unsealed.len()
     }
 
     /// By rising lane, which says nothing of the order of the events.
-    pub(super) fn seal(&mut self, batch: &BatchHeader) -> Vec<(Chunk, Arc<Lane>)> {
+    pub(super) fn seal(&mut self, batch: &BatchHeader) -> Vec<(Chunk, Arc<Substream>)> {
         self.unsealed.sort_unstable();
-        let seal = |place: usize| {
-            let lane = &mut self.lanes[place];
-            let (view, first, count) = (ViewId(lane.lane.number()), lane.sealed, lane.payload.count());
+        let seal = |index: usize| {
+            let substream = &mut self.substreams[index];
+            let (view, first, count) =
+                (ViewId(substream.substream.number()), substream.sealed, substream.payload.count());
             let header =
                 ChunkHeader { view, key_version: 1, first, count, ticks: None, prior_at: Time::MIN, prior: NO_PRIOR };
-            let mut plaintext = std::mem::take(&mut lane.payload).into_bytes();
-            lane.order.append_to(&mut plaintext);
-            lane.order.seqs.clear();
-            lane.sealed = header.end();
-            *self.counts.entry(place).or_default() += count;
-            (Chunk::seal_bytes(batch, header, plaintext, &mut lane.cipher), lane.lane.clone())
+            let mut plaintext = std::mem::take(&mut substream.payload).into_bytes();
+            substream.order.append_to(&mut plaintext);
+            substream.order.seqs.clear();
+            substream.sealed = header.end();
+            *self.counts.entry(index).or_default() += count;
+            (Chunk::seal_bytes(batch, header, plaintext, &mut substream.cipher), substream.substream.clone())
         };
         self.unsealed.drain(..).map(seal).collect()
     }
 
     /// The lanes of the round that ends, each with how many events it had.
-    pub(super) fn take_counts(&mut self) -> Vec<(Arc<Lane>, u32)> {
+    pub(super) fn take_counts(&mut self) -> Vec<(Arc<Substream>, u32)> {
         let counts = std::mem::take(&mut self.counts);
-        counts.into_iter().map(|(place, count)| (self.lanes[place].lane.clone(), count)).collect()
+        counts.into_iter().map(|(index, count)| (self.substreams[index].substream.clone(), count)).collect()
     }
 }

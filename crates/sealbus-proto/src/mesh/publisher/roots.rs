@@ -5,34 +5,34 @@ use std::time::Duration;
 
 use sealbus_model::{NodeId, Time};
 
-use crate::mesh::base::{Base, DriverAction};
-use crate::mesh::links::{Ending, LinkId};
+use crate::mesh::base::{DriverAction, PeerCore};
+use crate::mesh::links::{CloseReason, LinkId};
 use crate::wire::mesh::{Contact, Directory};
 
 /// Roots also dial publishers, so this is only for those that cannot.
-const ENQUIRY_INTERVAL: Duration = Duration::from_secs(10);
+const DIRECTORY_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Roots {
+pub(super) struct RootLinks {
     /// Each link's peer, and whether that has answered.
     links: BTreeMap<LinkId, (Contact, bool)>,
     /// How many times in a row each could not be reached.
     failures: BTreeMap<NodeId, u32>,
     /// `None` until the first directory.
-    enquire_at: Option<Time>,
+    next_directory_at: Option<Time>,
 }
 
-impl Roots {
+impl RootLinks {
     pub(super) fn are_known(&self) -> bool {
-        self.enquire_at.is_some()
+        self.next_directory_at.is_some()
     }
 
-    pub(super) fn hear(&mut self, directory: &Directory, base: &mut Base, now: Time) {
+    pub(super) fn handle_directory(&mut self, directory: &Directory, base: &mut PeerCore, now: Time) {
         if directory.is_unsettled && !self.are_known() {
-            base.feeds.await_strangers(now);
+            base.downstream.await_unreached(now);
         }
-        self.enquire_at = Some(now + if directory.is_unsettled { RETRY_AFTER } else { ENQUIRY_INTERVAL });
+        self.next_directory_at = Some(now + if directory.is_unsettled { RETRY_AFTER } else { DIRECTORY_INTERVAL });
         let roots = || directory.trees.iter().flat_map(|tree| &tree.roots);
         let listed: BTreeSet<NodeId> = roots().map(|root| root.id).collect();
         self.failures.retain(|id, _| listed.contains(id));
@@ -42,38 +42,41 @@ impl Roots {
             {
                 self.links.insert(link, (root.clone(), false));
                 if !self.failures.contains_key(&root.id) {
-                    base.feeds.add(link, None);
+                    base.downstream.add(link, None);
                 }
             }
         }
     }
 
-    pub(super) fn greeted(&mut self, link: LinkId, contact: Contact, base: &mut Base) {
+    pub(super) fn greeted(&mut self, link: LinkId, contact: Contact, base: &mut PeerCore) {
         self.failures.remove(&contact.id);
         self.links.insert(link, (contact, true));
-        if !base.feeds.has(link) {
-            base.feeds.add(link, None);
+        if !base.downstream.has(link) {
+            base.downstream.add(link, None);
         }
     }
 
-    pub(super) fn poll(&mut self, ended: &[(LinkId, Ending)], base: &mut Base, now: Time) {
-        for (link, ending) in ended {
+    pub(super) fn poll(&mut self, ended: &[(LinkId, CloseReason)], base: &mut PeerCore, now: Time) {
+        for (link, reason) in ended {
             let Some((contact, has_answered)) = self.links.remove(link) else { continue };
             if has_answered {
-                base.actions.extend((*ending == Ending::Silent).then_some(DriverAction::Unreachable(contact)));
+                base.actions.extend((*reason == CloseReason::Silent).then_some(DriverAction::Unreachable(contact)));
                 continue;
             }
             let failures = self.failures.entry(contact.id).or_default();
             *failures += 1;
             match failures {
-                1 => base.feeds.await_strangers(now),
+                1 => base.downstream.await_unreached(now),
                 2 => base.actions.push(DriverAction::Unreachable(contact)),
                 _ => continue,
             }
-            self.enquire_at = self.enquire_at.min(Some(now + RETRY_AFTER));
+            self.next_directory_at = self.next_directory_at.min(Some(now + RETRY_AFTER));
         }
-        if self.enquire_at.is_none_or(|at| at <= now) && !base.member.is_enquiring() && base.member.pass.is_some() {
-            base.member.enquire();
+        if self.next_directory_at.is_none_or(|at| at <= now)
+            && !base.member.awaits_directory()
+            && base.member.pass.is_some()
+        {
+            base.member.request_directory();
         }
     }
 }

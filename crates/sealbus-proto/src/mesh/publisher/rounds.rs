@@ -10,11 +10,11 @@ use sealbus_crypto::mesh::Signer;
 use sealbus_crypto::stack::Signers;
 use sealbus_model::{NodeId, StreamId, Time};
 
-use super::period::Period;
+use super::period::KeyPeriod;
 use crate::mesh::limits::HEARTBEAT;
 use crate::mesh::pseudonym::run_of;
-use crate::mesh::resend::{Body, Item, Stock};
-use crate::mesh::substream::Lane;
+use crate::mesh::resend::{BufferedContent, BufferedItem, ResendBuffer};
+use crate::mesh::substream::Substream;
 use crate::publish::limits::{CHUNK_OVERHEAD_BYTES, FULL_BATCH_BYTES, SIGNING_GAP};
 use crate::wire::mesh::{Ledger, Message, Signed};
 
@@ -24,7 +24,7 @@ const WINDOW_BYTES: usize = 8 << 20;
 const BATCH_BYTES: usize = 3 * FULL_BATCH_BYTES;
 /// Each chunk costs several hashes, so a busy run waits longer for a batch that is spread over many lanes. An event
 /// after a pause never waits.
-const GAP_PER_LANE: Duration = Duration::from_micros(150);
+const GAP_PER_SUBSTREAM: Duration = Duration::from_micros(150);
 const LONGEST_GAP: Duration = Duration::from_millis(15);
 /// A round with events ends at whichever comes first.
 const ROUND_BYTES: usize = 1 << 20;
@@ -93,48 +93,57 @@ impl Rounds {
     }
 
     /// Counts an event that the period has taken. `longest` is the most that one of its lanes has unsealed.
-    pub(super) fn accept(&mut self, bytes: usize, longest: usize, period: &mut Period, stock: &mut Stock, now: Time) {
+    pub(super) fn accept(
+        &mut self,
+        bytes: usize,
+        longest: usize,
+        period: &mut KeyPeriod,
+        buffer: &mut ResendBuffer,
+        now: Time,
+    ) {
         (self.accepted, self.unsealed_bytes) = (self.accepted + 1, self.unsealed_bytes + bytes);
         if self.unsealed_bytes >= BATCH_BYTES
             || longest >= FULL_BATCH_BYTES
-            || period.unsealed_lanes() >= MAX_CHUNKS / 2
+            || period.unsealed_substreams() >= MAX_CHUNKS / 2
         {
-            self.seal(period, stock, now);
+            self.seal(period, buffer, now);
         }
         if self.open_bytes >= ROUND_BYTES {
-            self.end_round(period, false, stock, now);
+            self.end_round(period, false, buffer, now);
         }
     }
 
     /// Returns how long until there is more to do.
-    pub(super) fn poll(&mut self, period: &mut Period, stock: &mut Stock, now: Time) -> Duration {
-        let gap = LONGEST_GAP.min(SIGNING_GAP + GAP_PER_LANE * period.unsealed_lanes().saturating_sub(1) as u32);
+    pub(super) fn poll(&mut self, period: &mut KeyPeriod, buffer: &mut ResendBuffer, now: Time) -> Duration {
+        let gap =
+            LONGEST_GAP.min(SIGNING_GAP + GAP_PER_SUBSTREAM * period.unsealed_substreams().saturating_sub(1) as u32);
         let wait = gap.saturating_sub(now.distance(self.header.sealed_at));
         if self.has_unsealed() && wait.is_zero() {
-            self.seal(period, stock, now);
+            self.seal(period, buffer, now);
         }
         let length = if self.has_open_events() { ROUND_TIME } else { HEARTBEAT };
         if now.distance(self.opened_at) >= length || self.header.number == 0 {
-            self.end_round(period, false, stock, now);
+            self.end_round(period, false, buffer, now);
         }
         if self.has_unsealed() { wait } else { HEARTBEAT }
     }
 
-    pub(super) fn end_round(&mut self, period: &mut Period, is_last: bool, stock: &mut Stock, now: Time) {
-        self.seal(period, stock, now);
+    pub(super) fn end_round(&mut self, period: &mut KeyPeriod, is_last: bool, buffer: &mut ResendBuffer, now: Time) {
+        self.seal(period, buffer, now);
         let (counts, sealed_at) = (period.take_counts(), now.max(self.header.sealed_at));
         let ledger = Ledger {
-            ticket: period.permit.signed.clone(),
+            ticket: period.held_ticket.signed.clone(),
             round: self.header.number,
             policy: period.policy,
             opened_at: std::mem::replace(&mut self.opened_at, sealed_at),
             sealed_at,
-            counts: counts.iter().map(|(lane, count)| (lane.number(), *count)).collect(),
-            lanes_from: period.first_lane,
+            counts: counts.iter().map(|(substream, count)| (substream.number(), *count)).collect(),
+            substreams_from: period.first_substream,
             is_last,
         };
-        let body = Body::Ledger { frame: Message::Ledger(Signed::new(&ledger, &self.signer)).encode(), sealed_at };
-        stock.push(self.item(counts.into_iter().map(|(lane, _)| lane).collect(), body, now));
+        let body =
+            BufferedContent::Ledger { frame: Message::Ledger(Signed::new(&ledger, &self.signer)).encode(), sealed_at };
+        buffer.push(self.item(counts.into_iter().map(|(substream, _)| substream).collect(), body, now));
         // Counting something for each bounds the queue, should a stream that blocks be held up for long.
         self.unacknowledged_bytes += 64;
         self.unacknowledged.push_back((self.accepted, std::mem::take(&mut self.open_bytes) + 64));
@@ -150,38 +159,38 @@ impl Rounds {
     }
 
     /// One batch, unless copies of a large event for many views need several.
-    fn seal(&mut self, period: &mut Period, stock: &mut Stock, now: Time) {
+    fn seal(&mut self, period: &mut KeyPeriod, buffer: &mut ResendBuffer, now: Time) {
         if std::mem::take(&mut self.unsealed_bytes) > 0 {
             (self.header.sealed_at, self.header.policy) = (now.max(self.header.sealed_at), period.policy);
             let (mut chunks, mut size) = (Vec::new(), 0);
-            for (chunk, lane) in period.seal(&self.header) {
+            for (chunk, substream) in period.seal(&self.header) {
                 let chunk_size = CHUNK_OVERHEAD_BYTES + chunk.ciphertext().map_or(0, Bytes::len);
                 if size + chunk_size > MAX_SEALED_BYTES && !chunks.is_empty() {
-                    self.sign(std::mem::take(&mut chunks), stock, now);
+                    self.sign(std::mem::take(&mut chunks), buffer, now);
                     size = 0;
                 }
                 if chunk.is_lost() {
                     self.first_loss = self.first_loss.or(Some(self.sealed));
                     self.lost += u64::from(chunk.header().count).div_ceil(period.views.len() as u64);
                 }
-                chunks.push((chunk, lane));
+                chunks.push((chunk, substream));
                 size += chunk_size;
             }
-            self.sign(chunks, stock, now);
+            self.sign(chunks, buffer, now);
         }
         self.sealed = self.accepted;
     }
 
-    fn sign(&mut self, chunks: Vec<(Chunk, Arc<Lane>)>, stock: &mut Stock, now: Time) {
-        let (chunks, lanes) = chunks.into_iter().unzip();
+    fn sign(&mut self, chunks: Vec<(Chunk, Arc<Substream>)>, buffer: &mut ResendBuffer, now: Time) {
+        let (chunks, substreams) = chunks.into_iter().unzip();
         let (Ok(encoded) | Err(encoded)) = Batch::sign(self.header, chunks, &self.signers);
         self.open_bytes += encoded.len();
         self.unacknowledged_bytes += encoded.len();
         let batch = Batch::decode(encoded).expect("it was made here, within the limits");
-        stock.push(self.item(lanes, Body::Batch(batch.into()), now));
+        buffer.push(self.item(substreams, BufferedContent::Batch(batch.into()), now));
     }
 
-    fn item(&self, lanes: Vec<Arc<Lane>>, body: Body, now: Time) -> Item {
-        Item { run: self.header.run, round: self.header.number, stocked_at: now, lanes, body }
+    fn item(&self, substreams: Vec<Arc<Substream>>, body: BufferedContent, now: Time) -> BufferedItem {
+        BufferedItem { run: self.header.run, round: self.header.number, buffered_at: now, substreams, body }
     }
 }

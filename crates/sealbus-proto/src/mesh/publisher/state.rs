@@ -8,36 +8,36 @@ use sealbus_crypto::stack::{Transforms, Unusable};
 use sealbus_model::mesh::Cell;
 use sealbus_model::{Rate, RunId, Time, View, ViewId};
 
-use super::capsules::{Permit, SealedCapsule};
-use super::period::Period;
-use super::roots::Roots;
+use super::capsules::{HeldTicket, SealedCapsule};
+use super::period::KeyPeriod;
+use super::roots::RootLinks;
 use super::rounds::Rounds;
-use crate::mesh::base::Base;
-use crate::mesh::rate_limit::Quota;
+use crate::mesh::base::PeerCore;
+use crate::mesh::rate_limit::RateLimiter;
 use crate::publish::ViewTally;
 use crate::wire::management::RunStage;
 use crate::wire::mesh::{Epoch, Nonce, Term};
 use crate::wire::snapshot::PublishRights;
 
 pub struct Source {
-    pub(super) base: Base,
+    pub(super) base: PeerCore,
     pub(super) salt: Nonce,
     pub(super) library: Option<Arc<dyn Library>>,
     pub(super) rights: PublishRights,
     pub(super) transforms: Result<Transforms, Unusable>,
     pub(super) rate: Option<Rate>,
-    pub(super) permits: BTreeMap<Epoch, Arc<Permit>>,
+    pub(super) tickets: BTreeMap<Epoch, Arc<HeldTicket>>,
     /// `None` until the first ticket.
-    pub(super) period: Option<Period>,
+    pub(super) period: Option<KeyPeriod>,
     /// Until when the period may take events. It takes none once a snapshot has outdated it.
     pub(super) period_until: Time,
     /// Capsules that have yet to get a lane.
     pub(super) spares: HashMap<(Term, Cell), SealedCapsule>,
     /// The cells that are to get capsules for the next epoch ahead of it.
     pub(super) busy_cells: Option<Vec<(usize, Cell)>>,
-    pub(super) quota: Quota,
+    pub(super) quota: RateLimiter,
     pub(super) rounds: Rounds,
-    pub(super) roots: Roots,
+    pub(super) roots: RootLinks,
     pub(super) tally: BTreeMap<ViewId, ViewTally>,
     pub(super) stage: RunStage,
     pub(super) ended_at: Option<Time>,
@@ -101,18 +101,24 @@ impl Source {
         if now < self.period_until && self.period.as_ref().is_some_and(|period| !period.is_full()) {
             return;
         }
-        let (member, stock) = (&self.base.member, &mut self.base.feeds.stock);
+        let (member, buffer) = (&self.base.member, &mut self.base.downstream.buffer);
         let epoch = member.facts.epochs_at(now).into_iter().next();
-        let found = epoch.and_then(|epoch| Some((self.permits.get(&epoch)?, member.facts.span(epoch)?)));
-        let (Some((permit, span)), Ok(transforms), None) = (found, &self.transforms, self.ended_at) else {
+        let found = epoch.and_then(|epoch| Some((self.tickets.get(&epoch)?, member.facts.span(epoch)?)));
+        let (Some((held_ticket, span)), Ok(transforms), None) = (found, &self.transforms, self.ended_at) else {
             return self.period_until = Time::MIN;
         };
-        self.period.iter_mut().for_each(|period| self.rounds.end_round(period, false, stock, now));
+        self.period.iter_mut().for_each(|period| self.rounds.end_round(period, false, buffer, now));
         let (views, rounds) = (&self.rights.views, self.rounds.header.number);
-        self.period =
-            Some(Period::new(permit.clone(), member.policy, views, transforms.clone(), self.period.as_ref(), rounds));
+        self.period = Some(KeyPeriod::new(
+            held_ticket.clone(),
+            member.policy,
+            views,
+            transforms.clone(),
+            self.period.as_ref(),
+            rounds,
+        ));
         (self.period_until, self.busy_cells) = (span.end, None);
-        self.spares.retain(|(term, _), _| term.epoch >= permit.ticket.epoch);
+        self.spares.retain(|(term, _), _| term.epoch >= held_ticket.ticket.epoch);
         for view in views {
             let fresh = ViewTally { id: view.id, is_reachable: false, events: 0, withheld: 0 };
             self.tally.entry(view.id).or_insert(fresh).is_reachable |= view.key.is_some();

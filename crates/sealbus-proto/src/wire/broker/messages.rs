@@ -43,12 +43,12 @@ pub struct Change {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ToSubscriber {
-    Event(Delivered),
+    Event(DeliveredEvent),
     Control(ControlMessage),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Delivered {
+pub struct DeliveredEvent {
     pub publisher: Arc<str>,
     pub run: RunId,
     /// The batch's number, and how many of its events this reader was granted before this one. It tells a repeat.
@@ -71,7 +71,7 @@ pub enum ControlMessage {
     Subscribed {
         has_earlier: bool,
     },
-    Notice(#[serde(with = "crate::wire::notice::NoticeForm")] Notice),
+    Notice(#[serde(with = "crate::wire::notice::NoticeDef")] Notice),
     /// It comes before any of that batch's events.
     Withdrawn(WithdrawnBatch),
     /// All that it covers has been sent before it.
@@ -96,10 +96,10 @@ pub struct WithdrawnBatch {
     pub lost_to: Option<u64>,
 }
 
-const WORD: u8 = 0;
+const CONTROL: u8 = 0;
 const EVENT: u8 = 1;
 
-impl Delivered {
+impl DeliveredEvent {
     pub fn encode(&self) -> Bytes {
         let (mut out, mut payload) = (vec![EVENT], Payload::default());
         payload.push(&self.event);
@@ -132,15 +132,15 @@ impl Delivered {
 
 impl ControlMessage {
     pub fn encode(&self) -> Bytes {
-        [vec![WORD], wire::encode(self)].concat().into()
+        [vec![CONTROL], wire::encode(self)].concat().into()
     }
 }
 
 impl ToSubscriber {
     pub fn decode(mut message: Bytes) -> Result<Self, BadMessage> {
         match message.try_get_u8() {
-            Ok(WORD) => wire::decode(&message).map(Self::Control),
-            Ok(EVENT) => Delivered::decode(message).map(Self::Event).ok_or(BadMessage),
+            Ok(CONTROL) => wire::decode(&message).map(Self::Control),
+            Ok(EVENT) => DeliveredEvent::decode(message).map(Self::Event).ok_or(BadMessage),
             _ => Err(BadMessage),
         }
     }

@@ -6,7 +6,7 @@ mod place;
 mod policy;
 
 pub use messages::{
-    Change, ControlMessage, Delivered, MAX_CHANGE_BYTES, MAX_FILTERS, MAX_FILTERS_BYTES, MAX_MESSAGE_BYTES,
+    Change, ControlMessage, DeliveredEvent, MAX_CHANGE_BYTES, MAX_FILTERS, MAX_FILTERS_BYTES, MAX_MESSAGE_BYTES,
     MAX_SUBSCRIPTIONS, Numbering, Opening, ToSubscriber, WithdrawnBatch, are_few_enough,
 };
 pub use mode::{BrokerMode, Served, Unserved};

@@ -7,7 +7,7 @@ use sealbus_model::{NodeId, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::data::Bookmark;
-use crate::wire::position::{Access, Position};
+use crate::wire::position::{InitialAccess, Position};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
@@ -24,7 +24,7 @@ pub(crate) type SealedRun = (Time, Bytes);
 pub struct Progress {
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,
     /// Only when it is for one subscriber.
-    pub(crate) access: Option<Access>,
+    pub(crate) access: Option<InitialAccess>,
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
     pub(crate) runs: Vec<(RunId, SealedRun)>,
     pub(crate) as_of: Time,

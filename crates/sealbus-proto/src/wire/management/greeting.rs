@@ -70,8 +70,7 @@ impl HandshakeError {
     /// `None` for zero, which means "go on".
     pub fn from_byte(byte: u8) -> Option<Self> {
         let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled];
-        (byte != 0)
-            .then(|| known.into_iter().find(|handshake_error| *handshake_error as u8 == byte).unwrap_or(Self::Version))
+        (byte != 0).then(|| known.into_iter().find(|error| *error as u8 == byte).unwrap_or(Self::Version))
     }
 }
 

@@ -12,4 +12,4 @@ pub use facts::{Entitlement, Epoch, GRACE, Generation, MeshFacts, MeshSettings, 
 pub use keys::{Answer, Directory, Issue, IssuedTicket, KeyRefusal, KeyRequest, Question, Tree, VirtualPeerKeys, Wish};
 pub use peers::{Announcement, Frame, Ledger, MAX_GREETING_BYTES, Message, Sieve, Verdict, Want};
 pub use report::{Counters, PeerReport, VirtualPeerReport};
-pub use signed::{Application, Claim, Doubt, Licence, Pass, Signed, Statement, Ticket, Token, mark};
+pub use signed::{Application, Claim, Licence, Pass, Rejection, Signed, Statement, Ticket, Token, mark};

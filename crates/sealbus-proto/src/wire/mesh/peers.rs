@@ -42,7 +42,8 @@ pub enum Message {
     /// To a child of a crowded parent: a sibling that may cover it.
     Consider(Contact),
     /// To a parent or a publisher: how many peers the sender speaks for, and how many rounds of each run all have.
-    Standing {
+    #[serde(rename = "Standing")]
+    Ack {
         weight: u32,
         rounds: Vec<(RunId, u64)>,
     },
@@ -102,7 +103,8 @@ pub struct Ledger {
     /// The lanes that had events in it, and how many.
     pub counts: Vec<(u32, u32)>,
     /// No later round has an earlier lane.
-    pub lanes_from: u32,
+    #[serde(rename = "lanes_from")]
+    pub substreams_from: u32,
     pub is_last: bool,
 }
 

@@ -87,7 +87,7 @@ impl Statement for Token {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Rejection {
     /// No honest peer would have sent it.
     Forged,
     /// It has expired, or is denied.
@@ -101,17 +101,17 @@ pub fn mark(right: &Secret, peer: NodeId) -> Digest {
 }
 
 impl MeshFacts {
-    pub fn check<T>(&self, signed: &Signed<Claim<T>>, stream: StreamId, now: Time) -> Result<Claim<T>, Doubt>
+    pub fn check<T>(&self, signed: &Signed<Claim<T>>, stream: StreamId, now: Time) -> Result<Claim<T>, Rejection>
     where
         Claim<T>: Statement,
     {
-        let claim = signed.unverified().filter(|claim| claim.stream == stream).ok_or(Doubt::Forged)?;
+        let claim = signed.unverified().filter(|claim| claim.stream == stream).ok_or(Rejection::Forged)?;
         let is_later = self.generations.last().is_none_or(|newest| newest.number < claim.epoch.generation);
         match self.generation(claim.epoch.generation) {
-            None if is_later => Err(Doubt::Early),
-            Some(generation) if !signed.is_by(&generation.verifier) => Err(Doubt::Forged),
+            None if is_later => Err(Rejection::Early),
+            Some(generation) if !signed.is_by(&generation.verifier) => Err(Rejection::Forged),
             Some(_) if now < claim.expires_at && !self.denies(&claim) => Ok(claim),
-            _ => Err(Doubt::Ended),
+            _ => Err(Rejection::Ended),
         }
     }
 

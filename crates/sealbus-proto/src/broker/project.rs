@@ -10,11 +10,11 @@ use sealbus_model::rate::{Thinning, tick_at};
 use sealbus_model::{Event, NodeName, Parsed, Rate, RoleName, Time, View, ViewId, share};
 
 use crate::subscribe::{Notice, Received};
-use crate::wire::broker::{BrokerPolicy, Delivered, Numbering};
+use crate::wire::broker::{BrokerPolicy, DeliveredEvent, Numbering};
 
 /// For the events of one batch, in their order.
-pub(super) struct Transformer<'a> {
-    broker_policy: &'a BrokerPolicy,
+pub(super) struct Projector<'a> {
+    policy: &'a BrokerPolicy,
     header: BatchHeader,
     view: (ViewId, &'a View),
     /// The view that the reader holds now, which decides what it calls publishers.
@@ -25,7 +25,7 @@ pub(super) struct Transformer<'a> {
     granted: u32,
 }
 
-pub(super) struct Granted<'a> {
+pub(super) struct ProjectedEvent<'a> {
     pub(super) event: Cow<'a, Event>,
     pub(super) sealed_at: Time,
     original: &'a Received,
@@ -35,17 +35,17 @@ pub(super) struct Granted<'a> {
     declared_rate: Option<Rate>,
 }
 
-impl<'a> Transformer<'a> {
+impl<'a> Projector<'a> {
     pub(super) fn new(
-        broker_policy: &'a BrokerPolicy,
+        policy: &'a BrokerPolicy,
         header: BatchHeader,
         (present, view): (ViewId, ViewId),
         foreign: Option<&'a (NodeName, BTreeSet<RoleName>)>,
     ) -> Option<Self> {
         Some(Self {
-            broker_policy,
+            policy,
             header,
-            view: (view, broker_policy.views.get(&view)?),
+            view: (view, policy.views.get(&view)?),
             present,
             publisher: None,
             foreign,
@@ -53,18 +53,17 @@ impl<'a> Transformer<'a> {
         })
     }
 
-    pub(super) fn project(&mut self, original: &'a Received) -> Option<Granted<'a>> {
-        let stream = &self.broker_policy.stream;
-        let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.broker_policy.pseudonym_keys);
+    pub(super) fn project(&mut self, original: &'a Received) -> Option<ProjectedEvent<'a>> {
+        let stream = &self.policy.stream;
+        let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.policy.pseudonym_keys);
         let needs_share = stream.broker.is_some_and(|mode| mode.shares_per_event);
         let reader = self.foreign.map(|(name, roles)| (name, roles));
         let (id, view) = self.view;
         let event = share::apply(&original.event, view.project(&parsed)?, reader, needs_share)?;
         self.granted += 1;
-        let publisher =
-            self.publisher.get_or_insert_with(|| label(self.broker_policy, self.present, &original.publisher));
+        let publisher = self.publisher.get_or_insert_with(|| label(self.policy, self.present, &original.publisher));
         let is_whole = self.foreign.is_none() && view.is_full();
-        Some(Granted {
+        Some(ProjectedEvent {
             publisher: publisher.clone(),
             event,
             sealed_at: self.header.sealed_at,
@@ -76,7 +75,7 @@ impl<'a> Transformer<'a> {
     }
 }
 
-impl Granted<'_> {
+impl ProjectedEvent<'_> {
     pub(super) fn is_selected_at(&self, rate: Rate) -> bool {
         let selects = |(declared, time)| Thinning::new(declared, rate).selects(tick_at(declared, time));
         self.declared_rate.zip(self.original.event.time()).is_some_and(selects)
@@ -84,20 +83,21 @@ impl Granted<'_> {
 
     pub(super) fn encode(&self) -> Bytes {
         let (publisher, event) = (self.publisher.clone(), self.event.clone().into_owned());
-        Delivered { publisher, run: self.original.run, order: self.order, numbering: self.numbering, event }.encode()
+        DeliveredEvent { publisher, run: self.original.run, order: self.order, numbering: self.numbering, event }
+            .encode()
     }
 }
 
 /// What a reader of this view calls the publisher.
-pub(super) fn label(broker_policy: &BrokerPolicy, view: ViewId, publisher: &Arc<str>) -> Arc<str> {
-    match broker_policy.views.get(&view).and_then(View::labelling_grant) {
-        Some(grant) => broker_policy.pseudonym_keys.label(grant, publisher).into(),
+pub(super) fn label(policy: &BrokerPolicy, view: ViewId, publisher: &Arc<str>) -> Arc<str> {
+    match policy.views.get(&view).and_then(View::labelling_grant) {
+        Some(grant) => policy.pseudonym_keys.label(grant, publisher).into(),
         None => publisher.clone(),
     }
 }
 
 /// Without the numbers, which count events that the reader may not be granted.
-pub(super) fn blurred(notice: &Notice) -> Notice {
+pub(super) fn without_numbers(notice: &Notice) -> Notice {
     match notice.clone() {
         Notice::Gap { publisher, run, .. } => Notice::Gap { publisher, run, missing: None },
         Notice::CannotOpen { fault, .. } => Notice::Rejected { fault },
