@@ -1,4 +1,5 @@
-//! Frames between a broker and a subscriber. Together they carry a stream of messages, each after its length.
+//! Cells: the frames between a broker and a subscriber. Together they carry a stream of messages, each after its
+//! length.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use sealbus_model::limits::MAX_FILTER_BYTES;
@@ -7,10 +8,10 @@ use crate::wire::broker::Opening;
 use crate::wire::data::{CELL, Down};
 use crate::wire::{self, BadMessage};
 
-/// The frame's type, and how much of it is used.
+/// The size of a cell's header, which gives its type and how much of it is used.
 pub(super) const HEAD_BYTES: usize = 5;
 
-/// Padded to `size`, if that is more.
+/// Encodes a cell, padded to `size` if that is more.
 pub(super) fn frame(content: &[u8], size: usize) -> Bytes {
     let mut frame = Vec::with_capacity(size.max(HEAD_BYTES + content.len()));
     frame.put_u8(CELL);
@@ -20,7 +21,8 @@ pub(super) fn frame(content: &[u8], size: usize) -> Bytes {
     frame.into()
 }
 
-/// It travels whole, ahead of any cells. Its length is the same for any one filter, or several as long together.
+/// Encodes an opening as one cell, which goes ahead of all others. It is padded to the same length for any one filter,
+/// or for several as long together.
 pub fn encode_opening(opening: &Opening) -> Bytes {
     let (whole, place) = (wire::encode(opening), wire::encode(&opening.place).len());
     frame(
@@ -34,19 +36,19 @@ pub fn decode_opening(frame: Bytes) -> Result<Opening, BadMessage> {
     wire::decode(&content)
 }
 
-/// Puts messages together again.
+/// The buffer that joins cells into messages.
 pub struct Inbox {
     partial: BytesMut,
     limit: usize,
 }
 
 impl Inbox {
-    /// `limit` is on one message.
+    /// Makes an empty buffer. `limit` is the largest message that it accepts.
     pub fn new(limit: usize) -> Self {
         Self { partial: BytesMut::new(), limit }
     }
 
-    /// The messages that this frame completes.
+    /// Takes a cell, and returns the messages that it completes.
     pub fn handle(&mut self, frame: Down) -> Result<Vec<Bytes>, BadMessage> {
         let Down::Cell(content) = frame else { return Err(BadMessage) };
         self.partial.extend_from_slice(&content);

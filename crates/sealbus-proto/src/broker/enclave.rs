@@ -11,13 +11,15 @@ use crate::wire::attest::{BrokerKeys, Claim, Configuration, Platform, Provisioni
 use crate::wire::enrol::Identity;
 use crate::wire::snapshot::Snapshot;
 
+/// The secrets of one broker process, and its check on the provisioning bundles that reach it through its host.
 pub struct Enclave {
-    /// That of the home, with keys that are never stored.
+    /// The home's identity, but with new keys that are never stored.
     identity: Identity,
     platform: Platform,
-    /// The first that it was told. If the host made that up, no real authority will certify this process.
+    /// The first key for bundles that the process was given. If the host made that up, no real authority will certify
+    /// this process.
     authority: Option<BundleVerifier>,
-    /// When the newest charter was issued.
+    /// When the newest bundle was issued.
     signed_time: Time,
 }
 
@@ -35,12 +37,13 @@ impl Enclave {
         &self.identity
     }
 
-    /// The present is no earlier than this, whatever the host's clock says.
+    /// When the newest bundle was issued. The present is no earlier than this, whatever the host's clock says.
     pub fn signed_time(&self) -> Time {
         self.signed_time
     }
 
-    /// What to bind into evidence, in answer to the briefing's challenge.
+    /// The claim to bind into evidence, in answer to the authority's challenge. `None` until there is a challenge, and
+    /// a key for bundles.
     pub fn claim(&self, provisioning: &Provisioning) -> Option<Claim> {
         let Identity { id, certificate_key, mailbox, .. } = &self.identity;
         Some(Claim {
@@ -51,7 +54,7 @@ impl Enclave {
         })
     }
 
-    /// The charter inside a snapshot that came by way of the host, or else a snapshot that allows nothing.
+    /// Returns the bundle inside a snapshot that came by way of the host, or else a snapshot that allows nothing.
     pub fn admit(&mut self, outer: &Snapshot, now: Time) -> Snapshot {
         let provisioning = outer.config.provisioning.as_deref();
         self.authority = self.authority.take().or(provisioning.map(|provisioning| provisioning.authority.clone()));
@@ -61,7 +64,8 @@ impl Enclave {
         snapshot
     }
 
-    /// An older charter is never taken after a newer one, so the host cannot bring back a revoked member.
+    /// Verifies and decrypts a bundle. An older one is never taken after a newer one, so the host cannot bring back a
+    /// revoked member.
     fn open(&mut self, sealed: &SealedBundle, now: Time) -> Option<Snapshot> {
         self.authority.as_ref()?.verify(&wire::encode(&sealed.wrapped), &sealed.signature).ok()?;
         let padded = self.identity.mailbox.open(&sealed.wrapped, self.identity.id.as_bytes()).ok()?;

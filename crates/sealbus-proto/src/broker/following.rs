@@ -1,4 +1,7 @@
 //! A subscriber's side of broker mode. It trusts the broker, and only drops what a reconnection brings again.
+//!
+//! A driver sends [`Following::place`] in each opening, and passes each of the broker's messages to
+//! [`Following::handle`], which returns what to deliver.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,10 +16,11 @@ use crate::wire::notice::StoredNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
 
-/// Runs beyond those of the place, which a broker could otherwise add for ever.
+/// The most runs in `delivered`, past which those that the place has forgotten are dropped. A broker could otherwise
+/// add runs for ever.
 const MAX_RUNS: usize = 65_536;
 
-/// It is also the durable cursor.
+/// The state of a subscription to a broker. A durable subscription saves it as its cursor.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Following {
     place: Place,
@@ -25,7 +29,7 @@ pub struct Following {
     /// For each run, the view of the last event that was delivered.
     #[serde(default)]
     views: BTreeMap<RunId, ViewId>,
-    /// Those of `review` that `next_notice` has yet to give.
+    /// The notices from `review` that `next_notice` has yet to return.
     #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
     unreported: VecDeque<StoredNotice>,
     /// The policy version of the last narrowing that it has reported.
@@ -54,8 +58,9 @@ impl Following {
         &self.place
     }
 
-    /// Makes notices for the runs that ended before `due`, and of which the broker has said nothing. Its own list of runs
-    /// comes through its host, which can withhold it. `has_all` says that the broker has claimed to have sent all.
+    /// Makes notices for the runs that ended before `due`, and of which the broker has said nothing. The broker's own
+    /// list of runs comes through its host, which can withhold it. `has_all` says that the broker has claimed to have
+    /// sent all.
     pub fn review(&mut self, rights: &ReadRights, home: &Domain, due: Time, has_all: bool) {
         let notice = |listed: &ListedRun| {
             let is_owed = listed.ended_at.is_some_and(|at| at < due) && self.place.lacks(listed);
@@ -69,11 +74,13 @@ impl Following {
         self.unreported.extend(rights.runs.iter().filter_map(notice).map(StoredNotice));
     }
 
+    /// Returns the next notice that `review` has made.
     pub fn next_notice(&mut self) -> Option<Notice> {
         self.unreported.pop_front().map(|kept| kept.0)
     }
 
-    /// `owner` is the stream's domain, from which the broker names publishers, and `home` this member's.
+    /// Takes a message from the broker, and returns what to deliver, if anything. `owner` is the stream's domain, from
+    /// which the broker names publishers, and `home` is this member's.
     pub fn handle(
         &mut self,
         message: ToSubscriber,
@@ -97,7 +104,7 @@ impl Following {
                     && index < u32::MAX
                     && self.views.get(&one.run).is_some_and(|earlier| *earlier != view)
                 {
-                    // The batch has come again in another view, whose places say nothing of what was delivered.
+                    // The batch has come again in another view, whose event indexes say nothing of what was delivered.
                     self.delivered.insert(one.run, ((batch, u32::MAX), next));
                     return Ok(Some(Delivery::Notice(Notice::AccessInterrupted {})));
                 }
@@ -140,7 +147,8 @@ impl Following {
         }
     }
 
-    /// A batch that was delivered whole is not wanted in another view. Any other may be a loss.
+    /// Handles a batch in a withdrawn view. If it was delivered whole, it is not wanted again in another view.
+    /// Otherwise it may be a loss, and this returns the notice.
     fn skip_withdrawn(&mut self, batch: WithdrawnBatch) -> Option<Notice> {
         let is_same_view = self.views.get(&batch.run) == Some(&batch.view);
         if let Some(((number, index), _)) = self.delivered.get_mut(&batch.run) {

@@ -1,12 +1,13 @@
-//! TODO
+//! The broker's access to its stream's log.
 
 use std::ops::DerefMut;
 
 use crate::log::Disk;
 use crate::relay::StreamRelay;
 
-/// The stream's log, which publishers write meanwhile. It is held only for an instant at a time.
+/// A handle to the stream's log, which publishers write while the broker reads.
 pub trait Log {
     type Disk: Disk;
+    /// Locks the log. The broker keeps the guard only for an instant at a time.
     fn hold(&self) -> impl DerefMut<Target = StreamRelay<Self::Disk>>;
 }

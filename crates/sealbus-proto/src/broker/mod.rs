@@ -1,8 +1,16 @@
-//! The trusted core of a broker, for one stream. It opens what the log holds, projects it by grant, and only then
-//! matches it.
+//! The trusted core of a broker, for one stream. It opens what the log holds, cuts each event down to a subscriber's
+//! grant, and only then matches it.
 //!
-//! The log is a relay's, and lies on the host's disk, so it is read as any subscriber would read a relay. The core has
-//! no socket or clock. Requests come in as calls, and all that it sends goes into each subscription's [`Outbox`].
+//! The log is a relay's, and lies on the host's disk, so it is read as any subscriber would read a relay. One shared
+//! *scan* reads new batches for all the *live* subscriptions, and each subscription that is *behind* has a scan of its
+//! own.
+//!
+//! The inputs of [`Broker`] are the log, provisioning bundles (which an [`Enclave`] opens), and subscribers' messages.
+//! All its output goes into each subscription's [`Outbox`]. A driver passes messages to the `handle_*` methods, calls
+//! [`Broker::step`] until it finds nothing to do, calls [`Broker::handle_tick`] on a timer, and sends what
+//! [`Outbox::take`] returns.
+//!
+//! [`Following`] is the subscriber's end, and [`Relaying`] serves a subscription to another domain's stream.
 
 pub mod cells;
 mod enclave;
@@ -40,25 +48,29 @@ use crate::wire::snapshot::Snapshot;
 /// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const SHAPED_PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
-/// Batches that one scan reads before another has a turn.
+/// How many batches one scan reads before another has a turn.
 const BATCHES_PER_TURN: usize = 16;
 
+/// The state machine of one stream at a broker.
 pub struct Broker {
     context: ScanContext,
     table: Table,
-    /// Reads the present, for all the subscriptions in `live`.
+    /// The scan that reads new batches, for all the subscriptions in `live`.
     shared: Scan,
-    /// Each with what it knew when it joined that the shared scan did not.
+    /// The subscriptions that the shared scan serves, each with the part of its position that the shared scan lacked
+    /// when it joined.
     live: BTreeMap<SubscriptionId, Position>,
-    /// Those in `live` that know of a run which the shared scan has never seen.
+    /// The subscriptions in `live` that know of a run which the shared scan has never seen.
     with_own_runs: Vec<SubscriptionId>,
+    /// The subscriptions that have scans of their own.
     behind: BTreeMap<SubscriptionId, Scan>,
+    /// The subscription in `behind` that had the last turn.
     last_served: SubscriptionId,
     reported_at: Time,
 }
 
 impl Broker {
-    /// `own` is the broker's id, and `charter` must hold `mandate`.
+    /// Begins to serve a stream. `own` is the broker's id, and `bundle` must hold `policy`.
     pub fn open(
         own: NodeId,
         bundle: &Arc<Snapshot>,
@@ -80,6 +92,7 @@ impl Broker {
         })
     }
 
+    /// Applies a new provisioning bundle, and ends the subscriptions that it no longer allows.
     pub fn update(&mut self, bundle: &Arc<Snapshot>, policy: &Arc<BrokerPolicy>, log: &impl Log, now: Time) {
         (self.context.bundle, self.context.policy) = (bundle.clone(), policy.clone());
         self.table.set_policy(policy.clone());
@@ -87,7 +100,8 @@ impl Broker {
         self.scans().for_each(|scan| scan.update(bundle, false));
     }
 
-    /// Call this once a charter is in effect that was asked for after `has_new_question` was last true.
+    /// Checks again the batches that wait for the authority. Call this once a bundle is in effect that was asked for
+    /// after `has_new_question` was last true.
     pub fn handle_answer(&mut self) {
         let bundle = self.context.bundle.clone();
         self.scans().for_each(|scan| scan.update(&bundle, true));
@@ -98,8 +112,8 @@ impl Broker {
         self.scans().map(Scan::has_new_question).fold(false, |any, new| any | new)
     }
 
-    /// `parties` are the peer, which is the member or a broker that speaks for it, and the member. A refusal goes into
-    /// the outbox.
+    /// Begins a subscription. `parties` are the connection's peer, which is the member or a broker acting for it, and
+    /// the member. A refusal goes into the outbox.
     pub fn handle_opening(
         &mut self,
         id: SubscriptionId,
@@ -115,6 +129,7 @@ impl Broker {
         }
     }
 
+    /// Changes a subscription's filters, and confirms or refuses that in its outbox.
     pub fn handle_change(&mut self, id: SubscriptionId, change: Change, log: &impl Log) {
         match (self.table.change(id, change.filters), self.table.outbox(id)) {
             (Ok(()), Some(outbox)) => outbox.push_control(&ControlMessage::Applied { request: change.request }),
@@ -123,6 +138,7 @@ impl Broker {
         }
     }
 
+    /// Forgets a subscription.
     pub fn handle_closed(&mut self, id: SubscriptionId, log: &impl Log) {
         self.table.remove(id);
         self.live.remove(&id);
@@ -130,7 +146,8 @@ impl Broker {
         self.behind.remove(&id).into_iter().for_each(|scan| scan.close(log));
     }
 
-    /// Does a little of what there is to do, and returns whether it found anything. After an error, `close` it.
+    /// Reads and delivers a few batches, and returns whether there was anything to do. After an error, `close` the
+    /// broker.
     pub fn step(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         let mut has_worked = false;
         for _ in 0..BATCHES_PER_TURN {
@@ -155,7 +172,7 @@ impl Broker {
         Ok(has_worked)
     }
 
-    /// Call this a few times a second.
+    /// Notices silence and expiry, and reports progress to subscribers. Call this a few times a second.
     pub fn handle_tick(&mut self, log: &impl Log, now: Time) {
         let is_shaped = self.table.shape().is_some();
         self.scans().for_each(|scan| scan.handle_tick(log, now));
@@ -170,12 +187,13 @@ impl Broker {
         }
     }
 
+    /// Ends every subscription with this refusal.
     pub fn close(mut self, refusal: RelayError, log: &impl Log) {
         self.table.ids().into_iter().for_each(|id| self.refuse(id, refusal, log));
         self.shared.close(log);
     }
 
-    /// How many subscriptions share the one reading of the present.
+    /// How many subscriptions the shared scan serves.
     pub fn live_subscriptions(&self) -> usize {
         self.live.len()
     }
@@ -224,7 +242,7 @@ impl Broker {
         filled.into_iter().for_each(|id| self.detach(id, log, now));
     }
 
-    /// Returns whether there was anything to do.
+    /// Gives one subscription's own scan a turn. Returns whether there was anything to do.
     fn serve_behind(&mut self, id: SubscriptionId, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         let Some(outbox) = self.table.outbox(id).cloned() else { return Ok(false) };
         for turn in 0..BATCHES_PER_TURN {
@@ -233,14 +251,15 @@ impl Broker {
                 self.join_live(id, log, now);
                 return Ok(true);
             }
-            // It waits for the shared scan, since it can yield to that only where both stand.
+            // A scan never passes the shared one, since the two can merge only at the same offset.
             if !scan.fetch(log, now)? || scan.would_pass(&self.shared) {
                 return Ok(turn > 0);
             }
             let output = scan.advance(now);
             self.table.deliver_to(id, &output);
             if let Some(milestone) = &output.milestone {
-                // Even through an overflow, or a durable subscriber would meet the same one every time.
+                // This progress is sent even if the outbox overflows, or a durable subscriber would meet the same
+                // overflow every time.
                 let progress = scan.progress(&self.context, true, now);
                 progress.iter().chain([milestone]).for_each(|message| outbox.push_control(message));
             } else if output.has_notice() {
@@ -262,7 +281,7 @@ impl Broker {
         self.table.set_live(id, true);
     }
 
-    /// A subscription that cannot keep up reads the log at its own pace, and delays nobody.
+    /// Moves a live subscription to a scan of its own, so that it reads the log at its own pace and delays nobody.
     fn detach(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
         let Some((own, access)) = self.live.remove(&id).zip(self.table.access(id)) else { return };
         self.with_own_runs.retain(|other| *other != id);
@@ -274,7 +293,8 @@ impl Broker {
         }
     }
 
-    /// Only one who has read the earlier part of a run can tell whether its next batch leaves a gap.
+    /// Detaches the subscriptions that know the next batch's run, if the shared scan does not. Only a scan that has
+    /// read the earlier part of a run can tell whether its next batch leaves a gap.
     fn detach_those_that_know_the_run(&mut self, log: &impl Log, now: Time) {
         let next = (!self.with_own_runs.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
         let Some(header) = next else { return };

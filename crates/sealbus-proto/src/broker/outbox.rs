@@ -1,4 +1,4 @@
-//! What waits to be sent on one connection.
+//! The queue of messages from a broker to one subscriber.
 //!
 //! Without a shape, a full outbox holds up whatever fills it. With one it must hold up nothing, since the host would
 //! see that, so it drops what does not fit and says so in the stream itself.
@@ -16,33 +16,35 @@ use crate::subscribe::Notice;
 use crate::wire::broker::ControlMessage;
 use crate::wire::data::RelayError;
 
-/// Without a shape: the log is read for a subscription while it has less than this waiting, and a live one is set
-/// apart when it has four times as much.
+/// The queue's working size when there is no shape. The log is read for a subscription while it has less than this
+/// waiting, and a live one is detached when it has four times as much.
 const ROOM_BYTES: usize = 256 << 10;
-/// With a shape: how much may wait, as time and at most.
+/// How much may wait when there is a shape, as sending time. [`MAX_SHAPED_BYTES`] caps it.
 const SHAPED_BACKLOG: Duration = Duration::from_secs(30);
 const MAX_SHAPED_BYTES: usize = 16 << 20;
 const LENGTH_BYTES: usize = 4;
-/// Answers that may wait. Only a peer that asks and never reads has so many.
+/// The most messages that may wait and cannot be dropped. Only a peer that asks and never reads has so many.
 const MAX_ANSWERS: usize = 1024;
 
-/// Clones share it.
+/// A handle to the messages that wait to be sent on one connection. Clones share the queue.
 #[derive(Clone)]
 pub struct Outbox(Arc<Mutex<OutboxQueue>>);
 
+/// The state behind an [`Outbox`].
 #[derive(Default)]
 struct OutboxQueue {
     shape: Option<Shape>,
-    /// The rest of the message that is being sent, and of its length.
+    /// The unsent parts of the current message's length, and of the message itself.
     begun: [Bytes; 2],
-    /// Each with whether it is an answer.
+    /// The waiting messages, each with whether it counts towards [`MAX_ANSWERS`].
     messages: VecDeque<(Bytes, bool)>,
     bytes: usize,
     answers: usize,
     is_dropping: bool,
     is_refused: bool,
+    /// The task that waits for something to send.
     sender: Option<Waker>,
-    /// Whatever waits for room.
+    /// The task that waits for room.
     filler: Option<Waker>,
 }
 
@@ -51,7 +53,7 @@ impl Outbox {
         Self(Arc::new(Mutex::new(OutboxQueue { shape, ..OutboxQueue::default() })))
     }
 
-    /// For what must not be dropped.
+    /// Queues a message that must not be dropped.
     pub fn push(&self, message: Bytes) {
         let mut queue = self.queue();
         queue.push(message, true);
@@ -65,6 +67,7 @@ impl Outbox {
         self.push(message.encode());
     }
 
+    /// Queues a message, or drops it if a shaped queue is full. The first drop queues a gap notice.
     pub(super) fn offer(&self, message: Bytes) {
         let mut queue = self.queue();
         let is_full = queue.is_full();
@@ -80,7 +83,7 @@ impl Outbox {
         }
     }
 
-    /// Nothing more is sent, of what was waiting either.
+    /// Replaces all that is waiting with a refusal. Nothing is sent after that.
     pub fn refuse(&self, refusal: RelayError) {
         let mut queue = self.queue();
         if !queue.is_refused {
@@ -94,6 +97,7 @@ impl Outbox {
         self.queue().is_refused
     }
 
+    /// Whether more of the log should be read for this subscription.
     pub fn has_room(&self) -> bool {
         let queue = self.queue();
         queue.shape.is_some() || queue.bytes < ROOM_BYTES
@@ -104,17 +108,18 @@ impl Outbox {
         self.queue().is_full()
     }
 
+    /// Whether an unshaped subscription is too slow to stay live.
     pub(super) fn is_overfull(&self) -> bool {
         let queue = self.queue();
         queue.shape.is_none() && queue.bytes >= 4 * ROOM_BYTES
     }
 
-    /// `filler` is woken whenever sending makes room where there was none.
+    /// Sets the waker that is woken whenever sending makes room where there was none.
     pub fn set_filler(&self, filler: &Waker) {
         self.queue().filler = Some(filler.clone());
     }
 
-    /// Without a shape: ready once `take` has something.
+    /// Is ready once `take` has something. It is for a connection without a shape.
     pub fn poll_waiting(&self, context: &Context<'_>) -> Poll<()> {
         let mut queue = self.queue();
         if !queue.messages.is_empty() || !queue.begun[1].is_empty() {
@@ -124,7 +129,7 @@ impl Outbox {
         Poll::Pending
     }
 
-    /// The next frame, which may hold nothing. With a shape, its size is always the same.
+    /// Returns the next cell, which may hold nothing. With a shape, its size is always the same.
     pub fn take(&self) -> Bytes {
         let mut queue = self.queue();
         let (size, had_room) = (queue.shape.map(Shape::cell_bytes), queue.bytes < ROOM_BYTES);
@@ -158,7 +163,7 @@ impl Outbox {
 impl OutboxQueue {
     fn is_full(&self) -> bool {
         let limit = self.shape.map(|shape| shape.bytes_in(SHAPED_BACKLOG).min(MAX_SHAPED_BYTES));
-        // Going on only at half keeps the notices few.
+        // Dropping goes on until the queue is half empty, which keeps the gap notices few.
         limit.is_some_and(|limit| self.bytes >= if self.is_dropping { limit / 2 } else { limit })
     }
 

@@ -1,4 +1,4 @@
-//! TODO
+//! Making, applying and opening the saved position of a broker's subscriber. `wire/broker/place.rs` defines its data.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,19 +11,21 @@ use crate::wire::broker::{Place, Progress, SealedRun};
 use crate::wire::position::{InitialAccess, Position, RunPosition};
 use crate::wire::snapshot::ListedRun;
 
-/// Past this many the oldest is forgotten, and the place then begins after it.
+/// The most runs in a place. Past this many the oldest is forgotten, and the place then begins after it.
 const MAX_RUNS: usize = 16_384;
-/// Other publishers may well have events on their way from this long ago.
+/// The age within which forgetting a run may skip events, since other publishers may well have some on their way from
+/// then.
 const RECENT: Duration = Duration::from_secs(3600);
 const MAX_REPORTED_ABSENT: usize = 4096;
 
 impl Place {
-    /// `start` is a position that has read nothing.
+    /// Makes a place from a position that has read nothing.
     pub fn new(start: Position) -> Self {
         Self { position: start, runs: BTreeMap::new() }
     }
 
-    /// Returns the runs that it has forgotten, and whether one was so recent that other events may be skipped for it.
+    /// Applies an update. Returns the runs that it has forgotten, and whether one was so recent that other events may
+    /// be skipped for it.
     pub fn apply(&mut self, progress: Progress) -> (Vec<RunId>, bool) {
         let position = &mut self.position;
         (position.bookmarks, position.access) = (progress.bookmarks, progress.access.or(position.access));
@@ -53,7 +55,8 @@ impl Place {
             && !reported_absent.contains(&(listed.run, true))
     }
 
-    /// Returns whether this is news.
+    /// Records that a notice names this run, as a gap if `is_lost`. Returns whether no such notice has been given
+    /// before.
     pub(super) fn note_absent(&mut self, run: RunId, is_lost: bool) -> bool {
         self.position.reported_absent.insert((run, is_lost))
     }
@@ -62,7 +65,7 @@ impl Place {
         self.runs.contains_key(&run)
     }
 
-    /// A run that does not open is left out, and so is judged as one that has not been seen.
+    /// Decrypts the place into a position. A run that does not open is left out, and so counts as never seen.
     pub(super) fn open(mut self, envelope: &Envelope, access: InitialAccess) -> Position {
         self.position.publishers.clear();
         self.position.unreported.clear();
@@ -79,7 +82,8 @@ impl Place {
 }
 
 impl Progress {
-    /// From `before` to `after`. `None` if nothing has moved.
+    /// The update from `before` to `after`, or `None` if nothing has moved. `is_own` says that it is for one
+    /// subscriber, and `memory` is how long runs are remembered.
     pub(super) fn between(
         before: &Position,
         after: &Position,

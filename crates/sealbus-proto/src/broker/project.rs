@@ -12,7 +12,7 @@ use sealbus_model::{Event, NodeName, Parsed, Rate, RoleName, Time, View, ViewId,
 use crate::subscribe::{Notice, Received};
 use crate::wire::broker::{BrokerPolicy, DeliveredEvent, Numbering};
 
-/// For the events of one batch, in their order.
+/// The projection of one batch's events into one view. It must be given them in their order.
 pub(super) struct Projector<'a> {
     policy: &'a BrokerPolicy,
     header: BatchHeader,
@@ -22,9 +22,11 @@ pub(super) struct Projector<'a> {
     /// What the reader calls this batch's publisher, once an event has needed that.
     publisher: Option<Arc<str>>,
     foreign: Option<&'a (NodeName, BTreeSet<RoleName>)>,
+    /// How many of the batch's events the reader has been granted so far.
     granted: u32,
 }
 
+/// An event as one reader may see it.
 pub(super) struct ProjectedEvent<'a> {
     pub(super) event: Cow<'a, Event>,
     pub(super) sealed_at: Time,
@@ -53,6 +55,7 @@ impl<'a> Projector<'a> {
         })
     }
 
+    /// Returns what the reader may see of the event. `None` if that is nothing.
     pub(super) fn project(&mut self, original: &'a Received) -> Option<ProjectedEvent<'a>> {
         let stream = &self.policy.stream;
         let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.policy.pseudonym_keys);
@@ -76,6 +79,7 @@ impl<'a> Projector<'a> {
 }
 
 impl ProjectedEvent<'_> {
+    /// Whether a subscription at this lower rate gets the event.
     pub(super) fn is_selected_at(&self, rate: Rate) -> bool {
         let selects = |(declared, time)| Thinning::new(declared, rate).selects(tick_at(declared, time));
         self.declared_rate.zip(self.original.event.time()).is_some_and(selects)
@@ -96,7 +100,7 @@ pub(super) fn label(policy: &BrokerPolicy, view: ViewId, publisher: &Arc<str>) -
     }
 }
 
-/// Without the numbers, which count events that the reader may not be granted.
+/// The notice without its sequence numbers, which count events that the reader may not be granted.
 pub(super) fn without_numbers(notice: &Notice) -> Notice {
     match notice.clone() {
         Notice::Gap { publisher, run, .. } => Notice::Gap { publisher, run, missing: None },

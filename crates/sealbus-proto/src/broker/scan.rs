@@ -1,4 +1,4 @@
-//! One pass over the broker's log, verified and opened.
+//! Scans: passes over the broker's log that verify and open each batch.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,19 +18,22 @@ use crate::wire::position::{InitialAccess, Position};
 use crate::wire::routing::{Duty, Route};
 use crate::wire::snapshot::{Path, Snapshot};
 
+/// The only route of a scan's subscription, which is the broker's own log.
 const ROUTE: RouteId = 0;
-/// Asking whether a scan can yield costs as much as its runs, so one that could not is asked again only this often.
+/// How often a scan that could not merge into the shared one tries again. The check costs as much as the scan has runs.
 const MERGE_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What every scan of one stream begins from.
+/// The policy and keys that all the scans of one stream use.
 pub(super) struct ScanContext {
     own: NodeId,
     pub(super) bundle: Arc<Snapshot>,
     pub(super) policy: Arc<BrokerPolicy>,
+    /// The cipher for the runs in subscribers' saved places.
     pub(super) envelope: Envelope,
     library: Option<Arc<dyn Library>>,
 }
 
+/// One pass over the log: a relay's cursor that feeds a subscriber's state machine.
 pub(super) struct Scan {
     machine: Subscribing,
     cursor: Cursor,
@@ -38,21 +41,23 @@ pub(super) struct Scan {
     /// All of the log before this has been dealt with.
     read_to: u64,
     is_caught_up: bool,
-    /// For one that does not follow: when it began.
+    /// When the scan began, if it stops at the end of the log. `None` if it follows.
     ends_as_of: Option<Time>,
-    /// Whether the machine may have something to say without another frame.
+    /// Whether the machine may have a delivery without another frame.
     may_have_output: bool,
-    /// What its subscribers were last told.
+    /// The position that its subscribers were last told of.
     reported: Position,
+    /// When it last checked whether it could merge.
     declined_at: Option<Time>,
 }
 
-/// What came of one batch, or of time passing.
+/// The deliveries from one step of a scan: one batch, or time passing.
 #[derive(Default)]
 pub(super) struct ScanOutput {
-    /// There is one if there are events.
+    /// The batch's header. It is always set if there are events.
     pub(super) header: Option<BatchHeader>,
     pub(super) deliveries: Vec<Delivery>,
+    /// `CaughtUp` or `End`, if the scan has just reached that point.
     pub(super) milestone: Option<ControlMessage>,
 }
 
@@ -80,12 +85,14 @@ impl ScanOutput {
 }
 
 impl Scan {
+    /// Begins the shared scan, at the end of the log.
     pub(super) fn shared(context: &ScanContext, log: &impl Log, now: Time) -> Result<Self, RelayError> {
         let from = (Position::for_all_from(now), InitialAccess { granted_since: 0, first_policy: 0, began_policy: 0 });
         Self::begin(context, from, true, |start| Start { bookmark: Some(log.hold().end()), ..start }, log, now)
     }
 
-    /// With whether the log holds something earlier. `parent` is the scan that has served the subscriber until now.
+    /// Begins a scan for one subscriber, and says whether the log holds events from before its start. `parent` is the
+    /// scan that has served the subscriber until now, if any.
     pub(super) fn own(
         context: &ScanContext,
         (position, access): (Position, InitialAccess),
@@ -161,7 +168,7 @@ impl Scan {
         self.machine.has_new_question()
     }
 
-    /// Whether `advance` has anything to do. It may read the disk.
+    /// Reads more frames if they are needed, perhaps from disk. Returns whether `advance` has anything to do.
     pub(super) fn fetch(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
         if self.may_have_output || !self.machine.accepts(ROUTE) {
             return Ok(self.may_have_output);
@@ -173,6 +180,7 @@ impl Scan {
         Ok(true)
     }
 
+    /// Passes at most one frame to the machine, and returns all that comes out.
     pub(super) fn advance(&mut self, now: Time) -> ScanOutput {
         let mut output = ScanOutput::default();
         if !std::mem::take(&mut self.may_have_output)
@@ -215,6 +223,8 @@ impl Scan {
         }
     }
 
+    /// The update for subscribers' saved places, if the position has moved. `is_own` says that it is for one
+    /// subscriber.
     pub(super) fn progress(&mut self, context: &ScanContext, is_own: bool, now: Time) -> Option<ControlMessage> {
         // A notice that is waiting has already moved the position.
         let position = Some(self.machine.settled_position()).filter(|_| !self.machine.has_notices())?;
@@ -225,6 +235,7 @@ impl Scan {
         Some(ControlMessage::Progress(progress))
     }
 
+    /// Whether the next batch would take this scan beyond the shared one.
     pub(super) fn would_pass(&self, shared: &Self) -> bool {
         let is_beyond = matches!(self.frames.front(), Some(Down::Batch { end, .. }) if *end > shared.read_to);
         is_beyond && self.is_caught_up && !self.may_have_output
@@ -249,7 +260,7 @@ impl Scan {
         self.machine.split_off(own, access)
     }
 
-    /// What the next batch claims to be, if this scan has seen nothing of that run.
+    /// The unverified header of the next batch, if this scan has seen nothing of that run.
     pub(super) fn next_of_unknown_run(&self) -> Option<BatchHeader> {
         let Down::Batch { batch, .. } = self.frames.front()? else { return None };
         Some(*Batch::decode(batch.clone()).ok()?.header())

@@ -1,4 +1,4 @@
-//! TODO
+//! One subscription in a broker's table, and the view that it reads under each policy version.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,15 +13,19 @@ use crate::wire::broker::Reader;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
+/// The number by which a broker's driver names one subscription.
 pub type SubscriptionId = u64;
 
+/// A broker's record of one subscription: its member's rights, its filters and its outbox.
 pub struct Subscription {
+    /// The connection's peer, and the member for which it subscribes.
     pub(super) parties: [NodeId; 2],
     pub(super) reader: Arc<Reader>,
     pub(super) access: InitialAccess,
     pub(super) outbox: Outbox,
     pub(super) shape: Option<Shape>,
     pub(super) rate: Option<Rate>,
+    /// Events sealed before this are not sent.
     pub(super) accept_from: Time,
     /// The policy version when this connection was opened.
     pub(super) opened_policy: u64,
@@ -29,7 +33,8 @@ pub struct Subscription {
     pub(super) began_policy: Option<u64>,
     /// Whether the shared scan serves it.
     pub(super) is_live: bool,
-    /// Under `None`, the one that stands for having none. The text is kept for when the view changes.
+    /// Each filter's text and its slot in the index, by its number. A subscription with no filters has one entry under
+    /// `None`, which matches everything. The text is kept for when the view changes.
     pub(super) filters: BTreeMap<Option<u32>, (Box<str>, Slot)>,
 }
 
@@ -61,7 +66,8 @@ impl Subscription {
         Self { began_policy, ..self }
     }
 
-    /// The view that it reads under this policy. It keeps a withdrawn one only while it crosses over.
+    /// The view that it reads under this policy version. It keeps a withdrawn view only during the crossing, and only
+    /// if the connection is older than the withdrawal.
     pub(super) fn view_at(&self, policy: u64) -> Option<ViewId> {
         let is_crossing =
             |one: &&WithdrawnInterval| one.withdrawal.is_crossing && self.opened_policy < one.withdrawal.policy;
@@ -69,8 +75,8 @@ impl Subscription {
         crossing.map(|one| one.interval.view).or_else(|| self.reader.view_at(policy))
     }
 
-    /// The withdrawn holds in which it may have begun this batch, or would have read it. Each has whether it loses
-    /// the events that it has not had.
+    /// The withdrawn intervals in which it may have begun this batch, or would have read it. Each comes with whether
+    /// the events that it has not had are a loss.
     pub(super) fn withdrawn_intervals(&self, header: &BatchHeader) -> impl Iterator<Item = (WithdrawnInterval, bool)> {
         let covering = self.reader.withdrawn.iter().filter(|one| one.interval.covers(header.policy));
         covering.filter_map(|one| {
@@ -88,13 +94,16 @@ impl Subscription {
         })
     }
 
-    /// The view that it reads now, and since which policy. History that ends after that began does not count.
+    /// The view under which its filters are indexed, which is the one that it reads now, and since which policy
+    /// version. History that ends after that began does not count.
     pub(super) fn index_view(&self) -> (ViewId, u64) {
         let last_change =
             self.reader.intervals.iter().map(|interval| interval.to.unwrap_or(interval.from)).max().unwrap_or(0);
         (self.reader.view_at(u64::MAX).unwrap_or(ViewId::FULL), last_change)
     }
 
+    /// Queues an event, unless it is too early or the rate leaves it out. `message` caches the encoding for other
+    /// subscriptions.
     pub(super) fn send(&self, granted: &ProjectedEvent<'_>, message: &mut Option<Bytes>) {
         if granted.sealed_at >= self.accept_from && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
             self.outbox.offer(message.get_or_insert_with(|| granted.encode()).clone());

@@ -17,14 +17,17 @@ use crate::wire::data::RelayError;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
+/// All the subscriptions to one stream, with an index of their filters for each view.
 pub struct Table {
     policy: Arc<BrokerPolicy>,
     subscriptions: HashMap<SubscriptionId, Subscription>,
     indexes: BTreeMap<ViewId, Index<SubscriptionId>>,
-    /// Their own domains' brokers match for these, so each is sent all that it may see.
+    /// The subscriptions of other domains' members. Their own brokers match for them, so each is sent all that it may
+    /// see.
     foreign: BTreeSet<SubscriptionId>,
+    /// How many subscriptions each member has.
     counts: HashMap<NodeId, usize>,
-    /// Under this policy and later ones, every subscription reads the view that it is filed under.
+    /// The policy version from which every subscription reads the view that it is indexed under.
     settled_from: u64,
 }
 
@@ -38,7 +41,7 @@ impl Table {
         self.policy.stream.broker.and_then(|mode| mode.shape)
     }
 
-    /// The member's rights, if `peer` may have them used now.
+    /// Returns the member's rights, if `peer` may use them now and knows the stream's shape.
     pub fn reader(
         &self,
         [peer, member]: [NodeId; 2],
@@ -54,7 +57,7 @@ impl Table {
         if shape == self.shape() { Ok(reader.clone()) } else { Err(RelayError::Changed) }
     }
 
-    /// It has no filters, and matches nothing, until `change`.
+    /// Adds a subscription. It has no filters, and matches nothing, until `change`.
     pub fn add(&mut self, id: SubscriptionId, mut subscription: Subscription) -> Result<(), RelayError> {
         subscription.opened_policy = self.policy.stream.policy;
         let count = self.counts.entry(subscription.parties[1]).or_default();
@@ -103,7 +106,7 @@ impl Table {
         }
     }
 
-    /// Call `lapsed` next, before anything is delivered.
+    /// Applies a new policy, and moves filters to their new views. Call `expired` next, before anything is delivered.
     pub(super) fn set_policy(&mut self, policy: Arc<BrokerPolicy>) {
         for (id, subscription) in &mut self.subscriptions {
             let Some(reader) = policy.readers.get(&subscription.parties[1]) else { continue };
@@ -122,7 +125,8 @@ impl Table {
         self.policy = policy;
     }
 
-    /// Those that may not go on. One whose grant was interrupted is told so when it has begun again.
+    /// The subscriptions that may not go on, each with its refusal. One whose grant was interrupted is told so when it
+    /// has begun again.
     pub(super) fn expired(&self, now: Time) -> Vec<(SubscriptionId, RelayError)> {
         let check = |one: &Subscription| {
             let reader = self.reader(one.parties, one.shape, now)?;
@@ -151,7 +155,8 @@ impl Table {
     pub(super) fn deliver_live(&mut self, output: &ScanOutput) -> BTreeSet<SubscriptionId> {
         let mut served = BTreeSet::new();
         if output.has_notice() {
-            // Rare, and each must have its notices and its events in their order.
+            // Notices are rare, and each subscription must have its notices and its events in their order, so each is
+            // served alone.
             served.extend(self.subscriptions.iter().filter(|(_, one)| one.is_live).map(|(id, _)| *id));
         } else if let Some(header) = &output.header {
             served.extend(self.foreign.iter().filter(|id| self.subscriptions[id].is_live));
@@ -224,7 +229,8 @@ impl Table {
         one.withdrawn_intervals(&header).filter_map(report).for_each(|message| one.outbox.offer(message.encode()));
     }
 
-    /// Each index, with each view that some of its subscriptions read under this policy.
+    /// The pairs of views to match under this policy version: the view of an index, and a view that some of its
+    /// subscriptions read.
     fn pairings(&self, policy: u64) -> BTreeSet<(ViewId, ViewId)> {
         if policy >= self.settled_from {
             return self.indexes.keys().map(|view| (*view, *view)).collect();
@@ -233,6 +239,7 @@ impl Table {
         live.filter_map(|one| Some((one.index_view().0, one.view_at(policy)?))).collect()
     }
 
+    /// Projects each event into `view`, and sends it to the live subscriptions that match it in the index of `indexed`.
     fn deliver_matches(
         &mut self,
         (indexed, view): (ViewId, ViewId),

@@ -2,6 +2,9 @@
 //!
 //! The owner's broker sends all that the member may see, and the filters run here. So no filter leaves its domain, and
 //! no hidden field leaves the owner's.
+//!
+//! A driver passes the subscriber's changes and the owner's messages to [`Relaying`], whose output goes into an
+//! [`Outbox`].
 
 use std::collections::BTreeMap;
 
@@ -13,16 +16,17 @@ use crate::wire::BadMessage;
 use crate::wire::broker::{Change, ControlMessage, Opening, ToSubscriber, are_few_enough};
 use crate::wire::data::RelayError;
 
+/// The filters of one subscription that a broker passes on to another domain's broker.
 pub struct Relaying {
     outbox: Outbox,
     is_shaped: bool,
     index: Index<()>,
-    /// Each with the length of its text.
+    /// The length of each filter's text and its slot in the index, by its number.
     filters: BTreeMap<u32, (usize, Slot)>,
 }
 
 impl Relaying {
-    /// With the opening to pass on.
+    /// Takes the filters out of an opening, and returns the rest to pass on to the owner's broker.
     pub fn open(mut opening: Opening, outbox: Outbox) -> (Self, Opening) {
         let mut this =
             Self { outbox, is_shaped: opening.shape.is_some(), index: Index::default(), filters: BTreeMap::new() };

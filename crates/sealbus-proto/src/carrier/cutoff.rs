@@ -1,4 +1,4 @@
-//! Finding where a publisher's runs stood in a carrier's log when it lost a right, as a relay does in its own.
+//! Finding how far a publisher's runs had come in a carrier's log when it lost a right, as a relay does in its own.
 
 use std::collections::BTreeMap;
 
@@ -8,26 +8,30 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 
 use crate::publish::verify_under_any_stack;
-use crate::relay::{MAX_RUNS_PER_PUBLISHER, PIN_GRACE};
+use crate::relay::{CUTOFF_GRACE, MAX_RUNS_PER_PUBLISHER};
 use crate::wire::partner::{Statement, StreamReport};
 use crate::wire::snapshot::{AwaitedEnds, RunEnd, ViewEnd};
 
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
+/// A scan of a carrier's log for one publisher's cutoff. Pass it each stored batch, and then take its report.
 pub struct CutoffScan {
     stream: StreamId,
     awaited: AwaitedEnds,
-    /// Unlike a relay, a carrier lets any member write in the publisher's name.
+    /// The publisher's keys. Batches must be verified, since a carrier, unlike a relay, lets any member write in the
+    /// publisher's name.
     keys: PublicKeys,
     modules: Modules,
     runs: BTreeMap<RunId, RunCutoff>,
 }
 
+/// The furthest point of one run that a scan has found.
 #[derive(Default)]
 struct RunCutoff {
     last_batch: u64,
     policy: u64,
-    /// Each with the batch that brought it. Anyone can store an earlier message again, so order in the log says nothing.
+    /// The end of each view, with the number of the batch that brought it. Anyone can store an earlier message again,
+    /// so order in the log says nothing.
     views: BTreeMap<ViewId, (u64, ViewEnd)>,
 }
 
@@ -36,7 +40,7 @@ impl CutoffScan {
         Self { stream, awaited, keys, modules, runs: BTreeMap::new() }
     }
 
-    /// It stands where a relay's id would.
+    /// The id under which a scan of this stream reports, in place of a relay's.
     pub fn id(stream: StreamId) -> NodeId {
         NodeId::from_bytes(*stream.as_bytes())
     }
@@ -45,12 +49,13 @@ impl CutoffScan {
         self.awaited.publisher
     }
 
-    /// What was stored after this does not count.
+    /// The time after which stored batches do not count.
     pub fn cutoff(&self) -> Time {
-        self.awaited.closed_at + PIN_GRACE
+        self.awaited.closed_at + CUTOFF_GRACE
     }
 
-    /// A batch counts only for the `view` under which it was stored, since only that one's readers are sent it.
+    /// Takes one stored batch. It counts only for the `view` under which it was stored, since only that view's readers
+    /// are sent it.
     pub fn note(&mut self, view: ViewId, batch: &Batch, stored_at: Time) {
         let header = batch.header();
         let has_room = self.runs.len() < MAX_RUNS_PER_PUBLISHER || self.runs.contains_key(&header.run);
@@ -67,6 +72,7 @@ impl CutoffScan {
         }
     }
 
+    /// Ends the scan, and returns the report for the authority.
     pub fn report_cutoff(self) -> StreamReport {
         let end = |(run, RunCutoff { last_batch, policy, views })| RunEnd {
             run,

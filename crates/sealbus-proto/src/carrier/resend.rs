@@ -1,4 +1,4 @@
-//! What a publisher keeps for subscribers that missed it, on a carrier that keeps nothing.
+//! The batches that a publisher keeps for subscribers that missed them, on a carrier with no log.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,10 +13,11 @@ use crate::wire::data::CallbackToken;
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_AGE: Duration = Duration::from_secs(60);
-/// Asks that are answered within one [`Ask::LIFETIME`]. Each is remembered for that long, so none is answered twice.
+/// The most requests that are answered within one [`Ask::LIFETIME`]. Each is remembered for that long, so none is
+/// answered twice.
 const MAX_ANSWERED: usize = 4096;
 
-/// The newest batches of one run.
+/// A bounded buffer of one run's newest batches.
 #[derive(Default)]
 pub struct ResendBuffer {
     batches: VecDeque<Batch>,
@@ -25,7 +26,7 @@ pub struct ResendBuffer {
 }
 
 impl ResendBuffer {
-    /// One that is sent again after a reconnection is kept once.
+    /// Adds a batch. One that is sent again after a reconnection is kept once.
     pub fn keep(&mut self, batch: &Batch) {
         if self.batches.back().is_some_and(|newest| batch.header().number <= newest.header().number) {
             return;
@@ -40,7 +41,8 @@ impl ResendBuffer {
         }
     }
 
-    /// The copies to send, in order.
+    /// Returns the batches that the request lacks, in order and pruned to its view. A stale or repeated request gets
+    /// none.
     pub fn answer(&mut self, ask: &Ask, now: Time) -> Vec<Bytes> {
         self.answered.retain(|(_, asked_at)| now.distance(*asked_at) <= Ask::LIFETIME);
         let is_fresh = now.distance(ask.asked_at) <= Ask::LIFETIME
@@ -60,7 +62,7 @@ impl ResendBuffer {
     }
 }
 
-/// With an allowance for bookkeeping.
+/// The memory that a batch takes, with an allowance for bookkeeping.
 fn cost(batch: &Batch) -> usize {
     batch.encoded().len() + 256 + 256 * batch.chunks().count()
 }

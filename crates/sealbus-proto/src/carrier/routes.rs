@@ -1,4 +1,4 @@
-//! TODO
+//! Presenting a carrier to a subscription as routes, one for each view that it reads.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,7 +15,8 @@ use crate::wire::snapshot::{AccessInterval, Path};
 const EVERY_VIEW: u16 = u16::MAX;
 
 impl Via {
-    /// A change of servers or of credentials makes another path, so members connect afresh.
+    /// The path to one view on the carrier, or with `asks` to its publishers' resends. A change of servers or of
+    /// credentials makes another path, so members connect afresh.
     pub fn path(&self, domain: &Domain, view: ViewId, asks: bool) -> Path {
         let name_parts = wire::encode(&(&self.carrier.url, self.has_log, view, asks));
         let id = *digest(&[b"sealbus/v1/carrier-path", &name_parts]).0.first_chunk().expect("a digest has 32 bytes");
@@ -25,8 +26,9 @@ impl Via {
         Path::Carrier { id: NodeId::from_bytes(id), name, view, asks, edition }
     }
 
+    /// The routes of a member with these access intervals: one for each view, and a spare for each if there is no log.
     pub fn plan(&self, domain: &Domain, intervals: &[AccessInterval]) -> Plan {
-        // In the order in which they were held, which is the order in which their backlogs are read.
+        // The views go in the order in which the member had them, which is the order in which their backlogs are read.
         let (mut intervals, mut seen) = (intervals.to_vec(), BTreeSet::new());
         intervals.sort_by_key(|interval| interval.from);
         let views = intervals.iter().map(|interval| interval.view).filter(|view| seen.insert(*view));

@@ -1,4 +1,4 @@
-//! TODO
+//! Naming a stream's topics on a carrier, and packing batches into encrypted messages.
 
 use std::collections::BTreeMap;
 
@@ -11,39 +11,41 @@ use crate::wire::carrier::{Carrier, Protocol, Via};
 use crate::wire::data::CallbackToken;
 
 const VERSION: u8 = 1;
-/// What a message needs beside its batches: its topic, the carrier's framing, the version and the tag.
+/// The room that a message needs beside its batches: its topic, the carrier's framing, the version and the tag.
 pub(super) const MESSAGE_OVERHEAD_BYTES: usize = 256;
 pub(super) const LENGTH_BYTES: usize = 4;
 
-/// Where messages go. `None` stands for any.
+/// A subject or topic of one stream on a carrier.
 #[derive(Debug, Clone, Copy)]
 pub enum Topic {
-    Batches {
-        view: Option<ViewId>,
-        signer: Option<NodeId>,
-        run: Option<RunId>,
-    },
+    /// Where one view of one run is published. `None` is a wildcard.
+    Batches { view: Option<ViewId>, signer: Option<NodeId>, run: Option<RunId> },
+    /// Where subscribers ask publishers to resend.
     Asks,
+    /// Where publishers answer the resend request that has this token.
     Answers(CallbackToken),
-    /// A client sends itself a message here, to learn that the carrier has taken all that came before.
+    /// Where a client sends itself a message, to learn that the carrier has taken all that came before.
     Echo(CallbackToken),
 }
 
-/// Names one stream's topics, and wraps and unwraps its messages.
+/// The codec for one stream's messages on a carrier. It names their topics, and packs and unpacks them.
 pub struct Wrapping {
     stream: StreamId,
     protocol: Protocol,
     has_log: bool,
+    /// The most bytes of parts, with their lengths, in one message.
     room: usize,
     envelope: Envelope,
 }
 
+/// A message to publish on a carrier.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
     pub topic: String,
     pub payload: Bytes,
 }
 
+/// The error for a batch, of this many bytes, that does not fit in one message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("a batch of {0} bytes does not fit the carrier's limit on one message")]
 pub struct Oversized(pub(super) usize);
@@ -54,6 +56,7 @@ impl Wrapping {
         Self { stream, protocol, has_log: via.has_log, room, envelope: Envelope::new(&via.key) }
     }
 
+    /// The topic as the carrier spells it.
     pub fn name(&self, topic: Topic) -> String {
         let (separator, any) = if self.protocol == Protocol::Nats { (".", "*") } else { ("/", "+") };
         let rest = match topic {
@@ -76,7 +79,7 @@ impl Wrapping {
         text.parse().ok().map(ViewId).filter(|view| view.to_string() == text)
     }
 
-    /// One run's batches, as the messages of each view in order.
+    /// Turns one run's batches into the messages of each view, in order.
     pub fn split(&self, batches: &[Batch]) -> Result<BTreeMap<ViewId, Vec<Message>>, Oversized> {
         let mut copies = BTreeMap::<ViewId, Vec<Bytes>>::new();
         for batch in batches {
@@ -91,7 +94,7 @@ impl Wrapping {
         copies.into_iter().map(pack).collect()
     }
 
-    /// As few messages as the limit allows.
+    /// Packs the parts into as few messages as the limit allows.
     pub fn pack(&self, topic: Topic, mut parts: &[Bytes]) -> Result<Vec<Message>, Oversized> {
         let (topic, mut messages) = (self.name(topic), Vec::new());
         while let Some(first) = parts.first() {
@@ -112,7 +115,7 @@ impl Wrapping {
         Ok(messages)
     }
 
-    /// `None` unless a member of the stream wrapped it for this topic.
+    /// Returns the parts of a message. `None` unless a member of the stream packed it for this topic.
     pub fn unpack(&self, topic: &str, payload: &[u8]) -> Option<Vec<Bytes>> {
         let mut opened = self.envelope.open(payload.strip_suffix(&[VERSION])?, &context(topic)).ok()?;
         let (mut body, mut parts) = (Bytes::from(std::mem::take(&mut *opened)), Vec::new());
@@ -128,7 +131,8 @@ fn context(topic: &str) -> Vec<u8> {
     [b"sealbus/v1/carried", topic.as_bytes()].concat()
 }
 
-/// A switch goes whole, since a reader that changes view there needs the marks of both. It holds no event.
+/// The copy of a batch for one view's readers. A switch goes whole, since a reader that changes view there needs the
+/// marks of both views. It holds no event.
 pub(super) fn copy_for(view: ViewId, batch: &Batch) -> Bytes {
     match batch.header().kind {
         BatchKind::Switch { .. } => batch.encoded().clone(),
@@ -137,6 +141,7 @@ pub(super) fn copy_for(view: ViewId, batch: &Batch) -> Bytes {
 }
 
 impl Carrier {
+    /// The largest batch that fits in one message.
     pub fn max_batch_bytes(&self) -> usize {
         (self.max_message_bytes as usize).saturating_sub(MESSAGE_OVERHEAD_BYTES + LENGTH_BYTES)
     }

@@ -1,4 +1,4 @@
-//! TODO
+//! The file operations that a log needs from its driver.
 
 use std::io;
 
@@ -6,9 +6,9 @@ use std::io;
 pub trait Disk: Clone {
     /// Each file's name and length.
     fn list(&self) -> io::Result<Vec<(String, u64)>>;
-    /// Fewer bytes than asked for only at the end of the file.
+    /// Reads part of a file. Returns fewer bytes than asked for only at the end of the file.
     fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>>;
-    /// Any part of the data may be lost in a power cut, until `sync`.
+    /// Appends to a file. Any part of the data may be lost in a power cut, until `sync`.
     fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()>;
     fn sync(&self, name: &str) -> io::Result<()>;
     /// Creates or replaces a file, atomically and durably.

@@ -2,6 +2,9 @@
 //!
 //! An offset counts bytes of records since the log began. No record is ever truncated or overwritten: after a torn or
 //! failed write the log goes on in a new segment, and readers step over the damage.
+//!
+//! A relay opens a log with [`Log::find`] and [`Log::resume`], and writes with [`Log::append`]. Reads and fsyncs are
+//! jobs ([`Fetch`], [`SyncJob`]) that borrow nothing, so a driver can run them on another thread.
 
 mod disk;
 mod record;
@@ -19,17 +22,19 @@ pub use segment::Segment;
 use crate::wire::snapshot::Retention;
 
 const MAX_SEGMENT_BYTES: u64 = 32 << 20;
-/// Retention removes whole segments, so each holds at most this fraction of what is retained.
+/// How many segments the retained data is cut into, at least, since retention removes only whole segments.
 const SEGMENTS_PER_RETENTION: u32 = 8;
 
+/// An append-only log of one stream's batches.
 #[derive(Debug, Clone)]
 pub struct Log<D> {
     disk: D,
-    /// Oldest first. The last is being appended to.
+    /// The segments, oldest first. The last is being appended to.
     segments: VecDeque<Segment>,
-    /// The last segment ends in something that is not a whole record.
+    /// Whether the last segment ends in something that is not a whole record.
     is_torn: bool,
-    /// After a failed fsync the kernel may have dropped the pages, and a second would report a false success.
+    /// Whether an fsync has failed. The kernel may then have dropped the pages, and a second would report a false
+    /// success.
     has_failed_sync: bool,
 }
 
@@ -67,10 +72,12 @@ impl<D: Disk> Log<D> {
         }
     }
 
+    /// The offset of the oldest record that is kept.
     pub fn start(&self) -> u64 {
         self.segments.front().map_or(0, |segment| segment.base)
     }
 
+    /// The offset at which the next record goes.
     pub fn end(&self) -> u64 {
         self.segments.back().map_or(0, |segment| segment.end)
     }
@@ -105,7 +112,7 @@ impl<D: Disk> Log<D> {
         self.begin_segment(self.end())
     }
 
-    /// The record's offset must be the log's end.
+    /// Writes a record, whose offset must be the log's end. It is durable only after a later sync.
     pub fn append(&mut self, record: &Record) -> io::Result<()> {
         let last = self.segments.back_mut().filter(|_| !self.is_torn).ok_or(io::ErrorKind::InvalidInput)?;
         // Whatever a failed write leaves in the file lies beyond the segment's end, and takes up no offsets.
@@ -134,7 +141,7 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Takes the record's times into account.
+    /// Updates the times of the record's segment.
     pub fn note(&mut self, record: &Record) {
         if let Some(segment) = self.segments.iter_mut().rfind(|segment| segment.base <= record.offset) {
             segment.first_stored_at = segment.first_stored_at.min(record.stored_at);
@@ -167,7 +174,7 @@ impl<D: Disk> Log<D> {
         Some(Fetch { disk: self.disk.clone(), segment: *segment, offset: offset.max(segment.base) })
     }
 
-    /// Every readable record from `offset` on, a run of them at a time.
+    /// Every readable record from `offset` on, several at a time.
     pub fn scan(&self, mut offset: u64) -> impl Iterator<Item = io::Result<Vec<Record>>> {
         std::iter::from_fn(move || {
             let fetched = self.fetch(offset)?.run();

@@ -1,4 +1,5 @@
-//! Records: length, CRC-32, the time of storing, how much was durable then, and one batch.
+//! Writing and reading records. Each has a length, a CRC-32, the time of storing, the offset that was durable then, and
+//! one batch.
 
 use std::io;
 
@@ -12,6 +13,7 @@ use super::segment::{SEGMENT_MAGIC, Segment};
 const RECORD_HEADER_BYTES: usize = 24;
 const READ_BYTES: usize = 512 << 10;
 
+/// A batch in a log, with where and when it was stored.
 #[derive(Debug)]
 pub struct Record {
     pub offset: u64,
@@ -35,7 +37,7 @@ pub(super) fn header(record: &Record) -> Vec<u8> {
     [&(batch.len() as u32).to_be_bytes()[..], &checksum.finalize().to_be_bytes(), &stamps].concat()
 }
 
-/// A read from one segment.
+/// A pending read from one segment.
 #[derive(Debug)]
 pub struct Fetch<D> {
     pub(super) disk: D,
@@ -44,8 +46,8 @@ pub struct Fetch<D> {
 }
 
 impl<D: Disk> Fetch<D> {
-    /// Some records, and the offset from which to read next, which is always further on. A record that is damaged is
-    /// left out; one whose length is damaged takes the rest of its segment with it.
+    /// Reads some records, and returns them with the offset from which to read next, which is always further on. A
+    /// damaged record is left out. One whose length is damaged takes the rest of its segment with it.
     pub fn run(self) -> io::Result<(Vec<Record>, u64)> {
         let mut input = self.read(READ_BYTES)?;
         if let Some(size) = record_size(&input).filter(|size| *size > input.len()) {

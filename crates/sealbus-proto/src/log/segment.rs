@@ -1,10 +1,12 @@
-//! TODO
+//! The description of one file of a log.
 
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
+/// The first bytes of a segment file, which end in the format version.
 pub(super) const SEGMENT_MAGIC: &[u8; 8] = b"SBUSlog\x01";
 
+/// One file of a log: the offsets `base..end`, and the times of the records in it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
     pub(super) base: u64,

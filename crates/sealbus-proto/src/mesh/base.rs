@@ -15,33 +15,43 @@ use crate::wire::snapshot::Snapshot;
 
 /// Counters are reported no more often than this.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
-/// A longer time between two polls means that the process was not running.
+/// The time between two polls from which the process is taken not to have been running.
 const SUSPENSION: Duration = Duration::from_secs(2);
 
-/// After any call but `describe`, a driver calls `poll`, runs the errands, and sees what each link has to send.
+/// The interface by which a driver runs a publisher or a subscription.
+///
+/// After any call but `describe`, the driver calls `poll`, carries out [`PeerCore::take_actions`], and sends what
+/// [`PeerCore::poll_send`] has for each link.
 pub trait Machine: Send {
+    /// The machine's links and membership.
     fn base(&mut self) -> &mut PeerCore;
+    /// Applies a new snapshot.
     fn update(&mut self, snapshot: &Snapshot, now: Time);
+    /// Takes an answer from the key server. One that is for another peer is ignored.
     fn hear(&mut self, answer: &Answer, now: Time);
     fn handle_frame(&mut self, link: LinkId, frame: Bytes, now: Time);
-    /// Returns how soon to call it again.
+    /// Does what is due, and returns how soon to call it again.
     fn poll(&mut self, now: Time) -> Duration;
+    /// Adds this machine's state to its process's report.
     fn describe(&self, report: &mut Report);
 }
 
+/// A piece of I/O that a machine asks its driver to do.
 #[derive(Debug, Clone)]
 pub enum DriverAction {
-    /// The certificate at the far end must name the contact.
+    /// Connect this link. The certificate at the far end must name the contact.
     Dial(LinkId, Contact),
-    /// After the process's report.
+    /// Send the key server this request, after the process's report.
     Ask(Question),
+    /// Send the authority the process's report.
     Report,
-    /// A new snapshot, for its list of runs.
+    /// Ask for a new snapshot, for its list of runs.
     Refresh,
-    /// A peer cannot be dialled, or has stopped answering, which its operator should hear of.
+    /// Tell the operator that this peer cannot be dialled, or has stopped answering.
     Unreachable(Contact),
 }
 
+/// The driver's next step on one link.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Sending {
     Frame(Bytes),
@@ -49,12 +59,14 @@ pub enum Sending {
     Close,
 }
 
+/// The state that a publisher and a subscription both have: membership, links, and the events to send downstream.
 pub struct PeerCore {
     pub(super) member: Membership,
     pub(super) links: Links,
     pub(super) downstream: Downstream,
     pub(super) counters: Counters,
     pub(super) actions: Vec<DriverAction>,
+    /// The counters as they were last reported, and when.
     reported: (Counters, Time),
     polled_at: Time,
 }
@@ -65,6 +77,7 @@ impl PeerCore {
         Self { member, links, downstream, counters, actions, reported: (counters, now), polled_at: now }
     }
 
+    /// The peer's pseudonym.
     pub fn id(&self) -> NodeId {
         self.member.id
     }
@@ -73,16 +86,17 @@ impl PeerCore {
         self.counters
     }
 
+    /// Fails if the peer cannot go on.
     pub fn check(&self, now: Time) -> Result<(), Halt> {
         self.member.check(now)
     }
 
-    /// What its links present. `None` until the key server has answered.
+    /// The certificate that its links present. `None` until the key server has answered.
     pub fn certificate(&self) -> Option<&Certificate> {
         self.member.pass.as_ref().map(|(_, certificate)| certificate)
     }
 
-    /// For a connection whose certificate named `peer`. `None` if it is to be closed.
+    /// Adds an incoming connection whose certificate named `peer`. `None` if it is to be closed.
     pub fn accept(&mut self, peer: NodeId, now: Time) -> Option<LinkId> {
         self.member.pass.as_ref().filter(|_| self.member.halt.is_none())?;
         self.links.add(peer, None, now)
@@ -100,7 +114,7 @@ impl PeerCore {
         std::mem::take(&mut self.actions)
     }
 
-    /// Call it only while the connection has room, so that a slow link costs no memory.
+    /// Returns the link's next frame. Call it only while the connection has room, so that a slow link costs no memory.
     pub fn poll_send(&mut self, link: LinkId, now: Time) -> Sending {
         match self.links.poll_send(link, || self.downstream.poll_send(link, &mut self.counters, now), now) {
             Some(frame) => Sending::Frame(frame),
@@ -121,7 +135,7 @@ impl PeerCore {
         incoming
     }
 
-    /// For a frame that no honest peer sends.
+    /// Cuts a link that has sent a frame which no honest peer sends.
     pub(super) fn reject(&mut self, link: LinkId) {
         self.counters.rejected += 1;
         self.links.cut(link, CloseReason::Broken);
@@ -135,7 +149,7 @@ impl PeerCore {
         now.distance(self.polled_at) >= SUSPENSION
     }
 
-    /// Returns the links that have ended, or `None` if the peer has halted.
+    /// Runs the timers. Returns the links that have ended, or `None` if the peer has halted.
     pub(super) fn review(&mut self, now: Time) -> Option<Vec<(LinkId, CloseReason)>> {
         if self.member.halt.is_some() {
             self.links.cut_all();

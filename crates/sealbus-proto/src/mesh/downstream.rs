@@ -1,4 +1,4 @@
-//! The links on which a peer sends events, and how far those beyond them have come.
+//! The links on which a peer sends events, and how much the peers beyond them have acknowledged.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -15,20 +15,22 @@ use crate::wire::mesh::{Counters, Frame, Sieve, Want};
 
 /// A child that lacks a round which its parent has had for this long is not waited for, unless the stream blocks.
 pub(super) const MAX_LAG: Duration = Duration::from_secs(10);
-/// How long the orphans of a lost child have, to find other parents and say there what they lack.
+/// How long the children of a lost child have to find other parents, and to say there what they lack.
 const REJOIN_TIME: Duration = Duration::from_secs(5);
-/// Runs in one child's standing.
+/// The most runs in one acknowledgement.
 pub(super) const MAX_ACKED_RUNS: usize = 2048;
-/// Capsules that a link remembers having sent. Past it, they are sent again as they are needed.
+/// The most capsules that a link remembers having sent. Past it, they are sent again as they are needed.
 const MAX_SENT: usize = 4 * MAX_SUBSTREAMS;
 const MAX_ABSENT: usize = 256;
 
+/// The sending side of a peer: its resend buffer, and each child's place in it. A publisher's children are the roots,
+/// and any peer that asks it for repairs.
 pub(super) struct Downstream {
     pub(super) buffer: ResendBuffer,
     links: BTreeMap<LinkId, DownstreamLink>,
-    /// Those who are gone but still waited for, and until when.
+    /// The children that are gone but still waited for, and until when.
     absent: VecDeque<(AckState, Time)>,
-    /// For the pairings that sieves cost. Past it, a child is sent more than it asked for.
+    /// The limit on the pairings that children's route keys cost. Past it, a child is sent more than it asked for.
     pairing_limit: RateLimiter,
 }
 
@@ -43,28 +45,34 @@ impl Default for Downstream {
     }
 }
 
+/// The state of sending to one child.
 #[derive(Default)]
 struct DownstreamLink {
     acked: AckState,
-    /// `None` until the other end has said what it wants.
+    /// The child's place in the resend buffer. `None` until it has said what it wants.
     cursor: Option<u64>,
+    /// How many rounds of each run need not be sent.
     skipped_rounds: BTreeMap<RunId, u64>,
-    sieves: Vec<Sieve>,
-    /// The lanes whose capsules it has been sent, and whether each passes its sieves, once that is known.
+    route_keys: Vec<Sieve>,
+    /// The substreams whose capsules the child has been sent, and whether each matches its route keys, once that is
+    /// known.
     sent: BTreeMap<(RunId, u32), Option<bool>>,
     ready: VecDeque<Bytes>,
 }
 
+/// The acknowledgements of one child, on behalf of its subtree.
 #[derive(Default)]
 struct AckState {
-    /// The seat whose child it is. A publisher has none.
+    /// The index of the virtual peer whose child it is. `None` at a publisher.
     virtual_peer: Option<usize>,
+    /// How many peers are in the subtree.
     weight: u32,
+    /// How many rounds of each run they all have.
     rounds: BTreeMap<RunId, u64>,
 }
 
 impl Downstream {
-    /// From now on it is waited for.
+    /// Adds a child, whose acknowledgements are waited for from now on.
     pub(super) fn add(&mut self, link: LinkId, virtual_peer: Option<usize>) {
         self.links.insert(
             link,
@@ -83,17 +91,19 @@ impl Downstream {
         self.links.len()
     }
 
-    /// Each with how many peers it speaks for.
+    /// The links to one virtual peer's children, each with how many peers are in that child's subtree.
     pub(super) fn children(&self, virtual_peer: usize) -> impl Iterator<Item = (LinkId, u32)> {
         let own = self.links.iter().filter(move |(_, child)| child.acked.virtual_peer == Some(virtual_peer));
         own.map(|(link, child)| (*link, child.acked.weight))
     }
 
+    /// How many peers are in a virtual peer's subtree, counting itself.
     pub(super) fn weight(&self, virtual_peer: usize) -> u32 {
         self.children(virtual_peer).fold(1, |sum, (_, weight)| sum.saturating_add(weight))
     }
 
-    /// Begins again from the oldest in stock. Each sieve costs a pairing for a capsule, so too many count as none.
+    /// Takes a child's request, and begins again from the oldest item in the buffer. Each route key costs a pairing for
+    /// each capsule, so too many count as none.
     pub(super) fn want(&mut self, link: LinkId, want: Want, max_route_keys: usize) {
         let Some(child) = self.links.get_mut(&link) else { return };
         child.skipped_rounds = self.buffer.rounds_before(want.since);
@@ -103,10 +113,10 @@ impl Downstream {
                 child.acked.rounds.entry(*run).or_insert(*rounds);
             }
         }
-        let in_epoch = |sieve: &Sieve| want.sieves.iter().filter(|other| other.epoch == sieve.epoch).count();
+        let in_epoch = |route_key: &Sieve| want.sieves.iter().filter(|other| other.epoch == route_key.epoch).count();
         let are_few = want.sieves.len() <= MAX_ASKED * max_route_keys
             && want.sieves.iter().all(|one| in_epoch(one) <= max_route_keys);
-        child.sieves = if are_few { want.sieves } else { Vec::new() };
+        child.route_keys = if are_few { want.sieves } else { Vec::new() };
         (child.cursor, child.sent, child.ready) = (Some(0), BTreeMap::new(), VecDeque::new());
     }
 
@@ -120,6 +130,7 @@ impl Downstream {
         }
     }
 
+    /// Removes a child. It is waited for a little longer if it, or its subtree, may come back by another link.
     pub(super) fn remove(&mut self, link: LinkId, reason: CloseReason, now: Time) {
         let Some(DownstreamLink { acked, .. }) = self.links.remove(&link) else { return };
         if matches!(reason, CloseReason::Interrupted | CloseReason::Silent)
@@ -130,7 +141,7 @@ impl Downstream {
         }
     }
 
-    /// For a publisher that knows of subscribers which it has not reached.
+    /// Holds acknowledgements back for a while, for a publisher that knows of subscribers which it has not reached.
     pub(super) fn await_unreached(&mut self, now: Time) {
         self.absent.truncate(MAX_ABSENT - 1);
         self.absent.push_front((AckState::default(), now + REJOIN_TIME));
@@ -141,7 +152,8 @@ impl Downstream {
         self.buffer.trim(now);
     }
 
-    /// How many of the `own` rounds of a run all have, under one seat or under all.
+    /// How many of this peer's `own` rounds of a run everyone downstream has, under one virtual peer or with `None`
+    /// under all.
     pub(super) fn rounds_everywhere(
         &self,
         run: RunId,
@@ -176,6 +188,7 @@ impl Downstream {
 }
 
 impl DownstreamLink {
+    /// Queues what the child needs of one item, after any capsule that it has yet to be sent.
     fn prepare(&mut self, item: &BufferedItem, counters: &mut Counters, may_pair: &mut impl FnMut(u32) -> bool) {
         if self.sent.len() > MAX_SENT {
             self.sent.clear();
@@ -193,7 +206,8 @@ impl DownstreamLink {
                 None
             });
             if is_batch
-                && *passes.get_or_insert_with(|| matches_route_keys(&self.sieves, substream, counters, &mut *may_pair))
+                && *passes
+                    .get_or_insert_with(|| matches_route_keys(&self.route_keys, substream, counters, &mut *may_pair))
             {
                 kept.push(substream.number());
             }
@@ -211,13 +225,18 @@ impl DownstreamLink {
     }
 }
 
+/// Whether a substream matches one of a child's route keys. It is also true if there are none for its epoch, or if the
+/// pairings are not allowed.
 fn matches_route_keys(
-    sieves: &[Sieve],
+    route_keys: &[Sieve],
     substream: &Substream,
     counters: &mut Counters,
     may_pair: impl FnOnce(u32) -> bool,
 ) -> bool {
-    let keys = sieves.iter().filter(|sieve| sieve.epoch == substream.ticket.epoch).map(|sieve| (sieve.tag, &sieve.key));
+    let keys = route_keys
+        .iter()
+        .filter(|route_key| route_key.epoch == substream.ticket.epoch)
+        .map(|route_key| (route_key.tag, &route_key.key));
     let count = keys.clone().count() as u32;
     if count == 0 || !may_pair(count) {
         return true;

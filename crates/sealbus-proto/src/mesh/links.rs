@@ -1,4 +1,4 @@
-//! A peer's connections: greeting, keeping alive and parting.
+//! A peer's connections: exchanging passes, keeping alive and closing.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -16,56 +16,66 @@ const PING_INTERVAL: Duration = Duration::from_millis(1500);
 const SILENCE: Duration = Duration::from_secs(6);
 /// How long the other end has to read a goodbye.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Messages waiting on one link. A peer that lets more pile up is not reading.
+/// The most messages that wait on one link. A peer that lets more pile up is not reading.
 const MAX_QUEUED: usize = 256;
-/// Links that one other peer may have to this one: one for each seat that it has or is looking for, and some over.
+/// The most links that one other peer may have to this one: one for each virtual peer that it has placed or is placing,
+/// and some over.
 const MAX_LINKS_OF_PEER: usize = 160;
 
+/// The number by which a machine and its driver name one connection.
 pub type LinkId = u64;
 
-/// How a link ended.
+/// The way in which a link ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum CloseReason {
-    /// By agreement. Nobody is left wanting.
+    /// The ends closed it on purpose, and nothing more is owed on it.
     Closed,
     /// The connection failed or was closed, as when a process ends.
     Broken,
     /// The other end may well be alive, and about to ask elsewhere.
     Interrupted,
-    /// Nothing has come for too long. It may be alive too.
+    /// Nothing has come for too long. The other end may still be alive.
     Silent,
 }
 
+/// All the connections of one peer.
 #[derive(Default)]
 pub(super) struct Links {
     all: BTreeMap<LinkId, PeerLink>,
     made: LinkId,
+    /// The links that have ended since the machine last looked.
     pub(super) ended: Vec<(LinkId, CloseReason)>,
 }
 
+/// One connection to another peer.
 struct PeerLink {
     peer: NodeId,
+    /// The other end's verified pass. `None` until it has sent one.
     pass: Option<Pass>,
+    /// Whether this end has sent its own pass.
     has_greeted: bool,
     queue: VecDeque<Bytes>,
     heard_at: Time,
     sent_at: Time,
     closed_at: Option<Time>,
-    /// For messages that cost this end more than they cost the other.
+    /// The limit on messages that cost this end more than they cost the other.
     quota: RateLimiter,
 }
 
-/// What a frame came to.
+/// The result of receiving one frame.
 pub(super) enum Incoming {
+    /// The frame needs no more handling.
     Nothing,
+    /// The frame was invalid or over the limit, and the link has been cut.
     Rejected,
-    /// The other end's first pass.
+    /// The frame was the other end's first pass.
     Greeted,
     Frame(Frame),
 }
 
 impl Links {
-    /// `peer` is whom its certificate names, or must name.
+    /// Adds a link, unless there are too many. `peer` is the id that its certificate names, or must name. The end that
+    /// dials gives its `greeting`.
     pub(super) fn add(&mut self, peer: NodeId, greeting: Option<Bytes>, now: Time) -> Option<LinkId> {
         let has_room = self.all.len() < MAX_LINKS
             && self.all.values().filter(|link| link.peer == peer).count() < MAX_LINKS_OF_PEER;
@@ -95,11 +105,13 @@ impl Links {
         self.queue(id, message.encode());
     }
 
+    /// Sends a new pass on every link that was sent the old one.
     pub(super) fn greet_again(&mut self, greeting: &Bytes) {
         let greeted: Vec<LinkId> = self.all.iter().filter(|(_, link)| link.has_greeted).map(|(id, _)| *id).collect();
         greeted.into_iter().for_each(|id| self.queue(id, greeting.clone()));
     }
 
+    /// Says goodbye on a link. With `returns`, this peer will ask elsewhere for what it has not acknowledged.
     pub(super) fn close(&mut self, id: LinkId, returns: bool, now: Time) {
         self.send(id, &Message::Bye { returns });
         if let Some(link) = self.all.get_mut(&id).filter(|link| link.closed_at.is_none()) {
@@ -108,6 +120,7 @@ impl Links {
         }
     }
 
+    /// Drops a link at once, with no goodbye.
     pub(super) fn cut(&mut self, id: LinkId, reason: CloseReason) {
         if self.all.remove(&id).is_some_and(|link| link.closed_at.is_none()) {
             self.ended.push((id, reason));
@@ -127,7 +140,8 @@ impl Links {
         self.cut_where(CloseReason::Broken, |link| link.pass.as_ref().is_some_and(|pass| member.facts.denies(pass)));
     }
 
-    /// `was_suspended` says that this process has not been running, so that silence means nothing.
+    /// Sends pings, and cuts links that are dead or expired. `was_suspended` says that this process has not been
+    /// running, so that silence means nothing.
     pub(super) fn review(&mut self, was_suspended: bool, now: Time) {
         for link in self.all.values_mut() {
             if was_suspended {
@@ -144,6 +158,7 @@ impl Links {
         });
     }
 
+    /// Returns the link's next control message, or else what `feed` gives.
     pub(super) fn poll_send(&mut self, id: LinkId, feed: impl FnOnce() -> Option<Bytes>, now: Time) -> Option<Bytes> {
         let link = self.all.get_mut(&id)?;
         let frame = link.queue.pop_front().or_else(|| link.closed_at.is_none().then(feed).flatten())?;
@@ -151,6 +166,7 @@ impl Links {
         Some(frame)
     }
 
+    /// Decodes a frame. Passes, pings and goodbyes are handled here, and other frames are returned.
     pub(super) fn receive(&mut self, id: LinkId, frame: Bytes, member: &Membership, now: Time) -> Incoming {
         let Some(link) = self.all.get_mut(&id).filter(|link| link.closed_at.is_none()) else {
             return Incoming::Nothing;
@@ -166,13 +182,13 @@ impl Links {
                 (Ok(pass), earlier)
                     if pass.holder.id == link.peer && earlier.as_ref().is_none_or(|old| old.what == pass.what) =>
                 {
-                    // Its own pass goes only to a peer that has shown one.
+                    // This peer's own pass goes only to a peer that has shown one.
                     if !std::mem::replace(&mut link.has_greeted, true) {
                         link.queue.extend(member.pass.as_ref().map(|(greeting, _)| greeting.clone()));
                     }
                     return if link.pass.replace(pass).is_none() { Incoming::Greeted } else { Incoming::Nothing };
                 }
-                // The pass in hand has a while to run.
+                // The new pass cannot be checked yet, and the earlier one has a while to run.
                 (Err(Rejection::Early), Some(_)) => return Incoming::Nothing,
                 _ => {}
             },

@@ -1,4 +1,4 @@
-//! A peer's dealings with its authority: its right to take part, its pass, and its questions.
+//! A peer's relation to its authority: its right to take part, its pass, and its requests to the key server.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,62 +15,68 @@ use crate::wire::mesh::{
 };
 use crate::wire::snapshot::{Expiry, Overflow, Snapshot, StreamAccess, Validity};
 
-/// A question is lost if the link is down, so it is repeated.
+/// How soon a request to the key server is repeated, since it is lost if the management link is down.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 /// How long a peer waits for keys once those in hand have run out.
 const KEY_WAIT: Duration = Duration::from_secs(15);
 
-/// How a process presents one of its publishers or subscriptions.
+/// The identity with which a process presents one of its publishers or subscriptions to the key server.
 #[derive(Debug, Clone)]
 pub struct Introduction {
     pub member: NodeId,
     pub stream: StreamId,
-    /// Random and new.
+    /// The source of the peer's pseudonym. It must be random and new.
     pub nonce: Nonce,
     /// Where other peers can dial it.
     pub address: String,
-    /// Made for this peer alone, so that they do not show whose it is.
+    /// The keys for its links. They are made for this peer alone, so that they do not show whose it is.
     pub link_keys: CertifiedKeys,
 }
 
-/// Why a peer cannot go on.
+/// The reason why a peer cannot go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Halt {
     Expired(Expiry),
     /// Part of a publisher's rights was taken away, which voids its tickets.
     Narrowed,
-    /// Its keys ran out then, and no others have come.
+    /// Its keys ran out at this time, and no others have come.
     OutOfKeys(Time),
     /// The stream has another mode or another index.
     Changed,
     Refused(KeyRefusal),
 }
 
+/// A peer's rights in one mesh, and its outstanding requests to the key server.
 pub(super) struct Membership {
     pub(super) introduction: Introduction,
     pub(super) id: NodeId,
     pub(super) facts: Arc<MeshFacts>,
     pub(super) labelling: Arc<Labelling>,
     pub(super) policy: u64,
+    /// Whether publishers wait for the slowest subscriber.
     pub(super) blocks: bool,
     pub(super) halt: Option<Halt>,
     validity: Validity,
+    /// The last generation's public parameters that were decoded, with its number.
     parameters: Option<(u32, Arc<Parameters>)>,
-    /// The greeting with its pass, and the certificate that came with that.
+    /// The encoded greeting with this peer's pass, and the certificate that came with that.
     pub(super) pass: Option<(Bytes, Certificate)>,
+    /// The domain's present root certificate. A change of it calls for a new certificate.
     root: Option<Bytes>,
     needs_certificate: bool,
     /// Since when it has had no keys for the present, and when it first saw that.
     out_of_keys: Option<(Time, Time)>,
+    /// How many requests have been numbered.
     questions: u64,
     request: Option<Arc<KeyRequest>>,
     next_request_at: Time,
-    /// The first enquiry whose answer would do, and when to ask.
+    /// While a directory is wanted: the number of the first request whose answer would do, and when it was last asked
+    /// for.
     directory_request: Option<(u64, Time)>,
 }
 
 impl Membership {
-    /// Call `update` next.
+    /// Makes the membership of a stream in the snapshot. Call `update` next.
     pub(super) fn new(introduction: Introduction, snapshot: &Snapshot) -> Result<Self, Halt> {
         let stream = &snapshot.stream(introduction.stream).ok_or(Halt::Expired(Expiry::Revoked))?.stream;
         let facts = stream.mesh.clone().ok_or(Halt::Changed)?;
@@ -95,7 +101,8 @@ impl Membership {
         })
     }
 
-    /// `rights_of` gives the rights that it depends on, and when they end.
+    /// Applies a snapshot, and returns the peer's rights in it, or `None` if the peer has halted. `rights_of` picks the
+    /// rights that the peer depends on, and when they end.
     pub(super) fn update<'a, R>(
         &mut self,
         snapshot: &'a Snapshot,
@@ -128,6 +135,7 @@ impl Membership {
         given_up.map_or(Ok(()), |(since, _)| Err(Halt::OutOfKeys(since)))
     }
 
+    /// Records until when the peer has keys, so that `check` fails once it has been without them for too long.
     pub(super) fn note_keys(&mut self, last_until: Time, now: Time) {
         self.out_of_keys = (last_until <= now).then(|| self.out_of_keys.unwrap_or((last_until, now)));
     }
@@ -150,7 +158,7 @@ impl Membership {
         self.parameters.as_ref().map(|(_, parameters)| parameters.clone())
     }
 
-    /// `wish` says what is lacking, and whether anything is.
+    /// Returns a request for keys, if one is due. `wanted` says what to ask for, and whether anything is lacking.
     pub(super) fn poll_request(&mut self, now: Time, wanted: impl FnOnce() -> (Wish, bool)) -> Option<Question> {
         if now < self.next_request_at && self.next_request_at <= now + REPEAT_AFTER {
             return None;
@@ -167,19 +175,19 @@ impl Membership {
         self.request.clone().map(Question::Keys)
     }
 
-    /// The answer to its request for keys, if this is that and is not a refusal.
+    /// Returns the outstanding request and its keys, if `answer` grants that request.
     pub(super) fn take_issue<'a>(&mut self, answer: &'a Answer, now: Time) -> Option<(Arc<KeyRequest>, &'a Issue)> {
         let Answer::Keys { nonce, number, issue } = answer else { return None };
         let request = self.request.take_if(|request| (request.nonce, request.number) == (*nonce, *number))?;
         match issue {
             Ok(issue) => {
-                // After an empty one, asking again at once would only get another.
+                // After an empty answer, asking again at once would only get another.
                 let is_empty = issue.tickets.is_empty() && issue.virtual_peers.is_empty() && issue.keys.is_empty();
                 self.next_request_at = if is_empty { now + REPEAT_AFTER / 4 } else { Time::MIN };
                 self.pass = Some((Message::Hello(issue.pass.clone()).encode(), issue.certificate.clone()));
                 return Some((request, issue));
             }
-            // A snapshot that explains it is on its way.
+            // A snapshot that explains the refusal is on its way.
             Err(KeyRefusal::NotGranted) => self.next_request_at = now + REPEAT_AFTER / 4,
             Err(refusal) => self.halt = Some(Halt::Refused(*refusal)),
         }

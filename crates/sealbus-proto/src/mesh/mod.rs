@@ -1,5 +1,19 @@
-//! The mesh's state machines. A [`Source`] publishes, a [`Peer`] keeps a subscription's places in the overlay and
-//! forwards, and a [`Reader`] opens what its peer has been sent. docs/mesh.md tells how they work together.
+//! The mesh's state machines, in which subscribers forward events to each other. docs/mesh.md tells how they work
+//! together.
+//!
+//! A [`Source`] publishes. A [`Peer`] keeps a subscription's places in the trees and forwards, and a [`Reader`] opens
+//! what its peer has been sent.
+//!
+//! - A *cell* is an event's place in the stream's index. A *capsule* is a key, encrypted so that only those whose
+//!   grants cover one cell can open it. A *substream* is the chunks that a run seals under one capsule's key.
+//! - A run is cut into *rounds*. Each ends in a signed *ledger*, which says how many events each substream had.
+//! - A *credential* is a range of one attribute. A subscription has a *virtual peer* for each of its credentials, in
+//!   that attribute's tree.
+//!
+//! The inputs of a source and a peer are snapshots, the key server's answers, frames from links and the time. Their
+//! outputs are frames for each link, and [`DriverAction`]s. A driver runs both through [`Machine`]. It also passes
+//! events to [`Source::publish`], or passes each [`Peer::poll_arrival`] to [`Reader::handle`], which gives the
+//! deliveries.
 
 mod base;
 mod downstream;

@@ -1,4 +1,5 @@
-//! Opening what a peer has been sent. It is apart from forwarding, whose timing then shows nothing of what opens.
+//! Opening what a peer has been sent. This is kept apart from forwarding, whose timing then shows nothing of what
+//! opens.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -15,51 +16,57 @@ use super::pseudonym::{pseudonym, run_of};
 use super::substream::{CellOrder, Substream};
 use crate::subscribe::{Delivery, Fault, Notice, Received};
 
-/// Of events that wait for earlier ones of their cells. Past it, they are delivered after a gap.
+/// The most bytes of events that wait for earlier ones of their cells. Past it, they are delivered after a gap.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
+/// The part of a mesh subscription that opens capsules and chunks, and puts each cell's events in order.
 pub struct Reader {
     started_at: Time,
     runs: BTreeMap<RunId, RunReader>,
 }
 
+/// A reader's state for one run.
 struct RunReader {
     id: RunId,
     publisher: Arc<str>,
-    /// `None` for a capsule that no key opens.
+    /// The capsules that have been tried, by substream. `None` for one that no key opens.
     substreams: BTreeMap<u32, Option<OpenedCapsule>>,
-    /// The number and the lane of each cell's last event.
+    /// The sequence number and the substream of each cell's last event.
     last: HashMap<(ViewId, Arc<Cell>), (u64, u32)>,
-    /// All of this many rounds has come, or has been reported missing.
+    /// How many rounds have come whole, or have been reported missing.
     rounds: u64,
-    /// By round and first number, so that each comes after those that it waits for.
+    /// The opened chunks that are not yet delivered, by round, first sequence number and substream. Each thus comes
+    /// after those that it waits for.
     held: BTreeMap<(u64, u64, u32), OpenedChunk>,
     held_bytes: usize,
 }
 
+/// The content of a capsule that this subscriber could open.
 struct OpenedCapsule {
     cell: Arc<Cell>,
     /// What can be checked in this view of the publisher's grants.
     allowed: View,
+    /// The substream's cipher, or why its chunks cannot be accepted.
     cipher: Result<ChunkCipher, Fault>,
 }
 
-/// One chunk, opened.
+/// A decrypted chunk that waits for its turn.
 struct OpenedChunk {
     cell_key: (ViewId, Arc<Cell>),
     order: CellOrder,
-    /// Those to deliver.
+    /// The events that the filters want, each with its sequence number.
     events: Vec<(u64, Event)>,
     bytes: usize,
 }
 
 impl Reader {
-    /// What was sealed before `started_at` is not delivered.
+    /// Makes a reader that delivers nothing sealed before `started_at`.
     pub fn new(started_at: Time) -> Self {
         Self { started_at, runs: BTreeMap::new() }
     }
 
-    /// Without filters, every event that opens is delivered.
+    /// Takes one arrival, and adds to `out` what can now be delivered. Without filters, every event that opens is
+    /// delivered.
     pub fn handle(&mut self, arrival: Arrival, filters: &[Filter], out: &mut Vec<Delivery>) {
         match arrival {
             Arrival::Notice(notice) => out.push(Delivery::Notice(notice)),
@@ -101,7 +108,7 @@ impl Reader {
 }
 
 impl RunReader {
-    /// Without `filters`, the events only count as having come.
+    /// Opens a batch's chunks into `held`. With `None` for `filters`, the events only count as having come.
     fn take(
         &mut self,
         batch: &SharedBatch,
@@ -134,7 +141,8 @@ impl RunReader {
         self.substreams.entry(substream.number()).or_insert_with(|| OpenedCapsule::of(substream)).as_mut()
     }
 
-    /// Events that become ready together come in the order in which they were published.
+    /// Delivers the held chunks that wait for nothing. Events that become ready together come in the order in which
+    /// they were published.
     fn release(&mut self, out: &mut Vec<Delivery>) {
         let (is_overfull, mut ready) = (self.held_bytes > MAX_HELD_BYTES, Vec::new());
         out.extend(is_overfull.then(|| self.gap()));
@@ -172,6 +180,7 @@ impl RunReader {
 }
 
 impl OpenedCapsule {
+    /// Opens a substream's capsule. `None` if this subscriber's keys and grants do not cover it.
     fn of(substream: &Substream) -> Option<Self> {
         let term_keys = substream.term_keys.as_ref()?;
         let schema = &term_keys.labelling.schema;
@@ -192,7 +201,8 @@ impl OpenedCapsule {
         })
     }
 
-    /// One event that is not in the capsule's cell, or not in the advertisement, condemns its chunk.
+    /// Decrypts and checks one chunk. The whole chunk fails if one event is outside the capsule's cell or the
+    /// publisher's advertisement.
     fn open(
         &mut self,
         batch: &SharedBatch,

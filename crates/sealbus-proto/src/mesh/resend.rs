@@ -16,30 +16,34 @@ const MAX_BYTES: usize = 32 << 20;
 const MAX_LEDGERS: usize = 1 << 16;
 const MAX_AGE: Duration = GRACE;
 
+/// A bounded queue of recent batches and ledgers, from which a peer sends to all its children.
 #[derive(Default)]
 pub(super) struct ResendBuffer {
     items: VecDeque<(BufferedItem, usize)>,
-    /// The place of the oldest.
+    /// The index of the oldest item, counted from the first that was ever pushed.
     first: u64,
     bytes: usize,
-    /// For each recent round: when its ledger was sealed, and when that was stocked. It outlasts items that were pushed
-    /// out, since a child can still have those from the publisher.
+    /// For each recent round: when its ledger was sealed, and when that was buffered. An entry outlasts items that were
+    /// pushed out, since a child can still have those from the publisher.
     ledgers: BTreeMap<(RunId, u64), (Time, Time)>,
     ledger_ages: VecDeque<((RunId, u64), Time)>,
 }
 
+/// A batch or a ledger in the resend buffer.
 pub(super) struct BufferedItem {
     pub(super) run: RunId,
     pub(super) round: u64,
     pub(super) buffered_at: Time,
-    /// By rising number. Those of a batch's chunks that were new here, or those that a ledger names.
+    /// The substreams of a batch's chunks that were new here, or those that a ledger names, by rising number.
     pub(super) substreams: Vec<Arc<Substream>>,
     pub(super) body: BufferedContent,
 }
 
+/// The payload of a [`BufferedItem`].
 pub(super) enum BufferedContent {
     Batch(Arc<Batch>),
-    /// It is stocked only after all of its round, so that it vouches for what was sent before it.
+    /// An encoded ledger. It is buffered only after all of its round, so sending it claims that the round has been
+    /// sent.
     Ledger {
         frame: Bytes,
         sealed_at: Time,
@@ -86,7 +90,7 @@ impl ResendBuffer {
         Some(item)
     }
 
-    /// For each run, how many rounds had ended before then.
+    /// For each run, how many rounds had ended before this time.
     pub(super) fn rounds_before(&self, time: Time) -> BTreeMap<RunId, u64> {
         let earlier = self.ledgers.iter().filter(|(_, (sealed_at, _))| *sealed_at < time);
         earlier.map(|((run, round), _)| (*run, round.saturating_add(1))).collect()

@@ -1,4 +1,4 @@
-//! A lane: the chunks of one run that follow under one capsule.
+//! Substreams, and the order of a cell's events from one to the next.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,27 +14,30 @@ use super::labelling::Labelling;
 use crate::subscribe::Fault;
 use crate::wire::mesh::{Announcement, Term, Ticket};
 
-/// Its announcement has been verified.
+/// The chunks of one run that are sealed under one capsule, as described by its verified announcement.
 pub struct Substream {
     pub(super) announcement: Announcement,
     pub(super) ticket: Ticket,
+    /// The hash of the signed ticket, to which the capsule is tied.
     pub(super) context: Digest,
-    /// As it is sent on.
+    /// The encoded announcement, as it is sent on.
     pub(super) frame: Bytes,
-    /// A bit for each of this peer's seats that it matches.
+    /// A bit for each of this peer's virtual peers that the substream matches.
     pub(super) virtual_peers: u64,
-    /// If it is for this member's view.
+    /// The keys to try on the capsule. `None` unless it is for this member's view.
     pub(super) term_keys: Option<Arc<TermKeys>>,
-    /// Whether the stock, and the inbox, have counted its size.
+    /// Whether the resend buffer has counted its size.
     pub(super) is_buffered: AtomicBool,
+    /// Whether the arrival queue has counted its size.
     pub(super) is_queued: AtomicBool,
 }
 
-/// All that it takes to open the capsules of one term, and what follows under them.
+/// A subscriber's keys and modules for opening the capsules of one term, and the chunks under them.
 pub(super) struct TermKeys {
     pub(super) labelling: Arc<Labelling>,
     pub(super) parameters: Arc<Parameters>,
     pub(super) keys: Vec<SubscriptionKey>,
+    /// The parts of the index that the subscriber is granted.
     pub(super) regions: Vec<Region>,
     pub(super) view: View,
     pub(super) transforms: Result<Transforms, Fault>,
@@ -50,13 +53,13 @@ impl Substream {
     }
 }
 
-/// Sealed after a chunk's events. It keeps a cell in order from one capsule to the next, without showing peers that
-/// the two are for the same cell.
+/// The ordering data that is sealed after a chunk's events. It keeps a cell in order from one capsule to the next,
+/// without showing peers that the two are for the same cell.
 #[derive(Debug, Clone, Default)]
 pub(super) struct CellOrder {
     /// Each event's number in its view.
     pub(super) seqs: Vec<u64>,
-    /// That of the cell's last event before these, if its publisher remembers one.
+    /// The number of the cell's last event before these, if its publisher remembers one.
     pub(super) previous: Option<u64>,
     /// All the cell's earlier events are in this many rounds.
     pub(super) rounds_before: u64,
@@ -68,6 +71,7 @@ impl CellOrder {
         all.for_each(|number| plaintext.put_u64(number));
     }
 
+    /// Splits the ordering data of `count` events off the end of a chunk's plaintext. `None` if it is malformed.
     pub(super) fn take_from(plaintext: &mut Bytes, count: u32) -> Option<Self> {
         let length = usize::try_from(count).ok()?.checked_add(2)?.checked_mul(8)?;
         let mut tail = plaintext.split_off(plaintext.len().checked_sub(length)?);

@@ -1,4 +1,4 @@
-//! What a management message goes through inside the Noise channel: the link's module, then a MAC.
+//! The link cipher, which a management message goes through inside the Noise channel: the link's module, then a MAC.
 
 use sealbus_crypto::module::{Failure, KeyedTransform, Transform};
 use sealbus_crypto::pad::MacKey;
@@ -7,20 +7,22 @@ use crate::wire::pad::ChannelKeys;
 
 const MAC_BYTES: usize = 32;
 
+/// The direction of a packet on a management link.
 #[derive(Debug, Clone, Copy)]
 pub enum Direction {
+    /// From the node to its authority.
     Up = 0,
     Down = 1,
 }
 
-/// One direction of one connection.
+/// The keyed module and MAC for one direction of one connection.
 pub struct LinkCipher {
     module: Box<dyn KeyedTransform>,
     mac: MacKey,
 }
 
 impl LinkCipher {
-    /// `session` is the handshake's hash, which no other connection has.
+    /// Derives the keys for one direction. `session` is the handshake's hash, which no other connection has.
     pub fn new(keys: &ChannelKeys, module: &dyn Transform, session: &[u8], direction: Direction) -> Self {
         let context = [session, &[direction as u8]];
         Self {
@@ -29,13 +31,14 @@ impl LinkCipher {
         }
     }
 
-    /// `number` counts this direction's packets.
+    /// Transforms the packet and appends its MAC. `number` counts this direction's packets.
     pub fn wrap(&mut self, number: u64, packet: &mut Vec<u8>) -> Result<(), Failure> {
         self.module.forward(number, &[], packet)?;
         packet.extend(self.mac.sign(&[&number.to_be_bytes(), packet]).0);
         Ok(())
     }
 
+    /// Checks and removes the MAC, and then reverses the transform.
     pub fn unwrap(&mut self, number: u64, packet: &mut Vec<u8>) -> Result<(), Failure> {
         let mac = packet.split_off(packet.len().checked_sub(MAC_BYTES).ok_or(Failure::NotAuthentic)?);
         self.mac.verifies(&[&number.to_be_bytes(), packet], &mac).then_some(()).ok_or(Failure::NotAuthentic)?;

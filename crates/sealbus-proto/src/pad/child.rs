@@ -1,4 +1,4 @@
-//! The child's end of a pad conversation.
+//! The child's end of a pad exchange.
 
 use sealbus_crypto::{NotAuthentic, digest};
 use sealbus_model::NodeId;
@@ -8,18 +8,20 @@ use crate::wire;
 use crate::wire::enrol::LinkPad;
 use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Receipt, ToChild, ToParent};
 
-/// It need not survive a crash.
+/// The child's state in one pad exchange. It need not survive a crash.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct ChildTalk {
     node: NodeId,
     nonce: Nonce,
-    /// With the parent's nonce.
+    /// The offer that the child has accepted, with the parent's nonce.
     accepted: Option<(Offer, Nonce)>,
 }
 
+/// The driver's next step after a message from the parent.
 #[derive(Debug)]
 pub enum ChildStep {
     Reply(ToParent),
+    /// Check the offered module, call [`Installation::finish`], save the pad, and then send the reply.
     Install(Installation),
 }
 
@@ -33,19 +35,20 @@ pub struct Installation {
 }
 
 impl ChildTalk {
-    /// `nonce` must be random and new.
+    /// Begins an exchange. `nonce` must be random and new.
     pub fn new(node: NodeId, nonce: Nonce) -> Self {
         Self { node, nonce, accepted: None }
     }
 
-    /// `link` is the pad as it is saved now; another process in the home may have moved it since the last call.
+    /// Takes one message from the parent. `link` is the pad as it is saved now, since another process in the home may
+    /// have moved it after the last call.
     pub fn handle(&mut self, link: &LinkPad, message: ToChild) -> Result<ChildStep, NotAuthentic> {
         let (node, child_nonce) = (self.node, &self.nonce);
         let authenticator = |parent_nonce| Authenticator { pad: &link.pad, node, parent_nonce };
         match message {
             ToChild::Probe { generation, nonce } => {
                 let place = link.place();
-                let mac = authenticator(nonce).sign(MacInput::Standing { probed: generation, place: &place })?;
+                let mac = authenticator(nonce).sign(MacInput::State { probed: generation, place: &place })?;
                 Ok(ChildStep::Reply(ToParent::Standing { place, mac }))
             }
             ToChild::Offer { offer, nonce, mac } => {
@@ -80,7 +83,8 @@ impl ChildTalk {
 }
 
 impl Installation {
-    /// The pad to save, and the reply. The generation moves on even after a refusal, since its one-time key is spent.
+    /// Returns the pad to save, and the reply. The generation moves on even after a refusal, since its one-time key is
+    /// spent.
     pub fn finish(self, refusal: Option<ModuleRefusal>) -> (LinkPad, ToParent) {
         let Self { body, mut next, node, parent_nonce } = self;
         next.receipt.iter_mut().for_each(|receipt| receipt.refusal = refusal);

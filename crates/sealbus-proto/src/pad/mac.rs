@@ -1,4 +1,4 @@
-//! TODO
+//! The MACs on the messages of a pad exchange.
 
 use sealbus_crypto::pad::{Mac, MacKey};
 use sealbus_crypto::{Digest, NotAuthentic, Pad};
@@ -7,17 +7,17 @@ use sealbus_model::NodeId;
 use crate::wire;
 use crate::wire::pad::{Nonce, Place};
 
-/// What one MAC says. Its label gives both the direction and the type of the message.
+/// The content that one MAC covers. Its label gives both the direction and the type of the message.
 #[derive(Clone, Copy)]
 pub(super) enum MacInput<'a> {
-    Standing { probed: u32, place: &'a Place },
+    State { probed: u32, place: &'a Place },
     Offer { generation: u32, body: &'a Digest },
     Accept { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
     Commit { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
     Done { place: &'a Place },
 }
 
-/// One conversation, as one end's pad can vouch for it.
+/// The maker and checker of the MACs in one exchange, keyed by one end's pad.
 pub(super) struct Authenticator<'a> {
     pub(super) pad: &'a Pad,
     pub(super) node: NodeId,
@@ -35,7 +35,7 @@ impl Authenticator<'_> {
 
     fn with_parts<T>(&self, input: MacInput<'_>, finish: impl Fn(&MacKey, &[&[u8]]) -> T) -> Result<T, NotAuthentic> {
         let (label, generation, subject) = match input {
-            MacInput::Standing { probed, place } => ("standing", probed, wire::encode(place)),
+            MacInput::State { probed, place } => ("standing", probed, wire::encode(place)),
             MacInput::Offer { generation, body } => ("offer", generation, body.0.to_vec()),
             MacInput::Accept { generation, body, child_nonce } => {
                 ("accept", generation, [&body.0[..], &child_nonce.0].concat())
@@ -46,8 +46,8 @@ impl Authenticator<'_> {
             MacInput::Done { place } => ("done", place.generation, wire::encode(place)),
         };
         let key = match input {
-            // The later of the two generations, since whichever end is there has erased the other.
-            MacInput::Standing { place, .. } => (self.pad.voucher(generation.max(place.generation)))
+            // The key is that of the later of the two generations, since the end that is there has erased the other.
+            MacInput::State { place, .. } => (self.pad.voucher(generation.max(place.generation)))
                 .map(|voucher| MacKey::new(&voucher.derive("sealbus/v1/probe-key", &[]))),
             _ => self.pad.switch_key(generation),
         };

@@ -1,8 +1,11 @@
-//! Moving a link along its pad: key switch, module switch and resynchronisation. docs/wire-format.md gives the rules.
+//! The pad exchange, which switches a management link's key or module, and resynchronises its two ends.
+//!
+//! A *pad* is key material that an authority (the parent) shares with a node (the child). It is cut into slices, and
+//! each *generation* of the link uses the next. docs/wire-format.md gives the rules.
 //!
 //! ```text
-//! parent  Probe     where do you stand?
-//! child   Standing  changes nothing
+//! parent  Probe     asks for the child's state
+//! child   Standing  gives it, and changes nothing
 //! parent  Offer     saved first, and never changed
 //! child   Accept    nothing saved yet
 //! parent  Commit
@@ -11,6 +14,11 @@
 //!
 //! Both ends only ever move forward. After any fault they begin again with a probe. A driver must save what `handle`
 //! has changed before it sends the reply.
+//!
+//! The parent's driver calls [`ParentTalk::open`] and passes each reply to [`ParentTalk::handle`], which updates the
+//! saved [`ParentLink`] and gives the next message. The child's driver passes each message to [`ChildTalk::handle`],
+//! which gives either a reply or an [`Installation`] to finish. Connections then use a [`LinkCipher`] with the new
+//! keys.
 
 mod channel;
 mod child;

@@ -1,4 +1,4 @@
-//! The parent's end of a link's pad, and of a conversation about it.
+//! The parent's saved state of a link's pad, and its end of a pad exchange.
 
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{NotAuthentic, digest};
@@ -10,40 +10,55 @@ use crate::wire;
 use crate::wire::enrol::LinkPad;
 use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Place, ToChild, ToParent};
 
-/// Slices that a restored parent passes over, since it may have tagged offers with them and forgotten.
+/// How many slices a restored parent skips, since it may have tagged offers with them and forgotten.
 const RESTORE_MARGIN: u32 = 2;
-/// Slices that an operator cannot spend, so that either end can still come back from a backup.
+/// How many slices an operator cannot spend, so that either end can still come back from a backup.
 pub const RESERVED_SLICES: u32 = RESTORE_MARGIN + 1;
-/// Two copies of a home would each look restored in turn, until the pad was gone.
+/// The most times that a link is moved on for a child that seems restored. Two copies of a home would each look
+/// restored in turn, until the pad was gone.
 const MAX_RECOVERIES: u8 = 3;
 
+/// The parent's saved state of one link: its pad, and any switch that is wanted or under way.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ParentLink {
     pub current: LinkPad,
-    /// It takes no slice until the child has shown where it stands, and until then a later wish replaces it.
+    /// The switch that an operator has asked for. It takes no slice until the child has reported its state, and until
+    /// then a later request replaces it.
     #[serde(rename = "wish")]
     request: Option<Wish>,
+    /// The offer that the child has yet to confirm, with the module in it.
     offer: Option<(Offer, Layer)>,
-    /// Since the operator's last wish.
+    /// How many times the child has seemed restored since the operator's last request.
     recoveries: u8,
-    /// It comes from a backup, so any slice up to a little past the child's may have been used.
+    /// Whether this state comes from a backup, so that any slice up to a little past the child's may have been used.
     is_restored: bool,
 }
 
+/// An operator's request for a switch.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Wish {
+    /// Move to a new key.
     Rekey,
+    /// Move to a new key and this module.
     Remodule(Layer),
 }
 
-/// What a step has shown, that an operator should know.
+/// An outcome of a pad exchange that an operator should know of.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Finding {
     Switched,
-    Refused { module: Layer, refusal: ModuleRefusal },
+    /// The link has its new key, but the child refused the module.
+    Refused {
+        module: Layer,
+        refusal: ModuleRefusal,
+    },
+    /// The child is behind, as if its home had been restored from a backup.
     ChildRestored,
+    /// The child is ahead, as if the parent had been restored from a backup.
     ParentRestored,
+    /// The child has seemed restored too often, so two copies of its home are probably in use.
     Contested,
+    /// The pad has too few slices left for the switch.
     Exhausted,
 }
 
@@ -52,7 +67,8 @@ impl ParentLink {
         Self { current, request: None, offer: None, recoveries: 0, is_restored: false }
     }
 
-    /// A key that is to be replaced is refused from the moment that it is asked for.
+    /// Whether a child may connect with this generation's key. A key is refused from the moment that a switch is
+    /// requested.
     pub fn admits(&self, generation: u32) -> bool {
         self.is_settled() && self.current.pad.generation() == generation
     }
@@ -76,7 +92,7 @@ impl ParentLink {
         (self.current.pad.last_generation() - reached).saturating_sub(RESERVED_SLICES)
     }
 
-    /// Returns false, and changes nothing, if the pad is used up.
+    /// Requests a switch. Returns false, and changes nothing, if the pad is used up.
     pub fn wish_for(&mut self, request: Wish) -> bool {
         if self.switches_left() > 0 && (request != Wish::Rekey || self.request.is_none()) {
             (self.request, self.recoveries) = (Some(request), 0);
@@ -84,12 +100,12 @@ impl ParentLink {
         self.switches_left() > 0
     }
 
-    /// For a link that has come out of a backup. It admits nobody until it has moved well past where it was.
+    /// Marks the link as having come out of a backup. It then admits nobody until it has moved well past where it was.
     pub fn distrust_present_slice(&mut self) {
         self.is_restored = true;
     }
 
-    /// Moves to `place` if that is where the offer leads.
+    /// Completes the switch, if the child's state shows that it has taken the offer.
     fn conclude(&mut self, place: &Place) -> Option<Finding> {
         let (offer, module) = self.offer.as_ref()?;
         let receipt = place.receipt.filter(|receipt| receipt.body == digest(&[&offer.body]))?;
@@ -101,10 +117,10 @@ impl ParentLink {
         Some(finding)
     }
 
-    /// Makes sure that there is an offer for a child at `place`, if one is needed.
+    /// Makes an offer for a child in this state, if one is needed.
     fn plan(&mut self, place: &Place, body_for: &dyn Fn(u32, &Layer) -> Option<Body>) -> Option<Finding> {
         let own = self.current.place();
-        // A restored child can take an offer a second time, and judge its module differently.
+        // A restored child can take an offer a second time, and decide differently about its module.
         let [theirs, ours] = [place, &own].map(|place| place.receipt.map(|receipt| receipt.body));
         let is_behind = place.generation < own.generation || (place.generation == own.generation && theirs == ours);
         let requested = if let Some(Wish::Remodule(module)) = &self.request { Some(module) } else { None };
@@ -123,7 +139,7 @@ impl ParentLink {
         if generation > self.current.pad.last_generation() {
             return Some(Finding::Exhausted);
         }
-        // A restored parent must not take the link back to a module that was replaced, and its wish may be as old.
+        // A restored parent must not take the link back to a module that was replaced, and its request may be as old.
         let is_ahead =
             finding == Some(Finding::ParentRestored) || (self.is_restored && place.generation > own.generation);
         let (newer, intended) =
@@ -139,7 +155,7 @@ impl ParentLink {
     }
 }
 
-/// It need not survive a crash.
+/// The parent's state in one pad exchange. It need not survive a crash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ParentTalk {
     node: NodeId,
@@ -150,13 +166,14 @@ pub struct ParentTalk {
 }
 
 impl ParentTalk {
-    /// `nonce` must be random and new.
+    /// Begins an exchange, and returns the probe to send. `nonce` must be random and new.
     pub fn open(node: NodeId, link: &ParentLink, nonce: Nonce) -> (Self, ToChild) {
         let generation = link.current.pad.generation();
         (Self { node, nonce, probed: generation }, ToChild::Probe { generation, nonce })
     }
 
-    /// The reply, unless the conversation is over. `body_for` gives nothing for a module that the parent lacks.
+    /// Takes one message from the child. Returns the reply, which is `None` when the exchange is over, and any finding.
+    /// `body_for` makes an offer's body for a generation and a module, or `None` if the parent lacks the module.
     pub fn handle(
         &self,
         link: &mut ParentLink,
@@ -168,7 +185,7 @@ impl ParentTalk {
         }
         match message {
             ToParent::Standing { place, mac } => {
-                self.authenticator(link).check(MacInput::Standing { probed: self.probed, place }, mac)?;
+                self.authenticator(link).check(MacInput::State { probed: self.probed, place }, mac)?;
                 if let Some(finding) = link.conclude(place) {
                     return Ok((None, Some(finding)));
                 }

@@ -1,4 +1,4 @@
-//! TODO
+//! Taking events, deciding when a batch is due, and handing batches to the driver.
 
 use std::time::Duration;
 
@@ -13,15 +13,16 @@ use super::limits::{FULL_BATCH_BYTES, HEARTBEAT_INTERVAL, SIGNING_GAP};
 use super::run::Publishing;
 use super::view_writer::ViewWriter;
 
-/// What each waiting KiB adds to that gap for each view, up to the longest. So the busier a run, and the more there are
-/// to verify each batch, the fuller its batches.
+/// What each waiting KiB adds to [`SIGNING_GAP`] for each view, up to [`LONGEST_GAP`]. So the busier a run, and the
+/// more there are to verify each batch, the fuller its batches.
 const GAP_PER_KIB: Duration = Duration::from_micros(16);
 const LONGEST_GAP: Duration = Duration::from_millis(3);
-/// With several views, a batch is full when one of them is, or when all together have this many times as much.
+/// How many views' worth of plaintext fills a batch, even if no one view is full.
 const FULL_VIEWS: usize = 4;
 
 impl Publishing {
-    /// After an error the run goes on, without that event.
+    /// Adds an event to each view that may see it, and seals a batch if one is due. After an error the run goes on,
+    /// without that event.
     pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
         assert!(!self.ended, "a run that has ended takes no events");
         self.check(now).map_err(PublishError::Expired)?;
@@ -71,7 +72,8 @@ impl Publishing {
         }
     }
 
-    /// The next batch to send on the present connection to this relay.
+    /// Returns the next batch to send on the present connection to this relay. It first seals waiting events, or a
+    /// heartbeat, if that is due.
     pub fn poll_send(&mut self, relay: NodeId, now: Time) -> Option<Bytes> {
         self.check(now).ok()?;
         if !self.window.has_unsent(relay) && self.poll_wait(now).is_zero() {
@@ -107,21 +109,23 @@ impl Publishing {
                 || self.writers.iter().any(|writer| writer.unsealed_bytes() >= FULL_BATCH_BYTES))
     }
 
-    /// Call this after waking whoever calls `poll_send`. Where events have been coming one by one, it seals the newest
-    /// while that thread wakes.
+    /// Seals the newest event at once, if events have been coming one by one. Call this after waking the thread that
+    /// calls `poll_send`, so that sealing overlaps with its waking.
     pub fn seal_if_lone(&mut self, now: Time) {
         if self.was_single_event && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
             self.seal_events(now);
         }
     }
 
-    /// A driver's timers are coarser than the gap, so a steady run ends its own batches. One whose relay has yet to be
-    /// sent the last gains nothing by that.
+    /// Whether the waiting events have gathered for long enough that `publish` should seal them. A driver's timers are
+    /// coarser than the gap, so a steady run ends its own batches. That gains nothing while every relay has yet to be
+    /// sent the last one.
     fn is_overdue(&self, now: Time) -> bool {
         let gathered = now.distance(self.gathering_since);
         gathered >= SIGNING_GAP && gathered >= self.gap() && self.window.has_idle_relay()
     }
 
+    /// How long to gather events before the next signature.
     fn gap(&self) -> Duration {
         LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.writers.len()) >> 10) as u32)
     }

@@ -1,19 +1,19 @@
-//! TODO
+//! The counts of a run's events in each view.
 
 use sealbus_model::ViewId;
 
-/// How many of a run's events went to one view.
+/// The count of a run's events that went to one view.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ViewTally {
     pub id: ViewId,
-    /// Whether the publisher's grants let any event reach it.
+    /// Whether the publisher's grants let any event reach the view.
     pub is_reachable: bool,
     pub events: u64,
-    /// Events that were kept from it because they had no fields, or lacked a pseudonym's.
+    /// How many events were kept from the view because they had no fields, or lacked one that a pseudonym needs.
     pub withheld: u64,
 }
 
-/// The counts that are not zero.
+/// The number of withheld events for each view that has any.
 pub(crate) fn withheld_of(tally: Vec<ViewTally>) -> Vec<(ViewId, u64)> {
     tally.iter().filter(|view| view.withheld > 0).map(|view| (view.id, view.withheld)).collect()
 }

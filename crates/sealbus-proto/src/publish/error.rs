@@ -1,17 +1,21 @@
-//! TODO
+//! The errors of publishing.
 
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::mesh::OutsideIndex;
 
 use crate::wire::snapshot::Expiry;
 
+/// The reason why a run cannot begin, or refuses an event.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum PublishError {
     Expired(Expiry),
+    /// The publisher's grants do not cover the event.
     OutsideGrant,
+    /// In a mesh: a value of the event lies outside the stream's index.
     OutsideIndex(OutsideIndex),
-    /// Only a broker can apply an event's shares.
+    /// The event has shares, which only a broker can apply.
     SharesNeedBroker,
+    /// A module of the stream's stack cannot be used.
     Module(Unusable),
     /// After the stack's modules, the event would be too long for a batch, or for one of the carrier's messages.
     TooLarge {

@@ -8,15 +8,17 @@ use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_crypto::{PublicKeys, SigningKeys, Stack};
 use sealbus_model::{RunId, ViewId};
 
-/// How many events one of a member's own runs is proved to have, by a batch that a relay showed. A relay's mere word
-/// would let it make a publisher skip events that were never sealed. Events that a filter dropped are not counted.
+/// How many events one of a member's own runs is proved to have, by a batch that a relay showed. `None` if the batch
+/// proves nothing. A count without proof would let a relay make a publisher skip events that were never sealed. Events
+/// that a filter dropped are not counted.
 pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &SigningKeys, modules: &Modules) -> Option<u64> {
     let batch = Batch::decode(evidence).ok().filter(|batch| batch.header().run == run)?;
     let verified = verify_under_any_stack(&batch, &own_keys.public(), Some(&own_keys.own_pair_key()), modules)?;
     Some(verified.chunk(ViewId::FULL)?.header().end())
 }
 
-/// The stack may have changed since, so any built-in authenticator will do that is not banned.
+/// Verifies a batch with any built-in authenticator that is not banned, since the stream's stack may have changed after
+/// it was sealed.
 pub(crate) fn verify_under_any_stack<'a>(
     batch: &'a Batch,
     keys: &PublicKeys,

@@ -1,4 +1,4 @@
-//! TODO
+//! The sizes and intervals of batches, which publishers use in every mode.
 
 use std::time::Duration;
 
@@ -6,16 +6,16 @@ use sealbus_crypto::batch::MAX_SEALED_BYTES;
 use sealbus_crypto::stack::Transforms;
 use sealbus_model::limits::MAX_EVENT_BYTES;
 
-/// How often a run signs where each of its views stands.
+/// How often a run signs a batch of marks, to show that it is alive and how far each view has come.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
-/// Plaintext at which a batch is sealed without waiting for more.
+/// The amount of plaintext at which a batch is sealed without waiting for more.
 pub(crate) const FULL_BATCH_BYTES: usize = 128 << 10;
 /// The least time between two signatures unless a batch is full. Verifying costs more than signing, so this protects
 /// subscribers. An event after a pause never waits.
 pub(crate) const SIGNING_GAP: Duration = Duration::from_micros(250);
 /// The most that an event's time, topic, metadata, shares and framing add to its content.
 pub(super) const EVENT_OVERHEAD_BYTES: usize = 22 << 10;
-/// What a chunk's header and framing take in a batch.
+/// The room that a chunk's header and framing take in a batch.
 pub(crate) const CHUNK_OVERHEAD_BYTES: usize = 160;
 
 /// The largest event that still fits a batch once the transforms have made it longer.

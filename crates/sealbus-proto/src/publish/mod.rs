@@ -1,4 +1,20 @@
-//! One run of a publisher: events in, sealed batches out, each kept until it is acknowledged.
+//! The publisher's state machine: events in, sealed batches out, each kept until it is acknowledged.
+//!
+//! A *run* is one publisher from its start to its end. For each *view* (a class of readers who may see the same part of
+//! the stream), it numbers the events and encrypts them into *chunks*. A *batch* is a set of chunks under one
+//! signature. A *mark* is an empty chunk, which proves how far its view has come.
+//!
+//! The inputs of [`Publishing`] are events, snapshots, acknowledgements and the state of each connection. Its outputs
+//! are encoded batches for each relay, and a report for the authority. A driver:
+//!
+//! 1. Calls [`Publishing::begin`], and [`Publishing::update`] with each later snapshot.
+//! 2. Calls [`Publishing::publish`] for each event, while [`Publishing::has_room`].
+//! 3. Sends each relay what [`Publishing::poll_send`] returns, and sleeps for at most [`Publishing::poll_wait`].
+//! 4. Passes each relay's answers to [`Publishing::handle_acknowledgement`].
+//! 5. Calls [`Publishing::end`], and goes on sending until [`Publishing::stage`] says that the run has finished.
+//!
+//! `run.rs` has the state, `policy.rs` applies snapshots, `batching.rs` takes events and decides when to seal, and
+//! `seal.rs` seals and signs.
 
 mod batching;
 pub(crate) mod counts;

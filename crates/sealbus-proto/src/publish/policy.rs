@@ -1,4 +1,4 @@
-//! TODO
+//! Beginning a run, and moving it to the keys and views of each new snapshot.
 
 use std::sync::Arc;
 
@@ -79,7 +79,7 @@ impl Publishing {
         Ok(run)
     }
 
-    /// Takes up a new snapshot. Once this returns, nothing more is sealed under an earlier key.
+    /// Applies a new snapshot. Once this returns, nothing more is sealed under an earlier key.
     pub fn update(&mut self, snapshot: &Snapshot, now: Time) {
         let Some(access @ StreamAccess { stream, publish: Some(rights), .. }) = snapshot.stream(self.next.stream)
         else {
@@ -89,7 +89,7 @@ impl Publishing {
         if stream.mesh.is_some() {
             self.validity = Err(Expiry::Rewound);
         }
-        // Revocation pinned this run's end, so a later grant needs a new run.
+        // Revocation fixed this run's cutoff, so a later grant needs a new run.
         if self.validity.is_err() {
             return;
         }
@@ -118,7 +118,7 @@ impl Publishing {
         }
     }
 
-    /// Takes up what can change within one policy.
+    /// Applies the settings that can change within one policy version.
     fn apply_settings(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
         self.takes_shares = access.stream.broker.is_some();
@@ -134,7 +134,7 @@ impl Publishing {
         self.writers.iter_mut().for_each(|writer| writer.set_rate(rate));
     }
 
-    /// Returns the last marks of the views that end here.
+    /// Makes a writer for each view of the new policy. Returns the last marks of the views that end here.
     fn apply_rights(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
         let mut old = std::mem::take(&mut self.writers);
         for (view, filters) in rights.views.iter().zip(filters) {

@@ -1,4 +1,4 @@
-//! TODO
+//! The state of a run, its acknowledgements, and what it reports about itself.
 
 use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::BatchHeader;
@@ -13,46 +13,54 @@ use super::window::SendWindow;
 use crate::wire::management::{RunReport, RunStage};
 use crate::wire::snapshot::{Expiry, SealingView, Validity};
 
+/// The state machine of one run of a publisher, in relay or broker mode or on a carrier.
 pub struct Publishing {
     /// The header of the next batch, but for its kind.
     pub(super) next: BatchHeader,
     pub(super) signing_context: SigningContext,
     pub(super) sealer: Sealer,
-    /// What keeps the run from taking up a new policy. Until it can, it seals no more events under the old one.
+    /// The module that keeps the run from moving to a new policy, if any. Until it can, it seals no more events under
+    /// the old one.
     pub(super) blocked_by: Option<Unusable>,
     pub(super) allowed: View,
     pub(super) views: Vec<SealingView>,
     pub(super) pseudonym_keys: PseudonymKeys,
+    /// Whether events may have shares, which is so in broker mode.
     pub(super) takes_shares: bool,
     pub(super) rate: Option<Rate>,
-    /// In a stream with a rate, that of every unsealed event.
+    /// The tick of every unsealed event, in a stream with a rate.
     pub(super) tick: i64,
     pub(super) full_batch_bytes: usize,
     pub(super) max_content_bytes: usize,
+    /// How long the right to publish lasts, or why the run has stopped for good.
     pub(super) validity: Result<Validity, Expiry>,
-    /// The full view comes last, so that a relay which has an event there has it in every view.
+    /// One writer for each view. The full view comes last, so that a relay which has an event there has it in every
+    /// view.
     pub(super) writers: Vec<ViewWriter>,
     pub(super) ended_views: Vec<ViewTally>,
     pub(super) window: SendWindow,
+    /// How many events `publish` has taken.
     pub(super) accepted: u64,
-    /// How many of those are in batches, or were dropped by filters.
+    /// How many accepted events are in batches, or were dropped by filters.
     pub(super) sealed: u64,
     pub(super) lost: u64,
     pub(super) first_loss: Option<u64>,
     pub(super) unsealed_bytes: usize,
     /// When the first of the unsealed events came.
     pub(super) gathering_since: Time,
-    /// The last batch of events held one, and it came after a pause.
+    /// Whether the last batch of events held just one, which came after a pause.
     pub(super) was_single_event: bool,
+    /// When the last batch of marks was signed.
     pub(super) marked_at: Time,
-    /// As of `marked_at`, so that the authority hears of a busy run only so often.
+    /// The withheld counts as of `marked_at`, so that the authority hears of a busy run only so often.
     pub(super) withheld: Vec<(ViewId, u64)>,
-    /// In broker mode: events with no fields, which the broker will keep from limited views.
+    /// In broker mode: how many events had no fields. The broker will keep them from limited views.
     pub(super) opaque: u64,
     pub(super) ended: bool,
 }
 
 impl Publishing {
+    /// Fails if the run may not publish at this time.
     pub fn check(&self, now: Time) -> Result<(), Expiry> {
         self.validity?.check(now)
     }
@@ -62,29 +70,34 @@ impl Publishing {
         self.window.has_room() && self.awaited_module().is_none()
     }
 
+    /// The module whose arrival or preparation the run is waiting for, if any.
     pub fn awaited_module(&self) -> Option<&Unusable> {
         self.blocked_by.as_ref().filter(|unusable| unusable.obstacle == Obstacle::Awaited)
     }
 
+    /// Whether some accepted events have yet to be sealed.
     pub fn has_unsealed(&self) -> bool {
         self.unsealed_bytes > 0
     }
 
+    /// Records that the relay has every batch up to and including this number.
     pub fn handle_acknowledgement(&mut self, relay: NodeId, batch: u64, now: Time) {
         self.window.acknowledge(relay, batch, now);
     }
 
-    /// On a new connection, all that is unacknowledged is sent again, byte for byte.
+    /// Records a new connection to the relay. All that it has not acknowledged is sent again, byte for byte.
     pub fn handle_connected(&mut self, relay: NodeId) {
         self.window.set_down(relay, false);
     }
 
+    /// Records that the relay is down, so that acknowledgement does not wait for it.
     pub fn handle_disconnected(&mut self, relay: NodeId, now: Time) {
         self.window.set_down(relay, true);
         self.window.review(now);
     }
 
-    /// Call this while waiting for acknowledgements, since one relay may have stopped giving them.
+    /// Stops waiting for a relay that lags too far. Call this while waiting for acknowledgements, since one relay may
+    /// have stopped giving them.
     pub fn handle_waiting(&mut self, now: Time) {
         self.window.review(now);
     }
@@ -97,12 +110,12 @@ impl Publishing {
         self.accepted
     }
 
-    /// At least this many events are missing from some view because a module failed. They count as acknowledged.
+    /// At least how many events are missing from some view because a module failed. They count as acknowledged.
     pub fn lost_events(&self) -> u64 {
         self.lost
     }
 
-    /// How many events came before the first that may have been lost.
+    /// How many events came before the first that may have been lost. `None` if none was.
     pub fn first_loss(&self) -> Option<u64> {
         self.first_loss
     }
@@ -111,6 +124,7 @@ impl Publishing {
         self.window.acknowledged_events().unwrap_or(0)
     }
 
+    /// The events that the publisher's grants let it publish.
     pub fn allowed(&self) -> &View {
         &self.allowed
     }
@@ -142,6 +156,7 @@ impl Publishing {
         self.withheld.iter().map(|(_, count)| count).sum()
     }
 
+    /// The counts for each view that the run has had, by view id.
     pub fn tally(&self) -> Vec<ViewTally> {
         let mut all: Vec<ViewTally> =
             self.writers.iter().map(ViewWriter::tally).chain(self.ended_views.clone()).collect();

@@ -1,4 +1,4 @@
-//! TODO
+//! Sealing a run's waiting events into signed batches, and putting those in the send window.
 
 use bytes::Bytes;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, MAX_SEALED_BYTES};
@@ -10,7 +10,7 @@ use super::run::Publishing;
 use super::view_writer::ViewWriter;
 
 impl Publishing {
-    /// One batch, unless copies of a large event for many views need several.
+    /// Seals the waiting events. They make one batch, unless copies of a large event for many views need several.
     pub(super) fn seal_events(&mut self, now: Time) {
         if std::mem::take(&mut self.unsealed_bytes) == 0 {
             return;
@@ -32,6 +32,7 @@ impl Publishing {
         self.sign(BatchKind::Events, chunks, Some(self.accepted));
     }
 
+    /// Seals the waiting events, and then a batch that records the event on which a filter module failed.
     pub(super) fn seal_with_loss(&mut self, now: Time) {
         self.seal_events(now);
         (self.sealed, self.next.sealed_at) = (self.accepted - 1, now.max(self.next.sealed_at));
@@ -39,6 +40,7 @@ impl Publishing {
         self.sign(BatchKind::Events, losses, Some(self.accepted));
     }
 
+    /// Signs a batch that holds `marks` and a mark for each present view.
     pub(super) fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
         marks.extend(self.writers.iter().map(ViewWriter::mark));
         self.withheld = withheld_of(self.tally());
@@ -47,6 +49,8 @@ impl Publishing {
         self.sign(kind, marks, None);
     }
 
+    /// Signs one batch and queues it. `completes_events` is how many of the run's events are complete with it, if it
+    /// completes any.
     fn sign(&mut self, kind: BatchKind, chunks: Vec<Chunk>, completes_events: Option<u64>) {
         let most = |only_lost: bool| {
             let counted = chunks.iter().filter(|chunk| !only_lost || chunk.is_lost());

@@ -1,4 +1,4 @@
-//! A stack made ready for publishing, and what a publisher must do first if it has added modules.
+//! Loading a stream's stack of modules for publishing, and preparing added modules ahead of that.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,12 +11,12 @@ use super::limits::{EVENT_OVERHEAD_BYTES, max_content_bytes};
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{PublishRights, Snapshot};
 
-/// The header, the proofs and the hashes of other views, in one view's copy of a batch.
+/// The room for the header, the proofs and the hashes of other views, in one view's copy of a batch.
 const COPY_OVERHEAD_BYTES: usize = 8 << 10;
-/// Stacks whose preparation is remembered.
+/// The most stacks whose preparation is remembered.
 const MAX_PREPARED: usize = 8;
 
-/// What a publisher brings to every stack. Clones share what has been prepared.
+/// A publisher's signing keys and module library, from which it loads each stack. Clones share what has been prepared.
 #[derive(Clone)]
 pub struct SigningContext {
     keys: SigningKeys,
@@ -24,8 +24,10 @@ pub struct SigningContext {
     prepared: Arc<Mutex<Vec<(Stack, Preparation)>>>,
 }
 
+/// The outcome of preparing one stack.
 type Preparation = Result<(), Unusable>;
 
+/// A loaded stack: the transforms that encrypt chunks, and the signers of batches.
 pub(super) struct Sealer {
     pub(super) stack: Stack,
     pub(super) transforms: Transforms,
@@ -38,13 +40,13 @@ impl SigningContext {
         Self { keys, library, prepared: Arc::default() }
     }
 
-    /// Whether a run would have to wait for `prepare`, to take up this snapshot's stack.
+    /// Whether a run would have to wait for `prepare` before it could use this snapshot's stack.
     pub fn needs_preparing(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
         with_added_modules(snapshot, stream).is_some_and(|rights| self.preparation(&rights.stack) != Some(Ok(())))
     }
 
     /// Compiles added modules and makes their keys, which can take seconds. A run never does that itself, so that it
-    /// can always stop at once. Returns whether a run would now fare differently.
+    /// can always stop at once. Returns whether the outcome is new, so that runs should be updated.
     pub fn prepare(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
         let Some(PublishRights { stack, .. }) = with_added_modules(snapshot, stream) else { return false };
         let outcome = self.load(&snapshot.modules(self.library.clone()), stream, stack).map(drop);
@@ -70,7 +72,7 @@ impl SigningContext {
         missing.map(|(_, name, key)| ToAuthority::ModuleKey { stream, name, key }).collect()
     }
 
-    /// With a set of filters for each view.
+    /// Loads the stack of these rights, with a set of filter modules for each view.
     pub(super) fn sealer(
         &self,
         snapshot: &Snapshot,

@@ -1,4 +1,4 @@
-//! One view's share of a run: its key, its numbering and its unsealed events.
+//! The part of a run that writes one view.
 
 use sealbus_crypto::ChunkCipher;
 use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload, Ticks};
@@ -8,21 +8,22 @@ use sealbus_model::{Event, Parsed, Rate, Time, View, ViewId};
 use super::counts::ViewTally;
 use crate::wire::snapshot::SealingView;
 
+/// The writer of one view of a run, with its cipher, its numbering and its unsealed events.
 pub(super) struct ViewWriter {
     view: View,
     filters: Filters,
-    /// `None` for a view that this publisher cannot reach.
+    /// The view's cipher. `None` for a view that this publisher cannot reach.
     cipher: Option<ChunkCipher>,
     /// The header of the next chunk, but for its count.
     next: ChunkHeader,
     payload: Payload,
-    /// A filter failed on the event after those in `payload`.
+    /// Whether a filter module failed on the event after those in `payload`.
     has_loss: bool,
     withheld: u64,
 }
 
 impl ViewWriter {
-    /// Numbering goes on from `earlier`, the same view under the previous policy.
+    /// Makes a writer. Its numbering goes on from `earlier`, the writer of the same view under the previous policy.
     pub(super) fn new(
         view: &SealingView,
         filters: Filters,
@@ -43,7 +44,7 @@ impl ViewWriter {
         Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false, withheld }
     }
 
-    /// Ticks at another rate say nothing of these.
+    /// Sets the stream's rate. A change resets the ticks, since those of another rate cannot be compared.
     pub(super) fn set_rate(&mut self, rate: Option<Rate>) {
         if self.next.ticks.map(|ticks| ticks.rate) != rate {
             self.next.ticks =
@@ -63,7 +64,7 @@ impl ViewWriter {
         (self.next.view, self.next.key_version)
     }
 
-    /// Keeps what the view lets through of the event, and returns its size.
+    /// Keeps what the view lets through of the event, and returns the size of that.
     pub(super) fn offer(&mut self, event: &Parsed<'_>) -> usize {
         let before = self.payload.size();
         if self.view.is_full() {
@@ -92,6 +93,7 @@ impl ViewWriter {
         self.has_loss
     }
 
+    /// Encrypts the unsealed events into a chunk. `None` if there are none.
     pub(super) fn seal(&mut self, batch: &BatchHeader, tick: i64) -> Option<Chunk> {
         let header = Some(self.header(self.payload.count(), tick)).filter(|header| header.count > 0)?;
         let chunk = Chunk::seal(batch, header, self.payload.take(), self.cipher.as_mut()?);
@@ -104,6 +106,7 @@ impl ViewWriter {
         std::mem::take(&mut self.has_loss).then(|| self.advance(batch, Chunk::lost(header)))
     }
 
+    /// Moves the numbering and the hash chain past a chunk.
     fn advance(&mut self, batch: &BatchHeader, chunk: Chunk) -> Chunk {
         self.next = ChunkHeader {
             first: chunk.header().end(),
@@ -119,11 +122,13 @@ impl ViewWriter {
         Chunk::mark(self.next)
     }
 
+    /// The mark that ends a view which the new policy does not have.
     pub(super) fn into_last_mark(self) -> Chunk {
         Chunk::mark(ChunkHeader { key_version: 0, ..self.next })
     }
 
-    /// A subscriber that never saw the switch may have missed events in the view that it read before.
+    /// Dates the chunk before the next one to the time of a policy switch. A subscriber that never saw the switch can
+    /// then tell that it may have missed events in the view that it read before.
     pub(super) fn note_switch(&mut self, at: Time) {
         self.next.prior_at = at;
     }

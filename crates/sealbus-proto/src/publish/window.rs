@@ -1,4 +1,4 @@
-//! Sealed batches that some relay has yet to acknowledge.
+//! The send window: sealed batches that some relay has yet to acknowledge.
 //!
 //! A publisher that attaches at several relays sends everything to each. A batch counts as acknowledged once every
 //! relay that is keeping up has it, so one that lies cannot stand in for the others, and one that fails holds up
@@ -16,28 +16,34 @@ const WINDOW_BYTES: usize = 8 << 20;
 /// A relay that lacks what another acknowledged this long ago is no longer waited for, until it has caught up.
 const MAX_LAG: Duration = Duration::from_secs(5);
 
+/// The queue of a run's sealed batches, with how far each relay has been sent it and has acknowledged it.
 #[derive(Default)]
 pub(super) struct SendWindow {
-    /// Numbered on from `first`.
+    /// The batches that are kept, numbered on from `first`.
     batches: VecDeque<SealedBatch>,
     first: u64,
-    /// How many batches count as acknowledged, and how many at least one relay has acknowledged.
+    /// How many batches count as acknowledged.
     acknowledged: u64,
+    /// How many batches at least one relay has acknowledged.
     stored: u64,
+    /// The size of the batches that do not yet count as acknowledged.
     waiting_bytes: usize,
+    /// The size of the acknowledged batches that are kept for a relay which is behind.
     kept_bytes: usize,
     relays: BTreeMap<NodeId, RelayProgress>,
     acknowledged_events: Option<u64>,
 }
 
+/// An encoded batch in the send window.
 struct SealedBatch {
     bytes: Bytes,
     /// How many of the run's events are complete with this batch, if it completes any.
     completes_events: Option<u64>,
+    /// When the first relay acknowledged it.
     first_stored_at: Option<Time>,
 }
 
-/// The way to one relay. Each count is also the number of the next batch.
+/// One relay's place in the send window. Each count is also the number of the next batch.
 struct RelayProgress {
     sent: u64,
     acknowledged: u64,
@@ -51,7 +57,8 @@ impl SendWindow {
         self.batches.push_back(SealedBatch { bytes, completes_events, first_stored_at: None });
     }
 
-    /// Filters dropped the run's latest events, so it has `events` complete as soon as all that is sealed is safe.
+    /// Records that filters dropped the run's latest events, so that `events` are acknowledged as soon as all that is
+    /// sealed is.
     pub(super) fn complete(&mut self, events: u64) {
         let is_empty = self.is_empty();
         match self.batches.back_mut().filter(|_| !is_empty) {
@@ -68,7 +75,8 @@ impl SendWindow {
         self.acknowledged == self.end()
     }
 
-    /// A new relay is waited for from the start, or a short run would reach only the quickest.
+    /// Sets the relays to send to. A new one is waited for from the start, or a short run would reach only the
+    /// quickest.
     pub(super) fn set_relays(&mut self, relays: &[NodeId]) {
         self.relays.retain(|relay, _| relays.contains(relay));
         for relay in relays {
@@ -86,6 +94,7 @@ impl SendWindow {
         self.relays.get(&relay).is_some_and(|progress| progress.sent < self.end())
     }
 
+    /// Whether some relay is up and has been sent everything.
     pub(super) fn has_idle_relay(&self) -> bool {
         self.relays.values().any(|progress| !progress.is_down && progress.sent >= self.end())
     }
@@ -104,7 +113,8 @@ impl SendWindow {
         }
     }
 
-    /// A relay cannot acknowledge what it has not been sent.
+    /// Records a relay's acknowledgement of the batches up to `number`. It counts only for those that the relay has
+    /// been sent.
     pub(super) fn acknowledge(&mut self, relay: NodeId, number: u64, now: Time) {
         let Some(progress) = self.relays.get_mut(&relay) else { return };
         progress.acknowledged = progress.acknowledged.max(progress.sent.min(number.saturating_add(1)));
@@ -115,6 +125,7 @@ impl SendWindow {
         self.review(now);
     }
 
+    /// Works out which relays are keeping up and which batches are acknowledged, and drops those that need not be kept.
     pub(super) fn review(&mut self, now: Time) {
         for progress in self.relays.values_mut() {
             let lacks_since = progress
@@ -141,7 +152,7 @@ impl SendWindow {
         }
     }
 
-    /// `None` until the first acknowledgement.
+    /// How many events are acknowledged. `None` until the first batch is.
     pub(super) fn acknowledged_events(&self) -> Option<u64> {
         self.acknowledged_events
     }

@@ -9,15 +9,17 @@ use crate::wire::data::{RelayError, Start};
 use crate::wire::demand::Demand;
 use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamFacts};
 
+/// A relay's assignment for one stream, arranged for checking requests.
 #[derive(Debug)]
 pub(super) struct AccessTable {
     pub(super) stream: StreamFacts,
-    /// `Time::MIN` once the stream is no longer carried.
+    /// When the lease ends. `Time::MIN` once the stream is no longer carried.
     pub(super) lease_end: Time,
-    /// Rises with each update.
+    /// A count of updates, by which a requester's demand is known to be stale.
     version: u64,
     publishers: BTreeMap<NodeId, Option<Time>>,
     readers: BTreeMap<NodeId, CarriedReader>,
+    /// For each upstream route, the relays that may fetch it, and whether capacity is reserved for each.
     feeds: BTreeMap<Vec<NodeId>, BTreeMap<NodeId, bool>>,
 }
 
@@ -48,16 +50,17 @@ impl Requester {
         }
     }
 
-    /// As of the last check. It is the same `Arc` for as long as it does not change.
+    /// What the requester wants, as of the last check. It is the same `Arc` for as long as it does not change.
     pub fn demand(&self) -> &Arc<Demand> {
         &self.demand
     }
 
+    /// Whether link capacity is reserved for this relay, as of the last check.
     pub fn is_reserved(&self) -> bool {
         self.is_reserved
     }
 
-    /// Only a relay says what it wants. A member's demand follows from its grants.
+    /// Replaces a relay's demand. It is an error for a member, whose demand follows from its grants.
     pub fn renew(&mut self, demand: Demand) -> Result<(), RelayError> {
         self.is_relay.then(|| self.demand = demand.into()).ok_or(RelayError::Malformed)
     }
@@ -117,7 +120,7 @@ impl AccessTable {
         }
     }
 
-    /// `right` is the member's right, if it has one, and when that expires, if it does.
+    /// Checks a member's right. `right` is `None` if it has none, and otherwise says when it expires, if it does.
     fn check_right(&self, right: Option<Option<Time>>, now: Time) -> Result<(), RelayError> {
         let holds = right.is_some_and(|until| until.is_none_or(|until| now < until));
         holds.then_some(()).ok_or(RelayError::Denied { policy: self.stream.policy })

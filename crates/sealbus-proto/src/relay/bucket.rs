@@ -1,4 +1,4 @@
-//! Holding a sender to a bandwidth by making it wait.
+//! Limiting a sender to a bandwidth by making it wait.
 
 use std::time::Duration;
 
@@ -6,14 +6,17 @@ use sealbus_model::{Bandwidth, Time};
 
 /// How far ahead of its bandwidth a sender may be, so that a late timer costs it nothing.
 const BURST: Duration = Duration::from_millis(100);
-/// More than the largest batch can cost at the least bandwidth. A longer wait means that the clock was set back.
+/// More than the largest batch can cost at the least bandwidth. A longer wait means that the clock was set back, and is
+/// ignored.
 const LONGEST_WAIT: Duration = Duration::from_secs(6 * 3600);
 /// The least that a link or a stream can declare.
 pub const MIN_BANDWIDTH: Bandwidth = Bandwidth(1000);
 
-/// Anything may be sent once what went before is paid for, so nothing is too large ever to pass.
+/// A token bucket that can go into debt. Anything may be sent once what went before is paid for, so nothing is too
+/// large ever to pass.
 #[derive(Debug, Clone, Copy)]
 pub struct Bucket {
+    /// When all that has been sent will have been paid for.
     paid_at: Time,
 }
 
@@ -24,10 +27,12 @@ impl Default for Bucket {
 }
 
 impl Bucket {
+    /// How long until more may be sent.
     pub fn wait(&self, now: Time) -> Duration {
         Some(self.paid_at.since(now)).filter(|wait| *wait < LONGEST_WAIT).unwrap_or_default()
     }
 
+    /// Records that this many bytes were sent.
     pub fn charge(&mut self, bytes: usize, bandwidth: Bandwidth, now: Time) {
         self.paid_at = self.paid_at.clamp(now - BURST, now + self.wait(now)) + bandwidth.time_for(bytes);
     }

@@ -1,4 +1,4 @@
-//! A subscriber, as its relay sees it: a place in the log, and the views to leave unpruned.
+//! Reading the log for one subscriber, and pruning each batch to what that subscriber wants.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,11 +13,13 @@ use crate::log::{Disk, Fetch, Record};
 use crate::wire::data::{Down, RelayError, Signal, Start};
 use crate::wire::demand::Demand;
 
+/// A subscriber's place in a relay's log, with its request.
 #[derive(Debug)]
 pub struct Cursor {
     pub(super) id: u64,
     pub(super) reader: NodeId,
     pub(super) requester: Requester,
+    /// How many batches of each run the subscriber already has.
     pub(super) have: BTreeMap<(NodeId, RunId), u64>,
     pub(super) start: Start,
     pub(super) offset: u64,
@@ -28,27 +30,32 @@ pub struct Cursor {
     pub(super) is_resumed: bool,
 }
 
-/// What to send a subscriber next. It borrows nothing, so that disks and pruning hold up no one else.
+/// A cursor's next read. It borrows nothing, so that disks and pruning hold up no one else.
 #[derive(Debug)]
 pub struct Reading<D> {
     pub(super) source: ReadSource<D>,
+    /// The relay's secured offset when the read was made.
     pub(super) secured: u64,
 }
 
+/// The place from which a [`Reading`] takes its frames.
 #[derive(Debug)]
 pub(super) enum ReadSource<D> {
     Memory(Vec<Arc<Record>>),
     Disk(Fetch<D>),
-    /// The records up to `to` are gone. `evidence` stands for the runs that went with them.
+    /// The records up to `to` are gone. `evidence` is the last signed batches of the runs that went with them, and
+    /// `is_complete` says whether it covers all those runs.
     Expired {
         to: u64,
         evidence: Vec<Bytes>,
         is_complete: bool,
     },
+    /// The cursor has reached the end of what was stored when it began.
     CaughtUp,
 }
 
 impl<D> Reading<D> {
+    /// Whether the read may be slow, and so should run off an async thread.
     pub fn may_block(&self) -> bool {
         matches!(self.source, ReadSource::Disk(_) | ReadSource::Expired { .. })
     }
@@ -73,12 +80,12 @@ impl Cursor {
         &self.requester
     }
 
-    /// Takes a neighbour's new demand, and gives the answer.
+    /// Takes a downstream relay's new demand, and returns the answer to send.
     pub fn renew(&mut self, demand: Demand) -> Result<Signal, RelayError> {
         self.requester.renew(demand).map(|()| Signal::Adjusted { from: self.offset })
     }
 
-    /// Moves on through `reading`, and gives the frames to send.
+    /// Does the read, moves past it, and returns the frames to send.
     pub fn advance<D: Disk>(&mut self, reading: Reading<D>) -> Result<Vec<Down>, RelayError> {
         let Reading { source, secured } = reading;
         let prune = |batch: &Batch| {
@@ -105,7 +112,7 @@ impl Cursor {
             }
             ReadSource::Disk(fetch) => match fetch.run() {
                 Ok((records, next)) => (records.iter().filter_map(frame).collect(), Some(next)),
-                // It expired just now, which the next reading will find.
+                // The segment expired just now, which the next reading will find.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
                 Err(_) => return Err(RelayError::Storage),
             },

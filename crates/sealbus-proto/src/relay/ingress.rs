@@ -1,18 +1,19 @@
-//! A publisher, as its relay sees it: the batches that it has yet to be told are safe.
+//! The acknowledgements that a relay owes one publisher.
 
 use std::collections::VecDeque;
 
 use sealbus_model::{NodeId, RunId};
 
-/// Past this many, the newest two share one acknowledgement.
+/// The most acknowledgements that wait. Past this many, the newest two become one.
 const MAX_PENDING: usize = 1024;
 
+/// A relay's state for one publisher's connection.
 #[derive(Debug)]
 pub struct Ingress {
     pub(super) publisher: NodeId,
-    /// One connection carries one run, so that a batch number is enough to acknowledge.
+    /// The run of the first batch. One connection carries one run, so that a batch number is enough to acknowledge.
     pub(super) run: Option<RunId>,
-    /// The offset that must be secured, and the batch that may then be acknowledged.
+    /// For each acknowledgement: the offset that must be secured, and the batch that may then be acknowledged.
     pending: VecDeque<(u64, u64)>,
 }
 
@@ -26,11 +27,12 @@ impl Ingress {
         self.pending.push_back((offset, batch));
     }
 
+    /// Whether some batch has yet to be acknowledged.
     pub fn is_owed(&self) -> bool {
         !self.pending.is_empty()
     }
 
-    /// The newest batch that has become safe, given [`super::StreamRelay::secured`].
+    /// Returns the newest batch that may now be acknowledged, given [`super::StreamRelay::secured`].
     pub fn poll_acknowledgement(&mut self, secured: u64) -> Option<u64> {
         let safe = self.pending.partition_point(|(offset, _)| *offset <= secured);
         self.pending.drain(..safe).next_back().map(|(_, batch)| batch)

@@ -1,7 +1,11 @@
-//! A stream as it passes through a relay from one neighbour: fetched once, for all who lie beyond.
+//! The cache of a stream that passes through a relay: fetched once from upstream, for everyone downstream.
 //!
-//! A mirror holds only the last moments, and of those only what was wanted. Its offsets are the origin's. A follower
-//! that needs anything else is sent it from upstream alone, and joins the mirror once that has brought it level.
+//! A mirror holds only the last moments, and of those only what was wanted. Its offsets are the origin's. A *follower*
+//! is a subscriber or a relay that reads it. One that needs anything else gets its own connection upstream, and joins
+//! the mirror once it has caught up.
+//!
+//! A driver passes frames from upstream to [`Mirror::handle`], sends upstream what [`Mirror::poll_demand`] returns, and
+//! calls [`Mirror::step`] for each follower.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,33 +17,36 @@ use super::tail::{self, CACHE_BYTES, LINGER};
 use crate::wire::data::{Bookmark, Down, LogId, RelayError, Signal};
 use crate::wire::demand::Demand;
 
-/// Changes of demand that are remembered. A follower from before those is served from upstream.
+/// The most changes of demand that are remembered. A follower from before those is served from upstream.
 const MAX_DEMANDS: usize = 16;
 /// Most bytes handed to one follower at a time, beyond the first batch.
 const READ_BYTES: usize = 256 << 10;
 
+/// The recent batches of one stream from one upstream route, and the followers that read them.
 #[derive(Debug)]
 pub struct Mirror {
-    /// `None` until upstream has answered.
+    /// The origin's log. `None` until upstream has answered.
     log: Option<LogId>,
     entries: VecDeque<Arc<MirroredBatch>>,
-    /// How many entries came before those.
+    /// How many entries came before those in `entries`.
     evicted: u64,
     bytes: usize,
     /// Nothing is held of the records that end at or before this offset.
     start: u64,
-    /// Where upstream last said to resume, and whether it has said since the last batch that it has no more.
+    /// The offset from which upstream last said to resume.
     resume: u64,
+    /// Whether upstream has said, since the last batch, that it has no more.
     is_idle: bool,
-    /// What upstream has been sending, each from an offset on.
+    /// The demands that upstream has confirmed, each with the offset from which it applies.
     demands: VecDeque<(u64, Demand)>,
-    /// What upstream has been asked for, and has not confirmed.
+    /// The demand that upstream has been asked for, and has not confirmed.
     asked: Option<Demand>,
     is_demand_stale: bool,
     followers: BTreeMap<u64, Follower>,
     followers_made: u64,
 }
 
+/// A batch in a mirror, with its offsets in the origin's log.
 #[derive(Debug)]
 pub struct MirroredBatch {
     resume: u64,
@@ -48,16 +55,17 @@ pub struct MirroredBatch {
     batch: Batch,
 }
 
+/// A mirror's state for one follower.
 #[derive(Debug)]
 struct Follower {
     demand: Arc<Demand>,
-    /// Since which offset upstream has been sending all that it wants.
+    /// The offset since which upstream has been sending all that the follower wants. `None` if it is not doing so.
     covered_from: Option<u64>,
     /// The number of its next entry, once it has joined.
     next: Option<u64>,
 }
 
-/// What a follower is to do.
+/// The driver's next step for one follower of a mirror.
 #[derive(Debug)]
 pub enum Step {
     /// Upstream has yet to confirm what the follower wants.
@@ -65,7 +73,7 @@ pub enum Step {
     /// Fetch from upstream all that follows the follower's bookmark, and ask again.
     Replay,
     Send(Vec<Arc<MirroredBatch>>),
-    /// It has had all that the mirror has. `is_idle`: so has the mirror, of what the origin has.
+    /// The follower has had all that the mirror has. With `is_idle`, the mirror has had all that the origin has.
     Level {
         resume: Bookmark,
         is_idle: bool,
@@ -73,14 +81,15 @@ pub enum Step {
 }
 
 impl MirroredBatch {
-    /// The offsets move on even if nothing in it is wanted.
+    /// Returns the offset to resume from, and the batch pruned to `demand`. The frame is `None` if nothing in it is
+    /// wanted.
     pub fn frame(&self, demand: &Demand) -> (u64, Option<Down>) {
         (self.resume, demand.reduce(&self.batch).map(|batch| Down::Batch { resume: self.resume, end: self.end, batch }))
     }
 }
 
 impl Mirror {
-    /// `demand` is what upstream is first asked for.
+    /// Makes an empty mirror. `demand` is what upstream is first asked for.
     pub fn new(demand: Demand) -> Self {
         Self {
             log: None,
@@ -98,7 +107,7 @@ impl Mirror {
         }
     }
 
-    /// After an error, the mirror is of no more use.
+    /// Takes a frame from upstream. After an error, the mirror is of no more use.
     pub fn handle(&mut self, frame: Down, now: Time) -> Result<(), RelayError> {
         match (frame, self.log) {
             (Down::Signal(Signal::Refused(refusal)), _) => return Err(refusal),
@@ -119,14 +128,15 @@ impl Mirror {
                 (self.bytes, self.resume, self.is_idle) = (self.bytes + tail::cost(&batch), resume, false);
                 self.entries.push_back(MirroredBatch { resume, end, arrived_at: now, batch }.into());
             }
-            // That includes `Expired`, of which each follower then hears from the origin itself.
+            // Anything else ends the mirror. That includes `Expired`, which each follower then hears from the origin
+            // itself.
             _ => return Err(RelayError::Malformed),
         }
         Ok(())
     }
 
-    /// Returns whether to read on from upstream. The mirror keeps pace with its quickest follower, so a slow one delays
-    /// nobody; on a stream that `blocks`, with its slowest.
+    /// Evicts old batches, and returns whether to read on from upstream. The mirror keeps pace with its quickest
+    /// follower, so a slow one delays nobody. On a stream that `blocks`, it keeps pace with the slowest.
     pub fn make_room(&mut self, blocks: bool) -> bool {
         if self.is_full() {
             let passed = if blocks { self.follower_positions().min() } else { self.follower_positions().max() }
@@ -154,6 +164,7 @@ impl Mirror {
         self.asked.clone()
     }
 
+    /// Adds a follower, and returns its id.
     pub fn add_follower(&mut self, demand: Arc<Demand>) -> u64 {
         self.followers_made += 1;
         self.set_demand(self.followers_made, demand);
@@ -177,7 +188,7 @@ impl Mirror {
         Some((Bookmark { log: self.log?, offset: self.resume }, from))
     }
 
-    /// The follower has been sent all before `bookmark`.
+    /// Decides what to do next for a follower that has been sent all before `bookmark`.
     pub fn step(&mut self, follower: u64, bookmark: Option<Bookmark>) -> Step {
         let (Some(log), Some(Follower { covered_from: Some(covered_from), next, .. })) =
             (self.log, self.followers.get_mut(&follower))
@@ -204,6 +215,7 @@ impl Mirror {
         }
     }
 
+    /// Records that upstream sends what it was last asked for, from this offset on.
     fn confirm_demand(&mut self, from: u64) -> Result<(), RelayError> {
         self.demands.push_back((from, self.asked.take().ok_or(RelayError::Malformed)?));
         self.demands.drain(..self.demands.len().saturating_sub(MAX_DEMANDS));

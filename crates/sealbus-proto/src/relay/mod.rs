@@ -1,14 +1,28 @@
-//! A relay's work for one stream: store what publishers send, and give each subscriber its views of it.
+//! The relay's state machine for one stream: it stores what publishers send, and gives each subscriber its views of
+//! that.
 //!
 //! A relay holds no key and verifies no signature. It trusts the link to say who a member is, and subscribers trust it
 //! for nothing.
+//!
+//! The inputs of [`StreamRelay`] are the stream's assignment, batches, subscription requests and the time. Its outputs
+//! are acknowledgements, frames for subscribers, and jobs that use the disk. A driver:
+//!
+//! - For each publisher, gets an [`Ingress`] from [`StreamRelay::accept_publisher`], passes batches to
+//!   [`StreamRelay::ingest`], and sends what [`Ingress::poll_acknowledgement`] returns.
+//! - Runs each job from [`StreamRelay::poll_sync`], and passes the result to [`StreamRelay::handle_synced`].
+//! - For each subscriber, gets a [`Cursor`] from [`StreamRelay::accept_subscriber`], and sends the frames that
+//!   [`Cursor::advance`] makes of each [`StreamRelay::poll_reading`].
+//! - Calls [`StreamRelay::update`] with each snapshot, and [`StreamRelay::handle_tick`] every second.
+//!
+//! That is the work of an *origin*, a relay at which publishers attach. A relay further along a route keeps a
+//! [`Mirror`].
 
 mod access;
 mod bucket;
 mod cursor;
+mod cutoff;
 mod ingress;
 mod mirror;
-mod pin;
 mod runs;
 mod store;
 mod tail;
@@ -23,10 +37,10 @@ pub use bucket::{Bucket, MIN_BANDWIDTH};
 use bytes::Bytes;
 use cursor::ReadSource;
 pub use cursor::{Cursor, Reading};
+pub(crate) use cutoff::CUTOFF_GRACE;
+pub use cutoff::PinJob;
 pub use ingress::Ingress;
 pub use mirror::{Mirror, Step};
-pub(crate) use pin::PIN_GRACE;
-pub use pin::PinJob;
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time, ViewId};
@@ -37,21 +51,24 @@ use crate::log::{Disk, SyncJob};
 use crate::wire::data::{Bookmark, LogId, RelayError, Signal, Start};
 use crate::wire::snapshot::{AwaitedEnds, Overflow, RelayAssignment};
 
-/// A batch from further in the future would be served to every new subscriber as if it were fresh.
+/// How far ahead of the relay's clock a batch may be sealed. One from further in the future would be served to every
+/// new subscriber as if it were fresh.
 const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
+/// The state of one stream at one relay: who may use it, what is stored, and how far each subscriber has read.
 #[derive(Debug)]
 pub struct StreamRelay<D> {
     access: AccessTable,
-    /// One for each publisher, whatever the number of its runs.
+    /// The bandwidth limiter of each publisher, which all its runs share.
     buckets: BTreeMap<NodeId, Bucket>,
     awaited_ends: Vec<AwaitedEnds>,
     store: StreamStore<D>,
-    /// How far each connected subscriber has read.
+    /// For each open cursor, its reader and the offset that it has reached.
     cursors: BTreeMap<u64, (NodeId, u64)>,
     cursors_made: u64,
 }
 
+/// The outcome of offering a batch to a relay.
 #[derive(Debug)]
 pub enum Ingested {
     Taken,
@@ -61,6 +78,7 @@ pub enum Ingested {
     TooSoon(Box<Batch>, Duration),
 }
 
+/// The reason why a relay could not take a batch.
 #[derive(Debug, thiserror::Error)]
 pub enum IngestError {
     #[error(transparent)]
@@ -70,7 +88,8 @@ pub enum IngestError {
 }
 
 impl<D: Disk> StreamRelay<D> {
-    /// `fresh_id` must be random. `issued_at` is that of the snapshot in which `carriage` came.
+    /// Opens the stream, and recovers its log from the disk. `fresh_id` must be random. `issued_at` is that of the
+    /// snapshot in which `assignment` came.
     pub fn open(disk: D, fresh_id: LogId, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Self> {
         let mut relay = Self {
             access: AccessTable::new(assignment, issued_at, None),
@@ -84,7 +103,7 @@ impl<D: Disk> StreamRelay<D> {
         Ok(relay)
     }
 
-    /// The new rights apply even if this fails.
+    /// Applies a new assignment. The new rights apply even if the disk fails.
     pub fn update(&mut self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<()> {
         if assignment.stream.bandwidth != self.access.stream.bandwidth {
             self.buckets.clear();
@@ -103,12 +122,12 @@ impl<D: Disk> StreamRelay<D> {
         self.access.lease_end = Time::MIN;
     }
 
-    /// What the authority is waiting to hear about publishers that lost a right.
+    /// Returns a job for each cutoff that the authority is waiting for.
     pub fn poll_pins(&mut self) -> Vec<PinJob<D>> {
         self.awaited_ends.drain(..).map(|awaited| PinJob::new(self.access.stream.id, awaited, &self.store)).collect()
     }
 
-    /// Call this at least once a second.
+    /// Applies retention, and frees memory. Call this at least once a second.
     pub fn handle_tick(&mut self, now: Time) -> io::Result<()> {
         let slowest = self.slowest_cursor();
         self.store.tail.evict_while(|record, _| record.offset < slowest && now.distance(record.stored_at) >= LINGER);
@@ -116,6 +135,7 @@ impl<D: Disk> StreamRelay<D> {
         self.store.maintain(&self.access.stream.retention, now)
     }
 
+    /// Admits a publisher's connection, if it has the right.
     pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, RelayError> {
         self.check_publisher(publisher, now).map(|()| Ingress::new(publisher))
     }
@@ -124,7 +144,7 @@ impl<D: Disk> StreamRelay<D> {
         self.access.check_publisher(publisher, now)
     }
 
-    /// Also brings its demand up to date.
+    /// Checks that the requester may read, and brings its demand up to date.
     pub fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), RelayError> {
         self.access.check_requester(requester, now)
     }
@@ -135,6 +155,7 @@ impl<D: Disk> StreamRelay<D> {
         retention.time.is_zero() && retention.overflow == Overflow::Block
     }
 
+    /// Stores one batch, unless it is a repeat. Either way, `ingress` then owes an acknowledgement for it.
     pub fn ingest(&mut self, ingress: &mut Ingress, batch: Batch, now: Time) -> Result<Ingested, IngestError> {
         self.check_publisher(ingress.publisher, now)?;
         let header = *batch.header();
@@ -165,25 +186,28 @@ impl<D: Disk> StreamRelay<D> {
         Ok(Ingested::Taken)
     }
 
-    /// The last of a run in outline, and the offset that must be secured before it is shown.
+    /// The last batches of a run without their ciphertext, and the offset that must be secured before they are shown.
     pub fn show_run(&self, publisher: NodeId, run: RunId) -> (Vec<Bytes>, u64) {
         (self.store.runs.get(publisher, run).into_iter().flat_map(|run| run.evidence()).collect(), self.store.end)
     }
 
-    /// The offset before which everything may be acknowledged.
+    /// The offset before which everything may be acknowledged: it is on disk, or the stream has no log.
     pub fn secured(&self) -> u64 {
         self.store.secured
     }
 
+    /// Returns an fsync to run, if some of the log is not yet durable.
     pub fn poll_sync(&self) -> Option<SyncJob<D>> {
         self.store.log.as_ref().filter(|_| self.store.secured < self.store.end).map(|log| log.sync_job())
     }
 
+    /// Records that the log is durable up to the offset that a [`SyncJob`] returned.
     pub fn handle_synced(&mut self, through: u64) {
         self.store.secured = self.store.secured.max(through);
     }
 
-    /// The cursor must be given back to `close_cursor`, or a blocking stream waits for it.
+    /// Admits a subscriber or a downstream relay, and returns its cursor and the answer to send. The cursor must be
+    /// given back to `close_cursor`, or a blocking stream waits for it.
     pub fn accept_subscriber(
         &mut self,
         reader: NodeId,
@@ -208,7 +232,8 @@ impl<D: Disk> StreamRelay<D> {
         Ok((cursor, Signal::Subscribed { start: bookmark, from: offset, has_earlier }))
     }
 
-    /// Whether the log holds any in a view that is held under its run's last policy.
+    /// Whether the log holds events from before `since`, in a view for which `is_held` is true under their run's last
+    /// policy.
     pub(crate) fn has_events_before(&self, since: Time, is_held: impl Fn(ViewId, u64) -> bool) -> bool {
         let mut earlier =
             self.store.runs.all().filter(|run| run.first_sealed_at < since && run.last_offset >= self.store.start());
@@ -216,6 +241,7 @@ impl<D: Disk> StreamRelay<D> {
             && earlier.any(|run| run.end.views.iter().any(|end| end.next > 0 && is_held(end.view, run.end.policy)))
     }
 
+    /// The place after the last record.
     pub fn end(&self) -> Bookmark {
         Bookmark { log: self.store.id, offset: self.store.end }
     }
@@ -254,6 +280,7 @@ impl<D: Disk> StreamRelay<D> {
         self.cursors.remove(&cursor.id);
     }
 
+    /// The source for a cursor whose records up to `to` are gone.
     fn expired(&self, cursor: &Cursor, to: u64, now: Time) -> ReadSource<D> {
         let mut runs: Vec<_> =
             self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();
@@ -265,6 +292,7 @@ impl<D: Disk> StreamRelay<D> {
         ReadSource::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }
     }
 
+    /// Evicts old records from memory, and returns whether there is room for another.
     fn make_room(&mut self) -> bool {
         let is_logged = self.store.log.is_some();
         let limit = if is_logged { CACHE_BYTES } else { QUEUE_BYTES };

@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 use crate::log::Record;
 use crate::wire::snapshot::{RunEnd, ViewEnd};
 
-/// Runs remembered for one publisher on one stream, by a relay and by a subscriber. Past it the oldest is forgotten.
+/// The most runs remembered for one publisher on one stream, by a relay and by a subscriber. Past it the oldest is
+/// forgotten.
 pub const MAX_RUNS_PER_PUBLISHER: usize = 16_384;
-/// Bytes of those runs that a relay keeps. It is the tighter limit only on streams with many views.
+/// The most bytes that a relay keeps for those runs. It is the tighter limit only on streams with many views.
 const MAX_BYTES_PER_PUBLISHER: usize = 16 << 20;
-/// Views remembered for one run. A run that has seen more forgets those that it marked first.
+/// The most views remembered for one run. A run that has seen more forgets those that it marked first.
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
+/// The summaries of all the runs that a relay remembers on one stream.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct RunTable {
     publishers: BTreeMap<NodeId, PublisherRuns>,
@@ -24,21 +26,24 @@ pub(super) struct RunTable {
     pub(super) forgotten_to: u64,
 }
 
+/// The summaries of one publisher's runs, with their total size.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 struct PublisherRuns {
     by_id: BTreeMap<RunId, RunSummary>,
     bytes: usize,
 }
 
+/// A relay's summary of one run: how far it has come, and signed proof of that.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct RunSummary {
     pub(super) end: RunEnd,
     pub(super) last_offset: u64,
     pub(super) last_stored_at: Time,
     pub(super) first_sealed_at: Time,
-    /// The last batch of marks, and the outline of the last batch of events if that came after it. Once the run has
-    /// expired, these still prove to a subscriber what it missed.
+    /// The last batch of marks. Once the run has expired, this and `last_events` still prove to a subscriber what it
+    /// missed.
     last_marks: Option<Bytes>,
+    /// The last batch of events without its ciphertext, if that came after `last_marks`.
     last_events: Option<Bytes>,
 }
 
@@ -55,6 +60,7 @@ impl RunTable {
         self.publishers.values().flat_map(|runs| runs.by_id.values())
     }
 
+    /// Updates the summary of the record's run.
     pub(super) fn note(&mut self, record: &Record) {
         let header = record.batch.header();
         let runs = self.publishers.entry(header.signer).or_default();
@@ -104,7 +110,7 @@ impl RunTable {
 }
 
 impl PublisherRuns {
-    /// Returns the offset after the last that any of them reached.
+    /// Forgets the runs that `should` selects. Returns the offset after the last that any of them reached.
     fn forget(&mut self, should: impl Fn(&RunSummary) -> bool) -> u64 {
         let forgotten = self.by_id.extract_if(.., |_, run| should(run)).map(|(_, run)| run);
         let counted_out = forgotten.inspect(|run| self.bytes = self.bytes.saturating_sub(run.bytes()));

@@ -18,7 +18,7 @@ const CHECKPOINT_FILE: &str = "checkpoint";
 /// How long a run is remembered once its stream's retention has passed.
 const RUN_MEMORY: Duration = Duration::from_secs(30 * 86_400);
 
-/// The state as of the start of a segment, so that recovery reads only from there.
+/// A store's state as of the start of a segment, saved so that recovery reads only from there.
 #[derive(Serialize, Deserialize)]
 struct Checkpoint {
     id: LogId,
@@ -31,13 +31,16 @@ impl Stored for Checkpoint {
     const KIND: [u8; 4] = *b"ckpt";
 }
 
+/// The storage of one stream at a relay.
 #[derive(Debug)]
 pub(super) struct StreamStore<D> {
     disk: D,
     pub(super) id: LogId,
+    /// The log on disk. `None` if the stream has no retention, or only passes through this relay.
     pub(super) log: Option<Log<D>>,
     pub(super) tail: Tail,
     pub(super) runs: RunTable,
+    /// The offset at which the next record goes.
     pub(super) end: u64,
     /// All before this offset may be acknowledged.
     pub(super) secured: u64,
@@ -113,7 +116,7 @@ impl<D: Disk> StreamStore<D> {
             true => log.roll().and_then(|()| self.write_checkpoint(&log)),
             false => Ok(()),
         };
-        // Expiry goes ahead even if rolling failed: on a full disk it is the cure.
+        // Expiry goes ahead even if rolling failed, since it frees space on a full disk.
         let expired = log.expire(retention, now);
         if matches!(expired, Ok(true)) {
             self.tail.evict_while(|record, _| record.offset < log.start());
@@ -129,7 +132,8 @@ impl<D: Disk> StreamStore<D> {
     }
 }
 
-/// A damaged checkpoint is no loss of events, since the log can be read from its start.
+/// Reads the checkpoint. `None` if it is missing or damaged, which loses no events, since the log can be read from its
+/// start.
 fn read_checkpoint(disk: &impl Disk) -> io::Result<Option<Checkpoint>> {
     let Some((name, length)) = disk.list()?.into_iter().find(|(name, _)| name == CHECKPOINT_FILE) else {
         return Ok(None);

@@ -9,17 +9,19 @@ use sealbus_model::Time;
 
 use crate::log::Record;
 
-/// Memory for the newest records of a stream with a log, and for the whole queue of one without.
+/// The memory for the newest records of a stream with a log, and for a mirror.
 pub(super) const CACHE_BYTES: usize = 4 << 20;
+/// The memory for the whole queue of a stream with no log.
 pub(super) const QUEUE_BYTES: usize = 16 << 20;
 /// How long a record stays in memory after every subscriber has had it, for the sake of one that is reconnecting.
 pub(super) const LINGER: Duration = Duration::from_secs(10);
 /// Most bytes handed to one subscriber at a time, beyond the first record.
 const READ_BYTES: u64 = 256 << 10;
 
+/// A queue of a stream's newest records.
 #[derive(Debug)]
 pub(super) struct Tail {
-    /// Each with the latest sealing time of any record up to it.
+    /// The records, each with the latest sealing time of any record up to it.
     records: VecDeque<(Arc<Record>, Time)>,
     bytes: usize,
     /// The latest sealing time of any record before these.
@@ -77,6 +79,7 @@ impl Tail {
     }
 }
 
+/// The memory that a batch takes, with an allowance for bookkeeping.
 pub(super) fn cost(batch: &Batch) -> usize {
     batch.encoded().len() + 1280 + 400 * batch.chunks().count()
 }

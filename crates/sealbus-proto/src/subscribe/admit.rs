@@ -1,4 +1,5 @@
-//! Judging one batch. Nothing here changes the subscriber's position: nothing may, before a batch is authentic.
+//! Verifying and opening one batch. Nothing here changes the subscriber's position, which must not move before a batch
+//! is known to be authentic.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,10 +15,11 @@ use crate::wire::notice::{Fault, Notice};
 use crate::wire::position::{Position, RunPosition, RunState};
 use crate::wire::snapshot::AccessInterval;
 
+/// The reason why a batch is not admitted.
 pub(super) enum Declined {
-    /// A repeat, or nothing for this subscriber.
+    /// The batch is a repeat, or has nothing for this subscriber.
     Irrelevant,
-    /// Only a newer snapshot, or a module that is on its way, can tell.
+    /// The batch can be checked only with a newer snapshot, or with a module that is on its way.
     NeedsAuthority,
     Rejected(Fault),
 }
@@ -32,33 +34,38 @@ impl From<Unusable> for Declined {
     }
 }
 
-/// An authentic batch, with what it means for its run.
+/// An authentic batch, opened, with its effect on its run's position.
 pub(super) struct AdmittedBatch {
     pub(super) header: BatchHeader,
     pub(super) publisher: Arc<str>,
     pub(super) key_version: u32,
     pub(super) notices: Vec<Notice>,
     pub(super) events: std::vec::IntoIter<Event>,
-    /// The sequence numbers, in order, of those that are outside their publisher's grant.
+    /// The sequence numbers, in order, of the events that are outside their publisher's grant.
     pub(super) ungranted: Vec<u64>,
-    /// If its events are lost to the subscription because its grant was narrowed: the policy version that did that.
+    /// The policy version of the narrowing that has cost the subscription some of this batch's events. `None` if it
+    /// loses none that way.
     pub(super) lost_to_narrowing: Option<u64>,
-    /// The run's position before the first of `events`, and after the last.
+    /// The run's position before the first of `events`.
     pub(super) before: RunPosition,
+    /// The run's position after the whole batch.
     pub(super) after: RunPosition,
 }
 
+/// The context in which one batch is checked: the subscriber's rights, position and ciphers.
 pub(super) struct BatchChecker<'a> {
     pub(super) rights: &'a SubscriberRights,
     pub(super) position: &'a Position,
     pub(super) ciphers: &'a mut CipherCache,
     pub(super) rate: Option<Rate>,
-    /// The authority has spoken since this batch arrived, so no real policy is newer than ours.
+    /// Whether the authority has answered since the batch arrived, so that no real policy is newer than the
+    /// subscriber's.
     pub(super) is_current: bool,
     pub(super) arrived_at: Time,
 }
 
 impl BatchChecker<'_> {
+    /// Checks that a batch is new, authentic and within its publisher's rights, and opens the subscriber's chunk of it.
     pub(super) fn admit(&mut self, batch: &Batch) -> Result<AdmittedBatch, Declined> {
         let (header, rights) = (*batch.header(), self.rights);
         if header.stream != rights.stream.id {
@@ -80,15 +87,15 @@ impl BatchChecker<'_> {
 
         let policy_before = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
         let interval_before = rights.interval_at(policy_before, known.map(|run| run.interval));
-        // At a switch the run can leave a hold that it cannot read.
+        // At a switch the run can leave an interval that this subscriber cannot read.
         let reading =
             interval_before.filter(|interval| policy_before == header.policy || !rights.is_unreadable(interval));
         let interval = rights.interval_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
         let claimed = batch.chunks().find(|chunk| chunk.header().view == interval.view);
         let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
         let newest_key = rights.newest_key(interval.view).ok_or(Declined::Rejected(Fault::NoKey))?;
-        // Leaving a view always changes its key. So if the key is the same, the newer policy did not move us, and
-        // there is no need to stop for an authority that may be away. A broker must always know who else has moved.
+        // Leaving a view always changes its key. So if the key is the same, the newer policy did not move this member,
+        // and there is no need to wait for an authority that may be away. A broker must always know who else has moved.
         if is_ahead && (key_version != newest_key.version || rights.broker_access.is_some()) {
             return Err(Declined::NeedsAuthority);
         }
@@ -96,7 +103,8 @@ impl BatchChecker<'_> {
         let not_authentic = || unless_ahead(Declined::Rejected(Fault::NotAuthentic));
         let signer = rights.signers.get(&header.signer).ok_or_else(not_authentic)?;
         let held = rights.key(interval.view, key_version);
-        // Otherwise whoever had broken an old stack's authenticator could name its key, and go on forging.
+        // A key counts only under its own policy versions, and a run's version never falls. Otherwise an attacker who
+        // had broken an old stack's authenticator could name its key, and go on forging.
         if held.is_some_and(|key| !key.covers(header.policy)) || known.is_some_and(|run| header.policy < run.policy) {
             return Err(not_authentic());
         }
@@ -157,7 +165,8 @@ impl BatchChecker<'_> {
         Ok(admitted)
     }
 
-    /// Accounts for all that came before this batch in the view that was being read until now.
+    /// Adds a notice if events are missing before this batch, or were rewritten. `interval` is the one in which the run
+    /// was being read until now.
     fn check_continuity(
         &self,
         admitted: &mut AdmittedBatch,
@@ -168,7 +177,7 @@ impl BatchChecker<'_> {
         let Some((interval, chunk)) =
             interval.and_then(|interval| Some((interval, batch.chunk(interval.view)?.header())))
         else {
-            // With neither a hold nor a position, the grant simply begins at this switch.
+            // With neither an interval nor a position, the grant simply begins at this switch.
             if interval.is_some() || known.is_some() {
                 admitted.gap(None);
             }
@@ -193,12 +202,14 @@ impl BatchChecker<'_> {
         }
     }
 
-    /// At a lower rate, it is not known how many of the missing events were wanted.
+    /// The range to put in a gap notice. `None` at a lower rate, where it is not known how many of the missing events
+    /// were wanted.
     fn countable(&self, missing: Range<u64>) -> Option<Range<u64>> {
         (self.rate.is_none() || missing.is_empty()).then_some(missing)
     }
 
-    /// The chunk's events that are still to be delivered. If there are some but they cannot be had, a notice says so.
+    /// Decrypts the chunk's events that are still to be delivered. If there are some but they cannot be had, it adds a
+    /// notice.
     fn open(
         &mut self,
         admitted: &mut AdmittedBatch,
@@ -281,6 +292,8 @@ impl AdmittedBatch {
         self.notices.iter().any(|notice| matches!(notice, Notice::Gap { .. }))
     }
 
+    /// Adds a gap notice, joined to the last one if they touch. `None` is a gap of unknown size, and an empty range is
+    /// no gap.
     fn gap(&mut self, missing: Option<Range<u64>>) {
         match (self.notices.last_mut(), &missing) {
             (_, Some(range)) if range.is_empty() => {}

@@ -9,11 +9,13 @@ use sealbus_model::{NodeId, RunId, ViewId};
 
 use crate::wire::snapshot::HeldKey;
 
-/// Past either of these, all are dropped and made again as needed.
+/// The most ciphers, and the most pair keys, in the cache. Past it, all are dropped and made again as needed.
 const MAX_CIPHERS: usize = 4096;
+/// The most instances of added modules in those ciphers. Past it too, all ciphers are dropped.
 const MAX_SANDBOXES: usize = 64;
 const MAX_STACKS: usize = 8;
 
+/// A subscription's cache of authenticators, ciphers and pairwise MAC keys.
 pub(super) struct CipherCache {
     pub(super) modules: Modules,
     authenticators: Vec<(Stack, Authenticators)>,
@@ -36,6 +38,7 @@ impl CipherCache {
         Ok(&self.authenticators[known.unwrap_or(0)].1)
     }
 
+    /// The MAC key shared with this publisher. `None` unless the stack has `pairwise-mac`.
     pub(super) fn pair_key(&mut self, signer: NodeId, held: &HeldKey) -> Option<PairKey> {
         let (name, own) = ((signer, held.view, held.version), held.reader_key.as_ref()?);
         if self.pair_keys.get(&name).is_none_or(|(source, _)| source != own) {

@@ -6,7 +6,7 @@ use sealbus_model::{Event, RunId, ViewId};
 
 use crate::wire::notice::Notice;
 
-/// An event, or word of why there is none.
+/// An item from a subscription: an event, or a notice about missing ones.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Delivery {
     /// The next event of some run, verified and opened.
@@ -19,18 +19,19 @@ pub enum Delivery {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Received {
-    /// The member that signed it. Under a grant with pseudonyms, a label that is stable within that grant. In a mesh, a
-    /// label that lasts for the run.
+    /// The member that signed the event. Under a grant with pseudonyms, a label that is stable within that grant. In a
+    /// mesh, a label that lasts for the run.
     pub publisher: Arc<str>,
-    /// The life of the publisher to which it belongs.
+    /// The run that the event belongs to. A run is one publisher from its start to its end.
     pub run: RunId,
-    /// Counts from 0 in each run, among the events of this subscriber's view. In a mesh, a view is shared
-    /// by readers with different filters, and the numbers are in order only within a cell.
+    /// The event's sequence number. It counts from 0 in each run, among the events of this subscriber's view. In a
+    /// mesh, a view is shared by readers with different filters, and the numbers are in order only within a cell.
     pub seq: u64,
     /// As much of the event as this subscriber was granted.
     pub event: Event,
     pub(crate) view: ViewId,
-    /// From a broker that hides the run's numbers: its batch, and its place among this view's events there.
+    /// The event's batch, and its index among this view's events there. It is set only by a broker that hides the run's
+    /// numbers.
     pub(crate) order: Option<(u64, u32)>,
 }
 
@@ -43,7 +44,7 @@ impl Received {
         }
     }
 
-    /// For gateways: the view in which it was read. It is no part of the stable API.
+    /// The view in which the event was read. It is for gateways, and is no part of the stable API.
     #[doc(hidden)]
     pub fn internal_view(&self) -> ViewId {
         self.view

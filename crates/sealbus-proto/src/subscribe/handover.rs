@@ -1,5 +1,8 @@
-//! Subscriptions inside a broker. It reads the present once for all its subscribers, and the past once for each that
-//! is behind, so a position passes from one machine to another. No gap may be lost on the way.
+//! Merging and splitting subscriptions inside a broker.
+//!
+//! A broker reads new batches once for all its subscribers, with a shared state machine, and reads the past with a
+//! machine for each subscriber that is behind. So a position passes from one machine to another, and no gap may be lost
+//! on the way.
 
 use std::sync::Arc;
 
@@ -14,7 +17,8 @@ use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::{Expiry, Snapshot, StreamFacts};
 
 impl Subscribing {
-    /// It reads the full view from the start of `window`, and takes nothing under a policy that it has not been told.
+    /// Begins a broker's machine for one subscriber. It reads the full view from the start of that subscriber's
+    /// `access`, and takes nothing under a policy version that it has not been told of.
     pub(crate) fn begin_in_broker(
         stream: &StreamFacts,
         snapshot: &Snapshot,
@@ -33,7 +37,7 @@ impl Subscribing {
         Ok(this)
     }
 
-    /// Of the event that `poll` has just returned.
+    /// The header of the batch whose event `poll` has just returned.
     pub(crate) fn current_batch(&self) -> Option<BatchHeader> {
         self.draining.as_ref().map(|(admitted, ..)| admitted.header)
     }
@@ -42,15 +46,15 @@ impl Subscribing {
         !self.notices.is_empty()
     }
 
-    /// Between two batches.
+    /// The position as of the last whole batch.
     pub(crate) fn settled_position(&self) -> &Position {
         &self.position
     }
 
-    /// Whether `shared`, at the same place in the log, will from now on notice all that this one would.
+    /// Whether `shared`, at the same place in the log, will from now on notice all that this machine would.
     pub(crate) fn can_merge_into(&self, shared: &Self) -> bool {
         let (own, other) = (&self.position, &shared.position);
-        // It knows nothing of what came before it began, so that must all have been accounted for.
+        // `shared` knows nothing of what came before it began, so that must all have been accounted for.
         let is_accounted = own.since >= other.since || self.reviewed_at >= other.since + SILENCE + REVIEW_INTERVAL;
         let is_level = other.runs().all(|(signer, run, at)| match own.run(signer, run) {
             Some(own) => own.next_batch >= at.next_batch,
@@ -61,7 +65,7 @@ impl Subscribing {
         is_accounted && is_level && !self.needs_authority() && !shared.needs_authority() && owes_nothing()
     }
 
-    /// What `shared` does not know.
+    /// Ends this machine, and returns the part of its position that `shared` does not know.
     pub(crate) fn merge_into(mut self, shared: &Self) -> Position {
         for (signer, known) in &mut self.position.publishers {
             known.runs.retain(|run, _| shared.position.run(*signer, *run).is_none());
@@ -70,7 +74,8 @@ impl Subscribing {
         self.position
     }
 
-    /// The position of one that yielded `own` to this machine, and is to go on alone.
+    /// Returns the whole position of a subscriber that leaves this shared machine. `own` is what `merge_into` returned
+    /// for it.
     pub(crate) fn split_off(&self, mut own: Position, access: InitialAccess) -> Position {
         own.adopt(self.position.runs(), access);
         own.bookmarks = self.position.bookmarks.clone();

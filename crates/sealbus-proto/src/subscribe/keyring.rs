@@ -1,4 +1,5 @@
-//! The keys that a running subscription has been given, kept in memory while it crosses over to a narrower grant.
+//! The keys that a running subscription has been given. After its grant is narrowed, they let it read on for a short
+//! time, the crossing, while publishers switch to the narrower view.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,7 @@ use sealbus_model::ViewId;
 
 use crate::wire::snapshot::{AccessInterval, ReadRights};
 
-/// The holds that a subscription may still read, with their keys.
+/// The access intervals that a subscription may still read, with their keys. It is kept only in memory.
 #[derive(Default, Clone)]
 pub struct Keyring {
     intervals: Vec<AccessInterval>,
@@ -15,7 +16,8 @@ pub struct Keyring {
 }
 
 impl Keyring {
-    /// Takes up newer rights. Of the holds that they withdraw, it keeps those that it had, until their crossing ends.
+    /// Applies newer rights. Of the intervals that they withdraw, it keeps those that it had, until their crossing
+    /// ends.
     pub fn follow(&mut self, read: &ReadRights) {
         let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.interval);
         self.intervals = crossing.filter(|interval| self.has(interval)).chain(read.intervals.iter().copied()).collect();

@@ -10,8 +10,8 @@ use crate::wire::data::{Down, Signal, Start};
 use crate::wire::notice::{Fault, Notice};
 use crate::wire::routing::{Duty, Route};
 
-/// What the driver is to do. A lane that is open reconnects by itself until it is closed or has sent all that it was
-/// asked for.
+/// An instruction to the driver to open or close a route. An open route reconnects by itself until it is closed or has
+/// sent all that it was asked for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Order {
     Open { lane: RouteId, route: Route, start: Box<Start> },
@@ -19,6 +19,7 @@ pub enum Order {
 }
 
 impl Subscribing {
+    /// Sets the routes to read. Those that are unchanged go on undisturbed.
     pub fn set_routes(&mut self, routes: &[Route]) {
         let changes = self.readers.set_routes(routes, self.follows);
         self.changes.extend(changes);
@@ -27,6 +28,7 @@ impl Subscribing {
             .retain(|origin, _| routes.is_empty() || routes.iter().any(|route| route.origin() == *origin));
     }
 
+    /// Returns the next route to open or close.
     pub fn poll_order(&mut self) -> Option<Order> {
         loop {
             match self.changes.pop_front()? {
@@ -40,7 +42,7 @@ impl Subscribing {
         }
     }
 
-    /// Whether the lane's next frame may be passed in.
+    /// Whether the route's next frame may be passed to `handle`.
     pub fn accepts(&self, id: RouteId) -> bool {
         self.draining.is_none()
             && self.readers.all.get(&id).is_some_and(|reader| {
@@ -48,6 +50,7 @@ impl Subscribing {
             })
     }
 
+    /// Takes one frame from a route. It panics unless `accepts` is true for that route.
     pub fn handle(&mut self, id: RouteId, frame: Down, now: Time) {
         assert!(self.accepts(id), "a frame was passed in before it was needed");
         let Some(reader) = self.readers.all.get_mut(&id) else { return };
@@ -94,6 +97,7 @@ impl Subscribing {
         }
     }
 
+    /// Records that a route has lost its connection.
     pub fn handle_down(&mut self, id: RouteId, now: Time) {
         if let Some(reader) =
             self.readers.all.get_mut(&id).filter(|reader| !matches!(reader.state, RouteState::Down { .. }))
@@ -103,7 +107,8 @@ impl Subscribing {
         }
     }
 
-    /// Call this a few times a second, whether or not frames are arriving.
+    /// Opens spare routes, and stops holding a batch that no other route will fill the gap before. Call this a few
+    /// times a second, whether or not frames are arriving.
     pub fn review_routes(&mut self, now: Time) {
         self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         self.changes.extend(self.readers.restart_lagging(now));
@@ -125,7 +130,7 @@ impl Subscribing {
             .any(|reader| reader.held.as_ref().is_some_and(|held| held.wait == WaitReason::Recheck))
     }
 
-    /// Judges one held batch whose run or whose rights have moved on. Returns whether there was one.
+    /// Checks again one held batch whose run or whose rights have moved on. Returns whether there was one.
     pub(super) fn recheck_one(&mut self) -> bool {
         let mut readers = self.readers.all.iter_mut();
         let Some((id, held)) =
@@ -137,7 +142,8 @@ impl Subscribing {
         true
     }
 
-    /// With `is_last_resort`, a batch is taken even though it leaves a gap.
+    /// Checks a batch, and then takes it, holds it or drops it. With `is_last_resort`, it is taken even though it
+    /// leaves a gap.
     fn check_frame(&mut self, id: RouteId, mut held: HeldFrame, is_last_resort: bool, now: Time) {
         let Some(batch) = &held.batch else { return };
         // Another domain's policy reaches this member's authority a moment after it has reached publishers.
@@ -170,6 +176,7 @@ impl Subscribing {
         }
     }
 
+    /// Makes an admitted batch the one whose events are handed out.
     fn take(&mut self, id: RouteId, mut admitted: AdmittedBatch, held: &HeldFrame, now: Time) {
         if let Some(reader) = self.readers.all.get_mut(&id) {
             reader.stats.received += 1;
@@ -193,19 +200,20 @@ impl Subscribing {
             if held.is_some_and(|held| held.run == admitted.header.run) {
                 (other.wait, other.since) = (WaitReason::Recheck, now);
             } else if admitted.header.sealed_at <= sealed_at {
-                // This lane is still working through what came before, so it may yet bring what is missing.
+                // This route is still working through what came before, so it may yet bring what is missing.
                 other.since = now;
             }
         }
         self.draining = Some((admitted, id, held.resume));
     }
 
-    /// What one route has spoiled is no loss while another is read. If it is, a gap follows.
+    /// Gives the notice for a bad batch. While another route can bring the real one, only this route is reported as
+    /// faulty. If the real one never comes, a gap follows.
     fn reject(&mut self, id: RouteId, fault: Fault) {
         let covering = || self.readers.others(id).filter(|other| other.route.duty != Duty::Optional);
         let has_cover = match fault {
             Fault::Malformed | Fault::NotAuthentic => covering().next().is_some(),
-            // A spoiled proof can make a module fail, and a spoiled header can name a key that nobody has. If that is
+            // A damaged proof can make a module fail, and a damaged header can name a key that nobody has. If that is
             // so on every route, no route is at fault.
             Fault::ModuleFailed | Fault::NoKey => covering().any(|other| !other.has_lied),
             _ => false,

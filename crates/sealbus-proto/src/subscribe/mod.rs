@@ -1,7 +1,18 @@
-//! One subscription: batches in from any transport, and each event out once and in order, or a notice.
+//! The subscriber's state machine: batches in from any transport, and each event out once and in order, or a notice.
 //!
-//! The transport is not trusted. Carry out what [`Subscribing::poll_order`] says, call [`Subscribing::poll`] until it
-//! has no delivery, and then pass one frame to [`Subscribing::handle`].
+//! The transport is not trusted, and the same batch may come by several *routes*. The inputs of [`Subscribing`] are
+//! frames from those routes, snapshots and the time. Its outputs are deliveries, orders to open or close routes, and a
+//! [`Position`] to save. A driver calls [`Subscribing::begin`] and [`Subscribing::set_routes`], and then repeats:
+//!
+//! 1. Open and close routes as [`Subscribing::poll_order`] says.
+//! 2. Call [`Subscribing::poll`] until it has no delivery.
+//! 3. Pass one frame to [`Subscribing::handle`], from a route that [`Subscribing::accepts`].
+//!
+//! It also passes each snapshot to [`Subscribing::update`], and calls [`Subscribing::review_routes`] and
+//! [`Subscribing::handle_waiting`] on timers.
+//!
+//! `subscriber.rs` has the state. A batch comes in through `merge.rs`, is verified and opened in `admit.rs`, and leaves
+//! as events through `output.rs`.
 
 mod admit;
 mod cipher_cache;

@@ -1,4 +1,4 @@
-//! TODO
+//! Handing out a subscription's events and notices, and checking for silent runs as time passes.
 
 use std::time::Duration;
 
@@ -14,20 +14,25 @@ use crate::wire::routing::Duty;
 
 /// How long a batch waits for the authority before a notice says so.
 const AUTHORITY_WAIT: Duration = Duration::from_secs(3);
+/// How often runs are checked for silence.
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The result of [`Subscribing::poll`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum Polled {
     Delivery(Delivery),
+    /// There is nothing to deliver until another frame is passed in.
     NeedsInput,
-    /// Ask the authority for a snapshot, and pass it to `update`. Other lanes may still take input.
+    /// A batch waits for a new snapshot: ask the authority, and pass it to `update`. Other routes may still take input.
     NeedsAuthority,
 }
 
 impl Subscribing {
-    /// Call this about once a second while no batch is arriving.
+    /// Gives notices of silent runs, and of a long wait for the authority. Call this about once a second while no batch
+    /// is arriving.
     pub fn handle_waiting(&mut self, now: Time) {
-        // A relay can make up a batch that seems to need the authority, so it counts only if no route does without.
+        // A relay can make up a batch that seems to need the authority. So the wait counts only if no other route has
+        // caught up without one.
         if self.readers.each_source(|reader| !reader.awaits_authority() && reader.state == RouteState::CaughtUp)
             || !self.needs_authority()
         {
@@ -40,12 +45,14 @@ impl Subscribing {
         }
     }
 
-    /// The routes have given all that they had at `asked_at`, and no more will be read. Accounts for unended runs.
+    /// Ends the reading, and gives notices for the runs that have no end. The routes must have given all that they had
+    /// at `asked_at`.
     pub fn handle_end(&mut self, asked_at: Time) {
         self.readers = RouteReaders::default();
         self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, asked_at, true));
     }
 
+    /// Returns the next notice or event, or says what the subscription is waiting for.
     pub fn poll(&mut self) -> Polled {
         loop {
             if let Some(notice) = self.notices.pop_front() {
@@ -60,6 +67,8 @@ impl Subscribing {
         }
     }
 
+    /// Returns the current batch's next event that the filters want. After the last, it moves the position past the
+    /// batch.
     fn next_event(&mut self) -> Option<Delivery> {
         let (admitted, ..) = self.draining.as_mut()?;
         for event in admitted.events.by_ref() {
@@ -87,6 +96,8 @@ impl Subscribing {
         None
     }
 
+    /// Moves `read_through` on to `time`, and checks for silent runs if that is due. `has_all` says that the routes
+    /// claim to have sent everything.
     fn advance_to(&mut self, time: Time, has_all: bool, now: Time) {
         self.read_through = self.read_through.max(time);
         let is_early = self.readers.all.len() > 1 && self.readers.may_bring_more(self.last_first_copy_at, now);

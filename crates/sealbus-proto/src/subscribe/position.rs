@@ -1,4 +1,4 @@
-//! TODO
+//! Making, reading and moving a subscriber's [`Position`]. `wire/position.rs` defines its data.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,18 +17,20 @@ use crate::wire::snapshot::{AccessInterval, ReadRights, WithdrawnInterval};
 
 /// How far behind a publisher's clock may be without a subscriber from "now" skipping its first events.
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
-/// A subscription at a lower rate reads from this long before its start. That gives it a heartbeat of each run, from
+/// How long before its start a subscription at a lower rate reads from. That gives it a heartbeat of each run, from
 /// which to tell the ticks that it does not want from ones that were withheld.
 const LEAD_IN: Duration = HEARTBEAT_INTERVAL.saturating_add(Duration::from_secs(1));
-/// Runs that a relay is told not to send again. Repeats of any others are sent, and dropped.
+/// The most runs that a relay is told not to send again. Repeats of any others are sent, and dropped.
 const MAX_HAVE: usize = 1024;
 
 impl Position {
+    /// A position before everything that is stored.
     pub fn from_start() -> Self {
         // `Time::MIN` itself means "never" in a chunk's header.
         Self::from_time(Time::MIN + Duration::from_nanos(1))
     }
 
+    /// A position before the first batch that was sealed at or after `since`.
     pub fn from_time(since: Time) -> Self {
         Self {
             since,
@@ -41,16 +43,17 @@ impl Position {
         }
     }
 
+    /// A position at the present, with some slack for publishers whose clocks are behind.
     pub fn from_now(now: Time) -> Self {
         Self { accept_from: now - CLOCK_SLACK, ..Self::from_time(now) }
     }
 
-    /// For one that was polled, but has not reached the application.
+    /// Takes back a notice that was polled but has not reached the application, so that it is given again.
     pub fn put_back(&mut self, notice: Notice) {
         self.unreported.insert(0, StoredNotice(notice));
     }
 
-    /// What to ask of a route, so as to be sent all that comes after this position.
+    /// The request to make on a route, so as to be sent all that comes after this position.
     pub(super) fn start_on(&self, route: &Route, rate: Option<Rate>) -> Start {
         let runs = self
             .publishers
@@ -71,7 +74,7 @@ impl Position {
         self.publishers.get(&publisher)?.runs.get(&run).copied()
     }
 
-    /// The `since` and `accept_from` for an unknown run of this publisher.
+    /// The `since` and `accept_from` that apply to an unknown run of this publisher.
     pub(super) fn bounds(&self, publisher: NodeId, rate: Option<Rate>) -> (Time, Time) {
         let forgotten = self.publishers.get(&publisher).and_then(|known| known.forgotten_through);
         let floor = forgotten.map_or(Time::MIN, |time| time + Duration::from_nanos(1));
@@ -87,16 +90,18 @@ impl Position {
         }
     }
 
+    /// Forgets the runs whose last batch was sealed at or before `time`.
     pub(super) fn forget_through(&mut self, time: Time) {
         self.publishers.values_mut().for_each(|known| known.forget_through(time));
     }
 
-    /// For a broker's new subscriber, so that what it is owed is on record before the broker has said anything.
+    /// Records the access with which a broker's new subscriber begins, so that what it is owed is on record before the
+    /// broker has said anything.
     pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
         Self { access: Some(InitialAccess::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
     }
 
-    /// Whatever arrives from now on, however long ago it was sealed.
+    /// A position that accepts whatever arrives from now on, however long ago it was sealed.
     pub(crate) fn for_all_from(now: Time) -> Self {
         Self { accept_from: Time::MIN, ..Self::from_time(now) }
     }
@@ -105,11 +110,13 @@ impl Position {
         self.accept_from
     }
 
-    /// The policy version under which its subscription began, unless that is yet to happen.
+    /// The policy version under which the subscription began. `None` if it has not begun, or its access has been
+    /// interrupted since.
     pub(crate) fn began_policy(&self, access: InitialAccess) -> Option<u64> {
         self.access.filter(|own| own.granted_since == access.granted_since).map(|own| own.began_policy)
     }
 
+    /// Whether the position has the run of this batch.
     pub(crate) fn knows(&self, header: &BatchHeader) -> bool {
         self.run(header.signer, header.run).is_some()
     }
@@ -122,7 +129,8 @@ impl Position {
         self.publishers.iter().flat_map(|(signer, known)| known.runs.iter().map(|(run, at)| (*signer, *run, *at)))
     }
 
-    /// Takes over another machine's runs. One that has yet to reach this reader's grant has not begun, for it.
+    /// Takes over another machine's runs, where they are no further back. A run that has yet to reach this reader's
+    /// first policy version is left out, since for this reader it has not begun.
     pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, access: InitialAccess) {
         for (signer, run, at) in runs.filter(|(.., at)| at.policy >= access.first_policy) {
             if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
@@ -162,6 +170,7 @@ impl InitialAccess {
         Self { granted_since, first_policy: intervals.map(|interval| interval.from).min().unwrap_or(0), began_policy }
     }
 
+    /// The interval in which a broker reads the full view for this member.
     pub(super) fn full_interval(self) -> AccessInterval {
         AccessInterval { view: ViewId::FULL, from: self.first_policy, to: None }
     }

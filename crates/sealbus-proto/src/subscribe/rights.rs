@@ -7,39 +7,44 @@ use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_model::{Domain, NodeId, Rules, RunId, StreamId, Time, View, ViewId};
 
 use super::Keyring;
-use crate::relay::PIN_GRACE;
+use crate::relay::CUTOFF_GRACE;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::{
     AccessInterval, Checks, HeldKey, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Validity, Withdrawal,
     WithdrawnInterval,
 };
 
+/// A subscriber's rights and keys on one stream, from its latest snapshot.
 pub(super) struct SubscriberRights {
     pub(super) stream: StreamFacts,
     pub(super) validity: Validity,
+    /// When the stream's own authority last vouched for these rights.
     pub(super) issued_at: Time,
     pub(super) granted_since: u64,
     pub(super) signers: BTreeMap<NodeId, KnownSigner>,
     pub(super) runs: Vec<ListedRun>,
-    /// In a broker, which reads the full view for one who holds others.
+    /// The access of the subscriber for whom a broker is reading the full view. `None` outside a broker.
     pub(super) broker_access: Option<InitialAccess>,
     intervals: Vec<AccessInterval>,
     withdrawn: Vec<WithdrawnInterval>,
-    /// Those of `withdrawn` whose keys this subscription had, and keeps in memory while it crosses over.
+    /// The withdrawn intervals whose keys this subscription had, and keeps in memory until their crossing ends.
     crossing: Vec<AccessInterval>,
     keys: BTreeMap<(ViewId, u32), HeldKey>,
     pub(super) keyring: Keyring,
 }
 
+/// A publisher in the subscriber's snapshot, with the name that deliveries give it.
 pub(super) struct KnownSigner {
     pub(super) label: Arc<str>,
     pub(super) signer: Signer,
-    /// On a carrier with no log nobody can say where a run stood, so its pins hold only their times.
+    /// Whether the stream is on a carrier with no log. Nobody can say there how far a run had come, so a cutoff holds
+    /// only its time.
     has_no_cutoff: bool,
 }
 
 impl SubscriberRights {
-    /// `keyring` has what the subscription was given earlier.
+    /// Takes the rights from a snapshot. `None` if it gives none. `keyring` has the keys that the subscription was
+    /// given earlier.
     pub(super) fn new(snapshot: &Snapshot, stream: StreamId, home: &Domain, mut keyring: Keyring) -> Option<Self> {
         let access = snapshot.stream(stream)?;
         let read = access.read.as_ref()?;
@@ -68,6 +73,7 @@ impl SubscriberRights {
         })
     }
 
+    /// Limits a broker's rights to the time that one subscriber's access covers.
     pub(super) fn confine(&mut self, broker_access: InitialAccess) {
         (self.broker_access, self.granted_since, self.intervals) =
             (Some(broker_access), broker_access.granted_since, vec![broker_access.full_interval()]);
@@ -77,7 +83,8 @@ impl SubscriberRights {
         self.withdrawn.iter().find(|one| one.interval.is(interval)).map(|one| one.withdrawal)
     }
 
-    /// The narrowing, if any, that has left `hold` to stand in for a wider one without showing all that is still granted.
+    /// The narrowing, if any, that has left `interval` to stand in for a wider one without showing all that is still
+    /// granted.
     pub(super) fn shortfall_of(
         &self,
         interval: &AccessInterval,
@@ -89,8 +96,8 @@ impl SubscriberRights {
         covering.map(|one| one.withdrawal).find(|one| one.is_partial_loss(began_policy, batch))
     }
 
-    /// The one view to read under `policy`. Holds overlap where history was granted later, or one was withdrawn. A run
-    /// then stays in the hold that it is being read in, since sequence numbers mean nothing across views.
+    /// The one interval to read under `policy`. Intervals overlap where history was granted later, or one was
+    /// withdrawn. A run then stays in the one that it is `reading`, since sequence numbers mean nothing across views.
     pub(super) fn interval_at(&self, policy: u64, reading: Option<AccessInterval>) -> Option<AccessInterval> {
         let covering = self.ranked_intervals().filter(|(_, interval)| interval.covers(policy));
         let best = covering.min_by_key(|(rank, interval)| {
@@ -103,13 +110,13 @@ impl SubscriberRights {
         self.ranked_intervals().map(|(_, interval)| interval.from).min().unwrap_or(0)
     }
 
-    /// Whether it has been withdrawn, and this subscription lacks its keys.
+    /// Whether the interval has been withdrawn, and this subscription lacks its keys.
     pub(super) fn is_unreadable(&self, interval: &AccessInterval) -> bool {
         !self.intervals.iter().chain(&self.crossing).any(|own| own.is(interval))
     }
 
-    /// A crossing hold comes first, since it is what relays have been sending. Of those that it cannot read, the first
-    /// to be withdrawn shows most of what is missing.
+    /// Every interval with its rank, where the lowest is preferred. A crossing one ranks first, since it is what relays
+    /// have been sending. Of those that cannot be read, the first to be withdrawn shows most of what is missing.
     fn ranked_intervals(&self) -> impl Iterator<Item = (u64, &AccessInterval)> {
         let (crossing, readable) =
             (self.crossing.iter().map(|interval| (0, interval)), self.intervals.iter().map(|interval| (1, interval)));
@@ -133,9 +140,9 @@ impl KnownSigner {
         chunk: &Chunk,
         arrived_at: Time,
     ) -> Vec<(&'a View, Rules)> {
-        let covers = |pin: &Pin| {
-            (self.has_no_cutoff && arrived_at <= pin.at + PIN_GRACE)
-                || pin.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
+        let covers = |cutoff: &Pin| {
+            (self.has_no_cutoff && arrived_at <= cutoff.at + CUTOFF_GRACE)
+                || cutoff.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
         };
         let former = self.signer.former.iter().filter(|right| right.pin.as_ref().is_some_and(covers));
         let current = self.signer.current.iter().map(|checks| (checks, self.signer.rules));
@@ -146,24 +153,26 @@ impl KnownSigner {
         all.filter_map(in_view).collect()
     }
 
-    /// Whether the authority has yet to learn where a right that this publisher lost came to an end.
+    /// Whether the authority has yet to learn the cutoff of a right that this publisher lost.
     pub(super) fn awaits_ends(&self) -> bool {
         self.signer.former.iter().any(|right| right.pin.is_none())
     }
 
-    /// When it was revoked, on a stream where that pins no end.
+    /// When the publisher was revoked, on a stream whose cutoffs hold only a time.
     pub(super) fn revoked_without_cutoff(&self) -> Option<Time> {
         let last = self.signer.former.last().filter(|_| self.has_no_cutoff && self.signer.current.is_none());
         Some(last?.pin.as_ref()?.at)
     }
 
-    /// Where revocation ended this run, if it did, and when that was recorded.
-    pub(super) fn pinned_end(&self, run: RunId) -> Option<(&RunEnd, Time)> {
-        let pins = self.signer.former.iter().filter(|right| right.was_revoked).filter_map(|right| right.pin.as_ref());
-        pins.rev().find_map(|pin| Some((pin.ends.iter().find(|end| end.run == run)?, pin.at)))
+    /// Where revocation cut this run off, if it did, and when that was recorded.
+    pub(super) fn revocation_cutoff(&self, run: RunId) -> Option<(&RunEnd, Time)> {
+        let cutoffs =
+            self.signer.former.iter().filter(|right| right.was_revoked).filter_map(|right| right.pin.as_ref());
+        cutoffs.rev().find_map(|cutoff| Some((cutoff.ends.iter().find(|end| end.run == run)?, cutoff.at)))
     }
 }
 
+/// Whether a chunk lies at or before its run's cutoff.
 fn is_within(end: &RunEnd, batch: &BatchHeader, chunk: &Chunk) -> bool {
     let header = chunk.header();
     let view_allows = end.views.iter().find(|view| view.view == header.view).is_some_and(|view| {

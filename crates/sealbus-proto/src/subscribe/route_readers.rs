@@ -18,28 +18,32 @@ pub(super) const GRACE: Duration = Duration::from_secs(3);
 /// How long a route that is down, or only sends what is already known, can put off a notice.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
-/// Names one route for as long as the subscription keeps it.
+/// The number that names one route for as long as the subscription keeps it.
 pub type RouteId = u64;
 
+/// The readers of all of a subscription's routes.
 #[derive(Default)]
 pub(super) struct RouteReaders {
     pub(super) all: BTreeMap<RouteId, RouteReader>,
     next_id: RouteId,
 }
 
+/// A subscription's state for one route.
 pub(super) struct RouteReader {
     pub(super) id: RouteId,
     pub(super) route: Route,
     pub(super) state: RouteState,
-    /// Nothing more is read from the lane until this has been dealt with.
+    /// The frame that is being held back. Nothing more is read from the route until it has been dealt with.
     pub(super) held: Option<HeldFrame>,
-    /// When it said that it had nothing more, if no batch has come since.
+    /// When the route said that it had nothing more, if no batch has come since.
     pub(super) idle_at: Option<Time>,
-    /// When it last sent a batch that was not the first copy.
+    /// When the route last sent a batch that was not the first copy.
     pub(super) behind_at: Option<Time>,
+    /// Whether the route has been reported as faulty.
     pub(super) has_lied: bool,
-    /// It has been read to its end, and nothing had expired.
+    /// Whether the route has been read to its end, and nothing had expired.
     pub(super) has_whole_log: bool,
+    /// Whether the route has said that part of its log expired unread.
     pub(super) has_expired: bool,
     pub(super) has_caught_up: bool,
     /// Whether it is read past the end of its log.
@@ -49,6 +53,7 @@ pub(super) struct RouteReader {
     pub(super) stats: RouteStats,
 }
 
+/// The state of a route's connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum RouteState {
     Closed,
@@ -58,38 +63,47 @@ pub(super) enum RouteState {
     Down { since: Time },
 }
 
+/// A frame that cannot be acted on yet, and what it is waiting for.
 pub(super) struct HeldFrame {
-    /// `None` for word that part of the log has expired.
+    /// The batch. `None` for a signal that part of the log has expired.
     pub(super) batch: Option<Batch>,
+    /// The offset at which the route resumes after the batch.
     pub(super) resume: u64,
     pub(super) arrived_at: Time,
-    /// When it arrived, or the first copy of something earlier last did.
+    /// When the present wait began: at its arrival, or when the first copy of something earlier last came.
     pub(super) since: Time,
     pub(super) wait: WaitReason,
-    /// Whether the authority has been asked since it arrived, and has been slow enough for a notice.
+    /// Whether the authority has been asked for a snapshot since the frame arrived.
     pub(super) is_asked: bool,
+    /// Whether a notice has said that the authority is slow.
     pub(super) is_reported: bool,
-    /// By the authority's clock, since this node's may have been wrong when the batch came.
+    /// When the authority answered, by its own clock, since this node's may have been wrong when the batch came.
     pub(super) answered_at: Option<Time>,
 }
 
+/// The thing that a held frame is waiting for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum WaitReason {
-    /// It is to be judged again.
+    /// Something has changed, and the next `poll` is to check the frame again.
     Recheck,
+    /// The frame would leave a gap, which another route may fill.
     OtherRoutes,
+    /// The frame needs a newer snapshot, or a module.
     Authority,
 }
 
+/// The measurements of one route.
 #[derive(Default)]
 pub(super) struct RouteStats {
-    /// Batches that it brought, and that any route from the same sources did.
+    /// How many batches the route brought.
     pub(super) received: u64,
+    /// How many batches any route from the same sources brought.
     pub(super) due: u64,
+    /// The moving average of the time from sealing to arrival.
     pub(super) latency: Option<Duration>,
 }
 
-/// What the driver is to do about a lane.
+/// A route that the driver has yet to be told to open or close.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum RouteChange {
     Open(RouteId),
@@ -97,6 +111,7 @@ pub(super) enum RouteChange {
 }
 
 impl RouteReader {
+    /// Whether the two routes may carry the same publishers.
     pub(super) fn is_related(&self, other: &Self) -> bool {
         let (own, other) = (&self.route, &other.route);
         own.duty == Duty::Optional
@@ -123,7 +138,7 @@ impl RouteReader {
         self.behind_at.is_some_and(|at| now.distance(at) < GRACE)
     }
 
-    /// Whether there is no more point in waiting for it to bring what was found missing at `since`.
+    /// Whether there is no more point in waiting for this route to bring what was found missing at `since`.
     fn is_done_waiting_for(&self, since: Time, now: Time) -> bool {
         let waited = now.distance(since);
         match self.state {
@@ -141,7 +156,8 @@ impl RouteReader {
 }
 
 impl RouteReaders {
-    /// Lanes whose relays are unchanged go on undisturbed.
+    /// Replaces the routes, and returns those to open and close. A reader whose relays are unchanged goes on
+    /// undisturbed.
     pub(super) fn set_routes(&mut self, routes: &[Route], follows: bool) -> Vec<RouteChange> {
         let is_same = |reader: &RouteReader, route: &Route| {
             (&reader.route.path, &reader.route.upstream) == (&route.path, &route.upstream)
@@ -178,6 +194,7 @@ impl RouteReaders {
         changes
     }
 
+    /// The other readers that may bring the same batches as this one.
     pub(super) fn others(&self, id: RouteId) -> impl Iterator<Item = &RouteReader> {
         let own = self.all.get(&id);
         let related = self
@@ -187,7 +204,8 @@ impl RouteReaders {
         related.map(|(_, reader)| reader)
     }
 
-    /// On a carrier each view is a lane. Reading earlier views first keeps a publisher's runs in the order of time.
+    /// Whether the reader must wait for the backlog of an earlier view. On a carrier each view is a route, and reading
+    /// earlier views first keeps a publisher's runs in the order of time.
     pub(super) fn has_earlier_backlog(&self, reader: &RouteReader) -> bool {
         let is_ahead = |other: &RouteReader| {
             (other.route.duty == Duty::Active && other.route.sources.first() < reader.route.sources.first())
@@ -196,7 +214,8 @@ impl RouteReaders {
         matches!(reader.route.path, Path::Carrier { .. }) && self.all.values().any(is_ahead)
     }
 
-    /// The held lane, if any, for which no other can be expected to do better. The one sealed first goes first.
+    /// The route, if any, whose held frame has waited for every other route for long enough. The one sealed first goes
+    /// first.
     pub(super) fn due_for_release(&self, now: Time) -> Option<RouteId> {
         let held = self.all.iter().filter_map(|(id, reader)| Some((*id, reader.held.as_ref()?)));
         let due = held.filter(|(id, held)| {
@@ -208,8 +227,8 @@ impl RouteReaders {
         due.min_by_key(|(_, held)| order(held)).map(|(id, _)| id)
     }
 
-    /// Opens and closes spares. One is followed while the routes that it stands in for are down, and otherwise read to
-    /// its end once after each time that something may have been missed.
+    /// Opens and closes spare routes. A spare is followed while the routes that it stands in for are down. Otherwise it
+    /// is read to its end once after each time that something may have been missed.
     pub(super) fn manage_spares(
         &mut self,
         loss_suspected_at: Option<Time>,
@@ -245,7 +264,7 @@ impl RouteReaders {
         changes
     }
 
-    /// A lane that is waited for, but is far behind, begins again with word of what need not be sent.
+    /// Reopens each route that is waited for but is far behind, so that its new request can say what need not be sent.
     pub(super) fn restart_lagging(&mut self, now: Time) -> Vec<RouteChange> {
         let mut changes = Vec::new();
         for id in self.all.keys().copied().collect::<Vec<_>>() {
@@ -259,14 +278,14 @@ impl RouteReaders {
         changes
     }
 
-    /// When another lane last began to wait for this one.
+    /// When another route last began to wait for this one.
     fn awaited_since(&self, id: RouteId) -> Option<Time> {
         let held = self.others(id).filter_map(|reader| reader.held.as_ref());
         held.filter(|held| held.wait == WaitReason::OtherRoutes).map(|held| held.since).max()
     }
 
-    /// Whether the lane's word that its log has expired is disproved. Another origin's log may never have had the
-    /// events, so it counts only against a claim about the time for which both have been followed.
+    /// Whether other routes have brought all that this one says has expired. Another origin's log may never have had
+    /// the events, so it counts only for the time in which both have been followed.
     pub(super) fn covers_expiry(&self, id: RouteId) -> bool {
         let Some(own) = self.all.get(&id).filter(|reader| reader.has_caught_up) else { return false };
         let has_all = |source: &u16| {
@@ -276,7 +295,8 @@ impl RouteReaders {
         own.route.sources.iter().all(has_all)
     }
 
-    /// Whether each source that matters has a lane of which `is_good` holds.
+    /// Whether the source of each active route has a reader for which `is_good` is true. With no active route, any one
+    /// reader is enough.
     pub(super) fn each_source(&self, is_good: impl Fn(&RouteReader) -> bool) -> bool {
         let is_served =
             |source: &u16| self.all.values().any(|reader| reader.route.sources.contains(source) && is_good(reader));
@@ -287,8 +307,8 @@ impl RouteReaders {
         }
     }
 
-    /// Whether some lane may be about to bring more. None can claim that for ever: `last_first_copy_at` is when the last first
-    /// copy came.
+    /// Whether some route may be about to bring more. None can claim that for longer than [`LONGEST_WAIT`] after
+    /// `last_first_copy_at`.
     pub(super) fn may_bring_more(&self, last_first_copy_at: Time, now: Time) -> bool {
         let quiet = now.distance(last_first_copy_at);
         self.all.values().any(|reader| match reader.state {

@@ -15,8 +15,8 @@ use crate::wire::snapshot::{ListedRun, RunEnd};
 /// A run is silent after three heartbeats have failed to come.
 pub const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 
-/// Notices for the runs that should have been heard from after `due`, each given once. `has_all` says that the
-/// transport has claimed to have sent everything; without that, what is missing may only be late, and is no gap.
+/// Returns notices for the runs that should have been heard from after `due`, each given once. `has_all` says that the
+/// transport has claimed to have sent everything. Without that, what is missing may only be late, and is no gap.
 pub(super) fn overdue(
     position: &mut Position,
     rights: &SubscriberRights,
@@ -31,16 +31,19 @@ pub(super) fn overdue(
         let unended = known.runs.iter_mut().filter(|(_, at)| matches!(at.state, RunState::Open | RunState::Silent));
         for (&run, at) in unended {
             let publisher = signer.label.clone();
-            // A run that is beyond its pin was granted again before it heard that it had been revoked.
-            let pin = signer.pinned_end(run).filter(|(end, _)| at.next_batch.saturating_sub(1) <= end.last_batch);
+            // A run that is beyond its cutoff was granted again before it heard that it had been revoked.
+            let cutoff =
+                signer.revocation_cutoff(run).filter(|(end, _)| at.next_batch.saturating_sub(1) <= end.last_batch);
             // The authority's time decides that the rest is not coming, since the publisher's could put that off.
-            let is_over = |(end, pinned_at): &(&RunEnd, Time)| {
-                (has_all && *pinned_at < due)
+            let is_over = |(end, recorded_at): &(&RunEnd, Time)| {
+                (has_all && *recorded_at < due)
                     || (at.sealed_at < due && shortfall(&publisher, rights, rate, end, at).is_none())
             };
-            if let Some((end, pinned_at)) = pin.filter(is_over) {
-                // A run that had already finished has a signed end, so a pin without one shows that the relay lost it.
-                let had_finished = rights.runs.iter().any(|listed| listed.run == run && finished_by(listed, pinned_at));
+            if let Some((end, recorded_at)) = cutoff.filter(is_over) {
+                // A run that had already finished has a signed end, so a cutoff without one shows that the relay lost
+                // it.
+                let had_finished =
+                    rights.runs.iter().any(|listed| listed.run == run && finished_by(listed, recorded_at));
                 let lost_end = || Notice::Gap { publisher: Some(publisher.clone()), run: Some(run), missing: None };
                 notices.extend(shortfall(&publisher, rights, rate, end, at).or_else(|| had_finished.then(lost_end)));
                 notices.push(Notice::PublisherRevoked { publisher, run });
@@ -61,7 +64,7 @@ pub(super) fn overdue(
     notices
 }
 
-/// How what was read of a run differs from what its pin says that there was.
+/// The notice, if any, for how what was read of a run differs from its cutoff.
 fn shortfall(
     publisher: &Arc<str>,
     rights: &SubscriberRights,
@@ -80,6 +83,7 @@ fn shortfall(
     }
 }
 
+/// Returns notices for the runs that the authority lists, and of which nothing has arrived.
 fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, has_all: bool) -> Vec<Notice> {
     let listed: BTreeSet<RunId> = rights.runs.iter().map(|listed| listed.run).collect();
     position.reported_absent.retain(|(run, _)| listed.contains(run));

@@ -1,4 +1,4 @@
-//! TODO
+//! The state of a subscription, how snapshots change it, and what it reports about itself.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,46 +18,53 @@ use crate::wire::position::{InitialAccess, Position};
 use crate::wire::routing::Duty;
 use crate::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
-/// Which of the granted events are wanted.
+/// A subscriber's choice among the events that it is granted.
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
-    /// An event is wanted if any matches, or if there are none.
+    /// The filters. An event is wanted if any matches, or if there are none.
     pub filters: Vec<Filter>,
+    /// A lower rate to thin the stream to. `None` for every event.
     pub rate: Option<Rate>,
-    /// Only what is stored already.
+    /// Whether to read only what is stored already.
     pub stops_at_end: bool,
 }
 
+/// The state machine of one subscription that reads sealed batches from relays or a carrier.
 pub struct Subscribing {
+    /// The member's own domain, from which publishers are named.
     pub(super) home: Domain,
     pub(super) rights: SubscriberRights,
     pub(super) is_revoked: bool,
     pub(super) filters: Vec<Filter>,
     pub(super) rate: Option<Rate>,
+    /// Whether it goes on past what is stored already.
     pub(super) follows: bool,
     pub(super) position: Position,
     pub(super) ciphers: CipherCache,
-    /// The newest key under which a batch has been accepted: the policy version that brought it, its stack, and its name.
+    /// The newest key under which a batch has been accepted: the policy version that brought it, its stack, and its
+    /// view and version.
     pub(super) key_in_use: Option<(u64, Stack, (ViewId, u32))>,
     pub(super) notices: VecDeque<Notice>,
-    /// The policy version of the last narrowing that a notice has told of. One notice stands for all its batches.
+    /// The policy version of the last narrowing that a notice has reported. One notice stands for all its batches.
     pub(super) reported_narrowing: Option<u64>,
     pub(super) readers: RouteReaders,
+    /// The routes to open or close, which `poll_order` has yet to return.
     pub(super) changes: VecDeque<RouteChange>,
-    /// The batch whose events are being handed out, its lane, and where that resumes after it.
+    /// The batch whose events are being handed out, its route, and the offset at which that route resumes after it.
     pub(super) draining: Option<(AdmittedBatch, RouteId, u64)>,
-    /// How far the stream has been read, in sealing time. Silence is measured against this and not the present, so
-    /// that a backlog does not look like it.
+    /// How far the stream has been read, in sealing time. Silence is measured against this and not the present, so that
+    /// a backlog does not look like silence.
     pub(super) read_through: Time,
+    /// The value of `read_through` when runs were last checked for silence.
     pub(super) reviewed_at: Time,
-    /// When the last first copy of a batch came.
+    /// When a batch last came that no other route had brought.
     pub(super) last_first_copy_at: Time,
-    /// When there was last a reason to look at what the spare routes have.
+    /// When there was last a reason to read the spare routes.
     pub(super) loss_suspected_at: Option<Time>,
 }
 
 impl Subscribing {
-    /// It has no routes until `set_routes`.
+    /// Begins a subscription at `position`, if the snapshot allows it. It has no routes until `set_routes`.
     pub fn begin(
         home: Domain,
         stream: StreamId,
@@ -91,7 +98,7 @@ impl Subscribing {
         Ok(subscription)
     }
 
-    /// Whether a batch has begun to wait for the authority since this was last called. If so, ask it afresh.
+    /// Whether a batch has begun to wait for the authority since this was last called. If so, ask for a new snapshot.
     pub fn has_new_question(&mut self) -> bool {
         self.awaiting_authority()
             .map(|held| !std::mem::replace(&mut held.is_asked, true))
@@ -103,7 +110,7 @@ impl Subscribing {
         self.rights.keyring.extend(keyring);
     }
 
-    /// Takes up a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
+    /// Applies a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
     pub fn update(&mut self, snapshot: &Snapshot, is_answer: bool) {
         match SubscriberRights::new(
             snapshot,
@@ -131,11 +138,12 @@ impl Subscribing {
         self.filters = filters;
     }
 
+    /// Fails if the member may not read at this time.
     pub fn check(&self, now: Time) -> Result<(), Expiry> {
         if self.is_revoked { Err(Expiry::Revoked) } else { self.rights.validity.check(now) }
     }
 
-    /// For a subscription that stops at the end: whether the routes have given all that they had.
+    /// Whether the routes have given all that they had, in a subscription that stops at the end.
     pub fn has_read_all(&self, now: Time) -> bool {
         let is_read = |reader: &RouteReader| {
             reader.state == RouteState::Closed && (reader.route.duty != Duty::Spare || reader.asked_at.is_some())
@@ -163,12 +171,13 @@ impl Subscribing {
         self.readers.each_source(has_all) && !self.readers.may_bring_more(self.last_first_copy_at, now)
     }
 
-    /// Whether every source can be reached by one of the lanes of which `is_up` holds.
+    /// Whether every source of publishers can be reached by a route for which `is_up` is true.
     pub fn is_served(&self, is_up: impl Fn(RouteId) -> bool) -> bool {
         let is_read = |reader: &RouteReader| !self.follows && reader.has_whole_log;
         self.readers.each_source(|reader| is_read(reader) || (reader.state != RouteState::Closed && is_up(reader.id)))
     }
 
+    /// The health of each route.
     pub fn paths(&self) -> Vec<PathReport> {
         self.readers.report()
     }
@@ -185,10 +194,12 @@ impl Subscribing {
             .filter(|held| held.wait == WaitReason::Authority)
     }
 
+    /// The stack of the newest key under which a batch has been accepted.
     pub fn stack_in_use(&self) -> Option<&Stack> {
         self.key_in_use.as_ref().map(|(_, stack, _)| stack)
     }
 
+    /// The view and version of the newest key under which a batch has been accepted.
     pub fn key_in_use(&self) -> Option<(ViewId, u32)> {
         self.key_in_use.as_ref().map(|(.., key)| *key)
     }
@@ -201,7 +212,8 @@ impl Subscribing {
         }
     }
 
-    /// Losing its last grant ends all of a member's holds, so whatever it had not read by then is gone.
+    /// Records the member's access in the position, with a notice if it was interrupted. Losing its last grant ends all
+    /// of a member's access intervals, so whatever it had not read by then is gone.
     pub(super) fn note_access(&mut self) {
         let granted_since = self.rights.granted_since;
         if self.position.access.is_none_or(|access| access.granted_since != granted_since) {

@@ -1,8 +1,9 @@
-//! TODO
+//! Checking and splitting the network addresses that messages carry.
 
 use std::net::IpAddr;
 
-/// It is shown to people, so it must not hold anything that a terminal would act on.
+/// Whether the text is short, printable ASCII. Addresses are shown to people, so they must not hold anything that a
+/// terminal would act on.
 pub fn is_address(address: &str) -> bool {
     address.len() <= 260 && address.bytes().all(|byte| byte.is_ascii_graphic())
 }

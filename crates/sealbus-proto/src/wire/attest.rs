@@ -1,8 +1,8 @@
-//! How a broker proves what it is, and how it is then told what no one else may read.
+//! Attestation: how a broker proves what code it runs, and how it is then sent its secrets.
 //!
 //! The host holds the broker's home, so it can read and write the management link. Nothing that matters rests on that
-//! link: the broker's keys are made afresh in each process and bound into its evidence, and its charter is wrapped to
-//! them and signed.
+//! link: the broker's keys are made afresh in each process and bound into its evidence, and its provisioning bundle is
+//! encrypted to those keys and signed.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -16,9 +16,10 @@ use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{FixedBytes, NodeId, Time, serde_as_text};
 use serde::{Deserialize, Serialize};
 
-/// A report with all its collateral.
+/// The largest size of a report with all its collateral.
 pub const MAX_EVIDENCE_BYTES: usize = 1 << 20;
 
+/// The kind of trusted execution environment in which a broker runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Platform {
     Sgx,
@@ -34,55 +35,64 @@ pub enum Platform {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Measurement(pub Vec<u8>);
 
-/// For Intel, the number of the TCB evaluation that the collateral reflects. For AMD, the versions of the boot loader,
-/// the TEE, the SNP firmware and the microcode, after that of the FMC where there is one.
+/// The security version of a platform's firmware.
+///
+/// For Intel, it is the number of the TCB evaluation that the collateral reflects. For AMD, it is the versions of the
+/// boot loader, the TEE, the SNP firmware and the microcode, after that of the FMC where there is one.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PatchLevel(pub Vec<u32>);
 
+/// An attestation report, with what is needed to verify it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     pub report: Bytes,
-    /// The vendor has signed these, so it does not matter who supplies them.
+    /// Certificates and other supporting data. The vendor has signed them, so it does not matter who supplies them.
     pub collateral: Vec<Bytes>,
 }
 
-/// What verified evidence says. Only a verifier makes one, and it is never decoded.
+/// The facts that verified evidence establishes. Only a verifier makes one, and it is never decoded.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Proof {
-    /// `Simulated` if it was the test root that vouched for it.
+    /// The platform that made the report. It is `Simulated` if the report was signed under the test root.
     pub platform: Platform,
     pub measurement: Measurement,
+    /// The bytes that the attested code chose to have signed.
     pub report_data: [u8; 64],
     pub patch_level: PatchLevel,
     /// What is wrong with the platform, by the names that an allowance can accept.
     pub concerns: BTreeSet<String>,
-    /// For people.
+    /// Further labelled facts, for display.
     pub details: Vec<(&'static str, String)>,
     /// When the first of its collateral expires.
     pub good_until: Time,
 }
 
-/// What a broker binds into its evidence: the authority's nonce, its own keys, and all that it takes on trust.
+/// The statement that a broker binds into its evidence: the authority's nonce, its own keys, and all that it takes on
+/// trust.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub nonce: Digest,
     pub keys: BrokerKeys,
     pub configuration: Configuration,
-    /// When its newest charter was issued.
+    /// When the newest provisioning bundle that the broker has accepted was issued.
     pub informed_at: Time,
 }
 
+/// The public keys of one broker process.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerKeys {
+    /// The keys that its TLS certificate names.
     pub certified: CertifiedKeys,
+    /// The key to which its provisioning bundle is encrypted.
     pub mailbox: Share,
 }
 
+/// The settings that a broker takes from its host, and so must attest to.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Configuration {
     pub node: NodeId,
     pub platform: Platform,
-    /// The only key whose charters it takes.
+    /// The only key whose provisioning bundles the broker accepts.
     pub authority: BundleVerifier,
 }
 
@@ -100,6 +110,7 @@ pub fn process_id(broker: NodeId, keys: Digest) -> NodeId {
 }
 
 impl Claim {
+    /// The report data of evidence for this claim: its hash, and then the nonce.
     pub fn report_data(&self) -> [u8; 64] {
         let mut data = [0; 64];
         data[..32].copy_from_slice(&digest(&[b"sealbus/v1/claim", &super::encode(self)]).0);
@@ -111,26 +122,29 @@ impl Claim {
 /// The part of a snapshot that only a broker is sent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Provisioning {
+    /// The key with which the authority signs provisioning bundles.
     pub authority: BundleVerifier,
-    /// The last one that was asked for.
+    /// The last challenge that the broker asked for, if any.
     pub challenge: Option<Challenge>,
     /// The seed of the domain's test root.
     pub simulator: Secret,
-    /// `Err` says why it has none.
+    /// The broker's provisioning bundle, or the reason why it has none.
     #[serde(rename = "charter")]
     pub bundle: Result<SealedBundle, String>,
 }
 
+/// A nonce from the authority, which a broker binds into its evidence to show that the evidence is fresh.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Challenge {
-    /// What the broker asked with, so that it knows its own challenge from an earlier one.
+    /// The token in the broker's request, by which it tells its own challenge from an earlier one.
     pub token: FixedBytes<16>,
     pub nonce: Digest,
     pub issued_at: Time,
-    /// `None` until it has been answered. Only the first answer counts.
+    /// Whether the evidence passed, and why not. `None` until the broker has answered. Only the first answer counts.
     pub verdict: Option<Result<(), String>>,
 }
 
+/// A provisioning bundle: a broker's real snapshot, encrypted to one attested process and signed by the authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedBundle {
     pub wrapped: Wrapped,
@@ -142,18 +156,19 @@ impl Platform {
         !matches!(self, Self::Simulated | Self::Trusted)
     }
 
-    /// As certificates and `status` show it.
+    /// The platform's name as certificates and `status` show it.
     pub fn marking(self) -> String {
         if self == Self::Simulated { "SIMULATED".into() } else { self.to_string() }
     }
 
-    /// The setting with which a stream accepts one that is not hardware.
+    /// The flag with which a stream's owner accepts this platform, if it is not hardware.
     pub(crate) fn opt_in(self) -> &'static str {
         if self == Self::Simulated { "--danger-simulated" } else { "--trust-broker" }
     }
 }
 
 impl PatchLevel {
+    /// Whether the two have the same form, and no component is below that of `least`.
     pub fn is_at_least(&self, least: &Self) -> bool {
         self.0.len() == least.0.len() && self.0.iter().zip(&least.0).all(|(own, least)| own >= least)
     }

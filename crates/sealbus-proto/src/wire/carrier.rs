@@ -1,4 +1,4 @@
-//! A NATS cluster or an MQTT broker that carries a stream in place of relays, and how members get on to it.
+//! The settings of a carrier: a NATS cluster or an MQTT broker that carries a stream in place of relays.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,39 +10,43 @@ use serde::{Deserialize, Serialize};
 
 use super::data::CallbackToken;
 
+/// The most servers in one carrier's URL.
 pub const MAX_SERVERS: usize = 16;
 /// The least and the most that a carrier's limit on one message is taken to be.
 pub const MIN_MESSAGE_BYTES: u32 = 64 << 10;
 pub const MAX_MESSAGE_BYTES: u32 = 2 << 20;
-/// For a carrier that states no limit of its own.
+/// The limit on one message for a carrier that states none of its own.
 pub const DEFAULT_MESSAGE_BYTES: u32 = 1 << 20;
 
+/// The protocol that a carrier speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Protocol {
     Nats,
     Mqtt,
 }
 
-/// It never holds a secret.
+/// A carrier's address. It never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CarrierUrl {
     pub protocol: Protocol,
     pub is_tls: bool,
-    /// Each is `host:port`.
+    /// The servers, each as `host:port`.
     pub servers: Vec<String>,
 }
 
+/// A carrier's address and limits, without credentials.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Carrier {
     pub url: CarrierUrl,
     /// Other servers that a NATS cluster named when the stream was set up.
     pub cluster: Vec<String>,
+    /// How many copies of the stream JetStream keeps.
     pub replicas: u8,
-    /// With its subject or topic, and the carrier's own framing.
+    /// The largest message, counting its subject or topic and the carrier's own framing.
     pub max_message_bytes: u32,
 }
 
-/// Certificates and keys are PEM.
+/// The secrets with which a member logs in to a carrier. Certificates and keys are PEM.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credentials {
     pub user: Option<String>,
@@ -55,31 +59,33 @@ pub struct Credentials {
     pub key: Option<String>,
 }
 
-/// What each member of a carried stream is given.
+/// All that a member needs to use a stream's carrier.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Via {
     pub carrier: Carrier,
     pub credentials: Credentials,
     /// Whether JetStream keeps the stream.
     pub has_log: bool,
-    /// It keeps the carrier's other tenants out. No event's secrecy or authenticity rests on it.
+    /// The key of the envelope around each message, which keeps the carrier's other tenants out. No event's secrecy or
+    /// authenticity rests on it.
     pub key: Secret,
 }
 
-/// From a subscriber to every publisher of a stream with no log: send these batches again.
+/// A subscriber's request that publishers resend batches, on a carrier with no log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ask {
-    /// Names the topic for the answers.
+    /// A random name for the topic on which the answers come.
     pub token: CallbackToken,
     pub asked_at: Time,
     pub view: ViewId,
+    /// For runs that `have` does not list, the earliest sealing time that is wanted.
     pub since: Time,
-    /// How many batches of each run it has.
+    /// How many batches of each run the subscriber has.
     pub have: Vec<(RunId, u64)>,
 }
 
 impl Ask {
-    /// An older one is taken for a replay.
+    /// How long a request is valid. An older one is treated as a replay.
     pub const LIFETIME: Duration = Duration::from_secs(30);
 }
 
@@ -95,7 +101,7 @@ impl fmt::Debug for Credentials {
     }
 }
 
-/// It never quotes the URL, which may hold a password.
+/// The reason why a carrier's URL is invalid. It never quotes the URL, which may hold a password.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum UrlError {
     #[error("a carrier's URL begins with nats://, tls:// (NATS with TLS), mqtt:// or mqtts://")]
@@ -108,6 +114,7 @@ pub enum UrlError {
     Servers,
 }
 
+/// Each URL scheme, with its protocol, whether it uses TLS, and its default port.
 const SCHEMES: [(&str, Protocol, bool, u16); 4] = [
     ("nats://", Protocol::Nats, false, 4222),
     ("tls://", Protocol::Nats, true, 4222),

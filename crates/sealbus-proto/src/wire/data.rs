@@ -1,4 +1,4 @@
-//! The data link, from a member or a relay to a relay. One connection carries one request.
+//! The messages of the data link, from a member or a relay to a relay. One connection carries one request.
 
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::MAX_BATCH_BYTES;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::BadMessage;
 use super::demand::Demand;
 
-/// Names the protocol and its version in the TLS handshake.
+/// The name and version of the protocol in the TLS handshake.
 pub const ALPN: &[u8] = b"sealbus/2";
 pub const MAX_FRAME_BYTES: usize = MAX_BATCH_BYTES + 32;
 pub const MAX_REQUEST_BYTES: usize = 128 << 10;
@@ -16,61 +16,73 @@ pub const MAX_REQUEST_BYTES: usize = 128 << 10;
 /// The first frame from the end that dialled.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// A publisher's later frames are batches, and a relay's are new demands. A subscriber sends no more.
+    /// A request to use a stream. A publisher's later frames are batches, and a relay's are new demands. A subscriber
+    /// sends no more.
     Stream { stream: StreamId, intent: Intent },
-    /// From another domain's broker, for one of that domain's members.
+    /// The same request from another domain's broker, for one of that domain's members.
     OnBehalf { member: NodeId, stream: StreamId, intent: Intent },
-    /// From a neighbour. Both ends then exchange [`LinkMessage`]s.
+    /// A neighbouring relay's long-lived connection, on which both ends exchange [`LinkMessage`]s.
     Link,
-    /// From a neighbour that was asked to dial. The ends change places, and the other makes its request.
+    /// A connection from a neighbour that was asked to dial. The ends swap roles, and the other makes its request.
     Callback { token: CallbackToken },
 }
 
+/// A random value that matches an answer, or a connection dialled back, to the request for it.
 pub type CallbackToken = FixedBytes<16>;
 
+/// A message on the long-lived connection between two neighbouring relays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LinkMessage {
     Ping,
     Pong,
-    CallBack { token: CallbackToken },
+    /// Asks the other end to dial a new connection, since the sender cannot dial it.
+    CallBack {
+        token: CallbackToken,
+    },
 }
 
+/// The use that a connection is to make of a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
     Publish,
     Subscribe(Start),
-    /// Signed evidence of how far one of this member's own runs came.
+    /// Asks for signed evidence of how far one of this member's own runs came.
     ShowRun(RunId),
-    /// Of a broker. An opening follows its answer, and then both ends send cells.
+    /// Subscribes at a broker. After the broker's answer the subscriber sends an opening, and then both ends send
+    /// cells.
     Match,
 }
 
+/// A subscription request to a relay: where to start, and what to send.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
     /// Stored batches sealed before this are not wanted.
     pub since: Time,
+    /// Where to resume in the origin's log. Without one that fits the log, the relay seeks by `since`.
     pub bookmark: Option<Bookmark>,
     /// Whether to go on past what is stored now.
     pub follow: bool,
-    /// Every view's chunks, as the relay holds them. Only for the stream's owner.
+    /// Whether to send every view's chunks, as the relay holds them. Only the stream's owner may have that.
     pub unpruned: bool,
+    /// A lower rate to thin the stream to. `None` for every event.
     pub rate: Option<Rate>,
     /// The relays that come before this one on the route, the origin first.
     pub upstream: Vec<NodeId>,
     /// How many batches of some runs came by other routes, and need not be sent.
     pub have: Vec<(NodeId, RunId, u64)>,
-    /// From a relay, for all who lie beyond it.
+    /// What a requesting relay wants for everyone downstream of it. `None` from a member.
     pub demand: Option<Demand>,
 }
 
 impl Start {
-    /// What the relay itself has stored, from then until now.
+    /// A request for what the relay itself has stored, from that time until now.
     pub fn since(since: Time) -> Self {
         let (upstream, have) = Default::default();
         Self { since, bookmark: None, follow: false, unpruned: false, rate: None, upstream, have, demand: None }
     }
 
-    /// Moves on past a frame, so that asking again goes on after it. Returns whether it moved the bookmark on.
+    /// Moves the bookmark past a frame, so that repeating the request resumes after it. Returns whether the frame gave
+    /// an offset to resume from.
     pub fn note(&mut self, frame: &Down) -> bool {
         match (frame, &mut self.bookmark) {
             (Down::Signal(Signal::Subscribed { start, .. }), bookmark) => *bookmark = Some(*start),
@@ -91,29 +103,33 @@ pub struct Bookmark {
     pub offset: u64,
 }
 
+/// The random name of one relay's log of one stream. An offset means nothing in any other log.
 pub type LogId = FixedBytes<16>;
 
-/// A frame from a relay.
+/// A frame from a relay to its client.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Down {
-    /// `resume` is where to start again once this batch has been dealt with. `end` is where it ends in its origin's
-    /// log, which is later until it is on disk.
+    /// A sealed batch. `resume` is the offset to start again from once this batch has been dealt with. `end` is where
+    /// the batch ends in its origin's log, which is later than `resume` until it is on disk.
     Batch {
         resume: u64,
         end: u64,
         batch: Bytes,
     },
     Signal(Signal),
-    /// In either direction between a broker and a subscriber, without its padding.
+    /// A piece of the message stream between a broker and a subscriber, in either direction, without its padding.
     Cell(Bytes),
 }
 
+/// A control message from a relay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Signal {
+    /// The relay accepts [`Intent::Publish`].
     Publishing,
+    /// The broker accepts [`Intent::Match`].
     Matching,
-    /// `has_earlier`: the log holds events for this member from before its start. All that ends after the
-    /// offset `from` will be sent.
+    /// The subscription has begun, and all that ends after the offset `from` will be sent. With `has_earlier`, the log
+    /// holds events for this member from before its start.
     Subscribed {
         start: Bookmark,
         from: u64,
@@ -123,7 +139,7 @@ pub enum Signal {
     Adjusted {
         from: u64,
     },
-    /// The batches up to `CaughtUp` are the last that the relay has of the run, in outline.
+    /// The answer to [`Intent::ShowRun`]. The run's last batches follow without their ciphertext, up to `CaughtUp`.
     ShowingRun,
     /// Every batch of the run up to this number is on disk, or handed on if the stream has no log.
     Acknowledged {
@@ -140,11 +156,12 @@ pub enum Signal {
     Refused(RelayError),
 }
 
+/// The reason why a relay or a broker refuses a request, or ends one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum RelayError {
     #[error("the relay does not carry this stream")]
     NotCarried,
-    /// `policy` tells the member which of the two has the newer word from the authority.
+    /// The member has no right. `policy` is the relay's policy version, which tells the member whose snapshot is newer.
     #[error("the relay knows of no grant for this member")]
     Denied { policy: u64 },
     #[error("the relay's lease has ended, because it cannot reach the authority")]
@@ -157,7 +174,7 @@ pub enum RelayError {
     Malformed,
     #[error("a relay on the route has not been told of it")]
     NoRoute,
-    /// `at` is the relay that lost the one before it.
+    /// The relay `at` has lost the relay before it on the route.
     #[error("the route is broken further upstream")]
     Broken { at: NodeId },
     #[error("the stream's shape or this member's grant has changed")]
@@ -171,7 +188,7 @@ const BATCH: u8 = 1;
 pub(crate) const CELL: u8 = 2;
 
 impl Down {
-    /// The frame in two parts, so that a batch is not copied.
+    /// Encodes the frame as a head and a body, so that a batch is not copied.
     pub fn encode(&self) -> (Vec<u8>, &[u8]) {
         match self {
             Self::Signal(signal) => ([vec![SIGNAL], super::encode(signal)].concat(), &[]),

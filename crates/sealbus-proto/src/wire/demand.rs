@@ -1,4 +1,4 @@
-//! What is wanted of a stream downstream of some point, and so all that may cross the link there.
+//! Demand: the parts of a stream that are wanted downstream of a link. A relay prunes all else before sending.
 
 use bytes::Bytes;
 use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, Keep};
@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::{AccessInterval, WithdrawnInterval};
 
-/// A demand with more than this becomes one for everything, which costs bandwidth and loses nothing.
+/// The most entries in a demand. A larger one becomes a demand for everything, which costs bandwidth and loses nothing.
 const MAX_ENTRIES: usize = 1024;
 
-/// Sorted, with overlapping spans joined.
+/// A set of views, rates and ranges of policy versions that subscribers want. Its entries are sorted, with overlapping
+/// ranges joined.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<DemandEntry>")]
 pub struct Demand(Vec<DemandEntry>);
@@ -20,7 +21,7 @@ pub struct Demand(Vec<DemandEntry>);
 struct DemandEntry {
     view: Option<ViewId>,
     rate: Option<Rate>,
-    /// Only the headers of its chunks.
+    /// Whether only the headers of the chunks are wanted.
     #[serde(default)]
     is_outline: bool,
     from: u64,
@@ -32,7 +33,8 @@ impl Demand {
         Self(vec![DemandEntry { view: None, rate: None, is_outline: false, from: 0, to: u64::MAX }])
     }
 
-    /// Under a policy later than `known_policy`, the reader may have moved to any view.
+    /// The demand of one member with these rights. It includes every view under policy versions later than
+    /// `known_policy`, since the member may have moved to any.
     pub(crate) fn of_reader(
         intervals: &[AccessInterval],
         withdrawn: &[WithdrawnInterval],
@@ -77,11 +79,13 @@ impl Demand {
         })
     }
 
+    /// Whether the events of this view under this policy version are wanted.
     pub fn wants(&self, view: ViewId, policy: u64) -> bool {
         self.entries_for(Some(view)).any(|entry| !entry.is_outline && (entry.from..entry.to).contains(&policy))
     }
 
-    /// `None` if the batch has nothing that is wanted. This saves bandwidth; it is keys that keep views apart.
+    /// Prunes a batch to what is wanted. `None` if it has nothing that is. This only saves bandwidth: keys keep views
+    /// apart.
     pub fn reduce(&self, batch: &Batch) -> Option<Bytes> {
         let header = batch.header();
         let previous = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
@@ -98,7 +102,7 @@ impl Demand {
         batch.chunks().any(|chunk| keep(chunk.header()) != Keep::Nothing).then(|| batch.reduced(keep))
     }
 
-    /// The wants for every view, and those for this one.
+    /// The entries that apply to every view, and then those for this one.
     fn entries_for(&self, view: Option<ViewId>) -> impl Iterator<Item = &DemandEntry> {
         let (general, particular) = self.0.split_at(self.0.partition_point(|entry| entry.view.is_none()));
         let from_view = &particular[particular.partition_point(|entry| entry.view < view)..];

@@ -19,6 +19,7 @@ use super::stored::{Stored, StoredError};
 const BEGIN: &str = "-----BEGIN SEALBUS INVITE-----";
 const END: &str = "-----END SEALBUS INVITE-----";
 
+/// The part that a node plays in a domain.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeKind {
     Member,
@@ -31,10 +32,12 @@ pub enum NodeKind {
 }
 
 impl NodeKind {
+    /// Whether members connect to such a node for data.
     pub fn is_server(self) -> bool {
         matches!(self, Self::Relay | Self::Broker)
     }
 
+    /// Whether such a node is itself an authority.
     pub fn is_partner(self) -> bool {
         matches!(self, Self::Authority | Self::Peer)
     }
@@ -61,7 +64,9 @@ pub struct Invite {
     /// Where the authority listens.
     pub authority: Vec<String>,
     pub expires_at: Time,
+    /// The public key that the node is to trust for approving modules.
     pub approver: Approver,
+    /// The key material that authenticates the join.
     pub pad: Pad,
 }
 
@@ -70,7 +75,7 @@ impl Stored for Invite {
 }
 
 impl Invite {
-    /// As text, which survives being pasted into a terminal or a secret store.
+    /// Encodes the invite as armoured Base64, which survives being pasted into a terminal or a secret store.
     pub fn to_text(&self) -> Zeroizing<String> {
         let encoded = Zeroizing::new(STANDARD.encode(self.to_stored()));
         let lines = (0..encoded.len()).step_by(76).map(|start| &encoded[start..encoded.len().min(start + 76)]);
@@ -85,7 +90,7 @@ impl Invite {
     }
 }
 
-/// Who a node is. Its private keys are made in its home and never leave it.
+/// A node's name and private keys. The keys are made in its home and never leave it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Identity {
     pub id: NodeId,
@@ -95,6 +100,7 @@ pub struct Identity {
     pub authority: Vec<String>,
     pub certificate_key: CertificateKey,
     pub signing_keys: SigningKeys,
+    /// The private key that opens what is encrypted to this node.
     pub mailbox: Mailbox,
     /// The approval key that the invite named. Only that key can hand trust on to another.
     pub approver: Approver,
@@ -127,6 +133,7 @@ impl Identity {
     }
 }
 
+/// The public halves of a node's keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeKeys {
     pub certified: CertifiedKeys,
@@ -135,13 +142,14 @@ pub struct NodeKeys {
 }
 
 impl NodeKeys {
-    /// What `grant --pin` names.
+    /// The hash of the keys, which `grant --pin` names.
     pub fn fingerprint(&self) -> Digest {
         digest(&[b"sealbus/v1/node-keys", &super::encode(self)])
     }
 }
 
-/// Both ends of a link find the same only if they hold the same pad, and it shows nothing of the pad.
+/// A hash for people to compare. Both ends of a link get the same one only if they hold the same pad, and it shows
+/// nothing of the pad.
 pub fn pad_fingerprint(name: &NodeName, pad: &Pad) -> Digest {
     digest(&[pad.module_key().derive("sealbus/v1/pad-fingerprint", &[name.to_string().as_bytes()]).expose()])
 }
@@ -151,7 +159,7 @@ pub fn pad_fingerprint(name: &NodeName, pad: &Pad) -> Digest {
 pub struct LinkPad {
     pub pad: Pad,
     pub module: Layer,
-    /// `None` until the first switch.
+    /// The outcome of the last switch. `None` until the first.
     pub receipt: Option<Receipt>,
 }
 
@@ -164,10 +172,12 @@ impl LinkPad {
         Self { pad, module: Layer::default_cipher(), receipt: None }
     }
 
+    /// The state that this end reports in a pad exchange.
     pub fn place(&self) -> Place {
         Place { generation: self.pad.generation(), module: self.module.clone(), receipt: self.receipt }
     }
 
+    /// The keys for connections in the present generation.
     pub fn keys(&self) -> ChannelKeys {
         ChannelKeys {
             handshake: self.pad.link_key(&format!("{:#}", self.module)),

@@ -1,4 +1,5 @@
-//! Everything that crosses a link or lies in a file, apart from the sealed batch. See docs/wire-format.md.
+//! The messages that cross links and the records that lie in files, apart from the sealed batch. See
+//! docs/wire-format.md.
 //!
 //! Control messages are CBOR maps keyed by field name, so **the names of fields and variants here are the format**.
 //! A reader ignores fields that it does not know, and a new field needs a default.

@@ -1,4 +1,7 @@
-//! TODO
+//! Notices, which tell a subscriber about events that it did not get, and their encoding.
+//!
+//! The `sealbus` crate re-exports [`Notice`] and [`Fault`]. Their encoding is defined on mirror types, so that serde is
+//! no part of that public API.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,7 +10,7 @@ use std::sync::Arc;
 use sealbus_model::{RunId, Time};
 use serde::{Deserialize, Serialize};
 
-/// Why events are missing, or may be. No notice holds event content.
+/// A report that events are missing, or may be. No notice holds event content.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
@@ -39,7 +42,8 @@ pub enum Notice {
         /// What is wrong with it.
         fault: Fault,
     },
-    /// One of several routes brought a batch that was thrown away. The others are read instead. It is said once.
+    /// One of several routes brought a batch that was thrown away. The others are read instead. It is given once for
+    /// each route.
     #[non_exhaustive]
     PathFaulty {
         /// Its relays, from the publisher's end.
@@ -73,7 +77,8 @@ pub enum Notice {
         /// The run.
         run: RunId,
     },
-    /// This member's grant was narrowed, or it had none for a time. Earlier events that it had not read are out of reach.
+    /// This member's grant was narrowed, or it had none for a time. Earlier events that it had not read are out of
+    /// reach.
     #[non_exhaustive]
     AccessInterrupted {},
     /// The next batch needs a key, a policy or a module that has not come from the authority. Delivery waits for it.
@@ -81,7 +86,7 @@ pub enum Notice {
     AwaitingAuthority {},
 }
 
-/// Why a batch or an event was not accepted.
+/// The reason why a batch or an event was not accepted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
@@ -91,7 +96,7 @@ pub enum Fault {
     /// Altered, or not signed by a publisher of this stream.
     #[error("it was altered or forged on the way")]
     NotAuthentic,
-    /// Beyond the end at which revocation pinned its publisher's runs.
+    /// Beyond the point that its publisher's run had reached when the publisher was revoked.
     #[error("its publisher lost its grant, and no relay has vouched that it came before that")]
     AfterRevocation,
     /// Sealed under a key that this member does not hold.
@@ -129,7 +134,7 @@ impl Notice {
         }
     }
 
-    /// Whether it tells of loss or tampering, and not of something that may only be late.
+    /// Whether the notice reports loss or tampering, and not something that may only be late.
     pub fn is_loss(&self) -> bool {
         !matches!(
             self,
@@ -186,9 +191,11 @@ impl fmt::Display for Notice {
     }
 }
 
+/// A [`Notice`] that can be serialised, for saving with a position.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct StoredNotice(#[serde(with = "NoticeDef")] pub(crate) Notice);
 
+/// The serialised form of [`Notice`].
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Notice")]
 pub(super) enum NoticeDef {
@@ -230,6 +237,7 @@ pub(super) enum NoticeDef {
     AwaitingAuthority {},
 }
 
+/// The serialised form of [`Fault`].
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Fault")]
 enum FaultDef {

@@ -1,4 +1,7 @@
-//! The pad conversation. It travels in clear, and needs neither the link's key nor its module, since it replaces them.
+//! The messages of the pad exchange, which moves a management link to new keys, and the keys that result.
+//!
+//! The exchange travels in clear. It needs neither the link's key nor its module, since it replaces them. The *parent*
+//! is the authority, and the *child* is the node that joined it.
 
 use bytes::Bytes;
 use sealbus_crypto::module::{Parcel, Succession};
@@ -8,37 +11,38 @@ use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{FixedBytes, NodeId};
 use serde::{Deserialize, Serialize};
 
-/// Bytes in one message from the parent, and in one from the child.
+/// The largest message from the parent.
 pub const MAX_DOWN_BYTES: usize = Parcel::MAX_BYTES + (1 << 20);
+/// The largest message from the child.
 pub const MAX_UP_BYTES: usize = 4 << 10;
 
+/// A random value with which one end makes a pad exchange unique.
 pub type Nonce = FixedBytes<16>;
 
+/// A message from the parent in a pad exchange.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ToChild {
-    /// Asks where the child stands. `generation` is the parent's own.
-    Probe {
-        generation: u32,
-        nonce: Nonce,
-    },
-    Offer {
-        offer: Offer,
-        nonce: Nonce,
-        mac: Mac,
-    },
-    Commit {
-        mac: Mac,
-    },
+    /// Asks for the child's state. `generation` is the parent's own.
+    Probe { generation: u32, nonce: Nonce },
+    /// Proposes the next generation.
+    Offer { offer: Offer, nonce: Nonce, mac: Mac },
+    /// Tells the child to switch to the offer that it has accepted.
+    Commit { mac: Mac },
 }
 
+/// A message from the child in a pad exchange.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ToParent {
+    /// The child's state, in answer to a probe.
     Standing { place: Place, mac: Mac },
+    /// The child has verified the offer, and saved nothing yet.
     Accept { nonce: Nonce, mac: Mac },
+    /// The child's state after it has switched and saved.
     Done { place: Place, mac: Mac },
 }
 
-/// Once it is made it never changes, so that its one-time key tags nothing else.
+/// The parent's proposal to move to a later generation. Once it is made it never changes, so that its one-time key tags
+/// nothing else.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Offer {
     pub generation: u32,
@@ -47,18 +51,21 @@ pub struct Offer {
     pub tag: OneTimeTag,
 }
 
-/// All that a link needs in one generation, so that a child can come to it from any earlier one.
+/// The content of an [`Offer`]. It has all that a link needs in one generation, so that a child can switch to it from
+/// any earlier one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Body {
     pub node: NodeId,
     pub generation: u32,
     pub module: Layer,
-    /// An added module's encoded [`Parcel`]. The one-time tag thus covers the code itself, and not a hash of it.
+    /// An added module's encoded [`Parcel`], so that the one-time tag covers the code itself and not a hash of it.
+    /// `None` for a built-in module.
     pub parcel: Option<Bytes>,
+    /// The changes of the approval key, by which the child checks the module's approval.
     pub successions: Vec<Succession>,
 }
 
-/// Where one end of a link stands.
+/// The state of one end of a link: its generation, its module and the outcome of its last switch.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Place {
     pub generation: u32,
@@ -66,14 +73,16 @@ pub struct Place {
     pub receipt: Option<Receipt>,
 }
 
-/// What came of the offer that began a generation.
+/// The outcome of the offer that began a generation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Receipt {
+    /// The hash of the offer's body.
     pub body: Digest,
-    /// If the child refused the module, it moved to the new key with the old module.
+    /// Why the child refused the module, if it did. It then moved to the new key with the old module.
     pub refusal: Option<ModuleRefusal>,
 }
 
+/// The reason why a child refused the link module in an offer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, thiserror::Error)]
 pub enum ModuleRefusal {
     #[error("it is not signed by the approval key that the node trusts")]
@@ -82,12 +91,14 @@ pub enum ModuleRefusal {
     Unusable,
 }
 
-/// All that one generation of a pad gives a connection.
+/// The keys and the module that one generation of a pad gives a connection.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ChannelKeys {
+    /// The pre-shared key of the Noise handshake.
     pub handshake: Secret,
     pub module: Layer,
     pub module_key: Secret,
-    /// From the next slice. Without it, the two keys above let no one speak for either end.
+    /// The source of the MAC keys, from the pad's next slice. Without it, the two keys above let no one impersonate
+    /// either end.
     pub voucher: Secret,
 }

@@ -1,4 +1,4 @@
-//! What two authorities tell each other: peers, or a parent and its child.
+//! Federation: the state that two authorities exchange, whether they are peers, or a parent and its child.
 //!
 //! One dials the other's management port, as any node would. Each then keeps the other supplied with its latest
 //! [`FederationUpdate`], which replaces the one before.
@@ -27,21 +27,23 @@ use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamFacts};
 pub struct FederationState {
     #[serde(rename = "bulletin")]
     pub federation_update: Arc<FederationUpdate>,
-    /// The hash of the last bulletin that came the other way.
+    /// The hash of the last federation update that came the other way. `None` before the first.
     pub heard: Option<Digest>,
-    /// Of the streams that are shared, in either direction.
+    /// The shortest lease of the streams that are shared, in either direction.
     pub shortest_lease: Option<Duration>,
 }
 
-/// "Own" is the sender's, and "your" the receiver's.
+/// All that one authority tells a partner authority. In the fields below, "own" is the sender's, and "your" the
+/// receiver's.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FederationUpdate {
+    /// Whether the sender has ended the partnership. The other fields are then empty.
     pub has_ended: bool,
     pub roots: Roots,
     pub relays: Vec<SharedRelay>,
-    /// Those that are attested now.
+    /// Own brokers that are attested now.
     pub brokers: Vec<SharedBroker>,
-    /// Among own relays, and from those to yours.
+    /// The links among own relays, and from those to yours.
     pub links: Vec<Link>,
 
     /// Your members and roles that own grants name. Only members that match are disclosed in return.
@@ -51,30 +53,34 @@ pub struct FederationUpdate {
     /// Own streams on which your grants may add no filter, since a third domain's publishers would be told it.
     #[serde(default)]
     pub closed_to_filters: BTreeSet<StreamName>,
+    /// Your members' access to own streams.
     pub exports: Vec<Export>,
     /// What your relays need, to carry own streams.
     pub carried: Vec<(NodeId, RelayAssignment)>,
 
+    /// Own members that match what you have sought.
     pub members: Vec<SharedMember>,
     /// The names that you have sought, and that no member has.
     #[serde(default)]
     pub vacant: BTreeSet<NodeName>,
     /// Own grants on your streams.
     pub subgrants: Vec<Grant>,
-    /// Those that a process is using now.
+    /// The reservations on your streams that a process of an own member is using now.
     pub reservations: Vec<Reservation>,
-    /// In order. Each is repeated until `reports_received` comes back as late as its time.
+    /// Reports about your streams, oldest first. Each is repeated until your `reports_received` is as late as its time.
     #[serde(rename = "testimony")]
     pub stream_report: Vec<(Time, StreamReport)>,
+    /// The time of your last stream report that the sender has received.
     #[serde(rename = "testimony_heard")]
     pub reports_received: Option<Time>,
 
-    /// From a parent.
+    /// What a parent passes down. `None` from a child or a peer.
     pub inheritance: Option<Inheritance>,
-    /// From a child: those that need not be sent.
+    /// From a child: the modules that it has, which need not be sent.
     pub modules_held: BTreeSet<Digest>,
 }
 
+/// A relay, as its authority describes it to a partner.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SharedRelay {
     pub id: NodeId,
@@ -83,28 +89,31 @@ pub struct SharedRelay {
     pub listens: bool,
     /// Whether a link to the other domain may end here.
     pub is_open: bool,
-    /// Only for an open relay on the side that is dialled.
+    /// Where to dial it. It is given only for an open relay on the side that is dialled.
     pub address: Option<String>,
-    /// Until a link between the domains is declared, the gateways of each are linked to those of the other. The first
-    /// is also where members publish that are attached nowhere.
+    /// Its rank among the domain's gateway relays, if it is one. Until a link between the domains is declared, the
+    /// gateways of each are linked to those of the other. The first is also where members publish that are attached
+    /// nowhere.
     pub gateway_rank: Option<u8>,
     pub health: RelayHealth,
 }
 
+/// An attested broker, as its authority describes it to a partner.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SharedBroker {
     pub id: NodeId,
     pub name: NodeName,
     pub platform: Platform,
-    /// The digest of the keys of the process that has passed.
+    /// The digest of the keys of the process that has passed attestation.
     pub keys: Digest,
     /// When its attestation ends.
     pub until: Time,
-    /// Only on the side that is dialled.
+    /// Where to dial it. It is given only on the side that is dialled.
     pub address: Option<String>,
 }
 
 impl FederationUpdate {
+    /// The ids of the sender's relays and brokers.
     pub fn servers(&self) -> impl Iterator<Item = NodeId> {
         self.relays.iter().map(|relay| relay.id).chain(self.brokers.iter().map(|broker| broker.id))
     }
@@ -113,7 +122,7 @@ impl FederationUpdate {
         sealbus_crypto::digest(&[&super::encode(self)])
     }
 
-    /// The sender's, some more than once.
+    /// The sender's streams that the update mentions, some more than once.
     pub fn streams(&self) -> impl Iterator<Item = &StreamFacts> {
         self.exports
             .iter()
@@ -123,26 +132,30 @@ impl FederationUpdate {
 }
 
 impl SharedBroker {
+    /// The id in the attested process's certificate.
     pub fn process(&self) -> NodeId {
         process_id(self.id, self.keys)
     }
 }
 
+/// The connectivity of a relay, as its authority knows it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayHealth {
-    /// It has no link to its authority.
+    /// Whether it has no link to its authority.
     pub is_away: bool,
     /// The neighbours that it last said it could not reach.
     pub unreachable: BTreeSet<NodeId>,
 }
 
+/// A member, as its authority describes it to a partner.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SharedMember {
     pub id: NodeId,
     pub name: NodeName,
-    /// Only those that the other domain's grants name.
+    /// Those of its roles that the other domain's grants name.
     pub roles: BTreeSet<RoleName>,
     pub keys: NodeKeys,
+    /// The relays at which it is attached.
     pub at: BTreeSet<NodeId>,
 }
 
@@ -154,16 +167,18 @@ pub struct Export {
     pub paths: Vec<Path>,
     pub plans: Vec<Plan>,
     pub broker: Option<Result<Served, Unserved>>,
-    /// Its rights to publish and to read, with their keys.
+    /// The member's rights to publish and to read, with their keys, encrypted to the member.
     pub rights: Wrapped,
 }
 
 impl Export {
+    /// The associated data of `rights`, which ties them to one member, stream and policy version.
     pub fn wrapping_context(member: NodeId, stream: &StreamFacts) -> Vec<u8> {
         super::encode(&(member, stream.id, &stream.name, stream.policy))
     }
 }
 
+/// A member's claim on network capacity for a subscription to one stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reservation {
     pub member: NodeId,
@@ -171,25 +186,30 @@ pub struct Reservation {
     pub need: Need,
 }
 
-/// What a node said about a stream, for that stream's own authority.
+/// A node's report about a stream, passed on to that stream's own authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamReport {
+    /// The node that made the report.
     pub witness: NodeId,
     pub stream: StreamId,
     pub statement: Statement,
 }
 
+/// The content of a [`StreamReport`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Statement {
+    /// How far a publisher's runs had come when it lost a right.
     Ends { publisher: NodeId, closed_policy: u64, ends: Vec<RunEnd> },
+    /// The state of one of the reporting member's runs.
     Run { report: RunReport, is_connected: bool },
+    /// The key that checks the reporting member's proofs by an added authenticator.
     ModuleKey { name: Digest, key: Bytes },
 }
 
-/// What flows down a hierarchy.
+/// The modules, trust and limits that a parent authority passes down to a child.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inheritance {
-    /// Some of those that the child lacks, each with its encoded parcel.
+    /// Some of the modules that the child lacks, each with its encoded parcel.
     pub modules: Vec<(Digest, Summary, Bytes)>,
     pub banned: BTreeSet<ModuleId>,
     pub successions: Vec<Succession>,
@@ -197,20 +217,21 @@ pub struct Inheritance {
     pub limits: Limits,
 }
 
-/// What a parent allows a child. The default allows everything.
+/// The limits that a parent authority sets on a child. `None` sets no limit, so the default allows everything.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 // A child that skipped a limit which it does not know would do too much.
 #[serde(deny_unknown_fields)]
 pub struct Limits {
-    /// Members, relays and authorities, together.
+    /// The most members, relays and authorities, together.
     pub nodes: Option<u32>,
     pub streams: Option<u32>,
-    /// By their names, without a domain.
+    /// The roles that the child may give, by their names without a domain.
     pub roles: Option<BTreeSet<String>>,
     pub forbids_peers: bool,
 }
 
 impl Limits {
+    /// The stricter of the two in each limit.
     pub fn within(&self, outer: &Self) -> Self {
         let least = |own: Option<u32>, outer: Option<u32>| own.into_iter().chain(outer).min();
         Self {

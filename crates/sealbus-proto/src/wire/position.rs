@@ -1,4 +1,4 @@
-//! TODO
+//! A subscriber's position in a stream, as it is saved and sent. `subscribe/position.rs` has the logic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,35 +11,41 @@ use super::notice::StoredNotice;
 use super::snapshot::AccessInterval;
 use super::stored::Stored;
 
+/// A subscriber's place in a stream: how far it has read each run. It is both the defence against replay and the cursor
+/// that a durable subscription saves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     /// Whatever was sealed from here on must be delivered or accounted for.
     pub(crate) since: Time,
     /// Whatever was sealed before this is skipped.
     pub(crate) accept_from: Time,
-    /// By origin.
+    /// Where to resume in the log of each origin relay.
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,
-    /// `None` until a subscription has begun here.
+    /// The member's access when the subscription began. `None` until one has begun from this position.
     pub(crate) access: Option<InitialAccess>,
     pub(crate) publishers: BTreeMap<NodeId, PublisherPosition>,
     /// Runs that the authority lists, of which nothing arrived, and that a notice has named (`true`: as a gap).
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
-    /// Notices about what lies behind this position, which the application has yet to be given.
+    /// Notices about events before this position, which the application has yet to be given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) unreported: Vec<StoredNotice>,
 }
 
-/// The member's access as it was when the subscription began.
+/// A member's access to a stream as it was when its subscription began. It bounds the events that the subscription is
+/// owed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct InitialAccess {
+    /// The policy version since which the member had held some grant without a break.
     pub(crate) granted_since: u64,
-    /// History that is granted later lies behind the bookmark, and is not owed.
+    /// The earliest policy version that its access intervals covered. History that is granted later lies behind the
+    /// bookmark, and is not owed.
     pub(crate) first_policy: u64,
-    /// The stream's policy version then. What had already been withdrawn is not owed either.
+    /// The stream's policy version when the subscription began. What had already been withdrawn is not owed either.
     #[serde(default)]
     pub(crate) began_policy: u64,
 }
 
+/// A subscriber's place in each run of one publisher.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PublisherPosition {
     pub(crate) runs: BTreeMap<RunId, RunPosition>,
@@ -47,29 +53,36 @@ pub(crate) struct PublisherPosition {
     pub(crate) forgotten_through: Option<Time>,
 }
 
+/// A subscriber's place in one run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RunPosition {
+    /// The access interval, and so the view, in which the run is being read.
     #[serde(rename = "hold")]
     pub(crate) interval: AccessInterval,
     pub(crate) next_seq: u64,
     pub(crate) next_batch: u64,
-    /// It only rises, so no one can take a run back to a stack that has been replaced.
+    /// The policy version of the last batch. It only rises, so no one can take a run back to a stack that has been
+    /// replaced.
     pub(crate) policy: u64,
-    /// What the next chunk must state as its `prior`.
+    /// The hash that the next chunk must state as its `prior`.
     pub(crate) link: Digest,
-    /// Of the last chunk, in a stream with a rate.
+    /// The tick of the last chunk. `None` in a stream with no rate.
     pub(crate) tick: Option<i64>,
+    /// When the last batch was sealed.
     pub(crate) sealed_at: Time,
     pub(crate) state: RunState,
 }
 
+/// The state of a run, as its subscriber knows it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum RunState {
+    /// More batches are expected.
     Open,
     /// A notice has said that it is silent.
     Silent,
     /// A notice has said that its publisher was revoked, or that its end is missing.
     CutShort,
+    /// Its signed end has been read.
     Ended,
 }
 

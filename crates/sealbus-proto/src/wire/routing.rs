@@ -8,27 +8,28 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::Path;
 
-/// Paths that one subscription can ask for, and so relays at which it is of use to attach.
+/// The most paths that one subscription can ask for, and so the most relays at which it is of use to attach.
 pub const MAX_PATHS: u8 = 8;
-/// Relays on one route.
+/// The most relays on one route.
 pub const MAX_HOPS: usize = 64;
-/// Routes that one subscription reads.
+/// The most routes that one subscription reads.
 pub const MAX_ROUTES: usize = 1024;
 
-/// What a subscription asks of the network. The default asks for nothing, and reserves nothing.
+/// The quality of service that a subscription asks of the network. The default asks for nothing, and reserves nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Need {
     pub rate: Option<Rate>,
+    /// How many routes that share no relay are wanted.
     pub paths: Option<u8>,
     pub max_latency: Option<Duration>,
 }
 
-/// How one member's subscriptions with one need are served.
+/// The routes that serve one member's subscriptions with one need.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     pub need: Need,
     pub routes: Vec<Route>,
-    /// With this, `routes` are only the best that there is.
+    /// Why the need is not met, if it is not. `routes` are then the best that there are.
     pub shortfall: Option<Shortfall>,
     /// False for a plan that is only kept so that a subscriber can start again while the authority is away.
     pub is_current: bool,
@@ -37,29 +38,30 @@ pub struct Plan {
 /// One way from a relay at which publishers attach, its origin, to a subscriber.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
-    /// What the subscriber dials.
+    /// The relay or carrier that the subscriber dials.
     pub path: Path,
     /// The relays before that one, the origin first.
     pub upstream: Vec<(NodeId, NodeName)>,
     pub duty: Duty,
     /// The sources that it serves. A source is all the publishers that attach at the same relays.
     pub sources: Vec<u16>,
-    /// The sum of what its links declare.
+    /// The sum of the latencies that its links declare.
     pub latency: Duration,
 }
 
+/// The role of a route in its plan, which decides when the subscriber reads it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Duty {
     /// Always read.
     Active,
-    /// Read, but not waited for. It leads to an earlier log, or to where only `admin` would publish.
+    /// Read, but not waited for. Such a route leads to an earlier log, or to where only `admin` would publish.
     Optional,
     /// Read only while an active route is down, or to fill a gap.
     Spare,
 }
 
 impl Route {
-    /// The origin first.
+    /// The relays on the route, the origin first.
     pub fn relays(&self) -> impl Iterator<Item = (NodeId, &NodeName)> {
         self.upstream.iter().map(|(id, name)| (*id, name)).chain([(self.path.relay(), self.path.name())])
     }
@@ -79,35 +81,25 @@ impl fmt::Display for Duty {
     }
 }
 
-/// Why a need cannot be met.
+/// The reason why a need cannot be met.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Shortfall {
     /// The stream's publishers, or the subscriber, have no relay that runs.
     NoRelay,
     /// Only `found` paths that share no relay lead from a source's relays to the subscriber's.
-    Paths {
-        found: u8,
-        from: Vec<NodeName>,
-        to: Vec<NodeName>,
-    },
-    Latency {
-        route: Vec<NodeName>,
-        takes: Duration,
-    },
-    Capacity {
-        from: NodeName,
-        to: NodeName,
-        needed: Bandwidth,
-        spare: Bandwidth,
-    },
+    Paths { found: u8, from: Vec<NodeName>, to: Vec<NodeName> },
+    /// This route takes longer than the need allows.
+    Latency { route: Vec<NodeName>, takes: Duration },
+    /// The link between these two relays has too little bandwidth left.
+    Capacity { from: NodeName, to: NodeName, needed: Bandwidth, spare: Bandwidth },
 }
 
 /// One stream as it reaches a relay from one origin, and where it may go on to.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Feed {
-    /// The origin first. Empty for the relay's own log.
+    /// The relays that it comes through, the origin first. Empty for the relay's own log.
     pub upstream: Vec<NodeId>,
-    /// Each with whether capacity is reserved for it.
+    /// The relays that may fetch it, each with whether capacity is reserved for it.
     pub downstream: Vec<(NodeId, bool)>,
 }
 
@@ -116,7 +108,7 @@ pub struct Feed {
 pub struct Neighbour {
     pub id: NodeId,
     pub name: NodeName,
-    /// `None` if it cannot be dialled from here, and so must do the dialling.
+    /// How to dial it. `None` if it cannot be dialled from here, and so must do the dialling.
     pub path: Option<Path>,
     pub bandwidth: Option<Bandwidth>,
 }
@@ -124,7 +116,7 @@ pub struct Neighbour {
 /// A link as an administrator declared it. It has the same latency and bandwidth in both directions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
-    /// The lesser first.
+    /// The two relays, the lesser id first.
     pub ends: [NodeId; 2],
     pub latency: Duration,
     pub bandwidth: Option<Bandwidth>,

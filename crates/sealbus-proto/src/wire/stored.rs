@@ -10,7 +10,9 @@ const MAGIC: &[u8; 4] = b"SBUS";
 
 /// A type with a stored form.
 pub trait Stored: Serialize + DeserializeOwned {
+    /// The four bytes that name this kind of record.
     const KIND: [u8; 4];
+    /// The format version that is written. Earlier ones are read too, and later ones are refused.
     const VERSION: u16 = 1;
 
     fn to_stored(&self) -> Zeroizing<Vec<u8>> {
@@ -68,6 +70,7 @@ impl Stored for Approver {
     const KIND: [u8; 4] = *b"apvr";
 }
 
+/// The reason why a stored record cannot be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum StoredError {
     #[error("it is not this kind of Sealbus file")]

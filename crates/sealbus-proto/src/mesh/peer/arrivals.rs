@@ -1,4 +1,4 @@
-//! What a peer has for its reader.
+//! The queue from a peer to its reader.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,19 +10,21 @@ use sealbus_model::RunId;
 use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
 
-/// Past this, batches are dropped until the reader has caught up, and it is told of a gap.
+/// The size past which batches are dropped until the reader has caught up, and is told of a gap.
 const MAX_BYTES: usize = 64 << 20;
-/// Past this, a peer of a stream that blocks acknowledges no more.
+/// The size past which a peer of a stream that blocks acknowledges no more.
 const BLOCKING_BYTES: usize = 8 << 20;
-/// Runs whose progress is remembered while the inbox overflows.
+/// The most runs whose progress is remembered while the queue overflows.
 const MAX_DEFERRED: usize = 1 << 16;
 
+/// An item that a peer passes to its reader.
 pub enum Arrival {
-    /// With the lanes, by rising number, of its chunks that are new and for this member's view.
+    /// A verified batch, with the substreams, by rising number, of its chunks that are new and for this member's view.
     Batch(SharedBatch, Vec<Arc<Substream>>),
-    /// Lanes of one run, some of whose events never came.
+    /// Substreams of one run, some of whose events never came.
     Missing(Vec<Arc<Substream>>),
-    /// Nothing more will come of this many rounds, which is `u64::MAX` at the run's end.
+    /// Nothing more will come of this many rounds, which is `u64::MAX` at the run's end. Substreams before
+    /// `substreams_from` are over.
     Complete {
         run: RunId,
         rounds: u64,
@@ -31,11 +33,12 @@ pub enum Arrival {
     Notice(Notice),
 }
 
+/// A bounded queue of arrivals that the reader has yet to take.
 #[derive(Default)]
 pub(super) struct ArrivalQueue {
     queue: VecDeque<(Arrival, usize)>,
     bytes: usize,
-    /// While it overflows: whether anything that matters was dropped, and how far each run has come.
+    /// While the queue overflows: whether anything that matters was dropped, and how far each run has come.
     overflow: Option<(bool, BTreeMap<RunId, Arrival>)>,
 }
 

@@ -27,29 +27,31 @@ use crate::wire::mesh::{Announcement, GRACE, Ledger, Rejection, Signed, Term, Ti
 use crate::wire::snapshot::ListedRun;
 
 const MAX_CAPSULE_BYTES: usize = 32 << 10;
-/// Of the capsules and ledgers of all runs.
+/// The most bytes of capsules and ledgers that are kept, for all runs together.
 const MAX_KEPT_BYTES: usize = 256 << 20;
-/// Runs that are over, remembered so that they cannot be replayed.
+/// The most ended runs that are remembered so that they cannot be replayed.
 const MAX_ENDED: usize = 1 << 16;
 /// How long after a listed run has ended it must have been heard of.
 const OVERDUE: Duration = Duration::from_secs(10);
 
+/// The receiving side of a peer: the runs that it follows, and its queue for the reader.
 pub(super) struct Intake {
     pub(super) started_at: Time,
     pub(super) runs: BTreeMap<RunId, FollowedRun>,
     pub(super) arrivals: ArrivalQueue,
     ended: BTreeMap<RunId, EndedRun>,
-    /// Those among them that parents may still be waiting to hear of.
+    /// The ended runs whose acknowledgement parents may still be waiting for, by when they ended.
     lately_ended: BTreeSet<(Time, RunId)>,
     /// Listed runs that have been heard of or reported.
     accounted: BTreeSet<RunId>,
-    /// Whether some listed run has been neither.
+    /// Whether some listed run has been neither heard of nor reported.
     pub(super) has_unheard: bool,
     authenticators: Authenticators,
-    /// For notices of runs that there is no room for.
+    /// The limit on notices about runs that there is no room for.
     refusals: RateLimiter,
 }
 
+/// The record of a run that is over, kept until its last ticket expires.
 struct EndedRun {
     rounds: u64,
     expires_at: Time,
@@ -76,13 +78,14 @@ impl Intake {
         self.runs.contains_key(&run) || self.ended.contains_key(&run)
     }
 
-    /// How many rounds it has whole, of the runs that matter to its parents.
+    /// How many rounds this peer has whole, of each run that matters to its parents.
     pub(super) fn complete_rounds(&self) -> impl Iterator<Item = (RunId, u64)> {
         let live = self.runs.iter().filter_map(|(id, run)| Some((*id, run.rounds?)));
         let ended = self.lately_ended.iter().rev().filter_map(|(_, id)| Some((*id, self.ended.get(id)?.rounds)));
         live.chain(ended).take(MAX_ACKED_RUNS)
     }
 
+    /// Verifies a capsule, finds the virtual peers that it matches, and adds its substream to its run.
     pub(super) fn capsule(
         &mut self,
         signed: &Signed<Announcement>,
@@ -131,6 +134,7 @@ impl Intake {
         Ok(())
     }
 
+    /// Verifies a batch that has new chunks for this peer, and passes it to the resend buffer and the reader.
     pub(super) fn batch(&mut self, encoded: Bytes, base: &mut PeerCore, now: Time) -> Result<(), Rejection> {
         let batch = Batch::decode(encoded).map_err(|_| Rejection::Forged)?;
         let header = *batch.header();
@@ -179,7 +183,8 @@ impl Intake {
         Ok(())
     }
 
-    /// Returns the run and the round that its sender vouches for, unless that run is over.
+    /// Verifies a ledger, and adds it to its run. Returns the run and the round that the sender thus claims to have
+    /// sent, unless that run is over.
     pub(super) fn ledger(
         &mut self,
         signed: &Signed<Ledger>,
@@ -200,7 +205,8 @@ impl Intake {
         Ok(Some((id, round)))
     }
 
-    /// Returns false if some run waits for a later policy.
+    /// Passes on each run's whole rounds, and retires the runs that are over. Returns false if some run waits for a
+    /// later policy.
     pub(super) fn advance(&mut self, base: &mut PeerCore, now: Time) -> bool {
         let mut out = RunOutputs {
             buffer: &mut base.downstream.buffer,
@@ -258,7 +264,8 @@ impl Intake {
         has_unknown_runs
     }
 
-    /// `ending` says of a run that is over whether it was revoked.
+    /// Removes the runs that are over. `reason` returns `None` for a run that goes on, and otherwise whether it was
+    /// revoked.
     fn retire(&mut self, now: Time, reason: impl Fn(&FollowedRun) -> Option<bool>) {
         for (id, mut run) in self.runs.extract_if(.., |_, run| reason(run).is_some()) {
             let is_revoked = reason(&run) == Some(true);
@@ -274,7 +281,7 @@ impl Intake {
         }
     }
 
-    /// A run that is put out stays out, or it could be replayed.
+    /// Evicts a silent run, or fails if there is none. An evicted run stays out, or it could be replayed.
     fn make_room(&mut self, now: Time) -> Result<(), Rejection> {
         let Some((id, mut silent)) = self.runs.extract_if(.., |_, run| run.is_silent(now)).next() else {
             if self.refusals.take(1, now) {
@@ -288,7 +295,7 @@ impl Intake {
         Ok(())
     }
 
-    /// The run that a ticket is for, with the ticket as its `verified`. `None` if that run is over.
+    /// Verifies a ticket, and returns its run, with the ticket as its `verified`. `None` if that run is over.
     fn admit(
         &mut self,
         signed: &Signed<Ticket>,

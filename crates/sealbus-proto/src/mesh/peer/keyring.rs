@@ -17,14 +17,15 @@ use crate::subscribe::Fault;
 use crate::wire::mesh::{Entitlement, Epoch, GRACE, Issue, Rejection, Sieve, Strategy, Term, VirtualPeerKeys, Wish};
 use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};
 
-/// Epochs and terms that capsules have called for, and that are yet to be asked for.
+/// The most epochs, and the most terms, that capsules have needed and that are yet to be asked for.
 const MAX_MISSING: usize = 64;
 
+/// A subscription's credentials, with its routing and subscription keys for each epoch.
 #[derive(Default)]
 pub(super) struct PeerKeys {
-    /// One for each seat.
+    /// One credential for each virtual peer.
     pub(super) credentials: Vec<Credential>,
-    /// When a grant that has ended stops counting towards them.
+    /// When a grant that has ended stops counting towards the credentials.
     pub(super) review_at: Option<Time>,
     pub(super) filters: Vec<Filter>,
     library: Option<Arc<dyn Library>>,
@@ -49,7 +50,8 @@ impl PeerKeys {
         self.term_keys_cache.clear();
     }
 
-    /// Returns whether they have changed. Events of a grant that has just ended may still be on their way.
+    /// Chooses credentials from the grants and filters, and returns whether they have changed. A grant that has just
+    /// ended still counts, since its events may be on their way.
     pub(super) fn choose_credentials(&mut self, member: &Membership, now: Time) -> bool {
         let counts_until = |one: &Entitlement| one.closed_at.map(|at| at + GRACE);
         let recent = || self.entitlements.iter().filter(|one| counts_until(one).is_none_or(|until| now < until));
@@ -64,7 +66,7 @@ impl PeerKeys {
         have_changed
     }
 
-    /// What it lacks, and whether that is anything.
+    /// The keys to ask for, and whether any are lacking. `ahead` is the present epoch and the next.
     pub(super) fn wanted(&self, ahead: &[Epoch]) -> (Wish, bool) {
         let epochs: BTreeSet<&Epoch> = ahead.iter().chain(&self.missing_epochs).collect();
         let epochs: Vec<Epoch> =
@@ -79,6 +81,7 @@ impl PeerKeys {
         (Wish::Keys { credentials: self.credentials.clone(), epochs, terms }, is_lacking)
     }
 
+    /// Stores the keys that answer a request, and drops those that have expired.
     pub(super) fn take(&mut self, wanted: &Wish, issue: &Issue, member: &Membership, now: Time) {
         let Wish::Keys { credentials, epochs, terms } = wanted else { return };
         if *credentials == self.credentials {
@@ -102,7 +105,7 @@ impl PeerKeys {
         self.terms.keys().filter_map(|term| Some(member.facts.span(term.epoch)?.end)).max()
     }
 
-    /// For the present epoch, of the newest generation for which it has any.
+    /// The virtual peers' keys for the present epoch, of the newest generation for which there are any.
     pub(super) fn present(&self, member: &Membership, now: Time) -> Option<&[VirtualPeerKeys]> {
         let mut generations = member.facts.generations.iter().rev();
         generations.find_map(|generation| self.virtual_peer_keys(generation.epoch_at(now)))
@@ -112,15 +115,15 @@ impl PeerKeys {
         self.virtual_peers.get(&epoch).map(Vec::as_slice)
     }
 
-    /// What it takes to open a capsule of this term, if that is for this member. It is an error if keys for routing
-    /// or opening it have yet to come, and they are then asked for.
+    /// The keys that open capsules of this term. `None` if the term is not for this member. It is an error if keys for
+    /// routing or opening have yet to come, and they are then asked for.
     pub(super) fn term_keys(
         &mut self,
         term: Term,
         member: &mut Membership,
     ) -> Result<Option<Arc<TermKeys>>, Rejection> {
         let held = self.view_key(term.view, term.key_version).and_then(|key| Some((key, self.entitlement(key)?)));
-        // A withdrawn hold gets no more keys, so it is read only with those that this peer already has.
+        // A withdrawn interval gets no more keys, so it is read only with those that this peer already has.
         let held = held.filter(|(key, _)| key.key.is_some() || self.terms.contains_key(&term));
         let (lacks_route_keys, lacks_term) =
             (!self.virtual_peers.contains_key(&term.epoch), held.is_some() && !self.terms.contains_key(&term));
@@ -150,13 +153,14 @@ impl PeerKeys {
         Ok(Some(term_keys))
     }
 
-    /// The route keys of the seats in a set, for the newest epochs. There are none if the stream floods.
-    pub(super) fn sieves(&self, virtual_peers: u64, member: &Membership) -> Vec<Sieve> {
+    /// The route keys, for the newest epochs, of the virtual peers whose bits are set. There are none if the stream
+    /// floods.
+    pub(super) fn route_keys(&self, virtual_peers: u64, member: &Membership) -> Vec<Sieve> {
         let chosen = || self.credentials.iter().enumerate().filter(|(index, _)| virtual_peers >> index & 1 == 1);
         if member.facts.settings.strategy == Strategy::Flooding || chosen().count() > MAX_ROUTE_KEYS {
             return Vec::new();
         }
-        let sieves = self.virtual_peers.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
+        let route_keys = self.virtual_peers.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
             chosen().map(|(index, credential)| {
                 Some(Sieve {
                     epoch: *epoch,
@@ -165,7 +169,7 @@ impl PeerKeys {
                 })
             })
         });
-        sieves.collect::<Option<_>>().unwrap_or_default()
+        route_keys.collect::<Option<_>>().unwrap_or_default()
     }
 
     pub(super) fn newest_stack(&self) -> Option<Stack> {

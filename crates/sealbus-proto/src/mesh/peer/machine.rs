@@ -1,4 +1,4 @@
-//! TODO
+//! Beginning a mesh subscription's peer, and its handling of snapshots, keys, frames and timers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,17 +26,19 @@ use crate::wire::management::{Report, SubscriptionReport};
 use crate::wire::mesh::{Answer, Frame, Message, Rejection};
 use crate::wire::snapshot::{Expiry, Snapshot};
 
-/// How often a root reads the directory, for roots that cover it and for publishers that cannot reach it. Those wait
-/// for longer than this.
+/// How often a root reads the directory, to find roots that cover it and publishers that cannot reach it. Those
+/// publishers wait for longer than this.
 const ROOT_DIRECTORY_INTERVAL: Duration = Duration::from_secs(3);
 const DIRECTORY_INTERVAL: Duration = Duration::from_secs(60);
+/// How often the authority's list of runs is compared with those that have come.
 const ACCOUNTING_INTERVAL: Duration = Duration::from_secs(2);
-/// How long it waits for the authority before saying so.
+/// How long a peer waits for the authority before a notice says so.
 const AUTHORITY_WAIT: Duration = Duration::from_secs(5);
 /// Publishers' clocks may be this far behind, so a subscription is ready no sooner after its start.
 const CLOCK_ALLOWANCE: Duration = Duration::from_millis(50);
 
 impl Peer {
+    /// Begins a subscription, if the snapshot allows it.
     pub fn begin(
         introduction: Introduction,
         filters: Vec<Filter>,
@@ -99,7 +101,7 @@ impl Peer {
         Ok(())
     }
 
-    /// After something has come from the authority.
+    /// Asks again for the frames that were dropped, after something has come from the authority.
     fn end_authority_wait(&mut self, now: Time) {
         if self.waiting_for_authority.take().is_some() {
             self.upstream.ask_afresh();
@@ -107,6 +109,7 @@ impl Peer {
         }
     }
 
+    /// Accounts for the listed runs, and asks for the keys and the directory when they are due.
     fn poll_authority(&mut self, now: Time) {
         let member = &mut self.base.member;
         member.note_keys(self.keyring.last_until(member).unwrap_or(Time::MAX), now);
@@ -143,7 +146,7 @@ impl Machine for Peer {
         let Some(rights) = member.update(snapshot, |access| access.read.as_ref().map(|read| (read, read.until))) else {
             return;
         };
-        // It was revoked meanwhile, and other peers deny its pass.
+        // The member was revoked and granted again, and other peers deny this peer's pass.
         if rights.granted_since != self.granted_since {
             return member.halt = Some(Halt::Expired(Expiry::Revoked));
         }
@@ -167,7 +170,7 @@ impl Machine for Peer {
         let Some((request, issue)) = self.base.member.take_issue(answer, now) else { return };
         self.keyring.take(&request.wish, issue, &self.base.member, now);
         self.base.send_new_pass();
-        if !issue.virtual_peers.is_empty() && !self.keyring.sieves(1, &self.base.member).is_empty() {
+        if !issue.virtual_peers.is_empty() && !self.keyring.route_keys(1, &self.base.member).is_empty() {
             self.upstream.ask_afresh();
         }
         if !issue.virtual_peers.is_empty() || !issue.keys.is_empty() {

@@ -11,10 +11,11 @@ use crate::mesh::base::DriverAction;
 use crate::mesh::links::LinkId;
 use crate::wire::mesh::{Contact, Message, Rejection, Signed, Strategy, Token, Verdict, VirtualPeerReport, Want};
 
-/// How long a root gives a joiner that it does not cover, before asking whether the joiner covers it.
+/// How long a root gives a joiner that it does not cover, before asking whether the joiner covers the root.
 const SWAP_DELAY: Duration = Duration::from_millis(300);
 
 impl Peer {
+    /// Checks a joiner's token, and sends it a verdict.
     pub(super) fn answer_join(&mut self, link: LinkId, token: &Signed<Token>, now: Time) -> Result<(), Rejection> {
         let joiner = self.base.links.contact(link).cloned().ok_or(Rejection::Ended)?;
         let token = match self.base.member.verify(token, now) {
@@ -27,6 +28,7 @@ impl Peer {
         Ok(())
     }
 
+    /// Works out whether a virtual peer covers the joiner. `None` tells the joiner to ask again later.
     fn verdict(&mut self, link: LinkId, token: &Token, now: Time) -> Option<Verdict> {
         let (keys, joiner, own) = (self.keyring.virtual_peer_keys(token.epoch)?, &token.holder, self.base.id());
         let in_tree =
@@ -62,6 +64,7 @@ impl Peer {
         })
     }
 
+    /// Begins sending to a child, and first adopts it if it is a joiner that was told that it is covered.
     pub(super) fn answer_want(&mut self, link: LinkId, want: Want, now: Time) -> Result<(), Rejection> {
         if !self.base.downstream.has(link) {
             let index = self.applicants.remove(&link).ok_or(Rejection::Forged)?;
@@ -75,7 +78,7 @@ impl Peer {
             }
             self.base.downstream.add(link, Some(index));
             self.base.links.send(link, &self.ancestry_for_children(index));
-            // Those that the newcomer covers move below it.
+            // The siblings that the newcomer covers move below it.
             for sibling in siblings.iter().filter(|_| siblings.len() >= DEGREE) {
                 self.base.links.send(*sibling, &Message::Consider(joiner.clone()));
             }
@@ -85,6 +88,7 @@ impl Peer {
         Ok(())
     }
 
+    /// Takes a parent's list of ancestors, and leaves that parent if the list shows a loop or is too long.
     pub(super) fn follow_ancestry(&mut self, link: LinkId, ancestry: Vec<Contact>, now: Time) -> Result<(), Rejection> {
         let Some(Supplier::Parent(index)) = self.upstream.supplier(link) else { return Err(Rejection::Forged) };
         (ancestry.last() == self.base.links.contact(link)).then_some(()).ok_or(Rejection::Forged)?;
@@ -103,6 +107,7 @@ impl Peer {
         Ok(())
     }
 
+    /// Forgets a link that has ended, and looks for a new parent if it led to one.
     pub(super) fn handle_ended(&mut self, link: LinkId, now: Time) {
         self.applicants.remove(&link);
         self.upstream.remove(link, now);
@@ -133,7 +138,8 @@ impl Peer {
             {
                 SearchOutcome::Pending => {}
                 SearchOutcome::Chosen(link) => self.upstream.add(link, Supplier::Parent(index), now),
-                // It registers and then reads, as publishers do, so at least one of the two finds the other.
+                // A new root reports itself and then reads the directory, as publishers do, so at least one of the two
+                // finds the other.
                 SearchOutcome::BecameRoot => self.base.member.request_directory(),
             }
         }

@@ -17,44 +17,50 @@ use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
 use crate::wire::mesh::{Counters, Ledger, Signed, Ticket};
 
-/// How long a round may be short of something before the publisher is asked for it.
+/// How long a round may be incomplete before the publisher is asked for it.
 const REPAIR_AFTER: Duration = Duration::from_secs(2);
-/// How long it may be, with nothing more of it coming, before it is a gap.
+/// How long a round may be incomplete, with nothing more of it coming, before it is a gap.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(12);
-/// With no ledger for this long the publisher is asked, and after the second it is reported silent.
+/// How long a run may send no ledger before its publisher is asked.
 const QUIET: Duration = HEARTBEAT.saturating_mul(3);
+/// How long a run may send no ledger before it is reported silent.
 const SILENT: Duration = Duration::from_secs(15);
-/// What may wait behind a round that is not whole.
+/// The most ledgers that wait behind a round that is not whole.
 const MAX_LEDGERS: usize = 1024;
 const MAX_CHUNKS_SEEN: usize = 1 << 18;
 const MAX_SUBSTREAM_BYTES: usize = 64 << 20;
 
+/// A peer's state for one publisher's run.
 pub(super) struct FollowedRun {
-    /// The one that expires last, and the one that was last verified.
+    /// The run's ticket that expires last.
     pub(super) ticket: Ticket,
+    /// The ticket that was last verified, signed and decoded.
     pub(super) verified: (Signed<Ticket>, Ticket),
-    /// How many rounds it has whole. `None` until it knows which one its subscription began in.
+    /// How many rounds the peer has whole. `None` until it knows which one its subscription began in.
     pub(super) rounds: Option<u64>,
     /// The round in which its subscription began.
     pub(super) first_round: u64,
+    /// The limit on the run's capsules, each of which costs pairings.
     pub(super) quota: RateLimiter,
     pub(super) has_ended: bool,
-    /// Of the capsules and ledgers that it keeps.
+    /// The size of the capsules and ledgers that are kept.
     pub(super) bytes: usize,
     substreams: BTreeMap<u32, Arc<Substream>>,
     substreams_from: u32,
+    /// The ledgers of the rounds that have yet to be passed on, each with its frame.
     ledgers: BTreeMap<u64, (Ledger, Bytes)>,
-    /// By round and lane: where each chunk began, and how many events they had in all.
+    /// By round and substream: where each chunk began, and how many events they had in all.
     seen: BTreeMap<(u64, u32), (BTreeSet<u64>, u64)>,
     chunks_seen: usize,
     heard_at: Time,
     last_sealed_at: Option<Time>,
     is_reported_silent: bool,
+    /// Since when the oldest waiting round has been incomplete with no progress.
     stuck_since: Option<Time>,
     is_giving_up: bool,
 }
 
-/// Where a run puts what it has done with.
+/// The places to which a run passes its finished rounds.
 pub(super) struct RunOutputs<'a> {
     pub(super) buffer: &'a mut ResendBuffer,
     pub(super) arrivals: &'a mut ArrivalQueue,
@@ -100,7 +106,8 @@ impl FollowedRun {
         self.bytes < MAX_SUBSTREAM_BYTES
     }
 
-    /// The round that all others wait for must always be able to come.
+    /// Whether more chunks of this round may be recorded. The round that all others wait for has twice the room, so
+    /// that it can always come.
     pub(super) fn has_room_for_chunks(&self, round: u64) -> bool {
         self.chunks_seen < MAX_CHUNKS_SEEN * if self.rounds == Some(round) { 2 } else { 1 }
     }
@@ -119,7 +126,7 @@ impl FollowedRun {
         self.substreams.insert(substream.number(), substream.into());
     }
 
-    /// They were routed for other credentials.
+    /// Drops every substream, since they were matched against credentials that the peer no longer has.
     pub(super) fn forget_substreams(&mut self) {
         self.keep_substreams_from(u32::MAX);
     }
@@ -196,7 +203,8 @@ impl FollowedRun {
         true
     }
 
-    /// The seats that a round has been short for long enough to blame someone, with that round.
+    /// If the oldest waiting round has been incomplete for long enough to blame a parent: a bit for each virtual peer
+    /// that lacks some of it, and that round.
     pub(super) fn shortfall(&self, now: Time) -> Option<(u64, u64)> {
         self.stuck_since.filter(|since| now.since(*since) >= REPAIR_AFTER)?;
         let (round, (ledger, _)) = self.ledgers.first_key_value()?;
@@ -207,14 +215,15 @@ impl FollowedRun {
         Some((if self.rounds == Some(*round) { virtual_peers.fold(0, |all, mask| all | mask) } else { 0 }, *round))
     }
 
-    /// Deeper peers wait longer, since an ancestor that asks the publisher mends it for them too.
+    /// Whether to ask the publisher directly. Deeper peers wait longer, since an ancestor that asks the publisher mends
+    /// it for them too.
     pub(super) fn needs_repair(&self, depth: u32, now: Time) -> bool {
         let (quiet, stagger) = (now.since(self.heard_at), Duration::from_millis(250) * depth.min(12));
         self.stuck_since.is_some_and(|since| now.since(since) >= REPAIR_AFTER)
             || (QUIET + stagger..2 * SILENT).contains(&quiet)
     }
 
-    /// Whether it has all that there is, as far as a recent ledger shows; or has said that it cannot tell.
+    /// Whether the peer has all that there is, as far as a recent ledger shows, or has reported the run as silent.
     pub(super) fn is_whole(&self, now: Time) -> bool {
         let is_recent = self.last_sealed_at.is_some_and(|at| now.since(at) < 2 * HEARTBEAT);
         self.ledgers.is_empty() && (is_recent || self.is_reported_silent)
@@ -225,7 +234,7 @@ impl FollowedRun {
         now.since(self.heard_at) >= QUIET
     }
 
-    /// For a run that is known to have ended, although its end has not come.
+    /// Ends the run with a gap, when it is known to have ended but its end has not come.
     pub(super) fn give_up(&mut self, arrivals: &mut ArrivalQueue) {
         arrivals.push(self.gap());
         arrivals.push(Arrival::Complete { run: self.id(), rounds: u64::MAX, substreams_from: 0 });
@@ -249,7 +258,7 @@ impl FollowedRun {
         }
     }
 
-    /// For a time in which it was not the overlay's fault that nothing came.
+    /// Restarts the run's timers, after a time in which it was not the overlay's fault that nothing came.
     pub(super) fn reset_timeouts(&mut self, now: Time) {
         self.note_progress(now);
         if !self.is_reported_silent {
@@ -257,7 +266,7 @@ impl FollowedRun {
         }
     }
 
-    /// For a run of which nothing more will be accepted.
+    /// Gives the last notices for a run of which nothing more will be accepted.
     pub(super) fn abandon(&mut self, is_revoked: bool, arrivals: &mut ArrivalQueue) {
         let (publisher, run) = (pseudonym(self.id()), self.id());
         if !self.ledgers.is_empty() {
@@ -275,7 +284,8 @@ impl FollowedRun {
         self.stuck_since = self.stuck_since.map(|_| now);
     }
 
-    /// `None` stands for a lane whose capsule has not come.
+    /// The substreams of a round that match this peer and lack events. `None` stands for one whose capsule has not
+    /// come.
     fn incomplete_substreams(&self, ledger: &Ledger) -> Vec<Option<&Arc<Substream>>> {
         let short = |(number, count): &(u32, u32)| {
             let (substream, seen) =
@@ -287,6 +297,7 @@ impl FollowedRun {
         ledger.counts.iter().filter_map(short).collect()
     }
 
+    /// Passes the oldest waiting ledger on to the resend buffer, and completes its round.
     fn release(&mut self, out: &mut RunOutputs<'_>, now: Time) {
         let Some((round, (ledger, frame))) = self.ledgers.pop_first() else { return };
         self.bytes -= 2 * frame.len();
@@ -299,6 +310,7 @@ impl FollowedRun {
         self.complete(round + 1, ledger.substreams_from, out.arrivals);
     }
 
+    /// Records that this many rounds are done with, frees their state, and tells the reader.
     fn complete(&mut self, rounds: u64, substreams_from: u32, arrivals: &mut ArrivalQueue) {
         self.rounds = Some(rounds);
         let later = self.seen.split_off(&(rounds, 0));

@@ -1,4 +1,4 @@
-//! TODO
+//! The state of a mesh subscription's peer, and the calls that its application makes.
 
 use std::collections::BTreeMap;
 
@@ -17,31 +17,37 @@ use crate::mesh::rate_limit::RateLimiter;
 use crate::wire::mesh::{Tree, VirtualPeerReport};
 use crate::wire::snapshot::ListedRun;
 
+/// The state machine that joins a mesh for one subscription, and receives and forwards its events.
 pub struct Peer {
     pub(super) base: PeerCore,
     pub(super) keyring: PeerKeys,
     pub(super) intake: Intake,
     pub(super) upstream: Upstream,
+    /// One virtual peer for each of the keyring's credentials, in the same order. Other parts name one by its index
+    /// here.
     pub(super) virtual_peers: Vec<VirtualPeer>,
     pub(super) reported_virtual_peers: Vec<VirtualPeerReport>,
-    /// Joiners that were told which seat covers them.
+    /// The links of joiners that were told that they are covered, each with the virtual peer that covers it.
     pub(super) applicants: BTreeMap<LinkId, usize>,
-    /// For the pairings that joiners cost.
+    /// The limit on the pairings that joiners cost.
     pub(super) join_quota: RateLimiter,
     pub(super) trees: Vec<Tree>,
-    /// `None` until it has a directory for its present seats.
+    /// When the last directory came. `None` until one has come for the present virtual peers.
     pub(super) directory_at: Option<Time>,
     pub(super) granted_since: u64,
+    /// The recent runs that the snapshot lists.
     pub(super) listed: Vec<ListedRun>,
+    /// When those were last compared with the runs that have come.
     pub(super) accounted_at: Time,
-    /// Since when it has been dropping frames for want of something from the authority, and whether it has said so.
+    /// Since when it has been dropping frames for want of something from the authority, and whether a notice has said
+    /// so.
     pub(super) waiting_for_authority: Option<(Time, bool)>,
     pub(super) is_ready: bool,
     pub(super) first_ready_at: Option<Time>,
 }
 
 impl Peer {
-    /// Whether it has its places, so that no later event can be missed without a notice.
+    /// Whether it has its places in the trees, so that no later event can be missed without a notice.
     pub fn is_ready(&self) -> bool {
         self.is_ready
     }
@@ -59,17 +65,19 @@ impl Peer {
         &self.keyring.credentials
     }
 
-    /// If they need other credentials, it is not ready until it has places for those.
+    /// Replaces the filters. If they need other credentials, the peer is not ready until it has places for those.
     pub fn set_filters(&mut self, filters: Vec<Filter>, now: Time) {
         self.keyring.filters = filters;
         self.review_credentials(now);
     }
 
+    /// Returns the next item for the reader.
     pub fn poll_arrival(&mut self) -> Option<Arrival> {
         self.intake.arrivals.pop()
     }
 
-    /// With other credentials it joins anew. It keeps its count of rounds, so its new parents resend what it lacks.
+    /// Chooses the credentials again, and joins anew if they have changed. The peer keeps its count of rounds, so its
+    /// new parents resend what it lacks.
     pub(super) fn review_credentials(&mut self, now: Time) {
         if !self.keyring.choose_credentials(&self.base.member, now) {
             return;

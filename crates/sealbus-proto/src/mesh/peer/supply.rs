@@ -1,4 +1,4 @@
-//! TODO
+//! Keeping a peer supplied with events: asking parents and publishers, acknowledging, and leaving parents that fail.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,7 +19,8 @@ const REDIAL_AFTER: Duration = Duration::from_secs(1);
 const UNKNOWN_RUN_WAIT: Duration = Duration::from_secs(4);
 
 impl Peer {
-    /// A link that the publisher made takes the place of this peer's own, which may never get through.
+    /// Takes a publisher's first pass on a link. A link that the publisher made takes the place of this peer's own,
+    /// which may never get through.
     pub(super) fn greet_publisher(&mut self, link: LinkId, run: RunId, now: Time) {
         if self.upstream.supplier(link).is_none() {
             self.upstream.link_to(run).into_iter().for_each(|own| self.base.links.close(own, false, now));
@@ -28,6 +29,7 @@ impl Peer {
         self.upstream.links.entry(link).and_modify(|uplink| uplink.has_answered = true);
     }
 
+    /// Dials the publishers that are needed, closes links that are not, and sends requests and acknowledgements.
     pub(super) fn poll_upstream(&mut self, now: Time) {
         let roots = self.virtual_peers.iter().rev().fold(0, |roots, one| roots << 1 | u64::from(one.is_root()));
         let depth = self.virtual_peers.iter().map(|one| one.ancestry.len() as u32).min().unwrap_or(0);
@@ -39,7 +41,7 @@ impl Peer {
         self.leave_failing_parents(now);
         let is_blocking = self.base.member.blocks && self.intake.arrivals.is_crowded();
         for link in self.upstream.links.keys().copied().collect::<Vec<_>>() {
-            let (index, sieves, is_needed) = match self.upstream.links[&link].supplier {
+            let (index, mask, is_needed) = match self.upstream.links[&link].supplier {
                 Supplier::Parent(index) => (Some(index), 1 << index, true),
                 Supplier::Publisher(run) if needs_repair(run, self) && self.intake.knows(run) => (None, 0, true),
                 Supplier::Publisher(run) => (None, roots, roots != 0 || needs_repair(run, self)),
@@ -54,13 +56,13 @@ impl Peer {
             let is_supplied = |run: RunId| index.is_some() || uplink.supplier == Supplier::Publisher(run);
             let own: Vec<(RunId, u64)> = self.intake.complete_rounds().filter(|(run, _)| is_supplied(*run)).collect();
             // A link that brings everything is never narrowed again, since each request means a resend.
-            if uplink.asked.is_none_or(|asked| asked != 0 && asked != sieves && is_needed) {
+            if uplink.asked.is_none_or(|asked| asked != 0 && asked != mask && is_needed) {
                 let (have, since) = (own.clone(), self.intake.started_at);
                 self.base.links.send(
                     link,
-                    &Message::Want(Want { have, since, sieves: self.keyring.sieves(sieves, &self.base.member) }),
+                    &Message::Want(Want { have, since, sieves: self.keyring.route_keys(mask, &self.base.member) }),
                 );
-                (uplink.asked, uplink.ledgers_sent) = (Some(sieves), own.iter().copied().collect());
+                (uplink.asked, uplink.ledgers_sent) = (Some(mask), own.iter().copied().collect());
             }
             uplink.ledgers_sent.retain(|run, _| self.intake.runs.contains_key(run));
             let Some(ack) = self.ack_for(link, index, own, is_blocking, now) else { continue };
@@ -68,7 +70,7 @@ impl Peer {
         }
     }
 
-    /// `None` if the other end has been told all that.
+    /// The acknowledgement to send on a link. `None` if the other end has been told all that is in it.
     fn ack_for(
         &mut self,
         link: LinkId,
@@ -89,7 +91,7 @@ impl Peer {
             .map(|(run, rounds)| (*run, *rounds))
             .collect();
         let weight = index.map_or(1 + downstream.len() as u32, |index| downstream.weight(index));
-        // Only its size matters to a search, and telling of every join below would load the roots.
+        // Only the rough weight matters to a search, and reporting every join below would load the roots.
         let is_news = !rounds.is_empty() || weight.abs_diff(uplink.weight) > uplink.weight / 8;
         uplink.acknowledged = all;
         is_news.then(|| {
@@ -132,7 +134,8 @@ impl Peer {
         failures.retain(|run, _| publishers.contains_key(run) || self.intake.runs.contains_key(run));
     }
 
-    /// A parent has failed if it vouched for a round without sending all of it, or is far behind other sources.
+    /// Closes the link to each parent that sent a round's ledger without all of the round, or is far behind other
+    /// suppliers.
     fn leave_failing_parents(&mut self, now: Time) {
         let has_failed = |uplink: &UpstreamLink| {
             let Supplier::Parent(index) = uplink.supplier else { return false };

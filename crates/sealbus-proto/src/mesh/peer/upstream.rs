@@ -1,4 +1,4 @@
-//! TODO
+//! The links on which a peer is sent events.
 
 use std::collections::BTreeMap;
 
@@ -9,32 +9,38 @@ use crate::mesh::links::LinkId;
 use crate::mesh::pseudonym::run_of;
 use crate::wire::mesh::Contact;
 
+/// The role of the peer at the far end of an upstream link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Supplier {
-    /// Of this seat.
+    /// The parent of the virtual peer with this index.
     Parent(usize),
+    /// The publisher of this run.
     Publisher(RunId),
 }
 
+/// A peer's links to its parents and to publishers, and the publishers that it could dial.
 #[derive(Default)]
 pub(super) struct Upstream {
     pub(super) links: BTreeMap<LinkId, UpstreamLink>,
-    /// The directory's, each with since when.
+    /// The publishers in the directory, each with when it was first seen there.
     pub(super) publishers: BTreeMap<RunId, (Contact, Time)>,
     /// Publishers whose last link failed: when, and how many have in a row.
     pub(super) failures: BTreeMap<RunId, (Time, u32)>,
 }
 
+/// The state of one link on which a peer is sent events.
 pub(super) struct UpstreamLink {
     pub(super) supplier: Supplier,
-    /// The seats whose sieves it was last given. `None` if it is to be asked afresh.
+    /// A bit for each virtual peer whose route keys the supplier was last given, where zero asks for everything. `None`
+    /// if it is to be asked afresh.
     pub(super) asked: Option<u64>,
     pub(super) needed_at: Time,
     pub(super) has_answered: bool,
-    /// How many rounds of each run it has vouched for, or did not have to.
+    /// For each run, how many rounds the supplier has claimed to have sent, or did not have to send.
     pub(super) ledgers_sent: BTreeMap<RunId, u64>,
-    /// As it was last told.
+    /// The size of this peer's subtree, as the supplier was last told it.
     pub(super) weight: u32,
+    /// How many rounds of each run the supplier was last told of.
     pub(super) acknowledged: BTreeMap<RunId, u64>,
 }
 
@@ -58,12 +64,13 @@ impl Upstream {
         self.links.get(&link).map(|uplink| uplink.supplier)
     }
 
+    /// Replaces the list of publishers.
     pub(super) fn handle_directory(&mut self, publishers: &[Contact], now: Time) {
         let since = |run| self.publishers.get(&run).map_or(now, |(_, since)| *since);
         self.publishers = publishers.iter().map(|one| (run_of(one.id), (one.clone(), since(run_of(one.id))))).collect();
     }
 
-    /// Whatever was dropped for want of a key is then sent again.
+    /// Has the request on every link repeated, so that whatever was dropped for want of a key is sent again.
     pub(super) fn ask_afresh(&mut self) {
         self.links.values_mut().for_each(|uplink| uplink.asked = None);
     }

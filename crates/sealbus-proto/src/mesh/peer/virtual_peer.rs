@@ -1,4 +1,4 @@
-//! A virtual peer: one credential's place in its attribute's tree, and the search for a place.
+//! Virtual peers, and their search for a parent.
 //!
 //! A search asks several peers at a time whether they cover it. It goes up from a random peer to the highest that
 //! does, and down from one that is full.
@@ -15,13 +15,14 @@ use crate::mesh::base::PeerCore;
 use crate::mesh::links::LinkId;
 use crate::wire::mesh::{Contact, Message, Tree, Verdict, VirtualPeerKeys};
 
-/// A peer with this many children sends a joiner on to them.
+/// The number of children at which a peer is full, and sends a joiner on to them.
 pub(super) const DEGREE: usize = 4;
-/// It takes more only if none of them covers the joiner, and then up to this many.
+/// The most children of one virtual peer. A full one takes more only if none of its children covers the joiner.
 pub const MAX_CHILDREN: usize = 16;
 pub(super) const MAX_DEPTH: usize = 40;
-/// Peers asked at once, and in one search.
+/// The most peers that are asked at once.
 const MAX_WAVE: usize = 32;
+/// The most peers that are asked in one search.
 const MAX_ASKED: usize = 1024;
 const WAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a peer that has said no, or has failed as a parent, is not asked again.
@@ -29,54 +30,63 @@ const MEMORY: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const MAX_CANDIDATES: usize = 64;
 
+/// One credential's place in its attribute's tree.
 #[derive(Default)]
 pub(super) struct VirtualPeer {
-    /// Without one, a seat that has settled is a root.
+    /// The link to its parent. Without one, a virtual peer that has settled is a root.
     pub(super) parent: Option<LinkId>,
-    /// The root first.
+    /// Its ancestors, the root first.
     pub(super) ancestry: Vec<Contact>,
+    /// Whether its first search has ended.
     pub(super) has_settled: bool,
     search: Option<Search>,
     /// Peers that may cover it, each with when to ask.
     candidates: Vec<(Time, Contact)>,
-    /// Each with until when.
+    /// Peers that have said that they do not cover it, each with until when that is remembered.
     ruled_out: BTreeMap<NodeId, Time>,
+    /// Peers that have failed as its parent or would not adopt it, each with until when they are not asked.
     avoided: BTreeMap<NodeId, Time>,
 }
 
+/// The state of one search for a parent.
 #[derive(Default)]
 struct Search {
-    /// Those that have yet to answer, each with the proof that would show it to cover.
+    /// The peers that have been asked and have yet to answer, each with the proof that would show it to cover.
     wave: BTreeMap<LinkId, (Contact, Digest)>,
     deadline: Option<Time>,
+    /// The answers of the peers that cover the searcher.
     offers: Vec<(LinkId, Verdict)>,
-    /// Where to go on if nobody in the wave covers it: first upward, and then to the roots.
+    /// The peers to ask next if nobody in the wave covers the searcher.
     upward: Vec<Contact>,
+    /// The peers to ask after those in `upward`.
     roots: Vec<Contact>,
-    /// The deepest peer that covers it but is full.
+    /// The deepest peer that covers the searcher but is full.
     full: Option<LinkId>,
-    /// The peer that has been asked to adopt it.
+    /// The peer that has been asked to adopt the searcher.
     chosen: Option<(LinkId, NodeId)>,
     asked: BTreeSet<NodeId>,
+    /// Whether the search has restarted among the ancestors of the first peer that it asked.
     has_climbed: bool,
 }
 
-/// What a search needs of the rest of its peer.
+/// The parts of a peer that a search uses.
 pub(super) struct SearchContext<'a> {
     pub(super) base: &'a mut PeerCore,
     pub(super) keys: &'a VirtualPeerKeys,
-    /// The parents of its other seats in this tree, if they should differ.
+    /// The parents of the peer's other virtual peers in this tree, if they should differ.
     pub(super) taken: &'a [NodeId],
 }
 
+/// The result of moving a search on.
 pub(super) enum SearchOutcome {
     Pending,
-    /// Send it a `Want`.
+    /// The peer on this link is to be the parent. Send it a `Want`.
     Chosen(LinkId),
     BecameRoot,
 }
 
-/// It names both ends, whose certificates the link has checked, so it is no use on another link.
+/// The MAC by which `prover` shows that it covers `joiner`. It names both ends, whose certificates the link has
+/// checked, so it is no use on another link.
 pub(super) fn proof(token_secret: &Secret, joiner: NodeId, prover: NodeId) -> Digest {
     MacKey::new(token_secret).sign(&[b"sealbus/v1/mesh/cover", joiner.as_bytes(), prover.as_bytes()])
 }
@@ -86,7 +96,7 @@ impl VirtualPeer {
         self.has_settled && self.parent.is_none()
     }
 
-    /// Of two roots that ask each other at once, only one may agree.
+    /// Whether it may take the joiner as a child. Of two roots that ask each other at once, only one may agree.
     pub(super) fn can_adopt(&self, own: NodeId, joiner: NodeId) -> bool {
         self.has_settled
             && !(self.search.is_some() && self.parent.is_none() && own > joiner)
@@ -94,7 +104,8 @@ impl VirtualPeer {
             && self.ancestry.iter().all(|ancestor| ancestor.id != joiner)
     }
 
-    /// A seat without a place begins at the directory's entry, and a root tries the other roots.
+    /// Takes its tree's entry in the directory. Without a place, it begins a search there. As a root, it tries the
+    /// other roots.
     pub(super) fn handle_directory(&mut self, tree: &Tree, now: Time) {
         if !self.has_settled && self.search.is_none() {
             let (upward, roots) = (tree.entry.iter().cloned().collect(), tree.roots.clone());
@@ -104,6 +115,7 @@ impl VirtualPeer {
         }
     }
 
+    /// Adds a candidate parent, to be asked at the time `at`.
     pub(super) fn consider(&mut self, contact: &Contact, at: Time, now: Time) {
         let is_known = self.ruled_out.get(&contact.id).is_some_and(|until| now < *until);
         if !is_known
@@ -114,7 +126,7 @@ impl VirtualPeer {
         }
     }
 
-    /// It is a root until it finds another, which it first looks for among its other ancestors.
+    /// Makes it a root until it finds another parent, which it first looks for among its other ancestors.
     pub(super) fn lose_parent(&mut self, base: &mut PeerCore, now: Time) {
         self.end_search(base, now);
         let mut ancestors = std::mem::take(&mut self.ancestry);
@@ -123,6 +135,7 @@ impl VirtualPeer {
         self.candidates = ancestors.into_iter().map(|ancestor| (now, ancestor)).collect();
     }
 
+    /// Whether the link belongs to its search.
     pub(super) fn owns(&self, link: LinkId) -> bool {
         self.search.as_ref().is_some_and(|search| search.links().any(|own| own == link))
     }
@@ -136,7 +149,7 @@ impl VirtualPeer {
         self.search.as_ref().and_then(|search| search.chosen).is_some_and(|(chosen, _)| chosen == link)
     }
 
-    /// Returns the link to its earlier parent.
+    /// Ends the search with this link as its parent. Returns the link to its earlier parent, if it had one.
     pub(super) fn adopted(&mut self, link: LinkId, base: &mut PeerCore, now: Time) -> Option<LinkId> {
         self.search.iter_mut().for_each(|search| search.chosen = None);
         self.end_search(base, now);
@@ -148,7 +161,8 @@ impl VirtualPeer {
         let Some(search) = &mut self.search else { return };
         let Some((contact, expected)) = search.wave.remove(&link) else { return };
         match verdict {
-            // Its ancestors cover too. Joining wherever there is room would let trees grow lopsided.
+            // The peer's ancestors cover the searcher too, so ask them first. Joining wherever there is room would let
+            // trees grow lopsided.
             Some(verdict)
                 if verdict.proof == Some(expected)
                     && search.asked.len() == 1
@@ -181,6 +195,7 @@ impl VirtualPeer {
         self.avoided.extend(refuser.map(|(_, peer)| (peer, now + RETRY_AFTER)));
     }
 
+    /// Moves the search on, once the peers that were asked have answered or timed out.
     pub(super) fn poll(&mut self, context: SearchContext<'_>, now: Time) -> SearchOutcome {
         let SearchContext { base, keys, taken } = context;
         if self.search.is_none() && self.has_settled && self.candidates.iter().any(|(at, _)| *at <= now) {
@@ -202,7 +217,7 @@ impl VirtualPeer {
                     search.full.replace(link).into_iter().for_each(|earlier| base.links.close(earlier, false, now));
                     verdict.children.into_iter().take(MAX_CHILDREN).collect()
                 }
-                // One that has a parent already gains nothing by crowding another.
+                // A virtual peer that has a parent already gains nothing by crowding another.
                 None if let Some(link) = search.full.filter(|_| self.parent.is_none()) => {
                     return search.choose(link, base);
                 }
@@ -244,7 +259,8 @@ impl Search {
         }
     }
 
-    /// The highest; then one with room; then the one with the fewest peers below it. The rest are let go.
+    /// Takes the best offer, and closes the rest. It prefers a peer that is not `taken`, then the highest, then one
+    /// with room, then the one with the fewest peers below it.
     fn best_offer(&mut self, taken: &[NodeId], base: &mut PeerCore, now: Time) -> Option<(LinkId, Verdict)> {
         self.offers.sort_by_key(|(link, verdict)| {
             let is_full = verdict.children.len() >= DEGREE;

@@ -11,7 +11,7 @@ use crate::mesh::labelling::Labelling;
 use crate::mesh::labelling::context;
 use crate::wire::mesh::{Signed, Term, Ticket};
 
-/// A ticket, and what goes with it.
+/// A publisher's own ticket, with what it needs to make capsules under it.
 pub(super) struct HeldTicket {
     pub(super) signed: Signed<Ticket>,
     pub(super) ticket: Ticket,
@@ -20,6 +20,7 @@ pub(super) struct HeldTicket {
     parameters: Arc<Parameters>,
 }
 
+/// A job that makes the capsule and routing tags for one cell in one term.
 pub struct CapsuleJob {
     pub(super) labelling: Arc<Labelling>,
     pub(super) held_ticket: Arc<HeldTicket>,
@@ -27,7 +28,8 @@ pub struct CapsuleJob {
     pub(super) cell: Cell,
 }
 
-/// It serves one lane, and its key is never stored, so no nonce can repeat.
+/// A new capsule, with its tags and the key inside it. It serves one substream, and its key is never stored, so no
+/// nonce can repeat.
 pub struct SealedCapsule {
     pub(super) job: CapsuleJob,
     pub(super) capsule: Capsule,

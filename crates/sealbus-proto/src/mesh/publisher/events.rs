@@ -1,4 +1,4 @@
-//! TODO
+//! Taking events into a mesh publisher's substreams, and getting capsules for them.
 
 use std::sync::Arc;
 
@@ -13,17 +13,18 @@ use crate::mesh::limits::MAX_SUBSTREAMS;
 use crate::publish::PublishError;
 use crate::wire::mesh::{Epoch, Term};
 
-/// Unless it was taken, the event comes back.
+/// The outcome of offering an event to a mesh publisher. Unless it was taken, the event comes back.
 pub enum Attempt {
     Taken,
-    /// For acknowledgements, a ticket, a module or the quota of capsules.
+    /// Try again later: the run waits for acknowledgements, a ticket, a module or its quota of capsules.
     MustWait(Event),
-    /// Run them, add what they make, and try again.
+    /// Run the jobs, pass the results to `add_capsule`, and try again.
     NeedsCapsules(Event, Vec<CapsuleJob>),
 }
 
 impl Source {
-    /// The caller checks [`PeerCore::check`] first. After an error the run goes on, without that event.
+    /// Offers an event to each view that may see it. Call [`PeerCore::check`] first. After an error the run goes on,
+    /// without that event.
     pub fn publish(&mut self, event: Event, now: Time) -> Result<Attempt, PublishError> {
         assert!(self.ended_at.is_none(), "a run that has ended takes no events");
         self.renew_period(now);
@@ -89,6 +90,7 @@ impl Source {
         Ok(Attempt::Taken)
     }
 
+    /// Takes the result of a [`CapsuleJob`].
     pub fn add_capsule(&mut self, sealed: SealedCapsule) {
         if self.spares.len() >= 2 * MAX_SUBSTREAMS {
             self.spares.clear();
@@ -96,12 +98,14 @@ impl Source {
         self.spares.insert((sealed.job.term, sealed.job.cell.clone()), sealed);
     }
 
-    /// Late in an epoch: a capsule for the next, so that its cells in use do not all stall at once.
+    /// Late in an epoch, returns a job for one of the next epoch's capsules, so that the cells in use do not all stall
+    /// at once.
     pub fn poll_preparation(&mut self, now: Time) -> Option<CapsuleJob> {
         let (period, member) = (self.period.as_ref().filter(|_| now < self.period_until)?, &self.base.member);
         let present = period.held_ticket.ticket.epoch;
         let (span, epoch) = (member.facts.span(present)?, Epoch { number: present.number + 1, ..present });
-        // From between a half and three quarters of the way, so that publishers do not all begin together.
+        // Preparation starts between a half and three quarters of the way through the epoch, so that publishers do not
+        // all begin together.
         let late = span.start + span.end.since(span.start) / 1024 * (512 + u32::from(member.id.as_bytes()[0]));
         let is_worth_it = now >= late && self.ended_at.is_none() && member.facts.settings.events_per_capsule != Some(1);
         let held_ticket = self.tickets.get(&epoch).filter(|_| is_worth_it)?.clone();

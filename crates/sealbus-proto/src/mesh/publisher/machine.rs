@@ -1,4 +1,4 @@
-//! TODO
+//! Beginning a mesh publisher, and its handling of snapshots, tickets, links and timers.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -27,7 +27,8 @@ use crate::wire::mesh::{Answer, Frame, Message, Strategy, Wish, publisher_nonce}
 use crate::wire::snapshot::{Expiry, Snapshot};
 
 impl Source {
-    /// `keys` must be random and new: they are the run's pseudonym.
+    /// Begins a run, if the snapshot allows it. `keys` must be random and new, since the run's pseudonym is made from
+    /// them.
     pub fn begin(
         introduction: Introduction,
         keys: &SigningKeys,
@@ -84,7 +85,7 @@ impl Machine for Source {
         &mut self.base
     }
 
-    /// Once this returns, no event is taken under an earlier key.
+    /// Applies a new snapshot. Once this returns, no event is taken under an earlier key.
     fn update(&mut self, snapshot: &Snapshot, now: Time) {
         let member = &mut self.base.member;
         let Some(rights) =

@@ -1,4 +1,7 @@
 //! One run of a publisher in a mesh.
+//!
+//! `state.rs` has the state, `events.rs` takes events from the application, and `machine.rs` handles the network and
+//! the key server.
 
 mod capsules;
 mod events;

@@ -1,4 +1,4 @@
-//! The lanes that a run has under one ticket and one set of view keys.
+//! Key periods: the stretches of a run in which its ticket and its view keys stay the same.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -18,9 +18,10 @@ use crate::publish::limits::max_content_bytes;
 use crate::wire::mesh::{Announcement, Message, Signed, Term};
 use crate::wire::snapshot::SealingView;
 
-/// Of the capsules in use, which every peer keeps.
+/// The most bytes of capsules in use, which every peer must keep.
 const MAX_CAPSULE_BYTES: usize = 16 << 20;
 
+/// The substreams that a run has under one ticket and one set of view keys.
 pub(super) struct KeyPeriod {
     pub(super) held_ticket: Arc<HeldTicket>,
     pub(super) policy: u64,
@@ -28,20 +29,23 @@ pub(super) struct KeyPeriod {
     pub(super) max_content_bytes: usize,
     pub(super) first_substream: u32,
     transforms: Transforms,
-    /// The rounds that came before it.
+    /// How many rounds came before the period.
     rounds_before: u64,
     substreams: Vec<OpenSubstream>,
-    /// For each view, the place of each cell's newest lane.
+    /// For each view, the index of each cell's newest substream.
     newest: Vec<HashMap<Cell, usize>>,
     capsule_bytes: usize,
+    /// The indexes of the substreams that have unsealed events.
     unsealed: Vec<usize>,
-    /// How many events each lane has had in this round.
+    /// How many events each substream has had in this round, by index.
     counts: BTreeMap<usize, u32>,
 }
 
+/// The writer of one substream, with its cipher and its unsealed events.
 struct OpenSubstream {
     substream: Arc<Substream>,
     cipher: ChunkCipher,
+    /// How many events it has sealed.
     sealed: u64,
     payload: Payload,
     order: CellOrder,
@@ -78,7 +82,7 @@ impl KeyPeriod {
         self.first_substream.saturating_add(self.substreams.len() as u32)
     }
 
-    /// Whether the next event might need more lanes than are left.
+    /// Whether the next event might need more substreams than are left, or the capsules are too large.
     pub(super) fn is_full(&self) -> bool {
         self.substreams.len() + self.views.len() > MAX_SUBSTREAMS || self.capsule_bytes > MAX_CAPSULE_BYTES
     }
@@ -91,7 +95,7 @@ impl KeyPeriod {
         }
     }
 
-    /// Each with its view's place.
+    /// The cells in use, each with its view's index.
     pub(super) fn cells(&self) -> Vec<(usize, Cell)> {
         let each =
             self.newest.iter().enumerate().flat_map(|(view, cells)| cells.keys().map(move |cell| (view, cell.clone())));
@@ -100,7 +104,7 @@ impl KeyPeriod {
         cells
     }
 
-    /// The lane for the cell's next event, unless that needs a new capsule.
+    /// The index of the substream for the cell's next event. `None` if that needs a new capsule.
     pub(super) fn substream_of(&self, view: usize, cell: &Cell, limit: Option<u64>) -> Option<usize> {
         let has_room = |substream: &OpenSubstream| {
             limit.is_none_or(|limit| substream.sealed + u64::from(substream.payload.count()) < limit)
@@ -108,6 +112,7 @@ impl KeyPeriod {
         self.newest[view].get(cell).copied().filter(|index| has_room(&self.substreams[*index]))
     }
 
+    /// Begins a substream under a new capsule, and returns its index.
     pub(super) fn add_substream(&mut self, view: usize, sealed: SealedCapsule, signer: &Signer) -> usize {
         let (SealedCapsule { job, capsule, tags, key }, HeldTicket { signed, ticket, context, .. }) =
             (sealed, &*self.held_ticket);
@@ -140,7 +145,7 @@ impl KeyPeriod {
         self.substreams.len() - 1
     }
 
-    /// Returns how many bytes it took, and how many the lane now has unsealed.
+    /// Adds an event to a substream. Returns how many bytes it took, and how many the substream now has unsealed.
     pub(super) fn push(&mut self, index: usize, event: &Event, seq: u64, round: u64) -> (usize, usize) {
         let substream = &mut self.substreams[index];
         let before = substream.payload.size();
@@ -159,7 +164,8 @@ impl KeyPeriod {
         self.unsealed.len()
     }
 
-    /// By rising lane, which says nothing of the order of the events.
+    /// Seals the waiting events into chunks. They are in the order of their substreams, which says nothing of the order
+    /// of the events.
     pub(super) fn seal(&mut self, batch: &BatchHeader) -> Vec<(Chunk, Arc<Substream>)> {
         self.unsealed.sort_unstable();
         let seal = |index: usize| {
@@ -178,7 +184,7 @@ impl KeyPeriod {
         self.unsealed.drain(..).map(seal).collect()
     }
 
-    /// The lanes of the round that ends, each with how many events it had.
+    /// Returns the substreams of the round that ends, each with how many events it had.
     pub(super) fn take_counts(&mut self) -> Vec<(Arc<Substream>, u32)> {
         let counts = std::mem::take(&mut self.counts);
         counts.into_iter().map(|(index, count)| (self.substreams[index].substream.clone(), count)).collect()

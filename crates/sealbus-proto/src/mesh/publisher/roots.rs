@@ -9,17 +9,18 @@ use crate::mesh::base::{DriverAction, PeerCore};
 use crate::mesh::links::{CloseReason, LinkId};
 use crate::wire::mesh::{Contact, Directory};
 
-/// Roots also dial publishers, so this is only for those that cannot.
+/// How often a publisher reads the directory. Roots also dial publishers, so this is only for those that cannot.
 const DIRECTORY_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// A publisher's links to the roots of the trees.
 #[derive(Default)]
 pub(super) struct RootLinks {
     /// Each link's peer, and whether that has answered.
     links: BTreeMap<LinkId, (Contact, bool)>,
-    /// How many times in a row each could not be reached.
+    /// How many times in a row each root could not be reached.
     failures: BTreeMap<NodeId, u32>,
-    /// `None` until the first directory.
+    /// When to ask for the directory again. `None` until the first has come.
     next_directory_at: Option<Time>,
 }
 
@@ -28,6 +29,7 @@ impl RootLinks {
         self.next_directory_at.is_some()
     }
 
+    /// Dials each root in the directory that has no link.
     pub(super) fn handle_directory(&mut self, directory: &Directory, base: &mut PeerCore, now: Time) {
         if directory.is_unsettled && !self.are_known() {
             base.downstream.await_unreached(now);

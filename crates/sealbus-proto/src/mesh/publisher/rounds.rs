@@ -20,25 +20,28 @@ use crate::wire::mesh::{Ledger, Message, Signed};
 
 /// Past this many unacknowledged bytes the publisher waits.
 const WINDOW_BYTES: usize = 8 << 20;
-/// A batch is spread over many chunks, so it is larger than a relay's.
+/// The amount of plaintext at which a batch is sealed. It is spread over many chunks, so it is larger than in relay
+/// mode.
 const BATCH_BYTES: usize = 3 * FULL_BATCH_BYTES;
-/// Each chunk costs several hashes, so a busy run waits longer for a batch that is spread over many lanes. An event
-/// after a pause never waits.
+/// What each further substream adds to the wait before a batch is sealed, since each chunk costs several hashes. An
+/// event after a pause never waits.
 const GAP_PER_SUBSTREAM: Duration = Duration::from_micros(150);
 const LONGEST_GAP: Duration = Duration::from_millis(15);
-/// A round with events ends at whichever comes first.
+/// A round with events ends at this size or after [`ROUND_TIME`], whichever comes first.
 const ROUND_BYTES: usize = 1 << 20;
 const ROUND_TIME: Duration = Duration::from_millis(100);
 
+/// The signer of a run's batches and ledgers, with the rounds that are not yet acknowledged.
 pub(super) struct Rounds {
-    /// That of the next batch. Its number is the open round's.
+    /// The header of the next batch. Its number is the open round's.
     pub(super) header: BatchHeader,
     pub(super) signer: Signer,
     signers: Signers,
     opened_at: Time,
     unsealed_bytes: usize,
+    /// The size of the open round's batches so far.
     open_bytes: usize,
-    /// Of each ended round that is not acknowledged: the events accepted by its end, and its bytes.
+    /// For each ended round that is not acknowledged: the events accepted by its end, and its bytes.
     unacknowledged: VecDeque<(u64, usize)>,
     unacknowledged_bytes: usize,
     pub(super) accepted: u64,
@@ -88,11 +91,13 @@ impl Rounds {
         self.unsealed_bytes > 0
     }
 
+    /// Whether the open round has any events.
     pub(super) fn has_open_events(&self) -> bool {
         self.unacknowledged.back().map_or(self.acknowledged, |(events, _)| *events) < self.accepted
     }
 
-    /// Counts an event that the period has taken. `longest` is the most that one of its lanes has unsealed.
+    /// Counts an event that the period has taken, and seals or ends the round if that is due. `longest` is the most
+    /// bytes that one of the event's substreams has unsealed.
     pub(super) fn accept(
         &mut self,
         bytes: usize,
@@ -113,7 +118,7 @@ impl Rounds {
         }
     }
 
-    /// Returns how long until there is more to do.
+    /// Seals a batch or ends the round if that is due, and returns how long until there is more to do.
     pub(super) fn poll(&mut self, period: &mut KeyPeriod, buffer: &mut ResendBuffer, now: Time) -> Duration {
         let gap =
             LONGEST_GAP.min(SIGNING_GAP + GAP_PER_SUBSTREAM * period.unsealed_substreams().saturating_sub(1) as u32);
@@ -128,6 +133,7 @@ impl Rounds {
         if self.has_unsealed() { wait } else { HEARTBEAT }
     }
 
+    /// Seals what is waiting, and signs the round's ledger.
     pub(super) fn end_round(&mut self, period: &mut KeyPeriod, is_last: bool, buffer: &mut ResendBuffer, now: Time) {
         self.seal(period, buffer, now);
         let (counts, sealed_at) = (period.take_counts(), now.max(self.header.sealed_at));
@@ -144,12 +150,13 @@ impl Rounds {
         let body =
             BufferedContent::Ledger { frame: Message::Ledger(Signed::new(&ledger, &self.signer)).encode(), sealed_at };
         buffer.push(self.item(counts.into_iter().map(|(substream, _)| substream).collect(), body, now));
-        // Counting something for each bounds the queue, should a stream that blocks be held up for long.
+        // Each round counts as at least 64 bytes, which bounds the queue if a stream that blocks is held up for long.
         self.unacknowledged_bytes += 64;
         self.unacknowledged.push_back((self.accepted, std::mem::take(&mut self.open_bytes) + 64));
         self.header.number += 1;
     }
 
+    /// Records that everyone has this many rounds.
     pub(super) fn acknowledge(&mut self, rounds: u64) {
         while self.header.number - (self.unacknowledged.len() as u64) < rounds
             && let Some((events, bytes)) = self.unacknowledged.pop_front()
@@ -158,7 +165,7 @@ impl Rounds {
         }
     }
 
-    /// One batch, unless copies of a large event for many views need several.
+    /// Seals the waiting events. They make one batch, unless copies of a large event for many views need several.
     fn seal(&mut self, period: &mut KeyPeriod, buffer: &mut ResendBuffer, now: Time) {
         if std::mem::take(&mut self.unsealed_bytes) > 0 {
             (self.header.sealed_at, self.header.policy) = (now.max(self.header.sealed_at), period.policy);

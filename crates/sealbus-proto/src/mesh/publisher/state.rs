@@ -1,4 +1,4 @@
-//! TODO
+//! The state of a mesh publisher, and what it reports about itself.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -19,22 +19,25 @@ use crate::wire::management::RunStage;
 use crate::wire::mesh::{Epoch, Nonce, Term};
 use crate::wire::snapshot::PublishRights;
 
+/// The state machine of one run of a publisher in a mesh.
 pub struct Source {
     pub(super) base: PeerCore,
+    /// The random value that, with the run's key, gives its nonce.
     pub(super) salt: Nonce,
     pub(super) library: Option<Arc<dyn Library>>,
     pub(super) rights: PublishRights,
     pub(super) transforms: Result<Transforms, Unusable>,
     pub(super) rate: Option<Rate>,
     pub(super) tickets: BTreeMap<Epoch, Arc<HeldTicket>>,
-    /// `None` until the first ticket.
+    /// The present key period. `None` until the first ticket.
     pub(super) period: Option<KeyPeriod>,
-    /// Until when the period may take events. It takes none once a snapshot has outdated it.
+    /// Until when the period may take events. It is `Time::MIN` once a snapshot has outdated the period.
     pub(super) period_until: Time,
-    /// Capsules that have yet to get a lane.
+    /// Capsules that have been made, and have no substream yet.
     pub(super) spares: HashMap<(Term, Cell), SealedCapsule>,
-    /// The cells that are to get capsules for the next epoch ahead of it.
+    /// The cells that are to get capsules for the next epoch ahead of it, each with its view's index.
     pub(super) busy_cells: Option<Vec<(usize, Cell)>>,
+    /// The limit on making capsules.
     pub(super) quota: RateLimiter,
     pub(super) rounds: Rounds,
     pub(super) roots: RootLinks,
@@ -61,7 +64,7 @@ impl Source {
         self.ended_at.is_none() && (self.stage == RunStage::Starting || now >= self.period_until)
     }
 
-    /// If not, `publish` would only say to wait.
+    /// Whether it is worth calling `publish`. If not, that would only say to wait.
     pub fn may_take_events(&self) -> bool {
         let is_refusing = self.unusable_module().is_some_and(|unusable| unusable.obstacle != Obstacle::Awaited);
         is_refusing || (self.period_until > Time::MIN && self.rounds.has_room())
@@ -75,7 +78,7 @@ impl Source {
         self.rounds.accepted
     }
 
-    /// Every subscriber that is keeping up has this many, or has been told of a gap.
+    /// How many events every subscriber that is keeping up has, or has been told are a gap.
     pub fn acknowledged_events(&self) -> u64 {
         self.rounds.acknowledged
     }
@@ -97,6 +100,7 @@ impl Source {
         self.tally.values().cloned().collect()
     }
 
+    /// Begins a new key period, if the present one has expired, is outdated or is full.
     pub(super) fn renew_period(&mut self, now: Time) {
         if now < self.period_until && self.period.as_ref().is_some_and(|period| !period.is_full()) {
             return;

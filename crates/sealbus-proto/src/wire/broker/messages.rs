@@ -1,4 +1,4 @@
-//! TODO
+//! The messages between a broker and a subscriber.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,74 +13,88 @@ use crate::wire::data::RelayError;
 use crate::wire::notice::Notice;
 use crate::wire::{self, BadMessage};
 
-/// Filters of one subscription, and the bytes of their text.
+/// The most filters that one subscription may have.
 pub const MAX_FILTERS: usize = 1024;
+/// The most bytes of text in all of one subscription's filters.
 pub const MAX_FILTERS_BYTES: usize = 64 << 10;
-/// That one member has open on one stream.
+/// The most subscriptions that one member may have open on one stream.
 pub const MAX_SUBSCRIPTIONS: usize = 256;
-/// An opening, or a place's worth of progress. Either may name every run that a place remembers.
+/// The largest opening or progress message. Either may name every run that a [`Place`] remembers.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// The largest [`Change`] message.
 pub const MAX_CHANGE_BYTES: usize = 2 * MAX_FILTERS_BYTES;
 
-/// A subscriber's first message.
+/// A subscriber's first message to a broker: where to start, and which events it wants.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Opening {
     pub place: Place,
-    /// An event is wanted if any matches, or if there are none. The subscriber numbers them.
+    /// The filters, numbered by the subscriber. An event is wanted if any matches, or if there are none.
     pub filters: BTreeMap<u32, Filter>,
+    /// A lower rate to thin the stream to. `None` for every event.
     pub rate: Option<Rate>,
+    /// Whether to go on past what is stored now.
     pub follow: bool,
-    /// As the subscriber knows it, so that a broker which is kept from hearing of a shape serves nobody.
+    /// The stream's shape as the subscriber knows it. A broker whose host hides a new shape from it sees the mismatch,
+    /// and serves nobody.
     pub shape: Option<Shape>,
 }
 
-/// A subscriber's later messages. Each adds, replaces or with `None` deletes some filters, all at once.
+/// A subscriber's request to add, replace or delete some of its filters, all at once.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Change {
+    /// The number that [`ControlMessage::Applied`] repeats.
     pub request: u64,
+    /// The new filter for each number. `None` deletes it.
     pub filters: BTreeMap<u32, Option<Filter>>,
 }
 
+/// A message from a broker to a subscriber.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ToSubscriber {
     Event(DeliveredEvent),
     Control(ControlMessage),
 }
 
+/// An event that a broker has opened, cut down to the subscriber's grant, and matched.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeliveredEvent {
     pub publisher: Arc<str>,
     pub run: RunId,
-    /// The batch's number, and how many of its events this reader was granted before this one. It tells a repeat.
+    /// The batch's number, and how many of its events this reader was granted before this one. The subscriber
+    /// recognises a repeat by it.
     pub order: (u64, u32),
     pub numbering: Numbering,
     pub event: Event,
 }
 
-/// How an event is numbered for its reader.
+/// The way in which a broker numbers an event for its reader.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Numbering {
-    /// Its number in the run, for a reader who is granted everything.
+    /// The event's sequence number in its run, for a reader who is granted everything.
     Whole(u64),
-    /// Only by its order in this view, since the run's number would count what is hidden.
+    /// No number but the event's order in this view, since the run's number would count hidden events.
     InView(ViewId),
 }
 
+/// A message from a broker to a subscriber that is not an event.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ControlMessage {
+    /// The subscription has begun. With `has_earlier`, the log holds events from before its start.
     Subscribed {
         has_earlier: bool,
     },
     Notice(#[serde(with = "crate::wire::notice::NoticeDef")] Notice),
-    /// It comes before any of that batch's events.
+    /// A batch had events in a withdrawn view. This comes before any of that batch's events.
     Withdrawn(WithdrawnBatch),
-    /// All that it covers has been sent before it.
+    /// An update to the subscriber's saved place. All that it covers has been sent before it.
     Progress(Progress),
+    /// All that was stored when the subscription began has been sent.
     CaughtUp,
+    /// The [`Change`] with this number is in effect.
     Applied {
         request: u64,
     },
-    /// For a subscription that does not follow.
+    /// A subscription that does not follow has been sent everything.
     End,
     Refused(RelayError),
 }
@@ -90,9 +104,10 @@ pub enum ControlMessage {
 pub struct WithdrawnBatch {
     pub run: RunId,
     pub view: ViewId,
-    /// The order of its last event in that view.
+    /// The order, as in [`DeliveredEvent`], of the batch's last event in that view.
     pub last: (u64, u32),
-    /// The policy version of the narrowing, if the subscriber has lost something unless it has had them.
+    /// The policy version of the narrowing, if these events are a loss to a subscriber that has not had them. `None` if
+    /// they are not owed.
     pub lost_to: Option<u64>,
 }
 

@@ -1,4 +1,4 @@
-//! Broker mode: what a broker is told to do, and what it and a subscriber say to each other.
+//! Broker mode: the policy that a broker enforces, and the messages between a broker and a subscriber.
 
 mod messages;
 mod mode;

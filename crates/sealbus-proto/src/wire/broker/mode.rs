@@ -1,27 +1,29 @@
-//! TODO
+//! What members are told about a stream in broker mode.
 
 use sealbus_model::{Domain, NodeId, NodeName, Shape, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::attest::Platform;
 
-/// What everyone on a stream in broker mode knows of it.
+/// The settings of a stream in broker mode, which everyone on the stream knows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerMode {
+    /// The fixed rate and size of frames to subscribers, which hides their traffic. `None` if traffic is not shaped.
     pub shape: Option<Shape>,
-    /// An event with no shares stays in its domain.
+    /// Whether an event leaves its domain only for those whom its shares name. One with no shares then stays.
     pub shares_per_event: bool,
 }
 
-/// How a member reaches a stream in broker mode.
+/// The broker that serves a stream, as one member reaches it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Served {
     /// The process that holds the log. A member of another domain dials one of its own, which dials this one.
     pub origin: NodeId,
-    /// When the attestation of the broker that it dials ends.
+    /// When the attestation of the broker that the member dials ends.
     pub until: Time,
 }
 
+/// The reason why no broker serves a stream to a member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Unserved {
     #[error("{0} has no attested broker; one must join with an invite of --kind broker, and run")]

@@ -1,4 +1,6 @@
-//! TODO
+//! The saved position of a broker's subscriber, and the updates to it. `broker/place.rs` has the logic.
+//!
+//! The subscriber keeps its position and the broker keeps nothing, so the broker's host has nothing to roll back.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,24 +11,29 @@ use serde::{Deserialize, Serialize};
 use crate::wire::data::Bookmark;
 use crate::wire::position::{InitialAccess, Position};
 
+/// A subscriber's saved position in a brokered stream, with its place in each run encrypted by the broker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
-    /// It has no runs.
+    /// The part that is in clear. Its own table of runs is empty.
     pub(crate) position: Position,
     pub(crate) runs: BTreeMap<RunId, SealedRun>,
 }
 
-/// When the run was last heard from, and its publisher and position.
+/// One run's entry in a [`Place`]: when its last batch was sealed, and its encrypted publisher and position.
 pub(crate) type SealedRun = (Time, Bytes);
 
-/// How a place has moved on.
+/// An update from the broker to a [`Place`], which holds what has changed since the last one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,
-    /// Only when it is for one subscriber.
+    /// The subscriber's access when it began. `None` in an update that goes to all live subscribers.
     pub(crate) access: Option<InitialAccess>,
+    /// Additions to the position's `reported_absent`.
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
+    /// The runs that have moved on.
     pub(crate) runs: Vec<(RunId, SealedRun)>,
+    /// When the broker made the update.
     pub(crate) as_of: Time,
+    /// Runs that were last heard from up to this time are to be forgotten.
     pub(crate) forget_through: Time,
 }

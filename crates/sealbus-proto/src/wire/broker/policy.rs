@@ -1,4 +1,4 @@
-//! TODO
+//! The part of a provisioning bundle that tells a broker whom to serve, and with what.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::snapshot::{AccessInterval, StreamFacts, WithdrawnInterval};
 
-/// The part of a charter that only a broker has.
+/// The streams that one broker serves. It appears only inside a provisioning bundle.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerAssignment {
     pub attested_until: Time,
@@ -18,41 +18,48 @@ pub struct BrokerAssignment {
     pub transits: Vec<Transit>,
 }
 
-/// Who may read what, of one of this domain's streams.
+/// The access policy that a broker enforces on one of its own domain's streams.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerPolicy {
     pub stream: StreamFacts,
     pub views: BTreeMap<ViewId, View>,
     pub readers: BTreeMap<NodeId, Arc<Reader>>,
-    /// For each member of another domain, the one broker process there that may speak for it.
+    /// For each member of another domain, the one broker process there that may subscribe on its behalf.
     pub proxies: BTreeMap<NodeId, NodeId>,
     pub pseudonym_keys: PseudonymKeys,
-    /// Seals the positions that subscribers keep, which would show how many events they were not sent.
+    /// The key that seals the positions which subscribers keep. In clear, a position would show how many events the
+    /// subscriber was not sent.
     pub place_key: Secret,
 }
 
+/// One member's read rights, as a broker knows them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reader {
     #[serde(rename = "holds")]
     pub intervals: Vec<AccessInterval>,
     pub withdrawn: Vec<WithdrawnInterval>,
+    /// The policy version since which the member has held some grant without a break.
     pub granted_since: u64,
+    /// When the rights expire. `None` if they do not.
     pub until: Option<Time>,
-    /// For a member of another domain: what an event's shares may name it by.
+    /// The name and roles by which an event's shares may name the member. `None` for a member of the broker's own
+    /// domain.
     pub foreign: Option<(NodeName, BTreeSet<RoleName>)>,
 }
 
-/// Another domain's stream, which this broker fetches for its own domain's members and for nobody else.
+/// A stream of another domain, which this broker fetches for its own domain's members and for nobody else.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transit {
     pub stream: StreamId,
+    /// The broker process in the owner's domain that holds the log.
     pub origin: NodeId,
     pub shape: Option<Shape>,
     pub members: BTreeSet<NodeId>,
 }
 
 impl Reader {
-    /// Holds overlap only where history was granted later, and the full view then has the least number.
+    /// The view that the member reads under this policy version. Intervals overlap only where history was granted
+    /// later, and the full view then wins, since it has the least number.
     pub(crate) fn view_at(&self, policy: u64) -> Option<ViewId> {
         self.intervals.iter().filter(|interval| interval.covers(policy)).map(|interval| interval.view).min()
     }

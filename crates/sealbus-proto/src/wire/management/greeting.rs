@@ -1,4 +1,4 @@
-//! TODO
+//! The start of a management connection: the greeting, the reasons for refusing it, and the messages of a join.
 
 use sealbus_crypto::exchange::Share;
 use sealbus_model::NodeId;
@@ -9,7 +9,8 @@ use crate::wire::enrol::NodeKeys;
 const MAGIC: &[u8; 3] = b"SBM";
 const VERSION: u8 = 2;
 
-/// What a node sends in clear before the handshake, to say which pad keys it. It is also the Noise prologue.
+/// The bytes that a node sends in clear before the handshake, to say which pad keys it. They are also the Noise
+/// prologue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Greeting {
     pub purpose: Purpose,
@@ -17,13 +18,14 @@ pub struct Greeting {
     pub generation: u32,
 }
 
+/// The reason for a management connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// Keyed by the pad in an invite.
+    /// To enrol. The pad in an invite keys the handshake.
     Join = 0,
-    /// Keyed by the pad that joining made.
+    /// To run the management link. The pad that joining made keys the handshake.
     Link = 1,
-    /// No handshake follows, but a pad conversation.
+    /// To run a pad exchange, which has no handshake.
     Pad = 2,
 }
 
@@ -49,7 +51,8 @@ impl Greeting {
     }
 }
 
-/// Why an authority will not talk. It is sent in clear, as one byte, so it may explain but must change no state.
+/// The reason why an authority refuses a connection. It is sent in clear, as one byte, so a node may show it but must
+/// change no state because of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum HandshakeError {
     #[error("the authority there does not know this node or its pad")]
@@ -67,7 +70,7 @@ pub enum HandshakeError {
 }
 
 impl HandshakeError {
-    /// `None` for zero, which means "go on".
+    /// Decodes the authority's first byte. `None` for zero, which means "go on".
     pub fn from_byte(byte: u8) -> Option<Self> {
         let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled];
         (byte != 0).then(|| known.into_iter().find(|error| *error as u8 == byte).unwrap_or(Self::Version))
@@ -77,10 +80,12 @@ impl HandshakeError {
 /// The one message that a joining node sends.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JoinRequest {
+    /// The node's half of the key exchange whose result is mixed into the pad.
     pub share: Share,
     pub keys: NodeKeys,
 }
 
+/// The authority's answer to a [`JoinRequest`], with its half of the key exchange.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JoinReply {
     pub share: Share,

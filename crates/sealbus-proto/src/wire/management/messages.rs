@@ -1,4 +1,4 @@
-//! TODO
+//! The messages on an established management link.
 
 use std::sync::Arc;
 
@@ -17,13 +17,14 @@ use crate::wire::snapshot::{RunEnd, Snapshot};
 
 /// The least time between two alarms about one fault. A repeat sooner than this is neither sent nor recorded.
 pub const ALARM_INTERVAL: std::time::Duration = std::time::Duration::from_secs(60);
-/// Bytes in one message.
+/// The largest message in either direction.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
-/// At one node, each of another life.
+/// The most recovery copies that one node holds. Each is of a different incarnation of the authority.
 pub const MAX_RECOVERY_COPIES: usize = 4;
-/// A module travels in pieces, so that snapshots can pass between them on a slow link.
+/// The size of the pieces in which a module travels, so that snapshots can pass between them on a slow link.
 pub const MODULE_PIECE_BYTES: usize = 32 << 10;
 
+/// A message from a node to its authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToAuthority {
     /// Asks for a snapshot, which renews the lease. The answer repeats `request`.
@@ -53,53 +54,60 @@ pub enum ToAuthority {
         name: Digest,
         key: Bytes,
     },
+    /// Reports a module that has misbehaved on this node.
     Alarm {
         module: String,
         misbehaviour: Misbehaviour,
     },
-    /// From a child authority or a peer.
+    /// From a child authority or a peer: its latest federation update.
     #[serde(rename = "Bulletin")]
     FederationUpdate(Arc<FederationUpdate>),
     /// From a broker: asks for a nonce, which a snapshot then brings.
     Challenge {
         token: FixedBytes<16>,
     },
-    /// From a broker. A trusted one has no evidence.
+    /// From a broker: its answer to a challenge. A trusted broker has no evidence.
     Attest {
         claim: Arc<Claim>,
         evidence: Option<Evidence>,
     },
+    /// From a mesh peer: a request to the key server.
     Mesh(Question),
-    /// Answers `Recall`, once for each that the node has.
+    /// An answer to `Recall`. The node sends one for each recovery copy that it holds.
     #[serde(rename = "Keepsake")]
     RecoveryCopy(Sealed),
-    /// Since the last such message. It comes before each `Refresh`, and in answer to `Tally`.
+    /// The node's traffic since the last such message. It comes before each `Refresh`, and in answer to `Tally`.
     Traffic(Vec<Traffic>),
 }
 
+/// A message from an authority to a node.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum FromAuthority {
+    /// The node's rights, keys and routes. `answers` is the number of the `Refresh` that asked for them, if one did.
     Snapshot {
         snapshot: Arc<Snapshot>,
         answers: Option<u64>,
     },
+    /// Part of the module parcel that `Fetch` asked for.
     ModulePiece {
         hash: Digest,
         offset: u64,
         piece: Bytes,
         is_last: bool,
     },
-    /// The last message under this generation's key. The node is to begin a pad conversation.
+    /// Tells the node to begin a pad exchange. It is the last message under this generation's key.
     Switch,
     Mesh(Answer),
-    /// To save in place of any earlier one of the same life. Each restore of the authority begins a life, at that time.
+    /// A recovery copy for the node to save, in place of any earlier one of the same incarnation. Each restore of the
+    /// authority begins an incarnation, which is named by the time of the restore.
     Keep {
         #[serde(rename = "life")]
         incarnation: Time,
         #[serde(rename = "keepsake")]
         recovery_copy: Sealed,
     },
-    /// From a restored authority: asks for those.
+    /// From a restored authority: asks for the recovery copies that the node holds.
     Recall,
+    /// Asks for the node's `Traffic`.
     Tally,
 }

@@ -1,4 +1,4 @@
-//! The management link, between a node and its authority.
+//! The messages of the management link, between a node and its authority.
 
 mod greeting;
 mod messages;

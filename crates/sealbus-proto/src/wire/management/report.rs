@@ -1,4 +1,4 @@
-//! TODO
+//! What a node tells its authority about its own activity.
 
 use std::time::Duration;
 
@@ -9,22 +9,23 @@ use serde::{Deserialize, Serialize};
 use crate::wire::mesh::PeerReport;
 use crate::wire::routing::{Duty, Need};
 
-/// Publishers, and subscriptions, that one process reports.
+/// The most publishers, and the most subscriptions, that one process reports.
 pub const MAX_REPORTED: usize = 1024;
 
-/// What one process has done on one stream.
+/// The counts of one process's events on one stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     pub stream: StreamId,
     pub published: Count,
     pub delivered: Count,
-    /// Notices of loss.
+    /// How many notices of loss it gave.
     pub losses: Count,
-    /// Zero if it has not been measured.
+    /// The latency of delivery. Zero if it has not been measured.
     pub latency_micros: Count,
 }
 
-/// It has one length whatever its value, which the link would otherwise show of a shaped subscription.
+/// A number whose encoding has a fixed length. A varying length would leak a shaped subscription's traffic on the
+/// management link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Count(FixedBytes<8>);
@@ -39,45 +40,52 @@ impl Count {
     }
 }
 
-/// What one process is really doing.
+/// The present state of one process: its snapshot, publishers, subscriptions and links.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// The snapshot that everything in the process has put into effect.
+    /// The revision of the snapshot that everything in the process has put into effect.
     pub revision: u64,
     pub publishing: Vec<RunReport>,
     pub subscribing: Vec<SubscriptionReport>,
-    /// From a relay that is running.
+    /// A running relay's links to its neighbours. `None` from any other process.
     pub links: Option<Vec<LinkReport>>,
+    /// The process's mesh peers.
     pub peers: Vec<PeerReport>,
 }
 
+/// The state of a relay's link to one neighbour.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LinkReport {
     pub neighbour: NodeId,
     pub is_down: bool,
     pub round_trip: Option<Duration>,
-    /// Of streams, to that neighbour, since the relay started.
+    /// The bytes of stream data sent to that neighbour since the relay started.
     pub bytes_sent: u64,
 }
 
-/// One route, as its subscriber has found it.
+/// The health of one route, as its subscriber measures it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathReport {
     pub relays: Vec<NodeName>,
     pub duty: Duty,
-    /// `None` while it is not being read.
+    /// Whether the route is connected. `None` while it is not being read.
     pub is_up: Option<bool>,
+    /// Whether it has brought a batch that was malformed or failed its checks.
     pub has_lied: bool,
+    /// How many batches it has brought.
     pub batches: u64,
+    /// How many batches it should have brought.
     pub batches_due: u64,
-    /// From sealing to arrival, so it includes the difference between two clocks.
+    /// The mean time from sealing to arrival, which includes the difference between two clocks. `None` until it is
+    /// measured.
     pub latency: Option<Duration>,
 }
 
+/// The state of one subscription.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SubscriptionReport {
     pub stream: StreamId,
-    /// The newest under which it has accepted a batch.
+    /// The newest stack under which it has accepted a batch. `None` before the first batch.
     pub stack: Option<Stack>,
     /// The view and key version of that batch.
     #[serde(default)]
@@ -88,28 +96,30 @@ pub struct SubscriptionReport {
     pub foreign_messages: u64,
 }
 
+/// The state of one run of a publisher.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunReport {
     pub stream: StreamId,
     pub run: RunId,
     pub began_at: Time,
+    /// The policy version under which the run is sealing.
     pub policy: u64,
     pub stack: Stack,
     pub key_versions: Vec<(ViewId, u32)>,
-    /// How many opaque events each view's field list has kept from it.
+    /// For each view, how many opaque events its field list has kept out.
     pub withheld: Vec<(ViewId, u64)>,
     pub stage: RunStage,
 }
 
+/// The stage that a run has reached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RunStage {
     /// No relay has acknowledged any of it.
     Starting,
+    /// Some of it has been acknowledged, and its end has not.
     Live,
     /// Its signed end has been acknowledged.
-    Finished {
-        end_sealed_at: Time,
-    },
+    Finished { end_sealed_at: Time },
 }
 
 impl RunStage {

@@ -1,4 +1,4 @@
-//! TODO
+//! The pseudonyms and addresses by which peers know each other.
 
 use sealbus_crypto::digest;
 use sealbus_crypto::mesh::Verifier;
@@ -7,21 +7,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::{self, is_address};
 
-/// Chosen by a process, and told only to its authority.
+/// A random value from which a peer's pseudonym is made. A process chooses it, and tells only its authority.
 pub type Nonce = FixedBytes<16>;
 
-/// The pseudonym of one publisher or subscription, and a publisher's run too. No other member can bring it about.
+/// The pseudonym of one publisher or subscription, which is also a publisher's run id. No other member can get the same
+/// one.
 pub fn peer_id(member: NodeId, nonce: &Nonce) -> NodeId {
     let hash = digest(&[b"sealbus/v1/mesh/peer", member.as_bytes(), &nonce.0]);
     NodeId::from_bytes(*hash.0.first_chunk().expect("a digest has 32 bytes"))
 }
 
-/// A publisher's nonce commits to its key, so that it cannot show peers two keys for one run.
+/// The nonce of a publisher. It commits to the publisher's key, so that the publisher cannot show peers two keys for
+/// one run.
 pub fn publisher_nonce(salt: &Nonce, key: &Verifier) -> Nonce {
     let hash = digest(&[b"sealbus/v1/mesh/publisher", &salt.0, &wire::encode(key)]);
     FixedBytes(*hash.0.first_chunk().expect("a digest has 32 bytes"))
 }
 
+/// A peer's pseudonym, and where to dial it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
     pub id: NodeId,

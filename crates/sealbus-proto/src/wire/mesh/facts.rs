@@ -1,4 +1,4 @@
-//! TODO
+//! The settings and public keys of a mesh, and its division of time into epochs.
 
 use std::fmt;
 use std::ops::Range;
@@ -15,15 +15,19 @@ use crate::wire::snapshot::AccessInterval;
 /// How long after its epoch something is still accepted, since it may have been resent.
 pub const GRACE: Duration = Duration::from_secs(60);
 
+/// The settings that a stream's owner chooses for its mesh.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MeshSettings {
+    /// The index: the attributes by which events are routed and keys are restricted.
     pub schema: Schema,
+    /// The length of an epoch.
     pub epoch: Duration,
     pub strategy: Strategy,
-    /// `None` for as many as a cell has in an epoch.
+    /// The most events under one capsule. `None` for as many as a cell has in an epoch.
     pub events_per_capsule: Option<u64>,
 }
 
+/// The way in which a parent chooses what to send its children.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Strategy {
     /// A peer sends what matches its own credential to all its children.
@@ -41,31 +45,36 @@ impl fmt::Display for Strategy {
     }
 }
 
+/// The public state of a mesh, which every peer has in its snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MeshFacts {
     pub settings: MeshSettings,
-    /// Oldest first. Those before the last serve publishers that have not heard of it.
+    /// The generations in use, oldest first. Those before the last serve publishers that have not heard of it.
     pub generations: Vec<Generation>,
-    /// The deny list: the secrets behind the marks of rights that have ended.
+    /// The deny list: the secrets behind the marks of rights that have ended. See `mark`.
     pub denied: Vec<Secret>,
 }
 
+/// The public half of one of the key server's master keys. Rotation makes a new one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generation {
     pub number: u32,
     pub epoch: Duration,
     pub parameters: PublishedParameters,
+    /// The key that checks the key server's signatures.
     pub verifier: Verifier,
 }
 
+/// One period of time, for which the key server issues a set of keys.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch {
     pub generation: u32,
-    /// Counted from 1970.
+    /// How many epochs of this length have passed since 1970.
     pub number: u64,
 }
 
-/// The label that every capsule and every subscription key has.
+/// The scope of a capsule or a subscription key: one epoch, and one version of one view's key. A key opens only
+/// capsules of its own term.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Term {
     pub epoch: Epoch,
@@ -78,12 +87,13 @@ impl MeshFacts {
         self.generations.iter().find(|generation| generation.number == number)
     }
 
-    /// The present epoch and the next, which a peer keeps keys for.
+    /// The present epoch and the next, for which a peer keeps keys.
     pub fn epochs_at(&self, now: Time) -> Vec<Epoch> {
         let present = self.generations.last().map(|generation| generation.epoch_at(now));
         present.into_iter().flat_map(|epoch| [epoch, Epoch { number: epoch.number + 1, ..epoch }]).collect()
     }
 
+    /// The start and end of an epoch. `None` if its generation is unknown.
     pub fn span(&self, epoch: Epoch) -> Option<Range<Time>> {
         Some(self.generation(epoch.generation)?.span(epoch.number))
     }
@@ -101,11 +111,12 @@ impl Generation {
     }
 }
 
-/// What a reader's grants came to during one of its holds.
+/// The events that a reader's grants covered during one of its access intervals.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entitlement {
     #[serde(rename = "hold")]
     pub interval: AccessInterval,
     pub granted: View,
+    /// When the interval ended. `None` while it lasts.
     pub closed_at: Option<Time>,
 }

@@ -1,4 +1,4 @@
-//! Between a peer and its key server, on the management link.
+//! The messages between a peer and its key server, on the management link.
 
 use std::sync::Arc;
 
@@ -12,19 +12,20 @@ use serde::{Deserialize, Serialize};
 
 use super::{Contact, Epoch, Nonce, Pass, PeerReport, Signed, Term, Ticket, Token};
 
-/// Questions are numbered by each peer, and an answer repeats the number.
+/// A peer's request to the key server. Each peer numbers its requests, and an answer repeats the number.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
     Keys(Arc<KeyRequest>),
-    /// For a peer that is in its process's report.
+    /// Asks for the directory. The peer must be in its process's report.
     Directory {
         nonce: Nonce,
         number: u64,
     },
-    /// What this member's other processes have reported.
+    /// Asks for what this member's other processes have reported.
     OwnPeers,
 }
 
+/// A peer's request for a pass, a certificate, and the tickets or keys that it lacks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyRequest {
     pub nonce: Nonce,
@@ -35,18 +36,17 @@ pub struct KeyRequest {
     pub wish: Wish,
 }
 
+/// The tickets or keys that a [`KeyRequest`] asks for.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wish {
-    Tickets {
-        key: Verifier,
-        /// With the key, it gives the nonce.
-        salt: Nonce,
-        epochs: Vec<Epoch>,
-    },
-    /// Seat keys for each credential in each of `epochs`, and subscription keys for each term.
+    /// From a publisher: a ticket for each epoch. `key` and `salt` together give its nonce.
+    Tickets { key: Verifier, salt: Nonce, epochs: Vec<Epoch> },
+    /// From a subscriber: virtual peer keys for each credential in each of `epochs`, and subscription keys for each
+    /// term.
     Keys { credentials: Vec<Credential>, epochs: Vec<Epoch>, terms: Vec<Term> },
 }
 
+/// The key server's reply to a [`Question`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Answer {
     Keys { nonce: Nonce, number: u64, issue: Result<Arc<Issue>, KeyRefusal> },
@@ -54,6 +54,7 @@ pub enum Answer {
     OwnPeers(Vec<PeerReport>),
 }
 
+/// The reason why the key server refused a [`KeyRequest`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum KeyRefusal {
     #[error("its grants do not allow what it asked for")]
@@ -62,46 +63,55 @@ pub enum KeyRefusal {
     TooLarge,
 }
 
-/// What was asked for, without any epoch or term that is too old, too far ahead or not the member's.
+/// The keys and claims that answer a [`KeyRequest`]. It leaves out any epoch or term that is too old, too far ahead or
+/// not the member's.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Issue {
     pub pass: Signed<Pass>,
-    /// It names the peer, and not the member.
+    /// The certificate for the peer's links. It names the peer's pseudonym, and not the member.
     pub certificate: Certificate,
     pub tickets: Vec<IssuedTicket>,
+    /// For each epoch, the keys of each credential, in the order of the request.
     #[serde(rename = "seats")]
     pub virtual_peers: Vec<(Epoch, Vec<VirtualPeerKeys>)>,
     pub keys: Vec<(Term, Vec<SubscriptionKey>)>,
 }
 
+/// A ticket as its publisher receives it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct IssuedTicket {
     pub ticket: Signed<Ticket>,
-    /// What the ticket commits to.
+    /// The publisher's grants, salted and padded. The ticket commits to these bytes.
     pub advertisement: Bytes,
 }
 
-/// For one credential in one epoch.
+/// The keys of one credential in one epoch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct VirtualPeerKeys {
-    /// `None` for a root, which matches everything.
+    /// The key that tests whether a capsule matches the credential. `None` for a root credential, which matches
+    /// everything.
     pub route: Option<NodeKey>,
+    /// The key that tests whether this credential covers a joiner's.
     pub join: NodeKey,
+    /// The token with which to ask other peers for a place.
     pub token: Signed<Token>,
+    /// The secret in the token, which only a peer that covers the credential can recover.
     pub token_secret: Secret,
 }
 
+/// The key server's list of a mesh's publishers, and of the ways into each tree.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Directory {
-    /// Some subscribers may be missing from it for a few seconds, as after the loss of a root.
+    /// Whether some subscribers may be missing from it for a few seconds, as after the loss of a root.
     pub is_unsettled: bool,
     pub publishers: Vec<Contact>,
     pub trees: Vec<Tree>,
 }
 
+/// The directory's entry for one attribute's tree.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tree {
     pub roots: Vec<Contact>,
-    /// Picked at random, for a join to begin at.
+    /// A peer picked at random, for a join to begin at. `None` if there is none to offer.
     pub entry: Option<Contact>,
 }

@@ -1,4 +1,6 @@
-//! The mesh: what its members are told in snapshots, what they ask of the key server, and what they send each other.
+//! The messages of a mesh: its settings in snapshots, requests to the key server, and frames between peers.
+//!
+//! The *key server* is the stream's authority. docs/mesh.md explains the design.
 
 mod contact;
 mod facts;

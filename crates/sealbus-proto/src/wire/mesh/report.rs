@@ -1,39 +1,41 @@
-//! TODO
+//! What a peer tells its authority about itself.
 
 use sealbus_model::{Action, NodeId, StreamId};
 use serde::{Deserialize, Serialize};
 
 use super::contact::Nonce;
 
-/// One publisher or subscription. The directory is made of these.
+/// The state of one publisher or subscription in a mesh. The directory is made from these.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerReport {
     pub stream: StreamId,
     pub nonce: Nonce,
     pub address: String,
     pub action: Action,
-    /// Its virtual peers that have found their places.
+    /// Its virtual peers that have joined their trees.
     #[serde(rename = "seats")]
     pub virtual_peers: Vec<VirtualPeerReport>,
     pub children: u32,
     pub counters: Counters,
 }
 
+/// The place of one virtual peer in its tree.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VirtualPeerReport {
     pub tree: u8,
-    /// `None` for a root, which publishers send to.
+    /// The parent's pseudonym. `None` for a root, which publishers send to.
     pub parent: Option<NodeId>,
-    /// A root's is 1.
+    /// The level in the tree, which is 1 for a root.
     pub depth: u32,
     pub children: u32,
 }
 
+/// The running totals of one peer.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
-    /// Sealed, by a publisher; or by all publishers, as far as a subscriber has been told.
+    /// Events sealed: by this publisher, or by all publishers as far as this subscriber has been told.
     pub events: u64,
-    /// Those among them that were the first under their capsule.
+    /// Those events that were the first under their capsule.
     pub capsules: u64,
     /// Events that matched one of its credentials.
     pub received: u64,
@@ -43,7 +45,7 @@ pub struct Counters {
     pub forwarded: u64,
     /// Frames that were forged, malformed, expired, denied or over a quota.
     pub rejected: u64,
-    /// For routing and joining.
+    /// Pairings computed for routing and joining.
     pub pairings: u64,
     /// Parents that it lost or left.
     pub repairs: u64,

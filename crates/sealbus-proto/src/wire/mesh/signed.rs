@@ -1,4 +1,4 @@
-//! Signed statements, and those that the key server makes.
+//! Signed statements, and the passes, tickets and tokens that the key server signs.
 
 use std::marker::PhantomData;
 
@@ -13,10 +13,13 @@ use serde::{Deserialize, Serialize};
 use super::{Contact, Epoch, MeshFacts};
 use crate::wire;
 
+/// A type that can be signed.
 pub trait Statement: Serialize + DeserializeOwned {
+    /// The label that keeps its signatures apart from those of other types.
     const PURPOSE: &str;
 }
 
+/// An encoded statement with its signature, which may not have been verified.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct Signed<T> {
@@ -32,7 +35,8 @@ impl<T: Statement> Signed<T> {
         Self { signature: signer.sign(T::PURPOSE, &body), body, of: PhantomData }
     }
 
-    /// Good only for finding the key to check it with, and for dropping it early.
+    /// Decodes the statement without checking the signature. Use it only to find the key to check with, or to drop it
+    /// early.
     pub fn unverified(&self) -> Option<T> {
         wire::decode(&self.body).ok()
     }
@@ -42,32 +46,36 @@ impl<T: Statement> Signed<T> {
     }
 }
 
-/// What the key server says of one peer. It names no member.
+/// The key server's statement about one peer. It names no member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim<T> {
     pub stream: StreamId,
     pub holder: Contact,
     pub epoch: Epoch,
     pub expires_at: Time,
-    /// Only the key server can tell whose right it stems from, until that is denied.
+    /// The tag by which the claim is revoked. Only the key server can tell whose right it stems from, until that right
+    /// is denied.
     pub mark: Digest,
     pub what: T,
 }
 
-/// Admits its holder to links.
+/// A claim that admits its holder to links, as a publisher or as a subscriber.
 pub type Pass = Claim<Action>;
-/// Lets its holder publish during one epoch.
+/// A claim that lets its holder publish during one epoch.
 pub type Ticket = Claim<Licence>;
-/// Lets its holder ask for a place in one tree.
+/// A claim that lets its holder ask for a place in one tree.
 pub type Token = Claim<Application>;
 
+/// The content of a [`Ticket`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Licence {
+    /// The key that checks the run's capsules, batches and ledgers.
     pub key: Verifier,
     /// The hash of the salted advertisement, which only those who open a capsule see.
     pub commitment: Digest,
 }
 
+/// The content of a [`Token`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Application {
     pub tree: u8,
@@ -86,21 +94,24 @@ impl Statement for Token {
     const PURPOSE: &str = "token";
 }
 
+/// The reason why a peer does not accept a claim or a frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rejection {
-    /// No honest peer would have sent it.
+    /// No honest peer would have sent the claim or frame.
     Forged,
-    /// It has expired, or is denied.
+    /// The claim has expired or is denied, or the frame is over one of the peer's limits.
     Ended,
-    /// It depends on something that has yet to come from the authority.
+    /// The check needs something that has yet to come from the authority.
     Early,
 }
 
+/// The mark of a claim: a MAC of the peer's pseudonym, under the secret that stands for the member's right.
 pub fn mark(right: &Secret, peer: NodeId) -> Digest {
     MacKey::new(right).sign(&[b"sealbus/v1/mesh/mark", peer.as_bytes()])
 }
 
 impl MeshFacts {
+    /// Returns the claim if the key server signed it for this stream, and it has neither expired nor been denied.
     pub fn check<T>(&self, signed: &Signed<Claim<T>>, stream: StreamId, now: Time) -> Result<Claim<T>, Rejection>
     where
         Claim<T>: Statement,

@@ -1,4 +1,4 @@
-//! TODO
+//! The snapshot itself, and a member's access to each stream in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -27,48 +27,53 @@ use crate::wire::carrier::Via;
 use crate::wire::partner::{Export, FederationState};
 use crate::wire::routing::{Need, Neighbour, Plan};
 
+/// A node's configuration, as its authority issued it at one revision.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub revision: u64,
-    /// Every lease counts from here.
+    /// When the authority made it. Every lease counts from this time.
     pub issued_at: Time,
     #[serde(rename = "holdings")]
     pub config: NodeConfig,
 }
 
+/// The body of a snapshot: one node's certificate, rights, keys and routes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeConfig {
     pub revoked: bool,
     pub roles: Vec<RoleName>,
     pub certificate: Certificate,
-    /// Sent after the certificate while an old root overlaps the new.
+    /// The certificates to send after the node's own while an old root overlaps the new.
     pub issuers: Vec<Bytes>,
     pub roots: Roots,
     pub banned: BTreeSet<ModuleId>,
     /// Every change of the approval key, oldest first.
     pub successions: Vec<Succession>,
+    /// The addresses at which the authority listens.
     pub authority: Vec<String>,
-    /// For a member.
+    /// A member's access to each stream that it may use.
     pub streams: Vec<StreamAccess>,
-    /// Other domains' streams. The member moves each to `streams` as it unwraps it.
+    /// A member's access to other domains' streams, still encrypted. The member moves each to `streams` as it unwraps
+    /// it.
     pub imported: Vec<Export>,
-    /// For a relay. It holds no key, filter or field name.
+    /// The streams that a relay carries. They hold no key, filter or field name.
     pub carried: Vec<RelayAssignment>,
     pub neighbours: Vec<Neighbour>,
-    /// Of the domains to which its links lead. Each vouches only for that domain's own relays.
+    /// The roots of the domains to which a relay's links lead. Each vouches only for that domain's own relays.
     pub foreign_roots: BTreeMap<Domain, Roots>,
-    /// For a child authority or a peer.
+    /// The federation state, if the node is a child authority or a peer.
     #[serde(rename = "dealings")]
     pub federation: Option<FederationState>,
-    /// For a broker. It holds the charter, which is another snapshot, sealed.
+    /// A broker's challenge and provisioning bundle. The bundle is another snapshot, sealed.
     #[serde(rename = "briefing")]
     pub provisioning: Option<Arc<Provisioning>>,
-    /// Only in a charter.
+    /// The streams that a broker serves. It is set only inside a provisioning bundle.
     #[serde(rename = "brokerage")]
     pub broker_assignment: Option<Arc<BrokerAssignment>>,
 }
 
 impl NodeConfig {
+    /// The certificates to send after the node's own at this time.
     pub fn issuers_at(&self, now: Time) -> &[Bytes] {
         if self.roots.is_overlapping(now) { &self.issuers } else { &[] }
     }
@@ -79,7 +84,7 @@ impl NodeConfig {
         neighbour.and_then(|neighbour| self.foreign_roots.get(neighbour.name.domain())).unwrap_or(&self.roots)
     }
 
-    /// What cannot be opened, or could not be used, is left out.
+    /// Decrypts `imported` into `streams`. What cannot be opened, or could not be used, is left out.
     pub fn unwrap_imports(&mut self, mailbox: &Mailbox) {
         let unwrap = |Export { member, stream, paths, plans, broker, rights }| {
             let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
@@ -104,7 +109,7 @@ impl Snapshot {
         self.config.streams.iter().find(|access| access.stream.name == *name)
     }
 
-    /// With nothing that gives anyone a right, or that says whom to trust.
+    /// A copy with nothing that gives anyone a right, or that says whom to trust.
     pub fn disarmed(&self) -> Self {
         let (streams, imported, carried, neighbours, foreign_roots, roots, broker_assignment) = Default::default();
         let kept = self.config.clone();
@@ -123,6 +128,7 @@ impl Snapshot {
         }
     }
 
+    /// The modules that this node may run: the built-in ones and those in `library`, less those that are banned.
     pub fn modules(&self, library: Option<Arc<dyn Library>>) -> Modules {
         Modules { library, banned: self.config.banned.clone() }
     }
@@ -137,7 +143,7 @@ impl Snapshot {
         added.filter(|(hash, _)| !self.config.banned.contains(&ModuleId::Added(*hash)))
     }
 
-    /// When each ends.
+    /// When the lease on each stream ends.
     pub fn leases(&self) -> BTreeMap<&StreamName, Time> {
         let used = self.config.streams.iter().map(|access| &access.stream);
         let all = used.chain(self.config.carried.iter().map(|assignment| &assignment.stream));
@@ -152,13 +158,18 @@ impl Snapshot {
     }
 }
 
+/// One member's rights on one stream, and its ways of reaching that stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamAccess {
     pub stream: StreamFacts,
-    /// A publisher sends everything to each. In broker mode there is at most one, and a subscriber uses it too.
+    /// Where a publisher sends, with everything going to each. In broker mode there is at most one, and a subscriber
+    /// uses it too.
     pub paths: Vec<Path>,
+    /// A subscriber's routes, for each need.
     pub plans: Vec<Plan>,
+    /// The stream's broker, or why there is none. `None` outside broker mode.
     pub broker: Option<Result<Served, Unserved>>,
+    /// The stream's carrier, if it has one.
     pub via: Option<Arc<Via>>,
     pub publish: Option<PublishRights>,
     pub read: Option<ReadRights>,

@@ -1,4 +1,4 @@
-//! TODO
+//! Access intervals: which view a member reads under which policy versions, and how a narrower grant withdraws one.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::{Time, ViewId};
 use serde::{Deserialize, Serialize};
 
-/// A member reads this view of whatever is sealed under the policy versions `from..to`.
+/// A range of policy versions, `from..to`, in which a member reads one view. `to` is `None` while it lasts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AccessInterval {
     pub view: ViewId,
@@ -23,14 +23,14 @@ impl AccessInterval {
         self.covers(other.from) || other.covers(self.from)
     }
 
-    /// A hold stays the same hold when it is given an end.
+    /// Whether the two are the same interval, which it stays when it is given an end.
     pub fn is(&self, other: &Self) -> bool {
         (self.view, self.from) == (other.view, other.from)
     }
 }
 
-/// A closed hold that shows more than the member's grants now do. Its keys are no longer handed out. The member still
-/// follows its batches, so as to know whether it has missed any.
+/// A closed access interval that shows more than the member's grants now do. Its keys are no longer handed out. The
+/// member still follows its batches, so as to know whether it has missed any.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WithdrawnInterval {
     #[serde(rename = "hold")]
@@ -38,18 +38,23 @@ pub struct WithdrawnInterval {
     pub withdrawal: Withdrawal,
 }
 
-/// The narrowing that took a hold back.
+/// The narrowing of a member's grants that withdrew an access interval.
+///
+/// The authority may give the member a *stand-in*: a narrower view of the same past batches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Withdrawal {
+    /// The policy version that the narrowing began.
     pub policy: u64,
     pub at: Time,
-    /// Whether a subscription that was running then may still read it.
+    /// Whether the crossing is still under way. That is the short time after a narrowing in which a subscription that
+    /// was already running may go on reading the interval.
     pub is_crossing: bool,
-    /// The policy version since which a grant that the member still has covers some of its events.
+    /// The policy version since which a grant that the member still has covers some of the interval's events. `None` if
+    /// no such grant does.
     pub owed_from: Option<u64>,
-    /// The same, of the grants that a view which stands in for it does not include.
+    /// The same as `owed_from`, but counting only the grants that a stand-in does not include.
     pub short_from: Option<u64>,
-    /// Whether a view stands in for it that may lack events which the narrowed grants still covered.
+    /// Whether a stand-in may lack events that the narrowed grants still covered.
     pub is_partly_replaced: bool,
 }
 
@@ -57,15 +62,15 @@ impl Withdrawal {
     /// How long publishers may take to hear of a change, and to begin sealing for the new grant.
     const SWITCH_TIME: Duration = Duration::from_secs(5);
 
-    /// Whether a subscription that began under `began_policy` has lost something with a batch of this hold. One that
-    /// began after the narrowing is owed only what its present grants cover.
+    /// Whether a subscription that began under `began_policy` loses something by being unable to open this batch. One
+    /// that began after the narrowing is owed only what its present grants cover.
     pub(crate) fn is_loss(&self, began_policy: u64, batch: &BatchHeader) -> bool {
         began_policy < self.policy
             || self.owed_from.is_some_and(|from| from <= batch.policy)
             || batch.sealed_at > self.at + Self::SWITCH_TIME
     }
 
-    /// The same, for a subscription that reads the batch in a view that stands in for this hold's.
+    /// The same as `is_loss`, for a subscription that reads the batch in a stand-in.
     pub(crate) fn is_partial_loss(&self, began_policy: u64, batch: &BatchHeader) -> bool {
         (began_policy < self.policy && self.is_partly_replaced)
             || self.short_from.is_some_and(|from| from <= batch.policy)

@@ -1,4 +1,7 @@
-//! The snapshot: all that one node should hold, as of one revision of its domain.
+//! The snapshot: all the rights, keys and routes that one node should hold, as of one revision of its domain.
+//!
+//! Each stream has a *policy version*, which rises with every change of its views, keys, readers or publishers. Every
+//! batch names the version under which it was sealed, and rights are ranges of those versions.
 
 mod config;
 mod interval;

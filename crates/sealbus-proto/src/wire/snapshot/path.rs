@@ -1,13 +1,14 @@
-//! TODO
+//! The first hop from a node to a stream.
 
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, NodeName, ViewId};
 use serde::{Deserialize, Serialize};
 
-/// One way to reach a stream.
+/// A relay, broker or carrier that a node can dial to reach a stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Path {
-    /// Without an address, the relay shares the authority's port. A broker's certificate names its `process`.
+    /// A relay or a broker. Without an address, it shares the authority's port. A broker's certificate names its
+    /// `process`.
     Relay { id: NodeId, name: NodeName, address: Option<String>, process: Option<NodeId> },
     /// The stream's carrier. A subscriber has one for each view, and with no log a second that `asks` publishers to
     /// send again. The `edition` changes with the carrier's settings and credentials.
@@ -15,6 +16,7 @@ pub enum Path {
 }
 
 impl Path {
+    /// The id of the relay, or the id that stands for a carrier's path.
     pub fn relay(&self) -> NodeId {
         let (Self::Relay { id, .. } | Self::Carrier { id, .. }) = self;
         *id
@@ -25,7 +27,7 @@ impl Path {
         name
     }
 
-    /// Whom the certificate at the far end must name.
+    /// The id that the certificate at the far end must name.
     pub fn certified(&self) -> NodeId {
         if let Self::Relay { process: Some(process), .. } = self { *process } else { self.relay() }
     }

@@ -1,4 +1,4 @@
-//! TODO
+//! A relay's part of a snapshot.
 
 use sealbus_model::{NodeId, Time};
 use serde::{Deserialize, Serialize};
@@ -8,16 +8,18 @@ use super::runs::AwaitedEnds;
 use super::stream::StreamFacts;
 use crate::wire::routing::Feed;
 
-/// What a relay needs to carry one stream.
+/// The access lists and routes with which a relay carries one stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayAssignment {
     pub stream: StreamFacts,
+    /// The members that may publish, each with when its right expires, if it does.
     pub publishers: Vec<(NodeId, Option<Time>)>,
     pub readers: Vec<CarriedReader>,
     pub awaited_ends: Vec<AwaitedEnds>,
     pub feeds: Vec<Feed>,
 }
 
+/// One member's read rights, as a relay knows them: enough to prune batches, and no keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CarriedReader {
     pub id: NodeId,
@@ -26,6 +28,6 @@ pub struct CarriedReader {
     pub intervals: Vec<AccessInterval>,
     #[serde(default)]
     pub withdrawn: Vec<WithdrawnInterval>,
-    /// The stream's owner, who may ask for batches unpruned.
+    /// Whether it is the stream's owner, who may ask for batches unpruned.
     pub is_owner: bool,
 }

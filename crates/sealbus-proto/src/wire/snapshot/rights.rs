@@ -1,4 +1,4 @@
-//! TODO
+//! A member's rights and keys for publishing to a stream, and for reading it.
 
 use std::collections::BTreeMap;
 
@@ -11,24 +11,27 @@ use super::interval::{AccessInterval, WithdrawnInterval};
 use super::runs::{ListedRun, Pin};
 use crate::wire::mesh::Entitlement;
 
+/// A member's right to publish to one stream, with the keys to seal each view.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishRights {
+    /// When the right expires. `None` if it does not.
     pub until: Option<Time>,
+    /// The events that the member's grants let it publish.
     pub allowed: View,
     pub stack: Stack,
     pub views: Vec<SealingView>,
     pub pseudonym_keys: PseudonymKeys,
-    /// Under `pairwise-mac`, one for each reader.
+    /// The MAC keys of the `pairwise-mac` authenticator, one for each reader.
     #[serde(default)]
     pub pair_keys: Vec<PairKey>,
     /// The hash of each key that this publisher has given for an added authenticator.
     pub registered_keys: BTreeMap<Digest, Digest>,
-    /// The policy version since which no right has been taken from it.
+    /// The policy version since which no right has been taken from the publisher.
     pub since: u64,
 }
 
-/// One view, as far as the publisher's own grants can reach it. If they cannot, it has no scopes and no key, and the
-/// publisher only signs that it has had nothing for it.
+/// A view as one publisher seals it, cut down to what the publisher's own grants can reach. If they reach none of it,
+/// it has no scopes and no key, and the publisher only signs that it has had nothing for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealingView {
     pub id: ViewId,
@@ -37,51 +40,57 @@ pub struct SealingView {
     pub key: Option<PublisherKey>,
 }
 
+/// A member's right to read one stream, with its keys and what it needs to verify publishers.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadRights {
     /// The policy version since which the member has held some grant without a break.
     pub granted_since: u64,
+    /// When the right expires. `None` if it does not.
     pub until: Option<Time>,
-    /// The most that its grants let through, if they limit that.
+    /// The highest rate that the member's grants let through. `None` if they set no limit.
     pub rate: Option<Rate>,
     #[serde(rename = "holds")]
     pub intervals: Vec<AccessInterval>,
     #[serde(default)]
     pub withdrawn: Vec<WithdrawnInterval>,
-    /// After a narrowing: what it may know of its present grants, by which a gateway judges the events that it holds.
+    /// After a narrowing: what the member may know of its present grants. A gateway checks the events that it holds
+    /// against this.
     #[serde(default)]
     pub still_granted: Option<View>,
-    /// Oldest first within each view.
+    /// The view keys, oldest first within each view.
     pub keys: Vec<HeldKey>,
     pub signers: Vec<Signer>,
     /// Recent runs, so that a relay cannot hide one whole.
     pub runs: Vec<ListedRun>,
-    /// In a mesh.
+    /// In a mesh: the grants behind each access interval.
     pub entitlements: Vec<Entitlement>,
-    /// Recent events that its present view withheld, because they had no fields or lacked a pseudonym's.
+    /// How many recent events the member's present view withheld, because they had no fields or lacked one that a
+    /// pseudonym needs.
     #[serde(default)]
     pub withheld: u64,
-    /// Whether its present view was sealed for a listed run that it cannot read, so that history would give it more.
+    /// Whether the member's present view was sealed for a listed run that it cannot read, so that granting history
+    /// would give it more.
     #[serde(default)]
     pub has_unread_past: bool,
 }
 
+/// One version of a view's key, as a reader holds it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldKey {
     pub view: ViewId,
     pub version: u32,
     pub stack: Stack,
-    /// `None` for a withdrawn hold, whose batches can be verified and not opened.
+    /// The key itself. `None` for a withdrawn interval, whose batches can be verified and not opened.
     pub key: Option<ViewKey>,
-    /// Under `pairwise-mac`.
+    /// The reader's key for the `pairwise-mac` authenticator, if the stack has that.
     pub reader_key: Option<ReaderKey>,
-    /// It seals only under the policy versions `from_policy..to_policy`.
+    /// The key is valid only for batches of the policy versions `from_policy..to_policy`.
     pub from_policy: u64,
     pub to_policy: Option<u64>,
 }
 
 impl HeldKey {
-    /// Whether it seals anything that the hold reads.
+    /// Whether the key seals anything that is read in this interval.
     pub fn is_used_in(&self, interval: &AccessInterval) -> bool {
         interval.view == self.view
             && interval.to.is_none_or(|to| self.from_policy < to)
@@ -97,20 +106,21 @@ impl HeldKey {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signer {
     pub id: NodeId,
-    /// For a reader with pseudonyms, a label in the stream's domain.
+    /// The publisher's name. A reader with pseudonyms gets a label in the stream's domain instead.
     pub name: NodeName,
     pub keys: PublicKeys,
-    /// `None` once it may no longer publish.
+    /// What can be checked of its present grants. `None` once it may no longer publish.
     pub current: Option<Checks>,
+    /// The version of the filter rules by which `current` is checked.
     #[serde(default)]
     pub rules: Rules,
     pub former: Vec<FormerRight>,
 }
 
-/// For each view that the subscriber holds, what it can check there of the publisher's grants.
+/// A publisher's grants, as far as a subscriber can check them in each view that it reads.
 pub type Checks = Vec<(ViewId, View)>;
 
-/// A right that was revoked or narrowed. It still covers what was published while it held.
+/// A right to publish that was revoked or narrowed. It still covers what was published while it held.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FormerRight {
     pub checks: Checks,
@@ -118,6 +128,6 @@ pub struct FormerRight {
     pub rules: Rules,
     /// Whether the publisher was left with no right at all.
     pub was_revoked: bool,
-    /// `None` until the relay has reported.
+    /// The cutoff of the publisher's runs. `None` until the relay has reported.
     pub pin: Option<Pin>,
 }

@@ -1,14 +1,16 @@
-//! TODO
+//! The root certificates that a node trusts.
 
 use bytes::Bytes;
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
+/// A domain's root certificates. There are several while an old root overlaps the new.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roots {
-    /// The present one first.
+    /// The certificates, the present one first.
     pub certificates: Vec<Bytes>,
-    /// From then on only the first counts, whether or not the authority can be reached.
+    /// When the overlap ends, if there is one. From then on only the first counts, whether or not the authority can be
+    /// reached.
     pub overlap_until: Option<Time>,
 }
 

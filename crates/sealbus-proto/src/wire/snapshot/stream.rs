@@ -1,4 +1,4 @@
-//! TODO
+//! The settings of a stream.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,27 +10,29 @@ use serde::{Deserialize, Serialize};
 use crate::wire::broker::BrokerMode;
 use crate::wire::mesh::MeshFacts;
 
-/// What everyone on a stream knows of it.
+/// The settings of a stream that everyone on it knows.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamFacts {
     pub id: StreamId,
     pub name: StreamName,
-    /// Rises with every change of views, keys, readers or publishers.
+    /// The policy version. It rises with every change of views, keys, readers or publishers.
     pub policy: u64,
+    /// How long a node may use the stream without hearing from the authority.
     pub lease: Duration,
     pub retention: Retention,
+    /// The declared rate of its events, if it has one.
     pub rate: Option<Rate>,
-    /// What each publisher is held to.
+    /// The limit on each publisher, if there is one.
     pub bandwidth: Option<Bandwidth>,
-    /// At most one of these two is set, and neither in relay mode.
+    /// The settings of broker mode. At most one of `broker` and `mesh` is set, and neither in relay mode.
     pub broker: Option<BrokerMode>,
     pub mesh: Option<Arc<MeshFacts>>,
-    /// For another domain's stream: when its authority was last heard from.
+    /// When the stream's authority was last heard from. `None` for a stream of the node's own domain.
     pub leased_at: Option<Time>,
 }
 
 impl StreamFacts {
-    /// `issued_at` is that of the snapshot in which these came.
+    /// When the lease ends, if these facts came in a snapshot of `issued_at`.
     pub fn lease_end(&self, issued_at: Time) -> Time {
         self.known_at(issued_at) + self.lease
     }
@@ -47,18 +49,21 @@ impl StreamFacts {
     }
 }
 
+/// The limits on how much of a stream a relay keeps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
-    /// Zero for a stream with no log.
+    /// How long batches are kept. Zero for a stream with no log.
     pub time: Duration,
     pub bytes: u64,
     pub overflow: Overflow,
 }
 
-/// What happens when the queue of a stream with no log is full.
+/// The policy for a full queue, in a stream with no log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Overflow {
+    /// The oldest batches are dropped, and slow subscribers are told of a gap.
     Gap,
+    /// Publishers wait for the slowest subscriber.
     Block,
 }
 

@@ -1,11 +1,11 @@
-//! TODO
+//! When a right in a snapshot stops being usable.
 
 use sealbus_model::Time;
 
 use super::config::Snapshot;
 use super::stream::StreamFacts;
 
-/// Why a right that was held no longer is.
+/// The reason why a right that was held has ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Expiry {
     Revoked,
@@ -15,7 +15,7 @@ pub enum Expiry {
     Rewound,
 }
 
-/// How long a right lasts without further word from the authority.
+/// The time for which a right lasts without a new snapshot: until the lease ends, or the grant does.
 #[derive(Debug, Clone, Copy)]
 pub struct Validity {
     lease_end: Time,

@@ -1,4 +1,4 @@
-//! Finding where a publisher's runs stood when it lost a right.
+//! Finding a publisher's cutoff: how far its runs had come when it lost a right.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,14 +14,16 @@ use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{AwaitedEnds, RunEnd};
 
 /// How long after a right was lost a batch may arrive and still count: time for the news to reach a relay.
-pub(crate) const PIN_GRACE: Duration = Duration::from_secs(1);
+pub(crate) const CUTOFF_GRACE: Duration = Duration::from_secs(1);
 
-/// It borrows nothing, because a relay that heard late must read its whole log to answer.
+/// A job that finds one publisher's cutoff. It borrows nothing, because a relay that heard late must read its whole log
+/// to answer.
 #[derive(Debug)]
 pub struct PinJob<D> {
     stream: StreamId,
     awaited: AwaitedEnds,
     cutoff: Time,
+    /// The ends of the runs that stored nothing after the cutoff.
     settled: Vec<RunEnd>,
     /// Runs that went on after the cutoff.
     late: BTreeSet<RunId>,
@@ -31,7 +33,7 @@ pub struct PinJob<D> {
 
 impl<D: Disk> PinJob<D> {
     pub(super) fn new(stream: StreamId, awaited: AwaitedEnds, store: &StreamStore<D>) -> Self {
-        let cutoff = awaited.closed_at + PIN_GRACE;
+        let cutoff = awaited.closed_at + CUTOFF_GRACE;
         let (settled, late): (Vec<_>, Vec<_>) =
             store.runs.of(awaited.publisher).partition(|run| run.last_stored_at <= cutoff);
         Self {
@@ -45,6 +47,7 @@ impl<D: Disk> PinJob<D> {
         }
     }
 
+    /// Does the job, and returns the message for the authority.
     pub fn run(self) -> io::Result<ToAuthority> {
         let AwaitedEnds { publisher, closed_policy, .. } = self.awaited;
         let mut rebuilt = RunTable::default();
