@@ -322,7 +322,7 @@ def test_a_subscription_tells_whether_it_is_caught_up_and_connected(domain, admi
 
 def test_options_are_checked_and_used(domain, admin):
     home = domain.folder / "admin"
-    for name, value in [("connect_timeout", 0), ("outage_timeout", -1), ("read_ahead", 0), ("read_ahead", -1)]:
+    for name, value in [("connect_timeout", 0), ("outage_timeout", -1), ("publish_buffer", 1), ("read_ahead", -1)]:
         with pytest.raises(sealbus.Invalid, match=name):
             Client.open(home, **{name: value})
     with pytest.raises(TypeError):
@@ -330,8 +330,10 @@ def test_options_are_checked_and_used(domain, admin):
     publisher = Client.open(home, outage_timeout=0.1, authority_timeout=60, read_ahead=1).publisher("s")
     domain.authority.kill()
     publisher.publish({"n": 1})
-    with pytest.raises(sealbus.Unreachable):
+    with pytest.raises(sealbus.Unreachable) as outage:
         publisher.flush(25)
+    assert (outage.value.stream, outage.value.address) == ("s", f"127.0.0.1:{domain.authority.port}")
+    assert isinstance(outage.value.__cause__, OSError)
 
 
 def test_errors_have_their_facts_and_their_causes(domain, admin):

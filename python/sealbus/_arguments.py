@@ -33,6 +33,8 @@ class ClientOptions(TypedDict, total=False):
     """How long an outage may last before a call that needs the connection fails. The default is 30."""
     admission_timeout: float | None
     """How long a subscription waits for the authority to plan its routes. The default is 5."""
+    publish_buffer: int | None
+    """How many bytes may be unacknowledged before `publish` waits, from 64 KiB to 1 GiB. The default is 8 MiB."""
     read_ahead: int | None
     """How many batches a subscription reads ahead on each route, from 1 to 1,024. The default is 8."""
 
@@ -81,6 +83,7 @@ class OpenArguments(NamedTuple):
     connect_timeout: float | None = None
     outage_timeout: float | None = None
     admission_timeout: float | None = None
+    publish_buffer: int | None = None
     read_ahead: int | None = None
 
 

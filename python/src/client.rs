@@ -66,6 +66,7 @@ pub(crate) struct OpenArguments {
     connect_timeout: Option<f64>,
     outage_timeout: Option<f64>,
     admission_timeout: Option<f64>,
+    publish_buffer: Option<usize>,
     read_ahead: Option<usize>,
 }
 
@@ -83,6 +84,7 @@ impl OpenArguments {
         let options = duration("admission_timeout", self.admission_timeout)?
             .into_iter()
             .fold(options, ClientOptions::admission_timeout);
+        let options = self.publish_buffer.into_iter().fold(options, ClientOptions::publish_buffer);
         Ok(self.read_ahead.into_iter().fold(options, ClientOptions::read_ahead))
     }
 }

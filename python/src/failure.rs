@@ -23,7 +23,7 @@ impl From<Error> for Failure {
 
 /// Returns the function that makes the failure for an argument which does not parse.
 pub(crate) fn invalid<E: Display>(argument: &str) -> impl Fn(E) -> Failure {
-    move |error| Error::Invalid(format!("{argument}: {error}")).into()
+    move |error| Error::Invalid(format!("{argument}: {error}").into()).into()
 }
 
 /// Makes the Python exception for a failure.

@@ -260,7 +260,7 @@ impl From<GatewayError> for Failure {
             GatewayError::Home(error) => error.into(),
             GatewayError::BadFile { .. } => Self::new(Exit::BadInput, error),
             GatewayError::NameInUse(_) => Self::new(Exit::Other, error).help("give this one another with --name"),
-            GatewayError::NotDrained => Error::Unreachable(error.to_string()).into(),
+            GatewayError::NotDrained => Error::Unreachable(error.to_string().into()).into(),
         }
     }
 }
@@ -269,7 +269,7 @@ impl From<AgentError> for Failure {
     fn from(error: AgentError) -> Self {
         match error {
             AgentError::Home(error) => error.into(),
-            AgentError::Unreachable { .. } => Error::Unreachable(error.to_string()).into(),
+            AgentError::Unreachable { .. } => Error::Unreachable(error.to_string().into()).into(),
         }
     }
 }

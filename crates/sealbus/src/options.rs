@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::error::Error;
 
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 60 * 60);
+const PUBLISH_BUFFER_BYTES: RangeInclusive<usize> = 64 << 10..=1 << 30;
 const READ_AHEAD_BATCHES: RangeInclusive<usize> = 1..=1024;
 
 /// The timeouts and buffer sizes of a client, which all its publishers and subscriptions use.
@@ -31,6 +32,7 @@ pub struct ClientOptions {
     pub(crate) connect_timeout: Duration,
     pub(crate) outage_timeout: Duration,
     pub(crate) admission_timeout: Duration,
+    pub(crate) publish_buffer: usize,
     pub(crate) read_ahead: usize,
 }
 
@@ -41,6 +43,7 @@ impl Default for ClientOptions {
             connect_timeout: Duration::from_secs(3),
             outage_timeout: Duration::from_secs(30),
             admission_timeout: Duration::from_secs(5),
+            publish_buffer: 8 << 20,
             read_ahead: 8,
         }
     }
@@ -81,6 +84,14 @@ impl ClientOptions {
         Self { admission_timeout: timeout, ..self }
     }
 
+    /// Sets how many bytes of a run may be unacknowledged before [`publish`](crate::Publisher::publish) waits, from
+    /// 64 KiB to 1 GiB. The default is 8 MiB, which is also the most that a run in a mesh uses.
+    ///
+    /// It counts sealed bytes, with a copy of each event for each view that gets it. The last batch may go past it.
+    pub fn publish_buffer(self, bytes: usize) -> Self {
+        Self { publish_buffer: bytes, ..self }
+    }
+
     /// Sets how many batches a subscription reads ahead of the application on each route, from 1 to 1,024. The default
     /// is 8.
     ///
@@ -100,6 +111,10 @@ impl ClientOptions {
         ];
         if let Some((name, timeout)) = timeouts.into_iter().find(|(_, timeout)| !TIMEOUTS.contains(timeout)) {
             return Err(Error::invalid(format!("{name} is from 1 millisecond to 365 days, not {timeout:?}")));
+        }
+        if !PUBLISH_BUFFER_BYTES.contains(&self.publish_buffer) {
+            let bytes = self.publish_buffer;
+            return Err(Error::invalid(format!("publish_buffer is from 64 KiB to 1 GiB, not {bytes} bytes")));
         }
         if !READ_AHEAD_BATCHES.contains(&self.read_ahead) {
             return Err(Error::invalid(format!("read_ahead is from 1 to 1,024 batches, not {}", self.read_ahead)));

@@ -11,7 +11,7 @@ use sealbus::{
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use crate::harness::Domain;
+use crate::harness::{Domain, listening_address};
 
 #[tokio::test]
 async fn a_subscription_is_a_stream_that_can_be_sent_to_another_task() {
@@ -148,6 +148,7 @@ async fn an_option_out_of_range_is_refused_by_its_name() {
         (default().connect_timeout(Duration::MAX), "connect_timeout"),
         (default().outage_timeout(Duration::ZERO), "outage_timeout"),
         (default().admission_timeout(Duration::MAX), "admission_timeout"),
+        (default().publish_buffer(1), "publish_buffer"),
         (default().read_ahead(0), "read_ahead"),
     ] {
         let refused = Client::open_with("nowhere", options).await;
@@ -161,7 +162,7 @@ async fn an_outage_is_reported_after_the_timeout_that_was_set() {
     let short = ClientOptions::default().outage_timeout(Duration::from_millis(100));
     let (impatient, patient) =
         (publisher_of_alice(&domain, short).await, publisher_of_alice(&domain, ClientOptions::default()).await);
-    domain.relay = None;
+    let address = listening_address(&domain.relay.take().unwrap());
     for publisher in [&impatient, &patient] {
         publisher.publish_json(&Numbered { task: 0, n: 0 }).await.unwrap();
     }
@@ -170,11 +171,33 @@ async fn an_outage_is_reported_after_the_timeout_that_was_set() {
     let error = impatient.flush().await.unwrap_err();
     assert!(matches!(&error, Error::Unreachable(message) if message.contains("relay")), "{error}");
     assert!(still_waiting.now_or_never().is_none());
+    assert_eq!((error.stream(), error.address()), (Some("s"), Some(address.as_str())));
+    assert_eq!(io_cause(&error), Some(io::ErrorKind::ConnectionRefused));
 
     let (timeout, began) = (Duration::from_secs(4), Instant::now());
     let bob = Client::open_with(domain.path("bob"), ClientOptions::default().connect_timeout(timeout)).await.unwrap();
     assert!(matches!(bob.subscribe("s", SubscribeOptions::default()).await, Err(Error::Unreachable(_))));
     assert!(began.elapsed() >= timeout);
+}
+
+#[tokio::test]
+async fn a_publisher_takes_as_much_as_its_buffer_holds_during_an_outage() {
+    let mut domain = Domain::new("", &[]);
+    let mut publishers = Vec::new();
+    for mebibytes in [1, 8, 12] {
+        let options = ClientOptions::default().outage_timeout(Duration::from_millis(1));
+        let options = if mebibytes == 8 { options } else { options.publish_buffer(mebibytes << 20) };
+        publishers.push((publisher_of_alice(&domain, options).await, mebibytes));
+    }
+    domain.relay = None;
+    let quarter_mebibyte = Event::opaque(vec![0; 1 << 18]).unwrap();
+    for (publisher, mebibytes) in publishers {
+        let mut taken = 0;
+        while publisher.publish(quarter_mebibyte.clone()).await.is_ok() {
+            taken += 1;
+        }
+        assert_eq!(taken, 4 * mebibytes);
+    }
 }
 
 #[tokio::test]
@@ -192,6 +215,7 @@ async fn errors_have_their_facts_and_their_causes() {
     let publisher = publisher_of_alice(&domain, ClientOptions::default()).await;
     let error = publisher.publish_json("secret").await.unwrap_err();
     assert!(matches!(error, Error::Invalid(_)) && !format!("{error:?}").contains("secret"));
+    assert!(error.source().unwrap().is::<json::JsonError>());
     domain.admin("revoke alice");
     let error = publisher.lapsed().await;
     assert!(matches!(error, Error::Revoked(_)) && error.stream() == Some("s"), "{error}");

@@ -114,7 +114,7 @@ async fn publish(
         while let Some((frame, weight)) = queue.recv().await {
             context.queue_capacity.add_permits(weight);
             let event = topic.iter().try_fold(frame.into_event(), |event, topic| Event::with_topic(event, topic));
-            let event = event.map_err(|error| Error::Invalid(error.to_string()))?;
+            let event = event.map_err(|error| Error::Invalid(error.to_string().into()))?;
             match retry_while_unreachable(|| publisher.publish(event.clone())).await {
                 Ok(()) => {}
                 Err(error) if concerns_one_event(&error) => {

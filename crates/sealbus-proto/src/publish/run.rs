@@ -65,6 +65,11 @@ impl Publishing {
         self.validity?.check(now)
     }
 
+    /// Sets how many bytes may be unacknowledged before the run has no room. The default is 8 MiB.
+    pub fn set_window_bytes(&mut self, bytes: usize) {
+        self.window.limit_bytes = Some(bytes);
+    }
+
     /// Whether `publish` may be called. If not, wait for an acknowledgement, or for the module in `awaited_module`.
     pub fn has_room(&self) -> bool {
         self.window.has_room() && self.awaited_module().is_none()

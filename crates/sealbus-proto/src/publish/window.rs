@@ -28,6 +28,8 @@ pub(super) struct SendWindow {
     stored: u64,
     /// The size of the batches that do not yet count as acknowledged.
     waiting_bytes: usize,
+    /// The limit on those, if it is not `WINDOW_BYTES`.
+    pub(super) limit_bytes: Option<usize>,
     /// The size of the acknowledged batches that are kept for a relay which is behind.
     kept_bytes: usize,
     relays: BTreeMap<NodeId, RelayProgress>,
@@ -68,7 +70,7 @@ impl SendWindow {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.waiting_bytes < WINDOW_BYTES
+        self.waiting_bytes < self.limit_bytes.unwrap_or(WINDOW_BYTES)
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -41,8 +41,8 @@ pub enum Error {
     #[error(transparent)]
     NotJoined(Detail),
     /// A name, an invite, an event, an option or a home is not what it must be.
-    #[error("{0}")]
-    Invalid(String),
+    #[error(transparent)]
+    Invalid(Detail),
     /// The authority will not take this invite: it is spent, expired, replaced or withdrawn.
     #[error(transparent)]
     InviteRefused(Detail),
@@ -88,8 +88,8 @@ pub enum Error {
         at: Time,
     },
     /// The authority, a relay or a carrier cannot be reached, or cannot serve now. Trying again later may work.
-    #[error("{0}")]
-    Unreachable(String),
+    #[error(transparent)]
+    Unreachable(Detail),
     /// The stream or the network cannot give the rate, the latency or the paths that were asked for. The message
     /// says what would.
     #[error(transparent)]
@@ -167,8 +167,10 @@ impl Error {
     fn facts(&self) -> Option<&Facts> {
         match self {
             Self::NotJoined(detail)
+            | Self::Invalid(detail)
             | Self::InviteRefused(detail)
             | Self::Revoked(detail)
+            | Self::Unreachable(detail)
             | Self::NotAdmitted(detail)
             | Self::ModuleUnusable(detail)
             | Self::InUse(detail)
@@ -181,11 +183,11 @@ impl Error {
 // These are functions and not `From` impls, which would put internal types in the public API.
 impl Error {
     pub(crate) fn invalid(detail: impl Into<Detail>) -> Self {
-        Self::Invalid(detail.into().into())
+        Self::Invalid(detail.into())
     }
 
     pub(crate) fn unreachable(detail: impl Into<Detail>) -> Self {
-        Self::Unreachable(detail.into().into())
+        Self::Unreachable(detail.into())
     }
 
     pub(crate) fn from_name(error: NameError) -> Self {

@@ -32,6 +32,7 @@ impl MeshPublisher {
             RunningNode::start(handle, |own, snapshot, now| Source::begin(own, &keys, Some(library), snapshot, now))
                 .await?;
         let (node, preparer) = (running.node.clone(), OwnedTask::spawn(prepare(running.node.clone())));
+        node.with(|source, _| source.set_window_bytes(node.handle.options.publish_buffer));
         let this = Self { node, is_ending: AtomicBool::new(false), driver: Mutex::new(Some((running, preparer))) };
         let obstacle =
             |source: &Source| source.unusable_module().filter(|one| one.obstacle != Obstacle::Awaited).cloned();

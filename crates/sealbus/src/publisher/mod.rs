@@ -87,8 +87,8 @@ impl Publisher {
 
     /// Seals an event and queues it. The event is not yet safe when this returns: see [`Publisher::flush`].
     ///
-    /// This waits while 8 MiB are unacknowledged. If it fails or is cancelled the event was not taken, and the
-    /// publisher can still be used.
+    /// This waits while the [buffer](crate::ClientOptions::publish_buffer) is full of unacknowledged events. If it fails
+    /// or is cancelled the event was not taken, and the publisher can still be used.
     pub async fn publish(&self, event: Event) -> Result<(), Error> {
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;

@@ -104,9 +104,12 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
     let way = route
         .map(|Route { path, upstream, .. }| (path, &upstream[..]))
         .or(access.paths.first().map(|path| (path, &[][..])));
-    let (path, upstream) = way.ok_or_else(|| Error::Unreachable(format!("no relay or broker carries {stream} yet")))?;
+    let (path, upstream) =
+        way.ok_or_else(|| Error::Unreachable(format!("no relay or broker carries {stream} yet").into()))?;
     let unreachable = |cause: String| {
-        Error::Unreachable(format!("cannot use the relay at {}: {cause}", agent.relay_addresses(path).join(", ")))
+        Error::Unreachable(
+            format!("cannot use the relay at {}: {cause}", agent.relay_addresses(path).join(", ")).into(),
+        )
     };
     let start = Start {
         unpruned: true,

@@ -44,6 +44,8 @@ pub(super) struct Rounds {
     /// For each ended round that is not acknowledged: the events accepted by its end, and its bytes.
     unacknowledged: VecDeque<(u64, usize)>,
     unacknowledged_bytes: usize,
+    /// The limit on those, which is at most `WINDOW_BYTES`.
+    window_bytes: usize,
     pub(super) accepted: u64,
     sealed: u64,
     pub(super) acknowledged: u64,
@@ -75,6 +77,7 @@ impl Rounds {
             open_bytes,
             unacknowledged,
             unacknowledged_bytes,
+            window_bytes: WINDOW_BYTES,
             accepted,
             sealed,
             acknowledged,
@@ -83,8 +86,12 @@ impl Rounds {
         }
     }
 
+    pub(super) fn set_window_bytes(&mut self, bytes: usize) {
+        self.window_bytes = bytes.min(WINDOW_BYTES);
+    }
+
     pub(super) fn has_room(&self) -> bool {
-        self.unacknowledged_bytes < WINDOW_BYTES
+        self.unacknowledged_bytes < self.window_bytes
     }
 
     pub(super) fn has_unsealed(&self) -> bool {

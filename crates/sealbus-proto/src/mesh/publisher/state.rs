@@ -64,6 +64,11 @@ impl Source {
         self.ended_at.is_none() && (self.stage == RunStage::Starting || now >= self.period_until)
     }
 
+    /// Sets how many bytes may be unacknowledged before the run takes no events. The default, and the most, is 8 MiB.
+    pub fn set_window_bytes(&mut self, bytes: usize) {
+        self.rounds.set_window_bytes(bytes);
+    }
+
     /// Whether it is worth calling `publish`. If not, that would only say to wait.
     pub fn may_take_events(&self) -> bool {
         let is_refusing = self.unusable_module().is_some_and(|unusable| unusable.obstacle != Obstacle::Awaited);

@@ -37,7 +37,9 @@ impl RelayPublisher {
     pub(super) async fn start(handle: StreamHandle) -> Result<Self, Error> {
         let (agent, run) = (handle.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
         let signing_context = SigningContext::new(agent.identity().signing_keys.clone(), Some(agent.library()));
-        let state = Arc::new(RunState::new(begin(&handle, &signing_context, run).await?, handle, signing_context));
+        let mut machine = begin(&handle, &signing_context, run).await?;
+        machine.set_window_bytes(handle.options.publish_buffer);
+        let state = Arc::new(RunState::new(machine, handle, signing_context));
         let driver = Mutex::new(Some((agent.attach(state.clone()), OwnedTask::spawn(state.clone().drive()))));
         let this = Self { state, run, is_ending: AtomicBool::new(false), driver };
         this.wait_until(|machine| machine.stage() != RunStage::Starting).await?;
