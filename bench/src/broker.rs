@@ -12,9 +12,9 @@ use sealbus::{Delivery, Event, Filter, SubscribeOptions};
 use sealbus_authority::StreamOptions;
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Secret, SystemEntropy};
-use sealbus_model::{Action, Index, Parsed, Scope};
+use sealbus_model::{Action, MatchIndex, ParsedEvent, Scope};
 use sealbus_proto::subscribe::Position;
-use sealbus_proto::wire::{self, broker::Change};
+use sealbus_proto::wire::{self, broker::FilterChange};
 use sealbus_sim::BrokerWorld;
 
 use crate::sealed::Homes;
@@ -51,14 +51,14 @@ fn cost_of_security(attributes: usize) -> Result<()> {
     world.run_for(Duration::from_secs(1));
     // The envelope stands in for TLS, whose records also cost one pass of AES-256-GCM each way.
     let (link, mut index, mut slots) =
-        (Envelope::new(&Secret::generate(&mut SystemEntropy)), Index::default(), BTreeMap::new());
+        (Envelope::new(&Secret::generate(&mut SystemEntropy)), MatchIndex::default(), BTreeMap::new());
 
     let [mut store, mut update, mut matching] = [[Duration::ZERO; 2]; 3];
     for (times, offset) in [(&mut store, 0), (&mut update, RUNS)] {
         for number in 0..RUNS {
             let (text, connection) = (filter(number + offset), number as usize % 10);
             let request = link
-                .seal(wire::encode(&Change { request: 0, filters: [(number + 1, Some(text.parse()?))].into() }), b"");
+                .seal(wire::encode(&FilterChange { request: 0, filters: [(number + 1, Some(text.parse()?))].into() }), b"");
             let began = Instant::now();
             world.request(connection, &link.open(&request, b"")?);
             black_box(link.seal(world.connections[connection].intercept().into(), b""));
@@ -77,7 +77,7 @@ fn cost_of_security(attributes: usize) -> Result<()> {
         let frame = world.connections[number as usize % 10].intercept();
         black_box(link.seal(frame.to_vec(), b""));
         let between = Instant::now();
-        index.find(&Parsed::new(&Event::json(text.clone())?), |owner| found.push(*owner));
+        index.find(&ParsedEvent::new(&Event::json(text.clone())?), |owner| found.push(*owner));
         matching = [matching[0] + (between - began), matching[1] + between.elapsed()];
         ensure!(
             found == [number] && frame.windows(text.len()).any(|part| part == text.as_bytes()),
@@ -136,7 +136,7 @@ fn against_a_tree() -> Result<f64> {
     };
     let definitions: Vec<_> = names.iter().enumerate().map(define).collect();
     let mut theirs = ATree::<u64>::new(&definitions).map_err(|error| anyhow!("{error}"))?;
-    let (mut rng, mut ours) = (Rng::with_seed(1), Index::default());
+    let (mut rng, mut ours) = (Rng::with_seed(1), MatchIndex::default());
     for (id, text) in (0_u64..).zip(distinct_filters(&mut rng, COMPARED_FILTERS)) {
         theirs.insert(&id, &text).map_err(|error| anyhow!("{text}: {error}"))?;
         ours.insert(Some(&text.parse()?), id);
@@ -154,7 +154,7 @@ fn against_a_tree() -> Result<f64> {
         let (built, began) = (builder.build()?, Instant::now());
         let report = theirs.search(&built).map_err(|error| anyhow!("{error}"))?;
         let between = Instant::now();
-        ours.find(&Parsed::new(&event), |id| found.push(*id));
+        ours.find(&ParsedEvent::new(&event), |id| found.push(*id));
         times[0].push(between.elapsed());
         times[1].push(between - began);
         let expected: BTreeSet<u64> = report.matches().iter().map(|id| **id).collect();

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sealbus_sim::phasors::{Source, is_data};
+use sealbus_sim::phasors::{Pmu, is_data};
 
 use crate::process::Server;
 use crate::sealed::{Deployment, STREAM};
@@ -18,8 +18,8 @@ const DEVICES: u16 = 500;
 const PER_SECOND: u32 = 60;
 const SECONDS: u32 = 30;
 
-fn source(idcode: u16) -> Source {
-    Source { per_second: PER_SECOND, ..Source::new(idcode, &[&format!("Station {idcode}")]) }
+fn source(idcode: u16) -> Pmu {
+    Pmu { per_second: PER_SECOND, ..Pmu::new(idcode, &[&format!("Station {idcode}")]) }
 }
 
 pub fn measure(binary: &Path) -> Result<bool> {
@@ -65,7 +65,7 @@ pub fn measure(binary: &Path) -> Result<bool> {
 }
 
 /// Answers the request for a configuration, and waits to be started.
-fn greet(listener: &TcpListener, idcode: u16) -> Result<(Source, TcpStream)> {
+fn greet(listener: &TcpListener, idcode: u16) -> Result<(Pmu, TcpStream)> {
     let (source, mut stream, mut command) = (source(idcode), listener.accept()?.0, [0; 18]);
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use sealbus_authority::plan::{Ask, Network, Outcome, Planner, Relay, Source, Traffic};
+use sealbus_authority::plan::{RouteRequest, Network, RoutePlan, Planner, Relay, PublisherGroup, Traffic};
 use sealbus_model::{Bandwidth, NodeId, Rate, StreamId};
-use sealbus_proto::wire::routing::{Duty, Link, Need};
+use sealbus_proto::wire::routing::{RouteRole, Link, RouteRequirements};
 
 const RELAYS: u8 = 200;
 const STREAMS: u8 = 100;
@@ -19,7 +19,7 @@ pub fn measure() -> Result<bool> {
     let mut random = fastrand::Rng::with_seed(1);
     let network = network(&mut random)?;
     let traffic = |number| {
-        let sources = vec![Source { origins: two_relays(&mut random), publishers: 1 }];
+        let sources = vec![PublisherGroup { origins: two_relays(&mut random), publishers: 1 }];
         let (owner, rate) = ("bench".parse()?, Rate::new(120, 1).ok());
         Ok(Traffic {
             stream: StreamId::from_bytes([number; 16]),
@@ -36,7 +36,7 @@ pub fn measure() -> Result<bool> {
     );
     let mut times = Vec::new();
     for count in [1000, 10_000, 100_000] {
-        let asks: Vec<(&Traffic, Ask)> =
+        let asks: Vec<(&Traffic, RouteRequest)> =
             (0..count).map(|_| (&streams[random.usize(..streams.len())], ask(&mut random))).collect();
         let (mut rounds, mut outcomes) = (Vec::new(), Vec::new());
         for _ in 0..ROUNDS {
@@ -91,14 +91,14 @@ fn two_relays(random: &mut fastrand::Rng) -> BTreeSet<NodeId> {
 }
 
 /// Makes a random request for two paths. Each has relays of its own, so no search can be shared.
-fn ask(random: &mut fastrand::Rng) -> Ask {
+fn ask(random: &mut fastrand::Rng) -> RouteRequest {
     let rate = Rate::new([120, 60, 30, 10][random.usize(..4)], 1).ok();
-    Ask { at: two_relays(random), need: Need { rate, paths: Some(2), max_latency: Some(Duration::from_millis(100)) } }
+    RouteRequest { at: two_relays(random), need: RouteRequirements { rate, paths: Some(2), max_latency: Some(Duration::from_millis(100)) } }
 }
 
-fn check(network: &Network, traffic: &Traffic, ask: &Ask, outcome: &Outcome) -> Result<()> {
+fn check(network: &Network, traffic: &Traffic, ask: &RouteRequest, outcome: &RoutePlan) -> Result<()> {
     let routes: Vec<&[NodeId]> =
-        outcome.routes.iter().filter(|route| route.duty == Duty::Active).map(|route| &route.relays[..]).collect();
+        outcome.routes.iter().filter(|route| route.duty == RouteRole::Active).map(|route| &route.relays[..]).collect();
     ensure!(routes.len() == 2, "a ring always has two paths");
     ensure!(routes.concat().iter().collect::<BTreeSet<_>>().len() == routes.concat().len(), "two paths share a relay");
     for relays in routes {

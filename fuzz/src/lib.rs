@@ -8,8 +8,8 @@ use sealbus_crypto::mesh::{Master, Parameters};
 use sealbus_crypto::{Entropy, Secret, SigningKeys};
 use sealbus_model::{Event, FixedBytes, NodeId, Rate, StreamId, Time};
 use sealbus_proto::relay::{Requester, StreamRelay};
-use sealbus_proto::subscribe::{Delivery, Order, Polled, Position, Selection, Subscribing};
-use sealbus_proto::wire::data::{Down, Start};
+use sealbus_proto::subscribe::{Delivery, RouteAction, PollResult, Position, Selection, SubscriberState};
+use sealbus_proto::wire::data::{RelayFrame, SubscribeRequest};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::{MemoryDisk, samples};
 
@@ -87,11 +87,11 @@ impl Fixture {
     }
 
     /// Has the relay serve a subscription to the end of its log. Panics if it would go on for ever.
-    pub fn serve(&self, relay: &mut StreamRelay<MemoryDisk>, asker: NodeId, start: Start) {
+    pub fn serve(&self, relay: &mut StreamRelay<MemoryDisk>, asker: NodeId, start: SubscribeRequest) {
         let _ = relay.check_requester(&mut Requester::new(asker, &start), self.now);
         let Ok((mut cursor, _)) = relay.accept_subscriber(asker, start, self.now) else { return };
         let mut turns = 0..10_000;
-        while let Ok(Some(reading)) = relay.poll_reading(&mut cursor, self.now) {
+        while let Ok(Some(reading)) = relay.poll_read(&mut cursor, self.now) {
             turns.next().expect("the cursor never reached the end");
             let _ = cursor.advance(reading);
         }
@@ -103,15 +103,15 @@ impl Fixture {
         snapshot: &Snapshot,
         position: Position,
         rate: Option<Rate>,
-        frames: Vec<Down>,
+        frames: Vec<RelayFrame>,
     ) -> Option<Vec<Event>> {
         let (home, selection) = ("sim".parse().unwrap(), Selection { rate, ..Selection::default() });
-        let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
+        let mut machine = SubscriberState::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
         machine.set_routes(&snapshot.stream(self.stream)?.plans.first()?.routes);
-        let Order::Open { lane: route_id, .. } = machine.poll_order()? else { return None };
+        let RouteAction::Open { id: route_id, .. } = machine.poll_route_action()? else { return None };
         let mut events = Vec::new();
-        let mut drain = |machine: &mut Subscribing| {
-            while let Polled::Delivery(delivery) = machine.poll() {
+        let mut drain = |machine: &mut SubscriberState| {
+            while let PollResult::Delivery(delivery) = machine.poll() {
                 match delivery {
                     Delivery::Event(received) => events.push(received.event),
                     Delivery::Notice(notice) => drop(notice.to_string()),
@@ -123,7 +123,7 @@ impl Fixture {
                 machine.handle(route_id, frame, self.now);
             }
             drain(&mut machine);
-            machine.has_new_question();
+            machine.needs_new_snapshot();
             machine.update(snapshot, true);
             drain(&mut machine);
         }
@@ -132,11 +132,11 @@ impl Fixture {
         Some(events)
     }
 
-    pub fn real_frames(&self) -> Vec<Down> {
+    pub fn real_frames(&self) -> Vec<RelayFrame> {
         self.batches.iter().cloned().map(frame_of).collect()
     }
 }
 
-pub fn frame_of(batch: Bytes) -> Down {
-    Down::Batch { resume: 0, end: 0, batch }
+pub fn frame_of(batch: Bytes) -> RelayFrame {
+    RelayFrame::Batch { resume: 0, end: 0, batch }
 }

@@ -17,7 +17,7 @@ use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, LinkPad, NodeKind};
 use sealbus_proto::wire::management::FromAuthority;
 use sealbus_proto::wire::stored::Stored;
-use sealbus_sim::phasors::{Source, frames};
+use sealbus_sim::phasors::{Pmu, frames};
 use sealbus_sim::{MemoryDisk, samples};
 
 const FILTERS: [&str; 6] = [
@@ -114,10 +114,10 @@ fn capsules() -> Vec<Vec<u8>> {
 }
 
 fn phasors() -> Vec<Vec<u8>> {
-    let plain = Source::new(7, &["North", "South"]);
+    let plain = Pmu::new(7, &["North", "South"]);
     let sources = [(false, 0), (false, 0b1111), (true, 1), (true, 0b1110)];
     let seed = |(is_config3, format)| {
-        let capture = Source { is_config3, format, ..plain.clone() }.capture([0]);
+        let capture = Pmu { is_config3, format, ..plain.clone() }.capture([0]);
         frames(&capture).map(|frame| without_checksum(frame, 2)).collect::<Vec<_>>().join(&SEPARATOR[..])
     };
     sources.map(seed).into()

@@ -9,7 +9,7 @@ use sealbus_crypto::stack::Modules;
 use sealbus_fuzz::{FIXTURE, frame_of, pieces};
 use sealbus_model::{Event, Time};
 use sealbus_proto::subscribe::Position;
-use sealbus_proto::wire::data::Start;
+use sealbus_proto::wire::data::SubscribeRequest;
 use sealbus_sim::samples;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -44,5 +44,5 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let mut ingress = relay.accept_publisher(fixture.node("meter"), fixture.now).unwrap();
         let _ = relay.ingest(&mut ingress, batch, fixture.now);
     }
-    fixture.serve(&mut relay, fixture.node("reader"), Start { rate, ..Start::since(Time::MIN) });
+    fixture.serve(&mut relay, fixture.node("reader"), SubscribeRequest { rate, ..SubscribeRequest::since(Time::MIN) });
 });

@@ -3,10 +3,10 @@
 #![no_main]
 
 use bytes::Bytes;
-use sealbus_formats::c37118::{Configs, Decoder, Piece};
+use sealbus_formats::c37118::{ConfigTable, Decoder, Decoded};
 use sealbus_fuzz::pieces;
 use sealbus_model::phasor::Frame;
-use sealbus_model::{Event, Parsed, View};
+use sealbus_model::{Event, ParsedEvent, View};
 use sealbus_sim::phasors::checksum;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -16,9 +16,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let _ = (frame.with_config2(), frame.slowed_to("7".parse().unwrap()));
         let event = frame.into_event();
         Event::json(event.content().to_vec()).expect("a frame's fields are JSON");
-        if let Some(reduced) = view.project(&Parsed::new(&event)) {
+        if let Some(reduced) = view.project(&ParsedEvent::new(&event)) {
             let mut out = Vec::new();
-            Configs::default().write(Frame::of(&reduced).expect("it is still a frame"), &mut out);
+            ConfigTable::default().write(Frame::of(&reduced).expect("it is still a frame"), &mut out);
             assert_eq!(decode(&out).len(), 1, "a reduced frame cannot be read");
         }
     }
@@ -39,5 +39,5 @@ fn decode(bytes: &[u8]) -> Vec<Frame> {
     decoder.push(bytes);
     decoder.mark_end();
     let pieces = std::iter::from_fn(|| decoder.poll());
-    pieces.filter_map(|piece| if let Piece::Data(frame) = piece { Some(frame) } else { None }).collect()
+    pieces.filter_map(|piece| if let Decoded::Data(frame) = piece { Some(frame) } else { None }).collect()
 }

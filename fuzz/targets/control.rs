@@ -7,13 +7,13 @@ use sealbus_authority::{Dispatch, Draft};
 use sealbus_crypto::batch::Batch;
 use sealbus_fuzz::{CountingEntropy, FIXTURE, Fixture};
 use sealbus_model::{NodeId, RunId};
-use sealbus_proto::broker::Following;
-use sealbus_proto::broker::cells::{self, Inbox};
-use sealbus_proto::publish::{Publishing, SigningContext};
+use sealbus_proto::broker::BrokerSubscriber;
+use sealbus_proto::broker::cells::{self, CellDecoder};
+use sealbus_proto::publish::{PublisherRun, SigningContext};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::broker::ToSubscriber;
-use sealbus_proto::wire::data::{Down, Intent, Request};
+use sealbus_proto::wire::data::{RelayFrame, Intent, Request};
 use sealbus_proto::wire::management::{FromAuthority, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::samples::{self, CODECS};
@@ -42,13 +42,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
         fixture.serve(&mut relay, fixture.node("reader"), start);
     }
-    if let Ok(frame) = Down::decode(bytes.clone()) {
-        let _ = Inbox::new(1 << 20).handle(frame.clone());
+    if let Ok(frame) = RelayFrame::decode(bytes.clone()) {
+        let _ = CellDecoder::new(1 << 20).handle(frame.clone());
         fixture.read(&fixture.reader, Position::from_start(), None, vec![frame]);
     }
     if let Ok(message) = ToSubscriber::decode(bytes.clone()) {
         let home = "sim".parse().unwrap();
-        let _ = Following::new(Position::from_start()).handle(message, &home, &home);
+        let _ = BrokerSubscriber::new(Position::from_start()).handle(message, &home, &home);
     }
     let _ = cells::decode_opening(bytes);
 });
@@ -76,7 +76,7 @@ fn publish(fixture: &Fixture, snapshot: &Snapshot) {
     }
     let (signer, signing_context) = (fixture.node("meter"), SigningContext::new(fixture.publisher_keys.clone(), None));
     let run = RunId::from_bytes([1; _]);
-    if let Ok(mut machine) = Publishing::begin(signer, signing_context, run, fixture.stream, snapshot, fixture.now) {
+    if let Ok(mut machine) = PublisherRun::begin(signer, signing_context, run, fixture.stream, snapshot, fixture.now) {
         let _ = machine.publish(samples::event(2), fixture.now);
         machine.end(fixture.now);
     }

@@ -5,7 +5,7 @@
 use sealbus_fuzz::{CountingEntropy, FIXTURE, checksummed, pieces};
 use sealbus_model::FixedBytes;
 use sealbus_proto::link::Lease;
-use sealbus_proto::pad::{ChildTalk, ParentLink, ParentTalk};
+use sealbus_proto::pad::{ChildExchange, ParentLink, ParentExchange};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, pad_fingerprint};
@@ -32,8 +32,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let _ = fixture.state.link_key(greeting, fixture.now);
     }
     let node = fixture.state.node(fixture.node("reader")).unwrap();
-    let (mut child, mut link) = (ChildTalk::new(node.id, FixedBytes([2; _])), node.link.clone());
-    let (parent, _) = ParentTalk::open(node.id, &link, FixedBytes([1; _]));
+    let (mut child, mut link) = (ChildExchange::new(node.id, FixedBytes([2; _])), node.link.clone());
+    let (parent, _) = ParentExchange::open(node.id, &link, FixedBytes([1; _]));
     for piece in pieces(input) {
         let _ = wire::decode(piece).map(|message| child.handle(&node.link.current, message));
         let _ = wire::decode(piece).map(|message| parent.handle(&mut link, &message, &|_, _| None));

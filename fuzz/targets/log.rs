@@ -6,7 +6,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_fuzz::{FIXTURE, checksummed, pieces};
 use sealbus_model::Time;
 use sealbus_proto::log::Disk;
-use sealbus_proto::wire::data::Start;
+use sealbus_proto::wire::data::SubscribeRequest;
 use sealbus_sim::MemoryDisk;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut ingress = relay.accept_publisher(fixture.node("meter"), fixture.now).unwrap();
     let _ = relay.ingest(&mut ingress, Batch::decode(fixture.batches.last().unwrap().clone()).unwrap(), fixture.now);
     let _ = relay.handle_tick(fixture.now);
-    fixture.serve(&mut relay, fixture.node("reader"), Start::since(Time::MIN));
+    fixture.serve(&mut relay, fixture.node("reader"), SubscribeRequest::since(Time::MIN));
     fixture.relay(disk).expect("it opened before");
 });
 

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use sealbus_crypto::mesh::{Capsule, Master, Tags};
 use sealbus_crypto::{Secret, SystemEntropy, digest};
 use sealbus_model::mesh::{Credential, DEFAULT_DEPTH, Label, Schema};
-use sealbus_model::{Event, Filter, Parsed, StreamId, ViewId};
+use sealbus_model::{Event, Filter, ParsedEvent, StreamId, ViewId};
 use sealbus_proto::mesh::Labelling;
-use sealbus_proto::wire::mesh::{Epoch, Term};
+use sealbus_proto::wire::mesh::{Epoch, KeyScope};
 
 use super::primitives::{Primitives, micros};
 
@@ -17,7 +17,7 @@ const ROUNDS: usize = 15;
 const MAX_RATIO: f64 = 1.5;
 /// The size of the advertisement of a publisher with one short grant.
 const ADVERTISEMENT_BYTES: usize = 256;
-const TERM: Term = Term { epoch: Epoch { generation: 1, number: 1 }, view: ViewId::FULL, key_version: 1 };
+const TERM: KeyScope = KeyScope { epoch: Epoch { generation: 1, number: 1 }, view: ViewId::FULL, key_version: 1 };
 
 /// An operation's time in microseconds, and its ratio to the sum of its primitives.
 type Timing = (f64, f64);
@@ -63,7 +63,7 @@ fn round(ranges: &[Range<u32>], random: &mut fastrand::Rng) -> Result<(usize, [T
     let filter: Filter = tests.collect::<Vec<_>>().join(" AND ").parse()?;
     let fields = ranges.iter().enumerate().map(|(place, range)| format!("\"a{place}\":{}", random.u32(range.clone())));
     let event = Event::json(format!("{{{}}}", fields.collect::<Vec<_>>().join(",")))?;
-    let (cell, region) = (schema.cell_of(&Parsed::new(&event))?, &schema.around(&[filter])[0]);
+    let (cell, region) = (schema.cell_of(&ParsedEvent::new(&event))?, &schema.covering_regions(&[filter])[0]);
     let (master, context) = (Master::from_seed(&Secret::generate(&mut SystemEntropy)), digest(&[]));
     let parameters = master.publish().decode().context("the parameters")?;
     let content = [schema.encode_cell(&cell), vec![0; ADVERTISEMENT_BYTES]].concat();

@@ -6,7 +6,7 @@ use dcap_qvl::quote::{Quote, Report, TDReport10};
 use dcap_qvl::verify::QuoteVerifier;
 use dcap_qvl::{PckCertFlag, QuoteClaims, QuoteCollateralV3, QuotePolicy, TcbStatus};
 use sealbus_model::Time;
-use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, Proof};
+use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, VerifiedEvidence};
 
 use crate::error::Rejected;
 use crate::unix_time::{from_unix_seconds, unix_seconds};
@@ -38,7 +38,7 @@ impl CryptoProvider for AwsLc {
 }
 
 /// Checks a quote and its collateral under `test_root` (DER), or under Intel's root if that is `None`.
-pub(crate) fn verify(evidence: &Evidence, test_root: Option<Vec<u8>>, now: Time) -> Result<Proof, Rejected> {
+pub(crate) fn verify(evidence: &Evidence, test_root: Option<Vec<u8>>, now: Time) -> Result<VerifiedEvidence, Rejected> {
     parse(&evidence.report)?;
     let collateral = evidence.collateral.iter().find_map(|file| serde_json::from_slice::<QuoteCollateralV3>(file).ok());
     let collateral = collateral.ok_or_else(|| {
@@ -60,7 +60,7 @@ pub(crate) fn verify(evidence: &Evidence, test_root: Option<Vec<u8>>, now: Time)
         _ => return Err(Rejected::Malformed("only SGX is simulated".into())),
     };
     let status = (claims.tcb.status != TcbStatus::UpToDate).then(|| claims.tcb.status.to_string());
-    Ok(Proof {
+    Ok(VerifiedEvidence {
         platform,
         measurement: measurement(&claims.report),
         report_data,

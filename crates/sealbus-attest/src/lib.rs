@@ -11,12 +11,12 @@ mod unix_time;
 
 pub use error::Rejected;
 use sealbus_model::Time;
-use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, Proof};
+use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, VerifiedEvidence};
 pub use simulated::{SimulatedEnclave, Simulator};
 pub use snp::certificates_in_table;
 
 /// Checks evidence under its vendor's root or, if `simulator` is given, under that simulator's test root alone.
-pub fn verify(evidence: &Evidence, simulator: Option<&Simulator>, now: Time) -> Result<Proof, Rejected> {
+pub fn verify(evidence: &Evidence, simulator: Option<&Simulator>, now: Time) -> Result<VerifiedEvidence, Rejected> {
     if evidence.collateral.iter().chain([&evidence.report]).map(|part| part.len()).sum::<usize>() > MAX_EVIDENCE_BYTES {
         return Err(Rejected::Malformed("the evidence and its collateral are larger than 1 MiB".into()));
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
 use sealbus_net::socket;
-use sealbus_proto::carrier::{Message, Topic};
+use sealbus_proto::carrier::{CarrierMessage, Topic};
 use sealbus_proto::wire::carrier::Protocol;
 use sealbus_proto::wire::data::CallbackToken;
 
@@ -45,7 +45,7 @@ impl Bus {
     }
 
     /// Sends messages, and returns once the carrier has taken them all.
-    pub(crate) async fn publish(&self, messages: Vec<Message>) -> io::Result<()> {
+    pub(crate) async fn publish(&self, messages: Vec<CarrierMessage>) -> io::Result<()> {
         let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
         let work = async { if self.client.publish(messages).await? { Ok(()) } else { self.round_trip(0).await } };
         self.inbox.health.guard(socket::within(timeout_for(bytes), work)).await

@@ -7,15 +7,15 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use sealbus_model::StreamId;
 use sealbus_net::Clock;
-use sealbus_proto::carrier::{ResendBuffer, Wrapping};
-use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::carrier::{CarrierCodec, ResendBuffer};
+use sealbus_proto::wire::carrier::CarrierAccess;
 
 /// A stream, its carrier, and the key under which its messages are wrapped there.
 #[derive(Clone)]
 pub(crate) struct StreamContext {
     pub(crate) stream: StreamId,
-    pub(crate) via: Arc<Via>,
-    pub(crate) wrapping: Arc<Wrapping>,
+    pub(crate) via: Arc<CarrierAccess>,
+    pub(crate) wrapping: Arc<CarrierCodec>,
     pub(crate) state: Arc<SessionState>,
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use sealbus_proto::carrier::Message;
+use sealbus_proto::carrier::CarrierMessage;
 use tokio::sync::{Notify, watch};
 
 use crate::context::StreamContext;
@@ -23,7 +23,7 @@ pub(crate) trait PubSubClient: Send + Sync {
     async fn subscribe(&self, filter: String) -> io::Result<()>;
 
     /// Sends messages in order. Returns whether the carrier has itself confirmed that it took them.
-    async fn publish(&self, messages: Vec<Message>) -> io::Result<bool>;
+    async fn publish(&self, messages: Vec<CarrierMessage>) -> io::Result<bool>;
 }
 
 /// A bounded queue of what has arrived on one connection, already unwrapped.

@@ -25,4 +25,4 @@ pub mod tls;
 pub use context::SessionState;
 pub use sender::Sender;
 pub use session::{CarrierReader, CarrierSession};
-pub use setup::{Survey, check_limit, provision, survey};
+pub use setup::{CarrierInfo, check_limit, provision, survey};

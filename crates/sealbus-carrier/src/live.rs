@@ -8,8 +8,8 @@ use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, ViewId};
 use sealbus_proto::carrier::Topic;
 use sealbus_proto::wire;
-use sealbus_proto::wire::carrier::Ask;
-use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
+use sealbus_proto::wire::carrier::ResendRequest;
+use sealbus_proto::wire::data::{Bookmark, RelayFrame, Signal, SubscribeRequest};
 use tokio::time::Instant;
 
 use crate::bus::Bus;
@@ -35,7 +35,7 @@ impl LiveReader {
         context: &StreamContext,
         view: ViewId,
         asks: bool,
-        start: &Start,
+        start: &SubscribeRequest,
     ) -> io::Result<(Signal, Self)> {
         let token = FixedBytes(SystemEntropy.id());
         let live = start.follow.then_some(Topic::Batches { view: Some(view), signer: None, run: None });
@@ -43,7 +43,7 @@ impl LiveReader {
         let bus = Bus::open(context, &topics).await?;
         if asks {
             let have = start.have.iter().map(|(_, run, batches)| (*run, *batches)).collect();
-            let ask = Ask { token, asked_at: context.state.clock.now(), view, since: start.since, have };
+            let ask = ResendRequest { token, asked_at: context.state.clock.now(), view, since: start.since, have };
             bus.publish(context.wrapping.pack(Topic::Asks, &[wire::encode(&ask).into()]).map_err(failure)?).await?;
         }
         let caught_up_at = Some(Instant::now() + if asks { ANSWERS_QUIET } else { Duration::ZERO });
@@ -52,24 +52,24 @@ impl LiveReader {
         Ok((Signal::Subscribed { start, from: 0, has_earlier: false }, reader))
     }
 
-    pub(crate) async fn receive(&mut self) -> io::Result<Down> {
+    pub(crate) async fn receive(&mut self) -> io::Result<RelayFrame> {
         let deadline = self.caught_up_at.unwrap_or_else(|| Instant::now() + IDLE_INTERVAL);
         let Ok(arrival) = tokio::time::timeout_at(deadline, self.bus.inbox.next()).await else {
             let signal = self.caught_up_at.take().map_or(Signal::Idle { resume: Some(0) }, |_| Signal::CaughtUp);
-            return Ok(Down::Signal(signal));
+            return Ok(RelayFrame::Signal(signal));
         };
         let arrival = arrival?;
         if let Some(at) = self.caught_up_at.as_mut().filter(|_| *arrival.topic == self.answers) {
             *at = Instant::now() + ANSWERS_QUIET;
         }
-        Ok(Down::Batch { resume: 0, end: 0, batch: arrival.part })
+        Ok(RelayFrame::Batch { resume: 0, end: 0, batch: arrival.part })
     }
 }
 
 /// Answers subscribers' requests for batches that they missed, one at a time, until the connection fails.
 pub(crate) async fn serve_resend_requests(context: StreamContext, bus: Arc<Bus>) {
     while let Ok(arrival) = bus.inbox.next().await {
-        let Ok(ask) = wire::decode::<Ask>(&arrival.part) else { continue };
+        let Ok(ask) = wire::decode::<ResendRequest>(&arrival.part) else { continue };
         let mut copies = context.state.sent.lock().answer(&ask, context.state.clock.now());
         // The limit on a message may have been lowered since these were sent.
         copies.retain(|copy| copy.len() <= context.via.carrier.max_batch_bytes());

@@ -3,15 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
-use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::wire::carrier::CarrierAccess;
 
 use crate::inbox::{Inbox, PubSubClient};
 
-pub(crate) async fn open_client(_: &Via, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+pub(crate) async fn open_client(_: &CarrierAccess, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
     disabled()
 }
 
-pub(crate) async fn max_packet_bytes(_: &Via) -> io::Result<Option<u32>> {
+pub(crate) async fn max_packet_bytes(_: &CarrierAccess) -> io::Result<Option<u32>> {
     disabled()
 }
 

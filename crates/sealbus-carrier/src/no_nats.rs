@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{Time, ViewId};
-use sealbus_proto::carrier::{Message, Topic};
-use sealbus_proto::wire::carrier::Via;
-use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::carrier::{CarrierMessage, Topic};
+use sealbus_proto::wire::carrier::CarrierAccess;
+use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::snapshot::Retention;
 
 use crate::context::StreamContext;
@@ -24,22 +24,22 @@ impl Log {
         disabled()
     }
 
-    pub(crate) async fn append(&self, _: Message) -> io::Result<()> {
+    pub(crate) async fn append(&self, _: CarrierMessage) -> io::Result<()> {
         match *self {}
     }
 }
 
 impl LogReader {
-    pub(crate) async fn open(_: &StreamContext, _: ViewId, _: &Start) -> io::Result<(Signal, Self)> {
+    pub(crate) async fn open(_: &StreamContext, _: ViewId, _: &SubscribeRequest) -> io::Result<(Signal, Self)> {
         disabled()
     }
 
-    pub(crate) async fn receive(&mut self) -> io::Result<Down> {
+    pub(crate) async fn receive(&mut self) -> io::Result<RelayFrame> {
         match *self {}
     }
 }
 
-pub(crate) async fn open_client(_: &Via, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+pub(crate) async fn open_client(_: &CarrierAccess, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
     disabled()
 }
 
@@ -47,7 +47,7 @@ pub(crate) async fn scan(_: &StreamContext, _: Topic, _: impl FnMut(ViewId, Batc
     disabled()
 }
 
-pub(crate) async fn survey(_: &Via) -> io::Result<(Option<u32>, Vec<String>)> {
+pub(crate) async fn survey(_: &CarrierAccess) -> io::Result<(Option<u32>, Vec<String>)> {
     disabled()
 }
 

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::ViewId;
 use sealbus_net::OwnedTask;
-use sealbus_proto::carrier::{Message, Topic};
+use sealbus_proto::carrier::{CarrierMessage, Topic};
 
 use crate::bus::Bus;
 use crate::context::StreamContext;
@@ -50,7 +50,7 @@ impl Sender {
         match &self.destination {
             Destination::Log(log) => {
                 // A new leader may have a later message and lack an earlier one, so each view has one under way.
-                let append_in_order = async |messages: Vec<Message>| {
+                let append_in_order = async |messages: Vec<CarrierMessage>| {
                     for message in messages {
                         log.append(message).await?;
                     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
-use sealbus_proto::carrier::{CutoffScan, Topic, Wrapping};
-use sealbus_proto::wire::carrier::Via;
-use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::carrier::{CarrierCodec, CutoffScan, Topic};
+use sealbus_proto::wire::carrier::CarrierAccess;
+use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::partner::StreamReport;
 
 use crate::context::{SessionState, StreamContext};
@@ -32,8 +32,8 @@ enum ReaderKind {
 }
 
 impl CarrierSession {
-    pub fn new(stream: StreamId, via: Arc<Via>, state: Arc<SessionState>) -> Self {
-        Self { context: StreamContext { stream, wrapping: Wrapping::new(stream, &via).into(), via, state } }
+    pub fn new(stream: StreamId, via: Arc<CarrierAccess>, state: Arc<SessionState>) -> Self {
+        Self { context: StreamContext { stream, wrapping: CarrierCodec::new(stream, &via).into(), via, state } }
     }
 
     /// Opens a publisher's connection.
@@ -44,7 +44,12 @@ impl CarrierSession {
     /// Opens a reader of one view, and returns it with the answer that a relay would give.
     ///
     /// With `asks`, on a carrier with no log, publishers are asked to send again what `start` lacks.
-    pub async fn subscribe(&self, view: ViewId, asks: bool, start: &Start) -> io::Result<(Signal, CarrierReader)> {
+    pub async fn subscribe(
+        &self,
+        view: ViewId,
+        asks: bool,
+        start: &SubscribeRequest,
+    ) -> io::Result<(Signal, CarrierReader)> {
         Ok(if self.context.via.has_log {
             let (answer, reader) = nats::LogReader::open(&self.context, view, start).await?;
             (answer, CarrierReader(ReaderKind::Log(reader.into())))
@@ -79,7 +84,7 @@ impl CarrierSession {
 
 impl CarrierReader {
     /// Waits for the next frame. Fails within a bounded time if the connection has died.
-    pub async fn receive(&mut self) -> io::Result<Down> {
+    pub async fn receive(&mut self) -> io::Result<RelayFrame> {
         match &mut self.0 {
             ReaderKind::Log(reader) => reader.receive().await,
             ReaderKind::Live(reader) => reader.receive().await,

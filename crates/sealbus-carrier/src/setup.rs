@@ -2,7 +2,7 @@
 
 use std::io;
 
-use sealbus_proto::wire::carrier::{Protocol, Via};
+use sealbus_proto::wire::carrier::{CarrierAccess, Protocol};
 use sealbus_proto::wire::snapshot::Retention;
 
 use crate::bus::Bus;
@@ -10,7 +10,7 @@ use crate::session::CarrierSession;
 use crate::{mqtt, nats};
 
 /// A carrier's description of itself.
-pub struct Survey {
+pub struct CarrierInfo {
     /// Its limit on one message. `None` if it states none.
     pub max_message_bytes: Option<u32>,
     /// The addresses of a NATS cluster's servers.
@@ -18,12 +18,12 @@ pub struct Survey {
 }
 
 /// Connects to a carrier, and returns what it says of itself.
-pub async fn survey(via: &Via) -> io::Result<Survey> {
+pub async fn survey(via: &CarrierAccess) -> io::Result<CarrierInfo> {
     let (max_message_bytes, cluster) = match via.carrier.url.protocol {
         Protocol::Mqtt => (mqtt::max_packet_bytes(via).await?, Vec::new()),
         Protocol::Nats => nats::survey(via).await?,
     };
-    Ok(Survey { max_message_bytes, cluster })
+    Ok(CarrierInfo { max_message_bytes, cluster })
 }
 
 /// Checks that messages pass. For a stream with a log, also makes or updates its stream in JetStream.

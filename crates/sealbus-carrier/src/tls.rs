@@ -8,12 +8,12 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 use sealbus_net::blocking;
-use sealbus_proto::wire::carrier::{Credentials, Via};
+use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
 
 use crate::health::failure;
 
 /// Makes the TLS configuration for a carrier. `None` if it is reached in the clear.
-pub(crate) async fn for_carrier(via: &Via) -> io::Result<Option<Arc<ClientConfig>>> {
+pub(crate) async fn for_carrier(via: &CarrierAccess) -> io::Result<Option<Arc<ClientConfig>>> {
     if !via.carrier.url.is_tls && !via.credentials.calls_for_tls() {
         return Ok(None);
     }

@@ -1,6 +1,6 @@
 //! Messages about grants and filters that do not fit their events. They name fields, and never a filter's constants.
 
-use sealbus_model::{Diagnosis, Finding, Unknown};
+use sealbus_model::{Diagnosis, Finding, UnknownCause};
 
 use crate::report::counted;
 
@@ -46,29 +46,29 @@ pub(crate) fn describe(finding: &Finding, source: &str) -> (String, String) {
     }
 }
 
-fn explain(cause: Unknown, subject: &str) -> (String, String) {
+fn explain(cause: UnknownCause, subject: &str) -> (String, String) {
     let (why, remedy) = match cause {
-        Unknown::Absent if subject == "$topic" => {
+        UnknownCause::Absent if subject == "$topic" => {
             ("no event has a topic", "give one with --topic, and show it in any --fields")
         }
-        Unknown::Absent => {
+        UnknownCause::Absent => {
             let remedy = "check its spelling and its case, and that text is in single quotes. A null, or an array \
                           element without the field, is unknown too";
             return (format!("no event has the field {subject}"), remedy.into());
         }
-        Unknown::NullLiteral => ("nothing equals NULL", "write IS NULL or IS NOT NULL"),
-        Unknown::Types => ("it is compared with a value of another type", "compare it with a literal"),
-        Unknown::NotBoolean => ("it holds no true or false", "if it is text, put the literal in single quotes"),
-        Unknown::NotText => ("it holds no text", "write a number, TRUE or FALSE without quotes"),
-        Unknown::NotNumber => {
+        UnknownCause::NullLiteral => ("nothing equals NULL", "write IS NULL or IS NOT NULL"),
+        UnknownCause::Types => ("it is compared with a value of another type", "compare it with a literal"),
+        UnknownCause::NotBoolean => ("it holds no true or false", "if it is text, put the literal in single quotes"),
+        UnknownCause::NotText => ("it holds no text", "write a number, TRUE or FALSE without quotes"),
+        UnknownCause::NotNumber => {
             ("it holds no number", "text such as 007 or 1,5 is no number; put the literal in single quotes")
         }
-        Unknown::NotTime => ("it holds no ISO 8601 date or time", USE_TIME_FIELD),
-        Unknown::CoarseTime => (
+        UnknownCause::NotTime => ("it holds no ISO 8601 date or time", USE_TIME_FIELD),
+        UnknownCause::CoarseTime => (
             "its times lack the day, the time of day or the offset that would settle the test",
             "compare it with a date, or with a time that has no offset",
         ),
-        Unknown::TooManyPairs => ("it compares two arrays that are too long", "compare it with a literal"),
+        UnknownCause::TooManyPairs => ("it compares two arrays that are too long", "compare it with a literal"),
     };
     (why.into(), remedy.replace("FIELD", subject))
 }

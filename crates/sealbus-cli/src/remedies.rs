@@ -4,7 +4,7 @@ use sealbus::Error;
 use sealbus_authority::{ADMIN, PolicyError};
 use sealbus_crypto::stack::StackError;
 use sealbus_gateway::GatewayError;
-use sealbus_model::mesh::Inexpressible;
+use sealbus_model::mesh::InexpressibleFilter;
 use sealbus_model::{Filter, NameError};
 use sealbus_net::ListenError;
 use sealbus_node::{AgentError, HomeError};
@@ -173,7 +173,7 @@ impl From<PolicyError> for Failure {
             PolicyError::NotExcluded(_) => "`sealbus grants` lists the members that are".into(),
             PolicyError::NoSuchLink(_) => "`sealbus link list` lists them".into(),
             PolicyError::NoRate(name) => format!("declare one with: sealbus stream set {} --rate HZ", name.local()),
-            PolicyError::Inexpressible(Inexpressible::Inexact { narrower, wider, index, .. }) => {
+            PolicyError::Inexpressible(InexpressibleFilter::Inexact { narrower, wider, index, .. }) => {
                 let flag = |filter: Filter| format!("--where {}", quoted(&filter.to_string()));
                 let narrower = narrower.map_or("it can express nothing within it".into(), |one| {
                     format!("the nearest within it is: {}", flag(one))
@@ -185,7 +185,7 @@ impl From<PolicyError> for Failure {
                 let notes = allows.chain(index.is_empty().then(|| "the stream has no --index".into()));
                 return notes.fold(failure, Self::note).help(narrower).help(wider);
             }
-            PolicyError::Inexpressible(Inexpressible::TooManyAlternatives) => {
+            PolicyError::Inexpressible(InexpressibleFilter::TooManyAlternatives) => {
                 "make several grants, which add up".into()
             }
             PolicyError::Inexpressible(_) => {

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::exchange::{Envelope, Mailbox, Share, Wrapped, Wrapper};
+use crate::exchange::{Envelope, KeyShare, Mailbox, Wrapped, Wrapper};
 use crate::{Entropy, NotAuthentic, Secret};
 
 /// The private key that opens backups. It is kept away from the authority.
@@ -16,8 +16,8 @@ pub struct BackupKey {
 
 /// The key with which the authority seals backups. It cannot open them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BackupLock {
-    address: Share,
+pub struct BackupSealingKey {
+    address: KeyShare,
     /// The key of an inner layer, which proves that the authority made the backup. Anyone who knew `address` could make
     /// the outer one.
     origin: Secret,
@@ -26,7 +26,7 @@ pub struct BackupLock {
 /// An encrypted backup.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Sealed(Wrapped);
+pub struct SealedBackup(Wrapped);
 
 impl BackupKey {
     pub fn generate(entropy: &mut dyn Entropy) -> Self {
@@ -34,20 +34,22 @@ impl BackupKey {
     }
 
     /// The matching key for sealing.
-    pub fn lock(&self) -> BackupLock {
-        BackupLock { address: self.mailbox.address().clone(), origin: self.origin.clone() }
+    pub fn lock(&self) -> BackupSealingKey {
+        BackupSealingKey { address: self.mailbox.address().clone(), origin: self.origin.clone() }
     }
 
     /// Decrypts a backup. `purpose` must be the one that it was sealed for.
-    pub fn open(&self, sealed: &Sealed, purpose: &str) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
+    pub fn open(&self, sealed: &SealedBackup, purpose: &str) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
         Envelope::new(&self.origin).open(&self.mailbox.open(&sealed.0, purpose.as_bytes())?, purpose.as_bytes())
     }
 }
 
-impl BackupLock {
-    pub fn seal(&self, data: Vec<u8>, purpose: &str) -> Sealed {
+impl BackupSealingKey {
+    pub fn seal(&self, data: Vec<u8>, purpose: &str) -> SealedBackup {
         let wrapper = Wrapper::to(&self.address).expect("the address is that of a key which was made here");
-        Sealed(wrapper.wrap(Envelope::new(&self.origin).seal(data, purpose.as_bytes()).into(), purpose.as_bytes()))
+        SealedBackup(
+            wrapper.wrap(Envelope::new(&self.origin).seal(data, purpose.as_bytes()).into(), purpose.as_bytes()),
+        )
     }
 }
 
@@ -62,7 +64,7 @@ mod tests {
         let sealed = own.lock().seal(b"rows".to_vec(), "backup");
         assert_eq!(*own.open(&sealed, "backup").unwrap(), b"rows");
         assert!(own.open(&sealed, "other").is_err() && other.open(&sealed, "backup").is_err());
-        let outsiders = BackupLock { origin: other.origin.clone(), ..own.lock() };
+        let outsiders = BackupSealingKey { origin: other.origin.clone(), ..own.lock() };
         assert!(own.open(&outsiders.seal(b"rows".to_vec(), "backup"), "backup").is_err());
     }
 }

@@ -15,7 +15,7 @@ use crate::{Entropy, NotAuthentic, Secret};
 
 /// The public values that one side of an exchange sends. A [`Mailbox`]'s public key has the same form.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
+pub struct KeyShare {
     x25519: Bytes,
     /// The initiator's encapsulation key, or the responder's ciphertext.
     ml_kem: Bytes,
@@ -27,7 +27,7 @@ pub struct Share {
 pub struct Initiator {
     x25519: PrivateKey,
     ml_kem: DecapsulationKey,
-    offer: Share,
+    offer: KeyShare,
 }
 
 impl Initiator {
@@ -35,15 +35,15 @@ impl Initiator {
         let (x25519, public) = x25519_pair();
         let ml_kem = DecapsulationKey::generate(&ML_KEM_768).expect("ML-KEM key generation has no input to refuse");
         let key = ml_kem.encapsulation_key().and_then(|key| key.key_bytes()).expect("a new key has its public half");
-        Self { x25519, ml_kem, offer: Share { x25519: public, ml_kem: key.as_ref().to_vec().into() } }
+        Self { x25519, ml_kem, offer: KeyShare { x25519: public, ml_kem: key.as_ref().to_vec().into() } }
     }
 
-    pub fn offer(&self) -> &Share {
+    pub fn offer(&self) -> &KeyShare {
         &self.offer
     }
 
     /// Derives the shared secret from the responder's answer.
-    pub fn finish(self, answer: &Share) -> Result<Secret, NotAuthentic> {
+    pub fn finish(self, answer: &KeyShare) -> Result<Secret, NotAuthentic> {
         let ml_kem = self.ml_kem.decapsulate(answer.ml_kem.as_ref().into()).map_err(|_| NotAuthentic)?;
         combine(&self.x25519, &answer.x25519, ml_kem.as_ref(), [&self.offer, answer])
     }
@@ -56,7 +56,7 @@ pub struct Mailbox {
     x25519: Secret,
     /// The decapsulation key, split into [`Secret`]s so that it is wiped and masked like them.
     ml_kem: Vec<Secret>,
-    address: Share,
+    address: KeyShare,
 }
 
 impl Mailbox {
@@ -66,11 +66,11 @@ impl Mailbox {
         let public = private.compute_public_key().expect("a new key has its public half").as_ref().to_vec();
         let key = ml_kem.key_bytes().expect("a new key encodes");
         let ml_kem = key.as_ref().as_chunks().0.iter().map(Secret::from_bytes).collect();
-        Self { x25519, ml_kem, address: Share { x25519: public.into(), ..offer } }
+        Self { x25519, ml_kem, address: KeyShare { x25519: public.into(), ..offer } }
     }
 
     /// The public key.
-    pub fn address(&self) -> &Share {
+    pub fn address(&self) -> &KeyShare {
         &self.address
     }
 
@@ -90,20 +90,20 @@ impl Mailbox {
 /// not be sent again.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wrapper {
-    share: Share,
+    share: KeyShare,
     secret: Secret,
 }
 
 /// Data encrypted to a [`Mailbox`], with the sender's share of the exchange.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wrapped {
-    share: Share,
+    share: KeyShare,
     data: Bytes,
 }
 
 impl Wrapper {
     /// Makes one exchange with the public key `address`. Fails if that is not a valid key.
-    pub fn to(address: &Share) -> Result<Self, NotAuthentic> {
+    pub fn to(address: &KeyShare) -> Result<Self, NotAuthentic> {
         respond(address).map(|(share, secret)| Self { share, secret })
     }
 
@@ -141,11 +141,11 @@ fn fixed_nonce() -> Nonce {
 }
 
 /// Answers an initiator's offer. Returns the share to send back, and the shared secret.
-pub fn respond(offer: &Share) -> Result<(Share, Secret), NotAuthentic> {
+pub fn respond(offer: &KeyShare) -> Result<(KeyShare, Secret), NotAuthentic> {
     let key = EncapsulationKey::new(&ML_KEM_768, &offer.ml_kem).map_err(|_| NotAuthentic)?;
     let (ciphertext, ml_kem) = key.encapsulate().map_err(|_| NotAuthentic)?;
     let (x25519, public) = x25519_pair();
-    let answer = Share { x25519: public, ml_kem: ciphertext.as_ref().to_vec().into() };
+    let answer = KeyShare { x25519: public, ml_kem: ciphertext.as_ref().to_vec().into() };
     let shared = combine(&x25519, &offer.x25519, ml_kem.as_ref(), [offer, &answer])?;
     Ok((answer, shared))
 }
@@ -157,7 +157,12 @@ fn x25519_pair() -> (PrivateKey, Bytes) {
 }
 
 /// Derives the shared secret from the results of both algorithms and from both shares.
-fn combine(own: &PrivateKey, peer: &[u8], ml_kem: &[u8], [offer, answer]: [&Share; 2]) -> Result<Secret, NotAuthentic> {
+fn combine(
+    own: &PrivateKey,
+    peer: &[u8],
+    ml_kem: &[u8],
+    [offer, answer]: [&KeyShare; 2],
+) -> Result<Secret, NotAuthentic> {
     agreement::agree(own, UnparsedPublicKey::new(&X25519, peer), NotAuthentic, |x25519| {
         let transcript: [&[u8]; 4] = [&offer.x25519, &offer.ml_kem, &answer.x25519, &answer.ml_kem];
         Ok(Secret::from_material(&Zeroizing::new([ml_kem, x25519].concat()), "sealbus/v1/enrol", &transcript))
@@ -171,7 +176,7 @@ mod tests {
     #[test]
     fn both_ends_agree_and_a_bad_share_is_refused() {
         let joiner = Initiator::generate();
-        let short = Share { ml_kem: Bytes::from_static(b"short"), ..joiner.offer().clone() };
+        let short = KeyShare { ml_kem: Bytes::from_static(b"short"), ..joiner.offer().clone() };
         assert!(respond(&short).is_err());
         let (answer, shared) = respond(joiner.offer()).unwrap();
         assert_eq!(joiner.finish(&answer), Ok(shared));

@@ -11,4 +11,4 @@ mod write;
 pub use read::{
     BadRecord, Decimal, EachPath, Encoding, EventReader, InputFormat, ReadError, ReadOptions, TimeFormat, Zone,
 };
-pub use write::{EventWriter, Meta, OutputFormat, WriteError};
+pub use write::{EventOrigin, EventWriter, OutputFormat, WriteError};

@@ -10,7 +10,7 @@ use sealbus_model::json::{self, Json, Object};
 use sealbus_model::phasor::Frame;
 use sealbus_model::{ContentType, Event, Rate, RunId};
 
-use crate::c37118::Configs;
+use crate::c37118::ConfigTable;
 
 /// A format in which events are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub enum OutputFormat {
 
 /// The origin of an event, which is written beside its content on request.
 #[derive(Debug, Clone, Copy)]
-pub struct Meta<'a> {
+pub struct EventOrigin<'a> {
     pub publisher: &'a str,
     pub seq: u64,
     pub id: &'a str,
@@ -49,16 +49,16 @@ pub struct EventWriter {
     format: OutputFormat,
     /// The position of each CSV column, by name. `None` until the header is written.
     columns: Option<HashMap<String, usize>>,
-    configs: Configs,
+    configs: ConfigTable,
 }
 
 impl EventWriter {
     pub fn new(format: OutputFormat) -> Self {
-        Self { format, columns: None, configs: Configs::default() }
+        Self { format, columns: None, configs: ConfigTable::default() }
     }
 
     /// Appends one event, which as text ends in a line end. After an error nothing has been appended.
-    pub fn write(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<Meta<'_>>) -> Result<(), WriteError> {
+    pub fn write(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<EventOrigin<'_>>) -> Result<(), WriteError> {
         match (self.format, meta) {
             (OutputFormat::Csv, _) => return self.write_row(out, event, meta),
             (OutputFormat::C37118(rate), _) => {
@@ -81,7 +81,7 @@ impl EventWriter {
         Ok(())
     }
 
-    fn write_row(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<Meta<'_>>) -> Result<(), WriteError> {
+    fn write_row(&mut self, out: &mut Vec<u8>, event: &Event, meta: Option<EventOrigin<'_>>) -> Result<(), WriteError> {
         let (mut head, mut data) = (Vec::new(), Vec::new());
         if let Some(meta) = meta {
             write_meta(&mut head, event, meta, "$");
@@ -164,7 +164,7 @@ fn write_data(out: &mut Vec<u8>, event: &Event) {
 
 /// Appends an object with the event's origin, time and topic, without its closing brace. Each name starts with
 /// `prefix`.
-fn write_meta(out: &mut Vec<u8>, event: &Event, meta: Meta<'_>, prefix: &str) {
+fn write_meta(out: &mut Vec<u8>, event: &Event, meta: EventOrigin<'_>, prefix: &str) {
     let text = |text: Option<&str>| serde_json::Value::from(text);
     let (publisher, seq, topic) = (text(Some(meta.publisher)), meta.seq, text(event.topic()));
     let time = text(event.time().map(|time| time.to_string()).as_deref());

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::PathBuf;
 
-use sealbus_formats::c37118::{Cause, Configs, Damage, Decoder, Piece};
+use sealbus_formats::c37118::{ConfigTable, Damage, DamageCause, Decoded, Decoder};
 use sealbus_model::phasor::Frame;
-use sealbus_model::{Parsed, View};
-use sealbus_sim::phasors::{self, PHASORS, Source, TIME_QUALITY, checksum, frames, is_data};
+use sealbus_model::{ParsedEvent, View};
+use sealbus_sim::phasors::{self, PHASORS, Pmu, TIME_QUALITY, checksum, frames, is_data};
 use serde_json::{Value, json};
 
 fn decode<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Frame>, Vec<Damage>) {
@@ -18,9 +18,9 @@ fn decode<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Frame>, Vec<Dam
         }
         while let Some(piece) = decoder.poll() {
             match piece {
-                Piece::Data(frame) => all.push(frame),
-                Piece::Damage(damage) | Piece::Unfit(_, damage) => damages.push(damage),
-                Piece::Config(_) | Piece::Command(..) => {}
+                Decoded::Data(frame) => all.push(frame),
+                Decoded::Damage(damage) | Decoded::Unconfigured(_, damage) => damages.push(damage),
+                Decoded::Config(_) | Decoded::Command(..) => {}
             }
         }
     }
@@ -39,7 +39,7 @@ fn fields(frame: &Frame) -> Value {
 }
 
 fn written(all: &[Frame]) -> Vec<u8> {
-    let (mut configs, mut out) = (Configs::default(), Vec::new());
+    let (mut configs, mut out) = (ConfigTable::default(), Vec::new());
     all.iter().for_each(|frame| configs.write(frame, &mut out));
     out
 }
@@ -47,7 +47,7 @@ fn written(all: &[Frame]) -> Vec<u8> {
 /// The frame that a subscriber with this field list gets, as a concentrator would read it.
 fn granted(frame: &Frame, list: &str) -> Option<Frame> {
     let (view, event) = (View::new([sealbus_sim::scope("", list)]), frame.clone().into_event());
-    let parsed = Parsed::new(&event);
+    let parsed = ParsedEvent::new(&event);
     decode_undamaged(&written(&[Frame::of(&*view.project(&parsed)?)?.clone()])).pop()
 }
 
@@ -57,8 +57,8 @@ fn assert_near(found: &Value, expected: f64) {
     assert!(found.as_f64().is_some_and(|found| (found - expected).abs() <= tolerance), "{found} is not {expected}");
 }
 
-fn every_kind() -> impl Iterator<Item = Source> {
-    (0..32).map(|bits| Source { format: bits & 15, is_config3: bits > 15, ..Source::new(7, &["North", "South 2"]) })
+fn every_kind() -> impl Iterator<Item = Pmu> {
+    (0..32).map(|bits| Pmu { format: bits & 15, is_config3: bits > 15, ..Pmu::new(7, &["North", "South 2"]) })
 }
 
 #[test]
@@ -128,8 +128,8 @@ fn every_format_gives_its_values_and_is_written_back_as_it_was() {
 
 #[test]
 fn a_configuration_may_change_in_mid_stream_and_sources_may_interleave() {
-    let (first, other) = (Source::new(7, &["A"]), Source::new(8, &["X", "Y"]));
-    let renamed = Source::new(7, &["B"]);
+    let (first, other) = (Pmu::new(7, &["A"]), Pmu::new(8, &["X", "Y"]));
+    let renamed = Pmu::new(7, &["B"]);
     let bytes = [first.capture([0]), other.capture([0]), first.data(1), renamed.capture([2]), other.data(1)].concat();
     let all = decode_undamaged(&bytes);
     let names = |frame| fields(frame)["stations"].as_object().unwrap().keys().cloned().collect::<String>();
@@ -140,7 +140,7 @@ fn a_configuration_may_change_in_mid_stream_and_sources_may_interleave() {
 #[test]
 fn a_long_cfg3_is_joined_from_its_fragments() {
     let stations = (0..300).map(|number| format!("Substation number {number}")).collect();
-    let source = Source { stations, is_config3: true, ..Source::new(7, &[]) };
+    let source = Pmu { stations, is_config3: true, ..Pmu::new(7, &[]) };
     assert_eq!(frames(&source.config()).count(), 2);
     let all = decode_undamaged(&source.capture([0]));
     assert_near(&fields(&all[0])["stations"]["Substation number 299"]["freq"], 49.98);
@@ -148,12 +148,12 @@ fn a_long_cfg3_is_joined_from_its_fragments() {
 
     let without_start: Vec<u8> = frames(&source.capture([0])).skip(1).flatten().copied().collect();
     let causes: Vec<_> = decode([&without_start[..]]).1.iter().map(|damage| damage.cause).collect();
-    assert_eq!(causes, [Cause::BadConfig, Cause::NoConfig]);
+    assert_eq!(causes, [DamageCause::BadConfig, DamageCause::NoConfig]);
 }
 
 #[test]
 fn repeated_names_are_told_apart() {
-    let frame = decode_undamaged(&Source::new(7, &["A", "A", "B"]).capture([0])).remove(0);
+    let frame = decode_undamaged(&Pmu::new(7, &["A", "A", "B"]).capture([0])).remove(0);
     assert!(fields(&frame)["stations"].as_object().unwrap().keys().eq(["A", "A#2", "B"]));
     let second = fields(&granted(&frame, "stations.\"A#2\"").unwrap());
     assert_eq!(second["stations"], json!({ "A#2": fields(&frame)["stations"]["A#2"] }));
@@ -161,17 +161,17 @@ fn repeated_names_are_told_apart() {
 
 #[test]
 fn damage_is_reported_and_reading_resumes_at_the_next_frame() {
-    let source = Source::new(7, &["A"]);
+    let source = Pmu::new(7, &["A"]);
     let (start, mut flipped) = (source.capture([0]), source.data(1));
     flipped[20] ^= 1;
     // These bytes read as the header of a frame of 65,535 bytes.
     let false_start = [&[0xAA, 0x01, 0xFF, 0xFF][..], &[0; 12]].concat();
     for (bad, cause) in [
-        (flipped, Cause::BadChecksum),
-        (source.data(1)[..30].to_vec(), Cause::Truncated),
-        (false_start, Cause::Truncated),
-        (b"login: \xAA\xAA".to_vec(), Cause::Noise),
-        (Source::new(8, &["A"]).data(1), Cause::NoConfig),
+        (flipped, DamageCause::BadChecksum),
+        (source.data(1)[..30].to_vec(), DamageCause::Truncated),
+        (false_start, DamageCause::Truncated),
+        (b"login: \xAA\xAA".to_vec(), DamageCause::Noise),
+        (Pmu::new(8, &["A"]).data(1), DamageCause::NoConfig),
     ] {
         let bytes = [start.clone(), bad.clone(), source.data(2), source.data(3)].concat();
         let damage = Damage { offset: start.len() as u64, length: bad.len() as u64, cause };
@@ -206,7 +206,7 @@ fn frames_with_good_checksums_and_wild_contents_cause_no_panic() {
 #[test]
 fn a_field_list_leaves_a_valid_frame_with_nothing_else_in_it() {
     for source in every_kind() {
-        let frame = decode_undamaged(&Source { stat: 0x2800, ..source }.capture([3])).remove(0);
+        let frame = decode_undamaged(&Pmu { stat: 0x2800, ..source }.capture([3])).remove(0);
         let (mut expected, list) = (fields(&frame), "stations.North.phasors.VB,stations.North.phasors.IA.angle");
         let phasors = expected["stations"]["North"]["phasors"].clone();
         let phasors = json!({ "VB": phasors["VB"], "IA": { "angle": phasors["IA"]["angle"] } });
@@ -227,7 +227,7 @@ fn a_field_list_leaves_a_valid_frame_with_nothing_else_in_it() {
 
 #[test]
 fn a_slower_stream_declares_its_rate_and_keeps_its_frames() {
-    let frame = decode_undamaged(&Source::new(7, &["A"]).capture([0])).remove(0);
+    let frame = decode_undamaged(&Pmu::new(7, &["A"]).capture([0])).remove(0);
     for (rate, declared) in [("10", 10), ("0.2", -5), ("12.5", 13), ("100", 50)] {
         let bytes = written(&[frame.slowed_to(rate.parse().unwrap())]);
         let [config, data] = phasors::frames(&bytes).collect::<Vec<_>>()[..] else { panic!() };

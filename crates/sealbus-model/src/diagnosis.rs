@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::filter::eval::{Evaluator, Purpose};
 use crate::filter::expr::{Expr, Operand};
 use crate::filter::value::{Value, elements};
-use crate::{Filter, Parsed, Path, Scope, Unknown};
+use crate::{Filter, ParsedEvent, Path, Scope, UnknownCause};
 
 /// How many events of one grant have their arrays examined. Examining all would double the cost of a nested filter.
 const ARRAY_SAMPLE: u32 = 1000;
@@ -15,7 +15,7 @@ const ARRAY_SAMPLE: u32 = 1000;
 pub struct Diagnosis {
     /// The tests that have been unknown for every event so far, each with whether it is negated, its subject and the
     /// most specific reason.
-    unknown: Vec<(Expr, bool, Operand, Unknown)>,
+    unknown: Vec<(Expr, bool, Operand, UnknownCause)>,
     /// The expected fields that no event has had so far.
     unseen: BTreeSet<Path>,
     /// Nested paths that some event had as one name with dots in it.
@@ -32,7 +32,7 @@ pub enum Finding {
     /// No event had the field. `quoted` is a name with dots that one had instead.
     NoSuchField { path: Path, quoted: Option<Path> },
     /// A test of this subject was unknown for every event.
-    AlwaysUnknown { subject: String, cause: Unknown },
+    AlwaysUnknown { subject: String, cause: UnknownCause },
     /// A grant passed an event for one element of this array, and shows the others too.
     ShowsOtherElements(Path),
 }
@@ -77,7 +77,7 @@ impl Diagnosis {
     }
 
     /// Takes one more event into account.
-    pub fn observe(&mut self, parsed: &Parsed<'_>) {
+    pub fn observe(&mut self, parsed: &ParsedEvent<'_>) {
         let (evaluator, fields) = (Evaluator::new(parsed, Purpose::Selecting), parsed.fields());
         self.has_events = true;
         self.unknown.retain_mut(|(test, negated, _, cause)| {
@@ -134,10 +134,10 @@ impl Diagnosis {
         let Some(named) = [subject].into_iter().chain(test.operands()).find(|one| !one.is_literal()) else { return };
         let whole = base.iter().rev().fold(expr.clone(), |inner, path| Expr::Any((*path).clone(), inner.into()));
         let Some(path) = named.path() else {
-            return self.unknown.push((whole, negated, named.clone(), Unknown::Absent));
+            return self.unknown.push((whole, negated, named.clone(), UnknownCause::Absent));
         };
         let names: Vec<String> = base.iter().chain([&path]).flat_map(|path| path.0.iter().cloned()).collect();
-        self.unknown.push((whole, negated, Operand::Field(Path(names.clone())), Unknown::Absent));
+        self.unknown.push((whole, negated, Operand::Field(Path(names.clone())), UnknownCause::Absent));
         if negated != test.is_negative() || !test.operands().into_iter().all(Operand::is_literal) {
             return;
         }

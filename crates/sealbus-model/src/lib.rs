@@ -2,7 +2,7 @@
 //!
 //! An [`Event`] is what a publisher sends. A [`Grant`] gives access to a stream within a [`Scope`]: a [`Filter`] on
 //! events and a list of [`Fields`]. All the scopes of one member make up its [`View`], and [`View::project`] cuts an
-//! event down to what that member may see. [`Index`] matches one event against many filters, and [`mesh`] turns filters
+//! event down to what that member may see. [`MatchIndex`] matches one event against many filters, and [`mesh`] turns filters
 //! into what a mesh's keys can enforce.
 //!
 //! Nothing here touches a socket, a file or a clock. This crate is internal: only what the `sealbus` crate re-exports
@@ -57,18 +57,18 @@ pub use error::{EventError, FilterError};
 pub use event::{ContentType, Event};
 pub use fields::{FieldList, Fields};
 pub use filter::Filter;
-pub use filter::truth::Unknown;
+pub use filter::truth::UnknownCause;
 pub use grant::{Action, Exposure, Grant, Scope};
 pub use id::{FixedBytes, IdError, NodeId, RunId, StreamId, ViewId};
-pub use index::{Index, Slot};
+pub use index::{FilterSlot, MatchIndex};
 pub use name::{Domain, NameError, NodeName, RoleName, StreamName, check_label};
-pub use parsed::Parsed;
+pub use parsed::ParsedEvent;
 pub use path::Path;
 pub use principal::Principal;
 pub use pseudonym::{Pseudonymiser, Pseudonyms};
 pub use rate::{Rate, RateError};
-pub use shape::{Shape, ShapeError};
+pub use shape::{TrafficShape, TrafficShapeError};
 pub use share::{Share, ShareError};
 pub use time::{Time, TimeError, describe_duration, parse_duration};
 pub use topic::{TopicFilter, TopicFilterError};
-pub use view::{Rules, View};
+pub use view::{FilterRules, View};

@@ -8,7 +8,7 @@ use crate::{Event, Pseudonymiser, Rate};
 
 /// An event with a cache of its parsed fields, so that it is parsed at most once however many filters and views look at
 /// it.
-pub struct Parsed<'a> {
+pub struct ParsedEvent<'a> {
     pub(crate) event: &'a Event,
     fields: OnceCell<Object<'a>>,
     /// The rate that the event's stream declares, if it declares one.
@@ -17,7 +17,7 @@ pub struct Parsed<'a> {
     pub(crate) pseudonyms: Option<&'a dyn Pseudonymiser>,
 }
 
-impl<'a> Parsed<'a> {
+impl<'a> ParsedEvent<'a> {
     #[inline]
     pub fn new(event: &'a Event) -> Self {
         Self { event, fields: OnceCell::new(), declared_rate: None, pseudonyms: None }

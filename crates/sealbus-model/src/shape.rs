@@ -12,7 +12,7 @@ const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(2)..=Duration:
 
 /// A link's traffic shape: one cell of a fixed size on each tick, whether or not there is anything to send.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Shape {
+pub struct TrafficShape {
     cell_bytes: usize,
     rate: Rate,
 }
@@ -20,9 +20,9 @@ pub struct Shape {
 /// The error for text that is not a traffic shape, or is outside the limits.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("write a shape as 1KiB@20Hz, with a cell of 256B to 256KiB, at 1 to 500 Hz")]
-pub struct ShapeError;
+pub struct TrafficShapeError;
 
-impl Shape {
+impl TrafficShape {
     pub fn cell_bytes(self) -> usize {
         self.cell_bytes
     }
@@ -38,26 +38,28 @@ impl Shape {
     }
 }
 
-impl FromStr for Shape {
-    type Err = ShapeError;
+impl FromStr for TrafficShape {
+    type Err = TrafficShapeError;
 
-    fn from_str(text: &str) -> Result<Self, ShapeError> {
-        let (size, rate) = text.split_once('@').ok_or(ShapeError)?;
+    fn from_str(text: &str) -> Result<Self, TrafficShapeError> {
+        let (size, rate) = text.split_once('@').ok_or(TrafficShapeError)?;
         let size = size.trim().to_ascii_lowercase();
         let (count, unit) = size.split_at(size.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(size.len()));
         let unit = match unit.trim() {
             "" | "b" => 1,
             "kb" => 1000,
             "k" | "kib" => 1024,
-            _ => return Err(ShapeError),
+            _ => return Err(TrafficShapeError),
         };
-        let cell_bytes = count.parse::<usize>().map_err(|_| ShapeError)?.saturating_mul(unit);
-        let shape = Self { cell_bytes, rate: rate.trim().parse().map_err(|_| ShapeError)? };
-        (CELL_BYTES.contains(&cell_bytes) && INTERVALS.contains(&shape.interval())).then_some(shape).ok_or(ShapeError)
+        let cell_bytes = count.parse::<usize>().map_err(|_| TrafficShapeError)?.saturating_mul(unit);
+        let shape = Self { cell_bytes, rate: rate.trim().parse().map_err(|_| TrafficShapeError)? };
+        (CELL_BYTES.contains(&cell_bytes) && INTERVALS.contains(&shape.interval()))
+            .then_some(shape)
+            .ok_or(TrafficShapeError)
     }
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for TrafficShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.cell_bytes {
             bytes if bytes % 1024 == 0 => write!(f, "{}KiB@{}Hz", bytes / 1024, self.rate),
@@ -66,4 +68,4 @@ impl fmt::Display for Shape {
     }
 }
 
-serde_as_text!(Shape);
+serde_as_text!(TrafficShape);

@@ -12,11 +12,11 @@ use crate::event::EventExtras;
 use crate::filter::eval::Purpose;
 use crate::json::Object;
 use crate::phasor::{self, Frame};
-use crate::{ContentType, Event, Fields, Filter, Parsed, Pseudonymiser, Rate, Scope, fields, pseudonym};
+use crate::{ContentType, Event, Fields, Filter, ParsedEvent, Pseudonymiser, Rate, Scope, fields, pseudonym};
 
 /// The version of the filter semantics under which a publisher's grant was applied.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Rules {
+pub enum FilterRules {
     /// The rules of format version 1, which a stored record without this field has. Any element of an array satisfies a
     /// test, types never mix, and times are text.
     #[default]
@@ -96,7 +96,7 @@ impl View {
 
     /// Whether a publisher with the grants `allowed` would learn a pseudonym key by applying this view, or a filter's
     /// constant that is not in those grants too.
-    pub fn tells_secrets_to(&self, allowed: &Self) -> bool {
+    pub fn leaks_secrets_to(&self, allowed: &Self) -> bool {
         let constants = |view: &Self| -> BTreeSet<_> {
             view.0.iter().flat_map(|scope| &scope.filter).flat_map(Filter::constants).collect()
         };
@@ -141,7 +141,7 @@ impl View {
     }
 
     /// What a subscriber in this view gets of the event: the fields of every scope that matches, or nothing.
-    pub fn project<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
+    pub fn project<'a>(&self, parsed: &ParsedEvent<'a>) -> Option<Cow<'a, Event>> {
         let mut seen = self.project_fields(parsed)?;
         if let Some((frame, rate)) = Frame::of(&seen).and_then(|frame| Some((frame, self.rate()?))) {
             seen.to_mut().frame = Some(Arc::new(frame.slowed_to(rate)));
@@ -151,7 +151,7 @@ impl View {
 
     /// Whether an event for which `project` returned `None` may have been held back only because it has no fields, or
     /// lacks a field that is to get a pseudonym.
-    pub fn withholds(&self, parsed: &Parsed<'_>) -> bool {
+    pub fn withholds(&self, parsed: &ParsedEvent<'_>) -> bool {
         let truth = |scope: &Scope| scope.filter.as_ref().map_or(Some(true), |one| one.truth(parsed, Purpose::Reading));
         self.selected(parsed).any(|scope| match parsed.event.has_fields() {
             true => scope.pseudonyms.is_some() && truth(scope) == Some(true),
@@ -159,7 +159,7 @@ impl View {
         })
     }
 
-    fn project_fields<'a>(&self, parsed: &Parsed<'a>) -> Option<Cow<'a, Event>> {
+    fn project_fields<'a>(&self, parsed: &ParsedEvent<'a>) -> Option<Cow<'a, Event>> {
         let event = parsed.event;
         let mut scopes = Vec::new();
         for scope in self.matching(parsed, Purpose::Reading) {
@@ -199,16 +199,16 @@ impl View {
     }
 
     /// Whether a publisher with these scopes may publish the event: some match, and they allow every field in it.
-    pub fn admits(&self, parsed: &Parsed<'_>) -> bool {
+    pub fn admits(&self, parsed: &ParsedEvent<'_>) -> bool {
         self.admits_for(parsed, Purpose::Publishing)
     }
 
     /// Like `admits`, for an event that a publisher may have sealed under earlier rules.
-    pub fn admitted_under(&self, rules: Rules, parsed: &Parsed<'_>) -> bool {
-        self.admits(parsed) || (rules == Rules::V1 && self.admits_for(parsed, Purpose::PublishedUnderV1))
+    pub fn admitted_under(&self, rules: FilterRules, parsed: &ParsedEvent<'_>) -> bool {
+        self.admits(parsed) || (rules == FilterRules::V1 && self.admits_for(parsed, Purpose::PublishedUnderV1))
     }
 
-    fn admits_for(&self, parsed: &Parsed<'_>, purpose: Purpose) -> bool {
+    fn admits_for(&self, parsed: &ParsedEvent<'_>, purpose: Purpose) -> bool {
         let lists: Option<Vec<&Fields>> = self.matching(parsed, purpose).map(|scope| scope.fields.as_ref()).collect();
         lists.is_none_or(|lists| {
             !lists.is_empty() && parsed.event.has_fields() && fields::contains_only(parsed.fields(), &paths_of(&lists))
@@ -243,12 +243,12 @@ impl View {
     }
 
     /// The scopes whose rate selects the event and whose filter passes it.
-    fn matching(&self, parsed: &Parsed<'_>, purpose: Purpose) -> impl Iterator<Item = &Scope> {
+    fn matching(&self, parsed: &ParsedEvent<'_>, purpose: Purpose) -> impl Iterator<Item = &Scope> {
         self.selected(parsed).filter(move |scope| scope.filter.as_ref().is_none_or(|one| one.passes(parsed, purpose)))
     }
 
     /// The scopes whose rate selects the event.
-    fn selected(&self, parsed: &Parsed<'_>) -> impl Iterator<Item = &Scope> {
+    fn selected(&self, parsed: &ParsedEvent<'_>) -> impl Iterator<Item = &Scope> {
         self.0.iter().filter(move |scope| scope.rate.is_none_or(|rate| parsed.is_selected_at(rate)))
     }
 }

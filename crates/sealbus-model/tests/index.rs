@@ -1,8 +1,8 @@
 //! A mesh's index, without its cryptography, against the filters that it stands for.
 
 use fastrand::Rng;
-use sealbus_model::mesh::{Attribute, Cell, Credential, Inexpressible, Region, Schema};
-use sealbus_model::{Event, Filter, Parsed};
+use sealbus_model::mesh::{Attribute, Cell, Credential, InexpressibleFilter, Region, Schema};
+use sealbus_model::{Event, Filter, ParsedEvent};
 
 const INDEX: [&str; 6] = ["x=-2..2.5/0.3", "n=int:-8..40/4", "k=int:0..7", "s", "p=prefix:3", "p=suffix:2"];
 const TEXTS: [&str; 8] = ["", "a", "ab", "abc", "abcb", "b", "éa", "aé"];
@@ -73,21 +73,25 @@ fn a_grant_is_exact_or_refused_and_routing_misses_nothing() {
     for seed in 0..1500 {
         let rng = &mut Rng::with_seed(seed);
         let (grant, own): (Filter, Filter) = (filter(rng, 2).parse().unwrap(), filter(rng, 2).parse().unwrap());
-        let (regions, wanted) = (schema.exactly(Some(&grant)), schema.around(std::slice::from_ref(&own)));
-        let granted = regions.clone().unwrap_or(schema.exactly(None).unwrap());
+        let (regions, wanted) =
+            (schema.exact_regions(Some(&grant)), schema.covering_regions(std::slice::from_ref(&own)));
+        let granted = regions.clone().unwrap_or(schema.exact_regions(None).unwrap());
         let credentials = schema.credentials(&granted, &wanted, rng.bool());
         assert!(credentials.iter().all(|one| schema.permits(&granted, one)), "seed {seed}");
         exact += u32::from(regions.is_ok());
         for event in (0..25).map(|_| event(rng)) {
-            let (cell, matches) = (schema.cell_of(&Parsed::new(&event)).unwrap(), grant.matches(&event));
+            let (cell, matches) = (schema.cell_of(&ParsedEvent::new(&event)).unwrap(), grant.matches(&event));
             let context = format!("seed {seed}: {grant}; {own}; {:?}", event.content());
             assert_eq!(schema.decode_cell(&schema.encode_cell(&cell)), Some((cell.clone(), &[][..])));
             match &regions {
                 Ok(regions) => assert_eq!(opens(&schema, regions, &cell), matches, "{context}"),
-                Err(Inexpressible::Inexact { narrower, wider, .. }) => {
+                Err(InexpressibleFilter::Inexact { narrower, wider, .. }) => {
                     assert!(matches || !narrower.as_ref().is_some_and(|inner| inner.matches(&event)), "{context}");
                     assert!(!matches || wider.as_ref().is_none_or(|outer| outer.matches(&event)), "{context}");
-                    assert!(narrower.iter().chain(wider).all(|near| schema.exactly(Some(near)).is_ok()), "{context}");
+                    assert!(
+                        narrower.iter().chain(wider).all(|near| schema.exact_regions(Some(near)).is_ok()),
+                        "{context}"
+                    );
                 }
                 Err(_) => {}
             }
@@ -102,8 +106,8 @@ fn a_grant_is_exact_or_refused_and_routing_misses_nothing() {
 #[test]
 fn the_nearest_grants_are_named() {
     let schema = schema(&["temp_max=-20..44/4", "code=prefix:4"]);
-    let nearest = |filter: &str| match schema.exactly(Some(&filter.parse().unwrap())) {
-        Err(Inexpressible::Inexact { narrower, wider, .. }) => {
+    let nearest = |filter: &str| match schema.exact_regions(Some(&filter.parse().unwrap())) {
+        Err(InexpressibleFilter::Inexact { narrower, wider, .. }) => {
             [narrower, wider].map(|one| one.map(|one| one.to_string()))
         }
         other => panic!("{other:?}"),
@@ -119,11 +123,11 @@ fn the_nearest_grants_are_named() {
 #[test]
 fn a_grant_allows_route_keys_only_within_its_own_bounds() {
     let schema = schema(&["x=0..16/1", "y=0..16/1"]);
-    let granted = schema.exactly(Some(&"x >= 5 AND x < 8".parse().unwrap())).unwrap();
+    let granted = schema.exact_regions(Some(&"x >= 5 AND x < 8".parse().unwrap())).unwrap();
     let permits = |tree, path: &[u8]| schema.permits(&granted, &Credential { tree, path: path.into() });
     assert!(permits(0, &[0, 1]) && !permits(0, &[]));
     let codes = self::schema(&["code=prefix:4"]);
-    let whole = codes.exactly(Some(&"code = 'a'".parse().unwrap())).unwrap();
+    let whole = codes.exact_regions(Some(&"code = 'a'".parse().unwrap())).unwrap();
     assert_eq!(
         [&b"a"[..], b"ab"].map(|path| codes.permits(&whole, &Credential { tree: 0, path: path.into() })),
         [true, false]
@@ -136,7 +140,7 @@ fn a_grant_allows_route_keys_only_within_its_own_bounds() {
 #[test]
 fn a_value_outside_its_domain_is_an_error_that_does_not_quote_it() {
     let (schema, long) = (schema(&INDEX), format!(r#""s":"{}""#, "7".repeat(256)));
-    let cell = |field: &str| schema.cell_of(&Parsed::new(&Event::json(format!("{{{field}}}")).unwrap()));
+    let cell = |field: &str| schema.cell_of(&ParsedEvent::new(&Event::json(format!("{{{field}}}")).unwrap()));
     for field in [
         r#""x":2.5"#,
         r#""x":-2.0007"#,

@@ -1,7 +1,7 @@
 //! The filter language and views, against SQLite and against their stated properties.
 
 use fastrand::Rng;
-use sealbus_model::{Event, Filter, Index, Parsed, Pseudonyms, Scope, View};
+use sealbus_model::{Event, Filter, MatchIndex, ParsedEvent, Pseudonyms, Scope, View};
 
 fn event(json: &str) -> Event {
     Event::json(json.to_owned()).unwrap()
@@ -20,7 +20,7 @@ fn scope(filter: &str, fields: &str) -> Scope {
 }
 
 fn project(view: &View, event: &Event) -> Option<Event> {
-    view.project(&Parsed::new(event)).map(|seen| seen.into_owned())
+    view.project(&ParsedEvent::new(event)).map(|seen| seen.into_owned())
 }
 
 fn projected_text(scopes: &[(&str, &str)], json: &str) -> Option<String> {
@@ -228,7 +228,7 @@ fn a_field_list_hides_topic_time_metadata_and_opaque_events() {
 #[test]
 fn a_publisher_is_held_to_its_filter_and_fields() {
     let allowed = View::new([scope("site = 'north'", "site,m.v")]);
-    let admits = |json| allowed.admits(&Parsed::new(&event(json)));
+    let admits = |json| allowed.admits(&ParsedEvent::new(&event(json)));
     assert!(admits(r#"{"site":"north","m":[{"v":1}]}"#));
     assert!(!admits(r#"{"site":"south"}"#));
     assert!(!admits(r#"{"site":"north","m":[{"w":1}]}"#));
@@ -264,9 +264,9 @@ fn the_subscribers_check_never_rejects_an_honest_event() {
             let elements: Vec<String> = (0..seed % 3).map(element).collect();
             members.push(format!("\"c\":[{}]", elements.join(",")));
             let json = format!("{{{}}}", members.join(","));
-            if allowed.admits(&Parsed::new(&event(&json))) {
+            if allowed.admits(&ParsedEvent::new(&event(&json))) {
                 let seen = project(&reader, &event(&json)).unwrap();
-                assert!(check.admits(&Parsed::new(&seen)), "seed {seed}: {allowed} | {reader} | {check} | {json}");
+                assert!(check.admits(&ParsedEvent::new(&seen)), "seed {seed}: {allowed} | {reader} | {check} | {json}");
             }
         }
     }
@@ -293,10 +293,10 @@ fn a_narrower_scope_cannot_probe_what_the_wider_one_hides() {
     assert_eq!(outer.narrowed_by(&scope("", "subject.born")), None);
 }
 
-fn found(index: &mut Index<usize>, event: &Event) -> Vec<usize> {
+fn found(index: &mut MatchIndex<usize>, event: &Event) -> Vec<usize> {
     let (mut found, mut scanned) = (Vec::new(), Vec::new());
-    index.find(&Parsed::new(event), |owner| found.push(*owner));
-    index.scan(&Parsed::new(event), |owner| scanned.push(*owner));
+    index.find(&ParsedEvent::new(event), |owner| found.push(*owner));
+    index.scan(&ParsedEvent::new(event), |owner| scanned.push(*owner));
     [&mut found, &mut scanned].into_iter().for_each(|owners| owners.sort_unstable());
     assert_eq!(found, scanned);
     found
@@ -306,7 +306,7 @@ fn found(index: &mut Index<usize>, event: &Event) -> Vec<usize> {
 fn the_index_agrees_with_the_filters_themselves_as_they_come_and_go() {
     for seed in 0..4 {
         let (mut rng, mut index, mut indexed) =
-            (Rng::with_seed(seed), Index::default(), std::collections::BTreeMap::new());
+            (Rng::with_seed(seed), MatchIndex::default(), std::collections::BTreeMap::new());
         let inner = |rng: &mut Rng| format!("{{{}}}", random_members(rng, &["n", "s"]).join(","));
         for owner in 0..3000 {
             let mut part =
@@ -356,11 +356,11 @@ fn the_index_runs_no_more_filters_when_there_are_more_that_do_not_match() {
     ];
     let event = event(r#"{"kind":"meter","id":7,"site":"plant/7/a","parts":[{"id":7}]}"#);
     for shape in shapes {
-        let (mut index, mut matches) = (Index::default(), 0);
+        let (mut index, mut matches) = (MatchIndex::default(), 0);
         for number in 0..2000 {
             index.insert(Some(&shape.replace('#', &number.to_string()).parse().unwrap()), ());
         }
-        index.find(&Parsed::new(&event), |()| matches += 1);
+        index.find(&ParsedEvent::new(&event), |()| matches += 1);
         assert!(index.tried() <= matches + 1 && (matches > 0 || shape.contains('-')), "{shape}: {}", index.tried());
     }
 }

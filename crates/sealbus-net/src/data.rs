@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, Request, Signal};
+use sealbus_proto::wire::data::{MAX_FRAME_BYTES, RelayFrame, Request, Signal};
 use tokio::io::{ReadHalf, WriteHalf};
 
 use crate::socket::{self, HANDSHAKE_TIMEOUT};
@@ -40,15 +40,15 @@ pub async fn request(
     socket::within(HANDSHAKE_TIMEOUT, async {
         writer.send(&wire::encode(request)).await?;
         match receive(&mut reader).await? {
-            Down::Signal(answer) => Ok((answer, reader, writer)),
-            Down::Batch { .. } | Down::Cell(_) => Err(io::ErrorKind::InvalidData.into()),
+            RelayFrame::Signal(answer) => Ok((answer, reader, writer)),
+            RelayFrame::Batch { .. } | RelayFrame::Cell(_) => Err(io::ErrorKind::InvalidData.into()),
         }
     })
     .await
 }
 
 /// Reads a relay's next frame. Fails if the relay stays silent for ten seconds.
-pub async fn receive(reader: &mut Reader) -> io::Result<Down> {
+pub async fn receive(reader: &mut Reader) -> io::Result<RelayFrame> {
     let silent = |_| Err(io::Error::new(io::ErrorKind::TimedOut, format!("it has sent nothing for {RELAY_TIMEOUT:?}")));
     let frame = loop {
         let before = reader.partial();
@@ -67,5 +67,5 @@ pub async fn receive(reader: &mut Reader) -> io::Result<Down> {
         io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "it closed the connection"),
         _ => error,
     })?;
-    Down::decode(frame).map_err(io::Error::other)
+    RelayFrame::decode(frame).map_err(io::Error::other)
 }

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 
 use bytes::Bytes;
-use sealbus_model::Shape;
+use sealbus_model::TrafficShape;
 use sealbus_proto::broker::Outbox;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
@@ -17,7 +17,7 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn new(outbox: Outbox, shape: Option<Shape>) -> Self {
+    pub fn new(outbox: Outbox, shape: Option<TrafficShape>) -> Self {
         let mut ticks =
             shape.map(|shape| tokio::time::interval_at(Instant::now() + shape.interval(), shape.interval()));
         ticks.iter_mut().for_each(|ticks| ticks.set_missed_tick_behavior(MissedTickBehavior::Skip));

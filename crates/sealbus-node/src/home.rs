@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::Sealed;
+use sealbus_crypto::backup::SealedBackup;
 use sealbus_crypto::module::{Approver, Package, Succession};
 use sealbus_model::{StreamId, Time};
 use sealbus_net::FileDisk;
@@ -39,7 +39,7 @@ pub enum HomeError {
 
 impl Home {
     /// The files that hold the node's identity. Its authority can send the rest again.
-    pub const LASTING_FILES: [&str; 3] = [APPROVER, PAD, IDENTITY];
+    pub const IDENTITY_FILES: [&str; 3] = [APPROVER, PAD, IDENTITY];
 
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
@@ -113,13 +113,13 @@ impl Home {
     }
 
     /// Reads the recovery copies, newest first. A damaged one is left out, since other nodes hold copies too.
-    pub(crate) fn recovery_copies(&self) -> Vec<Sealed> {
+    pub(crate) fn recovery_copies(&self) -> Vec<SealedBackup> {
         self.recovery_copy_files().iter().filter_map(|name| self.read(name).ok().flatten()).collect()
     }
 
     /// Saves the recovery copy of one incarnation of the authority. Those of the latest earlier ones stay, since a
     /// restore that went wrong can be made again.
-    pub(crate) fn save_recovery_copy(&self, incarnation: Time, recovery_copy: &Sealed) -> Result<(), HomeError> {
+    pub(crate) fn save_recovery_copy(&self, incarnation: Time, recovery_copy: &SealedBackup) -> Result<(), HomeError> {
         let name = format!("{RECOVERY_COPIES}/{}", incarnation.unix_nanos());
         self.write(&name, recovery_copy)?;
         let mut surplus =

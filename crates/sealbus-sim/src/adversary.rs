@@ -7,7 +7,7 @@ use sealbus_crypto::SigningKeys;
 use sealbus_crypto::batch::{Batch, BatchHeader, Chunk, ChunkHeader, Payload};
 use sealbus_crypto::stack::Modules;
 use sealbus_model::Event;
-use sealbus_proto::wire::data::Down;
+use sealbus_proto::wire::data::RelayFrame;
 use sealbus_proto::wire::snapshot::HeldKey;
 
 use crate::network::{ConnectionId, Environment};
@@ -92,8 +92,13 @@ impl Adversary {
     }
 
     /// Returns the frames to send in place of `frame`. Most attacks hit one batch in twelve.
-    pub(crate) fn tamper(&mut self, connection: ConnectionId, frame: Down, env: &mut Environment) -> Vec<Down> {
-        let Down::Batch { resume, end, batch: real } = frame else { return vec![frame] };
+    pub(crate) fn tamper(
+        &mut self,
+        connection: ConnectionId,
+        frame: RelayFrame,
+        env: &mut Environment,
+    ) -> Vec<RelayFrame> {
+        let RelayFrame::Batch { resume, end, batch: real } = frame else { return vec![frame] };
         let victim = self.victims.entry(connection).or_default();
         let is_attacked = victim.is_starved || matches!(self.attack, Attack::WithholdAll) || env.rng.u8(..12) == 0;
         let overdue = victim.held_back.take();
@@ -124,6 +129,6 @@ impl Adversary {
             }
         };
         self.tampered_batches += usize::from(batches != [real]);
-        batches.into_iter().chain(overdue).map(|batch| Down::Batch { resume, end, batch }).collect()
+        batches.into_iter().chain(overdue).map(|batch| RelayFrame::Batch { resume, end, batch }).collect()
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_authority::{Dispatch, Draft, Founding, InviteRequest, Row, SessionId, State};
+use sealbus_authority::{Dispatch, Draft, InviteRequest, NewDomain, Row, SessionId, State};
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::{Pad, digest};
@@ -37,11 +37,11 @@ pub struct Backup(BTreeMap<String, Row>, State);
 
 impl Authority {
     /// Creates a new domain with this name.
-    pub(crate) fn found(domain: &str, env: &mut Environment) -> Self {
-        let founding =
-            Founding { domain: domain.parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
-        let mut draft = Draft::found(founding, Approver(digest(&[])), env.now, env);
-        draft.enrol_residents();
+    pub(crate) fn create_domain(domain: &str, env: &mut Environment) -> Self {
+        let new_domain =
+            NewDomain { domain: domain.parse().expect("a valid name"), listen: "authority:1".into(), advertise: None };
+        let mut draft = Draft::create_domain(new_domain, Approver(digest(&[])), env.now, env);
+        draft.enrol_built_in_nodes();
         draft.serve("authority:1".into(), None, false, None);
         let commit = draft.finish().expect("a new domain has rows");
         let rows = commit.rows.into_iter().map(|row| (row.key.clone(), row)).collect();
@@ -137,7 +137,7 @@ impl Authority {
         self.crash();
         let rows: Vec<Row> = self.rows.values().cloned().collect();
         self.state = State::load(self.state.revision(), &rows).expect("what was stored can be read");
-        self.change(env, |draft| draft.lose_touch_with_runs(&Default::default()));
+        self.change(env, |draft| draft.end_disconnected_runs(&Default::default()));
         self.dispatch = Some(Dispatch::default());
     }
 

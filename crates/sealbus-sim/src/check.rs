@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{Event, Parsed, View};
+use sealbus_model::{Event, ParsedEvent, View};
 use sealbus_proto::subscribe::{Delivery, Notice};
 
 use crate::member::RunRecord;
@@ -31,7 +31,7 @@ pub(crate) fn check_deliveries<'a>(
     for record in runs {
         let project = |(index, (event, policy)): (usize, &(Event, u64))| {
             let view = views.range(..=policy).next_back()?.1.as_ref()?;
-            Some((view.project(&Parsed::new(event))?.into_owned(), index < record.acknowledged))
+            Some((view.project(&ParsedEvent::new(event))?.into_owned(), index < record.acknowledged))
         };
         let mut expected = record.events.iter().enumerate().filter_map(project);
         let mut is_noticed = false;

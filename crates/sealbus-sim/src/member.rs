@@ -7,12 +7,12 @@ use std::sync::Arc;
 use sealbus_crypto::{Entropy, PublicKeys};
 use sealbus_model::{Event, NodeId, RunId, StreamId, Time, ViewId};
 use sealbus_proto::link::Lease;
-use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
-use sealbus_proto::subscribe::{Delivery, Order, Polled, Position, RouteId, Selection, Subscribing};
-use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
+use sealbus_proto::subscribe::{Delivery, PollResult, Position, RouteAction, RouteId, Selection, SubscriberState};
+use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::demand::Demand;
 use sealbus_proto::wire::management::{Report, SubscriptionReport};
-use sealbus_proto::wire::routing::{Need, Route};
+use sealbus_proto::wire::routing::{Route, RouteRequirements};
 use sealbus_proto::wire::snapshot::{Expiry, HeldKey};
 use sealbus_proto::wire::stored::Stored;
 
@@ -34,7 +34,7 @@ pub(crate) struct Member {
     public_keys: OnceCell<PublicKeys>,
     relay_path: RelayPath,
     stream: StreamId,
-    publishing: Option<(Publishing, Option<ConnectionId>)>,
+    publishing: Option<(PublisherRun, Option<ConnectionId>)>,
     subscribing: Option<Subscriber>,
     durable: Option<DurableSubscription>,
 }
@@ -59,7 +59,7 @@ struct DurableSubscription {
 }
 
 impl DurableSubscription {
-    fn commit(&mut self, machine: &Subscribing, covered: usize) {
+    fn commit(&mut self, machine: &SubscriberState, covered: usize) {
         (self.position, self.covered) = (machine.position(), covered);
     }
 }
@@ -85,9 +85,9 @@ pub(crate) struct RunRecord {
 
 /// A running subscription, and its connections.
 struct Subscriber {
-    machine: Subscribing,
+    machine: SubscriberState,
     /// For each route, where to resume reading, and its connection if it has one.
-    routes: BTreeMap<RouteId, (Start, Option<ConnectionId>)>,
+    routes: BTreeMap<RouteId, (SubscribeRequest, Option<ConnectionId>)>,
     /// When it last got a frame other than an idle signal.
     heard_at: Time,
 }
@@ -115,7 +115,7 @@ impl Member {
         if self.publishing.is_none() {
             let (identity, run) = (&self.agent.identity, RunId::from_bytes(env.id()));
             let snapshot = self.agent.snapshot().ok_or(PublishError::Expired(Expiry::Revoked))?;
-            let machine = Publishing::begin(
+            let machine = PublisherRun::begin(
                 identity.id,
                 SigningContext::new(identity.signing_keys.clone(), None),
                 run,
@@ -164,7 +164,7 @@ impl Member {
         let DurableSubscription { selection, paths, position, .. } = self.durable.clone()?;
         // A real process resumes from the stored form.
         let position = Position::from_stored(&position.to_stored()).expect("what was stored can be read");
-        let mut machine = Subscribing::begin(home, self.stream, snapshot, position, selection, None, now).ok()?;
+        let mut machine = SubscriberState::begin(home, self.stream, snapshot, position, selection, None, now).ok()?;
         let from_another_origin = |path: u8| Route {
             upstream: vec![(NodeId::from_bytes([path; 16]), self.agent.identity.name.clone())],
             ..planned.clone()
@@ -228,7 +228,7 @@ impl Member {
                     stream: self.stream,
                     stack: None,
                     key: None,
-                    need: Need::default(),
+                    need: RouteRequirements::default(),
                     paths: Vec::new(),
                 })
                 .collect(),
@@ -256,7 +256,7 @@ impl Member {
             return machine.handle_connected(relay_id);
         };
         while let Some(frame) = connection.receive(env.now) {
-            if let Down::Signal(Signal::Acknowledged { batch }) = frame {
+            if let RelayFrame::Signal(Signal::Acknowledged { batch }) = frame {
                 machine.handle_acknowledgement(relay_id, batch, env.now);
             }
         }
@@ -279,22 +279,22 @@ impl Member {
                 durable.commit(&subscriber.machine, self.deliveries.len());
             }
             let frame = match subscriber.machine.poll() {
-                Polled::Delivery(Delivery::Notice(_)) if self.dies_before_notice => {
+                PollResult::Delivery(Delivery::Notice(_)) if self.dies_before_notice => {
                     self.dies_before_notice = false;
                     return Survival::Killed;
                 }
-                Polled::Delivery(delivery) => {
+                PollResult::Delivery(delivery) => {
                     self.deliveries.push(delivery);
                     continue;
                 }
-                Polled::NeedsAuthority => {
-                    if subscriber.machine.has_new_question() {
+                PollResult::NeedsAuthority => {
+                    if subscriber.machine.needs_new_snapshot() {
                         self.agent.forget_refresh();
                     }
                     self.agent.refresh();
                     subscriber.receive(self.agent.identity.id, &self.relay_path, relay, env)
                 }
-                Polled::NeedsInput => {
+                PollResult::NeedsInput => {
                     self.agent.forget_refresh();
                     subscriber.receive(self.agent.identity.id, &self.relay_path, relay, env)
                 }
@@ -307,7 +307,7 @@ impl Member {
                 break;
             };
             subscriber.heard_at =
-                if matches!(frame, Down::Signal(Signal::Idle { .. })) { subscriber.heard_at } else { env.now };
+                if matches!(frame, RelayFrame::Signal(Signal::Idle { .. })) { subscriber.heard_at } else { env.now };
             subscriber.machine.handle(route_id, frame, now);
         }
         if let Some(durable) = self.durable.as_mut().filter(|_| env.rng.u8(..10) == 0) {
@@ -325,9 +325,9 @@ impl Subscriber {
         relay_path: &RelayPath,
         relay: &mut Relay,
         env: &mut Environment,
-    ) -> Option<(RouteId, Down)> {
-        while let Some(Order::Open { lane: route_id, start, .. }) = self.machine.poll_order() {
-            self.routes.insert(route_id, (Start { upstream: Vec::new(), ..*start }, None));
+    ) -> Option<(RouteId, RelayFrame)> {
+        while let Some(RouteAction::Open { id: route_id, start, .. }) = self.machine.poll_route_action() {
+            self.routes.insert(route_id, (SubscribeRequest { upstream: Vec::new(), ..*start }, None));
         }
         let (asker, demand) = match relay_path {
             RelayPath::Direct => (member, None),
@@ -341,7 +341,7 @@ impl Subscriber {
         routes.rotate_left(turn);
         routes.into_iter().find_map(|(route_id, (start, id))| {
             if relay.connection(*id).is_none() {
-                *id = relay.connect(asker, Some(Start { demand: demand.cloned(), ..start.clone() }), env);
+                *id = relay.connect(asker, Some(SubscribeRequest { demand: demand.cloned(), ..start.clone() }), env);
             }
             let connection = relay.connection(*id)?;
             connection.is_spared = *route_id > 0;

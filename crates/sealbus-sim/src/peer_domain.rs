@@ -5,7 +5,7 @@ use std::time::Duration;
 use sealbus_crypto::{Digest, Entropy, digest};
 use sealbus_model::{FixedBytes, NodeId, Time};
 use sealbus_proto::relay::{Requester, StreamRelay};
-use sealbus_proto::wire::data::Start;
+use sealbus_proto::wire::data::SubscribeRequest;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 
@@ -33,7 +33,7 @@ pub(crate) struct PeerDomain {
 
 impl PeerDomain {
     pub(crate) fn peer_with(owner: &mut Authority, env: &mut Environment) -> Self {
-        let mut authority = Authority::found("clinic", env);
+        let mut authority = Authority::create_domain("clinic", env);
         let invite = owner.invite("clinic@sim".parse().expect("a valid name"), NodeKind::Peer, [].into(), env);
         let uplink = Agent::new(owner.join(&invite, env));
         authority.change(env, |draft| draft.add_uplink(&invite, digest(&[]))).expect("an invite for this domain");
@@ -52,7 +52,8 @@ impl PeerDomain {
 
     /// The path by which one of this domain's members can reach the relay `origin`.
     pub(crate) fn relay_path(&self, member: NodeId, origin: NodeId, now: Time) -> RelayPath {
-        let mut requester = Requester::new(member, &Start { upstream: vec![origin], ..Start::since(Time::MIN) });
+        let mut requester =
+            Requester::new(member, &SubscribeRequest { upstream: vec![origin], ..SubscribeRequest::since(Time::MIN) });
         match self.carried.as_ref().is_some_and(|carried| carried.check_requester(&mut requester, now).is_ok()) {
             true => RelayPath::Through(self.relay.identity.id, requester.demand().clone()),
             false => RelayPath::Blocked,
@@ -69,7 +70,7 @@ impl PeerDomain {
         }
         let received = self.uplink.step(Report::default(), messages, owner, env);
         if let Some(federation) = received.as_ref().and_then(|(snapshot, _)| snapshot.config.federation.as_ref()) {
-            self.authority.change(env, |draft| draft.hear(link, Some(&federation.federation_update)));
+            self.authority.change(env, |draft| draft.import_update(link, Some(&federation.federation_update)));
             self.confirmed = federation.heard;
         }
     }

@@ -20,7 +20,7 @@ const SCALES: [f64; 3] = [9.15527, 9.15527, 0.45776];
 
 /// A simulated phasor measurement unit, which encodes C37.118 frames.
 #[derive(Clone)]
-pub struct Source {
+pub struct Pmu {
     pub idcode: u16,
     pub stations: Vec<String>,
     pub format: u16,
@@ -41,7 +41,7 @@ pub struct Reading {
     pub breakers: u16,
 }
 
-impl Source {
+impl Pmu {
     /// Makes a unit that sends polar floats at 50 frames a second, described by a CFG-2.
     pub fn new(idcode: u16, stations: &[&str]) -> Self {
         let stations = stations.iter().map(ToString::to_string).collect();

@@ -8,8 +8,8 @@ use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{FixedBytes, NodeId, Time};
 use sealbus_proto::log::SyncJob;
-use sealbus_proto::relay::{Cursor, Ingested, Ingress, PinJob, StreamRelay};
-use sealbus_proto::wire::data::{Down, Signal, Start};
+use sealbus_proto::relay::{Cursor, CutoffJob, Ingested, Ingress, StreamRelay};
+use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::management::{Report, ToAuthority};
 
 use crate::adversary::Adversary;
@@ -79,7 +79,7 @@ impl Relay {
     pub(crate) fn connect(
         &mut self,
         member: NodeId,
-        start: Option<Start>,
+        start: Option<SubscribeRequest>,
         env: &mut Environment,
     ) -> Option<ConnectionId> {
         let machine = self.machine.as_mut()?;
@@ -94,7 +94,7 @@ impl Relay {
             }
         };
         let mut connection = RelayConnection { up: Pipe::default(), down: Pipe::default(), role, is_spared: false };
-        connection.send(&Down::Signal(answer), env);
+        connection.send(&RelayFrame::Signal(answer), env);
         self.connections_made += 1;
         self.connections.insert(self.connections_made, connection);
         Some(self.connections_made)
@@ -119,8 +119,9 @@ impl Relay {
             .connections
             .values_mut()
             .filter(|connection| matches!(connection.role, ConnectionRole::Subscriber { .. }));
-        subscribers
-            .for_each(|connection| connection.send(&Down::Batch { resume: 0, end: 0, batch: batch.clone() }, env));
+        subscribers.for_each(|connection| {
+            connection.send(&RelayFrame::Batch { resume: 0, end: 0, batch: batch.clone() }, env)
+        });
     }
 
     pub(crate) fn step(&mut self, authority: &mut Authority, env: &mut Environment) {
@@ -173,7 +174,9 @@ impl Relay {
             self.reports.extend(
                 machine
                     .update(assignment, snapshot.issued_at)
-                    .and_then(|()| machine.poll_pins().into_iter().map(PinJob::run).collect::<Result<Vec<_>, _>>())
+                    .and_then(|()| {
+                        machine.poll_cutoffs().into_iter().map(CutoffJob::run).collect::<Result<Vec<_>, _>>()
+                    })
                     .unwrap_or_default(),
             );
         }
@@ -181,11 +184,13 @@ impl Relay {
 }
 
 impl RelayConnection {
-    pub(crate) fn receive(&mut self, now: Time) -> Option<Down> {
-        self.down.receive(now).map(|frame| Down::decode(frame).expect("frames are well formed, whatever is in them"))
+    pub(crate) fn receive(&mut self, now: Time) -> Option<RelayFrame> {
+        self.down
+            .receive(now)
+            .map(|frame| RelayFrame::decode(frame).expect("frames are well formed, whatever is in them"))
     }
 
-    fn send(&mut self, frame: &Down, env: &mut Environment) {
+    fn send(&mut self, frame: &RelayFrame, env: &mut Environment) {
         let (head, batch) = frame.encode();
         self.down.send(Bytes::from([&head, batch].concat()), env);
     }
@@ -196,7 +201,7 @@ impl RelayConnection {
         machine: &mut StreamRelay<MemoryDisk>,
         seen: &mut Vec<Batch>,
         env: &mut Environment,
-    ) -> Option<Vec<Down>> {
+    ) -> Option<Vec<RelayFrame>> {
         match &mut self.role {
             ConnectionRole::Publisher { ingress, offered } => {
                 while let Some(batch) = offered.take().or_else(|| Batch::decode(self.up.receive(env.now)?).ok()) {
@@ -209,14 +214,14 @@ impl RelayConnection {
                     }
                 }
                 let acknowledged = ingress.poll_acknowledgement(machine.secured());
-                Some(acknowledged.map(|batch| Down::Signal(Signal::Acknowledged { batch })).into_iter().collect())
+                Some(acknowledged.map(|batch| RelayFrame::Signal(Signal::Acknowledged { batch })).into_iter().collect())
             }
             ConnectionRole::Subscriber { .. } if !self.down.has_room() => Some(Vec::new()),
             ConnectionRole::Subscriber { cursor, sent_at } => {
-                let frames = match machine.poll_reading(cursor, env.now).ok()? {
+                let frames = match machine.poll_read(cursor, env.now).ok()? {
                     Some(reading) => cursor.advance(reading).ok()?,
                     None if env.now.since(*sent_at) >= Duration::from_secs(2) => {
-                        vec![Down::Signal(machine.idle_signal(cursor))]
+                        vec![RelayFrame::Signal(machine.idle_signal(cursor))]
                     }
                     None => Vec::new(),
                 };

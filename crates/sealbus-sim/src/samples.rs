@@ -7,11 +7,11 @@ use bytes::Bytes;
 use sealbus_authority::StreamOptions;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{Action, Event, FixedBytes, Scope, Time};
-use sealbus_proto::pad::{ChildStep, ChildTalk, ParentLink, ParentTalk};
-use sealbus_proto::subscribe::{Place, Position};
+use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange, ParentLink};
+use sealbus_proto::subscribe::{BrokerPosition, Position};
 use sealbus_proto::wire;
-use sealbus_proto::wire::broker::{Change, Opening, ToSubscriber};
-use sealbus_proto::wire::data::{Down, Intent, Request, Start};
+use sealbus_proto::wire::broker::{BrokerRequest, FilterChange, ToSubscriber};
+use sealbus_proto::wire::data::{Intent, RelayFrame, Request, SubscribeRequest};
 use sealbus_proto::wire::management::{FromAuthority, ToAuthority};
 use sealbus_proto::wire::mesh::Frame;
 use sealbus_proto::wire::pad::{ToChild, ToParent};
@@ -35,10 +35,10 @@ pub const CODECS: [(&str, Codec); 11] = [
     ("request", cbor::<Request>),
     ("to_child", cbor::<ToChild>),
     ("to_parent", cbor::<ToParent>),
-    ("opening", cbor::<Opening>),
-    ("change", cbor::<Change>),
+    ("opening", cbor::<BrokerRequest>),
+    ("change", cbor::<FilterChange>),
     ("down", |bytes| {
-        let frame = Down::decode(bytes).ok()?;
+        let frame = RelayFrame::decode(bytes).ok()?;
         let (head, rest) = frame.encode();
         Some((format!("{frame:?}"), [&head, rest].concat()))
     }),
@@ -104,21 +104,23 @@ pub fn messages() -> BTreeMap<String, Bytes> {
 /// Encodes the messages that the simulator passes by function call, and so never sends as bytes.
 fn requests(world: &World) -> Vec<Bytes> {
     let (stream, filter) = (world.stream.0, scope("kv > 1", "").filter);
-    let start = Start { demand: Some(wire::demand::Demand::everything()), ..Start::since(Time::MIN) };
+    let start =
+        SubscribeRequest { demand: Some(wire::demand::Demand::everything()), ..SubscribeRequest::since(Time::MIN) };
     let (place, filters) =
-        (Place::new(Position::from_start()), filter.clone().map(|one| (0, one)).into_iter().collect());
+        (BrokerPosition::new(Position::from_start()), filter.clone().map(|one| (0, one)).into_iter().collect());
     let node = world.state().node_named(&name("reader")).expect("a member");
-    let (_, probe) = ParentTalk::open(node.id, &ParentLink::new(node.link.current.clone()), FixedBytes([1; _]));
+    let (_, probe) = ParentExchange::open(node.id, &ParentLink::new(node.link.current.clone()), FixedBytes([1; _]));
     let probed = wire::encode(&probe);
-    let Ok(ChildStep::Reply(standing)) = ChildTalk::new(node.id, FixedBytes([2; _])).handle(&node.link.current, probe)
+    let Ok(ChildStep::Reply(standing)) =
+        ChildExchange::new(node.id, FixedBytes([2; _])).handle(&node.link.current, probe)
     else {
         unreachable!("a probe is always answered")
     };
     let encoded = [
         wire::encode(&Request::Stream { stream, intent: Intent::Subscribe(start) }),
         wire::encode(&Request::OnBehalf { member: node.id, stream, intent: Intent::Match }),
-        wire::encode(&Opening { place, filters, rate: None, follow: true, shape: None }),
-        wire::encode(&Change { request: 1, filters: [(0, filter), (1, None)].into() }),
+        wire::encode(&BrokerRequest { place, filters, rate: None, follow: true, shape: None }),
+        wire::encode(&FilterChange { request: 1, filters: [(0, filter), (1, None)].into() }),
         probed,
         wire::encode(&standing),
     ];

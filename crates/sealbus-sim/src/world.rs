@@ -44,7 +44,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, options: &StreamOptions) -> Self {
         let mut env = Environment::new(seed);
-        let mut authority = Authority::found("sim", &mut env);
+        let mut authority = Authority::create_domain("sim", &mut env);
         let relay = Relay::new(Agent::new(authority.enrol(name("relay"), NodeKind::Relay, &mut env)));
         let stream: StreamName = "events@sim".parse().expect("a valid name");
         let id = authority.change(&mut env, |draft| draft.add_stream(&stream, options)).expect("valid options");

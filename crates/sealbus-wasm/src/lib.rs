@@ -15,4 +15,4 @@ mod vetting;
 pub use defect::Defect;
 pub use module_cache::ModuleCache;
 pub use policy::Policy;
-pub use vetting::{check_code, rehearse, vet};
+pub use vetting::{check_code, vet, vet_with_parameters};

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use sealbus_crypto::Digest;
-use sealbus_crypto::module::{Library, Misbehaviour, Module, Obstacle, Package, Parameters};
+use sealbus_crypto::module::{Library, LoadError, Misbehaviour, Module, Package, Parameters};
 
 use crate::program::{AlarmHandler, Program};
 use crate::{Policy, adapters, vetting};
@@ -60,9 +60,9 @@ impl ModuleCache {
 }
 
 impl Library for ModuleCache {
-    fn load(&self, hash: &Digest, parameters: &Parameters) -> Result<Module, Obstacle> {
-        let entry = self.entries.lock().get(hash).cloned().ok_or(Obstacle::Awaited)?.ok_or(Obstacle::Unapproved)?;
+    fn load(&self, hash: &Digest, parameters: &Parameters) -> Result<Module, LoadError> {
+        let entry = self.entries.lock().get(hash).cloned().ok_or(LoadError::Awaited)?.ok_or(LoadError::Unapproved)?;
         let program = entry.program.get_or_init(|| self.compile(&entry.package));
-        Ok(adapters::adapt(program.as_ref().ok_or(Obstacle::Unsupported)?, parameters))
+        Ok(adapters::adapt(program.as_ref().ok_or(LoadError::Unsupported)?, parameters))
     }
 }

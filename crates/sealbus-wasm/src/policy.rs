@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_crypto::module::{Kind, Package, Parameters, Stage, Summary};
+use sealbus_crypto::module::{Kind, ModuleSummary, Package, Parameters, Stage};
 use sealbus_model::check_label;
 use serde::{Deserialize, Deserializer, de};
 
@@ -98,8 +98,8 @@ impl Policy {
         policy.check().map(|()| policy).map_err(Defect::Policy)
     }
 
-    pub fn summary(&self) -> Summary {
-        Summary {
+    pub fn summary(&self) -> ModuleSummary {
+        ModuleSummary {
             name: self.name.clone(),
             version: self.version,
             kind: self.kind,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sealbus_crypto::module::{Failure, Misbehaviour, Module, Package, Parameters, Stage, Summary};
+use sealbus_crypto::module::{Failure, Misbehaviour, Module, ModuleSummary, Package, Parameters, Stage};
 use sealbus_crypto::{Secret, SystemEntropy};
 use sealbus_model::Event;
 
@@ -21,12 +21,12 @@ pub fn check_code(code: &[u8]) -> Result<(), Defect> {
 }
 
 /// Compiles a package, and checks it against its vectors and with fresh keys.
-pub fn vet(package: &Package) -> Result<Summary, Defect> {
-    rehearse(package, &Parameters::default())
+pub fn vet(package: &Package) -> Result<ModuleSummary, Defect> {
+    vet_with_parameters(package, &Parameters::default())
 }
 
 /// Like [`vet`], with `parameters` in place of the policy's defaults.
-pub fn rehearse(package: &Package, parameters: &Parameters) -> Result<Summary, Defect> {
+pub fn vet_with_parameters(package: &Package, parameters: &Parameters) -> Result<ModuleSummary, Defect> {
     let last_alarm = Arc::new(Mutex::new(None));
     let record = last_alarm.clone();
     let program = Arc::new(Program::compile(package, Arc::new(move |_, cause| *record.lock() = Some(cause)))?);

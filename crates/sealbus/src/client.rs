@@ -7,7 +7,7 @@ use std::time::Duration;
 use sealbus_model::{Action, RunId, StreamName};
 use sealbus_node::{Agent, Home};
 use sealbus_proto::publish::events_proved;
-use sealbus_proto::wire::data::{Down, Intent};
+use sealbus_proto::wire::data::{Intent, RelayFrame};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_proto::wire::snapshot::Snapshot;
 
@@ -160,7 +160,7 @@ impl Client {
         // A relay has at most two batches to show: the last marks, and the last events.
         for _ in 0..2 {
             let frame = channel.inbound.receive().await.map_err(|error| connection.failed(error))?;
-            let Down::Batch { batch, .. } = frame else { break };
+            let RelayFrame::Batch { batch, .. } = frame else { break };
             proved = proved.max(events_proved(batch, run, keys, &snapshot.modules(None)));
         }
         Ok(proved)

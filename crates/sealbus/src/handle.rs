@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::module::LoadError;
 use sealbus_crypto::stack::{Layer, Unusable};
 use sealbus_model::{StreamId, Time};
 use sealbus_node::Agent;
@@ -43,7 +43,7 @@ impl StreamHandle {
         let rights = snapshot.stream(self.stream).and_then(|access| access.publish.as_ref());
         let is_that_built_in = |layer: &Layer| layer.name == unusable.module && layer.hash.is_none();
         let is_built_in = rights.is_some_and(|rights| rights.stack.layers().iter().any(is_that_built_in));
-        if Feature::Wasm.is_disabled() && unusable.obstacle == Obstacle::Unsupported && !is_built_in {
+        if Feature::Wasm.is_disabled() && unusable.obstacle == LoadError::Unsupported && !is_built_in {
             return self.usage.needs(Feature::Wasm);
         }
         self.usage.unusable(unusable)

@@ -8,7 +8,7 @@ use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
 use bytes::{Buf, Bytes};
 use certificates::{Issuers, amd_extension, check_dates, check_revocation, documents, extensions, public_key};
 use sealbus_model::Time;
-use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, Proof};
+use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, VerifiedEvidence};
 use sev::firmware::guest::AttestationReport;
 use sev::firmware::host::TcbVersion;
 use sev::parser::ByteParser;
@@ -29,7 +29,7 @@ const ECDSA_P384: u32 = 1;
 const UNCHECKED_REVOCATION: &str = "NoRevocationList";
 
 /// Checks a report against the VCEK certificate, and any revocation lists, in its collateral.
-pub(crate) fn verify(evidence: &Evidence, now: Time) -> Result<Proof, Rejected> {
+pub(crate) fn verify(evidence: &Evidence, now: Time) -> Result<VerifiedEvidence, Rejected> {
     let report = parse(&evidence.report)?;
     let files: Vec<Vec<u8>> = evidence.collateral.iter().flat_map(|file| documents(file)).collect();
     let mut certificates = files.iter().filter_map(|der| Certificate::from_der(der).ok());
@@ -50,7 +50,7 @@ pub(crate) fn verify(evidence: &Evidence, now: Time) -> Result<Proof, Rejected> 
     // The lower of the two patch levels counts, since the firmware at launch could have compromised the guest before it
     // was replaced.
     let patch_level = parts(report.reported_tcb).zip(parts(report.launch_tcb)).map(|(now, then)| now.min(then));
-    Ok(Proof {
+    Ok(VerifiedEvidence {
         platform: Platform::Snp,
         measurement: Measurement(report.measurement.to_vec()),
         report_data: report.report_data,

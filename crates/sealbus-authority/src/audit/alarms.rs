@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sealbus_model::NodeId;
 use sealbus_proto::wire::management::ALARM_INTERVAL;
 
-use super::tables::{Alarm, OWNER, Trouble};
+use super::tables::{Alarm, AlarmCause, OWNER};
 use crate::identity::tables::Node;
 use crate::state::{Change, Draft, State};
 
@@ -22,18 +22,18 @@ impl State {
 
 impl Draft<'_> {
     /// Raises an alarm about a node, unless the node is revoked. Raising the same one again only updates its time.
-    pub fn raise(&mut self, id: NodeId, trouble: Trouble) {
+    pub fn raise(&mut self, id: NodeId, cause: AlarmCause) {
         let Some(name) = self.state.node(id).filter(|node| node.revoked_at.is_none()).map(|node| node.name.clone())
         else {
             return;
         };
         let alarms = &mut Arc::make_mut(self.state.alarms.edit(OWNER).entry(id).or_default()).0;
-        let is_full = matches!(trouble, Trouble::Module { .. }) && alarms.len() >= MAX_MODULE_ALARMS;
-        match alarms.iter_mut().find(|alarm| alarm.trouble == trouble) {
+        let is_full = matches!(cause, AlarmCause::Module { .. }) && alarms.len() >= MAX_MODULE_ALARMS;
+        match alarms.iter_mut().find(|alarm| alarm.cause == cause) {
             Some(alarm) if self.now.distance(alarm.last_at) >= ALARM_INTERVAL => alarm.last_at = self.now,
             None if !is_full => {
-                alarms.push(Alarm { trouble: trouble.clone(), first_at: self.now, last_at: self.now });
-                self.changes.push(Change::AlarmRaised { name, trouble });
+                alarms.push(Alarm { cause: cause.clone(), first_at: self.now, last_at: self.now });
+                self.changes.push(Change::AlarmRaised { name, cause });
             }
             _ => {}
         }

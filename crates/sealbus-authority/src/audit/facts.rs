@@ -80,7 +80,7 @@ impl Change {
             Self::RootReplaced { algorithm, fingerprint } => {
                 fact("root", format!("the root is {algorithm} {fingerprint}"))
             }
-            Self::AlarmRaised { name, trouble } => fact_about("alarm", name, format!("raised an alarm: {trouble}")),
+            Self::AlarmRaised { name, cause } => fact_about("alarm", name, format!("raised an alarm: {cause}")),
             Self::AlarmsCleared => fact("alarm", "the alarms were cleared"),
             Self::Linked { ends: [one, other], latency, bandwidth } => {
                 let (latency, bandwidth) = (describe_duration(latency), clause(" and", bandwidth));

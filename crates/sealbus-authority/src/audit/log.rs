@@ -22,7 +22,7 @@ pub(super) mod kind {
 
 /// One line of the audit log.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct AuditEntry {
     pub version: u16,
     /// The entry's place in the log, counted from 1.
     #[serde(rename = "entry")]
@@ -83,7 +83,7 @@ impl Head {
         });
         let write = |fact| {
             entries += 1;
-            let entry = Entry { version: VERSION, number: entries, time: Text(now), fact, prior: Text(hash) };
+            let entry = AuditEntry { version: VERSION, number: entries, time: Text(now), fact, prior: Text(hash) };
             let line = serde_json::to_string(&entry).expect("our own types always encode");
             hash = digest(&[line.as_bytes()]);
             line

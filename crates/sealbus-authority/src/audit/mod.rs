@@ -13,7 +13,7 @@ pub(crate) mod tables;
 mod verify;
 
 pub(crate) use append::append_to_audit_log;
-pub use log::{Entry, Fact};
-pub use readers::{Readers, Reading};
+pub use log::{AuditEntry, Fact};
+pub use readers::{AccessHistory, AccessPeriod};
 pub use tables::{Head, Text};
-pub use verify::{Breach, Verifier};
+pub use verify::{LogVerifier, VerifyError};

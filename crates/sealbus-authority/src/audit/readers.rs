@@ -5,11 +5,11 @@ use std::ops::RangeInclusive;
 
 use sealbus_model::{StreamName, Time, View};
 
-use super::log::{Entry, kind};
+use super::log::{AuditEntry, kind};
 
 /// One member's or broker's access, from one change of it to the next.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Reading {
+pub struct AccessPeriod {
     pub who: String,
     pub view: View,
     /// When the access began, or how far back history reaches.
@@ -21,11 +21,11 @@ pub struct Reading {
 }
 
 /// A collector of audit entries that works out who could read one stream in one period.
-pub struct Readers {
+pub struct AccessHistory {
     stream: StreamName,
     period: RangeInclusive<Time>,
-    open: BTreeMap<String, Reading>,
-    closed: Vec<Reading>,
+    open: BTreeMap<String, AccessPeriod>,
+    closed: Vec<AccessPeriod>,
     /// Whether the log mentions the stream at all.
     pub is_known: bool,
     /// Whether publishers chose, in the period, what each event showed to other domains.
@@ -34,14 +34,14 @@ pub struct Readers {
     lost: Vec<(Time, Option<Time>)>,
 }
 
-impl Readers {
+impl AccessHistory {
     pub fn new(stream: StreamName, period: RangeInclusive<Time>) -> Self {
         let (open, closed, lost) = Default::default();
         Self { stream, period, open, closed, is_known: false, had_shares: false, lost }
     }
 
     /// Takes in the next entry of the log.
-    pub fn take(&mut self, Entry { time, fact, .. }: Entry) {
+    pub fn take(&mut self, AuditEntry { time, fact, .. }: AuditEntry) {
         let (time, since, is_meant) =
             (time.0, fact.since.map(|since| since.0), fact.stream.as_ref() == Some(&self.stream));
         match (fact.kind.as_str(), fact.who, since) {
@@ -55,12 +55,18 @@ impl Readers {
                 self.is_known = true;
             }
             (kind::ACCESS, Some(who), _) => {
-                self.closed.extend(self.open.remove(&who).map(|ended| Reading { to: Some(time), ..ended }));
-                let begun = |view| (who.clone(), Reading { who, view, from: time, to: None, is_history: false });
+                self.closed.extend(self.open.remove(&who).map(|ended| AccessPeriod { to: Some(time), ..ended }));
+                let begun = |view| (who.clone(), AccessPeriod { who, view, from: time, to: None, is_history: false });
                 self.open.extend(fact.view.map(begun));
             }
             (kind::HISTORY, Some(who), Some(from)) => {
-                self.closed.extend(fact.view.map(|view| Reading { who, view, from, to: Some(time), is_history: true }));
+                self.closed.extend(fact.view.map(|view| AccessPeriod {
+                    who,
+                    view,
+                    from,
+                    to: Some(time),
+                    is_history: true,
+                }));
             }
             _ => {}
         }
@@ -72,9 +78,9 @@ impl Readers {
     }
 
     /// The access that overlaps the period, sorted by name and then by time.
-    pub fn readings(&self) -> Vec<&Reading> {
+    pub fn readings(&self) -> Vec<&AccessPeriod> {
         let all = self.closed.iter().chain(self.open.values());
-        let mut all: Vec<&Reading> = all.filter(|one| meets(&self.period, one.from, one.to)).collect();
+        let mut all: Vec<&AccessPeriod> = all.filter(|one| meets(&self.period, one.from, one.to)).collect();
         all.sort_by_key(|one| (&one.who, one.from));
         all
     }

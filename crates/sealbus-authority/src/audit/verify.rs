@@ -3,12 +3,12 @@
 use sealbus_crypto::{Digest, digest};
 use serde::Deserialize;
 
-use super::log::{Entry, VERSION, ZERO_HASH, handover_statement};
+use super::log::{AuditEntry, VERSION, ZERO_HASH, handover_statement};
 use super::tables::Head;
 
 /// A way in which an audit log fails verification, with the number of the entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Breach {
+pub enum VerifyError {
     #[error("entry {0} has been changed, or the next one's hash of it has")]
     Changed(u64),
     #[error("entry {0} has been removed, or is out of its place")]
@@ -24,7 +24,7 @@ pub enum Breach {
 }
 
 /// A checker that is fed an audit log one line at a time.
-pub struct Verifier {
+pub struct LogVerifier {
     /// The heads that have yet to be reached.
     heads: Vec<Head>,
     entries: u64,
@@ -33,14 +33,14 @@ pub struct Verifier {
     key: Option<Digest>,
 }
 
-impl Verifier {
+impl LogVerifier {
     /// A verifier for a log that must pass through every one of these heads, and end at the latest.
     pub fn new(heads: Vec<Head>) -> Self {
         Self { heads, entries: 0, hash: ZERO_HASH, key: None }
     }
 
     /// Checks the next line, and returns its entry.
-    pub fn take(&mut self, line: &[u8]) -> Result<Entry, Breach> {
+    pub fn take(&mut self, line: &[u8]) -> Result<AuditEntry, VerifyError> {
         /// The one field that entries of every version have.
         #[derive(Deserialize)]
         struct Versioned {
@@ -48,36 +48,36 @@ impl Verifier {
         }
 
         let number = self.entries + 1;
-        let entry = match serde_json::from_slice::<Entry>(line) {
-            _ if self.heads.is_empty() => return Err(Breach::Surplus(number)),
+        let entry = match serde_json::from_slice::<AuditEntry>(line) {
+            _ if self.heads.is_empty() => return Err(VerifyError::Surplus(number)),
             Ok(entry) if entry.version == VERSION => entry,
             _ if serde_json::from_slice(line).is_ok_and(|one: Versioned| one.version > VERSION) => {
-                return Err(Breach::Newer(number));
+                return Err(VerifyError::Newer(number));
             }
-            _ => return Err(Breach::Changed(number)),
+            _ => return Err(VerifyError::Changed(number)),
         };
         if entry.number != number {
-            return Err(Breach::Missing(number));
+            return Err(VerifyError::Missing(number));
         } else if entry.prior.0 != self.hash {
-            return Err(Breach::Changed(self.entries.max(1)));
+            return Err(VerifyError::Changed(self.entries.max(1)));
         }
         if let Some(next) = entry.fact.key {
-            let statement = handover_statement(self.hash, next.0);
+            let content = handover_statement(self.hash, next.0);
             let is_handed_over =
-                |old| entry.fact.handover.as_ref().is_some_and(|signature| signature.0.signs(&statement, old));
-            self.key.replace(next.0).is_none_or(is_handed_over).then_some(()).ok_or(Breach::Changed(number))?;
+                |old| entry.fact.handover.as_ref().is_some_and(|signature| signature.0.signs(&content, old));
+            self.key.replace(next.0).is_none_or(is_handed_over).then_some(()).ok_or(VerifyError::Changed(number))?;
         }
         (self.entries, self.hash) = (number, digest(&[line]));
         for head in self.heads.extract_if(.., |head| head.entries == number) {
-            (head.hash.0 == self.hash).then_some(()).ok_or(Breach::Rewritten(number))?;
-            self.key.filter(|key| head.is_signed_by(*key)).ok_or(Breach::NotSigned(number))?;
+            (head.hash.0 == self.hash).then_some(()).ok_or(VerifyError::Rewritten(number))?;
+            self.key.filter(|key| head.is_signed_by(*key)).ok_or(VerifyError::NotSigned(number))?;
         }
         Ok(entry)
     }
 
     /// Checks that every head was reached, and returns the fingerprint of the key that signed the last.
-    pub fn finish(self) -> Result<Digest, Breach> {
-        self.key.filter(|_| self.heads.is_empty()).ok_or(Breach::Missing(self.entries + 1))
+    pub fn finish(self) -> Result<Digest, VerifyError> {
+        self.key.filter(|_| self.heads.is_empty()).ok_or(VerifyError::Missing(self.entries + 1))
     }
 }
 
@@ -102,8 +102,8 @@ mod tests {
         Head::append(earlier, facts.into_iter(), &"acme".parse().unwrap(), keys, NOW)
     }
 
-    fn verify(lines: &[String], heads: &[&Head]) -> Result<Digest, Breach> {
-        let mut verifier = Verifier::new(heads.iter().copied().cloned().collect());
+    fn verify(lines: &[String], heads: &[&Head]) -> Result<Digest, VerifyError> {
+        let mut verifier = LogVerifier::new(heads.iter().copied().cloned().collect());
         lines.iter().try_for_each(|line| verifier.take(line.as_bytes()).map(drop))?;
         verifier.finish()
     }
@@ -121,7 +121,7 @@ mod tests {
                 assert!(verify(&others, &[&head]).is_err(), "{}", others[index]);
             }
             others.remove(index);
-            assert_eq!(verify(&others, &[&head]), Err(Breach::Missing(index as u64 + 1)));
+            assert_eq!(verify(&others, &[&head]), Err(VerifyError::Missing(index as u64 + 1)));
         }
     }
 
@@ -134,12 +134,12 @@ mod tests {
             verify(&[&lines[..], &more].concat(), &[&kept, &head])
         };
         assert_eq!(go_on(&second, Some(&first)), Ok(second.audit_key().fingerprint()));
-        assert_eq!(go_on(&outsider, None), Err(Breach::NotSigned(5)));
-        assert_eq!(go_on(&outsider, Some(&outsider)), Err(Breach::Changed(4)));
+        assert_eq!(go_on(&outsider, None), Err(VerifyError::NotSigned(5)));
+        assert_eq!(go_on(&outsider, Some(&outsider)), Err(VerifyError::Changed(4)));
 
         let facts = [Fact::default(), Fact::default()].into_iter();
         let (other, head) = Head::append(None, facts, &kept.domain, (first.audit_key(), None), NOW);
         assert!(verify(&other, &[&head]).is_ok());
-        assert_eq!(verify(&other, &[&head, &kept]), Err(Breach::Rewritten(3)));
+        assert_eq!(verify(&other, &[&head, &kept]), Err(VerifyError::Rewritten(3)));
     }
 }

@@ -72,7 +72,10 @@ pub(crate) fn neighbour_roots(state: &State, neighbours: &[Neighbour]) -> BTreeM
 
 /// The stream's facts, with a lease that counts from when its owner was last in contact.
 fn with_lease(state: &State, stream: &StreamFacts) -> StreamFacts {
-    StreamFacts { leased_at: Some(state.heard_at(stream.name.domain()).unwrap_or(Time::MIN)), ..stream.clone() }
+    StreamFacts {
+        leased_at: Some(state.last_contact_with(stream.name.domain()).unwrap_or(Time::MIN)),
+        ..stream.clone()
+    }
 }
 
 /// As many of the items as fit in a snapshot. Whichever domain has taken the most loses its last ones first.

@@ -18,7 +18,7 @@ use crate::state::{Draft, State};
 impl Draft<'_> {
     /// Takes in a federation update from the partner on this link. `None` says only that the partner is there, and that
     /// its last update stands.
-    pub fn hear(&mut self, link: NodeId, update: Option<&FederationUpdate>) -> Option<()> {
+    pub fn import_update(&mut self, link: NodeId, update: Option<&FederationUpdate>) -> Option<()> {
         let mut partner = self.state.partner_on(link).filter(|partner| partner.ended_at.is_none())?.clone();
         self.state.last_contact.edit(OWNER).insert(partner.domain.clone(), LastContact(self.now).into());
         let (update, hash) =
@@ -51,7 +51,7 @@ impl Draft<'_> {
         let own_streams = update.reservations.iter().filter(|one| self.state.streams.contains_key(&one.stream));
         set_reservations(self, &own_streams.copied().collect(), is_their_member);
         for report in new_reports {
-            let is_theirs = relays.contains(&report.witness) || is_their_member(&self.state, report.witness);
+            let is_theirs = relays.contains(&report.reporter) || is_their_member(&self.state, report.reporter);
             if is_theirs && self.state.streams.contains_key(&report.stream) {
                 apply_stream_report(self, report);
             }

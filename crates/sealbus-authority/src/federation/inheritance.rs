@@ -1,13 +1,13 @@
 //! What flows down a hierarchy: modules, bans, the approval key, changes of root, and limits.
 
 use sealbus_crypto::certificate::fingerprint;
-use sealbus_crypto::module::{ModuleId, Parcel};
+use sealbus_crypto::module::{ModuleId, SignedPackage};
 use sealbus_proto::wire;
 use sealbus_proto::wire::partner::Inheritance;
 use sealbus_proto::wire::snapshot::Roots;
 
 use super::tables::{Inherited, OWNER, Partner};
-use crate::audit::tables::Trouble;
+use crate::audit::tables::AlarmCause;
 use crate::identity::MAX_OVERLAP;
 use crate::policy::tables::MAX_MODULES;
 use crate::policy::{follow_approver, set_ban, store_module};
@@ -61,7 +61,7 @@ pub(super) fn inherit(draft: &mut Draft<'_>, inheritance: &Inheritance, parents_
         draft.rotate_root(Some(*root_algorithm), overlap.min(MAX_OVERLAP));
     }
     for (hash, summary, parcel) in modules {
-        let parcel = wire::decode::<Parcel>(parcel).ok().filter(|parcel| parcel.package.hash() == *hash);
+        let parcel = wire::decode::<SignedPackage>(parcel).ok().filter(|parcel| parcel.package.hash() == *hash);
         let has_room = draft.state.modules.len() < MAX_MODULES || draft.state.modules.contains_key(hash);
         if let Some(parcel) = parcel.filter(|parcel| has_room && parcel.approval.approves(hash, approver)) {
             store_module(draft, &parcel, summary);
@@ -90,7 +90,7 @@ fn follow_ban(draft: &mut Draft<'_>, module: ModuleId, is_banned: bool) {
     for (id, stream) in streams {
         draft.streams_to_rotate.insert(id);
         admin.into_iter().filter(|_| is_banned).for_each(|admin| {
-            draft.raise(admin, Trouble::BannedAbove { module: name.clone(), stream: stream.clone() })
+            draft.raise(admin, AlarmCause::BannedAbove { module: name.clone(), stream: stream.clone() })
         });
     }
     draft.changes.push(Change::ModuleBanSet { name, module, is_banned });

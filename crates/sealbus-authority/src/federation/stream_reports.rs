@@ -13,10 +13,10 @@ pub(super) const MAX_UNSENT: usize = 1024;
 
 /// Queues a report for the partner that gave the reporting node its part in the stream.
 pub(crate) fn forward_stream_report(draft: &mut Draft<'_>, report: &StreamReport) -> Option<()> {
-    let StreamReport { witness, stream, .. } = report;
+    let StreamReport { reporter, stream, .. } = report;
     let concerns = |update: &Arc<FederationUpdate>| {
-        update.exports.iter().any(|export| (export.member, export.stream.id) == (*witness, *stream))
-            || update.carried.iter().any(|(relay, assignment)| (*relay, assignment.stream.id) == (*witness, *stream))
+        update.exports.iter().any(|export| (export.member, export.stream.id) == (*reporter, *stream))
+            || update.carried.iter().any(|(relay, assignment)| (*relay, assignment.stream.id) == (*reporter, *stream))
     };
     let mut partner =
         draft.state.partners().find(|partner| partner.last_update.as_ref().is_some_and(concerns))?.clone();

@@ -66,7 +66,7 @@ impl State {
 
 impl Draft<'_> {
     /// Enrols the member `admin` and the built-in relay, whose homes are the authority's own.
-    pub fn enrol_residents(&mut self) -> [(Identity, LinkPad); 2] {
+    pub fn enrol_built_in_nodes(&mut self) -> [(Identity, LinkPad); 2] {
         [(ADMIN, NodeKind::Member), (BUILT_IN_RELAY, NodeKind::Relay)].map(|(name, kind)| {
             let name = NodeName::parse_in(name, self.state.domain()).expect("the name is a valid constant");
             let invite = add_node(

@@ -7,12 +7,12 @@ use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::{Layer, ModuleRequest};
 use sealbus_crypto::{NotAuthentic, Pad};
 use sealbus_model::{NodeId, NodeName};
-use sealbus_proto::pad::{Finding, ParentLink, ParentTalk, Wish};
+use sealbus_proto::pad::{ParentExchange, ParentLink, SwitchOutcome, SwitchRequest};
 use sealbus_proto::wire::enrol::LinkPad;
-use sealbus_proto::wire::pad::{Body, ToChild, ToParent};
+use sealbus_proto::wire::pad::{OfferBody, ToChild, ToParent};
 
 use super::tables::{Enrolment, Node, OWNER};
-use crate::audit::tables::Trouble;
+use crate::audit::tables::AlarmCause;
 use crate::policy::parcel_for;
 use crate::state::{Change, Draft, PolicyError, State};
 
@@ -38,7 +38,7 @@ impl Draft<'_> {
         let mut node = self.state.node_named(name).ok_or_else(|| PolicyError::NoSuchMember(name.clone()))?.clone();
         node.keys().ok_or_else(|| PolicyError::NotJoined(name.clone()))?;
         let module = module.map(|request| self.state.link_module(request)).transpose()?;
-        if !node.link.wish_for(module.clone().map_or(Wish::Rekey, Wish::Remodule)) {
+        if !node.link.request_switch(module.clone().map_or(SwitchRequest::Rekey, SwitchRequest::Remodule)) {
             return Err(PolicyError::PadUsedUp(name.clone()));
         }
         node.switch_due = Some(self.now + time_limit);
@@ -49,35 +49,37 @@ impl Draft<'_> {
     }
 
     /// Handles one message of a node's pad exchange. The reply must not be sent until the draft is committed.
-    pub fn talk_pad(
+    pub fn handle_pad_message(
         &mut self,
         id: NodeId,
-        exchange: &ParentTalk,
+        exchange: &ParentExchange,
         message: &ToParent,
     ) -> Result<Option<ToChild>, NotAuthentic> {
         let state = &self.state;
         let mut node = state.node(id).filter(|node| node.has_joined()).ok_or(NotAuthentic)?.clone();
         let body_for = |generation, module: &Layer| {
             let (parcel, successions) = (parcel_for(state, module)?, state.settings.successions.clone());
-            Some(Body { node: id, generation, module: module.clone(), parcel, successions })
+            Some(OfferBody { node: id, generation, module: module.clone(), parcel, successions })
         };
         let (reply, finding) = exchange.handle(&mut node.link, message, &body_for)?;
-        if matches!(finding, Some(Finding::Switched | Finding::Refused { .. })) {
+        if matches!(finding, Some(SwitchOutcome::Switched | SwitchOutcome::Refused { .. })) {
             let (generation, module) = (node.link.current.pad.generation(), node.link.current.module.clone());
             self.changes.push(Change::Switched { name: node.name.clone(), generation, module });
         }
         let is_late = node.switch_due.is_some_and(|due| due <= self.now);
         node.switch_due = node.switch_due.filter(|_| !is_late && !node.link.is_settled());
         self.state.nodes.edit(OWNER).insert(id, node.into());
-        let trouble = finding.and_then(|finding| match finding {
-            Finding::Switched => None,
-            Finding::Refused { module, refusal } => Some(Trouble::SwitchRefused { module: module.name, refusal }),
-            Finding::ChildRestored => Some(Trouble::NodeRestored),
-            Finding::ParentRestored => Some(Trouble::AuthorityRestored),
-            Finding::Contested => Some(Trouble::HomeCopied),
-            Finding::Exhausted => Some(Trouble::PadExhausted),
+        let cause = finding.and_then(|finding| match finding {
+            SwitchOutcome::Switched => None,
+            SwitchOutcome::Refused { module, refusal } => {
+                Some(AlarmCause::SwitchRefused { module: module.name, refusal })
+            }
+            SwitchOutcome::ChildRestored => Some(AlarmCause::NodeRestored),
+            SwitchOutcome::ParentRestored => Some(AlarmCause::AuthorityRestored),
+            SwitchOutcome::Contested => Some(AlarmCause::HomeCopied),
+            SwitchOutcome::Exhausted => Some(AlarmCause::PadExhausted),
         });
-        trouble.into_iter().chain(is_late.then_some(Trouble::SwitchLate)).for_each(|trouble| self.raise(id, trouble));
+        cause.into_iter().chain(is_late.then_some(AlarmCause::SwitchLate)).for_each(|cause| self.raise(id, cause));
         Ok(reply)
     }
 }
@@ -88,7 +90,7 @@ pub(crate) fn flag_late_switches(draft: &mut Draft<'_>) {
     let late = draft.state.nodes().filter(|node| node.switch_due.is_some_and(|due| due <= draft.now));
     for id in late.map(|node| node.id).collect::<Vec<_>>() {
         draft.state.nodes.edit(OWNER).entry(id).and_modify(|node| Arc::make_mut(node).switch_due = None);
-        draft.raise(id, Trouble::SwitchLate);
+        draft.raise(id, AlarmCause::SwitchLate);
     }
 }
 
@@ -96,7 +98,7 @@ pub(crate) fn flag_late_switches(draft: &mut Draft<'_>) {
 pub(crate) fn distrust_restored_pads(draft: &mut Draft<'_>) {
     for node in draft.state.nodes.edit(OWNER).values_mut().map(Arc::make_mut) {
         match &mut node.enrolment {
-            Enrolment::Joined { .. } => node.link.distrust_present_slice(),
+            Enrolment::Joined { .. } => node.link.mark_restored(),
             // The invite may have been used, replaced or withdrawn since. The name keeps its grants.
             Enrolment::Invited { expires_at, candidate } => {
                 let was_open = node.revoked_at.is_none() && draft.now < *expires_at;
@@ -116,7 +118,7 @@ pub(crate) fn renew_pad(draft: &mut Draft<'_>, is_it: fn(&Node) -> bool) -> Link
         let module = node.link.intended_module().clone();
         (node.link, node.switch_due) = (ParentLink::new(pad.clone()), None);
         if module != pad.module {
-            node.link.wish_for(Wish::Remodule(module));
+            node.link.request_switch(SwitchRequest::Remodule(module));
         }
     }
     pad

@@ -8,7 +8,7 @@ use sealbus_crypto::bundle::BundleKey;
 use sealbus_crypto::certificate::{Certificate, Subject};
 use sealbus_crypto::exchange::Wrapper;
 use sealbus_model::{FixedBytes, NodeId, Time};
-use sealbus_proto::wire::attest::{BrokerKeys, Challenge, Claim, Platform, Proof, process_id};
+use sealbus_proto::wire::attest::{AttestationClaim, BrokerKeys, Challenge, Platform, VerifiedEvidence, process_id};
 
 use super::allowances::check_allowed;
 use super::tables::{Attestation, AttestationPass, AttestedProcess, Measured, OWNER};
@@ -25,7 +25,7 @@ impl State {
     /// The broker's platform, and when its attestation expires. `None` if it has no pass in force.
     pub fn attested(&self, broker: NodeId) -> Option<(Platform, Time)> {
         let attestation = self.attestation(broker)?;
-        Some((attestation.platform?, attestation.standing.as_ref()?.certificate.expires_at))
+        Some((attestation.platform?, attestation.pass.as_ref()?.certificate.expires_at))
     }
 }
 
@@ -57,8 +57,8 @@ pub(crate) fn issue_challenge(draft: &mut Draft<'_>, broker: NodeId, token: Fixe
 pub(crate) fn record_attestation(
     draft: &mut Draft<'_>,
     broker: NodeId,
-    claim: &Claim,
-    proof: &Result<Option<Proof>, String>,
+    claim: &AttestationClaim,
+    proof: &Result<Option<VerifiedEvidence>, String>,
 ) -> Option<()> {
     let (name, now, platform) = (draft.state.node(broker)?.name.clone(), draft.now, claim.configuration.platform);
     let earlier = attestation_mut(draft, broker)?.process.clone().filter(|process| process.keys == claim.keys);
@@ -82,7 +82,7 @@ pub(crate) fn record_attestation(
     let change = match outcome {
         Ok((process, pass)) => {
             let measurement = pass.measured.as_ref().map(|measured| measured.measurement.clone());
-            (known.platform, known.process, known.standing, known.failure) =
+            (known.platform, known.process, known.pass, known.failure) =
                 (Some(platform), Some(process), Some(pass), None);
             Change::Attested { name, platform, measurement }
         }
@@ -101,7 +101,7 @@ pub(crate) fn review_attestations(draft: &mut Draft<'_>) {
     }
     draft.state.attestations.edit(OWNER).retain(|id, _| state.brokers().any(|node| node.id == *id));
     for (id, known) in draft.state.attestations.edit(OWNER) {
-        let (Some(pass), Some(platform)) = (&known.standing, known.platform) else { continue };
+        let (Some(pass), Some(platform)) = (&known.pass, known.platform) else { continue };
         let reason = match (&pass.measured, pass.certificate.expires_at) {
             (_, end) if end <= now => {
                 Some(known.failure.clone().unwrap_or(format!("it did not attest again by {end}")))
@@ -112,7 +112,7 @@ pub(crate) fn review_attestations(draft: &mut Draft<'_>) {
             draft
                 .changes
                 .push(Change::AttestationExpired { name: state.nodes[id].name.clone(), reason: reason.clone() });
-            *known = Attestation { standing: None, failure: Some(reason), ..Attestation::clone(known) }.into();
+            *known = Attestation { pass: None, failure: Some(reason), ..Attestation::clone(known) }.into();
         }
     }
 }
@@ -121,7 +121,7 @@ pub(crate) fn review_attestations(draft: &mut Draft<'_>) {
 pub(crate) fn certify_brokers_again(draft: &mut Draft<'_>) {
     let state = draft.state.clone();
     for (id, known) in draft.state.attestations.edit(OWNER) {
-        if let Attestation { standing: Some(pass), process: Some(process), platform: Some(platform), .. } =
+        if let Attestation { pass: Some(pass), process: Some(process), platform: Some(platform), .. } =
             Arc::make_mut(known)
         {
             pass.certificate =
@@ -140,8 +140,8 @@ pub(crate) fn attestation_deadlines(state: &State) -> impl Iterator<Item = Time>
 fn check_claim(
     state: &State,
     broker: NodeId,
-    claim: &Claim,
-    proof: &Result<Option<Proof>, String>,
+    claim: &AttestationClaim,
+    proof: &Result<Option<VerifiedEvidence>, String>,
     now: Time,
 ) -> Result<Option<Measured>, String> {
     let (known, platform) = (state.attestation(broker).cloned().unwrap_or_default(), claim.configuration.platform);
@@ -149,7 +149,7 @@ fn check_claim(
     let open = known.challenge.filter(|challenge| challenge.nonce == claim.nonce && challenge.verdict.is_none());
     let challenge = open.ok_or("its evidence is replayed: it answers no challenge that is open")?;
     check(now < challenge.issued_at + CHALLENGE_LIFETIME, "its evidence is stale: it came over a minute late")?;
-    let is_renewal = known.standing.is_some() && known.process.is_some_and(|process| process.keys == claim.keys);
+    let is_renewal = known.pass.is_some() && known.process.is_some_and(|process| process.keys == claim.keys);
     check(!is_renewal || claim.informed_at >= challenge.issued_at, "it is being kept from hearing of the policy")?;
     let may_descend = platform.is_hardware() || !known.platform.is_some_and(Platform::is_hardware);
     check(may_descend, "it has run on hardware, and cannot go back; invite another broker")?;
@@ -161,7 +161,7 @@ fn check_claim(
     };
     check(proof.platform == platform, "its evidence is from another platform than it claims")?;
     check(proof.report_data == claim.report_data(), "its evidence is replayed: it binds another nonce or key")?;
-    let Proof { measurement, patch_level, concerns, .. } = proof.clone();
+    let VerifiedEvidence { measurement, patch_level, concerns, .. } = proof.clone();
     let measured = Measured { measurement, patch_level, concerns };
     check_allowed(state, &measured, platform, now).map(|()| Some(measured))
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::{Digest, digest};
-use sealbus_model::{Domain, NodeId, NodeName, Shape};
+use sealbus_model::{Domain, NodeId, NodeName, TrafficShape};
 use sealbus_proto::wire;
-use sealbus_proto::wire::broker::{Served, Unserved};
+use sealbus_proto::wire::broker::{ServingBroker, UnservedReason};
 use sealbus_proto::wire::partner::SharedBroker;
 use sealbus_proto::wire::routing::Neighbour;
 use sealbus_proto::wire::snapshot::Path;
@@ -29,7 +29,7 @@ pub struct BrokerOptions {
     pub is_brokered: Option<bool>,
     pub broker: Option<NodeName>,
     /// The shape of the broker's traffic. `Some(None)` removes it.
-    pub shape: Option<Option<Shape>>,
+    pub shape: Option<Option<TrafficShape>>,
     pub shares_per_event: Option<bool>,
     pub accepts_simulated: Option<bool>,
     pub accepts_trusted: Option<bool>,
@@ -87,14 +87,18 @@ pub(crate) fn apply_broker_options(
 impl State {
     /// The broker that a member of `domain` dials for this stream, or why there is none. `None` unless the stream is in
     /// broker mode.
-    pub fn service(&self, stream: &Stream, domain: &Domain) -> Option<Result<(SharedBroker, Served), Unserved>> {
+    pub fn serving_broker(
+        &self,
+        stream: &Stream,
+        domain: &Domain,
+    ) -> Option<Result<(SharedBroker, ServingBroker), UnservedReason>> {
         let settings = stream.settings.broker?;
         let at_home = || {
             let all = self.brokers().filter(|node| stream.relay.is_none_or(|own| own == node.id) && node.listens());
             let origin = choose_broker(settings, all.filter_map(|node| shared_broker(self, node)));
             let unattested =
-                || stream.relay.and_then(|id| self.node(id)).map(|node| Unserved::Unattested(node.name.clone()));
-            origin.or(unattested().map(Err)).unwrap_or(Err(Unserved::NoBroker(self.domain().clone())))
+                || stream.relay.and_then(|id| self.node(id)).map(|node| UnservedReason::Unattested(node.name.clone()));
+            origin.or(unattested().map(Err)).unwrap_or(Err(UnservedReason::NoBroker(self.domain().clone())))
         };
         Some(at_home().and_then(|origin| {
             let theirs = self
@@ -107,8 +111,8 @@ impl State {
             } else {
                 choose_broker(settings, theirs.cloned())
             };
-            let dialled = dialled.unwrap_or(Err(Unserved::NoBroker(domain.clone())))?;
-            let served = Served { origin: origin.process(), until: dialled.until };
+            let dialled = dialled.unwrap_or(Err(UnservedReason::NoBroker(domain.clone())))?;
+            let served = ServingBroker { origin: origin.process(), until: dialled.until };
             Ok((dialled, served))
         }))
     }
@@ -142,7 +146,7 @@ pub(crate) fn broker_neighbours(state: &State) -> Vec<Neighbour> {
 pub(crate) fn broker_proxies(state: &State, stream: &Stream) -> BTreeMap<NodeId, NodeId> {
     let proxy = |id: &NodeId| {
         let home = state.member(*id).map(|member| member.name.domain()).filter(|home| *home != state.domain())?;
-        Some((*id, state.service(stream, home)?.ok()?.0.process()))
+        Some((*id, state.serving_broker(stream, home)?.ok()?.0.process()))
     };
     stream.readers.keys().chain(stream.publishers.keys()).filter_map(proxy).collect()
 }
@@ -160,8 +164,12 @@ pub(crate) fn hash_broker_policy(state: &State, stream: &Stream) -> Option<Diges
 fn choose_broker(
     settings: BrokerSettings,
     all: impl Iterator<Item = SharedBroker>,
-) -> Option<Result<SharedBroker, Unserved>> {
+) -> Option<Result<SharedBroker, UnservedReason>> {
     let best =
         all.min_by_key(|one| (!settings.accepts(one.platform), !one.platform.is_hardware(), one.name.clone()))?;
-    Some(if settings.accepts(best.platform) { Ok(best) } else { Err(Unserved::NotAccepted(best.name, best.platform)) })
+    Some(if settings.accepts(best.platform) {
+        Ok(best)
+    } else {
+        Err(UnservedReason::NotAccepted(best.name, best.platform))
+    })
 }

@@ -8,7 +8,7 @@ use sealbus_proto::wire::carrier::{
 };
 use sealbus_proto::wire::snapshot::Overflow;
 
-use crate::policy::tables::{Stream, awaited_ends};
+use crate::policy::tables::{Stream, cutoff_requests};
 use crate::state::{PolicyError, State, require};
 
 /// The most replicas that JetStream keeps of a stream.
@@ -31,7 +31,7 @@ impl State {
     /// The scans that are due: one for each lost right to publish whose end has to be looked for in a JetStream log.
     pub fn cutoff_scans(&self) -> impl Iterator<Item = (&Stream, CutoffScan)> {
         self.streams().filter(|stream| stream.is_in_jetstream()).flat_map(move |stream| {
-            awaited_ends(stream, CutoffScan::id(stream.id)).into_iter().filter_map(move |awaited| {
+            cutoff_requests(stream, CutoffScan::id(stream.id)).into_iter().filter_map(move |awaited| {
                 let keys = self.member(awaited.publisher)?.keys?.signing.clone();
                 let modules = Modules { library: None, banned: self.settings.banned.clone() };
                 Some((stream, CutoffScan::new(stream.id, awaited, keys, modules)))

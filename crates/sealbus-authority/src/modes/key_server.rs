@@ -13,8 +13,8 @@ use sealbus_proto::mesh::{Labelling, MAX_ADVERTISEMENT_BYTES, MAX_ASKED, adverti
 use sealbus_proto::wire;
 use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::mesh::{
-    Answer, Application, Claim, Contact, Epoch, GRACE, Issue, IssuedTicket, KeyRefusal, KeyRequest, Licence, Signed,
-    Statement, Term, VirtualPeerKeys, Wish, mark, peer_id, publisher_nonce,
+    Contact, Epoch, GRACE, IssuedKeys, IssuedTicket, JoinPermission, KeyRefusal, KeyRequest, KeyScope, KeyServerReply,
+    PeerClaim, PublishPermission, Signable, Signed, VirtualPeerKeys, WantedKeys, mark, peer_id, publisher_nonce,
 };
 
 use super::tables::GenerationRecord;
@@ -28,7 +28,7 @@ const CLOCK_SKEW: Duration = Duration::from_secs(5);
 
 /// A peer's request for keys or tickets that has been allowed, with all that is needed to answer it. Answering takes
 /// pairings, so a driver does that away from its links.
-pub struct Order {
+pub struct KeyOrder {
     request: Arc<KeyRequest>,
     now: Time,
     /// When the member's grant ends.
@@ -43,14 +43,19 @@ pub struct Order {
     /// What a publisher may publish. `None` for a subscriber.
     allowed: Option<View>,
     /// For a subscriber, each term with the regions that it is granted in it.
-    terms: Vec<(Term, Vec<Region>)>,
+    terms: Vec<(KeyScope, Vec<Region>)>,
     /// The peer's link is given no other order until this is dropped.
     pub(crate) in_flight: Arc<()>,
 }
 
 impl State {
     /// Checks a peer's request against its member's grants.
-    pub fn order(&self, member: NodeId, request: &Arc<KeyRequest>, now: Time) -> Result<Order, KeyRefusal> {
+    pub fn authorise_key_request(
+        &self,
+        member: NodeId,
+        request: &Arc<KeyRequest>,
+        now: Time,
+    ) -> Result<KeyOrder, KeyRefusal> {
         let stream = self.stream(request.stream).filter(|_| is_address(&request.address));
         let found = stream.and_then(|one| Some((one, one.key_server.as_ref()?, &one.settings.mesh.as_ref()?.schema)));
         let (stream, server, schema) = found.ok_or(KeyRefusal::NotGranted)?;
@@ -61,26 +66,26 @@ impl State {
                 .is_some_and(|(span, length)| span.start <= now + length + CLOCK_SKEW && now < span.end + GRACE)
         };
         let (mut allowed, mut terms) = (None, Vec::new());
-        let (right, until, epochs) = match &request.wish {
-            Wish::Tickets { key, salt, epochs } => {
+        let (right, until, epochs) = match &request.wanted {
+            WantedKeys::Tickets { key, salt, epochs } => {
                 (request.nonce == publisher_nonce(salt, key)).then_some(()).ok_or(KeyRefusal::NotGranted)?;
                 let publisher = stream.publishers.get(&member).ok_or(KeyRefusal::NotGranted)?;
                 let view = allowed.insert(publisher.current.clone().ok_or(KeyRefusal::NotGranted)?);
                 (wire::encode(view).len() <= MAX_ADVERTISEMENT_BYTES).then_some(()).ok_or(KeyRefusal::TooLarge)?;
                 (server.right(member, Action::Publish, publisher.since), publisher.until, epochs)
             }
-            Wish::Keys { credentials, epochs, terms: asked } => {
+            WantedKeys::Keys { credentials, epochs, terms: asked } => {
                 let reader = stream.readers.get(&member).ok_or(KeyRefusal::NotGranted)?;
                 let recent =
                     reader.intervals.iter().filter(|held| held.closed_at.is_none_or(|at| now < at + 2 * GRACE));
                 let granted: Vec<Region> =
-                    recent.flat_map(|held| &held.granted).flat_map(|view| schema.granted(view)).collect();
+                    recent.flat_map(|held| &held.granted).flat_map(|view| schema.granted_regions(view)).collect();
                 if credentials.len() > MAX_CREDENTIALS || !credentials.iter().all(|one| schema.permits(&granted, one)) {
                     return Err(KeyRefusal::NotGranted);
                 }
                 for term in asked.iter().take(MAX_ASKED).filter(|term| is_timely(&term.epoch)) {
                     let Some(granted) = granted_in(stream, reader, term) else { continue };
-                    let regions = schema.granted(granted);
+                    let regions = schema.granted_regions(granted);
                     let rows = |region| 1 + schema.clauses(region).iter().map(Vec::len).sum::<usize>();
                     (regions.iter().map(rows).sum::<usize>() <= MAX_ROWS).then_some(()).ok_or(KeyRefusal::TooLarge)?;
                     terms.push((*term, regions));
@@ -91,7 +96,7 @@ impl State {
         // A retired generation may be retired because its secrets leaked, so nobody new publishes under it.
         let newest = server.generations().last().ok_or(KeyRefusal::NotGranted)?.public.number;
         let is_open = |epoch: &&Epoch| is_timely(epoch) && (allowed.is_none() || epoch.generation == newest);
-        Ok(Order {
+        Ok(KeyOrder {
             request: request.clone(),
             now,
             until: until.unwrap_or(Time::MAX),
@@ -110,7 +115,7 @@ impl State {
 
 /// What the reader was granted in this term. A view's key version changes with every change in what one of its readers
 /// is granted, so there is one answer.
-fn granted_in<'a>(stream: &Stream, reader: &'a ReaderRecord, term: &Term) -> Option<&'a View> {
+fn granted_in<'a>(stream: &Stream, reader: &'a ReaderRecord, term: &KeyScope) -> Option<&'a View> {
     let key = stream.views.get(&term.view)?.keys.iter().find(|key| key.version == term.key_version)?;
     let covers = |held: &&IntervalRecord| {
         held.withdrawal.is_none() && held.interval.view == term.view && held.interval.covers(key.from_policy)
@@ -118,14 +123,14 @@ fn granted_in<'a>(stream: &Stream, reader: &'a ReaderRecord, term: &Term) -> Opt
     reader.intervals.iter().find(covers)?.granted.as_ref()
 }
 
-impl Order {
+impl KeyOrder {
     /// Makes the keys, tickets and certificate that were asked for.
-    pub fn fill(self, entropy: &mut dyn Entropy) -> Answer {
+    pub fn fill(self, entropy: &mut dyn Entropy) -> KeyServerReply {
         let newest = &self.generations.last().expect("`order` checked that").public;
         let next = Epoch { number: newest.epoch_at(self.now).number + 1, generation: newest.number };
         let subject = Subject { node: self.holder.id, keys: &self.request.link_keys, is_server: true, unit: None };
         let action = if self.allowed.is_some() { Action::Publish } else { Action::Subscribe };
-        let mut issue = Issue {
+        let mut issue = IssuedKeys {
             pass: self.claim(next, action),
             certificate: self.root.issue(&subject, self.now..newest.span(next.number).end + GRACE),
             tickets: Vec::new(),
@@ -133,23 +138,24 @@ impl Order {
             keys: self.terms.iter().map(|(term, regions)| (*term, self.keys(*term, regions, entropy))).collect(),
         };
         for epoch in &self.epochs {
-            match (&self.request.wish, &self.allowed) {
-                (Wish::Tickets { key, .. }, Some(allowed)) => {
+            match (&self.request.wanted, &self.allowed) {
+                (WantedKeys::Tickets { key, .. }, Some(allowed)) => {
                     let advertisement: Bytes = advertise(allowed, entropy).into();
-                    let ticket = self.claim(*epoch, Licence { key: *key, commitment: commitment(&advertisement) });
+                    let ticket =
+                        self.claim(*epoch, PublishPermission { key: *key, commitment: commitment(&advertisement) });
                     issue.tickets.push(IssuedTicket { ticket, advertisement });
                 }
-                (Wish::Keys { credentials, .. }, _) => {
+                (WantedKeys::Keys { credentials, .. }, _) => {
                     let keys = credentials.iter().map(|credential| self.virtual_peer_keys(*epoch, credential, entropy));
                     issue.virtual_peers.push((*epoch, keys.collect()));
                 }
                 _ => {}
             }
         }
-        Answer::Keys { nonce: self.request.nonce, number: self.request.number, issue: Ok(issue.into()) }
+        KeyServerReply::Keys { nonce: self.request.nonce, number: self.request.number, issue: Ok(issue.into()) }
     }
 
-    pub(crate) fn keys(&self, term: Term, regions: &[Region], entropy: &mut dyn Entropy) -> Vec<SubscriptionKey> {
+    pub(crate) fn keys(&self, term: KeyScope, regions: &[Region], entropy: &mut dyn Entropy) -> Vec<SubscriptionKey> {
         let master = Master::from_seed(&self.generation(term.epoch).master);
         regions.iter().map(|region| master.subscription_key(&self.labelling.clauses(term, region), entropy)).collect()
     }
@@ -161,20 +167,20 @@ impl Order {
         VirtualPeerKeys {
             route: (!credential.path.is_empty()).then(|| master.route_key(&node)),
             join: master.join_key(&node),
-            token: self.claim(epoch, Application { tree: credential.tree, token }),
+            token: self.claim(epoch, JoinPermission { tree: credential.tree, token }),
             token_secret,
         }
     }
 
     /// Signs `what` for the holder, to be valid in this epoch.
-    fn claim<T>(&self, epoch: Epoch, what: T) -> Signed<Claim<T>>
+    fn claim<T>(&self, epoch: Epoch, what: T) -> Signed<PeerClaim<T>>
     where
-        Claim<T>: Statement,
+        PeerClaim<T>: Signable,
     {
         let (record, holder) = (self.generation(epoch), self.holder.clone());
         let (expires_at, mark) =
             (self.until.min(record.public.span(epoch.number).end + GRACE), mark(&self.right, holder.id));
-        let claim = Claim { stream: self.request.stream, holder, epoch, expires_at, mark, what };
+        let claim = PeerClaim { stream: self.request.stream, holder, epoch, expires_at, mark, what };
         Signed::new(&claim, &Signer::new(&record.signing))
     }
 

@@ -114,7 +114,7 @@ pub(crate) fn require_fit_for_mesh(state: &State, schema: &Schema, grant: &Grant
 /// Refuses a scope whose filter the mesh's index cannot express exactly, or that hides an indexed field from a reader.
 pub fn require_fit_scope(schema: &Schema, scope: &Scope, action: Action) -> Result<(), PolicyError> {
     scope.filter.iter().try_for_each(|filter| schema.check_types(filter))?;
-    schema.exactly(scope.filter.as_ref())?;
+    schema.exact_regions(scope.filter.as_ref())?;
     let hidden = Some(schema.hidden_by(scope)).filter(|hidden| action == Action::Subscribe && !hidden.is_empty());
     hidden.map_or(Ok(()), |hidden| Err(PolicyError::HidesIndexed(hidden)))
 }

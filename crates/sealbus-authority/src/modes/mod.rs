@@ -19,6 +19,6 @@ pub(crate) use brokers::{
 };
 pub use carriers::CarrierOptions;
 pub(crate) use carriers::{CARRIER_IS_FOR_ONE_DOMAIN, apply_carrier_options};
-pub use key_server::Order;
+pub use key_server::KeyOrder;
 pub use mesh::{MeshOptions, require_fit_scope};
 pub(crate) use mesh::{apply_mesh_options, require_fit_for_mesh};

@@ -45,7 +45,7 @@ fn find_disclosures(state: &State, name: &StreamName, now: Time) -> BTreeMap<(u6
         let is_told = |reader: &&Grant| {
             (reader.action, &reader.stream) == (Action::Subscribe, name)
                 && !(is_subgrant(reader) && reader.who.domain() == domain)
-                && View::new([reader.scope.clone()]).tells_secrets_to(&allowed)
+                && View::new([reader.scope.clone()]).leaks_secrets_to(&allowed)
         };
         for reader in state.grants(now).chain(&subgrants).filter(is_told) {
             let refused = PolicyError::WouldDisclose {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_crypto::module::{ApprovalKey, Approver, ModuleId, Parcel, Succession, Summary};
+use sealbus_crypto::module::{ApprovalKey, Approver, ModuleId, ModuleSummary, SignedPackage, Succession};
 use sealbus_crypto::stack::{Catalogue, Layer};
 use sealbus_crypto::{Digest, builtin, digest};
 use sealbus_proto::wire;
@@ -45,7 +45,7 @@ impl State {
 }
 
 impl Catalogue for State {
-    fn added(&self, name: &str) -> Option<(Digest, &Summary)> {
+    fn added(&self, name: &str) -> Option<(Digest, &ModuleSummary)> {
         let versions = self.modules().filter(|(_, module)| module.summary.name == name);
         // A banned version is still the answer. An older one never takes its place, since versions only rise.
         versions.max_by_key(|(_, module)| module.summary.version).map(|(hash, module)| (hash, &module.summary))
@@ -63,7 +63,7 @@ impl Catalogue for State {
 impl Draft<'_> {
     /// Adds an approved module, and returns false if the domain already has it. `summary` comes from vetting the
     /// package.
-    pub fn add_module(&mut self, parcel: &Parcel, summary: &Summary) -> Result<bool, PolicyError> {
+    pub fn add_module(&mut self, parcel: &SignedPackage, summary: &ModuleSummary) -> Result<bool, PolicyError> {
         let (state, hash, name) = (&self.state, parcel.package.hash(), summary.name.clone());
         let [code, key_generator] = code_hashes(parcel);
         if !parcel.approval.approves(&hash, state.settings.approver) {
@@ -135,13 +135,14 @@ impl Draft<'_> {
         let settings = &self.state.settings;
         self.changes.push(Change::ApproverReplaced(settings.approver));
         for (hash, module) in self.state.modules.edit(OWNER) {
-            let old =
-                wire::decode::<Parcel>(&module.parcel).ok().and_then(|parcel| parcel.open(hash, present.approver()));
+            let old = wire::decode::<SignedPackage>(&module.parcel)
+                .ok()
+                .and_then(|parcel| parcel.open(hash, present.approver()));
             // Sign only what the old key had signed, or a tampered database would get the new key's signature.
             if let Some(package) = old.filter(|_| !settings.banned.contains(&ModuleId::Added(*hash))) {
                 let module = Arc::make_mut(module);
                 module.approver = settings.approver;
-                module.parcel = wire::encode(&Parcel { package, approval: next.approve(hash) }).into();
+                module.parcel = wire::encode(&SignedPackage { package, approval: next.approve(hash) }).into();
             }
         }
         Ok(())
@@ -149,7 +150,7 @@ impl Draft<'_> {
 }
 
 /// Stores a module whose approval the caller has checked.
-pub(crate) fn store_module(draft: &mut Draft<'_>, parcel: &Parcel, summary: &Summary) {
+pub(crate) fn store_module(draft: &mut Draft<'_>, parcel: &SignedPackage, summary: &ModuleSummary) {
     let (hash, [code, key_generator]) = (parcel.package.hash(), code_hashes(parcel));
     let module = AddedModule {
         summary: summary.clone(),
@@ -204,6 +205,6 @@ fn modules_called(state: &State, text: &str) -> Vec<(ModuleId, String)> {
     added.chain(builtin::named(text).map(|_| (ModuleId::BuiltIn(text.into()), text.into()))).collect()
 }
 
-fn code_hashes(parcel: &Parcel) -> [Digest; 2] {
+fn code_hashes(parcel: &SignedPackage) -> [Digest; 2] {
     [&parcel.package.code, &parcel.package.key_generator].map(|part| digest(&[part]))
 }

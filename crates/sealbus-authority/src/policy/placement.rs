@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sealbus_model::{NodeId, StreamId};
 
-use super::runs::settle_pins;
+use super::runs::settle_cutoffs;
 use super::tables::{OWNER, Stream};
 use crate::identity::tables::Node;
 use crate::state::{Change, Draft};
@@ -39,7 +39,7 @@ pub(crate) fn assign_brokers(draft: &mut Draft<'_>) {
     let concerned = |stream: &&Stream| stream.settings.broker.is_some() || stream.keyed_broker.is_some();
     for mut stream in draft.state.streams().filter(concerned).cloned().collect::<Vec<_>>() {
         stream.relay.take_if(|id| draft.state.node(*id).is_none_or(|node| node.revoked_at.is_some()));
-        let serving = draft.state.service(&stream, draft.state.domain()).and_then(Result::ok);
+        let serving = draft.state.serving_broker(&stream, draft.state.domain()).and_then(Result::ok);
         let (serving, holder) = serving.map(|(broker, _)| (broker.id, broker.keys)).unzip();
         if let (None, Some(id)) = (stream.relay, serving) {
             stream.relay = Some(id);
@@ -74,6 +74,6 @@ pub(crate) fn place_publishers(
         stream.former_relays.extend(left.map(|relay| (*relay, draft.now)));
         publisher.origins = origins;
     }
-    settle_pins(draft, &mut stream, is_up);
+    settle_cutoffs(draft, &mut stream, is_up);
     draft.state.streams.edit(OWNER).insert(id, stream.into());
 }

@@ -9,7 +9,7 @@ use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
 use sealbus_model::{NodeId, NodeName, View, ViewId};
 use sealbus_proto::wire::mesh::Entitlement;
 use sealbus_proto::wire::snapshot::{
-    Checks, FormerRight, HeldKey, Pin, PublishRights, ReadRights, RunEnd, SealingView, Signer,
+    Checks, Cutoff, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, RunEnd, SealingView,
 };
 
 use super::tables::{IntervalRecord, KeyVersion, LostRight, PublisherRecord, ReaderRecord, Stream, all_intervals};
@@ -81,12 +81,15 @@ pub(crate) fn read_rights(state: &State, stream: &Stream, member: Option<NodeId>
         checks: checks(&right.allowed),
         rules: right.rules,
         was_revoked: right.was_revoked,
-        pin: right.pin.as_ref().map(|pin| Pin { at: pin.at, ends: pin.ends.iter().map(own_part).collect() }),
+        cutoff: right
+            .cutoff
+            .as_ref()
+            .map(|cutoff| Cutoff { at: cutoff.at, ends: cutoff.ends.iter().map(own_part).collect() }),
     };
     let signer = |(id, publisher): (&NodeId, &PublisherRecord)| {
         let node = state.member(*id)?;
         let (current, former) = (publisher.current.as_ref().map(checks), publisher.former.iter().map(former).collect());
-        Some(Signer {
+        Some(KnownPublisher {
             id: *id,
             name: name_of(node.name)?,
             keys: needed_keys(&authenticators, &node.keys?.signing, publisher),

@@ -11,8 +11,8 @@ use sealbus_model::{NodeId, RunId, StreamId, Time};
 use sealbus_proto::carrier::CutoffScan;
 use sealbus_proto::relay::MAX_RUNS_PER_PUBLISHER;
 use sealbus_proto::wire::management::{RunReport, RunStage};
-use sealbus_proto::wire::partner::{Statement, StreamReport};
-use sealbus_proto::wire::snapshot::{ListedRun, Pin, RunEnd};
+use sealbus_proto::wire::partner::{ReportContent, StreamReport};
+use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, RunEnd};
 
 use super::tables::{MAX_VIEWS, OWNER, RecentRuns, Stream};
 use crate::state::{Change, Draft};
@@ -21,12 +21,12 @@ use crate::state::{Change, Draft};
 const MAX_LISTED_RUNS: usize = 1024;
 const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
 /// How long the other relays have to report, once one has. Subscribers are waiting for the pin.
-const PIN_TIMEOUT: Duration = Duration::from_secs(30);
+const CUTOFF_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Draft<'_> {
     /// Marks every run that is not among `connected` as ended, until its publisher reports it again. Call this when a
     /// server has started or died.
-    pub fn lose_touch_with_runs(&mut self, connected: &BTreeSet<RunId>) {
+    pub fn end_disconnected_runs(&mut self, connected: &BTreeSet<RunId>) {
         for runs in self.state.runs.edit(OWNER).values_mut() {
             let lost = Arc::make_mut(runs).listed.iter_mut().filter(|run| !connected.contains(&run.run));
             lost.for_each(|run| _ = run.ended_at.get_or_insert(self.now));
@@ -36,23 +36,23 @@ impl Draft<'_> {
 
 /// Takes in a node's report about one of this domain's streams.
 pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) -> Option<()> {
-    let StreamReport { witness, stream, statement } = report;
-    match statement {
-        Statement::Ends { publisher, closed_policy, ends } => {
-            note_ends(draft, *witness, *stream, *publisher, *closed_policy, ends)
+    let StreamReport { reporter, stream, content } = report;
+    match content {
+        ReportContent::Ends { publisher, closed_policy, ends } => {
+            note_ends(draft, *reporter, *stream, *publisher, *closed_policy, ends)
         }
-        Statement::Run { report, is_connected } if report.stream == *stream => {
-            list_run(draft, *witness, report, *is_connected)
+        ReportContent::Run { report, is_connected } if report.stream == *stream => {
+            list_run(draft, *reporter, report, *is_connected)
         }
-        Statement::Run { .. } => None,
-        Statement::ModuleKey { name, key } => register_module_key(draft, *witness, *stream, *name, key),
+        ReportContent::Run { .. } => None,
+        ReportContent::ModuleKey { name, key } => register_module_key(draft, *reporter, *stream, *name, key),
     }
 }
 
 /// When pins will stop waiting for relays that have not reported.
-pub(super) fn pin_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
+pub(super) fn cutoff_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
     let rights = stream.publishers.values().flat_map(|publisher| &publisher.former);
-    rights.filter_map(|right| Some(right.reported.as_ref()?.0 + PIN_TIMEOUT))
+    rights.filter_map(|right| Some(right.reported.as_ref()?.0 + CUTOFF_TIMEOUT))
 }
 
 /// Pins the runs of each lost right to publish that is not waiting for a relay.
@@ -60,17 +60,17 @@ pub(super) fn pin_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
 /// A pin is final once every relay that had the publisher's runs has reported, is away or is late, and at least one
 /// has reported. If no such relay is left, nothing of those runs is. `is_up` is `None` for a relay that is not in
 /// the network.
-pub(super) fn settle_pins(draft: &mut Draft<'_>, stream: &mut Stream, is_up: impl Fn(&NodeId) -> Option<bool>) {
+pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: impl Fn(&NodeId) -> Option<bool>) {
     let (state, now) = (&draft.state, draft.now);
     for (id, publisher) in &mut stream.publishers {
-        for right in publisher.former.iter_mut().filter(|right| right.pin.is_none()) {
+        for right in publisher.former.iter_mut().filter(|right| right.cutoff.is_none()) {
             right.awaited_relays.retain(|relay| {
                 *relay == CutoffScan::id(stream.id)
                     || is_up(relay).is_some()
                     || state.brokers().any(|node| node.id == *relay)
             });
             let is_awaited = |relay: &NodeId| {
-                right.reported.as_ref().is_none_or(|(at, _)| is_up(relay) == Some(true) && now < *at + PIN_TIMEOUT)
+                right.reported.as_ref().is_none_or(|(at, _)| is_up(relay) == Some(true) && now < *at + CUTOFF_TIMEOUT)
             };
             if let (false, Some(member)) = (right.awaited_relays.iter().any(is_awaited), state.member(*id)) {
                 let ends = right.reported.take().map(|(_, ends)| ends).unwrap_or_default();
@@ -79,7 +79,7 @@ pub(super) fn settle_pins(draft: &mut Draft<'_>, stream: &mut Stream, is_up: imp
                     publisher: member.name.clone(),
                     runs: ends.chunk_by(|one, next| one.run == next.run).count() as u64,
                 });
-                right.pin = Some(Pin { at: now, ends });
+                right.cutoff = Some(Cutoff { at: now, ends });
             }
         }
     }
@@ -99,7 +99,7 @@ fn note_ends(
 ) -> Option<()> {
     let stream = Arc::make_mut(draft.state.streams.edit(OWNER).get_mut(&stream)?);
     let former = &mut stream.publishers.get_mut(&publisher)?.former;
-    let right = former.iter_mut().find(|right| right.closed.policy == closed_policy && right.pin.is_none())?;
+    let right = former.iter_mut().find(|right| right.closed.policy == closed_policy && right.cutoff.is_none())?;
     right.awaited_relays.remove(&relay).then_some(())?;
     // Every subscriber's snapshot will carry this, so it holds no more than an honest relay could report.
     let real_part = |end: &RunEnd| {

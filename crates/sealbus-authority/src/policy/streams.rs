@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
 use sealbus_crypto::{Secret, digest};
-use sealbus_model::{Bandwidth, Grant, NodeName, Rate, Rules, StreamId, StreamName};
+use sealbus_model::{Bandwidth, FilterRules, Grant, NodeName, Rate, StreamId, StreamName};
 use sealbus_proto::relay::MIN_BANDWIDTH;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::Overflow;
@@ -94,7 +94,7 @@ impl Draft<'_> {
             name: name.clone(),
             settings: StreamSettings::default(),
             policy: 0,
-            rules: Rules::V2,
+            rules: FilterRules::V2,
             relay: None,
             keyed_broker: None,
             broker_policy_hash: None,
@@ -200,7 +200,7 @@ pub(crate) fn own_stream<'a>(draft: &'a Draft<'_>, name: &StreamName) -> Result<
 /// Adds padding to the streams of format version 1 that have the default stack. Reconciling does the rest of their
 /// upgrade.
 pub(crate) fn upgrade_streams(draft: &mut Draft<'_>) {
-    for id in draft.state.streams().filter(|one| one.rules == Rules::V1).map(|one| one.id).collect::<Vec<_>>() {
+    for id in draft.state.streams().filter(|one| one.rules == FilterRules::V1).map(|one| one.id).collect::<Vec<_>>() {
         draft.needs_reconcile = true;
         let Ok(padded) = StackRequest::default().resolve(&draft.state) else { continue };
         let Some(stream) = draft.state.streams.edit(OWNER).get_mut(&id).map(Arc::make_mut) else { continue };

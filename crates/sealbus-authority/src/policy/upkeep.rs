@@ -7,8 +7,8 @@ use std::time::Duration;
 use sealbus_crypto::Digest;
 use sealbus_model::Time;
 
-use super::runs::{added_key_names, pin_deadlines};
-use super::tables::{CROSSING, OWNER, Stream};
+use super::runs::{added_key_names, cutoff_deadlines};
+use super::tables::{NARROWING_GRACE, OWNER, Stream};
 use crate::state::{Change, Draft, State};
 
 /// The least time for which a run stays listed after it has ended.
@@ -21,7 +21,7 @@ pub const MAX_SCHEDULED_KEYS: usize = 1024;
 pub(crate) fn policy_deadlines(state: &State) -> impl Iterator<Item = Time> {
     (state.grants.values().filter_map(|grant| grant.until))
         .chain(state.streams().flat_map(access_expiries))
-        .chain(state.streams().flat_map(pin_deadlines))
+        .chain(state.streams().flat_map(cutoff_deadlines))
         .chain(state.streams().flat_map(crossing_deadlines))
         .chain(state.streams().filter_map(rotation_time))
 }
@@ -35,7 +35,7 @@ pub(crate) fn maintain_streams(draft: &mut Draft<'_>) {
     }
     // A partner's grant may run out while that partner is away.
     draft.needs_reconcile |= draft.state.streams().flat_map(access_expiries).any(|until| until <= now);
-    draft.needs_reconcile |= draft.state.streams().flat_map(pin_deadlines).any(|due| due <= now);
+    draft.needs_reconcile |= draft.state.streams().flat_map(cutoff_deadlines).any(|due| due <= now);
     for (id, stream) in draft.state.streams.edit(OWNER) {
         let extent = |stream: &Stream| (stream.former_relays.len(), stream.publishers.len(), stream.readers.len());
         let before = extent(stream);
@@ -64,17 +64,17 @@ fn access_expiries(stream: &Stream) -> impl Iterator<Item = Time> {
 /// When each narrowed reader's time to cross over from its wider view ends.
 fn crossing_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
     let withdrawals = stream.readers.values().flat_map(|reader| &reader.intervals).filter_map(|held| held.withdrawal);
-    withdrawals.filter(|one| one.is_crossing).map(|one| one.at + CROSSING)
+    withdrawals.filter(|one| one.is_crossing).map(|one| one.at + NARROWING_GRACE)
 }
 
 fn end_crossings(stream: &mut Stream, now: Time) {
     let intervals = stream.readers.values_mut().flat_map(|reader| &mut reader.intervals);
-    intervals.flat_map(|held| &mut held.withdrawal).for_each(|one| one.is_crossing &= now < one.at + CROSSING);
+    intervals.flat_map(|held| &mut held.withdrawal).for_each(|one| one.is_crossing &= now < one.at + NARROWING_GRACE);
 }
 
 /// Drops the keys, views, intervals, lost rights and former relays that no retained event can need.
 fn forget_unneeded(stream: &mut Stream, now: Time) {
-    let (horizon, expired) = (now - stream.key_memory(), now - stream.facts().afterlife());
+    let (horizon, expired) = (now - stream.key_memory(), now - stream.facts().late_arrival_window());
     stream.key_server.iter_mut().for_each(|server| server.forget_expired(now));
     end_crossings(stream, now);
     stream.former_relays.retain(|_, left_at| *left_at >= expired);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use sealbus_crypto::backup::{BackupKey, BackupLock, Sealed};
+use sealbus_crypto::backup::{BackupKey, BackupSealingKey, SealedBackup};
 use sealbus_model::Time;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use serde::{Deserialize, Serialize};
@@ -38,19 +38,19 @@ pub struct StoredEntry {
 
 impl Backup {
     /// Encrypts the backup to the public half of a backup key.
-    pub fn seal(&self, lock: &BackupLock) -> Sealed {
+    pub fn seal(&self, lock: &BackupSealingKey) -> SealedBackup {
         lock.seal(self.to_stored().to_vec(), BACKUP_LABEL)
     }
 
     /// Decrypts and decodes a backup. `None` if it was sealed to another key.
-    pub fn open(sealed: &Sealed, key: &BackupKey) -> Option<Result<Self, StoredError>> {
+    pub fn open(sealed: &SealedBackup, key: &BackupKey) -> Option<Result<Self, StoredError>> {
         key.open(sealed, BACKUP_LABEL).ok().map(|stored| Self::from_stored(&stored))
     }
 }
 
 impl Draft<'_> {
     /// Records a backup, once it is safely written. `new` is the key that it was sealed to, if that has changed.
-    pub fn note_backup(&mut self, made_at: Time, new: Option<&BackupLock>) {
+    pub fn note_backup(&mut self, made_at: Time, new: Option<&BackupSealingKey>) {
         let backups = self.state.backups.edit(OWNER);
         backups.first_at.get_or_insert(made_at);
         (backups.last_at, backups.lock) = (Some(made_at), new.cloned().or(backups.lock.take()));

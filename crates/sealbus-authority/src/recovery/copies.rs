@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::{BackupKey, Sealed};
+use sealbus_crypto::backup::{BackupKey, SealedBackup};
 use sealbus_crypto::certificate::{Algorithm, fingerprint};
 use sealbus_model::Time;
 use sealbus_proto::wire::stored::Stored;
@@ -15,7 +15,7 @@ use crate::state::State;
 const RECOVERY_COPY_LABEL: &str = "sealbus/v1/keepsake";
 
 /// A sealed recovery copy of the state, with its size. `None` until the domain has a backup key.
-pub(crate) fn seal_recovery_copy(state: &State, now: Time) -> Option<(Sealed, usize)> {
+pub(crate) fn seal_recovery_copy(state: &State, now: Time) -> Option<(SealedBackup, usize)> {
     let (lock, settings) = (state.backup_lock()?, &state.settings);
     let ended = state.all_partners().filter(|partner| partner.ended_at.is_some()).map(|partner| partner.link);
     let dialled = state.partners().filter(|partner| partner.is_uplink).map(|one| (one.link, one.name.clone()));
@@ -51,7 +51,7 @@ pub(crate) fn seal_recovery_copy(state: &State, now: Time) -> Option<(Sealed, us
 }
 
 /// Decrypts a recovery copy. `None` if it is for another key, or does not decode.
-pub(super) fn open_recovery_copy(sealed: &Sealed, key: &BackupKey) -> Option<RecoveryCopy> {
+pub(super) fn open_recovery_copy(sealed: &SealedBackup, key: &BackupKey) -> Option<RecoveryCopy> {
     RecoveryCopy::from_stored(&key.open(sealed, RECOVERY_COPY_LABEL).ok()?).ok()
 }
 

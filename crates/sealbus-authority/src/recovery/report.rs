@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use sealbus_model::Time;
 
-use crate::audit::tables::Trouble;
+use crate::audit::tables::AlarmCause;
 use crate::state::Draft;
 
 /// The most names in one alarm.
@@ -13,7 +13,7 @@ const MAX_NAMED: usize = 20;
 /// Raises an alarm, on `admin`, about something that the restore lacks.
 pub(super) fn report_loss(draft: &mut Draft<'_>, lack: String) {
     let admin = draft.state.members().find(|node| node.is_admin()).expect("admin cannot be revoked").id;
-    draft.raise(admin, Trouble::BackupLacks(lack));
+    draft.raise(admin, AlarmCause::BackupLacks(lack));
 }
 
 /// The names, sorted and with commas between them, and cut short if they are many. `None` if there are none.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sealbus_crypto::backup::Sealed;
+use sealbus_crypto::backup::SealedBackup;
 use sealbus_model::Time;
 
 use super::copies::open_recovery_copy;
@@ -26,7 +26,7 @@ pub(crate) fn recovery_deadline(state: &State) -> Option<Time> {
 
 /// Takes in a recovery copy that a node has brought. During the wait, the newest of each incarnation is kept for its
 /// end.
-pub(crate) fn take_recovery_copy(draft: &mut Draft<'_>, sealed: &Sealed) -> Option<()> {
+pub(crate) fn take_recovery_copy(draft: &mut Draft<'_>, sealed: &SealedBackup) -> Option<()> {
     let restore = draft.state.backups.restore_mut()?;
     let Some(recovery_copy) = open_recovery_copy(sealed, restore.key.as_ref()?) else {
         report_loss(

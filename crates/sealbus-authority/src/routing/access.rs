@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sealbus_model::{NodeId, StreamId, ViewId};
-use sealbus_proto::wire::routing::{Need, Plan, Route};
+use sealbus_proto::wire::routing::{Plan, Route, RouteRequirements};
 use sealbus_proto::wire::snapshot::{CarriedReader, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess};
 
-use super::plan::Ask;
+use super::plan::RouteRequest;
 use super::reservations::needs_of;
 use super::tables::Routing;
 use crate::identity::tables::Node;
-use crate::policy::tables::{ReaderRecord, Stream, all_intervals, awaited_ends};
+use crate::policy::tables::{ReaderRecord, Stream, all_intervals, cutoff_requests};
 use crate::policy::{publish_rights, read_rights};
 use crate::state::State;
 
@@ -29,7 +29,7 @@ impl State {
             return Vec::new();
         };
         let plan = |(need, is_current)| {
-            let outcome = routing.outcomes.get(&Ask { need, at: BTreeSet::clone(at) })?;
+            let outcome = routing.outcomes.get(&RouteRequest { need, at: BTreeSet::clone(at) })?;
             let routes = outcome.routes.iter().filter_map(|planned| {
                 let (last, before) = planned.relays.split_last()?;
                 let upstream =
@@ -44,7 +44,11 @@ impl State {
             });
             Some(Plan { need, routes: routes.collect(), shortfall: outcome.shortfall.clone(), is_current })
         };
-        [(Need::default(), true)].into_iter().chain(needs_of(self, reader, stream)).filter_map(plan).collect()
+        [(RouteRequirements::default(), true)]
+            .into_iter()
+            .chain(needs_of(self, reader, stream))
+            .filter_map(plan)
+            .collect()
     }
 }
 
@@ -59,7 +63,7 @@ pub(crate) fn stream_access(
     let publish = publisher.and_then(|publisher| publish_rights(stream, member, publisher));
     let reader = stream.readers.get(&member);
     (publish.is_some() || reader.is_some()).then_some(())?;
-    let service = state.service(stream, state.member(member)?.name.domain());
+    let service = state.serving_broker(stream, state.member(member)?.name.domain());
     let relays = match &service {
         Some(service) => service.iter().map(|(broker, _)| broker.id).collect(),
         None => publisher.map(|publisher| publisher.origins.clone()).unwrap_or_default(),
@@ -117,7 +121,7 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) ->
         stream: stream.facts(),
         publishers: publishers.map(|(id, publisher)| (*id, publisher.until)).collect(),
         readers: readers.map(reader).collect(),
-        awaited_ends: awaited_ends(stream, relay),
+        cutoff_requests: cutoff_requests(stream, relay),
         feeds,
     })
 }

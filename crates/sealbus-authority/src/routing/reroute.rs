@@ -6,10 +6,10 @@ use std::sync::Arc;
 use sealbus_crypto::digest;
 use sealbus_model::{Bandwidth, NodeId, Time};
 use sealbus_proto::wire;
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::routing::RouteRequirements;
 
 use super::network::{attachments, dialable_relays, gateway_of, path_to_relay};
-use super::plan::{Ask, Network, Outcome, Planner, Source, Traffic};
+use super::plan::{Network, Planner, PublisherGroup, RoutePlan, RouteRequest, Traffic};
 use super::reservations::needs_of;
 use super::tables::{OWNER, Routing};
 use crate::policy::place_publishers;
@@ -24,11 +24,11 @@ const ASSUMED_BITS_PER_TICK: u64 = 8 << 10;
 struct PlanTask {
     /// The stream's place in the list of those being planned.
     traffic: usize,
-    ask: Ask,
+    ask: RouteRequest,
     /// Whether the routes take capacity.
     reserves: bool,
     /// What was planned for the group before, if anything.
-    earlier: Option<Outcome>,
+    earlier: Option<RoutePlan>,
 }
 
 /// Places publishers, and plans every stream's routes. Routes stay as they are unless the network or the stream's
@@ -56,7 +56,7 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
             let earlier = old.outcomes.get(&ask).cloned();
             // A need that could not be met is dropped as soon as no process has it.
             if reserves
-                || ask.need == Need::default()
+                || ask.need == RouteRequirements::default()
                 || earlier.as_ref().is_some_and(|earlier| earlier.shortfall.is_none())
             {
                 tasks.push((old.basis == routing.basis, PlanTask { traffic: traffics.len(), ask, reserves, earlier }));
@@ -72,14 +72,14 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
     };
     let was_admitted = |task: &PlanTask| task.earlier.as_ref().is_some_and(|earlier| earlier.is_reserved);
     tasks.sort_by_key(|(is_current, task)| {
-        (!is_kept(*is_current, task), task.ask.need != Need::default(), !was_admitted(task))
+        (!is_kept(*is_current, task), task.ask.need != RouteRequirements::default(), !was_admitted(task))
     });
     let mut planner = Planner::new(&network);
     for (is_current, task) in tasks {
         let (traffic, is_kept) = (&traffics[task.traffic], is_kept(is_current, &task));
         let outcome = match task.earlier.filter(|_| is_kept) {
             Some(earlier) => {
-                let outcome = Outcome { is_reserved: task.reserves, ..earlier };
+                let outcome = RoutePlan { is_reserved: task.reserves, ..earlier };
                 planner.keep(traffic, &task.ask, &outcome);
                 outcome
             }
@@ -95,16 +95,21 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
 
 /// The groups of subscribers that need routes, each with whether it reserves capacity. This also notes in `routing` the
 /// relays that each reader can dial.
-fn collect_asks(state: &State, stream: &Stream, network: &Network, routing: &mut Routing) -> BTreeMap<Ask, bool> {
+fn collect_asks(
+    state: &State,
+    stream: &Stream,
+    network: &Network,
+    routing: &mut Routing,
+) -> BTreeMap<RouteRequest, bool> {
     let (mut asks, mut known) = (BTreeMap::new(), BTreeMap::new());
     for member in stream.readers.keys().filter_map(|id| state.member(*id)) {
         let at: &Arc<BTreeSet<NodeId>> = known.entry((member.name.domain(), member.at)).or_insert_with(|| {
             let at = dialable_relays(state, member, network);
-            asks.insert(Ask { need: Need::default(), at: at.clone() }, false);
+            asks.insert(RouteRequest { need: RouteRequirements::default(), at: at.clone() }, false);
             at.into()
         });
         for (need, is_in_use) in needs_of(state, member.id, stream.id) {
-            *asks.entry(Ask { need, at: BTreeSet::clone(at) }).or_default() |= is_in_use;
+            *asks.entry(RouteRequest { need, at: BTreeSet::clone(at) }).or_default() |= is_in_use;
         }
         routing.entry_relays.insert(member.id, at.clone());
     }
@@ -145,8 +150,8 @@ fn stream_traffic(state: &State, stream: &Stream, network: &Network) -> Traffic 
     let unlisted =
         former.filter(|id| network.relays.contains_key(id) && counts.keys().all(|origins| !origins.contains(id)));
     counts.extend(unlisted.map(|id| ([*id].into(), 0)).collect::<Vec<_>>());
-    let mut sources: Vec<Source> =
-        counts.into_iter().map(|(origins, publishers)| Source { origins, publishers }).collect();
+    let mut sources: Vec<PublisherGroup> =
+        counts.into_iter().map(|(origins, publishers)| PublisherGroup { origins, publishers }).collect();
     sources.sort_by_key(|source| (source.publishers == 0, source.origins.len()));
     let assumed = stream.settings.rate.map(|rate| {
         let (ticks, seconds) = rate.as_fraction();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::partner::Reservation;
-use sealbus_proto::wire::routing::{MAX_PATHS, Need};
+use sealbus_proto::wire::routing::{MAX_PATHS, RouteRequirements};
 
 use super::tables::OWNER;
 use crate::state::{Draft, State};
@@ -15,7 +15,11 @@ use crate::state::{Draft, State};
 const MAX_RESERVATIONS: usize = 256;
 
 /// The needs that a reader has told of, each with whether it is in use.
-pub(super) fn needs_of(state: &State, member: NodeId, stream: StreamId) -> impl Iterator<Item = (Need, bool)> {
+pub(super) fn needs_of(
+    state: &State,
+    member: NodeId,
+    stream: StreamId,
+) -> impl Iterator<Item = (RouteRequirements, bool)> {
     let all = state.reservations.get(&member).into_iter().flat_map(|reservations| &reservations.0);
     all.filter(move |((id, _), _)| *id == stream).map(|((_, need), given_up)| (*need, given_up.is_none()))
 }
@@ -35,7 +39,9 @@ pub(crate) fn may_reserve(state: &State, Reservation { member, stream, need }: &
         Some(stream) => stream.readers.contains_key(member),
         None => state.imports(*member).any(|export| export.stream.id == *stream),
     };
-    is_reader && *need != Need::default() && need.paths.is_none_or(|paths| (1..=MAX_PATHS).contains(&paths))
+    is_reader
+        && *need != RouteRequirements::default()
+        && need.paths.is_none_or(|paths| (1..=MAX_PATHS).contains(&paths))
 }
 
 /// Makes these the reservations in use among the members for which `is_covered` holds.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
-use sealbus_proto::wire::routing::{Duty, Feed, Need};
+use sealbus_proto::wire::routing::{Feed, RouteRequirements, RouteRole};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Ask, Outcome, Source};
+use super::plan::{PublisherGroup, RoutePlan, RouteRequest};
 use crate::state::Table;
 
 /// The token that lets `routing/`, and no other folder, write its records.
@@ -37,8 +37,8 @@ pub struct Routing {
     /// The hash of the network and the traffic for which `outcomes` were planned.
     pub(super) basis: Option<Digest>,
     /// Where the stream's publishers attach.
-    pub(super) sources: Vec<Source>,
-    pub(super) outcomes: BTreeMap<Ask, Outcome>,
+    pub(super) sources: Vec<PublisherGroup>,
+    pub(super) outcomes: BTreeMap<RouteRequest, RoutePlan>,
     /// For each reader, the relays that it can dial.
     #[serde(rename = "entrances")]
     pub(super) entry_relays: BTreeMap<NodeId, Arc<BTreeSet<NodeId>>>,
@@ -54,7 +54,7 @@ impl Stored for Routing {
 /// The paths, latencies and rates that one member's subscriptions need, each with when it was last given up. That is
 /// `None` while a process uses it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Reservations(pub(super) BTreeMap<(StreamId, Need), Option<Time>>);
+pub(crate) struct Reservations(pub(super) BTreeMap<(StreamId, RouteRequirements), Option<Time>>);
 
 impl Stored for Reservations {
     const KIND: [u8; 4] = *b"resv";
@@ -62,7 +62,7 @@ impl Stored for Reservations {
 
 impl Routing {
     /// What was planned for each group of subscribers.
-    pub fn outcomes(&self) -> impl Iterator<Item = (&Ask, &Outcome)> {
+    pub fn outcomes(&self) -> impl Iterator<Item = (&RouteRequest, &RoutePlan)> {
         self.outcomes.iter()
     }
 
@@ -96,7 +96,7 @@ impl Routing {
     /// Each route's relays, with whether capacity is reserved for it.
     pub(super) fn routes(&self) -> impl Iterator<Item = (&Vec<NodeId>, bool)> {
         self.outcomes.values().flat_map(|outcome| {
-            outcome.routes.iter().map(|route| (&route.relays, outcome.is_reserved && route.duty == Duty::Active))
+            outcome.routes.iter().map(|route| (&route.relays, outcome.is_reserved && route.duty == RouteRole::Active))
         })
     }
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::management::{LinkReport, MAX_REPORTED, ToAuthority};
-use sealbus_proto::wire::partner::{RelayHealth, Reservation, Statement};
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::partner::{RelayHealth, ReportContent, Reservation};
+use sealbus_proto::wire::routing::RouteRequirements;
 
 use super::holders::CopyHolders;
 use super::mesh_directory::PeerRegistry;
 use super::observation::Observation;
-use super::outbox::Outbox;
+use super::outbox::DispatchOutput;
 use super::presence::{Presence, SessionId};
 use super::session::ManagementSession;
 use crate::identity::tables::Node;
@@ -87,11 +87,11 @@ impl Dispatch {
             }
             ToAuthority::Listening { address } => session.observe(Observation::Listening { relay: node, address }),
             ToAuthority::Ends { stream, publisher, closed_policy, ends } => {
-                session.observe_statement(stream, Statement::Ends { publisher, closed_policy, ends });
+                session.observe_statement(stream, ReportContent::Ends { publisher, closed_policy, ends });
             }
             ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
             ToAuthority::ModuleKey { stream, name, key } => {
-                session.observe_statement(stream, Statement::ModuleKey { name, key })
+                session.observe_statement(stream, ReportContent::ModuleKey { name, key })
             }
             ToAuthority::Alarm { module, misbehaviour } => {
                 session.observe(Observation::Alarm { node, module, misbehaviour })
@@ -117,13 +117,13 @@ impl Dispatch {
     }
 
     /// What other servers need to know of the processes here: relays, reservations and peers of meshes.
-    pub fn notes(&self) -> Vec<(SessionId, Presence)> {
+    pub fn shared_presence(&self) -> Vec<(SessionId, Presence)> {
         let connected = self.sessions.iter().filter(|(_, session)| session.presence.is_connected);
         connected.filter_map(|(id, session)| Some((*id, session.presence.for_other_servers()?))).collect()
     }
 
     /// Takes the `notes` of all the other servers.
-    pub fn set_elsewhere(&mut self, mut remote: BTreeMap<SessionId, Presence>) {
+    pub fn set_remote_presence(&mut self, mut remote: BTreeMap<SessionId, Presence>) {
         for (id, gone) in self.remote.iter().filter(|(id, _)| !remote.contains_key(id)) {
             self.registry.close(*id, gone.node);
         }
@@ -166,8 +166,8 @@ impl Dispatch {
     /// short time has passed.
     ///
     /// `state` must have been read after the last `handle`, so that no answer is older than its question.
-    pub fn poll(&mut self, state: &State, now: Time) -> Outbox {
-        let mut outbox = Outbox::default();
+    pub fn poll(&mut self, state: &State, now: Time) -> DispatchOutput {
+        let mut outbox = DispatchOutput::default();
         for (id, session) in &mut self.sessions {
             outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
         }
@@ -239,7 +239,7 @@ impl Dispatch {
                 need: one.need,
             })
         });
-        let mut in_use: BTreeSet<Reservation> = each.filter(|one| one.need != Need::default()).collect();
+        let mut in_use: BTreeSet<Reservation> = each.filter(|one| one.need != RouteRequirements::default()).collect();
         let stored = reservations_in_use(state);
         // Those who held capacity before a restart keep it while they reconnect.
         in_use.extend(stored.iter().filter(|one| is_starting && !self.reported_nodes.contains(&one.member)));

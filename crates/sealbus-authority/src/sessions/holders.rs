@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_crypto::backup::Sealed;
+use sealbus_crypto::backup::SealedBackup;
 use sealbus_model::Time;
 use sealbus_proto::wire::management::FromAuthority;
 
-use super::outbox::Outbox;
+use super::outbox::DispatchOutput;
 use super::presence::{Presence, SessionId};
 use crate::recovery::seal_recovery_copy;
 use crate::state::State;
@@ -33,7 +33,7 @@ pub(super) struct CopyHolders {
 #[derive(Debug)]
 struct SealedCopy {
     revision: u64,
-    sealed: Sealed,
+    sealed: SealedBackup,
     bytes: usize,
     made_at: Time,
 }
@@ -46,7 +46,7 @@ impl CopyHolders {
         state: &State,
         connected: impl Iterator<Item = (SessionId, &'a Presence)>,
         now: Time,
-        outbox: &mut Outbox,
+        outbox: &mut DispatchOutput,
     ) {
         let is_stale = |old: &SealedCopy| {
             let is_urgent = old.revision < state.urgent_revision();

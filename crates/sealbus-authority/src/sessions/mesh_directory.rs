@@ -10,9 +10,11 @@ use sealbus_model::{Action, NodeId, StreamId, Time};
 use sealbus_proto::mesh::{MAX_LINKS, MAX_RUNS};
 use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::management::FromAuthority;
-use sealbus_proto::wire::mesh::{Answer, Contact, Directory, KeyRequest, Nonce, PeerReport, Question, Tree, peer_id};
+use sealbus_proto::wire::mesh::{
+    Contact, Directory, KeyRequest, KeyServerReply, KeyServerRequest, PeerNonce, PeerReport, Tree, peer_id,
+};
 
-use super::outbox::Outbox;
+use super::outbox::DispatchOutput;
 use super::presence::SessionId;
 use crate::state::State;
 
@@ -35,12 +37,12 @@ struct MeshProcess {
     member: NodeId,
     peers: Vec<(Contact, PeerReport)>,
     /// The number of each peer's latest request for a directory.
-    directory_requests: BTreeMap<Nonce, u64>,
+    directory_requests: BTreeMap<PeerNonce, u64>,
     wants_own_peers: bool,
     /// Requests for keys, oldest first.
     requests: VecDeque<Arc<KeyRequest>>,
     /// The last requests taken, since a peer repeats one that is slow to be answered.
-    taken: VecDeque<(Nonce, u64)>,
+    taken: VecDeque<(PeerNonce, u64)>,
     /// Alive while one of its requests for keys is being filled.
     in_flight: Weak<()>,
 }
@@ -71,14 +73,14 @@ impl PeerRegistry {
     }
 
     /// Queues a process's question for the next poll.
-    pub(crate) fn ask(&mut self, session: SessionId, member: NodeId, question: Question) {
+    pub(crate) fn ask(&mut self, session: SessionId, member: NodeId, question: KeyServerRequest) {
         let process = self.process(session, member);
         match question {
-            Question::OwnPeers => process.wants_own_peers = true,
-            Question::Directory { nonce, number } if process.directory_requests.len() < MAX_PEERS => {
+            KeyServerRequest::OwnPeers => process.wants_own_peers = true,
+            KeyServerRequest::Directory { nonce, number } if process.directory_requests.len() < MAX_PEERS => {
                 process.directory_requests.insert(nonce, number);
             }
-            Question::Keys(request) if !process.taken.contains(&(request.nonce, request.number)) => {
+            KeyServerRequest::Keys(request) if !process.taken.contains(&(request.nonce, request.number)) => {
                 process.requests.retain(|earlier| earlier.nonce != request.nonce);
                 process.taken.truncate(MAX_PEERS - 1);
                 process.taken.push_front((request.nonce, request.number));
@@ -90,7 +92,7 @@ impl PeerRegistry {
     }
 
     /// Answers the questions that are queued, and hands out one order for keys at a time for each process.
-    pub(super) fn poll(&mut self, state: &State, started_at: Time, now: Time, outbox: &mut Outbox) {
+    pub(super) fn poll(&mut self, state: &State, started_at: Time, now: Time, outbox: &mut DispatchOutput) {
         self.root_lost_at.retain(|_, at| now.distance(*at.get_or_insert(now)) < SETTLING_TIME);
         let mut answer = |session, answer| outbox.messages.push((session, FromAuthority::Mesh(answer)));
         for (session, process) in &self.processes {
@@ -98,13 +100,13 @@ impl PeerRegistry {
                 let Some(&number) = process.directory_requests.get(&report.nonce) else { continue };
                 if is_entitled(state, process.member, report) {
                     let directory = self.directory(state, (contact.id, report), number, started_at, now);
-                    answer(*session, Answer::Directory { nonce: report.nonce, number, directory });
+                    answer(*session, KeyServerReply::Directory { nonce: report.nonce, number, directory });
                 }
             }
             if process.wants_own_peers {
                 let own = self.processes.values().filter(|other| other.member == process.member);
                 let reports = own.flat_map(|other| &other.peers).map(|(_, report)| report.clone());
-                answer(*session, Answer::OwnPeers(reports.take(MAX_LINKS).collect()));
+                answer(*session, KeyServerReply::OwnPeers(reports.take(MAX_LINKS).collect()));
             }
         }
         for (session, process) in &mut self.processes {
@@ -112,14 +114,15 @@ impl PeerRegistry {
             let Some(request) = process.requests.pop_front_if(|_| process.in_flight.strong_count() == 0) else {
                 continue;
             };
-            match state.order(process.member, &request, now) {
+            match state.authorise_key_request(process.member, &request, now) {
                 Ok(order) => {
                     process.in_flight = Arc::downgrade(&order.in_flight);
                     outbox.orders.push((*session, order));
                 }
-                Err(refusal) => {
-                    answer(*session, Answer::Keys { nonce: request.nonce, number: request.number, issue: Err(refusal) })
-                }
+                Err(refusal) => answer(
+                    *session,
+                    KeyServerReply::Keys { nonce: request.nonce, number: request.number, issue: Err(refusal) },
+                ),
             }
         }
     }

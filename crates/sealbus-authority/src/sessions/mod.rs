@@ -13,5 +13,5 @@ mod upkeep;
 
 pub use dispatch::Dispatch;
 pub use observation::Observation;
-pub use outbox::Outbox;
+pub use outbox::DispatchOutput;
 pub use presence::{Presence, SessionId};

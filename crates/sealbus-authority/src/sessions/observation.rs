@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use sealbus_crypto::backup::Sealed;
+use sealbus_crypto::backup::SealedBackup;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_model::{FixedBytes, NodeId, check_label};
-use sealbus_proto::wire::attest::{Claim, Evidence, Proof};
+use sealbus_proto::wire::attest::{AttestationClaim, Evidence, VerifiedEvidence};
 use sealbus_proto::wire::partner::{FederationUpdate, RelayHealth, Reservation, StreamReport};
 
-use crate::audit::tables::Trouble;
+use crate::audit::tables::AlarmCause;
 use crate::federation::forward_stream_report;
 use crate::identity::{note_address, note_health};
 use crate::modes::{issue_challenge, record_attestation};
@@ -45,16 +45,16 @@ pub enum Observation {
     /// nothing.
     Evidence {
         broker: NodeId,
-        claim: Arc<Claim>,
+        claim: Arc<AttestationClaim>,
         evidence: Option<Evidence>,
     },
     /// What a verifier made of a broker's evidence.
     Verified {
         broker: NodeId,
-        claim: Arc<Claim>,
-        proof: Result<Option<Proof>, String>,
+        claim: Arc<AttestationClaim>,
+        proof: Result<Option<VerifiedEvidence>, String>,
     },
-    RecoveryCopy(Sealed),
+    RecoveryCopy(SealedBackup),
     /// All the reservations that the domain's connected members are using.
     Reservations(BTreeSet<Reservation>),
     /// A partner's federation update, or with `None` only a sign of life.
@@ -83,11 +83,11 @@ impl Draft<'_> {
                 None
             }
             Observation::Partner { link, federation_update } => {
-                self.state.node(*link).map(drop).and_then(|()| self.hear(*link, federation_update.as_deref()))
+                self.state.node(*link).map(drop).and_then(|()| self.import_update(*link, federation_update.as_deref()))
             }
             Observation::Alarm { node, module, misbehaviour } => {
-                let trouble = Trouble::Module { module: module.clone(), misbehaviour: *misbehaviour };
-                check_label("module", module).ok().map(|()| self.raise(*node, trouble))
+                let cause = AlarmCause::Module { module: module.clone(), misbehaviour: *misbehaviour };
+                check_label("module", module).ok().map(|()| self.raise(*node, cause))
             }
         };
     }

@@ -2,7 +2,7 @@
 
 use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::management::{LinkReport, Report, SubscriptionReport};
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ impl Presence {
     /// need none of it.
     pub(super) fn for_other_servers(&self) -> Option<Self> {
         let Report { links, subscribing, peers, .. } = &self.report;
-        let reserving = subscribing.iter().filter(|one| one.need != Need::default());
+        let reserving = subscribing.iter().filter(|one| one.need != RouteRequirements::default());
         let bare = |one: &SubscriptionReport| SubscriptionReport {
             stack: None,
             key: None,

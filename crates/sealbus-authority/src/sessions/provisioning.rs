@@ -7,7 +7,7 @@ use sealbus_crypto::PseudonymKeys;
 use sealbus_model::{NodeId, StreamId, Time, ViewId};
 use sealbus_proto::wire;
 use sealbus_proto::wire::attest::{Provisioning, SealedBundle};
-use sealbus_proto::wire::broker::{BrokerAssignment, BrokerPolicy, Reader, Transit};
+use sealbus_proto::wire::broker::{BrokerAssignment, BrokerPolicy, BrokerReader, Transit};
 use sealbus_proto::wire::routing::Feed;
 use sealbus_proto::wire::snapshot::{AccessInterval, CarriedReader, RelayAssignment, Snapshot, StreamAccess};
 
@@ -15,7 +15,7 @@ use crate::federation::{imports_for, neighbour_roots};
 use crate::identity::tables::Node;
 use crate::modes::{broker_neighbours, broker_proxies};
 use crate::policy::read_rights;
-use crate::policy::tables::{ReaderRecord, Stream, awaited_ends};
+use crate::policy::tables::{ReaderRecord, Stream, cutoff_requests};
 use crate::state::State;
 
 /// The least that a bundle is padded to. The host sees its length, which would otherwise change with each member's
@@ -39,9 +39,9 @@ pub(super) fn provisioning_for(state: &State, broker: &Node, outer: &Snapshot) -
 /// The broker's own snapshot, encrypted to its attested process and signed. `None` while it has no pass.
 fn sealed_bundle(state: &State, broker: NodeId, outer: &Snapshot) -> Option<SealedBundle> {
     let known = state.attestation(broker)?;
-    let (process, certificate) = (known.process.as_ref()?, &known.standing.as_ref()?.certificate);
+    let (process, certificate) = (known.process.as_ref()?, &known.pass.as_ref()?.certificate);
     let is_served_here = |stream: &&Stream| {
-        state.service(stream, state.domain()).is_some_and(|served| served.is_ok_and(|(one, _)| one.id == broker))
+        state.serving_broker(stream, state.domain()).is_some_and(|served| served.is_ok_and(|(one, _)| one.id == broker))
     };
     let (streams, mut bundle) = (state.streams().filter(is_served_here).collect::<Vec<_>>(), outer.clone());
     let config = &mut bundle.config;
@@ -96,7 +96,7 @@ fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> Re
                 is_owner: true,
             })
             .collect(),
-        awaited_ends: awaited_ends(stream, broker),
+        cutoff_requests: cutoff_requests(stream, broker),
         feeds: vec![Feed { upstream: Vec::new(), downstream: Vec::new() }],
     }
 }
@@ -107,7 +107,11 @@ fn broker_policy(state: &State, stream: &Stream) -> BrokerPolicy {
     let reader = |(id, reader): (&NodeId, &ReaderRecord)| {
         let foreign = foreign_member(id).map(|member| (member.name.clone(), member.roles.clone()));
         let (intervals, withdrawn) = (reader.readable(), reader.withdrawn());
-        (*id, Reader { intervals, withdrawn, granted_since: reader.granted_since, until: reader.until, foreign }.into())
+        (
+            *id,
+            BrokerReader { intervals, withdrawn, granted_since: reader.granted_since, until: reader.until, foreign }
+                .into(),
+        )
     };
 
     let views: BTreeMap<_, _> = stream.views.iter().map(|(id, record)| (*id, record.view.clone())).collect();
@@ -116,7 +120,7 @@ fn broker_policy(state: &State, stream: &Stream) -> BrokerPolicy {
         readers: stream.readers.iter().map(reader).collect(),
         proxies: broker_proxies(state, stream),
         pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.values()),
-        place_key: stream.pseudonym_seed.derive("sealbus/v1/place-key", &[]),
+        position_key: stream.pseudonym_seed.derive("sealbus/v1/place-key", &[]),
         views,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::management::{FromAuthority, MAX_RECOVERY_COPIES, MAX_REPORTED, Report, RunReport, RunStage};
-use sealbus_proto::wire::partner::{Statement, StreamReport};
+use sealbus_proto::wire::partner::{ReportContent, StreamReport};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use super::observation::Observation;
@@ -129,12 +129,12 @@ impl ManagementSession {
         let gone =
             before.iter().filter(|run| !now_running.iter().any(|other| other.run == run.run)).map(|run| (run, false));
         for (report, is_connected) in changed.chain(gone).filter(|(run, _)| run.stage != RunStage::Starting) {
-            self.observe_statement(report.stream, Statement::Run { report: report.clone(), is_connected });
+            self.observe_statement(report.stream, ReportContent::Run { report: report.clone(), is_connected });
         }
     }
 
-    pub(super) fn observe_statement(&mut self, stream: StreamId, statement: Statement) {
-        self.observe(Observation::StreamReport(StreamReport { witness: self.presence.node, stream, statement }));
+    pub(super) fn observe_statement(&mut self, stream: StreamId, content: ReportContent) {
+        self.observe(Observation::StreamReport(StreamReport { reporter: self.presence.node, stream, content }));
     }
 
     pub(super) fn observe(&mut self, observation: Observation) {

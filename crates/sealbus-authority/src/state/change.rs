@@ -12,7 +12,7 @@ use sealbus_proto::wire::attest::{Measurement, Platform};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::partner::Limits;
 
-use crate::audit::tables::Trouble;
+use crate::audit::tables::AlarmCause;
 use crate::federation::tables::Relation;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::StreamSettings;
@@ -44,7 +44,7 @@ pub(crate) enum Change {
     SwitchRequested { name: NodeName, module: Option<Layer> },
     Switched { name: NodeName, generation: u32, module: Layer },
     RootReplaced { algorithm: Algorithm, fingerprint: Digest },
-    AlarmRaised { name: NodeName, trouble: Trouble },
+    AlarmRaised { name: NodeName, cause: AlarmCause },
     AlarmsCleared,
     Linked { ends: [NodeName; 2], latency: Duration, bandwidth: Option<Bandwidth> },
     Unlinked { ends: [NodeName; 2] },

@@ -3,7 +3,7 @@
 use sealbus_crypto::builtin::pairwise::MAX_READERS;
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::StackError;
-use sealbus_model::mesh::{Inexpressible, SchemaError};
+use sealbus_model::mesh::{InexpressibleFilter, SchemaError};
 use sealbus_model::{Action, Domain, FilterError, NodeName, Rate, StreamName};
 
 use crate::policy::tables::{MAX_MODULES, MAX_VIEWS};
@@ -102,7 +102,7 @@ pub enum PolicyError {
     #[error(transparent)]
     Schema(#[from] SchemaError),
     #[error(transparent)]
-    Inexpressible(#[from] Inexpressible),
+    Inexpressible(#[from] InexpressibleFilter),
     #[error("a capsule shows its cell to whoever opens it, so a grant on this stream must show {} \
      plainly", .0.join(", "))]
     HidesIndexed(Vec<String>),

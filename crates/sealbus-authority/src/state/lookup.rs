@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sealbus_crypto::backup::BackupLock;
+use sealbus_crypto::backup::BackupSealingKey;
 use sealbus_model::{Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, ViewId};
 use sealbus_proto::wire::enrol::NodeKind;
 
@@ -73,7 +73,7 @@ impl State {
 
     /// Whether some publisher has lost a right, and relays have yet to report where its runs ended.
     pub fn awaits_ends(&self, stream: &Stream) -> bool {
-        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.pin.is_none())
+        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.cutoff.is_none())
     }
 
     /// Whether a run's publisher has reported that its signed end was acknowledged.
@@ -96,7 +96,7 @@ impl State {
     }
 
     /// The public key to which backups are sealed. `None` until the domain has a backup key.
-    pub fn backup_lock(&self) -> Option<&BackupLock> {
+    pub fn backup_lock(&self) -> Option<&BackupSealingKey> {
         self.backups.lock.as_ref()
     }
 

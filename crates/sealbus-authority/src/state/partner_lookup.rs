@@ -35,7 +35,7 @@ impl State {
     }
 
     /// When this partner was last in contact, if it has been.
-    pub fn heard_at(&self, domain: &Domain) -> Option<Time> {
+    pub fn last_contact_with(&self, domain: &Domain) -> Option<Time> {
         self.last_contact.get(domain).map(|contact| contact.0)
     }
 

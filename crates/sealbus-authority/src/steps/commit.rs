@@ -29,7 +29,7 @@ pub struct Commit {
 
 /// The name and the addresses of a new domain.
 #[derive(Debug, Clone)]
-pub struct Founding {
+pub struct NewDomain {
     pub domain: Domain,
     pub listen: String,
     pub advertise: Option<String>,
@@ -52,8 +52,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Begins the first change of a new domain.
-    pub fn found(
-        Founding { domain, listen, advertise }: Founding,
+    pub fn create_domain(
+        NewDomain { domain, listen, advertise }: NewDomain,
         approver: Approver,
         now: Time,
         entropy: &'a mut dyn Entropy,

@@ -6,5 +6,5 @@ mod discards;
 mod invite;
 mod revoke;
 
-pub use commit::{Commit, Founding};
+pub use commit::{Commit, NewDomain};
 pub use discards::{Discard, Discarded, discards};

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::{MqttPacket, v3, v5};
 use sealbus_net::OwnedTask;
-use sealbus_proto::carrier::Message;
-use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::carrier::CarrierMessage;
+use sealbus_proto::wire::carrier::CarrierAccess;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::connect::{Connected, Packets, connect};
@@ -47,7 +47,7 @@ struct Session {
 }
 
 /// Connects to an MQTT broker. Messages on the topics that are then subscribed to go to `inbox`.
-pub(crate) async fn open_client(via: &Via, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+pub(crate) async fn open_client(via: &CarrierAccess, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
     let (Connected { packets, connect_ack }, (outgoing, queue)) = (connect(via).await?, mpsc::channel(OUTGOING_QUEUE));
     let session = Arc::new(Session { is_v5: connect_ack.is_some(), outgoing, awaited: Mutex::default() });
     let in_flight = connect_ack.map_or(MAX_IN_FLIGHT, |connect_ack| connect_ack.receive_max.get().min(MAX_IN_FLIGHT));
@@ -57,7 +57,7 @@ pub(crate) async fn open_client(via: &Via, inbox: Arc<Inbox>) -> io::Result<Box<
 }
 
 impl Client {
-    async fn publish_one(&self, Message { topic, payload }: Message) -> io::Result<()> {
+    async fn publish_one(&self, CarrierMessage { topic, payload }: CarrierMessage) -> io::Result<()> {
         let _permit = self.in_flight.acquire().await;
         let (qos, topic, is_v5) = (QoS::AtLeastOnce, topic.into(), self.session.is_v5);
         let publish =
@@ -90,7 +90,7 @@ impl PubSubClient for Client {
     }
 
     /// Only version 5 confirms. In 3.1.1 a broker may acknowledge what it has denied (3.3.5-2).
-    async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
+    async fn publish(&self, messages: Vec<CarrierMessage>) -> io::Result<bool> {
         // The semaphore is fair, and these are first polled in order, so they go out in order.
         let mut sending =
             futures_util::stream::iter(messages).map(|one| self.publish_one(one)).buffered(MAX_IN_FLIGHT.into());

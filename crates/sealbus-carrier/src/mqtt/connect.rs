@@ -12,7 +12,7 @@ use rustls::pki_types::ServerName;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
 use sealbus_net::socket;
-use sealbus_proto::wire::carrier::{Credentials, MAX_MESSAGE_BYTES, Via};
+use sealbus_proto::wire::carrier::{CarrierAccess, Credentials, MAX_MESSAGE_BYTES};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_util::codec::Framed;
@@ -39,12 +39,12 @@ pub(super) struct Connected {
 }
 
 /// Connects, and returns the broker's limit on one packet if it states one.
-pub(crate) async fn max_packet_bytes(via: &Via) -> io::Result<Option<u32>> {
+pub(crate) async fn max_packet_bytes(via: &CarrierAccess) -> io::Result<Option<u32>> {
     Ok(connect(via).await?.connect_ack.and_then(|connect_ack| connect_ack.max_packet_size))
 }
 
 /// Connects to the first server that answers, in version 5 or failing that in 3.1.1.
-pub(super) async fn connect(via: &Via) -> io::Result<Connected> {
+pub(super) async fn connect(via: &CarrierAccess) -> io::Result<Connected> {
     let tls = tls::for_carrier(via).await?;
     let attempt = |server| {
         let handshake =

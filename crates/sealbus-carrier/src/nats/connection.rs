@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerError};
 use sealbus_net::{OwnedTask, socket};
-use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::wire::carrier::CarrierAccess;
 
 use crate::health::{ANSWER_TIMEOUT, Health, failure};
 use crate::tls;
@@ -65,8 +65,8 @@ impl Deref for Connection {
 
 /// Connects to the first server that answers. `health` fails when the connection does, or when the server reports an
 /// error on it.
-pub(super) async fn connect(via: &Via, health: &Health) -> io::Result<Connection> {
-    let Via { carrier, credentials, .. } = via;
+pub(super) async fn connect(via: &CarrierAccess, health: &Health) -> io::Result<Connection> {
+    let CarrierAccess { carrier, credentials, .. } = via;
     let tls = tls::for_carrier(via).await?;
     let attempt = |server: &str| {
         let (address, tls, health) = (format!("nats://{server}"), tls.clone(), health.clone());

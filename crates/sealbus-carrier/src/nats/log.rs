@@ -11,7 +11,7 @@ use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
 use async_nats::jetstream::{self, Context, ErrorCode};
 use sealbus_model::StreamId;
 use sealbus_net::socket;
-use sealbus_proto::carrier::Message;
+use sealbus_proto::carrier::CarrierMessage;
 
 use super::connection;
 use crate::context::StreamContext;
@@ -66,7 +66,7 @@ impl Log {
     }
 
     /// Stores one message, and waits for JetStream's acknowledgement.
-    pub(crate) async fn append(&self, Message { topic, payload }: Message) -> io::Result<()> {
+    pub(crate) async fn append(&self, CarrierMessage { topic, payload }: CarrierMessage) -> io::Result<()> {
         self.client.note_progress();
         let limit = timeout_for(payload.len());
         let storing = async { self.jetstream.publish(topic, payload).await?.await };

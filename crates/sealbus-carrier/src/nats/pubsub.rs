@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use sealbus_net::OwnedTask;
-use sealbus_proto::carrier::Message;
-use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::carrier::CarrierMessage;
+use sealbus_proto::wire::carrier::CarrierAccess;
 
 use super::connection::{Connection, LOST, connect};
 use crate::health::failure;
@@ -23,7 +23,7 @@ struct CoreClient {
 }
 
 /// Connects to core NATS. Messages on the topics that are then subscribed to go to `inbox`.
-pub(crate) async fn open_client(via: &Via, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+pub(crate) async fn open_client(via: &CarrierAccess, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
     Ok(Box::new(CoreClient { client: connect(via, &inbox.health).await?, inbox, readers: Mutex::default() }))
 }
 
@@ -46,8 +46,8 @@ impl PubSubClient for CoreClient {
         Ok(())
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> io::Result<bool> {
-        for Message { topic, payload } in messages {
+    async fn publish(&self, messages: Vec<CarrierMessage>) -> io::Result<bool> {
+        for CarrierMessage { topic, payload } in messages {
             self.client.publish(topic, payload).await.map_err(failure)?;
         }
         Ok(false)

@@ -14,7 +14,7 @@ use sealbus_crypto::digest;
 use sealbus_model::{FixedBytes, Time, ViewId};
 use sealbus_net::socket;
 use sealbus_proto::carrier::Topic;
-use sealbus_proto::wire::data::{Bookmark, Down, Signal, Start};
+use sealbus_proto::wire::data::{Bookmark, RelayFrame, Signal, SubscribeRequest};
 use time::OffsetDateTime;
 
 use super::connection::SUBSCRIPTION_MESSAGES;
@@ -55,13 +55,17 @@ struct StoredMessage {
 /// A reader of one view, which yields the frames that a relay would send.
 pub(crate) struct LogReader {
     cursor: Cursor,
-    frames: VecDeque<Down>,
+    frames: VecDeque<RelayFrame>,
     is_caught_up: bool,
     empty_pulls: u32,
 }
 
 impl LogReader {
-    pub(crate) async fn open(context: &StreamContext, view: ViewId, start: &Start) -> io::Result<(Signal, Self)> {
+    pub(crate) async fn open(
+        context: &StreamContext,
+        view: ViewId,
+        start: &SubscribeRequest,
+    ) -> io::Result<(Signal, Self)> {
         let log = Log::open(context).await?;
         let info = log.stream.cached_info();
         // A stream that was deleted and made again numbers its messages anew.
@@ -84,18 +88,18 @@ impl LogReader {
         let mut cursor = Cursor::open(context, log, topic, policy).await?;
         cursor.offset = cursor.offset.max(first);
         let start = Bookmark { log: id, offset: cursor.offset };
-        let frames = has_lost.then_some(Down::Signal(Signal::Expired)).into_iter().collect();
+        let frames = has_lost.then_some(RelayFrame::Signal(Signal::Expired)).into_iter().collect();
         let answer = Signal::Subscribed { start, from: start.offset, has_earlier: false };
         Ok((answer, Self { cursor, frames, is_caught_up: false, empty_pulls: 0 }))
     }
 
-    pub(crate) async fn receive(&mut self) -> io::Result<Down> {
+    pub(crate) async fn receive(&mut self) -> io::Result<RelayFrame> {
         loop {
             if let Some(frame) = self.frames.pop_front() {
                 return Ok(frame);
             }
             if !self.cursor.has_backlog() && !std::mem::replace(&mut self.is_caught_up, true) {
-                return Ok(Down::Signal(Signal::CaughtUp));
+                return Ok(RelayFrame::Signal(Signal::CaughtUp));
             }
             let Some(StoredMessage { parts, .. }) = self.cursor.next().await? else {
                 if self.empty_pulls.is_multiple_of(PULLS_PER_SKIP) {
@@ -103,10 +107,10 @@ impl LogReader {
                 }
                 self.empty_pulls = self.empty_pulls.wrapping_add(1);
                 let resume = (!self.cursor.has_backlog()).then_some(self.cursor.offset);
-                return Ok(Down::Signal(Signal::Idle { resume }));
+                return Ok(RelayFrame::Signal(Signal::Idle { resume }));
             };
             let (end, count) = (self.cursor.offset, parts.len());
-            let frame = |(index, batch)| Down::Batch { resume: end - u64::from(index < count), end, batch };
+            let frame = |(index, batch)| RelayFrame::Batch { resume: end - u64::from(index < count), end, batch };
             self.frames.extend((1..).zip(parts).map(frame));
         }
     }

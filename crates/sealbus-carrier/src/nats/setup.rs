@@ -7,7 +7,7 @@ use async_nats::jetstream::stream::{Config, DiscardPolicy, StorageType};
 use async_nats::jetstream::{self, ErrorCode};
 use sealbus_net::socket;
 use sealbus_proto::carrier::Topic;
-use sealbus_proto::wire::carrier::Via;
+use sealbus_proto::wire::carrier::CarrierAccess;
 use sealbus_proto::wire::snapshot::Retention;
 
 use super::connection::connect;
@@ -16,7 +16,7 @@ use crate::context::StreamContext;
 use crate::health::{Health, failure};
 
 /// Returns the server's limit on one message, and the addresses of its cluster.
-pub(crate) async fn survey(via: &Via) -> io::Result<(Option<u32>, Vec<String>)> {
+pub(crate) async fn survey(via: &CarrierAccess) -> io::Result<(Option<u32>, Vec<String>)> {
     let mut info = connect(via, &Health::default()).await?.server_info();
     info.connect_urls.retain(|server| socket::split_address(server).is_some());
     info.connect_urls.sort();

@@ -17,8 +17,8 @@ impl Domain {
         self.lose_authority_once_kept("relay", 1);
     }
 
-    fn lose_authority_once_kept(&mut self, keeper: &str, incarnations: usize) {
-        let files = || fs::read_dir(self.path(keeper).join("keepsakes")).into_iter().flatten().flatten();
+    fn lose_authority_once_kept(&mut self, holder: &str, incarnations: usize) {
+        let files = || fs::read_dir(self.path(holder).join("keepsakes")).into_iter().flatten().flatten();
         let kept = || files().filter(|file| file.path().extension().is_none()).count();
         eventually(|| "a keepsake".into(), || kept() == incarnations);
         self.authority = None;

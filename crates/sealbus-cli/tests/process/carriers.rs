@@ -4,7 +4,7 @@ use std::io::Write;
 
 use rustix::process::Signal;
 use sealbus_node::Home;
-use sealbus_proto::carrier::{Topic, Wrapping};
+use sealbus_proto::carrier::{CarrierCodec, Topic};
 use sealbus_sim::servers::free_port;
 
 use crate::carrier_servers::{JETSTREAM, Server, Tenant, write_certificates};
@@ -101,7 +101,7 @@ fn a_member_with_the_carrier_key_still_cannot_alter_a_batch() {
     publisher.feed(&numbered(0..1));
     domain.run("eve", "sub s --from start --count 1", 0);
     let access = Home::new(domain.path("eve")).lease().unwrap().unwrap().snapshot.config.streams[0].clone();
-    let wrapping = Wrapping::new(access.stream.id, access.via.as_ref().unwrap());
+    let wrapping = CarrierCodec::new(access.stream.id, access.via.as_ref().unwrap());
     let real =
         tenant.heard().into_iter().rev().find_map(|(topic, payload)| wrapping.unpack(&topic, &payload)?.pop()).unwrap();
     let header = *sealbus_crypto::batch::Batch::decode(real.clone()).unwrap().header();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sealbus_sim::phasors::{Source, frames};
+use sealbus_sim::phasors::{Pmu, frames};
 
 use crate::harness::{Domain, Process, eventually, listening_address};
 use crate::pmu::{Concentrator, Device, data_frames};
@@ -21,7 +21,7 @@ fn serving(domain: &Domain, home: &str, arguments: &str) -> (Process, String) {
     (gateway, address)
 }
 
-fn device_of(domain: &Domain, source: &Source) -> Device {
+fn device_of(domain: &Domain, source: &Pmu) -> Device {
     Device::tcp(&format!("{}:0", domain.host), &source.config())
 }
 
@@ -62,7 +62,7 @@ fn cross_two_domains(capture: &[u8]) {
 
 #[test]
 fn a_concentrator_in_another_domain_misses_nothing_while_the_device_and_the_relay_restart() {
-    cross_two_domains(&Source::new(60, &["North", "South"]).capture(0..800));
+    cross_two_domains(&Pmu::new(60, &["North", "South"]).capture(0..800));
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_replayed_device_reaches_a_concentrator_in_another_domain() {
 #[test]
 fn devices_of_every_kind_share_a_gateway_and_their_damage_is_counted() {
     let domain = Domain::new("", &["bob"]);
-    let (plain, modern) = (Source::new(1, &["A"]), Source { is_config3: true, ..Source::new(2, &["B"]) });
+    let (plain, modern) = (Pmu::new(1, &["A"]), Pmu { is_config3: true, ..Pmu::new(2, &["B"]) });
     let (over_tcp, over_udp) =
         (device_of(&domain, &plain), Device::udp(&format!("{}:0", domain.host), &modern.config()));
     let subscriber = domain.start("bob", "sub s");
@@ -85,7 +85,7 @@ fn devices_of_every_kind_share_a_gateway_and_their_damage_is_counted() {
     subscriber.await_lines(5);
 
     // One change shows in the size of a frame, and the other only in STAT.
-    let (wider, renamed) = (Source::new(1, &["A", "C"]), Source { stat: 1 << 10, ..Source::new(1, &["A", "D"]) });
+    let (wider, renamed) = (Pmu::new(1, &["A", "C"]), Pmu { stat: 1 << 10, ..Pmu::new(1, &["A", "D"]) });
     for (source, tick, lines) in [(&wider, 3, 6), (&renamed, 4, 7)] {
         over_tcp.reconfigure(source.config());
         over_tcp.send(source.data(tick));
@@ -102,7 +102,7 @@ fn devices_of_every_kind_share_a_gateway_and_their_damage_is_counted() {
 
 #[test]
 fn a_late_joiner_gets_the_configuration_and_no_command_reaches_the_device() {
-    let (domain, source) = (Domain::new("", &["bob"]), Source::new(60, &["North"]));
+    let (domain, source) = (Domain::new("", &["bob"]), Pmu::new(60, &["North"]));
     let device = device_of(&domain, &source);
     let _collector = domain.start("alice", &format!("gateway c37118 s --connect {} --idcode 60", device.address));
     device.send(source.data(0));
@@ -133,7 +133,7 @@ fn a_late_joiner_gets_the_configuration_and_no_command_reaches_the_device() {
 
 #[test]
 fn a_limited_grant_is_served_as_a_smaller_slower_device() {
-    let (domain, source) = (Domain::new("--rate 50", &[]), Source::new(60, &["North", "South"]));
+    let (domain, source) = (Domain::new("--rate 50", &[]), Pmu::new(60, &["North", "South"]));
     domain.enrol("bob", "");
     domain.admin("grant bob subscribe s --fields stations.North --rate 10");
     let (server, address) = serving(&domain, "bob", "s");
@@ -142,8 +142,8 @@ fn a_limited_grant_is_served_as_a_smaller_slower_device() {
     server.await_words("waits for IDCODE 60");
     domain.write("capture", source.capture(0..50));
     domain.run("alice", "pub s capture", 0);
-    let smaller = Source { per_second: 10, ..Source::new(60, &["North"]) };
-    let expected = (0..50).step_by(5).flat_map(|tick| Source { per_second: 50, ..smaller.clone() }.data(tick));
+    let smaller = Pmu { per_second: 10, ..Pmu::new(60, &["North"]) };
+    let expected = (0..50).step_by(5).flat_map(|tick| Pmu { per_second: 50, ..smaller.clone() }.data(tick));
     assert!(concentrator.await_frames(11) == smaller.config().into_iter().chain(expected).collect::<Vec<_>>());
 }
 
@@ -154,7 +154,7 @@ fn mistakes_are_named_with_their_remedies() {
     domain.run("alice", "gateway c37118 s --connect pmu", 2).says("HOST:PORT");
     domain.run("alice", "gateway c37118 s --connect localhost:9/1 --connect localhost:9 --idcode 1", 2).says("twice");
     domain.run("alice", &format!("gateway c37118 s --listen {}:0", domain.host), 3).says("may not subscribe");
-    let device = device_of(&domain, &Source::new(60, &["North"]));
+    let device = device_of(&domain, &Pmu::new(60, &["North"]));
     domain.run("bob", &format!("gateway c37118 s --connect {}", device.address), 3).says("may not publish");
     let (server, address) = serving(&domain, "bob", "s --allow 192.0.2.1");
     let _stranger = Concentrator::connect(&address, 60);

@@ -94,7 +94,7 @@ fn is_restored(domain: Domain) {
     domain.admin("restore frozen.backup --key backup.key --wait 1s");
     let _server = domain.start("admin", "serve");
     assert_eq!(domain.history("bob"), numbered(1..4));
-    let _keeper = domain.start("bob", "sub s");
+    let _holder = domain.start("bob", "sub s");
     eventually(|| "the keepsake".into(), || domain.admin("audit log").stdout.contains("dave@frozen was revoked"));
     domain.admin("audit verify");
 

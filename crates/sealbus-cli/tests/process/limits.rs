@@ -16,7 +16,9 @@ use sealbus_net::tls::Credentials;
 use sealbus_net::{Clock, noise};
 use sealbus_node::Home;
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, MAX_REQUEST_BYTES, RelayError, Request, Signal, Start};
+use sealbus_proto::wire::data::{
+    Intent, MAX_FRAME_BYTES, MAX_REQUEST_BYTES, RelayError, RelayFrame, Request, Signal, SubscribeRequest,
+};
 use sealbus_proto::wire::management::{FromAuthority, MAX_MESSAGE_BYTES, Purpose, ToAuthority};
 use sealbus_server::authority::Authority;
 use tokio::runtime::Runtime;
@@ -97,8 +99,8 @@ impl Busy {
             }
             loop {
                 match data::receive(&mut reader).await.ok()? {
-                    Down::Signal(Signal::Refused(refusal)) => return Some(refusal),
-                    frame => assert_eq!(frame, Down::Signal(Signal::Publishing)),
+                    RelayFrame::Signal(Signal::Refused(refusal)) => return Some(refusal),
+                    frame => assert_eq!(frame, RelayFrame::Signal(Signal::Publishing)),
                 }
             }
         })
@@ -327,7 +329,10 @@ fn connections_that_never_authenticate_are_closed_while_the_stream_goes_on() {
 fn connections_leave_a_server_the_descriptors_that_its_log_needs() {
     let busy = Busy::start();
     set_limit(busy.domain.relay.as_ref().unwrap(), Resource::Nofile, 200);
-    let request = busy.request(Intent::Subscribe(Start { follow: true, ..Start::since(sealbus_net::system_time()) }));
+    let request = busy.request(Intent::Subscribe(SubscribeRequest {
+        follow: true,
+        ..SubscribeRequest::since(sealbus_net::system_time())
+    }));
     let subscribe = || {
         busy.runtime.block_on(async {
             let (reader, writer) = busy.connect().await?;

@@ -50,15 +50,16 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
         let place = place.map(|place| format!(" AND location = '{place}'")).unwrap_or_default();
         format!("--where `temp_max >= {low} AND temp_max < {high}{place}`")
     };
-    for (one, wish) in wishes.iter().enumerate() {
+    for (one, wanted) in wishes.iter().enumerate() {
         domain.enrol(&format!("m{one}"), "");
-        domain.admin(&format!("grant m{one} subscribe s {}", if one % 2 == 0 { filter(wish) } else { String::new() }));
+        domain
+            .admin(&format!("grant m{one} subscribe s {}", if one % 2 == 0 { filter(wanted) } else { String::new() }));
     }
     let start =
-        |(one, wish)| {
+        |(one, wanted)| {
             Some(domain.start(
                 &format!("m{one}"),
-                &format!("sub s {}", if one % 2 == 1 { filter(wish) } else { String::new() }),
+                &format!("sub s {}", if one % 2 == 1 { filter(wanted) } else { String::new() }),
             ))
         };
     let mut subscribers: Vec<Option<Process>> = wishes.iter().enumerate().map(start).collect();
@@ -71,8 +72,13 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
     let mut by_children = peers(&domain, "admin");
     by_children.retain(|peer| peer["action"] == "subscribe");
     by_children.sort_by_key(|peer| std::cmp::Reverse(peer["children"].as_u64()));
-    let is_inner =
-        |peer: &Value| peer["seats"].as_array().unwrap().iter().any(|seat| seat["depth"] != 1 && seat["children"] != 0);
+    let is_inner = |peer: &Value| {
+        peer["seats"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|virtual_peer| virtual_peer["depth"] != 1 && virtual_peer["children"] != 0)
+    };
     assert!(by_children[..7].iter().any(is_inner), "{by_children:?}");
     for (peer, rows) in by_children[..7].iter().zip(rows[700..1400].chunks(100)) {
         feed(rows);
@@ -89,7 +95,8 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
     rest.for_each(feed);
     publisher.exits(0).says("published 2922 events");
 
-    for ((low, high, place), subscriber) in wishes.iter().zip(subscribers).filter_map(|(wish, one)| Some((wish, one?)))
+    for ((low, high, place), subscriber) in
+        wishes.iter().zip(subscribers).filter_map(|(wanted, one)| Some((wanted, one?)))
     {
         let cells = rows.iter().map(|row| row.split(',').collect::<Vec<_>>());
         let is_owed = |row: &Vec<&str>| {

@@ -8,7 +8,7 @@ use sealbus_crypto::certificate::Subject;
 use sealbus_net::tls::Credentials;
 use sealbus_net::{Clock, data, socket, system_time};
 use sealbus_node::Home;
-use sealbus_proto::wire::data::{Intent, Request, Signal, Start};
+use sealbus_proto::wire::data::{Intent, Request, Signal, SubscribeRequest};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -269,7 +269,7 @@ async fn a_peers_root_cannot_vouch_for_a_local_member() {
         let answer = data::request(
             reader,
             writer,
-            &Request::Stream { stream, intent: Intent::Subscribe(Start::since(system_time())) },
+            &Request::Stream { stream, intent: Intent::Subscribe(SubscribeRequest::since(system_time())) },
         )
         .await;
         assert_eq!(matches!(answer, Ok((Signal::Subscribed { .. }, ..))), is_accepted);

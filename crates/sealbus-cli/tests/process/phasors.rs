@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sealbus_sim::phasors::{PHASORS, Source};
+use sealbus_sim::phasors::{PHASORS, Pmu};
 
 use crate::harness::{Domain, files_under};
 use crate::pmu::data_frames;
@@ -51,7 +51,7 @@ fn tshark_reads_generated_streams_whole_and_reduced() {
     domain.enrol("carol", "");
     domain.admin("grant carol subscribe s --fields stations.South.phasors.IA,stations.South.freq");
     for (format, is_config3) in [(0, false), (1, false), (0, true), (1, true), (14, true), (15, true)] {
-        let source = Source { format, is_config3, ..Source::new(7, &["North", "South"]) };
+        let source = Pmu { format, is_config3, ..Pmu::new(7, &["North", "South"]) };
         domain.write("capture", source.capture(0..30));
         domain.run("alice", "pub s capture", 0);
         let [whole, reduced] =
@@ -77,7 +77,7 @@ fn tshark_reads_generated_streams_whole_and_reduced() {
 
 #[test]
 fn frames_cross_a_broker_and_a_mesh_as_they_do_a_relay() {
-    let (source, smaller) = (Source::new(7, &["North", "South"]), Source::new(7, &["North"]));
+    let (source, smaller) = (Pmu::new(7, &["North", "South"]), Pmu::new(7, &["North"]));
     for domain in [Domain::brokered("", &[]), crate::mesh::domain("--index idcode=int:0..16/1")] {
         domain.enrol("bob", "");
         domain.admin("grant bob subscribe s --fields idcode,stations.North");
@@ -90,7 +90,7 @@ fn frames_cross_a_broker_and_a_mesh_as_they_do_a_relay() {
 
 #[test]
 fn damage_in_a_capture_is_counted_and_what_is_no_capture_is_refused() {
-    let (domain, source) = (Domain::new("", &["bob"]), Source::new(7, &["North"]));
+    let (domain, source) = (Domain::new("", &["bob"]), Pmu::new(7, &["North"]));
     domain.write(
         "capture",
         [source.capture([0]), b"noise".to_vec(), source.data(1), source.data(2)[..9].to_vec()].concat(),

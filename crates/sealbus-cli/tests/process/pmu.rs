@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sealbus_sim::phasors::{Source, checksum, frames, is_data};
+use sealbus_sim::phasors::{Pmu, checksum, frames, is_data};
 
 use crate::harness::eventually;
 
@@ -120,7 +120,7 @@ impl Port {
 
 pub(crate) struct Concentrator {
     stream: TcpStream,
-    source: Source,
+    source: Pmu,
     received: Arc<Mutex<Vec<u8>>>,
 }
 
@@ -135,7 +135,7 @@ impl Concentrator {
             }
             Ok(())
         });
-        Self { stream, source: Source::new(idcode, &[]), received }
+        Self { stream, source: Pmu::new(idcode, &[]), received }
     }
 
     pub(crate) fn command(&self, code: u16) -> &Self {

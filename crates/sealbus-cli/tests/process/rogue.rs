@@ -11,7 +11,7 @@ use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::tls::Credentials;
 use sealbus_node::Home;
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Down, Intent, MAX_FRAME_BYTES, Request, Signal};
+use sealbus_proto::wire::data::{Intent, MAX_FRAME_BYTES, RelayFrame, Request, Signal};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 
@@ -70,10 +70,10 @@ async fn intercept(
     to_relay.send(&first).await?;
     match (wire::decode(&first).unwrap(), lie) {
         (Request::Stream { intent: Intent::Publish, .. }, Lie::AcknowledgesAndDiscards) => {
-            send(&mut to_peer, Down::Signal(Signal::Publishing)).await?;
+            send(&mut to_peer, RelayFrame::Signal(Signal::Publishing)).await?;
             loop {
                 let batch = Batch::decode(from_peer.read(MAX_FRAME_BYTES).await?).unwrap().header().number;
-                send(&mut to_peer, Down::Signal(Signal::Acknowledged { batch })).await?;
+                send(&mut to_peer, RelayFrame::Signal(Signal::Acknowledged { batch })).await?;
                 strikes.fetch_add(1, SeqCst);
             }
         }
@@ -86,8 +86,8 @@ async fn intercept(
     }
 }
 
-fn tamper(frame: Down, strikes: &AtomicU32) -> Vec<Down> {
-    let Down::Batch { resume, end, batch: real } = frame else { return vec![frame] };
+fn tamper(frame: RelayFrame, strikes: &AtomicU32) -> Vec<RelayFrame> {
+    let RelayFrame::Batch { resume, end, batch: real } = frame else { return vec![frame] };
     let flipped = |index: usize| {
         let mut bytes = real.to_vec();
         bytes[index] ^= 0x40;
@@ -102,12 +102,17 @@ fn tamper(frame: Down, strikes: &AtomicU32) -> Vec<Down> {
         4 => vec![flipped(52)],
         5 => vec![flipped(68)],
         6 => vec![real.slice(..20)],
-        _ => return vec![Down::Signal(Signal::Expired), Down::Signal(Signal::Idle { resume: Some(u64::MAX) })],
+        _ => {
+            return vec![
+                RelayFrame::Signal(Signal::Expired),
+                RelayFrame::Signal(Signal::Idle { resume: Some(u64::MAX) }),
+            ];
+        }
     };
-    batches.into_iter().map(|batch| Down::Batch { resume, end, batch }).collect()
+    batches.into_iter().map(|batch| RelayFrame::Batch { resume, end, batch }).collect()
 }
 
-async fn send(writer: &mut Writer, frame: Down) -> io::Result<()> {
+async fn send(writer: &mut Writer, frame: RelayFrame) -> io::Result<()> {
     let (head, batch) = frame.encode();
     writer.send(&[&head, batch].concat()).await
 }

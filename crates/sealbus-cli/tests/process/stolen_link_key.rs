@@ -10,13 +10,13 @@ use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::noise::{self, Greeted};
 use sealbus_net::{FrameReader, FrameWriter};
 use sealbus_node::Home;
-use sealbus_proto::pad::{ChildStep, ChildTalk, ParentLink, ParentTalk, Wish};
+use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange, ParentLink, SwitchRequest};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::LinkPad;
 use sealbus_proto::wire::management::{
     FromAuthority, Greeting, HandshakeError, MAX_MESSAGE_BYTES, Purpose, ToAuthority,
 };
-use sealbus_proto::wire::pad::{Body, MAX_DOWN_BYTES, ToChild, ToParent};
+use sealbus_proto::wire::pad::{MAX_DOWN_BYTES, OfferBody, ToChild, ToParent};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -119,17 +119,19 @@ fn other_cipher() -> Layer {
 }
 
 fn reply(node: NodeId, pad: &LinkPad, message: ToChild) -> ToParent {
-    let Ok(ChildStep::Reply(reply)) = ChildTalk::new(node, FixedBytes([1; 16])).handle(pad, message) else { panic!() };
+    let Ok(ChildStep::Reply(reply)) = ChildExchange::new(node, FixedBytes([1; 16])).handle(pad, message) else {
+        panic!()
+    };
     reply
 }
 
 /// A well-formed offer of another module, from whoever has `pad`.
 fn offer_from(node: NodeId, pad: &LinkPad) -> ToChild {
     let mut link = ParentLink::new(pad.clone());
-    link.wish_for(Wish::Remodule(other_cipher()));
-    let (talk, probe) = ParentTalk::open(node, &link, FixedBytes([2; 16]));
+    link.request_switch(SwitchRequest::Remodule(other_cipher()));
+    let (talk, probe) = ParentExchange::open(node, &link, FixedBytes([2; 16]));
     let body = |generation, module: &Layer| {
-        Some(Body { node, generation, module: module.clone(), parcel: None, successions: Vec::new() })
+        Some(OfferBody { node, generation, module: module.clone(), parcel: None, successions: Vec::new() })
     };
     talk.handle(&mut link, &reply(node, pad, probe), &body).unwrap().0.unwrap()
 }
@@ -166,7 +168,7 @@ fn the_one_time_tag_alone_refuses_a_forged_offer() {
     let one_time_key = encoded.len() - 1024 * 4 + 256 + 32;
     SystemEntropy.fill(&mut encoded[one_time_key..one_time_key + 32]);
     let all_but_that_key = LinkPad::new(wire::decode(&encoded).unwrap());
-    let handle = |pad| ChildTalk::new(node, FixedBytes([1; 16])).handle(&real, offer_from(node, pad)).is_ok();
+    let handle = |pad| ChildExchange::new(node, FixedBytes([1; 16])).handle(&real, offer_from(node, pad)).is_ok();
     assert!(handle(&real) && !handle(&all_but_that_key));
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sealbus_sim::phasors::Source;
+use sealbus_sim::phasors::Pmu;
 use serde_json::{Value, json};
 
 use crate::harness::Domain;
@@ -72,7 +72,7 @@ fn a_newcomer_gets_started() {
 
 #[test]
 fn a_utility_shares_phasors_with_its_neighbour() {
-    let sample = Source::new(60, &["North", "South"]).capture(0..150);
+    let sample = Pmu::new(60, &["North", "South"]).capture(0..150);
     assert!(fs::read(docs().join("samples/substation.c37")).unwrap() == sample);
     follow("utility.md");
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sealbus_model::json::{self, Json, Raw};
-use sealbus_model::{Event, Fields, Parsed, Path};
+use sealbus_model::{Event, Fields, ParsedEvent, Path};
 
 use crate::module::{Failure, Filter, Module, Parameters, RunningFilter};
 use crate::{Digest, digest};
@@ -66,7 +66,7 @@ impl Filter for ChangeFilter {
 
 impl RunningFilter for ChangeFilter {
     fn passes(&mut self, event: &Event) -> Result<bool, Failure> {
-        let parsed = Parsed::new(event);
+        let parsed = ParsedEvent::new(event);
         let Some(series) = self.series(event, &parsed) else { return Ok(true) };
         let Some(reading) = self.reading(event, &parsed) else {
             // The subscriber's last event lacks the value, so the next event that has it must pass.
@@ -89,7 +89,7 @@ impl RunningFilter for ChangeFilter {
 }
 
 impl ChangeFilter {
-    fn series(&self, event: &Event, parsed: &Parsed<'_>) -> Option<Digest> {
+    fn series(&self, event: &Event, parsed: &ParsedEvent<'_>) -> Option<Digest> {
         let mut name = [event.topic().unwrap_or_default().as_bytes(), b"\0"].concat();
         if let Some(per) = &self.per {
             json::write_compact(&mut name, only_value(per, parsed)?.text().as_bytes());
@@ -97,7 +97,7 @@ impl ChangeFilter {
         Some(digest(&[&name]))
     }
 
-    fn reading(&self, event: &Event, parsed: &Parsed<'_>) -> Option<Reading> {
+    fn reading(&self, event: &Event, parsed: &ParsedEvent<'_>) -> Option<Reading> {
         match &self.rule {
             ChangeRule::Deadband { field, .. } => match only_value(field, parsed)?.open() {
                 Json::Number(text) => text.parse().ok().filter(|number: &f64| number.is_finite()).map(Reading::Number),
@@ -112,7 +112,7 @@ impl ChangeFilter {
 }
 
 /// The value at `path`, or `None` unless there is exactly one.
-fn only_value<'a>(path: &Path, parsed: &Parsed<'a>) -> Option<Raw<'a>> {
+fn only_value<'a>(path: &Path, parsed: &ParsedEvent<'a>) -> Option<Raw<'a>> {
     match path.values(parsed.fields())[..] {
         [value] => value,
         _ => None,

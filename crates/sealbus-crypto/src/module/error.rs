@@ -14,7 +14,7 @@ pub enum Failure {
 
 /// The reason why a module cannot be used on this node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Obstacle {
+pub enum LoadError {
     /// The module's package has not arrived. This is the only obstacle that clears by itself.
     #[error("has not come from the authority yet")]
     Awaited,

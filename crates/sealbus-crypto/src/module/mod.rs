@@ -8,8 +8,8 @@ mod parameters;
 mod traits;
 
 pub use approval::{Approval, ApprovalKey, Approver, Succession};
-pub use error::{Failure, Misbehaviour, Obstacle};
+pub use error::{Failure, LoadError, Misbehaviour};
 pub use kind::{Kind, Stage};
-pub use package::{Package, Parcel, Summary};
+pub use package::{ModuleSummary, Package, SignedPackage};
 pub use parameters::Parameters;
 pub use traits::{Authenticator, Filter, KeyedTransform, Library, Module, ModuleId, RunningFilter, Signer, Transform};

@@ -29,12 +29,12 @@ impl Package {
 
 /// A package with its approval. Nothing in it can be trusted until `open` has succeeded.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct SignedPackage {
     pub package: Package,
     pub approval: Approval,
 }
 
-impl Parcel {
+impl SignedPackage {
     /// The greatest length of its encoding.
     pub const MAX_BYTES: usize = 2 * Package::MAX_CODE_BYTES + Package::MAX_POLICY_BYTES + (16 << 10);
 
@@ -46,7 +46,7 @@ impl Parcel {
 
 /// The facts about an added module that the authority needs, to list it and to check a stack.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct ModuleSummary {
     pub name: String,
     pub version: u32,
     pub kind: Kind,

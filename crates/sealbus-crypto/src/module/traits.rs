@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sealbus_model::Event;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Obstacle, Parameters};
+use super::{Failure, LoadError, Parameters};
 use crate::{Digest, Secret};
 
 /// The identity of a module: a built-in one's name, or the hash of an added one's package.
@@ -26,7 +26,7 @@ pub enum Module {
 /// A source of added modules.
 pub trait Library: Send + Sync {
     /// Loads the module with that hash. This may block, to compile it.
-    fn load(&self, hash: &Digest, parameters: &Parameters) -> Result<Module, Obstacle>;
+    fn load(&self, hash: &Digest, parameters: &Parameters) -> Result<Module, LoadError>;
 }
 
 /// A module that decides which of a view's events are published.

@@ -10,7 +10,7 @@ use super::{Layer, Stack, Transforms};
 use crate::builtin::pairwise::{self, PairKey};
 use crate::builtin::{self, Signature};
 use crate::module::{
-    Authenticator, Failure, Filter, Library, Module, ModuleId, Obstacle, RunningFilter, Signer, Stage, Transform,
+    Authenticator, Failure, Filter, Library, LoadError, Module, ModuleId, RunningFilter, Signer, Stage, Transform,
 };
 use crate::{Digest, PublicKeys, SigningKeys, digest};
 
@@ -29,14 +29,14 @@ pub struct Modules {
 #[error("the module {module} {obstacle}")]
 pub struct Unusable {
     pub module: String,
-    pub obstacle: Obstacle,
+    pub obstacle: LoadError,
 }
 
 impl Modules {
     pub fn filters(&self, stack: &Stack) -> Result<Filters, Unusable> {
         let load = |layer| match self.load(layer)? {
             Module::Filter(filter) => Ok(filter),
-            _ => Err(unusable(layer, Obstacle::Unsupported)),
+            _ => Err(unusable(layer, LoadError::Unsupported)),
         };
         let filters: Vec<Arc<dyn Filter>> = stack.at(Stage::Events).map(load).collect::<Result<_, _>>()?;
         Ok(Filters(filters.iter().map(|filter| filter.start()).collect()))
@@ -45,7 +45,7 @@ impl Modules {
     pub fn transform(&self, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
         match self.load(layer)? {
             Module::Transform(transform) => Ok(transform),
-            _ => Err(unusable(layer, Obstacle::Unsupported)),
+            _ => Err(unusable(layer, LoadError::Unsupported)),
         }
     }
 
@@ -62,7 +62,7 @@ impl Modules {
                     built_in.map(|algorithm| algorithm as u16).or(layer.is_pairwise().then_some(pairwise::CODE));
                 Ok(LoadedAuthenticator { code: built_in.unwrap_or(code), layer: layer.clone(), module })
             }
-            _ => Err(unusable(layer, Obstacle::Unsupported)),
+            _ => Err(unusable(layer, LoadError::Unsupported)),
         };
         let numbered = (FIRST_ADDED_CODE..).zip(stack.at(Stage::Batches));
         let mut authenticators: Vec<LoadedAuthenticator> = numbered.map(load).collect::<Result<_, _>>()?;
@@ -74,18 +74,18 @@ impl Modules {
 
     fn load(&self, layer: &Layer) -> Result<Module, Unusable> {
         let loaded = match (&layer.hash, &self.library) {
-            _ if self.banned.contains(&layer.id()) => Err(Obstacle::Banned),
+            _ if self.banned.contains(&layer.id()) => Err(LoadError::Banned),
             (Some(hash), Some(library)) => library.load(hash, &layer.parameters),
-            (Some(_), None) => Err(Obstacle::Unsupported),
+            (Some(_), None) => Err(LoadError::Unsupported),
             (None, _) => (builtin::named(&layer.name).filter(|module| module.kind == layer.kind))
                 .and_then(|module| module.with(&layer.parameters).ok())
-                .ok_or(Obstacle::Unsupported),
+                .ok_or(LoadError::Unsupported),
         };
         loaded.map_err(|obstacle| unusable(layer, obstacle))
     }
 }
 
-fn unusable(layer: &Layer, obstacle: Obstacle) -> Unusable {
+fn unusable(layer: &Layer, obstacle: LoadError) -> Unusable {
     Unusable { module: layer.name.clone(), obstacle }
 }
 
@@ -119,7 +119,11 @@ impl Authenticators {
     pub fn signers(&self, keys: &SigningKeys, stream: StreamId) -> Result<Signers, Unusable> {
         let signer = |loaded: &LoadedAuthenticator| {
             let signer = loaded.module.with_seed(&keys.seed_for(&loaded.layer, stream));
-            Ok((loaded.code, loaded.layer.clone(), signer.map_err(|_| unusable(&loaded.layer, Obstacle::Unsupported))?))
+            Ok((
+                loaded.code,
+                loaded.layer.clone(),
+                signer.map_err(|_| unusable(&loaded.layer, LoadError::Unsupported))?,
+            ))
         };
         self.0.iter().map(signer).collect::<Result<_, _>>().map(Signers)
     }

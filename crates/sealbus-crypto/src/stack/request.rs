@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::{Layer, MAX_LAYERS, Stack, StackError};
-use crate::module::{Kind, ModuleId, Parameters, Summary};
+use crate::module::{Kind, ModuleId, ModuleSummary, Parameters};
 use crate::{Digest, builtin};
 
 const MAX_DOUBLINGS: usize = 2;
@@ -11,7 +11,7 @@ const MAX_DOUBLINGS: usize = 2;
 /// A domain's table of added and banned modules.
 pub trait Catalogue {
     /// The newest version with that name.
-    fn added(&self, name: &str) -> Option<(Digest, &Summary)>;
+    fn added(&self, name: &str) -> Option<(Digest, &ModuleSummary)>;
     fn is_banned(&self, module: &ModuleId) -> bool;
     /// Whether the domain's present approval key has not signed the module.
     fn lacks_approval(&self, hash: &Digest) -> bool;
@@ -101,7 +101,7 @@ impl FromStr for StackRequest {
 
 /// A domain with no added modules and no bans.
 impl Catalogue for () {
-    fn added(&self, _: &str) -> Option<(Digest, &Summary)> {
+    fn added(&self, _: &str) -> Option<(Digest, &ModuleSummary)> {
         None
     }
 

@@ -5,8 +5,8 @@ mod split;
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use sealbus_model::phasor::{Config, Frame, Header, Kind, MAX_CONFIG_BYTES, body_of};
-pub use split::{Cause, Damage};
+use sealbus_model::phasor::{Config, Frame, FrameKind, Header, MAX_CONFIG_BYTES, body_of};
+pub use split::{Damage, DamageCause};
 use split::{Segment, Splitter};
 
 /// The most sources, each with its IDCODE, whose configurations one stream may hold.
@@ -35,16 +35,16 @@ impl Command {
 
     /// Builds the command's frame, for the device `idcode` and with the time `soc` in seconds.
     pub fn frame(self, version: u8, idcode: u16, soc: u32) -> Vec<u8> {
-        let header = Header { kind: Kind::Command, version, idcode, soc, time_quality: 0, fracsec: 0 };
+        let header = Header { kind: FrameKind::Command, version, idcode, soc, time_quality: 0, fracsec: 0 };
         header.frame(&(self as u16).to_be_bytes()).expect("two bytes fit a frame")
     }
 }
 
 /// One thing that a [`Decoder`] found in its input.
-pub enum Piece {
+pub enum Decoded {
     Data(Frame),
     /// A data frame with a good checksum that no configuration so far describes.
-    Unfit(Bytes, Damage),
+    Unconfigured(Bytes, Damage),
     /// A CFG-2 or a CFG-3, which is in force for its IDCODE from here on.
     Config(Config),
     Command(Header, Command),
@@ -52,11 +52,11 @@ pub enum Piece {
 }
 
 /// An incremental decoder of a stream of frames, however its bytes are split. It skips the kinds of frame that
-/// [`Piece`] lacks.
+/// [`Decoded`] lacks.
 #[derive(Default)]
 pub struct Decoder {
     splitter: Splitter,
-    configs: Configs,
+    configs: ConfigTable,
     /// The fragments of a CFG-3 so far: its first header, its last CONT_IDX and its body. `None` between
     /// configurations.
     fragments: Option<(Header, u16, Vec<u8>)>,
@@ -74,38 +74,42 @@ impl Decoder {
     }
 
     /// The next piece of the input. `None` if more input is needed.
-    pub fn poll(&mut self) -> Option<Piece> {
+    pub fn poll(&mut self) -> Option<Decoded> {
         loop {
             let configs = &self.configs.by_idcode;
             let is_expected =
                 |header: Header, size| configs.get(&header.idcode).is_some_and(|config| config.describes(header, size));
             let (offset, header, frame) = match self.splitter.poll(is_expected)? {
                 Segment::Frame(offset, header, frame) => (offset, header, frame),
-                Segment::Damage(damage) => return Some(Piece::Damage(damage)),
+                Segment::Damage(damage) => return Some(Decoded::Damage(damage)),
             };
             let damage = |cause| Damage { offset, length: frame.len() as u64, cause };
             let config = match header.kind {
-                Kind::Data => {
-                    let unfit = || Piece::Unfit(frame.clone(), damage(Cause::NoConfig));
-                    return Some(self.decode(frame.clone()).map_or_else(unfit, Piece::Data));
+                FrameKind::Data => {
+                    let unfit = || Decoded::Unconfigured(frame.clone(), damage(DamageCause::NoConfig));
+                    return Some(self.decode(frame.clone()).map_or_else(unfit, Decoded::Data));
                 }
-                Kind::Command if let Some(command) = Command::read(body_of(&frame)) => {
-                    return Some(Piece::Command(header, command));
+                FrameKind::Command if let Some(command) = Command::read(body_of(&frame)) => {
+                    return Some(Decoded::Command(header, command));
                 }
-                Kind::Command | Kind::Text | Kind::Config1 => continue,
-                Kind::Config2 => Config::new(header, body_of(&frame)),
-                Kind::Config3 => match self.join(header, body_of(&frame)) {
+                FrameKind::Command | FrameKind::Text | FrameKind::Config1 => continue,
+                FrameKind::Config2 => Config::new(header, body_of(&frame)),
+                FrameKind::Config3 => match self.join(header, body_of(&frame)) {
                     Some((_, index, _)) if !matches!(*index, 0 | u16::MAX) => continue,
                     _ => self.fragments.take().and_then(|(header, _, body)| Config::new(header, &body)),
                 },
             };
             return Some(match config {
-                Some(config) if self.configs.replace(&config).is_some() => Piece::Config(config),
+                Some(config) if self.configs.replace(&config).is_some() => Decoded::Config(config),
                 // The source's earlier configuration is dropped, since it may fit the frames that follow and give them
                 // wrong names and scales.
                 config => {
                     self.configs.remove(header.idcode);
-                    Piece::Damage(damage(if config.is_some() { Cause::TooManySources } else { Cause::BadConfig }))
+                    Decoded::Damage(damage(if config.is_some() {
+                        DamageCause::TooManySources
+                    } else {
+                        DamageCause::BadConfig
+                    }))
                 }
             });
         }
@@ -132,12 +136,12 @@ impl Decoder {
 
 /// A table of the newest configuration of each source, bounded in number and in bytes.
 #[derive(Default)]
-pub struct Configs {
+pub struct ConfigTable {
     by_idcode: HashMap<u16, Config>,
     bytes: usize,
 }
 
-impl Configs {
+impl ConfigTable {
     pub fn get(&self, idcode: u16) -> Option<&Config> {
         self.by_idcode.get(&idcode)
     }

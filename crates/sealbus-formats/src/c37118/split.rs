@@ -16,12 +16,12 @@ const REPAID_PER_BYTE: usize = 64;
 pub struct Damage {
     pub offset: u64,
     pub length: u64,
-    pub cause: Cause,
+    pub cause: DamageCause,
 }
 
 /// The reason that a stretch of input gave no event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Cause {
+pub enum DamageCause {
     #[error("a frame with a bad checksum")]
     BadChecksum,
     #[error("a truncated frame")]
@@ -140,9 +140,9 @@ impl Splitter {
         let (offset, declared_size) = self.skipping.take()?;
         let length = self.offset - offset;
         let cause = match declared_size {
-            None => Cause::Noise,
-            Some(size) if length < size as u64 => Cause::Truncated,
-            Some(_) => Cause::BadChecksum,
+            None => DamageCause::Noise,
+            Some(size) if length < size as u64 => DamageCause::Truncated,
+            Some(_) => DamageCause::BadChecksum,
         };
         Some(Segment::Damage(Damage { offset, length, cause }))
     }

@@ -5,7 +5,7 @@ use std::io::BufRead;
 use sealbus_model::phasor::Frame;
 
 use super::error::ReadError;
-use crate::c37118::{Decoder, Piece};
+use crate::c37118::{Decoded, Decoder};
 
 /// A reader of the data frames in a capture.
 #[derive(Default)]
@@ -22,10 +22,12 @@ impl FrameReader {
     pub(super) fn next(&mut self, input: &mut impl BufRead) -> Result<Option<Frame>, ReadError> {
         loop {
             match self.decoder.poll() {
-                Some(Piece::Data(frame)) => return Ok(Some(frame)),
-                Some(Piece::Damage(damage) | Piece::Unfit(_, damage)) => return Err(ReadError::Damaged(damage)),
-                Some(Piece::Config(_)) => self.has_config = true,
-                Some(Piece::Command(..)) => {}
+                Some(Decoded::Data(frame)) => return Ok(Some(frame)),
+                Some(Decoded::Damage(damage) | Decoded::Unconfigured(_, damage)) => {
+                    return Err(ReadError::Damaged(damage));
+                }
+                Some(Decoded::Config(_)) => self.has_config = true,
+                Some(Decoded::Command(..)) => {}
                 None if self.has_ended && std::mem::take(&mut self.has_input) && !self.has_config => {
                     return Err(ReadError::Unusable(
                         "it holds no sound CFG-2 or CFG-3 frame, without which no C37.118 data can be read".into(),

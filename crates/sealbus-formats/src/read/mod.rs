@@ -36,7 +36,7 @@ use self::record::{Record, copy_to_arena};
 use self::time::{TimeField, TimeFieldError};
 pub use self::time::{TimeFormat, Zone};
 use self::warnings::Warnings;
-use crate::c37118::Configs;
+use crate::c37118::ConfigTable;
 
 /// An iterator over the events in a file or a pipe.
 pub struct EventReader {
@@ -87,7 +87,7 @@ impl EventReader {
     }
 
     /// Sets a check of each event. An event for which `validator` gives a cause is a bad record.
-    pub fn screen_with(&mut self, validator: impl Fn(&Event) -> Result<(), String> + Send + 'static) {
+    pub fn validate_with(&mut self, validator: impl Fn(&Event) -> Result<(), String> + Send + 'static) {
         self.validator = Some(Box::new(validator));
     }
 
@@ -164,7 +164,7 @@ impl EventReader {
         let event = frame.into_event();
         let Some(Err(cause)) = self.validator.as_ref().map(|validator| validator(&event)) else { return Ok(event) };
         let mut text = Vec::new();
-        Frame::of(&event).inspect(|frame| Configs::default().write(frame, &mut text));
+        Frame::of(&event).inspect(|frame| ConfigTable::default().write(frame, &mut text));
         Err(ReadError::Bad(BadRecord { line: self.record.line, cause, text }))
     }
 

@@ -7,7 +7,7 @@ mod zones;
 
 use std::io::{self, Cursor, Read};
 
-use sealbus_formats::{EventReader, EventWriter, InputFormat, Meta, OutputFormat, ReadError, ReadOptions};
+use sealbus_formats::{EventOrigin, EventReader, EventWriter, InputFormat, OutputFormat, ReadError, ReadOptions};
 use sealbus_model::Event;
 
 fn reader(input: impl Read + Send + 'static, format: Option<InputFormat>) -> EventReader {
@@ -22,7 +22,7 @@ fn read(input: impl Into<Vec<u8>>, format: Option<InputFormat>) -> Vec<String> {
     reader(Cursor::new(input.into()), format).map(describe).collect()
 }
 
-fn written(format: OutputFormat, events: &[Event], meta: Option<Meta<'_>>) -> String {
+fn written(format: OutputFormat, events: &[Event], meta: Option<EventOrigin<'_>>) -> String {
     let (mut writer, mut out) = (EventWriter::new(format), Vec::new());
     events.iter().for_each(|event| writer.write(&mut out, event, meta).unwrap());
     String::from_utf8(out).unwrap()
@@ -107,7 +107,7 @@ fn output_keeps_order_and_precision() {
     assert_eq!(written(OutputFormat::JsonLines, &events[..1], None), "{\"z\":1.50,\"a\":\"x,y\",\"n\":[1,2]}\n");
     assert_eq!(written(OutputFormat::Csv, &events, None), "z,a,n\n1.50,\"x,y\",\"[1,2]\"\n2,,\n");
     let (opaque, run) = ([Event::opaque("hi").unwrap()], sealbus_model::RunId::from_bytes([0xab; 16]));
-    let meta = Some(Meta { publisher: "alice", seq: 3, id: "x-1", run });
+    let meta = Some(EventOrigin { publisher: "alice", seq: 3, id: "x-1", run });
     assert_eq!(written(OutputFormat::Lines, &opaque, None), "hi\n");
     let wrapped = format!(
         r#"{{"publisher":"alice","seq":3,"time":null,"topic":null,"id":"x-1","run":"{run}","data":{{"$base64":"aGk="}}}}"#

@@ -44,7 +44,7 @@ pub struct Collector {
 
 /// The counts of what a [`Collector`] published, skipped and was refused.
 #[derive(Debug, Default, Clone)]
-pub struct Collected {
+pub struct CollectorStats {
     pub published: u64,
     pub damaged_parts: u64,
     pub damaged_bytes: u64,
@@ -57,7 +57,7 @@ struct CollectorContext {
     wants_config3: bool,
     /// One permit for each free byte of the queue.
     queue_capacity: Semaphore,
-    stats: Mutex<Collected>,
+    stats: Mutex<CollectorStats>,
     /// The device that last sent a configuration with each IDCODE.
     senders: Mutex<HashMap<u16, Device>>,
     warnings: Throttle,
@@ -65,7 +65,7 @@ struct CollectorContext {
 
 impl Collector {
     /// Collects until `stop`, or until the member loses its grant to publish.
-    pub async fn run(self, stop: impl Future<Output = ()>) -> (Collected, Result<(), GatewayError>) {
+    pub async fn run(self, stop: impl Future<Output = ()>) -> (CollectorStats, Result<(), GatewayError>) {
         raise_open_file_limit();
         let Self { publisher, devices, wants_config3, topic } = self;
         let (stats, senders, warnings) = Default::default();

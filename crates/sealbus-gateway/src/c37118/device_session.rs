@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_formats::c37118::{Command, Damage, Decoder, Piece};
+use sealbus_formats::c37118::{Command, Damage, Decoded, Decoder};
 use sealbus_model::Time;
 use sealbus_model::phasor::{Config, Frame, Header};
 
@@ -134,10 +134,10 @@ impl DeviceSession {
     fn drain_decoder(&mut self, now: Time) {
         while let Some(piece) = self.decoder.poll() {
             let source = match &piece {
-                Piece::Data(frame) => Some((frame.header(), frame.data().len())),
-                Piece::Unfit(data, _) => Header::read(data),
-                Piece::Config(config) => Some((config.header(), config.body().len())),
-                Piece::Damage(_) | Piece::Command(..) => None,
+                Decoded::Data(frame) => Some((frame.header(), frame.data().len())),
+                Decoded::Unconfigured(data, _) => Header::read(data),
+                Decoded::Config(config) => Some((config.header(), config.body().len())),
+                Decoded::Damage(_) | Decoded::Command(..) => None,
             };
             if let Some((header, length)) =
                 source.filter(|(header, _)| self.required_idcode.is_some_and(|own| own != header.idcode))
@@ -146,14 +146,14 @@ impl DeviceSession {
                 continue;
             }
             match piece {
-                Piece::Data(frame) => self.take_frame(frame, now),
-                Piece::Unfit(data, damage) => {
+                Decoded::Data(frame) => self.take_frame(frame, now),
+                Decoded::Unconfigured(data, damage) => {
                     self.idcode = self.idcode.or(Header::read(&data).map(|(header, _)| header.idcode));
                     self.defer(PendingFrame { data, otherwise: Err(damage) }, now);
                 }
-                Piece::Config(config) => self.take_config(config, now),
-                Piece::Damage(damage) => self.outputs.push_back(SessionOutput::Damage(damage)),
-                Piece::Command(..) => {}
+                Decoded::Config(config) => self.take_config(config, now),
+                Decoded::Damage(damage) => self.outputs.push_back(SessionOutput::Damage(damage)),
+                Decoded::Command(..) => {}
             }
         }
     }
@@ -218,7 +218,7 @@ impl DeviceSession {
 
 #[cfg(test)]
 mod tests {
-    use sealbus_sim::phasors::Source;
+    use sealbus_sim::phasors::Pmu;
 
     use super::*;
 
@@ -247,7 +247,7 @@ mod tests {
 
     #[test]
     fn frames_that_come_before_their_configuration_are_kept() {
-        let (source, mut session) = (Source::new(60, &["A"]), DeviceSession::new(None, false, at(0)));
+        let (source, mut session) = (Pmu::new(60, &["A"]), DeviceSession::new(None, false, at(0)));
         session.handle_bytes(&[source.data(0), source.capture([1])].concat(), at(0));
         assert_eq!(outputs(&mut session), "command 5, command 2, configured, frame, frame");
         assert!(session.handle_tick(at(10)).is_ok() && session.handle_tick(at(11)).is_err());
@@ -256,18 +256,18 @@ mod tests {
     #[test]
     fn a_named_device_cannot_speak_for_another() {
         let (own, other, mut session) =
-            (Source::new(60, &["A"]), Source::new(61, &["B"]), DeviceSession::new(Some(60), false, at(0)));
+            (Pmu::new(60, &["A"]), Pmu::new(61, &["B"]), DeviceSession::new(Some(60), false, at(0)));
         session.handle_bytes(&[other.data(0), other.capture([1]), own.capture([1])].concat(), at(0));
         assert_eq!(outputs(&mut session), "command 5, claims 61, claims 61, claims 61, command 2, configured, frame");
     }
 
     #[test]
     fn a_lost_start_is_sent_again_and_a_lost_answer_loses_no_frame() {
-        let (source, mut session) = (Source::new(60, &["A"]), DeviceSession::new(Some(60), false, at(0)));
+        let (source, mut session) = (Pmu::new(60, &["A"]), DeviceSession::new(Some(60), false, at(0)));
         session.handle_bytes(&source.config(), at(0));
         session.handle_tick(at(2)).unwrap();
         assert_eq!(outputs(&mut session), "command 5, command 2, configured, command 2");
-        let flagged = Source { stat: 1 << 10, ..source.clone() };
+        let flagged = Pmu { stat: 1 << 10, ..source.clone() };
         session.handle_bytes(&[source.data(0), flagged.data(1), flagged.data(2)].concat(), at(3));
         assert_eq!(outputs(&mut session), "frame, command 5");
         session.handle_tick(at(5)).unwrap();

@@ -5,9 +5,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use sealbus_formats::c37118::{Command, Configs};
+use sealbus_formats::c37118::{Command, ConfigTable};
 use sealbus_model::Time;
-use sealbus_model::phasor::{Config, Frame, Header, Kind};
+use sealbus_model::phasor::{Config, Frame, FrameKind, Header};
 use tokio::sync::Notify;
 
 use crate::timeouts::STALL_TIMEOUT;
@@ -27,7 +27,7 @@ pub(super) type ClientId = u64;
 pub(super) struct Fanout {
     /// The source that every client gets, or `None` to let each choose by IDCODE.
     only_source: Option<u16>,
-    configs: Configs,
+    configs: ConfigTable,
     /// A frame of each source in `configs`, from which a configuration of either kind can be made.
     samples: HashMap<u16, Frame>,
     clients: HashMap<ClientId, Concentrator>,
@@ -178,14 +178,14 @@ fn source_for(idcode: u16, only_source: Option<u16>, known: &HashMap<u16, Frame>
 impl Concentrator {
     fn answer(&mut self, request: Command, sample: &Frame) {
         if request == Command::SendText {
-            let header = Header { kind: Kind::Text, version: 1, ..sample.header() };
+            let header = Header { kind: FrameKind::Text, version: 1, ..sample.header() };
             return self.outbox.extend(header.frame(HEADER_TEXT).unwrap_or_default());
         }
         self.wants_config2 = request != Command::SendConfig3;
         let Some(config) = self.adapt(sample).map(|frame| frame.config().clone()) else { return };
         if request == Command::SendConfig1 {
             // All that this source can do is what it is doing.
-            let header = Header { kind: Kind::Config1, ..config.header() };
+            let header = Header { kind: FrameKind::Config1, ..config.header() };
             return self.outbox.extend(header.frame(config.body()).unwrap_or_default());
         }
         config.write(&mut self.outbox);
@@ -208,7 +208,7 @@ impl Concentrator {
 
     /// The frame in the kind of configuration that this client asked for, or `None`, with a fault, if it does not fit.
     fn adapt(&mut self, frame: &Frame) -> Option<Frame> {
-        if !self.wants_config2 || frame.config().header().kind == Kind::Config2 {
+        if !self.wants_config2 || frame.config().header().kind == FrameKind::Config2 {
             return Some(frame.clone());
         }
         let adapted = frame.with_config2();
@@ -232,18 +232,18 @@ impl Concentrator {
 
 #[cfg(test)]
 mod tests {
-    use sealbus_formats::c37118::{Decoder, Piece};
-    use sealbus_sim::phasors::{Source, frames};
+    use sealbus_formats::c37118::{Decoded, Decoder};
+    use sealbus_sim::phasors::{Pmu, frames};
 
     use super::*;
 
     const NOW: Time = Time::from_unix_nanos(0);
 
-    fn frame(source: &Source) -> Frame {
+    fn frame(source: &Pmu) -> Frame {
         let mut decoder = Decoder::default();
         decoder.push(&source.capture([0]));
         std::iter::from_fn(|| decoder.poll())
-            .find_map(|piece| if let Piece::Data(one) = piece { Some(one) } else { None })
+            .find_map(|piece| if let Decoded::Data(one) = piece { Some(one) } else { None })
             .unwrap()
     }
 
@@ -255,13 +255,12 @@ mod tests {
 
     #[test]
     fn each_client_gets_its_source_in_the_kind_that_it_asked_for() {
-        let (mut fanout, modern) =
-            (Fanout::new(None), Source { is_config3: true, format: 0, ..Source::new(7, &["A"]) });
+        let (mut fanout, modern) = (Fanout::new(None), Pmu { is_config3: true, format: 0, ..Pmu::new(7, &["A"]) });
         let [new, old, unset] = [(7, Command::SendConfig3), (7, Command::SendConfig2), (1, Command::SendConfig3)]
             .map(|(idcode, request)| started(&mut fanout, idcode, request));
         fanout.handle_frame(&frame(&modern));
         assert_eq!(fanout.poll_send(unset, NOW), Ok(modern.capture([0])));
-        fanout.handle_frame(&frame(&Source::new(8, &["B"])));
+        fanout.handle_frame(&frame(&Pmu::new(8, &["B"])));
         assert_eq!(fanout.poll_send(new, NOW), Ok(modern.capture([0])));
         assert!(frames(&fanout.poll_send(old, NOW).unwrap()).map(|frame| frame[1] >> 4).eq([3, 0]));
         assert!(fanout.poll_send(unset, NOW).unwrap_err().contains("several sources"));
@@ -269,7 +268,7 @@ mod tests {
 
     #[test]
     fn a_client_that_falls_behind_is_closed_and_holds_up_no_other() {
-        let (mut fanout, wide) = (Fanout::new(None), frame(&Source::new(7, &["A"; 100])));
+        let (mut fanout, wide) = (Fanout::new(None), frame(&Pmu::new(7, &["A"; 100])));
         let [stuck, quick] = [(); 2].map(|()| started(&mut fanout, 7, Command::SendConfig2));
         for _ in 0..=MAX_OUTBOX_BYTES / wide.data().len() {
             fanout.handle_frame(&wide);

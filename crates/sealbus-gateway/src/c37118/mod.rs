@@ -7,6 +7,6 @@ mod device_session;
 mod fanout;
 mod serve;
 
-pub use collect::{Collected, Collector};
+pub use collect::{Collector, CollectorStats};
 pub use device::Device;
-pub use serve::{Server, Serving};
+pub use serve::{Server, ServerOptions};

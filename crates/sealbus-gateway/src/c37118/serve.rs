@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus::{Delivery, Rate, Subscription};
-use sealbus_formats::c37118::{Decoder, MAX_SOURCES, Piece};
+use sealbus_formats::c37118::{Decoded, Decoder, MAX_SOURCES};
 use sealbus_model::phasor::Frame;
 use sealbus_net::socket::within;
 use sealbus_net::{Listener, system_time};
@@ -25,7 +25,7 @@ const MAX_CLIENTS: usize = 1024;
 const FIRST_COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The options of a [`Server`].
-pub struct Serving {
+pub struct ServerOptions {
     /// The only source to serve, whatever IDCODE a concentrator names. `None` serves them all.
     pub idcode: Option<u16>,
     /// The rate that the subscription asked for.
@@ -38,7 +38,7 @@ pub struct Serving {
 pub struct Server {
     pub listener: Listener,
     pub subscription: Subscription,
-    pub serving: Serving,
+    pub serving: ServerOptions,
 }
 
 /// The state that a server's connections share.
@@ -51,7 +51,7 @@ struct ServerContext {
 impl Server {
     /// Serves until `stop`, or until the member loses its grant to subscribe. Returns how many notices told of a loss.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<u64, GatewayError> {
-        let Self { listener, mut subscription, serving: Serving { idcode, rate, allowed } } = self;
+        let Self { listener, mut subscription, serving: ServerOptions { idcode, rate, allowed } } = self;
         let context =
             Arc::new(ServerContext { fanout: Fanout::new(idcode).into(), allowed, warnings: Throttle::default() });
         let mut losses = 0;
@@ -69,7 +69,7 @@ impl Server {
         };
         tokio::select! {
             outcome = pump => outcome?,
-            () = listener.with_patience(None).run(|stream, _| serve(stream, context.clone())) => {}
+            () = listener.with_first_byte_timeout(None).run(|stream, _| serve(stream, context.clone())) => {}
             () = stop => {}
         }
         Ok(losses)
@@ -135,7 +135,7 @@ async fn read_commands(
         decoder.push(&buffer[..Some(length?).filter(|length| *length > 0).ok_or(io::ErrorKind::UnexpectedEof)?]);
         while let Some(piece) = decoder.poll() {
             match piece {
-                Piece::Command(header, command) => {
+                Decoded::Command(header, command) => {
                     let (mut fanout, idcode) = (context.fanout.lock(), header.idcode);
                     if !fanout.handle_command(id, idcode, command) && deadline.is_some() {
                         let mut heard = fanout.sources();
@@ -145,10 +145,10 @@ async fn read_commands(
                     }
                     deadline = None;
                 }
-                Piece::Damage(damage) => {
+                Decoded::Damage(damage) => {
                     _ = context.warnings.warn(system_time(), format_args!("{peer}: skipped {damage}"))
                 }
-                Piece::Data(_) | Piece::Unfit(..) | Piece::Config(_) => {
+                Decoded::Data(_) | Decoded::Unconfigured(..) | Decoded::Config(_) => {
                     return Err(io::Error::other("it sends as a device does, and this gateway only serves"));
                 }
             }

@@ -15,7 +15,7 @@ use crate::error::GatewayError;
 
 /// The paths of the files that control access to a gateway.
 #[derive(Clone, Default)]
-pub struct DoorFiles {
+pub struct AccessFiles {
     /// The users file, or `None` to let anyone connect.
     pub users: Option<PathBuf>,
     /// The certificate chain and its key, in PEM, or `None` for plain TCP.
@@ -28,7 +28,7 @@ pub(super) struct AccessControl {
     pub(super) tls: Option<TlsAcceptor>,
 }
 
-impl DoorFiles {
+impl AccessFiles {
     pub(super) fn load_users(&self) -> Result<Option<Arc<Users>>, GatewayError> {
         let load = |path: &PathBuf| {
             let text = fs::read_to_string(path).map_err(|error| bad(path, error))?;

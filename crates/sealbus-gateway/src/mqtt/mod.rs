@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use access::AccessControl;
-pub use access::DoorFiles;
+pub use access::AccessFiles;
 use context::{GatewayContext, coverage, publish_grant};
 use downlink::Downlink;
 use hub::Hub;
@@ -38,12 +38,12 @@ const TICK: Duration = Duration::from_millis(250);
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The configuration of an MQTT gateway.
-pub struct Settings {
+pub struct MqttSettings {
     pub home: Home,
     pub stream: StreamName,
     /// The name that tells this gateway's saved sessions from those of other gateways on the stream in this home.
     pub name: String,
-    pub files: DoorFiles,
+    pub files: AccessFiles,
     /// How many paths the subscription uses, or `None` for the default.
     pub paths: Option<u8>,
 }
@@ -53,7 +53,7 @@ pub struct Gateway {
     context: Arc<GatewayContext>,
     publisher: Option<Publisher>,
     downlink: Downlink,
-    files: DoorFiles,
+    files: AccessFiles,
     file_hashes: Vec<Option<Digest>>,
     _lock: Lock,
     _grant_follower: OwnedTask,
@@ -62,8 +62,8 @@ pub struct Gateway {
 impl Gateway {
     /// Restores saved state and catches up with the stream. The member needs a grant to publish, one to subscribe, or
     /// both.
-    pub async fn start(client: Client, settings: Settings) -> Result<Self, GatewayError> {
-        let Settings { home, stream, name, files, paths } = settings;
+    pub async fn start(client: Client, settings: MqttSettings) -> Result<Self, GatewayError> {
+        let MqttSettings { home, stream, name, files, paths } = settings;
         let (file_hashes, access) =
             (files.file_hashes(), AccessControl { users: files.load_users()?, tls: files.load_tls()? });
         let file = state_file(&stream, &name);
@@ -137,7 +137,7 @@ impl Gateway {
         let serving = context.clone();
         let _listener = OwnedTask::spawn(
             listener
-                .with_patience(Some(connection::HANDSHAKE_TIMEOUT))
+                .with_first_byte_timeout(Some(connection::HANDSHAKE_TIMEOUT))
                 .run(move |stream, permit| connection::serve(stream, permit, serving.clone())),
         );
         let _reloader = OwnedTask::spawn(follow_files(files, file_hashes, context.clone()));
@@ -205,7 +205,7 @@ async fn follow_grants(context: Arc<GatewayContext>) {
 
 /// Reloads the users file and the TLS files when they change. A file that cannot be used leaves the last good one in
 /// force.
-async fn follow_files(files: DoorFiles, mut file_hashes: Vec<Option<Digest>>, context: Arc<GatewayContext>) {
+async fn follow_files(files: AccessFiles, mut file_hashes: Vec<Option<Digest>>, context: Arc<GatewayContext>) {
     let mut last_seen = file_hashes.clone();
     loop {
         tokio::time::sleep(RELOAD_INTERVAL).await;

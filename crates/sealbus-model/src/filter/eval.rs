@@ -3,11 +3,11 @@
 
 use super::comparison::Comparison;
 use super::expr::{Expr, LikeToken, Operand, Test};
-use super::truth::{Truth, Unknown, all, any, not};
+use super::truth::{Truth, UnknownCause, all, any, not};
 use super::value::{Value, elements};
 use crate::json::{Json, Object, Raw};
 use crate::limits::MAX_ARRAY_PAIRS;
-use crate::{Event, Parsed};
+use crate::{Event, ParsedEvent};
 
 /// The use that a filter is evaluated for, which decides how it treats opaque events and arrays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub(crate) struct Evaluator<'a> {
 }
 
 impl<'a> Evaluator<'a> {
-    pub(crate) fn new(parsed: &'a Parsed<'_>, purpose: Purpose) -> Self {
+    pub(crate) fn new(parsed: &'a ParsedEvent<'_>, purpose: Purpose) -> Self {
         Self { event: parsed.event, object: parsed.fields(), purpose }
     }
 
@@ -53,13 +53,13 @@ impl<'a> Evaluator<'a> {
             Expr::Any(..) | Expr::Test(Operand::Field(_), Test::Null { .. })
                 if self.purpose != Purpose::Selecting && !self.event.has_fields() =>
             {
-                Err(Unknown::Absent)
+                Err(UnknownCause::Absent)
             }
             Expr::Any(path, inner) => {
                 let elements = elements(path.values(self.object));
                 let truths = elements.iter().map(|element| match element {
                     Value::Object(object) => self.within(object).truth(inner, negated),
-                    other => Err(other.unknown(Unknown::Types)),
+                    other => Err(other.unknown(UnknownCause::Types)),
                 });
                 if negated { all(truths) } else { any(truths) }
             }
@@ -83,11 +83,11 @@ impl<'a> Evaluator<'a> {
     }
 
     /// The truth of the test's positive form for each element of its subject.
-    fn each(&self, subject: &'a Operand, test: &'a Test, for_all: bool) -> Result<Vec<Truth>, Unknown> {
+    fn each(&self, subject: &'a Operand, test: &'a Test, for_all: bool) -> Result<Vec<Truth>, UnknownCause> {
         let others: Vec<_> = test.operands().into_iter().map(|other| (other, self.values(other, for_all))).collect();
         let subjects = self.values(subject, for_all);
         if others.iter().any(|(_, values)| values.len() > 1 && values.len() * subjects.len() > MAX_ARRAY_PAIRS) {
-            return Err(Unknown::TooManyPairs);
+            return Err(UnknownCause::TooManyPairs);
         }
         let against = |value: &Value<'_>, comparison: Comparison, index: usize| {
             let (operand, values) = &others[index];
@@ -96,7 +96,7 @@ impl<'a> Evaluator<'a> {
         };
         let truths = subjects.iter().map(|value| match (test, value) {
             (Test::Like { .. }, Value::Number(..)) if self.purpose == Purpose::PublishedUnderV1 => {
-                Err(Unknown::NotText)
+                Err(UnknownCause::NotText)
             }
             _ => test.of_value(value, |comparison, index| against(value, comparison, index)),
         });
@@ -110,7 +110,7 @@ impl<'a> Evaluator<'a> {
         } else if literal_decides && left.0.is_literal() {
             right.1.test(comparison.mirrored(), left.1)
         } else {
-            let cause = || left.1.unknown(right.1.unknown(Unknown::Types));
+            let cause = || left.1.unknown(right.1.unknown(UnknownCause::Types));
             left.1.compare(right.1).map(|order| comparison.holds(order)).ok_or_else(cause)
         }
     }
@@ -167,7 +167,7 @@ impl<'a> Evaluator<'a> {
 impl Test {
     /// The truth of the test's positive form for one value. `against` compares that value with the operand at an index.
     pub(super) fn of_value(&self, value: &Value<'_>, against: impl Fn(Comparison, usize) -> Truth) -> Truth {
-        let text = || value.as_text().ok_or(value.unknown(Unknown::NotText));
+        let text = || value.as_text().ok_or(value.unknown(UnknownCause::NotText));
         match self {
             Self::Compare(comparison, _) => against(comparison.positive(), 0),
             Self::Between { .. } => all([against(Comparison::Ge, 0), against(Comparison::Le, 1)]),

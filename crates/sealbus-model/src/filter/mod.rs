@@ -27,7 +27,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use self::eval::{Evaluator, Purpose};
 use self::expr::{Expr, Operand, Test};
 use self::parse::IndexedTypes;
-use crate::{Event, Fields, FilterError, Parsed, Path, TopicFilter};
+use crate::{Event, Fields, FilterError, ParsedEvent, Path, TopicFilter};
 
 /// A SQL `WHERE` expression, such as `location = 'Seattle' AND temp_max > 30`. Make one with [`str::parse`].
 #[derive(Debug, Clone)]
@@ -58,7 +58,7 @@ impl Filter {
 
     /// Whether the expression is true of the event. Unknown, as with an absent field, counts as not true.
     pub fn matches(&self, event: &Event) -> bool {
-        self.passes(&Parsed::new(event), Purpose::Selecting)
+        self.passes(&ParsedEvent::new(event), Purpose::Selecting)
     }
 
     pub(crate) fn of(expr: Expr) -> Self {
@@ -94,12 +94,12 @@ impl Filter {
         self.expr.has_negation()
     }
 
-    pub(crate) fn passes(&self, parsed: &Parsed<'_>, purpose: Purpose) -> bool {
+    pub(crate) fn passes(&self, parsed: &ParsedEvent<'_>, purpose: Purpose) -> bool {
         self.truth(parsed, purpose) == Some(true)
     }
 
     /// Whether the filter is true or false of the event. `None` if it is unknown.
-    pub(crate) fn truth(&self, parsed: &Parsed<'_>, purpose: Purpose) -> Option<bool> {
+    pub(crate) fn truth(&self, parsed: &ParsedEvent<'_>, purpose: Purpose) -> Option<bool> {
         Evaluator::new(parsed, purpose).truth(&self.expr, false).ok()
     }
 
@@ -128,7 +128,7 @@ impl Filter {
     }
 }
 
-impl Parsed<'_> {
+impl ParsedEvent<'_> {
     /// Whether any of a subscriber's own filters is true of the event.
     pub fn matches_any(&self, filters: &[Filter]) -> bool {
         filters.iter().any(|filter| filter.passes(self, Purpose::Selecting))

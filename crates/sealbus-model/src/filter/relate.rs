@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 
 use super::comparison::Comparison;
 use super::expr::{Expr, LikeToken, Operand, Test, literal_start};
-use super::truth::{Truth, Unknown};
+use super::truth::{Truth, UnknownCause};
 use super::value::Value;
 use crate::Fields;
 
@@ -213,7 +213,7 @@ fn outcomes(list: &Test, test: &Test) -> Option<Vec<Truth>> {
     }
     let against = |value: &Value<'_>, comparison, index: usize| match literals.get(index) {
         Some(literal) => value.test(comparison, literal),
-        None => Err(Unknown::Absent),
+        None => Err(UnknownCause::Absent),
     };
     Some(
         values

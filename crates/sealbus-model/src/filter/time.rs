@@ -6,7 +6,7 @@ use jiff::civil::{Date, DateTime};
 use jiff::fmt::temporal::Pieces;
 
 use super::comparison::Comparison;
-use super::truth::{Truth, Unknown};
+use super::truth::{Truth, UnknownCause};
 
 const SECOND: i128 = 1_000_000_000;
 const HOUR: i128 = 3600 * SECOND;
@@ -81,7 +81,7 @@ impl TimeLiteral {
     /// Compares a field's text with this literal. The result is unknown unless every time that the text could mean
     /// gives the same answer.
     pub(super) fn test(&self, field: &str, comparison: Comparison) -> Truth {
-        let Period { first, last, offset } = Period::parse(field).ok_or(Unknown::NotTime)?;
+        let Period { first, last, offset } = Period::parse(field).ok_or(UnknownCause::NotTime)?;
         let (least, most) = offset.map_or(OFFSETS, |offset| (offset, offset));
         let ends = match self.scale {
             Scale::Date => [first.div_euclid(DAY), last.div_euclid(DAY)],
@@ -89,7 +89,7 @@ impl TimeLiteral {
             Scale::Instant => [first - most, last - least],
         };
         let [early, late] = ends.map(|end| comparison.holds(end.cmp(&end.clamp(self.at, self.last))));
-        if early == late { Ok(early) } else { Err(Unknown::CoarseTime) }
+        if early == late { Ok(early) } else { Err(UnknownCause::CoarseTime) }
     }
 
     /// The order of two literals. `None` if their scales differ, or one is a month and the other a date in it.

@@ -1,11 +1,11 @@
 //! SQL's three-valued logic.
 
 /// A truth value: true, false, or unknown with its reason.
-pub(crate) type Truth = Result<bool, Unknown>;
+pub(crate) type Truth = Result<bool, UnknownCause>;
 
 /// The reason that a test is neither true nor false. Where several reasons apply, the last listed is given.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Unknown {
+pub enum UnknownCause {
     /// The field is absent or null.
     Absent,
     /// The field is compared with the literal `NULL`.
@@ -33,7 +33,7 @@ pub(crate) fn any(truths: impl IntoIterator<Item = Truth>) -> Truth {
         match truth {
             Ok(true) => return truth,
             Ok(false) => {}
-            Err(cause) => result = Err(result.err().map_or(cause, |earlier: Unknown| earlier.max(cause))),
+            Err(cause) => result = Err(result.err().map_or(cause, |earlier: UnknownCause| earlier.max(cause))),
         }
     }
     result

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 
 use super::comparison::Comparison;
 use super::time::TimeLiteral;
-use super::truth::{Truth, Unknown};
+use super::truth::{Truth, UnknownCause};
 use crate::Time;
 use crate::json::{Json, Object, Raw};
 
@@ -103,19 +103,19 @@ impl<'a> Value<'a> {
     /// Compares with a literal, which decides the type.
     pub(crate) fn test(&self, comparison: Comparison, literal: &Value<'_>) -> Truth {
         let order = match (self, literal) {
-            (_, Value::Null) => return Err(Unknown::NullLiteral),
-            (Self::Null, _) => return Err(Unknown::Absent),
+            (_, Value::Null) => return Err(UnknownCause::NullLiteral),
+            (Self::Null, _) => return Err(UnknownCause::Absent),
             (Self::Text(text), Value::Time(time)) => return time.test(text, comparison),
-            (_, Value::Time(_)) => Err(Unknown::NotTime),
+            (_, Value::Time(_)) => Err(UnknownCause::NotTime),
             (_, Value::Number(number, _)) => {
-                self.as_number().and_then(|own| own.compare(*number)).ok_or(Unknown::NotNumber)
+                self.as_number().and_then(|own| own.compare(*number)).ok_or(UnknownCause::NotNumber)
             }
             (_, Value::Text(text)) if comparison.is_equality() => {
-                self.as_text().map(|own| own.cmp(text)).ok_or(Unknown::NotText)
+                self.as_text().map(|own| own.cmp(text)).ok_or(UnknownCause::NotText)
             }
-            (_, Value::Text(_)) => self.compare(literal).ok_or(Unknown::NotText),
-            (_, Value::Bool(_)) => self.compare(literal).ok_or(Unknown::NotBoolean),
-            _ => self.compare(literal).ok_or(Unknown::Types),
+            (_, Value::Text(_)) => self.compare(literal).ok_or(UnknownCause::NotText),
+            (_, Value::Bool(_)) => self.compare(literal).ok_or(UnknownCause::NotBoolean),
+            _ => self.compare(literal).ok_or(UnknownCause::Types),
         };
         order.map(|order| comparison.holds(order))
     }
@@ -133,8 +133,8 @@ impl<'a> Value<'a> {
     }
 
     /// The reason to give when a test of this value is unknown: `Absent` if the value is null, or else `otherwise`.
-    pub(super) fn unknown(&self, otherwise: Unknown) -> Unknown {
-        if matches!(self, Self::Null) { Unknown::Absent } else { otherwise }
+    pub(super) fn unknown(&self, otherwise: UnknownCause) -> UnknownCause {
+        if matches!(self, Self::Null) { UnknownCause::Absent } else { otherwise }
     }
 }
 

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use crate::filter::value::{Value, elements};
-use crate::{Parsed, Path};
+use crate::{ParsedEvent, Path};
 
 /// The number of a field path, or of the topic, within one index.
 pub(super) type AttributeId = u32;
@@ -90,7 +90,7 @@ impl AttributeTable {
     }
 
     /// Extracts an event's values for the attributes that are in use.
-    pub(super) fn read<'a>(&'a mut self, event: &'a Parsed<'_>) -> AttributeValues<'a> {
+    pub(super) fn read<'a>(&'a mut self, event: &'a ParsedEvent<'_>) -> AttributeValues<'a> {
         self.events += 1;
         self.value_ranges.resize(self.uses.len(), (0, 0, 0));
         let (mut present, mut all, fields) = (Vec::new(), vec![Value::Null], event.fields());

@@ -17,14 +17,14 @@ use program::Program;
 use terms::Term;
 use tree::{TermEntry, Tree};
 
-use crate::{Filter, Parsed};
+use crate::{Filter, ParsedEvent};
 
 /// A handle to a filter, valid for as long as the filter is in the index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Slot(u32);
+pub struct FilterSlot(u32);
 
 /// A set of filters, each with an owner of type `T`, that finds those which match an event.
-pub struct Index<T> {
+pub struct MatchIndex<T> {
     /// The filters by slot. `None` marks a slot that is in `free`.
     filters: Vec<Option<IndexedFilter<T>>>,
     free: Vec<u32>,
@@ -42,16 +42,16 @@ struct IndexedFilter<T> {
     owner: T,
 }
 
-impl<T> Default for Index<T> {
+impl<T> Default for MatchIndex<T> {
     fn default() -> Self {
         let (filters, free, attributes, tree, hasher) = Default::default();
         Self { filters, free, attributes, tree, hasher, tried: 0 }
     }
 }
 
-impl<T> Index<T> {
+impl<T> MatchIndex<T> {
     /// Adds a filter. `None` matches every event.
-    pub fn insert(&mut self, filter: Option<&Filter>, owner: T) -> Slot {
+    pub fn insert(&mut self, filter: Option<&Filter>, owner: T) -> FilterSlot {
         let program = Program::compile(filter, &mut self.attributes);
         let terms = terms::of(&program, &self.hasher);
         let slot = self.free.pop().unwrap_or_else(|| {
@@ -66,11 +66,11 @@ impl<T> Index<T> {
         for (number, term) in (0..).zip(&terms) {
             self.tree.insert(entry(slot, number, term), &term.keys, &term_of);
         }
-        Slot(slot)
+        FilterSlot(slot)
     }
 
     /// Removes a filter, and returns its owner. `None` if the slot is empty.
-    pub fn remove(&mut self, Slot(slot): Slot) -> Option<T> {
+    pub fn remove(&mut self, FilterSlot(slot): FilterSlot) -> Option<T> {
         let IndexedFilter { program, owner } = self.filters.get_mut(slot as usize)?.take()?;
         for (number, term) in (0..).zip(terms::of(&program, &self.hasher)) {
             self.tree.remove(&entry(slot, number, &term), &term.keys);
@@ -85,7 +85,7 @@ impl<T> Index<T> {
     }
 
     /// Calls `found` with the owner of each filter that matches, once for each filter.
-    pub fn find(&mut self, event: &Parsed<'_>, mut found: impl FnMut(&T)) {
+    pub fn find(&mut self, event: &ParsedEvent<'_>, mut found: impl FnMut(&T)) {
         let values = self.attributes.read(event);
         let mut candidates = Vec::new();
         self.tree.visit(&terms::Probe::new(&values, &self.hasher), &mut candidates);
@@ -97,7 +97,7 @@ impl<T> Index<T> {
     }
 
     /// Like `find`, but runs every filter, so that which ones are touched says nothing about the event.
-    pub fn scan(&mut self, event: &Parsed<'_>, mut found: impl FnMut(&T)) {
+    pub fn scan(&mut self, event: &ParsedEvent<'_>, mut found: impl FnMut(&T)) {
         let values = self.attributes.read(event);
         self.tried += (self.filters.len() - self.free.len()) as u64;
         let indexed = self.filters.iter().flatten();
@@ -105,9 +105,9 @@ impl<T> Index<T> {
     }
 
     /// Whether any of the filters in `slots` matches. It runs them all, even after a match.
-    pub fn any_of(&mut self, slots: impl Iterator<Item = Slot>, event: &Parsed<'_>) -> bool {
+    pub fn any_of(&mut self, slots: impl Iterator<Item = FilterSlot>, event: &ParsedEvent<'_>) -> bool {
         let values = self.attributes.read(event);
-        let indexed = slots.filter_map(|Slot(slot)| self.filters[slot as usize].as_ref());
+        let indexed = slots.filter_map(|FilterSlot(slot)| self.filters[slot as usize].as_ref());
         indexed.filter(|indexed| indexed.program.holds(&values, event)).count() > 0
     }
 

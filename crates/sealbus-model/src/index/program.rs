@@ -6,9 +6,9 @@ use super::attributes::{AttributeId, AttributeTable, AttributeValues, TOPIC};
 use crate::filter::comparison::Comparison;
 use crate::filter::eval::{Evaluator, Purpose};
 use crate::filter::expr::{Expr, LikeToken, Operand, Test, literal_start, lower_topic_filter};
-use crate::filter::truth::{Truth, Unknown, all, any};
+use crate::filter::truth::{Truth, UnknownCause, all, any};
 use crate::filter::value::{Number, Value};
-use crate::{Filter, Parsed, Path};
+use crate::{Filter, ParsedEvent, Path};
 
 /// The most bytes of a prefix that the tree looks at.
 pub(super) const MAX_PREFIX_BYTES: usize = 64;
@@ -53,7 +53,7 @@ impl Program {
     }
 
     /// Whether the filter is true of the event, whose attributes have `values`.
-    pub(super) fn holds(&self, values: &AttributeValues<'_>, event: &Parsed<'_>) -> bool {
+    pub(super) fn holds(&self, values: &AttributeValues<'_>, event: &ParsedEvent<'_>) -> bool {
         match self {
             Self::All(parts) => parts.iter().all(|part| part.holds(values, event)),
             Self::Any(parts) => parts.iter().any(|part| part.holds(values, event)),
@@ -82,7 +82,9 @@ impl Check {
             Self::OneOf(list) => any(list.iter().map(|constant| test(Comparison::Eq, constant))),
             Self::Inequality(side, bound) => test(*side, bound),
             Self::Between(ends) => all([test(Comparison::Ge, &ends[0]), test(Comparison::Le, &ends[1])]),
-            Self::StartsWith(prefix) => value.as_text().map(|text| text.starts_with(&**prefix)).ok_or(Unknown::NotText),
+            Self::StartsWith(prefix) => {
+                value.as_text().map(|text| text.starts_with(&**prefix)).ok_or(UnknownCause::NotText)
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use super::attribute::{Attribute, AttributeKind, AttributeSubject};
 use super::schema::Schema;
 use crate::filter::value::{Value, elements};
 use crate::json::{Json, Object, Raw};
-use crate::{Parsed, Path};
+use crate::{ParsedEvent, Path};
 
 /// The most bytes in a string that is indexed whole.
 pub(super) const MAX_TEXT_BYTES: u8 = 255;
@@ -39,16 +39,16 @@ pub struct Label {
 /// quotes the value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the indexed attribute {attribute} must be {domain}, or absent")]
-pub struct OutsideIndex {
+pub struct OutsideIndexError {
     attribute: String,
     domain: String,
 }
 
 impl Schema {
     /// The cell in which an event lies.
-    pub fn cell_of(&self, event: &Parsed<'_>) -> Result<Cell, OutsideIndex> {
+    pub fn cell_of(&self, event: &ParsedEvent<'_>) -> Result<Cell, OutsideIndexError> {
         let coordinate = |attribute: &Attribute| {
-            attribute.coordinate(event).ok_or_else(|| OutsideIndex {
+            attribute.coordinate(event).ok_or_else(|| OutsideIndexError {
                 attribute: attribute.name(),
                 domain: match &attribute.kind {
                     AttributeKind::Number(axis) => axis.describe(),
@@ -105,7 +105,7 @@ impl Schema {
 
 impl Attribute {
     /// The event's coordinate for this attribute. `None` if its value is not one that the attribute takes.
-    fn coordinate(&self, event: &Parsed<'_>) -> Option<Coordinate> {
+    fn coordinate(&self, event: &ParsedEvent<'_>) -> Option<Coordinate> {
         let value = match &self.subject {
             AttributeSubject::Topic => event.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into())),
             AttributeSubject::Field(path) => only_value(path, event.fields())?,

@@ -12,7 +12,7 @@ pub const MAX_CANDIDATES: usize = 4096;
 
 /// The reason that a filter cannot be a grant on a mesh.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Inexpressible {
+pub enum InexpressibleFilter {
     /// The filter's `test` cuts through cells, or is on something that is not indexed. `narrower` and `wider` are the
     /// nearest filters that can be granted. Each is `None` where it would be nothing or everything.
     #[error("the stream's index cannot express {test} exactly, and a grant is never widened to fit")]
@@ -33,27 +33,29 @@ impl Schema {
     }
 
     /// The regions that together hold exactly the events that a grant's filter accepts.
-    pub fn exactly(&self, filter: Option<&Filter>) -> Result<Vec<Region>, Inexpressible> {
+    pub fn exact_regions(&self, filter: Option<&Filter>) -> Result<Vec<Region>, InexpressibleFilter> {
         let Some(filter) = filter else { return Ok(vec![self.everything()]) };
-        let rounded = |rounding| regions_of(self, filter, rounding).ok_or(Inexpressible::TooManyAlternatives);
+        let rounded = |rounding| regions_of(self, filter, rounding).ok_or(InexpressibleFilter::TooManyAlternatives);
         let (inner, outer) = (rounded(Rounding::Inward)?, rounded(Rounding::Outward)?);
         if !outer.iter().all(|region| inner.iter().any(|other| other.includes(region))) {
             let (narrower, wider) = (to_filter(self, &inner), to_filter(self, &outer));
             let test = inexact_test(self, filter).unwrap_or_else(|| filter.to_string());
-            return Err(Inexpressible::Inexact { test, index: self.attributes.clone(), narrower, wider });
+            return Err(InexpressibleFilter::Inexact { test, index: self.attributes.clone(), narrower, wider });
         }
         let candidates = |region| self.clauses(region).iter().map(Vec::len).fold(1, usize::saturating_mul);
         let is_searchable = inner.iter().all(|region| candidates(region) <= MAX_CANDIDATES);
-        is_searchable.then_some(inner).ok_or(Inexpressible::TooManyCandidates)
+        is_searchable.then_some(inner).ok_or(InexpressibleFilter::TooManyCandidates)
     }
 
     /// The regions of all the scopes of a view. A scope that the index cannot express gives none.
-    pub fn granted(&self, view: &View) -> Vec<Region> {
-        Region::union(view.scopes().iter().flat_map(|scope| self.exactly(scope.filter.as_ref()).unwrap_or_default()))
+    pub fn granted_regions(&self, view: &View) -> Vec<Region> {
+        Region::union(
+            view.scopes().iter().flat_map(|scope| self.exact_regions(scope.filter.as_ref()).unwrap_or_default()),
+        )
     }
 
     /// Regions that hold at least the events that any of the filters accepts. With no filter, that is all of them.
-    pub fn around(&self, filters: &[Filter]) -> Vec<Region> {
+    pub fn covering_regions(&self, filters: &[Filter]) -> Vec<Region> {
         let each = filters.iter().map(|filter| regions_of(self, filter, Rounding::Outward));
         let all = each.collect::<Option<Vec<_>>>().filter(|all| !all.is_empty());
         all.map_or_else(|| vec![self.everything()], |all| Region::union(all.into_iter().flatten()))

@@ -15,9 +15,9 @@ mod region;
 mod schema;
 
 pub use attribute::Attribute;
-pub use cell::{Cell, Label, OutsideIndex};
+pub use cell::{Cell, Label, OutsideIndexError};
 pub use credential::{Credential, MAX_CREDENTIALS};
 pub use error::AttributeError;
-pub use grants::{Inexpressible, MAX_CANDIDATES};
+pub use grants::{InexpressibleFilter, MAX_CANDIDATES};
 pub use region::{MAX_REGIONS, Region};
 pub use schema::{DEFAULT_DEPTH, MAX_ATTRIBUTES, MAX_DEPTH, Schema, SchemaError};

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::header::{CHECKSUM_BYTES, HEADER_BYTES, Header, Kind};
+use super::header::{CHECKSUM_BYTES, FrameKind, HEADER_BYTES, Header};
 use super::layout::{Layout, Station};
 
 /// The most bytes that the fragments of one CFG-3 may add up to.
@@ -34,8 +34,8 @@ impl Config {
         let (header, _) = Header::read(&encoded)?;
         let body = &encoded[HEADER_BYTES..];
         let limit = match header.kind {
-            Kind::Config2 => MAX_BODY_BYTES,
-            Kind::Config3 => MAX_CONFIG_BYTES,
+            FrameKind::Config2 => MAX_BODY_BYTES,
+            FrameKind::Config3 => MAX_CONFIG_BYTES,
             _ => return None,
         };
         let layout = Layout::parse(header.kind, Some(body).filter(|body| body.len() <= limit)?)?;
@@ -50,7 +50,7 @@ impl Config {
 
     /// Whether a frame with this header and size can be a data frame of this configuration.
     pub fn describes(&self, header: Header, size: usize) -> bool {
-        header.kind == Kind::Data && header.idcode == self.header.idcode && size == self.data_bytes
+        header.kind == FrameKind::Data && header.idcode == self.header.idcode && size == self.data_bytes
     }
 
     /// Whether the two differ at most in when they were sent.
@@ -60,7 +60,7 @@ impl Config {
 
     /// Appends the configuration as one frame, or a long CFG-3 as several fragments.
     pub fn write(&self, out: &mut Vec<u8>) {
-        if self.header.kind == Kind::Config2 {
+        if self.header.kind == FrameKind::Config2 {
             return out.extend(self.header.frame(self.body()).into_iter().flatten());
         }
         let fragments = self.body().chunks(MAX_BODY_BYTES - 2);

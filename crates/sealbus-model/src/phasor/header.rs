@@ -12,7 +12,7 @@ static CHECKSUM: crc::Crc<u16, crc::Table<16>> = crc::Crc::<u16, crc::Table<16>>
 
 /// The type of a frame. The variants are in the order of their codes on the wire.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     Data,
     /// Free text, which the standard calls a header frame.
     Text,
@@ -25,7 +25,7 @@ pub enum Kind {
 /// The fields that every frame begins with, apart from its size.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
-    pub kind: Kind,
+    pub kind: FrameKind,
     /// 1 for the standard of 2005, and 2 for that of 2011.
     pub version: u8,
     /// The id of the source that sent the frame.
@@ -43,7 +43,14 @@ impl Header {
         let &[SYNC, sync, z0, z1, i0, i1, s0, s1, s2, s3, time_quality, f0, f1, f2] = bytes.first_chunk()? else {
             return None;
         };
-        let kinds = [Kind::Data, Kind::Text, Kind::Config1, Kind::Config2, Kind::Command, Kind::Config3];
+        let kinds = [
+            FrameKind::Data,
+            FrameKind::Text,
+            FrameKind::Config1,
+            FrameKind::Config2,
+            FrameKind::Command,
+            FrameKind::Config3,
+        ];
         let header = Self {
             kind: *kinds.get(usize::from(sync >> 4))?,
             version: Some(sync & 0xF).filter(|version| matches!(version, 1 | 2))?,

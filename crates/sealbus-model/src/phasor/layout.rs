@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use bytes::{Buf, BufMut};
 
-use super::header::Kind;
+use super::header::FrameKind;
 use crate::Rate;
 
 const FIXED_NAME_BYTES: usize = 16;
@@ -67,10 +67,11 @@ pub(super) struct Channel<'a> {
 pub(super) struct NameField<'a>(Cow<'a, [u8]>);
 
 impl<'a> Layout<'a> {
-    pub(super) fn parse(kind: Kind, mut body: &'a [u8]) -> Option<Self> {
+    pub(super) fn parse(kind: FrameKind, mut body: &'a [u8]) -> Option<Self> {
         let time_base = body.try_get_u32().ok()?;
         let count = body.try_get_u16().ok()?;
-        let stations = (0..count).map(|_| Station::parse(kind == Kind::Config3, &mut body)).collect::<Option<_>>()?;
+        let stations =
+            (0..count).map(|_| Station::parse(kind == FrameKind::Config3, &mut body)).collect::<Option<_>>()?;
         let data_rate = body.try_get_i16().ok()?;
         (count > 0 && body.is_empty()).then_some(Self { time_base, stations, data_rate })
     }

@@ -12,5 +12,5 @@ mod reduce;
 
 pub use config::{Config, MAX_CONFIG_BYTES};
 pub use frame::Frame;
-pub use header::{CHECKSUM_BYTES, HEADER_BYTES, Header, Kind, SYNC, body_of, has_good_checksum};
+pub use header::{CHECKSUM_BYTES, FrameKind, HEADER_BYTES, Header, SYNC, body_of, has_good_checksum};
 pub(crate) use reduce::{lists_header_field, with_implied_fields};

@@ -4,7 +4,7 @@ use bytes::BufMut;
 
 use super::config::Config;
 use super::frame::Frame;
-use super::header::{Header, Kind, body_of};
+use super::header::{FrameKind, Header, body_of};
 use super::layout::{Cfg3Fields, Channel, FLOAT_ANALOGS, FLOAT_FREQUENCY, FLOAT_PHASORS, Layout, POLAR, Station};
 use super::measure::{StationBlock, blocks};
 use crate::fields::below;
@@ -38,7 +38,7 @@ impl Frame {
         let (layout, mut body) = (self.config().layout(), Vec::new());
         let kept = blocks(&layout, self.data()).filter_map(|block| reduce_station(&block, EVERYTHING, true, &mut body));
         let layout = Layout { stations: kept.map(to_cfg2).collect(), ..layout }.with_distinct_names();
-        self.rebuilt(Header { kind: Kind::Config2, ..self.config().header() }, &layout, &body)
+        self.rebuilt(Header { kind: FrameKind::Config2, ..self.config().header() }, &layout, &body)
     }
 
     fn rebuilt(&self, config_header: Header, layout: &Layout<'_>, body: &[u8]) -> Option<Self> {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use super::rule::{Share, ShareError};
-use crate::{Event, NodeName, Parsed, RoleName, Scope, View};
+use crate::{Event, NodeName, ParsedEvent, RoleName, Scope, View};
 
 /// The most bytes in all the shares of one event.
 const MAX_SHARES_BYTES: usize = 2048;
@@ -49,5 +49,5 @@ pub fn apply<'a>(
     };
     let own = shares(original).iter().filter(|share| share.is_for(reader, roles));
     let view = View::new(own.map(|share| Scope { fields: share.fields.clone(), ..Scope::default() }));
-    view.project(&Parsed::new(&granted)).map(|narrowed| Cow::Owned(narrowed.into_owned()))
+    view.project(&ParsedEvent::new(&granted)).map(|narrowed| Cow::Owned(narrowed.into_owned()))
 }

@@ -51,7 +51,7 @@ pub struct Listener {
 
 impl Listener {
     /// Wraps a bound socket with the lower limits that suit a library, whose descriptors are the application's.
-    pub fn around(socket: TcpListener) -> io::Result<Self> {
+    pub fn from_socket(socket: TcpListener) -> io::Result<Self> {
         Ok(Self {
             address: socket.local_addr()?,
             socket,
@@ -74,7 +74,7 @@ impl Listener {
     /// Binds the first of `addresses` that works, with a server's limits. Also raises the limit on open files.
     pub async fn bind_one_of(addresses: &[SocketAddr]) -> Result<Self, ListenError> {
         crate::sys::raise_open_file_limit();
-        let bound = TcpListener::bind(addresses).await.and_then(Self::around);
+        let bound = TcpListener::bind(addresses).await.and_then(Self::from_socket);
         bound.map(|bound| Self { handshakes: SERVER_HANDSHAKES, ..bound }).map_err(|source| ListenError {
             address: addresses.last().map(ToString::to_string).unwrap_or_default(),
             source,
@@ -82,7 +82,7 @@ impl Listener {
     }
 
     /// Sets how long a connection has to send its first byte. Use `None` where the server speaks first.
-    pub fn with_patience(self, first_byte_timeout: Option<Duration>) -> Self {
+    pub fn with_first_byte_timeout(self, first_byte_timeout: Option<Duration>) -> Self {
         Self { first_byte_timeout, ..self }
     }
 

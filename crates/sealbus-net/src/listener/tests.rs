@@ -15,7 +15,7 @@ const STALLS: u8 = 2;
 
 /// Starts a server with two handshake slots. It echoes a first byte, and its handshakes never time out by themselves.
 async fn server(first_byte_timeout: Duration) -> (OwnedTask, SocketAddr) {
-    let listener = Listener::around(TcpListener::bind("127.0.0.1:0").await.unwrap()).unwrap();
+    let listener = Listener::from_socket(TcpListener::bind("127.0.0.1:0").await.unwrap()).unwrap();
     let (address, listener) =
         (listener.address, Listener { handshakes: 2, first_byte_timeout: Some(first_byte_timeout), ..listener });
     let serving = listener.run(|mut stream, permit| async move {

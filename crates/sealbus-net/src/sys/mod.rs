@@ -12,5 +12,5 @@ pub use limits::raise_open_file_limit;
 pub(crate) use permissions::{private_file, private_folder};
 pub use rustix::io::Errno;
 pub use signals::StopSignals;
-pub use stdout::{Outlet, reader_gone};
+pub use stdout::{StdoutKind, reader_gone};
 pub use waker::{Descriptor, PollableWaker};

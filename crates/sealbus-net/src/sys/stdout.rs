@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use super::sock_diag::SocketPeer;
 
 /// The kind of thing that standard output leads to, which decides when bytes count as delivered.
-pub enum Outlet {
+pub enum StdoutKind {
     /// A pipe. Bytes are delivered once its reader has read them.
     Pipe(File),
     /// A Unix socket. Bytes are delivered once its reader has read them.
@@ -24,7 +24,7 @@ pub enum Outlet {
     Other,
 }
 
-impl Outlet {
+impl StdoutKind {
     /// Finds out what this process's standard output is.
     pub fn of_stdout() -> io::Result<Self> {
         let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);

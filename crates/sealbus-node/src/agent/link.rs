@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::Sealed;
-use sealbus_crypto::module::Parcel;
+use sealbus_crypto::backup::SealedBackup;
+use sealbus_crypto::module::SignedPackage;
 use sealbus_model::Time;
 use sealbus_net::noise::{self, DialError, Reader, Writer};
 use sealbus_net::{Backoff, blocking, system_time};
@@ -48,9 +48,10 @@ pub(super) async fn run(state: Arc<AgentState>) {
                 _ => {}
             }
         }
-        let is_disowned = matches!(error, DialError::Rejected(HandshakeError::Unknown));
+        let is_unknown_to_authority = matches!(error, DialError::Rejected(HandshakeError::Unknown));
         let kind = if let DialError::Io(cause) = &error { cause.kind() } else { io::ErrorKind::Other };
-        let down = LinkStatus { failure: Some((kind, error.to_string())), is_disowned, ..LinkStatus::default() };
+        let down =
+            LinkStatus { failure: Some((kind, error.to_string())), is_unknown_to_authority, ..LinkStatus::default() };
         if std::mem::replace(&mut *state.status.lock(), down).failure.is_none() {
             tracing::debug!("cannot reach the authority: {error}");
         }
@@ -125,14 +126,14 @@ impl Connection {
                     FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
                         self.handle_module_piece(hash, offset, piece, is_last).await?;
                     }
-                    FromAuthority::Mesh(answer) => self.state.hear(&answer),
+                    FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
                     FromAuthority::Keep { incarnation, recovery_copy } => {
                         self.save_recovery_copy(incarnation, recovery_copy).await;
                     }
                     FromAuthority::Recall => {
                         self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
                     }
-                    FromAuthority::Tally => self.send(self.state.meters.report()).await?,
+                    FromAuthority::ReportTraffic => self.send(self.state.meters.report()).await?,
                     FromAuthority::Switch => return Err(HandshakeError::Unsettled.into()),
                 },
                 () = self.state.wake.notified() => {}
@@ -159,7 +160,7 @@ impl Connection {
         if self.reported.as_ref() != Some(&report) {
             self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
         }
-        // A process that is about to exit asks for a refresh. Otherwise traffic waits for `Tally`, which keeps it even.
+        // A process that is about to exit asks for a refresh. Otherwise traffic waits for `ReportTraffic`, which keeps it even.
         let traffic = (!refreshes.is_empty()).then(|| self.state.meters.report()).flatten();
         if !refreshes.is_empty() {
             self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
@@ -176,7 +177,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn save_recovery_copy(&mut self, incarnation: Time, recovery_copy: Sealed) {
+    async fn save_recovery_copy(&mut self, incarnation: Time, recovery_copy: SealedBackup) {
         let home = self.state.home.clone();
         if let Err(error) = blocking(move || home.save_recovery_copy(incarnation, &recovery_copy)).await {
             tracing::warn!("{error}; so this node could not help its authority after a restore");
@@ -204,7 +205,7 @@ impl Connection {
     async fn handle_module_piece(&mut self, hash: Digest, offset: u64, piece: Bytes, is_last: bool) -> io::Result<()> {
         let is_next = |download: &ModuleDownload| {
             (download.hash, download.parcel.len() as u64) == (hash, offset)
-                && download.parcel.len() + piece.len() <= Parcel::MAX_BYTES
+                && download.parcel.len() + piece.len() <= SignedPackage::MAX_BYTES
         };
         let (Some(mut download), Some(newest)) = (self.download.take().filter(is_next), &mut self.newest) else {
             return Err(io::Error::new(

@@ -17,7 +17,7 @@ use sealbus_crypto::module::Library;
 use sealbus_model::StreamId;
 use sealbus_net::{Clock, OwnedTask, blocking};
 use sealbus_proto::broker::Enclave;
-use sealbus_proto::wire::attest::{Claim, Platform, Provisioning};
+use sealbus_proto::wire::attest::{AttestationClaim, Platform, Provisioning};
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -170,9 +170,9 @@ impl Agent {
     }
 
     /// Whether the link is down because the authority that answers does not know this node.
-    pub fn is_disowned(&self) -> bool {
+    pub fn is_unknown_to_authority(&self) -> bool {
         let status = self.state.status.lock();
-        status.failure.is_some() && status.is_disowned
+        status.failure.is_some() && status.is_unknown_to_authority
     }
 
     /// Returns once the authority has all that this process had to tell it, and its answer is in effect.
@@ -194,18 +194,18 @@ impl Agent {
         let mut participants = self.state.participants.lock();
         let messages = participant.apply(&self.snapshot(), self.clock().now());
         participants.push(Arc::downgrade(&participant));
-        self.tell(messages);
+        self.send(messages);
         Attachment { agent: self.clone(), participant: Some(participant) }
     }
 
     /// Applies the present snapshot again, for a participant that would now act on it differently. It may block.
     pub fn reapply(&self) {
         let participants = self.state.participants.lock();
-        self.tell(self.state.apply(&participants, &self.snapshot()));
+        self.send(self.state.apply(&participants, &self.snapshot()));
     }
 
     /// What a broker binds into its attestation evidence. `None` in any other node.
-    pub fn claim(&self, provisioning: &Provisioning) -> Option<Claim> {
+    pub fn claim(&self, provisioning: &Provisioning) -> Option<AttestationClaim> {
         self.state.enclave.as_ref()?.lock().claim(provisioning)
     }
 
@@ -214,14 +214,14 @@ impl Agent {
         let (participants, snapshot) = (self.state.participants.lock(), self.snapshot());
         if snapshot.config.broker_assignment.as_ref().is_some_and(|bundle| bundle.attested_until <= self.clock().now())
         {
-            let without_keys = Arc::new(snapshot.disarmed());
+            let without_keys = Arc::new(snapshot.without_rights());
             self.state.apply(&participants, &without_keys);
             self.state.snapshot.send_replace(Some(without_keys));
         }
     }
 
     /// Queues messages for the authority. They are lost if the link is down.
-    pub fn tell(&self, messages: Vec<ToAuthority>) {
+    pub fn send(&self, messages: Vec<ToAuthority>) {
         self.state.status.lock().messages.extend(messages);
         self.report_soon();
     }

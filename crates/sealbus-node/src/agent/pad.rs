@@ -8,7 +8,7 @@ use sealbus_model::FixedBytes;
 use sealbus_net::noise::{self, DialError};
 use sealbus_net::socket::{self, SWITCH_TIMEOUT};
 use sealbus_net::{FrameReader, FrameWriter, blocking};
-use sealbus_proto::pad::{ChildStep, ChildTalk};
+use sealbus_proto::pad::{ChildExchange, ChildStep};
 use sealbus_proto::wire;
 use sealbus_proto::wire::management::{Greeting, Purpose};
 use sealbus_proto::wire::pad::{MAX_DOWN_BYTES, ToChild, ToParent};
@@ -29,7 +29,7 @@ pub(super) async fn synchronise(state: &Arc<AgentState>) -> Result<(), DialError
     let addresses = state.addresses();
     let (read, write) = noise::first_authority(&addresses, attempt).await?.into_split();
     let (mut reader, mut writer) = (FrameReader::new(read), FrameWriter::new(write));
-    let mut exchange = ChildTalk::new(node, FixedBytes(SystemEntropy.id()));
+    let mut exchange = ChildExchange::new(node, FixedBytes(SystemEntropy.id()));
     socket::within(SWITCH_TIMEOUT, async {
         for _ in 0..=MAX_MESSAGES {
             let message = match reader.read(MAX_DOWN_BYTES).await {
@@ -47,7 +47,7 @@ pub(super) async fn synchronise(state: &Arc<AgentState>) -> Result<(), DialError
 }
 
 /// Handles one message of the exchange, and saves the new pad if the message commits to it. It may block.
-fn answer(state: &AgentState, exchange: &mut ChildTalk, message: ToChild) -> io::Result<ToParent> {
+fn answer(state: &AgentState, exchange: &mut ChildExchange, message: ToChild) -> io::Result<ToParent> {
     let _lock = state.home.lock_pad().map_err(io::Error::other)?;
     let link = state.home.pad().map_err(io::Error::other)?;
     let installation = match exchange.handle(&link, message) {

@@ -10,7 +10,7 @@ use sealbus_proto::broker::Enclave;
 use sealbus_proto::link::Lease;
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::mesh::Answer;
+use sealbus_proto::wire::mesh::KeyServerReply;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::{Notify, oneshot, watch};
 
@@ -26,7 +26,7 @@ pub trait Participant: Send + Sync {
     fn describe(&self, report: &mut Report);
 
     /// Handles the authority's answer about a mesh. Every participant gets it, whichever one asked.
-    fn hear(&self, _: &Answer) {}
+    fn handle_answer(&self, _: &KeyServerReply) {}
 }
 
 /// Everything that an agent and the task of its link both use.
@@ -56,7 +56,7 @@ pub(super) struct LinkStatus {
     /// The kind and the text of the error that took the link down. `None` while it is not known to be down.
     pub(super) failure: Option<(io::ErrorKind, String)>,
     /// Whether that error was that the authority does not know this node.
-    pub(super) is_disowned: bool,
+    pub(super) is_unknown_to_authority: bool,
     /// Whether the node has accepted a new pad, and the link has not been up since.
     pub(super) is_switching: bool,
 }
@@ -100,8 +100,8 @@ impl AgentState {
         participants.iter().filter_map(Weak::upgrade).flat_map(|one| one.apply(snapshot, now)).collect()
     }
 
-    pub(super) fn hear(&self, answer: &Answer) {
-        self.participants.lock().iter().filter_map(Weak::upgrade).for_each(|one| one.hear(answer));
+    pub(super) fn handle_answer(&self, answer: &KeyServerReply) {
+        self.participants.lock().iter().filter_map(Weak::upgrade).for_each(|one| one.handle_answer(answer));
     }
 
     pub(super) fn report(&self) -> Report {

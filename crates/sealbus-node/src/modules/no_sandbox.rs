@@ -1,7 +1,7 @@
 //! What stands in for `sealbus-wasm` when the `wasm` feature is off. Every added module is unsupported.
 
 use sealbus_crypto::Digest;
-use sealbus_crypto::module::{Library, Misbehaviour, Module, Obstacle, Package, Parameters};
+use sealbus_crypto::module::{Library, LoadError, Misbehaviour, Module, Package, Parameters};
 
 /// A module cache that can load nothing.
 pub(super) struct ModuleCache;
@@ -22,13 +22,13 @@ impl ModuleCache {
 }
 
 impl Library for ModuleCache {
-    fn load(&self, _: &Digest, _: &Parameters) -> Result<Module, Obstacle> {
-        Err(Obstacle::Unsupported)
+    fn load(&self, _: &Digest, _: &Parameters) -> Result<Module, LoadError> {
+        Err(LoadError::Unsupported)
     }
 }
 
 /// Fails the test of a new link module, so that the link keeps the module that it has.
-pub(super) fn rehearse(_: &Package, _: &Parameters) -> Result<(), Obstacle> {
+pub(super) fn vet_with_parameters(_: &Package, _: &Parameters) -> Result<(), LoadError> {
     tracing::warn!("an added link module needs the `wasm` feature of sealbus, which this program was built without");
-    Err(Obstacle::Unsupported)
+    Err(LoadError::Unsupported)
 }

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use sealbus_crypto::Digest;
-use sealbus_crypto::module::{Approver, Library, Misbehaviour, Package, Parcel, Succession, Transform};
+use sealbus_crypto::module::{Approver, Library, Misbehaviour, Package, SignedPackage, Succession, Transform};
 use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_proto::wire;
 use sealbus_proto::wire::management::{ALARM_INTERVAL, ToAuthority};
-use sealbus_proto::wire::pad::{Body, ModuleRefusal};
+use sealbus_proto::wire::pad::{ModuleRefusal, OfferBody};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
 
@@ -96,12 +96,12 @@ impl ModuleStore {
     }
 
     /// Checks, tests and saves the module of a link's next generation. Returns the reason if it must be refused.
-    pub(crate) fn install(&self, body: &Body) -> Result<Option<ModuleRefusal>, HomeError> {
+    pub(crate) fn install(&self, body: &OfferBody) -> Result<Option<ModuleRefusal>, HomeError> {
         if let Some(hash) = &body.module.hash {
             let Some(package) = self.open(hash, body.parcel.as_deref().unwrap_or_default(), &body.successions)? else {
                 return Ok(Some(ModuleRefusal::Unapproved));
             };
-            if sandbox::rehearse(&package, &body.module.parameters).is_err() {
+            if sandbox::vet_with_parameters(&package, &body.module.parameters).is_err() {
                 return Ok(Some(ModuleRefusal::Unusable));
             }
             self.home.save_module(&package)?;
@@ -118,7 +118,7 @@ impl ModuleStore {
     /// Decodes a parcel. `None` unless it holds the module with this hash, and a good approval.
     fn open(&self, hash: &Digest, parcel: &[u8], successions: &[Succession]) -> Result<Option<Package>, HomeError> {
         let approver = self.approver(successions)?;
-        Ok(wire::decode::<Parcel>(parcel).ok().and_then(|parcel| parcel.open(hash, approver)))
+        Ok(wire::decode::<SignedPackage>(parcel).ok().and_then(|parcel| parcel.open(hash, approver)))
     }
 
     /// Caches a module if the home has it, and returns whether it is now cached.

@@ -4,8 +4,8 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use sealbus_model::limits::MAX_FILTER_BYTES;
 
-use crate::wire::broker::Opening;
-use crate::wire::data::{CELL, Down};
+use crate::wire::broker::BrokerRequest;
+use crate::wire::data::{CELL, RelayFrame};
 use crate::wire::{self, BadMessage};
 
 /// The size of a cell's header, which gives its type and how much of it is used.
@@ -23,7 +23,7 @@ pub(super) fn frame(content: &[u8], size: usize) -> Bytes {
 
 /// Encodes an opening as one cell, which goes ahead of all others. It is padded to the same length for any one filter,
 /// or for several as long together.
-pub fn encode_opening(opening: &Opening) -> Bytes {
+pub fn encode_opening(opening: &BrokerRequest) -> Bytes {
     let (whole, place) = (wire::encode(opening), wire::encode(&opening.place).len());
     frame(
         &whole,
@@ -31,26 +31,26 @@ pub fn encode_opening(opening: &Opening) -> Bytes {
     )
 }
 
-pub fn decode_opening(frame: Bytes) -> Result<Opening, BadMessage> {
-    let Down::Cell(content) = Down::decode(frame)? else { return Err(BadMessage) };
+pub fn decode_opening(frame: Bytes) -> Result<BrokerRequest, BadMessage> {
+    let RelayFrame::Cell(content) = RelayFrame::decode(frame)? else { return Err(BadMessage) };
     wire::decode(&content)
 }
 
 /// The buffer that joins cells into messages.
-pub struct Inbox {
+pub struct CellDecoder {
     partial: BytesMut,
     limit: usize,
 }
 
-impl Inbox {
+impl CellDecoder {
     /// Makes an empty buffer. `limit` is the largest message that it accepts.
     pub fn new(limit: usize) -> Self {
         Self { partial: BytesMut::new(), limit }
     }
 
     /// Takes a cell, and returns the messages that it completes.
-    pub fn handle(&mut self, frame: Down) -> Result<Vec<Bytes>, BadMessage> {
-        let Down::Cell(content) = frame else { return Err(BadMessage) };
+    pub fn handle(&mut self, frame: RelayFrame) -> Result<Vec<Bytes>, BadMessage> {
+        let RelayFrame::Cell(content) = frame else { return Err(BadMessage) };
         self.partial.extend_from_slice(&content);
         let mut messages = Vec::new();
         while let Some(length) = self.partial.first_chunk().map(|length| u32::from_be_bytes(*length) as usize) {

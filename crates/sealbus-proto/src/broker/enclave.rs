@@ -7,7 +7,7 @@ use sealbus_crypto::exchange::Mailbox;
 use sealbus_model::Time;
 
 use crate::wire;
-use crate::wire::attest::{BrokerKeys, Claim, Configuration, Platform, Provisioning, SealedBundle};
+use crate::wire::attest::{AttestationClaim, BrokerKeys, Configuration, Platform, Provisioning, SealedBundle};
 use crate::wire::enrol::Identity;
 use crate::wire::snapshot::Snapshot;
 
@@ -44,9 +44,9 @@ impl Enclave {
 
     /// The claim to bind into evidence, in answer to the authority's challenge. `None` until there is a challenge, and
     /// a key for bundles.
-    pub fn claim(&self, provisioning: &Provisioning) -> Option<Claim> {
+    pub fn claim(&self, provisioning: &Provisioning) -> Option<AttestationClaim> {
         let Identity { id, certificate_key, mailbox, .. } = &self.identity;
-        Some(Claim {
+        Some(AttestationClaim {
             nonce: provisioning.challenge.as_ref()?.nonce,
             keys: BrokerKeys { certified: certificate_key.public(), mailbox: mailbox.address().clone() },
             informed_at: self.signed_time,
@@ -59,7 +59,7 @@ impl Enclave {
         let provisioning = outer.config.provisioning.as_deref();
         self.authority = self.authority.take().or(provisioning.map(|provisioning| provisioning.authority.clone()));
         let bundle = provisioning.and_then(|provisioning| self.open(provisioning.bundle.as_ref().ok()?, now));
-        let mut snapshot = bundle.unwrap_or_else(|| outer.disarmed());
+        let mut snapshot = bundle.unwrap_or_else(|| outer.without_rights());
         snapshot.config.provisioning = outer.config.provisioning.clone();
         snapshot
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::subscribe::{Delivery, Notice, Position, Received};
 use crate::wire::BadMessage;
-use crate::wire::broker::{ControlMessage, Numbering, Place, ToSubscriber, WithdrawnBatch};
+use crate::wire::broker::{BrokerPosition, ControlMessage, Numbering, ToSubscriber, WithdrawnBatch};
 use crate::wire::notice::StoredNotice;
 use crate::wire::snapshot::{ListedRun, ReadRights};
 use crate::wire::stored::Stored;
@@ -22,8 +22,8 @@ const MAX_RUNS: usize = 65_536;
 
 /// The state of a subscription to a broker. A durable subscription saves it as its cursor.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Following {
-    place: Place,
+pub struct BrokerSubscriber {
+    place: BrokerPosition,
     /// For each run, the order of the last event that was delivered, and the number of the next.
     delivered: BTreeMap<RunId, ((u64, u32), u64)>,
     /// For each run, the view of the last event that was delivered.
@@ -38,14 +38,14 @@ pub struct Following {
     reported_narrowing: Option<u64>,
 }
 
-impl Stored for Following {
+impl Stored for BrokerSubscriber {
     const KIND: [u8; 4] = *b"folw";
 }
 
-impl Following {
+impl BrokerSubscriber {
     pub fn new(start: Position) -> Self {
         Self {
-            place: Place::new(start),
+            place: BrokerPosition::new(start),
             delivered: BTreeMap::new(),
             views: BTreeMap::new(),
             unreported: VecDeque::new(),
@@ -54,7 +54,7 @@ impl Following {
     }
 
     /// Where to ask the broker to go on from. It may lie before events that have been delivered.
-    pub fn place(&self) -> &Place {
+    pub fn place(&self) -> &BrokerPosition {
         &self.place
     }
 

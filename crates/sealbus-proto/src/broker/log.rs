@@ -6,8 +6,8 @@ use crate::log::Disk;
 use crate::relay::StreamRelay;
 
 /// A handle to the stream's log, which publishers write while the broker reads.
-pub trait Log {
+pub trait LogHandle {
     type Disk: Disk;
     /// Locks the log. The broker keeps the guard only for an instant at a time.
-    fn hold(&self) -> impl DerefMut<Target = StreamRelay<Self::Disk>>;
+    fn lock(&self) -> impl DerefMut<Target = StreamRelay<Self::Disk>>;
 }

@@ -10,7 +10,7 @@
 //! [`Broker::step`] until it finds nothing to do, calls [`Broker::handle_tick`] on a timer, and sends what
 //! [`Outbox::take`] returns.
 //!
-//! [`Following`] is the subscriber's end, and [`Relaying`] serves a subscription to another domain's stream.
+//! [`BrokerSubscriber`] is the subscriber's end, and [`TransitSubscription`] serves a subscription to another domain's stream.
 
 pub mod cells;
 mod enclave;
@@ -30,17 +30,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use enclave::Enclave;
-pub use following::Following;
-pub use log::Log;
+pub use following::BrokerSubscriber;
+pub use log::LogHandle;
 pub use outbox::Outbox;
 use scan::{Scan, ScanContext, ScanOutput};
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
-pub use subscription::{Subscription, SubscriptionId};
-pub use table::Table;
-pub use transit::Relaying;
+pub use subscription::{ServedSubscription, SubscriptionId};
+pub use table::SubscriptionTable;
+pub use transit::TransitSubscription;
 
-use crate::wire::broker::{BrokerPolicy, Change, ControlMessage, Opening};
+use crate::wire::broker::{BrokerPolicy, BrokerRequest, ControlMessage, FilterChange};
 use crate::wire::data::RelayError;
 use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::Snapshot;
@@ -54,7 +54,7 @@ const BATCHES_PER_TURN: usize = 16;
 /// The state machine of one stream at a broker.
 pub struct Broker {
     context: ScanContext,
-    table: Table,
+    table: SubscriptionTable,
     /// The scan that reads new batches, for all the subscriptions in `live`.
     shared: Scan,
     /// The subscriptions that the shared scan serves, each with the part of its position that the shared scan lacked
@@ -76,13 +76,13 @@ impl Broker {
         bundle: &Arc<Snapshot>,
         policy: &Arc<BrokerPolicy>,
         library: Option<Arc<dyn Library>>,
-        log: &impl Log,
+        log: &impl LogHandle,
         now: Time,
     ) -> Result<Self, RelayError> {
         let context = ScanContext::new(own, bundle, policy, library);
         Ok(Self {
             shared: Scan::shared(&context, log, now)?,
-            table: Table::new(policy.clone()),
+            table: SubscriptionTable::new(policy.clone()),
             context,
             live: BTreeMap::new(),
             with_own_runs: Vec::new(),
@@ -93,7 +93,7 @@ impl Broker {
     }
 
     /// Applies a new provisioning bundle, and ends the subscriptions that it no longer allows.
-    pub fn update(&mut self, bundle: &Arc<Snapshot>, policy: &Arc<BrokerPolicy>, log: &impl Log, now: Time) {
+    pub fn update(&mut self, bundle: &Arc<Snapshot>, policy: &Arc<BrokerPolicy>, log: &impl LogHandle, now: Time) {
         (self.context.bundle, self.context.policy) = (bundle.clone(), policy.clone());
         self.table.set_policy(policy.clone());
         self.end_expired(log, now);
@@ -101,15 +101,15 @@ impl Broker {
     }
 
     /// Checks again the batches that wait for the authority. Call this once a bundle is in effect that was asked for
-    /// after `has_new_question` was last true.
+    /// after `needs_new_snapshot` was last true.
     pub fn handle_answer(&mut self) {
         let bundle = self.context.bundle.clone();
         self.scans().for_each(|scan| scan.update(&bundle, true));
     }
 
     /// Whether a batch has begun to wait for the authority since this was last called.
-    pub fn has_new_question(&mut self) -> bool {
-        self.scans().map(Scan::has_new_question).fold(false, |any, new| any | new)
+    pub fn needs_new_snapshot(&mut self) -> bool {
+        self.scans().map(Scan::needs_new_snapshot).fold(false, |any, new| any | new)
     }
 
     /// Begins a subscription. `parties` are the connection's peer, which is the member or a broker acting for it, and
@@ -118,9 +118,9 @@ impl Broker {
         &mut self,
         id: SubscriptionId,
         parties: [NodeId; 2],
-        opening: Opening,
+        opening: BrokerRequest,
         outbox: Outbox,
-        log: &impl Log,
+        log: &impl LogHandle,
         now: Time,
     ) {
         if let Err(refusal) = self.begin(id, parties, opening, &outbox, log, now) {
@@ -130,7 +130,7 @@ impl Broker {
     }
 
     /// Changes a subscription's filters, and confirms or refuses that in its outbox.
-    pub fn handle_change(&mut self, id: SubscriptionId, change: Change, log: &impl Log) {
+    pub fn handle_change(&mut self, id: SubscriptionId, change: FilterChange, log: &impl LogHandle) {
         match (self.table.change(id, change.filters), self.table.outbox(id)) {
             (Ok(()), Some(outbox)) => outbox.push_control(&ControlMessage::Applied { request: change.request }),
             (Err(refusal), _) => self.refuse(id, refusal, log),
@@ -139,7 +139,7 @@ impl Broker {
     }
 
     /// Forgets a subscription.
-    pub fn handle_closed(&mut self, id: SubscriptionId, log: &impl Log) {
+    pub fn handle_closed(&mut self, id: SubscriptionId, log: &impl LogHandle) {
         self.table.remove(id);
         self.live.remove(&id);
         self.with_own_runs.retain(|other| *other != id);
@@ -148,7 +148,7 @@ impl Broker {
 
     /// Reads and delivers a few batches, and returns whether there was anything to do. After an error, `close` the
     /// broker.
-    pub fn step(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
+    pub fn step(&mut self, log: &impl LogHandle, now: Time) -> Result<bool, RelayError> {
         let mut has_worked = false;
         for _ in 0..BATCHES_PER_TURN {
             if !self.shared.fetch(log, now)? {
@@ -173,7 +173,7 @@ impl Broker {
     }
 
     /// Notices silence and expiry, and reports progress to subscribers. Call this a few times a second.
-    pub fn handle_tick(&mut self, log: &impl Log, now: Time) {
+    pub fn handle_tick(&mut self, log: &impl LogHandle, now: Time) {
         let is_shaped = self.table.shape().is_some();
         self.scans().for_each(|scan| scan.handle_tick(log, now));
         if now.distance(self.reported_at) >= if is_shaped { SHAPED_PROGRESS_INTERVAL } else { PROGRESS_INTERVAL } {
@@ -188,7 +188,7 @@ impl Broker {
     }
 
     /// Ends every subscription with this refusal.
-    pub fn close(mut self, refusal: RelayError, log: &impl Log) {
+    pub fn close(mut self, refusal: RelayError, log: &impl LogHandle) {
         self.table.ids().into_iter().for_each(|id| self.refuse(id, refusal, log));
         self.shared.close(log);
     }
@@ -202,16 +202,17 @@ impl Broker {
         &mut self,
         id: SubscriptionId,
         parties: [NodeId; 2],
-        opening: Opening,
+        opening: BrokerRequest,
         outbox: &Outbox,
-        log: &impl Log,
+        log: &impl LogHandle,
         now: Time,
     ) -> Result<(), RelayError> {
-        let Opening { place, filters, rate, follow, shape } = opening;
+        let BrokerRequest { place, filters, rate, follow, shape } = opening;
         let reader = self.table.reader(parties, shape, now)?;
         let access = InitialAccess::of(&reader);
         let position = place.open(&self.context.envelope, access);
-        let subscription = Subscription::new(parties, reader, outbox.clone(), shape, rate, position.accept_from());
+        let subscription =
+            ServedSubscription::new(parties, reader, outbox.clone(), shape, rate, position.accept_from());
         self.table.add(id, subscription.resumed_from(position.began_policy(access)))?;
         self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
         let (scan, has_earlier) = Scan::own(&self.context, (position, access), follow, None, log, now)?;
@@ -225,16 +226,16 @@ impl Broker {
         self.behind.values_mut().chain([&mut self.shared])
     }
 
-    fn refuse(&mut self, id: SubscriptionId, refusal: RelayError, log: &impl Log) {
+    fn refuse(&mut self, id: SubscriptionId, refusal: RelayError, log: &impl LogHandle) {
         self.table.outbox(id).into_iter().for_each(|outbox| outbox.refuse(refusal));
         self.handle_closed(id, log);
     }
 
-    fn end_expired(&mut self, log: &impl Log, now: Time) {
+    fn end_expired(&mut self, log: &impl LogHandle, now: Time) {
         self.table.expired(now).into_iter().for_each(|(id, refusal)| self.refuse(id, refusal, log));
     }
 
-    fn serve_live(&mut self, output: &ScanOutput, log: &impl Log, now: Time) {
+    fn serve_live(&mut self, output: &ScanOutput, log: &impl LogHandle, now: Time) {
         let filled = self.table.deliver_live(output);
         if output.has_notice() {
             self.report_shared(now);
@@ -243,7 +244,7 @@ impl Broker {
     }
 
     /// Gives one subscription's own scan a turn. Returns whether there was anything to do.
-    fn serve_behind(&mut self, id: SubscriptionId, log: &impl Log, now: Time) -> Result<bool, RelayError> {
+    fn serve_behind(&mut self, id: SubscriptionId, log: &impl LogHandle, now: Time) -> Result<bool, RelayError> {
         let Some(outbox) = self.table.outbox(id).cloned() else { return Ok(false) };
         for turn in 0..BATCHES_PER_TURN {
             let Some(scan) = self.behind.get_mut(&id).filter(|_| outbox.has_room()) else { return Ok(turn > 0) };
@@ -272,7 +273,7 @@ impl Broker {
         Ok(true)
     }
 
-    fn join_live(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
+    fn join_live(&mut self, id: SubscriptionId, log: &impl LogHandle, now: Time) {
         self.report_own(id, now);
         let Some(scan) = self.behind.remove(&id) else { return };
         let own = scan.merge_into(&self.shared, log);
@@ -282,7 +283,7 @@ impl Broker {
     }
 
     /// Moves a live subscription to a scan of its own, so that it reads the log at its own pace and delays nobody.
-    fn detach(&mut self, id: SubscriptionId, log: &impl Log, now: Time) {
+    fn detach(&mut self, id: SubscriptionId, log: &impl LogHandle, now: Time) {
         let Some((own, access)) = self.live.remove(&id).zip(self.table.access(id)) else { return };
         self.with_own_runs.retain(|other| *other != id);
         self.table.set_live(id, false);
@@ -295,7 +296,7 @@ impl Broker {
 
     /// Detaches the subscriptions that know the next batch's run, if the shared scan does not. Only a scan that has
     /// read the earlier part of a run can tell whether its next batch leaves a gap.
-    fn detach_those_that_know_the_run(&mut self, log: &impl Log, now: Time) {
+    fn detach_those_that_know_the_run(&mut self, log: &impl LogHandle, now: Time) {
         let next = (!self.with_own_runs.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
         let Some(header) = next else { return };
         let knows = |id: &SubscriptionId| self.live.get(id).is_some_and(|own| own.knows(&header));

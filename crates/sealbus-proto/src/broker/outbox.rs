@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use sealbus_model::Shape;
+use sealbus_model::TrafficShape;
 
 use super::cells;
 use crate::subscribe::Notice;
@@ -33,7 +33,7 @@ pub struct Outbox(Arc<Mutex<OutboxQueue>>);
 /// The state behind an [`Outbox`].
 #[derive(Default)]
 struct OutboxQueue {
-    shape: Option<Shape>,
+    shape: Option<TrafficShape>,
     /// The unsent parts of the current message's length, and of the message itself.
     begun: [Bytes; 2],
     /// The waiting messages, each with whether it counts towards [`MAX_ANSWERS`].
@@ -49,7 +49,7 @@ struct OutboxQueue {
 }
 
 impl Outbox {
-    pub fn new(shape: Option<Shape>) -> Self {
+    pub fn new(shape: Option<TrafficShape>) -> Self {
         Self(Arc::new(Mutex::new(OutboxQueue { shape, ..OutboxQueue::default() })))
     }
 
@@ -132,7 +132,7 @@ impl Outbox {
     /// Returns the next cell, which may hold nothing. With a shape, its size is always the same.
     pub fn take(&self) -> Bytes {
         let mut queue = self.queue();
-        let (size, had_room) = (queue.shape.map(Shape::cell_bytes), queue.bytes < ROOM_BYTES);
+        let (size, had_room) = (queue.shape.map(TrafficShape::cell_bytes), queue.bytes < ROOM_BYTES);
         let (capacity, mut content) = (size.unwrap_or(ROOM_BYTES / 2) - cells::HEAD_BYTES, Vec::new());
         while content.len() < capacity {
             if queue.begun[1].is_empty() {

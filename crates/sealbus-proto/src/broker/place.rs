@@ -7,7 +7,7 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{NodeId, RunId, Time};
 
 use crate::wire;
-use crate::wire::broker::{Place, Progress, SealedRun};
+use crate::wire::broker::{BrokerPosition, Progress, SealedRun};
 use crate::wire::position::{InitialAccess, Position, RunPosition};
 use crate::wire::snapshot::ListedRun;
 
@@ -18,7 +18,7 @@ const MAX_RUNS: usize = 16_384;
 const RECENT: Duration = Duration::from_secs(3600);
 const MAX_REPORTED_ABSENT: usize = 4096;
 
-impl Place {
+impl BrokerPosition {
     /// Makes a place from a position that has read nothing.
     pub fn new(start: Position) -> Self {
         Self { position: start, runs: BTreeMap::new() }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::rate::{Thinning, tick_at};
-use sealbus_model::{Event, NodeName, Parsed, Rate, RoleName, Time, View, ViewId, share};
+use sealbus_model::{Event, NodeName, ParsedEvent, Rate, RoleName, Time, View, ViewId, share};
 
 use crate::subscribe::{Notice, Received};
 use crate::wire::broker::{BrokerPolicy, DeliveredEvent, Numbering};
@@ -58,7 +58,7 @@ impl<'a> Projector<'a> {
     /// Returns what the reader may see of the event. `None` if that is nothing.
     pub(super) fn project(&mut self, original: &'a Received) -> Option<ProjectedEvent<'a>> {
         let stream = &self.policy.stream;
-        let parsed = Parsed::new(&original.event).in_stream(stream.rate, &self.policy.pseudonym_keys);
+        let parsed = ParsedEvent::new(&original.event).in_stream(stream.rate, &self.policy.pseudonym_keys);
         let needs_share = stream.broker.is_some_and(|mode| mode.shares_per_event);
         let reader = self.foreign.map(|(name, roles)| (name, roles));
         let (id, view) = self.view;

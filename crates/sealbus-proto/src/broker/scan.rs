@@ -9,13 +9,13 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
 
-use super::log::Log;
+use super::log::LogHandle;
 use crate::relay::Cursor;
-use crate::subscribe::{Delivery, Order, Polled, RouteId, Subscribing};
+use crate::subscribe::{Delivery, PollResult, RouteAction, RouteId, SubscriberState};
 use crate::wire::broker::{BrokerPolicy, ControlMessage, Progress};
-use crate::wire::data::{Down, RelayError, Signal, Start};
+use crate::wire::data::{RelayError, RelayFrame, Signal, SubscribeRequest};
 use crate::wire::position::{InitialAccess, Position};
-use crate::wire::routing::{Duty, Route};
+use crate::wire::routing::{Route, RouteRole};
 use crate::wire::snapshot::{Path, Snapshot};
 
 /// The only route of a scan's subscription, which is the broker's own log.
@@ -35,9 +35,9 @@ pub(super) struct ScanContext {
 
 /// One pass over the log: a relay's cursor that feeds a subscriber's state machine.
 pub(super) struct Scan {
-    machine: Subscribing,
+    machine: SubscriberState,
     cursor: Cursor,
-    frames: VecDeque<Down>,
+    frames: VecDeque<RelayFrame>,
     /// All of the log before this has been dealt with.
     read_to: u64,
     is_caught_up: bool,
@@ -72,7 +72,7 @@ impl ScanContext {
             own,
             bundle: bundle.clone(),
             policy: policy.clone(),
-            envelope: Envelope::new(&policy.place_key),
+            envelope: Envelope::new(&policy.position_key),
             library,
         }
     }
@@ -86,9 +86,16 @@ impl ScanOutput {
 
 impl Scan {
     /// Begins the shared scan, at the end of the log.
-    pub(super) fn shared(context: &ScanContext, log: &impl Log, now: Time) -> Result<Self, RelayError> {
+    pub(super) fn shared(context: &ScanContext, log: &impl LogHandle, now: Time) -> Result<Self, RelayError> {
         let from = (Position::for_all_from(now), InitialAccess { granted_since: 0, first_policy: 0, began_policy: 0 });
-        Self::begin(context, from, true, |start| Start { bookmark: Some(log.hold().end()), ..start }, log, now)
+        Self::begin(
+            context,
+            from,
+            true,
+            |start| SubscribeRequest { bookmark: Some(log.lock().end()), ..start },
+            log,
+            now,
+        )
     }
 
     /// Begins a scan for one subscriber, and says whether the log holds events from before its start. `parent` is the
@@ -98,7 +105,7 @@ impl Scan {
         (position, access): (Position, InitialAccess),
         follows: bool,
         parent: Option<&Self>,
-        log: &impl Log,
+        log: &impl LogHandle,
         now: Time,
     ) -> Result<(Self, bool), RelayError> {
         let mut since = Time::MIN;
@@ -114,34 +121,37 @@ impl Scan {
             now,
         )?;
         parent.into_iter().for_each(|parent| scan.reported = parent.reported.clone());
-        Ok((scan, parent.is_none() && log.hold().has_events_before(since, |_, policy| policy >= access.first_policy)))
+        Ok((scan, parent.is_none() && log.lock().has_events_before(since, |_, policy| policy >= access.first_policy)))
     }
 
     fn begin(
         context: &ScanContext,
         from: (Position, InitialAccess),
         follows: bool,
-        adjust: impl FnOnce(Start) -> Start,
-        log: &impl Log,
+        adjust: impl FnOnce(SubscribeRequest) -> SubscribeRequest,
+        log: &impl LogHandle,
         now: Time,
     ) -> Result<Self, RelayError> {
         let (stream, reported) = (&context.policy.stream, from.0.clone());
-        let begun = Subscribing::begin_in_broker(stream, &context.bundle, from, follows, context.library.clone(), now);
+        let begun =
+            SubscriberState::begin_in_broker(stream, &context.bundle, from, follows, context.library.clone(), now);
         let mut machine = begun.map_err(|_| RelayError::NotCarried)?;
         let name = format!("broker@{}", stream.name.domain()).parse().expect("a valid name in a valid domain");
         let path = Path::Relay { id: context.own, name, address: None, process: None };
         machine.set_routes(&[Route {
             path,
             upstream: Vec::new(),
-            duty: Duty::Active,
+            duty: RouteRole::Active,
             sources: vec![0],
             latency: Duration::ZERO,
         }]);
-        let Some(Order::Open { start, .. }) = machine.poll_order() else { unreachable!("a new route is opened") };
+        let Some(RouteAction::Open { start, .. }) = machine.poll_route_action() else {
+            unreachable!("a new route is opened")
+        };
         // With every batch passing through, two scans at one offset have seen the same.
-        let start = adjust(Start { have: Vec::new(), ..*start });
-        let (cursor, accepted) = log.hold().accept_subscriber(context.own, start, now)?;
-        machine.handle(ROUTE, Down::Signal(accepted), now);
+        let start = adjust(SubscribeRequest { have: Vec::new(), ..*start });
+        let (cursor, accepted) = log.lock().accept_subscriber(context.own, start, now)?;
+        machine.handle(ROUTE, RelayFrame::Signal(accepted), now);
         Ok(Self {
             machine,
             read_to: cursor.offset(),
@@ -155,8 +165,8 @@ impl Scan {
         })
     }
 
-    pub(super) fn close(self, log: &impl Log) {
-        log.hold().close_cursor(&self.cursor);
+    pub(super) fn close(self, log: &impl LogHandle) {
+        log.lock().close_cursor(&self.cursor);
     }
 
     pub(super) fn update(&mut self, bundle: &Snapshot, is_answer: bool) {
@@ -164,17 +174,17 @@ impl Scan {
         self.may_have_output = true;
     }
 
-    pub(super) fn has_new_question(&mut self) -> bool {
-        self.machine.has_new_question()
+    pub(super) fn needs_new_snapshot(&mut self) -> bool {
+        self.machine.needs_new_snapshot()
     }
 
     /// Reads more frames if they are needed, perhaps from disk. Returns whether `advance` has anything to do.
-    pub(super) fn fetch(&mut self, log: &impl Log, now: Time) -> Result<bool, RelayError> {
+    pub(super) fn fetch(&mut self, log: &impl LogHandle, now: Time) -> Result<bool, RelayError> {
         if self.may_have_output || !self.machine.accepts(ROUTE) {
             return Ok(self.may_have_output);
         }
         if self.frames.is_empty() {
-            let Some(reading) = log.hold().poll_reading(&mut self.cursor, now)? else { return Ok(false) };
+            let Some(reading) = log.lock().poll_read(&mut self.cursor, now)? else { return Ok(false) };
             self.frames = self.cursor.advance(reading)?.into();
         }
         Ok(true)
@@ -187,8 +197,8 @@ impl Scan {
             && let Some(frame) = self.frames.pop_front()
         {
             match frame {
-                Down::Batch { end, .. } => self.read_to = end,
-                Down::Signal(Signal::CaughtUp) => {
+                RelayFrame::Batch { end, .. } => self.read_to = end,
+                RelayFrame::Signal(Signal::CaughtUp) => {
                     (self.is_caught_up, output.milestone) = (true, Some(ControlMessage::CaughtUp))
                 }
                 _ => {}
@@ -202,7 +212,7 @@ impl Scan {
             self.machine.handle_end(as_of);
             output.milestone = Some(ControlMessage::End);
         }
-        while let Polled::Delivery(delivery) = self.machine.poll() {
+        while let PollResult::Delivery(delivery) = self.machine.poll() {
             output.header = output.header.or(self.machine.current_batch());
             output.deliveries.push(delivery);
         }
@@ -210,12 +220,12 @@ impl Scan {
     }
 
     /// Notices silence. Only a scan that has read all that there is can tell silence from a backlog.
-    pub(super) fn handle_tick(&mut self, log: &impl Log, now: Time) {
-        let idle = log.hold().idle_signal(&self.cursor);
+    pub(super) fn handle_tick(&mut self, log: &impl LogHandle, now: Time) {
+        let idle = log.lock().idle_signal(&self.cursor);
         let is_up_to_date =
             self.is_caught_up && self.frames.is_empty() && matches!(idle, Signal::Idle { resume: Some(_) });
         if is_up_to_date && self.machine.accepts(ROUTE) {
-            self.machine.handle(ROUTE, Down::Signal(idle), now);
+            self.machine.handle(ROUTE, RelayFrame::Signal(idle), now);
         }
         if is_up_to_date || !self.machine.accepts(ROUTE) {
             self.machine.handle_waiting(now);
@@ -229,15 +239,17 @@ impl Scan {
         // A notice that is waiting has already moved the position.
         let position = Some(self.machine.settled_position()).filter(|_| !self.machine.has_notices())?;
         // The host could set the clock forward, and have subscribers forget what they have yet to read.
-        let (as_of, afterlife) = (now.min(context.bundle.issued_at), context.policy.stream.afterlife());
-        let progress = Progress::between(&self.reported, position, is_own, &context.envelope, as_of, afterlife * 2)?;
+        let (as_of, late_arrival_window) =
+            (now.min(context.bundle.issued_at), context.policy.stream.late_arrival_window());
+        let progress =
+            Progress::between(&self.reported, position, is_own, &context.envelope, as_of, late_arrival_window * 2)?;
         self.reported = position.clone();
         Some(ControlMessage::Progress(progress))
     }
 
     /// Whether the next batch would take this scan beyond the shared one.
     pub(super) fn would_pass(&self, shared: &Self) -> bool {
-        let is_beyond = matches!(self.frames.front(), Some(Down::Batch { end, .. }) if *end > shared.read_to);
+        let is_beyond = matches!(self.frames.front(), Some(RelayFrame::Batch { end, .. }) if *end > shared.read_to);
         is_beyond && self.is_caught_up && !self.may_have_output
     }
 
@@ -251,8 +263,8 @@ impl Scan {
         self.machine.can_merge_into(&shared.machine)
     }
 
-    pub(super) fn merge_into(self, shared: &Self, log: &impl Log) -> Position {
-        log.hold().close_cursor(&self.cursor);
+    pub(super) fn merge_into(self, shared: &Self, log: &impl LogHandle) -> Position {
+        log.lock().close_cursor(&self.cursor);
         self.machine.merge_into(&shared.machine)
     }
 
@@ -262,7 +274,7 @@ impl Scan {
 
     /// The unverified header of the next batch, if this scan has seen nothing of that run.
     pub(super) fn next_of_unknown_run(&self) -> Option<BatchHeader> {
-        let Down::Batch { batch, .. } = self.frames.front()? else { return None };
+        let RelayFrame::Batch { batch, .. } = self.frames.front()? else { return None };
         Some(*Batch::decode(batch.clone()).ok()?.header())
             .filter(|header| !self.machine.settled_position().knows(header))
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::batch::BatchHeader;
-use sealbus_model::{NodeId, Rate, Shape, Slot, Time, ViewId};
+use sealbus_model::{FilterSlot, NodeId, Rate, Time, TrafficShape, ViewId};
 
 use super::Outbox;
 use super::project::ProjectedEvent;
-use crate::wire::broker::Reader;
+use crate::wire::broker::BrokerReader;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
@@ -17,13 +17,13 @@ use crate::wire::snapshot::WithdrawnInterval;
 pub type SubscriptionId = u64;
 
 /// A broker's record of one subscription: its member's rights, its filters and its outbox.
-pub struct Subscription {
+pub struct ServedSubscription {
     /// The connection's peer, and the member for which it subscribes.
     pub(super) parties: [NodeId; 2],
-    pub(super) reader: Arc<Reader>,
+    pub(super) reader: Arc<BrokerReader>,
     pub(super) access: InitialAccess,
     pub(super) outbox: Outbox,
-    pub(super) shape: Option<Shape>,
+    pub(super) shape: Option<TrafficShape>,
     pub(super) rate: Option<Rate>,
     /// Events sealed before this are not sent.
     pub(super) accept_from: Time,
@@ -35,15 +35,15 @@ pub struct Subscription {
     pub(super) is_live: bool,
     /// Each filter's text and its slot in the index, by its number. A subscription with no filters has one entry under
     /// `None`, which matches everything. The text is kept for when the view changes.
-    pub(super) filters: BTreeMap<Option<u32>, (Box<str>, Slot)>,
+    pub(super) filters: BTreeMap<Option<u32>, (Box<str>, FilterSlot)>,
 }
 
-impl Subscription {
+impl ServedSubscription {
     pub fn new(
         parties: [NodeId; 2],
-        reader: Arc<Reader>,
+        reader: Arc<BrokerReader>,
         outbox: Outbox,
-        shape: Option<Shape>,
+        shape: Option<TrafficShape>,
         rate: Option<Rate>,
         accept_from: Time,
     ) -> Self {

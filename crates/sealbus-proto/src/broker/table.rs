@@ -5,23 +5,23 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use sealbus_model::{Filter, Index, NodeId, Parsed, Shape, Time, ViewId};
+use sealbus_model::{Filter, MatchIndex, NodeId, ParsedEvent, Time, TrafficShape, ViewId};
 
 use super::Outbox;
 use super::project::{Projector, label, without_numbers};
 use super::scan::ScanOutput;
-use super::subscription::{Subscription, SubscriptionId};
+use super::subscription::{ServedSubscription, SubscriptionId};
 use crate::subscribe::Delivery;
-use crate::wire::broker::{BrokerPolicy, ControlMessage, MAX_SUBSCRIPTIONS, Reader, WithdrawnBatch, are_few_enough};
+use crate::wire::broker::{BrokerPolicy, BrokerReader, ControlMessage, MAX_SUBSCRIPTIONS, WithdrawnBatch, filters_fit};
 use crate::wire::data::RelayError;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
 /// All the subscriptions to one stream, with an index of their filters for each view.
-pub struct Table {
+pub struct SubscriptionTable {
     policy: Arc<BrokerPolicy>,
-    subscriptions: HashMap<SubscriptionId, Subscription>,
-    indexes: BTreeMap<ViewId, Index<SubscriptionId>>,
+    subscriptions: HashMap<SubscriptionId, ServedSubscription>,
+    indexes: BTreeMap<ViewId, MatchIndex<SubscriptionId>>,
     /// The subscriptions of other domains' members. Their own brokers match for them, so each is sent all that it may
     /// see.
     foreign: BTreeSet<SubscriptionId>,
@@ -31,13 +31,13 @@ pub struct Table {
     settled_from: u64,
 }
 
-impl Table {
+impl SubscriptionTable {
     pub fn new(policy: Arc<BrokerPolicy>) -> Self {
         let (subscriptions, indexes, foreign, counts) = Default::default();
         Self { policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
     }
 
-    pub(super) fn shape(&self) -> Option<Shape> {
+    pub(super) fn shape(&self) -> Option<TrafficShape> {
         self.policy.stream.broker.and_then(|mode| mode.shape)
     }
 
@@ -45,11 +45,11 @@ impl Table {
     pub fn reader(
         &self,
         [peer, member]: [NodeId; 2],
-        shape: Option<Shape>,
+        shape: Option<TrafficShape>,
         now: Time,
-    ) -> Result<Arc<Reader>, RelayError> {
+    ) -> Result<Arc<BrokerReader>, RelayError> {
         let is_proxied = peer == *self.policy.proxies.get(&member).unwrap_or(&member);
-        let holds = |reader: &&Arc<Reader>| {
+        let holds = |reader: &&Arc<BrokerReader>| {
             is_proxied && reader.foreign.is_some() == (peer != member) && reader.until.is_none_or(|until| now < until)
         };
         let denied = RelayError::Denied { policy: self.policy.stream.policy };
@@ -58,7 +58,7 @@ impl Table {
     }
 
     /// Adds a subscription. It has no filters, and matches nothing, until `change`.
-    pub fn add(&mut self, id: SubscriptionId, mut subscription: Subscription) -> Result<(), RelayError> {
+    pub fn add(&mut self, id: SubscriptionId, mut subscription: ServedSubscription) -> Result<(), RelayError> {
         subscription.opened_policy = self.policy.stream.policy;
         let count = self.counts.entry(subscription.parties[1]).or_default();
         (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(RelayError::TooMany)?;
@@ -79,7 +79,7 @@ impl Table {
             .filters
             .iter()
             .filter(|(number, _)| number.is_some_and(|number| !changes.contains_key(&number)));
-        if !are_few_enough(kept.map(|(_, (text, _))| text.len()).chain(put.iter().map(|(.., text)| text.len()))) {
+        if !filters_fit(kept.map(|(_, (text, _))| text.len()).chain(put.iter().map(|(.., text)| text.len()))) {
             return Err(RelayError::TooMany);
         }
         let (index, filters) =
@@ -128,7 +128,7 @@ impl Table {
     /// The subscriptions that may not go on, each with its refusal. One whose grant was interrupted is told so when it
     /// has begun again.
     pub(super) fn expired(&self, now: Time) -> Vec<(SubscriptionId, RelayError)> {
-        let check = |one: &Subscription| {
+        let check = |one: &ServedSubscription| {
             let reader = self.reader(one.parties, one.shape, now)?;
             if reader.granted_since == one.access.granted_since { Ok(()) } else { Err(RelayError::Changed) }
         };
@@ -204,7 +204,7 @@ impl Table {
                     let slots = one.filters.values().map(|(_, slot)| *slot);
                     let mut index = self.indexes.get_mut(&one.index_view().0);
                     if one.reader.foreign.is_some()
-                        || index.as_mut().is_some_and(|index| index.any_of(slots, &Parsed::new(&granted.event)))
+                        || index.as_mut().is_some_and(|index| index.any_of(slots, &ParsedEvent::new(&granted.event)))
                     {
                         one.send(&granted, &mut None);
                     }
@@ -214,7 +214,7 @@ impl Table {
     }
 
     /// Tells a subscription if the batch had events for it under a grant that has since been narrowed.
-    fn report_narrowing(&self, one: &Subscription, output: &ScanOutput) {
+    fn report_narrowing(&self, one: &ServedSubscription, output: &ScanOutput) {
         let Some(header) = output.header else { return };
         let report = |(WithdrawnInterval { interval, withdrawal }, is_loss): (WithdrawnInterval, bool)| {
             let mut projector =
@@ -253,7 +253,7 @@ impl Table {
         for delivery in &output.deliveries {
             let Delivery::Event(received) = delivery else { continue };
             let Some(granted) = projector.project(received) else { continue };
-            let (parsed, found) = (Parsed::new(&granted.event), |id: &SubscriptionId| matched.push(*id));
+            let (parsed, found) = (ParsedEvent::new(&granted.event), |id: &SubscriptionId| matched.push(*id));
             if is_shaped {
                 index.scan(&parsed, found)
             } else {
@@ -272,7 +272,7 @@ impl Table {
     }
 }
 
-fn remove_from_index(indexes: &mut BTreeMap<ViewId, Index<SubscriptionId>>, subscription: &Subscription) {
+fn remove_from_index(indexes: &mut BTreeMap<ViewId, MatchIndex<SubscriptionId>>, subscription: &ServedSubscription) {
     let view = subscription.index_view().0;
     let Some(index) = indexes.get_mut(&view) else { return };
     subscription.filters.values().for_each(|(_, slot)| _ = index.remove(*slot));

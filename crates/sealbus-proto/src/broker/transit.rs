@@ -3,40 +3,40 @@
 //! The owner's broker sends all that the member may see, and the filters run here. So no filter leaves its domain, and
 //! no hidden field leaves the owner's.
 //!
-//! A driver passes the subscriber's changes and the owner's messages to [`Relaying`], whose output goes into an
+//! A driver passes the subscriber's changes and the owner's messages to [`TransitSubscription`], whose output goes into an
 //! [`Outbox`].
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use sealbus_model::{Filter, Index, Parsed, Slot};
+use sealbus_model::{Filter, FilterSlot, MatchIndex, ParsedEvent};
 
 use super::Outbox;
 use crate::wire::BadMessage;
-use crate::wire::broker::{Change, ControlMessage, Opening, ToSubscriber, are_few_enough};
+use crate::wire::broker::{BrokerRequest, ControlMessage, FilterChange, ToSubscriber, filters_fit};
 use crate::wire::data::RelayError;
 
 /// The filters of one subscription that a broker passes on to another domain's broker.
-pub struct Relaying {
+pub struct TransitSubscription {
     outbox: Outbox,
     is_shaped: bool,
-    index: Index<()>,
+    index: MatchIndex<()>,
     /// The length of each filter's text and its slot in the index, by its number.
-    filters: BTreeMap<u32, (usize, Slot)>,
+    filters: BTreeMap<u32, (usize, FilterSlot)>,
 }
 
-impl Relaying {
+impl TransitSubscription {
     /// Takes the filters out of an opening, and returns the rest to pass on to the owner's broker.
-    pub fn open(mut opening: Opening, outbox: Outbox) -> (Self, Opening) {
+    pub fn open(mut opening: BrokerRequest, outbox: Outbox) -> (Self, BrokerRequest) {
         let mut this =
-            Self { outbox, is_shaped: opening.shape.is_some(), index: Index::default(), filters: BTreeMap::new() };
+            Self { outbox, is_shaped: opening.shape.is_some(), index: MatchIndex::default(), filters: BTreeMap::new() };
         this.change(
             std::mem::take(&mut opening.filters).into_iter().map(|(number, filter)| (number, Some(filter))).collect(),
         );
         (this, opening)
     }
 
-    pub fn handle_change(&mut self, change: Change) {
+    pub fn handle_change(&mut self, change: FilterChange) {
         self.change(change.filters);
         self.outbox.push_control(&ControlMessage::Applied { request: change.request });
     }
@@ -45,7 +45,7 @@ impl Relaying {
     pub fn handle_message(&mut self, message: Bytes) -> Result<(), BadMessage> {
         match ToSubscriber::decode(message.clone())? {
             ToSubscriber::Event(delivered) => {
-                let (event, mut is_wanted) = (Parsed::new(&delivered.event), self.filters.is_empty());
+                let (event, mut is_wanted) = (ParsedEvent::new(&delivered.event), self.filters.is_empty());
                 let found = |_: &()| is_wanted = true;
                 if self.is_shaped {
                     self.index.scan(&event, found)
@@ -70,7 +70,7 @@ impl Relaying {
         }
         let put = changes.into_iter().filter_map(|(number, filter)| Some((number, filter?)));
         let put: Vec<_> = put.map(|(number, filter)| (number, filter.to_string().len(), filter)).collect();
-        if !are_few_enough(self.filters.values().map(|kept| kept.0).chain(put.iter().map(|(_, length, _)| *length))) {
+        if !filters_fit(self.filters.values().map(|kept| kept.0).chain(put.iter().map(|(_, length, _)| *length))) {
             return self.outbox.refuse(RelayError::TooMany);
         }
         for (number, length, filter) in put {

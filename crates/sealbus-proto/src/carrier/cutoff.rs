@@ -9,15 +9,15 @@ use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 
 use crate::publish::verify_under_any_stack;
 use crate::relay::{CUTOFF_GRACE, MAX_RUNS_PER_PUBLISHER};
-use crate::wire::partner::{Statement, StreamReport};
-use crate::wire::snapshot::{AwaitedEnds, RunEnd, ViewEnd};
+use crate::wire::partner::{ReportContent, StreamReport};
+use crate::wire::snapshot::{CutoffRequest, RunEnd, ViewEnd};
 
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
 /// A scan of a carrier's log for one publisher's cutoff. Pass it each stored batch, and then take its report.
 pub struct CutoffScan {
     stream: StreamId,
-    awaited: AwaitedEnds,
+    awaited: CutoffRequest,
     /// The publisher's keys. Batches must be verified, since a carrier, unlike a relay, lets any member write in the
     /// publisher's name.
     keys: PublicKeys,
@@ -36,7 +36,7 @@ struct RunCutoff {
 }
 
 impl CutoffScan {
-    pub fn new(stream: StreamId, awaited: AwaitedEnds, keys: PublicKeys, modules: Modules) -> Self {
+    pub fn new(stream: StreamId, awaited: CutoffRequest, keys: PublicKeys, modules: Modules) -> Self {
         Self { stream, awaited, keys, modules, runs: BTreeMap::new() }
     }
 
@@ -80,8 +80,8 @@ impl CutoffScan {
             policy,
             views: views.into_values().map(|(_, end)| end).collect(),
         };
-        let AwaitedEnds { publisher, closed_policy, .. } = self.awaited;
-        let statement = Statement::Ends { publisher, closed_policy, ends: self.runs.into_iter().map(end).collect() };
-        StreamReport { witness: Self::id(self.stream), stream: self.stream, statement }
+        let CutoffRequest { publisher, closed_policy, .. } = self.awaited;
+        let content = ReportContent::Ends { publisher, closed_policy, ends: self.runs.into_iter().map(end).collect() };
+        StreamReport { reporter: Self::id(self.stream), stream: self.stream, content }
     }
 }

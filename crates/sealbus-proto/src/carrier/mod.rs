@@ -17,4 +17,4 @@ mod wrapping;
 
 pub use cutoff::CutoffScan;
 pub use resend::ResendBuffer;
-pub use wrapping::{Message, Oversized, Topic, Wrapping};
+pub use wrapping::{CarrierCodec, CarrierMessage, Oversized, Topic};

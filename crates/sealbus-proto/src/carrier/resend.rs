@@ -8,7 +8,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::wrapping::copy_for;
-use crate::wire::carrier::Ask;
+use crate::wire::carrier::ResendRequest;
 use crate::wire::data::CallbackToken;
 
 const MAX_BYTES: usize = 16 << 20;
@@ -43,9 +43,9 @@ impl ResendBuffer {
 
     /// Returns the batches that the request lacks, in order and pruned to its view. A stale or repeated request gets
     /// none.
-    pub fn answer(&mut self, ask: &Ask, now: Time) -> Vec<Bytes> {
-        self.answered.retain(|(_, asked_at)| now.distance(*asked_at) <= Ask::LIFETIME);
-        let is_fresh = now.distance(ask.asked_at) <= Ask::LIFETIME
+    pub fn answer(&mut self, ask: &ResendRequest, now: Time) -> Vec<Bytes> {
+        self.answered.retain(|(_, asked_at)| now.distance(*asked_at) <= ResendRequest::LIFETIME);
+        let is_fresh = now.distance(ask.asked_at) <= ResendRequest::LIFETIME
             && self.answered.len() < MAX_ANSWERED
             && self.answered.iter().all(|(token, _)| *token != ask.token);
         let Some(run) = self.batches.front().filter(|_| is_fresh).map(|batch| batch.header().run) else {

@@ -7,14 +7,14 @@ use sealbus_crypto::digest;
 use sealbus_model::{Domain, NodeId, NodeName, ViewId};
 
 use crate::wire;
-use crate::wire::carrier::{Protocol, Via};
-use crate::wire::routing::{Duty, Need, Plan, Route};
+use crate::wire::carrier::{CarrierAccess, Protocol};
+use crate::wire::routing::{Plan, Route, RouteRequirements, RouteRole};
 use crate::wire::snapshot::{AccessInterval, Path};
 
 /// The source that all of a subscription's routes share, so that each waits for the others at a gap.
 const EVERY_VIEW: u16 = u16::MAX;
 
-impl Via {
+impl CarrierAccess {
     /// The path to one view on the carrier, or with `asks` to its publishers' resends. A change of servers or of
     /// credentials makes another path, so members connect afresh.
     pub fn path(&self, domain: &Domain, view: ViewId, asks: bool) -> Path {
@@ -32,16 +32,16 @@ impl Via {
         let (mut intervals, mut seen) = (intervals.to_vec(), BTreeSet::new());
         intervals.sort_by_key(|interval| interval.from);
         let views = intervals.iter().map(|interval| interval.view).filter(|view| seen.insert(*view));
-        let duties = [Duty::Active].into_iter().chain((!self.has_log).then_some(Duty::Spare));
+        let duties = [RouteRole::Active].into_iter().chain((!self.has_log).then_some(RouteRole::Spare));
         let routes = (0..EVERY_VIEW).zip(views).flat_map(|(source, view)| {
             duties.clone().map(move |duty| Route {
-                path: self.path(domain, view, duty == Duty::Spare),
+                path: self.path(domain, view, duty == RouteRole::Spare),
                 upstream: Vec::new(),
                 duty,
                 sources: vec![source, EVERY_VIEW],
                 latency: Duration::ZERO,
             })
         });
-        Plan { need: Need::default(), routes: routes.collect(), shortfall: None, is_current: true }
+        Plan { need: RouteRequirements::default(), routes: routes.collect(), shortfall: None, is_current: true }
     }
 }

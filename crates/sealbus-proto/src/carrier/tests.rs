@@ -10,9 +10,9 @@ use sealbus_model::{FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
 
 use super::wrapping::{LENGTH_BYTES, MESSAGE_OVERHEAD_BYTES};
 use super::*;
-use crate::wire::carrier::{Ask, Carrier, MIN_MESSAGE_BYTES, Via};
-use crate::wire::partner::Statement;
-use crate::wire::snapshot::AwaitedEnds;
+use crate::wire::carrier::{Carrier, CarrierAccess, MIN_MESSAGE_BYTES, ResendRequest};
+use crate::wire::partner::ReportContent;
+use crate::wire::snapshot::CutoffRequest;
 
 const STREAM: StreamId = StreamId::from_bytes([1; 16]);
 const SIGNER: NodeId = NodeId::from_bytes([2; 16]);
@@ -22,11 +22,11 @@ fn second(count: u64) -> Time {
     Time::from_unix_nanos(0) + Duration::from_secs(count)
 }
 
-fn wrapping() -> Wrapping {
+fn wrapping() -> CarrierCodec {
     let url = "mqtt://a".parse().unwrap();
     let carrier = Carrier { url, cluster: Vec::new(), replicas: 1, max_message_bytes: MIN_MESSAGE_BYTES };
     let key = Secret::generate(&mut SystemEntropy);
-    Wrapping::new(STREAM, &Via { carrier, credentials: Default::default(), has_log: false, key })
+    CarrierCodec::new(STREAM, &CarrierAccess { carrier, credentials: Default::default(), has_log: false, key })
 }
 
 /// One event in each of these views, sealed `number` seconds in.
@@ -83,7 +83,7 @@ fn messages_keep_to_the_limit_and_open_only_unchanged_on_their_own_topic() {
     assert_eq!((opened.len(), opened.concat()), (4, parts.to_vec()));
     assert_eq!(own.pack(topic, &[vec![7; largest + 1].into()]), Err(Oversized(largest + 1)));
 
-    let Message { topic, payload } = &messages[0];
+    let CarrierMessage { topic, payload } = &messages[0];
     assert_eq!([own.unpack("elsewhere", payload), wrapping().unpack(topic, payload)], [None, None]);
     for index in 0..payload.len() {
         let mut changed = payload.to_vec();
@@ -96,14 +96,14 @@ fn messages_keep_to_the_limit_and_open_only_unchanged_on_their_own_topic() {
 fn a_publisher_resends_what_is_lacking_and_recent_once_for_each_ask() {
     let mut buffer = ResendBuffer::default();
     [0, 70, 71, 71, 72].into_iter().for_each(|number| buffer.keep(&batch(number, &[1, 0])));
-    let ask = |token, since, have: &[u64]| Ask {
+    let ask = |token, since, have: &[u64]| ResendRequest {
         token: FixedBytes([token; 16]),
         asked_at: second(80),
         view: ViewId(1),
         since: second(since),
         have: have.iter().map(|batches| (RUN, *batches)).collect(),
     };
-    let mut numbers = |ask: Ask, now| {
+    let mut numbers = |ask: ResendRequest, now| {
         contents(buffer.answer(&ask, second(now))).into_iter().map(|(number, _)| number).collect::<Vec<_>>()
     };
     assert_eq!(numbers(ask(1, 0, &[]), 80), [70, 71, 72]);
@@ -115,13 +115,13 @@ fn a_publisher_resends_what_is_lacking_and_recent_once_for_each_ask() {
 fn a_pin_is_not_moved_by_a_replay_a_forgery_or_what_came_late_or_out_of_sight() {
     let (keys, awaited) = (
         SigningKeys::generate(&mut SystemEntropy),
-        AwaitedEnds { publisher: SIGNER, closed_policy: 2, closed_at: second(10) },
+        CutoffRequest { publisher: SIGNER, closed_policy: 2, closed_at: second(10) },
     );
     let mut scan = CutoffScan::new(STREAM, awaited, keys.public(), Modules::default());
     for (view, number, stored_at) in [(0, 4, 4), (0, 5, 5), (0, 4, 9), (0, 6, 12), (999, 7, 9)] {
         scan.note(ViewId(view), &signed(&keys, number, &[0]), second(stored_at));
     }
     scan.note(ViewId::FULL, &batch(8, &[0]), second(9));
-    let Statement::Ends { ends, .. } = scan.report_cutoff().statement else { panic!() };
+    let ReportContent::Ends { ends, .. } = scan.report_cutoff().content else { panic!() };
     assert_eq!((ends.len(), ends[0].last_batch, ends[0].views[0].next), (1, 5, 6));
 }

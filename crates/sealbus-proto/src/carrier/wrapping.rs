@@ -7,7 +7,7 @@ use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 
-use crate::wire::carrier::{Carrier, Protocol, Via};
+use crate::wire::carrier::{Carrier, CarrierAccess, Protocol};
 use crate::wire::data::CallbackToken;
 
 const VERSION: u8 = 1;
@@ -29,7 +29,7 @@ pub enum Topic {
 }
 
 /// The codec for one stream's messages on a carrier. It names their topics, and packs and unpacks them.
-pub struct Wrapping {
+pub struct CarrierCodec {
     stream: StreamId,
     protocol: Protocol,
     has_log: bool,
@@ -40,7 +40,7 @@ pub struct Wrapping {
 
 /// A message to publish on a carrier.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Message {
+pub struct CarrierMessage {
     pub topic: String,
     pub payload: Bytes,
 }
@@ -50,8 +50,8 @@ pub struct Message {
 #[error("a batch of {0} bytes does not fit the carrier's limit on one message")]
 pub struct Oversized(pub(super) usize);
 
-impl Wrapping {
-    pub fn new(stream: StreamId, via: &Via) -> Self {
+impl CarrierCodec {
+    pub fn new(stream: StreamId, via: &CarrierAccess) -> Self {
         let (protocol, room) = (via.carrier.url.protocol, via.carrier.max_batch_bytes() + LENGTH_BYTES);
         Self { stream, protocol, has_log: via.has_log, room, envelope: Envelope::new(&via.key) }
     }
@@ -80,7 +80,7 @@ impl Wrapping {
     }
 
     /// Turns one run's batches into the messages of each view, in order.
-    pub fn split(&self, batches: &[Batch]) -> Result<BTreeMap<ViewId, Vec<Message>>, Oversized> {
+    pub fn split(&self, batches: &[Batch]) -> Result<BTreeMap<ViewId, Vec<CarrierMessage>>, Oversized> {
         let mut copies = BTreeMap::<ViewId, Vec<Bytes>>::new();
         for batch in batches {
             for view in batch.chunks().map(|chunk| chunk.header().view) {
@@ -95,7 +95,7 @@ impl Wrapping {
     }
 
     /// Packs the parts into as few messages as the limit allows.
-    pub fn pack(&self, topic: Topic, mut parts: &[Bytes]) -> Result<Vec<Message>, Oversized> {
+    pub fn pack(&self, topic: Topic, mut parts: &[Bytes]) -> Result<Vec<CarrierMessage>, Oversized> {
         let (topic, mut messages) = (self.name(topic), Vec::new());
         while let Some(first) = parts.first() {
             let sizes = parts.iter().scan(0, |size, part| {
@@ -110,7 +110,7 @@ impl Wrapping {
             }
             let mut payload = Vec::from(self.envelope.seal(body, &context(&topic)));
             payload.push(VERSION);
-            messages.push(Message { topic: topic.clone(), payload: payload.into() });
+            messages.push(CarrierMessage { topic: topic.clone(), payload: payload.into() });
         }
         Ok(messages)
     }

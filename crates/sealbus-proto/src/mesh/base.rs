@@ -10,7 +10,7 @@ use super::downstream::Downstream;
 use super::links::{CloseReason, Incoming, LinkId, Links};
 use super::membership::{Halt, Membership};
 use crate::wire::management::Report;
-use crate::wire::mesh::{Answer, Contact, Counters, PeerReport, Question, VirtualPeerReport};
+use crate::wire::mesh::{Contact, Counters, KeyServerReply, KeyServerRequest, PeerReport, VirtualPeerReport};
 use crate::wire::snapshot::Snapshot;
 
 /// Counters are reported no more often than this.
@@ -22,13 +22,13 @@ const SUSPENSION: Duration = Duration::from_secs(2);
 ///
 /// After any call but `describe`, the driver calls `poll`, carries out [`PeerCore::take_actions`], and sends what
 /// [`PeerCore::poll_send`] has for each link.
-pub trait Machine: Send {
+pub trait MeshMachine: Send {
     /// The machine's links and membership.
     fn base(&mut self) -> &mut PeerCore;
     /// Applies a new snapshot.
     fn update(&mut self, snapshot: &Snapshot, now: Time);
     /// Takes an answer from the key server. One that is for another peer is ignored.
-    fn hear(&mut self, answer: &Answer, now: Time);
+    fn handle_answer(&mut self, answer: &KeyServerReply, now: Time);
     fn handle_frame(&mut self, link: LinkId, frame: Bytes, now: Time);
     /// Does what is due, and returns how soon to call it again.
     fn poll(&mut self, now: Time) -> Duration;
@@ -42,7 +42,7 @@ pub enum DriverAction {
     /// Connect this link. The certificate at the far end must name the contact.
     Dial(LinkId, Contact),
     /// Send the key server this request, after the process's report.
-    Ask(Question),
+    Ask(KeyServerRequest),
     /// Send the authority the process's report.
     Report,
     /// Ask for a new snapshot, for its list of runs.
@@ -53,7 +53,7 @@ pub enum DriverAction {
 
 /// The driver's next step on one link.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Sending {
+pub enum SendStep {
     Frame(Bytes),
     Nothing,
     Close,
@@ -115,11 +115,11 @@ impl PeerCore {
     }
 
     /// Returns the link's next frame. Call it only while the connection has room, so that a slow link costs no memory.
-    pub fn poll_send(&mut self, link: LinkId, now: Time) -> Sending {
+    pub fn poll_send(&mut self, link: LinkId, now: Time) -> SendStep {
         match self.links.poll_send(link, || self.downstream.poll_send(link, &mut self.counters, now), now) {
-            Some(frame) => Sending::Frame(frame),
-            None if self.links.exists(link) => Sending::Nothing,
-            None => Sending::Close,
+            Some(frame) => SendStep::Frame(frame),
+            None if self.links.exists(link) => SendStep::Nothing,
+            None => SendStep::Close,
         }
     }
 

@@ -11,7 +11,7 @@ use super::links::{CloseReason, LinkId};
 use super::rate_limit::RateLimiter;
 use super::resend::{BufferedContent, BufferedItem, ResendBuffer};
 use super::substream::Substream;
-use crate::wire::mesh::{Counters, Frame, Sieve, Want};
+use crate::wire::mesh::{Counters, FeedRequest, Frame, RouteKey};
 
 /// A child that lacks a round which its parent has had for this long is not waited for, unless the stream blocks.
 pub(super) const MAX_LAG: Duration = Duration::from_secs(10);
@@ -53,7 +53,7 @@ struct DownstreamLink {
     cursor: Option<u64>,
     /// How many rounds of each run need not be sent.
     skipped_rounds: BTreeMap<RunId, u64>,
-    route_keys: Vec<Sieve>,
+    route_keys: Vec<RouteKey>,
     /// The substreams whose capsules the child has been sent, and whether each matches its route keys, once that is
     /// known.
     sent: BTreeMap<(RunId, u32), Option<bool>>,
@@ -104,7 +104,7 @@ impl Downstream {
 
     /// Takes a child's request, and begins again from the oldest item in the buffer. Each route key costs a pairing for
     /// each capsule, so too many count as none.
-    pub(super) fn want(&mut self, link: LinkId, want: Want, max_route_keys: usize) {
+    pub(super) fn want(&mut self, link: LinkId, want: FeedRequest, max_route_keys: usize) {
         let Some(child) = self.links.get_mut(&link) else { return };
         child.skipped_rounds = self.buffer.rounds_before(want.since);
         child.skipped_rounds.extend(want.have.into_iter().take(MAX_ACKED_RUNS));
@@ -113,10 +113,11 @@ impl Downstream {
                 child.acked.rounds.entry(*run).or_insert(*rounds);
             }
         }
-        let in_epoch = |route_key: &Sieve| want.sieves.iter().filter(|other| other.epoch == route_key.epoch).count();
-        let are_few = want.sieves.len() <= MAX_ASKED * max_route_keys
-            && want.sieves.iter().all(|one| in_epoch(one) <= max_route_keys);
-        child.route_keys = if are_few { want.sieves } else { Vec::new() };
+        let in_epoch =
+            |route_key: &RouteKey| want.route_keys.iter().filter(|other| other.epoch == route_key.epoch).count();
+        let are_few = want.route_keys.len() <= MAX_ASKED * max_route_keys
+            && want.route_keys.iter().all(|one| in_epoch(one) <= max_route_keys);
+        child.route_keys = if are_few { want.route_keys } else { Vec::new() };
         (child.cursor, child.sent, child.ready) = (Some(0), BTreeMap::new(), VecDeque::new());
     }
 
@@ -228,7 +229,7 @@ impl DownstreamLink {
 /// Whether a substream matches one of a child's route keys. It is also true if there are none for its epoch, or if the
 /// pairings are not allowed.
 fn matches_route_keys(
-    route_keys: &[Sieve],
+    route_keys: &[RouteKey],
     substream: &Substream,
     counters: &mut Counters,
     may_pair: impl FnOnce(u32) -> bool,

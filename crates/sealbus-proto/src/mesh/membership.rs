@@ -10,8 +10,8 @@ use sealbus_model::{NodeId, StreamId, Time};
 
 use super::labelling::Labelling;
 use crate::wire::mesh::{
-    Answer, Claim, Contact, Directory, Issue, KeyRefusal, KeyRequest, MeshFacts, Message, Nonce, Question, Rejection,
-    Signed, Statement, Wish, peer_id,
+    Contact, Directory, IssuedKeys, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest, MeshFacts, Message,
+    PeerClaim, PeerNonce, Rejection, Signable, Signed, WantedKeys, peer_id,
 };
 use crate::wire::snapshot::{Expiry, Overflow, Snapshot, StreamAccess, Validity};
 
@@ -26,7 +26,7 @@ pub struct Introduction {
     pub member: NodeId,
     pub stream: StreamId,
     /// The source of the peer's pseudonym. It must be random and new.
-    pub nonce: Nonce,
+    pub nonce: PeerNonce,
     /// Where other peers can dial it.
     pub address: String,
     /// The keys for its links. They are made for this peer alone, so that they do not show whose it is.
@@ -144,9 +144,9 @@ impl Membership {
         Contact { id: self.id, address: self.introduction.address.clone() }
     }
 
-    pub(super) fn verify<T>(&self, signed: &Signed<Claim<T>>, now: Time) -> Result<Claim<T>, Rejection>
+    pub(super) fn verify<T>(&self, signed: &Signed<PeerClaim<T>>, now: Time) -> Result<PeerClaim<T>, Rejection>
     where
-        Claim<T>: Statement,
+        PeerClaim<T>: Signable,
     {
         self.facts.check(signed, self.introduction.stream, now)
     }
@@ -159,7 +159,11 @@ impl Membership {
     }
 
     /// Returns a request for keys, if one is due. `wanted` says what to ask for, and whether anything is lacking.
-    pub(super) fn poll_request(&mut self, now: Time, wanted: impl FnOnce() -> (Wish, bool)) -> Option<Question> {
+    pub(super) fn poll_request(
+        &mut self,
+        now: Time,
+        wanted: impl FnOnce() -> (WantedKeys, bool),
+    ) -> Option<KeyServerRequest> {
         if now < self.next_request_at && self.next_request_at <= now + REPEAT_AFTER {
             return None;
         }
@@ -169,15 +173,19 @@ impl Membership {
             let Introduction { stream, nonce, address, link_keys, .. } = self.introduction.clone();
             (self.questions, self.needs_certificate) = (self.questions + 1, false);
             self.request =
-                Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wish: wanted }.into());
+                Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wanted: wanted }.into());
         }
         self.next_request_at = now + REPEAT_AFTER;
-        self.request.clone().map(Question::Keys)
+        self.request.clone().map(KeyServerRequest::Keys)
     }
 
     /// Returns the outstanding request and its keys, if `answer` grants that request.
-    pub(super) fn take_issue<'a>(&mut self, answer: &'a Answer, now: Time) -> Option<(Arc<KeyRequest>, &'a Issue)> {
-        let Answer::Keys { nonce, number, issue } = answer else { return None };
+    pub(super) fn take_issue<'a>(
+        &mut self,
+        answer: &'a KeyServerReply,
+        now: Time,
+    ) -> Option<(Arc<KeyRequest>, &'a IssuedKeys)> {
+        let KeyServerReply::Keys { nonce, number, issue } = answer else { return None };
         let request = self.request.take_if(|request| (request.nonce, request.number) == (*nonce, *number))?;
         match issue {
             Ok(issue) => {
@@ -203,15 +211,15 @@ impl Membership {
         self.directory_request.is_some()
     }
 
-    pub(super) fn poll_directory_request(&mut self, now: Time) -> Option<Question> {
+    pub(super) fn poll_directory_request(&mut self, now: Time) -> Option<KeyServerRequest> {
         let (_, asked_at) =
             self.directory_request.as_mut().filter(|(_, asked_at)| now.distance(*asked_at) >= REPEAT_AFTER)?;
         (*asked_at, self.questions) = (now, self.questions + 1);
-        Some(Question::Directory { nonce: self.introduction.nonce, number: self.questions })
+        Some(KeyServerRequest::Directory { nonce: self.introduction.nonce, number: self.questions })
     }
 
-    pub(super) fn take_directory<'a>(&mut self, answer: &'a Answer) -> Option<&'a Directory> {
-        let Answer::Directory { nonce, number, directory } = answer else { return None };
+    pub(super) fn take_directory<'a>(&mut self, answer: &'a KeyServerReply) -> Option<&'a Directory> {
+        let KeyServerReply::Directory { nonce, number, directory } = answer else { return None };
         let is_ours = *nonce == self.introduction.nonce;
         self.directory_request.take_if(|(first, _)| is_ours && *first <= *number).map(|_| directory)
     }

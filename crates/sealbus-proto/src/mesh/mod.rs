@@ -1,7 +1,7 @@
 //! The mesh's state machines, in which subscribers forward events to each other. docs/mesh.md tells how they work
 //! together.
 //!
-//! A [`Source`] publishes. A [`Peer`] keeps a subscription's places in the trees and forwards, and a [`Reader`] opens
+//! A [`MeshRun`] publishes. A [`Peer`] keeps a subscription's places in the trees and forwards, and a [`MeshReader`] opens
 //! what its peer has been sent.
 //!
 //! - A *cell* is an event's place in the stream's index. A *capsule* is a key, encrypted so that only those whose
@@ -11,7 +11,7 @@
 //!   that attribute's tree.
 //!
 //! The inputs of a source and a peer are snapshots, the key server's answers, frames from links and the time. Their
-//! outputs are frames for each link, and [`DriverAction`]s. A driver runs both through [`Machine`]. It also passes
+//! outputs are frames for each link, and [`DriverAction`]s. A driver runs both through [`MeshMachine`]. It also passes
 //! events to [`Source::publish`], or passes each [`Peer::poll_arrival`] to [`Reader::handle`], which gives the
 //! deliveries.
 
@@ -29,11 +29,11 @@ mod reader;
 mod resend;
 mod substream;
 
-pub use base::{DriverAction, Machine, PeerCore, Sending};
+pub use base::{DriverAction, MeshMachine, PeerCore, SendStep};
 pub use labelling::{Labelling, MAX_ADVERTISEMENT_BYTES, advertise, commitment, context};
 pub use limits::{MAX_ASKED, MAX_LINKS, MAX_RUNS, TICK};
 pub use links::LinkId;
 pub use membership::{Halt, Introduction};
 pub use peer::{Arrival, MAX_CHILDREN, Peer};
-pub use publisher::{Attempt, CapsuleJob, SealedCapsule, Source};
-pub use reader::Reader;
+pub use publisher::{CapsuleJob, MeshRun, PublishAttempt, SealedCapsule};
+pub use reader::MeshReader;

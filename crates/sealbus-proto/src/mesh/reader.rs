@@ -8,7 +8,7 @@ use sealbus_crypto::ChunkCipher;
 use sealbus_crypto::batch::{Chunk, Payload, SharedBatch};
 use sealbus_crypto::module::Failure;
 use sealbus_model::mesh::Cell;
-use sealbus_model::{Event, Filter, Parsed, RunId, Time, View, ViewId};
+use sealbus_model::{Event, Filter, ParsedEvent, RunId, Time, View, ViewId};
 
 use super::labelling::{advertised, commitment};
 use super::peer::Arrival;
@@ -20,7 +20,7 @@ use crate::subscribe::{Delivery, Fault, Notice, Received};
 const MAX_HELD_BYTES: usize = 64 << 20;
 
 /// The part of a mesh subscription that opens capsules and chunks, and puts each cell's events in order.
-pub struct Reader {
+pub struct MeshReader {
     started_at: Time,
     runs: BTreeMap<RunId, RunReader>,
 }
@@ -59,7 +59,7 @@ struct OpenedChunk {
     bytes: usize,
 }
 
-impl Reader {
+impl MeshReader {
     /// Makes a reader that delivers nothing sealed before `started_at`.
     pub fn new(started_at: Time) -> Self {
         Self { started_at, runs: BTreeMap::new() }
@@ -192,7 +192,8 @@ impl OpenedCapsule {
         term_keys.regions.iter().any(|region| region.contains(&cell)).then_some(())?;
         let allowed =
             advertised(advertisement).filter(|_| commitment(advertisement) == substream.ticket.what.commitment);
-        let allowed = allowed.filter(|allowed| schema.granted(allowed).iter().any(|region| region.contains(&cell)));
+        let allowed =
+            allowed.filter(|allowed| schema.granted_regions(allowed).iter().any(|region| region.contains(&cell)));
         let transforms = term_keys.transforms.as_ref().map_err(|fault| *fault);
         let cipher = transforms.map(|transforms| key.for_run(run_of(substream.ticket.holder.id), transforms));
         Some(match allowed {
@@ -221,7 +222,7 @@ impl OpenedCapsule {
         let schema = &substream.term_keys.as_ref().ok_or(Fault::NoKey)?.labelling.schema;
         let mut events = Vec::with_capacity(all.len());
         for (seq, event) in order.seqs.iter().zip(all) {
-            let parsed = Parsed::new(&event);
+            let parsed = ParsedEvent::new(&event);
             if !schema.cell_of(&parsed).is_ok_and(|cell| cell == *self.cell) {
                 return Err(Fault::Undecryptable);
             }

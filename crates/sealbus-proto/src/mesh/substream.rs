@@ -12,7 +12,7 @@ use sealbus_model::mesh::Region;
 
 use super::labelling::Labelling;
 use crate::subscribe::Fault;
-use crate::wire::mesh::{Announcement, Term, Ticket};
+use crate::wire::mesh::{Announcement, KeyScope, Ticket};
 
 /// The chunks of one run that are sealed under one capsule, as described by its verified announcement.
 pub struct Substream {
@@ -45,11 +45,11 @@ pub(super) struct TermKeys {
 
 impl Substream {
     pub(super) fn number(&self) -> u32 {
-        self.announcement.lane
+        self.announcement.substream
     }
 
-    pub(super) fn term(&self) -> Term {
-        Term { epoch: self.ticket.epoch, view: self.announcement.view, key_version: self.announcement.key_version }
+    pub(super) fn term(&self) -> KeyScope {
+        KeyScope { epoch: self.ticket.epoch, view: self.announcement.view, key_version: self.announcement.key_version }
     }
 }
 

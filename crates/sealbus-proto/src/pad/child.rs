@@ -6,15 +6,15 @@ use sealbus_model::NodeId;
 use super::mac::{Authenticator, MacInput};
 use crate::wire;
 use crate::wire::enrol::LinkPad;
-use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Receipt, ToChild, ToParent};
+use crate::wire::pad::{ModuleRefusal, Offer, OfferBody, PadNonce, Receipt, ToChild, ToParent};
 
 /// The child's state in one pad exchange. It need not survive a crash.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct ChildTalk {
+pub struct ChildExchange {
     node: NodeId,
-    nonce: Nonce,
+    nonce: PadNonce,
     /// The offer that the child has accepted, with the parent's nonce.
-    accepted: Option<(Offer, Nonce)>,
+    accepted: Option<(Offer, PadNonce)>,
 }
 
 /// The driver's next step after a message from the parent.
@@ -28,15 +28,15 @@ pub enum ChildStep {
 /// A switch that the parent has committed to. Only now may the body's module be looked at.
 #[derive(Debug)]
 pub struct Installation {
-    pub body: Body,
+    pub body: OfferBody,
     next: LinkPad,
     node: NodeId,
-    parent_nonce: Nonce,
+    parent_nonce: PadNonce,
 }
 
-impl ChildTalk {
+impl ChildExchange {
     /// Begins an exchange. `nonce` must be random and new.
-    pub fn new(node: NodeId, nonce: Nonce) -> Self {
+    pub fn new(node: NodeId, nonce: PadNonce) -> Self {
         Self { node, nonce, accepted: None }
     }
 
@@ -47,9 +47,9 @@ impl ChildTalk {
         let authenticator = |parent_nonce| Authenticator { pad: &link.pad, node, parent_nonce };
         match message {
             ToChild::Probe { generation, nonce } => {
-                let place = link.place();
-                let mac = authenticator(nonce).sign(MacInput::State { probed: generation, place: &place })?;
-                Ok(ChildStep::Reply(ToParent::Standing { place, mac }))
+                let state = link.state();
+                let mac = authenticator(nonce).sign(MacInput::State { probed: generation, state: &state })?;
+                Ok(ChildStep::Reply(ToParent::State { state, mac }))
             }
             ToChild::Offer { offer, nonce, mac } => {
                 let (generation, body) = (offer.generation, &digest(&[&offer.body]));
@@ -74,7 +74,7 @@ impl ChildTalk {
                     module: link.module.clone(),
                     receipt: Some(Receipt { body, refusal: None }),
                 };
-                let is_ours = |body: &Body| (body.node, body.generation) == (node, generation);
+                let is_ours = |body: &OfferBody| (body.node, body.generation) == (node, generation);
                 let body = wire::decode(&offer.body).ok().filter(is_ours).ok_or(NotAuthentic)?;
                 Ok(ChildStep::Install(Installation { body, next, node, parent_nonce: *parent_nonce }))
             }
@@ -98,6 +98,6 @@ impl Installation {
 }
 
 fn done(link: &LinkPad, authenticator: &Authenticator<'_>) -> Result<ToParent, NotAuthentic> {
-    let place = link.place();
-    Ok(ToParent::Done { mac: authenticator.sign(MacInput::Done { place: &place })?, place })
+    let state = link.state();
+    Ok(ToParent::Done { mac: authenticator.sign(MacInput::Done { state: &state })?, state })
 }

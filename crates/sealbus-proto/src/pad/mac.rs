@@ -5,23 +5,23 @@ use sealbus_crypto::{Digest, NotAuthentic, Pad};
 use sealbus_model::NodeId;
 
 use crate::wire;
-use crate::wire::pad::{Nonce, Place};
+use crate::wire::pad::{PadNonce, PadState};
 
 /// The content that one MAC covers. Its label gives both the direction and the type of the message.
 #[derive(Clone, Copy)]
 pub(super) enum MacInput<'a> {
-    State { probed: u32, place: &'a Place },
+    State { probed: u32, state: &'a PadState },
     Offer { generation: u32, body: &'a Digest },
-    Accept { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
-    Commit { generation: u32, body: &'a Digest, child_nonce: &'a Nonce },
-    Done { place: &'a Place },
+    Accept { generation: u32, body: &'a Digest, child_nonce: &'a PadNonce },
+    Commit { generation: u32, body: &'a Digest, child_nonce: &'a PadNonce },
+    Done { state: &'a PadState },
 }
 
 /// The maker and checker of the MACs in one exchange, keyed by one end's pad.
 pub(super) struct Authenticator<'a> {
     pub(super) pad: &'a Pad,
     pub(super) node: NodeId,
-    pub(super) parent_nonce: Nonce,
+    pub(super) parent_nonce: PadNonce,
 }
 
 impl Authenticator<'_> {
@@ -35,7 +35,7 @@ impl Authenticator<'_> {
 
     fn with_parts<T>(&self, input: MacInput<'_>, finish: impl Fn(&MacKey, &[&[u8]]) -> T) -> Result<T, NotAuthentic> {
         let (label, generation, subject) = match input {
-            MacInput::State { probed, place } => ("standing", probed, wire::encode(place)),
+            MacInput::State { probed, state } => ("standing", probed, wire::encode(state)),
             MacInput::Offer { generation, body } => ("offer", generation, body.0.to_vec()),
             MacInput::Accept { generation, body, child_nonce } => {
                 ("accept", generation, [&body.0[..], &child_nonce.0].concat())
@@ -43,11 +43,11 @@ impl Authenticator<'_> {
             MacInput::Commit { generation, body, child_nonce } => {
                 ("commit", generation, [&body.0[..], &child_nonce.0].concat())
             }
-            MacInput::Done { place } => ("done", place.generation, wire::encode(place)),
+            MacInput::Done { state } => ("done", state.generation, wire::encode(state)),
         };
         let key = match input {
             // The key is that of the later of the two generations, since the end that is there has erased the other.
-            MacInput::State { place, .. } => (self.pad.voucher(generation.max(place.generation)))
+            MacInput::State { state, .. } => (self.pad.voucher(generation.max(state.generation)))
                 .map(|voucher| MacKey::new(&voucher.derive("sealbus/v1/probe-key", &[]))),
             _ => self.pad.switch_key(generation),
         };

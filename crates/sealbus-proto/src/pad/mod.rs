@@ -26,7 +26,7 @@ mod mac;
 mod parent;
 
 pub use channel::{Direction, LinkCipher};
-pub use child::{ChildStep, ChildTalk, Installation};
-pub use parent::{Finding, ParentLink, ParentTalk, RESERVED_SLICES, Wish};
+pub use child::{ChildExchange, ChildStep, Installation};
+pub use parent::{ParentExchange, ParentLink, RESERVED_SLICES, SwitchOutcome, SwitchRequest};
 
 pub use crate::wire::pad::ChannelKeys;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::mac::{Authenticator, MacInput};
 use crate::wire;
 use crate::wire::enrol::LinkPad;
-use crate::wire::pad::{Body, ModuleRefusal, Nonce, Offer, Place, ToChild, ToParent};
+use crate::wire::pad::{ModuleRefusal, Offer, OfferBody, PadNonce, PadState, ToChild, ToParent};
 
 /// How many slices a restored parent skips, since it may have tagged offers with them and forgotten.
 const RESTORE_MARGIN: u32 = 2;
@@ -25,7 +25,7 @@ pub struct ParentLink {
     /// The switch that an operator has asked for. It takes no slice until the child has reported its state, and until
     /// then a later request replaces it.
     #[serde(rename = "wish")]
-    request: Option<Wish>,
+    request: Option<SwitchRequest>,
     /// The offer that the child has yet to confirm, with the module in it.
     offer: Option<(Offer, Layer)>,
     /// How many times the child has seemed restored since the operator's last request.
@@ -36,7 +36,7 @@ pub struct ParentLink {
 
 /// An operator's request for a switch.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Wish {
+pub enum SwitchRequest {
     /// Move to a new key.
     Rekey,
     /// Move to a new key and this module.
@@ -45,7 +45,7 @@ pub enum Wish {
 
 /// An outcome of a pad exchange that an operator should know of.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Finding {
+pub enum SwitchOutcome {
     Switched,
     /// The link has its new key, but the child refused the module.
     Refused {
@@ -81,7 +81,7 @@ impl ParentLink {
     /// The module that the link will have once it is settled.
     pub fn intended_module(&self) -> &Layer {
         match (&self.request, &self.offer) {
-            (Some(Wish::Remodule(module)), _) | (_, Some((_, module))) => module,
+            (Some(SwitchRequest::Remodule(module)), _) | (_, Some((_, module))) => module,
             _ => &self.current.module,
         }
     }
@@ -93,62 +93,63 @@ impl ParentLink {
     }
 
     /// Requests a switch. Returns false, and changes nothing, if the pad is used up.
-    pub fn wish_for(&mut self, request: Wish) -> bool {
-        if self.switches_left() > 0 && (request != Wish::Rekey || self.request.is_none()) {
+    pub fn request_switch(&mut self, request: SwitchRequest) -> bool {
+        if self.switches_left() > 0 && (request != SwitchRequest::Rekey || self.request.is_none()) {
             (self.request, self.recoveries) = (Some(request), 0);
         }
         self.switches_left() > 0
     }
 
     /// Marks the link as having come out of a backup. It then admits nobody until it has moved well past where it was.
-    pub fn distrust_present_slice(&mut self) {
+    pub fn mark_restored(&mut self) {
         self.is_restored = true;
     }
 
     /// Completes the switch, if the child's state shows that it has taken the offer.
-    fn conclude(&mut self, place: &Place) -> Option<Finding> {
+    fn conclude(&mut self, state: &PadState) -> Option<SwitchOutcome> {
         let (offer, module) = self.offer.as_ref()?;
-        let receipt = place.receipt.filter(|receipt| receipt.body == digest(&[&offer.body]))?;
-        (receipt.refusal.is_some() || place.module == *module).then_some(())?;
-        let pad = self.current.pad.advanced_to(offer.generation).filter(|_| place.generation == offer.generation)?;
-        let finding =
-            receipt.refusal.map_or(Finding::Switched, |refusal| Finding::Refused { module: module.clone(), refusal });
-        (self.current, self.offer) = (LinkPad { pad, module: place.module.clone(), receipt: place.receipt }, None);
+        let receipt = state.receipt.filter(|receipt| receipt.body == digest(&[&offer.body]))?;
+        (receipt.refusal.is_some() || state.module == *module).then_some(())?;
+        let pad = self.current.pad.advanced_to(offer.generation).filter(|_| state.generation == offer.generation)?;
+        let finding = receipt
+            .refusal
+            .map_or(SwitchOutcome::Switched, |refusal| SwitchOutcome::Refused { module: module.clone(), refusal });
+        (self.current, self.offer) = (LinkPad { pad, module: state.module.clone(), receipt: state.receipt }, None);
         Some(finding)
     }
 
     /// Makes an offer for a child in this state, if one is needed.
-    fn plan(&mut self, place: &Place, body_for: &dyn Fn(u32, &Layer) -> Option<Body>) -> Option<Finding> {
-        let own = self.current.place();
+    fn plan(&mut self, state: &PadState, body_for: &dyn Fn(u32, &Layer) -> Option<OfferBody>) -> Option<SwitchOutcome> {
+        let own = self.current.state();
         // A restored child can take an offer a second time, and decide differently about its module.
-        let [theirs, ours] = [place, &own].map(|place| place.receipt.map(|receipt| receipt.body));
-        let is_behind = place.generation < own.generation || (place.generation == own.generation && theirs == ours);
-        let requested = if let Some(Wish::Remodule(module)) = &self.request { Some(module) } else { None };
+        let [theirs, ours] = [state, &own].map(|state| state.receipt.map(|receipt| receipt.body));
+        let is_behind = state.generation < own.generation || (state.generation == own.generation && theirs == ours);
+        let requested = if let Some(SwitchRequest::Remodule(module)) = &self.request { Some(module) } else { None };
         let (generation, finding) = match &self.offer {
             offer if self.is_restored => {
                 let reached = offer.as_ref().map_or(own.generation, |(offer, _)| offer.generation);
-                (reached.max(place.generation).saturating_add(1 + RESTORE_MARGIN), None)
+                (reached.max(state.generation).saturating_add(1 + RESTORE_MARGIN), None)
             }
             // A module that the child cannot take must not block the one meant to replace it.
-            Some((offer, _)) if place.generation < offer.generation => (requested.map(|_| offer.generation + 1)?, None),
-            None if *place == own => (self.request.as_ref().map(|_| own.generation + 1)?, None),
-            None if is_behind && self.recoveries >= MAX_RECOVERIES => return Some(Finding::Contested),
-            None if is_behind => (own.generation + 1, Some(Finding::ChildRestored)),
-            _ => (place.generation.saturating_add(1 + RESTORE_MARGIN), Some(Finding::ParentRestored)),
+            Some((offer, _)) if state.generation < offer.generation => (requested.map(|_| offer.generation + 1)?, None),
+            None if *state == own => (self.request.as_ref().map(|_| own.generation + 1)?, None),
+            None if is_behind && self.recoveries >= MAX_RECOVERIES => return Some(SwitchOutcome::Contested),
+            None if is_behind => (own.generation + 1, Some(SwitchOutcome::ChildRestored)),
+            _ => (state.generation.saturating_add(1 + RESTORE_MARGIN), Some(SwitchOutcome::ParentRestored)),
         };
         if generation > self.current.pad.last_generation() {
-            return Some(Finding::Exhausted);
+            return Some(SwitchOutcome::Exhausted);
         }
         // A restored parent must not take the link back to a module that was replaced, and its request may be as old.
         let is_ahead =
-            finding == Some(Finding::ParentRestored) || (self.is_restored && place.generation > own.generation);
+            finding == Some(SwitchOutcome::ParentRestored) || (self.is_restored && state.generation > own.generation);
         let (newer, intended) =
-            (Some(&place.module).filter(|_| is_ahead), self.is_restored.then(|| self.intended_module()));
+            (Some(&state.module).filter(|_| is_ahead), self.is_restored.then(|| self.intended_module()));
         let candidates = [newer, requested, intended, Some(&own.module), Some(&Layer::default_cipher())];
         let body = candidates.into_iter().flatten().find_map(|module| body_for(generation, module))?;
         let encoded = wire::encode(&body);
         let tag = self.current.pad.one_time_tag(generation, &encoded)?;
-        self.recoveries += u8::from(finding == Some(Finding::ChildRestored));
+        self.recoveries += u8::from(finding == Some(SwitchOutcome::ChildRestored));
         (self.offer, self.request) = (Some((Offer { generation, body: encoded.into(), tag }, body.module)), None);
         self.is_restored = false;
         finding
@@ -157,17 +158,17 @@ impl ParentLink {
 
 /// The parent's state in one pad exchange. It need not survive a crash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct ParentTalk {
+pub struct ParentExchange {
     node: NodeId,
-    nonce: Nonce,
+    nonce: PadNonce,
     /// The parent's generation when it probed. If that has moved on, the child's answer may be stale, and would look
     /// like that of a restored child.
     probed: u32,
 }
 
-impl ParentTalk {
+impl ParentExchange {
     /// Begins an exchange, and returns the probe to send. `nonce` must be random and new.
-    pub fn open(node: NodeId, link: &ParentLink, nonce: Nonce) -> (Self, ToChild) {
+    pub fn open(node: NodeId, link: &ParentLink, nonce: PadNonce) -> (Self, ToChild) {
         let generation = link.current.pad.generation();
         (Self { node, nonce, probed: generation }, ToChild::Probe { generation, nonce })
     }
@@ -178,19 +179,19 @@ impl ParentTalk {
         &self,
         link: &mut ParentLink,
         message: &ToParent,
-        body_for: &dyn Fn(u32, &Layer) -> Option<Body>,
-    ) -> Result<(Option<ToChild>, Option<Finding>), NotAuthentic> {
+        body_for: &dyn Fn(u32, &Layer) -> Option<OfferBody>,
+    ) -> Result<(Option<ToChild>, Option<SwitchOutcome>), NotAuthentic> {
         if link.current.pad.generation() != self.probed {
             return Ok((None, None));
         }
         match message {
-            ToParent::Standing { place, mac } => {
-                self.authenticator(link).check(MacInput::State { probed: self.probed, place }, mac)?;
-                if let Some(finding) = link.conclude(place) {
+            ToParent::State { state, mac } => {
+                self.authenticator(link).check(MacInput::State { probed: self.probed, state }, mac)?;
+                if let Some(finding) = link.conclude(state) {
                     return Ok((None, Some(finding)));
                 }
-                let finding = link.plan(place, body_for);
-                let is_due = |(offer, _): &(Offer, Layer)| offer.generation > place.generation && !link.is_restored;
+                let finding = link.plan(state, body_for);
+                let is_due = |(offer, _): &(Offer, Layer)| offer.generation > state.generation && !link.is_restored;
                 let Some((offer, _)) = link.offer.clone().filter(is_due) else {
                     return Ok((None, finding));
                 };
@@ -207,9 +208,9 @@ impl ParentTalk {
                 let mac = self.authenticator(link).sign(MacInput::Commit { generation, body, child_nonce })?;
                 Ok((Some(ToChild::Commit { mac }), None))
             }
-            ToParent::Done { place, mac } => {
-                self.authenticator(link).check(MacInput::Done { place }, mac)?;
-                Ok((None, link.conclude(place)))
+            ToParent::Done { state, mac } => {
+                self.authenticator(link).check(MacInput::Done { state }, mac)?;
+                Ok((None, link.conclude(state)))
             }
         }
     }

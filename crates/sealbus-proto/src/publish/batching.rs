@@ -6,11 +6,11 @@ use bytes::Bytes;
 use sealbus_crypto::batch::BatchKind;
 use sealbus_model::event::{has_fields, sealed_size};
 use sealbus_model::rate::tick_at;
-use sealbus_model::{Event, NodeId, Parsed, Time, share};
+use sealbus_model::{Event, NodeId, ParsedEvent, Time, share};
 
 use super::error::PublishError;
 use super::limits::{FULL_BATCH_BYTES, HEARTBEAT_INTERVAL, SIGNING_GAP};
-use super::run::Publishing;
+use super::run::PublisherRun;
 use super::view_writer::ViewWriter;
 
 /// What each waiting KiB adds to [`SIGNING_GAP`] for each view, up to [`LONGEST_GAP`]. So the busier a run, and the
@@ -20,7 +20,7 @@ const LONGEST_GAP: Duration = Duration::from_millis(3);
 /// How many views' worth of plaintext fills a batch, even if no one view is full.
 const FULL_VIEWS: usize = 4;
 
-impl Publishing {
+impl PublisherRun {
     /// Adds an event to each view that may see it, and seals a batch if one is due. After an error the run goes on,
     /// without that event.
     pub fn publish(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
@@ -42,7 +42,7 @@ impl Publishing {
             self.seal_events(now);
             self.tick = tick;
         }
-        let parsed = Parsed::new(&event).in_stream(self.rate, &self.pseudonym_keys);
+        let parsed = ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys);
         if !self.allowed.is_full() && !self.allowed.admits(&parsed) {
             return Err(PublishError::OutsideGrant);
         }
@@ -111,7 +111,7 @@ impl Publishing {
 
     /// Seals the newest event at once, if events have been coming one by one. Call this after waking the thread that
     /// calls `poll_send`, so that sealing overlaps with its waking.
-    pub fn seal_if_lone(&mut self, now: Time) {
+    pub fn seal_if_single(&mut self, now: Time) {
         if self.was_single_event && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
             self.seal_events(now);
         }

@@ -4,7 +4,7 @@ use sealbus_model::ViewId;
 
 /// The count of a run's events that went to one view.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ViewTally {
+pub struct ViewCount {
     pub id: ViewId,
     /// Whether the publisher's grants let any event reach the view.
     pub is_reachable: bool,
@@ -14,6 +14,6 @@ pub struct ViewTally {
 }
 
 /// The number of withheld events for each view that has any.
-pub(crate) fn withheld_of(tally: Vec<ViewTally>) -> Vec<(ViewId, u64)> {
+pub(crate) fn withheld_of(tally: Vec<ViewCount>) -> Vec<(ViewId, u64)> {
     tally.iter().filter(|view| view.withheld > 0).map(|view| (view.id, view.withheld)).collect()
 }

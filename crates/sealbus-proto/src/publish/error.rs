@@ -1,7 +1,7 @@
 //! The errors of publishing.
 
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::mesh::OutsideIndex;
+use sealbus_model::mesh::OutsideIndexError;
 
 use crate::wire::snapshot::Expiry;
 
@@ -12,7 +12,7 @@ pub enum PublishError {
     /// The publisher's grants do not cover the event.
     OutsideGrant,
     /// In a mesh: a value of the event lies outside the stream's index.
-    OutsideIndex(OutsideIndex),
+    OutsideIndex(OutsideIndexError),
     /// The event has shares, which only a broker can apply.
     SharesNeedBroker,
     /// A module of the stream's stack cannot be used.

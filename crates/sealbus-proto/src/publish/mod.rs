@@ -4,7 +4,7 @@
 //! the stream), it numbers the events and encrypts them into *chunks*. A *batch* is a set of chunks under one
 //! signature. A *mark* is an empty chunk, which proves how far its view has come.
 //!
-//! The inputs of [`Publishing`] are events, snapshots, acknowledgements and the state of each connection. Its outputs
+//! The inputs of [`PublisherRun`] are events, snapshots, acknowledgements and the state of each connection. Its outputs
 //! are encoded batches for each relay, and a report for the authority. A driver:
 //!
 //! 1. Calls [`Publishing::begin`], and [`Publishing::update`] with each later snapshot.
@@ -28,10 +28,10 @@ mod sealer;
 mod view_writer;
 mod window;
 
-pub use counts::ViewTally;
+pub use counts::ViewCount;
 pub use error::PublishError;
 pub use evidence::events_proved;
 pub(crate) use evidence::verify_under_any_stack;
 pub use limits::HEARTBEAT_INTERVAL;
-pub use run::Publishing;
+pub use run::PublisherRun;
 pub use sealer::SigningContext;

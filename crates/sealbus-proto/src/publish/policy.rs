@@ -9,14 +9,14 @@ use sealbus_model::{NodeId, Rate, RunId, StreamId, Time};
 
 use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
-use super::run::Publishing;
+use super::run::PublisherRun;
 use super::sealer::SigningContext;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
-use crate::wire::carrier::Via;
+use crate::wire::carrier::CarrierAccess;
 use crate::wire::snapshot::{Expiry, Path, PublishRights, Snapshot, StreamAccess, Validity};
 
-impl Publishing {
+impl PublisherRun {
     /// Begins a run, if the snapshot lets `signer` publish. `run` must be random and new.
     pub fn begin(
         signer: NodeId,
@@ -122,7 +122,7 @@ impl Publishing {
     fn apply_settings(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
         self.takes_shares = access.stream.broker.is_some();
-        let within = |via: &Arc<Via>| self.sealer.max_content_within(via.carrier.max_batch_bytes());
+        let within = |via: &Arc<CarrierAccess>| self.sealer.max_content_within(via.carrier.max_batch_bytes());
         self.max_content_bytes = access.via.as_ref().map_or(self.sealer.max_content_bytes, within);
         // A quarter of a second's worth, so that a publisher which is being slowed still flows evenly.
         let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
@@ -149,7 +149,7 @@ impl Publishing {
         self.writers.sort_by_key(|writer| std::cmp::Reverse(writer.id()));
         (self.allowed, self.views) = (rights.allowed.clone(), rights.views.clone());
         self.pseudonym_keys = rights.pseudonym_keys.clone();
-        self.ended_views.extend(old.iter().map(ViewWriter::tally));
+        self.ended_views.extend(old.iter().map(ViewWriter::count));
         old.into_iter().map(ViewWriter::into_last_mark).collect()
     }
 }

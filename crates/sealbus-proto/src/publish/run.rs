@@ -2,11 +2,11 @@
 
 use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::BatchHeader;
-use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::module::LoadError;
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::{NodeId, Rate, Time, View, ViewId};
 
-use super::counts::ViewTally;
+use super::counts::ViewCount;
 use super::sealer::{Sealer, SigningContext};
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
@@ -14,7 +14,7 @@ use crate::wire::management::{RunReport, RunStage};
 use crate::wire::snapshot::{Expiry, SealingView, Validity};
 
 /// The state machine of one run of a publisher, in relay or broker mode or on a carrier.
-pub struct Publishing {
+pub struct PublisherRun {
     /// The header of the next batch, but for its kind.
     pub(super) next: BatchHeader,
     pub(super) signing_context: SigningContext,
@@ -37,7 +37,7 @@ pub struct Publishing {
     /// One writer for each view. The full view comes last, so that a relay which has an event there has it in every
     /// view.
     pub(super) writers: Vec<ViewWriter>,
-    pub(super) ended_views: Vec<ViewTally>,
+    pub(super) ended_views: Vec<ViewCount>,
     pub(super) window: SendWindow,
     /// How many events `publish` has taken.
     pub(super) accepted: u64,
@@ -59,7 +59,7 @@ pub struct Publishing {
     pub(super) ended: bool,
 }
 
-impl Publishing {
+impl PublisherRun {
     /// Fails if the run may not publish at this time.
     pub fn check(&self, now: Time) -> Result<(), Expiry> {
         self.validity?.check(now)
@@ -77,7 +77,7 @@ impl Publishing {
 
     /// The module whose arrival or preparation the run is waiting for, if any.
     pub fn awaited_module(&self) -> Option<&Unusable> {
-        self.blocked_by.as_ref().filter(|unusable| unusable.obstacle == Obstacle::Awaited)
+        self.blocked_by.as_ref().filter(|unusable| unusable.obstacle == LoadError::Awaited)
     }
 
     /// Whether some accepted events have yet to be sealed.
@@ -162,9 +162,9 @@ impl Publishing {
     }
 
     /// The counts for each view that the run has had, by view id.
-    pub fn tally(&self) -> Vec<ViewTally> {
-        let mut all: Vec<ViewTally> =
-            self.writers.iter().map(ViewWriter::tally).chain(self.ended_views.clone()).collect();
+    pub fn view_counts(&self) -> Vec<ViewCount> {
+        let mut all: Vec<ViewCount> =
+            self.writers.iter().map(ViewWriter::count).chain(self.ended_views.clone()).collect();
         all.sort_by_key(|tally| tally.id);
         all
     }

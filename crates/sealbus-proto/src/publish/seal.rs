@@ -6,10 +6,10 @@ use sealbus_model::{Time, ViewId};
 
 use super::counts::withheld_of;
 use super::limits::{CHUNK_OVERHEAD_BYTES, SIGNING_GAP};
-use super::run::Publishing;
+use super::run::PublisherRun;
 use super::view_writer::ViewWriter;
 
-impl Publishing {
+impl PublisherRun {
     /// Seals the waiting events. They make one batch, unless copies of a large event for many views need several.
     pub(super) fn seal_events(&mut self, now: Time) {
         if std::mem::take(&mut self.unsealed_bytes) == 0 {
@@ -43,7 +43,7 @@ impl Publishing {
     /// Signs a batch that holds `marks` and a mark for each present view.
     pub(super) fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
         marks.extend(self.writers.iter().map(ViewWriter::mark));
-        self.withheld = withheld_of(self.tally());
+        self.withheld = withheld_of(self.view_counts());
         self.withheld.extend((self.opaque > 0).then_some((ViewId::FULL, self.opaque)));
         (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
         self.sign(kind, marks, None);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use sealbus_crypto::module::{Library, Obstacle};
+use sealbus_crypto::module::{Library, LoadError};
 use sealbus_crypto::stack::{Filters, Modules, Signers, Transforms, Unusable};
 use sealbus_crypto::{SigningKeys, Stack, digest};
 use sealbus_model::StreamId;
@@ -81,7 +81,7 @@ impl SigningContext {
     ) -> Result<(Sealer, Vec<Filters>), Unusable> {
         let modules = snapshot.modules(self.library.clone());
         if let Some(added) = rights.stack.first_added() {
-            let awaited = Unusable { module: added.name.clone(), obstacle: Obstacle::Awaited };
+            let awaited = Unusable { module: added.name.clone(), obstacle: LoadError::Awaited };
             self.preparation(&rights.stack).unwrap_or(Err(awaited))?;
         }
         let mut sealer = self.load(&modules, stream, &rights.stack)?;
@@ -90,8 +90,8 @@ impl SigningContext {
         for (layer, name, key) in sealer.signers.added_keys() {
             let obstacle = match rights.registered_keys.get(&name) {
                 Some(registered) if *registered == digest(&[&key]) => continue,
-                Some(_) => Obstacle::Unsupported,
-                None => Obstacle::Awaited,
+                Some(_) => LoadError::Unsupported,
+                None => LoadError::Awaited,
             };
             return Err(Unusable { module: layer.name.clone(), obstacle });
         }

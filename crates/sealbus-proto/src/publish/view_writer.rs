@@ -3,9 +3,9 @@
 use sealbus_crypto::ChunkCipher;
 use sealbus_crypto::batch::{BatchHeader, Chunk, ChunkHeader, NO_PRIOR, Payload, Ticks};
 use sealbus_crypto::stack::Filters;
-use sealbus_model::{Event, Parsed, Rate, Time, View, ViewId};
+use sealbus_model::{Event, ParsedEvent, Rate, Time, View, ViewId};
 
-use super::counts::ViewTally;
+use super::counts::ViewCount;
 use crate::wire::snapshot::SealingView;
 
 /// The writer of one view of a run, with its cipher, its numbering and its unsealed events.
@@ -65,7 +65,7 @@ impl ViewWriter {
     }
 
     /// Keeps what the view lets through of the event, and returns the size of that.
-    pub(super) fn offer(&mut self, event: &Parsed<'_>) -> usize {
+    pub(super) fn offer(&mut self, event: &ParsedEvent<'_>) -> usize {
         let before = self.payload.size();
         if self.view.is_full() {
             self.keep(event.event());
@@ -133,8 +133,8 @@ impl ViewWriter {
         self.next.prior_at = at;
     }
 
-    pub(super) fn tally(&self) -> ViewTally {
+    pub(super) fn count(&self) -> ViewCount {
         let events = self.next.first + u64::from(self.payload.count());
-        ViewTally { id: self.id(), is_reachable: self.cipher.is_some(), events, withheld: self.withheld }
+        ViewCount { id: self.id(), is_reachable: self.cipher.is_some(), events, withheld: self.withheld }
     }
 }

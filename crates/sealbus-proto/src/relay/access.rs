@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sealbus_model::{NodeId, Rate, Time};
 
-use crate::wire::data::{RelayError, Start};
+use crate::wire::data::{RelayError, SubscribeRequest};
 use crate::wire::demand::Demand;
 use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamFacts};
 
@@ -37,7 +37,7 @@ pub struct Requester {
 }
 
 impl Requester {
-    pub fn new(id: NodeId, start: &Start) -> Self {
+    pub fn new(id: NodeId, start: &SubscribeRequest) -> Self {
         Self {
             id,
             upstream: start.upstream.clone(),

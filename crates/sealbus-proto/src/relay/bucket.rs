@@ -15,18 +15,18 @@ pub const MIN_BANDWIDTH: Bandwidth = Bandwidth(1000);
 /// A token bucket that can go into debt. Anything may be sent once what went before is paid for, so nothing is too
 /// large ever to pass.
 #[derive(Debug, Clone, Copy)]
-pub struct Bucket {
+pub struct TokenBucket {
     /// When all that has been sent will have been paid for.
     paid_at: Time,
 }
 
-impl Default for Bucket {
+impl Default for TokenBucket {
     fn default() -> Self {
         Self { paid_at: Time::MIN }
     }
 }
 
-impl Bucket {
+impl TokenBucket {
     /// How long until more may be sent.
     pub fn wait(&self, now: Time) -> Duration {
         Some(self.paid_at.since(now)).filter(|wait| *wait < LONGEST_WAIT).unwrap_or_default()
@@ -44,7 +44,7 @@ mod tests {
 
     #[test]
     fn a_greedy_sender_gets_its_bandwidth_and_saves_up_no_more_than_a_burst() {
-        let (mut bucket, start) = (Bucket::default(), Time::from_unix_nanos(0));
+        let (mut bucket, start) = (TokenBucket::default(), Time::from_unix_nanos(0));
         let (mut now, mut sent) = (start, 0);
         while now < start + Duration::from_secs(10) {
             bucket.charge(100, Bandwidth(8000), now);

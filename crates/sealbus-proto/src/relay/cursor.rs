@@ -10,7 +10,7 @@ use sealbus_model::{NodeId, RunId};
 
 use super::access::Requester;
 use crate::log::{Disk, Fetch, Record};
-use crate::wire::data::{Down, RelayError, Signal, Start};
+use crate::wire::data::{RelayError, RelayFrame, Signal, SubscribeRequest};
 use crate::wire::demand::Demand;
 
 /// A subscriber's place in a relay's log, with its request.
@@ -21,7 +21,7 @@ pub struct Cursor {
     pub(super) requester: Requester,
     /// How many batches of each run the subscriber already has.
     pub(super) have: BTreeMap<(NodeId, RunId), u64>,
-    pub(super) start: Start,
+    pub(super) start: SubscribeRequest,
     pub(super) offset: u64,
     /// The end of the log when the subscription began.
     pub(super) backlog_end: u64,
@@ -32,13 +32,13 @@ pub struct Cursor {
 
 /// A cursor's next read. It borrows nothing, so that disks and pruning hold up no one else.
 #[derive(Debug)]
-pub struct Reading<D> {
+pub struct PendingRead<D> {
     pub(super) source: ReadSource<D>,
     /// The relay's secured offset when the read was made.
     pub(super) secured: u64,
 }
 
-/// The place from which a [`Reading`] takes its frames.
+/// The place from which a [`PendingRead`] takes its frames.
 #[derive(Debug)]
 pub(super) enum ReadSource<D> {
     Memory(Vec<Arc<Record>>),
@@ -54,7 +54,7 @@ pub(super) enum ReadSource<D> {
     CaughtUp,
 }
 
-impl<D> Reading<D> {
+impl<D> PendingRead<D> {
     /// Whether the read may be slow, and so should run off an async thread.
     pub fn may_block(&self) -> bool {
         matches!(self.source, ReadSource::Disk(_) | ReadSource::Expired { .. })
@@ -86,8 +86,8 @@ impl Cursor {
     }
 
     /// Does the read, moves past it, and returns the frames to send.
-    pub fn advance<D: Disk>(&mut self, reading: Reading<D>) -> Result<Vec<Down>, RelayError> {
-        let Reading { source, secured } = reading;
+    pub fn advance<D: Disk>(&mut self, reading: PendingRead<D>) -> Result<Vec<RelayFrame>, RelayError> {
+        let PendingRead { source, secured } = reading;
         let prune = |batch: &Batch| {
             let header = batch.header();
             let is_new = self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had);
@@ -100,7 +100,7 @@ impl Cursor {
             };
             // What a power cut could still undo must be read again after one, since other records may take its place.
             let resume = record.end().min(secured);
-            is_wanted.then(|| prune(&record.batch)).flatten().map(|batch| Down::Batch {
+            is_wanted.then(|| prune(&record.batch)).flatten().map(|batch| RelayFrame::Batch {
                 resume,
                 end: record.end(),
                 batch,
@@ -121,17 +121,17 @@ impl Cursor {
                 let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
                 // Offset zero is where a subscriber starts that asks for whatever is left.
                 let is_unaccounted = (self.is_resumed || self.offset > 0) && !is_complete;
-                let frames = wanted.filter_map(|batch| prune(&batch)).map(|batch| Down::Batch {
+                let frames = wanted.filter_map(|batch| prune(&batch)).map(|batch| RelayFrame::Batch {
                     resume: self.offset,
                     end: to,
                     batch,
                 });
-                (frames.chain(is_unaccounted.then_some(Down::Signal(Signal::Expired))).collect(), Some(to))
+                (frames.chain(is_unaccounted.then_some(RelayFrame::Signal(Signal::Expired))).collect(), Some(to))
             }
             ReadSource::CaughtUp => {
                 self.is_caught_up = true;
                 let resume = Some(self.offset.min(self.backlog_end).min(secured));
-                return Ok(vec![Down::Signal(Signal::Idle { resume }), Down::Signal(Signal::CaughtUp)]);
+                return Ok(vec![RelayFrame::Signal(Signal::Idle { resume }), RelayFrame::Signal(Signal::CaughtUp)]);
             }
         };
         self.offset = next.unwrap_or(self.offset);

@@ -11,7 +11,7 @@ use super::runs::RunTable;
 use super::store::StreamStore;
 use crate::log::{Disk, Log, Record};
 use crate::wire::management::ToAuthority;
-use crate::wire::snapshot::{AwaitedEnds, RunEnd};
+use crate::wire::snapshot::{CutoffRequest, RunEnd};
 
 /// How long after a right was lost a batch may arrive and still count: time for the news to reach a relay.
 pub(crate) const CUTOFF_GRACE: Duration = Duration::from_secs(1);
@@ -19,9 +19,9 @@ pub(crate) const CUTOFF_GRACE: Duration = Duration::from_secs(1);
 /// A job that finds one publisher's cutoff. It borrows nothing, because a relay that heard late must read its whole log
 /// to answer.
 #[derive(Debug)]
-pub struct PinJob<D> {
+pub struct CutoffJob<D> {
     stream: StreamId,
-    awaited: AwaitedEnds,
+    awaited: CutoffRequest,
     cutoff: Time,
     /// The ends of the runs that stored nothing after the cutoff.
     settled: Vec<RunEnd>,
@@ -31,8 +31,8 @@ pub struct PinJob<D> {
     queue: Vec<Arc<Record>>,
 }
 
-impl<D: Disk> PinJob<D> {
-    pub(super) fn new(stream: StreamId, awaited: AwaitedEnds, store: &StreamStore<D>) -> Self {
+impl<D: Disk> CutoffJob<D> {
+    pub(super) fn new(stream: StreamId, awaited: CutoffRequest, store: &StreamStore<D>) -> Self {
         let cutoff = awaited.closed_at + CUTOFF_GRACE;
         let (settled, late): (Vec<_>, Vec<_>) =
             store.runs.of(awaited.publisher).partition(|run| run.last_stored_at <= cutoff);
@@ -49,7 +49,7 @@ impl<D: Disk> PinJob<D> {
 
     /// Does the job, and returns the message for the authority.
     pub fn run(self) -> io::Result<ToAuthority> {
-        let AwaitedEnds { publisher, closed_policy, .. } = self.awaited;
+        let CutoffRequest { publisher, closed_policy, .. } = self.awaited;
         let mut rebuilt = RunTable::default();
         let mut note = |record: &Record| {
             let header = record.batch.header();

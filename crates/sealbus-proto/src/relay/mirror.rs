@@ -14,7 +14,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::tail::{self, CACHE_BYTES, LINGER};
-use crate::wire::data::{Bookmark, Down, LogId, RelayError, Signal};
+use crate::wire::data::{Bookmark, LogId, RelayError, RelayFrame, Signal};
 use crate::wire::demand::Demand;
 
 /// The most changes of demand that are remembered. A follower from before those is served from upstream.
@@ -67,14 +67,14 @@ struct Follower {
 
 /// The driver's next step for one follower of a mirror.
 #[derive(Debug)]
-pub enum Step {
+pub enum FollowerStep {
     /// Upstream has yet to confirm what the follower wants.
     AwaitUpstream,
     /// Fetch from upstream all that follows the follower's bookmark, and ask again.
     Replay,
     Send(Vec<Arc<MirroredBatch>>),
     /// The follower has had all that the mirror has. With `is_idle`, the mirror has had all that the origin has.
-    Level {
+    CaughtUp {
         resume: Bookmark,
         is_idle: bool,
     },
@@ -83,8 +83,11 @@ pub enum Step {
 impl MirroredBatch {
     /// Returns the offset to resume from, and the batch pruned to `demand`. The frame is `None` if nothing in it is
     /// wanted.
-    pub fn frame(&self, demand: &Demand) -> (u64, Option<Down>) {
-        (self.resume, demand.reduce(&self.batch).map(|batch| Down::Batch { resume: self.resume, end: self.end, batch }))
+    pub fn frame(&self, demand: &Demand) -> (u64, Option<RelayFrame>) {
+        (
+            self.resume,
+            demand.reduce(&self.batch).map(|batch| RelayFrame::Batch { resume: self.resume, end: self.end, batch }),
+        )
     }
 }
 
@@ -108,21 +111,21 @@ impl Mirror {
     }
 
     /// Takes a frame from upstream. After an error, the mirror is of no more use.
-    pub fn handle(&mut self, frame: Down, now: Time) -> Result<(), RelayError> {
+    pub fn handle(&mut self, frame: RelayFrame, now: Time) -> Result<(), RelayError> {
         match (frame, self.log) {
-            (Down::Signal(Signal::Refused(refusal)), _) => return Err(refusal),
-            (Down::Signal(Signal::Subscribed { start, from, .. }), None) => {
+            (RelayFrame::Signal(Signal::Refused(refusal)), _) => return Err(refusal),
+            (RelayFrame::Signal(Signal::Subscribed { start, from, .. }), None) => {
                 (self.log, self.start, self.resume) = (Some(start.log), from, start.offset);
                 self.confirm_demand(from)?;
             }
-            (Down::Signal(Signal::Adjusted { from }), Some(_)) => self.confirm_demand(from)?,
-            (Down::Signal(Signal::Idle { resume }), _) => {
+            (RelayFrame::Signal(Signal::Adjusted { from }), Some(_)) => self.confirm_demand(from)?,
+            (RelayFrame::Signal(Signal::Idle { resume }), _) => {
                 (self.resume, self.is_idle) = (resume.unwrap_or(self.resume), resume.is_some());
                 let passed = self.follower_positions().min().unwrap_or(u64::MAX);
                 self.evict_while(|entry, number, _| number < passed && now.distance(entry.arrived_at) >= LINGER);
             }
-            (Down::Signal(Signal::CaughtUp), Some(_)) => {}
-            (Down::Batch { resume, end, batch }, Some(_)) => {
+            (RelayFrame::Signal(Signal::CaughtUp), Some(_)) => {}
+            (RelayFrame::Batch { resume, end, batch }, Some(_)) => {
                 let batch = Batch::decode(batch).map_err(|_| RelayError::Malformed)?;
 
                 (self.bytes, self.resume, self.is_idle) = (self.bytes + tail::cost(&batch), resume, false);
@@ -189,17 +192,17 @@ impl Mirror {
     }
 
     /// Decides what to do next for a follower that has been sent all before `bookmark`.
-    pub fn step(&mut self, follower: u64, bookmark: Option<Bookmark>) -> Step {
+    pub fn step(&mut self, follower: u64, bookmark: Option<Bookmark>) -> FollowerStep {
         let (Some(log), Some(Follower { covered_from: Some(covered_from), next, .. })) =
             (self.log, self.followers.get_mut(&follower))
         else {
-            return Step::AwaitUpstream;
+            return FollowerStep::AwaitUpstream;
         };
         let may_join = bookmark.filter(|mark| mark.log == log && mark.offset >= self.start.max(*covered_from));
         let join = || may_join.map(|mark| self.entries.iter().take_while(|entry| entry.end <= mark.offset).count());
         let Some(index) = next.take().and_then(|next| Some(next.checked_sub(self.evicted)? as usize)).or_else(join)
         else {
-            return Step::Replay;
+            return FollowerStep::Replay;
         };
         let mut bytes = 0;
         let fits = |entry: &&Arc<MirroredBatch>| {
@@ -210,8 +213,8 @@ impl Mirror {
         let entries: Vec<_> = self.entries.range(index..).take_while(fits).cloned().collect();
         *next = Some(self.evicted + (index + entries.len()) as u64);
         match entries.is_empty() {
-            true => Step::Level { resume: Bookmark { log, offset: self.resume }, is_idle: self.is_idle },
-            false => Step::Send(entries),
+            true => FollowerStep::CaughtUp { resume: Bookmark { log, offset: self.resume }, is_idle: self.is_idle },
+            false => FollowerStep::Send(entries),
         }
     }
 

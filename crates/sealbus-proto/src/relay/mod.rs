@@ -11,7 +11,7 @@
 //!   [`StreamRelay::ingest`], and sends what [`Ingress::poll_acknowledgement`] returns.
 //! - Runs each job from [`StreamRelay::poll_sync`], and passes the result to [`StreamRelay::handle_synced`].
 //! - For each subscriber, gets a [`Cursor`] from [`StreamRelay::accept_subscriber`], and sends the frames that
-//!   [`Cursor::advance`] makes of each [`StreamRelay::poll_reading`].
+//!   [`Cursor::advance`] makes of each [`StreamRelay::poll_read`].
 //! - Calls [`StreamRelay::update`] with each snapshot, and [`StreamRelay::handle_tick`] every second.
 //!
 //! That is the work of an *origin*, a relay at which publishers attach. A relay further along a route keeps a
@@ -33,14 +33,14 @@ use std::time::Duration;
 
 use access::AccessTable;
 pub use access::Requester;
-pub use bucket::{Bucket, MIN_BANDWIDTH};
+pub use bucket::{MIN_BANDWIDTH, TokenBucket};
 use bytes::Bytes;
 use cursor::ReadSource;
-pub use cursor::{Cursor, Reading};
+pub use cursor::{Cursor, PendingRead};
 pub(crate) use cutoff::CUTOFF_GRACE;
-pub use cutoff::PinJob;
+pub use cutoff::CutoffJob;
 pub use ingress::Ingress;
-pub use mirror::{Mirror, Step};
+pub use mirror::{FollowerStep, Mirror};
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time, ViewId};
@@ -48,8 +48,8 @@ use store::StreamStore;
 use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
 
 use crate::log::{Disk, SyncJob};
-use crate::wire::data::{Bookmark, LogId, RelayError, Signal, Start};
-use crate::wire::snapshot::{AwaitedEnds, Overflow, RelayAssignment};
+use crate::wire::data::{Bookmark, LogId, RelayError, Signal, SubscribeRequest};
+use crate::wire::snapshot::{CutoffRequest, Overflow, RelayAssignment};
 
 /// How far ahead of the relay's clock a batch may be sealed. One from further in the future would be served to every
 /// new subscriber as if it were fresh.
@@ -60,8 +60,8 @@ const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
 pub struct StreamRelay<D> {
     access: AccessTable,
     /// The bandwidth limiter of each publisher, which all its runs share.
-    buckets: BTreeMap<NodeId, Bucket>,
-    awaited_ends: Vec<AwaitedEnds>,
+    buckets: BTreeMap<NodeId, TokenBucket>,
+    cutoff_requests: Vec<CutoffRequest>,
     store: StreamStore<D>,
     /// For each open cursor, its reader and the offset that it has reached.
     cursors: BTreeMap<u64, (NodeId, u64)>,
@@ -94,7 +94,7 @@ impl<D: Disk> StreamRelay<D> {
         let mut relay = Self {
             access: AccessTable::new(assignment, issued_at, None),
             buckets: BTreeMap::new(),
-            awaited_ends: Vec::new(),
+            cutoff_requests: Vec::new(),
             store: StreamStore::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
             cursors_made: 0,
@@ -111,7 +111,7 @@ impl<D: Disk> StreamRelay<D> {
         self.access = AccessTable::new(assignment, issued_at, Some(&self.access));
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
-        self.awaited_ends = assignment.awaited_ends.clone();
+        self.cutoff_requests = assignment.cutoff_requests.clone();
         // A relay that only passes the stream on keeps nothing on disk.
         let is_origin = assignment.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
         self.store.set_logged(is_origin && !assignment.stream.retention.time.is_zero())
@@ -123,8 +123,11 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// Returns a job for each cutoff that the authority is waiting for.
-    pub fn poll_pins(&mut self) -> Vec<PinJob<D>> {
-        self.awaited_ends.drain(..).map(|awaited| PinJob::new(self.access.stream.id, awaited, &self.store)).collect()
+    pub fn poll_cutoffs(&mut self) -> Vec<CutoffJob<D>> {
+        self.cutoff_requests
+            .drain(..)
+            .map(|awaited| CutoffJob::new(self.access.stream.id, awaited, &self.store))
+            .collect()
     }
 
     /// Applies retention, and frees memory. Call this at least once a second.
@@ -211,7 +214,7 @@ impl<D: Disk> StreamRelay<D> {
     pub fn accept_subscriber(
         &mut self,
         reader: NodeId,
-        start: Start,
+        start: SubscribeRequest,
         now: Time,
     ) -> Result<(Cursor, Signal), RelayError> {
         let mut requester = Requester::new(reader, &start);
@@ -247,7 +250,7 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].
-    pub fn poll_reading(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<Reading<D>>, RelayError> {
+    pub fn poll_read(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<PendingRead<D>>, RelayError> {
         self.access.check_requester(&mut cursor.requester, now)?;
         self.cursors.insert(cursor.id, (cursor.reader, cursor.offset));
         let store = &self.store;
@@ -266,7 +269,7 @@ impl<D: Disk> StreamRelay<D> {
             // Only a torn write, or a bookmark that is not ours, leaves offsets with no record.
             records.map(ReadSource::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
         };
-        Ok(source.map(|source| Reading { source, secured: store.secured }))
+        Ok(source.map(|source| PendingRead { source, secured: store.secured }))
     }
 
     /// A sign of life for a subscriber that has been sent nothing for a while.
@@ -286,7 +289,7 @@ impl<D: Disk> StreamRelay<D> {
             self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();
         runs.sort_by_key(|run| run.last_offset);
         // Subscribers keep what it takes to verify a run only for so long.
-        let horizon = now - self.access.stream.afterlife();
+        let horizon = now - self.access.stream.late_arrival_window();
         let (recent, old): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.last_stored_at >= horizon);
         let is_complete = cursor.offset >= self.store.runs.forgotten_to && old.is_empty();
         ReadSource::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, VerifiedBatch};
-use sealbus_crypto::module::{Failure, Obstacle};
+use sealbus_crypto::module::{Failure, LoadError};
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{Event, Parsed, Rate, Rules, Time, View};
+use sealbus_model::{Event, FilterRules, ParsedEvent, Rate, Time, View};
 
 use super::cipher_cache::CipherCache;
 use super::rights::SubscriberRights;
@@ -27,9 +27,9 @@ pub(super) enum Declined {
 impl From<Unusable> for Declined {
     fn from(unusable: Unusable) -> Self {
         match unusable.obstacle {
-            Obstacle::Awaited => Self::NeedsAuthority,
-            Obstacle::Banned => Self::Rejected(Fault::ModuleBanned),
-            Obstacle::Unapproved | Obstacle::Unsupported => Self::Rejected(Fault::ModuleUnusable),
+            LoadError::Awaited => Self::NeedsAuthority,
+            LoadError::Banned => Self::Rejected(Fault::ModuleBanned),
+            LoadError::Unapproved | LoadError::Unsupported => Self::Rejected(Fault::ModuleUnusable),
         }
     }
 }
@@ -309,7 +309,7 @@ impl AdmittedBatch {
     }
 }
 
-fn is_granted(event: &Event, grants: &[(&View, Rules)]) -> bool {
-    let parsed = Parsed::new(event);
+fn is_granted(event: &Event, grants: &[(&View, FilterRules)]) -> bool {
+    let parsed = ParsedEvent::new(event);
     grants.iter().any(|(grant, rules)| grant.admitted_under(*rules, &parsed))
 }

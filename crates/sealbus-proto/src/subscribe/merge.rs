@@ -5,20 +5,20 @@ use sealbus_model::Time;
 
 use super::admit::{AdmittedBatch, BatchChecker, Declined};
 use super::route_readers::{GRACE, HeldFrame, RouteChange, RouteId, RouteState, WaitReason};
-use super::subscriber::Subscribing;
-use crate::wire::data::{Down, Signal, Start};
+use super::subscriber::SubscriberState;
+use crate::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use crate::wire::notice::{Fault, Notice};
-use crate::wire::routing::{Duty, Route};
+use crate::wire::routing::{Route, RouteRole};
 
 /// An instruction to the driver to open or close a route. An open route reconnects by itself until it is closed or has
 /// sent all that it was asked for.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Order {
-    Open { lane: RouteId, route: Route, start: Box<Start> },
-    Close { lane: RouteId },
+pub enum RouteAction {
+    Open { id: RouteId, route: Route, start: Box<SubscribeRequest> },
+    Close { id: RouteId },
 }
 
-impl Subscribing {
+impl SubscriberState {
     /// Sets the routes to read. Those that are unchanged go on undisturbed.
     pub fn set_routes(&mut self, routes: &[Route]) {
         let changes = self.readers.set_routes(routes, self.follows);
@@ -29,14 +29,17 @@ impl Subscribing {
     }
 
     /// Returns the next route to open or close.
-    pub fn poll_order(&mut self) -> Option<Order> {
+    pub fn poll_route_action(&mut self) -> Option<RouteAction> {
         loop {
             match self.changes.pop_front()? {
-                RouteChange::Close(id) => return Some(Order::Close { lane: id }),
+                RouteChange::Close(id) => return Some(RouteAction::Close { id }),
                 RouteChange::Open(id) => {
                     let Some(reader) = self.readers.all.get(&id) else { continue };
-                    let start = Start { follow: reader.follows, ..self.position().start_on(&reader.route, self.rate) };
-                    return Some(Order::Open { lane: id, route: reader.route.clone(), start: start.into() });
+                    let start = SubscribeRequest {
+                        follow: reader.follows,
+                        ..self.position().start_on(&reader.route, self.rate)
+                    };
+                    return Some(RouteAction::Open { id, route: reader.route.clone(), start: start.into() });
                 }
             }
         }
@@ -51,10 +54,10 @@ impl Subscribing {
     }
 
     /// Takes one frame from a route. It panics unless `accepts` is true for that route.
-    pub fn handle(&mut self, id: RouteId, frame: Down, now: Time) {
+    pub fn handle(&mut self, id: RouteId, frame: RelayFrame, now: Time) {
         assert!(self.accepts(id), "a frame was passed in before it was needed");
         let Some(reader) = self.readers.all.get_mut(&id) else { return };
-        reader.idle_at = matches!(frame, Down::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
+        reader.idle_at = matches!(frame, RelayFrame::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
         let held = |batch, resume| HeldFrame {
             batch,
             resume,
@@ -66,20 +69,20 @@ impl Subscribing {
             is_reported: false,
         };
         match frame {
-            Down::Batch { resume, batch, .. } => match Batch::decode(batch) {
+            RelayFrame::Batch { resume, batch, .. } => match Batch::decode(batch) {
                 Ok(batch) => {
                     reader.note_latency(batch.header().sealed_at, now);
                     self.check_frame(id, held(Some(batch), resume), false, now);
                 }
                 Err(_) => self.reject(id, Fault::Malformed),
             },
-            Down::Signal(Signal::Subscribed { start, .. }) => {
+            RelayFrame::Signal(Signal::Subscribed { start, .. }) => {
                 self.position.bookmarks.insert(reader.route.origin(), start);
                 reader.state = RouteState::CatchingUp;
             }
-            Down::Signal(Signal::CaughtUp) => {
+            RelayFrame::Signal(Signal::CaughtUp) => {
                 // This origin may have been away for the end of a run, or for the whole of one.
-                if reader.route.duty != Duty::Spare && reader.state == RouteState::CatchingUp {
+                if reader.route.duty != RouteRole::Spare && reader.state == RouteState::CatchingUp {
                     self.loss_suspected_at = Some(now);
                 }
                 (reader.has_whole_log, reader.has_caught_up) = (!reader.has_expired, true);
@@ -87,13 +90,13 @@ impl Subscribing {
                 self.changes.extend((!reader.follows).then_some(RouteChange::Close(id)));
                 self.review_routes(now);
             }
-            Down::Signal(Signal::Idle { resume: Some(resume) }) => self.move_bookmark(id, resume),
-            Down::Signal(Signal::Expired) => {
+            RelayFrame::Signal(Signal::Idle { resume: Some(resume) }) => self.move_bookmark(id, resume),
+            RelayFrame::Signal(Signal::Expired) => {
                 (reader.has_whole_log, reader.has_expired) = (false, true);
                 reader.held = Some(HeldFrame { wait: WaitReason::OtherRoutes, ..held(None, 0) });
                 self.review_routes(now);
             }
-            Down::Signal(_) | Down::Cell(_) => {}
+            RelayFrame::Signal(_) | RelayFrame::Cell(_) => {}
         }
     }
 
@@ -210,17 +213,17 @@ impl Subscribing {
     /// Gives the notice for a bad batch. While another route can bring the real one, only this route is reported as
     /// faulty. If the real one never comes, a gap follows.
     fn reject(&mut self, id: RouteId, fault: Fault) {
-        let covering = || self.readers.others(id).filter(|other| other.route.duty != Duty::Optional);
+        let covering = || self.readers.others(id).filter(|other| other.route.duty != RouteRole::Optional);
         let has_cover = match fault {
             Fault::Malformed | Fault::NotAuthentic => covering().next().is_some(),
             // A damaged proof can make a module fail, and a damaged header can name a key that nobody has. If that is
             // so on every route, no route is at fault.
-            Fault::ModuleFailed | Fault::NoKey => covering().any(|other| !other.has_lied),
+            Fault::ModuleFailed | Fault::NoKey => covering().any(|other| !other.is_faulty),
             _ => false,
         };
         match self.readers.all.get_mut(&id) {
             Some(reader) if has_cover => {
-                if !std::mem::replace(&mut reader.has_lied, true) {
+                if !std::mem::replace(&mut reader.is_faulty, true) {
                     let relays = reader.route.relays().map(|(_, name)| name.seen_from(&self.home)).collect();
                     self.notices.push_back(Notice::PathFaulty { relays, fault });
                 }

@@ -1,10 +1,10 @@
 //! The subscriber's state machine: batches in from any transport, and each event out once and in order, or a notice.
 //!
-//! The transport is not trusted, and the same batch may come by several *routes*. The inputs of [`Subscribing`] are
+//! The transport is not trusted, and the same batch may come by several *routes*. The inputs of [`SubscriberState`] are
 //! frames from those routes, snapshots and the time. Its outputs are deliveries, orders to open or close routes, and a
 //! [`Position`] to save. A driver calls [`Subscribing::begin`] and [`Subscribing::set_routes`], and then repeats:
 //!
-//! 1. Open and close routes as [`Subscribing::poll_order`] says.
+//! 1. Open and close routes as [`Subscribing::poll_route_action`] says.
 //! 2. Call [`Subscribing::poll`] until it has no delivery.
 //! 3. Pass one frame to [`Subscribing::handle`], from a route that [`Subscribing::accepts`].
 //!
@@ -29,12 +29,12 @@ mod subscriber;
 
 pub use delivery::{Delivery, Received};
 pub use keyring::Keyring;
-pub use merge::Order;
-pub use output::Polled;
+pub use merge::RouteAction;
+pub use output::PollResult;
 pub use route_readers::RouteId;
 pub use silence::SILENCE;
-pub use subscriber::{Selection, Subscribing};
+pub use subscriber::{Selection, SubscriberState};
 
-pub use crate::wire::broker::Place;
+pub use crate::wire::broker::BrokerPosition;
 pub use crate::wire::notice::{Fault, Notice};
 pub use crate::wire::position::Position;

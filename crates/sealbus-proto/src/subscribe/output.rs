@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use sealbus_model::{Parsed, Time};
+use sealbus_model::{ParsedEvent, Time};
 
 use super::delivery::{Delivery, Received};
 use super::route_readers::{RouteReader, RouteReaders, RouteState};
 use super::silence;
 use super::silence::SILENCE;
-use super::subscriber::Subscribing;
+use super::subscriber::SubscriberState;
 use crate::wire::notice::{Fault, Notice};
-use crate::wire::routing::Duty;
+use crate::wire::routing::RouteRole;
 
 /// How long a batch waits for the authority before a notice says so.
 const AUTHORITY_WAIT: Duration = Duration::from_secs(3);
@@ -19,7 +19,7 @@ pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The result of [`Subscribing::poll`].
 #[derive(Debug, PartialEq, Eq)]
-pub enum Polled {
+pub enum PollResult {
     Delivery(Delivery),
     /// There is nothing to deliver until another frame is passed in.
     NeedsInput,
@@ -27,7 +27,7 @@ pub enum Polled {
     NeedsAuthority,
 }
 
-impl Subscribing {
+impl SubscriberState {
     /// Gives notices of silent runs, and of a long wait for the authority. Call this about once a second while no batch
     /// is arriving.
     pub fn handle_waiting(&mut self, now: Time) {
@@ -53,16 +53,16 @@ impl Subscribing {
     }
 
     /// Returns the next notice or event, or says what the subscription is waiting for.
-    pub fn poll(&mut self) -> Polled {
+    pub fn poll(&mut self) -> PollResult {
         loop {
             if let Some(notice) = self.notices.pop_front() {
-                return Polled::Delivery(Delivery::Notice(notice));
+                return PollResult::Delivery(Delivery::Notice(notice));
             }
             if let Some(delivery) = self.next_event() {
-                return Polled::Delivery(delivery);
+                return PollResult::Delivery(delivery);
             }
             if self.notices.is_empty() && !self.recheck_one() {
-                return if self.needs_authority() { Polled::NeedsAuthority } else { Polled::NeedsInput };
+                return if self.needs_authority() { PollResult::NeedsAuthority } else { PollResult::NeedsInput };
             }
         }
     }
@@ -79,7 +79,7 @@ impl Subscribing {
                 let (events, fault) = (seq..seq + 1, Fault::OutsideGrant);
                 return Some(Delivery::Notice(Notice::CannotOpen { publisher: publisher(), run, events, fault }));
             }
-            if self.filters.is_empty() || Parsed::new(&event).matches_any(&self.filters) {
+            if self.filters.is_empty() || ParsedEvent::new(&event).matches_any(&self.filters) {
                 let view = admitted.before.interval.view;
                 return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event, view, order: None }));
             }
@@ -107,7 +107,7 @@ impl Subscribing {
         self.reviewed_at = self.read_through;
         let due = self.read_through - SILENCE;
         // What seems to be missing may have reached only another of its publisher's relays.
-        let has_spare = self.readers.all.values().any(|reader| reader.route.duty == Duty::Spare);
+        let has_spare = self.readers.all.values().any(|reader| reader.route.duty == RouteRole::Spare);
         let may_look = has_spare && self.loss_suspected_at.is_none_or(|at| now.distance(at) >= SILENCE);
         if may_look && !silence::overdue(&mut self.position.clone(), &self.rights, self.rate, due, has_all).is_empty() {
             self.loss_suspected_at = Some(now);
@@ -115,7 +115,7 @@ impl Subscribing {
         }
         self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, due, has_all));
         if has_all {
-            self.position.forget_through(self.read_through - self.rights.stream.afterlife() * 2);
+            self.position.forget_through(self.read_through - self.rights.stream.late_arrival_window() * 2);
         }
     }
 }

@@ -8,8 +8,8 @@ use sealbus_model::{NodeId, Rate, RunId, Time, ViewId};
 
 use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
-use crate::wire::broker::Reader;
-use crate::wire::data::Start;
+use crate::wire::broker::BrokerReader;
+use crate::wire::data::SubscribeRequest;
 use crate::wire::notice::{Notice, StoredNotice};
 use crate::wire::position::{InitialAccess, Position, PublisherPosition, RunPosition};
 use crate::wire::routing::Route;
@@ -54,19 +54,19 @@ impl Position {
     }
 
     /// The request to make on a route, so as to be sent all that comes after this position.
-    pub(super) fn start_on(&self, route: &Route, rate: Option<Rate>) -> Start {
+    pub(super) fn start_on(&self, route: &Route, rate: Option<Rate>) -> SubscribeRequest {
         let runs = self
             .publishers
             .iter()
             .flat_map(|(signer, known)| known.runs.iter().map(move |(run, at)| (signer, run, at)));
         let mut runs: Vec<_> = runs.collect();
         runs.sort_by_key(|(.., at)| std::cmp::Reverse(at.sealed_at));
-        Start {
+        SubscribeRequest {
             bookmark: self.bookmarks.get(&route.origin()).copied(),
             rate,
             upstream: route.upstream.iter().map(|(relay, _)| *relay).collect(),
             have: runs.into_iter().take(MAX_HAVE).map(|(signer, run, at)| (*signer, *run, at.next_batch)).collect(),
-            ..Start::since(if rate.is_some() { self.since - LEAD_IN } else { self.since })
+            ..SubscribeRequest::since(if rate.is_some() { self.since - LEAD_IN } else { self.since })
         }
     }
 
@@ -156,7 +156,7 @@ impl PublisherPosition {
 }
 
 impl InitialAccess {
-    pub(crate) fn of(reader: &Reader) -> Self {
+    pub(crate) fn of(reader: &BrokerReader) -> Self {
         Self::new(reader.granted_since, &reader.intervals, &reader.withdrawn, 0)
     }
 

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
-use sealbus_model::{Domain, NodeId, Rules, RunId, StreamId, Time, View, ViewId};
+use sealbus_model::{Domain, FilterRules, NodeId, RunId, StreamId, Time, View, ViewId};
 
 use super::Keyring;
 use crate::relay::CUTOFF_GRACE;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::{
-    AccessInterval, Checks, HeldKey, ListedRun, Pin, RunEnd, Signer, Snapshot, StreamFacts, Validity, Withdrawal,
-    WithdrawnInterval,
+    AccessInterval, Checks, Cutoff, HeldKey, KnownPublisher, ListedRun, RunEnd, Snapshot, StreamFacts, Validity,
+    Withdrawal, WithdrawnInterval,
 };
 
 /// A subscriber's rights and keys on one stream, from its latest snapshot.
@@ -36,7 +36,7 @@ pub(super) struct SubscriberRights {
 /// A publisher in the subscriber's snapshot, with the name that deliveries give it.
 pub(super) struct KnownSigner {
     pub(super) label: Arc<str>,
-    pub(super) signer: Signer,
+    pub(super) signer: KnownPublisher,
     /// Whether the stream is on a carrier with no log. Nobody can say there how far a run had come, so a cutoff holds
     /// only its time.
     has_no_cutoff: bool,
@@ -52,7 +52,7 @@ impl SubscriberRights {
         let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.interval);
         let with_key = |held: &HeldKey| HeldKey { key: keyring.key(held.view, held.version), ..held.clone() };
         let has_no_cutoff = access.via.as_ref().is_some_and(|via| !via.has_log);
-        let known = |signer: &Signer| KnownSigner {
+        let known = |signer: &KnownPublisher| KnownSigner {
             label: signer.name.seen_from(home).into(),
             signer: signer.clone(),
             has_no_cutoff,
@@ -139,15 +139,15 @@ impl KnownSigner {
         batch: &BatchHeader,
         chunk: &Chunk,
         arrived_at: Time,
-    ) -> Vec<(&'a View, Rules)> {
-        let covers = |cutoff: &Pin| {
+    ) -> Vec<(&'a View, FilterRules)> {
+        let covers = |cutoff: &Cutoff| {
             (self.has_no_cutoff && arrived_at <= cutoff.at + CUTOFF_GRACE)
                 || cutoff.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
         };
-        let former = self.signer.former.iter().filter(|right| right.pin.as_ref().is_some_and(covers));
+        let former = self.signer.former.iter().filter(|right| right.cutoff.as_ref().is_some_and(covers));
         let current = self.signer.current.iter().map(|checks| (checks, self.signer.rules));
         let all = current.chain(former.map(|right| (&right.checks, right.rules)));
-        let in_view = |(checks, rules): (&'a Checks, Rules)| {
+        let in_view = |(checks, rules): (&'a Checks, FilterRules)| {
             checks.iter().find(|(view, _)| *view == chunk.header().view).map(|(_, check)| (check, rules))
         };
         all.filter_map(in_view).collect()
@@ -155,19 +155,19 @@ impl KnownSigner {
 
     /// Whether the authority has yet to learn the cutoff of a right that this publisher lost.
     pub(super) fn awaits_ends(&self) -> bool {
-        self.signer.former.iter().any(|right| right.pin.is_none())
+        self.signer.former.iter().any(|right| right.cutoff.is_none())
     }
 
     /// When the publisher was revoked, on a stream whose cutoffs hold only a time.
     pub(super) fn revoked_without_cutoff(&self) -> Option<Time> {
         let last = self.signer.former.last().filter(|_| self.has_no_cutoff && self.signer.current.is_none());
-        Some(last?.pin.as_ref()?.at)
+        Some(last?.cutoff.as_ref()?.at)
     }
 
     /// Where revocation cut this run off, if it did, and when that was recorded.
     pub(super) fn revocation_cutoff(&self, run: RunId) -> Option<(&RunEnd, Time)> {
         let cutoffs =
-            self.signer.former.iter().filter(|right| right.was_revoked).filter_map(|right| right.pin.as_ref());
+            self.signer.former.iter().filter(|right| right.was_revoked).filter_map(|right| right.cutoff.as_ref());
         cutoffs.rev().find_map(|cutoff| Some((cutoff.ends.iter().find(|end| end.run == run)?, cutoff.at)))
     }
 }

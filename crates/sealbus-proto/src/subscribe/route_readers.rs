@@ -10,7 +10,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use crate::wire::management::PathReport;
-use crate::wire::routing::{Duty, Route};
+use crate::wire::routing::{Route, RouteRole};
 use crate::wire::snapshot::Path;
 
 /// How much later than the quickest route an honest one may be.
@@ -40,7 +40,7 @@ pub(super) struct RouteReader {
     /// When the route last sent a batch that was not the first copy.
     pub(super) behind_at: Option<Time>,
     /// Whether the route has been reported as faulty.
-    pub(super) has_lied: bool,
+    pub(super) is_faulty: bool,
     /// Whether the route has been read to its end, and nothing had expired.
     pub(super) has_whole_log: bool,
     /// Whether the route has said that part of its log expired unread.
@@ -114,8 +114,8 @@ impl RouteReader {
     /// Whether the two routes may carry the same publishers.
     pub(super) fn is_related(&self, other: &Self) -> bool {
         let (own, other) = (&self.route, &other.route);
-        own.duty == Duty::Optional
-            || other.duty == Duty::Optional
+        own.duty == RouteRole::Optional
+            || other.duty == RouteRole::Optional
             || own.sources.iter().any(|source| other.sources.contains(source))
     }
 
@@ -147,8 +147,8 @@ impl RouteReader {
             {
                 true
             }
-            RouteState::Closed => self.route.duty != Duty::Spare || self.asked_at.is_some_and(|at| at >= since),
-            RouteState::Down { since } => self.route.duty == Duty::Optional || now.distance(since) >= LONGEST_WAIT,
+            RouteState::Closed => self.route.duty != RouteRole::Spare || self.asked_at.is_some_and(|at| at >= since),
+            RouteState::Down { since } => self.route.duty == RouteRole::Optional || now.distance(since) >= LONGEST_WAIT,
             RouteState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
             RouteState::Opening | RouteState::CatchingUp => false,
         }
@@ -161,7 +161,7 @@ impl RouteReaders {
     pub(super) fn set_routes(&mut self, routes: &[Route], follows: bool) -> Vec<RouteChange> {
         let is_same = |reader: &RouteReader, route: &Route| {
             (&reader.route.path, &reader.route.upstream) == (&route.path, &route.upstream)
-                && (reader.route.duty == Duty::Spare) == (route.duty == Duty::Spare)
+                && (reader.route.duty == RouteRole::Spare) == (route.duty == RouteRole::Spare)
         };
         let gone = self.all.extract_if(.., |_, reader| !routes.iter().any(|route| is_same(reader, route)));
         let mut changes: Vec<RouteChange> = gone.map(|(id, _)| RouteChange::Close(id)).collect();
@@ -170,7 +170,7 @@ impl RouteReaders {
                 reader.route = route.clone();
                 continue;
             }
-            let state = if route.duty == Duty::Spare { RouteState::Closed } else { RouteState::Opening };
+            let state = if route.duty == RouteRole::Spare { RouteState::Closed } else { RouteState::Opening };
             let (held, idle_at, behind_at, asked_at, stats) = Default::default();
             let reader = RouteReader {
                 id: self.next_id,
@@ -179,7 +179,7 @@ impl RouteReaders {
                 held,
                 idle_at,
                 behind_at,
-                has_lied: false,
+                is_faulty: false,
                 has_whole_log: false,
                 has_expired: false,
                 has_caught_up: false,
@@ -208,7 +208,7 @@ impl RouteReaders {
     /// earlier views first keeps a publisher's runs in the order of time.
     pub(super) fn has_earlier_backlog(&self, reader: &RouteReader) -> bool {
         let is_ahead = |other: &RouteReader| {
-            (other.route.duty == Duty::Active && other.route.sources.first() < reader.route.sources.first())
+            (other.route.duty == RouteRole::Active && other.route.sources.first() < reader.route.sources.first())
                 && (other.held.is_none() && matches!(other.state, RouteState::Opening | RouteState::CatchingUp))
         };
         matches!(reader.route.path, Path::Carrier { .. }) && self.all.values().any(is_ahead)
@@ -236,11 +236,11 @@ impl RouteReaders {
         now: Time,
     ) -> Vec<RouteChange> {
         let mut changes = Vec::new();
-        let spares = self.all.iter().filter(|(_, reader)| reader.route.duty == Duty::Spare);
+        let spares = self.all.iter().filter(|(_, reader)| reader.route.duty == RouteRole::Spare);
         for id in spares.map(|(id, _)| *id).collect::<Vec<_>>() {
             let stands_in = self.all[&id].route.sources.iter().any(|source| {
                 let serving = self.all.values().filter(|reader| reader.route.sources.contains(source));
-                serving.filter(|reader| reader.route.duty != Duty::Spare).all(RouteReader::is_down)
+                serving.filter(|reader| reader.route.duty != RouteRole::Spare).all(RouteReader::is_down)
             });
             let wanted_since = self.awaited_since(id).max(loss_suspected_at);
             let Some(reader) = self.all.get_mut(&id).filter(|reader| reader.held.is_none()) else { continue };
@@ -290,7 +290,7 @@ impl RouteReaders {
         let Some(own) = self.all.get(&id).filter(|reader| reader.has_caught_up) else { return false };
         let has_all = |source: &u16| {
             let mut serving = self.others(id).filter(|other| other.route.sources.contains(source));
-            serving.any(|other| other.route.duty != Duty::Optional && other.has_whole_log)
+            serving.any(|other| other.route.duty != RouteRole::Optional && other.has_whole_log)
         };
         own.route.sources.iter().all(has_all)
     }
@@ -300,7 +300,7 @@ impl RouteReaders {
     pub(super) fn each_source(&self, is_good: impl Fn(&RouteReader) -> bool) -> bool {
         let is_served =
             |source: &u16| self.all.values().any(|reader| reader.route.sources.contains(source) && is_good(reader));
-        let active = || self.all.values().filter(|reader| reader.route.duty == Duty::Active);
+        let active = || self.all.values().filter(|reader| reader.route.duty == RouteRole::Active);
         match active().next() {
             Some(_) => active().all(|reader| reader.route.sources.first().is_none_or(is_served)),
             None => self.all.values().any(&is_good),
@@ -322,7 +322,8 @@ impl RouteReaders {
     pub(super) fn count_due(&mut self, id: RouteId, batches: u64) {
         let Some(own) = self.all.get(&id).map(|reader| reader.route.sources.first().copied()) else { return };
         for (other, reader) in &mut self.all {
-            if *other == id || (reader.route.duty == Duty::Active && reader.route.sources.first().copied() == own) {
+            if *other == id || (reader.route.duty == RouteRole::Active && reader.route.sources.first().copied() == own)
+            {
                 reader.stats.due += batches;
             }
         }
@@ -334,7 +335,7 @@ impl RouteReaders {
             duty: reader.route.duty,
             is_up: (reader.state != RouteState::Closed)
                 .then_some(matches!(reader.state, RouteState::CatchingUp | RouteState::CaughtUp)),
-            has_lied: reader.has_lied,
+            is_faulty: reader.is_faulty,
             batches: reader.stats.received.min(reader.stats.due),
             batches_due: reader.stats.due,
             latency: reader.stats.latency,

@@ -15,7 +15,7 @@ use super::route_readers::{HeldFrame, RouteChange, RouteId, RouteReader, RouteRe
 use crate::wire::management::PathReport;
 use crate::wire::notice::{Notice, StoredNotice};
 use crate::wire::position::{InitialAccess, Position};
-use crate::wire::routing::Duty;
+use crate::wire::routing::RouteRole;
 use crate::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
 /// A subscriber's choice among the events that it is granted.
@@ -30,7 +30,7 @@ pub struct Selection {
 }
 
 /// The state machine of one subscription that reads sealed batches from relays or a carrier.
-pub struct Subscribing {
+pub struct SubscriberState {
     /// The member's own domain, from which publishers are named.
     pub(super) home: Domain,
     pub(super) rights: SubscriberRights,
@@ -48,7 +48,7 @@ pub struct Subscribing {
     /// The policy version of the last narrowing that a notice has reported. One notice stands for all its batches.
     pub(super) reported_narrowing: Option<u64>,
     pub(super) readers: RouteReaders,
-    /// The routes to open or close, which `poll_order` has yet to return.
+    /// The routes to open or close, which `poll_route_action` has yet to return.
     pub(super) changes: VecDeque<RouteChange>,
     /// The batch whose events are being handed out, its route, and the offset at which that route resumes after it.
     pub(super) draining: Option<(AdmittedBatch, RouteId, u64)>,
@@ -63,7 +63,7 @@ pub struct Subscribing {
     pub(super) loss_suspected_at: Option<Time>,
 }
 
-impl Subscribing {
+impl SubscriberState {
     /// Begins a subscription at `position`, if the snapshot allows it. It has no routes until `set_routes`.
     pub fn begin(
         home: Domain,
@@ -99,7 +99,7 @@ impl Subscribing {
     }
 
     /// Whether a batch has begun to wait for the authority since this was last called. If so, ask for a new snapshot.
-    pub fn has_new_question(&mut self) -> bool {
+    pub fn needs_new_snapshot(&mut self) -> bool {
         self.awaiting_authority()
             .map(|held| !std::mem::replace(&mut held.is_asked, true))
             .fold(false, |any, new| any | new)
@@ -110,7 +110,7 @@ impl Subscribing {
         self.rights.keyring.extend(keyring);
     }
 
-    /// Applies a new snapshot. `is_answer` says that it was asked for after `has_new_question` was last true.
+    /// Applies a new snapshot. `is_answer` says that it was asked for after `needs_new_snapshot` was last true.
     pub fn update(&mut self, snapshot: &Snapshot, is_answer: bool) {
         match SubscriberRights::new(
             snapshot,
@@ -146,7 +146,7 @@ impl Subscribing {
     /// Whether the routes have given all that they had, in a subscription that stops at the end.
     pub fn has_read_all(&self, now: Time) -> bool {
         let is_read = |reader: &RouteReader| {
-            reader.state == RouteState::Closed && (reader.route.duty != Duty::Spare || reader.asked_at.is_some())
+            reader.state == RouteState::Closed && (reader.route.duty != RouteRole::Spare || reader.asked_at.is_some())
         };
         self.draining.is_none()
             && self.readers.each_source(is_read)

@@ -11,7 +11,7 @@ use std::str::FromStr;
 use bytes::Bytes;
 use sealbus_crypto::bundle::BundleVerifier;
 use sealbus_crypto::certificate::CertifiedKeys;
-use sealbus_crypto::exchange::{Share, Wrapped};
+use sealbus_crypto::exchange::{KeyShare, Wrapped};
 use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{FixedBytes, NodeId, Time, serde_as_text};
 use serde::{Deserialize, Serialize};
@@ -52,7 +52,7 @@ pub struct Evidence {
 
 /// The facts that verified evidence establishes. Only a verifier makes one, and it is never decoded.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Proof {
+pub struct VerifiedEvidence {
     /// The platform that made the report. It is `Simulated` if the report was signed under the test root.
     pub platform: Platform,
     pub measurement: Measurement,
@@ -70,7 +70,7 @@ pub struct Proof {
 /// The statement that a broker binds into its evidence: the authority's nonce, its own keys, and all that it takes on
 /// trust.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim {
+pub struct AttestationClaim {
     pub nonce: Digest,
     pub keys: BrokerKeys,
     pub configuration: Configuration,
@@ -84,7 +84,7 @@ pub struct BrokerKeys {
     /// The keys that its TLS certificate names.
     pub certified: CertifiedKeys,
     /// The key to which its provisioning bundle is encrypted.
-    pub mailbox: Share,
+    pub mailbox: KeyShare,
 }
 
 /// The settings that a broker takes from its host, and so must attest to.
@@ -109,7 +109,7 @@ pub fn process_id(broker: NodeId, keys: Digest) -> NodeId {
     NodeId::from_bytes(*hash.0.first_chunk().expect("a digest is longer than an id"))
 }
 
-impl Claim {
+impl AttestationClaim {
     /// The report data of evidence for this claim: its hash, and then the nonce.
     pub fn report_data(&self) -> [u8; 64] {
         let mut data = [0; 64];

@@ -61,7 +61,7 @@ pub struct Credentials {
 
 /// All that a member needs to use a stream's carrier.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Via {
+pub struct CarrierAccess {
     pub carrier: Carrier,
     pub credentials: Credentials,
     /// Whether JetStream keeps the stream.
@@ -73,7 +73,7 @@ pub struct Via {
 
 /// A subscriber's request that publishers resend batches, on a carrier with no log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ask {
+pub struct ResendRequest {
     /// A random name for the topic on which the answers come.
     pub token: CallbackToken,
     pub asked_at: Time,
@@ -84,7 +84,7 @@ pub struct Ask {
     pub have: Vec<(RunId, u64)>,
 }
 
-impl Ask {
+impl ResendRequest {
     /// How long a request is valid. An older one is treated as a replay.
     pub const LIFETIME: Duration = Duration::from_secs(30);
 }

@@ -45,7 +45,7 @@ pub enum LinkMessage {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
     Publish,
-    Subscribe(Start),
+    Subscribe(SubscribeRequest),
     /// Asks for signed evidence of how far one of this member's own runs came.
     ShowRun(RunId),
     /// Subscribes at a broker. After the broker's answer the subscriber sends an opening, and then both ends send
@@ -55,7 +55,7 @@ pub enum Intent {
 
 /// A subscription request to a relay: where to start, and what to send.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Start {
+pub struct SubscribeRequest {
     /// Stored batches sealed before this are not wanted.
     pub since: Time,
     /// Where to resume in the origin's log. Without one that fits the log, the relay seeks by `since`.
@@ -74,7 +74,7 @@ pub struct Start {
     pub demand: Option<Demand>,
 }
 
-impl Start {
+impl SubscribeRequest {
     /// A request for what the relay itself has stored, from that time until now.
     pub fn since(since: Time) -> Self {
         let (upstream, have) = Default::default();
@@ -83,10 +83,13 @@ impl Start {
 
     /// Moves the bookmark past a frame, so that repeating the request resumes after it. Returns whether the frame gave
     /// an offset to resume from.
-    pub fn note(&mut self, frame: &Down) -> bool {
+    pub fn note(&mut self, frame: &RelayFrame) -> bool {
         match (frame, &mut self.bookmark) {
-            (Down::Signal(Signal::Subscribed { start, .. }), bookmark) => *bookmark = Some(*start),
-            (Down::Batch { resume, .. } | Down::Signal(Signal::Idle { resume: Some(resume) }), Some(bookmark)) => {
+            (RelayFrame::Signal(Signal::Subscribed { start, .. }), bookmark) => *bookmark = Some(*start),
+            (
+                RelayFrame::Batch { resume, .. } | RelayFrame::Signal(Signal::Idle { resume: Some(resume) }),
+                Some(bookmark),
+            ) => {
                 bookmark.offset = *resume;
                 return true;
             }
@@ -108,7 +111,7 @@ pub type LogId = FixedBytes<16>;
 
 /// A frame from a relay to its client.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Down {
+pub enum RelayFrame {
     /// A sealed batch. `resume` is the offset to start again from once this batch has been dealt with. `end` is where
     /// the batch ends in its origin's log, which is later than `resume` until it is on disk.
     Batch {
@@ -187,7 +190,7 @@ const SIGNAL: u8 = 0;
 const BATCH: u8 = 1;
 pub(crate) const CELL: u8 = 2;
 
-impl Down {
+impl RelayFrame {
     /// Encodes the frame as a head and a body, so that a batch is not copied.
     pub fn encode(&self) -> (Vec<u8>, &[u8]) {
         match self {

@@ -5,7 +5,7 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sealbus_crypto::certificate::{CertificateKey, CertifiedKeys};
-use sealbus_crypto::exchange::{Mailbox, Share};
+use sealbus_crypto::exchange::{KeyShare, Mailbox};
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, Entropy, Pad, PublicKeys, SigningKeys, digest};
@@ -13,7 +13,7 @@ use sealbus_model::{NodeId, NodeName, Time};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::pad::{ChannelKeys, Place, Receipt};
+use super::pad::{ChannelKeys, PadState, Receipt};
 use super::stored::{Stored, StoredError};
 
 const BEGIN: &str = "-----BEGIN SEALBUS INVITE-----";
@@ -138,7 +138,7 @@ impl Identity {
 pub struct NodeKeys {
     pub certified: CertifiedKeys,
     pub signing: PublicKeys,
-    pub mailbox: Share,
+    pub mailbox: KeyShare,
 }
 
 impl NodeKeys {
@@ -173,8 +173,8 @@ impl LinkPad {
     }
 
     /// The state that this end reports in a pad exchange.
-    pub fn place(&self) -> Place {
-        Place { generation: self.pad.generation(), module: self.module.clone(), receipt: self.receipt }
+    pub fn state(&self) -> PadState {
+        PadState { generation: self.pad.generation(), module: self.module.clone(), receipt: self.receipt }
     }
 
     /// The keys for connections in the present generation.

@@ -4,7 +4,7 @@
 //! is the authority, and the *child* is the node that joined it.
 
 use bytes::Bytes;
-use sealbus_crypto::module::{Parcel, Succession};
+use sealbus_crypto::module::{SignedPackage, Succession};
 use sealbus_crypto::pad::{Mac, OneTimeTag};
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, Secret};
@@ -12,20 +12,20 @@ use sealbus_model::{FixedBytes, NodeId};
 use serde::{Deserialize, Serialize};
 
 /// The largest message from the parent.
-pub const MAX_DOWN_BYTES: usize = Parcel::MAX_BYTES + (1 << 20);
+pub const MAX_DOWN_BYTES: usize = SignedPackage::MAX_BYTES + (1 << 20);
 /// The largest message from the child.
 pub const MAX_UP_BYTES: usize = 4 << 10;
 
 /// A random value with which one end makes a pad exchange unique.
-pub type Nonce = FixedBytes<16>;
+pub type PadNonce = FixedBytes<16>;
 
 /// A message from the parent in a pad exchange.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ToChild {
     /// Asks for the child's state. `generation` is the parent's own.
-    Probe { generation: u32, nonce: Nonce },
+    Probe { generation: u32, nonce: PadNonce },
     /// Proposes the next generation.
-    Offer { offer: Offer, nonce: Nonce, mac: Mac },
+    Offer { offer: Offer, nonce: PadNonce, mac: Mac },
     /// Tells the child to switch to the offer that it has accepted.
     Commit { mac: Mac },
 }
@@ -34,11 +34,20 @@ pub enum ToChild {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ToParent {
     /// The child's state, in answer to a probe.
-    Standing { place: Place, mac: Mac },
+    #[serde(rename = "Standing")]
+    State {
+        #[serde(rename = "place")]
+        state: PadState,
+        mac: Mac,
+    },
     /// The child has verified the offer, and saved nothing yet.
-    Accept { nonce: Nonce, mac: Mac },
+    Accept { nonce: PadNonce, mac: Mac },
     /// The child's state after it has switched and saved.
-    Done { place: Place, mac: Mac },
+    Done {
+        #[serde(rename = "place")]
+        state: PadState,
+        mac: Mac,
+    },
 }
 
 /// The parent's proposal to move to a later generation. Once it is made it never changes, so that its one-time key tags
@@ -46,7 +55,7 @@ pub enum ToParent {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Offer {
     pub generation: u32,
-    /// An encoded [`Body`].
+    /// An encoded [`OfferBody`].
     pub body: Bytes,
     pub tag: OneTimeTag,
 }
@@ -54,11 +63,11 @@ pub struct Offer {
 /// The content of an [`Offer`]. It has all that a link needs in one generation, so that a child can switch to it from
 /// any earlier one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Body {
+pub struct OfferBody {
     pub node: NodeId,
     pub generation: u32,
     pub module: Layer,
-    /// An added module's encoded [`Parcel`], so that the one-time tag covers the code itself and not a hash of it.
+    /// An added module's encoded [`SignedPackage`], so that the one-time tag covers the code itself and not a hash of it.
     /// `None` for a built-in module.
     pub parcel: Option<Bytes>,
     /// The changes of the approval key, by which the child checks the module's approval.
@@ -67,7 +76,7 @@ pub struct Body {
 
 /// The state of one end of a link: its generation, its module and the outcome of its last switch.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Place {
+pub struct PadState {
     pub generation: u32,
     pub module: Layer,
     pub receipt: Option<Receipt>,

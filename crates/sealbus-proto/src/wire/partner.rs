@@ -11,15 +11,15 @@ use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_crypto::certificate::Algorithm;
 use sealbus_crypto::exchange::Wrapped;
-use sealbus_crypto::module::{ModuleId, Succession, Summary};
+use sealbus_crypto::module::{ModuleId, ModuleSummary, Succession};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
 use super::attest::{Platform, process_id};
-use super::broker::{Served, Unserved};
+use super::broker::{ServingBroker, UnservedReason};
 use super::enrol::NodeKeys;
 use super::management::RunReport;
-use super::routing::{Link, Need, Plan};
+use super::routing::{Link, Plan, RouteRequirements};
 use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamFacts};
 
 /// The part of a snapshot that only an authority is sent.
@@ -166,7 +166,7 @@ pub struct Export {
     pub stream: StreamFacts,
     pub paths: Vec<Path>,
     pub plans: Vec<Plan>,
-    pub broker: Option<Result<Served, Unserved>>,
+    pub broker: Option<Result<ServingBroker, UnservedReason>>,
     /// The member's rights to publish and to read, with their keys, encrypted to the member.
     pub rights: Wrapped,
 }
@@ -183,21 +183,23 @@ impl Export {
 pub struct Reservation {
     pub member: NodeId,
     pub stream: StreamId,
-    pub need: Need,
+    pub need: RouteRequirements,
 }
 
 /// A node's report about a stream, passed on to that stream's own authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamReport {
     /// The node that made the report.
-    pub witness: NodeId,
+    #[serde(rename = "witness")]
+    pub reporter: NodeId,
     pub stream: StreamId,
-    pub statement: Statement,
+    #[serde(rename = "statement")]
+    pub content: ReportContent,
 }
 
 /// The content of a [`StreamReport`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Statement {
+pub enum ReportContent {
     /// How far a publisher's runs had come when it lost a right.
     Ends { publisher: NodeId, closed_policy: u64, ends: Vec<RunEnd> },
     /// The state of one of the reporting member's runs.
@@ -210,7 +212,7 @@ pub enum Statement {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inheritance {
     /// Some of the modules that the child lacks, each with its encoded parcel.
-    pub modules: Vec<(Digest, Summary, Bytes)>,
+    pub modules: Vec<(Digest, ModuleSummary, Bytes)>,
     pub banned: BTreeSet<ModuleId>,
     pub successions: Vec<Succession>,
     pub root_algorithm: Algorithm,

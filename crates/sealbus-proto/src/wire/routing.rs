@@ -17,7 +17,7 @@ pub const MAX_ROUTES: usize = 1024;
 
 /// The quality of service that a subscription asks of the network. The default asks for nothing, and reserves nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Need {
+pub struct RouteRequirements {
     pub rate: Option<Rate>,
     /// How many routes that share no relay are wanted.
     pub paths: Option<u8>,
@@ -27,7 +27,7 @@ pub struct Need {
 /// The routes that serve one member's subscriptions with one need.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
-    pub need: Need,
+    pub need: RouteRequirements,
     pub routes: Vec<Route>,
     /// Why the need is not met, if it is not. `routes` are then the best that there are.
     pub shortfall: Option<Shortfall>,
@@ -42,7 +42,7 @@ pub struct Route {
     pub path: Path,
     /// The relays before that one, the origin first.
     pub upstream: Vec<(NodeId, NodeName)>,
-    pub duty: Duty,
+    pub duty: RouteRole,
     /// The sources that it serves. A source is all the publishers that attach at the same relays.
     pub sources: Vec<u16>,
     /// The sum of the latencies that its links declare.
@@ -51,7 +51,7 @@ pub struct Route {
 
 /// The role of a route in its plan, which decides when the subscriber reads it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Duty {
+pub enum RouteRole {
     /// Always read.
     Active,
     /// Read, but not waited for. Such a route leads to an earlier log, or to where only `admin` would publish.
@@ -71,7 +71,7 @@ impl Route {
     }
 }
 
-impl fmt::Display for Duty {
+impl fmt::Display for RouteRole {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Active => "active",

@@ -1,6 +1,6 @@
 //! The envelope of every stored record: what it is, its format version, and a checksum.
 
-use sealbus_crypto::backup::{BackupKey, Sealed};
+use sealbus_crypto::backup::{BackupKey, SealedBackup};
 use sealbus_crypto::module::{Approval, ApprovalKey, Approver, Package};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -62,7 +62,7 @@ impl Stored for BackupKey {
     const KIND: [u8; 4] = *b"bkey";
 }
 
-impl Stored for Sealed {
+impl Stored for SealedBackup {
     const KIND: [u8; 4] = *b"seal";
 }
 

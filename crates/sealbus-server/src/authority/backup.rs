@@ -9,7 +9,7 @@ use std::{fs, io};
 use bytes::Bytes;
 use sealbus_authority::{Backup, Draft, PolicyError, Row, State, revision_after_restore};
 use sealbus_crypto::SystemEntropy;
-use sealbus_crypto::backup::{BackupKey, BackupLock, Sealed};
+use sealbus_crypto::backup::{BackupKey, BackupSealingKey, SealedBackup};
 use sealbus_model::Time;
 use sealbus_net::{files, system_time};
 use sealbus_node::{Home, HomeError};
@@ -24,7 +24,7 @@ const PENDING_DATABASE: &str = "restoring.db";
 
 impl Authority {
     /// Makes a backup, encrypted to `new`, or else to the same key as the last one. Also returns when it was made.
-    pub async fn back_up(&self, new: Option<&BackupLock>) -> Result<(Sealed, Time), ServerError> {
+    pub async fn back_up(&self, new: Option<&BackupSealingKey>) -> Result<(SealedBackup, Time), ServerError> {
         if matches!(self.home.identity(), Err(HomeError::NotJoined(_))) {
             return Err(ServerError::NotFirstHome(self.home.path().to_owned()));
         }
@@ -44,7 +44,7 @@ impl Authority {
     /// kept. The outcome is when the backup was made.
     pub async fn restore(
         home: &Home,
-        sealed: &Sealed,
+        sealed: &SealedBackup,
         key: BackupKey,
         wait: Duration,
     ) -> Result<Committed<Time>, ServerError> {
@@ -96,7 +96,7 @@ impl Authority {
     fn backed_up_files(&self, state: &State) -> Result<BTreeMap<String, Bytes>, HomeError> {
         let uplinks = state.partners().filter(|one| one.is_uplink).map(|one| Self::uplink_home(&self.home, one.link));
         let homes = [self.home.clone(), Self::relay_home(&self.home)].into_iter().chain(uplinks);
-        let paths = homes.flat_map(|home| Home::LASTING_FILES.map(|name| home.path().join(name)));
+        let paths = homes.flat_map(|home| Home::IDENTITY_FILES.map(|name| home.path().join(name)));
         let mut found = BTreeMap::new();
         for path in paths.chain([self.home.path().join(APPROVAL_KEY)]) {
             let name = path.strip_prefix(self.home.path()).expect("it is in the home").to_string_lossy().into_owned();

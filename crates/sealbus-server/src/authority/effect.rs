@@ -65,7 +65,7 @@ impl Authority {
                 let (network, origins) =
                     (state.network(), state.routing(stream.id).map(Routing::origins).unwrap_or_default());
                 let is_up = |relay| network.relays.get(relay).is_some_and(|relay| relay.is_up);
-                let has_broker = state.service(stream, state.domain()).is_some_and(|service| service.is_ok());
+                let has_broker = state.serving_broker(stream, state.domain()).is_some_and(|service| service.is_ok());
                 is_serving && (has_broker || stream.is_in_jetstream() || origins.iter().any(is_up))
             };
             let may_yet_come = stragglers.iter().any(|one| one.is_connected) || unpinned.iter().any(relay_is_up);

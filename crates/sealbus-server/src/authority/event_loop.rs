@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_authority::{Dispatch, Observation, Order, Presence, SessionId, State};
+use sealbus_authority::{Dispatch, KeyOrder, Observation, Presence, SessionId, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{NodeId, Time};
 use sealbus_net::{blocking, system_time};
@@ -134,7 +134,7 @@ impl EventLoop {
         if let Some(log) = self.traffic.as_ref().filter(|_| now.distance(self.traffic_requested_at) >= interval) {
             self.traffic_requested_at = now;
             log.end_round(state.streams().map(|stream| stream.id), now);
-            self.links.values().for_each(|link| _ = link.try_send(FromAuthority::Tally));
+            self.links.values().for_each(|link| _ = link.try_send(FromAuthority::ReportTraffic));
         }
     }
 
@@ -173,18 +173,18 @@ impl EventLoop {
     /// Tells the other servers of this one's sessions, and learns of theirs.
     async fn exchange_presence(&mut self) -> Result<(), StoreError> {
         let Some(roster) = &mut self.roster else { return Ok(()) };
-        let update = roster.exchange(self.dispatch.notes()).await?;
+        let update = roster.exchange(self.dispatch.shared_presence()).await?;
         self.dispatch.set_leading(update.is_leading);
-        update.elsewhere.into_iter().for_each(|elsewhere| self.dispatch.set_elsewhere(elsewhere));
+        update.elsewhere.into_iter().for_each(|elsewhere| self.dispatch.set_remote_presence(elsewhere));
         if update.has_lost_one && update.is_leading {
             tracing::warn!("another of the authority's servers has stopped");
-            self.authority.lose_touch_with_runs().await?;
+            self.authority.end_disconnected_runs().await?;
         }
         Ok(())
     }
 
     /// Generates the mesh keys that a session has asked for, off the loop, and sends them if it is still open.
-    fn fill(&mut self, session: SessionId, order: Order) {
+    fn fill(&mut self, session: SessionId, order: KeyOrder) {
         while self.orders.try_join_next().is_some() {}
         let (Some(link), key_generation) =
             (self.links.get(&session).map(mpsc::Sender::downgrade), self.key_generation.clone())
@@ -234,8 +234,8 @@ impl EventLoop {
     fn log_alarms(&mut self, state: &State) {
         let logged = self.alarms_logged_through;
         for (node, alarm) in state.alarms().filter(|(_, alarm)| alarm.first_at > logged) {
-            let (node, kind) = (node.name.local(), alarm.trouble.kind());
-            tracing::warn!(event = "alarm", node, kind, "alarm at {node}: {}", alarm.trouble);
+            let (node, kind) = (node.name.local(), alarm.cause.kind());
+            tracing::warn!(event = "alarm", node, kind, "alarm at {node}: {}", alarm.cause);
             self.alarms_logged_through = self.alarms_logged_through.max(alarm.first_at);
         }
     }
@@ -254,9 +254,9 @@ impl EventLoop {
 
 impl Authority {
     /// Marks every run as out of touch, except those whose publishers are connected to a live server.
-    pub(super) async fn lose_touch_with_runs(&self) -> Result<(), StoreError> {
+    pub(super) async fn end_disconnected_runs(&self) -> Result<(), StoreError> {
         let connected = self.store.presence().await?.into_iter().filter(|(_, one)| one.is_connected);
         let runs: BTreeSet<_> = connected.flat_map(|(_, one)| one.report.publishing).map(|run| run.run).collect();
-        self.change_infallible(|draft| draft.lose_touch_with_runs(&runs)).await.map(drop)
+        self.change_infallible(|draft| draft.end_disconnected_runs(&runs)).await.map(drop)
     }
 }

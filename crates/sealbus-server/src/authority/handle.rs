@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sealbus_authority::{Draft, Founding, Presence, State};
+use sealbus_authority::{Draft, NewDomain, Presence, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::{ApprovalKey, Approver};
 use sealbus_model::NodeId;
@@ -45,7 +45,7 @@ pub struct Committed<T> {
 
 impl Authority {
     /// Makes a new domain in a home that holds no keys. Without an `approver`, it makes an approval key there too.
-    pub async fn create(home: &Home, founding: Founding, approver: Option<Approver>) -> Result<Self, ServerError> {
+    pub async fn create(home: &Home, new_domain: NewDomain, approver: Option<Approver>) -> Result<Self, ServerError> {
         let _lock = home.lock("identity")?;
         if Self::is_in(home) || !matches!(home.identity(), Err(HomeError::NotJoined(_))) {
             return Err(ServerError::Occupied(home.path().to_owned()));
@@ -59,8 +59,8 @@ impl Authority {
         };
         let (local_nodes, commit) = {
             let mut entropy = SystemEntropy;
-            let mut draft = Draft::found(founding, approver, system_time(), &mut entropy);
-            (draft.enrol_residents(), draft.finish().expect("a new domain has rows"))
+            let mut draft = Draft::create_domain(new_domain, approver, system_time(), &mut entropy);
+            (draft.enrol_built_in_nodes(), draft.finish().expect("a new domain has rows"))
         };
         home.with_file(DATABASE, |path| files::private().create_new(true).open(path))?;
         let store = SqliteStore::open(&home.path().join(DATABASE))?;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sealbus_authority::{State, Trouble};
-use sealbus_crypto::module::{Misbehaviour, Obstacle, Transform};
+use sealbus_authority::{AlarmCause, State};
+use sealbus_crypto::module::{LoadError, Misbehaviour, Transform};
 use sealbus_crypto::stack::{Layer, Modules, Unusable};
 use sealbus_net::blocking;
 use sealbus_wasm::ModuleCache;
@@ -30,7 +30,7 @@ impl LinkModules {
     pub(super) async fn load(&self, state: &State, layer: &Layer) -> Result<Arc<dyn Transform>, Unusable> {
         let Some(hash) = layer.hash else { return Modules::default().transform(layer) };
         if !state.is_approved(&hash) {
-            return Err(Unusable { module: layer.name.clone(), obstacle: Obstacle::Unapproved });
+            return Err(Unusable { module: layer.name.clone(), obstacle: LoadError::Unapproved });
         }
         if !self.module_cache.has(&hash) {
             state
@@ -47,9 +47,9 @@ impl LinkModules {
     }
 
     /// The alarm to raise for a link whose module has just failed.
-    pub(super) fn trouble_with(&self, layer: &Layer) -> Trouble {
+    pub(super) fn trouble_with(&self, layer: &Layer) -> AlarmCause {
         let misbehaviour = self.last_misbehaviour.lock().get(&layer.name).copied();
-        Trouble::LinkModule {
+        AlarmCause::LinkModule {
             module: layer.name.clone(),
             misbehaviour: misbehaviour.unwrap_or(Misbehaviour::Unloadable),
         }

@@ -26,11 +26,11 @@ pub(super) fn log_changes(before: &State, after: &State) {
 }
 
 fn log_attestation(broker: &str, before: Option<&Attestation>, after: &Attestation) {
-    let summary = |known: &Attestation| (known.failure.clone(), known.standing.is_some());
+    let summary = |known: &Attestation| (known.failure.clone(), known.pass.is_some());
     if before.map(summary) == Some(summary(after)) {
         return;
     }
-    match (&after.failure, after.standing.as_ref().and(after.platform)) {
+    match (&after.failure, after.pass.as_ref().and(after.platform)) {
         (Some(reason), Some(_)) => tracing::warn!(
             event = "attestation",
             node = broker,

@@ -6,7 +6,7 @@ use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT, within};
 use sealbus_net::{FrameReader, FrameWriter, HandshakePermit};
-use sealbus_proto::pad::ParentTalk;
+use sealbus_proto::pad::ParentExchange;
 use sealbus_proto::wire;
 use sealbus_proto::wire::management::HandshakeError;
 use sealbus_proto::wire::pad::{MAX_UP_BYTES, ToChild, ToParent};
@@ -29,7 +29,7 @@ pub(super) async fn serve(
     let Some(node) = state.node(id).filter(|node| node.has_joined()) else {
         return stream.write_u8(HandshakeError::Unknown as u8).await;
     };
-    let (conversation, probe) = ParentTalk::open(id, &node.link, FixedBytes(SystemEntropy.id()));
+    let (conversation, probe) = ParentExchange::open(id, &node.link, FixedBytes(SystemEntropy.id()));
     stream.write_u8(0).await?;
     let (read, write) = stream.into_split();
     let (mut reader, mut writer) = (FrameReader::new(read), FrameWriter::new(write));
@@ -40,7 +40,7 @@ pub(super) async fn serve(
         if matches!(message, ToChild::Probe { .. }) {
             conversation.handle(&mut node.link.clone(), &answer, &|_, _| None).map_err(io::Error::other)?;
         }
-        let committed = authority.change(|draft| draft.talk_pad(id, &conversation, &answer)).await;
+        let committed = authority.change(|draft| draft.handle_pad_message(id, &conversation, &answer)).await;
         Ok(committed.map_err(io::Error::other)?.map_err(io::Error::other)?.outcome)
     };
     // Nothing large is sent, and no long wait allowed, until the node has answered the probe.

@@ -151,7 +151,7 @@ impl Authority {
                 self.store.put_presence(self.store.presence().await?.into_iter().map(lost).collect()).await?;
             }
         }
-        self.lose_touch_with_runs().await?;
+        self.end_disconnected_runs().await?;
         let heartbeats = |shared: Arc<PostgresStore>| async move {
             loop {
                 tokio::time::sleep(HEARTBEAT_TIMEOUT / 4).await;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sealbus_authority::audit::{Breach, Verifier};
-use sealbus_authority::{Draft, Founding, Presence, StreamOptions};
+use sealbus_authority::audit::{LogVerifier, VerifyError};
+use sealbus_authority::{Draft, NewDomain, Presence, StreamOptions};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::BackupKey;
 use sealbus_model::{NodeId, StreamName, Time};
@@ -27,9 +27,9 @@ struct Fixture {
 impl Fixture {
     async fn new(postgres: Option<Postgres>) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let founding = Founding { domain: "acme".parse().unwrap(), listen: "127.0.0.1:1".into(), advertise: None };
+        let new_domain = NewDomain { domain: "acme".parse().unwrap(), listen: "127.0.0.1:1".into(), advertise: None };
         let home = Home::new(folder.path());
-        Authority::create(&home, founding, None).await.unwrap();
+        Authority::create(&home, new_domain, None).await.unwrap();
         if let Some(postgres) = &postgres {
             assert!(Authority::use_store(&home, postgres.url().parse().unwrap()).await.unwrap());
         }
@@ -41,12 +41,12 @@ impl Fixture {
     }
 
     /// Runs a statement, in which `@` stands for the prefix of the tables' names, and returns its first value.
-    fn sql(&self, statement: &str) -> Option<i64> {
+    fn sql(&self, content: &str) -> Option<i64> {
         match &self.postgres {
-            Some(postgres) => postgres.sql(&statement.replace('@', "sealbus_")).parse().ok(),
+            Some(postgres) => postgres.sql(&content.replace('@', "sealbus_")).parse().ok(),
             None => {
                 let database = rusqlite::Connection::open(self.home.path().join(DATABASE)).unwrap();
-                let mut prepared = database.prepare(&statement.replace('@', "")).unwrap();
+                let mut prepared = database.prepare(&content.replace('@', "")).unwrap();
                 prepared.query_map([], |row| row.get(0)).unwrap().next().map(Result::unwrap)
             }
         }
@@ -134,7 +134,8 @@ async fn a_changed_or_removed_audit_entry_is_found(fixture: Fixture) {
     add(&authority, "s").await;
     let verify = async || {
         let state = authority.state().await.unwrap();
-        let (mut verifier, mut lines) = (Verifier::new(state.audit_head().into_iter().cloned().collect()), Vec::new());
+        let (mut verifier, mut lines) =
+            (LogVerifier::new(state.audit_head().into_iter().cloned().collect()), Vec::new());
         let mut log = authority.audit_log(&state);
         while let Some(entry) = log.next().await.unwrap() {
             lines.push(entry.line);
@@ -144,12 +145,12 @@ async fn a_changed_or_removed_audit_entry_is_found(fixture: Fixture) {
     assert_eq!(verify().await, Ok(()));
     let last = fixture.sql("SELECT max(id) FROM @changes").unwrap();
     fixture.sql(&format!("DELETE FROM @changes WHERE id = {last}"));
-    assert_eq!(verify().await, Err(Breach::Missing(last as u64)));
+    assert_eq!(verify().await, Err(VerifyError::Missing(last as u64)));
     let spoiled = if fixture.postgres.is_some() { "'x'" } else { "x'78'" };
     fixture.sql(&format!("UPDATE @changes SET change = {spoiled} WHERE id = 4"));
-    assert_eq!(verify().await, Err(Breach::Changed(4)));
+    assert_eq!(verify().await, Err(VerifyError::Changed(4)));
     fixture.sql("DELETE FROM @changes WHERE id = 2");
-    assert_eq!(verify().await, Err(Breach::Missing(2)));
+    assert_eq!(verify().await, Err(VerifyError::Missing(2)));
 }
 
 async fn a_backup_restores_into_an_empty_home(fixture: Fixture) {

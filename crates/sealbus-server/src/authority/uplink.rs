@@ -110,7 +110,7 @@ impl Authority {
     async fn import_update(&self, agent: &Agent) -> Result<Option<Digest>, ServerError> {
         let (snapshot, link) = (agent.snapshot(), agent.identity().id);
         let Some(federation) = &snapshot.config.federation else { return Ok(None) };
-        self.change_infallible(|draft| _ = draft.hear(link, Some(&federation.federation_update))).await?;
+        self.change_infallible(|draft| _ = draft.import_update(link, Some(&federation.federation_update))).await?;
         Ok(federation.heard)
     }
 
@@ -127,6 +127,6 @@ impl Authority {
         };
         Ok(Some(federation_update.hash())
             .filter(|hash| is_due(*hash))
-            .inspect(|_| agent.tell(vec![ToAuthority::FederationUpdate(federation_update.into())])))
+            .inspect(|_| agent.send(vec![ToAuthority::FederationUpdate(federation_update.into())])))
     }
 }

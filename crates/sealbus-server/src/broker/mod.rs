@@ -88,7 +88,7 @@ async fn ask<T>(
     answer: impl Fn(&Arc<Provisioning>) -> Option<T>,
 ) -> Result<T, AgentError> {
     agent.check_link()?;
-    agent.tell(vec![message]);
+    agent.send(vec![message]);
     let (mut snapshots, deadline) = (agent.watch(), tokio::time::Instant::now() + ANSWER_LIMIT);
     while tokio::time::Instant::now() < deadline {
         if let Some(answer) = agent.snapshot().config.provisioning.as_ref().and_then(&answer) {

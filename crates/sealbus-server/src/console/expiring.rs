@@ -60,7 +60,8 @@ fn leases(state: &State, presence: &[Presence], now: Time) -> impl Iterator<Item
         Some(Expiry { is_fine: false, ends, what: "lease", whose: state.node(one.node)?.name.local().into(), note })
     });
     let of_partners = state.partners().filter_map(move |partner| {
-        let heard_at = state.heard_at(&partner.domain).filter(|at| now.since(*at) > REFRESH_INTERVAL * 3 / 2)?;
+        let heard_at =
+            state.last_contact_with(&partner.domain).filter(|at| now.since(*at) > REFRESH_INTERVAL * 3 / 2)?;
         let shared = state.grants(now).filter(|grant| *grant.who.domain() == partner.domain);
         let lease = shared.filter_map(|grant| Some(state.stream_named(&grant.stream)?.settings.lease)).min();
         let (ends, whose) = (lease.map(|lease| heard_at + lease), partner.domain.to_string());

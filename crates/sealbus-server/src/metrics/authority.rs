@@ -50,7 +50,8 @@ fn read_network(state: &State, scrape: &mut Scrape) {
         );
     }
     for partner in state.partners().filter(|partner| partner.fingerprint.is_some()) {
-        let (domain, heard_at) = (partner.domain.to_string(), state.heard_at(&partner.domain).unwrap_or(never));
+        let (domain, heard_at) =
+            (partner.domain.to_string(), state.last_contact_with(&partner.domain).unwrap_or(never));
         scrape.time(
             "peer_heard",
             "When another authority was last heard from, or 0.",

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use sealbus_model::{StreamId, Time};
 use sealbus_net::{FileDisk, OwnedTask, blocking};
 use sealbus_node::Agent;
-use sealbus_proto::broker::{Broker, Log};
+use sealbus_proto::broker::{Broker, LogHandle};
 use sealbus_proto::relay::StreamRelay;
 use sealbus_proto::wire::broker::BrokerPolicy;
 use sealbus_proto::wire::data::RelayError;
@@ -39,10 +39,10 @@ pub(super) struct BrokerContext {
     pub(super) subscriptions_made: AtomicU64,
 }
 
-impl Log for CarriedStream {
+impl LogHandle for CarriedStream {
     type Disk = FileDisk;
 
-    fn hold(&self) -> impl DerefMut<Target = StreamRelay<FileDisk>> {
+    fn lock(&self) -> impl DerefMut<Target = StreamRelay<FileDisk>> {
         self.machine.lock()
     }
 }
@@ -127,7 +127,7 @@ impl BrokerContext {
     async fn forward_questions(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;
-            if self.with_core(|core, _, _| core.has_new_question()).await == Some(true) {
+            if self.with_core(|core, _, _| core.needs_new_snapshot()).await == Some(true) {
                 while self.agent.refresh().await.is_err() {
                     tokio::time::sleep(TICK).await;
                 }

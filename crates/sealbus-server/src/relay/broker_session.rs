@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sealbus_model::{NodeId, Shape, StreamId};
+use sealbus_model::{NodeId, StreamId, TrafficShape};
 use sealbus_net::data::{Reader, Writer};
 use sealbus_net::socket::within;
 use sealbus_net::{Pacer, blocking};
-use sealbus_proto::broker::cells::{self, Inbox};
+use sealbus_proto::broker::cells::{self, CellDecoder};
 use sealbus_proto::broker::{Outbox, SubscriptionId};
 use sealbus_proto::wire;
-use sealbus_proto::wire::broker::{Change, MAX_CHANGE_BYTES, MAX_MESSAGE_BYTES, Opening};
-use sealbus_proto::wire::data::{Down, MAX_FRAME_BYTES, RelayError, Signal};
+use sealbus_proto::wire::broker::{BrokerRequest, FilterChange, MAX_CHANGE_BYTES, MAX_MESSAGE_BYTES};
+use sealbus_proto::wire::data::{MAX_FRAME_BYTES, RelayError, RelayFrame, Signal};
 
 use super::broker_context::BrokerContext;
 use super::connection::{Connection, ConnectionError};
@@ -71,7 +71,7 @@ impl Drop for SessionGuard {
 }
 
 /// Accepts the request, and reads the subscriber's first message.
-pub(super) async fn read_opening(connection: &mut Connection) -> Result<Opening, ConnectionError> {
+pub(super) async fn read_opening(connection: &mut Connection) -> Result<BrokerRequest, ConnectionError> {
     connection.signal(Signal::Matching).await?;
     let frame = within(OPENING_TIMEOUT, connection.reader.read(MAX_MESSAGE_BYTES)).await?;
     Ok(blocking(|| cells::decode_opening(frame)).await.map_err(|_| RelayError::Malformed)?)
@@ -81,8 +81,8 @@ pub(super) async fn read_opening(connection: &mut Connection) -> Result<Opening,
 pub(super) async fn run_session<F: Future<Output = ()>>(
     connection: &mut Connection,
     outbox: &Outbox,
-    shape: Option<Shape>,
-    take: impl Fn(Change) -> F,
+    shape: Option<TrafficShape>,
+    take: impl Fn(FilterChange) -> F,
 ) -> io::Result<()> {
     let refusal_grace = async {
         while !outbox.is_refused() {
@@ -99,7 +99,7 @@ pub(super) async fn run_session<F: Future<Output = ()>>(
 
 /// Sends what comes into `outbox`, at the pace of `shape`. There is no limit on the wait for a peer that has stopped
 /// reading, since it costs only its outbox.
-pub(super) async fn send(writer: &mut Writer, outbox: &Outbox, shape: Option<Shape>) -> io::Result<Infallible> {
+pub(super) async fn send(writer: &mut Writer, outbox: &Outbox, shape: Option<TrafficShape>) -> io::Result<Infallible> {
     let mut pacer = Pacer::new(outbox.clone(), shape);
     loop {
         writer.send(&pacer.next().await).await?;
@@ -108,11 +108,11 @@ pub(super) async fn send(writer: &mut Writer, outbox: &Outbox, shape: Option<Sha
 
 async fn read_changes<F: Future<Output = ()>>(
     reader: &mut Reader,
-    take: impl Fn(Change) -> F,
+    take: impl Fn(FilterChange) -> F,
 ) -> io::Result<Infallible> {
-    let mut inbox = Inbox::new(MAX_CHANGE_BYTES);
+    let mut inbox = CellDecoder::new(MAX_CHANGE_BYTES);
     loop {
-        let messages = Down::decode(reader.read(MAX_FRAME_BYTES).await?).and_then(|frame| inbox.handle(frame));
+        let messages = RelayFrame::decode(reader.read(MAX_FRAME_BYTES).await?).and_then(|frame| inbox.handle(frame));
         for message in messages.map_err(io::Error::other)? {
             take(blocking(move || wire::decode(&message)).await.map_err(io::Error::other)?).await;
         }

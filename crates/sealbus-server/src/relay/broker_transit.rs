@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use sealbus_model::{NodeId, StreamId};
 use sealbus_net::blocking;
 use sealbus_net::data::{self, Reader, Writer};
-use sealbus_proto::broker::cells::{self, Inbox};
-use sealbus_proto::broker::{Outbox, Relaying};
+use sealbus_proto::broker::cells::{self, CellDecoder};
+use sealbus_proto::broker::{Outbox, TransitSubscription};
 use sealbus_proto::wire::broker::{MAX_MESSAGE_BYTES, Transit};
 use sealbus_proto::wire::data::{Intent, MAX_FRAME_BYTES, RelayError, Request, Signal};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -43,7 +43,7 @@ impl Service {
                     let opening = broker_session::read_opening(connection).await?;
                     (opening.shape == shape).then_some(()).ok_or(RelayError::Changed)?;
                     let outbox = Outbox::new(shape);
-                    let (relaying, opening) = Relaying::open(opening, outbox.clone());
+                    let (relaying, opening) = TransitSubscription::open(opening, outbox.clone());
                     let relaying = Arc::new(Mutex::new(relaying));
                     let fetch = async {
                         let Err(_) = fetch(reader, writer, &opening, &relaying, &outbox).await;
@@ -95,13 +95,13 @@ impl Wake for RoomWaker {
 async fn fetch(
     mut reader: Reader,
     mut writer: Writer,
-    opening: &sealbus_proto::wire::broker::Opening,
-    relaying: &Arc<Mutex<Relaying>>,
+    opening: &sealbus_proto::wire::broker::BrokerRequest,
+    relaying: &Arc<Mutex<TransitSubscription>>,
     outbox: &Outbox,
 ) -> io::Result<Infallible> {
     writer.send(&cells::encode_opening(opening)).await?;
     let (mut inbox, room, nothing) =
-        (Inbox::new(MAX_MESSAGE_BYTES), Arc::new(RoomWaker::default()), Outbox::new(opening.shape));
+        (CellDecoder::new(MAX_MESSAGE_BYTES), Arc::new(RoomWaker::default()), Outbox::new(opening.shape));
     outbox.set_filler(&room.clone().into());
     let receive = async {
         loop {

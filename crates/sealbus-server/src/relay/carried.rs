@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
-use sealbus_proto::relay::{PinJob, StreamRelay};
+use sealbus_proto::relay::{CutoffJob, StreamRelay};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::RelayAssignment;
 use tokio::sync::watch;
@@ -77,9 +77,9 @@ impl CarriedStream {
         let updated = machine.update(assignment, issued_at);
         self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
-        let pins = machine.poll_pins();
+        let cutoffs = machine.poll_cutoffs();
         drop(machine);
-        updated.and_then(|()| pins.into_iter().map(PinJob::run).collect())
+        updated.and_then(|()| cutoffs.into_iter().map(CutoffJob::run).collect())
     }
 
     /// Wakes those that wait for a new batch. Readers are woken last, so that they run first.

@@ -12,7 +12,7 @@ use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::{Clock, blocking};
 use sealbus_proto::relay::{Cursor, IngestError, Ingested};
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Down, MAX_REQUEST_BYTES, RelayError, Signal, Start};
+use sealbus_proto::wire::data::{MAX_REQUEST_BYTES, RelayError, RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::demand::Demand;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
@@ -99,7 +99,11 @@ impl Connection {
     }
 
     /// Sends a subscriber the log from `start`, and then what is appended, if it follows.
-    pub(super) async fn deliver(&mut self, stream: Arc<CarriedStream>, start: Start) -> Result<(), ConnectionError> {
+    pub(super) async fn deliver(
+        &mut self,
+        stream: Arc<CarriedStream>,
+        start: SubscribeRequest,
+    ) -> Result<(), ConnectionError> {
         let mut updates = stream.updates.subscribe();
         let (cursor, accepted) = stream.machine.lock().accept_subscriber(self.peer, start, self.now())?;
         let mut guard = CursorGuard { stream: stream.clone(), cursor };
@@ -115,7 +119,7 @@ impl Connection {
                 (false, true) => Priority::Reserved,
                 (false, false) => Priority::Live,
             };
-            let reading = stream.machine.lock().poll_reading(&mut guard.cursor, self.now())?;
+            let reading = stream.machine.lock().poll_read(&mut guard.cursor, self.now())?;
             stream.drained.send_replace(());
             let mut frames = match reading {
                 Some(reading) if reading.may_block() => {
@@ -126,12 +130,12 @@ impl Connection {
                 Some(reading) => guard.cursor.advance(reading)?,
                 None => tokio::select! {
                     _ = updates.changed() => continue,
-                    demand = self.next_demand() => vec![Down::Signal(guard.cursor.renew(demand?)?)],
+                    demand = self.next_demand() => vec![RelayFrame::Signal(guard.cursor.renew(demand?)?)],
                     () = sleep_until(sent_at + IDLE_SIGNAL_INTERVAL) => Vec::new(),
                 },
             };
             if frames.is_empty() && sent_at.elapsed() >= IDLE_SIGNAL_INTERVAL {
-                frames.push(Down::Signal(stream.machine.lock().idle_signal(&guard.cursor)));
+                frames.push(RelayFrame::Signal(stream.machine.lock().idle_signal(&guard.cursor)));
             }
             if frames.is_empty() {
                 tokio::task::coop::consume_budget().await;
@@ -152,11 +156,11 @@ impl Connection {
         while stream.machine.lock().secured() < offset {
             within(HANDSHAKE_TIMEOUT, async { synced.changed().await.map_err(io::Error::other) }).await?;
         }
-        let batches = evidence.into_iter().map(|batch| Down::Batch { resume: 0, end: 0, batch });
-        let frames: Vec<Down> = [Down::Signal(Signal::ShowingRun)]
+        let batches = evidence.into_iter().map(|batch| RelayFrame::Batch { resume: 0, end: 0, batch });
+        let frames: Vec<RelayFrame> = [RelayFrame::Signal(Signal::ShowingRun)]
             .into_iter()
             .chain(batches)
-            .chain([Down::Signal(Signal::CaughtUp)])
+            .chain([RelayFrame::Signal(Signal::CaughtUp)])
             .collect();
         Ok(within(PUBLISHER_TIMEOUT, self.send(&frames, Priority::Live)).await?)
     }
@@ -186,21 +190,21 @@ impl Connection {
     }
 
     pub(super) async fn signal(&mut self, signal: Signal) -> io::Result<()> {
-        self.queue(&Down::Signal(signal));
+        self.queue(&RelayFrame::Signal(signal));
         within(PUBLISHER_TIMEOUT, self.writer.flush()).await
     }
 
-    pub(super) fn queue(&mut self, frame: &Down) {
+    pub(super) fn queue(&mut self, frame: &RelayFrame) {
         match (frame, frame.encode()) {
-            (Down::Batch { batch, .. }, (head, _)) => self.writer.queue_shared(&head, batch),
+            (RelayFrame::Batch { batch, .. }, (head, _)) => self.writer.queue_shared(&head, batch),
             (_, (head, rest)) => self.writer.queue(&[&head, rest]),
         }
     }
 
     /// Sends frames. Batches for a neighbour go through the link's shaper.
-    pub(super) async fn send(&mut self, frames: &[Down], priority: Priority) -> io::Result<()> {
+    pub(super) async fn send(&mut self, frames: &[RelayFrame], priority: Priority) -> io::Result<()> {
         frames.iter().for_each(|frame| self.queue(frame));
-        match self.link.as_ref().filter(|_| frames.iter().any(|frame| matches!(frame, Down::Batch { .. }))) {
+        match self.link.as_ref().filter(|_| frames.iter().any(|frame| matches!(frame, RelayFrame::Batch { .. }))) {
             Some(link) => link.shaper.flush(&mut self.writer, priority).await,
             None => self.writer.flush().await,
         }

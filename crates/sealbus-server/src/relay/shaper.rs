@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sealbus_model::Bandwidth;
 use sealbus_net::{FrameWriter, system_time};
-use sealbus_proto::relay::Bucket;
+use sealbus_proto::relay::TokenBucket;
 use tokio::io::AsyncWrite;
 use tokio::time::Instant;
 
@@ -34,7 +34,7 @@ pub(super) struct Shaper {
     /// Bits a second, or zero for a link that declares no limit.
     bandwidth: AtomicU64,
     /// The token bucket. Its lock is granted in the order asked for, which makes flows take turns.
-    bucket: tokio::sync::Mutex<Bucket>,
+    bucket: tokio::sync::Mutex<TokenBucket>,
     /// Flows that are waiting for the bucket.
     queued: [AtomicUsize; 3],
     /// Flows that are writing to their sockets.

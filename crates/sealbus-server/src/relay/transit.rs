@@ -9,9 +9,9 @@ use sealbus_model::{NodeId, Time};
 use sealbus_net::OwnedTask;
 use sealbus_net::data::{self, IDLE_SIGNAL_INTERVAL, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
-use sealbus_proto::relay::{Mirror, Requester, Step};
+use sealbus_proto::relay::{FollowerStep, Mirror, Requester};
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Bookmark, Down, Intent, LogId, RelayError, Request, Signal, Start};
+use sealbus_proto::wire::data::{Bookmark, Intent, LogId, RelayError, RelayFrame, Request, Signal, SubscribeRequest};
 use sealbus_proto::wire::demand::Demand;
 use tokio::time::Instant;
 
@@ -30,7 +30,7 @@ struct Forwarder<'a> {
     connection: &'a mut Connection,
     service: &'a Arc<Service>,
     stream: &'a Arc<CarriedStream>,
-    start: Start,
+    start: SubscribeRequest,
     requester: Requester,
     /// The log of which the requester has been told. `None` until its request has been answered.
     told: Option<LogId>,
@@ -46,7 +46,7 @@ impl Service {
         self: &Arc<Self>,
         connection: &mut Connection,
         stream: &Arc<CarriedStream>,
-        start: Start,
+        start: SubscribeRequest,
     ) -> Result<(), ConnectionError> {
         let requester = Requester::new(connection.peer, &start);
         let mut forwarder = Forwarder {
@@ -80,11 +80,11 @@ impl Service {
                 updates,
                 wanted,
             });
-            let start = Start {
+            let start = SubscribeRequest {
                 follow: true,
                 upstream: upstream.to_vec(),
                 demand: Some(Demand::clone(demand)),
-                ..Start::since(Time::MAX)
+                ..SubscribeRequest::since(Time::MAX)
             };
             Arc::new(MirrorHandle {
                 _task: OwnedTask::spawn(self.clone().fill(shared.clone(), stream.clone(), start)),
@@ -98,11 +98,11 @@ impl Service {
     }
 
     /// Fetches live batches from upstream into a mirror, until that fails.
-    async fn fill(self: Arc<Self>, shared: Arc<SharedMirror>, stream: Arc<CarriedStream>, start: Start) {
+    async fn fill(self: Arc<Self>, shared: Arc<SharedMirror>, stream: Arc<CarriedStream>, start: SubscribeRequest) {
         let Some(neighbour) = start.upstream.last().copied() else { return };
         let fetch = async {
             let (answer, mut reader, mut writer) = self.ask_upstream(&stream, start).await?;
-            let mut frame = Some(Down::Signal(answer));
+            let mut frame = Some(RelayFrame::Signal(answer));
             loop {
                 let (demand, has_room) = {
                     let mut machine = shared.machine.lock();
@@ -128,7 +128,11 @@ impl Service {
     }
 
     /// Passes a request on to the next relay upstream. `start` is as it was asked of this one.
-    async fn ask_upstream(&self, stream: &CarriedStream, mut start: Start) -> io::Result<(Signal, Reader, Writer)> {
+    async fn ask_upstream(
+        &self,
+        stream: &CarriedStream,
+        mut start: SubscribeRequest,
+    ) -> io::Result<(Signal, Reader, Writer)> {
         let neighbour = start.upstream.pop().ok_or(io::ErrorKind::InvalidInput)?;
         self.ask(neighbour, &Request::Stream { stream: stream.id, intent: Intent::Subscribe(start) }).await
     }
@@ -166,13 +170,13 @@ impl Forwarder<'_> {
                 shared.wanted.notify_one();
             }
             let frames = match self.step(&follower) {
-                Step::Send(entries) => {
+                FollowerStep::Send(entries) => {
                     let frames: Vec<_> = entries.iter().map(|entry| entry.frame(&demand)).collect();
                     frames.last().into_iter().for_each(|(resume, _)| self.move_bookmark(*resume));
                     idle_resume = None;
                     frames.into_iter().filter_map(|(_, frame)| frame).collect()
                 }
-                Step::Replay => {
+                FollowerStep::Replay => {
                     if self.told.is_some() {
                         tokio::time::sleep(REPLAY_PAUSE).await;
                     }
@@ -181,12 +185,12 @@ impl Forwarder<'_> {
                     renewal = self.connection.poll_demand()?;
                     continue;
                 }
-                Step::Level { resume, .. } if self.is_catching_up => {
+                FollowerStep::CaughtUp { resume, .. } if self.is_catching_up => {
                     self.is_catching_up = false;
-                    [Signal::Idle { resume: Some(resume.offset) }, Signal::CaughtUp].map(Down::Signal).into()
+                    [Signal::Idle { resume: Some(resume.offset) }, Signal::CaughtUp].map(RelayFrame::Signal).into()
                 }
-                step @ (Step::Level { .. } | Step::AwaitUpstream) => {
-                    if let Step::Level { resume, is_idle } = step {
+                step @ (FollowerStep::CaughtUp { .. } | FollowerStep::AwaitUpstream) => {
+                    if let FollowerStep::CaughtUp { resume, is_idle } = step {
                         self.move_bookmark(resume.offset);
                         idle_resume = is_idle.then_some(resume.offset);
                     }
@@ -218,12 +222,12 @@ impl Forwarder<'_> {
     }
 
     /// Asks the mirror what to do next. It also queues the answer to the request, as soon as the mirror can give one.
-    fn step(&mut self, follower: &MirrorFollower) -> Step {
+    fn step(&mut self, follower: &MirrorFollower) -> FollowerStep {
         let shared = &follower.mirror.shared;
         let mut machine = shared.machine.lock();
         let mut resume = self.start.bookmark;
         if self.told.is_none() && self.start.since == Time::MAX {
-            let Some((bookmark, from)) = machine.present(follower.id) else { return Step::AwaitUpstream };
+            let Some((bookmark, from)) = machine.present(follower.id) else { return FollowerStep::AwaitUpstream };
             (resume, self.start.bookmark) = (Some(bookmark), Some(Bookmark { offset: from, ..bookmark }));
         }
 
@@ -231,10 +235,14 @@ impl Forwarder<'_> {
         if machine.is_full() {
             shared.wanted.notify_one();
         }
-        if let (None, Step::Send(_) | Step::Level { .. }, Some(start), Some(from)) =
+        if let (None, FollowerStep::Send(_) | FollowerStep::CaughtUp { .. }, Some(start), Some(from)) =
             (self.told, &step, resume, self.start.bookmark)
         {
-            self.connection.queue(&Down::Signal(Signal::Subscribed { start, from: from.offset, has_earlier: false }));
+            self.connection.queue(&RelayFrame::Signal(Signal::Subscribed {
+                start,
+                from: from.offset,
+                has_earlier: false,
+            }));
             (self.told, self.is_catching_up) = (Some(start.log), true);
         }
         step
@@ -242,26 +250,30 @@ impl Forwarder<'_> {
 
     /// Passes on all that the origin has after the bookmark.
     async fn replay(&mut self) -> Result<(), ConnectionError> {
-        let start = Start { follow: false, demand: Some(Demand::clone(self.requester.demand())), ..self.start.clone() };
+        let start = SubscribeRequest {
+            follow: false,
+            demand: Some(Demand::clone(self.requester.demand())),
+            ..self.start.clone()
+        };
         let broken = |cause: ConnectionError| self.service.broken(self.stream, Some(cause));
         let (answer, mut reader, _writer) =
             self.service.ask_upstream(self.stream, start).await.map_err(|error| broken(error.into()))?;
-        let mut frame = Down::Signal(answer);
+        let mut frame = RelayFrame::Signal(answer);
         loop {
             self.check()?;
-            let (is_last, mut is_news) = (frame == Down::Signal(Signal::CaughtUp), true);
+            let (is_last, mut is_news) = (frame == RelayFrame::Signal(Signal::CaughtUp), true);
             match frame {
-                Down::Signal(Signal::Subscribed { start, .. }) => {
+                RelayFrame::Signal(Signal::Subscribed { start, .. }) => {
                     is_news = self.told.replace(start.log) != Some(start.log);
                     (self.start.bookmark, self.is_catching_up) = (Some(start), self.is_catching_up || is_news);
                 }
-                Down::Batch { resume, .. } | Down::Signal(Signal::Idle { resume: Some(resume) }) => {
+                RelayFrame::Batch { resume, .. } | RelayFrame::Signal(Signal::Idle { resume: Some(resume) }) => {
                     self.move_bookmark(resume)
                 }
-                Down::Signal(Signal::CaughtUp) => is_news = std::mem::take(&mut self.is_catching_up),
-                Down::Signal(Signal::Idle { .. } | Signal::Expired) => {}
-                Down::Signal(Signal::Refused(refusal)) => return Err(broken(refusal.into()).into()),
-                Down::Signal(_) | Down::Cell(_) => return Err(broken(RelayError::Malformed.into()).into()),
+                RelayFrame::Signal(Signal::CaughtUp) => is_news = std::mem::take(&mut self.is_catching_up),
+                RelayFrame::Signal(Signal::Idle { .. } | Signal::Expired) => {}
+                RelayFrame::Signal(Signal::Refused(refusal)) => return Err(broken(refusal.into()).into()),
+                RelayFrame::Signal(_) | RelayFrame::Cell(_) => return Err(broken(RelayError::Malformed.into()).into()),
             }
             if is_news {
                 self.send(vec![frame], Priority::Replay).await?;
@@ -273,9 +285,9 @@ impl Forwarder<'_> {
         }
     }
 
-    async fn send(&mut self, frames: Vec<Down>, priority: Priority) -> io::Result<()> {
+    async fn send(&mut self, frames: Vec<RelayFrame>, priority: Priority) -> io::Result<()> {
         let ends =
-            frames.iter().filter_map(|frame| if let Down::Batch { end, .. } = frame { Some(*end) } else { None });
+            frames.iter().filter_map(|frame| if let RelayFrame::Batch { end, .. } = frame { Some(*end) } else { None });
         self.sent_to = ends.fold(self.sent_to, u64::max);
         self.connection.send(&frames, priority).await
     }

@@ -7,7 +7,7 @@ use sealbus_authority::plan::Network;
 use sealbus_authority::{Presence, State};
 use sealbus_model::{Bandwidth, Domain, NodeId, describe_duration};
 use sealbus_proto::wire::management::LinkReport;
-use sealbus_proto::wire::routing::{Link, Need, Route};
+use sealbus_proto::wire::routing::{Link, Route, RouteRequirements};
 use sealbus_proto::wire::snapshot::Path;
 use serde_json::{Value, json};
 
@@ -32,7 +32,7 @@ pub struct RouteStatus {
     pub stream: String,
     pub subscribers: Vec<String>,
     /// What those subscribers asked for.
-    pub need: Need,
+    pub need: RouteRequirements,
     pub relays: Vec<String>,
     /// The route's part in its plan.
     pub duty: String,
@@ -141,7 +141,7 @@ pub fn relays_of(route: &Route, home: &Domain) -> Vec<String> {
 }
 
 /// What a subscriber has asked of its routes, in JSON.
-pub fn need_json(need: Need) -> Value {
+pub fn need_json(need: RouteRequirements) -> Value {
     json!({ "rate": need.rate, "paths": need.paths, "max_latency_ms": need.max_latency.map(milliseconds) })
 }
 

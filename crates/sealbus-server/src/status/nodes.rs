@@ -14,7 +14,7 @@ pub fn alarms_json(state: &State) -> Value {
     alarms.sort_by_key(|(_, alarm)| alarm.first_at);
     let json = alarms.iter().map(|(node, alarm)| {
         json!({
-            "name": node.name.local(), "kind": alarm.trouble.kind(), "message": alarm.trouble.to_string(),
+            "name": node.name.local(), "kind": alarm.cause.kind(), "message": alarm.cause.to_string(),
             "first": alarm.first_at.to_string(), "last": alarm.last_at.to_string(),
         })
     });

@@ -40,7 +40,7 @@ impl PartnerStatus<'_> {
 pub fn partners(state: &State) -> Vec<PartnerStatus<'_>> {
     let all = state.all_partners().map(|partner| {
         let (heard_at, fingerprint) =
-            (state.heard_at(&partner.domain), partner.fingerprint.map(|digest| format!("{digest:.32}")));
+            (state.last_contact_with(&partner.domain), partner.fingerprint.map(|digest| format!("{digest:.32}")));
         let partner_state = match heard_at {
             _ if partner.ended_at.is_some() => "ended",
             _ if fingerprint.is_none() => "invited",

@@ -104,8 +104,8 @@ impl PostgresStore {
         let (revision, proof) = (contents.revision.cast_signed(), self.wrap(PROOF_LABEL, &[]));
         // The import has a connection of its own, so that losing it loses the whole transaction.
         let own = self.connect().await?;
-        let run = async |statement: &str, parameters: Parameters<'_>| {
-            self.bounded(WRITE_TIMEOUT, own.0.query_typed(statement, parameters)).await.map(drop)
+        let run = async |content: &str, parameters: Parameters<'_>| {
+            self.bounded(WRITE_TIMEOUT, own.0.query_typed(content, parameters)).await.map(drop)
         };
         let clear = if is_new { "" } else { "TRUNCATE sealbus_head, sealbus_records, sealbus_changes" };
         self.bounded(READ_TIMEOUT, own.0.batch_execute(&format!("BEGIN; {SCHEMA} {clear}"))).await?;
@@ -136,7 +136,7 @@ impl PostgresStore {
 
     pub(super) async fn query(
         &self,
-        statement: &str,
+        content: &str,
         parameters: Parameters<'_>,
     ) -> Result<Vec<tokio_postgres::Row>, StoreError> {
         let mut rows = Vec::new();
@@ -144,21 +144,21 @@ impl PostgresStore {
             rows.push(row);
             Ok(())
         };
-        self.visit(statement, parameters, READ_TIMEOUT, &mut keep).await.map(|()| rows)
+        self.visit(content, parameters, READ_TIMEOUT, &mut keep).await.map(|()| rows)
     }
 
     /// Runs a statement, and hands each row to `visit`. After an error the next call connects afresh, perhaps to
     /// another of the URL's servers.
     async fn visit(
         &self,
-        statement: &str,
+        content: &str,
         parameters: Parameters<'_>,
         timeout: Duration,
         visit: &mut (dyn FnMut(tokio_postgres::Row) -> Result<(), StoreError> + Send),
     ) -> Result<(), StoreError> {
         let connection = self.connection().await?;
         let work = async {
-            let rows = self.bounded(timeout, connection.0.query_typed_raw(statement, parameters.to_vec())).await?;
+            let rows = self.bounded(timeout, connection.0.query_typed_raw(content, parameters.to_vec())).await?;
             let mut rows = std::pin::pin!(rows);
             while let Some(row) = self.bounded(timeout, rows.try_next()).await? {
                 visit(row)?;
@@ -256,7 +256,7 @@ fn entry_label(revision: i64, at: i64) -> String {
 #[async_trait]
 impl Store for PostgresStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
-        let statement = "SELECT head.revision, key, value FROM sealbus_head head
+        let content = "SELECT head.revision, key, value FROM sealbus_head head
                          LEFT JOIN sealbus_records records ON head.revision > $1 AND records.revision > $1";
         let (mut head, mut rows) = (None, Vec::new());
         let mut take = |row: tokio_postgres::Row| {
@@ -268,7 +268,7 @@ impl Store for PostgresStore {
             }
             Ok(())
         };
-        self.visit(statement, &[(&revision.cast_signed(), Type::INT8)], READ_TIMEOUT, &mut take).await?;
+        self.visit(content, &[(&revision.cast_signed(), Type::INT8)], READ_TIMEOUT, &mut take).await?;
         Ok((head.ok_or_else(|| StoreError::Empty(self.url.to_string()))?, rows))
     }
 
@@ -292,17 +292,17 @@ impl Store for PostgresStore {
     }
 
     async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
-        let statement = "SELECT id, revision, at, change FROM sealbus_changes WHERE id > $1 ORDER BY id LIMIT $2";
+        let content = "SELECT id, revision, at, change FROM sealbus_changes WHERE id > $1 ORDER BY id LIMIT $2";
         let read = |row: &tokio_postgres::Row| {
             let (revision, at) = (self.column(row, 1)?, self.column(row, 2)?);
             let line = self.unwrap(&entry_label(revision, at), self.column(row, 3)?).unwrap_or_default();
             Ok((self.column(row, 0)?, StoredEntry { revision, at, line: line.to_vec().into() }))
         };
-        self.query(statement, &[(&id, Type::INT8), (&ENTRIES_AT_ONCE, Type::INT8)]).await?.iter().map(read).collect()
+        self.query(content, &[(&id, Type::INT8), (&ENTRIES_AT_ONCE, Type::INT8)]).await?.iter().map(read).collect()
     }
 
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
-        let statement = format!(
+        let content = format!(
             "SELECT session, value, server IN (SELECT id FROM sealbus_servers WHERE {IS_ALIVE}) FROM sealbus_presence"
         );
         let read = |row: &tokio_postgres::Row| {
@@ -310,11 +310,11 @@ impl Store for PostgresStore {
             let stored = Presence::from_stored(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
             Ok((session, Presence { is_connected: stored.is_connected && self.column(row, 2)?, ..stored }))
         };
-        self.query(&statement, &[]).await?.iter().map(read).collect()
+        self.query(&content, &[]).await?.iter().map(read).collect()
     }
 
     async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError> {
-        let statement = "
+        let content = "
             WITH new AS (SELECT * FROM unnest($2, $3) AS new (session, value)),
             gone AS (DELETE FROM sealbus_presence WHERE session IN (SELECT session FROM new WHERE value IS NULL))
             INSERT INTO sealbus_presence SELECT session, $1, value FROM new WHERE value IS NOT NULL
@@ -325,6 +325,6 @@ impl Store for PostgresStore {
         let (sessions, values): (Vec<_>, Vec<_>) = entries.into_iter().map(wrap).unzip();
         let parameters: Parameters<'_> =
             &[(&self.server, Type::INT8), (&sessions, Type::INT8_ARRAY), (&values, Type::BYTEA_ARRAY)];
-        self.query(statement, parameters).await.map(drop)
+        self.query(content, parameters).await.map(drop)
     }
 }

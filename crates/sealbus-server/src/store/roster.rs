@@ -25,7 +25,7 @@ pub(crate) struct LiveServer {
 
 impl PostgresStore {
     pub(crate) async fn servers(&self) -> Result<Vec<LiveServer>, StoreError> {
-        let statement = format!("SELECT address, is_first, seen_at FROM sealbus_servers WHERE {IS_ALIVE}");
+        let content = format!("SELECT address, is_first, seen_at FROM sealbus_servers WHERE {IS_ALIVE}");
         let read = |row| {
             Ok(LiveServer {
                 address: self.column(row, 0)?,
@@ -33,13 +33,13 @@ impl PostgresStore {
                 seen_at: self.column(row, 2)?,
             })
         };
-        self.query(&statement, &[]).await?.iter().map(read).collect()
+        self.query(&content, &[]).await?.iter().map(read).collect()
     }
 
     /// Records that this process is alive. It also deletes servers that are long dead, and the first server's entry
     /// from before a restart.
     pub(crate) async fn send_heartbeat(&self, address: &str, is_first: bool) -> Result<(), StoreError> {
-        let statement = "
+        let content = "
             WITH dead AS (DELETE FROM sealbus_servers WHERE id IN (
                 SELECT id FROM sealbus_servers
                 WHERE id <> $1 AND (seen_at < now() - interval '1 hour' OR ($3 AND is_first AND address = $2))
@@ -47,7 +47,7 @@ impl PostgresStore {
             INSERT INTO sealbus_servers VALUES ($1, $2, $3, now(), now(), 0, NULL)
             ON CONFLICT (id) DO UPDATE SET seen_at = now()";
         let parameters: Parameters<'_> = &[(&self.server, Type::INT8), (&address, Type::TEXT), (&is_first, Type::BOOL)];
-        self.query(statement, parameters).await.map(drop)
+        self.query(content, parameters).await.map(drop)
     }
 }
 
@@ -85,11 +85,11 @@ impl Roster {
         }
         let (ids, editions): (Vec<i64>, Vec<i64>) =
             self.others.iter().map(|(id, (edition, _))| (*id, *edition)).chain([(store.server, self.own.0)]).unzip();
-        let statement = format!(
+        let content = format!(
             "SELECT id, edition, CASE WHEN (id, edition) NOT IN (SELECT * FROM unnest($1, $2)) THEN notes END
              FROM sealbus_servers WHERE {IS_ALIVE} ORDER BY started_at, id"
         );
-        let rows = store.query(&statement, &[(&ids, Type::INT8_ARRAY), (&editions, Type::INT8_ARRAY)]).await?;
+        let rows = store.query(&content, &[(&ids, Type::INT8_ARRAY), (&editions, Type::INT8_ARRAY)]).await?;
         let (mut alive, mut has_changed) = (Vec::new(), false);
         for row in &rows {
             let (id, edition): (i64, i64) = (store.column(row, 0)?, store.column(row, 1)?);

@@ -3,12 +3,12 @@
 use std::task::{Context, Waker};
 
 use bytes::Bytes;
-use sealbus_model::{Domain, Filter, NodeId, Shape, Time};
-use sealbus_proto::broker::cells::{self, Inbox};
-use sealbus_proto::broker::{Broker, Following, Log, Outbox, Relaying, SubscriptionId};
+use sealbus_model::{Domain, Filter, NodeId, Time, TrafficShape};
+use sealbus_proto::broker::cells::{self, CellDecoder};
+use sealbus_proto::broker::{Broker, BrokerSubscriber, LogHandle, Outbox, SubscriptionId, TransitSubscription};
 use sealbus_proto::subscribe::{Delivery, Position};
-use sealbus_proto::wire::broker::{Change, ControlMessage, MAX_MESSAGE_BYTES, Opening, ToSubscriber};
-use sealbus_proto::wire::data::{Down, RelayError};
+use sealbus_proto::wire::broker::{BrokerRequest, ControlMessage, FilterChange, MAX_MESSAGE_BYTES, ToSubscriber};
+use sealbus_proto::wire::data::{RelayError, RelayFrame};
 
 /// A subscriber's connection to the broker, with all that it has received.
 pub struct BrokerConnection {
@@ -20,11 +20,11 @@ pub struct BrokerConnection {
     /// Whether the host has stopped reading the socket.
     pub is_stalled: bool,
     /// The subscriber's state machine.
-    pub following: Following,
+    pub following: BrokerSubscriber,
     /// The node that connects to the broker, and the member that it reads for. They differ for a foreign member.
     parties: [NodeId; 2],
     filter: Option<Filter>,
-    shape: Option<Shape>,
+    shape: Option<TrafficShape>,
     /// `None` while it is disconnected.
     open: Option<OpenSubscription>,
     /// A subscription that was hung up, which the broker learns of on the next tick.
@@ -35,7 +35,7 @@ pub struct BrokerConnection {
 struct OpenSubscription {
     id: SubscriptionId,
     /// For a foreign member, the socket between the two brokers, and the second broker's state.
-    link: Option<(Socket, Relaying)>,
+    link: Option<(Socket, TransitSubscription)>,
     /// The socket that ends at the subscriber.
     last: Socket,
 }
@@ -44,11 +44,16 @@ struct OpenSubscription {
 struct Socket {
     outbox: Outbox,
     prepared: Option<Bytes>,
-    inbox: Inbox,
+    inbox: CellDecoder,
 }
 
 impl BrokerConnection {
-    pub(super) fn new(parties: [NodeId; 2], start: Position, filter: Option<Filter>, shape: Option<Shape>) -> Self {
+    pub(super) fn new(
+        parties: [NodeId; 2],
+        start: Position,
+        filter: Option<Filter>,
+        shape: Option<TrafficShape>,
+    ) -> Self {
         let (deliveries, messages, refusal, open, abandoned) = Default::default();
         Self {
             deliveries,
@@ -56,7 +61,7 @@ impl BrokerConnection {
             refusal,
             is_stalled: false,
             parties,
-            following: Following::new(start),
+            following: BrokerSubscriber::new(start),
             filter,
             shape,
             open,
@@ -74,7 +79,7 @@ impl BrokerConnection {
         self.open.as_ref().expect("it is connected").last.outbox.take()
     }
 
-    pub(super) fn request(&mut self, change: Change, core: &mut Broker, log: &impl Log) {
+    pub(super) fn request(&mut self, change: FilterChange, core: &mut Broker, log: &impl LogHandle) {
         core.handle_change(self.open.as_ref().expect("it is connected").id, change, log);
     }
 
@@ -84,7 +89,7 @@ impl BrokerConnection {
         &mut self,
         fresh_id: SubscriptionId,
         core: &mut Broker,
-        log: &impl Log,
+        log: &impl LogHandle,
         now: Time,
     ) -> Vec<String> {
         let mut seen: Vec<String> =
@@ -94,16 +99,21 @@ impl BrokerConnection {
         }
         let Some(open) = &mut self.open else {
             let filters = self.filter.clone().map(|filter| (0, filter)).into_iter().collect();
-            let opening =
-                Opening { place: self.following.place().clone(), filters, rate: None, follow: true, shape: self.shape };
-            let mut pass = |opening: &Opening| {
+            let opening = BrokerRequest {
+                place: self.following.place().clone(),
+                filters,
+                rate: None,
+                follow: true,
+                shape: self.shape,
+            };
+            let mut pass = |opening: &BrokerRequest| {
                 let frame = cells::encode_opening(opening);
                 seen.push(format!("opening {}", frame.len()));
                 cells::decode_opening(frame).expect("what was encoded decodes")
             };
             let (mut opening, last, mut link) = (pass(&opening), Socket::new(self.shape), None);
             if self.parties[0] != self.parties[1] {
-                let (relaying, onward) = Relaying::open(opening, last.outbox.clone());
+                let (relaying, onward) = TransitSubscription::open(opening, last.outbox.clone());
                 (opening, link) = (pass(&onward), Some((Socket::new(self.shape), relaying)));
             }
             let outbox = link.as_ref().map_or(&last, |(socket, _)| socket).outbox.clone();
@@ -131,12 +141,12 @@ impl BrokerConnection {
 }
 
 impl Socket {
-    fn new(shape: Option<Shape>) -> Self {
-        Self { outbox: Outbox::new(shape), prepared: None, inbox: Inbox::new(MAX_MESSAGE_BYTES) }
+    fn new(shape: Option<TrafficShape>) -> Self {
+        Self { outbox: Outbox::new(shape), prepared: None, inbox: CellDecoder::new(MAX_MESSAGE_BYTES) }
     }
 
     /// Carries one tick's frames, adds their sizes to `seen`, and returns the messages in them.
-    fn carry(&mut self, shape: Option<Shape>, name: &str, seen: &mut Vec<String>) -> Vec<Bytes> {
+    fn carry(&mut self, shape: Option<TrafficShape>, name: &str, seen: &mut Vec<String>) -> Vec<Bytes> {
         let frames: Vec<Bytes> = match shape {
             Some(_) => self.prepared.replace(self.outbox.take()).into_iter().collect(),
             None => {
@@ -146,7 +156,7 @@ impl Socket {
         };
         seen.extend(frames.iter().map(|frame| format!("{name} {}", frame.len())));
         let messages =
-            |frame| Down::decode(frame).and_then(|frame| self.inbox.handle(frame)).expect("the broker is honest");
+            |frame| RelayFrame::decode(frame).and_then(|frame| self.inbox.handle(frame)).expect("the broker is honest");
         frames.into_iter().flat_map(messages).collect()
     }
 }

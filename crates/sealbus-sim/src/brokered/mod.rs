@@ -13,13 +13,15 @@ pub use connection::BrokerConnection;
 use sealbus_authority::{BrokerOptions, Draft, GrantRequest, Observation, State, StreamOptions};
 use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, Shape, StreamId, StreamName, Time};
-use sealbus_proto::broker::{Broker, Enclave, Log};
-use sealbus_proto::publish::{Publishing, SigningContext};
+use sealbus_model::{
+    Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, StreamId, StreamName, Time, TrafficShape,
+};
+use sealbus_proto::broker::{Broker, Enclave, LogHandle};
+use sealbus_proto::publish::{PublisherRun, SigningContext};
 use sealbus_proto::relay::{Ingested, Ingress, StreamRelay};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
-use sealbus_proto::wire::attest::{Claim, Platform, Proof};
+use sealbus_proto::wire::attest::{AttestationClaim, Platform, VerifiedEvidence};
 use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
 use sealbus_proto::wire::partner::{FederationUpdate, SharedBroker, SharedMember};
@@ -50,7 +52,7 @@ pub struct BrokerWorld {
     running: Option<(Broker, MemoryLog)>,
     meter: Identity,
     /// The publisher's run, if one has begun, and the broker's side of its connection, if it is connected.
-    run: Option<(Publishing, Option<Ingress>)>,
+    run: Option<(PublisherRun, Option<Ingress>)>,
     /// The invite with which `clinic` joined, and the federation update that it sends.
     peer: (Invite, FederationUpdate),
     members: BTreeMap<String, NodeId>,
@@ -59,10 +61,10 @@ pub struct BrokerWorld {
 /// The broker's log, on a disk in memory.
 struct MemoryLog(RefCell<StreamRelay<MemoryDisk>>);
 
-impl Log for MemoryLog {
+impl LogHandle for MemoryLog {
     type Disk = MemoryDisk;
 
-    fn hold(&self) -> impl DerefMut<Target = StreamRelay<MemoryDisk>> {
+    fn lock(&self) -> impl DerefMut<Target = StreamRelay<MemoryDisk>> {
         self.0.borrow_mut()
     }
 }
@@ -71,7 +73,7 @@ impl BrokerWorld {
     /// Starts a world whose broker has attested on the `trusted` platform.
     pub fn new(seed: u64, options: &StreamOptions) -> Self {
         let mut env = Environment::new(seed);
-        let mut authority = Authority::found("sim", &mut env);
+        let mut authority = Authority::create_domain("sim", &mut env);
         let [meter, broker] = [("meter@sim", NodeKind::Member), ("broker@sim", NodeKind::Broker)]
             .map(|(name, kind)| authority.enrol(name.parse().expect("a valid name"), kind, &mut env));
         let invite = authority.invite("clinic@sim".parse().expect("a valid name"), NodeKind::Peer, [].into(), &mut env);
@@ -145,7 +147,7 @@ impl BrokerWorld {
             let keys = Identity::generate(&self.peer.0, &mut self.env).public_keys();
             self.peer.1.members.push(SharedMember { id, name: full_name, roles, keys, at: [].into() });
             let (link, update) = (self.peer.0.id, self.peer.1.clone());
-            self.change(|draft| draft.hear(link, Some(&update)));
+            self.change(|draft| draft.import_update(link, Some(&update)));
             self.members.insert(name.into(), id);
         } else {
             let identity = self.authority.enrol_with(full_name, NodeKind::Member, roles, &mut self.env);
@@ -176,14 +178,15 @@ impl BrokerWorld {
             let snapshot = self.authority.state.snapshot(self.meter.id, now).expect("it has joined");
             let signing_context = SigningContext::new(self.meter.signing_keys.clone(), None);
             (
-                Publishing::begin(self.meter.id, signing_context, run, self.stream.0, &snapshot, now).expect("a grant"),
+                PublisherRun::begin(self.meter.id, signing_context, run, self.stream.0, &snapshot, now)
+                    .expect("a grant"),
                 None,
             )
         });
         machine.publish(event, now).expect("an event that is allowed");
     }
 
-    pub(crate) fn run(&self) -> Option<&Publishing> {
+    pub(crate) fn run(&self) -> Option<&PublisherRun> {
         self.run.as_ref().map(|(machine, _)| machine)
     }
 
@@ -207,7 +210,7 @@ impl BrokerWorld {
             let batches = self.seal();
             self.serve(batches);
             let Some((core, store)) = &mut self.running else { continue };
-            store.hold().handle_tick(self.env.now).expect("the disk is not full");
+            store.lock().handle_tick(self.env.now).expect("the disk is not full");
             core.handle_tick(store, self.env.now);
             for (index, connection) in self.connections.iter_mut().enumerate() {
                 let id = (self.ticks << 20) + index as u64;
@@ -233,7 +236,7 @@ impl BrokerWorld {
         let now = self.now();
         let Some((core, store)) = &mut self.running else { return };
         if let Some((machine, ingress)) = &mut self.run {
-            let mut log = store.hold();
+            let mut log = store.lock();
             let ingress = ingress.get_or_insert_with(|| log.accept_publisher(self.meter.id, now).expect("a grant"));
             for batch in batches {
                 self.trace.push((self.ticks, format!("publisher: in {}", batch.len())));
@@ -274,7 +277,7 @@ impl BrokerWorld {
     }
 
     /// Has the authority challenge the broker to attest, and returns the broker's claim.
-    pub fn challenge(&mut self) -> Claim {
+    pub fn challenge(&mut self) -> AttestationClaim {
         let (broker, token) = (self.enclave.identity().id, FixedBytes(self.env.id()));
         self.change(|draft| draft.observe(&Observation::Challenge { broker, token }));
         let outer = self.outer_snapshot();
@@ -284,7 +287,11 @@ impl BrokerWorld {
 
     /// Gives the authority a claim, with `proof` as the result of verifying its evidence. The error is the authority's
     /// reason for refusing it.
-    pub fn answer(&mut self, claim: &Claim, proof: Result<Option<Proof>, String>) -> Result<(), String> {
+    pub fn answer(
+        &mut self,
+        claim: &AttestationClaim,
+        proof: Result<Option<VerifiedEvidence>, String>,
+    ) -> Result<(), String> {
         let broker = self.enclave.identity().id;
         self.change(|draft| draft.observe(&Observation::Verified { broker, claim: claim.clone().into(), proof }));
         self.state().attestation(broker).and_then(|known| known.failure.clone()).map_or(Ok(()), Err)
@@ -295,7 +302,7 @@ impl BrokerWorld {
         self.disk.copy()
     }
 
-    fn shape(&self) -> Option<Shape> {
+    fn shape(&self) -> Option<TrafficShape> {
         self.state().stream(self.stream.0)?.settings.broker?.mode.shape
     }
 
@@ -323,7 +330,7 @@ impl BrokerWorld {
         };
         let assignment = &bundle.config.carried[0];
         if let Some((core, store)) = &mut self.running {
-            store.hold().update(assignment, now).expect("the disk is not full");
+            store.lock().update(assignment, now).expect("the disk is not full");
             return core.update(&bundle, policy, store, now);
         }
         let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment, now);

@@ -9,9 +9,9 @@ use sealbus_authority::{Dispatch, State, StreamOptions};
 use sealbus_crypto::Entropy;
 use sealbus_crypto::certificate::CertifiedKeys;
 use sealbus_model::{NodeId, StreamId, StreamName, Time};
-use sealbus_proto::mesh::{DriverAction, LinkId, Sending};
+use sealbus_proto::mesh::{DriverAction, LinkId, SendStep};
 use sealbus_proto::wire::management::{FromAuthority, Report, ToAuthority};
-use sealbus_proto::wire::mesh::{Answer, MeshFacts};
+use sealbus_proto::wire::mesh::{KeyServerReply, MeshFacts};
 
 use super::process::{Behaviour, Process, ProcessId, ProcessRole};
 use crate::authority::Authority;
@@ -62,7 +62,7 @@ impl Mesh {
         options.mesh.index = Some(index.iter().map(|spec| spec.parse().expect("a valid attribute")).collect());
         adjust(&mut options);
         let (mut env, name) = (Environment::new(seed), "events@sim".parse().expect("a valid name"));
-        let mut authority = Authority::found("sim", &mut env);
+        let mut authority = Authority::create_domain("sim", &mut env);
         let id = authority.change(&mut env, |draft| draft.add_stream(&name, &options)).expect("valid options");
         let (link_keys, processes, by_peer, queue, scheduled, tapped) = Default::default();
         let dispatch = Some(Dispatch::default());
@@ -237,12 +237,12 @@ impl Mesh {
                 own.role.machine().update(&snapshot, now);
             }
             ScheduledEvent::FromAuthority(_, FromAuthority::Mesh(answer)) => {
-                own.issues.extend(if let Answer::Keys { issue: Ok(issue), .. } = &answer {
+                own.issues.extend(if let KeyServerReply::Keys { issue: Ok(issue), .. } = &answer {
                     Some(issue.clone())
                 } else {
                     None
                 });
-                own.role.machine().hear(&answer, now);
+                own.role.machine().handle_answer(&answer, now);
             }
             _ => {}
         }
@@ -332,9 +332,9 @@ impl Mesh {
         let (far, far_link) = self.processes[process].links[&link];
         loop {
             let frame = match self.processes[process].role.machine().base().poll_send(link, self.env.now) {
-                Sending::Frame(frame) => frame,
-                Sending::Nothing => return,
-                Sending::Close => return self.close(process, link),
+                SendStep::Frame(frame) => frame,
+                SendStep::Nothing => return,
+                SendStep::Close => return self.close(process, link),
             };
             for frame in self.processes[process].behaviour.tamper(frame) {
                 self.tapped.iter_mut().for_each(|tapped| tapped.push((process, far, frame.clone())));

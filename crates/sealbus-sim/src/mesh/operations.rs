@@ -7,12 +7,12 @@ use std::time::Duration;
 use sealbus_authority::{Draft, GrantRequest, PolicyError};
 use sealbus_crypto::{Entropy, SigningKeys};
 use sealbus_model::{Action, Event, Filter, FixedBytes, Principal, Scope, StreamName, Time};
-use sealbus_proto::mesh::{Attempt, Halt, Introduction, Peer, Reader, Source};
+use sealbus_proto::mesh::{Halt, Introduction, MeshReader, MeshRun, Peer, PublishAttempt};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Notice};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::mesh::{
-    Answer, Counters, Issue, KeyRefusal, KeyRequest, VirtualPeerReport, Wish, publisher_nonce,
+    Counters, IssuedKeys, KeyRefusal, KeyRequest, KeyServerReply, VirtualPeerReport, WantedKeys, publisher_nonce,
 };
 
 use super::network::Mesh;
@@ -49,12 +49,13 @@ impl Mesh {
     }
 
     /// Sends the key server a request in a member's name, with no peer involved, and returns its answer.
-    pub fn issue(&mut self, member: &str, wish: Wish) -> Result<Arc<Issue>, KeyRefusal> {
+    pub fn issue(&mut self, member: &str, wanted: WantedKeys) -> Result<Arc<IssuedKeys>, KeyRefusal> {
         let Introduction { member, stream, nonce, address, link_keys } = self.introduction(member);
-        let nonce = if let Wish::Tickets { key, salt, .. } = &wish { publisher_nonce(salt, key) } else { nonce };
-        let request = Arc::new(KeyRequest { nonce, number: 1, stream, address, link_keys, wish });
-        match self.state().order(member, &request, self.now())?.fill(&mut self.env) {
-            Answer::Keys { issue, .. } => issue,
+        let nonce =
+            if let WantedKeys::Tickets { key, salt, .. } = &wanted { publisher_nonce(salt, key) } else { nonce };
+        let request = Arc::new(KeyRequest { nonce, number: 1, stream, address, link_keys, wanted });
+        match self.state().authorise_key_request(member, &request, self.now())?.fill(&mut self.env) {
+            KeyServerReply::Keys { issue, .. } => issue,
             _ => unreachable!("an order is for keys"),
         }
     }
@@ -68,7 +69,7 @@ impl Mesh {
         let (id, now) = (introduction.member, self.now());
         let snapshot = self.state().snapshot(id, now).expect("a member");
         let peer = Peer::begin(introduction, filters.clone(), None, &snapshot, now).expect("a subscriber");
-        self.add(id, ProcessRole::Subscriber(peer.into(), Reader::new(now), filters))
+        self.add(id, ProcessRole::Subscriber(peer.into(), MeshReader::new(now), filters))
     }
 
     /// Starts a subscriber, and waits until it has joined the overlay.
@@ -99,7 +100,7 @@ impl Mesh {
         let source = self.add(
             id,
             ProcessRole::Publisher(
-                Source::begin(introduction, keys, None, &snapshot, now).expect("a publisher").into(),
+                MeshRun::begin(introduction, keys, None, &snapshot, now).expect("a publisher").into(),
             ),
         );
         self.run_until(|mesh| !mesh.source(source).awaits_authority(now));
@@ -112,12 +113,12 @@ impl Mesh {
             assert_eq!(self.halt(source), None);
             let now = self.now();
             event = match self.source(source).publish(event, now)? {
-                Attempt::Taken => break,
-                Attempt::MustWait(event) => {
+                PublishAttempt::Taken => break,
+                PublishAttempt::MustWait(event) => {
                     self.run_for(Duration::from_millis(10));
                     event
                 }
-                Attempt::NeedsCapsules(event, jobs) => {
+                PublishAttempt::NeedsCapsules(event, jobs) => {
                     let sealed: Vec<_> = jobs.into_iter().map(|job| job.run(&mut self.env)).collect();
                     sealed.into_iter().for_each(|capsule| self.source(source).add_capsule(capsule));
                     event
@@ -141,7 +142,7 @@ impl Mesh {
         self.kill(source);
     }
 
-    pub fn source(&mut self, process: ProcessId) -> &mut Source {
+    pub fn source(&mut self, process: ProcessId) -> &mut MeshRun {
         let ProcessRole::Publisher(source) = &mut self.processes[process].role else { panic!("not a publisher") };
         source
     }
@@ -187,7 +188,7 @@ impl Mesh {
     }
 
     /// All that the key server has given this process.
-    pub fn issues(&self, process: ProcessId) -> &[Arc<Issue>] {
+    pub fn issues(&self, process: ProcessId) -> &[Arc<IssuedKeys>] {
         &self.processes[process].issues
     }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_model::{Filter, Time};
-use sealbus_proto::mesh::{LinkId, Machine, Peer, Reader, Source};
+use sealbus_proto::mesh::{LinkId, MeshMachine, MeshReader, MeshRun, Peer};
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::management::Report;
-use sealbus_proto::wire::mesh::{Frame, Issue, Message};
+use sealbus_proto::wire::mesh::{Frame, IssuedKeys, Message};
 
 /// The index of a process in the mesh, in the order in which they were started.
 pub type ProcessId = usize;
@@ -36,8 +36,8 @@ pub enum Behaviour {
 
 /// The state machines of a process, which either publishes or subscribes.
 pub(super) enum ProcessRole {
-    Publisher(Box<Source>),
-    Subscriber(Box<Peer>, Reader, Vec<Filter>),
+    Publisher(Box<MeshRun>),
+    Subscriber(Box<Peer>, MeshReader, Vec<Filter>),
 }
 
 /// A publisher's or subscriber's process, with a record of what it has received.
@@ -46,7 +46,7 @@ pub(super) struct Process {
     pub(super) behaviour: Behaviour,
     pub(super) deliveries: Vec<(Time, Delivery)>,
     /// Everything that the key server has given it.
-    pub(super) issues: Vec<Arc<Issue>>,
+    pub(super) issues: Vec<Arc<IssuedKeys>>,
     /// The last report that it sent to the authority.
     pub(super) reported: Report,
     pub(super) started_at: Time,
@@ -64,7 +64,7 @@ pub(super) struct Process {
 }
 
 impl ProcessRole {
-    pub(super) fn machine(&mut self) -> &mut dyn Machine {
+    pub(super) fn machine(&mut self) -> &mut dyn MeshMachine {
         match self {
             Self::Publisher(source) => &mut **source,
             Self::Subscriber(peer, ..) => &mut **peer,

@@ -10,10 +10,10 @@ use sealbus_crypto::batch::Batch;
 use sealbus_crypto::digest;
 use sealbus_crypto::mesh::Tags;
 use sealbus_model::mesh::Credential;
-use sealbus_model::{Action, Event, Parsed, Time};
-use sealbus_proto::mesh::{Labelling, LinkId, Machine, Peer, Sending};
+use sealbus_model::{Action, Event, ParsedEvent, Time};
+use sealbus_proto::mesh::{Labelling, LinkId, MeshMachine, Peer, SendStep};
 use sealbus_proto::subscribe::Delivery;
-use sealbus_proto::wire::mesh::{Frame, Issue, Message, Sieve, Strategy, Want, Wish};
+use sealbus_proto::wire::mesh::{FeedRequest, Frame, IssuedKeys, Message, RouteKey, Strategy, WantedKeys};
 
 use super::network::Mesh;
 use super::process::{Behaviour, ProcessId};
@@ -78,11 +78,11 @@ pub fn study(seed: u64, peers: usize, events: u32, strategy: Strategy) -> Findin
     mesh.grant("reader", Action::Subscribe, "");
     mesh.grant("source", Action::Publish, "");
     mesh.tapped = Some(Vec::new());
-    let (mut ranges, mut sieves) = (BTreeMap::new(), BTreeMap::new());
+    let (mut ranges, mut route_keys) = (BTreeMap::new(), BTreeMap::new());
     for _ in 0..peers {
         join(&mut mesh, &mut ranges);
         mesh.run_for(JOIN_GAP);
-        collect_sieves(&mut mesh, &mut sieves);
+        collect_route_keys(&mut mesh, &mut route_keys);
     }
     mesh.run_until(|mesh| (0..peers).all(|peer| mesh.peer(peer).is_ready()));
     let (source, mut stayers, mut sent_at) =
@@ -102,13 +102,13 @@ pub fn study(seed: u64, peers: usize, events: u32, strategy: Strategy) -> Findin
             join(&mut mesh, &mut ranges);
         }
         mesh.run_for(EVENT_GAP);
-        collect_sieves(&mut mesh, &mut sieves);
+        collect_route_keys(&mut mesh, &mut route_keys);
     }
     mesh.finish(source);
     mesh.run_for(Duration::from_secs(12));
-    collect_sieves(&mut mesh, &mut sieves);
+    collect_route_keys(&mut mesh, &mut route_keys);
     let mut findings = performance(&mut mesh, &ranges, &stayers, &sent_at);
-    findings.collusion = collude(&mut mesh, &ranges, &sieves);
+    findings.collusion = collude(&mut mesh, &ranges, &route_keys);
     findings.probing = probe(&mut mesh, &ranges, &stayers[..VICTIMS.min(stayers.len())]);
     findings
 }
@@ -124,12 +124,12 @@ fn join(mesh: &mut Mesh, ranges: &mut BTreeMap<ProcessId, Range<u32>>) {
 }
 
 /// Adds the route keys that each child has given each parent, from the frames tapped since the last call.
-fn collect_sieves(mesh: &mut Mesh, sieves: &mut BTreeMap<(ProcessId, ProcessId), Vec<Sieve>>) {
+fn collect_route_keys(mesh: &mut Mesh, route_keys: &mut BTreeMap<(ProcessId, ProcessId), Vec<RouteKey>>) {
     for (child, parent, frame) in mesh.tapped.replace(Vec::new()).unwrap_or_default() {
         if frame.len() < 2048
             && let Ok(Frame::Message(Message::Want(want))) = Frame::decode(frame)
         {
-            sieves.entry((child, parent)).or_default().extend(want.sieves);
+            route_keys.entry((child, parent)).or_default().extend(want.route_keys);
         }
     }
 }
@@ -183,21 +183,23 @@ fn performance(
 fn collude(
     mesh: &mut Mesh,
     ranges: &BTreeMap<ProcessId, Range<u32>>,
-    sieves: &BTreeMap<(ProcessId, ProcessId), Vec<Sieve>>,
+    route_keys: &BTreeMap<(ProcessId, ProcessId), Vec<RouteKey>>,
 ) -> Collusion {
     let (facts, context) = (mesh.facts(), digest(&[]));
     let (epoch, labelling) = (facts.epochs_at(mesh.now())[0], Labelling::new(mesh.stream(), &facts.settings.schema));
     let parameters = facts.generations[0].parameters.decode().expect("the key server's own");
     let tags_of = |cell| {
-        let cell = labelling.schema.cell_of(&Parsed::new(&event(cell))).expect("it is within the index");
+        let cell = labelling.schema.cell_of(&ParsedEvent::new(&event(cell))).expect("it is within the index");
         Tags::seal(&parameters, &context, &labelling.route(epoch, &cell), mesh.entropy())
     };
-    let (guesses, mut guessed): (Vec<Tags>, Vec<(Sieve, Vec<u32>)>) = ((0..CELLS).map(tags_of).collect(), Vec::new());
-    let mut cells_of_key = |sieve: &Sieve| {
-        let place = guessed.iter().position(|(known, _)| known == sieve).unwrap_or_else(|| {
-            let matches =
-                |cell: &u32| guesses[*cell as usize].test(&context, [(sieve.tag, &sieve.key)]) == Some(vec![true]);
-            guessed.push((sieve.clone(), (0..CELLS).filter(matches).collect()));
+    let (guesses, mut guessed): (Vec<Tags>, Vec<(RouteKey, Vec<u32>)>) =
+        ((0..CELLS).map(tags_of).collect(), Vec::new());
+    let mut cells_of_key = |route_key: &RouteKey| {
+        let place = guessed.iter().position(|(known, _)| known == route_key).unwrap_or_else(|| {
+            let matches = |cell: &u32| {
+                guesses[*cell as usize].test(&context, [(route_key.tag, &route_key.key)]) == Some(vec![true])
+            };
+            guessed.push((route_key.clone(), (0..CELLS).filter(matches).collect()));
             guessed.len() - 1
         });
         guessed[place].1.clone()
@@ -211,8 +213,9 @@ fn collude(
             let Some(parent) = virtual_peer.parent.map(|id| mesh.by_peer[&id]).filter(colludes) else { continue };
             let covering = mesh.peer(parent).credentials().iter().find(|own| own.covers(credential)).map(cells_of);
             let own: Vec<u32> = cells_of(credential).collect();
-            let mut given = sieves.get(&(*child, parent)).into_iter().flatten().filter(|sieve| sieve.epoch == epoch);
-            let found = given.find_map(|sieve| Some(cells_of_key(sieve)).filter(|cells| *cells == own));
+            let mut given =
+                route_keys.get(&(*child, parent)).into_iter().flatten().filter(|route_key| route_key.epoch == epoch);
+            let found = given.find_map(|route_key| Some(cells_of_key(route_key)).filter(|cells| *cells == own));
             let within: Vec<u32> =
                 found.clone().unwrap_or_else(|| covering.expect("a parent covers its child").collect());
             sure.extend(within.iter().copied().filter(|_| found.is_some() || within.len() == 1));
@@ -233,7 +236,8 @@ fn collude(
 fn probe(mesh: &mut Mesh, ranges: &BTreeMap<ProcessId, Range<u32>>, victims: &[ProcessId]) -> Probing {
     let leaf = |cell: u32| Credential { tree: 0, path: (0..LEVELS).rev().map(|bit| (cell >> bit & 1) as u8).collect() };
     let (credentials, epochs) = ((0..CELLS).map(leaf).collect(), mesh.facts().epochs_at(mesh.now())[..1].to_vec());
-    let issue = mesh.issue("reader", Wish::Keys { credentials, epochs, terms: Vec::new() }).expect("it is granted");
+    let issue =
+        mesh.issue("reader", WantedKeys::Keys { credentials, epochs, terms: Vec::new() }).expect("it is granted");
     let (now, mut exact, mut virtual_peers, mut found) = (mesh.now(), 0, 0, 0);
     for victim in victims {
         let peer = mesh.peer(*victim);
@@ -242,7 +246,7 @@ fn probe(mesh: &mut Mesh, ranges: &BTreeMap<ProcessId, Range<u32>>, victims: &[P
         exact += usize::from(covered.iter().map(|(cell, _)| *cell).eq(ranges[victim].clone()));
         for credential in peer.credentials().to_vec() {
             let link = covered.iter().find(|(cell, _)| cells_of(&credential).contains(cell)).map(|(_, link)| *link);
-            let want = Message::Want(Want { have: Vec::new(), since: Time::MIN, sieves: Vec::new() });
+            let want = Message::Want(FeedRequest { have: Vec::new(), since: Time::MIN, route_keys: Vec::new() });
             let batches =
                 link.into_iter().flat_map(|link| exchange(peer, link, [&want], now)).filter_map(|frame| match frame {
                     Frame::Batch(batch) => Batch::decode(batch).ok(),
@@ -260,7 +264,7 @@ fn probe(mesh: &mut Mesh, ranges: &BTreeMap<ProcessId, Range<u32>>, victims: &[P
 
 /// Asks the victim to be the insider's parent for one cell. Returns the link if the victim says that it covers the
 /// cell.
-fn ask(victim: &mut Peer, insider: &Issue, cell: u32, now: Time) -> Option<LinkId> {
+fn ask(victim: &mut Peer, insider: &IssuedKeys, cell: u32, now: Time) -> Option<LinkId> {
     let link = victim.base().accept(insider.pass.unverified()?.holder.id, now)?;
     let token = insider.virtual_peers[0].1[cell as usize].token.clone();
     let answers = exchange(victim, link, [&Message::Hello(insider.pass.clone()), &Message::Join(token)], now);
@@ -271,7 +275,7 @@ fn ask(victim: &mut Peer, insider: &Issue, cell: u32, now: Time) -> Option<LinkI
 fn exchange<const N: usize>(victim: &mut Peer, link: LinkId, messages: [&Message; N], now: Time) -> Vec<Frame> {
     messages.into_iter().for_each(|message| victim.handle_frame(link, message.encode(), now));
     let next = || {
-        if let Sending::Frame(frame) = victim.base().poll_send(link, now) { Frame::decode(frame).ok() } else { None }
+        if let SendStep::Frame(frame) = victim.base().poll_send(link, now) { Frame::decode(frame).ok() } else { None }
     };
     std::iter::from_fn(next).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_model::{Action, Time};
-use sealbus_proto::mesh::Machine;
+use sealbus_proto::mesh::MeshMachine;
 use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::mesh::Strategy;
 

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::module::{
-    Authenticator, Failure, Filter, Kind, Library, Module, Obstacle, Parameters, RunningFilter, Signer,
+    Authenticator, Failure, Filter, Kind, Library, LoadError, Module, Parameters, RunningFilter, Signer,
 };
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, Secret, SigningKeys, Stack, SystemEntropy, digest};
 use sealbus_model::{NodeId, RunId, ViewId};
-use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
+use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::Snapshot;
 
@@ -22,7 +22,7 @@ use crate::*;
 struct FakeModule(Arc<AtomicU32>);
 
 impl Library for FakeModule {
-    fn load(&self, hash: &Digest, _: &Parameters) -> Result<Module, Obstacle> {
+    fn load(&self, hash: &Digest, _: &Parameters) -> Result<Module, LoadError> {
         self.0.fetch_add(1, SeqCst);
         let module = Arc::new(self.clone());
         Ok(if *hash == hash_of(Kind::Filtering) { Module::Filter(module) } else { Module::Authenticator(module) })
@@ -68,7 +68,7 @@ fn hash_of(kind: Kind) -> Digest {
 
 /// A publisher's run whose stack is about to gain a module.
 struct Run {
-    machine: Publishing,
+    machine: PublisherRun,
     signing_context: SigningContext,
     keys: SigningKeys,
     library: FakeModule,
@@ -83,7 +83,7 @@ impl Run {
         let signing_context = SigningContext::new(keys.clone(), Some(Arc::new(library.clone())));
         let (node, run, stream) =
             (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.config.streams[0].stream.id);
-        let machine = Publishing::begin(node, signing_context.clone(), run, stream, &next, next.issued_at).unwrap();
+        let machine = PublisherRun::begin(node, signing_context.clone(), run, stream, &next, next.issued_at).unwrap();
         let mut layers = Stack::default().layers().to_vec();
         layers.insert(
             if kind == Kind::Filtering { 0 } else { 2 },

@@ -3,7 +3,7 @@
 use sealbus_authority::Allowance;
 use sealbus_crypto::digest;
 use sealbus_model::{Time, ViewId};
-use sealbus_proto::wire::attest::{Claim, Measurement, Platform, Proof};
+use sealbus_proto::wire::attest::{AttestationClaim, Measurement, Platform, VerifiedEvidence};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::BrokerWorld;
 
@@ -20,8 +20,8 @@ fn allow(world: &mut BrokerWorld, version: u8, until: Option<Time>) {
         .unwrap();
 }
 
-fn proof(claim: &Claim, version: u8) -> Proof {
-    Proof {
+fn proof(claim: &AttestationClaim, version: u8) -> VerifiedEvidence {
+    VerifiedEvidence {
         platform: Platform::Snp,
         measurement: measurement(version),
         report_data: claim.report_data(),
@@ -63,8 +63,8 @@ fn evidence_that_is_wrong_in_any_way_gets_the_reason_and_no_keys() {
     let mut world = on_hardware();
     let stranger = BrokerWorld::new(2, &StreamOptions::default()).challenge();
     /// A function that makes an attestation wrong in one way.
-    type Spoil<'a> = &'a dyn Fn(&mut BrokerWorld, &mut Claim, &mut Proof);
-    let rebound = |claim: &Claim, proof: &mut Proof| proof.report_data = claim.report_data();
+    type Spoil<'a> = &'a dyn Fn(&mut BrokerWorld, &mut AttestationClaim, &mut VerifiedEvidence);
+    let rebound = |claim: &AttestationClaim, proof: &mut VerifiedEvidence| proof.report_data = claim.report_data();
     let cases: [(&str, Spoil<'_>); 9] = [
         ("not on the list", &|_, _, proof| proof.measurement = measurement(2)),
         ("at least 3.0.8.115", &|_, _, proof| proof.patch_level = "4.0.7.200".parse().unwrap()),
@@ -150,7 +150,7 @@ fn a_host_cannot_give_the_broker_an_older_bundle_or_one_of_its_own() {
     own.run_for(seconds(2));
     own.change(|draft| draft.rotate_root(None, seconds(0)));
     own.stop_broker(Platform::Trusted);
-    let claim = Claim { keys: world.challenge().keys, ..own.challenge() };
+    let claim = AttestationClaim { keys: world.challenge().keys, ..own.challenge() };
     own.answer(&claim, Ok(None)).unwrap();
     assert!(!has_keys(&mut world, &own.outer_snapshot()));
 
@@ -167,10 +167,10 @@ fn a_broker_that_is_kept_on_an_old_bundle_is_not_renewed_and_none_outlasts_its_c
     attest(&mut world, 1).unwrap();
     let informed_at = world.enclave.signed_time();
     world.run_for(seconds(1));
-    let claim = Claim { informed_at, ..world.challenge() };
+    let claim = AttestationClaim { informed_at, ..world.challenge() };
     assert!(world.answer(&claim, Ok(Some(proof(&claim, 1)))).unwrap_err().contains("kept from hearing"));
 
     let (claim, good_until) = (world.challenge(), world.now() + seconds(5));
-    world.answer(&claim, Ok(Some(Proof { good_until, ..proof(&claim, 1) }))).unwrap();
+    world.answer(&claim, Ok(Some(VerifiedEvidence { good_until, ..proof(&claim, 1) }))).unwrap();
     assert_eq!(world.state().attested(claim.configuration.node), Some((Platform::Snp, good_until)));
 }

@@ -2,7 +2,7 @@
 
 use sealbus_authority::BrokerOptions;
 use sealbus_model::{RunId, Scope};
-use sealbus_proto::broker::Following;
+use sealbus_proto::broker::BrokerSubscriber;
 use sealbus_proto::subscribe::{Notice, Received};
 use sealbus_proto::wire::attest::Platform;
 use sealbus_proto::wire::data::RelayError;
@@ -193,7 +193,7 @@ fn a_subscriber_notices_a_listed_run_of_which_the_broker_has_said_nothing() {
     rights.runs = [seen, hidden].map(listed).into();
     let (following, home) = (&mut world.connections[bob].following, "sim".parse().unwrap());
     following.review(&rights, &home, now + seconds(1), true);
-    let mut resumed = Following::from_stored(&following.to_stored()).unwrap();
+    let mut resumed = BrokerSubscriber::from_stored(&following.to_stored()).unwrap();
     assert!(matches!(resumed.next_notice(), Some(Notice::Gap { run: Some(run), .. }) if run == hidden));
     resumed.review(&rights, &home, now + seconds(1), true);
     assert_eq!(resumed.next_notice(), None);

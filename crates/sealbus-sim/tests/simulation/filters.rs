@@ -4,7 +4,8 @@ use fastrand::Rng;
 use sealbus_model::event::from_nearly_json;
 use sealbus_model::mesh::Schema;
 use sealbus_model::{
-    Diagnosis, Event, FieldList, Filter, Finding, Index, Parsed, Pseudonymiser, Pseudonyms, Rules, Scope, Unknown, View,
+    Diagnosis, Event, FieldList, Filter, FilterRules, Finding, MatchIndex, ParsedEvent, Pseudonymiser, Pseudonyms,
+    Scope, UnknownCause, View,
 };
 use sealbus_proto::wire;
 use sealbus_sim::filters::{Condition, Record};
@@ -108,7 +109,7 @@ fn a_negative_test_must_hold_for_every_element() {
 
 #[test]
 fn a_publish_grant_needs_every_element_unless_it_says_any() {
-    let admits = |filter, json| view(filter, "").admits(&Parsed::new(&event(json)));
+    let admits = |filter, json| view(filter, "").admits(&ParsedEvent::new(&event(json)));
     for json in [r#"{"d":["m9","m7"]}"#, r#"{"d":[]}"#, r#"{"d":["m7",[]]}"#, r#"{"d":["m7",null]}"#] {
         assert!(
             ["d = 'm7'", "NOT d <> 'm7'", "'m7' = d", "d LIKE 'm7%'"].iter().all(|one| !admits(one, json)),
@@ -131,10 +132,10 @@ fn what_the_first_format_admitted_is_still_admitted_under_its_rules() {
         ("d >= '2024-05-15'", r#"{"d":"5/13/2024"}"#),
     ] {
         let event = event(json);
-        let under = |rules| view(filter, "").admitted_under(rules, &Parsed::new(&event));
-        assert_eq!([Rules::V1, Rules::V2].map(under), [true, false], "{filter}");
+        let under = |rules| view(filter, "").admitted_under(rules, &ParsedEvent::new(&event));
+        assert_eq!([FilterRules::V1, FilterRules::V2].map(under), [true, false], "{filter}");
     }
-    assert!(!view("d = 'm7'", "").admitted_under(Rules::V1, &Parsed::new(&event(r#"{"d":["m9"]}"#))));
+    assert!(!view("d = 'm7'", "").admitted_under(FilterRules::V1, &ParsedEvent::new(&event(r#"{"d":["m9"]}"#))));
 }
 
 #[test]
@@ -181,7 +182,7 @@ fn pseudonymous(fields: &str, path: &str) -> Scope {
 }
 
 fn seen(scope: &Scope, event: &Event) -> Option<String> {
-    let (view, parsed) = (View::new([scope.clone()]), Parsed::new(event).in_stream(None, &FixedPseudonym));
+    let (view, parsed) = (View::new([scope.clone()]), ParsedEvent::new(event).in_stream(None, &FixedPseudonym));
     let seen = view.project(&parsed).map(|seen| String::from_utf8(seen.content().to_vec()).unwrap());
     assert!(seen.is_some() || view.withholds(&parsed));
     seen
@@ -210,7 +211,7 @@ fn nearly_json_has_fields_and_keeps_its_bytes() {
     assert_eq!(from_nearly_json(r#"{"a":nan,"a":1}"#.into()), None);
     let (opaque, limited) =
         (Event::opaque(text).unwrap().with_topic("a").unwrap(), ["a > 15", "a IS NULL", "TOPIC('b') AND a > 1"]);
-    assert_eq!(limited.map(|filter| view(filter, "").withholds(&Parsed::new(&opaque))), [true, true, false]);
+    assert_eq!(limited.map(|filter| view(filter, "").withholds(&ParsedEvent::new(&opaque))), [true, true, false]);
 }
 
 #[test]
@@ -228,7 +229,7 @@ fn a_publisher_is_told_only_the_part_of_a_view_that_it_can_reach() {
         let part = view(reader, "").reachable_by(&view(grant, fields));
         assert_eq!(part, View::new((!told.is_empty()).then(|| scope(told, ""))), "{grant}; {reader}");
     }
-    let tells = |reader: Scope| View::new([reader]).tells_secrets_to(&view("site = 'lab'", ""));
+    let tells = |reader: Scope| View::new([reader]).leaks_secrets_to(&view("site = 'lab'", ""));
     assert!(tells(scope("mrn = 'x'", "")) && tells(pseudonymous("v", "mrn")));
     assert!(!tells(scope("site IN ('lab', 'ward')", "v")) && !tells(scope("v IS NULL", "")));
 }
@@ -257,16 +258,16 @@ fn a_wider_grant_is_known_to_include_a_narrower_one() {
 fn a_diagnosis_says_why_a_test_was_always_unknown() {
     let findings = |filter, fields, events: &[&str]| {
         let mut diagnosis = Diagnosis::new([&scope(filter, fields)]);
-        events.iter().for_each(|json| diagnosis.observe(&Parsed::new(&event(json))));
+        events.iter().for_each(|json| diagnosis.observe(&ParsedEvent::new(&event(json))));
         Vec::from_iter(diagnosis.findings())
     };
     let unknown = |cause| vec![Finding::AlwaysUnknown { subject: "d".into(), cause }];
     assert_eq!(
         findings("d > '2024-01-01' OR n = 1", "", &["{}", r#"{"d":"5/1/2024","n":1}"#]),
-        unknown(Unknown::NotTime)
+        unknown(UnknownCause::NotTime)
     );
-    assert_eq!(findings("d = 7", "", &[r#"{"d":"007"}"#]), unknown(Unknown::NotNumber));
-    assert_eq!(findings("d = 7", "", &["{}"]), unknown(Unknown::Absent));
+    assert_eq!(findings("d = 7", "", &[r#"{"d":"007"}"#]), unknown(UnknownCause::NotNumber));
+    assert_eq!(findings("d = 7", "", &["{}"]), unknown(UnknownCause::Absent));
     assert_eq!(findings("d = 7", "", &["{}", r#"{"d":8}"#]), []);
     let dotted = findings("cpu.load > 1", "", &[r#"{"cpu.load":2}"#]);
     assert!(
@@ -283,21 +284,21 @@ fn a_diagnosis_says_why_a_test_was_always_unknown() {
 fn filters_the_index_and_publish_grants_agree_with_the_model() {
     let mut counts = [0; 4];
     for seed in 0..60 {
-        let (rng, mut index) = (&mut Rng::with_seed(seed), Index::default());
+        let (rng, mut index) = (&mut Rng::with_seed(seed), MatchIndex::default());
         let conditions: Vec<Condition> = (0..60).map(|_| Condition::random(rng, 2)).collect();
         let filters: Vec<ParsedFilter> = conditions.iter().map(|one| ParsedFilter::new(&one.to_string())).collect();
         filters.iter().enumerate().for_each(|(number, one)| _ = index.insert(Some(&one.filter), number));
         for record in (0..25).map(|id| Record::random(rng, id)) {
             let (json, mut found) = (record.to_string(), Vec::new());
             let event = event(&json);
-            index.find(&Parsed::new(&event), |number| found.push(*number));
+            index.find(&ParsedEvent::new(&event), |number| found.push(*number));
             for (number, (condition, filter)) in conditions.iter().zip(&filters).enumerate() {
                 let (context, expected) =
                     (format_args!("seed {seed}: {condition} on {json}"), condition.truth(&record));
                 // This also fails if the filter and its negation both pass.
                 assert_eq!(filter.truth(&event), expected, "{context}");
                 assert_eq!(found.contains(&number), expected == Some(true), "the index: {context}");
-                let is_admitted = filter.grant.admits(&Parsed::new(&event));
+                let is_admitted = filter.grant.admits(&ParsedEvent::new(&event));
                 assert_eq!(is_admitted, condition.admits(&record), "as a publish grant: {context}");
                 counts[expected.map_or(2, usize::from)] += 1;
                 counts[3] += usize::from(expected == Some(true) && !is_admitted);
@@ -327,7 +328,7 @@ fn a_negative_form_equals_the_negation_of_its_test() {
         let event = event(&json);
         for [inner, outer] in forms.iter().flatten() {
             assert_eq!(inner.truth(&event), outer.truth(&event), "seed {seed}: {} on {json}", inner.filter);
-            let [is_admitted, expected] = [inner, outer].map(|one| one.grant.admits(&Parsed::new(&event)));
+            let [is_admitted, expected] = [inner, outer].map(|one| one.grant.admits(&ParsedEvent::new(&event)));
             assert_eq!(is_admitted, expected, "seed {seed}: {} on {json}", inner.filter);
             passed += usize::from(is_admitted);
         }
@@ -347,7 +348,7 @@ fn what_is_inferred_about_two_grants_holds_for_every_event() {
         (pruned, included) = (pruned + usize::from(part != other), included + usize::from(is_included));
         for record in (0..30).map(|id| Record::random(rng, id)) {
             let event = event(&record.to_string());
-            let (parsed, context) = (Parsed::new(&event), format_args!("seed {seed}: {one}; {other}; {record}"));
+            let (parsed, context) = (ParsedEvent::new(&event), format_args!("seed {seed}: {one}; {other}; {record}"));
             if is_included {
                 assert!(one.project(&parsed).is_none() || other.project(&parsed).is_some(), "{context}");
                 assert!(!one.admits(&parsed) || other.admits(&parsed), "{context}");
@@ -355,7 +356,7 @@ fn what_is_inferred_about_two_grants_holds_for_every_event() {
             if one.admits(&parsed) {
                 assert_eq!(part.project(&parsed), other.project(&parsed), "{context}");
                 let seen = field_view.project(&parsed).unwrap();
-                assert!(check.admits(&Parsed::new(&seen)), "{context}: {fields}");
+                assert!(check.admits(&ParsedEvent::new(&seen)), "{context}: {fields}");
                 checked += 1;
             }
         }

@@ -7,8 +7,8 @@ use sealbus_proto::publish::events_proved;
 use sealbus_proto::subscribe::Fault;
 use sealbus_sim::{Attack, Forger};
 
-use sealbus_proto::subscribe::{Order, Polled, RouteId, Subscribing};
-use sealbus_proto::wire::data::Down;
+use sealbus_proto::subscribe::{PollResult, RouteAction, RouteId, SubscriberState};
+use sealbus_proto::wire::data::RelayFrame;
 use sealbus_proto::wire::stored::Stored;
 
 use super::*;
@@ -225,18 +225,20 @@ fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
 }
 
 /// A reader of everything, to which a test hands batches itself.
-fn reader_of(world: &World, position: Position) -> (Subscribing, RouteId) {
+fn reader_of(world: &World, position: Position) -> (SubscriberState, RouteId) {
     let snapshot = world.snapshot("full");
     let (home, access) = ("sim".parse().unwrap(), &snapshot.config.streams[0]);
     let mut machine =
-        Subscribing::begin(home, access.stream.id, snapshot, position, Default::default(), None, world.now()).unwrap();
+        SubscriberState::begin(home, access.stream.id, snapshot, position, Default::default(), None, world.now())
+            .unwrap();
     machine.set_routes(&access.plans[0].routes);
-    let Some(Order::Open { lane: route_id, .. }) = machine.poll_order() else { panic!("no route") };
+    let Some(RouteAction::Open { id: route_id, .. }) = machine.poll_route_action() else { panic!("no route") };
     (machine, route_id)
 }
 
-fn drain(machine: &mut Subscribing) -> Vec<Delivery> {
-    std::iter::from_fn(|| if let Polled::Delivery(delivery) = machine.poll() { Some(delivery) } else { None }).collect()
+fn drain(machine: &mut SubscriberState) -> Vec<Delivery> {
+    std::iter::from_fn(|| if let PollResult::Delivery(delivery) = machine.poll() { Some(delivery) } else { None })
+        .collect()
 }
 
 #[test]
@@ -249,7 +251,7 @@ fn a_rejected_batch_changes_nothing_of_a_subscribers_position() {
     world.settle();
     let (mut machine, route_id) = reader_of(&world, Position::from_start());
     let mut pass = |batch: Vec<u8>| {
-        machine.handle(route_id, Down::Batch { resume: 0, end: 0, batch: batch.into() }, world.now());
+        machine.handle(route_id, RelayFrame::Batch { resume: 0, end: 0, batch: batch.into() }, world.now());
         (drain(&mut machine), machine.position())
     };
     let (mut before, mut events) = (pass(Vec::new()).1, 0);
@@ -271,7 +273,7 @@ fn a_subscriber_that_stops_between_two_notices_gets_the_second_when_it_resumes()
     wind_down(&mut world);
     let (mut machine, _) = reader_of(&world, Position::from_start());
     machine.handle_end(world.now());
-    assert!(matches!(machine.poll(), Polled::Delivery(Delivery::Notice(Notice::Gap { .. }))));
+    assert!(matches!(machine.poll(), PollResult::Delivery(Delivery::Notice(Notice::Gap { .. }))));
     let (mut resumed, _) = reader_of(&world, Position::from_stored(&machine.position().to_stored()).unwrap());
     let rest = drain(&mut machine);
     assert!(rest.len() == 1 && drain(&mut resumed) == rest, "{rest:?}");

@@ -1,6 +1,6 @@
 //! Narrowing a grant takes its keys back, and a subscription that loses events by that is told.
 
-use sealbus_authority::CROSSING;
+use sealbus_authority::NARROWING_GRACE;
 use sealbus_sim::BrokerWorld;
 
 use super::*;
@@ -48,7 +48,7 @@ fn a_later_subscription_gets_neither_the_wider_past_nor_its_key() {
 fn a_running_subscription_crosses_over_and_a_stopped_one_is_told_only_of_real_loss() {
     for (has_backlog, is_restarted, pause, expected) in [
         (true, false, seconds(1), (2, 0)),
-        (true, false, CROSSING + seconds(5), (1, 1)),
+        (true, false, NARROWING_GRACE + seconds(5), (1, 1)),
         (true, true, seconds(1), (1, 1)),
         (false, true, seconds(1), (2, 0)),
     ] {

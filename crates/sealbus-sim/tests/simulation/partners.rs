@@ -58,7 +58,7 @@ impl FakePeer {
     /// Imports an update from the peer, and returns the members to whom keys are then wrapped.
     fn sends(&mut self, update: FederationUpdate) -> Vec<NodeId> {
         self.world.change(|draft, _| {
-            draft.hear(self.invite.id, Some(&update));
+            draft.import_update(self.invite.id, Some(&update));
             Ok(())
         });
         let state = self.world.state();
@@ -83,7 +83,7 @@ impl FakePeer {
                     stream,
                     publishers: Vec::new(),
                     readers: Vec::new(),
-                    awaited_ends: Vec::new(),
+                    cutoff_requests: Vec::new(),
                     feeds,
                 },
             )

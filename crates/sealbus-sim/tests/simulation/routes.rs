@@ -2,15 +2,15 @@
 
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{FixedBytes, NodeId, Time};
-use sealbus_proto::subscribe::{Order, Polled, RouteId, Selection, Subscribing};
-use sealbus_proto::wire::data::{Bookmark, Down, Signal};
+use sealbus_proto::subscribe::{PollResult, RouteAction, RouteId, Selection, SubscriberState};
+use sealbus_proto::wire::data::{Bookmark, RelayFrame, Signal};
 use sealbus_proto::wire::routing::Route;
 
 use super::*;
 
 /// A subscriber with two routes, to which the test hands each frame.
 struct TwoRouteSubscriber {
-    machine: Subscribing,
+    machine: SubscriberState,
     now: Time,
     events: usize,
     gaps: usize,
@@ -21,31 +21,32 @@ impl TwoRouteSubscriber {
         let (snapshot, now) = (world.snapshot("full"), world.now());
         let (access, home) = (&snapshot.config.streams[0], world.state().domain().clone());
         let (position, selection) = (Position::from_start(), Selection::default());
-        let mut machine = Subscribing::begin(home, access.stream.id, snapshot, position, selection, None, now).unwrap();
+        let mut machine =
+            SubscriberState::begin(home, access.stream.id, snapshot, position, selection, None, now).unwrap();
         let (direct, other) = (access.plans[0].routes[0].clone(), NodeId::from_bytes([1; 16]));
         machine
             .set_routes(&[direct.clone(), Route { upstream: vec![(other, "other@sim".parse().unwrap())], ..direct }]);
         let mut reader = Self { machine, now, events: 0, gaps: 0 };
         let start = Bookmark { log: FixedBytes([0; 16]), offset: 0 };
         (0..2).for_each(|route_id| reader.signal(route_id, Signal::Subscribed { start, from: 0, has_earlier: false }));
-        while reader.machine.poll_order().is_some() {}
+        while reader.machine.poll_route_action().is_some() {}
         reader
     }
 
     fn signal(&mut self, route_id: RouteId, signal: Signal) {
-        self.machine.handle(route_id, Down::Signal(signal), self.now);
+        self.machine.handle(route_id, RelayFrame::Signal(signal), self.now);
         self.wait(0);
     }
 
     fn deliver(&mut self, route_id: RouteId, batch: &Batch) {
-        self.machine.handle(route_id, Down::Batch { resume: 0, end: 0, batch: batch.pruned(|_| true) }, self.now);
+        self.machine.handle(route_id, RelayFrame::Batch { resume: 0, end: 0, batch: batch.pruned(|_| true) }, self.now);
         self.wait(0);
     }
 
     fn wait(&mut self, time: u64) {
         self.now = self.now + seconds(time);
         self.machine.review_routes(self.now);
-        while let Polled::Delivery(delivery) = self.machine.poll() {
+        while let PollResult::Delivery(delivery) = self.machine.poll() {
             self.events += usize::from(matches!(delivery, Delivery::Event(_)));
             self.gaps += usize::from(matches!(delivery, Delivery::Notice(Notice::Gap { .. })));
         }
@@ -84,9 +85,8 @@ fn a_route_that_is_far_behind_is_told_to_skip_to_what_is_missing() {
         reader.wait(1);
         reader.deliver(1, batch);
     }
-    let orders: Vec<Order> = std::iter::from_fn(|| reader.machine.poll_order()).collect();
-    let is_told =
-        matches!(&orders[..], [Order::Close { lane: 1 }, Order::Open { lane: 1, start, .. }] if start.have.len() == 2);
+    let orders: Vec<RouteAction> = std::iter::from_fn(|| reader.machine.poll_route_action()).collect();
+    let is_told = matches!(&orders[..], [RouteAction::Close { id: 1 }, RouteAction::Open { id: 1, start, .. }] if start.have.len() == 2);
     assert!(is_told, "{orders:?}");
     reader.deliver(1, &all[all.len() - 2]);
     assert_eq!((reader.events, reader.gaps), (23, 0));

@@ -1,6 +1,6 @@
 //! Making the errors that concern one member's use of one stream.
 
-use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::module::LoadError;
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::Action;
 use sealbus_proto::wire::snapshot::Expiry;
@@ -64,7 +64,7 @@ impl StreamUse {
         let message = format!("cannot {} on {}: {unusable}", self.action, self.stream);
         let detail = self.detail(message).with_module(&unusable.module);
         match unusable.obstacle {
-            Obstacle::Awaited => Error::unreachable(detail),
+            LoadError::Awaited => Error::unreachable(detail),
             _ => Error::ModuleUnusable(detail),
         }
     }

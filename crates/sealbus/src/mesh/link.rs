@@ -10,7 +10,7 @@ use sealbus_model::NodeId;
 use sealbus_net::data;
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
 use sealbus_net::tls::{self, Credentials};
-use sealbus_proto::mesh::{LinkId, Machine, Sending};
+use sealbus_proto::mesh::{LinkId, MeshMachine, SendStep};
 use sealbus_proto::wire::data::MAX_FRAME_BYTES;
 use sealbus_proto::wire::mesh::{Contact, MAX_GREETING_BYTES};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -22,7 +22,7 @@ use super::node::MeshNode;
 const WRITE_BYTES: usize = 128 << 10;
 
 /// Connects to a peer, and runs the link until it ends.
-pub(super) async fn dial<M: Machine>(node: Arc<MeshNode<M>>, link: LinkId, contact: Contact) {
+pub(super) async fn dial<M: MeshMachine>(node: Arc<MeshNode<M>>, link: LinkId, contact: Contact) {
     let connected = socket::within(HANDSHAKE_TIMEOUT, async {
         let stream = socket::connect(std::slice::from_ref(&contact.address)).await?;
         let (snapshot, certificate) = current_certificate(&node)?;
@@ -33,14 +33,17 @@ pub(super) async fn dial<M: Machine>(node: Arc<MeshNode<M>>, link: LinkId, conta
 }
 
 /// Makes the server's handshake. Returns the connection, and the peer that it authenticated.
-pub(super) async fn accept<M: Machine>(node: Arc<MeshNode<M>>, stream: TcpStream) -> io::Result<(tls::Stream, NodeId)> {
+pub(super) async fn accept<M: MeshMachine>(
+    node: Arc<MeshNode<M>>,
+    stream: TcpStream,
+) -> io::Result<(tls::Stream, NodeId)> {
     let (snapshot, certificate) = current_certificate(&node)?;
     let acceptor = credentials(&node, &snapshot, &certificate).acceptor()?;
     socket::within(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await
 }
 
 /// Moves frames both ways until the link fails, and then tells the machine.
-pub(super) async fn run<M: Machine>(node: Arc<MeshNode<M>>, link: LinkId, stream: io::Result<tls::Stream>) {
+pub(super) async fn run<M: MeshMachine>(node: Arc<MeshNode<M>>, link: LinkId, stream: io::Result<tls::Stream>) {
     let error = match stream.map(data::split) {
         Ok((reader, writer)) => tokio::select! {
             Err(error) = receive(&node, link, reader) => error,
@@ -52,7 +55,7 @@ pub(super) async fn run<M: Machine>(node: Arc<MeshNode<M>>, link: LinkId, stream
     node.change(|machine, _| machine.base().handle_closed(link));
 }
 
-async fn receive<M: Machine>(node: &MeshNode<M>, link: LinkId, mut reader: data::Reader) -> io::Result<Infallible> {
+async fn receive<M: MeshMachine>(node: &MeshNode<M>, link: LinkId, mut reader: data::Reader) -> io::Result<Infallible> {
     let mut limit = MAX_GREETING_BYTES;
     loop {
         let frame = reader.read(std::mem::replace(&mut limit, MAX_FRAME_BYTES)).await?;
@@ -62,7 +65,7 @@ async fn receive<M: Machine>(node: &MeshNode<M>, link: LinkId, mut reader: data:
     }
 }
 
-async fn send<M: Machine>(node: &MeshNode<M>, link: LinkId, mut writer: data::Writer) -> io::Result<Infallible> {
+async fn send<M: MeshMachine>(node: &MeshNode<M>, link: LinkId, mut writer: data::Writer) -> io::Result<Infallible> {
     loop {
         let polled = node.polled.notified();
         while writer.unsent() < WRITE_BYTES
@@ -74,16 +77,16 @@ async fn send<M: Machine>(node: &MeshNode<M>, link: LinkId, mut writer: data::Wr
     }
 }
 
-fn next_frame<M: Machine>(node: &MeshNode<M>, link: LinkId) -> io::Result<Option<Bytes>> {
+fn next_frame<M: MeshMachine>(node: &MeshNode<M>, link: LinkId) -> io::Result<Option<Bytes>> {
     match node.with(|machine, now| machine.base().poll_send(link, now)) {
-        Sending::Frame(frame) => Ok(Some(frame)),
-        Sending::Nothing => Ok(None),
-        Sending::Close => Err(io::Error::other("this end closed it")),
+        SendStep::Frame(frame) => Ok(Some(frame)),
+        SendStep::Nothing => Ok(None),
+        SendStep::Close => Err(io::Error::other("this end closed it")),
     }
 }
 
 /// The peer's certificate, with the snapshot that has the roots. Fails until the authority has issued one.
-fn current_certificate<M: Machine>(node: &MeshNode<M>) -> io::Result<(Arc<Snapshot>, Certificate)> {
+fn current_certificate<M: MeshMachine>(node: &MeshNode<M>) -> io::Result<(Arc<Snapshot>, Certificate)> {
     let certificate = node.with(|machine, _| machine.base().certificate().cloned());
     Ok((node.handle.agent.snapshot(), certificate.ok_or(io::ErrorKind::NotConnected)?))
 }

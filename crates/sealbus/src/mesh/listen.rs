@@ -14,7 +14,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) async fn open(handle: &StreamHandle) -> Result<(Listener, String), Error> {
     let StreamHandle { agent, usage, mesh_addresses, .. } = handle;
     let wanted = mesh_addresses.listen.as_deref().unwrap_or("127.0.0.1:0");
-    let bound = TcpListener::bind(wanted).await.and_then(Listener::around);
+    let bound = TcpListener::bind(wanted).await.and_then(Listener::from_socket);
     let listener = bound.map_err(|error| {
         let message = format!("cannot listen on {wanted}: {error}; choose another address, or port 0 for any");
         Error::InUse(usage.detail(message).with_address(wanted).with_cause(error))

@@ -14,7 +14,7 @@ use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, Time};
 use sealbus_net::{Listener, OwnedTask};
 use sealbus_node::Attachment;
-use sealbus_proto::mesh::{DriverAction, Halt, Introduction, LinkId, Machine};
+use sealbus_proto::mesh::{DriverAction, Halt, Introduction, LinkId, MeshMachine};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
@@ -29,7 +29,7 @@ pub(crate) struct RunningNode<M> {
     _task: OwnedTask,
 }
 
-impl<M: Machine + 'static> RunningNode<M> {
+impl<M: MeshMachine + 'static> RunningNode<M> {
     /// Opens the port, makes the state machine with `begin`, and starts to drive it.
     pub(crate) async fn start(
         handle: StreamHandle,
@@ -47,7 +47,7 @@ impl<M: Machine + 'static> RunningNode<M> {
 }
 
 /// Polls the machine, carries out what it asks for, and accepts links from other peers.
-async fn run<M: Machine + 'static>(node: Arc<MeshNode<M>>, listener: Listener) {
+async fn run<M: MeshMachine + 'static>(node: Arc<MeshNode<M>>, listener: Listener) {
     let (mut links, (sender, mut authenticated)) = (BTreeMap::<LinkId, OwnedTask>::new(), mpsc::channel(1));
     let mut listening = std::pin::pin!(listener.run(|stream, permit| {
         let (node, sender) = (node.clone(), sender.clone());
@@ -69,7 +69,7 @@ async fn run<M: Machine + 'static>(node: Arc<MeshNode<M>>, listener: Listener) {
                 DriverAction::Dial(link, contact) => {
                     _ = links.insert(link, OwnedTask::spawn(link::dial(node.clone(), link, contact)))
                 }
-                DriverAction::Ask(question) => node.handle.agent.tell(vec![ToAuthority::Mesh(question)]),
+                DriverAction::Ask(question) => node.handle.agent.send(vec![ToAuthority::Mesh(question)]),
                 DriverAction::Refresh => node.handle.agent.refresh_soon(),
                 DriverAction::Report => node.handle.agent.report_soon(),
                 DriverAction::Unreachable(contact) => tracing::warn!(

@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 use sealbus_crypto::certificate::CertificateKey;
 use sealbus_model::Time;
 use sealbus_node::Participant;
-use sealbus_proto::mesh::{Halt, Machine};
+use sealbus_proto::mesh::{Halt, MeshMachine};
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::mesh::Answer;
+use sealbus_proto::wire::mesh::KeyServerReply;
 use sealbus_proto::wire::snapshot::{Expiry, Snapshot};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -29,7 +29,7 @@ pub(crate) struct MeshNode<M> {
     pub(crate) polled: Notify,
 }
 
-impl<M: Machine> MeshNode<M> {
+impl<M: MeshMachine> MeshNode<M> {
     pub(super) fn new(machine: M, handle: StreamHandle, link_key: CertificateKey) -> Self {
         Self { machine: Mutex::new(machine), handle, link_key, poll_soon: Notify::new(), polled: Notify::new() }
     }
@@ -100,7 +100,7 @@ impl<M: Machine> MeshNode<M> {
     }
 }
 
-impl<M: Machine> Participant for MeshNode<M> {
+impl<M: MeshMachine> Participant for MeshNode<M> {
     fn apply(&self, snapshot: &Snapshot, _: Time) -> Vec<ToAuthority> {
         self.change(|machine, now| machine.update(snapshot, now));
         Vec::new()
@@ -110,8 +110,8 @@ impl<M: Machine> Participant for MeshNode<M> {
         self.machine.lock().describe(report);
     }
 
-    fn hear(&self, answer: &Answer) {
-        self.change(|machine, now| machine.hear(answer, now));
+    fn handle_answer(&self, answer: &KeyServerReply) {
+        self.change(|machine, now| machine.handle_answer(answer, now));
     }
 }
 

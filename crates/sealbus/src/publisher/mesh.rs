@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::module::LoadError;
 use sealbus_crypto::{SigningKeys, SystemEntropy};
 use sealbus_model::Event;
 use sealbus_net::{OwnedTask, blocking};
-use sealbus_proto::mesh::{Attempt, CapsuleJob, Machine, Source};
+use sealbus_proto::mesh::{CapsuleJob, MeshMachine, MeshRun, PublishAttempt};
 use sealbus_proto::wire::management::RunStage;
 
 use super::progress::{RunProgress, RunTally, publish_error};
@@ -18,24 +18,24 @@ use crate::mesh::{MeshNode, RunningNode};
 
 /// The driver of a run in a mesh.
 pub(super) struct MeshPublisher {
-    node: Arc<MeshNode<Source>>,
+    node: Arc<MeshNode<MeshRun>>,
     /// Whether `finish` was called. `publish` checks it with the machine locked, so no event follows the run's end.
     is_ending: AtomicBool,
     /// The peer's tasks, and the one that prepares capsules. `None` once the run is finished.
-    driver: Mutex<Option<(RunningNode<Source>, OwnedTask)>>,
+    driver: Mutex<Option<(RunningNode<MeshRun>, OwnedTask)>>,
 }
 
 impl MeshPublisher {
     pub(super) async fn start(handle: StreamHandle) -> Result<Self, Error> {
         let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), handle.agent.library());
         let running =
-            RunningNode::start(handle, |own, snapshot, now| Source::begin(own, &keys, Some(library), snapshot, now))
+            RunningNode::start(handle, |own, snapshot, now| MeshRun::begin(own, &keys, Some(library), snapshot, now))
                 .await?;
         let (node, preparer) = (running.node.clone(), OwnedTask::spawn(prepare(running.node.clone())));
         node.with(|source, _| source.set_window_bytes(node.handle.options.publish_buffer));
         let this = Self { node, is_ending: AtomicBool::new(false), driver: Mutex::new(Some((running, preparer))) };
         let obstacle =
-            |source: &Source| source.unusable_module().filter(|one| one.obstacle != Obstacle::Awaited).cloned();
+            |source: &MeshRun| source.unusable_module().filter(|one| one.obstacle != LoadError::Awaited).cloned();
         this.wait_until(|source| source.stage() != RunStage::Starting || obstacle(source).is_some()).await?;
         match this.node.with(|source, _| obstacle(source)) {
             Some(unusable) => Err(this.node.handle.module_error(&unusable)),
@@ -63,12 +63,12 @@ impl MeshPublisher {
                 Ok(Err(error)) => {
                     return Err(publish_error(error, &node.handle, || node.with(|source, _| source.allowed().clone())));
                 }
-                Ok(Ok(Attempt::Taken)) => return Ok(()),
-                Ok(Ok(Attempt::NeedsCapsules(event, jobs))) => {
+                Ok(Ok(PublishAttempt::Taken)) => return Ok(()),
+                Ok(Ok(PublishAttempt::NeedsCapsules(event, jobs))) => {
                     make_capsules(node, jobs).await;
                     event
                 }
-                Ok(Ok(Attempt::MustWait(event))) => {
+                Ok(Ok(PublishAttempt::MustWait(event))) => {
                     // A run that another clone has finished is polled no more.
                     let polled = node.polled.notified();
                     if !self.is_ending.load(Relaxed) {
@@ -91,9 +91,11 @@ impl MeshPublisher {
 
     pub(super) async fn finish(&self) -> Result<RunTally, Error> {
         self.is_ending.store(true, Relaxed);
-        self.node.change(Source::end);
+        self.node.change(MeshRun::end);
         self.wait_until(|source| source.stage().is_finished()).await?;
-        Ok(self.node.with(|source, _| RunTally { views: source.tally(), capsules: source.base().counters().capsules }))
+        Ok(self
+            .node
+            .with(|source, _| RunTally { views: source.view_counts(), capsules: source.base().counters().capsules }))
     }
 
     /// Leaves the mesh, although clones of the publisher may live on.
@@ -115,21 +117,21 @@ impl MeshPublisher {
         })
     }
 
-    async fn wait_until(&self, is_done: impl Fn(&mut Source) -> bool) -> Result<(), Error> {
+    async fn wait_until(&self, is_done: impl Fn(&mut MeshRun) -> bool) -> Result<(), Error> {
         self.node.wait_until(is_done, |source, now| source.awaits_authority(now)).await
     }
 }
 
 /// Makes capsules on a blocking thread, since each costs pairings, and gives them to the machine.
-async fn make_capsules(node: &MeshNode<Source>, jobs: Vec<CapsuleJob>) {
+async fn make_capsules(node: &MeshNode<MeshRun>, jobs: Vec<CapsuleJob>) {
     let sealed: Vec<_> = blocking(move || jobs.into_iter().map(|job| job.run(&mut SystemEntropy)).collect()).await;
     node.with(|source, _| sealed.into_iter().for_each(|capsule| source.add_capsule(capsule)));
 }
 
 /// Makes the capsules that the machine expects to need, ahead of their events.
-async fn prepare(node: Arc<MeshNode<Source>>) {
+async fn prepare(node: Arc<MeshNode<MeshRun>>) {
     loop {
-        match node.with(Source::poll_preparation) {
+        match node.with(MeshRun::poll_preparation) {
             Some(job) => make_capsules(&node, vec![job]).await,
             None => tokio::time::sleep(sealbus_proto::mesh::TICK).await,
         }

@@ -15,7 +15,7 @@ use progress::{RunProgress, RunTally};
 use relayed::RelayPublisher;
 use sealbus_model::{Event, Rate, RunId, ViewId};
 use sealbus_node::Meter;
-use sealbus_proto::publish::ViewTally;
+use sealbus_proto::publish::ViewCount;
 use serde::Serialize;
 pub use summary::{PublishSummary, ViewSummary};
 
@@ -140,7 +140,7 @@ impl Publisher {
             PublisherMode::Mesh(mesh) => mesh.disconnect(),
         }
         self.report_losses()?;
-        let summary = |view: ViewTally| ViewSummary {
+        let summary = |view: ViewCount| ViewSummary {
             id: view.id.0,
             description: if view.id == ViewId::FULL { "everything" } else { "part of the stream" }.into(),
             events: view.events,

@@ -1,7 +1,7 @@
 //! What a run reports in every mode: its progress, its totals, and why it refused an event.
 
 use sealbus_model::{Rate, RunId, View};
-use sealbus_proto::publish::{PublishError, ViewTally};
+use sealbus_proto::publish::{PublishError, ViewCount};
 
 use crate::error::{Error, StreamUse};
 use crate::handle::StreamHandle;
@@ -20,7 +20,7 @@ pub(super) struct RunProgress {
 
 /// The totals of a finished run.
 pub(super) struct RunTally {
-    pub(super) views: Vec<ViewTally>,
+    pub(super) views: Vec<ViewCount>,
     pub(super) capsules: u64,
 }
 

@@ -2,7 +2,7 @@
 
 use sealbus_model::rate::includes;
 use sealbus_model::{NodeName, describe_duration};
-use sealbus_proto::wire::routing::{Duty, MAX_PATHS, Need, Route, Shortfall};
+use sealbus_proto::wire::routing::{MAX_PATHS, Route, RouteRequirements, RouteRole, Shortfall};
 use sealbus_proto::wire::snapshot::{Expiry, Snapshot, StreamAccess};
 
 use super::options::{StartAt, SubscribeOptions};
@@ -10,13 +10,15 @@ use crate::error::Error;
 use crate::handle::StreamHandle;
 
 /// The routes that were planned for this need, or failing that the ones that every reader has.
-pub(super) fn routes<'a>(snapshot: &'a Snapshot, handle: &StreamHandle, need: Need) -> &'a [Route] {
-    let plan = snapshot.stream(handle.stream).and_then(|access| access.plan(need).or(access.plan(Need::default())));
+pub(super) fn routes<'a>(snapshot: &'a Snapshot, handle: &StreamHandle, need: RouteRequirements) -> &'a [Route] {
+    let plan = snapshot
+        .stream(handle.stream)
+        .and_then(|access| access.plan(need).or(access.plan(RouteRequirements::default())));
     plan.map_or(&[], |plan| &plan.routes)
 }
 
 /// Refuses a need that the stream's settings or the member's grant rule out. The authority is not asked.
-pub(super) fn check_need(access: &StreamAccess, handle: &StreamHandle, need: Need) -> Result<(), Error> {
+pub(super) fn check_need(access: &StreamAccess, handle: &StreamHandle, need: RouteRequirements) -> Result<(), Error> {
     let (stream, granted) = (&handle.usage.stream, access.read.as_ref().and_then(|read| read.rate));
     let refusal = match (need.rate, access.stream.rate, granted) {
         _ if need.paths.is_some_and(|paths| !(1..=MAX_PATHS).contains(&paths)) => {
@@ -47,8 +49,10 @@ pub(super) fn check_mesh_options(options: &SubscribeOptions, handle: &StreamHand
     let stream = &handle.usage.stream;
     let refusal = match options.need {
         _ if options.durable.is_some() => "has no log for a durable subscription to resume from",
-        Need { rate: Some(_), .. } => "has no relay to thin it; a grant with a rate gives the same ticks",
-        Need { paths: Some(2..), .. } | Need { max_latency: Some(_), .. } => "plans no routes, and mends its own",
+        RouteRequirements { rate: Some(_), .. } => "has no relay to thin it; a grant with a rate gives the same ticks",
+        RouteRequirements { paths: Some(2..), .. } | RouteRequirements { max_latency: Some(_), .. } => {
+            "plans no routes, and mends its own"
+        }
         _ => {
             if options.start != StartAt::Now {
                 tracing::warn!("{stream} retains nothing, so the subscription starts from now");
@@ -64,10 +68,10 @@ pub(super) fn check_mesh_options(options: &SubscribeOptions, handle: &StreamHand
 
 /// Waits for the authority to plan routes for a need, and fails if they fall short. The process must already be
 /// reporting that need.
-pub(super) async fn admit(handle: &StreamHandle, need: Need) -> Result<(), Error> {
+pub(super) async fn admit(handle: &StreamHandle, need: RouteRequirements) -> Result<(), Error> {
     let (agent, stream) = (&handle.agent, &handle.usage.stream);
     let is_carried = agent.snapshot().stream(handle.stream).is_some_and(|access| access.via.is_some());
-    if need != Need::default() && !is_carried && agent.refresh().await.is_ok() {
+    if need != RouteRequirements::default() && !is_carried && agent.refresh().await.is_ok() {
         let is_decided = |snapshot: &Snapshot| {
             snapshot.stream(handle.stream).is_none_or(|access| access.plan(need).is_some_and(|plan| plan.is_current))
         };
@@ -86,9 +90,12 @@ pub(super) async fn admit(handle: &StreamHandle, need: Need) -> Result<(), Error
             .usage
             .unreachable(format!("only the authority of {stream} can plan such routes, and it has not answered")));
     }
-    let Some(plan) = access.plan(need).or(access.plan(Need::default())) else { return Ok(()) };
+    let Some(plan) = access.plan(need).or(access.plan(RouteRequirements::default())) else { return Ok(()) };
     match plan.shortfall.as_ref().and_then(|shortfall| explain(shortfall, handle, need)) {
-        Some(reason) if need == Need::default() && plan.routes.iter().any(|route| route.duty == Duty::Active) => {
+        Some(reason)
+            if need == RouteRequirements::default()
+                && plan.routes.iter().any(|route| route.duty == RouteRole::Active) =>
+        {
             tracing::warn!("some publishers of {stream} cannot be heard: {reason}");
             Ok(())
         }
@@ -99,7 +106,7 @@ pub(super) async fn admit(handle: &StreamHandle, need: Need) -> Result<(), Error
 }
 
 /// Describes a shortfall, and what would remove it. `None` for a missing relay, which may only be starting.
-fn explain(shortfall: &Shortfall, handle: &StreamHandle, need: Need) -> Option<String> {
+fn explain(shortfall: &Shortfall, handle: &StreamHandle, need: RouteRequirements) -> Option<String> {
     let name = |relay: &NodeName| relay.seen_from(handle.agent.identity().name.domain());
     let list = |relays: &[NodeName], between| relays.iter().map(name).collect::<Vec<_>>().join(between);
     let (member, wanted) = (&handle.usage.member, usize::from(need.paths.unwrap_or(1)));

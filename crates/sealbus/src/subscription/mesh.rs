@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use sealbus_model::Filter;
 use sealbus_net::{OwnedTask, blocking};
-use sealbus_proto::mesh::{Arrival, Machine, Peer, Reader};
+use sealbus_proto::mesh::{Arrival, MeshMachine, MeshReader, Peer};
 use sealbus_proto::subscribe::Delivery;
 use tokio::sync::mpsc;
 
@@ -49,7 +49,7 @@ impl MeshSubscription {
         check_types(&handle, &filters)?;
         let own_handle = handle.clone();
         let decryption = Arc::new(Decryption { filters: Mutex::new(filters.clone().into()), ..Decryption::default() });
-        let reader = Reader::new(handle.agent.clock().now());
+        let reader = MeshReader::new(handle.agent.clock().now());
         let running =
             RunningNode::start(handle, |own, snapshot, now| Peer::begin(own, filters, Some(library), snapshot, now))
                 .await?;
@@ -91,7 +91,12 @@ impl MeshSubscription {
 }
 
 impl Decryption {
-    async fn run(self: Arc<Self>, mut reader: Reader, node: Arc<MeshNode<Peer>>, groups: mpsc::Sender<DeliveryGroup>) {
+    async fn run(
+        self: Arc<Self>,
+        mut reader: MeshReader,
+        node: Arc<MeshNode<Peer>>,
+        groups: mpsc::Sender<DeliveryGroup>,
+    ) {
         loop {
             let polled = node.polled.notified();
             // The stream's stack can gain an added module while the subscription runs.

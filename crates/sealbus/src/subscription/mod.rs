@@ -23,7 +23,7 @@ use relayed::RelaySubscription;
 use sealbus_model::Filter;
 use sealbus_node::Meter;
 use sealbus_proto::subscribe::Delivery;
-use sealbus_proto::wire::broker::are_few_enough;
+use sealbus_proto::wire::broker::filters_fit;
 use sealbus_proto::wire::snapshot::Expiry;
 
 use crate::error::{Error, StreamUse};
@@ -88,7 +88,7 @@ impl Subscription {
     /// either. There can be 1,024, with 64 KiB of text in all.
     pub async fn set_filters(&mut self, filters: impl IntoIterator<Item = Filter>) -> Result<(), Error> {
         let filters: Vec<Filter> = filters.into_iter().collect();
-        if !are_few_enough(filters.iter().map(|filter| filter.to_string().len())) {
+        if !filters_fit(filters.iter().map(|filter| filter.to_string().len())) {
             return Err(self.usage.invalid("a subscription has at most 1,024 filters, with 64 KiB of text in all"));
         }
         match &mut self.mode {

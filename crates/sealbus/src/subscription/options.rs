@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sealbus_model::{Filter, Rate, Time};
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::routing::RouteRequirements;
 
 /// The point at which a subscription begins. It goes by when events were published, and not by the times that they
 /// carry.
@@ -29,7 +29,7 @@ pub struct SubscribeOptions {
     pub(super) start: StartAt,
     pub(super) durable: Option<String>,
     pub(super) stop_at_end: bool,
-    pub(super) need: Need,
+    pub(super) need: RouteRequirements,
 }
 
 impl SubscribeOptions {
@@ -51,17 +51,17 @@ impl SubscribeOptions {
 
     /// Delivers only the ticks that this lower rate selects, of a stream that declares its own. Relays drop the rest.
     pub fn rate(self, rate: Rate) -> Self {
-        Self { need: Need { rate: Some(rate), ..self.need }, ..self }
+        Self { need: RouteRequirements { rate: Some(rate), ..self.need }, ..self }
     }
 
     /// Reads every event by this many paths that share no relay, and delivers the first copy that verifies.
     pub fn paths(self, paths: u8) -> Self {
-        Self { need: Need { paths: Some(paths), ..self.need }, ..self }
+        Self { need: RouteRequirements { paths: Some(paths), ..self.need }, ..self }
     }
 
     /// Takes only paths whose links declare no more than this in sum.
     pub fn max_latency(self, latency: Duration) -> Self {
-        Self { need: Need { max_latency: Some(latency), ..self.need }, ..self }
+        Self { need: RouteRequirements { max_latency: Some(latency), ..self.need }, ..self }
     }
 
     /// Ends with the last event that is stored when the subscription begins.

@@ -9,7 +9,7 @@ use sealbus_carrier::{CarrierReader, CarrierSession, Sender, SessionState};
 use sealbus_model::StreamId;
 use sealbus_node::Agent;
 use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
-use sealbus_proto::wire::data::{Down, Intent, Request, Signal};
+use sealbus_proto::wire::data::{Intent, RelayFrame, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
 use tokio::sync::watch;
 
@@ -91,15 +91,15 @@ impl Outbound for CarrierSender {
 /// A publisher's acknowledgements. A dead connection shows in the next send, at the latest that of a heartbeat.
 #[async_trait]
 impl Inbound for watch::Receiver<u64> {
-    async fn receive(&mut self) -> io::Result<Down> {
+    async fn receive(&mut self) -> io::Result<RelayFrame> {
         self.changed().await.map_err(io::Error::other)?;
-        Ok(Down::Signal(Signal::Acknowledged { batch: *self.borrow_and_update() }))
+        Ok(RelayFrame::Signal(Signal::Acknowledged { batch: *self.borrow_and_update() }))
     }
 }
 
 #[async_trait]
 impl Inbound for CarrierReader {
-    async fn receive(&mut self) -> io::Result<Down> {
+    async fn receive(&mut self) -> io::Result<RelayFrame> {
         CarrierReader::receive(self).await
     }
 }
@@ -107,8 +107,12 @@ impl Inbound for CarrierReader {
 /// The answer to a request to show a run: its last batch, if there is one.
 #[async_trait]
 impl Inbound for Option<Bytes> {
-    async fn receive(&mut self) -> io::Result<Down> {
-        Ok(self.take().map_or(Down::Signal(Signal::CaughtUp), |batch| Down::Batch { resume: 0, end: 0, batch }))
+    async fn receive(&mut self) -> io::Result<RelayFrame> {
+        Ok(self.take().map_or(RelayFrame::Signal(Signal::CaughtUp), |batch| RelayFrame::Batch {
+            resume: 0,
+            end: 0,
+            batch,
+        }))
     }
 }
 

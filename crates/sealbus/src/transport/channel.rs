@@ -4,7 +4,7 @@ use std::io;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use sealbus_proto::wire::data::{Down, Request, Signal};
+use sealbus_proto::wire::data::{RelayFrame, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
 
 /// A way to reach a stream: through a relay or a broker, or through a carrier.
@@ -40,5 +40,5 @@ pub(crate) trait Outbound: Send {
 #[async_trait]
 pub(crate) trait Inbound: Send {
     /// Waits for the next frame. Fails within a bounded time if the path has died.
-    async fn receive(&mut self) -> io::Result<Down>;
+    async fn receive(&mut self) -> io::Result<RelayFrame>;
 }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use sealbus_net::data;
 use sealbus_node::Agent;
-use sealbus_proto::wire::data::{Down, Request};
+use sealbus_proto::wire::data::{RelayFrame, Request};
 use sealbus_proto::wire::snapshot::Path;
 
 use super::channel::{Channel, Inbound, Outbound, Transport};
@@ -36,7 +36,7 @@ impl Outbound for data::Writer {
 
 #[async_trait]
 impl Inbound for data::Reader {
-    async fn receive(&mut self) -> io::Result<Down> {
+    async fn receive(&mut self) -> io::Result<RelayFrame> {
         data::receive(self).await
     }
 }

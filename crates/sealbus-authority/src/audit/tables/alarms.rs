@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// The cause of an alarm.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Trouble {
+pub enum AlarmCause {
     #[error("the module {module} {misbehaviour}")]
     Module { module: String, misbehaviour: Misbehaviour },
     #[error("its link is down, as the module {module} {misbehaviour}; `pad remodule` replaces it")]
@@ -32,7 +32,7 @@ pub enum Trouble {
     BannedAbove { module: String, stream: StreamName },
 }
 
-impl Trouble {
+impl AlarmCause {
     /// A name for programs to match on.
     pub fn kind(&self) -> &'static str {
         match self {
@@ -53,7 +53,8 @@ impl Trouble {
 /// One cause of trouble at a node, with when it was first and last raised.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Alarm {
-    pub trouble: Trouble,
+    #[serde(rename = "trouble")]
+    pub cause: AlarmCause,
     pub first_at: Time,
     pub last_at: Time,
 }

@@ -3,7 +3,7 @@
 mod alarms;
 mod head;
 
-pub use alarms::{Alarm, Trouble};
+pub use alarms::{Alarm, AlarmCause};
 pub use head::{Head, Text};
 
 use sealbus_model::NodeId;

@@ -52,7 +52,8 @@ pub struct Attestation {
     /// The platform on which the broker last passed. `None` if it never has.
     pub platform: Option<Platform>,
     /// The pass that is in force. `None` while the broker is given no keys.
-    pub standing: Option<AttestationPass>,
+    #[serde(rename = "standing")]
+    pub pass: Option<AttestationPass>,
     /// Why the attestation last failed or expired. `None` if it has passed since.
     pub failure: Option<String>,
     /// The latest challenge that the broker asked for.

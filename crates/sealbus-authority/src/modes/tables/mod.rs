@@ -25,6 +25,6 @@ pub(crate) type AttestationTable = Table<NodeId, Attestation, ModesOwner>;
 impl AttestationTable {
     /// Gives no broker keys until it has attested again.
     pub(crate) fn void_all_passes(&mut self) {
-        self.edit(OWNER).values_mut().for_each(|known| Arc::make_mut(known).standing = None);
+        self.edit(OWNER).values_mut().for_each(|known| Arc::make_mut(known).pass = None);
     }
 }

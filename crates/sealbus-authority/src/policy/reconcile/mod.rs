@@ -10,7 +10,7 @@ mod readers;
 mod views;
 
 use sealbus_crypto::Entropy;
-use sealbus_model::{Action, Grant, Rules, StreamId, Time, View};
+use sealbus_model::{Action, FilterRules, Grant, StreamId, Time, View};
 
 use crate::modes::hash_broker_policy;
 use crate::policy::access::{GrantsByHolder, own_view};
@@ -58,7 +58,7 @@ fn reconcile(
     work.reconcile_keys(rotate_all, entropy);
 
     let mut stream = work.stream;
-    stream.rules = Rules::V2;
+    stream.rules = FilterRules::V2;
     stream.broker_policy_hash = hash_broker_policy(state, &stream);
     if stream != **before {
         stream.policy = stamp.policy;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{Action, NodeId, NodeName, Rules, View};
+use sealbus_model::{Action, FilterRules, NodeId, NodeName, View};
 use sealbus_proto::carrier::CutoffScan;
 
 use super::views::Reconciler;
@@ -26,7 +26,7 @@ impl Reconciler {
                 publisher.since = self.stamp.policy;
             }
             // New rules can narrow any filter, so what was stored under the old ones is pinned as for a lost right.
-            let has_new_rules = self.stream.rules != Rules::V2 && self.stream.key_server.is_none();
+            let has_new_rules = self.stream.rules != FilterRules::V2 && self.stream.key_server.is_none();
             let is_lost = |earlier: &View| {
                 !allowed.is_some_and(|allowed| allowed.includes(earlier))
                     || (has_new_rules && earlier.scopes().iter().any(|scope| scope.filter.is_some()))
@@ -50,7 +50,7 @@ impl Reconciler {
                     rules: self.stream.rules,
                     closed: self.stamp,
                     was_revoked: publisher.current.is_none(),
-                    pin: None,
+                    cutoff: None,
                     awaited_relays: relays.copied().filter(is_at_home).chain(cutoff_scan).collect(),
                     reported: None,
                 });

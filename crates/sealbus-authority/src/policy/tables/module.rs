@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::module::{Approver, Package, Parcel, Summary};
+use sealbus_crypto::module::{Approver, ModuleSummary, Package, SignedPackage};
 use sealbus_model::Time;
 use sealbus_proto::wire;
 use sealbus_proto::wire::stored::Stored;
@@ -13,7 +13,7 @@ pub(crate) const MAX_MODULES: usize = 256;
 /// A WebAssembly module in the domain's repository.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AddedModule {
-    pub summary: Summary,
+    pub summary: ModuleSummary,
     pub added_at: Time,
     /// The hash of its code alone, so that a ban also keeps out the same code under another name.
     pub(in crate::policy) code: Digest,
@@ -32,6 +32,6 @@ impl Stored for AddedModule {
 impl AddedModule {
     /// The module's files. `None` if the stored parcel does not decode.
     pub fn package(&self) -> Option<Package> {
-        wire::decode::<Parcel>(&self.parcel).ok().map(|parcel| parcel.package)
+        wire::decode::<SignedPackage>(&self.parcel).ok().map(|parcel| parcel.package)
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_model::{NodeId, Rules, RunId, Time, View, ViewId};
-use sealbus_proto::wire::snapshot::{ListedRun, Pin, RunEnd};
+use sealbus_model::{FilterRules, NodeId, RunId, Time, View, ViewId};
+use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, RunEnd};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -33,12 +33,13 @@ pub(crate) struct LostRight {
     pub(crate) allowed: View,
     /// The filter rules under which `allowed` applied.
     #[serde(default)]
-    pub(in crate::policy) rules: Rules,
+    pub(in crate::policy) rules: FilterRules,
     pub(crate) closed: PolicyStamp,
     /// Whether the publisher was left with no right at all.
     pub(in crate::policy) was_revoked: bool,
     /// Where the publisher's runs ended. `None` until relays have reported that.
-    pub(crate) pin: Option<Pin>,
+    #[serde(rename = "pin")]
+    pub(crate) cutoff: Option<Cutoff>,
     /// Until there is a pin, the relays that have yet to say where the runs stood.
     #[serde(rename = "unheard")]
     pub(in crate::policy) awaited_relays: BTreeSet<NodeId>,

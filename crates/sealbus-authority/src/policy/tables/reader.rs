@@ -8,7 +8,7 @@ use sealbus_proto::wire::snapshot::{AccessInterval, Withdrawal, WithdrawnInterva
 use serde::{Deserialize, Serialize};
 
 /// How long a subscription that is running when its grant is narrowed may go on reading its backlog in the wider view.
-pub const CROSSING: Duration = Duration::from_secs(60);
+pub const NARROWING_GRACE: Duration = Duration::from_secs(60);
 
 /// One member's access to a stream, now and in the past.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

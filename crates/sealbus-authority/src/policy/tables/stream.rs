@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sealbus_crypto::{Digest, Secret};
-use sealbus_model::{NodeId, Rules, StreamId, StreamName, Time, View, ViewId};
-use sealbus_proto::wire::carrier::{Credentials, Via};
-use sealbus_proto::wire::snapshot::{AwaitedEnds, StreamFacts};
+use sealbus_model::{FilterRules, NodeId, StreamId, StreamName, Time, View, ViewId};
+use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
+use sealbus_proto::wire::snapshot::{CutoffRequest, StreamFacts};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub struct Stream {
     pub policy: u64,
     /// The filter rules that its publishers apply. It is `V1` only until the first change after an upgrade.
     #[serde(default)]
-    pub(in crate::policy) rules: Rules,
+    pub(in crate::policy) rules: FilterRules,
     /// The relay for publishers that attach nowhere, or in broker mode the broker. `None` if it has neither.
     pub relay: Option<NodeId>,
     /// The hash of the keys of the broker process that holds the stream's key, if one does.
@@ -86,8 +86,8 @@ impl Stream {
     }
 
     /// How members reach the stream's carrier. `None` if it has none.
-    pub fn via(&self) -> Option<Via> {
-        Some(Via {
+    pub fn via(&self) -> Option<CarrierAccess> {
+        Some(CarrierAccess {
             carrier: self.settings.carrier.clone()?,
             credentials: self.carrier_credentials.clone(),
             has_log: self.is_in_jetstream(),
@@ -127,7 +127,7 @@ impl Stream {
     /// How long a key is kept after its last use. This includes a further lease, to allow for a snapshot that is that
     /// old.
     pub fn key_memory(&self) -> Duration {
-        self.facts().afterlife() + self.settings.lease
+        self.facts().late_arrival_window() + self.settings.lease
     }
 
     /// When publishers were first told to seal this view, or to sign it again after `pairwise-mac`. `None` if they do
@@ -142,10 +142,15 @@ impl Stream {
 }
 
 /// The lost rights to publish for which this relay has yet to say where the runs ended.
-pub(crate) fn awaited_ends(stream: &Stream, relay: NodeId) -> Vec<AwaitedEnds> {
+pub(crate) fn cutoff_requests(stream: &Stream, relay: NodeId) -> Vec<CutoffRequest> {
     let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
-        let open = publisher.former.iter().filter(|right| right.pin.is_none() && right.awaited_relays.contains(&relay));
-        open.map(|right| AwaitedEnds { publisher: *id, closed_policy: right.closed.policy, closed_at: right.closed.at })
+        let open =
+            publisher.former.iter().filter(|right| right.cutoff.is_none() && right.awaited_relays.contains(&relay));
+        open.map(|right| CutoffRequest {
+            publisher: *id,
+            closed_policy: right.closed.policy,
+            closed_at: right.closed.at,
+        })
     });
     awaited.collect()
 }

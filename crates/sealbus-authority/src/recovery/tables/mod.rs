@@ -8,7 +8,7 @@ pub(crate) use incarnations::FIRST_INCARNATION;
 pub(crate) use recovery_copy::RecoveryCopy;
 pub(crate) use restore::{RecoveryWait, Restore, RestoreBaseline};
 
-use sealbus_crypto::backup::BackupLock;
+use sealbus_crypto::backup::BackupSealingKey;
 use sealbus_model::{Principal, StreamName, Time};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,7 @@ impl BackupsRecord {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Backups {
     /// The public key to which backups and recovery copies are sealed. `None` until one is set.
-    pub(crate) lock: Option<BackupLock>,
+    pub(crate) lock: Option<BackupSealingKey>,
     pub(crate) first_at: Option<Time>,
     pub(crate) last_at: Option<Time>,
     /// The latest restore, if there has been one.

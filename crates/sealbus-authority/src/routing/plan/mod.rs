@@ -12,4 +12,4 @@ mod tests;
 mod types;
 
 pub use planner::Planner;
-pub use types::{Ask, Network, Outcome, PlannedRoute, Relay, Source, Traffic};
+pub use types::{Network, PlannedRoute, PublisherGroup, Relay, RoutePlan, RouteRequest, Traffic};

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use sealbus_model::{NodeId, StreamId};
-use sealbus_proto::wire::routing::{Duty, MAX_HOPS, MAX_ROUTES, Need, Shortfall};
+use sealbus_proto::wire::routing::{MAX_HOPS, MAX_ROUTES, RouteRequirements, RouteRole, Shortfall};
 
 use super::disjoint::{FlowGraph, SearchConditions};
 use super::ledger::{CapacityLedger, LinkOverflow};
-use super::types::{Ask, Hops, Network, Outcome, PlannedRoute, Traffic};
+use super::types::{Hops, Network, PlannedRoute, RoutePlan, RouteRequest, Traffic};
 
 /// How many full links one search goes round before it gives up.
 const MAX_DETOURS: usize = 16;
@@ -24,7 +24,7 @@ pub struct Planner<'a> {
 /// One search for routes, from a source's origins to the relays that subscribers can dial.
 struct RouteQuery<'a> {
     traffic: &'a Traffic,
-    need: Need,
+    need: RouteRequirements,
     from: Vec<usize>,
     to: &'a [usize],
     reserves: bool,
@@ -36,11 +36,11 @@ impl<'a> Planner<'a> {
     }
 
     /// Takes into account what was planned earlier on the same network.
-    pub fn keep(&mut self, traffic: &Traffic, ask: &Ask, outcome: &Outcome) {
-        for route in outcome.routes.iter().filter(|route| route.duty != Duty::Spare) {
+    pub fn keep(&mut self, traffic: &Traffic, ask: &RouteRequest, outcome: &RoutePlan) {
+        for route in outcome.routes.iter().filter(|route| route.duty != RouteRole::Spare) {
             let hops = self.graph.indices(&route.relays);
             self.note_reached(traffic.stream, &hops);
-            if outcome.is_reserved && route.duty == Duty::Active {
+            if outcome.is_reserved && route.duty == RouteRole::Active {
                 self.ledger.charge(&self.graph, traffic, ask.need.rate, &hops);
             }
         }
@@ -48,15 +48,16 @@ impl<'a> Planner<'a> {
 
     /// Plans routes from each of the stream's sources. With `reserves`, they must fit the links' capacity, and then
     /// take their share of it.
-    pub fn plan(&mut self, traffic: &Traffic, ask: &Ask, reserves: bool) -> Outcome {
-        let (to, mut outcome) = (self.graph.indices(&ask.at), Outcome::default());
+    pub fn plan(&mut self, traffic: &Traffic, ask: &RouteRequest, reserves: bool) -> RoutePlan {
+        let (to, mut outcome) = (self.graph.indices(&ask.at), RoutePlan::default());
         let mut charged: Vec<Hops> = Vec::new();
         for (number, source) in (0..).zip(&traffic.sources) {
             let is_optional = source.publishers == 0;
-            let need = if is_optional { Need::default() } else { ask.need };
+            let need = if is_optional { RouteRequirements::default() } else { ask.need };
             let from = self.graph.indices(&source.origins);
             let query = RouteQuery { traffic, need, from, to: &to, reserves: reserves && !is_optional };
-            let serves = |route: &PlannedRoute| route.duty != Duty::Spare && source.origins.contains(&route.relays[0]);
+            let serves =
+                |route: &PlannedRoute| route.duty != RouteRole::Spare && source.origins.contains(&route.relays[0]);
             let found = match outcome.routes.iter().find(|route| serves(route)).filter(|_| need.paths.unwrap_or(1) <= 1)
             {
                 Some(route) => vec![self.graph.indices(&route.relays)],
@@ -68,12 +69,13 @@ impl<'a> Planner<'a> {
                 }
             };
             let unused = query.from.iter().filter(|origin| found.iter().all(|hops| hops[0] != **origin));
-            let alone = |origin: &usize| RouteQuery { need: Need::default(), from: vec![*origin], ..query };
+            let alone =
+                |origin: &usize| RouteQuery { need: RouteRequirements::default(), from: vec![*origin], ..query };
             let spares: Vec<Hops> =
                 unused.flat_map(|origin| self.search(&alone(origin), &SearchConditions::default())).collect();
-            let duty = if is_optional { Duty::Optional } else { Duty::Active };
+            let duty = if is_optional { RouteRole::Optional } else { RouteRole::Active };
             for (hops, duty) in
-                found.iter().map(|hops| (hops, duty)).chain(spares.iter().map(|hops| (hops, Duty::Spare)))
+                found.iter().map(|hops| (hops, duty)).chain(spares.iter().map(|hops| (hops, RouteRole::Spare)))
             {
                 self.add_route(&mut outcome.routes, hops, duty, number);
             }
@@ -179,7 +181,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn add_route(&self, routes: &mut Vec<PlannedRoute>, hops: &[usize], duty: Duty, source: u16) {
+    fn add_route(&self, routes: &mut Vec<PlannedRoute>, hops: &[usize], duty: RouteRole, source: u16) {
         let relays: Vec<NodeId> = hops.iter().map(|relay| self.graph.id(*relay)).collect();
         match routes.iter_mut().find(|route| route.relays == relays) {
             Some(route) => {

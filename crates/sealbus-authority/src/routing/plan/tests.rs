@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_model::{Bandwidth, NodeId, StreamId};
-use sealbus_proto::wire::routing::{Duty, Link, Need, Shortfall};
+use sealbus_proto::wire::routing::{Link, RouteRequirements, RouteRole, Shortfall};
 
 use super::*;
 
@@ -43,21 +43,24 @@ fn traffic(number: u8, origins: &str) -> Traffic {
         owner: "own".parse().unwrap(),
         rate: "120".parse().ok(),
         bandwidth: Bandwidth(1200),
-        sources: vec![Source { origins: ids(origins), publishers: 1 }],
+        sources: vec![PublisherGroup { origins: ids(origins), publishers: 1 }],
     }
 }
 
-fn ask(at: &str, paths: u8, rate: &str) -> Ask {
-    Ask { at: ids(at), need: Need { paths: Some(paths), rate: rate.parse().ok(), max_latency: None } }
+fn ask(at: &str, paths: u8, rate: &str) -> RouteRequest {
+    RouteRequest {
+        at: ids(at),
+        need: RouteRequirements { paths: Some(paths), rate: rate.parse().ok(), max_latency: None },
+    }
 }
 
-fn routes(outcome: &Outcome, duty: Duty) -> Vec<String> {
+fn routes(outcome: &RoutePlan, duty: RouteRole) -> Vec<String> {
     let letters = |route: &PlannedRoute| route.relays.iter().map(|relay| relay.as_bytes()[0] as char).collect();
     outcome.routes.iter().filter(|route| route.duty == duty).map(letters).collect()
 }
 
-fn active(network: &Network, origins: &str, ask: &Ask) -> Vec<String> {
-    routes(&Planner::new(network).plan(&traffic(0, origins), ask, true), Duty::Active)
+fn active(network: &Network, origins: &str, ask: &RouteRequest) -> Vec<String> {
+    routes(&Planner::new(network).plan(&traffic(0, origins), ask, true), RouteRole::Active)
 }
 
 #[test]
@@ -76,10 +79,13 @@ fn paths_that_would_share_a_relay_are_refused() {
 #[test]
 fn a_failure_is_avoided_if_it_can_be_and_refuses_nobody() {
     let mut network = network("am1 mx1 an5 nx5");
-    let quick = Ask { at: ids("x"), need: Need { max_latency: Some(Duration::from_millis(3)), ..Need::default() } };
+    let quick = RouteRequest {
+        at: ids("x"),
+        need: RouteRequirements { max_latency: Some(Duration::from_millis(3)), ..RouteRequirements::default() },
+    };
     network.relays.get_mut(&id(b'm')).unwrap().is_up = false;
     let outcome = Planner::new(&network).plan(&traffic(0, "a"), &quick, true);
-    assert_eq!((routes(&outcome, Duty::Active), outcome.shortfall), (vec!["anx".into()], None));
+    assert_eq!((routes(&outcome, RouteRole::Active), outcome.shortfall), (vec!["anx".into()], None));
     network.links.get_mut(&[id(b'n'), id(b'x')]).unwrap().1 = false;
     assert_eq!(active(&network, "a", &quick), ["amx"]);
 }
@@ -91,7 +97,7 @@ fn capacity_is_shared_by_a_stream_counted_by_rate_and_routed_around() {
     let mut plan = |stream, rate| planner.plan(&traffic(stream, "a"), &ask("x", 1, rate), true);
     for (stream, rate, route) in [(0, "30", "ax"), (0, "", "ax"), (1, "30", "ax"), (1, "10", "ax"), (2, "30", "amx")] {
         let outcome = plan(stream, rate);
-        assert_eq!((routes(&outcome, Duty::Active), outcome.shortfall), (vec![route.into()], None));
+        assert_eq!((routes(&outcome, RouteRole::Active), outcome.shortfall), (vec![route.into()], None));
     }
     assert!(matches!(
         plan(3, "1").shortfall,
@@ -109,7 +115,7 @@ fn another_domains_relays_are_no_short_cut() {
 #[test]
 fn an_unused_origin_is_a_spare() {
     let outcome = Planner::new(&network("ax1 bx2")).plan(&traffic(0, "ab"), &ask("x", 1, ""), true);
-    assert_eq!([routes(&outcome, Duty::Active), routes(&outcome, Duty::Spare)], [["ax"], ["bx"]]);
+    assert_eq!([routes(&outcome, RouteRole::Active), routes(&outcome, RouteRole::Spare)], [["ax"], ["bx"]]);
 }
 
 /// Every graph on five relays, loops and all, against Menger's theorem: two paths exist unless one relay cuts them.
@@ -144,7 +150,7 @@ fn every_small_network_gets_the_paths_that_exist_and_single_paths_form_a_tree() 
         assert_eq!(found.concat().len(), found.concat().chars().collect::<BTreeSet<_>>().len(), "{text:?}");
 
         let mut planner = Planner::new(&network);
-        let mut to = |at| routes(&planner.plan(&traffic(0, "a"), &ask(at, 1, ""), false), Duty::Active);
+        let mut to = |at| routes(&planner.plan(&traffic(0, "a"), &ask(at, 1, ""), false), RouteRole::Active);
         let all: Vec<String> = ["y", "x", "m", "b"].into_iter().flat_map(&mut to).collect();
         assert!(all.iter().all(|route| route.len() == 2 || all.iter().any(|other| *other == route[..route.len() - 1])));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sealbus_model::{Bandwidth, Domain, NodeId, NodeName, Rate, StreamId};
-use sealbus_proto::wire::routing::{Duty, Link, Need, Shortfall};
+use sealbus_proto::wire::routing::{Link, RouteRequirements, RouteRole, Shortfall};
 use serde::{Deserialize, Serialize};
 
 /// The relays and links over which routes can go.
@@ -32,12 +32,12 @@ pub struct Traffic {
     pub rate: Option<Rate>,
     /// What each publisher sends.
     pub bandwidth: Bandwidth,
-    pub sources: Vec<Source>,
+    pub sources: Vec<PublisherGroup>,
 }
 
 /// The publishers that attach at the same relays. Each of those relays has all that they publish.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
+pub struct PublisherGroup {
     pub origins: BTreeSet<NodeId>,
     /// How many there are. Zero for a source that no subscription is refused for, or waits for.
     pub publishers: u32,
@@ -45,15 +45,15 @@ pub struct Source {
 
 /// A request for routes, shared by the subscribers that can dial the same relays and need the same.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Ask {
-    pub need: Need,
+pub struct RouteRequest {
+    pub need: RouteRequirements,
     /// The relays that they can dial.
     pub at: BTreeSet<NodeId>,
 }
 
 /// The routes that were planned for one request.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct RoutePlan {
     pub routes: Vec<PlannedRoute>,
     /// What of the need could not be met. `None` if all of it was.
     pub shortfall: Option<Shortfall>,
@@ -66,7 +66,7 @@ pub struct Outcome {
 pub struct PlannedRoute {
     /// The relays along it, the origin first.
     pub relays: Vec<NodeId>,
-    pub duty: Duty,
+    pub duty: RouteRole,
     /// The places in [`Traffic::sources`] of the sources that it carries.
     pub sources: Vec<u16>,
     pub latency: Duration,

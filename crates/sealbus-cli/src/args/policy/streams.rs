@@ -8,7 +8,7 @@ use clap::{Arg, Args, Subcommand, ValueEnum};
 use sealbus_authority::MeshOptions;
 use sealbus_crypto::stack::StackRequest;
 use sealbus_model::mesh::Attribute;
-use sealbus_model::{Bandwidth, Rate, Shape, parse_duration};
+use sealbus_model::{Bandwidth, Rate, TrafficShape, parse_duration};
 use sealbus_proto::wire::mesh;
 
 use crate::args::common::Discard;
@@ -141,9 +141,9 @@ pub(crate) struct BrokerFlags {
 
 /// A value of `--shape`, which is `None` for `off`.
 #[derive(Clone, Copy)]
-pub(crate) struct ShapeOrOff(pub(crate) Option<Shape>);
+pub(crate) struct ShapeOrOff(pub(crate) Option<TrafficShape>);
 
-fn shape(text: &str) -> Result<ShapeOrOff, sealbus_model::ShapeError> {
+fn shape(text: &str) -> Result<ShapeOrOff, sealbus_model::TrafficShapeError> {
     (!["off", "0"].contains(&text)).then(|| text.parse()).transpose().map(ShapeOrOff)
 }
 

@@ -4,8 +4,8 @@ use std::io::{self, BufRead, Read, Write};
 
 use sealbus::{Client, Event, SubscribeOptions};
 use sealbus_gateway::GatewayError;
-use sealbus_gateway::c37118::{Collected, Collector, Server, Serving};
-use sealbus_gateway::mqtt::{DoorFiles, Gateway, NewUser, Settings, save_user};
+use sealbus_gateway::c37118::{Collector, CollectorStats, Server, ServerOptions};
+use sealbus_gateway::mqtt::{AccessFiles, Gateway, MqttSettings, NewUser, save_user};
 use sealbus_model::{StreamName, check_label};
 use sealbus_net::{Listener, OwnedTask};
 use sealbus_node::Home;
@@ -46,7 +46,7 @@ async fn open(
 }
 
 async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
-    let files = DoorFiles { users: flags.users, tls: flags.cert.zip(flags.key) };
+    let files = AccessFiles { users: flags.users, tls: flags.cert.zip(flags.key) };
     let addresses = Listener::resolve(&flags.listen).await?;
     if (files.users.is_none() || files.tls.is_none())
         && !addresses.iter().all(|one| one.ip().to_canonical().is_loopback())
@@ -66,8 +66,13 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     let (client, _metrics) = open(&home, &flags.port, &flags.monitoring).await?;
     let listener = Listener::bind_one_of(&addresses).await?;
     let stream = StreamName::parse_in(&flags.stream, home.identity()?.name.domain())?;
-    let settings =
-        |name| Settings { home: home.clone(), stream: stream.clone(), name, files: files.clone(), paths: flags.paths };
+    let settings = |name| MqttSettings {
+        home: home.clone(),
+        stream: stream.clone(),
+        name,
+        files: files.clone(),
+        paths: flags.paths,
+    };
     // A gateway that was once named after its port keeps that name, whichever gateway starts first.
     let by_port = format!("port-{}", listener.address.port());
     let name = if flags.name.is_none() && Gateway::is_known(&home, &stream, &by_port) { by_port.clone() } else { name };
@@ -110,7 +115,7 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     say!("ready: collecting from {} for {}", counted(devices.len() as u64, "device"), flags.stream);
     let collector = Collector { publisher, devices, wants_config3: flags.cfg3, topic: flags.topic };
     let (collected, outcome) = collector.run(stop.requested()).await;
-    let Collected { published, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
+    let CollectorStats { published, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
     say!("published {} to {}", counted(published, "frame"), flags.stream);
     if damaged_parts > 0 {
         say!("skipped {}, {} in all", counted(damaged_parts, "damaged part"), counted(damaged_bytes, "byte"));
@@ -136,7 +141,7 @@ async fn serve_phasors(home: &Home, address: &str, flags: args::C37118) -> Resul
     say!("ready: C37.118 gateway for {}, listening on {}", flags.stream, listener.address);
     let allowed = flags.allow.iter().map(|address| address.to_canonical()).collect();
     let server =
-        Server { listener, subscription, serving: Serving { idcode: flags.idcode, rate: flags.rate, allowed } };
+        Server { listener, subscription, serving: ServerOptions { idcode: flags.idcode, rate: flags.rate, allowed } };
     let losses = server.run(stop.requested()).await?;
     if losses > 0 {
         say!("frames were missing: see the {} above", counted(losses, "notice"));

@@ -10,9 +10,9 @@ use sealbus_model::{StreamId, StreamName, Time};
 use sealbus_net::data;
 use sealbus_node::{Agent, Home};
 use sealbus_proto::log::Log;
-use sealbus_proto::wire::data::{Down, Intent, Request, Signal, Start};
+use sealbus_proto::wire::data::{Intent, RelayFrame, Request, Signal, SubscribeRequest};
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::routing::{Need, Route};
+use sealbus_proto::wire::routing::{Route, RouteRequirements};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -100,7 +100,7 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
         return Err(Failure::new(Exit::Denied, "a broker shows its log only to the stream's owner")
             .help("run this in the authority's home"));
     }
-    let route = access.plan(Need::default()).and_then(|plan| plan.routes.first());
+    let route = access.plan(RouteRequirements::default()).and_then(|plan| plan.routes.first());
     let way = route
         .map(|Route { path, upstream, .. }| (path, &upstream[..]))
         .or(access.paths.first().map(|path| (path, &[][..])));
@@ -111,21 +111,23 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
             format!("cannot use the relay at {}: {cause}", agent.relay_addresses(path).join(", ")).into(),
         )
     };
-    let start = Start {
+    let start = SubscribeRequest {
         unpruned: true,
         upstream: upstream.iter().map(|(relay, _)| *relay).collect(),
-        ..Start::since(Time::MIN)
+        ..SubscribeRequest::since(Time::MIN)
     };
     let request = Request::Stream { stream: access.stream.id, intent: Intent::Subscribe(start) };
     let (answer, mut reader, _writer) =
         agent.dial(path, &request).await.map_err(|error| unreachable(error.to_string()))?;
-    let mut frame = Down::Signal(answer);
+    let mut frame = RelayFrame::Signal(answer);
     loop {
         match frame {
-            Down::Signal(Signal::CaughtUp) => return Ok(()),
-            Down::Signal(Signal::Refused(refusal)) => return Err(unreachable(refusal.to_string()).into()),
-            Down::Signal(_) | Down::Cell(_) => {}
-            Down::Batch { batch, .. } => visit(Batch::decode(batch).map_err(|error| unreachable(error.to_string()))?),
+            RelayFrame::Signal(Signal::CaughtUp) => return Ok(()),
+            RelayFrame::Signal(Signal::Refused(refusal)) => return Err(unreachable(refusal.to_string()).into()),
+            RelayFrame::Signal(_) | RelayFrame::Cell(_) => {}
+            RelayFrame::Batch { batch, .. } => {
+                visit(Batch::decode(batch).map_err(|error| unreachable(error.to_string()))?)
+            }
         }
         frame = data::receive(&mut reader).await.map_err(|error| unreachable(error.to_string()))?;
     }

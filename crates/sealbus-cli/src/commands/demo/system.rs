@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus::{Client, Event};
-use sealbus_authority::{Draft, Founding, GrantRequest, InviteRequest, PolicyError, StreamOptions};
+use sealbus_authority::{Draft, GrantRequest, InviteRequest, NewDomain, PolicyError, StreamOptions};
 use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
 use sealbus_node::Home;
@@ -108,7 +108,7 @@ impl Organisation {
         let home = Home::new(folder.join("authority"));
         let authority = Authority::create(
             &home,
-            Founding { domain: domain.clone(), listen: ANY_LOOPBACK_PORT.into(), advertise: None },
+            NewDomain { domain: domain.clone(), listen: ANY_LOOPBACK_PORT.into(), advertise: None },
             None,
         )
         .await?;

@@ -8,7 +8,7 @@ use sealbus_authority::{Allowance, Draft, PolicyError, State};
 use sealbus_model::{Time, describe_duration};
 use sealbus_net::{blocking, system_time};
 use sealbus_node::Home;
-use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Platform, Proof};
+use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Platform, VerifiedEvidence};
 use sealbus_server::ServerError;
 use sealbus_server::authority::Authority;
 use sealbus_server::broker::EvidenceProducer;
@@ -114,7 +114,7 @@ fn verify(flags: &Verify) -> Result<(), Failure> {
     print_proof(&proof, flags.json.json)
 }
 
-fn print_proof(proof: &Proof, as_json: bool) -> Result<(), Failure> {
+fn print_proof(proof: &VerifiedEvidence, as_json: bool) -> Result<(), Failure> {
     let general = [
         ("platform", proof.platform.to_string()),
         ("measurement", proof.measurement.to_string()),

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use sealbus::Client;
-use sealbus_authority::{Founding, domain_of_invited};
+use sealbus_authority::{NewDomain, domain_of_invited};
 use sealbus_crypto::Digest;
 use sealbus_crypto::module::Approver;
 use sealbus_model::Domain;
@@ -26,7 +26,7 @@ pub(crate) async fn init(
     approver: Option<Digest>,
 ) -> Result<(), Failure> {
     let listen = listen.unwrap_or_else(|| DEFAULT_LISTEN.into());
-    Authority::create(home, Founding { domain: domain.clone(), listen, advertise }, approver.map(Approver)).await?;
+    Authority::create(home, NewDomain { domain: domain.clone(), listen, advertise }, approver.map(Approver)).await?;
     say!("made the domain {domain} in {}", home.path().display());
     say!("next: sealbus serve");
     Ok(())

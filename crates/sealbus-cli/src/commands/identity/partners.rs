@@ -1,7 +1,7 @@
 //! `peers` and `limit`, and joining another domain as its peer or its child.
 
 use sealbus::{Client, Error};
-use sealbus_authority::{Founding, domain_of_invited};
+use sealbus_authority::{NewDomain, domain_of_invited};
 use sealbus_crypto::Digest;
 use sealbus_model::{NameError, RoleName};
 use sealbus_node::{Home, HomeError};
@@ -46,7 +46,7 @@ pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure
         None => {
             Authority::create(
                 home,
-                Founding { domain, listen: DEFAULT_LISTEN.into(), advertise: None },
+                NewDomain { domain, listen: DEFAULT_LISTEN.into(), advertise: None },
                 Some(invite.approver),
             )
             .await?

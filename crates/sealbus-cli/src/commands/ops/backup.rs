@@ -6,7 +6,7 @@ use std::path::Path;
 
 use sealbus_authority::{Enrolment, Node, State};
 use sealbus_crypto::SystemEntropy;
-use sealbus_crypto::backup::{BackupKey, Sealed};
+use sealbus_crypto::backup::{BackupKey, SealedBackup};
 use sealbus_model::{Time, describe_duration};
 use sealbus_net::{files, system_time};
 use sealbus_node::Home;
@@ -64,7 +64,8 @@ pub(crate) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
 }
 
 pub(crate) async fn restore(home: &Home, flags: Restore) -> Result<(), Failure> {
-    let (sealed, key) = (read::<Sealed>(&flags.file, "a backup")?, read::<BackupKey>(&flags.key, "a backup key")?);
+    let (sealed, key) =
+        (read::<SealedBackup>(&flags.file, "a backup")?, read::<BackupKey>(&flags.key, "a backup key")?);
     let Committed { outcome: made_at, before, after } = Authority::restore(home, &sealed, key, flags.wait).await?;
     let is_own = |node: &&Node| !node.is_admin() && !node.is_built_in_relay();
     let returning = names(after.linked_nodes().filter(is_own));

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use sealbus_authority::{CarrierOptions, Stream, StreamOptions};
 use sealbus_carrier::CarrierSession;
 use sealbus_net::socket;
-use sealbus_proto::wire::carrier::{Credentials, MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Protocol, UrlError, Via};
+use sealbus_proto::wire::carrier::{
+    CarrierAccess, Credentials, MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Protocol, UrlError,
+};
 use serde::Deserialize;
 
 use crate::args::CarrierFlags;
@@ -111,7 +113,7 @@ fn remedy(cause: &str) -> &'static str {
     )
 }
 
-fn warn_if_exposed(Via { carrier, credentials, .. }: &Via) {
+fn warn_if_exposed(CarrierAccess { carrier, credentials, .. }: &CarrierAccess) {
     let is_clear = !carrier.url.is_tls && !credentials.calls_for_tls();
     let is_local = carrier.url.servers.iter().all(|server| socket::is_local_only(server));
     if is_clear && !is_local && (credentials.password.is_some() || credentials.token.is_some()) {

@@ -42,10 +42,11 @@ pub(crate) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
         say!("note: --fields hides the topic, which MQTT clients need; name $topic in the list to show it");
     }
     let mesh = state.stream_named(&made.stream).and_then(|stream| stream.settings.mesh.as_ref());
-    if mesh.is_some_and(|mesh| mesh.schema.exactly(made.scope.filter.as_ref()).is_ok_and(|all| all.is_empty())) {
+    if mesh.is_some_and(|mesh| mesh.schema.exact_regions(made.scope.filter.as_ref()).is_ok_and(|all| all.is_empty())) {
         say!("warning: no event within the stream's index can match that filter");
     }
-    if let Some(Err(unserved)) = state.stream_named(&made.stream).and_then(|one| state.service(one, made.who.domain()))
+    if let Some(Err(unserved)) =
+        state.stream_named(&made.stream).and_then(|one| state.serving_broker(one, made.who.domain()))
     {
         say!("note: it cannot be used yet: {unserved}");
     }

@@ -10,7 +10,7 @@ use sealbus_crypto::stack::{Filters, Modules};
 use sealbus_crypto::{PseudonymKeys, Stack};
 use sealbus_formats::{EventWriter, OutputFormat};
 use sealbus_model::{
-    Action, Diagnosis, Domain, Fields, NodeName, Parsed, Path, Principal, RoleName, Scope, StreamName, View, share,
+    Action, Diagnosis, Domain, Fields, NodeName, ParsedEvent, Path, Principal, RoleName, Scope, StreamName, View, share,
 };
 use sealbus_net::system_time;
 use sealbus_node::Home;
@@ -99,7 +99,7 @@ pub(crate) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
             }
         };
         read += 1;
-        let parsed = Parsed::new(&event).in_stream(rate, &pseudonym_keys);
+        let parsed = ParsedEvent::new(&event).in_stream(rate, &pseudonym_keys);
         diagnosis.observe(&parsed);
         let reader = foreign.as_ref().map(|(name, roles)| (name, roles));
         let granted = view.project(&parsed);

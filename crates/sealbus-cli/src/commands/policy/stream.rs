@@ -75,7 +75,7 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         if options.stack.is_some() && !stream.settings.stack.is_padded() {
             say!("note: without `pad` before the cipher, a relay sees the exact size of what is published");
         }
-        if let Some(Err(unserved)) = committed.after.service(stream, &domain) {
+        if let Some(Err(unserved)) = committed.after.serving_broker(stream, &domain) {
             say!("warning: nothing can be published yet: {unserved}");
         }
         let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));

@@ -10,7 +10,7 @@ use sealbus_formats::c37118::Damage;
 use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
 use sealbus_model::mesh::Schema;
 use sealbus_model::phasor::{HEADER_BYTES, Header};
-use sealbus_model::{Parsed, share};
+use sealbus_model::{ParsedEvent, share};
 use sealbus_proto::wire::snapshot::StreamFacts;
 
 use crate::args;
@@ -90,8 +90,8 @@ impl InputSource {
             _ => {}
         }
         if let Some(schema) = self.schema {
-            reader.screen_with(move |event| {
-                schema.cell_of(&Parsed::new(event)).map(drop).map_err(|outside| outside.to_string())
+            reader.validate_with(move |event| {
+                schema.cell_of(&ParsedEvent::new(event)).map(drop).map_err(|outside| outside.to_string())
             });
         }
         Ok(InputEvents { name: self.name, reader, labels: self.labels })

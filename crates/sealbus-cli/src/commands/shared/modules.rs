@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sealbus_authority::State;
-use sealbus_crypto::module::{Package, Parameters, Summary};
+use sealbus_crypto::module::{ModuleSummary, Package, Parameters};
 use sealbus_crypto::stack::Layer;
 use sealbus_net::blocking;
 use sealbus_wasm::Defect;
@@ -43,8 +43,8 @@ pub(crate) async fn rehearse(
     name: impl ToString,
     package: Package,
     parameters: Parameters,
-) -> Result<Summary, Failure> {
-    within_limit(name.to_string(), move || sealbus_wasm::rehearse(&package, &parameters)).await
+) -> Result<ModuleSummary, Failure> {
+    within_limit(name.to_string(), move || sealbus_wasm::vet_with_parameters(&package, &parameters)).await
 }
 
 pub(crate) async fn within_limit<T: Send + 'static>(

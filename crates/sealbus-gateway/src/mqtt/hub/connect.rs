@@ -6,7 +6,7 @@ use std::time::Duration;
 use rmqtt_codec::v5::{
     Connect, ConnectAck, ConnectAckReason, Disconnect, DisconnectReasonCode as DisconnectReason, LastWill, Packet,
 };
-use sealbus_model::{Parsed, Time};
+use sealbus_model::{ParsedEvent, Time};
 use tokio::sync::Notify;
 
 use super::ids::{LinkId, SessionId};
@@ -132,7 +132,9 @@ impl Hub {
             _ if !message.response_topic.as_deref().is_none_or(is_topic_name) => Err(ConnectAckReason::ProtocolError),
             Err(sealbus::EventError::BadTopic) => Err(ConnectAckReason::TopicNameInvalid),
             Err(_) => Err(ConnectAckReason::QuotaExceeded),
-            Ok(event) if self.publish_grant.as_ref().is_some_and(|grants| !grants.admits(&Parsed::new(&event))) => {
+            Ok(event)
+                if self.publish_grant.as_ref().is_some_and(|grants| !grants.admits(&ParsedEvent::new(&event))) =>
+            {
                 Err(ConnectAckReason::NotAuthorized)
             }
             Ok(_) if self.may_publish && user.may_publish(&message.topic) && !is_reserved(&message.topic) => {

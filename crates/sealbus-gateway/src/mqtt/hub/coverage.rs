@@ -1,6 +1,6 @@
 //! How much of what the gateway has read its present grants still cover.
 
-use sealbus_model::{Event, Parsed, View, ViewId};
+use sealbus_model::{Event, ParsedEvent, View, ViewId};
 use sealbus_proto::wire::snapshot::ReadRights;
 
 /// The part of what the gateway could read before that its present grants still cover. The numbers are versions of the
@@ -54,7 +54,7 @@ impl Coverage {
 
     /// Whether the present grants are known to show all of the event.
     pub(super) fn shows(&self, event: &Event) -> bool {
-        let seen = self.still_granted.as_ref().and_then(|view| view.project(&Parsed::new(event)));
+        let seen = self.still_granted.as_ref().and_then(|view| view.project(&ParsedEvent::new(event)));
         seen.is_some_and(|seen| {
             (seen.content(), seen.topic(), seen.metadata()) == (event.content(), event.topic(), event.metadata())
         })

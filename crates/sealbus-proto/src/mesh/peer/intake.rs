@@ -23,7 +23,7 @@ use crate::mesh::rate_limit::RateLimiter;
 use crate::mesh::resend::{BufferedContent, BufferedItem};
 use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
-use crate::wire::mesh::{Announcement, GRACE, Ledger, Rejection, Signed, Term, Ticket};
+use crate::wire::mesh::{Announcement, GRACE, KeyScope, Ledger, Rejection, Signed, Ticket};
 use crate::wire::snapshot::ListedRun;
 
 const MAX_CAPSULE_BYTES: usize = 32 << 10;
@@ -96,8 +96,9 @@ impl Intake {
     ) -> Result<(), Rejection> {
         let announcement = signed.unverified().filter(|_| frame.len() <= MAX_CAPSULE_BYTES).ok_or(Rejection::Forged)?;
         let has_room = self.runs.values().map(|run| run.bytes).sum::<usize>() < MAX_KEPT_BYTES;
-        let Some(run) =
-            self.admit(&announcement.ticket, &base.member, now)?.filter(|run| run.needs_substream(announcement.lane))
+        let Some(run) = self
+            .admit(&announcement.ticket, &base.member, now)?
+            .filter(|run| run.needs_substream(announcement.substream))
         else {
             return Ok(());
         };
@@ -106,7 +107,7 @@ impl Intake {
         let has_begun = base.member.facts.span(ticket.epoch).is_some_and(|span| span.start <= now + GRACE);
         (has_begun && has_room && run.has_room()).then_some(()).ok_or(Rejection::Ended)?;
         (announcement.policy <= base.member.policy).then_some(()).ok_or(Rejection::Early)?;
-        let term = Term { epoch: ticket.epoch, view: announcement.view, key_version: announcement.key_version };
+        let term = KeyScope { epoch: ticket.epoch, view: announcement.view, key_version: announcement.key_version };
         let term_keys = keyring.term_keys(term, &mut base.member)?;
         run.quota.take(1, now).then_some(()).ok_or(Rejection::Ended)?;
 

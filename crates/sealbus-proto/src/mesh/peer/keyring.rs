@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sealbus_crypto::Stack;
 use sealbus_crypto::mesh::SubscriptionKey;
-use sealbus_crypto::module::{Library, Obstacle};
+use sealbus_crypto::module::{Library, LoadError};
 use sealbus_crypto::stack::Modules;
 use sealbus_model::mesh::{Credential, Region};
 use sealbus_model::{Filter, Time, ViewId};
@@ -14,7 +14,9 @@ use crate::mesh::limits::{MAX_ASKED, MAX_ROUTE_KEYS};
 use crate::mesh::membership::Membership;
 use crate::mesh::substream::TermKeys;
 use crate::subscribe::Fault;
-use crate::wire::mesh::{Entitlement, Epoch, GRACE, Issue, Rejection, Sieve, Strategy, Term, VirtualPeerKeys, Wish};
+use crate::wire::mesh::{
+    Entitlement, Epoch, GRACE, IssuedKeys, KeyScope, Rejection, RouteKey, Strategy, VirtualPeerKeys, WantedKeys,
+};
 use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};
 
 /// The most epochs, and the most terms, that capsules have needed and that are yet to be asked for.
@@ -33,10 +35,10 @@ pub(super) struct PeerKeys {
     entitlements: Vec<Entitlement>,
     view_keys: Vec<HeldKey>,
     virtual_peers: BTreeMap<Epoch, Vec<VirtualPeerKeys>>,
-    terms: BTreeMap<Term, Vec<SubscriptionKey>>,
-    term_keys_cache: BTreeMap<Term, Arc<TermKeys>>,
+    terms: BTreeMap<KeyScope, Vec<SubscriptionKey>>,
+    term_keys_cache: BTreeMap<KeyScope, Arc<TermKeys>>,
     missing_epochs: BTreeSet<Epoch>,
-    missing_terms: BTreeSet<Term>,
+    missing_terms: BTreeSet<KeyScope>,
 }
 
 impl PeerKeys {
@@ -56,9 +58,9 @@ impl PeerKeys {
         let counts_until = |one: &Entitlement| one.closed_at.map(|at| at + GRACE);
         let recent = || self.entitlements.iter().filter(|one| counts_until(one).is_none_or(|until| now < until));
         let (schema, splits) = (&member.labelling.schema, member.facts.settings.strategy == Strategy::MultiCredential);
-        let granted: Vec<Region> = recent().flat_map(|one| schema.granted(&one.granted)).collect();
+        let granted: Vec<Region> = recent().flat_map(|one| schema.granted_regions(&one.granted)).collect();
         self.review_at = recent().filter_map(counts_until).min();
-        let credentials = schema.credentials(&granted, &schema.around(&self.filters), splits);
+        let credentials = schema.credentials(&granted, &schema.covering_regions(&self.filters), splits);
         let have_changed = credentials != self.credentials;
         if have_changed {
             (self.credentials, self.virtual_peers) = (credentials, BTreeMap::new());
@@ -67,23 +69,24 @@ impl PeerKeys {
     }
 
     /// The keys to ask for, and whether any are lacking. `ahead` is the present epoch and the next.
-    pub(super) fn wanted(&self, ahead: &[Epoch]) -> (Wish, bool) {
+    pub(super) fn wanted(&self, ahead: &[Epoch]) -> (WantedKeys, bool) {
         let epochs: BTreeSet<&Epoch> = ahead.iter().chain(&self.missing_epochs).collect();
         let epochs: Vec<Epoch> =
             epochs.into_iter().filter(|one| !self.virtual_peers.contains_key(one)).take(MAX_ASKED).copied().collect();
         let present = self.view_keys.iter().filter(|key| key.to_policy.is_none() && self.entitlement(key).is_some());
-        let terms = present
-            .flat_map(|key| ahead.iter().map(|epoch| Term { epoch: *epoch, view: key.view, key_version: key.version }));
-        let terms: BTreeSet<Term> = terms.chain(self.missing_terms.iter().copied()).collect();
-        let terms: Vec<Term> =
+        let terms = present.flat_map(|key| {
+            ahead.iter().map(|epoch| KeyScope { epoch: *epoch, view: key.view, key_version: key.version })
+        });
+        let terms: BTreeSet<KeyScope> = terms.chain(self.missing_terms.iter().copied()).collect();
+        let terms: Vec<KeyScope> =
             terms.into_iter().filter(|term| !self.terms.contains_key(term)).take(MAX_ASKED).collect();
         let is_lacking = !epochs.is_empty() || !terms.is_empty();
-        (Wish::Keys { credentials: self.credentials.clone(), epochs, terms }, is_lacking)
+        (WantedKeys::Keys { credentials: self.credentials.clone(), epochs, terms }, is_lacking)
     }
 
     /// Stores the keys that answer a request, and drops those that have expired.
-    pub(super) fn take(&mut self, wanted: &Wish, issue: &Issue, member: &Membership, now: Time) {
-        let Wish::Keys { credentials, epochs, terms } = wanted else { return };
+    pub(super) fn take(&mut self, wanted: &WantedKeys, issue: &IssuedKeys, member: &Membership, now: Time) {
+        let WantedKeys::Keys { credentials, epochs, terms } = wanted else { return };
         if *credentials == self.credentials {
             self.virtual_peers
                 .extend(issue.virtual_peers.iter().filter(|(_, keys)| keys.len() == credentials.len()).cloned());
@@ -119,7 +122,7 @@ impl PeerKeys {
     /// routing or opening have yet to come, and they are then asked for.
     pub(super) fn term_keys(
         &mut self,
-        term: Term,
+        term: KeyScope,
         member: &mut Membership,
     ) -> Result<Option<Arc<TermKeys>>, Rejection> {
         let held = self.view_key(term.view, term.key_version).and_then(|key| Some((key, self.entitlement(key)?)));
@@ -137,15 +140,15 @@ impl PeerKeys {
             return Ok(self.term_keys_cache.get(&term).cloned());
         };
         let transforms = match self.modules.transforms(&key.stack).map_err(|unusable| unusable.obstacle) {
-            Err(Obstacle::Awaited) => return Err(Rejection::Early),
-            Err(Obstacle::Banned) => Err(Fault::ModuleBanned),
+            Err(LoadError::Awaited) => return Err(Rejection::Early),
+            Err(LoadError::Banned) => Err(Fault::ModuleBanned),
             loaded => loaded.map_err(|_| Fault::ModuleUnusable),
         };
         let term_keys = Arc::new(TermKeys {
             parameters: member.parameters(term.epoch.generation).ok_or(Rejection::Ended)?,
             labelling: member.labelling.clone(),
             keys: self.terms[&term].clone(),
-            regions: member.labelling.schema.granted(&entitlement.granted),
+            regions: member.labelling.schema.granted_regions(&entitlement.granted),
             view: entitlement.granted.sealed_in_mesh(),
             transforms,
         });
@@ -155,14 +158,14 @@ impl PeerKeys {
 
     /// The route keys, for the newest epochs, of the virtual peers whose bits are set. There are none if the stream
     /// floods.
-    pub(super) fn route_keys(&self, virtual_peers: u64, member: &Membership) -> Vec<Sieve> {
+    pub(super) fn route_keys(&self, virtual_peers: u64, member: &Membership) -> Vec<RouteKey> {
         let chosen = || self.credentials.iter().enumerate().filter(|(index, _)| virtual_peers >> index & 1 == 1);
         if member.facts.settings.strategy == Strategy::Flooding || chosen().count() > MAX_ROUTE_KEYS {
             return Vec::new();
         }
         let route_keys = self.virtual_peers.iter().rev().take(MAX_ASKED).flat_map(|(epoch, keys)| {
             chosen().map(|(index, credential)| {
-                Some(Sieve {
+                Some(RouteKey {
                     epoch: *epoch,
                     tag: member.labelling.schema.tag_of(credential)?,
                     key: keys[index].route.clone()?,

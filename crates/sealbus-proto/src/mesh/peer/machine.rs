@@ -15,7 +15,7 @@ use super::run::FollowedRun;
 use super::state::Peer;
 use super::upstream::{Supplier, Upstream};
 use super::virtual_peer::VirtualPeer;
-use crate::mesh::base::{DriverAction, Machine, PeerCore};
+use crate::mesh::base::{DriverAction, MeshMachine, PeerCore};
 use crate::mesh::limits::TICK;
 use crate::mesh::links::{Incoming, LinkId};
 use crate::mesh::membership::{Halt, Introduction, Membership};
@@ -23,7 +23,7 @@ use crate::mesh::pseudonym::run_of;
 use crate::mesh::rate_limit::RateLimiter;
 use crate::subscribe::Notice;
 use crate::wire::management::{Report, SubscriptionReport};
-use crate::wire::mesh::{Answer, Frame, Message, Rejection};
+use crate::wire::mesh::{Frame, KeyServerReply, Message, Rejection};
 use crate::wire::snapshot::{Expiry, Snapshot};
 
 /// How often a root reads the directory, to find roots that cover it and publishers that cannot reach it. Those
@@ -136,7 +136,7 @@ impl Peer {
     }
 }
 
-impl Machine for Peer {
+impl MeshMachine for Peer {
     fn base(&mut self) -> &mut PeerCore {
         &mut self.base
     }
@@ -161,14 +161,14 @@ impl Machine for Peer {
         self.end_authority_wait(now);
     }
 
-    fn hear(&mut self, answer: &Answer, now: Time) {
+    fn handle_answer(&mut self, answer: &KeyServerReply, now: Time) {
         if let Some(directory) = self.base.member.take_directory(answer) {
             (self.trees, self.directory_at) = (directory.trees.clone(), Some(now));
             self.upstream.handle_directory(&directory.publishers, now);
             (0..self.virtual_peers.len()).for_each(|index| self.apply_directory(index, now));
         }
         let Some((request, issue)) = self.base.member.take_issue(answer, now) else { return };
-        self.keyring.take(&request.wish, issue, &self.base.member, now);
+        self.keyring.take(&request.wanted, issue, &self.base.member, now);
         self.base.send_new_pass();
         if !issue.virtual_peers.is_empty() && !self.keyring.route_keys(1, &self.base.member).is_empty() {
             self.upstream.ask_afresh();

@@ -9,7 +9,9 @@ use super::upstream::Supplier;
 use super::virtual_peer::{DEGREE, MAX_CHILDREN, MAX_DEPTH, SearchContext, SearchOutcome, proof};
 use crate::mesh::base::DriverAction;
 use crate::mesh::links::LinkId;
-use crate::wire::mesh::{Contact, Message, Rejection, Signed, Strategy, Token, Verdict, VirtualPeerReport, Want};
+use crate::wire::mesh::{
+    Contact, FeedRequest, JoinVerdict, Message, Rejection, Signed, Strategy, Token, VirtualPeerReport,
+};
 
 /// How long a root gives a joiner that it does not cover, before asking whether the joiner covers the root.
 const SWAP_DELAY: Duration = Duration::from_millis(300);
@@ -29,7 +31,7 @@ impl Peer {
     }
 
     /// Works out whether a virtual peer covers the joiner. `None` tells the joiner to ask again later.
-    fn verdict(&mut self, link: LinkId, token: &Token, now: Time) -> Option<Verdict> {
+    fn verdict(&mut self, link: LinkId, token: &Token, now: Time) -> Option<JoinVerdict> {
         let (keys, joiner, own) = (self.keyring.virtual_peer_keys(token.epoch)?, &token.holder, self.base.id());
         let in_tree =
             || (0..self.virtual_peers.len()).filter(|index| self.keyring.credentials[*index].tree == token.what.tree);
@@ -47,7 +49,7 @@ impl Peer {
             for index in in_tree().filter(|index| self.virtual_peers[*index].is_root()).collect::<Vec<_>>() {
                 self.virtual_peers[index].consider(joiner, now + SWAP_DELAY, now);
             }
-            return Some(Verdict {
+            return Some(JoinVerdict {
                 proof: None,
                 ancestry: ancestry.unwrap_or_default(),
                 weight: 0,
@@ -56,7 +58,7 @@ impl Peer {
         };
         self.virtual_peers[index].can_adopt(own, joiner.id).then_some(())?;
         self.applicants.insert(link, index);
-        Some(Verdict {
+        Some(JoinVerdict {
             proof: Some(proof(&secret, joiner.id, own)),
             ancestry: self.virtual_peers[index].ancestry.clone(),
             weight: self.base.downstream.weight(index),
@@ -65,7 +67,7 @@ impl Peer {
     }
 
     /// Begins sending to a child, and first adopts it if it is a joiner that was told that it is covered.
-    pub(super) fn answer_want(&mut self, link: LinkId, want: Want, now: Time) -> Result<(), Rejection> {
+    pub(super) fn answer_want(&mut self, link: LinkId, want: FeedRequest, now: Time) -> Result<(), Rejection> {
         if !self.base.downstream.has(link) {
             let index = self.applicants.remove(&link).ok_or(Rejection::Forged)?;
             let (joiner, siblings) = (

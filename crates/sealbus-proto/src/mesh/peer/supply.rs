@@ -10,7 +10,7 @@ use super::upstream::{Supplier, Upstream, UpstreamLink};
 use crate::mesh::base::DriverAction;
 use crate::mesh::downstream::MAX_LAG;
 use crate::mesh::links::LinkId;
-use crate::wire::mesh::{Contact, Message, Want};
+use crate::wire::mesh::{Contact, FeedRequest, Message};
 
 /// How long a link to a publisher is kept once it is not needed.
 const LINGER: Duration = Duration::from_secs(1);
@@ -60,7 +60,11 @@ impl Peer {
                 let (have, since) = (own.clone(), self.intake.started_at);
                 self.base.links.send(
                     link,
-                    &Message::Want(Want { have, since, sieves: self.keyring.route_keys(mask, &self.base.member) }),
+                    &Message::Want(FeedRequest {
+                        have,
+                        since,
+                        route_keys: self.keyring.route_keys(mask, &self.base.member),
+                    }),
                 );
                 (uplink.asked, uplink.ledgers_sent) = (Some(mask), own.iter().copied().collect());
             }

@@ -13,7 +13,7 @@ use sealbus_model::{NodeId, Time};
 
 use crate::mesh::base::PeerCore;
 use crate::mesh::links::LinkId;
-use crate::wire::mesh::{Contact, Message, Tree, Verdict, VirtualPeerKeys};
+use crate::wire::mesh::{Contact, JoinVerdict, Message, Tree, VirtualPeerKeys};
 
 /// The number of children at which a peer is full, and sends a joiner on to them.
 pub(super) const DEGREE: usize = 4;
@@ -55,7 +55,7 @@ struct Search {
     wave: BTreeMap<LinkId, (Contact, Digest)>,
     deadline: Option<Time>,
     /// The answers of the peers that cover the searcher.
-    offers: Vec<(LinkId, Verdict)>,
+    offers: Vec<(LinkId, JoinVerdict)>,
     /// The peers to ask next if nobody in the wave covers the searcher.
     upward: Vec<Contact>,
     /// The peers to ask after those in `upward`.
@@ -157,7 +157,13 @@ impl VirtualPeer {
         self.parent.replace(link)
     }
 
-    pub(super) fn handle_verdict(&mut self, link: LinkId, verdict: Option<Verdict>, base: &mut PeerCore, now: Time) {
+    pub(super) fn handle_verdict(
+        &mut self,
+        link: LinkId,
+        verdict: Option<JoinVerdict>,
+        base: &mut PeerCore,
+        now: Time,
+    ) {
         let Some(search) = &mut self.search else { return };
         let Some((contact, expected)) = search.wave.remove(&link) else { return };
         match verdict {
@@ -261,7 +267,7 @@ impl Search {
 
     /// Takes the best offer, and closes the rest. It prefers a peer that is not `taken`, then the highest, then one
     /// with room, then the one with the fewest peers below it.
-    fn best_offer(&mut self, taken: &[NodeId], base: &mut PeerCore, now: Time) -> Option<(LinkId, Verdict)> {
+    fn best_offer(&mut self, taken: &[NodeId], base: &mut PeerCore, now: Time) -> Option<(LinkId, JoinVerdict)> {
         self.offers.sort_by_key(|(link, verdict)| {
             let is_full = verdict.children.len() >= DEGREE;
             let is_taken = base.links.contact(*link).is_some_and(|contact| taken.contains(&contact.id));

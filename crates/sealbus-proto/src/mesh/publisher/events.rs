@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::module::LoadError;
 use sealbus_model::event::sealed_size;
-use sealbus_model::{Event, Parsed, Time, share};
+use sealbus_model::{Event, ParsedEvent, Time, share};
 
 use super::capsules::{CapsuleJob, SealedCapsule};
-use super::state::Source;
+use super::state::MeshRun;
 use crate::mesh::base::PeerCore;
 use crate::mesh::limits::MAX_SUBSTREAMS;
 use crate::publish::PublishError;
-use crate::wire::mesh::{Epoch, Term};
+use crate::wire::mesh::{Epoch, KeyScope};
 
 /// The outcome of offering an event to a mesh publisher. Unless it was taken, the event comes back.
-pub enum Attempt {
+pub enum PublishAttempt {
     Taken,
     /// Try again later: the run waits for acknowledgements, a ticket, a module or its quota of capsules.
     MustWait(Event),
@@ -22,19 +22,19 @@ pub enum Attempt {
     NeedsCapsules(Event, Vec<CapsuleJob>),
 }
 
-impl Source {
+impl MeshRun {
     /// Offers an event to each view that may see it. Call [`PeerCore::check`] first. After an error the run goes on,
     /// without that event.
-    pub fn publish(&mut self, event: Event, now: Time) -> Result<Attempt, PublishError> {
+    pub fn publish(&mut self, event: Event, now: Time) -> Result<PublishAttempt, PublishError> {
         assert!(self.ended_at.is_none(), "a run that has ended takes no events");
         self.renew_period(now);
         let is_open = now < self.period_until && self.rounds.has_room();
         let period = match (&mut self.period, &self.transforms) {
-            (_, Err(unusable)) if unusable.obstacle != Obstacle::Awaited => {
+            (_, Err(unusable)) if unusable.obstacle != LoadError::Awaited => {
                 return Err(PublishError::Module(unusable.clone()));
             }
             (Some(period), _) if is_open => period,
-            _ => return Ok(Attempt::MustWait(event)),
+            _ => return Ok(PublishAttempt::MustWait(event)),
         };
         if sealed_size(&event) > period.max_content_bytes {
             return Err(PublishError::TooLarge { limit: period.max_content_bytes });
@@ -44,7 +44,7 @@ impl Source {
         }
         let (time, PeerCore { member, downstream, counters, .. }) = (event.time().unwrap_or(now), &mut self.base);
         let event = event.with_time(time);
-        let parsed = Parsed::new(&event).in_stream(self.rate, &self.rights.pseudonym_keys);
+        let parsed = ParsedEvent::new(&event).in_stream(self.rate, &self.rights.pseudonym_keys);
         let cell = member.labelling.schema.cell_of(&parsed).map_err(PublishError::OutsideIndex)?;
         if !self.rights.allowed.admits(&parsed) {
             return Err(PublishError::OutsideGrant);
@@ -75,7 +75,11 @@ impl Source {
         }
         if !jobs.is_empty() {
             let is_allowed = self.quota.take(jobs.len() as u32, now);
-            return Ok(if is_allowed { Attempt::NeedsCapsules(event, jobs) } else { Attempt::MustWait(event) });
+            return Ok(if is_allowed {
+                PublishAttempt::NeedsCapsules(event, jobs)
+            } else {
+                PublishAttempt::MustWait(event)
+            });
         }
         withheld.into_iter().for_each(|view| _ = self.tally.entry(view).and_modify(|tally| tally.withheld += 1));
         let (mut bytes, mut longest) = (0, 0);
@@ -87,7 +91,7 @@ impl Source {
             counters.events += 1;
         }
         self.rounds.accept(bytes, longest, period, &mut downstream.buffer, now);
-        Ok(Attempt::Taken)
+        Ok(PublishAttempt::Taken)
     }
 
     /// Takes the result of a [`CapsuleJob`].
@@ -114,7 +118,7 @@ impl Source {
         Some(CapsuleJob {
             labelling: member.labelling.clone(),
             held_ticket,
-            term: Term { epoch, ..period.term(view) },
+            term: KeyScope { epoch, ..period.term(view) },
             cell,
         })
     }

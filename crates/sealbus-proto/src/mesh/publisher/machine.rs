@@ -14,8 +14,8 @@ use sealbus_model::{Action, Time};
 use super::capsules::HeldTicket;
 use super::roots::RootLinks;
 use super::rounds::Rounds;
-use super::state::Source;
-use crate::mesh::base::{DriverAction, Machine, PeerCore};
+use super::state::MeshRun;
+use crate::mesh::base::{DriverAction, MeshMachine, PeerCore};
 use crate::mesh::labelling::advertised;
 use crate::mesh::limits::{CAPSULES_PER_SECOND, MAX_ROUTE_KEYS, MAX_SUBSTREAMS, TICK};
 use crate::mesh::links::{Incoming, LinkId};
@@ -23,10 +23,10 @@ use crate::mesh::membership::{Halt, Introduction, Membership};
 use crate::mesh::rate_limit::RateLimiter;
 use crate::publish::counts::withheld_of;
 use crate::wire::management::{Report, RunReport, RunStage};
-use crate::wire::mesh::{Answer, Frame, Message, Strategy, Wish, publisher_nonce};
+use crate::wire::mesh::{Frame, KeyServerReply, Message, Strategy, WantedKeys, publisher_nonce};
 use crate::wire::snapshot::{Expiry, Snapshot};
 
-impl Source {
+impl MeshRun {
     /// Begins a run, if the snapshot allows it. `keys` must be random and new, since the run's pseudonym is made from
     /// them.
     pub fn begin(
@@ -72,15 +72,15 @@ impl Source {
         self.tickets.retain(|epoch, _| epochs.contains(epoch));
         epochs.retain(|epoch| !self.tickets.contains_key(epoch));
         let is_lacking = !epochs.is_empty();
-        let request =
-            member.poll_request(now, || (Wish::Tickets { key: key.verifier(), salt: self.salt, epochs }, is_lacking));
+        let request = member
+            .poll_request(now, || (WantedKeys::Tickets { key: key.verifier(), salt: self.salt, epochs }, is_lacking));
         self.base.actions.extend(request.into_iter().chain(member.poll_directory_request(now)).map(DriverAction::Ask));
         let until = self.period.as_ref().and_then(|period| member.facts.span(period.held_ticket.ticket.epoch));
         member.note_keys(until.filter(|_| self.ended_at.is_none()).map_or(Time::MAX, |span| span.end), now);
     }
 }
 
-impl Machine for Source {
+impl MeshMachine for MeshRun {
     fn base(&mut self) -> &mut PeerCore {
         &mut self.base
     }
@@ -111,7 +111,7 @@ impl Machine for Source {
         self.renew_period(now);
     }
 
-    fn hear(&mut self, answer: &Answer, now: Time) {
+    fn handle_answer(&mut self, answer: &KeyServerReply, now: Time) {
         if let Some(directory) = self.base.member.take_directory(answer) {
             self.roots.handle_directory(directory, &mut self.base, now);
         }
@@ -176,7 +176,7 @@ impl Machine for Source {
             policy: self.base.member.policy,
             stack: self.rights.stack.clone(),
             key_versions: self.rights.views.iter().rev().map(|view| (view.id, view.key_version)).collect(),
-            withheld: withheld_of(self.tally()),
+            withheld: withheld_of(self.view_counts()),
             stage: self.stage,
         });
         report.peers.push(peer);

@@ -12,5 +12,5 @@ mod rounds;
 mod state;
 
 pub use capsules::{CapsuleJob, SealedCapsule};
-pub use events::Attempt;
-pub use state::Source;
+pub use events::PublishAttempt;
+pub use state::MeshRun;

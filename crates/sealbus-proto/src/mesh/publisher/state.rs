@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use sealbus_crypto::module::{Library, Obstacle};
+use sealbus_crypto::module::{Library, LoadError};
 use sealbus_crypto::stack::{Transforms, Unusable};
 use sealbus_model::mesh::Cell;
 use sealbus_model::{Rate, RunId, Time, View, ViewId};
@@ -14,16 +14,16 @@ use super::roots::RootLinks;
 use super::rounds::Rounds;
 use crate::mesh::base::PeerCore;
 use crate::mesh::rate_limit::RateLimiter;
-use crate::publish::ViewTally;
+use crate::publish::ViewCount;
 use crate::wire::management::RunStage;
-use crate::wire::mesh::{Epoch, Nonce, Term};
+use crate::wire::mesh::{Epoch, KeyScope, PeerNonce};
 use crate::wire::snapshot::PublishRights;
 
 /// The state machine of one run of a publisher in a mesh.
-pub struct Source {
+pub struct MeshRun {
     pub(super) base: PeerCore,
     /// The random value that, with the run's key, gives its nonce.
-    pub(super) salt: Nonce,
+    pub(super) salt: PeerNonce,
     pub(super) library: Option<Arc<dyn Library>>,
     pub(super) rights: PublishRights,
     pub(super) transforms: Result<Transforms, Unusable>,
@@ -34,19 +34,19 @@ pub struct Source {
     /// Until when the period may take events. It is `Time::MIN` once a snapshot has outdated the period.
     pub(super) period_until: Time,
     /// Capsules that have been made, and have no substream yet.
-    pub(super) spares: HashMap<(Term, Cell), SealedCapsule>,
+    pub(super) spares: HashMap<(KeyScope, Cell), SealedCapsule>,
     /// The cells that are to get capsules for the next epoch ahead of it, each with its view's index.
     pub(super) busy_cells: Option<Vec<(usize, Cell)>>,
     /// The limit on making capsules.
     pub(super) quota: RateLimiter,
     pub(super) rounds: Rounds,
     pub(super) roots: RootLinks,
-    pub(super) tally: BTreeMap<ViewId, ViewTally>,
+    pub(super) tally: BTreeMap<ViewId, ViewCount>,
     pub(super) stage: RunStage,
     pub(super) ended_at: Option<Time>,
 }
 
-impl Source {
+impl MeshRun {
     pub fn run(&self) -> RunId {
         self.rounds.header.run
     }
@@ -71,7 +71,7 @@ impl Source {
 
     /// Whether it is worth calling `publish`. If not, that would only say to wait.
     pub fn may_take_events(&self) -> bool {
-        let is_refusing = self.unusable_module().is_some_and(|unusable| unusable.obstacle != Obstacle::Awaited);
+        let is_refusing = self.unusable_module().is_some_and(|unusable| unusable.obstacle != LoadError::Awaited);
         is_refusing || (self.period_until > Time::MIN && self.rounds.has_room())
     }
 
@@ -101,7 +101,7 @@ impl Source {
         &self.rights.allowed
     }
 
-    pub fn tally(&self) -> Vec<ViewTally> {
+    pub fn view_counts(&self) -> Vec<ViewCount> {
         self.tally.values().cloned().collect()
     }
 
@@ -129,7 +129,7 @@ impl Source {
         (self.period_until, self.busy_cells) = (span.end, None);
         self.spares.retain(|(term, _), _| term.epoch >= held_ticket.ticket.epoch);
         for view in views {
-            let fresh = ViewTally { id: view.id, is_reachable: false, events: 0, withheld: 0 };
+            let fresh = ViewCount { id: view.id, is_reachable: false, events: 0, withheld: 0 };
             self.tally.entry(view.id).or_insert(fresh).is_reachable |= view.key.is_some();
         }
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::Payload;
-use sealbus_model::{Event, Filter, Rate, RunId, Shape, ViewId};
+use sealbus_model::{Event, Filter, Rate, RunId, TrafficShape, ViewId};
 use serde::{Deserialize, Serialize};
 
-use super::place::{Place, Progress};
+use super::place::{BrokerPosition, Progress};
 use crate::wire::data::RelayError;
 use crate::wire::notice::Notice;
 use crate::wire::{self, BadMessage};
@@ -19,15 +19,15 @@ pub const MAX_FILTERS: usize = 1024;
 pub const MAX_FILTERS_BYTES: usize = 64 << 10;
 /// The most subscriptions that one member may have open on one stream.
 pub const MAX_SUBSCRIPTIONS: usize = 256;
-/// The largest opening or progress message. Either may name every run that a [`Place`] remembers.
+/// The largest opening or progress message. Either may name every run that a [`BrokerPosition`] remembers.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
-/// The largest [`Change`] message.
+/// The largest [`FilterChange`] message.
 pub const MAX_CHANGE_BYTES: usize = 2 * MAX_FILTERS_BYTES;
 
 /// A subscriber's first message to a broker: where to start, and which events it wants.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Opening {
-    pub place: Place,
+pub struct BrokerRequest {
+    pub place: BrokerPosition,
     /// The filters, numbered by the subscriber. An event is wanted if any matches, or if there are none.
     pub filters: BTreeMap<u32, Filter>,
     /// A lower rate to thin the stream to. `None` for every event.
@@ -36,12 +36,12 @@ pub struct Opening {
     pub follow: bool,
     /// The stream's shape as the subscriber knows it. A broker whose host hides a new shape from it sees the mismatch,
     /// and serves nobody.
-    pub shape: Option<Shape>,
+    pub shape: Option<TrafficShape>,
 }
 
 /// A subscriber's request to add, replace or delete some of its filters, all at once.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Change {
+pub struct FilterChange {
     /// The number that [`ControlMessage::Applied`] repeats.
     pub request: u64,
     /// The new filter for each number. `None` deletes it.
@@ -90,7 +90,7 @@ pub enum ControlMessage {
     Progress(Progress),
     /// All that was stored when the subscription began has been sent.
     CaughtUp,
-    /// The [`Change`] with this number is in effect.
+    /// The [`FilterChange`] with this number is in effect.
     Applied {
         request: u64,
     },
@@ -162,7 +162,7 @@ impl ToSubscriber {
 }
 
 /// Whether one subscription may have these filters, given the length of each as text.
-pub fn are_few_enough(lengths: impl Iterator<Item = usize>) -> bool {
+pub fn filters_fit(lengths: impl Iterator<Item = usize>) -> bool {
     let (count, bytes) = lengths.fold((0, 0), |(count, bytes), length| (count + 1, bytes + length));
     count <= MAX_FILTERS && bytes <= MAX_FILTERS_BYTES
 }

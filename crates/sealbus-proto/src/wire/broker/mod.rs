@@ -6,10 +6,10 @@ mod place;
 mod policy;
 
 pub use messages::{
-    Change, ControlMessage, DeliveredEvent, MAX_CHANGE_BYTES, MAX_FILTERS, MAX_FILTERS_BYTES, MAX_MESSAGE_BYTES,
-    MAX_SUBSCRIPTIONS, Numbering, Opening, ToSubscriber, WithdrawnBatch, are_few_enough,
+    BrokerRequest, ControlMessage, DeliveredEvent, FilterChange, MAX_CHANGE_BYTES, MAX_FILTERS, MAX_FILTERS_BYTES,
+    MAX_MESSAGE_BYTES, MAX_SUBSCRIPTIONS, Numbering, ToSubscriber, WithdrawnBatch, filters_fit,
 };
-pub use mode::{BrokerMode, Served, Unserved};
+pub use mode::{BrokerMode, ServingBroker, UnservedReason};
 pub(crate) use place::SealedRun;
-pub use place::{Place, Progress};
-pub use policy::{BrokerAssignment, BrokerPolicy, Reader, Transit};
+pub use place::{BrokerPosition, Progress};
+pub use policy::{BrokerAssignment, BrokerPolicy, BrokerReader, Transit};

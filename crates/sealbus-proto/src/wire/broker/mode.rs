@@ -1,6 +1,6 @@
 //! What members are told about a stream in broker mode.
 
-use sealbus_model::{Domain, NodeId, NodeName, Shape, Time};
+use sealbus_model::{Domain, NodeId, NodeName, Time, TrafficShape};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::attest::Platform;
@@ -9,14 +9,14 @@ use crate::wire::attest::Platform;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerMode {
     /// The fixed rate and size of frames to subscribers, which hides their traffic. `None` if traffic is not shaped.
-    pub shape: Option<Shape>,
+    pub shape: Option<TrafficShape>,
     /// Whether an event leaves its domain only for those whom its shares name. One with no shares then stays.
     pub shares_per_event: bool,
 }
 
 /// The broker that serves a stream, as one member reaches it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Served {
+pub struct ServingBroker {
     /// The process that holds the log. A member of another domain dials one of its own, which dials this one.
     pub origin: NodeId,
     /// When the attestation of the broker that the member dials ends.
@@ -25,7 +25,7 @@ pub struct Served {
 
 /// The reason why no broker serves a stream to a member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Unserved {
+pub enum UnservedReason {
     #[error("{0} has no attested broker; one must join with an invite of --kind broker, and run")]
     NoBroker(Domain),
     #[error("the attestation of the broker {0} has lapsed, or it has yet to pass")]

@@ -13,16 +13,16 @@ use crate::wire::position::{InitialAccess, Position};
 
 /// A subscriber's saved position in a brokered stream, with its place in each run encrypted by the broker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct BrokerPosition {
     /// The part that is in clear. Its own table of runs is empty.
     pub(crate) position: Position,
     pub(crate) runs: BTreeMap<RunId, SealedRun>,
 }
 
-/// One run's entry in a [`Place`]: when its last batch was sealed, and its encrypted publisher and position.
+/// One run's entry in a [`BrokerPosition`]: when its last batch was sealed, and its encrypted publisher and position.
 pub(crate) type SealedRun = (Time, Bytes);
 
-/// An update from the broker to a [`Place`], which holds what has changed since the last one.
+/// An update from the broker to a [`BrokerPosition`], which holds what has changed since the last one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sealbus_crypto::{PseudonymKeys, Secret};
-use sealbus_model::{NodeId, NodeName, RoleName, Shape, StreamId, Time, View, ViewId};
+use sealbus_model::{NodeId, NodeName, RoleName, StreamId, Time, TrafficShape, View, ViewId};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::snapshot::{AccessInterval, StreamFacts, WithdrawnInterval};
@@ -23,18 +23,19 @@ pub struct BrokerAssignment {
 pub struct BrokerPolicy {
     pub stream: StreamFacts,
     pub views: BTreeMap<ViewId, View>,
-    pub readers: BTreeMap<NodeId, Arc<Reader>>,
+    pub readers: BTreeMap<NodeId, Arc<BrokerReader>>,
     /// For each member of another domain, the one broker process there that may subscribe on its behalf.
     pub proxies: BTreeMap<NodeId, NodeId>,
     pub pseudonym_keys: PseudonymKeys,
     /// The key that seals the positions which subscribers keep. In clear, a position would show how many events the
     /// subscriber was not sent.
-    pub place_key: Secret,
+    #[serde(rename = "place_key")]
+    pub position_key: Secret,
 }
 
 /// One member's read rights, as a broker knows them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reader {
+pub struct BrokerReader {
     #[serde(rename = "holds")]
     pub intervals: Vec<AccessInterval>,
     pub withdrawn: Vec<WithdrawnInterval>,
@@ -53,11 +54,11 @@ pub struct Transit {
     pub stream: StreamId,
     /// The broker process in the owner's domain that holds the log.
     pub origin: NodeId,
-    pub shape: Option<Shape>,
+    pub shape: Option<TrafficShape>,
     pub members: BTreeSet<NodeId>,
 }
 
-impl Reader {
+impl BrokerReader {
     /// The view that the member reads under this policy version. Intervals overlap only where history was granted
     /// later, and the full view then wins, since it has the least number.
     pub(crate) fn view_at(&self, policy: u64) -> Option<ViewId> {

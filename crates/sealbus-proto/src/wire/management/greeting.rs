@@ -1,6 +1,6 @@
 //! The start of a management connection: the greeting, the reasons for refusing it, and the messages of a join.
 
-use sealbus_crypto::exchange::Share;
+use sealbus_crypto::exchange::KeyShare;
 use sealbus_model::NodeId;
 use serde::{Deserialize, Serialize};
 
@@ -81,12 +81,12 @@ impl HandshakeError {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JoinRequest {
     /// The node's half of the key exchange whose result is mixed into the pad.
-    pub share: Share,
+    pub share: KeyShare,
     pub keys: NodeKeys,
 }
 
 /// The authority's answer to a [`JoinRequest`], with its half of the key exchange.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JoinReply {
-    pub share: Share,
+    pub share: KeyShare,
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::Sealed;
+use sealbus_crypto::backup::SealedBackup;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::report::{Report, Traffic};
-use crate::wire::attest::{Claim, Evidence};
-use crate::wire::mesh::{Answer, Question};
+use crate::wire::attest::{AttestationClaim, Evidence};
+use crate::wire::mesh::{KeyServerReply, KeyServerRequest};
 use crate::wire::partner::FederationUpdate;
 use crate::wire::snapshot::{RunEnd, Snapshot};
 
@@ -68,15 +68,15 @@ pub enum ToAuthority {
     },
     /// From a broker: its answer to a challenge. A trusted broker has no evidence.
     Attest {
-        claim: Arc<Claim>,
+        claim: Arc<AttestationClaim>,
         evidence: Option<Evidence>,
     },
     /// From a mesh peer: a request to the key server.
-    Mesh(Question),
+    Mesh(KeyServerRequest),
     /// An answer to `Recall`. The node sends one for each recovery copy that it holds.
     #[serde(rename = "Keepsake")]
-    RecoveryCopy(Sealed),
-    /// The node's traffic since the last such message. It comes before each `Refresh`, and in answer to `Tally`.
+    RecoveryCopy(SealedBackup),
+    /// The node's traffic since the last such message. It comes before each `Refresh`, and in answer to `ReportTraffic`.
     Traffic(Vec<Traffic>),
 }
 
@@ -97,17 +97,18 @@ pub enum FromAuthority {
     },
     /// Tells the node to begin a pad exchange. It is the last message under this generation's key.
     Switch,
-    Mesh(Answer),
+    Mesh(KeyServerReply),
     /// A recovery copy for the node to save, in place of any earlier one of the same incarnation. Each restore of the
     /// authority begins an incarnation, which is named by the time of the restore.
     Keep {
         #[serde(rename = "life")]
         incarnation: Time,
         #[serde(rename = "keepsake")]
-        recovery_copy: Sealed,
+        recovery_copy: SealedBackup,
     },
     /// From a restored authority: asks for the recovery copies that the node holds.
     Recall,
     /// Asks for the node's `Traffic`.
-    Tally,
+    #[serde(rename = "Tally")]
+    ReportTraffic,
 }

@@ -7,7 +7,7 @@ use sealbus_model::{FixedBytes, NodeId, NodeName, RunId, StreamId, Time, ViewId}
 use serde::{Deserialize, Serialize};
 
 use crate::wire::mesh::PeerReport;
-use crate::wire::routing::{Duty, Need};
+use crate::wire::routing::{RouteRequirements, RouteRole};
 
 /// The most publishers, and the most subscriptions, that one process reports.
 pub const MAX_REPORTED: usize = 1024;
@@ -67,11 +67,12 @@ pub struct LinkReport {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathReport {
     pub relays: Vec<NodeName>,
-    pub duty: Duty,
+    pub duty: RouteRole,
     /// Whether the route is connected. `None` while it is not being read.
     pub is_up: Option<bool>,
     /// Whether it has brought a batch that was malformed or failed its checks.
-    pub has_lied: bool,
+    #[serde(rename = "has_lied")]
+    pub is_faulty: bool,
     /// How many batches it has brought.
     pub batches: u64,
     /// How many batches it should have brought.
@@ -90,7 +91,7 @@ pub struct SubscriptionReport {
     /// The view and key version of that batch.
     #[serde(default)]
     pub key: Option<(ViewId, u32)>,
-    pub need: Need,
+    pub need: RouteRequirements,
     pub paths: Vec<PathReport>,
     /// Messages on a carrier that no member of the stream sent.
     pub foreign_messages: u64,

@@ -76,7 +76,7 @@ pub struct Epoch {
 /// The scope of a capsule or a subscription key: one epoch, and one version of one view's key. A key opens only
 /// capsules of its own term.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Term {
+pub struct KeyScope {
     pub epoch: Epoch,
     pub view: ViewId,
     pub key_version: u32,

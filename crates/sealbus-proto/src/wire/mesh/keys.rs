@@ -10,15 +10,15 @@ use sealbus_model::StreamId;
 use sealbus_model::mesh::Credential;
 use serde::{Deserialize, Serialize};
 
-use super::{Contact, Epoch, Nonce, Pass, PeerReport, Signed, Term, Ticket, Token};
+use super::{Contact, Epoch, KeyScope, Pass, PeerNonce, PeerReport, Signed, Ticket, Token};
 
 /// A peer's request to the key server. Each peer numbers its requests, and an answer repeats the number.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Question {
+pub enum KeyServerRequest {
     Keys(Arc<KeyRequest>),
     /// Asks for the directory. The peer must be in its process's report.
     Directory {
-        nonce: Nonce,
+        nonce: PeerNonce,
         number: u64,
     },
     /// Asks for what this member's other processes have reported.
@@ -28,29 +28,30 @@ pub enum Question {
 /// A peer's request for a pass, a certificate, and the tickets or keys that it lacks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyRequest {
-    pub nonce: Nonce,
+    pub nonce: PeerNonce,
     pub number: u64,
     pub stream: StreamId,
     pub address: String,
     pub link_keys: CertifiedKeys,
-    pub wish: Wish,
+    #[serde(rename = "wish")]
+    pub wanted: WantedKeys,
 }
 
 /// The tickets or keys that a [`KeyRequest`] asks for.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Wish {
+pub enum WantedKeys {
     /// From a publisher: a ticket for each epoch. `key` and `salt` together give its nonce.
-    Tickets { key: Verifier, salt: Nonce, epochs: Vec<Epoch> },
+    Tickets { key: Verifier, salt: PeerNonce, epochs: Vec<Epoch> },
     /// From a subscriber: virtual peer keys for each credential in each of `epochs`, and subscription keys for each
     /// term.
-    Keys { credentials: Vec<Credential>, epochs: Vec<Epoch>, terms: Vec<Term> },
+    Keys { credentials: Vec<Credential>, epochs: Vec<Epoch>, terms: Vec<KeyScope> },
 }
 
-/// The key server's reply to a [`Question`].
+/// The key server's reply to a [`KeyServerRequest`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Answer {
-    Keys { nonce: Nonce, number: u64, issue: Result<Arc<Issue>, KeyRefusal> },
-    Directory { nonce: Nonce, number: u64, directory: Directory },
+pub enum KeyServerReply {
+    Keys { nonce: PeerNonce, number: u64, issue: Result<Arc<IssuedKeys>, KeyRefusal> },
+    Directory { nonce: PeerNonce, number: u64, directory: Directory },
     OwnPeers(Vec<PeerReport>),
 }
 
@@ -66,7 +67,7 @@ pub enum KeyRefusal {
 /// The keys and claims that answer a [`KeyRequest`]. It leaves out any epoch or term that is too old, too far ahead or
 /// not the member's.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Issue {
+pub struct IssuedKeys {
     pub pass: Signed<Pass>,
     /// The certificate for the peer's links. It names the peer's pseudonym, and not the member.
     pub certificate: Certificate,
@@ -74,7 +75,7 @@ pub struct Issue {
     /// For each epoch, the keys of each credential, in the order of the request.
     #[serde(rename = "seats")]
     pub virtual_peers: Vec<(Epoch, Vec<VirtualPeerKeys>)>,
-    pub keys: Vec<(Term, Vec<SubscriptionKey>)>,
+    pub keys: Vec<(KeyScope, Vec<SubscriptionKey>)>,
 }
 
 /// A ticket as its publisher receives it.

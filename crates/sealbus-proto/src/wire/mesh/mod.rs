@@ -9,9 +9,14 @@ mod peers;
 mod report;
 mod signed;
 
-pub use contact::{Contact, Nonce, peer_id, publisher_nonce};
-pub use facts::{Entitlement, Epoch, GRACE, Generation, MeshFacts, MeshSettings, Strategy, Term};
-pub use keys::{Answer, Directory, Issue, IssuedTicket, KeyRefusal, KeyRequest, Question, Tree, VirtualPeerKeys, Wish};
-pub use peers::{Announcement, Frame, Ledger, MAX_GREETING_BYTES, Message, Sieve, Verdict, Want};
+pub use contact::{Contact, PeerNonce, peer_id, publisher_nonce};
+pub use facts::{Entitlement, Epoch, GRACE, Generation, KeyScope, MeshFacts, MeshSettings, Strategy};
+pub use keys::{
+    Directory, IssuedKeys, IssuedTicket, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest, Tree,
+    VirtualPeerKeys, WantedKeys,
+};
+pub use peers::{Announcement, FeedRequest, Frame, JoinVerdict, Ledger, MAX_GREETING_BYTES, Message, RouteKey};
 pub use report::{Counters, PeerReport, VirtualPeerReport};
-pub use signed::{Application, Claim, Licence, Pass, Rejection, Signed, Statement, Ticket, Token, mark};
+pub use signed::{
+    JoinPermission, Pass, PeerClaim, PublishPermission, Rejection, Signable, Signed, Ticket, Token, mark,
+};

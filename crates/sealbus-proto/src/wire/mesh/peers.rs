@@ -6,7 +6,7 @@ use sealbus_crypto::mesh::{Capsule, NodeKey, Tags};
 use sealbus_model::{RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
-use super::{Contact, Epoch, Pass, Signed, Statement, Ticket, Token};
+use super::{Contact, Epoch, Pass, Signable, Signed, Ticket, Token};
 use crate::wire::{self, BadMessage};
 
 /// The largest first frame from either end.
@@ -36,9 +36,9 @@ pub enum Message {
     /// Asks whether one of the receiver's credentials covers the sender's.
     Join(Signed<Token>),
     /// The answer to `Join`. `None` from a peer that cannot take children just now.
-    Verdict(Option<Verdict>),
+    Verdict(Option<JoinVerdict>),
     /// Asks for events to be sent, or sent again. After a verdict that covers the sender, it makes the sender a child.
-    Want(Want),
+    Want(FeedRequest),
     /// To a child: its ancestors, the root first. The first such message confirms that it is a child.
     Ancestry(Vec<Contact>),
     /// To a child of a crowded parent: a sibling that may cover it.
@@ -57,7 +57,7 @@ pub enum Message {
 
 /// A peer's answer to a joiner: whether it covers the joiner, and where it is in the tree.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct JoinVerdict {
     /// A MAC under the token's secret, which shows that the sender covers the joiner. `None` if it does not.
     pub proof: Option<Digest>,
     /// The sender's ancestors, the root first.
@@ -70,18 +70,19 @@ pub struct Verdict {
 
 /// A request to a parent or a publisher to send events, which says what can be left out.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Want {
+pub struct FeedRequest {
     /// How many rounds of these runs need not be sent.
     pub have: Vec<(RunId, u64)>,
     /// In other runs, rounds that ended before this time need not be sent.
     pub since: Time,
     /// Route keys. In an epoch for which there are any, only what one of them matches is wanted.
-    pub sieves: Vec<Sieve>,
+    #[serde(rename = "sieves")]
+    pub route_keys: Vec<RouteKey>,
 }
 
 /// A route key that a child gives its parent, so as to be sent only what the key matches.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sieve {
+pub struct RouteKey {
     pub epoch: Epoch,
     /// The index of the routing tag that the key tests.
     pub tag: usize,
@@ -94,7 +95,8 @@ pub struct Sieve {
 pub struct Announcement {
     pub ticket: Signed<Ticket>,
     /// The number of the substream within its run.
-    pub lane: u32,
+    #[serde(rename = "lane")]
+    pub substream: u32,
     pub policy: u64,
     pub view: ViewId,
     pub key_version: u32,
@@ -120,11 +122,11 @@ pub struct Ledger {
     pub is_last: bool,
 }
 
-impl Statement for Announcement {
+impl Signable for Announcement {
     const PURPOSE: &str = "capsule";
 }
 
-impl Statement for Ledger {
+impl Signable for Ledger {
     const PURPOSE: &str = "ledger";
 }
 

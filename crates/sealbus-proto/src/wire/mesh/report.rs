@@ -3,13 +3,13 @@
 use sealbus_model::{Action, NodeId, StreamId};
 use serde::{Deserialize, Serialize};
 
-use super::contact::Nonce;
+use super::contact::PeerNonce;
 
 /// The state of one publisher or subscription in a mesh. The directory is made from these.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerReport {
     pub stream: StreamId,
-    pub nonce: Nonce,
+    pub nonce: PeerNonce,
     pub address: String,
     pub action: Action,
     /// Its virtual peers that have joined their trees.

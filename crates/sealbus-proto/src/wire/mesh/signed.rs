@@ -14,7 +14,7 @@ use super::{Contact, Epoch, MeshFacts};
 use crate::wire;
 
 /// A type that can be signed.
-pub trait Statement: Serialize + DeserializeOwned {
+pub trait Signable: Serialize + DeserializeOwned {
     /// The label that keeps its signatures apart from those of other types.
     const PURPOSE: &str;
 }
@@ -29,7 +29,7 @@ pub struct Signed<T> {
     of: PhantomData<T>,
 }
 
-impl<T: Statement> Signed<T> {
+impl<T: Signable> Signed<T> {
     pub fn new(statement: &T, signer: &Signer) -> Self {
         let body = Bytes::from(wire::encode(statement));
         Self { signature: signer.sign(T::PURPOSE, &body), body, of: PhantomData }
@@ -48,7 +48,7 @@ impl<T: Statement> Signed<T> {
 
 /// The key server's statement about one peer. It names no member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim<T> {
+pub struct PeerClaim<T> {
     pub stream: StreamId,
     pub holder: Contact,
     pub epoch: Epoch,
@@ -60,15 +60,15 @@ pub struct Claim<T> {
 }
 
 /// A claim that admits its holder to links, as a publisher or as a subscriber.
-pub type Pass = Claim<Action>;
+pub type Pass = PeerClaim<Action>;
 /// A claim that lets its holder publish during one epoch.
-pub type Ticket = Claim<Licence>;
+pub type Ticket = PeerClaim<PublishPermission>;
 /// A claim that lets its holder ask for a place in one tree.
-pub type Token = Claim<Application>;
+pub type Token = PeerClaim<JoinPermission>;
 
 /// The content of a [`Ticket`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Licence {
+pub struct PublishPermission {
     /// The key that checks the run's capsules, batches and ledgers.
     pub key: Verifier,
     /// The hash of the salted advertisement, which only those who open a capsule see.
@@ -77,20 +77,20 @@ pub struct Licence {
 
 /// The content of a [`Token`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Application {
+pub struct JoinPermission {
     pub tree: u8,
     pub token: JoinToken,
 }
 
-impl Statement for Pass {
+impl Signable for Pass {
     const PURPOSE: &str = "pass";
 }
 
-impl Statement for Ticket {
+impl Signable for Ticket {
     const PURPOSE: &str = "ticket";
 }
 
-impl Statement for Token {
+impl Signable for Token {
     const PURPOSE: &str = "token";
 }
 
@@ -112,9 +112,14 @@ pub fn mark(right: &Secret, peer: NodeId) -> Digest {
 
 impl MeshFacts {
     /// Returns the claim if the key server signed it for this stream, and it has neither expired nor been denied.
-    pub fn check<T>(&self, signed: &Signed<Claim<T>>, stream: StreamId, now: Time) -> Result<Claim<T>, Rejection>
+    pub fn check<T>(
+        &self,
+        signed: &Signed<PeerClaim<T>>,
+        stream: StreamId,
+        now: Time,
+    ) -> Result<PeerClaim<T>, Rejection>
     where
-        Claim<T>: Statement,
+        PeerClaim<T>: Signable,
     {
         let claim = signed.unverified().filter(|claim| claim.stream == stream).ok_or(Rejection::Forged)?;
         let is_later = self.generations.last().is_none_or(|newest| newest.number < claim.epoch.generation);
@@ -126,7 +131,7 @@ impl MeshFacts {
         }
     }
 
-    pub(crate) fn denies<T>(&self, claim: &Claim<T>) -> bool {
+    pub(crate) fn denies<T>(&self, claim: &PeerClaim<T>) -> bool {
         self.denied.iter().any(|right| mark(right, claim.holder.id) == claim.mark)
     }
 }

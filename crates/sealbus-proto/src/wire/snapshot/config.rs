@@ -22,10 +22,10 @@ use super::roots::Roots;
 use super::stream::StreamFacts;
 use crate::wire;
 use crate::wire::attest::Provisioning;
-use crate::wire::broker::{BrokerAssignment, Served, Unserved};
-use crate::wire::carrier::Via;
+use crate::wire::broker::{BrokerAssignment, ServingBroker, UnservedReason};
+use crate::wire::carrier::CarrierAccess;
 use crate::wire::partner::{Export, FederationState};
-use crate::wire::routing::{Need, Neighbour, Plan};
+use crate::wire::routing::{Neighbour, Plan, RouteRequirements};
 
 /// A node's configuration, as its authority issued it at one revision.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,7 +110,7 @@ impl Snapshot {
     }
 
     /// A copy with nothing that gives anyone a right, or that says whom to trust.
-    pub fn disarmed(&self) -> Self {
+    pub fn without_rights(&self) -> Self {
         let (streams, imported, carried, neighbours, foreign_roots, roots, broker_assignment) = Default::default();
         let kept = self.config.clone();
         Self {
@@ -168,15 +168,15 @@ pub struct StreamAccess {
     /// A subscriber's routes, for each need.
     pub plans: Vec<Plan>,
     /// The stream's broker, or why there is none. `None` outside broker mode.
-    pub broker: Option<Result<Served, Unserved>>,
+    pub broker: Option<Result<ServingBroker, UnservedReason>>,
     /// The stream's carrier, if it has one.
-    pub via: Option<Arc<Via>>,
+    pub via: Option<Arc<CarrierAccess>>,
     pub publish: Option<PublishRights>,
     pub read: Option<ReadRights>,
 }
 
 impl StreamAccess {
-    pub fn plan(&self, need: Need) -> Option<&Plan> {
+    pub fn plan(&self, need: RouteRequirements) -> Option<&Plan> {
         self.plans.iter().find(|plan| plan.need == need)
     }
 

@@ -4,7 +4,7 @@ use sealbus_model::{NodeId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
-use super::runs::AwaitedEnds;
+use super::runs::CutoffRequest;
 use super::stream::StreamFacts;
 use crate::wire::routing::Feed;
 
@@ -15,7 +15,8 @@ pub struct RelayAssignment {
     /// The members that may publish, each with when its right expires, if it does.
     pub publishers: Vec<(NodeId, Option<Time>)>,
     pub readers: Vec<CarriedReader>,
-    pub awaited_ends: Vec<AwaitedEnds>,
+    #[serde(rename = "awaited_ends")]
+    pub cutoff_requests: Vec<CutoffRequest>,
     pub feeds: Vec<Feed>,
 }
 

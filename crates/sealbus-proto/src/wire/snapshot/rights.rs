@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
 use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, PublisherKey, Stack, ViewKey};
-use sealbus_model::{NodeId, NodeName, Rate, Rules, Time, View, ViewId};
+use sealbus_model::{FilterRules, NodeId, NodeName, Rate, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
-use super::runs::{ListedRun, Pin};
+use super::runs::{Cutoff, ListedRun};
 use crate::wire::mesh::Entitlement;
 
 /// A member's right to publish to one stream, with the keys to seal each view.
@@ -59,7 +59,7 @@ pub struct ReadRights {
     pub still_granted: Option<View>,
     /// The view keys, oldest first within each view.
     pub keys: Vec<HeldKey>,
-    pub signers: Vec<Signer>,
+    pub signers: Vec<KnownPublisher>,
     /// Recent runs, so that a relay cannot hide one whole.
     pub runs: Vec<ListedRun>,
     /// In a mesh: the grants behind each access interval.
@@ -104,7 +104,7 @@ impl HeldKey {
 
 /// A publisher, as a subscriber knows it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Signer {
+pub struct KnownPublisher {
     pub id: NodeId,
     /// The publisher's name. A reader with pseudonyms gets a label in the stream's domain instead.
     pub name: NodeName,
@@ -113,7 +113,7 @@ pub struct Signer {
     pub current: Option<Checks>,
     /// The version of the filter rules by which `current` is checked.
     #[serde(default)]
-    pub rules: Rules,
+    pub rules: FilterRules,
     pub former: Vec<FormerRight>,
 }
 
@@ -125,9 +125,10 @@ pub type Checks = Vec<(ViewId, View)>;
 pub struct FormerRight {
     pub checks: Checks,
     #[serde(default)]
-    pub rules: Rules,
+    pub rules: FilterRules,
     /// Whether the publisher was left with no right at all.
     pub was_revoked: bool,
     /// The cutoff of the publisher's runs. `None` until the relay has reported.
-    pub pin: Option<Pin>,
+    #[serde(rename = "pin")]
+    pub cutoff: Option<Cutoff>,
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// The cutoff of a publisher's runs: how far each had come when the publisher lost a right. Subscribers accept nothing
 /// beyond it under that right.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pin {
+pub struct Cutoff {
     /// When the authority recorded it. All that it covers was in the log by then.
     pub at: Time,
     pub ends: Vec<RunEnd>,
@@ -51,7 +51,7 @@ pub struct ListedRun {
 
 /// The authority's request for a cutoff: how far a publisher's runs had come when it lost a right.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AwaitedEnds {
+pub struct CutoffRequest {
     pub publisher: NodeId,
     /// The policy version at which the right ended.
     pub closed_policy: u64,

@@ -44,7 +44,7 @@ impl StreamFacts {
 
     /// How long after a change something sealed before it can still turn up: a publisher that was cut off goes on
     /// for its lease, and the relay then keeps what it sent, for up to an eighth longer than it must.
-    pub fn afterlife(&self) -> Duration {
+    pub fn late_arrival_window(&self) -> Duration {
         self.lease + self.retention.time + self.retention.time / 8 + Duration::from_secs(120)
     }
 }

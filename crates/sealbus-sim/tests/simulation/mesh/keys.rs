@@ -4,10 +4,10 @@ use sealbus_authority::PolicyError;
 use sealbus_crypto::digest;
 use sealbus_crypto::mesh::{Capsule, SubscriptionKey};
 use sealbus_model::mesh::Credential;
-use sealbus_model::{Action, Event, Filter, FixedBytes, Parsed, ViewId};
+use sealbus_model::{Action, Event, Filter, FixedBytes, ParsedEvent, ViewId};
 use sealbus_proto::mesh::{Halt, Labelling, context};
 use sealbus_proto::subscribe::Notice;
-use sealbus_proto::wire::mesh::{Epoch, Frame, KeyRefusal, Message, Term, Wish};
+use sealbus_proto::wire::mesh::{Epoch, Frame, KeyRefusal, KeyScope, Message, WantedKeys};
 use sealbus_proto::wire::snapshot::Expiry;
 use sealbus_sim::mesh::{Mesh, ProcessId};
 use sealbus_sim::scope;
@@ -38,14 +38,15 @@ fn reading(rng: &mut fastrand::Rng) -> Event {
     Event::json(format!(r#"{{"t":{t},"n":{n},"site":"{site}","code":"{code}","host":"{host}"}}"#)).unwrap()
 }
 
-fn present_term(mesh: &Mesh, view: ViewId) -> Term {
+fn present_term(mesh: &Mesh, view: ViewId) -> KeyScope {
     let key_version = mesh.state().stream(mesh.stream()).unwrap().live_views().find(|(id, ..)| *id == view).unwrap().2;
-    Term { epoch: mesh.facts().epochs_at(mesh.now())[0], view, key_version }
+    KeyScope { epoch: mesh.facts().epochs_at(mesh.now())[0], view, key_version }
 }
 
-fn keys(mesh: &mut Mesh, member: &str, term: Term) -> Vec<SubscriptionKey> {
-    let issue =
-        mesh.issue(member, Wish::Keys { credentials: Vec::new(), epochs: Vec::new(), terms: vec![term] }).unwrap();
+fn keys(mesh: &mut Mesh, member: &str, term: KeyScope) -> Vec<SubscriptionKey> {
+    let issue = mesh
+        .issue(member, WantedKeys::Keys { credentials: Vec::new(), epochs: Vec::new(), terms: vec![term] })
+        .unwrap();
     issue.keys.iter().flat_map(|(_, keys)| keys.clone()).collect()
 }
 
@@ -53,10 +54,10 @@ fn labelling(mesh: &Mesh) -> Labelling {
     Labelling::new(mesh.stream(), &mesh.facts().settings.schema)
 }
 
-fn seal(mesh: &mut Mesh, term: Term, event: &Event) -> Capsule {
+fn seal(mesh: &mut Mesh, term: KeyScope, event: &Event) -> Capsule {
     let (labelling, parameters) =
         (labelling(mesh), mesh.facts().generation(term.epoch.generation).unwrap().parameters.decode().unwrap());
-    let cell = labelling.schema.cell_of(&Parsed::new(event)).unwrap();
+    let cell = labelling.schema.cell_of(&ParsedEvent::new(event)).unwrap();
     let (labels, content) = (labelling.labels(term, &cell), labelling.schema.encode_cell(&cell));
     Capsule::seal(&parameters, &digest(&[]), &labels, &content, mesh.entropy()).0
 }
@@ -125,11 +126,11 @@ fn a_key_of_another_epoch_view_version_or_generation_opens_nothing() {
 
         mesh.change(|draft, stream| draft.rotate(stream)).unwrap();
         let (epoch, later) =
-            (term.epoch, |by| Term { epoch: Epoch { number: term.epoch.number + by, ..term.epoch }, ..term });
+            (term.epoch, |by| KeyScope { epoch: Epoch { number: term.epoch.number + by, ..term.epoch }, ..term });
         let others = [
             later(1),
-            Term { key_version: term.key_version + 1, ..term },
-            Term { epoch: Epoch { generation: 2, ..epoch }, ..term },
+            KeyScope { key_version: term.key_version + 1, ..term },
+            KeyScope { epoch: Epoch { generation: 2, ..epoch }, ..term },
         ];
         for other in others {
             let capsule = seal(&mut mesh, other, &event);
@@ -144,7 +145,7 @@ fn a_publisher_gets_no_key_and_a_subscriber_no_ticket_and_no_route_key_beyond_it
     let mut mesh = small(1, |_| {});
     mesh.grant("low", Action::Subscribe, "x < 2");
     let (term, source) = (present_term(&mesh, ViewId::FULL), mesh.begin_run("source"));
-    let request = |path: &[u8]| Wish::Keys {
+    let request = |path: &[u8]| WantedKeys::Keys {
         credentials: vec![Credential { tree: 0, path: path.into() }],
         epochs: vec![term.epoch],
         terms: vec![term],
@@ -156,7 +157,7 @@ fn a_publisher_gets_no_key_and_a_subscriber_no_ticket_and_no_route_key_beyond_it
     assert!(issued.keys.is_empty() && issued.virtual_peers.is_empty());
     let key = issued.tickets[0].ticket.unverified().unwrap().what.key;
     assert_eq!(
-        mesh.issue("low", Wish::Tickets { key, salt: FixedBytes([0; 16]), epochs: vec![term.epoch] }).err(),
+        mesh.issue("low", WantedKeys::Tickets { key, salt: FixedBytes([0; 16]), epochs: vec![term.epoch] }).err(),
         Some(KeyRefusal::NotGranted)
     );
 }

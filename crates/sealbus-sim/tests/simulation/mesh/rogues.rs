@@ -5,11 +5,11 @@ use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, ChunkHeader, N
 use sealbus_crypto::mesh::{Capsule, Signer, Tags};
 use sealbus_crypto::stack::Modules;
 use sealbus_crypto::{SigningKeys, Stack};
-use sealbus_model::{Action, Parsed, Pseudonyms, RunId, Scope, Time, ViewId};
+use sealbus_model::{Action, ParsedEvent, Pseudonyms, RunId, Scope, Time, ViewId};
 use sealbus_proto::mesh::{Labelling, context};
 use sealbus_proto::subscribe::{Fault, Notice};
 use sealbus_proto::wire;
-use sealbus_proto::wire::mesh::{Announcement, Frame, GRACE, IssuedTicket, Message, Signed, Term};
+use sealbus_proto::wire::mesh::{Announcement, Frame, GRACE, IssuedTicket, KeyScope, Message, Signed};
 use sealbus_sim::mesh::{Behaviour, Mesh, ProcessId};
 
 use super::{assert_got, numbered, numbers, publish_numbered, small};
@@ -22,7 +22,7 @@ struct Rogue {
     victim: ProcessId,
     keys: SigningKeys,
     ticket: IssuedTicket,
-    last_lane: u32,
+    last_substream: u32,
 }
 
 impl Rogue {
@@ -32,7 +32,7 @@ impl Rogue {
         let (victim, keys) = (mesh.subscribe("reader", "x >= 1"), SigningKeys::generate(mesh.entropy()));
         let source = mesh.begin_run_with("rogue", &keys);
         mesh.run_for(seconds(1));
-        Self { ticket: mesh.issues(source)[0].tickets[0].clone(), mesh, source, victim, keys, last_lane: 1000 }
+        Self { ticket: mesh.issues(source)[0].tickets[0].clone(), mesh, source, victim, keys, last_substream: 1000 }
     }
 
     /// Makes a capsule for the cell of event `in_cell_of`, and a batch under it that holds event `number`.
@@ -41,13 +41,13 @@ impl Rogue {
         let (labelling, parameters) =
             (Labelling::new(stream, &facts.settings.schema), facts.generations[0].parameters.decode().unwrap());
         let (view, _, key_version) = self.mesh.state().stream(stream).unwrap().live_views().last().unwrap();
-        let (term, context) = (Term { epoch: ticket.epoch, view, key_version }, context(&self.ticket.ticket));
-        let cell = labelling.schema.cell_of(&Parsed::new(&numbered(in_cell_of))).unwrap();
+        let (term, context) = (KeyScope { epoch: ticket.epoch, view, key_version }, context(&self.ticket.ticket));
+        let cell = labelling.schema.cell_of(&ParsedEvent::new(&numbered(in_cell_of))).unwrap();
         let content = [&labelling.schema.encode_cell(&cell)[..], &self.ticket.advertisement].concat();
         let (capsule, key) =
             Capsule::seal(&parameters, &context, &labelling.labels(term, &cell), &content, self.mesh.entropy());
         let tags = Tags::seal(&parameters, &context, &labelling.route(term.epoch, &cell), self.mesh.entropy());
-        self.last_lane += 1;
+        self.last_substream += 1;
 
         let (signer, now, modules) = (ticket.holder.id, self.mesh.now(), Modules::default());
         let (kind, run) = (BatchKind::Events, RunId::from_bytes(*signer.as_bytes()));
@@ -63,7 +63,7 @@ impl Rogue {
             began_policy: 0,
         };
         let chunk = ChunkHeader {
-            view: ViewId(self.last_lane),
+            view: ViewId(self.last_substream),
             key_version: 1,
             first: 0,
             count: 1,
@@ -78,8 +78,8 @@ impl Rogue {
         let signers = modules.authenticators(&Stack::default()).unwrap().signers(&self.keys, stream).unwrap();
         let batch =
             Batch::sign(header, vec![Chunk::seal_bytes(&header, chunk, plaintext, &mut cipher)], &signers).unwrap();
-        let (ticket, lane) = (self.ticket.ticket.clone(), self.last_lane);
-        (Announcement { ticket, lane, policy: 0, view, key_version, capsule, tags }, Frame::of_batch(&batch))
+        let (ticket, substream) = (self.ticket.ticket.clone(), self.last_substream);
+        (Announcement { ticket, substream, policy: 0, view, key_version, capsule, tags }, Frame::of_batch(&batch))
     }
 
     fn send(&mut self, (announcement, batch): &(Announcement, Bytes)) {
@@ -159,7 +159,7 @@ fn forged_tickets_invalid_points_and_old_epochs_cost_no_pairing() {
 
     let mut tags = wire::encode(&honest.tags);
     tags[20] ^= 1;
-    let invalid = Announcement { tags: wire::decode(&tags).unwrap(), lane: 2000, ..honest.clone() };
+    let invalid = Announcement { tags: wire::decode(&tags).unwrap(), substream: 2000, ..honest.clone() };
     rogue.send(&(invalid, batch.clone()));
 
     rogue.mesh.run_for(seconds(30) + GRACE);
@@ -184,8 +184,8 @@ fn a_flood_of_joins_loses_its_link_and_a_flood_of_capsules_its_quota() {
     // Invalid tags spare this test the pairings for the capsules that are within the quota.
     tags[20] ^= 1;
     announcement.tags = wire::decode(&tags).unwrap();
-    for lane in 2000..15_000 {
-        let capsule = Message::Capsule(Signed::new(&Announcement { lane, ..announcement.clone() }, &signer));
+    for substream in 2000..15_000 {
+        let capsule = Message::Capsule(Signed::new(&Announcement { substream, ..announcement.clone() }, &signer));
         rogue.mesh.inject(rogue.source, rogue.victim, &capsule.encode());
     }
     rogue.mesh.run_for(seconds(1));

@@ -6,9 +6,9 @@ use std::hash::Hash;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Entropy, Pad};
 use sealbus_model::{FixedBytes, NodeId};
-use sealbus_proto::pad::{ChildStep, ChildTalk, ParentLink, ParentTalk, Wish};
+use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange, ParentLink, SwitchRequest};
 use sealbus_proto::wire::enrol::LinkPad;
-use sealbus_proto::wire::pad::{Body, ModuleRefusal, Offer, Place, ToChild, ToParent};
+use sealbus_proto::wire::pad::{ModuleRefusal, Offer, OfferBody, PadState, ToChild, ToParent};
 
 const NODE: NodeId = NodeId::from_bytes([1; 16]);
 
@@ -52,8 +52,8 @@ pub(super) type Step = (End, Option<Id>);
 pub(super) struct Machines {
     pub(super) parents: Interner<ParentLink>,
     pub(super) children: Interner<LinkPad>,
-    parent_conversations: Interner<ParentTalk>,
-    child_conversations: Interner<ChildTalk>,
+    parent_conversations: Interner<ParentExchange>,
+    child_conversations: Interner<ChildExchange>,
     down: Interner<ToChild>,
     up: Interner<ToParent>,
     parent_steps: HashMap<(End, Id), Vec<Step>>,
@@ -70,20 +70,20 @@ impl Machines {
         self.children.id(fresh_pad())
     }
 
-    pub(super) fn request_switch(&mut self, parent: Id, switch: Wish) -> Id {
+    pub(super) fn request_switch(&mut self, parent: Id, switch: SwitchRequest) -> Id {
         let mut link = self.parents.get(parent).clone();
-        link.wish_for(switch);
+        link.request_switch(switch);
         self.parents.id(link)
     }
 
     /// Opens a conversation at the parent, and returns it with its probe.
     pub(super) fn open_parent_conversation(&mut self, parent: Id, nonce: u8) -> (Id, Id) {
-        let (conversation, probe) = ParentTalk::open(NODE, self.parents.get(parent), FixedBytes([nonce; 16]));
+        let (conversation, probe) = ParentExchange::open(NODE, self.parents.get(parent), FixedBytes([nonce; 16]));
         (self.parent_conversations.id(conversation), self.down.id(probe))
     }
 
     pub(super) fn open_child_conversation(&mut self, nonce: u8) -> Id {
-        self.child_conversations.id(ChildTalk::new(NODE, FixedBytes([nonce; 16])))
+        self.child_conversations.id(ChildExchange::new(NODE, FixedBytes([nonce; 16])))
     }
 
     pub(super) fn offer_in(&self, message: Id) -> Option<&Offer> {
@@ -129,8 +129,8 @@ impl Machines {
         *self.recoveries.entry((parent, child)).or_insert_with(|| {
             let (mut parent, mut child) = (self.parents.get(parent).clone(), self.children.get(child).clone());
             for nonce in (200..204).map(|round| FixedBytes([round; 16])) {
-                let (conversation, probe) = ParentTalk::open(NODE, &parent, nonce);
-                let (mut child_conversation, mut next) = (ChildTalk::new(NODE, nonce), Some(probe));
+                let (conversation, probe) = ParentExchange::open(NODE, &parent, nonce);
+                let (mut child_conversation, mut next) = (ChildExchange::new(NODE, nonce), Some(probe));
                 while let Some(reply) =
                     next.and_then(|message| child_step(&mut child_conversation, &mut child, message, None))
                 {
@@ -143,7 +143,7 @@ impl Machines {
 }
 
 fn child_step(
-    conversation: &mut ChildTalk,
+    conversation: &mut ChildExchange,
     pad: &mut LinkPad,
     message: ToChild,
     refusal: Option<ModuleRefusal>,
@@ -174,18 +174,18 @@ fn variants_down(message: &ToChild) -> Vec<ToChild> {
 }
 
 fn variants_up(message: &ToParent) -> Vec<ToParent> {
-    let (ToParent::Standing { place, mac } | ToParent::Done { place, mac }) = message.clone() else {
+    let (ToParent::State { state, mac } | ToParent::Done { state, mac }) = message.clone() else {
         return vec![message.clone()];
     };
-    let places = [place.generation + 1, 0, place.generation].map(|generation| Place { generation, ..place.clone() });
+    let places = [state.generation + 1, 0, state.generation].map(|generation| PadState { generation, ..state.clone() });
     places
         .into_iter()
-        .flat_map(|place| [ToParent::Standing { place: place.clone(), mac }, ToParent::Done { place, mac }])
+        .flat_map(|state| [ToParent::State { state: state.clone(), mac }, ToParent::Done { state, mac }])
         .collect()
 }
 
-fn body(generation: u32, module: &Layer) -> Option<Body> {
-    Some(Body { node: NODE, generation, module: module.clone(), parcel: None, successions: Vec::new() })
+fn body(generation: u32, module: &Layer) -> Option<OfferBody> {
+    Some(OfferBody { node: NODE, generation, module: module.clone(), parcel: None, successions: Vec::new() })
 }
 
 fn fresh_pad() -> LinkPad {

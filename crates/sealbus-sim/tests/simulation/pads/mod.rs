@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use machines::{End, Id, Machines};
 use sealbus_crypto::stack::Layer;
-use sealbus_proto::pad::Wish;
+use sealbus_proto::pad::SwitchRequest;
 use sealbus_proto::wire::pad::Offer;
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
@@ -174,7 +174,7 @@ impl Model for LinkModel {
             LinkAction::RequestSwitch => {
                 state.switches += 1;
                 let module = Layer { name: format!("module-{}", state.switches), ..Layer::default_cipher() };
-                state.parent = machines.request_switch(state.parent, Wish::Remodule(module));
+                state.parent = machines.request_switch(state.parent, SwitchRequest::Remodule(module));
             }
             LinkAction::Open => {
                 state.conversations_opened += 1;
@@ -194,7 +194,7 @@ impl Model for LinkModel {
                 state.parent_conversations.clear();
                 if self.flaw == Some(Flaw::ParentRetriesWithNewKey) && !machines.parents.get(state.parent).is_settled()
                 {
-                    state.parent = machines.request_switch(state.parent, Wish::Rekey);
+                    state.parent = machines.request_switch(state.parent, SwitchRequest::Rekey);
                 }
             }
             LinkAction::CrashChild => {

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use sealbus_model::Time;
 use sealbus_net::OwnedTask;
 use sealbus_node::Participant;
-use sealbus_proto::publish::{Publishing, SigningContext};
-use sealbus_proto::wire::data::{Down, Intent, Signal};
+use sealbus_proto::publish::{PublisherRun, SigningContext};
+use sealbus_proto::wire::data::{Intent, RelayFrame, Signal};
 use sealbus_proto::wire::management::{Report, RunStage, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
@@ -25,7 +25,7 @@ const PREPARING_GRACE: Duration = Duration::from_millis(200);
 
 /// A run's state machine, with what its publisher and its connections' tasks share.
 pub(super) struct RunState {
-    pub(super) machine: Mutex<Publishing>,
+    pub(super) machine: Mutex<PublisherRun>,
     pub(super) handle: StreamHandle,
     signing_context: SigningContext,
     connections: Mutex<Vec<Arc<Connection>>>,
@@ -36,7 +36,7 @@ pub(super) struct RunState {
 }
 
 impl RunState {
-    pub(super) fn new(machine: Publishing, handle: StreamHandle, signing_context: SigningContext) -> Self {
+    pub(super) fn new(machine: PublisherRun, handle: StreamHandle, signing_context: SigningContext) -> Self {
         let (connections, has_work, reported_withheld) = Default::default();
         Self { machine: Mutex::new(machine), handle, signing_context, connections, has_work, reported_withheld }
     }
@@ -127,14 +127,16 @@ impl RunState {
     async fn receive(&self, connection: &Connection, inbound: &mut dyn Inbound) -> Error {
         loop {
             match inbound.receive().await {
-                Ok(Down::Signal(Signal::Acknowledged { batch })) => {
+                Ok(RelayFrame::Signal(Signal::Acknowledged { batch })) => {
                     connection.record_progress();
                     self.update_machine(|machine, now| {
                         machine.handle_acknowledgement(connection.path.relay(), batch, now)
                     });
                     self.handle.connections_changed.notify_waiters();
                 }
-                Ok(Down::Signal(Signal::Refused(publish_error))) => return connection.refused(publish_error).await,
+                Ok(RelayFrame::Signal(Signal::Refused(publish_error))) => {
+                    return connection.refused(publish_error).await;
+                }
                 // A relay that answers while it makes us wait, on a stream that blocks, is working.
                 Ok(_) => connection.record_progress(),
                 Err(error) => return connection.failed(error),
@@ -143,7 +145,7 @@ impl RunState {
     }
 
     /// Runs a step after which more may count as acknowledged, and wakes whatever that concerns.
-    pub(super) fn update_machine(&self, step: impl FnOnce(&mut Publishing, Time)) {
+    pub(super) fn update_machine(&self, step: impl FnOnce(&mut PublisherRun, Time)) {
         let mut machine = self.machine.lock();
         let (stage, had_room) = (machine.stage(), machine.has_room());
         step(&mut machine, self.handle.agent.clock().now());

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use driver::RunState;
 use parking_lot::Mutex;
-use sealbus_crypto::module::Obstacle;
+use sealbus_crypto::module::LoadError;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Event, RunId};
 use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Attachment;
-use sealbus_proto::publish::{PublishError, Publishing, SigningContext};
+use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
 use sealbus_proto::wire::management::RunStage;
 use sealbus_proto::wire::snapshot::Expiry;
 use tokio::time::Instant;
@@ -48,7 +48,7 @@ impl RelayPublisher {
 
     pub(super) async fn publish(&self, event: Event) -> Result<(), Error> {
         let handle @ StreamHandle { agent, .. } = &self.state.handle;
-        let need_not_wait = |machine: &Publishing| machine.has_room() || self.is_ending.load(Relaxed);
+        let need_not_wait = |machine: &PublisherRun| machine.has_room() || self.is_ending.load(Relaxed);
         let outcome = loop {
             if let Some(mut machine) = Some(self.state.machine.lock()).filter(|machine| need_not_wait(machine)) {
                 if self.is_ending.load(Relaxed) {
@@ -59,7 +59,7 @@ impl RelayPublisher {
                 // The driver needs waking only when an event is the first of a batch, or has filled one.
                 if !had_unsealed || !machine.has_unsealed() {
                     self.state.has_work.notify_waiters();
-                    machine.seal_if_lone(now);
+                    machine.seal_if_single(now);
                 }
                 break outcome;
             }
@@ -82,7 +82,7 @@ impl RelayPublisher {
         self.state.machine.lock().end(self.state.handle.agent.clock().now());
         self.state.has_work.notify_waiters();
         self.wait_until(|machine| machine.stage().is_finished()).await?;
-        Ok(RunTally { views: self.state.machine.lock().tally(), capsules: 0 })
+        Ok(RunTally { views: self.state.machine.lock().view_counts(), capsules: 0 })
     }
 
     /// Closes the connections and leaves the agent, although clones of the publisher may live on.
@@ -122,12 +122,12 @@ impl RelayPublisher {
     }
 
     /// Waits for `is_done`. Fails if the right to publish ends, or if an outage outlasts its timeout.
-    async fn wait_until(&self, is_done: impl Fn(&Publishing) -> bool) -> Result<(), Error> {
+    async fn wait_until(&self, is_done: impl Fn(&PublisherRun) -> bool) -> Result<(), Error> {
         let (RunState { machine, handle, .. }, started) = (&*self.state, Instant::now());
         let ClientOptions { connect_timeout, outage_timeout, .. } = handle.options;
         loop {
             let progressed = handle.connections_changed.notified();
-            self.state.update_machine(Publishing::handle_waiting);
+            self.state.update_machine(PublisherRun::handle_waiting);
             let status = Some(machine.lock())
                 .filter(|machine| !is_done(machine))
                 .map(|machine| machine.check(handle.agent.clock().now()));
@@ -154,7 +154,7 @@ impl RelayPublisher {
 
 /// Makes the run's state machine. Waits for any module that is still on its way, and for the authority to register the
 /// key of an added authenticator.
-async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: RunId) -> Result<Publishing, Error> {
+async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: RunId) -> Result<PublisherRun, Error> {
     let (agent, stream, deadline) = (&handle.agent, handle.stream, Instant::now() + handle.options.outage_timeout);
     let mut snapshots = agent.watch();
     loop {
@@ -163,8 +163,8 @@ async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: Run
             let snapshot = snapshot.clone();
             blocking(move || preparing.prepare(&snapshot, stream)).await;
         }
-        agent.tell(signing_context.keys_to_register(&snapshot, stream));
-        match Publishing::begin(
+        agent.send(signing_context.keys_to_register(&snapshot, stream));
+        match PublisherRun::begin(
             agent.identity().id,
             signing_context.clone(),
             run,
@@ -175,7 +175,7 @@ async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: Run
             Ok(machine) => return Ok(machine),
             Err(PublishError::Expired(expiry)) => return Err(handle.usage.expired(expiry)),
             Err(PublishError::Module(unusable)) => {
-                let may_come = unusable.obstacle == Obstacle::Awaited && agent.check_link().is_ok();
+                let may_come = unusable.obstacle == LoadError::Awaited && agent.check_link().is_ok();
                 if !may_come || tokio::time::timeout_at(deadline, snapshots.changed()).await.is_err() {
                     return Err(handle.module_error(&unusable));
                 }

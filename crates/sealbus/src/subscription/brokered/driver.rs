@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sealbus_model::{Filter, Rate, Shape, Time};
+use sealbus_model::{Filter, Rate, Time, TrafficShape};
 use sealbus_net::{Backoff, Pacer};
 use sealbus_node::Participant;
 use sealbus_proto::broker::Outbox;
-use sealbus_proto::broker::cells::{self, Inbox};
-use sealbus_proto::subscribe::Place;
+use sealbus_proto::broker::cells::{self, CellDecoder};
+use sealbus_proto::subscribe::BrokerPosition;
 use sealbus_proto::wire;
-use sealbus_proto::wire::broker::{Change, ControlMessage, MAX_MESSAGE_BYTES, Opening, ToSubscriber};
-use sealbus_proto::wire::data::{Down, Intent, RelayError, Signal};
+use sealbus_proto::wire::broker::{BrokerRequest, ControlMessage, FilterChange, MAX_MESSAGE_BYTES, ToSubscriber};
+use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Signal};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
@@ -75,12 +75,12 @@ impl BrokerLink {
             (0..filters.len().max(state.filters.len())).filter(|at| filters.get(*at) != state.filters.get(*at));
         let changes = differing.map(|at| (at as u32, filters.get(at).cloned())).collect();
         (state.filters, state.requested) = (filters, state.requested + 1);
-        let change = Change { request: state.requested, filters: changes };
+        let change = FilterChange { request: state.requested, filters: changes };
         state.outbox.iter().for_each(|outbox| outbox.push(wire::encode(&change).into()));
         state.requested
     }
 
-    pub(super) async fn drive(self: Arc<Self>, mut place: Place, messages: mpsc::Sender<Vec<ToSubscriber>>) {
+    pub(super) async fn drive(self: Arc<Self>, mut place: BrokerPosition, messages: mpsc::Sender<Vec<ToSubscriber>>) {
         let mut backoff = Backoff::default();
         while let Err(reason) = self.run_connection(&mut place, &messages).await {
             let pause = {
@@ -102,7 +102,11 @@ impl BrokerLink {
     }
 
     /// Makes one connection and serves it. Returns `Ok` when the subscription needs no more.
-    async fn run_connection(&self, place: &mut Place, messages: &mpsc::Sender<Vec<ToSubscriber>>) -> Result<(), Error> {
+    async fn run_connection(
+        &self,
+        place: &mut BrokerPosition,
+        messages: &mpsc::Sender<Vec<ToSubscriber>>,
+    ) -> Result<(), Error> {
         let (connection, shape) = self.connection_and_shape()?;
         let mut channel = connection.open(Intent::Match).await?;
         let (outbox, rate, follow) = (Outbox::new(shape), self.rate, self.follows);
@@ -111,7 +115,7 @@ impl BrokerLink {
             state.outbox = Some(outbox.clone());
             ((0..).zip(state.filters.iter().cloned()).collect(), state.requested)
         };
-        let opening = cells::encode_opening(&Opening { place: place.clone(), filters, rate, follow, shape });
+        let opening = cells::encode_opening(&BrokerRequest { place: place.clone(), filters, rate, follow, shape });
         channel.outbound.send(&[opening]).await.map_err(|error| connection.failed(error))?;
         tokio::select! {
             ended = self.receive(&connection, &mut *channel.inbound, opened_with, place, messages) => ended,
@@ -120,7 +124,7 @@ impl BrokerLink {
         }
     }
 
-    fn connection_and_shape(&self) -> Result<(Arc<Connection>, Option<Shape>), Error> {
+    fn connection_and_shape(&self) -> Result<(Arc<Connection>, Option<TrafficShape>), Error> {
         let snapshot = self.handle.agent.snapshot();
         let connection_and_shape =
             snapshot.stream(self.handle.stream).and_then(|access| Some((access.paths.first()?, access.stream.broker?)));
@@ -130,7 +134,7 @@ impl BrokerLink {
 
     /// Fails once the stream's broker or its shape has changed, or its attestation is in doubt. The broker itself may
     /// never hear of any of these.
-    async fn watch(&self, connection: &Connection, shape: Option<Shape>) -> Result<Infallible, Error> {
+    async fn watch(&self, connection: &Connection, shape: Option<TrafficShape>) -> Result<Infallible, Error> {
         let began = Instant::now();
         loop {
             tokio::time::sleep(TICK).await;
@@ -147,13 +151,13 @@ impl BrokerLink {
         connection: &Connection,
         inbound: &mut dyn Inbound,
         opened_with: u64,
-        place: &mut Place,
+        place: &mut BrokerPosition,
         sender: &mpsc::Sender<Vec<ToSubscriber>>,
     ) -> Result<(), Error> {
-        let mut inbox = Inbox::new(MAX_MESSAGE_BYTES);
+        let mut inbox = CellDecoder::new(MAX_MESSAGE_BYTES);
         loop {
             let frame = inbound.receive().await.map_err(|error| connection.failed(error))?;
-            if let Down::Signal(Signal::Refused(refusal)) = frame {
+            if let RelayFrame::Signal(Signal::Refused(refusal)) = frame {
                 return Err(connection.refused(refusal).await);
             }
             let messages = inbox.handle(frame).and_then(|all| all.into_iter().map(ToSubscriber::decode).collect());
@@ -182,7 +186,7 @@ impl BrokerLink {
         }
     }
 
-    fn handle_control(&self, message: &ToSubscriber, opened_with: u64, place: &mut Place) {
+    fn handle_control(&self, message: &ToSubscriber, opened_with: u64, place: &mut BrokerPosition) {
         let ToSubscriber::Control(control) = message else { return };
         let mut state = self.state.lock();
         match control {

@@ -12,7 +12,7 @@ use driver::BrokerLink;
 use sealbus_model::{Domain, Filter, Time};
 use sealbus_net::OwnedTask;
 use sealbus_node::Attachment;
-use sealbus_proto::broker::Following;
+use sealbus_proto::broker::BrokerSubscriber;
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::broker::{ControlMessage, ToSubscriber};
 use sealbus_proto::wire::snapshot::{Expiry, Validity};
@@ -34,7 +34,7 @@ const REVIEW_TICKS: u32 = 600;
 
 /// The driver of a subscription in broker mode.
 pub(super) struct BrokerSubscription {
-    following: Following,
+    following: BrokerSubscriber,
     /// The domain that owns the stream.
     owner: Domain,
     link: Arc<BrokerLink>,
@@ -65,8 +65,8 @@ impl BrokerSubscription {
         let (agent, snapshot) = (handle.agent.clone(), handle.agent.snapshot());
         let rights = snapshot.stream(handle.stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
         let (stream, read) = rights.ok_or(handle.usage.expired(Expiry::Revoked))?;
-        let following =
-            position_store.load(agent.clock().now(), |start| Following::new(start.begun_under(read, stream.policy)))?;
+        let following = position_store
+            .load(agent.clock().now(), |start| BrokerSubscriber::new(start.begun_under(read, stream.policy)))?;
         let shape = stream.broker.and_then(|mode| mode.shape);
         let (sender, incoming) = mpsc::channel(
             shape.map_or(handle.options.read_ahead, |shape| SHAPED_READ_AHEAD_BYTES / shape.cell_bytes()),
@@ -95,7 +95,7 @@ impl BrokerSubscription {
         Ok(this)
     }
 
-    pub(super) fn position(&self) -> Following {
+    pub(super) fn position(&self) -> BrokerSubscriber {
         self.following.clone()
     }
 

@@ -10,10 +10,10 @@ use sealbus_crypto::module::Library;
 use sealbus_model::{StreamId, Time};
 use sealbus_net::OwnedTask;
 use sealbus_node::Participant;
-use sealbus_proto::subscribe::{Keyring, Order, RouteId, Subscribing};
-use sealbus_proto::wire::data::{Down, Intent, Signal, Start};
+use sealbus_proto::subscribe::{Keyring, RouteAction, RouteId, SubscriberState};
+use sealbus_proto::wire::data::{Intent, RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
-use sealbus_proto::wire::routing::Duty;
+use sealbus_proto::wire::routing::RouteRole;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -37,9 +37,9 @@ pub(super) struct RouteReaders {
 /// The task that reads one route, and the frames that it has read ahead.
 struct RouteReader {
     connection: Arc<Connection>,
-    duty: Duty,
+    duty: RouteRole,
     /// The frames, with `None` wherever the connection failed.
-    frames: mpsc::Receiver<Option<Down>>,
+    frames: mpsc::Receiver<Option<RelayFrame>>,
     _task: OwnedTask,
 }
 
@@ -54,23 +54,27 @@ impl RouteReaders {
     }
 
     /// Opens and closes routes as the machine has asked.
-    pub(super) fn follow_orders(&mut self, machine: &mut Subscribing) {
-        while let Some(order) = machine.poll_order() {
+    pub(super) fn follow_orders(&mut self, machine: &mut SubscriberState) {
+        while let Some(order) = machine.poll_route_action() {
             match order {
-                Order::Open { lane: id, route, start } => {
+                RouteAction::Open { id, route, start } => {
                     let (sender, frames) = mpsc::channel(self.read_ahead);
                     let connection =
-                        self.connector.routed_connection(route.path, route.upstream, route.duty == Duty::Active);
+                        self.connector.routed_connection(route.path, route.upstream, route.duty == RouteRole::Active);
                     let _task = OwnedTask::spawn(fetch(connection.clone(), *start, sender, self.has_earlier.clone()));
                     self.open.insert(id, RouteReader { connection, duty: route.duty, frames, _task });
                 }
-                Order::Close { lane: id } => _ = self.open.remove(&id),
+                RouteAction::Close { id } => _ = self.open.remove(&id),
             }
         }
     }
 
     /// Takes the next frame from any route that the machine accepts frames from.
-    pub(super) fn poll(&mut self, machine: &Subscribing, context: &mut Context<'_>) -> Poll<(RouteId, Option<Down>)> {
+    pub(super) fn poll(
+        &mut self,
+        machine: &SubscriberState,
+        context: &mut Context<'_>,
+    ) -> Poll<(RouteId, Option<RelayFrame>)> {
         for turn in [self.last_read + 1..RouteId::MAX, 0..self.last_read + 1] {
             for (id, reader) in self.open.range_mut(turn).filter(|(id, _)| machine.accepts(**id)) {
                 if let Poll::Ready(Some(frame)) = reader.frames.poll_recv(context) {
@@ -87,13 +91,13 @@ impl RouteReaders {
     }
 
     pub(super) fn has_untried(&self) -> bool {
-        self.open
-            .values()
-            .any(|reader| reader.duty == Duty::Active && !reader.connection.is_up() && !reader.connection.is_down())
+        self.open.values().any(|reader| {
+            reader.duty == RouteRole::Active && !reader.connection.is_up() && !reader.connection.is_down()
+        })
     }
 
     pub(super) fn has_active(&self) -> bool {
-        self.open.values().any(|reader| reader.duty != Duty::Optional && reader.connection.is_up())
+        self.open.values().any(|reader| reader.duty != RouteRole::Optional && reader.connection.is_up())
     }
 
     /// The routes whose connections are down.
@@ -106,25 +110,25 @@ impl RouteReaders {
     }
 
     /// The start and the reason of an outage that cuts off some publishers.
-    pub(super) fn outage(&self, machine: &Subscribing) -> Option<(Instant, Error)> {
+    pub(super) fn outage(&self, machine: &SubscriberState) -> Option<(Instant, Error)> {
         if machine.is_served(|id| self.open.get(&id).is_none_or(|reader| !reader.connection.is_down())) {
             return None;
         }
-        let down = |is_wanted: fn(Duty) -> bool| {
+        let down = |is_wanted: fn(RouteRole) -> bool| {
             self.open
                 .values()
                 .filter(move |reader| is_wanted(reader.duty) && reader.connection.is_down())
                 .map(|reader| &reader.connection)
         };
-        transport::outage(down(|duty| duty == Duty::Active)).or_else(|| transport::outage(down(|_| true)))
+        transport::outage(down(|duty| duty == RouteRole::Active)).or_else(|| transport::outage(down(|_| true)))
     }
 }
 
 /// Passes frames on until the route has sent all that was asked for, reconnecting from the last one passed on.
 async fn fetch(
     connection: Arc<Connection>,
-    mut start: Start,
-    frames: mpsc::Sender<Option<Down>>,
+    mut start: SubscribeRequest,
+    frames: mpsc::Sender<Option<RelayFrame>>,
     has_earlier: Arc<AtomicBool>,
 ) {
     let mut is_down = false;
@@ -151,18 +155,18 @@ async fn fetch(
 async fn read(
     connection: &Connection,
     mut channel: Channel,
-    start: &mut Start,
-    frames: &mpsc::Sender<Option<Down>>,
+    start: &mut SubscribeRequest,
+    frames: &mpsc::Sender<Option<RelayFrame>>,
 ) -> Option<Error> {
-    let mut frame = Down::Signal(channel.answer);
+    let mut frame = RelayFrame::Signal(channel.answer);
     loop {
-        if let Down::Signal(Signal::Refused(refusal)) = frame {
+        if let RelayFrame::Signal(Signal::Refused(refusal)) = frame {
             return Some(connection.refused(refusal).await);
         }
         if start.note(&frame) {
             connection.record_progress();
         }
-        let is_last = !start.follow && frame == Down::Signal(Signal::CaughtUp);
+        let is_last = !start.follow && frame == RelayFrame::Signal(Signal::CaughtUp);
         if frames.send(Some(frame)).await.is_err() || is_last {
             return None;
         }

@@ -11,10 +11,10 @@ use std::time::Duration;
 use driver::RouteReaders;
 use sealbus_model::{Filter, Time};
 use sealbus_node::{Attachment, Meter};
-use sealbus_proto::subscribe::{Delivery, Fault, Notice, Polled, Position, Selection, Subscribing};
-use sealbus_proto::wire::data::{Down, Signal};
+use sealbus_proto::subscribe::{Delivery, Fault, Notice, PollResult, Position, Selection, SubscriberState};
+use sealbus_proto::wire::data::{RelayFrame, Signal};
 use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
@@ -37,9 +37,9 @@ type Refresh = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// The driver of a subscription that reads from relays or from a carrier.
 pub(super) struct RelaySubscription {
-    machine: Subscribing,
+    machine: SubscriberState,
     handle: StreamHandle,
-    need: Need,
+    need: RouteRequirements,
     snapshot: Arc<Snapshot>,
     readers: RouteReaders,
     /// When the subscription began, if it stops at the end of the log.
@@ -92,8 +92,9 @@ impl RelaySubscription {
             stops_at_end: options.stop_at_end,
         };
         let home = agent.identity().name.domain().clone();
-        let mut machine = Subscribing::begin(home, stream, &snapshot, position, selection, Some(agent.library()), now)
-            .map_err(expired)?;
+        let mut machine =
+            SubscriberState::begin(home, stream, &snapshot, position, selection, Some(agent.library()), now)
+                .map_err(expired)?;
         machine.set_routes(admission::routes(&snapshot, &handle, need));
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -173,7 +174,7 @@ impl RelaySubscription {
                 return Poll::Ready(Ok(self.held_notice.take().map(|(notice, _)| notice)));
             }
             let step = match self.machine.poll() {
-                Polled::Delivery(
+                PollResult::Delivery(
                     notice @ Delivery::Notice(
                         Notice::CannotOpen { fault: Fault::ModuleFailed, .. }
                         | Notice::Rejected { fault: Fault::ModuleFailed, .. },
@@ -184,13 +185,13 @@ impl RelaySubscription {
                     self.has_held_notice = true;
                     Ok(())
                 }
-                Polled::Delivery(delivery) => return Poll::Ready(Ok(Some(delivery))),
-                Polled::NeedsInput if self.phase == Phase::Closing => break,
-                Polled::NeedsInput => {
+                PollResult::Delivery(delivery) => return Poll::Ready(Ok(Some(delivery))),
+                PollResult::NeedsInput if self.phase == Phase::Closing => break,
+                PollResult::NeedsInput => {
                     self.refresh = None;
                     ready!(self.poll_frame(context))
                 }
-                Polled::NeedsAuthority => ready!(self.poll_authority(context)),
+                PollResult::NeedsAuthority => ready!(self.poll_authority(context)),
             };
             if let Err(error) = step {
                 self.phase = Phase::Ended;
@@ -214,7 +215,7 @@ impl RelaySubscription {
             return self.poll_tick(context);
         };
         // A relay that only says it is alive must not keep silence from being noticed.
-        if !matches!(frame, None | Some(Down::Signal(Signal::Idle { .. }))) {
+        if !matches!(frame, None | Some(RelayFrame::Signal(Signal::Idle { .. }))) {
             self.waiting_since = None;
         }
         let now = self.apply_snapshot()?;
@@ -232,7 +233,7 @@ impl RelaySubscription {
     /// snapshots come by themselves.
     fn poll_authority(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let agent = self.handle.agent.clone();
-        if self.machine.has_new_question() {
+        if self.machine.needs_new_snapshot() {
             let agent = agent.clone();
             self.refresh = Some(Box::pin(async move {
                 while agent.refresh().await.is_err() {
@@ -290,7 +291,7 @@ impl RelaySubscription {
         self.reviewed_at = now;
         self.machine.review_routes(now);
         let (mut report, paths) = (self.reporter.report.lock(), self.machine.paths());
-        let status = |path: &PathReport| (path.relays.clone(), path.is_up, path.has_lied);
+        let status = |path: &PathReport| (path.relays.clone(), path.is_up, path.is_faulty);
         self.meter
             .set_latency(paths.iter().filter(|path| path.is_up == Some(true)).filter_map(|path| path.latency).min());
         let has_changed =

@@ -14,7 +14,7 @@ use rejects::Rejects;
 use resume::ResumeTracker;
 use sealbus::{Client, Error, Publisher, Time};
 use sealbus_model::event::sealed_size;
-use sealbus_model::{Diagnosis, Parsed, StreamName};
+use sealbus_model::{Diagnosis, ParsedEvent, StreamName};
 use sealbus_node::Home;
 use tokio::sync::mpsc;
 
@@ -197,7 +197,7 @@ impl Feed<'_> {
                     if self.diagnosis.is_open() {
                         // The publisher gives each event a time.
                         let timed = event.clone().with_time(event.time().unwrap_or(Time::MIN));
-                        self.diagnosis.observe(&Parsed::new(&timed));
+                        self.diagnosis.observe(&ParsedEvent::new(&timed));
                     }
                     let published = self.publisher.publish(event).await;
                     published

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use sealbus::{Error, Subscription};
 use sealbus_net::blocking;
-use sealbus_net::sys::{Outlet, reader_gone};
+use sealbus_net::sys::{StdoutKind, reader_gone};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
@@ -51,7 +51,7 @@ pub(super) struct Committer {
 
 /// The state that the printing side shares with the task that commits.
 struct CommitState {
-    outlet: Outlet,
+    outlet: StdoutKind,
     queue: Mutex<CheckpointQueue>,
 }
 
@@ -65,7 +65,7 @@ struct CheckpointQueue {
 
 impl Committer {
     pub(super) fn start() -> Result<Self, Failure> {
-        let state = Arc::new(CommitState { outlet: Outlet::of_stdout()?, queue: Mutex::default() });
+        let state = Arc::new(CommitState { outlet: StdoutKind::of_stdout()?, queue: Mutex::default() });
         let (halt, halted) = oneshot::channel();
         let task = tokio::spawn(state.clone().run(halted));
         Ok(Self { state, task, halt, unmarked: 0, due_at: None, recent: ([0; 2], Instant::now()) })

@@ -8,7 +8,7 @@ use std::time::Duration;
 use committer::Committer;
 use futures_util::FutureExt;
 use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
-use sealbus_formats::{EventWriter, Meta, OutputFormat, WriteError};
+use sealbus_formats::{EventOrigin, EventWriter, OutputFormat, WriteError};
 use sealbus_net::sys::reader_gone;
 use sealbus_node::Home;
 use tokio::time::Instant;
@@ -160,7 +160,7 @@ impl Printer {
         match delivery {
             Delivery::Event(received) => {
                 let id = self.flags.meta.then(|| received.id());
-                let meta = id.as_deref().map(|id| Meta {
+                let meta = id.as_deref().map(|id| EventOrigin {
                     publisher: &received.publisher,
                     seq: received.seq,
                     id,

@@ -7,7 +7,7 @@ use std::io::{self, BufWriter, Write};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use sealbus_authority::audit::Entry;
+use sealbus_authority::audit::AuditEntry;
 use sealbus_model::{Principal, StreamName, Time};
 use sealbus_node::Home;
 use serde_json::json;
@@ -82,7 +82,7 @@ async fn list(
     let names =
         who.map(|who| Principal::parse_in(&who, &domain).map(|principal| [principal.to_string(), who])).transpose()?;
     let (mut out, mut has_found) = (BufWriter::new(io::stdout()), false);
-    let print = |entry: Entry| {
+    let print = |entry: AuditEntry| {
         let is_wanted = period.contains(&entry.time.0)
             && (stream.is_none() || entry.fact.stream == stream)
             && names.as_ref().is_none_or(|names| entry.fact.who.as_ref().is_some_and(|who| names.contains(who)));

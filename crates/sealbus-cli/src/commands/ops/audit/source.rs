@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sealbus_authority::State;
-use sealbus_authority::audit::{Breach, Entry, Head, Verifier};
+use sealbus_authority::audit::{AuditEntry, Head, LogVerifier, VerifyError};
 use sealbus_crypto::Digest;
 use sealbus_node::Home;
 use sealbus_server::authority::Authority;
@@ -53,14 +53,18 @@ impl AuditReader {
 
     /// Verifies each entry, and hands it to `visit`. What that was given can be trusted only if this succeeds. Returns
     /// the fingerprint of the key that signed the head.
-    pub(super) async fn read(self, mut visit: impl FnMut(Entry) -> Result<(), Failure>) -> Result<Digest, Failure> {
+    pub(super) async fn read(
+        self,
+        mut visit: impl FnMut(AuditEntry) -> Result<(), Failure>,
+    ) -> Result<Digest, Failure> {
         let own = self.head.entries;
-        let mut verifier = Verifier::new([self.head.clone()].into_iter().chain(self.earlier.clone()).collect());
-        let is_about_earlier = |breach| matches!(breach, Breach::Rewritten(at) | Breach::Missing(at) if at > own);
+        let mut verifier = LogVerifier::new([self.head.clone()].into_iter().chain(self.earlier.clone()).collect());
+        let is_about_earlier =
+            |breach| matches!(breach, VerifyError::Rewritten(at) | VerifyError::Missing(at) if at > own);
         let has_earlier = !self.earlier.is_empty();
-        let breached = |breach: Breach| {
+        let breached = |breach: VerifyError| {
             let failure = Failure::new(Exit::Other, format!("the audit log does not verify: {breach}"));
-            match has_earlier && (is_about_earlier(breach) || matches!(breach, Breach::Rewritten(_))) {
+            match has_earlier && (is_about_earlier(breach) || matches!(breach, VerifyError::Rewritten(_))) {
                 true => {
                     failure.note("a restore from a backup older than --head also does this; `audit log` shows restores")
                 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use sealbus_authority::audit::{Readers, Reading};
+use sealbus_authority::audit::{AccessHistory, AccessPeriod};
 use sealbus_model::{Exposure, Fields, Scope, StreamName, Time};
 use sealbus_net::system_time;
 use serde_json::json;
@@ -27,7 +27,7 @@ pub(super) async fn answer(
             Failure::new(Exit::BadInput, "that time has not come yet").help("`sealbus grants` shows when grants end")
         );
     }
-    let mut readers = Readers::new(name.clone(), period.unwrap_or(now..=now));
+    let mut readers = AccessHistory::new(name.clone(), period.unwrap_or(now..=now));
     log.read(|entry| {
         readers.take(entry);
         Ok(())
@@ -40,7 +40,7 @@ pub(super) async fn answer(
     }
     let own_suffix = format!("@{domain}");
     let (mut json, mut rows, mut foreign) = (Vec::new(), Vec::new(), BTreeSet::new());
-    for Reading { who, view, from, to, is_history } in readers.readings() {
+    for AccessPeriod { who, view, from, to, is_history } in readers.readings() {
         let exposure = |scope: &Scope| field.as_ref().map_or(Some(Exposure::Whole), |field| scope.exposure_of(field));
         let Some(most) = view.scopes().iter().filter_map(exposure).max() else { continue };
         let through: Vec<String> =

@@ -24,7 +24,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     match &link {
         Ok(()) => findings
             .ok(Check::Reachability, format!("the authority answers at {}", agent.authority_addresses().join(", "))),
-        Err(error) if agent.is_disowned() => findings.fault(
+        Err(error) if agent.is_unknown_to_authority() => findings.fault(
             Check::Grant,
             error,
             format!("if it was restored from a backup that is older than this node, {JOIN_AGAIN}"),
@@ -133,7 +133,7 @@ pub(super) fn examine_authority(state: &State, asked: Option<&StreamName>, findi
         }
     }
     for (node, alarm) in state.alarms() {
-        let detail = format!("an alarm at {}: {}", node.name.local(), alarm.trouble);
+        let detail = format!("an alarm at {}: {}", node.name.local(), alarm.cause);
         findings.warning(Check::Upkeep, detail, "once it is dealt with, run: sealbus status --clear-alarms");
     }
     for relay in state.network().relays.values().filter(|relay| !relay.is_up) {

@@ -4,7 +4,7 @@ use std::mem::discriminant;
 use std::time::Duration;
 
 use sealbus::{Client, Delivery, Error, Notice, StartAt, SubscribeOptions};
-use sealbus_model::{Diagnosis, Filter, Parsed, Scope, Time};
+use sealbus_model::{Diagnosis, Filter, ParsedEvent, Scope, Time};
 use sealbus_proto::subscribe::SILENCE;
 use sealbus_proto::wire::snapshot::StreamFacts;
 use tokio::time::{Instant, timeout_at};
@@ -81,7 +81,7 @@ impl Sample {
             Delivery::Event(received) => {
                 self.events += 1;
                 self.matches += u64::from(filter.is_none_or(|filter| filter.matches(&received.event)));
-                let parsed = Parsed::new(&received.event);
+                let parsed = ParsedEvent::new(&received.event);
                 [&mut self.filter, &mut self.grants].into_iter().for_each(|diagnosis| diagnosis.observe(&parsed));
             }
             // At the log's end, every run that is still going lacks its signed end.

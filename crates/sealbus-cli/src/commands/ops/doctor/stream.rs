@@ -4,7 +4,7 @@ use sealbus::{Client, Error, Fault, Notice};
 use sealbus_authority::ADMIN;
 use sealbus_model::{Filter, Scope, StreamName, ViewId};
 use sealbus_node::Agent;
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::snapshot::{Path, ReadRights, StreamAccess};
 
 use super::findings::{Check, FIX_THE_EVENTS, Findings, START_THE_AUTHORITY};
@@ -96,7 +96,10 @@ fn explain(error: Error, access: &StreamAccess, is_foreign: bool, findings: &mut
     let network_remedy = if is_foreign { FIX_BOTH_NETWORKS } else { FIX_THE_NETWORK };
     let has_no_way = match &access.broker {
         Some(served) => served.is_err(),
-        None => access.stream.mesh.is_none() && access.plan(Need::default()).is_none_or(|plan| plan.routes.is_empty()),
+        None => {
+            access.stream.mesh.is_none()
+                && access.plan(RouteRequirements::default()).is_none_or(|plan| plan.routes.is_empty())
+        }
     };
     match &error {
         Error::NotAdmitted(_) => findings.fault(Check::Route, error, network_remedy),
@@ -121,7 +124,7 @@ fn examine_sample(
     filter: Option<&Filter>,
     findings: &mut Findings,
 ) {
-    let plan = access.plan(Need::default());
+    let plan = access.plan(RouteRequirements::default());
     match plan.filter(|plan| plan.shortfall.is_some()) {
         Some(_) => findings.warning(Check::Route, "no route leads from some of its publishers", FIX_THE_NETWORK),
         None => findings.ok(Check::Route, "the subscription was accepted"),

@@ -113,7 +113,7 @@ fn describe_alarms(state: &State) -> (Value, String) {
     let mut alarms: Vec<_> = state.alarms().collect();
     alarms.sort_by_key(|(_, alarm)| alarm.first_at);
     let rows =
-        alarms.iter().map(|(node, alarm)| [node.name.local().into(), when(alarm.last_at), alarm.trouble.to_string()]);
+        alarms.iter().map(|(node, alarm)| [node.name.local().into(), when(alarm.last_at), alarm.cause.to_string()]);
     (alarms_json(state), table(["ALARM AT", "LAST RAISED", "WHAT"], rows))
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use sealbus_crypto::module::{Package, Parameters, Summary};
+use sealbus_crypto::module::{ModuleSummary, Package, Parameters};
 use sealbus_net::files;
 use sealbus_proto::wire::stored::Stored;
 use sealbus_wasm::Policy;
@@ -45,7 +45,7 @@ impl ModuleOnDisk {
     }
 
     /// Tests the module in the sandbox, with its default parameters.
-    pub(super) async fn vet(&self) -> Result<Summary, Failure> {
+    pub(super) async fn vet(&self) -> Result<ModuleSummary, Failure> {
         rehearse(self.code.display(), self.package.clone(), Parameters::default()).await
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use files::ModuleOnDisk;
 use sealbus_authority::{PolicyError, State};
-use sealbus_crypto::module::{ApprovalKey, Kind, ModuleId, Parcel};
+use sealbus_crypto::module::{ApprovalKey, Kind, ModuleId, SignedPackage};
 use sealbus_crypto::stack::Catalogue;
 use sealbus_crypto::{Digest, SystemEntropy, builtin};
 use sealbus_node::Home;
@@ -50,7 +50,7 @@ async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: boo
         }
         key => files::read_record::<ApprovalKey>(&key.unwrap_or(in_home))?.approve(&hash),
     };
-    let parcel = Parcel { package: on_disk.package, approval };
+    let parcel = SignedPackage { package: on_disk.package, approval };
     let committed =
         authority.change(|draft| draft.add_module(&parcel, &summary)).await?.map_err(|refused| match refused {
             PolicyError::Unapproved(_) => {
@@ -188,7 +188,7 @@ impl<'a> ModuleRow<'a> {
         self.hash.map_or_else(|| ModuleId::BuiltIn(self.name.into()), ModuleId::Added)
     }
 
-    fn standing(&self, state: &State) -> &'static str {
+    fn status(&self, state: &State) -> &'static str {
         match self.hash {
             _ if state.is_banned(&self.id()) => "banned",
             Some(hash) if !state.is_approved(&hash) => "unapproved",
@@ -204,7 +204,7 @@ impl<'a> ModuleRow<'a> {
             self.kind.to_string(),
             self.version.map_or("built-in".into(), |version| format!("added, v{version}")),
             or_dash(self.hash.map(|hash| format!("{hash:.12}"))),
-            self.standing(state).into(),
+            self.status(state).into(),
             or_dash(&self.parameters),
             or_dash(users_of(state, &self.id())),
         ]
@@ -214,7 +214,7 @@ impl<'a> ModuleRow<'a> {
         let id = self.id();
         json!({
             "name": self.name, "kind": self.kind, "origin": if self.hash.is_some() { "added" } else { "built-in" },
-            "version": self.version, "hash": self.hash.map(|hash| hash.to_string()), "standing": self.standing(state),
+            "version": self.version, "hash": self.hash.map(|hash| hash.to_string()), "standing": self.status(state),
             "legacy": self.is_legacy, "description": self.description, "parameters": self.parameters,
             "streams": state.streams_using(&id).map(|stream| stream.name.local()).collect::<Vec<_>>(),
             "links": state.links_using(&id).map(|node| node.name.local()).collect::<Vec<_>>(),

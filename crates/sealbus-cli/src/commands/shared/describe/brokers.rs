@@ -12,8 +12,7 @@ pub(crate) fn describe_brokers(state: &State) -> (Value, String) {
     brokers.sort_by_key(|node| &node.name);
     let describe = |node: &Node| {
         let known = state.attestation(node.id).cloned().unwrap_or_default();
-        let measurement =
-            known.standing.as_ref().and_then(|standing| Some(standing.measured.as_ref()?.measurement.to_string()));
+        let measurement = known.pass.as_ref().and_then(|pass| Some(pass.measured.as_ref()?.measurement.to_string()));
         let until = state.attested(node.id).map(|(_, until)| until).filter(|until| system_time() < *until);
         let json = json!({
             "name": node.name.local(), "platform": known.platform.map(|platform| platform.to_string()),

@@ -8,7 +8,7 @@ use sealbus_authority::{Presence, State};
 use sealbus_model::{Action, NodeId, NodeName, StreamId, Time, describe_duration};
 use sealbus_node::{Agent, Participant};
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::mesh::{Answer, MeshFacts, PeerReport, Question, VirtualPeerReport, peer_id};
+use sealbus_proto::wire::mesh::{KeyServerReply, KeyServerRequest, MeshFacts, PeerReport, VirtualPeerReport, peer_id};
 use sealbus_proto::wire::snapshot::{Snapshot, StreamFacts};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -69,7 +69,7 @@ pub(crate) async fn of_member(agent: &Agent) -> (Value, String) {
     if streams.iter().any(|stream| stream.mesh.is_some()) && agent.check_link().is_ok() {
         let (sender, mut answers) = mpsc::channel(1);
         let _attachment = agent.attach(Arc::new(AnswerListener(sender)));
-        agent.tell(vec![ToAuthority::Mesh(Question::OwnPeers)]);
+        agent.send(vec![ToAuthority::Mesh(KeyServerRequest::OwnPeers)]);
         reports = tokio::time::timeout(ANSWER_TIMEOUT, answers.recv()).await.ok().flatten().unwrap_or_default();
     }
     let listed = |report| ListedPeer { member: &identity.name, report, id: peer_id(identity.id, &report.nonce) };
@@ -154,8 +154,8 @@ impl Participant for AnswerListener {
 
     fn describe(&self, _: &mut Report) {}
 
-    fn hear(&self, answer: &Answer) {
-        if let Answer::OwnPeers(reports) = answer {
+    fn handle_answer(&self, answer: &KeyServerReply) {
+        if let KeyServerReply::OwnPeers(reports) = answer {
             let _ = self.0.try_send(reports.clone());
         }
     }

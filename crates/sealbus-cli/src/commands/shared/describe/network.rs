@@ -5,7 +5,7 @@ use std::time::Duration;
 use sealbus_authority::{Presence, State};
 use sealbus_model::describe_duration;
 use sealbus_proto::wire::management::PathReport;
-use sealbus_proto::wire::routing::Need;
+use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_server::status::{self, LinkStatus, RouteStatus, milliseconds, stream_name};
 use serde_json::{Value, json};
 
@@ -78,7 +78,7 @@ pub(crate) fn describe_paths(state: &State, presence: &[Presence]) -> (Value, St
     (json.into(), table(["SUBSCRIBER", "STREAM", "PATH", "HEALTH", "COMPLETE", "LATENCY"], rows))
 }
 
-pub(crate) fn describe_need(Need { rate, paths, max_latency }: Need) -> String {
+pub(crate) fn describe_need(RouteRequirements { rate, paths, max_latency }: RouteRequirements) -> String {
     let parts = [
         rate.map(|rate| format!("{rate} Hz")),
         paths.map(|paths| report::counted(paths.into(), "path")),
@@ -95,7 +95,7 @@ fn health(path: &PathReport) -> &'static str {
     match path.is_up {
         None => "standing by",
         Some(false) => "down",
-        Some(true) if path.has_lied => "faulty",
+        Some(true) if path.is_faulty => "faulty",
         Some(true) => "up",
     }
 }

@@ -2,8 +2,8 @@
 
 use sealbus_authority::Observation;
 use sealbus_model::{NodeId, NodeName, ViewId};
-use sealbus_proto::wire::partner::{Statement, StreamReport};
-use sealbus_proto::wire::snapshot::{Pin, RunEnd};
+use sealbus_proto::wire::partner::{ReportContent, StreamReport};
+use sealbus_proto::wire::snapshot::{Cutoff, RunEnd};
 
 use super::*;
 
@@ -21,17 +21,17 @@ fn revoked_at_two_relays() -> (World, NodeId) {
     (world, second)
 }
 
-fn pin(world: &World) -> Option<&Pin> {
+fn cutoff(world: &World) -> Option<&Cutoff> {
     let signers = &world.snapshot("full").config.streams[0].read.as_ref()?.signers;
-    signers.iter().flat_map(|signer| &signer.former).next()?.pin.as_ref()
+    signers.iter().flat_map(|signer| &signer.former).next()?.cutoff.as_ref()
 }
 
 #[test]
 fn a_relay_that_keeps_silent_holds_up_a_pin_only_for_a_while() {
     let (mut world, _) = revoked_at_two_relays();
-    assert_eq!(pin(&world), None);
+    assert_eq!(cutoff(&world), None);
     world.run_for(seconds(35));
-    assert!(pin(&world).unwrap().ends[0].views.iter().any(|view| view.view == ViewId::FULL && view.next > 0));
+    assert!(cutoff(&world).unwrap().ends[0].views.iter().any(|view| view.view == ViewId::FULL && view.next > 0));
 }
 
 #[test]
@@ -40,10 +40,10 @@ fn one_relay_cannot_disown_what_another_stored() {
     let header = *world.relayed()[0].header();
     let (run, closed_policy) = (header.run, world.state().stream(header.stream).unwrap().policy);
     let ends = vec![RunEnd { run, last_batch: u64::MAX, policy: 0, views: Vec::new() }];
-    let statement = Statement::Ends { publisher: header.signer, closed_policy, ends };
-    world.observe(&Observation::StreamReport(StreamReport { witness: second, stream: header.stream, statement }));
+    let statement = ReportContent::Ends { publisher: header.signer, closed_policy, ends };
+    world.observe(&Observation::StreamReport(StreamReport { reporter: second, stream: header.stream, content }));
     world.settle();
-    assert_eq!(pin(&world).unwrap().ends.len(), 2);
+    assert_eq!(cutoff(&world).unwrap().ends.len(), 2);
 
     let read_live = contents(&world, "full");
     world.subscribe("full", Position::from_start(), None);
