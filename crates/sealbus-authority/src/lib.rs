@@ -51,6 +51,6 @@ pub use policy::{GrantRequest, MAX_SCHEDULED_KEYS, StreamOptions, stream_id};
 pub use recovery::{Backup, StoredEntry, revision_after_restore};
 pub use routing::plan;
 pub use routing::tables::Routing;
-pub use sessions::{Dispatch, DispatchOutput, Observation, Presence, SessionId};
+pub use sessions::{Dispatch, DispatchOutput, Observation, Presence, SessionId, codec};
 pub use state::{Draft, Member, PolicyError, Row, Settings, State};
 pub use steps::{Commit, Discard, Discarded, NewDomain, discards};

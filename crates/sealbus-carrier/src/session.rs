@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 use sealbus_proto::carrier::{CarrierCodec, CutoffScan, Topic};
@@ -37,48 +38,54 @@ impl CarrierSession {
     }
 
     /// Opens a publisher's connection.
-    pub async fn publish(&self) -> io::Result<Sender> {
-        Sender::open(self.context.clone()).await
+    pub fn publish(&self) -> BoxFuture<'_, io::Result<Sender>> {
+        Box::pin(async move { Sender::open(self.context.clone()).await })
     }
 
     /// Opens a reader of one view, and returns it with the answer that a relay would give.
     ///
     /// With `asks`, on a carrier with no log, publishers are asked to send again what `start` lacks.
-    pub async fn subscribe(
-        &self,
+    pub fn subscribe<'a>(
+        &'a self,
         view: ViewId,
         asks: bool,
-        start: &SubscribeRequest,
-    ) -> io::Result<(Signal, CarrierReader)> {
-        Ok(if self.context.via.has_log {
-            let (answer, reader) = nats::LogReader::open(&self.context, view, start).await?;
-            (answer, CarrierReader(ReaderKind::Log(reader.into())))
-        } else {
-            let (answer, reader) = LiveReader::open(&self.context, view, asks, start).await?;
-            (answer, CarrierReader(ReaderKind::Live(reader)))
+        start: &'a SubscribeRequest,
+    ) -> BoxFuture<'a, io::Result<(Signal, CarrierReader)>> {
+        Box::pin(async move {
+            Ok(if self.context.via.has_log {
+                let (answer, reader) = nats::LogReader::open(&self.context, view, start).await?;
+                (answer, CarrierReader(ReaderKind::Log(reader.into())))
+            } else {
+                let (answer, reader) = LiveReader::open(&self.context, view, asks, start).await?;
+                (answer, CarrierReader(ReaderKind::Live(reader)))
+            })
         })
     }
 
     /// Finds the last batch of a run that every view has. `None` if the carrier has no log, or nothing of the run.
-    pub async fn last_batch(&self, signer: NodeId, run: RunId) -> io::Result<Option<Bytes>> {
-        // Anyone can store an earlier message again, so the last in the log will not do.
-        let mut last = None::<Batch>;
-        let keep_later = |_, batch: Batch, _| {
-            last.take_if(|last| last.header().number < batch.header().number);
-            last.get_or_insert(batch);
-        };
-        if self.context.via.has_log {
-            let topic = Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) };
-            nats::scan(&self.context, topic, keep_later).await?;
-        }
-        Ok(last.map(|batch| batch.encoded().clone()))
+    pub fn last_batch(&self, signer: NodeId, run: RunId) -> BoxFuture<'_, io::Result<Option<Bytes>>> {
+        Box::pin(async move {
+            // Anyone can store an earlier message again, so the last in the log will not do.
+            let mut last = None::<Batch>;
+            let keep_later = |_, batch: Batch, _| {
+                last.take_if(|last| last.header().number < batch.header().number);
+                last.get_or_insert(batch);
+            };
+            if self.context.via.has_log {
+                let topic = Topic::Batches { view: Some(ViewId::FULL), signer: Some(signer), run: Some(run) };
+                nats::scan(&self.context, topic, keep_later).await?;
+            }
+            Ok(last.map(|batch| batch.encoded().clone()))
+        })
     }
 
     /// Reads all that the log has of one revoked publisher, and reports where its runs end.
-    pub async fn report_cutoff(&self, mut scan: CutoffScan) -> io::Result<StreamReport> {
-        let topic = Topic::Batches { view: None, signer: Some(scan.publisher()), run: None };
-        nats::scan(&self.context, topic, |view, batch, stored_at| scan.note(view, &batch, stored_at)).await?;
-        Ok(scan.report_cutoff())
+    pub fn report_cutoff(&self, mut scan: CutoffScan) -> BoxFuture<'_, io::Result<StreamReport>> {
+        Box::pin(async move {
+            let topic = Topic::Batches { view: None, signer: Some(scan.publisher()), run: None };
+            nats::scan(&self.context, topic, |view, batch, stored_at| scan.note(view, &batch, stored_at)).await?;
+            Ok(scan.report_cutoff())
+        })
     }
 }
 

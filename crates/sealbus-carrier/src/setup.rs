@@ -2,6 +2,7 @@
 
 use std::io;
 
+use futures_util::future::BoxFuture;
 use sealbus_proto::wire::carrier::{CarrierAccess, Protocol};
 use sealbus_proto::wire::snapshot::Retention;
 
@@ -18,21 +19,27 @@ pub struct CarrierInfo {
 }
 
 /// Connects to a carrier, and returns what it says of itself.
-pub async fn survey(via: &CarrierAccess) -> io::Result<CarrierInfo> {
-    let (max_message_bytes, cluster) = match via.carrier.url.protocol {
-        Protocol::Mqtt => (mqtt::max_packet_bytes(via).await?, Vec::new()),
-        Protocol::Nats => nats::survey(via).await?,
-    };
-    Ok(CarrierInfo { max_message_bytes, cluster })
+pub fn survey(via: &CarrierAccess) -> BoxFuture<'_, io::Result<CarrierInfo>> {
+    Box::pin(async move {
+        let (max_message_bytes, cluster) = match via.carrier.url.protocol {
+            Protocol::Mqtt => (mqtt::max_packet_bytes(via).await?, Vec::new()),
+            Protocol::Nats => nats::survey(via).await?,
+        };
+        Ok(CarrierInfo { max_message_bytes, cluster })
+    })
 }
 
 /// Checks that messages pass. For a stream with a log, also makes or updates its stream in JetStream.
-pub async fn provision(session: &CarrierSession, retention: &Retention) -> io::Result<()> {
-    Bus::open(&session.context, &[]).await?;
-    if session.context.via.has_log { nats::provision_log(&session.context, retention).await } else { Ok(()) }
+pub fn provision<'a>(session: &'a CarrierSession, retention: &'a Retention) -> BoxFuture<'a, io::Result<()>> {
+    Box::pin(async move {
+        Bus::open(&session.context, &[]).await?;
+        if session.context.via.has_log { nats::provision_log(&session.context, retention).await } else { Ok(()) }
+    })
 }
 
 /// Checks that a message of the full size passes, since a broker may drop large ones without having stated a limit.
-pub async fn check_limit(session: &CarrierSession) -> io::Result<()> {
-    Bus::open(&session.context, &[]).await?.echo(session.context.via.carrier.max_batch_bytes()).await
+pub fn check_limit(session: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
+    Box::pin(async move {
+        Bus::open(&session.context, &[]).await?.echo(session.context.via.carrier.max_batch_bytes()).await
+    })
 }

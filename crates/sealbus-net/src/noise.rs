@@ -158,6 +158,11 @@ pub struct Reader {
 impl Reader {
     /// Reads the next message, of at most `limit` bytes. Safe to cancel.
     pub async fn read<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<T> {
+        wire::decode(&self.read_encoded(limit).await?).map_err(io::Error::other)
+    }
+
+    /// Like [`Self::read`], but leaves the decoding to the caller.
+    pub async fn read_encoded(&mut self, limit: usize) -> io::Result<Zeroizing<Vec<u8>>> {
         loop {
             let packet = self.frames.read(MAX_PACKET_BYTES).await?;
             let mut plain = Zeroizing::new(vec![0; packet.len()]);
@@ -171,7 +176,7 @@ impl Reader {
             }
             self.partial.extend_from_slice(piece);
             if *more == 0 {
-                return wire::decode(&std::mem::take(&mut self.partial)).map_err(io::Error::other);
+                return Ok(std::mem::take(&mut self.partial));
             }
         }
     }
@@ -188,7 +193,11 @@ pub struct Writer {
 impl Writer {
     /// Encrypts and sends one message, in as many packets as it needs.
     pub async fn send<T: Serialize>(&mut self, message: &T) -> io::Result<()> {
-        let encoded = Zeroizing::new(wire::encode(message));
+        self.send_encoded(&Zeroizing::new(wire::encode(message))).await
+    }
+
+    /// Like [`Self::send`], for a message that the caller has encoded.
+    pub async fn send_encoded(&mut self, encoded: &[u8]) -> io::Result<()> {
         let mut pieces = encoded.chunks(MAX_PIECE_BYTES).peekable();
         while let Some(piece) = pieces.next() {
             let mut plain = Zeroizing::new([&[u8::from(pieces.peek().is_some())], piece].concat());

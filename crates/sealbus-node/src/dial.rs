@@ -2,6 +2,7 @@
 
 use std::io;
 
+use futures_core::future::BoxFuture;
 use sealbus_net::data::{Reader, Writer, request, split};
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
 use sealbus_net::tls::Credentials;
@@ -27,10 +28,12 @@ impl Agent {
     }
 
     /// Opens a data link along `path`, with this node's certificate.
-    pub async fn connect(&self, path: &Path) -> io::Result<(Reader, Writer)> {
-        let stream = socket::connect(&self.relay_addresses(path)).await?;
-        let snapshot = self.snapshot();
-        let credentials = Credentials::of_node(self.identity(), &snapshot.config, self.clock());
-        socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
+    pub fn connect<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, io::Result<(Reader, Writer)>> {
+        Box::pin(async move {
+            let stream = socket::connect(&self.relay_addresses(path)).await?;
+            let snapshot = self.snapshot();
+            let credentials = Credentials::of_node(self.identity(), &snapshot.config, self.clock());
+            socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use futures_core::future::BoxFuture;
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::stack::Modules;
@@ -37,31 +38,33 @@ pub enum JoinError {
 }
 
 /// Makes the node's keys in `home` and enrols them. If it is interrupted at any point it can be run again.
-pub async fn join(home: &Home, invite: &Invite) -> Result<Identity, JoinError> {
-    let _lock = home.try_lock("identity")?.ok_or(JoinError::Busy)?;
-    let describe = |error| match error {
-        DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
-        DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
-        // Only a node that has joined has a pad that moves, or an added module.
-        DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
-        DialError::Rejected(rejection) => JoinError::Rejected(rejection),
-    };
-    let identity = match home.identity() {
-        Err(HomeError::NotJoined(_)) => Identity::generate(invite, &mut SystemEntropy),
-        Ok(other) if other.id != invite.id => return Err(JoinError::Occupied(other.name)),
-        Ok(_) if home.lease()?.is_some() => return Err(JoinError::AlreadyJoined),
-        Ok(interrupted) => match confirm(&interrupted, &home.pad()?).await {
-            Ok(lease) => return Ok(home.save_lease(&lease).map(|()| interrupted)?),
-            // The authority never took up that pad, so the exchange starts over with the same keys.
-            Err(DialError::Rejected(HandshakeError::Unknown)) => interrupted,
-            Err(error) => return Err(describe(error)),
-        },
-        Err(error) => return Err(error.into()),
-    };
-    let pad = exchange(invite, &identity).await.map_err(describe)?;
-    home.save_identity(&identity, &pad)?;
-    home.save_lease(&confirm(&identity, &pad).await.map_err(describe)?)?;
-    Ok(identity)
+pub fn join<'a>(home: &'a Home, invite: &'a Invite) -> BoxFuture<'a, Result<Identity, JoinError>> {
+    Box::pin(async move {
+        let _lock = home.try_lock("identity")?.ok_or(JoinError::Busy)?;
+        let describe = |error| match error {
+            DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
+            DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
+            // Only a node that has joined has a pad that moves, or an added module.
+            DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
+            DialError::Rejected(rejection) => JoinError::Rejected(rejection),
+        };
+        let identity = match home.identity() {
+            Err(HomeError::NotJoined(_)) => Identity::generate(invite, &mut SystemEntropy),
+            Ok(other) if other.id != invite.id => return Err(JoinError::Occupied(other.name)),
+            Ok(_) if home.lease()?.is_some() => return Err(JoinError::AlreadyJoined),
+            Ok(interrupted) => match confirm(&interrupted, &home.pad()?).await {
+                Ok(lease) => return Ok(home.save_lease(&lease).map(|()| interrupted)?),
+                // The authority never took up that pad, so the exchange starts over with the same keys.
+                Err(DialError::Rejected(HandshakeError::Unknown)) => interrupted,
+                Err(error) => return Err(describe(error)),
+            },
+            Err(error) => return Err(error.into()),
+        };
+        let pad = exchange(invite, &identity).await.map_err(describe)?;
+        home.save_identity(&identity, &pad)?;
+        home.save_lease(&confirm(&identity, &pad).await.map_err(describe)?)?;
+        Ok(identity)
+    })
 }
 
 /// Enrols the node's public keys, and mixes a fresh key exchange into the invite's pad.

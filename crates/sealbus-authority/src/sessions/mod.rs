@@ -1,5 +1,6 @@
 //! The authority's end of its management links: the snapshots that go out, the reports that come in, and timers.
 
+pub mod codec;
 mod dispatch;
 mod holders;
 mod mesh_directory;

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use sealbus::{Error, Event, Publisher};
 use sealbus_formats::c37118::Command;
@@ -65,41 +66,47 @@ struct CollectorContext {
 
 impl Collector {
     /// Collects until `stop`, or until the member loses its grant to publish.
-    pub async fn run(self, stop: impl Future<Output = ()>) -> (CollectorStats, Result<(), GatewayError>) {
-        raise_open_file_limit();
-        let Self { publisher, devices, wants_config3, topic } = self;
-        let (stats, senders, warnings) = Default::default();
-        let context = Arc::new(CollectorContext {
-            wants_config3,
-            queue_capacity: Semaphore::new(QUEUE_BYTES),
-            stats,
-            senders,
-            warnings,
-        });
-        let ((queue, frames), stopping, mut readers) =
-            (mpsc::unbounded_channel(), watch::Sender::new(false), JoinSet::new());
-        let pause = Some((BATCHING_PAUSE_PER_DEVICE * devices.len() as u32).min(*BATCHING_PAUSE.end()))
-            .filter(|pause| BATCHING_PAUSE.contains(pause));
-        for device in devices {
-            let reader =
-                DeviceReader { device, context: context.clone(), queue: queue.clone(), stopping: stopping.subscribe() };
-            readers.spawn(reader.run());
-        }
-        drop(queue);
+    pub fn run(self, stop: BoxFuture<'_, ()>) -> BoxFuture<'_, (CollectorStats, Result<(), GatewayError>)> {
+        Box::pin(async move {
+            raise_open_file_limit();
+            let Self { publisher, devices, wants_config3, topic } = self;
+            let (stats, senders, warnings) = Default::default();
+            let context = Arc::new(CollectorContext {
+                wants_config3,
+                queue_capacity: Semaphore::new(QUEUE_BYTES),
+                stats,
+                senders,
+                warnings,
+            });
+            let ((queue, frames), stopping, mut readers) =
+                (mpsc::unbounded_channel(), watch::Sender::new(false), JoinSet::new());
+            let pause = Some((BATCHING_PAUSE_PER_DEVICE * devices.len() as u32).min(*BATCHING_PAUSE.end()))
+                .filter(|pause| BATCHING_PAUSE.contains(pause));
+            for device in devices {
+                let reader = DeviceReader {
+                    device,
+                    context: context.clone(),
+                    queue: queue.clone(),
+                    stopping: stopping.subscribe(),
+                };
+                readers.spawn(reader.run());
+            }
+            drop(queue);
 
-        // In a task of its own, a frame gets from its reader to the publisher without waking another thread.
-        let mut publishing = JoinSet::new();
-        publishing.spawn(publish(publisher, topic, pause, frames, context.clone()));
-        let deadline = async {
-            stop.await;
-            stopping.send_replace(true);
-            tokio::time::sleep(DRAIN_TIMEOUT).await;
-        };
-        let outcome = tokio::select! {
-            Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
-            () = deadline => Err(GatewayError::NotDrained),
-        };
-        (context.stats.lock().clone(), outcome)
+            // In a task of its own, a frame gets from its reader to the publisher without waking another thread.
+            let mut publishing = JoinSet::new();
+            publishing.spawn(publish(publisher, topic, pause, frames, context.clone()));
+            let deadline = async {
+                stop.await;
+                stopping.send_replace(true);
+                tokio::time::sleep(DRAIN_TIMEOUT).await;
+            };
+            let outcome = tokio::select! {
+                Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
+                () = deadline => Err(GatewayError::NotDrained),
+            };
+            (context.stats.lock().clone(), outcome)
+        })
     }
 }
 

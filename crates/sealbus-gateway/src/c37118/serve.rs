@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use sealbus::{Delivery, Rate, Subscription};
 use sealbus_formats::c37118::{Decoded, Decoder, MAX_SOURCES};
@@ -50,29 +51,31 @@ struct ServerContext {
 
 impl Server {
     /// Serves until `stop`, or until the member loses its grant to subscribe. Returns how many notices told of a loss.
-    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<u64, GatewayError> {
-        let Self { listener, mut subscription, serving: ServerOptions { idcode, rate, allowed } } = self;
-        let context =
-            Arc::new(ServerContext { fanout: Fanout::new(idcode).into(), allowed, warnings: Throttle::default() });
-        let mut losses = 0;
-        let pump = async {
-            while let Some(delivery) = subscription.recv().await? {
-                match delivery {
-                    Delivery::Event(received) => context.deliver(Frame::of(&received.event), rate).await,
-                    Delivery::Notice(notice) => {
-                        losses += u64::from(notice.is_loss());
-                        tracing::warn!("{notice}");
+    pub fn run(self, stop: BoxFuture<'_, ()>) -> BoxFuture<'_, Result<u64, GatewayError>> {
+        Box::pin(async move {
+            let Self { listener, mut subscription, serving: ServerOptions { idcode, rate, allowed } } = self;
+            let context =
+                Arc::new(ServerContext { fanout: Fanout::new(idcode).into(), allowed, warnings: Throttle::default() });
+            let mut losses = 0;
+            let pump = async {
+                while let Some(delivery) = subscription.recv().await? {
+                    match delivery {
+                        Delivery::Event(received) => context.deliver(Frame::of(&received.event), rate).await,
+                        Delivery::Notice(notice) => {
+                            losses += u64::from(notice.is_loss());
+                            tracing::warn!("{notice}");
+                        }
                     }
                 }
+                Ok::<_, GatewayError>(())
+            };
+            tokio::select! {
+                outcome = pump => outcome?,
+                () = listener.with_first_byte_timeout(None).run(|stream, _| serve(stream, context.clone())) => {}
+                () = stop => {}
             }
-            Ok::<_, GatewayError>(())
-        };
-        tokio::select! {
-            outcome = pump => outcome?,
-            () = listener.with_first_byte_timeout(None).run(|stream, _| serve(stream, context.clone())) => {}
-            () = stop => {}
-        }
-        Ok(losses)
+            Ok(losses)
+        })
     }
 }
 

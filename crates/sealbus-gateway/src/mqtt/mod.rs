@@ -17,6 +17,7 @@ use access::AccessControl;
 pub use access::AccessFiles;
 use context::{GatewayContext, coverage, publish_grant};
 use downlink::Downlink;
+use futures_util::future::BoxFuture;
 use hub::Hub;
 use rmqtt_codec::v5::DisconnectReasonCode as DisconnectReason;
 use sealbus::{Client, Error, Publisher, StartAt, SubscribeOptions};
@@ -62,62 +63,65 @@ pub struct Gateway {
 impl Gateway {
     /// Restores saved state and catches up with the stream. The member needs a grant to publish, one to subscribe, or
     /// both.
-    pub async fn start(client: Client, settings: MqttSettings) -> Result<Self, GatewayError> {
-        let MqttSettings { home, stream, name, files, paths } = settings;
-        let (file_hashes, access) =
-            (files.file_hashes(), AccessControl { users: files.load_users()?, tls: files.load_tls()? });
-        let file = state_file(&stream, &name);
-        let _lock = home.try_lock(&file)?.ok_or_else(|| GatewayError::NameInUse(name.clone()))?;
-        let first_id = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
-        let mut hub = Hub::new(stream.local().into(), first_id, system_time());
-        if let Some(saved) = home.read(&file)? {
-            hub.restore(saved, access.users.as_deref(), system_time());
-        }
-
-        let seen_name = stream.seen_from(home.identity()?.name.domain());
-        let publisher = client.publisher(&seen_name).await;
-        // Asking for a publisher has fetched the present grants. Messages that they do not cover are dropped here, even
-        // if the gateway then fails to start.
-        if hub.set_coverage(coverage(&client, &stream), system_time()) {
-            hub.save(false).iter().try_for_each(|saved| home.write(&file, saved))?;
-        }
-        let publisher = match publisher {
-            Err(Error::MayNotPublish { .. }) => None,
-            outcome => Some(outcome?),
-        };
-        hub.may_publish = publisher.is_some();
-        let lease = home.lease()?;
-        let facts = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&stream)).map(|access| &access.stream);
-        hub.publish_grant = publish_grant(&client, &stream);
-        let mut options = paths.into_iter().fold(SubscribeOptions::default(), SubscribeOptions::paths);
-        if facts.is_some_and(|facts| facts.mesh.is_none() && !facts.retention.time.is_zero()) {
-            // On the first start, the stream's log supplies the retained messages.
-            options = options.durable(format!("mqtt-{name}")).start_at(StartAt::Beginning);
-        }
-
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let context = Arc::new(GatewayContext {
-            client,
-            name: stream,
-            stream: seen_name,
-            access: access.into(),
-            hub: hub.into(),
-            has_uplink_room: Notify::new(),
-            hashing: Semaphore::new(cores.div_ceil(2)).into(),
-            warnings: Throttle::default(),
-        });
-        let _grant_follower = OwnedTask::spawn(follow_grants(context.clone()));
-        let downlink = match Downlink::start(context.clone(), options, (home, file), publisher.is_none()).await {
-            Ok(downlink) => downlink,
-            Err(error) => {
-                // End the run properly, or its subscribers would be told that the publisher fell silent.
-                if let Some(publisher) = publisher {
-                    let _ = publisher.finish().await;
-                }
-                return Err(error);
+    pub fn start(client: Client, settings: MqttSettings) -> BoxFuture<'static, Result<Self, GatewayError>> {
+        Box::pin(async move {
+            let MqttSettings { home, stream, name, files, paths } = settings;
+            let (file_hashes, access) =
+                (files.file_hashes(), AccessControl { users: files.load_users()?, tls: files.load_tls()? });
+            let file = state_file(&stream, &name);
+            let _lock = home.try_lock(&file)?.ok_or_else(|| GatewayError::NameInUse(name.clone()))?;
+            let first_id = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
+            let mut hub = Hub::new(stream.local().into(), first_id, system_time());
+            if let Some(saved) = home.read(&file)? {
+                hub.restore(saved, access.users.as_deref(), system_time());
             }
-        };
-        Ok(Self { context, publisher, downlink, files, file_hashes, _lock, _grant_follower })
+
+            let seen_name = stream.seen_from(home.identity()?.name.domain());
+            let publisher = client.publisher(&seen_name).await;
+            // Asking for a publisher has fetched the present grants. Messages that they do not cover are dropped here, even
+            // if the gateway then fails to start.
+            if hub.set_coverage(coverage(&client, &stream), system_time()) {
+                hub.save(false).iter().try_for_each(|saved| home.write(&file, saved))?;
+            }
+            let publisher = match publisher {
+                Err(Error::MayNotPublish { .. }) => None,
+                outcome => Some(outcome?),
+            };
+            hub.may_publish = publisher.is_some();
+            let lease = home.lease()?;
+            let facts =
+                lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&stream)).map(|access| &access.stream);
+            hub.publish_grant = publish_grant(&client, &stream);
+            let mut options = paths.into_iter().fold(SubscribeOptions::default(), SubscribeOptions::paths);
+            if facts.is_some_and(|facts| facts.mesh.is_none() && !facts.retention.time.is_zero()) {
+                // On the first start, the stream's log supplies the retained messages.
+                options = options.durable(format!("mqtt-{name}")).start_at(StartAt::Beginning);
+            }
+
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            let context = Arc::new(GatewayContext {
+                client,
+                name: stream,
+                stream: seen_name,
+                access: access.into(),
+                hub: hub.into(),
+                has_uplink_room: Notify::new(),
+                hashing: Semaphore::new(cores.div_ceil(2)).into(),
+                warnings: Throttle::default(),
+            });
+            let _grant_follower = OwnedTask::spawn(follow_grants(context.clone()));
+            let downlink = match Downlink::start(context.clone(), options, (home, file), publisher.is_none()).await {
+                Ok(downlink) => downlink,
+                Err(error) => {
+                    // End the run properly, or its subscribers would be told that the publisher fell silent.
+                    if let Some(publisher) = publisher {
+                        let _ = publisher.finish().await;
+                    }
+                    return Err(error);
+                }
+            };
+            Ok(Self { context, publisher, downlink, files, file_hashes, _lock, _grant_follower })
+        })
     }
 
     /// Whether a gateway of this name has run in the home before.
@@ -132,58 +136,60 @@ impl Gateway {
     }
 
     /// Serves clients until `stop`, or until the member loses a grant. Returns how many messages clients missed.
-    pub async fn run(self, listener: Listener, stop: impl Future<Output = ()>) -> Result<u64, GatewayError> {
-        let Self { context, publisher, mut downlink, files, file_hashes, _lock, _grant_follower } = self;
-        let serving = context.clone();
-        let _listener = OwnedTask::spawn(
-            listener
-                .with_first_byte_timeout(Some(connection::HANDSHAKE_TIMEOUT))
-                .run(move |stream, permit| connection::serve(stream, permit, serving.clone())),
-        );
-        let _reloader = OwnedTask::spawn(follow_files(files, file_hashes, context.clone()));
-        let (mut uplink, mut pump, (halt, halted)) = (JoinSet::new(), JoinSet::new(), oneshot::channel::<()>());
-        uplink.spawn(uplink::run(publisher, context.clone()));
-        pump.spawn(async move {
-            let outcome = downlink.run(halted).await;
-            (downlink, outcome)
-        });
-        let ticking = async {
-            loop {
-                context.hub.lock().handle_tick(system_time());
-                tokio::time::sleep(TICK).await;
+    pub fn run(self, listener: Listener, stop: BoxFuture<'_, ()>) -> BoxFuture<'_, Result<u64, GatewayError>> {
+        Box::pin(async move {
+            let Self { context, publisher, mut downlink, files, file_hashes, _lock, _grant_follower } = self;
+            let serving = context.clone();
+            let _listener = OwnedTask::spawn(
+                listener
+                    .with_first_byte_timeout(Some(connection::HANDSHAKE_TIMEOUT))
+                    .run(move |stream, permit| connection::serve(stream, permit, serving.clone())),
+            );
+            let _reloader = OwnedTask::spawn(follow_files(files, file_hashes, context.clone()));
+            let (mut uplink, mut pump, (halt, halted)) = (JoinSet::new(), JoinSet::new(), oneshot::channel::<()>());
+            uplink.spawn(uplink::run(publisher, context.clone()));
+            pump.spawn(async move {
+                let outcome = downlink.run(halted).await;
+                (downlink, outcome)
+            });
+            let ticking = async {
+                loop {
+                    context.hub.lock().handle_tick(system_time());
+                    tokio::time::sleep(TICK).await;
+                }
+            };
+            let (mut published, mut pumped) = (None, None);
+            tokio::select! {
+                () = stop => {}
+                () = ticking => {}
+                ended = uplink.join_next() => published = ended,
+                ended = pump.join_next() => pumped = ended,
             }
-        };
-        let (mut published, mut pumped) = (None, None);
-        tokio::select! {
-            () = stop => {}
-            () = ticking => {}
-            ended = uplink.join_next() => published = ended,
-            ended = pump.join_next() => pumped = ended,
-        }
 
-        let is_revoked = matches!(published, Some(Ok(Err(Error::Revoked(_)))))
-            || matches!(pumped, Some(Ok((_, Err(GatewayError::Client(Error::Revoked(_)))))));
-        context.hub.lock().shut_down(
-            if is_revoked { DisconnectReason::NotAuthorized } else { DisconnectReason::ServerShuttingDown },
-            system_time(),
-        );
-        drop(halt);
-        let deadline = Instant::now() + DRAIN_TIMEOUT;
-        if published.is_none() {
-            published = timeout_at(deadline, uplink.join_next()).await.ok().flatten();
-        }
-        if pumped.is_none() {
-            pumped = pump.join_next().await;
-        }
-        let published = published.map(|ended| ended.expect("the uplink does not panic"));
-        let (mut downlink, pumped) = pumped.expect("it was spawned").expect("the downlink does not panic");
-        downlink.save(matches!(published, Some(Ok(())))).await?;
-        while context.hub.lock().has_links() && Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        pumped?;
-        published.ok_or(GatewayError::NotDrained)??;
-        Ok(context.hub.lock().dropped)
+            let is_revoked = matches!(published, Some(Ok(Err(Error::Revoked(_)))))
+                || matches!(pumped, Some(Ok((_, Err(GatewayError::Client(Error::Revoked(_)))))));
+            context.hub.lock().shut_down(
+                if is_revoked { DisconnectReason::NotAuthorized } else { DisconnectReason::ServerShuttingDown },
+                system_time(),
+            );
+            drop(halt);
+            let deadline = Instant::now() + DRAIN_TIMEOUT;
+            if published.is_none() {
+                published = timeout_at(deadline, uplink.join_next()).await.ok().flatten();
+            }
+            if pumped.is_none() {
+                pumped = pump.join_next().await;
+            }
+            let published = published.map(|ended| ended.expect("the uplink does not panic"));
+            let (mut downlink, pumped) = pumped.expect("it was spawned").expect("the downlink does not panic");
+            downlink.save(matches!(published, Some(Ok(())))).await?;
+            while context.hub.lock().has_links() && Instant::now() < deadline {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            pumped?;
+            published.ok_or(GatewayError::NotDrained)??;
+            Ok(context.hub.lock().dropped)
+        })
     }
 }
 

@@ -9,6 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_core::future::BoxFuture;
 use meters::Meters;
 pub use meters::{Meter, Totals};
 use parking_lot::Mutex;
@@ -72,54 +73,61 @@ impl Agent {
         Self::start_with(home, Some(enclave), DEFAULT_TIMEOUT).await
     }
 
-    async fn start_with(home: Home, enclave: Option<Enclave>, timeout: Duration) -> Result<Self, AgentError> {
-        let identity = enclave.as_ref().map_or_else(|| home.identity(), |enclave| Ok(enclave.identity().clone()))?;
-        let (link_module, enclave) = (home.pad()?.module, enclave.map(Mutex::new));
-        let lease = match home.lease() {
-            _ if enclave.is_some() => None,
-            // A lease is only a copy of what the authority holds.
-            Err(HomeError::Unreadable { source: StoredError::Damaged, .. }) => None,
-            lease => lease?,
-        };
-        let clock = Arc::new(Clock::default());
-        lease.iter().for_each(|lease| clock.restore(lease));
-        let first_timeout = if lease.is_some() { timeout } else { 5 * timeout };
-        let (participants, status, wake): (_, _, Arc<Notify>) = Default::default();
-        let modules = ModuleStore::new(home.clone(), identity.approver, wake.clone());
-        lease.iter().for_each(|lease| drop(modules.missing(&lease.snapshot)));
-        let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
-        let meters = Meters::default();
-        let state = Arc::new(AgentState {
-            home,
-            identity,
-            enclave,
-            clock,
-            snapshot,
-            participants,
-            status,
-            modules,
-            meters,
-            wake,
-        });
-        // Compiling the link's module must not count as waiting for the authority.
-        if link_module.hash.is_some() {
-            let state = state.clone();
-            blocking(move || drop(state.modules.link_module(&link_module))).await;
-        }
-        let mut first_answer = state.request_refresh();
-        let agent = Self { _task: OwnedTask::spawn(link::run(state.clone())).into(), state, timeout };
-        // A command that always left in the middle of a slow switch would never get through it.
-        let outcome = loop {
-            match tokio::time::timeout(first_timeout, &mut first_answer).await {
-                Ok(Ok(())) => break Ok(()),
-                Err(_) if agent.state.status.lock().is_switching => {}
-                _ => break Err(agent.no_answer(first_timeout)),
+    fn start_with(
+        home: Home,
+        enclave: Option<Enclave>,
+        timeout: Duration,
+    ) -> BoxFuture<'static, Result<Self, AgentError>> {
+        Box::pin(async move {
+            let identity =
+                enclave.as_ref().map_or_else(|| home.identity(), |enclave| Ok(enclave.identity().clone()))?;
+            let (link_module, enclave) = (home.pad()?.module, enclave.map(Mutex::new));
+            let lease = match home.lease() {
+                _ if enclave.is_some() => None,
+                // A lease is only a copy of what the authority holds.
+                Err(HomeError::Unreadable { source: StoredError::Damaged, .. }) => None,
+                lease => lease?,
+            };
+            let clock = Arc::new(Clock::default());
+            lease.iter().for_each(|lease| clock.restore(lease));
+            let first_timeout = if lease.is_some() { timeout } else { 5 * timeout };
+            let (participants, status, wake): (_, _, Arc<Notify>) = Default::default();
+            let modules = ModuleStore::new(home.clone(), identity.approver, wake.clone());
+            lease.iter().for_each(|lease| drop(modules.missing(&lease.snapshot)));
+            let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
+            let meters = Meters::default();
+            let state = Arc::new(AgentState {
+                home,
+                identity,
+                enclave,
+                clock,
+                snapshot,
+                participants,
+                status,
+                modules,
+                meters,
+                wake,
+            });
+            // Compiling the link's module must not count as waiting for the authority.
+            if link_module.hash.is_some() {
+                let state = state.clone();
+                blocking(move || drop(state.modules.link_module(&link_module))).await;
             }
-        };
-        if agent.state.snapshot.borrow().is_none() {
-            outcome?;
-        }
-        Ok(agent)
+            let mut first_answer = state.request_refresh();
+            let agent = Self { _task: OwnedTask::spawn(link::run(state.clone())).into(), state, timeout };
+            // A command that always left in the middle of a slow switch would never get through it.
+            let outcome = loop {
+                match tokio::time::timeout(first_timeout, &mut first_answer).await {
+                    Ok(Ok(())) => break Ok(()),
+                    Err(_) if agent.state.status.lock().is_switching => {}
+                    _ => break Err(agent.no_answer(first_timeout)),
+                }
+            };
+            if agent.state.snapshot.borrow().is_none() {
+                outcome?;
+            }
+            Ok(agent)
+        })
     }
 
     pub fn home(&self) -> &Home {

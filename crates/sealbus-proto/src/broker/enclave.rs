@@ -55,6 +55,8 @@ impl Enclave {
     }
 
     /// Returns the bundle inside a snapshot that came by way of the host, or else a snapshot that allows nothing.
+    // Inline, so that its large decoder is compiled in the caller's crate, which is optimised less than this one.
+    #[inline]
     pub fn admit(&mut self, outer: &Snapshot, now: Time) -> Snapshot {
         let provisioning = outer.config.provisioning.as_deref();
         self.authority = self.authority.take().or(provisioning.map(|provisioning| provisioning.authority.clone()));
@@ -66,6 +68,7 @@ impl Enclave {
 
     /// Verifies and decrypts a bundle. An older one is never taken after a newer one, so the host cannot bring back a
     /// revoked member.
+    #[inline]
     fn open(&mut self, sealed: &SealedBundle, now: Time) -> Option<Snapshot> {
         self.authority.as_ref()?.verify(&wire::encode(&sealed.wrapped), &sealed.signature).ok()?;
         let padded = self.identity.mailbox.open(&sealed.wrapped, self.identity.id.as_bytes()).ok()?;

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_authority::{Enrolment, LinkKey, SessionId};
+use sealbus_authority::{Enrolment, LinkKey, SessionId, codec};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_net::noise::{self, DialError, Greeted, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
@@ -123,13 +123,18 @@ async fn authenticate(
         return Ok(None);
     }
     let limit = if node.kind == NodeKind::Member { MAX_MEMBER_MESSAGE_BYTES } else { MAX_MESSAGE_BYTES };
-    let first = reader.read(limit).await?;
+    let first = receive(&mut reader, limit).await?;
     drop(permit);
     if matches!(node.enrolment, Enrolment::Invited { .. }) {
         joins.step(&key, None).await?;
         tracing::info!(event = "join", node = node.name.local(), "{} joined as a {}", node.name.local(), node.kind);
     }
     Ok(Some(AuthenticatedLink { greeting: key.greeting, limit, reader, writer, first }))
+}
+
+/// Reads a node's next message, of at most `limit` bytes.
+async fn receive(reader: &mut Reader, limit: usize) -> io::Result<ToAuthority> {
+    codec::decode_message(&reader.read_encoded(limit).await?).map_err(io::Error::other)
 }
 
 impl AuthenticatedLink {
@@ -145,13 +150,13 @@ impl AuthenticatedLink {
             let mut pace = tokio::time::interval(MESSAGE_GAP);
             pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
-                tell(LinkEvent::Message(within(3 * REFRESH_INTERVAL, reader.read(limit)).await?)).await?;
+                tell(LinkEvent::Message(within(3 * REFRESH_INTERVAL, receive(&mut reader, limit)).await?)).await?;
                 pace.tick().await;
             }
         };
         let sending = async {
             while let Some(message) = outbound.recv().await {
-                writer.send(&message).await?;
+                writer.send_encoded(&codec::encode_message(&message)).await?;
             }
             Ok(())
         };

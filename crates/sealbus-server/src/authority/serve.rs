@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use sealbus_authority::{Presence, Settings};
 use sealbus_model::Domain;
 use sealbus_net::files::Lock;
@@ -49,59 +50,65 @@ pub struct Server {
 impl Server {
     /// Listens, and starts the event loop and the built-in relay. After a restore, it returns only once recovery has
     /// ended.
-    pub async fn start(home: &Home, options: ServeOptions) -> Result<Self, ServerError> {
-        let authority = Arc::new(Authority::open(home).await?);
-        let (lock, settings) = (take_lock(home).await?, authority.state().await?.settings().clone());
-        // Only on a shared store can a second server run in one home. It then leaves the home's files alone.
-        if lock.is_none() && (authority.shared.is_none() || options.listen.is_none()) {
-            return Err(ServerError::AlreadyRunning(home.path().to_owned()));
-        }
-        let is_first = lock.is_some() && authority.is_first(&options, &settings).await?;
-        let earlier = match (is_first, &lock) {
-            (true, _) => Addresses { listen: Some(settings.listen), advertise: settings.advertise },
-            (false, Some(_)) => home.read(ADDRESSES_FILE)?.unwrap_or_default(),
-            (false, None) => Addresses::default(),
-        };
-        let (listener, listen) = bind(options.listen.or(earlier.listen).ok_or(ServerError::NoAddress)?).await?;
-        let (address, advertise) = (listener.address, options.advertise.or(earlier.advertise));
-        let (public, has_relay) = (advertise.clone().unwrap_or(listen.clone()), is_first && !options.no_relay);
-        if is_first {
-            authority
-                .change_infallible(|draft| {
-                    draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime)
-                })
-                .await?;
-            [home.clone(), Authority::relay_home(home)]
-                .iter()
-                .try_for_each(|local_home| set_authority_address(local_home, address))?;
-        } else {
-            authority.change(|draft| draft.add_server(&public)).await??;
-            lock.iter().try_for_each(|_| {
-                home.write(ADDRESSES_FILE, &Addresses { listen: Some(listen.clone()), advertise: advertise.clone() })
-            })?;
-        }
-        let mut tasks = Vec::from_iter(authority.register_server(public, is_first).await?);
-        let streams_on_first_server = if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
+    pub fn start(home: &Home, options: ServeOptions) -> BoxFuture<'_, Result<Self, ServerError>> {
+        Box::pin(async move {
+            let authority = Arc::new(Authority::open(home).await?);
+            let (lock, settings) = (take_lock(home).await?, authority.state().await?.settings().clone());
+            // Only on a shared store can a second server run in one home. It then leaves the home's files alone.
+            if lock.is_none() && (authority.shared.is_none() || options.listen.is_none()) {
+                return Err(ServerError::AlreadyRunning(home.path().to_owned()));
+            }
+            let is_first = lock.is_some() && authority.is_first(&options, &settings).await?;
+            let earlier = match (is_first, &lock) {
+                (true, _) => Addresses { listen: Some(settings.listen), advertise: settings.advertise },
+                (false, Some(_)) => home.read(ADDRESSES_FILE)?.unwrap_or_default(),
+                (false, None) => Addresses::default(),
+            };
+            let (listener, listen) = bind(options.listen.or(earlier.listen).ok_or(ServerError::NoAddress)?).await?;
+            let (address, advertise) = (listener.address, options.advertise.or(earlier.advertise));
+            let (public, has_relay) = (advertise.clone().unwrap_or(listen.clone()), is_first && !options.no_relay);
+            if is_first {
+                authority
+                    .change_infallible(|draft| {
+                        draft.serve(listen.clone(), advertise.clone(), has_relay, options.certificate_lifetime)
+                    })
+                    .await?;
+                [home.clone(), Authority::relay_home(home)]
+                    .iter()
+                    .try_for_each(|local_home| set_authority_address(local_home, address))?;
+            } else {
+                authority.change(|draft| draft.add_server(&public)).await??;
+                lock.iter().try_for_each(|_| {
+                    home.write(
+                        ADDRESSES_FILE,
+                        &Addresses { listen: Some(listen.clone()), advertise: advertise.clone() },
+                    )
+                })?;
+            }
+            let mut tasks = Vec::from_iter(authority.register_server(public, is_first).await?);
+            let streams_on_first_server =
+                if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
 
-        let ((events, inbox), service) = (mpsc::channel(EVENT_QUEUE), Arc::new(OnceLock::new()));
-        let (joins, modules) = (JoinQueue::start(authority.clone()), LinkModules::new());
-        let port = SharedPort {
-            context: LinkContext { authority: authority.clone(), modules, joins, events }.into(),
-            relay: service.clone(),
-        };
-        tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
-        tasks.push(OwnedTask::spawn(EventLoop::new(authority.clone(), options.traffic).run(inbox)));
-        authority.await_recovery().await?;
-        let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
-        relay.iter().for_each(|relay| _ = service.set(relay.service()));
-        Ok(Self {
-            authority,
-            domain: settings.domain,
-            address,
-            streams_on_first_server,
-            relay,
-            _tasks: tasks,
-            _lock: lock,
+            let ((events, inbox), service) = (mpsc::channel(EVENT_QUEUE), Arc::new(OnceLock::new()));
+            let (joins, modules) = (JoinQueue::start(authority.clone()), LinkModules::new());
+            let port = SharedPort {
+                context: LinkContext { authority: authority.clone(), modules, joins, events }.into(),
+                relay: service.clone(),
+            };
+            tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
+            tasks.push(OwnedTask::spawn(EventLoop::new(authority.clone(), options.traffic).run(inbox)));
+            authority.await_recovery().await?;
+            let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
+            relay.iter().for_each(|relay| _ = service.set(relay.service()));
+            Ok(Self {
+                authority,
+                domain: settings.domain,
+                address,
+                streams_on_first_server,
+                relay,
+                _tasks: tasks,
+                _lock: lock,
+            })
         })
     }
 

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeName};
 use sealbus_net::{Backoff, OwnedTask, blocking};
@@ -34,19 +35,21 @@ pub struct Broker {
 
 impl Broker {
     /// Attests, and then listens. Returns once the authority has accepted the first attestation.
-    pub async fn start(
+    pub fn start(
         home: Home,
         given: Addresses,
         producer: EvidenceProducer,
-    ) -> Result<(Self, SocketAddr), ServerError> {
-        let (agent, lock) = relay::open_home(home, Some(producer.platform())).await?;
-        let producer = Arc::new(producer);
-        attest(&agent, &producer).await?;
-        let _tasks = [
-            OwnedTask::spawn(keep_attested(agent.clone(), producer)),
-            OwnedTask::spawn(expire_attestation(agent.clone())),
-        ];
-        Relay::listen((agent, lock), given).await.map(|(relay, address)| (Self { relay, _tasks }, address))
+    ) -> BoxFuture<'static, Result<(Self, SocketAddr), ServerError>> {
+        Box::pin(async move {
+            let (agent, lock) = relay::open_home(home, Some(producer.platform())).await?;
+            let producer = Arc::new(producer);
+            attest(&agent, &producer).await?;
+            let _tasks = [
+                OwnedTask::spawn(keep_attested(agent.clone(), producer)),
+                OwnedTask::spawn(expire_attestation(agent.clone())),
+            ];
+            Relay::listen((agent, lock), given).await.map(|(relay, address)| (Self { relay, _tasks }, address))
+        })
     }
 
     pub fn name(&self) -> &NodeName {

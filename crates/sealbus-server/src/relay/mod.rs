@@ -19,6 +19,7 @@ mod trust;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use sealbus_model::NodeName;
 use sealbus_net::files::Lock;
 use sealbus_net::{Listener, OwnedTask, blocking};
@@ -59,8 +60,8 @@ pub struct Relay {
 
 impl Relay {
     /// Starts a relay that listens. Returns once the authority, if it can be reached, knows the address.
-    pub async fn start(home: Home, given: Addresses) -> Result<(Self, SocketAddr), ServerError> {
-        Self::listen(open_home(home, None).await?, given).await
+    pub fn start(home: Home, given: Addresses) -> BoxFuture<'static, Result<(Self, SocketAddr), ServerError>> {
+        Box::pin(async move { Self::listen(open_home(home, None).await?, given).await })
     }
 
     pub(crate) async fn listen(
@@ -88,11 +89,13 @@ impl Relay {
 
     /// Starts a relay with no port. It dials its neighbours and passes streams on between them, and no member can
     /// attach to it.
-    pub async fn start_without_port(home: Home) -> Result<Self, ServerError> {
-        let (agent, lock) = open_home(home, None).await?;
-        let relay = Self::attach(agent, lock, None).await;
-        relay.announce().await;
-        Ok(relay)
+    pub fn start_without_port(home: Home) -> BoxFuture<'static, Result<Self, ServerError>> {
+        Box::pin(async move {
+            let (agent, lock) = open_home(home, None).await?;
+            let relay = Self::attach(agent, lock, None).await;
+            relay.announce().await;
+            Ok(relay)
+        })
     }
 
     async fn announce(&self) {

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry, codec};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_net::{OwnedTask, blocking};
-use sealbus_proto::wire::stored::{Stored, StoredError};
+use sealbus_proto::wire::stored::StoredError;
 use tokio::sync::Mutex;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, NoTls};
@@ -307,7 +307,7 @@ impl Store for PostgresStore {
         );
         let read = |row: &tokio_postgres::Row| {
             let session = self.column::<i64>(row, 0)?.cast_unsigned();
-            let stored = Presence::from_stored(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
+            let stored = codec::decode_presence(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
             Ok((session, Presence { is_connected: stored.is_connected && self.column(row, 2)?, ..stored }))
         };
         self.query(&content, &[]).await?.iter().map(read).collect()
@@ -320,7 +320,10 @@ impl Store for PostgresStore {
             INSERT INTO sealbus_presence SELECT session, $1, value FROM new WHERE value IS NOT NULL
             ON CONFLICT (session) DO UPDATE SET server = excluded.server, value = excluded.value";
         let wrap = |(session, presence): (SessionId, Option<Presence>)| {
-            (session.cast_signed(), presence.map(|one| self.wrap(&format!("presence/{session}"), &one.to_stored())))
+            (
+                session.cast_signed(),
+                presence.map(|one| self.wrap(&format!("presence/{session}"), &codec::encode_presence(&one))),
+            )
         };
         let (sessions, values): (Vec<_>, Vec<_>) = entries.into_iter().map(wrap).unzip();
         let parameters: Parameters<'_> =

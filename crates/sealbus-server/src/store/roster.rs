@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sealbus_authority::{Presence, SessionId};
-use sealbus_proto::wire;
-use sealbus_proto::wire::stored::StoredError;
+use sealbus_authority::{Presence, SessionId, codec};
 use tokio_postgres::types::Type;
 
 use super::error::StoreError;
@@ -100,8 +98,7 @@ impl Roster {
                     self.write(self.own.0, &self.own.1).await?;
                 }
             } else if let Some(wrapped) = store.column::<Option<&[u8]>>(row, 2)? {
-                let notes =
-                    wire::decode(&store.unwrap(&label(id, edition), wrapped)?).map_err(|_| StoredError::Damaged)?;
+                let notes = codec::decode_sessions(&store.unwrap(&label(id, edition), wrapped)?)?;
                 self.others.insert(id, (edition, notes));
                 has_changed = true;
             } else {
@@ -119,7 +116,7 @@ impl Roster {
 
     async fn write(&self, edition: i64, notes: &PresenceNotes) -> Result<(), StoreError> {
         let store = &*self.store;
-        let wrapped = store.wrap(&label(store.server, edition), &wire::encode(notes));
+        let wrapped = store.wrap(&label(store.server, edition), &codec::encode_sessions(notes));
         let parameters: Parameters<'_> =
             &[(&store.server, Type::INT8), (&edition, Type::INT8), (&wrapped, Type::BYTEA)];
         store.query("UPDATE sealbus_servers SET edition = $2, notes = $3 WHERE id = $1", parameters).await.map(drop)

@@ -8,9 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior, params};
-use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
+use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry, codec};
 use sealbus_net::blocking;
-use sealbus_proto::wire::stored::{Stored, StoredError};
+use sealbus_proto::wire::stored::StoredError;
 
 use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents};
 use super::error::StoreError;
@@ -136,7 +136,7 @@ impl Store for SqliteStore {
             let rows = select.query_map([], |row| Ok((row.get::<_, i64>(0)?, row.get::<_, Vec<u8>>(1)?)))?;
             let decode = |row: rusqlite::Result<(i64, Vec<u8>)>| {
                 let (session, value) = row?;
-                Ok((session.cast_unsigned(), Presence::from_stored(&value)?))
+                Ok((session.cast_unsigned(), codec::decode_presence(&value)?))
             };
             rows.map(decode).collect()
         })
@@ -152,7 +152,7 @@ impl Store for SqliteStore {
                 match presence {
                     Some(presence) => transaction.execute(
                         "INSERT OR REPLACE INTO presence VALUES (?, ?)",
-                        params![session, *presence.to_stored()],
+                        params![session, *codec::encode_presence(&presence)],
                     ),
                     None => transaction.execute("DELETE FROM presence WHERE session = ?", [session]),
                 }?;

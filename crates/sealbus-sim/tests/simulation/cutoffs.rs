@@ -40,7 +40,7 @@ fn one_relay_cannot_disown_what_another_stored() {
     let header = *world.relayed()[0].header();
     let (run, closed_policy) = (header.run, world.state().stream(header.stream).unwrap().policy);
     let ends = vec![RunEnd { run, last_batch: u64::MAX, policy: 0, views: Vec::new() }];
-    let statement = ReportContent::Ends { publisher: header.signer, closed_policy, ends };
+    let content = ReportContent::Ends { publisher: header.signer, closed_policy, ends };
     world.observe(&Observation::StreamReport(StreamReport { reporter: second, stream: header.stream, content }));
     world.settle();
     assert_eq!(cutoff(&world).unwrap().ends.len(), 2);

@@ -10,6 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use futures_core::future::BoxFuture;
 use mesh::MeshPublisher;
 use progress::{RunProgress, RunTally};
 use relayed::RelayPublisher;
@@ -75,14 +76,16 @@ enum PublisherMode {
 }
 
 impl Publisher {
-    pub(crate) async fn start(handle: StreamHandle) -> Result<Self, Error> {
-        handle.check_features(&handle.agent.snapshot())?;
-        let mode = match handle.is_mesh() {
-            true => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
-            false => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),
-        };
-        let run = Arc::new(Run { mode, meter: handle.agent.meter(handle.stream), handle });
-        Ok(Self { run, reported_losses: AtomicU64::new(0) })
+    pub(crate) fn start(handle: StreamHandle) -> BoxFuture<'static, Result<Self, Error>> {
+        Box::pin(async move {
+            handle.check_features(&handle.agent.snapshot())?;
+            let mode = match handle.is_mesh() {
+                true => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
+                false => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),
+            };
+            let run = Arc::new(Run { mode, meter: handle.agent.meter(handle.stream), handle });
+            Ok(Self { run, reported_losses: AtomicU64::new(0) })
+        })
     }
 
     /// Seals an event and queues it. The event is not yet safe when this returns: see [`Publisher::flush`].

@@ -16,6 +16,7 @@ use std::task::{Context, Poll};
 
 use brokered::BrokerSubscription;
 use futures_core::Stream;
+use futures_core::future::BoxFuture;
 use mesh::MeshSubscription;
 pub use options::{StartAt, SubscribeOptions};
 use position::{CommitFuture, PositionStore};
@@ -47,34 +48,36 @@ enum SubscriptionMode {
 }
 
 impl Subscription {
-    pub(crate) async fn start(handle: StreamHandle, options: SubscribeOptions) -> Result<Self, Error> {
-        let snapshot = handle.agent.snapshot();
-        let access = snapshot.stream(handle.stream).ok_or(handle.usage.expired(Expiry::Revoked))?;
-        handle.check_features(&snapshot)?;
-        match access.stream.mesh {
-            Some(_) => admission::check_mesh_options(&options, &handle)?,
-            None => admission::check_need(access, &handle, options.need)?,
-        }
-        let (usage, mut position_store) =
-            (handle.usage.clone(), PositionStore::claim(&handle, &access.stream, &options)?);
-        let meter = handle.agent.meter(handle.stream);
-        let mode = match access.stream.broker {
-            None if access.stream.mesh.is_some() => {
-                SubscriptionMode::Mesh(MeshSubscription::start(handle, options).await?.into())
+    pub(crate) fn start(handle: StreamHandle, options: SubscribeOptions) -> BoxFuture<'static, Result<Self, Error>> {
+        Box::pin(async move {
+            let snapshot = handle.agent.snapshot();
+            let access = snapshot.stream(handle.stream).ok_or(handle.usage.expired(Expiry::Revoked))?;
+            handle.check_features(&snapshot)?;
+            match access.stream.mesh {
+                Some(_) => admission::check_mesh_options(&options, &handle)?,
+                None => admission::check_need(access, &handle, options.need)?,
             }
-            None => {
-                SubscriptionMode::Relay(RelaySubscription::start(handle, options, &mut position_store).await?.into())
+            let (usage, mut position_store) =
+                (handle.usage.clone(), PositionStore::claim(&handle, &access.stream, &options)?);
+            let meter = handle.agent.meter(handle.stream);
+            let mode = match access.stream.broker {
+                None if access.stream.mesh.is_some() => {
+                    SubscriptionMode::Mesh(MeshSubscription::start(handle, options).await?.into())
+                }
+                None => SubscriptionMode::Relay(
+                    RelaySubscription::start(handle, options, &mut position_store).await?.into(),
+                ),
+                Some(_) => SubscriptionMode::Broker(
+                    BrokerSubscription::start(handle, options, &mut position_store).await?.into(),
+                ),
+            };
+            let mut subscription = Self { mode, position_store, usage, meter };
+            // "From now" must mean this moment even if the process dies before its first event.
+            if !subscription.position_store.is_resumed {
+                subscription.commit().await?;
             }
-            Some(_) => {
-                SubscriptionMode::Broker(BrokerSubscription::start(handle, options, &mut position_store).await?.into())
-            }
-        };
-        let mut subscription = Self { mode, position_store, usage, meter };
-        // "From now" must mean this moment even if the process dies before its first event.
-        if !subscription.position_store.is_resumed {
-            subscription.commit().await?;
-        }
-        Ok(subscription)
+            Ok(subscription)
+        })
     }
 
     /// The next event or notice, or `None` after the last. It is safe to cancel.

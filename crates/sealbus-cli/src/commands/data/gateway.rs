@@ -93,7 +93,7 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     }
     let protocol = if files.tls.is_some() { "MQTT over TLS" } else { "MQTT" };
     say!("ready: {protocol} gateway for {}, listening on {}", flags.stream, listener.address);
-    let dropped = gateway.run(listener, stop.requested()).await?;
+    let dropped = gateway.run(listener, Box::pin(stop.requested())).await?;
     if dropped > 0 {
         say!("clients missed {} that they had no room for", counted(dropped, "message"));
     }
@@ -114,7 +114,7 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     let mut stop = StopSignal::listen()?;
     say!("ready: collecting from {} for {}", counted(devices.len() as u64, "device"), flags.stream);
     let collector = Collector { publisher, devices, wants_config3: flags.cfg3, topic: flags.topic };
-    let (collected, outcome) = collector.run(stop.requested()).await;
+    let (collected, outcome) = collector.run(Box::pin(stop.requested())).await;
     let CollectorStats { published, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
     say!("published {} to {}", counted(published, "frame"), flags.stream);
     if damaged_parts > 0 {
@@ -142,7 +142,7 @@ async fn serve_phasors(home: &Home, address: &str, flags: args::C37118) -> Resul
     let allowed = flags.allow.iter().map(|address| address.to_canonical()).collect();
     let server =
         Server { listener, subscription, serving: ServerOptions { idcode: flags.idcode, rate: flags.rate, allowed } };
-    let losses = server.run(stop.requested()).await?;
+    let losses = server.run(Box::pin(stop.requested())).await?;
     if losses > 0 {
         say!("frames were missing: see the {} above", counted(losses, "notice"));
     }

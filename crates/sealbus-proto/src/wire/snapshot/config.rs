@@ -85,6 +85,8 @@ impl NodeConfig {
     }
 
     /// Decrypts `imported` into `streams`. What cannot be opened, or could not be used, is left out.
+    // Inline, so that its large decoder is compiled in the caller's crate, which is optimised less than this one.
+    #[inline]
     pub fn unwrap_imports(&mut self, mailbox: &Mailbox) {
         let unwrap = |Export { member, stream, paths, plans, broker, rights }| {
             let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
