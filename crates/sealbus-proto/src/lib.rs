@@ -10,7 +10,8 @@
 //! - [`subscribe`]: one subscription, which verifies, orders and opens batches.
 //! - [`broker`]: one stream at a broker, which opens events and matches them for its subscribers.
 //! - [`carrier`]: batches as messages on NATS or MQTT.
-//! - `mesh`: publishers and subscribers that forward to each other, with no server between them.
+//! - `mesh`: publishers and subscribers that forward to each other, with no server between them. It needs the
+//!   feature of that name.
 //! - [`link`] and [`pad`]: a node's management link to its authority, and the keys of that link.
 //!
 //! To follow one event, read `publish`, `relay` and `subscribe` in that order. In all of them, a `handle_*` method
@@ -21,6 +22,7 @@ pub mod broker;
 pub mod carrier;
 pub mod link;
 pub mod log;
+#[cfg(feature = "mesh")]
 pub mod mesh;
 pub mod pad;
 pub mod publish;

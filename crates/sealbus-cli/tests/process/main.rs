@@ -17,6 +17,7 @@ mod discards;
 mod doctor;
 mod enrolment;
 mod evidence;
+mod features;
 mod frozen;
 mod grants;
 mod harness;
