@@ -10,5 +10,6 @@ mod write;
 
 pub use read::{
     BadRecord, Decimal, EachPath, Encoding, EventReader, InputFormat, ReadError, ReadOptions, TimeFormat, Zone,
+    split_csv_line,
 };
 pub use write::{EventOrigin, EventWriter, OutputFormat, WriteError};

@@ -14,6 +14,7 @@ fn a_list_invites_everyone_or_nobody() {
         ("a\ntaken\n", "line 2"),
         ("device,role\ra,x\rb,y\ra,z\r", "line 4: a is also on line 2"),
         ("meter 8,north\n", "line 1"),
+        ("a,north\n\"b,south\n", "line 2: a quote is opened and never closed"),
         ("# nobody\n", "names nobody"),
     ] {
         domain.write("list", list);
@@ -23,7 +24,7 @@ fn a_list_invites_everyone_or_nobody() {
     assert_eq!(domain.admin("members --json").json().as_array().unwrap().len(), 2);
 
     let meters: String = (0..20).map(|number| format!("meter-{number}\r\n")).collect();
-    domain.write("list", format!("\u{feff}name,roles\r\n\"pump\",north;\"old\" # spare\r\n{meters}"));
+    domain.write("list", format!("\u{feff}name,roles\r\n\"pump\",north;\"old, spare\" # a comment\r\n{meters}"));
     // Pads of this size take two transactions.
     domain
         .admin("invite --from list --out invites --role device --pad 1MiB")
@@ -33,7 +34,10 @@ fn a_list_invites_everyone_or_nobody() {
     assert!(files.len() == 21 && files.iter().all(|file| file.metadata().unwrap().permissions().mode() & 0o077 == 0));
     let joins = ["pump", "meter-0", "meter-19"].map(|name| domain.spawn(name, &format!("join invites/{name}.invite")));
     joins.into_iter().for_each(|join| _ = join.exits(0));
-    assert_eq!(domain.run("pump", "status --json", 0).json()["roles"], serde_json::json!(["device", "north", "old"]));
+    assert_eq!(
+        domain.run("pump", "status --json", 0).json()["roles"],
+        serde_json::json!(["device", "north", "old", "spare"])
+    );
 
     domain.write("list", "meter-1\nnew\n");
     domain.run("admin", "invite --from list --out invites", 2).says("meter-1.invite exists");

@@ -24,6 +24,7 @@ use sealbus_model::phasor::Frame;
 use sealbus_model::{Event, EventError};
 
 use self::csv::CsvRecords;
+pub use self::csv::split_csv_line;
 pub use self::encoding::Encoding;
 pub use self::error::{BadRecord, ReadError};
 use self::frames::FrameReader;

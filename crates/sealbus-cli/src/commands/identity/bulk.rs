@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use sealbus_authority::{Draft, InviteRequest};
 use sealbus_crypto::SystemEntropy;
+use sealbus_formats::{bom, split_csv_line};
 use sealbus_model::Domain;
 use sealbus_net::{files, system_time};
 use sealbus_proto::wire::enrol;
@@ -99,8 +100,9 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
         _ => bad(format!("cannot read {}: {error}", list.display())),
     })?;
     let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\r', '\n'])) {
-        let words = words_of(line.split('#').next().unwrap_or_default());
+    for (number, line) in (1..).zip(bom::trim(&text).replace("\r\n", "\n").split(['\r', '\n'])) {
+        let words = words_of(line.split('#').next().unwrap_or_default())
+            .map_err(|cause| bad(cause.into()).at(place(list, number)).help("close the quote, or remove it"))?;
         let Some((name, roles)) = words.split_first() else { continue };
         if seen.is_empty() && (name.eq_ignore_ascii_case("name") || roles.iter().any(|word| is_roles_heading(word))) {
             continue;
@@ -121,10 +123,14 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
     }
 }
 
+/// The name and the roles on one line, which is a row of CSV. One cell may list several roles.
+///
 /// Spaces part words only where nothing else does, so that a name with a space in it is refused and not split.
-fn words_of(line: &str) -> Vec<&str> {
-    let gaps: &[char] = if line.contains([',', ';', '\t']) { &[',', ';', '\t'] } else { &[' '] };
-    line.split(gaps).map(|word| word.trim_matches([' ', '"'])).filter(|word| !word.is_empty()).collect()
+fn words_of(line: &str) -> Result<Vec<String>, &'static str> {
+    let delimiters: &[char] = if line.contains([',', ';', '\t']) { &[',', ';', '\t'] } else { &[' '] };
+    let cells = split_csv_line(&line.replace(delimiters, ","))?;
+    let words = cells.iter().flat_map(|cell| cell.split(',')).map(|word| word.trim_matches(' '));
+    Ok(words.filter(|word| !word.is_empty()).map(String::from).collect())
 }
 
 fn is_roles_heading(word: &str) -> bool {

@@ -22,6 +22,7 @@ use self::notation::Notation;
 use self::preamble::Preamble;
 use self::rows::RowReader;
 use self::split::Cell;
+pub use self::split::split_csv_line;
 use super::encoding::Encoding;
 use super::error::ReadError;
 use super::input::PushbackReader;

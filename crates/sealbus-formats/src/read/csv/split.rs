@@ -37,6 +37,13 @@ impl Cell {
     }
 }
 
+/// Splits one line at its commas, and returns each cell's text. The error is the cause of a malformed line.
+pub fn split_csv_line(line: &str) -> Result<Vec<String>, &'static str> {
+    let mut cells = Vec::new();
+    split_row(&mut line.into(), b',', &mut cells, |_| Ok(false)).expect("nothing more is read")?;
+    Ok(cells.iter().map(|cell| cell.text(line).into()).collect())
+}
+
 /// Splits a row into `cells`. The inner error is the cause of a malformed row.
 ///
 /// `text` holds a line, and `extend` adds the next while a quote is open. On success `text` is left without its last

@@ -101,7 +101,7 @@ fn open_export(path: &Path) -> Result<(Head, BufReader<File>), Failure> {
         |error: io::Error| Failure::new(Exit::BadInput, format!("cannot read {}: {error}", path.display()));
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     let line = next_line(&mut file).map_err(unreadable)?.unwrap_or_default();
-    let head = serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line)).map_err(|_| {
+    let head = serde_json::from_slice(sealbus_formats::bom::strip(&line)).map_err(|_| {
         Failure::new(Exit::BadInput, format!("{} does not begin with a signed head", path.display()))
             .help("name what `sealbus audit head` or `sealbus audit export` printed")
     })?;

@@ -93,7 +93,7 @@ fn text_of(path: &Path) -> io::Result<String> {
     let (file, mut text): (Box<dyn Read>, _) =
         (if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) }, String::new());
     match file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)? as u64 {
-        0..=MAX_FILE_BYTES => Ok(text.trim_start_matches('\u{feff}').into()),
+        0..=MAX_FILE_BYTES => Ok(sealbus_formats::bom::trim(&text).into()),
         _ => Err(io::Error::other("it is larger than 16MiB")),
     }
 }
