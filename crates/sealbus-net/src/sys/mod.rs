@@ -1,5 +1,6 @@
 //! All the code that depends on the operating system, which is Linux. A port to another system starts here.
 
+mod browser;
 mod limits;
 mod permissions;
 mod signals;
@@ -7,6 +8,7 @@ mod sock_diag;
 mod stdout;
 mod waker;
 
+pub use browser::open_in_browser;
 pub(crate) use limits::open_file_limit;
 pub use limits::raise_open_file_limit;
 pub(crate) use permissions::{private_file, private_folder};

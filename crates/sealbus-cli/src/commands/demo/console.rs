@@ -1,7 +1,6 @@
 //! `demo --console`: keeps the demo's system running, so that the console has something to show.
 
 use std::io::{self, IsTerminal};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use sealbus::{Client, SubscribeOptions};
@@ -21,10 +20,8 @@ pub(super) async fn run(mut system: DemoSystem, port: ConsolePort) -> Result<(),
     let (link, _console) = port.serve(system.authority(), system.traffic());
     show(&format!("\nIt goes on until Ctrl-C. In turn the keys change, {FAILING_RELAY} fails, and it comes back."))?;
     say!("console: {link}");
-    if io::stdout().is_terminal() && ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some())
-    {
-        // A failure is ignored, since the link has been printed.
-        let _ = Command::new("xdg-open").arg(&link).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    if io::stdout().is_terminal() {
+        sealbus_net::sys::open_in_browser(&link);
     }
     let (meter, operator, neighbour) = (system.meter.clone(), system.operator.clone(), system.neighbour.clone());
     tokio::try_join!(publish(meter), read(operator), read(neighbour), disrupt(system)).map(drop)
