@@ -15,6 +15,7 @@ Segments = tuple[str, ...]
 COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|\bb?r(#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.DOTALL)
 INLINE_TESTS = re.compile(r"^#\[cfg\(test\)\]\n(?:pub\(\w+\) )?mod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE)
 USE = re.compile(r"^\s*(pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)
+VISIBILITY = re.compile(r"pub\(in [^)]*\)")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 
 
@@ -42,7 +43,7 @@ def expand(tree: str) -> Iterator[str]:
 
 def read(file: Path) -> Module:
     code = INLINE_TESTS.sub("", COMMENT_OR_LITERAL.sub("", file.read_text()))
-    module = Module(file, body=USE.sub("", code))
+    module = Module(file, body=VISIBILITY.sub("", USE.sub("", code)))
     for is_public, tree in USE.findall(code):
         for leaf in expand(tree):
             text, _, alias = leaf.partition(" as ")

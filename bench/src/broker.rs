@@ -57,8 +57,10 @@ fn cost_of_security(attributes: usize) -> Result<()> {
     for (times, offset) in [(&mut store, 0), (&mut update, RUNS)] {
         for number in 0..RUNS {
             let (text, connection) = (filter(number + offset), number as usize % 10);
-            let request = link
-                .seal(wire::encode(&FilterChange { request: 0, filters: [(number + 1, Some(text.parse()?))].into() }), b"");
+            let request = link.seal(
+                wire::encode(&FilterChange { request: 0, filters: [(number + 1, Some(text.parse()?))].into() }),
+                b"",
+            );
             let began = Instant::now();
             world.request(connection, &link.open(&request, b"")?);
             black_box(link.seal(world.connections[connection].intercept().into(), b""));

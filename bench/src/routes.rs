@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use sealbus_authority::plan::{RouteRequest, Network, RoutePlan, Planner, Relay, PublisherGroup, Traffic};
+use sealbus_authority::plan::{Network, Planner, PublisherGroup, Relay, RoutePlan, RouteRequest, Traffic};
 use sealbus_model::{Bandwidth, NodeId, Rate, StreamId};
-use sealbus_proto::wire::routing::{RouteRole, Link, RouteRequirements};
+use sealbus_proto::wire::routing::{Link, RouteRequirements, RouteRole};
 
 const RELAYS: u8 = 200;
 const STREAMS: u8 = 100;
@@ -93,7 +93,10 @@ fn two_relays(random: &mut fastrand::Rng) -> BTreeSet<NodeId> {
 /// Makes a random request for two paths. Each has relays of its own, so no search can be shared.
 fn ask(random: &mut fastrand::Rng) -> RouteRequest {
     let rate = Rate::new([120, 60, 30, 10][random.usize(..4)], 1).ok();
-    RouteRequest { at: two_relays(random), need: RouteRequirements { rate, paths: Some(2), max_latency: Some(Duration::from_millis(100)) } }
+    RouteRequest {
+        at: two_relays(random),
+        need: RouteRequirements { rate, paths: Some(2), max_latency: Some(Duration::from_millis(100)) },
+    }
 }
 
 fn check(network: &Network, traffic: &Traffic, ask: &RouteRequest, outcome: &RoutePlan) -> Result<()> {

@@ -8,7 +8,7 @@ use sealbus_crypto::mesh::{Master, Parameters};
 use sealbus_crypto::{Entropy, Secret, SigningKeys};
 use sealbus_model::{Event, FixedBytes, NodeId, Rate, StreamId, Time};
 use sealbus_proto::relay::{Requester, StreamRelay};
-use sealbus_proto::subscribe::{Delivery, RouteAction, PollResult, Position, Selection, SubscriberState};
+use sealbus_proto::subscribe::{Delivery, PollResult, Position, RouteAction, Selection, SubscriberState};
 use sealbus_proto::wire::data::{RelayFrame, SubscribeRequest};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::{MemoryDisk, samples};
@@ -106,7 +106,8 @@ impl Fixture {
         frames: Vec<RelayFrame>,
     ) -> Option<Vec<Event>> {
         let (home, selection) = ("sim".parse().unwrap(), Selection { rate, ..Selection::default() });
-        let mut machine = SubscriberState::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
+        let mut machine =
+            SubscriberState::begin(home, self.stream, snapshot, position, selection, None, self.now).ok()?;
         machine.set_routes(&snapshot.stream(self.stream)?.plans.first()?.routes);
         let RouteAction::Open { id: route_id, .. } = machine.poll_route_action()? else { return None };
         let mut events = Vec::new();

@@ -3,7 +3,7 @@
 #![no_main]
 
 use bytes::Bytes;
-use sealbus_formats::c37118::{ConfigTable, Decoder, Decoded};
+use sealbus_formats::c37118::{ConfigTable, Decoded, Decoder};
 use sealbus_fuzz::pieces;
 use sealbus_model::phasor::Frame;
 use sealbus_model::{Event, ParsedEvent, View};

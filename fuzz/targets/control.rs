@@ -13,7 +13,7 @@ use sealbus_proto::publish::{PublisherRun, SigningContext};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::broker::ToSubscriber;
-use sealbus_proto::wire::data::{RelayFrame, Intent, Request};
+use sealbus_proto::wire::data::{Intent, RelayFrame, Request};
 use sealbus_proto::wire::management::{FromAuthority, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::samples::{self, CODECS};

@@ -5,7 +5,7 @@
 use sealbus_fuzz::{CountingEntropy, FIXTURE, checksummed, pieces};
 use sealbus_model::FixedBytes;
 use sealbus_proto::link::Lease;
-use sealbus_proto::pad::{ChildExchange, ParentLink, ParentExchange};
+use sealbus_proto::pad::{ChildExchange, ParentExchange, ParentLink};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, pad_fingerprint};

@@ -8,7 +8,9 @@ use std::str::FromStr;
 use sealbus_crypto::stack::StackRequest;
 use sealbus_fuzz::pieces;
 use sealbus_model::mesh::{Attribute, Schema};
-use sealbus_model::{Bandwidth, Event, Fields, Filter, MatchIndex, NodeName, ParsedEvent, Rate, Scope, TrafficShape, Share, Time, View};
+use sealbus_model::{
+    Bandwidth, Event, Fields, Filter, MatchIndex, NodeName, ParsedEvent, Rate, Scope, Share, Time, TrafficShape, View,
+};
 use sealbus_proto::wire::carrier::CarrierUrl;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
