@@ -12,10 +12,10 @@ use crate::failure::Failure;
 pub(super) fn invite_request(
     flags: &Invite,
     name: &str,
-    own_roles: &[&str],
+    own_roles: &[String],
     domain: &Domain,
 ) -> Result<InviteRequest, Failure> {
-    let roles = flags.roles.iter().map(String::as_str).chain(own_roles.iter().copied());
+    let roles = flags.roles.iter().chain(own_roles).map(String::as_str);
     let role = |role: &str| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), domain);
     Ok(InviteRequest {
         name: NodeName::parse_in(name, domain)?,
