@@ -59,7 +59,7 @@ pub(super) fn apply_revocations(draft: &mut Draft<'_>, recovery_copy: &RecoveryC
     if has_denied {
         report_loss(
             draft,
-            "measurements that a keepsake lacked were denied. `sealbus audit log` names them; allow any again that \
+            "measurements that a recovery copy lacked were denied. `sealbus audit log` names them; allow any again that \
              is still wanted"
                 .into(),
         );

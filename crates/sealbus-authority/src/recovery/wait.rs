@@ -31,7 +31,8 @@ pub(crate) fn take_recovery_copy(draft: &mut Draft<'_>, sealed: &SealedBackup) -
     let Some(recovery_copy) = open_recovery_copy(sealed, restore.key.as_ref()?) else {
         report_loss(
             draft,
-            "a node has a keepsake for another backup key. If that key is later, restore a backup that it opens".into(),
+            "a node has a recovery copy for another backup key. If that key is later, restore a backup that it opens"
+                .into(),
         );
         return None;
     };
@@ -70,7 +71,7 @@ pub(crate) fn recover_if_due(draft: &mut Draft<'_>) -> Option<()> {
         report_loss(
             draft,
             format!(
-                "no keepsake from after {since} came in time. Unless one comes later, whoever was revoked from then \
+                "no recovery copy from after {since} came in time. Unless one comes later, whoever was revoked from then \
                  until the authority was lost is a member again. Events sealed under the keys of that time cannot \
                  be opened"
             ),

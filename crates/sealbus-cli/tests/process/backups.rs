@@ -11,7 +11,7 @@ impl Domain {
         self.admin("backup backup --new-key backup.key").says("backed up acme");
     }
 
-    /// Waits until the relay has the policy of now, and so the keepsake that is sent before it.
+    /// Waits until the relay has the policy of now, and so the recovery copy that is sent before it.
     fn lose_authority(&mut self) {
         self.admin("rotate s");
         self.lose_authority_once_kept("relay", 1);
@@ -20,7 +20,7 @@ impl Domain {
     fn lose_authority_once_kept(&mut self, holder: &str, incarnations: usize) {
         let files = || fs::read_dir(self.path(holder).join("keepsakes")).into_iter().flatten().flatten();
         let kept = || files().filter(|file| file.path().extension().is_none()).count();
-        eventually(|| "a keepsake".into(), || kept() == incarnations);
+        eventually(|| "a recovery copy".into(), || kept() == incarnations);
         self.authority = None;
         fs::remove_dir_all(self.path("admin")).unwrap();
     }
@@ -120,7 +120,7 @@ fn with_no_node_running_the_operator_is_warned_and_a_late_node_still_revokes() {
 }
 
 #[test]
-fn a_second_restore_repeats_the_first_ones_warning_and_heeds_an_older_keepsake() {
+fn a_second_restore_repeats_the_first_ones_warning_and_heeds_an_older_recovery_copy() {
     let mut domain = Domain::new("", &["eve"]);
     domain.enrol("spare", "--kind relay");
     domain.back_up();
@@ -194,7 +194,7 @@ fn a_later_backup_does_not_undo_what_was_done_after_an_earlier_ones_restore() {
     domain.serve_again();
     domain.admin("invite eve --role staff --out again.invite");
     domain.run("again", "join again.invite", 0);
-    eventually(|| "a keepsake".into(), || domain.path("relay/keepsakes").exists());
+    eventually(|| "a recovery copy".into(), || domain.path("relay/keepsakes").exists());
     domain.admin("revoke eve");
     domain.lose_authority();
 
@@ -208,7 +208,7 @@ fn a_later_backup_does_not_undo_what_was_done_after_an_earlier_ones_restore() {
 }
 
 #[test]
-fn an_old_keepsake_neither_replaces_nor_weakens_a_later_root() {
+fn an_old_recovery_copy_neither_replaces_nor_weakens_a_later_root() {
     let mut domain = Domain::new("", &[]);
     domain.admin("backup early --new-key backup.key");
     domain.lose_authority();
@@ -229,7 +229,7 @@ fn an_old_keepsake_neither_replaces_nor_weakens_a_later_root() {
 }
 
 #[test]
-fn members_keep_the_keepsake_where_the_only_relay_is_the_authoritys_own() {
+fn members_keep_the_recovery_copy_where_the_only_relay_is_the_authoritys_own() {
     let mut domain = Domain::named("acme", "").with_publisher();
     for member in ["bob", "eve"] {
         domain.enrol(member, "");
@@ -240,7 +240,7 @@ fn members_keep_the_keepsake_where_the_only_relay_is_the_authoritys_own() {
     let (bob, mut alice) = (domain.start("bob", "sub s"), domain.start("alice", "pub s"));
     alice.feed(&numbered(0..3));
     bob.await_lines(3);
-    eventually(|| "a keepsake".into(), || domain.path("bob/keepsakes/0").exists());
+    eventually(|| "a recovery copy".into(), || domain.path("bob/keepsakes/0").exists());
     domain.authority = None;
     fs::remove_dir_all(domain.path("admin")).unwrap();
 
@@ -308,7 +308,7 @@ fn a_backup_is_sealed_and_nothing_is_overwritten() {
     domain.run("admin", "backup other --new-key backup.key", 2).says("ever overwritten");
     assert_ne!(domain.admin("status --json").json()["backed_up"], Value::Null);
     domain.admin("rotate s");
-    eventually(|| "a keepsake".into(), || domain.path("relay/keepsakes/0").exists());
+    eventually(|| "a recovery copy".into(), || domain.path("relay/keepsakes/0").exists());
     for file in ["backup", "relay/keepsakes/0"] {
         assert!(!fs::read(domain.path(file)).unwrap().windows(9).any(|window| window == b"diagnosis"));
     }

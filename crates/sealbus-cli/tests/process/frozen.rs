@@ -95,7 +95,7 @@ fn is_restored(domain: Domain) {
     let _server = domain.start("admin", "serve");
     assert_eq!(domain.history("bob"), numbered(1..4));
     let _holder = domain.start("bob", "sub s");
-    eventually(|| "the keepsake".into(), || domain.admin("audit log").stdout.contains("dave@frozen was revoked"));
+    eventually(|| "the recovery copy".into(), || domain.admin("audit log").stdout.contains("dave@frozen was revoked"));
     domain.admin("audit verify");
 
     make_later(&domain, "frozen.backup");
