@@ -173,7 +173,7 @@ impl Membership {
             let Introduction { stream, nonce, address, link_keys, .. } = self.introduction.clone();
             (self.questions, self.needs_certificate) = (self.questions + 1, false);
             self.request =
-                Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wanted: wanted }.into());
+                Some(KeyRequest { nonce, number: self.questions, stream, address, link_keys, wanted }.into());
         }
         self.next_request_at = now + REPEAT_AFTER;
         self.request.clone().map(KeyServerRequest::Keys)
