@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         LinkPad::new(invite.pad).keys();
     }
     if let Ok(link) = LinkPad::from_stored(&record) {
-        let _ = (link.keys(), link.place(), ParentLink::new(link).switches_left());
+        let _ = (link.keys(), link.state(), ParentLink::new(link).switches_left());
     }
     let _ = (Identity::from_stored(&record).map(|identity| identity.public_keys()), Lease::from_stored(&record));
     if let Ok(position) = Position::from_stored(&record) {
