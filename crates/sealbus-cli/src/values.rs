@@ -7,6 +7,7 @@ use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_model::{Filter, FilterError, Time, TimeError, TopicFilter, parse_duration};
 use sealbus_net::{socket, system_time};
+use sealbus_proto::wire::attest::{Measurement, PatchLevel};
 
 use crate::failure::{Exit, Failure};
 
@@ -37,6 +38,14 @@ pub(crate) fn advertised_address(text: &str) -> Result<String, &'static str> {
 
 pub(crate) fn fingerprint(text: &str) -> Result<Digest, &'static str> {
     text.parse().map_err(|_| "give all 64 hexadecimal digits of the fingerprint")
+}
+
+pub(crate) fn measurement(text: &str) -> Result<Measurement, String> {
+    text.parse().map_err(|cause| format!("{cause}, as `sealbus attest measure` prints it"))
+}
+
+pub(crate) fn patch_level(text: &str) -> Result<PatchLevel, &'static str> {
+    text.parse().map_err(|_| "a patch level is as `sealbus attest verify` prints it, such as 17 or 3.0.8.115")
 }
 
 /// A limit on a count, which is `None` for `any`.
@@ -141,5 +150,13 @@ mod tests {
         assert_eq!(["64KiB", "64k", "64 kib", "65536"].map(size), [Ok(65_536); 4]);
         assert_eq!(size("2GB"), Ok(2_000_000_000));
         assert!(["", "GiB", "1.5GiB", "-1", "99999999999TiB"].iter().all(|text| size(text).is_err()));
+    }
+
+    #[test]
+    fn a_bad_measurement_or_patch_level_names_the_command_that_prints_one() {
+        let expected = "a measurement is 64 or 96 hexadecimal digits, as `sealbus attest measure` prints it";
+        assert_eq!(measurement("ab"), Err(expected.into()));
+        let expected = "a patch level is as `sealbus attest verify` prints it, such as 17 or 3.0.8.115";
+        assert_eq!(patch_level("1.2"), Err(expected));
     }
 }

@@ -9,7 +9,7 @@ mod read;
 mod write;
 
 pub use read::{
-    BadRecord, Decimal, EachPath, Encoding, EventReader, InputFormat, ReadError, ReadOptions, TimeFormat, Zone,
-    split_csv_line,
+    BadRecord, ColumnWarning, CsvOption, Decimal, EachPath, Encoding, EventReader, InputFault, InputFormat,
+    InputWarning, ReadError, ReadOptions, TimeFault, TimeFormat, Zone, split_csv_line,
 };
 pub use write::{EventOrigin, EventWriter, OutputFormat, WriteError};

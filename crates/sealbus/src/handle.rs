@@ -9,7 +9,7 @@ use sealbus_node::Agent;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
 
-use crate::error::{Error, StreamUse};
+use crate::error::{Error, StreamUse, describe_unserved};
 use crate::features::{self, Feature};
 use crate::options::{ClientOptions, MeshAddresses};
 
@@ -60,7 +60,7 @@ impl StreamHandle {
         let StreamUse { member, stream, .. } = &self.usage;
         if let Some(Err(unserved)) = self.agent.snapshot().stream(self.stream).and_then(|access| access.broker.as_ref())
         {
-            return self.usage.unreachable(format!("{stream} is not being served: {unserved}"));
+            return self.usage.unreachable(format!("{stream} is not being served: {}", describe_unserved(unserved)));
         }
         self.usage.unreachable(format!(
             "{stream} has no relay for {member}: one must join and run, with a port where {member} attaches"

@@ -56,6 +56,8 @@ mod subscription;
 mod transport;
 
 pub use client::Client;
+#[doc(hidden)]
+pub use error::describe_unserved;
 pub use error::{Detail, Error};
 pub use features::Feature;
 pub use options::ClientOptions;

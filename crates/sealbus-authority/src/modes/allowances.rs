@@ -25,7 +25,7 @@ impl Draft<'_> {
         let all = self.state.settings.edit_allowances(OWNER);
         let removed = all.extract_if(.., |known| known.measurement == *measurement).count();
         self.changes.push(Change::MeasurementDenied(measurement.clone()));
-        require(removed > 0, "that measurement is not on the list, which `sealbus attest list` shows")
+        require(removed > 0, PolicyError::NoSuchMeasurement)
     }
 }
 

@@ -64,7 +64,7 @@ pub(crate) fn apply_broker_options(
     }
     let Some(settings) = &mut stream.settings.broker else {
         let is_unset = *options == BrokerOptions { is_brokered: options.is_brokered, ..Default::default() };
-        return require(is_unset, "that setting is only for a stream with --mode broker");
+        return require(is_unset, PolicyError::OnlyForBrokerMode);
     };
     settings.mode.shape = options.shape.unwrap_or(settings.mode.shape);
     settings.mode.shares_per_event = options.shares_per_event.unwrap_or(settings.mode.shares_per_event);

@@ -51,7 +51,7 @@ pub(crate) fn apply_carrier_options(
     let CarrierOptions { url, credentials, replicas, max_message_bytes, cluster } = options.clone();
     let old = stream.settings.carrier.as_ref();
     let Some(url) = url.or(old.map(|old| old.url.clone())) else {
-        return require(*options == CarrierOptions::default(), "the stream has no carrier; name one with --via");
+        return require(*options == CarrierOptions::default(), PolicyError::NoCarrier);
     };
     // Credentials must not go to servers for which they were not given, or without the TLS that they had.
     let is_elsewhere = old.is_some_and(|Carrier { url: old, .. }| {
@@ -60,7 +60,7 @@ pub(crate) fn apply_carrier_options(
     });
     require(
         credentials.is_some() || !is_elsewhere || stream.carrier_credentials == Credentials::default(),
-        "name the credentials for the new servers with --via-credentials; an empty file gives none",
+        PolicyError::CredentialsForOtherServers,
     )?;
     let carrier = Carrier {
         url,
@@ -88,10 +88,10 @@ fn require_fit_for_carrier(
 ) -> Result<(), PolicyError> {
     let (settings, credentials) = (&stream.settings, &stream.carrier_credentials);
     let (is_nats, has_log) = (carrier.url.protocol == Protocol::Nats, !settings.retention.time.is_zero());
+    require(settings.broker.is_none() && settings.mesh.is_none(), "only a stream in relay mode can have a carrier")?;
+    require(!names_relay, "a stream on a carrier has no relay")?;
+    require(is_nats || !has_log, PolicyError::RetentionOnMqtt)?;
     let rules = [
-        (settings.broker.is_none() && settings.mesh.is_none(), "only a stream in relay mode can have a carrier"),
-        (!names_relay, "a stream on a carrier has no relay"),
-        (is_nats || !has_log, "an MQTT broker keeps no history, so the stream needs --retain 0"),
         (
             settings.retention.overflow == Overflow::Gap,
             "a carrier cannot make publishers wait for a subscriber; use JetStream, or a relay",

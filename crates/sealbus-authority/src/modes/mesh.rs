@@ -66,7 +66,7 @@ pub(crate) fn apply_mesh_options(
     }
     let StreamSettings { mesh: Some(settings), stack, retention, bandwidth, .. } = &mut stream.settings else {
         let is_unset = *options == MeshOptions { is_mesh: options.is_mesh, ..Default::default() };
-        return require(is_unset, "an index, an epoch, routing and capsules are only for a stream with --mode mesh");
+        return require(is_unset, PolicyError::OnlyForMeshMode);
     };
     let attributes = options.index.clone().unwrap_or_else(|| settings.schema.attributes().to_vec());
     let schema = Schema::new(attributes, options.depth.unwrap_or(settings.schema.depth()))?;

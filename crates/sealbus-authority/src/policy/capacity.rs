@@ -30,11 +30,7 @@ pub(super) fn require_fit_for_pairwise(draft: &Draft<'_>, stream: &Stream) -> Re
         "pairwise-mac is for streams on relays: a broker, a mesh and a carrier each need a signature",
     )?;
     let has_history = |grant: &Grant| grant.history && grant.stream == stream.name;
-    require(
-        !draft.state.grants(draft.now).any(has_history),
-        "under pairwise-mac a new reader cannot verify earlier events, so no grant on the stream can have --history; \
-         `sealbus grants` shows any that has, and --replace gives it again without",
-    )?;
+    require(!draft.state.grants(draft.now).any(has_history), PolicyError::HistoryUnderPairwise)?;
     // Another domain can take the count past the limit. That must not stop steps which add no reader.
     let earlier = draft.before.stream(stream.id).filter(|earlier| earlier.settings.stack.is_pairwise());
     let limit = earlier.map_or(0, |earlier| readers_wanted(&draft.before, earlier, draft.now)).max(MAX_READERS);

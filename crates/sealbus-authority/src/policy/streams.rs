@@ -159,10 +159,7 @@ impl Draft<'_> {
             CARRIER_IS_FOR_ONE_DOMAIN,
         )?;
         if let Some(relay) = &options.relay {
-            require(
-                stream.settings.broker.is_none(),
-                "a stream in broker mode has no relay; name its broker with --broker",
-            )?;
+            require(stream.settings.broker.is_none(), PolicyError::RelayInBrokerMode)?;
             require(stream.settings.mesh.is_none(), "a mesh has no relay")?;
             let node = self.state.node_named(relay).filter(|node| node.kind == NodeKind::Relay);
             stream.relay = Some(node.ok_or_else(|| PolicyError::NoSuchRelay(relay.clone()))?.id);

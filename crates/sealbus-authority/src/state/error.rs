@@ -108,6 +108,27 @@ pub enum PolicyError {
     HidesIndexed(Vec<String>),
     #[error("grant {0} would not fit such a mesh: {1}")]
     GrantWouldNotFit(u64, Box<PolicyError>),
+    #[error("that measurement is not on the list")]
+    NoSuchMeasurement,
+    #[error("that setting is only for a stream in broker mode")]
+    OnlyForBrokerMode,
+    #[error("an index, an epoch, routing and capsules are only for a stream in mesh mode")]
+    OnlyForMeshMode,
+    #[error("a stream in broker mode has no relay")]
+    RelayInBrokerMode,
+    #[error("the stream has no carrier")]
+    NoCarrier,
+    #[error("the carrier's credentials were not given for the new servers")]
+    CredentialsForOtherServers,
+    #[error("an MQTT broker keeps no history")]
+    RetentionOnMqtt,
+    #[error("under pairwise-mac a new reader cannot verify earlier events")]
+    HistoryUnderPairwise,
+    #[error("an authority has at most 16 servers")]
+    TooManyServers,
+    #[error("only a further server can be forgotten, not the first")]
+    NoSuchServer,
+    /// A refusal whose text says all that there is to say, and names no command or flag.
     #[error("{0}")]
     Invalid(&'static str),
     #[error("this domain has no backup key yet")]
@@ -116,7 +137,13 @@ pub enum PolicyError {
     Recovering,
 }
 
-/// Refuses with the message `otherwise` unless the condition holds.
-pub(crate) fn require(condition: bool, otherwise: &'static str) -> Result<(), PolicyError> {
-    if condition { Ok(()) } else { Err(PolicyError::Invalid(otherwise)) }
+impl From<&'static str> for PolicyError {
+    fn from(message: &'static str) -> Self {
+        Self::Invalid(message)
+    }
+}
+
+/// Refuses with the error or the message `otherwise` unless the condition holds.
+pub(crate) fn require(condition: bool, otherwise: impl Into<PolicyError>) -> Result<(), PolicyError> {
+    if condition { Ok(()) } else { Err(otherwise.into()) }
 }

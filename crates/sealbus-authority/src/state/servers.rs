@@ -28,19 +28,13 @@ impl Draft<'_> {
     pub fn add_server(&mut self, address: &str) -> Result<(), PolicyError> {
         let others = &mut self.state.settings.edit(OWNER).other_servers;
         self.changes.extend(others.insert(address.into()).then(|| Change::ServerAdded { address: address.into() }));
-        require(
-            others.len() < MAX_SERVERS,
-            "an authority has at most 16 servers; `sealbus store forget` drops an old one",
-        )
+        require(others.len() < MAX_SERVERS, PolicyError::TooManyServers)
     }
 
     /// Removes a further server from those that nodes are told of.
     pub fn forget_server(&mut self, address: &str) -> Result<(), PolicyError> {
         self.changes.push(Change::ServerForgotten { address: address.into() });
         let was_known = self.state.settings.edit(OWNER).other_servers.remove(address);
-        require(
-            was_known,
-            "only a further server can be forgotten, not the first; `sealbus status` lists their addresses",
-        )
+        require(was_known, PolicyError::NoSuchServer)
     }
 }

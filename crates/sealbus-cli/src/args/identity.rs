@@ -155,9 +155,10 @@ pub(crate) enum AttestCommand {
     /// Let brokers with this measurement pass, or change the terms on which they do
     Allow {
         /// As `sealbus attest measure` prints it
+        #[arg(value_parser = values::measurement)]
         measurement: Measurement,
         /// The lowest patch level, as `sealbus attest verify` prints it. SEV-SNP needs one
-        #[arg(long, value_name = "LEVEL")]
+        #[arg(long, value_name = "LEVEL", value_parser = values::patch_level)]
         min_patch: Option<PatchLevel>,
         /// A concern about the platform that does not rule it out, such as INTEL-SA-00615. May be repeated
         #[arg(long, value_name = "CONCERN", value_delimiter = ',')]
@@ -169,6 +170,7 @@ pub(crate) enum AttestCommand {
     /// Take a measurement off the list. Brokers that have it lose their keys at once
     Deny {
         /// As `sealbus attest list` prints it
+        #[arg(value_parser = values::measurement)]
         measurement: Measurement,
     },
     /// List the allowed measurements, and the brokers
@@ -194,7 +196,7 @@ pub(crate) struct Verify {
     #[arg(long, value_name = "UNIX_SECONDS")]
     pub(crate) at: Option<u32>,
     /// Refuse it unless it has this measurement
-    #[arg(long)]
+    #[arg(long, value_parser = values::measurement)]
     pub(crate) measurement: Option<Measurement>,
     #[command(flatten)]
     pub(crate) json: Json,

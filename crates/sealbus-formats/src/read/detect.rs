@@ -6,6 +6,7 @@ use sealbus_model::phasor::Header;
 
 use super::encoding::{self, Encoding};
 use super::error::ReadError;
+use super::fault::{CsvOption, InputFault};
 use super::input::PushbackReader;
 use super::options::{InputFormat, ReadOptions};
 use super::{csv, lines};
@@ -24,9 +25,7 @@ impl ReadOptions {
                 "it is a packet capture; save the bytes that the device sent, as Wireshark's Follow Stream does",
             );
         } else if known == Some(InputFormat::Lines) && encoding::is_marked_as_utf16(start) {
-            return refuse(
-                "it is UTF-16, and lines pass byte for byte; save it as UTF-8, or send it whole with --format raw",
-            );
+            return refuse(InputFault::Utf16Lines);
         }
         let (mut input, encoding) = match known.is_none_or(InputFormat::is_text) {
             true => encoding::decode(input, self.encoding).map(|(input, encoding)| (input, Some(encoding)))?,
@@ -39,11 +38,9 @@ impl ReadOptions {
             None => guess(&lines::peek_first(&mut input)?)?,
         };
         match (format, self.csv_option()) {
-            (_, Some(option)) if format != InputFormat::Csv => refuse(&format!("{option} is only for CSV")),
-            _ if self.each.is_some() && format != InputFormat::JsonLines => refuse("--each is only for JSON"),
-            _ if self.encoding.is_some() && encoding.is_none() => {
-                refuse("opaque events pass byte for byte, so they take no --encoding")
-            }
+            (_, Some(option)) if format != InputFormat::Csv => refuse(InputFault::OnlyForCsv(option)),
+            _ if self.each.is_some() && format != InputFormat::JsonLines => refuse(InputFault::OnlyForJson),
+            _ if self.encoding.is_some() && encoding.is_none() => refuse(InputFault::NotDecoded),
             (InputFormat::Lines | InputFormat::Raw, _) if self.time_field.is_some() => {
                 refuse("opaque events have no field to take a time from")
             }
@@ -56,19 +53,19 @@ impl ReadOptions {
     }
 
     /// The first option that was given and that only CSV takes.
-    fn csv_option(&self) -> Option<&'static str> {
+    fn csv_option(&self) -> Option<CsvOption> {
         let options = [
-            ("--delimiter", self.delimiter.is_some()),
-            ("--decimal", self.decimal.is_some()),
-            ("--header-line", self.header_line.is_some()),
-            ("--skip-rows", self.skip_rows > 0),
-            ("--text", !self.text_columns.is_empty()),
+            (CsvOption::Delimiter, self.delimiter.is_some()),
+            (CsvOption::Decimal, self.decimal.is_some()),
+            (CsvOption::HeaderLine, self.header_line.is_some()),
+            (CsvOption::SkipRows, self.skip_rows > 0),
+            (CsvOption::TextColumns, !self.text_columns.is_empty()),
         ];
-        options.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+        options.into_iter().find_map(|(option, is_given)| is_given.then_some(option))
     }
 }
 
-fn refuse<T>(cause: &str) -> Result<T, ReadError> {
+fn refuse<T>(cause: impl Into<InputFault>) -> Result<T, ReadError> {
     Err(ReadError::Unusable(cause.into()))
 }
 
@@ -79,10 +76,7 @@ fn guess(head: &[u8]) -> Result<InputFormat, ReadError> {
     match first_line {
         [] | [b'{', ..] => Ok(InputFormat::JsonLines),
         [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b']'] | [b'{', ..]) => Ok(InputFormat::JsonLines),
-        _ if !is_text => {
-            let line = 1 + lines::count_endings(head.trim_ascii_end());
-            refuse(&format!("line {line} is not text; save a spreadsheet as CSV, or name the --encoding"))
-        }
+        _ if !is_text => refuse(InputFault::FirstLineNotText { line: 1 + lines::count_endings(head.trim_ascii_end()) }),
         _ if csv::looks_like_csv(lines::without_ending(head.trim_ascii_start())) => Ok(InputFormat::Csv),
         _ => Ok(InputFormat::Lines),
     }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use super::fault::InputFault;
 use super::input::PushbackReader;
 use super::lines::is_oversized;
 
@@ -27,7 +28,7 @@ impl FromStr for Encoding {
 pub(super) struct InvalidBytes {
     /// The offset of the first such byte in the record.
     pub(super) offset: usize,
-    pub(super) cause: String,
+    pub(super) cause: InputFault,
 }
 
 impl Encoding {
@@ -48,12 +49,9 @@ impl Encoding {
             Err(error) if error.error_len().is_none() && is_oversized(text) => return None,
             Err(error) => error.valid_up_to(),
         };
-        Some(InvalidBytes { offset, cause: format!("it has bytes that are not {}; {REMEDY}", self.0.name()) })
+        Some(InvalidBytes { offset, cause: InputFault::InvalidBytes { encoding: self.0.name() } })
     }
 }
-
-/// What to do about input that is not text in the encoding that was used.
-pub(super) const REMEDY: &str = "save the file as UTF-8, or name its --encoding";
 
 pub(super) fn is_marked_as_utf16(start: &[u8]) -> bool {
     encoding_rs::Encoding::for_bom(start).is_some_and(|(encoding, _)| encoding != UTF_8)

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::fault::InputFault;
 use crate::c37118::Damage;
 
 /// A failure to read the next event.
@@ -17,7 +18,7 @@ pub enum ReadError {
     Damaged(Damage),
     /// The input, or the rest of it, cannot be read as it was asked to be.
     #[error("{0}")]
-    Unusable(String),
+    Unusable(InputFault),
 }
 
 /// A record that could not be made into an event.
@@ -25,8 +26,8 @@ pub enum ReadError {
 pub struct BadRecord {
     /// The line of the fault, or else the record's first, counted from 1.
     pub line: u64,
-    /// What is wrong. It may name a field, but never quotes a value.
-    pub cause: String,
+    /// What is wrong. It may name a field, but never quotes a value. The box keeps every result small.
+    pub cause: Box<InputFault>,
     /// The record as it was written, or only its beginning if it is oversized.
     pub text: Vec<u8>,
 }

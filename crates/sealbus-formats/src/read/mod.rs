@@ -4,6 +4,7 @@ mod csv;
 mod detect;
 mod encoding;
 mod error;
+mod fault;
 mod frames;
 mod input;
 mod json;
@@ -27,6 +28,7 @@ use self::csv::CsvRecords;
 pub use self::csv::split_csv_line;
 pub use self::encoding::Encoding;
 pub use self::error::{BadRecord, ReadError};
+pub use self::fault::{CsvOption, InputFault, TimeFault};
 use self::frames::FrameReader;
 use self::input::PushbackReader;
 use self::json::JsonEvents;
@@ -37,6 +39,7 @@ use self::record::{Record, copy_to_arena};
 use self::time::{TimeField, TimeFieldError};
 pub use self::time::{TimeFormat, Zone};
 use self::warnings::Warnings;
+pub use self::warnings::{ColumnWarning, InputWarning};
 use crate::c37118::ConfigTable;
 
 /// An iterator over the events in a file or a pipe.
@@ -103,7 +106,7 @@ impl EventReader {
 
     /// Takes the warnings since the last call, about input that was read in a way that its author may not have meant.
     /// Each is given once.
-    pub fn take_warnings(&mut self) -> Vec<String> {
+    pub fn take_warnings(&mut self) -> Vec<InputWarning> {
         self.warnings.take()
     }
 
@@ -121,7 +124,7 @@ impl EventReader {
                 // The wrong encoding causes faults of every other kind, so it is the one to name.
                 if let Some(invalid) = self.encoding.and_then(|encoding| encoding.find_invalid(&bad.text)) {
                     bad.line = self.record.line + lines::count_endings(&bad.text[..invalid.offset]);
-                    bad.cause = invalid.cause;
+                    *bad.cause = invalid.cause;
                 }
                 Err(ReadError::Bad(self.json.in_context(bad)))
             }
@@ -147,10 +150,10 @@ impl EventReader {
                 Ok(time) => event.with_time(time),
                 Err(TimeFieldError::Bad(cause)) => return Err(record.bad(cause)),
                 Err(TimeFieldError::NoDigits(cause)) => {
-                    let advice = self.csv.as_ref().and_then(CsvRecords::advice_on_units);
-                    return Err(
-                        record.bad(advice.into_iter().fold(cause, |cause, advice| format!("{cause}; {advice}")))
-                    );
+                    return Err(match self.csv.as_ref().and_then(CsvRecords::unit_rows) {
+                        Some(rows) => record.bad(InputFault::MayBeUnits { rows, cause: cause.into() }),
+                        None => record.bad(cause),
+                    });
                 }
                 Err(TimeFieldError::NeedsZone(cause)) => return Err(ReadError::Unusable(cause)),
             };
@@ -166,7 +169,7 @@ impl EventReader {
         let Some(Err(cause)) = self.validator.as_ref().map(|validator| validator(&event)) else { return Ok(event) };
         let mut text = Vec::new();
         Frame::of(&event).inspect(|frame| ConfigTable::default().write(frame, &mut text));
-        Err(ReadError::Bad(BadRecord { line: self.record.line, cause, text }))
+        Err(ReadError::Bad(BadRecord { line: self.record.line, cause: Box::new(cause.into()), text }))
     }
 
     /// Reads the next record, and returns whether there was one.

@@ -3,6 +3,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::error::{BadRecord, ReadError};
+use super::fault::InputFault;
 
 const ARENA_BYTES: usize = 64 << 10;
 
@@ -16,13 +17,13 @@ pub(super) struct Record {
 
 impl Record {
     /// The error for a fault on the record's first line.
-    pub(super) fn bad(&self, cause: impl ToString) -> ReadError {
+    pub(super) fn bad(&self, cause: impl Into<InputFault>) -> ReadError {
         self.bad_below(0, cause)
     }
 
     /// The error for a fault that is this many lines below the record's first.
-    pub(super) fn bad_below(&self, lines: u64, cause: impl ToString) -> ReadError {
-        ReadError::Bad(BadRecord { line: self.line + lines, cause: cause.to_string(), text: self.text.clone() })
+    pub(super) fn bad_below(&self, lines: u64, cause: impl Into<InputFault>) -> ReadError {
+        ReadError::Bad(BadRecord { line: self.line + lines, cause: Box::new(cause.into()), text: self.text.clone() })
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::io::{self, Cursor, Read};
 
-use sealbus_formats::{Decimal, EventReader, InputFormat, ReadOptions, TimeFormat};
+use sealbus_formats::{
+    ColumnWarning, Decimal, EventReader, InputFault, InputFormat, InputWarning, ReadError, ReadOptions, TimeFault,
+    TimeFormat,
+};
 
 const TABLE: &str = "site,temp,note\nZürich,1.50,a b\nb,,€\n";
 const EVENTS: [&str; 2] = [r#"{"site":"Zürich","temp":1.50,"note":"a b"}"#, r#"{"site":"b","temp":null,"note":"€"}"#];
@@ -25,10 +28,26 @@ pub(crate) fn read(input: impl Into<Vec<u8>>, options: ReadOptions) -> (Vec<Stri
             Ok(event) => event.time().map_or(String::from_utf8_lossy(event.content()).into(), |time| time.to_string()),
             Err(error) => error.to_string(),
         });
-        (items.collect(), reader.take_warnings().join("\n"))
+        (items.collect(), reader.take_warnings().iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
     });
     assert_eq!(whole, trickled);
     whole
+}
+
+/// The fault of the whole input, or else of each bad record; and the warnings.
+pub(crate) fn diagnose(input: impl Into<Vec<u8>>, options: ReadOptions) -> (Vec<InputFault>, Vec<InputWarning>) {
+    match EventReader::new(Cursor::new(input.into()), options) {
+        Ok(mut reader) => (reader.by_ref().filter_map(Result::err).map(fault_of).collect(), reader.take_warnings()),
+        Err(error) => (vec![fault_of(error)], Vec::new()),
+    }
+}
+
+pub(crate) fn fault_of(error: ReadError) -> InputFault {
+    match error {
+        ReadError::Bad(bad) => *bad.cause,
+        ReadError::Unusable(fault) => fault,
+        other => panic!("{other}"),
+    }
 }
 
 /// Why the input cannot be read at all.
@@ -130,10 +149,7 @@ fn a_first_row_is_not_mistaken_for_a_title() {
         ("name\nAda\nBo\n", r#"{"name":"Ada"}"#),
         ("full name\nAda L\nBo\n", r#"{"full name":"Ada L"}"#),
         (",value\n0,x\n1,y\n", r#"{"":0,"value":"x"}"#),
-        (
-            "a,b\nx,y,z\nx,y,z\n",
-            "line 2: the header has 2 cells, but this row has 3; if that is a title, use --header-line",
-        ),
+        ("a,b\nx,y,z\nx,y,z\n", "line 2: the header has 2 cells, but this row has 3"),
         ("\"a\nb\",c\n1,2\n", r#"{"a\nb":1,"c":2}"#),
         ("a,b\r\n\"x\r\ny\",2\r\n", r#"{"a":"x\r\ny","b":2}"#),
         (",a,a,a_2,\n1,2,3,4,5", r#"{"":1,"a":2,"a_3":3,"a_2":4,"_2":5}"#),
@@ -141,27 +157,30 @@ fn a_first_row_is_not_mistaken_for_a_title() {
         let (events, warnings) = read(text, csv());
         assert_eq!((&*events[0], &*warnings), (first, ""));
     }
+    assert_eq!(diagnose("a,b\nx,y,z\n", csv()).0, [InputFault::WrongWidth { header: 2, row: 3, may_be_title: true }]);
     assert_eq!(read("a,b\nc,d\n1,2\n", ReadOptions { header_line: Some(2), ..csv() }).0, [r#"{"c":1,"d":2}"#]);
 }
 
 #[test]
-fn every_guess_is_told_once_with_the_option_that_overrides_it() {
-    for (text, option) in [
-        (&b"Report\na,b\n1,2\n"[..], "--header-line"),
-        (b"1,2\n3,4\n", "--header-line"),
-        (b"Report, March\n\na,b\nx,y\n", "--header-line"),
-        (b"Station,Oslo\nUnit,C\n\ndate,temp\nx,y\n", "--header-line 4"),
-        (b"Name, first;b\nLee, Al;1\n", "split at ';'"),
-        (b"a, C;b, hPa\n1;2\n", "--delimiter"),
-        (b"a,b\n1.5,x\n(2.5),y\n3-,z\n", "both numbers and text"),
-        (b"a;b\n1,5;x\n2,5;y\n", "--decimal point"),
-        (b"a;b\n1.234;x\n2.345;y\n", "--decimal comma"),
-        (b"a\tb\n1.234\tx\n2.345\ty\n", "--decimal comma"),
-        (b"a;b\n1.5;x\n1,234;y\n", "read as thousands"),
-        (b"a,b\n\"1,234\",x\n\"2,345\",y\n", "--decimal point or"),
+fn every_guess_is_told_once() {
+    let header = |line, doubt| InputWarning::DoubtfulHeader { line, doubt };
+    let column = |warning| InputWarning::Column { name: "a".into(), warning };
+    for (text, warning) in [
+        ("Report\na,b\n1,2\n", header(2, "and the lines above it are skipped as a title")),
+        ("1,2\n3,4\n", header(1, "but it has numbers, as a row of data would")),
+        ("Report, March\n\na,b\nx,y\n", header(1, "but an empty line follows it, as one would a title")),
+        ("Station,Oslo\nUnit,C\n\ndate,temp\nx,y\n", InputWarning::RowLikeHeader { line: 4 }),
+        ("Name, first;b\nLee, Al;1\n", InputWarning::SeveralDelimiters { chosen: ';' }),
+        ("a, C;b, hPa\n1;2\n", InputWarning::SeveralDelimiters { chosen: ';' }),
+        ("a,b\n1.5,x\n(2.5),y\n3-,z\n", column(ColumnWarning::Mixed)),
+        ("a;b\n1,5;x\n2,5;y\n", column(ColumnWarning::TakenAsComma)),
+        ("a;b\n1.234;x\n2.345;y\n", column(ColumnWarning::TakenAsPoint)),
+        ("a\tb\n1.234\tx\n2.345\ty\n", column(ColumnWarning::TakenAsPoint)),
+        ("a;b\n1.5;x\n1,234;y\n", column(ColumnWarning::TakenAsGrouped)),
+        ("a,b\n\"1,234\",x\n\"2,345\",y\n", column(ColumnWarning::LeftAsText)),
     ] {
-        let warnings = read(text, csv()).1;
-        assert!(warnings.contains(option) && warnings.lines().count() == 1, "{warnings}");
+        assert_eq!(read(text, csv()).1, warning.to_string());
+        assert_eq!(diagnose(text, csv()).1, [warning]);
     }
     assert_eq!(read(TABLE, csv()).1, "");
     let named = ReadOptions { encoding: "windows-1251".parse().ok(), ..csv() };
@@ -224,9 +243,18 @@ fn the_usual_spellings_of_a_time_name_one_instant() {
 }
 
 #[test]
-fn a_doubtful_time_names_the_option_that_settles_it() {
-    for text in ["1/2/2020", "1.2.2020", "31/01/20", "20-Jan-24", "20240131", "310120241200", "01312024120000"] {
-        assert!(times(&[text], None).0[0].contains("--time-format"), "{text}");
+fn a_doubtful_time_is_refused_or_warned_of() {
+    let doubts = [
+        (&["1/2/2020", "1.2.2020", "31/01/20", "20-Jan-24"][..], TimeFault::UnknownOrder),
+        (&["20240131", "310120241200", "01312024120000"], TimeFault::AmbiguousDigits),
+    ];
+    let diagnose = |text| diagnose(format!("a|t\nx|{text}\n"), ReadOptions { time_field: Some("t".into()), ..csv() });
+    for (texts, cause) in doubts {
+        let fault = InputFault::BadTime { field: "t".into(), cause };
+        for text in texts {
+            assert_eq!(times(&[text], None).0, [format!("line 2: {fault}")]);
+            assert_eq!(diagnose(*text).0, std::slice::from_ref(&fault));
+        }
     }
     for text in [
         "2024-01-31 13:05 CST",
@@ -242,7 +270,7 @@ fn a_doubtful_time_names_the_option_that_settles_it() {
     assert!(learnt[1] == "2020-02-01T00:00:00Z" && learnt[2].starts_with("line 4"));
     assert!(learnt[2].contains("the other way round") && times(&["2024-02-30"], None).0[0].contains("does not exist"));
     assert_eq!(times(&["2024-01-05 10:00 GMT+2"], None).0, ["2024-01-05T08:00:00Z"]);
-    assert!(times(&["45322"], None).1.contains("--time-format excel"));
+    assert_eq!(diagnose("45322").1, [InputWarning::SmallUnixTime]);
     assert!(times(&["2024013112"], None).1.contains("a date and an hour"));
     assert_eq!(times(&["2024013099", "2024013100"], None).1, "");
     assert_eq!(times(&["2024013112"], Some(TimeFormat::YearFirst)).0, ["2024-01-31T12:00:00Z"]);
@@ -273,7 +301,7 @@ fn bytes_that_an_encoding_lacks_are_never_published_as_something_else() {
 
     assert!(refusal(b"a,K\xf6\n1,2\n", japanese).contains("the header cannot be read"));
     let lines = ReadOptions { format: Some(InputFormat::Lines), ..ReadOptions::default() };
-    assert!(refusal(utf16("\u{feff}one\ntwo\n", u16::to_le_bytes), lines).contains("save it as UTF-8"));
+    assert_eq!(diagnose(utf16("\u{feff}one\ntwo\n", u16::to_le_bytes), lines).0, [InputFault::Utf16Lines]);
 }
 
 #[test]
@@ -285,7 +313,9 @@ fn text_in_another_encoding_is_refused_at_its_line_until_that_is_named() {
         let json = format!("{}\n{}\n", expected[0], expected[1].replace(',', ",\n"));
         for text in [format!("n,city\n1,x\n2,{city}\n"), json] {
             let bytes = encoding.encode(&text).0.into_owned();
-            let refused = "line 3: it has bytes that are not UTF-8; save the file as UTF-8, or name its --encoding";
+            let refused = "line 3: it has bytes that are not UTF-8";
+            let faults = diagnose(bytes.clone(), ReadOptions::default()).0;
+            assert_eq!(faults, [InputFault::InvalidBytes { encoding: "UTF-8" }]);
             assert_eq!(read(bytes.clone(), ReadOptions::default()).0, [&expected[0], refused]);
             assert_eq!(read(bytes, named.clone()).0, expected);
             assert_eq!(read(format!("\u{feff}{text}"), named.clone()).0, expected, "a mark outranks the option");
@@ -298,14 +328,14 @@ fn utf16_with_no_mark_needs_its_name() {
     for (name, to_bytes) in [("utf-16le", u16::to_le_bytes as fn(u16) -> [u8; 2]), ("utf-16be", u16::to_be_bytes)] {
         let table = utf16(TABLE, to_bytes);
         assert_eq!(read(table.clone(), ReadOptions { encoding: name.parse().ok(), ..csv() }).0, EVENTS);
-        for options in [csv(), ReadOptions::default()] {
-            let refusal = refusal(table.clone(), options);
-            assert!(refusal.starts_with("line 1") && refusal.contains("--encoding"), "{refusal}");
-        }
+        let in_header = InputFault::BadHeader { line: 1, cause: InputFault::HeaderNotText.into() };
+        assert_eq!(diagnose(table.clone(), csv()).0, [in_header]);
+        assert_eq!(diagnose(table, ReadOptions::default()).0, [InputFault::FirstLineNotText { line: 1 }]);
         for text in ["{\"a\":1}\n", "{\n\"a\":{}\n}\n"] {
             let json = ReadOptions { format: Some(InputFormat::JsonLines), ..ReadOptions::default() };
+            assert_eq!(diagnose(utf16(text, to_bytes), json.clone()).0[0], InputFault::NulBytes);
             let items = read(utf16(text, to_bytes), json).0;
-            assert!(items[0].contains("--encoding") && items.iter().all(|item| item.starts_with("line")), "{items:?}");
+            assert!(items.iter().all(|item| item.starts_with("line")), "{items:?}");
         }
     }
 }

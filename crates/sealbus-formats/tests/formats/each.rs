@@ -2,10 +2,10 @@
 
 use std::io::{self, Cursor, Read};
 
-use sealbus_formats::{EachPath, EventReader, ReadError, ReadOptions};
+use sealbus_formats::{EachPath, EventReader, InputFault, ReadError, ReadOptions};
 use serde_json::{Value, json};
 
-use crate::dialects::{csv, read, refusal};
+use crate::dialects::{csv, diagnose, fault_of, read};
 
 fn each(path: &str) -> ReadOptions {
     ReadOptions { each: Some(path.parse().unwrap()), ..ReadOptions::default() }
@@ -64,11 +64,13 @@ fn a_document_with_nothing_at_the_path_is_bad_and_a_part_with_nothing_is_told_of
     let text = "{\"a\":[{\"c\":1}]}\n{\"a\":5}\n{\"a\":[{\"b\":{}},\n{\"c\":1},{\"d\":1}]\n}\n";
     let (events, warnings) = read(text, each("a.b"));
     let expected = [
-        r#"line 1: --each finds nothing at a.b: there is no field "b" among ["c"]"#,
-        r#"line 2: --each finds nothing at a.b: what should have the field "b" is not an object"#,
+        r#"line 1: there is nothing at a.b: there is no field "b" among ["c"]"#,
+        r#"line 2: there is nothing at a.b: what should have the field "b" is not an object"#,
         "{}",
     ];
     assert_eq!(events, expected);
+    let faults = diagnose(text, each("a.b")).0;
+    assert!(matches!(faults[..], [InputFault::NothingAtPath { .. }, InputFault::NothingAtPath { .. }]), "{faults:?}");
     assert!(warnings.starts_with("line 4: a part with nothing at a.b") && warnings.lines().count() == 1, "{warnings}");
 }
 
@@ -87,17 +89,19 @@ fn no_element_of_a_malformed_document_is_an_event() {
 }
 
 #[test]
-fn a_document_past_its_limit_is_refused_with_a_remedy() {
+fn a_document_past_its_limit_is_refused() {
     let first_error = |options| {
         let endless = b"{\"a\":\"".chain(io::repeat(b'x'));
-        EventReader::new(endless, options).unwrap().next().unwrap().unwrap_err().to_string()
+        fault_of(EventReader::new(endless, options).unwrap().next().unwrap().unwrap_err())
     };
-    assert!(first_error(each("a")).ends_with("the limit of 256 MiB; split it into several"));
-    assert!(first_error(ReadOptions::default()).ends_with("name their path with --each"));
+    let too_large =
+        |limit_bytes, is_document| InputFault::ObjectTooLarge { limit_bytes, may_be_unclosed: false, is_document };
+    assert_eq!(first_error(each("a")), too_large(256 << 20, true));
+    assert_eq!(first_error(ReadOptions::default()), too_large(1 << 20, false));
 }
 
 #[test]
 fn it_takes_one_path_and_only_json() {
     assert!(["a,b", "", ".a", "a..b", "$time"].iter().all(|path| path.parse::<EachPath>().is_err()));
-    assert_eq!(refusal("a\n1\n", ReadOptions { each: "a".parse().ok(), ..csv() }), "--each is only for JSON");
+    assert_eq!(diagnose("a\n1\n", ReadOptions { each: "a".parse().ok(), ..csv() }).0, [InputFault::OnlyForJson]);
 }

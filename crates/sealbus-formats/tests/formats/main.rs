@@ -7,8 +7,12 @@ mod zones;
 
 use std::io::{self, Cursor, Read};
 
-use sealbus_formats::{EventOrigin, EventReader, EventWriter, InputFormat, OutputFormat, ReadError, ReadOptions};
+use sealbus_formats::{
+    EventOrigin, EventReader, EventWriter, InputFault, InputFormat, OutputFormat, ReadError, ReadOptions,
+};
 use sealbus_model::Event;
+
+use crate::dialects::diagnose;
 
 fn reader(input: impl Read + Send + 'static, format: Option<InputFormat>) -> EventReader {
     EventReader::new(input, ReadOptions { format, ..ReadOptions::default() }).unwrap()
@@ -30,19 +34,18 @@ fn written(format: OutputFormat, events: &[Event], meta: Option<EventOrigin<'_>>
 
 #[test]
 fn a_bad_row_is_named_by_its_line_and_reading_goes_on() {
-    let rows = read(
-        &b"\xef\xbb\xbfa,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..],
-        Some(InputFormat::Csv),
-    );
+    let table = &b"\xef\xbb\xbfa,b\r\n\"x\r\ny\",1\r\n\r\n1,2,3\r\n\xff,2\r\n3,4\r\n5,\"open\r\n6,7\r\n"[..];
     let expected = [
         r#"{"a":"x\r\ny","b":1}"#,
-        "line 5: the header has 2 cells, but this row has 3; if that is a title, use --header-line",
-        "line 6: it has bytes that are not UTF-8; save the file as UTF-8, or name its --encoding",
+        "line 5: the header has 2 cells, but this row has 3",
+        "line 6: it has bytes that are not UTF-8",
         r#"{"a":3,"b":4}"#,
         "line 8: a quote is opened and never closed",
         r#"{"a":6,"b":7}"#,
     ];
-    assert_eq!(rows, expected);
+    assert_eq!(read(table, Some(InputFormat::Csv)), expected);
+    let too_wide = InputFault::WrongWidth { header: 2, row: 3, may_be_title: true };
+    assert_eq!(diagnose(table, dialects::csv()).0[..2], [too_wide, InputFault::InvalidBytes { encoding: "UTF-8" }]);
 }
 
 #[test]
@@ -56,6 +59,10 @@ fn a_stray_quote_costs_only_its_own_line() {
         "line 6: the header has 2 cells, but this row has 1",
     ];
     assert_eq!(rows, expected);
+    assert_eq!(
+        diagnose("a,b\n1,2\n5\n", dialects::csv()).0,
+        [InputFault::WrongWidth { header: 2, row: 1, may_be_title: false }]
+    );
 }
 
 #[test]

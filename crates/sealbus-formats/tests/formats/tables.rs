@@ -1,14 +1,18 @@
 //! CSV with codes in it, and with rows that are not records.
 
-use sealbus_formats::{InputFormat, ReadOptions};
+use sealbus_formats::{ColumnWarning, CsvOption, InputFault, InputFormat, InputWarning, ReadOptions};
 
-use crate::dialects::{csv, read, refusal};
+use crate::dialects::{csv, diagnose, read, refusal};
 
 const TOA5: &str = "\"TOA5\",\"Weir\",\"CR300\",\"77\",\"CR300.Std.10\",\"CPU:weir.CR300\",\"9\",\"Daily\"\r\n\
                     \"TIMESTAMP\",\"RECORD\",\"Level\"\r\n\"TS\",\"RN\",\"m\"\r\n\"\",\"\",\"\"\r\n\
                     \"2023-02-01 00:00:00\",0,\"NAN\"\r\n\"2023-02-02 00:00:00\",1,0.40\r\n\
                     \"2023-02-03 00:00:00\",2,\"-INF\"\r\n";
 const UNITS: &str = "at;flow;depth\n;l/s;m\n2024-06-18T12:00Z;3;4\n";
+
+fn mixed(name: &str) -> InputWarning {
+    InputWarning::Column { name: name.into(), warning: ColumnWarning::Mixed }
+}
 
 fn text_in(columns: &[&str]) -> ReadOptions {
     ReadOptions { text_columns: columns.iter().map(|name| (*name).into()).collect(), ..ReadOptions::default() }
@@ -25,7 +29,8 @@ fn a_code_keeps_its_spelling_and_is_text_if_it_overflows_or_its_column_is_named(
     };
     let (values, warnings) = codes(csv());
     assert_eq!(values, format!(r#"410.00 31E002 "31E345" "-2e308" "{long}" 1.5 null"#));
-    assert!(warnings.contains("\"code\" has both numbers and text") && warnings.contains("--text"), "{warnings}");
+    assert!(warnings.contains("\"code\" has both numbers and text"), "{warnings}");
+    assert!(diagnose(table.clone(), csv()).1.contains(&mixed("code")));
     let texts = format!(r#""410.00" "31E002" "31E345" "-2e308" "{long}" "+1.5" null"#);
     assert_eq!(codes(text_in(&["code"])), (texts, String::new()));
     assert_eq!(read("a;b.c;d\n1,5;2;3\n", text_in(&["a", "b.c"])).0, [r#"{"a":"1,5","b.c":"2","d":3}"#]);
@@ -35,7 +40,7 @@ fn a_code_keeps_its_spelling_and_is_text_if_it_overflows_or_its_column_is_named(
 fn an_option_that_would_do_nothing_is_refused() {
     assert!(refusal("a,b\n1,2\n", text_in(&["c"])).starts_with(r#"there is no column "c" to keep as text"#));
     let json = ReadOptions { format: Some(InputFormat::JsonLines), ..text_in(&["a"]) };
-    assert_eq!(refusal("{}", json), "--text is only for CSV");
+    assert_eq!(diagnose("{}", json).0, [InputFault::OnlyForCsv(CsvOption::TextColumns)]);
 }
 
 #[test]
@@ -74,23 +79,25 @@ fn a_toa5_table_is_named_by_its_second_line_and_its_nan_is_null() {
 }
 
 #[test]
-fn rows_under_the_header_are_skipped_when_asked_and_otherwise_the_option_is_named() {
+fn rows_under_the_header_are_skipped_when_asked_and_otherwise_counted() {
     let event = r#"{"at":"2024-06-18T12:00Z","flow":3,"depth":4}"#;
     for (table, rows) in
         [(UNITS.into(), 1), (UNITS.replace(";m\n", ";m\nTS;Avg;Max\n"), 2), (UNITS.replace("h\n", "h\n;;\n"), 2)]
     {
         let csv = || ReadOptions { header_line: Some(1), ..csv() };
-        let (advice, skipping) = (format!("--skip-rows {rows}"), ReadOptions { skip_rows: rows, ..csv() });
+        let skipping = ReadOptions { skip_rows: rows, ..csv() };
         assert_eq!(read(table.clone(), skipping.clone()), (vec![event.into()], String::new()));
         assert_eq!(read(table.repeat(2), skipping).0, [event; 2]);
-        let warnings = read(table.clone(), csv()).1;
-        assert!(warnings.contains(&advice) && warnings.lines().count() == 1, "{warnings}");
-        let timed = read(table, ReadOptions { time_field: Some("at".into()), ..csv() }).0;
-        assert!(timed[timed.len() - 2].ends_with(&advice), "{timed:?}");
+        let warnings = diagnose(table.clone(), csv()).1;
+        assert!(
+            matches!(warnings[..], [InputWarning::TextAboveNumbers { rows: told, .. }] if told == rows),
+            "{warnings:?}"
+        );
+        let faults = diagnose(table, ReadOptions { time_field: Some("at".into()), ..csv() }).0;
+        assert!(matches!(faults[..], [.., InputFault::MayBeUnits { rows: told, .. }] if told == rows), "{faults:?}");
     }
-    for codes in ["id,n\nV45.1,x\n410.0,y\n", "day,kwh\n2024-06-18,n/a\n2024-06-19,4\n"] {
-        let warnings = read(codes, csv()).1;
-        assert!(warnings.contains("--text") && !warnings.contains("--skip-rows"), "that would drop a record");
+    for (codes, column) in [("id,n\nV45.1,x\n410.0,y\n", "id"), ("day,kwh\n2024-06-18,n/a\n2024-06-19,4\n", "kwh")] {
+        assert_eq!(diagnose(codes, csv()).1, [mixed(column)], "to skip a row would drop a record");
     }
     let pages = format!("{UNITS}at;flow;depth\n2024-06-18T12:00Z;3;4\n");
     assert_eq!(read(pages, ReadOptions { skip_rows: 1, ..csv() }).0, [event; 2], "a repeated header hides no record");

@@ -1,13 +1,23 @@
 //! Times that have no offset.
 
-use sealbus_formats::{ReadOptions, TimeFormat, Zone};
+use sealbus_formats::{InputFault, InputWarning, ReadOptions, TimeFault, TimeFormat, Zone};
 
-use crate::dialects::{csv, read};
+use crate::dialects::{csv, diagnose, read};
 
-fn times(column: &str, cells: &[&str], zone: Option<&str>, format: TimeFormat) -> (Vec<String>, String) {
+fn table(column: &str, cells: &[&str], zone: Option<&str>, format: TimeFormat) -> (String, ReadOptions) {
     let rows: String = cells.iter().map(|cell| format!("1|{cell}\n")).collect();
     let (time_field, time_zone) = (Some(column.into()), zone.map(|zone| zone.parse().unwrap()));
-    read(format!("n|\"{column}\"\n{rows}"), ReadOptions { time_field, time_zone, time_format: Some(format), ..csv() })
+    (format!("n|\"{column}\"\n{rows}"), ReadOptions { time_field, time_zone, time_format: Some(format), ..csv() })
+}
+
+fn times(column: &str, cells: &[&str], zone: Option<&str>, format: TimeFormat) -> (Vec<String>, String) {
+    let (text, options) = table(column, cells, zone, format);
+    read(text, options)
+}
+
+fn doubts(column: &str, cells: &[&str], zone: Option<&str>) -> (Vec<InputFault>, Vec<InputWarning>) {
+    let (text, options) = table(column, cells, zone, TimeFormat::MonthFirst);
+    diagnose(text, options)
 }
 
 fn time(column: &str, cell: &str, zone: Option<&str>) -> (String, String) {
@@ -37,7 +47,8 @@ fn a_zone_applies_to_every_local_spelling_and_to_no_other() {
 #[test]
 fn a_time_that_the_clocks_skipped_or_repeated_is_bad_until_it_has_an_offset() {
     let warsaw = |cell| time("t", cell, Some("Europe/Warsaw")).0;
-    assert!(warsaw("2024-03-31 02:30").ends_with("keeps no summer time, use --time-zone +01:00"));
+    let skipped = InputFault::BadTime { field: "t".into(), cause: TimeFault::Skipped { offset: "+01:00".into() } };
+    assert_eq!(doubts("t", &["2024-03-31 02:30"], Some("Europe/Warsaw")).0, [skipped]);
     assert!(warsaw("10/27/24 2:30 AM").ends_with("write +02:00 after it for the first, or +01:00 for the second"));
     assert_eq!(warsaw("10/27/24 2:30 AM +01:00"), "2024-10-27T01:30:00Z");
     assert_eq!(
@@ -50,26 +61,24 @@ fn a_time_that_the_clocks_skipped_or_repeated_is_bad_until_it_has_an_offset() {
 #[test]
 fn utc_is_assumed_aloud_and_never_against_the_columns_name() {
     for column in ["t", "sensor-1 time", "day -1", "Date/Time"] {
-        let (items, warnings) = times(column, &["2023-07-04 09:30"; 2], None, TimeFormat::MonthFirst);
-        assert_eq!(items, ["2023-07-04T09:30:00Z"; 2]);
-        assert!(warnings.contains("read as UTC; --time-zone") && warnings.lines().count() == 1, "{warnings}");
+        let cells = ["2023-07-04 09:30"; 2];
+        assert_eq!(times(column, &cells, None, TimeFormat::MonthFirst).0, ["2023-07-04T09:30:00Z"; 2]);
+        assert_eq!(doubts(column, &cells, None).1, [InputWarning::AssumedUtc { field: column.into() }]);
     }
     for column in ["time_utc", "Date Time, GMT+00:00"] {
         assert_eq!(time(column, "2023-07-04 09:30", None), ("2023-07-04T09:30:00Z".into(), String::new()));
     }
-    for (column, advice) in [
-        ("Date Time, GMT-06:00", "-06:00"),
-        ("time_utc+2", "+02:00"),
-        ("Time (UTC \u{2212}3:30)", "-03:30"),
-        ("time (+0530)", "+05:30"),
-        ("t [Europe/Oslo]", "Europe/Oslo"),
-        ("Date-Time (PDT)", "with an offset or a name"),
+    for (column, zone) in [
+        ("Date Time, GMT-06:00", Some("-06:00")),
+        ("time_utc+2", Some("+02:00")),
+        ("Time (UTC \u{2212}3:30)", Some("-03:30")),
+        ("time (+0530)", Some("+05:30")),
+        ("t [Europe/Oslo]", Some("Europe/Oslo")),
+        ("Date-Time (PDT)", None),
     ] {
-        let refusal = time(column, "2023-07-04 09:30", None).0;
-        assert!(
-            refusal.starts_with("the times in") && refusal.ends_with(&format!("--time-zone {advice}")),
-            "{refusal}"
-        );
+        let fault = InputFault::NeedsZone { field: column.into(), zone: zone.map(Into::into) };
+        assert_eq!(time(column, "2023-07-04 09:30", None).0, fault.to_string());
+        assert_eq!(doubts(column, &["2023-07-04 09:30"], None).0, [fault]);
         assert_eq!(time(column, "2023-07-04T09:30Z", None).0, "2023-07-04T09:30:00Z");
     }
     let (overridden, warnings) = time("Date Time, GMT-07:00", "2023-07-04 09:30", Some("America/Denver"));

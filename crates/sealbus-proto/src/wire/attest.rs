@@ -160,11 +160,6 @@ impl Platform {
     pub fn marking(self) -> String {
         if self == Self::Simulated { "SIMULATED".into() } else { self.to_string() }
     }
-
-    /// The flag with which a stream's owner accepts this platform, if it is not hardware.
-    pub(crate) fn opt_in(self) -> &'static str {
-        if self == Self::Simulated { "--danger-simulated" } else { "--trust-broker" }
-    }
 }
 
 impl PatchLevel {
@@ -197,7 +192,7 @@ impl FromStr for Measurement {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let bytes = hex::decode(text.trim()).ok().filter(|bytes| [32, 48].contains(&bytes.len()));
-        bytes.map(Self).ok_or("a measurement is 64 or 96 hexadecimal digits, as `sealbus attest measure` prints it")
+        bytes.map(Self).ok_or("a measurement is 64 or 96 hexadecimal digits")
     }
 }
 
@@ -213,7 +208,7 @@ impl FromStr for PatchLevel {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parts: Option<Vec<u32>> = text.split('.').map(|part| part.parse().ok()).collect();
         let parts = parts.filter(|parts| [1, 4, 5].contains(&parts.len()));
-        parts.map(Self).ok_or("a patch level is as `sealbus attest verify` prints it, such as 17 or 3.0.8.115")
+        parts.map(Self).ok_or("a patch level is 1, 4 or 5 numbers with dots between, such as 17 or 3.0.8.115")
     }
 }
 

@@ -3,8 +3,10 @@
 mod detail;
 mod kinds;
 mod stream_use;
+mod unserved;
 
 pub(crate) use detail::Cause;
 pub use detail::Detail;
 pub use kinds::Error;
 pub(crate) use stream_use::StreamUse;
+pub use unserved::describe_unserved;

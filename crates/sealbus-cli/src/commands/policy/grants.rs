@@ -1,5 +1,6 @@
 //! `grant`, `revoke`, `readmit` and `grants`.
 
+use sealbus::describe_unserved;
 use sealbus_authority::{GrantRequest, PolicyError, State};
 use sealbus_model::{
     Action, FieldList, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View,
@@ -48,7 +49,7 @@ pub(crate) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
     if let Some(Err(unserved)) =
         state.stream_named(&made.stream).and_then(|one| state.serving_broker(one, made.who.domain()))
     {
-        say!("note: it cannot be used yet: {unserved}");
+        say!("note: it cannot be used yet: {}", describe_unserved(&unserved));
     }
     await_effect(&authority, &committed).await?;
     let details =

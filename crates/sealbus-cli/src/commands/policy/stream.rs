@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sealbus::describe_unserved;
 use sealbus_authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, PolicyError, StreamOptions};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Domain, NodeName, StreamName, describe_duration};
@@ -76,7 +77,7 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
             say!("note: without `pad` before the cipher, a relay sees the exact size of what is published");
         }
         if let Some(Err(unserved)) = committed.after.serving_broker(stream, &domain) {
-            say!("warning: nothing can be published yet: {unserved}");
+            say!("warning: nothing can be published yet: {}", describe_unserved(&unserved));
         }
         let sustainable = Duration::from_secs(stream.key_memory().as_secs().div_ceil(MAX_SCHEDULED_KEYS as u64 - 1));
         if stream.settings.rotate_every.is_some_and(|interval| interval < sustainable) {

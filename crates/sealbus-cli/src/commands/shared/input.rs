@@ -15,6 +15,7 @@ use sealbus_proto::wire::snapshot::StreamFacts;
 
 use crate::args;
 use crate::failure::{Exit, Failure};
+use crate::remedies::input::{describe_fault, describe_warning};
 use crate::report::counted;
 
 /// Bad records that get a warning each. The rest are only counted.
@@ -183,7 +184,9 @@ impl Iterator for InputEvents {
 
     fn next(&mut self) -> Option<Self::Item> {
         let next = self.reader.next();
-        self.reader.take_warnings().iter().for_each(|warning| say!("warning: {}: {warning}", self.name));
+        for warning in self.reader.take_warnings() {
+            say!("warning: {}: {}", self.name, describe_warning(&warning));
+        }
         Some(match next? {
             Ok(event) => self.labels.attach(event).map(|event| InputItem::Event { line: self.reader.line(), event }),
             Err(ReadError::Bad(bad)) => Ok(InputItem::Bad(bad, self.reader.heading())),
@@ -194,7 +197,7 @@ impl Iterator for InputEvents {
 }
 
 pub(crate) fn describe_bad(source: &str, bad: &BadRecord) -> String {
-    format!("{source}, line {}: {}", bad.line, bad.cause)
+    format!("{source}, line {}: {}", bad.line, describe_fault(&bad.cause))
 }
 
 pub(crate) fn refuse_bad(source: &str, bad: &BadRecord) -> Failure {
@@ -203,6 +206,13 @@ pub(crate) fn refuse_bad(source: &str, bad: &BadRecord) -> Failure {
 }
 
 fn describe(source: &str, error: ReadError) -> Failure {
-    let is_unreadable = matches!(&error, ReadError::Io(cause) if cause.kind() != std::io::ErrorKind::InvalidData);
-    Failure::new(if is_unreadable { Exit::Other } else { Exit::BadInput }, error).at(source)
+    let failure = match &error {
+        ReadError::Io(cause) if cause.kind() != io::ErrorKind::InvalidData => Failure::new(Exit::Other, error),
+        ReadError::Io(_) | ReadError::Damaged(_) => Failure::new(Exit::BadInput, error),
+        ReadError::Bad(bad) => {
+            Failure::new(Exit::BadInput, describe_fault(&bad.cause)).at(format!("line {}", bad.line))
+        }
+        ReadError::Unusable(fault) => Failure::new(Exit::BadInput, describe_fault(fault)),
+    };
+    failure.at(source)
 }

@@ -4,11 +4,12 @@ use sealbus_model::json;
 
 use super::notation::Notation;
 use super::number::{is_plain_number, number_parts};
+use crate::read::warnings::ColumnWarning;
 
 /// Appends a cell as a JSON value. Empty is null, what reads as a number is that number with every digit kept, and all
 /// else is text. Returns a warning if the cell's author may have meant something else.
 #[inline]
-pub(super) fn write_value(out: &mut Vec<u8>, cell: &str, notation: &mut Notation) -> Option<&'static str> {
+pub(super) fn write_value(out: &mut Vec<u8>, cell: &str, notation: &mut Notation) -> Option<ColumnWarning> {
     if notation.is_point() && is_plain_number(cell.as_bytes()) {
         out.extend_from_slice(cell.as_bytes());
         return None;

@@ -4,9 +4,7 @@ use sealbus_model::json;
 
 use super::notation::Notation;
 use super::{cells, preamble};
-use crate::read::warnings::Warnings;
-
-const MIXED: &str = "has both numbers and text; if they are codes, --text keeps them all as text";
+use crate::read::warnings::{ColumnWarning, InputWarning, Warnings};
 
 /// A column's name, and what its cells have shown so far.
 pub(super) struct Column {
@@ -19,7 +17,7 @@ pub(super) struct Column {
     notation: Notation,
     has_had_number: bool,
     has_had_text: bool,
-    warned_of: Vec<&'static str>,
+    warned_of: Vec<ColumnWarning>,
 }
 
 /// The way that a column's cells are read.
@@ -85,7 +83,7 @@ impl Column {
 
     pub(super) fn warn_if_mixed(&mut self, warnings: &mut Warnings) {
         if self.is_mixed() {
-            self.warn(MIXED, warnings);
+            self.warn(ColumnWarning::Mixed, warnings);
         }
     }
 
@@ -94,10 +92,10 @@ impl Column {
         self.has_had_text = false;
     }
 
-    fn warn(&mut self, warning: &'static str, warnings: &mut Warnings) {
+    fn warn(&mut self, warning: ColumnWarning, warnings: &mut Warnings) {
         if !self.warned_of.contains(&warning) {
             self.warned_of.push(warning);
-            warnings.add(format!("column {:?} {warning}", self.name));
+            warnings.add(InputWarning::Column { name: self.name.clone(), warning });
         }
     }
 }

@@ -25,11 +25,12 @@ use self::split::Cell;
 pub use self::split::split_csv_line;
 use super::encoding::Encoding;
 use super::error::ReadError;
+use super::fault::InputFault;
 use super::input::PushbackReader;
 use super::options::ReadOptions;
 use super::path::path_of;
 use super::record::Record;
-use super::warnings::Warnings;
+use super::warnings::{InputWarning, Warnings};
 
 /// A reader of a CSV table, which turns each row into a JSON object.
 pub(super) struct CsvRecords {
@@ -55,21 +56,20 @@ impl CsvRecords {
         let (rows, guess) = RowReader::begin(input, options)?;
         let (columns, least_cells, json, non_data, may_be_title) = Default::default();
         let mut csv = Self { rows, columns, least_cells, json, non_data, may_be_title };
-        let unusable =
-            |line, cause: &str| ReadError::Unusable(format!("line {line}: the header cannot be read: {cause}"));
+        let unusable = |line, cause| ReadError::Unusable(InputFault::BadHeader { line, cause: Box::new(cause) });
         let mut header = Record::default();
         let outcome = csv.rows.next(input, &mut header, warnings);
         let Record { line, text } = header;
         if text.iter().any(|byte| *byte < b'\t') {
-            return Err(unusable(line, "it is not text; save a spreadsheet as CSV, or name the --encoding"));
+            return Err(unusable(line, InputFault::HeaderNotText));
         } else if let Some(invalid) = encoding.find_invalid(&text) {
-            return Err(unusable(line, &invalid.cause));
+            return Err(unusable(line, invalid.cause));
         }
         match (outcome, options.header_line) {
             (Ok(true), _) => {}
             (Ok(false), None) => return Ok(csv),
-            (Ok(false), Some(line)) => return Err(unusable(line, "the input ends before it; check --header-line")),
-            (Err(ReadError::Bad(bad)), _) => return Err(unusable(bad.line, &bad.cause)),
+            (Ok(false), Some(line)) => return Err(unusable(line, InputFault::HeaderPastEnd)),
+            (Err(ReadError::Bad(bad)), _) => return Err(unusable(bad.line, *bad.cause)),
             (Err(error), _) => return Err(error),
         }
         let row = String::from_utf8_lossy(&text);
@@ -79,17 +79,12 @@ impl CsvRecords {
         if options.header_line.is_none() && csv.rows.preamble != Some(Preamble::Toa5) {
             let warning = guess.warning.or_else(|| header::warning_for(&names));
             csv.may_be_title = warning.is_none() && names.len() > 1;
-            if let Some(warning) = warning {
-                warnings.add(format!(
-                    "line {line} is taken as the header, {warning}; name another with --header-line, or add one"
-                ));
+            if let Some(doubt) = warning {
+                warnings.add(InputWarning::DoubtfulHeader { line, doubt });
             }
         }
         if guess.has_other_delimiter {
-            let chosen = char::from(guess.delimiter);
-            warnings.add(format!(
-                "the header is split at {chosen:?}, but has another delimiter too; --delimiter overrides that"
-            ));
+            warnings.add(InputWarning::SeveralDelimiters { chosen: guess.delimiter.into() });
         }
         csv.rows.enter_table(input, text, options.skip_rows)?;
         Ok(csv)
@@ -110,16 +105,13 @@ impl CsvRecords {
     }
 
     /// The column that has this name, written plainly or quoted as in a path.
-    fn column(&mut self, name: &str, purpose: &str) -> Result<&mut Column, ReadError> {
+    fn column(&mut self, name: &str, purpose: &'static str) -> Result<&mut Column, ReadError> {
         let position = |name: &str| self.columns.iter().position(|column| column.name == name);
         let as_path =
             || path_of(name).filter(|path| path.names().len() == 1).and_then(|path| position(&path.names()[0]));
         let Some(index) = position(name).or_else(as_path) else {
-            let names = format!("{:?}", self.columns.iter().map(|column| &column.name).collect::<Vec<_>>());
-            return Err(ReadError::Unusable(format!(
-                "there is no column {name:?} {purpose}; the columns are {names:.500}, unless --header-line names \
-                 another line"
-            )));
+            let columns = self.columns.iter().map(|column| column.name.clone()).collect();
+            return Err(ReadError::Unusable(InputFault::NoSuchColumn { name: name.into(), purpose, columns }));
         };
         Ok(&mut self.columns[index])
     }
@@ -129,9 +121,9 @@ impl CsvRecords {
         self.rows.heading.clone()
     }
 
-    /// Advice on skipping the last row, if it could be a row of units.
-    pub(super) fn advice_on_units(&self) -> Option<String> {
-        self.non_data.advice_on_units()
+    /// How far below the header the last row is. `None` unless it could be a row of units.
+    pub(super) fn unit_rows(&self) -> Option<u64> {
+        self.non_data.unit_rows()
     }
 
     /// Reads the next row, if there is one.
@@ -156,9 +148,7 @@ impl CsvRecords {
         let are_names = |row| self.rows.cells.iter().all(|cell| cell.text(row).starts_with(char::is_alphabetic));
         let is_like_header = self.rows.follows_blank && str::from_utf8(text).is_ok_and(are_names);
         if is_like_header {
-            warnings.add(format!(
-                "line {line} is taken as a row, but looks like a header below a title; if it is, use --header-line {line}"
-            ));
+            warnings.add(InputWarning::RowLikeHeader { line: *line });
         }
         self.may_be_title = !is_like_header && *line < header::MAX_LINES as u64;
     }
@@ -168,16 +158,10 @@ impl CsvRecords {
         let cells = &self.rows.cells;
         let (width, count) = (self.columns.len(), cells.len());
         if count < self.least_cells || !cells.iter().skip(width).all(Cell::is_empty) {
-            let (noun, hint) = match width {
-                1 => {
-                    ("cell", "; if it has a title above it, name its line with --header-line, or else the --delimiter")
-                }
-                _ if self.may_be_title && count > width => ("cells", "; if that is a title, use --header-line"),
-                _ => ("cells", ""),
-            };
-            return Err(record.bad(format!("the header has {width} {noun}, but this row has {count}{hint}")));
+            let may_be_title = width == 1 || (self.may_be_title && count > width);
+            return Err(record.bad(InputFault::WrongWidth { header: width, row: count, may_be_title }));
         }
-        let row = str::from_utf8(&record.text).map_err(|error| record.bad(error))?;
+        let row = str::from_utf8(&record.text).map_err(|error| record.bad(error.to_string()))?;
         self.json.clear();
         for (index, (column, cell)) in self.columns.iter_mut().zip(cells).enumerate() {
             if !(column.is_unnamed && cell.is_empty()) {

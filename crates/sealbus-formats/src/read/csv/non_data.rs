@@ -3,7 +3,7 @@
 //! Such a row is still published, with a warning. Dropping it on a guess could lose a record.
 
 use super::column::{CellValue, Column};
-use crate::read::warnings::Warnings;
+use crate::read::warnings::{InputWarning, Warnings};
 
 /// The most rows of units or descriptions that are looked for.
 const MAX_UNIT_ROWS: u64 = 3;
@@ -96,11 +96,7 @@ impl NonDataDetector {
         self.rows += 1;
         match self.text_rows.take() {
             Some((first, depth)) if row.has_number && columns.iter().any(Column::is_mixed) => {
-                let advice = skipping(depth);
-                warnings.add(format!(
-                    "line {first} has text where later rows have numbers; {advice}; for the real header, \
-                     --header-line {first}"
-                ));
+                warnings.add(InputWarning::TextAboveNumbers { line: first, rows: depth });
                 columns.iter_mut().for_each(Column::forget_text);
             }
             _ if row.has_number || row.has_code || self.rows > MAX_UNIT_ROWS => {}
@@ -109,7 +105,7 @@ impl NonDataDetector {
         }
         let is_labelled = row.has_number && self.rows > 1 && is_total(label, row.has_null);
         if is_labelled {
-            warnings.once("total", || describe_total(line));
+            warnings.once("total", || total_warning(line));
         }
         let looks_summed = row.has_sum && row.has_null && !row.begins_with_number && self.rows > 2;
         self.unlabelled_total = (looks_summed && !is_labelled).then_some(line);
@@ -118,13 +114,13 @@ impl NonDataDetector {
     /// Ends the table. A row that merely equals a sum is suspect only if it is the last.
     pub(super) fn end_table(&mut self, warnings: &mut Warnings) {
         if let Some(line) = self.unlabelled_total.take() {
-            warnings.add(describe_total(line));
+            warnings.add(total_warning(line));
         }
     }
 
-    /// Advice on skipping the last row, if it could be a row of units.
-    pub(super) fn advice_on_units(&self) -> Option<String> {
-        self.text_rows.map(|(_, depth)| skipping(depth))
+    /// How far below the header the last row is. `None` unless it could be a row of units.
+    pub(super) fn unit_rows(&self) -> Option<u64> {
+        self.text_rows.map(|(_, depth)| depth)
     }
 }
 
@@ -143,10 +139,8 @@ fn is_total(label: &str, has_gaps: bool) -> bool {
     TOTALS.iter().any(|total| label.eq_ignore_ascii_case(total) || first_word.eq_ignore_ascii_case(total))
 }
 
-fn describe_total(line: u64) -> String {
-    format!("line {line} looks like a total of other rows, and is read as an event; remove it if it is not one")
-}
-
-fn skipping(rows: u64) -> String {
-    format!("for units or descriptions under the header, add --skip-rows {rows}")
+fn total_warning(line: u64) -> InputWarning {
+    InputWarning::Other(format!(
+        "line {line} looks like a total of other rows, and is read as an event; remove it if it is not one"
+    ))
 }

@@ -5,18 +5,10 @@ use std::net::Ipv4Addr;
 
 use super::number::is_number;
 use crate::read::options::Decimal;
+use crate::read::warnings::ColumnWarning;
 
 const MINUS: char = '\u{2212}';
 const GROUP_SPACES: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}'];
-
-const LEFT_AS_TEXT: &str = "has numbers in a notation that is not certain, which stay text; --decimal point or \
-                            --decimal comma settles it, and --text confirms that they are text";
-const TAKEN_AS_POINT: &str = "has numbers such as 1.234, which are read with a decimal point; if that groups thousands, \
-                              add --decimal comma";
-const TAKEN_AS_GROUPED: &str = "has numbers such as 1,234, which are read as thousands, since earlier ones had a decimal \
-                                point; --decimal point confirms that";
-const TAKEN_AS_COMMA: &str =
-    "has numbers such as 1,5, which are read with a decimal comma; --decimal point overrides that";
 
 /// The way that one column writes its numbers, as far as that is known.
 pub(super) struct Notation {
@@ -39,7 +31,7 @@ impl Notation {
     }
 
     /// Returns the cell with a decimal point and no grouping if it is a number, and any warning.
-    pub(super) fn read<'a>(&mut self, cell: &'a str) -> (Option<Cow<'a, str>>, Option<&'static str>) {
+    pub(super) fn read<'a>(&mut self, cell: &'a str) -> (Option<Cow<'a, str>>, Option<ColumnWarning>) {
         let is_numeral = |next: char| matches!(next, '0'..='9' | '.' | ',' | '+' | '-' | 'e' | 'E' | MINUS);
         if cell.bytes().all(|byte| byte.is_ascii_digit()) {
             return (Some(cell.into()), None);
@@ -59,12 +51,12 @@ impl Notation {
             (Some(Decimal::Point), Some(number), Some(_))
                 if has_comma && !self.is_explicit && self.delimiter != b',' =>
             {
-                (Some(number), Some(TAKEN_AS_GROUPED))
+                (Some(number), Some(ColumnWarning::TakenAsGrouped))
             }
             (Some(Decimal::Point), Some(number), _) | (Some(Decimal::Comma), _, Some(number)) => (Some(number), None),
             (None, Some(number), Some(_)) if !has_comma => {
                 self.decimal = Some(Decimal::Point);
-                (Some(number), (self.delimiter != b',').then_some(TAKEN_AS_POINT))
+                (Some(number), (self.delimiter != b',').then_some(ColumnWarning::TakenAsPoint))
             }
             (None, Some(number), None) if is_sure(&number) => {
                 self.decimal = Some(Decimal::Point);
@@ -73,9 +65,9 @@ impl Notation {
             // Where commas separate the cells, a lone one within quotes may as well separate a list.
             (None, None, Some(number)) if is_sure(&number) && (self.delimiter != b',' || cell.contains('.')) => {
                 self.decimal = Some(Decimal::Comma);
-                (Some(number), Some(TAKEN_AS_COMMA))
+                (Some(number), Some(ColumnWarning::TakenAsComma))
             }
-            _ => (None, Some(LEFT_AS_TEXT)),
+            _ => (None, Some(ColumnWarning::LeftAsText)),
         };
         (number.map(Cow::Owned), warning)
     }

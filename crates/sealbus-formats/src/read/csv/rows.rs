@@ -10,7 +10,7 @@ use crate::read::input::PushbackReader;
 use crate::read::lines::{TextLines, without_ending};
 use crate::read::options::ReadOptions;
 use crate::read::record::Record;
-use crate::read::warnings::Warnings;
+use crate::read::warnings::{InputWarning, Warnings};
 
 /// A reader of a table's rows, which skips empty rows and repeats of the heading.
 pub(super) struct RowReader {
@@ -45,7 +45,7 @@ impl RowReader {
             Some(Preamble::Separator(declared)) if options.delimiter.is_none() => {
                 let cause = || format!("line {}: the delimiter is not ASCII; save the file with commas", first.line);
                 let delimiter = u8::try_from(declared).ok().filter(u8::is_ascii);
-                options.delimiter = Some(delimiter.ok_or_else(|| ReadError::Unusable(cause()))?);
+                options.delimiter = Some(delimiter.ok_or_else(|| ReadError::Unusable(cause().into()))?);
             }
             Some(Preamble::Toa5) => _ = options.header_line.get_or_insert(first.line + 1),
             _ => {}
@@ -88,7 +88,9 @@ impl RowReader {
                     self.skip_toa5_heading(input, record)?;
                 }
             } else if self.width > 1 && record.text == self.header {
-                warnings.once("header", || format!("line {line} repeats the header; such lines are skipped"));
+                warnings.once("header", || {
+                    InputWarning::Other(format!("line {line} repeats the header; such lines are skipped"))
+                });
                 follows_header = true;
             // In a file of one column, a quoted empty cell is the only way to write a null.
             } else if self.cells.iter().all(Cell::is_empty) && !(self.width == 1 && record.text == b"\"\"") {
@@ -105,9 +107,8 @@ impl RowReader {
         let line = record.line;
         while self.split_next(input, record)? && record.text.is_empty() {}
         if !record.text.is_empty() && record.text != self.header {
-            return Err(ReadError::Unusable(format!(
-                "line {line} begins a table with other columns; publish it from a file of its own"
-            )));
+            let cause = format!("line {line} begins a table with other columns; publish it from a file of its own");
+            return Err(ReadError::Unusable(cause.into()));
         }
         self.skip(input, 0).map(drop)
     }
@@ -121,10 +122,11 @@ impl RowReader {
                 Ok(false) => break,
                 Ok(true) if is_toa5 && row.text.is_empty() => continue,
                 Ok(true) if is_toa5 && skipped as u64 >= count && preamble::is_toa5_record(&row.text) => {
-                    return Err(ReadError::Unusable(format!(
+                    let cause = format!(
                         "line {} is a record, where TOA5 has its rows of units; restore those, or remove the TOA5 line",
                         row.line
-                    )));
+                    );
+                    return Err(ReadError::Unusable(cause.into()));
                 }
                 Ok(true) if self.skipped.len() < header::MAX_LINES => self.skipped.push(row.text.clone()),
                 Ok(true) | Err(ReadError::Bad(_)) => {}

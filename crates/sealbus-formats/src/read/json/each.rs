@@ -10,10 +10,11 @@ use sealbus_model::{Event, EventError, Path};
 
 use super::messages::{json_error, warn_of_repair};
 use crate::read::error::ReadError;
+use crate::read::fault::InputFault;
 use crate::read::lines::count_endings;
 use crate::read::path::EachPath;
 use crate::read::record::{Record, copy_to_arena};
-use crate::read::warnings::Warnings;
+use crate::read::warnings::{InputWarning, Warnings};
 
 /// The elements of one document that have yet to be read.
 pub(super) struct Elements {
@@ -38,13 +39,13 @@ impl Elements {
         let (path, line_of) = (&self.path, |offset| document.line + count_endings(&text[..offset]));
         match search.first_miss {
             Some((_, cause)) if search.spans.is_empty() && !search.has_empty_array => {
-                return Err(document.bad(format!("--each finds nothing at {path}: {cause}")));
+                return Err(document.bad(InputFault::NothingAtPath { path: path.clone(), cause }));
             }
             Some((offset, cause)) => warnings.once("each", || {
-                format!(
+                InputWarning::Other(format!(
                     "line {}: a part with nothing at {path} is skipped, as any others are: {cause}",
                     line_of(offset)
-                )
+                ))
             }),
             None => {}
         }

@@ -2,17 +2,17 @@
 
 use sealbus_model::EventError;
 
-use crate::read::encoding;
 use crate::read::error::ReadError;
+use crate::read::fault::InputFault;
 use crate::read::record::Record;
-use crate::read::warnings::Warnings;
+use crate::read::warnings::{InputWarning, Warnings};
 
 pub(super) fn warn_of_repair(line: u64, warnings: &mut Warnings) {
     warnings.once("repair", || {
-        format!(
+        InputWarning::Other(format!(
             "the object on line {line} is not quite JSON; in it and any others, NaN and infinities are read as null, \
              and trailing NUL bytes are dropped"
-        )
+        ))
     });
 }
 
@@ -21,12 +21,7 @@ pub(super) fn json_error(record: &Record, parsed: &[u8], error: &EventError) -> 
     let stop = serde_json::from_slice::<&serde_json::value::RawValue>(parsed).err();
     let lines = stop.map_or(0, |error| error.line().max(1) as u64 - 1);
     match error {
-        EventError::Malformed { .. } if parsed.contains(&0) => record.bad_below(lines, nul_cause()),
-        _ => record.bad_below(lines, error),
+        EventError::Malformed { .. } if parsed.contains(&0) => record.bad_below(lines, InputFault::NulBytes),
+        _ => record.bad_below(lines, error.to_string()),
     }
-}
-
-/// The cause for text with a NUL in it, which is what UTF-16 with no byte-order mark looks like.
-pub(super) fn nul_cause() -> String {
-    format!("it has NUL bytes, which JSON cannot; {}", encoding::REMEDY)
 }

@@ -8,7 +8,6 @@ use bytes::BytesMut;
 use sealbus_model::Event;
 use sealbus_model::event::from_written_json;
 use sealbus_model::json::repair;
-use sealbus_model::limits::MAX_EVENT_BYTES;
 
 use self::each::{Elements, compact};
 use self::messages::{json_error, warn_of_repair};
@@ -19,10 +18,7 @@ use super::path::EachPath;
 use super::record::{Record, copy_to_arena};
 use super::warnings::Warnings;
 
-/// The most bytes in a document whose elements are the events. Such a document is held in memory whole.
-const MAX_DOCUMENT_BYTES: usize = 256 << 20;
-
-/// A reader of events from JSON text: each object, or with `--each` the elements at a path in each.
+/// A reader of events from JSON text: each object, or the elements at a path in each.
 pub(super) struct JsonEvents {
     records: JsonRecords,
     /// The elements of the current document. `None` if each record is itself an event.
@@ -33,10 +29,7 @@ pub(super) struct JsonEvents {
 
 impl JsonEvents {
     pub(super) fn new(each: Option<EachPath>) -> Self {
-        let records = match each {
-            Some(_) => JsonRecords::new(MAX_DOCUMENT_BYTES, "split it into several"),
-            None => JsonRecords::new(MAX_EVENT_BYTES, "if it holds many events, name their path with --each"),
-        };
+        let records = JsonRecords::new(each.is_some());
         Self { records, elements: each.map(Elements::new), is_element: false }
     }
 

@@ -5,17 +5,22 @@
 
 use std::io::{self, BufRead};
 
-use super::messages::nul_cause;
+use sealbus_model::limits::MAX_EVENT_BYTES;
+
 use crate::read::error::ReadError;
+use crate::read::fault::InputFault;
 use crate::read::input::PushbackReader;
 use crate::read::lines::{TextLines, without_ending};
 use crate::read::record::Record;
 
+/// The most bytes in a document whose elements are the events. Such a document is held in memory whole.
+const MAX_DOCUMENT_BYTES: usize = 256 << 20;
+
 /// A splitter of JSON text into the text of each top-level object.
 pub(super) struct JsonRecords {
     lines: TextLines,
-    /// What to do about an object that is over the limit.
-    remedy: &'static str,
+    /// Whether each object is a document whose elements are the events, and not itself an event.
+    is_document: bool,
     /// The column of the next byte, counted from 0.
     column: usize,
     /// The line on which the array that is being read began. `None` outside an array.
@@ -28,9 +33,9 @@ pub(super) struct JsonRecords {
 }
 
 impl JsonRecords {
-    /// Makes a splitter of objects of up to `limit` bytes. `remedy` is the advice for a larger one.
-    pub(super) fn new(limit: usize, remedy: &'static str) -> Self {
-        Self { lines: TextLines::with_limit(limit), remedy, column: 0, array: None, broken: None, is_laid_out: false }
+    pub(super) fn new(is_document: bool) -> Self {
+        let lines = TextLines::with_limit(if is_document { MAX_DOCUMENT_BYTES } else { MAX_EVENT_BYTES });
+        Self { lines, is_document, column: 0, array: None, broken: None, is_laid_out: false }
     }
 
     /// Reads the text of the next object, if there is one. The caller checks that it is valid.
@@ -70,7 +75,7 @@ impl JsonRecords {
             (self.broken, self.is_laid_out) = (None, is_laid_out);
             if !is_laid_out {
                 record.text.truncate(without_ending(&record.text).len());
-                return if is_cut { Err(record.bad(self.too_large(""))) } else { Ok(true) };
+                return if is_cut { Err(record.bad(self.too_large(false))) } else { Ok(true) };
             }
             self.lines.unread(input, &record.text[indent..], record.line);
             self.column = indent;
@@ -91,19 +96,16 @@ impl JsonRecords {
         record.line = self.lines.number();
         let (column, mut depth, mut previous) = (self.column, 0, b',');
         let (mut is_quoted, mut is_escaped) = (false, false);
-        let too_large;
-        let cause: &str = loop {
-            let Some(&byte) = input.fill_buf()?.first() else { break "the object that begins here is never closed" };
+        let unclosed = || InputFault::from("the object that begins here is never closed");
+        let cause = loop {
+            let Some(&byte) = input.fill_buf()?.first() else { break unclosed() };
             match byte {
-                _ if self.lines.is_over_limit(&record.text) => {
-                    too_large = self.too_large(", or never closed");
-                    break &too_large;
-                }
-                b'\r' | b'\n' if is_quoted => break "a quote in the object that begins here is never closed",
+                _ if self.lines.is_over_limit(&record.text) => break self.too_large(true),
+                b'\r' | b'\n' if is_quoted => break "a quote in the object that begins here is never closed".into(),
                 _ if is_escaped => is_escaped = false,
                 b'"' => is_quoted = !is_quoted,
                 _ if is_quoted => is_escaped = byte == b'\\',
-                b'{' if !matches!(previous, b':' | b',' | b'[') => break "the object that begins here is never closed",
+                b'{' if !matches!(previous, b':' | b',' | b'[') => break unclosed(),
                 b',' | b']' if depth == 0 => return Ok(true),
                 b'{' | b'[' => depth += 1,
                 b'}' | b']' => depth -= 1,
@@ -121,11 +123,11 @@ impl JsonRecords {
             self.lines.append(input, &mut record.text)?;
         }
         self.lines.keep_first_line(input, &mut record.text, record.line);
-        Err(if record.text.contains(&0) { record.bad(nul_cause()) } else { record.bad(cause) })
+        Err(record.bad(if record.text.contains(&0) { InputFault::NulBytes } else { cause }))
     }
 
-    fn too_large(&self, alternative: &str) -> String {
-        format!("the object is larger than the limit of {} MiB{alternative}; {}", self.lines.limit() >> 20, self.remedy)
+    fn too_large(&self, may_be_unclosed: bool) -> InputFault {
+        InputFault::ObjectTooLarge { limit_bytes: self.lines.limit(), may_be_unclosed, is_document: self.is_document }
     }
 
     /// Adds the rest of the object's last line to the record, outside an array. Anything there but a comma then makes

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use sealbus_model::{Time, TimeError};
 
-use crate::read::warnings::Warnings;
+use crate::read::fault::TimeFault;
+use crate::read::warnings::{InputWarning, Warnings};
 
 const MONTHS: [&str; 12] = [
     "january",
@@ -26,11 +27,6 @@ const SPREADSHEET_EPOCH: f64 = 25_569.0;
 /// The fewest digits in a Unix time that draws no warning. One with fewer is before 1973.
 const USUAL_UNIX_DIGITS: usize = 9;
 
-const NO_ORDER: &str = "a date whose order is not certain; add --time-format dmy, mdy or ymd";
-const SMALL_NUMBER: &str = "a time is a small number, and is read as seconds after the start of 1970; --time-format unix \
-                            confirms that, and --time-format excel reads a spreadsheet's days";
-const LIKE_A_DATE: &str = "the first time could be a date and an hour, and is read as a Unix time; --time-format unix \
-                           confirms that, and ymd, dmy or mdy reads the date";
 const UNKNOWN_ZONE: &str = "followed by a word that is not understood; write a zone as UTC or as +01:00";
 
 /// The user's choice of how to read a time that could be read in more than one way.
@@ -65,8 +61,8 @@ impl TimeParser {
         Self { named, inferred: None, has_read_number: false }
     }
 
-    /// Parses one time. The error is worded to follow "the time is".
-    pub(super) fn read(&mut self, text: &str, warnings: &mut Warnings) -> Result<ParsedTime, String> {
+    /// Parses one time.
+    pub(super) fn read(&mut self, text: &str, warnings: &mut Warnings) -> Result<ParsedTime, TimeFault> {
         let text = text.trim();
         match text.parse::<f64>() {
             Ok(number) if number.is_finite() => self.read_number(text, number, warnings),
@@ -74,35 +70,35 @@ impl TimeParser {
         }
     }
 
-    fn read_number(&mut self, text: &str, number: f64, warnings: &mut Warnings) -> Result<ParsedTime, String> {
+    fn read_number(&mut self, text: &str, number: f64, warnings: &mut Warnings) -> Result<ParsedTime, TimeFault> {
         let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
         match self.named {
             Some(TimeFormat::Spreadsheet) => {
                 // A spreadsheet's float is no finer than this.
                 let millis = ((number - SPREADSHEET_EPOCH) * 86_400_000.0).round() as i64;
-                let nanos = millis.checked_mul(1_000_000).ok_or(TimeError::OutOfRange.to_string())?;
+                let nanos = millis.checked_mul(1_000_000).ok_or(TimeError::OutOfRange)?;
                 Ok(ParsedTime::Local(Time::from_unix_nanos(nanos)))
             }
             Some(order) if order != TimeFormat::Unix && is_digits && [8, 10, 12, 14].contains(&text.len()) => {
                 read_compact(text, order).map(ParsedTime::Local)
             }
             None if is_digits && [12, 14].contains(&text.len()) && is_compact_date(text) => {
-                Err(describe(TimeError::Ambiguous))
+                Err(TimeFault::AmbiguousDigits)
             }
             named => {
                 // One Unix time in a hundred also reads as a date and an hour. Only the first time in a field therefore
                 // draws a warning, and none is refused.
                 let is_first = !std::mem::replace(&mut self.has_read_number, true);
                 if is_first && named.is_none() && is_digits && text.len() == 10 && is_compact_date(text) {
-                    warnings.once("unix", || LIKE_A_DATE.into());
+                    warnings.once("unix", || InputWarning::UnixTimeLikeDate);
                 }
                 let plain = if text.contains(['e', 'E']) { &number.to_string() } else { text };
                 let unsigned = plain.trim_start_matches(['-', '+']);
                 let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, "0"));
                 let time = if named.is_some() { format!("{whole}.{fraction}").parse() } else { unsigned.parse() };
-                let time: Time = time.map_err(describe)?;
+                let time: Time = time?;
                 if named != Some(TimeFormat::Unix) && whole.len() < USUAL_UNIX_DIGITS {
-                    warnings.once("unix", || SMALL_NUMBER.into());
+                    warnings.once("unix", || InputWarning::SmallUnixTime);
                 }
                 let before_1970 = Time::from_unix_nanos(0) - Duration::from_nanos(time.unix_nanos().unsigned_abs());
                 Ok(ParsedTime::Instant(if number < 0.0 { before_1970 } else { time }))
@@ -112,7 +108,7 @@ impl TimeParser {
 
     /// Reads a time in any other form, such as `31 Jan 2024 1:05 pm`, by rewriting it as RFC 3339, whose parser then
     /// checks every part.
-    fn read_words(&mut self, text: &str) -> Result<ParsedTime, String> {
+    fn read_words(&mut self, text: &str) -> Result<ParsedTime, TimeFault> {
         let (date, rest) = text.split_at(text.find(':').map_or(text.len(), |colon| {
             let hour = text[..colon].trim_end_matches(|last: char| last.is_ascii_digit()).len();
             // A web server's log has a colon after the year too.
@@ -121,7 +117,7 @@ impl TimeParser {
         let is_in_clock = |next: char| matches!(next, '0'..='9' | ':' | '.' | ',');
         let (clock, rest) = rest.split_at(rest.find(|next| !is_in_clock(next)).unwrap_or(rest.len()));
         let (hour, minutes) = clock.split_once(':').unwrap_or(("0", "00"));
-        let (mut hour, mut offset) = (hour.parse::<u8>().map_err(|_| describe(TimeError::NotATime))?, "");
+        let (mut hour, mut offset) = (hour.parse::<u8>().map_err(|_| TimeError::NotATime)?, "");
         let date =
             date.strip_suffix('t').filter(|date| date.ends_with(|last: char| last.is_ascii_digit())).unwrap_or(date);
         let is_noise = |word: &str| ["", "at", "of"].contains(&word) || position_in(&WEEKDAYS, word).is_some();
@@ -134,7 +130,7 @@ impl TimeParser {
                 before
             }
             Some((before, _)) if before.contains(['+', '-']) => before,
-            Some(_) => return Err(UNKNOWN_ZONE.into()),
+            Some(_) => return Err(TimeFault::Other(UNKNOWN_ZONE.into())),
         };
         for word in rest.split_whitespace() {
             match word.trim_start_matches("utc").trim_start_matches("gmt") {
@@ -144,19 +140,19 @@ impl TimeParser {
                 "pm" | "p.m." if (1..=12).contains(&hour) => hour = hour % 12 + 12,
                 signed if signed.starts_with(['+', '-']) => offset = signed,
                 year if year.parse::<u16>().is_ok() => words.push(year),
-                _ if words.len() < 2 => return Err(describe(TimeError::NotATime)),
-                _ => return Err(UNKNOWN_ZONE.into()),
+                _ if words.len() < 2 => return Err(TimeError::NotATime.into()),
+                _ => return Err(TimeFault::Other(UNKNOWN_ZONE.into())),
             }
         }
         let offset = if offset.len() == 2 { format!("{}0{}", &offset[..1], &offset[1..]) } else { offset.into() };
-        read_iso(&format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?)).map_err(describe)
+        read_iso(&format!("{}T{hour:02}:{minutes}{offset}", self.date(&words)?)).map_err(Into::into)
     }
 
     /// Rewrites a date's three words as `YYYY-MM-DD`.
-    fn date(&mut self, words: &[&str]) -> Result<String, String> {
+    fn date(&mut self, words: &[&str]) -> Result<String, TimeFault> {
         use TimeFormat::{DayFirst, MonthFirst, YearFirst};
 
-        let not_a_time = || describe(TimeError::NotATime);
+        let not_a_time = || TimeFault::from(TimeError::NotATime);
         let &[first, _, last] = words else { return Err(not_a_time()) };
         let number = |word: &str| {
             let digits = ["st", "nd", "rd", "th"].iter().find_map(|suffix| word.strip_suffix(suffix)).unwrap_or(word);
@@ -169,14 +165,14 @@ impl TimeParser {
             _ if is_year(first) => YearFirst,
             Some(0) => MonthFirst,
             Some(_) if is_year(last) => DayFirst,
-            Some(_) => named.filter(|named| *named != MonthFirst).ok_or(NO_ORDER)?,
-            None if !is_year(last) => named.ok_or(NO_ORDER)?,
+            Some(_) => named.filter(|named| *named != MonthFirst).ok_or(TimeFault::UnknownOrder)?,
+            None if !is_year(last) => named.ok_or(TimeFault::UnknownOrder)?,
             None => match (named.or(self.inferred), numbers) {
                 (Some(order), _) => order,
                 (None, [(13..), ..]) => *self.inferred.insert(DayFirst),
                 (None, [_, (13..), _]) => *self.inferred.insert(MonthFirst),
                 (None, [one, other, _]) if one == other => DayFirst,
-                (None, _) => return Err(NO_ORDER.into()),
+                (None, _) => return Err(TimeFault::UnknownOrder),
             },
         };
         let ([year, month, day], written_year) = match (order, numbers) {
@@ -187,11 +183,8 @@ impl TimeParser {
         let year = if written_year.len() != 2 { year } else { year + if year < 69 { 2000 } else { 1900 } };
         let date = format!("{year:04}-{month:02}-{day:02}");
         match date.parse::<Time>() {
-            Err(TimeError::NotATime) if month > 12 && day <= 12 && order != YearFirst => {
-                Err("a date whose day and month are the other way round from --time-format, or from earlier dates"
-                    .into())
-            }
-            Err(TimeError::NotATime) => Err("a day that does not exist".into()),
+            Err(TimeError::NotATime) if month > 12 && day <= 12 && order != YearFirst => Err(TimeFault::SwappedOrder),
+            Err(TimeError::NotATime) => Err(TimeFault::Other("a day that does not exist".into())),
             _ => Ok(date),
         }
     }
@@ -204,11 +197,11 @@ fn read_iso(text: &str) -> Result<ParsedTime, TimeError> {
 }
 
 /// Reads eight digits of a date, and two each of any hour, minute and second.
-fn read_compact(digits: &str, order: TimeFormat) -> Result<Time, String> {
+fn read_compact(digits: &str, order: TimeFormat) -> Result<Time, TimeFault> {
     let (one, other) = if order == TimeFormat::YearFirst { (4, 6) } else { (2, 4) };
     let clock = if digits.len() > 8 { &digits[8..] } else { "00" };
     let date = TimeParser::new(Some(order)).date(&[&digits[..one], &digits[one..other], &digits[other..8]])?;
-    format!("{date}T{clock}").parse().map_err(describe)
+    format!("{date}T{clock}").parse().map_err(Into::into)
 }
 
 fn is_compact_date(digits: &str) -> bool {
@@ -220,13 +213,4 @@ fn is_compact_date(digits: &str) -> bool {
 /// The position of the name that begins with `word`. A word of fewer than three letters matches none.
 fn position_in(names: &[&str], word: &str) -> Option<usize> {
     names.iter().position(|name| word.len() >= 3 && name.starts_with(word))
-}
-
-fn describe(error: TimeError) -> String {
-    match error {
-        TimeError::Ambiguous => {
-            "digits that could be a date or a Unix time; add --time-format ymd, dmy, mdy or unix".into()
-        }
-        _ => error.to_string(),
-    }
 }

@@ -7,6 +7,8 @@ use jiff::civil;
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use sealbus_model::{Time, TimeError};
 
+use crate::read::fault::TimeFault;
+
 const NOT_A_ZONE: &str = "not a time zone; write UTC, an offset such as -07:00, or a name such as Europe/Warsaw";
 /// Abbreviations that show that a column is not in UTC. They cannot say more, since several places share some.
 const ABBREVIATIONS: [&str; 26] = [
@@ -45,30 +47,23 @@ impl Zone {
         self.0.to_fixed_offset().is_ok_and(Offset::is_zero)
     }
 
-    /// The instant at which this zone's clocks show what UTC's show at `clock`. The error is worded to follow "the time
-    /// is".
-    pub(super) fn instant_of(&self, clock: Time) -> Result<Time, String> {
-        let out_of_range = || TimeError::OutOfRange.to_string();
+    /// The instant at which this zone's clocks show what UTC's show at `clock`.
+    pub(super) fn instant_of(&self, clock: Time) -> Result<Time, TimeFault> {
+        let out_of_range = || TimeFault::from(TimeError::OutOfRange);
         let stamp = Timestamp::from_nanosecond(clock.unix_nanos().into()).map_err(|_| out_of_range())?;
         let local = Offset::UTC.to_datetime(stamp);
         let offset = match self.0.to_ambiguous_timestamp(local).offset() {
             AmbiguousOffset::Unambiguous { offset } => offset,
             // Where clocks go forward at midnight, a date still has a first instant.
             AmbiguousOffset::Gap { before, .. } if local.time() == civil::Time::midnight() => before,
-            AmbiguousOffset::Gap { before, .. } => {
-                return Err(format!(
-                    "a local time that the zone skipped when its clocks went forward; if this clock keeps no summer \
-                     time, use --time-zone {}",
-                    format_offset(before)
-                ));
-            }
+            AmbiguousOffset::Gap { before, .. } => return Err(TimeFault::Skipped { offset: format_offset(before) }),
             AmbiguousOffset::Fold { before, after } => {
-                return Err(format!(
+                return Err(TimeFault::Other(format!(
                     "a local time that came twice when the zone's clocks went back; write {} after it for the first, \
                      or {} for the second",
                     format_offset(before),
                     format_offset(after)
-                ));
+                )));
             }
         };
         let nanos = clock.unix_nanos().checked_sub(i64::from(offset.seconds()) * 1_000_000_000);
@@ -80,8 +75,8 @@ impl Zone {
 pub(super) struct ZoneHint {
     /// The zone. `None` for an abbreviation, which does not identify one.
     pub(super) zone: Option<Zone>,
-    /// What to give to `--time-zone`.
-    pub(super) advice: String,
+    /// The same zone, as text from which a [`Zone`] parses.
+    pub(super) text: Option<String>,
 }
 
 impl ZoneHint {
@@ -97,19 +92,16 @@ impl ZoneHint {
             (is_utc(before.trim_end()) || stands_apart).then_some(offset)
         });
         if let Some(offset) = offset {
-            return Some(Self { zone: Some(Zone(TimeZone::fixed(offset))), advice: format_offset(offset) });
+            return Some(Self { zone: Some(Zone(TimeZone::fixed(offset))), text: Some(format_offset(offset)) });
         }
         let mut places = name.split(|next: char| !next.is_ascii_alphanumeric() && !"/_-+".contains(next));
-        let named =
-            |resolve_local: &str| Some(Self { zone: Some(Zone::named(resolve_local)?), advice: resolve_local.into() });
-        if let Some(hint) =
-            places.find_map(|resolve_local| resolve_local.contains('/').then(|| named(resolve_local))?)
-        {
+        let named = |place: &str| Some(Self { zone: Some(Zone::named(place)?), text: Some(place.into()) });
+        if let Some(hint) = places.find_map(|place| place.contains('/').then(|| named(place))?) {
             return Some(hint);
         }
         name.split(|next: char| !next.is_ascii_alphabetic()).find_map(|word| match word {
-            _ if is_utc(word) => Some(Self { zone: Some(Zone(TimeZone::UTC)), advice: "UTC".into() }),
-            _ => ABBREVIATIONS.contains(&word).then(|| Self { zone: None, advice: "with an offset or a name".into() }),
+            _ if is_utc(word) => Some(Self { zone: Some(Zone(TimeZone::UTC)), text: Some("UTC".into()) }),
+            _ => ABBREVIATIONS.contains(&word).then_some(Self { zone: None, text: None }),
         })
     }
 }

@@ -26,10 +26,10 @@ pub struct ServingBroker {
 /// The reason why no broker serves a stream to a member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum UnservedReason {
-    #[error("{0} has no attested broker; one must join with an invite of --kind broker, and run")]
+    #[error("{0} has no attested broker")]
     NoBroker(Domain),
     #[error("the attestation of the broker {0} has lapsed, or it has yet to pass")]
     Unattested(NodeName),
-    #[error("the broker {0} is {1}, which the stream's owner has not accepted with {flag}", flag = .1.opt_in())]
+    #[error("the broker {0} is {1}, which the stream's owner has not accepted")]
     NotAccepted(NodeName, Platform),
 }

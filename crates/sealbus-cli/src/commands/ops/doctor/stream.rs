@@ -1,6 +1,6 @@
 //! The checks of one stream, in a member's home.
 
-use sealbus::{Client, Error, Fault, Notice};
+use sealbus::{Client, Error, Fault, Notice, describe_unserved};
 use sealbus_authority::ADMIN;
 use sealbus_model::{Filter, Scope, StreamName, ViewId};
 use sealbus_node::Agent;
@@ -77,7 +77,7 @@ async fn examine_paths(agent: &Agent, access: &StreamAccess, findings: &mut Find
         let unserved = access.broker.as_ref().and_then(|served| served.as_ref().err());
         findings.fault(
             Check::Route,
-            unserved.map_or("there is no relay to publish at".into(), ToString::to_string),
+            unserved.map_or("there is no relay to publish at".into(), describe_unserved),
             FIX_THE_NETWORK,
         );
     }

@@ -1,5 +1,9 @@
 //! The exit code and the remedy for each error of the libraries. Only this crate knows the names of commands.
 
+pub(crate) mod input;
+#[cfg(test)]
+mod tests;
+
 use sealbus::Error;
 use sealbus_authority::{ADMIN, PolicyError};
 use sealbus_crypto::stack::StackError;
@@ -75,6 +79,9 @@ fn ungranted(error: &Error, member: &str, action: &str, stream: &str) -> Failure
 impl From<PolicyError> for Failure {
     fn from(refused: PolicyError) -> Self {
         let failure = Self::new(Exit::BadInput, &refused);
+        // Some refusals have their remedy in the message, and no `help:` line.
+        let worded = |message: &str| Self::new(Exit::BadInput, message);
+        let continued = |rest: &str| worded(&format!("{refused}{rest}"));
         let remedy = match refused {
             PolicyError::NoSuchStream(name) => {
                 format!("`sealbus streams` lists them; make it with: sealbus stream add {}", name.local())
@@ -202,7 +209,38 @@ impl From<PolicyError> for Failure {
                     name.local()
                 )
             }
-            _ => return failure,
+            PolicyError::NoSuchMeasurement => return continued(", which `sealbus attest list` shows"),
+            PolicyError::OnlyForBrokerMode => return worded("that setting is only for a stream with --mode broker"),
+            PolicyError::OnlyForMeshMode => {
+                return worded("an index, an epoch, routing and capsules are only for a stream with --mode mesh");
+            }
+            PolicyError::RelayInBrokerMode => return continued("; name its broker with --broker"),
+            PolicyError::NoCarrier => return continued("; name one with --via"),
+            PolicyError::CredentialsForOtherServers => {
+                return worded(
+                    "name the credentials for the new servers with --via-credentials; an empty file gives none",
+                );
+            }
+            PolicyError::RetentionOnMqtt => return continued(", so the stream needs --retain 0"),
+            PolicyError::HistoryUnderPairwise => {
+                return continued(
+                    ", so no grant on the stream can have --history; `sealbus grants` shows any that has, and \
+                     --replace gives it again without",
+                );
+            }
+            PolicyError::TooManyServers => return continued("; `sealbus store forget` drops an old one"),
+            PolicyError::NoSuchServer => return continued("; `sealbus status` lists their addresses"),
+            PolicyError::IsRelay(_)
+            | PolicyError::Reserved(_)
+            | PolicyError::ForeignDomain(_)
+            | PolicyError::RateTooHigh(_)
+            | PolicyError::Filter(_)
+            | PolicyError::TooManyReaders(_)
+            | PolicyError::Stack(_)
+            | PolicyError::TooManyModules
+            | PolicyError::NotJoined(_)
+            | PolicyError::Schema(_)
+            | PolicyError::Invalid(_) => return failure,
         };
         failure.help(remedy)
     }
