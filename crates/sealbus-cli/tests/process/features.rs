@@ -1,7 +1,7 @@
 //! The client library without its default features, as a program that turns them off builds it.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -13,6 +13,9 @@ use crate::harness::{Domain, Output};
 fn cargo(arguments: &str) -> String {
     let mut command = Command::new(env!("CARGO"));
     command.args(arguments.split(' ')).args(["--package", "sealbus", "--no-default-features", "--locked"]);
+    // Built crates are shared with the other tests, but its programs must not replace theirs.
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    command.env("CARGO_BUILD_BUILD_DIR", scratch.parent().unwrap()).env("CARGO_TARGET_DIR", scratch.join("features"));
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
