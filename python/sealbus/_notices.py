@@ -15,7 +15,7 @@ class Fault(Enum):
     NOT_AUTHENTIC = "not authentic"
     """Altered, or not signed by a publisher of this stream."""
     AFTER_REVOCATION = "after revocation"
-    """Beyond the end at which revocation pinned its publisher's runs."""
+    """Beyond the point that its publisher's run had reached when the publisher was revoked."""
     NO_KEY = "no key"
     """Sealed under a key that this member does not hold."""
     UNDECRYPTABLE = "undecryptable"

@@ -33,7 +33,7 @@ impl BackupKey {
         Self { mailbox: Mailbox::generate(entropy), origin: Secret::generate(entropy) }
     }
 
-    /// The matching key for sealing.
+    /// The matching key for sealing, which the authority keeps and calls its *lock*.
     pub fn lock(&self) -> BackupSealingKey {
         BackupSealingKey { address: self.mailbox.address().clone(), origin: self.origin.clone() }
     }

@@ -49,8 +49,8 @@ impl Initiator {
     }
 }
 
-/// A long-term key pair for receiving encrypted data. Other domains encrypt to a member's what only that member may
-/// read.
+/// A long-term key pair for receiving encrypted data. Other domains use a member's mailbox to encrypt what only that
+/// member may read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mailbox {
     x25519: Secret,

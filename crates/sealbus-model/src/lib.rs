@@ -2,8 +2,8 @@
 //!
 //! An [`Event`] is what a publisher sends. A [`Grant`] gives access to a stream within a [`Scope`]: a [`Filter`] on
 //! events and a list of [`Fields`]. All the scopes of one member make up its [`View`], and [`View::project`] cuts an
-//! event down to what that member may see. [`MatchIndex`] matches one event against many filters, and [`mesh`] turns filters
-//! into what a mesh's keys can enforce.
+//! event down to what that member may see. [`MatchIndex`] matches one event against many filters, and [`mesh`] turns
+//! filters into what a mesh's keys can enforce.
 //!
 //! Nothing here touches a socket, a file or a clock. This crate is internal: only what the `sealbus` crate re-exports
 //! is a stable API.

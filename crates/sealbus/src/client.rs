@@ -142,7 +142,7 @@ impl Client {
             return Ok(None);
         }
         let paths = self.agent.snapshot().stream(handle.stream).map(|access| access.paths.clone()).unwrap_or_default();
-        // What only an absent relay has will then be published again, which loses nothing.
+        // One answer is enough. Events that only an unreachable relay has are then published again, so none is lost.
         let (connector, mut proved) = (Connector::new(&handle), Err(handle.no_relay_error()));
         for path in paths {
             proved = match (proved, self.events_proved_by(&connector.connection(path), run).await) {

@@ -140,7 +140,7 @@ impl Stored for LastContact {
 /// A member of another domain, as its authority has described it.
 ///
 /// Its name and keys never change. Otherwise its authority could swap in keys of its own, and be sent what the member
-/// was once granted under a pin.
+/// was once granted with `grant --pin`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ForeignMember {
     pub(crate) shared: SharedMember,

@@ -13,8 +13,8 @@ use super::tables::{AddedModule, MAX_MODULES, OWNER, Stream};
 use crate::identity::tables::Node;
 use crate::state::{Change, Draft, PolicyError, State};
 
-/// How often the approval key can be replaced. Every node is sent all the handovers, so that one which has been away
-/// can follow from the key that it knows.
+/// How many times the approval key can be replaced. Every node is sent all the handovers, so that one which has been
+/// away can follow from the key that it knows.
 const MAX_SUCCESSIONS: usize = 64;
 /// The fewest hexadecimal digits of a hash that may stand for it.
 const MIN_HASH_PREFIX: usize = 8;

@@ -56,7 +56,7 @@ pub(crate) fn assign_brokers(draft: &mut Draft<'_>) {
     }
 }
 
-/// Records the relays to which each of a stream's publishers is to publish, and then makes the pins that are due.
+/// Records the relays to which each of a stream's publishers is to publish, and then settles the cutoffs that are due.
 ///
 /// A relay that publishers leave stays on the stream's routes until its log has expired. `is_up` says whether a relay
 /// is running, and gives `None` for one that is not in the network.

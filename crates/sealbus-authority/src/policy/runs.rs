@@ -20,7 +20,7 @@ use crate::state::{Change, Draft};
 /// The most runs that are listed for one stream. Past it, the one that ended first is dropped.
 const MAX_LISTED_RUNS: usize = 1024;
 const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
-/// How long the other relays have to report, once one has. Subscribers are waiting for the pin.
+/// How long the other relays have to report, once one has. Subscribers are waiting for the cutoff.
 const CUTOFF_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Draft<'_> {
@@ -49,17 +49,17 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
     }
 }
 
-/// When pins will stop waiting for relays that have not reported.
+/// When cutoffs will stop waiting for relays that have not reported.
 pub(super) fn cutoff_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
     let rights = stream.publishers.values().flat_map(|publisher| &publisher.former);
     rights.filter_map(|right| Some(right.reported.as_ref()?.0 + CUTOFF_TIMEOUT))
 }
 
-/// Pins the runs of each lost right to publish that is not waiting for a relay.
+/// Fixes the cutoff of each lost right to publish that is not waiting for a relay.
 ///
-/// A pin is final once every relay that had the publisher's runs has reported, is away or is late, and at least one
-/// has reported. If no such relay is left, nothing of those runs is. `is_up` is `None` for a relay that is not in
-/// the network.
+/// A cutoff is final once every relay that had the publisher's runs has reported, is away or is late, and at least one
+/// has reported. If no such relay is left, nothing of those runs is. `is_up` is `None` for a relay that is not in the
+/// network.
 pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: impl Fn(&NodeId) -> Option<bool>) {
     let (state, now) = (&draft.state, draft.now);
     for (id, publisher) in &mut stream.publishers {

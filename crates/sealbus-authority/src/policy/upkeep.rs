@@ -26,7 +26,7 @@ pub(crate) fn policy_deadlines(state: &State) -> impl Iterator<Item = Time> {
         .chain(state.streams().filter_map(rotation_time))
 }
 
-/// Rotates the keys that are due, notices expired rights and late pins, and forgets old keys, readers and runs.
+/// Rotates the keys that are due, notices expired rights and late cutoffs, and forgets old keys, readers and runs.
 pub(crate) fn maintain_streams(draft: &mut Draft<'_>) {
     let now = draft.now;
     for stream in draft.state.streams().filter(|stream| rotation_time(stream).is_some_and(|due| due <= now)) {

@@ -36,7 +36,7 @@ impl ReservationTable {
 pub struct Routing {
     /// The hash of the network and the traffic for which `outcomes` were planned.
     pub(super) basis: Option<Digest>,
-    /// Where the stream's publishers attach.
+    /// The stream's publishers, grouped by the relays at which they attach.
     pub(super) sources: Vec<PublisherGroup>,
     pub(super) outcomes: BTreeMap<RouteRequest, RoutePlan>,
     /// For each reader, the relays that it can dial.

@@ -122,7 +122,7 @@ impl Dispatch {
         connected.filter_map(|(id, session)| Some((*id, session.presence.for_other_servers()?))).collect()
     }
 
-    /// Takes the `notes` of all the other servers.
+    /// Takes the `shared_presence` of all the other servers.
     pub fn set_remote_presence(&mut self, mut remote: BTreeMap<SessionId, Presence>) {
         for (id, gone) in self.remote.iter().filter(|(id, _)| !remote.contains_key(id)) {
             self.registry.close(*id, gone.node);

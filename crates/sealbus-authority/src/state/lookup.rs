@@ -95,7 +95,7 @@ impl State {
         counts.filter(|(id, _)| Some(*id) == counted).fold(0, |sum, (_, count)| count.saturating_add(sum))
     }
 
-    /// The public key to which backups are sealed. `None` until the domain has a backup key.
+    /// The key to which backups are sealed. `None` until the domain has a backup key.
     pub fn backup_lock(&self) -> Option<&BackupSealingKey> {
         self.backups.lock.as_ref()
     }

@@ -61,7 +61,7 @@ impl Chunk {
         self.body.as_ref()
     }
 
-    /// The `prior` that the view's next chunk must state.
+    /// This chunk's link in its view's hash chain, which the view's next chunk must state as its `prior`.
     pub fn link(&self) -> Digest {
         if self.header.count == 0 { self.header.prior } else { self.leaf() }
     }

@@ -27,7 +27,7 @@ impl Package {
     }
 }
 
-/// A package with its approval. Nothing in it can be trusted until `open` has succeeded.
+/// A *parcel*: a package with its approval, as nodes fetch it. Nothing in it can be trusted until `open` has succeeded.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SignedPackage {
     pub package: Package,

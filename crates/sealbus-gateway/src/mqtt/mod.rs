@@ -78,8 +78,8 @@ impl Gateway {
 
             let seen_name = stream.seen_from(home.identity()?.name.domain());
             let publisher = client.publisher(&seen_name).await;
-            // Asking for a publisher has fetched the present grants. Messages that they do not cover are dropped here, even
-            // if the gateway then fails to start.
+            // Asking for a publisher has fetched the present grants. Messages that they do not cover are dropped here,
+            // even if the gateway then fails to start.
             if hub.set_coverage(coverage(&client, &stream), system_time()) {
                 hub.save(false).iter().try_for_each(|saved| home.write(&file, saved))?;
             }

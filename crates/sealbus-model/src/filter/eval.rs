@@ -19,7 +19,7 @@ pub(crate) enum Purpose {
     Reading,
     /// A grant to publish. As for reading, but a positive test must hold for every element of an array.
     Publishing,
-    /// A grant to publish, for what was stored under [`Rules::V1`](crate::Rules::V1).
+    /// A grant to publish, for what was stored under [`FilterRules::V1`](crate::FilterRules::V1).
     PublishedUnderV1,
 }
 

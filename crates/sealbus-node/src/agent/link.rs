@@ -160,7 +160,8 @@ impl Connection {
         if self.reported.as_ref() != Some(&report) {
             self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
         }
-        // A process that is about to exit asks for a refresh. Otherwise traffic waits for `ReportTraffic`, which keeps it even.
+        // A process that is about to exit asks for a refresh. Otherwise traffic waits for `ReportTraffic`, so that
+        // every node reports at the same intervals.
         let traffic = (!refreshes.is_empty()).then(|| self.state.meters.report()).flatten();
         if !refreshes.is_empty() {
             self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);

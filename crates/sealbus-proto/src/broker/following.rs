@@ -1,7 +1,7 @@
 //! A subscriber's side of broker mode. It trusts the broker, and only drops what a reconnection brings again.
 //!
-//! A driver sends [`Following::place`] in each opening, and passes each of the broker's messages to
-//! [`Following::handle`], which returns what to deliver.
+//! A driver sends [`BrokerSubscriber::place`] in each opening (a `BrokerRequest`), and passes each of the broker's
+//! messages to [`BrokerSubscriber::handle`], which returns what to deliver.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::wire::stored::Stored;
 /// add runs for ever.
 const MAX_RUNS: usize = 65_536;
 
-/// The state of a subscription to a broker. A durable subscription saves it as its cursor.
+/// The state of a subscription to a broker. A durable subscription saves it as its position.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerSubscriber {
     place: BrokerPosition,

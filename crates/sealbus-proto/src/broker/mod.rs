@@ -10,7 +10,8 @@
 //! [`Broker::step`] until it finds nothing to do, calls [`Broker::handle_tick`] on a timer, and sends what
 //! [`Outbox::take`] returns.
 //!
-//! [`BrokerSubscriber`] is the subscriber's end, and [`TransitSubscription`] serves a subscription to another domain's stream.
+//! [`BrokerSubscriber`] is the subscriber's end, and [`TransitSubscription`] serves a subscription to another domain's
+//! stream.
 
 pub mod cells;
 mod enclave;

@@ -3,8 +3,8 @@
 //! The owner's broker sends all that the member may see, and the filters run here. So no filter leaves its domain, and
 //! no hidden field leaves the owner's.
 //!
-//! A driver passes the subscriber's changes and the owner's messages to [`TransitSubscription`], whose output goes into an
-//! [`Outbox`].
+//! A driver passes the subscriber's changes and the owner's messages to [`TransitSubscription`], whose output goes into
+//! an [`Outbox`].
 
 use std::collections::BTreeMap;
 

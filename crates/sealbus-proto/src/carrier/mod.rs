@@ -4,9 +4,9 @@
 //! A carrier cannot prune, so the publisher sends each view its own copy. A subscriber reads each view that it holds
 //! as a route of its own, and the subscription puts those in order as it does the routes of a network.
 //!
-//! A publisher's driver turns batches into messages with [`Wrapping::split`], and a subscriber's turns them back with
-//! [`Wrapping::unpack`]. Two helpers do jobs that a relay would do: a [`ResendBuffer`] answers subscribers that missed
-//! batches, and a [`CutoffScan`] finds where a revoked publisher's runs end.
+//! A publisher's driver turns batches into messages with [`CarrierCodec::split`], and a subscriber's turns them back
+//! with [`CarrierCodec::unpack`]. Two helpers do jobs that a relay would do: a [`ResendBuffer`] answers subscribers
+//! that missed batches, and a [`CutoffScan`] finds where a revoked publisher's runs end.
 
 mod cutoff;
 mod resend;

@@ -13,8 +13,8 @@ use crate::wire::data::CallbackToken;
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_AGE: Duration = Duration::from_secs(60);
-/// The most requests that are answered within one [`Ask::LIFETIME`]. Each is remembered for that long, so none is
-/// answered twice.
+/// The most requests that are answered within one [`ResendRequest::LIFETIME`]. Each is remembered for that long, so
+/// none is answered twice.
 const MAX_ANSWERED: usize = 4096;
 
 /// A bounded buffer of one run's newest batches.

@@ -1,8 +1,8 @@
 //! The mesh's state machines, in which subscribers forward events to each other. docs/mesh.md tells how they work
 //! together.
 //!
-//! A [`MeshRun`] publishes. A [`Peer`] keeps a subscription's places in the trees and forwards, and a [`MeshReader`] opens
-//! what its peer has been sent.
+//! A [`MeshRun`] publishes. A [`Peer`] keeps a subscription's places in the trees and forwards, and a [`MeshReader`]
+//! opens what its peer has been sent.
 //!
 //! - A *cell* is an event's place in the stream's index. A *capsule* is a key, encrypted so that only those whose
 //!   grants cover one cell can open it. A *substream* is the chunks that a run seals under one capsule's key.
@@ -10,9 +10,9 @@
 //! - A *credential* is a range of one attribute. A subscription has a *virtual peer* for each of its credentials, in
 //!   that attribute's tree.
 //!
-//! The inputs of a source and a peer are snapshots, the key server's answers, frames from links and the time. Their
+//! The inputs of a run and a peer are snapshots, the key server's answers, frames from links and the time. Their
 //! outputs are frames for each link, and [`DriverAction`]s. A driver runs both through [`MeshMachine`]. It also passes
-//! events to [`Source::publish`], or passes each [`Peer::poll_arrival`] to [`Reader::handle`], which gives the
+//! events to [`MeshRun::publish`], or passes each [`Peer::poll_arrival`] to [`MeshReader::handle`], which gives the
 //! deliveries.
 
 mod base;

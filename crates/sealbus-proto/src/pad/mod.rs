@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! parent  Probe     asks for the child's state
-//! child   Standing  gives it, and changes nothing
+//! child   State     gives it, and changes nothing
 //! parent  Offer     saved first, and never changed
 //! child   Accept    nothing saved yet
 //! parent  Commit
@@ -15,10 +15,10 @@
 //! Both ends only ever move forward. After any fault they begin again with a probe. A driver must save what `handle`
 //! has changed before it sends the reply.
 //!
-//! The parent's driver calls [`ParentTalk::open`] and passes each reply to [`ParentTalk::handle`], which updates the
-//! saved [`ParentLink`] and gives the next message. The child's driver passes each message to [`ChildTalk::handle`],
-//! which gives either a reply or an [`Installation`] to finish. Connections then use a [`LinkCipher`] with the new
-//! keys.
+//! The parent's driver calls [`ParentExchange::open`] and passes each reply to [`ParentExchange::handle`], which
+//! updates the saved [`ParentLink`] and gives the next message. The child's driver passes each message to
+//! [`ChildExchange::handle`], which gives either a reply or an [`Installation`] to finish. Connections then use a
+//! [`LinkCipher`] with the new keys.
 
 mod channel;
 mod child;

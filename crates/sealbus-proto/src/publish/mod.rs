@@ -7,11 +7,11 @@
 //! The inputs of [`PublisherRun`] are events, snapshots, acknowledgements and the state of each connection. Its outputs
 //! are encoded batches for each relay, and a report for the authority. A driver:
 //!
-//! 1. Calls [`Publishing::begin`], and [`Publishing::update`] with each later snapshot.
-//! 2. Calls [`Publishing::publish`] for each event, while [`Publishing::has_room`].
-//! 3. Sends each relay what [`Publishing::poll_send`] returns, and sleeps for at most [`Publishing::poll_wait`].
-//! 4. Passes each relay's answers to [`Publishing::handle_acknowledgement`].
-//! 5. Calls [`Publishing::end`], and goes on sending until [`Publishing::stage`] says that the run has finished.
+//! 1. Calls [`PublisherRun::begin`], and [`PublisherRun::update`] with each later snapshot.
+//! 2. Calls [`PublisherRun::publish`] for each event, while [`PublisherRun::has_room`].
+//! 3. Sends each relay what [`PublisherRun::poll_send`] returns, and sleeps for at most [`PublisherRun::poll_wait`].
+//! 4. Passes each relay's answers to [`PublisherRun::handle_acknowledgement`].
+//! 5. Calls [`PublisherRun::end`], and goes on sending until [`PublisherRun::stage`] says that the run has finished.
 //!
 //! `run.rs` has the state, `policy.rs` applies snapshots, `batching.rs` takes events and decides when to seal, and
 //! `seal.rs` seals and signs.

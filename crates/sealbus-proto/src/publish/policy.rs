@@ -124,7 +124,8 @@ impl PublisherRun {
         self.takes_shares = access.stream.broker.is_some();
         let within = |via: &Arc<CarrierAccess>| self.sealer.max_content_within(via.carrier.max_batch_bytes());
         self.max_content_bytes = access.via.as_ref().map_or(self.sealer.max_content_bytes, within);
-        // A quarter of a second's worth, so that a publisher which is being slowed still flows evenly.
+        // A full batch is a quarter of a second of the bandwidth, so that a publisher which is being slowed still flows
+        // evenly.
         let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
         self.full_batch_bytes = even.clamp(4 << 10, FULL_BATCH_BYTES as u64) as usize;
     }

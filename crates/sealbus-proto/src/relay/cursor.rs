@@ -34,7 +34,7 @@ pub struct Cursor {
 #[derive(Debug)]
 pub struct PendingRead<D> {
     pub(super) source: ReadSource<D>,
-    /// The relay's secured offset when the read was made.
+    /// The relay's `secured` offset, before which everything may be acknowledged, when the read was made.
     pub(super) secured: u64,
 }
 
@@ -112,7 +112,7 @@ impl Cursor {
             }
             ReadSource::Disk(fetch) => match fetch.run() {
                 Ok((records, next)) => (records.iter().filter_map(frame).collect(), Some(next)),
-                // The segment expired just now, which the next reading will find.
+                // The segment expired just now, which the next read will find.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
                 Err(_) => return Err(RelayError::Storage),
             },

@@ -283,7 +283,7 @@ impl<D: Disk> StreamRelay<D> {
         self.cursors.remove(&cursor.id);
     }
 
-    /// The source for a cursor whose records up to `to` are gone.
+    /// What to read for a cursor whose records up to `to` are gone.
     fn expired(&self, cursor: &Cursor, to: u64, now: Time) -> ReadSource<D> {
         let mut runs: Vec<_> =
             self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();

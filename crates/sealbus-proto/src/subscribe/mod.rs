@@ -1,15 +1,16 @@
 //! The subscriber's state machine: batches in from any transport, and each event out once and in order, or a notice.
 //!
 //! The transport is not trusted, and the same batch may come by several *routes*. The inputs of [`SubscriberState`] are
-//! frames from those routes, snapshots and the time. Its outputs are deliveries, orders to open or close routes, and a
-//! [`Position`] to save. A driver calls [`Subscribing::begin`] and [`Subscribing::set_routes`], and then repeats:
+//! frames from those routes, snapshots and the time. Its outputs are deliveries, [`RouteAction`]s that open or close
+//! routes, and a [`Position`] to save. A driver calls [`SubscriberState::begin`] and [`SubscriberState::set_routes`],
+//! and then repeats:
 //!
-//! 1. Open and close routes as [`Subscribing::poll_route_action`] says.
-//! 2. Call [`Subscribing::poll`] until it has no delivery.
-//! 3. Pass one frame to [`Subscribing::handle`], from a route that [`Subscribing::accepts`].
+//! 1. Open and close routes as [`SubscriberState::poll_route_action`] says.
+//! 2. Call [`SubscriberState::poll`] until it has no delivery.
+//! 3. Pass one frame to [`SubscriberState::handle`], from a route that [`SubscriberState::accepts`].
 //!
-//! It also passes each snapshot to [`Subscribing::update`], and calls [`Subscribing::review_routes`] and
-//! [`Subscribing::handle_waiting`] on timers.
+//! It also passes each snapshot to [`SubscriberState::update`], and calls [`SubscriberState::review_routes`] and
+//! [`SubscriberState::handle_waiting`] on timers.
 //!
 //! `subscriber.rs` has the state. A batch comes in through `merge.rs`, is verified and opened in `admit.rs`, and leaves
 //! as events through `output.rs`.

@@ -17,7 +17,7 @@ const AUTHORITY_WAIT: Duration = Duration::from_secs(3);
 /// How often runs are checked for silence.
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The result of [`Subscribing::poll`].
+/// The result of [`SubscriberState::poll`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum PollResult {
     Delivery(Delivery),

@@ -67,8 +67,8 @@ pub struct OfferBody {
     pub node: NodeId,
     pub generation: u32,
     pub module: Layer,
-    /// An added module's encoded [`SignedPackage`], so that the one-time tag covers the code itself and not a hash of it.
-    /// `None` for a built-in module.
+    /// An added module's encoded [`SignedPackage`], so that the one-time tag covers the code itself and not a hash of
+    /// it. `None` for a built-in module.
     pub parcel: Option<Bytes>,
     /// The changes of the approval key, by which the child checks the module's approval.
     pub successions: Vec<Succession>,

@@ -11,8 +11,8 @@ use super::notice::StoredNotice;
 use super::snapshot::AccessInterval;
 use super::stored::Stored;
 
-/// A subscriber's place in a stream: how far it has read each run. It is both the defence against replay and the cursor
-/// that a durable subscription saves.
+/// A subscriber's place in a stream: how far it has read each run. It is both the defence against replay and what a
+/// durable subscription saves.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     /// Whatever was sealed from here on must be delivered or accounted for.

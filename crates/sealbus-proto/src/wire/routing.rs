@@ -15,7 +15,8 @@ pub const MAX_HOPS: usize = 64;
 /// The most routes that one subscription reads.
 pub const MAX_ROUTES: usize = 1024;
 
-/// The quality of service that a subscription asks of the network. The default asks for nothing, and reserves nothing.
+/// A subscription's *need*: the rate, latency and number of paths that it asks of the network. The default asks for
+/// nothing, and reserves nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RouteRequirements {
     pub rate: Option<Rate>,

@@ -54,7 +54,7 @@ pub(super) struct EventLoop {
     observations: Vec<Observation>,
     /// Changes to sessions' presence, kept until they are written. `None` deletes a session's.
     presence: BTreeMap<SessionId, Option<Presence>>,
-    /// The revision for which it was worked out, and when upkeep is next needed.
+    /// A revision, and when upkeep is next needed as of that revision.
     deadline: (u64, Time),
     last_upkeep_at: Time,
     /// When the newest alarm in the log was raised.

@@ -23,7 +23,7 @@ pub const APPROVAL_KEY: &str = "approval.key";
 pub(super) const DATABASE: &str = "authority.db";
 /// The lock that a running server holds in its home.
 const SERVE_LOCK: &str = "serve";
-/// How often a change is decided afresh when another process has committed first.
+/// How many times a change is decided afresh when another process has committed first.
 const MAX_ATTEMPTS: u32 = 200;
 
 /// A handle on a domain's store, with a cached copy of its state. Several processes may each have one.

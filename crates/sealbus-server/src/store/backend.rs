@@ -18,7 +18,8 @@ pub(crate) trait Store: Send + Sync {
     /// at the revision just before the commit's.
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError>;
 
-    /// Up to `ENTRIES_AT_ONCE` lines of the audit log, each with its id, in order. One that has been altered may be empty.
+    /// Up to `ENTRIES_AT_ONCE` lines of the audit log, each with its id, in order. One that has been altered may be
+    /// empty.
     async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError>;
 
     /// What each session last reported. Presence has no revisions, and need not survive a power cut.

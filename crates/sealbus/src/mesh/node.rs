@@ -51,7 +51,7 @@ impl<M: MeshMachine> MeshNode<M> {
     }
 
     /// Tells the authority that the peer has stopped, and returns the error for `halt`. The caller may exit on that
-    /// error, and `revoke` should hear first.
+    /// error, and `revoke` would then wait in vain for this peer's report.
     pub(crate) async fn stop_error(&self, halt: Halt) -> Error {
         if !matches!(halt, Halt::OutOfKeys(_) | Halt::Expired(Expiry::LeaseEnded(_))) {
             let _ = self.handle.agent.refresh().await;

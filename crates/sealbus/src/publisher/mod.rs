@@ -58,7 +58,8 @@ use crate::json;
 /// ```
 pub struct Publisher {
     run: Arc<Run>,
-    /// How many lost events this clone has reported. Each clone counts for itself, since the events may be any one's.
+    /// How many lost events this clone has reported. Each clone counts for itself, since any clone may have published
+    /// the lost events.
     reported_losses: AtomicU64,
 }
 
@@ -90,8 +91,8 @@ impl Publisher {
 
     /// Seals an event and queues it. The event is not yet safe when this returns: see [`Publisher::flush`].
     ///
-    /// This waits while the [buffer](crate::ClientOptions::publish_buffer) is full of unacknowledged events. If it fails
-    /// or is cancelled the event was not taken, and the publisher can still be used.
+    /// This waits while the [buffer](crate::ClientOptions::publish_buffer) is full of unacknowledged events. If it
+    /// fails or is cancelled the event was not taken, and the publisher can still be used.
     pub async fn publish(&self, event: Event) -> Result<(), Error> {
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;

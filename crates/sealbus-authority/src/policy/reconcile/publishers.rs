@@ -11,7 +11,7 @@ use crate::policy::tables::LostRight;
 use crate::state::State;
 
 impl Reconciler {
-    /// Updates what each publisher may publish, and records each right that one loses, so that its runs get pinned.
+    /// Updates what each publisher may publish, and records each right that one loses, so that its runs get a cutoff.
     pub(super) fn reconcile_publishers(&mut self, state: &State, grants: &GrantsByHolder<'_>) {
         let joined = state.everyone().filter(|node| node.keys.is_some());
         let mut current: BTreeMap<NodeId, EffectiveAccess<'_>> =
@@ -25,7 +25,8 @@ impl Reconciler {
             if earlier.is_none() && allowed.is_some() {
                 publisher.since = self.stamp.policy;
             }
-            // New rules can narrow any filter, so what was stored under the old ones is pinned as for a lost right.
+            // New rules can narrow any filter, so what was stored under the old ones gets a cutoff, as for a lost
+            // right.
             let has_new_rules = self.stream.rules != FilterRules::V2 && self.stream.key_server.is_none();
             let is_lost = |earlier: &View| {
                 !allowed.is_some_and(|allowed| allowed.includes(earlier))
@@ -33,7 +34,7 @@ impl Reconciler {
             };
             if let Some(lost) = earlier.filter(is_lost) {
                 let since = std::mem::replace(&mut publisher.since, self.stamp.policy);
-                // A mesh has no log whose end could be pinned. Its peers drop all that comes after the denial.
+                // A mesh has no log in which to find a cutoff. Its peers drop all that comes after the denial.
                 if let Some(server) = &mut self.stream.key_server {
                     server.deny(*id, Action::Publish, since, self.stamp.at);
                     continue;

@@ -27,7 +27,7 @@ pub(crate) struct PublisherRecord {
     pub(in crate::policy) module_keys: BTreeMap<Digest, Bytes>,
 }
 
-/// A right to publish that has been narrowed or revoked. What was stored under it stays valid, up to the pin.
+/// A right to publish that has been narrowed or revoked. What was stored under it stays valid, up to the cutoff.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LostRight {
     pub(crate) allowed: View,
@@ -40,10 +40,10 @@ pub(crate) struct LostRight {
     /// Where the publisher's runs ended. `None` until relays have reported that.
     #[serde(rename = "pin")]
     pub(crate) cutoff: Option<Cutoff>,
-    /// Until there is a pin, the relays that have yet to say where the runs stood.
+    /// Until there is a cutoff, the relays that have yet to say where the runs stood.
     #[serde(rename = "unheard")]
     pub(in crate::policy) awaited_relays: BTreeSet<NodeId>,
-    /// Until there is a pin, what the other relays have said, with when the first of them did.
+    /// Until there is a cutoff, what the other relays have said, with when the first of them did.
     pub(in crate::policy) reported: Option<(Time, Vec<RunEnd>)>,
 }
 

@@ -48,7 +48,7 @@ impl BackupsRecord {
 /// What the authority remembers of its backups.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Backups {
-    /// The public key to which backups and recovery copies are sealed. `None` until one is set.
+    /// The key to which backups and recovery copies are sealed. `None` until one is set.
     pub(crate) lock: Option<BackupSealingKey>,
     pub(crate) first_at: Option<Time>,
     pub(crate) last_at: Option<Time>,

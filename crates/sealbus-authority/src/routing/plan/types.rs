@@ -35,7 +35,7 @@ pub struct Traffic {
     pub sources: Vec<PublisherGroup>,
 }
 
-/// The publishers that attach at the same relays. Each of those relays has all that they publish.
+/// A *source*: the publishers that attach at the same relays. Each of those relays has all that they publish.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublisherGroup {
     pub origins: BTreeSet<NodeId>,

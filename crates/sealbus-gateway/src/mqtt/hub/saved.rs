@@ -27,7 +27,7 @@ pub(crate) struct SavedHub {
     messages: Vec<Arc<Message>>,
     retained: Vec<usize>,
     sessions: Vec<SavedSession>,
-    /// The hub's field of that name. Files from release 0.1.0 lack it.
+    /// The policy version against which the messages were last checked. Files from release 0.1.0 lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     checked_at: Option<u64>,
 }

@@ -24,7 +24,7 @@ pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 /// The largest [`FilterChange`] message.
 pub const MAX_CHANGE_BYTES: usize = 2 * MAX_FILTERS_BYTES;
 
-/// A subscriber's first message to a broker: where to start, and which events it wants.
+/// The *opening*, which is a subscriber's first message to a broker: where to start, and which events it wants.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BrokerRequest {
     pub place: BrokerPosition,

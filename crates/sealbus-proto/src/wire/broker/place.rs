@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::wire::data::Bookmark;
 use crate::wire::position::{InitialAccess, Position};
 
-/// A subscriber's saved position in a brokered stream, with its place in each run encrypted by the broker.
+/// A subscriber's saved position in a brokered stream, also called its *place*. The broker encrypts the entry for each
+/// run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerPosition {
     /// The part that is in clear. Its own table of runs is empty.

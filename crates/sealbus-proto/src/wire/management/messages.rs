@@ -76,7 +76,8 @@ pub enum ToAuthority {
     /// An answer to `Recall`. The node sends one for each recovery copy that it holds.
     #[serde(rename = "Keepsake")]
     RecoveryCopy(SealedBackup),
-    /// The node's traffic since the last such message. It comes before each `Refresh`, and in answer to `ReportTraffic`.
+    /// The node's traffic since the last such message. It comes before each `Refresh`, and in answer to
+    /// `ReportTraffic`.
     Traffic(Vec<Traffic>),
 }
 

@@ -51,7 +51,8 @@ pub struct MeshFacts {
     pub settings: MeshSettings,
     /// The generations in use, oldest first. Those before the last serve publishers that have not heard of it.
     pub generations: Vec<Generation>,
-    /// The deny list: the secrets behind the marks of rights that have ended. See `mark`.
+    /// The deny list: the secrets of rights that have ended. A peer refuses any claim whose `mark` is a MAC under one
+    /// of them.
     pub denied: Vec<Secret>,
 }
 
@@ -73,8 +74,8 @@ pub struct Epoch {
     pub number: u64,
 }
 
-/// The scope of a capsule or a subscription key: one epoch, and one version of one view's key. A key opens only
-/// capsules of its own term.
+/// A *term*, which is the scope of a capsule or a subscription key: one epoch, and one version of one view's key. A key
+/// opens only capsules of its own term.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct KeyScope {
     pub epoch: Epoch,

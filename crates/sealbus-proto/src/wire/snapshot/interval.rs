@@ -40,7 +40,7 @@ pub struct WithdrawnInterval {
 
 /// The narrowing of a member's grants that withdrew an access interval.
 ///
-/// The authority may give the member a *stand-in*: a narrower view of the same past batches.
+/// The authority may give the member a *stand-in*, or *substitute*: a narrower view of the same past batches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Withdrawal {
     /// The policy version that the narrowing began.

@@ -25,7 +25,8 @@ pub(super) const COLLUDER: &str = "mole";
 pub(super) const PUBLISHERS: [&str; 4] = ["meter", "gauge", "probe", "dial"];
 /// A publisher that may publish only for one site, so some views are out of its reach.
 const LIMITED: &str = PUBLISHERS[1];
-/// How soon a revocation must take effect. Relays pin a revoked publisher's runs within a second, by their own clocks.
+/// How soon a revocation must take effect. Relays cut off a revoked publisher's runs within a second, by their own
+/// clocks.
 const REVOCATION_DELAY: Duration = Duration::from_millis(1100);
 
 /// The state of a storm in relay mode.

@@ -113,7 +113,7 @@ impl RelayPublisher {
     }
 
     /// Tells the authority that the run has stopped, and returns the error for `expiry`. The caller may exit on that
-    /// error, and `revoke` should hear first.
+    /// error, and `revoke` would then wait in vain for this run's report.
     async fn stop_error(&self, expiry: Expiry) -> Error {
         if matches!(expiry, Expiry::Revoked | Expiry::Rewound) {
             let _ = self.state.handle.agent.refresh().await;

@@ -41,7 +41,7 @@ pub(super) struct BrokerSubscription {
     incoming: mpsc::Receiver<Vec<ToSubscriber>>,
     pending: VecDeque<ToSubscriber>,
     ticks: Interval,
-    /// The start or the last review, and the ticks since then.
+    /// When the subscription began or last checked for unmentioned runs, and how many ticks have passed since.
     reviewed: (Time, u32),
     pub(super) has_earlier: bool,
     pub(super) is_caught_up: bool,
