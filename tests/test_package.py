@@ -173,6 +173,18 @@ def test_an_outage_is_logged_and_a_flush_can_be_tried_again(domain, admin, caplo
     assert any(record.name == "sealbus" for record in caplog.records)
 
 
+def test_a_finish_that_times_out_can_be_tried_again(domain, admin):
+    publisher = admin.publisher("s")
+    publisher.publish({"n": 1})
+    publisher.flush()
+    domain.authority.kill()
+    with pytest.raises(TimeoutError):
+        publisher.finish(0.5)
+    domain.start("admin", "serve")
+    assert publisher.finish().events == 1
+    assert [event.json() for event in admin.subscribe("s", start="start", follow=False)] == [{"n": 1}]
+
+
 def test_a_waiting_thread_lets_others_run_and_can_be_steered_by_them(admin):
     subscription, received, has_one = admin.subscribe("s", where="n = 1"), [], threading.Event()
 

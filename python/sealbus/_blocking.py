@@ -89,7 +89,7 @@ class Publisher(PublisherBase):
         block_on(self._native.flush(), timeout)
 
     def finish(self, timeout: float | None = None) -> PublishSummary:
-        """Flushes, and signs the end of the run."""
+        """Flushes, and signs the end of the run. After a timeout or an outage it can be called again."""
         return block_on(self._native.finish(), timeout)
 
     def lapsed(self, timeout: float | None = None) -> Error:

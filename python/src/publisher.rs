@@ -66,9 +66,13 @@ impl Publisher {
         Operation::new(async move {
             let shared = shared?;
             let mut writer = shared.writer.write().await;
+            let publisher = writer.as_ref().ok_or(Failure::Closed)?;
             // Until this is done, a timeout or an outage leaves the publisher usable.
-            writer.as_ref().ok_or(Failure::Closed)?.flush().await?;
-            Ok(IntoSummary(writer.take().ok_or(Failure::Closed)?.finish().await?))
+            publisher.flush().await?;
+            // A clone finishes, so that after a timeout or an outage this can be called again.
+            let summary = publisher.clone().finish().await?;
+            *writer = None;
+            Ok(IntoSummary(summary))
         })
     }
 

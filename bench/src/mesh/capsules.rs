@@ -8,7 +8,7 @@ use sealbus_crypto::{Secret, SystemEntropy, digest};
 use sealbus_model::mesh::{Credential, DEFAULT_DEPTH, Label, Schema};
 use sealbus_model::{Event, Filter, ParsedEvent, StreamId, ViewId};
 use sealbus_proto::mesh::Labelling;
-use sealbus_proto::wire::mesh::{Epoch, KeyScope};
+use sealbus_proto::wire::mesh::{Epoch, KeyTerm};
 
 use super::primitives::{Primitives, micros};
 
@@ -17,7 +17,7 @@ const ROUNDS: usize = 15;
 const MAX_RATIO: f64 = 1.5;
 /// The size of the advertisement of a publisher with one short grant.
 const ADVERTISEMENT_BYTES: usize = 256;
-const TERM: KeyScope = KeyScope { epoch: Epoch { generation: 1, number: 1 }, view: ViewId::FULL, key_version: 1 };
+const TERM: KeyTerm = KeyTerm { epoch: Epoch { generation: 1, number: 1 }, view: ViewId::FULL, key_version: 1 };
 
 /// An operation's time in microseconds, and its ratio to the sum of its primitives.
 type Timing = (f64, f64);

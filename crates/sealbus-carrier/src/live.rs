@@ -44,7 +44,8 @@ impl LiveReader {
         if asks {
             let have = start.have.iter().map(|(_, run, batches)| (*run, *batches)).collect();
             let ask = ResendRequest { token, asked_at: context.state.clock.now(), view, since: start.since, have };
-            bus.publish(context.wrapping.pack(Topic::Asks, &[wire::encode(&ask).into()]).map_err(failure)?).await?;
+            bus.publish(context.wrapping.pack(Topic::ResendRequests, &[wire::encode(&ask).into()]).map_err(failure)?)
+                .await?;
         }
         let caught_up_at = Some(Instant::now() + if asks { ANSWERS_QUIET } else { Duration::ZERO });
         let start = Bookmark { log: FixedBytes([0; 16]), offset: 0 };

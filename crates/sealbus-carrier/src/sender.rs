@@ -33,7 +33,7 @@ impl Sender {
         let destination = if context.via.has_log {
             Destination::Log(Log::open(&context).await?.into())
         } else {
-            let bus = Arc::new(Bus::open(&context, &[Topic::Asks]).await?);
+            let bus = Arc::new(Bus::open(&context, &[Topic::ResendRequests]).await?);
             Destination::Live {
                 _resender: OwnedTask::spawn(live::serve_resend_requests(context.clone(), bus.clone())),
                 bus,

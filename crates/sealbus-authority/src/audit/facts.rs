@@ -56,7 +56,7 @@ impl Change {
             Self::Granted(grant) => fact_of_grant("grant", grant, "was given"),
             Self::GrantRevoked(grant) => fact_of_grant("revocation", grant, "lost"),
             Self::GrantExpired(grant) => fact_of_grant("expiry", grant, "came to the end of"),
-            Self::RunsPinned { stream, publisher, runs } => {
+            Self::RunsCutOff { stream, publisher, runs } => {
                 let text = format!("had the ends of its runs on {stream} pinned, {runs} in all");
                 Fact { stream: Some(stream), ..fact_about("pin", publisher, text) }
             }

@@ -7,7 +7,7 @@ use sealbus_proto::wire;
 use sealbus_proto::wire::management::MAX_MESSAGE_BYTES;
 use sealbus_proto::wire::partner::Export;
 use sealbus_proto::wire::routing::Neighbour;
-use sealbus_proto::wire::snapshot::{Path, RelayAssignment, Roots, StreamFacts};
+use sealbus_proto::wire::snapshot::{Path, RelayAssignment, Roots, StreamInfo};
 use serde::Serialize;
 
 use crate::identity::tables::Node;
@@ -50,7 +50,7 @@ pub(crate) fn assignments_for(state: &State, relay: NodeId, now: Time) -> Vec<Re
 
 /// Whether some grant still gives the node a part in the stream. A grant that this domain made, and has revoked, ends
 /// here at once, whether or not the stream's owner has heard.
-fn may_import(state: &State, node: &Node, stream: &StreamFacts, now: Time) -> bool {
+fn may_import(state: &State, node: &Node, stream: &StreamInfo, now: Time) -> bool {
     let member = node.as_member();
     let mut sought = state
         .partner(stream.name.domain())
@@ -71,15 +71,12 @@ pub(crate) fn neighbour_roots(state: &State, neighbours: &[Neighbour]) -> BTreeM
 }
 
 /// The stream's facts, with a lease that counts from when its owner was last in contact.
-fn with_lease(state: &State, stream: &StreamFacts) -> StreamFacts {
-    StreamFacts {
-        leased_at: Some(state.last_contact_with(stream.name.domain()).unwrap_or(Time::MIN)),
-        ..stream.clone()
-    }
+fn with_lease(state: &State, stream: &StreamInfo) -> StreamInfo {
+    StreamInfo { leased_at: Some(state.last_contact_with(stream.name.domain()).unwrap_or(Time::MIN)), ..stream.clone() }
 }
 
 /// As many of the items as fit in a snapshot. Whichever domain has taken the most loses its last ones first.
-fn fair_share<T: Serialize>(items: impl Iterator<Item = T>, stream: fn(&T) -> &StreamFacts) -> Vec<T> {
+fn fair_share<T: Serialize>(items: impl Iterator<Item = T>, stream: fn(&T) -> &StreamInfo) -> Vec<T> {
     let mut taken = BTreeMap::<Domain, usize>::new();
     let measure = |item: T| {
         let (bytes, so_far) =

@@ -24,7 +24,7 @@ pub(super) fn inheritance_for(state: &State, child: &Partner) -> Inheritance {
         .filter(|(hash, _)| state.is_approved(hash) && !state.settings.banned.contains(&ModuleId::Added(*hash)));
     let lacking = usable.filter(|(hash, _)| is_lacking(*hash)).take(MODULES_AT_ONCE);
     Inheritance {
-        modules: lacking.map(|(hash, module)| (hash, module.summary.clone(), module.parcel.clone())).collect(),
+        modules: lacking.map(|(hash, module)| (hash, module.summary.clone(), module.signed_package.clone())).collect(),
         banned: state.settings.banned.clone(),
         successions: state.settings.successions.clone(),
         root_algorithm: state.settings.root.certificate.algorithm,
@@ -60,11 +60,15 @@ pub(super) fn inherit(draft: &mut Draft<'_>, inheritance: &Inheritance, parents_
         let overlap = parents_roots.overlap_until.map(|until| until.since(draft.now)).unwrap_or_default();
         draft.rotate_root(Some(*root_algorithm), overlap.min(MAX_OVERLAP));
     }
-    for (hash, summary, parcel) in modules {
-        let parcel = wire::decode::<SignedPackage>(parcel).ok().filter(|parcel| parcel.package.hash() == *hash);
+    for (hash, summary, signed_package) in modules {
+        let signed_package = wire::decode::<SignedPackage>(signed_package)
+            .ok()
+            .filter(|signed_package| signed_package.package.hash() == *hash);
         let has_room = draft.state.modules.len() < MAX_MODULES || draft.state.modules.contains_key(hash);
-        if let Some(parcel) = parcel.filter(|parcel| has_room && parcel.approval.approves(hash, approver)) {
-            store_module(draft, &parcel, summary);
+        if let Some(signed_package) =
+            signed_package.filter(|signed_package| has_room && signed_package.approval.approves(hash, approver))
+        {
+            store_module(draft, &signed_package, summary);
         }
     }
     for (module, is_banned) in

@@ -8,7 +8,7 @@ use sealbus_proto::wire;
 use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::partner::FederationUpdate;
 use sealbus_proto::wire::routing::{Link, MAX_HOPS, MAX_PATHS, MAX_ROUTES};
-use sealbus_proto::wire::snapshot::{RelayAssignment, StreamFacts};
+use sealbus_proto::wire::snapshot::{RelayAssignment, StreamInfo};
 
 use super::tables::Partner;
 use crate::modes::MAX_SHARED_BROKERS;
@@ -50,7 +50,7 @@ pub(super) fn entitled_part(
     let reachable: BTreeSet<NodeId> =
         relays.iter().map(|relay| relay.id).chain(state.relays().map(|node| node.id)).collect();
     let mut streams = BTreeSet::new();
-    let mut is_theirs = |facts: &StreamFacts| {
+    let mut is_theirs = |facts: &StreamInfo| {
         let has_room = streams.len() < MAX_STREAMS && (streams.insert(facts.id), true).1 || streams.contains(&facts.id);
         facts.name.domain() == domain && are_valid_facts(facts) && has_room
     };
@@ -119,7 +119,7 @@ pub(super) fn entitled_part(
 }
 
 /// Whether a foreign stream has the id of its name, and settings that this authority would allow for its own.
-fn are_valid_facts(facts: &StreamFacts) -> bool {
+fn are_valid_facts(facts: &StreamInfo) -> bool {
     facts.id == stream_id(&facts.name, *facts.id.as_bytes())
         && (MIN_LEASE..=MAX_LEASE).contains(&facts.lease)
         && facts.retention.time <= MAX_RETENTION

@@ -58,8 +58,8 @@ impl Draft<'_> {
         let state = &self.state;
         let mut node = state.node(id).filter(|node| node.has_joined()).ok_or(NotAuthentic)?.clone();
         let body_for = |generation, module: &Layer| {
-            let (parcel, successions) = (parcel_for(state, module)?, state.settings.successions.clone());
-            Some(OfferBody { node: id, generation, module: module.clone(), parcel, successions })
+            let (signed_package, successions) = (parcel_for(state, module)?, state.settings.successions.clone());
+            Some(OfferBody { node: id, generation, module: module.clone(), signed_package, successions })
         };
         let (reply, finding) = exchange.handle(&mut node.link, message, &body_for)?;
         if matches!(finding, Some(SwitchOutcome::Switched | SwitchOutcome::Refused { .. })) {

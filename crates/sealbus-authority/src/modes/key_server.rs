@@ -13,7 +13,7 @@ use sealbus_proto::mesh::{Labelling, MAX_ADVERTISEMENT_BYTES, MAX_ASKED, adverti
 use sealbus_proto::wire;
 use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::mesh::{
-    Contact, Epoch, GRACE, IssuedKeys, IssuedTicket, JoinPermission, KeyRefusal, KeyRequest, KeyScope, KeyServerReply,
+    Contact, Epoch, GRACE, IssuedKeys, IssuedTicket, JoinPermission, KeyRefusal, KeyRequest, KeyServerReply, KeyTerm,
     PeerClaim, PublishPermission, Signable, Signed, VirtualPeerKeys, WantedKeys, mark, peer_id, publisher_nonce,
 };
 
@@ -43,7 +43,7 @@ pub struct KeyOrder {
     /// What a publisher may publish. `None` for a subscriber.
     allowed: Option<View>,
     /// For a subscriber, each term with the regions that it is granted in it.
-    terms: Vec<(KeyScope, Vec<Region>)>,
+    terms: Vec<(KeyTerm, Vec<Region>)>,
     /// The peer's link is given no other order until this is dropped.
     pub(crate) in_flight: Arc<()>,
 }
@@ -115,7 +115,7 @@ impl State {
 
 /// What the reader was granted in this term. A view's key version changes with every change in what one of its readers
 /// is granted, so there is one answer.
-fn granted_in<'a>(stream: &Stream, reader: &'a ReaderRecord, term: &KeyScope) -> Option<&'a View> {
+fn granted_in<'a>(stream: &Stream, reader: &'a ReaderRecord, term: &KeyTerm) -> Option<&'a View> {
     let key = stream.views.get(&term.view)?.keys.iter().find(|key| key.version == term.key_version)?;
     let covers = |held: &&IntervalRecord| {
         held.withdrawal.is_none() && held.interval.view == term.view && held.interval.covers(key.from_policy)
@@ -155,7 +155,7 @@ impl KeyOrder {
         KeyServerReply::Keys { nonce: self.request.nonce, number: self.request.number, issue: Ok(issue.into()) }
     }
 
-    pub(crate) fn keys(&self, term: KeyScope, regions: &[Region], entropy: &mut dyn Entropy) -> Vec<SubscriptionKey> {
+    pub(crate) fn keys(&self, term: KeyTerm, regions: &[Region], entropy: &mut dyn Entropy) -> Vec<SubscriptionKey> {
         let master = Master::from_seed(&self.generation(term.epoch).master);
         regions.iter().map(|region| master.subscription_key(&self.labelling.clauses(term, region), entropy)).collect()
     }

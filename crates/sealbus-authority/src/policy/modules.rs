@@ -63,10 +63,10 @@ impl Catalogue for State {
 impl Draft<'_> {
     /// Adds an approved module, and returns false if the domain already has it. `summary` comes from vetting the
     /// package.
-    pub fn add_module(&mut self, parcel: &SignedPackage, summary: &ModuleSummary) -> Result<bool, PolicyError> {
-        let (state, hash, name) = (&self.state, parcel.package.hash(), summary.name.clone());
-        let [code, key_generator] = code_hashes(parcel);
-        if !parcel.approval.approves(&hash, state.settings.approver) {
+    pub fn add_module(&mut self, signed_package: &SignedPackage, summary: &ModuleSummary) -> Result<bool, PolicyError> {
+        let (state, hash, name) = (&self.state, signed_package.package.hash(), summary.name.clone());
+        let [code, key_generator] = code_hashes(signed_package);
+        if !signed_package.approval.approves(&hash, state.settings.approver) {
             return Err(PolicyError::Unapproved(name));
         }
         let is_banned = |(hash, module): &(Digest, &AddedModule)| {
@@ -85,7 +85,7 @@ impl Draft<'_> {
             _ if state.modules.len() >= MAX_MODULES => return Err(PolicyError::TooManyModules),
             _ => {}
         }
-        store_module(self, parcel, summary);
+        store_module(self, signed_package, summary);
         Ok(true)
     }
 
@@ -135,14 +135,14 @@ impl Draft<'_> {
         let settings = &self.state.settings;
         self.changes.push(Change::ApproverReplaced(settings.approver));
         for (hash, module) in self.state.modules.edit(OWNER) {
-            let old = wire::decode::<SignedPackage>(&module.parcel)
+            let old = wire::decode::<SignedPackage>(&module.signed_package)
                 .ok()
-                .and_then(|parcel| parcel.open(hash, present.approver()));
+                .and_then(|signed_package| signed_package.open(hash, present.approver()));
             // Sign only what the old key had signed, or a tampered database would get the new key's signature.
             if let Some(package) = old.filter(|_| !settings.banned.contains(&ModuleId::Added(*hash))) {
                 let module = Arc::make_mut(module);
                 module.approver = settings.approver;
-                module.parcel = wire::encode(&SignedPackage { package, approval: next.approve(hash) }).into();
+                module.signed_package = wire::encode(&SignedPackage { package, approval: next.approve(hash) }).into();
             }
         }
         Ok(())
@@ -150,14 +150,14 @@ impl Draft<'_> {
 }
 
 /// Stores a module whose approval the caller has checked.
-pub(crate) fn store_module(draft: &mut Draft<'_>, parcel: &SignedPackage, summary: &ModuleSummary) {
-    let (hash, [code, key_generator]) = (parcel.package.hash(), code_hashes(parcel));
+pub(crate) fn store_module(draft: &mut Draft<'_>, signed_package: &SignedPackage, summary: &ModuleSummary) {
+    let (hash, [code, key_generator]) = (signed_package.package.hash(), code_hashes(signed_package));
     let module = AddedModule {
         summary: summary.clone(),
         code,
         key_generator,
         approver: draft.state.settings.approver,
-        parcel: wire::encode(parcel).into(),
+        signed_package: wire::encode(signed_package).into(),
         added_at: draft.now,
     };
     draft.state.modules.edit(OWNER).insert(hash, module.into());
@@ -181,16 +181,21 @@ pub(crate) fn follow_approver(draft: &mut Draft<'_>, approver: Approver, success
 /// domain cannot give it.
 pub(crate) fn parcel_for(state: &State, layer: &Layer) -> Option<Option<Bytes>> {
     let Some(hash) = layer.hash else { return builtin::named(&layer.name).map(|_| None) };
-    state.module(&hash).filter(|_| !state.is_banned(&layer.id())).map(|module| Some(module.parcel.clone()))
+    state.module(&hash).filter(|_| !state.is_banned(&layer.id())).map(|module| Some(module.signed_package.clone()))
 }
 
 /// The part of a module's parcel that begins at `offset`. An empty piece says that there is no such module.
 pub(crate) fn module_piece(state: &State, hash: Digest, offset: u64) -> FromAuthority {
     let module = state.module(&hash).filter(|_| !state.is_banned(&ModuleId::Added(hash)));
-    let parcel = module.map(|module| module.parcel.clone()).unwrap_or_default();
-    let start = offset.min(parcel.len() as u64) as usize;
-    let end = parcel.len().min(start + MODULE_PIECE_BYTES);
-    FromAuthority::ModulePiece { hash, offset, piece: parcel.slice(start..end), is_last: end == parcel.len() }
+    let signed_package = module.map(|module| module.signed_package.clone()).unwrap_or_default();
+    let start = offset.min(signed_package.len() as u64) as usize;
+    let end = signed_package.len().min(start + MODULE_PIECE_BYTES);
+    FromAuthority::ModulePiece {
+        hash,
+        offset,
+        piece: signed_package.slice(start..end),
+        is_last: end == signed_package.len(),
+    }
 }
 
 /// The modules with this name, or whose hash begins so, and any others that hold the same code.
@@ -205,6 +210,6 @@ fn modules_called(state: &State, text: &str) -> Vec<(ModuleId, String)> {
     added.chain(builtin::named(text).map(|_| (ModuleId::BuiltIn(text.into()), text.into()))).collect()
 }
 
-fn code_hashes(parcel: &SignedPackage) -> [Digest; 2] {
-    [&parcel.package.code, &parcel.package.key_generator].map(|part| digest(&[part]))
+fn code_hashes(signed_package: &SignedPackage) -> [Digest; 2] {
+    [&signed_package.package.code, &signed_package.package.key_generator].map(|part| digest(&[part]))
 }

@@ -39,7 +39,7 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
     let StreamReport { reporter, stream, content } = report;
     match content {
         ReportContent::Ends { publisher, closed_policy, ends } => {
-            note_ends(draft, *reporter, *stream, *publisher, *closed_policy, ends)
+            note_cutoff(draft, *reporter, *stream, *publisher, *closed_policy, ends)
         }
         ReportContent::Run { report, is_connected } if report.stream == *stream => {
             list_run(draft, *reporter, report, *is_connected)
@@ -74,7 +74,7 @@ pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: 
             };
             if let (false, Some(member)) = (right.awaited_relays.iter().any(is_awaited), state.member(*id)) {
                 let ends = right.reported.take().map(|(_, ends)| ends).unwrap_or_default();
-                draft.changes.push(Change::RunsPinned {
+                draft.changes.push(Change::RunsCutOff {
                     stream: stream.name.clone(),
                     publisher: member.name.clone(),
                     runs: ends.chunk_by(|one, next| one.run == next.run).count() as u64,
@@ -89,7 +89,7 @@ pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: 
 ///
 /// Each relay's first report stands, so it cannot move the end later. Where relays differ, all their ends are kept, the
 /// latest first, so that none can disown what another stored.
-fn note_ends(
+fn note_cutoff(
     draft: &mut Draft<'_>,
     relay: NodeId,
     stream: StreamId,

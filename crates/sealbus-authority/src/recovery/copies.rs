@@ -16,7 +16,7 @@ const RECOVERY_COPY_LABEL: &str = "sealbus/v1/keepsake";
 
 /// A sealed recovery copy of the state, with its size. `None` until the domain has a backup key.
 pub(crate) fn seal_recovery_copy(state: &State, now: Time) -> Option<(SealedBackup, usize)> {
-    let (lock, settings) = (state.backup_lock()?, &state.settings);
+    let (lock, settings) = (state.backup_sealing_key()?, &state.settings);
     let ended = state.all_partners().filter(|partner| partner.ended_at.is_some()).map(|partner| partner.link);
     let dialled = state.partners().filter(|partner| partner.is_uplink).map(|one| (one.link, one.name.clone()));
     let restore = state.backups.restore.as_ref();

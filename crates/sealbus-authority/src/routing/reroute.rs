@@ -52,7 +52,7 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
             sources: traffic.sources.clone(),
             ..Routing::default()
         };
-        for (ask, reserves) in collect_asks(&draft.state, stream, &network, &mut routing) {
+        for (ask, reserves) in collect_plan_tasks(&draft.state, stream, &network, &mut routing) {
             let earlier = old.outcomes.get(&ask).cloned();
             // A need that could not be met is dropped as soon as no process has it.
             if reserves
@@ -95,7 +95,7 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
 
 /// The groups of subscribers that need routes, each with whether it reserves capacity. This also notes in `routing` the
 /// relays that each reader can dial.
-fn collect_asks(
+fn collect_plan_tasks(
     state: &State,
     stream: &Stream,
     network: &Network,

@@ -37,7 +37,7 @@ pub(crate) enum Change {
     Granted(Grant),
     GrantRevoked(Grant),
     GrantExpired(Grant),
-    RunsPinned { stream: StreamName, publisher: NodeName, runs: u64 },
+    RunsCutOff { stream: StreamName, publisher: NodeName, runs: u64 },
     ModuleAdded { name: String, version: u32, hash: Digest },
     ModuleBanSet { name: String, module: ModuleId, is_banned: bool },
     ApproverReplaced(Approver),

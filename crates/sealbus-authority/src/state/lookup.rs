@@ -72,7 +72,7 @@ impl State {
     }
 
     /// Whether some publisher has lost a right, and relays have yet to report where its runs ended.
-    pub fn awaits_ends(&self, stream: &Stream) -> bool {
+    pub fn awaits_cutoff(&self, stream: &Stream) -> bool {
         stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.cutoff.is_none())
     }
 
@@ -96,7 +96,7 @@ impl State {
     }
 
     /// The key to which backups are sealed. `None` until the domain has a backup key.
-    pub fn backup_lock(&self) -> Option<&BackupSealingKey> {
+    pub fn backup_sealing_key(&self) -> Option<&BackupSealingKey> {
         self.backups.lock.as_ref()
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal, StreamId, StreamName, Time};
 use sealbus_proto::wire::partner::{Export, FederationUpdate, Limits, SharedBroker, SharedRelay};
-use sealbus_proto::wire::snapshot::StreamFacts;
+use sealbus_proto::wire::snapshot::StreamInfo;
 
 use super::domain::State;
 use super::error::PolicyError;
@@ -68,12 +68,12 @@ impl State {
     }
 
     /// The facts of another domain's stream in which some member or relay here has a part.
-    pub fn imported(&self, stream: StreamId) -> Option<&StreamFacts> {
+    pub fn imported(&self, stream: StreamId) -> Option<&StreamInfo> {
         self.federation_updates().flat_map(FederationUpdate::streams).find(|facts| facts.id == stream)
     }
 
     /// The other domains' streams in which one of this domain's relays has a part.
-    pub fn foreign_streams_at(&self, relay: NodeId) -> impl Iterator<Item = &StreamFacts> {
+    pub fn foreign_streams_at(&self, relay: NodeId) -> impl Iterator<Item = &StreamInfo> {
         let own = self.federation_updates().flat_map(|update| &update.carried).filter(move |(id, _)| *id == relay);
         own.map(|(_, assignment)| &assignment.stream)
     }

@@ -131,7 +131,7 @@ fn offer_from(node: NodeId, pad: &LinkPad) -> ToChild {
     link.request_switch(SwitchRequest::Remodule(other_cipher()));
     let (talk, probe) = ParentExchange::open(node, &link, FixedBytes([2; 16]));
     let body = |generation, module: &Layer| {
-        Some(OfferBody { node, generation, module: module.clone(), parcel: None, successions: Vec::new() })
+        Some(OfferBody { node, generation, module: module.clone(), signed_package: None, successions: Vec::new() })
     };
     talk.handle(&mut link, &reply(node, pad, probe), &body).unwrap().0.unwrap()
 }

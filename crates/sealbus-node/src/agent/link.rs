@@ -104,7 +104,7 @@ struct Connection {
 struct ModuleDownload {
     hash: Digest,
     name: String,
-    parcel: Vec<u8>,
+    signed_package: Vec<u8>,
 }
 
 impl Connection {
@@ -141,7 +141,7 @@ impl Connection {
             }
             if self.download.is_none() && !self.missing.is_empty() {
                 let (hash, name) = self.missing.remove(0);
-                self.download = Some(ModuleDownload { hash, name, parcel: Vec::new() });
+                self.download = Some(ModuleDownload { hash, name, signed_package: Vec::new() });
                 self.writer.send(&ToAuthority::Fetch { hash, offset: 0 }).await?;
             }
             if self.download.is_none() || self.apply_by.is_some_and(|until| until <= Instant::now()) {
@@ -205,8 +205,8 @@ impl Connection {
 
     async fn handle_module_piece(&mut self, hash: Digest, offset: u64, piece: Bytes, is_last: bool) -> io::Result<()> {
         let is_next = |download: &ModuleDownload| {
-            (download.hash, download.parcel.len() as u64) == (hash, offset)
-                && download.parcel.len() + piece.len() <= SignedPackage::MAX_BYTES
+            (download.hash, download.signed_package.len() as u64) == (hash, offset)
+                && download.signed_package.len() + piece.len() <= SignedPackage::MAX_BYTES
         };
         let (Some(mut download), Some(newest)) = (self.download.take().filter(is_next), &mut self.newest) else {
             return Err(io::Error::new(
@@ -217,14 +217,14 @@ impl Connection {
         if piece.is_empty() {
             return Ok(());
         }
-        download.parcel.extend_from_slice(&piece);
+        download.signed_package.extend_from_slice(&piece);
         if !is_last {
-            let offset = self.download.insert(download).parcel.len() as u64;
+            let offset = self.download.insert(download).signed_package.len() as u64;
             return self.writer.send(&ToAuthority::Fetch { hash, offset }).await;
         }
         let (state, snapshot) = (self.state.clone(), newest.snapshot.clone());
         let receive =
-            move || state.modules.receive(hash, &download.name, &download.parcel, &snapshot.config.successions);
+            move || state.modules.receive(hash, &download.name, &download.signed_package, &snapshot.config.successions);
         blocking(receive).await.map_err(io::Error::other)?;
         // A copy counts as a new snapshot, which wakes whatever was waiting for this module.
         newest.snapshot = Arc::new(Snapshot::clone(&newest.snapshot));

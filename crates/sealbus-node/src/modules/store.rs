@@ -81,10 +81,10 @@ impl ModuleStore {
         &self,
         hash: Digest,
         name: &str,
-        parcel: &[u8],
+        signed_package: &[u8],
         successions: &[Succession],
     ) -> Result<(), HomeError> {
-        let Some(package) = self.open(&hash, parcel, successions)? else {
+        let Some(package) = self.open(&hash, signed_package, successions)? else {
             self.cache.refuse(hash, name);
             return Ok(());
         };
@@ -98,7 +98,9 @@ impl ModuleStore {
     /// Checks, tests and saves the module of a link's next generation. Returns the reason if it must be refused.
     pub(crate) fn install(&self, body: &OfferBody) -> Result<Option<ModuleRefusal>, HomeError> {
         if let Some(hash) = &body.module.hash {
-            let Some(package) = self.open(hash, body.parcel.as_deref().unwrap_or_default(), &body.successions)? else {
+            let Some(package) =
+                self.open(hash, body.signed_package.as_deref().unwrap_or_default(), &body.successions)?
+            else {
                 return Ok(Some(ModuleRefusal::Unapproved));
             };
             if sandbox::vet_with_parameters(&package, &body.module.parameters).is_err() {
@@ -116,9 +118,16 @@ impl ModuleStore {
     }
 
     /// Decodes a parcel. `None` unless it holds the module with this hash, and a good approval.
-    fn open(&self, hash: &Digest, parcel: &[u8], successions: &[Succession]) -> Result<Option<Package>, HomeError> {
+    fn open(
+        &self,
+        hash: &Digest,
+        signed_package: &[u8],
+        successions: &[Succession],
+    ) -> Result<Option<Package>, HomeError> {
         let approver = self.approver(successions)?;
-        Ok(wire::decode::<SignedPackage>(parcel).ok().and_then(|parcel| parcel.open(hash, approver)))
+        Ok(wire::decode::<SignedPackage>(signed_package)
+            .ok()
+            .and_then(|signed_package| signed_package.open(hash, approver)))
     }
 
     /// Caches a module if the home has it, and returns whether it is now cached.

@@ -15,12 +15,12 @@
 
 pub mod cells;
 mod enclave;
-mod following;
 mod log;
 mod outbox;
 mod place;
 mod project;
 mod scan;
+mod subscriber;
 mod subscription;
 mod table;
 mod transit;
@@ -31,12 +31,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use enclave::Enclave;
-pub use following::BrokerSubscriber;
 pub use log::LogHandle;
 pub use outbox::Outbox;
 use scan::{Scan, ScanContext, ScanOutput};
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
+pub use subscriber::BrokerSubscriber;
 pub use subscription::{ServedSubscription, SubscriptionId};
 pub use table::SubscriptionTable;
 pub use transit::TransitSubscription;

@@ -8,13 +8,13 @@
 //! with [`CarrierCodec::unpack`]. Two helpers do jobs that a relay would do: a [`ResendBuffer`] answers subscribers
 //! that missed batches, and a [`CutoffScan`] finds where a revoked publisher's runs end.
 
+mod codec;
 mod cutoff;
 mod resend;
 mod routes;
 #[cfg(test)]
 mod tests;
-mod wrapping;
 
+pub use codec::{CarrierCodec, CarrierMessage, Oversized, Topic};
 pub use cutoff::CutoffScan;
 pub use resend::ResendBuffer;
-pub use wrapping::{CarrierCodec, CarrierMessage, Oversized, Topic};

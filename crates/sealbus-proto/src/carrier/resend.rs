@@ -7,7 +7,7 @@ use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
-use super::wrapping::copy_for;
+use super::codec::copy_for;
 use crate::wire::carrier::ResendRequest;
 use crate::wire::data::CallbackToken;
 

@@ -8,7 +8,7 @@ use sealbus_crypto::stack::Modules;
 use sealbus_crypto::{Secret, SigningKeys, Stack, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId, RunId, StreamId, Time, ViewId};
 
-use super::wrapping::{LENGTH_BYTES, MESSAGE_OVERHEAD_BYTES};
+use super::codec::{LENGTH_BYTES, MESSAGE_OVERHEAD_BYTES};
 use super::*;
 use crate::wire::carrier::{Carrier, CarrierAccess, MIN_MESSAGE_BYTES, ResendRequest};
 use crate::wire::partner::ReportContent;

@@ -5,7 +5,7 @@ use sealbus_model::mesh::{Cell, Credential, Label, Region, Schema};
 use sealbus_model::{StreamId, View};
 
 use crate::wire;
-use crate::wire::mesh::{Epoch, KeyScope, Signed, Ticket};
+use crate::wire::mesh::{Epoch, KeyTerm, Signed, Ticket};
 
 /// The largest encoding of a publisher's grants.
 pub const MAX_ADVERTISEMENT_BYTES: usize = 4000;
@@ -30,12 +30,12 @@ impl Labelling {
     }
 
     /// The labels of a capsule for this cell, one for each slot. The term has the first slot.
-    pub fn labels(&self, term: KeyScope, cell: &Cell) -> Vec<Vec<u8>> {
+    pub fn labels(&self, term: KeyTerm, cell: &Cell) -> Vec<Vec<u8>> {
         [self.term(term)].into_iter().chain(self.schema.labels(cell).iter().map(|value| self.label(&[value]))).collect()
     }
 
     /// The clauses of a key for this region. A capsule opens if it has one label of each clause.
-    pub fn clauses(&self, term: KeyScope, region: &Region) -> Vec<Vec<Label>> {
+    pub fn clauses(&self, term: KeyTerm, region: &Region) -> Vec<Vec<Label>> {
         let shifted = |label: Label| Label { slot: label.slot + 1, value: self.label(&[&label.value]) };
         let rest = self.schema.clauses(region).into_iter().map(|clause| clause.into_iter().map(shifted).collect());
         [vec![Label { slot: 0, value: self.term(term) }]].into_iter().chain(rest).collect()
@@ -59,7 +59,7 @@ impl Labelling {
         (0..=self.schema.levels(credential.tree)).map(at).collect()
     }
 
-    fn term(&self, KeyScope { epoch, view, key_version }: KeyScope) -> Vec<u8> {
+    fn term(&self, KeyTerm { epoch, view, key_version }: KeyTerm) -> Vec<u8> {
         let (generation, number) = (epoch.generation.to_be_bytes(), epoch.number.to_be_bytes());
         self.label(&[&generation, &number, &view.0.to_be_bytes(), &key_version.to_be_bytes()])
     }

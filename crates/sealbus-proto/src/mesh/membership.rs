@@ -10,7 +10,7 @@ use sealbus_model::{NodeId, StreamId, Time};
 
 use super::labelling::Labelling;
 use crate::wire::mesh::{
-    Contact, Directory, IssuedKeys, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest, MeshFacts, Message,
+    Contact, Directory, IssuedKeys, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest, MeshInfo, Message,
     PeerClaim, PeerNonce, Rejection, Signable, Signed, WantedKeys, peer_id,
 };
 use crate::wire::snapshot::{Expiry, Overflow, Snapshot, StreamAccess, Validity};
@@ -50,7 +50,7 @@ pub enum Halt {
 pub(super) struct Membership {
     pub(super) introduction: Introduction,
     pub(super) id: NodeId,
-    pub(super) facts: Arc<MeshFacts>,
+    pub(super) facts: Arc<MeshInfo>,
     pub(super) labelling: Arc<Labelling>,
     pub(super) policy: u64,
     /// Whether publishers wait for the slowest subscriber.

@@ -12,7 +12,7 @@ use sealbus_model::mesh::Region;
 
 use super::labelling::Labelling;
 use crate::subscribe::Fault;
-use crate::wire::mesh::{Announcement, KeyScope, Ticket};
+use crate::wire::mesh::{Announcement, KeyTerm, Ticket};
 
 /// The chunks of one run that are sealed under one capsule, as described by its verified announcement.
 pub struct Substream {
@@ -48,8 +48,8 @@ impl Substream {
         self.announcement.substream
     }
 
-    pub(super) fn term(&self) -> KeyScope {
-        KeyScope { epoch: self.ticket.epoch, view: self.announcement.view, key_version: self.announcement.key_version }
+    pub(super) fn term(&self) -> KeyTerm {
+        KeyTerm { epoch: self.ticket.epoch, view: self.announcement.view, key_version: self.announcement.key_version }
     }
 }
 

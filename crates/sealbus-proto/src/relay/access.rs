@@ -7,12 +7,12 @@ use sealbus_model::{NodeId, Rate, Time};
 
 use crate::wire::data::{RelayError, SubscribeRequest};
 use crate::wire::demand::Demand;
-use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamFacts};
+use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamInfo};
 
 /// A relay's assignment for one stream, arranged for checking requests.
 #[derive(Debug)]
 pub(super) struct AccessTable {
-    pub(super) stream: StreamFacts,
+    pub(super) stream: StreamInfo,
     /// When the lease ends. `Time::MIN` once the stream is no longer carried.
     pub(super) lease_end: Time,
     /// A count of updates, by which a requester's demand is known to be stale.

@@ -21,14 +21,14 @@ const MAX_VIEWS_PER_RUN: usize = 1024;
 /// The summaries of all the runs that a relay remembers on one stream.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct RunTable {
-    publishers: BTreeMap<NodeId, PublisherRuns>,
+    publishers: BTreeMap<NodeId, RunSummaries>,
     /// The log held runs up to this offset of which nothing is remembered.
     pub(super) forgotten_to: u64,
 }
 
 /// The summaries of one publisher's runs, with their total size.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-struct PublisherRuns {
+struct RunSummaries {
     by_id: BTreeMap<RunId, RunSummary>,
     bytes: usize,
 }
@@ -109,7 +109,7 @@ impl RunTable {
     }
 }
 
-impl PublisherRuns {
+impl RunSummaries {
     /// Forgets the runs that `should` selects. Returns the offset after the last that any of them reached.
     fn forget(&mut self, should: impl Fn(&RunSummary) -> bool) -> u64 {
         let forgotten = self.by_id.extract_if(.., |_, run| should(run)).map(|(_, run)| run);

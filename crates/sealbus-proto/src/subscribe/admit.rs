@@ -125,7 +125,7 @@ impl BatchChecker<'_> {
             })?;
         let chunk = verified.chunk(interval.view).ok_or(Declined::Irrelevant)?;
         let grants = signer.grants_for(&header, chunk, self.arrived_at);
-        let may_learn_more = is_ahead || signer.awaits_ends();
+        let may_learn_more = is_ahead || signer.awaits_cutoff();
         if grants.is_empty() {
             return Err(if may_learn_more {
                 Declined::NeedsAuthority

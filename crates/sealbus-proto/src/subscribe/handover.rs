@@ -14,13 +14,13 @@ use super::output::REVIEW_INTERVAL;
 use super::silence::{self, SILENCE};
 use super::subscriber::{Selection, SubscriberState};
 use crate::wire::position::{InitialAccess, Position};
-use crate::wire::snapshot::{Expiry, Snapshot, StreamFacts};
+use crate::wire::snapshot::{Expiry, Snapshot, StreamInfo};
 
 impl SubscriberState {
     /// Begins a broker's machine for one subscriber. It reads the full view from the start of that subscriber's
     /// `access`, and takes nothing under a policy version that it has not been told of.
     pub(crate) fn begin_in_broker(
-        stream: &StreamFacts,
+        stream: &StreamInfo,
         snapshot: &Snapshot,
         (mut position, access): (Position, InitialAccess),
         follows: bool,

@@ -10,13 +10,13 @@ use super::Keyring;
 use crate::relay::CUTOFF_GRACE;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::{
-    AccessInterval, Checks, Cutoff, HeldKey, KnownPublisher, ListedRun, RunEnd, Snapshot, StreamFacts, Validity,
+    AccessInterval, Checks, Cutoff, HeldKey, KnownPublisher, ListedRun, RunEnd, Snapshot, StreamInfo, Validity,
     Withdrawal, WithdrawnInterval,
 };
 
 /// A subscriber's rights and keys on one stream, from its latest snapshot.
 pub(super) struct SubscriberRights {
-    pub(super) stream: StreamFacts,
+    pub(super) stream: StreamInfo,
     pub(super) validity: Validity,
     /// When the stream's own authority last vouched for these rights.
     pub(super) issued_at: Time,
@@ -154,7 +154,7 @@ impl KnownSigner {
     }
 
     /// Whether the authority has yet to learn the cutoff of a right that this publisher lost.
-    pub(super) fn awaits_ends(&self) -> bool {
+    pub(super) fn awaits_cutoff(&self) -> bool {
         self.signer.former.iter().any(|right| right.cutoff.is_none())
     }
 

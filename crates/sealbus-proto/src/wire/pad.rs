@@ -69,7 +69,8 @@ pub struct OfferBody {
     pub module: Layer,
     /// An added module's encoded [`SignedPackage`], so that the one-time tag covers the code itself and not a hash of
     /// it. `None` for a built-in module.
-    pub parcel: Option<Bytes>,
+    #[serde(rename = "parcel")]
+    pub signed_package: Option<Bytes>,
     /// The changes of the approval key, by which the child checks the module's approval.
     pub successions: Vec<Succession>,
 }

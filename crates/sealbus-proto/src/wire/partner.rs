@@ -20,7 +20,7 @@ use super::broker::{ServingBroker, UnservedReason};
 use super::enrol::NodeKeys;
 use super::management::RunReport;
 use super::routing::{Link, Plan, RouteRequirements};
-use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamFacts};
+use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamInfo};
 
 /// The part of a snapshot that only an authority is sent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,7 +123,7 @@ impl FederationUpdate {
     }
 
     /// The sender's streams that the update mentions, some more than once.
-    pub fn streams(&self) -> impl Iterator<Item = &StreamFacts> {
+    pub fn streams(&self) -> impl Iterator<Item = &StreamInfo> {
         self.exports
             .iter()
             .map(|export| &export.stream)
@@ -163,7 +163,7 @@ pub struct SharedMember {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Export {
     pub member: NodeId,
-    pub stream: StreamFacts,
+    pub stream: StreamInfo,
     pub paths: Vec<Path>,
     pub plans: Vec<Plan>,
     pub broker: Option<Result<ServingBroker, UnservedReason>>,
@@ -173,7 +173,7 @@ pub struct Export {
 
 impl Export {
     /// The associated data of `rights`, which ties them to one member, stream and policy version.
-    pub fn wrapping_context(member: NodeId, stream: &StreamFacts) -> Vec<u8> {
+    pub fn wrapping_context(member: NodeId, stream: &StreamInfo) -> Vec<u8> {
         super::encode(&(member, stream.id, &stream.name, stream.policy))
     }
 }

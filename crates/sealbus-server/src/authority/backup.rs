@@ -31,7 +31,7 @@ impl Authority {
         let (made_at, (revision, rows)) = (system_time(), self.store.changes_since(0).await?);
         let state = State::load(revision, &rows).map_err(StoreError::from)?;
         state.require_recovered()?;
-        let lock = new.or(state.backup_lock()).ok_or(PolicyError::NoBackupKey)?;
+        let lock = new.or(state.backup_sealing_key()).ok_or(PolicyError::NoBackupKey)?;
         let (mut log, mut entries) = (self.audit_log(&state), Vec::new());
         while let Some(entry) = log.next().await? {
             entries.push(entry);

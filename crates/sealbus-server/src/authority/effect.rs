@@ -20,7 +20,7 @@ pub struct Effect {
     pub is_serving: bool,
     pub stragglers: Vec<Straggler>,
     /// Streams whose relay has yet to say where a revoked publisher's runs end.
-    pub unpinned: Vec<StreamName>,
+    pub awaiting_cutoff: Vec<StreamName>,
 }
 
 /// A publisher or relay that has not confirmed a change to a stream.
@@ -56,10 +56,10 @@ impl Authority {
                 .flat_map(|stream| behind().filter_map(|one| straggler(one, stream, before, after)))
                 .collect();
             stragglers.sort();
-            let unpinned: Vec<&Stream> = changed
+            let awaiting_cutoff: Vec<&Stream> = changed
                 .iter()
                 .filter_map(|stream| state.stream(stream.id))
-                .filter(|stream| state.awaits_ends(stream))
+                .filter(|stream| state.awaits_cutoff(stream))
                 .collect();
             let relay_is_up = |stream: &&Stream| {
                 let (network, origins) =
@@ -68,10 +68,10 @@ impl Authority {
                 let has_broker = state.serving_broker(stream, state.domain()).is_some_and(|service| service.is_ok());
                 is_serving && (has_broker || stream.is_in_jetstream() || origins.iter().any(is_up))
             };
-            let may_yet_come = stragglers.iter().any(|one| one.is_connected) || unpinned.iter().any(relay_is_up);
+            let may_yet_come = stragglers.iter().any(|one| one.is_connected) || awaiting_cutoff.iter().any(relay_is_up);
             if !may_yet_come || Instant::now() >= deadline {
-                let unpinned = unpinned.iter().map(|stream| stream.name.clone()).collect();
-                return Ok(Effect { is_serving, stragglers, unpinned });
+                let awaiting_cutoff = awaiting_cutoff.iter().map(|stream| stream.name.clone()).collect();
+                return Ok(Effect { is_serving, stragglers, awaiting_cutoff });
             }
             // With many members each poll is costly, and takes time from the server that is being waited for.
             tokio::time::sleep_until(deadline.min(Instant::now() + POLL_INTERVAL.max(looked_at.elapsed() * 4))).await;

@@ -57,7 +57,7 @@ impl BrokerContext {
     pub(super) fn spawn(log: Arc<CarriedStream>, agent: Agent) -> (Arc<Self>, [OwnedTask; 2]) {
         let (core, has_work, subscriptions_made) = Default::default();
         let context = Arc::new(Self { core, log, agent, has_work, subscriptions_made });
-        (context.clone(), [OwnedTask::spawn(context.clone().pump()), OwnedTask::spawn(context.forward_questions())])
+        (context.clone(), [OwnedTask::spawn(context.clone().pump()), OwnedTask::spawn(context.refresh_when_needed())])
     }
 
     pub(super) fn update(&self, bundle: &Arc<Snapshot>, policy: &Arc<BrokerPolicy>, now: Time) {
@@ -124,7 +124,7 @@ impl BrokerContext {
     }
 
     /// Refreshes the snapshot whenever a batch begins to wait for a newer key or policy.
-    async fn forward_questions(self: Arc<Self>) {
+    async fn refresh_when_needed(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;
             if self.with_core(|core, _, _| core.needs_new_snapshot()).await == Some(true) {

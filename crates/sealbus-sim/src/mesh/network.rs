@@ -11,7 +11,7 @@ use sealbus_crypto::certificate::CertifiedKeys;
 use sealbus_model::{NodeId, StreamId, StreamName, Time};
 use sealbus_proto::mesh::{DriverAction, LinkId, SendStep};
 use sealbus_proto::wire::management::{FromAuthority, Report, ToAuthority};
-use sealbus_proto::wire::mesh::{KeyServerReply, MeshFacts};
+use sealbus_proto::wire::mesh::{KeyServerReply, MeshInfo};
 
 use super::process::{Behaviour, Process, ProcessId, ProcessRole};
 use crate::authority::Authority;
@@ -102,7 +102,7 @@ impl Mesh {
         &self.authority.state
     }
 
-    pub fn facts(&self) -> Arc<MeshFacts> {
+    pub fn facts(&self) -> Arc<MeshInfo> {
         self.state().stream(self.stream.0).and_then(|stream| stream.facts().mesh).expect("a mesh")
     }
 

@@ -7,7 +7,7 @@ use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
 use sealbus_proto::wire::partner::{FederationUpdate, SharedMember, SharedRelay};
 use sealbus_proto::wire::routing::Feed;
-use sealbus_proto::wire::snapshot::{RelayAssignment, StreamFacts};
+use sealbus_proto::wire::snapshot::{RelayAssignment, StreamInfo};
 
 use super::*;
 
@@ -76,7 +76,7 @@ impl FakePeer {
         let (state, now) = (self.world.state(), self.world.now());
         let (relay, own) = (state.relays().next().unwrap().id, state.streams().next().unwrap().facts());
         let assignment = |(id, feeds)| {
-            let stream = StreamFacts { id, name: "theirs@clinic".parse().unwrap(), ..own.clone() };
+            let stream = StreamInfo { id, name: "theirs@clinic".parse().unwrap(), ..own.clone() };
             (
                 relay,
                 RelayAssignment {

@@ -5,7 +5,7 @@ use sealbus_net::blocking;
 use sealbus_net::files::Lock;
 use sealbus_node::Home;
 use sealbus_proto::subscribe::Position;
-use sealbus_proto::wire::snapshot::StreamFacts;
+use sealbus_proto::wire::snapshot::StreamInfo;
 use sealbus_proto::wire::stored::Stored;
 
 use super::options::{StartAt, SubscribeOptions};
@@ -26,7 +26,7 @@ pub(super) struct PositionStore {
 
 impl PositionStore {
     /// Locks the file of a durable subscription, so that no other process uses its name.
-    pub(super) fn claim(handle: &StreamHandle, facts: &StreamFacts, options: &SubscribeOptions) -> Result<Self, Error> {
+    pub(super) fn claim(handle: &StreamHandle, facts: &StreamInfo, options: &SubscribeOptions) -> Result<Self, Error> {
         let home = handle.agent.home().clone();
         let claim = |name: &str| {
             check_label("durable", name).map_err(Error::from_name)?;

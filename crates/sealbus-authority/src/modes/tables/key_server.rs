@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_crypto::mesh::{Master, Signer};
 use sealbus_crypto::{Entropy, Secret, SigningKeys};
 use sealbus_model::{Action, NodeId, Time};
-use sealbus_proto::wire::mesh::{GRACE, Generation, MeshFacts, MeshSettings};
+use sealbus_proto::wire::mesh::{GRACE, Generation, MeshInfo, MeshSettings};
 use serde::{Deserialize, Serialize};
 
 /// How many generations are kept. Past this many, the oldest is dropped before its epochs have ended.
@@ -72,8 +72,8 @@ impl KeyServer {
     }
 
     /// What peers are told of the mesh.
-    pub(crate) fn facts(&self, settings: &MeshSettings) -> Arc<MeshFacts> {
-        Arc::new(MeshFacts {
+    pub(crate) fn facts(&self, settings: &MeshSettings) -> Arc<MeshInfo> {
+        Arc::new(MeshInfo {
             settings: settings.clone(),
             generations: self.generations.iter().map(|record| record.public.clone()).collect(),
             denied: self.denied.iter().map(|(right, _)| right.clone()).collect(),

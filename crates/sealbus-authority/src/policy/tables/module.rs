@@ -22,7 +22,8 @@ pub struct AddedModule {
     /// The key that approved it.
     pub(crate) approver: Approver,
     /// The package with its approval, encoded as nodes fetch it.
-    pub(crate) parcel: Bytes,
+    #[serde(rename = "parcel")]
+    pub(crate) signed_package: Bytes,
 }
 
 impl Stored for AddedModule {
@@ -32,6 +33,6 @@ impl Stored for AddedModule {
 impl AddedModule {
     /// The module's files. `None` if the stored parcel does not decode.
     pub fn package(&self) -> Option<Package> {
-        wire::decode::<SignedPackage>(&self.parcel).ok().map(|parcel| parcel.package)
+        wire::decode::<SignedPackage>(&self.signed_package).ok().map(|signed_package| signed_package.package)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{FilterRules, NodeId, StreamId, StreamName, Time, View, ViewId};
 use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
-use sealbus_proto::wire::snapshot::{CutoffRequest, StreamFacts};
+use sealbus_proto::wire::snapshot::{CutoffRequest, StreamInfo};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -65,9 +65,9 @@ impl Stored for Stream {
 
 impl Stream {
     /// What every node with a part in the stream is told of it.
-    pub fn facts(&self) -> StreamFacts {
+    pub fn facts(&self) -> StreamInfo {
         let StreamSettings { lease, retention, rate, bandwidth, .. } = self.settings;
-        StreamFacts {
+        StreamInfo {
             id: self.id,
             name: self.name.clone(),
             policy: self.policy,

@@ -101,7 +101,7 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
     })?;
     let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
     for (number, line) in (1..).zip(bom::trim(&text).replace("\r\n", "\n").split(['\r', '\n'])) {
-        let words = words_of(line.split('#').next().unwrap_or_default())
+        let words = words_of(&without_comment(line))
             .map_err(|cause| bad(cause.into()).at(place(list, number)).help("close the quote, or remove it"))?;
         let Some((name, roles)) = words.split_first() else { continue };
         if seen.is_empty() && (name.eq_ignore_ascii_case("name") || roles.iter().any(|word| is_roles_heading(word))) {
@@ -123,13 +123,22 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
     }
 }
 
+/// The line up to its first `#`. A spreadsheet may have put that inside quotes, which are then closed.
+fn without_comment(line: &str) -> String {
+    match line.split_once('#') {
+        Some((before, _)) if before.matches('"').count() % 2 == 1 => format!("{before}\""),
+        Some((before, _)) => before.into(),
+        None => line.into(),
+    }
+}
+
 /// The name and the roles on one line, which is a row of CSV. One cell may list several roles.
 ///
 /// Spaces part words only where nothing else does, so that a name with a space in it is refused and not split.
 fn words_of(line: &str) -> Result<Vec<String>, &'static str> {
     let delimiters: &[char] = if line.contains([',', ';', '\t']) { &[',', ';', '\t'] } else { &[' '] };
     let cells = split_csv_line(&line.replace(delimiters, ","))?;
-    let words = cells.iter().flat_map(|cell| cell.split(',')).map(|word| word.trim_matches(' '));
+    let words = cells.iter().flat_map(|cell| cell.split(',')).map(|word| word.trim_matches([' ', '"']));
     Ok(words.filter(|word| !word.is_empty()).map(String::from).collect())
 }
 

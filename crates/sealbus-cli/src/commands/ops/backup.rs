@@ -43,7 +43,7 @@ pub(crate) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
             "note: only {} opens it, and later backups. Move that file off this machine, and keep it secret",
             key.display()
         );
-        if before.backup_lock().is_some() {
+        if before.backup_sealing_key().is_some() {
             say!("warning: earlier backups need the earlier key, and no longer recover what changed after them");
         }
     }

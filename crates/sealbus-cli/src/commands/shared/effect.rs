@@ -26,7 +26,7 @@ async fn await_and_report(authority: &Authority, before: &State, after: &State) 
         })
         .collect();
     named.iter().for_each(|line| say!("{line}"));
-    for stream in &effect.unpinned {
+    for stream in &effect.awaiting_cutoff {
         say!(
             "warning: the end of the publisher's runs on {} has yet to be pinned from its log; readers of \
              them wait until it is",

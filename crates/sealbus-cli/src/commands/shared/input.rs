@@ -11,7 +11,7 @@ use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOption
 use sealbus_model::mesh::Schema;
 use sealbus_model::phasor::{HEADER_BYTES, Header};
 use sealbus_model::{ParsedEvent, share};
-use sealbus_proto::wire::snapshot::StreamFacts;
+use sealbus_proto::wire::snapshot::StreamInfo;
 
 use crate::args;
 use crate::failure::{Exit, Failure};
@@ -70,7 +70,7 @@ impl InputSource {
     }
 
     /// Makes an event that lies outside a mesh's index count as a bad line. On other streams it does nothing.
-    pub(crate) fn require_cells(&mut self, stream: &StreamFacts) {
+    pub(crate) fn require_cells(&mut self, stream: &StreamInfo) {
         self.schema = stream.mesh.as_ref().map(|mesh| mesh.settings.schema.clone());
     }
 
@@ -148,7 +148,7 @@ impl EventLabels {
 
 /// Refuses shares that would do nothing and look as if they did: any outside broker mode, and those that name the
 /// stream's own domain.
-pub(crate) fn check_shares(shares: &[Share], stream: &StreamFacts) -> Result<(), Failure> {
+pub(crate) fn check_shares(shares: &[Share], stream: &StreamInfo) -> Result<(), Failure> {
     let refuse = |cause: String, remedy| Err(Failure::new(Exit::BadInput, cause).at("--share").help(remedy));
     match shares.iter().find(|one| share::domain_of(one) == stream.name.domain()) {
         _ if !shares.is_empty() && stream.broker.is_none() => refuse(

@@ -23,7 +23,7 @@ use crate::mesh::rate_limit::RateLimiter;
 use crate::mesh::resend::{BufferedContent, BufferedItem};
 use crate::mesh::substream::Substream;
 use crate::subscribe::Notice;
-use crate::wire::mesh::{Announcement, GRACE, KeyScope, Ledger, Rejection, Signed, Ticket};
+use crate::wire::mesh::{Announcement, GRACE, KeyTerm, Ledger, Rejection, Signed, Ticket};
 use crate::wire::snapshot::ListedRun;
 
 const MAX_CAPSULE_BYTES: usize = 32 << 10;
@@ -107,7 +107,7 @@ impl Intake {
         let has_begun = base.member.facts.span(ticket.epoch).is_some_and(|span| span.start <= now + GRACE);
         (has_begun && has_room && run.has_room()).then_some(()).ok_or(Rejection::Ended)?;
         (announcement.policy <= base.member.policy).then_some(()).ok_or(Rejection::Early)?;
-        let term = KeyScope { epoch: ticket.epoch, view: announcement.view, key_version: announcement.key_version };
+        let term = KeyTerm { epoch: ticket.epoch, view: announcement.view, key_version: announcement.key_version };
         let term_keys = keyring.term_keys(term, &mut base.member)?;
         run.quota.take(1, now).then_some(()).ok_or(Rejection::Ended)?;
 

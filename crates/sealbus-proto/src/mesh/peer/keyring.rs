@@ -15,7 +15,7 @@ use crate::mesh::membership::Membership;
 use crate::mesh::substream::TermKeys;
 use crate::subscribe::Fault;
 use crate::wire::mesh::{
-    Entitlement, Epoch, GRACE, IssuedKeys, KeyScope, Rejection, RouteKey, Strategy, VirtualPeerKeys, WantedKeys,
+    Entitlement, Epoch, GRACE, IssuedKeys, KeyTerm, Rejection, RouteKey, Strategy, VirtualPeerKeys, WantedKeys,
 };
 use crate::wire::snapshot::{HeldKey, ReadRights, Snapshot};
 
@@ -35,10 +35,10 @@ pub(super) struct PeerKeys {
     entitlements: Vec<Entitlement>,
     view_keys: Vec<HeldKey>,
     virtual_peers: BTreeMap<Epoch, Vec<VirtualPeerKeys>>,
-    terms: BTreeMap<KeyScope, Vec<SubscriptionKey>>,
-    term_keys_cache: BTreeMap<KeyScope, Arc<TermKeys>>,
+    terms: BTreeMap<KeyTerm, Vec<SubscriptionKey>>,
+    term_keys_cache: BTreeMap<KeyTerm, Arc<TermKeys>>,
     missing_epochs: BTreeSet<Epoch>,
-    missing_terms: BTreeSet<KeyScope>,
+    missing_terms: BTreeSet<KeyTerm>,
 }
 
 impl PeerKeys {
@@ -75,10 +75,10 @@ impl PeerKeys {
             epochs.into_iter().filter(|one| !self.virtual_peers.contains_key(one)).take(MAX_ASKED).copied().collect();
         let present = self.view_keys.iter().filter(|key| key.to_policy.is_none() && self.entitlement(key).is_some());
         let terms = present.flat_map(|key| {
-            ahead.iter().map(|epoch| KeyScope { epoch: *epoch, view: key.view, key_version: key.version })
+            ahead.iter().map(|epoch| KeyTerm { epoch: *epoch, view: key.view, key_version: key.version })
         });
-        let terms: BTreeSet<KeyScope> = terms.chain(self.missing_terms.iter().copied()).collect();
-        let terms: Vec<KeyScope> =
+        let terms: BTreeSet<KeyTerm> = terms.chain(self.missing_terms.iter().copied()).collect();
+        let terms: Vec<KeyTerm> =
             terms.into_iter().filter(|term| !self.terms.contains_key(term)).take(MAX_ASKED).collect();
         let is_lacking = !epochs.is_empty() || !terms.is_empty();
         (WantedKeys::Keys { credentials: self.credentials.clone(), epochs, terms }, is_lacking)
@@ -122,7 +122,7 @@ impl PeerKeys {
     /// routing or opening have yet to come, and they are then asked for.
     pub(super) fn term_keys(
         &mut self,
-        term: KeyScope,
+        term: KeyTerm,
         member: &mut Membership,
     ) -> Result<Option<Arc<TermKeys>>, Rejection> {
         let held = self.view_key(term.view, term.key_version).and_then(|key| Some((key, self.entitlement(key)?)));

@@ -9,7 +9,7 @@ use sealbus_model::mesh::Cell;
 
 use crate::mesh::labelling::Labelling;
 use crate::mesh::labelling::context;
-use crate::wire::mesh::{KeyScope, Signed, Ticket};
+use crate::wire::mesh::{KeyTerm, Signed, Ticket};
 
 /// A publisher's own ticket, with what it needs to make capsules under it.
 pub(super) struct HeldTicket {
@@ -24,7 +24,7 @@ pub(super) struct HeldTicket {
 pub struct CapsuleJob {
     pub(super) labelling: Arc<Labelling>,
     pub(super) held_ticket: Arc<HeldTicket>,
-    pub(super) term: KeyScope,
+    pub(super) term: KeyTerm,
     pub(super) cell: Cell,
 }
 

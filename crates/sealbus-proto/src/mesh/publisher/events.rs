@@ -11,7 +11,7 @@ use super::state::MeshRun;
 use crate::mesh::base::PeerCore;
 use crate::mesh::limits::MAX_SUBSTREAMS;
 use crate::publish::PublishError;
-use crate::wire::mesh::{Epoch, KeyScope};
+use crate::wire::mesh::{Epoch, KeyTerm};
 
 /// The outcome of offering an event to a mesh publisher. Unless it was taken, the event comes back.
 pub enum PublishAttempt {
@@ -118,7 +118,7 @@ impl MeshRun {
         Some(CapsuleJob {
             labelling: member.labelling.clone(),
             held_ticket,
-            term: KeyScope { epoch, ..period.term(view) },
+            term: KeyTerm { epoch, ..period.term(view) },
             cell,
         })
     }

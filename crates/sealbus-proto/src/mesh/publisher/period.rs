@@ -15,7 +15,7 @@ use crate::mesh::limits::MAX_SUBSTREAMS;
 use crate::mesh::pseudonym::run_of;
 use crate::mesh::substream::{CellOrder, Substream};
 use crate::publish::limits::max_content_bytes;
-use crate::wire::mesh::{Announcement, KeyScope, Message, Signed};
+use crate::wire::mesh::{Announcement, KeyTerm, Message, Signed};
 use crate::wire::snapshot::SealingView;
 
 /// The most bytes of capsules in use, which every peer must keep.
@@ -87,8 +87,8 @@ impl KeyPeriod {
         self.substreams.len() + self.views.len() > MAX_SUBSTREAMS || self.capsule_bytes > MAX_CAPSULE_BYTES
     }
 
-    pub(super) fn term(&self, view: usize) -> KeyScope {
-        KeyScope {
+    pub(super) fn term(&self, view: usize) -> KeyTerm {
+        KeyTerm {
             epoch: self.held_ticket.ticket.epoch,
             view: self.views[view].id,
             key_version: self.views[view].key_version,
@@ -116,8 +116,7 @@ impl KeyPeriod {
     pub(super) fn add_substream(&mut self, view: usize, sealed: SealedCapsule, signer: &Signer) -> usize {
         let (SealedCapsule { job, capsule, tags, key }, HeldTicket { signed, ticket, context, .. }) =
             (sealed, &*self.held_ticket);
-        let (substream, policy, KeyScope { view: id, key_version, .. }) =
-            (self.next_substream(), self.policy, job.term);
+        let (substream, policy, KeyTerm { view: id, key_version, .. }) = (self.next_substream(), self.policy, job.term);
         let announcement =
             Announcement { ticket: signed.clone(), substream, policy, view: id, key_version, capsule, tags };
         let frame = Message::Capsule(Signed::new(&announcement, signer)).encode();

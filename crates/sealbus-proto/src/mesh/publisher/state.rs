@@ -16,7 +16,7 @@ use crate::mesh::base::PeerCore;
 use crate::mesh::rate_limit::RateLimiter;
 use crate::publish::ViewCount;
 use crate::wire::management::RunStage;
-use crate::wire::mesh::{Epoch, KeyScope, PeerNonce};
+use crate::wire::mesh::{Epoch, KeyTerm, PeerNonce};
 use crate::wire::snapshot::PublishRights;
 
 /// The state machine of one run of a publisher in a mesh.
@@ -34,7 +34,7 @@ pub struct MeshRun {
     /// Until when the period may take events. It is `Time::MIN` once a snapshot has outdated the period.
     pub(super) period_until: Time,
     /// Capsules that have been made, and have no substream yet.
-    pub(super) spares: HashMap<(KeyScope, Cell), SealedCapsule>,
+    pub(super) spares: HashMap<(KeyTerm, Cell), SealedCapsule>,
     /// The cells that are to get capsules for the next epoch ahead of it, each with its view's index.
     pub(super) busy_cells: Option<Vec<(usize, Cell)>>,
     /// The limit on making capsules.

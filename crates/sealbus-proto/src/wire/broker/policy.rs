@@ -7,7 +7,7 @@ use sealbus_crypto::{PseudonymKeys, Secret};
 use sealbus_model::{NodeId, NodeName, RoleName, StreamId, Time, TrafficShape, View, ViewId};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::snapshot::{AccessInterval, StreamFacts, WithdrawnInterval};
+use crate::wire::snapshot::{AccessInterval, StreamInfo, WithdrawnInterval};
 
 /// The streams that one broker serves. It appears only inside a provisioning bundle.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct BrokerAssignment {
 /// The access policy that a broker enforces on one of its own domain's streams.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerPolicy {
-    pub stream: StreamFacts,
+    pub stream: StreamInfo,
     pub views: BTreeMap<ViewId, View>,
     pub readers: BTreeMap<NodeId, Arc<BrokerReader>>,
     /// For each member of another domain, the one broker process there that may subscribe on its behalf.

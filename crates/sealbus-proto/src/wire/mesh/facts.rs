@@ -47,7 +47,7 @@ impl fmt::Display for Strategy {
 
 /// The public state of a mesh, which every peer has in its snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MeshFacts {
+pub struct MeshInfo {
     pub settings: MeshSettings,
     /// The generations in use, oldest first. Those before the last serve publishers that have not heard of it.
     pub generations: Vec<Generation>,
@@ -77,13 +77,13 @@ pub struct Epoch {
 /// A *term*, which is the scope of a capsule or a subscription key: one epoch, and one version of one view's key. A key
 /// opens only capsules of its own term.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct KeyScope {
+pub struct KeyTerm {
     pub epoch: Epoch,
     pub view: ViewId,
     pub key_version: u32,
 }
 
-impl MeshFacts {
+impl MeshInfo {
     pub fn generation(&self, number: u32) -> Option<&Generation> {
         self.generations.iter().find(|generation| generation.number == number)
     }

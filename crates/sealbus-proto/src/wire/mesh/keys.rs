@@ -10,7 +10,7 @@ use sealbus_model::StreamId;
 use sealbus_model::mesh::Credential;
 use serde::{Deserialize, Serialize};
 
-use super::{Contact, Epoch, KeyScope, Pass, PeerNonce, PeerReport, Signed, Ticket, Token};
+use super::{Contact, Epoch, KeyTerm, Pass, PeerNonce, PeerReport, Signed, Ticket, Token};
 
 /// A peer's request to the key server. Each peer numbers its requests, and an answer repeats the number.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ pub enum WantedKeys {
     Tickets { key: Verifier, salt: PeerNonce, epochs: Vec<Epoch> },
     /// From a subscriber: virtual peer keys for each credential in each of `epochs`, and subscription keys for each
     /// term.
-    Keys { credentials: Vec<Credential>, epochs: Vec<Epoch>, terms: Vec<KeyScope> },
+    Keys { credentials: Vec<Credential>, epochs: Vec<Epoch>, terms: Vec<KeyTerm> },
 }
 
 /// The key server's reply to a [`KeyServerRequest`].
@@ -75,7 +75,7 @@ pub struct IssuedKeys {
     /// For each epoch, the keys of each credential, in the order of the request.
     #[serde(rename = "seats")]
     pub virtual_peers: Vec<(Epoch, Vec<VirtualPeerKeys>)>,
-    pub keys: Vec<(KeyScope, Vec<SubscriptionKey>)>,
+    pub keys: Vec<(KeyTerm, Vec<SubscriptionKey>)>,
 }
 
 /// A ticket as its publisher receives it.

@@ -10,7 +10,7 @@ mod report;
 mod signed;
 
 pub use contact::{Contact, PeerNonce, peer_id, publisher_nonce};
-pub use facts::{Entitlement, Epoch, GRACE, Generation, KeyScope, MeshFacts, MeshSettings, Strategy};
+pub use facts::{Entitlement, Epoch, GRACE, Generation, KeyTerm, MeshInfo, MeshSettings, Strategy};
 pub use keys::{
     Directory, IssuedKeys, IssuedTicket, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest, Tree,
     VirtualPeerKeys, WantedKeys,

@@ -10,7 +10,7 @@ use sealbus_model::{Action, NodeId, StreamId, Time};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Contact, Epoch, MeshFacts};
+use super::{Contact, Epoch, MeshInfo};
 use crate::wire;
 
 /// A type that can be signed.
@@ -110,7 +110,7 @@ pub fn mark(right: &Secret, peer: NodeId) -> Digest {
     MacKey::new(right).sign(&[b"sealbus/v1/mesh/mark", peer.as_bytes()])
 }
 
-impl MeshFacts {
+impl MeshInfo {
     /// Returns the claim if the key server signed it for this stream, and it has neither expired nor been denied.
     pub fn check<T>(
         &self,

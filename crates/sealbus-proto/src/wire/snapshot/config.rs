@@ -19,7 +19,7 @@ use super::path::Path;
 use super::relay::RelayAssignment;
 use super::rights::{PublishRights, ReadRights};
 use super::roots::Roots;
-use super::stream::StreamFacts;
+use super::stream::StreamInfo;
 use crate::wire;
 use crate::wire::attest::Provisioning;
 use crate::wire::broker::{BrokerAssignment, ServingBroker, UnservedReason};
@@ -163,7 +163,7 @@ impl Snapshot {
 /// One member's rights on one stream, and its ways of reaching that stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamAccess {
-    pub stream: StreamFacts,
+    pub stream: StreamInfo,
     /// Where a publisher sends, with everything going to each. In broker mode there is at most one, and a subscriber
     /// uses it too.
     pub paths: Vec<Path>,

@@ -20,5 +20,5 @@ pub use relay::{CarriedReader, RelayAssignment};
 pub use rights::{Checks, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, SealingView};
 pub use roots::Roots;
 pub use runs::{Cutoff, CutoffRequest, ListedRun, RunEnd, ViewEnd};
-pub use stream::{Overflow, Retention, StreamFacts};
+pub use stream::{Overflow, Retention, StreamInfo};
 pub use validity::{Expiry, Validity};

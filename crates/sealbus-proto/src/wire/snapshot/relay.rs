@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
 use super::runs::CutoffRequest;
-use super::stream::StreamFacts;
+use super::stream::StreamInfo;
 use crate::wire::routing::Feed;
 
 /// The access lists and routes with which a relay carries one stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayAssignment {
-    pub stream: StreamFacts,
+    pub stream: StreamInfo,
     /// The members that may publish, each with when its right expires, if it does.
     pub publishers: Vec<(NodeId, Option<Time>)>,
     pub readers: Vec<CarriedReader>,

@@ -8,11 +8,11 @@ use sealbus_model::{Bandwidth, Rate, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::broker::BrokerMode;
-use crate::wire::mesh::MeshFacts;
+use crate::wire::mesh::MeshInfo;
 
 /// The settings of a stream that everyone on it knows.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StreamFacts {
+pub struct StreamInfo {
     pub id: StreamId,
     pub name: StreamName,
     /// The policy version. It rises with every change of views, keys, readers or publishers.
@@ -26,12 +26,12 @@ pub struct StreamFacts {
     pub bandwidth: Option<Bandwidth>,
     /// The settings of broker mode. At most one of `broker` and `mesh` is set, and neither in relay mode.
     pub broker: Option<BrokerMode>,
-    pub mesh: Option<Arc<MeshFacts>>,
+    pub mesh: Option<Arc<MeshInfo>>,
     /// When the stream's authority was last heard from. `None` for a stream of the node's own domain.
     pub leased_at: Option<Time>,
 }
 
-impl StreamFacts {
+impl StreamInfo {
     /// When the lease ends, if these facts came in a snapshot of `issued_at`.
     pub fn lease_end(&self, issued_at: Time) -> Time {
         self.known_at(issued_at) + self.lease

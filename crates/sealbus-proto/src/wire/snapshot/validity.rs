@@ -3,7 +3,7 @@
 use sealbus_model::Time;
 
 use super::config::Snapshot;
-use super::stream::StreamFacts;
+use super::stream::StreamInfo;
 
 /// The reason why a right that was held has ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Validity {
 }
 
 impl Validity {
-    pub fn new(snapshot: &Snapshot, stream: &StreamFacts, until: Option<Time>) -> Self {
+    pub fn new(snapshot: &Snapshot, stream: &StreamInfo, until: Option<Time>) -> Self {
         Self { lease_end: stream.lease_end(snapshot.issued_at), until }
     }
 

@@ -7,7 +7,7 @@ use sealbus_model::mesh::Credential;
 use sealbus_model::{Action, Event, Filter, FixedBytes, ParsedEvent, ViewId};
 use sealbus_proto::mesh::{Halt, Labelling, context};
 use sealbus_proto::subscribe::Notice;
-use sealbus_proto::wire::mesh::{Epoch, Frame, KeyRefusal, KeyScope, Message, WantedKeys};
+use sealbus_proto::wire::mesh::{Epoch, Frame, KeyRefusal, KeyTerm, Message, WantedKeys};
 use sealbus_proto::wire::snapshot::Expiry;
 use sealbus_sim::mesh::{Mesh, ProcessId};
 use sealbus_sim::scope;
@@ -38,12 +38,12 @@ fn reading(rng: &mut fastrand::Rng) -> Event {
     Event::json(format!(r#"{{"t":{t},"n":{n},"site":"{site}","code":"{code}","host":"{host}"}}"#)).unwrap()
 }
 
-fn present_term(mesh: &Mesh, view: ViewId) -> KeyScope {
+fn present_term(mesh: &Mesh, view: ViewId) -> KeyTerm {
     let key_version = mesh.state().stream(mesh.stream()).unwrap().live_views().find(|(id, ..)| *id == view).unwrap().2;
-    KeyScope { epoch: mesh.facts().epochs_at(mesh.now())[0], view, key_version }
+    KeyTerm { epoch: mesh.facts().epochs_at(mesh.now())[0], view, key_version }
 }
 
-fn keys(mesh: &mut Mesh, member: &str, term: KeyScope) -> Vec<SubscriptionKey> {
+fn keys(mesh: &mut Mesh, member: &str, term: KeyTerm) -> Vec<SubscriptionKey> {
     let issue = mesh
         .issue(member, WantedKeys::Keys { credentials: Vec::new(), epochs: Vec::new(), terms: vec![term] })
         .unwrap();
@@ -54,7 +54,7 @@ fn labelling(mesh: &Mesh) -> Labelling {
     Labelling::new(mesh.stream(), &mesh.facts().settings.schema)
 }
 
-fn seal(mesh: &mut Mesh, term: KeyScope, event: &Event) -> Capsule {
+fn seal(mesh: &mut Mesh, term: KeyTerm, event: &Event) -> Capsule {
     let (labelling, parameters) =
         (labelling(mesh), mesh.facts().generation(term.epoch.generation).unwrap().parameters.decode().unwrap());
     let cell = labelling.schema.cell_of(&ParsedEvent::new(event)).unwrap();
@@ -126,11 +126,11 @@ fn a_key_of_another_epoch_view_version_or_generation_opens_nothing() {
 
         mesh.change(|draft, stream| draft.rotate(stream)).unwrap();
         let (epoch, later) =
-            (term.epoch, |by| KeyScope { epoch: Epoch { number: term.epoch.number + by, ..term.epoch }, ..term });
+            (term.epoch, |by| KeyTerm { epoch: Epoch { number: term.epoch.number + by, ..term.epoch }, ..term });
         let others = [
             later(1),
-            KeyScope { key_version: term.key_version + 1, ..term },
-            KeyScope { epoch: Epoch { generation: 2, ..epoch }, ..term },
+            KeyTerm { key_version: term.key_version + 1, ..term },
+            KeyTerm { epoch: Epoch { generation: 2, ..epoch }, ..term },
         ];
         for other in others {
             let capsule = seal(&mut mesh, other, &event);

@@ -9,7 +9,7 @@ use sealbus_model::{Action, ParsedEvent, Pseudonyms, RunId, Scope, Time, ViewId}
 use sealbus_proto::mesh::{Labelling, context};
 use sealbus_proto::subscribe::{Fault, Notice};
 use sealbus_proto::wire;
-use sealbus_proto::wire::mesh::{Announcement, Frame, GRACE, IssuedTicket, KeyScope, Message, Signed};
+use sealbus_proto::wire::mesh::{Announcement, Frame, GRACE, IssuedTicket, KeyTerm, Message, Signed};
 use sealbus_sim::mesh::{Behaviour, Mesh, ProcessId};
 
 use super::{assert_got, numbered, numbers, publish_numbered, small};
@@ -41,7 +41,7 @@ impl Rogue {
         let (labelling, parameters) =
             (Labelling::new(stream, &facts.settings.schema), facts.generations[0].parameters.decode().unwrap());
         let (view, _, key_version) = self.mesh.state().stream(stream).unwrap().live_views().last().unwrap();
-        let (term, context) = (KeyScope { epoch: ticket.epoch, view, key_version }, context(&self.ticket.ticket));
+        let (term, context) = (KeyTerm { epoch: ticket.epoch, view, key_version }, context(&self.ticket.ticket));
         let cell = labelling.schema.cell_of(&ParsedEvent::new(&numbered(in_cell_of))).unwrap();
         let content = [&labelling.schema.encode_cell(&cell)[..], &self.ticket.advertisement].concat();
         let (capsule, key) =

@@ -185,7 +185,7 @@ fn variants_up(message: &ToParent) -> Vec<ToParent> {
 }
 
 fn body(generation: u32, module: &Layer) -> Option<OfferBody> {
-    Some(OfferBody { node: NODE, generation, module: module.clone(), parcel: None, successions: Vec::new() })
+    Some(OfferBody { node: NODE, generation, module: module.clone(), signed_package: None, successions: Vec::new() })
 }
 
 fn fresh_pad() -> LinkPad {

@@ -23,11 +23,11 @@ use crate::handle::StreamHandle;
 use crate::transport::{self, Channel, Connection, Connector};
 
 /// The readers of all the routes that a subscription has open.
-pub(super) struct RouteReaders {
+pub(super) struct RouteTasks {
     pub(super) connector: Connector,
     /// How many frames each reader may hold.
     read_ahead: usize,
-    open: BTreeMap<RouteId, RouteReader>,
+    open: BTreeMap<RouteId, RouteTask>,
     /// The route that was read last. Routes take turns, so that one which floods holds up no other.
     last_read: RouteId,
     /// Whether any relay has said that it holds events from before the start.
@@ -35,7 +35,7 @@ pub(super) struct RouteReaders {
 }
 
 /// The task that reads one route, and the frames that it has read ahead.
-struct RouteReader {
+struct RouteTask {
     connection: Arc<Connection>,
     duty: RouteRole,
     /// The frames, with `None` wherever the connection failed.
@@ -43,7 +43,7 @@ struct RouteReader {
     _task: OwnedTask,
 }
 
-impl RouteReaders {
+impl RouteTasks {
     pub(super) fn new(handle: &StreamHandle) -> Self {
         let (open, last_read, has_earlier) = Default::default();
         Self { connector: Connector::new(handle), read_ahead: handle.options.read_ahead, open, last_read, has_earlier }
@@ -54,7 +54,7 @@ impl RouteReaders {
     }
 
     /// Opens and closes routes as the machine has asked.
-    pub(super) fn follow_orders(&mut self, machine: &mut SubscriberState) {
+    pub(super) fn apply_route_actions(&mut self, machine: &mut SubscriberState) {
         while let Some(order) = machine.poll_route_action() {
             match order {
                 RouteAction::Open { id, route, start } => {
@@ -62,7 +62,7 @@ impl RouteReaders {
                     let connection =
                         self.connector.routed_connection(route.path, route.upstream, route.duty == RouteRole::Active);
                     let _task = OwnedTask::spawn(fetch(connection.clone(), *start, sender, self.has_earlier.clone()));
-                    self.open.insert(id, RouteReader { connection, duty: route.duty, frames, _task });
+                    self.open.insert(id, RouteTask { connection, duty: route.duty, frames, _task });
                 }
                 RouteAction::Close { id } => _ = self.open.remove(&id),
             }

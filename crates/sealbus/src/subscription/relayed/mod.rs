@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use driver::RouteReaders;
+use driver::RouteTasks;
 use sealbus_model::{Filter, Time};
 use sealbus_node::{Attachment, Meter};
 use sealbus_proto::subscribe::{Delivery, Fault, Notice, PollResult, Position, Selection, SubscriberState};
@@ -41,7 +41,7 @@ pub(super) struct RelaySubscription {
     handle: StreamHandle,
     need: RouteRequirements,
     snapshot: Arc<Snapshot>,
-    readers: RouteReaders,
+    readers: RouteTasks,
     /// When the subscription began, if it stops at the end of the log.
     ends_as_of: Option<Time>,
     pub(super) has_earlier: bool,
@@ -100,7 +100,7 @@ impl RelaySubscription {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut subscription = Self {
             machine,
-            readers: RouteReaders::new(&handle),
+            readers: RouteTasks::new(&handle),
             handle,
             need,
             snapshot,
@@ -130,7 +130,7 @@ impl RelaySubscription {
             let change = connections_changed.notified();
             let now = self.apply_snapshot()?;
             self.readers.down().for_each(|id| self.machine.handle_down(id, now));
-            self.readers.follow_orders(&mut self.machine);
+            self.readers.apply_route_actions(&mut self.machine);
             let (is_served, is_late) = (
                 self.machine.is_served(|id| self.readers.is_up(id)),
                 began.elapsed() >= self.handle.options.connect_timeout,
@@ -203,7 +203,7 @@ impl RelaySubscription {
     }
 
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.readers.follow_orders(&mut self.machine);
+        self.readers.apply_route_actions(&mut self.machine);
         if let Some(as_of) = self.ends_as_of.filter(|_| self.machine.has_read_all(self.handle.agent.clock().now())) {
             self.apply_snapshot()?;
             self.machine.handle_end(as_of);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus::{Client, Delivery, Error, Notice, StartAt, SubscribeOptions};
 use sealbus_model::{Diagnosis, Filter, ParsedEvent, Scope, Time};
 use sealbus_proto::subscribe::SILENCE;
-use sealbus_proto::wire::snapshot::StreamFacts;
+use sealbus_proto::wire::snapshot::StreamInfo;
 use tokio::time::{Instant, timeout_at};
 
 const RECENT: Duration = Duration::from_secs(900);
@@ -31,7 +31,7 @@ impl Sample {
     pub(super) async fn take(
         client: &Client,
         name: &str,
-        stream: &StreamFacts,
+        stream: &StreamInfo,
         filter: Option<&Filter>,
         grants: &[Scope],
     ) -> Result<Self, Error> {

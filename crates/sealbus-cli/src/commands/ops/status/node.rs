@@ -6,7 +6,7 @@ use sealbus_crypto::certificate::fingerprint;
 use sealbus_model::{Domain, Time, ViewId, describe_duration};
 use sealbus_node::Agent;
 use sealbus_proto::pad::ParentLink;
-use sealbus_proto::wire::snapshot::{Path, StreamAccess, StreamFacts};
+use sealbus_proto::wire::snapshot::{Path, StreamAccess, StreamInfo};
 use sealbus_server::status::{milliseconds, need_json, relays_of};
 use serde_json::{Value, json};
 
@@ -44,7 +44,7 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         .as_ref()
         .map(|provisioning| provisioning.bundle.as_ref().map_or_else(String::clone, |_| "passed".into()));
     head.extend(attestation.iter().map(|standing| format!("attestation  {standing}\n")));
-    let describe = |stream: &StreamFacts,
+    let describe = |stream: &StreamInfo,
                     may: Vec<&str>,
                     stack: Option<String>,
                     view: Option<(ViewId, u32)>,

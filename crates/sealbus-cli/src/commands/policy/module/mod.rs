@@ -50,14 +50,15 @@ async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: boo
         }
         key => files::read_record::<ApprovalKey>(&key.unwrap_or(in_home))?.approve(&hash),
     };
-    let parcel = SignedPackage { package: on_disk.package, approval };
-    let committed =
-        authority.change(|draft| draft.add_module(&parcel, &summary)).await?.map_err(|refused| match refused {
+    let signed_package = SignedPackage { package: on_disk.package, approval };
+    let committed = authority.change(|draft| draft.add_module(&signed_package, &summary)).await?.map_err(
+        |refused| match refused {
             PolicyError::Unapproved(_) => {
                 Failure::from(refused).note(format!("the signature came from {}", source.display()))
             }
             _ => refused.into(),
-        })?;
+        },
+    )?;
     let (state, name) = (&committed.after, &summary.name);
     let what = if committed.outcome { "added" } else { "the domain already has" };
     say!("{what} {name}, version {} ({}), with the hash {hash}", summary.version, summary.kind);

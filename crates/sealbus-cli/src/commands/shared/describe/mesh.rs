@@ -8,8 +8,8 @@ use sealbus_authority::{Presence, State};
 use sealbus_model::{Action, NodeId, NodeName, StreamId, Time, describe_duration};
 use sealbus_node::{Agent, Participant};
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::mesh::{KeyServerReply, KeyServerRequest, MeshFacts, PeerReport, VirtualPeerReport, peer_id};
-use sealbus_proto::wire::snapshot::{Snapshot, StreamFacts};
+use sealbus_proto::wire::mesh::{KeyServerReply, KeyServerRequest, MeshInfo, PeerReport, VirtualPeerReport, peer_id};
+use sealbus_proto::wire::snapshot::{Snapshot, StreamInfo};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -24,7 +24,7 @@ struct ListedPeer<'a> {
     report: &'a PeerReport,
 }
 
-pub(crate) fn describe_settings(facts: &MeshFacts) -> String {
+pub(crate) fn describe_settings(facts: &MeshInfo) -> String {
     let settings = &facts.settings;
     let reuse = settings.events_per_capsule.map(|most| format!("; a capsule serves {most}")).unwrap_or_default();
     format!(
@@ -39,7 +39,7 @@ pub(crate) fn describe_settings(facts: &MeshFacts) -> String {
     )
 }
 
-pub(crate) fn settings_json(MeshFacts { settings, generations, .. }: &MeshFacts) -> Value {
+pub(crate) fn settings_json(MeshInfo { settings, generations, .. }: &MeshInfo) -> Value {
     json!({
         "index": settings.schema.attributes(), "routing": settings.strategy.to_string(),
         "routing_depth": settings.schema.depth(), "epoch_seconds": settings.epoch.as_secs(),
@@ -64,7 +64,7 @@ pub(crate) fn of_domain(state: &State, presence: &[Presence]) -> (Value, String)
 /// Describes the peers that this member's other processes run. It asks the authority, which alone knows of them.
 pub(crate) async fn of_member(agent: &Agent) -> (Value, String) {
     let (snapshot, identity) = (agent.snapshot(), agent.identity());
-    let streams: Vec<StreamFacts> = snapshot.config.streams.iter().map(|access| access.stream.clone()).collect();
+    let streams: Vec<StreamInfo> = snapshot.config.streams.iter().map(|access| access.stream.clone()).collect();
     let mut reports = Vec::new();
     if streams.iter().any(|stream| stream.mesh.is_some()) && agent.check_link().is_ok() {
         let (sender, mut answers) = mpsc::channel(1);
@@ -76,8 +76,8 @@ pub(crate) async fn of_member(agent: &Agent) -> (Value, String) {
     describe(&streams, reports.iter().map(listed).collect())
 }
 
-fn describe(streams: &[StreamFacts], mut peers: Vec<ListedPeer<'_>>) -> (Value, String) {
-    let meshes: BTreeMap<StreamId, (&str, &MeshFacts)> = streams
+fn describe(streams: &[StreamInfo], mut peers: Vec<ListedPeer<'_>>) -> (Value, String) {
+    let meshes: BTreeMap<StreamId, (&str, &MeshInfo)> = streams
         .iter()
         .filter_map(|stream| Some((stream.id, (stream.name.local(), &**stream.mesh.as_ref()?))))
         .collect();

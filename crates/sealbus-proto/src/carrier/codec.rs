@@ -21,7 +21,7 @@ pub enum Topic {
     /// Where one view of one run is published. `None` is a wildcard.
     Batches { view: Option<ViewId>, signer: Option<NodeId>, run: Option<RunId> },
     /// Where subscribers ask publishers to resend.
-    Asks,
+    ResendRequests,
     /// Where publishers answer the resend request that has this token.
     Answers(CallbackToken),
     /// Where a client sends itself a message, to learn that the carrier has taken all that came before.
@@ -66,7 +66,7 @@ impl CarrierCodec {
                 let kind = if self.has_log { "log" } else { "live" };
                 [kind.to_owned()].into_iter().chain(parts.map(|part| part.unwrap_or(any.into()))).collect()
             }
-            Topic::Asks => vec!["ask".to_owned()],
+            Topic::ResendRequests => vec!["ask".to_owned()],
             Topic::Answers(token) => vec!["again".into(), token.to_string()],
             Topic::Echo(token) => vec!["echo".into(), token.to_string()],
         };
