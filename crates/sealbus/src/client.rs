@@ -207,3 +207,26 @@ impl Client {
         Ok(handle)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::{Client, ClientOptions, Error};
+
+    #[tokio::test]
+    async fn an_option_out_of_range_is_refused_by_its_name() {
+        let default = ClientOptions::default;
+        for (options, name) in [
+            (default().authority_timeout(Duration::ZERO), "authority_timeout"),
+            (default().connect_timeout(Duration::MAX), "connect_timeout"),
+            (default().outage_timeout(Duration::ZERO), "outage_timeout"),
+            (default().admission_timeout(Duration::MAX), "admission_timeout"),
+            (default().publish_buffer(1), "publish_buffer"),
+            (default().read_ahead(0), "read_ahead"),
+        ] {
+            let refused = Client::open_with("nowhere", options).await;
+            assert!(matches!(&refused, Err(Error::Invalid(message)) if message.starts_with(name)), "{refused:?}");
+        }
+    }
+}

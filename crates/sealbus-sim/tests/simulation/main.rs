@@ -8,6 +8,7 @@ mod cutoffs;
 mod faults;
 mod filters;
 mod frozen;
+mod grants;
 mod hostile;
 mod keys;
 mod leases;

@@ -5,6 +5,7 @@
 //! Any reply that an end would give without saving anything is added to the network at once. That only gives the
 //! network more to choose from, and spares the checker every order of asking.
 
+mod forgery;
 mod machines;
 
 use std::collections::BTreeSet;
