@@ -4,7 +4,7 @@ use sealbus_net::system_time;
 
 use crate::harness::Domain;
 
-/// Each as `who:sees`.
+/// The readers that `audit who` lists, each as `who:sees`.
 fn readers(domain: &Domain, flags: &str) -> String {
     let answer = domain.admin(&format!("audit who s --json {flags}")).json();
     let each = answer["readers"].as_array().unwrap().iter().map(|one| format!("{}:{}", one["who"], one["sees"]));

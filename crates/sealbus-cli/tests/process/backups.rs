@@ -11,16 +11,17 @@ impl Domain {
         self.admin("backup backup --new-key backup.key").says("backed up acme");
     }
 
-    /// Waits until the relay has the policy of now, and so the recovery copy that is sent before it.
+    /// Kills the authority and deletes its home. It first waits until the relay has the current policy, and so the
+    /// recovery copy that is sent before it.
     fn lose_authority(&mut self) {
         self.admin("rotate s");
-        self.lose_authority_once_kept("relay", 1);
+        self.lose_authority_once_held("relay", 1);
     }
 
-    fn lose_authority_once_kept(&mut self, holder: &str, incarnations: usize) {
+    fn lose_authority_once_held(&mut self, holder: &str, incarnations: usize) {
         let files = || fs::read_dir(self.path(holder).join("keepsakes")).into_iter().flatten().flatten();
-        let kept = || files().filter(|file| file.path().extension().is_none()).count();
-        eventually(|| "a recovery copy".into(), || kept() == incarnations);
+        let held = || files().filter(|file| file.path().extension().is_none()).count();
+        eventually(|| "a recovery copy".into(), || held() == incarnations);
         self.authority = None;
         fs::remove_dir_all(self.path("admin")).unwrap();
     }
@@ -132,7 +133,7 @@ fn a_second_restore_repeats_the_first_ones_warning_and_heeds_an_older_recovery_c
         domain.restore("4s");
         domain.serve_again();
         assert!(domain.alarms().contains("is a member again"));
-        domain.lose_authority_once_kept("spare", incarnations);
+        domain.lose_authority_once_held("spare", incarnations);
     }
 
     domain.relay = Some(domain.start("relay", "relay"));
@@ -160,13 +161,13 @@ fn restoring_the_wrong_backup_first_revives_nobody_and_loses_no_key() {
     domain.admin("restore stale --key stale.key");
     domain.serve_again();
     assert!(domain.alarms().contains("another backup key"));
-    domain.lose_authority_once_kept("relay", 2);
+    domain.lose_authority_once_held("relay", 2);
 
     domain.admin("restore early --key backup.key");
     domain.serve_again();
     assert!(domain.alarms().contains("are lost: t"), "{}", domain.alarms());
     assert_eq!(domain.admin("link list --json").json(), Value::Array(Vec::new()));
-    domain.lose_authority_once_kept("relay", 3);
+    domain.lose_authority_once_held("relay", 3);
 
     fs::remove_file(domain.path("relay/keepsakes/0")).unwrap();
     domain.restore("10s");
@@ -217,7 +218,7 @@ fn an_old_recovery_copy_neither_replaces_nor_weakens_a_later_root() {
     domain.serve_again();
     domain.admin("root rotate --algorithm ml-dsa-65");
     domain.admin("backup backup");
-    domain.lose_authority_once_kept("relay", 1);
+    domain.lose_authority_once_held("relay", 1);
 
     domain.restore("1s");
     domain.serve_again();
@@ -229,7 +230,7 @@ fn an_old_recovery_copy_neither_replaces_nor_weakens_a_later_root() {
 }
 
 #[test]
-fn members_keep_the_recovery_copy_where_the_only_relay_is_the_authoritys_own() {
+fn members_hold_the_recovery_copy_where_the_only_relay_is_the_authoritys_own() {
     let mut domain = Domain::named("acme", "").with_publisher();
     for member in ["bob", "eve"] {
         domain.enrol(member, "");

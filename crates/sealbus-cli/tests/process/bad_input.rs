@@ -62,6 +62,7 @@ fn wrong_usage_exits_2_and_says_what_to_do() {
         ("nobody", "sub s", "sealbus join"),
         ("alice", "pub s missing.csv", "cannot read missing.csv"),
         ("admin", "grant bob subscribe s --fields a,,b", "--fields, at column 3"),
+        ("admin", "grant bob subscribe s --where `day >= '2024-5'`", "column 8"),
         ("admin", "grant bbo subscribe s", "sealbus invite bbo"),
         ("admin", "grant bob subscribe t", "sealbus stream add t"),
         ("admin", "grant bob@clinic subscribe s", "clinic is not a peer"),

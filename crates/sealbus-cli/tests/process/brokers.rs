@@ -1,6 +1,7 @@
 //! Broker mode in one domain.
 
 use std::fs;
+use std::sync::OnceLock;
 
 use rustix::process::Signal;
 use sealbus::{Client, Delivery, Event, SubscribeOptions};
@@ -14,7 +15,7 @@ use crate::real_data::data;
 pub(crate) const SIMULATED: &str = "--mode broker --danger-simulated";
 
 impl Domain {
-    /// Its home is `broker`, and its process is `relay`.
+    /// Adds and starts a broker. Its home is `broker`, and its process is the domain's `relay`.
     pub(crate) fn with_broker(mut self, platform: &str, flags: &str) -> Self {
         self.enrol("broker", "--kind broker");
         if platform == "simulated" {
@@ -29,8 +30,11 @@ impl Domain {
         Self::serving("").with_broker("simulated", "").with_stream(&format!("{SIMULATED} {stream_flags}"), subscribers)
     }
 
-    fn measurement(&self) -> String {
-        self.run("broker", "attest measure --json", 0).json()["measurement"].as_str().unwrap().into()
+    /// The program's simulated measurement. It is taken once for all tests, because taking it hashes the whole program.
+    fn measurement(&self) -> &'static str {
+        static MEASUREMENT: OnceLock<String> = OnceLock::new();
+        let measure = || self.run("broker", "attest measure --json", 0).json()["measurement"].as_str().unwrap().into();
+        MEASUREMENT.get_or_init(measure)
     }
 
     fn restart_broker(&mut self) {
@@ -75,7 +79,7 @@ fn a_broker_serves_only_once_it_is_allowed_and_a_stream_accepts_its_platform() {
 }
 
 #[test]
-fn a_lapse_costs_the_broker_its_clients_and_the_stream_its_key_but_nothing_acknowledged() {
+fn an_expired_attestation_costs_the_broker_its_clients_and_the_stream_its_key_but_nothing_acknowledged() {
     let mut domain = Domain::serving("");
     domain.admin("attest period 4s");
     domain = domain.with_broker("simulated", "").with_stream(SIMULATED, &["bob"]);
@@ -155,7 +159,7 @@ fn a_stream_that_blocks_waits_for_a_stopped_subscriber_and_one_that_does_not_rep
         }
         subscriber.signal(Signal::CONT);
         publisher.exits(0);
-        eventually(|| subscriber.stderr(), || subscriber.stdout().ends_with("last\n"));
+        subscriber.await_ending("last\n");
         subscriber.signal(Signal::TERM);
         assert_eq!(subscriber.exits(exit).stdout.lines().count() == 101, overflow == "block");
     }
@@ -219,10 +223,11 @@ fn no_event_filter_or_key_is_in_the_brokers_folder_or_logs_or_a_subscribers_home
     }
 }
 
-/// The file; the field that names an event; and grants, each with its filter and its fields, and filters under it.
+/// A file of real events, with what to try on it: the field that names an event, and grants. Each grant has its filter,
+/// its fields, and the subscribers' filters to try under it.
 type Trial = (&'static str, &'static str, &'static [(&'static str, &'static str, &'static [&'static str])]);
 
-/// A member, with its grant's filter and fields, and its own filter.
+/// One subscription of a trial: the member, its grant's filter and fields, and its own filter.
 type Case = (String, [&'static str; 3]);
 
 const TRIALS: [Trial; 3] = [
@@ -363,6 +368,6 @@ fn both_modes_deliver_the_same_real_events_as_sqlite_selects() {
             nonempty += usize::from(!expected.is_empty());
         }
     }
-    // The one that is empty probes a hidden field.
+    // The one case with no events probes a hidden field.
     assert_eq!(nonempty, 11);
 }

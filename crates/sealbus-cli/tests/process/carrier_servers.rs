@@ -12,12 +12,13 @@ use crate::harness::{Domain, Process, eventually};
 
 pub(crate) const JETSTREAM: &str = "jetstream { store_dir: store }";
 
+/// A NATS or Mosquitto server on loopback.
 pub(crate) struct Server {
     pub(crate) process: Option<Process>,
     pub(crate) address: String,
     is_nats: bool,
-    /// Only its folder and its loopback address are used.
-    pub(crate) place: Domain,
+    /// The server's folder and loopback address. No authority runs in this domain.
+    pub(crate) folder: Domain,
 }
 
 impl Server {
@@ -29,22 +30,22 @@ impl Server {
         Self::configured(false, |_| settings.into()).started()
     }
 
-    /// `settings` can first put files into the server's folder.
+    /// Writes a server's configuration, without starting it. `settings` can first put files into the server's folder.
     pub(crate) fn configured(is_nats: bool, settings: impl FnOnce(&Domain) -> String) -> Self {
-        let place = Domain::empty();
-        let (host, port, settings) = (&place.host, free_port(&place.host), settings(&place));
+        let folder = Domain::empty();
+        let (host, port, settings) = (&folder.host, free_port(&folder.host), settings(&folder));
         let listen = match is_nats {
             true => format!("listen: \"{host}:{port}\""),
             false => format!("user root\nallow_anonymous true\nlistener {port} {host}"),
         };
-        place.write("server.conf", format!("{listen}\n{settings}\n"));
-        Self { process: None, address: format!("{host}:{port}"), is_nats, place }
+        folder.write("server.conf", format!("{listen}\n{settings}\n"));
+        Self { process: None, address: format!("{host}:{port}"), is_nats, folder }
     }
 
     pub(crate) fn started(mut self) -> Self {
         let (program, ready) =
             if self.is_nats { ("nats-server", "Server is ready") } else { ("mosquitto", " running") };
-        let process = self.place.launch(Command::new(program).args(["-c", "server.conf"]), program.into());
+        let process = self.folder.launch(Command::new(program).args(["-c", "server.conf"]), program.into());
         process.await_words(ready);
         self.process = Some(process);
         self
@@ -55,21 +56,22 @@ impl Server {
     }
 }
 
-/// Writes `ca.pem`, and under it `cert.pem` and `key.pem` for the place's own address.
-pub(crate) fn write_certificates(place: &Domain) {
+/// Writes `ca.pem`, and under it `cert.pem` and `key.pem` for the domain's loopback address.
+pub(crate) fn write_certificates(folder: &Domain) {
     let new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-    let leaf = format!("-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}", place.host);
+    let leaf = format!("-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}", folder.host);
     for rest in [
         "-subj /CN=ca -keyout ca.key -out ca.pem".to_owned(),
         format!("-subj /CN=leaf -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key {leaf}"),
     ] {
-        place.launch(Command::new("openssl").args(new.split(' ')).args(rest.split(' ')), "openssl".into()).exits(0);
+        folder.launch(Command::new("openssl").args(new.split(' ')).args(rest.split(' ')), "openssl".into()).exits(0);
     }
 }
 
+/// The messages that a tenant has received, each as its topic and payload.
 type Messages = Vec<(String, Vec<u8>)>;
 
-/// A plain client that hears everything, and can write anywhere.
+/// Another client of the carrier, which receives every message and can publish on any topic.
 pub(crate) enum Tenant<'a> {
     Nats(Arc<Mutex<TcpStream>>, Arc<Mutex<Messages>>),
     Mqtt(&'a Server, Process),
@@ -80,10 +82,11 @@ impl<'a> Tenant<'a> {
         let tenant = if server.is_nats {
             let mut stream = TcpStream::connect(&server.address).unwrap();
             stream.write_all(b"CONNECT {\"verbose\":false}\r\nSUB > 1\r\n").unwrap();
-            let (reader, writer, heard) = (stream.try_clone().unwrap(), Arc::new(Mutex::new(stream)), Arc::default());
-            let ends = (writer.clone(), Arc::clone(&heard));
+            let (reader, writer, received) =
+                (stream.try_clone().unwrap(), Arc::new(Mutex::new(stream)), Arc::default());
+            let ends = (writer.clone(), Arc::clone(&received));
             std::thread::spawn(move || listen(reader, &ends.0, &ends.1));
-            Self::Nats(writer, heard)
+            Self::Nats(writer, received)
         } else {
             Self::Mqtt(server, mosquitto(server, "mosquitto_sub", &["-t", "#", "-F", "%t %x"]))
         };
@@ -91,15 +94,15 @@ impl<'a> Tenant<'a> {
             || "the tenant to hear itself".into(),
             || {
                 tenant.send("hello", b"1");
-                !tenant.heard().is_empty()
+                !tenant.received().is_empty()
             },
         );
         tenant
     }
 
-    pub(crate) fn heard(&self) -> Messages {
+    pub(crate) fn received(&self) -> Messages {
         match self {
-            Self::Nats(_, heard) => heard.lock().unwrap().clone(),
+            Self::Nats(_, received) => received.lock().unwrap().clone(),
             Self::Mqtt(_, process) => {
                 let message = |line: &str| {
                     let (topic, payload) = line.strip_suffix('\n')?.split_once(' ')?;
@@ -110,7 +113,7 @@ impl<'a> Tenant<'a> {
         }
     }
 
-    /// For NATS, `topic` may be followed by a space and a subject for the reply.
+    /// Publishes a message. On NATS, `topic` may be followed by a space and a subject for the reply.
     pub(crate) fn send(&self, topic: &str, payload: &[u8]) {
         match self {
             Self::Nats(stream, _) => {
@@ -118,7 +121,7 @@ impl<'a> Tenant<'a> {
                 stream.lock().unwrap().write_all(&[head.as_bytes(), payload, b"\r\n"].concat()).unwrap();
             }
             Self::Mqtt(server, _) => {
-                server.place.write("payload", payload);
+                server.folder.write("payload", payload);
                 mosquitto(server, "mosquitto_pub", &["-t", topic, "-f", "payload"]).exits(0);
             }
         }
@@ -126,9 +129,9 @@ impl<'a> Tenant<'a> {
 
     /// Asks JetStream until it answers with no error.
     pub(crate) fn api(&self, subject: &str, request: &str) -> Value {
-        let (reply, mut answer) = (format!("reply.{}", self.heard().len()), None);
+        let (reply, mut answer) = (format!("reply.{}", self.received().len()), None);
         let find = || {
-            let answers = self.heard().into_iter().filter(|(topic, _)| *topic == reply);
+            let answers = self.received().into_iter().filter(|(topic, _)| *topic == reply);
             answers
                 .filter_map(|(_, body)| serde_json::from_slice::<Value>(&body).ok())
                 .find(|one| one["error"].is_null())
@@ -153,10 +156,12 @@ impl<'a> Tenant<'a> {
 
 fn mosquitto(server: &Server, program: &str, arguments: &[&str]) -> Process {
     let (host, port) = server.address.split_once(':').unwrap();
-    server.place.launch(Command::new(program).args(["-h", host, "-p", port, "-q", "1"]).args(arguments), program.into())
+    server
+        .folder
+        .launch(Command::new(program).args(["-h", host, "-p", port, "-q", "1"]).args(arguments), program.into())
 }
 
-fn listen(stream: TcpStream, writer: &Mutex<TcpStream>, heard: &Mutex<Messages>) -> Option<()> {
+fn listen(stream: TcpStream, writer: &Mutex<TcpStream>, received: &Mutex<Messages>) -> Option<()> {
     let (mut reader, mut line) = (BufReader::new(stream), String::new());
     while reader.read_line(&mut line).ok()? > 0 {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -164,7 +169,7 @@ fn listen(stream: TcpStream, writer: &Mutex<TcpStream>, heard: &Mutex<Messages>)
             ["MSG", subject, .., length] => {
                 let mut payload = vec![0; length.parse().ok()?];
                 reader.read_exact(&mut payload).ok()?;
-                heard.lock().unwrap().push((subject.to_owned(), payload));
+                received.lock().unwrap().push((subject.to_owned(), payload));
             }
             _ => {}
         }

@@ -8,7 +8,7 @@ use sealbus_proto::carrier::{CarrierCodec, Topic};
 use sealbus_sim::servers::free_port;
 
 use crate::carrier_servers::{JETSTREAM, Server, Tenant, write_certificates};
-use crate::grants::{WITH_AND_WITHOUT_A_LOG, conform_via};
+use crate::grants::conform_via;
 use crate::harness::{Domain, Flow, Tap, eventually, numbered};
 use crate::secrecy::{SECRETS, found_in};
 
@@ -39,7 +39,7 @@ fn on_each_without_a_log(test: impl Fn(Server, &str)) {
 #[ignore = "needs nats-server"]
 fn nats_conforms_with_and_without_jetstream() {
     let server = Server::nats(JETSTREAM);
-    conform_via(&format!("{} --retain-size 16MiB", server.url()), "relay", &WITH_AND_WITHOUT_A_LOG);
+    conform_via(&format!("{} --retain-size 16MiB", server.url()), "relay", &[&[], &["--retain", "0"]]);
 }
 
 #[test]
@@ -63,12 +63,12 @@ fn another_tenant_sees_no_plaintext_and_gets_nothing_delivered() {
         assert_eq!(found_in(subscriber.stdout().as_bytes()), SECRETS);
         let of_view = |view| {
             let is_of_it = |topic: &str| topic.starts_with("sealbus") && topic.split(['.', '/']).nth(3) == Some(view);
-            tenant.heard().into_iter().filter(|(topic, _)| is_of_it(topic)).collect::<Vec<_>>()
+            tenant.received().into_iter().filter(|(topic, _)| is_of_it(topic)).collect::<Vec<_>>()
         };
         let bytes = |view| of_view(view).iter().map(|(_, payload)| payload.len()).sum::<usize>();
         eventually(|| "the tenant to hear it all".into(), || bytes("0") > 200 * event.len() && bytes("1") > 200 * 20);
         let all: Vec<u8> =
-            tenant.heard().into_iter().flat_map(|(topic, payload)| [topic.into_bytes(), payload].concat()).collect();
+            tenant.received().into_iter().flat_map(|(topic, payload)| [topic.into_bytes(), payload].concat()).collect();
         assert_eq!(found_in(&all), [""; 0]);
 
         let (real, other_view) = (of_view("0"), of_view("1"));
@@ -102,17 +102,21 @@ fn a_member_with_the_carrier_key_still_cannot_alter_a_batch() {
     domain.run("eve", "sub s --from start --count 1", 0);
     let access = Home::new(domain.path("eve")).lease().unwrap().unwrap().snapshot.config.streams[0].clone();
     let wrapping = CarrierCodec::new(access.stream.id, access.via.as_ref().unwrap());
-    let real =
-        tenant.heard().into_iter().rev().find_map(|(topic, payload)| wrapping.unpack(&topic, &payload)?.pop()).unwrap();
+    let real = tenant
+        .received()
+        .into_iter()
+        .rev()
+        .find_map(|(topic, payload)| wrapping.unpack(&topic, &payload)?.pop())
+        .unwrap();
     let header = *sealbus_crypto::batch::Batch::decode(real.clone()).unwrap().header();
     let mut forged = real.to_vec();
-    // The high byte of its number, so that it would put the run beyond all that is to come.
+    // This is the high byte of the batch's number. If accepted, it would put the run beyond every batch to come.
     forged[50] = 1;
     let topic =
         Topic::Batches { view: Some(sealbus_model::ViewId::FULL), signer: Some(header.signer), run: Some(header.run) };
     let message = wrapping.pack(topic, &[forged.into()]).unwrap().remove(0);
     tenant.send(&format!("{} stored", message.topic), &message.payload);
-    eventually(|| "it to be stored".into(), || tenant.heard().iter().any(|(topic, _)| topic == "stored"));
+    eventually(|| "it to be stored".into(), || tenant.received().iter().any(|(topic, _)| topic == "stored"));
     publisher.feed(&numbered(1..3));
     publisher.exits(0);
     assert_eq!(domain.run("bob", "sub s --from start --no-follow", 5).says("altered or forged").stdout, numbered(0..3));
@@ -122,7 +126,7 @@ fn a_member_with_the_carrier_key_still_cannot_alter_a_batch() {
 #[ignore = "needs nats-server and mosquitto"]
 fn a_subscriber_is_sent_only_its_own_view() {
     on_each_carrier(|server, flags| {
-        let tap = Tap::new(&server.place.host);
+        let tap = Tap::new(&server.folder.host);
         tap.forward_to(&server.address);
         let domain =
             domain(&format!("--via {} {flags}", server.url().replace(&server.address, &tap.address)), &["bob"]);
@@ -176,7 +180,7 @@ fn publishers_resend_what_a_restart_of_the_carrier_lost() {
         server.process = None;
         flow.publisher.await_words("reconnecting");
         let _server = server.started();
-        // So the carrier has acknowledged batches that it had nobody to give to.
+        // The publisher returns first, so the carrier acknowledges batches that it has nobody to give to.
         flow.publisher.await_words("reconnected");
         subscriber.signal(Signal::CONT);
         subscriber.await_words("reconnected");
@@ -236,15 +240,15 @@ fn batches_fit_the_carriers_limit_and_a_larger_event_is_refused() {
 #[test]
 #[ignore = "needs nats-server, mosquitto and openssl"]
 fn tls_and_credentials_work_and_stay_out_of_what_is_shown() {
-    let nats = Server::configured(true, |place| {
-        write_certificates(place);
+    let nats = Server::configured(true, |folder| {
+        write_certificates(folder);
         let tls = "tls { cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, verify: true }";
         format!("{JETSTREAM}\n{tls}\nauthorization {{ user: acme, password: hunter2 }}")
     });
-    let mosquitto = Server::configured(false, |place| {
-        write_certificates(place);
+    let mosquitto = Server::configured(false, |folder| {
+        write_certificates(folder);
         let arguments = ["-b", "-c", "passwords", "acme", "hunter2"];
-        place
+        folder
             .launch(std::process::Command::new("mosquitto_passwd").args(arguments), "mosquitto_passwd".into())
             .exits(0);
         "cafile ca.pem\ncertfile cert.pem\nkeyfile key.pem\nrequire_certificate true\npassword_file passwords".into()
@@ -252,11 +256,11 @@ fn tls_and_credentials_work_and_stay_out_of_what_is_shown() {
     for (server, scheme, flags) in [(nats.started(), "tls", ""), (mosquitto.started(), "mqtts", "--retain 0")] {
         let good = "user = 'acme'\npassword = 'hunter2'\nca = 'ca.pem'\ncertificate = 'cert.pem'\nkey = 'key.pem'\n";
         let via = |name: &str, text: &str| {
-            server.place.write(name, text);
+            server.folder.write(name, text);
             format!(
                 "--via {scheme}://{} {flags} --via-credentials {}",
                 server.address,
-                server.place.path(name).display()
+                server.folder.path(name).display()
             )
         };
         let domain = domain(&via("good", good), &["bob"]);
@@ -296,8 +300,8 @@ fn a_carrier_that_will_not_do_is_named_and_no_stream_is_added() {
     let denying = Server::nats(
         "authorization { users = [{ user: u, password: p, permissions: { publish: other } }] }\nno_auth_user: u",
     );
-    let listed = Server::configured(false, |place| {
-        place.write("acl", "topic read #\n");
+    let listed = Server::configured(false, |folder| {
+        folder.write("acl", "topic read #\n");
         "acl_file acl".into()
     });
     let (listed, nobody) = (listed.started(), format!("{}:{}", domain.host, free_port(&domain.host)));

@@ -49,7 +49,7 @@ fn cross_two_domains(capture: &[u8]) {
     device.send(all[quarter..2 * quarter].concat());
     concentrator.await_frames(1 + 2 * quarter);
 
-    // Killed with frames on their way, and more come while it is down.
+    // The relay is killed with frames on their way, and more come while it is down.
     all[2 * quarter..3 * quarter].iter().for_each(|frame| device.send(*frame));
     concentrator.await_frames(2 + 2 * quarter);
     utility.relay = None;
@@ -114,7 +114,7 @@ fn a_late_joiner_gets_the_configuration_and_no_command_reaches_the_device() {
     device.send(source.data(1));
     assert!(first.await_frames(2) == source.capture([1]));
 
-    // Its IDCODE was never set.
+    // This concentrator was never set to the device's IDCODE.
     let late = Concentrator::connect(&address, 1);
     late.command(START).command(STOP).command(8).command(SEND_HEADER).command(SEND_CFG1).command(SEND_CFG3);
     late.await_frames(3);

@@ -98,7 +98,7 @@ fn one_damaged_record_in_a_synced_log_costs_only_its_own_events() {
     domain.relay = None;
     let segment = files_under(&domain.path("relay/logs")).into_iter().find(|path| path.extension().is_some()).unwrap();
     let mut bytes = std::fs::read(&segment).unwrap();
-    // Past the run's opening heartbeat, and inside its batch of events.
+    // This byte is past the run's opening heartbeat, and inside its batch of events.
     bytes[400] ^= 1;
     std::fs::write(segment, bytes).unwrap();
     domain.relay = Some(domain.start("relay", "relay"));
@@ -123,7 +123,8 @@ fn a_killed_pub_resumes_its_file_exactly() {
 
 /// 40 MiB of lines: more than sockets, queues and caches hold.
 fn bulk() -> String {
-    (0..2560).map(|number| format!("{number:016383}\n")).collect()
+    let padding = "0".repeat(16_379);
+    (0..2560).map(|number| format!("{padding}{number:04}\n")).collect()
 }
 
 #[test]
@@ -146,7 +147,7 @@ fn without_a_log_a_stopped_subscriber_gets_a_gap_or_holds_up_the_publisher() {
     slow.signal(Signal::STOP);
     domain.run("alice", "pub s bulk.log", 0);
     slow.signal(Signal::CONT);
-    eventually(|| slow.stderr(), || slow.stdout().ends_with("2559\n"));
+    slow.await_ending("2559\n");
     slow.signal(Signal::TERM);
     let output = slow.exits(5);
     let missing = 2560 - output.stdout.lines().count();
@@ -157,7 +158,7 @@ fn without_a_log_a_stopped_subscriber_gets_a_gap_or_holds_up_the_publisher() {
     slow.signal(Signal::STOP);
     let mut publisher = domain.spawn("alice", "pub s bulk.log");
     quick.await_lines(800);
-    // Longer than a client waits for a silent relay, which the stopped one must not take this for.
+    // This is longer than a client waits for a silent relay. The stopped subscriber must not mistake it for one.
     std::thread::sleep(std::time::Duration::from_secs(11));
     assert!(publisher.is_running());
     slow.signal(Signal::CONT);

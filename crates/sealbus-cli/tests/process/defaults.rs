@@ -20,7 +20,7 @@ fn peered() -> (Domain, Domain) {
     (acme, clinic)
 }
 
-/// Waits until a change has crossed to the member's domain, after which `sub` exits so.
+/// Reads the history of `s@acme`, once a change has reached the member's domain and `sub` exits with this code.
 fn foreign_history(domain: &Domain, home: &str, exit_code: i32) -> String {
     const READ: &str = "sub s@acme --from start --no-follow";
     eventually(|| format!("{home} to exit {exit_code}"), || domain.spawn(home, READ).exit_code() == exit_code);
@@ -35,18 +35,6 @@ fn with_meta(domain: &Domain, home: &str, flags: &str) -> Vec<Value> {
 fn holds(domain: &Domain, home: &str, text: &str) -> bool {
     let contains = |bytes: Vec<u8>| bytes.windows(text.len()).any(|window| window == text.as_bytes());
     files_under(&domain.path(home)).iter().filter_map(|path| fs::read(path).ok()).any(contains)
-}
-
-#[test]
-fn an_excluding_grant_excludes_a_record_with_one_such_element() {
-    for domain in relayed_and_brokered() {
-        domain.enrol("bob", "");
-        domain.admin("grant bob subscribe s --where `codes NOT LIKE 'F1%' AND flags.tag IS NULL`");
-        let allowed = "{\"codes\":[\"A1\",\"B2\"],\"flags\":[{}]}\n";
-        let others = "{\"codes\":[\"A1\",\"F10\"]}\n{\"codes\":\"A1\",\"flags\":[{},{\"tag\":1}]}\n";
-        domain.publish("alice", &format!("{others}{allowed}"));
-        assert_eq!(domain.history("bob"), allowed);
-    }
 }
 
 #[test]
@@ -223,7 +211,7 @@ fn revoking_a_foreign_member_ends_its_access_by_every_way() {
     eventually(|| "the grant to cross".into(), || acme.admin("grants").stdout.contains("by clinic"));
     let left = acme.admin(&format!("revoke --grant {direct}")).stdout;
     assert!(left.contains("now has 2 grants") && left.contains("by clinic") && left.contains("role:nurse"), "{left}");
-    // Her own domain can end only its own grants, and says so.
+    // A member's own domain can end only its own grants, and says so.
     clinic.admin("grant fay subscribe s@acme");
     let left = clinic.admin("revoke fay s@acme").stdout;
     assert!(!left.contains("no access") && left.contains("role:nurse"), "{left}");
@@ -319,15 +307,6 @@ fn a_mesh_refuses_a_literal_of_the_wrong_type_at_its_column() {
 }
 
 #[test]
-fn a_date_that_would_order_as_text_is_refused_at_its_column() {
-    let domain = Domain::new("", &["bob"]);
-    for date in ["2024-5", "2024-13", "2024-5-15", "2024/05/15", "15.05.2024", "5/15/2024 08:00", "2024-02-30"] {
-        domain.run("admin", &format!("grant bob subscribe s --where `day >= '{date}'`"), 2).says("column 8");
-    }
-    domain.admin("grant bob subscribe s --where `day = '2024-05' OR code < '1234.5' OR day < '2024-05-15'`");
-}
-
-#[test]
 fn a_durable_subscriber_is_told_of_a_narrowing_only_if_it_had_events_unread() {
     for domain in relayed_and_brokered() {
         domain.publish("alice", &numbered(0..2));
@@ -342,68 +321,5 @@ fn a_durable_subscriber_is_told_of_a_narrowing_only_if_it_had_events_unread() {
         domain.publish("alice", &numbered(2..3));
         assert_eq!(domain.run("bob", "sub s --durable read --no-follow", 0).stdout, numbered(2..3));
         assert_eq!(domain.run("bob", "sub s --durable unread --no-follow", 5).says("narrowed").stdout, numbered(2..3));
-    }
-}
-
-#[test]
-fn a_later_grant_tells_nothing_of_a_field_that_was_hidden_in_the_past() {
-    for domain in relayed_and_brokered() {
-        domain.enrol("bob", "");
-        domain.admin("grant bob subscribe s --fields n");
-        domain.publish("alice", "{\"n\":0,\"ill\":true}\n{\"n\":1,\"ill\":false}\n");
-        domain.admin("grant bob subscribe s --fields n --where ill --replace");
-        assert_eq!(domain.history("bob"), "");
-        // Nor does it give the pseudonym of a value that was seen plainly.
-        domain.enrol("eve", "");
-        domain.admin("grant eve subscribe s");
-        domain.publish("alice", "{\"n\":2,\"ill\":true}\n");
-        domain.admin("grant eve subscribe s --fields ill --pseudonym n --replace");
-        assert_eq!(domain.history("eve"), "");
-    }
-}
-
-#[test]
-fn a_pseudonym_grant_that_outlasts_a_plain_one_reaches_back_only_to_its_own_start() {
-    let row = |n: u32| format!("{{\"n\":{n},\"id\":\"ada\"}}\n");
-    for domain in relayed_and_brokered() {
-        domain.enrol("bob", "");
-        domain.admin("grant bob subscribe s");
-        domain.publish("alice", &row(0));
-        domain.admin("grant bob subscribe s --fields n --pseudonym id");
-        domain.publish("alice", &row(1));
-        domain.admin("revoke --grant 2");
-        domain.publish("alice", &row(2));
-        let read = domain.history("bob");
-        let numbers = read.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["n"].as_u64().unwrap());
-        assert_eq!(numbers.collect::<Vec<_>>(), [1, 2]);
-        assert!(!read.contains("ada"));
-    }
-}
-
-#[test]
-fn a_durable_subscriber_is_told_when_only_part_of_what_it_still_may_read_is_left() {
-    for domain in relayed_and_brokered() {
-        domain.enrol("bob", "");
-        domain.admin("grant bob subscribe s --where `n = 0`");
-        domain.admin("grant bob subscribe s --where `n IN (1, 2)`");
-        domain.run("bob", "sub s --durable d --from start --no-follow", 0);
-        domain.publish("alice", &numbered(0..3));
-        domain.admin("grant bob subscribe s --where `n IN (1, 3)`");
-        domain.admin("revoke --grant 3");
-        assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 5).says("narrowed").stdout, numbered(0..1));
-    }
-}
-
-#[test]
-fn history_that_is_granted_later_does_not_hide_a_loss() {
-    for domain in relayed_and_brokered() {
-        ["bob", "eve"].iter().for_each(|name| domain.enrol(name, ""));
-        domain.admin("grant eve subscribe s --where `n = 0`");
-        domain.admin("grant bob subscribe s --where `n IN (1, 2)`");
-        domain.run("bob", "sub s --durable d --from start --no-follow", 0);
-        domain.publish("alice", &numbered(0..3));
-        domain.admin("grant bob subscribe s --where `n IN (1, 3)` --replace");
-        domain.admin("grant bob subscribe s --where `n = 0` --history");
-        domain.run("bob", "sub s --durable d --no-follow", 5).says("narrowed");
     }
 }

@@ -25,7 +25,7 @@ fn thaw(release: &Path) -> Domain {
     domain
 }
 
-/// One test, since the homes name one port.
+/// These checks share one test because the frozen homes all name the same port.
 #[test]
 fn frozen_homes_stores_logs_and_invites_work_and_later_formats_are_left_alone() {
     for release in releases() {
@@ -102,7 +102,7 @@ fn is_restored(domain: Domain) {
     domain.run("new", "restore frozen.backup --key backup.key", 2).says("a later release of Sealbus");
 }
 
-/// Raises the format version of the one file whose path ends so.
+/// Raises the format version of the one file whose path has this ending.
 fn make_later(domain: &Domain, ending: &str) -> PathBuf {
     let path = files_under(&domain.path("")).into_iter().find(|path| path.to_str().unwrap().ends_with(ending)).unwrap();
     let mut bytes = fs::read(&path).unwrap();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::ops::Range;
 use std::os::unix::process::ExitStatusExt;
@@ -16,17 +16,25 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-/// No test depends on speed: this only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The longest wait for anything. No test depends on speed: this only turns a hang into a failure.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 static COUNTER: AtomicU32 = AtomicU32::new(1);
 
+/// Polls `condition` until it holds. Panics, naming `what` was awaited, if it never does.
+///
+/// Each pause is three times as long as the last check took, within limits. So a cheap check notices a change at once,
+/// and one that starts a process leaves the CPU to the processes under test.
 #[track_caller]
 pub(crate) fn eventually(what: impl Fn() -> String, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !condition() {
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        let began = Instant::now();
+        if condition() {
+            return;
+        }
         assert!(Instant::now() < deadline, "gave up waiting: {}", what());
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep((3 * began.elapsed()).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
 
@@ -40,16 +48,18 @@ pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
+/// A domain in a temporary folder, with the servers that run in it.
+///
 /// Homes are subfolders, named after their nodes. The authority's is `admin`.
 pub(crate) struct Domain {
     pub(crate) authority: Option<Process>,
     pub(crate) relay: Option<Process>,
-    /// Those of a network, by name.
+    /// The relays of a network, by name.
     pub(crate) relays: BTreeMap<String, Process>,
-    /// The network namespace in which its commands run.
+    /// The network namespace in which the domain's commands run. `None` for this process's own.
     pub(crate) namespace: Option<String>,
-    /// Where there can be several loopback addresses, one of this domain's own, so that a restarted server finds its
-    /// port still free.
+    /// The loopback address that the servers listen on. Where the system has several, each domain has its own, so that
+    /// a restarted server finds its port still free.
     pub(crate) host: String,
     folder: tempfile::TempDir,
 }
@@ -68,7 +78,7 @@ impl Domain {
         }
     }
 
-    /// An authority with no relay of its own.
+    /// Starts the domain `acme`, whose authority has no built-in relay.
     pub(crate) fn serving(serve_flags: &str) -> Self {
         Self::named("acme", &format!("--no-relay {serve_flags}"))
     }
@@ -80,7 +90,7 @@ impl Domain {
         domain
     }
 
-    /// A separate relay, the stream `s`, its publisher `alice`, and these subscribers to all of it.
+    /// Adds a separate relay, the stream `s`, its publisher `alice`, and these subscribers to all of it.
     pub(crate) fn with_stream(self, stream_flags: &str, subscribers: &[&str]) -> Self {
         let mut domain = self;
         if domain.relay.is_none() {
@@ -97,7 +107,7 @@ impl Domain {
         domain
     }
 
-    /// The stream `s` and its publisher `alice`, on whatever relays there are.
+    /// Adds the stream `s` and its publisher `alice`, on whatever relays there are.
     pub(crate) fn with_publisher(self) -> Self {
         self.admin("stream add s");
         self.enrol("alice", "");
@@ -116,7 +126,7 @@ impl Domain {
         self.relays.insert(name.into(), self.start(name, &format!("relay -v {flags}")));
     }
 
-    /// Each link is written `one-other`.
+    /// Adds links between relays. Each link is written `one-other`.
     pub(crate) fn link(&self, links: &str) {
         links.split_whitespace().for_each(|link| _ = self.admin(&format!("link add {}", link.replace('-', " "))));
     }
@@ -127,6 +137,7 @@ impl Domain {
         peer.admin(&format!("join {}", file.display()));
     }
 
+    /// Starts `acme`, with a separate relay, the stream `s`, its publisher `alice`, and these subscribers.
     pub(crate) fn new(stream_flags: &str, subscribers: &[&str]) -> Self {
         Self::serving("").with_stream(stream_flags, subscribers)
     }
@@ -201,19 +212,19 @@ impl Domain {
         publisher.exits(0);
     }
 
-    /// All that the relay has of `s` for this member.
+    /// Reads all that the log of `s` has for this member.
     #[track_caller]
     pub(crate) fn history(&self, home: &str) -> String {
         self.run(home, "sub s --from start --no-follow", 0).stdout
     }
 
-    /// Waits for its `ready` line.
+    /// Starts a command, and waits for its `ready` line.
     #[track_caller]
     pub(crate) fn start(&self, home: &str, arguments: &str) -> Process {
         self.spawn(home, arguments).ready()
     }
 
-    /// Arguments are split at spaces, except between backticks.
+    /// Starts `sealbus` in a home. Arguments are split at spaces, except between backticks.
     pub(crate) fn spawn(&self, home: &str, arguments: &str) -> Process {
         let words = arguments.split('`').enumerate().flat_map(|(index, part)| match index % 2 {
             0 => part.split_whitespace().collect(),
@@ -234,10 +245,11 @@ impl Domain {
         command.current_dir(self.folder.path()).stdin(Stdio::piped());
         let child =
             command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap()).spawn().unwrap();
-        Process { child, name, stdout, stderr }
+        Process { child, name, stdout, stderr, counted: Mutex::default() }
     }
 }
 
+/// What a command printed before it exited.
 pub(crate) struct Output {
     pub(crate) stdout: String,
     /// Standard output, where it is not text.
@@ -257,12 +269,14 @@ impl Output {
     }
 }
 
-/// Dropping it is `kill -9`.
+/// A child process, whose output goes to files. Dropping it is `kill -9`.
 pub(crate) struct Process {
     child: Child,
     name: String,
     stdout: PathBuf,
     stderr: PathBuf,
+    /// How many bytes of standard output `lines` has read, and how many lines they hold.
+    counted: Mutex<(u64, u64)>,
 }
 
 impl Process {
@@ -279,8 +293,8 @@ impl Process {
         self.child.id()
     }
 
-    /// For one that has ended, and has not been waited for.
-    pub(crate) fn obituary(&self) -> String {
+    /// The standard error and exit status of a process that has ended, and has not been waited for.
+    pub(crate) fn exit_report(&self) -> String {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
         let status = ExitStatus::from_raw(stat.split_whitespace().last().unwrap().parse().unwrap());
         format!("{}\n{} has ended, with {status}", self.stderr(), self.name)
@@ -294,16 +308,34 @@ impl Process {
         fs::read_to_string(&self.stderr).unwrap()
     }
 
-    /// The host and port in its `metrics` or `console` line.
+    /// The host and port in the process's `metrics` or `console` line.
     pub(crate) fn web_address(&self, line: &str) -> String {
         self.stderr().split_once(&format!("{line}: http://")).unwrap().1.split('/').next().unwrap().into()
     }
 
+    /// How many whole lines the process has printed. Each call reads only what is new.
     pub(crate) fn lines(&self) -> u64 {
-        self.stdout().matches('\n').count() as u64
+        let (bytes, lines) = &mut *self.counted.lock().unwrap();
+        let new = self.stdout_from(*bytes);
+        *bytes += new.len() as u64;
+        *lines += String::from_utf8_lossy(&new).matches('\n').count() as u64;
+        *lines
     }
 
-    /// A command that has already refused to go on may have closed the pipe, which its exit code will show.
+    fn stdout_from(&self, offset: u64) -> Vec<u8> {
+        let (mut file, mut bytes) = (File::open(&self.stdout).unwrap(), Vec::new());
+        file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_to_end(&mut bytes)).unwrap();
+        bytes
+    }
+
+    /// Waits until standard output ends with this text.
+    #[track_caller]
+    pub(crate) fn await_ending(&self, text: &str) {
+        let start = || self.stdout.metadata().unwrap().len().saturating_sub(text.len() as u64);
+        eventually(|| self.stderr(), || self.stdout_from(start()).ends_with(text.as_bytes()));
+    }
+
+    /// Writes to standard input. A closed pipe is ignored, because the command's exit code will show why it closed.
     pub(crate) fn feed(&mut self, input: &str) {
         let _ = self.child.stdin.as_mut().unwrap().write_all(input.as_bytes());
     }
@@ -331,7 +363,7 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// `kill -9`. Returns all that it printed.
+    /// Sends `kill -9`, and returns all that the process printed.
     pub(crate) fn kill(mut self) -> String {
         self.child.kill().and_then(|()| self.child.wait()).unwrap();
         self.stdout()
@@ -347,13 +379,14 @@ impl Process {
         self.child.wait().unwrap().code().unwrap()
     }
 
-    /// Closes its input, and waits.
+    /// Closes standard input, and waits for the process to exit with this code.
     #[track_caller]
     pub(crate) fn exits(mut self, code: i32) -> Output {
         self.child.stdin = None;
         self.exits_unprompted(code)
     }
 
+    /// Waits for the process to exit with this code, while its standard input stays open.
     #[track_caller]
     pub(crate) fn exits_unprompted(mut self, code: i32) -> Output {
         let (name, stderr) = (self.name.clone(), self.stderr.clone());
@@ -368,7 +401,7 @@ impl Process {
         self.exits_unprompted(0)
     }
 
-    /// Stops it once it has printed `total` events, and checks that they are the numbered ones, each once.
+    /// Stops a subscriber once it has printed `total` events, and checks that they are the numbered ones, each once.
     #[track_caller]
     pub(crate) fn assert_got_all(self, total: u64) {
         self.await_lines(total);
@@ -404,7 +437,8 @@ impl Flow {
             (domain.start(home, &format!("pub {stream}")), Arc::new(AtomicBool::new(false)));
         let (mut stdin, stop): (ChildStdin, _) = (publisher.child.stdin.take().unwrap(), should_stop.clone());
         let feeder = thread::spawn(move || {
-            let (mut sent, step, started) = (0, per_second / 100, Instant::now());
+            // Each write costs a signed and synced batch, so a slow flow writes less often than every 10 ms.
+            let (mut sent, step, started) = (0, (per_second / 100).max(5), Instant::now());
             while !stop.load(SeqCst)
                 && sent < 2000 * per_second
                 && stdin.write_all(numbered(sent..sent + step).as_bytes()).is_ok()
@@ -417,7 +451,7 @@ impl Flow {
         Self { publisher, should_stop, feeder }
     }
 
-    /// How many events were published, all of them acknowledged.
+    /// Stops the flow. Returns how many events were published, all of them acknowledged.
     #[track_caller]
     pub(crate) fn finish(self) -> u64 {
         self.should_stop.store(true, SeqCst);
@@ -459,7 +493,7 @@ impl Tap {
         tap
     }
 
-    /// At the address in the server's `ready` line.
+    /// Forwards new connections to the address in the server's `ready` line.
     pub(crate) fn point_at(&self, server: &Process) {
         self.forward_to(&listening_address(server));
     }

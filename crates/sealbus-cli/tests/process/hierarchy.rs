@@ -24,7 +24,7 @@ impl Domain {
             .unwrap_or_default()
     }
 
-    /// Runs the command until it ends so, for what takes a moment to come from another authority.
+    /// Runs the command until it exits with this code, since a change takes a moment to come from another authority.
     #[track_caller]
     pub(crate) fn await_exit(&self, home: &str, arguments: &str, code: i32) {
         eventually(|| format!("{arguments} to exit {code}"), || self.spawn(home, arguments).exit_code() == code);
@@ -49,7 +49,7 @@ fn three_levels_pass_a_module_down_and_keep_streams_running_while_the_top_is_dow
     subscribers[1].await_progress();
 
     top.authority = None;
-    // Longer than the lease, and with every kind of local decision.
+    // The top stays down for longer than the lease, while the leaf makes every kind of local decision.
     subscribers[1].await_lines(subscribers[1].lines() + 1200);
     leaf.enrol("late", "");
     leaf.admin("grant late subscribe s --history");
@@ -131,7 +131,7 @@ fn a_child_grants_its_parents_stream_within_the_grant_that_it_holds() {
         |number: usize| format!("{{\"n\":{number},\"site\":\"{}\",\"secret\":1}}\n", ["north", "south"][number % 2]);
     let mut publisher = top.start("alice", "pub s");
 
-    // Its own revocation needs no word from the parent.
+    // The child revokes its own grant without the parent.
     top.authority = None;
     publisher.feed(&(0..6).map(event).collect::<String>());
     carol.await_lines(4);

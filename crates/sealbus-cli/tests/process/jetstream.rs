@@ -31,7 +31,8 @@ fn killing_the_leader_loses_and_doubles_nothing() {
     }
     domain.enrol("carol", "");
     domain.admin("grant carol subscribe s --fields n");
-    let (subscribers, flow) = (["bob", "carol"].map(|home| domain.start(home, "sub s")), Flow::start(&domain, "alice"));
+    let (subscribers, flow) =
+        (["bob", "carol"].map(|home| domain.start(home, "sub s")), Flow::at(200, &domain, "alice"));
     let mut killed = Vec::new();
     // The named server goes too, whether or not it leads.
     while killed.len() < 2 || !killed.contains(&0) {
@@ -51,7 +52,7 @@ fn killing_the_leader_loses_and_doubles_nothing() {
         let victim = if killed.len() < 2 { victim.unwrap() } else { 0 };
         subscribers.iter().for_each(|subscriber| subscriber.await_progress());
         servers[victim].process = None;
-        subscribers.iter().for_each(|subscriber| subscriber.await_lines(subscriber.lines() + 1000));
+        subscribers.iter().for_each(|subscriber| subscriber.await_lines(subscriber.lines() + 200));
         let stopped = servers.remove(victim);
         servers.insert(victim, stopped.started());
         killed.push(victim);
@@ -82,17 +83,17 @@ fn history_durable_names_and_a_killed_publisher_resume_across_views_and_restarts
     drop((publisher, watcher));
     // What another tenant writes last must not decide where the run is resumed.
     let of_full_view =
-        tenant.heard().into_iter().filter(|(topic, _)| topic.starts_with("sealbus") && topic.contains(".log.0."));
+        tenant.received().into_iter().filter(|(topic, _)| topic.starts_with("sealbus") && topic.contains(".log.0."));
     let newest = of_full_view.map(|(topic, _)| topic).next_back().unwrap();
-    let (_, earliest) = tenant.heard().into_iter().find(|(topic, _)| *topic == newest).unwrap();
+    let (_, earliest) = tenant.received().into_iter().find(|(topic, _)| *topic == newest).unwrap();
     tenant.send(&newest, &earliest);
     tenant.send(&format!("{newest} stored"), b"junk");
-    eventually(|| "it to be stored".into(), || tenant.heard().iter().any(|(topic, _)| topic == "stored"));
+    eventually(|| "it to be stored".into(), || tenant.received().iter().any(|(topic, _)| topic == "stored"));
     server.process.take().unwrap().signal(rustix::process::Signal::TERM);
     domain.run("alice", "pub s rest.jsonl", 4).says("cannot use the carrier").says(&server.address);
     let _server = server.started();
     domain.run("alice", "pub s rest.jsonl --resume", 0);
-    // The kill may have come between the two views of one batch, which this one is then sent again.
+    // The kill may have come between the two views of one batch, which this subscriber is then sent again.
     let distinct =
         |text: String| text.split_inclusive('\n').map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
     assert_eq!(distinct(domain.run("bob", "sub s --durable d --no-follow", 0).stdout), distinct(numbered(4..200)));

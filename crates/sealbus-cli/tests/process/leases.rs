@@ -8,7 +8,7 @@ use crate::harness::{Domain, Flow, eventually, numbered};
 #[test]
 fn streams_go_on_through_certificate_renewal() {
     let mut domain = Domain::serving("--certificate-lifetime 6s").with_stream("", &["bob"]);
-    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
+    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::at(200, &domain, "alice"));
     let expiry = |home| Home::new(domain.path(home)).lease().unwrap().unwrap().snapshot.config.certificate.expires_at;
     let first_expiry = ["relay", "alice", "bob"].map(expiry).into_iter().max().unwrap();
     eventually(String::new, || system_time().since(first_expiry).as_secs() >= 2);

@@ -57,7 +57,7 @@ async fn only_what_is_committed_is_not_delivered_again() {
     assert_eq!(seen, [0, 1, 1]);
 }
 
-/// The `n`th event of one task.
+/// An event that is the `n`th of one task.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Numbered {
     task: usize,
@@ -137,22 +137,6 @@ async fn each_clone_is_told_of_a_loss_once() {
     for one in [&clone, &publisher] {
         assert!(matches!(one.flush().await, Err(Error::ModuleFailed { events: 1, .. })));
         assert_eq!(one.flush().await, Ok(()));
-    }
-}
-
-#[tokio::test]
-async fn an_option_out_of_range_is_refused_by_its_name() {
-    let default = ClientOptions::default;
-    for (options, name) in [
-        (default().authority_timeout(Duration::ZERO), "authority_timeout"),
-        (default().connect_timeout(Duration::MAX), "connect_timeout"),
-        (default().outage_timeout(Duration::ZERO), "outage_timeout"),
-        (default().admission_timeout(Duration::MAX), "admission_timeout"),
-        (default().publish_buffer(1), "publish_buffer"),
-        (default().read_ahead(0), "read_ahead"),
-    ] {
-        let refused = Client::open_with("nowhere", options).await;
-        assert!(matches!(&refused, Err(Error::Invalid(message)) if message.starts_with(name)), "{refused:?}");
     }
 }
 

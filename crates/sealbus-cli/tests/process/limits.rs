@@ -1,5 +1,5 @@
-//! Limits, exceeded while every process is held to 1 GiB. Each refusal prints how long it took, and with `SEALBUS_TIMED`
-//! set must take under a second.
+//! Limits, exceeded while every process is held to 1 GiB. Each refusal prints how long it took, and with
+//! `SEALBUS_TIMED` set must take under a second.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -37,25 +37,30 @@ fn cap(process: Process) -> Process {
     process
 }
 
-/// A running stream, which must not suffer.
-struct Busy {
+/// Caps the memory of the domain's servers, and lets this process open the many connections that the tests need.
+fn cap_servers(mut domain: Domain) -> Domain {
+    sealbus_net::sys::raise_open_file_limit();
+    (domain.authority, domain.relay) = (domain.authority.take().map(cap), domain.relay.take().map(cap));
+    domain
+}
+
+/// A domain with a running stream, which no refusal may disturb.
+struct BusyDomain {
     subscriber: Process,
     flow: Flow,
     domain: Domain,
     runtime: Runtime,
 }
 
-impl Busy {
+impl BusyDomain {
     fn start() -> Self {
-        Self::on(Domain::new("", &["bob", "eve"]))
+        Self::on(cap_servers(Domain::new("", &["bob", "eve"])), Runtime::new().unwrap())
     }
 
-    fn on(mut domain: Domain) -> Self {
-        sealbus_net::sys::raise_open_file_limit();
+    fn on(domain: Domain, runtime: Runtime) -> Self {
         domain.admin("grant eve publish s");
-        (domain.authority, domain.relay) = (domain.authority.take().map(cap), domain.relay.take().map(cap));
         let subscriber = cap(domain.start("bob", "sub s"));
-        Self { subscriber, flow: Flow::at(200, &domain, "alice"), domain, runtime: Runtime::new().unwrap() }
+        Self { subscriber, flow: Flow::at(200, &domain, "alice"), domain, runtime }
     }
 
     fn refuses<T>(&self, what: &str, exceed: impl FnOnce() -> T) -> T {
@@ -75,7 +80,7 @@ impl Busy {
         });
     }
 
-    /// To the relay, as `eve`.
+    /// Connects to the relay as `eve`.
     async fn connect(&self) -> std::io::Result<(Reader, Writer)> {
         let [eve, relay] = ["eve", "relay"].map(|name| Home::new(self.domain.path(name)));
         let stream = sealbus_net::socket::connect(&[listening_address(self.domain.relay.as_ref().unwrap())]).await?;
@@ -90,7 +95,7 @@ impl Busy {
         Request::Stream { stream: lease.snapshot.config.streams[0].stream.id, intent }
     }
 
-    /// `None` if the relay only hangs up.
+    /// Sends these frames to the relay, and returns its refusal. `None` if it only hangs up.
     fn refusal_of(&self, frames: &[Vec<u8>]) -> Option<RelayError> {
         self.runtime.block_on(async {
             let (mut reader, mut writer) = self.connect().await.unwrap();
@@ -106,7 +111,7 @@ impl Busy {
         })
     }
 
-    /// It is well formed, so only its size can be what ends the link.
+    /// Sends the authority a message past the size limit. It is well formed, so only its size can end the link.
     async fn send_too_much_to_the_authority(&self) -> (noise::Reader, noise::Writer) {
         let eve = Home::new(self.domain.path("eve"));
         let (identity, pad) = (eve.identity().unwrap(), eve.pad().unwrap());
@@ -130,7 +135,7 @@ fn is_closed(mut stream: &TcpStream) -> bool {
 
 #[test]
 fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
-    let busy = Busy::start();
+    let busy = BusyDomain::start();
     let long = |bytes: usize| "x".repeat(bytes);
     let nested =
         |open: &str, inner: &str, close: &str, depth| [&open.repeat(depth), inner, &close.repeat(depth)].concat();
@@ -229,7 +234,7 @@ fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
 
 #[test]
 fn files_lists_and_policies_past_their_limits_are_refused() {
-    let busy = Busy::start();
+    let busy = BusyDomain::start();
     let names = |count: usize| (0..count).map(|number| format!("m{number}\n")).collect::<String>();
     for (file, content) in [
         ("large", "#".repeat((16 << 20) + 1)),
@@ -268,7 +273,7 @@ fn files_lists_and_policies_past_their_limits_are_refused() {
 
 #[test]
 fn frames_past_their_limits_cost_only_their_own_connection() {
-    let busy = Busy::start();
+    let busy = BusyDomain::start();
     assert_eq!(busy.refuses("request", || busy.refusal_of(&[vec![0; MAX_REQUEST_BYTES + 1]])), None);
     let malformed = Some(RelayError::Malformed);
     let mut nested = b"\xa1\x66Stream\xa1\x61x".to_vec();
@@ -287,7 +292,7 @@ fn frames_past_their_limits_cost_only_their_own_connection() {
 
 #[test]
 fn a_gateway_and_the_metrics_port_close_on_a_request_past_its_limit() {
-    let busy = Busy::start();
+    let busy = BusyDomain::start();
     let gateway = cap(busy.domain.start("eve", "gateway mqtt s --listen 127.0.0.1:0 --metrics 127.0.0.1:0"));
     let connect = b"\x10\x0e\0\x04MQTT\x05\x02\0\0\0\0\x01a";
     for (what, address, request) in [
@@ -309,7 +314,7 @@ fn a_gateway_and_the_metrics_port_close_on_a_request_past_its_limit() {
 
 #[test]
 fn connections_that_never_authenticate_are_closed_while_the_stream_goes_on() {
-    let busy = Busy::start();
+    let busy = BusyDomain::start();
     for server in [&busy.domain.authority, &busy.domain.relay] {
         let address = listening_address(server.as_ref().unwrap());
         let dial = |first: &[u8]| TcpStream::connect(&address).inspect(|mut new| _ = new.write_all(first)).unwrap();
@@ -327,7 +332,7 @@ fn connections_that_never_authenticate_are_closed_while_the_stream_goes_on() {
 
 #[test]
 fn connections_leave_a_server_the_descriptors_that_its_log_needs() {
-    let busy = Busy::start();
+    let busy = BusyDomain::start();
     set_limit(busy.domain.relay.as_ref().unwrap(), Resource::Nofile, 200);
     let request = busy.request(Intent::Subscribe(SubscribeRequest {
         follow: true,
@@ -348,11 +353,13 @@ fn connections_leave_a_server_the_descriptors_that_its_log_needs() {
 
 #[test]
 fn a_broker_refuses_a_members_subscription_past_the_limit() {
-    let busy = Busy::on(Domain::brokered("", &["bob", "eve"]));
-    let client = busy.runtime.block_on(Client::open(busy.domain.path("eve"))).unwrap();
-    let subscribe = || busy.runtime.block_on(client.subscribe("s", Default::default()));
-    let held: Vec<_> = (0..256).map(|_| subscribe().unwrap()).collect();
-    assert!(busy.refuses("subscriptions", subscribe).err().unwrap().to_string().contains("256"));
+    let (domain, runtime) = (cap_servers(Domain::brokered("", &["bob", "eve"])), Runtime::new().unwrap());
+    let client = runtime.block_on(Client::open(domain.path("eve"))).unwrap();
+    let subscribe = |runtime: &Runtime| runtime.block_on(client.subscribe("s", Default::default()));
+    // Events start to flow only once these are open, because each is sent every event.
+    let held: Vec<_> = (0..256).map(|_| subscribe(&runtime).unwrap()).collect();
+    let busy = BusyDomain::on(domain, runtime);
+    assert!(busy.refuses("subscriptions", || subscribe(&busy.runtime)).err().unwrap().to_string().contains("256"));
     busy.runtime.block_on(async { drop((held, client)) });
     busy.finish();
 }

@@ -34,8 +34,8 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
     let csv = fs::read_to_string(file).unwrap();
     let (header, rows): (_, Vec<&str>) = (csv.lines().next().unwrap(), csv.lines().skip(1).collect());
     let domain = domain("--index location --index temp_max=-20..44/4 --epoch 20s");
-    // Even ones have their ranges as grants, and odd ones as filters of their own.
-    let wishes: Vec<(i32, i32, Option<&str>)> = (0..20)
+    // Even-numbered members have their ranges as grants, and odd-numbered ones as filters of their own.
+    let ranges: Vec<(i32, i32, Option<&str>)> = (0..20)
         .map(|one| {
             (
                 -12 + one / 3 * 4,
@@ -45,12 +45,12 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
         })
         .map(|(low, high, place)| (low.min(high - 4), high, place))
         .collect();
-    assert_eq!(wishes.iter().collect::<BTreeSet<_>>().len(), 20);
+    assert_eq!(ranges.iter().collect::<BTreeSet<_>>().len(), 20);
     let filter = |(low, high, place): &(i32, i32, Option<&str>)| {
         let place = place.map(|place| format!(" AND location = '{place}'")).unwrap_or_default();
         format!("--where `temp_max >= {low} AND temp_max < {high}{place}`")
     };
-    for (one, wanted) in wishes.iter().enumerate() {
+    for (one, wanted) in ranges.iter().enumerate() {
         domain.enrol(&format!("m{one}"), "");
         domain
             .admin(&format!("grant m{one} subscribe s {}", if one % 2 == 0 { filter(wanted) } else { String::new() }));
@@ -62,7 +62,7 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
                 &format!("sub s {}", if one % 2 == 1 { filter(wanted) } else { String::new() }),
             ))
         };
-    let mut subscribers: Vec<Option<Process>> = wishes.iter().enumerate().map(start).collect();
+    let mut subscribers: Vec<Option<Process>> = ranges.iter().enumerate().map(start).collect();
 
     let mut publisher = domain.start("alice", "pub s --format csv");
     let mut feed = |rows: &[&str]| publisher.feed(&(rows.join("\n") + "\n"));
@@ -96,7 +96,7 @@ fn twenty_subscribers_get_exactly_their_rows_while_a_third_are_killed_and_the_ep
     publisher.exits(0).says("published 2922 events");
 
     for ((low, high, place), subscriber) in
-        wishes.iter().zip(subscribers).filter_map(|(wanted, one)| Some((wanted, one?)))
+        ranges.iter().zip(subscribers).filter_map(|(wanted, one)| Some((wanted, one?)))
     {
         let cells = rows.iter().map(|row| row.split(',').collect::<Vec<_>>());
         let is_owed = |row: &Vec<&str>| {

@@ -76,7 +76,8 @@ fn approval_takes_a_key_that_need_never_be_on_the_authority_and_can_be_replaced(
     assert_eq!(domain.history("bob"), numbered(0..3));
 }
 
-/// The node's trust is changed here, which to the node is the same as an authority that serves an unapproved module.
+/// The test changes which key the node trusts. To the node, that is the same as an authority that serves an unapproved
+/// module.
 #[test]
 fn a_node_runs_no_module_that_its_approval_key_did_not_sign() {
     let domain = Domain::new("", &["bob"]);
@@ -142,7 +143,7 @@ fn versions_only_rise_and_a_banned_module_is_neither_used_nor_run() {
     assert_eq!(domain.run("bob", "sub s --from start --no-follow", 5).stdout, "");
 }
 
-/// A chunk ends with its last event's topic, so a topic can set the fault off.
+/// A chunk ends with its last event's topic, so the topic `!!` triggers the module's fault.
 #[test]
 fn a_module_that_loops_traps_or_overruns_costs_a_notice_and_an_alarm() {
     let domain = Domain::new("", &["bob"]);

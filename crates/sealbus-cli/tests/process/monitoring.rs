@@ -1,4 +1,6 @@
-//! Metrics, health checks, structured logs, and the console's guards. A browser tests its page, in tests/test_console.py.
+//! Metrics, health checks, structured logs, and the console's guards.
+//!
+//! A browser tests the console's page, in tests/test_console.py.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -10,7 +12,7 @@ use crate::harness::{Domain, Process, eventually, numbered};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
-/// The status and the body.
+/// Sends an HTTP request, and returns the response's status and body.
 fn ask(address: &str, request: &str, headers: &str) -> (u16, String) {
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
     write!(stream, "{request} HTTP/1.1\r\n{headers}\r\n\r\n").unwrap();

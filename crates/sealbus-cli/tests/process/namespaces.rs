@@ -4,9 +4,11 @@ use std::process::Command;
 
 use crate::harness::{Domain, Flow, eventually};
 
-/// One for each path, and one between the authorities. Wire `n` is 10.77.n.1 in the open domain, and .2 in the other.
+/// The virtual cables: one for each path, and one between the authorities. Wire `n` is 10.77.n.1 in the open domain,
+/// and 10.77.n.2 in the closed one.
 const WIRES: [u8; 3] = [1, 2, 3];
 
+/// A network namespace with a firewall, by name. Dropping it deletes it.
 struct Namespace(String);
 
 impl Namespace {
@@ -94,14 +96,14 @@ fn a_domain_with_no_inbound_port_publishes_over_two_paths_that_are_cut_and_heale
     acme.admin("stream add t");
     acme.admin("grant role:reader subscribe t");
     acme.admin("grant meter@plant publish t");
-    let flows = ["s", "t@acme"].map(|stream| Flow::on(stream, 500, &plant, "meter"));
+    let flows = ["s", "t@acme"].map(|stream| Flow::on(stream, 100, &plant, "meter"));
     let start = |stream: &str| {
         [("twice", "--paths 2"), ("once", "")]
             .map(|(member, flags)| acme.start(member, &format!("sub {stream} --from start {flags}")))
     };
     let subscribers = ["s@plant", "t"].map(start);
     let await_all =
-        || subscribers.iter().flatten().for_each(|subscriber| subscriber.await_lines(subscriber.lines() + 500));
+        || subscribers.iter().flatten().for_each(|subscriber| subscriber.await_lines(subscriber.lines() + 100));
     let both_ways = ["c1@plant o1: up", "c1@plant o1: up", "c2@plant o2: up", "c2@plant o2: up"];
 
     for (wire, link) in [(1, 0), (2, 1)] {

@@ -6,11 +6,11 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::{Domain, Flow, Process, eventually, numbered};
-use crate::rogue::{Lie, Rogue};
+use crate::rogue::{Misbehaviour, Rogue};
 
 const LADDER: &str = "a1 m1 b1 a2 m2 b2";
 
-/// `alice` publishes on `s`, and `bob` subscribes.
+/// Adds the stream `s`, its publisher `alice` and its subscriber `bob`, each attached at these relays.
 fn attach_members(domain: &Domain, stream_flags: &str, alice: &str, bob: &str) {
     domain.admin(&format!("stream add s {stream_flags}"));
     for (member, at, action) in [("alice", alice, "publish"), ("bob", bob, "subscribe")] {
@@ -32,7 +32,7 @@ fn ladder() -> Domain {
     network(LADDER, "a1-m1 m1-b1 a2-m2 m2-b2", "", "a1,a2", "b1,b2")
 }
 
-/// It checks that nothing was even suspected of being lost.
+/// Ends the flow, and checks that the subscriber got every event once and reported no loss.
 fn assert_whole(subscriber: Process, flow: Flow) {
     subscriber.await_progress();
     subscriber.assert_got_all(flow.finish());
@@ -87,21 +87,22 @@ fn a_relay_that_is_stopped_or_slow_does_no_more_harm() {
 #[test]
 fn a_relay_that_lies_to_the_subscriber_or_the_publisher_does_no_more_harm() {
     let mut domain = Domain::serving("");
-    let rogues = [("a1", Lie::AcknowledgesAndDiscards), ("b1", Lie::Tampers)].map(|(relay, lie)| {
-        domain.enrol(relay, "--kind relay");
-        Rogue::before(&mut domain, relay, lie)
-    });
+    let rogues =
+        [("a1", Misbehaviour::AcknowledgesAndDiscards), ("b1", Misbehaviour::Tampers)].map(|(relay, misbehaviour)| {
+            domain.enrol(relay, "--kind relay");
+            Rogue::before(&mut domain, relay, misbehaviour)
+        });
     domain.add_relays("a2 a3 b2");
     domain.link("a2-b1 a3-b2 a1-b1");
     domain.admin("link add a2 b1 --latency 5ms");
     attach_members(&domain, "", "a2,a3", "b1,b2");
     let (subscriber, flow) = (domain.start("bob", "sub s --paths 2"), Flow::start(&domain, "alice"));
-    eventually(|| "every kind of tampering".into(), || rogues[1].strikes() > 60);
+    eventually(|| "every kind of tampering".into(), || rogues[1].tampered_batches() > 60);
     domain.await_paths("bob", &["a2 b1: faulty", "a3 b2: up"]);
     assert!(subscriber.stderr().contains("faulty path: a batch that came by a2 > b1"), "{}", subscriber.stderr());
 
     domain.admin("attach alice --at a1 --at a3");
-    eventually(|| "false acknowledgements".into(), || rogues[0].strikes() > 60);
+    eventually(|| "false acknowledgements".into(), || rogues[0].tampered_batches() > 60);
     assert_whole(subscriber, flow);
 }
 
@@ -256,7 +257,7 @@ fn a_stream_with_no_log_that_blocks_loses_nothing_across_relays() {
     domain.publish("alice", &numbered(0..1));
     subscriber.await_lines(1);
     let line = format!("{}\n", "x".repeat(100_000));
-    // More than the queues of three relays and all the sockets between them can hold.
+    // This is more than the queues of three relays and all the sockets between them can hold.
     domain.write("large.txt", line.repeat(1200));
     subscriber.signal(Signal::STOP);
     let mut publisher = domain.spawn("alice", "pub s large.txt");
@@ -290,7 +291,7 @@ impl Domain {
         eventually(|| format!("{expected:?} in {:?}", paths()), || paths() == expected);
     }
 
-    /// In both directions, as the relays last reported. The ends are in alphabetical order.
+    /// The bytes sent on a link in both directions, as its relays last reported. Name its ends in alphabetical order.
     pub(crate) fn bytes_on(&self, link: &str) -> u64 {
         let (links, ends): (_, Vec<&str>) = (self.admin("link list --json").json(), link.split('-').collect());
         let link = links.as_array().unwrap().iter().find(|link| link["relays"] == Value::from(ends.clone())).unwrap();

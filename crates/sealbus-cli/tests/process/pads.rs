@@ -15,7 +15,7 @@ pub(crate) fn first_slice(domain: &Domain, node: &str) -> Vec<u8> {
     encoded[encoded.len() - Pad::DEFAULT_BYTES + 256 * pad.generation() as usize..][..256].to_vec()
 }
 
-/// A database splits long values across pages, so any part of the slice counts.
+/// Whether a file in this home holds the slice. Any part counts, because a database splits long values across pages.
 fn is_stored(domain: &Domain, home: &str, slice: &[u8]) -> bool {
     let holds = |bytes: Vec<u8>| slice.chunks(64).any(|part| bytes.windows(64).any(|window| window == part));
     files_under(&domain.path(home)).iter().filter_map(|file| fs::read(file).ok()).any(holds)
@@ -38,7 +38,7 @@ fn restore(domain: &Domain, backup: &str, home: &str) {
 #[test]
 fn every_link_switches_key_and_module_under_a_running_stream_and_erases_what_it_used() {
     let domain = Domain::new("", &["bob"]);
-    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
+    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::at(200, &domain, "alice"));
     let second_in_home = domain.start("bob", "sub s");
     let _own = domain.start("admin", "sub s");
     let used = first_slice(&domain, "alice");
@@ -83,7 +83,7 @@ fn a_switch_that_misses_its_deadline_raises_an_alarm_and_is_still_made() {
 #[test]
 fn a_link_whose_module_has_broken_is_mended_over_the_wire() {
     let domain = Domain::new("", &["bob"]);
-    // It passes every test, but traps on messages the size of a snapshot.
+    // This module passes every test, but traps on messages the size of a snapshot.
     let code = include_str!("../../../sealbus-wasm/tests/faulty.wat").replace(
         "(local.set $end",
         "(if (i32.and (i32.gt_u (local.get $length) (i32.const 1000)) (i32.lt_u (local.get $length) (i32.const 30000))) \

@@ -32,7 +32,8 @@ fn holds(domain: &Domain, home: &str, secret: &[u8]) -> bool {
     files_under(&domain.path(home)).iter().filter_map(|path| fs::read(path).ok()).any(contains)
 }
 
-/// The grant of three fields, from both sides, with look-alikes in a third domain and at home.
+/// Shares records under a grant of three fields, then the other way. Members with the same role or name, in a third
+/// domain and at home, must get nothing.
 fn exchange(records: &str) {
     let (acme, clinic) = peered();
     let other = Domain::named("other", "");

@@ -13,10 +13,10 @@ use sealbus_crypto::digest;
 
 use crate::harness::{Domain, eventually, files_under, numbered};
 
-/// `sub s --durable d` in bob's home. Dropping it is `kill -9`.
-struct Piped(Child);
+/// A process that runs `sub s --durable d` in bob's home. Dropping it is `kill -9`.
+struct PipedSubscriber(Child);
 
-impl Piped {
+impl PipedSubscriber {
     fn start(domain: &Domain, flags: &str) -> (Self, PipeReader) {
         let (reader, writer) = std::io::pipe().unwrap();
         (Self::writing_to(writer.into(), domain, flags), reader)
@@ -38,7 +38,7 @@ impl Piped {
     }
 }
 
-impl Drop for Piped {
+impl Drop for PipedSubscriber {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
@@ -72,7 +72,7 @@ fn a_reader_that_goes_away_is_sent_again_what_it_had_not_read_whole() {
     for domain in [Domain::new("", &["bob"]), Domain::brokered("", &["bob"])] {
         domain.publish("alice", &numbered(0..100));
         for (round, flags) in (0..).zip(["", "--no-follow", "--count 50", "--idle 100ms"]) {
-            let (subscriber, mut reader) = Piped::start(&domain, flags);
+            let (subscriber, mut reader) = PipedSubscriber::start(&domain, flags);
             expect(&mut reader, &(numbered(3 * round..3 * round + 3) + "{\"n\""));
             drop(reader);
             assert_eq!(subscriber.exit_code(), Some(0), "{flags}");
@@ -84,7 +84,7 @@ fn a_reader_that_goes_away_is_sent_again_what_it_had_not_read_whole() {
 #[test]
 fn a_reader_that_reads_everything_is_sent_nothing_twice() {
     let domain = published(20_000);
-    let (subscriber, mut reader) = Piped::start(&domain, "--count 19000");
+    let (subscriber, mut reader) = PipedSubscriber::start(&domain, "--count 19000");
     expect(&mut reader, &numbered(0..19_000));
     assert_eq!(subscriber.exit_code(), Some(0));
     assert_eq!(resumes_at(&domain, 20_000), 19_000);
@@ -95,7 +95,7 @@ fn a_unix_socket_is_treated_like_a_pipe() {
     let domain = published(100);
     let start = |flags| {
         let (reader, writer) = UnixStream::pair().unwrap();
-        (Piped::writing_to(OwnedFd::from(writer).into(), &domain, flags), reader)
+        (PipedSubscriber::writing_to(OwnedFd::from(writer).into(), &domain, flags), reader)
     };
     let (subscriber, mut reader) = start("--count 10");
     expect(&mut reader, &numbered(0..10));
@@ -112,7 +112,7 @@ fn a_signal_ends_it_though_the_reader_is_stuck() {
     // The longer stream fills the pipe.
     for total in [100, 20_000] {
         let domain = published(total);
-        let (subscriber, mut reader) = Piped::start(&domain, "");
+        let (subscriber, mut reader) = PipedSubscriber::start(&domain, "");
         expect(&mut reader, &numbered(0..5));
         subscriber.terminate();
         assert!(subscriber.exit_code().is_some());
@@ -124,7 +124,7 @@ fn a_signal_ends_it_though_the_reader_is_stuck() {
 fn an_error_commits_no_unread_event() {
     let domain = published(100);
     domain.publish("alice", "{\"other\":1}\n");
-    let (subscriber, mut reader) = Piped::start(&domain, "--format csv");
+    let (subscriber, mut reader) = PipedSubscriber::start(&domain, "--format csv");
     expect(&mut reader, "n\n0\n1\n");
     drop(reader);
     assert!(subscriber.exit_code().is_some());
@@ -134,7 +134,7 @@ fn an_error_commits_no_unread_event() {
 #[test]
 fn the_position_follows_a_reader_that_never_empties_the_pipe() {
     let domain = published(50_000);
-    let (subscriber, mut reader) = Piped::start(&domain, "");
+    let (subscriber, mut reader) = PipedSubscriber::start(&domain, "");
     let position = || {
         let files = files_under(&domain.path("bob/positions"));
         fs::read(files.iter().find(|file| file.extension().is_some_and(|kind| kind == "position")).unwrap()).unwrap()
@@ -149,7 +149,7 @@ fn the_position_follows_a_reader_that_never_empties_the_pipe() {
     assert!((1..=30_001).contains(&resumes_at(&domain, 50_000)));
 }
 
-/// `lab`, of the clinic, may publish on the clinic's `s` and on acme's.
+/// Makes the peers `acme` and `clinic`, each with a stream `s`. The clinic's member `lab` may publish on both.
 fn with_namesakes() -> (Domain, Domain) {
     let (acme, clinic) = (Domain::named("acme", ""), Domain::named("clinic", ""));
     acme.invite_peer(&clinic, "clinic", "");

@@ -15,7 +15,9 @@ use crate::harness::eventually;
 
 const POLL: Duration = Duration::from_millis(5);
 
-/// It answers only to its own IDCODE, and sends only after it is told to start. Dropping it switches it off.
+/// A simulated phasor measurement unit. Dropping it switches it off.
+///
+/// The device answers only to its own IDCODE, and sends data only after it is told to start.
 pub(crate) struct Device {
     pub(crate) address: SocketAddr,
     /// Every command that it was sent.
@@ -26,6 +28,7 @@ pub(crate) struct Device {
     thread: Option<JoinHandle<()>>,
 }
 
+/// A device's socket, with its peer once it has one.
 enum Port {
     Tcp(TcpListener, Option<TcpStream>),
     Udp(UdpSocket, Option<SocketAddr>),
@@ -44,12 +47,12 @@ impl Device {
         Self::on(socket.local_addr().unwrap(), Port::Udp(socket, None), config)
     }
 
-    /// They go out once it has been started.
+    /// Queues bytes, which the device sends once it has been started.
     pub(crate) fn send(&self, bytes: impl Into<Vec<u8>>) {
         self.queue.send(bytes.into()).unwrap();
     }
 
-    /// It tells no one until it is asked.
+    /// Changes the configuration. The device sends the new one only when asked for it.
     pub(crate) fn reconfigure(&self, config: Vec<u8>) {
         *self.config.lock() = config;
     }
@@ -118,6 +121,7 @@ impl Port {
     }
 }
 
+/// A simulated phasor data concentrator, which sends commands and records all that it receives.
 pub(crate) struct Concentrator {
     stream: TcpStream,
     source: Pmu,
@@ -143,7 +147,7 @@ impl Concentrator {
         self
     }
 
-    /// All that it has, once that is at least `count` frames of any kind.
+    /// Waits for at least `count` frames of any kind, and returns all that has arrived.
     #[track_caller]
     pub(crate) fn await_frames(&self, count: usize) -> Vec<u8> {
         let has = || frames(&self.received.lock()).count();

@@ -7,8 +7,8 @@ use serde_json::Value;
 use crate::harness::{Domain, eventually};
 use crate::real_data::data;
 
-/// The rule as it is published, `(t + P/2) mod S < P`, on the times as they were written. Times are scaled by both
-/// rates, which makes both periods whole numbers.
+/// The times that the documented rule selects, `(t + P/2) mod S < P`. Times are scaled by both rates, which makes both
+/// periods whole numbers.
 fn selected(times: &[i64], declared: i128, wanted: i128) -> Vec<i64> {
     let (period, window) = (1_000_000_000 * wanted, 1_000_000_000 * declared);
     times

@@ -14,7 +14,7 @@ pub(crate) fn data(name: &str) -> PathBuf {
         .join(name)
 }
 
-/// Against the `csv` crate's reading of the file: every name in order, and every value spelled as it was.
+/// Checks events against the `csv` crate's reading of the file: every name in order, and every value spelled as it was.
 fn assert_same_table(path: &PathBuf, received: &str) {
     let mut reader = csv::Reader::from_path(path).unwrap();
     let names = reader.headers().unwrap().clone();

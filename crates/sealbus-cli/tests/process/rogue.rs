@@ -1,4 +1,4 @@
-//! A relay that lies. It has a real relay's keys and address, and passes each connection on to that relay as its peer.
+//! A relay that lies: a proxy with a real relay's keys, which passes each connection on to it in the client's name.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -17,36 +17,41 @@ use tokio::runtime::Runtime;
 
 use crate::harness::{Domain, listening_address};
 
+/// A way in which a relay misbehaves.
 #[derive(Clone, Copy)]
-pub(crate) enum Lie {
-    /// To subscribers, it alters, drops, strips, repeats and invents batches, and says that they have expired.
+pub(crate) enum Misbehaviour {
+    /// Alters, drops, strips, repeats and invents the batches for subscribers, and says that they have expired.
     Tampers,
+    /// Acknowledges a publisher's batches, and stores none.
     AcknowledgesAndDiscards,
 }
 
+/// A misbehaving proxy in front of a real relay, with that relay's keys.
 pub(crate) struct Rogue {
-    strikes: Arc<AtomicU32>,
+    tampered_batches: Arc<AtomicU32>,
     _runtime: Runtime,
 }
 
 impl Rogue {
-    /// Starts the relay, which must have joined, behind it.
-    pub(crate) fn before(domain: &mut Domain, relay: &str, lie: Lie) -> Self {
-        let (runtime, strikes) = (Runtime::new().unwrap(), Arc::new(AtomicU32::new(0)));
+    /// Starts a relay that has joined, with a rogue in front of it.
+    pub(crate) fn before(domain: &mut Domain, relay: &str, misbehaviour: Misbehaviour) -> Self {
+        let (runtime, tampered_batches) = (Runtime::new().unwrap(), Arc::new(AtomicU32::new(0)));
         let listener = runtime.block_on(TcpListener::bind((domain.host.as_str(), 0))).unwrap();
         domain
             .start_relay(relay, &format!("--listen {}:0 --advertise {}", domain.host, listener.local_addr().unwrap()));
-        let (home, real, counter) = (domain.path(relay), listening_address(&domain.relays[relay]), strikes.clone());
+        let (home, real, counter) =
+            (domain.path(relay), listening_address(&domain.relays[relay]), tampered_batches.clone());
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                tokio::spawn(intercept(stream, home.clone(), real.clone(), lie, counter.clone()));
+                tokio::spawn(intercept(stream, home.clone(), real.clone(), misbehaviour, counter.clone()));
             }
         });
-        Self { strikes, _runtime: runtime }
+        Self { tampered_batches, _runtime: runtime }
     }
 
-    pub(crate) fn strikes(&self) -> u32 {
-        self.strikes.load(SeqCst)
+    /// How many batches the rogue has interfered with.
+    pub(crate) fn tampered_batches(&self) -> u32 {
+        self.tampered_batches.load(SeqCst)
     }
 }
 
@@ -54,8 +59,8 @@ async fn intercept(
     stream: TcpStream,
     home: PathBuf,
     real: String,
-    lie: Lie,
-    strikes: Arc<AtomicU32>,
+    misbehaviour: Misbehaviour,
+    tampered_batches: Arc<AtomicU32>,
 ) -> io::Result<()> {
     let load = |path: &Path| Some((Home::new(path).identity().ok()?, Home::new(path).lease().ok()??.snapshot));
     let (clock, (own, snapshot)) = (Arc::new(Clock::default()), load(&home).unwrap());
@@ -68,17 +73,17 @@ async fn intercept(
     let ((mut from_peer, mut to_peer), (mut from_relay, mut to_relay)) = (data::split(near), data::split(far));
     let first = from_peer.read(MAX_FRAME_BYTES).await?;
     to_relay.send(&first).await?;
-    match (wire::decode(&first).unwrap(), lie) {
-        (Request::Stream { intent: Intent::Publish, .. }, Lie::AcknowledgesAndDiscards) => {
+    match (wire::decode(&first).unwrap(), misbehaviour) {
+        (Request::Stream { intent: Intent::Publish, .. }, Misbehaviour::AcknowledgesAndDiscards) => {
             send(&mut to_peer, RelayFrame::Signal(Signal::Publishing)).await?;
             loop {
                 let batch = Batch::decode(from_peer.read(MAX_FRAME_BYTES).await?).unwrap().header().number;
                 send(&mut to_peer, RelayFrame::Signal(Signal::Acknowledged { batch })).await?;
-                strikes.fetch_add(1, SeqCst);
+                tampered_batches.fetch_add(1, SeqCst);
             }
         }
-        (Request::Stream { intent: Intent::Subscribe(_), .. }, Lie::Tampers) => loop {
-            for frame in tamper(data::receive(&mut from_relay).await?, &strikes) {
+        (Request::Stream { intent: Intent::Subscribe(_), .. }, Misbehaviour::Tampers) => loop {
+            for frame in tamper(data::receive(&mut from_relay).await?, &tampered_batches) {
                 send(&mut to_peer, frame).await?;
             }
         },
@@ -86,14 +91,14 @@ async fn intercept(
     }
 }
 
-fn tamper(frame: RelayFrame, strikes: &AtomicU32) -> Vec<RelayFrame> {
+fn tamper(frame: RelayFrame, tampered_batches: &AtomicU32) -> Vec<RelayFrame> {
     let RelayFrame::Batch { resume, end, batch: real } = frame else { return vec![frame] };
     let flipped = |index: usize| {
         let mut bytes = real.to_vec();
         bytes[index] ^= 0x40;
         bytes.into()
     };
-    let batches = match strikes.fetch_add(1, SeqCst) % 8 {
+    let batches = match tampered_batches.fetch_add(1, SeqCst) % 8 {
         0 => vec![flipped(real.len() - 1)],
         1 => vec![],
         2 => vec![Batch::decode(real.clone()).unwrap().outline()],

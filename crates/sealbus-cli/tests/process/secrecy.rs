@@ -12,7 +12,7 @@ pub(crate) fn found_in(bytes: &[u8]) -> Vec<&'static str> {
     SECRETS.into_iter().filter(|secret| text.contains(secret)).collect()
 }
 
-/// Its writable memory, which holds whatever it has read from inside TLS and not yet overwritten.
+/// A process's writable memory, which holds whatever it has read from inside TLS and not yet overwritten.
 #[cfg(target_os = "linux")]
 fn memory_of(process: &crate::harness::Process) -> Vec<u8> {
     use std::os::unix::fs::FileExt;

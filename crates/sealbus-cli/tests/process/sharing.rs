@@ -12,7 +12,7 @@ const RECORDS: &str = r#"{"name":"Ada","age":36,"injury":"burn"}
 {"name":"Bo","age":41,"injury":"cut"}
 "#;
 
-/// The hospital, with its stream `s`, and the institute. `is_dialled` says that the hospital has the inbound port.
+/// Makes the hospital, its stream `s`, and the institute. With `is_dialled`, the hospital has the inbound port.
 fn peered(platforms: [&str; 2], is_dialled: bool, stream_flags: &str) -> (Domain, Domain) {
     let hospital = Domain::named("hospital", "--no-relay").with_broker(platforms[0], "");
     let hospital = hospital.with_stream(&format!("{SIMULATED} --trust-broker {stream_flags}"), &["doctor"]);
@@ -93,11 +93,11 @@ fn a_foreign_member_publishes_and_reads_through_its_own_broker_only_while_the_ow
     institute.run("lab", "sub s@hospital", 4).says("--trust-broker");
 }
 
-/// For each connection, the lengths of its TLS records: to the broker, and from it.
-type Records = Arc<Mutex<Vec<[Vec<usize>; 2]>>>;
+/// The lengths of each connection's TLS records: those to the broker, and those from it.
+type RecordLengths = Arc<Mutex<Vec<[Vec<usize>; 2]>>>;
 
-fn record(listener: TcpListener, target: String) -> Records {
-    let records = Records::default();
+fn record(listener: TcpListener, target: String) -> RecordLengths {
+    let records = RecordLengths::default();
     let all = records.clone();
     thread::spawn(move || {
         for (index, near) in listener.incoming().flatten().enumerate() {

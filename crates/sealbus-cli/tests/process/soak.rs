@@ -13,18 +13,18 @@ use crate::harness::{Domain, Flow, Process, numbered};
 
 const DURABLE: &str = "sub s --from start --durable place";
 const RESUMING: &str = "pub s file.jsonl --resume";
-/// Those of the file. They are told from the steady publisher's by their size.
+/// The number of the file's first event. It is high, to tell the file's events from the steady publisher's.
 const FIRST_IN_FILE: u64 = 1 << 40;
 
-/// KiB of memory that no file backs, and open descriptors.
+/// A process's anonymous memory in KiB, and its open descriptors.
 fn usage(process: &Process) -> [u64; 2] {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
-    let memory = memory.unwrap_or_else(|| panic!("{}", process.obituary()));
+    let memory = memory.unwrap_or_else(|| panic!("{}", process.exit_report()));
     [memory, fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count() as u64]
 }
 
-/// A killed subscriber may leave half a line.
+/// The numbers of the events in a subscriber's output. Half a line, which a killed one may leave, is skipped.
 fn numbers(output: &str) -> impl Iterator<Item = u64> {
     output.lines().filter_map(|line| line.strip_prefix("{\"n\":")?.strip_suffix('}')?.parse().ok())
 }
@@ -104,7 +104,7 @@ fn nothing_acknowledged_is_lost_in_a_soak() {
     }
 }
 
-/// The median of the last third of the samples, beside that of the first.
+/// Checks that no process has grown: the median of the last third of the samples is near that of the first.
 fn assert_flat(usages: &[[[u64; 2]; 5]]) {
     let thirds = [&usages[..usages.len() / 3], &usages[usages.len() * 2 / 3..]];
     let mut grown = Vec::new();

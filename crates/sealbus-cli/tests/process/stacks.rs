@@ -93,7 +93,7 @@ fn padding_gives_the_relay_one_length_for_many() {
 #[test]
 fn keys_rotate_on_schedule_until_told_not_to() {
     let domain = Domain::new("", &["bob"]);
-    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::start(&domain, "alice"));
+    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::at(200, &domain, "alice"));
     let version = || domain.status_of("processes", "alice")["publishing"][0]["views"][0]["key_version"].as_u64();
     domain.admin("stream set s --rotate-every 1s").says("rotation will pause at 1024 keys");
     eventually(|| "three rotations".into(), || version() >= Some(5));

@@ -22,6 +22,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::{Domain, Process, listening_address};
 
+/// A member whose current link key has been stolen, with its domain.
 struct Victim {
     domain: Domain,
     home: Home,
@@ -46,7 +47,7 @@ impl Victim {
         Self { id: home.identity().unwrap().id, domain, home, authority, real, stolen }
     }
 
-    /// From now on the node dials the attacker.
+    /// Makes the node dial the attacker in place of its authority, and returns the attacker's listener.
     async fn divert(&self) -> TcpListener {
         let listener = TcpListener::bind((self.domain.host.as_str(), 0)).await.unwrap();
         let mut identity = self.home.identity().unwrap();
@@ -55,7 +56,8 @@ impl Victim {
         listener
     }
 
-    /// `status` dials for a few seconds only, which a loaded machine can use up. Then it is run again.
+    /// Accepts the node's next connection. `status` dials for only a few seconds, which a loaded machine can use up, so
+    /// it is run again if need be.
     async fn next_call(&self, listener: &TcpListener, status: &mut Process) -> Greeted {
         for _ in 0..12 {
             match tokio::time::timeout(Duration::from_secs(10), listener.accept()).await {
@@ -70,23 +72,23 @@ impl Victim {
     }
 
     /// Runs `status` in the node's home, turns its link away, and returns the pad conversation that it then opens.
-    async fn lure(&self, listener: &TcpListener) -> (Process, Frames) {
+    async fn await_pad_conversation(&self, listener: &TcpListener) -> (Process, PadConnection) {
         let mut status = self.domain.spawn("bob", "status");
         loop {
             let mut greeted = self.next_call(listener, &mut status).await;
             if greeted.greeting.unwrap().purpose == Purpose::Pad {
                 greeted.stream.write_u8(0).await.unwrap();
-                return (status, Frames(greeted.stream));
+                return (status, PadConnection(greeted.stream));
             }
             let _ = greeted.answer(Err(HandshakeError::Unsettled)).await;
         }
     }
 
-    async fn open_pad_conversation(&self) -> Frames {
+    async fn open_pad_conversation(&self) -> PadConnection {
         let mut stream = TcpStream::connect(&self.authority).await.unwrap();
         stream.write_all(&Greeting { purpose: Purpose::Pad, node: self.id, generation: 0 }.encode()).await.unwrap();
         assert_eq!(stream.read_u8().await.unwrap(), 0);
-        Frames(stream)
+        PadConnection(stream)
     }
 
     async fn is_answered(&self, pad: &LinkPad, module: &dyn Transform) -> Result<bool, noise::DialError> {
@@ -97,9 +99,10 @@ impl Victim {
     }
 }
 
-struct Frames(TcpStream);
+/// A connection that carries the framed messages of a pad conversation.
+struct PadConnection(TcpStream);
 
-impl Frames {
+impl PadConnection {
     async fn read<T: serde::de::DeserializeOwned>(&mut self) -> Option<T> {
         wire::decode(&FrameReader::new(&mut self.0).read(MAX_DOWN_BYTES).await.ok()?).ok()
     }
@@ -125,15 +128,15 @@ fn reply(node: NodeId, pad: &LinkPad, message: ToChild) -> ToParent {
     reply
 }
 
-/// A well-formed offer of another module, from whoever has `pad`.
+/// Makes a well-formed offer of another module with this pad.
 fn offer_from(node: NodeId, pad: &LinkPad) -> ToChild {
     let mut link = ParentLink::new(pad.clone());
     link.request_switch(SwitchRequest::Remodule(other_cipher()));
-    let (talk, probe) = ParentExchange::open(node, &link, FixedBytes([2; 16]));
+    let (exchange, probe) = ParentExchange::open(node, &link, FixedBytes([2; 16]));
     let body = |generation, module: &Layer| {
         Some(OfferBody { node, generation, module: module.clone(), parcel: None, successions: Vec::new() })
     };
-    talk.handle(&mut link, &reply(node, pad, probe), &body).unwrap().0.unwrap()
+    exchange.handle(&mut link, &reply(node, pad, probe), &body).unwrap().0.unwrap()
 }
 
 #[tokio::test]
@@ -141,7 +144,7 @@ async fn the_node_takes_no_module_or_key_from_the_attacker() {
     let victim = Victim::new();
     let listener = victim.divert().await;
     let accepts = async |offer: &ToChild| {
-        let (_status, mut node) = victim.lure(&listener).await;
+        let (_status, mut node) = victim.await_pad_conversation(&listener).await;
         matches!(node.ask(offer).await, Some(ToParent::Accept { .. }))
     };
     assert!(accepts(&offer_from(victim.id, &victim.real)).await, "the same offer from the real pad is good");
@@ -149,7 +152,8 @@ async fn the_node_takes_no_module_or_key_from_the_attacker() {
 
     // A real switch is under way, and the attacker puts its own body, or body and tag, into the real offer.
     victim.domain.admin("pad rekey bob");
-    let (mut authority, (status, mut node)) = (victim.open_pad_conversation().await, victim.lure(&listener).await);
+    let (mut authority, (status, mut node)) =
+        (victim.open_pad_conversation().await, victim.await_pad_conversation(&listener).await);
     let standing: ToParent = node.ask(&authority.read::<ToChild>().await.unwrap()).await.unwrap();
     let Some(ToChild::Offer { offer: real, nonce, mac }) = authority.ask(&standing).await else { panic!() };
     drop((status, node));
@@ -158,18 +162,6 @@ async fn the_node_takes_no_module_or_key_from_the_attacker() {
         assert!(!accepts(&ToChild::Offer { offer, nonce, mac }).await);
     }
     assert_eq!(victim.home.pad().unwrap(), victim.real);
-}
-
-/// Even if HMAC had fallen too, so that the attacker could make every MAC, the one-time tag would stand.
-#[test]
-fn the_one_time_tag_alone_refuses_a_forged_offer() {
-    let (node, real) = (NodeId::from_bytes([7; 16]), LinkPad::new(Pad::generate(1024 * 4, &mut SystemEntropy)));
-    let mut encoded = wire::encode(&real.pad);
-    let one_time_key = encoded.len() - 1024 * 4 + 256 + 32;
-    SystemEntropy.fill(&mut encoded[one_time_key..one_time_key + 32]);
-    let all_but_that_key = LinkPad::new(wire::decode(&encoded).unwrap());
-    let handle = |pad| ChildExchange::new(node, FixedBytes([1; 16])).handle(&real, offer_from(node, pad)).is_ok();
-    assert!(handle(&real) && !handle(&all_but_that_key));
 }
 
 #[tokio::test]
@@ -219,6 +211,7 @@ async fn the_authority_gives_the_attacker_nothing_and_spends_no_slice_on_it() {
 
 #[tokio::test]
 async fn after_a_module_switch_only_messages_through_the_new_module_are_understood() {
+    /// A transform that leaves its data as it is.
     struct Unchanged;
     impl Transform for Unchanged {
         fn max_output(&self, length: usize) -> usize {

@@ -6,23 +6,24 @@ use sealbus_sim::phasors::frames;
 
 use crate::harness::Domain;
 
-pub(crate) struct Reading {
+/// The output of tshark, as text and as parsed data frames.
+pub(crate) struct Dissection {
     pub(crate) text: String,
     pub(crate) frames: Vec<DataFrame>,
 }
 
-/// The values of all its stations, in order.
+/// A data frame as tshark reads it, with the values of all its stations in order.
 pub(crate) struct DataFrame {
     pub(crate) soc: String,
     pub(crate) fracsec: u32,
-    /// Each one's name, magnitude and angle.
+    /// Each phasor's name, magnitude and angle.
     pub(crate) phasors: Vec<(String, (f64, f64))>,
     pub(crate) frequencies: Vec<f64>,
 }
 
-/// It fails if tshark has any complaint.
+/// Has tshark dissect these frames. Panics if it has any complaint.
 #[track_caller]
-pub(crate) fn read(domain: &Domain, bytes: &[u8]) -> Reading {
+pub(crate) fn read(domain: &Domain, bytes: &[u8]) -> Dissection {
     domain.write("frames.pcap", as_pcap(bytes));
     let mut tshark = Command::new("tshark");
     let output = tshark.args(["-O", "synphasor", "-r"]).arg(domain.path("frames.pcap")).output().unwrap();
@@ -33,7 +34,7 @@ pub(crate) fn read(domain: &Domain, bytes: &[u8]) -> Reading {
     assert!(output.status.success() && complaint.is_none(), "{complaint:?}");
     assert_eq!(text.matches("[Checksum Status: Good]").count(), frames(bytes).count());
     let packets = text.split("IEEE C37.118 Synchrophasor Protocol, ").filter(|packet| packet.starts_with("Data Frame"));
-    Reading { frames: packets.map(parse).collect(), text }
+    Dissection { frames: packets.map(parse).collect(), text }
 }
 
 fn parse(packet: &str) -> DataFrame {
@@ -52,7 +53,7 @@ fn parse(packet: &str) -> DataFrame {
     }
 }
 
-/// Each frame as an IPv4 datagram from the standard's port.
+/// Makes a capture file, with each frame as an IPv4 datagram from the standard's port.
 fn as_pcap(bytes: &[u8]) -> Vec<u8> {
     let mut out = [0xA1B2_C3D4, 2 << 16 | 4, 0, 0, 1 << 18, 228].map(u32::to_be_bytes).concat();
     for frame in frames(bytes) {

@@ -25,8 +25,8 @@ fn assert_shown(command: &str, printed: &str, shown: &str) {
     assert!(shown.is_empty() || fits(printed.trim_end(), shown.trim_end()), "{command} printed:\n{printed}");
 }
 
-/// In a `console` block, a command follows `$ `, and what it prints on standard output follows it. `check` is given
-/// each command that ends, what it printed, and what the page shows.
+/// Runs the commands in a page's `console` blocks. There a command follows `$ `, and its standard output follows it.
+/// `check` is given each command that ends, what it printed, and what the page shows.
 fn run(page: &str, domain: &Domain, mut check: impl FnMut(&str, &str, &str)) {
     let mut servers = Vec::new();
     let text = fs::read_to_string(docs().join(page)).unwrap().replace("127.0.0.1", &domain.host).replace("\\\n", "");
@@ -54,7 +54,7 @@ fn run(page: &str, domain: &Domain, mut check: impl FnMut(&str, &str, &str)) {
     }
 }
 
-/// `...` stands for any text within a line.
+/// Whether output matches what a page shows, where `...` stands for any text within a line.
 fn fits(printed: &str, expected: &str) -> bool {
     match expected.split_once("...") {
         None => printed == expected,
