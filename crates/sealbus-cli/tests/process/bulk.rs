@@ -15,7 +15,7 @@ fn a_list_invites_everyone_or_nobody() {
         ("device,role\ra,x\rb,y\ra,z\r", "line 4: a is also on line 2"),
         ("meter 8,north\n", "line 1"),
         ("a,north\n\"b,south\n", "line 2: a quote is opened and never closed"),
-        ("# nobody\n", "names nobody"),
+        ("# nobody\n\"# not even, if quoted\",\n", "names nobody"),
     ] {
         domain.write("list", list);
         domain.run("admin", "invite --from list --out invites", 2).says(words);
