@@ -86,7 +86,8 @@ class Crate:
             return None if is_foreign else self.find(start, target + rest)
         for glob in module.globs:
             found = self.find(start, glob) if glob[0] != head and glob[0][0].islower() else None
-            if found is not None and re.search(rf"\b(?:struct|enum|trait|type|fn|const) {head}\b", self.modules[found].body):
+            definition = rf"\b(?:struct|enum|trait|type|fn|const) {head}\b"
+            if found is not None and re.search(definition, self.modules[found].body):
                 return found
         return start if is_inside else None
 

@@ -54,7 +54,7 @@ fn without_features_a_program_publishes_and_subscribes_and_is_told_which_one_a_s
     let (examples, domain) = (Examples::build(), Domain::new("", &["bob"]));
     assert_eq!(examples.run(&domain, "publish", &["alice", "s"], 0).stdout, "10 events are stored\n");
     let expected: String =
-        (68..70).map(|celsius| format!("alice@acme: {{\"sensor\": \"boiler\", \"celsius\": {celsius}}}\n")).collect();
+        (68..70).map(|celsius| format!("alice: {{\"sensor\": \"boiler\", \"celsius\": {celsius}}}\n")).collect();
     assert_eq!(examples.run(&domain, "subscribe", &["bob", "s", "celsius > 67"], 0).stdout, expected);
 
     let (nats, mosquitto) = (Server::nats(""), Server::mosquitto(""));

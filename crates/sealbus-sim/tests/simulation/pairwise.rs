@@ -98,7 +98,7 @@ fn history_and_one_reader_too_many_are_refused() {
         let request = GrantRequest { who, action, stream, scope, until: None, history, pin: None, replace: false };
         Draft::new(world.state(), world.now(), &mut SystemEntropy).grant(request).err().map(|why| why.to_string())
     };
-    assert!(refusal(&world, true).unwrap().contains("--history"));
+    assert!(refusal(&world, true).unwrap().contains("cannot verify earlier events"));
     let mut added = 0;
     while refusal(&world, false).is_none() {
         added += 1;

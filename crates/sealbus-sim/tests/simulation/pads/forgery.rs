@@ -21,7 +21,13 @@ fn offer_from(pad: &LinkPad) -> ToChild {
     let (exchange, probe) = ParentExchange::open(NODE, &link, FixedBytes([2; 16]));
     let Ok(ChildStep::Reply(reply)) = child().handle(pad, probe) else { panic!("the probe got no reply") };
     let body = |generation, module: &Layer| {
-        Some(OfferBody { node: NODE, generation, module: module.clone(), parcel: None, successions: Vec::new() })
+        Some(OfferBody {
+            node: NODE,
+            generation,
+            module: module.clone(),
+            signed_package: None,
+            successions: Vec::new(),
+        })
     };
     exchange.handle(&mut link, &reply, &body).unwrap().0.unwrap()
 }
