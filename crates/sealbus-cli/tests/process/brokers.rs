@@ -1,7 +1,6 @@
 //! Broker mode in one domain.
 
 use std::fs;
-use std::sync::OnceLock;
 
 use rustix::process::Signal;
 use sealbus::{Client, Delivery, Event, SubscribeOptions};
@@ -30,11 +29,8 @@ impl Domain {
         Self::serving("").with_broker("simulated", "").with_stream(&format!("{SIMULATED} {stream_flags}"), subscribers)
     }
 
-    /// The program's simulated measurement. It is taken once for all tests, because taking it hashes the whole program.
-    fn measurement(&self) -> &'static str {
-        static MEASUREMENT: OnceLock<String> = OnceLock::new();
-        let measure = || self.run("broker", "attest measure --json", 0).json()["measurement"].as_str().unwrap().into();
-        MEASUREMENT.get_or_init(measure)
+    fn measurement(&self) -> String {
+        self.run("broker", "attest measure --json", 0).json()["measurement"].as_str().unwrap().into()
     }
 
     fn restart_broker(&mut self) {
