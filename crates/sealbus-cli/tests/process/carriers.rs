@@ -8,7 +8,7 @@ use sealbus_proto::carrier::{CarrierCodec, Topic};
 use sealbus_sim::servers::free_port;
 
 use crate::carrier_servers::{JETSTREAM, Server, Tenant, write_certificates};
-use crate::grants::conform_via;
+use crate::grants::{WITH_AND_WITHOUT_A_LOG, conform_via};
 use crate::harness::{Domain, Flow, Tap, eventually, numbered};
 use crate::secrecy::{SECRETS, found_in};
 
@@ -39,7 +39,7 @@ fn on_each_without_a_log(test: impl Fn(Server, &str)) {
 #[ignore = "needs nats-server"]
 fn nats_conforms_with_and_without_jetstream() {
     let server = Server::nats(JETSTREAM);
-    conform_via(&format!("{} --retain-size 16MiB", server.url()), "relay", &[&[], &["--retain", "0"]]);
+    conform_via(&format!("{} --retain-size 16MiB", server.url()), "relay", &WITH_AND_WITHOUT_A_LOG);
 }
 
 #[test]

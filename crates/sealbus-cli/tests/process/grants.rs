@@ -60,28 +60,7 @@ impl Deployment for RealDeployment {
     }
 }
 
-/// Runs the whole suite on the mode's default transport, and one case on `other`, in which a grant changes in
-/// mid-stream. The simulator runs the whole suite on both.
-fn conform(mode: &'static str, other: &'static [&'static str]) {
-    conform_via("", mode, &[&[]]);
-    let mut deployment = deploy("", Setting { mode, transport: other }, &["n=int:0..8"]);
-    let events = || numbered(0..4).lines().map(|line| Event::json(line.to_owned()).unwrap()).collect::<Vec<_>>();
-    for (reader, granted, own) in [("full", "", "n <> 1"), ("moving", "n < 2", "")] {
-        deployment.grant(reader, granted, "", false);
-        deployment.subscribe(reader, own);
-    }
-    deployment.publish(events());
-    deployment.grant("moving", "n >= 3", "", false);
-    deployment.publish(events());
-    for (reader, numbers) in [("full", [0, 2, 3, 0, 2, 3].as_slice()), ("moving", &[0, 1, 0, 1, 3])] {
-        let text = |event: &Event| format!("{}\n", String::from_utf8_lossy(event.content()));
-        let mut received: Vec<String> = deployment.received(reader, numbers.len()).iter().map(text).collect();
-        let mut expected: Vec<String> = numbers.iter().map(|&number| numbered(number..number + 1)).collect();
-        // A mesh keeps order only within a cell.
-        [&mut received, &mut expected].into_iter().filter(|_| mode == "mesh").for_each(|events| events.sort());
-        assert_eq!(received, expected, "{reader}");
-    }
-}
+pub(crate) const WITH_AND_WITHOUT_A_LOG: [&[&str]; 2] = [&[], &["--retain", "0"]];
 
 /// Runs the conformance suite on each transport, over the carrier at `url`. An empty `url` stands for no carrier.
 pub(crate) fn conform_via(url: &str, mode: &'static str, transports: &[&'static [&'static str]]) {
@@ -109,25 +88,28 @@ fn deploy(url: &str, Setting { mode, transport }: Setting, index: Index) -> Real
 fn all_three_modes_deliver_what_the_model_says_of_random_grants_filters_and_events() {
     // The simulator tries more seeds.
     let deliver = |mode| {
-        conformance::run_random(Setting { mode, transport: &[] }, 0, |setting, index| deploy("", setting, index))
+        let run = |seed| {
+            conformance::run_random(Setting { mode, transport: &[] }, seed, |setting, index| deploy("", setting, index))
+        };
+        (0..3).map(run).sum::<usize>()
     };
     let counts = ["relay", "broker", "mesh"].map(deliver);
-    assert!(counts[0] > 0 && counts == [counts[0]; 3], "{counts:?}");
+    assert!(counts[0] > 100 && counts == [counts[0]; 3], "{counts:?}");
 }
 
 #[test]
 fn relay_mode_conforms_with_and_without_a_log() {
-    conform("relay", &["--retain", "0"]);
+    conform_via("", "relay", &WITH_AND_WITHOUT_A_LOG);
 }
 
 #[test]
 fn broker_mode_conforms_with_and_without_a_log() {
-    conform("broker", &["--retain", "0"]);
+    conform_via("", "broker", &WITH_AND_WITHOUT_A_LOG);
 }
 
 #[test]
 fn mesh_mode_conforms_under_both_strategies() {
-    conform("mesh", &["--routing", "multi-credential"]);
+    conform_via("", "mesh", &[&[], &["--routing", "multi-credential"]]);
 }
 
 #[test]
