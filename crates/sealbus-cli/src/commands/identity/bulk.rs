@@ -104,7 +104,7 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
         let words = words_of(&without_comment(line))
             .map_err(|cause| bad(cause.into()).at(place(list, number)).help("close the quote, or remove it"))?;
         let Some((name, roles)) = words.split_first() else { continue };
-        if seen.is_empty() && (name.eq_ignore_ascii_case("name") || roles.iter().any(|word| is_roles_heading(word))) {
+        if seen.is_empty() && is_header(name, roles) {
             continue;
         }
         let request = invite_request(flags, name, roles, domain).map_err(|failure| failure.at(place(list, number)))?;
@@ -142,8 +142,10 @@ fn words_of(line: &str) -> Result<Vec<String>, &'static str> {
     Ok(words.filter(|word| !word.is_empty()).map(String::from).collect())
 }
 
-fn is_roles_heading(word: &str) -> bool {
-    ["role", "roles"].iter().any(|heading| word.eq_ignore_ascii_case(heading))
+/// Whether a line names the columns, or is Excel's `sep=` line, which names the delimiter.
+fn is_header(first: &str, rest: &[String]) -> bool {
+    let is_among = |word: &str, headings: [&str; 2]| headings.iter().any(|heading| word.eq_ignore_ascii_case(heading));
+    is_among(first, ["name", "sep="]) || rest.iter().any(|word| is_among(word, ["role", "roles"]))
 }
 
 fn write(flags: &Invite, requests: &[InviteRequest], invites: &[enrol::Invite]) -> io::Result<()> {
