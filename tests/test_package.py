@@ -337,8 +337,10 @@ def test_options_are_checked_and_used(domain, admin):
     for name, value in [("connect_timeout", 0), ("outage_timeout", -1), ("publish_buffer", 1), ("read_ahead", -1)]:
         with pytest.raises(sealbus.Invalid, match=name):
             Client.open(home, **{name: value})
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="there is no option 'timeout'"):
         Client.open(home, timeout=1)
+    with pytest.raises(TypeError, match=r"read_ahead must be int .* not float"):
+        Client.open(home, read_ahead=1.5)
     publisher = Client.open(home, outage_timeout=0.1, authority_timeout=60, read_ahead=1).publisher("s")
     domain.authority.kill()
     publisher.publish({"n": 1})

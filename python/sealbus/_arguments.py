@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, get_type_hints
 
 from ._errors import Invalid
 from ._filter import Filter
@@ -107,11 +107,16 @@ def home_path(home: Home) -> Path:
 
 
 def open_arguments(options: ClientOptions) -> OpenArguments:
-    arguments = OpenArguments(**options)
-    for name, value in arguments._asdict().items():
+    types = get_type_hints(OpenArguments)
+    for name, value in options.items():
+        if name not in types:
+            raise TypeError(f"there is no option {name!r}; the options are {', '.join(types)}")
+        # An int will do where a float is wanted, as elsewhere in Python.
+        if not isinstance(value, types[name] | int if name.endswith("_timeout") else types[name]):
+            raise TypeError(f"{name} must be {types[name]}, not {type(value).__name__}")
         if isinstance(value, int | float) and not 0 <= value < 2**32:
             raise Invalid(f"{name} cannot be {value}")
-    return arguments
+    return OpenArguments(**options)
 
 
 def publish(
