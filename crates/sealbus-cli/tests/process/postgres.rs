@@ -17,6 +17,14 @@ fn doubled(domain: &mut Domain) -> (Postgres, Process) {
     fs::create_dir(domain.path("second")).unwrap();
     fs::copy(domain.path("admin/store.key"), domain.path("second/store.key")).unwrap();
     let second = domain.start("second", &format!("serve --listen {}:0", domain.host));
+    // A running relay hears of the second server only from the first, so that must not be stopped before then.
+    if domain.relay.is_some() {
+        let (home, address) = (sealbus_node::Home::new(domain.path("relay")), listening_address(&second));
+        eventually(
+            || "the relay to hear of the second server".into(),
+            || home.lease().unwrap().is_some_and(|lease| lease.snapshot.config.authority.contains(&address)),
+        );
+    }
     (database, second)
 }
 
