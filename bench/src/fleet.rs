@@ -147,7 +147,8 @@ async fn stay_connected(node: (Identity, LinkPad), keys: KeyVersions, index: usi
 async fn run_connection((identity, pad): &(Identity, LinkPad), key: &AtomicU32) -> Result<()> {
     let module = Modules::default().transform(&pad.module)?;
     let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
-    let (mut uplink, mut confirmed) = (Uplink::new(0), 0);
+    let ((mut uplink, opening), mut confirmed) = (Uplink::open(0, None), 0);
+    writer.send(&opening).await?;
     loop {
         if let Some(request) = uplink.poll_send(system_time()) {
             writer.send(&request).await?;
@@ -155,7 +156,7 @@ async fn run_connection((identity, pad): &(Identity, LinkPad), key: &AtomicU32) 
         let wait = uplink.poll_wait(system_time()).context("no answer")?;
         let Ok(message) = tokio::time::timeout(wait, reader.read(MAX_MESSAGE_BYTES)).await else { continue };
         let FromAuthority::Snapshot { snapshot, answers } = message? else { continue };
-        let snapshot = uplink.handle(snapshot, answers, system_time()).snapshot;
+        let snapshot = uplink.handle(snapshot, answers, system_time())?.snapshot;
         let access = snapshot.config.streams.first().context("no stream")?;
         let newest = access.read.iter().flat_map(|read| &read.keys).map(|key| key.version).max();
         key.store(newest.context("no key")?, Relaxed);

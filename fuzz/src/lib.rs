@@ -83,7 +83,7 @@ impl Fixture {
     }
 
     pub fn relay(&self, disk: MemoryDisk) -> Option<StreamRelay<MemoryDisk>> {
-        StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.config.carried[0], self.now).ok()
+        StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.config.carried[0], &self.relay).ok()
     }
 
     /// Has the relay serve a subscription to the end of its log. Panics if it would go on for ever.
@@ -128,7 +128,7 @@ impl Fixture {
             machine.update(snapshot, true);
             drain(&mut machine);
         }
-        machine.handle_end(self.now + std::time::Duration::from_secs(60));
+        (0..4).for_each(|tick| machine.handle_tick(self.now + std::time::Duration::from_millis(60_000 + 600 * tick)));
         drain(&mut machine);
         Some(events)
     }

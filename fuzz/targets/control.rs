@@ -76,7 +76,10 @@ fn publish(fixture: &Fixture, snapshot: &Snapshot) {
     }
     let (signer, signing_context) = (fixture.node("meter"), SigningContext::new(fixture.publisher_keys.clone(), None));
     let run = RunId::from_bytes([1; _]);
-    if let Ok(mut machine) = PublisherRun::begin(signer, signing_context, run, fixture.stream, snapshot, fixture.now) {
+    if let Ok(mut machine) =
+        PublisherRun::begin(signer, signing_context, run, fixture.stream, (snapshot, None), fixture.now)
+    {
+        machine.start(&mut Default::default(), fixture.now);
         let _ = machine.publish(samples::event(2), fixture.now);
         machine.end(fixture.now);
     }

@@ -29,6 +29,7 @@ from ._filter import Filter
 from ._notices import (
     AccessInterrupted,
     AwaitingAuthority,
+    Backdated,
     CannotOpen,
     Fault,
     Gap,
@@ -46,6 +47,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "AccessInterrupted",
     "AwaitingAuthority",
+    "Backdated",
     "CannotOpen",
     "Client",
     "ClientOptions",

@@ -110,6 +110,14 @@ class PublisherRevoked(Notice):
 
 
 @dataclass(frozen=True)
+class Backdated(Notice):
+    """A run is dated well before the subscription began: a clock is wrong, or its events are late or replayed."""
+
+    publisher: str
+    run: str
+
+
+@dataclass(frozen=True)
 class AccessInterrupted(Notice):
     """This member was without a grant for a time, and cannot read what it had not read by then."""
 

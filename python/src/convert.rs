@@ -65,6 +65,7 @@ fn notice<'py>(py: Python<'py>, notice: &Notice) -> PyResult<Bound<'py, PyAny>> 
             module.call_method1("PublisherSilent", (&message, is_loss, &**publisher, run.to_string(), last_heard_ns))
         }
         Notice::PublisherRevoked { publisher, run, .. } => of_run("PublisherRevoked", publisher, run),
+        Notice::Backdated { publisher, run, .. } => of_run("Backdated", publisher, run),
         Notice::Rejected { fault, .. } => module.call_method1("Rejected", (&message, is_loss, fault_of(fault)?)),
         Notice::AccessInterrupted { .. } => plain("AccessInterrupted"),
         Notice::AwaitingAuthority { .. } => plain("AwaitingAuthority"),

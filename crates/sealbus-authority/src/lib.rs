@@ -11,14 +11,14 @@
 //! | Folder | Job | What it alone can write |
 //! |---|---|---|
 //! | `state/` | [`State`], [`Draft`], and read-only lookups | the servers' settings |
-//! | `audit/` | The audit log and alarms | the log's head, alarms |
+//! | `audit/` | The audit log, the history of heads, and alarms | the heads, alarms |
 //! | `modes/` | Brokers and their attestation, meshes, carriers | attestations, allowances |
 //! | `policy/` | Streams, grants, modules, views and keys | streams, grants, runs, modules, bans |
 //! | `identity/` | Nodes, their certificates and their pads | nodes, the root |
 //! | `routing/` | The network of relays, and routes through it | routes, reservations, links |
 //! | `federation/` | Peers, children and the parent | partners, foreign members, what is inherited |
 //! | `steps/` | Beginning and finishing a draft, and steps that span several folders | nothing |
-//! | `recovery/` | Backups, restores and recovery copies | the record of backups |
+//! | `recovery/` | Backups, and recovery from a restore or a rollback | the record of backups |
 //! | `sessions/` | Management links: snapshots out, reports in, and timers | nothing |
 //!
 //! [`State`] holds every table, so the record types have to come before it. A folder keeps them in its `tables` module,
@@ -48,9 +48,11 @@ pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings,
 pub use modes::{BrokerOptions, CarrierOptions, KeyOrder, MeshOptions, require_fit_scope};
 pub use policy::tables::{AddedModule, MAX_VIEWS, NARROWING_GRACE, Stream, StreamSettings, is_subgrant};
 pub use policy::{GrantRequest, MAX_SCHEDULED_KEYS, StreamOptions, stream_id};
-pub use recovery::{Backup, StoredEntry, revision_after_restore};
+pub use recovery::{Backup, RecoveryStatus, StoredEntry, revision_after_restore};
 pub use routing::plan;
 pub use routing::tables::Routing;
-pub use sessions::{Dispatch, DispatchOutput, Observation, Presence, SessionId, codec};
+pub use sessions::{
+    Dispatch, DispatchOutput, Effect, Observation, PendingChange, Presence, SessionId, Straggler, Unaware, codec,
+};
 pub use state::{Draft, Member, PolicyError, Row, Settings, State};
 pub use steps::{Commit, Discard, Discarded, NewDomain, discards};

@@ -86,6 +86,14 @@ impl Inbox {
         }
     }
 
+    /// Removes all that has arrived on a topic, and returns the last of it.
+    pub(crate) fn take_last(&self, topic: &str) -> Option<Bytes> {
+        let (queue, bytes) = &mut *self.queue.lock();
+        let (taken, kept): (VecDeque<_>, _) = queue.drain(..).partition(|arrival| &*arrival.topic == topic);
+        (*queue, *bytes) = (kept, *bytes - taken.iter().map(|arrival| cost(&arrival.part)).sum::<usize>());
+        taken.back().map(|arrival| arrival.part.clone())
+    }
+
     fn pop(&self) -> Option<Arrival> {
         let (queue, bytes) = &mut *self.queue.lock();
         queue.pop_front().inspect(|arrival| *bytes -= cost(&arrival.part))

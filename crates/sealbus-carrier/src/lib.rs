@@ -23,6 +23,6 @@ mod setup;
 pub mod tls;
 
 pub use context::SessionState;
-pub use sender::Sender;
+pub use sender::{PolicyFeed, Sender};
 pub use session::{CarrierReader, CarrierSession};
 pub use setup::{CarrierInfo, check_limit, provision, survey};

@@ -4,12 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, ViewId};
 use sealbus_proto::carrier::Topic;
 use sealbus_proto::wire;
 use sealbus_proto::wire::carrier::ResendRequest;
 use sealbus_proto::wire::data::{Bookmark, RelayFrame, Signal, SubscribeRequest};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::bus::Bus;
@@ -26,6 +28,8 @@ pub(crate) struct LiveReader {
     bus: Bus,
     /// The topic on which publishers send this reader what it asked for again.
     answers: String,
+    /// Whether it has asked publishers to send again. If not, it is caught up from the start.
+    asks: bool,
     /// When to signal `CaughtUp`. `None` once that is done.
     caught_up_at: Option<Instant>,
 }
@@ -47,13 +51,16 @@ impl LiveReader {
             bus.publish(context.wrapping.pack(Topic::ResendRequests, &[wire::encode(&ask).into()]).map_err(failure)?)
                 .await?;
         }
-        let caught_up_at = Some(Instant::now() + if asks { ANSWERS_QUIET } else { Duration::ZERO });
+        let caught_up_at = Some(Instant::now() + ANSWERS_QUIET);
         let start = Bookmark { log: FixedBytes([0; 16]), offset: 0 };
-        let reader = Self { bus, answers: context.wrapping.name(Topic::Answers(token)), caught_up_at };
+        let reader = Self { bus, answers: context.wrapping.name(Topic::Answers(token)), asks, caught_up_at };
         Ok((Signal::Subscribed { start, from: 0, has_earlier: false }, reader))
     }
 
     pub(crate) async fn receive(&mut self) -> io::Result<RelayFrame> {
+        if self.caught_up_at.take_if(|_| !self.asks).is_some() {
+            return Ok(RelayFrame::Signal(Signal::CaughtUp));
+        }
         let deadline = self.caught_up_at.unwrap_or_else(|| Instant::now() + IDLE_INTERVAL);
         let Ok(arrival) = tokio::time::timeout_at(deadline, self.bus.inbox.next()).await else {
             let signal = self.caught_up_at.take().map_or(Signal::Idle { resume: Some(0) }, |_| Signal::CaughtUp);
@@ -67,9 +74,15 @@ impl LiveReader {
     }
 }
 
-/// Answers subscribers' requests for batches that they missed, one at a time, until the connection fails.
-pub(crate) async fn serve_resend_requests(context: StreamContext, bus: Arc<Bus>) {
+/// Answers subscribers' requests for batches that they missed, one at a time, and passes policies on, until the
+/// connection fails.
+pub(crate) async fn serve_publisher(context: StreamContext, bus: Arc<Bus>, policies: watch::Sender<Option<Bytes>>) {
+    let requests = context.wrapping.name(Topic::ResendRequests);
     while let Ok(arrival) = bus.inbox.next().await {
+        if *arrival.topic != requests {
+            policies.send_replace(Some(arrival.part));
+            continue;
+        }
         let Ok(ask) = wire::decode::<ResendRequest>(&arrival.part) else { continue };
         let mut copies = context.state.sent.lock().answer(&ask, context.state.clock.now());
         // The limit on a message may have been lowered since these were sent.

@@ -3,12 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{Time, ViewId};
+use sealbus_model::{NodeId, Time, ViewId};
+use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{CarrierMessage, Topic};
 use sealbus_proto::wire::carrier::CarrierAccess;
 use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::snapshot::Retention;
+use tokio::sync::watch;
 
 use crate::context::StreamContext;
 use crate::inbox::{Inbox, PubSubClient};
@@ -25,6 +28,19 @@ impl Log {
     }
 
     pub(crate) async fn append(&self, _: CarrierMessage) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub(crate) async fn post_policies(&self, _: &StreamContext, _: Vec<CarrierMessage>) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub(crate) async fn follow_policy(
+        &self,
+        _: &StreamContext,
+        _: NodeId,
+        _: watch::Sender<Option<Bytes>>,
+    ) -> io::Result<(Option<Bytes>, OwnedTask)> {
         match *self {}
     }
 }

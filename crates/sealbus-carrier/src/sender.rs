@@ -6,9 +6,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::ViewId;
+use sealbus_model::{NodeId, ViewId};
 use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{CarrierMessage, Topic};
+use sealbus_proto::wire;
+use sealbus_proto::wire::policy::{OFFER_DELAY, PolicyOffer};
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::bus::Bus;
 use crate::context::StreamContext;
@@ -20,26 +24,60 @@ use crate::nats::Log;
 pub struct Sender {
     context: StreamContext,
     destination: Destination,
+    /// The task that receives policies, and answers requests to resend.
+    _task: OwnedTask,
 }
 
 /// The place where a sender puts batches: JetStream's log, or live topics.
 enum Destination {
     Log(Box<Log>),
-    Live { bus: Arc<Bus>, _resender: OwnedTask },
+    Live(Arc<Bus>),
+}
+
+/// The policies that the authority leaves on a carrier for one publisher.
+pub struct PolicyFeed {
+    /// What was there when the publisher connected. `None` once it has been returned.
+    first: Option<Option<Bytes>>,
+    later: watch::Receiver<Option<Bytes>>,
+    /// When to return the one that has come since.
+    due_at: Option<Instant>,
+}
+
+impl PolicyFeed {
+    /// Waits for the next offer. The first comes at once, and is empty if the carrier had none. It is safe to cancel.
+    pub async fn next(&mut self) -> io::Result<PolicyOffer> {
+        let posted = match self.first.take() {
+            Some(first) => first,
+            None => {
+                if self.due_at.is_none() {
+                    self.later.changed().await.map_err(|_| failure("the connection was lost"))?;
+                }
+                tokio::time::sleep_until(*self.due_at.get_or_insert(Instant::now() + OFFER_DELAY)).await;
+                self.due_at = None;
+                self.later.borrow_and_update().clone()
+            }
+        };
+        // Any member can write here, so only what the authority has sealed counts.
+        let offer: PolicyOffer = posted.and_then(|posted| wire::decode(&posted).ok()).unwrap_or_default();
+        Ok(PolicyOffer { version: 0, ..offer })
+    }
 }
 
 impl Sender {
-    pub(crate) async fn open(context: StreamContext) -> io::Result<Self> {
-        let destination = if context.via.has_log {
-            Destination::Log(Log::open(&context).await?.into())
+    pub(crate) async fn open(context: StreamContext, publisher: NodeId) -> io::Result<(Self, PolicyFeed)> {
+        let (posts, later) = watch::channel(None);
+        let (destination, first, _task) = if context.via.has_log {
+            let log = Log::open(&context).await?;
+            let (first, task) = log.follow_policy(&context, publisher, posts).await?;
+            (Destination::Log(log.into()), first, task)
         } else {
-            let bus = Arc::new(Bus::open(&context, &[Topic::ResendRequests]).await?);
-            Destination::Live {
-                _resender: OwnedTask::spawn(live::serve_resend_requests(context.clone(), bus.clone())),
-                bus,
-            }
+            let bus = Arc::new(Bus::open(&context, &[Topic::ResendRequests, Topic::Policy(Some(publisher))]).await?);
+            // A retained message has come by now, since the echo that opened the connection was sent after it.
+            let first = bus.inbox.take_last(&context.wrapping.name(Topic::Policy(Some(publisher))));
+            let task = OwnedTask::spawn(live::serve_publisher(context.clone(), bus.clone(), posts));
+            (Destination::Live(bus), first, task)
         };
-        Ok(Self { context, destination })
+        Ok((Self { context, destination, _task }, PolicyFeed { first: Some(first), later, due_at: None }))
     }
 
     /// Sends batches, and waits until the carrier has taken them all. Returns the last one's number, if there are any.
@@ -61,7 +99,7 @@ impl Sender {
                 try_join_all(views.into_values().map(&append_in_order)).await?;
                 append_in_order(full).await?;
             }
-            Destination::Live { bus, .. } => {
+            Destination::Live(bus) => {
                 batches.iter().for_each(|batch| self.context.state.sent.lock().keep(batch));
                 bus.publish(views.into_values().flatten().collect()).await?;
             }

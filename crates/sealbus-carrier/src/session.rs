@@ -8,14 +8,17 @@ use futures_util::future::BoxFuture;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 use sealbus_proto::carrier::{CarrierCodec, CutoffScan, Topic};
+use sealbus_proto::wire;
 use sealbus_proto::wire::carrier::CarrierAccess;
 use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::partner::StreamReport;
+use sealbus_proto::wire::policy::PolicyOffer;
 
+use crate::bus::Bus;
 use crate::context::{SessionState, StreamContext};
 use crate::live::LiveReader;
 use crate::nats;
-use crate::sender::Sender;
+use crate::sender::{PolicyFeed, Sender};
 
 /// One process's use of one stream on its carrier. Each of its methods opens a connection.
 #[derive(Clone)]
@@ -38,8 +41,23 @@ impl CarrierSession {
     }
 
     /// Opens a publisher's connection.
-    pub fn publish(&self) -> BoxFuture<'_, io::Result<Sender>> {
-        Box::pin(async move { Sender::open(self.context.clone()).await })
+    pub fn publish(&self, publisher: NodeId) -> BoxFuture<'_, io::Result<(Sender, PolicyFeed)>> {
+        Box::pin(async move { Sender::open(self.context.clone(), publisher).await })
+    }
+
+    /// Leaves each publisher's policy on the carrier. Core NATS keeps nothing, so there only those that are connected
+    /// get it.
+    pub fn post_policies(&self, offers: Vec<(NodeId, PolicyOffer)>) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(async move {
+            let pack =
+                |(id, offer)| self.context.wrapping.pack(Topic::Policy(Some(id)), &[wire::encode(&offer).into()]);
+            // One that is too large for the carrier is left out, and its publisher hears only from the authority.
+            let messages: Vec<_> = offers.into_iter().flat_map(pack).flatten().collect();
+            match self.context.via.has_log {
+                true => nats::Log::open(&self.context).await?.post_policies(&self.context, messages).await,
+                false => Bus::open(&self.context, &[]).await?.publish(messages).await,
+            }
+        })
     }
 
     /// Opens a reader of one view, and returns it with the answer that a relay would give.

@@ -144,6 +144,11 @@ impl Root {
         AuditKey(self.key.0.derive("sealbus/v1/audit-key", &[]))
     }
 
+    /// The key of what nodes keep for a recovery: heads and recovery copies.
+    pub fn recovery_key(&self) -> Secret {
+        self.key.0.derive("sealbus/v1/recovery-key", &[])
+    }
+
     /// The seed of the domain's test root for simulated attestation.
     pub fn simulator_seed(&self) -> Secret {
         self.key.0.derive("sealbus/v1/simulator-seed", &[])

@@ -107,6 +107,11 @@ impl Wrapper {
         respond(address).map(|(share, secret)| Self { share, secret })
     }
 
+    /// A secret for another purpose that concerns the same mailbox.
+    pub fn derive(&self, label: &str) -> Secret {
+        self.secret.derive(label, &[])
+    }
+
     pub fn wrap(&self, data: Vec<u8>, context: &[u8]) -> Wrapped {
         Wrapped { share: self.share.clone(), data: Envelope::new(&self.secret).seal(data, context) }
     }

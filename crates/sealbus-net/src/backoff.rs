@@ -5,7 +5,6 @@ use std::time::Duration;
 use sealbus_crypto::{Entropy, SystemEntropy};
 
 const FIRST: Duration = Duration::from_millis(40);
-const LONGEST: Duration = Duration::from_secs(2);
 
 /// An exponential backoff with jitter, so that clients which lost a server together do not return together.
 #[derive(Debug, Default)]
@@ -14,9 +13,11 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
     /// Counts a failure, and returns how long to wait before the next attempt.
     pub fn next_pause(&mut self) -> Duration {
-        let ceiling = LONGEST.min(FIRST * (1 << self.failures.min(16)));
+        let ceiling = Self::LONGEST_PAUSE.min(FIRST * (1 << self.failures.min(16)));
         self.failures = self.failures.saturating_add(1);
         let mut random = [0; 2];
         SystemEntropy.fill(&mut random);
@@ -39,6 +40,6 @@ mod tests {
     fn clients_that_fail_together_return_apart_and_soon() {
         let pauses: BTreeSet<Duration> = (0..100).map(|_| Backoff { failures: 1000 }.next_pause()).collect();
         assert!(pauses.len() > 50);
-        assert!(pauses.iter().all(|pause| (LONGEST / 5..=LONGEST).contains(pause)));
+        assert!(pauses.iter().all(|pause| (Backoff::LONGEST_PAUSE / 5..=Backoff::LONGEST_PAUSE).contains(pause)));
     }
 }

@@ -1,17 +1,33 @@
 //! The system clock, and a node's estimate of its authority's clock.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use sealbus_model::Time;
 use sealbus_proto::link::Lease;
 
+use crate::sys::uptime;
+
 /// This machine's time, uncorrected.
 pub fn system_time() -> Time {
     SystemTime::now().into()
 }
 
-/// This machine's clock plus its offset from the authority's, so that a device which wakes in 1970 still works.
+/// The system clock as this process first read it, plus the time that has passed since. Setting the system clock does
+/// not move it.
+pub fn steady_time() -> Time {
+    static BOOTED_AT: LazyLock<Time> = LazyLock::new(|| system_time() - uptime());
+    *BOOTED_AT + uptime()
+}
+
+/// Nanoseconds by which the system clock has been set forward since this process first read it.
+fn system_clock_steps() -> i64 {
+    system_time().unix_nanos().saturating_sub(steady_time().unix_nanos())
+}
+
+/// The authority's time at the last contact, plus the time that has passed since. So a device works whatever its own
+/// clock says, and however that is set meanwhile.
 #[derive(Debug, Default)]
 pub struct Clock {
     offset: AtomicI64,
@@ -22,7 +38,7 @@ pub struct Clock {
 impl Clock {
     /// The authority's time, as well as this node knows it.
     pub fn now(&self) -> Time {
-        Time::from_unix_nanos(system_time().unix_nanos().saturating_add(self.offset()).max(self.floor.load(Relaxed)))
+        Time::from_unix_nanos(steady_time().unix_nanos().saturating_add(self.offset()).max(self.floor.load(Relaxed)))
     }
 
     /// Keeps the clock from ever reading earlier than `time`.
@@ -30,9 +46,14 @@ impl Clock {
         self.floor.fetch_max(time.unix_nanos(), Relaxed);
     }
 
-    /// Nanoseconds by which the authority's clock is ahead of this machine's.
+    /// Nanoseconds by which the authority's clock is ahead of [`steady_time`].
     pub fn offset(&self) -> i64 {
         self.offset.load(Relaxed)
+    }
+
+    /// Nanoseconds by which the authority's clock is ahead of the system clock, which is all that a new process has.
+    pub fn system_offset(&self) -> i64 {
+        self.offset().saturating_sub(system_clock_steps())
     }
 
     pub fn set_offset(&self, offset: i64) {
@@ -43,7 +64,7 @@ impl Clock {
     /// earlier than the lease's time of issue.
     pub fn restore(&self, lease: &Lease) {
         let least = lease.snapshot.issued_at.unix_nanos().saturating_sub(system_time().unix_nanos());
-        self.set_offset(lease.clock_offset.max(least));
+        self.set_offset(lease.clock_offset.max(least).saturating_add(system_clock_steps()));
     }
 }
 

@@ -8,8 +8,7 @@ use sealbus_proto::wire::data::{MAX_FRAME_BYTES, RelayFrame, Request, Signal};
 use tokio::io::{ReadHalf, WriteHalf};
 
 use crate::socket::{self, HANDSHAKE_TIMEOUT};
-use crate::tls;
-use crate::{FrameReader, FrameWriter};
+use crate::{FrameReader, FrameWriter, tls};
 
 /// How often a relay with nothing to send says that it is alive.
 pub const IDLE_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
@@ -41,7 +40,7 @@ pub async fn request(
         writer.send(&wire::encode(request)).await?;
         match receive(&mut reader).await? {
             RelayFrame::Signal(answer) => Ok((answer, reader, writer)),
-            RelayFrame::Batch { .. } | RelayFrame::Cell(_) => Err(io::ErrorKind::InvalidData.into()),
+            _ => Err(io::ErrorKind::InvalidData.into()),
         }
     })
     .await

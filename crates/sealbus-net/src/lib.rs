@@ -15,7 +15,7 @@ mod task;
 pub mod tls;
 
 pub use backoff::Backoff;
-pub use clock::{Clock, system_time};
+pub use clock::{Clock, steady_time, system_time};
 pub use disk::FileDisk;
 pub use frame::{FrameReader, FrameWriter};
 pub use listener::{HandshakePermit, ListenError, Listener};

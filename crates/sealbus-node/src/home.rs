@@ -4,15 +4,18 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::SealedBackup;
 use sealbus_crypto::module::{Approver, Package, Succession};
 use sealbus_model::{StreamId, Time};
 use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
 use sealbus_proto::link::Lease;
+use sealbus_proto::publish::RunLedger;
 use sealbus_proto::wire::enrol::{Identity, LinkPad};
 use sealbus_proto::wire::management::MAX_RECOVERY_COPIES;
+use sealbus_proto::wire::policy::PublishPolicy;
+use sealbus_proto::wire::snapshot::PolicyHead;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
@@ -20,6 +23,8 @@ const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
 const APPROVER: &str = "approver";
+const LEDGERS: &str = "runs";
+const POLICIES: &str = "policies";
 const RECOVERY_COPIES: &str = "keepsakes";
 
 /// The folder that holds a node's keys, lease, modules and logs. Several processes may use one at once.
@@ -103,7 +108,7 @@ impl Home {
     }
 
     /// Saves a lease unless the stored one is newer, since another process may have heard from the authority later.
-    pub(crate) fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+    pub fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
         let _lock = self.lock(LEASE)?;
         match self.lease() {
             Ok(Some(stored)) if !lease.supersedes(&stored) => Ok(()),
@@ -112,16 +117,16 @@ impl Home {
         }
     }
 
-    /// Reads the recovery copies, newest first. A damaged one is left out, since other nodes hold copies too.
-    pub(crate) fn recovery_copies(&self) -> Vec<SealedBackup> {
-        self.recovery_copy_files().iter().filter_map(|name| self.read(name).ok().flatten()).collect()
+    /// Reads the recovery copies, newest first. One that cannot be read is left out, since other nodes hold copies too.
+    pub(crate) fn recovery_copies(&self) -> Vec<Bytes> {
+        self.recovery_copy_files().iter().filter_map(|name| fs::read(self.0.join(name)).ok()).map(Bytes::from).collect()
     }
 
-    /// Saves the recovery copy of one incarnation of the authority. Those of the latest earlier ones stay, since a
-    /// restore that went wrong can be made again.
-    pub(crate) fn save_recovery_copy(&self, incarnation: Time, recovery_copy: &SealedBackup) -> Result<(), HomeError> {
-        let name = format!("{RECOVERY_COPIES}/{}", incarnation.unix_nanos());
-        self.write(&name, recovery_copy)?;
+    /// Saves the recovery copy of one epoch. Those of the latest earlier ones stay, since a restore that went wrong can
+    /// be made again.
+    pub(crate) fn save_recovery_copy(&self, epoch: Time, recovery_copy: &[u8]) -> Result<(), HomeError> {
+        let name = format!("{RECOVERY_COPIES}/{}", epoch.unix_nanos());
+        self.with_file(&name, |path| files::replace(path, recovery_copy))?;
         let mut surplus =
             self.recovery_copy_files().into_iter().filter(|other| *other != name).skip(MAX_RECOVERY_COPIES - 1);
         surplus.try_for_each(|name| self.with_file(&name, |path| fs::remove_file(path)))
@@ -130,9 +135,42 @@ impl Home {
     /// The names of the recovery copies' files, newest first.
     fn recovery_copy_files(&self) -> Vec<String> {
         let entries = fs::read_dir(self.0.join(RECOVERY_COPIES)).into_iter().flatten().flatten();
-        let incarnations: BTreeSet<i64> =
-            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        incarnations.iter().rev().map(|incarnation| format!("{RECOVERY_COPIES}/{incarnation}")).collect()
+        let epochs: BTreeSet<i64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        epochs.iter().rev().map(|epoch| format!("{RECOVERY_COPIES}/{epoch}")).collect()
+    }
+
+    /// Reads the ledger of this home's runs on a stream. One that is damaged counts as empty, since relays and the
+    /// authority know its highest number too.
+    pub fn ledger(&self, stream: StreamId) -> Result<RunLedger, HomeError> {
+        match self.read(&format!("{LEDGERS}/{stream}")) {
+            Err(HomeError::Unreadable { source: StoredError::Damaged | StoredError::OtherKind, .. }) => {
+                Ok(RunLedger::default())
+            }
+            ledger => ledger.map(Option::unwrap_or_default),
+        }
+    }
+
+    /// Takes the lock that must be held from reading a ledger until saving it, or returns `None` if another holds it.
+    pub fn try_lock_ledger(&self, stream: StreamId) -> Result<Option<Lock>, HomeError> {
+        self.try_lock(&format!("{LEDGERS}/{stream}"))
+    }
+
+    pub fn save_ledger(&self, stream: StreamId, ledger: &RunLedger) -> Result<(), HomeError> {
+        self.write(&format!("{LEDGERS}/{stream}"), ledger)
+    }
+
+    /// Reads the last policy of a stream that a relay handed over. `None` if there is none, or it cannot be read.
+    pub fn heard_policy(&self, stream: StreamId) -> Option<PublishPolicy> {
+        self.read(&format!("{POLICIES}/{stream}")).ok().flatten()
+    }
+
+    /// Saves a policy that a relay has handed over, unless the stored one is later.
+    pub fn save_heard_policy(&self, policy: &PublishPolicy) -> Result<(), HomeError> {
+        let name = format!("{POLICIES}/{}", policy.stream.id);
+        let _lock = self.lock(&name)?;
+        let order = |policy: &PublishPolicy| (PolicyHead::rank_of(&policy.head).epoch, policy.stream.policy);
+        let is_later = self.heard_policy(policy.stream.id).is_none_or(|stored| order(&stored) < order(policy));
+        if is_later { self.write(&name, policy) } else { Ok(()) }
     }
 
     /// The folder of one stream's log.

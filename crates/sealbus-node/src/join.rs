@@ -9,7 +9,7 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::NodeName;
 use sealbus_net::noise::{self, DialError};
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
-use sealbus_net::system_time;
+use sealbus_net::steady_time;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
 use sealbus_proto::wire::management::{
@@ -82,15 +82,18 @@ async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialE
 async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError> {
     let module = Modules::default().transform(&pad.module)?;
     let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
-    let mut uplink = Uplink::new(0);
-    if let Some(request) = uplink.poll_send(system_time()) {
-        writer.send(&request).await?;
+    let (mut uplink, opening) = Uplink::open(0, None);
+    for message in [opening].into_iter().chain(uplink.poll_send(steady_time())) {
+        writer.send(&message).await?;
     }
     let first_snapshot = async {
         loop {
             match reader.read(MAX_MESSAGE_BYTES).await? {
                 FromAuthority::Snapshot { snapshot, answers } => return io::Result::Ok(Some((snapshot, answers))),
                 FromAuthority::Switch => return Ok(None),
+                FromAuthority::Recovering => {
+                    return Err(io::Error::other("it is in recovery; join again when that has ended"));
+                }
                 // What else is asked of a linked node is asked again on its next link.
                 _ => {}
             }
@@ -98,5 +101,5 @@ async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError>
     };
     let (snapshot, answers) =
         socket::within(HANDSHAKE_TIMEOUT, first_snapshot).await?.ok_or(HandshakeError::Unsettled)?;
-    Ok(uplink.handle(snapshot, answers, system_time()))
+    Ok(uplink.handle(snapshot, answers, steady_time()).map_err(io::Error::other)?)
 }

@@ -4,6 +4,8 @@
 //! [`Lease`] to save. A driver makes one for each connection, sends what [`Uplink::poll_send`] returns, passes each
 //! snapshot to [`Uplink::handle`], and sleeps for at most [`Uplink::poll_wait`].
 
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +13,7 @@ use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::management::ToAuthority;
-use crate::wire::snapshot::Snapshot;
+use crate::wire::snapshot::{Expiry, PolicyHead, Snapshot};
 use crate::wire::stored::Stored;
 
 /// A node renews its lease this often, or four times a lease if that is sooner.
@@ -35,16 +37,63 @@ impl Stored for Lease {
 }
 
 impl Lease {
-    /// Whether this lease is newer than `other`, by revision or by time. Either is enough, since a restore sets the
-    /// revision back and a corrected clock sets the time back.
+    /// Whether this lease is newer than `other`. Their heads decide. Under one head, a later revision or a later time
+    /// is enough, since a corrected clock sets the time back.
     pub fn supersedes(&self, other: &Self) -> bool {
-        self.snapshot.revision > other.snapshot.revision || self.snapshot.issued_at > other.snapshot.issued_at
+        let (own, other) = (&self.snapshot, &other.snapshot);
+        match PolicyHead::rank_of(&own.head).cmp(&PolicyHead::rank_of(&other.head)) {
+            Ordering::Equal => own.revision > other.revision || own.issued_at > other.issued_at,
+            order => order.is_gt(),
+        }
     }
 }
 
-/// The state of one connection to the authority. The times passed to it are this machine's own, uncorrected.
+/// The error for a snapshot whose head is older than one that the node holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("it offers an older policy than this node has heard, so it has been rolled back")]
+pub struct OlderHead;
+
+/// The wait between a lease's end and giving up. The process may have been asleep, with its authority up all along.
+#[derive(Debug, Default)]
+pub struct Reprieve {
+    /// For each end that has been met lately, when the authority was first asked about it.
+    asked_at: BTreeMap<Time, Time>,
+}
+
+/// What to do about a right that has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ReprieveStep {
+    /// Ask the authority for a snapshot, use the right for nothing, and look again soon.
+    Ask,
+    /// The same, but it has been asked.
+    Wait,
+    GiveUp,
+}
+
+impl Reprieve {
+    /// How many ends are remembered.
+    const MAX_ENDS: usize = 1024;
+
+    /// Decides about an expiry. `timeout` is how long the authority may take to answer, and `now` is monotonic.
+    pub fn step(&mut self, expiry: Expiry, timeout: Duration, now: Time) -> ReprieveStep {
+        let (Expiry::LeaseEnded(end) | Expiry::GrantExpired(end)) = expiry else { return ReprieveStep::GiveUp };
+        match self.asked_at.get(&end) {
+            Some(asked_at) if now.since(*asked_at) < timeout => ReprieveStep::Wait,
+            Some(_) => ReprieveStep::GiveUp,
+            None => {
+                (self.asked_at.len() >= Self::MAX_ENDS).then(|| self.asked_at.pop_first());
+                self.asked_at.insert(end, now);
+                ReprieveStep::Ask
+            }
+        }
+    }
+}
+
+/// The state of one connection to the authority. The times passed to it come from a monotonic clock.
 #[derive(Debug)]
 pub struct Uplink {
+    /// The latest head that the node holds.
+    head: Option<PolicyHead>,
     clock_offset: i64,
     interval: Duration,
     /// How many `Refresh` requests have been sent, which is also the number of the latest.
@@ -56,15 +105,18 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    pub fn new(clock_offset: i64) -> Self {
-        Self {
+    /// Begins a connection, and returns the message to send first. `head` is the latest that the node holds.
+    pub fn open(clock_offset: i64, head: Option<PolicyHead>) -> (Self, ToAuthority) {
+        let uplink = Self {
+            head: head.clone(),
             clock_offset,
             interval: REFRESH_INTERVAL,
             requests: 0,
             last_request_at: None,
             unanswered: false,
             wanted: false,
-        }
+        };
+        (uplink, ToAuthority::Head(head))
     }
 
     /// Asks for a snapshot made after this call. Returns the number of the request that will bring it.
@@ -89,14 +141,24 @@ impl Uplink {
         if self.unanswered { ANSWER_TIMEOUT.checked_sub(waited) } else { Some(self.interval.saturating_sub(waited)) }
     }
 
+    /// Takes the answer of an authority that is in recovery.
+    pub fn handle_recovering(&mut self) {
+        self.unanswered = false;
+    }
+
     /// Takes a snapshot, and returns the lease to save. `answers` is the request that the snapshot answers, if any.
-    pub fn handle(&mut self, snapshot: Arc<Snapshot>, answers: Option<u64>, now: Time) -> Lease {
+    /// After an error, connect again, which shows the authority the later head.
+    pub fn handle(&mut self, snapshot: Arc<Snapshot>, answers: Option<u64>, now: Time) -> Result<Lease, OlderHead> {
+        if PolicyHead::rank_of(&snapshot.head) < PolicyHead::rank_of(&self.head) {
+            return Err(OlderHead);
+        }
+        self.head.clone_from(&snapshot.head);
         if let Some(asked_at) = self.last_request_at.filter(|_| answers == Some(self.requests)) {
             self.unanswered = false;
             self.measure_clock(asked_at, snapshot.issued_at, now);
         }
         self.interval = snapshot.shortest_lease().map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
-        Lease { snapshot, clock_offset: self.clock_offset }
+        Ok(Lease { snapshot, clock_offset: self.clock_offset })
     }
 
     /// Updates the clock offset. The authority read its clock between the request and the answer, which bounds the

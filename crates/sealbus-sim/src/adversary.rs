@@ -103,7 +103,10 @@ impl Adversary {
         let is_attacked = victim.is_starved || matches!(self.attack, Attack::WithholdAll) || env.rng.u8(..12) == 0;
         let overdue = victim.held_back.take();
         victim.sent.push(real.clone());
-        let decoded = Batch::decode(real.clone()).expect("the relay's own batch");
+        // A relay further up may have spoilt it already.
+        let Ok(decoded) = Batch::decode(real.clone()) else {
+            return vec![RelayFrame::Batch { resume, end, batch: real }];
+        };
         let batches = match &self.attack {
             _ if !is_attacked => vec![real.clone()],
             Attack::Alter => {

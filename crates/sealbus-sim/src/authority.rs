@@ -1,20 +1,18 @@
-//! The simulated authority, and each node's management link to it.
+//! The simulated authority.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_authority::{Dispatch, Draft, InviteRequest, NewDomain, Row, SessionId, State};
+use sealbus_authority::{Dispatch, Draft, InviteRequest, NewDomain, Row, SessionId, State, revision_after_restore};
+use sealbus_crypto::backup::BackupKey;
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::module::Approver;
-use sealbus_crypto::{Pad, digest};
-use sealbus_model::{NodeName, RoleName, Time};
-use sealbus_proto::link::{Lease, Uplink};
+use sealbus_crypto::{Entropy, Pad, digest};
+use sealbus_model::{FixedBytes, NodeId, NodeName, RoleName, Time};
+use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange};
 use sealbus_proto::wire;
-use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
-use sealbus_proto::wire::management::{FromAuthority, Greeting, JoinRequest, Purpose, Report, ToAuthority};
-use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, NodeKind};
+use sealbus_proto::wire::management::{Greeting, JoinRequest, Purpose};
 
 use crate::network::{Environment, Pipe};
 
@@ -24,16 +22,32 @@ pub(crate) struct Authority {
     rows: BTreeMap<String, Row>,
     pub(crate) state: State,
     /// The sessions of connected nodes. `None` while the authority is down.
-    dispatch: Option<Dispatch>,
+    pub(crate) dispatch: Option<Dispatch>,
     /// Each link's two directions: up, then down.
-    links: BTreeMap<SessionId, (Pipe, Pipe)>,
+    pub(crate) links: BTreeMap<SessionId, (Pipe, Pipe)>,
     links_made: SessionId,
     /// When periodic upkeep last ran.
     last_upkeep: Time,
+    /// Nanoseconds by which its clock is ahead.
+    pub(crate) clock_error: i64,
+    /// Its state after each commit that was made outside a recovery, while this is `Some`.
+    pub(crate) commits: Option<Vec<State>>,
 }
 
 /// A copy of the authority's database.
-pub struct Backup(BTreeMap<String, Row>, State);
+#[derive(Clone)]
+pub struct Backup {
+    rows: BTreeMap<String, Row>,
+    state: State,
+    made_at: Time,
+    key: BackupKey,
+}
+
+impl Backup {
+    pub(crate) fn has(&self, node: NodeId) -> bool {
+        self.state.node(node).is_some()
+    }
+}
 
 impl Authority {
     /// Creates a new domain with this name.
@@ -46,12 +60,25 @@ impl Authority {
         let commit = draft.finish().expect("a new domain has rows");
         let rows = commit.rows.into_iter().map(|row| (row.key.clone(), row)).collect();
         let (state, dispatch) = (commit.state, Some(Dispatch::default()));
-        Self { rows, state, dispatch, links: BTreeMap::new(), links_made: 0, last_upkeep: env.now }
+        Self {
+            rows,
+            state,
+            dispatch,
+            links: BTreeMap::new(),
+            links_made: 0,
+            last_upkeep: env.now,
+            clock_error: 0,
+            commits: None,
+        }
+    }
+
+    pub(crate) fn now(&self, env: &Environment) -> Time {
+        Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error)
     }
 
     /// Commits whatever `decide` does to a draft, even if it returns an error.
     pub(crate) fn change<T>(&mut self, env: &mut Environment, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
-        let mut draft = Draft::new(&self.state, env.now, env);
+        let mut draft = Draft::new(&self.state, self.now(env), env);
         let outcome = decide(&mut draft);
         self.commit(draft);
         outcome
@@ -63,7 +90,7 @@ impl Authority {
         env: &mut Environment,
         decide: impl FnOnce(&mut Draft<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mut draft = Draft::new(&self.state, env.now, env);
+        let mut draft = Draft::new(&self.state, self.now(env), env);
         decide(&mut draft).inspect(|_| self.commit(draft))
     }
 
@@ -71,6 +98,10 @@ impl Authority {
         if let Some(commit) = draft.finish() {
             self.rows.extend(commit.rows.into_iter().map(|row| (row.key.clone(), row)));
             self.state = commit.state;
+            self.commits
+                .iter_mut()
+                .filter(|_| !self.state.is_recovering())
+                .for_each(|all| all.push(self.state.clone()));
         }
     }
 
@@ -108,20 +139,68 @@ impl Authority {
             state.link_key(Greeting { purpose, node: invite.id, generation: 0 }, now).expect("a key")
         };
         let request = JoinRequest { share: Initiator::generate().offer().clone(), keys: identity.public_keys() };
-        let joining = key(&self.state, Purpose::Join, env.now);
+        let joining = key(&self.state, Purpose::Join, self.now(env));
         self.change(env, |draft| draft.answer_join(&joining, &request)).expect("an open invite");
-        let linking = key(&self.state, Purpose::Link, env.now);
+        let linking = key(&self.state, Purpose::Link, self.now(env));
         self.change(env, |draft| draft.confirm_join(&linking)).expect("an answered join");
         identity
     }
 
-    pub(crate) fn back_up(&self) -> Backup {
-        Backup(self.rows.clone(), self.state.clone())
+    /// Copies the database, and records that as `backup` does.
+    pub(crate) fn back_up(&mut self, env: &mut Environment) -> Backup {
+        let (rows, state, made_at) = (self.rows.clone(), self.state.clone(), self.now(env));
+        let key = BackupKey::generate(&mut Environment::new(0));
+        let lock = self.state.backup_sealing_key().is_none().then(|| key.lock());
+        self.change(env, |draft| draft.note_backup(made_at, lock.as_ref()));
+        Backup { rows, state, made_at, key }
     }
 
-    pub(crate) fn restore(&mut self, Backup(rows, state): Backup, env: &mut Environment) {
+    /// Restores a backup as `restore` does, and starts again.
+    pub(crate) fn restore(&mut self, Backup { rows, state, made_at, key }: Backup, env: &mut Environment) {
+        let revision = revision_after_restore(state.revision(), self.now(env));
+        self.state = State::load(revision, &Vec::from_iter(rows.values().cloned())).expect("a backup can be read");
+        self.rows = rows;
+        self.change(env, |draft| draft.restore((state.revision(), made_at), key));
+        self.restart(env);
+    }
+
+    /// Puts back a copy of the database, and starts again with no idea of that.
+    pub(crate) fn roll_back(&mut self, Backup { rows, state, .. }: Backup, env: &mut Environment) {
         (self.rows, self.state) = (rows, state);
         self.restart(env);
+    }
+
+    /// Begins a session for a node whose pad is the one that is expected. If not, it runs a pad exchange.
+    pub(crate) fn accept(&mut self, node: NodeId, pad: &mut LinkPad, env: &mut Environment) -> Option<SessionId> {
+        self.dispatch.as_ref()?;
+        let (generation, now, session) = (pad.pad.generation(), self.now(env), self.links_made);
+        if self.state.link_key(Greeting { purpose: Purpose::Link, node, generation }, now).is_err() {
+            self.exchange_pads(node, pad, env)?;
+            return self.accept(node, pad, env);
+        }
+        self.dispatch.as_mut()?.open(session, node, generation, now);
+        self.links_made += 1;
+        self.links.insert(session, Default::default());
+        Some(session)
+    }
+
+    fn exchange_pads(&mut self, node: NodeId, pad: &mut LinkPad, env: &mut Environment) -> Option<()> {
+        let link = &self.state.node(node).filter(|node| node.has_joined())?.link;
+        let (parent, probe) = ParentExchange::open(node, link, FixedBytes(env.id()));
+        let (mut child, mut next, revision) =
+            (ChildExchange::new(node, FixedBytes(env.id())), Some(probe), self.state.revision());
+        while let Some(message) = next {
+            let reply = match child.handle(pad, message).ok()? {
+                ChildStep::Reply(reply) => reply,
+                ChildStep::Install(installation) => {
+                    let reply;
+                    (*pad, reply) = installation.finish(None);
+                    reply
+                }
+            };
+            next = self.try_change(env, |draft| draft.handle_pad_message(node, &parent, &reply)).ok()?;
+        }
+        (self.state.revision() > revision).then_some(())
     }
 
     pub(crate) fn is_down(&self) -> bool {
@@ -149,120 +228,21 @@ impl Authority {
                 dispatch.handle(*session, wire::decode(&frame).expect("nodes here are honest"));
             }
         }
-        let observations = dispatch.take_observations(&self.state, env.now);
+        let now = self.now(env);
+        dispatch.handle_clocks(&self.state, now, env.now);
+        let observations = dispatch.take_observations(&self.state, now);
         if !observations.is_empty() {
             self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }
-        if env.now >= self.state.next_deadline().min(self.last_upkeep + Duration::from_secs(60)) {
+        if now >= self.state.next_deadline() || env.now >= self.last_upkeep + Duration::from_secs(60) {
             self.change(env, |draft| draft.upkeep());
             self.last_upkeep = env.now;
         }
-        for (session, message) in dispatch.poll(&self.state, env.now).messages {
+        for (session, message) in dispatch.poll(&self.state, now).messages {
             if let Some((_, down)) = self.links.get_mut(&session) {
                 down.send(wire::encode(&message), env);
             }
         }
         self.dispatch = Some(dispatch);
-    }
-}
-
-/// A node's side of management: its identity, its saved lease and its link to the authority.
-pub(crate) struct Agent {
-    pub(crate) identity: Identity,
-    /// The last snapshot, as saved in the node's home. `None` until one arrives.
-    pub(crate) lease: Option<Lease>,
-    /// Whether the node is unable to reach its authority.
-    pub(crate) is_cut_off: bool,
-    /// Nanoseconds by which this node's own clock is ahead.
-    pub(crate) clock_error: i64,
-    link: Option<ManagementLink>,
-}
-
-/// One connection from a node to its authority.
-struct ManagementLink {
-    session: SessionId,
-    uplink: Uplink,
-    /// The last report that was sent on this connection.
-    reported: Option<Report>,
-    /// The number of the refresh request that a subscriber is waiting on, if any.
-    awaited: Option<u64>,
-}
-
-/// A snapshot that has just arrived, and whether it answers `Agent::refresh`.
-pub(crate) type SnapshotUpdate = (Arc<Snapshot>, bool);
-
-impl Agent {
-    pub(crate) fn new(identity: Identity) -> Self {
-        Self { identity, lease: None, is_cut_off: false, clock_error: 0, link: None }
-    }
-
-    pub(crate) fn snapshot(&self) -> Option<&Arc<Snapshot>> {
-        self.lease.as_ref().map(|lease| &lease.snapshot)
-    }
-
-    /// The node's idea of the time: its own clock, corrected by its lease.
-    pub(crate) fn now(&self, env: &Environment) -> Time {
-        let offset = self.lease.as_ref().map_or(0, |lease| lease.clock_offset);
-        Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error + offset)
-    }
-
-    pub(crate) fn is_connected(&self) -> bool {
-        self.link.is_some()
-    }
-
-    pub(crate) fn disconnect(&mut self, authority: &mut Authority) {
-        if let Some(link) = self.link.take() {
-            authority.links.remove(&link.session);
-            authority.dispatch.iter_mut().for_each(|dispatch| dispatch.close(link.session));
-        }
-    }
-
-    /// Asks for a fresh snapshot, unless such a request is already outstanding.
-    pub(crate) fn refresh(&mut self) {
-        if let Some(link) = self.link.as_mut().filter(|link| link.awaited.is_none()) {
-            link.awaited = Some(link.uplink.want_refresh());
-        }
-    }
-
-    pub(crate) fn forget_refresh(&mut self) {
-        self.link.iter_mut().for_each(|link| link.awaited = None);
-    }
-
-    /// Sends what is due, and returns the next snapshot if one has come.
-    pub(crate) fn step(
-        &mut self,
-        mut report: Report,
-        messages: Vec<ToAuthority>,
-        authority: &mut Authority,
-        env: &mut Environment,
-    ) -> Option<SnapshotUpdate> {
-        if self.is_cut_off || self.link.as_ref().is_some_and(|link| !authority.links.contains_key(&link.session)) {
-            self.disconnect(authority);
-            return None;
-        }
-        if self.link.is_none() {
-            let session = authority.links_made;
-            authority.dispatch.as_mut()?.open(session, self.identity.id, 0, env.now);
-            authority.links_made += 1;
-            authority.links.insert(session, Default::default());
-            let uplink = Uplink::new(self.lease.as_ref().map_or(0, |lease| lease.clock_offset));
-            self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None });
-        }
-        report.revision = self.snapshot().map_or(0, |snapshot| snapshot.revision);
-        let (link, own_time) = (self.link.as_mut()?, Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error));
-        let (up, down) = authority.links.get_mut(&link.session)?;
-        let has_changed = link.reported.as_ref() != Some(&report);
-        let report = has_changed.then(|| ToAuthority::Report(link.reported.insert(report).clone()));
-        for message in report.into_iter().chain(messages).chain(link.uplink.poll_send(own_time)) {
-            up.send(wire::encode(&message), env);
-        }
-        let message = wire::decode(&down.receive(env.now)?).expect("the authority is honest");
-        let FromAuthority::Snapshot { mut snapshot, answers } = message else {
-            unreachable!("no module is fetched and no pad moves here")
-        };
-        Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity.mailbox);
-        let lease = link.uplink.handle(snapshot, answers, own_time);
-        let is_answer = link.awaited.is_some() && link.awaited == answers;
-        Some((self.lease.insert(lease).snapshot.clone(), is_answer))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{Event, ParsedEvent, View};
+use sealbus_model::{ParsedEvent, View};
 use sealbus_proto::subscribe::{Delivery, Notice};
 
-use crate::member::RunRecord;
+use crate::run_record::{AcceptedEvent, RunRecord};
 
 /// Counts of what one subscriber got and missed. One is made only if no event was false, repeated or out of order.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub(crate) fn check_deliveries<'a>(
 ) -> Result<DeliveryStats, String> {
     let mut stats = DeliveryStats::default();
     for record in runs {
-        let project = |(index, (event, policy)): (usize, &(Event, u64))| {
+        let project = |(index, AcceptedEvent { event, policy, .. }): (usize, &AcceptedEvent)| {
             let view = views.range(..=policy).next_back()?.1.as_ref()?;
             Some((view.project(&ParsedEvent::new(event))?.into_owned(), index < record.acknowledged))
         };

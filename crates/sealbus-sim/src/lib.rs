@@ -5,6 +5,7 @@
 //! can be replayed exactly. [`storm`] runs random faults on all three.
 
 mod adversary;
+mod agent;
 mod authority;
 mod brokered;
 mod check;
@@ -18,6 +19,7 @@ mod network;
 mod peer_domain;
 pub mod phasors;
 mod relay;
+mod run_record;
 pub mod samples;
 pub mod servers;
 pub mod storm;

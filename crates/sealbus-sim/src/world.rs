@@ -1,6 +1,6 @@
 //! A simulated domain with one stream, perhaps a peer, and all that a test can do to it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,27 +15,34 @@ use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
 use crate::adversary::{Adversary, Attack, Forger};
-use crate::authority::{Agent, Authority, Backup};
+use crate::agent::Agent;
+use crate::authority::{Authority, Backup};
 use crate::check::{self, DeliveryStats};
-use crate::member::{Member, RelayPath};
+use crate::member::Member;
 use crate::names::{is_foreign, name};
 use crate::network::Environment;
 use crate::peer_domain::PeerDomain;
 use crate::relay::Relay;
 
-/// A simulated domain `sim` with one stream in relay mode, its relay and its members.
+/// The name of the stream's own relay.
+pub(crate) const RELAY: &str = "relay";
+
+/// How long a member is given to get ready for an event, or for a start from now.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A simulated domain `sim` with one stream in relay mode, its relays and its members.
 pub struct World {
     seed: u64,
     pub(crate) env: Environment,
     pub(crate) authority: Authority,
-    pub(crate) relay: Relay,
+    /// The relays of both domains, by name.
+    pub(crate) relays: BTreeMap<String, Relay>,
     /// Further relays, which stay connected to the authority and carry nothing.
     idle_relays: Vec<Agent>,
     /// The peer domain. `None` until the first name that ends in `@clinic` is granted something.
     pub(crate) peer_domain: Option<PeerDomain>,
     pub(crate) members: BTreeMap<String, Member>,
-    /// The members that cannot reach the relay.
-    pub(crate) partitioned: BTreeSet<String>,
+
     pub(crate) stream: (StreamId, StreamName),
     /// What each member's grants added up to, from each policy version on.
     views: BTreeMap<String, BTreeMap<u64, Option<View>>>,
@@ -45,21 +52,22 @@ impl World {
     pub fn new(seed: u64, options: &StreamOptions) -> Self {
         let mut env = Environment::new(seed);
         let mut authority = Authority::create_domain("sim", &mut env);
-        let relay = Relay::new(Agent::new(authority.enrol(name("relay"), NodeKind::Relay, &mut env)));
+
         let stream: StreamName = "events@sim".parse().expect("a valid name");
         let id = authority.change(&mut env, |draft| draft.add_stream(&stream, options)).expect("valid options");
         let mut world = Self {
             seed,
             env,
             authority,
-            relay,
+            relays: BTreeMap::new(),
             idle_relays: Vec::new(),
             peer_domain: None,
-            partitioned: BTreeSet::new(),
+
             members: BTreeMap::new(),
             stream: (id, stream),
             views: BTreeMap::new(),
         };
+        world.add_relay(RELAY);
         world.settle();
         world
     }
@@ -80,26 +88,36 @@ impl World {
     pub fn run_for(&mut self, duration: Duration) {
         let (end, longest) = (self.env.now + duration, (duration.as_micros() as u64 / 100).clamp(8000, 400_000));
         while self.env.now < end {
-            self.env.now = self.env.now + Duration::from_micros(self.env.rng.u64(1..longest));
-            self.authority.step(&mut self.env);
-            self.relay.step(&mut self.authority, &mut self.env);
-            for agent in &mut self.idle_relays {
-                let report = Report { links: Some(Vec::new()), ..Report::default() };
-                agent.step(report, Vec::new(), &mut self.authority, &mut self.env);
+            self.step(longest);
+        }
+    }
+
+    /// Runs until `is_done`, but for no longer than `limit`. Returns whether it is.
+    pub(crate) fn run_until(&mut self, limit: Duration, mut is_done: impl FnMut(&mut Self) -> bool) -> bool {
+        let began = self.env.now;
+        while !is_done(self) {
+            if self.env.now >= began + limit {
+                return false;
             }
-            self.peer_domain.iter_mut().for_each(|peer_domain| peer_domain.step(&mut self.authority, &mut self.env));
-            for (name, member) in &mut self.members {
-                let (id, origin) = (member.agent.identity.id, self.relay.agent.identity.id);
-                let (relay_path, authority) = match self.peer_domain.as_mut().filter(|_| is_foreign(name)) {
-                    Some(peer_domain) => (peer_domain.relay_path(id, origin, self.env.now), &mut peer_domain.authority),
-                    None => (RelayPath::Direct, &mut self.authority),
-                };
-                member.set_relay_path(
-                    if self.partitioned.contains(name) { RelayPath::Blocked } else { relay_path },
-                    &mut self.relay,
-                );
-                member.step(&mut self.relay, authority, &mut self.env);
-            }
+            self.step((self.env.now.since(began).as_micros() as u64 / 10).max(8000));
+        }
+        true
+    }
+
+    /// Lets up to `longest` microseconds pass, and gives every node a turn.
+    fn step(&mut self, longest: u64) {
+        let Self { env, authority, peer_domain, .. } = self;
+        env.now = env.now + Duration::from_micros(env.rng.u64(1..longest));
+        authority.step(env);
+        for (name, relay) in &mut self.relays {
+            relay.step(authority_of(name, authority, peer_domain), env);
+        }
+        for agent in &mut self.idle_relays {
+            agent.step(Report { links: Some(Vec::new()), ..Report::default() }, Vec::new(), authority, env);
+        }
+        peer_domain.iter_mut().for_each(|peer_domain| peer_domain.step(authority, env));
+        for (name, member) in &mut self.members {
+            member.step(authority_of(name, authority, peer_domain), env);
         }
     }
 
@@ -111,6 +129,34 @@ impl World {
     pub(crate) fn member(&mut self, member: &str) -> &mut Member {
         self.members.get_mut(member).expect("a member that was granted something")
     }
+
+    pub(crate) fn relay(&mut self, relay: &str) -> &mut Relay {
+        self.relays.get_mut(relay).expect("a relay that was added")
+    }
+
+    /// The agent of a member or a relay. The name `clinic` means the peer domain's authority.
+    pub(crate) fn agent(&mut self, node: &str) -> &mut Agent {
+        match node {
+            "clinic" => &mut self.peer_domain.as_mut().expect("it has members").uplink,
+            _ if self.relays.contains_key(node) => &mut self.relay(node).agent,
+            _ => &mut self.member(node).agent,
+        }
+    }
+
+    /// Has a node join its own domain.
+    fn enrol(&mut self, node: &str, kind: NodeKind) -> Agent {
+        if is_foreign(node) && self.peer_domain.is_none() {
+            self.peer_domain = Some(PeerDomain::peer_with(&mut self.authority, &mut self.env));
+            self.add_relay("relay@clinic");
+        }
+        let authority = authority_of(node, &mut self.authority, &mut self.peer_domain);
+        Agent::new(authority.enrol(name(node), kind, &mut self.env), authority)
+    }
+}
+
+/// The authority of a node's own domain.
+fn authority_of<'a>(node: &str, own: &'a mut Authority, peer_domain: &'a mut Option<PeerDomain>) -> &'a mut Authority {
+    peer_domain.as_mut().filter(|_| is_foreign(node)).map_or(own, |peer_domain| &mut peer_domain.authority)
 }
 
 /// The administrator.
@@ -130,12 +176,7 @@ impl World {
     /// Adds a grant, and enrols the member if it is new. `adjust` can add history, an end or replacement to it.
     pub fn grant_with(&mut self, member: &str, action: Action, scope: Scope, adjust: impl FnOnce(&mut GrantRequest)) {
         if !self.members.contains_key(member) {
-            let (owner, env) = (&mut self.authority, &mut self.env);
-            let authority = match is_foreign(member) {
-                true => &mut self.peer_domain.get_or_insert_with(|| PeerDomain::peer_with(owner, env)).authority,
-                false => owner,
-            };
-            let agent = Agent::new(authority.enrol(name(member), NodeKind::Member, env));
+            let agent = self.enrol(member, NodeKind::Member);
             self.members.insert(member.to_owned(), Member::new(agent, self.stream.0));
         }
         let (who, stream) = (Principal::Member(name(member)), self.stream.1.clone());
@@ -149,11 +190,28 @@ impl World {
         self.grant_with(member, action, scope, |_| {});
     }
 
+    pub fn add_relay(&mut self, relay: &str) {
+        let agent = self.enrol(relay, NodeKind::Relay);
+        self.relays.insert(relay.into(), Relay::new(agent));
+    }
+
+    pub fn link(&mut self, one: &str, other: &str) {
+        self.change(|draft, _| draft.add_link([&name(one), &name(other)], None, None).map(drop));
+    }
+
+    pub fn attach(&mut self, member: &str, relays: &[&str]) {
+        self.change(|draft, _| draft.attach(&name(member), &Vec::from_iter(relays.iter().copied().map(name))));
+    }
+
+    pub fn confirm_recovery(&mut self) {
+        self.change(|draft, _| draft.confirm_recovery());
+    }
+
     /// Adds a relay that the authority takes to be up, but that does nothing.
     pub fn enrol_relay(&mut self, relay: &str) -> NodeId {
-        let identity = self.authority.enrol(name(relay), NodeKind::Relay, &mut self.env);
-        let relay = identity.id;
-        self.idle_relays.push(Agent::new(identity));
+        let agent = self.enrol(relay, NodeKind::Relay);
+        let relay = agent.identity.id;
+        self.idle_relays.push(agent);
         self.observe(&Observation::Listening { relay, address: Some("idle:1".into()) });
 
         relay
@@ -174,13 +232,44 @@ impl World {
 
 /// Members.
 impl World {
-    /// Gives a member an event to publish, and begins a run if it has none.
+    /// Gives a member an event to publish, once it has a run that is ready for that.
     pub fn publish(&mut self, member: &str, event: Event) -> Result<(), PublishError> {
-        self.members.get_mut(member).expect("a publisher").publish(event, &mut self.env)
+        self.offer(member, &event, PATIENCE).map(|is_taken| assert!(is_taken, "{member} cannot begin a run"))
+    }
+
+    /// Like `publish`, but returns false if the run is not ready in time.
+    pub fn offer(&mut self, member: &str, event: &Event, patience: Duration) -> Result<bool, PublishError> {
+        self.member(member).is_idle.then(|| self.restart_member(member));
+        let mut outcome = Ok(false);
+        self.run_until(patience, |world| {
+            outcome = world.members.get_mut(member).expect("a publisher").publish(event, &mut world.env);
+            outcome != Ok(false)
+        });
+        outcome
     }
 
     pub fn end_run(&mut self, member: &str) {
-        self.members.get_mut(member).expect("a publisher").end_run(&self.env);
+        self.member(member).end_run();
+    }
+
+    /// Ends a member's run, waits for that as `pub` does, and ends its process. It starts again to publish.
+    pub fn exit(&mut self, member: &str) {
+        self.end_run(member);
+        self.run_until(Duration::from_millis(500), |world| !world.members[member].is_publishing());
+        self.run_for(Duration::from_millis(30));
+        self.restart_member(member);
+        self.member(member).is_idle = true;
+    }
+
+    /// Starts a subscription from now, by the member's own clock, and waits until it is ready.
+    pub fn subscribe_from_now(&mut self, member: &str) {
+        self.members.get_mut(member).expect("a member").subscribe(None, Selection::default(), 1, &self.env);
+        assert!(self.run_until(PATIENCE, |world| world.members[member].is_placed()), "{member} found no place");
+    }
+
+    /// The last position that a member's subscription committed.
+    pub fn position(&self, member: &str) -> &Position {
+        self.members[member].position().expect("a subscription that has begun")
     }
 
     pub fn subscribe(&mut self, member: &str, position: Position, filter: Option<Filter>) {
@@ -195,9 +284,9 @@ impl World {
     /// Starts a subscription. Each of its `paths` is a connection to the one relay, and a hostile relay lies only on
     /// the first.
     pub fn subscribe_with(&mut self, member: &str, position: Position, selection: Selection, paths: u8) {
-        let now = self.env.now;
         assert!(!self.view_keys(member).is_empty(), "{member} has no grant to subscribe");
-        self.member(member).subscribe(position, selection, paths, now);
+        self.members.get_mut(member).expect("a member").subscribe(Some(position), selection, paths, &self.env);
+        self.run_until(PATIENCE, |world| world.members[member].is_placed());
     }
 
     pub fn deliveries(&self, member: &str) -> &[Delivery] {
@@ -225,36 +314,38 @@ impl World {
 /// Faults.
 impl World {
     pub fn restart_member(&mut self, member: &str) {
-        let peer_domain = self.peer_domain.as_mut().filter(|_| is_foreign(member));
-        let authority = peer_domain.map_or(&mut self.authority, |peer_domain| &mut peer_domain.authority);
-        self.members.get_mut(member).expect("a member").restart(&mut self.relay, authority, self.env.now);
+        let authority = authority_of(member, &mut self.authority, &mut self.peer_domain);
+        self.members.get_mut(member).expect("a member").restart(authority, &self.env);
     }
 
     pub fn drop_connections(&mut self, member: &str) {
-        self.members.get_mut(member).expect("a member").drop_connections(&mut self.relay);
+        self.member(member).drop_connections();
     }
 
     pub fn set_stopped(&mut self, member: &str, is_stopped: bool) {
         self.member(member).is_stopped = is_stopped;
     }
 
-    /// Cuts a node off from the authority only, or reconnects it. The name `relay` means the relay, and `clinic` the
-    /// peer domain's authority.
+    /// Cuts a member, a relay or `clinic` off from its authority only, or reconnects it.
     pub fn set_cut_off(&mut self, node: &str, is_cut_off: bool) {
-        let agent = match node {
-            "relay" => &mut self.relay.agent,
-            "clinic" => &mut self.peer_domain.as_mut().expect("it has members").uplink,
-            member => &mut self.member(member).agent,
-        };
-        agent.is_cut_off = is_cut_off;
+        self.agent(node).is_cut_off = is_cut_off;
     }
 
-    pub fn set_clock_lead(&mut self, member: &str, lead: Duration) {
-        self.member(member).agent.clock_error = lead.as_nanos() as i64;
+    /// Keeps a member or a relay from reaching a relay.
+    pub fn cut(&mut self, node: &str, relay: &str) {
+        let ends = [node, relay].map(|end| self.agent(end).identity.id);
+        self.env.cuts.push(ends);
     }
 
-    pub fn set_clock_lag(&mut self, member: &str, lag: Duration) {
-        self.member(member).agent.clock_error = -(lag.as_nanos() as i64);
+    pub fn mend_cuts(&mut self) {
+        self.env.cuts.clear();
+    }
+
+    /// Sets a machine's clock forward, or back if `seconds` is negative. The name `authority` means the authority's.
+    pub fn step_clock(&mut self, node: &str, seconds: i64) {
+        let error =
+            if node == "authority" { &mut self.authority.clock_error } else { &mut self.agent(node).clock_error };
+        *error += seconds * 1_000_000_000;
     }
 
     pub fn crash_authority(&mut self) {
@@ -265,54 +356,66 @@ impl World {
         self.authority.restart(&mut self.env);
     }
 
-    pub fn back_up_authority(&self) -> Backup {
-        self.authority.back_up()
+    pub fn back_up_authority(&mut self) -> Backup {
+        self.authority.back_up(&mut self.env)
     }
 
+    /// Restores a backup, as `restore` does.
     pub fn restore_authority(&mut self, backup: Backup) {
         self.authority.restore(backup, &mut self.env);
     }
 
-    pub fn crash_relay(&mut self, with_power_cut: bool) {
-        self.relay.crash(&mut self.authority);
-        if with_power_cut {
-            self.relay.disk.cut_power(&mut self.env.rng);
-        }
+    /// Puts back a copy of the authority's database, behind its back.
+    pub fn roll_back_authority(&mut self, backup: Backup) {
+        self.authority.roll_back(backup, &mut self.env);
     }
 
+    pub fn crash_relay(&mut self, with_power_cut: bool) {
+        self.crash_relay_named(RELAY, with_power_cut);
+    }
+
+    pub fn crash_relay_named(&mut self, name: &str, with_power_cut: bool) {
+        let relay = self.relays.get_mut(name).expect("a relay");
+        relay.crash(authority_of(name, &mut self.authority, &mut self.peer_domain), &mut self.env);
+        with_power_cut.then(|| relay.disk.cut_power(&mut self.env.rng));
+    }
+
+    /// Starts every relay that is down.
     pub fn restart_relay(&mut self) {
-        self.relay.is_down = false;
+        for (name, relay) in &mut self.relays {
+            relay.restart(authority_of(name, &mut self.authority, &mut self.peer_domain), &self.env);
+        }
     }
 
     /// Copies the relay's disk, and returns a function that restores the copy.
     pub fn copy_disk(&self) -> impl FnOnce() + use<> {
-        self.relay.disk.copy()
+        self.relays[RELAY].disk.copy()
     }
 
     pub fn set_disk_full(&mut self, is_full: bool) {
-        self.relay.disk.0.borrow_mut().is_full = is_full;
+        self.relays[RELAY].disk.0.borrow_mut().is_full = is_full;
     }
 }
 
 /// Attacks.
 impl World {
     pub fn turn_relay_hostile(&mut self, attack: Attack) {
-        self.relay.adversary = Some(Adversary::new(attack));
+        self.relay(RELAY).adversary = Some(Adversary::new(attack));
     }
 
     /// How many batches the hostile relay has interfered with.
     pub fn tampered_batches(&self) -> usize {
-        self.relay.adversary.as_ref().map_or(0, |adversary| adversary.tampered_batches)
+        self.relays[RELAY].adversary.as_ref().map_or(0, |adversary| adversary.tampered_batches)
     }
 
     /// Has the relay send a batch to every subscriber, unchecked.
     pub fn inject(&mut self, batch: &Bytes) {
-        self.relay.inject(batch, &mut self.env);
+        self.relays.get_mut(RELAY).expect("the relay").inject(batch, &mut self.env);
     }
 
     /// Every batch that the relay was sent, with all its views.
     pub fn relayed(&self) -> &[Batch] {
-        &self.relay.seen
+        &self.relays[RELAY].seen
     }
 
     pub fn view_keys(&self, member: &str) -> Vec<HeldKey> {

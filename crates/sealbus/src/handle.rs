@@ -6,7 +6,7 @@ use sealbus_crypto::module::LoadError;
 use sealbus_crypto::stack::{Layer, Unusable};
 use sealbus_model::{StreamId, Time};
 use sealbus_node::Agent;
-use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_proto::wire::snapshot::{Expiry, Snapshot};
 use tokio::sync::Notify;
 
 use crate::error::{Error, StreamUse, describe_unserved};
@@ -28,6 +28,23 @@ pub(crate) struct StreamHandle {
 impl StreamHandle {
     pub(crate) fn is_mesh(&self) -> bool {
         self.agent.snapshot().stream(self.stream).is_some_and(|access| access.stream.mesh.is_some())
+    }
+
+    /// Whether a right holds. It is false while the authority is being asked to renew one that has ended, and an error
+    /// after that.
+    pub(crate) fn check_right(&self, validity: Result<(), Expiry>) -> Result<bool, Error> {
+        match validity {
+            Err(expiry) if !self.agent.may_renew(expiry) => Err(self.usage.expired(expiry)),
+            _ => Ok(validity.is_ok()),
+        }
+    }
+
+    /// Fails if the lease on the stream has ended.
+    #[cfg(feature = "mesh")]
+    pub(crate) fn check_lease(&self) -> Result<(), Expiry> {
+        let snapshot = self.agent.snapshot();
+        let stream = &snapshot.stream(self.stream).ok_or(Expiry::Revoked)?.stream;
+        sealbus_proto::wire::snapshot::Validity::new(&snapshot, stream, None).check(self.agent.clock().now())
     }
 
     /// Fails if the stream, as `snapshot` has it, needs a feature that is off.

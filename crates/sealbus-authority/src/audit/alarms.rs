@@ -39,6 +39,12 @@ impl Draft<'_> {
         }
     }
 
+    /// Raises an alarm about the authority itself, which `admin` stands for.
+    pub(crate) fn raise_at_authority(&mut self, cause: AlarmCause) {
+        let admin = self.state.members().find(|node| node.is_admin()).expect("admin cannot be revoked").id;
+        self.raise(admin, cause);
+    }
+
     /// Clears the alarms that the operator has `seen`. One that was raised since then stays.
     pub fn clear_alarms(&mut self, seen: &State) {
         let count = self.state.alarms().count();

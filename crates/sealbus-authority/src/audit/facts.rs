@@ -122,10 +122,14 @@ impl Change {
                 since: Some(Text(backed_up_at)),
                 ..fact(kind::RESTORE, format!("the backup of {backed_up_at} was restored, and later entries are lost"))
             },
-            Self::Recovered { through: Some(time) } => {
-                fact(kind::RECOVERY, format!("a node brought back the policy of {time}"))
+            Self::RollbackFound => fact(kind::RECOVERY, "the store was rolled back, and later entries are lost"),
+            Self::LostHeadShown { name } => {
+                fact(kind::RECOVERY, format!("{name} brought back revocations that were lost"))
             }
-            Self::Recovered { through: None } => fact(kind::RECOVERY, "no node brought back a later policy"),
+            Self::CopyMerged { made_at } => {
+                fact(kind::RECOVERY, format!("a node brought back the policy of {made_at}"))
+            }
+            Self::RecoveryConfirmed => fact(kind::RECOVERY, "the recovery was confirmed"),
         }
     }
 }

@@ -7,12 +7,14 @@ mod access;
 mod alarms;
 mod append;
 mod facts;
+mod history;
 mod log;
 mod readers;
 pub(crate) mod tables;
 mod verify;
 
 pub(crate) use append::append_to_audit_log;
+pub(crate) use history::{ended_grants, extend_history, join_ranges, open_head, root_summary};
 pub use log::{AuditEntry, Fact};
 pub use readers::{AccessHistory, AccessPeriod};
 pub use tables::{Head, Text};

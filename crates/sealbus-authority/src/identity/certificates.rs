@@ -16,6 +16,9 @@ pub(crate) const ROOT_LIFETIME: Duration = Duration::from_secs(40 * 365 * 86_400
 pub const MAX_OVERLAP: Duration = Duration::from_secs(366 * 86_400);
 const DEFAULT_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 
+/// How many changes of root a copy of the authority can lack, and still check the heads that nodes show it.
+const MAX_FORMER_ROOTS: usize = 4;
+
 impl Draft<'_> {
     /// Makes a new root and certifies every node under it. The old root's key is dropped at once, and its certificates
     /// are trusted for `overlap`. An overlap that was still running ends.
@@ -24,6 +27,9 @@ impl Draft<'_> {
         let algorithm = algorithm.unwrap_or(settings.root.certificate.algorithm);
         let root = Root::generate(&settings.domain, algorithm, now..now + ROOT_LIFETIME, self.entropy);
         let old = std::mem::replace(settings.edit_root(OWNER), root);
+        let former_keys = settings.edit_former_recovery_keys(OWNER);
+        former_keys.truncate(MAX_FORMER_ROOTS - 1);
+        former_keys.insert(0, old.recovery_key());
         *settings.edit_retiring_root(OWNER) = (!overlap.is_zero()).then(|| RetiringRoot {
             der: old.certificate.der.clone(),
             endorsement: old.endorse(&settings.root, now..now + overlap),

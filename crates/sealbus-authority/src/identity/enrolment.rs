@@ -145,7 +145,7 @@ pub(crate) fn retire_if_it_may_have_joined(draft: &mut Draft<'_>, id: NodeId) ->
 
 /// Whether the node's invite may have been used in the time that a restore lost.
 fn may_have_joined_unseen(state: &State, node: &Node) -> bool {
-    matches!(node.enrolment, Enrolment::Invited { expires_at, .. } if expires_at <= state.backups.incarnation())
+    matches!(node.enrolment, Enrolment::Invited { expires_at, .. } if expires_at <= state.backups.history_lost_at())
 }
 
 /// Refuses a handshake whose key has stopped being the node's.

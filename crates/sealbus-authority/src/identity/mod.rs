@@ -12,5 +12,5 @@ pub use enrolment::{InviteRequest, LinkKey};
 pub(crate) use enrolment::{
     add_node, complete_join, require_current_key, require_room_for_node, retire_if_it_may_have_joined,
 };
-pub(crate) use pads::{distrust_restored_pads, flag_late_switches, renew_pad};
+pub(crate) use pads::{add_lost_publisher, distrust_restored_pads, flag_late_switches, renew_pad, void_invites};
 pub(crate) use servers::{note_address, note_health};

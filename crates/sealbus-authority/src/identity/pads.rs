@@ -1,15 +1,17 @@
 //! Each node's pad, which keys its management link, as the authority moves it on.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::{Layer, ModuleRequest};
-use sealbus_crypto::{NotAuthentic, Pad};
+use sealbus_crypto::{Entropy, NotAuthentic, Pad, PublicKeys};
 use sealbus_model::{NodeId, NodeName};
 use sealbus_proto::pad::{ParentExchange, ParentLink, SwitchOutcome, SwitchRequest};
-use sealbus_proto::wire::enrol::LinkPad;
+use sealbus_proto::wire::enrol::{LinkPad, NodeKeys, NodeKind};
 use sealbus_proto::wire::pad::{OfferBody, ToChild, ToParent};
+use sealbus_proto::wire::partner::RelayHealth;
 
 use super::tables::{Enrolment, Node, OWNER};
 use crate::audit::tables::AlarmCause;
@@ -94,20 +96,50 @@ pub(crate) fn flag_late_switches(draft: &mut Draft<'_>) {
     }
 }
 
-/// Stops trusting the pads in a backup: each joined node must move to a later slice, and each open invite is void.
+/// Stops trusting the pads in a backup: each joined node must move to a later slice.
 pub(crate) fn distrust_restored_pads(draft: &mut Draft<'_>) {
+    let joined = draft.state.nodes.edit(OWNER).values_mut().filter(|node| node.has_joined());
+    joined.for_each(|node| Arc::make_mut(node).link.mark_restored());
+}
+
+/// Voids each open invite, since it may have been used, replaced or withdrawn in history that is lost. The name keeps
+/// its grants.
+pub(crate) fn void_invites(draft: &mut Draft<'_>) {
     for node in draft.state.nodes.edit(OWNER).values_mut().map(Arc::make_mut) {
-        match &mut node.enrolment {
-            Enrolment::Joined { .. } => node.link.mark_restored(),
-            // The invite may have been used, replaced or withdrawn since. The name keeps its grants.
-            Enrolment::Invited { expires_at, candidate } => {
-                let was_open = node.revoked_at.is_none() && draft.now < *expires_at;
-                draft.changes.extend(was_open.then(|| Change::InviteVoided { name: node.name.clone() }));
-                (*expires_at, *candidate) = (draft.now.min(*expires_at), None);
-                node.link = ParentLink::new(LinkPad::new(Pad::generate(*Pad::SIZES.start(), draft.entropy)));
-            }
+        if let Enrolment::Invited { expires_at, candidate } = &mut node.enrolment {
+            let was_open = node.revoked_at.is_none() && draft.now < *expires_at;
+            draft.changes.extend(was_open.then(|| Change::InviteVoided { name: node.name.clone() }));
+            (*expires_at, *candidate) = (draft.now.min(*expires_at), None);
+            node.link = unusable_link(draft.entropy);
         }
     }
+}
+
+/// Adds a publisher that joined in history that is lost, so that what it signed can be verified. Its pad is lost too,
+/// so it is added as revoked.
+pub(crate) fn add_lost_publisher(draft: &mut Draft<'_>, id: NodeId, name: &NodeName, signing: &PublicKeys) {
+    // Only its signing keys are ever used, so the others can be any.
+    let admin = draft.state.nodes().find(|node| node.is_admin()).map(|node| node.enrolment.clone());
+    let Some(Enrolment::Joined { keys, certificate }) = admin else { return };
+    let node = Node {
+        id,
+        name: name.clone(),
+        kind: NodeKind::Member,
+        roles: BTreeSet::new(),
+        enrolment: Enrolment::Joined { keys: NodeKeys { signing: signing.clone(), ..keys }, certificate },
+        revoked_at: Some(draft.now),
+        address: None,
+        health: RelayHealth::default(),
+        at: BTreeSet::new(),
+        link: unusable_link(draft.entropy),
+        switch_due: None,
+    };
+    draft.state.nodes.edit(OWNER).insert(id, node.into());
+}
+
+/// A link under a pad that no node has.
+fn unusable_link(entropy: &mut dyn Entropy) -> ParentLink {
+    ParentLink::new(LinkPad::new(Pad::generate(*Pad::SIZES.start(), entropy)))
 }
 
 /// Gives `admin` or the built-in relay a new pad after a restore. Both ends of such a link come from the backup, so

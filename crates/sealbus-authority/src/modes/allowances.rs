@@ -62,5 +62,7 @@ pub(crate) fn deny_all_but(draft: &mut Draft<'_>, kept: &[Allowance]) -> bool {
 /// Puts back allowances that a restore had lost. Unlike `Draft::allow`, this checks nothing.
 pub(crate) fn restore_allowances(draft: &mut Draft<'_>, lost: Vec<Allowance>) {
     draft.changes.extend(lost.iter().cloned().map(Change::MeasurementAllowed));
-    draft.state.settings.edit_allowances(OWNER).extend(lost);
+    let all = draft.state.settings.edit_allowances(OWNER);
+    all.retain(|own| lost.iter().all(|later| later.measurement != own.measurement));
+    all.extend(lost);
 }

@@ -23,7 +23,7 @@ pub(crate) use grants::{expire_grants, require_grantee, revoke_grants};
 pub(crate) use modules::{follow_approver, module_piece, parcel_for, set_ban, store_module};
 pub(crate) use placement::{assign_brokers, assign_relays, place_publishers};
 pub(crate) use reconcile::reconcile_streams;
-pub(crate) use restore::{restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
+pub(crate) use restore::{postpone_cutoffs, restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
 pub(crate) use rights::{publish_rights, read_rights};
 pub(crate) use runs::apply_stream_report;
 pub(crate) use streams::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, own_stream, upgrade_streams};

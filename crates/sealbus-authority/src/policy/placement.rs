@@ -69,8 +69,11 @@ pub(crate) fn place_publishers(
     let mut stream = Stream::clone(&draft.state.streams[&id]);
     for (publisher, origins) in placed {
         let Some(publisher) = stream.publishers.get_mut(&publisher) else { continue };
+        // Any relay but the built-in one takes events while the authority is away, so it may hold runs that are unlisted.
+        let may_hold_runs =
+            |id: &&NodeId| stream.has_had_runs || !draft.state.node(**id).is_some_and(Node::is_built_in_relay);
         let left =
-            publisher.origins.difference(&origins).filter(|_| stream.has_had_runs && stream.settings.is_relayed());
+            publisher.origins.difference(&origins).filter(|_| stream.settings.is_relayed()).filter(may_hold_runs);
         stream.former_relays.extend(left.map(|relay| (*relay, draft.now)));
         publisher.origins = origins;
     }

@@ -1,17 +1,28 @@
 //! Putting streams and grants back after a restore. `recovery/` decides which.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_model::{Grant, Time};
+use sealbus_model::{Grant, NodeId, Time};
 
 use super::tables::{OWNER, RecentRuns, Stream};
 use crate::state::{Change, Draft, State};
 
-/// Raises the counters of grants, policies, keys and views by `margin`, past any that the backup does not know of.
-pub(crate) fn skip_all_numbers(state: &mut State, margin: u32) {
+/// Raises the counters of grants, policies, keys and views to at least `heard`, and then by `margin`, past any that
+/// lost history has used. Returns the grant numbers that it skips.
+pub(crate) fn skip_all_numbers(state: &mut State, heard: u64, margin: u32) -> Range<u64> {
+    let skip = |own: u64| own.max(heard) + u64::from(margin);
+    let skip_small = |own: u32| u32::try_from(skip(own.into())).unwrap_or(u32::MAX).min(u32::MAX - (1 << 24)).max(own);
+    for stream in state.streams.edit(OWNER).values_mut().map(Arc::make_mut) {
+        stream.least_version = skip_small(stream.highest_key_version());
+        (stream.policy, stream.views_made) = (skip(stream.policy), skip_small(stream.views_made));
+    }
     // A grant's number keys its pseudonyms.
-    *state.settings.edit_grants_made(OWNER) += u64::from(margin);
-    state.streams.edit(OWNER).values_mut().for_each(|stream| skip_numbers(Arc::make_mut(stream), margin));
+    let made = state.settings.edit_grants_made(OWNER);
+    let first = *made + 1;
+    *made = skip(*made);
+    first..*made + 1
 }
 
 /// Makes sure that later grants are numbered above `made`.
@@ -28,16 +39,15 @@ pub(crate) fn restore_grant(draft: &mut Draft<'_>, grant: &Grant) {
     }
 }
 
-/// Replaces a stream with its record from a recovery copy that was made at `made_at`, and raises its counters by
-/// `margin`. The copy's runs are merged with those that are listed here.
-pub(crate) fn restore_stream(draft: &mut Draft<'_>, stream: &Stream, mut runs: RecentRuns, made_at: Time, margin: u32) {
+/// Replaces a stream with its record from a recovery copy that was made at `made_at`. The copy's runs are merged
+/// with those that are listed here.
+pub(crate) fn restore_stream(draft: &mut Draft<'_>, stream: &Stream, mut runs: RecentRuns, made_at: Time) {
     let state = &mut draft.state;
     if state.stream(stream.id).is_none_or(|old| old.settings != stream.settings) {
         draft.changes.push(Change::StreamSet { name: stream.name.clone(), settings: stream.settings.clone() });
     }
     let mut stream = stream.clone();
     stream.publishers.retain(|id, _| state.member(*id).is_some_and(|member| member.keys.is_some()));
-    skip_numbers(&mut stream, margin);
     let reported = state.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default();
     runs.listed.retain(|run| run.end_sealed_at.is_some() || reported.iter().all(|own| own.run != run.run));
     runs.listed.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(made_at));
@@ -47,9 +57,13 @@ pub(crate) fn restore_stream(draft: &mut Draft<'_>, stream: &Stream, mut runs: R
     state.streams.edit(OWNER).insert(stream.id, stream.into());
 }
 
-fn skip_numbers(stream: &mut Stream, margin: u32) {
-    let keys = stream.views.values().flat_map(|record| &record.keys).map(|key| key.version);
-    let generations = stream.key_server.iter().flat_map(|server| server.generations()).map(|one| one.public.number);
-    stream.least_version = keys.chain(generations).max().unwrap_or(0) + margin;
-    (stream.policy, stream.views_made) = (stream.policy + u64::from(margin), stream.views_made + margin);
+/// Dates to now the end of these publishers' last rights. They have been publishing on their leases, and nobody meant to
+/// revoke them.
+pub(crate) fn postpone_cutoffs(draft: &mut Draft<'_>, publishers: &BTreeSet<NodeId>) {
+    let lost_at = draft.state.backups.history_lost_at();
+    for stream in draft.state.streams.edit(OWNER).values_mut().map(Arc::make_mut) {
+        let records = stream.publishers.iter_mut().filter(|(id, _)| publishers.contains(id));
+        let rights = records.filter_map(|(_, record)| record.former.last_mut());
+        rights.filter(|right| right.closed.at >= lost_at).for_each(|right| right.closed.at = draft.now);
+    }
 }

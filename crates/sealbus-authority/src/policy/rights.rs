@@ -1,13 +1,15 @@
 //! The keys and rights that a publisher or a reader is given for one stream.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use bytes::Bytes;
 use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
-use sealbus_crypto::{PseudonymKeys, PublicKeys, digest};
-use sealbus_model::{NodeId, NodeName, View, ViewId};
+use sealbus_crypto::{PseudonymKeys, PublicKeys, Secret, digest};
+use sealbus_model::{NodeId, NodeName, StreamId, View, ViewId};
 use sealbus_proto::wire::mesh::Entitlement;
+use sealbus_proto::wire::policy::PublishPolicy;
 use sealbus_proto::wire::snapshot::{
     Checks, Cutoff, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, RunEnd, SealingView,
 };
@@ -15,8 +17,45 @@ use sealbus_proto::wire::snapshot::{
 use super::tables::{IntervalRecord, KeyVersion, LostRight, PublisherRecord, ReaderRecord, Stream, all_intervals};
 use crate::state::State;
 
+/// The most bytes of publishers' policies that one relay is given. The domain's streams have equal shares of it.
+const MAX_POLICY_BYTES: usize = 16 << 20;
+
 /// What a publisher needs in order to seal events. `None` if it may not publish.
-pub(crate) fn publish_rights(stream: &Stream, id: NodeId, publisher: &PublisherRecord) -> Option<PublishRights> {
+pub(crate) fn publish_rights(
+    state: &State,
+    stream: &Stream,
+    id: NodeId,
+    publisher: &PublisherRecord,
+) -> Option<PublishRights> {
+    let runs = state.runs_of(stream.id, id).filter(|run| run.serial > 0).cloned().collect();
+    Some(PublishRights { runs, ..sealing_rights(state, stream, id, publisher)? })
+}
+
+impl State {
+    /// The policies of a stream's publishers for which `is_wanted` is true, each encrypted to its publisher. Past a
+    /// total size, the rest are left out.
+    pub fn sealed_policies(&self, stream: &Stream, is_wanted: impl Fn(NodeId) -> bool) -> BTreeMap<NodeId, Bytes> {
+        let (facts, head, mut room) =
+            (stream.facts(), PublishPolicy::hash_of(self.head()), MAX_POLICY_BYTES / self.streams.len().max(1));
+        let seal = |(id, publisher): (&NodeId, &PublisherRecord)| {
+            let rights = sealing_rights(self, stream, *id, publisher)?;
+            Some((*id, PublishPolicy::seal(&facts, &rights, self.node(*id).map(|_| head))?))
+        };
+        let sealed = stream.publishers.iter().filter(|(id, _)| is_wanted(**id)).filter_map(seal);
+        sealed.take_while(|(_, policy)| room.checked_sub(policy.len()).map(|left| room = left).is_some()).collect()
+    }
+}
+
+/// The key under which a publisher is handed its policy. It is replaced with the member's pad.
+fn policy_key(state: &State, stream: StreamId, id: NodeId) -> Option<Secret> {
+    const LABEL: &str = "sealbus/v1/policy-key";
+    let own = state.node(id).map(|node| node.link.current.pad.module_key());
+    let shared = own.or_else(|| Some(state.foreign_members.get(&id)?.wrapper.derive(LABEL)))?;
+    Some(shared.derive(LABEL, &[stream.as_bytes()]))
+}
+
+/// A publisher's rights without its runs, which change too often to be left with relays.
+fn sealing_rights(state: &State, stream: &Stream, id: NodeId, publisher: &PublisherRecord) -> Option<PublishRights> {
     let allowed = publisher.current.clone()?;
     // In broker mode it is the broker that makes the other views.
     let sealed = stream.live().filter(|(id, ..)| stream.settings.broker.is_none() || *id == ViewId::FULL);
@@ -29,6 +68,8 @@ pub(crate) fn publish_rights(stream: &Stream, id: NodeId, publisher: &PublisherR
     Some(PublishRights {
         until: publisher.until,
         since: publisher.since,
+        policy_key: policy_key(state, stream.id, id),
+        runs: Vec::new(),
         allowed,
         stack: stream.settings.stack.clone(),
         pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.iter().map(|one| &one.view)),
@@ -81,6 +122,7 @@ pub(crate) fn read_rights(state: &State, stream: &Stream, member: Option<NodeId>
         checks: checks(&right.allowed),
         rules: right.rules,
         was_revoked: right.was_revoked,
+        awaited_relays: right.awaited_relays.iter().copied().collect(),
         cutoff: right
             .cutoff
             .as_ref()
@@ -112,6 +154,7 @@ pub(crate) fn read_rights(state: &State, stream: &Stream, member: Option<NodeId>
         runs,
         entitlements: reader.intervals.iter().filter_map(mesh_entitlement).collect(),
         granted_since: reader.granted_since,
+        granted_at: reader.granted_at,
         until: reader.until,
         rate: present.and_then(|(_, view)| view.rate()),
         withheld: present.map_or(0, |(id, _)| state.withheld_from(stream.id, id)),

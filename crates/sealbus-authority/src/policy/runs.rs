@@ -1,23 +1,24 @@
 //! What nodes report about a stream: its runs, where they ended, and the keys of added authenticators.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use sealbus_crypto::batch::MAX_SERIAL;
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::{Digest, PublicKeys, Stack};
-use sealbus_model::{NodeId, RunId, StreamId, Time};
+use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 use sealbus_proto::carrier::CutoffScan;
-use sealbus_proto::relay::MAX_RUNS_PER_PUBLISHER;
 use sealbus_proto::wire::management::{RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
-use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, RunEnd};
+use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd};
 
 use super::tables::{MAX_VIEWS, OWNER, RecentRuns, Stream};
 use crate::state::{Change, Draft};
 
-/// The most runs that are listed for one stream. Past it, the one that ended first is dropped.
+/// The most runs that are listed for one stream, besides each publisher's mark. Past it, the one that ended first is
+/// dropped.
 const MAX_LISTED_RUNS: usize = 1024;
 const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
 /// How long the other relays have to report, once one has. Subscribers are waiting for the cutoff.
@@ -45,6 +46,7 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
             list_run(draft, *reporter, report, *is_connected)
         }
         ReportContent::Run { .. } => None,
+        ReportContent::Runs(runs) => list_earlier_runs(draft, *reporter, *stream, runs),
         ReportContent::ModuleKey { name, key } => register_module_key(draft, *reporter, *stream, *name, key),
     }
 }
@@ -57,18 +59,21 @@ pub(super) fn cutoff_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
 
 /// Fixes the cutoff of each lost right to publish that is not waiting for a relay.
 ///
-/// A cutoff is final once every relay that had the publisher's runs has reported, is away or is late, and at least one
-/// has reported. If no such relay is left, nothing of those runs is. `is_up` is `None` for a relay that is not in the
+/// A cutoff is given out once every relay that had the publisher's runs has reported, is away or is late, and at least
+/// one has reported. The others are still asked, and add to it. If no such relay is left, nothing of those runs is. `is_up` is `None` for a relay that is not in the
 /// network.
 pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: impl Fn(&NodeId) -> Option<bool>) {
     let (state, now) = (&draft.state, draft.now);
     for (id, publisher) in &mut stream.publishers {
-        for right in publisher.former.iter_mut().filter(|right| right.cutoff.is_none()) {
+        for right in &mut publisher.former {
             right.awaited_relays.retain(|relay| {
                 *relay == CutoffScan::id(stream.id)
                     || is_up(relay).is_some()
                     || state.brokers().any(|node| node.id == *relay)
             });
+            if right.cutoff.is_some() {
+                continue;
+            }
             let is_awaited = |relay: &NodeId| {
                 right.reported.as_ref().is_none_or(|(at, _)| is_up(relay) == Some(true) && now < *at + CUTOFF_TIMEOUT)
             };
@@ -99,7 +104,7 @@ fn note_cutoff(
 ) -> Option<()> {
     let stream = Arc::make_mut(draft.state.streams.edit(OWNER).get_mut(&stream)?);
     let former = &mut stream.publishers.get_mut(&publisher)?.former;
-    let right = former.iter_mut().find(|right| right.closed.policy == closed_policy && right.cutoff.is_none())?;
+    let right = former.iter_mut().find(|right| right.closed.policy == closed_policy)?;
     right.awaited_relays.remove(&relay).then_some(())?;
     // Every subscriber's snapshot will carry this, so it holds no more than an honest relay could report.
     let real_part = |end: &RunEnd| {
@@ -109,8 +114,11 @@ fn note_cutoff(
         views.dedup_by_key(|view| view.view);
         RunEnd { views, ..*end }
     };
-    let (_, all) = right.reported.get_or_insert((draft.now, Vec::new()));
-    all.extend(ends.iter().take(MAX_RUNS_PER_PUBLISHER).map(real_part));
+    let all = match &mut right.cutoff {
+        Some(cutoff) => &mut cutoff.ends,
+        None => &mut right.reported.get_or_insert((draft.now, Vec::new())).1,
+    };
+    all.extend(ends.iter().take(MAX_CUTOFF_RUNS).map(real_part));
     all.sort_by_key(|end| (end.run, std::cmp::Reverse(end.last_batch)));
     all.dedup();
     draft.needs_reconcile = true;
@@ -132,46 +140,111 @@ fn register_module_key(
     Some(())
 }
 
-/// Adds a run to the stream's list, or updates it there.
+/// Takes in a publisher's report of a run that it has.
 fn list_run(draft: &mut Draft<'_>, publisher: NodeId, report: &RunReport, is_connected: bool) -> Option<()> {
-    let stream = draft.state.streams.edit(OWNER).get_mut(&report.stream)?;
-    let may_publish = stream.publishers.get(&publisher)?.current.is_some();
-    let RecentRuns { listed: runs, withheld } =
-        Arc::make_mut(draft.state.runs.edit(OWNER).entry(report.stream).or_default());
-    let known = runs.iter().position(|run| (run.publisher, run.run) == (publisher, report.run));
-    if !may_publish {
-        runs[known?].ended_at.get_or_insert(draft.now);
-        return None;
+    let &RunReport { stream, run, serial, began_at, policy, stage, .. } = report;
+    let end_sealed_at = if let RunStage::Finished { end_sealed_at } = stage { Some(end_sealed_at) } else { None };
+    let ended_at = (end_sealed_at.is_some() || !is_connected).then_some(draft.now);
+    let listed = ListedRun { publisher, run, serial, began_at, policy, ended_at, end_sealed_at };
+    if draft.state.streams.get(&stream)?.publishers.get(&publisher)?.current.is_some() {
+        return list(draft, stream, listed, &report.withheld);
     }
+    let mut known = Arc::make_mut(draft.state.runs.edit(OWNER).get_mut(&stream)?).listed.iter_mut();
+    known.find(|known| (known.publisher, known.run) == (publisher, run))?.ended_at.get_or_insert(draft.now);
+    Some(())
+}
+
+/// Takes in the runs that a publisher's home has kept for the authority.
+fn list_earlier_runs(draft: &mut Draft<'_>, publisher: NodeId, stream: StreamId, runs: &[ListedRun]) -> Option<()> {
+    let record = draft.state.streams.edit(OWNER).get_mut(&stream)?;
+    let mut revoked_at = Time::MAX;
+    if record.publishers.get(&publisher)?.current.is_none() {
+        let lost = Arc::make_mut(record).publishers.get_mut(&publisher)?.former.last_mut()?;
+        (!std::mem::replace(&mut lost.has_told_runs, true)).then_some(())?;
+        revoked_at = lost.closed.at;
+    }
+    let ended_at = Some(draft.now.min(revoked_at));
+    for run in runs.iter().take(REMEMBERED_RUNS).filter(|run| run.serial > 0 && run.began_at <= revoked_at) {
+        // An unfinished one may be live in another process, which then says so itself.
+        let end_sealed_at = run.end_sealed_at.filter(|sealed_at| *sealed_at <= revoked_at);
+        if end_sealed_at.is_some() || draft.state.runs_of(stream, publisher).all(|known| known.run != run.run) {
+            list(draft, stream, ListedRun { publisher, ended_at, end_sealed_at, ..*run }, &[]);
+        }
+    }
+    Some(())
+}
+
+/// Adds a run to the stream's list, or updates it there. A run keeps its number, and its end once it has one.
+fn list(draft: &mut Draft<'_>, stream: StreamId, run: ListedRun, withheld: &[(ViewId, u64)]) -> Option<()> {
+    let (publisher, stream) = (run.publisher, draft.state.streams.edit(OWNER).get_mut(&stream)?);
+    (run.serial <= MAX_SERIAL).then_some(())?;
+    let runs = Arc::make_mut(draft.state.runs.edit(OWNER).entry(stream.id).or_default());
+    let known = runs.listed.iter_mut().find(|known| (known.publisher, known.run) == (publisher, run.run));
     let is_at_own_relay = stream.relay.is_some_and(|relay| stream.publishers[&publisher].origins.contains(&relay));
     if !stream.has_had_runs || (is_at_own_relay && !stream.is_relay_fixed) {
         let stream = Arc::make_mut(stream);
         stream.has_had_runs = true;
         stream.is_relay_fixed |= is_at_own_relay;
     }
-    let end_sealed_at =
-        if let RunStage::Finished { end_sealed_at } = report.stage { Some(end_sealed_at) } else { None };
-    let ended_at = (end_sealed_at.is_some() || !is_connected).then_some(draft.now);
-    let listed = ListedRun {
-        publisher,
-        run: report.run,
-        began_at: report.began_at,
-        policy: report.policy,
-        ended_at,
-        end_sealed_at,
-    };
+    let id = run.run;
     match known {
-        Some(index) if runs[index].end_sealed_at.is_some() => {}
-        Some(index) => runs[index] = listed,
-        None => runs.push(listed),
+        Some(known) if known.end_sealed_at.is_some() || known.serial != run.serial => return None,
+        Some(known) => *known = run,
+        None => runs.listed.push(run),
     }
-    if runs.len() > MAX_LISTED_RUNS {
-        runs.remove((0..runs.len()).min_by_key(|index| runs[*index].ended_at.unwrap_or(Time::MAX))?);
-    }
-    let counts: Vec<_> = report.withheld.iter().copied().take(MAX_VIEWS).collect();
-    withheld.extend((!counts.is_empty()).then_some((report.run, counts)));
-    withheld.retain(|id, _| runs.iter().any(|run| run.run == *id));
+    let counts: Vec<_> = withheld.iter().copied().take(MAX_VIEWS).collect();
+    runs.withheld.extend((!counts.is_empty()).then_some((id, counts)));
+    runs.trim(publisher);
     Some(())
+}
+
+impl RecentRuns {
+    /// Drops the runs that ended before `horizon` but for each publisher's mark, and those of former publishers.
+    pub(super) fn forget(&mut self, horizon: Time, stream: &Stream) {
+        let marks = self.marks();
+        let is_recent = |run: &ListedRun| run.ended_at.is_none_or(|ended_at| ended_at >= horizon);
+        let recent: BTreeSet<RunId> = self.listed.iter().filter(|run| is_recent(run)).map(|run| run.run).collect();
+        self.listed.retain(|run| {
+            is_recent(run) || (marks.contains(&run.run) && stream.publishers.contains_key(&run.publisher))
+        });
+        self.withheld.retain(|run, _| recent.contains(run));
+    }
+
+    /// Brings the list within its limits, after a run of `publisher` has been listed.
+    fn trim(&mut self, publisher: NodeId) {
+        let is_over = |run: &&ListedRun| run.publisher == publisher && run.serial > 0 && run.ended_at.is_some();
+        let mut over: Vec<(u64, RunId)> = self.listed.iter().filter(is_over).map(|run| (run.serial, run.run)).collect();
+        over.sort_unstable();
+        if let [(_, oldest), .., (_, newest)] = over[..]
+            && over.len() > REMEMBERED_RUNS
+        {
+            self.listed.retain(|run| (run.publisher, run.run) != (publisher, oldest));
+            // What it withheld still counts, as part of a later run.
+            for (view, count) in self.withheld.remove(&oldest).unwrap_or_default() {
+                let counts = self.withheld.entry(newest).or_default();
+                match counts.iter().position(|(known, _)| *known == view) {
+                    Some(index) => counts[index].1 = counts[index].1.saturating_add(count),
+                    None => counts.extend((counts.len() < MAX_VIEWS).then_some((view, count))),
+                }
+            }
+        }
+        if self.listed.len() > MAX_LISTED_RUNS {
+            let marks = self.marks();
+            let others = (0..self.listed.len()).filter(|index| !marks.contains(&self.listed[*index].run));
+            let first_ended = others.min_by_key(|index| self.listed[*index].ended_at.unwrap_or(Time::MAX));
+            if let Some(index) = first_ended.filter(|_| self.listed.len() - marks.len() > MAX_LISTED_RUNS) {
+                self.withheld.remove(&self.listed.remove(index).run);
+            }
+        }
+    }
+
+    /// Each publisher's run with the highest number.
+    fn marks(&self) -> BTreeSet<RunId> {
+        let mut numbered: Vec<&ListedRun> = self.listed.iter().filter(|run| run.serial > 0).collect();
+        numbered.sort_by_key(|run| run.serial);
+        let by_publisher: BTreeMap<NodeId, RunId> = numbered.into_iter().map(|run| (run.publisher, run.run)).collect();
+        by_publisher.into_values().collect()
+    }
 }
 
 /// The names under which publishers register keys for this stack's added authenticators.

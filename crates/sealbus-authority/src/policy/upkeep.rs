@@ -9,6 +9,7 @@ use sealbus_model::Time;
 
 use super::runs::{added_key_names, cutoff_deadlines};
 use super::tables::{NARROWING_GRACE, OWNER, Stream};
+use crate::audit::tables::AlarmCause;
 use crate::state::{Change, Draft, State};
 
 /// The least time for which a run stays listed after it has ended.
@@ -36,14 +37,20 @@ pub(crate) fn maintain_streams(draft: &mut Draft<'_>) {
     // A partner's grant may run out while that partner is away.
     draft.needs_reconcile |= draft.state.streams().flat_map(access_expiries).any(|until| until <= now);
     draft.needs_reconcile |= draft.state.streams().flat_map(cutoff_deadlines).any(|due| due <= now);
+    // Forgetting cannot be undone, so it waits while the clock is in doubt.
+    let may_forget = draft.state.alarms().all(|(_, alarm)| alarm.cause != AlarmCause::ClockJumped { is_forward: true });
     for (id, stream) in draft.state.streams.edit(OWNER) {
+        end_crossings(Arc::make_mut(stream), now);
+        if !may_forget {
+            continue;
+        }
         let extent = |stream: &Stream| (stream.former_relays.len(), stream.publishers.len(), stream.readers.len());
         let before = extent(stream);
         forget_unneeded(Arc::make_mut(stream), now);
         draft.needs_reconcile |= extent(stream) != before;
         let listed_since = now - stream.settings.retention.time.max(MIN_LISTING);
         if let Some(runs) = draft.state.runs.edit(OWNER).get_mut(id) {
-            Arc::make_mut(runs).listed.retain(|run| run.ended_at.is_none_or(|ended_at| ended_at >= listed_since));
+            Arc::make_mut(runs).forget(listed_since, stream);
         }
     }
 }
@@ -76,7 +83,6 @@ fn end_crossings(stream: &mut Stream, now: Time) {
 fn forget_unneeded(stream: &mut Stream, now: Time) {
     let (horizon, expired) = (now - stream.key_memory(), now - stream.facts().late_arrival_window());
     stream.key_server.iter_mut().for_each(|server| server.forget_expired(now));
-    end_crossings(stream, now);
     stream.former_relays.retain(|_, left_at| *left_at >= expired);
     for record in stream.views.values_mut() {
         record.keys.retain(|key| key.end.is_none_or(|end| end.at >= horizon));

@@ -3,60 +3,63 @@
 use std::collections::BTreeMap;
 
 use sealbus_model::{Grant, NodeId, Principal};
-use sealbus_proto::wire::routing::Link;
+use sealbus_proto::wire::snapshot::PolicyHead;
 
-use super::forks::report_what_an_earlier_restore_lacked;
-use super::report::{name_all, report_loss, to_the_second};
-use super::tables::{RecoveryCopy, RestoreBaseline};
+use super::report::{name_all, report_loss};
+use super::tables::RecoveryCopy;
 use crate::federation::restore_partners;
+use crate::identity::add_lost_publisher;
 use crate::identity::tables::Node;
 use crate::modes::restore_allowances;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::{RecentRuns, Stream};
 use crate::policy::{restore_grant, restore_stream, skip_grant_numbers_to};
 use crate::routing::restore_links;
-use crate::state::Draft;
-use crate::state::State;
+use crate::state::{Change, Draft, State};
 
-/// Brings back the copy's allowances, links, partners' updates, streams and grants. Its revocations have been applied
-/// already. `margin` is what each stream's counters skip.
-pub(super) fn merge_recovery_copy(
-    draft: &mut Draft<'_>,
-    recovery_copy: &RecoveryCopy,
-    baseline: &RestoreBaseline,
-    margin: u32,
-) {
-    let unknown_nodes = nodes_added_after_backup(&draft.state, recovery_copy);
-    report_what_an_earlier_restore_lacked(draft, recovery_copy);
-    let settings = &draft.state.settings;
-    // The allowances that the copy lacks have been denied already.
-    let is_new = |one: &&Allowance| {
-        let is_denied = |old: &Allowance| old.measurement == one.measurement && recovery_copy.allowances.contains(old);
-        !baseline.allowances.iter().any(is_denied)
-            && settings.allowances.iter().all(|own| own.measurement != one.measurement)
-    };
+/// Brings back the copy's allowances, links, partners' updates, publishers, streams and grants. Its narrowings have been
+/// applied already.
+pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &RecoveryCopy) {
+    let rank = PolicyHead::rank_of(&recovery_copy.head);
+    let is_latest =
+        draft.state.backups.lost.heads.iter().all(|(epoch, number)| (*epoch, *number) <= (rank.epoch, rank.number));
+    let Some(recovery) = draft.state.backups.recovery_mut() else { return };
+    recovery.policy_of = Some((rank.epoch, recovery_copy.revision));
+    recovery.copy_made_at = Some(recovery_copy.made_at);
+    // A later head may have denied what an earlier copy allows.
+    let is_new = |one: &&Allowance| is_latest && !recovery.known_allowances.contains(one);
     let allowed: Vec<Allowance> = recovery_copy.allowances.iter().filter(is_new).cloned().collect();
+    recovery.known_allowances.extend(allowed.clone());
+    draft.changes.push(Change::CopyMerged { made_at: recovery_copy.made_at });
     restore_allowances(draft, allowed);
-    let settings = &draft.state.settings;
-    let is_untouched = |ends| {
-        let [before, now] = [&baseline.links, &settings.links].map(|links| links.iter().find(|link| link.ends == ends));
-        before == now
+
+    let unknown_nodes = nodes_added_after_backup(&draft.state, recovery_copy);
+    let is_gone = |id: &NodeId| {
+        unknown_nodes.contains_key(id) || draft.state.node(*id).is_some_and(|node| node.revoked_at.is_some())
     };
-    let own = settings.links.iter().filter(|link| !is_untouched(link.ends));
-    let is_lost = |link: &Link| unknown_nodes.keys().any(|id| link.other_end(*id).is_some());
-    let kept = recovery_copy.links.iter().filter(|link| is_untouched(link.ends) && !is_lost(link));
-    let links = kept.chain(own).copied().collect();
+    let links = recovery_copy.links.iter().filter(|link| !link.ends.iter().any(is_gone)).copied().collect();
     restore_links(&mut draft.state, links);
     restore_partners(draft, &recovery_copy.partners, &recovery_copy.last_contact, &recovery_copy.foreign_members);
+    for (id, (name, signing)) in &recovery_copy.publishers {
+        if !draft.state.node(*id).is_some_and(Node::has_joined) {
+            add_lost_publisher(draft, *id, name, signing);
+            draft
+                .state
+                .backups
+                .recovery_mut()
+                .into_iter()
+                .for_each(|recovery| _ = recovery.lost_publishers.insert(*id));
+        }
+    }
     for stream in &recovery_copy.streams {
         let runs = recovery_copy.runs.get(&stream.id).map(|runs| RecentRuns::clone(runs)).unwrap_or_default();
-        restore_stream(draft, stream, runs, recovery_copy.made_at, margin);
+        restore_stream(draft, stream, runs, recovery_copy.made_at);
     }
-    // A grant that is older than the backup, and is gone, has been revoked since the restore.
-    for grant in
-        recovery_copy.grants.values().filter(|grant| grant.id > baseline.grants_made && !baseline.withdraws(grant))
-    {
-        if can_be_held(&draft.state, grant, recovery_copy) {
+    // A grant that the authority has had, and that is gone, has been revoked.
+    for grant in recovery_copy.grants.values() {
+        let has_ended = draft.state.backups.lost.ended_grants.iter().any(|ended| ended.contains(&grant.id));
+        if grant.id > draft.state.settings.grants_made && !has_ended && can_be_held(&draft.state, grant, recovery_copy)
+        {
             restore_grant(draft, grant);
         }
     }
@@ -96,21 +99,13 @@ fn report_what_is_lost(draft: &mut Draft<'_>, recovery_copy: &RecoveryCopy, unkn
     let layers = state.streams().flat_map(|stream: &Stream| stream.settings.stack.layers());
     let modules = layers.filter(|layer| layer.hash.is_some_and(|hash| state.module(&hash).is_none()));
     let lacks = [
-        name_all(unknown_nodes.values().copied())
-            .map(|names| format!("these came after the backup, and must be invited and granted again: {names}")),
+        name_all(unknown_nodes.values().copied()).map(|names| {
+            format!("these joined in the time that is lost, and must be invited and granted again: {names}")
+        }),
         name_all(stranded.map(|stream| stream.name.local()))
             .map(|names| format!("the logs of these streams were on such a relay or broker, and are lost: {names}")),
         name_all(modules.map(|layer| &*layer.name))
-            .map(|names| format!("these modules were added after the backup, and must be again: {names}")),
+            .map(|names| format!("these modules were added in the time that is lost, and must be again: {names}")),
     ];
     lacks.into_iter().flatten().for_each(|lack| report_loss(draft, lack));
-    report_loss(
-        draft,
-        format!(
-            "streams, keys, grants, revocations, bans and links were recovered as of {}. Later changes, changes of \
-             attachments and of children's limits, and the audit log's entries were not. If you revoked anyone after \
-             that time, do so again",
-            to_the_second(recovery_copy.made_at)
-        ),
-    );
 }

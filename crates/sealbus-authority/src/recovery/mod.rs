@@ -1,19 +1,21 @@
-//! Backups, and coming back from one.
+//! Backups, and recovery from a restore or a rollback.
 //!
-//! A restored authority hands out nothing at first, and nodes go on with their leases. It takes the newest recovery
-//! copy that they bring, and then numbers its policies, keys, views and grants past any that it may have forgotten.
+//! An authority is in recovery once it has been restored, or a node has shown it a head that its history lacks. It then
+//! hands out nothing, and nodes go on with their leases. Their heads bring back what was revoked, and their recovery
+//! copies bring back keys and grants. The operator's confirmation ends it, with new keys and counters.
 
 mod backups;
+mod confirm;
 mod copies;
-mod forks;
+mod heads;
 mod merge;
+mod narrowings;
 mod report;
 mod restore;
-mod revocations;
 pub(crate) mod tables;
-mod wait;
 
 pub use backups::{Backup, StoredEntry};
-pub(crate) use copies::seal_recovery_copy;
+pub use confirm::RecoveryStatus;
+pub(crate) use copies::{seal_recovery_copy, take_recovery_copy};
+pub(crate) use heads::{is_news, take_head};
 pub use restore::revision_after_restore;
-pub(crate) use wait::{recover_if_due, recovery_deadline, take_recovery_copy};

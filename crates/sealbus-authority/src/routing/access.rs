@@ -1,9 +1,9 @@
 //! What a member and a relay are told of one stream: rights, and the routes that go with them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sealbus_model::{NodeId, StreamId, ViewId};
+use sealbus_model::{NodeId, StreamId, Time, ViewId};
 use sealbus_proto::wire::routing::{Plan, Route, RouteRequirements};
 use sealbus_proto::wire::snapshot::{CarriedReader, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess};
 
@@ -60,7 +60,7 @@ pub(crate) fn stream_access(
     path_to: &dyn Fn(NodeId) -> Option<Path>,
 ) -> Option<StreamAccess> {
     let publisher = stream.publishers.get(&member).filter(|publisher| publisher.current.is_some());
-    let publish = publisher.and_then(|publisher| publish_rights(stream, member, publisher));
+    let publish = publisher.and_then(|publisher| publish_rights(state, stream, member, publisher));
     let reader = stream.readers.get(&member);
     (publish.is_some() || reader.is_some()).then_some(())?;
     let service = state.serving_broker(stream, state.member(member)?.name.domain());
@@ -117,9 +117,11 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) ->
         withdrawn: reader.withdrawn(),
         is_owner: state.node(*id).is_some_and(Node::is_admin),
     };
+    let publishers: BTreeMap<NodeId, Option<Time>> = publishers.map(|(id, publisher)| (*id, publisher.until)).collect();
     Some(RelayAssignment {
         stream: stream.facts(),
-        publishers: publishers.map(|(id, publisher)| (*id, publisher.until)).collect(),
+        policies: state.sealed_policies(stream, |id| publishers.contains_key(&id)),
+        publishers: publishers.into_iter().collect(),
         readers: readers.map(reader).collect(),
         cutoff_requests: cutoff_requests(stream, relay),
         feeds,

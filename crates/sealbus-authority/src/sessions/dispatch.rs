@@ -7,7 +7,9 @@ use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::management::{LinkReport, MAX_REPORTED, ToAuthority};
 use sealbus_proto::wire::partner::{RelayHealth, ReportContent, Reservation};
 use sealbus_proto::wire::routing::RouteRequirements;
+use sealbus_proto::wire::snapshot::PolicyHead;
 
+use super::clock::ClockWatch;
 use super::holders::CopyHolders;
 use super::mesh_directory::PeerRegistry;
 use super::observation::Observation;
@@ -15,6 +17,7 @@ use super::outbox::DispatchOutput;
 use super::presence::{Presence, SessionId};
 use super::session::ManagementSession;
 use crate::identity::tables::Node;
+use crate::recovery::is_news;
 use crate::routing::{may_reserve, reservations_in_use};
 use crate::state::State;
 
@@ -42,6 +45,9 @@ pub struct Dispatch {
     reported_nodes: BTreeSet<NodeId>,
     registry: PeerRegistry,
     copy_holders: CopyHolders,
+    /// The authority's head at the last look, and whether it was in recovery.
+    last_seen: (Option<PolicyHead>, bool),
+    clock: ClockWatch,
     /// The processes that are connected to the authority's other servers.
     remote: BTreeMap<SessionId, Presence>,
     /// Whether another server judges which relays are away and what is reserved, so that the two do not contradict each
@@ -59,6 +65,11 @@ impl Dispatch {
         self.sessions.get(&id).map(|session| session.presence.node)
     }
 
+    /// Takes a reading of the system clock and of a monotonic one. Call this before each `take_observations`.
+    pub fn handle_clocks(&mut self, state: &State, system: Time, steady: Time) {
+        self.clock.compare(state, system, steady);
+    }
+
     /// Notes that a session's connection has ended.
     pub fn close(&mut self, id: SessionId) {
         if let Some(session) = self.sessions.get_mut(&id) {
@@ -74,6 +85,7 @@ impl Dispatch {
         let Some(session) = self.sessions.get_mut(&id).filter(|session| session.generation.is_some()) else { return };
         let node = session.presence.node;
         match message {
+            ToAuthority::Head(head) => (session.head, session.is_head_checked) = (Some(head), false),
             ToAuthority::Refresh { request } => session.request = Some(request),
             ToAuthority::FederationUpdate(federation_update) => {
                 session.observations.retain(|one| !matches!(one, Observation::Partner { .. }));
@@ -89,6 +101,7 @@ impl Dispatch {
             ToAuthority::Ends { stream, publisher, closed_policy, ends } => {
                 session.observe_statement(stream, ReportContent::Ends { publisher, closed_policy, ends });
             }
+            ToAuthority::Runs { stream, runs } => session.observe_statement(stream, ReportContent::Runs(runs)),
             ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
             ToAuthority::ModuleKey { stream, name, key } => {
                 session.observe_statement(stream, ReportContent::ModuleKey { name, key })
@@ -99,7 +112,7 @@ impl Dispatch {
             ToAuthority::Mesh(question) => self.registry.ask(id, node, question),
             ToAuthority::RecoveryCopy(sealed) if session.recovery_copies_allowed > Some(0) => {
                 session.recovery_copies_allowed = session.recovery_copies_allowed.map(|count| count - 1);
-                session.observe(Observation::RecoveryCopy(sealed));
+                session.observe(Observation::RecoveryCopy { node, sealed });
             }
             // Traffic is the driver's to add up, since it is never stored.
             ToAuthority::RecoveryCopy(_) | ToAuthority::Traffic(_) => {}
@@ -146,8 +159,9 @@ impl Dispatch {
     /// answer to a refresh reflects what came before it.
     pub fn take_observations(&mut self, state: &State, now: Time) -> Vec<Observation> {
         let is_starting = now.distance(*self.started_at.get_or_insert(now)) < STARTING_GRACE;
-        let mut all: Vec<Observation> =
-            self.sessions.values_mut().flat_map(|session| std::mem::take(&mut session.observations)).collect();
+        let mut all = self.observe_heads(state);
+        all.extend(self.clock.take_jump().map(|is_forward| Observation::ClockJumped { is_forward }));
+        all.extend(self.sessions.values_mut().flat_map(|session| std::mem::take(&mut session.observations)));
         let asking =
             self.sessions.values().filter(|session| session.request.is_some()).map(|session| session.presence.node);
         all.extend(
@@ -172,11 +186,17 @@ impl Dispatch {
             outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
         }
         if state.is_recovering() {
+            for (id, session) in &mut self.sessions {
+                outbox.messages.extend(session.poll_in_recovery(state, now).map(|message| (*id, message)));
+            }
             self.sessions.retain(|_, session| session.is_needed());
             return outbox;
         }
         // Recovery copies go before the snapshots, so that a new key is in one by the time that it is used.
-        let linked = self.sessions.iter().filter(|(_, one)| one.presence.is_connected && one.generation.is_some());
+        let linked = self
+            .sessions
+            .iter()
+            .filter(|(_, one)| one.presence.is_connected && one.generation.is_some() && one.is_checked());
         self.copy_holders.poll(state, linked.map(|(id, session)| (*id, &session.presence)), now, &mut outbox);
         self.registry.poll(state, self.started_at.unwrap_or(now), now, &mut outbox);
         let mut readers_lag = false;
@@ -206,6 +226,23 @@ impl Dispatch {
     fn connected(&self) -> impl Iterator<Item = &Presence> {
         let here = self.sessions.values().map(|session| &session.presence).filter(|presence| presence.is_connected);
         self.remote.values().chain(here)
+    }
+
+    /// An observation for each head that the history may lack. If the store has been rolled back under this server, or
+    /// a recovery has begun, the heads that processes already hold are looked at again.
+    fn observe_heads(&mut self, state: &State) -> Vec<Observation> {
+        let (last_head, was_recovering) =
+            std::mem::replace(&mut self.last_seen, (state.head().clone(), state.is_recovering()));
+        let is_rolled_back = last_head != *state.head() && !state.is_recovering() && is_news(state, &last_head);
+        let is_all_due = is_rolled_back || (state.is_recovering() && !was_recovering);
+        let mut all = Vec::new();
+        for session in self.sessions.values_mut().filter(|session| is_all_due || !session.is_head_checked) {
+            session.is_head_checked = true;
+            session.recovery_copies_allowed.take_if(|_| !state.is_recovering());
+            let head = session.head.iter().filter(|head| is_news(state, head));
+            all.extend(head.map(|head| Observation::Head { node: session.presence.node, head: head.clone() }));
+        }
+        all
     }
 
     /// An observation for each relay whose health differs from what is stored.

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_crypto::backup::SealedBackup;
+use bytes::Bytes;
 use sealbus_model::Time;
 use sealbus_proto::wire::management::FromAuthority;
 
 use super::outbox::DispatchOutput;
 use super::presence::{Presence, SessionId};
+use crate::identity::tables::Node;
 use crate::recovery::seal_recovery_copy;
 use crate::state::State;
 
@@ -33,8 +34,7 @@ pub(super) struct CopyHolders {
 #[derive(Debug)]
 struct SealedCopy {
     revision: u64,
-    sealed: SealedBackup,
-    bytes: usize,
+    sealed: Bytes,
     made_at: Time,
 }
 
@@ -50,12 +50,14 @@ impl CopyHolders {
     ) {
         let is_stale = |old: &SealedCopy| {
             let is_urgent = old.revision < state.urgent_revision();
-            let pause = if is_urgent { PAUSE_PER_BYTE * old.bytes as u32 } else { NON_URGENT_PAUSE };
+            let pause = if is_urgent { PAUSE_PER_BYTE * old.sealed.len() as u32 } else { NON_URGENT_PAUSE };
             old.revision != state.revision() && now.distance(old.made_at) >= pause
         };
-        if self.newest.as_ref().is_none_or(is_stale) {
-            let edition = |(sealed, bytes)| SealedCopy { revision: state.revision(), sealed, bytes, made_at: now };
-            self.newest = seal_recovery_copy(state, now).map(edition);
+        let candidates: Vec<(SessionId, &Node)> =
+            connected.filter_map(|(id, presence)| Some((id, candidate(state, presence)?))).collect();
+        if !candidates.is_empty() && self.newest.as_ref().is_none_or(is_stale) {
+            let sealed = seal_recovery_copy(state, now);
+            self.newest = Some(SealedCopy { revision: state.revision(), sealed, made_at: now });
         }
         let Some(newest) = &self.newest else { return };
         let is_up_to_date =
@@ -63,26 +65,20 @@ impl CopyHolders {
         if is_up_to_date {
             return;
         }
-        let rank = |(id, presence): (SessionId, &Presence)| {
-            let node = state.node(presence.node).filter(|node| node.revoked_at.is_none())?;
-            let (report, is_server) = (&presence.report, node.kind.is_server());
-            let stays = report.links.is_some() || !report.publishing.is_empty() || !report.subscribing.is_empty();
-            let fits = newest.bytes <= if is_server { MAX_BYTES_AT_SERVER } else { MAX_BYTES_AT_MEMBER };
-            // The homes of `admin` and the built-in relay would be lost with the authority's.
-            let is_apart = !node.is_admin() && !node.is_built_in_relay();
-            (stays && fits && is_apart).then_some((!is_server, !self.holders.contains_key(&id), id, node.id))
+        let rank = |(id, node): (SessionId, &Node)| {
+            let is_server = node.kind.is_server();
+            let fits = newest.sealed.len() <= if is_server { MAX_BYTES_AT_SERVER } else { MAX_BYTES_AT_MEMBER };
+            fits.then_some((!is_server, !self.holders.contains_key(&id), id, node.id))
         };
-        let (ranked, mut nodes): (BTreeSet<_>, _) = (connected.filter_map(rank).collect(), BTreeSet::new());
+        let (ranked, mut nodes): (BTreeSet<_>, _) =
+            (candidates.into_iter().filter_map(rank).collect(), BTreeSet::new());
         let earlier = std::mem::take(&mut self.holders);
         for (.., id, _) in ranked.into_iter().filter(|(.., node)| nodes.insert(*node)).take(MAX_HOLDERS) {
             self.holders.insert(id, newest.revision);
             if earlier.get(&id) != Some(&newest.revision) {
                 outbox.messages.push((
                     id,
-                    FromAuthority::Keep {
-                        incarnation: state.backups.incarnation(),
-                        recovery_copy: newest.sealed.clone(),
-                    },
+                    FromAuthority::Keep { epoch: state.backups.epoch(), recovery_copy: newest.sealed.clone() },
                 ));
             }
         }
@@ -91,4 +87,11 @@ impl CopyHolders {
     pub(super) fn close(&mut self, id: SessionId) {
         self.holders.remove(&id);
     }
+}
+
+/// The process's node, if it is likely to stay and could hold a copy.
+fn candidate<'a>(state: &'a State, Presence { node, report, .. }: &Presence) -> Option<&'a Node> {
+    let stays = report.links.is_some() || !report.publishing.is_empty() || !report.subscribing.is_empty();
+    // The homes of `admin` and the built-in relay would be lost with the authority's.
+    state.node(*node).filter(|node| stays && node.revoked_at.is_none() && !node.is_admin() && !node.is_built_in_relay())
 }

@@ -1,7 +1,9 @@
 //! The authority's end of its management links: the snapshots that go out, the reports that come in, and timers.
 
+mod clock;
 pub mod codec;
 mod dispatch;
+mod effect;
 mod holders;
 mod mesh_directory;
 mod observation;
@@ -13,6 +15,7 @@ mod snapshots;
 mod upkeep;
 
 pub use dispatch::Dispatch;
+pub use effect::{Effect, PendingChange, Straggler, Unaware};
 pub use observation::Observation;
 pub use outbox::DispatchOutput;
 pub use presence::{Presence, SessionId};

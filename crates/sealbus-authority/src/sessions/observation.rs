@@ -3,18 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use sealbus_crypto::backup::SealedBackup;
+use bytes::Bytes;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_model::{FixedBytes, NodeId, check_label};
 use sealbus_proto::wire::attest::{AttestationClaim, Evidence, VerifiedEvidence};
 use sealbus_proto::wire::partner::{FederationUpdate, RelayHealth, Reservation, StreamReport};
+use sealbus_proto::wire::snapshot::PolicyHead;
 
 use crate::audit::tables::AlarmCause;
 use crate::federation::forward_stream_report;
 use crate::identity::{note_address, note_health};
 use crate::modes::{issue_challenge, record_attestation};
 use crate::policy::apply_stream_report;
-use crate::recovery::take_recovery_copy;
+use crate::recovery::{take_head, take_recovery_copy};
 use crate::routing::set_reservations;
 use crate::state::Draft;
 
@@ -54,7 +55,19 @@ pub enum Observation {
         claim: Arc<AttestationClaim>,
         proof: Result<Option<VerifiedEvidence>, String>,
     },
-    RecoveryCopy(SealedBackup),
+    /// The latest head that a node holds.
+    Head {
+        node: NodeId,
+        head: Option<PolicyHead>,
+    },
+    RecoveryCopy {
+        node: NodeId,
+        sealed: Bytes,
+    },
+    /// The authority's own clock has been set.
+    ClockJumped {
+        is_forward: bool,
+    },
     /// All the reservations that the domain's connected members are using.
     Reservations(BTreeSet<Reservation>),
     /// A partner's federation update, or with `None` only a sign of life.
@@ -76,7 +89,11 @@ impl Draft<'_> {
             Observation::StreamReport(report) => forward_stream_report(self, report),
             Observation::Challenge { broker, token } => issue_challenge(self, *broker, *token),
             Observation::Evidence { .. } => None,
-            Observation::RecoveryCopy(sealed) => take_recovery_copy(self, sealed),
+            Observation::Head { node, head } => return take_head(self, *node, head),
+            Observation::RecoveryCopy { node, sealed } => take_recovery_copy(self, *node, sealed),
+            &Observation::ClockJumped { is_forward } => {
+                return self.raise_at_authority(AlarmCause::ClockJumped { is_forward });
+            }
             Observation::Verified { broker, claim, proof } => record_attestation(self, *broker, claim, proof),
             Observation::Reservations(in_use) => {
                 set_reservations(self, in_use, |state, id| state.node(id).is_some());

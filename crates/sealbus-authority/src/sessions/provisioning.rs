@@ -86,6 +86,7 @@ fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> Re
     let readers = state.members().filter(|node| node.is_admin()).map(|node| node.id).chain([broker]);
     RelayAssignment {
         stream: stream.facts(),
+        policies: state.sealed_policies(stream, |_| true),
         publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
         readers: readers
             .map(|id| CarriedReader {

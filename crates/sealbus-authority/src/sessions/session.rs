@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
+use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{FromAuthority, MAX_RECOVERY_COPIES, MAX_REPORTED, Report, RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
-use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
 
 use super::observation::Observation;
 use super::presence::Presence;
@@ -25,6 +26,12 @@ pub(super) struct ManagementSession {
     pub(super) generation: Option<u32>,
     /// The module and the offset that the process has asked for, until it is answered.
     pub(super) fetch: Option<(Digest, u64)>,
+    /// The latest head that the process is known to hold. `None` until it has shown one, and it is sent nothing before.
+    pub(super) head: Option<Option<PolicyHead>>,
+    /// Whether that head has been looked for in the history.
+    pub(super) is_head_checked: bool,
+    /// Whether it has been told of a recovery, and so is owed a snapshot when that ends.
+    is_owed: bool,
     /// How many more recovery copies it may hand in. `None` until it has been asked for them.
     pub(super) recovery_copies_allowed: Option<usize>,
     pub(super) is_presence_stored: bool,
@@ -45,6 +52,9 @@ impl ManagementSession {
             presence: Presence { node, is_connected: true, leased_at: now, report: Report::default() },
             generation: Some(generation),
             fetch: None,
+            head: None,
+            is_head_checked: false,
+            is_owed: false,
             recovery_copies_allowed: None,
             is_presence_stored: false,
             request: None,
@@ -76,7 +86,7 @@ impl ManagementSession {
             self.generation = None;
             return Some(FromAuthority::Switch);
         }
-        if state.backups.holds_key() && self.recovery_copies_allowed.is_none() {
+        if state.is_recovering() && self.recovery_copies_allowed.is_none() {
             self.recovery_copies_allowed = Some(MAX_RECOVERY_COPIES);
             return Some(FromAuthority::Recall);
         }
@@ -84,9 +94,27 @@ impl ManagementSession {
         Some(module_piece(state, hash, offset))
     }
 
+    /// Whether the head that the process holds has been looked for in the history, so that it may be sent a snapshot.
+    pub(super) fn is_checked(&self) -> bool {
+        self.head.is_some() && self.is_head_checked
+    }
+
+    /// The answer to a request for a snapshot during a recovery. Only a revoked member gets one, which has no key.
+    pub(super) fn poll_in_recovery(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
+        let node = state.node(self.presence.node)?;
+        let has_later_head = self.head.iter().any(|held| PolicyHead::rank_of(held) > PolicyHead::rank_of(state.head()));
+        if node.revoked_at.is_some() && node.kind == NodeKind::Member && !has_later_head {
+            return self.poll(state, now);
+        }
+        self.generation.filter(|_| self.is_checked())?;
+        self.request.take()?;
+        self.is_owed = true;
+        Some(FromAuthority::Recovering)
+    }
+
     /// A snapshot, if the process has asked for one or its node's config has changed.
     pub(super) fn poll(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
-        self.generation?;
+        self.generation.filter(|_| self.is_checked())?;
         // A partner or a broker needs the lists of runs for others, who cannot ask for them here.
         let due = |sent: &Arc<Snapshot>| {
             if sent.config.federation.is_some() || sent.config.provisioning.is_some() {
@@ -95,7 +123,7 @@ impl ManagementSession {
                 state.urgent_revision()
             }
         };
-        let is_behind = self.sent.as_ref().is_some_and(|sent| self.checked < due(sent));
+        let is_behind = self.is_owed || self.sent.as_ref().is_some_and(|sent| self.checked < due(sent));
         if !self.presence.is_connected || (self.request.is_none() && !is_behind) {
             return None;
         }
@@ -104,9 +132,11 @@ impl ManagementSession {
         // Commands wait only for those who seal or relay.
         self.is_presence_stored &= !self.presence.may_be_publishing();
         let answers = self.request.take();
-        if answers.is_none() && self.sent.as_ref().is_some_and(|sent| sent.config == snapshot.config) {
+        let is_same = self.sent.as_ref().is_some_and(|sent| sent.config == snapshot.config);
+        if !std::mem::take(&mut self.is_owed) && answers.is_none() && is_same {
             return None;
         }
+        self.head = Some(snapshot.head.clone());
         (self.sent, self.presence.leased_at, self.is_presence_stored) = (Some(snapshot.clone()), now, false);
         Some(FromAuthority::Snapshot { snapshot, answers })
     }

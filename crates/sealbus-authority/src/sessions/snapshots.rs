@@ -43,7 +43,7 @@ impl State {
             provisioning: None,
             broker_assignment: None,
         };
-        let mut snapshot = Snapshot { revision: self.revision(), issued_at: now, config };
+        let mut snapshot = Snapshot { revision: self.revision(), issued_at: now, head: self.head().clone(), config };
         snapshot.config.provisioning = is_a(NodeKind::Broker).then(|| provisioning_for(self, node, &snapshot).into());
         Some(snapshot)
     }

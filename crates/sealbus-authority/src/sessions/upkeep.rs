@@ -6,7 +6,6 @@ use crate::federation::forget_departed_members;
 use crate::identity::{flag_late_switches, renew_certificates, renewal_times};
 use crate::modes::attestation_deadlines;
 use crate::policy::{maintain_streams, policy_deadlines};
-use crate::recovery::{recover_if_due, recovery_deadline};
 use crate::routing::forget_old_routes;
 use crate::state::{Draft, State};
 
@@ -18,7 +17,6 @@ impl State {
             .chain(renewal_times(self).map(|(.., due)| due))
             .chain(self.nodes().filter_map(|node| node.switch_due))
             .chain(self.settings.retiring_root.as_ref().map(|old| old.until()))
-            .chain(recovery_deadline(self))
             .min()
             .unwrap_or(Time::MAX)
     }
@@ -27,7 +25,7 @@ impl State {
 impl Draft<'_> {
     /// Does what has fallen due, and forgets what nothing retained can need any more.
     pub fn upkeep(&mut self) {
-        recover_if_due(self);
+        self.drop_unneeded_backup_key();
         renew_certificates(self);
         flag_late_switches(self);
         forget_old_routes(self);

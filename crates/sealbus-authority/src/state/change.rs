@@ -62,7 +62,10 @@ pub(crate) enum Change {
     BackedUp,
     InviteVoided { name: NodeName },
     Restored { backed_up_at: Time },
-    Recovered { through: Option<Time> },
+    RollbackFound,
+    LostHeadShown { name: NodeName },
+    CopyMerged { made_at: Time },
+    RecoveryConfirmed,
 }
 
 impl Change {

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use sealbus_model::Domain;
+use sealbus_proto::wire::snapshot::PolicyHead;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 
 use super::settings::{Settings, StateOwner};
 use super::table::{Row, Singleton, Table};
-use crate::audit::tables::{AlarmTable, AuditOwner, Head};
+use crate::audit::tables::{AlarmTable, AuditOwner, Head, HistoryTable};
 use crate::federation::tables::{ForeignMemberTable, LastContactTable, PartnerTable};
 use crate::identity::tables::NodeTable;
 use crate::modes::tables::AttestationTable;
@@ -17,6 +18,7 @@ use crate::routing::tables::{ReservationTable, RoutingTable};
 
 const SETTINGS_KEY: &str = "settings";
 const AUDIT_KEY: &str = "audit";
+const HEAD_KEY: &str = "head";
 const BACKUPS_KEY: &str = "backups";
 
 /// All of a domain's records, as of one revision of its store. It is cheap to clone, since records are shared.
@@ -26,6 +28,9 @@ pub struct State {
     urgent_revision: u64,
     /// `None` only before the first commit.
     audit_head: Option<Arc<Head>>,
+    /// `None` only until the first commit by a release that has heads.
+    head: Option<PolicyHead>,
+    pub(crate) history: HistoryTable,
     pub(crate) settings: Singleton<Settings, StateOwner>,
     pub(crate) backups: BackupsRecord,
     pub(crate) nodes: NodeTable,
@@ -69,6 +74,8 @@ impl State {
                 Some(("routing", id)) => self.routing.load(id, value)?,
                 Some(("reservations", id)) => self.reservations.load(id, value)?,
                 Some(("attestation", id)) => self.attestations.load(id, value)?,
+                Some(("history", id)) => self.history.load(id, value)?,
+                None if key == HEAD_KEY => self.head = Some(PolicyHead::from_stored(value.unwrap_or_default())?),
                 None if key == SETTINGS_KEY => {
                     self.settings = Singleton::new(Settings::from_stored(value.unwrap_or_default())?)
                 }
@@ -114,6 +121,17 @@ impl State {
         Row { key: AUDIT_KEY.into(), value: Some(self.audit_head.insert(head.into()).to_stored()) }
     }
 
+    /// The head of the domain's history, which every snapshot carries.
+    pub fn head(&self) -> &Option<PolicyHead> {
+        &self.head
+    }
+
+    /// Replaces the head of the history, and appends its row and those of the history table.
+    pub(crate) fn set_head(&mut self, head: PolicyHead, before: &Self, rows: &mut Vec<Row>, _: AuditOwner) {
+        rows.push(Row { key: HEAD_KEY.into(), value: Some(self.head.insert(head).to_stored()) });
+        self.history.diff(&before.history, "history", rows);
+    }
+
     /// A domain at revision 0, with only its settings.
     pub(crate) fn empty(settings: Settings) -> Self {
         Self {
@@ -121,6 +139,8 @@ impl State {
             urgent_revision: 0,
             settings: Singleton::new(settings),
             audit_head: None,
+            head: None,
+            history: Table::new(),
             backups: Singleton::new(Backups::default()),
             nodes: Table::new(),
             streams: Table::new(),
@@ -140,15 +160,16 @@ impl State {
     /// Records that the state is at `revision`, which changed these rows.
     pub(crate) fn advance(&mut self, revision: u64, rows: &[Row]) {
         self.revision = revision;
-        if rows
-            .iter()
-            .any(|row| !["runs/", "alarms/", "heard/", AUDIT_KEY].iter().any(|table| row.key.starts_with(table)))
-        {
+        if rows.iter().any(|row| {
+            !["runs/", "alarms/", "heard/", "history/", HEAD_KEY, AUDIT_KEY]
+                .iter()
+                .any(|table| row.key.starts_with(table))
+        }) {
             self.urgent_revision = revision;
         }
     }
 
-    /// The rows that turn `before` into this state, apart from the audit log's head.
+    /// The rows that turn `before` into this state, apart from those of the two heads and the history.
     pub(crate) fn rows_since(&self, before: &Self) -> Vec<Row> {
         let mut rows = Vec::new();
         if before.revision == 0 || self.settings.differs_from(&before.settings) {

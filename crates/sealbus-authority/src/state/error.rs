@@ -133,8 +133,10 @@ pub enum PolicyError {
     Invalid(&'static str),
     #[error("this domain has no backup key yet")]
     NoBackupKey,
-    #[error("the restore is not finished")]
+    #[error("the authority is in recovery")]
     Recovering,
+    #[error("the authority is not in recovery")]
+    NotRecovering,
 }
 
 impl From<&'static str> for PolicyError {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use sealbus_crypto::backup::BackupSealingKey;
 use sealbus_model::{Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, ViewId};
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::snapshot::ListedRun;
 
 use super::domain::State;
 use super::error::PolicyError;
@@ -76,6 +77,11 @@ impl State {
         stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.cutoff.is_none())
     }
 
+    /// One publisher's runs on a stream that are listed.
+    pub(crate) fn runs_of(&self, stream: StreamId, publisher: NodeId) -> impl Iterator<Item = &ListedRun> {
+        self.runs.get(&stream).into_iter().flat_map(|runs| &runs.listed).filter(move |run| run.publisher == publisher)
+    }
+
     /// Whether a run's publisher has reported that its signed end was acknowledged.
     pub fn is_finished(&self, stream: StreamId, run: RunId) -> bool {
         self.runs
@@ -105,8 +111,8 @@ impl State {
         self.backups.last_at
     }
 
-    /// Whether a restored authority is still waiting for recovery copies. While it is, no node or partner may be told
-    /// anything.
+    /// Whether the authority was restored or rolled back, and its operator has yet to confirm the recovery. Until
+    /// then no node or partner is given a key or a right.
     pub fn is_recovering(&self) -> bool {
         self.backups.is_recovering()
     }

@@ -10,7 +10,7 @@ use super::settings::{OWNER, Settings};
 const MAX_SERVERS: usize = 16;
 
 impl Draft<'_> {
-    /// Records how `serve` runs. After a restore, this also starts the wait for recovery copies.
+    /// Records how `serve` runs.
     pub fn serve(
         &mut self,
         listen: String,
@@ -21,7 +21,6 @@ impl Draft<'_> {
         let settings = self.state.settings.edit(OWNER);
         self.changes.push(Change::ServerConfigured { listen: listen.clone(), advertise: advertise.clone(), has_relay });
         *settings = Settings { listen, advertise, has_relay, certificate_lifetime, ..settings.clone() };
-        self.state.backups.start_recovery_wait(self.now);
     }
 
     /// Adds a further server to those that nodes are told of.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use sealbus_crypto::Secret;
 use sealbus_crypto::certificate::Root;
 use sealbus_crypto::module::{Approver, ModuleId, Succession};
 use sealbus_model::{Domain, NodeId};
@@ -41,6 +42,9 @@ pub struct Settings {
     pub root: Root,
     /// The previous root, while its certificates are still trusted.
     pub retiring_root: Option<RetiringRoot>,
+    /// The recovery keys of the last few roots, newest first. Heads are sealed under them too, and never checked.
+    #[serde(default)]
+    pub(crate) former_recovery_keys: Vec<Secret>,
     /// The public key that approves modules.
     pub approver: Approver,
     /// Each handover from one approval key to the next, oldest first.
@@ -114,6 +118,10 @@ impl Singleton<Settings, StateOwner> {
 
     pub(crate) fn edit_root(&mut self, _: IdentityOwner) -> &mut Root {
         &mut self.edit(OWNER).root
+    }
+
+    pub(crate) fn edit_former_recovery_keys(&mut self, _: IdentityOwner) -> &mut Vec<Secret> {
+        &mut self.edit(OWNER).former_recovery_keys
     }
 
     pub(crate) fn edit_retiring_root(&mut self, _: IdentityOwner) -> &mut Option<RetiringRoot> {

@@ -7,7 +7,7 @@ use sealbus_crypto::certificate::{Algorithm, Root};
 use sealbus_crypto::module::Approver;
 use sealbus_model::{Domain, Time};
 
-use crate::audit::append_to_audit_log;
+use crate::audit::{append_to_audit_log, extend_history};
 use crate::identity::{ROOT_LIFETIME, renew_certificates};
 use crate::modes::review_attestations;
 use crate::modes::tables::DEFAULT_ATTESTATION_PERIOD;
@@ -69,6 +69,7 @@ impl<'a> Draft<'a> {
             certificate_lifetime: None,
             root,
             retiring_root: None,
+            former_recovery_keys: Vec::new(),
             approver,
             successions: Vec::new(),
             banned: BTreeSet::new(),
@@ -94,10 +95,14 @@ impl<'a> Draft<'a> {
             reconcile_streams(&mut self);
             reroute(&mut self);
         }
-        let mut rows = Some(self.state.rows_since(&self.before)).filter(|rows| !rows.is_empty())?;
+        let mut rows = self.state.rows_since(&self.before);
+        if rows.is_empty() && self.state.head().is_some() {
+            return None;
+        }
         let erases_secrets = self.changes.iter().any(Change::erases_secrets)
             || (self.before.backups.holds_key() && !self.state.backups.holds_key());
         let entries = append_to_audit_log(&mut self, &mut rows);
+        extend_history(&mut self, !entries.is_empty(), &mut rows);
         self.state.advance(self.before.revision() + 1, &rows);
         Some(Commit { state: self.state, at: self.now, rows, entries, erases_secrets })
     }

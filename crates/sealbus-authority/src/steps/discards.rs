@@ -83,7 +83,7 @@ fn may_have_unreported_runs(
     up_since: Option<Time>,
 ) -> bool {
     let added_at = stream.views.values().map(|view| view.created_at).min().unwrap_or(Time::MIN);
-    let was_restored = state.backups.restore.is_some() && added_at < state.backups.incarnation();
+    let was_restored = added_at < state.backups.history_lost_at();
     let has_foreign_publisher = stream.publishers.keys().any(|id| state.node(*id).is_none());
     let is_separate = |id: &NodeId| !state.node(*id).is_some_and(|node| node.is_built_in_relay());
     let outlives_authority = stream.is_in_jetstream() || log_holders.iter().any(is_separate);

@@ -57,11 +57,18 @@ pub(crate) async fn open_client(via: &CarrierAccess, inbox: Arc<Inbox>) -> io::R
 }
 
 impl Client {
-    async fn publish_one(&self, CarrierMessage { topic, payload }: CarrierMessage) -> io::Result<()> {
+    async fn publish_one(&self, CarrierMessage { topic, payload, is_retained }: CarrierMessage) -> io::Result<()> {
         let _permit = self.in_flight.acquire().await;
         let (qos, topic, is_v5) = (QoS::AtLeastOnce, topic.into(), self.session.is_v5);
-        let publish =
-            |id| Publish { dup: false, retain: false, qos, topic, packet_id: Some(id), payload, properties: None };
+        let publish = |id| Publish {
+            dup: false,
+            retain: is_retained,
+            qos,
+            topic,
+            packet_id: Some(id),
+            payload,
+            properties: None,
+        };
         self.session
             .request(|id| match is_v5 {
                 true => MqttPacket::V5(v5::Packet::Publish(publish(id).into())),

@@ -66,7 +66,7 @@ impl Log {
     }
 
     /// Stores one message, and waits for JetStream's acknowledgement.
-    pub(crate) async fn append(&self, CarrierMessage { topic, payload }: CarrierMessage) -> io::Result<()> {
+    pub(crate) async fn append(&self, CarrierMessage { topic, payload, .. }: CarrierMessage) -> io::Result<()> {
         self.client.note_progress();
         let limit = timeout_for(payload.len());
         let storing = async { self.jetstream.publish(topic, payload).await?.await };

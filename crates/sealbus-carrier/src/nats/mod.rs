@@ -2,6 +2,7 @@
 
 mod connection;
 mod log;
+mod policies;
 mod pubsub;
 mod reader;
 mod setup;

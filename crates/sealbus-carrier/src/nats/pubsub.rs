@@ -47,7 +47,7 @@ impl PubSubClient for CoreClient {
     }
 
     async fn publish(&self, messages: Vec<CarrierMessage>) -> io::Result<bool> {
-        for CarrierMessage { topic, payload } in messages {
+        for CarrierMessage { topic, payload, .. } in messages {
             self.client.publish(topic, payload).await.map_err(failure)?;
         }
         Ok(false)

@@ -72,6 +72,8 @@ audit verify --file audit.jsonl --head march.head
 backup first.backup --new-key /media/safe/acme.key
 backup /srv/backups/monday.backup
 restore monday.backup --key /media/safe/acme.key
+recover
+recover --confirm
 bench --size 1KiB
 inspect weather --count 5
 completions bash > ~/.local/share/bash-completion/completions/sealbus

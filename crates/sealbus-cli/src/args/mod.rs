@@ -198,6 +198,14 @@ pub(crate) enum Command {
     Backup(Backup),
     /// Bring an authority back from a backup, into an empty home or one that has lost its database
     Restore(Restore),
+    /// After a restore or a rollback: show who would have access again, and with --confirm end the recovery
+    Recover {
+        /// End the recovery, with new keys. Everyone whom `recover` lists then has access
+        #[arg(long)]
+        confirm: bool,
+        #[command(flatten)]
+        json: Json,
+    },
     /// Measure a stream's latency and throughput, from this member through the deployment and back
     Bench(Bench),
     /// Show what a relay sees of a stream

@@ -1,7 +1,6 @@
 //! The arguments of `doctor`, `audit`, `backup` and `restore`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use sealbus_model::{Filter, Time};
@@ -107,9 +106,6 @@ pub(crate) struct Restore {
     /// What `backup --new-key` wrote
     #[arg(long, value_name = "FILE")]
     pub(crate) key: PathBuf,
-    /// How long `serve` will wait for nodes to bring what has changed since, before it hands out any key
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::at_least::<1>)]
-    pub(crate) wait: Duration,
     #[command(flatten)]
     pub(crate) json: Json,
 }

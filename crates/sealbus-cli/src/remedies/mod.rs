@@ -164,8 +164,9 @@ impl From<PolicyError> for Failure {
             }
             PolicyError::NoBackupKey => "make one with --new-key FILE, and keep that file on another machine".into(),
             PolicyError::Recovering => {
-                "first run `sealbus serve` until it is ready; until then access can only be revoked".into()
+                "read `sealbus recover`, and then run `sealbus recover --confirm`; until then access can only be revoked".into()
             }
+            PolicyError::NotRecovering => "there is nothing to confirm".into(),
             PolicyError::WouldDisclose { stream, .. } => {
                 let name = stream.local();
                 return failure

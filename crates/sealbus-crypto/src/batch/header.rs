@@ -7,7 +7,12 @@ use super::input::{Malformed, get_array, require};
 use super::ticks::Ticks;
 use crate::Digest;
 
-const VERSION: u8 = 1;
+/// The version of a batch whose run has no number, and of one whose run has.
+const UNNUMBERED: u8 = 1;
+const NUMBERED: u8 = 2;
+/// The highest number of a run. It leaves room to add to any number without overflow.
+pub const MAX_SERIAL: u64 = 1 << 62;
+
 /// The `prior` of a view's first chunk in a run.
 pub const NO_PRIOR: Digest = FixedBytes([0; 32]);
 
@@ -26,6 +31,36 @@ pub struct BatchHeader {
     /// When the run began, and under which policy. They tell a late subscriber how much it has missed.
     pub began_at: Time,
     pub began_policy: u64,
+    /// The run's place among its publisher's runs. `None` in a mesh, and in logs from before runs had numbers.
+    pub link: Option<RunLink>,
+}
+
+/// A run's number, and the run before it. Together they let a subscriber notice a run of which nothing arrived.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RunLink {
+    /// The run's number among those of its publisher on its stream, from 1.
+    pub serial: u64,
+    /// The latest earlier run that was acknowledged, if any was. The numbers between the two are void.
+    pub previous: Option<PreviousRun>,
+}
+
+/// A run, as the next one describes it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PreviousRun {
+    pub serial: u64,
+    pub run: RunId,
+    /// Whether its end had been acknowledged.
+    pub is_finished: bool,
+    /// When it ended, and under which policy version. If it had not ended, these are of its beginning.
+    pub at: Time,
+    pub policy: u64,
+}
+
+impl BatchHeader {
+    /// The run's number, or zero if it has none.
+    pub fn serial(&self) -> u64 {
+        self.link.map_or(0, |link| link.serial)
+    }
 }
 
 /// The purpose of a batch. All kinds but `Events` hold only marks: an empty chunk for each view, which states the
@@ -78,7 +113,7 @@ impl ChunkHeader {
 }
 
 pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
-    out.put_u8(VERSION);
+    out.put_u8(if header.link.is_some() { NUMBERED } else { UNNUMBERED });
     match header.kind {
         BatchKind::Events => out.put_u8(0),
         BatchKind::Heartbeat => out.put_u8(1),
@@ -96,6 +131,15 @@ pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
     out.put_u64(header.policy);
     out.put_i64(header.began_at.unix_nanos());
     out.put_u64(header.began_policy);
+    let Some(RunLink { serial, previous }) = header.link else { return };
+    out.put_u64(serial);
+    out.put_u64(previous.map_or(0, |previous| previous.serial));
+    if let Some(previous) = previous {
+        out.put_slice(previous.run.as_bytes());
+        out.put_u8(previous.is_finished.into());
+        out.put_i64(previous.at.unix_nanos());
+        out.put_u64(previous.policy);
+    }
 }
 
 pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
@@ -116,10 +160,11 @@ pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
 }
 
 pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malformed> {
-    match input.try_get_u8()? {
-        VERSION => {}
+    let is_numbered = match input.try_get_u8()? {
+        UNNUMBERED => false,
+        NUMBERED => true,
         other => return Err(Malformed::Version(other)),
-    }
+    };
     Ok(BatchHeader {
         kind: match input.try_get_u8()? {
             0 => BatchKind::Events,
@@ -136,7 +181,21 @@ pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malform
         policy: input.try_get_u64()?,
         began_at: Time::from_unix_nanos(input.try_get_i64()?),
         began_policy: input.try_get_u64()?,
+        link: is_numbered.then(|| get_run_link(input)).transpose()?,
     })
+}
+
+fn get_run_link(input: &mut Bytes) -> Result<RunLink, Malformed> {
+    let (serial, previous_serial) = (input.try_get_u64()?, input.try_get_u64()?);
+    require(previous_serial < serial && serial <= MAX_SERIAL)?;
+    if previous_serial == 0 {
+        return Ok(RunLink { serial, previous: None });
+    }
+    let (run, is_finished) = (RunId::from_bytes(get_array(input)?), input.try_get_u8()?);
+    require(is_finished <= 1)?;
+    let (at, policy) = (Time::from_unix_nanos(input.try_get_i64()?), input.try_get_u64()?);
+    let previous = PreviousRun { serial: previous_serial, run, is_finished: is_finished == 1, at, policy };
+    Ok(RunLink { serial, previous: Some(previous) })
 }
 
 pub(super) fn get_chunk_header(input: &mut Bytes) -> Result<ChunkHeader, Malformed> {

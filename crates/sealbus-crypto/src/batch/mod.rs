@@ -16,21 +16,22 @@ mod tree;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use chunk::Chunk;
 use chunk::sealing_context;
-pub use codec::{MAX_BATCH_BYTES, MAX_CHUNKS, MAX_SEALED_BYTES};
 use header::put_batch_header;
-pub use header::{BatchHeader, BatchKind, ChunkHeader, NO_PRIOR};
-pub use input::Malformed;
-pub use payload::Payload;
 use sealbus_model::{Event, ViewId};
-pub use ticks::{Keep, Ticks};
 use tree::Slot;
 
 use crate::builtin::pairwise::PairKey;
 use crate::module::Failure;
 use crate::stack::{Authenticators, Signers};
 use crate::{ChunkCipher, PublicKeys};
+
+pub use chunk::Chunk;
+pub use codec::{MAX_BATCH_BYTES, MAX_CHUNKS, MAX_SEALED_BYTES};
+pub use header::{BatchHeader, BatchKind, ChunkHeader, MAX_SERIAL, NO_PRIOR, PreviousRun, RunLink};
+pub use input::Malformed;
+pub use payload::Payload;
+pub use ticks::{Keep, Ticks};
 
 /// A well-formed batch whose proofs have not been checked. Nothing in it can be trusted yet.
 #[derive(Debug, Clone)]

@@ -6,6 +6,7 @@ mod permissions;
 mod signals;
 mod sock_diag;
 mod stdout;
+mod uptime;
 mod waker;
 
 pub use browser::open_in_browser;
@@ -15,4 +16,5 @@ pub(crate) use permissions::{private_file, private_folder};
 pub use rustix::io::Errno;
 pub use signals::StopSignals;
 pub use stdout::{StdoutKind, reader_gone};
+pub(crate) use uptime::uptime;
 pub use waker::{Descriptor, PollableWaker};

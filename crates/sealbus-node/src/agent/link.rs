@@ -8,11 +8,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::SealedBackup;
 use sealbus_crypto::module::SignedPackage;
 use sealbus_model::Time;
 use sealbus_net::noise::{self, DialError, Reader, Writer};
-use sealbus_net::{Backoff, blocking, system_time};
+use sealbus_net::{Backoff, blocking, steady_time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::management::{FromAuthority, HandshakeError, MAX_MESSAGE_BYTES, Purpose, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -61,11 +60,14 @@ pub(super) async fn run(state: Arc<AgentState>) {
 
 /// Makes one connection and serves it. Returns why it ended, and whether a snapshot came on it.
 async fn run_connection(state: &Arc<AgentState>) -> (DialError, bool) {
-    let mut connection = match dial(state).await {
-        Ok((reader, writer)) => Connection::new(state.clone(), reader, writer),
+    let (reader, writer) = match dial(state).await {
+        Ok(link) => link,
         Err(error) => return (error, false),
     };
-    let Err(error) = connection.run().await;
+    let reading = state.clone();
+    let (uplink, opening) = blocking(move || reading.open_uplink()).await;
+    let mut connection = Connection::new(state.clone(), uplink, reader, writer);
+    let Err(error) = connection.run(opening).await;
     connection.apply_newest().await;
     // After a switch of pad, the next connection can answer these refreshes.
     state.status.lock().refreshes.extend(connection.waiters.into_values().flatten());
@@ -108,37 +110,38 @@ struct ModuleDownload {
 }
 
 impl Connection {
-    fn new(state: Arc<AgentState>, reader: Reader, writer: Writer) -> Self {
+    fn new(state: Arc<AgentState>, uplink: Uplink, reader: Reader, writer: Writer) -> Self {
         state.meters.skip_events();
-        let (uplink, (reported, waiters, answered, newest, apply_by, missing, download)) =
-            (Uplink::new(state.clock.offset()), Default::default());
+        let (reported, waiters, answered, newest, apply_by, missing, download) = Default::default();
         Self { state, reader, writer, uplink, reported, waiters, answered, newest, apply_by, missing, download }
     }
 
-    async fn run(&mut self) -> Result<Infallible, DialError> {
+    async fn run(&mut self, opening: Vec<ToAuthority>) -> Result<Infallible, DialError> {
+        self.send(opening).await?;
         loop {
             self.send_what_is_due().await?;
-            let wait = self.uplink.poll_wait(system_time()).ok_or(io::Error::from(io::ErrorKind::TimedOut))?;
+            let wait = self.uplink.poll_wait(steady_time()).ok_or(io::Error::from(io::ErrorKind::TimedOut))?;
             let wake_at = self.apply_by.into_iter().fold(Instant::now() + wait, Instant::min);
             tokio::select! {
-                message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
-                    FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await,
-                    FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
-                        self.handle_module_piece(hash, offset, piece, is_last).await?;
-                    }
-                    FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
-                    FromAuthority::Keep { incarnation, recovery_copy } => {
-                        self.save_recovery_copy(incarnation, recovery_copy).await;
-                    }
-                    FromAuthority::Recall => {
-                        self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
-                    }
-                    FromAuthority::ReportTraffic => self.send(self.state.meters.report()).await?,
-                    FromAuthority::Switch => return Err(HandshakeError::Unsettled.into()),
-                },
-                () = self.state.wake.notified() => {}
-                () = tokio::time::sleep_until(wake_at) => {}
-            }
+                            message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
+                                FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await?,
+            FromAuthority::Recovering => self.handle_recovering().await,
+                                FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
+                                    self.handle_module_piece(hash, offset, piece, is_last).await?;
+                                }
+                                FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
+                                FromAuthority::Keep { epoch, recovery_copy } => {
+                                    self.save_recovery_copy(epoch, recovery_copy).await;
+                                }
+                                FromAuthority::Recall => {
+                                    self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
+                                }
+                                FromAuthority::ReportTraffic => self.send(self.state.meters.report()).await?,
+                                FromAuthority::Switch => return Err(HandshakeError::Unsettled.into()),
+                            },
+                            () = self.state.wake.notified() => {}
+                            () = tokio::time::sleep_until(wake_at) => {}
+                        }
             if self.download.is_none() && !self.missing.is_empty() {
                 let (hash, name) = self.missing.remove(0);
                 self.download = Some(ModuleDownload { hash, name, signed_package: Vec::new() });
@@ -167,7 +170,7 @@ impl Connection {
             self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
         }
         let alarms = self.state.modules.take_alarms();
-        let refresh = self.uplink.poll_send(system_time());
+        let refresh = self.uplink.poll_send(steady_time());
         self.send(Vec::from_iter(messages.into_iter().chain(alarms).chain(traffic).chain(refresh))).await
     }
 
@@ -178,14 +181,24 @@ impl Connection {
         Ok(())
     }
 
-    async fn save_recovery_copy(&mut self, incarnation: Time, recovery_copy: SealedBackup) {
+    async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes) {
         let home = self.state.home.clone();
-        if let Err(error) = blocking(move || home.save_recovery_copy(incarnation, &recovery_copy)).await {
+        if let Err(error) = blocking(move || home.save_recovery_copy(epoch, &recovery_copy)).await {
             tracing::warn!("{error}; so this node could not help its authority after a restore");
         }
     }
 
-    async fn handle_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) {
+    /// Counts the link as down, though it stays open, so that callers go on with the lease in hand.
+    async fn handle_recovering(&mut self) {
+        self.apply_newest().await;
+        self.uplink.handle_recovering();
+        let reason = "it is in recovery, until its operator runs `sealbus recover --confirm`";
+        let mut status = self.state.status.lock();
+        (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, reason.into())), false);
+        self.waiters.clear();
+    }
+
+    async fn handle_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) -> io::Result<()> {
         Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.state.identity.mailbox);
         if let Some(mut enclave) = self.state.enclave.as_ref().map(|enclave| enclave.lock()) {
             snapshot = enclave.admit(&snapshot, self.state.clock.now()).into();
@@ -193,7 +206,7 @@ impl Connection {
         }
         let modules = &self.state.modules;
         let is_new = self.newest.as_ref().is_none_or(|newest| newest.snapshot.revision != snapshot.revision);
-        self.newest = Some(self.uplink.handle(snapshot.clone(), answers, system_time()));
+        self.newest = Some(self.uplink.handle(snapshot.clone(), answers, steady_time()).map_err(io::Error::other)?);
         self.answered = answers.unwrap_or(self.answered);
         self.apply_by.get_or_insert_with(|| Instant::now() + MODULE_WAIT);
         if is_new && snapshot.added_modules().any(|(hash, _)| !modules.is_cached(&hash)) {
@@ -201,6 +214,7 @@ impl Connection {
             self.missing = blocking(move || state.modules.missing(&snapshot)).await;
             self.missing.retain(|(hash, _)| self.download.as_ref().is_none_or(|download| download.hash != *hash));
         }
+        Ok(())
     }
 
     async fn handle_module_piece(&mut self, hash: Digest, offset: u64, piece: Bytes, is_last: bool) -> io::Result<()> {

@@ -11,24 +11,26 @@ use std::time::Duration;
 
 use futures_core::future::BoxFuture;
 use meters::Meters;
-pub use meters::{Meter, Totals};
 use parking_lot::Mutex;
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::Library;
 use sealbus_model::StreamId;
-use sealbus_net::{Clock, OwnedTask, blocking};
+use sealbus_net::{Backoff, Clock, OwnedTask, blocking, steady_time};
 use sealbus_proto::broker::Enclave;
+use sealbus_proto::link::ReprieveStep;
 use sealbus_proto::wire::attest::{AttestationClaim, Platform, Provisioning};
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::ToAuthority;
-use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_proto::wire::snapshot::{Expiry, Snapshot};
 use sealbus_proto::wire::stored::StoredError;
 use state::AgentState;
-pub use state::Participant;
 use tokio::sync::{Notify, watch};
 
 use crate::modules::ModuleStore;
 use crate::{Home, HomeError};
+
+pub use meters::{Meter, Totals};
+pub use state::Participant;
 
 /// How long a process waits for the authority before it goes on with the snapshot that it has. A starting process that
 /// has none waits five times as long.
@@ -106,6 +108,7 @@ impl Agent {
                 status,
                 modules,
                 meters,
+                reprieve: Mutex::default(),
                 wake,
             });
             // Compiling the link's module must not count as waiting for the authority.
@@ -190,6 +193,15 @@ impl Agent {
             Ok(Ok(())) => Ok(()),
             _ => Err(self.no_answer(self.timeout)),
         }
+    }
+
+    /// Whether to wait before giving up on a right that has ended, because the authority may yet renew it. It is asked
+    /// the first time. Nothing may be done under that right meanwhile.
+    pub fn may_renew(&self, expiry: Expiry) -> bool {
+        // The link may first have to be made again.
+        let step = self.state.reprieve.lock().step(expiry, self.timeout + Backoff::LONGEST_PAUSE, steady_time());
+        (step == ReprieveStep::Ask).then(|| self.refresh_soon());
+        step != ReprieveStep::GiveUp
     }
 
     /// Like `refresh`, without waiting.

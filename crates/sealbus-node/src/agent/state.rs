@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 use sealbus_model::Time;
 use sealbus_net::Clock;
 use sealbus_proto::broker::Enclave;
-use sealbus_proto::link::Lease;
+use sealbus_proto::link::{Lease, Reprieve, Uplink};
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::mesh::KeyServerReply;
-use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
 use tokio::sync::{Notify, oneshot, watch};
 
 use super::meters::Meters;
@@ -43,6 +43,7 @@ pub(super) struct AgentState {
     pub(super) status: Mutex<LinkStatus>,
     pub(super) modules: ModuleStore,
     pub(super) meters: Meters,
+    pub(super) reprieve: Mutex<Reprieve>,
     /// Wakes the link's task when there may be something to send.
     pub(super) wake: Arc<Notify>,
 }
@@ -78,6 +79,23 @@ impl AgentState {
         all
     }
 
+    /// Makes the state machine of a new connection, with the messages that open it. It reads the home, since another
+    /// process may have heard more.
+    pub(super) fn open_uplink(&self) -> (Uplink, Vec<ToAuthority>) {
+        let own = self.snapshot.borrow().clone();
+        let mut head = own.as_ref().and_then(|snapshot| snapshot.head.clone());
+        self.home.lease().iter().flatten().for_each(|lease| PolicyHead::raise(&mut head, &lease.snapshot.head));
+        let mut reports = Vec::new();
+        for access in own.iter().flat_map(|snapshot| &snapshot.config.streams) {
+            let (stream, Some(rights)) = (access.stream.id, &access.publish) else { continue };
+            self.home.heard_policy(stream).iter().for_each(|policy| PolicyHead::raise(&mut head, &policy.head));
+            let runs = self.home.ledger(stream).unwrap_or_default().unreported(&rights.runs);
+            reports.extend((!runs.is_empty()).then_some(ToAuthority::Runs { stream, runs }));
+        }
+        let (uplink, opening) = Uplink::open(self.clock.offset(), head);
+        (uplink, [opening].into_iter().chain(reports).collect())
+    }
+
     /// Puts a lease's snapshot into effect, marks the link as up, and saves the lease. It may block.
     pub(super) fn apply_lease(&self, lease: &Lease) {
         self.clock.set_offset(lease.clock_offset);
@@ -89,7 +107,8 @@ impl AgentState {
         (status.failure, status.is_switching) = (None, false);
         status.messages.extend(messages);
         drop(status);
-        let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(lease) };
+        let stored = Lease { clock_offset: self.clock.system_offset(), ..lease.clone() };
+        let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(&stored) };
         if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }

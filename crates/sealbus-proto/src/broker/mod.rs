@@ -30,21 +30,22 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use enclave::Enclave;
-pub use log::LogHandle;
-pub use outbox::Outbox;
 use scan::{Scan, ScanContext, ScanOutput};
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
-pub use subscriber::BrokerSubscriber;
-pub use subscription::{ServedSubscription, SubscriptionId};
-pub use table::SubscriptionTable;
-pub use transit::TransitSubscription;
 
 use crate::wire::broker::{BrokerPolicy, BrokerRequest, ControlMessage, FilterChange};
 use crate::wire::data::RelayError;
 use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::Snapshot;
+
+pub use enclave::Enclave;
+pub use log::LogHandle;
+pub use outbox::Outbox;
+pub use subscriber::BrokerSubscriber;
+pub use subscription::{ServedSubscription, SubscriptionId};
+pub use table::SubscriptionTable;
+pub use transit::TransitSubscription;
 
 /// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,8 +62,6 @@ pub struct Broker {
     /// The subscriptions that the shared scan serves, each with the part of its position that the shared scan lacked
     /// when it joined.
     live: BTreeMap<SubscriptionId, Position>,
-    /// The subscriptions in `live` that know of a run which the shared scan has never seen.
-    with_own_runs: Vec<SubscriptionId>,
     /// The subscriptions that have scans of their own.
     behind: BTreeMap<SubscriptionId, Scan>,
     /// The subscription in `behind` that had the last turn.
@@ -86,7 +85,6 @@ impl Broker {
             table: SubscriptionTable::new(policy.clone()),
             context,
             live: BTreeMap::new(),
-            with_own_runs: Vec::new(),
             behind: BTreeMap::new(),
             last_served: 0,
             reported_at: now,
@@ -143,7 +141,6 @@ impl Broker {
     pub fn handle_closed(&mut self, id: SubscriptionId, log: &impl LogHandle) {
         self.table.remove(id);
         self.live.remove(&id);
-        self.with_own_runs.retain(|other| *other != id);
         self.behind.remove(&id).into_iter().for_each(|scan| scan.close(log));
     }
 
@@ -212,8 +209,9 @@ impl Broker {
         let reader = self.table.reader(parties, shape, now)?;
         let access = InitialAccess::of(&reader);
         let position = place.open(&self.context.envelope, access);
-        let subscription =
-            ServedSubscription::new(parties, reader, outbox.clone(), shape, rate, position.accept_from());
+        // Its own scan skips what is stored from before its start. Only a start that lies ahead concerns later batches.
+        let accept_from = Some(position.accept_from()).filter(|from| *from > now).unwrap_or(Time::MIN);
+        let subscription = ServedSubscription::new(parties, reader, outbox.clone(), shape, rate, accept_from);
         self.table.add(id, subscription.resumed_from(position.began_policy(access)))?;
         self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
         let (scan, has_earlier) = Scan::own(&self.context, (position, access), follow, None, log, now)?;
@@ -278,7 +276,6 @@ impl Broker {
         self.report_own(id, now);
         let Some(scan) = self.behind.remove(&id) else { return };
         let own = scan.merge_into(&self.shared, log);
-        self.with_own_runs.extend(own.has_runs().then_some(id));
         self.live.insert(id, own);
         self.table.set_live(id, true);
     }
@@ -286,7 +283,6 @@ impl Broker {
     /// Moves a live subscription to a scan of its own, so that it reads the log at its own pace and delays nobody.
     fn detach(&mut self, id: SubscriptionId, log: &impl LogHandle, now: Time) {
         let Some((own, access)) = self.live.remove(&id).zip(self.table.access(id)) else { return };
-        self.with_own_runs.retain(|other| *other != id);
         self.table.set_live(id, false);
         let position = self.shared.split_off(own, access);
         match Scan::own(&self.context, (position, access), true, Some(&self.shared), log, now) {
@@ -296,12 +292,11 @@ impl Broker {
     }
 
     /// Detaches the subscriptions that know the next batch's run, if the shared scan does not. Only a scan that has
-    /// read the earlier part of a run can tell whether its next batch leaves a gap.
+    /// read the earlier part of the log can tell whether the batch is a replay, or leaves a gap.
     fn detach_those_that_know_the_run(&mut self, log: &impl LogHandle, now: Time) {
-        let next = (!self.with_own_runs.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
+        let next = (!self.live.is_empty()).then(|| self.shared.next_of_unknown_run()).flatten();
         let Some(header) = next else { return };
-        let knows = |id: &SubscriptionId| self.live.get(id).is_some_and(|own| own.knows(&header));
-        let knowing: Vec<SubscriptionId> = self.with_own_runs.iter().copied().filter(knows).collect();
+        let knowing = Vec::from_iter(self.live.iter().filter(|(_, own)| own.must_check(&header)).map(|(id, _)| *id));
         knowing.into_iter().for_each(|id| self.detach(id, log, now));
     }
 

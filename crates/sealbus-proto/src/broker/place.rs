@@ -7,7 +7,7 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{NodeId, RunId, Time};
 
 use crate::wire;
-use crate::wire::broker::{BrokerPosition, Progress, SealedRun};
+use crate::wire::broker::{Beginning, BrokerPosition, Progress, SealedRun};
 use crate::wire::position::{InitialAccess, Position, RunPosition};
 use crate::wire::snapshot::ListedRun;
 
@@ -33,23 +33,30 @@ impl BrokerPosition {
             position.reported_absent.clear();
         }
         position.reported_absent.extend(progress.reported_absent);
+        position.merge_histories(progress.histories.iter().map(|(signer, history)| (*signer, history)));
+        if let Some(Beginning { start, since, accept_from, forgotten_through }) = progress.beginning {
+            (position.start, position.since, position.accept_from) = (start, since, accept_from);
+            position.forgotten_through = forgotten_through;
+        }
         self.runs.extend(progress.runs);
+        progress.ended.iter().for_each(|run| _ = self.runs.remove(run));
         let mut times: Vec<Time> = self.runs.values().map(|(at, _)| *at).collect();
         let crowded_out = times.len().checked_sub(MAX_RUNS + 1).map(|last| *times.select_nth_unstable(last).1);
         let through = progress.forget_through.max(crowded_out.unwrap_or(Time::MIN));
         let forgotten: Vec<_> = self.runs.extract_if(.., |_, (at, _)| *at <= through).collect();
         if let Some(last) = forgotten.iter().map(|(_, (at, _))| *at).max() {
-            let floor = last + Duration::from_nanos(1);
-            (position.since, position.accept_from) = (position.since.max(floor), position.accept_from.max(floor));
+            position.since = position.since.max(last + Duration::from_nanos(1));
+            position.forgotten_through = position.forgotten_through.max(Some(last));
         }
         let is_recent = crowded_out.is_some_and(|at| at > progress.as_of - RECENT);
-        (forgotten.into_iter().map(|(run, _)| run).collect(), is_recent)
+        (forgotten.into_iter().map(|(run, _)| run).chain(progress.ended).collect(), is_recent)
     }
 
     /// Whether the run has finished, and should have been seen or accounted for by now.
     pub(super) fn lacks(&self, listed: &ListedRun) -> bool {
-        let Position { since, access, reported_absent, .. } = &self.position;
-        listed.end_sealed_at.is_some_and(|at| at >= *since)
+        let Position { access, reported_absent, .. } = &self.position;
+        listed.end_sealed_at.is_some_and(|at| at >= self.position.runs_owed_since(listed.publisher))
+            && self.position.lacks(listed)
             && access.is_some_and(|access| listed.policy >= access.first_policy)
             && !self.remembers(listed.run)
             && !reported_absent.contains(&(listed.run, true))
@@ -57,8 +64,13 @@ impl BrokerPosition {
 
     /// Records that a notice names this run, as a gap if `is_lost`. Returns whether no such notice has been given
     /// before.
-    pub(super) fn note_absent(&mut self, run: RunId, is_lost: bool) -> bool {
-        self.position.reported_absent.insert((run, is_lost))
+    pub(super) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool) -> bool {
+        self.position.note_absent(listed, is_lost)
+    }
+
+    /// Whether it has a place in the log, which one from "now" lacks until the broker has caught up.
+    pub fn is_placed(&self) -> bool {
+        self.position.is_placed()
     }
 
     pub(super) fn remembers(&self, run: RunId) -> bool {
@@ -67,7 +79,9 @@ impl BrokerPosition {
 
     /// Decrypts the place into a position. A run that does not open is left out, and so counts as never seen.
     pub(super) fn open(mut self, envelope: &Envelope, access: InitialAccess) -> Position {
-        self.position.publishers.clear();
+        // The subscriber wrote these, so they are rebuilt within their limits.
+        let given = std::mem::take(&mut self.position.publishers);
+        self.position.merge_histories(given.iter().map(|(signer, known)| (*signer, &known.history)));
         self.position.unreported.clear();
         self.position.reported_absent =
             self.position.reported_absent.into_iter().take(2 * MAX_REPORTED_ABSENT).collect();
@@ -86,7 +100,7 @@ impl Progress {
     /// subscriber, and `memory` is how long runs are remembered.
     pub(super) fn between(
         before: &Position,
-        after: &Position,
+        (after, ended): (&Position, Vec<RunId>),
         is_own: bool,
         envelope: &Envelope,
         as_of: Time,
@@ -99,15 +113,27 @@ impl Progress {
         let seal = |(signer, run, at): (NodeId, RunId, RunPosition)| {
             (run, (at.sealed_at, envelope.seal(wire::encode(&(signer, at)), run.as_bytes())))
         };
+        let changed = after.histories().filter(|(signer, history)| before.history(*signer) != Some(*history));
         let progress = Self {
             bookmarks: after.bookmarks.clone(),
             access: after.access.filter(|_| is_own),
             reported_absent: &after.reported_absent - &before.reported_absent,
             runs: moved.map(seal).collect(),
+            ended,
+            histories: changed.map(|(signer, history)| (signer, history.clone())).collect(),
+            beginning: is_own.then(|| Beginning::of(after)),
             as_of,
             forget_through: as_of - memory,
         };
-        let is_still = (&before.bookmarks, before.access) == (&after.bookmarks, after.access);
-        (!is_still || !progress.runs.is_empty() || !progress.reported_absent.is_empty()).then_some(progress)
+        let place = |position: &Position| (position.bookmarks.clone(), position.access, Beginning::of(position));
+        let is_empty = progress.runs.is_empty() && progress.reported_absent.is_empty();
+        let is_empty = is_empty && progress.ended.is_empty() && progress.histories.is_empty();
+        (place(before) != place(after) || !is_empty).then_some(progress)
+    }
+}
+
+impl Beginning {
+    fn of(&Position { start, since, accept_from, forgotten_through, .. }: &Position) -> Self {
+        Self { start, since, accept_from, forgotten_through }
     }
 }

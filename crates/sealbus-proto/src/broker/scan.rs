@@ -41,8 +41,8 @@ pub(super) struct Scan {
     /// All of the log before this has been dealt with.
     read_to: u64,
     is_caught_up: bool,
-    /// When the scan began, if it stops at the end of the log. `None` if it follows.
-    ends_as_of: Option<Time>,
+    /// Whether it goes on past the end of the log.
+    follows: bool,
     /// Whether the machine may have a delivery without another frame.
     may_have_output: bool,
     /// The position that its subscribers were last told of.
@@ -120,7 +120,9 @@ impl Scan {
             log,
             now,
         )?;
-        parent.into_iter().for_each(|parent| scan.reported = parent.reported.clone());
+        if let Some(parent) = parent {
+            (scan.reported, scan.machine.ended_runs) = (parent.reported.clone(), parent.machine.ended_runs.clone());
+        }
         Ok((scan, parent.is_none() && log.lock().has_events_before(since, |_, policy| policy >= access.first_policy)))
     }
 
@@ -158,7 +160,7 @@ impl Scan {
             cursor,
             frames: VecDeque::new(),
             is_caught_up: false,
-            ends_as_of: (!follows).then_some(now),
+            follows,
             may_have_output: true,
             reported,
             declined_at: None,
@@ -208,8 +210,8 @@ impl Scan {
         if self.frames.is_empty() {
             self.read_to = self.cursor.offset();
         }
-        if let Some(as_of) = self.ends_as_of.filter(|_| self.is_caught_up) {
-            self.machine.handle_end(as_of);
+        if self.is_caught_up && !self.follows {
+            self.machine.handle_end();
             output.milestone = Some(ControlMessage::End);
         }
         while let PollResult::Delivery(delivery) = self.machine.poll() {
@@ -237,12 +239,20 @@ impl Scan {
     /// subscriber.
     pub(super) fn progress(&mut self, context: &ScanContext, is_own: bool, now: Time) -> Option<ControlMessage> {
         // A notice that is waiting has already moved the position.
-        let position = Some(self.machine.settled_position()).filter(|_| !self.machine.has_notices())?;
+        (!self.machine.has_notices()).then_some(())?;
+        let ended = std::mem::take(&mut self.machine.ended_runs);
+        let position = self.machine.settled_position();
         // The host could set the clock forward, and have subscribers forget what they have yet to read.
         let (as_of, late_arrival_window) =
             (now.min(context.bundle.issued_at), context.policy.stream.late_arrival_window());
-        let progress =
-            Progress::between(&self.reported, position, is_own, &context.envelope, as_of, late_arrival_window * 2)?;
+        let progress = Progress::between(
+            &self.reported,
+            (position, ended),
+            is_own,
+            &context.envelope,
+            as_of,
+            late_arrival_window * 2,
+        )?;
         self.reported = position.clone();
         Some(ControlMessage::Progress(progress))
     }

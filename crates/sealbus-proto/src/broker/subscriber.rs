@@ -40,6 +40,7 @@ pub struct BrokerSubscriber {
 
 impl Stored for BrokerSubscriber {
     const KIND: [u8; 4] = *b"folw";
+    const VERSION: u16 = 2;
 }
 
 impl BrokerSubscriber {
@@ -66,7 +67,7 @@ impl BrokerSubscriber {
             let is_owed = listed.ended_at.is_some_and(|at| at < due) && self.place.lacks(listed);
             let signer = rights.signers.iter().find(|signer| is_owed && signer.id == listed.publisher)?;
             let (publisher, run) = (signer.name.seen_from(home).into(), listed.run);
-            self.place.note_absent(run, has_all).then_some(match has_all {
+            self.place.note_absent(listed, has_all).then_some(match has_all {
                 true => Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None },
                 false => Notice::PublisherSilent { publisher, run, last_heard: None },
             })

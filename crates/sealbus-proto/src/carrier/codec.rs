@@ -20,6 +20,8 @@ pub(super) const LENGTH_BYTES: usize = 4;
 pub enum Topic {
     /// Where one view of one run is published. `None` is a wildcard.
     Batches { view: Option<ViewId>, signer: Option<NodeId>, run: Option<RunId> },
+    /// Where the authority leaves one publisher's policy. `None` is a wildcard.
+    Policy(Option<NodeId>),
     /// Where subscribers ask publishers to resend.
     ResendRequests,
     /// Where publishers answer the resend request that has this token.
@@ -43,6 +45,8 @@ pub struct CarrierCodec {
 pub struct CarrierMessage {
     pub topic: String,
     pub payload: Bytes,
+    /// Whether an MQTT broker is to keep it for later subscribers.
+    pub is_retained: bool,
 }
 
 /// The error for a batch, of this many bytes, that does not fit in one message.
@@ -66,6 +70,7 @@ impl CarrierCodec {
                 let kind = if self.has_log { "log" } else { "live" };
                 [kind.to_owned()].into_iter().chain(parts.map(|part| part.unwrap_or(any.into()))).collect()
             }
+            Topic::Policy(publisher) => vec!["policy".into(), publisher.map_or(any.into(), |id| id.to_string())],
             Topic::ResendRequests => vec!["ask".to_owned()],
             Topic::Answers(token) => vec!["again".into(), token.to_string()],
             Topic::Echo(token) => vec!["echo".into(), token.to_string()],
@@ -96,6 +101,7 @@ impl CarrierCodec {
 
     /// Packs the parts into as few messages as the limit allows.
     pub fn pack(&self, topic: Topic, mut parts: &[Bytes]) -> Result<Vec<CarrierMessage>, Oversized> {
+        let is_retained = matches!(topic, Topic::Policy(_));
         let (topic, mut messages) = (self.name(topic), Vec::new());
         while let Some(first) = parts.first() {
             let sizes = parts.iter().scan(0, |size, part| {
@@ -110,7 +116,7 @@ impl CarrierCodec {
             }
             let mut payload = Vec::from(self.envelope.seal(body, &context(&topic)));
             payload.push(VERSION);
-            messages.push(CarrierMessage { topic: topic.clone(), payload: payload.into() });
+            messages.push(CarrierMessage { topic: topic.clone(), payload: payload.into(), is_retained });
         }
         Ok(messages)
     }

@@ -37,6 +37,7 @@ fn batch(number: u64, views: &[u32]) -> Batch {
 fn signed(keys: &SigningKeys, number: u64, views: &[u32]) -> Batch {
     let (kind, sealed_at, began_at) = (BatchKind::Events, second(number), second(0));
     let header = BatchHeader {
+        link: None,
         kind,
         stream: STREAM,
         signer: SIGNER,
@@ -83,7 +84,7 @@ fn messages_keep_to_the_limit_and_open_only_unchanged_on_their_own_topic() {
     assert_eq!((opened.len(), opened.concat()), (4, parts.to_vec()));
     assert_eq!(own.pack(topic, &[vec![7; largest + 1].into()]), Err(Oversized(largest + 1)));
 
-    let CarrierMessage { topic, payload } = &messages[0];
+    let CarrierMessage { topic, payload, .. } = &messages[0];
     assert_eq!([own.unpack("elsewhere", payload), wrapping().unpack(topic, payload)], [None, None]);
     for index in 0..payload.len() {
         let mut changed = payload.to_vec();
@@ -115,7 +116,7 @@ fn a_publisher_resends_what_is_lacking_and_recent_once_for_each_ask() {
 fn a_pin_is_not_moved_by_a_replay_a_forgery_or_what_came_late_or_out_of_sight() {
     let (keys, awaited) = (
         SigningKeys::generate(&mut SystemEntropy),
-        CutoffRequest { publisher: SIGNER, closed_policy: 2, closed_at: second(10) },
+        CutoffRequest { publisher: SIGNER, closed_policy: 2, closed_at: second(10), last_finished: None },
     );
     let mut scan = CutoffScan::new(STREAM, awaited, keys.public(), Modules::default());
     for (view, number, stored_at) in [(0, 4, 4), (0, 5, 5), (0, 4, 9), (0, 6, 12), (999, 7, 9)] {

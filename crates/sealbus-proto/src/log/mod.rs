@@ -13,13 +13,14 @@ mod segment;
 use std::collections::VecDeque;
 use std::io;
 
-pub use disk::Disk;
-pub use record::{Fetch, Record};
 use sealbus_model::Time;
 use segment::SEGMENT_MAGIC;
-pub use segment::Segment;
 
 use crate::wire::snapshot::Retention;
+
+pub use disk::Disk;
+pub use record::{Fetch, Record};
+pub use segment::Segment;
 
 const MAX_SEGMENT_BYTES: u64 = 32 << 20;
 /// How many segments the retained data is cut into, at least, since retention removes only whole segments.
@@ -146,7 +147,7 @@ impl<D: Disk> Log<D> {
         if let Some(segment) = self.segments.iter_mut().rfind(|segment| segment.base <= record.offset) {
             segment.first_stored_at = segment.first_stored_at.min(record.stored_at);
             segment.last_stored_at = segment.last_stored_at.max(record.stored_at);
-            segment.last_sealed_at = segment.last_sealed_at.max(record.batch.header().sealed_at);
+            segment.last_sealed_at = segment.last_sealed_at.max(record.time());
         }
     }
 

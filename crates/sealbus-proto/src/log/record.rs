@@ -2,6 +2,7 @@
 //! one batch.
 
 use std::io;
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use sealbus_crypto::batch::{Batch, MAX_BATCH_BYTES};
@@ -24,10 +25,19 @@ pub struct Record {
 }
 
 impl Record {
+    /// The time by which a subscriber seeks it: when it was stored, or when it was sealed if that is a little later. So
+    /// a publisher whose clock is wrong neither hides its events nor has them served as fresh.
+    pub fn time(&self) -> Time {
+        self.batch.header().sealed_at.clamp(self.stored_at, self.stored_at + MAX_CLOCK_LEAD)
+    }
+
     pub fn end(&self) -> u64 {
         self.offset + (RECORD_HEADER_BYTES + self.batch.encoded().len()) as u64
     }
 }
+
+/// How far ahead of the relay's clock a time of sealing is believed.
+const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
 
 pub(super) fn header(record: &Record) -> Vec<u8> {
     let batch = record.batch.encoded();

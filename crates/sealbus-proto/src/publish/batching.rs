@@ -12,11 +12,14 @@ use super::error::PublishError;
 use super::limits::{FULL_BATCH_BYTES, HEARTBEAT_INTERVAL, SIGNING_GAP};
 use super::run::PublisherRun;
 use super::view_writer::ViewWriter;
+use crate::wire::snapshot::{PublishRights, StreamInfo};
 
 /// What each waiting KiB adds to [`SIGNING_GAP`] for each view, up to [`LONGEST_GAP`]. So the busier a run, and the
 /// more there are to verify each batch, the fuller its batches.
 const GAP_PER_KIB: Duration = Duration::from_micros(16);
 const LONGEST_GAP: Duration = Duration::from_millis(3);
+/// How long a run seals nothing after its process was paused.
+const WAKING_TIME: Duration = Duration::from_millis(500);
 /// How many views' worth of plaintext fills a batch, even if no one view is full.
 const FULL_VIEWS: usize = 4;
 
@@ -29,6 +32,13 @@ impl PublisherRun {
         if let Some(unusable) = &self.blocked_by {
             return Err(PublishError::Module(unusable.clone()));
         }
+        assert!(self.starting.is_none(), "a run takes no events before it has started");
+        let time = event.time().unwrap_or(now);
+        self.add(event.with_time(time), now)
+    }
+
+    /// Adds an event that has its time.
+    pub(super) fn add(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
         let size = sealed_size(&event);
         if size > self.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.max_content_bytes });
@@ -36,8 +46,7 @@ impl PublisherRun {
         if !self.takes_shares && !share::shares(&event).is_empty() {
             return Err(PublishError::SharesNeedBroker);
         }
-        let time = event.time().unwrap_or(now);
-        let (event, tick) = (event.with_time(time), self.rate.map_or(0, |rate| tick_at(rate, time)));
+        let tick = self.rate.map_or(0, |rate| tick_at(rate, event.time().unwrap_or(now)));
         if tick != self.tick || self.unsealed_bytes + size > self.max_content_bytes {
             self.seal_events(now);
             self.tick = tick;
@@ -52,15 +61,23 @@ impl PublisherRun {
         self.unsealed_bytes += self.writers.iter_mut().map(|writer| writer.offer(&parsed)).sum::<usize>();
         self.accepted += 1;
         self.opaque += u64::from(self.takes_shares && !has_fields(&event));
+        drop(parsed);
+        self.unsealed.push(event);
         if self.writers.iter().any(ViewWriter::has_loss) {
             self.seal_with_loss(now);
         } else if self.is_full() || self.is_overdue(now) {
             self.seal_events(now);
         } else if self.unsealed_bytes == 0 {
+            self.forget_unsealed();
             self.sealed = self.accepted;
             self.window.complete(self.accepted);
         }
         Ok(())
+    }
+
+    /// Whether `end` may be called. If not, wait as for `is_ready`.
+    pub fn may_end(&self, now: Time) -> bool {
+        self.ended || !self.has_unsealed() || (self.check(now).is_ok() && !self.is_waking(now))
     }
 
     /// Seals what is waiting, and signs the end of the run.
@@ -75,7 +92,9 @@ impl PublisherRun {
     /// Returns the next batch to send on the present connection to this relay. It first seals waiting events, or a
     /// heartbeat, if that is due.
     pub fn poll_send(&mut self, relay: NodeId, now: Time) -> Option<Bytes> {
-        self.check(now).ok()?;
+        self.woke_at = if self.has_slept(now) { now } else { self.woke_at };
+        self.polled_at = now;
+        (self.check(now).is_ok() && self.starting.is_none()).then_some(())?;
         if !self.window.has_unsent(relay) && self.poll_wait(now).is_zero() {
             if self.has_unsealed() {
                 self.seal_events(now);
@@ -92,13 +111,34 @@ impl PublisherRun {
 
     /// How long until `poll_send` has something that it does not have now, if nothing else happens.
     pub fn poll_wait(&self, now: Time) -> Duration {
-        if self.ended || !self.window.has_room() || self.check(now).is_err() {
+        if self.ended || !self.window.has_room() || self.check(now).is_err() || self.starting.is_some() {
             HEARTBEAT_INTERVAL
+        } else if self.is_waking(now) {
+            WAKING_TIME
         } else if self.has_unsealed() {
             self.gap().saturating_sub(now.distance(self.next.sealed_at))
         } else {
             HEARTBEAT_INTERVAL.saturating_sub(now.distance(self.marked_at))
         }
+    }
+
+    /// Whether the process has just woken from a pause. It then seals nothing for a moment, in which it can hear of what
+    /// changed meanwhile.
+    pub(super) fn is_waking(&self, now: Time) -> bool {
+        self.has_slept(now) || now.distance(self.woke_at) < WAKING_TIME
+    }
+
+    /// Whether a relay seems to be up, and yet the driver has missed a heartbeat.
+    fn has_slept(&self, now: Time) -> bool {
+        now.distance(self.polled_at) > HEARTBEAT_INTERVAL + WAKING_TIME
+            && self.starting.is_none()
+            && self.window.relays_up().next().is_some()
+    }
+
+    /// Whether the event could be added under these rights and this limit.
+    pub(super) fn would_take(event: &Event, rights: &PublishRights, stream: &StreamInfo, max_bytes: usize) -> bool {
+        let parsed = ParsedEvent::new(event).in_stream(stream.rate, &rights.pseudonym_keys);
+        sealed_size(event) <= max_bytes && (rights.allowed.is_full() || rights.allowed.admits(&parsed))
     }
 
     fn is_full(&self) -> bool {

@@ -8,23 +8,30 @@
 //! are encoded batches for each relay, and a report for the authority. A driver:
 //!
 //! 1. Calls [`PublisherRun::begin`], and [`PublisherRun::update`] with each later snapshot.
-//! 2. Calls [`PublisherRun::publish`] for each event, while [`PublisherRun::has_room`].
-//! 3. Sends each relay what [`PublisherRun::poll_send`] returns, and sleeps for at most [`PublisherRun::poll_wait`].
-//! 4. Passes each relay's answers to [`PublisherRun::handle_acknowledgement`].
-//! 5. Calls [`PublisherRun::end`], and goes on sending until [`PublisherRun::stage`] says that the run has finished.
+//! 2. Connects to each relay, and passes its offers to [`PublisherRun::handle_offer`]. It sends a relay nothing before
+//!    the first.
+//! 3. Once [`PublisherRun::may_start`], calls [`PublisherRun::start`] with the home's [`RunLedger`].
+//! 4. Sends each relay what [`PublisherRun::poll_send`] returns, and sleeps for at most [`PublisherRun::poll_wait`].
+//! 5. Passes each relay's answers to [`PublisherRun::handle_acknowledgement`], and after the first calls
+//!    [`PublisherRun::record`].
+//! 6. Calls [`PublisherRun::publish`] for each event, while [`PublisherRun::is_ready`].
+//! 7. Calls [`PublisherRun::end`], goes on sending until [`PublisherRun::stage`] says that the run has finished, and
+//!    records it again.
 //!
-//! `run.rs` has the state, `policy.rs` applies snapshots, `batching.rs` takes events and decides when to seal, and
+//! `run.rs` has the state, `start.rs` numbers the run, `policy.rs` applies policies, `batching.rs` takes events and decides when to seal, and
 //! `seal.rs` seals and signs.
 
 mod batching;
 pub(crate) mod counts;
 mod error;
 mod evidence;
+mod ledger;
 pub(crate) mod limits;
 mod policy;
 mod run;
 mod seal;
 mod sealer;
+mod start;
 mod view_writer;
 mod window;
 
@@ -32,6 +39,8 @@ pub use counts::ViewCount;
 pub use error::PublishError;
 pub use evidence::events_proved;
 pub(crate) use evidence::verify_under_any_stack;
+pub use ledger::RunLedger;
 pub use limits::HEARTBEAT_INTERVAL;
+pub use policy::StalePolicy;
 pub use run::PublisherRun;
 pub use sealer::SigningContext;

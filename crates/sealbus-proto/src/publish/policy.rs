@@ -1,31 +1,38 @@
-//! Beginning a run, and moving it to the keys and views of each new snapshot.
-
-use std::sync::Arc;
+//! Beginning a run, and moving it to the keys and views of each new policy, from the authority or from a relay.
 
 use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_crypto::stack::Filters;
+use sealbus_model::event::has_fields;
 use sealbus_model::{NodeId, Rate, RunId, StreamId, Time};
 
 use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
 use super::run::PublisherRun;
-use super::sealer::SigningContext;
+use super::sealer::{Sealer, SigningContext};
+use super::start::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
-use crate::wire::carrier::CarrierAccess;
+use crate::wire::policy::{PolicyOffer, PublishPolicy};
 use crate::wire::snapshot::{Expiry, Path, PublishRights, Snapshot, StreamAccess, Validity};
 
+/// The error for a relay that has heard of a later policy, and cannot hand it over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("it knows of a later policy, which this member can get only from the authority")]
+pub struct StalePolicy;
+
 impl PublisherRun {
-    /// Begins a run, if the snapshot lets `signer` publish. `run` must be random and new.
+    /// Begins a run, if the snapshot lets `signer` publish. `run` must be random and new. `heard` is the last
+    /// policy that a relay handed this home.
     pub fn begin(
         signer: NodeId,
         signing_context: SigningContext,
         run: RunId,
         stream: StreamId,
-        snapshot: &Snapshot,
+        (snapshot, heard): (&Snapshot, Option<PublishPolicy>),
         now: Time,
     ) -> Result<Self, PublishError> {
+        let snapshot = &*PublishPolicy::applied_to(heard.as_ref(), snapshot);
         let access = snapshot.stream(stream).ok_or(PublishError::Expired(Expiry::Revoked))?;
         let rights = access.publish.as_ref().ok_or(PublishError::Expired(Expiry::Revoked))?;
         let validity = Validity::new(snapshot, &access.stream, rights.until);
@@ -44,7 +51,13 @@ impl PublisherRun {
                 policy,
                 began_at: now,
                 began_policy: policy,
+                link: None,
             },
+            starting: Some(Starting::new(rights.runs.clone())),
+            heard,
+            polled_at: now,
+            woke_at: Time::MIN,
+            unsealed: Vec::new(),
             signing_context,
             sealer,
             blocked_by: None,
@@ -75,15 +88,48 @@ impl PublisherRun {
         run.apply_rights(rights, filters);
         run.set_rate(access.stream.rate);
         run.apply_settings(access);
-        run.sign_marks(kind, Vec::new(), now);
         Ok(run)
+    }
+
+    /// Takes a relay's offer, and moves to its policy if that is genuine and later. Returns that policy, for the home to
+    /// keep. After an error, send that relay nothing. `snapshot` is the last that was passed to `update`.
+    pub fn handle_offer(
+        &mut self,
+        relay: NodeId,
+        offer: PolicyOffer,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> Result<Option<PublishPolicy>, StalePolicy> {
+        let own = snapshot.stream(self.next.stream).and_then(|access| access.publish.as_ref());
+        let own = self.heard.as_ref().filter(|heard| heard.is_later_than(snapshot)).map(|heard| &heard.rights).or(own);
+        let offered = own.and_then(|own| PublishPolicy::open(&offer, own.policy_key.as_ref()?));
+        let known = self.heard.as_ref().map_or(0, |heard| heard.stream.policy);
+        let later = offered.filter(|new| {
+            new.stream.id == self.next.stream && new.stream.policy > known && new.is_later_than(snapshot)
+        });
+        if later.is_some() {
+            self.heard.clone_from(&later);
+            self.update(snapshot, now);
+        }
+        if offer.version > self.next.policy && self.blocked_by.is_none() && !self.ended && self.validity.is_ok() {
+            return Err(StalePolicy);
+        }
+        self.starting.iter_mut().for_each(|starting| starting.note_offer(relay, offer.last_run.clone(), now));
+        Ok(later)
+    }
+
+    /// The policy that a relay has handed over, if no snapshot is as new.
+    pub fn heard_policy(&self) -> Option<&PublishPolicy> {
+        self.heard.as_ref()
     }
 
     /// Applies a new snapshot. Once this returns, nothing more is sealed under an earlier key.
     pub fn update(&mut self, snapshot: &Snapshot, now: Time) {
+        self.heard.take_if(|heard| !heard.is_later_than(snapshot));
+        let snapshot = &*PublishPolicy::applied_to(self.heard.as_ref(), snapshot);
         let Some(access @ StreamAccess { stream, publish: Some(rights), .. }) = snapshot.stream(self.next.stream)
         else {
-            self.validity = Err(Expiry::Revoked);
+            self.validity = self.validity.and_then(|validity| Err(validity.cause_of_removal(now)));
             return;
         };
         if stream.mesh.is_some() {
@@ -102,28 +148,54 @@ impl PublisherRun {
         }
         self.validity = Ok(Validity::new(snapshot, stream, rights.until));
         self.apply_settings(access);
+        self.starting.iter_mut().for_each(|starting| starting.listed.clone_from(&rights.runs));
         if stream.policy > self.next.policy && !self.ended {
-            self.seal_events(now);
-            let (sealer, filters) = match self.signing_context.sealer(snapshot, stream.id, rights) {
-                Ok(ready) => ready,
-                Err(unusable) => return self.blocked_by = Some(unusable),
-            };
-            (self.sealer, self.blocked_by) = (sealer, None);
-            self.apply_settings(access);
-            let previous = std::mem::replace(&mut self.next.policy, stream.policy);
-            let last_marks = self.apply_rights(rights, filters);
-            self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
-            self.writers.iter_mut().for_each(|writer| writer.note_switch(self.next.sealed_at));
-            self.set_rate(stream.rate);
+            match self.signing_context.sealer(snapshot, stream.id, rights) {
+                Ok((sealer, filters)) => self.switch(access, rights, sealer, filters, now),
+                Err(unusable) => {
+                    self.seal_events(now);
+                    self.blocked_by = Some(unusable);
+                }
+            }
         }
+    }
+
+    /// Moves to a new policy. The waiting events go under it, unless it would refuse one that was already accepted.
+    fn switch(
+        &mut self,
+        access: &StreamAccess,
+        rights: &PublishRights,
+        sealer: Sealer,
+        filters: Vec<Filters>,
+        now: Time,
+    ) {
+        let (stream, max_bytes) = (&access.stream, max_content_bytes(&sealer, access));
+        let can_move = (self.takes_shares == stream.broker.is_some() || self.unsealed.is_empty())
+            && self.unsealed.iter().all(|event| Self::would_take(event, rights, stream, max_bytes));
+        let moved = if can_move { std::mem::take(&mut self.unsealed) } else { Vec::new() };
+        if can_move {
+            self.writers.iter_mut().for_each(ViewWriter::discard_unsealed);
+            (self.unsealed_bytes, self.accepted) = (0, self.accepted - moved.len() as u64);
+            self.opaque -= moved.iter().filter(|event| self.takes_shares && !has_fields(event)).count() as u64;
+        }
+        self.seal_events(now);
+        (self.sealer, self.blocked_by) = (sealer, None);
+        self.apply_settings(access);
+        let previous = std::mem::replace(&mut self.next.policy, stream.policy);
+        let last_marks = self.apply_rights(rights, filters);
+        if self.starting.is_none() {
+            self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
+            self.writers.iter_mut().for_each(|writer| writer.note_switch(now));
+        }
+        self.set_rate(stream.rate);
+        moved.into_iter().for_each(|event| self.add(event, now).expect("the new policy takes each"));
     }
 
     /// Applies the settings that can change within one policy version.
     fn apply_settings(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
         self.takes_shares = access.stream.broker.is_some();
-        let within = |via: &Arc<CarrierAccess>| self.sealer.max_content_within(via.carrier.max_batch_bytes());
-        self.max_content_bytes = access.via.as_ref().map_or(self.sealer.max_content_bytes, within);
+        self.max_content_bytes = max_content_bytes(&self.sealer, access);
         // A full batch is a quarter of a second of the bandwidth, so that a publisher which is being slowed still flows
         // evenly.
         let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
@@ -138,19 +210,24 @@ impl PublisherRun {
     /// Makes a writer for each view of the new policy. Returns the last marks of the views that end here.
     fn apply_rights(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
         let mut old = std::mem::take(&mut self.writers);
+        let last_active_at = old.iter().map(ViewWriter::last_active_at).max().unwrap_or(Time::MIN);
         for (view, filters) in rights.views.iter().zip(filters) {
             let earlier = old.iter().position(|writer| writer.id() == view.id).map(|index| old.swap_remove(index));
-            self.writers.push(ViewWriter::new(
-                view,
-                filters,
-                view.key.as_ref().map(|key| key.for_run(self.next.run, &self.sealer.transforms)),
-                earlier,
-            ));
+            let is_new = earlier.is_none();
+            let cipher = view.key.as_ref().map(|key| key.for_run(self.next.run, &self.sealer.transforms));
+            let mut writer = ViewWriter::new(view, filters, cipher, earlier);
+            // A new reader can then tell whether the run had events after its grant, and before this switch.
+            is_new.then(|| writer.note_switch(last_active_at));
+            self.writers.push(writer);
         }
         self.writers.sort_by_key(|writer| std::cmp::Reverse(writer.id()));
         (self.allowed, self.views) = (rights.allowed.clone(), rights.views.clone());
         self.pseudonym_keys = rights.pseudonym_keys.clone();
-        self.ended_views.extend(old.iter().map(ViewWriter::count));
+        self.ended_views.extend(old.iter().filter(|_| self.starting.is_none()).map(ViewWriter::count));
         old.into_iter().map(ViewWriter::into_last_mark).collect()
     }
+}
+
+fn max_content_bytes(sealer: &Sealer, access: &StreamAccess) -> usize {
+    access.via.as_ref().map_or(sealer.max_content_bytes, |via| sealer.max_content_within(via.carrier.max_batch_bytes()))
 }

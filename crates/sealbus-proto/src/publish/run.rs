@@ -4,19 +4,30 @@ use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::BatchHeader;
 use sealbus_crypto::module::LoadError;
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{NodeId, Rate, Time, View, ViewId};
+use sealbus_model::{Event, NodeId, Rate, Time, View, ViewId};
 
 use super::counts::ViewCount;
 use super::sealer::{Sealer, SigningContext};
+use super::start::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
 use crate::wire::management::{RunReport, RunStage};
+use crate::wire::policy::PublishPolicy;
 use crate::wire::snapshot::{Expiry, SealingView, Validity};
 
 /// The state machine of one run of a publisher, in relay or broker mode or on a carrier.
 pub struct PublisherRun {
     /// The header of the next batch, but for its kind.
     pub(super) next: BatchHeader,
+    /// `None` once the run has its number.
+    pub(super) starting: Option<Starting>,
+    /// The newest policy that a relay has handed over, while no snapshot is as new.
+    pub(super) heard: Option<PublishPolicy>,
+    /// When the driver last polled, and when it last did so after a pause.
+    pub(super) polled_at: Time,
+    pub(super) woke_at: Time,
+    /// The events that have yet to be sealed, kept so that they can go under a new policy.
+    pub(super) unsealed: Vec<Event>,
     pub(super) signing_context: SigningContext,
     pub(super) sealer: Sealer,
     /// The module that keeps the run from moving to a new policy, if any. Until it can, it seals no more events under
@@ -70,7 +81,12 @@ impl PublisherRun {
         self.window.limit_bytes = Some(bytes);
     }
 
-    /// Whether `publish` may be called. If not, wait for an acknowledgement, or for the module in `awaited_module`.
+    /// Whether `publish` may be called. If not, wait for an acknowledgement, for a snapshot, or for a moment.
+    pub fn is_ready(&self, now: Time) -> bool {
+        self.has_room() && self.check(now).is_ok() && !self.is_waking(now)
+    }
+
+    /// Whether the send window has room, and no module is awaited.
     pub fn has_room(&self) -> bool {
         self.window.has_room() && self.awaited_module().is_none()
     }
@@ -153,7 +169,17 @@ impl PublisherRun {
         let BatchHeader { stream, run, began_at, policy, .. } = self.next;
         let key_versions = self.writers.iter().map(ViewWriter::key_version).collect();
         let (stack, withheld) = (self.sealer.stack.clone(), self.withheld.clone());
-        RunReport { stream, run, began_at, policy, stack, key_versions, withheld, stage: self.stage() }
+        RunReport {
+            stream,
+            run,
+            serial: self.next.serial(),
+            began_at,
+            policy,
+            stack,
+            key_versions,
+            withheld,
+            stage: self.stage(),
+        }
     }
 
     /// The sum of the counts in `report`.

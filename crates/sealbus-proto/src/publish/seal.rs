@@ -12,12 +12,13 @@ use super::view_writer::ViewWriter;
 impl PublisherRun {
     /// Seals the waiting events. They make one batch, unless copies of a large event for many views need several.
     pub(super) fn seal_events(&mut self, now: Time) {
+        self.forget_unsealed();
         if std::mem::take(&mut self.unsealed_bytes) == 0 {
             return;
         }
         self.was_single_event =
             self.accepted == self.sealed + 1 && self.gathering_since >= self.next.sealed_at + SIGNING_GAP;
-        self.next.sealed_at = now.max(self.next.sealed_at);
+        self.next.sealed_at = now;
         let (mut chunks, mut size) = (Vec::new(), 0);
         for index in 0..self.writers.len() {
             let Some(chunk) = self.writers[index].seal(&self.next, self.tick) else { continue };
@@ -32,10 +33,16 @@ impl PublisherRun {
         self.sign(BatchKind::Events, chunks, Some(self.accepted));
     }
 
+    /// Lets go of the waiting events, which are being sealed or need no batch.
+    pub(super) fn forget_unsealed(&mut self) {
+        self.unsealed.clear();
+        self.writers.iter_mut().for_each(ViewWriter::settle);
+    }
+
     /// Seals the waiting events, and then a batch that records the event on which a filter module failed.
     pub(super) fn seal_with_loss(&mut self, now: Time) {
         self.seal_events(now);
-        (self.sealed, self.next.sealed_at) = (self.accepted - 1, now.max(self.next.sealed_at));
+        (self.sealed, self.next.sealed_at) = (self.accepted - 1, now);
         let losses = self.writers.iter_mut().filter_map(|writer| writer.seal_loss(&self.next, self.tick)).collect();
         self.sign(BatchKind::Events, losses, Some(self.accepted));
     }
@@ -45,7 +52,7 @@ impl PublisherRun {
         marks.extend(self.writers.iter().map(ViewWriter::mark));
         self.withheld = withheld_of(self.view_counts());
         self.withheld.extend((self.opaque > 0).then_some((ViewId::FULL, self.opaque)));
-        (self.marked_at, self.next.sealed_at) = (now, now.max(self.next.sealed_at));
+        (self.marked_at, self.next.sealed_at) = (now, now);
         self.sign(kind, marks, None);
     }
 

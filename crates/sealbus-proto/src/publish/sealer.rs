@@ -40,6 +40,10 @@ impl SigningContext {
         Self { keys, library, prepared: Arc::default() }
     }
 
+    pub(super) fn keys(&self) -> &SigningKeys {
+        &self.keys
+    }
+
     /// Whether a run would have to wait for `prepare` before it could use this snapshot's stack.
     pub fn needs_preparing(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
         with_added_modules(snapshot, stream).is_some_and(|rights| self.preparation(&rights.stack) != Some(Ok(())))

@@ -20,6 +20,8 @@ pub(super) struct ViewWriter {
     /// Whether a filter module failed on the event after those in `payload`.
     has_loss: bool,
     withheld: u64,
+    /// How many of those belong to the batch that is being gathered.
+    withheld_unsealed: u64,
 }
 
 impl ViewWriter {
@@ -41,7 +43,16 @@ impl ViewWriter {
         };
         let withheld = earlier.as_ref().map_or(0, |writer| writer.withheld);
         let next = ChunkHeader { key_version: view.key_version, ..earlier.map_or(fresh, |writer| writer.next) };
-        Self { view: view.view.clone(), filters, cipher, next, payload: Payload::default(), has_loss: false, withheld }
+        Self {
+            view: view.view.clone(),
+            filters,
+            cipher,
+            next,
+            payload: Payload::default(),
+            has_loss: false,
+            withheld,
+            withheld_unsealed: 0,
+        }
     }
 
     /// Sets the stream's rate. A change resets the ticks, since those of another rate cannot be compared.
@@ -72,7 +83,8 @@ impl ViewWriter {
         } else if let Some(seen) = self.view.project(event) {
             self.keep(&seen);
         } else {
-            self.withheld += u64::from(self.view.withholds(event));
+            let withheld = u64::from(self.view.withholds(event));
+            (self.withheld, self.withheld_unsealed) = (self.withheld + withheld, self.withheld_unsealed + withheld);
         }
         self.payload.size() - before
     }
@@ -131,6 +143,22 @@ impl ViewWriter {
     /// then tell that it may have missed events in the view that it read before.
     pub(super) fn note_switch(&mut self, at: Time) {
         self.next.prior_at = at;
+    }
+
+    /// When the view last had events, or the run last changed policy.
+    pub(super) fn last_active_at(&self) -> Time {
+        self.next.prior_at
+    }
+
+    /// Drops the unsealed events, which are to be offered again under a new policy.
+    pub(super) fn discard_unsealed(&mut self) {
+        drop(self.payload.take());
+        self.withheld -= std::mem::take(&mut self.withheld_unsealed);
+    }
+
+    /// Notes that every event offered so far is sealed, or needs no batch.
+    pub(super) fn settle(&mut self) {
+        self.withheld_unsealed = 0;
     }
 
     pub(super) fn count(&self) -> ViewCount {

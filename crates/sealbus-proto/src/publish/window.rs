@@ -92,6 +92,11 @@ impl SendWindow {
         }
     }
 
+    /// The relays that are not known to be down.
+    pub(super) fn relays_up(&self) -> impl Iterator<Item = NodeId> {
+        self.relays.iter().filter(|(_, progress)| !progress.is_down).map(|(relay, _)| *relay)
+    }
+
     pub(super) fn has_unsent(&self, relay: NodeId) -> bool {
         self.relays.get(&relay).is_some_and(|progress| progress.sent < self.end())
     }

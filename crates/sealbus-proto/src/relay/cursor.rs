@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{NodeId, RunId};
+use sealbus_model::{NodeId, RunId, Time};
 
 use super::access::Requester;
 use crate::log::{Disk, Fetch, Record};
@@ -88,19 +88,19 @@ impl Cursor {
     /// Does the read, moves past it, and returns the frames to send.
     pub fn advance<D: Disk>(&mut self, reading: PendingRead<D>) -> Result<Vec<RelayFrame>, RelayError> {
         let PendingRead { source, secured } = reading;
-        let prune = |batch: &Batch| {
+        let prune = |batch: &Batch, stored_at| {
             let header = batch.header();
             let is_new = self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had);
-            is_new.then(|| self.requester.demand().reduce(batch)).flatten()
+            is_new.then(|| self.requester.demand().reduce(batch, stored_at)).flatten()
         };
         let frame = |record: &Record| {
             let is_wanted = match record.offset < self.backlog_end {
-                true => record.batch.header().sealed_at >= self.start.since || self.is_resumed,
+                true => record.time() >= self.start.since || self.is_resumed,
                 false => self.start.follow,
             };
             // What a power cut could still undo must be read again after one, since other records may take its place.
             let resume = record.end().min(secured);
-            is_wanted.then(|| prune(&record.batch)).flatten().map(|batch| RelayFrame::Batch {
+            is_wanted.then(|| prune(&record.batch, record.stored_at)).flatten().map(|batch| RelayFrame::Batch {
                 resume,
                 end: record.end(),
                 batch,
@@ -121,7 +121,7 @@ impl Cursor {
                 let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
                 // Offset zero is where a subscriber starts that asks for whatever is left.
                 let is_unaccounted = (self.is_resumed || self.offset > 0) && !is_complete;
-                let frames = wanted.filter_map(|batch| prune(&batch)).map(|batch| RelayFrame::Batch {
+                let frames = wanted.filter_map(|batch| prune(&batch, Time::MIN)).map(|batch| RelayFrame::Batch {
                     resume: self.offset,
                     end: to,
                     batch,

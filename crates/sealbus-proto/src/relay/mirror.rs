@@ -5,7 +5,7 @@
 //! the mirror once it has caught up.
 //!
 //! A driver passes frames from upstream to [`Mirror::handle`], sends upstream what [`Mirror::poll_demand`] returns, and
-//! calls [`Mirror::step`] for each follower.
+//! steps a [`super::Forwarding`] for each follower.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -65,9 +65,9 @@ struct Follower {
     next: Option<u64>,
 }
 
-/// The driver's next step for one follower of a mirror.
+/// The next step for one follower of a mirror.
 #[derive(Debug)]
-pub enum FollowerStep {
+pub(super) enum FollowerStep {
     /// Upstream has yet to confirm what the follower wants.
     AwaitUpstream,
     /// Fetch from upstream all that follows the follower's bookmark, and ask again.
@@ -83,10 +83,14 @@ pub enum FollowerStep {
 impl MirroredBatch {
     /// Returns the offset to resume from, and the batch pruned to `demand`. The frame is `None` if nothing in it is
     /// wanted.
-    pub fn frame(&self, demand: &Demand) -> (u64, Option<RelayFrame>) {
+    pub(super) fn frame(&self, demand: &Demand) -> (u64, Option<RelayFrame>) {
         (
             self.resume,
-            demand.reduce(&self.batch).map(|batch| RelayFrame::Batch { resume: self.resume, end: self.end, batch }),
+            demand.reduce(&self.batch, self.arrived_at).map(|batch| RelayFrame::Batch {
+                resume: self.resume,
+                end: self.end,
+                batch,
+            }),
         )
     }
 }
@@ -186,13 +190,13 @@ impl Mirror {
     }
 
     /// Where a follower that wants only what is to come begins, and the offset from which it will get all of that.
-    pub fn present(&self, follower: u64) -> Option<(Bookmark, u64)> {
+    pub(super) fn present(&self, follower: u64) -> Option<(Bookmark, u64)> {
         let from = self.followers.get(&follower)?.covered_from?.max(self.start).max(self.resume);
         Some((Bookmark { log: self.log?, offset: self.resume }, from))
     }
 
     /// Decides what to do next for a follower that has been sent all before `bookmark`.
-    pub fn step(&mut self, follower: u64, bookmark: Option<Bookmark>) -> FollowerStep {
+    pub(super) fn step(&mut self, follower: u64, bookmark: Option<Bookmark>) -> FollowerStep {
         let (Some(log), Some(Follower { covered_from: Some(covered_from), next, .. })) =
             (self.log, self.followers.get_mut(&follower))
         else {

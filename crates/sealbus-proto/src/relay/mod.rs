@@ -15,12 +15,13 @@
 //! - Calls [`StreamRelay::update`] with each snapshot, and [`StreamRelay::handle_tick`] every second.
 //!
 //! That is the work of an *origin*, a relay at which publishers attach. A relay further along a route keeps a
-//! [`Mirror`].
+//! [`Mirror`], and a [`Forwarding`] for each connection that reads it.
 
 mod access;
 mod bucket;
 mod cursor;
 mod cutoff;
+mod forwarding;
 mod ingress;
 mod mirror;
 mod runs;
@@ -32,16 +33,8 @@ use std::io;
 use std::time::Duration;
 
 use access::AccessTable;
-pub use access::Requester;
-pub use bucket::{MIN_BANDWIDTH, TokenBucket};
 use bytes::Bytes;
 use cursor::ReadSource;
-pub use cursor::{Cursor, PendingRead};
-pub(crate) use cutoff::CUTOFF_GRACE;
-pub use cutoff::CutoffJob;
-pub use ingress::Ingress;
-pub use mirror::{FollowerStep, Mirror};
-pub use runs::MAX_RUNS_PER_PUBLISHER;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time, ViewId};
 use store::StreamStore;
@@ -49,11 +42,21 @@ use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
 
 use crate::log::{Disk, SyncJob};
 use crate::wire::data::{Bookmark, LogId, RelayError, Signal, SubscribeRequest};
-use crate::wire::snapshot::{CutoffRequest, Overflow, RelayAssignment};
+use crate::wire::policy::PolicyOffer;
+use crate::wire::snapshot::{CutoffRequest, Overflow, PolicyHead, RelayAssignment, Retention, Snapshot};
 
-/// How far ahead of the relay's clock a batch may be sealed. One from further in the future would be served to every
-/// new subscriber as if it were fresh.
-const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
+pub use access::Requester;
+pub use bucket::{MIN_BANDWIDTH, TokenBucket};
+pub use cursor::{Cursor, PendingRead};
+pub(crate) use cutoff::CUTOFF_GRACE;
+pub use cutoff::CutoffJob;
+pub use forwarding::{Forwarding, ForwardingStep};
+pub use ingress::Ingress;
+pub use mirror::{Mirror, MirroredBatch};
+pub use runs::MAX_RUNS_PER_PUBLISHER;
+
+/// The least step forward of the clock, between two ticks, that retention does not follow at once.
+const MIN_CLOCK_JUMP: Duration = Duration::from_secs(300);
 
 /// The state of one stream at one relay: who may use it, what is stored, and how far each subscriber has read.
 #[derive(Debug)]
@@ -62,6 +65,12 @@ pub struct StreamRelay<D> {
     /// The bandwidth limiter of each publisher, which all its runs share.
     buckets: BTreeMap<NodeId, TokenBucket>,
     cutoff_requests: Vec<CutoffRequest>,
+    /// Each publisher's policy, encrypted to it, and the head under which those were made.
+    policies: BTreeMap<NodeId, Bytes>,
+    head: Option<PolicyHead>,
+    ticked_at: Option<Time>,
+    /// After the clock has jumped forward: by how much, and until when retention ignores that.
+    clock_jump: Option<(Duration, Time)>,
     store: StreamStore<D>,
     /// For each open cursor, its reader and the offset that it has reached.
     cursors: BTreeMap<u64, (NodeId, u64)>,
@@ -88,29 +97,34 @@ pub enum IngestError {
 }
 
 impl<D: Disk> StreamRelay<D> {
-    /// Opens the stream, and recovers its log from the disk. `fresh_id` must be random. `issued_at` is that of the
-    /// snapshot in which `assignment` came.
-    pub fn open(disk: D, fresh_id: LogId, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Self> {
+    /// Opens the stream, and recovers its log from the disk. `fresh_id` must be random. `assignment` is part of
+    /// `snapshot`.
+    pub fn open(disk: D, fresh_id: LogId, assignment: &RelayAssignment, snapshot: &Snapshot) -> io::Result<Self> {
         let mut relay = Self {
-            access: AccessTable::new(assignment, issued_at, None),
+            access: AccessTable::new(assignment, snapshot.issued_at, None),
             buckets: BTreeMap::new(),
             cutoff_requests: Vec::new(),
+            policies: BTreeMap::new(),
+            head: None,
+            ticked_at: None,
+            clock_jump: None,
             store: StreamStore::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
             cursors_made: 0,
         };
-        relay.update(assignment, issued_at)?;
+        relay.update(assignment, snapshot)?;
         Ok(relay)
     }
 
     /// Applies a new assignment. The new rights apply even if the disk fails.
-    pub fn update(&mut self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<()> {
+    pub fn update(&mut self, assignment: &RelayAssignment, snapshot: &Snapshot) -> io::Result<()> {
         if assignment.stream.bandwidth != self.access.stream.bandwidth {
             self.buckets.clear();
         }
-        self.access = AccessTable::new(assignment, issued_at, Some(&self.access));
+        self.access = AccessTable::new(assignment, snapshot.issued_at, Some(&self.access));
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
+        (self.policies, self.head) = (assignment.policies.clone(), snapshot.head.clone());
         self.cutoff_requests = assignment.cutoff_requests.clone();
         // A relay that only passes the stream on keeps nothing on disk.
         let is_origin = assignment.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
@@ -123,10 +137,10 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// Returns a job for each cutoff that the authority is waiting for.
-    pub fn poll_cutoffs(&mut self) -> Vec<CutoffJob<D>> {
+    pub fn poll_cutoffs(&mut self, now: Time) -> Vec<CutoffJob<D>> {
         self.cutoff_requests
             .drain(..)
-            .map(|awaited| CutoffJob::new(self.access.stream.id, awaited, &self.store))
+            .map(|awaited| CutoffJob::new(self.access.stream.id, awaited, &self.store, now))
             .collect()
     }
 
@@ -135,7 +149,35 @@ impl<D: Disk> StreamRelay<D> {
         let slowest = self.slowest_cursor();
         self.store.tail.evict_while(|record, _| record.offset < slowest && now.distance(record.stored_at) >= LINGER);
         self.buckets.retain(|_, bucket| !bucket.wait(now - LINGER).is_zero());
-        self.store.maintain(&self.access.stream.retention, now)
+        let retention = self.retention_at(now);
+        self.store.maintain(&retention, now)
+    }
+
+    /// The retention to apply. It is longer for a while after the clock has jumped forward, so that a wrong clock
+    /// deletes nothing early.
+    fn retention_at(&mut self, now: Time) -> Retention {
+        let retention = self.access.stream.retention;
+        let step = self.ticked_at.replace(now).map_or(Duration::ZERO, |last| now.since(last));
+        // The jump is over once all that was stored before it is due anyway, or the clock has been set back again.
+        self.clock_jump.take_if(|(_, until)| !(*until - retention.time - MIN_CLOCK_JUMP..*until).contains(&now));
+        if step >= MIN_CLOCK_JUMP && !retention.time.is_zero() {
+            self.clock_jump = Some((step + self.clock_jump.map_or(Duration::ZERO, |(by, _)| by), now + retention.time));
+        }
+        self.clock_jump.map_or(retention, |(by, _)| Retention { time: retention.time + by, ..retention })
+    }
+
+    /// What to tell a publisher when it connects, and when [`Self::policy`] has changed.
+    pub fn offer_for(&self, publisher: NodeId, now: Time) -> Result<PolicyOffer, RelayError> {
+        self.check_publisher(publisher, now)?;
+        let last_run = self.store.runs.of(publisher).filter(|run| run.serial > 0).max_by_key(|run| run.serial);
+        let last_run = last_run.and_then(|run| run.evidence().last());
+        let sealed = self.policies.get(&publisher).cloned();
+        Ok(PolicyOffer { version: self.policy(), sealed, head: self.head.clone(), last_run })
+    }
+
+    /// The stream's policy version, as far as this relay has heard.
+    pub fn policy(&self) -> u64 {
+        self.access.stream.policy
     }
 
     /// Admits a publisher's connection, if it has the right.
@@ -167,9 +209,6 @@ impl<D: Disk> StreamRelay<D> {
         if !is_own || !batch.is_whole() {
             return Err(RelayError::Malformed.into());
         }
-        if header.sealed_at > now + MAX_CLOCK_LEAD {
-            return Err(RelayError::Clock.into());
-        }
         let is_repeat =
             self.store.runs.get(header.signer, header.run).is_some_and(|run| header.number <= run.end.last_batch);
         if !is_repeat {
@@ -183,7 +222,8 @@ impl<D: Disk> StreamRelay<D> {
             if let Some(bandwidth) = self.access.stream.bandwidth {
                 self.buckets.entry(header.signer).or_default().charge(batch.encoded().len(), bandwidth, now);
             }
-            self.store.append(batch, &self.access.stream.retention, now)?;
+            let retention = self.retention_at(now);
+            self.store.append(batch, &retention, now)?;
         }
         ingress.owe(self.store.end, header.number);
         Ok(Ingested::Taken)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::BatchKind;
+use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_model::{NodeId, RunId, Time};
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +37,13 @@ struct RunSummaries {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct RunSummary {
     pub(super) end: RunEnd,
+    /// The run's number, or zero if it has none.
+    #[serde(default)]
+    pub(super) serial: u64,
     pub(super) last_offset: u64,
+    /// The offset of its signed end, if that is stored.
+    #[serde(default)]
+    pub(super) end_offset: Option<u64>,
     pub(super) last_stored_at: Time,
     pub(super) first_sealed_at: Time,
     /// The last batch of marks. Once the run has expired, this and `last_events` still prove to a subscriber what it
@@ -65,28 +71,19 @@ impl RunTable {
         let header = record.batch.header();
         let runs = self.publishers.entry(header.signer).or_default();
         let run = runs.by_id.entry(header.run).or_insert_with(|| RunSummary {
-            end: RunEnd { run: header.run, last_batch: 0, policy: 0, views: Vec::new() },
+            end: RunEnd::before(header.run),
+            serial: header.serial(),
             last_offset: 0,
+            end_offset: None,
             last_stored_at: record.stored_at,
             first_sealed_at: header.sealed_at,
             last_marks: None,
             last_events: None,
         });
         runs.bytes = runs.bytes.saturating_sub(run.bytes());
-        (run.end.last_batch, run.end.policy) = (header.number, header.policy);
+        run.end.advance(&record.batch);
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
-        for chunk in record.batch.chunks() {
-            let (last, link) = (chunk.header(), chunk.link());
-            let end = ViewEnd { view: last.view, next: last.end(), link, ticks: last.ticks_after() };
-            match run.end.views.binary_search_by_key(&end.view, |known| known.view) {
-                Ok(index) => run.end.views[index] = end,
-                Err(index) => run.end.views.insert(index, end),
-            }
-        }
-        if run.end.views.len() > MAX_VIEWS_PER_RUN {
-            // The full view sorts first, and never ends.
-            run.end.views.drain(1..=run.end.views.len() - MAX_VIEWS_PER_RUN);
-        }
+        run.end_offset = run.end_offset.or((header.kind == BatchKind::End).then_some(record.offset));
         let outline = Some(record.batch.outline());
         match header.kind {
             BatchKind::Events => run.last_events = outline,
@@ -106,6 +103,30 @@ impl RunTable {
             self.forgotten_to = self.forgotten_to.max(runs.forget(|run| run.last_stored_at < time));
         }
         self.publishers.retain(|_, runs| !runs.by_id.is_empty());
+    }
+}
+
+impl RunEnd {
+    /// The point before a run's first batch.
+    pub(super) fn before(run: RunId) -> Self {
+        Self { run, last_batch: 0, policy: 0, views: Vec::new() }
+    }
+
+    /// Moves past the run's next batch.
+    pub(super) fn advance(&mut self, batch: &Batch) {
+        (self.last_batch, self.policy) = (batch.header().number, batch.header().policy);
+        for chunk in batch.chunks() {
+            let (last, link) = (chunk.header(), chunk.link());
+            let end = ViewEnd { view: last.view, next: last.end(), link, ticks: last.ticks_after() };
+            match self.views.binary_search_by_key(&end.view, |known| known.view) {
+                Ok(index) => self.views[index] = end,
+                Err(index) => self.views.insert(index, end),
+            }
+        }
+        if self.views.len() > MAX_VIEWS_PER_RUN {
+            // The full view sorts first, and never ends.
+            self.views.drain(1..=self.views.len() - MAX_VIEWS_PER_RUN);
+        }
     }
 }
 

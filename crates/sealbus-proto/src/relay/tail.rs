@@ -21,10 +21,10 @@ const READ_BYTES: u64 = 256 << 10;
 /// A queue of a stream's newest records.
 #[derive(Debug)]
 pub(super) struct Tail {
-    /// The records, each with the latest sealing time of any record up to it.
+    /// The records, each with the latest time of any record up to it.
     records: VecDeque<(Arc<Record>, Time)>,
     bytes: usize,
-    /// The latest sealing time of any record before these.
+    /// The latest time of any record before these.
     sealed_before: Time,
 }
 
@@ -44,7 +44,7 @@ impl Tail {
 
     pub(super) fn push(&mut self, record: Record) {
         let latest = self.records.back().map_or(self.sealed_before, |(_, latest)| *latest);
-        let latest = latest.max(record.batch.header().sealed_at);
+        let latest = latest.max(record.time());
         self.bytes += cost(&record.batch);
         self.records.push_back((Arc::new(record), latest));
     }

@@ -4,15 +4,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, VerifiedBatch};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, RunLink, VerifiedBatch};
 use sealbus_crypto::module::{Failure, LoadError};
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{Event, FilterRules, ParsedEvent, Rate, Time, View};
+use sealbus_model::{Event, FilterRules, NodeId, ParsedEvent, Rate, Time, View};
 
 use super::cipher_cache::CipherCache;
 use super::rights::SubscriberRights;
 use crate::wire::notice::{Fault, Notice};
-use crate::wire::position::{Position, RunPosition, RunState};
+use crate::wire::position::{Absence, Position, RunHistory, RunPosition, RunState};
 use crate::wire::snapshot::AccessInterval;
 
 /// The reason why a batch is not admitted.
@@ -40,6 +40,10 @@ pub(super) struct AdmittedBatch {
     pub(super) publisher: Arc<str>,
     pub(super) key_version: u32,
     pub(super) notices: Vec<Notice>,
+    /// Notices about the publisher's other runs, which no other route could make needless.
+    pub(super) run_notices: Vec<Notice>,
+    /// What it means if the runs before this one are missing.
+    pub(super) absence: Absence,
     pub(super) events: std::vec::IntoIter<Event>,
     /// The sequence numbers, in order, of the events that are outside their publisher's grant.
     pub(super) ungranted: Vec<u64>,
@@ -62,6 +66,8 @@ pub(super) struct BatchChecker<'a> {
     /// subscriber's.
     pub(super) is_current: bool,
     pub(super) arrived_at: Time,
+    /// The relay in whose log the batch is.
+    pub(super) origin: Option<NodeId>,
 }
 
 impl BatchChecker<'_> {
@@ -77,11 +83,7 @@ impl BatchChecker<'_> {
         }
         let unless_ahead = |declined| if is_ahead { Declined::NeedsAuthority } else { declined };
         let known = self.position.run(header.signer, header.run);
-        let is_old = match known {
-            Some(run) => header.number < run.next_batch || run.state == RunState::Ended,
-            None => header.sealed_at < self.position.bounds(header.signer, self.rate).1,
-        };
-        if is_old {
+        if self.position.is_past(&header, self.rate) {
             return Err(Declined::Irrelevant);
         }
 
@@ -125,7 +127,7 @@ impl BatchChecker<'_> {
             })?;
         let chunk = verified.chunk(interval.view).ok_or(Declined::Irrelevant)?;
         let grants = signer.grants_for(&header, chunk, self.arrived_at);
-        let may_learn_more = is_ahead || signer.awaits_cutoff();
+        let may_learn_more = is_ahead || signer.awaits_cutoff(self.origin);
         if grants.is_empty() {
             return Err(if may_learn_more {
                 Declined::NeedsAuthority
@@ -135,16 +137,20 @@ impl BatchChecker<'_> {
         }
 
         let mut admitted = AdmittedBatch::new(header, signer.label.clone(), known, interval, chunk);
-        if self.rate.is_some() && header.sealed_at < self.position.since {
+        if !self.position.is_placed() || (self.rate.is_some() && header.sealed_at < self.position.accept_from) {
             return Ok(admitted);
+        }
+        if known.is_none() {
+            self.check_new_run(&mut admitted);
         }
         self.check_continuity(&mut admitted, known, interval_before, &verified);
         if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
             return Ok(admitted);
         }
         let began_policy = self.position.access.map_or(0, |access| access.began_policy);
-        if let Some(withdrawal) = rights.withdrawal_of(&interval).filter(|_| held.is_none_or(|held| held.key.is_none()))
-        {
+        // A relay sends only the outline of what was stored under an old policy after a narrowing.
+        let is_closed = held.is_none_or(|held| held.key.is_none()) || chunk.ciphertext().is_none();
+        if let Some(withdrawal) = rights.withdrawal_of(&interval).filter(|_| is_closed) {
             let has_events = admitted.before.next_seq < admitted.after.next_seq;
             admitted.lost_to_narrowing =
                 (has_events && withdrawal.is_loss(began_policy, &header)).then_some(withdrawal.policy);
@@ -165,6 +171,38 @@ impl BatchChecker<'_> {
         Ok(admitted)
     }
 
+    /// Checks the first batch that is seen of a run against the publisher's other runs.
+    fn check_new_run(&self, admitted: &mut AdmittedBatch) {
+        let (header, position, publisher) = (admitted.header, self.position, admitted.publisher.clone());
+        if position.is_backdated(&header) {
+            admitted.notices.push(Notice::Backdated { publisher: publisher.clone(), run: header.run });
+        }
+        let Some(RunLink { serial, previous }) = header.link else { return };
+        let history = position.history(header.signer);
+        // Two runs with one number show that the publisher lost count, so others may be hidden behind them.
+        let is_later = |history: &RunHistory| {
+            history.evicted.is_some_and(|(highest, latest)| serial <= highest && header.began_at > latest)
+        };
+        let is_second = history.is_some_and(|history| !history.is_unseen(serial) && is_later(history))
+            || position.has_other_run(header.signer, serial, header.run);
+        admitted.run_notices.extend(is_second.then(|| Notice::Gap {
+            publisher: Some(publisher.clone()),
+            run: None,
+            missing: None,
+        }));
+        let Some(previous) = previous else { return };
+        let first_policy = position.access.map_or(0, |access| access.first_policy);
+        let is_owed = history.is_some_and(|history| history.is_followed)
+            || (previous.at >= position.runs_owed_since(header.signer)
+                && self.rights.is_owed(previous.policy, first_policy, previous.at));
+        if is_owed {
+            admitted.absence = Absence::Owed { found_at: self.arrived_at, run: Some(previous.run) };
+        }
+        if is_owed && position.has_other_run(header.signer, previous.serial, previous.run) {
+            admitted.run_notices.push(Notice::Gap { publisher: Some(publisher), run: None, missing: None });
+        }
+    }
+
     /// Adds a notice if events are missing before this batch, or were rewritten. `interval` is the one in which the run
     /// was being read until now.
     fn check_continuity(
@@ -177,13 +215,22 @@ impl BatchChecker<'_> {
         let Some((interval, chunk)) =
             interval.and_then(|interval| Some((interval, batch.chunk(interval.view)?.header())))
         else {
-            // With neither an interval nor a position, the grant simply begins at this switch.
-            if interval.is_some() || known.is_some() {
+            // With neither an interval nor a position, the grant begins at this switch. That is a loss only if the run
+            // had events after the grant was made.
+            let BatchHeader { kind, signer, .. } = admitted.header;
+            let last_events_at =
+                batch.chunk(admitted.after.interval.view).map_or(Time::MIN, |mark| mark.header().prior_at);
+            let was_stale =
+                matches!(kind, BatchKind::Switch { previous } if self.rights.is_stale(previous, last_events_at));
+            if interval.is_some()
+                || known.is_some()
+                || (was_stale && last_events_at >= self.position.owed_since(signer))
+            {
                 admitted.gap(None);
             }
             return;
         };
-        let (since, _) = self.position.bounds(admitted.header.signer, self.rate);
+        let since = self.position.owed_since(admitted.header.signer);
         match known {
             Some(run) if !run.interval.is(&interval) => admitted.gap(None),
             Some(run) if chunk.first > run.next_seq && run.wants_none_before(chunk.ticks, self.rate) => {}
@@ -194,12 +241,23 @@ impl BatchChecker<'_> {
                     .push(Notice::Rewritten { publisher: admitted.publisher.clone(), run: admitted.header.run });
             }
             Some(_) => {}
+            // The first batch that is seen must show that nothing after the start was skipped. Where every run is owed
+            // whole, no clock can excuse it.
+            None if chunk.first > 0 && self.is_owed_whole(&admitted.header, interval) => {
+                admitted.gap(self.countable(0..chunk.first))
+            }
             None if chunk.prior_at < since => {}
             None if interval.covers(admitted.header.began_policy) && admitted.header.began_at >= since => {
                 admitted.gap(self.countable(0..chunk.first));
             }
             None => admitted.gap(None),
         }
+    }
+
+    /// Whether the run began after one that was read from its beginning, and in this interval.
+    fn is_owed_whole(&self, header: &BatchHeader, interval: AccessInterval) -> bool {
+        let is_later = |history: &RunHistory| history.is_followed && header.serial() > history.highest;
+        interval.covers(header.began_policy) && self.position.history(header.signer).is_some_and(is_later)
     }
 
     /// The range to put in a gap notice. `None` at a lower rate, where it is not known how many of the missing events
@@ -264,7 +322,10 @@ impl AdmittedBatch {
             policy: header.policy,
             link: chunk.header().prior,
             tick: chunk.header().ticks.map(|ticks| ticks.prior),
-            sealed_at: header.sealed_at,
+            sealed_at: known.map_or(header.sealed_at, |run| run.sealed_at.max(header.sealed_at)),
+            heard_at: None,
+            serial: header.serial(),
+            has_finished: known.is_some_and(|run| run.has_finished),
             state: RunState::Open,
         };
         let after = RunPosition {
@@ -280,6 +341,8 @@ impl AdmittedBatch {
             publisher,
             key_version: chunk.header().key_version,
             notices: Vec::new(),
+            run_notices: Vec::new(),
+            absence: Absence::Excused,
             events: Vec::new().into_iter(),
             ungranted: Vec::new(),
             lost_to_narrowing: None,

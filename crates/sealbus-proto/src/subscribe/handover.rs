@@ -60,9 +60,16 @@ impl SubscriberState {
             Some(own) => own.next_batch >= at.next_batch,
             None => at.sealed_at < own.since || self.rights.interval_at(at.policy, None).is_none(),
         });
-        let owes_nothing =
-            || silence::overdue(&mut own.clone(), &self.rights, None, shared.reviewed_at - SILENCE, true).is_empty();
-        is_accounted && is_level && !self.needs_authority() && !shared.needs_authority() && owes_nothing()
+        let owes_nothing = || {
+            silence::overdue(&mut own.clone(), &self.rights, None, (shared.reviewed_at - SILENCE, Time::MAX), true)
+                .is_empty()
+        };
+        own.is_placed()
+            && is_accounted
+            && is_level
+            && !self.needs_authority()
+            && !shared.needs_authority()
+            && owes_nothing()
     }
 
     /// Ends this machine, and returns the part of its position that `shared` does not know.
@@ -70,13 +77,13 @@ impl SubscriberState {
         for (signer, known) in &mut self.position.publishers {
             known.runs.retain(|run, _| shared.position.run(*signer, *run).is_none());
         }
-        self.position.publishers.retain(|_, known| !known.runs.is_empty());
         self.position
     }
 
     /// Returns the whole position of a subscriber that leaves this shared machine. `own` is what `merge_into` returned
     /// for it.
     pub(crate) fn split_off(&self, mut own: Position, access: InitialAccess) -> Position {
+        own.merge_histories(self.position.histories());
         own.adopt(self.position.runs(), access);
         own.bookmarks = self.position.bookmarks.clone();
         own.reported_absent.extend(&self.position.reported_absent);

@@ -4,7 +4,8 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::admit::{AdmittedBatch, BatchChecker, Declined};
-use super::route_readers::{GRACE, HeldFrame, RouteChange, RouteId, RouteState, WaitReason};
+use super::route_readers::{GRACE, HeldFrame, RouteChange, RouteId, RouteReader, RouteState, WaitReason};
+use super::silence;
 use super::subscriber::SubscriberState;
 use crate::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use crate::wire::notice::{Fault, Notice};
@@ -58,6 +59,8 @@ impl SubscriberState {
         assert!(self.accepts(id), "a frame was passed in before it was needed");
         let Some(reader) = self.readers.all.get_mut(&id) else { return };
         reader.idle_at = matches!(frame, RelayFrame::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
+        // A relay that only says it is alive must not keep silence from being noticed.
+        self.quiet_since.take_if(|_| !matches!(frame, RelayFrame::Signal(Signal::Idle { .. })));
         let held = |batch, resume| HeldFrame {
             batch,
             resume,
@@ -91,13 +94,31 @@ impl SubscriberState {
                 self.review_routes(now);
             }
             RelayFrame::Signal(Signal::Idle { resume: Some(resume) }) => self.move_bookmark(id, resume),
-            RelayFrame::Signal(Signal::Expired) => {
+            RelayFrame::Signal(Signal::Expired) if self.position.is_placed() => {
                 (reader.has_whole_log, reader.has_expired) = (false, true);
                 reader.held = Some(HeldFrame { wait: WaitReason::OtherRoutes, ..held(None, 0) });
                 self.review_routes(now);
             }
-            RelayFrame::Signal(_) | RelayFrame::Cell(_) => {}
+            RelayFrame::Signal(_) | RelayFrame::Policy(_) | RelayFrame::Cell(_) => {}
         }
+        // A batch that waits for the authority is under a policy from after the start, as far as this member knows.
+        let is_pending = !self.position.is_placed();
+        let is_skipping = is_pending || self.position.accept_from != Time::MIN;
+        let has_all = |reader: &RouteReader| reader.has_caught_up || (is_pending && reader.awaits_authority());
+        if is_skipping && self.readers.each_source(has_all) && (is_pending || !self.readers.may_bring_more(now, now)) {
+            self.place(now);
+        }
+    }
+
+    /// Whether the subscription has its place in the log, so that whatever is published from now on is delivered.
+    pub fn is_placed(&self) -> bool {
+        self.position.is_placed()
+    }
+
+    /// Fixes the start where the routes have come to. It happens by itself once every publisher can be heard; call it
+    /// in order to go on without some.
+    pub fn place(&mut self, now: Time) {
+        self.position.place(self.rights.snapshot_at, now);
     }
 
     /// Records that a route has lost its connection.
@@ -110,9 +131,8 @@ impl SubscriberState {
         }
     }
 
-    /// Opens spare routes, and stops holding a batch that no other route will fill the gap before. Call this a few
-    /// times a second, whether or not frames are arriving.
-    pub fn review_routes(&mut self, now: Time) {
+    /// Opens spare routes, and stops holding a batch that no other route will fill the gap before.
+    pub(super) fn review_routes(&mut self, now: Time) {
         self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         self.changes.extend(self.readers.restart_lagging(now));
         if self.draining.is_some() || self.has_recheck() {
@@ -154,8 +174,10 @@ impl SubscriberState {
             |answered_at: Time| self.rights.stream.leased_at.is_none_or(|at| at > answered_at + GRACE);
         let is_current = held.answered_at.is_some_and(has_heard_since);
         let (rights, position, rate, arrived_at) = (&self.rights, &self.position, self.rate, held.arrived_at);
+        let origin = self.readers.all.get(&id).map(|reader| reader.route.origin());
         let verdict =
-            BatchChecker { rights, position, ciphers: &mut self.ciphers, rate, is_current, arrived_at }.admit(batch);
+            BatchChecker { rights, position, ciphers: &mut self.ciphers, rate, is_current, arrived_at, origin }
+                .admit(batch);
         let has_others = self.readers.others(id).next().is_some();
         let Some(reader) = self.readers.all.get_mut(&id) else { return };
         match verdict {
@@ -181,9 +203,13 @@ impl SubscriberState {
 
     /// Makes an admitted batch the one whose events are handed out.
     fn take(&mut self, id: RouteId, mut admitted: AdmittedBatch, held: &HeldFrame, now: Time) {
+        let mut heard_at = admitted.header.sealed_at.min(held.arrived_at);
         if let Some(reader) = self.readers.all.get_mut(&id) {
             reader.stats.received += 1;
+            heard_at = if reader.state == RouteState::CaughtUp { held.arrived_at } else { heard_at };
         }
+        (admitted.before.heard_at, admitted.after.heard_at) = (Some(heard_at), Some(heard_at));
+        self.note_run(&mut admitted);
         self.readers.count_due(id, 1 + u64::from(admitted.has_gap()));
         self.notices.extend(admitted.notices.drain(..));
         if let Some(policy) = admitted.lost_to_narrowing.filter(|policy| self.reported_narrowing != Some(*policy)) {
@@ -207,7 +233,32 @@ impl SubscriberState {
                 other.since = now;
             }
         }
-        self.draining = Some((admitted, id, held.resume));
+        match self.position.is_placed() {
+            true => self.draining = Some((admitted, id, held.resume)),
+            false => self.pass(&admitted, id, held.resume),
+        }
+    }
+
+    /// Records a numbered run that is seen for the first time. With one route, the runs that it shows to be missing are
+    /// reported at once. With more, they may yet come.
+    fn note_run(&mut self, admitted: &mut AdmittedBatch) {
+        let header = admitted.header;
+        let Some(link) = header.link.filter(|_| !self.position.knows(&header)) else { return };
+        self.notices.extend(admitted.run_notices.drain(..));
+        self.position.see_run(&header, link, admitted.absence);
+        let due = if self.readers.all.len() == 1 { Time::MAX } else { Time::MIN };
+        let history = self.position.publishers.get_mut(&header.signer).map(|known| &mut known.history);
+        self.notices
+            .extend(history.into_iter().flat_map(|history| silence::missing_runs(history, &admitted.publisher, due)));
+    }
+
+    /// Moves the position past a batch.
+    pub(super) fn pass(&mut self, done: &AdmittedBatch, route: RouteId, resume: u64) {
+        self.position.set_run(done.header.signer, done.header.run, done.after);
+        self.move_bookmark(route, resume);
+        if self.rights.broker_access.is_some() && !self.position.knows(&done.header) {
+            self.ended_runs.push(done.header.run);
+        }
     }
 
     /// Gives the notice for a bad batch. While another route can bring the real one, only this route is reported as

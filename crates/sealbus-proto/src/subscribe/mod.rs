@@ -9,8 +9,8 @@
 //! 2. Call [`SubscriberState::poll`] until it has no delivery.
 //! 3. Pass one frame to [`SubscriberState::handle`], from a route that [`SubscriberState::accepts`].
 //!
-//! It also passes each snapshot to [`SubscriberState::update`], and calls [`SubscriberState::review_routes`] and
-//! [`SubscriberState::handle_waiting`] on timers.
+//! It also passes each snapshot to [`SubscriberState::update`], and calls [`SubscriberState::handle_tick`] a few times a
+//! second. A subscription is ready once [`SubscriberState::is_placed`].
 //!
 //! `subscriber.rs` has the state. A batch comes in through `merge.rs`, is verified and opened in `admit.rs`, and leaves
 //! as events through `output.rs`.
@@ -19,6 +19,7 @@ mod admit;
 mod cipher_cache;
 mod delivery;
 mod handover;
+mod history;
 mod keyring;
 mod merge;
 mod output;

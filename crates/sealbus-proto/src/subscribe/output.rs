@@ -5,7 +5,7 @@ use std::time::Duration;
 use sealbus_model::{ParsedEvent, Time};
 
 use super::delivery::{Delivery, Received};
-use super::route_readers::{RouteReader, RouteReaders, RouteState};
+use super::route_readers::{GRACE, RouteChange, RouteReader, RouteState};
 use super::silence;
 use super::silence::SILENCE;
 use super::subscriber::SubscriberState;
@@ -14,6 +14,8 @@ use crate::wire::routing::RouteRole;
 
 /// How long a batch waits for the authority before a notice says so.
 const AUTHORITY_WAIT: Duration = Duration::from_secs(3);
+/// How long without a frame counts as having caught up with the present.
+const QUIET: Duration = Duration::from_secs(1);
 /// How often runs are checked for silence.
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,12 +27,33 @@ pub enum PollResult {
     NeedsInput,
     /// A batch waits for a new snapshot: ask the authority, and pass it to `update`. Other routes may still take input.
     NeedsAuthority,
+    /// The subscription stops at the end of the log, and has delivered everything.
+    Ended,
 }
 
 impl SubscriberState {
+    /// Looks after held batches and silent runs, and ends a subscription that has read all. Call this a few times a
+    /// second, whether or not frames are arriving, and after a route has closed.
+    pub fn handle_tick(&mut self, now: Time) {
+        // Time in which the process was stopped, or not being polled, says nothing about the stream.
+        let was_awake = now.distance(std::mem::replace(&mut self.ticked_at, now)) < QUIET;
+        self.quiet_since = self.quiet_since.filter(|_| was_awake).or(Some(now));
+        self.review_routes(now);
+        match self.ends_as_of {
+            Some(_) if !self.has_ended && self.has_read_all(now) => self.handle_end(),
+            _ if self.quiet_for(now) >= QUIET && !self.has_ended && self.is_placed() => self.handle_waiting(now),
+            _ => {}
+        }
+    }
+
+    /// How long the subscription has been waiting for a frame.
+    pub fn quiet_for(&self, now: Time) -> Duration {
+        self.quiet_since.map_or(Duration::ZERO, |since| now.since(since))
+    }
+
     /// Gives notices of silent runs, and of a long wait for the authority. Call this about once a second while no batch
     /// is arriving.
-    pub fn handle_waiting(&mut self, now: Time) {
+    pub(crate) fn handle_waiting(&mut self, now: Time) {
         // A relay can make up a batch that seems to need the authority. So the wait counts only if no other route has
         // caught up without one.
         if self.readers.each_source(|reader| !reader.awaits_authority() && reader.state == RouteState::CaughtUp)
@@ -46,10 +69,12 @@ impl SubscriberState {
     }
 
     /// Ends the reading, and gives notices for the runs that have no end. The routes must have given all that they had
-    /// at `asked_at`.
-    pub fn handle_end(&mut self, asked_at: Time) {
-        self.readers = RouteReaders::default();
-        self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, asked_at, true));
+    /// when the subscription began.
+    pub(crate) fn handle_end(&mut self) {
+        let Some(asked_at) = self.ends_as_of else { return };
+        self.changes.extend(std::mem::take(&mut self.readers).all.into_keys().map(RouteChange::Close));
+        self.has_ended = true;
+        self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, (asked_at, Time::MAX), true));
     }
 
     /// Returns the next notice or event, or says what the subscription is waiting for.
@@ -62,7 +87,11 @@ impl SubscriberState {
                 return PollResult::Delivery(delivery);
             }
             if self.notices.is_empty() && !self.recheck_one() {
-                return if self.needs_authority() { PollResult::NeedsAuthority } else { PollResult::NeedsInput };
+                return match self.needs_authority() {
+                    _ if self.has_ended => PollResult::Ended,
+                    true => PollResult::NeedsAuthority,
+                    false => PollResult::NeedsInput,
+                };
             }
         }
     }
@@ -85,8 +114,7 @@ impl SubscriberState {
             }
         }
         let (done, route, resume) = self.draining.take()?;
-        self.position.set_run(done.header.signer, done.header.run, done.after);
-        self.move_bookmark(route, resume);
+        self.pass(&done, route, resume);
         // A run that is catching up after an outage is behind the others, but it is not silent.
         if done.header.sealed_at + REVIEW_INTERVAL >= self.read_through {
             // In a backlog, a publisher whose clock was ahead makes it seem that more has been read than has.
@@ -105,7 +133,7 @@ impl SubscriberState {
             return;
         }
         self.reviewed_at = self.read_through;
-        let due = self.read_through - SILENCE;
+        let due = (self.read_through - SILENCE, now - GRACE);
         // What seems to be missing may have reached only another of its publisher's relays.
         let has_spare = self.readers.all.values().any(|reader| reader.route.duty == RouteRole::Spare);
         let may_look = has_spare && self.loss_suspected_at.is_none_or(|at| now.distance(at) >= SILENCE);
@@ -115,7 +143,9 @@ impl SubscriberState {
         }
         self.notices.extend(silence::overdue(&mut self.position, &self.rights, self.rate, due, has_all));
         if has_all {
-            self.position.forget_through(self.read_through - self.rights.stream.late_arrival_window() * 2);
+            self.position.forget_through(
+                self.read_through.min(self.rights.issued_at) - self.rights.stream.late_arrival_window() * 2,
+            );
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_crypto::batch::{BatchHeader, Ticks};
+use sealbus_crypto::batch::{BatchHeader, MAX_SERIAL, RunLink, Ticks};
 use sealbus_model::{NodeId, Rate, RunId, Time, ViewId};
 
 use crate::publish::HEARTBEAT_INTERVAL;
@@ -11,11 +11,13 @@ use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::broker::BrokerReader;
 use crate::wire::data::SubscribeRequest;
 use crate::wire::notice::{Notice, StoredNotice};
-use crate::wire::position::{InitialAccess, Position, PublisherPosition, RunPosition};
+use crate::wire::position::{
+    Absence, FinishedRun, InitialAccess, Position, PublisherPosition, RunHistory, RunPosition, RunState, Start,
+};
 use crate::wire::routing::Route;
-use crate::wire::snapshot::{AccessInterval, ReadRights, WithdrawnInterval};
+use crate::wire::snapshot::{AccessInterval, ListedRun, ReadRights, StreamInfo, WithdrawnInterval};
 
-/// How far behind a publisher's clock may be without a subscriber from "now" skipping its first events.
+/// How far two clocks may differ before either is taken to be wrong.
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
 /// How long before its start a subscription at a lower rate reads from. That gives it a heartbeat of each run, from
 /// which to tell the ticks that it does not want from ones that were withheld.
@@ -35,6 +37,9 @@ impl Position {
         Self {
             since,
             accept_from: since,
+            start: Start::AtTime,
+            retained_from: None,
+            forgotten_through: None,
             bookmarks: BTreeMap::new(),
             access: None,
             publishers: BTreeMap::new(),
@@ -43,9 +48,15 @@ impl Position {
         }
     }
 
-    /// A position at the present, with some slack for publishers whose clocks are behind.
+    /// A position at the end of the log as it will be when the subscription is ready. The time only says from when a
+    /// signed batch can show that something was skipped.
     pub fn from_now(now: Time) -> Self {
-        Self { accept_from: now - CLOCK_SLACK, ..Self::from_time(now) }
+        Self { start: Start::Pending, ..Self::for_all_from(now) }
+    }
+
+    /// Whether the position has a place in the log, which one from "now" lacks at first.
+    pub fn is_placed(&self) -> bool {
+        self.start != Start::Pending
     }
 
     /// Takes back a notice that was polled but has not reached the application, so that it is given again.
@@ -55,17 +66,17 @@ impl Position {
 
     /// The request to make on a route, so as to be sent all that comes after this position.
     pub(super) fn start_on(&self, route: &Route, rate: Option<Rate>) -> SubscribeRequest {
-        let runs = self
-            .publishers
-            .iter()
-            .flat_map(|(signer, known)| known.runs.iter().map(move |(run, at)| (signer, run, at)));
-        let mut runs: Vec<_> = runs.collect();
-        runs.sort_by_key(|(.., at)| std::cmp::Reverse(at.sealed_at));
+        let open = self.runs().map(|(signer, run, at)| (at.sealed_at, (signer, run, at.next_batch)));
+        let finished = self.publishers.iter().flat_map(|(signer, known)| {
+            known.history.finished.iter().map(|one| (one.sealed_at, (*signer, one.run, u64::MAX)))
+        });
+        let mut runs: Vec<_> = open.chain(finished).collect();
+        runs.sort_by_key(|(sealed_at, _)| std::cmp::Reverse(*sealed_at));
         SubscribeRequest {
             bookmark: self.bookmarks.get(&route.origin()).copied(),
             rate,
             upstream: route.upstream.iter().map(|(relay, _)| *relay).collect(),
-            have: runs.into_iter().take(MAX_HAVE).map(|(signer, run, at)| (*signer, *run, at.next_batch)).collect(),
+            have: runs.into_iter().take(MAX_HAVE).map(|(_, have)| have).collect(),
             ..SubscribeRequest::since(if rate.is_some() { self.since - LEAD_IN } else { self.since })
         }
     }
@@ -74,18 +85,138 @@ impl Position {
         self.publishers.get(&publisher)?.runs.get(&run).copied()
     }
 
-    /// The `since` and `accept_from` that apply to an unknown run of this publisher.
-    pub(super) fn bounds(&self, publisher: NodeId, rate: Option<Rate>) -> (Time, Time) {
-        let forgotten = self.publishers.get(&publisher).and_then(|known| known.forgotten_through);
-        let floor = forgotten.map_or(Time::MIN, |time| time + Duration::from_nanos(1));
-        (self.since.max(floor), if rate.is_some() { self.since - LEAD_IN } else { self.accept_from }.max(floor))
+    pub(crate) fn history(&self, publisher: NodeId) -> Option<&RunHistory> {
+        self.publishers.get(&publisher).map(|known| &known.history)
     }
 
+    /// The time from which the events of an unknown run of this publisher are owed.
+    pub(super) fn owed_since(&self, publisher: NodeId) -> Time {
+        self.forgotten(publisher).map_or(self.since, |time| self.since.max(time + Duration::from_nanos(1)))
+    }
+
+    /// The time from which a run that ended then is owed, even if nothing of it arrives.
+    pub(crate) fn runs_owed_since(&self, publisher: NodeId) -> Time {
+        self.owed_since(publisher).max(self.retained_from.unwrap_or(Time::MIN))
+    }
+
+    /// Whether the batch has been read, or lies before the start. A run's number decides, so a wrong clock drops
+    /// nothing that is new.
+    pub(super) fn is_past(&self, header: &BatchHeader, rate: Option<Rate>) -> bool {
+        if let Some(run) = self.run(header.signer, header.run) {
+            return header.number < run.next_batch || run.state == RunState::Ended;
+        }
+        let lead_in = if rate.is_some() { LEAD_IN } else { Duration::ZERO };
+        let is_forgotten = Some(header.sealed_at) <= self.forgotten(header.signer);
+        let is_read = match (header.link, self.history(header.signer)) {
+            (None, _) => is_forgotten,
+            (Some(_), None) => false,
+            (Some(RunLink { serial, .. }), Some(history)) => {
+                history.has_finished(header.run)
+                    || (!history.is_unseen(serial)
+                        && (is_forgotten || history.has_read(serial, header.run, header.sealed_at)))
+            }
+        };
+        is_read || header.sealed_at < self.accept_from - lead_in
+    }
+
+    /// Whether a batch that came after a start from "now" is dated well before it.
+    pub(super) fn is_backdated(&self, header: &BatchHeader) -> bool {
+        matches!(self.start, Start::Placed { .. }) && header.sealed_at + CLOCK_SLACK < self.since
+    }
+
+    /// Whether the publisher has a run with this number, other than `run`.
+    pub(super) fn has_other_run(&self, publisher: NodeId, serial: u64, run: RunId) -> bool {
+        self.publishers.get(&publisher).is_some_and(|known| {
+            let open = known.runs.iter().map(|(id, at)| (at.serial, *id));
+            let finished = known.history.finished.iter().map(|one| (one.serial, one.run));
+            let ids: Vec<RunId> =
+                open.chain(finished).filter(|(other, _)| *other == serial).map(|(_, id)| id).collect();
+            !ids.is_empty() && !ids.contains(&run)
+        })
+    }
+
+    /// Records the first sight of a numbered run. `absence` is what it means if runs before it are missing.
+    pub(super) fn see_run(&mut self, header: &BatchHeader, link: RunLink, absence: Absence) {
+        let known = self.publishers.entry(header.signer).or_default();
+        known.history.see(link, absence);
+        known.history.is_followed |= header.number == 0;
+        let void = link.previous.map_or(0, |previous| previous.serial) + 1..link.serial;
+        known.runs.retain(|_, run| !void.contains(&run.serial) || run.next_seq > 0);
+        let finished = link.previous.filter(|previous| previous.is_finished);
+        finished
+            .and_then(|previous| known.runs.get_mut(&previous.run))
+            .into_iter()
+            .for_each(|run| run.has_finished = true);
+    }
+
+    /// Whether nothing has been seen of a run that the authority lists, and no gap has been reported for it.
+    pub(crate) fn lacks(&self, listed: &ListedRun) -> bool {
+        let ListedRun { publisher, run, serial, .. } = *listed;
+        let is_unseen = |history: &RunHistory| {
+            (history.is_unseen(serial) && !history.is_reported(serial)) || self.has_other_run(publisher, serial, run)
+        };
+        self.run(publisher, run).is_none() && (serial == 0 || self.history(publisher).is_none_or(is_unseen))
+    }
+
+    /// Records that a notice names a listed run, as a gap if `is_lost`. Returns whether none has done so before.
+    pub(crate) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool) -> bool {
+        if is_lost && (1..=MAX_SERIAL).contains(&listed.serial) {
+            let history = &mut self.publishers.entry(listed.publisher).or_default().history;
+            let owed = Absence::Owed { found_at: Time::MIN, run: None };
+            history.report(listed.serial, if history.is_followed { owed } else { Absence::Excused });
+        }
+        self.reported_absent.insert((listed.run, is_lost))
+    }
+
+    /// Prepares for a subscription with these rights. One from "now" is past every run that the authority knows to be
+    /// over.
+    pub(crate) fn begin(&mut self, stream: &StreamInfo, issued_at: Time, listed: &[ListedRun]) {
+        self.retained_from.get_or_insert(issued_at - stream.retention.time);
+        let mut numbered: Vec<&ListedRun> =
+            listed.iter().filter(|run| !self.is_placed() && (1..=MAX_SERIAL).contains(&run.serial)).collect();
+        numbered.sort_by_key(|run| run.publisher);
+        for own in numbered.chunk_by(|one, next| one.publisher == next.publisher) {
+            let fresh = || PublisherPosition { history: RunHistory::before_now(own), ..PublisherPosition::default() };
+            self.publishers.entry(own[0].publisher).or_insert_with(fresh);
+        }
+    }
+
+    /// Ends the skipping of what was stored before the start. From here on, whatever is new is delivered.
+    pub(super) fn place(&mut self, heard_at: Time, now: Time) {
+        if self.start == Start::Pending {
+            self.start = Start::Placed { heard_at };
+            self.forgotten_through = Some(self.since - CLOCK_SLACK);
+        } else if (Time::MIN + Duration::from_nanos(1)..=now).contains(&self.accept_from) {
+            let skipped = std::mem::replace(&mut self.accept_from, Time::MIN) - Duration::from_nanos(1);
+            self.forgotten_through = self.forgotten_through.max(Some(skipped));
+        }
+    }
+
+    /// Moves a start from "now" back if a snapshot that came after it is dated well before it, since a clock was fast.
+    pub(super) fn correct_start(&mut self, issued_at: Time) {
+        if matches!(self.start, Start::Placed { heard_at } if heard_at != issued_at)
+            && issued_at + CLOCK_SLACK < self.since
+        {
+            self.since = issued_at;
+            self.retained_from = self.retained_from.min(Some(issued_at));
+            self.forgotten_through = self.forgotten_through.min(Some(issued_at - CLOCK_SLACK));
+        }
+    }
+
+    fn forgotten(&self, publisher: NodeId) -> Option<Time> {
+        self.publishers.get(&publisher).and_then(|known| known.forgotten_through).max(self.forgotten_through)
+    }
+
+    /// Sets the place in a run. A numbered run that has ended goes into its publisher's history.
     pub(super) fn set_run(&mut self, publisher: NodeId, run: RunId, position: RunPosition) {
         let known = self.publishers.entry(publisher).or_default();
+        if position.state == RunState::Ended && position.serial > 0 {
+            known.runs.remove(&run);
+            return known.history.finish(FinishedRun { serial: position.serial, run, sealed_at: position.sealed_at });
+        }
         known.runs.insert(run, position);
         if known.runs.len() > MAX_RUNS_PER_PUBLISHER {
-            let oldest = known.runs.values().map(|run| run.sealed_at).min().unwrap_or(Time::MIN);
+            let oldest = known.runs.values().map(|run| run.sealed_at.max(run.heard_at())).min().unwrap_or(Time::MIN);
             known.forget_through(oldest);
         }
     }
@@ -97,8 +228,10 @@ impl Position {
 
     /// Records the access with which a broker's new subscriber begins, so that what it is owed is on record before the
     /// broker has said anything.
-    pub fn begun_under(self, read: &ReadRights, policy: u64) -> Self {
-        Self { access: Some(InitialAccess::new(read.granted_since, &read.intervals, &read.withdrawn, policy)), ..self }
+    pub fn begun_under(mut self, read: &ReadRights, stream: &StreamInfo, issued_at: Time) -> Self {
+        self.begin(stream, issued_at, &read.runs);
+        let access = InitialAccess::new(read.granted_since, &read.intervals, &read.withdrawn, stream.policy);
+        Self { access: Some(access), ..self }
     }
 
     /// A position that accepts whatever arrives from now on, however long ago it was sealed.
@@ -121,8 +254,22 @@ impl Position {
         self.run(header.signer, header.run).is_some()
     }
 
-    pub(crate) fn has_runs(&self) -> bool {
-        self.runs().next().is_some()
+    /// Whether this position has anything to say about the batch that a machine which never saw its run has not.
+    pub(crate) fn must_check(&self, header: &BatchHeader) -> bool {
+        let is_seen = |history: &RunHistory| header.link.is_some_and(|link| !history.is_unseen(link.serial));
+        self.knows(header)
+            || self.is_past(header, None)
+            || self.is_backdated(header)
+            || self.history(header.signer).is_some_and(is_seen)
+    }
+
+    /// Adds what another machine has seen of each publisher's runs.
+    pub(crate) fn merge_histories<'a>(&mut self, histories: impl Iterator<Item = (NodeId, &'a RunHistory)>) {
+        histories.for_each(|(signer, history)| self.publishers.entry(signer).or_default().history.merge(history));
+    }
+
+    pub(crate) fn histories(&self) -> impl Iterator<Item = (NodeId, &RunHistory)> {
+        self.publishers.iter().map(|(signer, known)| (*signer, &known.history))
     }
 
     pub(crate) fn runs(&self) -> impl Iterator<Item = (NodeId, RunId, RunPosition)> {
@@ -133,7 +280,8 @@ impl Position {
     /// first policy version is left out, since for this reader it has not begun.
     pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, access: InitialAccess) {
         for (signer, run, at) in runs.filter(|(.., at)| at.policy >= access.first_policy) {
-            if self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
+            let is_over = self.history(signer).is_some_and(|history| history.has_finished(run));
+            if !is_over && self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
                 self.set_run(signer, run, RunPosition { interval: access.full_interval(), ..at });
             }
         }
@@ -141,6 +289,10 @@ impl Position {
 }
 
 impl RunPosition {
+    pub(super) fn heard_at(&self) -> Time {
+        self.heard_at.unwrap_or(self.sealed_at)
+    }
+
     /// Whether `rate` selects nothing between here and the later chunk that has these ticks.
     pub(super) fn wants_none_before(&self, later: Option<Ticks>, rate: Option<Rate>) -> bool {
         let (Some(rate), Some(later), Some(last_tick)) = (rate, later, self.tick) else { return false };
@@ -150,7 +302,8 @@ impl RunPosition {
 
 impl PublisherPosition {
     fn forget_through(&mut self, time: Time) {
-        let forgotten = self.runs.extract_if(.., |_, run| run.sealed_at <= time).map(|(_, run)| run.sealed_at);
+        let forgotten =
+            self.runs.extract_if(.., |_, run| run.sealed_at.max(run.heard_at()) <= time).map(|(_, run)| run.sealed_at);
         self.forgotten_through = forgotten.max().max(self.forgotten_through);
     }
 }

@@ -10,8 +10,8 @@ use super::Keyring;
 use crate::relay::CUTOFF_GRACE;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::{
-    AccessInterval, Checks, Cutoff, HeldKey, KnownPublisher, ListedRun, RunEnd, Snapshot, StreamInfo, Validity,
-    Withdrawal, WithdrawnInterval,
+    AccessInterval, Checks, Cutoff, FormerRight, HeldKey, KnownPublisher, ListedRun, RunEnd, Snapshot, StreamInfo,
+    Validity, Withdrawal, WithdrawnInterval,
 };
 
 /// A subscriber's rights and keys on one stream, from its latest snapshot.
@@ -20,7 +20,10 @@ pub(super) struct SubscriberRights {
     pub(super) validity: Validity,
     /// When the stream's own authority last vouched for these rights.
     pub(super) issued_at: Time,
+    /// When the member's own authority issued the snapshot.
+    pub(super) snapshot_at: Time,
     pub(super) granted_since: u64,
+    granted_at: Option<Time>,
     pub(super) signers: BTreeMap<NodeId, KnownSigner>,
     pub(super) runs: Vec<ListedRun>,
     /// The access of the subscriber for whom a broker is reading the full view. `None` outside a broker.
@@ -61,7 +64,9 @@ impl SubscriberRights {
             stream: access.stream.clone(),
             validity: Validity::new(snapshot, &access.stream, read.until),
             issued_at: access.stream.known_at(snapshot.issued_at),
+            snapshot_at: snapshot.issued_at,
             granted_since: read.granted_since,
+            granted_at: read.granted_at,
             signers: read.signers.iter().map(|signer| (signer.id, known(signer))).collect(),
             runs: read.runs.clone(),
             broker_access: None,
@@ -75,6 +80,7 @@ impl SubscriberRights {
 
     /// Limits a broker's rights to the time that one subscriber's access covers.
     pub(super) fn confine(&mut self, broker_access: InitialAccess) {
+        self.granted_at = None;
         (self.broker_access, self.granted_since, self.intervals) =
             (Some(broker_access), broker_access.granted_since, vec![broker_access.full_interval()]);
     }
@@ -104,6 +110,17 @@ impl SubscriberRights {
             (!reading.is_some_and(|reading| reading.is(interval)), *rank, interval.view)
         });
         best.map(|(_, interval)| *interval)
+    }
+
+    /// Whether a run that went on until `at` under `policy` had events for this member, or should have had. One that
+    /// went on under an earlier policy after the member was granted had not heard of the grant.
+    pub(super) fn is_owed(&self, policy: u64, first_policy: u64, at: Time) -> bool {
+        (policy >= first_policy && self.interval_at(policy, None).is_some()) || self.is_stale(policy, at)
+    }
+
+    pub(super) fn is_stale(&self, policy: u64, at: Time) -> bool {
+        policy < self.granted_since
+            && self.granted_at.is_some_and(|granted_at| at > granted_at + Withdrawal::SWITCH_TIME)
     }
 
     pub(super) fn first_policy(&self) -> u64 {
@@ -142,7 +159,7 @@ impl KnownSigner {
     ) -> Vec<(&'a View, FilterRules)> {
         let covers = |cutoff: &Cutoff| {
             (self.has_no_cutoff && arrived_at <= cutoff.at + CUTOFF_GRACE)
-                || cutoff.ends.iter().any(|end| end.run == batch.run && is_within(end, batch, chunk))
+                || cutoff.ends_of(batch.run).any(|end| is_within(end, batch, chunk))
         };
         let former = self.signer.former.iter().filter(|right| right.cutoff.as_ref().is_some_and(covers));
         let current = self.signer.current.iter().map(|checks| (checks, self.signer.rules));
@@ -153,9 +170,10 @@ impl KnownSigner {
         all.filter_map(in_view).collect()
     }
 
-    /// Whether the authority has yet to learn the cutoff of a right that this publisher lost.
-    pub(super) fn awaits_cutoff(&self) -> bool {
-        self.signer.former.iter().any(|right| right.cutoff.is_none())
+    /// Whether the authority has yet to learn how far the publisher had come at `origin` when it lost a right.
+    pub(super) fn awaits_cutoff(&self, origin: Option<NodeId>) -> bool {
+        let is_awaited = |right: &FormerRight| origin.is_some_and(|origin| right.awaited_relays.contains(&origin));
+        self.signer.former.iter().any(|right| right.cutoff.is_none() || is_awaited(right))
     }
 
     /// When the publisher was revoked, on a stream whose cutoffs hold only a time.
@@ -168,7 +186,7 @@ impl KnownSigner {
     pub(super) fn revocation_cutoff(&self, run: RunId) -> Option<(&RunEnd, Time)> {
         let cutoffs =
             self.signer.former.iter().filter(|right| right.was_revoked).filter_map(|right| right.cutoff.as_ref());
-        cutoffs.rev().find_map(|cutoff| Some((cutoff.ends.iter().find(|end| end.run == run)?, cutoff.at)))
+        cutoffs.rev().find_map(|cutoff| Some((cutoff.ends_of(run).next()?, cutoff.at)))
     }
 }
 

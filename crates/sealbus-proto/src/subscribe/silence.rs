@@ -9,25 +9,26 @@ use sealbus_model::{Rate, RunId, Time};
 use super::rights::SubscriberRights;
 use crate::publish::HEARTBEAT_INTERVAL;
 use crate::wire::notice::Notice;
-use crate::wire::position::{Position, RunPosition, RunState};
+use crate::wire::position::{Position, RunHistory, RunPosition, RunState};
 use crate::wire::snapshot::{ListedRun, RunEnd};
 
 /// A run is silent after three heartbeats have failed to come.
 pub const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 
-/// Returns notices for the runs that should have been heard from after `due`, each given once. `has_all` says that the
-/// transport has claimed to have sent everything. Without that, what is missing may only be late, and is no gap.
+/// Returns notices for the runs that should have been heard from after `due`, and for those that were found missing
+/// before `found_by`, each given once. `has_all` says that the transport has claimed to have sent everything. Without that, what is missing may only be late, and is no gap.
 pub(super) fn overdue(
     position: &mut Position,
     rights: &SubscriberRights,
     rate: Option<Rate>,
-    due: Time,
+    (due, found_by): (Time, Time),
     has_all: bool,
 ) -> Vec<Notice> {
     let mut notices = absent_runs(position, rights, due, has_all);
     let finished: BTreeSet<RunId> = rights.runs.iter().filter(|run| finished_by(run, due)).map(|run| run.run).collect();
     for (publisher, known) in &mut position.publishers {
         let Some(signer) = rights.signers.get(publisher) else { continue };
+        notices.extend(missing_runs(&mut known.history, &signer.label, if has_all { found_by } else { Time::MIN }));
         let unended = known.runs.iter_mut().filter(|(_, at)| matches!(at.state, RunState::Open | RunState::Silent));
         for (&run, at) in unended {
             let publisher = signer.label.clone();
@@ -37,25 +38,25 @@ pub(super) fn overdue(
             // The authority's time decides that the rest is not coming, since the publisher's could put that off.
             let is_over = |(end, recorded_at): &(&RunEnd, Time)| {
                 (has_all && *recorded_at < due)
-                    || (at.sealed_at < due && shortfall(&publisher, rights, rate, end, at).is_none())
+                    || (at.heard_at() < due && shortfall(&publisher, rights, rate, end, at).is_none())
             };
             if let Some((end, recorded_at)) = cutoff.filter(is_over) {
                 // A run that had already finished has a signed end, so a cutoff without one shows that the relay lost
                 // it.
-                let had_finished =
-                    rights.runs.iter().any(|listed| listed.run == run && finished_by(listed, recorded_at));
+                let had_finished = at.has_finished
+                    || rights.runs.iter().any(|listed| listed.run == run && finished_by(listed, recorded_at));
                 let lost_end = || Notice::Gap { publisher: Some(publisher.clone()), run: Some(run), missing: None };
                 notices.extend(shortfall(&publisher, rights, rate, end, at).or_else(|| had_finished.then(lost_end)));
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
-            } else if has_all && finished.contains(&run) {
+            } else if has_all && (finished.contains(&run) || (at.has_finished && at.heard_at() < due)) {
                 // The publisher told the authority that its end was acknowledged, so the relay is holding it back.
                 notices.push(Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None });
                 at.state = RunState::CutShort;
             } else if signer.revoked_without_cutoff().is_some_and(|revoked_at| revoked_at < due) {
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
-            } else if at.sealed_at < due && at.state == RunState::Open {
+            } else if at.heard_at() < due && at.state == RunState::Open {
                 notices.push(Notice::PublisherSilent { publisher, run, last_heard: Some(at.sealed_at) });
                 at.state = RunState::Silent;
             }
@@ -90,18 +91,17 @@ fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, ha
     let mut notices = Vec::new();
     for listed in &rights.runs {
         let Some(signer) = rights.signers.get(&listed.publisher) else { continue };
-        let (since, _) = position.bounds(listed.publisher, None);
+        let (since, history) = (position.runs_owed_since(listed.publisher), position.history(listed.publisher));
         let alive_until = listed.ended_at.unwrap_or(rights.issued_at).min(due);
-        let has_sealed_since =
-            listed.end_sealed_at.map_or(listed.began_at >= since || alive_until >= since + SILENCE, |at| at >= since);
-        let is_granted = listed.policy >= position.access.map_or(0, |access| access.first_policy)
-            && rights.interval_at(listed.policy, None).is_some();
-        let is_expected = has_sealed_since && is_granted && listed.began_at < due;
+        let last_at = listed.end_sealed_at.unwrap_or(listed.began_at);
+        let has_sealed_since = last_at >= since || (listed.end_sealed_at.is_none() && alive_until >= since + SILENCE);
+        let first_policy = position.access.map_or(0, |access| access.first_policy);
+        let follows_known = history.is_some_and(|history| history.is_followed && listed.serial > history.highest);
+        let is_owed = follows_known || (has_sealed_since && rights.is_owed(listed.policy, first_policy, last_at));
+        let is_expected =
+            is_owed && listed.began_at.min(listed.ended_at.unwrap_or(Time::MAX)) < due && position.lacks(listed);
         let is_lost = has_all && finished_by(listed, due);
-        if is_expected
-            && position.run(listed.publisher, listed.run).is_none()
-            && position.reported_absent.insert((listed.run, is_lost))
-        {
+        if is_expected && position.note_absent(listed, is_lost) {
             let (publisher, run) = (signer.label.clone(), listed.run);
             notices.push(match is_lost {
                 true => Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None },
@@ -110,6 +110,12 @@ fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, ha
         }
     }
     notices
+}
+
+/// Returns a gap for each range of one publisher's runs that was found missing before `due`.
+pub(super) fn missing_runs(history: &mut RunHistory, publisher: &Arc<str>, due: Time) -> Vec<Notice> {
+    let gap = |run| Notice::Gap { publisher: Some(publisher.clone()), run, missing: None };
+    history.take_owed(due).into_iter().map(gap).collect()
 }
 
 fn finished_by(run: &ListedRun, time: Time) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sealbus_crypto::Stack;
 use sealbus_crypto::module::Library;
-use sealbus_model::{Domain, Filter, Rate, StreamId, Time, ViewId};
+use sealbus_model::{Domain, Filter, Rate, RunId, StreamId, Time, ViewId};
 
 use super::admit::AdmittedBatch;
 use super::cipher_cache::CipherCache;
@@ -39,6 +39,14 @@ pub struct SubscriberState {
     pub(super) rate: Option<Rate>,
     /// Whether it goes on past what is stored already.
     pub(super) follows: bool,
+    /// When it began, if it stops at the end of the log.
+    pub(super) ends_as_of: Option<Time>,
+    pub(super) has_ended: bool,
+    /// The start of the present wait for a frame. `None` while frames flow.
+    pub(super) quiet_since: Option<Time>,
+    pub(super) ticked_at: Time,
+    /// In a broker, the numbered runs that have ended since subscribers were last told.
+    pub(crate) ended_runs: Vec<RunId>,
     pub(super) position: Position,
     pub(super) ciphers: CipherCache,
     /// The newest key under which a batch has been accepted: the policy version that brought it, its stack, and its
@@ -81,6 +89,11 @@ impl SubscriberState {
             filters: selection.filters,
             rate: selection.rate,
             follows: !selection.stops_at_end,
+            ends_as_of: selection.stops_at_end.then_some(now),
+            has_ended: false,
+            quiet_since: None,
+            ticked_at: now,
+            ended_runs: Vec::new(),
             notices: position.unreported.drain(..).map(|kept| kept.0).collect(),
             position,
             ciphers: CipherCache::new(snapshot.modules(library)),
@@ -94,6 +107,9 @@ impl SubscriberState {
             last_first_copy_at: now,
             loss_suspected_at: None,
         };
+        let SubscriberRights { stream, issued_at, runs, .. } = &subscription.rights;
+        subscription.position.begin(stream, *issued_at, runs);
+        subscription.position.correct_start(snapshot.issued_at);
         subscription.note_access();
         Ok(subscription)
     }
@@ -127,6 +143,7 @@ impl SubscriberState {
         if self.ciphers.modules.banned != snapshot.config.banned {
             self.ciphers = CipherCache::new(snapshot.modules(self.ciphers.modules.library.clone()));
         }
+        self.position.correct_start(snapshot.issued_at);
         self.note_access();
         for held in self.awaiting_authority() {
             held.wait = WaitReason::Recheck;
@@ -140,11 +157,11 @@ impl SubscriberState {
 
     /// Fails if the member may not read at this time.
     pub fn check(&self, now: Time) -> Result<(), Expiry> {
-        if self.is_revoked { Err(Expiry::Revoked) } else { self.rights.validity.check(now) }
+        if self.is_revoked { Err(self.rights.validity.cause_of_removal(now)) } else { self.rights.validity.check(now) }
     }
 
     /// Whether the routes have given all that they had, in a subscription that stops at the end.
-    pub fn has_read_all(&self, now: Time) -> bool {
+    pub(super) fn has_read_all(&self, now: Time) -> bool {
         let is_read = |reader: &RouteReader| {
             reader.state == RouteState::Closed && (reader.route.duty != RouteRole::Spare || reader.asked_at.is_some())
         };

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::BadMessage;
 use super::demand::Demand;
+use super::policy::PolicyOffer;
 
 /// The name and version of the protocol in the TLS handshake.
 pub const ALPN: &[u8] = b"sealbus/2";
@@ -56,7 +57,7 @@ pub enum Intent {
 /// A subscription request to a relay: where to start, and what to send.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SubscribeRequest {
-    /// Stored batches sealed before this are not wanted.
+    /// Batches that were both sealed and stored before this are not wanted.
     pub since: Time,
     /// Where to resume in the origin's log. Without one that fits the log, the relay seeks by `since`.
     pub bookmark: Option<Bookmark>,
@@ -120,6 +121,8 @@ pub enum RelayFrame {
         batch: Bytes,
     },
     Signal(Signal),
+    /// To a publisher, before anything else: the newest policy that the relay has.
+    Policy(Box<PolicyOffer>),
     /// A piece of the message stream between a broker and a subscriber, in either direction, without its padding.
     Cell(Bytes),
 }
@@ -171,8 +174,6 @@ pub enum RelayError {
     LeaseEnded,
     #[error("the relay cannot use its disk; it may be full")]
     Storage,
-    #[error("this machine's clock is more than five minutes ahead of the relay's")]
-    Clock,
     #[error("the relay could not make sense of a frame")]
     Malformed,
     #[error("a relay on the route has not been told of it")]
@@ -189,12 +190,14 @@ pub enum RelayError {
 const SIGNAL: u8 = 0;
 const BATCH: u8 = 1;
 pub(crate) const CELL: u8 = 2;
+const POLICY: u8 = 3;
 
 impl RelayFrame {
     /// Encodes the frame as a head and a body, so that a batch is not copied.
     pub fn encode(&self) -> (Vec<u8>, &[u8]) {
         match self {
             Self::Signal(signal) => ([vec![SIGNAL], super::encode(signal)].concat(), &[]),
+            Self::Policy(offer) => ([vec![POLICY], super::encode(offer)].concat(), &[]),
             Self::Cell(content) => ([&[CELL][..], &(content.len() as u32).to_be_bytes()].concat(), content),
             Self::Batch { resume, end, batch } => {
                 let mut head = vec![BATCH];
@@ -208,6 +211,7 @@ impl RelayFrame {
     pub fn decode(mut frame: Bytes) -> Result<Self, BadMessage> {
         match frame.try_get_u8() {
             Ok(SIGNAL) => super::decode(&frame).map(Self::Signal),
+            Ok(POLICY) => super::decode(&frame).map(Self::Policy),
             Ok(BATCH) => {
                 let mut offset = || frame.try_get_u64().map_err(|_| BadMessage);
                 Ok(Self::Batch { resume: offset()?, end: offset()?, batch: frame })

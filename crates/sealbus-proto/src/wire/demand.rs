@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, Keep};
-use sealbus_model::{Rate, ViewId, rate};
+use sealbus_model::{Rate, Time, ViewId, rate};
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::{AccessInterval, WithdrawnInterval};
+use super::snapshot::{AccessInterval, Withdrawal, WithdrawnInterval};
 
 /// The most entries in a demand. A larger one becomes a demand for everything, which costs bandwidth and loses nothing.
 const MAX_ENTRIES: usize = 1024;
@@ -24,13 +24,16 @@ struct DemandEntry {
     /// Whether only the headers of the chunks are wanted.
     #[serde(default)]
     is_outline: bool,
+    /// Of batches that were stored after this, only the headers are wanted. `None` for no such time.
+    #[serde(default)]
+    whole_until: Option<Time>,
     from: u64,
     to: u64,
 }
 
 impl Demand {
     pub fn everything() -> Self {
-        Self(vec![DemandEntry { view: None, rate: None, is_outline: false, from: 0, to: u64::MAX }])
+        Self(vec![DemandEntry { view: None, rate: None, is_outline: false, whole_until: None, from: 0, to: u64::MAX }])
     }
 
     /// The demand of one member with these rights. It includes every view under policy versions later than
@@ -42,18 +45,20 @@ impl Demand {
         rate: Option<Rate>,
     ) -> Self {
         let unknown = known_policy.saturating_add(1);
-        let held = |(interval, is_outline): (&AccessInterval, bool)| DemandEntry {
+        // A publisher that goes on under a policy after a narrowing must not feed the reader that lost it.
+        let held = |(interval, withdrawal): (&AccessInterval, Option<Withdrawal>)| DemandEntry {
             view: Some(interval.view),
             rate,
-            is_outline,
+            is_outline: withdrawal.is_some_and(|one| !one.is_crossing),
+            whole_until: withdrawal.filter(|one| one.is_crossing).map(|one| one.at + Withdrawal::SWITCH_TIME),
             from: interval.from,
             to: interval.to.unwrap_or(unknown),
         };
-        let withdrawn = withdrawn.iter().map(|one| (&one.interval, !one.withdrawal.is_crossing));
-        let later = DemandEntry { view: None, rate, is_outline: false, from: unknown, to: u64::MAX };
+        let withdrawn = withdrawn.iter().map(|one| (&one.interval, Some(one.withdrawal)));
+        let later = DemandEntry { view: None, rate, is_outline: false, whole_until: None, from: unknown, to: u64::MAX };
         intervals
             .iter()
-            .map(|interval| (interval, false))
+            .map(|interval| (interval, None))
             .chain(withdrawn)
             .map(held)
             .chain([later])
@@ -69,7 +74,7 @@ impl Demand {
     pub fn covers(&self, other: &Self) -> bool {
         other.0.iter().all(|wanted| {
             let helps = |entry: &&DemandEntry| {
-                rate::includes(entry.rate, wanted.rate) && (wanted.is_outline || !entry.is_outline)
+                rate::includes(entry.rate, wanted.rate) && wanted.last_whole() <= entry.last_whole()
             };
             let mut helping: Vec<&DemandEntry> = self.entries_for(wanted.view).filter(helps).collect();
             helping.sort_by_key(|entry| entry.from);
@@ -86,14 +91,14 @@ impl Demand {
 
     /// Prunes a batch to what is wanted. `None` if it has nothing that is. This only saves bandwidth: keys keep views
     /// apart.
-    pub fn reduce(&self, batch: &Batch) -> Option<Bytes> {
+    pub fn reduce(&self, batch: &Batch, stored_at: Time) -> Option<Bytes> {
         let header = batch.header();
         let previous = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
         let keep = |chunk: &ChunkHeader| {
             let applies =
                 |entry: &&DemandEntry| [header.policy, previous].iter().any(|at| (entry.from..entry.to).contains(at));
             let needed = |entry: &DemandEntry| match (chunk.ticks, entry.rate) {
-                _ if entry.is_outline && chunk.count > 0 => Keep::Header,
+                _ if entry.last_whole() < Some(stored_at) && chunk.count > 0 => Keep::Header,
                 (Some(ticks), Some(rate)) if chunk.count > 0 => ticks.needed_at(rate),
                 _ => Keep::All,
             };
@@ -110,12 +115,19 @@ impl Demand {
     }
 }
 
+impl DemandEntry {
+    /// The last time of storing at which a batch is wanted whole. `None` if none is.
+    fn last_whole(&self) -> Option<Time> {
+        (!self.is_outline).then(|| self.whole_until.unwrap_or(Time::MAX))
+    }
+}
+
 impl From<Vec<DemandEntry>> for Demand {
     fn from(mut entries: Vec<DemandEntry>) -> Self {
         entries.retain(|entry| entry.from < entry.to);
         entries.sort_unstable();
         entries.dedup_by(|next, kept| {
-            let touches = (next.view, next.rate, next.is_outline) == (kept.view, kept.rate, kept.is_outline)
+            let touches = (next.view, next.rate, next.last_whole()) == (kept.view, kept.rate, kept.last_whole())
                 && next.from <= kept.to;
             kept.to = if touches { kept.to.max(next.to) } else { kept.to };
             touches

@@ -17,6 +17,7 @@ pub mod mesh;
 pub(crate) mod notice;
 pub mod pad;
 pub mod partner;
+pub mod policy;
 pub(crate) mod position;
 pub mod routing;
 pub mod snapshot;

@@ -77,6 +77,15 @@ pub enum Notice {
         /// The run.
         run: RunId,
     },
+    /// A run that arrives after the subscription began is dated well before that. A clock is wrong, the publisher was
+    /// cut off, or a relay is sending old events as new. Its events follow.
+    #[non_exhaustive]
+    Backdated {
+        /// Whose run it is.
+        publisher: Arc<str>,
+        /// The run.
+        run: RunId,
+    },
     /// This member's grant was narrowed, or it had none for a time. Earlier events that it had not read are out of
     /// reach.
     #[non_exhaustive]
@@ -125,6 +134,7 @@ impl Notice {
             Self::Gap { publisher, .. } => publisher.as_mut(),
             Self::CannotOpen { publisher, .. }
             | Self::Rewritten { publisher, .. }
+            | Self::Backdated { publisher, .. }
             | Self::PublisherSilent { publisher, .. }
             | Self::PublisherRevoked { publisher, .. } => Some(publisher),
             Self::Rejected { .. }
@@ -140,6 +150,7 @@ impl Notice {
             self,
             Self::PublisherSilent { .. }
                 | Self::PublisherRevoked { .. }
+                | Self::Backdated { .. }
                 | Self::AwaitingAuthority { .. }
                 | Self::PathFaulty { .. }
         )
@@ -158,6 +169,15 @@ impl fmt::Display for Notice {
                 let what = missing.as_ref().map_or("an unknown number of events".to_owned(), count);
                 write!(f, "gap: {what} from {publisher} (run {}) expired or did not arrive", short(run))
             }
+            Self::Gap { publisher: Some(publisher), .. } => {
+                write!(f, "gap: whole runs from {publisher} expired or did not arrive")
+            }
+            Self::Backdated { publisher, run } => write!(
+                f,
+                "backdated: run {} of {publisher} is dated before this subscription began; a clock is wrong, or its \
+                 events are late or replayed",
+                short(run)
+            ),
             Self::Gap { .. } => {
                 f.write_str("gap: an unknown number of events expired, or overflowed a queue, before they were read")
             }
@@ -230,6 +250,10 @@ pub(super) enum NoticeDef {
         last_heard: Option<Time>,
     },
     PublisherRevoked {
+        publisher: Arc<str>,
+        run: RunId,
+    },
+    Backdated {
         publisher: Arc<str>,
         run: RunId,
     },

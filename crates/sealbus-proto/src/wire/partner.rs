@@ -21,6 +21,7 @@ use super::enrol::NodeKeys;
 use super::management::RunReport;
 use super::routing::{Link, Plan, RouteRequirements};
 use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamInfo};
+use crate::wire::snapshot::ListedRun;
 
 /// The part of a snapshot that only an authority is sent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -204,6 +205,8 @@ pub enum ReportContent {
     Ends { publisher: NodeId, closed_policy: u64, ends: Vec<RunEnd> },
     /// The state of one of the reporting member's runs.
     Run { report: RunReport, is_connected: bool },
+    /// Earlier runs of the reporting member.
+    Runs(Vec<ListedRun>),
     /// The key that checks the reporting member's proofs by an added authenticator.
     ModuleKey { name: Digest, key: Bytes },
 }

@@ -1,6 +1,7 @@
 //! A subscriber's position in a stream, as it is saved and sent. `subscribe/position.rs` has the logic.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, RunId, Time};
@@ -17,8 +18,16 @@ use super::stored::Stored;
 pub struct Position {
     /// Whatever was sealed from here on must be delivered or accounted for.
     pub(crate) since: Time,
-    /// Whatever was sealed before this is skipped.
+    /// Of what was stored when the subscription began, whatever was sealed before this is skipped.
     pub(crate) accept_from: Time,
+    #[serde(default)]
+    pub(crate) start: Start,
+    /// Runs that ended before this had expired when the subscription began, and are not owed. `None` until it has.
+    #[serde(default)]
+    pub(crate) retained_from: Option<Time>,
+    /// Runs of any publisher that were sealed up to here have been forgotten.
+    #[serde(default)]
+    pub(crate) forgotten_through: Option<Time>,
     /// Where to resume in the log of each origin relay.
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,
     /// The member's access when the subscription began. `None` until one has begun from this position.
@@ -29,6 +38,18 @@ pub struct Position {
     /// Notices about events before this position, which the application has yet to be given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) unreported: Vec<StoredNotice>,
+}
+
+/// The way in which a subscription's start was chosen.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Start {
+    /// By a time, or as the beginning of the log.
+    #[default]
+    AtTime,
+    /// As "now", whose place in the log has yet to be found. Until it is, batches only show where each run stands.
+    Pending,
+    /// As "now", which is where the bookmarks then stood. `heard_at` is the time of the snapshot that was in hand.
+    Placed { heard_at: Time },
 }
 
 /// A member's access to a stream as it was when its subscription began. It bounds the events that the subscription is
@@ -48,9 +69,46 @@ pub(crate) struct InitialAccess {
 /// A subscriber's place in each run of one publisher.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PublisherPosition {
+    /// The runs that have not ended, and those without a number.
     pub(crate) runs: BTreeMap<RunId, RunPosition>,
+    #[serde(default)]
+    pub(crate) history: RunHistory,
     /// Runs sealed up to here have been forgotten, so an unknown run that old is a replay.
     pub(crate) forgotten_through: Option<Time>,
+}
+
+/// Which of one publisher's numbered runs a subscriber has seen. Its size does not depend on how many there were.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RunHistory {
+    /// The highest number that has been seen or accounted for.
+    pub(crate) highest: u64,
+    /// Whether a run has been read from its first batch, so that every later one is owed.
+    pub(crate) is_followed: bool,
+    /// The lower numbers of which nothing has been seen, in order.
+    pub(crate) unseen: Vec<(Range<u64>, Absence)>,
+    /// The last runs to end, oldest first.
+    pub(crate) finished: Vec<FinishedRun>,
+    /// The highest number, and the latest sealing time, of the runs that have left `finished`.
+    pub(crate) evicted: Option<(u64, Time)>,
+}
+
+/// What the absence of some runs means. Where two are combined, the later variant wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Absence {
+    /// They are not known to be owed.
+    Excused,
+    /// They are owed, and another route may yet bring them. `run` is the id of the last, if that is known.
+    Owed { found_at: Time, run: Option<RunId> },
+    /// A notice has named them.
+    Reported,
+}
+
+/// A numbered run whose signed end has been read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FinishedRun {
+    pub(crate) serial: u64,
+    pub(crate) run: RunId,
+    pub(crate) sealed_at: Time,
 }
 
 /// A subscriber's place in one run.
@@ -68,8 +126,17 @@ pub(crate) struct RunPosition {
     pub(crate) link: Digest,
     /// The tick of the last chunk. `None` in a stream with no rate.
     pub(crate) tick: Option<i64>,
-    /// When the last batch was sealed.
+    /// The latest time at which a batch says that it was sealed.
     pub(crate) sealed_at: Time,
+    /// When the last batch came, by the subscriber's clock. One from a backlog counts from its sealing.
+    #[serde(default)]
+    pub(crate) heard_at: Option<Time>,
+    /// The run's number, or zero if it has none.
+    #[serde(default)]
+    pub(crate) serial: u64,
+    /// Whether a later run has said that this one's end was acknowledged.
+    #[serde(default)]
+    pub(crate) has_finished: bool,
     pub(crate) state: RunState,
 }
 
@@ -88,4 +155,5 @@ pub(crate) enum RunState {
 
 impl Stored for Position {
     const KIND: [u8; 4] = *b"posn";
+    const VERSION: u16 = 2;
 }

@@ -46,6 +46,10 @@ impl Stored for sealbus_model::Grant {
     const VERSION: u16 = 2;
 }
 
+impl Stored for super::snapshot::PolicyHead {
+    const KIND: [u8; 4] = *b"phed";
+}
+
 impl Stored for Package {
     const KIND: [u8; 4] = *b"pack";
 }

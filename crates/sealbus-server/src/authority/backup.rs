@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 use std::sync::Arc;
-use std::time::Duration;
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -13,6 +12,7 @@ use sealbus_crypto::backup::{BackupKey, BackupSealingKey, SealedBackup};
 use sealbus_model::Time;
 use sealbus_net::{files, system_time};
 use sealbus_node::{Home, HomeError};
+use sealbus_proto::link::Lease;
 use sealbus_proto::wire::stored::StoredError;
 
 use super::handle::{APPROVAL_KEY, Authority, Committed, DATABASE};
@@ -42,18 +42,13 @@ impl Authority {
 
     /// Restores a backup into a home that has no database, and no other node's keys. Files that are still there are
     /// kept. The outcome is when the backup was made.
-    pub async fn restore(
-        home: &Home,
-        sealed: &SealedBackup,
-        key: BackupKey,
-        wait: Duration,
-    ) -> Result<Committed<Time>, ServerError> {
+    pub async fn restore(home: &Home, sealed: &SealedBackup, key: BackupKey) -> Result<Committed<Time>, ServerError> {
         let backup = Backup::open(sealed, &key).ok_or(ServerError::OtherBackupKey)?.map_err(StoreError::from)?;
         let Backup { made_at, revision, rows, entries, files } = backup;
         let rows: Vec<Row> =
             rows.into_iter().map(|(key, value)| Row { key, value: Some(value.to_vec().into()) }).collect();
         let now = system_time();
-        let before = State::load(revision_after_restore(revision, made_at, now), &rows).map_err(StoreError::from)?;
+        let before = State::load(revision_after_restore(revision, now), &rows).map_err(StoreError::from)?;
         let _lock = home.lock("identity")?;
         let is_anothers = match home.identity() {
             Err(HomeError::NotJoined(_)) => false,
@@ -65,7 +60,7 @@ impl Authority {
         let (pads, commit) = {
             let mut entropy = SystemEntropy;
             let mut draft = Draft::new(&before, now, &mut entropy);
-            (draft.restore((revision, made_at), key, wait), draft.finish().expect("a restore is recorded"))
+            (draft.restore((revision, made_at), key), draft.finish().expect("a restore is recorded"))
         };
         for (name, content) in &files {
             if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
@@ -75,6 +70,13 @@ impl Authority {
         }
         for (home, pad) in [home.clone(), Self::relay_home(home)].iter().zip(&pads) {
             home.save_identity(&home.identity()?, pad)?;
+        }
+        // The built-in relay needs a lease in order to start, and is given none during the recovery.
+        let relay_home = Self::relay_home(home);
+        if let Some(snapshot) =
+            before.snapshot(relay_home.identity()?.id, made_at).filter(|_| !matches!(relay_home.lease(), Ok(Some(_))))
+        {
+            relay_home.save_lease(&Lease { snapshot: snapshot.without_rights().into(), clock_offset: 0 })?;
         }
         // SQLite would otherwise apply the write-ahead log of a lost database to this one.
         for name in

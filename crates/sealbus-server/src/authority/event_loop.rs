@@ -7,7 +7,7 @@ use std::time::Duration;
 use sealbus_authority::{Dispatch, KeyOrder, Observation, Presence, SessionId, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{NodeId, Time};
-use sealbus_net::{blocking, system_time};
+use sealbus_net::{blocking, steady_time, system_time};
 use sealbus_proto::wire::management::{FromAuthority, MAX_REPORTED, ToAuthority, Traffic};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
@@ -17,6 +17,7 @@ use super::evidence;
 use super::handle::Authority;
 use super::link::LinkEvent;
 use super::logging::log_changes;
+use super::policy_posts::PolicyPosts;
 use super::presence::{may_be_cut_off, newest_leases};
 use super::traffic::TrafficLog;
 use super::uplink::Uplinks;
@@ -38,6 +39,7 @@ pub(super) struct EventLoop {
     dispatch: Dispatch,
     uplinks: Uplinks,
     cutoff_scans: CutoffScans,
+    policy_posts: PolicyPosts,
     /// The other servers. `None` unless the store is shared.
     roster: Option<Roster>,
     /// The state at the last revision whose changes were logged. `None` before the first step.
@@ -67,6 +69,7 @@ impl EventLoop {
         Self {
             uplinks: Uplinks::new(authority.clone()),
             cutoff_scans: CutoffScans::default(),
+            policy_posts: PolicyPosts::default(),
             roster: authority.shared.clone().map(Roster::new),
             logged: None,
             key_generation: Semaphore::new(1).into(),
@@ -151,6 +154,7 @@ impl EventLoop {
             self.logged.replace(state.clone()).inspect(|before| log_changes(before, &state));
             self.uplinks.update(&state);
             self.cutoff_scans.update(&self.authority, &state);
+            self.policy_posts.update(&self.authority, &state);
         }
         self.request_traffic(&state, system_time());
         let outbox = self.dispatch.poll(&state, system_time());
@@ -207,6 +211,7 @@ impl EventLoop {
     async fn write(&mut self) -> Result<(), StoreError> {
         if self.observations.is_empty() {
             let state = self.authority.state().await?;
+            self.dispatch.handle_clocks(&state, system_time(), steady_time());
             let mut all = self.dispatch.take_observations(&state, system_time());
             if all.iter().any(|one| matches!(one, Observation::Evidence { .. })) {
                 all = blocking(move || {

@@ -14,6 +14,7 @@ mod link_modules;
 mod logging;
 mod migration;
 mod pad_switch;
+mod policy_posts;
 mod presence;
 mod serve;
 #[cfg(test)]
@@ -22,7 +23,6 @@ mod traffic;
 mod uplink;
 
 pub use audit_log::AuditLog;
-pub use effect::{Effect, Straggler};
 pub use handle::{APPROVAL_KEY, Authority, Committed};
 pub use serve::{ServeOptions, Server};
 pub use traffic::TrafficLog;

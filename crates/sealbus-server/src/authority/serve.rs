@@ -48,8 +48,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Listens, and starts the event loop and the built-in relay. After a restore, it returns only once recovery has
-    /// ended.
+    /// Listens, and starts the event loop and the built-in relay.
     pub fn start(home: &Home, options: ServeOptions) -> BoxFuture<'_, Result<Self, ServerError>> {
         Box::pin(async move {
             let authority = Arc::new(Authority::open(home).await?);
@@ -97,7 +96,6 @@ impl Server {
             };
             tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
             tasks.push(OwnedTask::spawn(EventLoop::new(authority.clone(), options.traffic).run(inbox)));
-            authority.await_recovery().await?;
             let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
             relay.iter().for_each(|relay| _ = service.set(relay.service()));
             Ok(Self {
@@ -167,19 +165,6 @@ impl Authority {
             }
         };
         Ok(self.shared.clone().map(heartbeats).map(OwnedTask::spawn))
-    }
-
-    async fn await_recovery(&self) -> Result<(), ServerError> {
-        if self.state().await?.is_recovering() {
-            tracing::info!(
-                event = "recovery",
-                "restored from a backup; waiting for nodes to bring what has changed since"
-            );
-        }
-        while self.state().await?.is_recovering() {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        Ok(())
     }
 
     async fn streams_on_built_in_relay(&self) -> Result<Vec<String>, ServerError> {

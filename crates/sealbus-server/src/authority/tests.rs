@@ -1,7 +1,6 @@
 //! Tests of the store, through the authority. Each runs on SQLite, and if ignored tests are run, on PostgreSQL too.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use sealbus_authority::audit::{LogVerifier, VerifyError};
 use sealbus_authority::{Draft, NewDomain, Presence, StreamOptions};
@@ -158,7 +157,7 @@ async fn a_backup_restores_into_an_empty_home(fixture: Fixture) {
     add(&authority, "s").await;
     let (sealed, _) = authority.back_up(Some(&key.lock())).await.unwrap();
     let home = Home::new(fixture.home.path().join("restored"));
-    let restore = async || Authority::restore(&home, &sealed, key.clone(), Duration::ZERO).await;
+    let restore = async || Authority::restore(&home, &sealed, key.clone()).await;
     restore().await.unwrap();
     let [old, new] = [authority.state().await.unwrap(), Authority::open(&home).await.unwrap().state().await.unwrap()];
     assert!(old.streams().map(|stream| stream.id).eq(new.streams().map(|stream| stream.id)));

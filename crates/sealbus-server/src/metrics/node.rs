@@ -41,7 +41,7 @@ fn read_link_and_leases(agent: &Agent, scrape: &mut Scrape) {
     let (snapshot, now) = (agent.snapshot(), agent.clock().now());
     let (config, is_linked) = (&snapshot.config, agent.check_link().is_ok());
     scrape.gauge("authority_reachable", "Whether its link to the authority works.", &[], u64::from(is_linked));
-    let offset = agent.clock().offset() as f64 / 1e9;
+    let offset = agent.clock().system_offset() as f64 / 1e9;
     scrape.seconds("clock_offset", "How far the authority's clock is ahead of its own.", &[], offset);
     scrape.time("certificate_end", "When its certificate expires.", &[], config.certificate.expires_at);
     scrape.problems.extend(config.revoked.then(|| "it has been revoked".into()));

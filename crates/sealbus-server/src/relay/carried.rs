@@ -14,7 +14,7 @@ use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
 use sealbus_proto::relay::{CutoffJob, StreamRelay};
 use sealbus_proto::wire::management::ToAuthority;
-use sealbus_proto::wire::snapshot::RelayAssignment;
+use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
 use tokio::sync::watch;
 
 use super::mirror::MirrorHandle;
@@ -53,9 +53,9 @@ impl CarriedStream {
         disk: FileDisk,
         name: String,
         assignment: &RelayAssignment,
-        issued_at: Time,
+        snapshot: &Snapshot,
     ) -> io::Result<Self> {
-        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), assignment, issued_at)?);
+        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), assignment, snapshot)?);
         let (mirrors, blocks, rights, updates, unsynced, synced, drained) = Default::default();
         Ok(Self {
             id: assignment.stream.id,
@@ -72,12 +72,17 @@ impl CarriedStream {
     }
 
     /// Applies a new assignment. Returns the reports of revoked publishers' run ends, for the authority.
-    pub(super) fn update(&self, assignment: &RelayAssignment, issued_at: Time) -> io::Result<Vec<ToAuthority>> {
+    pub(super) fn update(
+        &self,
+        assignment: &RelayAssignment,
+        snapshot: &Snapshot,
+        now: Time,
+    ) -> io::Result<Vec<ToAuthority>> {
         let mut machine = self.machine.lock();
-        let updated = machine.update(assignment, issued_at);
+        let updated = machine.update(assignment, snapshot);
         self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
-        let cutoffs = machine.poll_cutoffs();
+        let cutoffs = machine.poll_cutoffs(now);
         drop(machine);
         updated.and_then(|()| cutoffs.into_iter().map(CutoffJob::run).collect())
     }

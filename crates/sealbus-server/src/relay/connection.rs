@@ -14,6 +14,7 @@ use sealbus_proto::relay::{Cursor, IngestError, Ingested};
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{MAX_REQUEST_BYTES, RelayError, RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::demand::Demand;
+use sealbus_proto::wire::policy::OFFER_DELAY;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::carried::CarriedStream;
@@ -47,7 +48,9 @@ impl Connection {
     /// Stores a publisher's batches, and acknowledges each once it is safe.
     pub(super) async fn ingest(&mut self, stream: &CarriedStream) -> Result<(), ConnectionError> {
         let mut ingress = stream.machine.lock().accept_publisher(self.peer, self.now())?;
-        self.signal(Signal::Publishing).await?;
+        let mut rights = stream.rights.subscribe();
+        self.queue(&RelayFrame::Signal(Signal::Publishing));
+        let (mut offered_policy, mut offer_at) = (self.offer_policy(stream).await?, None);
         let (mut synced, mut drained) = (stream.synced.subscribe(), stream.drained.subscribe());
         let mut ticks = tokio::time::interval_at(Instant::now() + IDLE_SIGNAL_INTERVAL, IDLE_SIGNAL_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -63,6 +66,13 @@ impl Connection {
                 _ = drained.changed(), if offered.is_some() => {}
                 () = async { sleep_until(not_before.unwrap_or(heard_at)).await }, if not_before.is_some() => {}
                 _ = synced.changed(), if ingress.is_owed() => {}
+                _ = rights.changed(), if offer_at.is_none() => offer_at = Some(Instant::now() + OFFER_DELAY),
+                () = async { sleep_until(offer_at.unwrap_or(heard_at)).await }, if offer_at.is_some() => {
+                    offer_at = None;
+                    if stream.machine.lock().policy() != offered_policy {
+                        offered_policy = self.offer_policy(stream).await?;
+                    }
+                }
                 _ = ticks.tick() => {
                     stream.machine.lock().check_publisher(self.peer, self.now())?;
                     if heard_at.elapsed() >= PUBLISHER_TIMEOUT {
@@ -96,6 +106,14 @@ impl Connection {
                 self.signal(Signal::Acknowledged { batch }).await?;
             }
         }
+    }
+
+    /// Sends a publisher the newest policy, and returns its version.
+    async fn offer_policy(&mut self, stream: &CarriedStream) -> Result<u64, ConnectionError> {
+        let offer = stream.machine.lock().offer_for(self.peer, self.now())?;
+        let version = offer.version;
+        self.queue(&RelayFrame::Policy(offer.into()));
+        Ok(within(PUBLISHER_TIMEOUT, self.writer.flush()).await.map(|()| version)?)
     }
 
     /// Sends a subscriber the log from `start`, and then what is appended, if it follows.

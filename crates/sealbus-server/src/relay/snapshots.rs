@@ -39,7 +39,7 @@ impl Participant for Service {
 
         let mut messages = vec![ToAuthority::Listening { address: self.address.clone() }];
         for assignment in &config.carried {
-            match self.carry(assignment, snapshot.issued_at) {
+            match self.carry(assignment, snapshot, now) {
                 Ok(reports) => messages.extend(reports),
                 Err(error) => tracing::error!("cannot use the log of {}: {error}", assignment.stream.name.local()),
             }
@@ -55,16 +55,16 @@ impl Participant for Service {
 
 impl Service {
     /// Opens the log of an assigned stream, or updates one that is open. Returns the reports to send to the authority.
-    fn carry(&self, assignment: &RelayAssignment, issued_at: Time) -> std::io::Result<Vec<ToAuthority>> {
+    fn carry(&self, assignment: &RelayAssignment, snapshot: &Snapshot, now: Time) -> std::io::Result<Vec<ToAuthority>> {
         let id = assignment.stream.id;
         if let Some(carried) = self.stream(id) {
-            return carried.update(assignment, issued_at);
+            return carried.update(assignment, snapshot, now);
         }
         let name = assignment.stream.name.seen_from(self.agent.identity().name.domain());
-        let carried = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), name, assignment, issued_at)?);
+        let carried = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), name, assignment, snapshot)?);
         self.streams.lock().insert(id, (carried.clone(), carried.spawn_log_tasks(self.agent.clock(), &self.failures)));
         tracing::info!(event = "carrying", stream = carried.name, "carrying {}", carried.name);
-        carried.update(assignment, issued_at)
+        carried.update(assignment, snapshot, now)
     }
 
     /// Applies a broker's policies. A stream that no longer has one loses its state machine, and with it its keys and

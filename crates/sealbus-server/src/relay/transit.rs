@@ -9,9 +9,9 @@ use sealbus_model::{NodeId, Time};
 use sealbus_net::OwnedTask;
 use sealbus_net::data::{self, IDLE_SIGNAL_INTERVAL, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
-use sealbus_proto::relay::{FollowerStep, Mirror, Requester};
+use sealbus_proto::relay::{Forwarding, ForwardingStep, Mirror, Requester};
 use sealbus_proto::wire;
-use sealbus_proto::wire::data::{Bookmark, Intent, LogId, RelayError, RelayFrame, Request, Signal, SubscribeRequest};
+use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Request, Signal, SubscribeRequest};
 use sealbus_proto::wire::demand::Demand;
 use tokio::time::Instant;
 
@@ -30,14 +30,8 @@ struct Forwarder<'a> {
     connection: &'a mut Connection,
     service: &'a Arc<Service>,
     stream: &'a Arc<CarriedStream>,
-    start: SubscribeRequest,
     requester: Requester,
-    /// The log of which the requester has been told. `None` until its request has been answered.
-    told: Option<LogId>,
-    /// Whether the requester has yet to hear that it has caught up.
-    is_catching_up: bool,
-    /// The offset at which the last batch that was sent ends.
-    sent_to: u64,
+    machine: Forwarding,
 }
 
 impl Service {
@@ -49,18 +43,10 @@ impl Service {
         start: SubscribeRequest,
     ) -> Result<(), ConnectionError> {
         let requester = Requester::new(connection.peer, &start);
-        let mut forwarder = Forwarder {
-            connection,
-            service: self,
-            stream,
-            start,
-            requester,
-            told: None,
-            is_catching_up: false,
-            sent_to: 0,
-        };
+        let (follows, upstream) = (start.follow, start.upstream.clone());
+        let mut forwarder = Forwarder { connection, service: self, stream, requester, machine: Forwarding::new(start) };
         forwarder.check()?;
-        if forwarder.start.follow { forwarder.follow().await } else { forwarder.replay().await }
+        if follows { forwarder.follow(&upstream).await } else { forwarder.replay().await }
     }
 
     /// Joins the mirror that `upstream` feeds, and starts one if there is none.
@@ -149,19 +135,18 @@ impl Service {
 }
 
 impl Forwarder<'_> {
-    async fn follow(&mut self) -> Result<(), ConnectionError> {
+    async fn follow(&mut self, upstream: &[NodeId]) -> Result<(), ConnectionError> {
         let mut demand = self.requester.demand().clone();
-        let follower = self.service.mirror(self.stream, &self.start.upstream, &demand);
+        let follower = self.service.mirror(self.stream, upstream, &demand);
         let shared = &follower.mirror.shared;
         let (mut updates, mut rights) = (shared.updates.subscribe(), self.stream.rights.subscribe());
         let (mut renewal, mut idle) = (None, std::pin::pin!(tokio::time::sleep(IDLE_SIGNAL_INTERVAL)));
-        let (mut idle_resume, mut sent_at) = (None, Instant::now());
+        let mut sent_at = Instant::now();
         loop {
             updates.mark_unchanged();
             if let Some(wanted) = renewal.take() {
                 self.requester.renew(wanted)?;
-                let from = self.sent_to.max(self.start.bookmark.map_or(0, |bookmark| bookmark.offset));
-                self.connection.signal(Signal::Adjusted { from }).await?;
+                self.connection.signal(self.machine.adjusted_signal()).await?;
             }
             self.check()?;
             if !Arc::ptr_eq(&demand, self.requester.demand()) {
@@ -170,14 +155,9 @@ impl Forwarder<'_> {
                 shared.wanted.notify_one();
             }
             let frames = match self.step(&follower) {
-                FollowerStep::Send(entries) => {
-                    let frames: Vec<_> = entries.iter().map(|entry| entry.frame(&demand)).collect();
-                    frames.last().into_iter().for_each(|(resume, _)| self.move_bookmark(*resume));
-                    idle_resume = None;
-                    frames.into_iter().filter_map(|(_, frame)| frame).collect()
-                }
-                FollowerStep::Replay => {
-                    if self.told.is_some() {
+                ForwardingStep::Send(signals, batches) => self.machine.frames(signals, &batches, &demand),
+                ForwardingStep::Replay => {
+                    if self.machine.is_answered() {
                         tokio::time::sleep(REPLAY_PAUSE).await;
                     }
                     shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
@@ -185,15 +165,7 @@ impl Forwarder<'_> {
                     renewal = self.connection.poll_demand()?;
                     continue;
                 }
-                FollowerStep::CaughtUp { resume, .. } if self.is_catching_up => {
-                    self.is_catching_up = false;
-                    [Signal::Idle { resume: Some(resume.offset) }, Signal::CaughtUp].map(RelayFrame::Signal).into()
-                }
-                step @ (FollowerStep::CaughtUp { .. } | FollowerStep::AwaitUpstream) => {
-                    if let FollowerStep::CaughtUp { resume, is_idle } = step {
-                        self.move_bookmark(resume.offset);
-                        idle_resume = is_idle.then_some(resume.offset);
-                    }
+                ForwardingStep::Wait => {
                     shared.failure.get().map_or(Ok(()), |refusal| Err(*refusal))?;
                     tokio::select! {
                         biased;
@@ -209,11 +181,12 @@ impl Forwarder<'_> {
                 }
             };
             if !frames.is_empty() {
-                self.send(frames, if self.requester.is_reserved() { Priority::Reserved } else { Priority::Live })
-                    .await?;
+                let priority = if self.requester.is_reserved() { Priority::Reserved } else { Priority::Live };
+                self.connection.send(&frames, priority).await?;
                 sent_at = Instant::now();
-            } else if self.told.is_some() && sent_at.elapsed() >= IDLE_SIGNAL_INTERVAL {
-                self.connection.signal(Signal::Idle { resume: idle_resume }).await?;
+            } else if let Some(idle) = self.machine.idle_signal().filter(|_| sent_at.elapsed() >= IDLE_SIGNAL_INTERVAL)
+            {
+                self.connection.signal(idle).await?;
                 sent_at = Instant::now();
             }
             renewal = self.connection.poll_demand()?;
@@ -221,79 +194,34 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Asks the mirror what to do next. It also queues the answer to the request, as soon as the mirror can give one.
-    fn step(&mut self, follower: &MirrorFollower) -> FollowerStep {
+    fn step(&mut self, follower: &MirrorFollower) -> ForwardingStep {
         let shared = &follower.mirror.shared;
-        let mut machine = shared.machine.lock();
-        let mut resume = self.start.bookmark;
-        if self.told.is_none() && self.start.since == Time::MAX {
-            let Some((bookmark, from)) = machine.present(follower.id) else { return FollowerStep::AwaitUpstream };
-            (resume, self.start.bookmark) = (Some(bookmark), Some(Bookmark { offset: from, ..bookmark }));
-        }
-
-        let step = machine.step(follower.id, self.start.bookmark);
-        if machine.is_full() {
+        let mut mirror = shared.machine.lock();
+        let step = self.machine.step(&mut mirror, follower.id);
+        if mirror.is_full() {
             shared.wanted.notify_one();
-        }
-        if let (None, FollowerStep::Send(_) | FollowerStep::CaughtUp { .. }, Some(start), Some(from)) =
-            (self.told, &step, resume, self.start.bookmark)
-        {
-            self.connection.queue(&RelayFrame::Signal(Signal::Subscribed {
-                start,
-                from: from.offset,
-                has_earlier: false,
-            }));
-            (self.told, self.is_catching_up) = (Some(start.log), true);
         }
         step
     }
 
     /// Passes on all that the origin has after the bookmark.
     async fn replay(&mut self) -> Result<(), ConnectionError> {
-        let start = SubscribeRequest {
-            follow: false,
-            demand: Some(Demand::clone(self.requester.demand())),
-            ..self.start.clone()
-        };
+        let start = self.machine.replay_request(self.requester.demand());
         let broken = |cause: ConnectionError| self.service.broken(self.stream, Some(cause));
         let (answer, mut reader, _writer) =
             self.service.ask_upstream(self.stream, start).await.map_err(|error| broken(error.into()))?;
         let mut frame = RelayFrame::Signal(answer);
         loop {
             self.check()?;
-            let (is_last, mut is_news) = (frame == RelayFrame::Signal(Signal::CaughtUp), true);
-            match frame {
-                RelayFrame::Signal(Signal::Subscribed { start, .. }) => {
-                    is_news = self.told.replace(start.log) != Some(start.log);
-                    (self.start.bookmark, self.is_catching_up) = (Some(start), self.is_catching_up || is_news);
-                }
-                RelayFrame::Batch { resume, .. } | RelayFrame::Signal(Signal::Idle { resume: Some(resume) }) => {
-                    self.move_bookmark(resume)
-                }
-                RelayFrame::Signal(Signal::CaughtUp) => is_news = std::mem::take(&mut self.is_catching_up),
-                RelayFrame::Signal(Signal::Idle { .. } | Signal::Expired) => {}
-                RelayFrame::Signal(Signal::Refused(refusal)) => return Err(broken(refusal.into()).into()),
-                RelayFrame::Signal(_) | RelayFrame::Cell(_) => return Err(broken(RelayError::Malformed.into()).into()),
-            }
-            if is_news {
-                self.send(vec![frame], Priority::Replay).await?;
+            let is_last = frame == RelayFrame::Signal(Signal::CaughtUp);
+            if self.machine.handle_replayed(&frame).map_err(|refusal| broken(refusal.into()))? {
+                self.connection.send(&[frame], Priority::Replay).await?;
             }
             if is_last {
                 return Ok(());
             }
             frame = data::receive(&mut reader).await.map_err(|error| broken(error.into()))?;
         }
-    }
-
-    async fn send(&mut self, frames: Vec<RelayFrame>, priority: Priority) -> io::Result<()> {
-        let ends =
-            frames.iter().filter_map(|frame| if let RelayFrame::Batch { end, .. } = frame { Some(*end) } else { None });
-        self.sent_to = ends.fold(self.sent_to, u64::max);
-        self.connection.send(&frames, priority).await
-    }
-
-    fn move_bookmark(&mut self, offset: u64) {
-        self.start.bookmark.iter_mut().for_each(|bookmark| bookmark.offset = bookmark.offset.max(offset));
     }
 
     fn check(&mut self) -> Result<(), RelayError> {

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use connection::BrokerConnection;
 use sealbus_authority::{BrokerOptions, Draft, GrantRequest, Observation, State, StreamOptions};
 use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
@@ -17,19 +16,22 @@ use sealbus_model::{
     Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, StreamId, StreamName, Time, TrafficShape,
 };
 use sealbus_proto::broker::{Broker, Enclave, LogHandle};
-use sealbus_proto::publish::{PublisherRun, SigningContext};
+use sealbus_proto::publish::{PublisherRun, RunLedger, SigningContext};
 use sealbus_proto::relay::{Ingested, Ingress, StreamRelay};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::attest::{AttestationClaim, Platform, VerifiedEvidence};
 use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
-use sealbus_proto::wire::partner::{FederationUpdate, SharedBroker, SharedMember};
+use sealbus_proto::wire::partner::{FederationUpdate, ReportContent, SharedBroker, SharedMember, StreamReport};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use crate::authority::Authority;
 use crate::disk::MemoryDisk;
 use crate::network::Environment;
+use crate::run_record::RunRecord;
+
+pub use connection::BrokerConnection;
 
 const TICK: Duration = Duration::from_millis(50);
 /// The id of the broker of the domain `clinic`.
@@ -53,6 +55,8 @@ pub struct BrokerWorld {
     meter: Identity,
     /// The publisher's run, if one has begun, and the broker's side of its connection, if it is connected.
     run: Option<(PublisherRun, Option<Ingress>)>,
+    ledger: RunLedger,
+    pub(crate) runs: Vec<RunRecord>,
     /// The invite with which `clinic` joined, and the federation update that it sends.
     peer: (Invite, FederationUpdate),
     members: BTreeMap<String, NodeId>,
@@ -102,6 +106,8 @@ impl BrokerWorld {
             ticks: 0,
             running: None,
             run: None,
+            ledger: RunLedger::default(),
+            runs: Vec::new(),
             trace,
             connections,
             env,
@@ -171,27 +177,50 @@ impl BrokerWorld {
         self.connections.len() - 1
     }
 
-    /// Gives the publisher an event, and begins a run if there is none.
+    /// Gives the publisher an event, and begins a run if there is none. That takes a running broker.
     pub fn publish(&mut self, event: Event) {
-        let (now, run) = (self.now(), RunId::from_bytes(self.env.id()));
-        let (machine, _) = self.run.get_or_insert_with(|| {
-            let snapshot = self.authority.state.snapshot(self.meter.id, now).expect("it has joined");
-            let signing_context = SigningContext::new(self.meter.signing_keys.clone(), None);
-            (
-                PublisherRun::begin(self.meter.id, signing_context, run, self.stream.0, &snapshot, now)
-                    .expect("a grant"),
-                None,
-            )
-        });
-        machine.publish(event, now).expect("an event that is allowed");
+        assert!(self.try_publish(event), "no run can begin");
     }
 
-    pub(crate) fn run(&self) -> Option<&PublisherRun> {
-        self.run.as_ref().map(|(machine, _)| machine)
+    pub(crate) fn try_publish(&mut self, event: Event) -> bool {
+        self.run.is_none().then(|| self.begin_run());
+        let (now, Some((machine, _)), Some(record)) = (self.now(), &mut self.run, self.runs.last_mut()) else {
+            return false;
+        };
+        machine.publish(event.clone(), now).expect("an event that is allowed");
+        record.note_accepted(event, machine.report().policy, 0);
+        true
+    }
+
+    fn begin_run(&mut self) -> Option<()> {
+        let (now, run, meter) = (self.now(), RunId::from_bytes(self.env.id()), self.meter.id);
+        let offer = self.running.as_ref()?.1.lock().offer_for(meter, now).expect("a grant");
+        let snapshot = self.authority.state.snapshot(meter, now).expect("it has joined");
+        let keys = SigningContext::new(self.meter.signing_keys.clone(), None);
+        let mut machine =
+            PublisherRun::begin(meter, keys, run, self.stream.0, (&snapshot, None), now).expect("a grant");
+        machine.handle_offer(self.enclave.identity().id, offer, &snapshot, now).expect("it has the newest policy");
+        machine.start(&mut self.ledger, now);
+        self.runs.push(RunRecord::new(run));
+        self.run = Some((machine, None));
+        let first = self.seal();
+        self.serve(first);
+        self.report_run(true)
+    }
+
+    /// Records the run in the publisher's home, and tells the authority of it.
+    fn report_run(&mut self, is_connected: bool) -> Option<()> {
+        let (machine, _) = self.run.as_ref()?;
+        machine.record(&mut self.ledger);
+        let content = ReportContent::Run { report: machine.report(), is_connected };
+        let report = StreamReport { reporter: self.meter.id, stream: self.stream.0, content };
+        self.authority.change(&mut self.env, |draft| draft.observe(&Observation::StreamReport(report)));
+        Some(())
     }
 
     /// Kills the publisher, as `kill -9` would.
     pub(crate) fn abandon_run(&mut self) {
+        self.report_run(false);
         self.run = None;
     }
 
@@ -228,7 +257,8 @@ impl BrokerWorld {
         let (broker, now) = (self.enclave.identity().id, self.now());
         let Some((machine, ingress)) = self.run.as_mut().filter(|_| self.running.is_some()) else { return Vec::new() };
         ingress.is_none().then(|| machine.handle_connected(broker));
-        std::iter::from_fn(|| machine.poll_send(broker, now)).collect()
+        let note = |batch: &Bytes| self.runs.last_mut().into_iter().for_each(|record| record.note_sent(batch));
+        std::iter::from_fn(|| machine.poll_send(broker, now)).inspect(note).collect()
     }
 
     /// Has the broker store and acknowledge these batches, and do all the matching that it then can.
@@ -246,6 +276,10 @@ impl BrokerWorld {
             log.poll_sync().into_iter().for_each(|job| log.handle_synced(job.run().expect("this fsync does not fail")));
             if let Some(batch) = ingress.poll_acknowledgement(log.secured()) {
                 machine.handle_acknowledgement(self.enclave.identity().id, batch, now);
+                self.runs
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|record| record.acknowledged = machine.acknowledged_events() as usize);
                 self.trace.push((self.ticks, format!("publisher: acknowledged {batch}")));
             }
         }
@@ -330,10 +364,10 @@ impl BrokerWorld {
         };
         let assignment = &bundle.config.carried[0];
         if let Some((core, store)) = &mut self.running {
-            store.lock().update(assignment, now).expect("the disk is not full");
+            store.lock().update(assignment, &bundle).expect("the disk is not full");
             return core.update(&bundle, policy, store, now);
         }
-        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment, now);
+        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment, &bundle);
         let store = MemoryLog(log.expect("the disk can be read").into());
         let core = Broker::open(self.enclave.identity().id, &bundle, policy, None, &store, now)
             .expect("a valid broker policy");

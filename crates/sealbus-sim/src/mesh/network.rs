@@ -182,7 +182,10 @@ impl Mesh {
     pub(super) fn add(&mut self, member: NodeId, mut role: ProcessRole) -> ProcessId {
         let (process, now) = (self.processes.len(), self.env.now);
         self.by_peer.insert(role.machine().base().id(), process);
-        self.dispatch.iter_mut().for_each(|dispatch| dispatch.open(process as u64, member, 0, now));
+        if let Some(dispatch) = &mut self.dispatch {
+            dispatch.open(process as u64, member, 0, now);
+            dispatch.handle(process as u64, ToAuthority::Head(None));
+        }
         let (deliveries, issues, reported, ready_at, links, is_cut_off, revision) = Default::default();
         let (behaviour, distance) = (Behaviour::Honest, Duration::from_micros(self.env.rng.u64(2500..12_500)));
         let (refreshed_at, wakes_at) = (Time::MIN, Time::MAX);

@@ -9,7 +9,7 @@ use sealbus_proto::wire::attest::Platform;
 
 use super::choices::{STACKS, pick, with_stack};
 use super::deliveries::{DeliveryCheck, Guarantee};
-use super::model::{Model, ModelFilter, ModelGrant, Published, require_sealed};
+use super::model::{Model, ModelFilter, ModelGrant, require_sealed};
 use super::report::StormReport;
 use crate::BrokerWorld;
 use crate::names::name;
@@ -51,23 +51,14 @@ pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
     }
     storm.heal();
     storm.world.run_for(Duration::from_secs(40));
-    storm.take_acknowledgements();
+    storm.model.take_acknowledgements(&storm.world.runs);
+    storm.model.take_policies(&storm.world.runs)?;
     let BrokerStorm { world, model, report, guarantees, .. } = storm;
-    let unlisted = &model.published.iter().map(|published| published.run).collect();
     for (index, member) in READERS.into_iter().enumerate() {
         let (filter, deliveries) = (&filters[index], &world.connections[index].deliveries);
         let guarantee = if model.has_grant(member) { guarantees[index] } else { Guarantee::SafetyOnly };
-        DeliveryCheck {
-            member,
-            filter,
-            deliveries,
-            guarantee,
-            span: 0..usize::MAX,
-            unlisted,
-            is_by_cell: false,
-            is_late: false,
-        }
-        .check(&model, report)?;
+        DeliveryCheck { member, filter, deliveries, guarantee, span: 0..usize::MAX, is_by_cell: false, is_late: false }
+            .check(&model, report)?;
     }
     world.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))
 }
@@ -91,21 +82,12 @@ impl BrokerStorm<'_> {
     fn publish_burst(&mut self) {
         for _ in 0..self.world.env.rng.u8(1..12) {
             let reading = self.model.next_reading(&mut self.world.env.rng);
-            self.world.publish(reading.event());
-            let status = self.world.run().expect("it has published").report();
-            let policies = status.policy..=status.policy;
-            self.model.published.push(Published { reading, run: status.run, policies, is_owed: false });
+            if self.world.try_publish(reading.event()) {
+                self.model.note_published(reading, &self.world.runs);
+            }
         }
         let pause = pick(&mut self.world.env.rng, &[0, 50, 50, 100, 200, 1000, 6000]);
         self.world.run_for(Duration::from_millis(pause));
-    }
-
-    /// Marks the events that have been acknowledged as owed to subscribers.
-    fn take_acknowledgements(&mut self) {
-        let Some(machine) = self.world.run() else { return };
-        let (run, acknowledged) = (machine.report().run, machine.acknowledged_events() as usize);
-        let of_run = self.model.published.iter_mut().filter(|published| published.run == run);
-        of_run.take(acknowledged).for_each(|published| published.is_owed = true);
     }
 
     fn inject_fault(&mut self) {
@@ -142,7 +124,6 @@ impl BrokerStorm<'_> {
                 "withheld bundle"
             }
             11 => {
-                self.take_acknowledgements();
                 self.world.abandon_run();
                 "member crash"
             }

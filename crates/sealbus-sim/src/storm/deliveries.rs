@@ -19,7 +19,7 @@ pub(super) enum Guarantee {
     Complete,
     /// A notice wherever something is missing.
     LossReported,
-    /// Nothing beyond what holds at every level, as when it has lost its grant or the authority was rolled back.
+    /// Nothing beyond what holds at every level, as when it has lost its grant.
     SafetyOnly,
 }
 
@@ -31,8 +31,6 @@ pub(super) struct DeliveryCheck<'a> {
     pub(super) guarantee: Guarantee,
     /// The ids that were published while it was subscribed.
     pub(super) span: Range<usize>,
-    /// The runs that the authority never heard of. A relay or broker can hide the whole of such a run unnoticed.
-    pub(super) unlisted: &'a BTreeSet<RunId>,
     /// Whether order holds only within a cell, and a notice may come at any place, as in a mesh.
     pub(super) is_by_cell: bool,
     /// Whether it subscribed after the last change of its grants, and so is owed nothing that they took back.
@@ -108,10 +106,10 @@ impl DeliveryCheck<'_> {
                 true => self.deliveries,
                 false => &self.deliveries[before.unwrap_or(0)..after.unwrap_or(self.deliveries.len())],
             };
-            let may_be_hidden = before.or(after).is_none() && self.unlisted.contains(&lost.run);
+
             if self.guarantee < Guarantee::LossReported {
                 return Err(format!("{lost:?} was lost"));
-            } else if !may_be_hidden && !between.iter().any(|delivery| reports_loss(delivery, lost.run)) {
+            } else if !between.iter().any(|delivery| reports_loss(delivery, lost.run)) {
                 return Err(format!("{lost:?} was lost with no notice between deliveries {before:?} and {after:?}"));
             }
         }

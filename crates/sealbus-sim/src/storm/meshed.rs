@@ -1,6 +1,5 @@
 //! A storm in a mesh, whose peers come, go, freeze and lie.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_model::{Action, Time};
@@ -76,18 +75,9 @@ pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
     let MeshStorm { mesh, model, report, subscribers, has_failed_peer, .. } = storm;
     for Subscriber { member, process, filter, first_id, guarantee } in subscribers {
         let guarantee = if has_failed_peer { guarantee.max(Guarantee::LossReported) } else { guarantee };
-        let (deliveries, span, unlisted) = (&mesh.deliveries(process), first_id..usize::MAX, &BTreeSet::new());
-        DeliveryCheck {
-            member,
-            filter: &filter,
-            deliveries,
-            guarantee,
-            span,
-            unlisted,
-            is_by_cell: true,
-            is_late: false,
-        }
-        .check(&model, report)?;
+        let (deliveries, span) = (&mesh.deliveries(process), first_id..usize::MAX);
+        DeliveryCheck { member, filter: &filter, deliveries, guarantee, span, is_by_cell: true, is_late: false }
+            .check(&model, report)?;
     }
     mesh.tapped.iter().flatten().try_for_each(|(.., frame)| require_sealed(frame))
 }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use sealbus_model::{Event, RunId, Scope};
 
 use super::choices::pick;
+use crate::run_record::{AcceptedEvent, RunRecord};
 
 /// Text that every event contains, by which leaked plaintext is found.
 const MARKER: &str = "in the clear";
@@ -22,7 +23,7 @@ type FieldMask = [bool; 6];
 const ALL: FieldMask = [true; 6];
 
 /// A filter in the model. Each test that is `Some` must pass.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct ModelFilter {
     pub(super) kv: Option<Range<u8>>,
     /// A site, and whether the reading must have it or must not.
@@ -31,7 +32,7 @@ pub(super) struct ModelFilter {
 }
 
 /// A subscribe grant in the model.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) struct ModelGrant {
     pub(super) filter: ModelFilter,
     shown: FieldMask,
@@ -178,6 +179,48 @@ impl Model {
     pub(super) fn next_reading(&self, rng: &mut Rng) -> Reading {
         let (kv, is_kv_text, sites) = (rng.u8(KV), rng.u8(..4) == 0, pick(rng, &SITES));
         Reading { id: self.published.len(), kv, is_kv_text, sites, hour: rng.u8(HOURS), offset: rng.i8(-5..6) }
+    }
+
+    /// Records a reading that the last of these runs has just accepted.
+    pub(super) fn note_published(&mut self, reading: Reading, runs: &[RunRecord]) {
+        let run = runs.last().expect("it has published").run;
+        self.published.push(Published { reading, run, policies: 0..=0, is_owed: false });
+    }
+
+    /// Marks the acknowledged events of these runs as owed to subscribers.
+    pub(super) fn take_acknowledgements(&mut self, runs: &[RunRecord]) {
+        for run in runs {
+            let of_run = self.published.iter_mut().filter(|published| published.run == run.run);
+            of_run.take(run.acknowledged).for_each(|published| published.is_owed = true);
+        }
+    }
+
+    /// Records the policy under which each event of these runs was sealed. Fails if a relay had offered a later one.
+    pub(super) fn take_policies(&mut self, runs: &[RunRecord]) -> Result<(), String> {
+        for run in runs {
+            let of_run = self.published.iter_mut().filter(|published| published.run == run.run);
+            for (published, AcceptedEvent { policy, offered, .. }) in of_run.zip(&run.events) {
+                published.policies = *policy..=*policy;
+                if policy < offered {
+                    return Err(format!("{published:?} was sealed after a relay had offered policy {offered}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets all of a member's grants from this policy version on, and forgets any later ones.
+    pub(super) fn set_grants(&mut self, member: &str, policy: u64, grants: Vec<ModelGrant>) {
+        let history = self.grants.entry(member.into()).or_default();
+        history.split_off(&policy);
+        if history.values().next_back().map_or(&[][..], Vec::as_slice) != grants {
+            history.insert(policy, grants);
+        }
+    }
+
+    /// Whether the member has been without a grant since its first.
+    pub(super) fn was_interrupted(&self, member: &str) -> bool {
+        self.grants.get(member).is_some_and(|history| history.values().any(Vec::is_empty))
     }
 
     pub(super) fn grant(&mut self, member: &str, policy: u64, grant: ModelGrant, replace: bool) {

@@ -83,7 +83,9 @@ impl Run {
         let signing_context = SigningContext::new(keys.clone(), Some(Arc::new(library.clone())));
         let (node, run, stream) =
             (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.config.streams[0].stream.id);
-        let machine = PublisherRun::begin(node, signing_context.clone(), run, stream, &next, next.issued_at).unwrap();
+        let mut machine =
+            PublisherRun::begin(node, signing_context.clone(), run, stream, (&next, None), next.issued_at).unwrap();
+        machine.start(&mut Default::default(), next.issued_at);
         let mut layers = Stack::default().layers().to_vec();
         layers.insert(
             if kind == Kind::Filtering { 0 } else { 2 },

@@ -187,10 +187,17 @@ fn a_subscriber_notices_a_listed_run_of_which_the_broker_has_said_nothing() {
     let (hidden, now) = (RunId::from_bytes([7; 16]), world.now());
     let id = world.state().node_named(&"bob@sim".parse().unwrap()).unwrap().id;
     let mut rights = world.state().snapshot(id, now).unwrap().config.streams[0].read.clone().unwrap();
-    let (publisher, policy) = (rights.signers[0].id, rights.granted_since);
-    let listed =
-        |run| ListedRun { publisher, run, began_at: now, policy, ended_at: Some(now), end_sealed_at: Some(now) };
-    rights.runs = [seen, hidden].map(listed).into();
+    let (publisher, policy) = (rights.runs[0].publisher, rights.granted_since);
+    let listed = |(run, serial)| ListedRun {
+        publisher,
+        run,
+        serial,
+        began_at: now,
+        policy,
+        ended_at: Some(now),
+        end_sealed_at: Some(now),
+    };
+    rights.runs = [(seen, 1), (hidden, 2)].map(listed).into();
     let (following, home) = (&mut world.connections[bob].following, "sim".parse().unwrap());
     following.review(&rights, &home, now + seconds(1), true);
     let mut resumed = BrokerSubscriber::from_stored(&following.to_stored()).unwrap();

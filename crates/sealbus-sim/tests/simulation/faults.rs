@@ -109,7 +109,8 @@ fn a_publisher_whose_clock_was_ahead_causes_no_gap_in_a_backlog() {
     let mut world = populated(1, &StreamOptions::default());
     world.set_stopped("full", true);
     world.set_cut_off("meter", true);
-    world.set_clock_lead("meter", seconds(60));
+    world.step_clock("meter", 60);
+    world.restart_member("meter");
     publish_bursts(&mut world, &["gauge", "meter"], 10);
     wind_down(&mut world);
     world.set_stopped("full", false);
@@ -147,7 +148,7 @@ fn a_foreign_subscriber_whose_clock_fell_behind_waits_for_a_new_key() {
     world.run_for(seconds(4));
     world.subscribe("nurse@clinic", Position::from_start(), None);
     world.set_cut_off("clinic", true);
-    world.set_clock_lag("nurse@clinic", seconds(20));
+    world.step_clock("nurse@clinic", -20);
     world.rotate();
     world.settle();
     publish_bursts(&mut world, &PUBLISHERS, 5);

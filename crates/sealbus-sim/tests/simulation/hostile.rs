@@ -4,12 +4,10 @@ use sealbus_crypto::Digest;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, ChunkHeader, NO_PRIOR};
 use sealbus_model::{RunId, Time, ViewId};
 use sealbus_proto::publish::events_proved;
-use sealbus_proto::subscribe::Fault;
-use sealbus_sim::{Attack, Forger};
-
-use sealbus_proto::subscribe::{PollResult, RouteAction, RouteId, SubscriberState};
-use sealbus_proto::wire::data::RelayFrame;
+use sealbus_proto::subscribe::{Fault, PollResult, RouteAction, RouteId, Selection, SubscriberState};
+use sealbus_proto::wire::data::{RelayFrame, Signal};
 use sealbus_proto::wire::stored::Stored;
+use sealbus_sim::{Attack, Forger};
 
 use super::*;
 
@@ -226,11 +224,14 @@ fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
 
 /// A reader of everything, to which a test hands batches itself.
 fn reader_of(world: &World, position: Position) -> (SubscriberState, RouteId) {
+    reader_with(world, position, Selection::default())
+}
+
+fn reader_with(world: &World, position: Position, selection: Selection) -> (SubscriberState, RouteId) {
     let snapshot = world.snapshot("full");
     let (home, access) = ("sim".parse().unwrap(), &snapshot.config.streams[0]);
     let mut machine =
-        SubscriberState::begin(home, access.stream.id, snapshot, position, Default::default(), None, world.now())
-            .unwrap();
+        SubscriberState::begin(home, access.stream.id, snapshot, position, selection, None, world.now()).unwrap();
     machine.set_routes(&access.plans[0].routes);
     let Some(RouteAction::Open { id: route_id, .. }) = machine.poll_route_action() else { panic!("no route") };
     (machine, route_id)
@@ -271,8 +272,10 @@ fn a_subscriber_that_stops_between_two_notices_gets_the_second_when_it_resumes()
     let mut world = populated(1, &StreamOptions::default());
     publish_bursts(&mut world, &PUBLISHERS, 3);
     wind_down(&mut world);
-    let (mut machine, _) = reader_of(&world, Position::from_start());
-    machine.handle_end(world.now());
+    let (mut machine, route_id) =
+        reader_with(&world, Position::from_start(), Selection { stops_at_end: true, ..Default::default() });
+    machine.handle(route_id, RelayFrame::Signal(Signal::CaughtUp), world.now());
+    machine.handle_tick(world.now());
     assert!(matches!(machine.poll(), PollResult::Delivery(Delivery::Notice(Notice::Gap { .. }))));
     let (mut resumed, _) = reader_of(&world, Position::from_stored(&machine.position().to_stored()).unwrap());
     let rest = drain(&mut machine);

@@ -1,9 +1,7 @@
 //! What each node's keys can open.
 
 use sealbus_model::ViewId;
-use sealbus_proto::publish::PublishError;
 use sealbus_proto::wire;
-use sealbus_proto::wire::snapshot::Expiry;
 
 use super::*;
 
@@ -134,25 +132,6 @@ fn a_stream_takes_only_so_many_views() {
         assert_eq!(grant(0), Err(PolicyError::TooManyViews(stream.clone())));
         Ok(())
     });
-}
-
-#[test]
-fn a_run_stops_if_the_authority_goes_back_to_an_earlier_state() {
-    // With none, one or two later changes, the restored policy version is below, at or above the run's.
-    for later_changes in 0..3 {
-        let mut world = populated(1, &StreamOptions::default());
-        publish_bursts(&mut world, &["meter"], 3);
-        world.settle();
-        let backup = world.back_up_authority();
-        world.revoke("north");
-        world.settle();
-        world.restore_authority(backup);
-        (0..later_changes)
-            .for_each(|_| world.grant(&format!("late{}", world.state().revision()), Action::Publish, scope("", "")));
-        world.settle();
-        let event = reading(&mut world);
-        assert_eq!(world.publish("meter", event), Err(PublishError::Expired(Expiry::Rewound)), "{later_changes}");
-    }
 }
 
 #[test]

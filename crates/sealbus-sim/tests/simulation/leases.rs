@@ -74,7 +74,7 @@ fn a_grant_ends_on_time_with_or_without_the_authority() {
 #[test]
 fn a_member_whose_clock_says_1970_takes_its_time_from_the_authority() {
     let mut world = populated(1, &StreamOptions::default());
-    world.set_clock_lag("meter", world.now().since("1970-01-01".parse().unwrap()));
+    world.step_clock("meter", -world.now().unix_nanos() / 1_000_000_000);
     world.restart_member("meter");
     world.settle();
     world.subscribe("full", Position::from_now(world.now()), None);

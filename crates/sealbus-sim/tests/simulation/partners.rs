@@ -82,6 +82,7 @@ impl FakePeer {
                 RelayAssignment {
                     stream,
                     publishers: Vec::new(),
+                    policies: Default::default(),
                     readers: Vec::new(),
                     cutoff_requests: Vec::new(),
                     feeds,

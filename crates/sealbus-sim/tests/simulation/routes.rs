@@ -45,7 +45,7 @@ impl TwoRouteSubscriber {
 
     fn wait(&mut self, time: u64) {
         self.now = self.now + seconds(time);
-        self.machine.review_routes(self.now);
+        self.machine.handle_tick(self.now);
         while let PollResult::Delivery(delivery) = self.machine.poll() {
             self.events += usize::from(matches!(delivery, Delivery::Event(_)));
             self.gaps += usize::from(matches!(delivery, Delivery::Notice(Notice::Gap { .. })));

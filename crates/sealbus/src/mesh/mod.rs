@@ -7,7 +7,6 @@ mod node;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use node::MeshNode;
 use node::halt_error;
 use sealbus_crypto::certificate::CertificateKey;
 use sealbus_crypto::{Entropy, SystemEntropy};
@@ -21,6 +20,8 @@ use tokio::sync::mpsc;
 
 use crate::error::Error;
 use crate::handle::StreamHandle;
+
+pub(crate) use node::MeshNode;
 
 /// A peer with its port open and its tasks running. It leaves the mesh when this is dropped.
 pub(crate) struct RunningNode<M> {
@@ -37,6 +38,9 @@ impl<M: MeshMachine + 'static> RunningNode<M> {
     ) -> Result<Self, Error> {
         let (agent, link_key) = (handle.agent.clone(), CertificateKey::generate(&mut SystemEntropy));
         let (listener, address) = listen::open(&handle).await?;
+        while !handle.check_right(handle.check_lease())? {
+            tokio::time::sleep(sealbus_proto::mesh::TICK).await;
+        }
         let (member, nonce) = (agent.identity().id, FixedBytes(SystemEntropy.id()));
         let introduction = Introduction { member, stream: handle.stream, nonce, address, link_keys: link_key.public() };
         let machine =

@@ -74,6 +74,7 @@ impl<M: MeshMachine> MeshNode<M> {
             });
             match status {
                 None => return Ok(()),
+                Some((Err(Halt::Expired(expiry)), ..)) if self.handle.agent.may_renew(expiry) => {}
                 Some((Err(halt), ..)) => return Err(self.stop_error(halt).await),
                 Some((_, false, _)) => waiting_since = Instant::now(),
                 Some((_, true, is_new)) => self.check_timeout(waiting_since.elapsed(), is_new)?,

@@ -51,7 +51,10 @@ impl MeshPublisher {
                     return None;
                 }
                 let had_unsealed = source.has_unsealed();
-                let attempt = source.base().check(now).map(|()| source.publish(event, now));
+                let attempt = match source.base().check(now) {
+                    Ok(()) => Ok(source.publish(event, now)),
+                    Err(_) => Err(event),
+                };
                 // The machine needs polling only when an event is the first of a batch, or has filled one.
                 if !had_unsealed || !source.has_unsealed() {
                     node.poll_soon();
@@ -59,7 +62,10 @@ impl MeshPublisher {
                 Some(attempt)
             });
             event = match attempt.ok_or_else(|| node.handle.usage.finished())? {
-                Err(halt) => return Err(node.stop_error(halt).await),
+                Err(event) => {
+                    self.wait_until(|source| source.base().check(node.handle.agent.clock().now()).is_ok()).await?;
+                    event
+                }
                 Ok(Err(error)) => {
                     return Err(publish_error(error, &node.handle, || node.with(|source, _| source.allowed().clone())));
                 }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use sealbus_model::Filter;
 use sealbus_net::{OwnedTask, blocking};
-use sealbus_proto::mesh::{Arrival, MeshMachine, MeshReader, Peer};
+use sealbus_proto::mesh::{Arrival, Halt, MeshMachine, MeshReader, Peer};
 use sealbus_proto::subscribe::Delivery;
 use tokio::sync::mpsc;
 
@@ -110,6 +110,10 @@ impl Decryption {
             });
             match status {
                 _ if !arrivals.is_empty() => node.poll_soon(),
+                Err(Halt::Expired(expiry)) if node.handle.agent.may_renew(expiry) => {
+                    polled.await;
+                    continue;
+                }
                 Err(halt) => return drop(groups.send(Err(node.stop_error(halt).await)).await),
                 Ok(()) => {
                     polled.await;

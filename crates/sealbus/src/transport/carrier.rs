@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use sealbus_carrier::{CarrierReader, CarrierSession, Sender, SessionState};
+use sealbus_carrier::{CarrierReader, CarrierSession, PolicyFeed, Sender, SessionState};
 use sealbus_model::StreamId;
 use sealbus_node::Agent;
 use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
@@ -43,10 +43,11 @@ impl Transport for CarrierTransport {
         let (answer, outbound, inbound): (_, Box<dyn Outbound>, Box<dyn Inbound>) = match intent {
             Intent::Publish => {
                 let (taken, acknowledgements) = watch::channel(0);
+                let (sender, policies) = session.publish(self.agent.identity().id).await?;
                 (
                     Signal::Publishing,
-                    Box::new(CarrierSender(session.publish().await?, taken)),
-                    Box::new(acknowledgements),
+                    Box::new(CarrierSender(sender, taken)),
+                    Box::new(PublisherInbound { policies, acknowledgements }),
                 )
             }
             Intent::Subscribe(start) => {
@@ -88,12 +89,24 @@ impl Outbound for CarrierSender {
     }
 }
 
-/// A publisher's acknowledgements. A dead connection shows in the next send, at the latest that of a heartbeat.
+/// A publisher's policies and acknowledgements. A dead connection shows in the next send, at the latest that of a
+/// heartbeat.
+struct PublisherInbound {
+    policies: PolicyFeed,
+    acknowledgements: watch::Receiver<u64>,
+}
+
 #[async_trait]
-impl Inbound for watch::Receiver<u64> {
+impl Inbound for PublisherInbound {
     async fn receive(&mut self) -> io::Result<RelayFrame> {
-        self.changed().await.map_err(io::Error::other)?;
-        Ok(RelayFrame::Signal(Signal::Acknowledged { batch: *self.borrow_and_update() }))
+        tokio::select! {
+            biased;
+            offer = self.policies.next() => Ok(RelayFrame::Policy(offer?.into())),
+            changed = self.acknowledgements.changed() => {
+                changed.map_err(io::Error::other)?;
+                Ok(RelayFrame::Signal(Signal::Acknowledged { batch: *self.acknowledgements.borrow_and_update() }))
+            }
+        }
     }
 }
 

@@ -1,11 +1,9 @@
-//! Reaching one stream by one path, and tracking that path's outages.
+//! Reaching one stream by one path.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use parking_lot::Mutex;
+use async_trait::async_trait;
 use sealbus_model::{NodeId, NodeName};
-use sealbus_net::Backoff;
 use sealbus_proto::wire::data::{Intent, RelayError, Request, Signal};
 use sealbus_proto::wire::snapshot::{Expiry, Path};
 use tokio::time::Instant;
@@ -13,6 +11,7 @@ use tokio::time::Instant;
 use super::carrier::CarrierTransport;
 use super::channel::{Channel, Transport};
 use super::relay::RelayTransport;
+use super::supervisor::{Session, Supervisor};
 use crate::error::{Cause, Detail, Error};
 use crate::features;
 use crate::handle::StreamHandle;
@@ -30,19 +29,26 @@ pub(crate) struct Connection {
     transport: Arc<dyn Transport>,
     /// The relays beyond the one that is dialled, the furthest first.
     upstream: Vec<(NodeId, NodeName)>,
-    /// Whether its failures are worth a warning.
-    warns: bool,
-    health: Mutex<ConnectionHealth>,
+    pub(crate) supervisor: Supervisor,
 }
 
-/// The record of a connection's successes and failures.
-#[derive(Default)]
-struct ConnectionHealth {
-    /// The start of the present outage, and its latest reason. `None` if the path works, or has not been tried.
-    outage: Option<(Instant, Error)>,
-    backoff: Backoff,
-    has_connected: bool,
-    has_warned: bool,
+/// The attempts to open one channel, until a deadline.
+struct Opening<'a> {
+    connection: &'a Connection,
+    intent: Intent,
+    deadline: Instant,
+    channel: Option<Channel>,
+}
+
+#[async_trait]
+impl Session for Opening<'_> {
+    async fn attempt(&mut self) -> Result<(), Error> {
+        self.connection.open(self.intent.clone()).await.map(|channel| self.channel = Some(channel))
+    }
+
+    async fn handle_failure(&mut self, reason: &Error) -> bool {
+        matches!(reason, Error::Unreachable(_)) && Instant::now() < self.deadline
+    }
 }
 
 impl Connector {
@@ -67,7 +73,7 @@ impl Connector {
             Path::Relay { .. } => Arc::new(RelayTransport(handle.agent.clone())),
             Path::Carrier { .. } => self.carrier.clone(),
         };
-        Arc::new(Connection { handle, transport, path, upstream, warns, health: Mutex::default() })
+        Arc::new(Connection { supervisor: Supervisor::new(&handle, warns), handle, transport, path, upstream })
     }
 
     /// How many messages from the carrier were dropped because no member of the stream sent them.
@@ -81,7 +87,7 @@ impl Connector {
 /// One relay's claim that a right has ended counts only if the others say so too.
 pub(crate) fn outage<'a>(connections: impl Iterator<Item = &'a Arc<Connection>>) -> Option<(Instant, Error)> {
     let all: Vec<(Instant, Error)> =
-        connections.map(|connection| connection.health.lock().outage.clone()).collect::<Option<_>>()?;
+        connections.map(|connection| connection.supervisor.outage()).collect::<Option<_>>()?;
     let since = all.iter().map(|(since, _)| *since).max()?;
     all.into_iter()
         .min_by_key(|(_, reason)| !matches!(reason, Error::Unreachable(_)))
@@ -89,30 +95,12 @@ pub(crate) fn outage<'a>(connections: impl Iterator<Item = &'a Arc<Connection>>)
 }
 
 impl Connection {
-    pub(crate) fn is_up(&self) -> bool {
-        let health = self.health.lock();
-        health.has_connected && health.outage.is_none()
-    }
-
-    pub(crate) fn has_connected(&self) -> bool {
-        self.health.lock().has_connected
-    }
-
-    pub(crate) fn is_down(&self) -> bool {
-        self.health.lock().outage.is_some()
-    }
-
     /// Opens a channel, and keeps trying until the connect timeout.
     pub(crate) async fn open_with_retries(&self, intent: Intent) -> Result<Channel, Error> {
-        let (deadline, mut backoff) = (Instant::now() + self.handle.options.connect_timeout, Backoff::default());
-        loop {
-            match self.open(intent.clone()).await {
-                Err(Error::Unreachable(_)) if Instant::now() < deadline => {
-                    tokio::time::sleep_until(deadline.min(Instant::now() + backoff.next_pause())).await
-                }
-                outcome => return outcome,
-            }
-        }
+        let deadline = Instant::now() + self.handle.options.connect_timeout;
+        let mut opening = Opening { connection: self, intent, deadline, channel: None };
+        self.supervisor.run(&mut opening).await?;
+        Ok(opening.channel.expect("the last attempt succeeded"))
     }
 
     /// Makes one attempt to open a channel.
@@ -137,42 +125,12 @@ impl Connection {
         }
     }
 
-    /// Records that a channel was opened. Only the first counts as progress: after an outage, being accepted proves
-    /// nothing, and a relay with a full disk would be retried for ever and never reported.
     pub(crate) fn record_connection(&self) {
-        if !std::mem::replace(&mut self.health.lock().has_connected, true) {
-            self.record_progress();
-            self.handle.connections_changed.notify_waiters();
-        }
+        self.supervisor.record_connection(|| self.describe());
     }
 
-    /// Records that the channel has done something useful, which ends any outage.
     pub(crate) fn record_progress(&self) {
-        let mut health = self.health.lock();
-        if health.outage.take().is_some() {
-            health.backoff.reset();
-            if std::mem::take(&mut health.has_warned) {
-                tracing::info!("reconnected to {}", self.describe());
-            }
-        }
-    }
-
-    /// Records a failure, and returns how long to pause before the next attempt.
-    pub(crate) fn record_failure(&self, reason: Error) -> Duration {
-        let mut health = self.health.lock();
-        let since = health.outage.take().map_or_else(Instant::now, |(since, _)| since);
-        // A first connection that fails, and a revocation, are about to reach the caller as errors.
-        let is_new = health.has_connected || since.elapsed() > 2 * self.handle.options.connect_timeout;
-        if self.warns
-            && is_new
-            && matches!(reason, Error::Unreachable(_))
-            && !std::mem::replace(&mut health.has_warned, true)
-        {
-            tracing::warn!("{reason}; reconnecting");
-        }
-        health.outage = Some((since, reason));
-        self.handle.connections_changed.notify_waiters();
-        health.backoff.next_pause()
+        self.supervisor.record_progress(|| self.describe());
     }
 
     /// The error for a failure of this connection.

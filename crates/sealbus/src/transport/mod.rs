@@ -6,6 +6,8 @@ mod carrier;
 mod channel;
 mod connection;
 mod relay;
+mod supervisor;
 
 pub(crate) use channel::{Channel, Inbound, Outbound};
 pub(crate) use connection::{Connection, Connector, outage};
+pub(crate) use supervisor::{Session, Supervisor};

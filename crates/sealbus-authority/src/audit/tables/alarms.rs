@@ -23,8 +23,15 @@ pub enum AlarmCause {
     HomeCopied,
     #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
     AuthorityRestored,
-    #[error("after the restore: {0}")]
+    #[error("in the recovery: {0}")]
     BackupLacks(String),
+    #[error("a node holds a later policy than the authority, whose store was rolled back; run `sealbus recover`")]
+    RolledBack,
+    #[error(
+        "the authority's clock jumped {}; nodes follow it, so check it, and then clear this alarm",
+        if *.is_forward { "forward, and no old key is deleted while this alarm stands" } else { "back" }
+    )]
+    ClockJumped { is_forward: bool },
     #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
     PadExhausted,
     #[error("the parent authority has banned {module}, so nothing is published on {} until its \
@@ -44,6 +51,8 @@ impl AlarmCause {
             Self::HomeCopied => "home-copied",
             Self::AuthorityRestored => "authority-restored",
             Self::BackupLacks(_) => "backup-lacks",
+            Self::RolledBack => "rolled-back",
+            Self::ClockJumped { .. } => "clock-jumped",
             Self::PadExhausted => "pad-exhausted",
             Self::BannedAbove { .. } => "banned-above",
         }

@@ -53,6 +53,12 @@ impl Reconciler {
                     was_revoked: publisher.current.is_none(),
                     cutoff: None,
                     awaited_relays: relays.copied().filter(is_at_home).chain(cutoff_scan).collect(),
+                    last_finished: state
+                        .runs_of(self.stream.id, *id)
+                        .filter(|run| run.end_sealed_at.is_some())
+                        .max_by_key(|run| run.ended_at)
+                        .map(|run| run.run),
+                    has_told_runs: false,
                     reported: None,
                 });
             }

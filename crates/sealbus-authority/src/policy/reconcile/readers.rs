@@ -27,9 +27,11 @@ impl Reconciler {
                 partner => self.want_for(partner, &access.view),
             };
             let Some(id) = wanted else { continue };
-            let mut reader = former
-                .remove(&node.id)
-                .unwrap_or(ReaderRecord { granted_since: self.stamp.policy, ..ReaderRecord::default() });
+            let mut reader = former.remove(&node.id).unwrap_or(ReaderRecord {
+                granted_since: self.stamp.policy,
+                granted_at: Some(self.stamp.at),
+                ..ReaderRecord::default()
+            });
             self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
             self.reconcile_past(&mut reader, id, &access);
             self.stream.readers.insert(node.id, ReaderRecord { until: access.until, ..reader });

@@ -40,14 +40,21 @@ pub(crate) struct LostRight {
     /// Where the publisher's runs ended. `None` until relays have reported that.
     #[serde(rename = "pin")]
     pub(crate) cutoff: Option<Cutoff>,
-    /// Until there is a cutoff, the relays that have yet to say where the runs stood.
+    /// The relays that have yet to say where the runs stood. What a late one says is added to the cutoff.
     #[serde(rename = "unheard")]
     pub(in crate::policy) awaited_relays: BTreeSet<NodeId>,
+    /// The latest run that was known to be finished when the right was lost.
+    #[serde(default)]
+    pub(in crate::policy) last_finished: Option<RunId>,
+    /// Whether the publisher has since told of the runs that it made while the authority was away. It may do so once.
+    #[serde(default)]
+    pub(in crate::policy) has_told_runs: bool,
     /// Until there is a cutoff, what the other relays have said, with when the first of them did.
     pub(in crate::policy) reported: Option<(Time, Vec<RunEnd>)>,
 }
 
-/// A stream's runs that are still going, or that ended within its retention.
+/// A stream's runs that are still going, and each publisher's last few. A publisher's highest run is its *mark*, and
+/// stays however old it is.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RecentRuns {
     pub(crate) listed: Vec<ListedRun>,

@@ -15,6 +15,9 @@ pub const NARROWING_GRACE: Duration = Duration::from_secs(60);
 pub(crate) struct ReaderRecord {
     /// The policy version since which it has been a reader without a break.
     pub(crate) granted_since: u64,
+    /// When that began. `None` in a record from before this was kept.
+    #[serde(default)]
+    pub(crate) granted_at: Option<Time>,
     /// When its present view next narrows because a grant expires, if one does.
     pub(crate) until: Option<Time>,
     /// Which view it reads under which policy versions. Exactly one interval has no end.

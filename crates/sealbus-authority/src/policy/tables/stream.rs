@@ -124,6 +124,18 @@ impl Stream {
             .filter_map(|(id, record)| Some((*id, record, record.keys.last().filter(|key| key.end.is_none())?)))
     }
 
+    /// The highest number that a key, or a generation of a mesh, has had.
+    pub(crate) fn highest_key_version(&self) -> u32 {
+        let keys = self.views.values().flat_map(|record| &record.keys).map(|key| key.version);
+        let generations = self.key_server.iter().flat_map(|server| server.generations()).map(|one| one.public.number);
+        keys.chain(generations).max().unwrap_or(0)
+    }
+
+    /// The highest number that a policy, a key or a view has had.
+    pub(crate) fn highest_counter(&self) -> u64 {
+        self.policy.max(self.highest_key_version().max(self.views_made).into())
+    }
+
     /// How long a key is kept after its last use. This includes a further lease, to allow for a snapshot that is that
     /// old.
     pub fn key_memory(&self) -> Duration {
@@ -144,12 +156,12 @@ impl Stream {
 /// The lost rights to publish for which this relay has yet to say where the runs ended.
 pub(crate) fn cutoff_requests(stream: &Stream, relay: NodeId) -> Vec<CutoffRequest> {
     let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
-        let open =
-            publisher.former.iter().filter(|right| right.cutoff.is_none() && right.awaited_relays.contains(&relay));
+        let open = publisher.former.iter().filter(|right| right.awaited_relays.contains(&relay));
         open.map(|right| CutoffRequest {
             publisher: *id,
             closed_policy: right.closed.policy,
             closed_at: right.closed.at,
+            last_finished: right.last_finished,
         })
     });
     awaited.collect()

@@ -1,22 +1,24 @@
-//! The record that `recovery/` owns: what the authority remembers of backups and of its latest restore.
+//! The record that `recovery/` owns: what the authority remembers of backups, and of history that it lost.
 
-mod incarnations;
 mod recovery_copy;
-mod restore;
 
-pub(crate) use incarnations::FIRST_INCARNATION;
-pub(crate) use recovery_copy::RecoveryCopy;
-pub(crate) use restore::{RecoveryWait, Restore, RestoreBaseline};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use sealbus_crypto::backup::BackupSealingKey;
-use sealbus_model::{Principal, StreamName, Time};
+use sealbus_crypto::backup::{BackupKey, BackupSealingKey};
+use sealbus_crypto::{Digest, Secret};
+use sealbus_model::{NodeId, Time};
+use sealbus_proto::wire::snapshot::HeadRank;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use crate::modes::tables::Allowance;
 use crate::state::Singleton;
 
+pub(crate) use recovery_copy::RecoveryCopy;
+
 /// The token that lets `recovery/`, and no other folder, write its record.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct RecoveryOwner(());
 
 pub(super) const OWNER: RecoveryOwner = RecoveryOwner(());
@@ -25,54 +27,97 @@ pub(super) const OWNER: RecoveryOwner = RecoveryOwner(());
 pub(crate) type BackupsRecord = Singleton<Backups, RecoveryOwner>;
 
 impl BackupsRecord {
-    /// Starts the clock on the wait for recovery copies, if the authority is recovering.
-    pub(crate) fn start_recovery_wait(&mut self, now: Time) {
-        if let Some(waiting) = self.restore_mut().and_then(|restore| restore.waiting.as_mut()) {
-            waiting.until = Some(now + waiting.lasts);
-        }
-    }
-
-    /// Stops recovery copies from bringing back the grants to `who`, on one stream or on all. Returns false, and does
-    /// nothing, unless the authority is recovering.
-    pub(crate) fn keep_from_recovery(&mut self, who: &Principal, stream: Option<&StreamName>) -> bool {
-        let waiting = self.restore_mut().and_then(|restore| restore.waiting.as_mut());
-        waiting.map(|waiting| waiting.baseline.withdrawn.insert((who.clone(), stream.cloned()))).is_some()
-    }
-
-    /// The latest restore, for as long as it has the backup key and so can open recovery copies.
-    pub(super) fn restore_mut(&mut self) -> Option<&mut Restore> {
-        self.holds_key().then(|| self.edit(OWNER).restore.as_mut())?
+    /// The recovery that is under way, if any.
+    pub(super) fn recovery_mut(&mut self) -> Option<&mut Recovery> {
+        self.is_recovering().then(|| self.edit(OWNER).restore.as_mut()?.recovery.as_mut())?
     }
 }
 
-/// What the authority remembers of its backups.
+/// What the authority remembers of its backups and recoveries.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Backups {
-    /// The key to which backups and recovery copies are sealed. `None` until one is set.
+    /// The key to which backups are sealed. `None` until one is set.
     pub(crate) lock: Option<BackupSealingKey>,
     pub(crate) first_at: Option<Time>,
     pub(crate) last_at: Option<Time>,
-    /// The latest restore, if there has been one.
-    pub(crate) restore: Option<Restore>,
+    /// The restore or rollback that has yet to be confirmed.
+    pub(super) restore: Option<Restore>,
+    /// The epoch that the last confirmation began. `None` if there has been none.
+    #[serde(default)]
+    pub(super) confirmed_at: Option<Time>,
+    #[serde(default)]
+    pub(crate) lost: LostHistory,
 }
 
 impl Stored for Backups {
     const KIND: [u8; 4] = *b"bkps";
+    const VERSION: u16 = 2;
 }
 
 impl Backups {
-    /// The time that names the present incarnation.
-    pub(crate) fn incarnation(&self) -> Time {
-        self.restore.as_ref().map_or(FIRST_INCARNATION, |restore| restore.at)
+    /// The epoch of the heads that the authority makes.
+    pub(crate) fn epoch(&self) -> Time {
+        self.confirmed_at.unwrap_or(HeadRank::default().epoch)
     }
 
-    /// Whether the authority has the private backup key, which it keeps for a while after a restore.
+    /// When the authority last found that it had lost history, or confirmed that.
+    pub(crate) fn history_lost_at(&self) -> Time {
+        self.restore.as_ref().map_or(self.epoch(), |restore| restore.at)
+    }
+
+    /// Whether the authority has the private backup key, which it keeps from a restore until the confirmation.
     pub(crate) fn holds_key(&self) -> bool {
         self.restore.as_ref().is_some_and(|restore| restore.key.is_some())
     }
 
-    /// Whether the wait for recovery copies has yet to end.
     pub(crate) fn is_recovering(&self) -> bool {
-        self.restore.as_ref().is_some_and(|restore| restore.waiting.is_some())
+        self.recovery().is_some()
     }
+
+    pub(super) fn recovery(&self) -> Option<&Recovery> {
+        self.restore.as_ref()?.recovery.as_ref()
+    }
+}
+
+/// A restore from a backup, or a rollback that was noticed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Restore {
+    pub(super) at: Time,
+    /// The backup key, which opens recovery copies that were made under a later root. `None` after a rollback.
+    pub(super) key: Option<BackupKey>,
+    /// `None` only in a record of version 1, whose recovery had ended.
+    #[serde(rename = "waiting")]
+    pub(super) recovery: Option<Recovery>,
+}
+
+/// What nodes have brought during a recovery.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Recovery {
+    /// The nodes that have shown their heads.
+    pub(super) heard_from: BTreeSet<NodeId>,
+    /// The epoch and the revision of the policy in hand: at first the authority's own, and then the last merged copy's.
+    pub(super) policy_of: Option<(Time, u64)>,
+    /// When the last merged copy was made.
+    pub(super) copy_made_at: Option<Time>,
+    /// The publishers that joined in the history that was lost.
+    pub(super) lost_publishers: BTreeSet<NodeId>,
+    /// The allowances that the authority has had. A copy does not bring these back, since they may have been denied.
+    pub(super) known_allowances: Vec<Allowance>,
+}
+
+/// What the authority has learnt of history that it lost. It outlasts the recovery, since nodes may come late.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LostHistory {
+    /// For each epoch, the highest number of a lost head that has been shown.
+    pub(super) heads: BTreeMap<Time, u64>,
+    /// The nodes that were revoked in it, and that this authority has no record of.
+    pub(crate) revoked: BTreeSet<NodeId>,
+    pub(crate) ended_grants: Vec<Range<u64>>,
+    /// The grant numbers that confirmations have skipped.
+    pub(crate) skipped_grants: Vec<Range<u64>>,
+    pub(super) highest_counter: u64,
+    /// If a recovery has replaced the root: the old root's recovery key, and the new root's fingerprint. That key checks
+    /// late heads until the root is replaced again.
+    pub(super) replaced_root: Option<(Secret, Digest)>,
 }

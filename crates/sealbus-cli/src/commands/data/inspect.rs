@@ -124,7 +124,7 @@ async fn ask_relay(home: &Home, name: &StreamName, mut visit: impl FnMut(Batch))
         match frame {
             RelayFrame::Signal(Signal::CaughtUp) => return Ok(()),
             RelayFrame::Signal(Signal::Refused(refusal)) => return Err(unreachable(refusal.to_string()).into()),
-            RelayFrame::Signal(_) | RelayFrame::Cell(_) => {}
+            RelayFrame::Signal(_) | RelayFrame::Policy(_) | RelayFrame::Cell(_) => {}
             RelayFrame::Batch { batch, .. } => {
                 visit(Batch::decode(batch).map_err(|error| unreachable(error.to_string()))?)
             }

@@ -60,6 +60,9 @@ pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         );
         say!("help: put them on separate relays, or on a carrier");
     }
+    if server.authority.state().await?.is_recovering() {
+        say!("warning: the authority is in recovery, and hands out no key; see `sealbus recover`");
+    }
     let what = if server.relay().is_some() { "the authority and relay" } else { "the authority" };
     say!("ready: {what} of {}, listening on {}", server.domain, server.address);
     until_stopped(stop, server.failure()).await

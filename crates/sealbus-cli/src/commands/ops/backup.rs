@@ -7,7 +7,7 @@ use std::path::Path;
 use sealbus_authority::{Enrolment, Node, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::{BackupKey, SealedBackup};
-use sealbus_model::{Time, describe_duration};
+use sealbus_model::Time;
 use sealbus_net::{files, system_time};
 use sealbus_node::Home;
 use sealbus_proto::wire::stored::Stored;
@@ -66,11 +66,11 @@ pub(crate) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
 pub(crate) async fn restore(home: &Home, flags: Restore) -> Result<(), Failure> {
     let (sealed, key) =
         (read::<SealedBackup>(&flags.file, "a backup")?, read::<BackupKey>(&flags.key, "a backup key")?);
-    let Committed { outcome: made_at, before, after } = Authority::restore(home, &sealed, key, flags.wait).await?;
+    let Committed { outcome: made_at, before, after } = Authority::restore(home, &sealed, key).await?;
     let is_own = |node: &&Node| !node.is_admin() && !node.is_built_in_relay();
     let returning = names(after.linked_nodes().filter(is_own));
     let voided = names(before.nodes().filter(|node| was_open(node, made_at)));
-    let text = describe(&after, made_at, &returning, &voided, &describe_duration(flags.wait));
+    let text = describe(&after, made_at, &returning, &voided);
     let json = json!({ "domain": after.domain(), "made_at": made_at.to_string(), "nodes": returning, "voided_invites": voided });
     if flags.json.json {
         say!("{}", text.trim_end());
@@ -89,7 +89,7 @@ fn names<'a>(nodes: impl Iterator<Item = &'a Node>) -> Vec<&'a str> {
     names
 }
 
-fn describe(state: &State, made_at: Time, returning: &[&str], voided: &[&str], wait: &str) -> String {
+fn describe(state: &State, made_at: Time, returning: &[&str], voided: &[&str]) -> String {
     let list = |names: &[&str]| match names.split_at_checked(MAX_NAMED) {
         Some((some, rest @ [_, ..])) => {
             format!("{} and {} more; `sealbus members` lists them", or_dash(some), rest.len())
@@ -105,12 +105,13 @@ fn describe(state: &State, made_at: Time, returning: &[&str], voided: &[&str], w
   grants:                           {grants}, which `sealbus grants` lists
 
 The backup lacks all that happened since: revocations, grants, keys, enrolments and the audit log's entries.
-Running nodes keep a sealed copy of the latest policy and keys. `sealbus serve` waits {wait} for that, hands out nothing
-meanwhile, and then raises alarms that say what it recovered and what is lost.
+The authority is now in recovery, and hands out no key until you confirm.
 
-If no node brings one, whoever was revoked since {time} is a member again.
-So first repeat each revocation that you know of. Then start `sealbus serve` where nodes will find it, at {address},
-and read `sealbus status`. The lost authority must never run again.
+1. Start `sealbus serve` where nodes will find it, at {address}. They bring back what was revoked since.
+2. Read `sealbus recover`, and revoke whoever it lists that should have no access.
+3. Run `sealbus recover --confirm`.
+
+The lost authority must never run again.
 "
     )
 }

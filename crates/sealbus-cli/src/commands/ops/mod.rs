@@ -4,4 +4,5 @@ pub(super) mod audit;
 pub(super) mod backup;
 pub(super) mod doctor;
 pub(super) mod manual;
+pub(super) mod recover;
 pub(super) mod status;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use sealbus_authority::State;
+use sealbus_authority::{State, Unaware};
 use sealbus_server::authority::{Authority, Committed};
 
 use crate::failure::Failure;
-use crate::report::when;
+use crate::report::{or_dash, when};
 
 /// Waits for the change to take effect, and names whoever has not confirmed it.
 pub(crate) fn await_effect<T>(
@@ -26,6 +26,15 @@ async fn await_and_report(authority: &Authority, before: &State, after: &State) 
         })
         .collect();
     named.iter().for_each(|line| say!("{line}"));
+    for Unaware { stream, publishers, lease_end } in &effect.unaware {
+        say!(
+            "note: yet to hear of this on {}: {}. Each changes key before it next seals, if it can reach its authority \
+             or a relay that has heard. Otherwise it may use the old key until its lease ends, by {}",
+            stream.local(),
+            or_dash(publishers.iter().map(|name| name.seen_from(after.domain()))),
+            when(*lease_end)
+        );
+    }
     for stream in &effect.awaiting_cutoff {
         say!(
             "warning: the end of the publisher's runs on {} has yet to be pinned from its log; readers of \
@@ -33,7 +42,9 @@ async fn await_and_report(authority: &Authority, before: &State, after: &State) 
             stream.local()
         );
     }
-    if !effect.is_serving && after.nodes().any(|node| !node.is_admin() && !node.is_built_in_relay()) {
+    if after.is_recovering() {
+        say!("note: the authority is in recovery, so nodes will hear of this after `sealbus recover --confirm`");
+    } else if !effect.is_serving && after.nodes().any(|node| !node.is_admin() && !node.is_built_in_relay()) {
         say!("note: the authority is not running, so nodes will hear of this when `sealbus serve` starts");
     }
     Ok(())

@@ -172,6 +172,7 @@ impl MeshMachine for MeshRun {
         report.publishing.push(RunReport {
             stream: peer.stream,
             run: self.run(),
+            serial: 0,
             began_at: self.rounds.header.began_at,
             policy: self.base.member.policy,
             stack: self.rights.stack.clone(),

@@ -56,6 +56,7 @@ pub(super) struct Rounds {
 impl Rounds {
     pub(super) fn new(stream: StreamId, id: NodeId, policy: u64, signer: Signer, signers: Signers, now: Time) -> Self {
         let header = BatchHeader {
+            link: None,
             kind: BatchKind::Events,
             stream,
             signer: id,

@@ -10,6 +10,7 @@ pub use messages::{
     MAX_MESSAGE_BYTES, MAX_SUBSCRIPTIONS, Numbering, ToSubscriber, WithdrawnBatch, filters_fit,
 };
 pub use mode::{BrokerMode, ServingBroker, UnservedReason};
+pub(crate) use place::Beginning;
 pub(crate) use place::SealedRun;
 pub use place::{BrokerPosition, Progress};
 pub use policy::{BrokerAssignment, BrokerPolicy, BrokerReader, Transit};

@@ -9,13 +9,13 @@ use sealbus_model::{NodeId, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::data::Bookmark;
-use crate::wire::position::{InitialAccess, Position};
+use crate::wire::position::{InitialAccess, Position, RunHistory, Start};
 
 /// A subscriber's saved position in a brokered stream, also called its *place*. The broker encrypts the entry for each
 /// run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerPosition {
-    /// The part that is in clear. Its own table of runs is empty.
+    /// The part that is in clear. It has each publisher's history, and no runs.
     pub(crate) position: Position,
     pub(crate) runs: BTreeMap<RunId, SealedRun>,
 }
@@ -33,8 +33,23 @@ pub struct Progress {
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
     /// The runs that have moved on.
     pub(crate) runs: Vec<(RunId, SealedRun)>,
+    /// The numbered runs that have ended, which `histories` now stand for.
+    pub(crate) ended: Vec<RunId>,
+    /// The publishers whose histories have changed.
+    pub(crate) histories: Vec<(NodeId, RunHistory)>,
+    /// Where the subscription starts. `None` in an update that goes to all live subscribers.
+    pub(crate) beginning: Option<Beginning>,
     /// When the broker made the update.
     pub(crate) as_of: Time,
     /// Runs that were last heard from up to this time are to be forgotten.
     pub(crate) forget_through: Time,
+}
+
+/// The fields of a position that say where its subscription starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Beginning {
+    pub(crate) start: Start,
+    pub(crate) since: Time,
+    pub(crate) accept_from: Time,
+    pub(crate) forgotten_through: Option<Time>,
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::backup::SealedBackup;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use serde::{Deserialize, Serialize};
@@ -13,13 +12,13 @@ use super::report::{Report, Traffic};
 use crate::wire::attest::{AttestationClaim, Evidence};
 use crate::wire::mesh::{KeyServerReply, KeyServerRequest};
 use crate::wire::partner::FederationUpdate;
-use crate::wire::snapshot::{RunEnd, Snapshot};
+use crate::wire::snapshot::{ListedRun, PolicyHead, RunEnd, Snapshot};
 
 /// The least time between two alarms about one fault. A repeat sooner than this is neither sent nor recorded.
 pub const ALARM_INTERVAL: std::time::Duration = std::time::Duration::from_secs(60);
 /// The largest message in either direction.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
-/// The most recovery copies that one node holds. Each is of a different incarnation of the authority.
+/// The most recovery copies that one node holds. Each is of a different epoch of the authority's history.
 pub const MAX_RECOVERY_COPIES: usize = 4;
 /// The size of the pieces in which a module travels, so that snapshots can pass between them on a slow link.
 pub const MODULE_PIECE_BYTES: usize = 32 << 10;
@@ -27,6 +26,8 @@ pub const MODULE_PIECE_BYTES: usize = 32 << 10;
 /// A message from a node to its authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToAuthority {
+    /// The latest head that the node holds. It is the first message of each connection.
+    Head(Option<PolicyHead>),
     /// Asks for a snapshot, which renews the lease. The answer repeats `request`.
     Refresh {
         request: u64,
@@ -42,6 +43,11 @@ pub enum ToAuthority {
         publisher: NodeId,
         closed_policy: u64,
         ends: Vec<RunEnd>,
+    },
+    /// From a publisher: runs of its home that the authority has yet to hear of, or to hear the end of.
+    Runs {
+        stream: StreamId,
+        runs: Vec<ListedRun>,
     },
     /// Asks for a module's parcel, from this byte on.
     Fetch {
@@ -74,8 +80,7 @@ pub enum ToAuthority {
     /// From a mesh peer: a request to the key server.
     Mesh(KeyServerRequest),
     /// An answer to `Recall`. The node sends one for each recovery copy that it holds.
-    #[serde(rename = "Keepsake")]
-    RecoveryCopy(SealedBackup),
+    RecoveryCopy(Bytes),
     /// The node's traffic since the last such message. It comes before each `Refresh`, and in answer to
     /// `ReportTraffic`.
     Traffic(Vec<Traffic>),
@@ -99,16 +104,15 @@ pub enum FromAuthority {
     /// Tells the node to begin a pad exchange. It is the last message under this generation's key.
     Switch,
     Mesh(KeyServerReply),
-    /// A recovery copy for the node to save, in place of any earlier one of the same incarnation. Each restore of the
-    /// authority begins an incarnation, which is named by the time of the restore.
+    /// A recovery copy for the node to save, in place of any earlier one of the same epoch.
     Keep {
-        #[serde(rename = "life")]
-        incarnation: Time,
-        #[serde(rename = "keepsake")]
-        recovery_copy: SealedBackup,
+        epoch: Time,
+        recovery_copy: Bytes,
     },
-    /// From a restored authority: asks for the recovery copies that the node holds.
+    /// From an authority in recovery: asks for the recovery copies that the node holds.
     Recall,
+    /// The answer to a `Refresh` while the authority is in recovery. A snapshot follows when that ends.
+    Recovering,
     /// Asks for the node's `Traffic`.
     #[serde(rename = "Tally")]
     ReportTraffic,

@@ -102,6 +102,9 @@ pub struct SubscriptionReport {
 pub struct RunReport {
     pub stream: StreamId,
     pub run: RunId,
+    /// Its number, or zero if it has none.
+    #[serde(default)]
+    pub serial: u64,
     pub began_at: Time,
     /// The policy version under which the run is sealing.
     pub policy: u64,

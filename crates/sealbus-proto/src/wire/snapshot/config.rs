@@ -6,8 +6,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
-use sealbus_crypto::batch::MAX_CHUNKS;
-use sealbus_crypto::builtin::pairwise::MAX_READERS;
 use sealbus_crypto::certificate::Certificate;
 use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::{Library, ModuleId, Succession};
@@ -15,6 +13,7 @@ use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_model::{Action, Domain, NodeId, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
+use super::head::PolicyHead;
 use super::path::Path;
 use super::relay::RelayAssignment;
 use super::rights::{PublishRights, ReadRights};
@@ -33,6 +32,9 @@ pub struct Snapshot {
     pub revision: u64,
     /// When the authority made it. Every lease counts from this time.
     pub issued_at: Time,
+    /// `None` only in a lease from before heads existed.
+    #[serde(default)]
+    pub head: Option<PolicyHead>,
     #[serde(rename = "holdings")]
     pub config: NodeConfig,
 }
@@ -91,11 +93,7 @@ impl NodeConfig {
         let unwrap = |Export { member, stream, paths, plans, broker, rights }| {
             let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
             let (publish, read): (Option<PublishRights>, _) = wire::decode(&rights).ok()?;
-            let is_usable = publish.as_ref().is_none_or(|rights| {
-                (1..=MAX_CHUNKS / 2).contains(&rights.views.len())
-                    && rights.pair_keys.len() <= MAX_READERS
-                    && rights.views.is_sorted_by(|one, next| one.id < next.id)
-            });
+            let is_usable = publish.as_ref().is_none_or(PublishRights::is_usable);
             is_usable.then_some(StreamAccess { stream, paths, plans, broker, via: None, publish, read })
         };
         self.streams.extend(self.imported.drain(..).filter_map(unwrap));
@@ -126,6 +124,7 @@ impl Snapshot {
                 broker_assignment,
                 ..kept
             },
+            head: self.head.clone(),
             ..*self
         }
     }

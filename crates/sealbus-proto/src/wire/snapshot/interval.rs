@@ -60,7 +60,7 @@ pub struct Withdrawal {
 
 impl Withdrawal {
     /// How long publishers may take to hear of a change, and to begin sealing for the new grant.
-    const SWITCH_TIME: Duration = Duration::from_secs(5);
+    pub(crate) const SWITCH_TIME: Duration = Duration::from_secs(2);
 
     /// Whether a subscription that began under `began_policy` loses something by being unable to open this batch. One
     /// that began after the narrowing is owed only what its present grants cover.

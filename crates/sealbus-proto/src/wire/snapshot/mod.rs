@@ -4,6 +4,7 @@
 //! batch names the version under which it was sealed, and rights are ranges of those versions.
 
 mod config;
+mod head;
 mod interval;
 mod path;
 mod relay;
@@ -14,11 +15,12 @@ mod stream;
 mod validity;
 
 pub use config::{NodeConfig, Snapshot, StreamAccess};
+pub use head::{HeadRank, PolicyHead};
 pub use interval::{AccessInterval, Withdrawal, WithdrawnInterval};
 pub use path::Path;
 pub use relay::{CarriedReader, RelayAssignment};
 pub use rights::{Checks, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, SealingView};
 pub use roots::Roots;
-pub use runs::{Cutoff, CutoffRequest, ListedRun, RunEnd, ViewEnd};
+pub use runs::{Cutoff, CutoffRequest, ListedRun, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd, ViewEnd};
 pub use stream::{Overflow, Retention, StreamInfo};
 pub use validity::{Expiry, Validity};

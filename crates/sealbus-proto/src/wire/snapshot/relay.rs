@@ -1,5 +1,8 @@
 //! A relay's part of a snapshot.
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use sealbus_model::{NodeId, Time};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +17,9 @@ pub struct RelayAssignment {
     pub stream: StreamInfo,
     /// The members that may publish, each with when its right expires, if it does.
     pub publishers: Vec<(NodeId, Option<Time>)>,
+    /// Each publisher's policy, encrypted to it. A stream with very many publishers has it for only some.
+    #[serde(default)]
+    pub policies: BTreeMap<NodeId, Bytes>,
     pub readers: Vec<CarriedReader>,
     #[serde(rename = "awaited_ends")]
     pub cutoff_requests: Vec<CutoffRequest>,

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
-use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, PublisherKey, Stack, ViewKey};
+use sealbus_crypto::batch::MAX_CHUNKS;
+use sealbus_crypto::builtin::pairwise::{MAX_READERS, PairKey, ReaderKey};
+use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, PublisherKey, Secret, Stack, ViewKey};
 use sealbus_model::{FilterRules, NodeId, NodeName, Rate, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,21 @@ pub struct PublishRights {
     pub registered_keys: BTreeMap<Digest, Digest>,
     /// The policy version since which no right has been taken from the publisher.
     pub since: u64,
+    /// The key under which relays and carriers hand this publisher a later policy.
+    #[serde(default)]
+    pub policy_key: Option<Secret>,
+    /// The publisher's own runs that the authority lists.
+    #[serde(default)]
+    pub runs: Vec<ListedRun>,
+}
+
+impl PublishRights {
+    /// Whether a run could seal under these rights. Another domain's authority may send any.
+    pub(crate) fn is_usable(&self) -> bool {
+        (1..=MAX_CHUNKS / 2).contains(&self.views.len())
+            && self.pair_keys.len() <= MAX_READERS
+            && self.views.is_sorted_by(|one, next| one.id < next.id)
+    }
 }
 
 /// A view as one publisher seals it, cut down to what the publisher's own grants can reach. If they reach none of it,
@@ -45,6 +61,9 @@ pub struct SealingView {
 pub struct ReadRights {
     /// The policy version since which the member has held some grant without a break.
     pub granted_since: u64,
+    /// When that began. `None` if it is not known.
+    #[serde(default)]
+    pub granted_at: Option<Time>,
     /// When the right expires. `None` if it does not.
     pub until: Option<Time>,
     /// The highest rate that the member's grants let through. `None` if they set no limit.
@@ -60,7 +79,7 @@ pub struct ReadRights {
     /// The view keys, oldest first within each view.
     pub keys: Vec<HeldKey>,
     pub signers: Vec<KnownPublisher>,
-    /// Recent runs, so that a relay cannot hide one whole.
+    /// Each publisher's live runs and its last few others, so that a relay cannot hide the latest.
     pub runs: Vec<ListedRun>,
     /// In a mesh: the grants behind each access interval.
     pub entitlements: Vec<Entitlement>,
@@ -131,4 +150,7 @@ pub struct FormerRight {
     /// The cutoff of the publisher's runs. `None` until the relay has reported.
     #[serde(rename = "pin")]
     pub cutoff: Option<Cutoff>,
+    /// The relays that have yet to report. The cutoff will grow by what they hold.
+    #[serde(default)]
+    pub awaited_relays: Vec<NodeId>,
 }

@@ -5,13 +5,25 @@ use sealbus_crypto::batch::Ticks;
 use sealbus_model::{NodeId, RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
+/// How many of a publisher's numbered runs are remembered once they are over, by its home and by the authority.
+pub const REMEMBERED_RUNS: usize = 8;
+/// The most runs that one relay reports for a cutoff.
+pub const MAX_CUTOFF_RUNS: usize = 100_000;
+
 /// The cutoff of a publisher's runs: how far each had come when the publisher lost a right. Subscribers accept nothing
 /// beyond it under that right.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cutoff {
     /// When the authority recorded it. All that it covers was in the log by then.
     pub at: Time,
+    /// The ends, sorted by run. Where relays differ about a run, its latest end comes first.
     pub ends: Vec<RunEnd>,
+}
+
+impl Cutoff {
+    pub(crate) fn ends_of(&self, run: RunId) -> impl Iterator<Item = &RunEnd> {
+        self.ends[self.ends.partition_point(|end| end.run < run)..].iter().take_while(move |end| end.run == run)
+    }
 }
 
 /// The point that one run had reached.
@@ -41,6 +53,9 @@ pub struct ViewEnd {
 pub struct ListedRun {
     pub publisher: NodeId,
     pub run: RunId,
+    /// Its number, or zero if it has none.
+    #[serde(default)]
+    pub serial: u64,
     pub began_at: Time,
     pub policy: u64,
     /// When it finished, or the authority lost touch with it. `None` while it is live.
@@ -56,4 +71,8 @@ pub struct CutoffRequest {
     /// The policy version at which the right ended.
     pub closed_policy: u64,
     pub closed_at: Time,
+    /// The latest run that was known to be finished by then. All that was stored before its end counts, whatever the
+    /// clocks say.
+    #[serde(default)]
+    pub last_finished: Option<RunId>,
 }

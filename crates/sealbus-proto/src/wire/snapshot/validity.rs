@@ -27,6 +27,11 @@ impl Validity {
         Self { lease_end: stream.lease_end(snapshot.issued_at), until }
     }
 
+    /// Why a later snapshot lacks the right.
+    pub fn cause_of_removal(&self, now: Time) -> Expiry {
+        self.until.filter(|until| now >= *until).map_or(Expiry::Revoked, Expiry::GrantExpired)
+    }
+
     pub fn check(&self, now: Time) -> Result<(), Expiry> {
         match self.until {
             Some(until) if now >= until => Err(Expiry::GrantExpired(until)),

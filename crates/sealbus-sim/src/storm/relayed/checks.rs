@@ -1,39 +1,51 @@
 //! What is checked once a storm in relay mode is over.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{Event, RunId};
+use sealbus_model::{Event, Time};
 use sealbus_proto::wire::snapshot::HeldKey;
 
-use super::state::{AUDITOR, RelayStorm};
+use super::state::{AUDITOR, RelayStorm, Revoked};
+use crate::names::name;
 use crate::storm::deliveries::{DeliveryCheck, Guarantee};
 use crate::storm::model::{ModelFilter, require_sealed};
 
 impl RelayStorm<'_> {
     pub(super) fn check(mut self) -> Result<(), String> {
+        self.follow_grants();
+        self.check_revocations()?;
+        self.world.members.values().try_for_each(|member| self.model.take_policies(&member.runs))?;
         for (publisher, _) in self.publishers.clone().into_iter().filter(|(_, revoked_at)| revoked_at.is_none()) {
-            self.take_acknowledgements(publisher);
-            let last = self.world.members[publisher].runs.last();
-            let is_stuck = last.is_some_and(|run| run.acknowledged < run.events.len());
-            if is_stuck && self.world.members[publisher].is_publishing() && self.guarantee != Guarantee::SafetyOnly {
-                return Err(format!("{publisher} was never acknowledged"));
+            self.model.take_acknowledgements(&self.world.members[publisher].runs);
+            if self.world.members[publisher].is_publishing() {
+                return Err(format!("{publisher} could not finish its run"));
             }
         }
         self.check_deliveries()?;
-        self.world.relay.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))?;
+        for relay in self.world.relays.values() {
+            relay.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))?;
+        }
         self.check_keys()
     }
 
+    /// Checks that nothing has come back of which some node had heard that it was revoked.
+    fn check_revocations(&self) -> Result<(), String> {
+        let state = self.world.state();
+        let is_back = |revoked: &Revoked| match revoked {
+            Revoked::Grant(number) => state.grants(Time::MIN).any(|grant| grant.id == *number),
+            Revoked::Member(member) => state.node_named(&name(member)).is_some(),
+        };
+        let back = self.revocations.iter().find(|(revoked, _)| is_back(revoked));
+        back.map_or(Ok(()), |(revoked, _)| Err(format!("{revoked:?} was revoked, and has come back")))
+    }
+
     fn check_deliveries(&mut self) -> Result<(), String> {
-        let rights = self.world.snapshot(AUDITOR).config.streams.iter().flat_map(|access| &access.read);
-        let listed: BTreeSet<RunId> = rights.flat_map(|rights| &rights.runs).map(|listed| listed.run).collect();
-        let unlisted = &self.model.published.iter().map(|one| one.run).filter(|run| !listed.contains(run)).collect();
         for (&member, filter) in &self.filters {
             let guarantee = self.guarantee.max(match self.model.has_grant(member) {
                 false => Guarantee::SafetyOnly,
-                true if self.interrupted.contains(member) => Guarantee::LossReported,
+                true if self.model.was_interrupted(member) => Guarantee::LossReported,
                 true => Guarantee::CompleteWithoutNotices,
             });
             let deliveries = self.world.deliveries(member);
@@ -42,14 +54,13 @@ impl RelayStorm<'_> {
                 filter,
                 deliveries,
                 guarantee,
-                span: 0..usize::MAX,
-                unlisted,
+                span: self.first_ids.get(member).copied().unwrap_or(usize::MAX)..usize::MAX,
                 is_by_cell: false,
                 is_late: member == AUDITOR,
             };
             let delivered = case.check(&self.model, self.report)?;
             let backdated = delivered.intersection(&self.too_late).next();
-            if let Some(id) = backdated.filter(|_| member == AUDITOR && guarantee != Guarantee::SafetyOnly) {
+            if let Some(id) = backdated.filter(|_| member == AUDITOR && !self.has_wrong_clock) {
                 return Err(format!("event {id} was delivered, though its publisher had been revoked"));
             }
         }
@@ -59,10 +70,14 @@ impl RelayStorm<'_> {
     /// Tries every key that each member has ever held on all that the relay was ever sent. The keys that a member is
     /// still handed must open no more than its last grants show.
     fn check_keys(&self) -> Result<(), String> {
-        let by_number = self.world.relayed().iter().map(|batch| ((batch.header().run, batch.header().number), batch));
+        let by_number = self
+            .world
+            .relays
+            .values()
+            .flat_map(|relay| &relay.seen)
+            .map(|batch| ((batch.header().run, batch.header().number), batch));
         let members = Vec::from_iter(self.world.members.iter().map(|(name, member)| {
-            let is_checked = self.guarantee != Guarantee::SafetyOnly && !member.keys.is_empty();
-            (name, member, if is_checked { self.world.view_keys(name) } else { Vec::new() })
+            (name, member, if member.keys.is_empty() { Vec::new() } else { self.world.view_keys(name) })
         }));
         for batch in by_number.collect::<BTreeMap<_, _>>().into_values() {
             require_sealed(batch.encoded())?;

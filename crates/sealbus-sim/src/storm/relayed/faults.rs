@@ -4,22 +4,26 @@ use std::time::Duration;
 
 use sealbus_proto::wire::snapshot::Expiry;
 
-use super::state::{AUDITOR, COLLUDER, READERS, RelayStorm};
+use super::state::{AUDITOR, COLLUDER, LATECOMERS, READERS, RelayStorm};
 use crate::Attack;
+use crate::adversary::Adversary;
+use crate::member::HomeCopy;
 use crate::storm::choices::pick;
 use crate::storm::deliveries::Guarantee;
+use crate::world::RELAY;
 
 impl RelayStorm<'_> {
     /// Injects a random fault that must not cost any event.
     pub(super) fn inject_lossless_fault(&mut self) {
         let (publisher, reader) = (self.any_publisher(), pick(self.world.rng(), &READERS));
         let (member, coin) = (pick(self.world.rng(), &[publisher, reader]), self.world.rng().bool());
+        let relay = pick(self.world.rng(), &[self.relays, &["relay@clinic"]].concat());
         let world = &mut self.world;
         let kind = match world.rng().u8(..21) {
             0..3 => {
-                world.crash_relay(coin);
+                world.crash_relay_named(relay, coin);
                 self.publish_burst();
-                self.world.restart_relay();
+                self.world.rng().bool().then(|| self.world.restart_relay());
                 if coin { "power cut" } else { "relay crash" }
             }
             3 => {
@@ -40,9 +44,7 @@ impl RelayStorm<'_> {
                 "member crash"
             }
             7 => {
-                world.end_run(publisher);
-                world.run_for(Duration::from_millis(300));
-                world.restart_member(publisher);
+                world.exit(publisher);
                 return self.note("new run", publisher);
             }
             8 => {
@@ -54,29 +56,26 @@ impl RelayStorm<'_> {
                 "frozen member"
             }
             10 => {
-                world.set_cut_off(if coin { "relay" } else { member }, true);
+                world.set_cut_off(if coin { relay } else { member }, true);
                 "cut off from the authority"
             }
             11 => {
-                world.partitioned.insert(member.into());
-                "cut off from the relay"
+                world.cut(if coin { self.relays[0] } else { member }, relay);
+                "cut off from a relay"
             }
             12 => {
-                world.set_disk_full(true);
+                world.relay(relay).disk.0.borrow_mut().is_full = true;
                 "full disk"
             }
             13 => {
-                let jump = world.rng().i64(-20_000_000_000..20_000_000_000);
-                world.member(member).agent.clock_error += jump;
-                return self.note("clock jump", (member, jump));
+                world.agent(member).gets_outdated_snapshot = true;
+                "outdated snapshot"
             }
             14 | 15 => {
                 let Some((member, copy)) = self.copies.home.take() else {
                     return self.copies.home = Some((member, world.member(member).copy_home()));
                 };
-                world.member(member).restore_home(copy);
-                world.restart_member(member);
-                return self.note("restored home", member);
+                return self.restore_home(member, copy);
             }
             16 => {
                 world.member(reader).dies_before_notice = true;
@@ -87,12 +86,22 @@ impl RelayStorm<'_> {
                 "mended"
             }
         };
-        self.note(kind, (member, coin));
+        self.note(kind, (member, relay, coin));
+    }
+
+    /// Puts back a copy of a home. A publisher may then give a number twice, which is a notice. If a relay also hid the
+    /// runs that the home has forgotten, no one would be left who knew of them.
+    fn restore_home(&mut self, member: &'static str, copy: HomeCopy) {
+        if READERS.contains(&member) || (self.weakest == Guarantee::Complete && self.weaken_to(Guarantee::Complete)) {
+            self.world.member(member).restore_home(copy);
+            self.world.restart_member(member);
+            self.note("restored home", member);
+        }
     }
 
     /// Injects a random fault that may cost events, if this storm allows such faults.
     pub(super) fn inject_lossy_fault(&mut self) {
-        match self.world.rng().u8(..5) {
+        match self.world.rng().u8(..4) {
             0 | 1 if self.weaken_to(Guarantee::LossReported) => {
                 let (kind, attack) = match self.world.rng().u8(..9) {
                     0 => ("relay alters", Attack::Alter),
@@ -105,8 +114,9 @@ impl RelayStorm<'_> {
                     7 => ("relay withholds all", Attack::WithholdAll),
                     _ => ("relay forges", Attack::Forge(self.world.forger(COLLUDER, COLLUDER))),
                 };
-                self.world.turn_relay_hostile(attack);
-                self.note(kind, ());
+                let relay = pick(self.world.rng(), &[self.relays, &[RELAY, "relay@clinic"]].concat());
+                self.world.relay(relay).adversary = Some(Adversary::new(attack));
+                self.note(kind, relay);
             }
             2 | 3 if self.copies.disk.is_none() => self.copies.disk = Some(Box::new(self.world.copy_disk())),
             2 | 3 if self.weaken_to(Guarantee::LossReported) => {
@@ -115,34 +125,43 @@ impl RelayStorm<'_> {
                 self.world.restart_relay();
                 self.note("restored log", ());
             }
-            4 if self.copies.authority.is_none() => self.copies.authority = Some(self.world.back_up_authority()),
-            4 if self.weaken_to(Guarantee::SafetyOnly) => {
-                self.copies.authority.take().into_iter().for_each(|backup| self.world.restore_authority(backup));
-                self.note("restored authority", ());
-            }
             _ => {}
         }
     }
 
     /// Ends every outage, partition and freeze. A hostile relay stays hostile.
-    fn heal(&mut self) {
+    pub(super) fn heal(&mut self) {
         let world = &mut self.world;
         let peer_domain = world.peer_domain.as_mut().expect("it has members");
-        (peer_domain.uplink.is_cut_off, world.relay.agent.is_cut_off) = (false, false);
+        peer_domain.uplink.is_cut_off = false;
         for authority in [&mut world.authority, &mut peer_domain.authority].into_iter().filter(|one| one.is_down()) {
             authority.restart(&mut world.env);
         }
         world.members.values_mut().for_each(|member| (member.is_stopped, member.agent.is_cut_off) = (false, false));
-        world.partitioned.clear();
-        world.set_disk_full(false);
+        world
+            .relays
+            .values_mut()
+            .for_each(|relay| (relay.agent.is_cut_off, relay.disk.0.borrow_mut().is_full) = (false, false));
+        world.mend_cuts();
+        world.restart_relay();
+    }
+
+    /// Heals everything, and starts the publishers that are idle, so that every node is heard from.
+    pub(super) fn wake_all(&mut self) {
+        self.heal();
+        for publisher in self.publishers.keys() {
+            self.world.members[*publisher].is_idle.then(|| self.world.restart_member(publisher));
+        }
+        self.world.run_for(Duration::from_secs(2));
     }
 
     /// Heals everything, ends the runs, and waits until whatever has not arrived is overdue.
     pub(super) fn quiesce(&mut self) {
         self.note("calm", ());
-        self.heal();
-        self.world.run_for(Duration::from_secs(4));
-        for reader in READERS {
+        self.wake_all();
+        self.lost_state.is_some().then(|| self.end_recovery());
+        self.world.run_for(Duration::from_secs(3));
+        for reader in READERS.into_iter().chain(LATECOMERS) {
             if self.world.expiry(reader) == Some(Expiry::Revoked) {
                 self.world.restart_member(reader);
             }

@@ -1,12 +1,13 @@
-//! A storm in relay mode, across two domains.
+//! A storm in relay mode, across two domains and up to four relays.
 
 mod checks;
 mod faults;
+mod outages;
 mod state;
 mod upkeep;
 
 use self::state::RelayStorm;
-use super::report::StormReport;
+use crate::storm::report::StormReport;
 
 const ROUNDS: usize = 40;
 
@@ -14,10 +15,11 @@ pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
     let mut storm = RelayStorm::begin(seed, report);
     for _ in 0..ROUNDS {
         storm.publish_burst();
-        match storm.world.rng().u8(..10) {
+        match storm.world.rng().u8(..14) {
             0..3 => storm.do_upkeep(),
             3..8 => storm.inject_lossless_fault(),
-            _ => storm.inject_lossy_fault(),
+            8 | 9 => storm.inject_lossy_fault(),
+            _ => storm.inject_outage(),
         }
     }
     storm.quiesce();

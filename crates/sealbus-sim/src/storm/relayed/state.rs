@@ -3,20 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_authority::StreamOptions;
+use sealbus_authority::{State, StreamOptions};
 use sealbus_model::{Action, Time};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Position, Selection};
+use sealbus_proto::wire::snapshot::PolicyHead;
 
 use crate::member::HomeCopy;
 use crate::names::is_foreign;
 use crate::storm::choices::pick;
 use crate::storm::deliveries::Guarantee;
-use crate::storm::model::{Model, ModelFilter, ModelGrant, Published};
+use crate::storm::model::{Model, ModelFilter, ModelGrant};
 use crate::storm::report::StormReport;
+use crate::world::RELAY;
 use crate::{Backup, World};
 
 pub(super) const READERS: [&str; 5] = ["ada", "bo", "cy", "nurse@clinic", "doctor@clinic"];
+/// Readers that have grants throughout, and subscribe from now at some point.
+pub(super) const LATECOMERS: [&str; 2] = ["di", "ed"];
+
 /// A reader that has grants throughout but subscribes only at the end, and so knows of every revocation.
 pub(super) const AUDITOR: &str = "auditor";
 /// A reader that gives its keys to the relay. It does not subscribe, since under `pairwise-mac` a reader can forge to
@@ -25,6 +30,9 @@ pub(super) const COLLUDER: &str = "mole";
 pub(super) const PUBLISHERS: [&str; 4] = ["meter", "gauge", "probe", "dial"];
 /// A publisher that may publish only for one site, so some views are out of its reach.
 const LIMITED: &str = PUBLISHERS[1];
+/// The relays of the stream's own domain. A storm has the first one, two or three, each linked to all the others.
+const RELAYS: [&str; 3] = [RELAY, "second", "third"];
+
 /// How soon a revocation must take effect. Relays cut off a revoked publisher's runs within a second, by their own
 /// clocks.
 const REVOCATION_DELAY: Duration = Duration::from_millis(1100);
@@ -35,17 +43,33 @@ pub(super) struct RelayStorm<'a> {
     pub(super) model: Model,
     pub(super) report: &'a mut StormReport,
     /// The weakest guarantee to which this storm's faults may lead.
-    weakest: Guarantee,
+    pub(super) weakest: Guarantee,
     /// What subscribers can expect after the faults so far.
     pub(super) guarantee: Guarantee,
     pub(super) filters: BTreeMap<&'static str, ModelFilter>,
-    /// The readers that have been without a grant.
-    pub(super) interrupted: BTreeSet<&'static str>,
+    /// The id of the first event that each subscriber is owed. A latecomer has none until it has found its place.
+    pub(super) first_ids: BTreeMap<&'static str, usize>,
+    pub(super) relays: &'static [&'static str],
+    /// Every grant to a reader, by its number.
+    pub(super) grants: BTreeMap<u64, (&'static str, ModelGrant)>,
+    /// The grants and the members that were revoked, each with the head that first said so.
+    pub(super) revocations: Vec<(Revoked, PolicyHead)>,
+    /// The authority's state before it was restored or rolled back, until that has been dealt with.
+    pub(super) lost_state: Option<State>,
+    /// Whether some process may have had the wrong time.
+    pub(super) has_wrong_clock: bool,
     /// The publishers that have been enrolled, each with the time of its revocation, if any.
     pub(super) publishers: BTreeMap<&'static str, Option<Time>>,
     /// The ids that were published after their publisher's revocation should have taken effect.
     pub(super) too_late: BTreeSet<usize>,
     pub(super) copies: Copies,
+}
+
+/// Something that must never come back.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Revoked {
+    Grant(u64),
+    Member(&'static str),
 }
 
 /// Earlier copies of a home, the relay's disk and the authority's database, for later faults to restore.
@@ -58,48 +82,50 @@ pub(super) struct Copies {
 
 impl<'a> RelayStorm<'a> {
     pub(super) fn begin(seed: u64, report: &'a mut StormReport) -> Self {
-        use Guarantee::{Complete, CompleteWithoutNotices, LossReported, SafetyOnly};
-
+        use Guarantee::{Complete, CompleteWithoutNotices, LossReported};
         let mut world = World::new(seed, &StreamOptions::default());
-        let weakest = pick(
-            world.rng(),
-            &[
-                CompleteWithoutNotices,
-                CompleteWithoutNotices,
-                CompleteWithoutNotices,
-                Complete,
-                LossReported,
-                LossReported,
-                LossReported,
-                SafetyOnly,
-            ],
-        );
-        report.note(world.now(), "relay mode", weakest);
-        let (model, filters, interrupted, publishers, too_late, copies) = Default::default();
+        world.authority.commits = Some(Vec::new());
+        let weakest = pick(world.rng(), &[CompleteWithoutNotices, Complete, LossReported]);
+        let relays = &RELAYS[..world.rng().usize(1..=RELAYS.len())];
+        report.note(world.now(), "relay mode", (weakest, relays));
+        for (index, relay) in relays.iter().enumerate().skip(1) {
+            world.add_relay(relay);
+            relays[..index].iter().for_each(|other| world.link(relay, other));
+        }
+        let (model, filters, first_ids, grants, revocations, lost_state, has_wrong_clock, publishers, too_late, copies) =
+            Default::default();
+        let guarantee = CompleteWithoutNotices;
         let mut storm = Self {
             world,
             model,
             report,
             weakest,
-            guarantee: CompleteWithoutNotices,
+            guarantee,
             filters,
-            interrupted,
+            first_ids,
+            relays,
+            grants,
+            revocations,
+            lost_state,
+            has_wrong_clock,
             publishers,
             too_late,
             copies,
         };
-        let lease = Duration::from_secs(pick(storm.world.rng(), &[8, 86_400, 86_400]));
+        let lease = Duration::from_secs(pick(storm.world.rng(), &[8, 86_400, 86_400, 86_400]));
         let options = StreamOptions { lease: Some(lease), retain_bytes: Some(16 << 20), ..StreamOptions::default() };
         storm.set_stream("lease", &options);
         (0..2).for_each(|_| storm.add_publisher());
         ["ada", COLLUDER].into_iter().for_each(|reader| storm.grant(reader, ModelGrant::unlimited(), true));
-        for reader in READERS.into_iter().chain([AUDITOR]).skip(1) {
+        for reader in READERS.into_iter().chain(LATECOMERS).chain([AUDITOR]).skip(1) {
             let grant = ModelGrant::random(storm.world.rng());
             storm.grant(reader, grant, true);
+            (!is_foreign(reader)).then(|| storm.attach(reader));
         }
         let wrong = pick(storm.world.rng(), &[&READERS[..], &PUBLISHERS[..2]].concat());
         let years = storm.world.rng().i64(-60..60);
-        storm.world.member(wrong).agent.clock_error = years * 365 * 86_400 * 1_000_000_000;
+        storm.world.step_clock(wrong, years * 365 * 86_400);
+        storm.world.restart_member(wrong);
         storm.note("wrong clock", (wrong, years));
         storm.world.run_for(Duration::from_secs(4));
         READERS.into_iter().for_each(|reader| storm.subscribe(reader));
@@ -127,10 +153,12 @@ impl<'a> RelayStorm<'a> {
     pub(super) fn subscribe(&mut self, reader: &'static str) {
         let filter = if reader == AUDITOR { ModelFilter::default() } else { ModelFilter::random(self.world.rng()) };
         let filters = crate::scope(&filter.text(), "").filter.into_iter().collect();
-        let paths = if is_foreign(reader) { 1 } else { pick(self.world.rng(), &[1, 1, 1, 2]) };
+        let paths = if is_foreign(reader) || self.relays.len() > 1 { 1 } else { pick(self.world.rng(), &[1, 1, 1, 2]) };
         self.note("subscription", (reader, &filter, paths));
-        let (selection, now) = (Selection { filters, ..Selection::default() }, self.world.now());
-        self.world.member(reader).subscribe(Position::from_start(), selection, paths, now);
+        let position = (!LATECOMERS.contains(&reader)).then(Position::from_start);
+        self.first_ids.extend(position.as_ref().map(|_| (reader, 0)));
+        let member = self.world.members.get_mut(reader).expect("a reader");
+        member.subscribe(position, Selection { filters, ..Selection::default() }, paths, &self.world.env);
         self.filters.insert(reader, filter);
     }
 
@@ -148,31 +176,34 @@ impl<'a> RelayStorm<'a> {
         self.world.run_for(Duration::from_millis(pause));
     }
 
-    fn publish(&mut self, publisher: &'static str) {
+    pub(super) fn publish(&mut self, publisher: &'static str) {
         let reading = self.model.next_reading(self.world.rng());
-        if self.world.member(publisher).is_stopped {
-            return;
-        }
         let is_allowed = publisher != LIMITED || reading.is_only_at("north");
-        match self.world.publish(publisher, reading.event()) {
-            Ok(()) => assert!(is_allowed, "{publisher} was allowed {reading:?}"),
-            Err(error) => {
-                return assert!(!is_allowed || error != PublishError::OutsideGrant, "{reading:?} was refused");
+        let patience = Duration::from_millis(pick(self.world.rng(), &[0, 20, 300, 300]));
+        match self.world.offer(publisher, &reading.event(), patience) {
+            Ok(true) => assert!(is_allowed, "{publisher} was allowed {reading:?}"),
+            outcome => {
+                return assert!(!is_allowed || outcome != Err(PublishError::OutsideGrant), "{reading:?} was refused");
             }
         }
         if self.publishers[publisher].is_some_and(|revoked_at| self.world.now() > revoked_at + REVOCATION_DELAY) {
             self.too_late.insert(reading.id);
         }
-        let run = self.world.members[publisher].runs.last().expect("it has published");
-        let policy = run.events.last().expect("it has published").1;
-        self.model.published.push(Published { reading, run: run.run, policies: policy..=policy, is_owed: false });
+        for reader in LATECOMERS.into_iter().filter(|reader| self.world.members[*reader].is_placed()) {
+            self.first_ids.entry(reader).or_insert(reading.id);
+        }
+        self.model.note_published(reading, &self.world.members[publisher].runs);
     }
 
-    /// Marks the publisher's acknowledged events as owed to subscribers.
-    pub(super) fn take_acknowledgements(&mut self, publisher: &str) {
-        for run in &self.world.members[publisher].runs {
-            let of_run = self.model.published.iter_mut().filter(|published| published.run == run.run);
-            of_run.take(run.acknowledged).for_each(|published| published.is_owed = true);
+    /// Gives the model the grants that were in force under each policy that the authority has made since the last call.
+    pub(super) fn follow_grants(&mut self) {
+        for state in self.world.authority.commits.replace(Vec::new()).into_iter().flatten() {
+            let policy = state.stream(self.world.stream.0).expect("the stream").policy;
+            let in_force: Vec<_> = state.grants(Time::MIN).filter_map(|grant| self.grants.get(&grant.id)).collect();
+            for reader in READERS.into_iter().chain(LATECOMERS).chain([AUDITOR, COLLUDER]) {
+                let own = in_force.iter().filter(|(holder, _)| *holder == reader).map(|(_, grant)| grant.clone());
+                self.model.set_grants(reader, policy, own.collect());
+            }
         }
     }
 }
@@ -185,9 +216,37 @@ impl RelayStorm<'_> {
     }
 
     pub(super) fn grant(&mut self, reader: &'static str, grant: ModelGrant, replace: bool) {
-        self.world.grant_with(reader, Action::Subscribe, grant.scope(), |request| request.replace = replace);
         self.note("grant", (reader, &grant, replace, self.policy()));
-        self.model.grant(reader, self.policy(), grant, replace);
+        self.narrow(|world| {
+            world.grant_with(reader, Action::Subscribe, grant.scope(), |request| request.replace = replace)
+        });
+        let number = self.world.state().grants(Time::MIN).map(|grant| grant.id).max().expect("it was just made");
+        // A number that was used in a history that nobody heard of is used again.
+        self.revocations.retain(|(revoked, _)| *revoked != Revoked::Grant(number));
+        self.grants.insert(number, (reader, grant));
+        self.follow_grants();
+    }
+
+    /// Makes a change, and records the grants that it ends.
+    pub(super) fn narrow(&mut self, change: impl FnOnce(&mut World)) {
+        self.follow_grants();
+        let numbers = |world: &World| BTreeSet::from_iter(world.state().grants(Time::MIN).map(|grant| grant.id));
+        let before = numbers(&self.world);
+        change(&mut self.world);
+        before.difference(&numbers(&self.world)).for_each(|number| self.note_revoked(Revoked::Grant(*number)));
+    }
+
+    pub(super) fn note_revoked(&mut self, revoked: Revoked) {
+        self.revocations.push((revoked, self.world.state().head().clone().expect("every commit has a head")));
+    }
+
+    /// Attaches a member at a random choice of the relays, which may be none.
+    pub(super) fn attach(&mut self, member: &'static str) {
+        if self.relays.len() > 1 {
+            let relays: Vec<&str> = self.relays.iter().copied().filter(|_| self.world.rng().bool()).collect();
+            self.world.attach(member, &relays);
+            self.note("attachment", (member, relays));
+        }
     }
 
     pub(super) fn add_publisher(&mut self) {
@@ -198,5 +257,6 @@ impl RelayStorm<'_> {
             crate::scope(if publisher == LIMITED { "site = 'north'" } else { "" }, ""),
         );
         self.publishers.insert(publisher, None);
+        self.attach(publisher);
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use sealbus_authority::{Draft, PolicyError, StreamOptions};
+use sealbus_authority::StreamOptions;
 use sealbus_model::Principal;
 
-use super::state::{AUDITOR, PUBLISHERS, READERS, RelayStorm};
+use super::state::{AUDITOR, PUBLISHERS, READERS, RelayStorm, Revoked};
 use crate::names::{is_foreign, name};
 use crate::storm::choices::{STACKS, pick, with_stack};
 use crate::storm::deliveries::Guarantee;
@@ -14,20 +14,19 @@ use crate::storm::model::ModelGrant;
 impl RelayStorm<'_> {
     /// Makes one random change of grants, keys, stack or retention.
     pub(super) fn do_upkeep(&mut self) {
-        // The model knows policies by their versions, which a restored authority uses again.
-        if self.guarantee == Guarantee::SafetyOnly {
-            return;
+        if self.lost_state.is_some() {
+            return self.end_recovery();
         }
+        self.follow_grants();
         let reader = pick(self.world.rng(), &[&READERS[..], &[AUDITOR]].concat());
-        match self.world.rng().u8(..12) {
+        match self.world.rng().u8(..14) {
             0..5 if self.model.has_grant(reader) || !is_foreign(reader) => {
                 let (grant, replace) = (ModelGrant::random(self.world.rng()), self.world.rng().u8(..3) > 0);
                 self.grant(reader, grant, replace);
             }
             5 | 6 if reader != AUDITOR && self.model.has_grant(reader) => {
-                self.change(|draft| draft.revoke_grants_of(&Principal::Member(name(reader)), None).map(drop));
-                self.model.revoke(reader, self.policy());
-                self.interrupted.insert(reader);
+                let who = Principal::Member(name(reader));
+                self.narrow(|world| world.change(|draft, _| draft.revoke_grants_of(&who, None).map(drop)));
                 self.note("revoked reader", (reader, self.policy()));
             }
             7 => {
@@ -42,8 +41,9 @@ impl RelayStorm<'_> {
             10 if self.publishers.len() < PUBLISHERS.len() && self.weaken_to(Guarantee::Complete) => {
                 let publisher = self.any_publisher();
                 if self.publishers[publisher].is_none() {
-                    self.take_acknowledgements(publisher);
+                    self.model.take_acknowledgements(&self.world.members[publisher].runs);
                     self.world.revoke(publisher);
+                    self.note_revoked(Revoked::Member(publisher));
                     self.publishers.insert(publisher, Some(self.world.now()));
                     self.note("revoked publisher", (publisher, self.policy()));
                     self.add_publisher();
@@ -54,11 +54,12 @@ impl RelayStorm<'_> {
                     pick(self.world.rng(), &[(Some(Duration::ZERO), None), (None, Some(32 << 10))]);
                 self.set_stream("short retention", &StreamOptions { retain, retain_bytes, ..StreamOptions::default() });
             }
+            12 if !is_foreign(reader) => self.attach(reader),
+            13 => {
+                let publisher = self.any_publisher();
+                self.publishers[publisher].is_none().then(|| self.attach(publisher));
+            }
             _ => {}
         }
-    }
-
-    fn change(&mut self, decide: impl FnOnce(&mut Draft<'_>) -> Result<(), PolicyError>) {
-        self.world.change(|draft, _| decide(draft));
     }
 }

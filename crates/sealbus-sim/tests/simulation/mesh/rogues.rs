@@ -52,6 +52,7 @@ impl Rogue {
         let (signer, now, modules) = (ticket.holder.id, self.mesh.now(), Modules::default());
         let (kind, run) = (BatchKind::Events, RunId::from_bytes(*signer.as_bytes()));
         let header = BatchHeader {
+            link: None,
             kind,
             stream,
             signer,

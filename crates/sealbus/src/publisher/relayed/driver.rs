@@ -1,24 +1,26 @@
 //! The tasks that move a run's batches to its relays, and acknowledgements back.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use sealbus_model::Time;
-use sealbus_net::OwnedTask;
+use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Participant;
 use sealbus_proto::publish::{PublisherRun, SigningContext};
 use sealbus_proto::wire::data::{Intent, RelayFrame, Signal};
 use sealbus_proto::wire::management::{Report, RunStage, ToAuthority};
+use sealbus_proto::wire::policy::{PolicyOffer, PublishPolicy};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::error::Error;
 use crate::handle::StreamHandle;
-use crate::transport::{self, Connection, Connector, Inbound, Outbound};
+use crate::transport::{self, Connection, Connector, Inbound, Outbound, Session};
 
 /// How long a run goes on under its old policy while a new stack is prepared. After that it pauses.
 const PREPARING_GRACE: Duration = Duration::from_millis(200);
@@ -28,17 +30,31 @@ pub(super) struct RunState {
     pub(super) machine: Mutex<PublisherRun>,
     pub(super) handle: StreamHandle,
     signing_context: SigningContext,
+    /// The snapshot that the machine was last given. It is locked after the machine.
+    snapshot: Mutex<Arc<Snapshot>>,
     connections: Mutex<Vec<Arc<Connection>>>,
     /// Wakes each connection's sender.
     pub(super) has_work: Notify,
+    /// Whether the run's number is in the ledger, so that its first batch may be sent.
+    pub(super) may_send: AtomicBool,
     /// The count of withheld events when a report was last asked for.
     reported_withheld: AtomicU64,
 }
 
 impl RunState {
     pub(super) fn new(machine: PublisherRun, handle: StreamHandle, signing_context: SigningContext) -> Self {
-        let (connections, has_work, reported_withheld) = Default::default();
-        Self { machine: Mutex::new(machine), handle, signing_context, connections, has_work, reported_withheld }
+        let (connections, has_work, may_send, reported_withheld) = Default::default();
+        let snapshot = Mutex::new(handle.agent.snapshot());
+        Self {
+            machine: Mutex::new(machine),
+            snapshot,
+            handle,
+            signing_context,
+            connections,
+            has_work,
+            may_send,
+            reported_withheld,
+        }
     }
 
     /// Keeps one task for each relay at which the member attaches.
@@ -55,7 +71,9 @@ impl RunState {
                 for path in &access.paths {
                     if tasks.iter().all(|(connection, _)| connection.path != *path) {
                         let connection = connector.connection(path.clone());
-                        tasks.push((connection.clone(), OwnedTask::spawn(self.clone().drive_connection(connection))));
+                        let mut sending = Sending { state: self.clone(), connection: connection.clone() };
+                        let task = async move { _ = sending.connection.clone().supervisor.run(&mut sending).await };
+                        tasks.push((connection, OwnedTask::spawn(task)));
                     }
                 }
                 *self.connections.lock() = tasks.iter().map(|(connection, _)| connection.clone()).collect();
@@ -77,25 +95,32 @@ impl RunState {
 
     pub(super) fn has_connected(&self) -> bool {
         self.machine.lock().stage() != RunStage::Starting
-            || self.connections.lock().iter().any(|connection| connection.has_connected())
+            || self.connections.lock().iter().any(|connection| connection.supervisor.has_connected())
     }
 
-    async fn drive_connection(self: Arc<Self>, connection: Arc<Connection>) {
-        loop {
-            let reason = match connection.open(Intent::Publish).await {
-                Ok(mut channel) => {
-                    connection.record_connection();
-                    self.machine.lock().handle_connected(connection.path.relay());
-                    tokio::select! {
-                        reason = self.send(&connection, &mut *channel.outbound) => reason,
-                        reason = self.receive(&connection, &mut *channel.inbound) => reason,
-                    }
-                }
-                Err(reason) => reason,
-            };
-            self.update_machine(|machine, now| machine.handle_disconnected(connection.path.relay(), now));
-            tokio::time::sleep(connection.record_failure(reason)).await;
-        }
+    /// Takes a relay's offer. A later policy is kept in the home, and its head is shown to the authority.
+    async fn handle_offer(&self, connection: &Connection, offer: PolicyOffer) -> Result<(), Error> {
+        let agent = self.handle.agent.clone();
+        let taken = {
+            let (mut machine, snapshot) = (self.machine.lock(), self.snapshot.lock());
+            machine.handle_offer(connection.path.relay(), offer, &snapshot, agent.clock().now())
+        };
+        self.has_work.notify_waiters();
+        self.handle.connections_changed.notify_waiters();
+        let Some(policy) = taken.inspect_err(|_| agent.refresh_soon()).map_err(|stale| connection.failed(stale))?
+        else {
+            return Ok(());
+        };
+        agent.send(policy.head.iter().map(|head| ToAuthority::Head(Some(head.clone()))).collect());
+        blocking(move || {
+            if let Err(error) = agent.home().save_heard_policy(&policy) {
+                tracing::warn!("{error}; so the next run must hear of the new policy again");
+            }
+            // The new stack may have modules to prepare.
+            agent.reapply();
+        })
+        .await;
+        Ok(())
     }
 
     async fn send(&self, connection: &Connection, outbound: &mut dyn Outbound) -> Error {
@@ -105,6 +130,7 @@ impl RunState {
                 let (mut machine, now) = (self.machine.lock(), self.handle.agent.clock().now());
                 let (mut batches, mut size) = (Vec::<Bytes>::new(), 0);
                 while size < outbound.max_send_bytes()
+                    && self.may_send.load(Ordering::Relaxed)
                     && let Some(batch) = machine.poll_send(connection.path.relay(), now)
                 {
                     size += batch.len();
@@ -137,6 +163,11 @@ impl RunState {
                 Ok(RelayFrame::Signal(Signal::Refused(publish_error))) => {
                     return connection.refused(publish_error).await;
                 }
+                Ok(RelayFrame::Policy(offer)) => {
+                    if let Err(reason) = self.handle_offer(connection, *offer).await {
+                        return reason;
+                    }
+                }
                 // A relay that answers while it makes us wait, on a stream that blocks, is working.
                 Ok(_) => connection.record_progress(),
                 Err(error) => return connection.failed(error),
@@ -159,9 +190,41 @@ impl RunState {
     }
 }
 
+/// The sending of a run to one relay.
+struct Sending {
+    state: Arc<RunState>,
+    connection: Arc<Connection>,
+}
+
+#[async_trait]
+impl Session for Sending {
+    async fn attempt(&mut self) -> Result<(), Error> {
+        let Self { state, connection } = self;
+        let mut channel = connection.open(Intent::Publish).await?;
+        match channel.inbound.receive().await.map_err(|error| connection.failed(error))? {
+            RelayFrame::Policy(offer) => state.handle_offer(connection, *offer).await?,
+            RelayFrame::Signal(Signal::Refused(refusal)) => return Err(connection.refused(refusal).await),
+            _ => return Err(connection.failed("it did not say which policy it has")),
+        }
+        connection.record_connection();
+        state.machine.lock().handle_connected(connection.path.relay());
+        tokio::select! {
+            reason = state.send(connection, &mut *channel.outbound) => Err(reason),
+            reason = state.receive(connection, &mut *channel.inbound) => Err(reason),
+        }
+    }
+
+    async fn handle_failure(&mut self, _: &Error) -> bool {
+        self.state.update_machine(|machine, now| machine.handle_disconnected(self.connection.path.relay(), now));
+        self.state.handle.connections_changed.notify_waiters();
+        true
+    }
+}
+
 impl Participant for RunState {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
-        let (agent, stream) = (&self.handle.agent, self.handle.stream);
+        let (agent, stream, issued) = (&self.handle.agent, self.handle.stream, snapshot);
+        let snapshot = &*PublishPolicy::applied_to(self.machine.lock().heard_policy(), issued);
         if self.signing_context.needs_preparing(snapshot, stream) {
             let (signing_context, snapshot, applier, (done, is_done)) =
                 (self.signing_context.clone(), snapshot.clone(), agent.clone(), mpsc::channel());
@@ -172,7 +235,10 @@ impl Participant for RunState {
             });
             let _ = is_done.recv_timeout((now + PREPARING_GRACE).since(agent.clock().now()));
         }
-        self.machine.lock().update(snapshot, agent.clock().now());
+        let mut machine = self.machine.lock();
+        machine.update(issued, agent.clock().now());
+        *self.snapshot.lock() = issued.clone().into();
+        drop(machine);
         self.has_work.notify_waiters();
         self.handle.connections_changed.notify_waiters();
         self.signing_context.keys_to_register(snapshot, stream)

@@ -1,12 +1,14 @@
 //! A run whose batches go to relays, to a broker or to a carrier.
 
 mod driver;
+mod ledger;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use driver::RunState;
+use ledger::LockedLedger;
 use parking_lot::Mutex;
 use sealbus_crypto::module::LoadError;
 use sealbus_crypto::{Entropy, SystemEntropy};
@@ -15,13 +17,17 @@ use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Attachment;
 use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
 use sealbus_proto::wire::management::RunStage;
-use sealbus_proto::wire::snapshot::Expiry;
+use sealbus_proto::wire::policy::PublishPolicy;
+use sealbus_proto::wire::snapshot::{Expiry, Snapshot};
 use tokio::time::Instant;
 
 use super::progress::{RunProgress, RunTally, publish_error};
 use crate::error::Error;
 use crate::handle::StreamHandle;
 use crate::options::ClientOptions;
+
+/// How often a waiting caller looks at what no event marks.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The driver of a run in any mode but mesh.
 pub(super) struct RelayPublisher {
@@ -42,19 +48,28 @@ impl RelayPublisher {
         let state = Arc::new(RunState::new(machine, handle, signing_context));
         let driver = Mutex::new(Some((agent.attach(state.clone()), OwnedTask::spawn(state.clone().drive()))));
         let this = Self { state, run, is_ending: AtomicBool::new(false), driver };
+        this.wait_until(|machine| machine.may_start(agent.clock().now())).await?;
+        let mut ledger = LockedLedger::take(&this.state.handle).await?;
+        this.state.machine.lock().start(&mut ledger.runs, agent.clock().now());
+        ledger.save().await;
+        this.state.may_send.store(true, Relaxed);
+        this.state.has_work.notify_waiters();
         this.wait_until(|machine| machine.stage() != RunStage::Starting).await?;
+        this.state.machine.lock().record(&mut ledger.runs);
+        ledger.save().await;
         Ok(this)
     }
 
     pub(super) async fn publish(&self, event: Event) -> Result<(), Error> {
         let handle @ StreamHandle { agent, .. } = &self.state.handle;
-        let need_not_wait = |machine: &PublisherRun| machine.has_room() || self.is_ending.load(Relaxed);
+        let need_not_wait = |machine: &PublisherRun, now| machine.is_ready(now) || self.is_ending.load(Relaxed);
         let outcome = loop {
-            if let Some(mut machine) = Some(self.state.machine.lock()).filter(|machine| need_not_wait(machine)) {
+            let now = agent.clock().now();
+            if let Some(mut machine) = Some(self.state.machine.lock()).filter(|machine| need_not_wait(machine, now)) {
                 if self.is_ending.load(Relaxed) {
                     return Err(handle.usage.finished());
                 }
-                let (had_unsealed, now) = (machine.has_unsealed(), agent.clock().now());
+                let had_unsealed = machine.has_unsealed();
                 let outcome = machine.publish(event, now);
                 // The driver needs waking only when an event is the first of a batch, or has filled one.
                 if !had_unsealed || !machine.has_unsealed() {
@@ -63,7 +78,7 @@ impl RelayPublisher {
                 }
                 break outcome;
             }
-            self.wait_until(need_not_wait).await?;
+            self.wait_until(|machine| need_not_wait(machine, agent.clock().now())).await?;
         };
         match outcome {
             Ok(()) => Ok(()),
@@ -79,9 +94,16 @@ impl RelayPublisher {
 
     pub(super) async fn finish(&self) -> Result<RunTally, Error> {
         self.is_ending.store(true, Relaxed);
-        self.state.machine.lock().end(self.state.handle.agent.clock().now());
+        let clock = self.state.handle.agent.clock();
+        self.wait_until(|machine| machine.may_end(clock.now())).await?;
+        self.state.machine.lock().end(clock.now());
         self.state.has_work.notify_waiters();
         self.wait_until(|machine| machine.stage().is_finished()).await?;
+        // The events are safe whether or not the home can keep their end for the authority.
+        if let Ok(mut ledger) = LockedLedger::take(&self.state.handle).await {
+            self.state.machine.lock().record(&mut ledger.runs);
+            ledger.save().await;
+        }
         Ok(RunTally { views: self.state.machine.lock().view_counts(), capsules: 0 })
     }
 
@@ -133,8 +155,10 @@ impl RelayPublisher {
                 .map(|machine| machine.check(handle.agent.clock().now()));
             match status {
                 None => return Ok(()),
-                Some(Err(expiry)) => return Err(self.stop_error(expiry).await),
-                Some(Ok(())) => {}
+                Some(Err(expiry)) if machine.lock().is_stopped() || !handle.agent.may_renew(expiry) => {
+                    return Err(self.stop_error(expiry).await);
+                }
+                Some(_) => {}
             }
             if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= outage_timeout) {
                 return Err(handle.usage.unusable(awaited));
@@ -147,7 +171,7 @@ impl RelayPublisher {
                 None => {}
             }
             // Leases and outages end with no event to mark it.
-            let _ = tokio::time::timeout(Duration::from_millis(250), progressed).await;
+            let _ = tokio::time::timeout(POLL_INTERVAL, progressed).await;
         }
     }
 }
@@ -156,11 +180,12 @@ impl RelayPublisher {
 /// key of an added authenticator.
 async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: RunId) -> Result<PublisherRun, Error> {
     let (agent, stream, deadline) = (&handle.agent, handle.stream, Instant::now() + handle.options.outage_timeout);
-    let mut snapshots = agent.watch();
+    let (mut snapshots, heard) = (agent.watch(), agent.home().heard_policy(stream));
     loop {
-        let (snapshot, preparing) = (agent.snapshot(), signing_context.clone());
+        let (issued, preparing) = (agent.snapshot(), signing_context.clone());
+        let snapshot = PublishPolicy::applied_to(heard.as_ref(), &issued);
         if signing_context.needs_preparing(&snapshot, stream) {
-            let snapshot = snapshot.clone();
+            let snapshot = Snapshot::clone(&snapshot);
             blocking(move || preparing.prepare(&snapshot, stream)).await;
         }
         agent.send(signing_context.keys_to_register(&snapshot, stream));
@@ -169,11 +194,14 @@ async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: Run
             signing_context.clone(),
             run,
             stream,
-            &snapshot,
+            (&issued, heard.clone()),
             agent.clock().now(),
         ) {
             Ok(machine) => return Ok(machine),
-            Err(PublishError::Expired(expiry)) => return Err(handle.usage.expired(expiry)),
+            Err(PublishError::Expired(expiry)) => {
+                handle.check_right(Err(expiry))?;
+                let _ = tokio::time::timeout(POLL_INTERVAL, snapshots.changed()).await;
+            }
             Err(PublishError::Module(unusable)) => {
                 let may_come = unusable.obstacle == LoadError::Awaited && agent.check_link().is_ok();
                 if !may_come || tokio::time::timeout_at(deadline, snapshots.changed()).await.is_err() {

@@ -5,9 +5,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use sealbus_model::{Filter, Rate, Time, TrafficShape};
-use sealbus_net::{Backoff, Pacer};
+use sealbus_net::Pacer;
 use sealbus_node::Participant;
 use sealbus_proto::broker::Outbox;
 use sealbus_proto::broker::cells::{self, CellDecoder};
@@ -23,7 +24,7 @@ use tokio::time::Instant;
 use crate::error::Error;
 use crate::handle::StreamHandle;
 use crate::subscription::options::SubscribeOptions;
-use crate::transport::{Connection, Connector, Inbound, Outbound};
+use crate::transport::{Connection, Connector, Inbound, Outbound, Session, Supervisor};
 
 /// How long a connection is kept once its broker's attestation is not known to hold. Making another checks the
 /// certificate against this machine's clock, which the broker's host cannot stop.
@@ -34,6 +35,7 @@ const TICK: Duration = Duration::from_millis(250);
 pub(super) struct BrokerLink {
     pub(super) handle: StreamHandle,
     connector: Connector,
+    pub(super) supervisor: Supervisor,
     pub(super) follows: bool,
     rate: Option<Rate>,
     pub(super) state: Mutex<BrokerLinkState>,
@@ -49,10 +51,25 @@ pub(super) struct BrokerLinkState {
     pub(super) applied: u64,
     /// The queue of messages to the broker. `None` between connections.
     outbox: Option<Outbox>,
-    /// The start of the present outage, and its latest reason. `None` if there is none.
-    pub(super) outage: Option<(Instant, Error)>,
-    has_connected: bool,
-    has_warned: bool,
+}
+
+/// The work of a subscription's task. Each connection goes on from `place`.
+struct Following {
+    link: Arc<BrokerLink>,
+    place: BrokerPosition,
+    messages: mpsc::Sender<Vec<ToSubscriber>>,
+}
+
+#[async_trait]
+impl Session for Following {
+    async fn attempt(&mut self) -> Result<(), Error> {
+        self.link.run_connection(&mut self.place, &self.messages).await
+    }
+
+    async fn handle_failure(&mut self, _: &Error) -> bool {
+        self.link.state.lock().outbox = None;
+        true
+    }
 }
 
 impl BrokerLink {
@@ -61,6 +78,7 @@ impl BrokerLink {
             BrokerLinkState { filters: options.filter.into_iter().collect(), ..BrokerLinkState::default() }.into();
         Self {
             connector: Connector::new(&handle),
+            supervisor: Supervisor::new(&handle, true),
             handle,
             follows: !options.stop_at_end,
             rate: options.need.rate,
@@ -80,24 +98,8 @@ impl BrokerLink {
         state.requested
     }
 
-    pub(super) async fn drive(self: Arc<Self>, mut place: BrokerPosition, messages: mpsc::Sender<Vec<ToSubscriber>>) {
-        let mut backoff = Backoff::default();
-        while let Err(reason) = self.run_connection(&mut place, &messages).await {
-            let pause = {
-                let state = &mut *self.state.lock();
-                let earlier = state.outage.take();
-                let is_new = earlier.as_ref().is_none_or(|(_, earlier)| *earlier != reason);
-                if state.has_connected && is_new && matches!(reason, Error::Unreachable(_)) {
-                    tracing::warn!("{reason}; reconnecting");
-                    state.has_warned = true;
-                }
-                earlier.is_none().then(|| backoff.reset());
-                (state.outbox, state.outage) =
-                    (None, Some((earlier.map_or_else(Instant::now, |(since, _)| since), reason)));
-                backoff.next_pause()
-            };
-            tokio::time::sleep(pause).await;
-        }
+    pub(super) async fn drive(self: Arc<Self>, place: BrokerPosition, messages: mpsc::Sender<Vec<ToSubscriber>>) {
+        let _ = self.supervisor.run(&mut Following { link: self.clone(), place, messages }).await;
         self.state.lock().applied = u64::MAX;
     }
 
@@ -191,10 +193,10 @@ impl BrokerLink {
         let mut state = self.state.lock();
         match control {
             ControlMessage::Subscribed { .. } => {
-                if std::mem::take(&mut state.has_warned) {
-                    tracing::info!("reconnected to the broker of {}", self.handle.usage.stream);
-                }
-                (state.outage, state.has_connected, state.applied) = (None, true, opened_with.max(state.applied));
+                let describe = || format!("the broker of {}", self.handle.usage.stream);
+                self.supervisor.record_connection(describe);
+                self.supervisor.record_progress(describe);
+                state.applied = opened_with.max(state.applied);
             }
             ControlMessage::Applied { request } => state.applied = *request,
             ControlMessage::Progress(progress) => drop(place.apply(progress.clone())),

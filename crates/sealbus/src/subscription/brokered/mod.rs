@@ -65,8 +65,9 @@ impl BrokerSubscription {
         let (agent, snapshot) = (handle.agent.clone(), handle.agent.snapshot());
         let rights = snapshot.stream(handle.stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
         let (stream, read) = rights.ok_or(handle.usage.expired(Expiry::Revoked))?;
-        let following = position_store
-            .load(agent.clock().now(), |start| BrokerSubscriber::new(start.begun_under(read, stream.policy)))?;
+        let following = position_store.load(agent.clock().now(), |start| {
+            BrokerSubscriber::new(start.begun_under(read, stream, snapshot.issued_at))
+        })?;
         let shape = stream.broker.and_then(|mode| mode.shape);
         let (sender, incoming) = mpsc::channel(
             shape.map_or(handle.options.read_ahead, |shape| SHAPED_READ_AHEAD_BYTES / shape.cell_bytes()),
@@ -92,6 +93,17 @@ impl BrokerSubscription {
             poll_fn(|context| this.poll_incoming(context, Some(timeout))).await?;
         }
         this.has_earlier = this.pending[0] == ToSubscriber::Control(ControlMessage::Subscribed { has_earlier: true });
+        // Nothing is delivered before a start from "now" has its place, but for notices.
+        let mut notices = VecDeque::new();
+        while !this.following.place().is_placed() {
+            match this.pending.pop_front() {
+                Some(notice @ ToSubscriber::Control(ControlMessage::Notice(_))) => notices.push_back(notice),
+                Some(message) => drop(this.handle_message(message)?),
+                None => poll_fn(|context| this.poll_incoming(context, Some(timeout))).await?,
+            }
+        }
+        notices.append(&mut this.pending);
+        this.pending = notices;
         Ok(this)
     }
 
@@ -100,7 +112,7 @@ impl BrokerSubscription {
     }
 
     pub(super) fn outage(&self) -> Option<(Instant, Error)> {
-        self.link.state.lock().outage.clone()
+        self.link.supervisor.outage()
     }
 
     /// Sends new filters, and waits for the broker to confirm them. The confirmation comes behind whatever the broker
@@ -158,6 +170,9 @@ impl BrokerSubscription {
 
     /// Queues one frame's messages, or lets a tick pass. Fails if an outage has lasted for `timeout`.
     fn poll_incoming(&mut self, context: &mut Context<'_>, timeout: Option<Duration>) -> Poll<Result<(), Error>> {
+        if !self.check_right()? {
+            return self.ticks.poll_tick(context).map(|_| Ok(()));
+        }
         if let Poll::Ready(Some(messages)) = self.incoming.poll_recv(context) {
             self.pending.extend(messages);
         } else {
@@ -168,18 +183,20 @@ impl BrokerSubscription {
                 self.review(false);
             }
         }
-        let StreamHandle { agent, stream, usage, .. } = &self.link.handle;
-        let snapshot = agent.snapshot();
-        let rights = snapshot.stream(*stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
-        let (facts, read) = rights.ok_or_else(|| usage.expired(Expiry::Revoked))?;
-        Validity::new(&snapshot, facts, read.until)
-            .check(agent.clock().now())
-            .map_err(|expiry| usage.expired(expiry))?;
         Poll::Ready(match self.outage().filter(|_| self.pending.is_empty()) {
-            _ if facts.broker.is_none() => Err(usage.changed_mode()),
             Some((since, Error::Unreachable(_))) if timeout.is_none_or(|limit| since.elapsed() < limit) => Ok(()),
             Some((_, reason)) => Err(reason),
             None => Ok(()),
         })
+    }
+
+    /// Whether the member may read now. Fails if it never will again, or the stream has left broker mode.
+    fn check_right(&self) -> Result<bool, Error> {
+        let handle @ StreamHandle { agent, stream, usage, .. } = &self.link.handle;
+        let snapshot = agent.snapshot();
+        let rights = snapshot.stream(*stream).and_then(|access| Some((&access.stream, access.read.as_ref()?)));
+        let (facts, read) = rights.ok_or_else(|| usage.expired(Expiry::Revoked))?;
+        facts.broker.ok_or_else(|| usage.changed_mode())?;
+        handle.check_right(Validity::new(&snapshot, facts, read.until).check(agent.clock().now()))
     }
 }

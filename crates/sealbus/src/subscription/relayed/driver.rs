@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use sealbus_crypto::module::Library;
 use sealbus_model::{StreamId, Time};
@@ -20,7 +21,7 @@ use tokio::time::Instant;
 
 use crate::error::Error;
 use crate::handle::StreamHandle;
-use crate::transport::{self, Channel, Connection, Connector};
+use crate::transport::{self, Channel, Connection, Connector, Session};
 
 /// The readers of all the routes that a subscription has open.
 pub(super) struct RouteTasks {
@@ -49,24 +50,32 @@ impl RouteTasks {
         Self { connector: Connector::new(handle), read_ahead: handle.options.read_ahead, open, last_read, has_earlier }
     }
 
-    pub(super) fn close_all(&mut self) {
-        self.open.clear();
-    }
-
-    /// Opens and closes routes as the machine has asked.
-    pub(super) fn apply_route_actions(&mut self, machine: &mut SubscriberState) {
+    /// Opens and closes routes as the machine has asked, and returns whether it had.
+    pub(super) fn apply_route_actions(&mut self, machine: &mut SubscriberState) -> bool {
+        let mut has_changed = false;
         while let Some(order) = machine.poll_route_action() {
+            has_changed = true;
             match order {
                 RouteAction::Open { id, route, start } => {
                     let (sender, frames) = mpsc::channel(self.read_ahead);
                     let connection =
                         self.connector.routed_connection(route.path, route.upstream, route.duty == RouteRole::Active);
-                    let _task = OwnedTask::spawn(fetch(connection.clone(), *start, sender, self.has_earlier.clone()));
+                    let has_earlier = self.has_earlier.clone();
+                    let mut fetch = Fetch {
+                        connection: connection.clone(),
+                        start: *start,
+                        frames: sender,
+                        has_earlier,
+                        is_down: false,
+                    };
+                    let _task =
+                        OwnedTask::spawn(async move { _ = fetch.connection.clone().supervisor.run(&mut fetch).await });
                     self.open.insert(id, RouteTask { connection, duty: route.duty, frames, _task });
                 }
                 RouteAction::Close { id } => _ = self.open.remove(&id),
             }
         }
+        has_changed
     }
 
     /// Takes the next frame from any route that the machine accepts frames from.
@@ -92,62 +101,62 @@ impl RouteTasks {
 
     pub(super) fn has_untried(&self) -> bool {
         self.open.values().any(|reader| {
-            reader.duty == RouteRole::Active && !reader.connection.is_up() && !reader.connection.is_down()
+            reader.duty == RouteRole::Active
+                && !reader.connection.supervisor.is_up()
+                && !reader.connection.supervisor.is_down()
         })
     }
 
     pub(super) fn has_active(&self) -> bool {
-        self.open.values().any(|reader| reader.duty != RouteRole::Optional && reader.connection.is_up())
+        self.open.values().any(|reader| reader.duty != RouteRole::Optional && reader.connection.supervisor.is_up())
     }
 
     /// The routes whose connections are down.
     pub(super) fn down(&self) -> impl Iterator<Item = RouteId> {
-        self.open.iter().filter(|(_, reader)| reader.connection.is_down()).map(|(id, _)| *id)
+        self.open.iter().filter(|(_, reader)| reader.connection.supervisor.is_down()).map(|(id, _)| *id)
     }
 
     pub(super) fn is_up(&self, id: RouteId) -> bool {
-        self.open.get(&id).is_some_and(|reader| reader.connection.is_up())
+        self.open.get(&id).is_some_and(|reader| reader.connection.supervisor.is_up())
     }
 
     /// The start and the reason of an outage that cuts off some publishers.
     pub(super) fn outage(&self, machine: &SubscriberState) -> Option<(Instant, Error)> {
-        if machine.is_served(|id| self.open.get(&id).is_none_or(|reader| !reader.connection.is_down())) {
+        if machine.is_served(|id| self.open.get(&id).is_none_or(|reader| !reader.connection.supervisor.is_down())) {
             return None;
         }
         let down = |is_wanted: fn(RouteRole) -> bool| {
             self.open
                 .values()
-                .filter(move |reader| is_wanted(reader.duty) && reader.connection.is_down())
+                .filter(move |reader| is_wanted(reader.duty) && reader.connection.supervisor.is_down())
                 .map(|reader| &reader.connection)
         };
         transport::outage(down(|duty| duty == RouteRole::Active)).or_else(|| transport::outage(down(|_| true)))
     }
 }
 
-/// Passes frames on until the route has sent all that was asked for, reconnecting from the last one passed on.
-async fn fetch(
+/// The reading of one route. Each connection goes on from the last frame that was passed on.
+struct Fetch {
     connection: Arc<Connection>,
-    mut start: SubscribeRequest,
+    start: SubscribeRequest,
     frames: mpsc::Sender<Option<RelayFrame>>,
     has_earlier: Arc<AtomicBool>,
-) {
-    let mut is_down = false;
-    loop {
-        let reason = match connection.open(Intent::Subscribe(start.clone())).await {
-            Ok(channel) => {
-                has_earlier.fetch_or(matches!(channel.answer, Signal::Subscribed { has_earlier: true, .. }), Relaxed);
-                connection.record_connection();
-                is_down = false;
-                let Some(reason) = read(&connection, channel, &mut start, &frames).await else { return };
-                reason
-            }
-            Err(reason) => reason,
-        };
-        let pause = connection.record_failure(reason);
-        if !std::mem::replace(&mut is_down, true) && frames.send(None).await.is_err() {
-            return;
-        }
-        tokio::time::sleep(pause).await;
+    /// Whether the subscription has been told of the present outage.
+    is_down: bool,
+}
+
+#[async_trait]
+impl Session for Fetch {
+    async fn attempt(&mut self) -> Result<(), Error> {
+        let channel = self.connection.open(Intent::Subscribe(self.start.clone())).await?;
+        self.has_earlier.fetch_or(matches!(channel.answer, Signal::Subscribed { has_earlier: true, .. }), Relaxed);
+        self.connection.record_connection();
+        self.is_down = false;
+        read(&self.connection, channel, &mut self.start, &self.frames).await.map_or(Ok(()), Err)
+    }
+
+    async fn handle_failure(&mut self, _: &Error) -> bool {
+        std::mem::replace(&mut self.is_down, true) || self.frames.send(None).await.is_ok()
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod driver;
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,8 +12,8 @@ use std::time::Duration;
 use driver::RouteTasks;
 use sealbus_model::{Filter, Time};
 use sealbus_node::{Attachment, Meter};
-use sealbus_proto::subscribe::{Delivery, Fault, Notice, PollResult, Position, Selection, SubscriberState};
-use sealbus_proto::wire::data::{RelayFrame, Signal};
+use sealbus_proto::subscribe::{Delivery, Fault, Notice, PollResult, Position, RouteId, Selection, SubscriberState};
+use sealbus_proto::wire::data::RelayFrame;
 use sealbus_proto::wire::management::{PathReport, SubscriptionReport};
 use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -26,9 +27,8 @@ use crate::handle::StreamHandle;
 
 /// How often a waiting subscription looks at its snapshot, its lease and the clock.
 const TICK: Duration = Duration::from_millis(100);
-/// How long without a frame counts as having caught up with the present.
-const QUIET: Duration = Duration::from_secs(1);
-
+/// How long a starting subscription waits for its other paths, once every publisher can be heard.
+const PATH_WAIT: Duration = Duration::from_secs(1);
 /// The least time between two reports of changing figures to the authority.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -42,13 +42,10 @@ pub(super) struct RelaySubscription {
     need: RouteRequirements,
     snapshot: Arc<Snapshot>,
     readers: RouteTasks,
-    /// When the subscription began, if it stops at the end of the log.
-    ends_as_of: Option<Time>,
+    stops_at_end: bool,
     pub(super) has_earlier: bool,
-    phase: Phase,
+    has_failed: bool,
     ticks: Interval,
-    /// The start of the present wait for a frame. `None` while frames flow.
-    waiting_since: Option<Instant>,
     reviewed_at: Time,
     reported_at: Time,
     refresh: Option<Refresh>,
@@ -58,15 +55,6 @@ pub(super) struct RelaySubscription {
     reporter: Arc<driver::Reporter>,
     meter: Arc<Meter>,
     _attachment: Attachment,
-}
-
-/// The stage of a subscription's life.
-#[derive(PartialEq)]
-enum Phase {
-    Reading,
-    /// The routes have nothing more, but notices may be left.
-    Closing,
-    Ended,
 }
 
 impl RelaySubscription {
@@ -104,11 +92,10 @@ impl RelaySubscription {
             handle,
             need,
             snapshot,
-            ends_as_of: options.stop_at_end.then_some(now),
+            stops_at_end: options.stop_at_end,
             has_earlier: false,
-            phase: Phase::Reading,
+            has_failed: false,
             ticks,
-            waiting_since: None,
             reviewed_at: now,
             reported_at: now,
             refresh: None,
@@ -123,31 +110,42 @@ impl RelaySubscription {
         Ok(subscription)
     }
 
-    /// Waits until every publisher can be heard, and for a moment more until every path has been tried.
+    /// Waits until every publisher can be heard and the start has its place in the log, and for a moment more until
+    /// every path has been tried.
     async fn connect(&mut self) -> Result<(), Error> {
         let (began, connections_changed) = (Instant::now(), self.handle.connections_changed.clone());
         loop {
             let change = connections_changed.notified();
-            let now = self.apply_snapshot()?;
+            let Some(now) = self.apply_snapshot()? else {
+                tokio::time::sleep(TICK).await;
+                continue;
+            };
             self.readers.down().for_each(|id| self.machine.handle_down(id, now));
             self.readers.apply_route_actions(&mut self.machine);
-            let (is_served, is_late) = (
-                self.machine.is_served(|id| self.readers.is_up(id)),
-                began.elapsed() >= self.handle.options.connect_timeout,
-            );
+            let is_served = self.machine.is_served(|id| self.readers.is_up(id));
+            let is_late = began.elapsed() >= self.handle.options.connect_timeout;
+            let has_tried_all = !self.readers.has_untried() || began.elapsed() >= PATH_WAIT;
             match self.readers.outage(&self.machine) {
-                _ if is_served && (!self.readers.has_untried() || began.elapsed() >= QUIET) => return Ok(()),
+                _ if is_served && has_tried_all && self.machine.is_placed() => return Ok(()),
                 _ if is_late && self.readers.is_empty() => return Err(self.handle.no_relay_error()),
                 Some((_, Error::Unreachable(_))) if !is_late => {}
                 // One publisher's relay must not keep a subscriber from all the others.
-                Some((_, reason @ Error::Unreachable(_))) if self.ends_as_of.is_none() && self.readers.has_active() => {
+                Some((_, reason @ Error::Unreachable(_))) if !self.stops_at_end && self.readers.has_active() => {
                     tracing::warn!("{reason}; going on with the other publishers");
+                    self.machine.place(now);
                     return Ok(());
                 }
                 Some((_, reason)) => return Err(reason),
+                // A relay that never catches up must not hold the subscription for ever.
+                None if is_served && began.elapsed() >= self.handle.options.outage_timeout => self.machine.place(now),
                 None => {}
             }
-            let _ = tokio::time::timeout(TICK, change).await;
+            tokio::select! {
+                (id, frame) = poll_fn(|context| self.poll_routes(context)), if !self.machine.is_placed() => {
+                    self.handle_frame(id, frame, self.handle.agent.clock().now());
+                }
+                _ = tokio::time::timeout(TICK, change) => {}
+            }
         }
     }
 
@@ -168,7 +166,7 @@ impl RelaySubscription {
     }
 
     pub(super) fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Delivery>, Error>> {
-        while self.phase != Phase::Ended {
+        while !self.has_failed {
             if let Some((_, alarm)) = &mut self.held_notice {
                 ready!(alarm.as_mut().poll(context));
                 return Poll::Ready(Ok(self.held_notice.take().map(|(notice, _)| notice)));
@@ -186,7 +184,10 @@ impl RelaySubscription {
                     Ok(())
                 }
                 PollResult::Delivery(delivery) => return Poll::Ready(Ok(Some(delivery))),
-                PollResult::NeedsInput if self.phase == Phase::Closing => break,
+                PollResult::Ended => {
+                    self.readers.apply_route_actions(&mut self.machine);
+                    break;
+                }
                 PollResult::NeedsInput => {
                     self.refresh = None;
                     ready!(self.poll_frame(context))
@@ -194,39 +195,37 @@ impl RelaySubscription {
                 PollResult::NeedsAuthority => ready!(self.poll_authority(context)),
             };
             if let Err(error) = step {
-                self.phase = Phase::Ended;
+                self.has_failed = true;
                 return Poll::Ready(Err(error));
             }
         }
-        self.phase = Phase::Ended;
         Poll::Ready(Ok(None))
     }
 
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.readers.apply_route_actions(&mut self.machine);
-        if let Some(as_of) = self.ends_as_of.filter(|_| self.machine.has_read_all(self.handle.agent.clock().now())) {
-            self.apply_snapshot()?;
-            self.machine.handle_end(as_of);
-            self.phase = Phase::Closing;
-            self.readers.close_all();
+        let Some(now) = self.apply_snapshot()? else { return self.ticks.poll_tick(context).map(|_| Ok(())) };
+        if self.readers.apply_route_actions(&mut self.machine) {
+            self.machine.handle_tick(now);
             return Poll::Ready(Ok(()));
         }
-        let Poll::Ready((id, frame)) = self.readers.poll(&self.machine, context) else {
-            return self.poll_tick(context);
+        let Poll::Ready((id, frame)) = self.poll_routes(context) else {
+            return self.poll_tick(context, now);
         };
-        // A relay that only says it is alive must not keep silence from being noticed.
-        if !matches!(frame, None | Some(RelayFrame::Signal(Signal::Idle { .. }))) {
-            self.waiting_since = None;
-        }
-        let now = self.apply_snapshot()?;
-        match frame {
-            Some(frame) if self.machine.accepts(id) => self.machine.handle(id, frame, now),
-            // The new snapshot has closed its route.
-            Some(_) => {}
-            None => self.machine.handle_down(id, now),
-        }
+        self.handle_frame(id, frame, now);
         self.review(now);
         Poll::Ready(Ok(()))
+    }
+
+    fn poll_routes(&mut self, context: &mut Context<'_>) -> Poll<(RouteId, Option<RelayFrame>)> {
+        self.readers.poll(&self.machine, context)
+    }
+
+    /// Passes on a route's frame, or with `None` its failure.
+    fn handle_frame(&mut self, id: RouteId, frame: Option<RelayFrame>, now: Time) {
+        match frame {
+            Some(frame) => self.machine.handle(id, frame, now),
+            None => self.machine.handle_down(id, now),
+        }
     }
 
     /// Asks the authority for a fresh snapshot once for each batch that stalls, and again only if asking fails. Later
@@ -246,31 +245,23 @@ impl RelaySubscription {
             self.machine.update(&self.snapshot, true);
             return Poll::Ready(Ok(()));
         }
-        if self.ends_as_of.is_some()
-            && self.waiting_since.is_some_and(|since| since.elapsed() >= self.handle.options.outage_timeout + QUIET)
-        {
+        if self.stops_at_end && self.machine.quiet_for(agent.clock().now()) >= self.handle.options.outage_timeout {
             let cause = "the next batch needs word from the authority, which has not come";
             return Poll::Ready(Err(self.handle.usage.unreachable(cause)));
         }
         self.poll_frame(context)
     }
 
-    fn poll_tick(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let due_at = ready!(self.ticks.poll_tick(context));
-        // Time in which this process was stopped, or not being polled, says nothing about the stream.
-        let waiting_since = self.waiting_since.filter(|_| due_at.elapsed() < QUIET).unwrap_or_else(Instant::now);
-        self.waiting_since = Some(waiting_since);
-        let now = self.apply_snapshot()?;
-        match self.outage(waiting_since) {
+    fn poll_tick(&mut self, context: &mut Context<'_>, now: Time) -> Poll<Result<(), Error>> {
+        ready!(self.ticks.poll_tick(context));
+        let idle_since = Instant::now().checked_sub(self.machine.quiet_for(now)).unwrap_or_else(Instant::now);
+        match self.outage(idle_since) {
             Some((since, Error::Unreachable(_)))
-                if self.ends_as_of.is_none() || since.elapsed() < self.handle.options.outage_timeout => {}
+                if !self.stops_at_end || since.elapsed() < self.handle.options.outage_timeout => {}
             Some((_, reason)) => return Poll::Ready(Err(reason)),
             None => {}
         }
         self.review(now);
-        if waiting_since.elapsed() >= QUIET {
-            self.machine.handle_waiting(now);
-        }
         Poll::Ready(Ok(()))
     }
 
@@ -283,13 +274,13 @@ impl RelaySubscription {
         }
     }
 
-    /// Looks after held batches, and keeps the report to the authority fresh.
+    /// Ticks the machine, and keeps the report to the authority fresh.
     fn review(&mut self, now: Time) {
         if now.distance(self.reviewed_at) < TICK / 2 {
             return;
         }
         self.reviewed_at = now;
-        self.machine.review_routes(now);
+        self.machine.handle_tick(now);
         let (mut report, paths) = (self.reporter.report.lock(), self.machine.paths());
         let status = |path: &PathReport| (path.relays.clone(), path.is_up, path.is_faulty);
         self.meter
@@ -310,8 +301,9 @@ impl RelaySubscription {
         report.paths = paths;
     }
 
-    /// Gives the machine the newest snapshot. Returns the time, or fails if the member can no longer read the stream.
-    fn apply_snapshot(&mut self) -> Result<Time, Error> {
+    /// Gives the machine the newest snapshot. Returns the time, or `None` while the authority is being asked to renew
+    /// a right that has ended. Fails if the member can no longer read the stream.
+    fn apply_snapshot(&mut self) -> Result<Option<Time>, Error> {
         let (newest, now) = (self.handle.agent.snapshot(), self.handle.agent.clock().now());
         if !Arc::ptr_eq(&newest, &self.snapshot) {
             if newest
@@ -326,6 +318,6 @@ impl RelaySubscription {
             self.machine.set_routes(admission::routes(&newest, &self.handle, self.need));
             self.snapshot = newest;
         }
-        self.machine.check(now).map(|()| now).map_err(|expiry| self.handle.usage.expired(expiry))
+        Ok(self.handle.check_right(self.machine.check(now))?.then_some(now))
     }
 }

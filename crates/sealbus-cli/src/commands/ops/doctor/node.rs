@@ -76,7 +76,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
 }
 
 fn examine_clock(agent: &Agent, is_measured: bool, findings: &mut Findings) {
-    let offset = agent.clock().offset();
+    let offset = agent.clock().system_offset();
     let (size, side) = (Duration::from_nanos(offset.unsigned_abs()), if offset > 0 { "behind" } else { "ahead of" });
     let seconds = size.as_secs_f64().round() as u64;
     let rounded = if size >= WRONG_OFFSET { (seconds + 30) / 60 * 60 } else { seconds };

@@ -2,7 +2,8 @@
 
 use sealbus::{Client, Error, Fault, Notice, describe_unserved};
 use sealbus_authority::ADMIN;
-use sealbus_model::{Filter, Scope, StreamName, ViewId};
+use sealbus_model::{Filter, Scope, StreamName, Time, ViewId};
+use sealbus_net::system_time;
 use sealbus_node::Agent;
 use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::snapshot::{Path, ReadRights, StreamAccess};
@@ -208,7 +209,8 @@ fn examine_sample(
 fn explain_silence(access: &StreamAccess, rights: &ReadRights, view: Option<ViewId>, findings: &mut Findings) {
     let began = rights.intervals.iter().map(|interval| interval.from).min().unwrap_or(0);
     let keeps_nothing = access.stream.retention.time.is_zero();
-    let mut runs = rights.runs.iter().filter(|run| !keeps_nothing || run.ended_at.is_none()).peekable();
+    let is_retained = |ended_at: Time| !keeps_nothing && system_time() < ended_at + access.stream.retention.time;
+    let mut runs = rights.runs.iter().filter(|run| run.ended_at.is_none_or(is_retained)).peekable();
     if runs.peek().is_none() {
         let detail = if keeps_nothing {
             "nobody is publishing, and the stream retains nothing"

@@ -36,7 +36,11 @@ pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Va
         let describe = |address| format!("{address} ({})", if is_running(address) { "running" } else { "stopped" });
         head += &format!("store      {store}\nservers    {}\n", or_dash(settings.addresses().map(describe)));
     }
-    head += &format!("backed up  {}\n", state.last_backup().map_or("never; see `sealbus backup --help`".into(), when));
+    let never = "never, and there is no backup key; make both with `sealbus backup FILE --new-key FILE`";
+    head += &format!("backed up  {}\n", state.last_backup().map_or(never.into(), when));
+    if state.is_recovering() {
+        head += "recovery   under way, so no key is handed out; see `sealbus recover`\n";
+    }
     if settings.is_child() {
         head += &format!("limits     {}\n", describe_limits(&state.limits()));
     }
@@ -56,7 +60,8 @@ pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Va
         "root": roots::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
         "limits": limits_json(&state.limits()), "mesh": mesh_peers, "views": views,
-        "store": store, "servers": servers, "backed_up": state.last_backup().map(|time| time.to_string()),
+        "store": store, "servers": servers, "recovering": state.is_recovering(), "has_backup_key": state.backup_sealing_key().is_some(),
+        "backed_up": state.last_backup().map(|time| time.to_string()),
     });
     Ok((
         json,

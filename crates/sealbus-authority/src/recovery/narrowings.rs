@@ -1,0 +1,105 @@
+//! Repeating the narrowings of history that was lost.
+
+use std::time::Duration;
+
+use sealbus_crypto::certificate::Algorithm;
+use sealbus_crypto::module::ModuleId;
+use sealbus_model::NodeId;
+use sealbus_proto::wire::snapshot::HeadRank;
+
+use super::report::report_loss;
+use super::tables::OWNER;
+use crate::audit::tables::Narrowings;
+use crate::audit::{join_ranges, root_summary};
+use crate::federation::tables::Partner;
+use crate::federation::{end_partnership, exclude_member};
+use crate::identity::tables::Node;
+use crate::modes::deny_all_but;
+use crate::policy::{follow_approver, revoke_grants, set_ban};
+use crate::state::{Change, Draft};
+
+/// Repeats what `node` has brought back. `rank` is that of its head, or `None` for a recovery copy that has none.
+///
+/// A revocation is for ever, so it is repeated from any head. Bans, exclusions and denials can be lifted, so they are
+/// repeated only from a head that is later than all that have been shown of its epoch. A replay then changes nothing.
+pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option<HeadRank>, lost: &Narrowings) {
+    let first_change = draft.changes.len();
+    let is_added = |id| draft.state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
+    let unknown: Vec<NodeId> =
+        lost.revoked.iter().filter(|id| draft.state.node(**id).is_none() || is_added(id)).copied().collect();
+    let known = &mut draft.state.backups.edit(OWNER).lost;
+    known.revoked.extend(unknown);
+    known.ended_grants = join_ranges(known.ended_grants.iter().chain(&lost.ended_grants).cloned());
+    known.highest_counter = known.highest_counter.max(lost.highest_counter);
+    let is_latest = rank.is_none_or(|rank| {
+        let seen = known.heads.get(&rank.epoch).copied().unwrap_or(0);
+        known.heads.insert(rank.epoch, rank.number.max(seen));
+        seen < rank.number
+    });
+    repeat_revocations(draft, lost);
+    if is_latest {
+        repeat_restrictions(draft, lost);
+        replace_root_if_retired(draft, lost);
+    }
+    if let Some(name) = draft.state.node(node).filter(|_| draft.changes.len() > first_change).map(|node| &node.name) {
+        draft.changes.insert(first_change, Change::LostHeadShown { name: name.clone() });
+        if !draft.state.is_recovering() {
+            let lack = "a node brought back revocations after the confirmation. They now hold, and `sealbus audit \
+                        log` shows them";
+            report_loss(draft, lack.into());
+        }
+    }
+}
+
+/// Ends the partnerships, nodes and grants that had ended.
+fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
+    end_partnerships(draft, |partner| lost.revoked.contains(&partner.link));
+    let is_revoked = |node: &&Node| node.revoked_at.is_none() && lost.revoked.contains(&node.id);
+    for name in draft.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
+        let _ = draft.revoke_node(&name);
+    }
+    revoke_grants(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
+}
+
+/// Repeats the exclusions, the bans, the denials and the changes of approval key.
+fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
+    // The record of an ended link is gone if the same domain was joined again.
+    end_partnerships(draft, |partner| {
+        lost.partners.get(&partner.domain).is_some_and(|(link, _)| *link != partner.link)
+    });
+    for (name, streams) in lost.partners.values().flat_map(|(_, excluded)| excluded) {
+        streams.iter().for_each(|stream| _ = exclude_member(draft, name, stream.clone()));
+    }
+    for module in lost.banned.iter().filter(|module| set_ban(&mut draft.state, module, true)) {
+        let name = if let ModuleId::BuiltIn(name) = module { name.clone() } else { "that was added".into() };
+        draft.changes.push(Change::ModuleBanSet { name, module: module.clone(), is_banned: true });
+    }
+    if let Some(last) =
+        lost.successions.last().filter(|_| lost.successions.len() > draft.state.settings.successions.len())
+    {
+        follow_approver(draft, last.successor, &lost.successions);
+    }
+    if deny_all_but(draft, &lost.allowances) {
+        let lack = "measurements were denied, since the lost policy did not allow them. `sealbus audit log` names \
+                    them; allow any again that is still wanted";
+        report_loss(draft, lack.into());
+    }
+}
+
+fn end_partnerships(draft: &mut Draft<'_>, has_ended: impl Fn(&Partner) -> bool) {
+    let ended: Vec<Partner> = draft.state.partners().filter(|partner| has_ended(partner)).cloned().collect();
+    ended.iter().for_each(|partner| _ = end_partnership(draft, partner));
+}
+
+/// Replaces the root if it had been replaced. The key of the later root is lost, so a new one is made, which is never
+/// weaker than either.
+fn replace_root_if_retired(draft: &mut Draft<'_>, lost: &Narrowings) {
+    let ((algorithm, theirs), (_, own)) = (lost.root, root_summary(&draft.state));
+    let is_replaced = draft.state.backups.lost.replaced_root.as_ref().is_some_and(|(_, new)| *new == own);
+    if theirs != own && !is_replaced {
+        let old_key = draft.state.settings.root.recovery_key();
+        draft.rotate_root(Some(algorithm).filter(|algorithm| *algorithm != Algorithm::Ed25519), Duration::ZERO);
+        let (_, new) = root_summary(&draft.state);
+        draft.state.backups.edit(OWNER).lost.replaced_root = Some((old_key, new));
+    }
+}

@@ -1,0 +1,155 @@
+//! Deciding how far a committed change has reached those who must act on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sealbus_model::{Action, NodeId, NodeName, StreamId, StreamName, Time, View, ViewId};
+
+use super::presence::Presence;
+use crate::policy::tables::Stream;
+use crate::routing::tables::Routing;
+use crate::state::State;
+
+/// How far a committed change has taken effect.
+#[derive(Debug)]
+pub struct Effect {
+    /// Whether any of the authority's servers is running.
+    pub is_serving: bool,
+    /// The running publishers and relays that have not confirmed it.
+    pub stragglers: Vec<Straggler>,
+    /// For each stream on which a reader lost something, the other publishers that have yet to hear of that.
+    pub unaware: Vec<Unaware>,
+    /// Streams whose relay has yet to say where a revoked publisher's runs end.
+    pub awaiting_cutoff: Vec<StreamName>,
+    /// Whether a node that is connected has yet to act, so that waiting would help.
+    pub is_pending: bool,
+}
+
+/// A publisher or relay that has not confirmed a change to a stream.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Straggler {
+    pub node: NodeName,
+    pub stream: StreamName,
+    /// The time until which the node can go on under the old policy.
+    pub lease_end: Time,
+    pub is_connected: bool,
+}
+
+/// The publishers of one stream that are not connected to the authority.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Unaware {
+    pub stream: StreamName,
+    pub publishers: BTreeSet<NodeName>,
+    /// The time by which each has heard, or has stopped.
+    pub lease_end: Time,
+}
+
+/// A committed change, with the streams that it concerns.
+#[derive(Debug)]
+pub struct PendingChange<'a> {
+    before: &'a State,
+    after: &'a State,
+    streams: Vec<&'a Stream>,
+}
+
+impl<'a> PendingChange<'a> {
+    pub fn between(before: &'a State, after: &'a State) -> Self {
+        let is_new_root = before.settings().root != after.settings().root;
+        let has_changed = |stream: &&Stream| {
+            is_new_root
+                || before.stream(stream.id) != Some(stream)
+                || before.routing(stream.id) != after.routing(stream.id)
+        };
+        Self { before, after, streams: after.streams().filter(has_changed).collect() }
+    }
+
+    /// The streams that it changed.
+    pub fn streams(&self) -> impl Iterator<Item = StreamId> {
+        self.streams.iter().map(|stream| stream.id)
+    }
+
+    /// How far it has come, given the present state and what processes have reported.
+    pub fn effect(&self, state: &State, presence: &[Presence], is_serving: bool, now: Time) -> Effect {
+        let (behind, confirmed): (Vec<&Presence>, Vec<&Presence>) =
+            presence.iter().partition(|one| one.report.revision < self.after.revision());
+        let straggling =
+            |stream: &&'a Stream| Vec::from_iter(behind.iter().filter_map(|one| self.straggler(one, stream, now)));
+        let mut stragglers: Vec<Straggler> = self.streams.iter().flat_map(straggling).collect();
+        stragglers.sort();
+        let confirmed: BTreeSet<NodeId> = confirmed.iter().map(|one| one.node).collect();
+        let unaware =
+            self.streams.iter().filter_map(|stream| self.unaware(stream, &confirmed, &stragglers, now)).collect();
+        let present = self.streams.iter().filter_map(|stream| state.stream(stream.id));
+        let awaiting: Vec<&Stream> = present.filter(|stream| state.awaits_cutoff(stream)).collect();
+        let can_report = |stream: &&Stream| is_serving && has_running_log(state, stream);
+        let is_pending = !state.is_recovering()
+            && (stragglers.iter().any(|one| one.is_connected) || awaiting.iter().any(can_report));
+        let awaiting_cutoff = awaiting.iter().map(|stream| stream.name.clone()).collect();
+        Effect { is_serving, stragglers, unaware, awaiting_cutoff, is_pending }
+    }
+
+    /// The process as a straggler on `stream`, or `None` if the change cannot concern it.
+    fn straggler(&self, presence: &Presence, stream: &Stream, now: Time) -> Option<Straggler> {
+        let Self { before, after, .. } = self;
+        let node = before.node(presence.node).filter(|node| node.revoked_at.is_none())?;
+        let could_publish =
+            || before.access(node.as_member(), Action::Publish, &stream.name, presence.leased_at).is_some();
+        let runs = &presence.report.publishing;
+        // A process that has reported no run yet may be just about to begin one.
+        let may_seal =
+            presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
+        let lease_end = presence.leased_at + before.stream(stream.id).unwrap_or(stream).settings.lease;
+        let is_broker = stream.settings.broker.is_some() && stream.relay == Some(node.id);
+        let relays = presence.report.links.is_some()
+            && (is_broker || after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id)));
+        let matters = (may_seal && could_publish()) || relays;
+        (matters && lease_end > now).then(|| Straggler {
+            node: node.name.clone(),
+            stream: stream.name.clone(),
+            lease_end,
+            is_connected: presence.is_connected,
+        })
+    }
+
+    /// The publishers that have not confirmed a change which took something from a reader, and are not stragglers.
+    fn unaware(
+        &self,
+        stream: &Stream,
+        confirmed: &BTreeSet<NodeId>,
+        stragglers: &[Straggler],
+        now: Time,
+    ) -> Option<Unaware> {
+        let old = self.before.stream(stream.id).filter(|old| is_narrowed(old, stream))?;
+        let is_named = |name| stragglers.iter().any(|one| (&one.node, &one.stream) == (name, &stream.name));
+        let could_seal = |id: &&NodeId| {
+            [old, stream].iter().all(|one| one.publishers.get(id).is_some_and(|own| own.current.is_some()))
+        };
+        let members = stream.publishers.keys().filter(could_seal).filter_map(|id| self.after.member(*id));
+        // `admin` may publish on every stream, and seldom does.
+        let members =
+            members.filter(|member| !member.is_admin || self.after.runs_of(stream.id, member.id).next().is_some());
+        let unaware = members.filter(|member| !confirmed.contains(&member.id) && !is_named(member.name));
+        let publishers: BTreeSet<NodeName> = unaware.map(|member| member.name.clone()).collect();
+        (!publishers.is_empty()).then(|| Unaware {
+            stream: stream.name.clone(),
+            publishers,
+            lease_end: now + old.settings.lease,
+        })
+    }
+}
+
+/// Whether some reader has lost all or part of what it could read. A mesh has no idle publishers, since each run needs
+/// the authority in order to begin.
+fn is_narrowed(old: &Stream, new: &Stream) -> bool {
+    let present: BTreeMap<NodeId, &View> = new.readings().map(|(id, _, view)| (id, view)).collect();
+    let has_lost =
+        |(id, _, view): (NodeId, ViewId, &View)| present.get(&id).is_none_or(|now| *now != view && !now.includes(view));
+    new.settings.mesh.is_none() && old.readings().any(has_lost)
+}
+
+/// Whether something that holds the stream's log is running.
+fn has_running_log(state: &State, stream: &Stream) -> bool {
+    let (network, origins) = (state.network(), state.routing(stream.id).map(Routing::origins).unwrap_or_default());
+    let is_up = |relay| network.relays.get(relay).is_some_and(|relay| relay.is_up);
+    let has_broker = state.serving_broker(stream, state.domain()).is_some_and(|service| service.is_ok());
+    has_broker || stream.is_in_jetstream() || origins.iter().any(is_up)
+}

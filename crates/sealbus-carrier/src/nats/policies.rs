@@ -1,0 +1,71 @@
+//! Publishers' policies in JetStream. They have a stream of their own, which keeps the last for each publisher and
+//! expires nothing.
+
+use std::io;
+use std::time::Duration;
+
+use async_nats::jetstream::stream::{Config, StorageType};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use sealbus_model::NodeId;
+use sealbus_net::{OwnedTask, socket};
+use sealbus_proto::carrier::{CarrierMessage, Topic};
+use tokio::sync::watch;
+
+use super::log::{Log, name_of};
+use crate::context::StreamContext;
+use crate::health::{ANSWER_TIMEOUT, failure};
+
+/// How long a publisher waits for its stored policy. A server that denies it the request gives no answer.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Log {
+    /// Stores policies, after making their stream if it is missing.
+    pub(crate) async fn post_policies(&self, context: &StreamContext, messages: Vec<CarrierMessage>) -> io::Result<()> {
+        let config = Config {
+            name: policy_stream(context),
+            subjects: vec![context.wrapping.name(Topic::Policy(None))],
+            max_messages_per_subject: 1,
+            storage: StorageType::File,
+            num_replicas: context.via.carrier.replicas.into(),
+            ..Config::default()
+        };
+        let making = async { self.jetstream.get_or_create_stream(config).await.map_err(failure) };
+        self.health.guard(socket::within(ANSWER_TIMEOUT, making)).await?;
+        for message in messages {
+            self.append(message).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the publisher's stored policy, if there is one, and a task that passes each later one to `later`.
+    pub(crate) async fn follow_policy(
+        &self,
+        context: &StreamContext,
+        publisher: NodeId,
+        later: watch::Sender<Option<Bytes>>,
+    ) -> io::Result<(Option<Bytes>, OwnedTask)> {
+        let subject = context.wrapping.name(Topic::Policy(Some(publisher)));
+        let mut messages = self.client.subscribe(subject.clone()).await.map_err(failure)?;
+        let fetching = async {
+            let stream = self.jetstream.get_stream_no_info(policy_stream(context)).await.ok()?;
+            stream.get_last_raw_message_by_subject(&subject).await.ok()
+        };
+        let stored = tokio::time::timeout(FETCH_TIMEOUT, fetching).await.ok().flatten();
+        let (stored, context) =
+            (stored.and_then(|message| context.unpack(&subject, &message.payload).pop()), context.clone());
+        let following = async move {
+            while let Some(message) = messages.next().await {
+                context
+                    .unpack(&subject, &message.payload)
+                    .into_iter()
+                    .for_each(|part| _ = later.send_replace(Some(part)));
+            }
+        };
+        Ok((stored, OwnedTask::spawn(following)))
+    }
+}
+
+fn policy_stream(context: &StreamContext) -> String {
+    format!("{}-policy", name_of(context.stream))
+}

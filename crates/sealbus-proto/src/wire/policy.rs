@@ -1,0 +1,86 @@
+//! A publisher's policy, as relays and carriers hand it over. So a publisher that cannot reach its authority still
+//! hears of a change before it seals.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sealbus_crypto::exchange::Envelope;
+use sealbus_crypto::{Digest, Secret, digest};
+use serde::{Deserialize, Serialize};
+
+use crate::wire::snapshot::{PolicyHead, PublishRights, Snapshot, StreamAccess, StreamInfo};
+use crate::wire::stored::Stored;
+
+/// How long after a change a connected publisher is offered it. By then subscribers have their keys, and a publisher
+/// that can reach its authority has heard from that.
+pub const OFFER_DELAY: Duration = Duration::from_millis(400);
+
+const CONTEXT: &[u8] = b"sealbus/v1/publish-policy";
+
+/// What a relay or a carrier tells a publisher when it connects, and again when the policy changes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyOffer {
+    /// The policy version that the relay has heard of. It is zero from a carrier, which knows of none.
+    pub version: u64,
+    /// The publisher's [`PublishPolicy`], encrypted and authenticated under a key that only the authority shares.
+    pub sealed: Option<Bytes>,
+    /// The head under which that was made.
+    pub head: Option<PolicyHead>,
+    /// A batch without its ciphertext, from the publisher's highest run that the relay knows.
+    pub last_run: Option<Bytes>,
+}
+
+/// One publisher's rights on one stream, under one policy version. It extends no lease.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PublishPolicy {
+    pub stream: StreamInfo,
+    pub rights: PublishRights,
+    /// The authority's head. `None` for a publisher of another domain, which has another authority.
+    pub head: Option<PolicyHead>,
+}
+
+impl Stored for PublishPolicy {
+    const KIND: [u8; 4] = *b"plcy";
+}
+
+impl PublishPolicy {
+    /// Encrypts rights under their own `policy_key`. Only the head's hash goes in, since all publishers share the head.
+    pub fn seal(stream: &StreamInfo, rights: &PublishRights, head: Option<Digest>) -> Option<Bytes> {
+        Some(Envelope::new(rights.policy_key.as_ref()?).seal(super::encode(&(stream, rights, head)), CONTEXT))
+    }
+
+    pub fn hash_of(head: &Option<PolicyHead>) -> Digest {
+        digest(&[&super::encode(head)])
+    }
+
+    /// Decrypts an offer. `None` unless the authority made it for the holder of `key`.
+    pub(crate) fn open(offer: &PolicyOffer, key: &Secret) -> Option<Self> {
+        let opened = Envelope::new(key).open(offer.sealed.as_ref()?, CONTEXT).ok()?;
+        let (stream, rights, head): (_, PublishRights, Option<Digest>) = super::decode(&opened).ok()?;
+        let is_whole = head.is_none_or(|hash| hash == Self::hash_of(&offer.head)) && rights.is_usable();
+        is_whole.then(|| Self { stream, rights, head: head.and(offer.head.clone()) })
+    }
+
+    /// Whether this is later than what the snapshot says. A confirmed recovery outranks all that came before it.
+    pub(crate) fn is_later_than(&self, snapshot: &Snapshot) -> bool {
+        let epoch = |head| PolicyHead::rank_of(head).epoch;
+        let is_outranked = self.head.is_some() && epoch(&self.head) < epoch(&snapshot.head);
+        let access = snapshot.stream(self.stream.id).filter(|access| access.publish.is_some());
+        !is_outranked && access.is_some_and(|access| access.stream.policy < self.stream.policy)
+    }
+
+    /// The snapshot with this policy in place of an earlier one. The result serves only for publishing.
+    pub fn applied_to<'a>(policy: Option<&Self>, snapshot: &'a Snapshot) -> Cow<'a, Snapshot> {
+        let mut snapshot = Cow::Borrowed(snapshot);
+        if let Some(Self { stream, rights, .. }) = policy.filter(|policy| policy.is_later_than(&snapshot)) {
+            for access in snapshot.to_mut().config.streams.iter_mut().filter(|access| access.stream.id == stream.id) {
+                let StreamAccess { stream: earlier, publish, .. } = access;
+                let runs = publish.take().map(|rights| rights.runs).unwrap_or_default();
+                *publish = Some(PublishRights { runs, ..rights.clone() });
+                *earlier = StreamInfo { lease: earlier.lease, leased_at: earlier.leased_at, ..stream.clone() };
+            }
+        }
+        snapshot
+    }
+}

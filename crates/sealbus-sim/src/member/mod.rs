@@ -1,0 +1,182 @@
+//! A member, with a publisher, a subscription or both, and a record of what each did.
+
+mod publisher;
+mod subscriber;
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+
+use sealbus_crypto::PublicKeys;
+use sealbus_model::{Event, StreamId, ViewId};
+use sealbus_proto::publish::PublishError;
+use sealbus_proto::subscribe::{Delivery, Position, Selection};
+use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
+use sealbus_proto::wire::routing::RouteRequirements;
+use sealbus_proto::wire::snapshot::{Expiry, HeldKey};
+
+use self::publisher::Publisher;
+use self::subscriber::{DurableSubscription, Subscriber, Survival};
+use crate::agent::{Agent, Home};
+use crate::authority::Authority;
+use crate::network::Environment;
+use crate::run_record::RunRecord;
+
+/// A simulated member, which can publish and subscribe, and records what it sent and received.
+pub(crate) struct Member {
+    pub(crate) agent: Agent,
+    pub(crate) runs: Vec<RunRecord>,
+    pub(crate) deliveries: Vec<Delivery>,
+    /// Whether its process is frozen, as by SIGSTOP.
+    pub(crate) is_stopped: bool,
+    /// Whether it has no process.
+    pub(crate) is_idle: bool,
+    /// Whether to kill it between a commit and the next notice. Random crashes hardly ever hit that moment.
+    pub(crate) dies_before_notice: bool,
+    /// Every view key that it has ever been given, by view and version.
+    pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
+    public_keys: OnceCell<PublicKeys>,
+    stream: StreamId,
+    publisher: Option<Publisher>,
+    subscriber: Option<Subscriber>,
+    durable: Option<DurableSubscription>,
+    /// Messages that are waiting to be sent to the authority.
+    messages: Vec<ToAuthority>,
+}
+
+/// A copy of a member's home.
+pub(crate) struct HomeCopy(Home, Option<DurableSubscription>);
+
+impl Member {
+    pub(crate) fn new(agent: Agent, stream: StreamId) -> Self {
+        let (runs, deliveries, is_stopped, is_idle, dies_before_notice, keys) = Default::default();
+        let (public_keys, publisher, subscriber, durable, messages) = Default::default();
+        Self {
+            agent,
+            runs,
+            deliveries,
+            is_stopped,
+            is_idle,
+            dies_before_notice,
+            keys,
+            public_keys,
+            stream,
+            publisher,
+            subscriber,
+            durable,
+            messages,
+        }
+    }
+
+    /// Offers an event, and begins a run if there is none. Returns false if the run is not ready for it.
+    pub(crate) fn publish(&mut self, event: &Event, env: &mut Environment) -> Result<bool, PublishError> {
+        let (false, Some(snapshot)) = (self.is_stopped || self.is_idle, self.agent.usable_snapshot(env)) else {
+            return Ok(false);
+        };
+        if self.publisher.as_ref().is_none_or(Publisher::is_finished) {
+            let publisher = Publisher::begin(&self.agent, self.stream, snapshot, env)?;
+            self.runs.push(RunRecord::new(publisher.machine.report().run));
+            self.publisher = Some(publisher);
+        }
+        let (Some(publisher), Some(record)) = (&mut self.publisher, self.runs.last_mut()) else { unreachable!() };
+        publisher.publish(event, record, self.agent.now(env))
+    }
+
+    /// The keys that verify this member's batches. They are derived once, since that runs ML-DSA key generation.
+    pub(crate) fn public_keys(&self) -> &PublicKeys {
+        self.public_keys.get_or_init(|| self.agent.identity.signing_keys.public())
+    }
+
+    /// Whether it has a run that could go on.
+    pub(crate) fn is_publishing(&self) -> bool {
+        self.publisher.as_ref().is_some_and(|publisher| !publisher.is_finished())
+    }
+
+    pub(crate) fn end_run(&mut self) {
+        self.publisher.iter_mut().for_each(|publisher| publisher.is_ending = true);
+    }
+
+    /// Starts a subscription. With no position, it is from now by the member's own clock.
+    pub(crate) fn subscribe(&mut self, position: Option<Position>, selection: Selection, paths: u8, env: &Environment) {
+        self.durable = Some(DurableSubscription { selection, paths, position, covered: self.deliveries.len() });
+        self.subscriber = None;
+        self.resume(env);
+    }
+
+    /// Whether its subscription has committed its place in the log.
+    pub(crate) fn is_placed(&self) -> bool {
+        self.durable.as_ref().and_then(|durable| durable.position.as_ref()).is_some_and(Position::is_placed)
+    }
+
+    /// The last position that its subscription committed.
+    pub(crate) fn position(&self) -> Option<&Position> {
+        self.durable.as_ref()?.position.as_ref()
+    }
+
+    /// Starts the subscription from its last commit, unless it is running, or the member has no grant.
+    fn resume(&mut self, env: &Environment) {
+        if let (None, Some(durable)) = (&self.subscriber, &mut self.durable) {
+            self.subscriber = Subscriber::resume(&self.agent, self.stream, durable, env);
+        }
+    }
+
+    pub(crate) fn copy_home(&self) -> HomeCopy {
+        HomeCopy(self.agent.home.clone(), self.durable.clone())
+    }
+
+    /// Puts back a copy of the home. Call `restart` afterwards.
+    pub(crate) fn restore_home(&mut self, HomeCopy(home, durable): HomeCopy) {
+        (self.agent.home, self.durable) = (home, durable);
+    }
+
+    pub(crate) fn expiry(&self, env: &Environment) -> Option<Expiry> {
+        self.subscriber.as_ref()?.machine.check(self.agent.now(env)).err()
+    }
+
+    pub(crate) fn drop_connections(&mut self) {
+        self.publisher.iter_mut().for_each(Publisher::drop_connections);
+        self.subscriber.iter_mut().for_each(Subscriber::drop_connections);
+    }
+
+    /// Kills the process and starts it again. The run is abandoned, and the subscription resumes from its last commit.
+    pub(crate) fn restart(&mut self, authority: &mut Authority, env: &Environment) {
+        self.agent.restart(authority, env);
+        (self.publisher, self.subscriber, self.messages, self.is_idle) = Default::default();
+        self.durable.iter().for_each(|durable| self.deliveries.truncate(durable.covered));
+    }
+
+    pub(crate) fn step(&mut self, authority: &mut Authority, env: &mut Environment) {
+        if self.is_stopped || self.is_idle {
+            return;
+        }
+        let (report, messages) = (self.report(), std::mem::take(&mut self.messages));
+        if let Some((snapshot, is_answer)) = self.agent.step(report, messages, authority, env) {
+            self.publisher.iter_mut().for_each(|publisher| publisher.update(&snapshot, self.agent.now(env)));
+            self.subscriber.iter_mut().for_each(|subscriber| subscriber.update(&snapshot, is_answer));
+            let keys = snapshot.config.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
+            self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));
+        }
+        self.resume(env);
+        if let (Some(publisher), Some(record)) = (&mut self.publisher, self.runs.last_mut()) {
+            self.messages.extend(publisher.step(&mut self.agent, record, env));
+        }
+        if let (Some(subscriber), Some(durable)) = (&mut self.subscriber, &mut self.durable)
+            && subscriber.step(&mut self.agent, durable, &mut self.deliveries, self.dies_before_notice, env)
+                == Survival::Killed
+        {
+            self.dies_before_notice = false;
+            self.restart(authority, env);
+        }
+    }
+
+    fn report(&self) -> Report {
+        let running = self.publisher.iter().map(|publisher| &publisher.machine).filter(|machine| !machine.is_stopped());
+        let (stream, need) = (self.stream, RouteRequirements::default());
+        let subscription =
+            |_| SubscriptionReport { foreign_messages: 0, stream, stack: None, key: None, need, paths: Vec::new() };
+        Report {
+            publishing: running.map(|machine| machine.report()).collect(),
+            subscribing: self.subscriber.iter().map(subscription).collect(),
+            ..Report::default()
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A relay, with a disk in memory and simulated connections.
+
+mod connection;
+mod transit;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sealbus_crypto::Entropy;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{FixedBytes, NodeId, Time};
+use sealbus_proto::log::SyncJob;
+use sealbus_proto::relay::{CutoffJob, StreamRelay};
+use sealbus_proto::wire::data::RelayFrame;
+use sealbus_proto::wire::management::{LinkReport, Report, ToAuthority};
+
+use self::connection::Connection;
+use self::transit::Mirrors;
+use crate::adversary::Adversary;
+use crate::agent::Agent;
+use crate::authority::Authority;
+use crate::disk::MemoryDisk;
+use crate::network::{ConnectionId, Environment};
+
+/// A node that runs the real relay for the world's one stream.
+pub(crate) struct Relay {
+    pub(crate) agent: Agent,
+    pub(crate) disk: MemoryDisk,
+    pub(crate) is_down: bool,
+    /// The relay's attack. `None` while it is honest.
+    pub(crate) adversary: Option<Adversary>,
+    /// Every batch that a publisher ever sent it, for tests to try keys on.
+    pub(crate) seen: Vec<Batch>,
+    /// `None` after a crash, and until the relay is assigned the stream.
+    machine: Option<StreamRelay<MemoryDisk>>,
+    /// The fsync that is under way, and when it completes.
+    syncing: Option<(Time, SyncJob<MemoryDisk>)>,
+    connections: BTreeMap<ConnectionId, Connection>,
+    connections_made: ConnectionId,
+    mirrors: Mirrors,
+    /// Messages that are waiting to be sent to the authority.
+    reports: Vec<ToAuthority>,
+}
+
+impl Relay {
+    pub(crate) fn new(agent: Agent) -> Self {
+        let (disk, is_down, adversary, seen, machine, syncing) = Default::default();
+        let (connections, connections_made, mirrors, reports) = Default::default();
+        Self {
+            agent,
+            disk,
+            is_down,
+            adversary,
+            seen,
+            machine,
+            syncing,
+            connections,
+            connections_made,
+            mirrors,
+            reports,
+        }
+    }
+
+    pub(crate) fn id(&self) -> NodeId {
+        self.agent.identity.id
+    }
+
+    pub(crate) fn crash(&mut self, authority: &mut Authority, env: &mut Environment) {
+        (self.is_down, self.machine, self.syncing) = (true, None, None);
+        (self.connections, self.mirrors, self.reports) = Default::default();
+        env.listeners.remove(&self.id());
+        self.agent.disconnect(authority);
+    }
+
+    pub(crate) fn restart(&mut self, authority: &mut Authority, env: &Environment) {
+        if std::mem::take(&mut self.is_down) {
+            self.agent.restart(authority, env);
+        }
+    }
+
+    /// Sends a batch to every subscriber, without asking whether it may be published.
+    pub(crate) fn inject(&mut self, batch: &Bytes, env: &mut Environment) {
+        let frame = RelayFrame::Batch { resume: 0, end: 0, batch: batch.clone() };
+        self.connections.values().filter(|one| one.is_reading()).for_each(|one| one.socket.send_frame(&frame, env));
+    }
+
+    pub(crate) fn step(&mut self, authority: &mut Authority, env: &mut Environment) {
+        if self.is_down {
+            return;
+        }
+        let (id, neighbours) = (
+            self.id(),
+            self.agent.snapshot().iter().flat_map(|one| &one.config.neighbours).map(|one| one.id).collect::<Vec<_>>(),
+        );
+        let link = |neighbour| LinkReport {
+            neighbour,
+            is_down: !env.can_reach(id, neighbour),
+            round_trip: None,
+            bytes_sent: 0,
+        };
+        let report = Report { links: Some(neighbours.into_iter().map(link).collect()), ..Report::default() };
+        let update = self.agent.step(report, std::mem::take(&mut self.reports), authority, env);
+        if update.is_some() || self.machine.is_none() {
+            self.apply_snapshot(env);
+        }
+        let (now, Some(machine)) = (self.agent.now(env), &mut self.machine) else { return };
+        // Errors here come from a full disk, and are retried on the next tick.
+        let _ = machine.handle_tick(now);
+        if let Some((_, job)) = self.syncing.take_if(|(done_at, _)| *done_at <= env.now) {
+            machine.handle_synced(job.run().expect("this disk's fsync does not fail"));
+        }
+        if self.syncing.is_none() {
+            self.syncing = machine.poll_sync().map(|job| (env.soon(), job));
+        }
+        for (intent, socket) in std::mem::take(env.listeners.entry(id).or_default()) {
+            self.connections_made += 1;
+            self.connections.insert(self.connections_made, Connection::new(intent, socket));
+        }
+        self.connections.extract_if(.., |_, one| one.socket.is_closed(env)).for_each(|(_, mut one)| one.close(machine));
+        self.mirrors.fill(machine.blocks(), now, env);
+        for (number, connection) in &mut self.connections {
+            let mut frames = connection.serve(id, machine, &mut self.mirrors, &mut self.seen, now, env);
+            if let Some(adversary) = self.adversary.as_mut().filter(|_| !connection.socket.is_spared()) {
+                frames = frames.into_iter().flat_map(|frame| adversary.tamper(*number, frame, env)).collect();
+            }
+            frames.iter().for_each(|frame| connection.socket.send_frame(frame, env));
+        }
+    }
+
+    fn apply_snapshot(&mut self, env: &mut Environment) {
+        let (now, Some(snapshot)) = (self.agent.now(env), self.agent.usable_snapshot(env)) else { return };
+        self.reports.push(ToAuthority::Listening { address: Some(format!("{}:1", self.agent.identity.name.local())) });
+        let Some(assignment) = snapshot.config.carried.first() else {
+            env.listeners.entry(self.id()).or_default().clear();
+            return self.machine.iter_mut().for_each(StreamRelay::withdraw);
+        };
+        if self.machine.is_none() {
+            self.machine = StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), assignment, snapshot).ok();
+        }
+        if let Some(machine) = &mut self.machine
+            && machine.update(assignment, snapshot).is_ok()
+        {
+            self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
+        }
+    }
+}
