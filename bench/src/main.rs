@@ -20,6 +20,7 @@ mod report;
 mod revocation;
 mod round;
 mod routes;
+mod runs;
 mod sealed;
 mod views;
 
@@ -86,6 +87,7 @@ enum Part {
     Carrier,
     Modules,
     Routes,
+    Runs,
     Hop,
     Broker,
     Mesh,
@@ -154,6 +156,7 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
     Ok(match part {
         Part::Modules => modules::measure()? <= modules::MAX_SANDBOX_RATIO,
         Part::Routes => routes::measure()?,
+        Part::Runs => runs::measure()?,
         Part::Hop => runtime.block_on(hop::measure(sealbus))?,
         Part::Broker => runtime.block_on(broker::measure(sealbus))?,
         Part::Mesh => runtime.block_on(mesh::measure(sealbus, *rounds))?,

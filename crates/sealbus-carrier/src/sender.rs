@@ -10,7 +10,8 @@ use sealbus_model::{NodeId, ViewId};
 use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{CarrierMessage, Topic};
 use sealbus_proto::wire;
-use sealbus_proto::wire::policy::{OFFER_DELAY, PolicyOffer};
+use sealbus_proto::wire::data::PolicyOffer;
+use sealbus_proto::wire::policy::OFFER_DELAY;
 use tokio::sync::watch;
 use tokio::time::Instant;
 

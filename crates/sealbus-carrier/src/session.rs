@@ -10,9 +10,8 @@ use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 use sealbus_proto::carrier::{CarrierCodec, CutoffScan, Topic};
 use sealbus_proto::wire;
 use sealbus_proto::wire::carrier::CarrierAccess;
-use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
+use sealbus_proto::wire::data::{PolicyOffer, RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::partner::StreamReport;
-use sealbus_proto::wire::policy::PolicyOffer;
 
 use crate::bus::Bus;
 use crate::context::{SessionState, StreamContext};

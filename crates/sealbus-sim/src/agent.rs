@@ -41,6 +41,8 @@ pub(crate) struct Agent {
     snapshot: Option<Arc<Snapshot>>,
     /// Until when a process that has just started waits for its authority.
     starting_until: Time,
+    /// Reports of runs that are waiting to be sent.
+    reports: Vec<ToAuthority>,
     link: Option<ManagementLink>,
 }
 
@@ -100,6 +102,7 @@ impl Agent {
             steady_error: 0,
             clock_offset: 0,
             starting_until: Time::MIN,
+            reports: Vec::new(),
             link: None,
         }
     }
@@ -173,7 +176,9 @@ impl Agent {
         let (up, down) = authority.links.get_mut(&link.session)?;
         let has_changed = link.reported.as_ref() != Some(&report);
         let report = has_changed.then(|| ToAuthority::Report(link.reported.insert(report).clone()));
-        for message in report.into_iter().chain(messages).chain(link.uplink.poll_send(now)) {
+        for message in
+            report.into_iter().chain(messages).chain(self.reports.drain(..)).chain(link.uplink.poll_send(now))
+        {
             up.send(wire::encode(&message), env);
         }
         loop {
@@ -208,10 +213,8 @@ impl Agent {
     fn connect(&mut self, authority: &mut Authority, env: &mut Environment) -> Option<()> {
         let session = authority.accept(self.identity.id, &mut self.home.pad, env)?;
         let (uplink, opening) = Uplink::open(self.clock_offset, self.home.head());
-        let runs = self.snapshot.iter().flat_map(|snapshot| &snapshot.config.streams).filter_map(|access| {
-            let runs = self.home.ledger.unreported(&access.publish.as_ref()?.runs);
-            (!runs.is_empty()).then_some(ToAuthority::Runs { stream: access.stream.id, runs })
-        });
+        let runs =
+            self.snapshot.iter().flat_map(|snapshot| RunLedger::reports(snapshot, None, |_| self.home.ledger.clone()));
         let (up, _) = authority.links.get_mut(&session)?;
         [opening].into_iter().chain(runs).for_each(|message| up.send(wire::encode(&message), env));
         self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None });
@@ -235,6 +238,7 @@ impl Agent {
         if let Some(earlier) = self.snapshot.replace(snapshot.clone()) {
             let [old, new] = [&earlier, &snapshot].map(|one| PolicyHead::rank_of(&one.head));
             assert!(old <= new, "{} went back to an older head", self.identity.name);
+            self.reports = RunLedger::reports(&snapshot, Some(&earlier), |_| self.home.ledger.clone());
             self.outdated = Some(earlier).filter(|_| old < new).or(self.outdated.take());
         }
         (self.clock_offset, self.starting_until) = (lease.clock_offset, Time::MIN);

@@ -38,9 +38,8 @@ pub(crate) struct Authority {
 #[derive(Clone)]
 pub struct Backup {
     rows: BTreeMap<String, Row>,
-    state: State,
+    pub(crate) state: State,
     made_at: Time,
-    key: BackupKey,
 }
 
 impl Backup {
@@ -59,16 +58,21 @@ impl Authority {
         draft.serve("authority:1".into(), None, false, None);
         let commit = draft.finish().expect("a new domain has rows");
         let rows = commit.rows.into_iter().map(|row| (row.key.clone(), row)).collect();
-        let (state, dispatch) = (commit.state, Some(Dispatch::default()));
+        Self::open(Backup { rows, state: commit.state, made_at: env.now }, env)
+    }
+
+    /// Starts serving from a database.
+    pub(crate) fn open(Backup { rows, state, .. }: Backup, env: &Environment) -> Self {
+        let (links, links_made, clock_error, commits) = Default::default();
         Self {
             rows,
             state,
-            dispatch,
-            links: BTreeMap::new(),
-            links_made: 0,
+            dispatch: Some(Dispatch::default()),
+            links,
+            links_made,
             last_upkeep: env.now,
-            clock_error: 0,
-            commits: None,
+            clock_error,
+            commits,
         }
     }
 
@@ -148,19 +152,22 @@ impl Authority {
 
     /// Copies the database, and records that as `backup` does.
     pub(crate) fn back_up(&mut self, env: &mut Environment) -> Backup {
-        let (rows, state, made_at) = (self.rows.clone(), self.state.clone(), self.now(env));
-        let key = BackupKey::generate(&mut Environment::new(0));
-        let lock = self.state.backup_sealing_key().is_none().then(|| key.lock());
-        self.change(env, |draft| draft.note_backup(made_at, lock.as_ref()));
-        Backup { rows, state, made_at, key }
+        let backup = self.copy(env);
+        let lock = self.state.backup_sealing_key().is_none().then(|| backup_key().lock());
+        self.change(env, |draft| draft.note_backup(backup.made_at, lock.as_ref()));
+        backup
+    }
+
+    pub(crate) fn copy(&self, env: &Environment) -> Backup {
+        Backup { rows: self.rows.clone(), state: self.state.clone(), made_at: self.now(env) }
     }
 
     /// Restores a backup as `restore` does, and starts again.
-    pub(crate) fn restore(&mut self, Backup { rows, state, made_at, key }: Backup, env: &mut Environment) {
+    pub(crate) fn restore(&mut self, Backup { rows, state, made_at }: Backup, env: &mut Environment) {
         let revision = revision_after_restore(state.revision(), self.now(env));
         self.state = State::load(revision, &Vec::from_iter(rows.values().cloned())).expect("a backup can be read");
         self.rows = rows;
-        self.change(env, |draft| draft.restore((state.revision(), made_at), key));
+        self.change(env, |draft| draft.restore((state.revision(), made_at), backup_key()));
         self.restart(env);
     }
 
@@ -174,7 +181,11 @@ impl Authority {
     pub(crate) fn accept(&mut self, node: NodeId, pad: &mut LinkPad, env: &mut Environment) -> Option<SessionId> {
         self.dispatch.as_ref()?;
         let (generation, now, session) = (pad.pad.generation(), self.now(env), self.links_made);
-        if self.state.link_key(Greeting { purpose: Purpose::Link, node, generation }, now).is_err() {
+        if !self
+            .state
+            .link_key(Greeting { purpose: Purpose::Link, node, generation }, now)
+            .is_ok_and(|key| key.keys == pad.keys())
+        {
             self.exchange_pads(node, pad, env)?;
             return self.accept(node, pad, env);
         }
@@ -245,4 +256,9 @@ impl Authority {
         }
         self.dispatch = Some(dispatch);
     }
+}
+
+/// The backup key of every simulated domain.
+fn backup_key() -> BackupKey {
+    BackupKey::generate(&mut Environment::new(0))
 }

@@ -19,6 +19,7 @@ mod network;
 mod peer_domain;
 pub mod phasors;
 mod relay;
+pub mod rollback;
 mod run_record;
 pub mod samples;
 pub mod servers;

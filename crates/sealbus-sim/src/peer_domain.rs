@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sealbus_crypto::{Digest, Entropy, digest};
+use sealbus_crypto::{Digest, digest};
 use sealbus_model::Time;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{Report, ToAuthority};

@@ -69,6 +69,7 @@ fn sealing_rights(state: &State, stream: &Stream, id: NodeId, publisher: &Publis
         until: publisher.until,
         since: publisher.since,
         policy_key: policy_key(state, stream.id, id),
+        lineage: stream.lineage.clone(),
         runs: Vec::new(),
         allowed,
         stack: stream.settings.stack.clone(),

@@ -164,11 +164,11 @@ fn list_earlier_runs(draft: &mut Draft<'_>, publisher: NodeId, stream: StreamId,
         revoked_at = lost.closed.at;
     }
     let ended_at = Some(draft.now.min(revoked_at));
-    for run in runs.iter().take(REMEMBERED_RUNS).filter(|run| run.serial > 0 && run.began_at <= revoked_at) {
+    for run in runs.iter().take(REMEMBERED_RUNS).filter(|run| run.serial > 0) {
         // An unfinished one may be live in another process, which then says so itself.
-        let end_sealed_at = run.end_sealed_at.filter(|sealed_at| *sealed_at <= revoked_at);
-        if end_sealed_at.is_some() || draft.state.runs_of(stream, publisher).all(|known| known.run != run.run) {
-            list(draft, stream, ListedRun { publisher, ended_at, end_sealed_at, ..*run }, &[]);
+
+        if run.end_sealed_at.is_some() || draft.state.runs_of(stream, publisher).all(|known| known.run != run.run) {
+            list(draft, stream, ListedRun { publisher, ended_at, ..*run }, &[]);
         }
     }
     Some(())

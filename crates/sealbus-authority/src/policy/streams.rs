@@ -106,6 +106,7 @@ impl Draft<'_> {
             pseudonym_seed: Secret::generate(self.entropy),
             views_made: 0,
             least_version: 0,
+            lineage: Default::default(),
             views: BTreeMap::new(),
             readers: BTreeMap::new(),
             publishers: BTreeMap::new(),

@@ -39,6 +39,7 @@ impl State {
                     upstream,
                     duty: planned.duty,
                     sources: planned.sources.clone(),
+                    is_former: self.stream(stream)?.former_relays.contains_key(&planned.relays[0]),
                     latency: planned.latency,
                 })
             });

@@ -1,8 +1,8 @@
 //! Deciding how far a committed change has reached those who must act on it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use sealbus_model::{Action, NodeId, NodeName, StreamId, StreamName, Time, View, ViewId};
+use sealbus_model::{Action, NodeId, NodeName, StreamId, StreamName, Time};
 
 use super::presence::Presence;
 use crate::policy::tables::Stream;
@@ -118,7 +118,11 @@ impl<'a> PendingChange<'a> {
         stragglers: &[Straggler],
         now: Time,
     ) -> Option<Unaware> {
-        let old = self.before.stream(stream.id).filter(|old| is_narrowed(old, stream))?;
+        // A mesh has no idle publishers, since each run needs the authority in order to begin.
+        let old = self
+            .before
+            .stream(stream.id)
+            .filter(|old| stream.settings.mesh.is_none() && stream.is_narrower_than(old))?;
         let is_named = |name| stragglers.iter().any(|one| (&one.node, &one.stream) == (name, &stream.name));
         let could_seal = |id: &&NodeId| {
             [old, stream].iter().all(|one| one.publishers.get(id).is_some_and(|own| own.current.is_some()))
@@ -135,15 +139,6 @@ impl<'a> PendingChange<'a> {
             lease_end: now + old.settings.lease,
         })
     }
-}
-
-/// Whether some reader has lost all or part of what it could read. A mesh has no idle publishers, since each run needs
-/// the authority in order to begin.
-fn is_narrowed(old: &Stream, new: &Stream) -> bool {
-    let present: BTreeMap<NodeId, &View> = new.readings().map(|(id, _, view)| (id, view)).collect();
-    let has_lost =
-        |(id, _, view): (NodeId, ViewId, &View)| present.get(&id).is_none_or(|now| *now != view && !now.includes(view));
-    new.settings.mesh.is_none() && old.readings().any(has_lost)
 }
 
 /// Whether something that holds the stream's log is running.

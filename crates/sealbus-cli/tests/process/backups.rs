@@ -1,6 +1,7 @@
-//! An authority that is lost, and brought back from a backup.
+//! An authority that is brought back from a backup, or from a copy of its folder.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::Value;
 
@@ -18,24 +19,41 @@ impl Domain {
         self.lose_authority_once_held("relay", 1);
     }
 
-    fn lose_authority_once_held(&mut self, holder: &str, incarnations: usize) {
+    fn lose_authority_once_held(&mut self, holder: &str, epochs: usize) {
         let files = || fs::read_dir(self.path(holder).join("keepsakes")).into_iter().flatten().flatten();
         let held = || files().filter(|file| file.path().extension().is_none()).count();
-        eventually(|| "a recovery copy".into(), || held() == incarnations);
+        eventually(|| "a recovery copy".into(), || held() == epochs);
         self.authority = None;
         fs::remove_dir_all(self.path("admin")).unwrap();
     }
 
-    fn restore(&self, wait: &str) -> String {
-        self.admin(&format!("restore backup --key backup.key --wait {wait}")).stdout
+    fn restore(&self) -> String {
+        self.admin("restore backup --key backup.key").stdout
     }
 
-    fn serve_again(&mut self) {
-        self.authority = Some(self.start("admin", "serve --no-relay"));
+    /// Waits until `recover` has heard from these nodes, and returns what it says.
+    fn await_heard(&self, nodes: &[&str]) -> Value {
+        let recovery = || self.admin("recover --json").json();
+        let has = |recovery: &Value, node: &&str| {
+            recovery["heard_from"].as_array().is_some_and(|all| all.contains(&(*node).into()))
+        };
+        eventually(|| recovery().to_string(), || nodes.iter().all(|node| has(&recovery(), node)));
+        recovery()
     }
 
-    fn alarms(&self) -> String {
-        self.admin("status --json").json()["alarms"].to_string()
+    /// Starts the restored authority, waits for a recovery copy, and confirms.
+    fn recover(&mut self) {
+        self.serve_again();
+        self.await_copy();
+        self.confirm();
+    }
+
+    fn await_copy(&self) {
+        eventually(|| self.admin("recover").stdout, || self.admin("recover --json").json()["keys_as_of"].is_string());
+    }
+
+    fn confirm(&self) {
+        assert_eq!(self.admin("recover --confirm --json").json()["confirmed"], true);
     }
 
     fn generation_of(&self, name: &str) -> u64 {
@@ -67,15 +85,18 @@ fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
     domain.lose_authority();
     bob.await_progress();
 
-    let told = domain.restore("10s");
+    let told = domain.restore();
     assert!(
         ["alice, away, bob, eve, relay", "late, unused", "lacks"].iter().all(|words| told.contains(words)),
         "{told}"
     );
     domain.serve_again();
+    domain.await_heard(&["alice", "bob", "relay"]);
+    domain.await_copy();
     bob.await_progress();
-    let alarms = domain.alarms();
-    assert!(alarms.contains("were recovered") && alarms.contains("invited and granted again: late"), "{alarms}");
+    domain.confirm();
+    bob.await_progress();
+    assert!(domain.alarms().contains("invited and granted again: late"), "{}", domain.alarms());
 
     domain.run("eve", "sub s --from start --no-follow", 3).says("revoked");
     domain.run("unused", "join unused.invite", 3);
@@ -99,47 +120,99 @@ fn an_authority_restored_in_mid_stream_loses_nothing_and_revives_nobody() {
 }
 
 #[test]
-fn with_no_node_running_the_operator_is_warned_and_a_late_node_still_revokes() {
+fn recovery_waits_for_the_operator_and_a_late_node_still_revokes() {
     let mut domain = Domain::new("", &["bob", "eve", "mallory"]);
+    assert!(domain.admin("recover --confirm").stdout.contains("not in recovery"));
     domain.back_up();
     domain.admin("revoke eve");
     domain.admin("revoke mallory s");
     domain.lose_authority();
     domain.relay = None;
-
-    domain.restore("1s");
-    for command in ["stream set s --lease 1h", "invite new --role any --out new.invite"] {
-        domain.run("admin", command, 2).says("restore is not finished");
-    }
+    domain.restore();
     domain.serve_again();
-    assert!(domain.alarms().contains("is a member again"));
+    for command in ["stream set s --lease 1h", "grant bob publish s", "invite new --out new.invite", "backup other"] {
+        domain.run("admin", command, 2).says("recover --confirm");
+    }
+    domain.run("eve", "sub s --no-follow", 4).says("in recovery");
+    let recovery = domain.await_heard(&["eve"]);
+    assert!(
+        recovery["access"].to_string().contains("mallory") && recovery["not_heard_from"].to_string().contains("relay")
+    );
+    domain.confirm();
+
     domain.relay = Some(domain.start("relay", "relay"));
-    eventually(|| domain.alarms(), || domain.alarms().contains("came after the wait"));
+    eventually(|| domain.alarms(), || domain.alarms().contains("after the confirmation"));
     ["eve", "mallory"].iter().for_each(|home| _ = domain.run(home, "sub s --no-follow", 3));
     domain.publish("alice", &numbered(0..2));
     assert_eq!(domain.history("bob"), numbered(0..2));
 }
 
 #[test]
-fn a_second_restore_repeats_the_first_ones_warning_and_heeds_an_older_recovery_copy() {
+fn an_idle_publisher_brings_a_revocation_back_to_a_restored_or_copied_back_authority() {
+    for is_restore in [true, false] {
+        let mut domain = Domain::named("acme", "").with_publisher();
+        domain.enrol("eve", "");
+        domain.admin("grant eve subscribe s");
+        assert_eq!(domain.admin("status --json").json()["has_backup_key"], false);
+        domain.back_up();
+        domain.run("eve", "status", 0);
+        domain.authority.take().unwrap().terminate();
+        domain.launch(Command::new("cp").args(["-a", "admin", "copy"]), "cp".into()).exits(0);
+        domain.authority = Some(domain.start("admin", "serve"));
+        domain.admin("revoke eve");
+        domain.run("alice", "status", 0);
+        domain.authority = None;
+        fs::remove_dir_all(domain.path("admin")).unwrap();
+        match is_restore {
+            true => drop(domain.restore()),
+            false => fs::rename(domain.path("copy"), domain.path("admin")).unwrap(),
+        }
+        domain.authority = Some(domain.start("admin", "serve"));
+        domain.spawn("alice", "status").exit_code();
+        let recovery = domain.await_heard(&["alice"]);
+        assert_eq!(recovery["cause"], if is_restore { "restore" } else { "rollback" });
+        assert!(
+            !recovery["access"].to_string().contains("eve") && domain.alarms().contains("rolled-back") != is_restore
+        );
+        domain.confirm();
+        domain.publish("alice", &numbered(0..1));
+        domain.run("eve", "sub s --from start --no-follow", 3).says("revoked");
+        assert_eq!(domain.history("admin"), numbered(0..1));
+    }
+}
+
+#[test]
+fn what_a_member_published_that_joined_after_the_backup_stays_readable() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.back_up();
+    domain.enrol("late", "");
+    domain.admin("grant late publish s");
+    domain.publish("late", &numbered(0..2));
+    domain.lose_authority();
+    domain.restore();
+    domain.recover();
+    assert_eq!(domain.history("bob"), numbered(0..2));
+}
+
+#[test]
+fn a_node_that_missed_two_recoveries_still_revokes_at_the_third() {
     let mut domain = Domain::new("", &["eve"]);
     domain.enrol("spare", "--kind relay");
     domain.back_up();
     domain.admin("revoke eve");
     domain.lose_authority();
     domain.relay = None;
-    let _spare = domain.start("spare", "relay --no-listen");
-    for incarnations in [1, 2] {
-        domain.restore("4s");
+    for epochs in [1, 2] {
+        domain.restore();
         domain.serve_again();
-        assert!(domain.alarms().contains("is a member again"));
-        domain.lose_authority_once_held("spare", incarnations);
+        domain.confirm();
+        let _spare = domain.start("spare", "relay --no-listen");
+        assert!(domain.admin("grants").stdout.contains("eve"));
+        domain.lose_authority_once_held("spare", epochs);
     }
-
     domain.relay = Some(domain.start("relay", "relay"));
-    domain.restore("10s");
-    domain.serve_again();
-    assert!(!domain.alarms().contains("is a member again"), "{}", domain.alarms());
+    domain.restore();
+    domain.recover();
     domain.run("eve", "sub s --no-follow", 3).says("revoked");
 }
 
@@ -159,19 +232,13 @@ fn restoring_the_wrong_backup_first_revives_nobody_and_loses_no_key() {
     domain.lose_authority();
 
     domain.admin("restore stale --key stale.key");
-    domain.serve_again();
-    assert!(domain.alarms().contains("another backup key"));
-    domain.lose_authority_once_held("relay", 2);
-
-    domain.admin("restore early --key backup.key");
-    domain.serve_again();
+    domain.recover();
     assert!(domain.alarms().contains("are lost: t"), "{}", domain.alarms());
     assert_eq!(domain.admin("link list --json").json(), Value::Array(Vec::new()));
-    domain.lose_authority_once_held("relay", 3);
-
+    domain.lose_authority_once_held("relay", 2);
     fs::remove_file(domain.path("relay/keepsakes/0")).unwrap();
-    domain.restore("10s");
-    domain.serve_again();
+    domain.restore();
+    domain.recover();
     domain.run("eve", "sub s --no-follow", 3).says("revoked");
     assert_eq!(domain.history("bob"), numbered(0..2));
 }
@@ -189,23 +256,16 @@ fn a_later_backup_does_not_undo_what_was_done_after_an_earlier_ones_restore() {
     domain.lose_authority();
     domain.relay = None;
     fs::remove_dir_all(domain.path("relay/keepsakes")).unwrap();
-
     domain.relay = Some(domain.start("relay", "relay"));
-    domain.admin("restore early --key backup.key --wait 1s");
+    domain.admin("restore early --key backup.key");
     domain.serve_again();
-    domain.admin("invite eve --role staff --out again.invite");
-    domain.run("again", "join again.invite", 0);
-    eventually(|| "a recovery copy".into(), || domain.path("relay/keepsakes").exists());
-    domain.admin("revoke eve");
+    domain.confirm();
+    domain.admin("revoke bob");
+    domain.admin("revoke role:staff");
     domain.lose_authority();
-
-    domain.restore("10s");
-    domain.serve_again();
-    domain.run("eve", "sub s --no-follow", 3).says("revoked");
-    let alarms = domain.alarms();
-    for words in ["must go: fay", "shows which: bob", "stay closed: s", "after that time, do so again"] {
-        assert!(alarms.contains(words), "{words}: {alarms}");
-    }
+    domain.restore();
+    domain.recover();
+    ["bob", "eve", "fay"].iter().for_each(|home| _ = domain.run(home, "sub s --no-follow", 3));
 }
 
 #[test]
@@ -214,18 +274,20 @@ fn an_old_recovery_copy_neither_replaces_nor_weakens_a_later_root() {
     domain.admin("backup early --new-key backup.key");
     domain.lose_authority();
     domain.relay = None;
-    domain.admin("restore early --key backup.key --wait 1s");
+    domain.admin("restore early --key backup.key");
     domain.serve_again();
+    domain.confirm();
     domain.admin("root rotate --algorithm ml-dsa-65");
     domain.admin("backup backup");
     domain.lose_authority_once_held("relay", 1);
 
-    domain.restore("1s");
+    domain.restore();
     domain.serve_again();
     let roots = |domain: &Domain| domain.admin("audit log").stdout.matches("the root is").count();
     let before = roots(&domain);
     domain.relay = Some(domain.start("relay", "relay"));
-    eventually(|| domain.alarms(), || domain.alarms().contains("came after the wait"));
+    domain.await_heard(&["relay"]);
+    domain.confirm();
     assert_eq!(roots(&domain), before);
 }
 
@@ -245,8 +307,10 @@ fn members_hold_the_recovery_copy_where_the_only_relay_is_the_authoritys_own() {
     domain.authority = None;
     fs::remove_dir_all(domain.path("admin")).unwrap();
 
-    domain.restore("10s");
+    domain.restore();
     domain.authority = Some(domain.start("admin", "serve"));
+    domain.await_copy();
+    domain.confirm();
     alice.feed(&numbered(3..6));
     alice.exits(0);
     bob.await_lines(6);
@@ -269,9 +333,9 @@ fn a_peers_streams_and_readers_go_on_and_what_is_revoked_before_serving_stays_so
     let (out, back) = (Flow::at(100, &domain, "alice"), Flow::at(100, &clinic, "alice"));
     [&nurse, &bob].iter().for_each(|subscriber| subscriber.await_progress());
     domain.lose_authority();
-    domain.restore("10s");
+    domain.restore();
     domain.admin("revoke bob s");
-    domain.serve_again();
+    domain.recover();
 
     [&nurse, &bob].iter().for_each(|subscriber| subscriber.await_progress());
     let total = out.finish();
@@ -291,8 +355,8 @@ fn a_peering_that_was_ended_and_made_again_does_not_come_back_on_its_old_link() 
     clinic.invite_peer(&domain, "acme", "");
     domain.admin("grant role:nurse@clinic subscribe s");
     domain.lose_authority();
-    domain.restore("10s");
-    domain.serve_again();
+    domain.restore();
+    domain.recover();
     assert_eq!(domain.admin("peers --json").json()[0]["state"], "ended");
     assert!(!domain.admin("grants").stdout.contains("nurse") && domain.alarms().contains("granted again: clinic"));
 }

@@ -91,11 +91,13 @@ fn works(domain: Domain) {
 
 fn is_restored(domain: Domain) {
     fs::remove_file(domain.path("admin/authority.db")).unwrap();
-    domain.admin("restore frozen.backup --key backup.key --wait 1s");
+    domain.admin("restore frozen.backup --key backup.key");
     let _server = domain.start("admin", "serve");
-    assert_eq!(domain.history("bob"), numbered(1..4));
-    let _holder = domain.start("bob", "sub s");
+    let holder = domain.spawn("bob", "sub s");
     eventually(|| "the recovery copy".into(), || domain.admin("audit log").stdout.contains("dave@frozen was revoked"));
+    drop(holder);
+    domain.admin("recover --confirm");
+    assert_eq!(domain.history("bob"), numbered(1..4));
     domain.admin("audit verify");
 
     make_later(&domain, "frozen.backup");

@@ -150,6 +150,22 @@ impl Domain {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Sets the clock of a home's processes to an offset such as `+1h`. It needs faketime, and reaches those that are
+    /// running only if they started after the first call.
+    pub(crate) fn set_clock(&self, home: &str, offset: &str) {
+        self.write("clock", format!("{offset}\n"));
+        fs::rename(self.path("clock"), self.path(&format!("{home}.clock"))).unwrap();
+    }
+
+    /// Starts the authority again, with no built-in relay.
+    pub(crate) fn serve_again(&mut self) {
+        self.authority = Some(self.start("admin", "serve --no-relay"));
+    }
+
+    pub(crate) fn alarms(&self) -> String {
+        self.admin("status --json").json()["alarms"].to_string()
+    }
+
     /// Copies a module from `modules/` into the domain's folder, and adds it.
     pub(crate) fn add_shipped(&self, name: &str) {
         self.copy_shipped(name);
@@ -233,6 +249,14 @@ impl Domain {
         let entering = self.namespace.iter().flat_map(|namespace| ["ip", "netns", "exec", namespace]);
         let program: Vec<&str> = entering.chain([env!("CARGO_BIN_EXE_sealbus")]).collect();
         let mut command = Command::new(program[0]);
+        let clock = self.path(&format!("{home}.clock"));
+        if clock.exists() {
+            let folders = fs::read_dir("/usr/lib").unwrap().flatten();
+            let library =
+                folders.map(|folder| folder.path().join("faketime/libfaketimeMT.so.1")).find(|path| path.exists());
+            command.env("LD_PRELOAD", library.expect("faketime is installed")).env("FAKETIME_TIMESTAMP_FILE", clock);
+            command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        }
         self.launch(
             command.args(&program[1..]).env("SEALBUS_HOME", home).args(words),
             format!("{home}: {arguments:.200}"),

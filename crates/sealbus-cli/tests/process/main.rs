@@ -33,6 +33,7 @@ mod monitoring;
 mod namespaces;
 mod network;
 mod newcomer;
+mod outages;
 mod pads;
 mod peers;
 mod phasors;

@@ -8,6 +8,7 @@ use sealbus_model::Time;
 use sealbus_net::Clock;
 use sealbus_proto::broker::Enclave;
 use sealbus_proto::link::{Lease, Reprieve, Uplink};
+use sealbus_proto::publish::RunLedger;
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::mesh::KeyServerReply;
@@ -85,24 +86,27 @@ impl AgentState {
         let own = self.snapshot.borrow().clone();
         let mut head = own.as_ref().and_then(|snapshot| snapshot.head.clone());
         self.home.lease().iter().flatten().for_each(|lease| PolicyHead::raise(&mut head, &lease.snapshot.head));
-        let mut reports = Vec::new();
-        for access in own.iter().flat_map(|snapshot| &snapshot.config.streams) {
-            let (stream, Some(rights)) = (access.stream.id, &access.publish) else { continue };
-            self.home.heard_policy(stream).iter().for_each(|policy| PolicyHead::raise(&mut head, &policy.head));
-            let runs = self.home.ledger(stream).unwrap_or_default().unreported(&rights.runs);
-            reports.extend((!runs.is_empty()).then_some(ToAuthority::Runs { stream, runs }));
-        }
+        let publishing =
+            own.iter().flat_map(|snapshot| &snapshot.config.streams).filter(|access| access.publish.is_some());
+        let heard = publishing.filter_map(|access| self.home.heard_policy(access.stream.id));
+        heard.for_each(|policy| PolicyHead::raise(&mut head, &policy.head));
+        let reports = own.iter().flat_map(|snapshot| self.run_reports(snapshot, None));
         let (uplink, opening) = Uplink::open(self.clock.offset(), head);
         (uplink, [opening].into_iter().chain(reports).collect())
+    }
+
+    fn run_reports(&self, snapshot: &Snapshot, earlier: Option<&Snapshot>) -> Vec<ToAuthority> {
+        RunLedger::reports(snapshot, earlier, |stream| self.home.ledger(stream).unwrap_or_default())
     }
 
     /// Puts a lease's snapshot into effect, marks the link as up, and saves the lease. It may block.
     pub(super) fn apply_lease(&self, lease: &Lease) {
         self.clock.set_offset(lease.clock_offset);
         let participants = self.participants.lock();
-        let messages = self.apply(&participants, &lease.snapshot);
-        self.snapshot.send_replace(Some(lease.snapshot.clone()));
+        let mut messages = self.apply(&participants, &lease.snapshot);
+        let earlier = self.snapshot.send_replace(Some(lease.snapshot.clone()));
         drop(participants);
+        messages.extend(self.run_reports(&lease.snapshot, earlier.as_deref()));
         let mut status = self.status.lock();
         (status.failure, status.is_switching) = (None, false);
         status.messages.extend(messages);

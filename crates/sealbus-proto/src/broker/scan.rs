@@ -145,6 +145,7 @@ impl Scan {
             upstream: Vec::new(),
             duty: RouteRole::Active,
             sources: vec![0],
+            is_former: false,
             latency: Duration::ZERO,
         }]);
         let Some(RouteAction::Open { start, .. }) = machine.poll_route_action() else {

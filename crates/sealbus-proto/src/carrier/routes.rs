@@ -39,6 +39,7 @@ impl CarrierAccess {
                 upstream: Vec::new(),
                 duty,
                 sources: vec![source, EVERY_VIEW],
+                is_former: false,
                 latency: Duration::ZERO,
             })
         });

@@ -1,8 +1,10 @@
 //! A home's record of its runs on one stream.
 
+use sealbus_model::StreamId;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::snapshot::{ListedRun, REMEMBERED_RUNS};
+use crate::wire::management::ToAuthority;
+use crate::wire::snapshot::{ListedRun, PolicyHead, REMEMBERED_RUNS, Snapshot, StreamAccess};
 use crate::wire::stored::Stored;
 
 /// The numbers that a home has given its runs on one stream, and its last few runs.
@@ -23,14 +25,32 @@ impl Stored for RunLedger {
 }
 
 impl RunLedger {
-    /// The runs that the authority has yet to hear of, or to hear the end of. `listed` are those that it has.
-    pub fn unreported(&self, listed: &[ListedRun]) -> Vec<ListedRun> {
-        let mark = listed.iter().map(|run| run.serial).max().unwrap_or(0);
-        let is_unreported = |own: &&ListedRun| match listed.iter().find(|run| run.run == own.run) {
-            Some(known) => known.end_sealed_at.is_none() && own.end_sealed_at.is_some(),
-            None => own.serial >= mark,
+    /// The messages that tell the authority of runs that it has yet to hear of, or to hear the end of. `read` gives the
+    /// home's ledger of a stream.
+    ///
+    /// Call this with no `earlier` when a connection opens. Call it again with each snapshot and the one before it, in
+    /// case the authority has lost what it had heard.
+    pub fn reports(
+        snapshot: &Snapshot,
+        earlier: Option<&Snapshot>,
+        read: impl Fn(StreamId) -> Self,
+    ) -> Vec<ToAuthority> {
+        let epoch = |snapshot: &Snapshot| PolicyHead::rank_of(&snapshot.head).epoch;
+        let report = |access: &StreamAccess| {
+            let (stream, listed) = (access.stream.id, &access.publish.as_ref()?.runs);
+            let from = match earlier {
+                None => mark(listed),
+                Some(earlier) if epoch(earlier) != epoch(snapshot) => 0,
+                Some(earlier) => (mark(listed) < mark(&earlier.stream(stream)?.publish.as_ref()?.runs)).then_some(0)?,
+            };
+            let is_unreported = |own: &ListedRun| match listed.iter().find(|run| run.run == own.run) {
+                Some(known) => known.end_sealed_at.is_none() && own.end_sealed_at.is_some(),
+                None => own.serial >= from,
+            };
+            let runs: Vec<ListedRun> = read(stream).runs.into_iter().filter(is_unreported).collect();
+            (!runs.is_empty()).then_some(ToAuthority::Runs { stream, runs })
         };
-        self.runs.iter().filter(is_unreported).cloned().collect()
+        snapshot.config.streams.iter().filter_map(report).collect()
     }
 
     pub(super) fn record(&mut self, run: ListedRun) {
@@ -39,4 +59,9 @@ impl RunLedger {
         self.runs.insert(self.runs.partition_point(|other| other.serial <= run.serial), run);
         self.runs.drain(..self.runs.len().saturating_sub(REMEMBERED_RUNS));
     }
+}
+
+/// The highest number among one publisher's runs.
+fn mark(runs: &[ListedRun]) -> u64 {
+    runs.iter().map(|run| run.serial).max().unwrap_or(0)
 }

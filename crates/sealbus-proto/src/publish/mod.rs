@@ -18,7 +18,7 @@
 //! 7. Calls [`PublisherRun::end`], goes on sending until [`PublisherRun::stage`] says that the run has finished, and
 //!    records it again.
 //!
-//! `run.rs` has the state, `start.rs` numbers the run, `policy.rs` applies policies, `batching.rs` takes events and decides when to seal, and
+//! `run.rs` has the state, `numbering.rs` numbers the run, `policy.rs` applies policies, `batching.rs` takes events and decides when to seal, and
 //! `seal.rs` seals and signs.
 
 mod batching;
@@ -27,11 +27,12 @@ mod error;
 mod evidence;
 mod ledger;
 pub(crate) mod limits;
+mod numbering;
 mod policy;
 mod run;
 mod seal;
 mod sealer;
-mod start;
+mod starting;
 mod view_writer;
 mod window;
 

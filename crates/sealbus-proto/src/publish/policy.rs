@@ -10,10 +10,11 @@ use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
 use super::run::PublisherRun;
 use super::sealer::{Sealer, SigningContext};
-use super::start::Starting;
+use super::starting::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
-use crate::wire::policy::{PolicyOffer, PublishPolicy};
+use crate::wire::data::PolicyOffer;
+use crate::wire::policy::PublishPolicy;
 use crate::wire::snapshot::{Expiry, Path, PublishRights, Snapshot, StreamAccess, Validity};
 
 /// The error for a relay that has heard of a later policy, and cannot hand it over.
@@ -91,7 +92,7 @@ impl PublisherRun {
         Ok(run)
     }
 
-    /// Takes a relay's offer, and moves to its policy if that is genuine and later. Returns that policy, for the home to
+    /// Takes a relay's offer, and moves to its policy if that is genuine and follows from the run's. Returns that policy, for the home to
     /// keep. After an error, send that relay nothing. `snapshot` is the last that was passed to `update`.
     pub fn handle_offer(
         &mut self,
@@ -100,12 +101,14 @@ impl PublisherRun {
         snapshot: &Snapshot,
         now: Time,
     ) -> Result<Option<PublishPolicy>, StalePolicy> {
-        let own = snapshot.stream(self.next.stream).and_then(|access| access.publish.as_ref());
-        let own = self.heard.as_ref().filter(|heard| heard.is_later_than(snapshot)).map(|heard| &heard.rights).or(own);
-        let offered = own.and_then(|own| PublishPolicy::open(&offer, own.policy_key.as_ref()?));
-        let known = self.heard.as_ref().map_or(0, |heard| heard.stream.policy);
-        let later = offered.filter(|new| {
-            new.stream.id == self.next.stream && new.stream.policy > known && new.is_later_than(snapshot)
+        let heard = self.heard.as_ref().filter(|heard| heard.is_later_than(snapshot));
+        let issued =
+            snapshot.stream(self.next.stream).and_then(|access| Some((&access.stream, access.publish.as_ref()?)));
+        let later = heard.map(|heard| (&heard.stream, &heard.rights)).or(issued).and_then(|(stream, rights)| {
+            let new = PublishPolicy::open(&offer, rights.policy_key.as_ref()?)?;
+            let is_later =
+                new.stream.id == stream.id && new.stream.policy > stream.policy && new.is_later_than(snapshot);
+            (is_later && new.rights.lineage.includes(&rights.lineage)).then_some(new)
         });
         if later.is_some() {
             self.heard.clone_from(&later);

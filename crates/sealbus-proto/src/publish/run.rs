@@ -8,7 +8,7 @@ use sealbus_model::{Event, NodeId, Rate, Time, View, ViewId};
 
 use super::counts::ViewCount;
 use super::sealer::{Sealer, SigningContext};
-use super::start::Starting;
+use super::starting::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
 use crate::wire::management::{RunReport, RunStage};

@@ -41,8 +41,7 @@ use store::StreamStore;
 use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
 
 use crate::log::{Disk, SyncJob};
-use crate::wire::data::{Bookmark, LogId, RelayError, Signal, SubscribeRequest};
-use crate::wire::policy::PolicyOffer;
+use crate::wire::data::{Bookmark, LogId, PolicyOffer, RelayError, Signal, SubscribeRequest};
 use crate::wire::snapshot::{CutoffRequest, Overflow, PolicyHead, RelayAssignment, Retention, Snapshot};
 
 pub use access::Requester;

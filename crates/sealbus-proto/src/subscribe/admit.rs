@@ -50,6 +50,8 @@ pub(super) struct AdmittedBatch {
     /// The policy version of the narrowing that has cost the subscription some of this batch's events. `None` if it
     /// loses none that way.
     pub(super) lost_to_narrowing: Option<u64>,
+    /// Whether it came without ciphertext that the subscription could have opened.
+    is_stripped: bool,
     /// The run's position before the first of `events`.
     pub(super) before: RunPosition,
     /// The run's position after the whole batch.
@@ -149,11 +151,12 @@ impl BatchChecker<'_> {
         }
         let began_policy = self.position.access.map_or(0, |access| access.began_policy);
         // A relay sends only the outline of what was stored under an old policy after a narrowing.
-        let is_closed = held.is_none_or(|held| held.key.is_none()) || chunk.ciphertext().is_none();
-        if let Some(withdrawal) = rights.withdrawal_of(&interval).filter(|_| is_closed) {
+        let has_key = held.is_some_and(|held| held.key.is_some());
+        if let Some(withdrawal) = rights.withdrawal_of(&interval).filter(|_| !has_key || chunk.ciphertext().is_none()) {
             let has_events = admitted.before.next_seq < admitted.after.next_seq;
             admitted.lost_to_narrowing =
                 (has_events && withdrawal.is_loss(began_policy, &header)).then_some(withdrawal.policy);
+            admitted.is_stripped = has_events && has_key;
             return Ok(admitted);
         }
         admitted.lost_to_narrowing =
@@ -346,13 +349,15 @@ impl AdmittedBatch {
             events: Vec::new().into_iter(),
             ungranted: Vec::new(),
             lost_to_narrowing: None,
+            is_stripped: false,
             before,
             after,
         }
     }
 
+    /// Whether something is missing that another route could bring.
     pub(super) fn has_gap(&self) -> bool {
-        self.notices.iter().any(|notice| matches!(notice, Notice::Gap { .. }))
+        self.is_stripped || self.notices.iter().any(|notice| matches!(notice, Notice::Gap { .. }))
     }
 
     /// Adds a gap notice, joined to the last one if they touch. `None` is a gap of unknown size, and an empty range is

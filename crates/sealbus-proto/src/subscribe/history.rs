@@ -44,6 +44,11 @@ impl RunHistory {
         self.absence(serial) == Some(Absence::Reported)
     }
 
+    /// Whether some runs are owed, and no notice has named them.
+    pub(super) fn has_owed(&self) -> bool {
+        self.unseen.iter().any(|(_, absence)| matches!(absence, Absence::Owed { .. }))
+    }
+
     pub(crate) fn has_finished(&self, run: RunId) -> bool {
         self.finished.iter().any(|finished| finished.run == run)
     }

@@ -4,7 +4,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::Time;
 
 use super::admit::{AdmittedBatch, BatchChecker, Declined};
-use super::route_readers::{GRACE, HeldFrame, RouteChange, RouteId, RouteReader, RouteState, WaitReason};
+use super::route_readers::{GRACE, HeldFrame, RouteChange, RouteId, RouteState, WaitReason};
 use super::silence;
 use super::subscriber::SubscriberState;
 use crate::wire::data::{RelayFrame, Signal, SubscribeRequest};
@@ -101,24 +101,7 @@ impl SubscriberState {
             }
             RelayFrame::Signal(_) | RelayFrame::Policy(_) | RelayFrame::Cell(_) => {}
         }
-        // A batch that waits for the authority is under a policy from after the start, as far as this member knows.
-        let is_pending = !self.position.is_placed();
-        let is_skipping = is_pending || self.position.accept_from != Time::MIN;
-        let has_all = |reader: &RouteReader| reader.has_caught_up || (is_pending && reader.awaits_authority());
-        if is_skipping && self.readers.each_source(has_all) && (is_pending || !self.readers.may_bring_more(now, now)) {
-            self.place(now);
-        }
-    }
-
-    /// Whether the subscription has its place in the log, so that whatever is published from now on is delivered.
-    pub fn is_placed(&self) -> bool {
-        self.position.is_placed()
-    }
-
-    /// Fixes the start where the routes have come to. It happens by itself once every publisher can be heard; call it
-    /// in order to go on without some.
-    pub fn place(&mut self, now: Time) {
-        self.position.place(self.rights.snapshot_at, now);
+        self.review_start(now);
     }
 
     /// Records that a route has lost its connection.
@@ -128,6 +111,7 @@ impl SubscriberState {
         {
             (reader.state, reader.idle_at) = (RouteState::Down { since: now }, None);
             self.review_routes(now);
+            self.review_start(now);
         }
     }
 
@@ -209,12 +193,15 @@ impl SubscriberState {
             heard_at = if reader.state == RouteState::CaughtUp { held.arrived_at } else { heard_at };
         }
         (admitted.before.heard_at, admitted.after.heard_at) = (Some(heard_at), Some(heard_at));
-        self.note_run(&mut admitted);
+        self.note_run(&mut admitted, now);
         self.readers.count_due(id, 1 + u64::from(admitted.has_gap()));
         self.notices.extend(admitted.notices.drain(..));
         if let Some(policy) = admitted.lost_to_narrowing.filter(|policy| self.reported_narrowing != Some(*policy)) {
             self.reported_narrowing = Some(policy);
             self.notices.push_back(Notice::AccessInterrupted {});
+        }
+        if admitted.events.len() > 0 && self.rights.withdrawal_of(&admitted.after.interval).is_some() {
+            self.reported_narrowing = None;
         }
         self.note_stack(&admitted);
         // A publisher's clock must not be able to make the others look silent.
@@ -241,15 +228,18 @@ impl SubscriberState {
 
     /// Records a numbered run that is seen for the first time. With one route, the runs that it shows to be missing are
     /// reported at once. With more, they may yet come.
-    fn note_run(&mut self, admitted: &mut AdmittedBatch) {
+    fn note_run(&mut self, admitted: &mut AdmittedBatch, now: Time) {
         let header = admitted.header;
         let Some(link) = header.link.filter(|_| !self.position.knows(&header)) else { return };
         self.notices.extend(admitted.run_notices.drain(..));
         self.position.see_run(&header, link, admitted.absence);
-        let due = if self.readers.all.len() == 1 { Time::MAX } else { Time::MIN };
-        let history = self.position.publishers.get_mut(&header.signer).map(|known| &mut known.history);
-        self.notices
-            .extend(history.into_iter().flat_map(|history| silence::missing_runs(history, &admitted.publisher, due)));
+        let Some(known) = self.position.publishers.get_mut(&header.signer) else { return };
+        if self.readers.all.len() == 1 {
+            self.notices.extend(silence::missing_runs(&mut known.history, &admitted.publisher, Time::MAX));
+        } else if known.history.has_owed() {
+            self.loss_suspected_at = Some(now);
+            self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
+        }
     }
 
     /// Moves the position past a batch.

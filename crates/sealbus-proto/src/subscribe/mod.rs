@@ -27,6 +27,7 @@ mod position;
 mod rights;
 mod route_readers;
 mod silence;
+mod start;
 mod subscriber;
 
 pub use delivery::{Delivery, Received};

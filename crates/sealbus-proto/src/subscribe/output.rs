@@ -39,6 +39,7 @@ impl SubscriberState {
         let was_awake = now.distance(std::mem::replace(&mut self.ticked_at, now)) < QUIET;
         self.quiet_since = self.quiet_since.filter(|_| was_awake).or(Some(now));
         self.review_routes(now);
+        self.review_start(now);
         match self.ends_as_of {
             Some(_) if !self.has_ended && self.has_read_all(now) => self.handle_end(),
             _ if self.quiet_for(now) >= QUIET && !self.has_ended && self.is_placed() => self.handle_waiting(now),
@@ -133,6 +134,7 @@ impl SubscriberState {
             return;
         }
         self.reviewed_at = self.read_through;
+        let has_all = has_all && !self.readers.may_return(now);
         let due = (self.read_through - SILENCE, now - GRACE);
         // What seems to be missing may have reached only another of its publisher's relays.
         let has_spare = self.readers.all.values().any(|reader| reader.route.duty == RouteRole::Spare);

@@ -15,7 +15,7 @@ use crate::wire::position::{
     Absence, FinishedRun, InitialAccess, Position, PublisherPosition, RunHistory, RunPosition, RunState, Start,
 };
 use crate::wire::routing::Route;
-use crate::wire::snapshot::{AccessInterval, ListedRun, ReadRights, StreamInfo, WithdrawnInterval};
+use crate::wire::snapshot::{AccessInterval, ListedRun, Path, ReadRights, StreamInfo, WithdrawnInterval};
 
 /// How far two clocks may differ before either is taken to be wrong.
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
@@ -72,12 +72,17 @@ impl Position {
         });
         let mut runs: Vec<_> = open.chain(finished).collect();
         runs.sort_by_key(|(sealed_at, _)| std::cmp::Reverse(*sealed_at));
+        let since = match self.start {
+            // A log that had no place at the start is read from a time that is sure to be earlier.
+            Start::Placed { heard_at } if matches!(route.path, Path::Relay { .. }) => self.since.min(heard_at),
+            _ => self.since,
+        };
         SubscribeRequest {
             bookmark: self.bookmarks.get(&route.origin()).copied(),
             rate,
             upstream: route.upstream.iter().map(|(relay, _)| *relay).collect(),
             have: runs.into_iter().take(MAX_HAVE).map(|(_, have)| have).collect(),
-            ..SubscribeRequest::since(if rate.is_some() { self.since - LEAD_IN } else { self.since })
+            ..SubscribeRequest::since(if rate.is_some() { since - LEAD_IN } else { since })
         }
     }
 
@@ -142,7 +147,7 @@ impl Position {
         known.history.is_followed |= header.number == 0;
         let void = link.previous.map_or(0, |previous| previous.serial) + 1..link.serial;
         known.runs.retain(|_, run| !void.contains(&run.serial) || run.next_seq > 0);
-        let finished = link.previous.filter(|previous| previous.is_finished);
+        let finished = link.previous.filter(|previous| previous.is_finished && previous.at >= self.since);
         finished
             .and_then(|previous| known.runs.get_mut(&previous.run))
             .into_iter()

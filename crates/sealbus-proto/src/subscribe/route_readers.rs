@@ -114,8 +114,7 @@ impl RouteReader {
     /// Whether the two routes may carry the same publishers.
     pub(super) fn is_related(&self, other: &Self) -> bool {
         let (own, other) = (&self.route, &other.route);
-        own.duty == RouteRole::Optional
-            || other.duty == RouteRole::Optional
+        [own, other].iter().any(|route| route.duty == RouteRole::Optional || route.is_former)
             || own.sources.iter().any(|source| other.sources.contains(source))
     }
 
@@ -130,7 +129,7 @@ impl RouteReader {
         self.held.as_ref().is_some_and(|held| held.wait == WaitReason::Authority)
     }
 
-    fn is_down(&self) -> bool {
+    pub(super) fn is_down(&self) -> bool {
         matches!(self.state, RouteState::Down { .. })
     }
 
@@ -148,7 +147,7 @@ impl RouteReader {
                 true
             }
             RouteState::Closed => self.route.duty != RouteRole::Spare || self.asked_at.is_some_and(|at| at >= since),
-            RouteState::Down { since } => self.route.duty == RouteRole::Optional || now.distance(since) >= LONGEST_WAIT,
+            RouteState::Down { since } => now.distance(since) >= LONGEST_WAIT,
             RouteState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
             RouteState::Opening | RouteState::CatchingUp => false,
         }
@@ -316,6 +315,13 @@ impl RouteReaders {
             RouteState::Opening | RouteState::CatchingUp => quiet < LONGEST_WAIT,
             RouteState::Closed | RouteState::CaughtUp | RouteState::Down { .. } => false,
         })
+    }
+
+    /// Whether some route has been down for so short a time that what is missing may yet come by it.
+    pub(super) fn may_return(&self, now: Time) -> bool {
+        self.all
+            .values()
+            .any(|reader| matches!(reader.state, RouteState::Down { since } if now.distance(since) < LONGEST_WAIT))
     }
 
     /// Counts a first copy, or a gap, against every route that should have had it.

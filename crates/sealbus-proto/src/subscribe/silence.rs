@@ -25,7 +25,12 @@ pub(super) fn overdue(
     has_all: bool,
 ) -> Vec<Notice> {
     let mut notices = absent_runs(position, rights, due, has_all);
-    let finished: BTreeSet<RunId> = rights.runs.iter().filter(|run| finished_by(run, due)).map(|run| run.run).collect();
+    let finished: BTreeSet<RunId> = rights
+        .runs
+        .iter()
+        .filter(|run| finished_by(run, due) && run.end_sealed_at >= Some(position.since))
+        .map(|run| run.run)
+        .collect();
     for (publisher, known) in &mut position.publishers {
         let Some(signer) = rights.signers.get(publisher) else { continue };
         notices.extend(missing_runs(&mut known.history, &signer.label, if has_all { found_by } else { Time::MIN }));

@@ -42,6 +42,8 @@ pub struct SubscriberState {
     /// When it began, if it stops at the end of the log.
     pub(super) ends_as_of: Option<Time>,
     pub(super) has_ended: bool,
+    /// When a start from "now" had first read all that every publisher's relay had.
+    pub(super) sources_heard_at: Option<Time>,
     /// The start of the present wait for a frame. `None` while frames flow.
     pub(super) quiet_since: Option<Time>,
     pub(super) ticked_at: Time,
@@ -91,6 +93,7 @@ impl SubscriberState {
             follows: !selection.stops_at_end,
             ends_as_of: selection.stops_at_end.then_some(now),
             has_ended: false,
+            sources_heard_at: None,
             quiet_since: None,
             ticked_at: now,
             ended_runs: Vec::new(),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::BadMessage;
 use super::demand::Demand;
-use super::policy::PolicyOffer;
+use super::snapshot::PolicyHead;
 
 /// The name and version of the protocol in the TLS handshake.
 pub const ALPN: &[u8] = b"sealbus/2";
@@ -125,6 +125,19 @@ pub enum RelayFrame {
     Policy(Box<PolicyOffer>),
     /// A piece of the message stream between a broker and a subscriber, in either direction, without its padding.
     Cell(Bytes),
+}
+
+/// What a relay or a carrier tells a publisher when it connects, and again when the policy changes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyOffer {
+    /// The policy version that the relay has heard of. It is zero from a carrier, which knows of none.
+    pub version: u64,
+    /// The publisher's policy, encrypted and authenticated under a key that only the authority shares.
+    pub sealed: Option<Bytes>,
+    /// The head under which that was made.
+    pub head: Option<PolicyHead>,
+    /// A batch without its ciphertext, from the publisher's highest run that the relay knows.
+    pub last_run: Option<Bytes>,
 }
 
 /// A control message from a relay.

@@ -9,6 +9,7 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Digest, Secret, digest};
 use serde::{Deserialize, Serialize};
 
+use super::data::PolicyOffer;
 use crate::wire::snapshot::{PolicyHead, PublishRights, Snapshot, StreamAccess, StreamInfo};
 use crate::wire::stored::Stored;
 
@@ -17,19 +18,6 @@ use crate::wire::stored::Stored;
 pub const OFFER_DELAY: Duration = Duration::from_millis(400);
 
 const CONTEXT: &[u8] = b"sealbus/v1/publish-policy";
-
-/// What a relay or a carrier tells a publisher when it connects, and again when the policy changes.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PolicyOffer {
-    /// The policy version that the relay has heard of. It is zero from a carrier, which knows of none.
-    pub version: u64,
-    /// The publisher's [`PublishPolicy`], encrypted and authenticated under a key that only the authority shares.
-    pub sealed: Option<Bytes>,
-    /// The head under which that was made.
-    pub head: Option<PolicyHead>,
-    /// A batch without its ciphertext, from the publisher's highest run that the relay knows.
-    pub last_run: Option<Bytes>,
-}
 
 /// One publisher's rights on one stream, under one policy version. It extends no lease.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -62,12 +50,16 @@ impl PublishPolicy {
         is_whole.then(|| Self { stream, rights, head: head.and(offer.head.clone()) })
     }
 
-    /// Whether this is later than what the snapshot says. A confirmed recovery outranks all that came before it.
+    /// Whether this is later than what the snapshot says, or has a narrowing that its authority has lost. A confirmed
+    /// recovery outranks all that came before it.
     pub(crate) fn is_later_than(&self, snapshot: &Snapshot) -> bool {
+        let Some(StreamAccess { stream, publish: Some(rights), .. }) = snapshot.stream(self.stream.id) else {
+            return false;
+        };
         let epoch = |head| PolicyHead::rank_of(head).epoch;
         let is_outranked = self.head.is_some() && epoch(&self.head) < epoch(&snapshot.head);
-        let access = snapshot.stream(self.stream.id).filter(|access| access.publish.is_some());
-        !is_outranked && access.is_some_and(|access| access.stream.policy < self.stream.policy)
+        let is_lost = self.head.is_some() && !rights.lineage.includes(&self.rights.lineage);
+        !is_outranked && (stream.policy < self.stream.policy || is_lost)
     }
 
     /// The snapshot with this policy in place of an earlier one. The result serves only for publishing.

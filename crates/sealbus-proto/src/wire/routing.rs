@@ -46,6 +46,9 @@ pub struct Route {
     pub duty: RouteRole,
     /// The sources that it serves. A source is all the publishers that attach at the same relays.
     pub sources: Vec<u16>,
+    /// Whether some publisher has left its origin, whose log may then hold part of any run.
+    #[serde(default)]
+    pub is_former: bool,
     /// The sum of the latencies that its links declare.
     pub latency: Duration,
 }

@@ -8,7 +8,7 @@ use sealbus_authority::State;
 use sealbus_carrier::CarrierSession;
 use sealbus_model::StreamId;
 use sealbus_net::OwnedTask;
-use sealbus_proto::wire::policy::PolicyOffer;
+use sealbus_proto::wire::data::PolicyOffer;
 
 use super::handle::Authority;
 

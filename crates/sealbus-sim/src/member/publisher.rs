@@ -6,9 +6,8 @@ use std::sync::Arc;
 use sealbus_crypto::Entropy;
 use sealbus_model::{Event, NodeId, RunId, StreamId, Time};
 use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
-use sealbus_proto::wire::data::{Intent, RelayFrame, Signal};
+use sealbus_proto::wire::data::{Intent, PolicyOffer, RelayFrame, Signal};
 use sealbus_proto::wire::management::{RunStage, ToAuthority};
-use sealbus_proto::wire::policy::PolicyOffer;
 use sealbus_proto::wire::snapshot::{Path, Snapshot};
 
 use crate::agent::Agent;

@@ -117,6 +117,7 @@ fn a_host_that_rolls_the_log_back_is_noticed_even_if_the_run_returns_long_afterw
         });
         assert_eq!(world.live_subscriptions(), usize::from(absence > 0));
         publish(&mut world, 6..8, 0);
+        world.run_for(seconds(1));
         assert_eq!(got(&world, bob), [Some(0), Some(1), Some(2), None, Some(6), Some(7)], "{absence}");
     }
 }

@@ -87,6 +87,8 @@ fn a_pause_in_the_history_of_a_revoked_publisher_is_no_gap() {
 #[test]
 fn nothing_is_acknowledged_from_memory_while_a_log_cannot_be_started() {
     let mut world = populated(1, &StreamOptions { retain: Some(Duration::ZERO), ..Default::default() });
+    publish_bursts(&mut world, &PUBLISHERS, 1);
+    world.settle();
     world.set_stopped("full", true);
     world.drop_connections("full");
     world.set_disk_full(true);

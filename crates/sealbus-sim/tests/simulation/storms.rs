@@ -12,7 +12,8 @@ fn the_promises_hold_in_every_storm() {
     if let Ok(seed) = std::env::var("SEALBUS_SEED") {
         return storm::run(seed.parse().unwrap()).map(drop).unwrap_or_else(|failure| panic!("{failure}"));
     }
-    let (seeds, outcomes) = (Mutex::new(seeds(30)), Mutex::new(Vec::new()));
+    let first = std::env::var("SEALBUS_FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    let (seeds, outcomes) = (Mutex::new(seeds(30).map(move |seed| first + seed)), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next();
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
@@ -34,7 +35,20 @@ fn the_promises_hold_in_every_storm() {
     }
     assert!(failures.is_empty(), "{} storms failed:\n{}", failures.len(), Vec::from_iter(failures).join("\n"));
     println!("{} events were delivered and {} reported missing, under {:?}", all.delivered, all.missing, all.kinds);
-    let kinds = ["relay mode", "broker mode", "mesh mode", "power cut", "full disk", "restored log", "relay forges"];
+    let kinds = [
+        "relay mode",
+        "broker mode",
+        "mesh mode",
+        "power cut",
+        "full disk",
+        "restored log",
+        "relay forges",
+        "short runs",
+        "outage after a change",
+        "clock step",
+        "restored authority",
+        "rolled-back authority",
+    ];
     assert!(all.delivered > all.missing && all.missing > 0 && kinds.iter().all(|kind| all.kinds.contains(kind)));
 }
 

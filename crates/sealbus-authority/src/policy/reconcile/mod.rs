@@ -11,12 +11,12 @@ mod views;
 
 use sealbus_crypto::Entropy;
 use sealbus_model::{Action, FilterRules, Grant, StreamId, Time, View};
+use views::Reconciler;
 
 use crate::modes::hash_broker_policy;
 use crate::policy::access::{GrantsByHolder, own_view};
 use crate::policy::tables::{OWNER, PolicyStamp, Stream, is_subgrant};
 use crate::state::{Draft, State};
-use views::Reconciler;
 
 /// Brings every stream's views, keys, readers and publishers into line with the grants and the members.
 pub(crate) fn reconcile_streams(draft: &mut Draft<'_>) {
@@ -62,6 +62,11 @@ fn reconcile(
     stream.broker_policy_hash = hash_broker_policy(state, &stream);
     if stream != **before {
         stream.policy = stamp.policy;
+        if rotate_all || stream.is_narrower_than(before) {
+            let mut id = [0; 8];
+            entropy.fill(&mut id);
+            stream.lineage.push(u64::from_be_bytes(id));
+        }
     }
     stream
 }

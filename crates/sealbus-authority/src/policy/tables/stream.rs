@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{FilterRules, NodeId, StreamId, StreamName, Time, View, ViewId};
 use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
-use sealbus_proto::wire::snapshot::{CutoffRequest, StreamInfo};
+use sealbus_proto::wire::snapshot::{CutoffRequest, Lineage, StreamInfo};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +53,8 @@ pub struct Stream {
     pub(in crate::policy) views_made: u32,
     /// The lowest number for later keys, and for generations of a mesh. A restore raises it past any that it lost.
     pub(in crate::policy) least_version: u32,
+    #[serde(default)]
+    pub(in crate::policy) lineage: Lineage,
     pub(crate) views: BTreeMap<ViewId, ViewRecord>,
     pub(crate) readers: BTreeMap<NodeId, ReaderRecord>,
     pub(crate) publishers: BTreeMap<NodeId, PublisherRecord>,
@@ -64,6 +66,15 @@ impl Stored for Stream {
 }
 
 impl Stream {
+    /// Whether some reader has lost all or part of what it could read in `earlier`.
+    pub(crate) fn is_narrower_than(&self, earlier: &Self) -> bool {
+        let present: BTreeMap<NodeId, (ViewId, &View)> =
+            self.readings().map(|(reader, id, view)| (reader, (id, view))).collect();
+        earlier
+            .readings()
+            .any(|(reader, id, view)| present.get(&reader).is_none_or(|now| now.0 != id && !now.1.includes(view)))
+    }
+
     /// What every node with a part in the stream is told of it.
     pub fn facts(&self) -> StreamInfo {
         let StreamSettings { lease, retention, rate, bandwidth, .. } = self.settings;

@@ -6,6 +6,7 @@
 mod config;
 mod head;
 mod interval;
+mod lineage;
 mod path;
 mod relay;
 mod rights;
@@ -17,6 +18,7 @@ mod validity;
 pub use config::{NodeConfig, Snapshot, StreamAccess};
 pub use head::{HeadRank, PolicyHead};
 pub use interval::{AccessInterval, Withdrawal, WithdrawnInterval};
+pub use lineage::Lineage;
 pub use path::Path;
 pub use relay::{CarriedReader, RelayAssignment};
 pub use rights::{Checks, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, SealingView};

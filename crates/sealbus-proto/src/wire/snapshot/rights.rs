@@ -9,6 +9,7 @@ use sealbus_model::{FilterRules, NodeId, NodeName, Rate, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
+use super::lineage::Lineage;
 use super::runs::{Cutoff, ListedRun};
 use crate::wire::mesh::Entitlement;
 
@@ -32,6 +33,8 @@ pub struct PublishRights {
     /// The key under which relays and carriers hand this publisher a later policy.
     #[serde(default)]
     pub policy_key: Option<Secret>,
+    #[serde(default)]
+    pub lineage: Lineage,
     /// The publisher's own runs that the authority lists.
     #[serde(default)]
     pub runs: Vec<ListedRun>,

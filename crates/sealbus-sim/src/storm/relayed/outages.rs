@@ -9,6 +9,9 @@ use crate::names::name;
 use crate::storm::choices::pick;
 use crate::storm::deliveries::Guarantee;
 
+/// As many restores as the simulator's small pads have slices for.
+const MAX_LOSSES: u8 = 3;
+
 impl RelayStorm<'_> {
     pub(super) fn inject_outage(&mut self) {
         match self.world.rng().u8(..12) {
@@ -18,7 +21,8 @@ impl RelayStorm<'_> {
             7 | 8 => self.subscribe_late(),
             _ if self.lost_state.is_some() => self.end_recovery(),
             _ if self.copies.authority.is_none() => self.copies.authority = Some(self.world.back_up_authority()),
-            _ => self.lose_history(),
+            _ if self.losses < MAX_LOSSES => self.lose_history(),
+            _ => {}
         }
     }
 
@@ -91,6 +95,7 @@ impl RelayStorm<'_> {
             self.heal();
             self.world.run_for(Duration::from_secs(1));
         }
+        self.losses += 1;
         self.weaken_to(self.weakest);
         self.follow_grants();
         self.forget_unheard_revocations();

@@ -58,6 +58,9 @@ pub(super) struct RelayStorm<'a> {
     pub(super) lost_state: Option<State>,
     /// Whether some process may have had the wrong time.
     pub(super) has_wrong_clock: bool,
+    pub(super) has_dropped_log: bool,
+    /// How many times the authority has lost history.
+    pub(super) losses: u8,
     /// The publishers that have been enrolled, each with the time of its revocation, if any.
     pub(super) publishers: BTreeMap<&'static str, Option<Time>>,
     /// The ids that were published after their publisher's revocation should have taken effect.
@@ -108,6 +111,8 @@ impl<'a> RelayStorm<'a> {
             revocations,
             lost_state,
             has_wrong_clock,
+            has_dropped_log: false,
+            losses: 0,
             publishers,
             too_late,
             copies,
@@ -156,7 +161,9 @@ impl<'a> RelayStorm<'a> {
         let paths = if is_foreign(reader) || self.relays.len() > 1 { 1 } else { pick(self.world.rng(), &[1, 1, 1, 2]) };
         self.note("subscription", (reader, &filter, paths));
         let position = (!LATECOMERS.contains(&reader)).then(Position::from_start);
-        self.first_ids.extend(position.as_ref().map(|_| (reader, 0)));
+        // What a stream no longer retains when a subscription begins is not owed to it.
+        let first_id = if self.has_dropped_log { self.model.published.len() } else { 0 };
+        self.first_ids.extend(position.as_ref().map(|_| (reader, first_id)));
         let member = self.world.members.get_mut(reader).expect("a reader");
         member.subscribe(position, Selection { filters, ..Selection::default() }, paths, &self.world.env);
         self.filters.insert(reader, filter);
@@ -217,23 +224,28 @@ impl RelayStorm<'_> {
 
     pub(super) fn grant(&mut self, reader: &'static str, grant: ModelGrant, replace: bool) {
         self.note("grant", (reader, &grant, replace, self.policy()));
+        let before = self.grant_numbers();
         self.narrow(|world| {
             world.grant_with(reader, Action::Subscribe, grant.scope(), |request| request.replace = replace)
         });
-        let number = self.world.state().grants(Time::MIN).map(|grant| grant.id).max().expect("it was just made");
-        // A number that was used in a history that nobody heard of is used again.
-        self.revocations.retain(|(revoked, _)| *revoked != Revoked::Grant(number));
-        self.grants.insert(number, (reader, grant));
+        // A grant that the reader already has gets no number. One that nobody heard of leaves its number free.
+        if let Some(number) = self.grant_numbers().difference(&before).next() {
+            self.revocations.retain(|(revoked, _)| *revoked != Revoked::Grant(*number));
+            self.grants.insert(*number, (reader, grant));
+        }
         self.follow_grants();
     }
 
     /// Makes a change, and records the grants that it ends.
     pub(super) fn narrow(&mut self, change: impl FnOnce(&mut World)) {
         self.follow_grants();
-        let numbers = |world: &World| BTreeSet::from_iter(world.state().grants(Time::MIN).map(|grant| grant.id));
-        let before = numbers(&self.world);
+        let before = self.grant_numbers();
         change(&mut self.world);
-        before.difference(&numbers(&self.world)).for_each(|number| self.note_revoked(Revoked::Grant(*number)));
+        before.difference(&self.grant_numbers()).for_each(|number| self.note_revoked(Revoked::Grant(*number)));
+    }
+
+    fn grant_numbers(&self) -> BTreeSet<u64> {
+        self.world.state().grants(Time::MIN).map(|grant| grant.id).collect()
     }
 
     pub(super) fn note_revoked(&mut self, revoked: Revoked) {

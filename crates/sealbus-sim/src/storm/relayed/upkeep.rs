@@ -52,11 +52,14 @@ impl RelayStorm<'_> {
             11 if self.weaken_to(Guarantee::LossReported) => {
                 let (retain, retain_bytes) =
                     pick(self.world.rng(), &[(Some(Duration::ZERO), None), (None, Some(32 << 10))]);
+                self.has_dropped_log |= retain.is_some();
                 self.set_stream("short retention", &StreamOptions { retain, retain_bytes, ..StreamOptions::default() });
             }
             12 if !is_foreign(reader) => self.attach(reader),
-            13 => {
+            13 if self.weaken_to(Guarantee::Complete) => {
                 let publisher = self.any_publisher();
+                // A run that moves is split between two logs, and a reader waits only so long for the first.
+                (!self.weaken_to(Guarantee::LossReported)).then(|| self.world.exit(publisher));
                 self.publishers[publisher].is_none().then(|| self.attach(publisher));
             }
             _ => {}

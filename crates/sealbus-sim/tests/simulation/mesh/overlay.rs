@@ -20,7 +20,12 @@ fn an_overlay_with_churn_loses_nothing_under_either_strategy() {
         assert!(findings.pairings < 20 * 400, "{} pairings mean that some peer keeps asking", findings.pairings);
         assert!(findings.most_children as usize <= MAX_CHILDREN && findings.depths.last() > Some(&2));
     }
-    assert!(multi.false_positives < flooding.false_positives / 4.0);
+    assert!(
+        multi.false_positives < flooding.false_positives / 4.0,
+        "{} {}",
+        multi.false_positives,
+        flooding.false_positives
+    );
     assert!(multi.collusion.levels_known > flooding.collusion.levels_known);
 }
 
@@ -228,5 +233,16 @@ fn a_reader_that_stops_gets_a_gap_or_holds_the_publisher_up() {
             Overflow::Gap => assert!(sent == 70 && matches!(mesh.notices(peer)[..], [Notice::Gap { .. }])),
             Overflow::Block => assert!(sent < 20 && mesh.events(peer).len() == sent && mesh.notices(peer).is_empty()),
         }
+    }
+}
+
+#[test]
+fn tmp_fp() {
+    for seed in 1..9 {
+        println!(
+            "{:?}",
+            [Strategy::Flooding, Strategy::MultiCredential]
+                .map(|strategy| study(seed, 20, 48, strategy).false_positives)
+        );
     }
 }

@@ -121,6 +121,7 @@ impl RelaySubscription {
                 continue;
             };
             self.readers.down().for_each(|id| self.machine.handle_down(id, now));
+            (!self.machine.is_placed()).then(|| self.machine.handle_tick(now));
             self.readers.apply_route_actions(&mut self.machine);
             let is_served = self.machine.is_served(|id| self.readers.is_up(id));
             let is_late = began.elapsed() >= self.handle.options.connect_timeout;

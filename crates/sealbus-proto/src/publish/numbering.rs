@@ -1,45 +1,20 @@
 //! Numbering a run, once its relays have said what they know.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use bytes::Bytes;
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, MAX_SERIAL, PreviousRun, RunLink};
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{NodeId, Time};
+use sealbus_model::Time;
 
 use super::evidence::verify_under_any_stack;
 use super::ledger::RunLedger;
 use super::run::PublisherRun;
+use super::starting::Starting;
 use crate::wire::management::RunStage;
 use crate::wire::snapshot::ListedRun;
 
 /// How long a run waits for its other relays, once one has answered.
 const OFFER_WAIT: Duration = Duration::from_secs(1);
-
-/// What a run knows before it has a number.
-#[derive(Debug, Default)]
-pub(super) struct Starting {
-    /// The relays that have made their offers, and when the first did.
-    offers: BTreeSet<NodeId>,
-    first_offer_at: Option<Time>,
-    /// The batch with which each of those claims to know of an earlier run.
-    evidence: BTreeMap<NodeId, Batch>,
-    /// The publisher's runs that the authority lists.
-    pub(super) listed: Vec<ListedRun>,
-}
-
-impl Starting {
-    pub(super) fn new(listed: Vec<ListedRun>) -> Self {
-        Self { listed, ..Self::default() }
-    }
-
-    pub(super) fn note_offer(&mut self, relay: NodeId, last_run: Option<Bytes>, now: Time) {
-        self.offers.insert(relay);
-        self.first_offer_at.get_or_insert(now);
-        self.evidence.extend(last_run.and_then(|batch| Batch::decode(batch).ok()).map(|batch| (relay, batch)));
-    }
-}
 
 impl PublisherRun {
     /// Whether the run has no number yet, and has heard from enough of its relays to take one.
