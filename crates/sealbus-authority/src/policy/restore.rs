@@ -60,10 +60,9 @@ pub(crate) fn restore_stream(draft: &mut Draft<'_>, stream: &Stream, mut runs: R
 /// Dates to now the end of these publishers' last rights. They have been publishing on their leases, and nobody meant to
 /// revoke them.
 pub(crate) fn postpone_cutoffs(draft: &mut Draft<'_>, publishers: &BTreeSet<NodeId>) {
-    let lost_at = draft.state.backups.history_lost_at();
     for stream in draft.state.streams.edit(OWNER).values_mut().map(Arc::make_mut) {
         let records = stream.publishers.iter_mut().filter(|(id, _)| publishers.contains(id));
         let rights = records.filter_map(|(_, record)| record.former.last_mut());
-        rights.filter(|right| right.closed.at >= lost_at).for_each(|right| right.closed.at = draft.now);
+        rights.filter(|right| right.cutoff.is_none()).for_each(|right| right.closed.at = draft.now);
     }
 }

@@ -30,27 +30,41 @@ pub struct CutoffJob<D> {
     queue: Vec<Arc<Record>>,
 }
 
+/// A relay's clock, as it bears on the times at which batches were stored.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct StoringClock {
+    pub(super) now: Time,
+    /// How far it is ahead of the authority's. A relay learns of a step there only at its next renewal.
+    pub(super) lead: Duration,
+    /// The end of the log when it was last set back, and by how much that was.
+    pub(super) set_back: (u64, Duration),
+}
+
 /// The line between what was stored before a right was lost, and after.
 #[derive(Debug, Clone, Copy)]
 struct Boundary {
     /// The offset of the end of the last run that was known to be finished.
     finished_at: Option<u64>,
-    cutoff: Time,
-    now: Time,
+    closed_at: Time,
+    clock: StoringClock,
 }
 
 impl Boundary {
     /// A time of storing that lies ahead is from before a clock was set back, and so from before the cutoff too.
     fn admits(&self, offset: u64, stored_at: Time) -> bool {
-        Some(offset) <= self.finished_at || stored_at <= self.cutoff || stored_at > self.now + CUTOFF_GRACE
+        let StoringClock { now, lead, set_back: (set_back_at, step) } = self.clock;
+        let error = lead + if offset < set_back_at { step } else { Duration::ZERO };
+        Some(offset) <= self.finished_at
+            || stored_at <= self.closed_at + error + CUTOFF_GRACE
+            || stored_at > now + CUTOFF_GRACE
     }
 }
 
 impl<D: Disk> CutoffJob<D> {
-    pub(super) fn new(stream: StreamId, awaited: CutoffRequest, store: &StreamStore<D>, now: Time) -> Self {
+    pub(super) fn new(stream: StreamId, awaited: CutoffRequest, store: &StreamStore<D>, clock: StoringClock) -> Self {
         let finished = awaited.last_finished.and_then(|run| store.runs.get(awaited.publisher, run));
         let finished_at = finished.and_then(|run| run.end_offset);
-        let boundary = Boundary { finished_at, cutoff: awaited.closed_at + CUTOFF_GRACE, now };
+        let boundary = Boundary { finished_at, closed_at: awaited.closed_at, clock };
         let (settled, late): (Vec<_>, Vec<_>) =
             store.runs.of(awaited.publisher).partition(|run| boundary.admits(run.last_offset, run.last_stored_at));
         let has_forgotten = store.runs.forgotten_to > store.start();

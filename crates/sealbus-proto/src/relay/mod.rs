@@ -40,6 +40,7 @@ use sealbus_model::{NodeId, RunId, Time, ViewId};
 use store::StreamStore;
 use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
 
+use self::cutoff::StoringClock;
 use crate::log::{Disk, SyncJob};
 use crate::wire::data::{Bookmark, LogId, PolicyOffer, RelayError, Signal, SubscribeRequest};
 use crate::wire::snapshot::{CutoffRequest, Overflow, PolicyHead, RelayAssignment, Retention, Snapshot};
@@ -70,6 +71,10 @@ pub struct StreamRelay<D> {
     ticked_at: Option<Time>,
     /// After the clock has jumped forward: by how much, and until when retention ignores that.
     clock_jump: Option<(Duration, Time)>,
+    /// The end of the log when the clock was last set back, and by how much.
+    set_back: (u64, Duration),
+    /// When the authority issued the assignment.
+    issued_at: Time,
     store: StreamStore<D>,
     /// For each open cursor, its reader and the offset that it has reached.
     cursors: BTreeMap<u64, (NodeId, u64)>,
@@ -107,6 +112,8 @@ impl<D: Disk> StreamRelay<D> {
             head: None,
             ticked_at: None,
             clock_jump: None,
+            set_back: (0, Duration::ZERO),
+            issued_at: snapshot.issued_at,
             store: StreamStore::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
             cursors_made: 0,
@@ -124,7 +131,7 @@ impl<D: Disk> StreamRelay<D> {
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
         (self.policies, self.head) = (assignment.policies.clone(), snapshot.head.clone());
-        self.cutoff_requests = assignment.cutoff_requests.clone();
+        (self.cutoff_requests, self.issued_at) = (assignment.cutoff_requests.clone(), snapshot.issued_at);
         // A relay that only passes the stream on keeps nothing on disk.
         let is_origin = assignment.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
         self.store.set_logged(is_origin && !assignment.stream.retention.time.is_zero())
@@ -135,12 +142,12 @@ impl<D: Disk> StreamRelay<D> {
         self.access.lease_end = Time::MIN;
     }
 
-    /// Returns a job for each cutoff that the authority is waiting for.
+    /// Returns a job for each cutoff that the authority is waiting for. Call this at once after `update`.
     pub fn poll_cutoffs(&mut self, now: Time) -> Vec<CutoffJob<D>> {
-        self.cutoff_requests
-            .drain(..)
-            .map(|awaited| CutoffJob::new(self.access.stream.id, awaited, &self.store, now))
-            .collect()
+        self.read_clock(now);
+        let clock = StoringClock { now, lead: now.since(self.issued_at), set_back: self.set_back };
+        let job = |awaited| CutoffJob::new(self.access.stream.id, awaited, &self.store, clock);
+        self.cutoff_requests.drain(..).map(job).collect()
     }
 
     /// Applies retention, and frees memory. Call this at least once a second.
@@ -152,16 +159,25 @@ impl<D: Disk> StreamRelay<D> {
         self.store.maintain(&retention, now)
     }
 
+    /// Notes any step that the clock has made since it was last read.
+    fn read_clock(&mut self, now: Time) {
+        let (last, retained) = (self.ticked_at.replace(now).unwrap_or(now), self.access.stream.retention.time);
+        if last.since(now) >= CUTOFF_GRACE {
+            self.set_back = (self.store.end, last.since(now));
+        }
+        // A jump is over once all that was stored before it is due anyway, or the clock has been set back again.
+        self.clock_jump.take_if(|(_, until)| !(*until - retained - MIN_CLOCK_JUMP..*until).contains(&now));
+        if now.since(last) >= MIN_CLOCK_JUMP && !retained.is_zero() {
+            self.clock_jump =
+                Some((now.since(last) + self.clock_jump.map_or(Duration::ZERO, |(by, _)| by), now + retained));
+        }
+    }
+
     /// The retention to apply. It is longer for a while after the clock has jumped forward, so that a wrong clock
     /// deletes nothing early.
     fn retention_at(&mut self, now: Time) -> Retention {
+        self.read_clock(now);
         let retention = self.access.stream.retention;
-        let step = self.ticked_at.replace(now).map_or(Duration::ZERO, |last| now.since(last));
-        // The jump is over once all that was stored before it is due anyway, or the clock has been set back again.
-        self.clock_jump.take_if(|(_, until)| !(*until - retention.time - MIN_CLOCK_JUMP..*until).contains(&now));
-        if step >= MIN_CLOCK_JUMP && !retention.time.is_zero() {
-            self.clock_jump = Some((step + self.clock_jump.map_or(Duration::ZERO, |(by, _)| by), now + retention.time));
-        }
         self.clock_jump.map_or(retention, |(by, _)| Retention { time: retention.time + by, ..retention })
     }
 

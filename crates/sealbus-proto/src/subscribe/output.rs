@@ -35,6 +35,9 @@ impl SubscriberState {
     /// Looks after held batches and silent runs, and ends a subscription that has read all. Call this a few times a
     /// second, whether or not frames are arriving, and after a route has closed.
     pub fn handle_tick(&mut self, now: Time) {
+        if now + QUIET < self.ticked_at {
+            self.follow_clock_back(now);
+        }
         // Time in which the process was stopped, or not being polled, says nothing about the stream.
         let was_awake = now.distance(std::mem::replace(&mut self.ticked_at, now)) < QUIET;
         self.quiet_since = self.quiet_since.filter(|_| was_awake).or(Some(now));
@@ -45,6 +48,18 @@ impl SubscriberState {
             _ if self.quiet_for(now) >= QUIET && !self.has_ended && self.is_placed() => self.handle_waiting(now),
             _ => {}
         }
+    }
+
+    /// Brings every recorded time back to a clock that has been corrected, since one that lay ahead would stop a wait
+    /// from ending. The spare routes are read again.
+    fn follow_clock_back(&mut self, now: Time) {
+        for reader in self.readers.all.values_mut() {
+            reader.asked_at = reader.asked_at.and(Some(Time::MIN));
+            reader.held.iter_mut().for_each(|held| held.since = now);
+        }
+        let runs = self.position.publishers.values_mut().flat_map(|known| known.runs.values_mut());
+        runs.for_each(|run| run.heard_at = run.heard_at.min(Some(now)));
+        (self.read_through, self.loss_suspected_at) = (self.read_through.min(now), Some(now));
     }
 
     /// How long the subscription has been waiting for a frame.

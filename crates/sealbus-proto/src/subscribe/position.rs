@@ -163,12 +163,13 @@ impl Position {
         self.run(publisher, run).is_none() && (serial == 0 || self.history(publisher).is_none_or(is_unseen))
     }
 
-    /// Records that a notice names a listed run, as a gap if `is_lost`. Returns whether none has done so before.
-    pub(crate) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool) -> bool {
+    /// Records that a notice names a listed run, as a gap if `is_lost`. Returns whether none has done so before. With
+    /// `may_owe_earlier`, the unseen runs before it count as missing too.
+    pub(crate) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool, may_owe_earlier: bool) -> bool {
         if is_lost && (1..=MAX_SERIAL).contains(&listed.serial) {
             let history = &mut self.publishers.entry(listed.publisher).or_default().history;
             let owed = Absence::Owed { found_at: Time::MIN, run: None };
-            history.report(listed.serial, if history.is_followed { owed } else { Absence::Excused });
+            history.report(listed.serial, if history.is_followed || may_owe_earlier { owed } else { Absence::Excused });
         }
         self.reported_absent.insert((listed.run, is_lost))
     }

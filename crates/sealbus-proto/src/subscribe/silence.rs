@@ -93,7 +93,8 @@ fn shortfall(
 fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, has_all: bool) -> Vec<Notice> {
     let listed: BTreeSet<RunId> = rights.runs.iter().map(|listed| listed.run).collect();
     position.reported_absent.retain(|(run, _)| listed.contains(run));
-    let mut notices = Vec::new();
+    // The list has only a publisher's last runs. If all of those are owed, earlier ones may be.
+    let (mut notices, mut partly_excused) = (Vec::new(), BTreeSet::new());
     for listed in &rights.runs {
         let Some(signer) = rights.signers.get(&listed.publisher) else { continue };
         let (since, history) = (position.runs_owed_since(listed.publisher), position.history(listed.publisher));
@@ -106,7 +107,8 @@ fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, ha
         let is_expected =
             is_owed && listed.began_at.min(listed.ended_at.unwrap_or(Time::MAX)) < due && position.lacks(listed);
         let is_lost = has_all && finished_by(listed, due);
-        if is_expected && position.note_absent(listed, is_lost) {
+        partly_excused.extend((!is_owed).then_some(listed.publisher));
+        if is_expected && position.note_absent(listed, is_lost, !partly_excused.contains(&listed.publisher)) {
             let (publisher, run) = (signer.label.clone(), listed.run);
             notices.push(match is_lost {
                 true => Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None },

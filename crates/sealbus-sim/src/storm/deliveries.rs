@@ -72,7 +72,7 @@ impl DeliveryCheck<'_> {
                     }
                     places.insert(id, place);
                 }
-                Delivery::Notice(Notice::AccessInterrupted { .. }) if model.was_narrowed(self.member) => {}
+                Delivery::Notice(notice) if self.reports_narrowing(model, notice) => {}
                 Delivery::Notice(notice) if notice.is_loss() && self.guarantee == Guarantee::CompleteWithoutNotices => {
                     return Err(format!("a false alarm: {notice}"));
                 }
@@ -80,6 +80,17 @@ impl DeliveryCheck<'_> {
             }
         }
         Ok(places)
+    }
+
+    /// Whether a notice is about events that a narrowing took back. It is a gap if the relay heard of that first.
+    fn reports_narrowing(&self, model: &Model, notice: &Notice) -> bool {
+        match notice {
+            Notice::AccessInterrupted { .. } => model.was_narrowed(self.member),
+            Notice::Gap { run: Some(run), .. } => {
+                model.published.iter().any(|one| one.run == *run && model.is_withdrawn(self.member, one))
+            }
+            _ => false,
+        }
     }
 
     /// Checks that the guarantee allows each missing event, and returns how many there are.
@@ -91,8 +102,10 @@ impl DeliveryCheck<'_> {
                 && model.projections(self.member, self.filter, one).iter().all(Option::is_some)
         };
         let missing: Vec<&Published> = model.published.iter().filter(is_missing).collect();
-        let is_told =
-            self.deliveries.iter().any(|one| matches!(one, Delivery::Notice(Notice::AccessInterrupted { .. })));
+        let is_told = self
+            .deliveries
+            .iter()
+            .any(|one| matches!(one, Delivery::Notice(notice) if self.reports_narrowing(model, notice)));
         for lost in &missing {
             // A mesh has no backlog that a narrowing could take back.
             let is_excused = is_told || self.is_late || model.is_outside_narrower_view(self.member, self.filter, lost);

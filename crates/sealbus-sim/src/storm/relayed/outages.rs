@@ -54,7 +54,7 @@ impl RelayStorm<'_> {
         let node = pick(rng, &nodes);
         let longest = if node == "authority" { 120 } else { pick(rng, &[20, 20, 7200]) };
         let (seconds, restarts) = (rng.i64(-longest..longest), node != "authority" && rng.bool());
-        if !self.weaken_to(Guarantee::Complete) {
+        if (self.may_lose() && self.has_latecomer()) || !self.weaken_to(Guarantee::Complete) {
             return;
         }
         self.has_wrong_clock = true;
@@ -69,9 +69,17 @@ impl RelayStorm<'_> {
         self.note("clock step", (node, seconds, restarts));
     }
 
-    /// Starts a subscription from now, perhaps with a clock that is fast and cannot be corrected.
+    fn has_latecomer(&self) -> bool {
+        self.filters.contains_key(LATECOMERS[0])
+    }
+
+    /// Starts a subscription from now, perhaps with a clock that is fast and cannot be corrected. Only signed times can
+    /// show what a relay skipped at that start, so no storm has it with both lies and wrong clocks.
     fn subscribe_late(&mut self) {
         let Some(reader) = LATECOMERS.into_iter().find(|reader| !self.filters.contains_key(reader)) else { return };
+        if self.may_lose() && self.has_wrong_clock {
+            return;
+        }
         let seconds = pick(self.world.rng(), &[0, 3, 3600]);
         if seconds > 0 && self.weakest == Guarantee::Complete && self.weaken_to(Guarantee::Complete) {
             self.world.step_clock(reader, seconds);
@@ -91,7 +99,7 @@ impl RelayStorm<'_> {
         };
         let is_restore = self.world.rng().bool();
         // What no node holds is lost, so a storm that may lose nothing lets every change reach the relays first.
-        if self.weakest < Guarantee::LossReported {
+        if !self.may_lose() {
             self.heal();
             self.world.run_for(Duration::from_secs(1));
         }
@@ -127,8 +135,7 @@ impl RelayStorm<'_> {
     /// Does what the operator does after a restore or a rollback. Where events may be lost, that is sometimes to confirm
     /// with nodes still away.
     pub(super) fn end_recovery(&mut self) {
-        let is_hasty =
-            self.weakest == Guarantee::LossReported && self.world.state().is_recovering() && self.world.rng().bool();
+        let is_hasty = self.may_lose() && self.world.state().is_recovering() && self.world.rng().bool();
         (!is_hasty).then(|| self.wake_all());
         self.world.authority.commits = Some(vec![self.world.state().clone()]);
         if self.world.state().is_recovering() {

@@ -147,6 +147,11 @@ impl<'a> RelayStorm<'a> {
         guarantee <= self.weakest
     }
 
+    /// Whether the storm may have faults that cost events.
+    pub(super) fn may_lose(&self) -> bool {
+        self.weakest == Guarantee::LossReported
+    }
+
     pub(super) fn policy(&self) -> u64 {
         self.world.state().stream(self.world.stream.0).expect("the stream").policy
     }
@@ -270,5 +275,7 @@ impl RelayStorm<'_> {
         );
         self.publishers.insert(publisher, None);
         self.attach(publisher);
+        // A publisher that is in no backup cannot tell a restored authority of the runs that a relay hides.
+        self.may_lose().then(|| self.copies.authority = None);
     }
 }
