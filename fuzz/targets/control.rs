@@ -13,7 +13,7 @@ use sealbus_proto::publish::{PublisherRun, SigningContext};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::broker::ToSubscriber;
-use sealbus_proto::wire::data::{Intent, RelayFrame, Request};
+use sealbus_proto::wire::data::{Intent, PolicyOffer, RelayFrame, Request};
 use sealbus_proto::wire::management::{FromAuthority, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use sealbus_sim::samples::{self, CODECS};
@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     if let Ok(FromAuthority::Snapshot { snapshot, .. }) = wire::decode(input) {
         fixture.read(&snapshot, Position::from_start(), None, fixture.real_frames());
-        publish(fixture, &snapshot);
+        publish(fixture, &snapshot, PolicyOffer::default());
     }
     if let Ok(Request::Stream { intent: Intent::Subscribe(start), .. }) = wire::decode(input) {
         let mut relay = fixture.relay(Default::default()).unwrap();
@@ -44,6 +44,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     if let Ok(frame) = RelayFrame::decode(bytes.clone()) {
         let _ = CellDecoder::new(1 << 20).handle(frame.clone());
+        if let RelayFrame::Policy(offer) = frame.clone() {
+            publish(fixture, &fixture.state.snapshot(fixture.node("meter"), fixture.now).unwrap(), *offer);
+        }
         fixture.read(&fixture.reader, Position::from_start(), None, vec![frame]);
     }
     if let Ok(message) = ToSubscriber::decode(bytes.clone()) {
@@ -56,6 +59,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 fn tell_authority(fixture: &Fixture, node: NodeId, message: ToAuthority) {
     let (mut dispatch, mut entropy) = (Dispatch::default(), CountingEntropy(0));
     dispatch.open(1, node, 0, fixture.now);
+    dispatch.handle(1, ToAuthority::Head(None));
     dispatch.handle(1, message);
     let mut draft = Draft::new(&fixture.state, fixture.now, &mut entropy);
     dispatch.take_observations(&fixture.state, fixture.now).iter().for_each(|one| draft.observe(one));
@@ -67,9 +71,9 @@ fn tell_authority(fixture: &Fixture, node: NodeId, message: ToAuthority) {
     }
 }
 
-/// Publishes under a fuzzed snapshot. Its rights are untrusted input, since another domain's authority writes those of
+/// Publishes under a fuzzed snapshot or offer. A snapshot's rights are untrusted input, since another domain's authority writes those of
 /// its own streams.
-fn publish(fixture: &Fixture, snapshot: &Snapshot) {
+fn publish(fixture: &Fixture, snapshot: &Snapshot, offer: PolicyOffer) {
     let views = snapshot.stream(fixture.stream).and_then(|access| access.publish.as_ref()).map(|rights| &rights.views);
     if views.is_none_or(|views| views.is_empty() || !views.is_sorted_by(|one, next| one.id < next.id)) {
         return;
@@ -79,6 +83,7 @@ fn publish(fixture: &Fixture, snapshot: &Snapshot) {
     if let Ok(mut machine) =
         PublisherRun::begin(signer, signing_context, run, fixture.stream, (snapshot, None), fixture.now)
     {
+        let _ = machine.handle_offer(fixture.node("relay"), offer, snapshot, fixture.now);
         machine.start(&mut Default::default(), fixture.now);
         let _ = machine.publish(samples::event(2), fixture.now);
         machine.end(fixture.now);

@@ -91,7 +91,7 @@ async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError>
             match reader.read(MAX_MESSAGE_BYTES).await? {
                 FromAuthority::Snapshot { snapshot, answers } => return io::Result::Ok(Some((snapshot, answers))),
                 FromAuthority::Switch => return Ok(None),
-                FromAuthority::Recovering => {
+                FromAuthority::Recovering { .. } => {
                     return Err(io::Error::other("it is in recovery; join again when that has ended"));
                 }
                 // What else is asked of a linked node is asked again on its next link.

@@ -65,6 +65,8 @@ struct ManagementLink {
     reported: Option<Report>,
     /// The number of the refresh request that a subscriber is waiting on, if any.
     awaited: Option<u64>,
+    /// Whether the authority is in recovery, and knows of a revocation that the node does not.
+    is_behind: bool,
 }
 
 /// A snapshot that has just arrived, and whether it answers `Agent::refresh`.
@@ -123,6 +125,10 @@ impl Agent {
     /// The snapshot to work with. `None` while the process is waiting for its first answer.
     pub(crate) fn usable_snapshot(&self, env: &Environment) -> Option<&Arc<Snapshot>> {
         self.snapshot.as_ref().filter(|_| env.now >= self.starting_until)
+    }
+
+    pub(crate) fn is_behind_recovery(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.is_behind)
     }
 
     pub(crate) fn head_rank(&self) -> HeadRank {
@@ -197,7 +203,8 @@ impl Agent {
                     let copies = self.home.recovery_copies.values().rev().cloned().map(ToAuthority::RecoveryCopy);
                     copies.for_each(|message| up.send(wire::encode(&message), env));
                 }
-                FromAuthority::Recovering => {
+                FromAuthority::Recovering { is_behind } => {
+                    link.is_behind = is_behind;
                     link.uplink.handle_recovering();
                     (link.awaited, self.starting_until) = (None, Time::MIN);
                 }
@@ -217,7 +224,7 @@ impl Agent {
             self.snapshot.iter().flat_map(|snapshot| RunLedger::reports(snapshot, None, |_| self.home.ledger.clone()));
         let (up, _) = authority.links.get_mut(&session)?;
         [opening].into_iter().chain(runs).for_each(|message| up.send(wire::encode(&message), env));
-        self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None });
+        self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None, is_behind: false });
         Some(())
     }
 
@@ -230,6 +237,7 @@ impl Agent {
     ) -> Option<SnapshotUpdate> {
         Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity.mailbox);
         let link = self.link.as_mut()?;
+        link.is_behind = false;
         let is_answer = link.awaited.is_some() && link.awaited == answers;
         let Ok(lease) = link.uplink.handle(snapshot.clone(), answers, now) else {
             self.disconnect(authority);

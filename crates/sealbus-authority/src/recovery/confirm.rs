@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use sealbus_model::{Time, ViewId};
 
+use super::heads::recovery_keys;
 use super::tables::{Backups, OWNER};
 use crate::identity::tables::Node;
 use crate::policy::{postpone_cutoffs, skip_all_numbers};
 use crate::state::{Change, Draft, PolicyError, State, require};
+
+/// How long after a confirmation a root that has been replaced can still bring back revocations.
+const LATE_KEY_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 
 /// How a recovery stands.
 #[derive(Debug)]
@@ -45,7 +49,11 @@ impl Draft<'_> {
         let added = added.copied().filter(|id| !lost.revoked.contains(id)).collect();
         postpone_cutoffs(self, &added);
         let skipped = skip_all_numbers(&mut self.state, heard, margin);
+        let (keys, links) = (recovery_keys(&self.state).collect(), self.state.partners().map(|one| one.link).collect());
+        let allowances = self.state.settings.allowances.clone();
         let backups = self.state.backups.edit(OWNER);
+        (backups.lost.late_keys, backups.lost.confirmed_links, backups.lost.confirmed_allowances) =
+            (keys, links, allowances);
         let latest_epoch = backups.lost.heads.keys().copied().fold(backups.epoch(), Time::max);
         (backups.restore, backups.confirmed_at) = (None, Some(self.now.max(latest_epoch + Duration::from_nanos(1))));
         backups.lost.skipped_grants.push(skipped);
@@ -54,8 +62,13 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Drops a backup key that is left from a restore which has ended. Only a store of version 1 has one.
-    pub(crate) fn drop_unneeded_backup_key(&mut self) {
+    /// Drops the keys that are left from a recovery which has ended. Only a store of version 1 has a backup key then.
+    pub(crate) fn drop_recovery_keys(&mut self) {
+        if !self.state.backups.lost.late_keys.is_empty()
+            && self.now >= self.state.backups.history_lost_at() + LATE_KEY_LIFETIME
+        {
+            self.state.backups.edit(OWNER).lost.late_keys.clear();
+        }
         if self.state.backups.holds_key() && !self.state.is_recovering() {
             self.state.backups.edit(OWNER).restore = None;
         }

@@ -1,43 +1,73 @@
 //! Taking in the heads that nodes show.
 
+use std::ops::Range;
+
 use sealbus_crypto::Secret;
 use sealbus_model::NodeId;
 use sealbus_proto::wire::snapshot::PolicyHead;
 
-use super::narrowings::apply_narrowings;
+use super::narrowings::{apply_narrowings, apply_revocations};
 use super::restore::begin_recovery;
+use crate::audit::open_head;
 use crate::audit::tables::{AlarmCause, HeadContent};
-use crate::audit::{open_head, root_summary};
 use crate::state::{Change, Draft, State};
 
 /// Whether [`take_head`] could change anything. It is false for nearly every connection, which then costs no commit.
 pub(crate) fn is_news(state: &State, head: &Option<PolicyHead>) -> bool {
-    state.is_recovering() || head.as_ref().is_some_and(|head| open_if_lost(state, head).is_some())
+    state.is_recovering()
+        || head.as_ref().is_some_and(|head| {
+            let former = state.settings.former_recovery_keys.iter().chain(&state.backups.lost.late_keys).cloned();
+            open_if_lost(state, head, recovery_keys(state).chain(former)).is_some()
+        })
 }
 
 /// Takes in the head that `node` holds. One that is genuine, and that the history lacks, begins a recovery unless a
 /// confirmation outranks it. Its narrowings apply either way.
 pub(crate) fn take_head(draft: &mut Draft<'_>, node: NodeId, head: &Option<PolicyHead>) {
-    if let Some((rank, content)) = head.as_ref().and_then(|head| Some((head.rank, open_if_lost(&draft.state, head)?))) {
-        if rank.epoch >= draft.state.backups.epoch() && !draft.state.is_recovering() {
-            let revision = draft.state.revision();
+    head.iter().for_each(|head| take_lost_head(draft, node, head));
+    draft.state.backups.recovery_mut().into_iter().for_each(|recovery| _ = recovery.heard_from.insert(node));
+}
+
+fn take_lost_head(draft: &mut Draft<'_>, node: NodeId, head: &PolicyHead) {
+    let state = &draft.state;
+    if let Some(content) = open_if_lost(state, head, recovery_keys(state)) {
+        if head.rank.epoch >= state.backups.epoch() && !state.is_recovering() {
+            let revision = state.revision();
             draft.changes.push(Change::RollbackFound);
             draft.raise_at_authority(AlarmCause::RolledBack);
             begin_recovery(draft, revision, None);
         }
-        apply_narrowings(draft, node, Some(rank), &content.narrowings);
+        apply_narrowings(draft, node, Some(head.rank), &content.narrowings);
+    } else if let Some(content) = open_if_lost(state, head, state.backups.lost.late_keys.iter().cloned()) {
+        apply_revocations(draft, node, &content.narrowings);
+    } else if open_if_lost(state, head, state.settings.former_recovery_keys.iter().cloned()).is_some() {
+        // A root may have been replaced because it was stolen, so it can change nothing.
+        let lack = "a node has heard of changes that this authority lacks, under a root that has been replaced. Repeat any \
+                    revocation that `sealbus audit log` does not show";
+        draft.raise(node, AlarmCause::BackupLacks(lack.into()));
     }
-    draft.state.backups.recovery_mut().into_iter().for_each(|recovery| _ = recovery.heard_from.insert(node));
+}
+
+/// Whether the authority knows of a revocation that this head does not.
+pub(crate) fn lacks_revocations(state: &State, head: &Option<PolicyHead>) -> bool {
+    let open = |head: &Option<PolicyHead>| recovery_keys(state).find_map(|key| open_head(head.as_ref()?, &key));
+    let Some(own) = open(state.head()).map(|content| content.narrowings) else { return false };
+    let (revoked, ended) =
+        open(head).map(|content| (content.narrowings.revoked, content.narrowings.ended_grants)).unwrap_or_default();
+    // Publishers that were added as revoked have lost only their own rights.
+    let is_added = |id| state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
+    let is_known = |range: &Range<u64>| ended.iter().any(|known| known.start <= range.start && range.end <= known.end);
+    own.revoked.iter().any(|id| !revoked.contains(id) && !is_added(id)) || !own.ended_grants.iter().all(is_known)
 }
 
 /// The keys under which a head or a copy counts as genuine.
 pub(super) fn recovery_keys(state: &State) -> impl Iterator<Item = Secret> {
-    let replaced = state.backups.lost.replaced_root.as_ref().filter(|(_, new)| *new == root_summary(state).1);
+    let replaced = state.backups.lost.replaced_root.as_ref().filter(|_| state.is_recovering());
     [state.settings.root.recovery_key()].into_iter().chain(replaced.map(|(key, _)| key.clone()))
 }
 
-/// The content of a head that is genuine, and that the history lacks.
-fn open_if_lost(state: &State, head: &PolicyHead) -> Option<HeadContent> {
-    let content = recovery_keys(state).find_map(|key| open_head(head, &key))?;
+/// The content of a head that one of these keys opens, and that the history lacks.
+fn open_if_lost(state: &State, head: &PolicyHead, mut keys: impl Iterator<Item = Secret>) -> Option<HeadContent> {
+    let content = keys.find_map(|key| open_head(head, &key))?;
     (!state.has_in_history(head.rank, content.nonce)).then_some(content)
 }

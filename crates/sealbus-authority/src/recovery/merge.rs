@@ -30,6 +30,7 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     let is_new = |one: &&Allowance| is_latest && !recovery.known_allowances.contains(one);
     let allowed: Vec<Allowance> = recovery_copy.allowances.iter().filter(is_new).cloned().collect();
     recovery.known_allowances.extend(allowed.clone());
+    let revoked = recovery.revoked.clone();
     draft.changes.push(Change::CopyMerged { made_at: recovery_copy.made_at });
     restore_allowances(draft, allowed);
 
@@ -57,7 +58,10 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     }
     // A grant that the authority has had, and that is gone, has been revoked.
     for grant in recovery_copy.grants.values() {
-        let has_ended = draft.state.backups.lost.ended_grants.iter().any(|ended| ended.contains(&grant.id));
+        let has_ended = draft.state.backups.lost.ended_grants.iter().any(|ended| ended.contains(&grant.id))
+            || revoked
+                .iter()
+                .any(|(who, stream)| *who == grant.who && stream.as_ref().is_none_or(|one| *one == grant.stream));
         if grant.id > draft.state.settings.grants_made && !has_ended && can_be_held(&draft.state, grant, recovery_copy)
         {
             restore_grant(draft, grant);

@@ -17,5 +17,5 @@ pub(crate) mod tables;
 pub use backups::{Backup, StoredEntry};
 pub use confirm::RecoveryStatus;
 pub(crate) use copies::{seal_recovery_copy, take_recovery_copy};
-pub(crate) use heads::{is_news, take_head};
+pub(crate) use heads::{is_news, lacks_revocations, take_head};
 pub use restore::revision_after_restore;

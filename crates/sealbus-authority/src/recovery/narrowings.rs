@@ -24,12 +24,7 @@ use crate::state::{Change, Draft};
 /// repeated only from a head that is later than all that have been shown of its epoch. A replay then changes nothing.
 pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option<HeadRank>, lost: &Narrowings) {
     let first_change = draft.changes.len();
-    let is_added = |id| draft.state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
-    let unknown: Vec<NodeId> =
-        lost.revoked.iter().filter(|id| draft.state.node(**id).is_none() || is_added(id)).copied().collect();
     let known = &mut draft.state.backups.edit(OWNER).lost;
-    known.revoked.extend(unknown);
-    known.ended_grants = join_ranges(known.ended_grants.iter().chain(&lost.ended_grants).cloned());
     known.highest_counter = known.highest_counter.max(lost.highest_counter);
     let is_latest = rank.is_none_or(|rank| {
         let seen = known.heads.get(&rank.epoch).copied().unwrap_or(0);
@@ -41,6 +36,18 @@ pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option
         repeat_restrictions(draft, lost);
         replace_root_if_retired(draft, lost);
     }
+    report_repeats(draft, node, first_change);
+}
+
+/// Repeats only the revocations of a head.
+pub(super) fn apply_revocations(draft: &mut Draft<'_>, node: NodeId, lost: &Narrowings) {
+    let first_change = draft.changes.len();
+    repeat_revocations(draft, lost);
+    report_repeats(draft, node, first_change);
+}
+
+/// Names the node that caused the changes from this index on, if there are any.
+fn report_repeats(draft: &mut Draft<'_>, node: NodeId, first_change: usize) {
     if let Some(name) = draft.state.node(node).filter(|_| draft.changes.len() > first_change).map(|node| &node.name) {
         draft.changes.insert(first_change, Change::LostHeadShown { name: name.clone() });
         if !draft.state.is_recovering() {
@@ -53,6 +60,12 @@ pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option
 
 /// Ends the partnerships, nodes and grants that had ended.
 fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
+    let is_added = |id| draft.state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
+    let unknown: Vec<NodeId> =
+        lost.revoked.iter().filter(|id| draft.state.node(**id).is_none() || is_added(id)).copied().collect();
+    let known = &mut draft.state.backups.edit(OWNER).lost;
+    known.revoked.extend(unknown);
+    known.ended_grants = join_ranges(known.ended_grants.iter().chain(&lost.ended_grants).cloned());
     end_partnerships(draft, |partner| lost.revoked.contains(&partner.link));
     let is_revoked = |node: &&Node| node.revoked_at.is_none() && lost.revoked.contains(&node.id);
     for name in draft.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
@@ -63,9 +76,11 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
 
 /// Repeats the exclusions, the bans, the denials and the changes of approval key.
 fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
+    let (is_late, confirmed) = (!draft.state.is_recovering(), draft.state.backups.lost.clone());
     // The record of an ended link is gone if the same domain was joined again.
     end_partnerships(draft, |partner| {
-        lost.partners.get(&partner.domain).is_some_and(|(link, _)| *link != partner.link)
+        let is_new = is_late && !confirmed.confirmed_links.contains(&partner.link);
+        !is_new && lost.partners.get(&partner.domain).is_some_and(|(link, _)| *link != partner.link)
     });
     for (name, streams) in lost.partners.values().flat_map(|(_, excluded)| excluded) {
         streams.iter().for_each(|stream| _ = exclude_member(draft, name, stream.clone()));
@@ -79,7 +94,10 @@ fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
     {
         follow_approver(draft, last.successor, &lost.successions);
     }
-    if deny_all_but(draft, &lost.allowances) {
+    let new =
+        draft.state.settings.allowances.iter().filter(|one| is_late && !confirmed.confirmed_allowances.contains(one));
+    let kept: Vec<_> = new.chain(&lost.allowances).cloned().collect();
+    if deny_all_but(draft, &kept) {
         let lack = "measurements were denied, since the lost policy did not allow them. `sealbus audit log` names \
                     them; allow any again that is still wanted";
         report_loss(draft, lack.into());
@@ -100,6 +118,7 @@ fn replace_root_if_retired(draft: &mut Draft<'_>, lost: &Narrowings) {
         let old_key = draft.state.settings.root.recovery_key();
         draft.rotate_root(Some(algorithm).filter(|algorithm| *algorithm != Algorithm::Ed25519), Duration::ZERO);
         let (_, new) = root_summary(&draft.state);
-        draft.state.backups.edit(OWNER).lost.replaced_root = Some((old_key, new));
+        let lost = &mut draft.state.backups.edit(OWNER).lost;
+        (lost.late_keys, lost.replaced_root) = (vec![old_key.clone()], Some((old_key, new)));
     }
 }

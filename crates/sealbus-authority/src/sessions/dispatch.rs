@@ -7,7 +7,7 @@ use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::management::{LinkReport, MAX_REPORTED, ToAuthority};
 use sealbus_proto::wire::partner::{RelayHealth, ReportContent, Reservation};
 use sealbus_proto::wire::routing::RouteRequirements;
-use sealbus_proto::wire::snapshot::PolicyHead;
+use sealbus_proto::wire::snapshot::{PolicyHead, REMEMBERED_RUNS};
 
 use super::clock::ClockWatch;
 use super::holders::CopyHolders;
@@ -101,7 +101,10 @@ impl Dispatch {
             ToAuthority::Ends { stream, publisher, closed_policy, ends } => {
                 session.observe_statement(stream, ReportContent::Ends { publisher, closed_policy, ends });
             }
-            ToAuthority::Runs { stream, runs } => session.observe_statement(stream, ReportContent::Runs(runs)),
+            ToAuthority::Runs { stream, mut runs } => {
+                runs.truncate(REMEMBERED_RUNS);
+                session.observe_statement(stream, ReportContent::Runs(runs));
+            }
             ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
             ToAuthority::ModuleKey { stream, name, key } => {
                 session.observe_statement(stream, ReportContent::ModuleKey { name, key })

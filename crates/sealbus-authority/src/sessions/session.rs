@@ -12,6 +12,7 @@ use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
 use super::observation::Observation;
 use super::presence::Presence;
 use crate::policy::module_piece;
+use crate::recovery::lacks_revocations;
 use crate::state::State;
 
 /// The most observations that are held for one link between two polls.
@@ -109,7 +110,7 @@ impl ManagementSession {
         self.generation.filter(|_| self.is_checked())?;
         self.request.take()?;
         self.is_owed = true;
-        Some(FromAuthority::Recovering)
+        Some(FromAuthority::Recovering { is_behind: lacks_revocations(state, self.head.as_ref()?) })
     }
 
     /// A snapshot, if the process has asked for one or its node's config has changed.

@@ -25,7 +25,7 @@ impl State {
 impl Draft<'_> {
     /// Does what has fallen due, and forgets what nothing retained can need any more.
     pub fn upkeep(&mut self) {
-        self.drop_unneeded_backup_key();
+        self.drop_recovery_keys();
         renew_certificates(self);
         flag_late_switches(self);
         forget_old_routes(self);

@@ -42,6 +42,7 @@ impl Draft<'_> {
             revoke_grants(self, |grant| grant.who == *who && stream.is_none_or(|stream| grant.stream == *stream));
         let is_excluded =
             matches!(who, Principal::Member(name) if exclude_if_needed(self, name, stream, !ended.is_empty()));
+        self.state.backups.note_revoked(who, stream);
         let is_done = !ended.is_empty() || is_excluded;
         if is_done { Ok(ended) } else { Err(PolicyError::NothingToRevoke(who.seen_from(self.state.domain()))) }
     }

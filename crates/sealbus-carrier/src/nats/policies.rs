@@ -2,9 +2,9 @@
 //! expires nothing.
 
 use std::io;
-use std::time::Duration;
 
-use async_nats::jetstream::stream::{Config, StorageType};
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::stream::{Config, LastRawMessageErrorKind, StorageType};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use sealbus_model::NodeId;
@@ -15,9 +15,6 @@ use tokio::sync::watch;
 use super::log::{Log, name_of};
 use crate::context::StreamContext;
 use crate::health::{ANSWER_TIMEOUT, failure};
-
-/// How long a publisher waits for its stored policy. A server that denies it the request gives no answer.
-const FETCH_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Log {
     /// Stores policies, after making their stream if it is missing.
@@ -48,10 +45,16 @@ impl Log {
         let subject = context.wrapping.name(Topic::Policy(Some(publisher)));
         let mut messages = self.client.subscribe(subject.clone()).await.map_err(failure)?;
         let fetching = async {
-            let stream = self.jetstream.get_stream_no_info(policy_stream(context)).await.ok()?;
-            stream.get_last_raw_message_by_subject(&subject).await.ok()
+            let stream = self.jetstream.get_stream_no_info(policy_stream(context)).await.map_err(failure)?;
+            stream.get_last_raw_message_by_subject(&subject).await.map(Some).or_else(|error| match error.kind() {
+                LastRawMessageErrorKind::NoMessageFound => Ok(None),
+                LastRawMessageErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                    Ok(None)
+                }
+                _ => Err(failure(error)),
+            })
         };
-        let stored = tokio::time::timeout(FETCH_TIMEOUT, fetching).await.ok().flatten();
+        let stored = self.health.guard(socket::within(ANSWER_TIMEOUT, fetching)).await?;
         let (stored, context) =
             (stored.and_then(|message| context.unpack(&subject, &message.payload).pop()), context.clone());
         let following = async move {

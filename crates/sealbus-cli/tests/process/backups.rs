@@ -133,7 +133,7 @@ fn recovery_waits_for_the_operator_and_a_late_node_still_revokes() {
     for command in ["stream set s --lease 1h", "grant bob publish s", "invite new --out new.invite", "backup other"] {
         domain.run("admin", command, 2).says("recover --confirm");
     }
-    domain.run("eve", "sub s --no-follow", 4).says("in recovery");
+    domain.run("eve", "sub s --no-follow", 3).says("in recovery");
     let recovery = domain.await_heard(&["eve"]);
     assert!(
         recovery["access"].to_string().contains("mallory") && recovery["not_heard_from"].to_string().contains("relay")
@@ -172,7 +172,8 @@ fn an_idle_publisher_brings_a_revocation_back_to_a_restored_or_copied_back_autho
         let recovery = domain.await_heard(&["alice"]);
         assert_eq!(recovery["cause"], if is_restore { "restore" } else { "rollback" });
         assert!(
-            !recovery["access"].to_string().contains("eve") && domain.alarms().contains("rolled-back") != is_restore
+            !recovery["access"].to_string().contains("\"eve\"")
+                && domain.alarms().contains("rolled-back") != is_restore
         );
         domain.confirm();
         domain.publish("alice", &numbered(0..1));
@@ -389,4 +390,22 @@ fn a_backup_is_sealed_and_nothing_is_overwritten() {
         .for_each(|home| _ = domain.run(home, "restore backup --key backup.key", 2).says("never overwritten"));
     domain.run("new", "restore backup --key backup.key", 0);
     domain.run("new", "audit verify", 0);
+}
+
+#[test]
+fn a_late_head_leaves_alone_a_peering_that_was_made_after_the_confirmation() {
+    let (mut domain, clinic) = (Domain::new("", &[]), Domain::named("clinic", ""));
+    domain.back_up();
+    domain.invite_peer(&clinic, "clinic", "");
+    domain.run("alice", "status", 0);
+    domain.lose_authority();
+    domain.relay = None;
+    domain.restore();
+    domain.serve_again();
+    domain.confirm();
+    clinic.admin("revoke acme");
+    domain.invite_peer(&clinic, "clinic", "");
+    domain.admin("grant role:nurse@clinic subscribe s");
+    domain.run("alice", "status", 0);
+    assert!(domain.admin("grants").stdout.contains("nurse"), "{}", domain.alarms());
 }

@@ -105,7 +105,7 @@ impl BusyDomain {
             loop {
                 match data::receive(&mut reader).await.ok()? {
                     RelayFrame::Signal(Signal::Refused(refusal)) => return Some(refusal),
-                    frame => assert_eq!(frame, RelayFrame::Signal(Signal::Publishing)),
+                    frame => assert!(matches!(frame, RelayFrame::Signal(Signal::Publishing) | RelayFrame::Policy(_))),
                 }
             }
         })

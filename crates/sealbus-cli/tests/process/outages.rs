@@ -63,12 +63,11 @@ fn a_cutoff_covers_what_a_relay_holds_that_was_away_at_the_revocation() {
     let mut domain = Domain::new("", &["bob"]);
     domain.add_relays("second");
     domain.link("relay-second");
-    domain.admin("attach alice relay second");
+    domain.admin("attach alice --at relay --at second");
     domain.relays.clear();
     domain.publish("alice", &numbered(0..1));
     domain.start_relay("second", "");
     domain.relay = None;
-    domain.await_status("relays", "relay", "/state", "away");
     domain.admin("revoke alice");
     domain.relay = Some(domain.start("relay", "relay"));
     let bob = domain.start("bob", "sub s --from start");

@@ -76,6 +76,7 @@ async fn intercept(
     match (wire::decode(&first).unwrap(), misbehaviour) {
         (Request::Stream { intent: Intent::Publish, .. }, Misbehaviour::AcknowledgesAndDiscards) => {
             send(&mut to_peer, RelayFrame::Signal(Signal::Publishing)).await?;
+            send(&mut to_peer, RelayFrame::Policy(Default::default())).await?;
             loop {
                 let batch = Batch::decode(from_peer.read(MAX_FRAME_BYTES).await?).unwrap().header().number;
                 send(&mut to_peer, RelayFrame::Signal(Signal::Acknowledged { batch })).await?;

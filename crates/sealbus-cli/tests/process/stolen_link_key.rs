@@ -94,7 +94,8 @@ impl Victim {
     async fn is_answered(&self, pad: &LinkPad, module: &dyn Transform) -> Result<bool, noise::DialError> {
         let (mut reader, mut writer) =
             noise::dial(std::slice::from_ref(&self.authority), Purpose::Link, self.id, pad, module).await?;
-        writer.send(&ToAuthority::Refresh { request: 1 }).await?;
+        writer.send(&ToAuthority::Head(None)).await?;
+        let _ = writer.send(&ToAuthority::Refresh { request: 1 }).await;
         Ok(reader.read::<FromAuthority>(MAX_MESSAGE_BYTES).await.is_ok())
     }
 }

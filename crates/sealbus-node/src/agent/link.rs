@@ -64,6 +64,8 @@ async fn run_connection(state: &Arc<AgentState>) -> (DialError, bool) {
         Ok(link) => link,
         Err(error) => return (error, false),
     };
+    // What was queued meanwhile may rest on an old snapshot, and the next one brings it up again.
+    state.status.lock().messages.clear();
     let reading = state.clone();
     let (uplink, opening) = blocking(move || reading.open_uplink()).await;
     let mut connection = Connection::new(state.clone(), uplink, reader, writer);
@@ -125,7 +127,7 @@ impl Connection {
             tokio::select! {
                             message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
                                 FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await?,
-            FromAuthority::Recovering => self.handle_recovering().await,
+            FromAuthority::Recovering { is_behind } => self.handle_recovering(is_behind).await,
                                 FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
                                     self.handle_module_piece(hash, offset, piece, is_last).await?;
                                 }
@@ -189,12 +191,13 @@ impl Connection {
     }
 
     /// Counts the link as down, though it stays open, so that callers go on with the lease in hand.
-    async fn handle_recovering(&mut self) {
+    async fn handle_recovering(&mut self, is_behind: bool) {
         self.apply_newest().await;
         self.uplink.handle_recovering();
         let reason = "it is in recovery, until its operator runs `sealbus recover --confirm`";
         let mut status = self.state.status.lock();
         (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, reason.into())), false);
+        status.is_behind = is_behind;
         self.waiters.clear();
     }
 

@@ -186,6 +186,11 @@ impl Agent {
         status.failure.is_some() && status.is_unknown_to_authority
     }
 
+    /// Whether the authority is in recovery, and knows of a revocation that this node does not.
+    pub fn is_behind_recovery(&self) -> bool {
+        self.state.status.lock().is_behind
+    }
+
     /// Returns once the authority has all that this process had to tell it, and its answer is in effect.
     pub async fn refresh(&self) -> Result<(), AgentError> {
         self.check_link()?;

@@ -59,6 +59,8 @@ pub(super) struct LinkStatus {
     pub(super) failure: Option<(io::ErrorKind, String)>,
     /// Whether that error was that the authority does not know this node.
     pub(super) is_unknown_to_authority: bool,
+    /// Whether the authority is in recovery, and knows of a revocation that this node does not.
+    pub(super) is_behind: bool,
     /// Whether the node has accepted a new pad, and the link has not been up since.
     pub(super) is_switching: bool,
 }
@@ -108,7 +110,7 @@ impl AgentState {
         drop(participants);
         messages.extend(self.run_reports(&lease.snapshot, earlier.as_deref()));
         let mut status = self.status.lock();
-        (status.failure, status.is_switching) = (None, false);
+        (status.failure, status.is_switching, status.is_behind) = (None, false, false);
         status.messages.extend(messages);
         drop(status);
         let stored = Lease { clock_offset: self.clock.system_offset(), ..lease.clone() };

@@ -34,28 +34,44 @@ impl PublisherRun {
         }
         assert!(self.starting.is_none(), "a run takes no events before it has started");
         let time = event.time().unwrap_or(now);
-        self.add(event.with_time(time), now)
-    }
-
-    /// Adds an event that has its time.
-    pub(super) fn add(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
-        let size = sealed_size(&event);
-        if size > self.max_content_bytes {
+        let event = event.with_time(time);
+        if sealed_size(&event) > self.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.max_content_bytes });
         }
         if !self.takes_shares && !share::shares(&event).is_empty() {
             return Err(PublishError::SharesNeedBroker);
         }
+        if !self.allowed.is_full()
+            && !self.allowed.admits(&ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys))
+        {
+            return Err(PublishError::OutsideGrant);
+        }
+        if self.held.is_empty() && self.window.has_relay_up() {
+            self.add(event, now);
+        } else {
+            self.held_bytes += sealed_size(&event);
+            self.held.push_back(event);
+        }
+        Ok(())
+    }
+
+    /// Adds held events for as long as `should` says so.
+    pub(super) fn release_held(&mut self, should: impl Fn(&Self) -> bool, now: Time) {
+        while let Some(event) = should(self).then(|| self.held.pop_front()).flatten() {
+            self.held_bytes -= sealed_size(&event);
+            self.add(event, now);
+        }
+    }
+
+    /// Offers the views an event that has been accepted.
+    pub(super) fn add(&mut self, event: Event, now: Time) {
         let tick = self.rate.map_or(0, |rate| tick_at(rate, event.time().unwrap_or(now)));
-        if tick != self.tick || self.unsealed_bytes + size > self.max_content_bytes {
+        if tick != self.tick || self.unsealed_bytes + sealed_size(&event) > self.max_content_bytes {
             self.seal_events(now);
             self.tick = tick;
         }
         let parsed = ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys);
-        if !self.allowed.is_full() && !self.allowed.admits(&parsed) {
-            return Err(PublishError::OutsideGrant);
-        }
-        if !self.has_unsealed() {
+        if self.unsealed_bytes == 0 {
             self.gathering_since = now;
         }
         self.unsealed_bytes += self.writers.iter_mut().map(|writer| writer.offer(&parsed)).sum::<usize>();
@@ -72,17 +88,19 @@ impl PublisherRun {
             self.sealed = self.accepted;
             self.window.complete(self.accepted);
         }
-        Ok(())
     }
 
     /// Whether `end` may be called. If not, wait as for `is_ready`.
     pub fn may_end(&self, now: Time) -> bool {
-        self.ended || !self.has_unsealed() || (self.check(now).is_ok() && !self.is_waking(now))
+        self.ended
+            || !self.has_unsealed()
+            || (self.check(now).is_ok() && !self.is_waking(now) && self.held.is_empty() && self.window.has_relay_up())
     }
 
     /// Seals what is waiting, and signs the end of the run.
     pub fn end(&mut self, now: Time) {
         if !self.ended {
+            self.release_held(|_| true, now);
             self.seal_events(now);
             self.sign_marks(BatchKind::End, Vec::new(), now);
             self.ended = true;
@@ -95,6 +113,7 @@ impl PublisherRun {
         self.woke_at = if self.has_slept(now) { now } else { self.woke_at };
         self.polled_at = now;
         (self.check(now).is_ok() && self.starting.is_none()).then_some(())?;
+        self.release_held(|run| run.window.has_room() && !run.window.has_unsent(relay) && !run.is_waking(now), now);
         if !self.window.has_unsent(relay) && self.poll_wait(now).is_zero() {
             if self.has_unsealed() {
                 self.seal_events(now);
@@ -132,13 +151,15 @@ impl PublisherRun {
     fn has_slept(&self, now: Time) -> bool {
         now.distance(self.polled_at) > HEARTBEAT_INTERVAL + WAKING_TIME
             && self.starting.is_none()
-            && self.window.relays_up().next().is_some()
+            && self.window.has_relay_up()
     }
 
     /// Whether the event could be added under these rights and this limit.
     pub(super) fn would_take(event: &Event, rights: &PublishRights, stream: &StreamInfo, max_bytes: usize) -> bool {
         let parsed = ParsedEvent::new(event).in_stream(stream.rate, &rights.pseudonym_keys);
-        sealed_size(event) <= max_bytes && (rights.allowed.is_full() || rights.allowed.admits(&parsed))
+        sealed_size(event) <= max_bytes
+            && (stream.broker.is_some() || share::shares(event).is_empty())
+            && (rights.allowed.is_full() || rights.allowed.admits(&parsed))
     }
 
     fn is_full(&self) -> bool {
@@ -152,7 +173,11 @@ impl PublisherRun {
     /// Seals the newest event at once, if events have been coming one by one. Call this after waking the thread that
     /// calls `poll_send`, so that sealing overlaps with its waking.
     pub fn seal_if_single(&mut self, now: Time) {
-        if self.was_single_event && self.window.has_idle_relay() && self.poll_wait(now).is_zero() {
+        if self.was_single_event
+            && self.held.is_empty()
+            && self.window.has_idle_relay()
+            && self.poll_wait(now).is_zero()
+        {
             self.seal_events(now);
         }
     }

@@ -1,5 +1,7 @@
 //! Beginning a run, and moving it to the keys and views of each new policy, from the authority or from a relay.
 
+use std::collections::VecDeque;
+
 use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_crypto::stack::Filters;
@@ -59,6 +61,8 @@ impl PublisherRun {
             polled_at: now,
             woke_at: Time::MIN,
             unsealed: Vec::new(),
+            held: VecDeque::new(),
+            held_bytes: 0,
             signing_context,
             sealer,
             blocked_by: None,
@@ -156,6 +160,7 @@ impl PublisherRun {
             match self.signing_context.sealer(snapshot, stream.id, rights) {
                 Ok((sealer, filters)) => self.switch(access, rights, sealer, filters, now),
                 Err(unusable) => {
+                    self.release_held(|_| true, now);
                     self.seal_events(now);
                     self.blocked_by = Some(unusable);
                 }
@@ -173,31 +178,35 @@ impl PublisherRun {
         now: Time,
     ) {
         let (stream, max_bytes) = (&access.stream, max_content_bytes(&sealer, access));
-        let can_move = (self.takes_shares == stream.broker.is_some() || self.unsealed.is_empty())
-            && self.unsealed.iter().all(|event| Self::would_take(event, rights, stream, max_bytes));
+        let can_move =
+            self.unsealed.iter().chain(&self.held).all(|event| Self::would_take(event, rights, stream, max_bytes));
+        self.release_held(|_| !can_move, now);
         let moved = if can_move { std::mem::take(&mut self.unsealed) } else { Vec::new() };
         if can_move {
             self.writers.iter_mut().for_each(ViewWriter::discard_unsealed);
             (self.unsealed_bytes, self.accepted) = (0, self.accepted - moved.len() as u64);
-            self.opaque -= moved.iter().filter(|event| self.takes_shares && !has_fields(event)).count() as u64;
+            let opaque = moved.iter().filter(|event| self.takes_shares && !has_fields(event)).count();
+            self.opaque = self.opaque.saturating_sub(opaque as u64);
         }
         self.seal_events(now);
         (self.sealer, self.blocked_by) = (sealer, None);
-        self.apply_settings(access);
         let previous = std::mem::replace(&mut self.next.policy, stream.policy);
+        self.apply_settings(access);
         let last_marks = self.apply_rights(rights, filters);
         if self.starting.is_none() {
             self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
             self.writers.iter_mut().for_each(|writer| writer.note_switch(now));
         }
         self.set_rate(stream.rate);
-        moved.into_iter().for_each(|event| self.add(event, now).expect("the new policy takes each"));
+        moved.into_iter().for_each(|event| self.add(event, now));
     }
 
     /// Applies the settings that can change within one policy version.
     fn apply_settings(&mut self, access: &StreamAccess) {
         self.window.set_relays(&access.paths.iter().map(Path::relay).collect::<Vec<_>>());
-        self.takes_shares = access.stream.broker.is_some();
+        if access.stream.policy == self.next.policy {
+            self.takes_shares = access.stream.broker.is_some();
+        }
         self.max_content_bytes = max_content_bytes(&self.sealer, access);
         // A full batch is a quarter of a second of the bandwidth, so that a publisher which is being slowed still flows
         // evenly.

@@ -1,5 +1,7 @@
 //! The state of a run, its acknowledgements, and what it reports about itself.
 
+use std::collections::VecDeque;
+
 use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::BatchHeader;
 use sealbus_crypto::module::LoadError;
@@ -28,6 +30,10 @@ pub struct PublisherRun {
     pub(super) woke_at: Time,
     /// The events that have yet to be sealed, kept so that they can go under a new policy.
     pub(super) unsealed: Vec<Event>,
+    /// The events that came while no relay was up, with their size. They wait for a relay's offer, since the policy
+    /// may have changed.
+    pub(super) held: VecDeque<Event>,
+    pub(super) held_bytes: usize,
     pub(super) signing_context: SigningContext,
     pub(super) sealer: Sealer,
     /// The module that keeps the run from moving to a new policy, if any. Until it can, it seals no more events under
@@ -50,7 +56,7 @@ pub struct PublisherRun {
     pub(super) writers: Vec<ViewWriter>,
     pub(super) ended_views: Vec<ViewCount>,
     pub(super) window: SendWindow,
-    /// How many events `publish` has taken.
+    /// How many events have been offered to the views.
     pub(super) accepted: u64,
     /// How many accepted events are in batches, or were dropped by filters.
     pub(super) sealed: u64,
@@ -88,7 +94,7 @@ impl PublisherRun {
 
     /// Whether the send window has room, and no module is awaited.
     pub fn has_room(&self) -> bool {
-        self.window.has_room() && self.awaited_module().is_none()
+        self.window.has_room_beside(self.held_bytes) && self.awaited_module().is_none()
     }
 
     /// The module whose arrival or preparation the run is waiting for, if any.
@@ -98,7 +104,7 @@ impl PublisherRun {
 
     /// Whether some accepted events have yet to be sealed.
     pub fn has_unsealed(&self) -> bool {
-        self.unsealed_bytes > 0
+        self.unsealed_bytes > 0 || !self.held.is_empty()
     }
 
     /// Records that the relay has every batch up to and including this number.
@@ -128,7 +134,7 @@ impl PublisherRun {
     }
 
     pub fn accepted_events(&self) -> u64 {
-        self.accepted
+        self.accepted + self.held.len() as u64
     }
 
     /// At least how many events are missing from some view because a module failed. They count as acknowledged.

@@ -70,7 +70,11 @@ impl SendWindow {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.waiting_bytes < self.limit_bytes.unwrap_or(WINDOW_BYTES)
+        self.has_room_beside(0)
+    }
+
+    pub(super) fn has_room_beside(&self, other_bytes: usize) -> bool {
+        self.waiting_bytes + other_bytes < self.limit_bytes.unwrap_or(WINDOW_BYTES)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -95,6 +99,10 @@ impl SendWindow {
     /// The relays that are not known to be down.
     pub(super) fn relays_up(&self) -> impl Iterator<Item = NodeId> {
         self.relays.iter().filter(|(_, progress)| !progress.is_down).map(|(relay, _)| *relay)
+    }
+
+    pub(super) fn has_relay_up(&self) -> bool {
+        self.relays_up().next().is_some()
     }
 
     pub(super) fn has_unsent(&self, relay: NodeId) -> bool {

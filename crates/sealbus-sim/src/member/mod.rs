@@ -73,6 +73,9 @@ impl Member {
             return Ok(false);
         };
         if self.publisher.as_ref().is_none_or(Publisher::is_finished) {
+            if self.agent.is_behind_recovery() {
+                return Ok(false);
+            }
             let publisher = Publisher::begin(&self.agent, self.stream, snapshot, env)?;
             self.runs.push(RunRecord::new(publisher.machine.report().run));
             self.publisher = Some(publisher);

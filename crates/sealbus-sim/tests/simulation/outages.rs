@@ -319,3 +319,68 @@ fn a_publisher_that_joined_after_the_backup_is_read_up_to_the_confirmation() {
     world.run_for(seconds(5));
     assert_eq!((numbers(&world, "bob"), gaps(&world, "bob")), (vec![0, 1], 0));
 }
+
+#[test]
+fn events_that_come_while_no_relay_is_up_are_sealed_under_the_policy_that_one_then_offers() {
+    let mut world = World::new(1, &StreamOptions { rate: "10".parse().ok(), ..StreamOptions::default() });
+    world.grant("meter", Action::Publish, scope("", ""));
+    ["bob", "eve"].iter().for_each(|reader| world.grant(reader, Action::Subscribe, scope("", "")));
+    world.settle();
+    world.subscribe("bob", Position::from_start(), None);
+    let (keys, event) = (world.view_keys("eve"), |n| Event::json(format!(r#"{{"n":{n}}}"#)).unwrap());
+    world.publish("meter", event(0)).unwrap();
+    world.settle();
+    world.set_cut_off("meter", true);
+    world.cut("meter", "relay");
+    world.revoke("eve");
+    for n in 1..5 {
+        world.settle();
+        world.publish("meter", event(n)).unwrap();
+    }
+    world.end_run("meter");
+    world.settle();
+    world.mend_cuts();
+    world.run_for(seconds(3));
+    assert_eq!((numbers(&world, "bob"), world.chunks_opened(&keys, world.relayed())), (vec![0, 1, 2, 3, 4], 1));
+}
+
+#[test]
+fn in_a_recovery_a_publisher_that_has_missed_a_revocation_begins_no_run() {
+    let mut world = world();
+    world.grant("gauge", Action::Publish, scope("", ""));
+    let backup = world.back_up_authority();
+    world.set_cut_off("relay", true);
+    world.revoke("bob");
+    world.settle();
+    world.roll_back_authority(backup);
+    world.settle();
+    let event = Event::json("{}").unwrap();
+    assert_eq!(["meter", "gauge"].map(|publisher| world.offer(publisher, &event, seconds(2))), [Ok(false), Ok(true)]);
+    world.confirm_recovery();
+    assert_eq!(world.offer("meter", &event, seconds(2)), Ok(true));
+}
+
+#[test]
+fn a_late_head_still_revokes_after_the_root_is_replaced_and_in_the_end_only_raises_an_alarm() {
+    for (days, is_revoked) in [(0, true), (31, false)] {
+        let mut world = world();
+        let backup = world.back_up_authority();
+        world.revoke("bob");
+        let (head, node) = (world.state().head().clone(), world.state().relays().next().unwrap().id);
+        world.restore_authority(backup);
+        world.confirm_recovery();
+        world.change(|draft, _| {
+            draft.rotate_root(None, seconds(0));
+            Ok(())
+        });
+        world.step_clock("authority", days * 86_400);
+        world.change(|draft, _| {
+            draft.upkeep();
+            Ok(())
+        });
+        world.observe(&Observation::Head { node, head });
+        assert_eq!(world.state().node_named(&"bob@sim".parse().unwrap()).is_none(), is_revoked);
+        let has_alarm = world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("has been replaced"));
+        assert!(has_alarm != is_revoked && !world.state().is_recovering());
+    }
+}

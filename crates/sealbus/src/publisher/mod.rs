@@ -18,11 +18,12 @@ use sealbus_model::{Event, Rate, RunId, ViewId};
 use sealbus_node::Meter;
 use sealbus_proto::publish::ViewCount;
 use serde::Serialize;
-pub use summary::{PublishSummary, ViewSummary};
 
 use crate::error::{Detail, Error};
 use crate::handle::StreamHandle;
 use crate::json;
+
+pub use summary::{PublishSummary, ViewSummary};
 
 /// A handle to one run on one stream. Subscribers get the run's events once each, in the order in which they were
 /// published. In a mesh, that order holds within each cell.
@@ -80,6 +81,12 @@ impl Publisher {
     pub(crate) fn start(handle: StreamHandle) -> BoxFuture<'static, Result<Self, Error>> {
         Box::pin(async move {
             handle.check_features(&handle.agent.snapshot())?;
+            if handle.agent.is_behind_recovery() {
+                return Err(handle.usage.unreachable(format!(
+                    "{} has yet to hear of a revocation, and gets no new key until its authority's operator runs `sealbus recover --confirm`",
+                    handle.usage.member
+                )));
+            }
             let mode = match handle.is_mesh() {
                 true => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
                 false => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),

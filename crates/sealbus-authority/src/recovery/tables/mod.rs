@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use sealbus_crypto::backup::{BackupKey, BackupSealingKey};
 use sealbus_crypto::{Digest, Secret};
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, Principal, StreamName, Time};
 use sealbus_proto::wire::snapshot::HeadRank;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,11 @@ pub(super) const OWNER: RecoveryOwner = RecoveryOwner(());
 pub(crate) type BackupsRecord = Singleton<Backups, RecoveryOwner>;
 
 impl BackupsRecord {
+    /// Records that a holder has lost its grants on a stream, or on all, so that no recovery copy gives it others.
+    pub(crate) fn note_revoked(&mut self, who: &Principal, stream: Option<&StreamName>) {
+        self.recovery_mut().into_iter().for_each(|recovery| recovery.revoked.push((who.clone(), stream.cloned())));
+    }
+
     /// The recovery that is under way, if any.
     pub(super) fn recovery_mut(&mut self) -> Option<&mut Recovery> {
         self.is_recovering().then(|| self.edit(OWNER).restore.as_mut()?.recovery.as_mut())?
@@ -100,6 +105,8 @@ pub(super) struct Recovery {
     pub(super) policy_of: Option<(Time, u64)>,
     /// When the last merged copy was made.
     pub(super) copy_made_at: Option<Time>,
+    /// The holders whose grants the operator has revoked meanwhile, on one stream or on all.
+    pub(super) revoked: Vec<(Principal, Option<StreamName>)>,
     /// The publishers that joined in the history that was lost.
     pub(super) lost_publishers: BTreeSet<NodeId>,
     /// The allowances that the authority has had. A copy does not bring these back, since they may have been denied.
@@ -117,7 +124,11 @@ pub(crate) struct LostHistory {
     /// The grant numbers that confirmations have skipped.
     pub(crate) skipped_grants: Vec<Range<u64>>,
     pub(super) highest_counter: u64,
-    /// If a recovery has replaced the root: the old root's recovery key, and the new root's fingerprint. That key checks
-    /// late heads until the root is replaced again.
+    /// The recovery keys of the last confirmation. For a while they check late revocations, even if the root is replaced.
+    pub(super) late_keys: Vec<Secret>,
+    /// The partners' links and the allowances at the last confirmation. No lost head can know of later ones.
+    pub(super) confirmed_links: BTreeSet<NodeId>,
+    pub(super) confirmed_allowances: Vec<Allowance>,
+    /// If a recovery has replaced the root: the old root's recovery key, and the new root's fingerprint.
     pub(super) replaced_root: Option<(Secret, Digest)>,
 }

@@ -112,7 +112,10 @@ pub enum FromAuthority {
     /// From an authority in recovery: asks for the recovery copies that the node holds.
     Recall,
     /// The answer to a `Refresh` while the authority is in recovery. A snapshot follows when that ends.
-    Recovering,
+    Recovering {
+        /// Whether the node's head lacks a revocation. It then begins no run, since its keys may be a revoked reader's.
+        is_behind: bool,
+    },
     /// Asks for the node's `Traffic`.
     #[serde(rename = "Tally")]
     ReportTraffic,
