@@ -60,11 +60,14 @@ impl Clock {
         self.offset.store(offset, Relaxed);
     }
 
-    /// Sets the offset from a stored lease. Even if the machine's clock has been reset since, this one then reads no
-    /// earlier than the lease's time of issue.
+    /// When this machine started, by the authority's clock.
+    pub fn booted_at(&self) -> Time {
+        self.now() - uptime()
+    }
+
+    /// Sets the offset from a stored lease.
     pub fn restore(&self, lease: &Lease) {
-        let least = lease.snapshot.issued_at.unix_nanos().saturating_sub(system_time().unix_nanos());
-        self.set_offset(lease.clock_offset.max(least).saturating_add(system_clock_steps()));
+        self.set_offset(lease.offset_at_start(system_time(), uptime()).saturating_add(system_clock_steps()));
     }
 }
 

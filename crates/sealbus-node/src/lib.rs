@@ -7,6 +7,6 @@ mod home;
 mod join;
 mod modules;
 
-pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, Meter, Participant, Totals};
+pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, IN_RECOVERY, Meter, Participant, Totals};
 pub use home::{Home, HomeError};
 pub use join::{JoinError, join};

@@ -22,6 +22,8 @@ pub const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The largest difference between two clocks that is left uncorrected, since the measurement is no more exact.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(20);
+/// How far from the authority's a clock may be, once it has been corrected.
+const CORRECTED_CLOCK_ERROR: Duration = Duration::from_secs(5);
 
 /// A node's latest snapshot and clock correction. The node saves it, so that it can work while the authority is away.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -29,6 +31,9 @@ pub struct Lease {
     pub snapshot: Arc<Snapshot>,
     /// Nanoseconds by which the authority's clock is ahead of this machine's.
     pub clock_offset: i64,
+    /// When the machine started, by the authority's clock. `None` unless the lease was saved by its node.
+    #[serde(default)]
+    pub booted_at: Option<Time>,
 }
 
 impl Stored for Lease {
@@ -37,6 +42,17 @@ impl Stored for Lease {
 }
 
 impl Lease {
+    /// Nanoseconds to add to the machine's clock, for a new process that has only this lease. The result is never
+    /// earlier than the lease's time of issue, even if that clock has been reset.
+    pub fn offset_at_start(&self, system_time: Time, uptime: Duration) -> i64 {
+        // A clock that agrees with the time since the machine started has been corrected, and needs no offset.
+        let is_corrected = self.booted_at.is_some_and(|at| system_time.distance(at + uptime) < CORRECTED_CLOCK_ERROR);
+        let is_stale =
+            is_corrected && Duration::from_nanos(self.clock_offset.unsigned_abs()) > CORRECTED_CLOCK_ERROR * 2;
+        let least = self.snapshot.issued_at.unix_nanos().saturating_sub(system_time.unix_nanos());
+        least.max(if is_stale { 0 } else { self.clock_offset })
+    }
+
     /// Whether this lease is newer than `other`. Their heads decide. Under one head, a later revision or a later time
     /// is enough, since a corrected clock sets the time back.
     pub fn supersedes(&self, other: &Self) -> bool {
@@ -158,7 +174,7 @@ impl Uplink {
             self.measure_clock(asked_at, snapshot.issued_at, now);
         }
         self.interval = snapshot.shortest_lease().map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
-        Ok(Lease { snapshot, clock_offset: self.clock_offset })
+        Ok(Lease { snapshot, clock_offset: self.clock_offset, booted_at: None })
     }
 
     /// Updates the clock offset. The authority read its clock between the request and the answer, which bounds the

@@ -113,8 +113,8 @@ impl Agent {
     pub(crate) fn restart(&mut self, authority: &mut Authority, env: &Environment) {
         self.disconnect(authority);
         (self.steady_error, self.starting_until, self.outdated) = (self.clock_error, env.now + START_TIMEOUT, None);
-        let least = |lease: &Lease| lease.snapshot.issued_at.unix_nanos() - self.steady_time(env).unix_nanos();
-        self.clock_offset = self.home.lease.as_ref().map_or(0, |lease| lease.clock_offset.max(least(lease)));
+        self.clock_offset =
+            self.home.lease.as_ref().map_or(0, |lease| lease.offset_at_start(self.steady_time(env), uptime(env)));
         self.snapshot = self.home.lease.as_ref().map(|lease| lease.snapshot.clone());
     }
 
@@ -194,7 +194,7 @@ impl Agent {
                     {
                         down.send(wire::encode(&FromAuthority::Snapshot { snapshot, answers: None }), env);
                     }
-                    return self.handle_snapshot(snapshot, answers, authority, now);
+                    return self.handle_snapshot(snapshot, answers, authority, env);
                 }
                 FromAuthority::Keep { epoch, recovery_copy } => {
                     _ = self.home.recovery_copies.insert(epoch, recovery_copy)
@@ -233,8 +233,9 @@ impl Agent {
         mut snapshot: Arc<Snapshot>,
         answers: Option<u64>,
         authority: &mut Authority,
-        now: Time,
+        env: &Environment,
     ) -> Option<SnapshotUpdate> {
+        let now = self.steady_time(env);
         Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity.mailbox);
         let link = self.link.as_mut()?;
         link.is_behind = false;
@@ -252,8 +253,13 @@ impl Agent {
         (self.clock_offset, self.starting_until) = (lease.clock_offset, Time::MIN);
         if self.home.lease.as_ref().is_none_or(|stored| lease.supersedes(stored)) {
             let clock_offset = lease.clock_offset - (self.clock_error - self.steady_error);
-            self.home.lease = Some(Lease { clock_offset, ..lease });
+            self.home.lease = Some(Lease { clock_offset, booted_at: Some(self.now(env) - uptime(env)), ..lease });
         }
         Some((snapshot, is_answer))
     }
+}
+
+/// The time since every simulated machine started.
+fn uptime(env: &Environment) -> Duration {
+    env.now.since(Time::from_unix_nanos(0))
 }

@@ -16,6 +16,8 @@ pub(crate) const ROOT_LIFETIME: Duration = Duration::from_secs(40 * 365 * 86_400
 pub const MAX_OVERLAP: Duration = Duration::from_secs(366 * 86_400);
 const DEFAULT_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 
+/// How far ahead a certificate may be dated. It is valid from an hour before its date.
+const MAX_POSTDATING: Duration = Duration::from_secs(30 * 60);
 /// How many changes of root a copy of the authority can lack, and still check the heads that nodes show it.
 const MAX_FORMER_ROOTS: usize = 4;
 
@@ -57,10 +59,14 @@ pub(crate) fn trusted_roots(state: &State) -> Roots {
     }
 }
 
-/// Each joined node that is not revoked, with its keys and when its certificate is to be renewed.
-pub(crate) fn renewal_times(state: &State) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
+/// Each joined node that is not revoked, with its keys and when its certificate is to be renewed. One that was
+/// issued under a clock which has since been set back is due at once, since peers would refuse it.
+pub(crate) fn renewal_times(state: &State, now: Time) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
     let half_life = certificate_lifetime(state) / 2;
     state.nodes().filter(|node| node.revoked_at.is_none()).filter_map(move |node| match &node.enrolment {
+        Enrolment::Joined { keys, certificate } if certificate.issued_at > now + MAX_POSTDATING => {
+            Some((node, keys, now))
+        }
         Enrolment::Joined { keys, certificate } => {
             Some((node, keys, (certificate.expires_at - half_life).min(certificate.issued_at + half_life)))
         }
@@ -76,7 +82,7 @@ pub(super) fn certify_node(state: &State, node: &Node, keys: &NodeKeys, now: Tim
 }
 
 fn renew_certificates_due_by(draft: &mut Draft<'_>, time: Time) {
-    let due = renewal_times(&draft.state).filter(|(.., due)| *due <= time);
+    let due = renewal_times(&draft.state, draft.now).filter(|(.., due)| *due <= time);
     let renewed: Vec<_> = due
         .map(|(node, keys, _)| (node.clone(), keys.clone(), certify_node(&draft.state, node, keys, draft.now)))
         .collect();

@@ -1,8 +1,10 @@
 //! Showing the operator how a recovery stands, and ending it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_model::{Time, ViewId};
+use sealbus_proto::wire::enrol::NodeKind;
 
 use super::heads::recovery_keys;
 use super::tables::{Backups, OWNER};
@@ -25,6 +27,16 @@ pub struct RecoveryStatus<'a> {
     pub heard_from: Vec<&'a Node>,
     /// The nodes that have not, and so may know of further revocations.
     pub not_heard_from: Vec<&'a Node>,
+    /// The names of the nodes that only a recovery copy knows. They keep their leases until the confirmation.
+    pub unknown_nodes: &'a BTreeSet<String>,
+}
+
+impl RecoveryStatus<'_> {
+    /// The relays and brokers that may hold keys which the authority lacks, if no node has yet had a chance to bring any.
+    pub fn unasked_copy_holders(&self) -> impl Iterator<Item = &Node> {
+        let holds_copy = |node: &&Node| matches!(node.kind, NodeKind::Relay | NodeKind::Broker);
+        self.not_heard_from.iter().copied().filter(holds_copy).filter(|_| self.heard_from.is_empty())
+    }
 }
 
 impl State {
@@ -34,7 +46,8 @@ impl State {
         let others = self.linked_nodes().filter(|node| !node.is_admin() && !node.is_built_in_relay());
         let (heard_from, not_heard_from) = others.partition(|node| recovery.heard_from.contains(&node.id));
         let (began_at, is_restore) = (restore.at, restore.key.is_some());
-        Some(RecoveryStatus { began_at, is_restore, copy_made_at: recovery.copy_made_at, heard_from, not_heard_from })
+        let (copy_made_at, unknown_nodes) = (recovery.copy_made_at, &recovery.unknown_nodes);
+        Some(RecoveryStatus { began_at, is_restore, copy_made_at, heard_from, not_heard_from, unknown_nodes })
     }
 }
 

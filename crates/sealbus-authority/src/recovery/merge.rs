@@ -1,6 +1,6 @@
 //! Merging what the newest recovery copy adds to the backup.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_model::{Grant, NodeId, Principal};
 use sealbus_proto::wire::snapshot::PolicyHead;
@@ -35,6 +35,11 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     restore_allowances(draft, allowed);
 
     let unknown_nodes = nodes_added_after_backup(&draft.state, recovery_copy);
+    let not_revoked = unknown_nodes.iter().filter(|(id, _)| !recovery_copy.revoked.contains(id));
+    let names: BTreeSet<String> = not_revoked.map(|(_, name)| (*name).to_owned()).collect();
+    if let Some(recovery) = draft.state.backups.recovery_mut() {
+        recovery.unknown_nodes = names;
+    }
     let is_gone = |id: &NodeId| {
         unknown_nodes.contains_key(id) || draft.state.node(*id).is_some_and(|node| node.revoked_at.is_some())
     };

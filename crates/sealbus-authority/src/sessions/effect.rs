@@ -79,7 +79,12 @@ impl<'a> PendingChange<'a> {
         let unaware =
             self.streams.iter().filter_map(|stream| self.unaware(stream, &confirmed, &stragglers, now)).collect();
         let present = self.streams.iter().filter_map(|stream| state.stream(stream.id));
-        let awaiting: Vec<&Stream> = present.filter(|stream| state.awaits_cutoff(stream)).collect();
+        // A recovery leaves cutoffs of its own, which wait for the confirmation and hold no reader up.
+        let is_from_recovery = |stream: &Stream| {
+            state.is_recovering() && self.before.stream(stream.id).is_some_and(|old| self.before.awaits_cutoff(old))
+        };
+        let awaiting: Vec<&Stream> =
+            present.filter(|stream| state.awaits_cutoff(stream) && !is_from_recovery(stream)).collect();
         let can_report = |stream: &&Stream| is_serving && has_running_log(state, stream);
         let is_pending = !state.is_recovering()
             && (stragglers.iter().any(|one| one.is_connected) || awaiting.iter().any(can_report));

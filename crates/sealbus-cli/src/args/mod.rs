@@ -204,6 +204,8 @@ pub(crate) enum Command {
         #[arg(long)]
         confirm: bool,
         #[command(flatten)]
+        discard: Discard,
+        #[command(flatten)]
         json: Json,
     },
     /// Measure a stream's latency and throughput, from this member through the deployment and back

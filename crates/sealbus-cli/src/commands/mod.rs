@@ -58,7 +58,9 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Doctor(flags) => boxed(ops::doctor::run(&home()?, flags)).await,
         Command::Audit(command) => boxed(ops::audit::run(home, command)).await,
         Command::Backup(flags) => boxed(ops::backup::back_up(&home()?, flags)).await,
-        Command::Recover { confirm, json } => boxed(ops::recover::run(&home()?, confirm, json.json)).await,
+        Command::Recover { confirm, discard, json } => {
+            boxed(ops::recover::run(&home()?, confirm, discard.discard, json.json)).await
+        }
         Command::Restore(flags) => boxed(ops::backup::restore(&home()?, flags)).await,
         Command::Completions { shell } => ops::manual::completions(shell),
         Command::Man { folder } => ops::manual::pages(&folder),

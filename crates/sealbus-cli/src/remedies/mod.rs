@@ -11,7 +11,7 @@ use sealbus_gateway::GatewayError;
 use sealbus_model::mesh::InexpressibleFilter;
 use sealbus_model::{Filter, NameError};
 use sealbus_net::ListenError;
-use sealbus_node::{AgentError, HomeError};
+use sealbus_node::{AgentError, HomeError, IN_RECOVERY};
 use sealbus_server::ServerError;
 use sealbus_server::broker::EvidenceError;
 use sealbus_server::store::StoreError;
@@ -21,6 +21,8 @@ use crate::report::or_dash;
 
 const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
+pub(crate) const END_THE_RECOVERY: &str =
+    "in the authority's home, read `sealbus recover`, and then run `sealbus recover --confirm`";
 const COPY_THE_KEY: &str = "for a further server of a domain, copy store.key from its first home to an empty one";
 const OTHER_STACK: &str = "an administrator can replace the module with: sealbus stream set STREAM --stack ...";
 
@@ -46,6 +48,9 @@ impl From<Error> for Failure {
             }
             Error::Unreachable(cause) if cause.contains("refused the credentials") => failure(Exit::Unreachable)
                 .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),
+            Error::Unreachable(cause) if cause.contains(IN_RECOVERY) => {
+                failure(Exit::Unreachable).help(END_THE_RECOVERY)
+            }
             Error::Unreachable(_) => failure(Exit::Unreachable).help(
                 "check that `sealbus serve`, its database and the stream's relay, broker or carrier are running and \
                  reachable; `sealbus doctor STREAM` says which is not",

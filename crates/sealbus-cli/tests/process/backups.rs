@@ -191,8 +191,27 @@ fn what_a_member_published_that_joined_after_the_backup_stays_readable() {
     domain.publish("late", &numbered(0..2));
     domain.lose_authority();
     domain.restore();
-    domain.recover();
+    domain.run("admin", "recover --confirm", 2).says("relay may hold keys").says("--discard");
+    domain.serve_again();
+    domain.await_copy();
+    assert_eq!(domain.admin("recover --json").json()["unknown"], serde_json::json!(["late"]));
+    assert!(domain.run("bob", "doctor s", 4).stdout.contains("read `sealbus recover`"));
+    domain.confirm();
     assert_eq!(domain.history("bob"), numbered(0..2));
+}
+
+#[test]
+fn recover_lists_the_members_that_a_peer_has_granted_access() {
+    let (mut domain, clinic) = (Domain::new("", &[]), Domain::named("clinic", ""));
+    domain.invite_peer(&clinic, "clinic", "");
+    domain.enrol("al", "--role nurse");
+    clinic.admin("grant role:nurse@acme subscribe s");
+    domain.run("al", "sub s@clinic --no-follow", 0);
+    domain.back_up();
+    domain.lose_authority();
+    domain.restore();
+    let access = domain.admin("recover --json").json()["access"].clone();
+    assert!(access.as_array().unwrap().iter().any(|row| row["member"] == "al" && row["stream"] == "s@clinic"));
 }
 
 #[test]

@@ -359,3 +359,17 @@ fn a_server_that_announces_an_endless_message_is_cut_off() {
     domain.run("admin", &add, 4).says("far more than any message can hold");
     assert!(server.join().unwrap() < 1000);
 }
+
+#[test]
+#[ignore = "needs nats-server and mosquitto"]
+fn an_idle_publisher_hears_of_a_narrowing_from_a_carrier_that_stores_it() {
+    for (server, flags) in [(Server::nats(JETSTREAM), ""), (Server::mosquitto(""), "--retain 0")] {
+        let mut domain = domain(&format!("--via {} {flags}", server.url()), &["bob"]);
+        domain.run("alice", "status", 0);
+        domain.admin("grant bob subscribe s --fields n --replace").says("yet to hear of this on s: alice");
+        let bob = domain.start("bob", "sub s");
+        domain.authority = None;
+        domain.publish("alice", "{\"n\":0,\"ssn\":\"hidden\"}\n");
+        bob.assert_got_all(1);
+    }
+}

@@ -134,3 +134,42 @@ fn a_publisher_goes_on_when_its_slow_clock_is_corrected() {
     alice.exits(0);
     bob.assert_got_all(10);
 }
+
+#[test]
+#[ignore = "needs faketime"]
+fn certificates_from_a_fast_authority_are_replaced_once_its_clock_is_corrected() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.set_clock("admin", "+5d");
+    domain.authority = None;
+    domain.serve_again();
+    let renewals = |domain: &Domain| domain.admin("audit log").stdout.matches("relay@acme was certified until").count();
+    eventually(|| domain.admin("audit log").stdout, || renewals(&domain) == 1);
+    domain.set_clock("admin", "+0");
+    eventually(|| domain.admin("audit log").stdout, || renewals(&domain) == 2);
+    domain.publish("alice", &numbered(0..5));
+    assert_eq!(domain.history("bob"), numbered(0..5));
+}
+
+#[test]
+#[ignore = "needs faketime"]
+fn a_slow_clock_that_is_corrected_during_an_outage_does_not_end_the_lease() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.set_clock("alice", "-3d");
+    domain.publish("alice", &numbered(0..1));
+    domain.run("bob", "status", 0);
+    domain.authority = None;
+    domain.set_clock("alice", "+0");
+    domain.publish("alice", &numbered(1..2));
+    assert_eq!(domain.history("bob"), numbered(0..2));
+}
+
+#[test]
+fn resuming_repeats_nothing_that_a_killed_publisher_left_waiting_at_a_relay() {
+    let domain = Domain::new("--bandwidth 100KB/s", &["bob"]);
+    domain.write("in.jsonl", numbered(0..20_000));
+    let (bob, alice) = (domain.start("bob", "sub s"), domain.spawn("alice", "pub s in.jsonl"));
+    bob.await_lines(1);
+    drop(alice);
+    domain.run("alice", "pub s in.jsonl --resume", 0);
+    bob.assert_got_all(20_000);
+}

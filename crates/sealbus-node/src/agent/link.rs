@@ -18,8 +18,8 @@ use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::pad;
 use super::state::{AgentState, LinkStatus};
+use super::{IN_RECOVERY, pad};
 
 /// How long a snapshot is kept back while its modules are fetched. After that, a publisher that needs one pauses.
 const MODULE_WAIT: Duration = Duration::from_millis(300);
@@ -194,9 +194,8 @@ impl Connection {
     async fn handle_recovering(&mut self, is_behind: bool) {
         self.apply_newest().await;
         self.uplink.handle_recovering();
-        let reason = "it is in recovery, until its operator runs `sealbus recover --confirm`";
         let mut status = self.state.status.lock();
-        (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, reason.into())), false);
+        (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, IN_RECOVERY.into())), false);
         status.is_behind = is_behind;
         self.waiters.clear();
     }

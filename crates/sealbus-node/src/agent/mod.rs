@@ -36,6 +36,9 @@ pub use state::Participant;
 /// has none waits five times as long.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The cause that errors give while the authority is in recovery.
+pub const IN_RECOVERY: &str = "it is in recovery, until its operator runs `sealbus recover --confirm`";
+
 /// The reason why an agent could not start, or could not hear from its authority.
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {

@@ -113,7 +113,8 @@ impl AgentState {
         (status.failure, status.is_switching, status.is_behind) = (None, false, false);
         status.messages.extend(messages);
         drop(status);
-        let stored = Lease { clock_offset: self.clock.system_offset(), ..lease.clone() };
+        let (clock_offset, booted_at) = (self.clock.system_offset(), Some(self.clock.booted_at()));
+        let stored = Lease { clock_offset, booted_at, ..lease.clone() };
         let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(&stored) };
         if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");

@@ -65,7 +65,7 @@ impl BrokerPosition {
     /// Records that a notice names this run, as a gap if `is_lost`. Returns whether no such notice has been given
     /// before.
     pub(super) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool) -> bool {
-        self.position.note_absent(listed, is_lost, false)
+        self.position.note_absent(listed, is_lost, listed.serial)
     }
 
     /// Whether it has a place in the log, which one from "now" lacks until the broker has caught up.

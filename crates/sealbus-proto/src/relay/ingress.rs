@@ -13,13 +13,15 @@ pub struct Ingress {
     pub(super) publisher: NodeId,
     /// The run of the first batch. One connection carries one run, so that a batch number is enough to acknowledge.
     pub(super) run: Option<RunId>,
+    /// How many times the relay had shown a run when the connection began.
+    pub(super) times_shown: usize,
     /// For each acknowledgement: the offset that must be secured, and the batch that may then be acknowledged.
     pending: VecDeque<(u64, u64)>,
 }
 
 impl Ingress {
-    pub(super) fn new(publisher: NodeId) -> Self {
-        Self { publisher, run: None, pending: VecDeque::new() }
+    pub(super) fn new(publisher: NodeId, times_shown: usize) -> Self {
+        Self { publisher, run: None, times_shown, pending: VecDeque::new() }
     }
 
     pub(super) fn owe(&mut self, offset: u64, batch: u64) {

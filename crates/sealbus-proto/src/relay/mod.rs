@@ -28,7 +28,7 @@ mod runs;
 mod store;
 mod tail;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::Duration;
 
@@ -58,6 +58,9 @@ pub use runs::MAX_RUNS_PER_PUBLISHER;
 /// The least step forward of the clock, between two ticks, that retention does not follow at once.
 const MIN_CLOCK_JUMP: Duration = Duration::from_secs(300);
 
+/// How many of the runs that were shown last keep their earlier connections out.
+const MAX_SHOWN: usize = 1024;
+
 /// The state of one stream at one relay: who may use it, what is stored, and how far each subscriber has read.
 #[derive(Debug)]
 pub struct StreamRelay<D> {
@@ -79,6 +82,9 @@ pub struct StreamRelay<D> {
     /// For each open cursor, its reader and the offset that it has reached.
     cursors: BTreeMap<u64, (NodeId, u64)>,
     cursors_made: u64,
+    /// The runs that were shown last, newest first, and how many have been in all.
+    shown: VecDeque<(NodeId, RunId)>,
+    times_shown: usize,
 }
 
 /// The outcome of offering a batch to a relay.
@@ -98,6 +104,9 @@ pub enum IngestError {
     Refused(#[from] RelayError),
     #[error(transparent)]
     Disk(#[from] io::Error),
+    /// The connection must be closed. A publisher that is still alive connects again.
+    #[error("the run's last batches have been shown since this connection began")]
+    Superseded,
 }
 
 impl<D: Disk> StreamRelay<D> {
@@ -117,6 +126,8 @@ impl<D: Disk> StreamRelay<D> {
             store: StreamStore::open(disk, fresh_id)?,
             cursors: BTreeMap::new(),
             cursors_made: 0,
+            shown: VecDeque::new(),
+            times_shown: 0,
         };
         relay.update(assignment, snapshot)?;
         Ok(relay)
@@ -197,7 +208,7 @@ impl<D: Disk> StreamRelay<D> {
 
     /// Admits a publisher's connection, if it has the right.
     pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, RelayError> {
-        self.check_publisher(publisher, now).map(|()| Ingress::new(publisher))
+        self.check_publisher(publisher, now).map(|()| Ingress::new(publisher, self.times_shown))
     }
 
     pub fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), RelayError> {
@@ -224,6 +235,10 @@ impl<D: Disk> StreamRelay<D> {
         if !is_own || !batch.is_whole() {
             return Err(RelayError::Malformed.into());
         }
+        if self.shown.iter().take(self.times_shown - ingress.times_shown).any(|one| *one == (header.signer, header.run))
+        {
+            return Err(IngestError::Superseded);
+        }
         let is_repeat =
             self.store.runs.get(header.signer, header.run).is_some_and(|run| header.number <= run.end.last_batch);
         if !is_repeat {
@@ -245,7 +260,11 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// The last batches of a run without their ciphertext, and the offset that must be secured before they are shown.
-    pub fn show_run(&self, publisher: NodeId, run: RunId) -> (Vec<Bytes>, u64) {
+    /// The run's present connections store no more, since what a dead process left in one would make the answer wrong.
+    pub fn show_run(&mut self, publisher: NodeId, run: RunId) -> (Vec<Bytes>, u64) {
+        self.shown.truncate(MAX_SHOWN - 1);
+        self.shown.push_front((publisher, run));
+        self.times_shown += 1;
         (self.store.runs.get(publisher, run).into_iter().flat_map(|run| run.evidence()).collect(), self.store.end)
     }
 

@@ -195,7 +195,7 @@ impl BatchChecker<'_> {
         }));
         let Some(previous) = previous else { return };
         let first_policy = position.access.map_or(0, |access| access.first_policy);
-        let is_owed = history.is_some_and(|history| history.is_followed)
+        let is_owed = history.is_some_and(|history| history.follows_read_run(serial))
             || (previous.at >= position.runs_owed_since(header.signer)
                 && self.rights.is_owed(previous.policy, first_policy, previous.at));
         if is_owed {
@@ -259,7 +259,7 @@ impl BatchChecker<'_> {
 
     /// Whether the run began after one that was read from its beginning, and in this interval.
     fn is_owed_whole(&self, header: &BatchHeader, interval: AccessInterval) -> bool {
-        let is_later = |history: &RunHistory| history.is_followed && header.serial() > history.highest;
+        let is_later = |history: &RunHistory| history.followed_from.is_some() && header.serial() > history.highest;
         interval.covers(header.began_policy) && self.position.history(header.signer).is_some_and(is_later)
     }
 

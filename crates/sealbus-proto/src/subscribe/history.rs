@@ -65,11 +65,31 @@ impl RunHistory {
         self.skip_to(void_from, absence);
         self.highest = self.highest.max(serial);
         self.replace(void_from..serial + 1, None);
+        // A later run came first, by another route, and could not tell that these were over before the start.
+        if let Some((_, lower @ Absence::Owed { .. })) = self.unseen.iter_mut().find(|(part, _)| part.end == void_from)
+            && absence == Absence::Excused
+        {
+            *lower = absence;
+        }
     }
 
-    /// Records that a notice has named this run.
-    pub(crate) fn report(&mut self, serial: u64, earlier: Absence) {
-        self.skip_to(serial, earlier);
+    /// Records that a run has been read from its beginning, if one is given.
+    pub(super) fn follow_from(&mut self, serial: Option<u64>) {
+        self.followed_from = self.followed_from.into_iter().chain(serial).min();
+    }
+
+    /// Whether the run began after one that was read from its beginning, so that every run between them is owed.
+    pub(super) fn follows_read_run(&self, serial: u64) -> bool {
+        self.followed_from.is_some_and(|first| first < serial)
+    }
+
+    /// Records that a notice has named this run. The unseen runs before it are owed, unless their number is at most
+    /// `excused_through`.
+    pub(crate) fn report(&mut self, serial: u64, excused_through: u64) {
+        if self.followed_from.is_none() {
+            self.skip_to(serial.min(excused_through.saturating_add(1)), Absence::Excused);
+        }
+        self.skip_to(serial, Absence::Owed { found_at: Time::MIN, run: None });
         if self.is_unseen(serial) {
             self.highest = self.highest.max(serial);
             self.replace(serial..serial + 1, Some(Absence::Reported));
@@ -115,7 +135,8 @@ impl RunHistory {
         });
         self.unseen =
             common.filter(|(serials, _)| !serials.is_empty() && serials.start <= highest).take(MAX_UNSEEN).collect();
-        (self.highest, self.is_followed) = (highest, self.is_followed || other.is_followed);
+        self.highest = highest;
+        self.follow_from(other.followed_from);
         other.evicted.into_iter().for_each(|evicted| self.evict(evicted));
         for run in other.finished.iter().take(MAX_FINISHED) {
             if !self.has_read(run.serial, run.run, run.sealed_at) {

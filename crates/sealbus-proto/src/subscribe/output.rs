@@ -10,12 +10,15 @@ use super::silence;
 use super::silence::SILENCE;
 use super::subscriber::SubscriberState;
 use crate::wire::notice::{Fault, Notice};
+use crate::wire::position::RunState;
 use crate::wire::routing::RouteRole;
 
 /// How long a batch waits for the authority before a notice says so.
 const AUTHORITY_WAIT: Duration = Duration::from_secs(3);
 /// How long without a frame counts as having caught up with the present.
 const QUIET: Duration = Duration::from_secs(1);
+/// The longest time between readings of the spare routes while a run is silent.
+const LONGEST_LOOK_INTERVAL: Duration = Duration::from_secs(300);
 /// How often runs are checked for silence.
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -140,6 +143,13 @@ impl SubscriberState {
         None
     }
 
+    /// How long to wait between readings of the spare routes, on which a silent run may be going on. The wait grows with
+    /// the silence. `None` if no run is silent.
+    fn next_look(&self, now: Time) -> Option<Duration> {
+        let silent = self.position.runs().filter(|(.., run)| run.state == RunState::Silent);
+        silent.map(|(.., run)| (now.since(run.heard_at()) / 4).min(LONGEST_LOOK_INTERVAL)).min()
+    }
+
     /// Moves `read_through` on to `time`, and checks for silent runs if that is due. `has_all` says that the routes
     /// claim to have sent everything.
     fn advance_to(&mut self, time: Time, has_all: bool, now: Time) {
@@ -153,8 +163,13 @@ impl SubscriberState {
         let due = (self.read_through - SILENCE, now - GRACE);
         // What seems to be missing may have reached only another of its publisher's relays.
         let has_spare = self.readers.all.values().any(|reader| reader.route.duty == RouteRole::Spare);
-        let may_look = has_spare && self.loss_suspected_at.is_none_or(|at| now.distance(at) >= SILENCE);
-        if may_look && !silence::overdue(&mut self.position.clone(), &self.rights, self.rate, due, has_all).is_empty() {
+        let since_look = self.loss_suspected_at.map_or(Duration::MAX, |at| now.distance(at));
+        let is_overdue =
+            || !silence::overdue(&mut self.position.clone(), &self.rights, self.rate, due, has_all).is_empty();
+        if has_spare
+            && since_look >= SILENCE
+            && (self.next_look(now).is_some_and(|wait| since_look >= wait) || is_overdue())
+        {
             self.loss_suspected_at = Some(now);
             return self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         }

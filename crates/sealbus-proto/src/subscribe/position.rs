@@ -144,7 +144,7 @@ impl Position {
     pub(super) fn see_run(&mut self, header: &BatchHeader, link: RunLink, absence: Absence) {
         let known = self.publishers.entry(header.signer).or_default();
         known.history.see(link, absence);
-        known.history.is_followed |= header.number == 0;
+        known.history.follow_from((header.number == 0).then_some(link.serial));
         let void = link.previous.map_or(0, |previous| previous.serial) + 1..link.serial;
         known.runs.retain(|_, run| !void.contains(&run.serial) || run.next_seq > 0);
         let finished = link.previous.filter(|previous| previous.is_finished && previous.at >= self.since);
@@ -163,13 +163,11 @@ impl Position {
         self.run(publisher, run).is_none() && (serial == 0 || self.history(publisher).is_none_or(is_unseen))
     }
 
-    /// Records that a notice names a listed run, as a gap if `is_lost`. Returns whether none has done so before. With
-    /// `may_owe_earlier`, the unseen runs before it count as missing too.
-    pub(crate) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool, may_owe_earlier: bool) -> bool {
+    /// Records that a notice names a listed run, as a gap if `is_lost`. Returns whether none has done so before. The
+    /// unseen runs between the number `excused_through` and it count as missing too.
+    pub(crate) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool, excused_through: u64) -> bool {
         if is_lost && (1..=MAX_SERIAL).contains(&listed.serial) {
-            let history = &mut self.publishers.entry(listed.publisher).or_default().history;
-            let owed = Absence::Owed { found_at: Time::MIN, run: None };
-            history.report(listed.serial, if history.is_followed || may_owe_earlier { owed } else { Absence::Excused });
+            self.publishers.entry(listed.publisher).or_default().history.report(listed.serial, excused_through);
         }
         self.reported_absent.insert((listed.run, is_lost))
     }

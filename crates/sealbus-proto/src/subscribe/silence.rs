@@ -1,6 +1,6 @@
 //! Noticing what does not arrive: the tail of a run, or the whole of one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use crate::wire::snapshot::{ListedRun, RunEnd};
 pub const SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 
 /// Returns notices for the runs that should have been heard from after `due`, and for those that were found missing
-/// before `found_by`, each given once. `has_all` says that the transport has claimed to have sent everything. Without that, what is missing may only be late, and is no gap.
+/// before `found_by`, each given once. `has_all` says that the transport has claimed to have sent everything. Without
+/// that, what is missing may only be late, and is no gap.
 pub(super) fn overdue(
     position: &mut Position,
     rights: &SubscriberRights,
@@ -93,22 +94,24 @@ fn shortfall(
 fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, has_all: bool) -> Vec<Notice> {
     let listed: BTreeSet<RunId> = rights.runs.iter().map(|listed| listed.run).collect();
     position.reported_absent.retain(|(run, _)| listed.contains(run));
-    // The list has only a publisher's last runs. If all of those are owed, earlier ones may be.
-    let (mut notices, mut partly_excused) = (Vec::new(), BTreeSet::new());
+    // The list lacks old runs, and those that never reached the authority. Any after the last excused one may be owed.
+    let (mut notices, mut last_excused) = (Vec::new(), BTreeMap::new());
     for listed in &rights.runs {
         let Some(signer) = rights.signers.get(&listed.publisher) else { continue };
         let (since, history) = (position.runs_owed_since(listed.publisher), position.history(listed.publisher));
         let alive_until = listed.ended_at.unwrap_or(rights.issued_at).min(due);
         let last_at = listed.end_sealed_at.unwrap_or(listed.began_at);
-        let has_sealed_since = last_at >= since || (listed.end_sealed_at.is_none() && alive_until >= since + SILENCE);
+        let has_sealed_since = last_at >= since || (listed.end_sealed_at.is_none() && alive_until >= since);
         let first_policy = position.access.map_or(0, |access| access.first_policy);
-        let follows_known = history.is_some_and(|history| history.is_followed && listed.serial > history.highest);
+        let follows_known =
+            history.is_some_and(|history| history.followed_from.is_some() && listed.serial > history.highest);
         let is_owed = follows_known || (has_sealed_since && rights.is_owed(listed.policy, first_policy, last_at));
         let is_expected =
             is_owed && listed.began_at.min(listed.ended_at.unwrap_or(Time::MAX)) < due && position.lacks(listed);
         let is_lost = has_all && finished_by(listed, due);
-        partly_excused.extend((!is_owed).then_some(listed.publisher));
-        if is_expected && position.note_absent(listed, is_lost, !partly_excused.contains(&listed.publisher)) {
+        last_excused.extend((!is_owed).then_some((listed.publisher, listed.serial)));
+        let excused_through = last_excused.get(&listed.publisher).copied().unwrap_or(0);
+        if is_expected && position.note_absent(listed, is_lost, excused_through) {
             let (publisher, run) = (signer.label.clone(), listed.run);
             notices.push(match is_lost {
                 true => Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None },

@@ -183,7 +183,7 @@ pub enum RelayError {
     /// The member has no right. `policy` is the relay's policy version, which tells the member whose snapshot is newer.
     #[error("the relay knows of no grant for this member")]
     Denied { policy: u64 },
-    #[error("the relay's lease has ended, because it cannot reach the authority")]
+    #[error("the lease of the relay or broker has ended, because it cannot reach the authority")]
     LeaseEnded,
     #[error("the relay cannot use its disk; it may be full")]
     Storage,

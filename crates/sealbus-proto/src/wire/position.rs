@@ -82,8 +82,8 @@ pub(crate) struct PublisherPosition {
 pub(crate) struct RunHistory {
     /// The highest number that has been seen or accounted for.
     pub(crate) highest: u64,
-    /// Whether a run has been read from its first batch, so that every later one is owed.
-    pub(crate) is_followed: bool,
+    /// The lowest number of a run that has been read from its first batch. Every later run is owed.
+    pub(crate) followed_from: Option<u64>,
     /// The lower numbers of which nothing has been seen, in order.
     pub(crate) unseen: Vec<(Range<u64>, Absence)>,
     /// The last runs to end, oldest first.

@@ -76,7 +76,11 @@ impl Authority {
         if let Some(snapshot) =
             before.snapshot(relay_home.identity()?.id, made_at).filter(|_| !matches!(relay_home.lease(), Ok(Some(_))))
         {
-            relay_home.save_lease(&Lease { snapshot: snapshot.without_rights().into(), clock_offset: 0 })?;
+            relay_home.save_lease(&Lease {
+                snapshot: snapshot.without_rights().into(),
+                clock_offset: 0,
+                booted_at: None,
+            })?;
         }
         // SQLite would otherwise apply the write-ahead log of a lost database to this one.
         for name in

@@ -92,6 +92,7 @@ impl Connection {
                             (offered, not_before) = (Some(*batch), Some(heard_at + wait))
                         }
                         Err(IngestError::Refused(refusal)) => return Err(refusal.into()),
+                        Err(error @ IngestError::Superseded) => return Err(io::Error::other(error).into()),
                         Err(IngestError::Disk(error)) => {
                             tracing::error!("cannot write the log of {}: {error}", stream.name);
                             return Err(RelayError::Storage.into());

@@ -138,7 +138,7 @@ impl Publisher {
                 Ok(Ingested::Taken) => continue,
                 Ok(Ingested::NoRoom(batch) | Ingested::TooSoon(batch, _)) => self.waiting = Some(*batch),
                 Err(IngestError::Refused(refusal)) => return Err(refusal),
-                Err(IngestError::Disk(_)) => return Err(RelayError::Storage),
+                Err(IngestError::Disk(_) | IngestError::Superseded) => return Err(RelayError::Storage),
             }
             break;
         }

@@ -25,7 +25,7 @@ pub enum AlarmCause {
     AuthorityRestored,
     #[error("in the recovery: {0}")]
     BackupLacks(String),
-    #[error("a node holds a later policy than the authority, whose store was rolled back; run `sealbus recover`")]
+    #[error("the authority's store was rolled back, as a node's later policy showed; see `sealbus recover`")]
     RolledBack,
     #[error(
         "the authority's clock jumped {}; nodes follow it, so check it, and then clear this alarm",

@@ -107,6 +107,8 @@ pub(super) struct Recovery {
     pub(super) copy_made_at: Option<Time>,
     /// The holders whose grants the operator has revoked meanwhile, on one stream or on all.
     pub(super) revoked: Vec<(Principal, Option<StreamName>)>,
+    /// The names of the nodes that joined, or were invited, in the history that was lost.
+    pub(super) unknown_nodes: BTreeSet<String>,
     /// The publishers that joined in the history that was lost.
     pub(super) lost_publishers: BTreeSet<NodeId>,
     /// The allowances that the authority has had. A copy does not bring these back, since they may have been denied.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sealbus_authority::{Node, RecoveryStatus, State};
+use sealbus_authority::{Member, Node, RecoveryStatus, State};
 use sealbus_model::View;
 use sealbus_net::system_time;
 use sealbus_node::Home;
@@ -10,15 +10,18 @@ use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
 use crate::commands::shared::effect::await_effect;
-use crate::failure::Failure;
+use crate::failure::{Exit, Failure};
 use crate::report;
 use crate::report::{or_dash, table, when};
 
-pub(crate) async fn run(home: &Home, confirm: bool, as_json: bool) -> Result<(), Failure> {
+pub(crate) async fn run(home: &Home, confirm: bool, discard: bool, as_json: bool) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let mut state = authority.state().await?;
     let is_confirmed = confirm && state.is_recovering();
     if is_confirmed {
+        if !discard && !authority.is_serving().await? {
+            require_no_copy_is_lost(&state)?;
+        }
         let committed = authority.change(|draft| draft.confirm_recovery()).await??;
         await_effect(&authority, &committed).await?;
         state = committed.before;
@@ -36,6 +39,7 @@ pub(crate) async fn run(home: &Home, confirm: bool, as_json: bool) -> Result<(),
         "keys_as_of": recovery.copy_made_at.map(|time| time.to_string()),
         "heard_from": names(&recovery.heard_from),
         "not_heard_from": names(&recovery.not_heard_from),
+        "unknown": recovery.unknown_nodes,
         "access": access,
     });
     let heading = if is_confirmed { "HAS ACCESS" } else { "WOULD HAVE ACCESS" };
@@ -47,8 +51,28 @@ pub(crate) async fn run(home: &Home, confirm: bool, as_json: bool) -> Result<(),
         }
         (false, false) => "Start `sealbus serve` first, so that nodes can bring back what was revoked.",
     };
-    let text = format!("{}\n{}\n{next}\n", describe(&recovery), table([heading, "MAY", "STREAM", "LIMITED TO"], rows));
+    let peers = match state.partners().next() {
+        Some(_) => {
+            "Each member also has whatever another domain has granted to it, or to its roles, in the meantime.\n"
+        }
+        None => "",
+    };
+    let access = table([heading, "MAY", "STREAM", "LIMITED TO"], rows);
+    let text = format!("{}\n{access}\n{peers}{next}\n", describe(&recovery));
     report::print(as_json, &json, &text)
+}
+
+/// Refuses to confirm before `serve` has run, if that would give up the keys that a relay or a broker may hold.
+fn require_no_copy_is_lost(state: &State) -> Result<(), Failure> {
+    let Some(recovery) = state.recovery() else { return Ok(()) };
+    let holders = names(&Vec::from_iter(recovery.unasked_copy_holders()));
+    if holders.is_empty() {
+        return Ok(());
+    }
+    let cause = format!("no node has been heard from, and {} may hold keys that the backup lacks", or_dash(holders));
+    Err(Failure::new(Exit::BadInput, cause)
+        .help("start `sealbus serve`, and confirm once `sealbus recover` has heard from one of them")
+        .help("or add --discard, and events under those keys can never be read"))
 }
 
 fn describe(recovery: &RecoveryStatus<'_>) -> String {
@@ -57,8 +81,15 @@ fn describe(recovery: &RecoveryStatus<'_>) -> String {
         Some(time) => format!("brought back as of {}", when(time)),
         None => "no node has brought later ones; events under keys that are lost will stay closed".into(),
     };
+    let unknown = match recovery.unknown_nodes.is_empty() {
+        true => String::new(),
+        false => format!(
+            "joined later     {}; these keep their access until the confirmation, and must then be invited again\n",
+            or_dash(recovery.unknown_nodes)
+        ),
+    };
     format!(
-        "authority        {cause} at {}\nkeys and grants  {keys}\nheard from       {}\nnot heard from   {}\n",
+        "authority        {cause} at {}\nkeys and grants  {keys}\nheard from       {}\nnot heard from   {}\n{unknown}",
         when(recovery.began_at),
         or_dash(names(&recovery.heard_from)),
         or_dash(names(&recovery.not_heard_from)),
@@ -80,6 +111,14 @@ fn describe_access(state: &State) -> (Vec<Value>, Vec<[String; 4]>) {
             holders.push(grant.who.seen_from(state.domain()));
         }
         rows.extend(holders.into_iter().map(row));
+    }
+    // Another domain says only whom its grants are for.
+    for (who, stream) in state.grants_from_abroad() {
+        let row = |member: Member<'_>| {
+            let name = member.name.seen_from(state.domain());
+            [name, "use".into(), stream.to_string(), format!("what {} grants", stream.domain())]
+        };
+        rows.extend(state.everyone().filter(|member| member.is(who)).map(row));
     }
     let json = |[member, action, stream, view]: &[String; 4]| json!({ "member": member, "action": action, "stream": stream, "view": view });
     (rows.iter().map(json).collect(), rows.into_iter().collect())

@@ -1,8 +1,9 @@
 //! Waiting for a committed change to take effect.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_authority::{State, Unaware};
+use sealbus_model::Time;
 use sealbus_server::authority::{Authority, Committed};
 
 use crate::failure::Failure;
@@ -26,13 +27,20 @@ async fn await_and_report(authority: &Authority, before: &State, after: &State) 
         })
         .collect();
     named.iter().for_each(|line| say!("{line}"));
+    let mut unaware: BTreeMap<_, (BTreeSet<&str>, Time)> = BTreeMap::new();
     for Unaware { stream, publishers, lease_end } in &effect.unaware {
+        let (streams, last_end) = unaware.entry(publishers).or_insert((BTreeSet::new(), *lease_end));
+        streams.insert(stream.local());
+        *last_end = (*lease_end).max(*last_end);
+    }
+    for (publishers, (streams, lease_end)) in unaware {
         say!(
-            "note: yet to hear of this on {}: {}. Each changes key before it next seals, if it can reach its authority \
-             or a relay that has heard. Otherwise it may use the old key until its lease ends, by {}",
-            stream.local(),
+            "note: yet to hear of this on {}: {}. Each changes key before it next seals, if it can reach its authority, \
+             or a relay or carrier that has stored the change. Otherwise it may use the old key until its lease ends, \
+             by {}",
+            or_dash(streams),
             or_dash(publishers.iter().map(|name| name.seen_from(after.domain()))),
-            when(*lease_end)
+            when(lease_end)
         );
     }
     for stream in &effect.awaiting_cutoff {
@@ -43,7 +51,7 @@ async fn await_and_report(authority: &Authority, before: &State, after: &State) 
         );
     }
     if after.is_recovering() {
-        say!("note: the authority is in recovery, so nodes will hear of this after `sealbus recover --confirm`");
+        say!("note: the authority is in recovery, so nodes may not hear of this until `sealbus recover --confirm`");
     } else if !effect.is_serving && after.nodes().any(|node| !node.is_admin() && !node.is_built_in_relay()) {
         say!("note: the authority is not running, so nodes will hear of this when `sealbus serve` starts");
     }

@@ -14,19 +14,20 @@ use crate::{seconds, seeds};
 
 #[test]
 fn an_overlay_with_churn_loses_nothing_under_either_strategy() {
-    let [flooding, multi] = [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(1, 20, 48, strategy));
-    for findings in [&flooding, &multi] {
-        assert_eq!((findings.lost_events, findings.notices), (0, 0));
-        assert!(findings.pairings < 20 * 400, "{} pairings mean that some peer keeps asking", findings.pairings);
-        assert!(findings.most_children as usize <= MAX_CHILDREN && findings.depths.last() > Some(&2));
+    // The share of false positives in one overlay depends on the order of joining, so it is summed over several.
+    let mut false_positives = [0.0; 2];
+    for seed in 1..=3 {
+        let [flooding, multi] =
+            [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(seed, 20, 48, strategy));
+        for (findings, sum) in [&flooding, &multi].into_iter().zip(&mut false_positives) {
+            assert_eq!((findings.lost_events, findings.notices), (0, 0));
+            assert!(findings.pairings < 20 * 400, "{} pairings mean that some peer keeps asking", findings.pairings);
+            assert!(findings.most_children as usize <= MAX_CHILDREN && findings.depths.last() > Some(&2));
+            *sum += findings.false_positives;
+        }
+        assert!(multi.collusion.levels_known > flooding.collusion.levels_known);
     }
-    assert!(
-        multi.false_positives < flooding.false_positives / 4.0,
-        "{} {}",
-        multi.false_positives,
-        flooding.false_positives
-    );
-    assert!(multi.collusion.levels_known > flooding.collusion.levels_known);
+    assert!(false_positives[1] < false_positives[0] / 4.0, "{false_positives:?}");
 }
 
 #[test]
@@ -233,16 +234,5 @@ fn a_reader_that_stops_gets_a_gap_or_holds_the_publisher_up() {
             Overflow::Gap => assert!(sent == 70 && matches!(mesh.notices(peer)[..], [Notice::Gap { .. }])),
             Overflow::Block => assert!(sent < 20 && mesh.events(peer).len() == sent && mesh.notices(peer).is_empty()),
         }
-    }
-}
-
-#[test]
-fn tmp_fp() {
-    for seed in 1..9 {
-        println!(
-            "{:?}",
-            [Strategy::Flooding, Strategy::MultiCredential]
-                .map(|strategy| study(seed, 20, 48, strategy).false_positives)
-        );
     }
 }

@@ -128,7 +128,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             false => failure,
         }
     })?;
-    summary::print(&publish, &summary, skipped)
+    summary::print(&publish, &summary, skipped, client.internal_agent().clock().now())
 }
 
 /// The loop that hands an input's records to the publisher, and what it keeps count of.

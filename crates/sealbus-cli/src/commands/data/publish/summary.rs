@@ -1,8 +1,7 @@
 //! What `pub` says at the end. It gives counts and never a filter, since views are other members' grants.
 
 use sealbus::{PublishSummary, ViewSummary};
-use sealbus_model::describe_duration;
-use sealbus_net::system_time;
+use sealbus_model::{Time, describe_duration};
 use serde_json::json;
 
 use crate::args::Publish;
@@ -12,8 +11,8 @@ use crate::report::{self, WITHHELD, counted, when};
 /// The most views that are listed one by one. With more, the limited ones are summed up.
 const MAX_LISTED_VIEWS: usize = 8;
 
-pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64) -> Result<(), Failure> {
-    let expires_at = (!summary.retained_for.is_zero()).then(|| system_time() + summary.retained_for);
+pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64, now: Time) -> Result<(), Failure> {
+    let expires_at = (!summary.retained_for.is_zero()).then(|| now + summary.retained_for);
     say!("published {} on {}", counted(summary.events, "event"), publish.stream);
     if summary.events > 0 {
         print_views(&summary.views);

@@ -1,8 +1,10 @@
 //! The results of `doctor`'s checks, and their report.
 
+use sealbus_node::{AgentError, IN_RECOVERY};
 use serde_json::{Value, json};
 
 use crate::failure::{Exit, Failure};
+use crate::remedies::END_THE_RECOVERY;
 use crate::report;
 
 pub(super) const START_THE_AUTHORITY: &str =
@@ -47,6 +49,11 @@ struct Finding {
 pub(super) struct Findings(Vec<Finding>);
 
 impl Findings {
+    pub(super) fn unreachable_authority(&mut self, error: &AgentError) {
+        let remedy = if error.to_string().contains(IN_RECOVERY) { END_THE_RECOVERY } else { START_THE_AUTHORITY };
+        self.fault(Check::Reachability, error, remedy);
+    }
+
     pub(super) fn ok(&mut self, check: Check, detail: impl ToString) {
         self.add(check, Outcome::Ok, detail, "");
     }

@@ -5,7 +5,7 @@ mod node;
 mod sample;
 mod stream;
 
-use findings::{Check, Findings, START_THE_AUTHORITY};
+use findings::{Check, Findings};
 use sealbus::Client;
 use sealbus_model::{StreamName, View};
 use sealbus_node::{Agent, AgentError, Home};
@@ -36,7 +36,7 @@ pub(crate) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
                 None => {}
             }
         }
-        Err(error @ AgentError::Unreachable { .. }) => findings.fault(Check::Reachability, error, START_THE_AUTHORITY),
+        Err(error @ AgentError::Unreachable { .. }) => findings.unreachable_authority(&error),
         Err(error) => return Err(error.into()),
     }
     state.iter().for_each(|state| node::examine_authority(state, name.as_ref(), &mut findings));

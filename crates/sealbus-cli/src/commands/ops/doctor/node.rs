@@ -29,7 +29,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
             error,
             format!("if it was restored from a backup that is older than this node, {JOIN_AGAIN}"),
         ),
-        Err(error) => findings.fault(Check::Reachability, error, START_THE_AUTHORITY),
+        Err(error) => findings.unreachable_authority(error),
     }
     examine_clock(agent, link.is_ok(), findings);
     let (snapshot, now) = (agent.snapshot(), agent.clock().now());
@@ -82,8 +82,7 @@ fn examine_clock(agent: &Agent, is_measured: bool, findings: &mut Findings) {
     let rounded = if size >= WRONG_OFFSET { (seconds + 30) / 60 * 60 } else { seconds };
     let detail =
         format!("this machine's is {} {side} the authority's", describe_duration(Duration::from_secs(rounded)));
-    let remedy =
-        "set whichever is wrong, as with NTP. Nodes follow the authority's, but `--from` and event times do not";
+    let remedy = "set whichever is wrong, as with NTP. Nodes follow the authority's, but `--from` does not";
     match size {
         _ if size >= WRONG_OFFSET => findings.fault(Check::Clock, detail, remedy),
         _ if size >= NOTABLE_OFFSET => findings.warning(Check::Clock, detail, remedy),
