@@ -117,6 +117,13 @@ impl Home {
         }
     }
 
+    /// Marks the stored lease as lacking a revocation, until a newer one replaces it.
+    pub(crate) fn mark_lease_behind(&self) -> Result<(), HomeError> {
+        let _lock = self.lock(LEASE)?;
+        let unmarked = self.lease()?.filter(|lease| !lease.is_behind);
+        unmarked.map_or(Ok(()), |lease| self.write(LEASE, &Lease { is_behind: true, ..lease }))
+    }
+
     /// Reads the recovery copies, newest first. One that cannot be read is left out, since other nodes hold copies too.
     pub(crate) fn recovery_copies(&self) -> Vec<Bytes> {
         self.recovery_copy_files().iter().filter_map(|name| fs::read(self.0.join(name)).ok()).map(Bytes::from).collect()

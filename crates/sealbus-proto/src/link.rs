@@ -34,6 +34,9 @@ pub struct Lease {
     /// When the machine started, by the authority's clock. `None` unless the lease was saved by its node.
     #[serde(default)]
     pub booted_at: Option<Time>,
+    /// Whether an authority in recovery has since said that the snapshot lacks a revocation. No run may begin under it.
+    #[serde(default)]
+    pub is_behind: bool,
 }
 
 impl Stored for Lease {
@@ -172,9 +175,13 @@ impl Uplink {
         if let Some(asked_at) = self.last_request_at.filter(|_| answers == Some(self.requests)) {
             self.unanswered = false;
             self.measure_clock(asked_at, snapshot.issued_at, now);
+        } else {
+            // Only an answer measures the clock, so ask for one if the authority's seems to have been set.
+            let own_time = Time::from_unix_nanos(now.unix_nanos().saturating_add(self.clock_offset));
+            self.wanted |= snapshot.issued_at.distance(own_time) > ANSWER_TIMEOUT;
         }
         self.interval = snapshot.shortest_lease().map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
-        Ok(Lease { snapshot, clock_offset: self.clock_offset, booted_at: None })
+        Ok(Lease { snapshot, clock_offset: self.clock_offset, booted_at: None, is_behind: false })
     }
 
     /// Updates the clock offset. The authority read its clock between the request and the answer, which bounds the

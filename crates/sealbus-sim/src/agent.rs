@@ -65,8 +65,6 @@ struct ManagementLink {
     reported: Option<Report>,
     /// The number of the refresh request that a subscriber is waiting on, if any.
     awaited: Option<u64>,
-    /// Whether the authority is in recovery, and knows of a revocation that the node does not.
-    is_behind: bool,
 }
 
 /// A snapshot that has just arrived, and whether it answers `Agent::refresh`.
@@ -128,7 +126,7 @@ impl Agent {
     }
 
     pub(crate) fn is_behind_recovery(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.is_behind)
+        self.home.lease.as_ref().is_some_and(|lease| lease.is_behind)
     }
 
     pub(crate) fn head_rank(&self) -> HeadRank {
@@ -204,7 +202,7 @@ impl Agent {
                     copies.for_each(|message| up.send(wire::encode(&message), env));
                 }
                 FromAuthority::Recovering { is_behind } => {
-                    link.is_behind = is_behind;
+                    self.home.lease.iter_mut().for_each(|lease| lease.is_behind |= is_behind);
                     link.uplink.handle_recovering();
                     (link.awaited, self.starting_until) = (None, Time::MIN);
                 }
@@ -224,7 +222,7 @@ impl Agent {
             self.snapshot.iter().flat_map(|snapshot| RunLedger::reports(snapshot, None, |_| self.home.ledger.clone()));
         let (up, _) = authority.links.get_mut(&session)?;
         [opening].into_iter().chain(runs).for_each(|message| up.send(wire::encode(&message), env));
-        self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None, is_behind: false });
+        self.link = Some(ManagementLink { session, uplink, reported: None, awaited: None });
         Some(())
     }
 
@@ -238,7 +236,6 @@ impl Agent {
         let now = self.steady_time(env);
         Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity.mailbox);
         let link = self.link.as_mut()?;
-        link.is_behind = false;
         let is_answer = link.awaited.is_some() && link.awaited == answers;
         let Ok(lease) = link.uplink.handle(snapshot.clone(), answers, now) else {
             self.disconnect(authority);

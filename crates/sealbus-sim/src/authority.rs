@@ -245,7 +245,7 @@ impl Authority {
         if !observations.is_empty() {
             self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }
-        if now >= self.state.next_deadline(now) || env.now >= self.last_upkeep + Duration::from_secs(60) {
+        if now >= self.state.next_deadline() || env.now >= self.last_upkeep + Duration::from_secs(60) {
             self.change(env, |draft| draft.upkeep());
             self.last_upkeep = env.now;
         }

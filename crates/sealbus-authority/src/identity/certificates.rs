@@ -1,5 +1,6 @@
 //! The domain's root, and keeping each node's certificate fresh.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use sealbus_crypto::certificate::{Algorithm, Certificate, Root, Subject, fingerprint};
@@ -59,13 +60,13 @@ pub(crate) fn trusted_roots(state: &State) -> Roots {
     }
 }
 
-/// Each joined node that is not revoked, with its keys and when its certificate is to be renewed. One that was
-/// issued under a clock which has since been set back is due at once, since peers would refuse it.
-pub(crate) fn renewal_times(state: &State, now: Time) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
+/// Each joined node that is not revoked, with its keys and when its certificate is to be renewed. One that was issued
+/// within `postdated` is due at once.
+pub(crate) fn renewal_times(state: &State, postdated: Range<Time>) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
     let half_life = certificate_lifetime(state) / 2;
     state.nodes().filter(|node| node.revoked_at.is_none()).filter_map(move |node| match &node.enrolment {
-        Enrolment::Joined { keys, certificate } if certificate.issued_at > now + MAX_POSTDATING => {
-            Some((node, keys, now))
+        Enrolment::Joined { keys, certificate } if postdated.contains(&certificate.issued_at) => {
+            Some((node, keys, Time::MIN))
         }
         Enrolment::Joined { keys, certificate } => {
             Some((node, keys, (certificate.expires_at - half_life).min(certificate.issued_at + half_life)))
@@ -82,7 +83,11 @@ pub(super) fn certify_node(state: &State, node: &Node, keys: &NodeKeys, now: Tim
 }
 
 fn renew_certificates_due_by(draft: &mut Draft<'_>, time: Time) {
-    let due = renewal_times(&draft.state, draft.now).filter(|(.., due)| *due <= time);
+    // Peers refuse a certificate from a fast clock. One from a very fast clock is replaced only along with a change, since
+    // a server with that clock would find the new one due at once.
+    let has_change = draft.needs_reconcile || !draft.changes.is_empty();
+    let latest = if has_change { Time::MAX } else { draft.now + certificate_lifetime(&draft.state) / 4 };
+    let due = renewal_times(&draft.state, draft.now + MAX_POSTDATING..latest).filter(|(.., due)| *due <= time);
     let renewed: Vec<_> = due
         .map(|(node, keys, _)| (node.clone(), keys.clone(), certify_node(&draft.state, node, keys, draft.now)))
         .collect();

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sealbus_model::{Time, ViewId};
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::snapshot::HeadRank;
 
 use super::heads::recovery_keys;
 use super::tables::{Backups, OWNER};
@@ -32,10 +33,11 @@ pub struct RecoveryStatus<'a> {
 }
 
 impl RecoveryStatus<'_> {
-    /// The relays and brokers that may hold keys which the authority lacks, if no node has yet had a chance to bring any.
+    /// The relays and brokers that may hold keys which the authority lacks, if none has yet had a chance to bring any.
     pub fn unasked_copy_holders(&self) -> impl Iterator<Item = &Node> {
         let holds_copy = |node: &&Node| matches!(node.kind, NodeKind::Relay | NodeKind::Broker);
-        self.not_heard_from.iter().copied().filter(holds_copy).filter(|_| self.heard_from.is_empty())
+        let has_asked = self.copy_made_at.is_some() || self.heard_from.iter().any(holds_copy);
+        self.not_heard_from.iter().copied().filter(holds_copy).filter(move |_| !has_asked)
     }
 }
 
@@ -62,11 +64,13 @@ impl Draft<'_> {
         let added = added.copied().filter(|id| !lost.revoked.contains(id)).collect();
         postpone_cutoffs(self, &added);
         let skipped = skip_all_numbers(&mut self.state, heard, margin);
-        let (keys, links) = (recovery_keys(&self.state).collect(), self.state.partners().map(|one| one.link).collect());
+        let (keys, links) =
+            (Vec::from_iter(recovery_keys(&self.state)), self.state.partners().map(|one| one.link).collect());
         let allowances = self.state.settings.allowances.clone();
         let backups = self.state.backups.edit(OWNER);
-        (backups.lost.late_keys, backups.lost.confirmed_links, backups.lost.confirmed_allowances) =
-            (keys, links, allowances);
+        keys.into_iter().for_each(|key| backups.lost.add_late_key(key));
+        (backups.lost.confirmed_links, backups.lost.confirmed_allowances) = (links, allowances);
+        backups.lost.late_rank = HeadRank::default();
         let latest_epoch = backups.lost.heads.keys().copied().fold(backups.epoch(), Time::max);
         (backups.restore, backups.confirmed_at) = (None, Some(self.now.max(latest_epoch + Duration::from_nanos(1))));
         backups.lost.skipped_grants.push(skipped);

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use sealbus_crypto::Secret;
-use sealbus_model::NodeId;
+use sealbus_model::{NodeId, NodeName, Time};
 use sealbus_proto::wire::snapshot::PolicyHead;
 
-use super::narrowings::{apply_narrowings, apply_revocations};
+use super::narrowings::{apply_late_narrowings, apply_narrowings};
+use super::report::name_all;
 use super::restore::begin_recovery;
 use crate::audit::open_head;
-use crate::audit::tables::{AlarmCause, HeadContent};
+use crate::audit::tables::{AlarmCause, HeadContent, Narrowings};
 use crate::state::{Change, Draft, State};
 
 /// Whether [`take_head`] could change anything. It is false for nearly every connection, which then costs no commit.
@@ -39,13 +40,29 @@ fn take_lost_head(draft: &mut Draft<'_>, node: NodeId, head: &PolicyHead) {
         }
         apply_narrowings(draft, node, Some(head.rank), &content.narrowings);
     } else if let Some(content) = open_if_lost(state, head, state.backups.lost.late_keys.iter().cloned()) {
-        apply_revocations(draft, node, &content.narrowings);
-    } else if open_if_lost(state, head, state.settings.former_recovery_keys.iter().cloned()).is_some() {
+        apply_late_narrowings(draft, node, head.rank, &content.narrowings);
+    } else if let Some(content) = open_if_lost(state, head, state.settings.former_recovery_keys.iter().cloned()) {
         // A root may have been replaced because it was stolen, so it can change nothing.
-        let lack = "a node has heard of changes that this authority lacks, under a root that has been replaced. Repeat any \
-                    revocation that `sealbus audit log` does not show";
-        draft.raise(node, AlarmCause::BackupLacks(lack.into()));
+        let names = name_all(narrowed_names(state, &content.narrowings, draft.now).iter().map(String::as_str));
+        let lack = format!(
+            "a node has heard of changes that this authority lacks, under a root that has been replaced. Repeat any \
+             revocation, ban or denial that `sealbus audit log` does not show. It claims revocations for: {}",
+            names.as_deref().unwrap_or("nobody")
+        );
+        draft.raise(node, AlarmCause::BackupLacks(lack));
     }
+}
+
+/// Those who have access that these narrowings took away.
+fn narrowed_names(state: &State, lost: &Narrowings, now: Time) -> Vec<String> {
+    let nodes = state.nodes().filter(|node| node.revoked_at.is_none() && lost.revoked.contains(&node.id));
+    let is_new = |(name, streams): &(&NodeName, _)| {
+        state.partner(name.domain()).is_some_and(|own| own.excluded.get(name) != Some(*streams))
+    };
+    let excluded = lost.partners.values().flat_map(|(_, excluded)| excluded).filter(is_new).map(|(name, _)| name);
+    let names = nodes.map(|node| &node.name).chain(excluded).map(|name| name.seen_from(state.domain()));
+    let ended = state.grants(now).filter(|grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
+    names.chain(ended.map(|grant| grant.who.seen_from(state.domain()))).collect()
 }
 
 /// Whether the authority knows of a revocation that this head does not.

@@ -34,16 +34,37 @@ pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option
     repeat_revocations(draft, lost);
     if is_latest {
         repeat_restrictions(draft, lost);
+        if let Some(last) = lost.successions.last().filter(|_| has_later_approver(draft, lost)) {
+            follow_approver(draft, last.successor, &lost.successions);
+        }
         replace_root_if_retired(draft, lost);
     }
     report_repeats(draft, node, first_change);
 }
 
-/// Repeats only the revocations of a head.
-pub(super) fn apply_revocations(draft: &mut Draft<'_>, node: NodeId, lost: &Narrowings) {
+/// Repeats what a head takes away, if its root has been replaced since the confirmation. That root may have been stolen,
+/// so the head cannot set a key or a counter.
+pub(super) fn apply_late_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: HeadRank, lost: &Narrowings) {
     let first_change = draft.changes.len();
     repeat_revocations(draft, lost);
+    let known = &draft.state.backups.lost;
+    if rank > known.late_rank && known.heads.get(&rank.epoch).is_none_or(|seen| *seen < rank.number) {
+        draft.state.backups.edit(OWNER).lost.late_rank = rank;
+        repeat_restrictions(draft, lost);
+        if has_later_approver(draft, lost) {
+            report_loss(
+                draft,
+                "a node has heard of a later approval key, under a root that has been replaced. Replace \
+                                the approval key again"
+                    .into(),
+            );
+        }
+    }
     report_repeats(draft, node, first_change);
+}
+
+fn has_later_approver(draft: &Draft<'_>, lost: &Narrowings) -> bool {
+    lost.successions.len() > draft.state.settings.successions.len()
 }
 
 /// Names the node that caused the changes from this index on, if there are any.
@@ -74,7 +95,7 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     revoke_grants(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
 }
 
-/// Repeats the exclusions, the bans, the denials and the changes of approval key.
+/// Repeats the exclusions, the bans and the denials.
 fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
     let (is_late, confirmed) = (!draft.state.is_recovering(), draft.state.backups.lost.clone());
     // The record of an ended link is gone if the same domain was joined again.
@@ -88,11 +109,6 @@ fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
     for module in lost.banned.iter().filter(|module| set_ban(&mut draft.state, module, true)) {
         let name = if let ModuleId::BuiltIn(name) = module { name.clone() } else { "that was added".into() };
         draft.changes.push(Change::ModuleBanSet { name, module: module.clone(), is_banned: true });
-    }
-    if let Some(last) =
-        lost.successions.last().filter(|_| lost.successions.len() > draft.state.settings.successions.len())
-    {
-        follow_approver(draft, last.successor, &lost.successions);
     }
     let new =
         draft.state.settings.allowances.iter().filter(|one| is_late && !confirmed.confirmed_allowances.contains(one));
@@ -119,6 +135,7 @@ fn replace_root_if_retired(draft: &mut Draft<'_>, lost: &Narrowings) {
         draft.rotate_root(Some(algorithm).filter(|algorithm| *algorithm != Algorithm::Ed25519), Duration::ZERO);
         let (_, new) = root_summary(&draft.state);
         let lost = &mut draft.state.backups.edit(OWNER).lost;
-        (lost.late_keys, lost.replaced_root) = (vec![old_key.clone()], Some((old_key, new)));
+        lost.add_late_key(old_key.clone());
+        lost.replaced_root = Some((old_key, new));
     }
 }

@@ -32,6 +32,9 @@ impl Draft<'_> {
 
 /// Puts the authority into recovery. `revision` is that of the policy that it has.
 pub(super) fn begin_recovery(draft: &mut Draft<'_>, revision: u64, key: Option<BackupKey>) {
+    if !draft.state.is_recovering() {
+        draft.state.backups.edit(OWNER).lost.replaced_root = None;
+    }
     void_invites(draft);
     // A broker process that has been replaced since must not be given keys on its old pass.
     draft.state.attestations.void_all_passes();

@@ -92,6 +92,7 @@ impl Draft<'_> {
             Observation::Head { node, head } => return take_head(self, *node, head),
             Observation::RecoveryCopy { node, sealed } => take_recovery_copy(self, *node, sealed),
             &Observation::ClockJumped { is_forward } => {
+                self.needs_reconcile = true;
                 return self.raise_at_authority(AlarmCause::ClockJumped { is_forward });
             }
             Observation::Verified { broker, claim, proof } => record_attestation(self, *broker, claim, proof),

@@ -11,10 +11,10 @@ use crate::state::{Draft, State};
 
 impl State {
     /// When [`Draft::upkeep`] next has something to do that cannot wait.
-    pub fn next_deadline(&self, now: Time) -> Time {
+    pub fn next_deadline(&self) -> Time {
         policy_deadlines(self)
             .chain(attestation_deadlines(self))
-            .chain(renewal_times(self, now).map(|(.., due)| due))
+            .chain(renewal_times(self, Time::MAX..Time::MAX).map(|(.., due)| due))
             .chain(self.nodes().filter_map(|node| node.switch_due))
             .chain(self.settings.retiring_root.as_ref().map(|old| old.until()))
             .min()

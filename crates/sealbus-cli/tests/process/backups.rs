@@ -195,14 +195,14 @@ fn what_a_member_published_that_joined_after_the_backup_stays_readable() {
     domain.serve_again();
     domain.await_copy();
     assert_eq!(domain.admin("recover --json").json()["unknown"], serde_json::json!(["late"]));
-    assert!(domain.run("bob", "doctor s", 4).stdout.contains("read `sealbus recover`"));
+    assert!(domain.run("bob", "doctor", 4).stdout.contains("read `sealbus recover`"));
     domain.confirm();
     assert_eq!(domain.history("bob"), numbered(0..2));
 }
 
 #[test]
 fn recover_lists_the_members_that_a_peer_has_granted_access() {
-    let (mut domain, clinic) = (Domain::new("", &[]), Domain::named("clinic", ""));
+    let (mut domain, clinic) = (Domain::new("", &[]), Domain::named("clinic", "").with_publisher());
     domain.invite_peer(&clinic, "clinic", "");
     domain.enrol("al", "--role nurse");
     clinic.admin("grant role:nurse@acme subscribe s");

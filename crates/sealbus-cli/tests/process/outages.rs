@@ -146,6 +146,7 @@ fn certificates_from_a_fast_authority_are_replaced_once_its_clock_is_corrected()
     eventually(|| domain.admin("audit log").stdout, || renewals(&domain) == 1);
     domain.set_clock("admin", "+0");
     eventually(|| domain.admin("audit log").stdout, || renewals(&domain) == 2);
+    eventually(|| "the relay's new certificate".into(), || domain.spawn("alice", "doctor s").exit_code() == 0);
     domain.publish("alice", &numbered(0..5));
     assert_eq!(domain.history("bob"), numbered(0..5));
 }

@@ -149,8 +149,8 @@ async fn acknowledge(
     let (mut rounds, mut last_uncertain) = (Vec::new(), 0);
     while unacknowledged.recv_many(&mut rounds, MAX_ROUNDS).await > 0 {
         match retry_while_unreachable(|| publisher.flush()).await {
-            // A module's failure is reported only once, and the lost events may be any that were published so far.
-            Err(error @ Error::ModuleFailed { .. }) => {
+            // A loss is reported only once, and the lost events may be any that were published so far.
+            Err(error) if matches!(error, Error::ModuleFailed { .. }) || concerns_one_event(&error) => {
                 tracing::warn!("{error}");
                 last_uncertain = current.load(Relaxed);
             }

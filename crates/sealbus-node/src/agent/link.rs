@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -125,25 +126,25 @@ impl Connection {
             let wait = self.uplink.poll_wait(steady_time()).ok_or(io::Error::from(io::ErrorKind::TimedOut))?;
             let wake_at = self.apply_by.into_iter().fold(Instant::now() + wait, Instant::min);
             tokio::select! {
-                            message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
-                                FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await?,
-            FromAuthority::Recovering { is_behind } => self.handle_recovering(is_behind).await,
-                                FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
-                                    self.handle_module_piece(hash, offset, piece, is_last).await?;
-                                }
-                                FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
-                                FromAuthority::Keep { epoch, recovery_copy } => {
-                                    self.save_recovery_copy(epoch, recovery_copy).await;
-                                }
-                                FromAuthority::Recall => {
-                                    self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
-                                }
-                                FromAuthority::ReportTraffic => self.send(self.state.meters.report()).await?,
-                                FromAuthority::Switch => return Err(HandshakeError::Unsettled.into()),
-                            },
-                            () = self.state.wake.notified() => {}
-                            () = tokio::time::sleep_until(wake_at) => {}
-                        }
+                message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
+                    FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await?,
+                    FromAuthority::Recovering { is_behind } => self.handle_recovering(is_behind).await,
+                    FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
+                        self.handle_module_piece(hash, offset, piece, is_last).await?;
+                    }
+                    FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
+                    FromAuthority::Keep { epoch, recovery_copy } => {
+                        self.save_recovery_copy(epoch, recovery_copy).await;
+                    }
+                    FromAuthority::Recall => {
+                        self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
+                    }
+                    FromAuthority::ReportTraffic => self.send(self.state.meters.report()).await?,
+                    FromAuthority::Switch => return Err(HandshakeError::Unsettled.into()),
+                },
+                () = self.state.wake.notified() => {}
+                () = tokio::time::sleep_until(wake_at) => {}
+            }
             if self.download.is_none() && !self.missing.is_empty() {
                 let (hash, name) = self.missing.remove(0);
                 self.download = Some(ModuleDownload { hash, name, signed_package: Vec::new() });
@@ -194,9 +195,14 @@ impl Connection {
     async fn handle_recovering(&mut self, is_behind: bool) {
         self.apply_newest().await;
         self.uplink.handle_recovering();
+        if is_behind && !self.state.is_behind.swap(true, Relaxed) {
+            let home = self.state.home.clone();
+            if let Err(error) = blocking(move || home.mark_lease_behind()).await {
+                tracing::warn!("{error}; after a restart this node may not know that it has missed a revocation");
+            }
+        }
         let mut status = self.state.status.lock();
         (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, IN_RECOVERY.into())), false);
-        status.is_behind = is_behind;
         self.waiters.clear();
     }
 

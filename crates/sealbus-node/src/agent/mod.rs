@@ -7,6 +7,7 @@ mod state;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_core::future::BoxFuture;
@@ -99,6 +100,7 @@ impl Agent {
             let (participants, status, wake): (_, _, Arc<Notify>) = Default::default();
             let modules = ModuleStore::new(home.clone(), identity.approver, wake.clone());
             lease.iter().for_each(|lease| drop(modules.missing(&lease.snapshot)));
+            let is_behind = lease.as_ref().is_some_and(|lease| lease.is_behind).into();
             let snapshot = watch::Sender::new(lease.map(|lease| lease.snapshot));
             let meters = Meters::default();
             let state = Arc::new(AgentState {
@@ -109,6 +111,7 @@ impl Agent {
                 snapshot,
                 participants,
                 status,
+                is_behind,
                 modules,
                 meters,
                 reprieve: Mutex::default(),
@@ -189,9 +192,9 @@ impl Agent {
         status.failure.is_some() && status.is_unknown_to_authority
     }
 
-    /// Whether the authority is in recovery, and knows of a revocation that this node does not.
+    /// Whether an authority in recovery has said that the snapshot lacks a revocation.
     pub fn is_behind_recovery(&self) -> bool {
-        self.state.status.lock().is_behind
+        self.state.is_behind.load(Relaxed)
     }
 
     /// Returns once the authority has all that this process had to tell it, and its answer is in effect.

@@ -1,6 +1,7 @@
 //! The state that an agent shares with the task of its link.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -42,6 +43,8 @@ pub(super) struct AgentState {
     /// The attached participants. Locked while a snapshot is applied, so that a new one gets either that or the next.
     pub(super) participants: Mutex<Vec<Weak<dyn Participant>>>,
     pub(super) status: Mutex<LinkStatus>,
+    /// Whether an authority in recovery has said that the snapshot lacks a revocation.
+    pub(super) is_behind: AtomicBool,
     pub(super) modules: ModuleStore,
     pub(super) meters: Meters,
     pub(super) reprieve: Mutex<Reprieve>,
@@ -59,8 +62,6 @@ pub(super) struct LinkStatus {
     pub(super) failure: Option<(io::ErrorKind, String)>,
     /// Whether that error was that the authority does not know this node.
     pub(super) is_unknown_to_authority: bool,
-    /// Whether the authority is in recovery, and knows of a revocation that this node does not.
-    pub(super) is_behind: bool,
     /// Whether the node has accepted a new pad, and the link has not been up since.
     pub(super) is_switching: bool,
 }
@@ -110,7 +111,8 @@ impl AgentState {
         drop(participants);
         messages.extend(self.run_reports(&lease.snapshot, earlier.as_deref()));
         let mut status = self.status.lock();
-        (status.failure, status.is_switching, status.is_behind) = (None, false, false);
+        (status.failure, status.is_switching) = (None, false);
+        self.is_behind.store(false, Relaxed);
         status.messages.extend(messages);
         drop(status);
         let (clock_offset, booted_at) = (self.clock.system_offset(), Some(self.clock.booted_at()));

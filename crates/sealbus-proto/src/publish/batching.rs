@@ -35,17 +35,7 @@ impl PublisherRun {
         assert!(self.starting.is_none(), "a run takes no events before it has started");
         let time = event.time().unwrap_or(now);
         let event = event.with_time(time);
-        if sealed_size(&event) > self.max_content_bytes {
-            return Err(PublishError::TooLarge { limit: self.max_content_bytes });
-        }
-        if !self.takes_shares && !share::shares(&event).is_empty() {
-            return Err(PublishError::SharesNeedBroker);
-        }
-        if !self.allowed.is_full()
-            && !self.allowed.admits(&ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys))
-        {
-            return Err(PublishError::OutsideGrant);
-        }
+        self.check_event(&event)?;
         if self.held.is_empty() && self.window.has_relay_up() {
             self.add(event, now);
         } else {
@@ -55,11 +45,41 @@ impl PublisherRun {
         Ok(())
     }
 
-    /// Adds held events for as long as `should` says so.
-    pub(super) fn release_held(&mut self, should: impl Fn(&Self) -> bool, now: Time) {
-        while let Some(event) = should(self).then(|| self.held.pop_front()).flatten() {
+    /// Fails if the present policy refuses the event.
+    fn check_event(&self, event: &Event) -> Result<(), PublishError> {
+        if sealed_size(event) > self.max_content_bytes {
+            return Err(PublishError::TooLarge { limit: self.max_content_bytes });
+        }
+        if !self.takes_shares && !share::shares(event).is_empty() {
+            return Err(PublishError::SharesNeedBroker);
+        }
+        if !self.allowed.is_full()
+            && !self.allowed.admits(&ParsedEvent::new(event).in_stream(self.rate, &self.pseudonym_keys))
+        {
+            return Err(PublishError::OutsideGrant);
+        }
+        Ok(())
+    }
+
+    /// Whether there are events that could be sealed under the present policy.
+    fn has_sealable(&self) -> bool {
+        self.has_unsealed() && self.blocked_by.is_none()
+    }
+
+    /// Adds held events for as long as `should` says so. One that the policy has come to refuse is numbered as lost.
+    fn release_held(&mut self, should: impl Fn(&Self) -> bool, now: Time) {
+        while let Some(event) = (self.has_sealable() && should(self)).then(|| self.held.pop_front()).flatten() {
             self.held_bytes -= sealed_size(&event);
-            self.add(event, now);
+            match self.check_event(&event) {
+                Ok(()) => self.add(event, now),
+                Err(refusal) => {
+                    self.seal_events(now);
+                    let parsed = ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys);
+                    self.writers.iter_mut().for_each(|writer| writer.note_refused(&parsed));
+                    (self.accepted, self.refusal) = (self.accepted + 1, Some(refusal));
+                    self.seal_with_loss(now);
+                }
+            }
         }
     }
 
@@ -80,6 +100,7 @@ impl PublisherRun {
         drop(parsed);
         self.unsealed.push(event);
         if self.writers.iter().any(ViewWriter::has_loss) {
+            self.refusal = None;
             self.seal_with_loss(now);
         } else if self.is_full() || self.is_overdue(now) {
             self.seal_events(now);
@@ -115,7 +136,7 @@ impl PublisherRun {
         (self.check(now).is_ok() && self.starting.is_none()).then_some(())?;
         self.release_held(|run| run.window.has_room() && !run.window.has_unsent(relay) && !run.is_waking(now), now);
         if !self.window.has_unsent(relay) && self.poll_wait(now).is_zero() {
-            if self.has_unsealed() {
+            if self.has_sealable() {
                 self.seal_events(now);
             } else {
                 self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
@@ -134,7 +155,7 @@ impl PublisherRun {
             HEARTBEAT_INTERVAL
         } else if self.is_waking(now) {
             WAKING_TIME
-        } else if self.has_unsealed() {
+        } else if self.has_sealable() {
             self.gap().saturating_sub(now.distance(self.next.sealed_at))
         } else {
             HEARTBEAT_INTERVAL.saturating_sub(now.distance(self.marked_at))

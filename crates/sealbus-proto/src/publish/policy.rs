@@ -82,6 +82,7 @@ impl PublisherRun {
             sealed: 0,
             lost: 0,
             first_loss: None,
+            refusal: None,
             unsealed_bytes: 0,
             gathering_since: now,
             was_single_event: false,
@@ -160,7 +161,6 @@ impl PublisherRun {
             match self.signing_context.sealer(snapshot, stream.id, rights) {
                 Ok((sealer, filters)) => self.switch(access, rights, sealer, filters, now),
                 Err(unusable) => {
-                    self.release_held(|_| true, now);
                     self.seal_events(now);
                     self.blocked_by = Some(unusable);
                 }
@@ -168,7 +168,8 @@ impl PublisherRun {
         }
     }
 
-    /// Moves to a new policy. The waiting events go under it, unless it would refuse one that was already accepted.
+    /// Moves to a new policy. Held events always go under it. So does the batch that is being gathered, unless the policy
+    /// would refuse one of its events.
     fn switch(
         &mut self,
         access: &StreamAccess,
@@ -178,9 +179,7 @@ impl PublisherRun {
         now: Time,
     ) {
         let (stream, max_bytes) = (&access.stream, max_content_bytes(&sealer, access));
-        let can_move =
-            self.unsealed.iter().chain(&self.held).all(|event| Self::would_take(event, rights, stream, max_bytes));
-        self.release_held(|_| !can_move, now);
+        let can_move = self.unsealed.iter().all(|event| Self::would_take(event, rights, stream, max_bytes));
         let moved = if can_move { std::mem::take(&mut self.unsealed) } else { Vec::new() };
         if can_move {
             self.writers.iter_mut().for_each(ViewWriter::discard_unsealed);

@@ -9,6 +9,7 @@ use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Event, NodeId, Rate, Time, View, ViewId};
 
 use super::counts::ViewCount;
+use super::error::PublishError;
 use super::sealer::{Sealer, SigningContext};
 use super::starting::Starting;
 use super::view_writer::ViewWriter;
@@ -62,6 +63,8 @@ pub struct PublisherRun {
     pub(super) sealed: u64,
     pub(super) lost: u64,
     pub(super) first_loss: Option<u64>,
+    /// Why a new policy refused a held event, if that was the last loss.
+    pub(super) refusal: Option<PublishError>,
     pub(super) unsealed_bytes: usize,
     /// When the first of the unsealed events came.
     pub(super) gathering_since: Time,
@@ -102,6 +105,11 @@ impl PublisherRun {
         self.blocked_by.as_ref().filter(|unusable| unusable.obstacle == LoadError::Awaited)
     }
 
+    /// The module that keeps held events from being sealed, if any.
+    pub fn blocking_module(&self) -> Option<&Unusable> {
+        self.blocked_by.as_ref().filter(|_| !self.held.is_empty())
+    }
+
     /// Whether some accepted events have yet to be sealed.
     pub fn has_unsealed(&self) -> bool {
         self.unsealed_bytes > 0 || !self.held.is_empty()
@@ -137,7 +145,8 @@ impl PublisherRun {
         self.accepted + self.held.len() as u64
     }
 
-    /// At least how many events are missing from some view because a module failed. They count as acknowledged.
+    /// At least how many events are missing from some view, because a module failed or a new policy refused them. They
+    /// count as acknowledged.
     pub fn lost_events(&self) -> u64 {
         self.lost
     }
@@ -145,6 +154,11 @@ impl PublisherRun {
     /// How many events came before the first that may have been lost. `None` if none was.
     pub fn first_loss(&self) -> Option<u64> {
         self.first_loss
+    }
+
+    /// Why a new policy refused an event that was accepted while no relay was up, if that was the last loss.
+    pub fn refusal(&self) -> Option<&PublishError> {
+        self.refusal.as_ref()
     }
 
     pub fn acknowledged_events(&self) -> u64 {

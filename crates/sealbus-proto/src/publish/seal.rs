@@ -39,7 +39,7 @@ impl PublisherRun {
         self.writers.iter_mut().for_each(ViewWriter::settle);
     }
 
-    /// Seals the waiting events, and then a batch that records the event on which a filter module failed.
+    /// Seals the waiting events, and then a batch that records the loss of the last one.
     pub(super) fn seal_with_loss(&mut self, now: Time) {
         self.seal_events(now);
         (self.sealed, self.next.sealed_at) = (self.accepted - 1, now);

@@ -17,7 +17,7 @@ pub(super) struct ViewWriter {
     /// The header of the next chunk, but for its count.
     next: ChunkHeader,
     payload: Payload,
-    /// Whether a filter module failed on the event after those in `payload`.
+    /// Whether the event after those in `payload` is lost.
     has_loss: bool,
     withheld: u64,
     /// How many of those belong to the batch that is being gathered.
@@ -89,6 +89,11 @@ impl ViewWriter {
         self.payload.size() - before
     }
 
+    /// Notes that the event is lost, if the view would have had it.
+    pub(super) fn note_refused(&mut self, event: &ParsedEvent<'_>) {
+        self.has_loss = self.view.is_full() || self.view.project(event).is_some();
+    }
+
     fn keep(&mut self, event: &Event) {
         match self.filters.pass(event) {
             Ok(true) => self.payload.push(event),
@@ -112,7 +117,7 @@ impl ViewWriter {
         Some(self.advance(batch, chunk))
     }
 
-    /// Numbers the event that a filter failed on, so that subscribers hear of it. Call `seal` first.
+    /// Numbers the event that is lost, so that subscribers hear of it. Call `seal` first.
     pub(super) fn seal_loss(&mut self, batch: &BatchHeader, tick: i64) -> Option<Chunk> {
         let header = self.header(1, tick);
         std::mem::take(&mut self.has_loss).then(|| self.advance(batch, Chunk::lost(header)))

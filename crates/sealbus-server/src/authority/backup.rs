@@ -80,6 +80,7 @@ impl Authority {
                 snapshot: snapshot.without_rights().into(),
                 clock_offset: 0,
                 booted_at: None,
+                is_behind: false,
             })?;
         }
         // SQLite would otherwise apply the write-ahead log of a lost database to this one.

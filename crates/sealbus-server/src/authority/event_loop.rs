@@ -149,7 +149,7 @@ impl EventLoop {
         // If the store cannot be read, the links are closed, so that nodes look for a server that can answer them.
         let state = self.authority.state().await.inspect_err(|_| self.links.clear())?;
         if self.deadline.0 != state.revision() {
-            self.deadline = (state.revision(), state.next_deadline(system_time()));
+            self.deadline = (state.revision(), state.next_deadline());
             self.log_alarms(&state);
             self.logged.replace(state.clone()).inspect(|before| log_changes(before, &state));
             self.uplinks.update(&state);

@@ -162,3 +162,20 @@ fn an_event_that_a_filter_fails_on_is_numbered_and_signed_as_lost() {
     let seen: Vec<_> = chunks.map(|chunk| (chunk.header().first..chunk.header().end(), chunk.is_lost())).collect();
     assert_eq!(seen, [(0..2, false), (2..3, true), (3..4, false)]);
 }
+
+#[test]
+fn events_held_in_an_outage_wait_for_the_module_of_a_new_policy() {
+    let mut run = Run::about_to_add(Kind::Filtering);
+    let (access, now) = (&run.next.config.streams[0], run.next.issued_at);
+    let (relay, policy) = (access.paths[0].relay(), access.stream.policy);
+    run.machine.handle_disconnected(relay, now);
+    run.publish("x").unwrap();
+    run.update();
+    run.machine.handle_connected(relay);
+    assert_eq!(std::iter::from_fn(|| run.machine.poll_send(relay, now)).count(), 1, "only the run's first batch");
+    assert!(run.machine.blocking_module().is_some() && !run.machine.may_end(now));
+    run.prepare();
+    run.update();
+    let with_events = run.end().into_iter().filter(|batch| batch.chunks().any(|chunk| chunk.header().count > 0));
+    assert_eq!(Vec::from_iter(with_events.map(|batch| batch.header().policy)), [policy]);
+}

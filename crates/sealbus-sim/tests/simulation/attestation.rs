@@ -129,7 +129,7 @@ fn an_attestation_that_is_not_renewed_ends_in_the_broker_and_at_the_authority() 
     world.change(|draft| draft.set_attestation_period(seconds(5))).unwrap();
     attest(&mut world, 1).unwrap();
     let (bundle, version, end) = (world.outer_snapshot(), key_version(&world), world.now() + seconds(10));
-    assert_eq!(world.state().next_deadline(world.now()), end);
+    assert_eq!(world.state().next_deadline(), end);
     world.run_for(seconds(9));
     assert!(has_keys(&mut world, &bundle));
     world.run_for(seconds(1));

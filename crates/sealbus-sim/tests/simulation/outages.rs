@@ -1,9 +1,13 @@
 //! The promises while the authority is away, with idle publishers, lost logs and wrong clocks.
 
-use sealbus_authority::{Observation, StreamOptions};
-use sealbus_model::{Action, Event, RunId, Time};
+use sealbus_authority::{Draft, Observation, StreamOptions};
+use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::batch::Batch;
+use sealbus_crypto::module::ModuleId;
+use sealbus_crypto::stack::Catalogue;
+use sealbus_model::{Action, Event, RunId, Time, View};
 use sealbus_proto::link::{OlderHead, Uplink};
-use sealbus_proto::publish::{PublisherRun, RunLedger, SigningContext, StalePolicy};
+use sealbus_proto::publish::{PublishError, PublisherRun, RunLedger, SigningContext, StalePolicy};
 use sealbus_proto::relay::StreamRelay;
 use sealbus_proto::subscribe::{Notice, Position};
 use sealbus_proto::wire::data::PolicyOffer;
@@ -348,6 +352,7 @@ fn events_that_come_while_no_relay_is_up_are_sealed_under_the_policy_that_one_th
 fn in_a_recovery_a_publisher_that_has_missed_a_revocation_begins_no_run() {
     let mut world = world();
     world.grant("gauge", Action::Publish, scope("", ""));
+    world.settle();
     let backup = world.back_up_authority();
     world.set_cut_off("relay", true);
     world.revoke("bob");
@@ -356,8 +361,12 @@ fn in_a_recovery_a_publisher_that_has_missed_a_revocation_begins_no_run() {
     world.settle();
     let event = Event::json("{}").unwrap();
     assert_eq!(["meter", "gauge"].map(|publisher| world.offer(publisher, &event, seconds(2))), [Ok(false), Ok(true)]);
+    world.crash_authority();
+    world.restart_member("meter");
+    assert_eq!(world.offer("meter", &event, seconds(5)), Ok(false));
+    world.restart_authority();
     world.confirm_recovery();
-    assert_eq!(world.offer("meter", &event, seconds(2)), Ok(true));
+    assert_eq!(world.offer("meter", &event, seconds(5)), Ok(true));
 }
 
 #[test]
@@ -380,7 +389,71 @@ fn a_late_head_still_revokes_after_the_root_is_replaced_and_in_the_end_only_rais
         });
         world.observe(&Observation::Head { node, head });
         assert_eq!(world.state().node_named(&"bob@sim".parse().unwrap()).is_none(), is_revoked);
-        let has_alarm = world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("has been replaced"));
+        let has_alarm =
+            world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("revocations for: bob"));
         assert!(has_alarm != is_revoked && !world.state().is_recovering());
     }
+}
+
+#[test]
+fn a_late_head_still_bans_after_the_root_is_replaced_and_a_replay_does_not() {
+    let mut world = world();
+    let backup = world.back_up_authority();
+    let module = "deadband";
+    let ban = |world: &mut World, is_banned| world.change(|draft, _| draft.set_banned(module, is_banned).map(drop));
+    let is_banned = |world: &World| world.state().is_banned(&ModuleId::BuiltIn(module.into()));
+    ban(&mut world, true);
+    let (head, node) = (world.state().head().clone(), world.state().relays().next().unwrap().id);
+    world.restore_authority(backup);
+    world.confirm_recovery();
+    world.change(|draft, _| {
+        draft.rotate_root(None, seconds(0));
+        Ok(())
+    });
+    for is_first in [true, false] {
+        ban(&mut world, false);
+        world.observe(&Observation::Head { node, head: head.clone() });
+        assert_eq!(is_banned(&world), is_first);
+    }
+}
+
+#[test]
+fn certificates_from_a_faster_server_are_replaced_unless_it_would_replace_them_again() {
+    let world = world();
+    let entries = |days: u64, has_jumped: bool| {
+        let mut entropy = SystemEntropy;
+        let mut draft = Draft::new(world.state(), world.now() - seconds(days * 86_400), &mut entropy);
+        has_jumped.then(|| draft.observe(&Observation::ClockJumped { is_forward: false }));
+        draft.upkeep();
+        draft.finish().map_or(0, |commit| commit.entries.len())
+    };
+    assert_eq!(entries(30, false), 0);
+    assert!(entries(30, true) >= 3 && entries(1, false) >= 3, "one for each certificate");
+}
+
+#[test]
+fn held_events_that_a_new_policy_refuses_are_lost_and_not_sealed_under_the_old_one() {
+    let mut world = world();
+    let (old, relay, now) = (world.snapshot("meter").clone(), world.state().relays().next().unwrap().id, world.now());
+    let mut run = begin(&world, &old);
+    run.start(&mut RunLedger::default(), now);
+    run.handle_disconnected(relay, now);
+    (0..3).for_each(|n| run.publish(Event::json(format!(r#"{{"n":{n}}}"#)).unwrap(), now).unwrap());
+    world.revoke("bob");
+    world.restart_member("meter");
+    world.settle();
+    let mut new = world.snapshot("meter").clone();
+    new.config.streams[0].publish.as_mut().unwrap().allowed = View::new(vec![scope("n <> 1", "")]);
+    run.update(&new, now);
+    run.handle_connected(relay);
+    run.end(now);
+    let batches: Vec<_> =
+        std::iter::from_fn(|| run.poll_send(relay, now)).map(|one| Batch::decode(one).unwrap()).collect();
+    let events_under = |snapshot: &Snapshot| -> u32 {
+        let sealed = batches.iter().filter(|batch| batch.header().policy == snapshot.config.streams[0].stream.policy);
+        sealed.flat_map(Batch::chunks).filter(|chunk| !chunk.is_lost()).map(|chunk| chunk.header().count).sum()
+    };
+    assert_eq!((events_under(&old), events_under(&new)), (0, 2));
+    assert_eq!(batches.iter().flat_map(Batch::chunks).filter(|chunk| chunk.is_lost()).count(), 1);
+    assert_eq!((run.first_loss(), run.refusal()), (Some(1), Some(&PublishError::OutsideGrant)));
 }

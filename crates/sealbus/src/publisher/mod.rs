@@ -82,10 +82,11 @@ impl Publisher {
         Box::pin(async move {
             handle.check_features(&handle.agent.snapshot())?;
             if handle.agent.is_behind_recovery() {
-                return Err(handle.usage.unreachable(format!(
-                    "{} has yet to hear of a revocation, and gets no new key until its authority's operator runs `sealbus recover --confirm`",
-                    handle.usage.member
-                )));
+                let outage = handle.agent.check_link().err().map(|error| format!(": {error}")).unwrap_or_default();
+                let member = &handle.usage.member;
+                return Err(handle
+                    .usage
+                    .unreachable(format!("{member} has missed a revocation, and needs a new key{outage}")));
             }
             let mode = match handle.is_mesh() {
                 true => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
@@ -125,7 +126,8 @@ impl Publisher {
     ///
     /// It fails after [30 seconds](crate::ClientOptions::outage_timeout) without a working relay. The events stay
     /// queued, so it can be called again. If a module has lost any event of the run, it also fails with
-    /// [`Error::ModuleFailed`], once on each clone.
+    /// [`Error::ModuleFailed`], once on each clone. In the same way, it gives the error of [`Publisher::publish`] if
+    /// the policy changed while no relay was up, and refuses an event that was queued.
     pub async fn flush(&self) -> Result<(), Error> {
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.flush().await?,
@@ -184,7 +186,7 @@ impl Publisher {
         acknowledged.min(first_loss.unwrap_or(u64::MAX))
     }
 
-    /// How many events came safely before the first that a module lost. `None` if none was lost.
+    /// How many events came safely before the first that was lost. `None` if none was lost.
     pub fn first_loss(&self) -> Option<u64> {
         self.progress().first_loss
     }
@@ -206,12 +208,14 @@ impl Publisher {
         }
     }
 
-    /// Fails if modules have lost events that this clone has not reported yet.
+    /// Fails if events have been lost that this clone has not reported yet.
     fn report_losses(&self) -> Result<(), Error> {
         let lost = self.progress().lost;
-        match lost.saturating_sub(self.reported_losses.fetch_max(lost, Relaxed)) {
-            0 => Ok(()),
-            events => Err(Error::ModuleFailed { stream: self.run.handle.usage.stream.clone(), events }),
+        let events = lost.saturating_sub(self.reported_losses.fetch_max(lost, Relaxed));
+        match &self.run.mode {
+            _ if events == 0 => Ok(()),
+            PublisherMode::Relay(relay) if let Some(refusal) = relay.refusal() => Err(refusal),
+            _ => Err(Error::ModuleFailed { stream: self.run.handle.usage.stream.clone(), events }),
         }
     }
 }

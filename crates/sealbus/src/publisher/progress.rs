@@ -11,7 +11,7 @@ pub(super) struct RunProgress {
     pub(super) run: RunId,
     pub(super) accepted: u64,
     pub(super) acknowledged: u64,
-    /// How many events a module failed on. They count as acknowledged.
+    /// How many events a module failed on, or a new policy refused. They count as acknowledged.
     pub(super) lost: u64,
     /// How many events came before the first lost one. `None` if none was lost.
     pub(super) first_loss: Option<u64>,

@@ -117,6 +117,7 @@ pub(super) struct Recovery {
 
 /// What the authority has learnt of history that it lost. It outlasts the recovery, since nodes may come late.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct LostHistory {
     /// For each epoch, the highest number of a lost head that has been shown.
     pub(super) heads: BTreeMap<Time, u64>,
@@ -126,11 +127,24 @@ pub(crate) struct LostHistory {
     /// The grant numbers that confirmations have skipped.
     pub(crate) skipped_grants: Vec<Range<u64>>,
     pub(super) highest_counter: u64,
-    /// The recovery keys of the last confirmation. For a while they check late revocations, even if the root is replaced.
+    /// The recovery keys of the last confirmations. For a while they check late revocations, even if the root is replaced.
     pub(super) late_keys: Vec<Secret>,
+    /// The latest head that only those keys have opened.
+    pub(super) late_rank: HeadRank,
     /// The partners' links and the allowances at the last confirmation. No lost head can know of later ones.
     pub(super) confirmed_links: BTreeSet<NodeId>,
     pub(super) confirmed_allowances: Vec<Allowance>,
-    /// If a recovery has replaced the root: the old root's recovery key, and the new root's fingerprint.
+    /// If the last recovery has replaced the root: the old root's recovery key, and the new root's fingerprint.
     pub(super) replaced_root: Option<(Secret, Digest)>,
+}
+
+impl LostHistory {
+    /// How many keys are kept for late heads.
+    const MAX_LATE_KEYS: usize = 8;
+
+    pub(super) fn add_late_key(&mut self, key: Secret) {
+        self.late_keys.retain(|other| *other != key);
+        self.late_keys.insert(0, key);
+        self.late_keys.truncate(Self::MAX_LATE_KEYS);
+    }
 }

@@ -1,25 +1,31 @@
 //! `recover`: shows how a recovery stands, and ends it.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sealbus_authority::{Member, Node, RecoveryStatus, State};
 use sealbus_model::View;
-use sealbus_net::system_time;
+use sealbus_net::{Backoff, system_time};
 use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
 use crate::commands::shared::effect::await_effect;
 use crate::failure::{Exit, Failure};
 use crate::report;
 use crate::report::{or_dash, table, when};
 
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
 pub(crate) async fn run(home: &Home, confirm: bool, discard: bool, as_json: bool) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let mut state = authority.state().await?;
     let is_confirmed = confirm && state.is_recovering();
     if is_confirmed {
-        if !discard && !authority.is_serving().await? {
+        if !discard && authority.is_serving().await? {
+            await_copy(&authority).await?;
+        } else if !discard {
             require_no_copy_is_lost(&state)?;
         }
         let committed = authority.change(|draft| draft.confirm_recovery()).await??;
@@ -62,6 +68,20 @@ pub(crate) async fn run(home: &Home, confirm: bool, discard: bool, as_json: bool
     report::print(as_json, &json, &text)
 }
 
+/// Gives running relays and brokers the time to connect and to bring their copies, if none has yet.
+async fn await_copy(authority: &Authority) -> Result<(), Failure> {
+    let is_awaited = |state: &State| state.recovery().is_some_and(|one| one.unasked_copy_holders().next().is_some());
+    let deadline = Instant::now() + 2 * Backoff::LONGEST_PAUSE;
+    while is_awaited(&authority.state().await?) && Instant::now() < deadline {
+        sleep(POLL_INTERVAL).await;
+    }
+    // A copy follows its holder's head by one exchange.
+    if authority.state().await?.recovery().is_some_and(|one| one.copy_made_at.is_none() && !one.heard_from.is_empty()) {
+        sleep(2 * POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
 /// Refuses to confirm before `serve` has run, if that would give up the keys that a relay or a broker may hold.
 fn require_no_copy_is_lost(state: &State) -> Result<(), Failure> {
     let Some(recovery) = state.recovery() else { return Ok(()) };
@@ -69,7 +89,7 @@ fn require_no_copy_is_lost(state: &State) -> Result<(), Failure> {
     if holders.is_empty() {
         return Ok(());
     }
-    let cause = format!("no node has been heard from, and {} may hold keys that the backup lacks", or_dash(holders));
+    let cause = format!("{} may hold keys that the backup lacks, and none has been heard from", or_dash(holders));
     Err(Failure::new(Exit::BadInput, cause)
         .help("start `sealbus serve`, and confirm once `sealbus recover` has heard from one of them")
         .help("or add --discard, and events under those keys can never be read"))

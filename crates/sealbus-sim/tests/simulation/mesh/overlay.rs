@@ -16,7 +16,7 @@ use crate::{seconds, seeds};
 fn an_overlay_with_churn_loses_nothing_under_either_strategy() {
     // The share of false positives in one overlay depends on the order of joining, so it is summed over several.
     let mut false_positives = [0.0; 2];
-    for seed in 1..=3 {
+    for seed in 1..=5 {
         let [flooding, multi] =
             [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(seed, 20, 48, strategy));
         for (findings, sum) in [&flooding, &multi].into_iter().zip(&mut false_positives) {

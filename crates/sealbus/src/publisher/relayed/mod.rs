@@ -134,6 +134,12 @@ impl RelayPublisher {
         }
     }
 
+    /// The error for events that were accepted while no relay was up, if a new policy then refused any.
+    pub(super) fn refusal(&self) -> Option<Error> {
+        let machine = self.state.machine.lock();
+        Some(publish_error(machine.refusal()?.clone(), &self.state.handle, || machine.allowed().clone()))
+    }
+
     /// Tells the authority that the run has stopped, and returns the error for `expiry`. The caller may exit on that
     /// error, and `revoke` would then wait in vain for this run's report.
     async fn stop_error(&self, expiry: Expiry) -> Error {
@@ -162,6 +168,9 @@ impl RelayPublisher {
             }
             if let Some(awaited) = machine.lock().awaited_module().filter(|_| started.elapsed() >= outage_timeout) {
                 return Err(handle.usage.unusable(awaited));
+            }
+            if let Some(unusable) = machine.lock().blocking_module().filter(|one| one.obstacle != LoadError::Awaited) {
+                return Err(handle.module_error(unusable));
             }
             let limit = if self.state.has_connected() { outage_timeout } else { connect_timeout };
             match self.state.outage(started) {

@@ -96,26 +96,28 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         say!("help: an administrator can raise that with: sealbus stream set {} --retain-size SIZE", publish.stream);
     }
 
+    let rest = if fed.is_ok() { "the rest was published" } else { "later ones may have been published" };
     // What came before a bad line is still published, and the run still gets its signed end.
     let (fed, flushed) = match fed {
         Err(failure) if failure.exit == Exit::Unreachable => (Ok(()), Err(failure)),
         fed => match publisher.flush().await {
-            Err(loss @ Error::ModuleFailed { .. }) => (fed.and(Err(loss.into())), Ok(())),
+            Err(loss @ (Error::ModuleFailed { .. } | Error::OutsideGrant { .. } | Error::Invalid(_))) => {
+                (fed.and(Err(loss.into())), Ok(()))
+            }
             flushed => (fed, flushed.map_err(Failure::from)),
         },
     };
     let acknowledged = publisher.acknowledged();
+    let has_loss = flushed.is_ok() && publisher.first_loss().is_some();
     let saved = tracker.save(&publisher);
     let finished = match flushed {
         Ok(()) => publisher.finish().await.map_err(Failure::from),
         Err(failure) => Err(failure),
     };
     let summary = fed.and(saved).and(finished).map_err(|failure| {
-        if failure.exit == Exit::Incomplete {
-            let failure = failure.note(format!(
-                "the losses come after the first {}; the rest was published",
-                counted(acknowledged, "event")
-            ));
+        if failure.exit == Exit::Incomplete || has_loss {
+            let failure =
+                failure.note(format!("the losses come after the first {}; {rest}", counted(acknowledged, "event")));
             return match tracker.is_kept() {
                 true => failure
                     .help("then add --resume, which publishes again from the first loss, repeating what came after it"),
