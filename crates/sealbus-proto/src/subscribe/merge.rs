@@ -9,6 +9,7 @@ use super::silence;
 use super::subscriber::SubscriberState;
 use crate::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use crate::wire::notice::{Fault, Notice};
+use crate::wire::position::{RunPosition, RunState};
 use crate::wire::routing::{Route, RouteRole};
 
 /// An instruction to the driver to open or close a route. An open route reconnects by itself until it is closed or has
@@ -234,9 +235,10 @@ impl SubscriberState {
         self.notices.extend(admitted.run_notices.drain(..));
         self.position.see_run(&header, link, admitted.absence);
         let Some(known) = self.position.publishers.get_mut(&header.signer) else { return };
+        let lacks_end = |run: &RunPosition| run.has_finished && run.state != RunState::CutShort;
         if self.readers.all.len() == 1 {
             self.notices.extend(silence::missing_runs(&mut known.history, &admitted.publisher, Time::MAX));
-        } else if known.history.has_owed() {
+        } else if known.history.has_owed() || known.runs.values().any(lacks_end) {
             self.loss_suspected_at = Some(now);
             self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         }

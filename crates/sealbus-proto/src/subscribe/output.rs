@@ -41,6 +41,7 @@ impl SubscriberState {
         if now + QUIET < self.ticked_at {
             self.follow_clock_back(now);
         }
+        self.latest_tick_at = self.latest_tick_at.max(now);
         // Time in which the process was stopped, or not being polled, says nothing about the stream.
         let was_awake = now.distance(std::mem::replace(&mut self.ticked_at, now)) < QUIET;
         self.quiet_since = self.quiet_since.filter(|_| was_awake).or(Some(now));

@@ -197,13 +197,17 @@ impl Position {
     }
 
     /// Moves a start from "now" back if a snapshot that came after it is dated well before it, since a clock was fast.
-    pub(super) fn correct_start(&mut self, issued_at: Time) {
-        if matches!(self.start, Start::Placed { heard_at } if heard_at != issued_at)
-            && issued_at + CLOCK_SLACK < self.since
-        {
-            self.since = issued_at;
-            self.retained_from = self.retained_from.min(Some(issued_at));
-            self.forgotten_through = self.forgotten_through.min(Some(issued_at - CLOCK_SLACK));
+    /// `latest` is the latest time that this process's clock has shown, which tells how long ago the start was.
+    pub(super) fn correct_start(&mut self, issued_at: Time, latest: Time) {
+        let Start::Placed { heard_at } = self.start else { return };
+        if heard_at != issued_at && issued_at + CLOCK_SLACK < self.since {
+            let measured = (latest >= self.since).then(|| issued_at - latest.since(self.since));
+            self.since = match heard_at < issued_at {
+                true => measured.map_or(heard_at, |measured| measured.max(heard_at)),
+                false => measured.unwrap_or(issued_at),
+            };
+            self.retained_from = self.retained_from.min(Some(self.since));
+            self.forgotten_through = self.forgotten_through.min(Some(self.since - CLOCK_SLACK));
         }
     }
 

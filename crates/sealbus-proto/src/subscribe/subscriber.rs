@@ -47,6 +47,8 @@ pub struct SubscriberState {
     /// The start of the present wait for a frame. `None` while frames flow.
     pub(super) quiet_since: Option<Time>,
     pub(super) ticked_at: Time,
+    /// The latest time of any tick, which stays when the clock is set back.
+    pub(super) latest_tick_at: Time,
     /// In a broker, the numbered runs that have ended since subscribers were last told.
     pub(crate) ended_runs: Vec<RunId>,
     pub(super) position: Position,
@@ -96,6 +98,7 @@ impl SubscriberState {
             sources_heard_at: None,
             quiet_since: None,
             ticked_at: now,
+            latest_tick_at: now,
             ended_runs: Vec::new(),
             notices: position.unreported.drain(..).map(|kept| kept.0).collect(),
             position,
@@ -112,7 +115,7 @@ impl SubscriberState {
         };
         let SubscriberRights { stream, issued_at, runs, .. } = &subscription.rights;
         subscription.position.begin(stream, *issued_at, runs);
-        subscription.position.correct_start(snapshot.issued_at);
+        subscription.position.correct_start(snapshot.issued_at, now);
         subscription.note_access();
         Ok(subscription)
     }
@@ -146,7 +149,7 @@ impl SubscriberState {
         if self.ciphers.modules.banned != snapshot.config.banned {
             self.ciphers = CipherCache::new(snapshot.modules(self.ciphers.modules.library.clone()));
         }
-        self.position.correct_start(snapshot.issued_at);
+        self.position.correct_start(snapshot.issued_at, self.latest_tick_at);
         self.note_access();
         for held in self.awaiting_authority() {
             held.wait = WaitReason::Recheck;

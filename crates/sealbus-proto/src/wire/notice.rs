@@ -119,7 +119,9 @@ pub enum Fault {
     OutsideGrant,
     /// An added module trapped, looped or overran its limits, at the publisher or here. Or a new policy refused an event
     /// that the publisher had queued.
-    #[error("a module of the stream's stack failed, at the publisher or here, or a new policy refused it at the publisher")]
+    #[error(
+        "a module of the stream's stack failed, at the publisher or here, or a new policy refused it at the publisher"
+    )]
     ModuleFailed,
     /// Sealed with a module that the domain has since banned.
     #[error("it was sealed with a module that is now banned")]

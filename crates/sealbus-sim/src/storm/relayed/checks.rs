@@ -82,11 +82,16 @@ impl RelayStorm<'_> {
         for batch in by_number.collect::<BTreeMap<_, _>>().into_values() {
             require_sealed(batch.encoded())?;
             for chunk in batch.chunks().map(|chunk| chunk.header()).filter(|chunk| chunk.count > 0) {
-                let mut events = None;
+                let mut opened: Option<(&HeldKey, Option<Vec<Event>>)> = None;
                 for (name, member, current_keys) in &members {
                     let Some(key) = member.keys.get(&(chunk.view, chunk.key_version)) else { continue };
                     let is_still_handed = current_keys.contains(key);
-                    events = events.or_else(|| self.open(batch, key));
+                    opened.take_if(|(tried, _)| tried.key != key.key);
+                    let (_, events) = opened.get_or_insert_with(|| (key, self.open(batch, key)));
+                    // A repeated revocation may make a key with the number of one that no recovery copy brought back.
+                    if events.is_none() && self.losses > 0 && self.may_lose() {
+                        continue;
+                    }
                     for event in events.as_ref().ok_or("a key does not open what was sealed under it")? {
                         let permitted = self.model.identify(name, &ModelFilter::default(), event);
                         let published =

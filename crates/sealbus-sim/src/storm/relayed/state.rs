@@ -267,12 +267,15 @@ impl RelayStorm<'_> {
     }
 
     pub(super) fn add_publisher(&mut self) {
-        let publisher = PUBLISHERS[self.publishers.len()];
+        self.follow_grants();
+        let (publisher, before) = (PUBLISHERS[self.publishers.len()], self.grant_numbers());
         self.world.grant(
             publisher,
             Action::Publish,
             crate::scope(if publisher == LIMITED { "site = 'north'" } else { "" }, ""),
         );
+        // The number may be that of a reader's grant which nobody heard of.
+        self.grant_numbers().difference(&before).for_each(|number| _ = self.grants.remove(number));
         self.publishers.insert(publisher, None);
         self.attach(publisher);
         // A publisher that is in no backup cannot tell a restored authority of the runs that a relay hides.
