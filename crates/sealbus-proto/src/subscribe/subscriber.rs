@@ -49,6 +49,8 @@ pub struct SubscriberState {
     pub(super) ticked_at: Time,
     /// The latest time of any tick, which stays when the clock is set back.
     pub(super) latest_tick_at: Time,
+    /// When a route last went on after a long wait for the authority. Its backlog is then still to come.
+    pub(super) resumed_at: Time,
     /// In a broker, the numbered runs that have ended since subscribers were last told.
     pub(crate) ended_runs: Vec<RunId>,
     pub(super) position: Position,
@@ -99,6 +101,7 @@ impl SubscriberState {
             quiet_since: None,
             ticked_at: now,
             latest_tick_at: now,
+            resumed_at: Time::MIN,
             ended_runs: Vec::new(),
             notices: position.unreported.drain(..).map(|kept| kept.0).collect(),
             position,
@@ -151,6 +154,9 @@ impl SubscriberState {
         }
         self.position.correct_start(snapshot.issued_at, self.latest_tick_at);
         self.note_access();
+        if self.awaiting_authority().any(|held| held.is_reported) {
+            self.resumed_at = self.ticked_at;
+        }
         for held in self.awaiting_authority() {
             held.wait = WaitReason::Recheck;
             held.answered_at = held.answered_at.or((is_answer && held.is_asked).then_some(snapshot.issued_at));

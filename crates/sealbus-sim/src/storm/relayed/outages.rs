@@ -54,7 +54,11 @@ impl RelayStorm<'_> {
         let node = pick(rng, &nodes);
         let longest = if node == "authority" { 120 } else { pick(rng, &[20, 20, 7200]) };
         let (seconds, restarts) = (rng.i64(-longest..longest), node != "authority" && rng.bool());
-        if (self.may_lose() && self.has_latecomer()) || !self.weaken_to(Guarantee::Complete) {
+        // If a slow clock dates a revocation and is set again before relays hear, nobody can tell what came before it.
+        let hides_error = node == "authority"
+            && self.world.authority.clock_error < 0
+            && self.publishers.values().any(Option::is_some);
+        if hides_error || (self.may_lose() && self.has_latecomer()) || !self.weaken_to(Guarantee::Complete) {
             return;
         }
         self.has_wrong_clock = true;
