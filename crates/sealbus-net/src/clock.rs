@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sealbus_model::Time;
 use sealbus_proto::link::Lease;
@@ -31,6 +31,8 @@ fn system_clock_steps() -> i64 {
 #[derive(Debug, Default)]
 pub struct Clock {
     offset: AtomicI64,
+    /// The offset that the process began with.
+    restored: AtomicI64,
     /// In a broker, the last time that the authority signed. The clock never reads earlier.
     floor: AtomicI64,
 }
@@ -68,6 +70,12 @@ impl Clock {
     /// Sets the offset from a stored lease.
     pub fn restore(&self, lease: &Lease) {
         self.set_offset(lease.offset_at_start(system_time(), uptime()).saturating_add(system_clock_steps()));
+        self.restored.store(self.offset(), Relaxed);
+    }
+
+    /// How far the authority has set this clock back since the process began.
+    pub fn set_back(&self) -> Duration {
+        Duration::from_nanos(self.restored.load(Relaxed).saturating_sub(self.offset()).max(0).unsigned_abs())
     }
 }
 

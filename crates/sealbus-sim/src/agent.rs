@@ -37,6 +37,8 @@ pub(crate) struct Agent {
     steady_error: i64,
     /// Nanoseconds by which the authority's clock is ahead of the process's.
     clock_offset: i64,
+    /// What that was when the process started.
+    restored_offset: i64,
     /// The snapshot that is in effect.
     snapshot: Option<Arc<Snapshot>>,
     /// Until when a process that has just started waits for its authority.
@@ -101,6 +103,7 @@ impl Agent {
             outdated: None,
             steady_error: 0,
             clock_offset: 0,
+            restored_offset: 0,
             starting_until: Time::MIN,
             reports: Vec::new(),
             link: None,
@@ -113,6 +116,7 @@ impl Agent {
         (self.steady_error, self.starting_until, self.outdated) = (self.clock_error, env.now + START_TIMEOUT, None);
         self.clock_offset =
             self.home.lease.as_ref().map_or(0, |lease| lease.offset_at_start(self.steady_time(env), uptime(env)));
+        self.restored_offset = self.clock_offset;
         self.snapshot = self.home.lease.as_ref().map(|lease| lease.snapshot.clone());
     }
 
@@ -123,6 +127,11 @@ impl Agent {
     /// The snapshot to work with. `None` while the process is waiting for its first answer.
     pub(crate) fn usable_snapshot(&self, env: &Environment) -> Option<&Arc<Snapshot>> {
         self.snapshot.as_ref().filter(|_| env.now >= self.starting_until)
+    }
+
+    /// How far the authority has set the clock back since the process started.
+    pub(crate) fn clock_set_back(&self) -> Duration {
+        Duration::from_nanos((self.restored_offset - self.clock_offset).max(0).unsigned_abs())
     }
 
     pub(crate) fn is_behind_recovery(&self) -> bool {

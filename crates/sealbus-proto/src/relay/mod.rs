@@ -153,6 +153,11 @@ impl<D: Disk> StreamRelay<D> {
         self.access.lease_end = Time::MIN;
     }
 
+    /// Notes that the clock was set back by `step` after all that the log holds was stored. Call this after `open`.
+    pub fn note_set_back(&mut self, step: Duration) {
+        self.set_back = (self.store.end, step);
+    }
+
     /// Returns a job for each cutoff that the authority is waiting for. Call this at once after `update`.
     pub fn poll_cutoffs(&mut self, now: Time) -> Vec<CutoffJob<D>> {
         self.read_clock(now);

@@ -62,6 +62,7 @@ impl Service {
         }
         let name = assignment.stream.name.seen_from(self.agent.identity().name.domain());
         let carried = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), name, assignment, snapshot)?);
+        carried.machine.lock().note_set_back(self.agent.clock().set_back());
         self.streams.lock().insert(id, (carried.clone(), carried.spawn_log_tasks(self.agent.clock(), &self.failures)));
         tracing::info!(event = "carrying", stream = carried.name, "carrying {}", carried.name);
         carried.update(assignment, snapshot, now)

@@ -457,3 +457,20 @@ fn held_events_that_a_new_policy_refuses_are_lost_and_not_sealed_under_the_old_o
     assert_eq!(batches.iter().flat_map(Batch::chunks).filter(|chunk| chunk.is_lost()).count(), 1);
     assert_eq!((run.first_loss(), run.refusal()), (Some(1), Some(&PublishError::OutsideGrant)));
 }
+
+#[test]
+fn a_relay_that_starts_again_after_the_authoritys_clock_went_back_gives_a_whole_cutoff() {
+    let mut world = world();
+    world.crash_authority();
+    world.step_clock("authority", -30);
+    run_once(&mut world, 0);
+    world.revoke("meter");
+    world.crash_relay(false);
+    world.run_for(seconds(60));
+    world.restart_authority();
+    world.restart_relay();
+    world.run_for(seconds(3));
+    world.subscribe("bob", Position::from_start(), None);
+    world.run_for(seconds(3));
+    assert_eq!(numbers(&world, "bob"), [0]);
+}
