@@ -1,7 +1,7 @@
 //! The system clock, and a node's estimate of its authority's clock.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use sealbus_model::Time;
@@ -31,8 +31,8 @@ fn system_clock_steps() -> i64 {
 #[derive(Debug, Default)]
 pub struct Clock {
     offset: AtomicI64,
-    /// The offset that the process began with.
-    restored: AtomicI64,
+    /// When the machine started, according to the stored lease.
+    restored_boot: OnceLock<Time>,
     /// In a broker, the last time that the authority signed. The clock never reads earlier.
     floor: AtomicI64,
 }
@@ -70,12 +70,12 @@ impl Clock {
     /// Sets the offset from a stored lease.
     pub fn restore(&self, lease: &Lease) {
         self.set_offset(lease.offset_at_start(system_time(), uptime()).saturating_add(system_clock_steps()));
-        self.restored.store(self.offset(), Relaxed);
+        lease.booted_at.into_iter().for_each(|at| _ = self.restored_boot.set(at));
     }
 
-    /// How far the authority has set this clock back since the process began.
+    /// How far the authority's clock has gone back since the stored lease. Zero if the machine has started again since.
     pub fn set_back(&self) -> Duration {
-        Duration::from_nanos(self.restored.load(Relaxed).saturating_sub(self.offset()).max(0).unsigned_abs())
+        self.restored_boot.get().map_or(Duration::ZERO, |at| at.since(self.booted_at()))
     }
 }
 

@@ -37,8 +37,8 @@ pub(crate) struct Agent {
     steady_error: i64,
     /// Nanoseconds by which the authority's clock is ahead of the process's.
     clock_offset: i64,
-    /// What that was when the process started.
-    restored_offset: i64,
+    /// When the machine started, according to the lease with which the process began.
+    restored_boot: Option<Time>,
     /// The snapshot that is in effect.
     snapshot: Option<Arc<Snapshot>>,
     /// Until when a process that has just started waits for its authority.
@@ -103,7 +103,7 @@ impl Agent {
             outdated: None,
             steady_error: 0,
             clock_offset: 0,
-            restored_offset: 0,
+            restored_boot: None,
             starting_until: Time::MIN,
             reports: Vec::new(),
             link: None,
@@ -116,7 +116,7 @@ impl Agent {
         (self.steady_error, self.starting_until, self.outdated) = (self.clock_error, env.now + START_TIMEOUT, None);
         self.clock_offset =
             self.home.lease.as_ref().map_or(0, |lease| lease.offset_at_start(self.steady_time(env), uptime(env)));
-        self.restored_offset = self.clock_offset;
+        self.restored_boot = self.home.lease.as_ref().and_then(|lease| lease.booted_at);
         self.snapshot = self.home.lease.as_ref().map(|lease| lease.snapshot.clone());
     }
 
@@ -129,9 +129,9 @@ impl Agent {
         self.snapshot.as_ref().filter(|_| env.now >= self.starting_until)
     }
 
-    /// How far the authority has set the clock back since the process started.
-    pub(crate) fn clock_set_back(&self) -> Duration {
-        Duration::from_nanos((self.restored_offset - self.clock_offset).max(0).unsigned_abs())
+    /// How far the authority's clock has gone back since that lease.
+    pub(crate) fn clock_set_back(&self, env: &Environment) -> Duration {
+        self.restored_boot.map_or(Duration::ZERO, |at| at.since(self.now(env) - uptime(env)))
     }
 
     pub(crate) fn is_behind_recovery(&self) -> bool {

@@ -5,16 +5,12 @@ use std::time::Duration;
 
 use sealbus_model::{Time, ViewId};
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::snapshot::HeadRank;
 
 use super::heads::recovery_keys;
 use super::tables::{Backups, OWNER};
 use crate::identity::tables::Node;
 use crate::policy::{postpone_cutoffs, skip_all_numbers};
 use crate::state::{Change, Draft, PolicyError, State, require};
-
-/// How long after a confirmation a root that has been replaced can still bring back revocations.
-const LATE_KEY_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 
 /// How a recovery stands.
 #[derive(Debug)]
@@ -68,9 +64,8 @@ impl Draft<'_> {
             (Vec::from_iter(recovery_keys(&self.state)), self.state.partners().map(|one| one.link).collect());
         let allowances = self.state.settings.allowances.clone();
         let backups = self.state.backups.edit(OWNER);
-        keys.into_iter().for_each(|key| backups.lost.add_late_key(key));
+        keys.into_iter().for_each(|key| backups.lost.add_late_key(key, self.now));
         (backups.lost.confirmed_links, backups.lost.confirmed_allowances) = (links, allowances);
-        backups.lost.late_rank = HeadRank::default();
         let latest_epoch = backups.lost.heads.keys().copied().fold(backups.epoch(), Time::max);
         (backups.restore, backups.confirmed_at) = (None, Some(self.now.max(latest_epoch + Duration::from_nanos(1))));
         backups.lost.skipped_grants.push(skipped);
@@ -81,10 +76,8 @@ impl Draft<'_> {
 
     /// Drops the keys that are left from a recovery which has ended. Only a store of version 1 has a backup key then.
     pub(crate) fn drop_recovery_keys(&mut self) {
-        if !self.state.backups.lost.late_keys.is_empty()
-            && self.now >= self.state.backups.history_lost_at() + LATE_KEY_LIFETIME
-        {
-            self.state.backups.edit(OWNER).lost.late_keys.clear();
+        if self.state.backups.lost.late_keys.iter().any(|(_, until)| *until <= self.now) {
+            self.state.backups.edit(OWNER).lost.late_keys.retain(|(_, until)| self.now < *until);
         }
         if self.state.backups.holds_key() && !self.state.is_recovering() {
             self.state.backups.edit(OWNER).restore = None;

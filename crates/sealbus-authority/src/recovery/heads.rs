@@ -17,7 +17,8 @@ use crate::state::{Change, Draft, State};
 pub(crate) fn is_news(state: &State, head: &Option<PolicyHead>) -> bool {
     state.is_recovering()
         || head.as_ref().is_some_and(|head| {
-            let former = state.settings.former_recovery_keys.iter().chain(&state.backups.lost.late_keys).cloned();
+            let former =
+                state.settings.former_recovery_keys.iter().cloned().chain(state.backups.lost.late_keys_at(Time::MIN));
             open_if_lost(state, head, recovery_keys(state).chain(former)).is_some()
         })
 }
@@ -39,7 +40,7 @@ fn take_lost_head(draft: &mut Draft<'_>, node: NodeId, head: &PolicyHead) {
             begin_recovery(draft, revision, None);
         }
         apply_narrowings(draft, node, Some(head.rank), &content.narrowings);
-    } else if let Some(content) = open_if_lost(state, head, state.backups.lost.late_keys.iter().cloned()) {
+    } else if let Some(content) = open_if_lost(state, head, state.backups.lost.late_keys_at(draft.now)) {
         apply_late_narrowings(draft, node, head.rank, &content.narrowings);
     } else if let Some(content) = open_if_lost(state, head, state.settings.former_recovery_keys.iter().cloned()) {
         // A root may have been replaced because it was stolen, so it can change nothing.

@@ -47,9 +47,7 @@ pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option
 pub(super) fn apply_late_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: HeadRank, lost: &Narrowings) {
     let first_change = draft.changes.len();
     repeat_revocations(draft, lost);
-    let known = &draft.state.backups.lost;
-    if rank > known.late_rank && known.heads.get(&rank.epoch).is_none_or(|seen| *seen < rank.number) {
-        draft.state.backups.edit(OWNER).lost.late_rank = rank;
+    if draft.state.backups.edit(OWNER).lost.note_late_head(rank) {
         repeat_restrictions(draft, lost);
         if has_later_approver(draft, lost) {
             report_loss(
@@ -135,7 +133,7 @@ fn replace_root_if_retired(draft: &mut Draft<'_>, lost: &Narrowings) {
         draft.rotate_root(Some(algorithm).filter(|algorithm| *algorithm != Algorithm::Ed25519), Duration::ZERO);
         let (_, new) = root_summary(&draft.state);
         let lost = &mut draft.state.backups.edit(OWNER).lost;
-        lost.add_late_key(old_key.clone());
+        lost.add_late_key(old_key.clone(), draft.now);
         lost.replaced_root = Some((old_key, new));
     }
 }

@@ -89,11 +89,15 @@ impl Draft<'_> {
             Observation::StreamReport(report) => forward_stream_report(self, report),
             Observation::Challenge { broker, token } => issue_challenge(self, *broker, *token),
             Observation::Evidence { .. } => None,
-            Observation::Head { node, head } => return take_head(self, *node, head),
+            Observation::Head { node, head } => {
+                take_head(self, *node, head);
+                None
+            }
             Observation::RecoveryCopy { node, sealed } => take_recovery_copy(self, *node, sealed),
             &Observation::ClockJumped { is_forward } => {
                 self.needs_reconcile = true;
-                return self.raise_at_authority(AlarmCause::ClockJumped { is_forward });
+                self.raise_at_authority(AlarmCause::ClockJumped { is_forward });
+                None
             }
             Observation::Verified { broker, claim, proof } => record_attestation(self, *broker, claim, proof),
             Observation::Reservations(in_use) => {

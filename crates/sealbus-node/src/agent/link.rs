@@ -19,9 +19,11 @@ use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::pad;
 use super::state::{AgentState, LinkStatus};
-use super::{IN_RECOVERY, pad};
 
+/// The cause that errors give while the authority is in recovery.
+pub const IN_RECOVERY: &str = "it is in recovery, until its operator runs `sealbus recover --confirm`";
 /// How long a snapshot is kept back while its modules are fetched. After that, a publisher that needs one pauses.
 const MODULE_WAIT: Duration = Duration::from_millis(300);
 /// How many pad exchanges in a row, without a working link, make the link count as down.

@@ -30,15 +30,13 @@ use tokio::sync::{Notify, watch};
 use crate::modules::ModuleStore;
 use crate::{Home, HomeError};
 
+pub use link::IN_RECOVERY;
 pub use meters::{Meter, Totals};
 pub use state::Participant;
 
 /// How long a process waits for the authority before it goes on with the snapshot that it has. A starting process that
 /// has none waits five times as long.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// The cause that errors give while the authority is in recovery.
-pub const IN_RECOVERY: &str = "it is in recovery, until its operator runs `sealbus recover --confirm`";
 
 /// The reason why an agent could not start, or could not hear from its authority.
 #[derive(Debug, thiserror::Error)]

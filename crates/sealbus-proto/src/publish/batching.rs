@@ -74,8 +74,9 @@ impl PublisherRun {
                 Ok(()) => self.add(event, now),
                 Err(refusal) => {
                     self.seal_events(now);
-                    let parsed = ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys);
-                    self.writers.iter_mut().for_each(|writer| writer.note_refused(&parsed));
+                    // The views no longer say what they want outside the grant, so each hears of the loss.
+                    self.writers.iter_mut().for_each(ViewWriter::note_loss);
+                    self.tick = self.tick_of(&event, now);
                     (self.accepted, self.refusal) = (self.accepted + 1, Some(refusal));
                     self.seal_with_loss(now);
                 }
@@ -83,9 +84,13 @@ impl PublisherRun {
         }
     }
 
+    fn tick_of(&self, event: &Event, now: Time) -> i64 {
+        self.rate.map_or(0, |rate| tick_at(rate, event.time().unwrap_or(now)))
+    }
+
     /// Offers the views an event that has been accepted.
     pub(super) fn add(&mut self, event: Event, now: Time) {
-        let tick = self.rate.map_or(0, |rate| tick_at(rate, event.time().unwrap_or(now)));
+        let tick = self.tick_of(&event, now);
         if tick != self.tick || self.unsealed_bytes + sealed_size(&event) > self.max_content_bytes {
             self.seal_events(now);
             self.tick = tick;

@@ -89,9 +89,8 @@ impl ViewWriter {
         self.payload.size() - before
     }
 
-    /// Notes that the event is lost, if the view would have had it.
-    pub(super) fn note_refused(&mut self, event: &ParsedEvent<'_>) {
-        self.has_loss = self.view.is_full() || self.view.project(event).is_some();
+    pub(super) fn note_loss(&mut self) {
+        self.has_loss = true;
     }
 
     fn keep(&mut self, event: &Event) {

@@ -136,7 +136,7 @@ impl Relay {
         };
         if self.machine.is_none() {
             self.machine = StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), assignment, snapshot).ok();
-            self.machine.iter_mut().for_each(|machine| machine.note_set_back(self.agent.clock_set_back()));
+            self.machine.iter_mut().for_each(|machine| machine.note_set_back(self.agent.clock_set_back(env)));
         }
         if let Some(machine) = &mut self.machine
             && machine.update(assignment, snapshot).is_ok()

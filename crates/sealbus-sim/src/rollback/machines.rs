@@ -158,8 +158,14 @@ impl Machines {
             Step::Revoke => authority.change(env, |draft| draft.revoke_node(&name("eve")).map(drop)),
             Step::Rotate => (0..3).try_for_each(|_| authority.change(env, |draft| draft.rotate(stream))),
             Step::Confirm => authority.change(env, |draft| draft.confirm_recovery()),
-            Step::Restore => Ok(authority.restore(self.backup.clone(), env)),
-            _ => Ok(authority.roll_back(self.backup.clone(), env)),
+            Step::Restore => {
+                authority.restore(self.backup.clone(), env);
+                Ok(())
+            }
+            _ => {
+                authority.roll_back(self.backup.clone(), env);
+                Ok(())
+            }
         }
         .expect("a step that is possible");
         self.databases.push(authority.copy(env));

@@ -14,7 +14,7 @@ use sealbus_proto::wire::data::PolicyOffer;
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
 use sealbus_proto::wire::snapshot::{HeadRank, ListedRun, PolicyHead, Snapshot};
 use sealbus_proto::wire::stored::Stored;
-use sealbus_sim::{Attack, MemoryDisk, World, scope};
+use sealbus_sim::{Attack, Backup, MemoryDisk, World, scope};
 
 use crate::{contents, notices, seconds};
 
@@ -369,25 +369,31 @@ fn in_a_recovery_a_publisher_that_has_missed_a_revocation_begins_no_run() {
     assert_eq!(world.offer("meter", &event, seconds(5)), Ok(true));
 }
 
+/// Returns the showing of the head that the restore loses.
+fn recover_and_replace_root(world: &mut World, backup: Backup) -> Observation {
+    let (head, node) = (world.state().head().clone(), world.state().relays().next().unwrap().id);
+    world.restore_authority(backup);
+    world.confirm_recovery();
+    world.change(|draft, _| {
+        draft.rotate_root(None, seconds(0));
+        Ok(())
+    });
+    Observation::Head { node, head }
+}
+
 #[test]
 fn a_late_head_still_revokes_after_the_root_is_replaced_and_in_the_end_only_raises_an_alarm() {
     for (days, is_revoked) in [(0, true), (31, false)] {
         let mut world = world();
         let backup = world.back_up_authority();
         world.revoke("bob");
-        let (head, node) = (world.state().head().clone(), world.state().relays().next().unwrap().id);
-        world.restore_authority(backup);
-        world.confirm_recovery();
-        world.change(|draft, _| {
-            draft.rotate_root(None, seconds(0));
-            Ok(())
-        });
+        let late_head = recover_and_replace_root(&mut world, backup);
         world.step_clock("authority", days * 86_400);
         world.change(|draft, _| {
             draft.upkeep();
             Ok(())
         });
-        world.observe(&Observation::Head { node, head });
+        world.observe(&late_head);
         assert_eq!(world.state().node_named(&"bob@sim".parse().unwrap()).is_none(), is_revoked);
         let has_alarm =
             world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("revocations for: bob"));
@@ -403,16 +409,10 @@ fn a_late_head_still_bans_after_the_root_is_replaced_and_a_replay_does_not() {
     let ban = |world: &mut World, is_banned| world.change(|draft, _| draft.set_banned(module, is_banned).map(drop));
     let is_banned = |world: &World| world.state().is_banned(&ModuleId::BuiltIn(module.into()));
     ban(&mut world, true);
-    let (head, node) = (world.state().head().clone(), world.state().relays().next().unwrap().id);
-    world.restore_authority(backup);
-    world.confirm_recovery();
-    world.change(|draft, _| {
-        draft.rotate_root(None, seconds(0));
-        Ok(())
-    });
+    let late_head = recover_and_replace_root(&mut world, backup);
     for is_first in [true, false] {
         ban(&mut world, false);
-        world.observe(&Observation::Head { node, head: head.clone() });
+        world.observe(&late_head);
         assert_eq!(is_banned(&world), is_first);
     }
 }

@@ -4,6 +4,7 @@ mod recovery_copy;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
 use sealbus_crypto::backup::{BackupKey, BackupSealingKey};
 use sealbus_crypto::{Digest, Secret};
@@ -127,10 +128,11 @@ pub(crate) struct LostHistory {
     /// The grant numbers that confirmations have skipped.
     pub(crate) skipped_grants: Vec<Range<u64>>,
     pub(super) highest_counter: u64,
-    /// The recovery keys of the last confirmations. For a while they check late revocations, even if the root is replaced.
-    pub(super) late_keys: Vec<Secret>,
-    /// The latest head that only those keys have opened.
-    pub(super) late_rank: HeadRank,
+    /// The recovery keys of the last confirmations. Until the time with each, it checks late heads even if its root has been
+    /// replaced.
+    pub(super) late_keys: Vec<(Secret, Time)>,
+    /// Like `heads`, for those that only such a key has opened.
+    pub(super) late_heads: BTreeMap<Time, u64>,
     /// The partners' links and the allowances at the last confirmation. No lost head can know of later ones.
     pub(super) confirmed_links: BTreeSet<NodeId>,
     pub(super) confirmed_allowances: Vec<Allowance>,
@@ -139,12 +141,26 @@ pub(crate) struct LostHistory {
 }
 
 impl LostHistory {
-    /// How many keys are kept for late heads.
-    const MAX_LATE_KEYS: usize = 8;
+    /// How many keys, and how many epochs, are kept for late heads.
+    const MAX_LATE: usize = 8;
+    /// How long after a confirmation a root that has been replaced can still bring back narrowings.
+    const LATE_KEY_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 
-    pub(super) fn add_late_key(&mut self, key: Secret) {
-        self.late_keys.retain(|other| *other != key);
-        self.late_keys.insert(0, key);
-        self.late_keys.truncate(Self::MAX_LATE_KEYS);
+    pub(super) fn add_late_key(&mut self, key: Secret, now: Time) {
+        self.late_keys.retain(|(other, _)| *other != key);
+        self.late_keys.insert(0, (key, now + Self::LATE_KEY_LIFETIME));
+        self.late_keys.truncate(Self::MAX_LATE);
+    }
+
+    pub(super) fn late_keys_at(&self, now: Time) -> impl Iterator<Item = Secret> {
+        self.late_keys.iter().filter(move |(_, until)| now < *until).map(|(key, _)| key.clone())
+    }
+
+    /// Records a head that a late key has opened, and returns whether it is the latest of its epoch.
+    pub(super) fn note_late_head(&mut self, rank: HeadRank) -> bool {
+        let is_latest = self.heads.get(&rank.epoch).max(self.late_heads.get(&rank.epoch)) < Some(&rank.number);
+        is_latest.then(|| self.late_heads.insert(rank.epoch, rank.number));
+        (self.late_heads.len() > Self::MAX_LATE).then(|| self.late_heads.pop_first());
+        is_latest
     }
 }

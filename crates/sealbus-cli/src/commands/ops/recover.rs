@@ -72,7 +72,7 @@ pub(crate) async fn run(home: &Home, confirm: bool, discard: bool, as_json: bool
 async fn await_copy(authority: &Authority) -> Result<(), Failure> {
     let is_awaited = |state: &State| state.recovery().is_some_and(|one| one.unasked_copy_holders().next().is_some());
     let deadline = Instant::now() + 2 * Backoff::LONGEST_PAUSE;
-    while is_awaited(&authority.state().await?) && Instant::now() < deadline {
+    while is_awaited(&*authority.state().await?) && Instant::now() < deadline {
         sleep(POLL_INTERVAL).await;
     }
     // A copy follows its holder's head by one exchange.
