@@ -99,7 +99,8 @@ async fn only_later_rows_are_read_deletions_among_them(fixture: Fixture) {
     let seen: BTreeSet<_> = rows.iter().map(|row| (row.key.clone(), row.value.is_some())).collect();
     let id = committed.outcome;
     let changed = [("audit".into(), true), (format!("routing/{id}"), false), (format!("stream/{id}"), true)];
-    assert_eq!((revision, seen), (3, changed.into()));
+    let heads = [("head".into(), true), ("history/0".into(), true)];
+    assert_eq!((revision, seen), (3, changed.into_iter().chain(heads).collect()));
     assert!(authority.store.changes_since(3).await.unwrap().1.is_empty());
 }
 
