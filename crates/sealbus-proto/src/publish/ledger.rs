@@ -41,7 +41,11 @@ impl RunLedger {
             let from = match earlier {
                 None => mark(listed),
                 Some(earlier) if epoch(earlier) != epoch(snapshot) => 0,
-                Some(earlier) => (mark(listed) < mark(&earlier.stream(stream)?.publish.as_ref()?.runs)).then_some(0)?,
+                Some(earlier) => {
+                    let has_gone_back = snapshot.revision < earlier.revision;
+                    (has_gone_back || has_lost_runs(&earlier.stream(stream)?.publish.as_ref()?.runs, listed))
+                        .then_some(0)?
+                }
             };
             let is_unreported = |own: &ListedRun| match listed.iter().find(|run| run.run == own.run) {
                 Some(known) => known.end_sealed_at.is_none() && own.end_sealed_at.is_some(),
@@ -59,6 +63,13 @@ impl RunLedger {
         self.runs.insert(self.runs.partition_point(|other| other.serial <= run.serial), run);
         self.runs.drain(..self.runs.len().saturating_sub(REMEMBERED_RUNS));
     }
+}
+
+/// Whether a list lacks runs that an earlier one had. The authority drops the oldest by design, and never others.
+fn has_lost_runs(earlier: &[ListedRun], listed: &[ListedRun]) -> bool {
+    let oldest = listed.iter().filter(|run| run.ended_at.is_some()).map(|run| run.serial).min().unwrap_or(u64::MAX);
+    let is_lost = |known: &ListedRun| known.serial > oldest && listed.iter().all(|run| run.run != known.run);
+    mark(listed) < mark(earlier) || earlier.iter().any(is_lost)
 }
 
 /// The highest number among one publisher's runs.
